@@ -1,0 +1,257 @@
+//! The TOML file: top-level keys are the default profile, and `[profiles.NAME]` starts from it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use toml::{Table, Value};
+
+use crate::text::{quoted, without_bom};
+use crate::{Backend, Code, Guarantee, LimitChanges, Policy, Refusal, check_variable};
+
+pub const MAX_CONFIG_BYTES: usize = 1 << 20;
+const DEFAULT_PROFILE: &str = "default";
+/// Tables whose keys are the user's own names, and so keep their letter case.
+const NAME_TABLES: [&str; 2] = ["env", "profiles"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    profiles: BTreeMap<String, Policy>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { profiles: [(DEFAULT_PROFILE.into(), Policy::default())].into() }
+    }
+}
+
+impl Config {
+    /// Relative paths start from the folder of `file`, and `~` is `home`.
+    pub fn parse(bytes: &[u8], file: &Path, home: Option<&Path>) -> Result<Self, Refusal> {
+        let paths = PathBase { folder: file.parent().unwrap_or(file), home };
+        Self::from_bytes(bytes, &paths).map_err(|refusal| Refusal {
+            message: format!("{}: {}", file.display(), refusal.message),
+            ..refusal
+        })
+    }
+
+    fn from_bytes(bytes: &[u8], paths: &PathBase) -> Result<Self, Refusal> {
+        let mut top = fold_keys(parse_toml(bytes)?, false)?;
+        let named: BTreeMap<String, Profile> = match top.remove("profiles") {
+            Some(profiles) => read_keys(profiles, "profiles")?,
+            None => BTreeMap::new(),
+        };
+        if named.contains_key(DEFAULT_PROFILE) {
+            let remedy = "the top-level keys are the default profile: move its keys there";
+            return Err(Refusal::invalid("`profiles.default` cannot be defined", remedy));
+        }
+        let default = read_keys::<Profile>(Value::Table(top), "")?.over(Policy::default(), paths)?;
+        let mut profiles = BTreeMap::new();
+        for (name, profile) in named {
+            let policy = profile.over(default.clone(), paths).map_err(|refusal| Refusal {
+                message: format!("profile {}: {}", quoted(&name), refusal.message),
+                ..refusal
+            })?;
+            profiles.insert(name, policy);
+        }
+        profiles.insert(DEFAULT_PROFILE.into(), default);
+        Ok(Self { profiles })
+    }
+
+    pub fn profile(&self, name: Option<&str>) -> Result<&Policy, Refusal> {
+        let name = name.unwrap_or(DEFAULT_PROFILE);
+        self.profiles.get(name).ok_or_else(|| {
+            let known: Vec<&str> = self.profiles.keys().map(String::as_str).collect();
+            Refusal::invalid(
+                format!("there is no profile named {}", quoted(name)),
+                format!("choose one of {}, or define it in the file given to --config", known.join(", ")),
+            )
+        })
+    }
+}
+
+fn parse_toml(bytes: &[u8]) -> Result<Table, Refusal> {
+    if bytes.len() > MAX_CONFIG_BYTES {
+        return Err(Refusal::new(Code::TooLarge, "the file is over 1M", "check that it is the config file"));
+    }
+    let bytes = without_bom(bytes);
+    let line_of = |offset: usize| bytes[..offset].iter().filter(|byte| **byte == b'\n').count() + 1;
+    let text = str::from_utf8(&bytes).map_err(|error| {
+        Refusal::invalid(
+            format!("line {} is not UTF-8", line_of(error.valid_up_to())),
+            "save the file as UTF-8",
+        )
+    })?;
+    text.parse().map_err(|error: toml::de::Error| {
+        let line = line_of(error.span().map_or(0, |span| span.start.min(bytes.len())));
+        // Only the key is shown: a value may be a secret.
+        let key = text.lines().nth(line - 1).and_then(|line| line.split('=').next()).unwrap_or_default();
+        Refusal::invalid(
+            format!("line {line}, at {}: {}", quoted(key.trim()), error.message()),
+            "write TOML: one `key = value` a line, with text in straight quotes, as in memory = \"512M\"",
+        )
+    })
+}
+
+/// Lower-cases keys at every depth, except the names that users chose.
+fn fold_keys(table: Table, keys_are_names: bool) -> Result<Table, Refusal> {
+    let mut folded = Table::new();
+    for (key, value) in table {
+        let key = if keys_are_names { key } else { key.to_ascii_lowercase() };
+        let value = match value {
+            Value::Table(inner) => {
+                Value::Table(fold_keys(inner, !keys_are_names && NAME_TABLES.contains(&key.as_str()))?)
+            }
+            other => other,
+        };
+        if folded.insert(key.clone(), value).is_some() {
+            let message = format!("the key {} is given twice, in different letter case", quoted(&key));
+            return Err(Refusal::invalid(message, "keep one of them"));
+        }
+    }
+    Ok(folded)
+}
+
+fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Refusal> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let key = format!("{section}.{}", error.path());
+        let cause = error.inner().message().replace("unknown field", "unknown key");
+        Refusal::invalid(
+            format!("{}: {cause}", quoted(key.trim_matches('.'))),
+            "correct or remove it; docs/policy.md lists every key",
+        )
+    })
+}
+
+struct PathBase<'a> {
+    folder: &'a Path,
+    home: Option<&'a Path>,
+}
+
+impl PathBase<'_> {
+    fn absolute(&self, path: PathBuf) -> Result<PathBuf, Refusal> {
+        match (path.strip_prefix("~"), self.home) {
+            _ if path.as_os_str().is_empty() => {
+                Err(Refusal::invalid("a path is empty", "name it or remove it"))
+            }
+            (Ok(rest), Some(home)) => Ok(home.join(rest)),
+            (Ok(_), None) => Err(Refusal::invalid(
+                format!("{} starts with ~ but HOME is not set", path.display()),
+                "write the full path",
+            )),
+            (Err(_), _) => Ok(self.folder.join(path)),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a table of policy keys")]
+struct Profile {
+    backend: Option<Backend>,
+    waive: Option<BTreeSet<Guarantee>>,
+    filesystem: Filesystem,
+    network: Network,
+    limits: LimitChanges,
+    python: Python,
+    env: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with workspace, read or write")]
+struct Filesystem {
+    workspace: Option<PathBuf>,
+    read: Option<Vec<PathBuf>>,
+    write: Option<Vec<PathBuf>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with allow")]
+struct Network {
+    allow: Option<Vec<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with interpreter")]
+struct Python {
+    interpreter: Option<PathBuf>,
+}
+
+impl Profile {
+    /// A key that the profile gives replaces the inherited one, lists included, so a profile can narrow.
+    fn over(self, mut base: Policy, paths: &PathBase) -> Result<Policy, Refusal> {
+        let one = |path: Option<PathBuf>| path.map(|path| paths.absolute(path)).transpose();
+        let list = |given: Option<Vec<PathBuf>>, inherited| match given {
+            Some(given) => given.into_iter().map(|path| paths.absolute(path)).collect(),
+            None => Ok(inherited),
+        };
+        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
+        base.env.extend(self.env);
+        Ok(Policy {
+            backend: self.backend.unwrap_or(base.backend),
+            waive: self.waive.unwrap_or(base.waive),
+            workspace: one(self.filesystem.workspace)?.or(base.workspace),
+            read: list(self.filesystem.read, base.read)?,
+            write: list(self.filesystem.write, base.write)?,
+            allow_hosts: self.network.allow.unwrap_or(base.allow_hosts),
+            env: base.env,
+            limits: base.limits.with(self.limits)?,
+            python: one(self.python.interpreter)?.or(base.python),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Count, Size};
+
+    fn parse(text: &str) -> Result<Config, Refusal> {
+        Config::parse(text.as_bytes(), Path::new("/etc/box/policy.toml"), Some(Path::new("/home/ada")))
+    }
+
+    #[test]
+    fn a_profile_starts_from_the_top_level_keys() {
+        let config = parse(
+            "limits = { memory = '2G', pids = 9 }\nfilesystem.read = ['data', '~/notes']\n\
+             [profiles.Small]\nlimits.memory = '64mb'\nfilesystem.read = []",
+        )
+        .unwrap();
+        assert_eq!(
+            config.profile(None).unwrap().read,
+            ["/etc/box/data", "/home/ada/notes"].map(PathBuf::from)
+        );
+        let small = config.profile(Some("Small")).unwrap();
+        assert_eq!((small.limits.memory, small.limits.pids), (Size(64 << 20), Count(9)));
+        assert!(small.read.is_empty());
+    }
+
+    #[test]
+    fn letter_case_matters_only_in_names() {
+        let config = parse("\u{feff}Backend = 'NATIVE'\r\n[Env]\r\nMixed = 'Case'\r\n").unwrap();
+        let policy = config.profile(None).unwrap();
+        assert_eq!((policy.backend, policy.env["Mixed"].as_str()), (Backend::Native, "Case"));
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        for (text, named) in [
+            ("limits.memroy = '1G'", "memroy"),
+            ("[profiles.a]\nbakend = 'auto'", "profiles.a.bakend"),
+            ("limits.pids = 0", "limits.pids"),
+            ("limits.disk = 'lots'", "`lots` is not a size"),
+            ("waive = ['everything']", "unknown guarantee `everything`"),
+            ("\nlimits.memory = 1G", "line 2"),
+            ("backend = 'auto'\nBACKEND = 'host'", "given twice"),
+        ] {
+            let refusal = parse(text).unwrap_err();
+            assert!(refusal.message.contains(named), "{text}: {refusal}");
+        }
+    }
+
+    #[test]
+    fn deep_nesting_is_refused_without_a_crash() {
+        assert!(parse(&format!("a = {}", "[".repeat(100_000))).is_err());
+        assert!(parse(&format!("{}b = 1", "a.".repeat(100_000))).is_err());
+    }
+}

@@ -1,0 +1,23 @@
+//! Plain values: what code may touch, what held it, and why nothing ran. No I/O.
+
+mod config;
+mod guarantee;
+mod language;
+mod limits;
+mod names;
+mod policy;
+mod refusal;
+mod report;
+mod result;
+pub mod text;
+mod units;
+
+pub use config::{Config, MAX_CONFIG_BYTES};
+pub use guarantee::Guarantee;
+pub use language::Language;
+pub use limits::{LimitChanges, Limits};
+pub use policy::{Backend, Policy, check_variable};
+pub use refusal::{Code, Refusal};
+pub use report::{Enforcement, Feature, Grants, Held, Isolation, Strength};
+pub use result::{Outcome, RunResult, Usage};
+pub use units::{Count, Cpus, Size, Span};

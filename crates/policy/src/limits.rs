@@ -1,0 +1,97 @@
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Count, Cpus, Refusal, Size, Span};
+
+/// Below this the sandbox's own set-up would be what runs out of memory.
+const LEAST_MEMORY: Size = Size(8 << 20);
+/// Room for the few files that every sandbox starts with.
+const LEAST_DISK: Size = Size(1 << 20);
+/// The kernel's shortest quota is 1 ms in each 100 ms.
+const LEAST_CPUS: Cpus = Cpus(10);
+/// Captured output is held in memory.
+const MOST_OUTPUT: Size = Size(4 << 30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub timeout: Span,
+    pub memory: Size,
+    pub pids: Count,
+    pub disk: Size,
+    pub output: Size,
+    pub cpus: Option<Cpus>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            timeout: Span(Duration::from_secs(60)),
+            memory: Size(1 << 30),
+            pids: Count(256),
+            disk: Size(512 << 20),
+            output: Size(16 << 20),
+            cpus: None,
+        }
+    }
+}
+
+/// The limits that a file, a command line or a request mentions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LimitChanges {
+    pub timeout: Option<Span>,
+    pub memory: Option<Size>,
+    pub pids: Option<Count>,
+    pub disk: Option<Size>,
+    pub output: Option<Size>,
+    pub cpus: Option<Cpus>,
+}
+
+impl Limits {
+    /// The operator's changes: any value that a sandbox can run under.
+    pub fn with(self, changes: LimitChanges) -> Result<Self, Refusal> {
+        let limits = Self {
+            timeout: changes.timeout.unwrap_or(self.timeout),
+            memory: changes.memory.unwrap_or(self.memory),
+            pids: changes.pids.unwrap_or(self.pids),
+            disk: changes.disk.unwrap_or(self.disk),
+            output: changes.output.unwrap_or(self.output),
+            cpus: changes.cpus.or(self.cpus),
+        };
+        for (name, size, least) in
+            [("memory", limits.memory, LEAST_MEMORY), ("disk", limits.disk, LEAST_DISK)]
+        {
+            if size < least {
+                return Err(Refusal::invalid(
+                    format!("the {name} limit of {size} is too small to start a sandbox"),
+                    format!("give at least {least}, with a unit: a bare number is bytes"),
+                ));
+            }
+        }
+        if let Some(cpus) = limits.cpus.filter(|cpus| *cpus < LEAST_CPUS) {
+            let message = format!("the cpus limit of {cpus} is less than the kernel can share out");
+            return Err(Refusal::invalid(message, format!("give at least {LEAST_CPUS}")));
+        }
+        if limits.output > MOST_OUTPUT {
+            let message = format!("the output limit of {} is more than can be captured", limits.output);
+            return Err(Refusal::invalid(
+                message,
+                format!("give at most {MOST_OUTPUT}, or stream the output"),
+            ));
+        }
+        Ok(limits)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_without_a_unit_is_refused_by_name() {
+        let changes = LimitChanges { memory: Some(Size(512)), ..LimitChanges::default() };
+        let refusal = Limits::default().with(changes).unwrap_err();
+        assert!(refusal.message.contains("memory limit of 512B"), "{refusal}");
+    }
+}

@@ -1,0 +1,94 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde::{Serialize, Serializer};
+use sha2::{Digest, Sha256};
+
+use crate::names::named_enum;
+use crate::text::quoted;
+use crate::{Guarantee, Limits, Refusal};
+
+named_enum! {
+    /// What makes the box.
+    #[derive(Default)]
+    Backend, "back end" {
+        /// The first back end that proves everything required. Never `Host`.
+        #[default]
+        Auto = "auto",
+        Native = "native",
+        Host = "host",
+    }
+}
+
+/// What code may touch. Paths are the host's, and absolute.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Policy {
+    pub backend: Backend,
+    pub waive: BTreeSet<Guarantee>,
+    #[serde(serialize_with = "paths")]
+    pub workspace: Option<PathBuf>,
+    #[serde(serialize_with = "paths")]
+    pub read: Vec<PathBuf>,
+    #[serde(serialize_with = "paths")]
+    pub write: Vec<PathBuf>,
+    pub allow_hosts: Vec<String>,
+    /// Only the names are serialised: a value may be a secret, and a digest of it could be guessed at.
+    #[serde(serialize_with = "names_only")]
+    pub env: BTreeMap<String, String>,
+    pub limits: Limits,
+    #[serde(serialize_with = "paths")]
+    pub python: Option<PathBuf>,
+}
+
+impl Policy {
+    pub fn requires(&self, guarantee: Guarantee) -> bool {
+        !self.waive.contains(&guarantee) && (guarantee != Guarantee::Cpu || self.limits.cpus.is_some())
+    }
+
+    /// Names this policy in reports: SHA-256 of its JSON form.
+    pub fn digest(&self) -> String {
+        hex::encode(Sha256::digest(serde_json::to_vec(self).expect("a policy is plain data")))
+    }
+}
+
+fn paths<'a, S: Serializer>(paths: impl IntoIterator<Item = &'a PathBuf>, out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(paths.into_iter().map(|path| Path::to_string_lossy(path)))
+}
+
+fn names_only<S: Serializer>(env: &BTreeMap<String, String>, out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(env.keys())
+}
+
+/// Refuses an environment variable that `execve` could not carry.
+pub fn check_variable(name: &str, value: &str) -> Result<(), Refusal> {
+    if name.is_empty() || name.contains(['=', '\0']) {
+        let message = format!("{} is not a name for an environment variable", quoted(name));
+        return Err(Refusal::invalid(message, "use a name that is not empty and has no `=` or NUL"));
+    }
+    if value.contains('\0') {
+        let message = format!("the value of the variable {} has a NUL in it", quoted(name));
+        return Err(Refusal::invalid(message, "pass binary data in a file instead"));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Cpus;
+
+    #[test]
+    fn cpu_is_required_only_where_set() {
+        let mut policy = Policy::default();
+        assert!(!policy.requires(Guarantee::Cpu));
+        policy.limits.cpus = Some(Cpus(1000));
+        assert!(policy.requires(Guarantee::Cpu));
+    }
+
+    #[test]
+    fn the_digest_follows_grants_and_hides_values() {
+        let with = |value: &str| Policy { env: [("KEY".into(), value.into())].into(), ..Policy::default() };
+        assert_eq!(with("a").digest(), with("b").digest());
+        assert_ne!(with("a").digest(), Policy { read: vec!["/opt".into()], ..with("a") }.digest());
+    }
+}

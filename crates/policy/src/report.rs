@@ -1,0 +1,73 @@
+//! What was confirmed to hold a run. Never what was requested.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::named_enum;
+use crate::{Backend, Guarantee};
+
+named_enum! {
+    Isolation, "isolation" {
+        Full = "full",
+        /// Something was waived.
+        Partial = "partial",
+        None = "none",
+    }
+}
+
+named_enum! {
+    Strength, "strength" {
+        Kernel = "kernel",
+        /// A supervisor measures and kills, so a workload can overshoot briefly.
+        Supervised = "supervised",
+        None = "none",
+    }
+}
+
+named_enum! {
+    /// Something that ordinary programs may need and that not every back end can offer.
+    Feature, "feature" {
+        PrivateRoot = "private_root",
+        PrivateTmp = "private_tmp",
+        PrivateProc = "private_proc",
+        Loopback = "loopback",
+        UnixSockets = "unix_sockets",
+        Terminal = "terminal",
+    }
+}
+
+/// How one guarantee is held.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    pub enforced: bool,
+    pub strength: Strength,
+    pub by: Vec<String>,
+}
+
+impl Held {
+    pub const NOT: Self = Self { enforced: false, strength: Strength::None, by: Vec::new() };
+
+    pub fn by<T: Into<String>>(strength: Strength, mechanisms: impl IntoIterator<Item = T>) -> Self {
+        Self { enforced: true, strength, by: mechanisms.into_iter().map(Into::into).collect() }
+    }
+}
+
+/// The host paths that a sandbox can reach beyond the system's, implicit ones included.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grants {
+    pub read: Vec<String>,
+    pub write: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enforcement {
+    pub backend: Backend,
+    pub isolation: Isolation,
+    pub waived: Vec<Guarantee>,
+    pub caveats: Vec<String>,
+    pub policy_digest: String,
+    pub guarantees: BTreeMap<Guarantee, Held>,
+    pub features: Vec<Feature>,
+    pub grants: Grants,
+}

@@ -1,0 +1,87 @@
+//! Text as people save it, and text that is safe to show.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+/// The bytes as UTF-8 without a byte-order mark. UTF-16, which PowerShell writes, is converted.
+/// Anything else is left alone, since source code may declare an encoding of its own.
+pub fn without_bom(bytes: &[u8]) -> Cow<'_, [u8]> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks::<2>();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        match String::from_utf16(&units) {
+            Ok(text) if odd.is_empty() => Cow::Owned(text.into_bytes()),
+            _ => Cow::Borrowed(bytes),
+        }
+    };
+    match bytes {
+        [0xEF, 0xBB, 0xBF, rest @ ..] => Cow::Borrowed(rest),
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => Cow::Borrowed(bytes),
+    }
+}
+
+/// Spells out control, bidirectional and zero-width characters, so that the text cannot drive a
+/// terminal or read differently from how it runs. Newlines and tabs stay.
+pub fn visible(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_hidden(c) {
+            write!(shown, "\\u{{{:x}}}", u32::from(c)).expect("writing to a string");
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+fn is_hidden(c: char) -> bool {
+    (c.is_control() && c != '\n' && c != '\t')
+        || matches!(c,
+            '\u{ad}' | '\u{61c}' | '\u{180e}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
+            | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e007f}')
+}
+
+/// A user's word for a message: in backticks, on one line, and cut if it is very long.
+pub fn quoted(text: &str) -> String {
+    const MOST: usize = 300;
+    let head: String = text.chars().take(MOST).collect();
+    let cut = if head.len() < text.len() { "..." } else { "" };
+    format!("`{}{cut}`", visible(&head).replace('\n', "\\n"))
+}
+
+/// A word as a POSIX shell needs it, for commands that a message suggests.
+pub fn shell_word(text: &str) -> Cow<'_, str> {
+    let plain = |c: char| c.is_alphanumeric() || "/._-+:@,=".contains(c);
+    if !text.is_empty() && text.chars().all(plain) {
+        Cow::Borrowed(text)
+    } else {
+        Cow::Owned(format!("'{}'", text.replace('\'', r"'\''")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn byte_order_marks_are_removed_and_utf16_converted() {
+        assert_eq!(&*without_bom(b"\xEF\xBB\xBFa"), b"a");
+        assert_eq!(&*without_bom(b"\xFF\xFEa\0\xE9\0"), "aé".as_bytes());
+        assert_eq!(&*without_bom(b"\xFE\xFF\0a"), b"a");
+        assert_eq!(&*without_bom(b"caf\xE9"), b"caf\xE9");
+    }
+
+    #[test]
+    fn hidden_characters_are_spelled_out() {
+        assert_eq!(visible("a\x1b[2J\u{202e}é\n"), "a\\u{1b}[2J\\u{202e}é\n");
+        assert_eq!(quoted("a\nb"), "`a\\nb`");
+    }
+
+    #[test]
+    fn shell_words_are_quoted_only_when_needed() {
+        assert_eq!(shell_word("/opt/data"), "/opt/data");
+        assert_eq!(shell_word("it's $(here)"), r"'it'\''s $(here)'");
+    }
+}
