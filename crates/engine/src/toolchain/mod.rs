@@ -1,0 +1,42 @@
+//! Finds interpreters and compilers on the host, and the least that a sandbox must see to run them.
+//!
+//! Everything is decided by reading files. Nothing is run on the host, since a shim or a venv may
+//! hold what an earlier workload wrote.
+
+mod caller;
+mod files;
+#[cfg(test)]
+mod fixture;
+mod install;
+mod java;
+mod javascript;
+mod pyenv;
+mod python;
+mod recipe;
+mod rustup;
+mod search;
+mod writable;
+
+use std::path::PathBuf;
+
+pub(crate) use caller::Caller;
+pub(crate) use recipe::{Recipe, recipe};
+
+/// A program, and what it needs inside the sandbox beyond the system's folders.
+#[derive(Clone, Debug)]
+pub(crate) struct Toolchain {
+    /// What to run in place of the name that was given: never a shim or a proxy.
+    pub program: PathBuf,
+    /// To be shown at their own places. Some may lie inside a grant that the operator already made.
+    pub read: Vec<PathBuf>,
+    /// To be put first on PATH.
+    pub bin: Vec<PathBuf>,
+    pub env: Vec<(String, String)>,
+}
+
+impl Toolchain {
+    /// A program that every sandbox can already see.
+    fn system(program: PathBuf) -> Self {
+        Self { program, read: Vec::new(), bin: Vec::new(), env: Vec::new() }
+    }
+}
