@@ -1,0 +1,54 @@
+"""No capabilities, no way to gain any, and never the host's root."""
+
+import pytest
+
+from support import host
+from support.command import printed
+
+
+def test_seen_from_the_host_the_workload_has_no_privilege(box, sleeper):
+    with box.start("--", *sleeper.argv):
+        [pid] = sleeper.wait_for(1)
+        status = host.status(pid)
+    for ids in "Uid", "Gid", "Groups":
+        assert "0" not in status[ids].split(), ids
+    for capabilities in "CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb":
+        assert int(status[capabilities], 16) == 0, capabilities
+    assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
+
+
+@pytest.mark.parametrize(
+    ("call", "control"),
+    [
+        ("os.setuid(0)", "os.setuid(os.getuid())"),
+        ("os.setgid(0)", "os.setgid(os.getgid())"),
+        ("os.setgroups([0])", "os.getgroups()"),
+        ("os.chown('file', 0, 0)", "os.chown('file', os.getuid(), os.getgid())"),
+        ("os.mknod('null', stat.S_IFCHR | 0o600, os.makedev(1, 3))", "os.mkfifo('fifo')"),
+    ],
+    ids=["setuid", "setgid", "setgroups", "chown", "mknod"],
+)
+def test_what_only_root_may_do_is_denied(box, call, control):
+    assert box.attempt(f"open('file', 'w')\n{call}") in {"EPERM", "EINVAL", "EACCES"}
+    assert box.attempt(f"open('file', 'w')\n{control}") == "ok"
+
+
+def test_file_modes_bind_the_workload(box, scratch, workspace):
+    canary = scratch.canary("ws/canary")
+    assert box.attempt("open('canary')", "--workspace", workspace) == "ok"
+    canary.path.chmod(0)
+    assert box.attempt("open('canary')", "--workspace", workspace) == "EACCES"
+
+
+def test_no_kernel_setting_is_writable(box, uses):
+    uses("private_proc")
+    paths = "/proc/sys/kernel/core_pattern /proc/sys/vm/drop_caches /proc/sysrq-trigger /dev/null"
+    assert printed(box.sh(f"for p in {paths}; do test -w $p && echo $p; done; true")) == "/dev/null"
+
+
+def test_only_harmless_devices_exist(box, uses):
+    uses("private_root")
+    devices = set(printed(box.sh("find /dev -type b -o -type c")).split())
+    harmless = {f"/dev/{name}" for name in ["null", "zero", "full", "random", "urandom", "tty"]}
+    assert "/dev/null" in devices
+    assert devices <= harmless | {"/dev/ptmx", "/dev/pts/ptmx"}
