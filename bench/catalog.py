@@ -1,0 +1,30 @@
+"""Every benchmark, by the name that `--only` takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bench import footprint, overshoot, speed
+from bench.figures import Figure
+from bench.rig import Rig
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    summary: str
+    measure: Callable[[Rig], list[Figure]]
+    rounds: int
+    needs_ordinary_user: bool = False
+
+
+BENCHMARKS = {
+    "true": Benchmark("/bin/true, start to exit", speed.true, rounds=600),
+    "python": Benchmark("python3 -c pass, start to exit", speed.python, rounds=240),
+    "find": Benchmark("find over 30,000 files in the workspace", speed.find, rounds=120),
+    "footprint": Benchmark("shutfast's own memory while a workload prints 1 GB", footprint.measure, rounds=3),
+    "overshoot": Benchmark(
+        "how far a workload gets past a supervised memory limit",
+        overshoot.measure,
+        rounds=15,
+        needs_ordinary_user=True,
+    ),
+}

@@ -1,0 +1,39 @@
+"""How long a whole run takes, beside bubblewrap and beside no sandbox."""
+
+import os
+
+from bench.figures import Figure
+from bench.rig import Rig
+from bench.timing import interleave
+
+FOLDERS = 300
+FILES_PER_FOLDER = 100
+
+
+def true(rig: Rig) -> list[Figure]:
+    return [compare(rig, ["/bin/true"], baseline="bubblewrap", at_most=0.7)]
+
+
+def python(rig: Rig) -> list[Figure]:
+    return [compare(rig, ["/usr/bin/python3", "-c", "pass"], baseline="bubblewrap", at_most=0.95)]
+
+
+def find(rig: Rig) -> list[Figure]:
+    for index in range(FOLDERS):
+        folder = rig.workspace / f"folder-{index}"
+        folder.mkdir()
+        for file in range(FILES_PER_FOLDER):
+            (folder / f"file-{file}").touch()
+    os.sync()  # Or write-back would compete with the runs.
+    return [compare(rig, ["/usr/bin/find", ".", "-type", "f"], baseline="unsandboxed", at_most=1.15)]
+
+
+def compare(rig: Rig, workload: list[str], baseline: str, at_most: float) -> Figure:
+    commands = {
+        "shutfast": rig.shutfast(workload),
+        "bubblewrap": rig.bubblewrap(workload),
+        "unsandboxed": workload,
+    }
+    spreads = interleave(commands, rig.rounds)
+    ratio = spreads["shutfast"].median / spreads[baseline].median
+    return Figure(f"shutfast / {baseline}", ratio, "x", at_most, spreads)
