@@ -1,1 +1,29 @@
+//! Linux confinement. The only crate with `unsafe`.
+//!
+//! [`launch`] makes a sandbox's first process, which confines itself (`enter`) and then waits.
+//! Both sides read the result back from the kernel (`proof`), and only then is a [`Jail`] returned.
 
+mod cgroup;
+mod enter;
+mod grants;
+mod identity;
+mod landlock;
+mod launch;
+mod meter;
+mod mounts;
+mod plan;
+pub mod process;
+mod proof;
+mod rootfs;
+mod seccomp;
+pub mod signals;
+mod step;
+mod sys;
+pub mod wire;
+
+pub use cgroup::{Cgroups, Version as CgroupVersion};
+pub use grants::Visible;
+pub use launch::{Jail, MemoryCheck, launch};
+pub use plan::{HOME, PRIVATE_BIN, SCRIPTS, USER, WORKSPACE};
+pub use proof::{Holder, Proof};
+pub use seccomp::MemfdRequests;

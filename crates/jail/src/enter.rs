@@ -1,0 +1,139 @@
+//! The sandbox's first process confines itself, top to bottom, and then becomes the guest.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
+use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
+use rustix::thread::{CapabilitySet, CapabilitySets, CpuSet};
+use shutfast_policy::Refusal;
+
+use crate::plan::{Confirmed, Grant, INSIDE_ID, Plan};
+use crate::process::{Guest, Surroundings};
+use crate::rootfs::{HOSTNAME, Root};
+use crate::step::{Step, confirm};
+use crate::{landlock, proof, seccomp, sys, wire};
+
+/// Called in new user, mount, PID, IPC and UTS namespaces.
+pub(crate) fn run(channel: UnixStream, private_network: bool, guest: Guest) -> ! {
+    match confine(&channel, private_network) {
+        Ok(surroundings) => sys::exit(guest(channel, surroundings)),
+        Err(refusal) => {
+            let told = wire::send(&channel, &Err::<Confirmed, _>(refusal), &[]);
+            sys::exit(if told.is_ok() { 1 } else { 2 })
+        }
+    }
+}
+
+fn confine(channel: &UnixStream, private_network: bool) -> Result<Surroundings, Refusal> {
+    // The slowest step comes first, while the launcher prepares the plan.
+    if private_network {
+        sys::unshare(libc::CLONE_NEWNET).step("make a network namespace")?;
+        confirm(sys::raise_loopback().step("bring up loopback")?, "loopback is up")?;
+    }
+    crate::process::leave_caller(channel).step("let go of the caller's files and terminal")?;
+    let (plan, mut doors): (Plan, _) = wire::receive(channel).step("receive the plan")?;
+    let mut grant_mounts = doors.split_off(plan.cgroup_doors);
+    for door in doors {
+        rustix::io::write(door, b"0").step("join the cgroup")?;
+    }
+    sys::unshare(libc::CLONE_NEWCGROUP).step("make a cgroup namespace")?;
+    become_user(plan.drop_groups).step("change user")?;
+    rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
+    if !plan.grants_opened {
+        grant_mounts = plan.grants.iter().map(open_grant).collect::<Result<_, _>>()?;
+    }
+    let processes = mount_unhidden_proc().step("mount a private /proc")?;
+    let mounted = Root::stage(&plan)?.enter(&plan, grant_mounts)?;
+    let metered =
+        if plan.filter.count_memfds { open_for_meter().step("open the memory meter")? } else { Vec::new() };
+    set_limits(&plan).step("set resource limits")?;
+    shed_privileges().step("drop privileges")?;
+    let landlock_abi = sys::landlock_abi().step("ask for Landlock's version")?;
+    if let Some(abi) = landlock_abi {
+        landlock::enforce(abi, private_network, processes.as_fd()).step("apply Landlock")?;
+    }
+    // Last, so that the filter need not allow what set-up uses.
+    let memfd_requests = seccomp::install(plan.filter).step("install the system-call filter")?;
+    let confirmed = proof::confirm_inside(&plan, &mounted, landlock_abi)?;
+    let files: Vec<_> = [&processes].into_iter().chain(&metered).map(AsFd::as_fd).collect();
+    wire::send(channel, &Ok::<_, Refusal>(confirmed), &files).step("report to the launcher")?;
+    Ok(Surroundings { processes, memfd_requests, own_binary_exposed: landlock_abi.is_none() })
+}
+
+/// Capabilities in the new namespace survive this, because it has no root to change from.
+fn become_user(drop_groups: bool) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(INSIDE_ID), Gid::from_raw(INSIDE_ID));
+    if drop_groups {
+        rustix::thread::set_thread_groups(&[])?;
+    }
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
+}
+
+fn open_grant(grant: &Grant) -> Result<OwnedFd, Refusal> {
+    let mount = grant.open().step(format_args!("open {}", grant.name()))?;
+    sys::restrict_mount(mount.as_fd(), c"", grant.attributes(), true, None)
+        .step(format_args!("restrict the mount of {}", grant.name()))?;
+    Ok(mount)
+}
+
+/// A workload can hide from the /proc that it sees. This one is for the guest and the meter.
+fn mount_unhidden_proc() -> io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_set_string(&context, "subset", "pid")?;
+    rustix::mount::fsconfig_create(&context)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY
+        | MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    let mount = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
+    if rustix::fs::readlinkat(&mount, "self", Vec::new())?.as_bytes() != b"1" {
+        return Err(io::Error::other("it shows other processes than the sandbox's"));
+    }
+    Ok(mount)
+}
+
+fn open_for_meter() -> io::Result<Vec<OwnedFd>> {
+    let open = |path, flags| rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
+    let root = open("/", OFlags::PATH)?;
+    match open("/proc/sysvipc/shm", OFlags::RDONLY) {
+        Err(rustix::io::Errno::NOENT) => Ok(vec![root]),
+        segments => Ok(vec![root, segments?]),
+    }
+}
+
+fn set_limits(plan: &Plan) -> io::Result<()> {
+    let lower = |resource, most: u64| {
+        let most = Some(rustix::process::getrlimit(resource).maximum.map_or(most, |hard| hard.min(most)));
+        rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })
+    };
+    // One byte, unlike none, also keeps a dump from the host's crash handler.
+    lower(Resource::Core, 1)?;
+    // The kernel counts these for each user namespace, so sandboxes of one user do not share the limit.
+    if let Some(most) = plan.most_tasks {
+        lower(Resource::Nproc, most)?;
+    }
+    if let Some(count) = plan.pinned_cpus {
+        let (allowed, mut chosen) = (rustix::thread::sched_getaffinity(None)?, CpuSet::new());
+        // Starting from the present CPU spreads sandboxes out.
+        let here = rustix::thread::sched_getcpu();
+        let cpus = (here..CpuSet::MAX_CPU).chain(0..here).filter(|cpu| allowed.is_set(*cpu));
+        cpus.take(count as usize).for_each(|cpu| chosen.set(cpu));
+        rustix::thread::sched_setaffinity(None, &chosen)?;
+    }
+    Ok(())
+}
+
+fn shed_privileges() -> io::Result<()> {
+    sys::drop_bounding_set()?;
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    rustix::thread::set_no_new_privs(true)?;
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}

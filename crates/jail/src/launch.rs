@@ -1,0 +1,203 @@
+//! The host's side of a sandbox: start its first process, prove it, watch its memory, end it.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use shutfast_policy::{Guarantee, Policy, Refusal};
+
+use crate::cgroup::{Cgroups, Controller, Group, Version};
+use crate::grants::Visible;
+use crate::identity::Identity;
+use crate::meter::Meter;
+use crate::plan::{Confirmed, Plan};
+use crate::process::{Child, Guest};
+use crate::proof::{Made, Proof, Watch};
+use crate::step::Step;
+use crate::{enter, seccomp, sys, wire};
+
+/// Set-up takes milliseconds, but a grant may be on a slow network file system.
+const SETUP_PATIENCE: Duration = Duration::from_secs(30);
+const NAMESPACES: i32 =
+    libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+const NAMESPACE_REMEDY: &str = "allow unprivileged user namespaces: `shutfast doctor` says how on this host";
+
+/// A proven sandbox. Dropping it ends every process in it and removes its cgroup.
+pub struct Jail {
+    // Dropped in this order: a cgroup must be empty to be removed.
+    init: Child,
+    group: Group,
+    meter: Option<Meter>,
+    memory_limit: u64,
+    memory_kills: u64,
+    proof: Proof,
+}
+
+pub enum MemoryCheck {
+    /// Look again after this long.
+    Within(Duration),
+    /// Since the last check, the kernel killed a process or the meter found too much in use.
+    Exceeded,
+}
+
+/// Makes a sandbox whose first process runs `guest`, and returns it with the channel to that guest.
+/// The caller must have a single thread.
+pub fn launch(
+    policy: &Policy,
+    visible: &Visible,
+    cgroups: &Cgroups,
+    guest: Guest,
+) -> Result<(Jail, UnixStream), Refusal> {
+    let mut plan = plan(policy, visible, cgroups)?;
+    let mut group = Group::new();
+    group.make(cgroups, Version::V2, policy)?;
+    let (init, channel) = start(&group, plan.private_network, guest)?;
+
+    let process = format!("/proc/{}", init.id().as_raw_pid());
+    let process = rustix::fs::open(process, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let process = process.step("find the sandbox in /proc").map_err(|own| explain(&channel, own))?;
+    let identity = Identity::choose(init.id()).step("choose the sandbox's user")?;
+    identity.map(process.as_fd()).map_err(|error| {
+        explain(
+            &channel,
+            Refusal::unavailable(format_args!("could not map the sandbox's user: {error}"), NAMESPACE_REMEDY),
+        )
+    })?;
+    let watch = Watch::open(process.as_fd())?;
+    group.make(cgroups, Version::V1, policy)?;
+    let mut files = group.doors().step("open the cgroup")?;
+    plan.cgroup_doors = files.len();
+    let mut caveats = Vec::new();
+    if identity.is_separate() {
+        (plan.drop_groups, plan.grants_opened) = (true, true);
+        files.extend(identity.open_as_owner(&plan.grants, &mut caveats)?);
+    }
+    if group.swap_uncounted && rustix::system::sysinfo().totalswap > 0 {
+        caveats.push("this kernel does not count swapped-out pages toward the memory limit".into());
+    }
+    wire::send(&channel, &plan, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+        .step("send the plan to the sandbox")
+        .map_err(|own| explain(&channel, own))?;
+    drop(files);
+    cgroups.sweep();
+
+    let (confirmed, metered) = hear(&channel).step("hear from the sandbox's first process")?;
+    let made = Made { policy, plan: &plan, identity: &identity, group: &group, cgroups, caveats };
+    let proof = watch.prove(made, &confirmed?)?;
+    let meter = plan.filter.count_memfds.then(|| meter(metered, policy.limits.memory.0)).transpose()?;
+    Ok((Jail { init, group, meter, memory_limit: policy.limits.memory.0, memory_kills: 0, proof }, channel))
+}
+
+fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, Refusal> {
+    let limits = &policy.limits;
+    let without_cgroup =
+        |guarantee, controller| policy.requires(guarantee) && cgroups.offers(controller).is_none();
+    let pinned_cpus =
+        limits.cpus.filter(|_| without_cgroup(Guarantee::Cpu, Controller::Cpu)).map(|cpus| cpus.0 / 1000);
+    if pinned_cpus == Some(0) {
+        return Err(Refusal::unavailable(
+            "a cpu limit below 1 needs a cgroup, and none can be made here",
+            "give --cpus 1 or more, or start shutfast with `systemd-run --user --scope -p Delegate=yes`",
+        ));
+    }
+    Ok(Plan {
+        grants: visible.grants.clone(),
+        links: visible.links.clone(),
+        grants_opened: false,
+        cgroup_doors: 0,
+        drop_groups: false,
+        private_network: policy.requires(Guarantee::Network),
+        disk_bytes: policy.requires(Guarantee::Disk).then_some(limits.disk.0),
+        // One more for the guest.
+        most_tasks: policy.requires(Guarantee::Pids).then_some(u64::from(limits.pids.0) + 1),
+        pinned_cpus,
+        filter: seccomp::Options {
+            allow_list: policy.requires(Guarantee::Syscalls),
+            deny_setid_bits: visible.grants.iter().any(|grant| grant.writable),
+            deny_affinity: pinned_cpus.is_some(),
+            count_memfds: without_cgroup(Guarantee::Memory, Controller::Memory),
+        },
+    })
+}
+
+fn start(group: &Group, private_network: bool, guest: Guest) -> Result<(Child, UnixStream), Refusal> {
+    let (channel, guest_channel) = UnixStream::pair().step("make the sandbox's channel")?;
+    let birthplace = group.birthplace().step("open the cgroup")?;
+    let mut must_move = None;
+    let forked = match Child::fork(NAMESPACES, birthplace.as_ref().map(AsFd::as_fd)) {
+        // Container engines hide clone3.
+        Err(error) if birthplace.is_some() && error.raw_os_error() == Some(libc::ENOSYS) => {
+            must_move = birthplace;
+            Child::fork(NAMESPACES, None)
+        }
+        forked => forked,
+    };
+    let refuse = |error| {
+        Refusal::unavailable(format_args!("could not make the namespaces: {error}"), NAMESPACE_REMEDY)
+    };
+    let Some(init) = forked.map_err(refuse)? else { enter::run(guest_channel, private_network, guest) };
+    if let Some(folder) = must_move {
+        sys::write_at(folder.as_fd(), "cgroup.procs", &init.id().as_raw_pid().to_string())
+            .step("join the cgroup")?;
+    }
+    Ok((init, channel))
+}
+
+fn hear(channel: &UnixStream) -> io::Result<(Result<Confirmed, Refusal>, Vec<OwnedFd>)> {
+    channel.set_read_timeout(Some(SETUP_PATIENCE))?;
+    let answer = wire::receive(channel)?;
+    channel.set_read_timeout(None)?;
+    Ok(answer)
+}
+
+/// If the first process has already given up, its reason is the cause of ours.
+fn explain(channel: &UnixStream, own: Refusal) -> Refusal {
+    let waiting = rustix::io::ioctl_fionread(channel).is_ok_and(|bytes| bytes > 0);
+    match waiting.then(|| hear(channel)) {
+        Some(Ok((Err(theirs), _))) => theirs,
+        _ => own,
+    }
+}
+
+fn meter(files: Vec<OwnedFd>, limit: u64) -> Result<Meter, Refusal> {
+    let mut files = files.into_iter();
+    let opened = files.next().zip(files.next()).ok_or(io::ErrorKind::NotFound);
+    let (processes, root) = opened.step("open the memory meter")?;
+    let meter = Meter { processes, root, segments: files.next() };
+    meter.measure(limit).step("measure the sandbox's memory")?;
+    Ok(meter)
+}
+
+impl Jail {
+    pub fn proof(&self) -> &Proof {
+        &self.proof
+    }
+
+    pub fn check_memory(&mut self) -> io::Result<MemoryCheck> {
+        const LONGEST: Duration = Duration::from_millis(50);
+        /// About what a few cores can fault in.
+        const BYTES_PER_MS: u64 = 8 << 20;
+        if let Some(meter) = &self.meter {
+            return Ok(match self.memory_limit.checked_sub(meter.measure(self.memory_limit)?) {
+                Some(room) => {
+                    MemoryCheck::Within(Duration::from_millis((room / BYTES_PER_MS).max(2)).min(LONGEST))
+                }
+                None => MemoryCheck::Exceeded,
+            });
+        }
+        let before = std::mem::replace(&mut self.memory_kills, self.group.memory_kills()?);
+        Ok(if self.memory_kills > before { MemoryCheck::Exceeded } else { MemoryCheck::Within(LONGEST) })
+    }
+
+    /// Known only where a cgroup holds the process limit.
+    pub fn refused_forks(&self) -> io::Result<u64> {
+        self.group.refused_forks()
+    }
+
+    /// The kernel kills every other process in the sandbox when the first one dies.
+    pub fn kill(&self) -> io::Result<()> {
+        self.init.kill()
+    }
+}

@@ -1,0 +1,59 @@
+//! What the launcher tells the sandbox's first process, and what that process answers.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::seccomp;
+
+pub const WORKSPACE: &str = "/workspace";
+pub const HOME: &str = "/home/sandbox";
+pub const USER: &str = "sandbox";
+/// Where source code is put to be run.
+pub const SCRIPTS: &str = "/run/shutfast";
+/// Last on the PATH: names that the host's system lacks, such as `python`.
+pub const PRIVATE_BIN: &str = "/run/shutfast/bin";
+/// The workload's user and group id, as it sees them.
+pub(crate) const INSIDE_ID: u32 = 1000;
+
+/// A host path and where the sandbox sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    /// Free of symbolic links.
+    pub source: OsString,
+    pub target: OsString,
+    pub writable: bool,
+}
+
+/// A symbolic link on the way to a grant, to be made again inside.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Link {
+    pub path: OsString,
+    pub points_to: OsString,
+}
+
+/// Comes with descriptors: `cgroup_doors` files to join cgroups by, then one mount for each grant
+/// if `grants_opened`.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    /// Parents come before their children.
+    pub grants: Vec<Grant>,
+    pub links: Vec<Link>,
+    pub grants_opened: bool,
+    pub cgroup_doors: usize,
+    pub drop_groups: bool,
+    pub private_network: bool,
+    pub disk_bytes: Option<u64>,
+    pub most_tasks: Option<u64>,
+    /// Where no cgroup shares out CPU time: how many CPUs the sandbox is pinned to.
+    pub pinned_cpus: Option<u32>,
+    pub filter: seccomp::Options,
+}
+
+/// The first process's account of itself. Comes with the meter's descriptors if memory is supervised.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Confirmed {
+    /// In the order of `proof::NAMESPACES`.
+    pub namespaces: Vec<u64>,
+    pub landlock_abi: Option<u32>,
+}

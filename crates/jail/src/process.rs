@@ -1,0 +1,215 @@
+//! Starting, finding and reaping processes: the unsafe parts of being a guest.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::{Dir, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
+
+use crate::{MemfdRequests, signals, sys};
+
+/// The guest's main function. It returns an exit status.
+pub type Guest = fn(UnixStream, Surroundings) -> i32;
+
+/// What a guest needs to know of the place it runs in.
+pub struct Surroundings {
+    /// A /proc in which no workload can hide.
+    pub processes: OwnedFd,
+    pub memfd_requests: Option<MemfdRequests>,
+    /// Nothing stops a workload that is started as /proc/self/exe from reaching shutfast's binary.
+    pub own_binary_exposed: bool,
+}
+
+/// A child that is killed and reaped when dropped.
+pub struct Child(Pid);
+
+impl Child {
+    /// `None` in the child.
+    pub(crate) fn fork(flags: i32, cgroup: Option<BorrowedFd>) -> io::Result<Option<Self>> {
+        // Were it ignored, the child's id could be reused before it is killed.
+        signals::restore_default(libc::SIGCHLD);
+        Ok(sys::fork(flags, cgroup)?.map(Self))
+    }
+
+    /// Starts a guest with no confinement at all. It ends its workloads when the channel closes.
+    pub fn unconfined(guest: Guest) -> io::Result<(Self, UnixStream)> {
+        let (channel, guest_channel) = UnixStream::pair()?;
+        if let Some(child) = Self::fork(0, None)? {
+            return Ok((child, channel));
+        }
+        let prepare = || {
+            leave_caller(&guest_channel)?;
+            rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+            let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            io::Result::Ok(Surroundings { processes, memfd_requests: None, own_binary_exposed: false })
+        };
+        sys::exit(prepare().map_or(1, |surroundings| guest(guest_channel, surroundings)))
+    }
+
+    pub(crate) fn id(&self) -> Pid {
+        self.0
+    }
+
+    /// Waits a while for it to end by itself, and says whether it did.
+    pub fn ends_within(&self, patience: Duration) -> io::Result<bool> {
+        let handle = rustix::process::pidfd_open(self.0, PidfdFlags::empty())?;
+        let patience = patience.try_into().map_err(io::Error::other)?;
+        Ok(rustix::event::poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&patience))? > 0)
+    }
+
+    pub fn kill(&self) -> io::Result<()> {
+        Ok(rustix::process::kill_process(self.0, Signal::KILL)?)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let reap =
+            || rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.0), WaitOptions::empty()));
+        if let Err(error) = self.kill().and_then(|()| Ok(reap()?)) {
+            eprintln!("shutfast: could not end process {}: {error}", self.0.as_raw_pid());
+        }
+    }
+}
+
+/// In a fresh fork that never returns to its caller: keeps nothing of the parent's but `channel`.
+pub(crate) fn leave_caller(channel: &UnixStream) -> io::Result<()> {
+    // SAFETY: a fork has one thread, and this one never returns to the frames that own the descriptors.
+    unsafe {
+        sys::wipe_environment();
+        sys::close_all_but(channel.as_fd())?;
+    }
+    let nothing = rustix::fs::open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::stdio::dup2_stdin(&nothing)?;
+    rustix::stdio::dup2_stdout(&nothing)?;
+    rustix::stdio::dup2_stderr(&nothing)?;
+    let open: Vec<i32> = ids_in(rustix::fs::CWD, "/proc/self/fd")?;
+    // The standard three, the channel, /dev/null and the listing itself.
+    if open.len() > 6 {
+        return Err(io::Error::other("the kernel reported success but left files open"));
+    }
+    // A signal that the caller ignored would stay ignored in every workload.
+    (1..=libc::SIGSYS).filter(|signal| *signal != libc::SIGPIPE).for_each(signals::restore_default);
+    rustix::process::setsid()?;
+    Ok(())
+}
+
+/// The numbers among the names in a folder of /proc.
+pub fn ids_in(base: BorrowedFd, folder: &str) -> io::Result<Vec<i32>> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let mut ids = Vec::new();
+    for entry in Dir::new(rustix::fs::openat(base, folder, flags, Mode::empty())?)? {
+        ids.extend(entry?.file_name().to_string_lossy().parse::<i32>());
+    }
+    Ok(ids)
+}
+
+/// A program to start in a session of its own.
+pub struct Program<'a> {
+    pub path: &'a CStr,
+    pub argv: &'a [CString],
+    pub env: &'a [CString],
+    pub folder: &'a CStr,
+    pub stdio: [BorrowedFd<'a>; 3],
+    /// Standard input is a terminal, to become the controlling one.
+    pub terminal: bool,
+    /// Inherited by every descendant; see [`tag_of`].
+    pub tag: u64,
+}
+
+impl Program<'_> {
+    pub fn spawn(&self) -> io::Result<Pid> {
+        let pointers = |words: &[CString]| -> Vec<_> {
+            words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect()
+        };
+        let (argv, env, no_signals) = (pointers(self.argv), pointers(self.env), signals::set_of(&[]));
+        let mut failure = None;
+        let mut body = || {
+            failure = self.prepare().err().or_else(|| {
+                signals::restore_default(libc::SIGPIPE);
+                // SAFETY: the set is initialised, and both lists end in null and outlive the call.
+                unsafe {
+                    libc::sigprocmask(libc::SIG_SETMASK, &no_signals, std::ptr::null_mut());
+                    libc::execve(self.path.as_ptr(), argv.as_ptr(), env.as_ptr());
+                }
+                Errno::from_io_error(&io::Error::last_os_error())
+            });
+            127
+        };
+        // SAFETY: the body makes system calls only.
+        let pid = unsafe { sys::vfork(0, &mut body) }?;
+        match failure {
+            None => Ok(pid),
+            Some(errno) => {
+                rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
+                Err(errno.into())
+            }
+        }
+    }
+
+    fn prepare(&self) -> Result<(), Errno> {
+        rustix::process::setsid()?;
+        rustix::stdio::dup2_stdin(self.stdio[0])?;
+        rustix::stdio::dup2_stdout(self.stdio[1])?;
+        rustix::stdio::dup2_stderr(self.stdio[2])?;
+        if self.terminal {
+            rustix::process::ioctl_tiocsctty(self.stdio[0])?;
+        }
+        rustix::process::chdir(self.folder)?;
+        rustix::process::setrlimit(
+            Resource::Locks,
+            Rlimit { current: Some(self.tag), maximum: Some(self.tag) },
+        )
+    }
+}
+
+/// Which run a process descends from. The tag is its hard limit on file locks, which Linux
+/// inherits, never enforces, and lets no one raise.
+pub fn tag_of(pid: Pid) -> io::Result<u64> {
+    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the call sets nothing and fills `limit`.
+    sys::check(unsafe {
+        libc::prlimit64(pid.as_raw_pid(), libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit)
+    })?;
+    Ok(limit.rlim_max)
+}
+
+/// A child that has ended, with what it and the children that it waited for used.
+pub struct Reaped {
+    pub pid: Pid,
+    pub tag: u64,
+    pub status: std::process::ExitStatus,
+    pub cpu: Duration,
+    pub peak_memory_bytes: u64,
+}
+
+/// Reaps one child, if any has ended.
+pub fn reap() -> io::Result<Option<Reaped>> {
+    // SAFETY: all zeroes is valid for both structures, which the calls only fill.
+    unsafe {
+        let mut ended: libc::siginfo_t = std::mem::zeroed();
+        let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+        match sys::check(libc::waitid(libc::P_ALL, 0, &mut ended, peek)) {
+            Err(error) if error.raw_os_error() == Some(libc::ECHILD) => return Ok(None),
+            result => result?,
+        };
+        let Some(pid) = Pid::from_raw(ended.si_pid()) else { return Ok(None) };
+        // Without confinement a child may have become another user, whose limits cannot be read.
+        let tag = tag_of(pid).unwrap_or(u64::MAX);
+        let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
+        sys::check(libc::wait4(pid.as_raw_pid(), &mut status, libc::__WALL, &mut usage))?;
+        let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+        Ok(Some(Reaped {
+            pid,
+            tag,
+            status: std::os::unix::process::ExitStatusExt::from_raw(status),
+            cpu: time(usage.ru_utime) + time(usage.ru_stime),
+            peak_memory_bytes: usage.ru_maxrss as u64 * 1024,
+        }))
+    }
+}

@@ -1,0 +1,192 @@
+//! Reads the confinement back from the kernel. A call that returned success is not evidence.
+//!
+//! The first process checks what only it can see, and the launcher checks the rest from outside.
+//! Both happen before any byte of a workload is sent.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, Resource};
+use shutfast_policy::{Guarantee, Policy, Refusal};
+
+use crate::cgroup::{Cgroups, Controller, Group, Version};
+use crate::identity::Identity;
+use crate::plan::{Confirmed, INSIDE_ID, Plan};
+use crate::rootfs::{HOSTNAME, Mounted};
+use crate::step::{Step, confirm};
+use crate::{mounts, seccomp, sys};
+
+const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
+
+/// What holds a limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holder {
+    Cgroup(Version),
+    /// The launcher measures and kills.
+    Supervisor,
+    Rlimit,
+    Affinity,
+}
+
+/// What was confirmed of a sandbox, beyond the namespaces, root, lack of privilege and filter
+/// that every one has. Only [`Watch::prove`] makes one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Proof {
+    pub landlock_abi: Option<u32>,
+    pub private_network: bool,
+    pub allow_list: bool,
+    pub disk: bool,
+    pub memory: Option<Holder>,
+    pub pids: Option<Holder>,
+    pub cpu: Option<Holder>,
+    /// The workload has a host uid that nothing else has, not the caller's.
+    pub separate_user: bool,
+    pub caveats: Vec<String>,
+}
+
+pub(crate) fn namespaces() -> Result<Vec<u64>, Refusal> {
+    let folder = rustix::fs::open("/proc/self/ns", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let folder = folder.step("open /proc/self/ns")?;
+    let number = |name| {
+        let link = rustix::fs::readlinkat(&folder, name, Vec::new());
+        let link = link.step(format_args!("identify the {name} namespace"))?;
+        let digits = link.as_bytes().iter().filter(|byte| byte.is_ascii_digit());
+        Ok(digits.fold(0, |number, digit| number * 10 + u64::from(digit - b'0')))
+    };
+    NAMESPACES.into_iter().map(number).collect()
+}
+
+/// Run by the first process, once it is confined.
+pub(crate) fn confirm_inside(
+    plan: &Plan,
+    mounted: &[Mounted],
+    landlock_abi: Option<u32>,
+) -> Result<Confirmed, Refusal> {
+    confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
+    confirm_mounts(mounted)?;
+    if landlock_abi.is_some() {
+        // Without Landlock this fails too, but later and with EPERM.
+        let probe = rustix::fs::mknodat(rustix::fs::CWD, "/probe", FileType::BlockDevice, Mode::empty(), 1);
+        confirm(probe == Err(Errno::ACCESS), "Landlock is in force")?;
+    }
+    if let Some(most) = plan.disk_bytes {
+        let root = rustix::fs::statvfs("/").step("measure the sandbox's root")?;
+        confirm((1..=most).contains(&(root.f_blocks * root.f_frsize)), "the disk limit is set")?;
+    }
+    let hard_limit = |resource| rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX);
+    if let Some(most) = plan.most_tasks {
+        confirm((1..=most).contains(&hard_limit(Resource::Nproc)), "the process limit is set")?;
+    }
+    confirm(hard_limit(Resource::Core) <= 1, "core dumps are off")?;
+    if let Some(most) = plan.pinned_cpus {
+        let cpus = rustix::thread::sched_getaffinity(None).step("read the CPU mask")?;
+        confirm((1..=most).contains(&cpus.count()), "the CPU limit is set")?;
+    }
+    // The kernel gives an undumpable process's files to root, who is unknown in here.
+    let owner = |path| Ok(rustix::fs::stat(path).step(format_args!("inspect {path}"))?.st_uid);
+    let undumpable = rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable);
+    confirm(owner("/proc/version")? != INSIDE_ID, "the workload is not the host's root")?;
+    confirm(undumpable && owner("/proc/self/mem")? != INSIDE_ID, "the guest's memory is private")?;
+    confirm(
+        rustix::system::uname().nodename().to_bytes() == HOSTNAME.as_bytes(),
+        "the host's name is hidden",
+    )?;
+    Ok(Confirmed { namespaces: namespaces()?, landlock_abi })
+}
+
+/// Every mount that was made is there, and every mount that is there is as its nearest one should be.
+fn confirm_mounts(mounted: &[Mounted]) -> Result<(), Refusal> {
+    let table = mounts::table().step("read the sandbox's mounts")?;
+    let roots = table.iter().filter(|mount| mount.path.as_os_str().as_bytes() == b"/").count();
+    confirm(roots == 1, "the host's root is detached")?;
+    for made in mounted {
+        let path = made.path.display();
+        let top = table.iter().rfind(|mount| mount.path.as_os_str() == made.path.as_os_str());
+        confirm(top.is_some(), format_args!("{path} is mounted"))?;
+        confirm(
+            made.writable || top.is_some_and(|mount| mount.has("ro")),
+            format_args!("{path} is read-only"),
+        )?;
+    }
+    for mount in &table {
+        let path = mount.path.display();
+        confirm(mount.has("nosuid"), format_args!("setuid files have no effect in {path}"))?;
+        if !mount.has("ro") {
+            // What a host has mounted inside a writable grant comes with it.
+            let nearest = mounted.iter().filter(|made| mount.path.starts_with(&made.path));
+            let nearest = nearest.max_by_key(|made| made.path.as_os_str().len());
+            let granted = nearest.is_some_and(|made| {
+                made.writable && (made.path == mount.path || made.path.parent().is_some())
+            });
+            confirm(granted, format_args!("{path} is read-only"))?;
+        }
+    }
+    Ok(())
+}
+
+/// The launcher's view of the first process. Opened early, since /proc may hide it once it is undumpable.
+pub(crate) struct Watch {
+    status: OwnedFd,
+    membership: OwnedFd,
+    own_namespaces: Vec<u64>,
+}
+
+impl Watch {
+    pub fn open(process: BorrowedFd) -> Result<Self, Refusal> {
+        let open = |name| {
+            rustix::fs::openat(process, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+                .step(format_args!("open the sandbox's {name} in /proc"))
+        };
+        Ok(Self { status: open("status")?, membership: open("cgroup")?, own_namespaces: namespaces()? })
+    }
+
+    pub fn prove(self, made: Made, inside: &Confirmed) -> Result<Proof, Refusal> {
+        let Made { policy, plan, identity, group, cgroups, caveats } = made;
+        for (index, name) in NAMESPACES.into_iter().enumerate() {
+            let own = inside.namespaces.get(index).is_some_and(|id| *id != self.own_namespaces[index]);
+            let shared_by_waiver = name == "net" && !plan.private_network;
+            confirm(own || shared_by_waiver, format_args!("the sandbox has its own {name} namespace"))?;
+        }
+        let status = sys::reread(self.status.as_fd()).step("read the sandbox's status")?;
+        let all = |key, wanted: &str| {
+            sys::field(&status, key)
+                .is_some_and(|values| values.split_whitespace().all(|value| value == wanted))
+        };
+        let sets = ["CapInh:", "CapPrm:", "CapEff:", "CapBnd:", "CapAmb:"];
+        confirm(sets.iter().all(|set| all(set, "0000000000000000")), "every capability is dropped")?;
+        confirm(all("NoNewPrivs:", "1"), "no privilege can be gained")?;
+        confirm(all("Seccomp:", "2"), "the system-call filter is in force")?;
+        let ids = all("Uid:", &identity.uid.to_string()) && all("Gid:", &identity.gid.to_string());
+        confirm(ids && (!plan.drop_groups || all("Groups:", "")), "the sandbox has changed its user")?;
+        let first = sys::field(&status, "NSsid:").is_some_and(|ids| ids.ends_with("\t1"));
+        confirm(first, "the sandbox has left the caller's session and terminal")?;
+        group.confirm_holds(self.membership.as_fd())?;
+        let holder = |guarantee, controller, otherwise| {
+            policy.requires(guarantee).then(|| cgroups.offers(controller).map_or(otherwise, Holder::Cgroup))
+        };
+        Ok(Proof {
+            landlock_abi: inside.landlock_abi,
+            private_network: plan.private_network,
+            allow_list: plan.filter.allow_list,
+            disk: plan.disk_bytes.is_some(),
+            memory: holder(Guarantee::Memory, Controller::Memory, Holder::Supervisor),
+            pids: holder(Guarantee::Pids, Controller::Pids, Holder::Rlimit),
+            cpu: holder(Guarantee::Cpu, Controller::Cpu, Holder::Affinity),
+            separate_user: identity.is_separate(),
+            caveats,
+        })
+    }
+}
+
+/// What the launcher set up, to be held against what the kernel reports.
+pub(crate) struct Made<'a> {
+    pub policy: &'a Policy,
+    pub plan: &'a Plan,
+    pub identity: &'a Identity,
+    pub group: &'a Group,
+    pub cgroups: &'a Cgroups,
+    pub caveats: Vec<String>,
+}

@@ -1,0 +1,277 @@
+//! The sandbox's file system: a fresh tmpfs, the host's system read-only, and the grants.
+
+use std::ffi::CString;
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
+use shutfast_policy::Refusal;
+use shutfast_policy::text::quoted;
+
+use crate::plan::{Grant, HOME, INSIDE_ID, Link, PRIVATE_BIN, Plan, USER};
+use crate::step::{Step, confirm};
+use crate::sys;
+
+pub(crate) const SYSTEM_FOLDERS: [&str; 8] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
+/// What ordinary programs read from /etc, and what holds no secret or fact about the host's users.
+const ETC: [&str; 17] = [
+    "alternatives",
+    "crypto-policies",
+    "fonts",
+    "ld.so.cache",
+    "matplotlibrc",
+    "mime.types",
+    "os-release",
+    "protocols",
+    "services",
+    "terminfo",
+    "ca-certificates/extracted",
+    "pki/ca-trust",
+    "pki/java",
+    "pki/tls/cert.pem",
+    "pki/tls/certs",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+];
+/// Folders in /etc whose names end in a version.
+const ETC_PREFIXES: [&str; 2] = ["java", "python3"];
+const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+/// These tell of the host, even in a private /proc.
+const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];
+/// The new root is put together here, over a folder that is sure to exist and is never granted.
+const STAGE: &str = "/proc";
+const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
+pub(crate) const HOSTNAME: &str = "sandbox";
+
+/// A mount that was made, for the proof to find again.
+pub(crate) struct Mounted {
+    pub path: PathBuf,
+    pub writable: bool,
+}
+
+/// The root under construction. Relative paths are inside it, absolute ones on the host.
+pub(crate) struct Root {
+    mounted: Vec<Mounted>,
+    etc: OwnedFd,
+}
+
+impl Root {
+    pub fn stage(plan: &Plan) -> Result<Self, Refusal> {
+        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+            .step("make the mounts private")?;
+        mount_scratch(plan.disk_bytes).step("mount the sandbox's root")?;
+        let etc = make_skeleton().step("make the sandbox's folders")?;
+        let mut root = Self { mounted: Vec::new(), etc };
+        root.note("", true);
+        root.note("etc", false);
+        root.show_system(plan.private_network)?;
+        root.show_devices().step("make the sandbox's /dev")?;
+        root.mount_proc().step("mount a private /proc")?;
+        Ok(root)
+    }
+
+    fn note(&mut self, inside: impl AsRef<Path>, writable: bool) {
+        self.mounted.push(Mounted { path: Path::new("/").join(inside), writable });
+    }
+
+    fn show_system(&mut self, private_network: bool) -> Result<(), Refusal> {
+        let mut paths: Vec<PathBuf> = SYSTEM_FOLDERS.iter().map(PathBuf::from).collect();
+        paths.extend(ETC.iter().map(|name| Path::new("/etc").join(name)));
+        paths.push("/sys/devices/system/cpu".into());
+        for entry in fs::read_dir("/etc").step("list /etc")? {
+            let name = entry.step("list /etc")?.file_name();
+            if ETC_PREFIXES.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes())) {
+                paths.push(Path::new("/etc").join(name));
+            }
+        }
+        for path in paths {
+            self.show(&path).step(format_args!("show {} read-only", path.display()))?;
+        }
+        if !private_network {
+            match fs::read("/etc/resolv.conf") {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                text => text.and_then(|text| fs::write("etc/resolv.conf", text)),
+            }
+            .step("copy /etc/resolv.conf")?;
+        }
+        Ok(())
+    }
+
+    /// Shows a system path at its own place, if this host has it and lets everyone see it.
+    fn show(&mut self, host: &Path) -> io::Result<()> {
+        let inside = host.strip_prefix("/").expect("system paths are absolute");
+        let kind = match fs::symlink_metadata(host) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EACCES)) => return Ok(()),
+            metadata => metadata?.file_type(),
+        };
+        if inside.components().count() > 1 {
+            fs::create_dir_all(inside.parent().expect("it has two components"))?;
+        }
+        if kind.is_symlink() {
+            return symlink(fs::read_link(host)?, inside);
+        }
+        make_mount_point(inside, kind.is_dir())?;
+        self.bind(host, inside, READ_ONLY | libc::MOUNT_ATTR_NODEV)
+    }
+
+    fn bind(&mut self, host: &Path, inside: &Path, attributes: u64) -> io::Result<()> {
+        rustix::mount::mount_bind_recursive(host, inside)?;
+        self.note(inside, false);
+        sys::restrict_mount(CWD, &CString::new(inside.as_os_str().as_bytes())?, attributes, true, None)
+    }
+
+    fn show_devices(&mut self) -> io::Result<()> {
+        for name in DEVICES {
+            let inside = Path::new("dev").join(name);
+            make_mount_point(&inside, false)?;
+            // A read-only mount lets the device be written, but not its mode or times.
+            self.bind(&Path::new("/dev").join(name), &inside, READ_ONLY)?;
+        }
+        // Terminals come from one pool for the whole host.
+        let options = c"newinstance,ptmxmode=0666,mode=0620,max=64";
+        rustix::mount::mount(
+            "devpts",
+            "dev/pts",
+            "devpts",
+            MountFlags::NOSUID | MountFlags::NOEXEC,
+            options,
+        )?;
+        self.note("dev/pts", true);
+        symlink("pts/ptmx", "dev/ptmx")?;
+        symlink("/proc/self/fd", "dev/fd")?;
+        symlink("/proc/self/fd/0", "dev/stdin")?;
+        symlink("/proc/self/fd/1", "dev/stdout")?;
+        symlink("/proc/self/fd/2", "dev/stderr")
+    }
+
+    fn mount_proc(&mut self) -> io::Result<()> {
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        // Hides the first process, whose command line is the host's.
+        rustix::mount::mount("proc", "proc", "proc", flags, c"hidepid=ptraceable")?;
+        self.note("proc", true);
+        for path in MASKED.map(Path::new) {
+            if path.try_exists()? {
+                self.bind(Path::new("/dev/null"), path, READ_ONLY)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves the host's tree for good, and only then attaches the grants: a link that is swapped
+    /// into one of them can no longer lead anywhere but inside.
+    pub fn enter(mut self, plan: &Plan, grant_mounts: Vec<OwnedFd>) -> Result<Vec<Mounted>, Refusal> {
+        let device = |path| Ok(fs::metadata(path).step("inspect the sandbox's root")?.dev());
+        let scratch = device(".")?;
+        rustix::process::pivot_root(".", ".").step("switch to the sandbox's root")?;
+        rustix::mount::unmount(".", UnmountFlags::DETACH).step("detach the host's root")?;
+        rustix::process::chdir("/").step("enter the sandbox's root")?;
+        confirm(device("/")? == scratch && device("/..")? == scratch, "the host's root is out of reach")?;
+        for (grant, mount) in plan.grants.iter().zip(grant_mounts) {
+            attach(grant, &mount, scratch)?;
+            let target = Path::new(&grant.target);
+            // A grant of /etc, say, covers what was mounted there.
+            self.mounted.retain(|mounted| !mounted.path.starts_with(target));
+            self.note(target, grant.writable);
+        }
+        for link in &plan.links {
+            relink(link, scratch)
+                .step(format_args!("make the link {}", quoted(&link.path.to_string_lossy())))?;
+        }
+        alias_python().step("make the `python` link")?;
+        sys::restrict_mount(self.etc.as_fd(), c"", READ_ONLY, false, None).step("make /etc read-only")?;
+        Ok(self.mounted)
+    }
+}
+
+fn mount_scratch(disk_bytes: Option<u64>) -> io::Result<()> {
+    // An empty file takes no block, so files are bounded too. Zero means no limit.
+    let (size, files) = disk_bytes.map_or((0, 0), |bytes| (bytes / 4096 * 4096, (bytes / 4096).max(1024)));
+    let options = CString::new(format!("mode=0755,size={size},nr_inodes={files}"))?;
+    rustix::mount::mount("shutfast", STAGE, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
+    rustix::process::chdir(STAGE)?;
+    // Everything after this writes to relative paths, which must not be the host's.
+    let here = rustix::fs::stat(".")?;
+    if rustix::fs::statfs(".")?.f_type != libc::TMPFS_MAGIC || here.st_dev != rustix::fs::stat(STAGE)?.st_dev
+    {
+        return Err(io::Error::other("the kernel reported success but mounted nothing"));
+    }
+    Ok(())
+}
+
+/// Returns /etc, as a mount of its own that can be made read-only.
+fn make_skeleton() -> io::Result<OwnedFd> {
+    let inherited = rustix::process::umask(Mode::empty());
+    let private = ["etc", "dev", "dev/pts", "proc", "home", "run", "run/shutfast", "var", "workspace"];
+    for folder in private.into_iter().chain([&HOME[1..], &PRIVATE_BIN[1..]]) {
+        rustix::fs::mkdir(folder, Mode::from(0o755))?;
+    }
+    for folder in ["tmp", "var/tmp", "dev/shm"] {
+        rustix::fs::mkdir(folder, Mode::from(0o1777))?;
+    }
+    // The workload keeps the caller's umask for files that reach the host, but never locks itself out.
+    rustix::process::umask(inherited & Mode::from(0o077));
+    let nobody = "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin";
+    let passwd =
+        format!("root:x:0:0::/root:/bin/sh\n{USER}:x:{INSIDE_ID}:{INSIDE_ID}::{HOME}:/bin/sh\n{nobody}\n");
+    fs::write("etc/passwd", passwd)?;
+    fs::write("etc/group", format!("root:x:0:\n{USER}:x:{INSIDE_ID}:\nnogroup:x:65534:\n"))?;
+    fs::write("etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n"))?;
+    fs::write("etc/hostname", format!("{HOSTNAME}\n"))?;
+    fs::write("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
+    fs::write("etc/gitconfig", format!("[user]\n\tname = {USER}\n\temail = {USER}@localhost\n"))?;
+    symlink("/proc/self/mounts", "etc/mtab")?;
+    rustix::mount::mount_bind("etc", "etc")?;
+    Ok(rustix::fs::open("etc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+fn make_mount_point(path: &Path, folder: bool) -> io::Result<()> {
+    if folder {
+        return fs::create_dir(path);
+    }
+    Ok(rustix::fs::mknodat(CWD, path, FileType::RegularFile, Mode::from(0o644), 0)?)
+}
+
+/// Makes the folders above a missing `path`. False if they would be in a host's folder, not our own.
+fn make_room(path: &Path, scratch: u64) -> io::Result<bool> {
+    let nearest = path.ancestors().skip(1).find_map(|folder| fs::metadata(folder).ok());
+    let ours = nearest.is_some_and(|folder| folder.dev() == scratch);
+    if let Some(parent) = path.parent().filter(|_| ours) {
+        fs::create_dir_all(parent)?;
+    }
+    Ok(ours)
+}
+
+fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Refusal> {
+    let target = Path::new(&grant.target);
+    let action = format!("show {} in the sandbox", grant.name());
+    if fs::symlink_metadata(target).is_err() {
+        if !make_room(target, scratch).step(&action)? {
+            let message = format!("{} has no place in the sandbox: another grant covers it", grant.name());
+            return Err(Refusal::invalid(message, "move it, or grant only one of the two"));
+        }
+        let kind = FileType::from_raw_mode(rustix::fs::fstat(mount).step(&action)?.st_mode);
+        make_mount_point(target, kind.is_dir()).step(&action)?;
+    }
+    rustix::mount::move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).step(&action)
+}
+
+fn relink(link: &Link, scratch: u64) -> io::Result<()> {
+    let path = Path::new(&link.path);
+    if fs::symlink_metadata(path).is_err() && make_room(path, scratch)? {
+        symlink(&link.points_to, path)?;
+    }
+    Ok(())
+}
+
+fn alias_python() -> io::Result<()> {
+    match ["/usr/local/bin/python3", "/usr/bin/python3"].into_iter().find(|path| Path::new(path).exists()) {
+        Some(python3) => symlink(python3, Path::new(PRIVATE_BIN).join("python")),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,91 @@
+//! The system-call filter: what is allowed (`rules`), as a search tree (`compile`).
+
+mod compile;
+mod memfd;
+mod rules;
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+pub use memfd::MemfdRequests;
+use serde::{Deserialize, Serialize};
+
+use crate::sys;
+
+/// No kernel has this call, and only our filter answers it with this error.
+const PROBE_CALL: i64 = 0x5F5F;
+const PROBE_ERRNO: i32 = 0xBAD;
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Options {
+    /// False when `syscalls` is waived: only what the other guarantees rest on is denied.
+    pub allow_list: bool,
+    /// A host folder is writable, where a setuid file would outlive the sandbox.
+    pub deny_setid_bits: bool,
+    /// The CPU limit is an affinity mask.
+    pub deny_affinity: bool,
+    /// Memory is supervised, and a memfd would be invisible to the meter.
+    pub count_memfds: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verdict {
+    Allow,
+    Fail(i32),
+    AskGuest,
+}
+
+/// Holds when the low 32 bits of an argument, under `mask`, are `value`. The kernel ignores the
+/// high bits of every argument that is tested.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Test {
+    argument: u32,
+    mask: u32,
+    value: u32,
+}
+
+/// The first case whose tests all hold decides.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Rule {
+    cases: Vec<(Vec<Test>, Verdict)>,
+    otherwise: Verdict,
+}
+
+impl From<Verdict> for Rule {
+    fn from(otherwise: Verdict) -> Self {
+        Self { cases: Vec::new(), otherwise }
+    }
+}
+
+pub(crate) fn install(options: Options) -> io::Result<Option<MemfdRequests>> {
+    if !options.count_memfds {
+        return load(options, Verdict::Allow).map(|_| None);
+    }
+    match load(options, Verdict::AskGuest) {
+        // A container manager holds the one listener that a process may have, so there are no memfds.
+        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+            load(options, Verdict::Fail(libc::ENOSYS)).map(|_| None)
+        }
+        listener => Ok(listener?.map(MemfdRequests::new)),
+    }
+}
+
+fn load(options: Options, memfd: Verdict) -> io::Result<Option<OwnedFd>> {
+    let (rules, otherwise) = rules::table(options, memfd);
+    let mut code = compile::program(rules, otherwise);
+    let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
+    let listen = memfd == Verdict::AskGuest;
+    let flags = if listen { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER } else { 0 };
+    // SAFETY: `program` points at `code`, which the kernel copies. With a listener it returns a new descriptor.
+    unsafe {
+        let result = libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program);
+        if listen { sys::new_descriptor(result).map(Some) } else { sys::check(result).map(|_| None) }
+    }
+}
+
+/// Whether this process runs under our filter, and not merely under some filter.
+pub(crate) fn is_in_force() -> bool {
+    // SAFETY: the call does not exist.
+    sys::check(unsafe { libc::syscall(PROBE_CALL) })
+        .is_err_and(|error| error.raw_os_error() == Some(PROBE_ERRNO))
+}

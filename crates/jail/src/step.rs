@@ -1,0 +1,39 @@
+//! Turns a failed set-up step into a refusal that names it.
+
+use std::fmt::Display;
+use std::io;
+
+use shutfast_policy::Refusal;
+
+const ASK_DOCTOR: &str = "run `shutfast doctor` to see what this host lacks and how to fix it";
+
+pub(crate) trait Step<T> {
+    /// `action` completes "could not ...".
+    fn step(self, action: impl Display) -> Result<T, Refusal>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, action: impl Display) -> Result<T, Refusal> {
+        self.map_err(|error| {
+            let error = error.into();
+            Refusal::unavailable(format_args!("could not {action}: {error}"), remedy(&error))
+        })
+    }
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::ENOSYS) => "use Linux 5.14 or later, with no seccomp filter that hides this call",
+        Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files (ulimit -n)",
+        Some(libc::ENOMEM | libc::EAGAIN) => "free some memory or processes on the host, and try again",
+        _ => ASK_DOCTOR,
+    }
+}
+
+/// Refuses unless a fact that was read back from the kernel holds.
+pub(crate) fn confirm(holds: bool, fact: impl Display) -> Result<(), Refusal> {
+    if holds {
+        return Ok(());
+    }
+    Err(Refusal::unavailable(format_args!("could not confirm that {fact}"), ASK_DOCTOR))
+}
