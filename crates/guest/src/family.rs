@@ -1,0 +1,63 @@
+//! Finds and ends the processes that descend from a job, however they have detached.
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Signal};
+use shutfast_jail::process::{ids_in, tag_of};
+
+use crate::protocol::JobId;
+
+pub(crate) struct Families {
+    processes: OwnedFd,
+    /// Tags count down from here, since a hard limit can only be lowered.
+    top: u64,
+    is_init: bool,
+}
+
+impl Families {
+    pub fn new(processes: OwnedFd) -> Self {
+        let own = rustix::process::getpid();
+        let inherited = rustix::process::getrlimit(Resource::Locks).maximum.unwrap_or(u64::MAX);
+        // Guests that share the host's /proc must not share tags.
+        let apart = if own.is_init() { 0 } else { (own.as_raw_pid() as u64) << JobId::BITS };
+        Self { processes, top: inherited.saturating_sub(apart + 1), is_init: own.is_init() }
+    }
+
+    pub fn tag(&self, job: JobId) -> io::Result<u64> {
+        self.top.checked_sub(job.into()).ok_or_else(|| Errno::NOLCK.into())
+    }
+
+    pub fn job(&self, tag: u64) -> Option<JobId> {
+        self.top.checked_sub(tag)?.try_into().ok()
+    }
+
+    /// Signals the job's processes, and says whether there were any.
+    pub fn kill(&self, job: JobId) -> io::Result<bool> {
+        let tag = self.tag(job)?;
+        self.kill_tagged(tag..=tag)
+    }
+
+    pub fn kill_all(&self) -> io::Result<bool> {
+        if !self.is_init {
+            return self.kill_tagged(self.top.saturating_sub(JobId::MAX.into())..=self.top);
+        }
+        // To init, group 1 means every other process in its namespace.
+        match rustix::process::kill_process_group(Pid::INIT, Signal::KILL) {
+            Err(Errno::SRCH) => Ok(false),
+            result => Ok(result.map(|()| true)?),
+        }
+    }
+
+    fn kill_tagged(&self, tags: RangeInclusive<u64>) -> io::Result<bool> {
+        let mut found = false;
+        for pid in ids_in(self.processes.as_fd(), ".")?.into_iter().filter_map(Pid::from_raw) {
+            if tag_of(pid).is_ok_and(|tag| tags.contains(&tag)) {
+                found |= rustix::process::kill_process(pid, Signal::KILL).is_ok();
+            }
+        }
+        Ok(found)
+    }
+}

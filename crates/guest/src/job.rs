@@ -1,0 +1,161 @@
+//! One running program: its streams, and what it has used.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::process::Pid;
+use rustix::termios::LocalModes;
+use shutfast_jail::process::Reaped;
+
+use crate::protocol::{CHUNK, Ending, Event, MOST_IN_A_PIPE, Order, Start, Status, Stream, Streams, WINDOW};
+use crate::start::{self, Started};
+
+const END_OF_INPUT: u8 = 4;
+
+pub(crate) struct Job {
+    pub pid: Pid,
+    pub sole: bool,
+    /// Its processes are being killed, and it does not end until they are gone.
+    pub dying: bool,
+    /// The host has been told that it ended. What its survivors print is thrown away.
+    reported: bool,
+    terminal: bool,
+    input: Option<OwnedFd>,
+    unwritten: VecDeque<u8>,
+    input_closed: bool,
+    outputs: Vec<(Stream, OwnedFd)>,
+    /// Output that the host has yet to take.
+    untaken: usize,
+    status: Option<Status>,
+    cpu: Duration,
+    peak_memory_bytes: u64,
+}
+
+impl Job {
+    pub fn new(start: &Start, Started { pid, input, outputs }: Started) -> Self {
+        Self {
+            pid,
+            sole: start.sole,
+            dying: false,
+            reported: false,
+            terminal: matches!(start.streams, Streams::Terminal { .. }),
+            input: Some(input),
+            unwritten: VecDeque::new(),
+            input_closed: false,
+            outputs,
+            untaken: 0,
+            status: None,
+            cpu: Duration::ZERO,
+            peak_memory_bytes: 0,
+        }
+    }
+
+    pub fn obey(&mut self, order: Order, tell: &mut impl FnMut(Event)) -> io::Result<()> {
+        match (order, &self.input) {
+            (Order::Input(bytes), Some(_)) => self.unwritten.extend(bytes),
+            (Order::CloseInput, Some(_)) if self.terminal => self.unwritten.push_back(END_OF_INPUT),
+            (Order::CloseInput, _) => self.input_closed = true,
+            (Order::Took(bytes), _) => self.untaken = self.untaken.saturating_sub(bytes),
+            (Order::Resize(size), Some(terminal)) if self.terminal => start::resize(terminal, size)?,
+            (Order::Interrupt, Some(terminal)) if !self.manages(terminal) => tell(Event::Interrupted),
+            (Order::Kill, _) => self.dying = true,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Whether the program reads keys itself or runs jobs, as an editor or a shell does.
+    fn manages(&self, terminal: &OwnedFd) -> bool {
+        let plain = LocalModes::ICANON | LocalModes::ISIG;
+        rustix::termios::tcgetattr(terminal).is_ok_and(|modes| !modes.local_modes.contains(plain))
+            || rustix::termios::tcgetpgrp(terminal).is_ok_and(|group| group != self.pid)
+    }
+
+    pub fn count(&mut self, child: &Reaped) {
+        self.cpu += child.cpu;
+        self.peak_memory_bytes = self.peak_memory_bytes.max(child.peak_memory_bytes);
+        if child.pid == self.pid && self.status.is_none() {
+            let exited = child.status.code().map(|code| Status::Exited(code as u8));
+            self.status = exited.or(child.status.signal().map(|signal| Status::Signaled(signal as u8)));
+            self.dying |= self.sole;
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.status.is_none()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.reported && !self.dying && self.outputs.is_empty()
+    }
+
+    /// What to wait for before [`Self::advance`] can do more.
+    pub fn interests(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
+        let input = self.input.iter().filter(|_| !self.unwritten.is_empty());
+        let outputs = self.outputs.iter().filter(|_| self.untaken < WINDOW || self.reported);
+        (input.map(|pipe| (pipe.as_fd(), PollFlags::OUT)))
+            .chain(outputs.map(|(_, pipe)| (pipe.as_fd(), PollFlags::IN)))
+    }
+
+    /// Moves what bytes it can without waiting, and reports the end if it has come.
+    pub fn advance(&mut self, tell: &mut impl FnMut(Event)) {
+        self.write_input(tell);
+        let ended = self.status.filter(|_| !self.dying && !self.reported);
+        self.outputs.retain(|(stream, pipe)| {
+            // What is left at the end goes out at once, so a slow reader cannot make a run time out.
+            let mut room = match (ended, self.reported) {
+                (Some(_), _) => MOST_IN_A_PIPE,
+                (None, true) => CHUNK,
+                (None, false) => CHUNK.min(WINDOW.saturating_sub(self.untaken)),
+            };
+            while room > 0 {
+                let mut bytes = Vec::with_capacity(room.min(CHUNK));
+                match rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut bytes)) {
+                    Err(Errno::AGAIN | Errno::INTR) => break,
+                    // A terminal ends with EIO.
+                    Ok(0) | Err(_) => return false,
+                    Ok(count) => room = room.saturating_sub(count),
+                }
+                if !self.reported {
+                    self.untaken += bytes.len();
+                    tell(Event::Output(*stream, bytes));
+                }
+            }
+            true
+        });
+        if let Some(status) = ended {
+            (self.reported, self.input) = (true, None);
+            let (cpu_ms, peak_memory_bytes) = (self.cpu.as_millis() as u64, self.peak_memory_bytes);
+            tell(Event::Ended(Ending { status, cpu_ms, peak_memory_bytes, disk_full: disk_is_full() }));
+        }
+    }
+
+    fn write_input(&mut self, tell: &mut impl FnMut(Event)) {
+        if let Some(pipe) = self.input.as_ref().filter(|_| !self.unwritten.is_empty()) {
+            match rustix::io::write(pipe, self.unwritten.as_slices().0) {
+                Ok(count) => {
+                    self.unwritten.drain(..count);
+                    tell(Event::Took(count));
+                }
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                // The program has closed its input. With no more taken, the host sends no more.
+                Err(_) => (self.input_closed, self.unwritten) = (true, VecDeque::new()),
+            }
+        }
+        if self.input_closed && self.unwritten.is_empty() {
+            self.input = None;
+        }
+    }
+}
+
+pub(crate) fn disk_is_full() -> bool {
+    // A write that does not fit can fail whole and leave a little room.
+    let nearly_none = |free: u64, all: u64| all > 0 && free <= all / 100;
+    rustix::fs::statvfs("/")
+        .is_ok_and(|root| nearly_none(root.f_bfree, root.f_blocks) || nearly_none(root.f_ffree, root.f_files))
+}
