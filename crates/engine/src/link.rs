@@ -1,0 +1,102 @@
+//! What the threads that use one sandbox share: its channel, and the state of its jobs.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use rustix::event::EventfdFlags;
+use shutfast_guest::protocol::{self, Ending, JobId, Order, Stream};
+
+/// The guest never blocks, so one that takes nothing for this long is dead or starved.
+const SEND_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Link {
+    pub channel: UnixStream,
+    /// Held for the whole of a frame.
+    sending: Mutex<()>,
+    /// `None` once the sandbox has ended.
+    pub jobs: Mutex<Option<HashMap<JobId, Job>>>,
+    /// Signalled when a job's input window opens, or the job ends.
+    pub input_taken: Condvar,
+    /// Tells the monitor that an alarm has changed.
+    pub bell: OwnedFd,
+}
+
+/// Why the host ended a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Timeout,
+    OutOfMemory,
+    Cancelled { signal: i32 },
+}
+
+pub(crate) struct Job {
+    pub updates: Sender<Update>,
+    /// When the job is killed or, if that has been ordered, when the whole sandbox is.
+    pub alarm: Instant,
+    pub kill_ordered: bool,
+    pub stop: Option<Stop>,
+    pub sole: bool,
+    pub untaken_input: usize,
+    pub untaken_output: usize,
+}
+
+pub(crate) enum Update {
+    Output(Stream, Vec<u8>),
+    Finished(Finish),
+}
+
+pub(crate) struct Finish {
+    /// The guest's account, or why there is none.
+    pub ending: Result<Ending, String>,
+    pub stop: Option<Stop>,
+    pub refused_forks: u64,
+    pub at: Instant,
+}
+
+impl Link {
+    pub fn new(channel: UnixStream) -> io::Result<Self> {
+        channel.set_write_timeout(Some(SEND_PATIENCE))?;
+        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let jobs = Mutex::new(Some(HashMap::new()));
+        Ok(Self { channel, sending: Mutex::new(()), jobs, input_taken: Condvar::new(), bell })
+    }
+
+    /// A failure ends the sandbox, which is how every job hears of it.
+    pub fn send(&self, job: JobId, order: &Order) {
+        let mut frame = Vec::new();
+        protocol::encode(&(job, order), &mut frame);
+        let _whole_frame = self.sending.lock();
+        if (&self.channel).write_all(&frame).is_err() {
+            // Only our half: what the guest has already said is still read.
+            self.close(Shutdown::Write);
+        }
+    }
+
+    pub fn close(&self, half: Shutdown) {
+        self.channel.shutdown(half).expect("a Unix socket can always be shut down");
+    }
+
+    pub fn ring(&self) {
+        rustix::io::write(&self.bell, &1u64.to_ne_bytes()).expect("the monitor empties the bell");
+    }
+
+    pub fn with_job<T>(&self, id: JobId, change: impl FnOnce(&mut Job) -> T) -> Option<T> {
+        self.jobs.lock().as_mut()?.get_mut(&id).map(change)
+    }
+}
+
+impl Job {
+    /// The first reason stands, and the earliest time.
+    pub fn stop(&mut self, reason: Stop, at: Instant) {
+        self.stop.get_or_insert(reason);
+        if !self.kill_ordered {
+            self.alarm = self.alarm.min(at);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! How a run ended, and what to tell the person who must now fix it.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+
+use rustix::io::Errno;
+use rustix::process::Signal;
+use shutfast_guest::protocol::Status;
+use shutfast_policy::text::{quoted, shell_word};
+use shutfast_policy::{Limits, Outcome, Usage};
+
+use crate::link::{Finish, Stop};
+use crate::toolchain::Caller;
+
+const TIMED_OUT: i32 = 124;
+const CANNOT_RUN: i32 = 126;
+const NOT_FOUND: i32 = 127;
+const SIGNALED: i32 = 128;
+
+pub(crate) struct Circumstances<'a> {
+    pub program: &'a OsStr,
+    pub limits: &'a Limits,
+    pub caller: &'a Caller,
+    pub truncated: bool,
+}
+
+pub(crate) struct Verdict {
+    pub outcome: Outcome,
+    pub exit_code: i32,
+    pub signal: Option<i32>,
+    pub usage: Usage,
+    pub notes: Vec<String>,
+}
+
+/// The error is why the sandbox was lost, when no limit explains it.
+pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdict, &'a str> {
+    let limits = run.limits;
+    let killed = Signal::KILL.as_raw();
+    let status = finish.ending.as_ref().map(|ending| ending.status);
+    let (outcome, exit_code, signal, note) = match (finish.stop, status) {
+        (Some(Stop::Timeout), _) => {
+            let note =
+                format!("the run reached its time limit of {}; raise it with --timeout", limits.timeout);
+            (Outcome::Timeout, TIMED_OUT, None, Some(note))
+        }
+        (Some(Stop::OutOfMemory), _) => {
+            let note =
+                format!("the run reached its memory limit of {}; raise it with --memory", limits.memory);
+            (Outcome::OutOfMemory, SIGNALED + killed, Some(killed), Some(note))
+        }
+        (Some(Stop::Cancelled { signal }), _) => (Outcome::Cancelled, SIGNALED + signal, Some(signal), None),
+        (None, Err(cause)) => return Err(cause),
+        (None, Ok(Status::Exited(code))) => (Outcome::Exited, code.into(), None, None),
+        (None, Ok(Status::Signaled(signal))) => {
+            (Outcome::Signaled, SIGNALED + i32::from(signal), Some(signal.into()), None)
+        }
+        (None, Ok(Status::NotFound)) => (Outcome::Exited, NOT_FOUND, None, Some(not_found(run))),
+        (None, Ok(Status::NotStarted { errno })) => {
+            let code = if errno == Errno::NOENT.raw_os_error() { NOT_FOUND } else { CANNOT_RUN };
+            (Outcome::Exited, code, None, Some(not_started(run, io::Error::from_raw_os_error(errno))))
+        }
+    };
+    let mut notes = Vec::from_iter(note);
+    let mut usage = Usage::default();
+    if let Ok(ending) = finish.ending {
+        usage = Usage { cpu_ms: ending.cpu_ms, peak_memory_bytes: ending.peak_memory_bytes };
+        if ending.disk_full {
+            notes.push(format!("the run filled its disk limit of {}; raise it with --disk", limits.disk));
+        }
+    }
+    if finish.refused_forks > 0 {
+        notes.push(format!(
+            "the run reached its limit of {} processes and threads; raise it with --pids",
+            limits.pids
+        ));
+    }
+    if run.truncated {
+        notes.push(format!(
+            "output past the limit of {} was dropped; raise it with --output-limit",
+            limits.output
+        ));
+    }
+    Ok(Verdict { outcome, exit_code, signal, usage, notes })
+}
+
+fn not_found(run: &Circumstances) -> String {
+    let (program, name) = (Path::new(run.program), quoted(&run.program.to_string_lossy()));
+    let Some(on_host) = run.caller.locate(run.program) else {
+        let hint =
+            if name.contains(' ') { "; no shell splits the command, so use `sh -c` for that" } else { "" };
+        return format!("{name} was not found, in the sandbox or on the host{hint}");
+    };
+    let folder = |path: &Path| shell_word(&path.parent().unwrap_or(path).to_string_lossy()).into_owned();
+    if program.is_relative() && program.components().count() > 1 {
+        return format!(
+            "{name} is on the host but not in the sandbox; work in this folder with --workspace ."
+        );
+    }
+    let mut grants = format!("--read {}", folder(&on_host));
+    if let Some(real) = on_host.canonicalize().into_iter().find(|real| real.parent() != on_host.parent()) {
+        grants += &format!(" --read {}", folder(&real));
+    }
+    format!("{name} is on the host but not in the sandbox; show it with {grants}")
+}
+
+fn not_started(run: &Circumstances, error: io::Error) -> String {
+    let name = quoted(&run.program.to_string_lossy());
+    match Errno::from_io_error(&error) {
+        Some(Errno::NOENT) => format!(
+            "{name} needs an interpreter or loader that is not in the sandbox; \
+             check its `#!` line (and for CRLF endings), and show that program with --read"
+        ),
+        Some(Errno::ACCESS) => {
+            format!("{name} cannot be run: {error}; make it executable, or give it to --code")
+        }
+        _ => format!("{name} cannot be run: {error}"),
+    }
+}

@@ -1,0 +1,118 @@
+//! From a request to the program, environment and script that the guest is given.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use shutfast_backends::Layout;
+use shutfast_guest::protocol::{JobId, MOST_SCRIPT_BYTES, Script, Start};
+use shutfast_policy::{Code, Policy, Refusal, Size, check_variable};
+
+use crate::toolchain::{Caller, Toolchain, recipe};
+use crate::{Request, Work};
+
+/// Arguments and environment together. Linux takes a quarter of the stack limit, usually 2 MiB.
+const MOST_ARGUMENT_BYTES: usize = 6 << 20;
+/// Unbuffered, Python's output is live, and is not lost when a limit ends the run.
+const ALWAYS: [(&str, &str); 2] = [("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", "1")];
+
+pub(crate) struct Prepared {
+    request: Request,
+    tool: Option<Toolchain>,
+    /// A granted folder on the caller's PATH that holds the program.
+    granted_bin: Option<PathBuf>,
+}
+
+impl Prepared {
+    pub fn new(caller: &Caller, policy: &Policy, request: Request) -> Result<Self, Refusal> {
+        check_sizes(policy, &request)?;
+        let writable: Vec<PathBuf> = policy.workspace.iter().chain(&policy.write).cloned().collect();
+        let (mut granted_bin, python) = (None, policy.python.as_deref());
+        let tool = match &request.work {
+            Work::Code { language, .. } => Some(caller.toolchain(*language, python, &writable)?),
+            Work::Command(argv) => {
+                let program = argv.first().filter(|program| !program.is_empty());
+                let program =
+                    program.ok_or_else(|| Refusal::invalid("the command is empty", "name a program"))?;
+                granted_bin = granted_folder(caller, policy, program);
+                match python.filter(|_| program == "python" || program == "python3") {
+                    Some(_) => {
+                        Some(caller.toolchain(shutfast_policy::Language::Python, python, &writable)?)
+                    }
+                    None => caller.interpreter(program, &writable)?,
+                }
+            }
+        };
+        Ok(Self { request, tool, granted_bin })
+    }
+
+    pub fn implicit_reads(&self) -> &[PathBuf] {
+        self.tool.as_ref().map_or(&[], |tool| &tool.read)
+    }
+
+    pub fn into_start(self, job: JobId, policy: &Policy, layout: &Layout) -> Start {
+        let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
+        env.extend(ALWAYS.map(|(name, value)| (name.into(), value.into())));
+        let text = |folder: &PathBuf| folder.to_string_lossy().into_owned();
+        let search = (self.tool.iter().flat_map(|tool| &tool.bin).map(text))
+            .chain(env.remove("PATH"))
+            .chain(self.granted_bin.iter().map(text));
+        let search = search.collect::<Vec<_>>().join(":");
+        env.insert("PATH".into(), search);
+        env.extend(self.tool.iter().flat_map(|tool| tool.env.iter().cloned()));
+        let (argv, script) = match (self.request.work, self.tool) {
+            (Work::Command(mut argv), tool) => {
+                if let Some(tool) = tool {
+                    argv[0] = tool.program.into();
+                }
+                (argv, None)
+            }
+            (Work::Code { language, source, arguments }, tool) => {
+                let tool = tool.expect("code always has a toolchain");
+                let folder = layout.scripts.join(job.to_string());
+                let mut recipe = recipe(language, &tool, &source, &folder, &layout.workspace, &policy.limits);
+                env.extend(recipe.env);
+                recipe.argv.extend(arguments);
+                (
+                    recipe.argv,
+                    Some(Script { path: folder.join(recipe.file_name).into(), source: recipe.source }),
+                )
+            }
+        };
+        env.extend(self.request.env);
+        env.extend(policy.env.clone());
+        let (env, folder) = (env.into_iter().collect(), layout.workspace.clone().into());
+        Start { argv, env, folder, script, streams: self.request.streams, sole: true }
+    }
+}
+
+fn granted_folder(caller: &Caller, policy: &Policy, program: &OsStr) -> Option<PathBuf> {
+    let grants = || policy.read.iter().chain(&policy.write);
+    grants().next().filter(|_| Path::new(program).components().count() == 1)?;
+    let found = caller.locate(program).filter(|found| grants().any(|grant| found.starts_with(grant)))?;
+    found.parent().map(Path::to_owned)
+}
+
+fn check_sizes(policy: &Policy, request: &Request) -> Result<(), Refusal> {
+    let too_large = |what, most: usize| {
+        let message = format!("{what} over the limit of {}", Size(most as u64));
+        Err(Refusal::new(Code::TooLarge, message, "put the data in a file in the workspace"))
+    };
+    let words: &[OsString] = match &request.work {
+        Work::Code { source, .. } if source.len() > MOST_SCRIPT_BYTES => {
+            return too_large("the code is", MOST_SCRIPT_BYTES);
+        }
+        Work::Code { arguments, .. } => arguments,
+        Work::Command(argv) => argv,
+    };
+    // Each string also costs a pointer.
+    let mut bytes: usize = words.iter().map(|word| word.len() + size_of::<usize>()).sum();
+    for (name, value) in request.env.iter().map(|(name, value)| (name, value)).chain(&policy.env) {
+        check_variable(name, value)?;
+        bytes += name.len() + value.len() + size_of::<usize>();
+    }
+    if bytes > MOST_ARGUMENT_BYTES {
+        return too_large("the arguments and environment are", MOST_ARGUMENT_BYTES);
+    }
+    Ok(())
+}
