@@ -1,1 +1,60 @@
-fn main() {}
+//! The command line. It only translates to and from the engine.
+
+mod arguments;
+mod doctor;
+mod files;
+mod output;
+mod policy_flags;
+mod report;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+use shutfast_policy::Refusal;
+
+use crate::arguments::{Arguments, Command};
+
+/// The exit status of a refusal or of bad usage, as in `env` and `docker run`.
+const REFUSED: u8 = 125;
+
+fn main() -> ExitCode {
+    let command = match Arguments::try_parse() {
+        Ok(arguments) => arguments.command,
+        Err(error) => return ExitCode::from(bad_usage(&error)),
+    };
+    let (json, status) = match command {
+        Command::Run(arguments) => (arguments.json, run::run(*arguments)),
+        Command::Doctor { json } => (json, doctor::doctor(json)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "shutfast", &mut script);
+            (false, output::print(&script).map(|()| 0))
+        }
+    };
+    ExitCode::from(status.unwrap_or_else(|refusal| refuse(&refusal, json)))
+}
+
+fn refuse(refusal: &Refusal, json: bool) -> u8 {
+    if !json || output::print_json(&serde_json::json!({ "error": refusal })).is_err() {
+        output::say(&format!("{}\n  fix: {}", refusal.message, refusal.remedy));
+    }
+    REFUSED
+}
+
+fn bad_usage(error: &clap::Error) -> u8 {
+    if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
+        return if error.print().is_ok() { 0 } else { REFUSED };
+    }
+    let text = error.render().to_string();
+    if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        eprint!("{text}");
+        return REFUSED;
+    }
+    let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+    let mut paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    let message = paragraphs.next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
+    let tip = paragraphs.find_map(|paragraph| paragraph.trim().strip_prefix("tip: ")?.lines().next());
+    refuse(&Refusal::invalid(message, tip.unwrap_or("add --help to see the options")), json)
+}

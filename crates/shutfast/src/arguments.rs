@@ -1,0 +1,59 @@
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueHint};
+use shutfast_policy::Language;
+
+use crate::policy_flags::PolicyFlags;
+
+const EXAMPLES: &str = "\
+Examples:
+  shutfast run -- python3 -c 'print(6 * 7)'
+  shutfast run --workspace data --code analyse.py
+  shutfast run --json --timeout 10s --memory 512M --code - < answer.py
+
+Exit status: the workload's; 124 timeout; 125 nothing ran; 126 not runnable; 127 not found; 128+N signal N.";
+
+/// The sandbox for code that AI agents write. It runs nothing when it cannot prove the isolation.
+#[derive(Parser)]
+#[command(name = "shutfast", version, max_term_width = 110)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program or a piece of code in a fresh sandbox
+    #[command(after_help = EXAMPLES, args_override_self = true)]
+    Run(Box<RunArguments>),
+    /// Show what this host can prove, and the fix for what it cannot
+    Doctor {
+        /// Print the findings as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a script that completes shutfast's commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct RunArguments {
+    /// The program and its arguments, with no shell; after --code, the code's arguments
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub words: Vec<OsString>,
+    /// Run this source file, or standard input for `-`
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub code: Option<PathBuf>,
+    /// python, bash, sh, javascript, c, cpp, java, go or rust [default: by the file's extension, else python]
+    #[arg(long, value_name = "LANGUAGE", requires = "code")]
+    pub lang: Option<Language>,
+    /// Capture the output, and print one result or one error as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// After the run, show what confined it on standard error
+    #[arg(long)]
+    pub report: bool,
+    #[command(flatten)]
+    pub policy: PolicyFlags,
+}

@@ -1,0 +1,152 @@
+//! `shutfast doctor`: what this host can prove, found by running a sandbox.
+
+mod host;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use shutfast_engine::{Engine, Request, Streams, Work};
+use shutfast_policy::text::visible;
+use shutfast_policy::{Backend, Cpus, Enforcement, Guarantee, Language, Policy, Refusal, Strength};
+
+use self::host::Host;
+use crate::{output, report};
+
+const DELEGATE: &str =
+    "start shutfast in a cgroup of its own: systemd-run --user --scope -p Delegate=yes shutfast ...";
+
+#[derive(Serialize)]
+struct Findings {
+    /// What `--backend auto` would choose.
+    auto: Option<Backend>,
+    host: Host,
+    backends: Vec<Trial>,
+    /// The program that runs each language, where one is installed.
+    languages: BTreeMap<Language, Option<String>>,
+}
+
+#[derive(Serialize)]
+struct Trial {
+    name: Backend,
+    usable: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    enforcement: Option<Enforcement>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Refusal>,
+    gaps: Vec<Gap>,
+}
+
+#[derive(Serialize)]
+struct Gap {
+    what: String,
+    fix: String,
+}
+
+impl Gap {
+    fn new(what: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { what: what.into(), fix: fix.into() }
+    }
+}
+
+pub fn doctor(json: bool) -> Result<u8, Refusal> {
+    let (engine, host) = (Engine::new(false, Vec::new()), Host::inspect());
+    let backends = vec![try_backend(&engine, Backend::Native, &host)];
+    let program =
+        |language| engine.program_for(language).map_or(None, |path| Some(path.display().to_string()));
+    let findings = Findings {
+        auto: backends.iter().find(|trial| trial.usable).map(|trial| trial.name),
+        host,
+        backends,
+        languages: Language::ALL.iter().map(|language| (*language, program(*language))).collect(),
+    };
+    if json {
+        output::print_json(&findings)?;
+    } else {
+        output::print(visible(&describe(&findings)).as_bytes())?;
+    }
+    Ok(u8::from(findings.auto.is_none()))
+}
+
+fn try_policy(engine: &Engine, policy: &Policy) -> Result<Enforcement, Refusal> {
+    let work = Work::Command(vec!["true".into()]);
+    let result =
+        engine.run_once(policy, Request { work, env: Vec::new(), streams: Streams::Merged })?.result()?;
+    if result.exit_code != 0 {
+        let cause = format!("`true` failed in the sandbox: {}{}", result.stdout, result.notes.join("; "));
+        return Err(Refusal::unavailable(cause, "install coreutils under /usr"));
+    }
+    Ok(result.enforcement)
+}
+
+fn try_backend(engine: &Engine, name: Backend, host: &Host) -> Trial {
+    let mut policy = Policy { backend: name, ..Policy::default() };
+    let mut enforcement = match try_policy(engine, &policy) {
+        Ok(enforcement) => enforcement,
+        Err(error) => {
+            let mut gaps = host.namespace_gaps();
+            if gaps.is_empty() {
+                gaps.push(Gap::new(
+                    &error.message,
+                    "run shutfast on Linux 5.14 or later, outside any other sandbox",
+                ));
+            }
+            return Trial { name, usable: false, enforcement: None, error: Some(error), gaps };
+        }
+    };
+    let mut gaps = Vec::new();
+    let held = |guarantee| &enforcement.guarantees[&guarantee];
+    if !held(Guarantee::Filesystem).by.iter().any(|by| by == "landlock") {
+        gaps.push(Gap::new(
+            "Landlock is off, so files have one wall, not two",
+            "add `landlock` to the kernel's `lsm=` boot option",
+        ));
+    } else if !held(Guarantee::Network).by.iter().any(|by| by == "landlock") {
+        let what = "this kernel's Landlock cannot deny a Unix socket that lies in a granted folder";
+        gaps.push(Gap::new(what, "keep sockets out of granted folders, or use a kernel with Landlock ABI 9"));
+    }
+    if held(Guarantee::Memory).strength == Strength::Supervised {
+        gaps.push(Gap::new(
+            "with no cgroup to write, memory is measured and can overshoot briefly",
+            DELEGATE,
+        ));
+    }
+    policy.limits.cpus = Some(Cpus(500));
+    let cpu = try_policy(engine, &policy).or_else(|_| {
+        gaps.push(Gap::new(
+            "with no cpu cgroup to write, --cpus is rounded down and must be 1 or more",
+            DELEGATE,
+        ));
+        policy.limits.cpus = Some(Cpus(1000));
+        try_policy(engine, &policy)
+    });
+    match cpu {
+        Ok(limited) => {
+            drop(enforcement.guarantees.insert(Guarantee::Cpu, limited.guarantees[&Guarantee::Cpu].clone()))
+        }
+        Err(refusal) => gaps.push(Gap::new(format!("--cpus: {}", refusal.message), refusal.remedy)),
+    }
+    Trial { name, usable: true, enforcement: Some(enforcement), error: None, gaps }
+}
+
+fn describe(findings: &Findings) -> String {
+    let mut text = format!("{}\n\n", findings.host);
+    for trial in &findings.backends {
+        text.extend(trial.enforcement.iter().map(|enforcement| report::table(enforcement) + "\n"));
+        text.extend(
+            trial
+                .error
+                .iter()
+                .map(|error| format!("{} back end, unusable\n  {}\n", trial.name, error.message)),
+        );
+        text.extend(trial.gaps.iter().map(|gap| format!("\n  gap: {}\n  fix: {}\n", gap.what, gap.fix)));
+        text += "\n";
+    }
+    text += "languages\n";
+    for (language, program) in &findings.languages {
+        text += &format!("  {language:<11} {}\n", program.as_deref().unwrap_or("not installed"));
+    }
+    text + &match findings.auto {
+        Some(backend) => format!("\nReady: `shutfast run` will use the {backend} back end.\n"),
+        None => "\nNot ready: `shutfast run` will refuse to run anything.\n".into(),
+    }
+}

@@ -1,0 +1,128 @@
+//! The operator's policy: a profile of the config file, with the flags laid over it.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueHint};
+use shutfast_policy::text::quoted;
+use shutfast_policy::{
+    Backend, Config, Count, Cpus, Guarantee, LimitChanges, MAX_CONFIG_BYTES, Policy, Refusal, Size, Span,
+    check_variable,
+};
+
+use crate::files;
+
+const ACCESS: &str = "What the code may touch";
+const LIMITS: &str = "Limits, for the whole process tree";
+const POLICY: &str = "Policy";
+
+#[derive(Args)]
+pub struct PolicyFlags {
+    /// Work in this host folder, which is writable and appears as /workspace
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = ACCESS)]
+    workspace: Option<PathBuf>,
+    /// Show a host path at its own place, read-only
+    #[arg(long, value_name = "PATH", help_heading = ACCESS)]
+    read: Vec<PathBuf>,
+    /// Show a host path at its own place, writable
+    #[arg(long, value_name = "PATH", help_heading = ACCESS)]
+    write: Vec<PathBuf>,
+    /// Set a variable; with no value, pass on your own
+    #[arg(long, value_name = "NAME[=VALUE]", help_heading = ACCESS)]
+    env: Vec<String>,
+    /// Reach only this host (refused by this version, which has no network or all of it)
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = ACCESS)]
+    allow_host: Vec<String>,
+    /// The Python to use, such as a venv's; its folders are shown read-only
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::ExecutablePath, help_heading = ACCESS)]
+    python: Option<PathBuf>,
+
+    /// Wall-clock time [default: 60s]
+    #[arg(long, value_name = "TIME", allow_negative_numbers = true, help_heading = LIMITS)]
+    timeout: Option<Span>,
+    /// Memory, with files outside the granted folders [default: 1G]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = LIMITS)]
+    memory: Option<Size>,
+    /// Processes and threads [default: 256]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = LIMITS)]
+    pids: Option<Count>,
+    /// Files outside the granted folders [default: 512M]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = LIMITS)]
+    disk: Option<Size>,
+    /// Output that --json captures; a stream is never cut [default: 16M]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = LIMITS)]
+    output_limit: Option<Size>,
+    /// CPUs' worth of time, such as 0.5 or 2 [default: no limit]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = LIMITS)]
+    cpus: Option<Cpus>,
+
+    /// Read the policy from this TOML file; flags add to it
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = POLICY)]
+    config: Option<PathBuf>,
+    /// Use this profile of the config file
+    #[arg(long, value_name = "NAME", help_heading = POLICY)]
+    profile: Option<String>,
+    /// auto, native or host [default: auto, which is never host]
+    #[arg(long, value_name = "NAME", help_heading = POLICY)]
+    backend: Option<Backend>,
+    /// Do without filesystem, network, processes, privileges, syscalls, memory, pids, disk or cpu
+    #[arg(long, value_name = "GUARANTEE", value_delimiter = ',', help_heading = POLICY)]
+    waive: Vec<Guarantee>,
+    /// Allow `--backend host`, which confines nothing
+    #[arg(long, help_heading = POLICY)]
+    pub unsafe_host: bool,
+}
+
+impl PolicyFlags {
+    /// The policy, and the files that must stay out of every sandbox's reach.
+    pub fn resolve(self) -> Result<(Policy, Vec<PathBuf>), Refusal> {
+        let (config, private) = self.config.as_deref().map(load).transpose()?.unwrap_or_default();
+        let mut policy = config.profile(self.profile.as_deref())?.clone();
+        policy.backend = self.backend.unwrap_or(policy.backend);
+        policy.waive.extend(self.waive);
+        policy.workspace = self.workspace.as_deref().map(absolute).transpose()?.or(policy.workspace);
+        // A bare name is looked up on the PATH.
+        let python =
+            self.python.map(|path| if path.components().count() > 1 { absolute(&path) } else { Ok(path) });
+        policy.python = python.transpose()?.or(policy.python);
+        for (given, granted) in [(self.read, &mut policy.read), (self.write, &mut policy.write)] {
+            granted.extend(given.iter().map(|path| absolute(path)).collect::<Result<Vec<_>, _>>()?);
+        }
+        policy.allow_hosts.extend(self.allow_host);
+        policy.env.extend(self.env.iter().map(|given| variable(given)).collect::<Result<Vec<_>, _>>()?);
+        let Self { timeout, memory, pids, disk, output_limit: output, cpus, .. } = self;
+        policy.limits = policy.limits.with(LimitChanges { timeout, memory, pids, disk, output, cpus })?;
+        Ok((policy, private))
+    }
+}
+
+fn load(path: &Path) -> Result<(Config, Vec<PathBuf>), Refusal> {
+    let bytes = files::read(path, "the config file", MAX_CONFIG_BYTES)?;
+    let path = absolute(path)?;
+    let config = Config::parse(&bytes, &path, std::env::home_dir().as_deref())?;
+    // Both the file and the name that leads to it. A pipe has neither.
+    let name =
+        path.parent().zip(path.file_name()).map(|(folder, name)| Ok(folder.canonicalize()?.join(name)));
+    Ok((config, name.into_iter().chain([path.canonicalize()]).flatten().collect()))
+}
+
+fn absolute(path: &Path) -> Result<PathBuf, Refusal> {
+    std::path::absolute(path).map_err(|error| {
+        Refusal::invalid(
+            format!("{} cannot be used: {error}", quoted(&path.to_string_lossy())),
+            "give its full path",
+        )
+    })
+}
+
+fn variable(given: &str) -> Result<(String, String), Refusal> {
+    let (name, value) = given.split_once('=').map_or((given, None), |(name, value)| (name, Some(value)));
+    check_variable(name, "")?;
+    let value = value.map_or_else(|| std::env::var(name), |value| Ok(value.to_owned())).map_err(|error| {
+        let cause = if error == std::env::VarError::NotPresent { "is not set" } else { "is not UTF-8" };
+        Refusal::invalid(
+            format!("the variable {} {cause}", quoted(name)),
+            "export it, or write --env NAME=VALUE",
+        )
+    })?;
+    Ok((name.to_owned(), value))
+}

@@ -1,0 +1,21 @@
+//! An enforcement report as a table for people.
+
+use shutfast_policy::{Enforcement, Guarantee};
+
+pub fn table(enforcement: &Enforcement) -> String {
+    let mut lines = vec![format!("{} back end, isolation {}", enforcement.backend, enforcement.isolation)];
+    for (guarantee, held) in &enforcement.guarantees {
+        lines.push(match (held.enforced, enforcement.waived.contains(guarantee)) {
+            (true, _) => format!("  {guarantee:<11} {:<11} {}", held.strength, held.by.join(", ")),
+            (false, false) if *guarantee == Guarantee::Cpu => format!("  {guarantee:<11} no limit set"),
+            (false, _) => format!("  {guarantee:<11} NOT HELD    waived"),
+        });
+    }
+    let grants = &enforcement.grants;
+    for (label, items) in
+        [("reads", &grants.read), ("writes", &grants.write), ("caveat", &enforcement.caveats)]
+    {
+        lines.extend(items.iter().map(|item| format!("  {label:<11} {}", item.replace('\n', "\\n"))));
+    }
+    lines.join("\n")
+}

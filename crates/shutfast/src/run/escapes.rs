@@ -1,0 +1,149 @@
+//! Lets a workload draw on the caller's terminal, and nothing more.
+//!
+//! Some escape sequences set the clipboard, write files, or make the terminal type text that the
+//! workload chose. Only listed sequences pass, and each is written out afresh from its parsed form.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use vte::{Params, Parser, Perform};
+
+/// Bell, backspace, tab, line feed, vertical tab, form feed and return.
+const CONTROLS: std::ops::RangeInclusive<u8> = 0x07..=0x0D;
+/// Colours, and moving, erasing and scrolling.
+const DRAWING: &str = "@ABCDEFGHIJKLMPSTXZ`abdefgmrsu";
+/// Modes that make the terminal send something by itself: the mouse, focus and pasting.
+const SENDING_MODES: [u16; 9] = [9, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 2004];
+/// Cursor keys, wrapping, the cursor, and the alternate screen.
+const DRAWING_MODES: [u16; 8] = [1, 7, 12, 25, 47, 1047, 1049, 2026];
+
+pub struct Filter {
+    parser: Box<Parser>,
+    passed: Passed,
+}
+
+struct Passed {
+    bytes: Vec<u8>,
+    /// The terminal's input goes to the workload, so answers to queries do not reach a shell.
+    interactive: bool,
+    sending_modes: BTreeSet<u16>,
+}
+
+impl Filter {
+    pub fn new(interactive: bool) -> Self {
+        let passed = Passed { bytes: Vec::new(), interactive, sending_modes: BTreeSet::new() };
+        Self { parser: Box::default(), passed }
+    }
+
+    pub fn apply(&mut self, output: &[u8]) -> &[u8] {
+        self.passed.bytes.clear();
+        self.parser.advance(&mut self.passed, output);
+        &self.passed.bytes
+    }
+
+    /// Switches off the sending modes that the workload left on.
+    pub fn undo(&self) -> Vec<u8> {
+        self.passed.sending_modes.iter().flat_map(|mode| format!("\x1b[?{mode}l").into_bytes()).collect()
+    }
+}
+
+impl Passed {
+    fn set_modes(&mut self, parameters: &Params, action: char) {
+        for mode in parameters.iter().flatten().copied() {
+            let sends = self.interactive && SENDING_MODES.contains(&mode);
+            if sends && action == 'h' {
+                self.sending_modes.insert(mode);
+            } else {
+                self.sending_modes.remove(&mode);
+            }
+            if sends || DRAWING_MODES.contains(&mode) {
+                self.bytes.extend(format!("\x1b[?{mode}{action}").bytes());
+            }
+        }
+    }
+}
+
+impl Perform for Passed {
+    fn print(&mut self, character: char) {
+        if !character.is_control() {
+            self.bytes.extend(character.encode_utf8(&mut [0; 4]).bytes());
+        }
+    }
+
+    fn execute(&mut self, control: u8) {
+        if CONTROLS.contains(&control) {
+            self.bytes.push(control);
+        }
+    }
+
+    fn csi_dispatch(&mut self, parameters: &Params, marks: &[u8], overlong: bool, action: char) {
+        let only = |number| parameters.iter().eq([[number].as_slice()]);
+        let passes = match (marks, action) {
+            _ if overlong => false,
+            (b"?", 'h' | 'l') => return self.set_modes(parameters, action),
+            // Insert mode.
+            (b"", 'h' | 'l') => only(4),
+            // Where the cursor is, and what kind of terminal this is. The answers are numbers.
+            (b"", 'n') => self.interactive && only(6),
+            (b"", 'c') => self.interactive && only(0),
+            // The cursor's shape.
+            (b" ", 'q') => true,
+            (b"", _) => DRAWING.contains(action),
+            _ => false,
+        };
+        if passes {
+            let group = |numbers: &[u16]| numbers.iter().map(u16::to_string).collect::<Vec<_>>().join(":");
+            let numbers = parameters.iter().map(group).collect::<Vec<_>>().join(";");
+            // An absent number is parsed as 0, and a few sequences take none.
+            let numbers = if numbers == "0" && action != 'm' { "" } else { &numbers };
+            write!(self.bytes, "\x1b[{numbers}{}{action}", marks.escape_ascii()).expect("writing to memory");
+        }
+    }
+
+    fn esc_dispatch(&mut self, marks: &[u8], overlong: bool, action: u8) {
+        // Saving the cursor, the keypad, indexing, and the line-drawing character set.
+        let passes = matches!(
+            (marks, action),
+            (b"", b'7' | b'8' | b'=' | b'>' | b'D' | b'E' | b'M') | (b"(", b'0' | b'B')
+        );
+        if passes && !overlong {
+            self.bytes.extend([&[0x1B], marks, &[action]].concat());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(interactive: bool, output: &str) -> String {
+        let mut filter = Filter::new(interactive);
+        let bytes: Vec<u8> = output.bytes().flat_map(|byte| filter.apply(&[byte]).to_vec()).collect();
+        String::from_utf8([bytes, filter.undo()].concat()).unwrap()
+    }
+
+    #[test]
+    fn drawing_passes_unchanged() {
+        let drawing = "\x1b[1;38:5:2mé€\x1b[0m\r\n\x1b[2J\x1b[H\x1b[K\x1b[?25l\x1b(0q\x1b(B";
+        assert_eq!(shown(false, drawing), drawing);
+    }
+
+    #[test]
+    fn clipboard_titles_and_echoed_text_are_dropped() {
+        let hostile = "a\x1b]52;c;aWQ=\x07b\x1b]0;id\x1b\\\x1b[21tc\x1bP$qid\x1b\\d\x05\x1b_Gf\x1b\\e";
+        assert_eq!(shown(true, hostile), "abcde");
+    }
+
+    #[test]
+    fn queries_pass_only_when_the_workload_gets_the_answer() {
+        assert_eq!(
+            (shown(true, "\x1b[6n"), shown(false, "\x1b[6n\x1b[?1000h")),
+            ("\x1b[6n".into(), String::new())
+        );
+    }
+
+    #[test]
+    fn mouse_reports_are_switched_off_at_the_end() {
+        assert_eq!(shown(true, "\x1b[?1000h"), "\x1b[?1000h\x1b[?1000l");
+    }
+}

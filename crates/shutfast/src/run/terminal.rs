@@ -1,0 +1,85 @@
+//! The caller's terminal. The workload gets one of its own, and keys and text are relayed.
+
+use std::io::{self, IsTerminal};
+
+use rustix::process::Signal;
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::{OptionalActions, QueueSelector, Termios};
+use shutfast_engine::{Control, Streams, TerminalSize};
+
+const CTRL_C: u8 = 0x03;
+const CTRL_BRACKET: u8 = 0x1D;
+
+pub fn choose_streams(input_is_spent: bool) -> Streams {
+    let identity = |stream| rustix::fs::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino));
+    let one_place = identity(stdout()).is_ok_and(|file| identity(stderr()) == Ok(file));
+    match size() {
+        Ok(size) if !input_is_spent && stdin().is_terminal() && !in_background() => {
+            Streams::Terminal { size, with_errors: one_place }
+        }
+        _ if one_place => Streams::Merged,
+        _ => Streams::Separate,
+    }
+}
+
+pub fn environment(streams: Streams) -> Vec<(String, String)> {
+    let names = ["TERM", "COLORTERM"].into_iter().filter(|_| matches!(streams, Streams::Terminal { .. }));
+    names.flat_map(|name| std::env::var(name).map(|value| (name.to_owned(), value))).collect()
+}
+
+pub fn size() -> io::Result<TerminalSize> {
+    let size = rustix::termios::tcgetwinsize(stdout())?;
+    Ok(TerminalSize { rows: size.ws_row, columns: size.ws_col })
+}
+
+pub fn in_background() -> bool {
+    rustix::termios::tcgetpgrp(stdin()).is_ok_and(|group| group != rustix::process::getpgrp())
+}
+
+/// Keeps the caller's terminal raw, so that every key reaches the workload's.
+pub struct RawMode(Termios);
+
+impl RawMode {
+    pub fn enter() -> io::Result<Self> {
+        let usual = rustix::termios::tcgetattr(stdin())?;
+        let mut raw = usual.clone();
+        raw.make_raw();
+        rustix::termios::tcsetattr(stdin(), OptionalActions::Now, &raw)?;
+        Ok(Self(usual))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        // Answers to the workload's queries must not reach the caller's shell. This fails only once
+        // the terminal has gone.
+        let restore = || rustix::termios::tcsetattr(stdin(), OptionalActions::Drain, &self.0);
+        drop(
+            restore()
+                .and_then(|()| rustix::termios::tcflush(stdin(), QueueSelector::IFlush))
+                .map_err(io::Error::from),
+        );
+    }
+}
+
+/// Watches typed keys for the ones that end a run.
+#[derive(Default)]
+pub struct Keys {
+    /// Someone is talking to the workload, so Ctrl-C is for it to handle, as in a shell or a REPL.
+    conversing: bool,
+    brackets: u8,
+}
+
+impl Keys {
+    pub fn watch(&mut self, typed: &[u8], control: &Control) {
+        for key in typed {
+            self.brackets = if *key == CTRL_BRACKET { self.brackets.saturating_add(1) } else { 0 };
+            match *key {
+                b'\r' | b'\n' => self.conversing = true,
+                CTRL_C if !self.conversing => control.interrupt(),
+                CTRL_BRACKET if self.brackets == 3 => control.cancel(Signal::INT.as_raw()),
+                _ => {}
+            }
+        }
+    }
+}
