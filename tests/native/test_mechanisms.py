@@ -1,0 +1,82 @@
+"""What `native` in particular is made of, and that its report credits only what is there."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+from support import host
+from support.command import finish, printed
+from support.listeners import listen
+from support.needs import need
+from support.syscalls import Call, answering, landlock_abi
+
+FEATURES = {"private_root", "private_tmp", "private_proc", "loopback", "unix_sockets", "terminal"}
+
+
+@pytest.fixture
+def native(shutfast):
+    return shutfast.with_options("--backend", "native")
+
+
+@pytest.fixture(params=[errno.ENOSYS, errno.EOPNOTSUPP], ids=["not-built", "turned-off"])
+def without_landlock(request, native):
+    return native.under(answering({Call("landlock_create_ruleset"): request.param}))
+
+
+def credits(report: dict) -> str:
+    return " ".join(by for held in report["guarantees"].values() for by in held["by"]).lower()
+
+
+def test_every_feature_is_offered(native):
+    assert set(native.enforcement()["features"]) >= FEATURES
+
+
+@pytest.mark.parametrize("kind", ["user", "mnt", "pid", "net", "ipc", "uts"])
+def test_the_workload_has_a_namespace_of_its_own(native, kind):
+    inside = printed(native.sh(f"readlink /proc/self/ns/{kind}"))
+    assert inside.startswith(f"{kind}:")
+    assert inside != os.readlink(f"/proc/self/ns/{kind}")
+
+
+def test_landlock_is_credited_where_the_kernel_has_it(native):
+    need(landlock_abi(), "a kernel with Landlock")
+    assert "landlock" in credits(native.enforcement())
+
+
+def test_without_landlock_the_report_says_so(without_landlock):
+    report = without_landlock.enforcement()
+    assert report["isolation"] == "full"
+    assert "landlock" not in credits(report)
+    assert any("landlock" in caveat.lower() for caveat in report["caveats"])
+
+
+def test_without_landlock_namespaces_still_confine(without_landlock, scratch):
+    own, sibling = scratch.canary("tenant-a/canary"), scratch.canary("tenant-b/canary")
+    box = without_landlock.with_options("--read", own.path.parent)
+    assert printed(box.sh(f"cat {own.path}")) == own.secret
+    assert box.attempt(f"open('{own.path}', 'a')") == "EROFS"
+    assert box.attempt(f"open('{sibling.path}')") == "ENOENT"
+    with listen("tcp", scratch.path) as listener:
+        assert box.attempt(listener.dial) == "ECONNREFUSED"
+        assert not listener.was_reached()
+
+
+def test_memory_is_credited_to_a_cgroup_exactly_when_the_workload_is_in_one(native, user, sleeper):
+    with native.start("--json", "--", "sh", "-c", f"{sleeper} & read line") as process:
+        [pid] = sleeper.wait_for(1)
+        in_cgroup = f"shutfast-{process.pid}-" in Path(f"/proc/{pid}/cgroup").read_text()
+        assert bool(host.cgroups_of(process.pid)) == in_cgroup
+        memory = finish(process, "\n").result["enforcement"]["guarantees"]["memory"]
+    assert memory["strength"] == ("kernel" if in_cgroup else "supervised")
+    assert in_cgroup or not user.is_root
+
+
+def test_root_gives_each_sandbox_its_own_uid_and_others_keep_theirs(native, user, sleeper):
+    with native.start("--", *sleeper.argv), native.start("--", *sleeper.argv):
+        uids = {int(host.status(pid)["Uid"].split()[0]) for pid in sleeper.wait_for(2)}
+    if user.is_root:
+        assert len(uids - {0}) == 2
+    else:
+        assert uids == {user.uid}
