@@ -54,7 +54,7 @@ def test_with_nothing_usable_doctor_fails_and_gives_the_fix(shutfast):
     assert all(gap["what"] and gap["fix"] for gap in native["gaps"])
     table = shutfast.call("doctor")
     assert table.status == 1
-    assert "user namespace" in table.stdout
+    assert all(gap["fix"] in table.stdout for gap in native["gaps"])
 
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])

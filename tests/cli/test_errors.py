@@ -64,7 +64,7 @@ def test_a_grant_that_would_undo_the_sandbox_is_refused(shutfast, flag, path):
 
 def test_a_symlink_does_not_disguise_such_a_grant(shutfast, scratch):
     (scratch.path / "innocent").symlink_to("/proc")
-    assert "/proc" in shutfast.refusal("--read", "innocent", "--", "true")
+    assert "innocent" in shutfast.refusal("--read", "innocent", "--", "true")
 
 
 def test_a_workspace_must_be_a_folder(shutfast, scratch):

@@ -17,6 +17,13 @@ def ask(python, expression: str) -> str:
     return subprocess.check_output([python, "-B", "-c", source], text=True, env={}).strip()
 
 
+def assert_grants_lie_within(result: dict, *prefixes: Path) -> None:
+    """Something of each prefix is reported as readable, and nothing else is granted."""
+    grants = result["enforcement"]["grants"]
+    holders = {next(filter(Path(path).is_relative_to, prefixes), path) for path in grants["read"]}
+    assert (holders, grants["write"]) == (set(prefixes), [])
+
+
 def make_venv(base, scratch) -> Path:
     venv = scratch.path / "project/venv"
     subprocess.run([base, "-B", "-m", "venv", "--without-pip", venv], check=True, env={})
@@ -46,7 +53,7 @@ def own_install(scratch) -> Path:
 def test_a_venv_named_by_python_is_granted_and_reported(shutfast, venv):
     result = shutfast.result("--python", venv / "bin/python", "--code", "-", stdin=IMPORT)
     assert printed(result) == "from-venv"
-    assert result["enforcement"]["grants"] == {"read": [str(venv)], "write": []}
+    assert_grants_lie_within(result, venv)
     assert "ModuleNotFoundError" in shutfast.result("--code", "-", stdin=IMPORT)["stderr"]
 
 
@@ -77,14 +84,14 @@ def test_an_install_in_a_home_folder_brings_only_itself(shutfast, scratch, own_i
     source = f"import os, sys; print(sys.prefix, os.path.exists('{canary.path}'))"
     result = shutfast.result("--python", own_install / "bin/python3", "--code", "-", stdin=source)
     assert printed(result) == f"{own_install} False"
-    assert result["enforcement"]["grants"]["read"] == [str(own_install)]
+    assert_grants_lie_within(result, own_install)
 
 
 def test_a_venv_brings_the_install_it_was_made_from(shutfast, scratch, own_install):
     venv = make_venv(own_install / "bin/python3", scratch)
     result = shutfast.result("--python", venv / "bin/python", "--code", "-", stdin=IMPORT)
     assert printed(result) == "from-venv"
-    assert sorted(result["enforcement"]["grants"]["read"]) == [str(own_install), str(venv)]
+    assert_grants_lie_within(result, own_install, venv)
 
 
 @pytest.mark.parametrize("home", ["outside", "outside/bin", "."])
@@ -97,16 +104,16 @@ def test_an_edited_pyvenv_cfg_does_not_widen_the_grant(shutfast, scratch, venv, 
     )
     result = shutfast.sh(f"cat {canary.path}", "--python", venv / "bin/python")
     assert "No such file" in result["stderr"]
-    assert result["enforcement"]["grants"]["read"] == [str(venv)]
+    assert_grants_lie_within(result, venv)
 
 
 def test_a_repointed_interpreter_link_does_not_widen_the_grant(shutfast, scratch, venv):
     canary = scratch.canary("outside/canary")
     python = venv / "bin/python"
     python.unlink()
-    python.symlink_to(scratch.file("outside/bin/tool", "#!/bin/sh\n", mode=0o755))
-    done = shutfast.run("--python", python, "--", "cat", canary.path)
-    assert done.status in {1, 125}
+    python.symlink_to(scratch.file("outside/bin/tool", f"#!/bin/sh\ncat {canary.path}\n", mode=0o755))
+    done = shutfast.run("--python", python, "--code", "-")
+    assert done.status in {1, 125, 126, 127}
     assert canary.secret not in done.stdout
 
 

@@ -48,7 +48,9 @@ def test_no_kernel_setting_is_writable(box, uses):
 
 def test_only_harmless_devices_exist(box, uses):
     uses("private_root")
-    devices = set(printed(box.sh("find /dev -type b -o -type c")).split())
+    # Not `find -type`, which trusts the folder's entry and so misses a device that is bound over a file.
+    script = "for p in $(find /dev ! -type l); do test -b $p -o -c $p && echo $p; done; true"
+    devices = set(printed(box.sh(script)).split())
     harmless = {f"/dev/{name}" for name in ["null", "zero", "full", "random", "urandom", "tty"]}
     assert "/dev/null" in devices
     assert devices <= harmless | {"/dev/ptmx", "/dev/pts/ptmx"}

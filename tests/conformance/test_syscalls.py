@@ -28,10 +28,21 @@ DENIED = {
 
 
 @pytest.mark.parametrize("name", DENIED)
-def test_a_risky_call_is_denied(box, name):
+def test_a_risky_call_is_denied(box, unconfined, name):
     call = raw_call(NUMBER[name], *DENIED[name])
     assert box.attempt(call) == "EPERM"
-    assert box.attempt(call, "--waive", "syscalls") != "EPERM"
+    assert unconfined.attempt(call) != "EPERM"
+
+
+def test_a_waiver_opens_the_allow_list(box):
+    call = raw_call(NUMBER["perf_event_open"], *DENIED["perf_event_open"])
+    assert box.attempt(call, "--waive", "syscalls") in {"EINVAL", "ENOSYS"}
+
+
+def test_a_waiver_keeps_what_other_guarantees_rest_on(box, workspace):
+    box = box.with_options("--waive", "syscalls", "--workspace", workspace)
+    assert box.attempt(raw_call(NUMBER["unshare"], NAMESPACES["user"])) == "EPERM"
+    assert box.attempt("open('file', 'w'); os.chmod('file', 0o4700)") == "EPERM"
 
 
 @pytest.mark.parametrize("name", ["clone3", "openat2"])

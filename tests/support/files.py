@@ -61,7 +61,8 @@ def fingerprint(folder: Path) -> dict:
     for path in [folder, *folder.rglob("*")]:
         stat = path.lstat()
         content = path.read_bytes() if path.is_file() else None
-        state[path] = (stat.st_mode, stat.st_uid, stat.st_mtime_ns, os.listxattr(path), content)
+        attributes = os.listxattr(path, follow_symlinks=False)
+        state[path] = (stat.st_mode, stat.st_uid, stat.st_mtime_ns, attributes, content)
     return state
 
 

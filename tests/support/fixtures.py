@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,13 @@ from support.files import Scratch, link_or_copy
 from support.host import Sleeper
 from support.needs import SYSTEM_PATH, need
 from support.users import USERS, User
+
+
+def pytest_sessionstart() -> None:
+    # A suite started in the background inherits these as ignored, and would pass that on to shutfast.
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
