@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use shutfast_backends::Layout;
 use shutfast_guest::protocol::{JobId, MOST_SCRIPT_BYTES, Script, Start};
-use shutfast_policy::{Code, Policy, Refusal, Size, check_variable};
+use shutfast_policy::{Code, Language, Policy, Refusal, Size, check_variable};
 
 use crate::toolchain::{Caller, Toolchain, recipe};
 use crate::{Request, Work};
@@ -18,7 +18,10 @@ const ALWAYS: [(&str, &str); 2] = [("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", "1"
 
 pub(crate) struct Prepared {
     request: Request,
+    /// What runs the work, if it is a known interpreter or compiler.
     tool: Option<Toolchain>,
+    /// The policy's Python, which is there for whatever the work starts.
+    python: Option<Toolchain>,
     /// A granted folder on the caller's PATH that holds the program.
     granted_bin: Option<PathBuf>,
 }
@@ -27,39 +30,48 @@ impl Prepared {
     pub fn new(caller: &Caller, policy: &Policy, request: Request) -> Result<Self, Refusal> {
         check_sizes(policy, &request)?;
         let writable: Vec<PathBuf> = policy.workspace.iter().chain(&policy.write).cloned().collect();
-        let (mut granted_bin, python) = (None, policy.python.as_deref());
-        let tool = match &request.work {
-            Work::Code { language, .. } => Some(caller.toolchain(*language, python, &writable)?),
-            Work::Command(argv) => {
+        let named = policy.python.as_deref();
+        let python = named.map(|_| caller.toolchain(Language::Python, named, &writable)).transpose()?;
+        let (tool, granted_bin) = match (&request.work, &python) {
+            (Work::Code { language: Language::Python, .. }, Some(_)) => (python.clone(), None),
+            (Work::Code { language, .. }, _) => (Some(caller.toolchain(*language, None, &writable)?), None),
+            (Work::Command(argv), _) => {
                 let program = argv.first().filter(|program| !program.is_empty());
                 let program =
                     program.ok_or_else(|| Refusal::invalid("the command is empty", "name a program"))?;
-                granted_bin = granted_folder(caller, policy, program);
-                match python.filter(|_| program == "python" || program == "python3") {
-                    Some(_) => {
-                        Some(caller.toolchain(shutfast_policy::Language::Python, python, &writable)?)
+                let is_bare = !program.as_encoded_bytes().contains(&b'/');
+                let tool = match &python {
+                    Some(_) if program == "python" || program == "python3" => python.clone(),
+                    // Such as its own pip, which comes first on the PATH.
+                    Some(python) if is_bare && python.bin.iter().any(|bin| bin.join(program).exists()) => {
+                        None
                     }
-                    None => caller.interpreter(program, &writable)?,
-                }
+                    _ => caller.interpreter(program, &writable)?,
+                };
+                (tool, granted_folder(caller, policy, program).filter(|_| is_bare))
             }
         };
-        Ok(Self { request, tool, granted_bin })
+        Ok(Self { request, tool, python, granted_bin })
     }
 
-    pub fn implicit_reads(&self) -> &[PathBuf] {
-        self.tool.as_ref().map_or(&[], |tool| &tool.read)
+    fn tools(&self) -> impl Iterator<Item = &Toolchain> {
+        self.python.iter().chain(&self.tool)
+    }
+
+    pub fn implicit_reads(&self) -> Vec<PathBuf> {
+        self.tools().flat_map(|tool| tool.read.iter().cloned()).collect()
     }
 
     pub fn into_start(self, job: JobId, policy: &Policy, layout: &Layout) -> Start {
         let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
         env.extend(ALWAYS.map(|(name, value)| (name.into(), value.into())));
         let text = |folder: &PathBuf| folder.to_string_lossy().into_owned();
-        let search = (self.tool.iter().flat_map(|tool| &tool.bin).map(text))
-            .chain(env.remove("PATH"))
-            .chain(self.granted_bin.iter().map(text));
-        let search = search.collect::<Vec<_>>().join(":");
-        env.insert("PATH".into(), search);
-        env.extend(self.tool.iter().flat_map(|tool| tool.env.iter().cloned()));
+        let mut search: Vec<_> =
+            self.tool.iter().chain(&self.python).flat_map(|tool| &tool.bin).map(text).collect();
+        search.dedup();
+        search.extend(env.remove("PATH").into_iter().chain(self.granted_bin.iter().map(text)));
+        env.insert("PATH".into(), search.join(":"));
+        env.extend(self.tools().flat_map(|tool| tool.env.iter().cloned()));
         let (argv, script) = match (self.request.work, self.tool) {
             (Work::Command(mut argv), tool) => {
                 if let Some(tool) = tool {
@@ -88,7 +100,7 @@ impl Prepared {
 
 fn granted_folder(caller: &Caller, policy: &Policy, program: &OsStr) -> Option<PathBuf> {
     let grants = || policy.read.iter().chain(&policy.write);
-    grants().next().filter(|_| Path::new(program).components().count() == 1)?;
+    grants().next()?;
     let found = caller.locate(program).filter(|found| grants().any(|grant| found.starts_with(grant)))?;
     found.parent().map(Path::to_owned)
 }

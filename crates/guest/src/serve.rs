@@ -30,6 +30,8 @@ struct Guest {
     families: Families,
     memfd_requests: Option<MemfdRequests>,
     through_shell: bool,
+    /// The job that the sandbox was for has ended.
+    spent: bool,
 }
 
 /// Obeys the host until it closes the channel, and then ends every workload.
@@ -42,6 +44,7 @@ pub fn serve(channel: UnixStream, surroundings: Surroundings) -> i32 {
         families: Families::new(surroundings.processes),
         memfd_requests: surroundings.memfd_requests,
         through_shell: surroundings.own_binary_exposed,
+        spent: false,
     };
     let served = guest.run();
     i32::from(guest.end_everything().and(served).is_err())
@@ -65,6 +68,9 @@ impl Guest {
             }
             self.advance_jobs()?;
             self.send()?;
+            if self.spent && self.unsent.is_empty() {
+                return Ok(());
+            }
         }
     }
 
@@ -131,6 +137,7 @@ impl Guest {
                     if job.sole { self.families.kill_all()? } else { self.families.kill(*id)? } || main;
             }
             job.advance(&mut |event| wire::encode(&(id, event), &mut self.unsent));
+            self.spent |= job.sole && job.is_over();
         }
         self.jobs.retain(|_, job| !job.is_over());
         Ok(())

@@ -7,18 +7,18 @@ use std::os::unix::net::UnixStream;
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
-use rustix::thread::{CapabilitySet, CapabilitySets, CpuSet};
+use rustix::thread::{CapabilitySet, CapabilitySets, CpuSet, LinkNameSpaceType};
 use shutfast_policy::Refusal;
 
-use crate::plan::{Confirmed, Grant, INSIDE_ID, Plan};
+use crate::plan::{Confirmed, Grant, INSIDE_ID, Parts, Plan};
 use crate::process::{Guest, Surroundings};
 use crate::rootfs::{HOSTNAME, Root};
 use crate::step::{Step, confirm};
 use crate::{landlock, proof, seccomp, sys, wire};
 
 /// Called in new user, mount, PID, IPC and UTS namespaces.
-pub(crate) fn run(channel: UnixStream, private_network: bool, guest: Guest) -> ! {
-    match confine(&channel, private_network) {
+pub(crate) fn run(channel: UnixStream, guest: Guest) -> ! {
+    match confine(&channel) {
         Ok(surroundings) => sys::exit(guest(channel, surroundings)),
         Err(refusal) => {
             let told = wire::send(&channel, &Err::<Confirmed, _>(refusal), &[]);
@@ -27,33 +27,36 @@ pub(crate) fn run(channel: UnixStream, private_network: bool, guest: Guest) -> !
     }
 }
 
-fn confine(channel: &UnixStream, private_network: bool) -> Result<Surroundings, Refusal> {
-    // The slowest step comes first, while the launcher prepares the plan.
-    if private_network {
-        sys::unshare(libc::CLONE_NEWNET).step("make a network namespace")?;
-        confirm(sys::raise_loopback().step("bring up loopback")?, "loopback is up")?;
-    }
+fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     crate::process::leave_caller(channel).step("let go of the caller's files and terminal")?;
-    let (plan, mut doors): (Plan, _) = wire::receive(channel).step("receive the plan")?;
-    let mut grant_mounts = doors.split_off(plan.cgroup_doors);
-    for door in doors {
+    let (plan, _): (Plan, _) = wire::receive(channel).step("receive the plan")?;
+    become_user(plan.separate_user).step("change user")?;
+    rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
+    let own_grants = plan.grants.iter().filter(|_| !plan.separate_user);
+    let mut grant_mounts = own_grants.map(open_grant).collect::<Result<Vec<_>, _>>()?;
+    let processes = mount_unhidden_proc().step("mount a private /proc")?;
+    let root = Root::stage(&plan)?;
+
+    let (Parts { cgroup_doors }, parts) = wire::receive(channel).step("receive the sandbox's parts")?;
+    let mut parts = parts.into_iter();
+    for door in parts.by_ref().take(cgroup_doors) {
         rustix::io::write(door, b"0").step("join the cgroup")?;
     }
     sys::unshare(libc::CLONE_NEWCGROUP).step("make a cgroup namespace")?;
-    become_user(plan.drop_groups).step("change user")?;
-    rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
-    if !plan.grants_opened {
-        grant_mounts = plan.grants.iter().map(open_grant).collect::<Result<_, _>>()?;
+    for network in parts.by_ref().take(plan.private_network.into()) {
+        rustix::thread::move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))
+            .step("enter the network namespace")?;
     }
-    let processes = mount_unhidden_proc().step("mount a private /proc")?;
-    let mounted = Root::stage(&plan)?.enter(&plan, grant_mounts)?;
+    grant_mounts.extend(parts);
+    confirm(grant_mounts.len() == plan.grants.len(), "every grant was opened")?;
+    let mounted = root.enter(&plan, grant_mounts)?;
     let metered =
         if plan.filter.count_memfds { open_for_meter().step("open the memory meter")? } else { Vec::new() };
     set_limits(&plan).step("set resource limits")?;
     shed_privileges().step("drop privileges")?;
     let landlock_abi = sys::landlock_abi().step("ask for Landlock's version")?;
     if let Some(abi) = landlock_abi {
-        landlock::enforce(abi, private_network, processes.as_fd()).step("apply Landlock")?;
+        landlock::enforce(abi, plan.private_network, processes.as_fd()).step("apply Landlock")?;
     }
     // Last, so that the filter need not allow what set-up uses.
     let memfd_requests = seccomp::install(plan.filter).step("install the system-call filter")?;

@@ -12,17 +12,16 @@ use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::grants::Visible;
 use crate::identity::Identity;
 use crate::meter::Meter;
-use crate::plan::{Confirmed, Plan};
+use crate::plan::{Confirmed, Parts, Plan};
 use crate::process::{Child, Guest};
 use crate::proof::{Made, Proof, Watch};
 use crate::step::Step;
-use crate::{enter, seccomp, sys, wire};
+use crate::{enter, network, seccomp, sys, wire};
 
 /// Set-up takes milliseconds, but a grant may be on a slow network file system.
 const SETUP_PATIENCE: Duration = Duration::from_secs(30);
 const NAMESPACES: i32 =
     libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
-const NAMESPACE_REMEDY: &str = "allow unprivileged user namespaces: `shutfast doctor` says how on this host";
 
 /// A proven sandbox. Dropping it ends every process in it and removes its cgroup.
 pub struct Jail {
@@ -53,34 +52,9 @@ pub fn launch(
     let mut plan = plan(policy, visible, cgroups)?;
     let mut group = Group::new();
     group.make(cgroups, Version::V2, policy)?;
-    let (init, channel) = start(&group, plan.private_network, guest)?;
-
-    let process = format!("/proc/{}", init.id().as_raw_pid());
-    let process = rustix::fs::open(process, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    let process = process.step("find the sandbox in /proc").map_err(|own| explain(&channel, own))?;
-    let identity = Identity::choose(init.id()).step("choose the sandbox's user")?;
-    identity.map(process.as_fd()).map_err(|error| {
-        explain(
-            &channel,
-            Refusal::unavailable(format_args!("could not map the sandbox's user: {error}"), NAMESPACE_REMEDY),
-        )
-    })?;
-    let watch = Watch::open(process.as_fd())?;
-    group.make(cgroups, Version::V1, policy)?;
-    let mut files = group.doors().step("open the cgroup")?;
-    plan.cgroup_doors = files.len();
-    let mut caveats = Vec::new();
-    if identity.is_separate() {
-        (plan.drop_groups, plan.grants_opened) = (true, true);
-        files.extend(identity.open_as_owner(&plan.grants, &mut caveats)?);
-    }
-    if group.swap_uncounted && rustix::system::sysinfo().totalswap > 0 {
-        caveats.push("this kernel does not count swapped-out pages toward the memory limit".into());
-    }
-    wire::send(&channel, &plan, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-        .step("send the plan to the sandbox")
-        .map_err(|own| explain(&channel, own))?;
-    drop(files);
+    let (init, channel) = start(&group, guest)?;
+    let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
+    let (identity, watch, caveats) = supplied.map_err(|own| explain(&channel, own))?;
     cgroups.sweep();
 
     let (confirmed, metered) = hear(&channel).step("hear from the sandbox's first process")?;
@@ -105,9 +79,7 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
     Ok(Plan {
         grants: visible.grants.clone(),
         links: visible.links.clone(),
-        grants_opened: false,
-        cgroup_doors: 0,
-        drop_groups: false,
+        separate_user: false,
         private_network: policy.requires(Guarantee::Network),
         disk_bytes: policy.requires(Guarantee::Disk).then_some(limits.disk.0),
         // One more for the guest.
@@ -122,7 +94,7 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
     })
 }
 
-fn start(group: &Group, private_network: bool, guest: Guest) -> Result<(Child, UnixStream), Refusal> {
+fn start(group: &Group, guest: Guest) -> Result<(Child, UnixStream), Refusal> {
     let (channel, guest_channel) = UnixStream::pair().step("make the sandbox's channel")?;
     let birthplace = group.birthplace().step("open the cgroup")?;
     let mut must_move = None;
@@ -134,15 +106,58 @@ fn start(group: &Group, private_network: bool, guest: Guest) -> Result<(Child, U
         }
         forked => forked,
     };
-    let refuse = |error| {
-        Refusal::unavailable(format_args!("could not make the namespaces: {error}"), NAMESPACE_REMEDY)
-    };
-    let Some(init) = forked.map_err(refuse)? else { enter::run(guest_channel, private_network, guest) };
+    let refuse = |error| namespaces_denied("make the namespaces", error);
+    let Some(init) = forked.map_err(refuse)? else { enter::run(guest_channel, guest) };
     if let Some(folder) = must_move {
         sys::write_at(folder.as_fd(), "cgroup.procs", &init.id().as_raw_pid().to_string())
             .step("join the cgroup")?;
     }
     Ok((init, channel))
+}
+
+/// Does for the first process what it cannot do, or what can be done meanwhile.
+fn supply(
+    init: &Child,
+    channel: &UnixStream,
+    plan: &mut Plan,
+    group: &mut Group,
+    cgroups: &Cgroups,
+    policy: &Policy,
+) -> Result<(Identity, Watch, Vec<String>), Refusal> {
+    let process = format!("/proc/{}", init.id().as_raw_pid());
+    let process = rustix::fs::open(process, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let process = process.step("find the sandbox in /proc")?;
+    let identity = Identity::choose(init.id()).step("choose the sandbox's user")?;
+    identity.map(process.as_fd()).map_err(|error| namespaces_denied("map the sandbox's user", error))?;
+    // Once it has changed user, only root could open this.
+    let users = rustix::fs::openat(&process, "ns/user", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    let users = users.step("open the user namespace")?;
+    plan.separate_user = identity.is_separate();
+    wire::send(channel, plan, &[]).step("send the plan to the sandbox")?;
+
+    let watch = Watch::open(process.as_fd())?;
+    group.make(cgroups, Version::V1, policy)?;
+    let mut files = group.doors().step("open the cgroup")?;
+    let parts = Parts { cgroup_doors: files.len() };
+    if plan.private_network {
+        let made = network::make(users.as_fd());
+        files.push(made.map_err(|error| namespaces_denied("make a network namespace", error))?);
+    }
+    let mut caveats = Vec::new();
+    if plan.separate_user {
+        files.extend(identity.open_as_owner(&plan.grants, &mut caveats)?);
+    }
+    if group.swap_uncounted && rustix::system::sysinfo().totalswap > 0 {
+        caveats.push("this kernel does not count swapped-out pages toward the memory limit".into());
+    }
+    let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+    wire::send(channel, &parts, &files).step("send the sandbox its parts")?;
+    Ok((identity, watch, caveats))
+}
+
+fn namespaces_denied(action: &str, error: io::Error) -> Refusal {
+    let remedy = "allow unprivileged user namespaces: `shutfast doctor` says how on this host";
+    Refusal::unavailable(format_args!("could not {action}: {error}"), remedy)
 }
 
 fn hear(channel: &UnixStream) -> io::Result<(Result<Confirmed, Refusal>, Vec<OwnedFd>)> {

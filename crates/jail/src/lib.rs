@@ -11,6 +11,7 @@ mod landlock;
 mod launch;
 mod meter;
 mod mounts;
+mod network;
 mod plan;
 pub mod process;
 mod proof;

@@ -32,22 +32,27 @@ pub(crate) struct Link {
     pub points_to: OsString,
 }
 
-/// Comes with descriptors: `cgroup_doors` files to join cgroups by, then one mount for each grant
-/// if `grants_opened`.
+/// The first message. The second is [`Parts`].
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Plan {
     /// Parents come before their children.
     pub grants: Vec<Grant>,
     pub links: Vec<Link>,
-    pub grants_opened: bool,
-    pub cgroup_doors: usize,
-    pub drop_groups: bool,
+    /// The launcher is root: it opens the grants, and the workload gets a user of its own.
+    pub separate_user: bool,
     pub private_network: bool,
     pub disk_bytes: Option<u64>,
     pub most_tasks: Option<u64>,
     /// Where no cgroup shares out CPU time: how many CPUs the sandbox is pinned to.
     pub pinned_cpus: Option<u32>,
     pub filter: seccomp::Options,
+}
+
+/// Comes with descriptors: the files to join cgroups by, the network namespace if it is private,
+/// and a mount for each grant if the launcher opened them.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Parts {
+    pub cgroup_doors: usize,
 }
 
 /// The first process's account of itself. Comes with the meter's descriptors if memory is supervised.

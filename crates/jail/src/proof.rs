@@ -160,7 +160,7 @@ impl Watch {
         confirm(all("NoNewPrivs:", "1"), "no privilege can be gained")?;
         confirm(all("Seccomp:", "2"), "the system-call filter is in force")?;
         let ids = all("Uid:", &identity.uid.to_string()) && all("Gid:", &identity.gid.to_string());
-        confirm(ids && (!plan.drop_groups || all("Groups:", "")), "the sandbox has changed its user")?;
+        confirm(ids && (!plan.separate_user || all("Groups:", "")), "the sandbox has changed its user")?;
         let first = sys::field(&status, "NSsid:").is_some_and(|ids| ids.ends_with("\t1"));
         confirm(first, "the sandbox has left the caller's session and terminal")?;
         group.confirm_holds(self.membership.as_fd())?;

@@ -6,7 +6,6 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Pid;
 
 pub(crate) fn check(result: impl Into<c_long>) -> io::Result<c_long> {
@@ -161,22 +160,6 @@ pub(crate) fn restrict_mount(
         .map(drop)
 }
 
-/// Brings the loopback interface up, and says whether it then is.
-pub(crate) fn raise_loopback() -> io::Result<bool> {
-    let socket =
-        rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    // SAFETY: all zeroes is a valid `ifreq`, and both requests use only its name and flags.
-    unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-        request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
-        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))?;
-        request.ifr_ifru.ifru_flags = 0;
-        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &mut request))?;
-        Ok(c_int::from(request.ifr_ifru.ifru_flags) & libc::IFF_UP != 0)
-    }
-}
-
 /// Empties the bounding set, whichever capabilities this kernel knows.
 pub(crate) fn drop_bounding_set() -> io::Result<()> {
     for capability in 0..64 as libc::c_ulong {
@@ -208,7 +191,7 @@ pub(crate) fn landlock_abi() -> io::Result<Option<u32>> {
 pub(crate) unsafe fn new_descriptor(result: impl Into<c_long>) -> io::Result<OwnedFd> {
     match check(result)? {
         // Standard input is always open, so 0 is a filter's pretence of success.
-        0 => Err(io::Error::other("the kernel reported success but gave no descriptor")),
+        0 => Err(rustix::io::Errno::BADF.into()),
         // SAFETY: the caller vouches that nothing else owns it.
         descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as c_int) }),
     }

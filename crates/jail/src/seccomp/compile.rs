@@ -2,10 +2,11 @@
 //! a list, because the kernel tries the filter on every number to fill its cache.
 
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W,
+    sock_filter,
 };
 
-use super::{Rule, Verdict};
+use super::{Rule, Test, Verdict};
 
 #[cfg(target_arch = "x86_64")]
 const NATIVE_ABI: u32 = 0xC000_003E;
@@ -30,39 +31,94 @@ pub(super) fn program(mut rules: Vec<(i64, Rule)>, otherwise: Verdict) -> Vec<so
     }
     ranges.push((FIRST_X32_CALL, foreign.into()));
     ranges.dedup_by(|later, earlier| later.1 == earlier.1);
-    let mut code = vec![load(ABI), jump(BPF_JEQ, NATIVE_ABI, 1, 0), answer(foreign), load(NUMBER)];
-    code.extend(search(&ranges));
-    code
+    let mut code = Backwards::default();
+    let search = code.search(&ranges);
+    code.fall_into(search, load(NUMBER));
+    let (native, foreign) = (code.here(), code.answer(foreign));
+    let check = code.branch(BPF_JEQ, NATIVE_ABI, native, foreign);
+    code.fall_into(check, load(ABI));
+    code.instructions.reverse();
+    code.instructions
 }
 
-fn search(ranges: &[(u32, Rule)]) -> Vec<sock_filter> {
-    if let [(_, rule)] = ranges {
-        return decide(rule);
+/// A program written from its end, since jumps only go forward. A label is a distance from the end.
+#[derive(Default)]
+struct Backwards {
+    instructions: Vec<sock_filter>,
+    answers: Vec<(Verdict, usize)>,
+}
+
+impl Backwards {
+    /// How far a conditional jump reaches, less room for the two long jumps that it may need.
+    const REACH: usize = u8::MAX as usize - 2;
+
+    fn here(&self) -> usize {
+        self.instructions.len()
     }
-    let (low, high) = ranges.split_at(ranges.len() / 2);
-    let low = search(low);
-    let mut code = match u8::try_from(low.len()) {
-        Ok(length) => vec![jump(BPF_JGE, high[0].0, length, 0)],
-        Err(_) => vec![jump(BPF_JGE, high[0].0, 0, 1), jump(BPF_JA, low.len() as u32, 0, 0)],
-    };
-    code.extend(low);
-    code.extend(search(high));
-    code
-}
 
-fn decide(rule: &Rule) -> Vec<sock_filter> {
-    let mut code = Vec::new();
-    for (tests, verdict) in &rule.cases {
-        let mut case = vec![answer(*verdict)];
-        for test in tests.iter().rev() {
-            let mask = (test.mask != u32::MAX).then(|| statement(BPF_ALU | BPF_AND, test.mask));
-            let compare = jump(BPF_JEQ, test.value, 0, case.len() as u8);
-            case.splice(..0, [load(ARGUMENTS + 8 * test.argument)].into_iter().chain(mask).chain([compare]));
+    fn push(&mut self, instruction: sock_filter) -> usize {
+        self.instructions.push(instruction);
+        self.here()
+    }
+
+    fn within(&mut self, reach: usize, label: usize) -> usize {
+        match self.here() - label {
+            distance if distance > reach => self.push(statement(BPF_JMP | BPF_JA, distance as u32)),
+            _ => label,
         }
-        code.extend(case);
     }
-    code.push(answer(rule.otherwise));
-    code
+
+    fn fall_into(&mut self, label: usize, instruction: sock_filter) -> usize {
+        self.within(0, label);
+        self.push(instruction)
+    }
+
+    fn branch(&mut self, condition: u32, k: u32, then: usize, otherwise: usize) -> usize {
+        let (then, otherwise) = (self.within(Self::REACH, then), self.within(Self::REACH, otherwise));
+        let (jt, jf) = ((self.here() - then) as u8, (self.here() - otherwise) as u8);
+        self.push(sock_filter { jt, jf, ..statement(BPF_JMP | condition, k) })
+    }
+
+    /// Answers are shared, because the kernel's time to compile a filter grows with its length.
+    fn answer(&mut self, verdict: Verdict) -> usize {
+        let near =
+            |(given, label): &&(Verdict, usize)| *given == verdict && self.here() - label < Self::REACH;
+        if let Some((_, label)) = self.answers.iter().rfind(near) {
+            return *label;
+        }
+        let label = self.push(answer(verdict));
+        self.answers.push((verdict, label));
+        label
+    }
+
+    fn search(&mut self, ranges: &[(u32, Rule)]) -> usize {
+        if let [(_, rule)] = ranges {
+            return self.decide(rule);
+        }
+        let (low, high) = ranges.split_at(ranges.len() / 2);
+        let (above, below) = (self.search(high), self.search(low));
+        self.branch(BPF_JGE, high[0].0, above, below)
+    }
+
+    fn decide(&mut self, rule: &Rule) -> usize {
+        let mut next_case = self.answer(rule.otherwise);
+        for (tests, verdict) in rule.cases.iter().rev() {
+            let mut next = self.answer(*verdict);
+            for test in tests.iter().rev() {
+                match *test {
+                    Test { mask: u32::MAX, value, .. } => self.branch(BPF_JEQ, value, next, next_case),
+                    Test { mask, value: 0, .. } => self.branch(BPF_JSET, mask, next_case, next),
+                    Test { mask, value, .. } => {
+                        self.branch(BPF_JEQ, value, next, next_case);
+                        self.push(statement(BPF_ALU | BPF_AND, mask))
+                    }
+                };
+                next = self.push(load(ARGUMENTS + 8 * test.argument));
+            }
+            next_case = next;
+        }
+        next_case
+    }
 }
 
 fn statement(code: u32, k: u32) -> sock_filter {
@@ -71,10 +127,6 @@ fn statement(code: u32, k: u32) -> sock_filter {
 
 fn load(offset: u32) -> sock_filter {
     statement(BPF_LD | BPF_W | BPF_ABS, offset)
-}
-
-fn jump(condition: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-    sock_filter { jt, jf, ..statement(BPF_JMP | condition, k) }
 }
 
 fn answer(verdict: Verdict) -> sock_filter {
@@ -105,6 +157,7 @@ mod tests {
                 0x05 => at += k as usize,
                 0x15 => at += usize::from(if value == k { jt } else { jf }),
                 0x35 => at += usize::from(if value >= k { jt } else { jf }),
+                0x45 => at += usize::from(if value & k != 0 { jt } else { jf }),
                 other => panic!("unknown instruction {other:#x}"),
             }
         }
@@ -122,8 +175,7 @@ mod tests {
                 let rule = rule.map_or(otherwise.into(), |(_, rule)| rule.clone());
                 let tested = rule.cases.iter().flat_map(|(tests, _)| tests.iter().map(|test| test.value));
                 for value in tested.chain([0, 1, 0o4755, u32::MAX]) {
-                    let holds =
-                        |tests: &[super::super::Test]| tests.iter().all(|t| value & t.mask == t.value);
+                    let holds = |tests: &[Test]| tests.iter().all(|t| value & t.mask == t.value);
                     let verdict =
                         rule.cases.iter().find(|case| holds(&case.0)).map_or(rule.otherwise, |case| case.1);
                     assert_eq!(

@@ -1,0 +1,46 @@
+//! A network namespace with nothing but loopback. It is the slowest thing to make, so the launcher
+//! makes it on another CPU while the first process builds its root.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::process::WaitOptions;
+use rustix::thread::LinkNameSpaceType;
+
+use crate::sys;
+
+/// `owner` is the sandbox's user namespace, so that its first process may move in.
+pub(crate) fn make(owner: BorrowedFd) -> io::Result<OwnedFd> {
+    let mut made = Err(io::ErrorKind::Interrupted.into());
+    let mut body = || {
+        made = enter_and_make(owner);
+        0
+    };
+    // SAFETY: the body makes system calls only, and its errors are plain numbers.
+    let helper = unsafe { sys::vfork(libc::CLONE_FILES, &mut body) }?;
+    rustix::process::waitpid(Some(helper), WaitOptions::empty())?;
+    made
+}
+
+fn enter_and_make(owner: BorrowedFd) -> io::Result<OwnedFd> {
+    rustix::thread::move_into_link_name_space(owner, Some(LinkNameSpaceType::User))?;
+    sys::unshare(libc::CLONE_NEWNET)?;
+    let socket =
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    // SAFETY: all zeroes is a valid `ifreq`, of which the first two requests use the name and flags.
+    // The third returns a new descriptor.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+        sys::check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &mut request))?;
+        // In a new namespace it is down. One that is up is the host's, and not ours to change.
+        if c_int::from(request.ifr_ifru.ifru_flags) != libc::IFF_LOOPBACK {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        request.ifr_ifru.ifru_flags |= libc::IFF_UP as libc::c_short;
+        sys::check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))?;
+        sys::new_descriptor(libc::ioctl(socket.as_raw_fd(), libc::SIOCGSKNS as _))
+    }
+}
