@@ -1,10 +1,13 @@
 """Every back end that isolates runs this suite, as each user. To add one, name it in BACKENDS."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from support.command import Shutfast
+from support.users import CURRENT
 
 BACKENDS = ["native"]
 
@@ -34,3 +37,26 @@ def uses(box: Shutfast, backend: str) -> Callable[..., None]:
             pytest.skip(f"{backend} does not offer {', '.join(sorted(lacking))}")
 
     return check
+
+
+@pytest.fixture(scope="session")
+def long_runs(binary: Path, public_folder: Path) -> Iterator[dict]:
+    """For each back end, a 35 s run under the default limits. Other tests go on while it sleeps."""
+    shutfast = Shutfast(binary, CURRENT, cwd=public_folder, env={})
+    words = ["--", "sh", "-c", "sleep 35; echo woke"]
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(shutfast.start("--backend", name, *words)) for name in BACKENDS}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_long_runs_early(request: pytest.FixtureRequest) -> None:
+    if any(map(_awaits_long_run, request.session.items)):
+        request.getfixturevalue("long_runs")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    items.sort(key=_awaits_long_run)
+
+
+def _awaits_long_run(item: pytest.Function) -> bool:
+    return "long_runs" in item.fixturenames

@@ -7,7 +7,6 @@ import pytest
 
 from support import host
 from support.command import ending, finish, notes, printed
-from support.users import CURRENT
 
 
 def test_a_timeout_keeps_what_was_printed_and_names_its_flag(box, sleeper):
@@ -50,9 +49,8 @@ def test_a_background_process_neither_delays_the_result_nor_survives(box, sleepe
     assert sleeper.pids() == []
 
 
-@pytest.mark.parametrize("user", [CURRENT], ids=str)
-def test_there_is_no_hidden_shorter_timeout(box):
-    assert printed(box.sh("sleep 35; echo woke")) == "woke"
+def test_there_is_no_hidden_shorter_timeout(long_runs, backend):
+    assert finish(long_runs[backend]).output == "woke\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)
