@@ -56,7 +56,13 @@ impl Backends {
     }
 
     /// `implicit` are the folders of an interpreter that the operator named, to be read-only.
-    pub fn open(&self, policy: &Policy, implicit: &[PathBuf]) -> Result<Proven, Refusal> {
+    /// `meanwhile` is called while the box is being made, from when this process may have threads.
+    pub fn open(
+        &self,
+        policy: &Policy,
+        implicit: &[PathBuf],
+        meanwhile: impl FnOnce(),
+    ) -> Result<Proven, Refusal> {
         if !policy.allow_hosts.is_empty() {
             return Err(Refusal::unavailable(
                 "this version cannot limit the network to a list of hosts",
@@ -65,7 +71,7 @@ impl Backends {
         }
         let visible = Visible::resolve(policy, implicit, &self.private)?;
         let proven = match policy.backend {
-            Backend::Host if self.unsafe_host => return host::open(policy),
+            Backend::Host if self.unsafe_host => return host::open(policy).inspect(|_| meanwhile()),
             Backend::Host => {
                 return Err(Refusal::invalid(
                     "nothing ran: the `host` back end confines nothing",
@@ -74,7 +80,7 @@ impl Backends {
             }
             Backend::Auto | Backend::Native => {
                 let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
-                native::open(policy, &visible, cgroups)?
+                native::open(policy, &visible, cgroups, meanwhile)?
             }
         };
         check_complete(policy, &proven.enforcement)?;

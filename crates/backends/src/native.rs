@@ -13,8 +13,15 @@ const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 const SIGNAL_SCOPE_ABI: u32 = 6;
 const UNIX_SOCKET_ABI: u32 = 9;
 
-pub(crate) fn open(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Proven, Refusal> {
-    let (jail, channel) = shutfast_jail::launch(policy, visible, cgroups, shutfast_guest::serve)?;
+pub(crate) fn open(
+    policy: &Policy,
+    visible: &Visible,
+    cgroups: &Cgroups,
+    meanwhile: impl FnOnce(),
+) -> Result<Proven, Refusal> {
+    let parked = shutfast_jail::launch(policy, visible, cgroups, shutfast_guest::serve)?;
+    meanwhile();
+    let (jail, channel) = parked.prove()?;
     let path = format!("{SYSTEM_PATH}:{PRIVATE_BIN}");
     let env = [("PATH", &*path), ("HOME", HOME), ("USER", USER), ("LOGNAME", USER)];
     let env = env.map(|(name, value)| (name.into(), value.into())).into();

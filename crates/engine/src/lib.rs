@@ -51,7 +51,7 @@ impl Engine {
     /// Proves a fresh sandbox, and only then starts the work in it. The sandbox ends with the run.
     pub fn run_once(&self, policy: &Policy, request: Request) -> Result<Run, Refusal> {
         let prepared = Prepared::new(&self.caller, policy, request)?;
-        let sandbox = Sandbox::watch(self.backends.open(policy, &prepared.implicit_reads())?)?;
+        let sandbox = Sandbox::open(&self.backends, policy, &prepared.implicit_reads())?;
         Run::start(sandbox, prepared, policy, &self.caller)
     }
 

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::net::Shutdown;
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use shutfast_backends::{Layout, Proven};
+use shutfast_backends::{Backends, Layout, Proven};
 use shutfast_guest::protocol::JobId;
-use shutfast_policy::{Enforcement, Refusal};
+use shutfast_policy::{Enforcement, Policy, Refusal};
 
 use crate::link::Link;
 use crate::monitor::Monitor;
@@ -25,15 +26,20 @@ pub(crate) struct Sandbox {
 }
 
 impl Sandbox {
-    pub fn watch(proven: Proven) -> Result<Self, Refusal> {
+    pub fn open(backends: &Backends, policy: &Policy, implicit: &[PathBuf]) -> Result<Self, Refusal> {
+        let (hand_over, handed) = mpsc::channel();
+        let mut monitor = Err(io::ErrorKind::NotFound.into());
+        let proven = backends.open(policy, implicit, || {
+            let thread = std::thread::Builder::new().stack_size(MONITOR_STACK);
+            monitor = thread.spawn(move || handed.recv().into_iter().for_each(Monitor::run));
+        })?;
         let Proven { channel, enforcement, layout, keeper, .. } = proven;
-        let start = || {
-            let link = Arc::new(Link::new(channel)?);
-            let monitor = Monitor::new(link.clone(), keeper);
-            let monitor = std::thread::Builder::new().stack_size(MONITOR_STACK).spawn(|| monitor.run())?;
-            io::Result::Ok(Self { link, enforcement, layout, jobs_started: 0.into(), monitor: Some(monitor) })
+        let watch = || {
+            let (monitor, link) = (Some(monitor?), Arc::new(Link::new(channel)?));
+            hand_over.send(Monitor::new(link.clone(), keeper)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+            io::Result::Ok(Self { link, enforcement, layout, jobs_started: 0.into(), monitor })
         };
-        start().map_err(|error| {
+        watch().map_err(|error| {
             let cause = format!("could not start the thread that keeps the limits: {error}");
             Refusal::unavailable(cause, "raise the limits on processes and open files (ulimit -u, ulimit -n)")
         })

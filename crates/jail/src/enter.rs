@@ -10,18 +10,18 @@ use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
 use rustix::thread::{CapabilitySet, CapabilitySets, CpuSet, LinkNameSpaceType};
 use shutfast_policy::Refusal;
 
-use crate::plan::{Confirmed, Grant, INSIDE_ID, Parts, Plan};
+use crate::plan::{Grant, INSIDE_ID, Parts, Plan};
 use crate::process::{Guest, Surroundings};
 use crate::rootfs::{HOSTNAME, Root};
 use crate::step::{Step, confirm};
-use crate::{landlock, proof, seccomp, sys, wire};
+use crate::{landlock, mounts, proof, seccomp, sys, wire};
 
 /// Called in new user, mount, PID, IPC and UTS namespaces.
 pub(crate) fn run(channel: UnixStream, guest: Guest) -> ! {
     match confine(&channel) {
         Ok(surroundings) => sys::exit(guest(channel, surroundings)),
         Err(refusal) => {
-            let told = wire::send(&channel, &Err::<Confirmed, _>(refusal), &[]);
+            let told = wire::send(&channel, &Err::<(), _>(refusal), &[]);
             sys::exit(if told.is_ok() { 1 } else { 2 })
         }
     }
@@ -35,7 +35,8 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let own_grants = plan.grants.iter().filter(|_| !plan.separate_user);
     let mut grant_mounts = own_grants.map(open_grant).collect::<Result<Vec<_>, _>>()?;
     let processes = mount_unhidden_proc().step("mount a private /proc")?;
-    let root = Root::stage(&plan)?;
+    let root = Root::enter(&plan)?;
+    let filter = seccomp::Filter::compile(plan.filter);
 
     let (Parts { cgroup_doors }, parts) = wire::receive(channel).step("receive the sandbox's parts")?;
     let mut parts = parts.into_iter();
@@ -49,7 +50,9 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     }
     grant_mounts.extend(parts);
     confirm(grant_mounts.len() == plan.grants.len(), "every grant was opened")?;
-    let mounted = root.enter(&plan, grant_mounts)?;
+    let mounted = root.finish(&plan, grant_mounts)?;
+    let table = mounts::open().step("open the table of mounts")?;
+    wire::send(channel, &Ok::<_, Refusal>(mounted), &[table.as_fd()]).step("report to the launcher")?;
     let metered =
         if plan.filter.count_memfds { open_for_meter().step("open the memory meter")? } else { Vec::new() };
     set_limits(&plan).step("set resource limits")?;
@@ -59,8 +62,8 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
         landlock::enforce(abi, plan.private_network, processes.as_fd()).step("apply Landlock")?;
     }
     // Last, so that the filter need not allow what set-up uses.
-    let memfd_requests = seccomp::install(plan.filter).step("install the system-call filter")?;
-    let confirmed = proof::confirm_inside(&plan, &mounted, landlock_abi)?;
+    let memfd_requests = filter.install().step("install the system-call filter")?;
+    let confirmed = proof::confirm_inside(&plan, landlock_abi)?;
     let files: Vec<_> = [&processes].into_iter().chain(&metered).map(AsFd::as_fd).collect();
     wire::send(channel, &Ok::<_, Refusal>(confirmed), &files).step("report to the launcher")?;
     Ok(Surroundings { processes, memfd_requests, own_binary_exposed: landlock_abi.is_none() })

@@ -6,15 +6,16 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
+use serde::de::DeserializeOwned;
 use shutfast_policy::{Guarantee, Policy, Refusal};
 
 use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::grants::Visible;
 use crate::identity::Identity;
 use crate::meter::Meter;
-use crate::plan::{Confirmed, Parts, Plan};
+use crate::plan::{Parts, Plan};
 use crate::process::{Child, Guest};
-use crate::proof::{Made, Proof, Watch};
+use crate::proof::{self, Made, Proof, Watch};
 use crate::step::Step;
 use crate::{enter, network, seccomp, sys, wire};
 
@@ -41,27 +42,48 @@ pub enum MemoryCheck {
     Exceeded,
 }
 
-/// Makes a sandbox whose first process runs `guest`, and returns it with the channel to that guest.
-/// The caller must have a single thread.
-pub fn launch(
-    policy: &Policy,
+/// A sandbox that is still confining itself. Its channel can be had only by proving it.
+pub struct Parked<'a> {
+    // Dropped in this order, as in `Jail`.
+    init: Child,
+    group: Group,
+    channel: UnixStream,
+    policy: &'a Policy,
+    cgroups: &'a Cgroups,
+    plan: Plan,
+    supplied: (Identity, Watch, Vec<String>),
+}
+
+/// Starts a sandbox whose first process will run `guest`. The caller must have a single thread.
+pub fn launch<'a>(
+    policy: &'a Policy,
     visible: &Visible,
-    cgroups: &Cgroups,
+    cgroups: &'a Cgroups,
     guest: Guest,
-) -> Result<(Jail, UnixStream), Refusal> {
+) -> Result<Parked<'a>, Refusal> {
     let mut plan = plan(policy, visible, cgroups)?;
     let mut group = Group::new();
     group.make(cgroups, Version::V2, policy)?;
     let (init, channel) = start(&group, guest)?;
     let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
-    let (identity, watch, caveats) = supplied.map_err(|own| explain(&channel, own))?;
-    cgroups.sweep();
+    let supplied = supplied.map_err(|own| explain(&channel, own))?;
+    Ok(Parked { init, group, channel, policy, cgroups, plan, supplied })
+}
 
-    let (confirmed, metered) = hear(&channel).step("hear from the sandbox's first process")?;
-    let made = Made { policy, plan: &plan, identity: &identity, group: &group, cgroups, caveats };
-    let proof = watch.prove(made, &confirmed?)?;
-    let meter = plan.filter.count_memfds.then(|| meter(metered, policy.limits.memory.0)).transpose()?;
-    Ok((Jail { init, group, meter, memory_limit: policy.limits.memory.0, memory_kills: 0, proof }, channel))
+impl Parked<'_> {
+    pub fn prove(self) -> Result<(Jail, UnixStream), Refusal> {
+        // Bound in this order so that, on a refusal, the process goes before its cgroup.
+        let Self { group, init, channel, policy, cgroups, plan, supplied: (identity, watch, caveats) } = self;
+        let (mounted, table): (Vec<_>, _) = hear(&channel)?;
+        proof::confirm_mounts(&mounted, table.into_iter().next())?;
+        cgroups.sweep();
+        let (confirmed, metered) = hear(&channel)?;
+        let made = Made { policy, plan: &plan, identity: &identity, group: &group, cgroups, caveats };
+        let proof = watch.prove(made, &confirmed)?;
+        let memory_limit = policy.limits.memory.0;
+        let meter = plan.filter.count_memfds.then(|| meter(metered, memory_limit)).transpose()?;
+        Ok((Jail { init, group, meter, memory_limit, memory_kills: 0, proof }, channel))
+    }
 }
 
 fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, Refusal> {
@@ -135,14 +157,13 @@ fn supply(
     plan.separate_user = identity.is_separate();
     wire::send(channel, plan, &[]).step("send the plan to the sandbox")?;
 
+    let network = plan.private_network.then(|| network::make(users.as_fd())).transpose();
+    let network = network.map_err(|error| namespaces_denied("make a network namespace", error))?;
     let watch = Watch::open(process.as_fd())?;
     group.make(cgroups, Version::V1, policy)?;
     let mut files = group.doors().step("open the cgroup")?;
     let parts = Parts { cgroup_doors: files.len() };
-    if plan.private_network {
-        let made = network::make(users.as_fd());
-        files.push(made.map_err(|error| namespaces_denied("make a network namespace", error))?);
-    }
+    files.extend(network);
     let mut caveats = Vec::new();
     if plan.separate_user {
         files.extend(identity.open_as_owner(&plan.grants, &mut caveats)?);
@@ -160,20 +181,21 @@ fn namespaces_denied(action: &str, error: io::Error) -> Refusal {
     Refusal::unavailable(format_args!("could not {action}: {error}"), remedy)
 }
 
-fn hear(channel: &UnixStream) -> io::Result<(Result<Confirmed, Refusal>, Vec<OwnedFd>)> {
-    channel.set_read_timeout(Some(SETUP_PATIENCE))?;
-    let answer = wire::receive(channel)?;
-    channel.set_read_timeout(None)?;
-    Ok(answer)
+/// The first process's next answer, or its reason for giving up.
+fn hear<T: DeserializeOwned>(channel: &UnixStream) -> Result<(T, Vec<OwnedFd>), Refusal> {
+    let listen = || {
+        channel.set_read_timeout(Some(SETUP_PATIENCE))?;
+        let answer: (Result<T, Refusal>, _) = wire::receive(channel)?;
+        channel.set_read_timeout(None).map(|()| answer)
+    };
+    let (answer, files) = listen().step("hear from the sandbox's first process")?;
+    Ok((answer?, files))
 }
 
 /// If the first process has already given up, its reason is the cause of ours.
 fn explain(channel: &UnixStream, own: Refusal) -> Refusal {
     let waiting = rustix::io::ioctl_fionread(channel).is_ok_and(|bytes| bytes > 0);
-    match waiting.then(|| hear(channel)) {
-        Some(Ok((Err(theirs), _))) => theirs,
-        _ => own,
-    }
+    waiting.then(|| hear::<()>(channel).err()).flatten().unwrap_or(own)
 }
 
 fn meter(files: Vec<OwnedFd>, limit: u64) -> Result<Meter, Refusal> {

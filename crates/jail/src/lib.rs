@@ -1,7 +1,7 @@
 //! Linux confinement. The only crate with `unsafe`.
 //!
 //! [`launch`] makes a sandbox's first process, which confines itself (`enter`) and then waits.
-//! Both sides read the result back from the kernel (`proof`), and only then is a [`Jail`] returned.
+//! Both sides read the result back from the kernel (`proof`), and only that yields a [`Jail`].
 
 mod cgroup;
 mod enter;
@@ -24,7 +24,7 @@ pub mod wire;
 
 pub use cgroup::{Cgroups, Version as CgroupVersion};
 pub use grants::Visible;
-pub use launch::{Jail, MemoryCheck, launch};
+pub use launch::{Jail, MemoryCheck, Parked, launch};
 pub use plan::{HOME, PRIVATE_BIN, SCRIPTS, USER, WORKSPACE};
 pub use proof::{Holder, Proof};
 pub use seccomp::MemfdRequests;

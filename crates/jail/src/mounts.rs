@@ -1,7 +1,9 @@
 //! The kernel's table of mounts, /proc/self/mountinfo.
 
 use std::ffi::OsString;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
@@ -25,9 +27,14 @@ impl Mount {
     }
 }
 
-pub(crate) fn table() -> io::Result<Vec<Mount>> {
+pub(crate) fn open() -> io::Result<OwnedFd> {
+    File::open("/proc/self/mountinfo").map(Into::into)
+}
+
+/// The mounts as the process that opened `file` saw them.
+pub(crate) fn table(file: OwnedFd) -> io::Result<Vec<Mount>> {
     let mut text = Vec::with_capacity(8192);
-    io::Read::read_to_end(&mut std::fs::File::open("/proc/self/mountinfo")?, &mut text)?;
+    File::from(file).take(u64::MAX).read_to_end(&mut text)?;
     let lines = text.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
     lines.map(|line| parse(line).ok_or_else(|| io::Error::other("a line is not understood"))).collect()
 }

@@ -55,7 +55,15 @@ pub(crate) struct Parts {
     pub cgroup_doors: usize,
 }
 
-/// The first process's account of itself. Comes with the meter's descriptors if memory is supervised.
+/// A mount that was made, for the proof to find again. The first process's first answer lists
+/// them, and comes with its table of mounts.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Mounted {
+    pub path: OsString,
+    pub writable: bool,
+}
+
+/// The first process's last answer. Comes with the meter's descriptors if memory is supervised.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Confirmed {
     /// In the order of `proof::NAMESPACES`.

@@ -213,3 +213,12 @@ pub fn reap() -> io::Result<Option<Reaped>> {
         }))
     }
 }
+
+/// For a short-lived process: a heap for each thread costs more to make than it saves.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it sets a number in the allocator.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+}

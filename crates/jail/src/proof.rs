@@ -5,6 +5,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
@@ -13,8 +14,8 @@ use shutfast_policy::{Guarantee, Policy, Refusal};
 
 use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::identity::Identity;
-use crate::plan::{Confirmed, INSIDE_ID, Plan};
-use crate::rootfs::{HOSTNAME, Mounted};
+use crate::plan::{Confirmed, INSIDE_ID, Mounted, Plan};
+use crate::rootfs::HOSTNAME;
 use crate::step::{Step, confirm};
 use crate::{mounts, seccomp, sys};
 
@@ -60,13 +61,8 @@ pub(crate) fn namespaces() -> Result<Vec<u64>, Refusal> {
 }
 
 /// Run by the first process, once it is confined.
-pub(crate) fn confirm_inside(
-    plan: &Plan,
-    mounted: &[Mounted],
-    landlock_abi: Option<u32>,
-) -> Result<Confirmed, Refusal> {
+pub(crate) fn confirm_inside(plan: &Plan, landlock_abi: Option<u32>) -> Result<Confirmed, Refusal> {
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
-    confirm_mounts(mounted)?;
     if landlock_abi.is_some() {
         // Without Landlock this fails too, but later and with EPERM.
         let probe = rustix::fs::mknodat(rustix::fs::CWD, "/probe", FileType::BlockDevice, Mode::empty(), 1);
@@ -98,12 +94,12 @@ pub(crate) fn confirm_inside(
 }
 
 /// Every mount that was made is there, and every mount that is there is as its nearest one should be.
-fn confirm_mounts(mounted: &[Mounted]) -> Result<(), Refusal> {
-    let table = mounts::table().step("read the sandbox's mounts")?;
+pub(crate) fn confirm_mounts(mounted: &[Mounted], table: Option<OwnedFd>) -> Result<(), Refusal> {
+    let table = table.ok_or(Errno::BADF.into()).and_then(mounts::table).step("read the sandbox's mounts")?;
     let roots = table.iter().filter(|mount| mount.path.as_os_str().as_bytes() == b"/").count();
     confirm(roots == 1, "the host's root is detached")?;
     for made in mounted {
-        let path = made.path.display();
+        let path = Path::new(&made.path).display();
         let top = table.iter().rfind(|mount| mount.path.as_os_str() == made.path.as_os_str());
         confirm(top.is_some(), format_args!("{path} is mounted"))?;
         confirm(
@@ -117,10 +113,9 @@ fn confirm_mounts(mounted: &[Mounted]) -> Result<(), Refusal> {
         if !mount.has("ro") {
             // What a host has mounted inside a writable grant comes with it.
             let nearest = mounted.iter().filter(|made| mount.path.starts_with(&made.path));
-            let nearest = nearest.max_by_key(|made| made.path.as_os_str().len());
-            let granted = nearest.is_some_and(|made| {
-                made.writable && (made.path == mount.path || made.path.parent().is_some())
-            });
+            let nearest = nearest.max_by_key(|made| made.path.len());
+            let granted =
+                nearest.is_some_and(|made| made.writable && (made.path == mount.path || made.path != "/"));
             confirm(granted, format_args!("{path} is read-only"))?;
         }
     }

@@ -13,14 +13,14 @@ use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFl
 use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
 
-use crate::plan::{Grant, HOME, INSIDE_ID, Link, PRIVATE_BIN, Plan, USER};
+use crate::plan::{Grant, HOME, INSIDE_ID, Link, Mounted, PRIVATE_BIN, Plan, USER};
 use crate::step::{Step, confirm};
 use crate::sys;
 
 pub(crate) const SYSTEM_FOLDERS: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
 /// What ordinary programs read from /etc, and what holds no secret or fact about the host's users.
-const ETC: [&str; 17] = [
+const ETC: [&str; 16] = [
     "alternatives",
     "crypto-policies",
     "fonts",
@@ -30,7 +30,6 @@ const ETC: [&str; 17] = [
     "os-release",
     "protocols",
     "services",
-    "terminfo",
     "ca-certificates/extracted",
     "pki/ca-trust",
     "pki/java",
@@ -39,8 +38,8 @@ const ETC: [&str; 17] = [
     "ssl/certs",
     "ssl/openssl.cnf",
 ];
-/// Folders in /etc whose names end in a version.
-const ETC_PREFIXES: [&str; 2] = ["java", "python3"];
+/// Java cannot start without its folder in /etc, whose name ends in a version.
+const JAVA: &[u8] = b"java";
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// These tell of the host, even in a private /proc.
 const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];
@@ -49,35 +48,40 @@ const STAGE: &str = "/proc";
 const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
 pub(crate) const HOSTNAME: &str = "sandbox";
 
-/// A mount that was made, for the proof to find again.
-pub(crate) struct Mounted {
-    pub path: PathBuf,
-    pub writable: bool,
-}
-
-/// The root under construction. Relative paths are inside it, absolute ones on the host.
+/// The root under construction. Until the pivot, relative paths are inside it and absolute ones on the host.
 pub(crate) struct Root {
     mounted: Vec<Mounted>,
     etc: OwnedFd,
+    /// The tmpfs.
+    device: u64,
 }
 
 impl Root {
-    pub fn stage(plan: &Plan) -> Result<Self, Refusal> {
+    pub fn enter(plan: &Plan) -> Result<Self, Refusal> {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .step("make the mounts private")?;
         mount_scratch(plan.disk_bytes).step("mount the sandbox's root")?;
         let etc = make_skeleton().step("make the sandbox's folders")?;
-        let mut root = Self { mounted: Vec::new(), etc };
+        let device = |path| Ok(fs::metadata(path).step("inspect the sandbox's root")?.dev());
+        let mut root = Self { mounted: Vec::new(), etc, device: device(".")? };
         root.note("", true);
         root.note("etc", false);
         root.show_system(plan.private_network)?;
         root.show_devices().step("make the sandbox's /dev")?;
         root.mount_proc().step("mount a private /proc")?;
+        rustix::process::pivot_root(".", ".").step("switch to the sandbox's root")?;
+        rustix::mount::unmount(".", UnmountFlags::DETACH).step("detach the host's root")?;
+        rustix::process::chdir("/").step("enter the sandbox's root")?;
+        confirm(
+            device("/")? == root.device && device("/..")? == root.device,
+            "the host's root is out of reach",
+        )?;
+        alias_python().step("make the `python` link")?;
         Ok(root)
     }
 
     fn note(&mut self, inside: impl AsRef<Path>, writable: bool) {
-        self.mounted.push(Mounted { path: Path::new("/").join(inside), writable });
+        self.mounted.push(Mounted { path: Path::new("/").join(inside).into(), writable });
     }
 
     fn show_system(&mut self, private_network: bool) -> Result<(), Refusal> {
@@ -86,7 +90,7 @@ impl Root {
         paths.push("/sys/devices/system/cpu".into());
         for entry in fs::read_dir("/etc").step("list /etc")? {
             let name = entry.step("list /etc")?.file_name();
-            if ETC_PREFIXES.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes())) {
+            if name.as_bytes().starts_with(JAVA) {
                 paths.push(Path::new("/etc").join(name));
             }
         }
@@ -163,27 +167,20 @@ impl Root {
         Ok(())
     }
 
-    /// Leaves the host's tree for good, and only then attaches the grants: a link that is swapped
-    /// into one of them can no longer lead anywhere but inside.
-    pub fn enter(mut self, plan: &Plan, grant_mounts: Vec<OwnedFd>) -> Result<Vec<Mounted>, Refusal> {
-        let device = |path| Ok(fs::metadata(path).step("inspect the sandbox's root")?.dev());
-        let scratch = device(".")?;
-        rustix::process::pivot_root(".", ".").step("switch to the sandbox's root")?;
-        rustix::mount::unmount(".", UnmountFlags::DETACH).step("detach the host's root")?;
-        rustix::process::chdir("/").step("enter the sandbox's root")?;
-        confirm(device("/")? == scratch && device("/..")? == scratch, "the host's root is out of reach")?;
+    /// Grants are attached after the pivot, when a link that is swapped into one can only lead inside.
+    pub fn finish(mut self, plan: &Plan, grant_mounts: Vec<OwnedFd>) -> Result<Vec<Mounted>, Refusal> {
+        let scratch = self.device;
         for (grant, mount) in plan.grants.iter().zip(grant_mounts) {
             attach(grant, &mount, scratch)?;
             let target = Path::new(&grant.target);
             // A grant of /etc, say, covers what was mounted there.
-            self.mounted.retain(|mounted| !mounted.path.starts_with(target));
+            self.mounted.retain(|mounted| !Path::new(&mounted.path).starts_with(target));
             self.note(target, grant.writable);
         }
         for link in &plan.links {
             relink(link, scratch)
                 .step(format_args!("make the link {}", quoted(&link.path.to_string_lossy())))?;
         }
-        alias_python().step("make the `python` link")?;
         sys::restrict_mount(self.etc.as_fd(), c"", READ_ONLY, false, None).step("make /etc read-only")?;
         Ok(self.mounted)
     }

@@ -37,7 +37,7 @@ impl Cgroups {
             Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
             text => text.step("read /proc/self/cgroup")?,
         };
-        let mounts = mounts::table().step("read the host's mounts")?;
+        let mounts = mounts::open().and_then(mounts::table).step("read the host's mounts")?;
         let mut homes = Vec::new();
         for line in membership.lines() {
             let mut fields = line.splitn(3, ':').skip(1);

@@ -57,24 +57,37 @@ impl From<Verdict> for Rule {
     }
 }
 
-pub(crate) fn install(options: Options) -> io::Result<Option<MemfdRequests>> {
-    if !options.count_memfds {
-        return load(options, Verdict::Allow).map(|_| None);
-    }
-    match load(options, Verdict::AskGuest) {
-        // A container manager holds the one listener that a process may have, so there are no memfds.
-        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
-            load(options, Verdict::Fail(libc::ENOSYS)).map(|_| None)
+pub(crate) struct Filter {
+    options: Options,
+    code: Vec<libc::sock_filter>,
+}
+
+impl Filter {
+    pub fn compile(options: Options) -> Self {
+        Self {
+            options,
+            code: code(options, if options.count_memfds { Verdict::AskGuest } else { Verdict::Allow }),
         }
-        listener => Ok(listener?.map(MemfdRequests::new)),
+    }
+
+    pub fn install(self) -> io::Result<Option<MemfdRequests>> {
+        match load(self.code, self.options.count_memfds) {
+            // A container manager holds the one listener that a process may have, so there are no memfds.
+            Err(error) if self.options.count_memfds && error.raw_os_error() == Some(libc::EBUSY) => {
+                load(code(self.options, Verdict::Fail(libc::ENOSYS)), false).map(|_| None)
+            }
+            listener => Ok(listener?.map(MemfdRequests::new)),
+        }
     }
 }
 
-fn load(options: Options, memfd: Verdict) -> io::Result<Option<OwnedFd>> {
+fn code(options: Options, memfd: Verdict) -> Vec<libc::sock_filter> {
     let (rules, otherwise) = rules::table(options, memfd);
-    let mut code = compile::program(rules, otherwise);
+    compile::program(rules, otherwise)
+}
+
+fn load(mut code: Vec<libc::sock_filter>, listen: bool) -> io::Result<Option<OwnedFd>> {
     let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
-    let listen = memfd == Verdict::AskGuest;
     let flags = if listen { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER } else { 0 };
     // SAFETY: `program` points at `code`, which the kernel copies. With a listener it returns a new descriptor.
     unsafe {

@@ -14,6 +14,7 @@ use crate::arguments::RunArguments;
 use crate::{files, output, report};
 
 pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
+    shutfast_jail::process::share_one_heap();
     let unsafe_host = arguments.policy.unsafe_host;
     let (policy, private) = arguments.policy.resolve()?;
     let work = work(arguments.code.as_deref(), arguments.lang, arguments.words)?;

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::fs::{FileType, Stat, makedev};
 use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_engine::{Control, Run, Stream, Streams};
@@ -47,7 +48,9 @@ pub fn start(
         std::thread::Builder::new().stack_size(SMALL_STACK).spawn(work).map(drop).map_err(cannot_relay)
     };
     let control = run.control();
-    if input_is_spent {
+    let is_null =
+        |stat: Stat| FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == makedev(1, 3);
+    if input_is_spent || rustix::fs::fstat(rustix::stdio::stdin()).is_ok_and(is_null) {
         control.close_input();
     } else {
         spawn(Box::new(move || pass_input(&control, is_terminal.then(Keys::default))))?;
