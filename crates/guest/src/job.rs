@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -12,6 +12,7 @@ use rustix::process::Pid;
 use rustix::termios::LocalModes;
 use shutfast_jail::process::Reaped;
 
+use crate::pace::Pace;
 use crate::protocol::{CHUNK, Ending, Event, MOST_IN_A_PIPE, Order, Start, Status, Stream, Streams, WINDOW};
 use crate::start::{self, Started};
 
@@ -31,6 +32,7 @@ pub(crate) struct Job {
     outputs: Vec<(Stream, OwnedFd)>,
     /// Output that the host has yet to take.
     untaken: usize,
+    pace: Pace,
     status: Option<Status>,
     cpu: Duration,
     peak_memory_bytes: u64,
@@ -49,6 +51,7 @@ impl Job {
             input_closed: false,
             outputs,
             untaken: 0,
+            pace: Pace::default(),
             status: None,
             cpu: Duration::ZERO,
             peak_memory_bytes: 0,
@@ -94,10 +97,18 @@ impl Job {
         self.reported && !self.dying && self.outputs.is_empty()
     }
 
+    /// Whether to advance it again soon, though nothing wakes the guest.
+    pub fn is_impatient(&self, now: Instant) -> bool {
+        self.dying || self.pace.is_resting(now)
+    }
+
     /// What to wait for before [`Self::advance`] can do more.
-    pub fn interests(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
+    pub fn interests(&self, now: Instant) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
         let input = self.input.iter().filter(|_| !self.unwritten.is_empty());
-        let outputs = self.outputs.iter().filter(|_| self.untaken < WINDOW || self.reported);
+        let outputs = self
+            .outputs
+            .iter()
+            .filter(move |_| self.reported || (self.untaken < WINDOW && !self.pace.is_resting(now)));
         (input.map(|pipe| (pipe.as_fd(), PollFlags::OUT)))
             .chain(outputs.map(|(_, pipe)| (pipe.as_fd(), PollFlags::IN)))
     }
@@ -122,6 +133,7 @@ impl Job {
                     Ok(count) => room = room.saturating_sub(count),
                 }
                 if !self.reported {
+                    self.pace.note_read(bytes.len());
                     self.untaken += bytes.len();
                     tell(Event::Output(*stream, bytes));
                 }

@@ -5,6 +5,7 @@
 
 mod family;
 mod job;
+mod pace;
 pub mod protocol;
 mod serve;
 mod start;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -16,11 +16,12 @@ use shutfast_jail::wire::{self, Decoder};
 
 use crate::family::Families;
 use crate::job::{Job, disk_is_full};
+use crate::pace::REST;
 use crate::protocol::{Ending, Event, JobId, MOST_ORDER_BYTES, Order, Start, Status};
 use crate::start::start;
 
-/// How often to look for survivors of a job that is being killed.
-const KILL_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+/// How often to look for survivors of a job that is being killed, or for gathered output.
+const SOON: Timespec = Timespec { tv_sec: 0, tv_nsec: REST.subsec_nanos() as _ };
 
 struct Guest {
     channel: UnixStream,
@@ -80,10 +81,10 @@ impl Guest {
         let mut watched =
             vec![PollFd::new(&self.channel, PollFlags::IN | sending), PollFd::new(children, PollFlags::IN)];
         watched.extend(self.memfd_requests.iter().map(|requests| PollFd::new(requests, PollFlags::IN)));
-        let own = watched.len();
-        let interests = self.jobs.values().flat_map(Job::interests);
+        let (own, now) = (watched.len(), Instant::now());
+        let interests = self.jobs.values().flat_map(|job| job.interests(now));
         watched.extend(interests.map(|(pipe, flags)| PollFd::from_borrowed_fd(pipe, flags)));
-        let patience = self.jobs.values().any(|job| job.dying).then_some(&KILL_AGAIN);
+        let patience = self.jobs.values().any(|job| job.is_impatient(now)).then_some(&SOON);
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience))?;
         Ok([0, 1, 2].map(|index| index < own && !(watched[index].revents() - PollFlags::OUT).is_empty()))
     }
