@@ -29,4 +29,5 @@ def test_every_test_that_the_docs_name_exists():
     defined = set(re.findall(r"(?:def|fn) (\w+)", "".join(path.read_text() for path in sources)))
     docs = "".join(path.read_text() for path in REPOSITORY.glob("docs/*.md"))
     named = set(re.findall(r"`(test_\w+)`", docs))
-    assert named and named - defined == set()
+    assert named
+    assert named - defined == set()
