@@ -2,14 +2,16 @@
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
+use shutfast_jail::Birth;
 use shutfast_jail::process::Child;
 use shutfast_policy::{Backend, Enforcement, Feature, Grants, Guarantee, Held, Isolation, Policy, Refusal};
 use tempfile::TempDir;
 
-use crate::{Keeper, Layout, MemoryCheck, Proven};
+use crate::{Check, Keeper, Layout, Occasion, Proven};
 
 const INHERITED: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
 
@@ -19,8 +21,8 @@ struct Unconfined {
     scratch: TempDir,
 }
 
-pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
-    start(policy).map_err(|error| {
+pub(crate) fn open(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> Result<Proven, Refusal> {
+    start(policy, lasting, birth).map_err(|error| {
         Refusal::unavailable(
             format_args!("could not start a process on the host: {error}"),
             "check TMPDIR and ulimit",
@@ -28,11 +30,15 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
     })
 }
 
-fn start(policy: &Policy) -> io::Result<Proven> {
+fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Proven> {
     let scratch = tempfile::Builder::new().prefix("shutfast-").tempdir()?;
-    let (guest, channel) = Child::unconfined(shutfast_guest::serve)?;
+    let (guest, channel) = birth.unconfined()?;
     let keeper = Unconfined { guest, channel: channel.try_clone()?, scratch };
-    let workspace = policy.workspace.clone().unwrap_or_else(|| keeper.scratch.path().join("workspace"));
+    let workspace = policy
+        .workspace
+        .clone()
+        .or(lasting.map(Into::into))
+        .unwrap_or_else(|| keeper.scratch.path().join("workspace"));
     fs::create_dir_all(&workspace)?;
     let env = INHERITED.into_iter().flat_map(|name| std::env::var(name).map(|value| (name.into(), value)));
     let everything = || vec!["/".to_owned()];
@@ -54,8 +60,16 @@ fn start(policy: &Policy) -> io::Result<Proven> {
 }
 
 impl Keeper for Unconfined {
-    fn check_memory(&mut self) -> io::Result<Option<MemoryCheck>> {
-        Ok(None)
+    fn check_limits(&mut self, _: Occasion) -> io::Result<Check> {
+        Ok(Check::Within(Duration::from_secs(1)))
+    }
+
+    fn disk_used(&self) -> Option<u64> {
+        None
+    }
+
+    fn needs_watching(&self) -> io::Result<bool> {
+        Ok(false)
     }
 
     fn refused_forks(&self) -> io::Result<u64> {

@@ -5,21 +5,34 @@ mod native;
 
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-pub use shutfast_jail::MemoryCheck;
-use shutfast_jail::{Cgroups, Visible};
+use shutfast_jail::{Birth, Cgroups, Visible};
+pub use shutfast_jail::{Check, MIDWIFE, Occasion, Trail, disk_ceiling, remove_tree};
 use shutfast_policy::{Backend, Enforcement, Guarantee, Policy, Refusal};
 
 /// What the operator has decided for every sandbox of this process.
-#[derive(Default)]
 pub struct Backends {
+    birth: Birth,
     /// The `host` back end may be used.
     unsafe_host: bool,
-    /// The config file and the like, which no grant may overlap.
-    private: Vec<PathBuf>,
     cgroups: OnceLock<Result<Cgroups, Refusal>>,
+}
+
+/// What goes into a box beyond its policy. Never chosen by a request.
+#[derive(Clone, Copy, Default)]
+pub struct Additions<'a> {
+    /// The folders of interpreters that the operator named.
+    pub implicit_reads: &'a [PathBuf],
+    /// The config file and the like, which no grant may overlap.
+    pub private: &'a [PathBuf],
+    /// The workspace, unless the policy has one. It counts toward the disk limit.
+    pub lasting_workspace: Option<&'a Path>,
+}
+
+pub fn midwife() -> io::Result<()> {
+    shutfast_jail::midwife(shutfast_guest::serve)
 }
 
 /// A box whose guest waits for orders. Only [`Backends::open`] makes one, and only if the back end
@@ -42,8 +55,11 @@ pub struct Layout {
 
 /// The box from outside. Dropping it ends everything in the box and waits for that.
 pub trait Keeper: Send {
-    /// `None` where memory is not limited.
-    fn check_memory(&mut self) -> io::Result<Option<MemoryCheck>>;
+    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check>;
+    /// As last measured, where the disk limit is supervised.
+    fn disk_used(&self) -> Option<u64>;
+    /// False only if nothing can use more until the guest is given an order.
+    fn needs_watching(&self) -> io::Result<bool>;
     /// How many forks the process limit has refused, as far as is known.
     fn refused_forks(&self) -> io::Result<u64>;
     /// Starts to end everything in the box.
@@ -51,16 +67,20 @@ pub trait Keeper: Send {
 }
 
 impl Backends {
-    pub fn new(unsafe_host: bool, private: Vec<PathBuf>) -> Self {
-        Self { unsafe_host, private, cgroups: OnceLock::new() }
+    pub fn new(unsafe_host: bool) -> Self {
+        Self { birth: Birth::Fork(shutfast_guest::serve), unsafe_host, cgroups: OnceLock::new() }
     }
 
-    /// `implicit` are the folders of an interpreter that the operator named, to be read-only.
+    /// For a process with threads. Its binary must call [`midwife`] when started with [`MIDWIFE`].
+    pub fn for_threads(self) -> Self {
+        Self { birth: Birth::Exec, ..self }
+    }
+
     /// `meanwhile` is called while the box is being made, from when this process may have threads.
     pub fn open(
         &self,
         policy: &Policy,
-        implicit: &[PathBuf],
+        additions: Additions,
         meanwhile: impl FnOnce(),
     ) -> Result<Proven, Refusal> {
         if !policy.allow_hosts.is_empty() {
@@ -69,9 +89,15 @@ impl Backends {
                 "remove --allow-host and network.allow; `--waive network` opens the whole network",
             ));
         }
-        let visible = Visible::resolve(policy, implicit, &self.private)?;
+        let mut visible = Visible::resolve(policy, additions.implicit_reads, additions.private)?;
+        let lasting = additions.lasting_workspace.filter(|_| policy.workspace.is_none());
+        if let Some(folder) = lasting {
+            visible = visible.with_lasting_workspace(folder);
+        }
         let proven = match policy.backend {
-            Backend::Host if self.unsafe_host => return host::open(policy).inspect(|_| meanwhile()),
+            Backend::Host if self.unsafe_host => {
+                return host::open(policy, lasting, self.birth).inspect(|_| meanwhile());
+            }
             Backend::Host => {
                 return Err(Refusal::invalid(
                     "nothing ran: the `host` back end confines nothing",
@@ -80,7 +106,7 @@ impl Backends {
             }
             Backend::Auto | Backend::Native => {
                 let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
-                native::open(policy, &visible, cgroups, meanwhile)?
+                native::open(policy, &visible, cgroups, self.birth, meanwhile)?
             }
         };
         check_complete(policy, &proven.enforcement)?;

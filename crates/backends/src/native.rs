@@ -3,11 +3,11 @@
 use std::io;
 
 use shutfast_jail::{
-    CgroupVersion, Cgroups, HOME, Holder, Jail, PRIVATE_BIN, Proof, SCRIPTS, USER, Visible, WORKSPACE,
+    Birth, CgroupVersion, Cgroups, HOME, Holder, Jail, PRIVATE_BIN, Proof, SCRIPTS, USER, Visible, WORKSPACE,
 };
 use shutfast_policy::{Backend, Enforcement, Feature, Guarantee, Held, Isolation, Policy, Refusal, Strength};
 
-use crate::{Keeper, Layout, MemoryCheck, Proven};
+use crate::{Check, Keeper, Layout, Occasion, Proven};
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SIGNAL_SCOPE_ABI: u32 = 6;
@@ -17,9 +17,10 @@ pub(crate) fn open(
     policy: &Policy,
     visible: &Visible,
     cgroups: &Cgroups,
+    birth: Birth,
     meanwhile: impl FnOnce(),
 ) -> Result<Proven, Refusal> {
-    let parked = shutfast_jail::launch(policy, visible, cgroups, shutfast_guest::serve)?;
+    let parked = shutfast_jail::launch(policy, visible, cgroups, birth)?;
     meanwhile();
     let (jail, channel) = parked.prove()?;
     let path = format!("{SYSTEM_PATH}:{PRIVATE_BIN}");
@@ -34,8 +35,8 @@ pub(crate) fn open(
 }
 
 fn report(policy: &Policy, visible: &Visible, proof: &Proof) -> Enforcement {
-    let grants = visible.report();
-    let mut caveats = proof.caveats.clone();
+    let grants = visible.listed.clone();
+    let mut caveats = [&proof.caveats[..], &visible.caveats].concat();
     let mut caveat = |applies: bool, text: &str| caveats.extend(applies.then(|| text.to_owned()));
     caveat(
         proof.landlock_abi.is_none(),
@@ -47,11 +48,19 @@ fn report(policy: &Policy, visible: &Visible, proof: &Proof) -> Enforcement {
             && !(grants.read.is_empty() && grants.write.is_empty()),
         "below Landlock ABI 9, a Unix socket inside a granted folder is granted with it",
     );
-    caveat(proof.disk && !grants.write.is_empty(), "the disk limit does not count granted host folders");
+    caveat(
+        proof.disk.is_some() && !grants.write.is_empty(),
+        "the disk limit does not count granted host folders",
+    );
     caveat(
         proof.memory == Some(Holder::Supervisor),
         "memory is measured from outside: a workload can overshoot briefly, and kernel buffers and \
          shared pages that no process has mapped are not counted",
+    );
+    caveat(
+        proof.disk == Some(Holder::Supervisor),
+        "the workspace is measured from outside: a workload can overshoot briefly, and can hide \
+         deleted files that it still holds",
     );
     Enforcement {
         backend: Backend::Native,
@@ -74,6 +83,7 @@ fn held(guarantee: Guarantee, proof: &Proof) -> Held {
         Some(Holder::Cgroup(CgroupVersion::V1)) => kernel(&["cgroup v1"], None),
         Some(Holder::Cgroup(CgroupVersion::V2)) => kernel(&["cgroup v2"], None),
         Some(Holder::Rlimit) => kernel(&["RLIMIT_NPROC"], None),
+        Some(Holder::Tmpfs) => kernel(&["tmpfs size"], None),
         Some(Holder::Affinity) => kernel(&["CPU affinity", "seccomp"], None),
         Some(Holder::Supervisor) => Held::by(Strength::Supervised, ["supervisor"]),
         None => Held::NOT,
@@ -89,17 +99,25 @@ fn held(guarantee: Guarantee, proof: &Proof) -> Held {
             kernel(&["user namespace", "no capabilities", "no_new_privs"], own_user)
         }
         Guarantee::Syscalls if proof.allow_list => kernel(&["seccomp"], None),
-        Guarantee::Disk if proof.disk => kernel(&["tmpfs size"], None),
+        Guarantee::Disk => limit(proof.disk),
         Guarantee::Memory => limit(proof.memory),
         Guarantee::Pids => limit(proof.pids),
         Guarantee::Cpu => limit(proof.cpu),
-        Guarantee::Network | Guarantee::Syscalls | Guarantee::Disk => Held::NOT,
+        Guarantee::Network | Guarantee::Syscalls => Held::NOT,
     }
 }
 
 impl Keeper for Jail {
-    fn check_memory(&mut self) -> io::Result<Option<MemoryCheck>> {
-        self.proof().memory.map(|_| Jail::check_memory(self)).transpose()
+    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
+        Jail::check_limits(self, occasion)
+    }
+
+    fn disk_used(&self) -> Option<u64> {
+        Jail::disk_used(self)
+    }
+
+    fn needs_watching(&self) -> io::Result<bool> {
+        self.has_workloads()
     }
 
     fn refused_forks(&self) -> io::Result<u64> {

@@ -1,22 +1,32 @@
 //! The one path from a request to a run. Every entrance only translates to and from this.
 
+mod capture;
+mod config;
+mod job;
 mod link;
 mod monitor;
 mod outcome;
 mod prepare;
 mod run;
 mod sandbox;
+pub mod service;
 mod toolchain;
+mod tools;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-pub use run::{Control, Run};
-use shutfast_backends::Backends;
-pub use shutfast_guest::protocol::{MOST_SCRIPT_BYTES, Stream, Streams, TerminalSize};
+pub use config::load_config;
+pub use job::Control;
+pub use run::Run;
+use shutfast_backends::{Additions, Backends};
+pub use shutfast_guest::protocol::{
+    Call, Entry, Kind, MOST_SCRIPT_BYTES, Process, Stream, Streams, TerminalSize,
+};
 use shutfast_policy::{Language, Policy, Refusal};
 
-use crate::prepare::Prepared;
+use crate::outcome::Audience;
+use crate::prepare::{Manner, Prepared};
 use crate::sandbox::Sandbox;
 use crate::toolchain::Caller;
 
@@ -37,7 +47,9 @@ pub struct Request {
     pub streams: Streams,
 }
 
+/// For a caller who is the operator, and has one thread. A server uses [`service::Service`].
 pub struct Engine {
+    private: Vec<PathBuf>,
     backends: Backends,
     caller: Caller,
 }
@@ -45,14 +57,27 @@ pub struct Engine {
 impl Engine {
     /// `private` are files that no grant may overlap, such as the config file.
     pub fn new(unsafe_host: bool, private: Vec<PathBuf>) -> Self {
-        Self { backends: Backends::new(unsafe_host, private), caller: Caller::from_process() }
+        Self { backends: Backends::new(unsafe_host), private, caller: Caller::from_process() }
     }
 
     /// Proves a fresh sandbox, and only then starts the work in it. The sandbox ends with the run.
     pub fn run_once(&self, policy: &Policy, request: Request) -> Result<Run, Refusal> {
-        let prepared = Prepared::new(&self.caller, policy, request)?;
-        let sandbox = Sandbox::open(&self.backends, policy, &prepared.implicit_reads())?;
-        Run::start(sandbox, prepared, policy, &self.caller)
+        let (id, prepared) =
+            (shutfast_store::new_id("run")?, Prepared::for_operator(&self.caller, policy, request)?);
+        let additions = Additions {
+            implicit_reads: &prepared.implicit_reads(),
+            private: &self.private,
+            lasting_workspace: None,
+        };
+        let sandbox = Sandbox::open(&self.backends, policy, additions)?.into();
+        prepared.start(
+            id,
+            sandbox,
+            policy,
+            policy.limits,
+            Manner::Sole,
+            Audience::Operator(self.caller.clone()),
+        )
     }
 
     /// The program that would run code in this language.

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
@@ -20,9 +21,12 @@ pub(crate) struct Link {
     /// Held for the whole of a frame.
     sending: Mutex<()>,
     /// `None` once the sandbox has ended.
-    pub jobs: Mutex<Option<HashMap<JobId, Job>>>,
-    /// Signalled when a job's input window opens, or the job ends.
-    pub input_taken: Condvar,
+    pub jobs: Mutex<Option<HashMap<JobId, Tracked>>>,
+    /// Signalled when a job's input window opens, a job or the sandbox ends, or a ping is answered.
+    pub changed: Condvar,
+    /// Changed only while `jobs` is held.
+    pub pongs: AtomicU64,
+    pub disk_used: Mutex<Option<u64>>,
     /// Tells the monitor that an alarm has changed.
     pub bell: OwnedFd,
 }
@@ -32,16 +36,18 @@ pub(crate) struct Link {
 pub(crate) enum Stop {
     Timeout,
     OutOfMemory,
+    OutOfDisk,
     Cancelled { signal: i32 },
 }
 
-pub(crate) struct Job {
+pub(crate) struct Tracked {
     pub updates: Sender<Update>,
     /// When the job is killed or, if that has been ordered, when the whole sandbox is.
     pub alarm: Instant,
     pub kill_ordered: bool,
     pub stop: Option<Stop>,
     pub sole: bool,
+    pub is_call: bool,
     pub untaken_input: usize,
     pub untaken_output: usize,
 }
@@ -64,7 +70,15 @@ impl Link {
         channel.set_write_timeout(Some(SEND_PATIENCE))?;
         let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let jobs = Mutex::new(Some(HashMap::new()));
-        Ok(Self { channel, sending: Mutex::new(()), jobs, input_taken: Condvar::new(), bell })
+        Ok(Self {
+            channel,
+            sending: Mutex::new(()),
+            jobs,
+            changed: Condvar::new(),
+            pongs: 0.into(),
+            disk_used: Mutex::new(None),
+            bell,
+        })
     }
 
     /// A failure ends the sandbox, which is how every job hears of it.
@@ -86,12 +100,12 @@ impl Link {
         rustix::io::write(&self.bell, &1u64.to_ne_bytes()).expect("the monitor empties the bell");
     }
 
-    pub fn with_job<T>(&self, id: JobId, change: impl FnOnce(&mut Job) -> T) -> Option<T> {
+    pub fn with_job<T>(&self, id: JobId, change: impl FnOnce(&mut Tracked) -> T) -> Option<T> {
         self.jobs.lock().as_mut()?.get_mut(&id).map(change)
     }
 }
 
-impl Job {
+impl Tracked {
     /// The first reason stands, and the earliest time.
     pub fn stop(&mut self, reason: Stop, at: Instant) {
         self.stop.get_or_insert(reason);

@@ -1,4 +1,4 @@
-//! One thread for each sandbox, which reads the guest and keeps its deadlines and memory limit.
+//! One thread for each sandbox, which reads the guest and keeps its deadlines and limits.
 //!
 //! It never waits for a run's reader, and it takes nothing that the guest says on trust.
 
@@ -6,31 +6,34 @@ use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
-use shutfast_backends::{Keeper, MemoryCheck};
+use shutfast_backends::{Check, Keeper, Occasion};
 use shutfast_guest::protocol::{
     CHUNK, Decoder, Ending, Event, JobId, MOST_EVENT_BYTES, MOST_IN_A_PIPE, Order, WINDOW,
 };
 
-use crate::link::{Finish, Job, Link, Stop, Update};
+use crate::link::{Finish, Link, Stop, Tracked, Update};
 
 /// How long the guest has to end a job before the whole sandbox is killed instead.
-const KILL_GRACE: Duration = Duration::from_secs(2);
-/// How long a sandbox may stay over its memory limit while its jobs are being killed.
-const MEMORY_GRACE: Duration = Duration::from_millis(250);
+const KILL_GRACE: Duration = Duration::from_secs(3);
+/// How long a sandbox may stay over a limit while its jobs are being killed.
+const LIMIT_GRACE: Duration = Duration::from_millis(250);
 /// How long a program has to tidy up after Ctrl-C.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
 /// Nothing can fill the least memory limit sooner.
-const FIRST_MEMORY_CHECK: Duration = Duration::from_millis(4);
-const MOST_UNTAKEN_OUTPUT: usize = WINDOW + 2 * (MOST_IN_A_PIPE + 2 * CHUNK);
+const FIRST_CHECK: Duration = Duration::from_millis(4);
+/// The longest between two checks during a run, so that it ends soon after the kernel has killed for it.
+const BUSY_PAUSE: Duration = Duration::from_millis(50);
+const MOST_UNTAKEN_OUTPUT: usize = WINDOW + 3 * (MOST_IN_A_PIPE + 2 * CHUNK);
 
 pub(crate) struct Monitor {
     link: Arc<Link>,
     keeper: Box<dyn Keeper>,
-    next_memory_check: Option<Instant>,
+    next_check: Option<Instant>,
     over_limit_since: Option<Instant>,
     refused_forks: u64,
     spent: bool,
@@ -38,22 +41,26 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub fn new(link: Arc<Link>, keeper: Box<dyn Keeper>) -> Self {
-        let next_memory_check = Some(Instant::now() + FIRST_MEMORY_CHECK);
-        Self { link, keeper, next_memory_check, over_limit_since: None, refused_forks: 0, spent: false }
+        *link.disk_used.lock() = keeper.disk_used();
+        Self { link, keeper, next_check: None, over_limit_since: None, refused_forks: 0, spent: false }
     }
 
     /// Returns when the sandbox has ended and nothing of it is left.
     pub fn run(mut self) {
         let cause = self.watch().err().map_or("it was closed".into(), |error| error.to_string());
-        let running = self.link.jobs.lock().as_ref().is_some_and(|jobs| !jobs.is_empty());
+        let running = self.has_jobs();
         // The kernel may have chosen the guest itself to kill.
-        let cause = match self.keeper.kill().and_then(|()| if running { self.check_memory() } else { Ok(()) })
+        let cause = match self
+            .keeper
+            .kill()
+            .and_then(|()| if running { self.check_limits(Occasion::RunEnded) } else { Ok(()) })
         {
             Err(error) => format!("{cause} ({error})"),
             Ok(()) => cause,
         };
         self.link.close(Shutdown::Both);
         let jobs = self.link.jobs.lock().take();
+        self.link.changed.notify_all();
         for job in jobs.into_iter().flat_map(|jobs| jobs.into_values()) {
             self.finish(job, Err(cause.clone()), 0);
         }
@@ -63,7 +70,10 @@ impl Monitor {
         let mut events = Decoder::new(MOST_EVENT_BYTES);
         while !self.spent {
             let next_alarm = self.sound_alarms()?;
-            if self.wait(next_alarm.into_iter().chain(self.next_memory_check).min())? {
+            if next_alarm.is_some() {
+                self.check_within(if self.next_check.is_none() { FIRST_CHECK } else { BUSY_PAUSE });
+            }
+            if self.wait(next_alarm.into_iter().chain(self.next_check).min())? {
                 if !events.fill(self.link.channel.as_fd())? {
                     return Err(io::Error::other("its first process ended"));
                 }
@@ -71,11 +81,15 @@ impl Monitor {
                     self.handle(id, event)?;
                 }
             }
-            if !self.spent && self.next_memory_check.is_some_and(|due| due <= Instant::now()) {
-                self.check_memory()?;
+            if !self.spent && self.next_check.is_some_and(|due| due <= Instant::now()) {
+                self.check_limits(Occasion::Timer)?;
             }
         }
         Ok(())
+    }
+
+    fn check_within(&mut self, pause: Duration) {
+        self.next_check = self.next_check.into_iter().chain([Instant::now() + pause]).min();
     }
 
     /// Says whether the channel has something.
@@ -109,36 +123,42 @@ impl Monitor {
         Ok(alarms.into_iter().min())
     }
 
-    fn check_memory(&mut self) -> io::Result<()> {
-        let check = self.keeper.check_memory()?;
-        let now = Instant::now();
-        self.next_memory_check = match check {
-            None => None,
-            Some(MemoryCheck::Within(pause)) => {
+    fn check_limits(&mut self, occasion: Occasion) -> io::Result<()> {
+        let check = self.keeper.check_limits(occasion)?;
+        *self.link.disk_used.lock() = self.keeper.disk_used();
+        let (now, busy) = (Instant::now(), self.has_jobs());
+        let reason = match check {
+            Check::Within(pause) if occasion == Occasion::Timer => {
                 self.over_limit_since = None;
-                Some(now + pause)
+                let watched = busy || self.keeper.needs_watching()?;
+                self.next_check = watched.then(|| now + if busy { pause.min(BUSY_PAUSE) } else { pause });
+                return Ok(());
             }
-            Some(MemoryCheck::Exceeded) => {
-                self.link
-                    .jobs
-                    .lock()
-                    .iter_mut()
-                    .flatten()
-                    .for_each(|(_, job)| job.stop(Stop::OutOfMemory, now));
-                if now - *self.over_limit_since.get_or_insert(now) > MEMORY_GRACE {
-                    return Err(io::Error::other("it stayed over its memory limit"));
-                }
-                Some(now + MEMORY_GRACE / 10)
+            Check::Within(_) => return Ok(()),
+            Check::OutOfMemory => Stop::OutOfMemory,
+            // With no run to end, it is a detached process that is writing.
+            Check::OutOfDisk if !busy && self.keeper.needs_watching()? => {
+                return Err(io::Error::other("it passed its disk limit"));
             }
+            Check::OutOfDisk => Stop::OutOfDisk,
         };
+        self.link.jobs.lock().iter_mut().flatten().for_each(|(_, job)| job.stop(reason, now));
+        if now - *self.over_limit_since.get_or_insert(now) > LIMIT_GRACE {
+            return Err(io::Error::other("it stayed over its memory or disk limit"));
+        }
+        self.next_check = Some(now + LIMIT_GRACE / 10);
         Ok(())
+    }
+
+    fn has_jobs(&self) -> bool {
+        self.link.jobs.lock().as_ref().is_some_and(|jobs| !jobs.is_empty())
     }
 
     fn handle(&mut self, id: JobId, event: Event) -> io::Result<()> {
         let broken = || io::Error::other("its first process broke the protocol");
         match event {
             Event::Output(stream, bytes) => {
-                let deliver = |job: &mut Job| {
+                let deliver = |job: &mut Tracked| {
                     job.untaken_output += bytes.len();
                     let fits = !bytes.is_empty() && job.untaken_output <= MOST_UNTAKEN_OUTPUT;
                     // With no reader left, the window closes and the job waits for its alarm.
@@ -148,7 +168,13 @@ impl Monitor {
             }
             Event::Took(bytes) => {
                 self.link.with_job(id, |job| job.untaken_input = job.untaken_input.saturating_sub(bytes));
-                self.link.input_taken.notify_all();
+                self.link.changed.notify_all();
+                Ok(())
+            }
+            Event::Pong => {
+                let _waiters = self.link.jobs.lock();
+                self.link.pongs.fetch_add(1, Ordering::Relaxed);
+                self.link.changed.notify_all();
                 Ok(())
             }
             Event::Interrupted => {
@@ -157,7 +183,10 @@ impl Monitor {
                 Ok(())
             }
             Event::Ended(ending) => {
-                self.check_memory()?;
+                let is_call = self.link.with_job(id, |job| job.is_call).ok_or_else(broken)?;
+                self.check_limits(if is_call { Occasion::FilesChanged } else { Occasion::RunEnded })?;
+                // However short the job was, it may have left something running.
+                self.check_within(BUSY_PAUSE);
                 let before = std::mem::replace(&mut self.refused_forks, self.keeper.refused_forks()?);
                 let job =
                     self.link.jobs.lock().as_mut().and_then(|jobs| jobs.remove(&id)).ok_or_else(broken)?;
@@ -168,10 +197,10 @@ impl Monitor {
         }
     }
 
-    fn finish(&self, job: Job, ending: Result<Ending, String>, refused_forks: u64) {
+    fn finish(&self, job: Tracked, ending: Result<Ending, String>, refused_forks: u64) {
         let finish = Finish { ending, stop: job.stop, refused_forks, at: Instant::now() };
         // No one may be waiting for it.
         drop(job.updates.send(Update::Finished(finish)));
-        self.link.input_taken.notify_all();
+        self.link.changed.notify_all();
     }
 }

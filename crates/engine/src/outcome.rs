@@ -21,8 +21,25 @@ const SIGNALED: i32 = 128;
 pub(crate) struct Circumstances<'a> {
     pub program: &'a OsStr,
     pub limits: &'a Limits,
-    pub caller: &'a Caller,
+    pub audience: &'a Audience,
     pub truncated: bool,
+}
+
+/// Who reads the notes. A tenant is told nothing of the host's files.
+pub(crate) enum Audience {
+    Operator(Caller),
+    Tenant,
+}
+
+impl Circumstances<'_> {
+    fn raise(&self, flag: &str) -> String {
+        match self.audience {
+            Audience::Operator(_) => format!("raise it with --{flag}"),
+            Audience::Tenant => {
+                format!("it is `limits.{}`, in the request or the profile", flag.trim_end_matches("-limit"))
+            }
+        }
+    }
 }
 
 pub(crate) struct Verdict {
@@ -41,14 +58,15 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
     let (outcome, exit_code, signal, note) = match (finish.stop, status) {
         (Some(Stop::Timeout), _) => {
             let note =
-                format!("the run reached its time limit of {}; raise it with --timeout", limits.timeout);
+                format!("the run reached its time limit of {}; {}", limits.timeout, run.raise("timeout"));
             (Outcome::Timeout, TIMED_OUT, None, Some(note))
         }
         (Some(Stop::OutOfMemory), _) => {
             let note =
-                format!("the run reached its memory limit of {}; raise it with --memory", limits.memory);
+                format!("the run reached its memory limit of {}; {}", limits.memory, run.raise("memory"));
             (Outcome::OutOfMemory, SIGNALED + killed, Some(killed), Some(note))
         }
+        (Some(Stop::OutOfDisk), _) => (Outcome::OutOfDisk, SIGNALED + killed, Some(killed), None),
         (Some(Stop::Cancelled { signal }), _) => (Outcome::Cancelled, SIGNALED + signal, Some(signal), None),
         (None, Err(cause)) => return Err(cause),
         (None, Ok(Status::Exited(code))) => (Outcome::Exited, code.into(), None, None),
@@ -65,20 +83,22 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
     let mut usage = Usage::default();
     if let Ok(ending) = finish.ending {
         usage = Usage { cpu_ms: ending.cpu_ms, peak_memory_bytes: ending.peak_memory_bytes };
-        if ending.disk_full {
-            notes.push(format!("the run filled its disk limit of {}; raise it with --disk", limits.disk));
-        }
+    }
+    if outcome == Outcome::OutOfDisk || finish.ending.as_ref().is_ok_and(|ending| ending.disk_full) {
+        notes.push(format!("the run filled its disk limit of {}; {}", limits.disk, run.raise("disk")));
     }
     if finish.refused_forks > 0 {
         notes.push(format!(
-            "the run reached its limit of {} processes and threads; raise it with --pids",
-            limits.pids
+            "the run reached its limit of {} processes and threads; {}",
+            limits.pids,
+            run.raise("pids")
         ));
     }
     if run.truncated {
         notes.push(format!(
-            "output past the limit of {} was dropped; raise it with --output-limit",
-            limits.output
+            "output past the limit of {} was dropped; {}",
+            limits.output,
+            run.raise("output-limit")
         ));
     }
     Ok(Verdict { outcome, exit_code, signal, usage, notes })
@@ -86,10 +106,14 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
 
 fn not_found(run: &Circumstances) -> String {
     let (program, name) = (Path::new(run.program), quoted(&run.program.to_string_lossy()));
-    let Some(on_host) = run.caller.locate(run.program) else {
+    let on_host = match run.audience {
+        Audience::Operator(caller) => caller.locate(run.program),
+        Audience::Tenant => None,
+    };
+    let Some(on_host) = on_host else {
         let hint =
             if name.contains(' ') { "; no shell splits the command, so use `sh -c` for that" } else { "" };
-        return format!("{name} was not found, in the sandbox or on the host{hint}");
+        return format!("{name} was not found{hint}");
     };
     let folder = |path: &Path| shell_word(&path.parent().unwrap_or(path).to_string_lossy()).into_owned();
     if program.is_relative() && program.components().count() > 1 {

@@ -3,12 +3,20 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use serde_json::json;
 use shutfast_backends::Layout;
-use shutfast_guest::protocol::{JobId, MOST_SCRIPT_BYTES, Script, Start};
-use shutfast_policy::{Code, Language, Policy, Refusal, Size, check_variable};
+use shutfast_guest::protocol::{JobId, MOST_SCRIPT_BYTES, Program, Script, Start, Task};
+use shutfast_policy::text::without_bom;
+use shutfast_policy::{Code, Language, Limits, Policy, Refusal, Size, check_variable};
 
+use crate::job::Job;
+use crate::outcome::Audience;
+use crate::run::Run;
+use crate::sandbox::Sandbox;
 use crate::toolchain::{Caller, Toolchain, recipe};
+use crate::tools::Tools;
 use crate::{Request, Work};
 
 /// Arguments and environment together. Linux takes a quarter of the stack limit, usually 2 MiB.
@@ -16,18 +24,30 @@ const MOST_ARGUMENT_BYTES: usize = 6 << 20;
 /// Unbuffered, Python's output is live, and is not lost when a limit ends the run.
 const ALWAYS: [(&str, &str); 2] = [("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", "1")];
 
+const INTERPRETER: &str = include_str!("interpreter.py");
+
+/// How a run stands to its sandbox.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Manner {
+    /// The sandbox ends with it.
+    Sole,
+    Shared,
+    /// Python code for the interpreter that keeps state.
+    Cell,
+}
+
 pub(crate) struct Prepared {
     request: Request,
     /// What runs the work, if it is a known interpreter or compiler.
     tool: Option<Toolchain>,
-    /// The policy's Python, which is there for whatever the work starts.
-    python: Option<Toolchain>,
+    /// Those that the operator named, which are there for whatever the work starts.
+    others: Vec<Toolchain>,
     /// A granted folder on the caller's PATH that holds the program.
     granted_bin: Option<PathBuf>,
 }
 
 impl Prepared {
-    pub fn new(caller: &Caller, policy: &Policy, request: Request) -> Result<Self, Refusal> {
+    pub fn for_operator(caller: &Caller, policy: &Policy, request: Request) -> Result<Self, Refusal> {
         check_sizes(policy, &request)?;
         let writable: Vec<PathBuf> = policy.workspace.iter().chain(&policy.write).cloned().collect();
         let named = policy.python.as_deref();
@@ -36,9 +56,7 @@ impl Prepared {
             (Work::Code { language: Language::Python, .. }, Some(_)) => (python.clone(), None),
             (Work::Code { language, .. }, _) => (Some(caller.toolchain(*language, None, &writable)?), None),
             (Work::Command(argv), _) => {
-                let program = argv.first().filter(|program| !program.is_empty());
-                let program =
-                    program.ok_or_else(|| Refusal::invalid("the command is empty", "name a program"))?;
+                let program = program(argv)?;
                 let is_bare = !program.as_encoded_bytes().contains(&b'/');
                 let tool = match &python {
                     Some(_) if program == "python" || program == "python3" => python.clone(),
@@ -51,23 +69,73 @@ impl Prepared {
                 (tool, granted_folder(caller, policy, program).filter(|_| is_bare))
             }
         };
-        Ok(Self { request, tool, python, granted_bin })
+        Ok(Self { request, tool, others: Vec::from_iter(python), granted_bin })
+    }
+
+    pub fn for_tenant(tools: &Tools, policy: &Policy, request: Request) -> Result<Self, Refusal> {
+        check_sizes(policy, &request)?;
+        let tool = match &request.work {
+            Work::Code { language, .. } => Some(tools.for_language(*language)?),
+            Work::Command(argv) => program(argv).map(|_| None)?,
+        };
+        Ok(Self { request, tool, others: tools.outside_system(), granted_bin: None })
     }
 
     fn tools(&self) -> impl Iterator<Item = &Toolchain> {
-        self.python.iter().chain(&self.tool)
+        self.others.iter().chain(&self.tool)
     }
 
     pub fn implicit_reads(&self) -> Vec<PathBuf> {
         self.tools().flat_map(|tool| tool.read.iter().cloned()).collect()
     }
 
-    pub fn into_start(self, job: JobId, policy: &Policy, layout: &Layout) -> Start {
+    pub fn start(
+        mut self,
+        id: String,
+        sandbox: Arc<Sandbox>,
+        policy: &Policy,
+        limits: Limits,
+        manner: Manner,
+        audience: Audience,
+    ) -> Result<Run, Refusal> {
+        let (job, streams) = (sandbox.next_job(), self.request.streams);
+        let cell = match &mut self.request.work {
+            Work::Code { source, .. } if manner == Manner::Cell => {
+                let code = std::mem::replace(source, INTERPRETER.into());
+                let env: BTreeMap<_, _> = std::mem::take(&mut self.request.env).into_iter().collect();
+                Some(
+                    json!({ "code": String::from_utf8_lossy(&without_bom(&code)), "env": env })
+                        .to_string()
+                        .into_bytes(),
+                )
+            }
+            _ => None,
+        };
+        let mut program = self.into_program(job, policy, &sandbox.layout);
+        let name = program.argv[0].clone();
+        let task = match cell {
+            Some(message) => {
+                // Or a file such as json.py in the workspace would stop the interpreter from starting.
+                program.env.retain(|(name, _)| name != "PYTHONPATH" || policy.env.contains_key(name));
+                Task::Cell { interpreter: program, message }
+            }
+            None => Task::Program(program),
+        };
+        let job = Job::start(
+            sandbox,
+            job,
+            Start { task, streams, sole: manner == Manner::Sole },
+            limits.timeout.0,
+        )?;
+        Ok(Run { id, job, program: name, limits, audience })
+    }
+
+    fn into_program(self, job: JobId, policy: &Policy, layout: &Layout) -> Program {
         let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
         env.extend(ALWAYS.map(|(name, value)| (name.into(), value.into())));
         let text = |folder: &PathBuf| folder.to_string_lossy().into_owned();
         let mut search: Vec<_> =
-            self.tool.iter().chain(&self.python).flat_map(|tool| &tool.bin).map(text).collect();
+            self.tool.iter().chain(&self.others).flat_map(|tool| &tool.bin).map(text).collect();
         search.dedup();
         search.extend(env.remove("PATH").into_iter().chain(self.granted_bin.iter().map(text)));
         env.insert("PATH".into(), search.join(":"));
@@ -94,8 +162,13 @@ impl Prepared {
         env.extend(self.request.env);
         env.extend(policy.env.clone());
         let (env, folder) = (env.into_iter().collect(), layout.workspace.clone().into());
-        Start { argv, env, folder, script, streams: self.request.streams, sole: true }
+        Program { argv, env, folder, script }
     }
+}
+
+fn program(argv: &[OsString]) -> Result<&OsString, Refusal> {
+    let program = argv.first().filter(|program| !program.is_empty());
+    program.ok_or_else(|| Refusal::invalid("the command is empty", "name a program"))
 }
 
 fn granted_folder(caller: &Caller, policy: &Policy, program: &OsStr) -> Option<PathBuf> {

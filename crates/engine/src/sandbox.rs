@@ -2,19 +2,22 @@
 
 use std::io;
 use std::net::Shutdown;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use shutfast_backends::{Backends, Layout, Proven};
-use shutfast_guest::protocol::JobId;
-use shutfast_policy::{Enforcement, Policy, Refusal};
+use parking_lot::Mutex;
+use shutfast_backends::{Additions, Backends, Layout, Proven};
+use shutfast_guest::protocol::{JobId, Order};
+use shutfast_policy::{Enforcement, Policy, Refusal, Size};
 
 use crate::link::Link;
 use crate::monitor::Monitor;
 
 const MONITOR_STACK: usize = 256 << 10;
+/// Long, because the guest shares its CPU limit with the workload and a wrong verdict loses state.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Dropping it ends everything inside, and waits until nothing is left.
 pub(crate) struct Sandbox {
@@ -22,22 +25,30 @@ pub(crate) struct Sandbox {
     pub enforcement: Enforcement,
     pub layout: Layout,
     jobs_started: AtomicU32,
-    monitor: Option<JoinHandle<()>>,
+    pub disk_limit: Size,
+    monitor: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Sandbox {
-    pub fn open(backends: &Backends, policy: &Policy, implicit: &[PathBuf]) -> Result<Self, Refusal> {
+    pub fn open(backends: &Backends, policy: &Policy, additions: Additions) -> Result<Self, Refusal> {
         let (hand_over, handed) = mpsc::channel();
         let mut monitor = Err(io::ErrorKind::NotFound.into());
-        let proven = backends.open(policy, implicit, || {
+        let proven = backends.open(policy, additions, || {
             let thread = std::thread::Builder::new().stack_size(MONITOR_STACK);
             monitor = thread.spawn(move || handed.recv().into_iter().for_each(Monitor::run));
         })?;
         let Proven { channel, enforcement, layout, keeper, .. } = proven;
         let watch = || {
-            let (monitor, link) = (Some(monitor?), Arc::new(Link::new(channel)?));
+            let (monitor, link) = (Mutex::new(Some(monitor?)), Arc::new(Link::new(channel)?));
             hand_over.send(Monitor::new(link.clone(), keeper)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-            io::Result::Ok(Self { link, enforcement, layout, jobs_started: 0.into(), monitor })
+            io::Result::Ok(Self {
+                link,
+                enforcement,
+                layout,
+                jobs_started: 0.into(),
+                disk_limit: policy.limits.disk,
+                monitor,
+            })
         };
         watch().map_err(|error| {
             let cause = format!("could not start the thread that keeps the limits: {error}");
@@ -48,12 +59,41 @@ impl Sandbox {
     pub fn next_job(&self) -> JobId {
         self.jobs_started.fetch_add(1, Ordering::Relaxed) + 1
     }
+
+    pub fn is_alive(&self) -> bool {
+        self.link.jobs.lock().is_some()
+    }
+
+    /// The health check: the guest answers in good time.
+    pub fn answers(&self) -> bool {
+        let (before, deadline) = (self.link.pongs.load(Ordering::Relaxed), Instant::now() + ANSWER_PATIENCE);
+        self.link.send(0, &Order::Ping);
+        let mut jobs = self.link.jobs.lock();
+        let unanswered = || self.link.pongs.load(Ordering::Relaxed) == before;
+        self.link.changed.wait_while_until(&mut jobs, |jobs| jobs.is_some() && unanswered(), deadline);
+        jobs.is_some() && !unanswered()
+    }
+
+    /// As last measured, where the disk limit is supervised.
+    pub fn disk_used(&self) -> Option<u64> {
+        *self.link.disk_used.lock()
+    }
+
+    /// Starts to end everything inside.
+    pub fn hang_up(&self) {
+        self.link.close(Shutdown::Both);
+    }
+
+    /// Ends everything inside, and waits until nothing is left.
+    pub fn close(&self) {
+        self.hang_up();
+        // A monitor that panicked has printed why, and has dropped the box as it unwound.
+        drop(self.monitor.lock().take().map(JoinHandle::join));
+    }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        self.link.close(Shutdown::Both);
-        // A monitor that panicked has printed why, and has dropped the box as it unwound.
-        drop(self.monitor.take().map(JoinHandle::join));
+        self.close();
     }
 }

@@ -35,14 +35,23 @@ impl Families {
     }
 
     /// Signals the job's processes, and says whether there were any.
-    pub fn kill(&self, job: JobId) -> io::Result<bool> {
+    pub fn kill(&self, job: JobId, spared: Option<Pid>) -> io::Result<bool> {
         let tag = self.tag(job)?;
-        self.kill_tagged(tag..=tag)
+        self.kill_tagged(tag..=tag, spared)
+    }
+
+    /// The processes of every job.
+    pub fn members(&self) -> io::Result<Vec<Pid>> {
+        let all = ids_in(self.processes.as_fd(), ".")?.into_iter().filter_map(Pid::from_raw);
+        let belongs = |pid: &Pid| {
+            if self.is_init { !pid.is_init() } else { tag_of(*pid).is_ok_and(|tag| self.job(tag).is_some()) }
+        };
+        Ok(all.filter(belongs).collect())
     }
 
     pub fn kill_all(&self) -> io::Result<bool> {
         if !self.is_init {
-            return self.kill_tagged(self.top.saturating_sub(JobId::MAX.into())..=self.top);
+            return self.kill_tagged(self.top.saturating_sub(JobId::MAX.into())..=self.top, None);
         }
         // To init, group 1 means every other process in its namespace.
         match rustix::process::kill_process_group(Pid::INIT, Signal::KILL) {
@@ -51,10 +60,18 @@ impl Families {
         }
     }
 
-    fn kill_tagged(&self, tags: RangeInclusive<u64>) -> io::Result<bool> {
+    /// The interpreter's dead children stay until it waits for them, which may be never.
+    fn is_zombie(&self, pid: Pid) -> bool {
+        let status =
+            shutfast_jail::process::read_in(self.processes.as_fd(), &format!("{}/status", pid.as_raw_pid()));
+        status.is_ok_and(|status| status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n"))
+    }
+
+    fn kill_tagged(&self, tags: RangeInclusive<u64>, spared: Option<Pid>) -> io::Result<bool> {
         let mut found = false;
         for pid in ids_in(self.processes.as_fd(), ".")?.into_iter().filter_map(Pid::from_raw) {
-            if tag_of(pid).is_ok_and(|tag| tags.contains(&tag)) {
+            if Some(pid) != spared && tag_of(pid).is_ok_and(|tag| tags.contains(&tag)) && !self.is_zombie(pid)
+            {
                 found |= rustix::process::kill_process(pid, Signal::KILL).is_ok();
             }
         }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
@@ -12,9 +13,12 @@ use rustix::process::Pid;
 use rustix::termios::LocalModes;
 use shutfast_jail::process::Reaped;
 
+use crate::interpreter::Answer;
 use crate::pace::Pace;
-use crate::protocol::{CHUNK, Ending, Event, MOST_IN_A_PIPE, Order, Start, Status, Stream, Streams, WINDOW};
-use crate::start::{self, Started};
+use crate::protocol::{
+    CHUNK, Ending, Event, MOST_IN_A_PIPE, Order, Program, Start, Status, Stream, Streams, Task, WINDOW,
+};
+use crate::streams::{self, Ours};
 
 const END_OF_INPUT: u8 = 4;
 
@@ -23,6 +27,8 @@ pub(crate) struct Job {
     pub sole: bool,
     /// Its processes are being killed, and it does not end until they are gone.
     pub dying: bool,
+    pub state_lost: bool,
+    script_folder: Option<PathBuf>,
     /// The host has been told that it ended. What its survivors print is thrown away.
     reported: bool,
     terminal: bool,
@@ -39,8 +45,16 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub fn new(start: &Start, Started { pid, input, outputs }: Started) -> Self {
+    pub fn new(start: &Start, pid: Pid, Ours { input, outputs }: Ours) -> Self {
+        let script = match &start.task {
+            Task::Program(Program { script: Some(script), .. }) if !start.sole => {
+                Path::new(&script.path).parent()
+            }
+            _ => None,
+        };
         Self {
+            script_folder: script.map(Path::to_owned),
+            state_lost: false,
             pid,
             sole: start.sole,
             dying: false,
@@ -64,7 +78,7 @@ impl Job {
             (Order::CloseInput, Some(_)) if self.terminal => self.unwritten.push_back(END_OF_INPUT),
             (Order::CloseInput, _) => self.input_closed = true,
             (Order::Took(bytes), _) => self.untaken = self.untaken.saturating_sub(bytes),
-            (Order::Resize(size), Some(terminal)) if self.terminal => start::resize(terminal, size)?,
+            (Order::Resize(size), Some(terminal)) if self.terminal => streams::resize(terminal, size)?,
             (Order::Interrupt, Some(terminal)) if !self.manages(terminal) => tell(Event::Interrupted),
             (Order::Kill, _) => self.dying = true,
             _ => {}
@@ -87,6 +101,11 @@ impl Job {
             self.status = exited.or(child.status.signal().map(|signal| Status::Signaled(signal as u8)));
             self.dying |= self.sole;
         }
+    }
+
+    pub fn answered(&mut self, answer: &Answer) {
+        self.status = Some(Status::Exited(answer.exit_code));
+        (self.cpu, self.peak_memory_bytes) = (answer.cpu, answer.peak_memory_bytes);
     }
 
     pub fn is_running(&self) -> bool {
@@ -143,7 +162,10 @@ impl Job {
         if let Some(status) = ended {
             (self.reported, self.input) = (true, None);
             let (cpu_ms, peak_memory_bytes) = (self.cpu.as_millis() as u64, self.peak_memory_bytes);
-            tell(Event::Ended(Ending { status, cpu_ms, peak_memory_bytes, disk_full: disk_is_full() }));
+            let (disk_full, state_lost) = (disk_is_full(), self.state_lost);
+            tell(Event::Ended(Ending { status, cpu_ms, peak_memory_bytes, disk_full, state_lost }));
+            // What the workload has made impossible to remove counts against its own disk.
+            drop(self.script_folder.take().map(std::fs::remove_dir_all));
         }
     }
 

@@ -4,10 +4,13 @@
 //! deadlines and limits, and would end the sandbox if the guest stopped answering.
 
 mod family;
+mod files;
+mod interpreter;
 mod job;
 mod pace;
 pub mod protocol;
 mod serve;
 mod start;
+mod streams;
 
 pub use serve::serve;

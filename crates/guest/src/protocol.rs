@@ -32,19 +32,98 @@ pub enum Order {
     Resize(TerminalSize),
     /// Ctrl-C was typed. Answered with [`Event::Interrupted`] unless the program manages its terminal.
     Interrupt,
-    /// End every process of the job.
+    /// End every process of the job. The interpreter is interrupted, and killed only if that fails.
     Kill,
+    /// Answered with [`Event::Pong`]. It concerns no job.
+    Ping,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Start {
+    pub task: Task,
+    pub streams: Streams,
+    /// The sandbox is for this job alone, so nothing is left running when its program ends.
+    pub sole: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Task {
+    Program(Program),
+    /// Code for the interpreter that keeps state, which is started if it is not running. One at a time.
+    Cell {
+        interpreter: Program,
+        #[serde(with = "serde_bytes")]
+        message: Vec<u8>,
+    },
+    /// Done by a child with the workload's rights. It fails with an errno as its exit status.
+    Call {
+        folder: OsString,
+        call: Call,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Program {
     pub argv: Vec<OsString>,
     pub env: Vec<(String, String)>,
     pub folder: OsString,
     pub script: Option<Script>,
-    pub streams: Streams,
-    /// The sandbox is for this job alone, so nothing is left running when its program ends.
-    pub sole: bool,
+}
+
+/// Contents travel as the job's input or output, and descriptions as frames in its output.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call {
+    Read(OsString),
+    /// All of the input or none of it. Answers with an [`Entry`].
+    Write {
+        path: OsString,
+        mode: Option<u32>,
+    },
+    Stat(OsString),
+    /// Answers with an [`Entry`] for each name.
+    List(OsString),
+    MakeFolder(OsString),
+    Move {
+        from: OsString,
+        to: OsString,
+    },
+    Delete {
+        path: OsString,
+        recursive: bool,
+    },
+    /// A folder as a tar archive.
+    Pack(OsString),
+    /// A tar archive, which may be gzipped, into a folder.
+    Unpack(OsString),
+    /// Answers with a [`Process`] for each.
+    Processes,
+    Kill {
+        pid: i32,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub name: OsString,
+    pub kind: Kind,
+    pub size: u64,
+    pub mode: u32,
+    pub modified_ms: i64,
+    pub link_target: Option<OsString>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    File,
+    Directory,
+    Symlink,
+    Other,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    pub command: Vec<String>,
 }
 
 /// A file to write, in a new folder, before the program starts.
@@ -73,10 +152,12 @@ pub struct TerminalSize {
     pub columns: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Stream {
     Stdout,
     Stderr,
+    /// A cell's rich values, as lines of JSON.
+    Results,
 }
 
 /// From the guest, and so not to be trusted.
@@ -86,6 +167,7 @@ pub enum Event {
     /// This many bytes of input were taken.
     Took(usize),
     Interrupted,
+    Pong,
     /// The job's last event.
     Ended(Ending),
 }
@@ -97,6 +179,8 @@ pub struct Ending {
     /// Of the largest single process.
     pub peak_memory_bytes: u64,
     pub disk_full: bool,
+    /// For a cell: the interpreter that ran earlier ones was gone before it, or is gone now.
+    pub state_lost: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

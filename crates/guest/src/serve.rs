@@ -8,17 +8,21 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
 use shutfast_jail::MemfdRequests;
 use shutfast_jail::process::{self, Surroundings};
 use shutfast_jail::signals::Signals;
 use shutfast_jail::wire::{self, Decoder};
 
 use crate::family::Families;
+use crate::interpreter::Interpreter;
 use crate::job::{Job, disk_is_full};
 use crate::pace::REST;
-use crate::protocol::{Ending, Event, JobId, MOST_ORDER_BYTES, Order, Start, Status};
-use crate::start::start;
+use crate::protocol::{
+    Call, Ending, Event, JobId, MOST_ORDER_BYTES, Order, Program, Start, Status, Stream, Streams, Task,
+};
+use crate::start::{self, Setting};
+use crate::{files, streams};
 
 /// How often to look for survivors of a job that is being killed, or for gathered output.
 const SOON: Timespec = Timespec { tv_sec: 0, tv_nsec: REST.subsec_nanos() as _ };
@@ -29,6 +33,9 @@ struct Guest {
     unsent: Vec<u8>,
     jobs: BTreeMap<JobId, Job>,
     families: Families,
+    interpreter: Option<Interpreter>,
+    /// It ended between cells, and the next cell is to say so.
+    interpreter_lost: bool,
     memfd_requests: Option<MemfdRequests>,
     through_shell: bool,
     /// The job that the sandbox was for has ended.
@@ -46,6 +53,8 @@ pub fn serve(channel: UnixStream, surroundings: Surroundings) -> i32 {
         memfd_requests: surroundings.memfd_requests,
         through_shell: surroundings.own_binary_exposed,
         spent: false,
+        interpreter: None,
+        interpreter_lost: false,
     };
     let served = guest.run();
     i32::from(guest.end_everything().and(served).is_err())
@@ -83,6 +92,7 @@ impl Guest {
         watched.extend(self.memfd_requests.iter().map(|requests| PollFd::new(requests, PollFlags::IN)));
         let (own, now) = (watched.len(), Instant::now());
         let interests = self.jobs.values().flat_map(|job| job.interests(now));
+        let interests = interests.chain(self.interpreter.as_ref().and_then(Interpreter::interest));
         watched.extend(interests.map(|(pipe, flags)| PollFd::from_borrowed_fd(pipe, flags)));
         let patience = self.jobs.values().any(|job| job.is_impatient(now)).then_some(&SOON);
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience))?;
@@ -97,6 +107,7 @@ impl Guest {
         while let Some((id, order)) = self.orders.next_frame::<(JobId, Order)>()? {
             match (order, self.jobs.get_mut(&id)) {
                 (Order::Start(job), _) => self.start(id, &job),
+                (Order::Ping, _) => wire::encode(&(id, Event::Pong), &mut self.unsent),
                 (order, Some(job)) => {
                     job.obey(order, &mut |event| wire::encode(&(id, event), &mut self.unsent))?
                 }
@@ -106,20 +117,75 @@ impl Guest {
         Ok(true)
     }
 
-    fn start(&mut self, id: JobId, job: &Start) {
-        let status = match self.families.tag(id).and_then(|tag| start(job, tag, self.through_shell)) {
-            Ok(Some(started)) => return drop(self.jobs.insert(id, Job::new(job, started))),
+    fn start(&mut self, id: JobId, start: &Start) {
+        let status = match self.spawn(id, start) {
+            Ok(Some(job)) => return drop(self.jobs.insert(id, job)),
             Ok(None) => Status::NotFound,
             Err(error) => {
                 Status::NotStarted { errno: error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()) }
             }
         };
-        let ending = Ending { status, cpu_ms: 0, peak_memory_bytes: 0, disk_full: disk_is_full() };
+        let ending =
+            Ending { status, cpu_ms: 0, peak_memory_bytes: 0, disk_full: disk_is_full(), state_lost: false };
         wire::encode(&(id, Event::Ended(ending)), &mut self.unsent);
+    }
+
+    fn spawn(&mut self, id: JobId, start: &Start) -> io::Result<Option<Job>> {
+        let (mut ours, theirs) = streams::make(start.streams)?;
+        let (stdio, tag) = (theirs.borrow(), self.families.tag(id)?);
+        let terminal = matches!(start.streams, Streams::Terminal { .. });
+        let setting = Setting { stdio, terminal, tag, through_shell: self.through_shell };
+        let pid = match &start.task {
+            Task::Program(program) => start::start(program, setting)?,
+            Task::Cell { interpreter, message } => {
+                let results = ours.add(Stream::Results)?;
+                self.give_cell(interpreter, setting, |interpreter| {
+                    interpreter.give(id, message, setting, results.as_fd())
+                })?
+            }
+            Task::Call { folder, call } => {
+                let about_processes = matches!(call, Call::Processes | Call::Kill { .. });
+                let members = if about_processes { self.families.members()? } else { Vec::new() };
+                Some(process::fork_helper(stdio, tag, |streams| {
+                    files::answer(folder, call, &members, streams)
+                })?)
+            }
+        };
+        let mut job = pid.map(|pid| Job::new(start, pid, ours));
+        if let (Some(job), Task::Cell { .. }) = (&mut job, &start.task) {
+            job.state_lost = std::mem::take(&mut self.interpreter_lost);
+        }
+        Ok(job)
+    }
+
+    fn give_cell(
+        &mut self,
+        program: &Program,
+        setting: Setting,
+        give: impl Fn(&mut Interpreter) -> io::Result<()>,
+    ) -> io::Result<Option<Pid>> {
+        if let Some(interpreter) = &mut self.interpreter {
+            if interpreter.cell.is_some() {
+                return Err(Errno::BUSY.into());
+            }
+            if give(interpreter).is_ok() {
+                return Ok(Some(interpreter.pid));
+            }
+            rustix::process::kill_process(interpreter.pid, Signal::KILL)?;
+            (self.interpreter, self.interpreter_lost) = (None, true);
+        }
+        self.interpreter = Interpreter::start(program, setting)?;
+        self.interpreter.as_mut().map(|interpreter| give(interpreter).map(|()| interpreter.pid)).transpose()
     }
 
     fn reap(&mut self) -> io::Result<()> {
         while let Some(child) = process::reap()? {
+            if let Some(interpreter) = self.interpreter.take_if(|interpreter| interpreter.pid == child.pid) {
+                match interpreter.cell.and_then(|cell| self.jobs.get_mut(&cell)) {
+                    Some(cell) => cell.state_lost = true,
+                    None => self.interpreter_lost = true,
+                }
+            }
             let main = self.jobs.iter().find(|(_, job)| job.pid == child.pid && job.is_running());
             let id = main.map(|(id, _)| *id).or(self.families.job(child.tag));
             if let Some(job) = id.and_then(|id| self.jobs.get_mut(&id)) {
@@ -130,12 +196,22 @@ impl Guest {
     }
 
     fn advance_jobs(&mut self) -> io::Result<()> {
+        if let Some(answer) = self.interpreter.as_mut().and_then(Interpreter::advance) {
+            self.jobs.entry(answer.cell).and_modify(|cell| cell.answered(&answer));
+        }
         for (id, job) in &mut self.jobs {
             if job.dying {
-                // It may have changed its tag, but it is our child, so its id is still its own.
-                let main = job.is_running() && rustix::process::kill_process(job.pid, Signal::KILL).is_ok();
-                job.dying =
-                    if job.sole { self.families.kill_all()? } else { self.families.kill(*id)? } || main;
+                let interpreter = self.interpreter.as_mut();
+                let spared = interpreter.as_ref().map(|interpreter| interpreter.pid);
+                match interpreter.filter(|interpreter| interpreter.cell == Some(*id)) {
+                    Some(interpreter) => interpreter.interrupt()?,
+                    // It may have changed its tag, but it is our child, so its id is still its own.
+                    None if job.is_running() => rustix::process::kill_process(job.pid, Signal::KILL)?,
+                    None => {}
+                }
+                let others =
+                    if job.sole { self.families.kill_all()? } else { self.families.kill(*id, spared)? };
+                job.dying = others || job.is_running();
             }
             job.advance(&mut |event| wire::encode(&(id, event), &mut self.unsent));
             self.spent |= job.sole && job.is_over();

@@ -1,35 +1,35 @@
-//! Starts a job's program, with pipes or a terminal that the guest holds the other end of.
+//! Starts a job's program.
 
 use std::ffi::{CString, OsStr, OsString};
 use std::fs;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, OFlags};
+use rustix::fs::Access;
 use rustix::io::Errno;
-use rustix::pipe::PipeFlags;
 use rustix::process::Pid;
-use rustix::pty::OpenptFlags;
-use rustix::termios::{InputModes, OptionalActions, Winsize};
-use shutfast_jail::process::Program;
+use shutfast_jail::process;
 
-use crate::protocol::{Script, Start, Stream, Streams, TerminalSize};
+use crate::protocol::{Program, Script};
 
 const SHELL: &str = "/bin/sh";
 
-pub(crate) struct Started {
-    pub pid: Pid,
-    pub input: OwnedFd,
-    pub outputs: Vec<(Stream, OwnedFd)>,
+/// Where and how a program starts.
+#[derive(Clone, Copy)]
+pub(crate) struct Setting<'a> {
+    pub stdio: [BorrowedFd<'a>; 3],
+    pub terminal: bool,
+    pub tag: u64,
+    /// The guest itself executes nothing but the shell, so a program that is a link to /proc/self/exe
+    /// gets the shell's binary and not ours.
+    pub through_shell: bool,
 }
 
 /// `None` if there is no such program.
-///
-/// With `through_shell`, the guest itself executes nothing but the shell, so a program that is a link
-/// to /proc/self/exe gets the shell's binary and not ours.
-pub(crate) fn start(job: &Start, tag: u64, through_shell: bool) -> io::Result<Option<Started>> {
+pub(crate) fn start(job: &Program, setting: Setting) -> io::Result<Option<Pid>> {
+    let Setting { stdio, terminal, tag, through_shell } = setting;
     if let Some(script) = &job.script {
         write_script(script)?;
     }
@@ -38,18 +38,17 @@ pub(crate) fn start(job: &Start, tag: u64, through_shell: bool) -> io::Result<Op
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         path => path?,
     };
-    let (input, outputs, stdio) = make_streams(job.streams)?;
     let env = job.env.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
     let env = env.collect::<Result<Vec<_>, _>>()?;
     let spawn = |program: &OsStr, first: &[&OsStr]| {
         let argv = first.iter().copied().chain(arguments.iter().map(OsString::as_os_str));
-        Program {
+        process::Program {
             path: &CString::new(program.as_bytes())?,
             argv: &argv.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?,
             env: &env,
             folder: &CString::new(job.folder.as_bytes())?,
-            stdio: [stdio[0].as_fd(), stdio[1].as_fd(), stdio[2].as_fd()],
-            terminal: matches!(job.streams, Streams::Terminal { .. }),
+            stdio,
+            terminal,
             tag,
         }
         .spawn()
@@ -64,7 +63,7 @@ pub(crate) fn start(job: &Start, tag: u64, through_shell: bool) -> io::Result<Op
             spawned => spawned,
         }
     }?;
-    Ok(Some(Started { pid, input, outputs }))
+    Ok(Some(pid))
 }
 
 fn write_script(script: &Script) -> io::Result<()> {
@@ -75,7 +74,7 @@ fn write_script(script: &Script) -> io::Result<()> {
 }
 
 /// Searches the job's PATH as a shell would.
-fn find(name: &OsStr, job: &Start) -> io::Result<PathBuf> {
+fn find(name: &OsStr, job: &Program) -> io::Result<PathBuf> {
     let folder = Path::new(&job.folder);
     let runnable = |path: &Path| match fs::metadata(folder.join(path))?.is_file() {
         true => Ok(rustix::fs::access(folder.join(path), Access::EXEC_OK)?),
@@ -96,47 +95,4 @@ fn find(name: &OsStr, job: &Start) -> io::Result<PathBuf> {
         }
     }
     Err(failure.into())
-}
-
-type Ends = (OwnedFd, Vec<(Stream, OwnedFd)>, [OwnedFd; 3]);
-
-/// The guest's input end and output ends, which do not block, and the program's three.
-fn make_streams(streams: Streams) -> io::Result<Ends> {
-    let pipe = || rustix::pipe::pipe_with(PipeFlags::CLOEXEC);
-    let ((stdin, input), (output, stdout)) = match streams {
-        Streams::Terminal { size, .. } => {
-            let (ours, theirs) = make_terminal(size)?;
-            ((theirs.try_clone()?, ours.try_clone()?), (ours, theirs))
-        }
-        _ => (pipe()?, pipe()?),
-    };
-    let mut outputs = vec![(Stream::Stdout, output)];
-    let stderr = if matches!(streams, Streams::Merged | Streams::Terminal { with_errors: true, .. }) {
-        stdout.try_clone()?
-    } else {
-        let (errors, stderr) = pipe()?;
-        outputs.push((Stream::Stderr, errors));
-        stderr
-    };
-    for end in outputs.iter().map(|(_, end)| end).chain([&input]) {
-        rustix::fs::fcntl_setfl(end, OFlags::NONBLOCK)?;
-    }
-    Ok((input, outputs, [stdin, stdout, stderr]))
-}
-
-fn make_terminal(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let ours = rustix::pty::openpt(flags)?;
-    rustix::pty::unlockpt(&ours)?;
-    let theirs = rustix::pty::ioctl_tiocgptpeer(&ours, flags)?;
-    let mut modes = rustix::termios::tcgetattr(&theirs)?;
-    modes.input_modes |= InputModes::IUTF8;
-    rustix::termios::tcsetattr(&theirs, OptionalActions::Now, &modes)?;
-    resize(&ours, size)?;
-    Ok((ours, theirs))
-}
-
-pub(crate) fn resize(terminal: &OwnedFd, size: TerminalSize) -> io::Result<()> {
-    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
-    Ok(rustix::termios::tcsetwinsize(terminal, size)?)
 }

@@ -53,8 +53,7 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let mounted = root.finish(&plan, grant_mounts)?;
     let table = mounts::open().step("open the table of mounts")?;
     wire::send(channel, &Ok::<_, Refusal>(mounted), &[table.as_fd()]).step("report to the launcher")?;
-    let metered =
-        if plan.filter.count_memfds { open_for_meter().step("open the memory meter")? } else { Vec::new() };
+    let metered = open_for_meter(plan.filter.count_memfds).step("open the sandbox's meter")?;
     set_limits(&plan).step("set resource limits")?;
     shed_privileges().step("drop privileges")?;
     let landlock_abi = sys::landlock_abi().step("ask for Landlock's version")?;
@@ -102,9 +101,12 @@ fn mount_unhidden_proc() -> io::Result<OwnedFd> {
     Ok(mount)
 }
 
-fn open_for_meter() -> io::Result<Vec<OwnedFd>> {
+fn open_for_meter(with_segments: bool) -> io::Result<Vec<OwnedFd>> {
     let open = |path, flags| rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
     let root = open("/", OFlags::PATH)?;
+    if !with_segments {
+        return Ok(vec![root]);
+    }
     match open("/proc/sysvipc/shm", OFlags::RDONLY) {
         Err(rustix::io::Errno::NOENT) => Ok(vec![root]),
         segments => Ok(vec![root, segments?]),
@@ -118,6 +120,9 @@ fn set_limits(plan: &Plan) -> io::Result<()> {
     };
     // One byte, unlike none, also keeps a dump from the host's crash handler.
     lower(Resource::Core, 1)?;
+    if let Some(most) = plan.most_file_bytes {
+        lower(Resource::Fsize, most)?;
+    }
     // The kernel counts these for each user namespace, so sandboxes of one user do not share the limit.
     if let Some(most) = plan.most_tasks {
         lower(Resource::Nproc, most)?;

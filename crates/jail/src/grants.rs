@@ -1,8 +1,10 @@
 //! From the paths that an operator names to the mounts and links that show them inside.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Component, Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::OpenTreeFlags;
@@ -11,23 +13,25 @@ use shutfast_policy::{Code, Grants, Policy, Refusal};
 
 use crate::plan::{Grant, HOME, Link, SCRIPTS, WORKSPACE};
 use crate::rootfs::SYSTEM_FOLDERS;
+use crate::trail::Trail;
 
 /// Each grant is a descriptor in one message, which holds 253.
 const MOST_GRANTS: usize = 200;
-/// The kernel's own limit.
-const MOST_LINKS_IN_A_PATH: usize = 40;
 
 /// The host paths that a sandbox will see, checked and resolved.
 #[derive(Clone, Debug, Default)]
 pub struct Visible {
     pub(crate) grants: Vec<Grant>,
     pub(crate) links: Vec<Link>,
+    pub(crate) lasting_workspace: Option<OsString>,
+    /// The grants as the report gives them.
+    pub listed: Grants,
+    pub caveats: Vec<String>,
 }
 
 struct Named<'a> {
     given: &'a Path,
-    real: PathBuf,
-    links: Vec<Link>,
+    trail: Trail,
     role: Role,
 }
 
@@ -46,29 +50,43 @@ impl Visible {
             .chain(policy.write.iter().map(|path| (path, Role::Write)))
             .chain(policy.read.iter().map(|path| (path, Role::Read)))
             .chain(implicit.iter().map(|path| (path, Role::Implicit)));
+        let too_many = || {
+            let message = format!("the granted paths need more than {MOST_GRANTS} mounts");
+            Refusal::new(Code::TooLarge, message, "grant a folder that holds several of them")
+        };
         if given.clone().count() > MOST_GRANTS {
-            let message = format!("more than {MOST_GRANTS} paths are granted");
-            return Err(Refusal::new(Code::TooLarge, message, "grant a folder that holds several of them"));
+            return Err(too_many());
         }
         let named = given.map(|(path, role)| Named::resolve(path, role)).collect::<Result<Vec<_>, _>>()?;
         let writable: Vec<&Path> =
-            named.iter().filter(|path| path.writable()).map(|path| &*path.real).collect();
+            named.iter().filter(|path| path.writable()).map(|path| &*path.trail.real).collect();
         let mut visible = Self::default();
         for path in &named {
             path.check(&writable, private)?;
             visible.add(path);
+            visible.caveats.extend(path.caveats());
+        }
+        visible.protect_nested_reads();
+        if visible.grants.len() > MOST_GRANTS {
+            return Err(too_many());
         }
         visible.grants.sort_by(|a, b| Path::new(&a.target).cmp(Path::new(&b.target)));
         Ok(visible)
     }
 
+    /// Adds the workspace that a server keeps for a sandbox. The path must be free of symbolic links.
+    pub fn with_lasting_workspace(mut self, folder: &Path) -> Self {
+        self.grants.insert(0, Grant { source: folder.into(), target: WORKSPACE.into(), writable: true });
+        Self { lasting_workspace: Some(folder.into()), ..self }
+    }
+
     fn add(&mut self, path: &Named) {
-        for link in &path.links {
+        for link in &path.trail.links {
             if !self.links.contains(link) {
                 self.links.push(link.clone());
             }
         }
-        let target = if path.role == Role::Workspace { Path::new(WORKSPACE) } else { &path.real };
+        let target = if path.role == Role::Workspace { Path::new(WORKSPACE) } else { &path.trail.real };
         let in_place = || self.grants.iter().filter(|grant| grant.source == grant.target);
         let shown = match path.role {
             Role::Implicit => {
@@ -79,34 +97,46 @@ impl Visible {
             _ => in_place().any(|grant| target == grant.target),
         };
         if !shown {
-            let (source, target) = (path.real.clone().into(), target.into());
+            let (source, target) = (path.trail.real.clone().into(), target.into());
+            let list = if path.writable() { &mut self.listed.write } else { &mut self.listed.read };
+            list.push(path.trail.real.to_string_lossy().into_owned());
             self.grants.push(Grant { source, target, writable: path.writable() });
         }
     }
 
-    pub fn report(&self) -> Grants {
-        let sources = |writable| {
-            let chosen = self.grants.iter().filter(|grant| grant.writable == writable);
-            chosen.map(|grant| grant.source.to_string_lossy().into_owned()).collect()
-        };
-        Grants { read: sources(false), write: sources(true) }
+    /// A read grant inside a writable one is read-only there too, and the folders above it become
+    /// mount points, which cannot be renamed out of the way.
+    fn protect_nested_reads(&mut self) {
+        let (writes, reads): (Vec<_>, Vec<_>) = self.grants.iter().cloned().partition(|grant| grant.writable);
+        for (outer, read) in writes.iter().flat_map(|outer| reads.iter().map(move |read| (outer, read))) {
+            let Ok(rest) = Path::new(&read.source).strip_prefix(&outer.source) else { continue };
+            for step in rest.ancestors().filter(|step| !step.as_os_str().is_empty()) {
+                let (source, target) =
+                    (Path::new(&outer.source).join(step), Path::new(&outer.target).join(step));
+                let within =
+                    |read: &Grant| source.starts_with(&read.source) && read.source.len() > outer.source.len();
+                if !self.grants.iter().any(|grant| grant.target == target) {
+                    let writable = !reads.iter().any(within);
+                    self.grants.push(Grant { source: source.into(), target: target.into(), writable });
+                }
+            }
+        }
     }
 }
 
 impl<'a> Named<'a> {
     fn resolve(given: &'a Path, role: Role) -> Result<Self, Refusal> {
-        let (mut real, mut links) = (PathBuf::from("/"), Vec::new());
-        let mut outcome = follow(&mut real, given, &mut links);
-        if outcome.is_ok() && role == Role::Workspace && !real.is_dir() {
-            outcome = Err(io::ErrorKind::NotADirectory.into());
-        }
-        let named = Self { given, real, links, role };
-        match outcome {
-            Ok(()) => Ok(named),
+        let trail =
+            Trail::follow(given).and_then(|trail| match role == Role::Workspace && !trail.real.is_dir() {
+                true => Err(io::ErrorKind::NotADirectory.into()),
+                false => Ok(trail),
+            });
+        match trail {
+            Ok(trail) => Ok(Self { given, trail, role }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(named.refuse("does not exist", "create it first, or correct the path"))
+                Err(role.refuse(given, "does not exist", "create it first, or correct the path"))
             }
-            Err(error) => Err(named.refuse(&format!("cannot be used: {error}"), "correct the path")),
+            Err(error) => Err(role.refuse(given, &format!("cannot be used: {error}"), "correct the path")),
         }
     }
 
@@ -115,17 +145,26 @@ impl<'a> Named<'a> {
     }
 
     fn refuse(&self, cause: &str, remedy: &str) -> Refusal {
-        let noun = match self.role {
-            Role::Workspace => "the workspace",
-            Role::Write => "the writable path",
-            Role::Read => "the readable path",
-            Role::Implicit => "the interpreter's folder",
-        };
-        Refusal::invalid(format!("{noun} {} {cause}", quoted(&self.given.to_string_lossy())), remedy)
+        self.role.refuse(self.given, cause, remedy)
+    }
+
+    fn caveats(&self) -> impl Iterator<Item = String> {
+        let (given, real) = (quoted(&self.given.to_string_lossy()), &self.trail.real);
+        let named_by_link =
+            self.role != Role::Implicit && !self.trail.links.is_empty() && self.given.is_symlink();
+        let setgid = self.writable() && real.metadata().is_ok_and(|found| found.mode() & libc::S_ISGID != 0);
+        let caveats = [
+            named_by_link
+                .then(|| format!("{given} is a link, so the grant is {}", quoted(&real.to_string_lossy()))),
+            setgid.then(|| format!("{given} is setgid: a chmod that keeps that bit fails, as in `cp -a`")),
+            (self.role == Role::Read && real == Path::new("/tmp"))
+                .then(|| "the host's /tmp covers the sandbox's, read-only".into()),
+        ];
+        caveats.into_iter().flatten()
     }
 
     fn check(&self, writable: &[&Path], private: &[PathBuf]) -> Result<(), Refusal> {
-        let real = &self.real;
+        let real = &self.trail.real;
         let shared_memory = real.parent().is_some_and(|parent| parent.starts_with("/dev/shm"));
         if real.parent().is_none()
             || real.starts_with("/proc")
@@ -141,46 +180,32 @@ impl<'a> Named<'a> {
             return Err(self.refuse(&cause, "grant a folder beneath it"));
         }
         if let Some(path) = private.iter().find(|path| path.starts_with(real) || real.starts_with(path)) {
-            let cause = format!("overlaps shutfast's own {}", quoted(&path.to_string_lossy()));
-            return Err(self.refuse(&cause, "keep the config file and state folder outside every grant"));
+            let cause =
+                format!("overlaps {}, which controls what sandboxes may do", quoted(&path.to_string_lossy()));
+            return Err(self
+                .refuse(&cause, "keep the config file, and a server's state and key, outside every grant"));
         }
-        // An earlier workload could have made such a link, to be granted whatever it points at.
-        for link in self.links.iter().map(|link| Path::new(&link.path)) {
-            if writable.iter().any(|folder| link.starts_with(folder) && !real.starts_with(folder)) {
-                let link = quoted(&link.to_string_lossy());
-                let cause = format!("leads out of a writable folder through the link {link}");
-                return Err(self.refuse(&cause, "check where the link points, and name that path instead"));
-            }
+        if let Some(link) = self.trail.way_out_of(writable) {
+            let cause = format!(
+                "leads out of a writable folder through the link {}",
+                quoted(&link.to_string_lossy())
+            );
+            return Err(self.refuse(&cause, "check where the link points, and name that path instead"));
         }
         Ok(())
     }
 }
 
-/// Walks `path` from `real` as the kernel would, noting each symbolic link.
-fn follow(real: &mut PathBuf, path: &Path, links: &mut Vec<Link>) -> io::Result<()> {
-    for component in path.components() {
-        match component {
-            Component::CurDir | Component::Prefix(_) => {}
-            Component::RootDir => *real = "/".into(),
-            Component::ParentDir => drop(real.pop()),
-            Component::Normal(name) => {
-                real.push(name);
-                match std::fs::read_link(&*real) {
-                    Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
-                    Err(error) => return Err(error),
-                    Ok(_) if links.len() == MOST_LINKS_IN_A_PATH => {
-                        return Err(rustix::io::Errno::LOOP.into());
-                    }
-                    Ok(points_to) => {
-                        links.push(Link { path: real.clone().into(), points_to: points_to.clone().into() });
-                        real.pop();
-                        follow(real, &points_to, links)?;
-                    }
-                }
-            }
-        }
+impl Role {
+    fn refuse(self, given: &Path, cause: &str, remedy: &str) -> Refusal {
+        let noun = match self {
+            Self::Workspace => "the workspace",
+            Self::Write => "the writable path",
+            Self::Read => "the readable path",
+            Self::Implicit => "the interpreter's folder",
+        };
+        Refusal::invalid(format!("{noun} {} {cause}", quoted(&given.to_string_lossy())), remedy)
     }
-    Ok(())
 }
 
 impl Grant {

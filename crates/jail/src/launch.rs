@@ -1,4 +1,4 @@
-//! The host's side of a sandbox: start its first process, prove it, watch its memory, end it.
+//! The host's side of a launch: start the sandbox's first process, supply it, and prove it.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,38 +9,21 @@ use rustix::fs::{Mode, OFlags};
 use serde::de::DeserializeOwned;
 use shutfast_policy::{Guarantee, Policy, Refusal};
 
+use crate::birth::Birth;
 use crate::cgroup::{Cgroups, Controller, Group, Version};
+use crate::disk::DiskMeter;
 use crate::grants::Visible;
 use crate::identity::Identity;
+use crate::jail::Jail;
 use crate::meter::Meter;
 use crate::plan::{Parts, Plan};
-use crate::process::{Child, Guest};
-use crate::proof::{self, Made, Proof, Watch};
+use crate::process::Child;
+use crate::proof::{self, Made, Watch};
 use crate::step::Step;
-use crate::{enter, network, seccomp, sys, wire};
+use crate::{network, seccomp, sys, wire};
 
 /// Set-up takes milliseconds, but a grant may be on a slow network file system.
 const SETUP_PATIENCE: Duration = Duration::from_secs(30);
-const NAMESPACES: i32 =
-    libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
-
-/// A proven sandbox. Dropping it ends every process in it and removes its cgroup.
-pub struct Jail {
-    // Dropped in this order: a cgroup must be empty to be removed.
-    init: Child,
-    group: Group,
-    meter: Option<Meter>,
-    memory_limit: u64,
-    memory_kills: u64,
-    proof: Proof,
-}
-
-pub enum MemoryCheck {
-    /// Look again after this long.
-    Within(Duration),
-    /// Since the last check, the kernel killed a process or the meter found too much in use.
-    Exceeded,
-}
 
 /// A sandbox that is still confining itself. Its channel can be had only by proving it.
 pub struct Parked<'a> {
@@ -54,17 +37,17 @@ pub struct Parked<'a> {
     supplied: (Identity, Watch, Vec<String>),
 }
 
-/// Starts a sandbox whose first process will run `guest`. The caller must have a single thread.
+/// Starts a sandbox whose first process will become the guest.
 pub fn launch<'a>(
     policy: &'a Policy,
     visible: &Visible,
     cgroups: &'a Cgroups,
-    guest: Guest,
+    birth: Birth,
 ) -> Result<Parked<'a>, Refusal> {
     let mut plan = plan(policy, visible, cgroups)?;
     let mut group = Group::new();
     group.make(cgroups, Version::V2, policy)?;
-    let (init, channel) = start(&group, guest)?;
+    let (init, channel) = start(&group, birth)?;
     let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
     let supplied = supplied.map_err(|own| explain(&channel, own))?;
     Ok(Parked { init, group, channel, policy, cgroups, plan, supplied })
@@ -81,8 +64,14 @@ impl Parked<'_> {
         let made = Made { policy, plan: &plan, identity: &identity, group: &group, cgroups, caveats };
         let proof = watch.prove(made, &confirmed)?;
         let memory_limit = policy.limits.memory.0;
-        let meter = plan.filter.count_memfds.then(|| meter(metered, memory_limit)).transpose()?;
-        Ok((Jail { init, group, meter, memory_limit, memory_kills: 0, proof }, channel))
+        let mut meter = meter(metered)?;
+        if plan.filter.count_memfds {
+            meter.room(memory_limit).step("measure the sandbox's memory")?;
+        }
+        let disk =
+            plan.measured_workspace.map(|folder| DiskMeter::new(folder.into(), policy.limits.disk.0, &meter));
+        let disk = disk.transpose().step("measure the workspace")?;
+        Ok((Jail { init, group, meter, disk, memory_limit, memory_kills: 0, proof }, channel))
     }
 }
 
@@ -98,43 +87,45 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
             "give --cpus 1 or more, or start shutfast with `systemd-run --user --scope -p Delegate=yes`",
         ));
     }
+    let measured_workspace = visible.lasting_workspace.clone().filter(|_| policy.requires(Guarantee::Disk));
+    let measured = measured_workspace.is_some();
     Ok(Plan {
+        measured_workspace,
+        // It would apply in the operator's folders too.
+        most_file_bytes: (measured && policy.write.is_empty()).then_some(limits.disk.0),
         grants: visible.grants.clone(),
         links: visible.links.clone(),
         separate_user: false,
         private_network: policy.requires(Guarantee::Network),
         disk_bytes: policy.requires(Guarantee::Disk).then_some(limits.disk.0),
-        // One more for the guest.
-        most_tasks: policy.requires(Guarantee::Pids).then_some(u64::from(limits.pids.0) + 1),
+        // One more for the guest, and another so that a cgroup, which counts refusals, is met first.
+        most_tasks: policy
+            .requires(Guarantee::Pids)
+            .then_some(u64::from(limits.pids.0) + 1 + u64::from(cgroups.offers(Controller::Pids).is_some())),
         pinned_cpus,
         filter: seccomp::Options {
             allow_list: policy.requires(Guarantee::Syscalls),
             deny_setid_bits: visible.grants.iter().any(|grant| grant.writable),
+            deny_reserving: measured,
             deny_affinity: pinned_cpus.is_some(),
             count_memfds: without_cgroup(Guarantee::Memory, Controller::Memory),
         },
     })
 }
 
-fn start(group: &Group, guest: Guest) -> Result<(Child, UnixStream), Refusal> {
-    let (channel, guest_channel) = UnixStream::pair().step("make the sandbox's channel")?;
+fn start(group: &Group, birth: Birth) -> Result<(Child, UnixStream), Refusal> {
     let birthplace = group.birthplace().step("open the cgroup")?;
-    let mut must_move = None;
-    let forked = match Child::fork(NAMESPACES, birthplace.as_ref().map(AsFd::as_fd)) {
-        // Container engines hide clone3.
-        Err(error) if birthplace.is_some() && error.raw_os_error() == Some(libc::ENOSYS) => {
-            must_move = birthplace;
-            Child::fork(NAMESPACES, None)
-        }
-        forked => forked,
-    };
     let refuse = |error| namespaces_denied("make the namespaces", error);
-    let Some(init) = forked.map_err(refuse)? else { enter::run(guest_channel, guest) };
-    if let Some(folder) = must_move {
-        sys::write_at(folder.as_fd(), "cgroup.procs", &init.id().as_raw_pid().to_string())
-            .step("join the cgroup")?;
+    match (birth.confined(birthplace.as_ref().map(AsFd::as_fd)), birthplace) {
+        // Container engines hide clone3.
+        (Err(error), Some(folder)) if error.raw_os_error() == Some(libc::ENOSYS) => {
+            let (init, channel) = birth.confined(None).map_err(refuse)?;
+            sys::write_at(folder.as_fd(), "cgroup.procs", &init.id().as_raw_pid().to_string())
+                .step("join the cgroup")?;
+            Ok((init, channel))
+        }
+        (born, _) => born.map_err(refuse),
     }
-    Ok((init, channel))
 }
 
 /// Does for the first process what it cannot do, or what can be done meanwhile.
@@ -198,43 +189,9 @@ fn explain(channel: &UnixStream, own: Refusal) -> Refusal {
     waiting.then(|| hear::<()>(channel).err()).flatten().unwrap_or(own)
 }
 
-fn meter(files: Vec<OwnedFd>, limit: u64) -> Result<Meter, Refusal> {
+fn meter(files: Vec<OwnedFd>) -> Result<Meter, Refusal> {
     let mut files = files.into_iter();
     let opened = files.next().zip(files.next()).ok_or(io::ErrorKind::NotFound);
-    let (processes, root) = opened.step("open the memory meter")?;
-    let meter = Meter { processes, root, segments: files.next() };
-    meter.measure(limit).step("measure the sandbox's memory")?;
-    Ok(meter)
-}
-
-impl Jail {
-    pub fn proof(&self) -> &Proof {
-        &self.proof
-    }
-
-    pub fn check_memory(&mut self) -> io::Result<MemoryCheck> {
-        const LONGEST: Duration = Duration::from_millis(50);
-        /// About what a few cores can fault in.
-        const BYTES_PER_MS: u64 = 8 << 20;
-        if let Some(meter) = &self.meter {
-            return Ok(match self.memory_limit.checked_sub(meter.measure(self.memory_limit)?) {
-                Some(room) => {
-                    MemoryCheck::Within(Duration::from_millis((room / BYTES_PER_MS).max(2)).min(LONGEST))
-                }
-                None => MemoryCheck::Exceeded,
-            });
-        }
-        let before = std::mem::replace(&mut self.memory_kills, self.group.memory_kills()?);
-        Ok(if self.memory_kills > before { MemoryCheck::Exceeded } else { MemoryCheck::Within(LONGEST) })
-    }
-
-    /// Known only where a cgroup holds the process limit.
-    pub fn refused_forks(&self) -> io::Result<u64> {
-        self.group.refused_forks()
-    }
-
-    /// The kernel kills every other process in the sandbox when the first one dies.
-    pub fn kill(&self) -> io::Result<()> {
-        self.init.kill()
-    }
+    let (processes, root) = opened.step("open the sandbox's meter")?;
+    Ok(Meter::new(processes, root, files.next()))
 }

@@ -3,10 +3,13 @@
 //! [`launch`] makes a sandbox's first process, which confines itself (`enter`) and then waits.
 //! Both sides read the result back from the kernel (`proof`), and only that yields a [`Jail`].
 
+mod birth;
 mod cgroup;
+mod disk;
 mod enter;
 mod grants;
 mod identity;
+mod jail;
 mod landlock;
 mod launch;
 mod meter;
@@ -20,11 +23,18 @@ mod seccomp;
 pub mod signals;
 mod step;
 mod sys;
+mod trail;
+mod tree;
 pub mod wire;
 
+pub use birth::{Birth, MIDWIFE, midwife};
 pub use cgroup::{Cgroups, Version as CgroupVersion};
+pub use disk::disk_ceiling;
 pub use grants::Visible;
-pub use launch::{Jail, MemoryCheck, Parked, launch};
+pub use jail::{Check, Jail, Occasion};
+pub use launch::{Parked, launch};
 pub use plan::{HOME, PRIVATE_BIN, SCRIPTS, USER, WORKSPACE};
 pub use proof::{Holder, Proof};
 pub use seccomp::MemfdRequests;
+pub use trail::Trail;
+pub use tree::remove_tree;

@@ -1,41 +1,140 @@
-//! Measures a sandbox's memory from outside, where no cgroup can be had.
+//! Measures a sandbox from outside: whether anything runs in it and, where no cgroup can be had, its memory.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::Signal;
 
 use crate::process::ids_in;
 use crate::sys;
 
 /// What the kernel keeps for each file, however empty.
 const BYTES_PER_FILE: u64 = 1024;
+/// How long a slow count may keep the caller from its deadlines.
+const SLICE: Duration = Duration::from_millis(10);
+/// A workload that makes itself slower to count than this is taken at its rough size.
+const LONGEST_COUNT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Meter {
     /// The sandbox's processes, none hidden.
     pub processes: OwnedFd,
     pub root: OwnedFd,
     /// /proc/sysvipc/shm, opened inside. Absent from kernels without System V IPC.
-    pub segments: Option<OwnedFd>,
+    segments: Option<OwnedFd>,
+    count: Option<Count>,
+}
+
+#[derive(Clone)]
+struct Size {
+    folder: String,
+    parent: i32,
+    private: u64,
+    shared: u64,
+    page_tables: u64,
+}
+
+/// A count in progress that divides each page among the processes that share it.
+struct Count {
+    began: Instant,
+    at_start: HashMap<i32, Size>,
+    uncounted: Vec<Size>,
+    private: u64,
+    shared: u64,
+    is_recount: bool,
+}
+
+impl Count {
+    fn new(at_start: HashMap<i32, Size>, first: Option<&Self>) -> Self {
+        // Between vfork and exec, a child shows all of its parent's memory as its own.
+        let is_passing = |pid: &i32, size: &Size| {
+            first.is_some_and(|first| !first.at_start.contains_key(pid))
+                && at_start
+                    .get(&size.parent)
+                    .is_some_and(|parent| parent.private.abs_diff(size.private) <= size.private / 10)
+        };
+        let uncounted = at_start
+            .iter()
+            .filter(|(pid, size)| !is_passing(pid, size))
+            .map(|(_, size)| size.clone())
+            .collect();
+        Self {
+            began: Instant::now(),
+            at_start,
+            uncounted,
+            private: 0,
+            shared: 0,
+            is_recount: first.is_some(),
+        }
+    }
 }
 
 impl Meter {
-    /// Bytes in use. Pages that processes share count for each of them unless that would pass `limit`,
-    /// because sharing them out is slow.
-    pub fn measure(&self, limit: u64) -> io::Result<u64> {
-        let stored = self.stored()?;
-        let sizes = self.sizes()?;
-        let rough = stored + sizes.iter().map(|size| size.private + size.shared).sum::<u64>();
-        let largest = stored + sizes.iter().map(|size| size.private).max().unwrap_or(0);
-        if rough <= limit || largest > limit {
-            return Ok(rough);
+    pub fn new(processes: OwnedFd, root: OwnedFd, segments: Option<OwnedFd>) -> Self {
+        Self { processes, root, segments, count: None }
+    }
+
+    /// The room left under `limit`, or `None` if it is passed. While a count is unfinished there is no room.
+    ///
+    /// Pages that processes share count for each of them, unless that would pass the limit.
+    pub fn room(&mut self, limit: u64) -> io::Result<Option<u64>> {
+        let (stored, sizes) = (self.stored()?, self.sizes()?);
+        let count = self.count.take();
+        if let Some(room) =
+            limit.checked_sub(stored + sizes.values().map(|size| size.private + size.shared).sum::<u64>())
+        {
+            return Ok(Some(room));
         }
-        let shared_out =
-            |sizes: &[Size]| sizes.iter().map(|size| self.fair_share(size)).sum::<io::Result<u64>>();
-        let first = stored + shared_out(&sizes)?;
-        if first <= limit {
-            return Ok(first);
+        let mut count = count.unwrap_or_else(|| Count::new(sizes.clone(), None));
+        // Neither of these can be shared pages counted twice.
+        let largest = sizes.values().map(|size| size.private).max().unwrap_or(0);
+        let growth =
+            |(pid, size): (&i32, &Size)| Some(size.private.saturating_sub(count.at_start.get(pid)?.private));
+        if stored + largest.max(sizes.iter().filter_map(growth).sum()) > limit
+            || count.began.elapsed() > LONGEST_COUNT
+        {
+            return Ok(None);
         }
-        // A fork or an exit in mid-count counts pages twice, so it takes two counts to convict.
-        Ok(first.min(self.stored()? + shared_out(&self.sizes()?)?))
+        let slice_end = Instant::now() + SLICE;
+        while Instant::now() < slice_end {
+            let Some(size) = count.uncounted.pop() else {
+                // Mapped files and segments are in both.
+                match limit.checked_sub(count.private + count.shared.max(stored)) {
+                    // A fork or an exit in mid-count counts pages twice, so it takes two counts to convict.
+                    None if !count.is_recount => count = Count::new(self.sizes()?, Some(&count)),
+                    room => return Ok(room),
+                }
+                continue;
+            };
+            let (private, shared) = self.fair_share(&size)?;
+            (count.private, count.shared) = (count.private + private, count.shared + shared);
+        }
+        self.count = Some(count);
+        Ok(Some(0))
+    }
+
+    pub fn has_workloads(&self) -> io::Result<bool> {
+        Ok(ids_in(self.processes.as_fd(), ".")?.len() > 1)
+    }
+
+    /// As the kernel would in a cgroup, but never the guest.
+    pub fn kill_largest(&self) -> io::Result<()> {
+        let sizes = self.sizes()?.into_iter().filter(|(pid, _)| *pid != 1);
+        let Some((pid, _)) = sizes.max_by_key(|(_, size)| size.private + size.shared) else { return Ok(()) };
+        // A folder in /proc serves as a handle for signals.
+        let process = rustix::fs::openat(
+            &self.processes,
+            pid.to_string(),
+            OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
+        gone_is_empty(
+            process
+                .and_then(|process| rustix::process::pidfd_send_signal(process, Signal::KILL))
+                .map_err(Into::into),
+        )
     }
 
     /// Files on the root, and System V segments.
@@ -50,8 +149,8 @@ impl Meter {
         Ok(files + sizes.sum::<u64>())
     }
 
-    fn sizes(&self) -> io::Result<Vec<Size>> {
-        let mut sizes = Vec::new();
+    fn sizes(&self) -> io::Result<HashMap<i32, Size>> {
+        let mut sizes = HashMap::new();
         for pid in ids_in(self.processes.as_fd(), ".")? {
             let mut size = self.size(pid.to_string())?;
             if size.is_none() {
@@ -63,7 +162,7 @@ impl Meter {
                     }
                 }
             }
-            sizes.extend(size);
+            sizes.extend(size.map(|size| (pid, size)));
         }
         Ok(sizes)
     }
@@ -72,6 +171,7 @@ impl Meter {
         let status = self.read(&folder, "status")?;
         let bytes = |key| kilobytes(&status, key);
         Ok(sys::field(&status, "RssAnon:").map(|_| Size {
+            parent: sys::number(&status, "PPid:").unwrap_or(0) as i32,
             private: bytes("RssAnon:") + bytes("VmSwap:") + bytes("VmPTE:"),
             shared: bytes("RssShmem:"),
             page_tables: bytes("VmPTE:"),
@@ -79,38 +179,21 @@ impl Meter {
         }))
     }
 
-    fn fair_share(&self, size: &Size) -> io::Result<u64> {
+    /// Its part of the private memory, and of the shared.
+    fn fair_share(&self, size: &Size) -> io::Result<(u64, u64)> {
         let totals = match self.read(&size.folder, "smaps_rollup") {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                return Ok(size.private + size.shared);
+                return Ok((size.private, size.shared));
             }
             totals => totals?,
         };
-        let mut bytes = kilobytes(&totals, "Pss_Anon:") + kilobytes(&totals, "SwapPss:") + size.page_tables;
-        if size.shared > 0 {
-            // Mapped files and segments are in `stored`. Nameless shared memory is nowhere else.
-            let mut nameless = false;
-            for line in self.read(&size.folder, "smaps")?.lines() {
-                if line.starts_with(|first: char| !first.is_ascii_uppercase()) {
-                    nameless = line.ends_with("/dev/zero (deleted)") || line.contains("[anon_shmem:");
-                } else if nameless {
-                    bytes += kilobytes(line, "Pss:");
-                }
-            }
-        }
-        Ok(bytes)
+        let bytes = |key| kilobytes(&totals, key);
+        Ok((bytes("Pss_Anon:") + bytes("SwapPss:") + size.page_tables, bytes("Pss_Shmem:")))
     }
 
     fn read(&self, folder: &str, file: &str) -> io::Result<String> {
         gone_is_empty(sys::read_at(self.processes.as_fd(), format!("{folder}/{file}")))
     }
-}
-
-struct Size {
-    folder: String,
-    private: u64,
-    shared: u64,
-    page_tables: u64,
 }
 
 fn kilobytes(text: &str, key: &str) -> u64 {

@@ -42,6 +42,9 @@ pub(crate) struct Plan {
     pub separate_user: bool,
     pub private_network: bool,
     pub disk_bytes: Option<u64>,
+    /// A host folder that counts toward the disk limit.
+    pub measured_workspace: Option<OsString>,
+    pub most_file_bytes: Option<u64>,
     pub most_tasks: Option<u64>,
     /// Where no cgroup shares out CPU time: how many CPUs the sandbox is pinned to.
     pub pinned_cpus: Option<u32>,
@@ -63,7 +66,7 @@ pub(crate) struct Mounted {
     pub writable: bool,
 }
 
-/// The first process's last answer. Comes with the meter's descriptors if memory is supervised.
+/// The first process's last answer. Comes with the meter's descriptors.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Confirmed {
     /// In the order of `proof::NAMESPACES`.

@@ -1,8 +1,9 @@
 //! Starting, finding and reaping processes: the unsafe parts of being a guest.
 
 use std::ffi::{CStr, CString};
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -29,26 +30,8 @@ pub struct Surroundings {
 pub struct Child(Pid);
 
 impl Child {
-    /// `None` in the child.
-    pub(crate) fn fork(flags: i32, cgroup: Option<BorrowedFd>) -> io::Result<Option<Self>> {
-        // Were it ignored, the child's id could be reused before it is killed.
-        signals::restore_default(libc::SIGCHLD);
-        Ok(sys::fork(flags, cgroup)?.map(Self))
-    }
-
-    /// Starts a guest with no confinement at all. It ends its workloads when the channel closes.
-    pub fn unconfined(guest: Guest) -> io::Result<(Self, UnixStream)> {
-        let (channel, guest_channel) = UnixStream::pair()?;
-        if let Some(child) = Self::fork(0, None)? {
-            return Ok((child, channel));
-        }
-        let prepare = || {
-            leave_caller(&guest_channel)?;
-            rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-            let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            io::Result::Ok(Surroundings { processes, memfd_requests: None, own_binary_exposed: false })
-        };
-        sys::exit(prepare().map_or(1, |surroundings| guest(guest_channel, surroundings)))
+    pub(crate) fn own(pid: Pid) -> Self {
+        Self(pid)
     }
 
     pub(crate) fn id(&self) -> Pid {
@@ -97,6 +80,11 @@ pub(crate) fn leave_caller(channel: &UnixStream) -> io::Result<()> {
     (1..=libc::SIGSYS).filter(|signal| *signal != libc::SIGPIPE).for_each(signals::restore_default);
     rustix::process::setsid()?;
     Ok(())
+}
+
+/// A file in /proc.
+pub fn read_in(base: BorrowedFd, path: &str) -> io::Result<String> {
+    sys::read_at(base, path)
 }
 
 /// The numbers among the names in a folder of /proc.
@@ -166,6 +154,26 @@ impl Program<'_> {
             Rlimit { current: Some(self.tag), maximum: Some(self.tag) },
         )
     }
+}
+
+/// Runs `work` in a fork that has `stdio` and no other descriptor. Its result is the exit status.
+pub fn fork_helper(stdio: [BorrowedFd; 3], tag: u64, work: impl FnOnce([File; 3]) -> i32) -> io::Result<Pid> {
+    if let Some(pid) = sys::fork(0, None)? {
+        return Ok(pid);
+    }
+    let prepare = || {
+        Program { path: c"", argv: &[], env: &[], folder: c"/", stdio, terminal: false, tag }.prepare()?;
+        // SAFETY: this fork exits below, so the frames that own other descriptors never run again,
+        // and nothing else in it uses the standard three.
+        unsafe {
+            sys::close_all_but(rustix::stdio::stderr())?;
+            io::Result::Ok([0, 1, 2].map(|descriptor| File::from_raw_fd(descriptor)))
+        }
+    };
+    // Unwinding would return into the parent's loop.
+    let work =
+        |files| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(files))).unwrap_or(libc::EIO);
+    sys::exit(prepare().map_or(libc::EIO, work))
 }
 
 /// Which run a process descends from. The tag is its hard limit on file locks, which Linux

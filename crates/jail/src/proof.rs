@@ -28,6 +28,7 @@ pub enum Holder {
     /// The launcher measures and kills.
     Supervisor,
     Rlimit,
+    Tmpfs,
     Affinity,
 }
 
@@ -39,7 +40,7 @@ pub struct Proof {
     pub landlock_abi: Option<u32>,
     pub private_network: bool,
     pub allow_list: bool,
-    pub disk: bool,
+    pub disk: Option<Holder>,
     pub memory: Option<Holder>,
     pub pids: Option<Holder>,
     pub cpu: Option<Holder>,
@@ -66,7 +67,8 @@ pub(crate) fn confirm_inside(plan: &Plan, landlock_abi: Option<u32>) -> Result<C
     if landlock_abi.is_some() {
         // Without Landlock this fails too, but later and with EPERM.
         let probe = rustix::fs::mknodat(rustix::fs::CWD, "/probe", FileType::BlockDevice, Mode::empty(), 1);
-        confirm(probe == Err(Errno::ACCESS), "Landlock is in force")?;
+        let control = rustix::fs::open("/", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+        confirm(probe == Err(Errno::ACCESS) && control.is_ok(), "Landlock is in force")?;
     }
     if let Some(most) = plan.disk_bytes {
         let root = rustix::fs::statvfs("/").step("measure the sandbox's root")?;
@@ -166,7 +168,9 @@ impl Watch {
             landlock_abi: inside.landlock_abi,
             private_network: plan.private_network,
             allow_list: plan.filter.allow_list,
-            disk: plan.disk_bytes.is_some(),
+            disk: plan
+                .disk_bytes
+                .map(|_| if plan.measured_workspace.is_some() { Holder::Supervisor } else { Holder::Tmpfs }),
             memory: holder(Guarantee::Memory, Controller::Memory, Holder::Supervisor),
             pids: holder(Guarantee::Pids, Controller::Pids, Holder::Rlimit),
             cpu: holder(Guarantee::Cpu, Controller::Cpu, Holder::Affinity),

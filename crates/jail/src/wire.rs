@@ -56,6 +56,12 @@ impl Decoder {
         Ok(rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.bytes))? > 0)
     }
 
+    /// Adds bytes that came some other way.
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.bytes.drain(..std::mem::take(&mut self.taken));
+        self.bytes.extend_from_slice(bytes);
+    }
+
     pub fn next_frame<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         let Some((header, rest)) = self.bytes[self.taken..].split_first_chunk() else { return Ok(None) };
         let Some(body) = rest.get(..body_length(*header, self.most)?) else { return Ok(None) };

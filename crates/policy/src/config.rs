@@ -8,21 +8,32 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use crate::text::{quoted, without_bom};
-use crate::{Backend, Code, Guarantee, LimitChanges, Policy, Refusal, check_variable};
+use crate::{
+    Backend, Code, Guarantee, LimitChanges, Policy, Refusal, ServerSettings, Tenant, check_tenant,
+    check_variable,
+};
 
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
-const DEFAULT_PROFILE: &str = "default";
+pub(crate) const DEFAULT_PROFILE: &str = "default";
 /// Tables whose keys are the user's own names, and so keep their letter case.
-const NAME_TABLES: [&str; 2] = ["env", "profiles"];
+const NAME_TABLES: [&str; 3] = ["env", "profiles", "tenants"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     profiles: BTreeMap<String, Policy>,
+    pub(crate) tenants: BTreeMap<String, Tenant>,
+    unnamed_tenant: Tenant,
+    pub server: ServerSettings,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { profiles: [(DEFAULT_PROFILE.into(), Policy::default())].into() }
+        Self {
+            profiles: [(DEFAULT_PROFILE.into(), Policy::default())].into(),
+            tenants: BTreeMap::new(),
+            unnamed_tenant: Tenant::default(),
+            server: ServerSettings::default(),
+        }
     }
 }
 
@@ -38,10 +49,12 @@ impl Config {
 
     fn from_bytes(bytes: &[u8], paths: &PathBase) -> Result<Self, Refusal> {
         let mut top = fold_keys(parse_toml(bytes)?, false)?;
-        let named: BTreeMap<String, Profile> = match top.remove("profiles") {
-            Some(profiles) => read_keys(profiles, "profiles")?,
-            None => BTreeMap::new(),
-        };
+        let named: BTreeMap<String, Profile> = take_section(&mut top, "profiles")?;
+        let tenants: BTreeMap<String, Tenant> = take_section(&mut top, "tenants")?;
+        let mut server: ServerSettings = take_section(&mut top, "server")?;
+        for path in [&mut server.tls_certificate, &mut server.tls_key].into_iter().flatten() {
+            *path = paths.absolute(path.clone())?;
+        }
         if named.contains_key(DEFAULT_PROFILE) {
             let remedy = "the top-level keys are the default profile: move its keys there";
             return Err(Refusal::invalid("`profiles.default` cannot be defined", remedy));
@@ -56,7 +69,42 @@ impl Config {
             profiles.insert(name, policy);
         }
         profiles.insert(DEFAULT_PROFILE.into(), default);
-        Ok(Self { profiles })
+        let config = Self { profiles, tenants, unnamed_tenant: Tenant::default(), server };
+        for (name, tenant) in &config.tenants {
+            check_tenant(name)?;
+            let whose = |refusal: Refusal| Refusal {
+                message: format!("tenant {}: {}", quoted(name), refusal.message),
+                ..refusal
+            };
+            tenant
+                .profiles
+                .iter()
+                .try_for_each(|profile| config.profile(Some(profile)).map(drop).map_err(whose))?;
+        }
+        Ok(config)
+    }
+
+    pub fn profiles(&self) -> impl Iterator<Item = (&str, &Policy)> {
+        self.profiles.iter().map(|(name, policy)| (name.as_str(), policy))
+    }
+
+    pub fn tenant(&self, name: &str) -> &Tenant {
+        self.tenants.get(name).unwrap_or(&self.unnamed_tenant)
+    }
+
+    /// A profile that the operator gave this tenant. Others are denied alike, whether they exist or not.
+    pub fn profile_for(&self, tenant: &str, name: Option<&str>) -> Result<(&str, &Policy), Refusal> {
+        let given = &self.tenant(tenant).profiles;
+        let chosen =
+            given.iter().find(|profile| name.is_none_or(|name| name == *profile)).ok_or_else(|| {
+                let message = format!("this tenant has no profile {}", name.map_or("at all".into(), quoted));
+                Refusal::new(
+                    Code::Denied,
+                    message,
+                    "GET /v1/runtime lists the profiles that the operator has given it",
+                )
+            })?;
+        Ok((chosen, self.profile(Some(chosen))?))
     }
 
     pub fn profile(&self, name: Option<&str>) -> Result<&Policy, Refusal> {
@@ -113,14 +161,15 @@ fn fold_keys(table: Table, keys_are_names: bool) -> Result<Table, Refusal> {
     Ok(folded)
 }
 
+fn take_section<T: DeserializeOwned + Default>(top: &mut Table, name: &str) -> Result<T, Refusal> {
+    top.remove(name).map_or(Ok(T::default()), |section| read_keys(section, name))
+}
+
 fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Refusal> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let key = format!("{section}.{}", error.path());
         let cause = error.inner().message().replace("unknown field", "unknown key");
-        Refusal::invalid(
-            format!("{}: {cause}", quoted(key.trim_matches('.'))),
-            "correct or remove it; docs/policy.md lists every key",
-        )
+        Refusal::invalid(format!("{}: {cause}", quoted(key.trim_matches('.'))), "correct or remove it")
     })
 }
 

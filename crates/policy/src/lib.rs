@@ -9,7 +9,10 @@ mod policy;
 mod refusal;
 mod report;
 mod result;
+mod serving;
+mod settings;
 pub mod text;
+mod time;
 mod units;
 
 pub use config::{Config, MAX_CONFIG_BYTES};
@@ -20,4 +23,7 @@ pub use policy::{Backend, Policy, check_variable};
 pub use refusal::{Code, Refusal};
 pub use report::{Enforcement, Feature, Grants, Held, Isolation, Strength};
 pub use result::{Outcome, RunResult, Usage};
+pub use serving::{Role, ServerSettings, Tenant, check_tenant, parse_address};
+pub use settings::Setting;
+pub use time::Time;
 pub use units::{Count, Cpus, Size, Span};

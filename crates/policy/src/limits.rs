@@ -1,3 +1,4 @@
+use std::fmt::Display;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -13,7 +14,7 @@ const LEAST_CPUS: Cpus = Cpus(10);
 /// Captured output is held in memory.
 const MOST_OUTPUT: Size = Size(4 << 30);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Limits {
     pub timeout: Span,
     pub memory: Size,
@@ -37,7 +38,7 @@ impl Default for Limits {
 }
 
 /// The limits that a file, a command line or a request mentions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LimitChanges {
     pub timeout: Option<Span>,
@@ -81,6 +82,45 @@ impl Limits {
             ));
         }
         Ok(limits)
+    }
+
+    /// A caller's changes, which may only lower a limit.
+    pub fn narrowed(self, changes: LimitChanges) -> Result<Self, Refusal> {
+        fn check<T: PartialOrd + Display>(
+            name: &str,
+            asked: Option<T>,
+            most: Option<T>,
+        ) -> Result<(), Refusal> {
+            match asked.zip(most) {
+                Some((asked, most)) if asked > most => Err(Refusal::invalid(
+                    format!("the {name} limit of {asked} is above the {most} that is allowed"),
+                    "a request can only lower a limit: ask for less, or ask the operator for another profile",
+                )),
+                _ => Ok(()),
+            }
+        }
+        check("timeout", changes.timeout, Some(self.timeout))?;
+        check("memory", changes.memory, Some(self.memory))?;
+        check("pids", changes.pids, Some(self.pids))?;
+        check("disk", changes.disk, Some(self.disk))?;
+        check("output", changes.output, Some(self.output))?;
+        check("cpus", changes.cpus, self.cpus)?;
+        self.with(changes)
+    }
+
+    /// Changes that were allowed once, under limits that may since have been lowered.
+    pub fn clamped(self, changes: LimitChanges) -> Self {
+        fn least<T: Ord + Copy>(asked: Option<T>, most: T) -> T {
+            asked.map_or(most, |asked| asked.min(most))
+        }
+        Self {
+            timeout: least(changes.timeout, self.timeout),
+            memory: least(changes.memory, self.memory),
+            pids: least(changes.pids, self.pids),
+            disk: least(changes.disk, self.disk),
+            output: least(changes.output, self.output),
+            cpus: changes.cpus.into_iter().chain(self.cpus).min(),
+        }
     }
 }
 

@@ -8,14 +8,24 @@ named_enum! {
     /// The kind of a refusal, for programs to act on.
     Code, "error code" {
         InvalidRequest = "invalid_request",
+        Unauthorized = "unauthorized",
+        Denied = "denied",
+        NotFound = "not_found",
+        MethodNotAllowed = "method_not_allowed",
+        RequestTimeout = "request_timeout",
+        Conflict = "conflict",
         TooLarge = "too_large",
+        QuotaExceeded = "quota_exceeded",
         IsolationUnavailable = "isolation_unavailable",
+        AuditUnavailable = "audit_unavailable",
+        ShuttingDown = "shutting_down",
         SandboxLost = "sandbox_lost",
+        Internal = "internal",
     }
 }
 
 /// What did not happen, why, and what to do about it. Never a workload's own failure.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Refusal {
     pub code: Code,
     pub message: String,

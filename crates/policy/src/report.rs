@@ -38,7 +38,7 @@ named_enum! {
 }
 
 /// How one guarantee is held.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Held {
     pub enforced: bool,
     pub strength: Strength,
@@ -54,13 +54,13 @@ impl Held {
 }
 
 /// The host paths that a sandbox can reach beyond the system's, implicit ones included.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Grants {
     pub read: Vec<String>,
     pub write: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Enforcement {
     pub backend: Backend,
     pub isolation: Isolation,

@@ -9,21 +9,24 @@ use crate::names::named_enum;
 named_enum! {
     /// How a run ended.
     Outcome, "outcome" {
+        /// It has not ended yet.
+        Pending = "pending",
         Exited = "exited",
         Signaled = "signaled",
         Timeout = "timeout",
         OutOfMemory = "out_of_memory",
+        OutOfDisk = "out_of_disk",
         Cancelled = "cancelled",
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Usage {
     pub cpu_ms: u64,
     pub peak_memory_bytes: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct RunResult {
     pub id: String,
     pub outcome: Outcome,
@@ -42,6 +45,8 @@ pub struct RunResult {
     pub usage: Usage,
     /// Rich values that the run displayed, each keyed by media type.
     pub results: Vec<BTreeMap<String, String>>,
+    /// The sandbox or its interpreter was rebuilt, before this run or because of it: variables are gone.
+    pub state_lost: bool,
     /// What shutfast has to say about the run, such as the limit that ended it.
     pub notes: Vec<String>,
     pub enforcement: Enforcement,

@@ -187,12 +187,22 @@ impl<T: FromStr<Err = String>> de::Visitor<'_> for NumberOrText<T> {
 }
 
 macro_rules! serde_as {
-    ($($unit:ty => $written:expr,)+) => {$(
+    ($($unit:ty, $help:literal => $written:expr,)+) => {$(
         impl<'de> Deserialize<'de> for $unit {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 deserializer.deserialize_any(NumberOrText(PhantomData))
             }
         }
+
+        impl utoipa::PartialSchema for $unit {
+            fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
+                use utoipa::openapi::Type::{Number, String};
+                let either = utoipa::openapi::schema::SchemaType::from_iter([Number, String]);
+                utoipa::openapi::ObjectBuilder::new().schema_type(either).description(Some($help)).into()
+            }
+        }
+
+        impl utoipa::ToSchema for $unit {}
 
         impl Serialize for $unit {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -203,10 +213,10 @@ macro_rules! serde_as {
 }
 
 serde_as! {
-    Size => Size::to_string,
-    Span => Span::to_string,
-    Count => |count: &Count| count.0,
-    Cpus => |cpus: &Cpus| f64::from(cpus.0) / 1000.0,
+    Size, "Bytes, or text such as `512M`" => Size::to_string,
+    Span, "Seconds, or text such as `500ms` or `10m`" => Span::to_string,
+    Count, "A whole number" => |count: &Count| count.0,
+    Cpus, "CPUs' worth of time, such as 0.5" => |cpus: &Cpus| f64::from(cpus.0) / 1000.0,
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueHint};
 use shutfast_policy::Language;
 
+use crate::admin::{AuditCommand, ServeArguments, TokenCommand};
 use crate::policy_flags::PolicyFlags;
 
 const EXAMPLES: &str = "\
@@ -33,6 +34,14 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Serve runs and lasting sandboxes to tenants over HTTP
+    Serve(ServeArguments),
+    /// Create, list and revoke a server's tokens
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Read and verify a server's audit log
+    #[command(subcommand)]
+    Audit(AuditCommand),
     /// Print a script that completes shutfast's commands in a shell
     Completions { shell: clap_complete::Shell },
 }

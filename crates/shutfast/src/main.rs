@@ -1,8 +1,8 @@
 //! The command line. It only translates to and from the engine.
 
+mod admin;
 mod arguments;
 mod doctor;
-mod files;
 mod output;
 mod policy_flags;
 mod report;
@@ -20,6 +20,9 @@ use crate::arguments::{Arguments, Command};
 const REFUSED: u8 = 125;
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == shutfast_backends::MIDWIFE) {
+        return shutfast_backends::midwife().map_or(ExitCode::from(REFUSED), |()| ExitCode::SUCCESS);
+    }
     let command = match Arguments::try_parse() {
         Ok(arguments) => arguments.command,
         Err(error) => return ExitCode::from(bad_usage(&error)),
@@ -27,6 +30,9 @@ fn main() -> ExitCode {
     let (json, status) = match command {
         Command::Run(arguments) => (arguments.json, run::run(*arguments)),
         Command::Doctor { json } => (json, doctor::doctor(json)),
+        Command::Serve(arguments) => (false, admin::serve(arguments)),
+        Command::Token(command) => (false, admin::token(command)),
+        Command::Audit(command) => (false, admin::audit(command)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "shutfast", &mut script);

@@ -6,8 +6,8 @@ use std::os::fd::BorrowedFd;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use serde::Serialize;
-use shutfast_policy::Refusal;
 use shutfast_policy::text::visible;
+use shutfast_policy::{Code, Refusal};
 
 /// Unbuffered, and patient with a descriptor that another program has made non-blocking.
 pub struct Descriptor(pub BorrowedFd<'static>);
@@ -28,7 +28,8 @@ impl Write for Descriptor {
 }
 
 pub fn cannot_write(error: io::Error) -> Refusal {
-    Refusal::invalid(format!("the output could not be written: {error}"), "check where it is sent")
+    let remedy = "check where it is sent; the command itself may have been carried out";
+    Refusal::new(Code::Internal, format!("the output could not be written: {error}"), remedy)
 }
 
 pub fn print(bytes: &[u8]) -> Result<(), Refusal> {

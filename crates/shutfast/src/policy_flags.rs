@@ -3,13 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
+use shutfast_engine::load_config;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{
-    Backend, Config, Count, Cpus, Guarantee, LimitChanges, MAX_CONFIG_BYTES, Policy, Refusal, Size, Span,
-    check_variable,
+    Backend, Count, Cpus, Guarantee, LimitChanges, Policy, Refusal, Size, Span, check_variable,
 };
-
-use crate::files;
 
 const ACCESS: &str = "What the code may touch";
 const LIMITS: &str = "Limits, for the whole process tree";
@@ -75,7 +73,12 @@ pub struct PolicyFlags {
 impl PolicyFlags {
     /// The policy, and the files that must stay out of every sandbox's reach.
     pub fn resolve(self) -> Result<(Policy, Vec<PathBuf>), Refusal> {
-        let (config, private) = self.config.as_deref().map(load).transpose()?.unwrap_or_default();
+        if self.config.is_none() && self.profile.as_deref().is_some_and(|name| name != "default") {
+            let message =
+                format!("the profile {} needs a config file", quoted(&self.profile.unwrap_or_default()));
+            return Err(Refusal::invalid(message, "name the file that defines it with --config"));
+        }
+        let (config, private) = self.config.as_deref().map(load_config).transpose()?.unwrap_or_default();
         let mut policy = config.profile(self.profile.as_deref())?.clone();
         policy.backend = self.backend.unwrap_or(policy.backend);
         policy.waive.extend(self.waive);
@@ -93,16 +96,6 @@ impl PolicyFlags {
         policy.limits = policy.limits.with(LimitChanges { timeout, memory, pids, disk, output, cpus })?;
         Ok((policy, private))
     }
-}
-
-fn load(path: &Path) -> Result<(Config, Vec<PathBuf>), Refusal> {
-    let bytes = files::read(path, "the config file", MAX_CONFIG_BYTES)?;
-    let path = absolute(path)?;
-    let config = Config::parse(&bytes, &path, std::env::home_dir().as_deref())?;
-    // Both the file and the name that leads to it. A pipe has neither.
-    let name =
-        path.parent().zip(path.file_name()).map(|(folder, name)| Ok(folder.canonicalize()?.join(name)));
-    Ok((config, name.into_iter().chain([path.canonicalize()]).flatten().collect()))
 }
 
 fn absolute(path: &Path) -> Result<PathBuf, Refusal> {

@@ -166,8 +166,13 @@ mod tests {
     #[test]
     fn the_tree_decides_as_the_table_does() {
         for allow_list in [true, false] {
-            let options =
-                Options { allow_list, deny_setid_bits: true, deny_affinity: true, count_memfds: true };
+            let options = Options {
+                allow_list,
+                deny_setid_bits: true,
+                deny_affinity: true,
+                deny_reserving: true,
+                count_memfds: true,
+            };
             let (table, otherwise) = rules::table(options, Verdict::AskGuest);
             let code = program(table.clone(), otherwise);
             for call in 0..1024 {

@@ -24,6 +24,8 @@ pub(crate) struct Options {
     pub deny_setid_bits: bool,
     /// The CPU limit is an affinity mask.
     pub deny_affinity: bool,
+    /// The disk is measured, and `fallocate` could fill it between two looks.
+    pub deny_reserving: bool,
     /// Memory is supervised, and a memfd would be invisible to the meter.
     pub count_memfds: bool,
 }

@@ -131,6 +131,7 @@ const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[
     (SYS_open, 2, Some(1)),
 ];
 
+const IOPRIO_WHO_USER: u32 = 3;
 const NAMESPACES: c_int =
     CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
 
@@ -153,11 +154,27 @@ pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verd
     set(&[SYS_unshare], only_if([vec![lacks(0, NAMESPACES | CLONE_NEWTIME)]], DENY));
     set(&[SYS_socket, SYS_socketpair], only_if(socket_kinds(), Verdict::Fail(EAFNOSUPPORT)));
     // These type into a terminal, or load a line discipline.
-    set(&[SYS_ioctl], unless([TIOCSTI, TIOCLINUX, TIOCSETD].map(|request| is(1, request as u32))));
+    let terminal_requests = [TIOCSTI, TIOCLINUX, TIOCSETD].map(|request| request as u32);
+    set(&[SYS_ioctl], unless(terminal_requests.map(|request| is(1, request))));
     // The guest has the workload's uid, which is all that the kernel asks for.
+    let scheduling = [SYS_sched_setaffinity, SYS_sched_setattr, SYS_sched_setparam, SYS_sched_setscheduler];
+    set(&scheduling, unless([is(0, 1)]));
     set(&[SYS_prlimit64], unless([is(0, 1)]));
+    set(&[SYS_setpriority], unless([is(1, 1), is(0, PRIO_USER)]));
+    set(&[SYS_ioprio_set], unless([is(1, 1), is(0, IOPRIO_WHO_USER)]));
     if options.deny_affinity {
         set(&[SYS_sched_setaffinity], DENY.into());
+    }
+    if options.deny_reserving {
+        // The C library then writes the blocks instead.
+        let punches_a_hole = vec![is(1, (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE) as u32)];
+        set(&[SYS_fallocate], only_if([punches_a_hole], Verdict::Fail(EOPNOTSUPP)));
+        // The same, as requests that began in XFS: reserve, reserve, and zero a range.
+        let reserving = [0x4030_5828, 0x4030_582A, 0x4030_5839];
+        set(
+            &[SYS_ioctl],
+            unless(terminal_requests.into_iter().chain(reserving).map(|request| is(1, request))),
+        );
     }
     if options.deny_setid_bits {
         for &(call, mode, flags) in MODE_SETTERS {

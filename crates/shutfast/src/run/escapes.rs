@@ -3,8 +3,9 @@
 //! Some escape sequences set the clipboard, write files, or make the terminal type text that the
 //! workload chose. Only listed sequences pass, and each is written out afresh from its parsed form.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::io::Write;
+use std::time::{Duration, Instant};
 
 use vte::{Params, Parser, Perform};
 
@@ -16,6 +17,9 @@ const DRAWING: &str = "@ABCDEFGHIJKLMPSTXZ`abdefgmrsu";
 const SENDING_MODES: [u16; 9] = [9, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 2004];
 /// Cursor keys, wrapping, the cursor, and the alternate screen.
 const DRAWING_MODES: [u16; 8] = [1, 7, 12, 25, 47, 1047, 1049, 2026];
+const USUALLY_ON: [u16; 2] = [7, 25];
+const MOST_QUERIES_A_SECOND: usize = 60;
+const ANSWER_TIME: Duration = Duration::from_millis(200);
 
 pub struct Filter {
     parser: Box<Parser>,
@@ -26,12 +30,14 @@ struct Passed {
     bytes: Vec<u8>,
     /// The terminal's input goes to the workload, so answers to queries do not reach a shell.
     interactive: bool,
-    sending_modes: BTreeSet<u16>,
+    queries: VecDeque<Instant>,
+    undo: BTreeSet<String>,
 }
 
 impl Filter {
     pub fn new(interactive: bool) -> Self {
-        let passed = Passed { bytes: Vec::new(), interactive, sending_modes: BTreeSet::new() };
+        let passed =
+            Passed { bytes: Vec::new(), interactive, queries: VecDeque::new(), undo: BTreeSet::new() };
         Self { parser: Box::default(), passed }
     }
 
@@ -41,25 +47,42 @@ impl Filter {
         &self.passed.bytes
     }
 
-    /// Switches off the sending modes that the workload left on.
+    /// How long the terminal may still be answering the workload's queries.
+    pub fn answers_due_within(&self) -> Duration {
+        self.passed.queries.back().map_or(Duration::ZERO, |asked| ANSWER_TIME.saturating_sub(asked.elapsed()))
+    }
+
+    /// Puts back what the workload left changed, so that what is printed next can be read.
     pub fn undo(&self) -> Vec<u8> {
-        self.passed.sending_modes.iter().flat_map(|mode| format!("\x1b[?{mode}l").into_bytes()).collect()
+        self.passed.undo.iter().flat_map(|sequence| sequence.bytes()).collect()
     }
 }
 
 impl Passed {
     fn set_modes(&mut self, parameters: &Params, action: char) {
-        for mode in parameters.iter().flatten().copied() {
-            let sends = self.interactive && SENDING_MODES.contains(&mode);
-            if sends && action == 'h' {
-                self.sending_modes.insert(mode);
-            } else {
-                self.sending_modes.remove(&mode);
-            }
-            if sends || DRAWING_MODES.contains(&mode) {
+        for mode in parameters.iter().flatten() {
+            if DRAWING_MODES.contains(mode) || (self.interactive && SENDING_MODES.contains(mode)) {
+                let usual = if USUALLY_ON.contains(mode) { 'h' } else { 'l' };
+                self.note(action != usual, &format!("\x1b[?{mode}{usual}"));
                 self.bytes.extend(format!("\x1b[?{mode}{action}").bytes());
             }
         }
+    }
+
+    fn note(&mut self, changed: bool, undo: &str) {
+        if !changed {
+            self.undo.remove(undo);
+        } else if !self.undo.contains(undo) {
+            self.undo.insert(undo.into());
+        }
+    }
+
+    /// A flood of answers would bury the keys that end the run.
+    fn may_query(&mut self) -> bool {
+        self.queries.retain(|asked| asked.elapsed() < Duration::from_secs(1));
+        let allowed = self.interactive && self.queries.len() < MOST_QUERIES_A_SECOND;
+        self.queries.extend(allowed.then(Instant::now));
+        allowed
     }
 }
 
@@ -84,14 +107,21 @@ impl Perform for Passed {
             // Insert mode.
             (b"", 'h' | 'l') => only(4),
             // Where the cursor is, and what kind of terminal this is. The answers are numbers.
-            (b"", 'n') => self.interactive && only(6),
-            (b"", 'c') => self.interactive && only(0),
+            (b"", 'n') => only(6) && self.may_query(),
+            (b"", 'c') => only(0) && self.may_query(),
             // The cursor's shape.
             (b" ", 'q') => true,
             (b"", _) => DRAWING.contains(action),
             _ => false,
         };
         if passes {
+            match action {
+                'm' => self.note(!only(0), "\x1b[0m"),
+                'h' | 'l' => self.note(action == 'h', "\x1b[4l"),
+                // Setting the scrolling region moves the cursor.
+                'r' => self.note(!only(0), "\x1b7\x1b[r\x1b8"),
+                _ => {}
+            }
             let group = |numbers: &[u16]| numbers.iter().map(u16::to_string).collect::<Vec<_>>().join(":");
             let numbers = parameters.iter().map(group).collect::<Vec<_>>().join(";");
             // An absent number is parsed as 0, and a few sequences take none.
@@ -107,6 +137,9 @@ impl Perform for Passed {
             (b"", b'7' | b'8' | b'=' | b'>' | b'D' | b'E' | b'M') | (b"(", b'0' | b'B')
         );
         if passes && !overlong {
+            if marks == b"(" {
+                self.note(action == b'0', "\x1b(B");
+            }
             self.bytes.extend([&[0x1B], marks, &[action]].concat());
         }
     }
@@ -124,7 +157,7 @@ mod tests {
 
     #[test]
     fn drawing_passes_unchanged() {
-        let drawing = "\x1b[1;38:5:2mé€\x1b[0m\r\n\x1b[2J\x1b[H\x1b[K\x1b[?25l\x1b(0q\x1b(B";
+        let drawing = "\x1b[1;38:5:2mé€\x1b[0m\r\n\x1b[2J\x1b[H\x1b[K\x1b[?25l\x1b[?25h\x1b(0q\x1b(B";
         assert_eq!(shown(false, drawing), drawing);
     }
 
@@ -143,7 +176,8 @@ mod tests {
     }
 
     #[test]
-    fn mouse_reports_are_switched_off_at_the_end() {
+    fn what_was_left_changed_is_put_back() {
+        assert_eq!(shown(false, "\x1b[8m\x1b[?25l"), "\x1b[8m\x1b[?25l\x1b[0m\x1b[?25h");
         assert_eq!(shown(true, "\x1b[?1000h"), "\x1b[?1000h\x1b[?1000l");
     }
 }

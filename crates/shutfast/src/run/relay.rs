@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_engine::{Control, Run, Stream, Streams};
 use shutfast_jail::signals::{self, Signals};
-use shutfast_policy::Refusal;
+use shutfast_policy::{Code, Refusal};
 
 use super::escapes::Filter;
 use super::terminal::{self, Keys, RawMode};
@@ -24,10 +24,8 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(4);
 const SMALL_STACK: usize = 128 << 10;
 
 fn cannot_relay(error: io::Error) -> Refusal {
-    Refusal::invalid(
-        format!("could not connect the run to its caller: {error}"),
-        "check ulimit -u and ulimit -n",
-    )
+    let remedy = "check ulimit -u and ulimit -n; the code may have run in part";
+    Refusal::new(Code::SandboxLost, format!("could not connect the run to its caller: {error}"), remedy)
 }
 
 pub fn catch_signals() -> Result<Signals, Refusal> {
@@ -114,6 +112,7 @@ pub fn pass_output(run: &mut Run, interactive: bool) -> Result<(), Refusal> {
     }
     for (to, filter) in outlets.iter_mut().flatten() {
         if let Some(filter) = filter {
+            std::thread::sleep(filter.answers_due_within());
             failure = failure.and(to.write_all(&filter.undo()).map_err(cannot_write));
         }
     }

@@ -1,0 +1,113 @@
+//! A sandbox that outlives its runs. Its box comes and goes; its record and workspace stay.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use shutfast_policy::{Policy, Refusal, Time};
+use shutfast_store::SandboxRecord;
+
+use super::profiles::{Profile, Settings};
+use crate::sandbox::Sandbox;
+
+pub(super) struct Lasting {
+    pub record: SandboxRecord,
+    /// Held while the box is checked, built or stopped.
+    pub state: Mutex<State>,
+    interpreter: Mutex<()>,
+    /// How many calls are using it, and when the last one ended.
+    activity: Mutex<(usize, Instant)>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// With the policy that it was proved under.
+    pub running: Option<(Arc<Sandbox>, Policy)>,
+    /// Why the last box went, until a result has said so.
+    pub loss: Option<&'static str>,
+    pub removed: bool,
+}
+
+pub(super) struct InUse<'a>(&'a Lasting);
+
+impl Lasting {
+    pub fn new(record: SandboxRecord) -> Self {
+        Self {
+            record,
+            state: Mutex::default(),
+            interpreter: Mutex::new(()),
+            activity: Mutex::new((0, Instant::now())),
+        }
+    }
+
+    pub fn restored(record: SandboxRecord) -> Self {
+        Self {
+            state: Mutex::new(State { loss: Some("the server restarted"), ..State::default() }),
+            ..Self::new(record)
+        }
+    }
+
+    /// Under today's config, which may have lowered its limits or taken its profile away.
+    pub fn policy(&self, settings: &Settings) -> Result<(Arc<Profile>, Policy), Refusal> {
+        let profile = settings.profile(&self.record.tenant, Some(&self.record.profile))?;
+        let policy = profile.with(profile.policy.limits.clamped(self.record.limits));
+        Ok((profile, policy))
+    }
+
+    pub fn stop(&self, cause: &'static str) -> Option<Arc<Sandbox>> {
+        self.state.lock().stop(cause)
+    }
+
+    pub fn stop_if_outdated(&self, settings: &Settings) {
+        let mut state = self.state.lock();
+        let current = self.policy(settings);
+        if state
+            .running
+            .as_ref()
+            .is_some_and(|(_, proved)| !current.is_ok_and(|(_, policy)| policy == *proved))
+        {
+            state.stop("its profile was changed").inspect(|sandbox| sandbox.close());
+        }
+    }
+
+    pub fn take_loss(&self) -> Option<&'static str> {
+        self.state.lock().loss.take()
+    }
+
+    pub fn mark_in_use(&self) -> InUse<'_> {
+        self.activity.lock().0 += 1;
+        InUse(self)
+    }
+
+    /// Why it is due to be removed, if it is.
+    pub fn expiry(&self) -> Option<&'static str> {
+        let (users, last_used) = *self.activity.lock();
+        if Time::now() >= self.record.expires {
+            Some("ttl")
+        } else {
+            (users == 0 && last_used.elapsed() >= self.record.idle.0).then_some("idle")
+        }
+    }
+
+    pub fn interpreter_turn(&self, give_up: impl Fn() -> bool) -> Option<MutexGuard<'_, ()>> {
+        std::iter::repeat_with(|| self.interpreter.try_lock_for(Duration::from_millis(50)))
+            .find(|turn| turn.is_some() || give_up())?
+    }
+}
+
+impl State {
+    /// Starts to end the box. Closing what is returned waits for that.
+    pub fn stop(&mut self, cause: &'static str) -> Option<Arc<Sandbox>> {
+        let (sandbox, _) = self.running.take()?;
+        sandbox.hang_up();
+        self.loss = Some(cause);
+        Some(sandbox)
+    }
+}
+
+impl Drop for InUse<'_> {
+    fn drop(&mut self) {
+        let mut activity = self.0.activity.lock();
+        *activity = (activity.0 - 1, Instant::now());
+    }
+}

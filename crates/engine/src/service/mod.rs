@@ -1,0 +1,210 @@
+//! What a server does, apart from speaking HTTP: tenants' runs, lasting sandboxes and their records.
+//! Every call blocks, and may be made from any thread.
+
+mod calls;
+mod handle;
+mod lasting;
+mod profiles;
+mod quota;
+mod request;
+mod runs;
+mod sandboxes;
+mod snapshots;
+mod state;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+pub use calls::{Source, check_path, parse_mode};
+pub use handle::{PendingRun, RunHandle, RunSummary};
+use parking_lot::{Mutex, RwLock};
+pub use profiles::Runtime;
+pub use quota::Permit;
+pub use request::{NewSandbox, RunRequest};
+pub use runs::{Lookup, Observer};
+pub use sandboxes::SandboxInfo;
+use serde_json::json;
+use shutfast_backends::Backends;
+use shutfast_policy::{Code, Refusal, ServerSettings};
+use shutfast_store::{Actor, Store, Token};
+
+use self::lasting::Lasting;
+use self::profiles::Settings;
+use self::quota::{Quotas, Use};
+use self::state::StateFolder;
+
+pub struct Service {
+    store: Store,
+    config_file: Option<PathBuf>,
+    settings: RwLock<Arc<Settings>>,
+    reloading: Mutex<()>,
+    quotas: Arc<Quotas>,
+    runs: Mutex<HashMap<String, Arc<RunHandle>>>,
+    sandboxes: Mutex<HashMap<String, Arc<Lasting>>>,
+    draining: AtomicBool,
+    // After the sandboxes, whose cgroups are beneath its own.
+    backends: Backends,
+    state: StateFolder,
+}
+
+impl Service {
+    /// Refuses unless every profile is proved. `check` may refuse the config first.
+    pub fn start(
+        state: &Path,
+        config_file: Option<&Path>,
+        unsafe_host: bool,
+        check: impl FnOnce(&ServerSettings) -> Result<(), Refusal>,
+    ) -> Result<Self, Refusal> {
+        let (config, private) = config_file.map(crate::load_config).transpose()?.unwrap_or_default();
+        check(&config.server)?;
+        let store = Store::create(state)?;
+        let state = StateFolder::claim(state)?;
+        let backends = Backends::new(unsafe_host).for_threads();
+        let settings = Settings::prove(config, private, &backends, &state)?;
+        store.record("server_started", Actor::default(), &json!({ "version": env!("CARGO_PKG_VERSION") }))?;
+        store.record_config(&settings.config.settings(), "start", Actor::default())?;
+        store.end_unfinished_runs(&crate::job::lost("the server stopped during the run"))?;
+        let restored = store
+            .sandboxes()?
+            .into_iter()
+            .map(|record| (record.id.clone(), Arc::new(Lasting::restored(record))));
+        let sandboxes: HashMap<_, _> = restored.collect();
+        let snapshots = store.snapshots(None)?;
+        state.remove_strays(|id| {
+            sandboxes.contains_key(id) || snapshots.iter().any(|snapshot| snapshot.id == id)
+        })?;
+        Ok(Self {
+            store,
+            config_file: config_file.map(Path::to_owned),
+            settings: RwLock::new(Arc::new(settings)),
+            reloading: Mutex::new(()),
+            quotas: Arc::default(),
+            runs: Mutex::default(),
+            sandboxes: Mutex::new(sandboxes),
+            draining: AtomicBool::new(false),
+            backends,
+            state,
+        })
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+
+    pub fn server_settings(&self) -> ServerSettings {
+        self.settings().config.server.clone()
+    }
+
+    /// For reading the audit log.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Quick enough for any thread.
+    pub fn authenticate(&self, secret: &str) -> Result<Token, Refusal> {
+        self.store.find_token(secret)?.filter(Token::is_valid).ok_or_else(|| {
+            let remedy = "ask the operator for one: shutfast token create --state DIR --tenant NAME";
+            Refusal::new(Code::Unauthorized, "the token is unknown, expired or revoked", remedy)
+        })
+    }
+
+    /// Counts a request against its tenant's rate, and against its open requests until the permit is dropped.
+    pub fn admit(&self, who: &Token) -> Result<Permit, Refusal> {
+        self.quotas.take(&who.tenant, self.settings().config.tenant(&who.tenant), Use::Request)
+    }
+
+    fn begin_work(&self, who: &Token) -> Result<Permit, Refusal> {
+        self.check_open()?;
+        self.quotas.take(&who.tenant, self.settings().config.tenant(&who.tenant), Use::Work)
+    }
+
+    fn check_open(&self) -> Result<(), Refusal> {
+        if self.draining.load(Ordering::SeqCst) {
+            return Err(Refusal::new(
+                Code::ShuttingDown,
+                "nothing ran: the server is shutting down",
+                "try again shortly",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn check_ready(&self) -> Result<(), Refusal> {
+        self.check_open().and_then(|()| self.store.check_writable())
+    }
+
+    /// Whether a refusal is to be written to the audit log, and if so how many were only counted before it.
+    pub fn refusal_is_due(&self, who: Option<&Token>) -> Option<u64> {
+        self.quotas.refusal_is_due(who.map(|who| &*who.tenant))
+    }
+
+    /// The message is left out, since it may quote what the caller sent.
+    pub fn record_refusal(&self, who: Option<&Token>, route: &str, code: Code, skipped: u64) {
+        let details = json!({ "route": route, "code": code, "skipped": skipped });
+        report(self.store.record("refused", who.map(Token::actor).unwrap_or_default(), &details));
+    }
+
+    /// Runs in progress, and lasting sandboxes.
+    pub fn load(&self) -> (usize, usize) {
+        let runs = self.runs.lock().len();
+        (runs, self.sandboxes.lock().len())
+    }
+
+    /// Call a few times a second: removes expired sandboxes and flushes the log.
+    pub fn tidy(&self) {
+        self.expire_sandboxes();
+        report(self.store.checkpoint());
+    }
+
+    /// Call every few seconds.
+    pub fn expire_results(&self) {
+        let server = self.server_settings();
+        report(self.store.expire_runs(server.result_retention, server.result_storage.0));
+    }
+
+    /// Refuses new work, gives what is in progress its grace, and stops every sandbox.
+    pub fn shut_down(&self) {
+        self.draining.store(true, Ordering::SeqCst);
+        let wait = |patience: Duration, cancel: fn(&RunHandle) -> bool| {
+            let deadline = Instant::now() + patience;
+            while self.quotas.work_in_progress() > 0 && Instant::now() < deadline {
+                self.runs.lock().values().filter(|run| cancel(run)).for_each(|run| run.cancel());
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        };
+        wait(self.server_settings().shutdown_grace.0, RunHandle::is_background);
+        wait(Duration::from_secs(3), |_| true);
+        // All are told first, so that they end together.
+        let stopping: Vec<_> =
+            self.lasting().iter().filter_map(|sandbox| sandbox.stop("the server stopped")).collect();
+        stopping.iter().for_each(|sandbox| sandbox.close());
+        report(
+            self.store
+                .record("server_stopped", Actor::default(), &json!({}))
+                .and_then(|()| self.store.checkpoint()),
+        );
+    }
+
+    fn lasting(&self) -> Vec<Arc<Lasting>> {
+        self.sandboxes.lock().values().cloned().collect()
+    }
+}
+
+/// For a failure that no caller is waiting to hear of.
+fn report(result: Result<(), Refusal>) {
+    if let Err(refusal) = result {
+        tracing::error!(code = %refusal.code, "{refusal}");
+    }
+}
+
+/// The same answer whether it never was, or is another tenant's.
+fn not_found(noun: &str) -> Refusal {
+    Refusal::new(
+        Code::NotFound,
+        format!("there is no such {noun}"),
+        "check the id; it may have expired or been removed",
+    )
+}

@@ -1,0 +1,188 @@
+//! Creating, finding, rebuilding and removing lasting sandboxes.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::json;
+use shutfast_policy::{Enforcement, Limits, Refusal, Span, Time};
+use shutfast_store::{Actor, SandboxRecord, Token, new_id};
+use utoipa::ToSchema;
+
+use super::lasting::Lasting;
+use super::request::NewSandbox;
+use super::{Service, not_found, quota, report};
+use crate::sandbox::Sandbox;
+
+#[derive(Serialize, ToSchema)]
+pub struct SandboxInfo {
+    pub id: String,
+    profile: String,
+    /// Absent if the tenant no longer has the profile.
+    limits: Option<Limits>,
+    /// `running`, or `stopped` until its next use.
+    status: &'static str,
+    created_at: Time,
+    expires_at: Time,
+    /// Absent while it is stopped: nothing has been proved of its next box.
+    enforcement: Option<Enforcement>,
+}
+
+impl Service {
+    pub fn create_sandbox(&self, who: &Token, request: NewSandbox) -> Result<SandboxInfo, Refusal> {
+        let (settings, now) = (self.settings(), Time::now());
+        let (profile, limits) =
+            (settings.profile(&who.tenant, request.profile.as_deref())?, request.limits.unwrap_or_default());
+        profile.policy.limits.narrowed(limits)?;
+        let record = SandboxRecord {
+            id: new_id("sbx")?,
+            tenant: who.tenant.clone(),
+            profile: profile.name.clone(),
+            limits,
+            created: now,
+            expires: now.plus(at_most("ttl", request.ttl, settings.config.server.sandbox_ttl)?),
+            idle: at_most("idle", request.idle, settings.config.server.sandbox_idle)?,
+        };
+        let snapshot = request.snapshot.as_deref().map(|id| self.open_snapshot(who, id)).transpose()?;
+        let _permit = self.begin_work(who)?;
+        let lasting = Arc::new(Lasting::new(record));
+        let _in_use = lasting.mark_in_use();
+        // Held until it is recorded, so that no other request can use it sooner.
+        let mut state = lasting.state.lock();
+        self.reserve(&lasting, settings.config.tenant(&who.tenant).sandboxes.0)?;
+        let id = &lasting.record.id;
+        let build = || {
+            let (profile, policy) = lasting.policy(&self.settings())?;
+            let sandbox = profile.open(&self.backends, &policy, Some(&self.state.workspace(id)?))?;
+            snapshot.map(|archive| super::snapshots::restore(&sandbox, archive)).transpose()?;
+            let details = json!({ "sandbox": id, "profile": profile.name, "snapshot": request.snapshot, "enforcement": sandbox.enforcement });
+            self.store.add_sandbox(&lasting.record, who.actor(), &details)?;
+            Ok((sandbox, policy))
+        };
+        state.running = Some(build().inspect_err(|_: &Refusal| {
+            state.removed = true;
+            self.sandboxes.lock().remove(id);
+            report(self.state.remove_workspace(id));
+        })?);
+        drop(state);
+        Ok(self.describe(&lasting))
+    }
+
+    fn reserve(&self, lasting: &Arc<Lasting>, most: u32) -> Result<(), Refusal> {
+        let mut sandboxes = self.sandboxes.lock();
+        let counts =
+            |other: &&Arc<Lasting>| other.record.tenant == lasting.record.tenant && other.expiry().is_none();
+        if sandboxes.values().filter(counts).count() >= most as usize {
+            return Err(quota::exceeded(most.into(), "sandboxes", "delete one"));
+        }
+        sandboxes.insert(lasting.record.id.clone(), lasting.clone());
+        Ok(())
+    }
+
+    pub(super) fn find(&self, who: &Token, id: &str) -> Result<Arc<Lasting>, Refusal> {
+        let found = self.sandboxes.lock().get(id).cloned();
+        found
+            .filter(|found| found.record.tenant == who.tenant && found.expiry().is_none())
+            .ok_or_else(|| not_found("sandbox"))
+    }
+
+    pub fn sandbox(&self, who: &Token, id: &str) -> Result<SandboxInfo, Refusal> {
+        Ok(self.describe(&*self.find(who, id)?))
+    }
+
+    pub fn sandboxes(&self, who: &Token) -> Vec<SandboxInfo> {
+        let own = self
+            .lasting()
+            .into_iter()
+            .filter(|each| each.record.tenant == who.tenant && each.expiry().is_none());
+        let mut described: Vec<_> = own.map(|each| self.describe(&each)).collect();
+        described.sort_by_key(|each| each.created_at);
+        described
+    }
+
+    fn describe(&self, lasting: &Lasting) -> SandboxInfo {
+        let running = lasting
+            .state
+            .lock()
+            .running
+            .as_ref()
+            .map(|(sandbox, _)| sandbox.clone())
+            .filter(|sandbox| sandbox.is_alive());
+        let SandboxRecord { id, profile, created, expires, .. } = lasting.record.clone();
+        SandboxInfo {
+            id,
+            profile,
+            limits: lasting.policy(&self.settings()).map_or(None, |(_, policy)| Some(policy.limits)),
+            status: if running.is_some() { "running" } else { "stopped" },
+            created_at: created,
+            expires_at: expires,
+            enforcement: running.map(|sandbox| sandbox.enforcement.clone()),
+        }
+    }
+
+    /// Its box, if that answers and was proved under today's policy. Otherwise a new one, freshly proved.
+    pub(super) fn ready(&self, lasting: &Lasting, who: &Token) -> Result<Arc<Sandbox>, Refusal> {
+        let mut state = lasting.state.lock();
+        if state.removed {
+            return Err(not_found("sandbox"));
+        }
+        let (profile, policy) = lasting.policy(&self.settings())?;
+        let stale = match &state.running {
+            Some((_, proved)) if *proved != policy => state.stop("its profile was changed"),
+            Some((sandbox, _)) if sandbox.answers() => return Ok(sandbox.clone()),
+            _ => state.stop("the sandbox failed its health check"),
+        };
+        stale.inspect(|sandbox| sandbox.close());
+        self.check_open()?;
+        let id = &lasting.record.id;
+        let sandbox = profile.open(&self.backends, &policy, Some(&self.state.workspace(id)?))?;
+        let details = json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });
+        self.store.record("sandbox_rebuilt", who.actor(), &details)?;
+        state.running = Some((sandbox.clone(), policy));
+        Ok(sandbox)
+    }
+
+    pub fn delete_sandbox(&self, who: &Token, id: &str) -> Result<(), Refusal> {
+        self.remove(&*self.find(who, id)?, who.actor(), "deleted")
+    }
+
+    pub(super) fn expire_sandboxes(&self) {
+        for lasting in self.lasting() {
+            if let Some(reason) = lasting.expiry() {
+                report(self.remove(
+                    &lasting,
+                    Actor { tenant: Some(&lasting.record.tenant), token: None },
+                    reason,
+                ));
+            }
+        }
+    }
+
+    /// Its processes end even if that cannot be recorded. Its files go only once it has been.
+    fn remove(&self, lasting: &Lasting, actor: Actor, reason: &str) -> Result<(), Refusal> {
+        let id = &lasting.record.id;
+        self.runs
+            .lock()
+            .values()
+            .filter(|run| run.summary.sandbox.as_ref() == Some(id))
+            .for_each(|run| run.cancel());
+        let mut state = lasting.state.lock();
+        state.stop("it was being removed").inspect(|sandbox| sandbox.close());
+        if !state.removed {
+            self.store.remove_sandbox(id, actor, reason)?;
+            state.removed = true;
+            self.sandboxes.lock().remove(id);
+            self.state.remove_workspace(id)?;
+        }
+        Ok(())
+    }
+}
+
+fn at_most(field: &str, asked: Option<Span>, most: Span) -> Result<Span, Refusal> {
+    match asked {
+        Some(asked) if asked > most => Err(Refusal::invalid(
+            format!("the `{field}` of {asked} is above the {most} that is allowed"),
+            "ask for less",
+        )),
+        asked => Ok(asked.unwrap_or(most)),
+    }
+}

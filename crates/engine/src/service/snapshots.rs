@@ -1,0 +1,80 @@
+//! Copies of a workspace. They are packed and unpacked inside a sandbox; to the host they are only bytes.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use shutfast_backends::disk_ceiling;
+use shutfast_guest::protocol::{CHUNK, Call};
+use shutfast_policy::{Code, Refusal, Time};
+use shutfast_store::{Snapshot, Token, new_id};
+
+use super::calls::{self, Source};
+use super::state::failed;
+use super::{Service, not_found, quota};
+use crate::sandbox::Sandbox;
+
+impl Service {
+    pub fn create_snapshot(&self, who: &Token, sandbox: &str) -> Result<Snapshot, Refusal> {
+        let most = self.settings().config.tenant(&who.tenant).snapshots.0;
+        let full = || quota::exceeded(most.into(), "snapshots", "delete one");
+        let (lasting, id) = (self.find(who, sandbox)?, new_id("snap")?);
+        if self.snapshots(who)?.len() >= most as usize {
+            return Err(full());
+        }
+        let most_bytes = disk_ceiling(lasting.policy(&self.settings())?.1.limits.disk.0);
+        let path = self.state.snapshot(&id);
+        let unwritable = failed("write the snapshot");
+        let take = || {
+            let (mut file, mut bytes) = (File::create_new(&path).map_err(&unwritable)?, 0);
+            self.call(who, sandbox, Call::Pack(".".into()), Source::Nothing, &mut |chunk| {
+                bytes += chunk.len() as u64;
+                if bytes > most_bytes {
+                    let remedy = "remove sparse files and hard links, which a snapshot stores in full";
+                    return Err(Refusal::new(
+                        Code::TooLarge,
+                        "the snapshot is far over the disk limit",
+                        remedy,
+                    ));
+                }
+                file.write_all(&chunk).map_err(&unwritable)
+            })?;
+            file.sync_all()
+                .and_then(|()| File::open(path.parent().unwrap_or(&path))?.sync_all())
+                .map_err(&unwritable)?;
+            let snapshot = Snapshot { id, sandbox: sandbox.into(), bytes, created_at: Time::now() };
+            self.store.add_snapshot(&snapshot, most, who.actor())?.then_some(snapshot).ok_or_else(full)
+        };
+        // One that cannot be removed now is removed at the next start.
+        take().inspect_err(|_| drop(fs::remove_file(&path)))
+    }
+
+    pub fn snapshots(&self, who: &Token) -> Result<Vec<Snapshot>, Refusal> {
+        self.store.snapshots(Some(&who.tenant))
+    }
+
+    pub fn delete_snapshot(&self, who: &Token, id: &str) -> Result<(), Refusal> {
+        if !self.store.remove_snapshot(id, who.actor())? {
+            return Err(not_found("snapshot"));
+        }
+        fs::remove_file(self.state.snapshot(id)).map_err(failed("remove the snapshot"))
+    }
+
+    pub(super) fn open_snapshot(&self, who: &Token, id: &str) -> Result<File, Refusal> {
+        let snapshot = self
+            .snapshots(who)?
+            .into_iter()
+            .find(|snapshot| snapshot.id == id)
+            .ok_or_else(|| not_found("snapshot"))?;
+        File::open(self.state.snapshot(&snapshot.id)).map_err(failed("read the snapshot"))
+    }
+}
+
+pub(super) fn restore(sandbox: &Arc<Sandbox>, archive: File) -> Result<(), Refusal> {
+    let mut next = || {
+        let mut chunk = Vec::with_capacity(CHUNK);
+        (&archive).take(CHUNK as u64).read_to_end(&mut chunk).map_err(failed("read the snapshot"))?;
+        Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
+    };
+    calls::perform(sandbox, Call::Unpack(".".into()), Source::Chunks(&mut next), &mut |_| Ok(()))
+}

@@ -1,0 +1,82 @@
+//! Folders as tar archives. Links are stored as links; sockets, FIFOs and devices are left out.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, Read, Write};
+use std::path::Path;
+
+use flate2::bufread::MultiGzDecoder;
+use rustix::io::Errno;
+use tar::{Archive, Builder, EntryType, Header};
+
+use super::{open_plain, refuse_procfs, unless_gone};
+use crate::protocol::CHUNK;
+
+const GZIP: u8 = 0x1F;
+
+pub(super) fn pack(folder: &Path, output: &mut impl Write) -> io::Result<()> {
+    if !fs::metadata(folder)?.is_dir() {
+        return Err(Errno::NOTDIR.into());
+    }
+    // A builder that is dropped writes the archive's end, which would make a failure look whole.
+    let mut archive = std::mem::ManuallyDrop::new(Builder::new(output));
+    add_contents(&mut archive, folder, Path::new(""))?;
+    archive.finish()
+}
+
+fn add_contents(archive: &mut Builder<impl Write>, folder: &Path, name: &Path) -> io::Result<()> {
+    refuse_procfs(&File::open(folder)?)?;
+    let mut children =
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    children.sort();
+    children.iter().try_for_each(|child| unless_gone(add(archive, &folder.join(child), &name.join(child))))
+}
+
+fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
+    let found = fs::symlink_metadata(path)?;
+    let mut header = Header::new_gnu();
+    header.set_metadata(&found);
+    header.set_mode(header.mode()? & 0o777);
+    let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", name.display()));
+    if found.is_symlink() {
+        archive.append_link(&mut header, name, fs::read_link(path)?)
+    } else if found.is_dir() {
+        archive.append_data(&mut header, name, io::empty())?;
+        add_contents(archive, path, name)
+    } else if found.is_file() {
+        // Exactly the length in the header, even if the file is being written.
+        let contents = open_plain(path).map_err(named)?.chain(io::repeat(0)).take(found.len());
+        archive.append_data(&mut header, name, contents)
+    } else {
+        Ok(())
+    }
+}
+
+pub(super) fn unpack(folder: &Path, input: File) -> io::Result<()> {
+    let mut input = io::BufReader::with_capacity(CHUNK, input);
+    let plain: Box<dyn Read> = match input.fill_buf()?.first() {
+        None => return Err(io::Error::other("the archive is empty")),
+        Some(&GZIP) => Box::new(MultiGzDecoder::new(input)),
+        Some(_) => Box::new(input),
+    };
+    fs::create_dir_all(folder)?;
+    let (mut archive, mut folders) = (Archive::new(plain), Vec::new());
+    let unreadable = |error| io::Error::other(format!("it is not a whole tar archive ({error})"));
+    for entry in archive.entries().map_err(unreadable)? {
+        let entry = entry.map_err(unreadable)?;
+        match entry.header().entry_type() {
+            // Last, and the deepest first: a folder's mode may forbid filling it.
+            EntryType::Directory => folders.push(entry),
+            EntryType::Fifo | EntryType::Char | EntryType::Block => {}
+            _ => extract(entry, folder)?,
+        }
+    }
+    folders.sort_by(|a, b| b.path_bytes().cmp(&a.path_bytes()));
+    folders.into_iter().try_for_each(|entry| extract(entry, folder))
+}
+
+fn extract(mut entry: tar::Entry<impl Read>, folder: &Path) -> io::Result<()> {
+    if entry.unpack_in(folder)? {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("the archive's entry {} leads out of the folder", entry.path()?.display())))
+}

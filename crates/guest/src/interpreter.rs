@@ -1,0 +1,119 @@
+//! The interpreter that keeps state: one process that outlives its cells, and is lent each cell's streams.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::process::{Pid, Resource, Rlimit, Signal};
+
+use crate::protocol::{JobId, Program};
+use crate::start::{Setting, start};
+
+/// How long a cell has to give way to an interrupt before its interpreter is killed.
+const INTERRUPT_PATIENCE: Duration = Duration::from_secs(1);
+/// Libraries swallow some interrupts, and one that comes before the cell has begun is ignored.
+const INTERRUPT_AGAIN: Duration = Duration::from_millis(250);
+const ANSWER_BYTES: usize = 17;
+
+pub(crate) struct Interpreter {
+    pub pid: Pid,
+    pub cell: Option<JobId>,
+    socket: UnixStream,
+    unsent: VecDeque<u8>,
+    answer: Vec<u8>,
+    broken: bool,
+    /// When the cell was first interrupted, and when last.
+    interrupted: Option<(Instant, Instant)>,
+}
+
+pub(crate) struct Answer {
+    pub cell: JobId,
+    pub exit_code: u8,
+    pub cpu: Duration,
+    pub peak_memory_bytes: u64,
+}
+
+impl Interpreter {
+    /// If it fails to start, it says why on the first cell's streams.
+    pub fn start(program: &Program, first_cell: Setting) -> io::Result<Option<Self>> {
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_nonblocking(true)?;
+        let stdio = [theirs.as_fd(), first_cell.stdio[1], first_cell.stdio[2]];
+        let Some(pid) = start(program, Setting { stdio, ..first_cell })? else { return Ok(None) };
+        let (unsent, answer) = (VecDeque::new(), Vec::new());
+        Ok(Some(Self { pid, cell: None, socket, unsent, answer, broken: false, interrupted: None }))
+    }
+
+    /// From here on, what the interpreter starts belongs to this cell.
+    pub fn give(
+        &mut self,
+        cell: JobId,
+        message: &[u8],
+        setting: Setting,
+        results: BorrowedFd,
+    ) -> io::Result<()> {
+        if self.broken {
+            return Err(Errno::PIPE.into());
+        }
+        let tag = Rlimit { current: Some(setting.tag), maximum: Some(setting.tag) };
+        rustix::process::prlimit(Some(self.pid), Resource::Locks, tag)?;
+        let [input, output, errors] = setting.stdio;
+        let streams = [input, output, errors, results];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
+        let mut attached = SendAncillaryBuffer::new(&mut space);
+        attached.push(SendAncillaryMessage::ScmRights(&streams));
+        let length = (message.len() as u32).to_le_bytes();
+        let frame = [IoSlice::new(&length), IoSlice::new(message)];
+        let sent = rustix::net::sendmsg(&self.socket, &frame, &mut attached, SendFlags::NOSIGNAL)?;
+        self.unsent.extend(length.iter().chain(message).skip(sent));
+        (self.cell, self.interrupted) = (Some(cell), None);
+        Ok(())
+    }
+
+    pub fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        let flags = if self.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT };
+        (self.cell.is_some() && !self.broken).then(|| (self.socket.as_fd(), flags))
+    }
+
+    /// Moves what bytes it can without waiting. A broken interpreter ends its cell by being reaped.
+    pub fn advance(&mut self) -> Option<Answer> {
+        let cell = self.cell.filter(|_| !self.broken)?;
+        let moved = if self.unsent.is_empty() {
+            let mut bytes = [0; ANSWER_BYTES];
+            let read = rustix::io::read(&self.socket, &mut bytes[..ANSWER_BYTES - self.answer.len()]);
+            read.inspect(|count| self.answer.extend(&bytes[..*count]))
+        } else {
+            let sent = rustix::net::send(&self.socket, self.unsent.as_slices().0, SendFlags::NOSIGNAL);
+            sent.inspect(|count| drop(self.unsent.drain(..*count)))
+        };
+        self.broken = !matches!(moved, Ok(1..) | Err(Errno::AGAIN | Errno::INTR));
+        let answer: [u8; ANSWER_BYTES] = self.answer.as_slice().try_into().ok()?;
+        (self.cell, self.answer, self.unsent) = (None, Vec::new(), VecDeque::new());
+        let number = |at: usize| u64::from_le_bytes(answer[at..at + 8].try_into().expect("eight bytes"));
+        Some(Answer {
+            cell,
+            exit_code: answer[0],
+            cpu: Duration::from_millis(number(1)),
+            peak_memory_bytes: number(9),
+        })
+    }
+
+    /// Call until the cell has ended.
+    pub fn interrupt(&mut self) -> io::Result<()> {
+        let now = Instant::now();
+        let (signal, first) = match self.interrupted {
+            Some((first, _)) if now - first >= INTERRUPT_PATIENCE => (Signal::KILL, first),
+            Some((_, last)) if now - last < INTERRUPT_AGAIN => return Ok(()),
+            Some((first, _)) => (Signal::INT, first),
+            None => (Signal::INT, now),
+        };
+        self.interrupted = Some((first, now));
+        Ok(rustix::process::kill_process(self.pid, signal)?)
+    }
+}

@@ -1,0 +1,98 @@
+//! Starts a sandbox's first process. A process with threads cannot safely fork, and its memory holds
+//! other tenants' data, so it has a fresh copy of its own binary do the forking.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::Pid;
+
+use crate::process::{Child, Guest, Surroundings, leave_caller};
+use crate::{enter, signals, sys};
+
+/// The first argument with which the binary must call [`midwife`].
+pub const MIDWIFE: &str = "__midwife";
+const NAMESPACES: i32 =
+    libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+const UNCONFINED: &str = "unconfined";
+
+#[derive(Clone, Copy)]
+pub enum Birth {
+    /// For a process with one thread.
+    Fork(Guest),
+    Exec,
+}
+
+impl Birth {
+    /// With `cgroup`, the process starts in that cgroup v2 folder.
+    pub(crate) fn confined(self, cgroup: Option<BorrowedFd>) -> io::Result<(Child, UnixStream)> {
+        self.start(true, cgroup)
+    }
+
+    /// Starts a guest with no confinement at all. It ends its workloads when the channel closes.
+    pub fn unconfined(self) -> io::Result<(Child, UnixStream)> {
+        self.start(false, None)
+    }
+
+    fn start(self, confined: bool, cgroup: Option<BorrowedFd>) -> io::Result<(Child, UnixStream)> {
+        // Were it ignored, the child's id could be reused before it is killed.
+        signals::restore_default(libc::SIGCHLD);
+        let (channel, theirs) = UnixStream::pair()?;
+        let pid = match self {
+            Self::Fork(guest) => fork(confined, 0, cgroup, theirs, guest)?,
+            Self::Exec => call_midwife(confined, cgroup, theirs)?,
+        };
+        Ok((Child::own(pid), channel))
+    }
+}
+
+fn fork(
+    confined: bool,
+    flags: i32,
+    cgroup: Option<BorrowedFd>,
+    channel: UnixStream,
+    guest: Guest,
+) -> io::Result<Pid> {
+    match sys::fork(flags | if confined { NAMESPACES } else { 0 }, cgroup)? {
+        Some(pid) => Ok(pid),
+        None if confined => enter::run(channel, guest),
+        None => sys::exit(bare_surroundings(&channel).map_or(1, |surroundings| guest(channel, surroundings))),
+    }
+}
+
+fn bare_surroundings(channel: &UnixStream) -> io::Result<Surroundings> {
+    leave_caller(channel)?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    Ok(Surroundings { processes, memfd_requests: None, own_binary_exposed: false })
+}
+
+/// Its standard input is the channel and its standard error the cgroup. It prints an id, or minus an errno.
+fn call_midwife(confined: bool, cgroup: Option<BorrowedFd>, channel: UnixStream) -> io::Result<Pid> {
+    let cgroup = cgroup.map(|folder| folder.try_clone_to_owned()).transpose()?;
+    let mut command = Command::new("/proc/self/exe");
+    std::os::unix::process::CommandExt::arg0(&mut command, "shutfast");
+    command.arg(MIDWIFE).args((!confined).then_some(UNCONFINED)).env_clear();
+    let answer =
+        command.stdin(OwnedFd::from(channel)).stderr(cgroup.map_or(Stdio::null(), Stdio::from)).output()?;
+    match answer.stdout.try_into().map(i32::from_ne_bytes) {
+        Ok(errno @ ..0) => Err(io::Error::from_raw_os_error(-errno)),
+        pid => pid.map_or(None, Pid::from_raw).ok_or_else(|| io::Error::other("the launcher gave no answer")),
+    }
+}
+
+/// Forks a sibling for the process that started this one.
+pub fn midwife(guest: Guest) -> io::Result<()> {
+    let confined = std::env::args_os().nth(2).is_none_or(|word| word != UNCONFINED);
+    let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let cgroup = rustix::stdio::stderr();
+    let is_folder = rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(cgroup)?.st_mode).is_dir();
+    rustix::thread::set_name(c"shutfast-guest")?;
+    let answer = match fork(confined, libc::CLONE_PARENT, is_folder.then_some(cgroup), channel, guest) {
+        Ok(pid) => pid.as_raw_pid(),
+        Err(error) => -error.raw_os_error().unwrap_or(libc::EIO),
+    };
+    io::stdout().write_all(&answer.to_ne_bytes()).and_then(|()| io::stdout().flush())
+}

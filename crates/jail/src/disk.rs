@@ -1,0 +1,100 @@
+//! Holds a lasting sandbox to its disk limit. Its workspace is a host folder with no quota, so it is measured.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{AtFlags, FileType};
+
+use crate::meter::Meter;
+use crate::process::ids_in;
+use crate::tree;
+
+/// How far past its limit a workspace may be, at the least, before code can no longer run in it.
+const LEAST_EXCESS: u64 = 512 << 20;
+/// What a workload that is over the limit may still write, so that it can run at all to make room.
+const SLACK: u64 = 1 << 20;
+/// About what a workload can write to the page cache.
+const BYTES_PER_MS: u64 = 2 << 20;
+
+/// Use at or above this is not measured further.
+pub fn disk_ceiling(limit: u64) -> u64 {
+    limit.saturating_add(limit.max(LEAST_EXCESS))
+}
+
+pub(crate) struct DiskMeter {
+    workspace: PathBuf,
+    limit: u64,
+    pub used: u64,
+    /// Use above this ends the runs: the limit, or a little more than what is already there.
+    allowed: u64,
+    /// As of the last walk: the room left on both file systems, when it was, and how long it took.
+    free: u64,
+    walked: Instant,
+    cost: Duration,
+}
+
+impl DiskMeter {
+    pub fn new(workspace: PathBuf, limit: u64, inside: &Meter) -> io::Result<Self> {
+        let mut meter = Self {
+            workspace,
+            limit,
+            used: 0,
+            allowed: 0,
+            free: 0,
+            walked: Instant::now(),
+            cost: Duration::ZERO,
+        };
+        meter.is_exceeded(inside, true)?;
+        Ok(meter)
+    }
+
+    /// A walk is slow, so it waits its turn unless the disks have lost more than the sandbox had room for.
+    pub fn is_exceeded(&mut self, inside: &Meter, thorough: bool) -> io::Result<bool> {
+        let (disk, root) = (rustix::fs::statvfs(&self.workspace)?, rustix::fs::fstatvfs(&inside.root)?);
+        let free = [&disk, &root].map(|each| each.f_bfree * each.f_frsize).iter().sum::<u64>();
+        let suspect = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
+        let due = self.walked.elapsed() >= (20 * self.cost).max(Duration::from_millis(40));
+        if !(suspect || due || (thorough && (self.cost < Duration::from_millis(5) || self.used > self.limit)))
+        {
+            return Ok(false);
+        }
+        let started = Instant::now();
+        let elsewhere =
+            (root.f_blocks - root.f_bfree) * root.f_frsize + self.unlinked(inside.processes.as_fd())?;
+        self.used = elsewhere + tree::size(&self.workspace, disk_ceiling(self.limit))?;
+        (self.free, self.walked, self.cost) = (free, Instant::now(), started.elapsed());
+        let exceeded =
+            self.used > self.allowed || (self.used >= disk_ceiling(self.limit) && inside.has_workloads()?);
+        let tolerated = if exceeded { self.used + SLACK } else { self.allowed.min(self.used + SLACK) };
+        self.allowed = if self.used > self.limit { tolerated } else { self.limit };
+        Ok(exceeded)
+    }
+
+    pub fn safe_pause(&self) -> Duration {
+        Duration::from_millis((self.limit.saturating_sub(self.used) / BYTES_PER_MS).max(10))
+            .max(2 * self.cost)
+    }
+
+    /// Files that were in the workspace, have no name now, and are still open.
+    fn unlinked(&self, processes: BorrowedFd) -> io::Result<u64> {
+        let device = rustix::fs::stat(&self.workspace)?.st_dev;
+        let (mut seen, mut bytes) = (HashSet::new(), 0);
+        for pid in ids_in(processes, ".")?.into_iter().filter(|pid| *pid != 1) {
+            // One that has ended holds nothing. One that hides its files is a caveat in the report.
+            let descriptors = ids_in(processes, &format!("{pid}/fd")).unwrap_or_default();
+            for file in descriptors
+                .iter()
+                .flat_map(|fd| rustix::fs::statat(processes, format!("{pid}/fd/{fd}"), AtFlags::empty()))
+            {
+                let nameless = file.st_nlink == 0 && FileType::from_raw_mode(file.st_mode).is_file();
+                if nameless && file.st_dev == device && seen.insert(file.st_ino) {
+                    bytes += file.st_blocks as u64 * 512;
+                }
+            }
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,110 @@
+//! The config file's `[server]` and `[tenants.NAME]`.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::names::named_enum;
+use crate::text::quoted;
+use crate::{Count, Refusal, Size, Span};
+
+const HOUR: Duration = Duration::from_secs(3600);
+const MOST_NAME_BYTES: usize = 64;
+
+named_enum! {
+    /// What a token may do.
+    Role, "role" {
+        /// Run code and use sandboxes, as its tenant.
+        Run = "run",
+        /// Decide its tenant's approvals.
+        Approve = "approve",
+        /// Both of those, and read the whole server's audit log and metrics, and reload its config.
+        Admin = "admin",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a table of server keys")]
+pub struct ServerSettings {
+    #[serde(deserialize_with = "address")]
+    pub listen: SocketAddr,
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    /// Serve without TLS on an address that is not loopback.
+    pub allow_plain_http: bool,
+    /// The longest that a sandbox may live, and the default.
+    pub sandbox_ttl: Span,
+    pub sandbox_idle: Span,
+    pub result_retention: Span,
+    /// For each tenant.
+    pub result_storage: Size,
+    /// Wait for the disk before each run.
+    pub flush_audit: bool,
+    pub shutdown_grace: Span,
+}
+
+impl Default for ServerSettings {
+    fn default() -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 7878).into(),
+            tls_certificate: None,
+            tls_key: None,
+            allow_plain_http: false,
+            sandbox_ttl: Span(24 * HOUR),
+            sandbox_idle: Span(HOUR),
+            result_retention: Span(24 * HOUR),
+            result_storage: Size(256 << 20),
+            flush_audit: false,
+            shutdown_grace: Span(Duration::from_secs(10)),
+        }
+    }
+}
+
+/// An address as people type it: `127.0.0.1:7878`, `localhost:7878`, `[::1]:7878`, or a port on loopback.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let given = text.trim().to_ascii_lowercase();
+    let port = given.strip_prefix("localhost:").unwrap_or(&given).parse::<u16>();
+    port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
+        .or_else(|_| given.parse())
+        .map_err(|_| format!("{} is not an address; write one like 127.0.0.1:7878", quoted(text)))
+}
+
+fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    parse_address(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}
+
+/// A tenant that the file does not name gets the defaults.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields, default, expecting = "a table of tenant keys")]
+pub struct Tenant {
+    /// The profiles that it may name. The first is used when it names none.
+    pub profiles: Vec<String>,
+    pub sandboxes: Count,
+    pub snapshots: Count,
+    /// Runs and file calls at one time.
+    pub concurrent_runs: Count,
+    pub requests_per_second: Count,
+}
+
+impl Default for Tenant {
+    fn default() -> Self {
+        Self {
+            profiles: vec![crate::config::DEFAULT_PROFILE.into()],
+            sandboxes: Count(1024),
+            snapshots: Count(32),
+            concurrent_runs: Count(64),
+            requests_per_second: Count(5000),
+        }
+    }
+}
+
+pub fn check_tenant(name: &str) -> Result<(), Refusal> {
+    let plain = |c: char| c.is_alphanumeric() || "._-@".contains(c);
+    if name.is_empty() || name.len() > MOST_NAME_BYTES || !name.chars().all(plain) {
+        let remedy = format!("use 1 to {MOST_NAME_BYTES} letters, digits and . _ - @");
+        return Err(Refusal::invalid(format!("{} is not a name for a tenant", quoted(name)), remedy));
+    }
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! Request and response bodies, bounded in size and in how long they may stall.
+
+use std::time::Duration;
+
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use http_body_util::BodyExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use shutfast_policy::text::{visible, without_bom};
+use shutfast_policy::{Code, Refusal};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use crate::error::ApiError;
+
+const MOST_JSON_BYTES: usize = 64 << 20;
+/// A tiny value costs many times its bytes once parsed.
+const MOST_JSON_VALUES: usize = 200_000;
+/// Anything larger is parsed where it holds up no other request.
+const QUICK_JSON_BYTES: usize = 64 << 10;
+const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
+const JSON_PATIENCE: Duration = Duration::from_secs(120);
+const MOST_CAUSE_CHARS: usize = 400;
+
+pub(crate) struct Json<T>(pub T);
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        json_text(serde_json::to_string(&self.0).expect("answers are plain data"))
+    }
+}
+
+pub(crate) fn json_text(text: String) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], text).into_response()
+}
+
+/// Any content type is taken for JSON, since `curl -d` sends a wrong one. An empty body is `{}`.
+impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Json<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let bytes = timeout(JSON_PATIENCE, whole(request.into_body())).await.map_err(|_| stalled())??;
+        let parsed = if bytes.len() <= QUICK_JSON_BYTES {
+            parse(&bytes)
+        } else {
+            tokio::task::spawn_blocking(move || parse(&bytes)).await.map_err(|_| crate::error::internal())?
+        };
+        Ok(Self(parsed?))
+    }
+}
+
+fn too_large(what: &str) -> Refusal {
+    Refusal::new(
+        Code::TooLarge,
+        format!("the body {what}"),
+        "upload large data to a lasting sandbox with PUT .../files",
+    )
+}
+
+async fn whole(mut body: Body) -> Result<Vec<u8>, Refusal> {
+    let mut bytes = Vec::new();
+    while bytes.len() as u64 + body.size_hint().lower() <= MOST_JSON_BYTES as u64 {
+        let Some(chunk) = next_chunk(&mut body).await? else { return Ok(bytes) };
+        bytes.extend_from_slice(&chunk);
+    }
+    Err(too_large("is over the limit of 64M"))
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
+    let bytes = without_bom(bytes);
+    let text = match bytes.trim_ascii() {
+        [] => b"{}",
+        text @ [b'{', ..] => text,
+        _ => {
+            return Err(Refusal::invalid(
+                "the body is not a JSON object",
+                "send one, as /openapi.json describes",
+            ));
+        }
+    };
+    if count_commas(text) > MOST_JSON_VALUES {
+        return Err(too_large(&format!("has more than {MOST_JSON_VALUES} values")));
+    }
+    let invalid = |place: String, error: serde_json::Error| {
+        let cause: String = error.to_string().chars().take(MOST_CAUSE_CHARS).collect();
+        let message = match place.chars().take(MOST_CAUSE_CHARS).collect::<String>() {
+            _ if !error.is_data() => format!("the body is not valid JSON: {cause}"),
+            place => format!("`{place}`: {cause}"),
+        };
+        Refusal::invalid(visible(&message), "correct or remove it; /openapi.json lists every field")
+    };
+    let mut reader = serde_json::Deserializer::from_slice(text);
+    let value = serde_path_to_error::deserialize(&mut reader)
+        .map_err(|error| invalid(error.path().to_string(), error.into_inner()))?;
+    reader.end().map(|()| value).map_err(|error| invalid(String::new(), error))
+}
+
+/// Those outside strings.
+fn count_commas(text: &[u8]) -> usize {
+    let (mut in_string, mut escaped, mut commas) = (false, false, 0);
+    for byte in text {
+        match (byte, std::mem::take(&mut escaped)) {
+            (b'\\', false) => escaped = true,
+            (b'"', false) => in_string = !in_string,
+            (b',', _) if !in_string => commas += 1,
+            _ => {}
+        }
+    }
+    commas
+}
+
+fn stalled() -> Refusal {
+    Refusal::new(Code::RequestTimeout, "the request's body stalled", "send it without a pause of 10 seconds")
+}
+
+pub(crate) async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>, Refusal> {
+    match timeout(PAUSE_PATIENCE, body.frame()).await.map_err(|_| stalled())? {
+        None => Ok(None),
+        Some(Ok(frame)) => Ok(Some(frame.into_data().unwrap_or_default())),
+        Some(Err(error)) => {
+            Err(Refusal::invalid(format!("the request's body was cut off: {error}"), "send it again"))
+        }
+    }
+}
+
+pub(crate) type Piece = Result<Bytes, Refusal>;
+
+/// A response body that a blocking thread fills. An error in it cuts the connection, so that the client
+/// cannot take a part for the whole. `held` is dropped when the body is.
+pub(crate) fn streamed(first: Bytes, mut rest: mpsc::Receiver<Piece>, held: impl Send + 'static) -> Body {
+    let mut first = Some(Ok(first));
+    Body::from_stream(futures_util::stream::poll_fn(move |context| {
+        let _held = &held;
+        first.take().map_or_else(|| rest.poll_recv(context), |first| Some(first).into())
+    }))
+}

@@ -1,0 +1,64 @@
+//! Refusals as HTTP responses.
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use shutfast_policy::{Code, Refusal};
+use utoipa::ToSchema;
+
+use crate::body::Json;
+
+pub(crate) type Answer<T = Response> = Result<T, ApiError>;
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct ApiError {
+    pub error: Refusal,
+}
+
+impl From<Refusal> for ApiError {
+    fn from(error: Refusal) -> Self {
+        Self { error }
+    }
+}
+
+pub(crate) fn internal() -> Refusal {
+    Refusal::new(
+        Code::Internal,
+        "the server failed in the middle of this request",
+        "the operator's log has the cause",
+    )
+}
+
+fn status(code: Code) -> StatusCode {
+    match code {
+        Code::InvalidRequest => StatusCode::BAD_REQUEST,
+        Code::Unauthorized => StatusCode::UNAUTHORIZED,
+        Code::Denied => StatusCode::FORBIDDEN,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
+        Code::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
+        Code::Conflict => StatusCode::CONFLICT,
+        Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
+        Code::SandboxLost | Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        Code::IsolationUnavailable | Code::AuditUnavailable | Code::ShuttingDown => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let code = self.error.code;
+        let mut response = (status(code), Json(self)).into_response();
+        let (headers, value) = (response.headers_mut(), HeaderValue::from_static);
+        match code {
+            Code::Unauthorized => headers.insert(header::WWW_AUTHENTICATE, value("Bearer")),
+            Code::QuotaExceeded | Code::ShuttingDown => headers.insert(header::RETRY_AFTER, value("1")),
+            _ => None,
+        };
+        // For the guard, which records every refusal.
+        response.extensions_mut().insert(code);
+        response
+    }
+}

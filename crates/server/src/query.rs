@@ -1,0 +1,89 @@
+//! Query strings. Values are bytes, because a file's name need not be text.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use axum::extract::FromRequestParts;
+use axum::http::Uri;
+use axum::http::request::Parts;
+use shutfast_engine::service::check_path;
+use shutfast_policy::Refusal;
+use shutfast_policy::text::quoted;
+
+pub(crate) struct Query(Vec<(String, Vec<u8>)>);
+
+impl<S: Sync> FromRequestParts<S> for Query {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Self::Rejection> {
+        Ok(Self::of(&request.uri))
+    }
+}
+
+impl Query {
+    /// Decoded as a form is: `+` is a space.
+    pub fn of(uri: &Uri) -> Self {
+        let decode =
+            |text: &str| percent_encoding::percent_decode_str(&text.replace('+', " ")).collect::<Vec<u8>>();
+        let pairs = uri.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
+        let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        Self(
+            pairs
+                .map(|(name, value)| (String::from_utf8_lossy(&decode(name)).into_owned(), decode(value)))
+                .collect(),
+        )
+    }
+
+    pub fn check(&self, known: &[String]) -> Result<(), Refusal> {
+        for (at, (name, _)) in self.0.iter().enumerate() {
+            if !known.contains(name) {
+                let remedy = if known.is_empty() {
+                    "this route takes none".into()
+                } else {
+                    format!("use {}", known.join(", "))
+                };
+                return Err(Refusal::invalid(format!("unknown query parameter {}", quoted(name)), remedy));
+            }
+            if self.0[..at].iter().any(|(earlier, _)| earlier == name) {
+                return Err(Refusal::invalid(
+                    format!("the query parameter `{name}` is given twice"),
+                    "keep one",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn bytes(&self, name: &str) -> Option<&[u8]> {
+        self.0.iter().find(|(given, _)| given == name).map(|(_, value)| &**value)
+    }
+
+    pub fn value<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Refusal> {
+        let invalid =
+            |error| Refusal::invalid(format!("the query parameter `{name}`: {error}"), "correct it");
+        self.bytes(name).map(|value| String::from_utf8_lossy(value).parse().map_err(invalid)).transpose()
+    }
+
+    pub fn is_set(&self, name: &str) -> Result<bool, Refusal> {
+        match self.bytes(name).map(<[u8]>::to_ascii_lowercase).as_deref() {
+            None | Some(b"false" | b"0") => Ok(false),
+            Some(b"true" | b"1") => Ok(true),
+            Some(_) => Err(Refusal::invalid(
+                format!("the query parameter `{name}` is neither true nor false"),
+                "correct it",
+            )),
+        }
+    }
+
+    pub fn path(&self, name: &str) -> Result<OsString, Refusal> {
+        let missing = || {
+            Refusal::invalid(format!("the query parameter `{name}` is missing"), format!("add ?{name}=..."))
+        };
+        check_path(self.bytes(name).ok_or_else(missing)?.into())
+    }
+
+    pub fn path_or_workspace(&self) -> Result<OsString, Refusal> {
+        check_path(self.bytes("path").filter(|path| !path.is_empty()).unwrap_or(b".").into())
+    }
+}

@@ -1,0 +1,209 @@
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Serialize;
+use shutfast_engine::service::{Source, parse_mode};
+use shutfast_engine::{Call, Entry, Kind};
+use shutfast_policy::{Refusal, Time};
+use shutfast_store::Token;
+use tokio::sync::mpsc;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use super::{Ids, Routes};
+use crate::App;
+use crate::body::{Json, next_chunk, streamed};
+use crate::error::{Answer, ApiError, internal};
+use crate::query::Query;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(read_file, write_file, delete_file))
+        .routes(routes!(stat_file))
+        .routes(routes!(list_folder))
+        .routes(routes!(move_file))
+        .routes(routes!(make_folder))
+        .routes(routes!(pack_folder, unpack_archive))
+}
+
+/// Only for the document.
+#[derive(IntoParams)]
+#[expect(dead_code)]
+#[into_params(parameter_in = Query)]
+struct At {
+    /// Relative to the workspace, or absolute as the sandbox sees it. A folder's defaults to the workspace.
+    path: Option<String>,
+}
+
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+#[expect(dead_code)]
+struct RawBytes(Vec<u8>);
+
+#[derive(Serialize, ToSchema)]
+struct FileEntry {
+    name: String,
+    /// Present when the name is not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name_base64: Option<String>,
+    /// `file`, `directory`, `symlink` or `other`.
+    r#type: &'static str,
+    size: u64,
+    /// In octal.
+    mode: String,
+    modified_at: Time,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    link_target: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Listing {
+    entries: Vec<FileEntry>,
+}
+
+impl From<Entry> for FileEntry {
+    fn from(entry: Entry) -> Self {
+        Self {
+            name: entry.name.to_string_lossy().into_owned(),
+            name_base64: entry
+                .name
+                .to_str()
+                .is_none()
+                .then(|| BASE64_STANDARD.encode(entry.name.as_encoded_bytes())),
+            r#type: match entry.kind {
+                Kind::File => "file",
+                Kind::Directory => "directory",
+                Kind::Symlink => "symlink",
+                Kind::Other => "other",
+            },
+            size: entry.size,
+            mode: format!("{:03o}", entry.mode),
+            modified_at: Time(entry.modified_ms),
+            link_target: entry.link_target.map(|target| target.to_string_lossy().into_owned()),
+        }
+    }
+}
+
+/// The sandbox that a request names, and who is asking.
+struct Files {
+    app: Arc<App>,
+    who: Token,
+    sandbox: String,
+}
+
+impl FromRequestParts<Arc<App>> for Files {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Answer<Self> {
+        let Ids(sandbox, _) = Ids::from_request_parts(request, app).await?;
+        Ok(Self { app: app.clone(), who: request.extensions.remove().ok_or_else(internal)?, sandbox })
+    }
+}
+
+impl Files {
+    async fn ask(self, call: Call, mut input: Body) -> Answer<Vec<Entry>> {
+        let runtime = tokio::runtime::Handle::current();
+        let ask = move |app: &App| {
+            let mut next = || Ok(runtime.block_on(next_chunk(&mut input))?.map(Vec::from));
+            app.service.ask(&self.who, &self.sandbox, call, Source::Chunks(&mut next))
+        };
+        Ok(self.app.blocking(ask).await?)
+    }
+
+    async fn entry(self, call: Call, input: Body) -> Answer<Json<FileEntry>> {
+        Ok(Json(self.ask(call, input).await?.pop().ok_or_else(internal)?.into()))
+    }
+
+    async fn download(self, call: Call, media_type: &'static str) -> Answer {
+        let (out, mut pieces) = mpsc::channel(4);
+        let done = self.app.blocking(move |app| {
+            let hung_up = |_| Refusal::invalid("the caller hung up", "read the whole answer");
+            let mut sink = |bytes: Vec<u8>| out.blocking_send(Ok(bytes.into())).map_err(hung_up);
+            let read = app.service.call(&self.who, &self.sandbox, call, Source::Nothing, &mut sink);
+            read.or_else(|refusal| out.blocking_send(Err(refusal)).map_err(hung_up))
+        });
+        let first = match pieces.recv().await {
+            Some(first) => first?,
+            None => done.await.map(|()| Bytes::new())?,
+        };
+        let headers = [(header::CONTENT_TYPE, media_type), (header::CONTENT_DISPOSITION, "attachment")];
+        Ok((headers, streamed(first, pieces, ())).into_response())
+    }
+}
+
+/// Read a file
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), At),
+    responses((status = 200, description = "Its bytes", body = RawBytes, content_type = "application/octet-stream")))]
+async fn read_file(files: Files, query: Query) -> Answer {
+    files.download(Call::Read(query.path("path")?), "application/octet-stream").await
+}
+
+/// Replace a file in one step
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), At, ("mode" = Option<String>, Query, description = "In octal")),
+    request_body(content = RawBytes, content_type = "application/octet-stream"),
+    responses((status = 200, description = "Written", body = FileEntry)))]
+async fn write_file(files: Files, query: Query, body: Body) -> Answer<Json<FileEntry>> {
+    let mode = query.value::<String>("mode")?.as_deref().map(parse_mode).transpose()?;
+    files.entry(Call::Write { path: query.path("path")?, mode }, body).await
+}
+
+/// Delete a file or folder
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), At, ("recursive" = Option<bool>, Query)),
+    responses((status = 204, description = "Gone")))]
+async fn delete_file(files: Files, query: Query) -> Answer<StatusCode> {
+    files
+        .ask(Call::Delete { path: query.path("path")?, recursive: query.is_set("recursive")? }, Body::empty())
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Describe a file, without following a last link
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", params(("id" = String, Path), At), responses((status = 200, description = "Found", body = FileEntry)))]
+async fn stat_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
+    files.entry(Call::Stat(query.path("path")?), Body::empty()).await
+}
+
+/// List a folder
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), At), responses((status = 200, description = "By name", body = Listing)))]
+async fn list_folder(files: Files, query: Query) -> Answer {
+    let app = files.app.clone();
+    let mut entries = files.ask(Call::List(query.path_or_workspace()?), Body::empty()).await?;
+    let listing = move |_: &App| {
+        entries.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Json(Listing { entries: entries.into_iter().map(Into::into).collect() }).into_response())
+    };
+    Ok(app.blocking(listing).await?)
+}
+
+/// Move a file or folder
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/move", params(("id" = String, Path), At, ("to" = String, Query)),
+    responses((status = 200, description = "At its new place", body = FileEntry)))]
+async fn move_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
+    files.entry(Call::Move { from: query.path("path")?, to: query.path("to")? }, Body::empty()).await
+}
+
+/// Make a folder and its parents
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/folders", params(("id" = String, Path), At), responses((status = 200, description = "It exists", body = FileEntry)))]
+async fn make_folder(files: Files, query: Query) -> Answer<Json<FileEntry>> {
+    files.entry(Call::MakeFolder(query.path("path")?), Body::empty()).await
+}
+
+/// Get a folder as a tar archive
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), At),
+    responses((status = 200, description = "Its contents", body = RawBytes, content_type = "application/x-tar")))]
+async fn pack_folder(files: Files, query: Query) -> Answer {
+    files.download(Call::Pack(query.path_or_workspace()?), "application/x-tar").await
+}
+
+/// Unpack a tar archive, gzipped or not, into a folder
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), At), request_body(content = RawBytes, content_type = "application/x-tar"),
+    responses((status = 204, description = "Unpacked")))]
+async fn unpack_archive(files: Files, query: Query, body: Body) -> Answer<StatusCode> {
+    files.ask(Call::Unpack(query.path_or_workspace()?), body).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

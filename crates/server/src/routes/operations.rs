@@ -1,0 +1,115 @@
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use shutfast_engine::service::Runtime;
+use shutfast_policy::Refusal;
+use shutfast_store::{AuditEntry, AuditFilter};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::{Routes, Shared, Who};
+use crate::body::{Json, json_text};
+use crate::error::Answer;
+use crate::query::Query;
+
+const MOST_ENTRIES: u32 = 1000;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(runtime))
+        .routes(routes!(audit))
+        .routes(routes!(reload))
+        .routes(routes!(metrics))
+        .routes(routes!(health))
+        .routes(routes!(readiness))
+        .routes(routes!(openapi))
+}
+
+#[derive(Clone)]
+pub(super) struct Document(pub Arc<str>);
+
+#[derive(Serialize, ToSchema)]
+struct AuditPage {
+    entries: Vec<AuditEntry>,
+    /// Of the whole log, for `shutfast audit verify --head`.
+    head: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Health {
+    status: &'static str,
+}
+
+/// What would hold a run
+#[utoipa::path(get, path = "/v1/runtime", responses((status = 200, description = "For the token's tenant", body = Runtime)))]
+async fn runtime(State(app): Shared, Extension(who): Who) -> Json<Runtime> {
+    Json(app.service.runtime(&who))
+}
+
+/// Read the audit log (admin)
+#[utoipa::path(get, path = "/v1/audit",
+    params(("after" = Option<i64>, Query, description = "An entry's seq"), ("limit" = Option<u32>, Query),
+        ("tenant" = Option<String>, Query), ("event" = Option<String>, Query)),
+    responses((status = 200, description = "Oldest first", body = AuditPage)))]
+async fn audit(State(app): Shared, query: Query) -> Answer<Json<AuditPage>> {
+    let most = query.value("limit")?.unwrap_or(MOST_ENTRIES);
+    if !(1..=MOST_ENTRIES).contains(&most) {
+        return Err(Refusal::invalid(
+            format!("`limit` is not from 1 to {MOST_ENTRIES}"),
+            "read further with `after`",
+        )
+        .into());
+    }
+    let filter = AuditFilter {
+        after: query.value("after")?.unwrap_or(0),
+        most,
+        tenant: query.value("tenant")?,
+        event: query.value("event")?,
+    };
+    let read = app.blocking(move |app| {
+        let store = app.service.store();
+        Ok(AuditPage { entries: store.audit(&filter)?, head: store.audit_head()?.to_string() })
+    });
+    Ok(Json(read.await?))
+}
+
+/// Read the config file again (admin)
+#[utoipa::path(post, path = "/v1/config/reload", responses((status = 204, description = "Proved and in force")))]
+async fn reload(State(app): Shared, Extension(who): Who) -> Answer<StatusCode> {
+    app.blocking(move |app| app.reload(Some(&who))).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Prometheus metrics (admin)
+#[utoipa::path(get, path = "/metrics",
+    responses((status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")))]
+async fn metrics(State(app): Shared) -> Response {
+    let media_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([(header::CONTENT_TYPE, media_type)], app.metrics.render(app.service.load())).into_response()
+}
+
+/// Whether the process serves
+#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "It does", body = Health)))]
+async fn health() -> Json<Health> {
+    Json(Health { status: "ok" })
+}
+
+/// Whether it is taking runs
+#[utoipa::path(get, path = "/readyz", responses((status = 200, description = "It is", body = Health)))]
+async fn readiness(State(app): Shared) -> Answer<Json<Health>> {
+    // Anyone may ask, so they do so one at a time.
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let turn = TURN.lock().await;
+    app.blocking(move |app| (app.service.check_ready(), turn).0).await?;
+    Ok(Json(Health { status: "ok" }))
+}
+
+/// This document
+#[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+async fn openapi(Extension(document): Extension<Document>) -> Response {
+    json_text(document.0.to_string())
+}

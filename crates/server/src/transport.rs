@@ -1,0 +1,80 @@
+//! Where the server listens, and whether with TLS.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use shutfast_policy::text::quoted;
+use shutfast_policy::{Refusal, ServerSettings};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{ServerConfig, crypto};
+
+#[derive(Clone)]
+pub(crate) struct Transport {
+    pub address: SocketAddr,
+    pub tls: Option<TlsAcceptor>,
+}
+
+impl Transport {
+    pub fn new(settings: &ServerSettings, flag: Option<SocketAddr>) -> Result<Self, Refusal> {
+        let address = flag.unwrap_or(settings.listen);
+        let tls = match (&settings.tls_certificate, &settings.tls_key) {
+            (Some(chain), Some(key)) => Some(acceptor(chain, key)?),
+            (None, None) if address.ip().to_canonical().is_loopback() || settings.allow_plain_http => None,
+            (None, None) => {
+                return Err(Refusal::invalid(
+                    format!(
+                        "{address} is not loopback, and without TLS tokens would cross the network in the clear"
+                    ),
+                    "set tls_certificate and tls_key under [server], or allow_plain_http = true behind a proxy that does TLS",
+                ));
+            }
+            _ => {
+                return Err(Refusal::invalid(
+                    "only one of server.tls_certificate and server.tls_key is set",
+                    "set both",
+                ));
+            }
+        };
+        Ok(Self { address, tls })
+    }
+
+    /// For a reload, which can renew the certificate and nothing else here.
+    pub fn successor(&self, settings: &ServerSettings, flag: Option<SocketAddr>) -> Result<Self, Refusal> {
+        let next = Self::new(settings, flag)?;
+        if (next.address, next.tls.is_some()) != (self.address, self.tls.is_some()) {
+            return Err(Refusal::invalid(
+                "a reload cannot change server.listen, or turn TLS on or off",
+                "restart the server",
+            ));
+        }
+        Ok(next)
+    }
+}
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds with only cc")]
+fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Refusal> {
+    fn unusable(setting: &str, file: &Path, cause: impl Display) -> Refusal {
+        let message =
+            format!("server.{setting}: {} cannot be used: {cause}", quoted(&file.to_string_lossy()));
+        Refusal::invalid(message, "give a PEM certificate chain, and its PEM key with no passphrase")
+    }
+    let read = |setting, file| {
+        let bytes = std::fs::read(file).map_err(|error| unusable(setting, file, error))?;
+        Ok(shutfast_policy::text::without_bom(&bytes).into_owned())
+    };
+    let chain =
+        CertificateDer::pem_slice_iter(&read("tls_certificate", chain_file)?).collect::<Result<Vec<_>, _>>();
+    let chain = chain.map_err(|error| unusable("tls_certificate", chain_file, error))?;
+    // The parser's complaint may quote the key.
+    let key = PrivateKeyDer::from_pem_slice(&read("tls_key", key_file)?);
+    let key = key.map_err(|_| unusable("tls_key", key_file, "it holds no private key"))?;
+    ServerConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()))
+        .with_safe_default_protocol_versions()
+        .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
+        .map(|config| Arc::new(config).into())
+        .map_err(|error| unusable("tls_certificate", chain_file, error))
+}

@@ -1,0 +1,83 @@
+//! The file given to `--code`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use shutfast_engine::MOST_SCRIPT_BYTES;
+use shutfast_jail::Trail;
+use shutfast_policy::text::{quoted, without_bom};
+use shutfast_policy::{Code, Language, Policy, Refusal, Size};
+
+pub fn read(path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
+    let name = quoted(&path.to_string_lossy());
+    let mut bytes = Vec::new();
+    let read =
+        open(path, policy).and_then(|file| file.take(MOST_SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes));
+    match read {
+        Ok(length) if length > MOST_SCRIPT_BYTES => {
+            let message =
+                format!("the code file {name} is over the limit of {}", Size(MOST_SCRIPT_BYTES as u64));
+            Err(Refusal::new(
+                Code::TooLarge,
+                message,
+                "check that it is the right file, and keep data in other files",
+            ))
+        }
+        Ok(_) => Ok(bytes),
+        Err(error) => {
+            Err(Refusal::invalid(format!("the code file {name} cannot be read: {error}"), "check the path"))
+        }
+    }
+}
+
+/// In a writable grant, an earlier workload may have replaced the file with a link to a secret, or a FIFO.
+fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(io::stdin()));
+    }
+    let writable: Vec<PathBuf> =
+        policy.workspace.iter().chain(&policy.write).flat_map(|path| path.canonicalize()).collect();
+    let trail = match Trail::follow(&std::path::absolute(path)?) {
+        Ok(trail) if trail.stops().any(|stop| writable.iter().any(|folder| stop.starts_with(folder))) => {
+            trail
+        }
+        // The caller's own pipe, as from `<(...)`, leads to no path.
+        Err(_) if path.starts_with("/dev") || path.starts_with("/proc") => {
+            return Ok(Box::new(File::open(path)?));
+        }
+        trail => return Ok(Box::new(File::open(trail?.real)?)),
+    };
+    if let Some(link) = trail.way_out_of(&writable) {
+        let link = quoted(&link.to_string_lossy());
+        return Err(io::Error::other(format!("it leads out of a writable folder through the link {link}")));
+    }
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file =
+        File::from(rustix::fs::openat2(CWD, &trail.real, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
+    if file.metadata()?.is_file() {
+        Ok(Box::new(file))
+    } else {
+        Err(io::Error::other("it is not a regular file"))
+    }
+}
+
+/// By the `#!` line, else the extension, else Python. Most `.sh` files are written for bash.
+pub fn language(path: &Path, source: &[u8]) -> Language {
+    let source = without_bom(source);
+    let first_line = String::from_utf8_lossy(source.split(|byte| *byte == b'\n').next().unwrap_or_default());
+    let named =
+        |word: &str| word.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.').parse::<Language>();
+    let by_line = first_line
+        .strip_prefix("#!")
+        .into_iter()
+        .flat_map(str::split_whitespace)
+        .flat_map(|word| word.rsplit('/').next());
+    let by_extension = path.extension().and_then(|extension| extension.to_str()).into_iter().flat_map(named);
+    let by_extension = by_extension.map(|language| match language {
+        Language::Sh if Path::new("/bin/bash").exists() => Language::Bash,
+        language => language,
+    });
+    by_line.flat_map(named).chain(by_extension).next().unwrap_or(Language::Python)
+}

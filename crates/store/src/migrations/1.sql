@@ -1,0 +1,64 @@
+-- Times are milliseconds since 1970.
+
+CREATE TABLE tokens (
+    id TEXT PRIMARY KEY,
+    hash TEXT NOT NULL UNIQUE,
+    tenant TEXT NOT NULL,
+    role TEXT NOT NULL,
+    created INTEGER NOT NULL,
+    expires INTEGER,
+    revoked INTEGER
+) STRICT;
+
+CREATE TABLE sandboxes (
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    profile TEXT NOT NULL,
+    -- JSON: the limits that its creator lowered.
+    limits TEXT NOT NULL,
+    created INTEGER NOT NULL,
+    expires INTEGER NOT NULL,
+    idle_ms INTEGER NOT NULL
+) STRICT;
+
+CREATE TABLE snapshots (
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    sandbox TEXT NOT NULL,
+    bytes INTEGER NOT NULL,
+    created INTEGER NOT NULL
+) STRICT;
+
+CREATE TABLE runs (
+    id TEXT NOT NULL UNIQUE,
+    tenant TEXT NOT NULL,
+    sandbox TEXT,
+    started INTEGER NOT NULL,
+    -- The rest is null until the run ends.
+    ended INTEGER,
+    bytes INTEGER,
+    -- JSON: a result, or an error.
+    answer TEXT
+) STRICT;
+CREATE INDEX runs_by_tenant ON runs (tenant, ended, bytes);
+
+CREATE TABLE audit (
+    seq INTEGER PRIMARY KEY,
+    time INTEGER NOT NULL,
+    event TEXT NOT NULL,
+    tenant TEXT,
+    token TEXT,
+    details TEXT NOT NULL,
+    hash TEXT NOT NULL
+) STRICT;
+CREATE TRIGGER audit_is_never_changed BEFORE UPDATE ON audit
+BEGIN SELECT RAISE(ABORT, 'the audit log is append-only'); END;
+CREATE TRIGGER audit_is_never_cut BEFORE DELETE ON audit
+BEGIN SELECT RAISE(ABORT, 'the audit log is append-only'); END;
+
+-- The config that was last in force, to tell what the next one changes.
+CREATE TABLE settings (
+    key TEXT PRIMARY KEY,
+    -- JSON. For a secret, a salted digest.
+    value TEXT NOT NULL
+) STRICT;

@@ -1,0 +1,56 @@
+//! Records what each new config changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rusqlite::params;
+use serde_json::{Value, json};
+use shutfast_policy::{Refusal, Setting};
+
+use crate::audit::{Actor, append};
+use crate::{Flush, Store, digest, random_hex};
+
+/// Starts a stored secret, which no JSON value does. A salt and a digest follow.
+const SECRET: &str = "secret ";
+
+impl Store {
+    /// Makes `settings` the ones in force, and audits each difference with its old and new value.
+    pub fn record_config(
+        &self,
+        settings: &BTreeMap<String, Setting>,
+        occasion: &str,
+        actor: Actor,
+    ) -> Result<(), Refusal> {
+        let fresh_salt = random_hex::<16>()?;
+        self.write(Flush::Now, |transaction| {
+            let mut query = transaction.prepare("SELECT key, value FROM settings")?;
+            let before: BTreeMap<String, String> =
+                query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
+            let mut changes = Vec::new();
+            for key in before.keys().chain(settings.keys()).collect::<BTreeSet<_>>() {
+                let old = before.get(key);
+                let salt =
+                    old.and_then(|old| old.strip_prefix(SECRET)?.split(' ').next()).unwrap_or(&fresh_salt);
+                let new = settings.get(key).map(|setting| match setting {
+                    Setting::Plain(value) => value.to_string(),
+                    Setting::Secret(value) => format!("{SECRET}{salt} {}", digest(format!("{salt}{value}"))),
+                });
+                if old != new.as_ref() {
+                    match &new {
+                        Some(new) => {
+                            transaction.execute("REPLACE INTO settings VALUES (?, ?)", params![key, new])
+                        }
+                        None => transaction.execute("DELETE FROM settings WHERE key = ?", [key]),
+                    }?;
+                    changes
+                        .push(json!({ "key": key, "old": old.map(|old| shown(old)), "new": new.as_deref().map(shown) }));
+                }
+            }
+            let event = if changes.is_empty() { "config_unchanged" } else { "config_changed" };
+            append(transaction, event, actor, &json!({ "on": occasion, "changes": changes }))
+        })
+    }
+}
+
+fn shown(stored: &str) -> Value {
+    serde_json::from_str(stored).unwrap_or_else(|_| "(secret)".into())
+}

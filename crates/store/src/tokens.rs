@@ -1,0 +1,99 @@
+//! Bearer tokens. Only a hash is stored; a token has 256 random bits, so the hash need not be slow.
+
+use rusqlite::{OptionalExtension, Row, params};
+use serde::Serialize;
+use serde_json::json;
+use shutfast_policy::text::quoted;
+use shutfast_policy::{Code, Refusal, Role, Span, Time, check_tenant};
+
+use crate::audit::{Actor, append};
+use crate::{Flush, Store, damaged, digest, new_id, random_hex, unreadable};
+
+const SELECT: &str = "SELECT id, tenant, role, created, expires, revoked FROM tokens";
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Token {
+    pub id: String,
+    pub tenant: String,
+    pub role: Role,
+    pub created_at: Time,
+    pub expires_at: Option<Time>,
+    pub revoked_at: Option<Time>,
+}
+
+impl Token {
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        let time = |column| row.get::<_, Option<i64>>(column).map(|time| time.map(Time));
+        let role = row.get::<_, String>(2)?.parse().map_err(damaged)?;
+        let (id, tenant, created_at) = (row.get(0)?, row.get(1)?, Time(row.get(3)?));
+        Ok(Self { id, tenant, role, created_at, expires_at: time(4)?, revoked_at: time(5)? })
+    }
+
+    pub fn actor(&self) -> Actor<'_> {
+        Actor { tenant: Some(&self.tenant), token: Some(&self.id) }
+    }
+
+    pub fn is_valid(&self) -> bool {
+        self.revoked_at.is_none() && self.expires_at.is_none_or(|expiry| expiry > Time::now())
+    }
+}
+
+impl Store {
+    /// Returns the secret, which cannot be had again.
+    pub fn create_token(&self, tenant: &str, role: Role, lifetime: Option<Span>) -> Result<String, Refusal> {
+        check_tenant(tenant)?;
+        let (id, secret, now) = (new_id("tok")?, format!("sf_{}", random_hex::<32>()?), Time::now());
+        let expires = lifetime.map(|lifetime| now.plus(lifetime));
+        self.write(Flush::Now, |transaction| {
+            let values = params![id, digest(&secret), tenant, role.name(), now.0, expires.map(|time| time.0)];
+            transaction.execute(
+                "INSERT INTO tokens (id, hash, tenant, role, created, expires) VALUES (?, ?, ?, ?, ?, ?)",
+                values,
+            )?;
+            let details = json!({ "id": id, "role": role, "expires_at": expires });
+            append(transaction, "token_created", Actor { tenant: Some(tenant), token: None }, &details)
+        })?;
+        Ok(secret)
+    }
+
+    /// Asks the database every time, so that a revocation holds at once.
+    pub fn find_token(&self, secret: &str) -> Result<Option<Token>, Refusal> {
+        let reader = self.token_reader.lock();
+        let mut query = reader.prepare_cached(&format!("{SELECT} WHERE hash = ?")).map_err(unreadable)?;
+        query.query_row([digest(secret)], Token::read).optional().map_err(unreadable)
+    }
+
+    pub fn tokens(&self) -> Result<Vec<Token>, Refusal> {
+        self.read(|reader| {
+            reader.prepare(&format!("{SELECT} ORDER BY rowid"))?.query_map([], Token::read)?.collect()
+        })
+    }
+
+    /// Takes a token's id, or the token itself.
+    pub fn revoke_token(&self, id_or_secret: &str) -> Result<Token, Refusal> {
+        let revoked = self.write(Flush::Now, |transaction| {
+            let query = format!("{SELECT} WHERE id = ? OR hash = ?");
+            let found = transaction
+                .query_row(&query, [id_or_secret, &digest(id_or_secret)], Token::read)
+                .optional()?;
+            if let Some(token) = found.as_ref().filter(|token| token.revoked_at.is_none()) {
+                transaction.execute(
+                    "UPDATE tokens SET revoked = ? WHERE id = ?",
+                    params![Time::now().0, token.id],
+                )?;
+                let actor = Actor { tenant: Some(&token.tenant), token: None };
+                append(transaction, "token_revoked", actor, &json!({ "id": token.id }))?;
+            }
+            Ok(found)
+        })?;
+        revoked.ok_or_else(|| {
+            let name =
+                if id_or_secret.starts_with("sf_") { "like that".into() } else { quoted(id_or_secret) };
+            Refusal::new(
+                Code::NotFound,
+                format!("there is no token {name}"),
+                "`shutfast token list` shows the ids",
+            )
+        })
+    }
+}
