@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench import footprint, overshoot, speed
+from bench import footprint, idle, overshoot, session, speed, upload
 from bench.figures import Figure
 from bench.rig import Rig
 
@@ -27,4 +27,7 @@ BENCHMARKS = {
         rounds=15,
         needs_ordinary_user=True,
     ),
+    "session": Benchmark("a trivial Python run in an open sandbox, over HTTP", session.measure, rounds=600),
+    "idle": Benchmark("memory and run latency with 1,000 idle sandboxes", idle.measure, rounds=1000),
+    "upload": Benchmark("the server's memory while a 1 GB file goes in and out", upload.measure, rounds=3),
 }

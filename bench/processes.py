@@ -7,6 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Process:
+    pid: int
     name: str
     peak_resident_bytes: int
 
@@ -22,6 +23,6 @@ def tree(pid: int) -> Iterator[Process]:
     except (FileNotFoundError, ProcessLookupError):
         return
     if "VmHWM" in status:  # A zombie has none.
-        yield Process(status["Name"].strip(), int(status["VmHWM"].split()[0]) * 1024)
+        yield Process(pid, status["Name"].strip(), int(status["VmHWM"].split()[0]) * 1024)
     for child in children:
         yield from tree(int(child))

@@ -131,3 +131,15 @@ def test_bad_code_options_are_named(shutfast, scratch):
     assert "a-folder" in shutfast.refusal("--code", scratch.folder("a-folder"))
     assert "cobol" in shutfast.refusal("--code", "-", "--lang", "cobol")
     assert "--code" in shutfast.refusal("--lang", "python", "--", "true")
+
+
+@pytest.mark.parametrize(("name", "first_line"), [("job", "#!/usr/bin/env bash"), ("job.sh", "")])
+def test_a_first_line_or_the_sh_extension_gets_bash(shutfast, scratch, name, first_line):
+    script = scratch.file(name, f"{first_line}\n[[ -n $BASH_VERSION ]] && echo bash\n")
+    assert printed(shutfast.result("--code", script)) == "bash"
+
+
+def test_naming_a_file_without_its_folder_gets_a_hint(shutfast, scratch):
+    scratch.file("job.py", "print('ran')")
+    assert "--workspace ." in shutfast.run("--", "python3", "job.py").stderr
+    assert shutfast.run("--workspace", ".", "--", "python3", "job.py").output == "ran\n"

@@ -190,3 +190,31 @@ def test_part_of_a_cpu_is_enforced_or_refused(box, user):
 )
 def test_a_waiver_lifts_its_limit(box, guarantee, limit, source, output):
     assert printed(box.python(source, f"--{guarantee}", limit, "--waive", guarantee)) == output
+
+
+def test_being_slow_to_measure_does_not_lift_the_memory_limit(box):
+    source = """
+        import mmap, os, time
+        maps = [mmap.mmap(-1, 4096) for _ in range(4000)]
+        for page in maps:
+            page[0] = 1
+        for _ in range(12):
+            if os.fork() == 0:
+                sum(page[0] for page in maps)
+                time.sleep(20)
+                os._exit(0)
+        held = b"x" * (300 << 20)
+        time.sleep(0.3)
+    """
+    assert ending(box.python(source, "--memory", "128M")) == ("out_of_memory", 137)
+    assert ending(box.python(source, "--memory", "1G")) == ("exited", 0)
+
+
+def test_a_large_process_that_starts_programs_is_not_counted_twice(box):
+    source = """
+        import subprocess
+        held = b"x" * (150 << 20)
+        for _ in range(400):
+            subprocess.run(["true"])
+    """
+    assert ending(box.python(source, "--memory", "256M")) == ("exited", 0)

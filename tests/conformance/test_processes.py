@@ -108,3 +108,17 @@ def test_a_callers_variable_is_absent_unless_passed(box):
     script = "env; cat /proc/[0-9]*/environ 2>/dev/null; true"
     assert secret not in printed(box.sh(script))
     assert f"CANARY={secret}" in printed(box.sh(script, "--env", "CANARY"))
+
+
+@pytest.mark.parametrize(
+    "slowing",
+    [
+        "os.setpriority(os.PRIO_PROCESS, pid, 19)",
+        "os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))",
+        "os.sched_setaffinity(pid, [min(os.sched_getaffinity(0))])",
+    ],
+)
+def test_init_cannot_be_slowed(box, uses, slowing):
+    uses("private_proc")
+    assert box.attempt(f"pid = 1\n{slowing}") == "EPERM"
+    assert box.attempt(f"pid = os.getpid()\n{slowing}") == "ok"

@@ -1,0 +1,111 @@
+"""Changing the config, at a start and by a reload."""
+
+import signal
+
+import pytest
+
+from support.command import printed
+from support.host import wait_until
+from support.server import one_user
+
+
+def last_changes(server):
+    entry = server.details("config_changed")[-1]
+    return entry["on"], {change["key"]: (change["old"], change["new"]) for change in entry["changes"]}
+
+
+@one_user
+def test_each_change_is_recorded_with_its_old_and_new_value(own_server):
+    server = own_server.start("limits = { pids = 100 }")
+    server.reload("limits = { pids = 50 }").ok(204)
+    occasion, changes = last_changes(server)
+    assert (occasion, list(changes.values())) == ("reload", [(100, 50)])
+    assert "pids" in next(iter(changes))
+    server.reload("limits.pids = 50  # The same.").ok(204)
+    assert server.audit()[-1]["event"] == "config_unchanged"
+    server.restart('limits = { pids = 50 }\nwaive = ["syscalls"]')
+    occasion, changes = last_changes(server)
+    assert (occasion, list(changes.values())) == ("start", [([], ["syscalls"])])
+    server.restart()
+    assert server.details("config_unchanged")[-1]["on"] == "start"
+
+
+@one_user
+def test_sighup_reloads(own_server):
+    server = own_server.start("tenants.acme = { sandboxes = 1 }")
+    api = server.client("acme")
+    server.configure("not toml")
+    server.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: server.details("config_rejected"), "the bad config is rejected")
+    api.sandbox()
+    api.post("/v1/sandboxes", {}).refusal("quota_exceeded")
+    server.configure("tenants.acme = { sandboxes = 2 }")
+    server.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: api.post("/v1/sandboxes", {}).status == 201, "the new quota holds")
+
+
+@one_user
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "not toml",
+        "server = { unheard_of = 1 }",
+        'tenants.acme = { profiles = ["absent"] }',
+        'profiles.bare = { backend = "host" }',
+        'profiles.lost = { filesystem = { read = ["no-such-folder"] } }',
+        'profiles.nosy = { filesystem = { read = ["../state"] } }',
+    ],
+)
+def test_an_invalid_reload_keeps_the_old_config(own_server, fault):
+    server = own_server.start('env = { WHICH = "old" }')
+    api = server.client("acme")
+    server.reload(f'env = {{ WHICH = "new" }}\n{fault}').refusal("invalid_request", "isolation_unavailable")
+    assert printed(api.fresh.sh("echo $WHICH")) == "old"
+    (rejected,) = server.details("config_rejected")
+    assert rejected["message"]
+    server.reload('env = { WHICH = "new" }').ok(204)
+    assert printed(api.fresh.sh("echo $WHICH")) == "new"
+
+
+def test_a_withdrawn_grant_is_gone_from_a_running_sandbox(own_server, scratch, sleeper):
+    canary = scratch.canary()
+    config = """
+        tenants.acme = {{ profiles = ["default", "reader"] }}
+        profiles.reader = {{ filesystem = {{ read = [{}] }} }}
+    """
+    api = own_server.start(config.format(f'"{canary.path.parent}"')).client("acme")
+    reader, untouched = api.sandbox(profile="reader"), api.sandbox()
+    untouched.python("kept = 42")
+    assert printed(reader.sh(f"setsid {sleeper} & touch kept; cat {canary.path}")) == canary.secret
+    sleeper.wait_for(1)
+    own_server.reload(config.format("")).ok(204)
+    sleeper.wait_for(0)
+    assert reader.info()["status"] == "stopped"
+    result = reader.sh(f"ls; cat {canary.path}")
+    assert (result["stdout"], result["state_lost"]) == ("kept\n", True)
+    assert printed(untouched.python("print(kept)")) == "42"
+
+
+@one_user
+def test_a_withdrawn_profile_cannot_be_used_through_an_old_sandbox(own_server, sleeper):
+    config = "profiles.big = {{}}\ntenants.acme = {{ profiles = {} }}"
+    box = own_server.start(config.format(["big"])).client("acme").sandbox()
+    box.sh(f"setsid {sleeper} &")
+    sleeper.wait_for(1)
+    own_server.reload(config.format(["default"])).ok(204)
+    box.submit(command=["true"]).refusal("denied")
+    sleeper.wait_for(0)
+    box.call("DELETE").ok(204)
+
+
+def test_a_profile_that_breaks_after_the_start_is_refused(own_server, scratch):
+    folder = scratch.folder("data")
+    server = own_server.start(f'filesystem = {{ read = ["{folder}"] }}')
+    api = server.client()
+    folder.rmdir()
+    for reply in api.fresh.submit(command=["true"]), api.post("/v1/sandboxes", {}):
+        reply.refusal("isolation_unavailable")
+    assert server.details("run_finished") == []
+    assert api.sandbox_ids() == []
+    scratch.folder("data")
+    assert printed(api.fresh.sh("echo ran")) == "ran"

@@ -1,0 +1,93 @@
+"""Limits in a lasting sandbox. Every workload here stops at a harmless size if they do not hold."""
+
+import pytest
+
+from support.command import ending, printed
+from support.host import wait_until
+
+HOG = "import time; held = b'x' * (192 << 20); time.sleep({}); print('held')"
+
+
+@pytest.mark.parametrize("args", [{}, {"args": ["-"]}], ids=["interpreter", "script"])
+def test_memory_over_the_limit_ends_the_runs_and_spares_the_sandbox(api, sleeper, args):
+    box = api.sandbox(limits={"memory": "96M"})
+    box.sh("echo kept > /tmp/kept")
+    neighbour = box.start(str(sleeper))
+    assert ending(box.python(HOG.format(10), **args)) == ("out_of_memory", 137)
+    assert api.wait(neighbour)["outcome"] == "out_of_memory"
+    assert printed(box.python("print(open('/tmp/kept').read())")) == "kept"
+    assert printed(api.sandbox(limits={"memory": "384M"}).python(HOG.format(0.2), **args)) == "held"
+
+
+def test_memory_is_held_between_runs(api):
+    box = api.sandbox(limits={"memory": "96M"})
+    box.put("hog.py", HOG.format(100).encode()).ok()
+    box.sh("(sleep 0.2; python3 hog.py; echo $? > /tmp/ended; mv /tmp/ended .) >/dev/null 2>&1 &")
+    wait_until(lambda: "ended" in box.names(), "the detached process is killed")
+    assert box.get("ended").content == b"137\n"
+
+
+def test_a_sandbox_at_its_task_limit_recovers(api):
+    box = api.sandbox(limits={"pids": 20})
+    source = """
+        import os, time
+        started = 0
+        try:
+            while started < 60:
+                os.fork() or (time.sleep(30), os._exit(0))
+                started += 1
+        except OSError:
+            print(started, flush=True)
+        time.sleep(30)
+    """
+    result = box.python(source, args=["-"], limits={"timeout": "1s"})
+    assert result["outcome"] == "timeout"
+    assert 10 <= int(result["stdout"]) < 20
+    assert printed(box.sh("for n in 1 2 3 4 5 6; do sleep 0.05 & done; wait; echo room")) == "room"
+
+
+def test_a_workspace_past_its_limit_ends_the_run_and_can_be_cleared(api, box):
+    fill = "for n in $(seq 12); do head -c 2000000 /dev/zero > part$n; done; sleep {}"
+    small = api.sandbox(limits={"disk": "8M"})
+    assert small.info()["enforcement"]["guarantees"]["disk"]["strength"] == "supervised"
+    assert small.sh(fill.format(15))["outcome"] == "out_of_disk"
+    small.put("more", b"x" * (1 << 20)).refusal("too_large")
+    assert printed(small.sh("rm part*; echo cleared")) == "cleared"
+    small.put("more", b"x" * (1 << 20)).ok()
+    assert ending(box.sh(fill.format(0.3))) == ("exited", 0)
+
+
+def test_no_file_grows_past_the_limit(api):
+    box = api.sandbox(limits={"disk": "4M"})
+    assert box.sh("head -c 20000000 /dev/zero > big")["exit_code"] != 0
+    assert 0 < box.stat("big").ok()["size"] <= 4 << 20
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param("seq 600 | xargs touch", id="empty-files"),
+        pytest.param(f"mkdir -p {'d/' * 130}", id="deep-folders"),
+        pytest.param(
+            "mkdir d; for n in 1 2 3 4; do head -c 900000 /dev/zero > d/$n; done; chmod 0 d", id="locked"
+        ),
+        pytest.param(
+            'for n in 3 4 5 6; do eval "exec $n> f"; rm f; head -c 900000 /dev/zero >&$n; done', id="unlinked"
+        ),
+    ],
+)
+def test_what_shows_no_size_still_counts(api, script):
+    assert api.sandbox(limits={"disk": "1M"}).sh(f"{script}; sleep 8")["outcome"] == "out_of_disk"
+
+
+def test_an_upload_that_does_not_fit_changes_nothing(api):
+    box = api.sandbox(limits={"disk": "4M"})
+    megabyte = b"x" * (1 << 20)
+    box.put("file", megabyte).ok()
+    for path in "file", "/tmp/file":
+        box.put(path, megabyte * 6).refusal("too_large")
+        box.put(path, iter([megabyte] * 6)).refusal("too_large")
+    assert box.names() == ["file"]
+    assert box.get("file").content == megabyte
+    statuses = [box.put(f"part{number}", megabyte).status for number in range(8)]
+    assert (statuses[0], statuses[-1]) == (200, 413)
