@@ -53,6 +53,7 @@ fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Pr
             guarantees: Guarantee::ALL.iter().map(|guarantee| (*guarantee, Held::NOT)).collect(),
             features: vec![Feature::Loopback, Feature::UnixSockets, Feature::Terminal],
             grants: Grants { read: everything(), write: everything() },
+            workspace: workspace.to_string_lossy().into_owned(),
         },
         layout: Layout { workspace, scripts: keeper.scratch.path().join("scripts"), env: env.collect() },
         keeper: Box::new(keeper),

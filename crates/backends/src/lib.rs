@@ -1,8 +1,11 @@
 //! Back ends, one module each. A back end makes a box and returns proof and a channel to its guest.
 
 mod host;
+mod jailed;
+mod landlock;
 mod native;
 
+use std::cell::Cell;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -10,7 +13,7 @@ use std::sync::OnceLock;
 
 use shutfast_jail::{Birth, Cgroups, Visible};
 pub use shutfast_jail::{Check, MIDWIFE, Occasion, Trail, disk_ceiling, remove_tree};
-use shutfast_policy::{Backend, Enforcement, Guarantee, Policy, Refusal};
+use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Policy, Refusal};
 
 /// What the operator has decided for every sandbox of this process.
 pub struct Backends {
@@ -27,7 +30,8 @@ pub struct Additions<'a> {
     pub implicit_reads: &'a [PathBuf],
     /// The config file and the like, which no grant may overlap.
     pub private: &'a [PathBuf],
-    /// The workspace, unless the policy has one. It counts toward the disk limit.
+    /// The workspace, unless the policy has one. It counts toward the disk limit. It and the two folders
+    /// above it must be the server's own, since `landlock` may change their owner or mode.
     pub lasting_workspace: Option<&'a Path>,
 }
 
@@ -94,24 +98,60 @@ impl Backends {
         if let Some(folder) = lasting {
             visible = visible.with_lasting_workspace(folder);
         }
-        let proven = match policy.backend {
+        match policy.backend {
             Backend::Host if self.unsafe_host => {
-                return host::open(policy, lasting, self.birth).inspect(|_| meanwhile());
+                host::open(policy, lasting, self.birth).inspect(|_| meanwhile())
             }
-            Backend::Host => {
-                return Err(Refusal::invalid(
-                    "nothing ran: the `host` back end confines nothing",
-                    "add --unsafe-host if the code is as trusted as you are, or choose another back end",
-                ));
-            }
-            Backend::Auto | Backend::Native => {
-                let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
-                native::open(policy, &visible, cgroups, self.birth, meanwhile)?
-            }
-        };
-        check_complete(policy, &proven.enforcement)?;
-        Ok(proven)
+            Backend::Host => Err(Refusal::invalid(
+                "nothing ran: the `host` back end confines nothing",
+                "add --unsafe-host if the code is as trusted as you are, or choose another back end",
+            )),
+            _ => self.open_confined(policy, &visible, meanwhile),
+        }
     }
+
+    fn open_confined(
+        &self,
+        policy: &Policy,
+        visible: &Visible,
+        meanwhile: impl FnOnce(),
+    ) -> Result<Proven, Refusal> {
+        let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
+        let (mut meanwhile, birth) = (Some(meanwhile), Cell::new(self.birth));
+        let mut open = |backend| {
+            let once = || {
+                birth.set(Birth::Exec);
+                meanwhile.take().into_iter().for_each(|meanwhile| meanwhile());
+            };
+            let proven = match backend {
+                Backend::Landlock => landlock::open(policy, visible, cgroups, birth.get(), once),
+                _ => native::open(policy, visible, cgroups, birth.get(), once),
+            }?;
+            check_complete(policy, &proven.enforcement).map(|()| proven)
+        };
+        match open(policy.backend) {
+            Err(first) if policy.backend == Backend::Auto && first.code == Code::IsolationUnavailable => {
+                let mut proven = open(Backend::Landlock).map_err(|second| neither(&first, &second))?;
+                proven.enforcement.caveats.insert(0, format!("`native` was passed over: {}", first.cause()));
+                Ok(proven)
+            }
+            opened => opened,
+        }
+    }
+}
+
+fn neither(native: &Refusal, landlock: &Refusal) -> Refusal {
+    if native == landlock {
+        return native.clone();
+    }
+    Refusal::unavailable(
+        format_args!(
+            "no back end could prove the policy. native: {}. landlock: {}",
+            native.cause(),
+            landlock.cause()
+        ),
+        format!("for native, {}. For landlock, {}", native.remedy, landlock.remedy),
+    )
 }
 
 fn check_complete(policy: &Policy, enforcement: &Enforcement) -> Result<(), Refusal> {

@@ -2,23 +2,23 @@
 
 use std::io;
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Signal};
-use shutfast_jail::process::{ids_in, tag_of};
+use shutfast_jail::Census;
+use shutfast_jail::process::tag_of;
 
 use crate::protocol::JobId;
 
 pub(crate) struct Families {
-    processes: OwnedFd,
+    processes: Census,
     /// Tags count down from here, since a hard limit can only be lowered.
     top: u64,
     is_init: bool,
 }
 
 impl Families {
-    pub fn new(processes: OwnedFd) -> Self {
+    pub fn new(processes: Census) -> Self {
         let own = rustix::process::getpid();
         let inherited = rustix::process::getrlimit(Resource::Locks).maximum.unwrap_or(u64::MAX);
         // Guests that share the host's /proc must not share tags.
@@ -42,14 +42,25 @@ impl Families {
 
     /// The processes of every job.
     pub fn members(&self) -> io::Result<Vec<Pid>> {
-        let all = ids_in(self.processes.as_fd(), ".")?.into_iter().filter_map(Pid::from_raw);
+        let all = self.processes.ids()?.into_iter().filter_map(Pid::from_raw);
         let belongs = |pid: &Pid| {
-            if self.is_init { !pid.is_init() } else { tag_of(*pid).is_ok_and(|tag| self.job(tag).is_some()) }
+            if self.is_init || self.is_warded() {
+                !pid.is_init()
+            } else {
+                tag_of(*pid).is_ok_and(|tag| self.job(tag).is_some())
+            }
         };
         Ok(all.filter(belongs).collect())
     }
 
+    pub fn is_warded(&self) -> bool {
+        self.processes.is_wardens()
+    }
+
     pub fn kill_all(&self) -> io::Result<bool> {
+        if self.is_warded() {
+            return self.kill_tagged(0..=u64::MAX, None);
+        }
         if !self.is_init {
             return self.kill_tagged(self.top.saturating_sub(JobId::MAX.into())..=self.top, None);
         }
@@ -63,13 +74,13 @@ impl Families {
     /// The interpreter's dead children stay until it waits for them, which may be never.
     fn is_zombie(&self, pid: Pid) -> bool {
         let status =
-            shutfast_jail::process::read_in(self.processes.as_fd(), &format!("{}/status", pid.as_raw_pid()));
+            shutfast_jail::process::read_in(self.processes.folder(), &format!("{}/status", pid.as_raw_pid()));
         status.is_ok_and(|status| status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n"))
     }
 
     fn kill_tagged(&self, tags: RangeInclusive<u64>, spared: Option<Pid>) -> io::Result<bool> {
         let mut found = false;
-        for pid in ids_in(self.processes.as_fd(), ".")?.into_iter().filter_map(Pid::from_raw) {
+        for pid in self.processes.ids()?.into_iter().filter_map(Pid::from_raw) {
             if Some(pid) != spared && tag_of(pid).is_ok_and(|tag| tags.contains(&tag)) && !self.is_zombie(pid)
             {
                 found |= rustix::process::kill_process(pid, Signal::KILL).is_ok();

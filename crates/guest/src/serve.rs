@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal};
-use shutfast_jail::MemfdRequests;
+use rustix::process::{DumpableBehavior, Pid, Signal};
 use shutfast_jail::process::{self, Surroundings};
 use shutfast_jail::signals::Signals;
 use shutfast_jail::wire::{self, Decoder};
+use shutfast_jail::{MemfdRequests, Terminals};
 
 use crate::family::Families;
 use crate::interpreter::Interpreter;
@@ -33,6 +33,7 @@ struct Guest {
     unsent: Vec<u8>,
     jobs: BTreeMap<JobId, Job>,
     families: Families,
+    terminals: Terminals,
     interpreter: Option<Interpreter>,
     /// It ended between cells, and the next cell is to say so.
     interpreter_lost: bool,
@@ -50,6 +51,7 @@ pub fn serve(channel: UnixStream, surroundings: Surroundings) -> i32 {
         unsent: Vec::new(),
         jobs: BTreeMap::new(),
         families: Families::new(surroundings.processes),
+        terminals: surroundings.terminals,
         memfd_requests: surroundings.memfd_requests,
         through_shell: surroundings.own_binary_exposed,
         spent: false,
@@ -131,7 +133,7 @@ impl Guest {
     }
 
     fn spawn(&mut self, id: JobId, start: &Start) -> io::Result<Option<Job>> {
-        let (mut ours, theirs) = streams::make(start.streams)?;
+        let (mut ours, theirs) = streams::make(start.streams, &self.terminals)?;
         let (stdio, tag) = (theirs.borrow(), self.families.tag(id)?);
         let terminal = matches!(start.streams, Streams::Terminal { .. });
         let setting = Setting { stdio, terminal, tag, through_shell: self.through_shell };
@@ -147,6 +149,12 @@ impl Guest {
                 let about_processes = matches!(call, Call::Processes | Call::Kill { .. });
                 let members = if about_processes { self.families.members()? } else { Vec::new() };
                 Some(process::fork_helper(stdio, tag, |streams| {
+                    // The warden must read it to set a file's mode. It has closed the guest's files by now.
+                    if self.families.is_warded()
+                        && let Err(errno) = rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)
+                    {
+                        return errno.raw_os_error();
+                    }
                     files::answer(folder, call, &members, streams)
                 })?)
             }

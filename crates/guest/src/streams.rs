@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::OFlags;
 use rustix::pipe::PipeFlags;
-use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
+use shutfast_jail::Terminals;
 
 use crate::protocol::{Stream, Streams, TerminalSize};
 
@@ -35,10 +35,10 @@ impl Ours {
     }
 }
 
-pub(crate) fn make(streams: Streams) -> io::Result<(Ours, Theirs)> {
+pub(crate) fn make(streams: Streams, terminals: &Terminals) -> io::Result<(Ours, Theirs)> {
     let (mut ours, stdin, stdout);
     if let Streams::Terminal { size, .. } = streams {
-        let (terminal, theirs) = make_terminal(size)?;
+        let (terminal, theirs) = make_terminal(size, terminals)?;
         ours = Ours { input: terminal.try_clone()?, outputs: vec![(Stream::Stdout, terminal)] };
         (stdin, stdout) = (theirs.try_clone()?, theirs);
     } else {
@@ -52,11 +52,8 @@ pub(crate) fn make(streams: Streams) -> io::Result<(Ours, Theirs)> {
     Ok((ours, Theirs([stdin, stdout, stderr])))
 }
 
-fn make_terminal(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let ours = rustix::pty::openpt(flags)?;
-    rustix::pty::unlockpt(&ours)?;
-    let theirs = rustix::pty::ioctl_tiocgptpeer(&ours, flags)?;
+fn make_terminal(size: TerminalSize, terminals: &Terminals) -> io::Result<(OwnedFd, OwnedFd)> {
+    let [ours, theirs] = terminals.open()?;
     let mut modes = rustix::termios::tcgetattr(&theirs)?;
     modes.input_modes |= InputModes::IUTF8;
     rustix::termios::tcsetattr(&theirs, OptionalActions::Now, &modes)?;

@@ -6,17 +6,36 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
-use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 
+use crate::census::Census;
 use crate::process::{Child, Guest, Surroundings, leave_caller};
-use crate::{enter, signals, sys};
+use crate::terminals::Terminals;
+use crate::{enter, signals, sys, ward};
 
 /// The first argument with which the binary must call [`midwife`].
 pub const MIDWIFE: &str = "__midwife";
 const NAMESPACES: i32 =
     libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
-const UNCONFINED: &str = "unconfined";
+
+/// What the new process becomes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Namespaced,
+    Warded,
+    Unconfined,
+}
+
+impl Kind {
+    /// The midwife's second argument.
+    fn word(self) -> &'static str {
+        match self {
+            Self::Namespaced => "namespaced",
+            Self::Warded => "warded",
+            Self::Unconfined => "unconfined",
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Birth {
@@ -26,38 +45,35 @@ pub enum Birth {
 }
 
 impl Birth {
-    /// With `cgroup`, the process starts in that cgroup v2 folder.
-    pub(crate) fn confined(self, cgroup: Option<BorrowedFd>) -> io::Result<(Child, UnixStream)> {
-        self.start(true, cgroup)
-    }
-
     /// Starts a guest with no confinement at all. It ends its workloads when the channel closes.
     pub fn unconfined(self) -> io::Result<(Child, UnixStream)> {
-        self.start(false, None)
+        self.start(Kind::Unconfined, None)
     }
 
-    fn start(self, confined: bool, cgroup: Option<BorrowedFd>) -> io::Result<(Child, UnixStream)> {
+    /// With `cgroup`, the process starts in that cgroup v2 folder.
+    pub(crate) fn start(self, kind: Kind, cgroup: Option<BorrowedFd>) -> io::Result<(Child, UnixStream)> {
         // Were it ignored, the child's id could be reused before it is killed.
         signals::restore_default(libc::SIGCHLD);
         let (channel, theirs) = UnixStream::pair()?;
         let pid = match self {
-            Self::Fork(guest) => fork(confined, 0, cgroup, theirs, guest)?,
-            Self::Exec => call_midwife(confined, cgroup, theirs)?,
+            Self::Fork(guest) => fork(kind, 0, cgroup, theirs, guest)?,
+            Self::Exec => call_midwife(kind, cgroup, theirs)?,
         };
         Ok((Child::own(pid), channel))
     }
 }
 
 fn fork(
-    confined: bool,
+    kind: Kind,
     flags: i32,
     cgroup: Option<BorrowedFd>,
     channel: UnixStream,
     guest: Guest,
 ) -> io::Result<Pid> {
-    match sys::fork(flags | if confined { NAMESPACES } else { 0 }, cgroup)? {
+    match sys::fork(flags | if kind == Kind::Namespaced { NAMESPACES } else { 0 }, cgroup)? {
         Some(pid) => Ok(pid),
-        None if confined => enter::run(channel, guest),
+        None if kind == Kind::Namespaced => enter::run(channel, guest),
+        None if kind == Kind::Warded => ward::run(channel, guest),
         None => sys::exit(bare_surroundings(&channel).map_or(1, |surroundings| guest(channel, surroundings))),
     }
 }
@@ -65,16 +81,16 @@ fn fork(
 fn bare_surroundings(channel: &UnixStream) -> io::Result<Surroundings> {
     leave_caller(channel)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    Ok(Surroundings { processes, memfd_requests: None, own_binary_exposed: false })
+    let (processes, terminals) = (Census::on_host(None)?, Terminals { warden: None });
+    Ok(Surroundings { processes, terminals, memfd_requests: None, own_binary_exposed: false })
 }
 
 /// Its standard input is the channel and its standard error the cgroup. It prints an id, or minus an errno.
-fn call_midwife(confined: bool, cgroup: Option<BorrowedFd>, channel: UnixStream) -> io::Result<Pid> {
+fn call_midwife(kind: Kind, cgroup: Option<BorrowedFd>, channel: UnixStream) -> io::Result<Pid> {
     let cgroup = cgroup.map(|folder| folder.try_clone_to_owned()).transpose()?;
     let mut command = Command::new("/proc/self/exe");
     std::os::unix::process::CommandExt::arg0(&mut command, "shutfast");
-    command.arg(MIDWIFE).args((!confined).then_some(UNCONFINED)).env_clear();
+    command.arg(MIDWIFE).arg(kind.word()).env_clear();
     let answer =
         command.stdin(OwnedFd::from(channel)).stderr(cgroup.map_or(Stdio::null(), Stdio::from)).output()?;
     match answer.stdout.try_into().map(i32::from_ne_bytes) {
@@ -85,12 +101,13 @@ fn call_midwife(confined: bool, cgroup: Option<BorrowedFd>, channel: UnixStream)
 
 /// Forks a sibling for the process that started this one.
 pub fn midwife(guest: Guest) -> io::Result<()> {
-    let confined = std::env::args_os().nth(2).is_none_or(|word| word != UNCONFINED);
+    let named = |kind: &Kind| std::env::args_os().nth(2).is_some_and(|word| word == kind.word());
+    let kind = [Kind::Warded, Kind::Unconfined].into_iter().find(named).unwrap_or(Kind::Namespaced);
     let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let cgroup = rustix::stdio::stderr();
     let is_folder = rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(cgroup)?.st_mode).is_dir();
     rustix::thread::set_name(c"shutfast-guest")?;
-    let answer = match fork(confined, libc::CLONE_PARENT, is_folder.then_some(cgroup), channel, guest) {
+    let answer = match fork(kind, libc::CLONE_PARENT, is_folder.then_some(cgroup), channel, guest) {
         Ok(pid) => pid.as_raw_pid(),
         Err(error) => -error.raw_os_error().unwrap_or(libc::EIO),
     };

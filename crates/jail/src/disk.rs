@@ -1,13 +1,14 @@
-//! Holds a lasting sandbox to its disk limit. Its workspace is a host folder with no quota, so it is measured.
+//! Holds a sandbox to its disk limit in host folders, which have no quota and so are measured.
 
 use std::collections::HashSet;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, FileType};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 
+use crate::census::Census;
 use crate::meter::Meter;
 use crate::process::ids_in;
 use crate::tree;
@@ -25,21 +26,25 @@ pub fn disk_ceiling(limit: u64) -> u64 {
 }
 
 pub(crate) struct DiskMeter {
-    workspace: PathBuf,
+    /// A lasting workspace, a private folder, or both. Each is held open, since a warden may remove it.
+    folders: Vec<(PathBuf, OwnedFd)>,
     limit: u64,
     pub used: u64,
     /// Use above this ends the runs: the limit, or a little more than what is already there.
     allowed: u64,
-    /// As of the last walk: the room left on both file systems, when it was, and how long it took.
+    /// As of the last walk: the room left on every file system, when it was, and how long it took.
     free: u64,
     walked: Instant,
     cost: Duration,
 }
 
 impl DiskMeter {
-    pub fn new(workspace: PathBuf, limit: u64, inside: &Meter) -> io::Result<Self> {
+    pub fn new(folders: Vec<PathBuf>, limit: u64, inside: &Meter) -> io::Result<Self> {
+        let open = |path| {
+            rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(|open| (path, open))
+        };
         let mut meter = Self {
-            workspace,
+            folders: folders.into_iter().map(open).collect::<Result<_, _>>()?,
             limit,
             used: 0,
             allowed: 0,
@@ -53,8 +58,10 @@ impl DiskMeter {
 
     /// A walk is slow, so it waits its turn unless the disks have lost more than the sandbox had room for.
     pub fn is_exceeded(&mut self, inside: &Meter, thorough: bool) -> io::Result<bool> {
-        let (disk, root) = (rustix::fs::statvfs(&self.workspace)?, rustix::fs::fstatvfs(&inside.root)?);
-        let free = [&disk, &root].map(|each| each.f_bfree * each.f_frsize).iter().sum::<u64>();
+        let root = inside.root.as_ref().map(rustix::fs::fstatvfs).transpose()?;
+        let disks =
+            self.folders.iter().map(|(_, open)| rustix::fs::fstatvfs(open)).collect::<Result<Vec<_>, _>>()?;
+        let free = disks.iter().chain(&root).map(|each| each.f_bfree * each.f_frsize).sum::<u64>();
         let suspect = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
         let due = self.walked.elapsed() >= (20 * self.cost).max(Duration::from_millis(40));
         if !(suspect || due || (thorough && (self.cost < Duration::from_millis(5) || self.used > self.limit)))
@@ -62,9 +69,11 @@ impl DiskMeter {
             return Ok(false);
         }
         let started = Instant::now();
-        let elsewhere =
-            (root.f_blocks - root.f_bfree) * root.f_frsize + self.unlinked(inside.processes.as_fd())?;
-        self.used = elsewhere + tree::size(&self.workspace, disk_ceiling(self.limit))?;
+        self.used = root.map_or(0, |root| (root.f_blocks - root.f_bfree) * root.f_frsize)
+            + inside.as_workload(|| self.unlinked(&inside.processes))?;
+        for (folder, _) in &self.folders {
+            self.used += tree::size(folder, disk_ceiling(self.limit))?;
+        }
         (self.free, self.walked, self.cost) = (free, Instant::now(), started.elapsed());
         let exceeded =
             self.used > self.allowed || (self.used >= disk_ceiling(self.limit) && inside.has_workloads()?);
@@ -78,11 +87,12 @@ impl DiskMeter {
             .max(2 * self.cost)
     }
 
-    /// Files that were in the workspace, have no name now, and are still open.
-    fn unlinked(&self, processes: BorrowedFd) -> io::Result<u64> {
-        let device = rustix::fs::stat(&self.workspace)?.st_dev;
+    /// Files that were in the folders, have no name now, and are still open.
+    fn unlinked(&self, census: &Census) -> io::Result<u64> {
+        let devices = self.folders.iter().map(|(_, open)| Ok(rustix::fs::fstat(open)?.st_dev));
+        let (devices, processes) = (devices.collect::<io::Result<Vec<_>>>()?, census.folder());
         let (mut seen, mut bytes) = (HashSet::new(), 0);
-        for pid in ids_in(processes, ".")?.into_iter().filter(|pid| *pid != 1) {
+        for pid in census.ids()?.into_iter().filter(|pid| *pid != 1) {
             // One that has ended holds nothing. One that hides its files is a caveat in the report.
             let descriptors = ids_in(processes, &format!("{pid}/fd")).unwrap_or_default();
             for file in descriptors
@@ -90,7 +100,7 @@ impl DiskMeter {
                 .flat_map(|fd| rustix::fs::statat(processes, format!("{pid}/fd/{fd}"), AtFlags::empty()))
             {
                 let nameless = file.st_nlink == 0 && FileType::from_raw_mode(file.st_mode).is_file();
-                if nameless && file.st_dev == device && seen.insert(file.st_ino) {
+                if nameless && devices.contains(&file.st_dev) && seen.insert((file.st_dev, file.st_ino)) {
                     bytes += file.st_blocks as u64 * 512;
                 }
             }

@@ -6,31 +6,34 @@ use std::os::unix::net::UnixStream;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
-use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
-use rustix::thread::{CapabilitySet, CapabilitySets, CpuSet, LinkNameSpaceType};
+use rustix::process::DumpableBehavior;
+use rustix::thread::LinkNameSpaceType;
 use shutfast_policy::Refusal;
 
 use crate::plan::{Grant, INSIDE_ID, Parts, Plan};
 use crate::process::{Guest, Surroundings};
 use crate::rootfs::{HOSTNAME, Root};
 use crate::step::{Step, confirm};
-use crate::{landlock, mounts, proof, seccomp, sys, wire};
+use crate::{Census, Terminals, identity, landlock, mounts, proof, seccomp, sys, wire};
 
 /// Called in new user, mount, PID, IPC and UTS namespaces.
 pub(crate) fn run(channel: UnixStream, guest: Guest) -> ! {
     match confine(&channel) {
         Ok(surroundings) => sys::exit(guest(channel, surroundings)),
-        Err(refusal) => {
-            let told = wire::send(&channel, &Err::<(), _>(refusal), &[]);
-            sys::exit(if told.is_ok() { 1 } else { 2 })
-        }
+        Err(refusal) => give_up(&channel, refusal),
     }
+}
+
+pub(crate) fn give_up(channel: &UnixStream, refusal: Refusal) -> ! {
+    let told = wire::send(channel, &Err::<(), _>(refusal), &[]);
+    sys::exit(if told.is_ok() { 1 } else { 2 })
 }
 
 fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     crate::process::leave_caller(channel).step("let go of the caller's files and terminal")?;
     let (plan, _): (Plan, _) = wire::receive(channel).step("receive the plan")?;
-    become_user(plan.separate_user).step("change user")?;
+    // Capabilities in the new namespace survive this, because it has no root to change from.
+    identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).step("change user")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
     let own_grants = plan.grants.iter().filter(|_| !plan.separate_user);
     let mut grant_mounts = own_grants.map(open_grant).collect::<Result<Vec<_>, _>>()?;
@@ -54,7 +57,7 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let table = mounts::open().step("open the table of mounts")?;
     wire::send(channel, &Ok::<_, Refusal>(mounted), &[table.as_fd()]).step("report to the launcher")?;
     let metered = open_for_meter(plan.filter.count_memfds).step("open the sandbox's meter")?;
-    set_limits(&plan).step("set resource limits")?;
+    plan.bounds.set().step("set resource limits")?;
     shed_privileges().step("drop privileges")?;
     let landlock_abi = sys::landlock_abi().step("ask for Landlock's version")?;
     if let Some(abi) = landlock_abi {
@@ -65,17 +68,8 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let confirmed = proof::confirm_inside(&plan, landlock_abi)?;
     let files: Vec<_> = [&processes].into_iter().chain(&metered).map(AsFd::as_fd).collect();
     wire::send(channel, &Ok::<_, Refusal>(confirmed), &files).step("report to the launcher")?;
-    Ok(Surroundings { processes, memfd_requests, own_binary_exposed: landlock_abi.is_none() })
-}
-
-/// Capabilities in the new namespace survive this, because it has no root to change from.
-fn become_user(drop_groups: bool) -> io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(INSIDE_ID), Gid::from_raw(INSIDE_ID));
-    if drop_groups {
-        rustix::thread::set_thread_groups(&[])?;
-    }
-    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-    Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
+    let (processes, terminals) = (Census::of(processes), Terminals { warden: None });
+    Ok(Surroundings { processes, terminals, memfd_requests, own_binary_exposed: landlock_abi.is_none() })
 }
 
 fn open_grant(grant: &Grant) -> Result<OwnedFd, Refusal> {
@@ -113,38 +107,8 @@ fn open_for_meter(with_segments: bool) -> io::Result<Vec<OwnedFd>> {
     }
 }
 
-fn set_limits(plan: &Plan) -> io::Result<()> {
-    let lower = |resource, most: u64| {
-        let most = Some(rustix::process::getrlimit(resource).maximum.map_or(most, |hard| hard.min(most)));
-        rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })
-    };
-    // One byte, unlike none, also keeps a dump from the host's crash handler.
-    lower(Resource::Core, 1)?;
-    if let Some(most) = plan.most_file_bytes {
-        lower(Resource::Fsize, most)?;
-    }
-    // The kernel counts these for each user namespace, so sandboxes of one user do not share the limit.
-    if let Some(most) = plan.most_tasks {
-        lower(Resource::Nproc, most)?;
-    }
-    if let Some(count) = plan.pinned_cpus {
-        let (allowed, mut chosen) = (rustix::thread::sched_getaffinity(None)?, CpuSet::new());
-        // Starting from the present CPU spreads sandboxes out.
-        let here = rustix::thread::sched_getcpu();
-        let cpus = (here..CpuSet::MAX_CPU).chain(0..here).filter(|cpu| allowed.is_set(*cpu));
-        cpus.take(count as usize).for_each(|cpu| chosen.set(cpu));
-        rustix::thread::sched_setaffinity(None, &chosen)?;
-    }
-    Ok(())
-}
-
 fn shed_privileges() -> io::Result<()> {
     sys::drop_bounding_set()?;
-    let none = CapabilitySet::empty();
-    rustix::thread::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?;
-    rustix::thread::set_no_new_privs(true)?;
+    identity::shed_capabilities()?;
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }

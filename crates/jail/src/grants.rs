@@ -24,6 +24,8 @@ pub struct Visible {
     pub(crate) grants: Vec<Grant>,
     pub(crate) links: Vec<Link>,
     pub(crate) lasting_workspace: Option<OsString>,
+    /// The real paths of the read grants, and whether the operator named each.
+    reads: Vec<(PathBuf, bool)>,
     /// The grants as the report gives them.
     pub listed: Grants,
     pub caveats: Vec<String>,
@@ -80,6 +82,20 @@ impl Visible {
         Self { lasting_workspace: Some(folder.into()), ..self }
     }
 
+    /// The host folder that is the workspace, if one is.
+    pub(crate) fn workspace(&self) -> Option<&Path> {
+        self.grants.iter().find(|grant| grant.target == WORKSPACE).map(|grant| Path::new(&grant.source))
+    }
+
+    /// Read grants inside a writable one, and whether the operator named each. Only a mount can protect them.
+    pub fn nested_reads(&self) -> impl Iterator<Item = (&Path, bool)> {
+        let is_nested = |path: &Path| {
+            let mut writable = self.grants.iter().filter(|grant| grant.writable);
+            writable.any(|outer| path.starts_with(&outer.source) && path != outer.source)
+        };
+        self.reads.iter().map(|(path, asked)| (&**path, *asked)).filter(move |(path, _)| is_nested(path))
+    }
+
     fn add(&mut self, path: &Named) {
         for link in &path.trail.links {
             if !self.links.contains(link) {
@@ -101,6 +117,7 @@ impl Visible {
             let list = if path.writable() { &mut self.listed.write } else { &mut self.listed.read };
             list.push(path.trail.real.to_string_lossy().into_owned());
             self.grants.push(Grant { source, target, writable: path.writable() });
+            self.reads.extend((!path.writable()).then(|| (path.trail.real.clone(), path.role == Role::Read)));
         }
     }
 
@@ -209,10 +226,15 @@ impl Role {
 }
 
 impl Grant {
-    /// A detached copy of the mounts at the source. A link swapped in since it was resolved is an error.
-    pub(crate) fn open(&self) -> io::Result<OwnedFd> {
+    /// A link swapped in since the source was resolved is an error.
+    pub(crate) fn open_source(&self) -> io::Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let source = rustix::fs::openat2(CWD, &self.source, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+        Ok(rustix::fs::openat2(CWD, &self.source, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+    }
+
+    /// A detached copy of the mounts at the source.
+    pub(crate) fn open(&self) -> io::Result<OwnedFd> {
+        let source = self.open_source()?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE
             | OpenTreeFlags::OPEN_TREE_CLOEXEC
             | OpenTreeFlags::AT_RECURSIVE

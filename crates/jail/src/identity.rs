@@ -6,7 +6,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{CWD, Mode, OFlags};
-use rustix::process::{Pid, WaitOptions};
+use rustix::process::{Gid, Pid, Uid, WaitOptions};
+use rustix::thread::{CapabilitySet, CapabilitySets};
 use shutfast_policy::Refusal;
 
 use crate::plan::{Grant, INSIDE_ID};
@@ -49,6 +50,11 @@ impl Identity {
 
     pub fn is_separate(&self) -> bool {
         !self.ranges.is_empty()
+    }
+
+    /// No other sandbox has the same id.
+    pub fn is_unique(&self) -> bool {
+        self.is_separate() && self.uid != NOBODY
     }
 
     /// `process` is the first process's folder in /proc.
@@ -119,6 +125,24 @@ impl Identity {
         rustix::process::waitpid(Some(holder), WaitOptions::empty())?;
         namespace
     }
+}
+
+pub(crate) fn become_user(uid: u32, gid: u32, drop_groups: bool) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    if drop_groups {
+        rustix::thread::set_thread_groups(&[])?;
+    }
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
+}
+
+pub(crate) fn shed_capabilities() -> io::Result<()> {
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
 }
 
 /// An id map that sends `owner` to `workload`, and every other id in `ranges` to itself.

@@ -8,6 +8,7 @@ use crate::disk::DiskMeter;
 use crate::meter::Meter;
 use crate::process::Child;
 use crate::proof::{Holder, Proof};
+use crate::ward::Ward;
 
 /// Where the kernel holds a limit, looking only finds out why a process died.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -17,7 +18,9 @@ const MEMORY_BYTES_PER_MS: u64 = 8 << 20;
 /// Dropping it ends every process in the sandbox and removes its cgroup.
 pub struct Jail {
     // Dropped in this order: a cgroup must be empty to be removed.
+    /// The guest or, with `ward`, the warden.
     pub(crate) init: Child,
+    pub(crate) ward: Option<Ward>,
     pub(crate) group: Group,
     pub(crate) meter: Meter,
     pub(crate) disk: Option<DiskMeter>,
@@ -82,8 +85,16 @@ impl Jail {
         self.group.refused_forks()
     }
 
-    /// The kernel kills every other process in the sandbox when the first one dies.
+    /// The kernel kills every other process in the sandbox when the first one dies. A warden does it itself.
     pub fn kill(&self) -> io::Result<()> {
-        self.init.kill()
+        self.ward.as_ref().map_or_else(|| self.init.kill(), Ward::hang_up)
+    }
+}
+
+impl Drop for Jail {
+    fn drop(&mut self) {
+        if let Some(ward) = &self.ward {
+            ward.close(&self.init);
+        }
     }
 }

@@ -10,7 +10,7 @@ use landlock::{
 };
 
 /// The newest ABI whose rights were reviewed, so that a dependency update never changes a policy.
-const NEWEST_ABI: u32 = 9;
+pub(crate) const NEWEST_ABI: u32 = 9;
 pub(crate) const SCOPES_ABI: u32 = 6;
 
 /// `processes` is the guest's own view of /proc, which is mounted nowhere.

@@ -9,7 +9,9 @@ use rustix::fs::{Mode, OFlags};
 use serde::de::DeserializeOwned;
 use shutfast_policy::{Guarantee, Policy, Refusal};
 
-use crate::birth::Birth;
+use crate::birth::{Birth, Kind};
+use crate::bounds::{self, Bounds};
+use crate::census::Census;
 use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::disk::DiskMeter;
 use crate::grants::Visible;
@@ -19,7 +21,7 @@ use crate::meter::Meter;
 use crate::plan::{Parts, Plan};
 use crate::process::Child;
 use crate::proof::{self, Made, Watch};
-use crate::step::Step;
+use crate::step::{Step, failed};
 use crate::{network, seccomp, sys, wire};
 
 /// Set-up takes milliseconds, but a grant may be on a slow network file system.
@@ -46,8 +48,8 @@ pub fn launch<'a>(
 ) -> Result<Parked<'a>, Refusal> {
     let mut plan = plan(policy, visible, cgroups)?;
     let mut group = Group::new();
-    group.make(cgroups, Version::V2, policy)?;
-    let (init, channel) = start(&group, birth)?;
+    group.make(cgroups, Version::V2, policy, 1)?;
+    let (init, channel) = start(&group, birth, Kind::Namespaced)?;
     let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
     let supplied = supplied.map_err(|own| explain(&channel, own))?;
     Ok(Parked { init, group, channel, policy, cgroups, plan, supplied })
@@ -68,58 +70,56 @@ impl Parked<'_> {
         if plan.filter.count_memfds {
             meter.room(memory_limit).step("measure the sandbox's memory")?;
         }
-        let disk =
-            plan.measured_workspace.map(|folder| DiskMeter::new(folder.into(), policy.limits.disk.0, &meter));
+        let disk = plan
+            .measured_workspace
+            .map(|folder| DiskMeter::new(vec![folder.into()], policy.limits.disk.0, &meter));
         let disk = disk.transpose().step("measure the workspace")?;
-        Ok((Jail { init, group, meter, disk, memory_limit, memory_kills: 0, proof }, channel))
+        Ok((Jail { init, ward: None, group, meter, disk, memory_limit, memory_kills: 0, proof }, channel))
     }
 }
 
 fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, Refusal> {
     let limits = &policy.limits;
-    let without_cgroup =
-        |guarantee, controller| policy.requires(guarantee) && cgroups.offers(controller).is_none();
-    let pinned_cpus =
-        limits.cpus.filter(|_| without_cgroup(Guarantee::Cpu, Controller::Cpu)).map(|cpus| cpus.0 / 1000);
-    if pinned_cpus == Some(0) {
-        return Err(Refusal::unavailable(
-            "a cpu limit below 1 needs a cgroup, and none can be made here",
-            "give --cpus 1 or more, or start shutfast with `systemd-run --user --scope -p Delegate=yes`",
-        ));
-    }
+    let pinned_cpus = bounds::pinned_cpus(policy, cgroups)?;
     let measured_workspace = visible.lasting_workspace.clone().filter(|_| policy.requires(Guarantee::Disk));
     let measured = measured_workspace.is_some();
     Ok(Plan {
         measured_workspace,
-        // It would apply in the operator's folders too.
-        most_file_bytes: (measured && policy.write.is_empty()).then_some(limits.disk.0),
         grants: visible.grants.clone(),
         links: visible.links.clone(),
         separate_user: false,
         private_network: policy.requires(Guarantee::Network),
         disk_bytes: policy.requires(Guarantee::Disk).then_some(limits.disk.0),
-        // One more for the guest, and another so that a cgroup, which counts refusals, is met first.
-        most_tasks: policy
-            .requires(Guarantee::Pids)
-            .then_some(u64::from(limits.pids.0) + 1 + u64::from(cgroups.offers(Controller::Pids).is_some())),
-        pinned_cpus,
+        bounds: Bounds {
+            // It would apply in the operator's folders too.
+            most_file_bytes: (measured && policy.write.is_empty()).then_some(limits.disk.0),
+            // One more for the guest, and another so that a cgroup, which counts refusals, is met first.
+            most_tasks: policy.requires(Guarantee::Pids).then_some(
+                u64::from(limits.pids.0) + 1 + u64::from(cgroups.offers(Controller::Pids).is_some()),
+            ),
+            pinned_cpus,
+        },
         filter: seccomp::Options {
             allow_list: policy.requires(Guarantee::Syscalls),
             deny_setid_bits: visible.grants.iter().any(|grant| grant.writable),
             deny_reserving: measured,
             deny_affinity: pinned_cpus.is_some(),
-            count_memfds: without_cgroup(Guarantee::Memory, Controller::Memory),
+            count_memfds: cgroups.lacks(policy, Guarantee::Memory, Controller::Memory),
+            ward: None,
         },
     })
 }
 
-fn start(group: &Group, birth: Birth) -> Result<(Child, UnixStream), Refusal> {
+pub(crate) fn start(group: &Group, birth: Birth, kind: Kind) -> Result<(Child, UnixStream), Refusal> {
     let birthplace = group.birthplace().step("open the cgroup")?;
-    let refuse = |error| namespaces_denied("make the namespaces", error);
-    match (birth.confined(birthplace.as_ref().map(AsFd::as_fd)), birthplace) {
+    let refuse = |error| match kind {
+        Kind::Namespaced => namespaces_denied("make the namespaces", error),
+        _ => failed("start the warden", error),
+    };
+    match (birth.start(kind, birthplace.as_ref().map(AsFd::as_fd)), birthplace) {
         // Container engines hide clone3.
         (Err(error), Some(folder)) if error.raw_os_error() == Some(libc::ENOSYS) => {
-            let (init, channel) = birth.confined(None).map_err(refuse)?;
+            let (init, channel) = birth.start(kind, None).map_err(refuse)?;
             sys::write_at(folder.as_fd(), "cgroup.procs", &init.id().as_raw_pid().to_string())
                 .step("join the cgroup")?;
             Ok((init, channel))
@@ -151,16 +151,13 @@ fn supply(
     let network = plan.private_network.then(|| network::make(users.as_fd())).transpose();
     let network = network.map_err(|error| namespaces_denied("make a network namespace", error))?;
     let watch = Watch::open(process.as_fd())?;
-    group.make(cgroups, Version::V1, policy)?;
+    group.make(cgroups, Version::V1, policy, 1)?;
     let mut files = group.doors().step("open the cgroup")?;
     let parts = Parts { cgroup_doors: files.len() };
     files.extend(network);
-    let mut caveats = Vec::new();
+    let mut caveats = group.caveats();
     if plan.separate_user {
         files.extend(identity.open_as_owner(&plan.grants, &mut caveats)?);
-    }
-    if group.swap_uncounted && rustix::system::sysinfo().totalswap > 0 {
-        caveats.push("this kernel does not count swapped-out pages toward the memory limit".into());
     }
     let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
     wire::send(channel, &parts, &files).step("send the sandbox its parts")?;
@@ -173,7 +170,7 @@ fn namespaces_denied(action: &str, error: io::Error) -> Refusal {
 }
 
 /// The first process's next answer, or its reason for giving up.
-fn hear<T: DeserializeOwned>(channel: &UnixStream) -> Result<(T, Vec<OwnedFd>), Refusal> {
+pub(crate) fn hear<T: DeserializeOwned>(channel: &UnixStream) -> Result<(T, Vec<OwnedFd>), Refusal> {
     let listen = || {
         channel.set_read_timeout(Some(SETUP_PATIENCE))?;
         let answer: (Result<T, Refusal>, _) = wire::receive(channel)?;
@@ -184,7 +181,7 @@ fn hear<T: DeserializeOwned>(channel: &UnixStream) -> Result<(T, Vec<OwnedFd>), 
 }
 
 /// If the first process has already given up, its reason is the cause of ours.
-fn explain(channel: &UnixStream, own: Refusal) -> Refusal {
+pub(crate) fn explain(channel: &UnixStream, own: Refusal) -> Refusal {
     let waiting = rustix::io::ioctl_fionread(channel).is_ok_and(|bytes| bytes > 0);
     waiting.then(|| hear::<()>(channel).err()).flatten().unwrap_or(own)
 }
@@ -193,5 +190,5 @@ fn meter(files: Vec<OwnedFd>) -> Result<Meter, Refusal> {
     let mut files = files.into_iter();
     let opened = files.next().zip(files.next()).ok_or(io::ErrorKind::NotFound);
     let (processes, root) = opened.step("open the sandbox's meter")?;
-    Ok(Meter::new(processes, root, files.next()))
+    Ok(Meter::new(Census::of(processes), root, files.next()))
 }

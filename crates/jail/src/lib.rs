@@ -2,8 +2,11 @@
 //!
 //! [`launch`] makes a sandbox's first process, which confines itself (`enter`) and then waits.
 //! Both sides read the result back from the kernel (`proof`), and only that yields a [`Jail`].
+//! [`ward`] does the same with no namespace.
 
 mod birth;
+mod bounds;
+mod census;
 mod cgroup;
 mod disk;
 mod enter;
@@ -23,11 +26,14 @@ mod seccomp;
 pub mod signals;
 mod step;
 mod sys;
+mod terminals;
 mod trail;
 mod tree;
+pub mod ward;
 pub mod wire;
 
 pub use birth::{Birth, MIDWIFE, midwife};
+pub use census::Census;
 pub use cgroup::{Cgroups, Version as CgroupVersion};
 pub use disk::disk_ceiling;
 pub use grants::Visible;
@@ -36,5 +42,6 @@ pub use launch::{Parked, launch};
 pub use plan::{HOME, PRIVATE_BIN, SCRIPTS, USER, WORKSPACE};
 pub use proof::{Holder, Proof};
 pub use seccomp::MemfdRequests;
+pub use terminals::Terminals;
 pub use trail::Trail;
 pub use tree::remove_tree;

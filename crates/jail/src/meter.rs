@@ -5,9 +5,10 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{Mode, OFlags};
-use rustix::process::Signal;
+use rustix::fs::{Gid, Mode, OFlags, Uid};
+use rustix::process::{Pid, Signal};
 
+use crate::census::Census;
 use crate::process::ids_in;
 use crate::sys;
 
@@ -20,11 +21,20 @@ const LONGEST_COUNT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Meter {
     /// The sandbox's processes, none hidden.
-    pub processes: OwnedFd,
-    pub root: OwnedFd,
+    pub processes: Census,
+    /// Its own file system, if it has one.
+    pub root: Option<OwnedFd>,
+    traced: Option<Traced>,
     /// /proc/sysvipc/shm, opened inside. Absent from kernels without System V IPC.
     segments: Option<OwnedFd>,
     count: Option<Count>,
+}
+
+/// For a sandbox whose processes are in the host's /proc.
+pub(crate) struct Traced {
+    pub warden: Pid,
+    /// The workload's ids, where they are not ours.
+    pub user: Option<(Uid, Gid)>,
 }
 
 #[derive(Clone)]
@@ -72,8 +82,26 @@ impl Count {
 }
 
 impl Meter {
-    pub fn new(processes: OwnedFd, root: OwnedFd, segments: Option<OwnedFd>) -> Self {
-        Self { processes, root, segments, count: None }
+    pub fn new(processes: Census, root: OwnedFd, segments: Option<OwnedFd>) -> Self {
+        Self { processes, root: Some(root), traced: None, segments, count: None }
+    }
+
+    pub fn traced(processes: Census, traced: Traced) -> Self {
+        Self { processes, root: None, traced: Some(traced), segments: None, count: None }
+    }
+
+    /// Root in a container may not look into another user's processes, but may look as that user.
+    pub fn as_workload<T>(&self, look: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let Some(user) = self.traced.as_ref().and_then(|traced| traced.user) else { return look() };
+        let own = sys::swap_file_ids(user)?;
+        let seen = look();
+        sys::swap_file_ids(own).and(seen)
+    }
+
+    /// An id on a warden's roster can be reused just after it was read.
+    fn is_inside(&self, status: &str) -> bool {
+        let tracer = sys::number(status, "TracerPid:");
+        self.traced.as_ref().is_none_or(|traced| tracer == Some(traced.warden.as_raw_pid() as u64))
     }
 
     /// The room left under `limit`, or `None` if it is passed. While a count is unfinished there is no room.
@@ -116,30 +144,28 @@ impl Meter {
     }
 
     pub fn has_workloads(&self) -> io::Result<bool> {
-        Ok(ids_in(self.processes.as_fd(), ".")?.len() > 1)
+        Ok(self.processes.ids()?.iter().any(|pid| *pid != 1))
     }
 
     /// As the kernel would in a cgroup, but never the guest.
     pub fn kill_largest(&self) -> io::Result<()> {
         let sizes = self.sizes()?.into_iter().filter(|(pid, _)| *pid != 1);
         let Some((pid, _)) = sizes.max_by_key(|(_, size)| size.private + size.shared) else { return Ok(()) };
-        // A folder in /proc serves as a handle for signals.
-        let process = rustix::fs::openat(
-            &self.processes,
-            pid.to_string(),
-            OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        );
-        gone_is_empty(
-            process
-                .and_then(|process| rustix::process::pidfd_send_signal(process, Signal::KILL))
-                .map_err(Into::into),
-        )
+        let kill = || {
+            // A folder in /proc serves as a handle for signals.
+            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+            let process = rustix::fs::openat(self.processes.folder(), pid.to_string(), flags, Mode::empty())?;
+            if self.is_inside(&sys::read_at(process.as_fd(), "status")?) {
+                rustix::process::pidfd_send_signal(process, Signal::KILL)?;
+            }
+            Ok(())
+        };
+        gone_is_empty(kill())
     }
 
     /// Files on the root, and System V segments.
     fn stored(&self) -> io::Result<u64> {
-        let root = rustix::fs::fstatvfs(&self.root)?;
+        let Some(root) = self.root.as_ref().map(rustix::fs::fstatvfs).transpose()? else { return Ok(0) };
         let files =
             (root.f_blocks - root.f_bfree) * root.f_frsize + (root.f_files - root.f_ffree) * BYTES_PER_FILE;
         let table = self.segments.as_ref().map(|table| sys::reread(table.as_fd())).transpose()?;
@@ -151,11 +177,11 @@ impl Meter {
 
     fn sizes(&self) -> io::Result<HashMap<i32, Size>> {
         let mut sizes = HashMap::new();
-        for pid in ids_in(self.processes.as_fd(), ".")? {
+        for pid in self.processes.ids()? {
             let mut size = self.size(pid.to_string())?;
             if size.is_none() {
                 // A process whose first thread has ended shows its memory only through the others.
-                for thread in gone_is_empty(ids_in(self.processes.as_fd(), &format!("{pid}/task")))? {
+                for thread in gone_is_empty(ids_in(self.processes.folder(), &format!("{pid}/task")))? {
                     size = self.size(format!("{pid}/task/{thread}"))?;
                     if size.is_some() {
                         break;
@@ -170,7 +196,7 @@ impl Meter {
     fn size(&self, folder: String) -> io::Result<Option<Size>> {
         let status = self.read(&folder, "status")?;
         let bytes = |key| kilobytes(&status, key);
-        Ok(sys::field(&status, "RssAnon:").map(|_| Size {
+        Ok(sys::field(&status, "RssAnon:").filter(|_| self.is_inside(&status)).map(|_| Size {
             parent: sys::number(&status, "PPid:").unwrap_or(0) as i32,
             private: bytes("RssAnon:") + bytes("VmSwap:") + bytes("VmPTE:"),
             shared: bytes("RssShmem:"),
@@ -181,7 +207,7 @@ impl Meter {
 
     /// Its part of the private memory, and of the shared.
     fn fair_share(&self, size: &Size) -> io::Result<(u64, u64)> {
-        let totals = match self.read(&size.folder, "smaps_rollup") {
+        let totals = match self.as_workload(|| self.read(&size.folder, "smaps_rollup")) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 return Ok((size.private, size.shared));
             }
@@ -192,7 +218,7 @@ impl Meter {
     }
 
     fn read(&self, folder: &str, file: &str) -> io::Result<String> {
-        gone_is_empty(sys::read_at(self.processes.as_fd(), format!("{folder}/{file}")))
+        gone_is_empty(sys::read_at(self.processes.folder(), format!("{folder}/{file}")))
     }
 }
 

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::bounds::Bounds;
 use crate::seccomp;
 
 pub const WORKSPACE: &str = "/workspace";
@@ -44,10 +45,7 @@ pub(crate) struct Plan {
     pub disk_bytes: Option<u64>,
     /// A host folder that counts toward the disk limit.
     pub measured_workspace: Option<OsString>,
-    pub most_file_bytes: Option<u64>,
-    pub most_tasks: Option<u64>,
-    /// Where no cgroup shares out CPU time: how many CPUs the sandbox is pinned to.
-    pub pinned_cpus: Option<u32>,
+    pub bounds: Bounds,
     pub filter: seccomp::Options,
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -12,15 +12,16 @@ use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
 
-use crate::{MemfdRequests, signals, sys};
+use crate::{Census, MemfdRequests, Terminals, signals, sys};
 
 /// The guest's main function. It returns an exit status.
 pub type Guest = fn(UnixStream, Surroundings) -> i32;
 
 /// What a guest needs to know of the place it runs in.
 pub struct Surroundings {
-    /// A /proc in which no workload can hide.
-    pub processes: OwnedFd,
+    /// No workload can hide from it.
+    pub processes: Census,
+    pub terminals: Terminals,
     pub memfd_requests: Option<MemfdRequests>,
     /// Nothing stops a workload that is started as /proc/self/exe from reaching shutfast's binary.
     pub own_binary_exposed: bool,
@@ -88,7 +89,7 @@ pub fn read_in(base: BorrowedFd, path: &str) -> io::Result<String> {
 }
 
 /// The numbers among the names in a folder of /proc.
-pub fn ids_in(base: BorrowedFd, folder: &str) -> io::Result<Vec<i32>> {
+pub(crate) fn ids_in(base: BorrowedFd, folder: &str) -> io::Result<Vec<i32>> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let mut ids = Vec::new();
     for entry in Dir::new(rustix::fs::openat(base, folder, flags, Mode::empty())?)? {

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, Resource};
+use rustix::process::DumpableBehavior;
 use shutfast_policy::{Guarantee, Policy, Refusal};
 
 use crate::cgroup::{Cgroups, Controller, Group, Version};
@@ -20,6 +20,7 @@ use crate::step::{Step, confirm};
 use crate::{mounts, seccomp, sys};
 
 const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
+const NO_CAPABILITIES: &str = "0000000000000000";
 
 /// What holds a limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,13 +28,14 @@ pub enum Holder {
     Cgroup(Version),
     /// The launcher measures and kills.
     Supervisor,
+    /// It refuses the fork that would pass the limit.
+    Warden,
     Rlimit,
     Tmpfs,
     Affinity,
 }
 
-/// What was confirmed of a sandbox, beyond the namespaces, root, lack of privilege and filter
-/// that every one has. Only [`Watch::prove`] makes one.
+/// What was confirmed of a sandbox, beyond what every one of its kind has. Only proving one makes it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Proof {
@@ -46,6 +48,8 @@ pub struct Proof {
     pub cpu: Option<Holder>,
     /// The workload has a host uid that nothing else has, not the caller's.
     pub separate_user: bool,
+    /// Only where `privileges` is waived.
+    pub hosts_root: bool,
     pub caveats: Vec<String>,
 }
 
@@ -74,15 +78,7 @@ pub(crate) fn confirm_inside(plan: &Plan, landlock_abi: Option<u32>) -> Result<C
         let root = rustix::fs::statvfs("/").step("measure the sandbox's root")?;
         confirm((1..=most).contains(&(root.f_blocks * root.f_frsize)), "the disk limit is set")?;
     }
-    let hard_limit = |resource| rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX);
-    if let Some(most) = plan.most_tasks {
-        confirm((1..=most).contains(&hard_limit(Resource::Nproc)), "the process limit is set")?;
-    }
-    confirm(hard_limit(Resource::Core) <= 1, "core dumps are off")?;
-    if let Some(most) = plan.pinned_cpus {
-        let cpus = rustix::thread::sched_getaffinity(None).step("read the CPU mask")?;
-        confirm((1..=most).contains(&cpus.count()), "the CPU limit is set")?;
-    }
+    plan.bounds.confirm()?;
     // The kernel gives an undumpable process's files to root, who is unknown in here.
     let owner = |path| Ok(rustix::fs::stat(path).step(format_args!("inspect {path}"))?.st_uid);
     let undumpable = rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable);
@@ -124,6 +120,24 @@ pub(crate) fn confirm_mounts(mounted: &[Mounted], table: Option<OwnedFd>) -> Res
     Ok(())
 }
 
+/// A process's `status` in /proc.
+pub(crate) struct Status(pub String);
+
+impl Status {
+    pub fn all(&self, key: &str, wanted: &str) -> bool {
+        sys::field(&self.0, key).is_some_and(|values| values.split_whitespace().all(|value| value == wanted))
+    }
+
+    pub fn confirm_unprivileged(&self, uid: u32, gid: u32, groups_dropped: bool) -> Result<(), Refusal> {
+        let sets = ["CapInh:", "CapPrm:", "CapEff:", "CapAmb:"];
+        confirm(sets.iter().all(|set| self.all(set, NO_CAPABILITIES)), "every capability is dropped")?;
+        confirm(self.all("NoNewPrivs:", "1"), "no privilege can be gained")?;
+        confirm(self.all("Seccomp:", "2"), "the system-call filter is in force")?;
+        let ids = self.all("Uid:", &uid.to_string()) && self.all("Gid:", &gid.to_string());
+        confirm(ids && (!groups_dropped || self.all("Groups:", "")), "the sandbox has changed its user")
+    }
+}
+
 /// The launcher's view of the first process. Opened early, since /proc may hide it once it is undumpable.
 pub(crate) struct Watch {
     status: OwnedFd,
@@ -147,23 +161,14 @@ impl Watch {
             let shared_by_waiver = name == "net" && !plan.private_network;
             confirm(own || shared_by_waiver, format_args!("the sandbox has its own {name} namespace"))?;
         }
-        let status = sys::reread(self.status.as_fd()).step("read the sandbox's status")?;
-        let all = |key, wanted: &str| {
-            sys::field(&status, key)
-                .is_some_and(|values| values.split_whitespace().all(|value| value == wanted))
-        };
-        let sets = ["CapInh:", "CapPrm:", "CapEff:", "CapBnd:", "CapAmb:"];
-        confirm(sets.iter().all(|set| all(set, "0000000000000000")), "every capability is dropped")?;
-        confirm(all("NoNewPrivs:", "1"), "no privilege can be gained")?;
-        confirm(all("Seccomp:", "2"), "the system-call filter is in force")?;
-        let ids = all("Uid:", &identity.uid.to_string()) && all("Gid:", &identity.gid.to_string());
-        confirm(ids && (!plan.separate_user || all("Groups:", "")), "the sandbox has changed its user")?;
-        let first = sys::field(&status, "NSsid:").is_some_and(|ids| ids.ends_with("\t1"));
+        let status = Status(sys::reread(self.status.as_fd()).step("read the sandbox's status")?);
+        confirm(status.all("CapBnd:", NO_CAPABILITIES), "every capability is dropped")?;
+        status.confirm_unprivileged(identity.uid, identity.gid, plan.separate_user)?;
+        let first = sys::field(&status.0, "NSsid:").is_some_and(|ids| ids.ends_with("\t1"));
         confirm(first, "the sandbox has left the caller's session and terminal")?;
         group.confirm_holds(self.membership.as_fd())?;
-        let holder = |guarantee, controller, otherwise| {
-            policy.requires(guarantee).then(|| cgroups.offers(controller).map_or(otherwise, Holder::Cgroup))
-        };
+        let holder =
+            |guarantee, controller, otherwise| cgroups.holder(policy, guarantee, controller, otherwise);
         Ok(Proof {
             landlock_abi: inside.landlock_abi,
             private_network: plan.private_network,
@@ -175,6 +180,7 @@ impl Watch {
             pids: holder(Guarantee::Pids, Controller::Pids, Holder::Rlimit),
             cpu: holder(Guarantee::Cpu, Controller::Cpu, Holder::Affinity),
             separate_user: identity.is_separate(),
+            hosts_root: false,
             caveats,
         })
     }

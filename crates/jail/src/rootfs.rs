@@ -39,8 +39,8 @@ const ETC: [&str; 16] = [
     "ssl/openssl.cnf",
 ];
 /// Java cannot start without its folder in /etc, whose name ends in a version.
-const JAVA: &[u8] = b"java";
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const JAVA: &str = "java";
+pub(crate) const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// These tell of the host, even in a private /proc.
 const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];
 /// The new root is put together here, over a folder that is sure to exist and is never granted.
@@ -85,16 +85,7 @@ impl Root {
     }
 
     fn show_system(&mut self, private_network: bool) -> Result<(), Refusal> {
-        let mut paths: Vec<PathBuf> = SYSTEM_FOLDERS.iter().map(PathBuf::from).collect();
-        paths.extend(ETC.iter().map(|name| Path::new("/etc").join(name)));
-        paths.push("/sys/devices/system/cpu".into());
-        for entry in fs::read_dir("/etc").step("list /etc")? {
-            let name = entry.step("list /etc")?.file_name();
-            if name.as_bytes().starts_with(JAVA) {
-                paths.push(Path::new("/etc").join(name));
-            }
-        }
-        for path in paths {
+        for path in system_paths(&[]).step("list /etc")? {
             self.show(&path).step(format_args!("show {} read-only", path.display()))?;
         }
         if !private_network {
@@ -186,6 +177,28 @@ impl Root {
     }
 }
 
+/// What every sandbox may read, where the host has it. `prefixes` begin the names of more in /etc.
+pub(crate) fn system_paths(prefixes: &[&str]) -> io::Result<Vec<PathBuf>> {
+    let mut paths: Vec<PathBuf> = SYSTEM_FOLDERS.iter().map(PathBuf::from).collect();
+    paths.extend(ETC.iter().map(|name| Path::new("/etc").join(name)));
+    paths.push("/sys/devices/system/cpu".into());
+    for entry in fs::read_dir("/etc")? {
+        let name = entry?.file_name();
+        if prefixes.iter().chain([&JAVA]).any(|prefix| name.as_bytes().starts_with(prefix.as_bytes())) {
+            paths.push(Path::new("/etc").join(name));
+        }
+    }
+    Ok(paths)
+}
+
+pub(crate) fn git_identity() -> String {
+    format!("[user]\n\tname = {USER}\n\temail = {USER}@localhost\n")
+}
+
+pub(crate) fn system_python() -> Option<&'static str> {
+    ["/usr/local/bin/python3", "/usr/bin/python3"].into_iter().find(|path| Path::new(path).exists())
+}
+
 fn mount_scratch(disk_bytes: Option<u64>) -> io::Result<()> {
     // An empty file takes no block, so files are bounded too. Zero means no limit.
     let (size, files) = disk_bytes.map_or((0, 0), |bytes| (bytes / 4096 * 4096, (bytes / 4096).max(1024)));
@@ -221,7 +234,7 @@ fn make_skeleton() -> io::Result<OwnedFd> {
     fs::write("etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n"))?;
     fs::write("etc/hostname", format!("{HOSTNAME}\n"))?;
     fs::write("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
-    fs::write("etc/gitconfig", format!("[user]\n\tname = {USER}\n\temail = {USER}@localhost\n"))?;
+    fs::write("etc/gitconfig", git_identity())?;
     symlink("/proc/self/mounts", "etc/mtab")?;
     rustix::mount::mount_bind("etc", "etc")?;
     Ok(rustix::fs::open("etc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
@@ -267,8 +280,5 @@ fn relink(link: &Link, scratch: u64) -> io::Result<()> {
 }
 
 fn alias_python() -> io::Result<()> {
-    match ["/usr/local/bin/python3", "/usr/bin/python3"].into_iter().find(|path| Path::new(path).exists()) {
-        Some(python3) => symlink(python3, Path::new(PRIVATE_BIN).join("python")),
-        None => Ok(()),
-    }
+    system_python().map_or(Ok(()), |python3| symlink(python3, Path::new(PRIVATE_BIN).join("python")))
 }

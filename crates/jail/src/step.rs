@@ -14,11 +14,12 @@ pub(crate) trait Step<T> {
 
 impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
     fn step(self, action: impl Display) -> Result<T, Refusal> {
-        self.map_err(|error| {
-            let error = error.into();
-            Refusal::unavailable(format_args!("could not {action}: {error}"), remedy(&error))
-        })
+        self.map_err(|error| failed(action, error.into()))
     }
+}
+
+pub(crate) fn failed(action: impl Display, error: io::Error) -> Refusal {
+    Refusal::unavailable(format_args!("could not {action}: {error}"), remedy(&error))
 }
 
 fn remedy(error: &io::Error) -> &'static str {

@@ -5,7 +5,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Gid, Mode, OFlags, Uid};
+use rustix::io::Errno;
 use rustix::process::Pid;
 
 pub(crate) fn check(result: impl Into<c_long>) -> io::Result<c_long> {
@@ -13,6 +14,10 @@ pub(crate) fn check(result: impl Into<c_long>) -> io::Result<c_long> {
         -1 => Err(io::Error::last_os_error()),
         value => Ok(value),
     }
+}
+
+pub(crate) fn errno(error: &io::Error) -> Errno {
+    Errno::from_io_error(error).unwrap_or(Errno::IO)
 }
 
 /// Reads a small kernel file from its start, whatever was read before.
@@ -184,6 +189,22 @@ pub(crate) fn landlock_abi() -> io::Result<Option<u32>> {
     }
 }
 
+pub(crate) fn landlock_restrict(ruleset: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the call takes numbers.
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)
+}
+
+/// Sets the ids with which this thread opens files, and returns those that it had.
+pub(crate) fn swap_file_ids((uid, gid): (Uid, Gid)) -> io::Result<(Uid, Gid)> {
+    // SAFETY: the calls take numbers. Each returns the id that it found, and never an error.
+    let swap = || unsafe { (libc::setfsuid(uid.as_raw()) as u32, libc::setfsgid(gid.as_raw()) as u32) };
+    let (before, after) = (swap(), swap());
+    if after != (uid.as_raw(), gid.as_raw()) {
+        return Err(Errno::PERM.into());
+    }
+    Ok((Uid::from_raw(before.0), Gid::from_raw(before.1)))
+}
+
 /// Takes ownership of the descriptor that a call returned.
 ///
 /// # Safety
@@ -191,7 +212,7 @@ pub(crate) fn landlock_abi() -> io::Result<Option<u32>> {
 pub(crate) unsafe fn new_descriptor(result: impl Into<c_long>) -> io::Result<OwnedFd> {
     match check(result)? {
         // Standard input is always open, so 0 is a filter's pretence of success.
-        0 => Err(rustix::io::Errno::BADF.into()),
+        0 => Err(Errno::BADF.into()),
         // SAFETY: the caller vouches that nothing else owns it.
         descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as c_int) }),
     }

@@ -1,4 +1,4 @@
-//! Measures and removes a folder that a workload has filled. It may be deep, locked, full of links
+//! Measures, hands over and removes a folder that a workload has filled. It may be deep, locked, full of links
 //! or still changing, so everything goes by descriptor and no link is followed.
 
 use std::collections::HashSet;
@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 /// A walk holds a descriptor for each level.
@@ -52,6 +52,19 @@ impl Count {
         folder.lock_again()?;
         counted.or_else(|error: io::Error| if self.bytes >= self.enough { Ok(()) } else { Err(error) })
     }
+}
+
+/// Changes the owner of `folder` and what it holds, the folder last. Nothing may be running in it.
+pub(crate) fn give(folder: &Path, owner: (Uid, Gid)) -> io::Result<()> {
+    fn give_at(parent: BorrowedFd, name: &CStr, (uid, gid): (Uid, Gid), depth: usize) -> io::Result<()> {
+        if let Some(folder) = Unlocked::open(parent, name, Mode::RWXU)?.filter(|_| depth <= MOST_DEPTH) {
+            folder
+                .names()?
+                .try_for_each(|name| give_at(folder.handle.as_fd(), &name?, (uid, gid), depth + 1))?;
+        }
+        Ok(rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+    give_at(CWD, &c_path(folder)?, owner, 0)
 }
 
 /// Removes `folder` and all that it holds. Nothing may be running in it.

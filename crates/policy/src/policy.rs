@@ -16,6 +16,7 @@ named_enum! {
         #[default]
         Auto = "auto",
         Native = "native",
+        Landlock = "landlock",
         Host = "host",
     }
 }

@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::names::named_enum;
 
+const NOTHING_RAN: &str = "nothing ran: ";
+
 named_enum! {
     /// The kind of a refusal, for programs to act on.
     Code, "error code" {
@@ -44,7 +46,12 @@ impl Refusal {
 
     /// The isolation that was asked for could not be proved.
     pub fn unavailable(cause: impl fmt::Display, remedy: impl Into<String>) -> Self {
-        Self::new(Code::IsolationUnavailable, format!("nothing ran: {cause}"), remedy)
+        Self::new(Code::IsolationUnavailable, format!("{NOTHING_RAN}{cause}"), remedy)
+    }
+
+    /// The message, to be quoted in another.
+    pub fn cause(&self) -> &str {
+        self.message.trim_start_matches(NOTHING_RAN)
     }
 }
 

@@ -70,4 +70,18 @@ pub struct Enforcement {
     pub guarantees: BTreeMap<Guarantee, Held>,
     pub features: Vec<Feature>,
     pub grants: Grants,
+    /// The working folder, as the workload sees it.
+    #[serde(default)]
+    pub workspace: String,
+}
+
+impl Enforcement {
+    /// How the report says that no other sandbox or host process has the workload's uid.
+    pub const OWN_UID: &str = "own host uid";
+
+    /// Nothing but Landlock and the warden parts this sandbox from others of the same user.
+    pub fn shares_its_user(&self) -> bool {
+        let own = |held: &Held| held.by.iter().any(|by| by == Self::OWN_UID);
+        self.backend == Backend::Landlock && !self.guarantees.get(&Guarantee::Privileges).is_some_and(own)
+    }
 }

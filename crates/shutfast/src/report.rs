@@ -1,6 +1,6 @@
 //! An enforcement report as a table for people.
 
-use shutfast_policy::{Enforcement, Guarantee};
+use shutfast_policy::{Enforcement, Feature, Guarantee};
 
 pub fn table(enforcement: &Enforcement) -> String {
     let mut lines = vec![format!("{} back end, isolation {}", enforcement.backend, enforcement.isolation)];
@@ -10,6 +10,12 @@ pub fn table(enforcement: &Enforcement) -> String {
             (false, false) if *guarantee == Guarantee::Cpu => format!("  {guarantee:<11} no limit set"),
             (false, _) => format!("  {guarantee:<11} NOT HELD    waived"),
         });
+    }
+    let lacking = Feature::ALL.iter().filter(|feature| !enforcement.features.contains(feature));
+    let lacking: Vec<_> = lacking.map(|feature| feature.name()).collect();
+    if !lacking.is_empty() {
+        lines.push(format!("  {:<11} {}", "lacks", lacking.join(", ")));
+        lines.push(format!("  {:<11} {}", "workspace", enforcement.workspace.replace('\n', "\\n")));
     }
     let grants = &enforcement.grants;
     for (label, items) in

@@ -110,7 +110,7 @@ fn delete(path: &Path, recursive: bool) -> io::Result<()> {
         true if !recursive => fs::remove_dir(path),
         // The working folder, a grant or the root would be emptied and then fail to go.
         true if fs::metadata(path.join(".."))?.dev() != fs::metadata(path)?.dev()
-            || fs::canonicalize(path)?.parent().is_none() =>
+            || std::env::current_dir()?.starts_with(fs::canonicalize(path)?) =>
         {
             Err(Errno::BUSY.into())
         }

@@ -20,7 +20,7 @@ pub(crate) struct Group {
     name: String,
     parts: Vec<Part>,
     /// The kernel does not account swap to cgroups.
-    pub swap_uncounted: bool,
+    swap_uncounted: bool,
 }
 
 struct Part {
@@ -37,7 +37,14 @@ impl Group {
     }
 
     /// Makes the folders of one cgroup version, sets the policy's limits and reads each back.
-    pub fn make(&mut self, cgroups: &Cgroups, version: Version, policy: &Policy) -> Result<(), Refusal> {
+    /// `own_tasks` are those of shutfast that will be in them.
+    pub fn make(
+        &mut self,
+        cgroups: &Cgroups,
+        version: Version,
+        policy: &Policy,
+        own_tasks: u64,
+    ) -> Result<(), Refusal> {
         for home in cgroups.homes.iter().filter(|home| home.version == version) {
             let controllers: Vec<_> =
                 home.controllers.iter().copied().filter(|c| is_needed(*c, policy)).collect();
@@ -53,11 +60,18 @@ impl Group {
             }
             .step(format_args!("make the cgroup {}", folder.display()))?;
             let part = Part { folder, version, controllers };
-            let limited = part.limit(policy);
+            let limited = part.limit(policy, own_tasks);
             self.parts.push(part);
             self.swap_uncounted |= !limited?;
         }
         Ok(())
+    }
+
+    pub fn caveats(&self) -> Vec<String> {
+        let applies = self.swap_uncounted && rustix::system::sysinfo().totalswap > 0;
+        Vec::from_iter(
+            applies.then(|| "this kernel does not count swapped-out pages toward the memory limit".into()),
+        )
     }
 
     /// The v2 folder, for a process to be born in.
@@ -111,7 +125,7 @@ fn is_needed(controller: Controller, policy: &Policy) -> bool {
 
 impl Part {
     /// Returns false if memory is limited but swap could not be.
-    fn limit(&self, policy: &Policy) -> Result<bool, Refusal> {
+    fn limit(&self, policy: &Policy, own_tasks: u64) -> Result<bool, Refusal> {
         let limits = &policy.limits;
         let (memory, mut swap_counted) = (limits.memory.0, true);
         let quota = limits.cpus.map_or(0, |cpus| u64::from(cpus.0) * CPU_PERIOD_US / 1000);
@@ -130,8 +144,7 @@ impl Part {
                         self.set("memory.swappiness", 0)?;
                     }
                 }
-                // One more for the guest.
-                (Controller::Pids, _) => self.set("pids.max", u64::from(limits.pids.0) + 1)?,
+                (Controller::Pids, _) => self.set("pids.max", u64::from(limits.pids.0) + own_tasks)?,
                 // A new cgroup has the default period.
                 (Controller::Cpu, Version::V1) => self.set("cpu.cfs_quota_us", quota)?,
                 (Controller::Cpu, Version::V2) => self.set("cpu.max", quota)?,

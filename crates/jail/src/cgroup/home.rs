@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 use rustix::process::Pid;
-use shutfast_policy::Refusal;
+use shutfast_policy::{Guarantee, Policy, Refusal};
 
 use super::{Controller, PREFIX, Version};
 use crate::mounts::{self, Mount};
+use crate::proof::Holder;
 use crate::step::Step;
 use crate::sys;
 
@@ -65,6 +66,21 @@ impl Cgroups {
 
     pub(crate) fn offers(&self, controller: Controller) -> Option<Version> {
         self.homes.iter().find(|home| home.controllers.contains(&controller)).map(|home| home.version)
+    }
+
+    /// The policy sets a limit that something other than a cgroup must hold.
+    pub(crate) fn lacks(&self, policy: &Policy, guarantee: Guarantee, controller: Controller) -> bool {
+        policy.requires(guarantee) && self.offers(controller).is_none()
+    }
+
+    pub(crate) fn holder(
+        &self,
+        policy: &Policy,
+        guarantee: Guarantee,
+        controller: Controller,
+        otherwise: Holder,
+    ) -> Option<Holder> {
+        policy.requires(guarantee).then(|| self.offers(controller).map_or(otherwise, Holder::Cgroup))
     }
 
     /// Removes the empty cgroups of launchers that were killed before they could.

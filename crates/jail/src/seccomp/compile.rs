@@ -113,7 +113,7 @@ impl Backwards {
                         self.push(statement(BPF_ALU | BPF_AND, mask))
                     }
                 };
-                next = self.push(load(ARGUMENTS + 8 * test.argument));
+                next = self.push(load(ARGUMENTS + 8 * test.argument + 4 * u32::from(test.high)));
             }
             next_case = next;
         }
@@ -134,13 +134,14 @@ fn answer(verdict: Verdict) -> sock_filter {
         Verdict::Allow => libc::SECCOMP_RET_ALLOW,
         Verdict::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
         Verdict::AskGuest => libc::SECCOMP_RET_USER_NOTIF,
+        Verdict::AskWarden => libc::SECCOMP_RET_TRACE,
     };
     statement(BPF_RET, action)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Options, rules};
+    use super::super::{Options, WardOptions, rules};
     use super::*;
 
     fn interpret(code: &[sock_filter], abi: u32, call: u32, arguments: [u32; 6]) -> u32 {
@@ -165,13 +166,15 @@ mod tests {
 
     #[test]
     fn the_tree_decides_as_the_table_does() {
-        for allow_list in [true, false] {
+        let warded = Some(WardOptions { count_forks: true, deny_memfds: true, open_network: true });
+        for (allow_list, ward) in [(true, None), (false, None), (true, warded), (false, warded)] {
             let options = Options {
                 allow_list,
                 deny_setid_bits: true,
                 deny_affinity: true,
                 deny_reserving: true,
                 count_memfds: true,
+                ward,
             };
             let (table, otherwise) = rules::table(options, Verdict::AskGuest);
             let code = program(table.clone(), otherwise);

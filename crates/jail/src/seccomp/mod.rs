@@ -3,12 +3,15 @@
 mod compile;
 mod memfd;
 mod rules;
+mod ward;
 
 use std::io;
 use std::os::fd::OwnedFd;
 
 pub use memfd::MemfdRequests;
+pub(crate) use rules::FCHMODAT2;
 use serde::{Deserialize, Serialize};
+pub(crate) use ward::FORKS;
 
 use crate::sys;
 
@@ -28,6 +31,16 @@ pub(crate) struct Options {
     pub deny_reserving: bool,
     /// Memory is supervised, and a memfd would be invisible to the meter.
     pub count_memfds: bool,
+    pub ward: Option<WardOptions>,
+}
+
+/// For a sandbox that has a warden and no namespaces.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct WardOptions {
+    pub count_forks: bool,
+    /// Memory is supervised, and there is no root on which to count a memfd's stand-in.
+    pub deny_memfds: bool,
+    pub open_network: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,13 +48,16 @@ enum Verdict {
     Allow,
     Fail(i32),
     AskGuest,
+    AskWarden,
 }
 
 /// Holds when the low 32 bits of an argument, under `mask`, are `value`. The kernel ignores the
-/// high bits of every argument that is tested.
+/// high bits of every argument that is tested, but for pointers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Test {
     argument: u32,
+    /// The high 32 bits instead.
+    high: bool,
     mask: u32,
     value: u32,
 }

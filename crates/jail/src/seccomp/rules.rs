@@ -7,12 +7,12 @@ use libc::*;
 
 use super::{Options, PROBE_CALL, PROBE_ERRNO, Rule, Test, Verdict};
 
-const DENY: Verdict = Verdict::Fail(EPERM);
-const ABSENT: Verdict = Verdict::Fail(ENOSYS);
+pub(super) const DENY: Verdict = Verdict::Fail(EPERM);
+pub(super) const ABSENT: Verdict = Verdict::Fail(ENOSYS);
 
 // Calls that the libc crate lacks on some architecture. From 424 on, all share their numbers.
 const CACHESTAT: i64 = 451;
-const FCHMODAT2: i64 = 452;
+pub(crate) const FCHMODAT2: i64 = 452;
 const MAP_SHADOW_STACK: i64 = 453;
 const FUTEX_WAKE: i64 = 454;
 const FUTEX_WAIT: i64 = 455;
@@ -132,16 +132,24 @@ const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[
 ];
 
 const IOPRIO_WHO_USER: u32 = 3;
-const NAMESPACES: c_int =
+/// These type into a terminal, or load a line discipline.
+pub(super) const TERMINAL_ATTACKS: [u32; 3] = [TIOCSTI as u32, TIOCLINUX as u32, TIOCSETD as u32];
+pub(super) const NAMESPACES: c_int =
     CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
 
 /// The rules, of which a later one replaces an earlier, and the verdict for calls that have none.
 pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verdict) {
     let mut rules = Vec::with_capacity(400);
     let mut set = |calls: &[i64], rule: Rule| rules.extend(calls.iter().map(|call| (*call, rule.clone())));
-    if options.allow_list {
+    // With no namespace, a call that is unknown today could change the host's files tomorrow.
+    let listed = options.allow_list || options.ward.is_some();
+    if listed {
         set(ALLOWED, Verdict::Allow.into());
         set(ALLOWED_HERE, Verdict::Allow.into());
+        set(RISKY, Verdict::Allow.into());
+        set(&[SYS_personality], Verdict::Allow.into());
+    }
+    if options.allow_list {
         set(RISKY, DENY.into());
         // Plain Linux, or a question. Other values switch off address randomisation and more.
         set(&[SYS_personality], only_if([vec![is(0, 0)], vec![is(0, u32::MAX)]], DENY));
@@ -152,10 +160,9 @@ pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verd
     set(&[SYS_memfd_create], memfd.into());
     set(&[SYS_clone], only_if([vec![lacks(0, NAMESPACES)]], DENY));
     set(&[SYS_unshare], only_if([vec![lacks(0, NAMESPACES | CLONE_NEWTIME)]], DENY));
-    set(&[SYS_socket, SYS_socketpair], only_if(socket_kinds(), Verdict::Fail(EAFNOSUPPORT)));
-    // These type into a terminal, or load a line discipline.
-    let terminal_requests = [TIOCSTI, TIOCLINUX, TIOCSETD].map(|request| request as u32);
-    set(&[SYS_ioctl], unless(terminal_requests.map(|request| is(1, request))));
+    let socket_kinds = [vec![is(0, AF_UNIX as u32)]].into_iter().chain(network_kinds());
+    set(&[SYS_socket, SYS_socketpair], only_if(socket_kinds, Verdict::Fail(EAFNOSUPPORT)));
+    set(&[SYS_ioctl], unless(TERMINAL_ATTACKS.map(|request| is(1, request))));
     // The guest has the workload's uid, which is all that the kernel asks for.
     let scheduling = [SYS_sched_setaffinity, SYS_sched_setattr, SYS_sched_setparam, SYS_sched_setscheduler];
     set(&scheduling, unless([is(0, 1)]));
@@ -173,44 +180,51 @@ pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verd
         let reserving = [0x4030_5828, 0x4030_582A, 0x4030_5839];
         set(
             &[SYS_ioctl],
-            unless(terminal_requests.into_iter().chain(reserving).map(|request| is(1, request))),
+            unless(TERMINAL_ATTACKS.into_iter().chain(reserving).map(|request| is(1, request))),
         );
     }
     if options.deny_setid_bits {
         for &(call, mode, flags) in MODE_SETTERS {
-            let creates_nothing = flags.map(|flags| vec![lacks(flags, O_CREAT | (O_TMPFILE & !O_DIRECTORY))]);
-            let plain_mode = vec![lacks(mode, (S_ISUID | S_ISGID) as c_int)];
-            set(&[call], only_if(creates_nothing.into_iter().chain([plain_mode]), DENY));
+            set(&[call], without_setid_bits(mode, flags));
         }
     }
-    (rules, if options.allow_list { ABSENT } else { Verdict::Allow })
+    if let Some(ward) = options.ward {
+        super::ward::amend(&mut set, options, ward);
+    }
+    (rules, if listed { ABSENT } else { Verdict::Allow })
+}
+
+pub(super) fn without_setid_bits(mode: u32, flags: Option<u32>) -> Rule {
+    let creates_nothing = flags.map(|flags| vec![lacks(flags, O_CREAT | (O_TMPFILE & !O_DIRECTORY))]);
+    let plain_mode = vec![lacks(mode, (S_ISUID | S_ISGID) as c_int)];
+    only_if(creates_nothing.into_iter().chain([plain_mode]), DENY)
 }
 
 /// Other families, such as vsock, ignore network namespaces or load rarely used kernel code.
-fn socket_kinds() -> Vec<Vec<Test>> {
+pub(super) fn network_kinds() -> impl Iterator<Item = Vec<Test>> {
     let family = |family: c_int| is(0, family as u32);
-    let mut kinds = vec![vec![family(AF_UNIX)], vec![family(AF_NETLINK), is(2, NETLINK_ROUTE as u32)]];
+    let mut kinds = vec![vec![family(AF_NETLINK), is(2, NETLINK_ROUTE as u32)]];
     for internet in [AF_INET, AF_INET6] {
         let protocols = [0, IPPROTO_TCP, IPPROTO_UDP];
         // A sequenced-packet socket with the default protocol is SCTP.
         let plain = lacks(1, SOCK_SEQPACKET & !SOCK_STREAM);
         kinds.extend(protocols.map(|protocol| vec![family(internet), plain, is(2, protocol as u32)]));
     }
-    kinds
+    kinds.into_iter()
 }
 
-fn is(argument: u32, value: u32) -> Test {
-    Test { argument, mask: u32::MAX, value }
+pub(super) fn is(argument: u32, value: u32) -> Test {
+    Test { argument, high: false, mask: u32::MAX, value }
 }
 
-fn lacks(argument: u32, bits: c_int) -> Test {
-    Test { argument, mask: bits as u32, value: 0 }
+pub(super) fn lacks(argument: u32, bits: c_int) -> Test {
+    Test { argument, high: false, mask: bits as u32, value: 0 }
 }
 
-fn only_if(cases: impl IntoIterator<Item = Vec<Test>>, otherwise: Verdict) -> Rule {
+pub(super) fn only_if(cases: impl IntoIterator<Item = Vec<Test>>, otherwise: Verdict) -> Rule {
     Rule { cases: cases.into_iter().map(|tests| (tests, Verdict::Allow)).collect(), otherwise }
 }
 
-fn unless(denied: impl IntoIterator<Item = Test>) -> Rule {
+pub(super) fn unless(denied: impl IntoIterator<Item = Test>) -> Rule {
     Rule { cases: denied.into_iter().map(|test| (vec![test], DENY)).collect(), otherwise: Verdict::Allow }
 }

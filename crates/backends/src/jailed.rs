@@ -1,0 +1,111 @@
+//! What `native` and `landlock` share: the limits, the environment and the shape of the report.
+
+use std::io;
+
+use shutfast_jail::{CgroupVersion, Holder, Jail, Proof, USER, Visible};
+use shutfast_policy::{Backend, Enforcement, Guarantee, Held, Isolation, Policy, Strength};
+
+use crate::{Check, Keeper, Layout, Occasion};
+
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub(crate) fn environment(home: &str, private_bin: &str) -> Vec<(String, String)> {
+    let path = format!("{SYSTEM_PATH}:{private_bin}");
+    let env = [("PATH", &*path), ("HOME", home), ("USER", USER), ("LOGNAME", USER)];
+    env.map(|(name, value)| (name.into(), value.into())).into()
+}
+
+/// It claims no feature. `walls` says how the back end holds what is not a limit or the allow-list.
+pub(crate) fn report(
+    backend: Backend,
+    policy: &Policy,
+    visible: &Visible,
+    proof: &Proof,
+    layout: &Layout,
+    walls: fn(Guarantee, &Proof) -> Held,
+) -> Enforcement {
+    let of_limits = [
+        (
+            proof.disk.is_some() && !visible.listed.write.is_empty(),
+            "the disk limit does not count granted host folders",
+        ),
+        (
+            proof.memory == Some(Holder::Supervisor),
+            "memory is measured from outside: a workload can overshoot briefly, and kernel buffers and \
+             shared pages that no process has mapped are not counted",
+        ),
+        (
+            proof.disk == Some(Holder::Supervisor),
+            "the workspace is measured from outside: a workload can overshoot briefly, and can hide \
+             deleted files that it still holds",
+        ),
+    ];
+    let held = |guarantee| match guarantee {
+        Guarantee::Syscalls if proof.allow_list => kernel(&["seccomp"], None),
+        Guarantee::Disk => limit(proof.disk),
+        Guarantee::Memory => limit(proof.memory),
+        Guarantee::Pids => limit(proof.pids),
+        Guarantee::Cpu => limit(proof.cpu),
+        _ => walls(guarantee, proof),
+    };
+    Enforcement {
+        backend,
+        isolation: if policy.waive.is_empty() { Isolation::Full } else { Isolation::Partial },
+        waived: policy.waive.iter().copied().collect(),
+        caveats: proof
+            .caveats
+            .iter()
+            .chain(&visible.caveats)
+            .cloned()
+            .chain(those_that_apply(of_limits))
+            .collect(),
+        policy_digest: policy.digest(),
+        guarantees: Guarantee::ALL.iter().map(|guarantee| (*guarantee, held(*guarantee))).collect(),
+        features: Vec::new(),
+        grants: visible.listed.clone(),
+        workspace: layout.workspace.to_string_lossy().into_owned(),
+    }
+}
+
+pub(crate) fn those_that_apply<const N: usize>(caveats: [(bool, &str); N]) -> impl Iterator<Item = String> {
+    caveats.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into())
+}
+
+pub(crate) fn kernel(mechanisms: &[&'static str], more: Option<&'static str>) -> Held {
+    Held::by(Strength::Kernel, mechanisms.iter().copied().chain(more))
+}
+
+fn limit(holder: Option<Holder>) -> Held {
+    match holder {
+        Some(Holder::Cgroup(CgroupVersion::V1)) => kernel(&["cgroup v1"], None),
+        Some(Holder::Cgroup(CgroupVersion::V2)) => kernel(&["cgroup v2"], None),
+        Some(Holder::Rlimit) => kernel(&["RLIMIT_NPROC"], None),
+        Some(Holder::Tmpfs) => kernel(&["tmpfs size"], None),
+        Some(Holder::Affinity) => kernel(&["CPU affinity", "seccomp"], None),
+        Some(Holder::Supervisor) => Held::by(Strength::Supervised, ["supervisor"]),
+        Some(Holder::Warden) => Held::by(Strength::Supervised, ["seccomp", "warden"]),
+        None => Held::NOT,
+    }
+}
+
+impl Keeper for Jail {
+    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
+        Jail::check_limits(self, occasion)
+    }
+
+    fn disk_used(&self) -> Option<u64> {
+        Jail::disk_used(self)
+    }
+
+    fn needs_watching(&self) -> io::Result<bool> {
+        self.has_workloads()
+    }
+
+    fn refused_forks(&self) -> io::Result<u64> {
+        Jail::refused_forks(self)
+    }
+
+    fn kill(&self) -> io::Result<()> {
+        Jail::kill(self)
+    }
+}

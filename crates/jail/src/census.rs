@@ -1,0 +1,91 @@
+//! Which processes are a sandbox's: all that its own /proc shows, or those on its warden's roster.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{MemfdFlags, Mode, OFlags};
+use rustix::process::Pid;
+
+use crate::process::ids_in;
+
+const SLOT: usize = size_of::<i32>();
+
+pub struct Census {
+    proc: OwnedFd,
+    roster: Option<File>,
+}
+
+impl Census {
+    pub(crate) fn of(proc: OwnedFd) -> Self {
+        Self { proc, roster: None }
+    }
+
+    pub(crate) fn on_host(roster: Option<OwnedFd>) -> io::Result<Self> {
+        let proc = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { proc, roster: roster.map(File::from) })
+    }
+
+    /// The /proc in which the ids hold.
+    pub fn folder(&self) -> BorrowedFd<'_> {
+        self.proc.as_fd()
+    }
+
+    /// Then the ids are the workloads', and no others.
+    pub fn is_wardens(&self) -> bool {
+        self.roster.is_some()
+    }
+
+    pub fn ids(&self) -> io::Result<Vec<i32>> {
+        let Some(roster) = &self.roster else { return ids_in(self.folder(), ".") };
+        let mut slots = vec![0; roster.metadata()?.len() as usize];
+        roster.read_exact_at(&mut slots, 0)?;
+        Ok(slots.as_chunks().0.iter().map(|slot| i32::from_ne_bytes(*slot)).filter(|id| *id > 0).collect())
+    }
+}
+
+/// The warden's list, kept in a file of slots so that reading it never waits for the warden.
+pub(crate) struct Roster {
+    file: File,
+    slots: HashMap<Pid, usize>,
+    free: Vec<usize>,
+}
+
+impl Roster {
+    pub fn new() -> io::Result<Self> {
+        let file = rustix::fs::memfd_create(c"roster", MemfdFlags::CLOEXEC)?.into();
+        Ok(Self { file, slots: HashMap::new(), free: Vec::new() })
+    }
+
+    pub fn has(&self, process: Pid) -> bool {
+        self.slots.contains_key(&process)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = Pid> {
+        self.slots.keys().copied()
+    }
+
+    pub fn add(&mut self, process: Pid) -> io::Result<()> {
+        let slot = self.free.pop().unwrap_or(self.slots.len());
+        self.slots.insert(process, slot);
+        self.write(slot, process.as_raw_pid())
+    }
+
+    pub fn remove(&mut self, process: Pid) -> io::Result<()> {
+        let Some(slot) = self.slots.remove(&process) else { return Ok(()) };
+        self.free.push(slot);
+        self.write(slot, 0)
+    }
+
+    fn write(&self, slot: usize, id: i32) -> io::Result<()> {
+        self.file.write_all_at(&id.to_ne_bytes(), (slot * SLOT) as u64)
+    }
+}
+
+impl AsFd for Roster {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

@@ -1,0 +1,44 @@
+//! Where a guest gets a terminal. Under a warden it cannot open one, because Landlock could grant a new
+//! terminal only together with the host's others.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::pty::OpenptFlags;
+
+use crate::{sys, wire};
+
+pub struct Terminals {
+    pub(crate) warden: Option<UnixStream>,
+}
+
+impl Terminals {
+    /// The controlling end, and the program's.
+    pub fn open(&self) -> io::Result<[OwnedFd; 2]> {
+        let Some(mut warden) = self.warden.as_ref() else { return open_pair() };
+        warden.write_all(&[0])?;
+        let (errno, ends) = wire::receive(warden)?;
+        ends.try_into().map_err(|_| io::Error::from_raw_os_error(errno))
+    }
+}
+
+fn open_pair() -> io::Result<[OwnedFd; 2]> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = rustix::pty::openpt(flags)?;
+    rustix::pty::unlockpt(&ours)?;
+    let theirs = rustix::pty::ioctl_tiocgptpeer(&ours, flags)?;
+    Ok([ours, theirs])
+}
+
+/// The warden's side: answers one request. False if the guest has gone.
+pub(crate) fn supply(mut guest: &UnixStream) -> io::Result<bool> {
+    if guest.read(&mut [0])? == 0 {
+        return Ok(false);
+    }
+    match open_pair() {
+        Ok(ends) => wire::send(guest, &0i32, &ends.each_ref().map(AsFd::as_fd)),
+        Err(error) => wire::send(guest, &sys::errno(&error).raw_os_error(), &[]),
+    }
+    .map(|()| true)
+}

@@ -1,0 +1,149 @@
+//! Landlock as the only wall around files: a rule for each system path, device and grant.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use landlock::{
+    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
+    RulesetCreated, RulesetCreatedAttr, Scope,
+};
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::io::Errno;
+use shutfast_policy::Refusal;
+use shutfast_policy::text::quoted;
+
+use crate::grants::Visible;
+use crate::landlock::{NEWEST_ABI, SCOPES_ABI};
+use crate::plan::Grant;
+use crate::rootfs::{DEVICES, system_paths};
+use crate::step::Step;
+use crate::sys;
+
+/// Under ABI 1 no file can be moved to another folder.
+const OLDEST_ABI: u32 = 2;
+/// What a root of its own has in another form, or lacks. Here these files are seen to exist, and
+/// programs complain if they cannot read them.
+const ALSO_READ: [&str; 15] = [
+    "/etc/bash.bashrc",
+    "/etc/debian_version",
+    "/etc/group",
+    "/etc/inputrc",
+    "/etc/localtime",
+    "/etc/nsswitch.conf",
+    "/etc/passwd",
+    "/etc/perl",
+    "/etc/profile",
+    "/proc/cpuinfo",
+    "/proc/filesystems",
+    "/proc/loadavg",
+    "/proc/meminfo",
+    "/proc/stat",
+    "/proc/uptime",
+];
+const FOR_NETWORK: [&str; 4] = ["/etc/gai.conf", "/etc/host.conf", "/etc/hosts", "/etc/resolv.conf"];
+/// Debian's Python imports its sitecustomize from a folder in /etc whose name ends in a version.
+const PYTHON: &str = "python3";
+
+pub(super) fn abi() -> Result<u32, Refusal> {
+    match sys::landlock_abi().step("ask for Landlock's version")? {
+        Some(abi @ OLDEST_ABI..) => Ok(abi),
+        Some(abi) => Err(Refusal::unavailable(
+            format_args!(
+                "the `landlock` back end needs Landlock ABI {OLDEST_ABI}, and this kernel has {abi}"
+            ),
+            "use Linux 5.19 or later",
+        )),
+        None => Err(Refusal::unavailable(
+            "Landlock is switched off, not built into this kernel, or hidden by a seccomp filter",
+            "add `landlock` to the kernel's `lsm=` boot option; `shutfast doctor` says how on this host",
+        )),
+    }
+}
+
+/// Refuses what Landlock cannot express. Its rights only add up, from a folder down.
+pub(super) fn check(visible: &Visible, scratch: &Path) -> Result<(), Refusal> {
+    let name = |path: &Path| quoted(&path.to_string_lossy());
+    if let Some(grant) = visible.grants.iter().find(|grant| scratch.starts_with(&grant.source)) {
+        let cause = format!("{} holds the private folders of this and other sandboxes", grant.name());
+        return Err(Refusal::unavailable(
+            cause,
+            "grant a folder beneath it, or set TMPDIR to one outside it",
+        ));
+    }
+    match visible.nested_reads().find(|(_, asked)| *asked) {
+        None => Ok(()),
+        Some((path, _)) => Err(Refusal::unavailable(
+            format_args!(
+                "the `landlock` back end cannot hold `filesystem`: {} is to be read-only inside a writable folder",
+                name(path)
+            ),
+            "move it out of that folder, or drop the read grant",
+        )),
+    }
+}
+
+/// The ruleset, and the places where it lets files change.
+pub(super) fn make(
+    abi: u32,
+    grants: &[Grant],
+    scratch: &Path,
+    open_network: bool,
+) -> Result<(OwnedFd, Vec<OwnedFd>), Refusal> {
+    let mut rules = Rules::new(abi).step("make Landlock's rules")?;
+    let (read, all) = (AccessFs::from_read(rules.abi), AccessFs::from_all(rules.abi));
+    let extra = ALSO_READ.iter().chain(FOR_NETWORK.iter().filter(|_| open_network)).map(PathBuf::from);
+    let system = system_paths(&[PYTHON]).step("list /etc")?.into_iter().chain(extra).map(|path| (path, read));
+    let on_devices = all & (AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev);
+    for (path, rights) in system.chain(DEVICES.map(|name| (Path::new("/dev").join(name), on_devices))) {
+        match rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+            // With no rule, it is denied.
+            Err(Errno::NOENT | Errno::ACCESS) => Ok(()),
+            file => file.map_err(Into::into).and_then(|file| rules.allow(&file, rights)),
+        }
+        .step(format_args!("let the sandbox use {}", path.display()))?;
+    }
+    let write =
+        all & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix);
+    let scratch = Grant { source: scratch.into(), target: scratch.into(), writable: true };
+    let mut writable = Vec::new();
+    for grant in grants.iter().chain([&scratch]) {
+        let file = grant.open_source().step(format_args!("open {}", grant.name()))?;
+        let rights = if grant.writable { write } else { read };
+        rules.allow(&file, rights).step(format_args!("grant {}", grant.name()))?;
+        writable.extend(grant.writable.then_some(file));
+    }
+    let ruleset = Option::<OwnedFd>::from(rules.ruleset).ok_or(Errno::BADF).step("make Landlock's rules")?;
+    Ok((ruleset, writable))
+}
+
+struct Rules {
+    abi: ABI,
+    ruleset: RulesetCreated,
+}
+
+impl Rules {
+    fn new(version: u32) -> io::Result<Self> {
+        let abi = ABI::from(version.min(NEWEST_ABI) as i32);
+        let create = || {
+            let mut rules = Ruleset::default()
+                .set_compatibility(CompatLevel::HardRequirement)
+                .handle_access(AccessFs::from_all(abi))?;
+            if version >= SCOPES_ABI {
+                rules = rules.scope(Scope::Signal | Scope::AbstractUnixSocket)?;
+            }
+            rules.create()
+        };
+        Ok(Self { abi, ruleset: create().map_err(io::Error::other)? })
+    }
+
+    fn allow(&mut self, file: &OwnedFd, mut rights: BitFlags<AccessFs>) -> io::Result<()> {
+        if !FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode).is_dir() {
+            rights &= AccessFs::from_file(self.abi);
+        }
+        (&mut self.ruleset)
+            .add_rule(PathBeneath::new(file.as_fd(), rights))
+            .map(drop)
+            .map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,90 @@
+//! Who the workload is. With no user namespace and no idmapped mount, an id is all the rights there are.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::fs::{Access, Gid, Uid};
+use rustix::process::Pid;
+use rustix::thread::CapabilitySet;
+use serde::{Deserialize, Serialize};
+use shutfast_policy::text::quoted;
+use shutfast_policy::{Guarantee, Policy, Refusal};
+
+use crate::grants::Visible;
+use crate::identity::{self, Identity};
+use crate::plan::Grant;
+use crate::sys;
+
+pub(super) const ROOTS_REMEDY: &str = "run shutfast as an ordinary user, or give the folders to one; or \
+    let the workload be root, without capabilities, with `--waive privileges`";
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct User {
+    pub uid: u32,
+    pub gid: u32,
+    /// It is not the launcher's.
+    pub changed: bool,
+    /// Nothing else has it.
+    pub own: bool,
+}
+
+impl User {
+    /// Root's workload is the owner of its first writable grant or, if that is root, a user of its own.
+    pub fn choose(warden: Pid, policy: &Policy, visible: &Visible) -> io::Result<Self> {
+        let unused = Identity::choose(warden)?;
+        let caller = Self {
+            uid: rustix::process::geteuid().as_raw(),
+            gid: rustix::process::getegid().as_raw(),
+            changed: false,
+            own: false,
+        };
+        if !unused.is_separate() {
+            return Ok(caller);
+        }
+        let first = policy.workspace.iter().chain(&policy.write).next();
+        // By its real path, which has no link that could be swapped.
+        let first = first.map(|path| path.canonicalize()).transpose()?;
+        let first = first.filter(|real| visible.grants.iter().any(|grant| *real == grant.source));
+        let owner = first.map(|real| real.symlink_metadata()).transpose()?.filter(|found| found.uid() != 0);
+        Ok(match owner {
+            Some(owner) => {
+                let gid = if owner.gid() == 0 { unused.gid } else { owner.gid() };
+                Self { uid: owner.uid(), gid, changed: true, own: false }
+            }
+            None if !policy.requires(Guarantee::Privileges) => caller,
+            None => Self { uid: unused.uid, gid: unused.gid, changed: true, own: unused.is_unique() },
+        })
+    }
+
+    pub fn ids(self) -> (Uid, Gid) {
+        (Uid::from_raw(self.uid), Gid::from_raw(self.gid))
+    }
+
+    /// Leaves this process with no capability, and no way to gain one.
+    pub fn assume(self) -> io::Result<()> {
+        // An ordinary user cannot change the bounding set, and under no_new_privs it grants nothing.
+        if rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::SETPCAP) {
+            sys::drop_bounding_set()?;
+        }
+        if self.changed {
+            identity::become_user(self.uid, self.gid, true)?;
+        }
+        identity::shed_capabilities()
+    }
+}
+
+/// Run as the workload's user, so that a grant which it could not use is a refusal and not a puzzle.
+pub(super) fn check_usable(grant: &Grant) -> Result<(), Refusal> {
+    let path = Path::new(&grant.source);
+    let (rights, verb) = if grant.writable { (Access::WRITE_OK, "write") } else { (Access::READ_OK, "read") };
+    rustix::fs::access(path, rights).map_err(|errno| {
+        let cause = format!(
+            "the `landlock` back end cannot hold `privileges` and let the workload {verb} {}, which is \
+             closed to any user that it could be: {}",
+            quoted(&path.to_string_lossy()),
+            io::Error::from(errno)
+        );
+        Refusal::unavailable(cause, ROOTS_REMEDY)
+    })
+}
