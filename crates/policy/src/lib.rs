@@ -1,6 +1,7 @@
 //! Plain values: what code may touch, what held it, and why nothing ran. No I/O.
 
 mod config;
+mod gate;
 mod guarantee;
 mod language;
 mod limits;
@@ -16,6 +17,7 @@ mod time;
 mod units;
 
 pub use config::{Config, MAX_CONFIG_BYTES};
+pub use gate::{GateSettings, Preset, Verdict};
 pub use guarantee::Guarantee;
 pub use language::Language;
 pub use limits::{LimitChanges, Limits};
