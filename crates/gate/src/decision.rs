@@ -1,0 +1,65 @@
+//! What the gate decided, and why.
+
+use serde::Serialize;
+use shutfast_policy::Verdict;
+
+const MAX_FINDINGS: usize = 100;
+const MAX_COMMAND_CHARS: usize = 200;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Decision {
+    pub verdict: Verdict,
+    /// Names a rule or a construct and never quotes the code, so it is safe to log.
+    pub reason: String,
+    /// At most 100. The strictest are kept.
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    /// Taken from the code, so it may hold secrets and control characters. `…` is an expansion.
+    pub command: String,
+    pub verdict: Verdict,
+    pub reason: String,
+}
+
+impl Decision {
+    pub(crate) fn new(verdict: Verdict, reason: impl Into<String>) -> Self {
+        Self { verdict, reason: reason.into(), findings: Vec::new() }
+    }
+
+    /// The decision on doing both: the stricter one, or the first of equals.
+    pub fn and(mut self, other: Self) -> Self {
+        if other.verdict > self.verdict {
+            (self.verdict, self.reason) = (other.verdict, other.reason);
+        }
+        other.findings.into_iter().for_each(|finding| self.keep(finding));
+        self
+    }
+
+    /// Records a finding. The first one replaces the verdict that stood for having none.
+    pub(crate) fn add<'a>(&mut self, words: impl Iterator<Item = &'a str>, verdict: Verdict, reason: &str) {
+        if self.findings.is_empty() || verdict > self.verdict {
+            (self.verdict, self.reason) = (verdict, reason.into());
+        }
+        if self.findings.len() == MAX_FINDINGS && self.findings.iter().all(|kept| kept.verdict >= verdict) {
+            return;
+        }
+        let mut shown = words.flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+        let mut command: String = shown.by_ref().take(MAX_COMMAND_CHARS).collect();
+        command.extend(shown.next().map(|_| '…'));
+        self.keep(Finding {
+            command: command.replace(crate::word::HOLE, "…"),
+            verdict,
+            reason: reason.into(),
+        });
+    }
+
+    fn keep(&mut self, finding: Finding) {
+        self.findings.push(finding);
+        if self.findings.len() > MAX_FINDINGS {
+            let mildest = self.findings.iter().enumerate().rev().min_by_key(|(_, kept)| kept.verdict);
+            self.findings.remove(mildest.map_or(0, |(index, _)| index));
+        }
+    }
+}

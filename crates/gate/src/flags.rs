@@ -1,0 +1,127 @@
+//! Whether a rule's flag is among a command's arguments, in any usual spelling.
+
+use crate::rule::Match;
+use crate::word::{HOLE, Word, matches};
+
+/// Flags that mean the same to a program, or to a subcommand of git.
+const SYNONYMS: &[(&[&str], &[&str])] = &[
+    (&["rm", "cp"], &["-r", "-R", "--recursive"]),
+    (&["chmod", "chown", "chgrp", "ls"], &["-R", "--recursive"]),
+    (&["rsync", "grep", "wget"], &["-r", "--recursive"]),
+    (&["rm", "cp", "mv", "ln", "umount", "git clean", "git checkout", "git branch"], &["-f", "--force"]),
+    (&["git push"], &["-f", "--force", "--force-with-lease"]),
+    (&["git push", "git branch", "git tag"], &["-d", "--delete"]),
+    (&["git commit"], &["-n", "--no-verify"]),
+    (&["rm"], &["-d", "--dir"]),
+    (&["ln"], &["-s", "--symbolic"]),
+    (&["sed"], &["-i", "--in-place"]),
+    (&["curl"], &["-k", "--insecure"]),
+    (&["curl"], &["-d", "--data"]),
+    (&["curl"], &["-T", "--upload-file"]),
+    (&["curl"], &["-X", "--request"]),
+    (&["pip", "pip3"], &["-U", "--upgrade"]),
+    (&["npm"], &["-g", "--global"]),
+];
+
+/// Programs whose short flags take no value, so that a word with a dot or slash is not a cluster.
+const VALUELESS: &[&str] = &["rm", "chmod", "chown", "chgrp"];
+
+/// In the order of their numbers, from 1.
+const SIGNALS: &[&str] = &[
+    "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE",
+    "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP",
+];
+
+pub struct Flag<'a> {
+    program: &'a str,
+    text: &'a str,
+}
+
+impl<'a> Flag<'a> {
+    pub fn new(program: &'a str, text: &'a str) -> Self {
+        Self { program, text }
+    }
+
+    pub fn among(&self, arguments: &[Word]) -> Match {
+        let valueless = VALUELESS.contains(&self.program);
+        // After another flag, `--` may be that flag's value.
+        let ends = |at: &usize| {
+            let follows_flag = |word: &Word| word.text.starts_with('-') || word.may_hide_option();
+            arguments[*at].text == "--" && (valueless || *at == 0 || !follows_flag(&arguments[at - 1]))
+        };
+        let options = &arguments[..(0..arguments.len()).find(ends).unwrap_or(arguments.len())];
+        if let ("kill" | "pkill" | "killall", Some(number)) = (self.program, signal(&self.text[1..])) {
+            return sends(number, options);
+        }
+        let present = options.iter().any(|word| matches(self.text, &word.text))
+            || match self.text.strip_prefix("--") {
+                Some(_) => self.spelled(self.text, options),
+                // Its flags are whole words, not clusters.
+                None if self.program == "find" => false,
+                None => self.text[1..].chars().all(|letter| self.spelled(&format!("-{letter}"), options)),
+            };
+        let hides = |word: &Word| match self.program {
+            "find" => word.may_be(self.text),
+            _ if word.splits => true,
+            _ => word.may_hide_option() && !(valueless && word.text.contains(['/', '.'])),
+        };
+        match (present, options.iter().any(hides)) {
+            (true, _) => Match::Yes,
+            (false, true) => Match::Maybe,
+            (false, false) => Match::No,
+        }
+    }
+
+    fn spelled(&self, flag: &str, options: &[Word]) -> bool {
+        let (name, value) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
+        let own = [name];
+        let group =
+            SYNONYMS.iter().find(|(users, same)| users.contains(&self.program) && same.contains(&name));
+        let spellings = group.map_or(&own[..], |(_, same)| same);
+        options.iter().enumerate().any(|(at, word)| {
+            let (given, attached) =
+                word.text.split_once('=').map_or((&*word.text, None), |(a, b)| (a, Some(b)));
+            let given_value = attached.or(options.get(at + 1).map(|next| &*next.text)).unwrap_or_default();
+            spellings.iter().any(|spelling| spells(given, spelling))
+                && value.is_none_or(|value| matches(value, given_value) || given_value.contains(HOLE))
+        })
+    }
+}
+
+/// Whether `given` is the long flag or an abbreviation of it, or a cluster that holds the short one.
+fn spells(given: &str, flag: &str) -> bool {
+    match (given.starts_with("--"), flag.starts_with("--")) {
+        (true, true) => given.len() > 2 && flag.starts_with(given),
+        (false, false) => given.strip_prefix('-').is_some_and(|cluster| cluster.contains(&flag[1..])),
+        _ => false,
+    }
+}
+
+fn signal(text: &str) -> Option<usize> {
+    let name = text.trim().to_ascii_uppercase();
+    let name = name.strip_prefix("SIG").unwrap_or(&name);
+    name.parse().ok().or_else(|| SIGNALS.iter().position(|known| *known == name).map(|index| index + 1))
+}
+
+/// Matches `-9`, `-KILL`, `-SIGKILL`, `-s KILL`, `-sKILL`, `-n 9` and `--signal=9` alike.
+fn sends(number: usize, options: &[Word]) -> Match {
+    let (mut found, mut is_value) = (Match::No, false);
+    for word in options {
+        let text = &*word.text;
+        let (flag, attached) = match text.split_once('=') {
+            Some(pair) => pair,
+            None if text.starts_with("--") => (text, ""),
+            None => text.split_at_checked(2).unwrap_or((text, "")),
+        };
+        let names = matches!(flag, "-s" | "-n") || spells(flag, "--signal");
+        let spellings = [is_value.then_some(text), text.strip_prefix('-'), names.then_some(attached)];
+        if spellings.into_iter().flatten().any(|text| signal(text) == Some(number)) {
+            return Match::Yes;
+        }
+        if word.may_hide_option() || (is_value && word.known().is_none()) {
+            found = Match::Maybe;
+        }
+        is_value = names && attached.is_empty();
+    }
+    found
+}

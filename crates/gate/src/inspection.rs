@@ -1,0 +1,221 @@
+//! Follows one request through scripts and wrappers, and judges each command it meets.
+
+use std::iter::once;
+
+use shutfast_policy::{Language, Verdict};
+
+use crate::Decision;
+use crate::gate::{FORK_BOMB, Gate, NO_SHELL};
+use crate::rule::Match;
+use crate::shell::{self, Dialect, Item, MAX_DEPTH, Stop};
+use crate::variables::{Numbers, hook};
+use crate::word::{HOLE, Word, base_name};
+use crate::wrappers::{self, Effect};
+
+const MAX_BYTES: usize = 1 << 20;
+/// Nested code is read again at each level, and `sh` code in two dialects.
+const MAX_BYTES_READ: usize = 4 * MAX_BYTES;
+const MAX_STEPS: usize = 200_000;
+
+const TOO_LARGE: &str = "too large to check against the rules: the limit is 1 MiB";
+const TOO_LONG: &str = "too much to check against the rules: the limit is 200,000 words and commands, \
+                        or 4 MiB with nested code counted at each level";
+const TOO_DEEP: &str = "nested too deeply to check against the rules: the limit is 32 levels";
+
+pub struct Inspection<'a> {
+    gate: &'a Gate,
+    decision: Decision,
+    numbers: Numbers,
+    bytes: usize,
+    steps: usize,
+    /// A limit was passed, so the verdict is settled.
+    stopped: bool,
+}
+
+/// Where a command was found.
+#[derive(Clone, Copy)]
+struct Place {
+    language: Language,
+    depth: usize,
+}
+
+impl<'a> Inspection<'a> {
+    pub fn new(gate: &'a Gate, decision: Decision) -> Self {
+        let numbers = Numbers::default();
+        Self { gate, decision, numbers, bytes: MAX_BYTES_READ, steps: MAX_STEPS, stopped: false }
+    }
+
+    pub fn of_script(mut self, language: Language, code: &str) -> Decision {
+        if code.len() > MAX_BYTES {
+            return Decision::new(Verdict::Deny, TOO_LARGE);
+        }
+        self.script(code, Place { language, depth: 0 });
+        self.finish()
+    }
+
+    pub fn of_argv(mut self, argv: &[String]) -> Decision {
+        if argv.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_BYTES {
+            return Decision::new(Verdict::Deny, TOO_LARGE);
+        }
+        let words: Vec<Word> = argv.iter().map(Word::new).collect();
+        self.command(&words, Place { language: Language::Sh, depth: 0 });
+        self.finish()
+    }
+
+    pub fn of_environment(mut self, names: &[&str]) -> Decision {
+        names.iter().for_each(|name| self.sets(name, true));
+        self.decision
+    }
+
+    fn finish(mut self) -> Decision {
+        if self.numbers.may_run_code() {
+            self.unknown(&[], "arithmetic on text, in which bash would run commands");
+        }
+        self.decision
+    }
+
+    fn note(&mut self, words: &[Word], verdict: Verdict, reason: &str) {
+        self.decision.add(words.iter().map(|word| &*word.text), verdict, reason);
+    }
+
+    fn unknown(&mut self, words: &[Word], what: &str) {
+        let verdict = self.gate.default.max(Verdict::Ask);
+        self.note(words, verdict, &format!("the rules cannot see through {what}"));
+    }
+
+    fn stop(&mut self, reason: &str) {
+        if !self.stopped {
+            self.note(&[], Verdict::Deny, reason);
+        }
+        self.stopped = true;
+    }
+
+    /// Takes from the budget, and tells whether to go on.
+    fn afford(&mut self, bytes: usize, steps: usize, place: Place) -> bool {
+        match (self.bytes.checked_sub(bytes), self.steps.checked_sub(steps)) {
+            _ if place.depth > MAX_DEPTH => self.stop(TOO_DEEP),
+            (Some(bytes), Some(steps)) => (self.bytes, self.steps) = (bytes, steps),
+            _ => self.stop(TOO_LONG),
+        }
+        !self.stopped
+    }
+
+    fn script(&mut self, code: &str, place: Place) {
+        let mut items = Vec::new();
+        // `sh` is dash on some systems and bash on others, so both readings count.
+        for dialect in [Dialect::Bash, Dialect::Posix] {
+            if !self.afford(code.len(), 1, place) {
+                return;
+            }
+            let script = shell::parse(code, dialect, place.depth, &mut self.steps);
+            match script.stop {
+                Some(Stop::TooDeep) => return self.stop(TOO_DEEP),
+                Some(Stop::TooLong) => return self.stop(TOO_LONG),
+                Some(Stop::Syntax) => self.unknown(&[], "shell code that does not parse"),
+                None => {}
+            }
+            // What both readings share is judged once.
+            let same = items.iter().zip(&script.items).take_while(|(a, b)| a == b).count();
+            let (old, new) = (items[same..].iter().rev(), script.items[same..].iter().rev());
+            let end = script.items.len() - old.zip(new).take_while(|(a, b)| a == b).count();
+            script.items[same..end].iter().for_each(|item| self.item(item, place));
+            if place.language == Language::Bash || !script.bash_only {
+                return;
+            }
+            items = script.items;
+        }
+    }
+
+    fn item(&mut self, item: &Item, place: Place) {
+        match item {
+            Item::Command { words, .. } => self.command(words, place),
+            Item::Assignment { name, number } => self.sets(name, *number),
+            Item::Arithmetic(expression) => self.evaluates(expression, place),
+            Item::ForkBomb(name) if self.gate.destructive => {
+                self.decision.add(once(&**name), Verdict::Deny, FORK_BOMB);
+            }
+            Item::ForkBomb(_) => {}
+            Item::Unknown(what) => self.unknown(&[], what),
+        }
+    }
+
+    fn evaluates(&mut self, expression: &str, place: Place) {
+        if self.afford(expression.len(), 0, place) {
+            self.numbers.evaluates(expression);
+        }
+    }
+
+    fn sets(&mut self, name: &str, number: bool) {
+        if !number {
+            self.numbers.holds_text(name);
+        }
+        if !self.gate.has_rules() {
+            return;
+        }
+        // With another PATH, an allowed name is another program.
+        let path = (name == "PATH" && self.gate.default != Verdict::Allow).then_some("PATH");
+        if let Some(hook) = hook(name).or(path) {
+            self.unknown(&[Word::new(name)], &format!("{hook}, a variable that makes other code run"));
+        } else if name.contains(HOLE) {
+            self.unknown(&[Word::new(name)], "a variable whose name is computed");
+        }
+    }
+
+    fn command(&mut self, words: &[Word], place: Place) {
+        let [first, arguments @ ..] = words else { return };
+        // The parser has paid for a script's own words; a wrapper's are copies.
+        let (bytes, steps) = match place.depth {
+            0 => (0, 0),
+            _ => (words.iter().map(|word| word.text.len()).sum(), words.len()),
+        };
+        if !self.afford(bytes, steps, place) {
+            return;
+        }
+        let program = base_name(&first.text);
+        if first.known().is_none() {
+            self.unknown(words, "a program whose name comes from an expansion");
+        }
+        self.judge(program, words);
+        let inside = Place { depth: place.depth + 1, ..place };
+        for effect in wrappers::effects(program, arguments) {
+            match effect {
+                Effect::Runs(inner) => self.command(&inner, inside),
+                Effect::StartsShell if !self.gate.shell => return self.note(words, Verdict::Deny, NO_SHELL),
+                Effect::StartsShell => {}
+                Effect::Script(code, language) => {
+                    if code.contains(HOLE) {
+                        self.unknown(words, "shell code that comes from an expansion");
+                    }
+                    // The known part may be enough to deny it.
+                    let language = language.unwrap_or(place.language);
+                    self.script(&code.replace(HOLE, "${_}"), Place { language, ..inside });
+                }
+                Effect::Sets { name, number } => self.sets(&name, number),
+                Effect::Arithmetic(expression) => self.evaluates(&expression, place),
+                Effect::Unknown(what) => self.unknown(words, what),
+            }
+        }
+    }
+
+    fn judge(&mut self, program: &str, words: &[Word]) {
+        let gate = self.gate;
+        let mut doubted = None;
+        for (rules, verdict) in [(&gate.deny, Verdict::Deny), (&gate.ask, Verdict::Ask)] {
+            for rule in rules {
+                match rule.covers(program, &words[1..]) {
+                    Match::Yes if doubted.is_none() => return self.note(words, verdict, &rule.reason),
+                    Match::Yes if verdict == Verdict::Deny => return self.note(words, verdict, &rule.reason),
+                    Match::Maybe => doubted = doubted.or(Some(rule)),
+                    Match::Yes | Match::No => {}
+                }
+            }
+        }
+        if let Some(rule) = doubted {
+            self.unknown(words, &format!("an expansion that could make a command that {}", rule.reason));
+        } else if let Some(rule) = gate.allow.iter().find(|rule| rule.begins(words)) {
+            self.note(words, Verdict::Allow, &rule.reason);
+        } else {
+            self.note(words, gate.default, gate.default_reason());
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! One rule, and whether a command matches it.
+
+use crate::flags::Flag;
+use crate::word::{Word, base_name, matches};
+
+const MAX_RULE_BYTES: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Match {
+    No,
+    /// It depends on an expansion.
+    Maybe,
+    Yes,
+}
+
+#[derive(Debug)]
+pub struct Rule {
+    /// The program, then its flags and words as written.
+    parts: Vec<String>,
+    pub reason: String,
+}
+
+impl Rule {
+    /// The error says what is wrong with it.
+    pub fn new(text: &str, reason: String) -> Result<Self, &'static str> {
+        let parts: Vec<String> = text.split_whitespace().map(String::from).collect();
+        let Some(program) = parts.first() else { return Err("is empty") };
+        if text.len() > MAX_RULE_BYTES {
+            return Err("is longer than 256 bytes");
+        }
+        if text.contains(|c: char| "|&;<>()$`'\"\\?".contains(c) || (c.is_control() && c != '\t')) {
+            return Err("holds shell syntax");
+        }
+        if program.starts_with('-') || program.contains('=') || program.ends_with('/') {
+            return Err("does not begin with a program");
+        }
+        Ok(Self { parts, reason })
+    }
+
+    /// For allow rules: the command begins with exactly these words.
+    pub fn begins(&self, words: &[Word]) -> bool {
+        // A `*` must not reach into another folder.
+        let slashes = |text: &str| text.matches('/').count();
+        let fits = |(part, word): (&String, &Word)| {
+            word.known().is_some_and(|text| {
+                matches(part, text) && (part == text || !text.split('/').any(|step| step == ".."))
+            })
+        };
+        words.len() >= self.parts.len()
+            && self.parts.iter().zip(words).all(fits)
+            && slashes(&self.parts[0]) == slashes(&words[0].text)
+    }
+
+    /// For deny and ask rules: the command is this one, in any spelling. `program` has no folder.
+    pub fn covers(&self, program: &str, mut arguments: &[Word]) -> Match {
+        if !matches(base_name(&self.parts[0]), program) {
+            return Match::No;
+        }
+        let is_flag = |part: &&str| part.starts_with('-') && !matches!(*part, "-" | "--");
+        let parts = self.parts[1..].iter().map(String::as_str);
+        let mut wanted = parts.clone().filter(|part| !is_flag(part));
+        let mut scope = program;
+        let (all, mut found) = (arguments, Match::Yes);
+        let with_subcommand;
+        // In git's case the subcommand's place is known, so `git log --grep push` is no push.
+        if program == "git" && self.parts.get(1).is_some_and(|part| !part.starts_with('-')) {
+            let subcommand = wanted.next().unwrap_or_default();
+            (found, arguments) = git_subcommand(subcommand, arguments);
+            with_subcommand = format!("git {subcommand}");
+            scope = &with_subcommand;
+        }
+        let flags = parts.filter(is_flag).map(|part| Flag::new(scope, part).among(all));
+        flags.fold(found.min(in_order(wanted, arguments)), Match::min)
+    }
+}
+
+/// Whether the patterns are found among the arguments, in their order.
+fn in_order<'a>(patterns: impl Iterator<Item = &'a str> + Clone, arguments: &[Word]) -> Match {
+    let is = |word: &Word, pattern: &str| matches(pattern, &word.text) || matches(pattern, &tidy(&word.text));
+    let mut left = arguments.iter();
+    if patterns.clone().all(|pattern| left.any(|word| is(word, pattern))) {
+        return Match::Yes;
+    }
+    let mut at = 0;
+    for pattern in patterns {
+        let may = |word: &Word| is(word, pattern) || word.may_be(pattern);
+        let Some(skipped) = arguments[at..].iter().position(may) else { return Match::No };
+        at += skipped;
+        at += usize::from(!arguments[at].splits && !arguments[at].many);
+    }
+    Match::Maybe
+}
+
+/// Drops the `//`, `/./` and `x/../` from an absolute path, which may follow a `key=`.
+fn tidy(text: &str) -> String {
+    let Some((key, path)) = text.split_once('/').filter(|(key, _)| key.is_empty() || key.ends_with('='))
+    else {
+        return text.into();
+    };
+    let mut steps = Vec::new();
+    for step in path.split('/') {
+        match step {
+            "" | "." => {}
+            ".." => _ = steps.pop(),
+            _ => steps.push(step),
+        }
+    }
+    format!("{key}/{}", steps.join("/"))
+}
+
+/// Skips git's own options and matches its subcommand. Also gives the arguments after that.
+fn git_subcommand<'a>(wanted: &str, arguments: &'a [Word]) -> (Match, &'a [Word]) {
+    const VALUED: &[&str] =
+        &["-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source"];
+    let (mut otherwise, mut value_of) = (Match::No, "");
+    for (at, word) in arguments.iter().enumerate() {
+        let sets = matches!(value_of, "-c" | "--config-env") || word.text.starts_with("--config-env=");
+        let aliases = word.text.to_ascii_lowercase().contains("alias.") || !word.head().contains('=');
+        if word.splits || word.many || (sets && aliases) || (value_of.is_empty() && word.may_hide_option()) {
+            otherwise = Match::Maybe;
+        }
+        if !value_of.is_empty() {
+            value_of = "";
+        } else if VALUED.contains(&&*word.text) {
+            value_of = &word.text;
+        } else if matches(wanted, &word.text) {
+            return (Match::Yes, &arguments[at + 1..]);
+        } else if !word.text.starts_with('-') {
+            return (if word.may_be(wanted) { Match::Maybe } else { otherwise }, &arguments[at..]);
+        }
+    }
+    (otherwise, arguments)
+}

@@ -1,0 +1,129 @@
+//! Redirections and here-documents.
+
+use std::mem;
+
+use super::{Item, Parser, Read, Stop};
+use crate::word::Word;
+
+pub struct HereDocument {
+    end: String,
+    expands: bool,
+    strips_tabs: bool,
+}
+
+impl Parser<'_> {
+    /// Reads a redirection, if one is next.
+    pub(super) fn redirect(&mut self) -> Read<bool> {
+        if !self.peek().is_some_and(|c| c.is_ascii_digit() || "<>&{".contains(c)) {
+            return Ok(false);
+        }
+        let start = self.at;
+        if !(self.eat_bash("&>>") || self.eat_bash("&>")) {
+            let braced = self.eat("{");
+            let name = self.name();
+            let descriptor = if braced {
+                name.starts_with(|c: char| !c.is_ascii_digit()) && self.eat("}")
+            } else {
+                name.bytes().all(|b| b.is_ascii_digit())
+            };
+            let operator = descriptor && matches!(self.peek(), Some('<' | '>')) && !self.sees_process();
+            // To dash, a descriptor is one digit.
+            if !operator || ((braced || name.len() > 1) && !self.bash()) {
+                self.at = start;
+                return Ok(false);
+            }
+            if braced {
+                self.found(Item::Assignment { name, number: true });
+            }
+            if !self.eat_bash("<<<") {
+                if self.eat("<<") {
+                    return self.announce().map(|()| true);
+                }
+                if self.eat(">&") || self.eat("<&") {
+                    return self.duplicate().map(|()| true);
+                }
+                [">>", ">|", "<>", "<", ">"].iter().any(|operator| self.eat(operator));
+            }
+        }
+        self.blanks();
+        self.token().map(|_| true)
+    }
+
+    fn duplicate(&mut self) -> Read {
+        self.blanks();
+        // The dash is a token of its own to bash, so a word may follow with no space.
+        if !self.eat("-") {
+            let target = self.token()?.word;
+            // If it is not a number, bash expands it a second time.
+            if target.known().is_none_or(|text| text.contains(['$', '`', '('])) {
+                self.found(Item::Unknown("a descriptor that comes from an expansion"));
+            }
+        }
+        Ok(())
+    }
+
+    fn announce(&mut self) -> Read {
+        let strips_tabs = self.eat("-");
+        self.blanks();
+        let token = self.token()?;
+        if token.word.known().is_none() || token.source.contains(['$', '`', '\n']) {
+            return Err(Stop::Syntax);
+        }
+        let expands = !token.source.contains(['\'', '"', '\\']);
+        self.pending.push(HereDocument { end: token.word.text, expands, strips_tabs });
+        Ok(())
+    }
+
+    pub(super) fn here_documents(&mut self) -> Read {
+        for document in mem::take(&mut self.pending) {
+            let body = self.here_body(&document)?;
+            if document.expands {
+                self.apart(&body).expand_body()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn here_body(&mut self, document: &HereDocument) -> Read<String> {
+        let mut body = String::new();
+        // Where the line began in `body`, which continuations make earlier than the last newline.
+        let (mut begun, mut continued) = (0, false);
+        for whole in self.rest().split_inclusive('\n') {
+            self.at += whole.len();
+            let line = whole.strip_suffix('\n').unwrap_or(whole);
+            let bare = if document.strips_tabs { line.trim_start_matches('\t') } else { line };
+            if bare == document.end && !continued {
+                break;
+            }
+            body.push_str(if continued { line } else { bare });
+            if document.expands && line.bytes().rev().take_while(|b| *b == b'\\').count() % 2 == 1 {
+                body.pop();
+                continued = true;
+                continue;
+            }
+            // Shells disagree on an end made by a continuation, or followed by a substitution's `)`.
+            let joined = body[begun..].trim_start_matches('\t');
+            if (continued && (joined == document.end || bare == document.end))
+                || (self.inner && joined.starts_with(&document.end) && joined.contains(')'))
+            {
+                return Err(Stop::Syntax);
+            }
+            body.push('\n');
+            (begun, continued) = (body.len(), false);
+        }
+        Ok(body)
+    }
+
+    fn expand_body(&mut self) -> Read {
+        let mut word = Word::default();
+        while let Ok(c) = self.take() {
+            match c {
+                '\\' => _ = self.take_raw(),
+                '$' => self.dollar(&mut word, true)?,
+                '`' => self.backquoted(&mut word, true)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,292 @@
+//! Programs that run other programs, and what each would run.
+
+use shutfast_policy::Language;
+
+use crate::word::{HOLE, Word};
+
+/// Something that a command does besides being itself.
+pub enum Effect {
+    Runs(Vec<Word>),
+    /// Shell code, with holes where it is not known. With no language, it is the current shell's.
+    Script(String, Option<Language>),
+    StartsShell,
+    Sets {
+        name: String,
+        number: bool,
+    },
+    Arithmetic(String),
+    Unknown(&'static str),
+}
+
+use Effect::{Runs, Script, Sets, StartsShell, Unknown};
+
+const HIDDEN: Effect = Unknown("an expansion among the options of a program that runs another");
+const READS_INPUT: Effect = Unknown("a shell that reads a file or its input");
+
+/// Name, short options that take a value, long ones, and how many operands precede the command.
+const WRAPPERS: &[(&str, &str, &str, usize)] = &[
+    ("builtin", "", "", 0),
+    ("busybox", "", "", 0),
+    ("chroot", "", "userspec groups", 1),
+    ("chrt", "TPD", "sched-runtime sched-period sched-deadline", 1),
+    ("command", "", "", 0),
+    ("doas", "uCa", "", 0),
+    ("env", "uCSa", "unset chdir split-string argv0", 0),
+    ("exec", "a", "", 0),
+    ("fakeroot", "lisb", "lib faked fd-base", 0),
+    ("flock", "wE", "wait timeout conflict-exit-code", 1),
+    ("ionice", "cnpPu", "class classdata pid pgid uid", 0),
+    ("nice", "n", "adjustment", 0),
+    ("nohup", "", "", 0),
+    ("nsenter", "tSGW", "target setuid setgid", 0),
+    ("pkexec", "u", "user", 0),
+    ("prlimit", "po", "pid output", 0),
+    ("setsid", "", "", 0),
+    ("stdbuf", "ioe", "input output error", 0),
+    ("strace", "abeEIoOpPsSuUX", "output trace attach env user string-limit", 0),
+    (
+        "sudo",
+        "CDghpRrtTuU",
+        "close-from chdir group host prompt chroot role type command-timeout user other-user",
+        0,
+    ),
+    ("taskset", "", "", 1),
+    ("time", "fo", "format output", 0),
+    ("timeout", "ks", "kill-after signal", 1),
+    ("toybox", "", "", 0),
+    ("unshare", "RwSG", "root wd setuid setgid propagation setgroups map-user map-group", 0),
+    ("watch", "nq", "interval equexit", 0),
+    ("xargs", "aEILnPsd", "arg-file max-args max-procs max-chars delimiter process-slot-var", 0),
+];
+
+const OTHER_SHELLS: &[&str] =
+    &["zsh", "ksh", "ksh93", "mksh", "lksh", "yash", "posh", "hush", "fish", "csh", "tcsh", "pwsh"];
+
+/// `program` has no folder.
+pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
+    match program {
+        "bash" | "rbash" => shell(Language::Bash, arguments),
+        "sh" | "dash" | "ash" => shell(Language::Sh, arguments),
+        _ if OTHER_SHELLS.contains(&program) => {
+            let mut effects = shell(Language::Bash, arguments);
+            effects.push(Unknown("a shell whose language the gate does not read"));
+            effects
+        }
+        "su" | "runuser" | "script" | "sg" | "newgrp" | "parallel" => {
+            let mut effects = vec![StartsShell, Unknown("a program that starts a shell of its own choosing")];
+            let code = arguments.windows(2).find(|pair| matches!(&*pair[0].text, "-c" | "--command"));
+            effects.extend(code.map(|pair| Script(pair[1].text.clone(), Some(Language::Sh))));
+            effects
+        }
+        "find" => find(arguments),
+        _ => match WRAPPERS.iter().find(|(name, ..)| *name == program) {
+            Some(&(_, short, long, operands)) => {
+                wrapped(program, Options::read(program, short, long, arguments), operands)
+            }
+            None => crate::builtins::effects(program, arguments),
+        },
+    }
+}
+
+pub fn joined(words: &[Word]) -> String {
+    words.iter().map(|word| &*word.text).collect::<Vec<_>>().join(" ")
+}
+
+/// The options at the front of a command's arguments, as getopt reads them.
+pub struct Options<'a> {
+    /// Each with its dashes, and its value or nothing.
+    given: Vec<(String, &'a str)>,
+    pub rest: &'a [Word],
+    /// An expansion could change where the options end.
+    pub unsure: bool,
+}
+
+impl<'a> Options<'a> {
+    pub fn read(program: &str, short: &str, long: &str, mut rest: &'a [Word]) -> Self {
+        // These take a value only when it is attached.
+        let optional = if program == "xargs" { "eil" } else { "" };
+        let (mut given, mut unsure) = (Vec::new(), false);
+        while let [word, after @ ..] = rest
+            && word.text.starts_with('-')
+            && (word.text != "-" || program == "env")
+        {
+            rest = after;
+            if word.text == "--" {
+                break;
+            }
+            let mut wants_value = false;
+            if let Some(option) = word.text.strip_prefix("--") {
+                let (name, value) = option.split_once('=').unwrap_or((option, ""));
+                wants_value = name == option && long.split(' ').any(|full| full.starts_with(name));
+                given.push((format!("--{name}"), value));
+            } else {
+                // No real cluster is this long, and each letter costs memory.
+                unsure |= word.text.len() > 32 && !word.text.chars().take(32).any(|c| short.contains(c));
+                for (at, letter) in word.text.char_indices().skip(1).take(32) {
+                    let valued = short.contains(letter) || optional.contains(letter);
+                    let value = if valued { &word.text[at + 1..] } else { "" };
+                    given.push((format!("-{letter}"), value));
+                    unsure |= letter == HOLE;
+                    if valued {
+                        wants_value = value.is_empty() && short.contains(letter);
+                        // An empty expansion would make the next word the value.
+                        unsure |= !value.is_empty() && value.chars().all(|c| c == HOLE);
+                        break;
+                    }
+                }
+            }
+            unsure |= word.splits || word.many || given.last().is_some_and(|(name, _)| name.contains(HOLE));
+            if let (true, [value, after @ ..], Some(last)) = (wants_value, rest, given.last_mut()) {
+                (last.1, rest) = (&value.text, after);
+                unsure |= value.splits || value.many;
+            }
+            // What this splits may hold more options, so the rest must be read after it.
+            let splits = |name: &str| name == "-S" || name.starts_with("--s");
+            if program == "env" && given.last().is_some_and(|(name, _)| splits(name)) {
+                break;
+            }
+        }
+        Self { given, rest, unsure }
+    }
+
+    /// The last value of any of these options. Long ones may be abbreviated.
+    pub fn get(&self, names: &[&str]) -> Option<&'a str> {
+        let is = |given: &str, name: &str| given == name || (given.len() > 2 && name.starts_with(given));
+        self.given
+            .iter()
+            .rev()
+            .find(|(given, _)| names.iter().any(|name| is(given, name)))
+            .map(|found| found.1)
+    }
+}
+
+fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
+    let mut effects = Vec::new();
+    let (skipped, mut rest) = options.rest.split_at(operands.min(options.rest.len()));
+    if options.unsure || skipped.iter().any(|word| word.may_hide_option() || word.many) {
+        effects.push(HIDDEN);
+    }
+    let has = |names: &[&str]| options.get(names).is_some();
+    if program == "env"
+        && let Some(text) = options.get(&["-S", "--split-string"])
+    {
+        if text.contains(['\'', '"', '\\', '$', '#', HOLE]) {
+            effects.push(Unknown("quoting or an expansion in a string that env splits"));
+        }
+        let text = text.replace("\\_", " ").replace(['\'', '"'], "");
+        let split = text.split([' ', '\t', '\n', '\r', '\x0b', '\x0c']).filter(|part| !part.is_empty());
+        effects.push(Runs(["env"].into_iter().chain(split).map(Word::new).chain(rest.to_vec()).collect()));
+        return effects;
+    }
+    while let ("env" | "sudo", [word, after @ ..]) = (program, rest)
+        && let Some((name, _)) = word.text.split_once('=')
+    {
+        effects.push(if word.splits { HIDDEN } else { Sets { name: name.into(), number: false } });
+        rest = after;
+    }
+    let through_shell = match program {
+        "command" if has(&["-v", "-V"]) => return effects,
+        "sudo" | "doas" => has(&["-s", "-i", "--shell", "--login"]),
+        "chroot" | "unshare" | "nsenter" | "fakeroot" | "pkexec" => rest.is_empty(),
+        _ => false,
+    };
+    if through_shell {
+        effects.extend([StartsShell, READS_INPUT]);
+    }
+    match (program, rest) {
+        (_, []) => {}
+        ("watch", _) if !has(&["-x", "--exec"]) => {
+            effects.extend([StartsShell, Script(joined(rest), Some(Language::Sh))]);
+        }
+        ("flock", [flag, code]) if matches!(&*flag.text, "-c" | "--command") => {
+            effects.extend([StartsShell, Script(code.text.clone(), Some(Language::Sh))]);
+        }
+        ("xargs", _) => {
+            let marker =
+                options.get(&["-I", "-i", "--replace"]).map(|it| if it.is_empty() { "{}" } else { it });
+            let mut words: Vec<Word> = rest.iter().map(|word| filled(word, marker)).collect();
+            // A later count cancels replacing, and then the input is appended after all.
+            if marker.is_none() || has(&["-L", "-l", "-n", "--max-lines", "--max-args"]) {
+                words.push(Word::anything());
+            }
+            effects.extend(marker.filter(|marker| marker.contains(HOLE)).map(|_| HIDDEN));
+            effects.push(Runs(words));
+        }
+        _ => effects.push(Runs(rest.to_vec())),
+    }
+    effects
+}
+
+fn filled(word: &Word, marker: Option<&str>) -> Word {
+    Word { text: marker.map_or(word.text.clone(), |marker| word.text.replace(marker, "\0")), ..*word }
+}
+
+fn find(arguments: &[Word]) -> Vec<Effect> {
+    const ACTIONS: [&str; 4] = ["-exec", "-execdir", "-ok", "-okdir"];
+    let is_action = |word: &Word| ACTIONS.iter().any(|action| word.may_be(action));
+    let mut effects = Vec::new();
+    let last_end = arguments.iter().rposition(|word| word.may_be(";") || word.may_be("+")).unwrap_or(0);
+    // An expansion could begin an action, or end one early and so uncover the next.
+    let hides = |(at, word): (usize, &Word)| {
+        let room = word.many || at + 1 < last_end;
+        word.splits || (word.known().is_none() && room && (is_action(word) || word.may_be(";")))
+    };
+    if arguments.iter().enumerate().any(hides) {
+        effects.push(HIDDEN);
+    }
+    let mut rest = arguments;
+    while let Some(at) = rest.iter().position(|word| ACTIONS.contains(&&*word.text)) {
+        // As the value of a test such as `-name`, the word is no action, and the next may be one.
+        rest = &rest[at + 1..];
+        if rest.first().is_some_and(|word| word.text.starts_with(['-', '(', ')', '!', ','])) {
+            continue;
+        }
+        let ends = |at: &usize| {
+            rest[*at].text == ";" || (rest[*at].text == "+" && *at > 0 && rest[at - 1].text == "{}")
+        };
+        let command;
+        (command, rest) = rest.split_at((0..rest.len()).find(ends).unwrap_or(rest.len()));
+        // What find puts in begins with a starting point, never with a dash.
+        let path = |word: &Word| match &*word.text {
+            "{}" => Word { operand: true, many: true, ..Word::new(HOLE) },
+            _ => filled(word, Some("{}")),
+        };
+        effects.push(Runs(command.iter().map(path).collect()));
+    }
+    effects
+}
+
+fn shell(language: Language, mut rest: &[Word]) -> Vec<Effect> {
+    let mut effects = vec![StartsShell];
+    let mut has_code = false;
+    while let [word, after @ ..] = rest
+        && word.text.starts_with(['-', '+'])
+    {
+        rest = after;
+        let values = match &*word.text {
+            "-" | "--" => break,
+            "--version" | "--help" => return effects,
+            "--norc" | "--noprofile" | "--posix" => 0,
+            long if long.starts_with("--") => {
+                effects.push(READS_INPUT);
+                usize::from(matches!(long, "--rcfile" | "--init-file"))
+            }
+            cluster => {
+                has_code |= cluster.contains('c');
+                // Login and interactive shells read start-up files.
+                if cluster.contains(['i', 'l', 's', 'k', 'H', HOLE]) {
+                    effects.push(READS_INPUT);
+                }
+                cluster.matches(['o', 'O']).count()
+            }
+        };
+        let (skipped, after) = rest.split_at(values.min(rest.len()));
+        effects.extend(skipped.iter().any(|word| word.known().is_none()).then_some(HIDDEN));
+        rest = after;
+    }
+    effects.push(match rest.first() {
+        Some(code) if has_code => Script(code.text.clone(), Some(language)),
+        _ => READS_INPUT,
+    });
+    effects
+}
