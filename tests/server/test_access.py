@@ -15,6 +15,13 @@ pytestmark = one_user
 PUBLIC = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
 ANY_ROLE = {"GET /v1/runtime"}
 ADMIN = {"GET /v1/audit", "POST /v1/config/reload", "GET /metrics"}
+# In test_approvals.py.
+APPROVER = {
+    "GET /v1/approvals",
+    "GET /v1/approvals/{}",
+    "POST /v1/approvals/{}/approve",
+    "POST /v1/approvals/{}/deny",
+}
 
 
 def empty_archive() -> bytes:
@@ -82,7 +89,7 @@ class Belongings:
 def test_these_tests_cover_every_route(server):
     paths = server.anonymous.get("/openapi.json").ok()["paths"]
     listed = {f"{method.upper()} {re.sub('{.*?}', '{}', path)}" for path in paths for method in paths[path]}
-    assert listed | {"GET /openapi.json"} == PUBLIC | ANY_ROLE | ADMIN | set(TENANT)
+    assert listed | {"GET /openapi.json"} == PUBLIC | ANY_ROLE | ADMIN | APPROVER | set(TENANT)
 
 
 def test_every_route_is_in_the_docs(server):

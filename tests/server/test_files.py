@@ -156,8 +156,8 @@ def test_a_fifo_or_device_is_refused_and_blocks_nothing(box):
 
 
 def test_proc_gives_the_routes_no_more_than_it_gives_code(box):
-    assert b"Linux" in box.get("/proc/version").content
-    assert str(os.getpid()) not in box.names(path="/proc")
+    assert box.get("/etc/os-release").content
+    box.call("GET", "/files/list", path="/proc").refusal("denied")
     for path in "/proc/1/environ", "/proc/1/mem", "/proc/1/maps", "/proc/1/exe", "/proc/1/fd/0":
         assert box.sh(f"head -c 1 {path}")["exit_code"] != 0
         box.get(path).refusal("denied", "not_found")

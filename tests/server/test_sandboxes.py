@@ -72,7 +72,7 @@ def test_an_idle_sandbox_is_removed_and_one_in_use_is_not(own_server, sleeper):
 
     wait_until(idle_one_has_gone, "the idle sandbox has gone")
     assert set(api.sandbox_ids()) == {running.id, filed.id, busy.id}
-    assert idle.id in str(own_server.details("sandbox_removed"))
+    wait_until(lambda: idle.id in str(own_server.details("sandbox_removed")), "its removal is recorded")
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])

@@ -81,9 +81,12 @@ def test_a_slow_reader_slows_its_own_code_and_nothing_else(own_server):
 
 
 @one_user
-def test_a_timeout_ends_code_whose_stream_is_not_read(api, runner):
-    with runner.stream(command=["yes"], limits={"timeout": "500ms", "output": "1K"}) as events:
-        assert api.wait(next(events)[1]["id"])["outcome"] == "timeout"
+def test_a_timeout_ends_code_whose_stream_is_not_read(runner, sleeper):
+    limits = {"timeout": "1s", "output": "1K"}
+    with runner.stream(command=["sh", "-c", f"{sleeper} & yes"], limits=limits) as events:
+        sleeper.wait_for(1)
+        sleeper.wait_for(0)
+        assert list(events)[-1][1]["outcome"] == "timeout"
 
 
 @one_user

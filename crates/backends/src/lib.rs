@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use shutfast_jail::{Birth, Cgroups, Visible};
-pub use shutfast_jail::{Check, MIDWIFE, Occasion, Trail, disk_ceiling, remove_tree};
+pub use shutfast_jail::{Check, MIDWIFE, Occasion, Trail, disk_ceiling, is_shown_to_all, remove_tree};
 use shutfast_policy::{Backend, Enforcement, Guarantee, Policy, Refusal};
 
 /// What the operator has decided for every sandbox of this process.

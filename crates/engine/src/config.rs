@@ -3,6 +3,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use shutfast_backends::Trail;
+use shutfast_gate::Gate;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Config, MAX_CONFIG_BYTES, Refusal};
 
@@ -17,7 +18,14 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Refusal> {
         let message = format!("the config file {} cannot be read: {error}", quoted(&path.to_string_lossy()));
         Refusal::invalid(message, "correct the path")
     })?;
-    Ok((Config::parse(&bytes, &path, std::env::home_dir().as_deref())?, ways_to(&path)))
+    let config = Config::parse(&bytes, &path, std::env::home_dir().as_deref())?;
+    for (name, policy) in config.profiles() {
+        Gate::new(&policy.gate).map_err(|refusal| Refusal {
+            message: format!("{}: profile {}: {}", path.display(), quoted(name), refusal.message),
+            ..refusal
+        })?;
+    }
+    Ok((config, ways_to(&path)))
 }
 
 /// An absolute path's end, and each link that leads there. A pipe has neither.

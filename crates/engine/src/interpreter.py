@@ -218,6 +218,21 @@ def environment(changes: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+@contextlib.contextmanager
+def working_folder(folder: str | None) -> Iterator[None]:
+    if folder is None:
+        yield
+        return
+    before = os.open(".", os.O_PATH)
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.fchdir(before)
+            os.close(before)
+
+
 def receive(guest: socket.socket) -> tuple[Any, list[int]]:
     descriptors = array.array("i")
     space = socket.CMSG_SPACE(DESCRIPTORS * descriptors.itemsize)
@@ -268,7 +283,8 @@ def main() -> None:
         importlib.invalidate_caches()
         started, _ = usage()
         with open(descriptors[3], "wb") as interpreter.results.pipe, environment(cell["env"]):
-            status = interpreter.run(cell["code"])
+            with working_folder(cell["folder"]):
+                status = interpreter.run(cell["code"])
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()

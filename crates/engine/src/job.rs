@@ -12,8 +12,7 @@ use crate::sandbox::Sandbox;
 
 /// Dropped before its end, it is killed.
 pub(crate) struct Job {
-    pub control: Control,
-    pub started: Instant,
+    pub control: JobControl,
     updates: Receiver<Update>,
     /// Output that was handed out, but that the guest has not been told of.
     taken: usize,
@@ -21,20 +20,20 @@ pub(crate) struct Job {
     pub sandbox: Arc<Sandbox>,
 }
 
-/// Steers a run from any thread. After the run has ended it does nothing.
+/// Steers a job from any thread. After the job has ended it does nothing.
 #[derive(Clone)]
-pub struct Control {
+pub(crate) struct JobControl {
     link: Arc<Link>,
     job: JobId,
 }
 
 impl Job {
     pub fn start(sandbox: Arc<Sandbox>, id: JobId, start: Start, timeout: Duration) -> Result<Self, Refusal> {
-        let control = Control { link: sandbox.link.clone(), job: id };
-        let ((sender, updates), started) = (mpsc::channel(), Instant::now());
+        let control = JobControl { link: sandbox.link.clone(), job: id };
+        let (sender, updates) = mpsc::channel();
         let tracked = Tracked {
             updates: sender,
-            alarm: started + timeout,
+            alarm: Instant::now() + timeout,
             kill_ordered: false,
             stop: None,
             sole: start.sole,
@@ -46,7 +45,7 @@ impl Job {
         control.link.jobs.lock().as_mut().ok_or_else(lost)?.insert(id, tracked);
         control.link.send(id, &Order::Start(Box::new(start)));
         control.link.ring();
-        Ok(Self { control, started, updates, taken: 0, finish: None, sandbox })
+        Ok(Self { control, updates, taken: 0, finish: None, sandbox })
     }
 
     /// Waits for more output. `None` when the job has ended.
@@ -84,14 +83,13 @@ pub(crate) fn lost(cause: &str) -> Refusal {
     Refusal::new(Code::SandboxLost, format!("the sandbox was lost: {cause}"), remedy)
 }
 
-impl Control {
+impl JobControl {
     fn send(&self, order: &Order) {
         if self.link.with_job(self.job, |_| ()).is_some() {
             self.link.send(self.job, order);
         }
     }
 
-    /// Waits while the program is not reading. Returns false once the run has ended.
     pub fn write_input(&self, bytes: &[u8]) -> bool {
         for chunk in bytes.chunks(CHUNK) {
             let mut jobs = self.link.jobs.lock();
@@ -117,16 +115,14 @@ impl Control {
         self.send(&Order::Resize(size));
     }
 
-    /// Ctrl-C was typed: the run is soon cancelled, unless its program manages the terminal itself.
     pub fn interrupt(&self) {
         self.send(&Order::Interrupt);
     }
 
-    pub(crate) fn kill(&self) {
+    pub fn kill(&self) {
         self.cancel(rustix::process::Signal::KILL.as_raw());
     }
 
-    /// Kills every process of the run. Its exit code will be 128 plus `signal`.
     pub fn cancel(&self, signal: i32) {
         if self.link.with_job(self.job, |job| job.stop(Stop::Cancelled { signal }, Instant::now())).is_some()
         {

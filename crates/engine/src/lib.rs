@@ -1,5 +1,7 @@
 //! The one path from a request to a run. Every entrance only translates to and from this.
 
+mod admission;
+mod call;
 mod capture;
 mod config;
 mod job;
@@ -16,9 +18,9 @@ mod tools;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+pub use admission::{Admitted, Judged, Step};
 pub use config::load_config;
-pub use job::Control;
-pub use run::Run;
+pub use run::{Control, Run};
 use shutfast_backends::{Additions, Backends};
 pub use shutfast_guest::protocol::{
     Call, Entry, Kind, MOST_SCRIPT_BYTES, Process, Stream, Streams, TerminalSize,
@@ -27,6 +29,7 @@ use shutfast_policy::{Language, Policy, Refusal};
 
 use crate::outcome::Audience;
 use crate::prepare::{Manner, Prepared};
+use crate::run::Plan;
 use crate::sandbox::Sandbox;
 use crate::toolchain::Caller;
 
@@ -37,14 +40,27 @@ pub enum Work {
         language: Language,
         source: Vec<u8>,
         arguments: Vec<OsString>,
+        /// Where in the workspace to save it first.
+        filename: Option<String>,
     },
 }
 
-pub struct Request {
-    pub work: Work,
+pub enum Submission {
+    Work(Work),
+    /// Markdown, whose code blocks run in order.
+    Message {
+        text: String,
+        source: String,
+    },
+}
+
+pub struct Request<W = Submission> {
+    pub work: W,
     /// Added to the environment, unless the policy sets the same name.
     pub env: Vec<(String, String)>,
     pub streams: Streams,
+    /// The working folder, if it is not the workspace. It may be relative to that.
+    pub folder: Option<OsString>,
 }
 
 /// For a caller who is the operator, and has one thread. A server uses [`service::Service`].
@@ -61,23 +77,17 @@ impl Engine {
     }
 
     /// Proves a fresh sandbox, and only then starts the work in it. The sandbox ends with the run.
-    pub fn run_once(&self, policy: &Policy, request: Request) -> Result<Run, Refusal> {
-        let (id, prepared) =
-            (shutfast_store::new_id("run")?, Prepared::for_operator(&self.caller, policy, request)?);
+    pub fn run_once(&self, policy: &Policy, admitted: Admitted) -> Result<Run, Refusal> {
+        let id = shutfast_store::new_id("run")?;
+        let prepare = |step| Prepared::for_operator(&self.caller, policy, step);
+        let audience = Audience::Operator(self.caller.clone());
+        let plan = Plan::new(admitted, prepare, policy.clone(), policy.limits, Manner::Sole, audience)?;
         let additions = Additions {
-            implicit_reads: &prepared.implicit_reads(),
+            implicit_reads: &plan.implicit_reads(),
             private: &self.private,
             lasting_workspace: None,
         };
-        let sandbox = Sandbox::open(&self.backends, policy, additions)?.into();
-        prepared.start(
-            id,
-            sandbox,
-            policy,
-            policy.limits,
-            Manner::Sole,
-            Audience::Operator(self.caller.clone()),
-        )
+        plan.start(id, Sandbox::open(&self.backends, policy, additions)?.into())
     }
 
     /// The program that would run code in this language.

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_guest::protocol::Status;
 use shutfast_policy::text::{quoted, shell_word};
-use shutfast_policy::{Limits, Outcome, Usage};
+use shutfast_policy::{Limits, Outcome};
 
 use crate::link::{Finish, Stop};
 use crate::toolchain::Caller;
@@ -46,7 +46,6 @@ pub(crate) struct Verdict {
     pub outcome: Outcome,
     pub exit_code: i32,
     pub signal: Option<i32>,
-    pub usage: Usage,
     pub notes: Vec<String>,
 }
 
@@ -80,10 +79,6 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
         }
     };
     let mut notes = Vec::from_iter(note);
-    let mut usage = Usage::default();
-    if let Ok(ending) = finish.ending {
-        usage = Usage { cpu_ms: ending.cpu_ms, peak_memory_bytes: ending.peak_memory_bytes };
-    }
     if outcome == Outcome::OutOfDisk || finish.ending.as_ref().is_ok_and(|ending| ending.disk_full) {
         notes.push(format!("the run filled its disk limit of {}; {}", limits.disk, run.raise("disk")));
     }
@@ -101,7 +96,7 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
             run.raise("output-limit")
         ));
     }
-    Ok(Verdict { outcome, exit_code, signal, usage, notes })
+    Ok(Verdict { outcome, exit_code, signal, notes })
 }
 
 fn not_found(run: &Circumstances) -> String {

@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::json;
 use shutfast_backends::Layout;
-use shutfast_guest::protocol::{JobId, MOST_SCRIPT_BYTES, Program, Script, Start, Task};
+use shutfast_guest::protocol::{Call, JobId, MOST_SCRIPT_BYTES, Program, Script, Start, Task};
 use shutfast_policy::text::without_bom;
-use shutfast_policy::{Code, Language, Limits, Policy, Refusal, Size, check_variable};
+use shutfast_policy::{BlockRun, Code, Language, Outcome, Policy, Refusal, Size, check_variable};
 
+use crate::admission::Step;
+use crate::call::{self, Source};
 use crate::job::Job;
-use crate::outcome::Audience;
-use crate::run::Run;
 use crate::sandbox::Sandbox;
 use crate::toolchain::{Caller, Toolchain, recipe};
 use crate::tools::Tools;
@@ -37,7 +38,8 @@ pub(crate) enum Manner {
 }
 
 pub(crate) struct Prepared {
-    request: Request,
+    block: Option<usize>,
+    request: Request<Work>,
     /// What runs the work, if it is a known interpreter or compiler.
     tool: Option<Toolchain>,
     /// Those that the operator named, which are there for whatever the work starts.
@@ -47,7 +49,11 @@ pub(crate) struct Prepared {
 }
 
 impl Prepared {
-    pub fn for_operator(caller: &Caller, policy: &Policy, request: Request) -> Result<Self, Refusal> {
+    pub fn for_operator(
+        caller: &Caller,
+        policy: &Policy,
+        Step { block, request }: Step,
+    ) -> Result<Self, Refusal> {
         check_sizes(policy, &request)?;
         let writable: Vec<PathBuf> = policy.workspace.iter().chain(&policy.write).cloned().collect();
         let named = policy.python.as_deref();
@@ -69,16 +75,20 @@ impl Prepared {
                 (tool, granted_folder(caller, policy, program).filter(|_| is_bare))
             }
         };
-        Ok(Self { request, tool, others: Vec::from_iter(python), granted_bin })
+        Ok(Self { block, request, tool, others: Vec::from_iter(python), granted_bin })
     }
 
-    pub fn for_tenant(tools: &Tools, policy: &Policy, request: Request) -> Result<Self, Refusal> {
+    pub fn for_tenant(
+        tools: &Tools,
+        policy: &Policy,
+        Step { block, request }: Step,
+    ) -> Result<Self, Refusal> {
         check_sizes(policy, &request)?;
         let tool = match &request.work {
             Work::Code { language, .. } => Some(tools.for_language(*language)?),
             Work::Command(argv) => program(argv).map(|_| None)?,
         };
-        Ok(Self { request, tool, others: tools.outside_system(), granted_bin: None })
+        Ok(Self { block, request, tool, others: tools.outside_system(), granted_bin: None })
     }
 
     fn tools(&self) -> impl Iterator<Item = &Toolchain> {
@@ -89,29 +99,44 @@ impl Prepared {
         self.tools().flat_map(|tool| tool.read.iter().cloned()).collect()
     }
 
+    /// As it is reported if it succeeds.
+    pub fn block(&self) -> Option<BlockRun> {
+        let Work::Code { language, filename, .. } = &self.request.work else { return None };
+        let (language, filename) = (*language, filename.clone());
+        Some(BlockRun { index: self.block?, language, filename, outcome: Outcome::Exited, exit_code: 0 })
+    }
+
+    /// Returns the job, and the name of its program.
     pub fn start(
         mut self,
-        id: String,
         sandbox: Arc<Sandbox>,
         policy: &Policy,
-        limits: Limits,
+        timeout: Duration,
         manner: Manner,
-        audience: Audience,
-    ) -> Result<Run, Refusal> {
+    ) -> Result<(Job, OsString), Refusal> {
+        self.request.folder.as_deref().map(|folder| check_folder(&sandbox, folder)).transpose()?;
         let (job, streams) = (sandbox.next_job(), self.request.streams);
         let cell = match &mut self.request.work {
             Work::Code { source, .. } if manner == Manner::Cell => {
                 let code = std::mem::replace(source, INTERPRETER.into());
                 let env: BTreeMap<_, _> = std::mem::take(&mut self.request.env).into_iter().collect();
-                Some(
-                    json!({ "code": String::from_utf8_lossy(&without_bom(&code)), "env": env })
-                        .to_string()
-                        .into_bytes(),
-                )
+                let folder = self.request.folder.take().map(|folder| sandbox.layout.workspace.join(folder));
+                let folder = folder.as_deref().map(Path::to_string_lossy);
+                let code = without_bom(&code);
+                let cell = json!({ "code": String::from_utf8_lossy(&code), "env": env, "folder": folder });
+                Some(cell.to_string().into_bytes())
             }
             _ => None,
         };
-        let mut program = self.into_program(job, policy, &sandbox.layout);
+        let (mut program, saved) = self.into_program(job, policy, &sandbox.layout);
+        if let Some(Script { path, source }) = saved {
+            call::perform(
+                &sandbox,
+                Call::Write { path, mode: None },
+                Source::Bytes(source),
+                &mut |_| Ok(()),
+            )?;
+        }
         let name = program.argv[0].clone();
         let task = match cell {
             Some(message) => {
@@ -121,16 +146,11 @@ impl Prepared {
             }
             None => Task::Program(program),
         };
-        let job = Job::start(
-            sandbox,
-            job,
-            Start { task, streams, sole: manner == Manner::Sole },
-            limits.timeout.0,
-        )?;
-        Ok(Run { id, job, program: name, limits, audience })
+        Ok((Job::start(sandbox, job, Start { task, streams, sole: manner == Manner::Sole }, timeout)?, name))
     }
 
-    fn into_program(self, job: JobId, policy: &Policy, layout: &Layout) -> Program {
+    /// Also gives the file to save first, if the code has a name.
+    fn into_program(self, job: JobId, policy: &Policy, layout: &Layout) -> (Program, Option<Script>) {
         let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
         env.extend(ALWAYS.map(|(name, value)| (name.into(), value.into())));
         let text = |folder: &PathBuf| folder.to_string_lossy().into_owned();
@@ -140,6 +160,7 @@ impl Prepared {
         search.extend(env.remove("PATH").into_iter().chain(self.granted_bin.iter().map(text)));
         env.insert("PATH".into(), search.join(":"));
         env.extend(self.tools().flat_map(|tool| tool.env.iter().cloned()));
+        let mut saved = None;
         let (argv, script) = match (self.request.work, self.tool) {
             (Work::Command(mut argv), tool) => {
                 if let Some(tool) = tool {
@@ -147,11 +168,23 @@ impl Prepared {
                 }
                 (argv, None)
             }
-            (Work::Code { language, source, arguments }, tool) => {
+            (Work::Code { language, source, arguments, filename }, tool) => {
                 let tool = tool.expect("code always has a toolchain");
                 let folder = layout.scripts.join(job.to_string());
                 let mut recipe = recipe(language, &tool, &source, &folder, &layout.workspace, &policy.limits);
                 env.extend(recipe.env);
+                if let Some(filename) = filename {
+                    let path = OsString::from(layout.workspace.join(filename));
+                    // A compiler still gets the private copy, whose name is of the form that it needs.
+                    if matches!(
+                        language,
+                        Language::Python | Language::Bash | Language::Sh | Language::JavaScript
+                    ) {
+                        recipe.argv.pop();
+                        recipe.argv.push(path.clone());
+                    }
+                    saved = Some(Script { path, source: recipe.source.clone() });
+                }
                 recipe.argv.extend(arguments);
                 (
                     recipe.argv,
@@ -161,9 +194,21 @@ impl Prepared {
         };
         env.extend(self.request.env);
         env.extend(policy.env.clone());
-        let (env, folder) = (env.into_iter().collect(), layout.workspace.clone().into());
-        Program { argv, env, folder, script }
+        let folder =
+            self.request.folder.map_or(layout.workspace.clone(), |folder| layout.workspace.join(folder));
+        (Program { argv, env: env.into_iter().collect(), folder: folder.into(), script }, saved)
     }
+}
+
+fn check_folder(sandbox: &Arc<Sandbox>, folder: &OsStr) -> Result<(), Refusal> {
+    let inside = Call::Stat(Path::new(folder).join(".").into());
+    call::perform(sandbox, inside, Source::Nothing, &mut |_| Ok(())).map_err(|refusal| match refusal.code {
+        Code::NotFound | Code::Denied | Code::InvalidRequest => Refusal::invalid(
+            format!("nothing ran: `cwd` {}", refusal.message),
+            "name a folder in the sandbox",
+        ),
+        _ => refusal,
+    })
 }
 
 fn program(argv: &[OsString]) -> Result<&OsString, Refusal> {
@@ -178,7 +223,7 @@ fn granted_folder(caller: &Caller, policy: &Policy, program: &OsStr) -> Option<P
     found.parent().map(Path::to_owned)
 }
 
-fn check_sizes(policy: &Policy, request: &Request) -> Result<(), Refusal> {
+fn check_sizes(policy: &Policy, request: &Request<Work>) -> Result<(), Refusal> {
     let too_large = |what, most: usize| {
         let message = format!("{what} over the limit of {}", Size(most as u64));
         Err(Refusal::new(Code::TooLarge, message, "put the data in a file in the workspace"))

@@ -1,51 +1,173 @@
-//! A run in progress, and at last its result.
+//! A run in progress, and at last its result. A message's run is several jobs, one after another.
 
+use std::collections::VecDeque;
 use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
 
-use shutfast_guest::protocol::Stream;
-use shutfast_policy::{Limits, Refusal, RunResult};
+use parking_lot::Mutex;
+use rustix::process::Signal;
+use shutfast_guest::protocol::{Status, Stream, TerminalSize};
+use shutfast_policy::{BlockRun, Limits, Outcome, Policy, Refusal, RunResult, SkippedBlock, Usage};
 
+use crate::admission::{Admitted, Step};
 use crate::capture::Capture;
-use crate::job::{Control, Job, lost};
+use crate::job::{Job, JobControl, lost};
+use crate::link::{Finish, Stop};
 use crate::outcome::{self, Audience, Circumstances};
+use crate::prepare::{Manner, Prepared};
+use crate::sandbox::Sandbox;
+
+/// Everything about a run that is settled before it has a sandbox.
+pub(crate) struct Plan {
+    steps: VecDeque<Prepared>,
+    skipped: Option<Vec<SkippedBlock>>,
+    pub policy: Policy,
+    pub limits: Limits,
+    pub manner: Manner,
+    audience: Audience,
+}
 
 pub struct Run {
-    pub(crate) id: String,
-    pub(crate) job: Job,
-    pub(crate) program: OsString,
-    pub(crate) limits: Limits,
-    pub(crate) audience: Audience,
+    id: String,
+    plan: Plan,
+    job: Job,
+    program: OsString,
+    control: Control,
+    started: Instant,
+    /// The blocks begun so far, and what those that have ended used.
+    blocks: Vec<BlockRun>,
+    usage: Usage,
+    ended: Option<Result<Finish, Refusal>>,
+}
+
+/// Steers a run from any thread. After the run has ended it does nothing.
+#[derive(Clone)]
+pub struct Control {
+    /// Input is the first job's.
+    first: JobControl,
+    /// The job in progress, and the signal that the run was cancelled with.
+    current: Arc<Mutex<(JobControl, Option<i32>)>>,
+}
+
+impl Plan {
+    pub fn new(
+        Admitted(judged): Admitted,
+        prepare: impl Fn(Step) -> Result<Prepared, Refusal>,
+        policy: Policy,
+        limits: Limits,
+        manner: Manner,
+        audience: Audience,
+    ) -> Result<Self, Refusal> {
+        let steps = judged.steps.into_iter().map(prepare).collect::<Result<_, _>>()?;
+        Ok(Self { steps, skipped: judged.skipped, policy, limits, manner, audience })
+    }
+
+    pub fn implicit_reads(&self) -> Vec<PathBuf> {
+        let mut paths: Vec<_> = self.steps.iter().flat_map(Prepared::implicit_reads).collect();
+        paths.sort();
+        paths.dedup();
+        paths
+    }
+
+    pub fn start(mut self, id: String, sandbox: Arc<Sandbox>) -> Result<Run, Refusal> {
+        let (started, mut blocks) = (Instant::now(), Vec::new());
+        let (job, program) = self.start_next(sandbox, started, &mut blocks)?;
+        let current = Arc::new(Mutex::new((job.control.clone(), None)));
+        let control = Control { first: job.control.clone(), current };
+        Ok(Run {
+            id,
+            plan: self,
+            job,
+            program,
+            control,
+            started,
+            blocks,
+            usage: Usage::default(),
+            ended: None,
+        })
+    }
+
+    /// The time limit is for the steps together.
+    fn start_next(
+        &mut self,
+        sandbox: Arc<Sandbox>,
+        started: Instant,
+        blocks: &mut Vec<BlockRun>,
+    ) -> Result<(Job, OsString), Refusal> {
+        let step = self.steps.pop_front().expect("the gate admits nothing without a step");
+        blocks.extend(step.block());
+        let manner = if self.steps.is_empty() { self.manner } else { Manner::Shared };
+        step.start(sandbox, &self.policy, self.limits.timeout.0.saturating_sub(started.elapsed()), manner)
+    }
 }
 
 impl Run {
     pub fn control(&self) -> Control {
-        self.job.control.clone()
+        self.control.clone()
     }
 
     /// Waits for more output. `None` when the run has ended.
     pub fn next_output(&mut self) -> Option<(Stream, Vec<u8>)> {
-        self.job.next_output()
+        while self.ended.is_none() {
+            match self.job.next_output() {
+                None => self.ended = self.go_on().transpose(),
+                output => return output,
+            }
+        }
+        None
+    }
+
+    /// Starts the next step, or says how the last one finished.
+    fn go_on(&mut self) -> Result<Option<Finish>, Refusal> {
+        let mut finish = self.job.take_finish()?;
+        let Ok(ending) = finish.ending else { return Ok(Some(finish)) };
+        self.usage.cpu_ms += ending.cpu_ms;
+        self.usage.peak_memory_bytes = self.usage.peak_memory_bytes.max(ending.peak_memory_bytes);
+        if self.plan.steps.is_empty() || ending.status != Status::Exited(0) {
+            return Ok(Some(finish));
+        }
+        let mut current = self.control.current.lock();
+        finish.stop = finish.stop.or(current.1.map(|signal| Stop::Cancelled { signal }));
+        if finish.stop.is_some() {
+            return Ok(Some(finish));
+        }
+        (self.job, self.program) =
+            self.plan.start_next(self.job.sandbox.clone(), self.started, &mut self.blocks)?;
+        self.job.control.close_input();
+        current.0 = self.job.control.clone();
+        Ok(None)
     }
 
     /// Waits for the end. The result holds the output not yet taken, up to the output limit.
     pub fn result(mut self) -> Result<RunResult, Refusal> {
-        let mut capture = Capture::new(self.limits.output);
+        let mut capture = Capture::new(self.plan.limits.output);
         while let Some((stream, bytes)) = self.next_output() {
             capture.push(stream, &bytes);
         }
         self.result_with(capture)
     }
 
+    /// Once [`Self::next_output`] has returned `None`.
     pub(crate) fn result_with(mut self, mut capture: Capture) -> Result<RunResult, Refusal> {
-        let (finish, results) = (self.job.take_finish()?, capture.results());
+        let (finish, results) =
+            (self.ended.take().ok_or_else(|| lost("it has not ended"))??, capture.results());
         let Capture { stdout, stderr, truncated, .. } = capture;
-        let circumstances = Circumstances {
-            program: &self.program,
-            limits: &self.limits,
-            audience: &self.audience,
-            truncated,
-        };
+        let Plan { limits, audience, mut skipped, steps, .. } = self.plan;
+        let circumstances =
+            Circumstances { program: &self.program, limits: &limits, audience: &audience, truncated };
         let verdict = outcome::judge(&finish, &circumstances).map_err(lost)?;
+        if let (Some(last), Some(skipped)) = (self.blocks.last_mut(), &mut skipped) {
+            (last.outcome, last.exit_code) = (verdict.outcome, verdict.exit_code);
+            let how = if last.outcome == Outcome::Exited { "failed" } else { "was stopped" };
+            skipped.extend(steps.iter().filter_map(Prepared::block).map(|block| SkippedBlock {
+                index: block.index,
+                tag: block.language.to_string(),
+                reason: format!("block {} {how}", last.index),
+            }));
+            skipped.sort_by_key(|block| block.index);
+        }
         let mut result = RunResult {
             id: self.id,
             outcome: verdict.outcome,
@@ -56,14 +178,47 @@ impl Run {
             stdout_base64: None,
             stderr_base64: None,
             truncated,
-            duration_ms: (finish.at - self.job.started).as_millis() as u64,
-            usage: verdict.usage,
+            duration_ms: finish.at.saturating_duration_since(self.started).as_millis() as u64,
+            usage: self.usage,
             results,
             state_lost: finish.ending.is_ok_and(|ending| ending.state_lost),
             notes: verdict.notes,
+            blocks: skipped.is_some().then_some(self.blocks),
+            skipped,
             enforcement: self.job.sandbox.enforcement.clone(),
         };
         result.set_output(stdout, stderr, truncated);
         Ok(result)
+    }
+}
+
+impl Control {
+    /// Waits while the program is not reading. Returns false once it has ended.
+    pub fn write_input(&self, bytes: &[u8]) -> bool {
+        self.first.write_input(bytes)
+    }
+
+    pub fn close_input(&self) {
+        self.first.close_input();
+    }
+
+    pub fn resize(&self, size: TerminalSize) {
+        self.first.resize(size);
+    }
+
+    /// Ctrl-C was typed: the run is soon cancelled, unless its program manages the terminal itself.
+    pub fn interrupt(&self) {
+        self.first.interrupt();
+    }
+
+    pub(crate) fn kill(&self) {
+        self.cancel(Signal::KILL.as_raw());
+    }
+
+    /// Kills every process of the run. Its exit code will be 128 plus `signal`.
+    pub fn cancel(&self, signal: i32) {
+        let mut current = self.current.lock();
+        current.1.get_or_insert(signal);
+        current.0.cancel(signal);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::Shutdown;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -25,6 +25,7 @@ pub(crate) struct Sandbox {
     pub enforcement: Enforcement,
     pub layout: Layout,
     jobs_started: AtomicU32,
+    hung_up: AtomicBool,
     pub disk_limit: Size,
     monitor: Mutex<Option<JoinHandle<()>>>,
 }
@@ -46,6 +47,7 @@ impl Sandbox {
                 enforcement,
                 layout,
                 jobs_started: 0.into(),
+                hung_up: false.into(),
                 disk_limit: policy.limits.disk,
                 monitor,
             })
@@ -81,7 +83,13 @@ impl Sandbox {
 
     /// Starts to end everything inside.
     pub fn hang_up(&self) {
+        self.hung_up.store(true, Ordering::SeqCst);
         self.link.close(Shutdown::Both);
+    }
+
+    /// Whether it was the host that ended it.
+    pub fn was_hung_up(&self) -> bool {
+        self.hung_up.load(Ordering::SeqCst)
     }
 
     /// Ends everything inside, and waits until nothing is left.

@@ -16,6 +16,8 @@ use crate::tree;
 const LEAST_EXCESS: u64 = 512 << 20;
 /// What a workload that is over the limit may still write, so that it can run at all to make room.
 const SLACK: u64 = 1 << 20;
+/// What workloads must leave of the workspace's disk, so that the server's log can still be written.
+const RESERVE: u64 = 256 << 20;
 /// About what a workload can write to the page cache.
 const BYTES_PER_MS: u64 = 2 << 20;
 
@@ -34,6 +36,8 @@ pub(crate) struct DiskMeter {
     free: u64,
     walked: Instant,
     cost: Duration,
+    /// The most room that the workspace's disk has had since it was last found to be filling.
+    disk_room: u64,
 }
 
 impl DiskMeter {
@@ -46,6 +50,7 @@ impl DiskMeter {
             free: 0,
             walked: Instant::now(),
             cost: Duration::ZERO,
+            disk_room: 0,
         };
         meter.is_exceeded(inside, true)?;
         Ok(meter)
@@ -55,6 +60,9 @@ impl DiskMeter {
     pub fn is_exceeded(&mut self, inside: &Meter, thorough: bool) -> io::Result<bool> {
         let (disk, root) = (rustix::fs::statvfs(&self.workspace)?, rustix::fs::fstatvfs(&inside.root)?);
         let free = [&disk, &root].map(|each| each.f_bfree * each.f_frsize).iter().sum::<u64>();
+        if self.eats_the_reserve(disk.f_bavail * disk.f_frsize, inside)? {
+            return Ok(true);
+        }
         let suspect = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
         let due = self.walked.elapsed() >= (20 * self.cost).max(Duration::from_millis(40));
         if !(suspect || due || (thorough && (self.cost < Duration::from_millis(5) || self.used > self.limit)))
@@ -71,6 +79,17 @@ impl DiskMeter {
         let tolerated = if exceeded { self.used + SLACK } else { self.allowed.min(self.used + SLACK) };
         self.allowed = if self.used > self.limit { tolerated } else { self.limit };
         Ok(exceeded)
+    }
+
+    /// A workload can hide what it writes from the walk, but not from the disk.
+    fn eats_the_reserve(&mut self, room: u64, inside: &Meter) -> io::Result<bool> {
+        let filling = room < RESERVE && room + SLACK < self.disk_room;
+        self.disk_room = if filling { room } else { self.disk_room.max(room) };
+        Ok(filling && inside.has_workloads()?)
+    }
+
+    pub fn is_half_full(&self) -> bool {
+        self.used > self.limit / 2
     }
 
     pub fn safe_pause(&self) -> Duration {

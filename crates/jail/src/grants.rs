@@ -182,8 +182,10 @@ impl<'a> Named<'a> {
         if let Some(path) = private.iter().find(|path| path.starts_with(real) || real.starts_with(path)) {
             let cause =
                 format!("overlaps {}, which controls what sandboxes may do", quoted(&path.to_string_lossy()));
-            return Err(self
-                .refuse(&cause, "keep the config file, and a server's state and key, outside every grant"));
+            return Err(self.refuse(
+                &cause,
+                "keep the config file, and a server's state folder and keys, outside every grant",
+            ));
         }
         if let Some(link) = self.trail.way_out_of(writable) {
             let cause = format!(

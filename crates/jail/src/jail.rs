@@ -59,7 +59,10 @@ impl Jail {
             return Ok(Check::OutOfMemory);
         }
         if let Some(disk) = &mut self.disk {
-            if disk.is_exceeded(&self.meter, occasion == Occasion::FilesChanged)? {
+            // A run may have made room for the upload that follows it.
+            let thorough =
+                occasion == Occasion::FilesChanged || (occasion == Occasion::RunEnded && disk.is_half_full());
+            if disk.is_exceeded(&self.meter, thorough)? {
                 return Ok(Check::OutOfDisk);
             }
             pause = pause.min(disk.safe_pause());

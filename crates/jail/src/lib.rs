@@ -35,6 +35,7 @@ pub use jail::{Check, Jail, Occasion};
 pub use launch::{Parked, launch};
 pub use plan::{HOME, PRIVATE_BIN, SCRIPTS, USER, WORKSPACE};
 pub use proof::{Holder, Proof};
+pub use rootfs::is_shown_to_all;
 pub use seccomp::MemfdRequests;
 pub use trail::Trail;
 pub use tree::remove_tree;

@@ -9,8 +9,8 @@ use toml::{Table, Value};
 
 use crate::text::{quoted, without_bom};
 use crate::{
-    Backend, Code, Guarantee, LimitChanges, Policy, Refusal, ServerSettings, Tenant, check_tenant,
-    check_variable,
+    Backend, Code, GateSettings, Guarantee, LimitChanges, Policy, Refusal, ServerSettings, Tenant,
+    check_tenant, check_variable,
 };
 
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
@@ -52,7 +52,8 @@ impl Config {
         let named: BTreeMap<String, Profile> = take_section(&mut top, "profiles")?;
         let tenants: BTreeMap<String, Tenant> = take_section(&mut top, "tenants")?;
         let mut server: ServerSettings = take_section(&mut top, "server")?;
-        for path in [&mut server.tls_certificate, &mut server.tls_key].into_iter().flatten() {
+        let files = [&mut server.tls_certificate, &mut server.tls_key, &mut server.webhook_secret_file];
+        for path in files.into_iter().flatten() {
             *path = paths.absolute(path.clone())?;
         }
         if named.contains_key(DEFAULT_PROFILE) {
@@ -90,6 +91,17 @@ impl Config {
 
     pub fn tenant(&self, name: &str) -> &Tenant {
         self.tenants.get(name).unwrap_or(&self.unnamed_tenant)
+    }
+
+    /// Whether the file names some tenants, but not this one.
+    pub fn overlooks(&self, tenant: &str) -> bool {
+        !self.tenants.is_empty() && !self.tenants.contains_key(tenant)
+    }
+
+    /// For a private server, whose only tenant is its operator.
+    pub fn give_every_profile(&mut self) {
+        let named = self.profiles.keys().filter(|name| *name != DEFAULT_PROFILE);
+        self.unnamed_tenant.profiles.extend(named.cloned());
     }
 
     /// A profile that the operator gave this tenant. Others are denied alike, whether they exist or not.
@@ -168,7 +180,11 @@ fn take_section<T: DeserializeOwned + Default>(top: &mut Table, name: &str) -> R
 fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Refusal> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let key = format!("{section}.{}", error.path());
-        let cause = error.inner().message().replace("unknown field", "unknown key");
+        let mut cause = error.inner().message().replace("unknown field", "unknown key");
+        // The usual message quotes the value, which may be a secret.
+        if key.split('.').any(|step| step == "env") {
+            cause = "expected a table of text, as in env = { NAME = \"value\" }".into();
+        }
         Refusal::invalid(format!("{}: {cause}", quoted(key.trim_matches('.'))), "correct or remove it")
     })
 }
@@ -204,6 +220,7 @@ struct Profile {
     limits: LimitChanges,
     python: Python,
     env: BTreeMap<String, String>,
+    gate: GateSettings,
 }
 
 #[derive(Default, Deserialize)]
@@ -246,6 +263,7 @@ impl Profile {
             env: base.env,
             limits: base.limits.with(self.limits)?,
             python: one(self.python.interpreter)?.or(base.python),
+            gate: self.gate.over(base.gate),
         })
     }
 }

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use crate::names::named_enum;
 use crate::text::quoted;
-use crate::{Guarantee, Limits, Refusal};
+use crate::{GateSettings, Guarantee, Limits, Refusal};
 
 named_enum! {
     /// What makes the box.
@@ -38,6 +38,7 @@ pub struct Policy {
     pub limits: Limits,
     #[serde(serialize_with = "paths")]
     pub python: Option<PathBuf>,
+    pub gate: GateSettings,
 }
 
 impl Policy {

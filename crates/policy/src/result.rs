@@ -3,8 +3,8 @@ use std::collections::BTreeMap;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
-use crate::Enforcement;
 use crate::names::named_enum;
+use crate::{Enforcement, Language};
 
 named_enum! {
     /// How a run ended.
@@ -24,6 +24,26 @@ named_enum! {
 pub struct Usage {
     pub cpu_ms: u64,
     pub peak_memory_bytes: u64,
+}
+
+/// A message's code block that ran.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct BlockRun {
+    /// Its place among the message's fenced blocks, from 1.
+    pub index: usize,
+    pub language: Language,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filename: Option<String>,
+    pub outcome: Outcome,
+    pub exit_code: i32,
+}
+
+/// A message's code block that did not run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct SkippedBlock {
+    pub index: usize,
+    pub tag: String,
+    pub reason: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -49,6 +69,12 @@ pub struct RunResult {
     pub state_lost: bool,
     /// What shutfast has to say about the run, such as the limit that ended it.
     pub notes: Vec<String>,
+    /// For a message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<Vec<BlockRun>>,
+    /// For a message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<Vec<SkippedBlock>>,
     pub enforcement: Enforcement,
 }
 

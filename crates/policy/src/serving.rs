@@ -25,6 +25,21 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// Where a request for a person's approval stands.
+    ApprovalStatus, "status" {
+        Pending = "pending",
+        Approved = "approved",
+        Denied = "denied",
+        /// No one decided in time.
+        Expired = "expired",
+        /// Its policy changed, or it could no longer run as it was asked.
+        Voided = "voided",
+        /// Its caller cancelled it.
+        Withdrawn = "withdrawn",
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default, expecting = "a table of server keys")]
 pub struct ServerSettings {
@@ -43,6 +58,12 @@ pub struct ServerSettings {
     /// Wait for the disk before each run.
     pub flush_audit: bool,
     pub shutdown_grace: Span,
+    /// How long a run waits for a person.
+    pub approval_timeout: Span,
+    /// Told of each new approval. Such addresses often hold a secret.
+    #[serde(skip_serializing)]
+    pub webhook_url: Option<String>,
+    pub webhook_secret_file: Option<PathBuf>,
 }
 
 impl Default for ServerSettings {
@@ -58,6 +79,9 @@ impl Default for ServerSettings {
             result_storage: Size(256 << 20),
             flush_audit: false,
             shutdown_grace: Span(Duration::from_secs(10)),
+            approval_timeout: Span(HOUR / 4),
+            webhook_url: None,
+            webhook_secret_file: None,
         }
     }
 }
@@ -86,6 +110,7 @@ pub struct Tenant {
     /// Runs and file calls at one time.
     pub concurrent_runs: Count,
     pub requests_per_second: Count,
+    pub pending_approvals: Count,
 }
 
 impl Default for Tenant {
@@ -96,6 +121,7 @@ impl Default for Tenant {
             snapshots: Count(32),
             concurrent_runs: Count(64),
             requests_per_second: Count(5000),
+            pending_approvals: Count(100),
         }
     }
 }

@@ -19,6 +19,8 @@ impl Config {
         let mut settings = BTreeMap::new();
         // A path that is not UTF-8 has no JSON form.
         flatten("server".into(), serde_json::to_value(&self.server).unwrap_or_default(), &mut settings);
+        let webhook = self.server.webhook_url.clone();
+        settings.extend(webhook.map(|url| ("server.webhook_url".into(), Setting::Secret(url))));
         flatten("tenants".into(), serde_json::json!(self.tenants), &mut settings);
         for (name, policy) in self.profiles() {
             flatten(format!("profiles.{name}"), serde_json::json!(policy), &mut settings);

@@ -1,5 +1,9 @@
 //! Request and response bodies, bounded in size and in how long they may stall.
 
+use std::fs::File;
+use std::io::{self, Read};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
@@ -7,10 +11,12 @@ use axum::extract::{FromRequest, Request};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
+use hyper::body::{Frame, SizeHint};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shutfast_policy::text::{visible, without_bom};
 use shutfast_policy::{Code, Refusal};
+use shutfast_store::StoredAnswer;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
@@ -23,6 +29,7 @@ const MOST_JSON_VALUES: usize = 200_000;
 const QUICK_JSON_BYTES: usize = 64 << 10;
 const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
 const JSON_PATIENCE: Duration = Duration::from_secs(120);
+const PIECE_BYTES: usize = 256 << 10;
 const MOST_CAUSE_CHARS: usize = 400;
 
 pub(crate) struct Json<T>(pub T);
@@ -35,6 +42,25 @@ impl<T: Serialize> IntoResponse for Json<T> {
 
 pub(crate) fn json_text(text: String) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], text).into_response()
+}
+
+pub(crate) fn stored(answer: StoredAnswer) -> Response {
+    let (file, length) = match answer {
+        StoredAnswer::Text(text) => return json_text(text),
+        StoredAnswer::File(file, length) => (file, length),
+    };
+    let pieces = futures_util::stream::try_unfold(file, |file| async {
+        tokio::task::spawn_blocking(|| Ok::<_, io::Error>(next_piece(&file)?.map(|piece| (piece, file))))
+            .await?
+    });
+    let headers =
+        [(header::CONTENT_TYPE, "application/json".into()), (header::CONTENT_LENGTH, length.to_string())];
+    (headers, Body::from_stream(pieces)).into_response()
+}
+
+pub(crate) fn next_piece(file: &File) -> io::Result<Option<Bytes>> {
+    let mut piece = Vec::with_capacity(PIECE_BYTES);
+    Ok((file.take(PIECE_BYTES as u64).read_to_end(&mut piece)? > 0).then(|| piece.into()))
 }
 
 /// Any content type is taken for JSON, since `curl -d` sends a wrong one. An empty body is `{}`.
@@ -136,4 +162,44 @@ pub(crate) fn streamed(first: Bytes, mut rest: mpsc::Receiver<Piece>, held: impl
         let _held = &held;
         first.take().map_or_else(|| rest.poll_recv(context), |first| Some(first).into())
     }))
+}
+
+/// Keeps `held` until nearly all of the body has been taken by the client.
+pub(crate) fn holding(body: Body, held: impl Send + Unpin + 'static) -> Body {
+    Body::new(Holding { body, rest: Bytes::new(), _held: held })
+}
+
+struct Holding<T> {
+    body: Body,
+    /// The connection would take a frame of any size at once, so a large one is given out in pieces.
+    rest: Bytes,
+    _held: T,
+}
+
+impl<T: Unpin> HttpBody for Holding<T> {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        if self.rest.is_empty() {
+            match ready!(Pin::new(&mut self.body).poll_frame(context)) {
+                Some(Ok(frame)) => self.rest = frame.into_data().unwrap_or_default(),
+                end => return Poll::Ready(end),
+            }
+        }
+        let length = self.rest.len().min(PIECE_BYTES);
+        Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.rest.is_empty() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let exact = self.body.size_hint().exact();
+        exact.map(|bytes| SizeHint::with_exact(bytes + self.rest.len() as u64)).unwrap_or_default()
+    }
 }

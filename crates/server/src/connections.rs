@@ -1,8 +1,9 @@
-//! Accepts connections, and bounds what one that never shows a token, or stalls, can cost.
+//! Accepts connections, and bounds what one that is idle, shows no token or stalls can cost.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -11,16 +12,17 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use shutfast_policy::Refusal;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 use tower_service::Service;
 
 use crate::App;
+use crate::transport::Transport;
 
 const MOST_CONNECTIONS: usize = 8192;
-const MOST_HEADER_BYTES: usize = 64 << 10;
+pub(crate) const MOST_HEADER_BYTES: usize = 64 << 10;
 /// Also how long an idle connection is kept.
 const HEADER_PATIENCE: Duration = Duration::from_secs(10);
 const WRITE_PATIENCE: Duration = Duration::from_secs(60);
@@ -28,69 +30,121 @@ const WRITE_PATIENCE: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(3);
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
 
-/// The connections that have shown no token, oldest first, each with the means to close it.
-type Strangers = Arc<Mutex<BTreeMap<u64, Arc<Notify>>>>;
-
-/// In every request's extensions.
-#[derive(Clone)]
-pub(crate) struct Connection {
-    number: u64,
-    strangers: Strangers,
+/// The connections with no admitted request in progress, longest idle first, each with the means to close it.
+#[derive(Default)]
+struct Idle {
+    by_age: Mutex<BTreeMap<u64, Arc<Notify>>>,
+    clock: AtomicU64,
 }
 
+/// In every request's extensions.
+pub(crate) struct Connection {
+    idle: Arc<Idle>,
+    idle_since: AtomicU64,
+    evicted: Arc<Notify>,
+}
+
+/// Until it is dropped, its connection is not closed to make room.
+pub(crate) struct Busy(Arc<Connection>);
+
 impl Connection {
-    /// It will no longer be closed to make room.
-    pub fn vouch_for(&self) {
-        self.strangers.lock().remove(&self.number);
+    pub fn mark_busy(self: &Arc<Self>) -> Busy {
+        self.leave_the_idle();
+        Busy(self.clone())
+    }
+
+    fn join_the_idle(&self) {
+        let now = self.idle.clock.fetch_add(1, Ordering::Relaxed);
+        self.idle_since.store(now, Ordering::Relaxed);
+        self.idle.by_age.lock().insert(now, self.evicted.clone());
+    }
+
+    fn leave_the_idle(&self) {
+        self.idle.by_age.lock().remove(&self.idle_since.load(Ordering::Relaxed));
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.leave_the_idle();
+        self.0.join_the_idle();
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.leave_the_idle();
+    }
+}
+
+pub(crate) enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+impl Listener {
+    pub async fn tcp(transport: &Transport) -> Result<Self, Refusal> {
+        let refuse = |error| {
+            Refusal::invalid(
+                format!("cannot listen on {}: {error}", transport.address),
+                "give another with --listen",
+            )
+        };
+        let listener = TcpListener::bind(transport.address).await.map_err(refuse)?;
+        let scheme = if transport.tls.is_some() { "https" } else { "http" };
+        tracing::info!(url = format!("{scheme}://{}", listener.local_addr().map_err(refuse)?), "listening");
+        Ok(Self::Tcp(listener))
+    }
+
+    async fn accept(&self) -> std::io::Result<Box<dyn Socket>> {
+        Ok(match self {
+            Self::Tcp(listener) => {
+                let (socket, _) = listener.accept().await?;
+                // It fails only if the client has already gone.
+                drop(socket.set_nodelay(true));
+                Box::new(socket)
+            }
+            Self::Unix(listener) => Box::new(listener.accept().await?.0),
+        })
     }
 }
 
 pub(crate) async fn serve(
     app: &App,
+    listener: Listener,
     router: Router,
     stopped: impl Future<Output = Result<(), Refusal>>,
 ) -> Result<(), Refusal> {
-    let transport = app.transport.read().clone();
-    let refuse = |error| {
-        Refusal::invalid(
-            format!("cannot listen on {}: {error}", transport.address),
-            "give another with --listen",
-        )
-    };
-    let listener = TcpListener::bind(transport.address).await.map_err(refuse)?;
-    let scheme = if transport.tls.is_some() { "https" } else { "http" };
-    tracing::info!(url = format!("{scheme}://{}", listener.local_addr().map_err(refuse)?), "listening");
-
     // The rest of the descriptors are for sandboxes.
     let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
     let most = open_files.map_or(MOST_CONNECTIONS, |files| MOST_CONNECTIONS.min(files as usize / 3));
-    let (closing, strangers, mut stopped) = (watch::Sender::new(()), Strangers::default(), pin!(stopped));
-    let mut number = 0;
+    let (closing, idle, mut stopped) = (watch::Sender::new(()), Arc::<Idle>::default(), pin!(stopped));
     let result = loop {
         let socket = tokio::select! {
             accepted = listener.accept() => accepted,
             result = &mut stopped => break result,
         };
-        let Ok((socket, _)) =
-            socket.inspect_err(|error| tracing::warn!(%error, "could not accept a connection"))
+        let Ok(socket) = socket.inspect_err(|error| tracing::warn!(%error, "could not accept a connection"))
         else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
         if closing.receiver_count() >= most {
-            let Some((_, oldest)) = strangers.lock().pop_first() else { continue };
+            let Some((_, oldest)) = idle.by_age.lock().pop_first() else { continue };
             oldest.notify_one();
         }
-        number += 1;
-        let (connection, evicted) =
-            (Connection { number, strangers: strangers.clone() }, Arc::new(Notify::new()));
-        strangers.lock().insert(number, evicted.clone());
-        let talk =
-            Talk { router: router.clone(), connection: connection.clone(), closing: closing.subscribe() };
-        let tls = app.transport.read().tls.clone();
+        let evicted = Arc::new(Notify::new());
+        let connection =
+            Arc::new(Connection { idle: idle.clone(), idle_since: 0.into(), evicted: evicted.clone() });
+        connection.join_the_idle();
+        let talk = Talk { router: router.clone(), connection, closing: closing.subscribe() };
+        let tls = app.transport.read().tls.clone().filter(|_| matches!(listener, Listener::Tcp(_)));
         tokio::spawn(async move {
             tokio::select! { () = talk.over(socket, tls) => {}, () = evicted.notified() => {} }
-            connection.vouch_for();
         });
     };
     drop(listener);
@@ -103,14 +157,13 @@ pub(crate) async fn serve(
 
 struct Talk {
     router: Router,
-    connection: Connection,
+    connection: Arc<Connection>,
     closing: watch::Receiver<()>,
 }
 
 impl Talk {
     /// A connection's failures are its client's to see, so none is reported.
-    async fn over(mut self, mut socket: TcpStream, tls: Option<tokio_rustls::TlsAcceptor>) {
-        drop(socket.set_nodelay(true));
+    async fn over(mut self, mut socket: Box<dyn Socket>, tls: Option<tokio_rustls::TlsAcceptor>) {
         let mut stream = TimeoutWriter::new(&mut socket);
         stream.set_timeout(Some(WRITE_PATIENCE));
         let stream = Box::pin(stream);

@@ -14,7 +14,8 @@ use shutfast_policy::{Code, Refusal, Role};
 use shutfast_store::Token;
 
 use crate::App;
-use crate::connections::Connection;
+use crate::body::holding;
+use crate::connections::{Busy, Connection, MOST_HEADER_BYTES};
 use crate::error::ApiError;
 use crate::query::Query;
 
@@ -34,6 +35,7 @@ impl Access {
             "/healthz" | "/readyz" | "/openapi.json" => Self::Open,
             "/v1/runtime" | NO_ROUTE => Self::AnyToken,
             _ if beneath(&["/v1/runs", "/v1/sandboxes", "/v1/snapshots"]) => Self::Role(Role::Run),
+            _ if beneath(&["/v1/approvals"]) => Self::Role(Role::Approve),
             _ => Self::Role(Role::Admin),
         }
     }
@@ -57,7 +59,8 @@ pub(crate) async fn guard(State(guard): State<Arc<Guard>>, mut request: Request,
 
     let (mut who, access) = (None, Access::of(path));
     let mut response = match guard.admit(&mut request, &route, access, &mut who) {
-        Ok(_permit) => next.run(request).await,
+        // The request counts until its answer has been taken, or a slow reader's answers would pile up.
+        Ok(admitted) => next.run(request).await.map(|body| holding(body, admitted)),
         Err(refusal) => ApiError::from(refusal).into_response(),
     };
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
@@ -89,13 +92,17 @@ impl Guard {
         route: &str,
         access: Access,
         who: &mut Option<Token>,
-    ) -> Result<Option<Permit>, Refusal> {
+    ) -> Result<Option<(Permit, Option<Busy>)>, Refusal> {
+        // The parser's own limit is looser than this by as much as one read brings.
+        let header_bytes = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+        if header_bytes.sum::<usize>() > MOST_HEADER_BYTES {
+            return Err(Refusal::new(Code::TooLarge, "the headers are over 64K", "send less in them"));
+        }
         if access == Access::Open {
             return Ok(None);
         }
         let token = who.insert(self.app.service.authenticate(bearer(request.headers())?)?);
         let permit = self.app.service.admit(token)?;
-        request.extensions().get::<Connection>().inspect(|connection| connection.vouch_for());
         if let Access::Role(needed) = access
             && ![needed, Role::Admin].contains(&token.role)
         {
@@ -108,7 +115,7 @@ impl Guard {
         }
         self.parameters.get(route).map(|known| Query::of(request.uri()).check(known)).transpose()?;
         request.extensions_mut().insert(token.clone());
-        Ok(Some(permit))
+        Ok(Some((permit, request.extensions().get().map(Connection::mark_busy))))
     }
 }
 

@@ -1,14 +1,18 @@
 //! The HTTP API. It only translates to and from the engine's service.
 
+mod approvals;
 mod body;
 mod connections;
 mod error;
 mod guard;
 mod logging;
 mod metrics;
+mod private;
 mod query;
 mod routes;
+mod runs;
 mod transport;
+mod webhook;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -17,13 +21,16 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use rustix::process::{Resource, Rlimit};
-use shutfast_engine::service::Service;
+use shutfast_engine::service::{Service, Setup};
 use shutfast_policy::text::shell_word;
 use shutfast_policy::{Code, Refusal};
 use shutfast_store::Token;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 
+use crate::connections::Listener;
 use crate::metrics::Metrics;
+pub use crate::private::serve_privately;
 use crate::transport::Transport;
 
 /// Each run and file call in progress has a thread. Tenants' quotas are the real limit.
@@ -46,46 +53,39 @@ struct App {
     listen: Option<SocketAddr>,
     metrics: Metrics,
     /// Told whenever a run ends.
-    run_ended: tokio::sync::Notify,
+    run_ended: Notify,
+    /// Told whenever an approval is asked for or decided here. The operator's command tells no one.
+    approvals_changed: Notify,
 }
 
 /// Serves until SIGTERM or SIGINT.
 pub fn serve(options: &Options) -> Result<(), Refusal> {
     let _flush_at_exit = logging::start();
-    let limit = rustix::process::getrlimit(Resource::Nofile);
-    let wanted = limit.maximum.map_or(MOST_OPEN_FILES, |hard| hard.min(MOST_OPEN_FILES));
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit })
-        .map_err(cannot_start)?;
-
-    let mut transport = None;
-    let service =
-        Service::start(&options.state, options.config.as_deref(), options.unsafe_host, |settings| {
-            transport = Some(Transport::new(settings, options.listen)?);
-            Ok(())
-        })?;
-    let transport = RwLock::new(transport.expect("the service checked its config"));
-    let app = Arc::new(App {
-        service,
-        transport,
-        listen: options.listen,
-        metrics: Metrics::new(),
-        run_ended: Default::default(),
-    });
+    let Options { state, listen, config, unsafe_host } = options;
+    let setup =
+        Setup { state: state.clone(), config: config.clone(), unsafe_host: *unsafe_host, private: false };
+    let app = App::start(setup, *listen)?;
     if !app.service.store().tokens()?.iter().any(Token::is_valid) {
-        let state = shell_word(&options.state.to_string_lossy()).into_owned();
+        let state = shell_word(&state.to_string_lossy()).into_owned();
         tracing::warn!(
             "every request needs a token, and there is none yet: shutfast token create --state {state} --tenant NAME"
         );
     }
+    let transport = app.transport.read().clone();
+    block_on(async { run(app, Listener::tcp(&transport).await?, std::future::pending()).await })
+}
+
+fn block_on(serving: impl Future<Output = Result<(), Refusal>>) -> Result<(), Refusal> {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     let runtime =
         builder.max_blocking_threads(MOST_BLOCKING_THREADS).enable_all().build().map_err(cannot_start)?;
-    let served = runtime.block_on(run(app));
+    let served = runtime.block_on(serving);
     runtime.shutdown_timeout(Duration::from_secs(2));
     served
 }
 
-async fn run(app: Arc<App>) -> Result<(), Refusal> {
+/// Serves until a signal, or until `abandoned` completes.
+async fn run(app: Arc<App>, listener: Listener, abandoned: impl Future<Output = ()>) -> Result<(), Refusal> {
     let [terminate, interrupt, hang_up] =
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let (mut terminate, mut interrupt) = (terminate.map_err(cannot_start)?, interrupt.map_err(cannot_start)?);
@@ -96,22 +96,48 @@ async fn run(app: Arc<App>) -> Result<(), Refusal> {
             drop(reloader.blocking(|app| app.reload(None)).await);
         }
     });
-    tokio::spawn(app.clone().every(TIDY_EVERY, Service::tidy));
+    tokio::spawn(app.clone().every(TIDY_EVERY, Service::flush));
+    tokio::spawn(app.clone().every(TIDY_EVERY, |service| service.expire_sandboxes(None)));
+    tokio::spawn(approvals::start_approved_runs(app.clone()));
     tokio::spawn(app.clone().every(EXPIRE_RESULTS_EVERY, Service::expire_results));
 
     let stopped = async {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        let is_awaited = tokio::select! {
+            _ = terminate.recv() => true,
+            _ = interrupt.recv() => true,
+            () = abandoned => false,
+        };
         tracing::info!("shutting down");
-        app.blocking(|app| {
-            app.service.shut_down();
+        app.blocking(move |app| {
+            app.service.shut_down(is_awaited);
             Ok(())
         })
         .await
     };
-    connections::serve(&app, routes::router(&app), stopped).await
+    connections::serve(&app, listener, routes::router(&app), stopped).await
 }
 
 impl App {
+    fn start(setup: Setup, listen: Option<SocketAddr>) -> Result<Arc<Self>, Refusal> {
+        let limit = rustix::process::getrlimit(Resource::Nofile);
+        let wanted = limit.maximum.map_or(MOST_OPEN_FILES, |hard| hard.min(MOST_OPEN_FILES));
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit })
+            .map_err(cannot_start)?;
+        let mut transport = None;
+        let service = Service::start(setup, |settings| {
+            transport = Some(Transport::new(settings, listen)?);
+            Ok(())
+        })?;
+        Ok(Arc::new(Self {
+            service,
+            transport: RwLock::new(transport.expect("the service checked its config")),
+            listen,
+            metrics: Metrics::new(),
+            run_ended: Notify::new(),
+            approvals_changed: Notify::new(),
+        }))
+    }
+
     /// Runs `work` on a thread that may block. It starts at once, and goes on even if no one waits for it.
     fn blocking<T: Send + 'static, F: FnOnce(&Self) -> Result<T, Refusal> + Send + 'static>(
         self: &Arc<Self>,

@@ -3,13 +3,17 @@
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::str::FromStr;
+use std::time::Duration;
 
 use axum::extract::FromRequestParts;
 use axum::http::Uri;
 use axum::http::request::Parts;
 use shutfast_engine::service::check_path;
-use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
+use shutfast_policy::{Refusal, Span};
+use tokio::time::Instant;
+
+const LONGEST_WAIT: Span = Span(Duration::from_secs(300));
 
 pub(crate) struct Query(Vec<(String, Vec<u8>)>);
 
@@ -63,6 +67,16 @@ impl Query {
         let invalid =
             |error| Refusal::invalid(format!("the query parameter `{name}`: {error}"), "correct it");
         self.bytes(name).map(|value| String::from_utf8_lossy(value).parse().map_err(invalid)).transpose()
+    }
+
+    /// Until when the caller is willing to `wait`.
+    pub fn deadline(&self) -> Result<Instant, Refusal> {
+        let wait = if self.bytes("wait") == Some(b"0") { None } else { self.value::<Span>("wait")? };
+        if wait > Some(LONGEST_WAIT) {
+            let message = format!("`wait` is above the limit of {LONGEST_WAIT}");
+            return Err(Refusal::invalid(message, "wait again when it runs out"));
+        }
+        Ok(Instant::now() + wait.map_or(Duration::ZERO, |wait| wait.0))
     }
 
     pub fn is_set(&self, name: &str) -> Result<bool, Refusal> {

@@ -1,4 +1,4 @@
-//! Where the server listens, and whether with TLS.
+//! Where the server listens, whether with TLS, and whom it calls.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -12,10 +12,13 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 
+use crate::webhook::Webhook;
+
 #[derive(Clone)]
 pub(crate) struct Transport {
     pub address: SocketAddr,
     pub tls: Option<TlsAcceptor>,
+    pub webhook: Option<Arc<Webhook>>,
 }
 
 impl Transport {
@@ -39,10 +42,10 @@ impl Transport {
                 ));
             }
         };
-        Ok(Self { address, tls })
+        Ok(Self { address, tls, webhook: Webhook::new(settings)? })
     }
 
-    /// For a reload, which can renew the certificate and nothing else here.
+    /// For a reload, which can change all but the address and whether there is TLS.
     pub fn successor(&self, settings: &ServerSettings, flag: Option<SocketAddr>) -> Result<Self, Refusal> {
         let next = Self::new(settings, flag)?;
         if (next.address, next.tls.is_some()) != (self.address, self.tls.is_some()) {
@@ -56,6 +59,10 @@ impl Transport {
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds with only cc")]
+pub(crate) fn cryptography() -> Arc<crypto::CryptoProvider> {
+    Arc::new(crypto::ring::default_provider())
+}
+
 fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Refusal> {
     fn unusable(setting: &str, file: &Path, cause: impl Display) -> Refusal {
         let message =
@@ -72,7 +79,7 @@ fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Refusal> 
     // The parser's complaint may quote the key.
     let key = PrivateKeyDer::from_pem_slice(&read("tls_key", key_file)?);
     let key = key.map_err(|_| unusable("tls_key", key_file, "it holds no private key"))?;
-    ServerConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()))
+    ServerConfig::builder_with_provider(cryptography())
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
         .map(|config| Arc::new(config).into())

@@ -30,6 +30,10 @@ pub struct ServeArguments {
     /// Allow profiles on the `host` back end, which confines nothing
     #[arg(long)]
     unsafe_host: bool,
+    /// Serve only the program that started it: print a Unix socket and tokens as JSON, keep nothing, and
+    /// stop when standard input ends
+    #[arg(long, conflicts_with_all = ["state", "listen"])]
+    pub private: bool,
 }
 
 #[derive(Subcommand)]
@@ -40,12 +44,15 @@ pub enum TokenCommand {
         state: State,
         #[arg(long, value_name = "NAME")]
         tenant: String,
-        /// run, approve, or admin (which also reads every tenant's audit entries)
+        /// run, approve, or admin (which also decides every tenant's approvals, and reads the audit log)
         #[arg(long, default_value = "run")]
         role: Role,
         /// How long it is valid, such as 30d [default: until revoked]
         #[arg(long, value_name = "TIME")]
         expires: Option<Span>,
+        /// A source that it may claim; repeat for more [default: any]
+        #[arg(long = "source", value_name = "NAME")]
+        sources: Option<Vec<String>>,
     },
     /// List the tokens, without their secrets
     List {
@@ -115,7 +122,10 @@ impl State {
 }
 
 pub fn serve(arguments: ServeArguments) -> Result<u8, Refusal> {
-    let ServeArguments { state, listen, config, unsafe_host } = arguments;
+    let ServeArguments { state, listen, config, unsafe_host, private } = arguments;
+    if private {
+        return shutfast_server::serve_privately(config, unsafe_host, output::print_json).map(|()| 0);
+    }
     shutfast_server::serve(&shutfast_server::Options { state: state.folder()?, listen, config, unsafe_host })
         .map(|()| 0)
 }
@@ -126,8 +136,13 @@ fn print_line(text: &str) -> Result<(), Refusal> {
 
 pub fn token(command: TokenCommand) -> Result<u8, Refusal> {
     match command {
-        TokenCommand::Create { state, tenant, role, expires } => {
-            print_line(&Store::create(&state.folder()?)?.create_token(&tenant, role, expires)?)?;
+        TokenCommand::Create { state, tenant, role, expires, sources } => {
+            print_line(&Store::create(&state.folder()?)?.create_token(
+                &tenant,
+                role,
+                expires,
+                sources.as_deref(),
+            )?)?;
         }
         TokenCommand::List { state, json: true } => {
             state.open()?.tokens()?.iter().try_for_each(output::print_json)?

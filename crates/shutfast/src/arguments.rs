@@ -5,6 +5,7 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 use shutfast_policy::Language;
 
 use crate::admin::{AuditCommand, ServeArguments, TokenCommand};
+use crate::approvals::ApprovalsCommand;
 use crate::policy_flags::PolicyFlags;
 
 const EXAMPLES: &str = "\
@@ -28,6 +29,9 @@ pub enum Command {
     /// Run a program or a piece of code in a fresh sandbox
     #[command(after_help = EXAMPLES, args_override_self = true)]
     Run(Box<RunArguments>),
+    /// Explain what the gate would decide, without running anything
+    #[command(after_help = "Exit status: 0 allow; 1 deny; 2 ask; 125 bad input.", args_override_self = true)]
+    Check(Box<CheckArguments>),
     /// Show what this host can prove, and the fix for what it cannot
     Doctor {
         /// Print the findings as JSON
@@ -39,6 +43,9 @@ pub enum Command {
     /// Create, list and revoke a server's tokens
     #[command(subcommand)]
     Token(TokenCommand),
+    /// List and decide the runs that wait for a person
+    #[command(subcommand)]
+    Approvals(ApprovalsCommand),
     /// Read and verify a server's audit log
     #[command(subcommand)]
     Audit(AuditCommand),
@@ -47,7 +54,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct RunArguments {
+pub struct WorkArguments {
     /// The program and its arguments, with no shell; after --code, the code's arguments
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub words: Vec<OsString>,
@@ -57,6 +64,29 @@ pub struct RunArguments {
     /// python, bash, sh, javascript, c, cpp, java, go or rust [default: by the file's extension, else python]
     #[arg(long, value_name = "LANGUAGE", requires = "code")]
     pub lang: Option<Language>,
+    /// Run the code blocks of this Markdown message, or of standard input for `-`
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, requires = "source", conflicts_with_all = ["code", "words"])]
+    pub message: Option<PathBuf>,
+    /// Who wrote the message. The config's `gate.sources` must list it
+    #[arg(long, value_name = "NAME", requires = "message")]
+    pub source: Option<String>,
+}
+
+#[derive(Args)]
+pub struct CheckArguments {
+    #[command(flatten)]
+    pub work: WorkArguments,
+    /// Print the decision as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub policy: PolicyFlags,
+}
+
+#[derive(Args)]
+pub struct RunArguments {
+    #[command(flatten)]
+    pub work: WorkArguments,
     /// Capture the output, and print one result or one error as JSON
     #[arg(long)]
     pub json: bool,

@@ -1,12 +1,16 @@
 //! The command line. It only translates to and from the engine.
 
 mod admin;
+mod approvals;
 mod arguments;
+mod check;
 mod doctor;
 mod output;
 mod policy_flags;
+mod question;
 mod report;
 mod run;
+mod submission;
 
 use std::process::ExitCode;
 
@@ -29,9 +33,11 @@ fn main() -> ExitCode {
     };
     let (json, status) = match command {
         Command::Run(arguments) => (arguments.json, run::run(*arguments)),
+        Command::Check(arguments) => (arguments.json, check::check(*arguments)),
         Command::Doctor { json } => (json, doctor::doctor(json)),
-        Command::Serve(arguments) => (false, admin::serve(arguments)),
+        Command::Serve(arguments) => (arguments.private, admin::serve(arguments)),
         Command::Token(command) => (false, admin::token(command)),
+        Command::Approvals(command) => (false, approvals::approvals(command)),
         Command::Audit(command) => (false, admin::audit(command)),
         Command::Completions { shell } => {
             let mut script = Vec::new();

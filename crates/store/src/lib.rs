@@ -1,5 +1,7 @@
 //! What a server keeps, in one SQLite file. Every change is written with its audit entry, or not at all.
 
+mod answers;
+mod approvals;
 mod audit;
 mod runs;
 mod sandboxes;
@@ -12,6 +14,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use answers::StoredAnswer;
+pub use approvals::{Approval, ApprovalFilter, Question};
 pub use audit::{Actor, AuditEntry, AuditFilter, Head, Verified};
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
@@ -70,6 +74,7 @@ impl Store {
             )?;
             connection.busy_timeout(LOCK_PATIENCE)?;
             connection.pragma_update(None, "synchronous", "NORMAL")?;
+            connection.pragma_update(None, "journal_size_limit", 16 << 20)?;
             Ok(connection)
         };
         let connect = || connect().map_err(|error: rusqlite::Error| unusable(state, error));
@@ -117,7 +122,11 @@ impl Store {
     }
 
     pub fn check_writable(&self) -> Result<(), Refusal> {
-        self.write(Flush::AtCheckpoint, |transaction| audit::head(transaction).map(drop))
+        self.write(Flush::AtCheckpoint, |transaction| {
+            transaction.execute_batch("SAVEPOINT trial")?;
+            audit::append(transaction, "trial", Actor::default(), &serde_json::Value::Null)?;
+            transaction.execute_batch("ROLLBACK TO trial")
+        })
     }
 }
 

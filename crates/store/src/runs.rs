@@ -1,11 +1,30 @@
-//! Runs: recorded before they start, and their answers kept for a while after.
+//! Runs: recorded before they start, and again when they end.
 
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, params};
 use serde_json::{Value, json};
-use shutfast_policy::{Refusal, Span, Time};
+use shutfast_policy::{Code, Refusal, RunResult, Time};
 
 use crate::audit::{Actor, append};
-use crate::{Flush, Store};
+use crate::{Flush, Store, StoredAnswer};
+
+pub(crate) fn insert(
+    connection: &Connection,
+    id: &str,
+    tenant: Option<&str>,
+    sandbox: Option<&str>,
+) -> rusqlite::Result<()> {
+    let mut insert =
+        connection.prepare_cached("INSERT INTO runs (id, tenant, sandbox, started) VALUES (?, ?, ?, ?)")?;
+    insert.execute(params![id, tenant, sandbox, Time::now().0]).map(drop)
+}
+
+fn fail(connection: &Connection, id: &str, error: &Refusal, actor: Actor) -> rusqlite::Result<()> {
+    StoredAnswer::error(error).save(connection, id)?;
+    // Other messages may quote a file's name.
+    let is_ours = matches!(error.code, Code::IsolationUnavailable | Code::SandboxLost);
+    let message = if is_ours { &error.message } else { error.code.name() };
+    append(connection, "run_failed", actor, &json!({ "run": id, "code": error.code, "message": message }))
+}
 
 impl Store {
     /// With `flush`, the entry is on the disk when this returns.
@@ -18,26 +37,30 @@ impl Store {
         flush: bool,
     ) -> Result<(), Refusal> {
         self.write(if flush { Flush::Now } else { Flush::AtCheckpoint }, |transaction| {
-            let mut insert = transaction
-                .prepare_cached("INSERT INTO runs (id, tenant, sandbox, started) VALUES (?, ?, ?, ?)")?;
-            insert.execute(params![id, actor.tenant, sandbox, Time::now().0])?;
+            insert(transaction, id, actor.tenant, sandbox)?;
             append(transaction, "run_started", actor, details)
         })
     }
 
-    /// `answer` is the JSON that later requests for this run get.
-    pub fn end_run(
-        &self,
-        id: &str,
-        answer: &str,
-        event: &str,
-        actor: Actor,
-        details: &Value,
-    ) -> Result<(), Refusal> {
+    pub fn finish_run(&self, result: &RunResult, actor: Actor) -> Result<StoredAnswer, Refusal> {
+        let RunResult { id, outcome, exit_code, duration_ms, usage, enforcement, .. } = result;
+        let details = json!({
+            "run": id, "outcome": outcome, "exit_code": exit_code, "duration_ms": duration_ms,
+            "usage": usage, "enforcement": enforcement,
+        });
+        let answer = self.make_answer(result);
         self.write(Flush::AtCheckpoint, |transaction| {
-            set_answer(transaction, id, answer)?;
-            append(transaction, event, actor, details)
-        })
+            match &answer {
+                Ok(answer) => answer.save(transaction, id),
+                Err(error) => StoredAnswer::error(error).save(transaction, id),
+            }?;
+            append(transaction, "run_finished", actor, &details)
+        })?;
+        answer
+    }
+
+    pub fn fail_run(&self, id: &str, error: &Refusal, actor: Actor) -> Result<(), Refusal> {
+        self.write(Flush::AtCheckpoint, |transaction| fail(transaction, id, error, actor))
     }
 
     /// Closes the record of runs that a crash cut short.
@@ -46,47 +69,10 @@ impl Store {
             let mut query = transaction.prepare("SELECT id, tenant FROM runs WHERE ended IS NULL")?;
             let unfinished: Vec<(String, String)> =
                 query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
-            for (id, tenant) in unfinished {
-                set_answer(transaction, &id, &json!({ "error": error }).to_string())?;
-                let actor = Actor { tenant: Some(&tenant), token: None };
-                append(
-                    transaction,
-                    "run_failed",
-                    actor,
-                    &json!({ "run": id, "code": error.code, "message": error.message }),
-                )?;
-            }
-            Ok(())
-        })
-    }
-
-    pub fn run_answer(&self, id: &str, tenant: &str) -> Result<Option<String>, Refusal> {
-        let query = "SELECT answer FROM runs WHERE id = ? AND tenant = ? AND ended IS NOT NULL";
-        self.read(|reader| reader.prepare_cached(query)?.query_row([id, tenant], |row| row.get(0)).optional())
-    }
-
-    /// Drops answers that are older than `retention`, and each tenant's oldest beyond `most_bytes`.
-    pub fn expire_runs(&self, retention: Span, most_bytes: u64) -> Result<(), Refusal> {
-        let oldest = Time::now().0 - retention.0.as_millis() as i64;
-        // Found by reading, so that runs are not held up while the index is walked.
-        let query = "SELECT row FROM (SELECT rowid AS row, ended, sum(bytes) OVER \
-                     (PARTITION BY tenant ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
-                     FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?";
-        let expired: Vec<i64> = self.read(|reader| {
-            reader.prepare_cached(query)?.query_map([oldest, most_bytes as i64], |row| row.get(0))?.collect()
-        })?;
-        expired.chunks(256).try_for_each(|rows| {
-            self.write(Flush::AtCheckpoint, |transaction| {
-                let mut delete = transaction.prepare_cached("DELETE FROM runs WHERE rowid = ?")?;
-                rows.iter().try_for_each(|row| delete.execute([row]).map(drop))?;
-                transaction.pragma_query(None, "incremental_vacuum", |_| Ok(()))
+            unfinished.iter().try_for_each(|(id, tenant)| {
+                fail(transaction, id, error, Actor { tenant: Some(tenant), token: None })
             })
-        })
+        })?;
+        self.remove_stray_answers()
     }
-}
-
-fn set_answer(connection: &Connection, id: &str, answer: &str) -> rusqlite::Result<()> {
-    let mut update =
-        connection.prepare_cached("UPDATE runs SET ended = ?, bytes = ?, answer = ? WHERE id = ?")?;
-    update.execute(params![Time::now().0, answer.len() as i64, answer, id]).map(drop)
 }

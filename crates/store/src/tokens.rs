@@ -9,7 +9,7 @@ use shutfast_policy::{Code, Refusal, Role, Span, Time, check_tenant};
 use crate::audit::{Actor, append};
 use crate::{Flush, Store, damaged, digest, new_id, random_hex, unreadable};
 
-const SELECT: &str = "SELECT id, tenant, role, created, expires, revoked FROM tokens";
+const SELECT: &str = "SELECT id, tenant, role, created, expires, revoked, sources FROM tokens";
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Token {
@@ -19,6 +19,8 @@ pub struct Token {
     pub created_at: Time,
     pub expires_at: Option<Time>,
     pub revoked_at: Option<Time>,
+    /// The sources that it may claim. Any, if absent.
+    pub sources: Option<Vec<String>>,
 }
 
 impl Token {
@@ -26,11 +28,21 @@ impl Token {
         let time = |column| row.get::<_, Option<i64>>(column).map(|time| time.map(Time));
         let role = row.get::<_, String>(2)?.parse().map_err(damaged)?;
         let (id, tenant, created_at) = (row.get(0)?, row.get(1)?, Time(row.get(3)?));
-        Ok(Self { id, tenant, role, created_at, expires_at: time(4)?, revoked_at: time(5)? })
+        let sources = row.get::<_, Option<String>>(6)?;
+        let sources = sources.as_deref().map(serde_json::from_str).transpose().map_err(damaged)?;
+        Ok(Self { id, tenant, role, created_at, expires_at: time(4)?, revoked_at: time(5)?, sources })
     }
 
     pub fn actor(&self) -> Actor<'_> {
         Actor { tenant: Some(&self.tenant), token: Some(&self.id) }
+    }
+
+    pub fn check_claim(&self, source: &str) -> Result<(), Refusal> {
+        if self.sources.as_ref().is_some_and(|sources| !sources.iter().any(|own| own == source)) {
+            let message = format!("nothing ran: this token may not claim the source {}", quoted(source));
+            return Err(Refusal::new(Code::Denied, message, "use a token that was made with that --source"));
+        }
+        Ok(())
     }
 
     pub fn is_valid(&self) -> bool {
@@ -40,17 +52,24 @@ impl Token {
 
 impl Store {
     /// Returns the secret, which cannot be had again.
-    pub fn create_token(&self, tenant: &str, role: Role, lifetime: Option<Span>) -> Result<String, Refusal> {
+    pub fn create_token(
+        &self,
+        tenant: &str,
+        role: Role,
+        lifetime: Option<Span>,
+        sources: Option<&[String]>,
+    ) -> Result<String, Refusal> {
         check_tenant(tenant)?;
         let (id, secret, now) = (new_id("tok")?, format!("sf_{}", random_hex::<32>()?), Time::now());
         let expires = lifetime.map(|lifetime| now.plus(lifetime));
         self.write(Flush::Now, |transaction| {
-            let values = params![id, digest(&secret), tenant, role.name(), now.0, expires.map(|time| time.0)];
+            let bound = sources.map(|sources| json!(sources).to_string());
+            let values = params![id, digest(&secret), tenant, role.name(), now.0, expires.map(|time| time.0), bound];
             transaction.execute(
-                "INSERT INTO tokens (id, hash, tenant, role, created, expires) VALUES (?, ?, ?, ?, ?, ?)",
+                "INSERT INTO tokens (id, hash, tenant, role, created, expires, sources) VALUES (?, ?, ?, ?, ?, ?, ?)",
                 values,
             )?;
-            let details = json!({ "id": id, "role": role, "expires_at": expires });
+            let details = json!({ "id": id, "role": role, "expires_at": expires, "sources": sources });
             append(transaction, "token_created", Actor { tenant: Some(tenant), token: None }, &details)
         })?;
         Ok(secret)
@@ -61,6 +80,11 @@ impl Store {
         let reader = self.token_reader.lock();
         let mut query = reader.prepare_cached(&format!("{SELECT} WHERE hash = ?")).map_err(unreadable)?;
         query.query_row([digest(secret)], Token::read).optional().map_err(unreadable)
+    }
+
+    pub fn token(&self, id: &str) -> Result<Option<Token>, Refusal> {
+        let query = format!("{SELECT} WHERE id = ?");
+        self.read(|reader| reader.prepare_cached(&query)?.query_row([id], Token::read).optional())
     }
 
     pub fn tokens(&self) -> Result<Vec<Token>, Refusal> {

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::Serialize;
 use shutfast_policy::{Outcome, Refusal, Time};
-use shutfast_store::{Token, new_id};
+use shutfast_store::{Approval, Token, new_id};
 use utoipa::ToSchema;
 
 use crate::capture::Capture;
-use crate::job::Control;
+use crate::run::Control;
+
+/// Of each stream, so that looking at a run costs little however much it has printed.
+const MOST_PENDING_BYTES: usize = 1 << 20;
 
 pub struct RunHandle {
     pub(super) who: Token,
@@ -40,13 +43,41 @@ pub struct PendingRun {
     stdout: String,
     stderr: String,
     truncated: bool,
+    /// Present until the run starts, if a person must decide.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    approval: Option<PendingApproval>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PendingApproval {
+    id: String,
+    reason: String,
+    expires_at: Time,
+}
+
+impl PendingRun {
+    pub fn waiting_for(approval: &Approval) -> Self {
+        let (id, reason) = (approval.id.clone(), approval.question.reason.clone());
+        Self {
+            id: approval.run.clone(),
+            outcome: Outcome::Pending,
+            stdout: String::new(),
+            stderr: String::new(),
+            truncated: false,
+            approval: Some(PendingApproval { id, reason, expires_at: approval.expires_at }),
+        }
+    }
 }
 
 impl RunHandle {
     /// Made before the run, so that a caller who hangs up at any point can cancel it.
     pub fn new(who: Token, sandbox: Option<String>, background: bool) -> Result<Arc<Self>, Refusal> {
-        let summary = RunSummary { id: new_id("run")?, sandbox, background, started_at: Time::now() };
-        Ok(Arc::new(Self { who, summary, capture: Mutex::default(), steering: Mutex::default() }))
+        Ok(Self::with_id(new_id("run")?, who, sandbox, background))
+    }
+
+    pub(super) fn with_id(id: String, who: Token, sandbox: Option<String>, background: bool) -> Arc<Self> {
+        let summary = RunSummary { id, sandbox, background, started_at: Time::now() };
+        Arc::new(Self { who, summary, capture: Mutex::default(), steering: Mutex::default() })
     }
 
     pub fn id(&self) -> &str {
@@ -77,14 +108,18 @@ impl RunHandle {
 
     pub fn pending(&self) -> PendingRun {
         let capture = self.capture.lock();
-        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        let text = |bytes: &[u8]| {
+            String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MOST_PENDING_BYTES)..]).into_owned()
+        };
         let (stdout, stderr) = (text(&capture.stdout), text(&capture.stderr));
         PendingRun {
             id: self.id().into(),
             outcome: Outcome::Pending,
             stdout,
             stderr,
-            truncated: capture.truncated,
+            truncated: capture.truncated
+                || capture.stdout.len().max(capture.stderr.len()) > MOST_PENDING_BYTES,
+            approval: None,
         }
     }
 }

@@ -1,20 +1,21 @@
 //! A sandbox that outlives its runs. Its box comes and goes; its record and workspace stay.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use shutfast_policy::{Policy, Refusal, Time};
 use shutfast_store::SandboxRecord;
 
 use super::profiles::{Profile, Settings};
+use super::turns::Turns;
 use crate::sandbox::Sandbox;
 
 pub(super) struct Lasting {
     pub record: SandboxRecord,
     /// Held while the box is checked, built or stopped.
     pub state: Mutex<State>,
-    interpreter: Mutex<()>,
+    pub interpreter: Turns,
     /// How many calls are using it, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
 }
@@ -35,7 +36,7 @@ impl Lasting {
         Self {
             record,
             state: Mutex::default(),
-            interpreter: Mutex::new(()),
+            interpreter: Turns::default(),
             activity: Mutex::new((0, Instant::now())),
         }
     }
@@ -70,6 +71,10 @@ impl Lasting {
         }
     }
 
+    pub fn loss(&self) -> Option<&'static str> {
+        self.state.lock().loss
+    }
+
     pub fn take_loss(&self) -> Option<&'static str> {
         self.state.lock().loss.take()
     }
@@ -87,11 +92,6 @@ impl Lasting {
         } else {
             (users == 0 && last_used.elapsed() >= self.record.idle.0).then_some("idle")
         }
-    }
-
-    pub fn interpreter_turn(&self, give_up: impl Fn() -> bool) -> Option<MutexGuard<'_, ()>> {
-        std::iter::repeat_with(|| self.interpreter.try_lock_for(Duration::from_millis(50)))
-            .find(|turn| turn.is_some() || give_up())?
     }
 }
 

@@ -1,9 +1,11 @@
 //! What a server does, apart from speaking HTTP: tenants' runs, lasting sandboxes and their records.
 //! Every call blocks, and may be made from any thread.
 
+mod approvals;
 mod calls;
 mod handle;
 mod lasting;
+mod planning;
 mod profiles;
 mod quota;
 mod request;
@@ -11,34 +13,57 @@ mod runs;
 mod sandboxes;
 mod snapshots;
 mod state;
+mod turns;
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-pub use calls::{Source, check_path, parse_mode};
+pub use approvals::Due;
+pub use calls::{check_path, parse_mode};
 pub use handle::{PendingRun, RunHandle, RunSummary};
 use parking_lot::{Mutex, RwLock};
 pub use profiles::Runtime;
 pub use quota::Permit;
-pub use request::{NewSandbox, RunRequest};
-pub use runs::{Lookup, Observer};
+pub use request::{NewFile, NewSandbox, RunRequest};
+pub use runs::{Ended, Executed, Lookup, Observer};
 pub use sandboxes::SandboxInfo;
 use serde_json::json;
 use shutfast_backends::Backends;
-use shutfast_policy::{Code, Refusal, ServerSettings};
+use shutfast_policy::{Code, Config, Refusal, ServerSettings};
 use shutfast_store::{Actor, Store, Token};
 
 use self::lasting::Lasting;
 use self::profiles::Settings;
 use self::quota::{Quotas, Use};
 use self::state::StateFolder;
+pub use crate::call::Source;
+
+/// What the operator started the server with.
+pub struct Setup {
+    pub state: PathBuf,
+    pub config: Option<PathBuf>,
+    pub unsafe_host: bool,
+    /// Its only tenant is its operator, who may use every profile.
+    pub private: bool,
+}
+
+impl Setup {
+    fn load(&self) -> Result<(Config, Vec<PathBuf>), Refusal> {
+        let (mut config, ways) =
+            self.config.as_deref().map(crate::load_config).transpose()?.unwrap_or_default();
+        if self.private {
+            config.give_every_profile();
+        }
+        Ok((config, ways))
+    }
+}
 
 pub struct Service {
     store: Store,
-    config_file: Option<PathBuf>,
+    setup: Setup,
     settings: RwLock<Arc<Settings>>,
     reloading: Mutex<()>,
     quotas: Arc<Quotas>,
@@ -53,16 +78,14 @@ pub struct Service {
 impl Service {
     /// Refuses unless every profile is proved. `check` may refuse the config first.
     pub fn start(
-        state: &Path,
-        config_file: Option<&Path>,
-        unsafe_host: bool,
+        setup: Setup,
         check: impl FnOnce(&ServerSettings) -> Result<(), Refusal>,
     ) -> Result<Self, Refusal> {
-        let (config, private) = config_file.map(crate::load_config).transpose()?.unwrap_or_default();
+        let (config, private) = setup.load()?;
         check(&config.server)?;
-        let store = Store::create(state)?;
-        let state = StateFolder::claim(state)?;
-        let backends = Backends::new(unsafe_host).for_threads();
+        let store = Store::create(&setup.state)?;
+        let state = StateFolder::claim(&setup.state)?;
+        let backends = Backends::new(setup.unsafe_host).for_threads();
         let settings = Settings::prove(config, private, &backends, &state)?;
         store.record("server_started", Actor::default(), &json!({ "version": env!("CARGO_PKG_VERSION") }))?;
         store.record_config(&settings.config.settings(), "start", Actor::default())?;
@@ -76,9 +99,9 @@ impl Service {
         state.remove_strays(|id| {
             sandboxes.contains_key(id) || snapshots.iter().any(|snapshot| snapshot.id == id)
         })?;
-        Ok(Self {
+        let service = Self {
             store,
-            config_file: config_file.map(Path::to_owned),
+            setup,
             settings: RwLock::new(Arc::new(settings)),
             reloading: Mutex::new(()),
             quotas: Arc::default(),
@@ -87,7 +110,11 @@ impl Service {
             draining: AtomicBool::new(false),
             backends,
             state,
-        })
+        };
+        service
+            .void_outdated_approvals()
+            .and_then(|()| service.warn_of_overlooked_tenants())
+            .map(|()| service)
     }
 
     fn settings(&self) -> Arc<Settings> {
@@ -98,7 +125,7 @@ impl Service {
         self.settings().config.server.clone()
     }
 
-    /// For reading the audit log.
+    /// For reading the audit log, and for tokens.
     pub fn store(&self) -> &Store {
         &self.store
     }
@@ -153,9 +180,8 @@ impl Service {
         (runs, self.sandboxes.lock().len())
     }
 
-    /// Call a few times a second: removes expired sandboxes and flushes the log.
-    pub fn tidy(&self) {
-        self.expire_sandboxes();
+    /// Call a few times a second: it bounds what a power cut can lose.
+    pub fn flush(&self) {
         report(self.store.checkpoint());
     }
 
@@ -165,8 +191,8 @@ impl Service {
         report(self.store.expire_runs(server.result_retention, server.result_storage.0));
     }
 
-    /// Refuses new work, gives what is in progress its grace, and stops every sandbox.
-    pub fn shut_down(&self) {
+    /// Refuses new work, and stops every sandbox. `with_grace` gives what is in progress time to end.
+    pub fn shut_down(&self, with_grace: bool) {
         self.draining.store(true, Ordering::SeqCst);
         let wait = |patience: Duration, cancel: fn(&RunHandle) -> bool| {
             let deadline = Instant::now() + patience;
@@ -175,7 +201,9 @@ impl Service {
                 std::thread::sleep(Duration::from_millis(10));
             }
         };
-        wait(self.server_settings().shutdown_grace.0, RunHandle::is_background);
+        if with_grace {
+            wait(self.server_settings().shutdown_grace.0, RunHandle::is_background);
+        }
         wait(Duration::from_secs(3), |_| true);
         // All are told first, so that they end together.
         let stopping: Vec<_> =
@@ -186,6 +214,12 @@ impl Service {
                 .record("server_stopped", Actor::default(), &json!({}))
                 .and_then(|()| self.store.checkpoint()),
         );
+    }
+
+    /// For a state folder that is about to be thrown away, after [`Self::shut_down`]. A plain recursive
+    /// removal could not remove all that workloads can leave.
+    pub fn remove_workspaces(&self) -> Result<(), Refusal> {
+        self.state.remove_strays(|_| false)
     }
 
     fn lasting(&self) -> Vec<Arc<Lasting>> {

@@ -1,15 +1,17 @@
 //! The config in force: its profiles, each proved, and reloading it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
-use shutfast_backends::{Additions, Backends};
+use shutfast_backends::{Additions, Backends, is_shown_to_all};
+use shutfast_gate::Gate;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{
-    Config, Enforcement, Isolation, Language, Limits, Policy, Refusal, Role, ServerSettings, Tenant,
+    Backend, Code, Config, Enforcement, GateSettings, Isolation, Language, Limits, Policy, Refusal, Role,
+    ServerSettings, Tenant, Verdict,
 };
 use shutfast_store::{Token, new_id};
 use utoipa::ToSchema;
@@ -21,13 +23,15 @@ use crate::tools::Tools;
 
 pub(super) struct Settings {
     pub config: Config,
-    profiles: BTreeMap<String, (Arc<Profile>, Proved)>,
+    profiles: BTreeMap<String, Arc<Profile>>,
 }
 
 pub(super) struct Profile {
     pub name: String,
     pub policy: Policy,
     pub tools: Tools,
+    pub gate: Gate,
+    pub proved: Proved,
     private: Vec<PathBuf>,
 }
 
@@ -36,6 +40,7 @@ pub(super) struct Profile {
 pub struct Proved {
     limits: Limits,
     languages: Vec<Language>,
+    gate: GateSettings,
     /// For a run in a fresh sandbox.
     enforcement: Enforcement,
     /// For a lasting sandbox.
@@ -54,7 +59,30 @@ pub struct Runtime {
     profiles: BTreeMap<String, Proved>,
 }
 
+impl Proved {
+    pub(super) fn enforcement_of(&self, lasting: bool) -> &Enforcement {
+        if lasting { &self.sandbox_enforcement } else { &self.enforcement }
+    }
+}
+
+/// Nothing confines a run on the host, so a person decides each one unless the operator has said otherwise.
+fn asks_for_everything(policy: &Policy) -> bool {
+    policy.backend == Backend::Host && policy.gate.default.is_none()
+}
+
 impl Profile {
+    pub fn asks_for_everything(&self) -> bool {
+        asks_for_everything(&self.policy)
+    }
+
+    pub fn explain(&self, reason: String) -> String {
+        if self.asks_for_everything() {
+            format!("it would run on the host, unconfined: {reason}")
+        } else {
+            reason
+        }
+    }
+
     pub fn with(&self, limits: Limits) -> Policy {
         Policy { limits, ..self.policy.clone() }
     }
@@ -70,7 +98,12 @@ impl Profile {
             private: &self.private,
             lasting_workspace,
         };
-        Sandbox::open(backends, policy, additions).map(Arc::new)
+        // The policy was proved once, so a fault in it now is the host's and not the caller's.
+        let of_host = |refusal: Refusal| match refusal.code {
+            Code::InvalidRequest => Refusal::unavailable(refusal.message, refusal.remedy),
+            _ => refusal,
+        };
+        Sandbox::open(backends, policy, additions).map(Arc::new).map_err(of_host)
     }
 
     fn prove(
@@ -79,26 +112,27 @@ impl Profile {
         private: &[PathBuf],
         backends: &Backends,
         state: &StateFolder,
-    ) -> Result<(Arc<Self>, Proved), Refusal> {
-        let profile = Self {
-            name: name.into(),
-            policy: policy.clone(),
-            tools: Tools::find(policy)?,
-            private: private.into(),
+    ) -> Result<Arc<Self>, Refusal> {
+        let mut gate = policy.gate.clone();
+        gate.default = gate.default.or(asks_for_everything(policy).then_some(Verdict::Ask));
+        let tools = Tools::find(policy)?;
+        let trial = |lasting_workspace| {
+            let additions = Additions { implicit_reads: &tools.implicit_reads, private, lasting_workspace };
+            Sandbox::open(backends, policy, additions).map(|sandbox| sandbox.enforcement.clone())
         };
-        let trial =
-            |workspace| profile.open(backends, policy, workspace).map(|sandbox| sandbox.enforcement.clone());
         let (enforcement, id) = (trial(None)?, new_id("sbx")?);
         let workspace = state.workspace(&id)?;
         let lasting = trial(Some(&workspace));
         state.remove_workspace(&id)?;
-        let proved = Proved {
-            limits: policy.limits,
-            languages: profile.tools.languages(),
-            enforcement,
-            sandbox_enforcement: lasting?,
-        };
-        Ok((Arc::new(profile), proved))
+        let (limits, languages) = (policy.limits, tools.languages());
+        Ok(Arc::new(Self {
+            name: name.into(),
+            policy: policy.clone(),
+            gate: Gate::new(&gate)?,
+            proved: Proved { limits, languages, gate, enforcement, sandbox_enforcement: lasting? },
+            tools,
+            private: private.into(),
+        }))
     }
 }
 
@@ -109,32 +143,33 @@ impl Settings {
         backends: &Backends,
         state: &StateFolder,
     ) -> Result<Self, Refusal> {
-        private.extend(
-            state
-                .ways
-                .iter()
-                .cloned()
-                .chain(config.server.tls_key.iter().flat_map(|key| crate::config::ways_to(key))),
-        );
+        let keys = config.server.tls_key.iter().chain(&config.server.webhook_secret_file);
+        let secrets: Vec<_> =
+            state.ways.iter().cloned().chain(keys.flat_map(|key| crate::config::ways_to(key))).collect();
+        let file_has_secrets = config.server.webhook_url.is_some()
+            || config.profiles().any(|(_, policy)| !policy.env.is_empty());
+        secrets
+            .iter()
+            .chain(private.iter().filter(|_| file_has_secrets))
+            .try_for_each(|path| check_hidden(path))?;
+        private.extend(secrets);
         let mut profiles = BTreeMap::new();
         for (name, policy) in config.profiles() {
-            let (profile, proved) =
-                Profile::prove(name, policy, &private, backends, state).map_err(|refusal| Refusal {
-                    message: format!("profile {}: {}", quoted(name), refusal.message),
-                    ..refusal
-                })?;
-            let Enforcement { backend, isolation, caveats, .. } = &proved.enforcement;
+            let profile = Profile::prove(name, policy, &private, backends, state).map_err(|refusal| {
+                Refusal { message: format!("profile {}: {}", quoted(name), refusal.message), ..refusal }
+            })?;
+            let Enforcement { backend, isolation, caveats, .. } = &profile.proved.enforcement;
             tracing::info!(profile = name, %backend, %isolation, caveats = caveats.join("; "), "proved");
             if *isolation != Isolation::Full {
                 tracing::warn!(profile = name, %isolation, "isolation is not full");
             }
-            profiles.insert(name.to_owned(), (profile, proved));
+            profiles.insert(name.to_owned(), profile);
         }
         Ok(Self { config, profiles })
     }
 
     pub fn profile(&self, tenant: &str, name: Option<&str>) -> Result<Arc<Profile>, Refusal> {
-        Ok(self.profiles[self.config.profile_for(tenant, name)?.0].0.clone())
+        Ok(self.profiles[self.config.profile_for(tenant, name)?.0].clone())
     }
 }
 
@@ -142,8 +177,11 @@ impl Service {
     pub fn runtime(&self, who: &Token) -> Runtime {
         let settings = self.settings();
         let quotas = settings.config.tenant(&who.tenant).clone();
-        let profiles: BTreeMap<_, _> =
-            quotas.profiles.iter().map(|name| (name.clone(), settings.profiles[name].1.clone())).collect();
+        let profiles: BTreeMap<_, _> = quotas
+            .profiles
+            .iter()
+            .map(|name| (name.clone(), settings.profiles[name].proved.clone()))
+            .collect();
         let default_profile = quotas.profiles.first().cloned();
         let enforcement = default_profile.as_ref().map(|name| profiles[name].enforcement.clone());
         let (version, tenant) = (env!("CARGO_PKG_VERSION"), who.tenant.clone());
@@ -159,34 +197,54 @@ impl Service {
         let _one_at_a_time = self.reloading.lock();
         let actor = who.map(Token::actor).unwrap_or_default();
         let load = || {
-            let (config, private) =
-                self.config_file.as_deref().map(crate::load_config).transpose()?.unwrap_or_default();
+            let (config, private) = self.setup.load()?;
             let checked = check(&config.server)?;
             let settings = Settings::prove(config, private, &self.backends, &self.state)?;
             self.store.record_config(&settings.config.settings(), "reload", actor)?;
             Ok((Arc::new(settings), checked))
         };
         let (settings, checked) = load().inspect_err(|refusal: &Refusal| {
-            tracing::error!("the old config stays: {refusal}");
-            report(self.store.record(
-                "config_rejected",
-                actor,
-                &json!({ "message": without_values(&refusal.message) }),
-            ));
+            let message = without_values(&refusal.message);
+            tracing::error!("the old config stays: {message}");
+            report(self.store.record("config_rejected", actor, &json!({ "message": message })));
         })?;
         *self.settings.write() = settings.clone();
         for sandbox in self.lasting() {
             sandbox.stop_if_outdated(&settings);
         }
+        report(self.void_outdated_approvals().and_then(|()| self.warn_of_overlooked_tenants()));
         tracing::info!("reloaded");
         Ok(checked)
     }
+
+    /// A name that is misspelt in the file would leave its tenant with the default profile, unnoticed.
+    pub(super) fn warn_of_overlooked_tenants(&self) -> Result<(), Refusal> {
+        let (settings, tokens) = (self.settings(), self.store.tokens()?);
+        let tenants = tokens.iter().filter(|token| token.is_valid() && token.role == Role::Run);
+        let tenants: BTreeSet<_> = tenants.map(|token| &*token.tenant).collect();
+        for tenant in tenants.into_iter().filter(|tenant| settings.config.overlooks(tenant)) {
+            tracing::warn!(
+                tenant,
+                "this tenant has a token but is not in the config, so it gets the defaults"
+            );
+        }
+        Ok(())
+    }
 }
 
-/// A message about a variable may quote its value.
+fn check_hidden(path: &Path) -> Result<(), Refusal> {
+    if !path.is_symlink() && is_shown_to_all(path) {
+        let message =
+            format!("{} is in a system folder, which every sandbox sees", quoted(&path.to_string_lossy()));
+        return Err(Refusal::invalid(
+            message,
+            "keep it somewhere else, such as /etc/shutfast or /var/lib/shutfast",
+        ));
+    }
+    Ok(())
+}
+
+/// A syntax error quotes its line, which may be part of a secret.
 fn without_values(message: &str) -> &str {
-    message
-        .split_once(": invalid ")
-        .filter(|(place, _)| place.contains("env"))
-        .map_or(message, |(place, _)| place)
+    message.split_once(", at `").map_or(message, |(place, _)| place)
 }

@@ -30,6 +30,7 @@ struct Account {
     requests: Bucket,
     refusals: Bucket,
     skipped_refusals: u64,
+    denials: Bucket,
 }
 
 /// A leaky bucket.
@@ -77,6 +78,16 @@ impl Quotas {
 
     pub fn work_in_progress(&self) -> u64 {
         self.0.lock().values().map(|account| account.in_use[Use::Work as usize]).sum()
+    }
+
+    /// Whether to record why the gate denied a run. That it did is a refusal like any other.
+    pub fn denial_is_due(&self, tenant: &str) -> bool {
+        self.0
+            .lock()
+            .entry(tenant.into())
+            .or_default()
+            .denials
+            .admits(RECORDED_REFUSALS_A_SECOND, REFUSAL_BURST)
     }
 
     pub fn refusal_is_due(&self, tenant: Option<&str>) -> Option<u64> {

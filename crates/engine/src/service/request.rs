@@ -4,46 +4,59 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use shutfast_guest::protocol::{Call, Streams};
 use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Language, LimitChanges, Policy, Refusal, Span};
+use shutfast_policy::{Code, GateSettings, Language, LimitChanges, Policy, Refusal, Span};
+use shutfast_store::digest;
 use utoipa::ToSchema;
 
 use super::calls::{check_path, parse_mode};
-use crate::{Request, Work};
+use crate::{Request, Submission, Work};
 
 const MOST_FILES: usize = 1000;
 const MOST_SOURCE_BYTES: usize = 256;
 
-/// Give `command` or `code`.
-#[derive(Default, Deserialize, ToSchema)]
+/// Give `command`, `code` or `message`.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RunRequest {
     /// A program and its arguments. No shell is involved.
     pub command: Option<Vec<String>>,
     pub code: Option<String>,
+    /// Markdown, whose code blocks run in order. It needs `source`.
+    pub message: Option<String>,
     /// Of `code`. Python unless given.
     pub language: Option<Language>,
     /// The arguments of `code`.
     pub args: Option<Vec<String>>,
+    /// Save `code` at this path in the workspace, and run it from there.
+    pub filename: Option<String>,
+    /// False runs Python `code` in a lasting sandbox as a new process.
+    pub stateful: Option<bool>,
+    /// The working folder, if it is not the workspace.
+    pub cwd: Option<String>,
     pub stdin: Option<String>,
     pub stdin_base64: Option<String>,
+    /// Send standard error to standard output, which keeps their order.
+    pub merge_stderr: Option<bool>,
     pub env: Option<BTreeMap<String, String>>,
     /// Written before the run.
     pub files: Option<Vec<NewFile>>,
     /// None above the profile's.
     pub limits: Option<LimitChanges>,
     pub profile: Option<String>,
-    /// Who wrote the code, for the audit log.
+    /// Who wrote the code.
     pub source: Option<String>,
+    /// A gate that must agree as well as the profile's.
+    pub extra_gate: Option<GateSettings>,
     /// Answer with server-sent events.
     pub stream: Option<bool>,
     /// Answer at once with the pending run.
     pub background: Option<bool>,
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewFile {
     pub path: String,
@@ -72,32 +85,12 @@ pub(super) struct Checked {
     pub request: Request,
     pub stdin: Vec<u8>,
     pub files: Vec<(Call, Vec<u8>)>,
-    pub source: Option<String>,
 }
 
 impl RunRequest {
-    pub(super) fn check(self, policy: &Policy) -> Result<Checked, Refusal> {
-        let work = match (self.command, self.code) {
-            (Some(argv), None) if self.language.is_none() && self.args.is_none() => {
-                Work::Command(words(argv)?)
-            }
-            (None, Some(code)) => {
-                let (language, arguments) =
-                    (self.language.unwrap_or(Language::Python), words(self.args.unwrap_or_default())?);
-                Work::Code { language, source: code.into_bytes(), arguments }
-            }
-            (Some(_), None) => {
-                return Err(Refusal::invalid(
-                    "`language` and `args` go with `code`, not `command`",
-                    "remove them",
-                ));
-            }
-            _ => {
-                let remedy = r#"send {"command": ["ls", "-l"]} or {"code": "print(1)"}"#;
-                return Err(Refusal::invalid("a run needs exactly one of `command` and `code`", remedy));
-            }
-        };
-        let env = self.env.unwrap_or_default();
+    pub(super) fn check(&self, policy: &Policy) -> Result<Checked, Refusal> {
+        let work = self.submission()?;
+        let env = self.env.clone().unwrap_or_default();
         if let Some(name) = env.keys().find(|name| policy.env.contains_key(*name)) {
             return Err(Refusal::invalid(
                 format!("the variable {} is set by the profile", quoted(name)),
@@ -110,7 +103,7 @@ impl RunRequest {
                 "give a short name",
             ));
         }
-        let files = self.files.unwrap_or_default();
+        let files = self.files.as_deref().unwrap_or_default();
         if files.len() > MOST_FILES {
             let remedy = "upload them to a lasting sandbox as an archive";
             return Err(Refusal::new(
@@ -119,38 +112,92 @@ impl RunRequest {
                 remedy,
             ));
         }
+        let streams = if self.merge_stderr == Some(true) { Streams::Merged } else { Streams::Separate };
+        let folder = self.cwd.clone().map(|cwd| check_path(cwd.into_bytes())).transpose()?;
         Ok(Checked {
-            request: Request { work, env: env.into_iter().collect(), streams: Streams::Separate },
-            stdin: bytes("stdin", self.stdin, self.stdin_base64)?.unwrap_or_default(),
-            files: files.into_iter().map(NewFile::check).collect::<Result<_, _>>()?,
-            source: self.source,
+            request: Request { work, env: env.into_iter().collect(), streams, folder },
+            stdin: bytes("stdin", self.stdin.clone(), self.stdin_base64.clone())?.unwrap_or_default(),
+            files: files.iter().map(NewFile::check).collect::<Result<_, _>>()?,
         })
+    }
+
+    fn submission(&self) -> Result<Submission, Refusal> {
+        let for_code = self.language.is_some() || self.args.is_some() || self.filename.is_some();
+        match (&self.command, &self.code, &self.message) {
+            (Some(_), None, None) | (None, None, Some(_)) if for_code => {
+                Err(Refusal::invalid("`language`, `args` and `filename` go with `code`", "remove them"))
+            }
+            (Some(argv), None, None) => Ok(Submission::Work(Work::Command(words(argv)?))),
+            (None, Some(code), None) => {
+                self.filename.clone().map(|name| check_path(name.into_bytes())).transpose()?;
+                Ok(Submission::Work(Work::Code {
+                    language: self.language.unwrap_or(Language::Python),
+                    source: code.clone().into_bytes(),
+                    arguments: words(self.args.as_deref().unwrap_or_default())?,
+                    filename: self.filename.clone(),
+                }))
+            }
+            (None, None, Some(text)) => {
+                let missing = || Refusal::invalid("a `message` needs a `source`", "say who wrote it");
+                Ok(Submission::Message {
+                    text: text.clone(),
+                    source: self.source.clone().ok_or_else(missing)?,
+                })
+            }
+            _ => {
+                let remedy = r#"send {"command": ["ls", "-l"]} or {"code": "print(1)"}"#;
+                Err(Refusal::invalid("a run needs exactly one of `command`, `code` and `message`", remedy))
+            }
+        }
+    }
+
+    /// Whether it is for a lasting sandbox's interpreter.
+    pub(super) fn is_cell(&self) -> bool {
+        self.code.is_some()
+            && self.language.is_none_or(|language| language == Language::Python)
+            && self.args.as_ref().is_none_or(Vec::is_empty)
+            && self.filename.is_none()
+            && self.stateful != Some(false)
+            && self.background != Some(true)
+    }
+
+    /// Its kind, and SHA-256 of the code or message, or of the command's words with a NUL after each.
+    pub(super) fn identify(&self) -> (&'static str, String) {
+        match (&self.code, &self.message) {
+            (Some(code), _) => (self.language.unwrap_or(Language::Python).name(), digest(code)),
+            (_, Some(message)) => ("message", digest(message)),
+            _ => (
+                "command",
+                digest(self.command.iter().flatten().flat_map(|word| [word, "\0"]).collect::<String>()),
+            ),
+        }
     }
 }
 
 impl NewFile {
-    fn check(self) -> Result<(Call, Vec<u8>), Refusal> {
+    fn check(&self) -> Result<(Call, Vec<u8>), Refusal> {
         let missing = || {
             Refusal::invalid(
                 format!("the file {} has no `content`", quoted(&self.path)),
                 "give `content` or `content_base64`",
             )
         };
-        let content = bytes("content", self.content, self.content_base64)?.ok_or_else(missing)?;
+        let content =
+            bytes("content", self.content.clone(), self.content_base64.clone())?.ok_or_else(missing)?;
         let (path, mode) =
-            (check_path(self.path.into_bytes())?, self.mode.as_deref().map(parse_mode).transpose()?);
+            (check_path(self.path.clone().into_bytes())?, self.mode.as_deref().map(parse_mode).transpose()?);
         Ok((Call::Write { path, mode }, content))
     }
 }
 
-fn words(words: Vec<String>) -> Result<Vec<OsString>, Refusal> {
+fn words(words: &[String]) -> Result<Vec<OsString>, Refusal> {
     if words.iter().any(|word| word.contains('\0')) {
         return Err(Refusal::invalid(
             "an argument has a NUL in it",
             "pass binary data as input or in a file",
         ));
     }
-    Ok(words.into_iter().map(Into::into).collect())
+    Ok(words.iter().map(Into::into).collect())
 }
 
 fn bytes(field: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Vec<u8>>, Refusal> {

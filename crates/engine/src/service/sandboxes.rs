@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
-use shutfast_policy::{Enforcement, Limits, Refusal, Span, Time};
+use shutfast_policy::{Code, Enforcement, Limits, Policy, Refusal, Span, Time};
 use shutfast_store::{Actor, SandboxRecord, Token, new_id};
 use utoipa::ToSchema;
 
+use super::handle::RunHandle;
 use super::lasting::Lasting;
 use super::request::NewSandbox;
 use super::{Service, not_found, quota, report};
@@ -44,6 +45,7 @@ impl Service {
         };
         let snapshot = request.snapshot.as_deref().map(|id| self.open_snapshot(who, id)).transpose()?;
         let _permit = self.begin_work(who)?;
+        self.expire_sandboxes(Some(&who.tenant));
         let lasting = Arc::new(Lasting::new(record));
         let _in_use = lasting.mark_in_use();
         // Held until it is recorded, so that no other request can use it sooner.
@@ -69,8 +71,7 @@ impl Service {
 
     fn reserve(&self, lasting: &Arc<Lasting>, most: u32) -> Result<(), Refusal> {
         let mut sandboxes = self.sandboxes.lock();
-        let counts =
-            |other: &&Arc<Lasting>| other.record.tenant == lasting.record.tenant && other.expiry().is_none();
+        let counts = |other: &&Arc<Lasting>| other.record.tenant == lasting.record.tenant;
         if sandboxes.values().filter(counts).count() >= most as usize {
             return Err(quota::exceeded(most.into(), "sandboxes", "delete one"));
         }
@@ -120,12 +121,24 @@ impl Service {
     }
 
     /// Its box, if that answers and was proved under today's policy. Otherwise a new one, freshly proved.
-    pub(super) fn ready(&self, lasting: &Lasting, who: &Token) -> Result<Arc<Sandbox>, Refusal> {
+    /// The work was planned under `planned`, and is refused if that is no longer the policy.
+    pub(super) fn ready(
+        &self,
+        lasting: &Lasting,
+        who: &Token,
+        planned: &Policy,
+    ) -> Result<Arc<Sandbox>, Refusal> {
         let mut state = lasting.state.lock();
         if state.removed {
             return Err(not_found("sandbox"));
         }
         let (profile, policy) = lasting.policy(&self.settings())?;
+        if policy != *planned {
+            let message = "nothing ran: the sandbox's profile was changed while this waited";
+            return Err(Refusal::new(Code::Conflict, message, "send it again"));
+        }
+        let id = &lasting.record.id;
+        let workspace = self.state.workspace(id)?;
         let stale = match &state.running {
             Some((_, proved)) if *proved != policy => state.stop("its profile was changed"),
             Some((sandbox, _)) if sandbox.answers() => return Ok(sandbox.clone()),
@@ -133,8 +146,7 @@ impl Service {
         };
         stale.inspect(|sandbox| sandbox.close());
         self.check_open()?;
-        let id = &lasting.record.id;
-        let sandbox = profile.open(&self.backends, &policy, Some(&self.state.workspace(id)?))?;
+        let sandbox = profile.open(&self.backends, &policy, Some(&workspace))?;
         let details = json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });
         self.store.record("sandbox_rebuilt", who.actor(), &details)?;
         state.running = Some((sandbox.clone(), policy));
@@ -145,27 +157,33 @@ impl Service {
         self.remove(&*self.find(who, id)?, who.actor(), "deleted")
     }
 
-    pub(super) fn expire_sandboxes(&self) {
-        for lasting in self.lasting() {
-            if let Some(reason) = lasting.expiry() {
-                report(self.remove(
-                    &lasting,
-                    Actor { tenant: Some(&lasting.record.tenant), token: None },
-                    reason,
-                ));
-            }
+    /// Call a few times a second, for no tenant in particular.
+    pub fn expire_sandboxes(&self, tenant: Option<&str>) {
+        let is_due = |lasting: &&Arc<Lasting>| {
+            tenant.is_none_or(|tenant| tenant == lasting.record.tenant) && lasting.expiry().is_some()
+        };
+        let expired: Vec<_> = self.sandboxes.lock().values().filter(is_due).cloned().collect();
+        // All are stopped first, so that none runs on while another's files are removed.
+        let stopped: Vec<_> = expired.iter().map(|lasting| self.stop_for_good(lasting)).collect();
+        for (lasting, sandbox) in expired.iter().zip(stopped) {
+            sandbox.inspect(|sandbox| sandbox.close());
+            let actor = Actor { tenant: Some(&lasting.record.tenant), token: None };
+            report(self.remove(lasting, actor, lasting.expiry().unwrap_or("idle")));
         }
+    }
+
+    fn stop_for_good(&self, lasting: &Lasting) -> Option<Arc<Sandbox>> {
+        let is_inside = |run: &&Arc<RunHandle>| run.summary.sandbox.as_ref() == Some(&lasting.record.id);
+        self.runs.lock().values().filter(is_inside).for_each(|run| run.cancel());
+        lasting.stop("it was being removed")
     }
 
     /// Its processes end even if that cannot be recorded. Its files go only once it has been.
     fn remove(&self, lasting: &Lasting, actor: Actor, reason: &str) -> Result<(), Refusal> {
         let id = &lasting.record.id;
-        self.runs
-            .lock()
-            .values()
-            .filter(|run| run.summary.sandbox.as_ref() == Some(id))
-            .for_each(|run| run.cancel());
+        self.stop_for_good(lasting).inspect(|sandbox| sandbox.close());
         let mut state = lasting.state.lock();
+        // A call that was already on its way may have rebuilt it.
         state.stop("it was being removed").inspect(|sandbox| sandbox.close());
         if !state.removed {
             self.store.remove_sandbox(id, actor, reason)?;

@@ -4,14 +4,13 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::sync::Arc;
 
-use shutfast_backends::disk_ceiling;
 use shutfast_guest::protocol::{CHUNK, Call};
 use shutfast_policy::{Code, Refusal, Time};
 use shutfast_store::{Snapshot, Token, new_id};
 
-use super::calls::{self, Source};
 use super::state::failed;
 use super::{Service, not_found, quota};
+use crate::call::{self, Source};
 use crate::sandbox::Sandbox;
 
 impl Service {
@@ -22,7 +21,8 @@ impl Service {
         if self.snapshots(who)?.len() >= most as usize {
             return Err(full());
         }
-        let most_bytes = disk_ceiling(lasting.policy(&self.settings())?.1.limits.disk.0);
+        // A larger one could not be restored under the same limit.
+        let most_bytes = lasting.policy(&self.settings())?.1.limits.disk.0;
         let path = self.state.snapshot(&id);
         let unwritable = failed("write the snapshot");
         let take = || {
@@ -30,10 +30,10 @@ impl Service {
             self.call(who, sandbox, Call::Pack(".".into()), Source::Nothing, &mut |chunk| {
                 bytes += chunk.len() as u64;
                 if bytes > most_bytes {
-                    let remedy = "remove sparse files and hard links, which a snapshot stores in full";
+                    let remedy = "delete files, above all sparse ones, which a snapshot stores in full";
                     return Err(Refusal::new(
                         Code::TooLarge,
-                        "the snapshot is far over the disk limit",
+                        "the snapshot would be over the disk limit",
                         remedy,
                     ));
                 }
@@ -76,5 +76,5 @@ pub(super) fn restore(sandbox: &Arc<Sandbox>, archive: File) -> Result<(), Refus
         (&archive).take(CHUNK as u64).read_to_end(&mut chunk).map_err(failed("read the snapshot"))?;
         Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
     };
-    calls::perform(sandbox, Call::Unpack(".".into()), Source::Chunks(&mut next), &mut |_| Ok(()))
+    call::perform(sandbox, Call::Unpack(".".into()), Source::Chunks(&mut next), &mut |_| Ok(()))
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use shutfast_backends::remove_tree;
@@ -48,14 +48,15 @@ impl StateFolder {
         })
     }
 
-    /// Makes the folder if it is missing.
+    /// Makes the folder if it is missing, and lets its owner back in if a workload has locked it.
     pub fn workspace(&self, sandbox: &str) -> Result<PathBuf, Refusal> {
         let folder = self.workspaces.join(sandbox);
-        fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o755)
-            .create(&folder)
-            .map_err(failed("make a workspace"))?;
+        match fs::metadata(&folder).map(|found| found.permissions().mode()) {
+            Ok(mode) if mode & 0o500 == 0o500 => Ok(()),
+            Ok(mode) => fs::set_permissions(&folder, fs::Permissions::from_mode(mode & 0o777 | 0o700)),
+            Err(_) => fs::DirBuilder::new().recursive(true).mode(0o755).create(&folder),
+        }
+        .map_err(failed("make a workspace"))?;
         Ok(folder)
     }
 

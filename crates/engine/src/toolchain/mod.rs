@@ -20,7 +20,7 @@ mod writable;
 use std::path::PathBuf;
 
 pub(crate) use caller::Caller;
-pub(crate) use recipe::recipe;
+pub(crate) use recipe::{recipe, shell_text};
 
 /// A program, and what it needs inside the sandbox beyond the system's folders.
 #[derive(Clone, Debug)]

@@ -42,7 +42,7 @@ pub(crate) fn recipe(
     workspace: &Path,
     limits: &Limits,
 ) -> Recipe {
-    let mut source = without_bom(source).into_owned();
+    let (given, mut source) = (source, without_bom(source).into_owned());
     let mut env = Vec::new();
     let run = |name: &'static str, options: Vec<OsString>| {
         (name, [vec![tool.program.clone().into()], options, vec![folder.join(name).into()]].concat())
@@ -64,7 +64,7 @@ pub(crate) fn recipe(
             run("snippet.py", Vec::new())
         }
         Language::Bash | Language::Sh => {
-            source = with_unix_lines(&source);
+            source = shell_text(given);
             run("snippet.sh", Vec::new())
         }
         Language::JavaScript => {
@@ -84,7 +84,9 @@ pub(crate) fn recipe(
     Recipe { file_name: file_name.into(), source, argv, env }
 }
 
-fn with_unix_lines(source: &[u8]) -> Vec<u8> {
+/// A script as the shell is given it, and so as the gate must read it.
+pub(crate) fn shell_text(source: &[u8]) -> Vec<u8> {
+    let source = without_bom(source);
     let kept = source.iter().enumerate().filter(|(at, _)| !source[*at..].starts_with(b"\r\n"));
     kept.map(|(_, byte)| *byte).collect()
 }

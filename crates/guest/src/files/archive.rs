@@ -1,8 +1,10 @@
 //! Folders as tar archives. Links are stored as links; sockets, FIFOs and devices are left out.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, Read, Write};
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 use rustix::io::Errno;
@@ -13,25 +15,35 @@ use crate::protocol::CHUNK;
 
 const GZIP: u8 = 0x1F;
 
+/// The name under which each file with several was first stored, by device and inode.
+type Stored = HashMap<(u64, u64), PathBuf>;
+
 pub(super) fn pack(folder: &Path, output: &mut impl Write) -> io::Result<()> {
     if !fs::metadata(folder)?.is_dir() {
         return Err(Errno::NOTDIR.into());
     }
     // A builder that is dropped writes the archive's end, which would make a failure look whole.
     let mut archive = std::mem::ManuallyDrop::new(Builder::new(output));
-    add_contents(&mut archive, folder, Path::new(""))?;
+    add_contents(&mut archive, folder, Path::new(""), &mut Stored::new())?;
     archive.finish()
 }
 
-fn add_contents(archive: &mut Builder<impl Write>, folder: &Path, name: &Path) -> io::Result<()> {
+fn add_contents(
+    archive: &mut Builder<impl Write>,
+    folder: &Path,
+    name: &Path,
+    stored: &mut Stored,
+) -> io::Result<()> {
     refuse_procfs(&File::open(folder)?)?;
     let mut children =
         fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     children.sort();
-    children.iter().try_for_each(|child| unless_gone(add(archive, &folder.join(child), &name.join(child))))
+    children
+        .iter()
+        .try_for_each(|child| unless_gone(add(archive, &folder.join(child), &name.join(child), stored)))
 }
 
-fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
+fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path, stored: &mut Stored) -> io::Result<()> {
     let found = fs::symlink_metadata(path)?;
     let mut header = Header::new_gnu();
     header.set_metadata(&found);
@@ -41,10 +53,15 @@ fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path) -> io::Resul
         archive.append_link(&mut header, name, fs::read_link(path)?)
     } else if found.is_dir() {
         archive.append_data(&mut header, name, io::empty())?;
-        add_contents(archive, path, name)
+        add_contents(archive, path, name, stored)
+    } else if let Some(first) = stored.get(&(found.dev(), found.ino())) {
+        header.set_entry_type(EntryType::Link);
+        header.set_size(0);
+        archive.append_link(&mut header, name, first)
     } else if found.is_file() {
         // Exactly the length in the header, even if the file is being written.
         let contents = open_plain(path).map_err(named)?.chain(io::repeat(0)).take(found.len());
+        stored.extend((found.nlink() > 1).then(|| ((found.dev(), found.ino()), name.into())));
         archive.append_data(&mut header, name, contents)
     } else {
         Ok(())

@@ -1,5 +1,6 @@
 //! Every route, and the OpenAPI document that is generated from them.
 
+mod approvals;
 mod events;
 mod files;
 mod operations;
@@ -36,7 +37,8 @@ type Who = Extension<Token>;
 struct Description;
 
 pub(crate) fn router(app: &Arc<App>) -> Router {
-    let all = [runs::routes(), sandboxes::routes(), files::routes(), operations::routes()];
+    let all =
+        [runs::routes(), sandboxes::routes(), files::routes(), approvals::routes(), operations::routes()];
     let described = Routes::with_openapi(<Description as utoipa::OpenApi>::openapi());
     let (router, mut document) = all.into_iter().fold(described, Routes::merge).split_for_parts();
     let parameters = complete(&mut document);

@@ -1,26 +1,26 @@
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use shutfast_engine::service::{Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary};
-use shutfast_policy::{Enforcement, Refusal, RunResult, Span};
+use shutfast_engine::service::{Executed, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary};
+use shutfast_policy::{Enforcement, Refusal, RunResult};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{Ids, Routes, Shared, Who, events};
 use crate::App;
-use crate::body::{Json, json_text};
+use crate::body::{Json, stored};
 use crate::error::Answer;
 use crate::query::Query;
+use crate::runs::CancelOnDrop;
 
-const LONGEST_WAIT: Span = Span(Duration::from_secs(300));
 /// Longer than a sandbox is given to end a run.
 const CANCEL_WAIT: Duration = Duration::from_secs(6);
 
@@ -44,13 +44,12 @@ struct Runs {
 enum RunState {
     Ended(Box<RunResult>),
     Pending(PendingRun),
-    Failed(crate::error::ApiError),
 }
 
 /// Run in a fresh sandbox
 #[utoipa::path(post, path = "/v1/runs", request_body = RunRequest, responses(
     (status = 200, description = "It ran", content((RunResult = "application/json"), (String = "text/event-stream"))),
-    (status = 202, description = "It is running in the background", body = PendingRun)))]
+    (status = 202, description = "It is running in the background, or waiting for a person's approval", body = PendingRun)))]
 async fn run_once(
     State(app): Shared,
     Extension(who): Who,
@@ -63,7 +62,7 @@ async fn run_once(
 /// Run in a lasting sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/runs", params(("id" = String, Path)), request_body = RunRequest, responses(
     (status = 200, description = "It ran", content((RunResult = "application/json"), (String = "text/event-stream"))),
-    (status = 202, description = "It is running in the background", body = PendingRun)))]
+    (status = 202, description = "It is running in the background, or waiting for a person's approval", body = PendingRun)))]
 async fn run_in_sandbox(
     State(app): Shared,
     Extension(who): Who,
@@ -72,15 +71,6 @@ async fn run_in_sandbox(
     Json(request): Json<RunRequest>,
 ) -> Answer {
     start(app, who, Some(id), &headers, request).await
-}
-
-/// Cancels a run whose caller has hung up.
-pub(super) struct CancelOnDrop(pub Arc<RunHandle>);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.cancel();
-    }
 }
 
 struct TellWhenStarted(Option<oneshot::Sender<()>>);
@@ -111,27 +101,22 @@ async fn start(
         return events::stream(&app, run, request).await;
     }
     let ((tell, started), handle) = (oneshot::channel(), run.clone());
-    let ended = app.blocking(move |app| {
-        execute(app, &handle, request, &mut TellWhenStarted(background.then_some(tell)))
-    });
+    let executed = app
+        .blocking(move |app| app.execute(&handle, request, &mut TellWhenStarted(background.then_some(tell))));
     if background && started.await.is_ok() {
         return Ok((StatusCode::ACCEPTED, Json(run.pending())).into_response());
     }
     let _cancel = CancelOnDrop(run);
-    Ok(json_text(ended.await?))
+    Ok(respond(executed.await?))
 }
 
-pub(super) fn execute(
-    app: &App,
-    run: &Arc<RunHandle>,
-    request: RunRequest,
-    observer: &mut dyn Observer,
-) -> Result<String, Refusal> {
-    let ended = app.service.execute(run, request, observer);
-    app.run_ended.notify_waiters();
-    let (outcome, answer) = ended?;
-    app.metrics.count_run(outcome);
-    Ok(answer)
+pub(super) fn respond(executed: Executed) -> Response {
+    match executed {
+        Executed::Ended(ended) => stored(ended.answer),
+        Executed::Waiting(approval) => {
+            (StatusCode::ACCEPTED, Json(PendingRun::waiting_for(&approval))).into_response()
+        }
+    }
 }
 
 /// List the runs in progress
@@ -152,45 +137,22 @@ async fn list_sandbox_runs(State(app): Shared, Extension(who): Who, Ids(id, _): 
     params(("id" = String, Path), ("wait" = Option<String>, Query, description = "How long to wait for its end, up to 5m")),
     responses((status = 200, description = "As it stands", body = RunState)))]
 async fn get_run(State(app): Shared, Extension(who): Who, Ids(id, _): Ids, query: Query) -> Answer {
-    let wait = if query.value::<String>("wait")?.is_some_and(|wait| wait == "0") {
-        None
-    } else {
-        query.value::<Span>("wait")?
-    };
-    if wait > Some(LONGEST_WAIT) {
-        return Err(Refusal::invalid(
-            format!("`wait` is above the limit of {LONGEST_WAIT}"),
-            "wait again when it runs out",
-        )
-        .into());
-    }
-    state_after(&app, who, id, wait.map_or(Duration::ZERO, |wait| wait.0)).await
+    state_at(&app, &who, &id, query.deadline()?).await
 }
 
 /// End a run's processes
 #[utoipa::path(post, path = "/v1/runs/{id}/cancel", params(("id" = String, Path)),
     responses((status = 200, description = "How it ended", body = RunState)))]
 async fn cancel_run(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer {
-    app.service.running(&who, &id).inspect(|run| run.cancel());
-    state_after(&app, who, id, CANCEL_WAIT).await
+    let (asker, run) = (who.clone(), id.clone());
+    app.blocking(move |app| app.service.cancel(&asker, &run)).await?;
+    app.approvals_changed.notify_waiters();
+    state_at(&app, &who, &id, Instant::now() + CANCEL_WAIT).await
 }
 
-async fn state_after(app: &Arc<App>, who: Token, id: String, wait: Duration) -> Answer {
-    let deadline = tokio::time::Instant::now() + wait;
-    loop {
-        let mut any_ended = pin!(app.run_ended.notified());
-        any_ended.as_mut().enable();
-        if app.service.running(&who, &id).is_none()
-            || tokio::time::timeout_at(deadline, any_ended).await.is_err()
-        {
-            break;
-        }
-    }
-    let look_up = move |app: &App| {
-        Ok(match app.service.find_run(&who, &id)? {
-            Lookup::Running(run) => Json(run.pending()).into_response(),
-            Lookup::Ended(answer) => json_text(answer),
-        })
-    };
-    Ok(app.blocking(look_up).await?)
+async fn state_at(app: &Arc<App>, who: &Token, id: &str, deadline: Instant) -> Answer {
+    Ok(match app.await_run(who, id, deadline).await? {
+        Lookup::Waiting(run) | Lookup::Running(run) => Json(run).into_response(),
+        Lookup::Ended(answer) => stored(answer),
+    })
 }

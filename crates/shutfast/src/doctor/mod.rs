@@ -5,7 +5,8 @@ mod host;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use shutfast_engine::{Engine, Request, Streams, Work};
+use shutfast_engine::{Engine, Judged, Request, Streams, Submission, Work};
+use shutfast_gate::Gate;
 use shutfast_policy::text::visible;
 use shutfast_policy::{Backend, Cpus, Enforcement, Guarantee, Language, Policy, Refusal, Strength};
 
@@ -68,9 +69,10 @@ pub fn doctor(json: bool) -> Result<u8, Refusal> {
 }
 
 fn try_policy(engine: &Engine, policy: &Policy) -> Result<Enforcement, Refusal> {
-    let work = Work::Command(vec!["true".into()]);
-    let result =
-        engine.run_once(policy, Request { work, env: Vec::new(), streams: Streams::Merged })?.result()?;
+    let work = Submission::Work(Work::Command(vec!["true".into()]));
+    let request = Request { work, env: Vec::new(), streams: Streams::Merged, folder: None };
+    let admitted = Judged::new(&Gate::new(&policy.gate)?, request)?.admit(|_| Ok(()))?;
+    let result = engine.run_once(policy, admitted)?.result()?;
     if result.exit_code != 0 {
         let cause = format!("`true` failed in the sandbox: {}{}", result.stdout, result.notes.join("; "));
         return Err(Refusal::unavailable(cause, "install coreutils under /usr"));

@@ -1,6 +1,6 @@
 //! `shutfast run`
 
-mod code;
+mod ask;
 mod escapes;
 mod relay;
 mod terminal;
@@ -8,21 +8,25 @@ mod terminal;
 use std::ffi::OsString;
 use std::path::Path;
 
-use shutfast_engine::{Engine, Request, Streams, Work};
+use shutfast_engine::{Engine, Judged, Request, Streams};
+use shutfast_gate::Gate;
 use shutfast_policy::text::quoted;
-use shutfast_policy::{Backend, Language, Policy, Refusal};
+use shutfast_policy::{Backend, Policy, Refusal};
 
 use crate::arguments::RunArguments;
-use crate::{output, report};
+use crate::{output, question, report};
 
 pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     shutfast_jail::process::share_one_heap();
     let unsafe_host = arguments.policy.unsafe_host;
     let (policy, private) = arguments.policy.resolve()?;
-    let work = work(arguments.code.as_deref(), arguments.lang, arguments.words.clone(), &policy)?;
-    let input_is_spent = arguments.code.as_deref() == Some(Path::new("-"));
-    let streams = if arguments.json { Streams::Separate } else { terminal::choose_streams(input_is_spent) };
-    let env = terminal::environment(streams);
+    let (work, input_is_spent) = (arguments.work.submission(&policy)?, arguments.work.spends_input());
+    // A message's blocks are not talked to, so they get no terminal.
+    let no_keyboard = input_is_spent || arguments.work.message.is_some();
+    let streams = if arguments.json { Streams::Separate } else { terminal::choose_streams(no_keyboard) };
+    let request = Request { work, env: terminal::environment(streams), streams, folder: None };
+    let admitted =
+        Judged::new(&Gate::new(&policy.gate)?, request)?.admit(|judged| ask::on_terminal(judged, &policy))?;
 
     // From here on a signal must end the run tidily, not this process at once.
     let signals = relay::catch_signals()?;
@@ -30,7 +34,7 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     if policy.backend == Backend::Host && unsafe_host {
         output::say("warning: no isolation: this code runs on the host with all of your rights");
     }
-    let mut run = engine.run_once(&policy, Request { work, env, streams })?;
+    let mut run = engine.run_once(&policy, admitted)?;
     let raw_mode = relay::start(&run, signals, streams, input_is_spent)?;
     let passed = if arguments.json { Ok(()) } else { relay::pass_output(&mut run, raw_mode.is_some()) };
     let result = run.result();
@@ -38,39 +42,19 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     let mut result = result?;
     passed?;
     if result.exit_code != 0 && result.notes.is_empty() && policy.backend != Backend::Host {
-        result.notes.extend(missing_workspace_hint(&policy, &arguments.words));
+        result.notes.extend(missing_workspace_hint(&policy, &arguments.work.words));
     }
 
     if arguments.json {
         output::print_json(&result)?;
     } else {
+        result.skipped.iter().flatten().for_each(|block| output::say(&question::skipped(block)));
         result.notes.iter().for_each(|note| output::say(note));
     }
     if arguments.report {
         output::say(&report::table(&result.enforcement));
     }
     Ok(u8::try_from(result.exit_code).unwrap_or(u8::MAX))
-}
-
-fn work(
-    code: Option<&Path>,
-    language: Option<Language>,
-    words: Vec<OsString>,
-    policy: &Policy,
-) -> Result<Work, Refusal> {
-    let Some(file) = code else {
-        if words.is_empty() {
-            let remedy = "name a program, as in `shutfast run -- python3 -V`, or a file with --code";
-            return Err(Refusal::invalid("there is nothing to run", remedy));
-        }
-        return Ok(Work::Command(words));
-    };
-    let source = code::read(file, policy)?;
-    Ok(Work::Code {
-        language: language.unwrap_or_else(|| code::language(file, &source)),
-        source,
-        arguments: words,
-    })
 }
 
 /// The commonest first mistake: naming a file of the caller's without granting its folder.

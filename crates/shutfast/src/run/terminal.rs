@@ -10,11 +10,11 @@ use shutfast_engine::{Control, Streams, TerminalSize};
 const CTRL_C: u8 = 0x03;
 const CTRL_BRACKET: u8 = 0x1D;
 
-pub fn choose_streams(input_is_spent: bool) -> Streams {
+pub fn choose_streams(no_keyboard: bool) -> Streams {
     let identity = |stream| rustix::fs::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino));
     let one_place = identity(stdout()).is_ok_and(|file| identity(stderr()) == Ok(file));
     match size() {
-        Ok(size) if !input_is_spent && stdin().is_terminal() && !in_background() => {
+        Ok(size) if !no_keyboard && stdin().is_terminal() && !in_background() => {
             Streams::Terminal { size, with_errors: one_place }
         }
         _ if one_place => Streams::Merged,

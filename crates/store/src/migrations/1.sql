@@ -7,7 +7,9 @@ CREATE TABLE tokens (
     role TEXT NOT NULL,
     created INTEGER NOT NULL,
     expires INTEGER,
-    revoked INTEGER
+    revoked INTEGER,
+    -- JSON: the sources that it may claim. Null for any.
+    sources TEXT
 ) STRICT;
 
 CREATE TABLE sandboxes (
@@ -37,10 +39,33 @@ CREATE TABLE runs (
     -- The rest is null until the run ends.
     ended INTEGER,
     bytes INTEGER,
-    -- JSON: a result, or an error.
+    -- JSON: a result, or an error. A large result is in the file results/ID instead.
     answer TEXT
 ) STRICT;
 CREATE INDEX runs_by_tenant ON runs (tenant, ended, bytes);
+
+CREATE TABLE approvals (
+    id TEXT PRIMARY KEY,
+    run TEXT NOT NULL UNIQUE,
+    tenant TEXT NOT NULL,
+    -- The id of the token that asked.
+    token TEXT NOT NULL,
+    status TEXT NOT NULL,
+    -- 1 once its run has started, or never will.
+    settled INTEGER NOT NULL,
+    created INTEGER NOT NULL,
+    expires INTEGER NOT NULL,
+    decided INTEGER,
+    decided_by TEXT,
+    note TEXT,
+    -- A salted digest of its profile, values of variables included.
+    binding TEXT NOT NULL,
+    -- JSON: what the person is shown beside the request.
+    question TEXT NOT NULL,
+    -- JSON. A large one is dropped once it is settled.
+    request TEXT
+) STRICT;
+CREATE INDEX approvals_by_state ON approvals (settled, tenant, created);
 
 CREATE TABLE audit (
     seq INTEGER PRIMARY KEY,

@@ -1,16 +1,42 @@
-//! The file given to `--code`.
+//! What the command line asks to run: its words, or the file given to `--code` or `--message`.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
-use shutfast_engine::MOST_SCRIPT_BYTES;
+use shutfast_engine::{MOST_SCRIPT_BYTES, Submission, Work};
 use shutfast_jail::Trail;
 use shutfast_policy::text::{quoted, without_bom};
 use shutfast_policy::{Code, Language, Policy, Refusal, Size};
 
-pub fn read(path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
+use crate::arguments::WorkArguments;
+
+impl WorkArguments {
+    pub fn spends_input(&self) -> bool {
+        self.code.iter().chain(&self.message).any(|file| file == Path::new("-"))
+    }
+
+    pub fn submission(&self, policy: &Policy) -> Result<Submission, Refusal> {
+        if let (Some(file), Some(source)) = (&self.message, &self.source) {
+            let text = String::from_utf8(without_bom(&read("message", file, policy)?).into_owned());
+            let text = text.map_err(|_| Refusal::invalid("the message is not UTF-8", "save it as UTF-8"))?;
+            return Ok(Submission::Message { text, source: source.clone() });
+        }
+        let Some(file) = &self.code else {
+            if self.words.is_empty() {
+                let remedy = "name a program, as in `shutfast run -- python3 -V`, or a file with --code";
+                return Err(Refusal::invalid("there is nothing to run", remedy));
+            }
+            return Ok(Submission::Work(Work::Command(self.words.clone())));
+        };
+        let source = read("code", file, policy)?;
+        let language = self.lang.unwrap_or_else(|| language(file, &source));
+        Ok(Submission::Work(Work::Code { language, source, arguments: self.words.clone(), filename: None }))
+    }
+}
+
+fn read(kind: &str, path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
     let name = quoted(&path.to_string_lossy());
     let mut bytes = Vec::new();
     let read =
@@ -18,7 +44,7 @@ pub fn read(path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
     match read {
         Ok(length) if length > MOST_SCRIPT_BYTES => {
             let message =
-                format!("the code file {name} is over the limit of {}", Size(MOST_SCRIPT_BYTES as u64));
+                format!("the {kind} file {name} is over the limit of {}", Size(MOST_SCRIPT_BYTES as u64));
             Err(Refusal::new(
                 Code::TooLarge,
                 message,
@@ -27,7 +53,7 @@ pub fn read(path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
         }
         Ok(_) => Ok(bytes),
         Err(error) => {
-            Err(Refusal::invalid(format!("the code file {name} cannot be read: {error}"), "check the path"))
+            Err(Refusal::invalid(format!("the {kind} file {name} cannot be read: {error}"), "check the path"))
         }
     }
 }
@@ -64,7 +90,7 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
 }
 
 /// By the `#!` line, else the extension, else Python. Most `.sh` files are written for bash.
-pub fn language(path: &Path, source: &[u8]) -> Language {
+fn language(path: &Path, source: &[u8]) -> Language {
     let source = without_bom(source);
     let first_line = String::from_utf8_lossy(source.split(|byte| *byte == b'\n').next().unwrap_or_default());
     let named =

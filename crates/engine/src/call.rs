@@ -1,0 +1,118 @@
+//! One file or process call. The host only passes bytes: the guest's child does the work, inside.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::process::Signal;
+use shutfast_guest::protocol::{Call, Start, Status, Stream, Streams, Task};
+use shutfast_policy::text::{quoted, visible};
+use shutfast_policy::{Code, Refusal, Size};
+
+use crate::job::{Job, lost};
+use crate::link::{Finish, Stop};
+use crate::sandbox::Sandbox;
+
+const MOST_COMPLAINT_BYTES: usize = 1024;
+const TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// A call's input.
+pub enum Source<'a> {
+    Nothing,
+    Bytes(Vec<u8>),
+    /// `None` at the end. An error abandons the call.
+    Chunks(&'a mut dyn FnMut() -> Result<Option<Vec<u8>>, Refusal>),
+}
+
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Vec<u8>) -> Result<(), Refusal>;
+
+pub(crate) fn perform(sandbox: &Arc<Sandbox>, call: Call, source: Source, sink: Sink) -> Result<(), Refusal> {
+    let subject = subject(&call);
+    // Counted here, so that an upload that cannot fit fails alone and ends no run.
+    let mut room = match &call {
+        Call::Write { .. } | Call::Unpack(_) => {
+            sandbox.disk_used().map_or(u64::MAX, |used| sandbox.disk_limit.0.saturating_sub(used))
+        }
+        _ => u64::MAX,
+    };
+    if room == 0 {
+        return Err(no_room(&subject, sandbox.disk_limit));
+    }
+    let task = Task::Call { folder: sandbox.layout.workspace.clone().into(), call };
+    let start = Start { task, streams: Streams::Separate, sole: false };
+    let mut job = Job::start(sandbox.clone(), sandbox.next_job(), start, TIMEOUT)?;
+    let mut write = |chunk: &[u8]| {
+        room = room.checked_sub(chunk.len() as u64).ok_or_else(|| no_room(&subject, sandbox.disk_limit))?;
+        Ok::<_, Refusal>(job.control.write_input(chunk))
+    };
+    // An early return drops the job, which kills it before it can take the input for whole.
+    match source {
+        Source::Nothing => {}
+        Source::Bytes(bytes) => drop(write(&bytes)?),
+        Source::Chunks(next) => while next()?.map(|chunk| write(&chunk)).transpose()? == Some(true) {},
+    }
+    job.control.close_input();
+    let mut complaint = Vec::new();
+    while let Some((stream, bytes)) = job.next_output() {
+        match stream {
+            Stream::Stdout => sink(bytes)?,
+            _ => complaint.extend(bytes.into_iter().take(MOST_COMPLAINT_BYTES - complaint.len())),
+        }
+    }
+    judge(&job.take_finish()?, &subject, &visible(&String::from_utf8_lossy(&complaint)), sandbox.disk_limit)
+}
+
+fn subject(call: &Call) -> String {
+    match call {
+        Call::Read(path)
+        | Call::Stat(path)
+        | Call::List(path)
+        | Call::MakeFolder(path)
+        | Call::Pack(path)
+        | Call::Unpack(path)
+        | Call::Write { path, .. }
+        | Call::Delete { path, .. }
+        | Call::Move { from: path, .. } => quoted(&path.to_string_lossy()),
+        Call::Processes => "the list of processes".into(),
+        Call::Kill { pid } => format!("process {pid}"),
+    }
+}
+
+fn no_room(subject: &str, limit: Size) -> Refusal {
+    let message = format!("{subject} does not fit in the disk limit of {limit}");
+    Refusal::new(
+        Code::TooLarge,
+        message,
+        "delete files, or folders nested over 128 deep, or use a higher `limits.disk`",
+    )
+}
+
+fn judge(finish: &Finish, subject: &str, complaint: &str, disk_limit: Size) -> Result<(), Refusal> {
+    let errno = match (finish.ending.as_ref().map(|ending| ending.status), finish.stop) {
+        (_, Some(Stop::OutOfDisk)) => Errno::NOSPC,
+        (Ok(Status::Exited(0)), _) => return Ok(()),
+        (_, Some(Stop::OutOfMemory)) => Errno::NOMEM,
+        (Ok(Status::Exited(errno)), _) => Errno::from_raw_os_error(errno.into()),
+        (Ok(Status::Signaled(signal)), _) if i32::from(signal) == Signal::XFSZ.as_raw() => Errno::NOSPC,
+        (Ok(Status::NotStarted { .. }), _) => Errno::AGAIN,
+        (Ok(_), _) => Errno::INTR,
+        (Err(cause), _) => return Err(lost(cause)),
+    };
+    let (code, remedy) = match errno {
+        Errno::NOSPC | Errno::FBIG | Errno::DQUOT => return Err(no_room(subject, disk_limit)),
+        Errno::NOENT | Errno::SRCH => (Code::NotFound, "check it against a listing"),
+        Errno::ACCESS | Errno::PERM | Errno::ROFS => {
+            (Code::Denied, "use a path that the sandbox's own code may use")
+        }
+        Errno::NOTEMPTY => (Code::Conflict, "empty the folder first, or delete it with recursive=true"),
+        Errno::EXIST | Errno::BUSY | Errno::XDEV => (Code::Conflict, "choose another path"),
+        Errno::INTR => (Code::Conflict, "the call was killed inside the sandbox: try again"),
+        Errno::AGAIN | Errno::NOMEM => {
+            (Code::QuotaExceeded, "the sandbox is at its process or memory limit: cancel a run")
+        }
+        Errno::ISDIR => (Code::InvalidRequest, "name a file, or use the list or archive route for a folder"),
+        _ => (Code::InvalidRequest, "check the path and what was sent"),
+    };
+    let cause = if complaint.is_empty() { std::io::Error::from(errno).to_string() } else { complaint.into() };
+    Err(Refusal::new(code, format!("{subject}: {cause}"), remedy))
+}

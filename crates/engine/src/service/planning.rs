@@ -1,0 +1,88 @@
+//! From a tenant's request to a run that is ready to be recorded: its policy, and the gate's decision.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use shutfast_gate::Gate;
+use shutfast_guest::protocol::Call;
+use shutfast_policy::{LimitChanges, Limits, Policy, Refusal, Span};
+
+use super::Service;
+use super::handle::RunHandle;
+use super::lasting::Lasting;
+use super::profiles::Profile;
+use super::request::{Checked, RunRequest};
+use crate::outcome::Audience;
+use crate::prepare::{Manner, Prepared};
+use crate::run::Plan;
+use crate::{Admitted, Judged};
+
+/// Longer than any sandbox lives.
+const NO_TIMEOUT: Span = Span(Duration::from_secs(100 * 365 * 86_400));
+
+/// Where a run would go, under what, and what it brings.
+pub(super) struct Placement {
+    pub lasting: Option<Arc<Lasting>>,
+    pub profile: Arc<Profile>,
+    pub policy: Policy,
+    pub limits: Limits,
+    manner: Manner,
+    pub stdin: Vec<u8>,
+    pub files: Vec<(Call, Vec<u8>)>,
+    /// For the audit log.
+    pub details: Value,
+}
+
+impl Placement {
+    pub fn plan(&self, admitted: Admitted) -> Result<Plan, Refusal> {
+        let prepare = |step| Prepared::for_tenant(&self.profile.tools, &self.policy, step);
+        Plan::new(admitted, prepare, self.policy.clone(), self.limits, self.manner, Audience::Tenant)
+    }
+}
+
+impl Service {
+    pub(super) fn place(
+        &self,
+        handle: &RunHandle,
+        request: &RunRequest,
+    ) -> Result<(Placement, Judged), Refusal> {
+        let (who, settings, asked) = (&handle.who, self.settings(), request.limits.unwrap_or_default());
+        let lasting = handle.summary.sandbox.as_deref().map(|id| self.find(who, id)).transpose()?;
+        let (profile, policy, mut limits, manner);
+        if let Some(lasting) = &lasting {
+            (profile, policy) = lasting.policy(&settings)?;
+            limits = policy.limits.narrowed(asked)?;
+            let fixed = LimitChanges { timeout: None, output: None, ..asked };
+            if policy.limits.clamped(fixed) != policy.limits
+                || request.profile.as_ref().is_some_and(|name| *name != profile.name)
+            {
+                let message =
+                    "a run cannot change its sandbox's profile, or its limits other than timeout and output";
+                return Err(Refusal::invalid(message, "set them when you create the sandbox"));
+            }
+            if handle.is_background() && asked.timeout.is_none() {
+                limits.timeout = NO_TIMEOUT;
+            }
+            manner = if request.is_cell() { Manner::Cell } else { Manner::Shared };
+        } else {
+            profile = settings.profile(&who.tenant, request.profile.as_deref())?;
+            limits = profile.policy.limits.narrowed(asked)?;
+            (policy, manner) = (profile.with(limits), Manner::Sole);
+        }
+        let Checked { request: checked, stdin, files } = request.check(&policy)?;
+        request.source.as_deref().map(|source| who.check_claim(source)).transpose()?;
+
+        let extra = request.extra_gate.as_ref().map(Gate::new).transpose()?;
+        let gates: Vec<_> = [&profile.gate].into_iter().chain(&extra).collect();
+        let extra_lists_sources = request.extra_gate.as_ref().is_some_and(|gate| gate.sources.is_some());
+        let judged = Judged::by_all(&gates, &gates[..=usize::from(extra_lists_sources)], checked)?;
+
+        let (kind, code_digest) = request.identify();
+        let details = json!({
+            "run": handle.id(), "sandbox": handle.summary.sandbox, "source": request.source, "kind": kind,
+            "code_digest": code_digest, "profile": profile.name, "policy_digest": policy.digest(),
+        });
+        Ok((Placement { lasting, profile, policy, limits, manner, stdin, files, details }, judged))
+    }
+}

@@ -1,0 +1,63 @@
+//! Starts runs once they are approved, and waits for approvals to change.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shutfast_policy::Refusal;
+use shutfast_store::{Approval, Token};
+use tokio::time::{Instant, timeout_at};
+
+use crate::App;
+
+/// How soon a decision is noticed that the operator's command wrote to the database, or an expiry.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+pub(crate) async fn start_approved_runs(app: Arc<App>) {
+    loop {
+        let changed = app.approvals_changed.notified();
+        // What fails here is tried again, and a run's own failure is recorded for its caller.
+        for due in app.blocking(|app| app.service.due_runs()).await.unwrap_or_default() {
+            drop(app.blocking(|app| {
+                app.service
+                    .execute_approved(due)
+                    .inspect(|ended| app.metrics.count_run(ended.result.outcome));
+                app.run_ended.notify_waiters();
+                app.approvals_changed.notify_waiters();
+                Ok(())
+            }));
+        }
+        drop(timeout_at(Instant::now() + LOOK_EVERY, changed).await);
+    }
+}
+
+impl App {
+    /// Blocks.
+    pub(crate) fn decide(
+        &self,
+        who: &Token,
+        id: &str,
+        approve: bool,
+        note: Option<&str>,
+    ) -> Result<Approval, Refusal> {
+        let decided = self.service.decide(who, id, approve, note);
+        self.approvals_changed.notify_waiters();
+        decided
+    }
+
+    /// Looks whenever an approval may have changed, until `is_enough` or the deadline.
+    pub(crate) async fn watch_approvals<T: Send + 'static>(
+        self: &Arc<Self>,
+        deadline: Instant,
+        look: impl Fn(&Self) -> Result<T, Refusal> + Clone + Send + 'static,
+        is_enough: impl Fn(&T) -> bool,
+    ) -> Result<T, Refusal> {
+        loop {
+            let changed = self.approvals_changed.notified();
+            let seen = self.blocking(look.clone()).await?;
+            if is_enough(&seen) || Instant::now() >= deadline {
+                return Ok(seen);
+            }
+            drop(timeout_at(deadline.min(Instant::now() + LOOK_EVERY), changed).await);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Announces a pending approval to the operator's address, signed as Standard Webhooks describes.
+
+use std::error::Error;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::{Request, StatusCode, Uri, header};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper_util::rt::TokioIo;
+use ring::hmac;
+use serde_json::json;
+use shutfast_policy::text::{quoted, without_bom};
+use shutfast_policy::{Refusal, ServerSettings, Time};
+use shutfast_store::{Approval, Question};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The pause before each attempt.
+const ATTEMPTS: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(10)];
+const MOST_UNDELIVERED: usize = 256;
+const LEAST_SECRET_BYTES: usize = 16;
+const MOST_SECRET_BYTES: u64 = 4096;
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+pub(crate) struct Webhook {
+    url: Uri,
+    key: hmac::Key,
+    tls: Option<TlsConnector>,
+    room: Arc<Semaphore>,
+}
+
+impl Webhook {
+    pub fn new(settings: &ServerSettings) -> Result<Option<Arc<Self>>, Refusal> {
+        let (url, secret_file) = match (&settings.webhook_url, &settings.webhook_secret_file) {
+            (None, None) => return Ok(None),
+            (Some(url), Some(file)) => (url, file),
+            _ => {
+                let message = "only one of server.webhook_url and server.webhook_secret_file is set";
+                return Err(Refusal::invalid(message, "set both"));
+            }
+        };
+        let is_web = |url: &Uri| {
+            matches!(url.scheme_str(), Some("http" | "https"))
+                && url.authority().is_some_and(|authority| !authority.as_str().contains('@'))
+        };
+        let url = url.trim().parse().into_iter().find(is_web).ok_or_else(|| {
+            Refusal::invalid(
+                "server.webhook_url cannot be used",
+                "write https://HOST/PATH, with no user name",
+            )
+        })?;
+        let tls = (url.scheme_str() == Some("https")).then(connector).transpose()?;
+        let (key, room) = (read_key(secret_file)?, Arc::new(Semaphore::new(MOST_UNDELIVERED)));
+        Ok(Some(Arc::new(Self { url, key, tls, room })))
+    }
+
+    /// It carries no code. The approval stands whether or not it is delivered.
+    pub fn announce(self: Arc<Self>, approval: &Approval) {
+        let Approval { id, run, tenant, created_at, expires_at, .. } = approval;
+        let Question { source, reason, profile, .. } = &approval.question;
+        let data = json!({
+            "id": id, "run": run, "tenant": tenant, "source": source, "reason": reason, "profile": profile,
+            "expires_at": expires_at,
+        });
+        let body = json!({ "type": "approval.requested", "timestamp": created_at, "data": data }).to_string();
+        let Ok(place) = self.room.clone().try_acquire_owned() else {
+            return tracing::warn!(approval = id, "not announced: too many webhook calls are undelivered");
+        };
+        let id = id.clone();
+        tokio::spawn(async move {
+            let _place = place;
+            for pause in ATTEMPTS {
+                tokio::time::sleep(pause).await;
+                let cause = match tokio::time::timeout(PATIENCE, self.deliver(&id, &body)).await {
+                    Ok(Ok(status)) if status.is_success() => return,
+                    Ok(Ok(status)) => status.to_string(),
+                    Ok(Err(error)) => error.to_string(),
+                    Err(_) => "no answer in time".into(),
+                };
+                tracing::warn!(approval = id, cause, "the webhook failed");
+            }
+        });
+    }
+
+    async fn deliver(&self, id: &str, body: &str) -> Result<StatusCode, Failure> {
+        let seconds = Time::now().0 / 1000;
+        let signature = hmac::sign(&self.key, format!("{id}.{seconds}.{body}").as_bytes());
+        let request = Request::post(self.url.path_and_query().map_or("/", |path| path.as_str()))
+            .header(header::HOST, self.url.authority().map_or("", |authority| authority.as_str()))
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::USER_AGENT, concat!("shutfast/", env!("CARGO_PKG_VERSION")))
+            .header("webhook-id", id)
+            .header("webhook-timestamp", seconds)
+            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)))
+            .body(body.to_owned())?;
+        let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
+        let port = self.url.port_u16().unwrap_or(if self.tls.is_some() { 443 } else { 80 });
+        let socket = TcpStream::connect((host, port)).await?;
+        match &self.tls {
+            None => exchange(socket, request).await,
+            Some(tls) => {
+                exchange(tls.connect(ServerName::try_from(host.to_owned())?, socket).await?, request).await
+            }
+        }
+    }
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    request: Request<String>,
+) -> Result<StatusCode, Failure> {
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let mut answer = std::pin::pin!(sender.send_request(request));
+    let answer = tokio::select! { answer = &mut answer => answer, _ = connection => answer.await };
+    Ok(answer?.status())
+}
+
+fn connector() -> Result<TlsConnector, Refusal> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if roots.is_empty() {
+        let message = "server.webhook_url needs TLS, and this host trusts no certificate authority";
+        return Err(Refusal::invalid(message, "install ca-certificates, or set SSL_CERT_FILE"));
+    }
+    let config = ClientConfig::builder_with_provider(crate::transport::cryptography());
+    let config = config.with_safe_default_protocol_versions().expect("the provider has the default versions");
+    Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into())
+}
+
+/// The file's text, or for `whsec_` and base64 the bytes that those stand for.
+fn read_key(file: &Path) -> Result<hmac::Key, Refusal> {
+    let unusable = |cause: String| {
+        let message = format!("server.webhook_secret_file: {} {cause}", quoted(&file.to_string_lossy()));
+        Refusal::invalid(message, "make one with: echo whsec_$(openssl rand -base64 32) > FILE")
+    };
+    let mut bytes = Vec::new();
+    std::fs::File::open(file)
+        .and_then(|file| file.take(MOST_SECRET_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| unusable(format!("cannot be read: {error}")))?;
+    let text = without_bom(&bytes);
+    let secret = match text.trim_ascii().strip_prefix(b"whsec_") {
+        Some(encoded) => {
+            BASE64_STANDARD.decode(encoded).map_err(|_| unusable("is not base64 after whsec_".into()))?
+        }
+        None => text.trim_ascii().into(),
+    };
+    if secret.len() < LEAST_SECRET_BYTES || bytes.len() as u64 > MOST_SECRET_BYTES {
+        return Err(unusable(format!("must hold {LEAST_SECRET_BYTES} to {MOST_SECRET_BYTES} bytes")));
+    }
+    Ok(hmac::Key::new(hmac::HMAC_SHA256, &secret))
+}

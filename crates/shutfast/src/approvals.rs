@@ -1,0 +1,91 @@
+//! `shutfast approvals`: the operator decides through the state folder, and the server notices.
+
+use clap::{Args, Subcommand};
+use serde_json::Value;
+use shutfast_policy::text::{quoted, visible};
+use shutfast_policy::{ApprovalStatus, Refusal};
+use shutfast_store::{Approval, ApprovalFilter, Question};
+
+use crate::admin::State;
+use crate::output;
+use crate::question::{command_line, marked};
+
+#[derive(Subcommand)]
+pub enum ApprovalsCommand {
+    /// Show the pending approvals, oldest first, each with its whole request
+    List {
+        #[command(flatten)]
+        state: State,
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<String>,
+        /// Show recent ones that are no longer pending too
+        #[arg(long)]
+        all: bool,
+        /// Print one JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Let a run start, once
+    Approve(Ruling),
+    /// Refuse a run
+    Deny(Ruling),
+}
+
+#[derive(Args)]
+pub struct Ruling {
+    #[command(flatten)]
+    state: State,
+    /// An id from the list
+    id: String,
+    /// For the audit log. The caller is told the reason for a denial
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
+    let decide = |Ruling { state, id, reason }, status| {
+        let Approval { id, run, .. } = state.open()?.decide(id.trim(), status, None, reason.as_deref())?;
+        output::print(format!("{id} is {status}; its run is {run}\n").as_bytes())
+    };
+    match command {
+        ApprovalsCommand::List { state, tenant, all, json } => {
+            let (store, status) = (state.open()?, (!all).then_some(ApprovalStatus::Pending));
+            let listed = store.approvals(ApprovalFilter { tenant: tenant.as_deref(), status })?;
+            if listed.is_empty() && !json {
+                output::say("no run is waiting for approval");
+            }
+            for approval in listed {
+                let whole = store.approval(&approval.id, None)?;
+                if json { output::print_json(&whole) } else { output::print(describe(&whole).as_bytes()) }?;
+            }
+        }
+        ApprovalsCommand::Approve(ruling) => decide(ruling, ApprovalStatus::Approved)?,
+        ApprovalsCommand::Deny(ruling) => decide(ruling, ApprovalStatus::Denied)?,
+    }
+    Ok(0)
+}
+
+fn describe(approval: &Approval) -> String {
+    let Approval { id, status, tenant, expires_at, .. } = approval;
+    let Question { source, reason, profile, enforcement, .. } = &approval.question;
+    let mut text = format!(
+        "{id}  {status}  expires {expires_at}\n  from     tenant {}, source {}\n  reason   {}\n  \
+         policy   profile {}, {} back end, isolation {}\n",
+        quoted(tenant),
+        source.as_deref().map_or("not given".into(), quoted),
+        visible(reason),
+        quoted(profile),
+        enforcement.backend,
+        enforcement.isolation,
+    );
+    for (field, value) in approval.request.iter().filter_map(Value::as_object).flatten() {
+        let shown = match (field.as_str(), value) {
+            ("source", _) => continue,
+            ("command" | "args", Value::Array(words)) => command_line(words.iter().filter_map(Value::as_str)),
+            (_, Value::String(text)) => text.clone(),
+            _ => format!("{value:#}"),
+        };
+        text += &format!("  {field}\n{}", marked(&shown));
+    }
+    text + "\n"
+}

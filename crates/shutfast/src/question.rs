@@ -1,0 +1,52 @@
+//! What a person is shown of code and of the gate's decision. Every line of someone else's text is
+//! marked at its start, so that it cannot pass for ours.
+
+use shutfast_engine::{Judged, Step, Work};
+use shutfast_policy::text::{quoted, shell_word, visible, without_bom};
+use shutfast_policy::{SkippedBlock, Verdict};
+
+pub fn marked(text: &str) -> String {
+    let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
+    lines.map(|line| format!("  | {}\n", visible(line))).collect()
+}
+
+pub fn command_line<T: AsRef<str>>(words: impl IntoIterator<Item = T>) -> String {
+    words.into_iter().map(|word| shell_word(word.as_ref()).into_owned()).collect::<Vec<_>>().join(" ")
+}
+
+pub fn code(judged: &Judged) -> String {
+    let line = |words: &[std::ffi::OsString]| command_line(words.iter().map(|word| word.to_string_lossy()));
+    let show = |step: &Step| match &step.request.work {
+        Work::Command(argv) => format!("command\n{}", marked(&line(argv))),
+        Work::Code { language, source, arguments, filename } => {
+            let block = step.block.map(|index| format!("block {index}, ")).unwrap_or_default();
+            let saved =
+                filename.as_deref().map(|name| format!(", saved as {}", quoted(name))).unwrap_or_default();
+            let given = if arguments.is_empty() {
+                String::new()
+            } else {
+                format!("arguments\n{}", marked(&line(arguments)))
+            };
+            format!(
+                "{block}{language}{saved}\n{}{given}",
+                marked(&String::from_utf8_lossy(&without_bom(source)))
+            )
+        }
+    };
+    judged.steps().iter().map(show).collect()
+}
+
+/// Those that are at least as strict as `least`, one a line.
+pub fn findings(judged: &Judged, least: Verdict) -> String {
+    let wanted = judged.decision.findings.iter().filter(|finding| finding.verdict >= least);
+    wanted
+        .map(|found| {
+            format!("  {:<5}  {}: {}\n", found.verdict, quoted(&found.command), visible(&found.reason))
+        })
+        .collect()
+}
+
+pub fn skipped(block: &SkippedBlock) -> String {
+    let tag = if block.tag.is_empty() { String::new() } else { format!(" ({})", quoted(&block.tag)) };
+    format!("block {}{tag} was skipped: {}", block.index, block.reason)
+}

@@ -1,0 +1,62 @@
+//! Asks the person at the terminal whether a run may start.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+
+use rustix::termios::{QueueSelector, tcflush, tcgetpgrp};
+use shutfast_engine::Judged;
+use shutfast_policy::text::{quoted, visible};
+use shutfast_policy::{Code, Policy, Refusal, Verdict};
+
+use crate::question;
+
+/// On the controlling terminal and never on standard input, which whoever wrote the code may control.
+pub fn on_terminal(judged: &Judged, policy: &Policy) -> Result<(), Refusal> {
+    let refuse = |what, remedy| Err(Refusal::new(Code::Denied, format!("nothing ran: {what}"), remedy));
+    match converse(judged, policy) {
+        Ok(answer) if ["y", "yes"].contains(&&*answer.trim().to_lowercase()) => Ok(()),
+        Ok(_) => refuse("it was not approved".into(), "answer y to run it"),
+        Err(_) => refuse(
+            format!(
+                "a person must approve it ({}), and there is no terminal to ask on",
+                judged.decision.reason
+            ),
+            "run it in the foreground of a terminal, send it to `shutfast serve`, or change `gate` in the config file",
+        ),
+    }
+}
+
+fn converse(judged: &Judged, policy: &Policy) -> io::Result<String> {
+    let mut terminal = File::options().read(true).write(true).open("/dev/tty")?;
+    if tcgetpgrp(&terminal)? != rustix::process::getpgrp() {
+        return Err(io::ErrorKind::WouldBlock.into());
+    }
+    let (code, findings) = (question::code(judged), question::findings(judged, Verdict::Ask));
+    // The reason comes after the code, so that long code cannot scroll it away.
+    write!(
+        terminal,
+        "{code}shutfast: approval is needed for the {} line(s) above: {}\n{findings}  {}\n",
+        code.lines().filter(|line| line.starts_with(' ')).count(),
+        visible(&judged.decision.reason),
+        reach(policy),
+    )?;
+    // What was typed before the question is no answer to it.
+    tcflush(&terminal, QueueSelector::IFlush)?;
+    write!(terminal, "Run it? [y/N] ")?;
+    let mut answer = String::new();
+    BufReader::new(terminal).read_line(&mut answer).map(|_| answer)
+}
+
+fn reach(policy: &Policy) -> String {
+    let list = |label: &str, items: Vec<String>| {
+        (!items.is_empty()).then(|| format!("; {label} {}", items.join(", ")))
+    };
+    let path = |path: &std::path::PathBuf| quoted(&path.to_string_lossy());
+    let parts = [
+        list("writes", policy.workspace.iter().chain(&policy.write).map(path).collect()),
+        list("reads", policy.read.iter().map(path).collect()),
+        list("reaches", policy.allow_hosts.iter().map(|host| quoted(host)).collect()),
+        list("WAIVED", policy.waive.iter().map(ToString::to_string).collect()),
+    ];
+    format!("back end {}{}", policy.backend, parts.into_iter().flatten().collect::<String>())
+}

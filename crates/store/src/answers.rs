@@ -1,0 +1,133 @@
+//! The answers to runs that have ended. A large one is a file, so that neither writing nor sending it
+//! holds the database or much memory.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use rusqlite::{Connection, OptionalExtension, params};
+use serde::Deserialize;
+use serde_json::json;
+use shutfast_policy::{Code, Refusal, RunResult, Span, Time};
+
+use crate::{Flush, Store, damaged, unwritable};
+
+/// Of output. As JSON it can be six times as long.
+const MOST_INLINE_BYTES: usize = 64 << 10;
+
+/// A result as JSON.
+pub enum StoredAnswer {
+    Text(String),
+    /// With its length.
+    File(File, u64),
+}
+
+#[derive(Deserialize)]
+struct Failure {
+    error: Refusal,
+}
+
+impl StoredAnswer {
+    pub fn text_of(result: &RunResult) -> Self {
+        Self::Text(serde_json::to_string(result).expect("a result is plain data"))
+    }
+
+    pub(crate) fn error(error: &Refusal) -> Self {
+        Self::Text(json!({ "error": error }).to_string())
+    }
+
+    pub(crate) fn save(&self, connection: &Connection, run: &str) -> rusqlite::Result<()> {
+        let (bytes, text) = match self {
+            Self::Text(text) => (text.len() as i64, Some(text)),
+            Self::File(_, bytes) => (*bytes as i64, None),
+        };
+        let mut update =
+            connection.prepare_cached("UPDATE runs SET ended = ?, bytes = ?, answer = ? WHERE id = ?")?;
+        update.execute(params![Time::now().0, bytes, text, run]).map(drop)
+    }
+}
+
+impl Store {
+    fn answer_files(&self) -> PathBuf {
+        self.path.with_file_name("results")
+    }
+
+    pub(crate) fn make_answer(&self, result: &RunResult) -> Result<StoredAnswer, Refusal> {
+        let rich = result.results.iter().flatten().map(|(form, value)| form.len() + value.len());
+        if result.stdout.len() + result.stderr.len() + rich.sum::<usize>() <= MOST_INLINE_BYTES {
+            return Ok(StoredAnswer::text_of(result));
+        }
+        let path = self.answer_files().join(&result.id);
+        let write = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(self.answer_files())?;
+            let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+            let mut out = BufWriter::with_capacity(MOST_INLINE_BYTES, &file);
+            serde_json::to_writer(&mut out, result)?;
+            out.flush()?;
+            io::Result::Ok(StoredAnswer::File(File::open(&path)?, file.metadata()?.len()))
+        };
+        // One that cannot be removed now is removed at the next start.
+        write().inspect_err(|_| drop(fs::remove_file(&path))).map_err(unwritable)
+    }
+
+    /// The error is also how a run that gave no result ended.
+    pub fn run_answer(&self, id: &str, tenant: &str) -> Result<Option<StoredAnswer>, Refusal> {
+        let query = "SELECT answer, bytes FROM runs WHERE id = ? AND tenant = ? AND ended IS NOT NULL";
+        let found: Option<(Option<String>, i64)> = self.read(|reader| {
+            reader.prepare_cached(query)?.query_row([id, tenant], |row| row.try_into()).optional()
+        })?;
+        match found {
+            None => Ok(None),
+            Some((Some(text), _)) if text.starts_with(r#"{"error""#) => {
+                let failure = serde_json::from_str::<Failure>(&text).map_err(damaged);
+                Err(failure.map_err(crate::unreadable)?.error)
+            }
+            Some((Some(text), _)) => Ok(Some(StoredAnswer::Text(text))),
+            Some((None, bytes)) => match File::open(self.answer_files().join(id)) {
+                Ok(file) if file.metadata().is_ok_and(|found| found.len() == bytes as u64) => {
+                    Ok(Some(StoredAnswer::File(file, bytes as u64)))
+                }
+                _ => Err(Refusal::new(Code::NotFound, "the run's result is no longer kept", "run it again")),
+            },
+        }
+    }
+
+    /// Drops answers that are older than `retention`, and each tenant's oldest beyond `most_bytes`.
+    pub fn expire_runs(&self, retention: Span, most_bytes: u64) -> Result<(), Refusal> {
+        let oldest = Time::now().0 - retention.0.as_millis() as i64;
+        // Found by reading, so that runs are not held up while the index is walked.
+        let query = "SELECT row FROM (SELECT rowid AS row, ended, sum(bytes) OVER \
+                     (PARTITION BY tenant ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
+                     FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?";
+        let expired: Vec<i64> = self.read(|reader| {
+            reader.prepare_cached(query)?.query_map([oldest, most_bytes as i64], |row| row.get(0))?.collect()
+        })?;
+        for rows in expired.chunks(256) {
+            let removed: Vec<(String, bool)> = self.write(Flush::AtCheckpoint, |transaction| {
+                let mut delete = transaction
+                    .prepare_cached("DELETE FROM runs WHERE rowid = ? RETURNING id, answer IS NULL")?;
+                let removed = rows.iter().map(|row| delete.query_row([row], |row| row.try_into()));
+                let removed = removed.collect::<Result<_, _>>()?;
+                transaction.pragma_query(None, "incremental_vacuum", |_| Ok(())).map(|()| removed)
+            })?;
+            for (id, _) in removed.iter().filter(|(_, is_file)| *is_file) {
+                // One that cannot be removed now is removed at the next start.
+                drop(fs::remove_file(self.answer_files().join(id)));
+            }
+        }
+        self.forget_approvals(oldest)
+    }
+
+    /// Removes the files that a crash left without a run.
+    pub(crate) fn remove_stray_answers(&self) -> Result<(), Refusal> {
+        let query = "SELECT 1 FROM runs WHERE id = ? AND ended IS NOT NULL AND answer IS NULL";
+        for file in fs::read_dir(self.answer_files()).into_iter().flatten().flatten() {
+            let id = file.file_name().to_string_lossy().into_owned();
+            if id.starts_with("run_") && !self.read(|reader| reader.prepare_cached(query)?.exists([&id]))? {
+                fs::remove_file(file.path()).map_err(unwritable)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,259 @@
+//! Runs that wait for a person. Each step is one conditional update, so none can happen twice.
+
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use shutfast_policy::{ApprovalStatus, Code, Enforcement, Limits, Refusal, Time};
+use utoipa::ToSchema;
+
+use crate::audit::{Actor, append};
+use crate::{Flush, Store, StoredAnswer, damaged, runs};
+
+/// A larger request is left out of lists, and dropped once it is settled.
+const MOST_LISTED_BYTES: i64 = 64 << 10;
+/// Settled approvals that are kept for each tenant. The audit log has them all.
+const MOST_KEPT: i64 = 1000;
+const MOST_LISTED: u32 = 1000;
+const MOST_NOTE_BYTES: usize = 1000;
+/// How long an approved run may wait for a server, or for room in its tenant's quota.
+const START_WITHIN_MS: i64 = 300_000;
+
+#[derive(Clone, Debug, Serialize, ToSchema)]
+pub struct Approval {
+    pub id: String,
+    pub run: String,
+    pub status: ApprovalStatus,
+    pub tenant: String,
+    /// The id of the token that asked, which cannot approve.
+    pub asked_by: String,
+    pub created_at: Time,
+    pub expires_at: Time,
+    pub decided_at: Option<Time>,
+    /// A token's id. Absent if it was the operator's command, or no one.
+    pub decided_by: Option<String>,
+    /// Why it was decided so.
+    pub note: Option<String>,
+    #[serde(flatten)]
+    pub question: Question,
+    /// The body of the run's request. Null in a list, and once settled, if it is over 64 KiB.
+    #[schema(value_type = Option<Object>)]
+    pub request: Option<Value>,
+    /// Not shown, because it depends on the values of the profile's variables.
+    #[serde(skip)]
+    pub binding: String,
+    /// Its run has started, or never will.
+    #[serde(skip)]
+    pub settled: bool,
+}
+
+/// What a person is shown beside the request.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Question {
+    pub source: Option<String>,
+    pub reason: String,
+    /// The commands that rules matched: each has `command`, `verdict` and `reason`.
+    #[schema(value_type = Vec<Object>)]
+    pub findings: Value,
+    pub sandbox: Option<String>,
+    pub profile: String,
+    pub limits: Limits,
+    /// What held the last trial of the profile.
+    pub enforcement: Enforcement,
+    pub policy_digest: String,
+    pub request_digest: String,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ApprovalFilter<'a> {
+    /// Every tenant's, if absent.
+    pub tenant: Option<&'a str>,
+    pub status: Option<ApprovalStatus>,
+}
+
+const SELECT: &str = "SELECT id, run, status, tenant, token, created, expires, decided, decided_by, note, question, \
+                      CASE WHEN octet_length(request) <= ?1 THEN request END, binding, settled FROM approvals";
+
+impl Approval {
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        let (status, expires_at) = (row.get::<_, String>(2)?.parse().map_err(damaged)?, Time(row.get(6)?));
+        let overdue = status == ApprovalStatus::Pending && expires_at <= Time::now();
+        let request = row.get::<_, Option<String>>(11)?;
+        Ok(Self {
+            id: row.get(0)?,
+            run: row.get(1)?,
+            status: if overdue { ApprovalStatus::Expired } else { status },
+            tenant: row.get(3)?,
+            asked_by: row.get(4)?,
+            created_at: Time(row.get(5)?),
+            expires_at,
+            decided_at: row.get::<_, Option<i64>>(7)?.map(Time),
+            decided_by: row.get(8)?,
+            note: row.get(9)?,
+            question: serde_json::from_str(&row.get::<_, String>(10)?).map_err(damaged)?,
+            request: request.as_deref().map(serde_json::from_str).transpose().map_err(damaged)?,
+            binding: row.get(12)?,
+            settled: row.get(13)?,
+        })
+    }
+
+    /// Approved so long ago that it is no longer to start.
+    pub fn is_stale(&self) -> bool {
+        self.decided_at.is_some_and(|decided| decided.0 + START_WITHIN_MS < Time::now().0)
+    }
+
+    fn details(&self) -> Value {
+        let Question { source, reason, sandbox, profile, policy_digest, request_digest, .. } = &self.question;
+        json!({
+            "approval": self.id, "run": self.run, "source": source, "reason": reason, "sandbox": sandbox,
+            "profile": profile, "policy_digest": policy_digest, "request_digest": request_digest,
+            "expires_at": self.expires_at,
+        })
+    }
+}
+
+fn find(connection: &Connection, id: &str, most_bytes: i64) -> rusqlite::Result<Option<Approval>> {
+    let mut query = connection.prepare_cached(&format!("{SELECT} WHERE id = ?2 OR run = ?2"))?;
+    query.query_row(params![most_bytes, id], Approval::read).optional()
+}
+
+fn settle(connection: &Connection, approval: &Approval) -> rusqlite::Result<()> {
+    let update = "UPDATE approvals SET settled = 1, \
+                  request = CASE WHEN octet_length(request) <= ? THEN request END WHERE id = ?";
+    connection.execute(update, params![MOST_LISTED_BYTES, approval.id])?;
+    runs::insert(connection, &approval.run, Some(&approval.tenant), approval.question.sandbox.as_deref())
+}
+
+/// What the caller is told.
+fn denial(status: ApprovalStatus, note: Option<&str>) -> Refusal {
+    let (what, remedy) = match status {
+        ApprovalStatus::Denied => ("a person denied it", "do not send it again unchanged"),
+        ApprovalStatus::Expired => ("no one approved it in time", "send it again when someone can decide"),
+        ApprovalStatus::Withdrawn => ("it was cancelled while it waited for approval", "send it again"),
+        _ => ("its approval is void", "send it again, for a new approval"),
+    };
+    let why = note.map(|note| format!(": {}", shutfast_policy::text::visible(note))).unwrap_or_default();
+    Refusal::new(Code::Denied, format!("nothing ran: {what}{why}"), remedy)
+}
+
+fn no_such_approval() -> Refusal {
+    Refusal::new(Code::NotFound, "there is no such approval", "check the id against the list of approvals")
+}
+
+impl Store {
+    /// False if its tenant already has `most` waiting.
+    pub fn add_approval(&self, approval: &Approval, most: u32) -> Result<bool, Refusal> {
+        let Approval { id, run, tenant, asked_by, created_at, expires_at, binding, .. } = approval;
+        let (question, request) = (json!(approval.question).to_string(), json!(approval.request).to_string());
+        self.write(Flush::Now, |transaction| {
+            let insert = "INSERT INTO approvals (id, run, tenant, token, status, settled, created, expires, \
+                          binding, question, request) SELECT ?1, ?2, ?3, ?4, 'pending', 0, ?5, ?6, ?7, ?8, ?9 \
+                          WHERE (SELECT count(*) FROM approvals WHERE settled = 0 AND tenant = ?3) < ?10";
+            let values =
+                params![id, run, tenant, asked_by, created_at.0, expires_at.0, binding, question, request, most];
+            let added = transaction.execute(insert, values)? > 0;
+            if added {
+                let actor = Actor { tenant: Some(tenant), token: Some(asked_by) };
+                append(transaction, "approval_requested", actor, &approval.details())?;
+            }
+            Ok(added)
+        })
+    }
+
+    /// By its id or its run's, with the whole request. With `tenant`, another's is not found.
+    pub fn approval(&self, id: &str, tenant: Option<&str>) -> Result<Approval, Refusal> {
+        let found = self.read(|reader| find(reader, id, i64::MAX))?;
+        found.filter(|found| tenant.is_none_or(|tenant| tenant == found.tenant)).ok_or_else(no_such_approval)
+    }
+
+    /// Without its request.
+    pub fn unsettled_approval(&self, run: &str, tenant: &str) -> Result<Option<Approval>, Refusal> {
+        let found = self.read(|reader| find(reader, run, 0))?;
+        Ok(found.filter(|found| found.run == run && found.tenant == tenant && !found.settled))
+    }
+
+    /// Without their requests.
+    pub fn unsettled_approvals(&self) -> Result<Vec<Approval>, Refusal> {
+        let query = format!("{SELECT} WHERE settled = 0");
+        self.read(|reader| reader.prepare_cached(&query)?.query_map([0], Approval::read)?.collect())
+    }
+
+    /// The latest thousand, oldest first.
+    pub fn approvals(&self, filter: ApprovalFilter) -> Result<Vec<Approval>, Refusal> {
+        let query = format!(
+            "{SELECT} WHERE (?2 IS NULL OR tenant = ?2) AND (?3 IS NULL OR \
+             ?3 = CASE WHEN status = 'pending' AND expires <= ?4 THEN 'expired' ELSE status END) \
+             ORDER BY rowid DESC LIMIT ?5"
+        );
+        let status = filter.status.map(ApprovalStatus::name);
+        let values = params![MOST_LISTED_BYTES, filter.tenant, status, Time::now().0, MOST_LISTED];
+        let newest_first: Vec<_> =
+            self.read(|reader| reader.prepare_cached(&query)?.query_map(values, Approval::read)?.collect())?;
+        Ok(newest_first.into_iter().rev().collect())
+    }
+
+    /// Gives an approval its next status. `token` is whoever decided, if anyone with a token did.
+    pub fn decide(
+        &self,
+        id: &str,
+        status: ApprovalStatus,
+        token: Option<&str>,
+        note: Option<&str>,
+    ) -> Result<Approval, Refusal> {
+        let note = note.map(str::trim).filter(|note| !note.is_empty());
+        if note.is_some_and(|note| note.len() > MOST_NOTE_BYTES) {
+            return Err(Refusal::invalid(
+                format!("the reason is over {MOST_NOTE_BYTES} bytes"),
+                "shorten it",
+            ));
+        }
+        self.write(Flush::Now, |transaction| {
+            let Some(found) = find(transaction, id, 0)? else { return Ok(Err(no_such_approval())) };
+            let by_a_person = matches!(status, ApprovalStatus::Approved | ApprovalStatus::Denied);
+            if found.settled || (by_a_person && found.status != ApprovalStatus::Pending) {
+                let message = format!("this approval is already {}", found.status);
+                return Ok(Err(Refusal::new(
+                    Code::Conflict,
+                    message,
+                    "nothing was changed; look at the list again",
+                )));
+            }
+            if status == ApprovalStatus::Approved && token == Some(&found.asked_by) {
+                let message = "the token that asked cannot approve";
+                return Ok(Err(Refusal::new(Code::Denied, message, "use another, made with --role approve")));
+            }
+            let update =
+                "UPDATE approvals SET status = ?, decided = ?, decided_by = ?, note = ? WHERE id = ?";
+            transaction.execute(update, params![status.name(), Time::now().0, token, note, found.id])?;
+            if status != ApprovalStatus::Approved {
+                settle(transaction, &found)?;
+                StoredAnswer::error(&denial(status, note)).save(transaction, &found.run)?;
+            }
+            let details = json!({ "approval": found.id, "run": found.run, "note": note });
+            let actor = Actor { tenant: Some(&found.tenant), token };
+            append(transaction, &format!("approval_{status}"), actor, &details)?;
+            Ok(find(transaction, id, MOST_LISTED_BYTES)?.ok_or_else(no_such_approval))
+        })?
+    }
+
+    /// Uses the approval up, and records its run's start. False if it is not there to be used.
+    pub fn start_approved_run(&self, id: &str, actor: Actor, details: &Value) -> Result<bool, Refusal> {
+        self.write(Flush::Now, |transaction| {
+            let usable = |found: &Approval| found.status == ApprovalStatus::Approved && !found.settled;
+            let Some(found) = find(transaction, id, 0)?.filter(usable) else { return Ok(false) };
+            settle(transaction, &found)?;
+            append(transaction, "run_started", actor, details).map(|()| true)
+        })
+    }
+
+    pub(crate) fn forget_approvals(&self, oldest: i64) -> Result<(), Refusal> {
+        let old = "SELECT id FROM (SELECT id, created, row_number() OVER (PARTITION BY tenant ORDER BY created DESC) \
+                   AS place FROM approvals WHERE settled = 1) WHERE created < ? OR place > ?";
+        if !self.read(|reader| reader.prepare_cached(old)?.exists([oldest, MOST_KEPT]))? {
+            return Ok(());
+        }
+        let delete = format!("DELETE FROM approvals WHERE id IN ({old})");
+        self.write(Flush::AtCheckpoint, |transaction| {
+            transaction.execute(&delete, [oldest, MOST_KEPT]).map(drop)
+        })
+    }
+}
