@@ -54,4 +54,14 @@ fn main() {
         assert_eq!(gate.code(Language::Bash, &code).verdict, Verdict::Deny);
         measure(&format!("refusing {name}"), 9, || gate.code(Language::Bash, &code));
     }
+    for (name, text) in [
+        ("5 MB of code", format!("```python\n{}```", "print('hello')\n".repeat(340_000))),
+        ("deep lists, then blank lines", format!("{}a{}", "- ".repeat(100), "\n".repeat(999_000))),
+        ("unmatched emphasis", "*a _b ".repeat(499_000)),
+        ("unmatched links", "[a](<b ".repeat(330_000)),
+        ("unclosed HTML", "a <!-- <? ".repeat(199_000)),
+    ] {
+        assert!(Message::parse(&text).is_ok());
+        measure(&format!("a message of {name}"), 3, || Message::parse(&text));
+    }
 }

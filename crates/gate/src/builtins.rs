@@ -1,15 +1,16 @@
 //! Shell builtins that run text as code, change what a name runs, or set variables.
 
-use crate::word::{HOLE, Word, name_length};
+use crate::options::Options;
+use crate::word::{HOLE, Word, joined, name_length};
 use crate::wrappers::Effect::{self, Arithmetic, Script, Sets, Unknown};
-use crate::wrappers::{Options, joined};
 
 const COMPUTED_NAME: Effect = Unknown("a variable whose name is computed");
 
 pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
     let options = |valued| Options::read(program, valued, "", arguments);
     let has = |letters: &[char]| {
-        let mut flags = arguments.iter().take_while(|word| word.text.starts_with(['-', '+', HOLE]));
+        let is_flag = |word: &&Word| word.text.starts_with(['-', '+', HOLE]) && word.text != "--";
+        let mut flags = arguments.iter().take_while(is_flag);
         flags.any(|word| word.may_hide_option() || word.text.contains(letters))
     };
     match program {
@@ -30,9 +31,7 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
             _ => Vec::new(),
         },
         "let" => arguments.iter().map(|word| Arithmetic(word.text.clone())).collect(),
-        "declare" | "typeset" | "local" if has(&['n', 'i']) => {
-            vec![Unknown("a variable that evaluates what is assigned to it")]
-        }
+        "declare" | "typeset" | "local" if has(&['n']) => vec![Unknown("a variable that stands for another")],
         "declare" | "typeset" | "local" | "export" | "readonly" => {
             // Given a string in parentheses, an array's declaration expands it again.
             let array = has(&['a', 'A']);
@@ -44,14 +43,18 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
                 }
                 None => named(&word.text),
             };
-            options("").rest.iter().filter_map(declare).collect()
+            let declared = options("").rest;
+            // Whatever is assigned to an integer variable is evaluated.
+            let integers = if has(&['i']) { declared } else { &[] };
+            let counted = integers.iter().map(|word| Arithmetic(word.text.clone()));
+            declared.iter().filter_map(declare).chain(counted).collect()
         }
         "read" => filled(&options("adinNptu"), "-a", usize::MAX),
         "mapfile" | "readarray" => filled(&options("dnOsuCc"), "", 1),
-        "printf" if arguments.first().is_some_and(Word::may_hide_option) && arguments.len() > 1 => {
-            vec![COMPUTED_NAME]
+        // The format could turn out to be `-v` and a name with a subscript.
+        "printf" if arguments.first().is_some_and(|word| word.splits || word.text.starts_with(HOLE)) => {
+            vec![Arithmetic(HOLE.into())]
         }
-        "printf" if arguments.first().is_some_and(|word| word.splits) => vec![COMPUTED_NAME],
         "printf" => filled(&options("v"), "-v", 0),
         "wait" => filled(&options("p"), "-p", 0),
         "getopts" => arguments.get(1).map(|name| set(&name.text, false)).into_iter().collect(),
@@ -70,11 +73,15 @@ fn is_risky_option(name: &str) -> bool {
 
 /// Bash evaluates the subscript in a variable's name, so only a plain name is harmless.
 fn named(name: &str) -> Option<Effect> {
-    (name_length(name) < name.len()).then_some(COMPUTED_NAME)
+    match &name[name_length(name)..] {
+        "" => None,
+        subscript if subscript.starts_with('[') => Some(Arithmetic(subscript.into())),
+        _ => Some(COMPUTED_NAME),
+    }
 }
 
 fn set(name: &str, number: bool) -> Effect {
-    named(name).unwrap_or(Sets { name: name.into(), number })
+    if name_length(name) < name.len() { COMPUTED_NAME } else { Sets { name: name.into(), number } }
 }
 
 /// The variables named by `option` and by the first few operands.

@@ -26,6 +26,22 @@ const SYNONYMS: &[(&[&str], &[&str])] = &[
 /// Programs whose short flags take no value, so that a word with a dot or slash is not a cluster.
 const VALUELESS: &[&str] = &["rm", "chmod", "chown", "chgrp"];
 
+const FIND_TESTS: &[&str] = &[
+    "-name",
+    "-iname",
+    "-path",
+    "-ipath",
+    "-regex",
+    "-type",
+    "-size",
+    "-mtime",
+    "-mmin",
+    "-newer",
+    "-user",
+    "-maxdepth",
+    "-mindepth",
+];
+
 /// In the order of their numbers, from 1.
 const SIGNALS: &[&str] = &[
     "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE",
@@ -50,22 +66,30 @@ impl<'a> Flag<'a> {
             arguments[*at].text == "--" && (valueless || *at == 0 || !follows_flag(&arguments[at - 1]))
         };
         let options = &arguments[..(0..arguments.len()).find(ends).unwrap_or(arguments.len())];
+        // A lone operand that turned out to be a flag would leave nothing to act on.
+        let mut operands =
+            arguments.iter().filter(|word| word.known().is_none_or(|text| !text.starts_with('-')));
+        let lone = (valueless && options.len() == arguments.len()
+            || arguments.len() == 1 && self.program == "kill")
+            && operands.next().is_some_and(|word| !word.splits && !word.many && word.text.starts_with(HOLE))
+            && operands.next().is_none();
         if let ("kill" | "pkill" | "killall", Some(number)) = (self.program, signal(&self.text[1..])) {
-            return sends(number, options);
+            return if lone { Match::No } else { sends(number, options) };
         }
         let present = options.iter().any(|word| matches(self.text, &word.text))
             || match self.text.strip_prefix("--") {
                 Some(_) => self.spelled(self.text, options),
                 // Its flags are whole words, not clusters.
                 None if self.program == "find" => false,
+                None if self.text.contains('=') => self.spelled(self.text, options),
                 None => self.text[1..].chars().all(|letter| self.spelled(&format!("-{letter}"), options)),
             };
-        let hides = |word: &Word| match self.program {
-            "find" => word.may_be(self.text),
+        let hides = |(at, word): (usize, &Word)| match self.program {
+            "find" => word.may_be(self.text) && !is_find_value(options, at),
             _ if word.splits => true,
             _ => word.may_hide_option() && !(valueless && word.text.contains(['/', '.'])),
         };
-        match (present, options.iter().any(hides)) {
+        match (present, !lone && options.iter().enumerate().any(hides)) {
             (true, _) => Match::Yes,
             (false, true) => Match::Maybe,
             (false, false) => Match::No,
@@ -81,10 +105,26 @@ impl<'a> Flag<'a> {
         options.iter().enumerate().any(|(at, word)| {
             let (given, attached) =
                 word.text.split_once('=').map_or((&*word.text, None), |(a, b)| (a, Some(b)));
-            let given_value = attached.or(options.get(at + 1).map(|next| &*next.text)).unwrap_or_default();
-            spellings.iter().any(|spelling| spells(given, spelling))
-                && value.is_none_or(|value| matches(value, given_value) || given_value.contains(HOLE))
+            let next = options.get(at + 1).map_or("", |next| &next.text);
+            spellings.iter().filter(|spelling| spells(given, spelling)).any(|spelling| {
+                // A short flag's value is the rest of its word, as in `-XPOST`.
+                let rest = word.text.split_once(&spelling[1..]).filter(|_| !spelling.starts_with("--"));
+                let rest = rest.map(|(_, rest)| rest).filter(|rest| !rest.is_empty());
+                let given_value = rest.or(attached).unwrap_or(next);
+                value.is_none_or(|value| matches(value, given_value) || given_value.contains(HOLE))
+            })
         })
+    }
+}
+
+/// Whether this argument of find can only be the value of the test before it.
+pub fn is_find_value(arguments: &[Word], at: usize) -> bool {
+    let is_test = |word: &Word| FIND_TESTS.contains(&&*word.text);
+    match &arguments[..=at] {
+        // The test could itself be a value.
+        [.., before, _, _] if before.may_hide_option() || before.text.starts_with('-') => false,
+        [.., test, word] => is_test(test) && !word.splits && !word.many,
+        _ => false,
     }
 }
 

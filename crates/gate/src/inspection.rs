@@ -7,10 +7,10 @@ use shutfast_policy::{Language, Verdict};
 use crate::Decision;
 use crate::gate::{FORK_BOMB, Gate, NO_SHELL};
 use crate::rule::Match;
-use crate::shell::{self, Dialect, Item, MAX_DEPTH, Stop};
-use crate::variables::{Numbers, hook};
+use crate::shell::{self, Dialect, Input, Item, MAX_DEPTH, Stop};
+use crate::variables::{Numbers, hook, plants_command};
 use crate::word::{HOLE, Word, base_name};
-use crate::wrappers::{self, Effect};
+use crate::wrappers::{self, Effect, UNSEEN_INPUT};
 
 const MAX_BYTES: usize = 1 << 20;
 /// Nested code is read again at each level, and `sh` code in two dialects.
@@ -21,6 +21,9 @@ const TOO_LARGE: &str = "too large to check against the rules: the limit is 1 Mi
 const TOO_LONG: &str = "too much to check against the rules: the limit is 200,000 words and commands, \
                         or 4 MiB with nested code counted at each level";
 const TOO_DEEP: &str = "nested too deeply to check against the rules: the limit is 32 levels";
+
+/// These take part of their input, so a shell that shares it would go on from somewhere else.
+const NIBBLERS: &[&str] = &["read", "mapfile", "readarray", "head", "dd"];
 
 pub struct Inspection<'a> {
     gate: &'a Gate,
@@ -37,6 +40,8 @@ pub struct Inspection<'a> {
 struct Place {
     language: Language,
     depth: usize,
+    /// The script is its shell's standard input, which its commands inherit.
+    fed: bool,
 }
 
 impl<'a> Inspection<'a> {
@@ -49,7 +54,7 @@ impl<'a> Inspection<'a> {
         if code.len() > MAX_BYTES {
             return Decision::new(Verdict::Deny, TOO_LARGE);
         }
-        self.script(code, Place { language, depth: 0 });
+        self.script(code, Place { language, depth: 0, fed: false });
         self.finish()
     }
 
@@ -58,7 +63,8 @@ impl<'a> Inspection<'a> {
             return Decision::new(Verdict::Deny, TOO_LARGE);
         }
         let words: Vec<Word> = argv.iter().map(Word::new).collect();
-        self.command(&words, Place { language: Language::Sh, depth: 0 });
+        self.numbers.planted = argv.iter().any(|word| plants_command(word));
+        self.command(&words, None, Place { language: Language::Sh, depth: 0, fed: false });
         self.finish()
     }
 
@@ -68,10 +74,17 @@ impl<'a> Inspection<'a> {
     }
 
     fn finish(mut self) -> Decision {
-        if self.numbers.may_run_code() {
+        // Most scripts count with text from a command or an argument, so that alone is not enough.
+        if (self.strict() || self.numbers.planted) && self.numbers.may_run_code() {
             self.unknown(&[], "arithmetic on text, in which bash would run commands");
         }
         self.decision
+    }
+
+    /// Whether only listed commands run unasked. Otherwise any file can be run, and it would be
+    /// pointless to ask about everyday constructs that hide no more than that.
+    fn strict(&self) -> bool {
+        self.gate.default != Verdict::Allow
     }
 
     fn note(&mut self, words: &[Word], verdict: Verdict, reason: &str) {
@@ -128,7 +141,8 @@ impl<'a> Inspection<'a> {
 
     fn item(&mut self, item: &Item, place: Place) {
         match item {
-            Item::Command { words, .. } => self.command(words, place),
+            Item::Command { words, input, .. } => self.command(words, input.as_ref(), place),
+            Item::Planted => self.numbers.planted = true,
             Item::Assignment { name, number } => self.sets(name, *number),
             Item::Arithmetic(expression) => self.evaluates(expression, place),
             Item::ForkBomb(name) if self.gate.destructive => {
@@ -152,16 +166,14 @@ impl<'a> Inspection<'a> {
         if !self.gate.has_rules() {
             return;
         }
-        // With another PATH, an allowed name is another program.
-        let path = (name == "PATH" && self.gate.default != Verdict::Allow).then_some("PATH");
-        if let Some(hook) = hook(name).or(path) {
+        if let Some(hook) = hook(name, self.strict()) {
             self.unknown(&[Word::new(name)], &format!("{hook}, a variable that makes other code run"));
         } else if name.contains(HOLE) {
             self.unknown(&[Word::new(name)], "a variable whose name is computed");
         }
     }
 
-    fn command(&mut self, words: &[Word], place: Place) {
+    fn command(&mut self, words: &[Word], input: Option<&Input>, place: Place) {
         let [first, arguments @ ..] = words else { return };
         // The parser has paid for a script's own words; a wrapper's are copies.
         let (bytes, steps) = match place.depth {
@@ -172,29 +184,49 @@ impl<'a> Inspection<'a> {
             return;
         }
         let program = base_name(&first.text);
-        if first.known().is_none() {
+        // Rules that object go by the name alone, so an unknown folder hides nothing from them.
+        if first.splits || first.many || program.contains(HOLE) {
             self.unknown(words, "a program whose name comes from an expansion");
+        }
+        if place.fed && NIBBLERS.contains(&program) {
+            self.unknown(words, "a command that could consume part of the script it is in");
         }
         self.judge(program, words);
         let inside = Place { depth: place.depth + 1, ..place };
         for effect in wrappers::effects(program, arguments) {
             match effect {
-                Effect::Runs(inner) => self.command(&inner, inside),
+                Effect::Runs(inner) => self.command(&inner, input, inside),
                 Effect::StartsShell if !self.gate.shell => return self.note(words, Verdict::Deny, NO_SHELL),
                 Effect::StartsShell => {}
                 Effect::Script(code, language) => {
-                    if code.contains(HOLE) {
-                        self.unknown(words, "shell code that comes from an expansion");
-                    }
-                    // The known part may be enough to deny it.
                     let language = language.unwrap_or(place.language);
-                    self.script(&code.replace(HOLE, "${_}"), Place { language, ..inside });
+                    self.nested(words, &code, Place { language, ..inside });
+                }
+                Effect::RunsInput(language) => {
+                    let code = input.and_then(Input::text);
+                    if code.is_none() || input.is_some_and(|input| input.guessed) || self.strict() {
+                        self.unknown(words, UNSEEN_INPUT);
+                    }
+                    self.nested(words, code.unwrap_or_default(), Place { language, fed: true, ..inside });
                 }
                 Effect::Sets { name, number } => self.sets(&name, number),
                 Effect::Arithmetic(expression) => self.evaluates(&expression, place),
-                Effect::Unknown(what) => self.unknown(words, what),
+                Effect::Doubt(_) if !self.strict() => {}
+                Effect::Unknown(what) | Effect::Doubt(what) => self.unknown(words, what),
             }
         }
+    }
+
+    /// Code that the command `words` hands to a shell.
+    fn nested(&mut self, words: &[Word], code: &str, place: Place) {
+        if self.stopped {
+            return;
+        }
+        if code.contains(HOLE) {
+            self.unknown(words, "shell code that comes from an expansion");
+        }
+        // The known part may be enough to deny it.
+        self.script(&code.replace(HOLE, "${_}"), place);
     }
 
     fn judge(&mut self, program: &str, words: &[Word]) {

@@ -6,6 +6,7 @@ mod flags;
 mod gate;
 mod inspection;
 mod message;
+mod options;
 mod rule;
 mod shell;
 mod variables;

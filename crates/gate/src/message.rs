@@ -9,8 +9,13 @@ use shutfast_policy::{Code, Language, Refusal};
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_BLOCKS: usize = 100;
+const MAX_MARKS: usize = 1_000_000;
+const MAX_MARKER_COLUMN: usize = 200;
 const MAX_TAG_CHARS: usize = 40;
 const MAX_FILENAME_BYTES: usize = 1024;
+
+const IN_HTML: &str = "it is inside HTML; put a blank line before its fence";
+const INDENTED: &str = "its fence is indented by four spaces or more";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Message {
@@ -38,19 +43,24 @@ pub struct Skipped {
 
 impl Message {
     pub fn parse(markdown: &str) -> Result<Self, Refusal> {
-        if markdown.len() > MAX_BYTES {
-            return Err(too_large("is larger than 16 MiB"));
-        }
         let markdown = markdown.strip_prefix('\u{feff}').unwrap_or(markdown);
+        check_size(markdown)?;
         let mut message = Self::default();
         let mut events = Parser::new(markdown).into_offset_iter();
-        let mut index = 0;
         while let Some((event, whole)) = events.next() {
-            let Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(info))) = event else { continue };
-            index += 1;
-            if index > MAX_BLOCKS {
-                return Err(too_large("has more than 100 code blocks"));
-            }
+            let info = match event {
+                Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(info))) => info,
+                // Markdown sees no fence in these, but their writer meant one and should hear why not.
+                Event::Start(tag @ (Tag::CodeBlock(_) | Tag::HtmlBlock)) => {
+                    let reason = if tag == Tag::HtmlBlock { IN_HTML } else { INDENTED };
+                    for info in markdown[whole].lines().filter_map(after_fence).step_by(2) {
+                        message.skip(message.next_index()?, tag_of(info), reason);
+                    }
+                    continue;
+                }
+                _ => continue,
+            };
+            let index = message.next_index()?;
             let (mut code, mut code_end) = (String::new(), whole.start);
             for (event, range) in events.by_ref() {
                 match event {
@@ -73,8 +83,15 @@ impl Message {
         Ok(message)
     }
 
+    fn next_index(&self) -> Result<usize, Refusal> {
+        match self.blocks.len() + self.skipped.len() {
+            MAX_BLOCKS.. => Err(too_large("has more than 100 code blocks")),
+            count => Ok(count + 1),
+        }
+    }
+
     fn add(&mut self, index: usize, info: &str, code: String) -> Result<(), Refusal> {
-        let tag = info.split([' ', '\t', ',']).next().unwrap_or_default();
+        let tag = tag_of(info);
         let reason = match tag.parse() {
             Ok(language) => {
                 let filename = filename(&code).map(|name| inside_workspace(index, name)).transpose()?;
@@ -84,12 +101,57 @@ impl Message {
             Err(_) if tag.is_empty() => "it has no language tag",
             Err(_) => "its tag is not a language that can be run",
         };
-        self.skipped.push(Skipped {
-            index,
-            tag: tag.chars().take(MAX_TAG_CHARS).collect(),
-            reason: reason.into(),
-        });
+        self.skip(index, tag, reason);
         Ok(())
+    }
+
+    fn skip(&mut self, index: usize, tag: &str, reason: &str) {
+        let tag = tag.chars().take(MAX_TAG_CHARS).collect();
+        self.skipped.push(Skipped { index, tag, reason: reason.into() });
+    }
+}
+
+fn tag_of(info: &str) -> &str {
+    info.trim().split([' ', '\t', ',']).next().unwrap_or_default()
+}
+
+fn after_fence(line: &str) -> Option<&str> {
+    let line = line.trim_start();
+    (line.starts_with("```") || line.starts_with("~~~")).then(|| line.trim_start_matches(['`', '~']))
+}
+
+/// The Markdown parser has no limits of its own. It makes a node for each mark, and visits every
+/// open list on every line.
+fn check_size(markdown: &str) -> Result<(), Refusal> {
+    if markdown.len() > MAX_BYTES {
+        return Err(too_large("is larger than 16 MiB"));
+    }
+    let is_mark =
+        |pair: &&[u8]| matches!(pair, [b'.' | b')', b' ' | b'\t']) || b"\n\r*_&\\[]<>`!-+".contains(&pair[0]);
+    if markdown.len() > MAX_MARKS && markdown.as_bytes().windows(2).filter(is_mark).nth(MAX_MARKS).is_some() {
+        return Err(too_large("has more than 1,000,000 line ends and Markdown marks"));
+    }
+    if markdown.split(['\n', '\r']).any(nests_too_deeply) {
+        return Err(too_large("nests lists or quotes past column 200"));
+    }
+    Ok(())
+}
+
+fn nests_too_deeply(mut line: &str) -> bool {
+    let mut column = 0;
+    loop {
+        let marker = line.trim_start_matches([' ', '\t']);
+        let bullet = marker.strip_prefix(['-', '+', '*']);
+        let item = bullet
+            .or_else(|| marker.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix(['.', ')']));
+        let item = item.filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t']));
+        let Some(rest) = marker.strip_prefix('>').or(item) else { return false };
+        column +=
+            line[..line.len() - rest.len()].bytes().map(|b| if b == b'\t' { 4 } else { 1 }).sum::<usize>();
+        if column > MAX_MARKER_COLUMN {
+            return true;
+        }
+        line = rest;
     }
 }
 

@@ -6,24 +6,22 @@ use crate::word::{matches, name_length};
 
 const HOOKS: &[&str] = &[
     "BASH_ENV",
-    "ENV",
     "BASH_FUNC_*",
     "BASH_ALIASES",
     "BASH_CMDS",
     "BASH_LOADABLES_PATH",
     "BASHOPTS",
     "SHELLOPTS",
-    "PROMPT_COMMAND",
-    "PS0",
-    "PS1",
-    "PS2",
     "PS4",
-    "ZDOTDIR",
     "LD_PRELOAD",
     "LD_AUDIT",
-    "LD_LIBRARY_PATH",
     "GCONV_PATH",
 ];
+
+/// Ordinary scripts set these. They change which file a name runs, or act only in an interactive
+/// shell, which is asked about anyway.
+const EVERYDAY_HOOKS: &[&str] =
+    &["PATH", "LD_LIBRARY_PATH", "ENV", "PROMPT_COMMAND", "PS0", "PS1", "PS2", "ZDOTDIR"];
 
 /// Bash fills these with text of its own accord.
 const ALWAYS_TEXT: &[&str] =
@@ -33,8 +31,17 @@ const ALWAYS_TEXT: &[&str] =
 const ALWAYS_COUNTED: &[&str] = &["RANDOM", "SRANDOM", "OPTIND", "HISTCMD", "SECONDS"];
 
 /// The entry in our own list, so that a reason need not quote the request.
-pub fn hook(name: &str) -> Option<&'static str> {
-    HOOKS.iter().copied().find(|hook| matches(hook, name))
+pub fn hook(name: &str, strict: bool) -> Option<&'static str> {
+    let everyday = if strict { EVERYDAY_HOOKS } else { &[] };
+    HOOKS.iter().chain(everyday).copied().find(|hook| matches(hook, name))
+}
+
+/// Whether literal text has the shape `a[$(x)]`.
+pub fn plants_command(text: &str) -> bool {
+    let opens =
+        |pair: &[u8]| pair[1] == b'[' && (pair[0].is_ascii_alphanumeric() || b"_\0".contains(&pair[0]));
+    let subscript = text.as_bytes().windows(2).position(opens).map(|at| &text[at..]);
+    subscript.is_some_and(|rest| rest.contains("$(") || rest.contains('`'))
 }
 
 /// Bash's arithmetic evaluates a variable's value, and runs the commands in a value like `a[$(x)]`.
@@ -45,6 +52,8 @@ pub struct Numbers {
     texts: BTreeSet<String>,
     /// An expression takes text from somewhere other than a named variable.
     open: bool,
+    /// The request spells out such a value.
+    pub planted: bool,
 }
 
 impl Numbers {

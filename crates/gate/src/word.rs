@@ -64,6 +64,10 @@ pub fn matches(pattern: &str, text: &str) -> bool {
         .is_some()
 }
 
+pub fn joined(words: &[Word]) -> String {
+    words.iter().map(|word| &*word.text).collect::<Vec<_>>().join(" ")
+}
+
 pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }

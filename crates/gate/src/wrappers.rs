@@ -2,13 +2,17 @@
 
 use shutfast_policy::Language;
 
-use crate::word::{HOLE, Word};
+use crate::flags::is_find_value;
+use crate::options::Options;
+use crate::word::{HOLE, Word, joined};
 
 /// Something that a command does besides being itself.
 pub enum Effect {
     Runs(Vec<Word>),
     /// Shell code, with holes where it is not known. With no language, it is the current shell's.
     Script(String, Option<Language>),
+    /// Runs its standard input as shell code.
+    RunsInput(Language),
     StartsShell,
     Sets {
         name: String,
@@ -16,12 +20,16 @@ pub enum Effect {
     },
     Arithmetic(String),
     Unknown(&'static str),
+    /// Hides no more than running any file does, so it counts only where the default is not allow.
+    Doubt(&'static str),
 }
 
-use Effect::{Runs, Script, Sets, StartsShell, Unknown};
+use Effect::{Doubt, Runs, RunsInput, Script, Sets, StartsShell, Unknown};
 
 const HIDDEN: Effect = Unknown("an expansion among the options of a program that runs another");
-const READS_INPUT: Effect = Unknown("a shell that reads a file or its input");
+pub const UNSEEN_INPUT: &str = "a shell that reads a file or its input";
+const READS_INPUT: Effect = Unknown(UNSEEN_INPUT);
+const LOGS_IN: Effect = Doubt("a login shell's start-up files");
 
 /// Name, short options that take a value, long ones, and how many operands precede the command.
 const WRAPPERS: &[(&str, &str, &str, usize)] = &[
@@ -36,11 +44,13 @@ const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ("fakeroot", "lisb", "lib faked fd-base", 0),
     ("flock", "wE", "wait timeout conflict-exit-code", 1),
     ("ionice", "cnpPu", "class classdata pid pgid uid", 0),
+    ("ltrace", "aAeFlnopsuwx", "output library indent", 0),
     ("nice", "n", "adjustment", 0),
     ("nohup", "", "", 0),
     ("nsenter", "tSGW", "target setuid setgid", 0),
     ("pkexec", "u", "user", 0),
     ("prlimit", "po", "pid output", 0),
+    ("setpriv", "", "reuid regid ruid rgid euid egid groups inh-caps ambient-caps bounding-set pdeathsig", 0),
     ("setsid", "", "", 0),
     ("stdbuf", "ioe", "input output error", 0),
     ("strace", "abeEIoOpPsSuUX", "output trace attach env user string-limit", 0),
@@ -54,9 +64,11 @@ const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ("time", "fo", "format output", 0),
     ("timeout", "ks", "kill-after signal", 1),
     ("toybox", "", "", 0),
+    ("unbuffer", "", "", 0),
     ("unshare", "RwSG", "root wd setuid setgid propagation setgroups map-user map-group", 0),
     ("watch", "nq", "interval equexit", 0),
     ("xargs", "aEILnPsd", "arg-file max-args max-procs max-chars delimiter process-slot-var", 0),
+    ("xvfb-run", "efnpsw", "error-file auth-file server-num xauth-protocol server-args wait", 0),
 ];
 
 const OTHER_SHELLS: &[&str] =
@@ -85,78 +97,6 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
             }
             None => crate::builtins::effects(program, arguments),
         },
-    }
-}
-
-pub fn joined(words: &[Word]) -> String {
-    words.iter().map(|word| &*word.text).collect::<Vec<_>>().join(" ")
-}
-
-/// The options at the front of a command's arguments, as getopt reads them.
-pub struct Options<'a> {
-    /// Each with its dashes, and its value or nothing.
-    given: Vec<(String, &'a str)>,
-    pub rest: &'a [Word],
-    /// An expansion could change where the options end.
-    pub unsure: bool,
-}
-
-impl<'a> Options<'a> {
-    pub fn read(program: &str, short: &str, long: &str, mut rest: &'a [Word]) -> Self {
-        // These take a value only when it is attached.
-        let optional = if program == "xargs" { "eil" } else { "" };
-        let (mut given, mut unsure) = (Vec::new(), false);
-        while let [word, after @ ..] = rest
-            && word.text.starts_with('-')
-            && (word.text != "-" || program == "env")
-        {
-            rest = after;
-            if word.text == "--" {
-                break;
-            }
-            let mut wants_value = false;
-            if let Some(option) = word.text.strip_prefix("--") {
-                let (name, value) = option.split_once('=').unwrap_or((option, ""));
-                wants_value = name == option && long.split(' ').any(|full| full.starts_with(name));
-                given.push((format!("--{name}"), value));
-            } else {
-                // No real cluster is this long, and each letter costs memory.
-                unsure |= word.text.len() > 32 && !word.text.chars().take(32).any(|c| short.contains(c));
-                for (at, letter) in word.text.char_indices().skip(1).take(32) {
-                    let valued = short.contains(letter) || optional.contains(letter);
-                    let value = if valued { &word.text[at + 1..] } else { "" };
-                    given.push((format!("-{letter}"), value));
-                    unsure |= letter == HOLE;
-                    if valued {
-                        wants_value = value.is_empty() && short.contains(letter);
-                        // An empty expansion would make the next word the value.
-                        unsure |= !value.is_empty() && value.chars().all(|c| c == HOLE);
-                        break;
-                    }
-                }
-            }
-            unsure |= word.splits || word.many || given.last().is_some_and(|(name, _)| name.contains(HOLE));
-            if let (true, [value, after @ ..], Some(last)) = (wants_value, rest, given.last_mut()) {
-                (last.1, rest) = (&value.text, after);
-                unsure |= value.splits || value.many;
-            }
-            // What this splits may hold more options, so the rest must be read after it.
-            let splits = |name: &str| name == "-S" || name.starts_with("--s");
-            if program == "env" && given.last().is_some_and(|(name, _)| splits(name)) {
-                break;
-            }
-        }
-        Self { given, rest, unsure }
-    }
-
-    /// The last value of any of these options. Long ones may be abbreviated.
-    pub fn get(&self, names: &[&str]) -> Option<&'a str> {
-        let is = |given: &str, name: &str| given == name || (given.len() > 2 && name.starts_with(given));
-        self.given
-            .iter()
-            .rev()
-            .find(|(given, _)| names.iter().any(|name| is(given, name)))
-            .map(|found| found.1)
     }
 }
 
@@ -226,10 +166,13 @@ fn find(arguments: &[Word]) -> Vec<Effect> {
     let is_action = |word: &Word| ACTIONS.iter().any(|action| word.may_be(action));
     let mut effects = Vec::new();
     let last_end = arguments.iter().rposition(|word| word.may_be(";") || word.may_be("+")).unwrap_or(0);
+    let first_action = arguments.iter().position(|word| ACTIONS.contains(&&*word.text)).unwrap_or(usize::MAX);
     // An expansion could begin an action, or end one early and so uncover the next.
     let hides = |(at, word): (usize, &Word)| {
         let room = word.many || at + 1 < last_end;
-        word.splits || (word.known().is_none() && room && (is_action(word) || word.may_be(";")))
+        let begins = is_action(word) && !is_find_value(arguments, at);
+        let ends = word.may_be(";") && at > first_action;
+        word.splits || (word.known().is_none() && room && (begins || ends))
     };
     if arguments.iter().enumerate().any(hides) {
         effects.push(HIDDEN);
@@ -258,7 +201,7 @@ fn find(arguments: &[Word]) -> Vec<Effect> {
 
 fn shell(language: Language, mut rest: &[Word]) -> Vec<Effect> {
     let mut effects = vec![StartsShell];
-    let mut has_code = false;
+    let (mut has_code, mut from_input) = (false, false);
     while let [word, after @ ..] = rest
         && word.text.starts_with(['-', '+'])
     {
@@ -266,6 +209,10 @@ fn shell(language: Language, mut rest: &[Word]) -> Vec<Effect> {
         let values = match &*word.text {
             "-" | "--" => break,
             "--version" | "--help" => return effects,
+            "--login" => {
+                effects.push(LOGS_IN);
+                0
+            }
             "--norc" | "--noprofile" | "--posix" => 0,
             long if long.starts_with("--") => {
                 effects.push(READS_INPUT);
@@ -273,8 +220,10 @@ fn shell(language: Language, mut rest: &[Word]) -> Vec<Effect> {
             }
             cluster => {
                 has_code |= cluster.contains('c');
-                // Login and interactive shells read start-up files.
-                if cluster.contains(['i', 'l', 's', 'k', 'H', HOLE]) {
+                from_input |= cluster.contains('s');
+                effects.extend(cluster.contains('l').then_some(LOGS_IN));
+                // These read start-up files, or change how commands are read.
+                if cluster.contains(['i', 'k', 'H', HOLE]) {
                     effects.push(READS_INPUT);
                 }
                 cluster.matches(['o', 'O']).count()
@@ -286,7 +235,12 @@ fn shell(language: Language, mut rest: &[Word]) -> Vec<Effect> {
     }
     effects.push(match rest.first() {
         Some(code) if has_code => Script(code.text.clone(), Some(language)),
-        _ => READS_INPUT,
+        Some(file) if !from_input && file.text != "/dev/stdin" => READS_INPUT,
+        // After `-s`, an expansion could still be `-c`.
+        Some(word) if word.may_hide_option() => READS_INPUT,
+        _ => RunsInput(language),
     });
+    // Given both, dash runs its input after the string.
+    effects.extend((has_code && from_input).then_some(READS_INPUT));
     effects
 }

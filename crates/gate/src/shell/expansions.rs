@@ -115,12 +115,14 @@ impl Parser<'_> {
             self.arithmetic("]")?;
         }
         if indirect && !(whole && self.sees("}")) {
-            self.found(Item::Unknown("an indirect expansion"));
+            // The name it arrives at may have a subscript, which is arithmetic.
+            self.found(Item::Arithmetic(HOLE.into()));
         }
         if self.sees("@P") {
             self.found(Item::Unknown("a value expanded as a prompt"));
         }
         if self.eat(":=") || self.eat("=") {
+            let name = if indirect { HOLE.into() } else { name };
             self.found(Item::Assignment { name, number: false });
         } else if self.eat(":") && !matches!(self.peek(), Some('-' | '+' | '?')) {
             return self.arithmetic("}");
@@ -128,12 +130,16 @@ impl Parser<'_> {
         let mut word = Word::default();
         loop {
             match self.take()? {
-                '}' => return Ok(()),
+                '}' => {
+                    self.literal(&word.text);
+                    return Ok(());
+                }
                 '\'' if quoted => self.inert_quote()?,
                 '$' => self.dollar(&mut word, quoted)?,
                 '`' => self.backquoted(&mut word, true)?,
                 '<' | '>' if quoted && self.sees("(") => return Err(Stop::Syntax),
-                c => _ = self.special(c, &mut word)?,
+                c if self.special(c, &mut word)? => {}
+                c => word.text.push(c),
             }
         }
     }

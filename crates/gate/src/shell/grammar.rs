@@ -1,7 +1,7 @@
 //! Lists, pipelines and commands.
 
 use super::words::Token;
-use super::{Item, Parser, Read, Stop, ends_word};
+use super::{Fork, Input, Item, Parser, Read, Stop, ends_word};
 use crate::word::{Word, name_length};
 
 const CLOSERS: &[&str] = &["then", "elif", "else", "fi", "do", "done", "esac", "}"];
@@ -28,7 +28,7 @@ impl Parser<'_> {
                 self.pipeline()?;
             }
             if self.eat("&") {
-                self.forked(first);
+                self.forked(first, Fork::Background);
             } else if self.sees(";;") || self.sees(";&") || !(self.eat(";") || self.sees("\n")) {
                 return Ok(());
             }
@@ -41,19 +41,24 @@ impl Parser<'_> {
         self.command()?;
         while !self.sees("||") && (self.eat_bash("|&") || self.eat("|")) {
             piped = true;
+            let written = self.script.items[first..].last().and_then(Input::piped_from);
             self.newlines()?;
+            let next = self.script.items.len();
             self.command()?;
+            if let Some(Item::Command { input: input @ None, .. }) = self.script.items[next..].last_mut() {
+                *input = written;
+            }
         }
         if piped {
-            self.forked(first);
+            self.forked(first, Fork::Pipeline);
         }
         Ok(())
     }
 
-    fn forked(&mut self, first: usize) {
+    fn forked(&mut self, first: usize, how: Fork) {
         for item in &mut self.script.items[first..] {
-            if let Item::Command { forked, .. } = item {
-                *forked = true;
+            if let Item::Command { fork, .. } = item {
+                *fork = how.max(*fork);
             }
         }
     }
@@ -95,7 +100,7 @@ impl Parser<'_> {
             None => self.simple()?,
         }
         self.blanks();
-        while self.redirect()? {
+        while self.redirect(&mut None)? {
             self.blanks();
         }
         Ok(())
@@ -143,7 +148,7 @@ impl Parser<'_> {
             return self.command();
         }
         // With other options, bash in POSIX mode runs the program of that name.
-        self.arguments(vec![Word::new("time")])
+        self.arguments(vec![Word::new("time")], None)
     }
 
     fn conditional(&mut self) -> Read {
@@ -252,19 +257,24 @@ impl Parser<'_> {
         self.newlines()?;
         let first = self.script.items.len();
         self.command()?;
-        let spawns_itself =
-            |item: &Item| matches!(item, Item::Command { words, forked: true } if words[0].text == name);
-        if self.script.items[first..].iter().any(spawns_itself) {
+        let own_call = |item: &Item| match item {
+            Item::Command { words, fork, .. } if words[0].text == name => Some(*fork),
+            _ => None,
+        };
+        let calls: Vec<Fork> = self.script.items[first..].iter().filter_map(own_call).collect();
+        // One call in a pipeline is plain recursion, as in walking a tree.
+        let piped = calls.iter().filter(|fork| **fork == Fork::Pipeline).count();
+        if piped > 1 || calls.contains(&Fork::Background) {
             self.found(Item::ForkBomb(name));
         }
         Ok(())
     }
 
     fn simple(&mut self) -> Read {
-        let start = self.at;
+        let (start, mut input) = (self.at, None);
         loop {
             self.blanks();
-            if !(self.redirect()? || self.assignment()?) {
+            if !(self.redirect(&mut input)? || self.assignment()?) {
                 break;
             }
         }
@@ -274,7 +284,7 @@ impl Parser<'_> {
         let program = self.token()?.word;
         self.blanks();
         if !self.sees("(") {
-            self.arguments(vec![program])
+            self.arguments(vec![program], input)
         } else if self.empty_parentheses() {
             self.nested(|parser| parser.function(program.text))
         } else {
@@ -282,11 +292,11 @@ impl Parser<'_> {
         }
     }
 
-    fn arguments(&mut self, mut words: Vec<Word>) -> Read {
+    fn arguments(&mut self, mut words: Vec<Word>, mut input: Option<Input>) -> Read {
         let declares = matches!(&*words[0].text, "declare" | "typeset" | "local" | "export" | "readonly");
         let result = (|| loop {
             self.blanks();
-            if self.redirect()? {
+            if self.redirect(&mut input)? {
                 continue;
             }
             if !self.sees_word() {
@@ -306,7 +316,7 @@ impl Parser<'_> {
             words.push(word);
         })();
         // Even half a command may show enough to deny it.
-        self.found(Item::Command { words, forked: false });
+        self.found(Item::Command { words, input, fork: Fork::No });
         result
     }
 

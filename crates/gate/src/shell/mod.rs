@@ -5,9 +5,13 @@
 
 mod expansions;
 mod grammar;
+mod input;
 mod redirects;
 mod words;
 
+pub use input::Input;
+
+use crate::variables::plants_command;
 use crate::word::Word;
 
 pub const MAX_DEPTH: usize = 32;
@@ -20,10 +24,10 @@ pub enum Dialect {
 
 #[derive(Debug, PartialEq)]
 pub enum Item {
-    /// `forked` is set in a pipeline and in the background.
     Command {
         words: Vec<Word>,
-        forked: bool,
+        input: Option<Input>,
+        fork: Fork,
     },
     /// A variable is set: to a number for certain, or perhaps to any text.
     Assignment {
@@ -32,8 +36,18 @@ pub enum Item {
     },
     /// Source text that bash evaluates as arithmetic.
     Arithmetic(String),
+    /// Literal text that would run a command if it reached arithmetic.
+    Planted,
     ForkBomb(String),
     Unknown(&'static str),
+}
+
+/// Whether a command runs beside others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fork {
+    No,
+    Pipeline,
+    Background,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -152,6 +166,12 @@ impl<'a> Parser<'a> {
 
     fn found(&mut self, item: Item) {
         self.script.items.push(item);
+    }
+
+    fn literal(&mut self, text: &str) {
+        if plants_command(text) {
+            self.found(Item::Planted);
+        }
     }
 
     fn step(&mut self) -> Read {

@@ -2,23 +2,26 @@
 
 use std::mem;
 
-use super::{Item, Parser, Read, Stop};
+use super::{Input, Item, Parser, Read, Stop};
 use crate::word::Word;
 
 pub struct HereDocument {
     end: String,
     expands: bool,
     strips_tabs: bool,
+    body: Input,
 }
 
 impl Parser<'_> {
-    /// Reads a redirection, if one is next.
-    pub(super) fn redirect(&mut self) -> Read<bool> {
+    /// Reads a redirection, if one is next, and keeps `input` up to date.
+    pub(super) fn redirect(&mut self, input: &mut Option<Input>) -> Read<bool> {
         if !self.peek().is_some_and(|c| c.is_ascii_digit() || "<>&{".contains(c)) {
             return Ok(false);
         }
         let start = self.at;
-        if !(self.eat_bash("&>>") || self.eat_bash("&>")) {
+        if self.eat_bash("&>>") || self.eat_bash("&>") {
+            self.target()?;
+        } else {
             let braced = self.eat("{");
             let name = self.name();
             let descriptor = if braced {
@@ -32,21 +35,35 @@ impl Parser<'_> {
                 self.at = start;
                 return Ok(false);
             }
+            let standard = if name.is_empty() { self.sees("<") } else { name.bytes().all(|b| b == b'0') };
             if braced {
                 self.found(Item::Assignment { name, number: true });
             }
-            if !self.eat_bash("<<<") {
-                if self.eat("<<") {
-                    return self.announce().map(|()| true);
-                }
-                if self.eat(">&") || self.eat("<&") {
-                    return self.duplicate().map(|()| true);
-                }
-                [">>", ">|", "<>", "<", ">"].iter().any(|operator| self.eat(operator));
+            let text = self.operation()?;
+            if standard {
+                *input = text;
             }
         }
+        Ok(true)
+    }
+
+    /// An operator and its word. Gives the text, if it is a here-string or a here-document.
+    fn operation(&mut self) -> Read<Option<Input>> {
+        if self.eat_bash("<<<") {
+            self.target().map(|word| Some(Input::of(word.text)))
+        } else if self.eat("<<") {
+            self.announce().map(Some)
+        } else if self.eat(">&") || self.eat("<&") {
+            self.duplicate().map(|()| None)
+        } else {
+            [">>", ">|", "<>", "<", ">"].iter().any(|operator| self.eat(operator));
+            self.target().map(|_| None)
+        }
+    }
+
+    fn target(&mut self) -> Read<Word> {
         self.blanks();
-        self.token().map(|_| true)
+        Ok(self.token()?.word)
     }
 
     fn duplicate(&mut self) -> Read {
@@ -62,7 +79,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn announce(&mut self) -> Read {
+    fn announce(&mut self) -> Read<Input> {
         let strips_tabs = self.eat("-");
         self.blanks();
         let token = self.token()?;
@@ -70,16 +87,19 @@ impl Parser<'_> {
             return Err(Stop::Syntax);
         }
         let expands = !token.source.contains(['\'', '"', '\\']);
-        self.pending.push(HereDocument { end: token.word.text, expands, strips_tabs });
-        Ok(())
+        let body = Input::default();
+        self.pending.push(HereDocument { end: token.word.text, expands, strips_tabs, body: body.clone() });
+        Ok(body)
     }
 
     pub(super) fn here_documents(&mut self) -> Read {
         for document in mem::take(&mut self.pending) {
-            let body = self.here_body(&document)?;
+            let mut body = self.here_body(&document)?;
             if document.expands {
-                self.apart(&body).expand_body()?;
+                body = self.apart(&body).expand_body()?;
             }
+            self.literal(&body);
+            document.body.fill(body);
         }
         Ok(())
     }
@@ -114,16 +134,19 @@ impl Parser<'_> {
         Ok(body)
     }
 
-    fn expand_body(&mut self) -> Read {
+    fn expand_body(&mut self) -> Read<String> {
         let mut word = Word::default();
         while let Ok(c) = self.take() {
             match c {
-                '\\' => _ = self.take_raw(),
+                '\\' => match self.take_raw() {
+                    Ok(c @ ('$' | '`' | '\\')) => word.text.push(c),
+                    other => word.text.extend(['\\'].into_iter().chain(other)),
+                },
                 '$' => self.dollar(&mut word, true)?,
                 '`' => self.backquoted(&mut word, true)?,
-                _ => {}
+                c => word.text.push(c),
             }
         }
-        Ok(())
+        Ok(word.text)
     }
 }

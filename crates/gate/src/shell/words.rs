@@ -62,6 +62,7 @@ impl<'a> Parser<'a> {
             }
         }
         let source = &self.text[start..self.at];
+        self.literal(&word.text);
         if let Some((from, to)) = pattern {
             word.text.replace_range(from..to, "\0");
             word.many = true;

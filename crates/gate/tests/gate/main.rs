@@ -1,0 +1,9 @@
+//! The gate, through its public interface.
+
+mod limits;
+mod messages;
+mod properties;
+mod rules;
+mod settings;
+mod support;
+mod unknowns;
