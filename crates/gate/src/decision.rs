@@ -3,6 +3,8 @@
 use serde::Serialize;
 use shutfast_policy::Verdict;
 
+use crate::word::HOLE;
+
 const MAX_FINDINGS: usize = 100;
 const MAX_COMMAND_CHARS: usize = 200;
 
@@ -42,17 +44,16 @@ impl Decision {
         if self.findings.is_empty() || verdict > self.verdict {
             (self.verdict, self.reason) = (verdict, reason.into());
         }
-        if self.findings.len() == MAX_FINDINGS && self.findings.iter().all(|kept| kept.verdict >= verdict) {
+        let displaces =
+            || verdict > Verdict::Allow && self.findings.iter().any(|kept| kept.verdict < verdict);
+        if self.findings.len() == MAX_FINDINGS && !displaces() {
             return;
         }
         let mut shown = words.flat_map(|word| " ".chars().chain(word.chars())).skip(1);
-        let mut command: String = shown.by_ref().take(MAX_COMMAND_CHARS).collect();
+        let mut command = String::with_capacity(64);
+        command.extend(shown.by_ref().take(MAX_COMMAND_CHARS).map(|c| if c == HOLE { '…' } else { c }));
         command.extend(shown.next().map(|_| '…'));
-        self.keep(Finding {
-            command: command.replace(crate::word::HOLE, "…"),
-            verdict,
-            reason: reason.into(),
-        });
+        self.keep(Finding { command, verdict, reason: reason.into() });
     }
 
     fn keep(&mut self, finding: Finding) {

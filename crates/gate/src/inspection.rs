@@ -127,11 +127,14 @@ impl<'a> Inspection<'a> {
                 Some(Stop::Syntax) => self.unknown(&[], "shell code that does not parse"),
                 None => {}
             }
-            // What both readings share is judged once.
-            let same = items.iter().zip(&script.items).take_while(|(a, b)| a == b).count();
-            let (old, new) = (items[same..].iter().rev(), script.items[same..].iter().rev());
-            let end = script.items.len() - old.zip(new).take_while(|(a, b)| a == b).count();
-            script.items[same..end].iter().for_each(|item| self.item(item, place));
+            // What both readings share is judged once. Losing step only costs time.
+            let mut judged = &items[..];
+            for item in &script.items {
+                match judged.iter().take(8).position(|old| old == item) {
+                    Some(at) => judged = &judged[at + 1..],
+                    None => self.item(item, place),
+                }
+            }
             if place.language == Language::Bash || !script.bash_only {
                 return;
             }
@@ -233,7 +236,7 @@ impl<'a> Inspection<'a> {
         let gate = self.gate;
         let mut doubted = None;
         for (rules, verdict) in [(&gate.deny, Verdict::Deny), (&gate.ask, Verdict::Ask)] {
-            for rule in rules {
+            for rule in rules.iter().filter(|rule| rule.names(program)) {
                 match rule.covers(program, &words[1..]) {
                     Match::Yes if doubted.is_none() => return self.note(words, verdict, &rule.reason),
                     Match::Yes if verdict == Verdict::Deny => return self.note(words, verdict, &rule.reason),

@@ -17,6 +17,8 @@ pub enum Match {
 pub struct Rule {
     /// The program, then its flags and words as written.
     parts: Vec<String>,
+    /// The first part without its folder.
+    name: String,
     pub reason: String,
 }
 
@@ -34,7 +36,7 @@ impl Rule {
         if program.starts_with('-') || program.contains('=') || program.ends_with('/') {
             return Err("does not begin with a program");
         }
-        Ok(Self { parts, reason })
+        Ok(Self { name: base_name(program).into(), parts, reason })
     }
 
     /// For allow rules: the command begins with exactly these words.
@@ -51,11 +53,15 @@ impl Rule {
             && slashes(&self.parts[0]) == slashes(&words[0].text)
     }
 
-    /// For deny and ask rules: the command is this one, in any spelling. `program` has no folder.
+    /// Whether it is about this program, which has no folder. Every command meets every rule, so
+    /// the first byte settles most.
+    pub fn names(&self, program: &str) -> bool {
+        let first = self.name.as_bytes().first();
+        (first == program.as_bytes().first() || first == Some(&b'*')) && matches(&self.name, program)
+    }
+
+    /// For deny and ask rules: a command that it names is this one, in any spelling.
     pub fn covers(&self, program: &str, mut arguments: &[Word]) -> Match {
-        if !matches(base_name(&self.parts[0]), program) {
-            return Match::No;
-        }
         let is_flag = |part: &&str| part.starts_with('-') && !matches!(*part, "-" | "--");
         let parts = self.parts[1..].iter().map(String::as_str);
         let mut wanted = parts.clone().filter(|part| !is_flag(part));

@@ -56,7 +56,8 @@ impl Word {
 
 /// Matches a pattern in which `*` is any text.
 pub fn matches(pattern: &str, text: &str) -> bool {
-    let Some((first, rest)) = pattern.split_once('*') else { return pattern == text };
+    let Some(star) = pattern.bytes().position(|b| b == b'*') else { return pattern == text };
+    let (first, rest) = (&pattern[..star], &pattern[star + 1..]);
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = text.strip_prefix(first).and_then(|text| text.strip_suffix(last));
     inner
@@ -69,7 +70,7 @@ pub fn joined(words: &[Word]) -> String {
 }
 
 pub fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
+    path.bytes().rposition(|b| b == b'/').map_or(path, |slash| &path[slash + 1..])
 }
 
 /// How many leading bytes could belong to a variable's name.

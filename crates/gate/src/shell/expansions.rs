@@ -122,7 +122,7 @@ impl Parser<'_> {
             self.found(Item::Unknown("a value expanded as a prompt"));
         }
         if self.eat(":=") || self.eat("=") {
-            let name = if indirect { HOLE.into() } else { name };
+            let name = if indirect { HOLE.into() } else { name.into() };
             self.found(Item::Assignment { name, number: false });
         } else if self.eat(":") && !matches!(self.peek(), Some('-' | '+' | '?')) {
             return self.arithmetic("}");

@@ -76,7 +76,8 @@ impl Parser<'_> {
     fn sees_any(&mut self, words: &[&'static str]) -> Option<&'static str> {
         self.blanks();
         let (next, start) = (self.peek()?, self.at);
-        let found = words.iter().copied().find(|word| word.starts_with(next) && self.keyword(word));
+        let begins = |word: &&str| char::from(word.as_bytes()[0]) == next;
+        let found = words.iter().copied().filter(begins).find(|word| self.keyword(word));
         self.at = start;
         found
     }
@@ -294,6 +295,7 @@ impl Parser<'_> {
 
     fn arguments(&mut self, mut words: Vec<Word>, mut input: Option<Input>) -> Read {
         let declares = matches!(&*words[0].text, "declare" | "typeset" | "local" | "export" | "readonly");
+        words.reserve(7);
         let result = (|| loop {
             self.blanks();
             if self.redirect(&mut input)? {
@@ -335,7 +337,7 @@ impl Parser<'_> {
                 } else {
                     !self.sees_word() || is_number(self.token()?.source)
                 };
-                self.found(Item::Assignment { name, number });
+                self.found(Item::Assignment { name: name.into(), number });
                 return Ok(true);
             }
             if indexed {

@@ -96,7 +96,16 @@ impl<'a> Parser<'a> {
     }
 
     /// The next character, past line continuations: they may split any word or operator.
+    #[inline]
     fn peek(&mut self) -> Option<char> {
+        match self.text.as_bytes().get(self.at) {
+            Some(&b) if b.is_ascii() && b != b'\\' => Some(b.into()),
+            _ => self.peek_slowly(),
+        }
+    }
+
+    #[cold]
+    fn peek_slowly(&mut self) -> Option<char> {
         while self.rest().starts_with("\\\n") {
             self.at += 2;
         }
@@ -114,8 +123,13 @@ impl<'a> Parser<'a> {
         Ok(c)
     }
 
+    /// Most tries fail at the first character, so that test is inlined.
+    #[inline]
     fn eat(&mut self, token: &str) -> bool {
-        self.peek();
+        self.peek() == token.chars().next() && self.eat_whole(token)
+    }
+
+    fn eat_whole(&mut self, token: &str) -> bool {
         let start = self.at;
         let found = token.chars().all(|c| self.take() == Ok(c));
         if !found {
@@ -124,6 +138,7 @@ impl<'a> Parser<'a> {
         found
     }
 
+    #[inline]
     fn sees(&mut self, token: &str) -> bool {
         let start = self.at;
         let found = self.eat(token);
@@ -141,6 +156,7 @@ impl<'a> Parser<'a> {
         self.dialect == Dialect::Bash
     }
 
+    #[inline]
     fn eat_bash(&mut self, token: &str) -> bool {
         self.sees(token) && self.bash() && self.eat(token)
     }

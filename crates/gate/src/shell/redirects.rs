@@ -37,7 +37,7 @@ impl Parser<'_> {
             }
             let standard = if name.is_empty() { self.sees("<") } else { name.bytes().all(|b| b == b'0') };
             if braced {
-                self.found(Item::Assignment { name, number: true });
+                self.found(Item::Assignment { name: name.into(), number: true });
             }
             let text = self.operation()?;
             if standard {

@@ -1,5 +1,7 @@
 //! Words: quotes, escapes and patterns.
 
+use std::borrow::Cow;
+
 use super::{Parser, Read, Stop, ends_word};
 use crate::word::{HOLE, Word};
 
@@ -7,6 +9,11 @@ pub struct Token<'a> {
     pub word: Word,
     /// As it was written.
     pub source: &'a str,
+}
+
+/// Means nothing to the shell inside a word.
+fn is_plain(b: u8) -> bool {
+    b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_' | b'/' | b'=')
 }
 
 impl<'a> Parser<'a> {
@@ -18,10 +25,19 @@ impl<'a> Parser<'a> {
         self.peek().is_some_and(|c| !ends_word(c)) || self.sees_process()
     }
 
-    pub(super) fn name(&mut self) -> String {
-        let mut name = String::new();
+    /// Takes a stretch of ASCII at once, which is much quicker than a character at a time.
+    fn run(&mut self, belongs: impl Fn(u8) -> bool) -> &'a str {
+        let rest = self.rest();
+        let length = rest.bytes().take_while(|b| belongs(*b)).count();
+        self.at += length;
+        &rest[..length]
+    }
+
+    pub(super) fn name(&mut self) -> Cow<'a, str> {
+        let mut name = Cow::from(self.run(|b| b.is_ascii_alphanumeric() || b == b'_'));
+        // More follows only after a line continuation.
         while let Some(c) = self.peek().filter(|c| c.is_ascii_alphanumeric() || *c == '_') {
-            name.push(c);
+            name.to_mut().push(c);
             self.at += 1;
         }
         name
@@ -33,11 +49,19 @@ impl<'a> Parser<'a> {
             return Err(Stop::Syntax);
         }
         let start = self.at;
-        let mut word = Word::default();
+        let mut word = Word::new(self.run(is_plain));
+        if self.peek().is_none_or(|c| matches!(c, ' ' | '\n' | ';')) {
+            return Ok(Token { word, source: &self.text[start..self.at] });
+        }
         // Where the first bracket and brace opened, and the stretch that patterns cover.
         let (mut bracket, mut brace, mut listed) = (None, None, false);
         let mut pattern: Option<(usize, usize)> = None;
         while self.sees_word() {
+            let plain = self.run(is_plain);
+            if !plain.is_empty() {
+                word.text.push_str(plain);
+                continue;
+            }
             let here = word.text.len();
             let c = self.take()?;
             if self.special(c, &mut word)? {
