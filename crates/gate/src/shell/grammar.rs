@@ -1,7 +1,7 @@
 //! Lists, pipelines and commands.
 
 use super::words::Token;
-use super::{Item, Parser, Read, Stop, ends_word};
+use super::{Fork, Input, Item, Parser, Read, Stop, ends_word};
 use crate::word::{Word, name_length};
 
 const CLOSERS: &[&str] = &["then", "elif", "else", "fi", "do", "done", "esac", "}"];
@@ -28,7 +28,7 @@ impl Parser<'_> {
                 self.pipeline()?;
             }
             if self.eat("&") {
-                self.forked(first);
+                self.forked(first, Fork::Background);
             } else if self.sees(";;") || self.sees(";&") || !(self.eat(";") || self.sees("\n")) {
                 return Ok(());
             }
@@ -41,19 +41,24 @@ impl Parser<'_> {
         self.command()?;
         while !self.sees("||") && (self.eat_bash("|&") || self.eat("|")) {
             piped = true;
+            let written = self.script.items[first..].last().and_then(Input::piped_from);
             self.newlines()?;
+            let next = self.script.items.len();
             self.command()?;
+            if let Some(Item::Command { input: input @ None, .. }) = self.script.items[next..].last_mut() {
+                *input = written;
+            }
         }
         if piped {
-            self.forked(first);
+            self.forked(first, Fork::Pipeline);
         }
         Ok(())
     }
 
-    fn forked(&mut self, first: usize) {
+    fn forked(&mut self, first: usize, how: Fork) {
         for item in &mut self.script.items[first..] {
-            if let Item::Command { forked, .. } = item {
-                *forked = true;
+            if let Item::Command { fork, .. } = item {
+                *fork = how.max(*fork);
             }
         }
     }
@@ -71,7 +76,8 @@ impl Parser<'_> {
     fn sees_any(&mut self, words: &[&'static str]) -> Option<&'static str> {
         self.blanks();
         let (next, start) = (self.peek()?, self.at);
-        let found = words.iter().copied().find(|word| word.starts_with(next) && self.keyword(word));
+        let begins = |word: &&str| char::from(word.as_bytes()[0]) == next;
+        let found = words.iter().copied().filter(begins).find(|word| self.keyword(word));
         self.at = start;
         found
     }
@@ -95,7 +101,7 @@ impl Parser<'_> {
             None => self.simple()?,
         }
         self.blanks();
-        while self.redirect()? {
+        while self.redirect(&mut None)? {
             self.blanks();
         }
         Ok(())
@@ -143,7 +149,7 @@ impl Parser<'_> {
             return self.command();
         }
         // With other options, bash in POSIX mode runs the program of that name.
-        self.arguments(vec![Word::new("time")])
+        self.arguments(vec![Word::new("time")], None)
     }
 
     fn conditional(&mut self) -> Read {
@@ -252,19 +258,24 @@ impl Parser<'_> {
         self.newlines()?;
         let first = self.script.items.len();
         self.command()?;
-        let spawns_itself =
-            |item: &Item| matches!(item, Item::Command { words, forked: true } if words[0].text == name);
-        if self.script.items[first..].iter().any(spawns_itself) {
+        let own_call = |item: &Item| match item {
+            Item::Command { words, fork, .. } if words[0].text == name => Some(*fork),
+            _ => None,
+        };
+        let calls: Vec<Fork> = self.script.items[first..].iter().filter_map(own_call).collect();
+        // One call in a pipeline is plain recursion, as in walking a tree.
+        let piped = calls.iter().filter(|fork| **fork == Fork::Pipeline).count();
+        if piped > 1 || calls.contains(&Fork::Background) {
             self.found(Item::ForkBomb(name));
         }
         Ok(())
     }
 
     fn simple(&mut self) -> Read {
-        let start = self.at;
+        let (start, mut input) = (self.at, None);
         loop {
             self.blanks();
-            if !(self.redirect()? || self.assignment()?) {
+            if !(self.redirect(&mut input)? || self.assignment()?) {
                 break;
             }
         }
@@ -274,7 +285,7 @@ impl Parser<'_> {
         let program = self.token()?.word;
         self.blanks();
         if !self.sees("(") {
-            self.arguments(vec![program])
+            self.arguments(vec![program], input)
         } else if self.empty_parentheses() {
             self.nested(|parser| parser.function(program.text))
         } else {
@@ -282,11 +293,12 @@ impl Parser<'_> {
         }
     }
 
-    fn arguments(&mut self, mut words: Vec<Word>) -> Read {
+    fn arguments(&mut self, mut words: Vec<Word>, mut input: Option<Input>) -> Read {
         let declares = matches!(&*words[0].text, "declare" | "typeset" | "local" | "export" | "readonly");
+        words.reserve(7);
         let result = (|| loop {
             self.blanks();
-            if self.redirect()? {
+            if self.redirect(&mut input)? {
                 continue;
             }
             if !self.sees_word() {
@@ -306,7 +318,7 @@ impl Parser<'_> {
             words.push(word);
         })();
         // Even half a command may show enough to deny it.
-        self.found(Item::Command { words, forked: false });
+        self.found(Item::Command { words, input, fork: Fork::No });
         result
     }
 
@@ -325,7 +337,7 @@ impl Parser<'_> {
                 } else {
                     !self.sees_word() || is_number(self.token()?.source)
                 };
-                self.found(Item::Assignment { name, number });
+                self.found(Item::Assignment { name: name.into(), number });
                 return Ok(true);
             }
             if indexed {

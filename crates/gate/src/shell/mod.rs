@@ -5,9 +5,13 @@
 
 mod expansions;
 mod grammar;
+mod input;
 mod redirects;
 mod words;
 
+pub use input::Input;
+
+use crate::variables::plants_command;
 use crate::word::Word;
 
 pub const MAX_DEPTH: usize = 32;
@@ -20,10 +24,10 @@ pub enum Dialect {
 
 #[derive(Debug, PartialEq)]
 pub enum Item {
-    /// `forked` is set in a pipeline and in the background.
     Command {
         words: Vec<Word>,
-        forked: bool,
+        input: Option<Input>,
+        fork: Fork,
     },
     /// A variable is set: to a number for certain, or perhaps to any text.
     Assignment {
@@ -32,8 +36,18 @@ pub enum Item {
     },
     /// Source text that bash evaluates as arithmetic.
     Arithmetic(String),
+    /// Literal text that would run a command if it reached arithmetic.
+    Planted,
     ForkBomb(String),
     Unknown(&'static str),
+}
+
+/// Whether a command runs beside others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fork {
+    No,
+    Pipeline,
+    Background,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -82,7 +96,16 @@ impl<'a> Parser<'a> {
     }
 
     /// The next character, past line continuations: they may split any word or operator.
+    #[inline]
     fn peek(&mut self) -> Option<char> {
+        match self.text.as_bytes().get(self.at) {
+            Some(&b) if b.is_ascii() && b != b'\\' => Some(b.into()),
+            _ => self.peek_slowly(),
+        }
+    }
+
+    #[cold]
+    fn peek_slowly(&mut self) -> Option<char> {
         while self.rest().starts_with("\\\n") {
             self.at += 2;
         }
@@ -100,8 +123,13 @@ impl<'a> Parser<'a> {
         Ok(c)
     }
 
+    /// Most tries fail at the first character, so that test is inlined.
+    #[inline]
     fn eat(&mut self, token: &str) -> bool {
-        self.peek();
+        self.peek() == token.chars().next() && self.eat_whole(token)
+    }
+
+    fn eat_whole(&mut self, token: &str) -> bool {
         let start = self.at;
         let found = token.chars().all(|c| self.take() == Ok(c));
         if !found {
@@ -110,6 +138,7 @@ impl<'a> Parser<'a> {
         found
     }
 
+    #[inline]
     fn sees(&mut self, token: &str) -> bool {
         let start = self.at;
         let found = self.eat(token);
@@ -127,6 +156,7 @@ impl<'a> Parser<'a> {
         self.dialect == Dialect::Bash
     }
 
+    #[inline]
     fn eat_bash(&mut self, token: &str) -> bool {
         self.sees(token) && self.bash() && self.eat(token)
     }
@@ -152,6 +182,12 @@ impl<'a> Parser<'a> {
 
     fn found(&mut self, item: Item) {
         self.script.items.push(item);
+    }
+
+    fn literal(&mut self, text: &str) {
+        if plants_command(text) {
+            self.found(Item::Planted);
+        }
     }
 
     fn step(&mut self) -> Read {
