@@ -54,7 +54,7 @@ impl Gate {
 
     /// Whether messages from this sender may run.
     pub fn source(&self, source: &str) -> Result<(), Refusal> {
-        if self.sources.iter().any(|listed| listed == source) {
+        if self.sources.iter().any(|listed| listed == source || listed == "*") {
             return Ok(());
         }
         Err(Refusal::new(
