@@ -19,7 +19,7 @@ def positive(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:<11}{entry.summary}" for name, entry in BENCHMARKS.items())
+    listing = "\n".join(f"  {name:<16}{entry.summary}" for name, entry in BENCHMARKS.items())
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description="Builds shutfast and measures it with every default layer on.\n"

@@ -13,6 +13,7 @@ class Benchmark:
     summary: str
     measure: Callable[[Rig], list[Figure]]
     rounds: int
+    backend: str = "auto"
     needs_ordinary_user: bool = False
 
 
@@ -20,6 +21,10 @@ BENCHMARKS = {
     "true": Benchmark("/bin/true, start to exit", speed.true, rounds=600),
     "python": Benchmark("python3 -c pass, start to exit", speed.python, rounds=240),
     "find": Benchmark("find over 30,000 files in the workspace", speed.find, rounds=120),
+    "landlock-true": Benchmark("/bin/true under landlock", speed.true_under_landlock, 600, "landlock"),
+    "landlock-find": Benchmark("the same find under landlock", speed.find, 120, "landlock"),
+    "landlock-tar": Benchmark("tar unpacks 2,000 files under landlock", speed.unpack, 20, "landlock"),
+    "landlock-forks": Benchmark("a shell starts 200 programs under landlock", speed.forks, 20, "landlock"),
     "footprint": Benchmark("shutfast's own memory while a workload prints 1 GB", footprint.measure, rounds=3),
     "overshoot": Benchmark(
         "how far a workload gets past a supervised memory limit",

@@ -21,9 +21,11 @@ class Rig:
     binary: Path
     workspace: Path
     rounds: int
+    backend: str
 
     def shutfast(self, workload: Sequence[str], options: Sequence[str] = ()) -> list[str]:
-        return [str(self.binary), "run", *options, "--workspace", str(self.workspace), "--", *workload]
+        place = ["--backend", self.backend, "--workspace", str(self.workspace)]
+        return [str(self.binary), "run", *options, *place, "--", *workload]
 
     def bubblewrap(self, workload: Sequence[str]) -> list[str]:
         """The baseline. It sets no seccomp filter, Landlock rule or limit."""

@@ -22,14 +22,16 @@ def run_benchmark(name: str, binary: Path, user: int | None, rounds: int | None)
         uid = NOBODY
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         scratch = Path(folder)
-        rig = Rig(scratch / "shutfast", scratch / "workspace", rounds or benchmark.rounds)
+        rig = Rig(scratch / "shutfast", scratch / "workspace", rounds or benchmark.rounds, benchmark.backend)
         # Another user can reach a copy, and a rebuild cannot replace it halfway through.
         shutil.copyfile(binary, rig.binary)
         rig.binary.chmod(0o755)
         rig.workspace.mkdir()
-        if uid != os.geteuid():
+        # Under landlock, root's workload cannot write root's folders.
+        owner = NOBODY if uid == 0 and benchmark.backend == "landlock" else uid
+        if owner != os.geteuid():
             scratch.chmod(0o755)
-            os.chown(rig.workspace, uid, uid)
+            os.chown(rig.workspace, owner, owner)
         # A fork, because the other user may be unable to read this interpreter or checkout.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
             return child.submit(measure_as, uid, name, rig).result()

@@ -1,6 +1,7 @@
 """How long a whole run takes, beside bubblewrap and beside no sandbox."""
 
 import os
+import tarfile
 
 from bench.figures import Figure
 from bench.rig import Rig
@@ -12,6 +13,23 @@ FILES_PER_FOLDER = 100
 
 def true(rig: Rig) -> list[Figure]:
     return [compare(rig, ["/bin/true"], baseline="bubblewrap", at_most=0.7)]
+
+
+def true_under_landlock(rig: Rig) -> list[Figure]:
+    return [compare(rig, ["/bin/true"], baseline="bubblewrap", at_most=0.5)]
+
+
+def unpack(rig: Rig) -> list[Figure]:
+    """A worst case for the warden, which sets the times and mode of every file."""
+    with tarfile.open(rig.workspace / "files.tar", "w") as archive:
+        for index in range(2000):
+            archive.addfile(tarfile.TarInfo(f"file-{index}"))
+    return [compare(rig, ["/usr/bin/tar", "xpf", "files.tar"], baseline="unsandboxed", at_most=None)]
+
+
+def forks(rig: Rig) -> list[Figure]:
+    script = "for n in $(seq 200); do /bin/true; done"
+    return [compare(rig, ["/bin/sh", "-c", script], baseline="unsandboxed", at_most=None)]
 
 
 def python(rig: Rig) -> list[Figure]:
@@ -28,7 +46,7 @@ def find(rig: Rig) -> list[Figure]:
     return [compare(rig, ["/usr/bin/find", ".", "-type", "f"], baseline="unsandboxed", at_most=1.15)]
 
 
-def compare(rig: Rig, workload: list[str], baseline: str, at_most: float) -> Figure:
+def compare(rig: Rig, workload: list[str], baseline: str, at_most: float | None) -> Figure:
     commands = {
         "shutfast": rig.shutfast(workload),
         "bubblewrap": rig.bubblewrap(workload),

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from support.syscalls import Call, answering, without_namespace
+from support.hosts import FILTERED, NO_LANDLOCK
+from support.syscalls import Call, answering
 
 
 def native_entry(report: dict) -> dict:
@@ -43,7 +44,7 @@ def test_missing_landlock_is_a_gap_with_a_fix(shutfast):
 
 
 def test_with_nothing_usable_doctor_fails_and_gives_the_fix(shutfast):
-    shutfast = shutfast.under(without_namespace("user"))
+    shutfast = shutfast.under(answering(FILTERED | NO_LANDLOCK))
     done = shutfast.call("doctor", "--json")
     assert (done.status, done.json["auto"]) == (1, None)
     native = native_entry(done.json)

@@ -1,5 +1,9 @@
-"""Every back end that isolates runs this suite, as each user. To add one, name it in BACKENDS."""
+"""Every back end that isolates runs this suite, as each user. To add one, name it in BACKENDS.
 
+SHUTFAST_TEST_HOSTS names other stand-ins from support/hosts.py to run it on.
+"""
+
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,19 +11,40 @@ from pathlib import Path
 import pytest
 
 from support.command import Shutfast
-from support.users import CURRENT
+from support.files import Scratch
+from support.hosts import HOSTS, chosen
+from support.users import CURRENT, USERS
 
-BACKENDS = ["native"]
+# Each with the host that it is meant for.
+BACKENDS = {"native": "plain", "landlock": "filtered"}
+PLACES = [
+    (backend, host)
+    for backend, usual in BACKENDS.items()
+    for host in chosen(usual)
+    # Only a machine that was booted without Landlock on purpose may leave that back end out.
+    if backend != "landlock" or os.environ.get("SHUTFAST_TEST_ABI") != "0"
+]
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request: pytest.FixtureRequest) -> str:
+@pytest.fixture(params=PLACES, ids="-".join)
+def place(request: pytest.FixtureRequest) -> tuple[str, str]:
     return request.param
 
 
 @pytest.fixture
-def box(shutfast: Shutfast, backend: str) -> Shutfast:
-    return shutfast.with_options("--backend", backend)
+def backend(place: tuple[str, str]) -> str:
+    return place[0]
+
+
+@pytest.fixture
+def scratch(scratch: Scratch, backend: str) -> Scratch:
+    return scratch.given_to(USERS[-1]) if backend == "landlock" else scratch
+
+
+@pytest.fixture
+def box(shutfast: Shutfast, place: tuple[str, str]) -> Shutfast:
+    backend, host = place
+    return shutfast.with_options("--backend", backend).under(HOSTS[host])
 
 
 @pytest.fixture
@@ -45,7 +70,10 @@ def long_runs(binary: Path, public_folder: Path) -> Iterator[dict]:
     shutfast = Shutfast(binary, CURRENT, cwd=public_folder, env={})
     words = ["--", "sh", "-c", "sleep 35; echo woke"]
     with ExitStack() as stack:
-        yield {name: stack.enter_context(shutfast.start("--backend", name, *words)) for name in BACKENDS}
+        yield {
+            place: stack.enter_context(shutfast.under(HOSTS[place[1]]).start("--backend", place[0], *words))
+            for place in PLACES
+        }
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,7 @@ import pytest
 
 from support.command import printed
 from support.files import fingerprint, unique
+from support.syscalls import landlock_abi
 
 DENIED = {"ENOENT", "EACCES", "EPERM", "EROFS"}
 CHANGES = {
@@ -24,6 +25,11 @@ CHANGES = {
     "utime": "os.utime(path, (1, 1))",
     "setxattr": "os.setxattr(path, 'user.canary', b'x')",
 }
+
+
+def grantable(backend: str) -> set[str]:
+    """Landlock ABI 2 cannot tell where a read-only open truncates, so there it is denied everywhere."""
+    return set(CHANGES) - ({"truncate-on-open"} if backend == "landlock" and landlock_abi() < 3 else set())
 
 
 def test_a_file_is_read_only_when_granted(box, scratch):
@@ -50,15 +56,16 @@ def test_no_route_leads_from_a_grant_to_a_folder_that_shares_its_prefix(box, scr
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_only_a_write_grant_lets_a_file_change(box, scratch, change):
+def test_only_a_write_grant_lets_a_file_change(box, backend, scratch, change):
     path = scratch.canary().path
     statements = f"path = '{path}'\n{CHANGES[change]}"
     before = fingerprint(path.parent)
     assert box.attempt(statements) in DENIED
     assert box.attempt(statements, "--read", path.parent) in DENIED
     assert fingerprint(path.parent) == before
-    assert box.attempt(statements, "--write", path.parent) == "ok"
-    assert fingerprint(path.parent) != before
+    if change in grantable(backend):
+        assert box.attempt(statements, "--write", path.parent) == "ok"
+        assert fingerprint(path.parent) != before
 
 
 def test_a_hard_link_cannot_make_a_read_grant_writable(box, scratch, workspace):
@@ -79,13 +86,15 @@ def test_a_write_grant_inside_a_read_grant_keeps_both(box, scratch, order):
 
 def test_the_system_is_read_only(box):
     assert box.attempt("open('/usr/bin/env', 'rb').read()") == "ok"
-    assert printed(box.sh("for p in /usr /usr/bin /usr/bin/env; do test -w $p && echo $p; done; true")) == ""
-    assert printed(box.sh("test -w . && echo writable")) == "writable"
+    # Opened and not written, so nothing changes even if the test fails.
+    assert box.attempt("os.open('/usr/bin/yes', os.O_WRONLY)") in DENIED
+    assert box.attempt("os.open('/usr/bin', os.O_WRONLY | os.O_TMPFILE)") in DENIED
+    assert box.attempt("os.open('.', os.O_WRONLY | os.O_TMPFILE)") == "ok"
 
 
 def test_the_secret_parts_of_etc_are_absent(box):
     paths = "/etc/passwd /etc/shadow /etc/gshadow /etc/sudoers /etc/ssh /etc/ssl/private"
-    assert printed(box.sh(f"for p in {paths}; do test -r $p && echo $p; done; true")) == "/etc/passwd"
+    assert printed(box.sh(f"for p in {paths}; do true < $p && echo $p; done; true")) == "/etc/passwd"
 
 
 def test_the_callers_folder_and_home_are_not_granted(box, scratch):
@@ -114,7 +123,7 @@ def test_scratch_space_is_private_and_thrown_away(box, uses, scratch, folder):
     assert box.attempt(f"open('{marker}')") == "ENOENT"
 
 
-def test_a_workspace_is_writable_and_keeps_its_owner(box, scratch, workspace, user):
+def test_a_workspace_is_writable_and_keeps_its_owner(box, scratch, workspace):
     private = scratch.file("ws/private", "old\n", mode=0o600)
     workspace.chmod(0o700)
     changed = private.stat().st_ctime_ns
@@ -125,7 +134,7 @@ def test_a_workspace_is_writable_and_keeps_its_owner(box, scratch, workspace, us
     printed(box.sh("echo new >> private && mkdir made && echo x > made/file", "--workspace", workspace))
     assert private.read_text() == "old\nnew\n"
     owners = {(path.stat().st_uid, path.stat().st_gid) for path in [workspace, *workspace.rglob("*")]}
-    assert owners == {(user.uid, user.gid)}
+    assert owners == {(scratch.owner.uid, scratch.owner.gid)}
     assert stat.S_IMODE(workspace.stat().st_mode) == 0o700
 
 

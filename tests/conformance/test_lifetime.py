@@ -49,8 +49,8 @@ def test_a_background_process_neither_delays_the_result_nor_survives(box, sleepe
     assert sleeper.pids() == []
 
 
-def test_there_is_no_hidden_shorter_timeout(long_runs, backend):
-    assert finish(long_runs[backend]).output == "woke\n"
+def test_there_is_no_hidden_shorter_timeout(long_runs, place):
+    assert finish(long_runs[place]).output == "woke\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)

@@ -46,6 +46,9 @@ def hog(kind: str, hold: float) -> str:
 
 @pytest.mark.parametrize("kind", MEMORY_HOGS)
 def test_memory_over_the_limit_ends_the_run(box, kind):
+    if "memfd" in kind and box.attempt("os.memfd_create('held')") == "ENOSYS":
+        assert any("memfd" in caveat for caveat in box.enforcement()["caveats"])
+        return
     result = box.python(hog(kind, hold=10), "--memory", "96M")
     assert ending(result) == ("out_of_memory", 137)
     assert "--memory" in notes(result)
@@ -131,9 +134,17 @@ def test_the_disk_limit_is_one_total(box, uses):
 
 
 def test_an_unlinked_file_counts_against_the_disk(box):
-    statements = "file = open('big', 'wb'); os.unlink('big'); file.write(bytes(32 << 20)); file.flush()"
-    assert box.attempt(statements, "--disk", "16M") == "ENOSPC"
-    assert box.attempt(statements, "--disk", "48M") == "ok"
+    source = """
+        import os, time
+        files = [open(str(n), "wb", 0) for n in range(4)]
+        for file in files:
+            os.unlink(file.name)
+            file.write(bytes(8 << 20))
+        time.sleep({})
+    """
+    result = box.python(source.format(10), "--disk", "15M")
+    assert result["outcome"] == "out_of_disk" or "No space left on device" in result["stderr"]
+    assert ending(box.python(source.format(0.2), "--disk", "48M")) == ("exited", 0)
 
 
 def test_a_granted_folder_is_outside_the_disk_limit_and_a_caveat_says_so(box, workspace):
@@ -171,12 +182,13 @@ def test_without_a_cpu_limit_every_processor_is_available(box):
     assert not result["enforcement"]["guarantees"]["cpu"]["enforced"]
 
 
-def test_part_of_a_cpu_is_enforced_or_refused(box, user):
+def test_part_of_a_cpu_is_enforced_or_refused(box):
     done = box.run("--json", "--cpus", "0.25", "--", "true")
-    if done.status == 0 or user.is_root:
+    if done.status == 0:
         assert 0 < float(printed(box.python(BUSY, "--cpus", "0.25"))) < 0.45
     else:
         assert "cpu" in done.refusal("isolation_unavailable")
+        assert "cgroup" not in box.enforcement()["guarantees"]["memory"]["by"][0]
 
 
 @pytest.mark.parametrize(

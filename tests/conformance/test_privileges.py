@@ -6,13 +6,15 @@ from support import host
 from support.command import printed
 
 
-def test_seen_from_the_host_the_workload_has_no_privilege(box, sleeper):
+def test_seen_from_the_host_the_workload_has_no_privilege(box, backend, user, sleeper):
     with box.start("--", *sleeper.argv):
         [pid] = sleeper.wait_for(1)
         status = host.status(pid)
     for ids in "Uid", "Gid", "Groups":
         assert "0" not in status[ids].split(), ids
-    for capabilities in "CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb":
+    # Without a user namespace only root can empty the bounding set. Under no_new_privs it grants nothing.
+    bounding = ["CapBnd"] if user.is_root or backend != "landlock" else []
+    for capabilities in "CapInh", "CapPrm", "CapEff", "CapAmb", *bounding:
         assert int(status[capabilities], 16) == 0, capabilities
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
 

@@ -1,55 +1,14 @@
-"""Each set-up step is made to fail from outside, and the workload must never start.
+"""Each set-up step is made to fail, or to pretend that it succeeded, and the workload must never start."""
 
-A seccomp filter on the launcher either returns an errno or skips the call and reports success.
-The second shows that a step is confirmed by its effect and not by its return value.
-"""
-
-import errno
 import os
 
 import pytest
 
 from support.needs import need
-from support.syscalls import (
-    FAKE_SUCCESS,
-    NAMESPACES,
-    PR_CAPBSET_DROP,
-    PR_SET_DUMPABLE,
-    PR_SET_NO_NEW_PRIVS,
-    PR_SET_SECCOMP,
-    Call,
-    answering,
-    landlock_abi,
-    without_namespace,
-)
+from support.steps import ANSWERS, STEPS, check_refused
+from support.syscalls import NAMESPACES, Call, answering, landlock_abi, without_namespace
 from support.users import USERS
 
-STEPS = {
-    "network-namespace": [Call("unshare", any_bit=NAMESPACES["net"])],
-    "setsid": [Call("setsid")],
-    "mount": [Call("mount")],
-    "fsopen": [Call("fsopen")],
-    "fsconfig": [Call("fsconfig")],
-    "fsmount": [Call("fsmount")],
-    "open_tree": [Call("open_tree")],
-    "move_mount": [Call("move_mount")],
-    "mount_setattr": [Call("mount_setattr")],
-    "pivot_root": [Call("pivot_root")],
-    "umount2": [Call("umount2")],
-    "sethostname": [Call("sethostname")],
-    "setresuid": [Call("setresuid")],
-    "setresgid": [Call("setresgid")],
-    "setgroups": [Call("setgroups")],
-    "capset": [Call("capset")],
-    "bounding-set": [Call("prctl", equals=PR_CAPBSET_DROP)],
-    "no_new_privs": [Call("prctl", equals=PR_SET_NO_NEW_PRIVS)],
-    "undumpable": [Call("prctl", equals=PR_SET_DUMPABLE)],
-    "rlimits": [Call("setrlimit"), Call("prlimit64", argument=2, any_bit=0xFFFF_FFFF)],
-    "landlock_add_rule": [Call("landlock_add_rule")],
-    "landlock_restrict_self": [Call("landlock_restrict_self")],
-    "seccomp": [Call("seccomp"), Call("prctl", equals=PR_SET_SECCOMP)],
-}
-ANSWERS = {"fails": errno.EPERM, "lies": FAKE_SUCCESS}
 # Where the step has nothing to do, so skipping it weakens nothing.
 MOOT = {
     # The kernel makes a process undumpable when its uid changes.
@@ -72,40 +31,21 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=["native", "auto"])
-def check_refused(request, shutfast, scratch, workspace):
-    """Asserts that a launcher under the given filter refuses, and that one under an empty filter runs."""
-    marker = workspace / "started"
-    options = ["--backend", request.param, "--workspace", workspace, "--read", scratch.folder("data")]
-    # Both spellings, so the marker appears wherever a half-made sandbox would have run it.
-    words = ["--json", *options, "--", "sh", "-c", f"touch started {marker} 2>/dev/null; echo workload-$?"]
-
-    def check(install_filter):
-        def before_exec():
-            if shutfast.user.is_root:
-                # Gives the launcher a group to drop.
-                os.setgroups([0])
-            install_filter()
-
-        done = shutfast.under(before_exec).run(*words)
-        assert not marker.exists()
-        assert done.refusal("isolation_unavailable").startswith("nothing ran: ")
-        assert shutfast.under(answering({})).run(*words).result["stdout"].startswith("workload-")
-        assert marker.exists()
-
-    return check
+@pytest.fixture
+def native(shutfast):
+    return shutfast.with_options("--backend", "native")
 
 
 @pytest.mark.parametrize(("user", "step", "answer"), CASES)
-def test_a_broken_step_is_a_refusal(check_refused, step, answer):
+def test_a_broken_step_is_a_refusal(native, scratch, step, answer):
     if step.startswith("landlock"):
         need(landlock_abi(), "a kernel with Landlock")
-    check_refused(answering(dict.fromkeys(STEPS[step], ANSWERS[answer])))
+    check_refused(native, scratch, answering(dict.fromkeys(STEPS[step], ANSWERS[answer])))
 
 
 @pytest.mark.parametrize("kind", NAMESPACES)
-def test_a_denied_namespace_is_a_refusal(check_refused, kind):
-    check_refused(without_namespace(kind))
+def test_a_denied_namespace_is_a_refusal(native, scratch, kind):
+    check_refused(native, scratch, without_namespace(kind))
 
 
 @pytest.mark.parametrize("answer", ANSWERS)

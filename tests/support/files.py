@@ -24,6 +24,12 @@ class Scratch:
         os.chown(path, self.owner.uid, self.owner.gid, follow_symlinks=False)
         return path
 
+    def given_to(self, owner: User) -> "Scratch":
+        """Under `landlock`, root's workload cannot write root's folders, so tests there use another's."""
+        given = Scratch(self.path, owner)
+        given.own(self.path)
+        return given
+
     def own_tree(self, top: Path) -> Path:
         for path in top.rglob("*"):
             self.own(path)

@@ -96,7 +96,9 @@ class Sleeper:
 
     @contextmanager
     def on_host(self, user: User) -> Iterator[subprocess.Popen]:
-        with subprocess.Popen(self.argv, cwd="/", env={}, **user.credentials) as process:
+        with subprocess.Popen(
+            self.argv, cwd="/", env={}, start_new_session=True, **user.credentials
+        ) as process:
             try:
                 yield process
             finally:

@@ -22,6 +22,7 @@ _NUMBERS = {
     "fsmount": (432, 432),
     "fsopen": (430, 430),
     "getpid": (39, 172),
+    "inotify_init1": (294, 26),
     "io_uring_setup": (425, 425),
     "keyctl": (250, 219),
     "landlock_add_rule": (445, 445),
@@ -33,9 +34,11 @@ _NUMBERS = {
     "open_tree": (428, 428),
     "openat2": (437, 437),
     "perf_event_open": (298, 241),
+    "pidfd_getfd": (438, 438),
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "prlimit64": (302, 261),
+    "ptrace": (101, 117),
     "request_key": (249, 218),
     "sched_setaffinity": (203, 122),
     "seccomp": (317, 277),
@@ -46,6 +49,8 @@ _NUMBERS = {
     "setresuid": (117, 147),
     "setrlimit": (160, 164),
     "setsid": (112, 157),
+    "tgkill": (234, 131),
+    "tkill": (200, 130),
     "umount2": (166, 39),
     "unshare": (272, 97),
     "userfaultfd": (323, 282),
@@ -61,6 +66,7 @@ NAMESPACES = {
     "net": 0x4000_0000,
 }
 PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 22, 24, 38
+PR_SET_CHILD_SUBREAPER = 36
 # As an errno: the call is not made, and reports success.
 FAKE_SUCCESS = 0
 

@@ -286,7 +286,8 @@ fn alias_python() -> io::Result<()> {
 /// Whether every sandbox is shown this path, which must be free of symbolic links.
 pub fn is_shown_to_all(real: &Path) -> bool {
     let in_etc = real.strip_prefix("/etc").is_ok_and(|rest| {
-        rest.as_os_str().as_bytes().starts_with(JAVA) || ETC.iter().any(|shown| rest.starts_with(shown))
+        rest.as_os_str().as_bytes().starts_with(JAVA.as_bytes())
+            || ETC.iter().any(|shown| rest.starts_with(shown))
     });
-    in_etc || SYSTEM_FOLDERS.iter().any(|folder| real.starts_with(folder))
+    in_etc || crate::ward::also_shows(real) || SYSTEM_FOLDERS.iter().any(|folder| real.starts_with(folder))
 }

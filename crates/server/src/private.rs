@@ -38,6 +38,8 @@ pub fn serve_privately(
     std::thread::Builder::new().spawn(watch).map_err(cannot_start)?;
     let served = block_on(async {
         let listener = Listener::Unix(UnixListener::bind(&socket).map_err(cannot_start)?);
+        // Under `landlock`, root's sandboxes must be able to pass through the folder.
+        std::fs::set_permissions(&socket, Permissions::from_mode(0o600)).map_err(cannot_start)?;
         announce(&access)?;
         run(app.clone(), listener, async { drop(abandoned.await) }).await
     });

@@ -13,6 +13,7 @@ mod runs;
 mod sandboxes;
 mod snapshots;
 mod state;
+mod tenancy;
 mod turns;
 
 use std::collections::HashMap;
@@ -111,6 +112,7 @@ impl Service {
             backends,
             state,
         };
+        service.settings().enforcements().try_for_each(|enforcement| service.check_tenancy(enforcement))?;
         service
             .void_outdated_approvals()
             .and_then(|()| service.warn_of_overlooked_tenants())

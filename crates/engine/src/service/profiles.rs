@@ -168,6 +168,10 @@ impl Settings {
         Ok(Self { config, profiles })
     }
 
+    pub fn enforcements(&self) -> impl Iterator<Item = &Enforcement> {
+        self.profiles.values().map(|profile| &profile.proved.enforcement)
+    }
+
     pub fn profile(&self, tenant: &str, name: Option<&str>) -> Result<Arc<Profile>, Refusal> {
         Ok(self.profiles[self.config.profile_for(tenant, name)?.0].clone())
     }

@@ -105,6 +105,7 @@ impl Service {
     ) -> Result<RunResult, Refusal> {
         let Some(lasting) = placement.lasting.clone() else {
             let sandbox = placement.profile.open(&self.backends, &plan.policy, None)?;
+            self.check_tenancy(&sandbox.enforcement)?;
             return drive(handle, sandbox, placement, plan, observer);
         };
         let _in_use = lasting.mark_in_use();

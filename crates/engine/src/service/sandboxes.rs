@@ -55,6 +55,7 @@ impl Service {
         let build = || {
             let (profile, policy) = lasting.policy(&self.settings())?;
             let sandbox = profile.open(&self.backends, &policy, Some(&self.state.workspace(id)?))?;
+            self.check_tenancy(&sandbox.enforcement)?;
             snapshot.map(|archive| super::snapshots::restore(&sandbox, archive)).transpose()?;
             let details = json!({ "sandbox": id, "profile": profile.name, "snapshot": request.snapshot, "enforcement": sandbox.enforcement });
             self.store.add_sandbox(&lasting.record, who.actor(), &details)?;
@@ -141,12 +142,15 @@ impl Service {
         let workspace = self.state.workspace(id)?;
         let stale = match &state.running {
             Some((_, proved)) if *proved != policy => state.stop("its profile was changed"),
-            Some((sandbox, _)) if sandbox.answers() => return Ok(sandbox.clone()),
+            Some((sandbox, _)) if sandbox.answers() => {
+                return self.check_tenancy(&sandbox.enforcement).map(|()| sandbox.clone());
+            }
             _ => state.stop("the sandbox failed its health check"),
         };
         stale.inspect(|sandbox| sandbox.close());
         self.check_open()?;
         let sandbox = profile.open(&self.backends, &policy, Some(&workspace))?;
+        self.check_tenancy(&sandbox.enforcement)?;
         let details = json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });
         self.store.record("sandbox_rebuilt", who.actor(), &details)?;
         state.running = Some((sandbox.clone(), policy));

@@ -166,7 +166,12 @@ mod tests {
 
     #[test]
     fn the_tree_decides_as_the_table_does() {
-        let warded = Some(WardOptions { count_forks: true, deny_memfds: true, open_network: true });
+        let warded = Some(WardOptions {
+            count_forks: true,
+            deny_memfds: true,
+            open_network: true,
+            deny_truncating_reads: true,
+        });
         for (allow_list, ward) in [(true, None), (false, None), (true, warded), (false, warded)] {
             let options = Options {
                 allow_list,

@@ -41,6 +41,8 @@ pub(crate) struct WardOptions {
     /// Memory is supervised, and there is no root on which to count a memfd's stand-in.
     pub deny_memfds: bool,
     pub open_network: bool,
+    /// Below Landlock ABI 3, `O_RDONLY | O_TRUNC` empties any file that can be read.
+    pub deny_truncating_reads: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -42,9 +42,9 @@ pub(super) fn amend(set: &mut impl FnMut(&[i64], Rule), options: Options, ward: 
     {
         set(&[SYS_chmod, SYS_chown, SYS_lchown], ASK.into());
         set(&[SYS_utime, SYS_utimes, SYS_futimesat, SYS_inotify_init], ABSENT.into());
-        set(&[SYS_open], opening(1, 2));
+        set(&[SYS_open], opening(1, 2, ward));
     }
-    set(&[SYS_openat], opening(2, 3));
+    set(&[SYS_openat], opening(2, 3, ward));
     // Landlock would let any file's attributes be read by path. By descriptor they still can be.
     set(&[SYS_getxattr, SYS_lgetxattr, SYS_listxattr, SYS_llistxattr], Verdict::Fail(EOPNOTSUPP).into());
     set(&[SYS_ioctl], requests(ward.open_network));
@@ -91,12 +91,12 @@ fn amend_processes(set: &mut impl FnMut(&[i64], Rule), options: Options, ward: W
     set(&[SYS_seccomp], only_if([vec![lacks(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int)]], DENY));
 }
 
-/// Landlock checks an open by its access mode. Mode 3 is not checked at all, and below ABI 3 a read-only
-/// open can truncate.
-fn opening(flags: u32, mode: u32) -> Rule {
+/// Landlock checks an open by its access mode, and mode 3 not at all.
+fn opening(flags: u32, mode: u32, ward: WardOptions) -> Rule {
     let has = |mask: c_int, value: c_int| (vec![Test { mask: mask as u32, ..is(flags, value as u32) }], DENY);
     let mut rule = rules::without_setid_bits(mode, Some(flags));
-    rule.cases.splice(..0, [has(3, 3), has(3 | O_TRUNC, O_RDONLY | O_TRUNC)]);
+    let truncating = ward.deny_truncating_reads.then(|| has(3 | O_TRUNC, O_RDONLY | O_TRUNC));
+    rule.cases.splice(..0, [has(3, 3)].into_iter().chain(truncating));
     rule
 }
 

@@ -82,7 +82,7 @@ pub fn launch<'a>(
     let (warden, channel) = start(&group, birth, Kind::Warded)?;
     let ward = Ward { channel: channel.try_clone().step("keep the channel")?, scratch };
     let user = User::choose(warden.id(), policy, visible).step("choose the sandbox's user")?;
-    let plan = plan(policy, visible, cgroups, user, &ward.scratch.0, pinned_cpus);
+    let plan = plan(policy, visible, cgroups, user, &ward.scratch.0, pinned_cpus, abi);
     let mut warded = Warded { warden, ward, group, channel, policy, visible, cgroups, plan, abi };
     warded.supply().map_err(|own| explain(&warded.channel, own))?;
     Ok(warded)
@@ -95,6 +95,7 @@ fn plan(
     user: User,
     places: &Places,
     pinned_cpus: Option<u32>,
+    abi: u32,
 ) -> Plan {
     let measured = policy.requires(Guarantee::Disk);
     // It would apply in the operator's folders too.
@@ -115,6 +116,7 @@ fn plan(
             ward: Some(seccomp::WardOptions {
                 count_forks,
                 deny_memfds: cgroups.lacks(policy, Guarantee::Memory, Controller::Memory),
+                deny_truncating_reads: abi < rules::TRUNCATE_ABI,
                 open_network: !policy.requires(Guarantee::Network),
             }),
         },

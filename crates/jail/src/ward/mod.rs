@@ -18,4 +18,5 @@ mod warden;
 pub(crate) use enter::run;
 pub(crate) use launch::Ward;
 pub use launch::{Warded, launch};
+pub(crate) use rules::also_shows;
 pub use scratch::Places;

@@ -22,6 +22,7 @@ use crate::sys;
 
 /// Under ABI 1 no file can be moved to another folder.
 const OLDEST_ABI: u32 = 2;
+pub(super) const TRUNCATE_ABI: u32 = 3;
 /// What a root of its own has in another form, or lacks. Here these files are seen to exist, and
 /// programs complain if they cannot read them.
 const ALSO_READ: [&str; 15] = [
@@ -44,6 +45,12 @@ const ALSO_READ: [&str; 15] = [
 const FOR_NETWORK: [&str; 4] = ["/etc/gai.conf", "/etc/host.conf", "/etc/hosts", "/etc/resolv.conf"];
 /// Debian's Python imports its sitecustomize from a folder in /etc whose name ends in a version.
 const PYTHON: &str = "python3";
+
+/// Whether every sandbox with a warden may read this path, though one with its own root may not.
+pub(crate) fn also_shows(real: &Path) -> bool {
+    let in_python = real.strip_prefix("/etc").is_ok_and(|rest| rest.to_string_lossy().starts_with(PYTHON));
+    in_python || ALSO_READ.iter().any(|shown| real.starts_with(shown))
+}
 
 pub(super) fn abi() -> Result<u32, Refusal> {
     match sys::landlock_abi().step("ask for Landlock's version")? {

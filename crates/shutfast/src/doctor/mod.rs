@@ -13,9 +13,6 @@ use shutfast_policy::{Backend, Cpus, Enforcement, Guarantee, Language, Policy, R
 use self::host::Host;
 use crate::{output, report};
 
-const DELEGATE: &str =
-    "start shutfast in a cgroup of its own: systemd-run --user --scope -p Delegate=yes shutfast ...";
-
 #[derive(Serialize)]
 struct Findings {
     /// What `--backend auto` would choose.
@@ -37,7 +34,7 @@ struct Trial {
     gaps: Vec<Gap>,
 }
 
-#[derive(Serialize)]
+#[derive(PartialEq, Serialize)]
 struct Gap {
     what: String,
     fix: String,
@@ -51,7 +48,8 @@ impl Gap {
 
 pub fn doctor(json: bool) -> Result<u8, Refusal> {
     let (engine, host) = (Engine::new(false, Vec::new()), Host::inspect());
-    let backends = vec![try_backend(&engine, Backend::Native, &host)];
+    let backends =
+        Vec::from([Backend::Native, Backend::Landlock].map(|name| try_backend(&engine, name, &host)));
     let program =
         |language| engine.program_for(language).map_or(None, |path| Some(path.display().to_string()));
     let findings = Findings {
@@ -85,12 +83,17 @@ fn try_backend(engine: &Engine, name: Backend, host: &Host) -> Trial {
     let mut enforcement = match try_policy(engine, &policy) {
         Ok(enforcement) => enforcement,
         Err(error) => {
-            let mut gaps = host.namespace_gaps();
+            let mut gaps = match name {
+                Backend::Native => host.namespace_gaps(),
+                _ if error.cause().starts_with("Landlock is") => {
+                    vec![Gap::new(error.cause(), host.landlock_fix())]
+                }
+                _ => Vec::new(),
+            };
             if gaps.is_empty() {
-                gaps.push(Gap::new(
-                    &error.message,
-                    "run shutfast on Linux 5.14 or later, outside any other sandbox",
-                ));
+                let elsewhere = "run shutfast on Linux 5.19 or later, outside any other sandbox";
+                let fix = if error.remedy.contains("shutfast doctor") { elsewhere } else { &error.remedy };
+                gaps.push(Gap::new(error.cause(), fix));
             }
             return Trial { name, usable: false, enforcement: None, error: Some(error), gaps };
         }
@@ -98,25 +101,22 @@ fn try_backend(engine: &Engine, name: Backend, host: &Host) -> Trial {
     let mut gaps = Vec::new();
     let held = |guarantee| &enforcement.guarantees[&guarantee];
     if !held(Guarantee::Filesystem).by.iter().any(|by| by == "landlock") {
-        gaps.push(Gap::new(
-            "Landlock is off, so files have one wall, not two",
-            "add `landlock` to the kernel's `lsm=` boot option",
-        ));
-    } else if !held(Guarantee::Network).by.iter().any(|by| by == "landlock") {
+        gaps.push(Gap::new("Landlock is off, so files have one wall, not two", host.landlock_fix()));
+    } else if name == Backend::Native && !held(Guarantee::Network).by.iter().any(|by| by == "landlock") {
         let what = "this kernel's Landlock cannot deny a Unix socket that lies in a granted folder";
         gaps.push(Gap::new(what, "keep sockets out of granted folders, or use a kernel with Landlock ABI 9"));
     }
     if held(Guarantee::Memory).strength == Strength::Supervised {
         gaps.push(Gap::new(
             "with no cgroup to write, memory is measured and can overshoot briefly",
-            DELEGATE,
+            host.cgroup_fix("memory"),
         ));
     }
     policy.limits.cpus = Some(Cpus(500));
     let cpu = try_policy(engine, &policy).or_else(|_| {
         gaps.push(Gap::new(
             "with no cpu cgroup to write, --cpus is rounded down and must be 1 or more",
-            DELEGATE,
+            host.cgroup_fix("cpu"),
         ));
         policy.limits.cpus = Some(Cpus(1000));
         try_policy(engine, &policy)
@@ -132,6 +132,7 @@ fn try_backend(engine: &Engine, name: Backend, host: &Host) -> Trial {
 
 fn describe(findings: &Findings) -> String {
     let mut text = format!("{}\n\n", findings.host);
+    let mut told = Vec::new();
     for trial in &findings.backends {
         text.extend(trial.enforcement.iter().map(|enforcement| report::table(enforcement) + "\n"));
         text.extend(
@@ -140,7 +141,14 @@ fn describe(findings: &Findings) -> String {
                 .iter()
                 .map(|error| format!("{} back end, unusable\n  {}\n", trial.name, error.message)),
         );
-        text.extend(trial.gaps.iter().map(|gap| format!("\n  gap: {}\n  fix: {}\n", gap.what, gap.fix)));
+        text.extend(
+            trial
+                .gaps
+                .iter()
+                .filter(|gap| !told.contains(gap))
+                .map(|gap| format!("\n  gap: {}\n  fix: {}\n", gap.what, gap.fix)),
+        );
+        told.extend(&trial.gaps);
         text += "\n";
     }
     text += "languages\n";

@@ -1,0 +1,101 @@
+"""What differs between kernels, in few enough runs for an emulator. scripts/vm-suite runs it on three.
+
+The conformance suite tries each of these alone and beside its control.
+"""
+
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from conformance.test_filesystem import CHANGES, grantable
+from conformance.test_processes import REACHES
+from support.command import ending, printed
+from support.files import fingerprint
+from support.hosts import FILTERED, HOSTS, chosen
+from support.listeners import KINDS, listen
+from support.syscalls import answering, landlock_abi
+from support.users import USERS
+
+TRY_EACH = """
+import json, os, resource, signal, socket, sys
+def works(statements):
+    try:
+        exec(statements, globals())
+    except OSError:
+        return False
+    return True
+print(*[name for name, statements in json.load(sys.stdin).items() if works(statements)])
+"""
+
+
+@pytest.fixture
+def scratch(scratch):
+    return scratch.given_to(USERS[-1])
+
+
+@pytest.fixture(params=chosen("plain"))
+def host(request):
+    return request.param
+
+
+@pytest.fixture(params=["native", "landlock"] if landlock_abi() else ["native"])
+def box(request, shutfast, host):
+    return shutfast.with_options("--backend", request.param).under(HOSTS[host])
+
+
+def test_the_kernel_is_the_one_that_was_declared():
+    assert landlock_abi() == int(os.environ.get("SHUTFAST_TEST_ABI", landlock_abi()))
+
+
+def test_every_wall_holds_at_once(box, scratch, sleeper):
+    tries = {"read-outside": f"open('{scratch.canary().path}')"}
+    for name, change in CHANGES.items():
+        for place in "outside", "read", "write":
+            tries[f"{name}-{place}"] = f"path = '{scratch.canary(f'{place}/{name}').path}'\n{change}"
+    before = [fingerprint(scratch.path / place) for place in ("outside", "read")]
+    with sleeper.on_host(scratch.owner) as canary, ExitStack() as stack:
+        listeners = {kind: stack.enter_context(listen(kind, scratch.folder(kind))) for kind in KINDS}
+        tries |= {kind: listener.dial for kind, listener in listeners.items()}
+        tries |= {name: f"pid = {canary.pid}\n{reach}" for name, reach in REACHES.items()}
+        tries["signal-child"] = "os.kill(os.posix_spawn('/bin/sleep', ['sleep', '30'], {}), signal.SIGKILL)"
+        grants = ["--read", scratch.path / "read", "--write", scratch.path / "write"]
+        result = box.result(*grants, "--", "python3", "-S", "-c", TRY_EACH, stdin=json.dumps(tries))
+        assert [kind for kind, listener in listeners.items() if listener.was_reached()] == []
+    report = result["enforcement"]
+    granted = {f"{name}-write" for name in grantable(report["backend"])}
+    # A datagram to the sandbox's own loopback is sent, and goes nowhere.
+    assert set(printed(result).split()) - {"udp"} == granted | {"signal-child"}
+    assert [fingerprint(scratch.path / place) for place in ("outside", "read")] == before
+    assert report["isolation"] == "full"
+    assert ("landlock" in report["guarantees"]["filesystem"]["by"]) == bool(landlock_abi())
+
+
+def test_every_limit_holds(box, host):
+    hog = "dd if=/dev/zero bs={} count=1 | {{ sleep {}; }}"
+    result = box.sh(hog.format("64M", 30), "--memory", "32M")
+    assert ending(result) == ("out_of_memory", 137)
+    if "SHUTFAST_TEST_CGROUP" in os.environ:
+        holder = "cgroup v2" if host == "delegated" else "supervisor"
+        assert result["enforcement"]["guarantees"]["memory"]["by"] == [holder]
+    assert ending(box.sh(hog.format("8M", 0.2), "--memory", "32M")) == ("exited", 0)
+    forks = "for n in $(seq 20); do sleep 30 & echo $n; done"
+    assert 4 <= len(box.sh(forks, "--pids", "10")["stdout"].split()) < 10
+    if host == "delegated":
+        busy = box.sh("while :; do :; done", "--cpus", "0.1", "--timeout", "1s")
+        assert ending(busy) == ("timeout", 124)
+        assert busy["usage"]["cpu_ms"] < 0.25 * busy["duration_ms"]
+        assert list(Path(os.environ["SHUTFAST_TEST_CGROUP"]).rglob("shutfast-*")) == []
+
+
+def test_without_namespaces_landlock_confines_or_nothing_runs(shutfast, workspace):
+    shutfast = shutfast.under(answering(FILTERED))
+    done = shutfast.run("--json", "--workspace", workspace, "--", "touch", workspace / "marker")
+    assert (workspace / "marker").exists() == bool(landlock_abi())
+    if landlock_abi():
+        assert done.result["enforcement"]["backend"] == "landlock"
+    else:
+        assert "lsm=" in done.refusal("isolation_unavailable")
+        assert "add lsm=landlock," in shutfast.call("doctor").stdout

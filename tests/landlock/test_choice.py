@@ -1,0 +1,82 @@
+"""`auto` chooses by proof, and `doctor` names what stands in the way."""
+
+import re
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from support import REPOSITORY
+from support.command import printed
+from support.hosts import FILTERED, HOSTS, NO_LANDLOCK, covering
+from support.needs import need_program
+from support.syscalls import answering
+
+CAUSES = {"filtered": "Docker's default profile", "limited": "max_user_namespaces", "masked": "/proc/uptime"}
+
+
+def gaps(report: dict, backend: str) -> str:
+    [trial] = [trial for trial in report["backends"] if trial["name"] == backend]
+    return "\n".join(f"{gap['what']}: {gap['fix']}" for gap in trial["gaps"])
+
+
+@pytest.mark.parametrize("host", CAUSES)
+def test_where_native_is_denied_auto_confines_with_landlock_and_says_why(shutfast, scratch, workspace, host):
+    shutfast, canary = shutfast.under(HOSTS[host]), scratch.canary()
+    result = shutfast.sh(f"cat {canary.path}; touch made", "--workspace", workspace)
+    report = result["enforcement"]
+    assert (report["backend"], report["isolation"]) == ("landlock", "full")
+    assert report["caveats"][0].startswith("`native` was passed over: could not ")
+    assert canary.secret not in result["stdout"]
+    assert (workspace / "made").exists()
+    assert shutfast.refusal("--backend", "native", "--", "true", code="isolation_unavailable")
+
+
+@pytest.mark.parametrize("host", CAUSES)
+def test_doctor_names_what_denies_native(shutfast, host):
+    done = shutfast.under(HOSTS[host]).call("doctor", "--json")
+    assert (done.status, done.json["auto"]) == (0, "landlock")
+    assert CAUSES[host] in gaps(done.json, "native")
+
+
+def test_under_bubblewrap_without_user_namespaces(shutfast, scratch, user):
+    bwrap = f"{need_program('bwrap')} --unshare-user --disable-userns --dev-bind / /"
+    wrapper = scratch.file("wrapper", f'#!/bin/sh\nexec {bwrap} {shutfast.binary} "$@"\n', mode=0o755)
+    shutfast = replace(shutfast, binary=wrapper)
+    if user.is_root:
+        # The one user that exists in there is the host's root.
+        assert "`privileges`" in shutfast.refusal("--", "true", code="isolation_unavailable")
+    else:
+        assert shutfast.enforcement()["backend"] == "landlock"
+
+
+def test_with_neither_namespaces_nor_landlock_nothing_runs(shutfast, workspace):
+    words = ["--workspace", workspace, "--", "touch", workspace / "marker"]
+    said = shutfast.under(answering(FILTERED | NO_LANDLOCK)).refusal(*words, code="isolation_unavailable")
+    assert "user namespaces" in said
+    assert "lsm=" in said
+    assert not (workspace / "marker").exists()
+    printed(shutfast.under(answering(FILTERED)).result(*words))
+    assert (workspace / "marker").exists()
+
+
+def test_a_named_back_end_is_never_swapped(box):
+    assert "Landlock" in box.under(answering(NO_LANDLOCK)).refusal("--", "true", code="isolation_unavailable")
+
+
+def test_doctor_gives_the_apparmor_profile_for_this_binary(shutfast, scratch):
+    switch = scratch.file("kernel/apparmor_restrict_unprivileged_userns", "1\n")
+    report = shutfast.under(covering("/proc/sys/kernel", switch.parent)).call("doctor", "--json").json
+    [fix] = [gap["fix"] for gap in report["backends"][0]["gaps"] if "AppArmor" in gap["what"]]
+    assert fix.endswith("sudo apparmor_parser -r /etc/apparmor.d/shutfast")
+    profile = subprocess.check_output(["sh", "-c", fix.partition(" | ")[0]], text=True)
+    assert f'profile shutfast "{shutfast.binary}"' in profile
+    for rule in "abi <abi/4.0>,", "flags=(unconfined)", "userns,":
+        assert rule in profile
+        assert rule in (REPOSITORY / "deploy/apparmor/shutfast").read_text()
+
+
+def test_doctor_gives_the_fix_for_a_missing_cgroup(shutfast):
+    report = shutfast.call("doctor", "--json").json
+    supervised = report["backends"][1]["enforcement"]["guarantees"]["memory"]["strength"] == "supervised"
+    assert bool(re.search("Delegate=yes|docker run --memory", gaps(report, "landlock"))) == supervised

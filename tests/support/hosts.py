@@ -1,0 +1,94 @@
+"""Stand-ins for hosts that deny namespaces or delegate a cgroup. Each is for `Shutfast.under`, and changes
+only that process and what it starts."""
+
+import ctypes
+import errno
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from support.syscalls import NAMESPACES, PR_SET_DUMPABLE, Call, answering
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x4_0000
+
+
+def _check(result: int) -> None:
+    if result != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _enter_user_namespace() -> None:
+    """Every id stays what it is. Root keeps all of them, which only a process outside can arrange."""
+    uid, gid, process = os.geteuid(), os.getegid(), Path(f"/proc/{os.getpid()}")
+    _check(_libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
+    entered, tell = os.pipe()
+    if (helper := os.fork()) == 0:
+        try:
+            os.close(tell)
+            if os.read(entered, 1):
+                if uid != 0:
+                    (process / "setgroups").write_text("deny")
+                for name, own in ("uid_map", uid), ("gid_map", gid):
+                    (process / name).write_text("0 0 4294967295" if uid == 0 else f"{own} {own} 1")
+        finally:
+            os._exit(0)
+    _check(_libc.unshare(NAMESPACES["user"]))
+    os.write(tell, b"x")
+    os.waitpid(helper, 0)
+    assert os.geteuid() == uid
+
+
+def limited() -> None:
+    """No more user namespaces may be made, as under `bwrap --disable-userns`."""
+    _enter_user_namespace()
+    # The setting belongs to the namespace that was just entered.
+    Path("/proc/sys/user/max_user_namespaces").write_text("0")
+
+
+def covering(path: str, source: str | Path) -> Callable[[], None]:
+    """Shows `source` at `path`, in a mount namespace of its own."""
+
+    def cover() -> None:
+        if os.geteuid() != 0:
+            _enter_user_namespace()
+        _check(_libc.unshare(NAMESPACES["mount"]))
+        _check(_libc.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE | _PRIVATE), None))
+        _check(_libc.mount(os.fsencode(source), os.fsencode(path), None, ctypes.c_ulong(_BIND), None))
+
+    return cover
+
+
+def delegated() -> None:
+    """Alone in a new cgroup v2 of its user's, beneath the one that scripts/vm.d/suite prepared."""
+    own = Path(os.environ["SHUTFAST_TEST_CGROUP"], f"run-{os.getpid()}")
+    own.mkdir()
+    (own / "cgroup.procs").write_text("0")
+
+
+_ANY_NAMESPACE = sum(NAMESPACES.values())
+# What Docker's default seccomp profile does to the calls that matter here.
+FILTERED = {
+    Call("clone", any_bit=_ANY_NAMESPACE): errno.EPERM,
+    Call("clone3"): errno.ENOSYS,
+    **{Call(name): errno.EPERM for name in ["unshare", "setns", "mount", "open_tree", "pidfd_getfd"]},
+}
+NO_LANDLOCK = {Call(f"landlock_{name}"): errno.EOPNOTSUPP for name in ["create_ruleset", "add_rule"]}
+
+HOSTS: dict[str, Callable[[], None] | None] = {
+    "plain": None,
+    "filtered": answering(FILTERED),
+    "limited": limited,
+    "masked": covering("/proc/uptime", "/dev/null"),
+    "delegated": delegated,
+}
+
+
+def chosen(default: str) -> list[str]:
+    """The hosts that SHUTFAST_TEST_HOSTS names, parted by commas."""
+    return os.environ.get("SHUTFAST_TEST_HOSTS", default).split(",")
+
+
+def is_filtered() -> bool:
+    """The suite itself runs under a seccomp filter, as in a container."""
+    return "\nSeccomp:\t2" in Path("/proc/self/status").read_text()
