@@ -3,6 +3,7 @@
 mod approvals;
 mod body;
 mod connections;
+mod console;
 mod error;
 mod guard;
 mod logging;
@@ -114,7 +115,7 @@ async fn run(app: Arc<App>, listener: Listener, abandoned: impl Future<Output = 
         })
         .await
     };
-    connections::serve(&app, listener, routes::router(&app), stopped).await
+    connections::serve(&app, listener, console::beside(&app, routes::router(&app)), stopped).await
 }
 
 impl App {

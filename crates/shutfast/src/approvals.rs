@@ -1,14 +1,13 @@
 //! `shutfast approvals`: the operator decides through the state folder, and the server notices.
 
 use clap::{Args, Subcommand};
-use serde_json::Value;
 use shutfast_policy::text::{quoted, visible};
 use shutfast_policy::{ApprovalStatus, Refusal};
 use shutfast_store::{Approval, ApprovalFilter, Question};
 
 use crate::admin::State;
 use crate::output;
-use crate::question::{command_line, marked};
+use crate::question::marked;
 
 #[derive(Subcommand)]
 pub enum ApprovalsCommand {
@@ -78,14 +77,6 @@ fn describe(approval: &Approval) -> String {
         enforcement.backend,
         enforcement.isolation,
     );
-    for (field, value) in approval.request.iter().filter_map(Value::as_object).flatten() {
-        let shown = match (field.as_str(), value) {
-            ("source", _) => continue,
-            ("command" | "args", Value::Array(words)) => command_line(words.iter().filter_map(Value::as_str)),
-            (_, Value::String(text)) => text.clone(),
-            _ => format!("{value:#}"),
-        };
-        text += &format!("  {field}\n{}", marked(&shown));
-    }
+    text.extend(approval.parts().iter().map(|(name, part)| format!("  {name}\n{}", marked(part))));
     text + "\n"
 }

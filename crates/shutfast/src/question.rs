@@ -2,16 +2,12 @@
 //! marked at its start, so that it cannot pass for ours.
 
 use shutfast_engine::{Judged, Step, Work};
-use shutfast_policy::text::{quoted, shell_word, visible, without_bom};
+use shutfast_policy::text::{command_line, quoted, visible, without_bom};
 use shutfast_policy::{SkippedBlock, Verdict};
 
 pub fn marked(text: &str) -> String {
     let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
     lines.map(|line| format!("  | {}\n", visible(line))).collect()
-}
-
-pub fn command_line<T: AsRef<str>>(words: impl IntoIterator<Item = T>) -> String {
-    words.into_iter().map(|word| shell_word(word.as_ref()).into_owned()).collect::<Vec<_>>().join(" ")
 }
 
 pub fn code(judged: &Judged) -> String {

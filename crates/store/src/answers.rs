@@ -11,10 +11,12 @@ use serde::Deserialize;
 use serde_json::json;
 use shutfast_policy::{Code, Refusal, RunResult, Span, Time};
 
-use crate::{Flush, Store, damaged, unwritable};
+use crate::{Flush, Store, unwritable};
 
 /// Of output. As JSON it can be six times as long.
 const MOST_INLINE_BYTES: usize = 64 << 10;
+const SAVE: &str =
+    "UPDATE runs SET ended = ?, outcome = ?, exit_code = ?, bytes = ?, answer = ? WHERE id = ?";
 
 /// A result as JSON.
 pub enum StoredAnswer {
@@ -33,19 +35,29 @@ impl StoredAnswer {
         Self::Text(serde_json::to_string(result).expect("a result is plain data"))
     }
 
-    pub(crate) fn error(error: &Refusal) -> Self {
-        Self::Text(json!({ "error": error }).to_string())
-    }
-
-    pub(crate) fn save(&self, connection: &Connection, run: &str) -> rusqlite::Result<()> {
+    pub(crate) fn save(&self, connection: &Connection, result: &RunResult) -> rusqlite::Result<()> {
         let (bytes, text) = match self {
             Self::Text(text) => (text.len() as i64, Some(text)),
             Self::File(_, bytes) => (*bytes as i64, None),
         };
-        let mut update =
-            connection.prepare_cached("UPDATE runs SET ended = ?, bytes = ?, answer = ? WHERE id = ?")?;
-        update.execute(params![Time::now().0, bytes, text, run]).map(drop)
+        let values = params![Time::now().0, result.outcome.name(), result.exit_code, bytes, text, result.id];
+        connection.prepare_cached(SAVE)?.execute(values).map(drop)
     }
+
+    /// Blocks.
+    pub fn into_result(self) -> Result<RunResult, Refusal> {
+        match self {
+            Self::Text(text) => serde_json::from_str(&text),
+            Self::File(file, _) => serde_json::from_reader(io::BufReader::new(file)),
+        }
+        .map_err(crate::unreadable)
+    }
+}
+
+pub(crate) fn save_error(connection: &Connection, run: &str, error: &Refusal) -> rusqlite::Result<()> {
+    let text = json!({ "error": error }).to_string();
+    let values = params![Time::now().0, error.code.name(), None::<i32>, text.len() as i64, text, run];
+    connection.prepare_cached(SAVE)?.execute(values).map(drop)
 }
 
 impl Store {
@@ -80,7 +92,7 @@ impl Store {
         match found {
             None => Ok(None),
             Some((Some(text), _)) if text.starts_with(r#"{"error""#) => {
-                let failure = serde_json::from_str::<Failure>(&text).map_err(damaged);
+                let failure = serde_json::from_str::<Failure>(&text);
                 Err(failure.map_err(crate::unreadable)?.error)
             }
             Some((Some(text), _)) => Ok(Some(StoredAnswer::Text(text))),

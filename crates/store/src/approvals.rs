@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use shutfast_policy::{ApprovalStatus, Code, Enforcement, Limits, Refusal, Time};
 use utoipa::ToSchema;
 
+use crate::answers::save_error;
 use crate::audit::{Actor, append};
-use crate::{Flush, Store, StoredAnswer, damaged, runs};
+use crate::{Flush, Store, damaged, runs};
 
 /// A larger request is left out of lists, and dropped once it is settled.
 const MOST_LISTED_BYTES: i64 = 64 << 10;
@@ -120,7 +121,8 @@ fn settle(connection: &Connection, approval: &Approval) -> rusqlite::Result<()> 
     let update = "UPDATE approvals SET settled = 1, \
                   request = CASE WHEN octet_length(request) <= ? THEN request END WHERE id = ?";
     connection.execute(update, params![MOST_LISTED_BYTES, approval.id])?;
-    runs::insert(connection, &approval.run, Some(&approval.tenant), approval.question.sandbox.as_deref())
+    let Question { sandbox, source, .. } = &approval.question;
+    runs::insert(connection, &approval.run, Some(&approval.tenant), sandbox.as_deref(), source.as_deref())
 }
 
 /// What the caller is told.
@@ -226,7 +228,7 @@ impl Store {
             transaction.execute(update, params![status.name(), Time::now().0, token, note, found.id])?;
             if status != ApprovalStatus::Approved {
                 settle(transaction, &found)?;
-                StoredAnswer::error(&denial(status, note)).save(transaction, &found.run)?;
+                save_error(transaction, &found.run, &denial(status, note))?;
             }
             let details = json!({ "approval": found.id, "run": found.run, "note": note });
             let actor = Actor { tenant: Some(&found.tenant), token };

@@ -119,9 +119,18 @@ impl Store {
 
     /// Oldest first.
     pub fn audit(&self, filter: &AuditFilter) -> Result<Vec<AuditEntry>, Refusal> {
+        self.entries(filter, ">", "ASC")
+    }
+
+    /// Newest first, so `after` is an entry that these are older than.
+    pub fn audit_backwards(&self, filter: &AuditFilter) -> Result<Vec<AuditEntry>, Refusal> {
+        self.entries(filter, "<", "DESC")
+    }
+
+    fn entries(&self, filter: &AuditFilter, beyond: &str, order: &str) -> Result<Vec<AuditEntry>, Refusal> {
         let query = format!(
-            "SELECT {COLUMNS} FROM audit WHERE seq > ?1 AND (?2 IS NULL OR tenant = ?2) \
-             AND (?3 IS NULL OR event = ?3) ORDER BY seq LIMIT ?4"
+            "SELECT {COLUMNS} FROM audit WHERE seq {beyond} ?1 AND (?2 IS NULL OR tenant = ?2) \
+             AND (?3 IS NULL OR event = ?3) ORDER BY seq {order} LIMIT ?4"
         );
         let entry = |row: &Row| {
             let (Stored { seq, time, event, tenant, token, details }, hash) = Stored::read(row)?;

@@ -3,6 +3,7 @@
 mod answers;
 mod approvals;
 mod audit;
+mod parts;
 mod runs;
 mod sandboxes;
 mod settings;
@@ -18,6 +19,7 @@ pub use answers::StoredAnswer;
 pub use approvals::{Approval, ApprovalFilter, Question};
 pub use audit::{Actor, AuditEntry, AuditFilter, Head, Verified};
 use parking_lot::Mutex;
+pub use runs::RunRecord;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 use rusqlite_migration::{M, Migrations};
 pub use sandboxes::{SandboxRecord, Snapshot};

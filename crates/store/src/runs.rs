@@ -4,22 +4,37 @@ use rusqlite::{Connection, params};
 use serde_json::{Value, json};
 use shutfast_policy::{Code, Refusal, RunResult, Time};
 
+use crate::answers::save_error;
 use crate::audit::{Actor, append};
 use crate::{Flush, Store, StoredAnswer};
+
+/// A run that is in progress, or whose answer is still kept.
+pub struct RunRecord {
+    pub id: String,
+    pub tenant: String,
+    pub sandbox: Option<String>,
+    pub source: Option<String>,
+    pub started: Time,
+    pub ended: Option<Time>,
+    /// Or the code of its error.
+    pub outcome: Option<String>,
+    pub exit_code: Option<i32>,
+}
 
 pub(crate) fn insert(
     connection: &Connection,
     id: &str,
     tenant: Option<&str>,
     sandbox: Option<&str>,
+    source: Option<&str>,
 ) -> rusqlite::Result<()> {
-    let mut insert =
-        connection.prepare_cached("INSERT INTO runs (id, tenant, sandbox, started) VALUES (?, ?, ?, ?)")?;
-    insert.execute(params![id, tenant, sandbox, Time::now().0]).map(drop)
+    let mut insert = connection
+        .prepare_cached("INSERT INTO runs (id, tenant, sandbox, source, started) VALUES (?, ?, ?, ?, ?)")?;
+    insert.execute(params![id, tenant, sandbox, source, Time::now().0]).map(drop)
 }
 
 fn fail(connection: &Connection, id: &str, error: &Refusal, actor: Actor) -> rusqlite::Result<()> {
-    StoredAnswer::error(error).save(connection, id)?;
+    save_error(connection, id, error)?;
     // Other messages may quote a file's name.
     let is_ours = matches!(error.code, Code::IsolationUnavailable | Code::SandboxLost);
     let message = if is_ours { &error.message } else { error.code.name() };
@@ -37,7 +52,7 @@ impl Store {
         flush: bool,
     ) -> Result<(), Refusal> {
         self.write(if flush { Flush::Now } else { Flush::AtCheckpoint }, |transaction| {
-            insert(transaction, id, actor.tenant, sandbox)?;
+            insert(transaction, id, actor.tenant, sandbox, details["source"].as_str())?;
             append(transaction, "run_started", actor, details)
         })
     }
@@ -51,8 +66,8 @@ impl Store {
         let answer = self.make_answer(result);
         self.write(Flush::AtCheckpoint, |transaction| {
             match &answer {
-                Ok(answer) => answer.save(transaction, id),
-                Err(error) => StoredAnswer::error(error).save(transaction, id),
+                Ok(answer) => answer.save(transaction, result),
+                Err(error) => save_error(transaction, id, error),
             }?;
             append(transaction, "run_finished", actor, &details)
         })?;
@@ -61,6 +76,28 @@ impl Store {
 
     pub fn fail_run(&self, id: &str, error: &Refusal, actor: Actor) -> Result<(), Refusal> {
         self.write(Flush::AtCheckpoint, |transaction| fail(transaction, id, error, actor))
+    }
+
+    /// Newest first; one tenant's or everyone's; all, or the one with this id.
+    pub fn recent_runs(
+        &self,
+        tenant: Option<&str>,
+        id: Option<&str>,
+        most: u32,
+    ) -> Result<Vec<RunRecord>, Refusal> {
+        let record = |row: &rusqlite::Row| {
+            let (id, tenant, sandbox, source, started, ended, outcome, exit_code) = row.try_into()?;
+            let (started, ended) = (Time(started), Option::map(ended, Time));
+            Ok(RunRecord { id, tenant, sandbox, source, started, ended, outcome, exit_code })
+        };
+        let query = format!(
+            "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code FROM runs \
+             WHERE (?1 IS NULL OR tenant = ?1) AND {} ORDER BY rowid DESC LIMIT ?3",
+            if id.is_some() { "id = ?2" } else { "?2 IS NULL" }
+        );
+        self.read(|reader| {
+            reader.prepare_cached(&query)?.query_map(params![tenant, id, most], record)?.collect()
+        })
     }
 
     /// Closes the record of runs that a crash cut short.

@@ -37,6 +37,15 @@ impl Token {
         Actor { tenant: Some(&self.tenant), token: Some(&self.id) }
     }
 
+    pub fn has_role(&self, role: Role) -> bool {
+        [role, Role::Admin].contains(&self.role)
+    }
+
+    /// The tenant that it oversees, or `None` for an admin, who oversees them all.
+    pub fn oversees(&self) -> Option<&str> {
+        (self.role != Role::Admin).then_some(&*self.tenant)
+    }
+
     pub fn check_claim(&self, source: &str) -> Result<(), Refusal> {
         if self.sources.as_ref().is_some_and(|sources| !sources.iter().any(|own| own == source)) {
             let message = format!("nothing ran: this token may not claim the source {}", quoted(source));

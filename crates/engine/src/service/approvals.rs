@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use shutfast_policy::{ApprovalStatus, Code, Refusal, Role, Size, Time};
+use shutfast_policy::{ApprovalStatus, Code, Refusal, Size, Time};
 use shutfast_store::{Approval, ApprovalFilter, Question, Token, digest, new_id};
 
 use super::handle::RunHandle;
@@ -45,11 +45,6 @@ fn without_nulls(mut value: Value) -> Value {
         _ => {}
     }
     value
-}
-
-/// An admin decides for every tenant.
-fn scope(who: &Token) -> Option<&str> {
-    (who.role != Role::Admin).then_some(&*who.tenant)
 }
 
 /// That someone else settled it first is no fault.
@@ -119,11 +114,11 @@ impl Service {
     }
 
     pub fn approvals(&self, who: &Token, status: Option<ApprovalStatus>) -> Result<Vec<Approval>, Refusal> {
-        self.store.approvals(ApprovalFilter { tenant: scope(who), status })
+        self.store.approvals(ApprovalFilter { tenant: who.oversees(), status })
     }
 
     pub fn approval(&self, who: &Token, id: &str) -> Result<Approval, Refusal> {
-        self.store.approval(id, scope(who))
+        self.store.approval(id, who.oversees())
     }
 
     /// An approved run starts at the next call of [`Self::due_runs`].

@@ -40,8 +40,8 @@ pub struct RunSummary {
 pub struct PendingRun {
     id: String,
     outcome: Outcome,
-    stdout: String,
-    stderr: String,
+    pub stdout: String,
+    pub stderr: String,
     truncated: bool,
     /// Present until the run starts, if a person must decide.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -25,7 +25,7 @@ pub use approvals::Due;
 pub use calls::{check_path, parse_mode};
 pub use handle::{PendingRun, RunHandle, RunSummary};
 use parking_lot::{Mutex, RwLock};
-pub use profiles::Runtime;
+pub use profiles::{Proved, Runtime};
 pub use quota::Permit;
 pub use request::{NewFile, NewSandbox, RunRequest};
 pub use runs::{Ended, Executed, Lookup, Observer};

@@ -38,13 +38,13 @@ pub(super) struct Profile {
 /// What held a trial of the profile.
 #[derive(Clone, Serialize, ToSchema)]
 pub struct Proved {
-    limits: Limits,
+    pub limits: Limits,
     languages: Vec<Language>,
-    gate: GateSettings,
+    pub gate: GateSettings,
     /// For a run in a fresh sandbox.
-    enforcement: Enforcement,
+    pub enforcement: Enforcement,
     /// For a lasting sandbox.
-    sandbox_enforcement: Enforcement,
+    pub sandbox_enforcement: Enforcement,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -186,6 +186,15 @@ impl Service {
         let enforcement = default_profile.as_ref().map(|name| profiles[name].enforcement.clone());
         let (version, tenant) = (env!("CARGO_PKG_VERSION"), who.tenant.clone());
         Runtime { version, tenant, role: who.role, quotas, default_profile, enforcement, profiles }
+    }
+
+    /// Those of the token's tenant; for an admin, all.
+    pub fn profiles(&self, who: &Token) -> Vec<(String, Proved)> {
+        let settings = self.settings();
+        let is_given =
+            |name| who.oversees().is_none_or(|tenant| settings.config.tenant(tenant).profiles.contains(name));
+        let given = settings.profiles.iter().filter(|(name, _)| is_given(name));
+        given.map(|(name, profile)| (name.clone(), profile.proved.clone())).collect()
     }
 
     /// Changes nothing unless `check` accepts the new config, every profile is proved, and the change is recorded.

@@ -17,15 +17,15 @@ use crate::sandbox::Sandbox;
 #[derive(Serialize, ToSchema)]
 pub struct SandboxInfo {
     pub id: String,
-    profile: String,
+    pub profile: String,
     /// Absent if the tenant no longer has the profile.
     limits: Option<Limits>,
     /// `running`, or `stopped` until its next use.
-    status: &'static str,
-    created_at: Time,
-    expires_at: Time,
+    pub status: &'static str,
+    pub created_at: Time,
+    pub expires_at: Time,
     /// Absent while it is stopped: nothing has been proved of its next box.
-    enforcement: Option<Enforcement>,
+    pub enforcement: Option<Enforcement>,
 }
 
 impl Service {

@@ -35,9 +35,13 @@ CREATE TABLE runs (
     id TEXT NOT NULL UNIQUE,
     tenant TEXT NOT NULL,
     sandbox TEXT,
+    source TEXT,
     started INTEGER NOT NULL,
     -- The rest is null until the run ends.
     ended INTEGER,
+    -- Or an error's code.
+    outcome TEXT,
+    exit_code INTEGER,
     bytes INTEGER,
     -- JSON: a result, or an error. A large result is in the file results/ID instead.
     answer TEXT

@@ -1,0 +1,76 @@
+//! Values as HTML. Anyone else's text goes through [`text`] or [`code`].
+
+use maud::{Markup, html};
+use shutfast_policy::text::is_hidden;
+use shutfast_policy::{Enforcement, Isolation, Limits, Time};
+
+/// With each control, bidirectional or zero-width character spelt out in a mark that text cannot imitate.
+pub(super) fn text(raw: &str) -> Markup {
+    html! { @for piece in raw.split_inclusive(is_hidden) {
+        @let hidden = piece.chars().next_back().filter(|last| is_hidden(*last));
+        (piece[..piece.len() - hidden.map_or(0, char::len_utf8)])
+        @if let Some(hidden) = hidden { mark { (format!("U+{:04X}", u32::from(hidden))) } }
+    } }
+}
+
+/// Numbered and wrapped, so that nothing can lie out of sight.
+pub(super) fn code(raw: &str) -> Markup {
+    let lines = raw.strip_suffix('\n').unwrap_or(raw).split('\n');
+    html! { pre.code { @for line in lines { span { (text(line)) "\n" } } } }
+}
+
+/// The page's script puts it in the reader's own time.
+pub(super) fn time(moment: Time) -> Markup {
+    html! { time datetime=(moment) { (moment) } }
+}
+
+pub(super) fn optional(value: Option<&str>) -> Markup {
+    value.map_or(html! { span.quiet { "–" } }, text)
+}
+
+pub(super) fn badge(tone: &str, label: impl std::fmt::Display) -> Markup {
+    html! { span.badge.(tone) { (label.to_string().replace('_', " ")) } }
+}
+
+pub(super) fn isolation(enforcement: &Enforcement) -> Markup {
+    let tone = if enforcement.isolation == Isolation::Full { "good" } else { "bad" };
+    html! { (badge(tone, format_args!("isolation {}", enforcement.isolation))) " " (enforcement.backend) " back end" }
+}
+
+pub(super) fn limits(limits: &Limits) -> String {
+    let Limits { timeout, memory, pids, disk, cpus, .. } = limits;
+    let cpus = cpus.map(|cpus| format!(", {cpus} CPUs")).unwrap_or_default();
+    format!("{timeout}, {memory} of memory, {disk} of disk, {pids} processes{cpus}")
+}
+
+/// Rows for a list of facts.
+pub(super) fn grants(enforcement: &Enforcement) -> Markup {
+    html! { @for (label, paths) in [("Host writes", &enforcement.grants.write), ("Host reads", &enforcement.grants.read)] {
+        @if !paths.is_empty() { dt { (label) } dd { @for path in paths { code { (text(path)) } " " } } }
+    } }
+}
+
+pub(super) fn guarantees(enforcement: &Enforcement) -> Markup {
+    html! {
+        table { thead { tr { th { "Guarantee" } th { "Strength" } th { "Held by" } } }
+            tbody { @for (guarantee, held) in &enforcement.guarantees { tr {
+                td { (guarantee) }
+                td {
+                    @if held.enforced { (badge("good", held.strength)) }
+                    @else if enforcement.waived.contains(guarantee) || enforcement.isolation == Isolation::None {
+                        (badge("bad", "not held"))
+                    } @else { (badge("plain", "no limit set")) }
+                }
+                td { (text(&held.by.join(", "))) }
+            } } }
+        }
+        @for caveat in &enforcement.caveats { p.quiet { "Caveat: " (text(caveat)) "." } }
+    }
+}
+
+pub(super) fn table(columns: &[&str], rows: &[Markup], when_empty: &str) -> Markup {
+    html! { @if rows.is_empty() { p.empty { (when_empty) } } @else { .card.scroll { table {
+        thead { tr { @for column in columns { th { (column) } } } }
+        tbody { @for row in rows { tr { (row) } } }
+    } } } }
+}
