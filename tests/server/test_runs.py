@@ -130,3 +130,35 @@ def test_a_wait_has_bounds(api, wait):
     route = f"/v1/runs/{api.fresh.sh('true')['id']}"
     api.get(route, wait=wait).refusal("invalid_request")
     api.get(route, wait="5m").ok()
+
+
+@one_user
+def test_a_run_can_name_its_folder_and_its_file(runner):
+    files = [{"path": "src/data", "content": ""}]
+    assert printed(runner.python("import os; print(os.listdir())", cwd="src", files=files)) == "['data']"
+    assert printed(runner.python("import os; print(os.getcwd())")) == "/workspace"
+    assert "`cwd`" in runner.submit(command=["true"], cwd="absent").refusal("invalid_request")
+    assert printed(runner.python("print(__file__)", filename="a/b.py")) == "/workspace/a/b.py"
+
+
+@one_user
+def test_errors_can_be_merged_into_the_output(runner):
+    result = runner.sh("echo 1; echo 2 >&2; echo 3", merge_stderr=True)
+    assert (result["stdout"], result["stderr"]) == ("1\n2\n3\n", "")
+
+
+@one_user
+def test_python_can_leave_the_interpreter_alone(box):
+    box.python("x = 1")
+    assert "NameError" in box.python("x", stateful=False)["stderr"]
+    assert printed(box.python("print(x)")) == "1"
+
+
+@one_user
+def test_a_large_result_is_whole_however_it_is_fetched(api):
+    fields = {"command": ["head", "-c", "2000000", "/dev/zero"]}
+    result = api.fresh.run(**fields)
+    assert result["stdout"] == "\0" * 2_000_000
+    assert api.wait(result["id"]) == result
+    with api.fresh.stream(**fields) as events:
+        assert list(events)[-1][1]["stdout"] == result["stdout"]

@@ -30,7 +30,7 @@ def test_every_profile_is_proved_first(own_server, scratch):
 
 @one_user
 def test_the_host_back_end_needs_its_flag_and_is_reported(own_server):
-    own_server.configure('backend = "host"')
+    own_server.configure('backend = "host"\ngate.default = "allow"')
     assert "--unsafe-host" in own_server.refusal()
     api = own_server.start(None, "--unsafe-host").client()
     assert api.get("/v1/runtime").ok()["enforcement"]["isolation"] == "none"

@@ -2,13 +2,12 @@
 
 import http.client
 import ssl
-import subprocess
 from dataclasses import replace
 
 import pytest
 
+from support import certificates
 from support.command import printed
-from support.needs import need_program
 from support.server import one_user
 
 pytestmark = one_user
@@ -16,10 +15,7 @@ pytestmark = one_user
 
 def certify(scratch, name="server"):
     """Writes a new certificate and key. Returns a context that trusts only them, and the config."""
-    chain, key = scratch.file(f"etc/{name}.pem"), scratch.file(f"etc/{name}.key", mode=0o600)
-    command = [need_program("openssl"), "req", "-x509", "-nodes", "-days", "1", "-subj", "/CN=localhost"]
-    command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-keyout", key, "-out", chain]
-    subprocess.run([*command, "-addext", "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True)
+    chain, key = certificates.certify(scratch, name)
     config = f'server = {{ tls_certificate = "{chain}", tls_key = "{key}" }}'
     return ssl.create_default_context(cafile=chain), config
 

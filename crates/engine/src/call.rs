@@ -28,13 +28,10 @@ pub(crate) type Sink<'a> = &'a mut dyn FnMut(Vec<u8>) -> Result<(), Refusal>;
 
 pub(crate) fn perform(sandbox: &Arc<Sandbox>, call: Call, source: Source, sink: Sink) -> Result<(), Refusal> {
     let subject = subject(&call);
+    let writes = matches!(call, Call::Write { .. } | Call::Unpack(_));
     // Counted here, so that an upload that cannot fit fails alone and ends no run.
-    let mut room = match &call {
-        Call::Write { .. } | Call::Unpack(_) => {
-            sandbox.disk_used().map_or(u64::MAX, |used| sandbox.disk_limit.0.saturating_sub(used))
-        }
-        _ => u64::MAX,
-    };
+    let used = sandbox.disk_used().filter(|_| writes);
+    let mut room = used.map_or(u64::MAX, |used| sandbox.disk_limit.0.saturating_sub(used));
     if room == 0 {
         return Err(no_room(&subject, sandbox.disk_limit));
     }
@@ -59,7 +56,10 @@ pub(crate) fn perform(sandbox: &Arc<Sandbox>, call: Call, source: Source, sink: 
             _ => complaint.extend(bytes.into_iter().take(MOST_COMPLAINT_BYTES - complaint.len())),
         }
     }
-    judge(&job.take_finish()?, &subject, &visible(&String::from_utf8_lossy(&complaint)), sandbox.disk_limit)
+    let mut finish = job.take_finish()?;
+    // It only happened to be there when something else filled the disk.
+    finish.stop.take_if(|stop| *stop == Stop::OutOfDisk && !writes);
+    judge(&finish, &subject, &visible(&String::from_utf8_lossy(&complaint)), sandbox.disk_limit)
 }
 
 fn subject(call: &Call) -> String {
@@ -91,8 +91,8 @@ fn judge(finish: &Finish, subject: &str, complaint: &str, disk_limit: Size) -> R
     let errno = match (finish.ending.as_ref().map(|ending| ending.status), finish.stop) {
         (_, Some(Stop::OutOfDisk)) => Errno::NOSPC,
         (Ok(Status::Exited(0)), _) => return Ok(()),
-        (_, Some(Stop::OutOfMemory)) => Errno::NOMEM,
         (Ok(Status::Exited(errno)), _) => Errno::from_raw_os_error(errno.into()),
+        (_, Some(Stop::OutOfMemory)) => Errno::NOMEM,
         (Ok(Status::Signaled(signal)), _) if i32::from(signal) == Signal::XFSZ.as_raw() => Errno::NOSPC,
         (Ok(Status::NotStarted { .. }), _) => Errno::AGAIN,
         (Ok(_), _) => Errno::INTR,

@@ -142,7 +142,10 @@ impl Monitor {
             }
             Check::OutOfDisk => Stop::OutOfDisk,
         };
-        self.link.jobs.lock().iter_mut().flatten().for_each(|(_, job)| job.stop(reason, now));
+        for (_, job) in self.link.jobs.lock().iter_mut().flatten() {
+            // A file call takes little memory, so it is left to finish if it can.
+            job.stop(reason, if job.is_call && reason == Stop::OutOfMemory { job.alarm } else { now });
+        }
         if now - *self.over_limit_since.get_or_insert(now) > LIMIT_GRACE {
             return Err(io::Error::other("it stayed over its memory or disk limit"));
         }

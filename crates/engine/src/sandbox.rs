@@ -15,7 +15,8 @@ use shutfast_policy::{Enforcement, Policy, Refusal, Size};
 use crate::link::Link;
 use crate::monitor::Monitor;
 
-const MONITOR_STACK: usize = 256 << 10;
+/// It walks a workspace to the greatest depth that is allowed. Only what it touches takes memory.
+const MONITOR_STACK: usize = 2 << 20;
 /// Long, because the guest shares its CPU limit with the workload and a wrong verdict loses state.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 

@@ -89,7 +89,7 @@ fn row(approval: &Approval) -> Markup {
         td { (status(approval.status)) }
         td { (text(&approval.tenant)) }
         td { (show::optional(approval.question.source.as_deref())) }
-        td { (text(&approval.question.reason)) }
+        td { (show::prose(&approval.question.reason)) }
     }
 }
 

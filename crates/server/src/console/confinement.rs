@@ -41,6 +41,6 @@ fn gate(gate: &GateSettings) -> Markup {
             dt { (label) } dd { @if items.is_empty() { "none" } @for item in items { code { (text(&item)) } " " } }
         } }
         @if gate.shell == Some(false) { dt { "Shells" } dd { "denied" } }
-        dt { "By default" } dd { (gate.default.unwrap_or(Verdict::Allow)) }
+        dt { "Gate default" } dd { (gate.default.unwrap_or(Verdict::Allow)) }
     }
 }

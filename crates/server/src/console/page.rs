@@ -5,7 +5,7 @@ use maud::{DOCTYPE, Markup, html};
 use shutfast_policy::{ApprovalStatus, Code, Isolation, Refusal, Role};
 
 use super::session::Visitor;
-use super::show::text;
+use super::show::{prose, text};
 use crate::App;
 use crate::error::ApiError;
 
@@ -52,7 +52,7 @@ impl IntoResponse for Failure {
 pub(super) fn sentence(words: &str) -> Markup {
     let mut letters = words.chars();
     let first = letters.next().into_iter().flat_map(char::to_uppercase);
-    text(&first.chain(letters).chain(['.']).collect::<String>())
+    prose(&first.chain(letters).chain(['.']).collect::<String>())
 }
 
 fn document(title: &str, body: &Markup) -> Html<String> {

@@ -13,6 +13,13 @@ pub(super) fn text(raw: &str) -> Markup {
     } }
 }
 
+/// One of our own messages, in which backticks mark code.
+pub(super) fn prose(message: &str) -> Markup {
+    html! { @for (place, piece) in message.split('`').enumerate() {
+        @if place % 2 == 1 { code { (text(piece)) } } @else { (text(piece)) }
+    } }
+}
+
 /// Numbered and wrapped, so that nothing can lie out of sight.
 pub(super) fn code(raw: &str) -> Markup {
     let lines = raw.strip_suffix('\n').unwrap_or(raw).split('\n');

@@ -1,0 +1,39 @@
+"""`shutfast serve --private`"""
+
+import json
+import socket
+import stat
+from pathlib import Path
+
+from support.client import Reply
+from support.command import PATIENCE, printed
+
+
+def run(access, **fields):
+    body = json.dumps(fields)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(access["socket"])
+        head = f"POST /v1/runs HTTP/1.1\r\nAuthorization: Bearer {access['token']}\r\nContent-Length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        return Reply.read(connection)
+
+
+def test_it_is_its_callers_alone_and_ends_with_its_input(shutfast, scratch, sleeper):
+    config = scratch.file("config.toml", '[profiles.other]\nenv.WHICH = "other"')
+    with shutfast.spawn("serve", "--private", "--config", config) as server:
+        access = json.loads(server.stdout.readline())
+        folder = Path(access["socket"]).parent
+        assert (stat.S_IMODE(folder.stat().st_mode), folder.stat().st_uid) == (0o700, shutfast.user.uid)
+        run(access | {"token": "none"}, command=["true"]).refusal("unauthorized")
+        assert printed(run(access, command=["printenv", "WHICH"], profile="other").ok()) == "other"
+        run(access, command=sleeper.argv, background=True).ok(202)
+        sleeper.wait_for(1)
+        server.stdin.close()
+        assert server.wait(PATIENCE) == 0
+        assert server.stderr.read() == b""
+    assert (sleeper.pids(), folder.exists()) == ([], False)
+
+
+def test_a_refusal_is_json(shutfast, scratch):
+    config = scratch.file("config.toml", "limits.memroy = 1")
+    assert "memroy" in shutfast.call("serve", "--private", "--config", config).refusal("invalid_request")

@@ -1,0 +1,81 @@
+"""Drives headless Chromium through the few WebDriver calls that the tests need."""
+
+import base64
+import json
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from support.client import Client
+from support.host import wait_until
+from support.needs import need_program
+
+ELEMENT = "element-6066-11e4-a52e-4f735466cecf"
+FLAGS = [
+    "--headless",
+    "--no-sandbox",
+    "--disable-gpu",
+    "--disable-dev-shm-usage",
+    "--window-size=1180,900",
+    "--no-proxy-server",
+    # The browser's own calls home go nowhere.
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+class Browser:
+    def __init__(self, driver: Client, profile: Path) -> None:
+        self.driver = driver
+        options = {"binary": need_program("chromium"), "args": [*FLAGS, f"--user-data-dir={profile}"]}
+        wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "WARNING"}}
+        session = driver.post("/session", {"capabilities": {"alwaysMatch": wanted}}).ok()["value"]
+        self.route = f"/session/{session['sessionId']}"
+
+    def call(self, method: str, route: str = "", **body: object):
+        return self.driver.call(method, self.route + route, body if method == "POST" else None).ok()["value"]
+
+    def open(self, url: str) -> None:
+        self.call("POST", "/url", url=url)
+
+    def evaluate(self, expression: str):
+        return self.call("POST", "/execute/sync", script=f"return {expression}", args=[])
+
+    def text(self, selector: str = "body") -> str:
+        return self.evaluate(f"document.querySelector({json.dumps(selector)})?.innerText ?? ''")
+
+    def expect(self, text: str, selector: str = "body") -> None:
+        wait_until(lambda: text in self.text(selector), f"{selector} shows {text!r}")
+
+    def _element(self, selector: str) -> str:
+        find = lambda: self.call("POST", "/elements", using="css selector", value=selector)  # noqa: E731
+        wait_until(find, f"there is a {selector}")
+        return f"/element/{find()[0][ELEMENT]}"
+
+    def click(self, selector: str) -> None:
+        self.call("POST", f"{self._element(selector)}/click")
+
+    def type(self, selector: str, keys: str) -> None:
+        self.call("POST", f"{self._element(selector)}/value", text=keys)
+
+    def complaints(self) -> list[str]:
+        return [entry["message"] for entry in self.call("POST", "/se/log", type="browser")]
+
+    def screenshot(self) -> bytes:
+        return base64.b64decode(self.call("GET", "/screenshot"))
+
+
+@contextmanager
+def open_browser(folder: Path) -> Iterator[Browser]:
+    command, env = [need_program("chromedriver"), "--port=0"], {"HOME": str(folder), "PATH": "/usr/bin:/bin"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            ports = (re.search(r"successfully on port (\d+)", line) for line in driver.stdout)
+            browser = Browser(Client(f"http://127.0.0.1:{next(filter(None, ports))[1]}"), folder / "profile")
+            try:
+                yield browser
+            finally:
+                browser.call("DELETE")
+        finally:
+            driver.kill()
