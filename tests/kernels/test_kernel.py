@@ -6,6 +6,7 @@ The conformance suite tries each of these alone and beside its control.
 import json
 import os
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from support.command import ending, printed
 from support.files import fingerprint
 from support.hosts import FILTERED, HOSTS, chosen
 from support.listeners import KINDS, listen
+from support.server import one_user
 from support.syscalls import answering, landlock_abi
 from support.users import USERS
 
@@ -36,11 +38,6 @@ def scratch(scratch):
     return scratch.given_to(USERS[-1])
 
 
-@pytest.fixture(params=chosen("plain"))
-def host(request):
-    return request.param
-
-
 @pytest.fixture(params=["native", "landlock"] if landlock_abi() else ["native"])
 def box(request, shutfast, host):
     return shutfast.with_options("--backend", request.param).under(HOSTS[host])
@@ -50,6 +47,7 @@ def test_the_kernel_is_the_one_that_was_declared():
     assert landlock_abi() == int(os.environ.get("SHUTFAST_TEST_ABI", landlock_abi()))
 
 
+@pytest.mark.parametrize(("user", "host"), list(zip(USERS[::-1], cycle(chosen("plain")))), ids=str)
 def test_every_wall_holds_at_once(box, scratch, sleeper):
     tries = {"read-outside": f"open('{scratch.canary().path}')"}
     for name, change in CHANGES.items():
@@ -73,6 +71,8 @@ def test_every_wall_holds_at_once(box, scratch, sleeper):
     assert ("landlock" in report["guarantees"]["filesystem"]["by"]) == bool(landlock_abi())
 
 
+@one_user
+@pytest.mark.parametrize("host", chosen("plain"))
 def test_every_limit_holds(box, host):
     hog = "dd if=/dev/zero bs={} count=1 | {{ sleep {}; }}"
     result = box.sh(hog.format("64M", 30), "--memory", "32M")
@@ -90,6 +90,7 @@ def test_every_limit_holds(box, host):
         assert list(Path(os.environ["SHUTFAST_TEST_CGROUP"]).rglob("shutfast-*")) == []
 
 
+@one_user
 def test_without_namespaces_landlock_confines_or_nothing_runs(shutfast, workspace):
     shutfast = shutfast.under(answering(FILTERED))
     done = shutfast.run("--json", "--workspace", workspace, "--", "touch", workspace / "marker")
