@@ -1,18 +1,25 @@
 """Every back end that isolates runs this suite, as each user. To add one, name it in BACKENDS.
 
 SHUTFAST_TEST_HOSTS names other stand-ins from support/hosts.py to run it on.
+SHUTFAST_TEST_BACKENDS names other back ends to run in their place: `remote`, and under scripts/engines
+`docker`, `podman`, `gvisor` and `kubernetes`.
 """
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
 
+from conformance.exemptions import exemption
+from support.client import Client
 from support.command import Shutfast
+from support.engines import ENGINES, on_engine
 from support.files import Scratch
 from support.hosts import HOSTS, chosen
+from support.server import standing_server
 from support.users import CURRENT, USERS
 
 # Each with the host that it is meant for.
@@ -24,6 +31,8 @@ PLACES = [
     # Only a machine that was booted without Landlock on purpose may leave that back end out.
     if backend != "landlock" or os.environ.get("SHUTFAST_TEST_ABI") != "0"
 ]
+if others := os.environ.get("SHUTFAST_TEST_BACKENDS"):
+    PLACES = [(backend, "plain") for backend in others.split(",")]
 
 
 @pytest.fixture(params=PLACES, ids="-".join)
@@ -33,7 +42,7 @@ def place(request: pytest.FixtureRequest) -> tuple[str, str]:
 
 @pytest.fixture
 def backend(place: tuple[str, str]) -> str:
-    return place[0]
+    return ENGINES[place[0]][0] if place[0] in ENGINES else place[0]
 
 
 @pytest.fixture
@@ -41,10 +50,36 @@ def scratch(scratch: Scratch, backend: str) -> Scratch:
     return scratch.given_to(USERS[-1]) if backend == "landlock" else scratch
 
 
+@pytest.fixture(scope="session")
+def placed(
+    binary: Path, public_folder: Path
+) -> Iterator[Callable[[Shutfast, Scratch, tuple[str, str]], Shutfast]]:
+    with ExitStack() as stack:
+
+        @cache
+        def other_server() -> Client:
+            return stack.enter_context(standing_server(binary, CURRENT, public_folder)).client()
+
+        def place(shutfast: Shutfast, scratch: Scratch, place: tuple[str, str]) -> Shutfast:
+            backend, host = place
+            if backend in ENGINES:
+                return on_engine(shutfast, scratch, backend)
+            if backend == "remote":
+                shutfast = shutfast.with_env(
+                    SHUTFAST_URL=other_server().url, SHUTFAST_TOKEN=other_server().token
+                )
+            return shutfast.with_options("--backend", backend).under(HOSTS[host])
+
+        yield place
+
+
 @pytest.fixture
-def box(shutfast: Shutfast, place: tuple[str, str]) -> Shutfast:
-    backend, host = place
-    return shutfast.with_options("--backend", backend).under(HOSTS[host])
+def box(
+    request: pytest.FixtureRequest, placed, shutfast: Shutfast, scratch: Scratch, place: tuple[str, str]
+) -> Shutfast:
+    if reason := exemption(request.node, place[0], shutfast.user):
+        pytest.skip(f"{place[0]}: {reason}")
+    return placed(shutfast, scratch, place)
 
 
 @pytest.fixture
@@ -65,13 +100,15 @@ def uses(box: Shutfast, backend: str) -> Callable[..., None]:
 
 
 @pytest.fixture(scope="session")
-def long_runs(binary: Path, public_folder: Path) -> Iterator[dict]:
+def long_runs(placed, binary: Path, public_folder: Path) -> Iterator[dict]:
     """For each back end, a 35 s run under the default limits. Other tests go on while it sleeps."""
     shutfast = Shutfast(binary, CURRENT, cwd=public_folder, env={})
     words = ["--", "sh", "-c", "sleep 35; echo woke"]
     with ExitStack() as stack:
         yield {
-            place: stack.enter_context(shutfast.under(HOSTS[place[1]]).start("--backend", place[0], *words))
+            place: stack.enter_context(
+                placed(shutfast, Scratch(public_folder / place[0], CURRENT), place).start(*words)
+            )
             for place in PLACES
         }
 

@@ -36,6 +36,7 @@ TENANT = {
     "GET /v1/runs": {},
     "GET /v1/runs/{}": {},
     "POST /v1/runs/{}/cancel": {},
+    "POST /v1/runs/{}/stdin": {"body": b"x"},
     "POST /v1/sandboxes": {"body": {}},
     "GET /v1/sandboxes": {},
     "GET /v1/sandboxes/{}": {},
@@ -67,7 +68,7 @@ class Belongings:
         self.box = api.sandbox()
         self.box.put("file", b"old").ok()
         snapshot = self.box.snapshot()["id"]
-        run = self.box.start(f"exec {sleeper}")
+        run = self.box.start(f"exec {sleeper}", open_stdin=True)
         sleeper.wait_for(1)
         (self.pid,) = [entry["pid"] for entry in self.box.processes() if "sleep" in str(entry["command"])]
         self.ids = {"runs": run, "sandboxes": self.box.id, "snapshots": snapshot}

@@ -1,19 +1,33 @@
 //! Back ends, one module each. A back end makes a box and returns proof and a channel to its guest.
 
+mod contained;
+mod engines;
 mod host;
 mod jailed;
+mod kubernetes;
 mod landlock;
 mod native;
+mod own_binary;
+mod remote;
 
 use std::cell::Cell;
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use shutfast_jail::{Birth, Cgroups, Visible};
-pub use shutfast_jail::{Check, MIDWIFE, Occasion, Trail, disk_ceiling, is_shown_to_all, remove_tree};
+use shutfast_jail::{Birth, Cgroups, MIDWIFE, Visible, container};
+pub use shutfast_jail::{Check, Occasion, Trail, disk_ceiling, is_shown_to_all, remove_tree};
 use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Policy, Refusal};
+
+/// Whether an engine is installed and answers.
+pub fn reach_engine(engine: Backend) -> Result<(), Refusal> {
+    engines::reach(engine)
+}
+
+/// In the order that `auto` tries them.
+pub const ENGINES: [Backend; 3] = [Backend::Docker, Backend::Podman, Backend::Nerdctl];
 
 /// What the operator has decided for every sandbox of this process.
 pub struct Backends {
@@ -21,6 +35,8 @@ pub struct Backends {
     /// The `host` back end may be used.
     unsafe_host: bool,
     cgroups: OnceLock<Result<Cgroups, Refusal>>,
+    engines: engines::Engines,
+    cluster: kubernetes::Cluster,
 }
 
 /// What goes into a box beyond its policy. Never chosen by a request.
@@ -35,8 +51,26 @@ pub struct Additions<'a> {
     pub lasting_workspace: Option<&'a Path>,
 }
 
-pub fn midwife() -> io::Result<()> {
-    shutfast_jail::midwife(shutfast_guest::serve)
+/// The first arguments with which shutfast starts itself inside a container or a pod.
+const GUEST: &str = "__guest";
+const POD_GUEST: &str = "__pod-guest";
+const POD_INSTALL: &str = "__pod-install";
+const POD_HOLD: &str = "__pod-hold";
+const POD_RELAY: &str = "__pod-relay";
+
+/// If the binary's first argument names a part that back ends give it, plays that and returns the exit status.
+pub fn play_part(first_argument: &OsStr) -> Option<io::Result<u8>> {
+    let done = match first_argument.to_str()? {
+        MIDWIFE => shutfast_jail::midwife(shutfast_guest::serve),
+        POD_INSTALL => own_binary::install(),
+        POD_HOLD => container::hold(),
+        POD_RELAY => container::relay(),
+        part @ (GUEST | POD_GUEST) => {
+            return Some(shutfast_guest::serve_in_container(part == POD_GUEST).map(|status| status as u8));
+        }
+        _ => return None,
+    };
+    Some(done.map(|()| 0))
 }
 
 /// A box whose guest waits for orders. Only [`Backends::open`] makes one, and only if the back end
@@ -72,10 +106,16 @@ pub trait Keeper: Send {
 
 impl Backends {
     pub fn new(unsafe_host: bool) -> Self {
-        Self { birth: Birth::Fork(shutfast_guest::serve), unsafe_host, cgroups: OnceLock::new() }
+        Self {
+            birth: Birth::Fork(shutfast_guest::serve),
+            unsafe_host,
+            cgroups: OnceLock::new(),
+            engines: Default::default(),
+            cluster: Default::default(),
+        }
     }
 
-    /// For a process with threads. Its binary must call [`midwife`] when started with [`MIDWIFE`].
+    /// For a server, which has threads and lasts. Its binary must call [`play_part`].
     pub fn for_threads(self) -> Self {
         Self { birth: Birth::Exec, ..self }
     }
@@ -93,6 +133,7 @@ impl Backends {
                 "remove --allow-host and network.allow; `--waive network` opens the whole network",
             ));
         }
+        check_settings(policy)?;
         let mut visible = Visible::resolve(policy, additions.implicit_reads, additions.private)?;
         let lasting = additions.lasting_workspace.filter(|_| policy.workspace.is_none());
         if let Some(folder) = lasting {
@@ -106,8 +147,57 @@ impl Backends {
                 "nothing ran: the `host` back end confines nothing",
                 "add --unsafe-host if the code is as trusted as you are, or choose another back end",
             )),
+            _ if policy.has_own_system() => {
+                meanwhile();
+                self.open_elsewhere(policy, &visible, lasting)
+            }
             _ => self.open_confined(policy, &visible, meanwhile),
         }
+    }
+
+    fn open_elsewhere(
+        &self,
+        policy: &Policy,
+        visible: &Visible,
+        lasting: Option<&Path>,
+    ) -> Result<Proven, Refusal> {
+        let is_server = matches!(self.birth, Birth::Exec);
+        let open = |backend| {
+            let proven = match backend {
+                Backend::Remote => remote::open(policy),
+                Backend::Kubernetes => self.cluster.open(policy, is_server),
+                engine => self.engines.open(engine, policy, visible, lasting, is_server),
+            }?;
+            check_complete(policy, &proven.enforcement).map(|()| proven)
+        };
+        if policy.backend != Backend::Auto {
+            return open(policy.backend);
+        }
+        let mut passed_over = Vec::new();
+        for engine in ENGINES {
+            match open(engine) {
+                Err(refusal) if refusal.code == Code::IsolationUnavailable => {
+                    passed_over.push((engine, refusal))
+                }
+                opened => {
+                    let why = passed_over
+                        .iter()
+                        .map(|(engine, refusal)| format!("`{engine}` was passed over: {}", refusal.cause()));
+                    let mut proven = opened?;
+                    proven.enforcement.caveats.splice(..0, why);
+                    return Ok(proven);
+                }
+            }
+        }
+        let each = |say: fn(&Refusal) -> &str| {
+            passed_over
+                .iter()
+                .map(|(engine, refusal)| format!("{engine}: {}", say(refusal)))
+                .collect::<Vec<_>>()
+                .join(". ")
+        };
+        let cause = format!("no container engine could prove the policy. {}", each(Refusal::cause));
+        Err(Refusal::unavailable(cause, each(|refusal| &refusal.remedy)))
     }
 
     fn open_confined(
@@ -138,6 +228,41 @@ impl Backends {
             opened => opened,
         }
     }
+}
+
+/// Refuses a setting that its back end would have to ignore.
+fn check_settings(policy: &Policy) -> Result<(), Refusal> {
+    let backend = policy.backend;
+    let needs_image = ENGINES.contains(&backend) || backend == Backend::Kubernetes;
+    let is_a_name = |name: &String| {
+        !name.starts_with('-') && !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic())
+    };
+    let has_grants = policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
+    let (fault, remedy) = if policy.image.is_none() && (needs_image || policy.runtime.is_some()) {
+        ("needs an image".into(), "name one with --image, or `image` in the config")
+    } else if policy.image.is_some() && !needs_image && backend != Backend::Auto {
+        ("takes no image".into(), "remove the image, or choose docker, podman, nerdctl or kubernetes")
+    } else if let Some(name) = policy.image.iter().chain(&policy.runtime).find(|name| !is_a_name(name)) {
+        (
+            format!("cannot use the name {}", shutfast_policy::text::quoted(name)),
+            "write one such as python:3.12-slim",
+        )
+    } else if has_grants && !policy.keeps_workspaces() {
+        (
+            "runs on another machine, so it cannot be given this one's folders".into(),
+            "remove them, and send the files with the request",
+        )
+    } else if backend == Backend::Remote && policy.python.is_some() {
+        ("uses the other server's Python".into(), "set python.interpreter there instead")
+    } else {
+        return Ok(());
+    };
+    let subject = if needs_image || policy.runtime.is_none() {
+        format!("the `{backend}` back end")
+    } else {
+        "a runtime".into()
+    };
+    Err(Refusal::invalid(format!("nothing ran: {subject} {fault}"), remedy))
 }
 
 fn neither(native: &Refusal, landlock: &Refusal) -> Refusal {

@@ -25,7 +25,9 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Refusal> {
             ..refusal
         })?;
     }
-    Ok((config, ways_to(&path)))
+    let token_files = config.profiles().filter_map(|(_, policy)| policy.remote.token_file.as_deref());
+    let private = token_files.chain([&*path]).flat_map(ways_to).collect();
+    Ok((config, private))
 }
 
 /// An absolute path's end, and each link that leads there. A pipe has neither.

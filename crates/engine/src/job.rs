@@ -68,7 +68,8 @@ impl Job {
 
     /// Once [`Self::next_output`] has returned `None`.
     pub fn take_finish(&mut self) -> Result<Finish, Refusal> {
-        self.finish.take().ok_or_else(|| lost("its monitor failed"))
+        let mut finish = self.finish.take().ok_or_else(|| lost("its monitor failed"))?;
+        finish.refusal.take().map_or(Ok(finish), |refusal| Err(*refusal))
     }
 }
 

@@ -4,6 +4,7 @@ mod admission;
 mod call;
 mod capture;
 mod config;
+mod forward;
 mod job;
 mod link;
 mod monitor;
@@ -32,6 +33,7 @@ use crate::prepare::{Manner, Prepared};
 use crate::run::Plan;
 use crate::sandbox::Sandbox;
 use crate::toolchain::Caller;
+use crate::tools::Tools;
 
 pub enum Work {
     /// A program and its arguments. No shell is involved.
@@ -79,8 +81,12 @@ impl Engine {
     /// Proves a fresh sandbox, and only then starts the work in it. The sandbox ends with the run.
     pub fn run_once(&self, policy: &Policy, admitted: Admitted) -> Result<Run, Refusal> {
         let id = shutfast_store::new_id("run")?;
-        let prepare = |step| Prepared::for_operator(&self.caller, policy, step);
-        let audience = Audience::Operator(self.caller.clone());
+        let elsewhere = policy.has_own_system().then(|| Tools::find(policy)).transpose()?;
+        let prepare = |step| match &elsewhere {
+            Some(tools) => Prepared::with_tools(tools, policy, step),
+            None => Prepared::for_operator(&self.caller, policy, step),
+        };
+        let audience = Audience::Operator(elsewhere.is_none().then(|| self.caller.clone()));
         let plan = Plan::new(admitted, prepare, policy.clone(), policy.limits, Manner::Sole, audience)?;
         let additions = Additions {
             implicit_reads: &plan.implicit_reads(),

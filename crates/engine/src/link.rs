@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::EventfdFlags;
 use shutfast_guest::protocol::{self, Ending, JobId, Order, Stream};
+use shutfast_policy::Refusal;
 
 /// The guest never blocks, so one that takes nothing for this long is dead or starved.
 const SEND_PATIENCE: Duration = Duration::from_secs(10);
@@ -61,6 +62,8 @@ pub(crate) struct Finish {
     /// The guest's account, or why there is none.
     pub ending: Result<Ending, String>,
     pub stop: Option<Stop>,
+    /// Another server's, in place of an ending.
+    pub refusal: Option<Box<Refusal>>,
     pub refused_forks: u64,
     pub at: Instant,
 }

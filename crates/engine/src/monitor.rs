@@ -13,8 +13,11 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
 use shutfast_backends::{Check, Keeper, Occasion};
 use shutfast_guest::protocol::{
-    CHUNK, Decoder, Ending, Event, JobId, MOST_EVENT_BYTES, MOST_IN_A_PIPE, Order, WINDOW,
+    CHUNK, Decoder, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_EVENT_BYTES, MOST_IN_A_PIPE, Order,
+    WINDOW,
 };
+
+use shutfast_policy::Refusal;
 
 use crate::link::{Finish, Link, Stop, Tracked, Update};
 
@@ -62,7 +65,7 @@ impl Monitor {
         let jobs = self.link.jobs.lock().take();
         self.link.changed.notify_all();
         for job in jobs.into_iter().flat_map(|jobs| jobs.into_values()) {
-            self.finish(job, Err(cause.clone()), 0);
+            self.finish(job, Err(cause.clone()), None, 0);
         }
     }
 
@@ -142,15 +145,23 @@ impl Monitor {
             }
             Check::OutOfDisk => Stop::OutOfDisk,
         };
-        for (_, job) in self.link.jobs.lock().iter_mut().flatten() {
-            // A file call takes little memory, so it is left to finish if it can.
-            job.stop(reason, if job.is_call && reason == Stop::OutOfMemory { job.alarm } else { now });
-        }
+        self.stop_jobs(EVERY_JOB, reason);
         if now - *self.over_limit_since.get_or_insert(now) > LIMIT_GRACE {
             return Err(io::Error::other("it stayed over its memory or disk limit"));
         }
         self.next_check = Some(now + LIMIT_GRACE / 10);
         Ok(())
+    }
+
+    fn stop_jobs(&self, which: JobId, reason: Stop) {
+        let mut jobs = self.link.jobs.lock();
+        for (_, job) in jobs.iter_mut().flatten().filter(|(id, _)| [**id, EVERY_JOB].contains(&which)) {
+            // A file call takes little memory, so it is left to finish if it can.
+            job.stop(
+                reason,
+                if job.is_call && reason == Stop::OutOfMemory { job.alarm } else { Instant::now() },
+            );
+        }
     }
 
     fn has_jobs(&self) -> bool {
@@ -185,6 +196,21 @@ impl Monitor {
                 self.link.with_job(id, |job| job.stop(reason, Instant::now() + INTERRUPT_GRACE));
                 Ok(())
             }
+            Event::Exceeded(limit) => {
+                let reason = match limit {
+                    Exceeded::Memory => Stop::OutOfMemory,
+                    Exceeded::Disk => Stop::OutOfDisk,
+                    Exceeded::Time => Stop::Timeout,
+                };
+                self.stop_jobs(id, reason);
+                Ok(())
+            }
+            Event::Refused(refusal) => {
+                let job =
+                    self.link.jobs.lock().as_mut().and_then(|jobs| jobs.remove(&id)).ok_or_else(broken)?;
+                self.finish(job, Err(String::new()), Some(refusal), 0);
+                Ok(())
+            }
             Event::Ended(ending) => {
                 let is_call = self.link.with_job(id, |job| job.is_call).ok_or_else(broken)?;
                 self.check_limits(if is_call { Occasion::FilesChanged } else { Occasion::RunEnded })?;
@@ -194,14 +220,20 @@ impl Monitor {
                 let job =
                     self.link.jobs.lock().as_mut().and_then(|jobs| jobs.remove(&id)).ok_or_else(broken)?;
                 self.spent |= job.sole;
-                self.finish(job, Ok(ending), self.refused_forks - before);
+                self.finish(job, Ok(ending), None, self.refused_forks - before);
                 Ok(())
             }
         }
     }
 
-    fn finish(&self, job: Tracked, ending: Result<Ending, String>, refused_forks: u64) {
-        let finish = Finish { ending, stop: job.stop, refused_forks, at: Instant::now() };
+    fn finish(
+        &self,
+        job: Tracked,
+        ending: Result<Ending, String>,
+        refusal: Option<Box<Refusal>>,
+        refused_forks: u64,
+    ) {
+        let finish = Finish { ending, stop: job.stop, refusal, refused_forks, at: Instant::now() };
         // No one may be waiting for it.
         drop(job.updates.send(Update::Finished(finish)));
         self.link.changed.notify_all();

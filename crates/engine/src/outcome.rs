@@ -27,7 +27,8 @@ pub(crate) struct Circumstances<'a> {
 
 /// Who reads the notes. A tenant is told nothing of the host's files.
 pub(crate) enum Audience {
-    Operator(Caller),
+    /// With the means to find a missing program on the host, if that could be of use.
+    Operator(Option<Caller>),
     Tenant,
 }
 
@@ -102,8 +103,8 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
 fn not_found(run: &Circumstances) -> String {
     let (program, name) = (Path::new(run.program), quoted(&run.program.to_string_lossy()));
     let on_host = match run.audience {
-        Audience::Operator(caller) => caller.locate(run.program),
-        Audience::Tenant => None,
+        Audience::Operator(Some(caller)) => caller.locate(run.program),
+        _ => None,
     };
     let Some(on_host) = on_host else {
         let hint =

@@ -10,7 +10,7 @@ use serde_json::json;
 use shutfast_backends::Layout;
 use shutfast_guest::protocol::{Call, JobId, MOST_SCRIPT_BYTES, Program, Script, Start, Task};
 use shutfast_policy::text::without_bom;
-use shutfast_policy::{BlockRun, Code, Language, Outcome, Policy, Refusal, Size, check_variable};
+use shutfast_policy::{Backend, BlockRun, Code, Language, Outcome, Policy, Refusal, Size, check_variable};
 
 use crate::admission::Step;
 use crate::call::{self, Source};
@@ -78,7 +78,7 @@ impl Prepared {
         Ok(Self { block, request, tool, others: Vec::from_iter(python), granted_bin })
     }
 
-    pub fn for_tenant(
+    pub fn with_tools(
         tools: &Tools,
         policy: &Policy,
         Step { block, request }: Step,
@@ -114,6 +114,12 @@ impl Prepared {
         timeout: Duration,
         manner: Manner,
     ) -> Result<(Job, OsString), Refusal> {
+        if sandbox.enforcement.backend == Backend::Remote {
+            let (task, streams) =
+                (Task::Request(self.request.as_api_body(policy, manner)?), self.request.streams);
+            let start = Start { task, streams, sole: manner == Manner::Sole };
+            return Ok((Job::start(sandbox.clone(), sandbox.next_job(), start, timeout)?, self.name()));
+        }
         self.request.folder.as_deref().map(|folder| check_folder(&sandbox, folder)).transpose()?;
         let (job, streams) = (sandbox.next_job(), self.request.streams);
         let cell = match &mut self.request.work {
@@ -147,6 +153,13 @@ impl Prepared {
             None => Task::Program(program),
         };
         Ok((Job::start(sandbox, job, Start { task, streams, sole: manner == Manner::Sole }, timeout)?, name))
+    }
+
+    fn name(self) -> OsString {
+        match (self.request.work, self.tool) {
+            (Work::Command(mut argv), _) => argv.swap_remove(0),
+            (_, tool) => tool.map(|tool| tool.program.into()).unwrap_or_default(),
+        }
     }
 
     /// Also gives the file to save first, if the code has a name.

@@ -17,6 +17,11 @@ pub(crate) struct Tools {
 
 impl Tools {
     pub fn find(policy: &Policy) -> Result<Self, Refusal> {
+        if policy.has_own_system() {
+            let by_language =
+                Language::ALL.iter().map(|language| (*language, Toolchain::by_name(*language, policy)));
+            return Ok(Self { by_language: by_language.collect(), implicit_reads: Vec::new() });
+        }
         let path = std::env::split_paths(policy.env.get("PATH").map_or(SYSTEM_PATH, String::as_str));
         let caller = Caller {
             path: path.filter(|entry| entry.is_absolute()).collect(),

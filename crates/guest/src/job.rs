@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
+use rustix::fs::{FsWord, StatFs};
 use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::termios::LocalModes;
@@ -21,6 +22,7 @@ use crate::protocol::{
 use crate::streams::{self, Ours};
 
 const END_OF_INPUT: u8 = 4;
+const TMPFS: FsWord = 0x0102_1994;
 
 pub(crate) struct Job {
     pub pid: Pid,
@@ -190,6 +192,9 @@ impl Job {
 pub(crate) fn disk_is_full() -> bool {
     // A write that does not fit can fail whole and leave a little room.
     let nearly_none = |free: u64, all: u64| all > 0 && free <= all / 100;
-    rustix::fs::statvfs("/")
-        .is_ok_and(|root| nearly_none(root.f_bfree, root.f_blocks) || nearly_none(root.f_ffree, root.f_files))
+    let is_full = |place: StatFs| {
+        place.f_type == TMPFS
+            && (nearly_none(place.f_bfree, place.f_blocks) || nearly_none(place.f_ffree, place.f_files))
+    };
+    ["/", "/tmp", "/workspace", "/dev/shm"].into_iter().flat_map(rustix::fs::statfs).any(is_full)
 }

@@ -1,4 +1,5 @@
-//! What the host and the guest say to each other. Both ends are always the same binary.
+//! What the host and the guest say to each other. Both ends are the same binary, or in a pod have the same
+//! [`greeting`].
 //!
 //! Each direction of each job has a window: no more than that is sent before the other side has
 //! taken it. So a slow reader holds up its own job only, and neither side's memory grows.
@@ -7,6 +8,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 pub use shutfast_jail::wire::{Decoder, encode};
+use shutfast_policy::Refusal;
 
 /// The most source code, in bytes, that one job can bring.
 pub const MOST_SCRIPT_BYTES: usize = 64 << 20;
@@ -20,6 +22,15 @@ pub const MOST_IN_A_PIPE: usize = 1 << 20;
 
 /// Chosen by the host, counting up.
 pub type JobId = u32;
+pub const EVERY_JOB: JobId = 0;
+
+/// A guest in a container says this first. It changes with the version, and with the frames' definitions.
+pub fn greeting() -> String {
+    let definitions = [include_str!("protocol.rs"), include_str!("../../jail/src/container/mod.rs")];
+    let mut checksum = flate2::Crc::new();
+    definitions.iter().for_each(|text| checksum.update(text.as_bytes()));
+    format!("shutfast {} {:08x}\n", env!("CARGO_PKG_VERSION"), checksum.sum())
+}
 
 /// From the host.
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,6 +71,8 @@ pub enum Task {
         folder: OsString,
         call: Call,
     },
+    /// A run as the HTTP API takes it, for the stand-in guest of the `remote` back end.
+    Request(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -168,8 +181,19 @@ pub enum Event {
     Took(usize),
     Interrupted,
     Pong,
+    /// A limit that the host cannot watch has been reached, by this job or by [`EVERY_JOB`].
+    Exceeded(Exceeded),
     /// The job's last event.
     Ended(Ending),
+    /// Or this is: another server would not do it.
+    Refused(Box<Refusal>),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Exceeded {
+    Memory,
+    Disk,
+    Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

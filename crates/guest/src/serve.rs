@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal};
+use shutfast_jail::container::MemoryKills;
 use shutfast_jail::process::{self, Surroundings};
 use shutfast_jail::signals::Signals;
 use shutfast_jail::wire::{self, Decoder};
@@ -19,16 +20,22 @@ use crate::interpreter::Interpreter;
 use crate::job::{Job, disk_is_full};
 use crate::pace::REST;
 use crate::protocol::{
-    Call, Ending, Event, JobId, MOST_ORDER_BYTES, Order, Program, Start, Status, Stream, Streams, Task,
+    Call, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_ORDER_BYTES, Order, Program, Start, Status, Stream,
+    Streams, Task,
 };
 use crate::start::{self, Setting};
 use crate::{files, streams};
 
 /// How often to look for survivors of a job that is being killed, or for gathered output.
 const SOON: Timespec = Timespec { tv_sec: 0, tv_nsec: REST.subsec_nanos() as _ };
+/// How soon a run is ended after the container's memory limit has killed one of its processes.
+const MEMORY_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 struct Guest {
-    channel: UnixStream,
+    channel: OwnedFd,
+    /// Where the channel is two pipes.
+    way_back: Option<OwnedFd>,
+    memory_kills: Option<MemoryKills>,
     orders: Decoder,
     unsent: Vec<u8>,
     jobs: BTreeMap<JobId, Job>,
@@ -45,8 +52,14 @@ struct Guest {
 
 /// Obeys the host until it closes the channel, and then ends every workload.
 pub fn serve(channel: UnixStream, surroundings: Surroundings) -> i32 {
+    serve_on(channel.into(), None, surroundings)
+}
+
+pub(crate) fn serve_on(channel: OwnedFd, way_back: Option<OwnedFd>, surroundings: Surroundings) -> i32 {
     let mut guest = Guest {
         channel,
+        way_back,
+        memory_kills: surroundings.memory_kills,
         orders: Decoder::new(MOST_ORDER_BYTES),
         unsent: Vec::new(),
         jobs: BTreeMap::new(),
@@ -65,7 +78,10 @@ pub fn serve(channel: UnixStream, surroundings: Surroundings) -> i32 {
 impl Guest {
     fn run(&mut self) -> io::Result<()> {
         let children = Signals::catch(&[Signal::CHILD])?;
-        self.channel.set_nonblocking(true)?;
+        self.way_back
+            .iter()
+            .chain([&self.channel])
+            .try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
         loop {
             let [ordered, bereaved, asked] = self.wait(&children)?;
             if ordered && !self.take_orders()? {
@@ -78,6 +94,10 @@ impl Guest {
             if let Some(requests) = self.memfd_requests.as_ref().filter(|_| asked) {
                 requests.answer()?;
             }
+            // Before any job's end is told, which it may explain.
+            if self.memory_kills.as_mut().map(MemoryKills::any_new).transpose()? == Some(true) {
+                wire::encode(&(EVERY_JOB, Event::Exceeded(Exceeded::Memory)), &mut self.unsent);
+            }
             self.advance_jobs()?;
             self.send()?;
             if self.spent && self.unsent.is_empty() {
@@ -88,17 +108,23 @@ impl Guest {
 
     /// Says whether the channel, a child's end and a memfd request are waiting.
     fn wait(&self, children: &Signals) -> io::Result<[bool; 3]> {
-        let sending = if self.unsent.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         let mut watched =
-            vec![PollFd::new(&self.channel, PollFlags::IN | sending), PollFd::new(children, PollFlags::IN)];
+            vec![PollFd::new(&self.channel, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
         watched.extend(self.memfd_requests.iter().map(|requests| PollFd::new(requests, PollFlags::IN)));
         let (own, now) = (watched.len(), Instant::now());
+        watched.extend((!self.unsent.is_empty()).then(|| PollFd::new(self.outlet(), PollFlags::OUT)));
         let interests = self.jobs.values().flat_map(|job| job.interests(now));
         let interests = interests.chain(self.interpreter.as_ref().and_then(Interpreter::interest));
         watched.extend(interests.map(|(pipe, flags)| PollFd::from_borrowed_fd(pipe, flags)));
         let patience = self.jobs.values().any(|job| job.is_impatient(now)).then_some(&SOON);
+        let patience =
+            patience.or((self.memory_kills.is_some() && !self.jobs.is_empty()).then_some(&MEMORY_PAUSE));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience))?;
-        Ok([0, 1, 2].map(|index| index < own && !(watched[index].revents() - PollFlags::OUT).is_empty()))
+        Ok([0, 1, 2].map(|index| index < own && !watched[index].revents().is_empty()))
+    }
+
+    fn outlet(&self) -> &OwnedFd {
+        self.way_back.as_ref().unwrap_or(&self.channel)
     }
 
     /// False once the host has gone.
@@ -145,6 +171,7 @@ impl Guest {
                     interpreter.give(id, message, setting, results.as_fd())
                 })?
             }
+            Task::Request(_) => return Err(Errno::INVAL.into()),
             Task::Call { folder, call } => {
                 let about_processes = matches!(call, Call::Processes | Call::Kill { .. });
                 let members = if about_processes { self.families.members()? } else { Vec::new() };
@@ -230,7 +257,7 @@ impl Guest {
 
     fn send(&mut self) -> io::Result<()> {
         if !self.unsent.is_empty() {
-            match rustix::io::write(&self.channel, &self.unsent) {
+            match rustix::io::write(self.outlet(), &self.unsent) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 sent => drop(self.unsent.drain(..sent?)),
             }

@@ -82,7 +82,13 @@ fn bare_surroundings(channel: &UnixStream) -> io::Result<Surroundings> {
     leave_caller(channel)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (processes, terminals) = (Census::on_host(None)?, Terminals { warden: None });
-    Ok(Surroundings { processes, terminals, memfd_requests: None, own_binary_exposed: false })
+    Ok(Surroundings {
+        processes,
+        terminals,
+        memfd_requests: None,
+        own_binary_exposed: false,
+        memory_kills: None,
+    })
 }
 
 /// Its standard input is the channel and its standard error the cgroup. It prints an id, or minus an errno.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 
 use crate::census::Census;
+use crate::jail::Occasion;
 use crate::meter::Meter;
 use crate::process::ids_in;
 use crate::tree;
@@ -27,7 +28,7 @@ pub fn disk_ceiling(limit: u64) -> u64 {
     limit.saturating_add(limit.max(LEAST_EXCESS))
 }
 
-pub(crate) struct DiskMeter {
+pub struct DiskMeter {
     /// A lasting workspace, a private folder, or both. Each is held open, since a warden may remove it.
     folders: Vec<(PathBuf, OwnedFd)>,
     limit: u64,
@@ -43,7 +44,22 @@ pub(crate) struct DiskMeter {
 }
 
 impl DiskMeter {
-    pub fn new(folders: Vec<PathBuf>, limit: u64, inside: &Meter) -> io::Result<Self> {
+    /// For a sandbox whose processes cannot be seen.
+    pub fn from_outside(folder: PathBuf, limit: u64) -> io::Result<Self> {
+        Self::new(vec![folder], limit, None)
+    }
+
+    pub fn is_exceeded_from_outside(&mut self, occasion: Occasion) -> io::Result<bool> {
+        self.check(None, occasion)
+    }
+
+    pub(crate) fn check(&mut self, inside: Option<&Meter>, occasion: Occasion) -> io::Result<bool> {
+        // A run may have made room for the upload that follows it.
+        let may_have_made_room = occasion == Occasion::RunEnded && self.used > self.limit / 2;
+        self.is_exceeded(inside, occasion == Occasion::FilesChanged || may_have_made_room)
+    }
+
+    pub(crate) fn new(folders: Vec<PathBuf>, limit: u64, inside: Option<&Meter>) -> io::Result<Self> {
         let open = |path| {
             rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(|open| (path, open))
         };
@@ -62,8 +78,8 @@ impl DiskMeter {
     }
 
     /// A walk is slow, so it waits its turn unless the disks have lost more than the sandbox had room for.
-    pub fn is_exceeded(&mut self, inside: &Meter, thorough: bool) -> io::Result<bool> {
-        let root = inside.root.as_ref().map(rustix::fs::fstatvfs).transpose()?;
+    fn is_exceeded(&mut self, inside: Option<&Meter>, thorough: bool) -> io::Result<bool> {
+        let root = inside.and_then(|inside| inside.root.as_ref()).map(rustix::fs::fstatvfs).transpose()?;
         let disks =
             self.folders.iter().map(|(_, open)| rustix::fs::fstatvfs(open)).collect::<Result<Vec<_>, _>>()?;
         let free = disks.iter().chain(&root).map(|each| each.f_bfree * each.f_frsize).sum::<u64>();
@@ -79,27 +95,23 @@ impl DiskMeter {
         }
         let started = Instant::now();
         self.used = root.map_or(0, |root| (root.f_blocks - root.f_bfree) * root.f_frsize)
-            + inside.as_workload(|| self.unlinked(&inside.processes))?;
+            + inside.map_or(Ok(0), |inside| inside.as_workload(|| self.unlinked(&inside.processes)))?;
         for (folder, _) in &self.folders {
             self.used += tree::size(folder, disk_ceiling(self.limit))?;
         }
         (self.free, self.walked, self.cost) = (free, Instant::now(), started.elapsed());
-        let exceeded =
-            self.used > self.allowed || (self.used >= disk_ceiling(self.limit) && inside.has_workloads()?);
+        let exceeded = self.used > self.allowed
+            || (self.used >= disk_ceiling(self.limit) && inside.map_or(Ok(false), Meter::has_workloads)?);
         let tolerated = if exceeded { self.used + SLACK } else { self.allowed.min(self.used + SLACK) };
         self.allowed = if self.used > self.limit { tolerated } else { self.limit };
         Ok(exceeded)
     }
 
     /// A workload can hide what it writes from the walk, but not from the disk.
-    fn eats_the_reserve(&mut self, room: u64, inside: &Meter) -> io::Result<bool> {
+    fn eats_the_reserve(&mut self, room: u64, inside: Option<&Meter>) -> io::Result<bool> {
         let filling = room < RESERVE && room + SLACK < self.disk_room;
         self.disk_room = if filling { room } else { self.disk_room.max(room) };
-        Ok(filling && inside.has_workloads()?)
-    }
-
-    pub fn is_half_full(&self) -> bool {
-        self.used > self.limit / 2
+        Ok(filling && inside.map_or(Ok(true), Meter::has_workloads)?)
     }
 
     pub fn safe_pause(&self) -> Duration {

@@ -69,7 +69,13 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let files: Vec<_> = [&processes].into_iter().chain(&metered).map(AsFd::as_fd).collect();
     wire::send(channel, &Ok::<_, Refusal>(confirmed), &files).step("report to the launcher")?;
     let (processes, terminals) = (Census::of(processes), Terminals { warden: None });
-    Ok(Surroundings { processes, terminals, memfd_requests, own_binary_exposed: landlock_abi.is_none() })
+    Ok(Surroundings {
+        processes,
+        terminals,
+        memfd_requests,
+        own_binary_exposed: landlock_abi.is_none(),
+        memory_kills: None,
+    })
 }
 
 fn open_grant(grant: &Grant) -> Result<OwnedFd, Refusal> {

@@ -62,10 +62,7 @@ impl Jail {
             return Ok(Check::OutOfMemory);
         }
         if let Some(disk) = &mut self.disk {
-            // A run may have made room for the upload that follows it.
-            let thorough =
-                occasion == Occasion::FilesChanged || (occasion == Occasion::RunEnded && disk.is_half_full());
-            if disk.is_exceeded(&self.meter, thorough)? {
+            if disk.check(Some(&self.meter), occasion)? {
                 return Ok(Check::OutOfDisk);
             }
             pause = pause.min(disk.safe_pause());

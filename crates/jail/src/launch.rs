@@ -72,7 +72,7 @@ impl Parked<'_> {
         }
         let disk = plan
             .measured_workspace
-            .map(|folder| DiskMeter::new(vec![folder.into()], policy.limits.disk.0, &meter));
+            .map(|folder| DiskMeter::new(vec![folder.into()], policy.limits.disk.0, Some(&meter)));
         let disk = disk.transpose().step("measure the workspace")?;
         Ok((Jail { init, ward: None, group, meter, disk, memory_limit, memory_kills: 0, proof }, channel))
     }

@@ -25,6 +25,8 @@ pub struct Surroundings {
     pub memfd_requests: Option<MemfdRequests>,
     /// Nothing stops a workload that is started as /proc/self/exe from reaching shutfast's binary.
     pub own_binary_exposed: bool,
+    /// Where the host cannot read them itself.
+    pub memory_kills: Option<crate::container::MemoryKills>,
 }
 
 /// A child that is killed and reaped when dropped.

@@ -9,8 +9,8 @@ use toml::{Table, Value};
 
 use crate::text::{quoted, without_bom};
 use crate::{
-    Backend, Code, GateSettings, Guarantee, LimitChanges, Policy, Refusal, ServerSettings, Tenant,
-    check_tenant, check_variable,
+    Backend, Code, GateSettings, Guarantee, KubernetesSettings, LimitChanges, Policy, Refusal,
+    RemoteSettings, ServerSettings, Tenant, check_tenant, check_variable,
 };
 
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
@@ -221,6 +221,11 @@ struct Profile {
     python: Python,
     env: BTreeMap<String, String>,
     gate: GateSettings,
+    image: Option<String>,
+    runtime: Option<String>,
+    pull: Option<bool>,
+    remote: Option<RemoteSettings>,
+    kubernetes: Option<KubernetesSettings>,
 }
 
 #[derive(Default, Deserialize)]
@@ -253,6 +258,13 @@ impl Profile {
         };
         self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
         base.env.extend(self.env);
+        // An empty name takes back an inherited one.
+        let name =
+            |given: Option<String>, inherited| given.or(inherited).filter(|name| !name.trim().is_empty());
+        let remote = match self.remote {
+            Some(given) => RemoteSettings { token_file: one(given.token_file)?, ..given },
+            None => base.remote,
+        };
         Ok(Policy {
             backend: self.backend.unwrap_or(base.backend),
             waive: self.waive.unwrap_or(base.waive),
@@ -264,6 +276,11 @@ impl Profile {
             limits: base.limits.with(self.limits)?,
             python: one(self.python.interpreter)?.or(base.python),
             gate: self.gate.over(base.gate),
+            image: name(self.image, base.image),
+            runtime: name(self.runtime, base.runtime),
+            pull: self.pull.or(base.pull),
+            remote,
+            kubernetes: self.kubernetes.unwrap_or(base.kubernetes),
         })
     }
 }

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use crate::names::named_enum;
 use crate::text::quoted;
-use crate::{GateSettings, Guarantee, Limits, Refusal};
+use crate::{GateSettings, Guarantee, KubernetesSettings, Limits, Refusal, RemoteSettings};
 
 named_enum! {
     /// What makes the box.
@@ -17,6 +17,11 @@ named_enum! {
         Auto = "auto",
         Native = "native",
         Landlock = "landlock",
+        Docker = "docker",
+        Podman = "podman",
+        Nerdctl = "nerdctl",
+        Kubernetes = "kubernetes" | "k8s",
+        Remote = "remote",
         Host = "host",
     }
 }
@@ -40,11 +45,28 @@ pub struct Policy {
     #[serde(serialize_with = "paths")]
     pub python: Option<PathBuf>,
     pub gate: GateSettings,
+    pub image: Option<String>,
+    /// A container engine's runtime, or a Kubernetes RuntimeClass.
+    pub runtime: Option<String>,
+    /// Whether a missing image is fetched. It is unless this is false.
+    pub pull: Option<bool>,
+    pub remote: RemoteSettings,
+    pub kubernetes: KubernetesSettings,
 }
 
 impl Policy {
     pub fn requires(&self, guarantee: Guarantee) -> bool {
         !self.waive.contains(&guarantee) && (guarantee != Guarantee::Cpu || self.limits.cpus.is_some())
+    }
+
+    /// Whether programs come from an image or another machine, and not from this host.
+    pub fn has_own_system(&self) -> bool {
+        self.image.is_some() || self.backend == Backend::Remote
+    }
+
+    /// Whether a lasting sandbox's workspace outlives its box.
+    pub fn keeps_workspaces(&self) -> bool {
+        !matches!(self.backend, Backend::Kubernetes | Backend::Remote)
     }
 
     /// Names this policy in reports: SHA-256 of its JSON form.

@@ -37,6 +37,9 @@ pub enum Command {
         /// Print the findings as JSON
         #[arg(long)]
         json: bool,
+        /// Try the container engines, with this image
+        #[arg(long, value_name = "REF")]
+        image: Option<String>,
     },
     /// Serve runs and lasting sandboxes to tenants over HTTP
     Serve(ServeArguments),

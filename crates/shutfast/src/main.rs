@@ -24,8 +24,11 @@ use crate::arguments::{Arguments, Command};
 const REFUSED: u8 = 125;
 
 fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|word| word == shutfast_backends::MIDWIFE) {
-        return shutfast_backends::midwife().map_or(ExitCode::from(REFUSED), |()| ExitCode::SUCCESS);
+    if let Some(done) = std::env::args_os().nth(1).and_then(|word| shutfast_backends::play_part(&word)) {
+        return done.map_or_else(
+            |error| ExitCode::from(refuse(&Refusal::unavailable(error, "start it through shutfast"), false)),
+            ExitCode::from,
+        );
     }
     let command = match Arguments::try_parse() {
         Ok(arguments) => arguments.command,
@@ -34,7 +37,7 @@ fn main() -> ExitCode {
     let (json, status) = match command {
         Command::Run(arguments) => (arguments.json, run::run(*arguments)),
         Command::Check(arguments) => (arguments.json, check::check(*arguments)),
-        Command::Doctor { json } => (json, doctor::doctor(json)),
+        Command::Doctor { json, image } => (json, doctor::doctor(json, image)),
         Command::Serve(arguments) => (arguments.private, admin::serve(arguments)),
         Command::Token(command) => (false, admin::token(command)),
         Command::Approvals(command) => (false, approvals::approvals(command)),

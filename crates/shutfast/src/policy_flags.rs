@@ -59,9 +59,15 @@ pub struct PolicyFlags {
     /// Use this profile of the config file
     #[arg(long, value_name = "NAME", help_heading = POLICY)]
     profile: Option<String>,
-    /// auto, native or host [default: auto, which is never host]
+    /// auto, native, landlock, docker, podman, nerdctl, kubernetes, remote or host [default: auto]
     #[arg(long, value_name = "NAME", help_heading = POLICY)]
     backend: Option<Backend>,
+    /// Run in this container image
+    #[arg(long, value_name = "REF", help_heading = POLICY)]
+    image: Option<String>,
+    /// With --image: the engine's runtime, such as runsc for gVisor
+    #[arg(long, value_name = "NAME", help_heading = POLICY)]
+    runtime: Option<String>,
     /// Do without filesystem, network, processes, privileges, syscalls, memory, pids, disk or cpu
     #[arg(long, value_name = "GUARANTEE", value_delimiter = ',', help_heading = POLICY)]
     waive: Vec<Guarantee>,
@@ -81,6 +87,7 @@ impl PolicyFlags {
         let (config, private) = self.config.as_deref().map(load_config).transpose()?.unwrap_or_default();
         let mut policy = config.profile(self.profile.as_deref())?.clone();
         policy.backend = self.backend.unwrap_or(policy.backend);
+        (policy.image, policy.runtime) = (self.image.or(policy.image), self.runtime.or(policy.runtime));
         policy.waive.extend(self.waive);
         policy.workspace = self.workspace.as_deref().map(absolute).transpose()?.or(policy.workspace);
         // A bare name is looked up on the PATH.

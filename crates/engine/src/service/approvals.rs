@@ -233,6 +233,8 @@ impl Service {
         if binding(id, &placement.profile) != approval.binding {
             return Err(changed(POLICY_CHANGED));
         }
+        // The person saw all of its input.
+        placement.open_stdin = false;
         placement.details["approval"] = id.into();
         placement.plan(admitted?).map(|plan| (placement, plan))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::Serialize;
-use shutfast_policy::{Outcome, Refusal, Time};
+use shutfast_policy::{Code, Outcome, Refusal, Time};
 use shutfast_store::{Approval, Token, new_id};
 use utoipa::ToSchema;
 
@@ -25,6 +25,7 @@ pub struct RunHandle {
 struct Steering {
     control: Option<Control>,
     cancelled: bool,
+    takes_input: bool,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -98,12 +99,24 @@ impl RunHandle {
         self.steering.lock().cancelled
     }
 
-    pub(super) fn attach(&self, control: Control) {
+    pub(super) fn attach(&self, control: Control, takes_input: bool) {
         let mut steering = self.steering.lock();
         if steering.cancelled {
             control.kill();
         }
-        steering.control = Some(control);
+        (steering.control, steering.takes_input) = (Some(control), takes_input);
+    }
+
+    /// For a run that has started, and that asked for its input to be kept open.
+    pub fn input(&self) -> Result<Control, Refusal> {
+        let steering = self.steering.lock();
+        steering.control.clone().filter(|_| steering.takes_input).ok_or_else(|| {
+            Refusal::new(
+                Code::Conflict,
+                "this run's input is not open",
+                "start it with `open_stdin`, and wait until it has begun",
+            )
+        })
     }
 
     pub fn pending(&self) -> PendingRun {

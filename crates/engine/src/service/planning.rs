@@ -29,6 +29,7 @@ pub(super) struct Placement {
     pub limits: Limits,
     manner: Manner,
     pub stdin: Vec<u8>,
+    pub open_stdin: bool,
     pub files: Vec<(Call, Vec<u8>)>,
     /// For the audit log.
     pub details: Value,
@@ -36,7 +37,7 @@ pub(super) struct Placement {
 
 impl Placement {
     pub fn plan(&self, admitted: Admitted) -> Result<Plan, Refusal> {
-        let prepare = |step| Prepared::for_tenant(&self.profile.tools, &self.policy, step);
+        let prepare = |step| Prepared::with_tools(&self.profile.tools, &self.policy, step);
         Plan::new(admitted, prepare, self.policy.clone(), self.limits, self.manner, Audience::Tenant)
     }
 }
@@ -83,6 +84,10 @@ impl Service {
             "run": handle.id(), "sandbox": handle.summary.sandbox, "source": request.source, "kind": kind,
             "code_digest": code_digest, "profile": profile.name, "policy_digest": policy.digest(),
         });
-        Ok((Placement { lasting, profile, policy, limits, manner, stdin, files, details }, judged))
+        let open_stdin = request.open_stdin == Some(true);
+        Ok((
+            Placement { lasting, profile, policy, limits, manner, stdin, open_stdin, files, details },
+            judged,
+        ))
     }
 }

@@ -147,7 +147,9 @@ impl Settings {
         let secrets: Vec<_> =
             state.ways.iter().cloned().chain(keys.flat_map(|key| crate::config::ways_to(key))).collect();
         let file_has_secrets = config.server.webhook_url.is_some()
-            || config.profiles().any(|(_, policy)| !policy.env.is_empty());
+            || config
+                .profiles()
+                .any(|(_, policy)| !policy.env.is_empty() || policy.remote.token_file.is_some());
         secrets
             .iter()
             .chain(private.iter().filter(|_| file_has_secrets))

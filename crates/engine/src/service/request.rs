@@ -38,6 +38,8 @@ pub struct RunRequest {
     pub cwd: Option<String>,
     pub stdin: Option<String>,
     pub stdin_base64: Option<String>,
+    /// Keep input open for `POST /v1/runs/{id}/stdin`, in place of `stdin`.
+    pub open_stdin: Option<bool>,
     /// Send standard error to standard output, which keeps their order.
     pub merge_stderr: Option<bool>,
     pub env: Option<BTreeMap<String, String>>,
@@ -111,6 +113,9 @@ impl RunRequest {
                 format!("there are more than {MOST_FILES} `files`"),
                 remedy,
             ));
+        }
+        if self.open_stdin == Some(true) && (self.stdin.is_some() || self.stdin_base64.is_some()) {
+            return Err(Refusal::invalid("both `open_stdin` and `stdin` are given", "keep one"));
         }
         let streams = if self.merge_stderr == Some(true) { Streams::Merged } else { Streams::Separate };
         let folder = self.cwd.clone().map(|cwd| check_path(cwd.into_bytes())).transpose()?;

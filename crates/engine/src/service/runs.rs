@@ -113,6 +113,11 @@ impl Service {
         let _turn = (plan.manner == Manner::Cell).then(turn).transpose()?;
         let sandbox = self.ready(&lasting, &handle.who, &plan.policy)?;
         calls::check_room_to_run(&sandbox)?;
+        let kept = if plan.policy.keeps_workspaces() {
+            "the workspace is kept, but not"
+        } else {
+            "so were the workspace,"
+        };
         let mut result = drive(handle, sandbox.clone(), placement, plan, observer).map_err(|error| {
             lasting
                 .loss()
@@ -122,9 +127,9 @@ impl Service {
         result.state_lost |= !sandbox.is_alive();
         if let Some(cause) = lasting.take_loss() {
             result.state_lost = true;
-            result.notes.push(format!(
-                "state was lost, because {cause}: the workspace is kept, but not processes, variables or /tmp"
-            ));
+            result
+                .notes
+                .push(format!("state was lost, because {cause}: {kept} processes, variables and /tmp"));
         } else if result.state_lost {
             let note = "state was lost, because the interpreter or the sandbox ended: files are kept, but not variables";
             result.notes.push(note.into());
@@ -177,7 +182,7 @@ impl Service {
 fn drive(
     handle: &RunHandle,
     sandbox: Arc<Sandbox>,
-    Placement { stdin, files, .. }: Placement,
+    Placement { stdin, open_stdin, files, .. }: Placement,
     plan: Plan,
     observer: &mut dyn Observer,
 ) -> Result<RunResult, Refusal> {
@@ -188,11 +193,13 @@ fn drive(
     let enforcement = sandbox.enforcement.clone();
     let mut run = plan.start(handle.id().into(), sandbox)?;
     let control = run.control();
-    handle.attach(control.clone());
+    handle.attach(control.clone(), open_stdin);
     let fits_the_window = stdin.len() <= WINDOW;
     let feed = move || {
         control.write_input(&stdin);
-        control.close_input();
+        if !open_stdin {
+            control.close_input();
+        }
     };
     if fits_the_window {
         feed();

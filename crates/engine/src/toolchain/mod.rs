@@ -21,6 +21,7 @@ use std::path::PathBuf;
 
 pub(crate) use caller::Caller;
 pub(crate) use recipe::{recipe, shell_text};
+use shutfast_policy::{Language, Policy};
 
 /// A program, and what it needs inside the sandbox beyond the system's folders.
 #[derive(Clone, Debug)]
@@ -35,6 +36,19 @@ pub(crate) struct Toolchain {
 }
 
 impl Toolchain {
+    /// For an image or another machine, whose own PATH finds it.
+    pub fn by_name(language: Language, policy: &Policy) -> Self {
+        Self::system(match (language, &policy.python) {
+            (Language::Python, Some(named)) => named.clone(),
+            (Language::Python, None) => "python3".into(),
+            (Language::JavaScript, _) => "node".into(),
+            (Language::C, _) => "cc".into(),
+            (Language::Cpp, _) => "c++".into(),
+            (Language::Rust, _) => "rustc".into(),
+            (Language::Bash | Language::Sh | Language::Java | Language::Go, _) => language.name().into(),
+        })
+    }
+
     /// A program that every sandbox can already see.
     fn system(program: PathBuf) -> Self {
         Self { program, read: Vec::new(), bin: Vec::new(), env: Vec::new() }

@@ -127,6 +127,7 @@ fn confine(
         terminals: Terminals { warden: Some(warden_line) },
         memfd_requests: None,
         own_binary_exposed: false,
+        memory_kills: None,
     };
     let own_channel = channel.try_clone().step("keep the channel")?;
     wire::send(channel, &Ok::<_, Refusal>(confirmed), &[roster.as_fd()]).step("report to the launcher")?;

@@ -154,7 +154,7 @@ impl Warded<'_> {
         let limits = &self.policy.limits;
         let lasting = self.visible.lasting_workspace.iter().map(Into::into);
         let folders = lasting.chain([places.home.clone()]).collect();
-        let disk = proof.disk.map(|_| DiskMeter::new(folders, limits.disk.0, &meter));
+        let disk = proof.disk.map(|_| DiskMeter::new(folders, limits.disk.0, Some(&meter)));
         let disk = disk.transpose().step("measure the workspace")?;
         let Self { warden: init, ward, group, channel, .. } = self;
         let (ward, memory_limit) = (Some(ward), limits.memory.0);

@@ -2,12 +2,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Extension;
+use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use shutfast_engine::service::{Executed, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary};
-use shutfast_policy::{Enforcement, Refusal, RunResult};
+use shutfast_policy::{Code, Enforcement, Refusal, RunResult};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -16,7 +17,7 @@ use utoipa_axum::routes;
 
 use super::{Ids, Routes, Shared, Who, events};
 use crate::App;
-use crate::body::{Json, stored};
+use crate::body::{Json, next_chunk, stored};
 use crate::error::Answer;
 use crate::query::Query;
 use crate::runs::CancelOnDrop;
@@ -30,6 +31,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(run_in_sandbox, list_sandbox_runs))
         .routes(routes!(get_run))
         .routes(routes!(cancel_run))
+        .routes(routes!(write_input))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -148,6 +150,29 @@ async fn cancel_run(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) ->
     app.blocking(move |app| app.service.cancel(&asker, &run)).await?;
     app.approvals_changed.notify_waiters();
     state_at(&app, &who, &id, Instant::now() + CANCEL_WAIT).await
+}
+
+/// Write to the input of a run that has `open_stdin`
+#[utoipa::path(post, path = "/v1/runs/{id}/stdin",
+    params(("id" = String, Path), ("close" = Option<bool>, Query, description = "End the input after this")),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = 204, description = "It was passed on, or the run has ended")))]
+async fn write_input(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, _): Ids,
+    query: Query,
+    mut body: Body,
+) -> Answer<StatusCode> {
+    let unknown = || Refusal::new(Code::NotFound, "there is no such run in progress", "check the id");
+    let (input, close) =
+        (app.service.running(&who, &id).ok_or_else(unknown)?.input()?, query.is_set("close")?);
+    while let Some(chunk) = next_chunk(&mut body).await? {
+        let input = input.clone();
+        app.blocking(move |_| Ok(input.write_input(&chunk))).await?;
+    }
+    app.blocking(move |_| Ok(close.then(|| input.close_input()))).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn state_at(app: &Arc<App>, who: &Token, id: &str, deadline: Instant) -> Answer {

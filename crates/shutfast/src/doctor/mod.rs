@@ -5,6 +5,7 @@ mod host;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use shutfast_backends::{ENGINES, reach_engine};
 use shutfast_engine::{Engine, Judged, Request, Streams, Submission, Work};
 use shutfast_gate::Gate;
 use shutfast_policy::text::visible;
@@ -19,8 +20,17 @@ struct Findings {
     auto: Option<Backend>,
     host: Host,
     backends: Vec<Trial>,
+    engines: Vec<EngineState>,
     /// The program that runs each language, where one is installed.
     languages: BTreeMap<Language, Option<String>>,
+}
+
+#[derive(Serialize)]
+struct EngineState {
+    name: Backend,
+    reachable: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Refusal>,
 }
 
 #[derive(Serialize)]
@@ -46,16 +56,22 @@ impl Gap {
     }
 }
 
-pub fn doctor(json: bool) -> Result<u8, Refusal> {
+/// With an image, it is the container engines that are tried.
+pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Refusal> {
     let (engine, host) = (Engine::new(false, Vec::new()), Host::inspect());
-    let backends =
-        Vec::from([Backend::Native, Backend::Landlock].map(|name| try_backend(&engine, name, &host)));
+    let names = if image.is_some() { &ENGINES[..] } else { &[Backend::Native, Backend::Landlock] };
+    let backends: Vec<_> =
+        names.iter().map(|name| try_backend(&engine, *name, image.clone(), &host)).collect();
     let program =
         |language| engine.program_for(language).map_or(None, |path| Some(path.display().to_string()));
     let findings = Findings {
         auto: backends.iter().find(|trial| trial.usable).map(|trial| trial.name),
         host,
         backends,
+        engines: ENGINES
+            .map(|name| (name, reach_engine(name).err()))
+            .map(|(name, error)| EngineState { name, reachable: error.is_none(), error })
+            .into(),
         languages: Language::ALL.iter().map(|language| (*language, program(*language))).collect(),
     };
     if json {
@@ -78,8 +94,8 @@ fn try_policy(engine: &Engine, policy: &Policy) -> Result<Enforcement, Refusal> 
     Ok(result.enforcement)
 }
 
-fn try_backend(engine: &Engine, name: Backend, host: &Host) -> Trial {
-    let mut policy = Policy { backend: name, ..Policy::default() };
+fn try_backend(engine: &Engine, name: Backend, image: Option<String>, host: &Host) -> Trial {
+    let mut policy = Policy { backend: name, image, ..Policy::default() };
     let mut enforcement = match try_policy(engine, &policy) {
         Ok(enforcement) => enforcement,
         Err(error) => {
@@ -99,6 +115,9 @@ fn try_backend(engine: &Engine, name: Backend, host: &Host) -> Trial {
         }
     };
     let mut gaps = Vec::new();
+    if policy.image.is_some() {
+        return Trial { name, usable: true, enforcement: Some(enforcement), error: None, gaps };
+    }
     let held = |guarantee| &enforcement.guarantees[&guarantee];
     if !held(Guarantee::Filesystem).by.iter().any(|by| by == "landlock") {
         gaps.push(Gap::new("Landlock is off, so files have one wall, not two", host.landlock_fix()));
@@ -151,7 +170,11 @@ fn describe(findings: &Findings) -> String {
         told.extend(&trial.gaps);
         text += "\n";
     }
-    text += "languages\n";
+    text += "container engines, which `doctor --image REF` tries\n";
+    for EngineState { name, error, .. } in &findings.engines {
+        text += &format!("  {name:<11} {}\n", error.as_ref().map_or("answers", Refusal::cause));
+    }
+    text += "\nlanguages\n";
     for (language, program) in &findings.languages {
         text += &format!("  {language:<11} {}\n", program.as_deref().unwrap_or("not installed"));
     }

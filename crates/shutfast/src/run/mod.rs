@@ -21,8 +21,8 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     let unsafe_host = arguments.policy.unsafe_host;
     let (policy, private) = arguments.policy.resolve()?;
     let (work, input_is_spent) = (arguments.work.submission(&policy)?, arguments.work.spends_input());
-    // A message's blocks are not talked to, so they get no terminal.
-    let no_keyboard = input_is_spent || arguments.work.message.is_some();
+    // A message's blocks are not talked to, and another server has no terminal to give.
+    let no_keyboard = input_is_spent || arguments.work.message.is_some() || policy.backend == Backend::Remote;
     let streams = if arguments.json { Streams::Separate } else { terminal::choose_streams(no_keyboard) };
     let request = Request { work, env: terminal::environment(streams), streams, folder: None };
     let admitted =

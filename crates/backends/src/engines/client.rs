@@ -1,0 +1,219 @@
+//! An engine's command.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::MemfdFlags;
+use rustix::process::{Pid, PidfdFlags};
+use serde_json::Value;
+use shutfast_policy::text::quoted;
+use shutfast_policy::{Backend, Refusal};
+
+use crate::contained::Failure;
+
+const LABEL: &str = "shutfast.owner";
+const PATIENCE: Duration = Duration::from_secs(30);
+const PULL_PATIENCE: Duration = Duration::from_secs(3600);
+const MOST_ANSWER_BYTES: u64 = 4 << 20;
+
+#[derive(Clone)]
+pub(super) struct Client {
+    pub engine: Backend,
+    program: PathBuf,
+}
+
+/// A command that has been started. It is killed if it is dropped.
+pub(super) struct Started {
+    child: Child,
+    errors: File,
+}
+
+fn memory_file() -> io::Result<File> {
+    Ok(rustix::fs::memfd_create(c"engine", MemfdFlags::CLOEXEC)?.into())
+}
+
+fn contents(mut file: &File) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.rewind().and_then(|()| file.take(MOST_ANSWER_BYTES).read_to_end(&mut bytes))?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// A process, in words that no other has had on any machine.
+fn identity(pid: &str) -> io::Result<String> {
+    let (boot, namespace) =
+        (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::read_link("/proc/self/ns/pid")?);
+    let namespace: String = namespace.to_string_lossy().matches(char::is_numeric).collect();
+    let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let started = status.rsplit(')').next().and_then(|rest| rest.split(' ').nth(20)).unwrap_or("never");
+    Ok(format!("{}_{namespace}_{pid}_{started}", boot.trim()))
+}
+
+pub(super) fn owner_label() -> String {
+    format!("{LABEL}={}", identity(&std::process::id().to_string()).unwrap_or_default())
+}
+
+/// Only of a process that this one could see, were it alive.
+fn has_ended(owner: &str) -> bool {
+    let Some((process, _)) = owner.rsplit_once('_') else { return false };
+    let pid = process.rsplit('_').next().filter(|pid| pid.parse::<u32>().is_ok());
+    pid.is_some_and(|pid| identity(pid).is_ok_and(|now| now.starts_with(process) && now != owner))
+}
+
+impl Started {
+    /// `None` if it is still running.
+    pub fn wait(&mut self, patience: Duration) -> io::Result<Option<ExitStatus>> {
+        if self.child.try_wait()?.is_none() {
+            let (handle, started) = (
+                rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?,
+                Instant::now(),
+            );
+            rustix::io::retry_on_intr(|| {
+                let left = patience.saturating_sub(started.elapsed()).try_into().unwrap_or_default();
+                rustix::event::poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&left))
+            })?;
+        }
+        self.child.try_wait()
+    }
+
+    /// The last of what it said on standard error.
+    pub fn complaint(&self) -> io::Error {
+        let said = contents(&self.errors).unwrap_or_default();
+        let lines = said.lines().map(str::trim).filter(|line| !line.is_empty() && !line.contains("--help"));
+        io::Error::other(lines.last().map_or("it gave no reason".into(), quoted))
+    }
+}
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        if let Err(error) = self.child.kill().and_then(|()| self.child.wait()) {
+            eprintln!("shutfast: could not end process {}: {error}", self.child.id());
+        }
+    }
+}
+
+impl Client {
+    pub fn find(engine: Backend) -> Result<Self, Refusal> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        // A relative entry could lead into a folder that a workload has written.
+        let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute());
+        let program = folders.map(|folder| folder.join(engine.name())).find(|program| program.is_file());
+        let missing = || {
+            Refusal::unavailable(
+                format_args!("`{engine}` is not on the PATH"),
+                "install it, or choose another back end",
+            )
+        };
+        Ok(Self { engine, program: program.ok_or_else(missing)? })
+    }
+
+    pub fn start(&self, words: &[impl AsRef<OsStr>], input: Stdio, output: Stdio) -> io::Result<Started> {
+        let errors = memory_file()?;
+        let mut command = Command::new(&self.program);
+        // In a group of its own, so that Ctrl-C reaches shutfast alone.
+        command.args(words).stdin(input).stdout(output).stderr(errors.try_clone()?).process_group(0);
+        Ok(Started { child: command.spawn()?, errors })
+    }
+
+    /// Starts a short command. Calling what is returned waits for its output.
+    fn begin(&self, words: &[&str]) -> io::Result<impl FnOnce() -> io::Result<String> + use<>> {
+        let output = memory_file()?;
+        let mut started = self.start(words, Stdio::null(), output.try_clone()?.into())?;
+        Ok(move || match started.wait(PATIENCE)? {
+            Some(status) if status.success() => contents(&output),
+            Some(_) => Err(started.complaint()),
+            None => Err(io::Error::other("it did not answer in 30 seconds")),
+        })
+    }
+
+    pub fn ask(&self, words: &[&str]) -> io::Result<String> {
+        self.begin(words)?()
+    }
+
+    fn failed(&self, action: &str, error: io::Error) -> Refusal {
+        let remedy = format!("check that `{} run --rm IMAGE true` works for this user", self.engine);
+        Refusal::unavailable(format_args!("{} could not {action}: {error}", self.engine), remedy)
+    }
+
+    pub fn explain(&self, failure: Failure) -> Refusal {
+        match failure {
+            Failure::Silent(error) => self.failed("start the container", error),
+            Failure::Refused(refusal) => refusal,
+        }
+    }
+
+    /// Starts to ask for a container's record. Calling what is returned waits for it.
+    pub fn inspect(&self, name: &str) -> Result<impl FnOnce() -> Result<Value, Refusal>, Refusal> {
+        // nerdctl's imitation of Docker's record leaves out most of what matters.
+        let native = (self.engine == Backend::Nerdctl).then_some("--mode=native");
+        let words: Vec<_> = ["container", "inspect"].into_iter().chain(native).chain([name]).collect();
+        let fail = |error| self.failed("show the container's record", error);
+        let answer = self.begin(&words).map_err(fail)?;
+        Ok(move || {
+            answer().and_then(|text| Ok(serde_json::from_str::<Value>(&text)?[0].take())).map_err(fail)
+        })
+    }
+
+    pub fn reach(&self) -> Result<(), Refusal> {
+        self.ask(&["ps", "--quiet"]).map(drop).map_err(|error| self.failed("be reached", error))
+    }
+
+    pub fn lacks(&self, image: &str) -> Result<bool, Refusal> {
+        self.reach().map(|()| self.ask(&["image", "inspect", image]).is_err())
+    }
+
+    /// The engine shows its own progress, on standard error.
+    pub fn pull(&self, image: &str, allowed: bool) -> Result<(), Refusal> {
+        let missing = |why: &str| {
+            let remedy = format!("check its name, or fetch it with `{} pull`", self.engine);
+            Refusal::unavailable(
+                format_args!("{} does not have the image {}{why}", self.engine, quoted(image)),
+                remedy,
+            )
+        };
+        if !allowed {
+            return Err(missing(", and `pull` is false"));
+        }
+        let pull = || {
+            let mut command = Command::new(&self.program);
+            command.args(["pull", image]).stdin(Stdio::null()).stdout(io::stderr());
+            Started { child: command.spawn()?, errors: memory_file()? }.wait(PULL_PATIENCE)
+        };
+        match pull().map_err(|error| self.failed("pull", error))? {
+            Some(status) if status.success() => Ok(()),
+            _ => Err(missing(", and could not pull it")),
+        }
+    }
+
+    /// A container removes itself when its channel closes. These are the ones that never started.
+    pub fn remove_orphans(&self) -> Result<(), Refusal> {
+        let sweep = || {
+            let listed = self.ask(&["ps", "--all", "--quiet", &format!("--filter=label={LABEL}")])?;
+            for id in listed.split_whitespace() {
+                let format = format!("--format={{{{index .Config.Labels \"{LABEL}\"}}}}");
+                // It may go by itself at any moment.
+                if self.ask(&["container", "inspect", &format, id]).is_ok_and(|owner| has_ended(owner.trim()))
+                {
+                    self.remove(id)?;
+                }
+            }
+            Ok(())
+        };
+        sweep().map_err(|error| self.failed("be reached", error))
+    }
+
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        let at_once = (self.engine == Backend::Podman).then_some("--time=0");
+        let words: Vec<_> = ["rm", "--force", "--volumes"].into_iter().chain(at_once).chain([name]).collect();
+        self.ask(&words).map(drop).or_else(|error| {
+            let is_going = error.to_string().contains("already in progress")
+                || self.ask(&["container", "inspect", name]).is_err();
+            if is_going { Ok(()) } else { Err(error) }
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! A container from outside.
+
+use std::ffi::OsString;
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, SystemTime};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use shutfast_jail::DiskMeter;
+use shutfast_policy::Backend;
+
+use super::client::{Client, Started};
+use crate::contained::{Failure, await_greeting};
+use crate::{Check, Keeper, Occasion};
+
+const START_PATIENCE: Duration = Duration::from_secs(60);
+/// How long the engine has to end and remove the container before it is told to.
+const END_PATIENCE: Duration = Duration::from_secs(5);
+const KILLED: i32 = 137;
+
+pub(super) struct Container {
+    pub channel: UnixStream,
+    /// For a lasting workspace, with the part of the disk limit that is not its own.
+    pub disk: Option<(DiskMeter, u64)>,
+    client: Client,
+    name: String,
+    attached: Started,
+    began: SystemTime,
+}
+
+impl Container {
+    /// Returns once the guest has spoken.
+    pub fn start(client: &Client, name: &str, words: &[OsString]) -> Result<Self, Failure> {
+        let start = || {
+            let ((channel, theirs), began) = (UnixStream::pair()?, SystemTime::now());
+            let attached = client.start(
+                words,
+                OwnedFd::from(theirs.try_clone()?).into(),
+                OwnedFd::from(theirs).into(),
+            )?;
+            Ok(Self { channel, disk: None, client: client.clone(), name: name.into(), attached, began })
+        };
+        let mut container = start().map_err(Failure::Silent)?;
+        match await_greeting(&container.channel, START_PATIENCE) {
+            Err(Failure::Silent(_))
+                if container.attached.wait(END_PATIENCE).is_ok_and(|ended| ended.is_some()) =>
+            {
+                Err(Failure::Silent(container.attached.complaint()))
+            }
+            greeted => greeted.map(|()| container),
+        }
+    }
+
+    fn has_hung_up(&self) -> io::Result<bool> {
+        let mut channel = [PollFd::new(&self.channel, PollFlags::RDHUP)];
+        Ok(rustix::event::poll(&mut channel, Some(&Timespec::default()))? > 0)
+    }
+
+    /// Under gVisor the memory limit kills the guest with everything else, and only the engine knows why.
+    fn ran_out_of_memory(&mut self) -> io::Result<bool> {
+        let status = self.attached.wait(END_PATIENCE)?;
+        match status.map(|status| status.code()) {
+            None | Some(Some(0)) => return Ok(false),
+            Some(Some(KILLED)) if self.client.engine == Backend::Docker => {}
+            Some(Some(KILLED)) => return Err(io::Error::other("it was killed, perhaps for its memory")),
+            Some(_) => {
+                return Err(io::Error::other(format!(
+                    "{} stopped: {}",
+                    self.client.engine,
+                    self.attached.complaint()
+                )));
+            }
+        }
+        let time = |flag, time: SystemTime| format!("--{flag}={}", humantime::format_rfc3339_nanos(time));
+        let (since, until) = (time("since", self.began), time("until", SystemTime::now()));
+        let own = format!("--filter=container={}", self.name);
+        Ok(!self.client.ask(&["events", &since, &until, &own, "--filter=event=oom"])?.trim().is_empty())
+    }
+}
+
+impl Keeper for Container {
+    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
+        if occasion == Occasion::RunEnded && self.has_hung_up()? && self.ran_out_of_memory()? {
+            return Ok(Check::OutOfMemory);
+        }
+        let Some((disk, _)) = &mut self.disk else { return Ok(Check::Within(Duration::from_secs(1))) };
+        Ok(match disk.is_exceeded_from_outside(occasion)? {
+            true => Check::OutOfDisk,
+            false => Check::Within(disk.safe_pause()),
+        })
+    }
+
+    fn disk_used(&self) -> Option<u64> {
+        self.disk.as_ref().map(|(disk, elsewhere)| disk.used + elsewhere)
+    }
+
+    fn needs_watching(&self) -> io::Result<bool> {
+        Ok(self.disk.is_some())
+    }
+
+    fn refused_forks(&self) -> io::Result<u64> {
+        Ok(0)
+    }
+
+    /// The guest ends when its input does, and the container with it.
+    fn kill(&self) -> io::Result<()> {
+        self.channel.shutdown(Shutdown::Write)
+    }
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        let ended = self.kill().and_then(|()| self.attached.wait(END_PATIENCE));
+        if !ended.is_ok_and(|status| status.is_some_and(|status| status.success()))
+            && let Err(error) = self.client.remove(&self.name)
+        {
+            eprintln!("shutfast: could not remove the container {}: {error}", self.name);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Calls to the other server.
+
+use std::io::Read;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use serde_json::Value;
+use shutfast_policy::text::{quoted, visible, without_bom};
+use shutfast_policy::{Code, Refusal, RemoteSettings};
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use ureq::http::{Request, Response, Uri};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::{Agent, AsSendBody, Body};
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+/// For a call that does no work of a workload's, but may have to start a pod.
+const PATIENCE: Duration = Duration::from_secs(150);
+/// Under the ten seconds for which the other server keeps an idle connection.
+const KEEP_IDLE: Duration = Duration::from_secs(5);
+const MOST_ANSWER_BYTES: u64 = 256 << 20;
+const MOST_TOKEN_BYTES: u64 = 4096;
+
+pub(super) struct Server {
+    pub url: String,
+    authorization: String,
+    agent: Agent,
+}
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds with only cc")]
+pub(crate) fn cryptography() -> CryptoProvider {
+    ring::default_provider()
+}
+
+pub(super) fn encoded(bytes: &[u8]) -> String {
+    percent_encode(bytes, NON_ALPHANUMERIC).to_string()
+}
+
+fn token(settings: &RemoteSettings) -> Result<String, Refusal> {
+    let refuse = |cause: String| {
+        Refusal::invalid(
+            cause,
+            "put a token of the other server's in remote.token_file, or in SHUTFAST_TOKEN",
+        )
+    };
+    let mut bytes = std::env::var("SHUTFAST_TOKEN").unwrap_or_default().into_bytes();
+    if let Some(file) = &settings.token_file {
+        bytes.clear();
+        std::fs::File::open(file)
+            .and_then(|file| file.take(MOST_TOKEN_BYTES).read_to_end(&mut bytes))
+            .map_err(|error| {
+                refuse(format!(
+                    "remote.token_file: {} cannot be read: {error}",
+                    quoted(&file.to_string_lossy())
+                ))
+            })?;
+    }
+    match without_bom(&bytes).trim_ascii() {
+        token @ [_, ..] if token.iter().all(u8::is_ascii_graphic) => {
+            Ok(String::from_utf8_lossy(token).into_owned())
+        }
+        _ => Err(refuse(
+            "nothing ran: the `remote` back end has no token, or one that is not a single word".into(),
+        )),
+    }
+}
+
+impl Server {
+    pub fn new(settings: &RemoteSettings) -> Result<Self, Refusal> {
+        let url = settings.url.clone().unwrap_or_else(|| std::env::var("SHUTFAST_URL").unwrap_or_default());
+        let url = url.trim().trim_end_matches('/').to_owned();
+        let is_plain = |uri: &Uri| {
+            uri.query().is_none() && uri.authority().is_some_and(|host| !host.as_str().contains('@'))
+        };
+        let uri = url.parse().into_iter().find(is_plain).unwrap_or_default();
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let is_near = host.eq_ignore_ascii_case("localhost")
+            || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        let roots = match uri.scheme_str() {
+            Some("https") => rustls_native_certs::load_native_certs().certs,
+            Some("http") if is_near || settings.allow_plain_http => Vec::new(),
+            Some("http") => {
+                let message =
+                    "nothing ran: without TLS, the token and the code would cross the network in the clear";
+                return Err(Refusal::invalid(message, "use an https URL, or set remote.allow_plain_http"));
+            }
+            _ => {
+                let message = "nothing ran: the `remote` back end has no URL, or one that cannot be used";
+                return Err(Refusal::invalid(
+                    message,
+                    "set remote.url or SHUTFAST_URL to https://HOST:PORT, with no user name",
+                ));
+            }
+        };
+        let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
+        let tls = TlsConfig::builder().root_certs(RootCerts::new_with_certs(&roots));
+        let config = Agent::config_builder()
+            .tls_config(tls.unversioned_rustls_crypto_provider(Arc::new(cryptography())).build())
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .proxy(None)
+            .max_idle_age(KEEP_IDLE)
+            .timeout_connect(Some(CONNECT_PATIENCE));
+        Ok(Self { url, authorization: format!("Bearer {}", token(settings)?), agent: config.build().into() })
+    }
+
+    pub fn unreachable(&self, cause: impl std::fmt::Display) -> Refusal {
+        let cause = visible(&format!("the remote server {} could not be reached: {cause}", self.url));
+        Refusal::unavailable(cause, "check that it is running, and remote.url")
+    }
+
+    /// An answer that is not a success is the refusal that it holds. With no `patience`, it may take any time.
+    pub fn call(
+        &self,
+        method: &str,
+        route: &str,
+        body: impl AsSendBody,
+        patience: Option<Duration>,
+    ) -> Result<Response<Body>, Refusal> {
+        let request = Request::builder().method(method).uri(format!("{}{route}", self.url));
+        let request = request
+            .header("authorization", &self.authorization)
+            .body(body)
+            .map_err(|error| self.unreachable(error))?;
+        let request = self.agent.configure_request(request).timeout_global(patience).build();
+        let response = self.agent.run(request).map_err(|error| self.unreachable(error))?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let status = response.status();
+        Err(self
+            .read(response)
+            .map_or(None, |answer| refusal(&answer))
+            .unwrap_or_else(|| self.unreachable(format_args!("it answered {status}"))))
+    }
+
+    pub fn read(&self, response: Response<Body>) -> Result<Value, Refusal> {
+        let mut bytes = Vec::new();
+        let read = response.into_body().into_reader().take(MOST_ANSWER_BYTES).read_to_end(&mut bytes);
+        match read.map_err(|error| self.unreachable(error))? {
+            0 => Ok(Value::Null),
+            _ => serde_json::from_slice(&bytes).map_err(|_| self.unreachable("its answer is not shutfast's")),
+        }
+    }
+
+    pub fn json(&self, method: &str, route: &str, body: &Value) -> Result<Value, Refusal> {
+        self.read(match body {
+            Value::Null => self.call(method, route, (), Some(PATIENCE)),
+            body => self.call(method, route, body.to_string(), Some(PATIENCE)),
+        }?)
+    }
+}
+
+/// The other server's, bounded, and with none of the codes that would blame our own caller's token.
+pub(super) fn refusal(answer: &Value) -> Option<Refusal> {
+    let text = |key: &str| {
+        answer["error"][key].as_str().map(|text| visible(&text.chars().take(1000).collect::<String>()))
+    };
+    let code = text("code")?
+        .parse()
+        .into_iter()
+        .find(|code| *code != Code::Unauthorized)
+        .unwrap_or(Code::IsolationUnavailable);
+    Some(Refusal::new(code, format!("the remote server says: {}", text("message")?), text("remedy")?))
+}

@@ -1,0 +1,148 @@
+//! Another shutfast server. A thread stands in for the guest and speaks that server's HTTP API, so its own
+//! gate, quotas and audit log apply, and the two need not be the same version.
+
+mod calls;
+mod http;
+mod runs;
+mod stand_in;
+
+use std::io;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use http::cryptography;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use shutfast_policy::text::quoted;
+use shutfast_policy::{Backend, Enforcement, Feature, Guarantee, Isolation, Limits, Policy, Refusal};
+
+use self::http::Server;
+use crate::{Check, Keeper, Layout, Occasion, Proven};
+
+/// How soon the other server removes a sandbox that we have stopped tending, as after a crash.
+const IDLE: &str = "2m";
+
+/// A lasting sandbox of the other server's. Dropping it removes that.
+struct Lease {
+    server: Server,
+    route: String,
+    /// Its report when it was made, which every later one must equal.
+    proved: Value,
+    timeout: shutfast_policy::Span,
+    /// Why it was given up.
+    fault: Mutex<Option<String>>,
+}
+
+struct Tenancy {
+    lease: Arc<Lease>,
+    channel: UnixStream,
+}
+
+fn wanting(cause: impl std::fmt::Display) -> Refusal {
+    let remedy = "correct the other server's profile, or choose another with remote.profile";
+    Refusal::unavailable(format_args!("the remote server {cause}"), remedy)
+}
+
+pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
+    let server = Server::new(&policy.remote)?;
+    let asked = json!({ "profile": policy.remote.profile, "limits": policy.limits, "idle": IDLE });
+    let made = server.json("POST", "/v1/sandboxes", &asked).map_err(|refusal| match refusal.code {
+        shutfast_policy::Code::IsolationUnavailable | shutfast_policy::Code::QuotaExceeded => refusal,
+        _ => Refusal::unavailable(refusal.message, refusal.remedy),
+    })?;
+    let route =
+        format!("/v1/sandboxes/{}", http::encoded(made["id"].as_str().unwrap_or_default().as_bytes()));
+    let proved = made["enforcement"].clone();
+    let lease = Arc::new(Lease { server, route, proved, timeout: policy.limits.timeout, fault: None.into() });
+    let start = || {
+        let (channel, theirs) = UnixStream::pair()?;
+        let (keeper, tended) =
+            (Tenancy { lease: lease.clone(), channel: channel.try_clone()? }, lease.clone());
+        std::thread::Builder::new().spawn(move || stand_in::serve(&tended, theirs))?;
+        io::Result::Ok((channel, keeper))
+    };
+    let (channel, keeper) =
+        start().map_err(|error| Refusal::unavailable(error, "check ulimit -u and ulimit -n"))?;
+    let enforcement = judge(&made, policy, &lease.server.url)?;
+    let workspace = enforcement.workspace.clone().into();
+    Ok(Proven {
+        channel,
+        enforcement,
+        layout: Layout { workspace, scripts: "/".into(), env: Vec::new() },
+        keeper: Box::new(keeper),
+    })
+}
+
+/// Its report, as ours. It is that server's word, so the server must be one that the operator trusts.
+fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Refusal> {
+    let unreadable = |error| wanting(format_args!("gave a report that cannot be read: {error}"));
+    let theirs: Enforcement = serde_json::from_value(sandbox["enforcement"].clone()).map_err(unreadable)?;
+    let limits: Limits = serde_json::from_value(sandbox["limits"].clone()).map_err(unreadable)?;
+    let (ours, is_held) =
+        (&policy.limits, |guarantee| theirs.guarantees.get(guarantee).is_some_and(|held| held.enforced));
+    if theirs.isolation == Isolation::None {
+        return Err(wanting("confines nothing"));
+    }
+    let is_within = |guarantee: &Guarantee| match guarantee {
+        Guarantee::Memory => limits.memory <= ours.memory,
+        Guarantee::Pids => limits.pids <= ours.pids,
+        Guarantee::Disk => limits.disk <= ours.disk,
+        Guarantee::Cpu => limits.cpus.is_some() && limits.cpus <= ours.cpus,
+        _ => true,
+    };
+    let mut required = Guarantee::ALL.iter().filter(|guarantee| policy.requires(**guarantee));
+    if let Some(lacking) = required.find(|guarantee| !is_held(guarantee) || !is_within(guarantee)) {
+        return Err(wanting(format_args!("does not hold `{lacking}` as this policy requires")));
+    }
+    if let Some(path) = theirs.grants.write.first() {
+        return Err(wanting(format_args!(
+            "lets code write its host's {}, which this policy does not grant",
+            quoted(path)
+        )));
+    }
+    let whose = format!("this is the report of {url}, whose back end is `{}`", theirs.backend);
+    Ok(Enforcement {
+        backend: Backend::Remote,
+        isolation: if policy.waive.is_empty() { Isolation::Full } else { Isolation::Partial },
+        waived: policy.waive.iter().copied().collect(),
+        caveats: [whose].into_iter().chain(theirs.caveats).collect(),
+        policy_digest: policy.digest(),
+        features: theirs.features.into_iter().filter(|feature| *feature != Feature::Terminal).collect(),
+        ..theirs
+    })
+}
+
+impl Keeper for Tenancy {
+    fn check_limits(&mut self, _: Occasion) -> io::Result<Check> {
+        self.lease
+            .fault
+            .lock()
+            .clone()
+            .map_or(Ok(Check::Within(Duration::from_secs(1))), |fault| Err(io::Error::other(fault)))
+    }
+
+    fn disk_used(&self) -> Option<u64> {
+        None
+    }
+
+    fn needs_watching(&self) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    fn refused_forks(&self) -> io::Result<u64> {
+        Ok(0)
+    }
+
+    fn kill(&self) -> io::Result<()> {
+        self.channel.shutdown(Shutdown::Both)
+    }
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        // If the server cannot be told, it removes the sandbox once that has been idle.
+        drop(self.lease.server.json("DELETE", &self.lease.route, &Value::Null));
+    }
+}

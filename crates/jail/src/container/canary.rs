@@ -1,0 +1,34 @@
+//! Whether a container can reach anything.
+
+use std::io;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use super::Canary;
+
+const CONNECT_PATIENCE: Duration = Duration::from_millis(250);
+const PAUSE: Duration = Duration::from_millis(50);
+/// Devices that some kernels put in every network namespace. They are down, and lead nowhere.
+const PLACEHOLDERS: [&str; 10] =
+    ["lo", "tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"];
+
+pub(super) fn has_only_loopback() -> io::Result<bool> {
+    let devices = std::fs::read_to_string("/proc/net/dev")?;
+    Ok(devices
+        .lines()
+        .filter_map(|line| line.split_once(':'))
+        .all(|(name, _)| PLACEHOLDERS.contains(&name.trim())))
+}
+
+/// One lost packet is not a wall, so it takes two failures in a row to say no.
+pub(super) fn answers(Canary { address, should_answer, patience }: Canary) -> bool {
+    let (started, connects) =
+        (Instant::now(), || TcpStream::connect_timeout(&address, CONNECT_PATIENCE).is_ok());
+    loop {
+        let answered = connects() || connects();
+        if answered == should_answer || started.elapsed() >= patience {
+            return answered;
+        }
+        std::thread::sleep(PAUSE);
+    }
+}

@@ -1,0 +1,29 @@
+"""The tests that do not apply to a back end, each with the reason. docs/backends.md tells users the same."""
+
+import inspect
+import re
+
+import pytest
+
+from support.users import User
+
+ELSEWHERE = {"kubernetes", "remote"}
+CONTAINERS = {"docker", "podman", "gvisor", "kubernetes"}
+GRANTS = re.compile(r'"--(workspace|read|write|python)"')
+
+# Back ends, a pattern for the test's name, and why.
+EXEMPT = [
+    (CONTAINERS, r"a_tool_works.*(git|gcc|node|java)|pandas|i386", "the test image lacks the program"),
+    (CONTAINERS, r"init_is_not_listed", "the guest's own command line can be seen"),
+    (CONTAINERS - {"kubernetes"}, r"disk_limit_is_one_total", "the disk limit is divided among the folders"),
+]
+
+
+def exemption(test: pytest.Function, backend: str, user: User) -> str | None:
+    if backend in ELSEWHERE and GRANTS.search(inspect.getsource(test.function) + test.name):
+        return "it cannot be given this machine's folders"
+    if backend == "podman" and not user.is_root:
+        return "rootless Podman cannot limit memory on cgroup v1, and is refused (tests/engines)"
+    return next(
+        (why for backends, name, why in EXEMPT if backend in backends and re.search(name, test.name)), None
+    )
