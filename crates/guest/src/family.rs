@@ -4,7 +4,7 @@ use std::io;
 use std::ops::RangeInclusive;
 
 use rustix::io::Errno;
-use rustix::process::{Pid, Resource, Signal};
+use rustix::process::{Pid, Signal};
 use shutfast_jail::Census;
 use shutfast_jail::process::tag_of;
 
@@ -20,7 +20,7 @@ pub(crate) struct Families {
 impl Families {
     pub fn new(processes: Census) -> Self {
         let own = rustix::process::getpid();
-        let inherited = rustix::process::getrlimit(Resource::Locks).maximum.unwrap_or(u64::MAX);
+        let inherited = rustix::process::getrlimit(shutfast_jail::process::tag_resource()).maximum.unwrap_or(u64::MAX);
         // Guests that share the host's /proc must not share tags.
         let apart = if own.is_init() { 0 } else { (own.as_raw_pid() as u64) << JobId::BITS };
         Self { processes, top: inherited.saturating_sub(apart + 1), is_init: own.is_init() }

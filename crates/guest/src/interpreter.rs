@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use rustix::process::{Pid, Resource, Rlimit, Signal};
+use rustix::process::{Pid, Rlimit, Signal};
 
 use crate::protocol::{JobId, Program};
 use crate::start::{Setting, start};
@@ -62,7 +62,7 @@ impl Interpreter {
             return Err(Errno::PIPE.into());
         }
         let tag = Rlimit { current: Some(setting.tag), maximum: Some(setting.tag) };
-        rustix::process::prlimit(Some(self.pid), Resource::Locks, tag)?;
+        rustix::process::prlimit(Some(self.pid), shutfast_jail::process::tag_resource(), tag)?;
         let [input, output, errors] = setting.stdio;
         let streams = [input, output, errors, results];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 use std::os::unix::net::UnixStream;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
@@ -153,7 +154,7 @@ impl Program<'_> {
         }
         rustix::process::chdir(self.folder)?;
         rustix::process::setrlimit(
-            Resource::Locks,
+            tag_resource(),
             Rlimit { current: Some(self.tag), maximum: Some(self.tag) },
         )
     }
@@ -179,13 +180,19 @@ pub fn fork_helper(stdio: [BorrowedFd; 3], tag: u64, work: impl FnOnce([File; 3]
     sys::exit(prepare().map_or(libc::EIO, work))
 }
 
-/// Which run a process descends from. The tag is its hard limit on file locks, which Linux
-/// inherits, never enforces, and lets no one raise.
+/// A limit that Linux inherits, never enforces, and lets no one raise. gVisor lets only the second be set.
+pub fn tag_resource() -> Resource {
+    static CHOSEN: OnceLock<Resource> = OnceLock::new();
+    let can_be_set = |resource| rustix::process::setrlimit(resource, rustix::process::getrlimit(resource)).is_ok();
+    *CHOSEN.get_or_init(|| if can_be_set(Resource::Locks) { Resource::Locks } else { Resource::Rss })
+}
+
+/// Which run a process descends from: its hard limit on [`tag_resource`].
 pub fn tag_of(pid: Pid) -> io::Result<u64> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: the call sets nothing and fills `limit`.
     sys::check(unsafe {
-        libc::prlimit64(pid.as_raw_pid(), libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit)
+        libc::prlimit64(pid.as_raw_pid(), tag_resource() as _, std::ptr::null(), &mut limit)
     })?;
     Ok(limit.rlim_max)
 }

@@ -30,7 +30,7 @@ fn positive(value: &Value) -> Option<u64> {
 impl<'a> Record<'a> {
     fn of_docker_or_podman(record: &'a Value) -> Self {
         let host = &record["HostConfig"];
-        let is_own = |mode: &Value| matches!(mode.as_str(), Some("" | "private"));
+        let is_own = |mode: &Value| matches!(mode.as_str(), Some("" | "private" | "shareable"));
         let binds = list(&record["Mounts"]).filter(|mount| mount["Type"] == "bind");
         Self {
             is_locked_down: host["Privileged"] == false

@@ -47,7 +47,11 @@ fn wanting(cause: impl std::fmt::Display) -> Refusal {
 
 pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
     let server = Server::new(&policy.remote)?;
-    let asked = json!({ "profile": policy.remote.profile, "limits": policy.limits, "idle": IDLE });
+    let mut limits = json!(policy.limits);
+    for waived in policy.waive.iter().map(|waived| if *waived == Guarantee::Cpu { "cpus" } else { waived.name() }) {
+        limits.as_object_mut().map(|limits| limits.remove(waived));
+    }
+    let asked = json!({ "profile": policy.remote.profile, "limits": limits, "idle": IDLE });
     let made = server.json("POST", "/v1/sandboxes", &asked).map_err(|refusal| match refusal.code {
         shutfast_policy::Code::IsolationUnavailable | shutfast_policy::Code::QuotaExceeded => refusal,
         _ => Refusal::unavailable(refusal.message, refusal.remedy),
