@@ -100,3 +100,13 @@ def test_the_warning_is_only_for_isolation_that_is_not_full(server, own_server):
     assert b"Isolation is not full" not in Session(server.admin).get("runs").content
     own_server.start('backend = "host"', "--unsafe-host")
     assert b"code runs on the host" in Session(own_server.client()).get("runs").content
+
+
+def test_one_tenant_cannot_crowd_another_off_the_page(desk):
+    for _ in range(21):
+        desk.ask(code="tee" + "\n" * 5000)
+    _, others = desk.ask(desk.server.client().fresh)
+    page = Session(desk.server.admin).get("approvals").content
+    assert others.encode() in page
+    assert b"1 more will appear" in page
+    assert len(page) < 100_000

@@ -53,6 +53,9 @@ def test_a_requests_gate_only_narrows(desk):
     runner.submit(command=["rm", "-r", "x"], extra_gate=wide).refusal("denied")
     runner.submit(message=MESSAGE, source="web", extra_gate=wide).refusal("denied")
     desk.ask(extra_gate=wide)
+    chosen = runner.submit(command=["id"], extra_gate={"ask": ["id"]}).ok(202)["approval"]["reason"]
+    assert chosen == "the request's own gate objects"
+    runner.submit(command=["id"], extra_gate={"deny": ["a"] * 101}).refusal("too_large")
     runner.submit(command=["id"], extra_gate={"deny": ["id"]}).refusal("denied")
     runner.submit(message=MESSAGE, source="coder", extra_gate={"sources": []}).refusal("denied")
     printed(runner.run(message=MESSAGE, source="coder", extra_gate={"deny": ["id"]}))
@@ -78,7 +81,7 @@ def test_a_deep_or_huge_script_is_refused_and_the_server_goes_on(desk, code):
 @one_user
 def test_a_host_server_asks_for_every_run_unless_told_otherwise(own_server, scratch):
     marker = scratch.path / "marker"
-    api = own_server.start('backend = "host"', "--unsafe-host").client()
+    api = own_server.start('backend = "host"\ngate.allow = ["true"]', "--unsafe-host").client()
     pending = api.fresh.submit(code=f"open('{marker}', 'w')").ok(202)
     assert "unconfined" in pending["approval"]["reason"]
     box = api.sandbox()

@@ -1,11 +1,18 @@
 //! The gate's place on the path. Work can be prepared only from what has been admitted here.
 
+use std::collections::BTreeMap;
+
 use shutfast_gate::{Decision, Gate, Message};
 use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Language, Refusal, SkippedBlock, Verdict};
+use shutfast_policy::{Code, GateSettings, Language, Refusal, SkippedBlock, Verdict};
 
 use crate::toolchain::shell_text;
 use crate::{Request, Submission, Work};
+
+const MOST_EXTRA_RULES: usize = 100;
+/// Of all a message's blocks together, as the gate has it for one.
+const MOST_READ_BYTES: usize = 1 << 20;
+const EXTRA_OBJECTS: &str = "the request's own gate objects";
 
 /// A request, and what the gate makes of it.
 pub struct Judged {
@@ -19,6 +26,8 @@ pub struct Judged {
 pub struct Step {
     /// For a message, its place among the fenced blocks.
     pub block: Option<usize>,
+    /// Rules allowed it unasked, so a script must not be able to add to itself.
+    pub sealed: bool,
     pub request: Request<Work>,
 }
 
@@ -26,22 +35,37 @@ pub struct Step {
 pub struct Admitted(pub(crate) Judged);
 
 impl Judged {
-    /// The strictest of the gates decides. A message's source must be listed by `source_gates`.
-    pub(crate) fn by_all(gates: &[&Gate], source_gates: &[&Gate], request: Request) -> Result<Self, Refusal> {
+    pub fn new(gate: &Gate, request: Request) -> Result<Self, Refusal> {
+        Self::with_extra(gate, None, request)
+    }
+
+    /// `extra` is the caller's own gate, which can only make the verdict stricter.
+    pub(crate) fn with_extra(
+        gate: &Gate,
+        extra: Option<&GateSettings>,
+        request: Request,
+    ) -> Result<Self, Refusal> {
+        let extra_gate = extra.map(bounded).transpose()?;
         let Request { work, env, streams, folder } = request;
-        let names: Vec<&str> = env.iter().map(|(name, _)| &**name).collect();
-        let of_environment: Vec<_> = gates.iter().map(|gate| gate.environment(&names)).collect();
         let step = |block, work| Step {
             block,
+            sealed: false,
             request: Request { work, env: env.clone(), streams, folder: folder.clone() },
         };
-        let (steps, skipped) = match work {
+        let (mut steps, skipped) = match work {
             Submission::Work(work) => (vec![step(None, work)], None),
             Submission::Message { text, source } => {
-                if let Err(refusal) = source_gates.iter().try_for_each(|gate| gate.source(&source)) {
+                let listing =
+                    extra_gate.as_ref().filter(|_| extra.is_some_and(|extra| extra.sources.is_some()));
+                if let Err(refusal) =
+                    [gate].into_iter().chain(listing).try_for_each(|gate| gate.source(&source))
+                {
                     let reason = refusal.message.trim_start_matches("nothing ran: ").into();
-                    let decision = Decision { verdict: Verdict::Deny, reason, findings: Vec::new() };
-                    return Ok(Self { decision, steps: Vec::new(), skipped: None });
+                    return Ok(Self {
+                        decision: plain(Verdict::Deny, reason),
+                        steps: Vec::new(),
+                        skipped: None,
+                    });
                 }
                 let Message { blocks, skipped } = Message::parse(&text)?;
                 let steps = blocks.into_iter().map(|block| {
@@ -57,14 +81,44 @@ impl Judged {
                 (steps.collect(), Some(skipped.collect::<Vec<_>>()))
             }
         };
-        let decisions =
-            steps.iter().flat_map(|step| gates.iter().map(|gate| decide(gate, &step.request.work)));
-        let decision = decisions.reduce(Decision::and).ok_or_else(|| nothing_to_run(skipped.as_deref()))?;
-        Ok(Self { decision: of_environment.into_iter().fold(decision, Decision::and), steps, skipped })
+        let names: Vec<&str> = env.iter().map(|(name, _)| &**name).collect();
+        let mut decision =
+            decide_all(gate, &steps, &names).ok_or_else(|| nothing_to_run(skipped.as_deref()))?;
+        if let Some(mut own) = extra_gate.as_ref().and_then(|extra| decide_all(extra, &steps, &names)) {
+            // Its rules are the caller's text, which must not pass for the operator's, or reach the log.
+            own.findings.retain(|finding| finding.verdict != Verdict::Allow);
+            own.findings.iter_mut().for_each(|finding| finding.reason = EXTRA_OBJECTS.into());
+            decision = decision.and(Decision { reason: EXTRA_OBJECTS.into(), ..own });
+        }
+        let sealed =
+            decision.verdict == Verdict::Allow && extra_gate.iter().chain([gate]).any(Gate::has_rules);
+        steps.iter_mut().for_each(|step| step.sealed = sealed);
+        Ok(Self { decision, steps, skipped })
     }
 
-    pub fn new(gate: &Gate, request: Request) -> Result<Self, Refusal> {
-        Self::by_all(&[gate], &[gate], request)
+    /// Whatever the rules allow, a person decides.
+    pub(crate) fn ask_anyway(&mut self, why: &str) {
+        self.decision.reason = match self.decision.verdict {
+            Verdict::Deny => return,
+            _ if self.decision.findings.iter().all(|finding| finding.verdict == Verdict::Allow) => why.into(),
+            _ => format!("{why}, and {}", self.decision.reason),
+        };
+        self.decision.verdict = Verdict::Ask;
+    }
+
+    /// For a message: what becomes of each block, in order.
+    pub fn outline(&self) -> Vec<String> {
+        let running = self.steps.iter().filter_map(|step| match &step.request.work {
+            Work::Code { language, filename, .. } => {
+                let saved = filename.as_deref().map(|name| format!(", saved as {}", quoted(name)));
+                Some((step.block?, format!("is {language}{}", saved.unwrap_or_default())))
+            }
+            Work::Command(_) => None,
+        });
+        let skipped =
+            self.skipped().iter().map(|block| (block.index, format!("is skipped: {}", block.reason)));
+        let all: BTreeMap<_, _> = running.chain(skipped).collect();
+        all.iter().map(|(index, fate)| format!("block {index} {fate}")).collect()
     }
 
     pub fn steps(&self) -> &[Step] {
@@ -97,6 +151,32 @@ impl Judged {
         };
         Refusal::new(Code::Denied, format!("nothing ran: the gate denied {what}: {reason}"), remedy)
     }
+}
+
+fn plain(verdict: Verdict, reason: String) -> Decision {
+    Decision { verdict, reason, findings: Vec::new() }
+}
+
+fn bounded(settings: &GateSettings) -> Result<Gate, Refusal> {
+    if [&settings.deny, &settings.ask, &settings.allow].into_iter().flatten().flatten().count()
+        > MOST_EXTRA_RULES
+    {
+        let message = format!("`extra_gate` has more than {MOST_EXTRA_RULES} rules");
+        return Err(Refusal::new(Code::TooLarge, message, "have the operator put them in the profile"));
+    }
+    Gate::new(settings)
+}
+
+fn decide_all(gate: &Gate, steps: &[Step], variables: &[&str]) -> Option<Decision> {
+    let shell_bytes = steps.iter().map(|step| match &step.request.work {
+        Work::Code { language: Language::Bash | Language::Sh, source, .. } => source.len(),
+        _ => 0,
+    });
+    if steps.len() > 1 && gate.has_rules() && shell_bytes.sum::<usize>() > MOST_READ_BYTES {
+        return Some(plain(Verdict::Deny, "the message has over 1 MiB of shell code".into()));
+    }
+    let decision = steps.iter().map(|step| decide(gate, &step.request.work)).reduce(Decision::and)?;
+    Some(decision.and(gate.environment(variables)))
 }
 
 fn decide(gate: &Gate, work: &Work) -> Decision {

@@ -39,6 +39,7 @@ pub(crate) enum Manner {
 
 pub(crate) struct Prepared {
     block: Option<usize>,
+    sealed: bool,
     request: Request<Work>,
     /// What runs the work, if it is a known interpreter or compiler.
     tool: Option<Toolchain>,
@@ -52,7 +53,7 @@ impl Prepared {
     pub fn for_operator(
         caller: &Caller,
         policy: &Policy,
-        Step { block, request }: Step,
+        Step { block, sealed, request }: Step,
     ) -> Result<Self, Refusal> {
         check_sizes(policy, &request)?;
         let writable: Vec<PathBuf> = policy.workspace.iter().chain(&policy.write).cloned().collect();
@@ -75,20 +76,20 @@ impl Prepared {
                 (tool, granted_folder(caller, policy, program).filter(|_| is_bare))
             }
         };
-        Ok(Self { block, request, tool, others: Vec::from_iter(python), granted_bin })
+        Ok(Self { block, sealed, request, tool, others: Vec::from_iter(python), granted_bin })
     }
 
     pub fn for_tenant(
         tools: &Tools,
         policy: &Policy,
-        Step { block, request }: Step,
+        Step { block, sealed, request }: Step,
     ) -> Result<Self, Refusal> {
         check_sizes(policy, &request)?;
         let tool = match &request.work {
             Work::Code { language, .. } => Some(tools.for_language(*language)?),
             Work::Command(argv) => program(argv).map(|_| None)?,
         };
-        Ok(Self { block, request, tool, others: tools.outside_system(), granted_bin: None })
+        Ok(Self { block, sealed, request, tool, others: tools.outside_system(), granted_bin: None })
     }
 
     fn tools(&self) -> impl Iterator<Item = &Toolchain> {
@@ -130,12 +131,11 @@ impl Prepared {
         };
         let (mut program, saved) = self.into_program(job, policy, &sandbox.layout);
         if let Some(Script { path, source }) = saved {
-            call::perform(
-                &sandbox,
-                Call::Write { path, mode: None },
-                Source::Bytes(source),
-                &mut |_| Ok(()),
-            )?;
+            // So that a later block can start it by its name.
+            let is_script =
+                Path::new(&path).extension().is_some_and(|end| end == "sh") || source.starts_with(b"#!");
+            let mode = is_script.then_some(0o755);
+            call::perform(&sandbox, Call::Write { path, mode }, Source::Bytes(source), &mut |_| Ok(()))?;
         }
         let name = program.argv[0].clone();
         let task = match cell {
@@ -173,17 +173,20 @@ impl Prepared {
                 let folder = layout.scripts.join(job.to_string());
                 let mut recipe = recipe(language, &tool, &source, &folder, &layout.workspace, &policy.limits);
                 env.extend(recipe.env);
+                let is_shell = matches!(language, Language::Bash | Language::Sh);
                 if let Some(filename) = filename {
                     let path = OsString::from(layout.workspace.join(filename));
                     // A compiler still gets the private copy, whose name is of the form that it needs.
-                    if matches!(
-                        language,
-                        Language::Python | Language::Bash | Language::Sh | Language::JavaScript
-                    ) {
+                    if matches!(language, Language::Python | Language::JavaScript)
+                        || (is_shell && !self.sealed)
+                    {
                         recipe.argv.pop();
                         recipe.argv.push(path.clone());
                     }
                     saved = Some(Script { path, source: recipe.source.clone() });
+                }
+                if is_shell && self.sealed {
+                    recipe.source = read_at_once(&recipe.source);
                 }
                 recipe.argv.extend(arguments);
                 (
@@ -198,6 +201,11 @@ impl Prepared {
             self.request.folder.map_or(layout.workspace.clone(), |folder| layout.workspace.join(folder));
         (Program { argv, env: env.into_iter().collect(), folder: folder.into(), script }, saved)
     }
+}
+
+/// A shell reads its script as it goes, but a braced group whole. In POSIX mode no function can replace `exit`.
+fn read_at_once(script: &[u8]) -> Vec<u8> {
+    [b"{ :; ", script, b"\n\n}; POSIXLY_CORRECT=$?; exit $POSIXLY_CORRECT\n"].concat()
 }
 
 fn check_folder(sandbox: &Arc<Sandbox>, folder: &OsStr) -> Result<(), Refusal> {

@@ -93,7 +93,7 @@ impl Gate {
         Inspection::new(self, ordinary).of_environment(names)
     }
 
-    pub(crate) fn has_rules(&self) -> bool {
+    pub fn has_rules(&self) -> bool {
         !(self.deny.is_empty() && self.ask.is_empty() && self.allow.is_empty())
     }
 

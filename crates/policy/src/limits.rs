@@ -24,6 +24,14 @@ pub struct Limits {
     pub cpus: Option<Cpus>,
 }
 
+impl Display for Limits {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { timeout, memory, pids, disk, cpus, .. } = self;
+        write!(f, "{timeout}, {memory} of memory, {disk} of disk, {pids} processes")?;
+        cpus.map_or(Ok(()), |cpus| write!(f, ", {cpus} CPUs"))
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {

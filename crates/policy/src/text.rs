@@ -38,11 +38,18 @@ pub fn visible(text: &str) -> String {
 
 /// Whether a character shows as nothing, or changes how its neighbours show.
 pub fn is_hidden(c: char) -> bool {
-    (c.is_control() && c != '\n' && c != '\t')
-        || matches!(c,
-            '\u{ad}' | '\u{61c}' | '\u{180e}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
-            | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e01ef}'
-            | '\u{34f}' | '\u{115f}' | '\u{1160}' | '\u{3164}' | '\u{ffa0}' | '\u{fe00}'..='\u{fe0f}')
+    // Unicode's default-ignorable and format characters, and blanks that a shell does not take for a space.
+    ((c.is_control() || c.is_whitespace()) && !matches!(c, ' ' | '\n' | '\t'))
+        || matches!(u32::from(c),
+            0xAD | 0x34F | 0x600..=0x605 | 0x61C | 0x6DD | 0x70F | 0x890 | 0x891 | 0x8E2 | 0x115F | 0x1160
+            | 0x17B4 | 0x17B5 | 0x180B..=0x180F | 0x200B..=0x200F | 0x202A..=0x202E | 0x2060..=0x206F | 0x2800
+            | 0x3164 | 0xFE00..=0xFE0F | 0xFEFF | 0xFFA0 | 0xFFF0..=0xFFFC | 0x110BD | 0x110CD | 0x13430..=0x1343F
+            | 0x1BCA0..=0x1BCA3 | 0x1D159 | 0x1D173..=0x1D17A | 0xE0000..=0xE0FFF)
+}
+
+/// Bytes as text, with `\xNN` for each that is not UTF-8.
+pub fn spelt_out(bytes: &[u8]) -> String {
+    bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 
 /// A user's word for a message: in backticks, on one line, and cut if it is very long.
@@ -83,6 +90,7 @@ mod tests {
     #[test]
     fn hidden_characters_are_spelled_out() {
         assert_eq!(visible("a\x1b[2J\u{202e}é\n"), "a\\u{1b}[2J\\u{202e}é\n");
+        assert_eq!(visible("a \u{180b}\u{a0}\u{2800}#"), "a \\u{180b}\\u{a0}\\u{2800}#");
         assert_eq!(quoted("a\nb"), "`a\\nb`");
     }
 

@@ -49,7 +49,11 @@ pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
     match command {
         ApprovalsCommand::List { state, tenant, all, json } => {
             let (store, status) = (state.open()?, (!all).then_some(ApprovalStatus::Pending));
-            let listed = store.approvals(ApprovalFilter { tenant: tenant.as_deref(), status })?;
+            let listed = store.approvals(ApprovalFilter {
+                tenant: tenant.as_deref(),
+                status,
+                with_requests: false,
+            })?;
             if listed.is_empty() && !json {
                 output::say("no run is waiting for approval");
             }
@@ -66,7 +70,7 @@ pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
 
 fn describe(approval: &Approval) -> String {
     let Approval { id, status, tenant, expires_at, .. } = approval;
-    let Question { source, reason, profile, enforcement, .. } = &approval.question;
+    let Question { source, reason, profile, enforcement, sandbox, limits, .. } = &approval.question;
     let mut text = format!(
         "{id}  {status}  expires {expires_at}\n  from     tenant {}, source {}\n  reason   {}\n  \
          policy   profile {}, {} back end, isolation {}\n",
@@ -77,6 +81,23 @@ fn describe(approval: &Approval) -> String {
         enforcement.backend,
         enforcement.isolation,
     );
+    let mut row = |label, value: String| text += &format!("  {label:<8} {value}\n");
+    row(
+        "runs in",
+        format!(
+            "{}: {limits}",
+            sandbox.as_ref().map_or("a fresh sandbox".into(), |id| format!("the lasting sandbox {id}"))
+        ),
+    );
+    enforcement.grants.write.iter().for_each(|path| row("writes", quoted(path)));
+    enforcement.grants.read.iter().for_each(|path| row("reads", quoted(path)));
+    approval
+        .concerns()
+        .for_each(|(command, why)| row("matched", format!("{}: {}", quoted(command), visible(why))));
+    approval.decided_at.iter().for_each(|time| {
+        row("decided", format!("{time} {}", approval.decided_by.as_deref().unwrap_or_default()))
+    });
+    approval.note.iter().for_each(|note| row("note", quoted(note)));
     text.extend(approval.parts().iter().map(|(name, part)| format!("  {name}\n{}", marked(part))));
     text + "\n"
 }

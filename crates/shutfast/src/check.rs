@@ -1,10 +1,10 @@
 //! `shutfast check`
 
 use serde_json::json;
-use shutfast_engine::{Judged, Request, Streams, Work};
+use shutfast_engine::{Judged, Request, Step, Streams, Work};
 use shutfast_gate::Gate;
 use shutfast_policy::text::visible;
-use shutfast_policy::{Refusal, Verdict};
+use shutfast_policy::{Language, Refusal, Verdict};
 
 use crate::arguments::CheckArguments;
 use crate::{output, question};
@@ -29,8 +29,15 @@ pub fn check(arguments: CheckArguments) -> Result<u8, Refusal> {
     } else {
         let mut text = format!("{}: {}\n", decision.verdict, visible(&decision.reason));
         text += &question::findings(&judged, Verdict::Allow);
-        text.extend(blocks.map(|(index, language, _)| format!("  block {index} is {language}\n")));
-        text.extend(judged.skipped().iter().map(|block| format!("  {}\n", question::skipped(block))));
+        text.extend(judged.outline().iter().map(|line| format!("  {line}\n")));
+        let is_unread = |step: &Step| matches!(step.request.work, Work::Code { language, .. } if !matches!(language, Language::Bash | Language::Sh));
+        text.extend(
+            judged
+                .steps()
+                .iter()
+                .any(is_unread)
+                .then_some("  rules read only shell code, so other code takes the default\n"),
+        );
         output::print(text.as_bytes())?;
     }
     Ok(match decision.verdict {

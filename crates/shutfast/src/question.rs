@@ -2,7 +2,7 @@
 //! marked at its start, so that it cannot pass for ours.
 
 use shutfast_engine::{Judged, Step, Work};
-use shutfast_policy::text::{command_line, quoted, visible, without_bom};
+use shutfast_policy::text::{command_line, quoted, spelt_out, visible, without_bom};
 use shutfast_policy::{SkippedBlock, Verdict};
 
 pub fn marked(text: &str) -> String {
@@ -25,7 +25,7 @@ pub fn code(judged: &Judged) -> String {
             };
             format!(
                 "{block}{language}{saved}\n{}{given}",
-                marked(&String::from_utf8_lossy(&without_bom(source)))
+                marked(&spelt_out(&without_bom(source)).replace("\r\n", "\n"))
             )
         }
     };

@@ -55,6 +55,8 @@ pub struct Question {
     /// The commands that rules matched: each has `command`, `verdict` and `reason`.
     #[schema(value_type = Vec<Object>)]
     pub findings: Value,
+    /// For a message: what becomes of each block.
+    pub outline: Vec<String>,
     pub sandbox: Option<String>,
     pub profile: String,
     pub limits: Limits,
@@ -69,6 +71,7 @@ pub struct ApprovalFilter<'a> {
     /// Every tenant's, if absent.
     pub tenant: Option<&'a str>,
     pub status: Option<ApprovalStatus>,
+    pub with_requests: bool,
 }
 
 const SELECT: &str = "SELECT id, run, status, tenant, token, created, expires, decided, decided_by, note, question, \
@@ -187,7 +190,13 @@ impl Store {
              ORDER BY rowid DESC LIMIT ?5"
         );
         let status = filter.status.map(ApprovalStatus::name);
-        let values = params![MOST_LISTED_BYTES, filter.tenant, status, Time::now().0, MOST_LISTED];
+        let values = params![
+            MOST_LISTED_BYTES * i64::from(filter.with_requests),
+            filter.tenant,
+            status,
+            Time::now().0,
+            MOST_LISTED
+        ];
         let newest_first: Vec<_> =
             self.read(|reader| reader.prepare_cached(&query)?.query_map(values, Approval::read)?.collect())?;
         Ok(newest_first.into_iter().rev().collect())

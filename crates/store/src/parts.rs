@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
-use shutfast_policy::text::{command_line, quoted};
+use shutfast_policy::text::{command_line, quoted, spelt_out};
 
 use crate::Approval;
 
@@ -10,6 +10,18 @@ use crate::Approval;
 const SHOWN_ELSEWHERE: [&str; 4] = ["source", "profile", "limits", "stream"];
 
 impl Approval {
+    /// Each command that a rule asks about, with why. The commands are raw.
+    pub fn concerns(&self) -> impl Iterator<Item = (&str, &str)> {
+        let asked = self
+            .question
+            .findings
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|finding| finding["verdict"] == "ask");
+        asked.filter_map(|finding| finding["command"].as_str().zip(finding["reason"].as_str()))
+    }
+
     /// Each part's name and text, with what runs first. The names are safe to show; the texts are raw.
     pub fn parts(&self) -> Vec<(String, String)> {
         let Some(request) = self.request.as_ref().and_then(Value::as_object) else { return Vec::new() };
@@ -19,9 +31,9 @@ impl Approval {
             let words = || command_line(items().filter_map(Value::as_str));
             match field.as_str() {
                 "command" => parts.insert(0, ("command".into(), words())),
-                "message" => parts.insert(0, ("message".into(), text(value))),
+                "message" => parts.insert(0, ("message".into(), lines(value))),
                 "code" => {
-                    parts.insert(0, (request.get("language").map_or("python".into(), text), text(value)))
+                    parts.insert(0, (request.get("language").map_or("python".into(), text), lines(value)))
                 }
                 "language" => {}
                 "args" => parts.push(("arguments".into(), words())),
@@ -31,6 +43,8 @@ impl Approval {
                 _ => settings.push(format!("{field} = {value}")),
             }
         }
+        let outline = &self.question.outline;
+        parts.extend((!outline.is_empty()).then(|| ("what runs".into(), outline.join("\n"))));
         parts.extend((!settings.is_empty()).then(|| ("settings".into(), settings.join("\n"))));
         parts
     }
@@ -40,9 +54,14 @@ fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
+/// In source code CRLF is a line's end, and marking each would teach people to ignore marks.
+fn lines(value: &Value) -> String {
+    text(value).replace("\r\n", "\n")
+}
+
 fn decoded(value: &Value) -> String {
     let encoded: String = text(value).split_ascii_whitespace().collect();
-    BASE64_STANDARD.decode(&encoded).map_or(encoded, |bytes| String::from_utf8_lossy(&bytes).into_owned())
+    BASE64_STANDARD.decode(&encoded).map_or(encoded, |bytes| spelt_out(&bytes))
 }
 
 fn file(file: &Value) -> (String, String) {

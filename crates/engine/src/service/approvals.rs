@@ -64,9 +64,9 @@ impl Service {
         placement: &Placement,
         judged: Judged,
     ) -> Result<Approval, Refusal> {
-        self.check_open()?;
         let (settings, now, id, decision) =
             (self.settings(), Time::now(), new_id("apr")?, judged.decision.clone());
+        let outline = judged.outline();
         // No one is asked about a request that could not run. The plan is thrown away.
         placement.plan(judged.admit(|_| Ok(()))?)?;
         let stored = without_nulls(json!(request));
@@ -88,7 +88,8 @@ impl Service {
             note: None,
             question: Question {
                 source: request.source.clone(),
-                reason: profile.explain(decision.reason),
+                reason: decision.reason,
+                outline,
                 findings: json!(decision.findings),
                 sandbox: handle.summary.sandbox.clone(),
                 profile: profile.name.clone(),
@@ -114,7 +115,16 @@ impl Service {
     }
 
     pub fn approvals(&self, who: &Token, status: Option<ApprovalStatus>) -> Result<Vec<Approval>, Refusal> {
-        self.store.approvals(ApprovalFilter { tenant: who.oversees(), status })
+        self.store.approvals(ApprovalFilter { tenant: who.oversees(), status, with_requests: true })
+    }
+
+    /// Cheaper: without their requests.
+    pub fn approvals_in_brief(
+        &self,
+        who: &Token,
+        status: Option<ApprovalStatus>,
+    ) -> Result<Vec<Approval>, Refusal> {
+        self.store.approvals(ApprovalFilter { tenant: who.oversees(), status, with_requests: false })
     }
 
     pub fn approval(&self, who: &Token, id: &str) -> Result<Approval, Refusal> {
@@ -131,6 +141,9 @@ impl Service {
     ) -> Result<Approval, Refusal> {
         let approval = self.approval(who, id)?;
         self.void_if_outdated(&approval);
+        if approval.question.sandbox.as_ref().is_some_and(|id| !self.sandboxes.lock().contains_key(id)) {
+            self.void(&approval.id, "its sandbox is gone");
+        }
         let status = if approve { ApprovalStatus::Approved } else { ApprovalStatus::Denied };
         self.store.decide(&approval.id, status, Some(&who.id), note)
     }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shutfast_gate::Gate;
 use shutfast_guest::protocol::Call;
 use shutfast_policy::{LimitChanges, Limits, Policy, Refusal, Span};
 
@@ -73,10 +72,10 @@ impl Service {
         let Checked { request: checked, stdin, files } = request.check(&policy)?;
         request.source.as_deref().map(|source| who.check_claim(source)).transpose()?;
 
-        let extra = request.extra_gate.as_ref().map(Gate::new).transpose()?;
-        let gates: Vec<_> = [&profile.gate].into_iter().chain(&extra).collect();
-        let extra_lists_sources = request.extra_gate.as_ref().is_some_and(|gate| gate.sources.is_some());
-        let judged = Judged::by_all(&gates, &gates[..=usize::from(extra_lists_sources)], checked)?;
+        let mut judged = Judged::with_extra(&profile.gate, request.extra_gate.as_ref(), checked)?;
+        if profile.asks_for_everything() {
+            judged.ask_anyway("it would run on the host, unconfined");
+        }
 
         let (kind, code_digest) = request.identify();
         let details = json!({

@@ -75,14 +75,6 @@ impl Profile {
         asks_for_everything(&self.policy)
     }
 
-    pub fn explain(&self, reason: String) -> String {
-        if self.asks_for_everything() {
-            format!("it would run on the host, unconfined: {reason}")
-        } else {
-            reason
-        }
-    }
-
     pub fn with(&self, limits: Limits) -> Policy {
         Policy { limits, ..self.policy.clone() }
     }
@@ -128,7 +120,7 @@ impl Profile {
         Ok(Arc::new(Self {
             name: name.into(),
             policy: policy.clone(),
-            gate: Gate::new(&gate)?,
+            gate: Gate::new(&policy.gate)?,
             proved: Proved { limits, languages, gate, enforcement, sandbox_enforcement: lasting? },
             tools,
             private: private.into(),

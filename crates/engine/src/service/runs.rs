@@ -52,6 +52,8 @@ impl Service {
         observer: &mut dyn Observer,
     ) -> Result<Executed, Refusal> {
         let (who, id) = (&handle.who, handle.id());
+        // First, since the gate's work can be long.
+        let permit = self.begin_work(who)?;
         let (mut placement, judged) = self.place(handle, &request)?;
         match judged.decision.verdict {
             Verdict::Ask => {
@@ -67,7 +69,6 @@ impl Service {
         }
         drop(request);
         let plan = placement.plan(judged.admit(|_| Err(lost("no one was asked")))?)?;
-        let permit = self.begin_work(who)?;
         let flush = self.settings().config.server.flush_audit;
         self.store.start_run(
             id,

@@ -1,11 +1,13 @@
 //! The runs that wait for a person.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Path;
 use axum::response::Redirect;
 use maud::{Markup, html};
+use shutfast_policy::text::is_hidden;
 use shutfast_policy::{ApprovalStatus, Refusal, Role};
 use shutfast_store::{Approval, Question, digest};
 use tokio::time::Instant;
@@ -17,7 +19,10 @@ use crate::App;
 use crate::query::Query;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(25);
-const MOST_CARDS: usize = 100;
+/// For each tenant, so that none can crowd out another.
+const MOST_CARDS: usize = 20;
+/// Lines and marks. In a list, a request with more gets a link to its own page.
+const MOST_LISTED_PIECES: usize = 300;
 const MOST_DECIDED: usize = 20;
 
 fn fingerprint(pending: &[Approval]) -> String {
@@ -29,22 +34,31 @@ pub(super) async fn list(visitor: Visitor, query: Query) -> Shown {
     visitor.require(Role::Approve)?;
     if let Some(seen) = query.value::<String>("seen")? {
         let who = visitor.who.clone();
-        let look =
-            move |app: &App| Ok(fingerprint(&app.service.approvals(&who, Some(ApprovalStatus::Pending))?));
+        let look = move |app: &App| {
+            Ok(fingerprint(&app.service.approvals_in_brief(&who, Some(ApprovalStatus::Pending))?))
+        };
         visitor.app.watch_approvals(Instant::now() + LONGEST_WAIT, look, |now| *now != seen).await?;
     }
     let content = |app: &App, visitor: &Visitor| {
-        let pending = app.service.approvals(&visitor.who, Some(ApprovalStatus::Pending))?;
-        let all = app.service.approvals(&visitor.who, None)?;
+        let pending = app.service.approvals_in_brief(&visitor.who, Some(ApprovalStatus::Pending))?;
+        let all = app.service.approvals_in_brief(&visitor.who, None)?;
         let mut decided: Vec<_> = all.iter().filter(|each| each.status != ApprovalStatus::Pending).collect();
         decided.sort_by_key(|each| std::cmp::Reverse(each.decided_at));
         let rows: Vec<_> = decided.into_iter().take(MOST_DECIDED).map(row).collect();
+        let (mut shown, mut cards) = (HashMap::new(), Vec::new());
+        for brief in &pending {
+            if *shown.entry(&brief.tenant).and_modify(|count| *count += 1).or_insert(1) <= MOST_CARDS {
+                cards.push(card(&abridged(app.service.approval(&visitor.who, &brief.id)?), visitor));
+            }
+        }
+        let unseen = pending.len() - cards.len();
         Ok(html! {
             h1 { "Waiting for you" }
             p #offline .notice.bad hidden { "The server is not answering, so this list may be out of date." }
             #pending data-seen=(fingerprint(&pending)) {
-                @for approval in pending.iter().take(MOST_CARDS) { (card(approval, visitor)) }
+                @for card in &cards { (card) }
             }
+            p #more .notice hidden[unseen == 0] { (unseen) " more will appear as these are decided." }
             p.empty.unless-pending { "Nothing is waiting. New requests appear here as they come." }
             h2 { "Recently decided" }
             #decided { (show::table(&["When", "Decision", "Tenant", "Source", "Why it was asked"], &rows, "None yet.")) }
@@ -73,6 +87,14 @@ pub(super) async fn decide(visitor: Visitor, Path(id): Path<String>, body: Body)
     Ok(Redirect::to("/console/approvals"))
 }
 
+fn abridged(mut approval: Approval) -> Approval {
+    let pieces = |text: &str| text.len() / 200 + text.matches(|c| c == '\n' || is_hidden(c)).count() + 1;
+    if approval.parts().iter().map(|(_, part)| pieces(part)).sum::<usize>() > MOST_LISTED_PIECES {
+        approval.request = None;
+    }
+    approval
+}
+
 fn status(status: ApprovalStatus) -> Markup {
     let tone = match status {
         ApprovalStatus::Approved => "good",
@@ -94,12 +116,7 @@ fn row(approval: &Approval) -> Markup {
 }
 
 fn card(approval: &Approval, visitor: &Visitor) -> Markup {
-    let Question { source, reason, findings, sandbox, profile, limits, enforcement, .. } = &approval.question;
-    let asked = findings.as_array().into_iter().flatten().filter(|finding| finding["verdict"] == "ask");
-    let asked: Vec<_> = asked
-        .filter_map(|finding| finding["command"].as_str())
-        .filter(|command| !command.is_empty())
-        .collect();
+    let Question { source, reason, sandbox, profile, limits, enforcement, .. } = &approval.question;
     let (address, is_pending) =
         (format!("/console/approvals/{}", approval.id), approval.status == ApprovalStatus::Pending);
     html! { article.card.approval #(approval.id) {
@@ -109,10 +126,12 @@ fn card(approval: &Approval, visitor: &Visitor) -> Markup {
             dd {
                 @if let Some(source) = source { strong { (text(source)) } ", of " } "tenant " strong { (text(&approval.tenant)) }
             }
-            @if !asked.is_empty() { dt { "Matched" } dd { @for command in &asked { code { (text(command)) } " " } } }
+            @for (command, why) in approval.concerns().filter(|(command, _)| !command.is_empty()).take(MOST_CARDS) {
+                dt { "Matched" } dd { code { (text(command)) } @if why != reason { " " span.quiet { (show::prose(why)) } } }
+            }
             dt { "Held by" } dd { (show::isolation(enforcement)) ", profile " code { (text(profile)) } }
             dt { "Runs in" }
-            dd { @if let Some(sandbox) = sandbox { code { (sandbox) } } @else { "a fresh sandbox" } ": " (show::limits(limits)) }
+            dd { @if let Some(sandbox) = sandbox { "the lasting sandbox " code { (sandbox) } } @else { "a fresh sandbox" } ": " (limits) }
             (show::grants(enforcement))
             dt { "Asked" } dd { (show::time(approval.created_at)) @if is_pending { "; expires " (show::time(approval.expires_at)) } }
             @if let Some(note) = &approval.note { dt { "Note" } dd { (text(note)) } }

@@ -15,7 +15,7 @@ pub(super) async fn show(visitor: Visitor) -> Shown {
             p.quiet { "Read back from a trial of each profile. Every sandbox is proved again before it gets code." }
             @for (name, proved) in app.service.profiles(&visitor.who) { article.card {
                 .heading { h2 { "Profile " code { (text(&name)) } } span { (show::isolation(&proved.enforcement)) } }
-                dl { dt { "Limits" } dd { (show::limits(&proved.limits)) } (show::grants(&proved.enforcement)) (gate(&proved.gate)) }
+                dl { dt { "Limits" } dd { (proved.limits) } (show::grants(&proved.enforcement)) (gate(&proved.gate)) }
                 (show::guarantees(&proved.enforcement))
                 details { summary { "In a lasting sandbox" } (show::guarantees(&proved.sandbox_enforcement)) }
             } }

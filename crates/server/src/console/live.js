@@ -47,7 +47,7 @@ function update(pending, page) {
     settle(card);
   }
   pending.dataset.seen = latest.dataset.seen;
-  for (const id of ["waiting", "decided"]) document.getElementById(id).replaceWith(page.getElementById(id));
+  for (const id of ["waiting", "more", "decided"]) document.getElementById(id).replaceWith(page.getElementById(id));
   showLocalTimes(document);
 }
 

@@ -106,8 +106,8 @@ impl Visitor {
 
     fn header(&self, current: &str) -> Result<Markup, Refusal> {
         let may_approve = self.who.has_role(Role::Approve);
-        let pending =
-            may_approve.then(|| self.app.service.approvals(&self.who, Some(ApprovalStatus::Pending)));
+        let pending = may_approve
+            .then(|| self.app.service.approvals_in_brief(&self.who, Some(ApprovalStatus::Pending)));
         let waiting = pending.transpose()?.map_or(0, |pending| pending.len());
         let sections = SECTIONS.iter().filter(|(.., role)| role.is_none_or(|role| self.who.has_role(role)));
         Ok(html! { header {

@@ -1,8 +1,11 @@
 //! Values as HTML. Anyone else's text goes through [`text`] or [`code`].
 
 use maud::{Markup, html};
-use shutfast_policy::text::is_hidden;
-use shutfast_policy::{Enforcement, Isolation, Limits, Time};
+use shutfast_policy::text::{is_hidden, visible};
+use shutfast_policy::{Enforcement, Isolation, Time};
+
+/// Past this, an element for each line or mark would stall a browser.
+const MOST_MARKED_BYTES: usize = 64 << 10;
 
 /// With each control, bidirectional or zero-width character spelt out in a mark that text cannot imitate.
 pub(super) fn text(raw: &str) -> Markup {
@@ -23,6 +26,9 @@ pub(super) fn prose(message: &str) -> Markup {
 /// Numbered and wrapped, so that nothing can lie out of sight.
 pub(super) fn code(raw: &str) -> Markup {
     let lines = raw.strip_suffix('\n').unwrap_or(raw).split('\n');
+    if raw.len() > MOST_MARKED_BYTES {
+        return html! { pre { (visible(raw)) } };
+    }
     html! { pre.code { @for line in lines { span { (text(line)) "\n" } } } }
 }
 
@@ -42,12 +48,6 @@ pub(super) fn badge(tone: &str, label: impl std::fmt::Display) -> Markup {
 pub(super) fn isolation(enforcement: &Enforcement) -> Markup {
     let tone = if enforcement.isolation == Isolation::Full { "good" } else { "bad" };
     html! { (badge(tone, format_args!("isolation {}", enforcement.isolation))) " " (enforcement.backend) " back end" }
-}
-
-pub(super) fn limits(limits: &Limits) -> String {
-    let Limits { timeout, memory, pids, disk, cpus, .. } = limits;
-    let cpus = cpus.map(|cpus| format!(", {cpus} CPUs")).unwrap_or_default();
-    format!("{timeout}, {memory} of memory, {disk} of disk, {pids} processes{cpus}")
 }
 
 /// Rows for a list of facts.

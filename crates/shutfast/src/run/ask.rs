@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use rustix::termios::{QueueSelector, tcflush, tcgetpgrp};
 use shutfast_engine::Judged;
 use shutfast_policy::text::{quoted, visible};
-use shutfast_policy::{Code, Policy, Refusal, Verdict};
+use shutfast_policy::{Backend, Code, Policy, Refusal, Verdict};
 
 use crate::question;
 
@@ -58,5 +58,6 @@ fn reach(policy: &Policy) -> String {
         list("reaches", policy.allow_hosts.iter().map(|host| quoted(host)).collect()),
         list("WAIVED", policy.waive.iter().map(ToString::to_string).collect()),
     ];
-    format!("back end {}{}", policy.backend, parts.into_iter().flatten().collect::<String>())
+    let place = if policy.backend == Backend::Host { "ON THE HOST, unconfined" } else { "in a sandbox" };
+    format!("it would run {place}{}", parts.into_iter().flatten().collect::<String>())
 }
