@@ -16,10 +16,13 @@ const MAX_BYTES: usize = 1 << 20;
 /// Nested code is read again at each level, and `sh` code in two dialects.
 const MAX_BYTES_READ: usize = 4 * MAX_BYTES;
 const MAX_STEPS: usize = 200_000;
+/// Roughly in bytes compared. Apart from the steps, so that more rules do not shorten the longest script.
+const MAX_MATCHING: usize = 64_000_000;
 
 const TOO_LARGE: &str = "too large to check against the rules: the limit is 1 MiB";
 const TOO_LONG: &str = "too much to check against the rules: the limit is 200,000 words and commands, \
                         or 4 MiB with nested code counted at each level";
+const TOO_COSTLY: &str = "too much to check against this many rules: the limit is 64 million bytes compared";
 const TOO_DEEP: &str = "nested too deeply to check against the rules: the limit is 32 levels";
 
 /// These take part of their input, so a shell that shares it would go on from somewhere else.
@@ -31,6 +34,7 @@ pub struct Inspection<'a> {
     numbers: Numbers,
     bytes: usize,
     steps: usize,
+    matching: usize,
     /// A limit was passed, so the verdict is settled.
     stopped: bool,
 }
@@ -47,7 +51,15 @@ struct Place {
 impl<'a> Inspection<'a> {
     pub fn new(gate: &'a Gate, decision: Decision) -> Self {
         let numbers = Numbers::default();
-        Self { gate, decision, numbers, bytes: MAX_BYTES_READ, steps: MAX_STEPS, stopped: false }
+        Self {
+            gate,
+            decision,
+            numbers,
+            bytes: MAX_BYTES_READ,
+            steps: MAX_STEPS,
+            matching: MAX_MATCHING,
+            stopped: false,
+        }
     }
 
     pub fn of_script(mut self, language: Language, code: &str) -> Decision {
@@ -109,6 +121,15 @@ impl<'a> Inspection<'a> {
             _ if place.depth > MAX_DEPTH => self.stop(TOO_DEEP),
             (Some(bytes), Some(steps)) => (self.bytes, self.steps) = (bytes, steps),
             _ => self.stop(TOO_LONG),
+        }
+        !self.stopped
+    }
+
+    /// Pays for matching before it is done, and tells whether to go on.
+    fn afford_matching(&mut self, cost: usize) -> bool {
+        match self.matching.checked_sub(cost) {
+            Some(left) => self.matching = left,
+            None => self.stop(TOO_COSTLY),
         }
         !self.stopped
     }
@@ -235,8 +256,21 @@ impl<'a> Inspection<'a> {
     fn judge(&mut self, program: &str, words: &[Word]) {
         let gate = self.gate;
         let mut doubted = None;
+        let bytes = words.iter().map(|word| word.text.len()).sum();
+        if !self.afford_matching(gate.deny.len() + gate.ask.len() + gate.allow.len()) {
+            return;
+        }
         for (rules, verdict) in [(&gate.deny, Verdict::Deny), (&gate.ask, Verdict::Ask)] {
-            for rule in rules.iter().filter(|rule| rule.names(program)) {
+            for rule in rules.iter().filter(|rule| rule.may_name(program)) {
+                if !self.afford_matching(rule.name_cost(program)) {
+                    return;
+                }
+                if !rule.names(program) {
+                    continue;
+                }
+                if !self.afford_matching(rule.cost(words.len(), bytes)) {
+                    return;
+                }
                 match rule.covers(program, &words[1..]) {
                     Match::Yes if doubted.is_none() => return self.note(words, verdict, &rule.reason),
                     Match::Yes if verdict == Verdict::Deny => return self.note(words, verdict, &rule.reason),
@@ -246,11 +280,17 @@ impl<'a> Inspection<'a> {
             }
         }
         if let Some(rule) = doubted {
-            self.unknown(words, &format!("an expansion that could make a command that {}", rule.reason));
-        } else if let Some(rule) = gate.allow.iter().find(|rule| rule.begins(words)) {
-            self.note(words, Verdict::Allow, &rule.reason);
-        } else {
-            self.note(words, gate.default, gate.default_reason());
+            return self
+                .unknown(words, &format!("an expansion that could make a command that {}", rule.reason));
         }
+        for rule in gate.allow.iter().filter(|rule| rule.may_begin(words)) {
+            if !self.afford_matching(rule.begin_cost(words)) {
+                return;
+            }
+            if rule.begins(words) {
+                return self.note(words, Verdict::Allow, &rule.reason);
+            }
+        }
+        self.note(words, gate.default, gate.default_reason());
     }
 }

@@ -4,6 +4,8 @@ use crate::flags::Flag;
 use crate::word::{Word, base_name, matches};
 
 const MAX_RULE_BYTES: usize = 256;
+/// What looking at a word costs besides its bytes.
+const WORD_COST: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Match {
@@ -19,6 +21,9 @@ pub struct Rule {
     parts: Vec<String>,
     /// The first part without its folder.
     name: String,
+    /// How many times matching may go over a command: once for each word, flag letter and star.
+    passes: usize,
+    bytes: usize,
     pub reason: String,
 }
 
@@ -36,7 +41,36 @@ impl Rule {
         if program.starts_with('-') || program.contains('=') || program.ends_with('/') {
             return Err("does not begin with a program");
         }
-        Ok(Self { name: base_name(program).into(), parts, reason })
+        let is_cluster = |part: &str| part.starts_with('-') && !part.starts_with("--");
+        let passes =
+            |part: &String| if is_cluster(part) { part.len() } else { 1 + part.matches('*').count() };
+        let passes = parts[1..].iter().map(passes).sum();
+        Ok(Self { name: base_name(program).into(), passes, bytes: text.len(), parts, reason })
+    }
+
+    /// The most that `covers` does for a command of this size.
+    pub fn cost(&self, words: usize, bytes: usize) -> usize {
+        self.passes * (bytes + WORD_COST * words) + self.bytes * words
+    }
+
+    /// The most that `names` does.
+    pub fn name_cost(&self, program: &str) -> usize {
+        WORD_COST + self.name.len() + program.len()
+    }
+
+    /// The most that `begins` does.
+    pub fn begin_cost(&self, words: &[Word]) -> usize {
+        self.bytes
+            + words.iter().take(self.parts.len()).map(|word| WORD_COST + word.text.len()).sum::<usize>()
+    }
+
+    /// Every command meets every rule, and the first byte settles most.
+    pub fn may_name(&self, program: &str) -> bool {
+        starts_alike(&self.name, program)
+    }
+
+    pub fn may_begin(&self, words: &[Word]) -> bool {
+        starts_alike(&self.parts[0], &words[0].text)
     }
 
     /// For allow rules: the command begins with exactly these words.
@@ -53,11 +87,9 @@ impl Rule {
             && slashes(&self.parts[0]) == slashes(&words[0].text)
     }
 
-    /// Whether it is about this program, which has no folder. Every command meets every rule, so
-    /// the first byte settles most.
+    /// Whether it is about this program, which has no folder.
     pub fn names(&self, program: &str) -> bool {
-        let first = self.name.as_bytes().first();
-        (first == program.as_bytes().first() || first == Some(&b'*')) && matches(&self.name, program)
+        matches(&self.name, program)
     }
 
     /// For deny and ask rules: a command that it names is this one, in any spelling.
@@ -78,6 +110,11 @@ impl Rule {
         let flags = parts.filter(is_flag).map(|part| Flag::new(scope, part).among(all));
         flags.fold(found.min(in_order(wanted, arguments)), Match::min)
     }
+}
+
+fn starts_alike(pattern: &str, text: &str) -> bool {
+    let first = pattern.as_bytes().first();
+    first == text.as_bytes().first() || first == Some(&b'*')
 }
 
 /// Whether the patterns are found among the arguments, in their order.

@@ -104,3 +104,29 @@ fn test_a_huge_or_deep_message_is_refused() {
         assert!(Message::parse(&format!("```py\n{code}```")).unwrap().blocks[0].code == code);
     });
 }
+
+#[test]
+fn test_matching_is_paid_for() {
+    let with = |rule: &str, count: usize, list: usize| {
+        let rules: Vec<String> = (0..count).map(|n| rule.replace('@', &n.to_string())).collect();
+        let mut lists = [vec![], vec![], vec![]];
+        lists[list] = rules.iter().map(String::as_str).collect();
+        gate(Allow, &lists[0], &lists[1], &lists[2])
+    };
+    let long = "a".repeat(500_000);
+    for (gate, script) in [
+        (with("a b@", 500, 0), "a ".repeat(100_000)),
+        (with("a --b@", 500, 1), format!("a {long}")),
+        (with("*b@", 500, 0), long.clone()),
+        (with("a b@", 500, 2), format!("a {long}")),
+        (with("b@", 5000, 0), "a;".repeat(20_000)),
+    ] {
+        let decision = gate.code(Language::Bash, &script);
+        assert_eq!(decision.verdict, Deny);
+        assert!(decision.reason.contains("this many rules"), "{}", decision.reason);
+    }
+    let ordinary = "git commit -q -m 'Add a file' src/a.py && ls -l\n".repeat(300);
+    for list in 0..3 {
+        assert_eq!(with("git task@ -f", 500, list).code(Language::Bash, &ordinary).verdict, Allow);
+    }
+}
