@@ -135,7 +135,7 @@ impl<'a> Inspection<'a> {
     }
 
     fn script(&mut self, code: &str, place: Place) {
-        let mut items = Vec::new();
+        let (mut items, mut reported) = (Vec::new(), false);
         // `sh` is dash on some systems and bash on others, so both readings count.
         for dialect in [Dialect::Bash, Dialect::Posix] {
             if !self.afford(code.len(), 1, place) {
@@ -145,8 +145,11 @@ impl<'a> Inspection<'a> {
             match script.stop {
                 Some(Stop::TooDeep) => return self.stop(TOO_DEEP),
                 Some(Stop::TooLong) => return self.stop(TOO_LONG),
-                Some(Stop::Syntax) => self.unknown(&[], "shell code that does not parse"),
-                None => {}
+                Some(Stop::Syntax) | None => {}
+            }
+            if !reported && let Some(at) = script.fault.or(script.stop.map(|_| code.len())) {
+                self.does_not_parse(code, at, place);
+                reported = true;
             }
             // What both readings share is judged once. Losing step only costs time.
             let mut judged = &items[..];
@@ -161,6 +164,14 @@ impl<'a> Inspection<'a> {
             }
             items = script.items;
         }
+    }
+
+    fn does_not_parse(&mut self, code: &str, at: usize, place: Place) {
+        let before = code.bytes().take(at).filter(|b| *b == b'\n').count();
+        let line = code.lines().nth(before).unwrap_or_default().trim();
+        let within = if place.depth > 0 { " of the nested code" } else { "" };
+        let what = format!("shell code that does not parse, at line {}{within}", before + 1);
+        self.unknown(&[Word::new(line)], &what);
     }
 
     fn item(&mut self, item: &Item, place: Place) {

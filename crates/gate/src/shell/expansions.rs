@@ -33,26 +33,39 @@ impl Parser<'_> {
         Ok(())
     }
 
+    /// An expansion inside quotes or a here-document, which go on even if it does not parse.
+    pub(super) fn quoted_dollar(&mut self, word: &mut Word) -> Read {
+        let start = self.at;
+        let read = self.dollar(word, true);
+        if self.faulted(start, read)? {
+            word.text.push(HOLE);
+        }
+        Ok(())
+    }
+
     /// The commands after `$(`, `<(` or `>(`.
     pub(super) fn substitution(&mut self) -> Read {
         let outer = (mem::take(&mut self.pending), mem::replace(&mut self.inner, true));
-        self.nested(Self::list)?;
+        self.nested(|parser| parser.commands(Some(')')))?;
         if !self.pending.is_empty() {
-            return Err(Stop::Syntax);
+            self.fault(self.at);
         }
         (self.pending, self.inner) = outer;
         self.expect(")")
     }
 
     pub(super) fn backquoted(&mut self, word: &mut Word, quoted: bool) -> Read {
-        let mut inside = String::new();
+        let (start, mut inside) = (self.at, String::new());
         loop {
             match self.take()? {
                 '`' => break,
                 '\\' => match self.take_raw()? {
                     c @ ('$' | '`' | '\\') => inside.push(c),
                     // Whether this backslash stays depends on the shell and on what encloses it.
-                    '"' if quoted => return Err(Stop::Syntax),
+                    '"' if quoted => {
+                        self.fault(self.at);
+                        inside.push('"');
+                    }
                     c => inside.extend(['\\', c]),
                 },
                 c => inside.push(c),
@@ -60,7 +73,7 @@ impl Parser<'_> {
         }
         word.text.push(HOLE);
         word.splits |= !quoted;
-        self.apart(&inside).nested(Parser::program)
+        self.apart(&inside, start).nested(|parser| parser.commands(None))
     }
 
     /// An expression, up to `end`: `))`, `]` or `}`.
@@ -93,7 +106,10 @@ impl Parser<'_> {
     fn inert_quote(&mut self) -> Read {
         let inside = self.single_quoted()?;
         let active = inside.contains(['$', '`', '"', '}', '(', ')', ']']) || inside.ends_with('\\');
-        if active { Err(Stop::Syntax) } else { Ok(()) }
+        if active {
+            self.fault(self.at);
+        }
+        Ok(())
     }
 
     /// The inside of `${...}`.

@@ -9,30 +9,43 @@ const OPENERS: &[&str] = &["if", "while", "until", "for", "case", "{", "!", "in"
 const BASH_OPENERS: &[&str] = &["[[", "function", "select", "time", "coproc"];
 
 impl Parser<'_> {
-    pub(super) fn program(&mut self) -> Read {
-        self.list()?;
-        if self.peek().is_none() { Ok(()) } else { Err(Stop::Syntax) }
-    }
-
     /// Commands, up to whatever cannot begin one.
     pub(super) fn list(&mut self) -> Read {
         loop {
             self.newlines()?;
-            if matches!(self.peek(), None | Some(')' | ';')) || self.sees_any(CLOSERS).is_some() {
+            if self.ends_list() {
                 return Ok(());
             }
-            let first = self.script.items.len();
-            self.pipeline()?;
-            while self.eat("&&") || self.eat("||") {
-                self.newlines()?;
-                self.pipeline()?;
-            }
-            if self.eat("&") {
+            let (start, first) = (self.at, self.script.items.len());
+            let read = self.pipelines();
+            if self.faulted(start, read)? {
+                self.skip_command()?;
+            } else if self.eat("&") {
                 self.forked(first, Fork::Background);
-            } else if self.sees(";;") || self.sees(";&") || !(self.eat(";") || self.sees("\n")) {
+            } else if self.sees(";;") || self.sees(";&") {
                 return Ok(());
+            } else if !(self.eat(";") || self.sees("\n") || self.ends_list()) {
+                self.fault(self.at);
+                self.skip_command()?;
             }
         }
+    }
+
+    fn ends_list(&mut self) -> bool {
+        matches!(self.peek(), None | Some(')' | ';')) || self.at_closer().is_some()
+    }
+
+    pub(super) fn at_closer(&mut self) -> Option<&'static str> {
+        self.sees_any(CLOSERS)
+    }
+
+    fn pipelines(&mut self) -> Read {
+        self.pipeline()?;
+        while self.eat("&&") || self.eat("||") {
+            self.newlines()?;
+            self.pipeline()?;
+        }
+        Ok(())
     }
 
     fn pipeline(&mut self) -> Read {
@@ -97,7 +110,7 @@ impl Parser<'_> {
         self.step()?;
         match self.opener() {
             Some(opener) => self.nested(|parser| parser.compound(opener))?,
-            None if self.sees_any(CLOSERS).is_some() => return Err(Stop::Syntax),
+            None if self.at_closer().is_some() => return Err(Stop::Syntax),
             None => self.simple()?,
         }
         self.blanks();

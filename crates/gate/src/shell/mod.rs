@@ -1,15 +1,18 @@
 //! Reads shell code into the flat list of things it could do.
 //!
 //! One pass that never backtracks, so time is linear and the depth limit is exact. Where shells or
-//! their versions would split a text differently, reading stops instead of guessing.
+//! their versions would split a text differently, that is a fault, and what follows is a best guess.
 
 mod expansions;
+mod faults;
 mod grammar;
 mod input;
 mod redirects;
 mod words;
 
 pub use input::Input;
+
+use std::borrow::Cow;
 
 use crate::variables::plants_command;
 use crate::word::Word;
@@ -63,23 +66,38 @@ pub struct Script {
     /// What was found, up to the stop if there was one.
     pub items: Vec<Item>,
     pub stop: Option<Stop>,
+    /// About where the first thing that does not parse is, in bytes.
+    pub fault: Option<usize>,
     /// Whether a POSIX shell would read it differently.
     pub bash_only: bool,
 }
 
 /// `depth` is the nesting already used, and `steps` the words and operators still allowed.
 pub fn parse(text: &str, dialect: Dialect, depth: usize, steps: &mut usize) -> Script {
-    let mut script = Script { items: Vec::new(), stop: None, bash_only: false };
-    let mut parser =
-        Parser { text, at: 0, dialect, depth, steps, script: &mut script, pending: Vec::new(), inner: false };
-    // Shells differ on whether a NUL is dropped or ends the text.
-    script.stop = if text.contains('\0') { Some(Stop::Syntax) } else { parser.program().err() };
+    // Shells differ on whether a NUL is dropped or ends the text. Dropping it finds more.
+    let fault = text.find('\0');
+    let text = &*fault.map_or(Cow::from(text), |_| text.replace('\0', "").into());
+    let mut script = Script { items: Vec::new(), stop: None, fault, bash_only: false };
+    let mut parser = Parser {
+        text,
+        at: 0,
+        origin: 0,
+        dialect,
+        depth,
+        steps,
+        script: &mut script,
+        pending: Vec::new(),
+        inner: false,
+    };
+    script.stop = parser.commands(None).err();
     script
 }
 
 struct Parser<'a> {
     text: &'a str,
     at: usize,
+    /// Where `text` begins in the whole script.
+    origin: usize,
     dialect: Dialect,
     depth: usize,
     steps: &'a mut usize,
@@ -208,10 +226,10 @@ impl<'a> Parser<'a> {
     }
 
     /// A parser for text that the shell extracts first and reads afterwards.
-    fn apart<'b>(&'b mut self, text: &'b str) -> Parser<'b> {
-        let (dialect, depth) = (self.dialect, self.depth);
+    fn apart<'b>(&'b mut self, text: &'b str, start: usize) -> Parser<'b> {
+        let (dialect, depth, origin) = (self.dialect, self.depth, self.origin + start);
         let (steps, script) = (&mut *self.steps, &mut *self.script);
-        Parser { text, at: 0, dialect, depth, steps, script, pending: Vec::new(), inner: false }
+        Parser { text, at: 0, origin, dialect, depth, steps, script, pending: Vec::new(), inner: false }
     }
 }
 

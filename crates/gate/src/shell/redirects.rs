@@ -94,9 +94,10 @@ impl Parser<'_> {
 
     pub(super) fn here_documents(&mut self) -> Read {
         for document in mem::take(&mut self.pending) {
-            let mut body = self.here_body(&document)?;
+            let start = self.at;
+            let mut body = self.here_body(&document);
             if document.expands {
-                body = self.apart(&body).expand_body()?;
+                body = self.apart(&body, start).expand_body()?;
             }
             self.literal(&body);
             document.body.fill(body);
@@ -104,7 +105,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn here_body(&mut self, document: &HereDocument) -> Read<String> {
+    fn here_body(&mut self, document: &HereDocument) -> String {
         let mut body = String::new();
         // Where the line began in `body`, which continuations make earlier than the last newline.
         let (mut begun, mut continued) = (0, false);
@@ -126,12 +127,14 @@ impl Parser<'_> {
             if (continued && (joined == document.end || bare == document.end))
                 || (self.inner && joined.starts_with(&document.end) && joined.contains(')'))
             {
-                return Err(Stop::Syntax);
+                self.fault(self.at - 1);
+                body.truncate(begun);
+                break;
             }
             body.push('\n');
             (begun, continued) = (body.len(), false);
         }
-        Ok(body)
+        body
     }
 
     fn expand_body(&mut self) -> Read<String> {
@@ -142,8 +145,12 @@ impl Parser<'_> {
                     Ok(c @ ('$' | '`' | '\\')) => word.text.push(c),
                     other => word.text.extend(['\\'].into_iter().chain(other)),
                 },
-                '$' => self.dollar(&mut word, true)?,
-                '`' => self.backquoted(&mut word, true)?,
+                '$' => self.quoted_dollar(&mut word)?,
+                '`' => {
+                    let start = self.at;
+                    let read = self.backquoted(&mut word, true);
+                    self.faulted(start, read)?;
+                }
                 c => word.text.push(c),
             }
         }

@@ -128,7 +128,7 @@ impl<'a> Parser<'a> {
         loop {
             match self.take()? {
                 '"' => return Ok(()),
-                '$' => self.dollar(word, true)?,
+                '$' => self.quoted_dollar(word)?,
                 '`' => self.backquoted(word, true)?,
                 '\\' => match self.take_raw()? {
                     c @ ('$' | '`' | '"' | '\\') => word.text.push(c),
@@ -153,14 +153,14 @@ impl<'a> Parser<'a> {
                     'r' => '\r',
                     't' => '\t',
                     'v' => '\x0b',
-                    'x' => self.numbered(16, 2)?,
-                    'u' => self.numbered(16, 4)?,
-                    'U' => self.numbered(16, 8)?,
+                    'x' => self.numbered(16, 2),
+                    'u' => self.numbered(16, 4),
+                    'U' => self.numbered(16, 8),
                     '0'..='7' => {
                         self.at -= 1;
-                        self.numbered(8, 3)?
+                        self.numbered(8, 3)
                     }
-                    'c' => return Err(Stop::Syntax),
+                    'c' => self.unreadable(),
                     c @ ('\\' | '\'' | '"' | '?') => c,
                     c => {
                         word.text.push('\\');
@@ -173,16 +173,22 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn numbered(&mut self, radix: u32, most: usize) -> Read<char> {
+    /// An escape that shells read differently.
+    fn unreadable(&mut self) -> char {
+        self.fault(self.at);
+        HOLE
+    }
+
+    fn numbered(&mut self, radix: u32, most: usize) -> char {
         let length = self.rest().chars().take(most).take_while(|c| c.is_digit(radix)).count();
-        let code = u32::from_str_radix(&self.rest()[..length], radix).map_err(|_| Stop::Syntax)?;
+        let Ok(code) = u32::from_str_radix(&self.rest()[..length], radix) else { return self.unreadable() };
         self.at += length;
         let code = if radix == 8 { code & 0xff } else { code };
         match char::from_u32(code) {
             // A NUL cuts the string short in bash, so nothing after it can be trusted.
-            Some('\0') if self.rest().starts_with('\'') => Ok(HOLE),
-            Some('\0') | None => Err(Stop::Syntax),
-            Some(c) => Ok(c),
+            Some('\0') if self.rest().starts_with('\'') => HOLE,
+            Some('\0') | None => self.unreadable(),
+            Some(c) => c,
         }
     }
 

@@ -101,7 +101,7 @@ fn test_no_text_hides_a_command_before_it_or_becomes_one_when_quoted() {
     for (seed, mut random) in seeds(20_000) {
         let (soup, language) = (random.soup(SHELL_PIECES, 24), random.pick(&[Language::Bash, Language::Sh]));
         let verdict = preset.code(language, &format!("rm -r x\n{soup}")).verdict;
-        assert!(verdict == Deny || (soup.contains('\0') && verdict != Allow), "seed {seed}: {soup:?}");
+        assert_eq!(verdict, Deny, "seed {seed}: {soup:?}");
         let quoted = format!("echo {}", single_quoted(&soup.replace('\0', "")));
         assert_eq!(only_echo.code(language, &quoted).verdict, Allow, "seed {seed}: {quoted:?}");
     }

@@ -135,3 +135,55 @@ fn test_rules_do_not_see_inside_programs() {
     ];
     expect(&gate, Allow, &scripts);
 }
+
+const FAULTS: &[&str] = &[
+    "echo $'\\cA;'",
+    "echo $'\\x; \\0a'",
+    "ls !(a|b)",
+    "ls !(a|reboot) 'b; reboot'",
+    "echo \"$(ls @(a))\"",
+    "echo \"${a/'$'/b} ${} c\"",
+    "echo \"`echo \\\"a\\\"`\"",
+    "echo `if`",
+    "echo $((a) )",
+    "for a in +(b); do c; done",
+    "case a in @(b|c)) d;; esac",
+    "cat !(a) <<E\nit's\nreboot\nE\n:",
+    "cat <<E\n${} `\nE\n:",
+    "a )",
+    "fi",
+    "a;; b",
+    "a\0b",
+];
+
+#[test]
+fn test_a_denial_is_found_after_code_that_does_not_parse() {
+    let gate = preset();
+    expect(&gate, Ask, FAULTS);
+    for fault in FAULTS {
+        for frame in ["@; rm -rf x; echo 'a' \"b\"", "@\nrm -rf x", "@ && rm -rf x", "f() { @ | rm -rf x; }"]
+        {
+            expect(&gate, Deny, &[&frame.replace('@', fault)]);
+        }
+    }
+    expect(&gate, Deny, &["ls !(a) $(rm -rf x)", "echo \"$(for a in !(b); do rm -rf x; done)\""]);
+    assert_eq!(gate.code(Language::Sh, "a=(reboot halt)").verdict, Ask);
+}
+
+#[test]
+fn test_code_that_does_not_parse_is_located() {
+    for (script, place, line) in [
+        ("a\n  ls !(b)\nc )", "line 2", "ls !(b)"),
+        ("a\n\necho \"b\nc\n", "line 3", "echo \"b"),
+        ("a\nif b; then\nc\n", "line 2", "if b; then"),
+        ("cat <<E\na\n${}\nE", "line 3", "${}"),
+        ("a\nb\nsh -c 'c )'", "line 1 of the nested code", "c )"),
+    ] {
+        let decision = preset().code(Language::Bash, script);
+        assert!(decision.reason.ends_with(place), "{script:?}: {}", decision.reason);
+        assert!(
+            decision.findings.iter().any(|found| found.verdict == Ask && found.command == line),
+            "{script:?}"
+        );
+    }
+}
