@@ -1,5 +1,6 @@
 //! Whether a rule's flag is among a command's arguments, in any usual spelling.
 
+use crate::find;
 use crate::rule::Match;
 use crate::word::{HOLE, Word, matches};
 
@@ -26,26 +27,11 @@ const SYNONYMS: &[(&[&str], &[&str])] = &[
 /// Programs whose short flags take no value, so that a word with a dot or slash is not a cluster.
 const VALUELESS: &[&str] = &["rm", "chmod", "chown", "chgrp"];
 
-const FIND_TESTS: &[&str] = &[
-    "-name",
-    "-iname",
-    "-path",
-    "-ipath",
-    "-regex",
-    "-type",
-    "-size",
-    "-mtime",
-    "-mmin",
-    "-newer",
-    "-user",
-    "-maxdepth",
-    "-mindepth",
-];
-
 /// In the order of their numbers, from 1.
 const SIGNALS: &[&str] = &[
     "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE",
-    "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP",
+    "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "XCPU", "XFSZ",
+    "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS",
 ];
 
 pub struct Flag<'a> {
@@ -59,6 +45,9 @@ impl<'a> Flag<'a> {
     }
 
     pub fn among(&self, arguments: &[Word]) -> Match {
+        if self.program == "find" {
+            return self.among_tests(arguments);
+        }
         let valueless = VALUELESS.contains(&self.program);
         // After another flag, `--` may be that flag's value.
         let ends = |at: &usize| {
@@ -69,31 +58,38 @@ impl<'a> Flag<'a> {
         // A lone operand that turned out to be a flag would leave nothing to act on.
         let mut operands =
             arguments.iter().filter(|word| word.known().is_none_or(|text| !text.starts_with('-')));
-        let lone = (valueless && options.len() == arguments.len()
-            || arguments.len() == 1 && self.program == "kill")
+        let lone = valueless
+            && options.len() == arguments.len()
             && operands.next().is_some_and(|word| !word.splits && !word.many && word.text.starts_with(HOLE))
             && operands.next().is_none();
         if let ("kill" | "pkill" | "killall", Some(number)) = (self.program, signal(&self.text[1..])) {
-            return if lone { Match::No } else { sends(number, options) };
+            return sends(number, if self.program == "kill" { without_targets(options) } else { options });
         }
         let present = options.iter().any(|word| matches(self.text, &word.text))
             || match self.text.strip_prefix("--") {
                 Some(_) => self.spelled(self.text, options),
-                // Its flags are whole words, not clusters.
-                None if self.program == "find" => false,
                 None if self.text.contains('=') => self.spelled(self.text, options),
                 None => self.text[1..].chars().all(|letter| self.spelled(&format!("-{letter}"), options)),
             };
-        let hides = |(at, word): (usize, &Word)| match self.program {
-            "find" => word.may_be(self.text) && !is_find_value(options, at),
-            _ if word.splits => true,
-            _ => word.may_hide_option() && !(valueless && word.text.contains(['/', '.'])),
+        let hides = |word: &Word| {
+            word.splits || (word.may_hide_option() && !(valueless && word.text.contains(['/', '.'])))
         };
-        match (present, !lone && options.iter().enumerate().any(hides)) {
+        match (present, !lone && options.iter().any(hides)) {
             (true, _) => Match::Yes,
             (false, true) => Match::Maybe,
             (false, false) => Match::No,
         }
+    }
+
+    /// Find's flags are whole words, not clusters, and go on after `--`.
+    fn among_tests(&self, arguments: &[Word]) -> Match {
+        if arguments.iter().any(|word| matches(self.text, &word.text)) {
+            return Match::Yes;
+        }
+        let may_be = |word: &Word| word.may_be(self.text);
+        let hidden = arguments.iter().any(may_be)
+            && arguments.iter().zip(find::data(arguments)).any(|(word, is_data)| !is_data && may_be(word));
+        if hidden { Match::Maybe } else { Match::No }
     }
 
     fn spelled(&self, flag: &str, options: &[Word]) -> bool {
@@ -117,17 +113,6 @@ impl<'a> Flag<'a> {
     }
 }
 
-/// Whether this argument of find can only be the value of the test before it.
-pub fn is_find_value(arguments: &[Word], at: usize) -> bool {
-    let is_test = |word: &Word| FIND_TESTS.contains(&&*word.text);
-    match &arguments[..=at] {
-        // The test could itself be a value.
-        [.., before, _, _] if before.may_hide_option() || before.text.starts_with('-') => false,
-        [.., test, word] => is_test(test) && !word.splits && !word.many,
-        _ => false,
-    }
-}
-
 /// Whether `given` is the long flag or an abbreviation of it, or a cluster that holds the short one.
 fn spells(given: &str, flag: &str) -> bool {
     match (given.starts_with("--"), flag.starts_with("--")) {
@@ -141,6 +126,31 @@ fn signal(text: &str) -> Option<usize> {
     let name = text.trim().to_ascii_uppercase();
     let name = name.strip_prefix("SIG").unwrap_or(&name);
     name.parse().ok().or_else(|| SIGNALS.iter().position(|known| *known == name).map(|index| index + 1))
+}
+
+/// Whether some program could take it for a signal. Errs towards yes.
+pub fn may_be_signal(text: &str) -> bool {
+    let name = text.to_ascii_uppercase();
+    signal(text).is_some()
+        || ["SIG", "RT"].iter().any(|prefix| name.starts_with(prefix))
+        || ["EXIT", "NULL", "IOT", "CLD", "POLL", "UNUSED"].contains(&&*name)
+}
+
+/// Kill's arguments, less those that can only name processes.
+fn without_targets(arguments: &[Word]) -> &[Word] {
+    // A larger number could be a process group.
+    let is_signal = |text: &str| signal(text).is_some_and(|number| number <= SIGNALS.len());
+    let chosen = match arguments {
+        [flag, name, ..] if matches!(&*flag.text, "-s" | "-n") && is_signal(&name.text) => 2,
+        [flag, ..] if flag.text.strip_prefix('-').is_some_and(is_signal) => 1,
+        _ => 0,
+    };
+    match &arguments[chosen..] {
+        [first, ..] if first.text == "--" => &arguments[..chosen],
+        // If it turned out to be a flag, there would be nothing to kill.
+        [only] if only.text.starts_with(HOLE) && !only.splits && !only.many => &arguments[..chosen],
+        _ => arguments,
+    }
 }
 
 /// Matches `-9`, `-KILL`, `-SIGKILL`, `-s KILL`, `-sKILL`, `-n 9` and `--signal=9` alike.

@@ -15,6 +15,18 @@ const DESTRUCTIVE: &str = "rm -r, find -delete, mkfs*, mke2fs, mkswap, wipefs, d
     init 0, init 6, telinit, systemctl poweroff, systemctl reboot, systemctl halt, systemctl kexec, \
     systemctl suspend, systemctl hibernate, sudo, doas, su, pkexec, kill -9, pkill -9, killall, killall5";
 
+/// Under `/dev`, but no storage device.
+const HARMLESS_OUTPUTS: &[&str] = &[
+    "of=/dev/null",
+    "of=/dev/zero",
+    "of=/dev/stdout",
+    "of=/dev/stderr",
+    "of=/dev/fd/1",
+    "of=/dev/fd/2",
+    "of=/dev/tty",
+    "of=/dev/shm/*",
+];
+
 /// Decides whether code may be tried. It confines nothing.
 #[derive(Debug)]
 pub struct Gate {
@@ -37,7 +49,11 @@ impl Gate {
         let mut deny = listed(&settings.deny, "deny")?;
         if destructive {
             for text in DESTRUCTIVE.split(", ") {
-                deny.push(rule(text, "destructive preset's")?);
+                let mut rule = rule(text, "destructive preset's")?;
+                if text == "dd of=/dev/*" {
+                    rule.spares = HARMLESS_OUTPUTS;
+                }
+                deny.push(rule);
             }
         }
         Ok(Self {

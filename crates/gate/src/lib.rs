@@ -2,6 +2,7 @@
 
 mod builtins;
 mod decision;
+mod find;
 mod flags;
 mod gate;
 mod inspection;

@@ -24,6 +24,8 @@ pub struct Rule {
     /// How many times matching may go over a command: once for each word, flag letter and star.
     passes: usize,
     bytes: usize,
+    /// Patterns for arguments that do not count, though they fit.
+    pub spares: &'static [&'static str],
     pub reason: String,
 }
 
@@ -45,7 +47,7 @@ impl Rule {
         let passes =
             |part: &String| if is_cluster(part) { part.len() } else { 1 + part.matches('*').count() };
         let passes = parts[1..].iter().map(passes).sum();
-        Ok(Self { name: base_name(program).into(), passes, bytes: text.len(), parts, reason })
+        Ok(Self { name: base_name(program).into(), passes, bytes: text.len(), parts, spares: &[], reason })
     }
 
     /// The most that `covers` does for a command of this size.
@@ -108,7 +110,7 @@ impl Rule {
             scope = &with_subcommand;
         }
         let flags = parts.filter(is_flag).map(|part| Flag::new(scope, part).among(all));
-        flags.fold(found.min(in_order(wanted, arguments)), Match::min)
+        flags.fold(found.min(in_order(wanted, arguments, self.spares)), Match::min)
     }
 }
 
@@ -118,15 +120,25 @@ fn starts_alike(pattern: &str, text: &str) -> bool {
 }
 
 /// Whether the patterns are found among the arguments, in their order.
-fn in_order<'a>(patterns: impl Iterator<Item = &'a str> + Clone, arguments: &[Word]) -> Match {
-    let is = |word: &Word, pattern: &str| matches(pattern, &word.text) || matches(pattern, &tidy(&word.text));
+fn in_order<'a>(
+    patterns: impl Iterator<Item = &'a str> + Clone,
+    arguments: &[Word],
+    spares: &[&str],
+) -> Match {
+    let spared = |word: &Word| {
+        spares.iter().any(|spare| matches(spare, &word.text))
+            && word.known().is_some_and(|text| !text.contains(".."))
+    };
+    let is = |word: &Word, pattern: &str| {
+        (matches(pattern, &word.text) || matches(pattern, &tidy(&word.text))) && !spared(word)
+    };
     let mut left = arguments.iter();
     if patterns.clone().all(|pattern| left.any(|word| is(word, pattern))) {
         return Match::Yes;
     }
     let mut at = 0;
     for pattern in patterns {
-        let may = |word: &Word| is(word, pattern) || word.may_be(pattern);
+        let may = |word: &Word| is(word, pattern) || (word.may_be(pattern) && !spared(word));
         let Some(skipped) = arguments[at..].iter().position(may) else { return Match::No };
         at += skipped;
         at += usize::from(!arguments[at].splits && !arguments[at].many);

@@ -2,7 +2,8 @@
 
 use shutfast_policy::Language;
 
-use crate::flags::is_find_value;
+use crate::find::{self, ACTIONS};
+use crate::flags::may_be_signal;
 use crate::options::Options;
 use crate::word::{HOLE, Word, joined};
 
@@ -103,7 +104,10 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
 fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
     let mut effects = Vec::new();
     let (skipped, mut rest) = options.rest.split_at(operands.min(options.rest.len()));
-    if options.unsure || skipped.iter().any(|word| word.may_hide_option() || word.many) {
+    // Were timeout's duration an option, it would refuse the program's name as the next value.
+    let anchored = program == "timeout" && rest.first().and_then(Word::known).is_some_and(is_only_a_program);
+    let shifts = |word: &Word| word.splits || word.many || (word.may_hide_option() && !anchored);
+    if options.unsure || skipped.iter().any(shifts) {
         effects.push(HIDDEN);
     }
     let has = |names: &[&str]| options.get(names).is_some();
@@ -157,24 +161,30 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
     effects
 }
 
+/// Whether it cannot be an option, a duration or a signal.
+fn is_only_a_program(text: &str) -> bool {
+    let is_float = |name: &&str| text.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(name));
+    let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic()) && !["inf", "nan"].iter().any(is_float);
+    (is_name && !may_be_signal(text)) || text.starts_with('/') || text.starts_with("./")
+}
+
 fn filled(word: &Word, marker: Option<&str>) -> Word {
     Word { text: marker.map_or(word.text.clone(), |marker| word.text.replace(marker, "\0")), ..*word }
 }
 
 fn find(arguments: &[Word]) -> Vec<Effect> {
-    const ACTIONS: [&str; 4] = ["-exec", "-execdir", "-ok", "-okdir"];
     let is_action = |word: &Word| ACTIONS.iter().any(|action| word.may_be(action));
     let mut effects = Vec::new();
     let last_end = arguments.iter().rposition(|word| word.may_be(";") || word.may_be("+")).unwrap_or(0);
     let first_action = arguments.iter().position(|word| ACTIONS.contains(&&*word.text)).unwrap_or(usize::MAX);
     // An expansion could begin an action, or end one early and so uncover the next.
-    let hides = |(at, word): (usize, &Word)| {
+    let hides = |((at, word), is_data): ((usize, &Word), bool)| {
         let room = word.many || at + 1 < last_end;
-        let begins = is_action(word) && !is_find_value(arguments, at);
-        let ends = word.may_be(";") && at > first_action;
-        word.splits || (word.known().is_none() && room && (begins || ends))
+        let ends = (word.may_be(";") || word.may_be("+")) && at > first_action;
+        word.splits || (word.known().is_none() && !is_data && room && (is_action(word) || ends))
     };
-    if arguments.iter().enumerate().any(hides) {
+    let expands = arguments.iter().any(|word| word.known().is_none());
+    if expands && arguments.iter().enumerate().zip(find::data(arguments)).any(hides) {
         effects.push(HIDDEN);
     }
     let mut rest = arguments;

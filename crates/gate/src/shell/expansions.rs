@@ -24,6 +24,10 @@ impl Parser<'_> {
         } else if let Some(c) = self.peek().filter(|c| c.is_ascii_digit() || "@*#?-$!".contains(*c)) {
             self.at += 1;
             word.splits |= c == '@';
+            if "$!?#".contains(c) && self.only_a_suffix_follows() {
+                word.text.push(HOLE);
+                return Ok(());
+            }
         } else if self.name().is_empty() {
             word.text.push('$');
             return Ok(());
@@ -31,6 +35,14 @@ impl Parser<'_> {
         word.text.push(HOLE);
         word.splits |= !quoted;
         Ok(())
+    }
+
+    /// A number splits only if `IFS` holds digits. Even then, a suffix like `.log` makes no flag or path.
+    fn only_a_suffix_follows(&self) -> bool {
+        let rest = self.rest();
+        let after = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_'));
+        (after.len() == rest.len() || rest.starts_with(['.', '_']))
+            && after.chars().next().is_none_or(ends_word)
     }
 
     /// An expansion inside quotes or a here-document, which go on even if it does not parse.

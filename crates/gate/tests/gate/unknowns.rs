@@ -187,3 +187,52 @@ fn test_code_that_does_not_parse_is_located() {
         );
     }
 }
+
+#[test]
+fn test_the_preset_passes_what_cannot_be_destructive() {
+    let harmless = [
+        "dd if=/dev/zero of=/dev/null; dd of=/dev/stdout; dd of=/dev/stderr; dd of=/dev/shm/a",
+        "kill -0 \"$pid\"; kill -TERM \"$pid\"; kill -s INT \"$pid\"; kill -TERM -- $pids",
+        "rm -f /tmp/a.$$ /tmp/b.$$.log",
+        "find ~/ -maxdepth 1; find \"$dir/\" -name \"$p\"; find \"${dir:?}/\" -exec ls {} +",
+        "find . -not -path \"$p\"",
+        "find . -mtime -1 -name \"$a\" -o -name \"$b\" -path \"$c\"",
+        "find . -type f -name \"$p\" -exec grep -l \"$q\" {} +",
+        "find . -exec cp {} \"$to\" \\; -name \"$p\" -exec ls {} +",
+        "timeout \"$t\" ls; timeout -k 1 \"${t}s\" sleep 5; timeout \"$t\" ./a -b",
+    ];
+    let doubtful = [
+        "kill -0 $pid",
+        "kill -0 \"$a\" \"$b\"",
+        "kill -s \"$a\" 1",
+        "kill -123 \"$a\"",
+        "rm a$$-rf x",
+        "rm $a.$$",
+        "find ~ -maxdepth 1",
+        "find \"$dir\"",
+        "find . -name -name \"$p\"",
+        "find . -fprintf a -name \"$p\"",
+        "find . -exec ls \"$a\" \"$b\" -exec ls {} +",
+        "find . -exec ls \"$a\" -exec rm -r x \\;",
+        "find . -exec ls \"$a\" + -exec rm -r x \\;",
+        "find . -exec ls {} + \"$a\"",
+        "find . -exec rm \"$a\" {} +",
+        "timeout \"$t\" 5 rm -rf x",
+        "timeout \"$t\" inf rm -rf x",
+        "timeout \"$t\" term 5 rm -rf x",
+    ];
+    let destructive = [
+        "dd of=/dev/null of=/dev/sda",
+        "dd if=/dev/sda of=/dev/null",
+        "dd of=/dev/shm/../sda",
+        "dd of=\"/dev/shm/$a\"",
+        "kill -9 \"$pid\"",
+        "kill -s KILL -- \"$pid\"",
+        "find -- . -delete",
+        "timeout \"$t\" rm -rf x",
+    ];
+    expect(&preset(), Allow, &harmless);
+    expect(&preset(), Ask, &doubtful);
+    expect(&preset(), Deny, &destructive);
+    expect(&denying("dd of=/dev/*"), Deny, &["dd of=/dev/null"]);
+}
