@@ -65,11 +65,13 @@ impl<'a> Flag<'a> {
         if let ("kill" | "pkill" | "killall", Some(number)) = (self.program, signal(&self.text[1..])) {
             return sends(number, if self.program == "kill" { without_targets(options) } else { options });
         }
+        let spelled =
+            |flag: &str| self.spelled(flag, options) || self.by_refspec(flag, arguments) == Match::Yes;
         let present = options.iter().any(|word| matches(self.text, &word.text))
             || match self.text.strip_prefix("--") {
-                Some(_) => self.spelled(self.text, options),
+                Some(_) => spelled(self.text),
                 None if self.text.contains('=') => self.spelled(self.text, options),
-                None => self.text[1..].chars().all(|letter| self.spelled(&format!("-{letter}"), options)),
+                None => self.text[1..].chars().all(|letter| spelled(&format!("-{letter}"))),
             };
         let hides = |word: &Word| {
             word.splits || (word.may_hide_option() && !(valueless && word.text.contains(['/', '.'])))
@@ -77,8 +79,24 @@ impl<'a> Flag<'a> {
         match (present, !lone && options.iter().any(hides)) {
             (true, _) => Match::Yes,
             (false, true) => Match::Maybe,
-            (false, false) => Match::No,
+            (false, false) => self.by_refspec(self.text, arguments),
         }
+    }
+
+    /// To git push, `+main` forces and `:main` deletes with no flag, and `--mirror` does both.
+    fn by_refspec(&self, flag: &str, arguments: &[Word]) -> Match {
+        let mark = match (self.program, flag) {
+            ("git push", "-f" | "--force") => '+',
+            ("git push", "-d" | "--delete") => ':',
+            _ => return Match::No,
+        };
+        let implies = |word: &Word| match word.text.strip_prefix(mark) {
+            Some(rest) if !rest.is_empty() => Match::Yes,
+            _ if spells(&word.text, "--mirror") => Match::Yes,
+            _ if word.splits || word.text.starts_with(HOLE) => Match::Maybe,
+            _ => Match::No,
+        };
+        arguments.iter().map(implies).max().unwrap_or(Match::No)
     }
 
     /// Find's flags are whole words, not clusters, and go on after `--`.

@@ -226,6 +226,9 @@ impl<'a> Inspection<'a> {
         if place.fed && NIBBLERS.contains(&program) {
             self.unknown(words, "a command that could consume part of the script it is in");
         }
+        if place.fed && program == "exec" && input.is_some() {
+            self.unknown(words, "a redirection that changes where the shell reads its script");
+        }
         self.judge(program, words);
         let inside = Place { depth: place.depth + 1, ..place };
         for effect in wrappers::effects(program, arguments) {

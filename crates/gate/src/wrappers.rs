@@ -36,19 +36,29 @@ const LOGS_IN: Effect = Doubt("a login shell's start-up files");
 const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ("builtin", "", "", 0),
     ("busybox", "", "", 0),
+    ("chronic", "", "", 0),
     ("chroot", "", "userspec groups", 1),
     ("chrt", "TPD", "sched-runtime sched-period sched-deadline", 1),
     ("command", "", "", 0),
     ("doas", "uCa", "", 0),
+    ("eatmydata", "", "", 0),
     ("env", "uCSa", "unset chdir split-string argv0", 0),
     ("exec", "a", "", 0),
     ("fakeroot", "lisb", "lib faked fd-base", 0),
+    ("faketime", "p", "date-prog", 1),
     ("flock", "wE", "wait timeout conflict-exit-code", 1),
     ("ionice", "cnpPu", "class classdata pid pgid uid", 0),
     ("ltrace", "aAeFlnopsuwx", "output library indent", 0),
     ("nice", "n", "adjustment", 0),
     ("nohup", "", "", 0),
     ("nsenter", "tSGW", "target setuid setgid", 0),
+    (
+        "numactl",
+        "iwpPNcCmSfoLMI",
+        "interleave weighted-interleave preferred preferred-many cpunodebind cpubind physcpubind membind shm \
+         file offset length shmmode shmid",
+        0,
+    ),
     ("pkexec", "u", "user", 0),
     ("prlimit", "po", "pid output", 0),
     ("setpriv", "", "reuid regid ruid rgid euid egid groups inh-caps ambient-caps bounding-set pdeathsig", 0),
@@ -67,6 +77,7 @@ const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ("toybox", "", "", 0),
     ("unbuffer", "", "", 0),
     ("unshare", "RwSG", "root wd setuid setgid propagation setgroups map-user map-group", 0),
+    ("valgrind", "", "", 0),
     ("watch", "nq", "interval equexit", 0),
     ("xargs", "aEILnPsd", "arg-file max-args max-procs max-chars delimiter process-slot-var", 0),
     ("xvfb-run", "efnpsw", "error-file auth-file server-num xauth-protocol server-args wait", 0),
@@ -92,6 +103,7 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
             effects
         }
         "find" => find(arguments),
+        "setarch" | "linux32" | "linux64" | "i386" | "x86_64" | "uname26" => setarch(program, arguments),
         _ => match WRAPPERS.iter().find(|(name, ..)| *name == program) {
             Some(&(_, short, long, operands)) => {
                 wrapped(program, Options::read(program, short, long, arguments), operands)
@@ -132,6 +144,7 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
         "command" if has(&["-v", "-V"]) => return effects,
         "sudo" | "doas" => has(&["-s", "-i", "--shell", "--login"]),
         "chroot" | "unshare" | "nsenter" | "fakeroot" | "pkexec" => rest.is_empty(),
+        "setarch" => rest.is_empty() && !has(&["--list", "--show", "-h", "--help", "-V", "--version"]),
         _ => false,
     };
     if through_shell {
@@ -158,6 +171,15 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
         }
         _ => effects.push(Runs(rest.to_vec())),
     }
+    effects
+}
+
+/// Under its own name, it may take an architecture before its options.
+fn setarch(program: &str, arguments: &[Word]) -> Vec<Effect> {
+    let named = program == "setarch" && arguments.first().is_some_and(|word| !word.text.starts_with('-'));
+    let (architecture, rest) = arguments.split_at(named.into());
+    let mut effects = wrapped("setarch", Options::read(program, "", "", rest), 0);
+    effects.extend(architecture.iter().any(|word| word.splits || word.many).then_some(HIDDEN));
     effects
 }
 

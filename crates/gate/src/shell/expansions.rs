@@ -13,7 +13,7 @@ impl Parser<'_> {
         } else if self.eat("(") {
             self.substitution()?;
         } else if self.eat("{") {
-            self.nested(|parser| parser.parameter(quoted))?;
+            word.splits |= self.nested(|parser| parser.parameter(quoted))?;
             word.splits |= self.text[start..self.at].contains('@');
         } else if self.eat_bash("[") {
             self.nested(|parser| parser.arithmetic("]"))?;
@@ -124,8 +124,8 @@ impl Parser<'_> {
         Ok(())
     }
 
-    /// The inside of `${...}`.
-    fn parameter(&mut self, quoted: bool) -> Read {
+    /// The inside of `${...}`. Tells whether it may lead to an array, and so to many words even in quotes.
+    fn parameter(&mut self, quoted: bool) -> Read<bool> {
         let indirect = !self.sees("!}") && self.eat("!");
         let length = self.eat("#");
         let name = self.name();
@@ -153,14 +153,14 @@ impl Parser<'_> {
             let name = if indirect { HOLE.into() } else { name.into() };
             self.found(Item::Assignment { name, number: false });
         } else if self.eat(":") && !matches!(self.peek(), Some('-' | '+' | '?')) {
-            return self.arithmetic("}");
+            return self.arithmetic("}").map(|()| indirect);
         }
         let mut word = Word::default();
         loop {
             match self.take()? {
                 '}' => {
                     self.literal(&word.text);
-                    return Ok(());
+                    return Ok(indirect || word.splits);
                 }
                 '\'' if quoted => self.inert_quote()?,
                 '$' => self.dollar(&mut word, quoted)?,

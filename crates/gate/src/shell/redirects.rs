@@ -13,7 +13,7 @@ pub struct HereDocument {
 }
 
 impl Parser<'_> {
-    /// Reads a redirection, if one is next, and keeps `input` up to date.
+    /// Reads a redirection, if one is next, and keeps `input` up to date. From a file, it has no text.
     pub(super) fn redirect(&mut self, input: &mut Option<Input>) -> Read<bool> {
         if !self.peek().is_some_and(|c| c.is_ascii_digit() || "<>&{".contains(c)) {
             return Ok(false);
@@ -41,7 +41,7 @@ impl Parser<'_> {
             }
             let text = self.operation()?;
             if standard {
-                *input = text;
+                *input = Some(text.unwrap_or_default());
             }
         }
         Ok(true)

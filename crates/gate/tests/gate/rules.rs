@@ -93,6 +93,12 @@ fn test_a_rule_matches_through_wrappers() {
         "find . -exec rm -rf {} +",
         "find . -exec ls {} \\; -execdir rm -r {} \\;",
         "xvfb-run -a rm -r x",
+        "setarch \"$(uname -m)\" -R rm -r x",
+        "setarch -R rm -r x",
+        "linux32 linux64 --3gb rm -r x",
+        "valgrind -q --tool=none rm -r x",
+        "numactl -N 0 --membind 0 -l rm -r x",
+        "eatmydata chronic faketime -f +1d rm -r x",
     ];
     expect(&denying("rm -r"), Deny, &scripts);
 }
@@ -269,4 +275,16 @@ fn test_the_destructive_preset() {
     expect(&preset(), Deny, &destructive);
     expect(&preset(), Allow, &harmless);
     expect(&denying("curl"), Allow, &["rm -rf /", ":(){ :|:& };:"]);
+}
+
+#[test]
+fn test_a_refspec_counts_as_the_flag_it_stands_for() {
+    for rule in ["git push -f", "git push --force"] {
+        let gate = denying(rule);
+        expect(&gate, Deny, &["git push origin +main", "git push origin -- \"+$a\"", "git push --mirror"]);
+        expect(&gate, Ask, &["git push origin -- \"$a\""]);
+        expect(&gate, Allow, &["git push origin a+b :c \"d:$e\"", "git fetch origin +main"]);
+    }
+    expect(&denying("git push -d"), Deny, &["git push origin :main"]);
+    expect(&denying("git push -d"), Allow, &["git push origin : +a:b"]);
 }

@@ -38,6 +38,13 @@ const UNKNOWABLE: &[&str] = &[
     "bash a.sh <<E\nls\nE",
     "bash <<E\necho $a\nE",
     "bash <<E\nread -n1\n#rm -rf x\nE",
+    "exec 3<<<\"rm -rf x\"; bash <<<\"exec <&3\"",
+    "bash <<<'command exec 0<a'",
+    "a=(-rf x); b=\"a[@]\"; rm \"${!b}\"",
+    "rm \"${a:-${!b}}\"",
+    "rm \"${!b:0}\"",
+    "setarch $a ls",
+    "echo ls | linux64",
     "bash -ic ls",
     "sh -sc ls",
     "zsh -c ls",
@@ -116,6 +123,7 @@ fn test_ordinary_scripts_are_not_flagged() {
         "find . -type f -name \"$a\" -exec grep -l b {} +; find . -name '*.o' -exec rm {} \\;",
         "ls | xargs -n 1 echo; awk '{print $1}' a | sed -e 's/b/c/' | sort -rn |& tee log",
         "command -v git >/dev/null 2>&1 || { echo missing; exit 1; }; [ -d \"$a\" ] && exec 3>&1",
+        "exec <a; bash <<E\nexec >log 2>&1\nE\nsetarch --list; echo \"${!a}\"",
         "bash -lc 'make -j\"$(nproc)\"'; timeout 5 env A=\"$b\" ./run.sh; time make",
     ];
     expect(&preset(), Allow, &scripts);
