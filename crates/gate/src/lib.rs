@@ -10,6 +10,7 @@ mod message;
 mod options;
 mod rule;
 mod shell;
+mod unclosed;
 mod variables;
 mod word;
 mod wrappers;

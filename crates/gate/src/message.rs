@@ -1,11 +1,14 @@
 //! The code blocks of a Markdown message.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag, TagEnd};
 use serde::Serialize;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Code, Language, Refusal};
+
+use crate::unclosed;
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_BLOCKS: usize = 100;
@@ -45,6 +48,7 @@ impl Message {
     pub fn parse(markdown: &str) -> Result<Self, Refusal> {
         let markdown = markdown.strip_prefix('\u{feff}').unwrap_or(markdown);
         check_size(markdown)?;
+        let markdown = &*with_line_feeds(markdown);
         let mut message = Self::default();
         let mut events = Parser::new(markdown).into_offset_iter();
         while let Some((event, whole)) = events.next() {
@@ -72,11 +76,8 @@ impl Message {
                     _ => {}
                 }
             }
-            if !is_closed(markdown, whole, code_end) {
-                return Err(Refusal::invalid(
-                    format!("nothing ran: the message is cut off inside code block {index}"),
-                    "send the whole message, with a closing fence after every block",
-                ));
+            if !is_closed(markdown, whole.clone(), code_end) {
+                return Err(unclosed::refusal(markdown, whole, index));
             }
             message.add(index, &info, code)?;
         }
@@ -109,6 +110,15 @@ impl Message {
         let tag = tag.chars().take(MAX_TAG_CHARS).collect();
         self.skipped.push(Skipped { index, tag, reason: reason.into() });
     }
+}
+
+/// Among line feeds, a lone carriage return may be part of the code, and a new line there would
+/// turn the rest of a comment into a command.
+fn with_line_feeds(markdown: &str) -> Cow<'_, str> {
+    if markdown.trim_end().contains('\n') {
+        return markdown.into();
+    }
+    markdown.replace("\r\n", "\n").replace('\r', "\n").into()
 }
 
 fn tag_of(info: &str) -> &str {

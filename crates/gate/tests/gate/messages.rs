@@ -10,6 +10,8 @@ fn test_every_usual_fence_is_found() {
         ("```python\na\n```", Python, "a\n"),
         ("``` python\na\n```\n", Python, "a\n"),
         ("Run:\r\n```bash\r\na\r\nb\r\n```\r\n", Bash, "a\nb\n"),
+        ("Run:\r```bash\ra\rb\r```\r\n", Bash, "a\nb\n"),
+        ("```bash\n# a\rb\n```", Bash, "# a\rb\n"),
         ("```Python\na\n```", Python, "a\n"),
         ("```py title=\"b\"\na\n```", Python, "a\n"),
         ("\u{feff}~~~bash\na\n~~~", Bash, "a\n"),
@@ -66,6 +68,25 @@ fn test_a_message_cut_off_inside_a_fence_is_refused() {
     ] {
         let refusal = Message::parse(text).expect_err(text);
         assert!(refusal.message.contains("cut off"), "{text:?}: {refusal}");
+    }
+}
+
+#[test]
+fn test_an_unclosed_block_is_explained() {
+    for (text, cause) in [
+        ("a\n\n```sh\nb", "block 1 (line 3), or its closing fence is missing"),
+        ("1. Run:\n   ```sh\nb\n   ```", "line 3 leaves the list item"),
+        ("> ```sh\n> a\nb\n```", "line 3 leaves the list item or quote"),
+        ("```sh\na\nb```\nDone.", "line 3 shares its line with code"),
+        ("```sh\r\na\r\n```\u{a0}\r\n", "line 3 is beside an invisible character"),
+        ("```sh\na\n``` Done.", "line 3 has text after it"),
+        ("````sh\na\n```", "line 3 does not match"),
+        ("```sh\na\n    ```", "line 3 is indented"),
+        ("```sh\na\r```", "line 2 is beside a lone carriage return"),
+        ("```py\na = \"\"\"\n```\n\"\"\"\n```", "block 2 (line 5), or that fence was meant to close"),
+    ] {
+        let message = Message::parse(text).expect_err(text).message;
+        assert!(message.contains("cut off") && message.contains(cause), "{text:?}: {message}");
     }
 }
 
