@@ -17,6 +17,8 @@ const MAX_MARKER_COLUMN: usize = 200;
 const MAX_TAG_CHARS: usize = 40;
 const MAX_FILENAME_BYTES: usize = 1024;
 
+const QUOTES: [(char, char); 5] = [('`', '`'), ('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
+
 const IN_HTML: &str = "it is inside HTML; put a blank line before its fence";
 const INDENTED: &str = "its fence is indented by four spaces or more";
 
@@ -181,7 +183,12 @@ fn filename(code: &str) -> Option<&str> {
     let comment = (line.strip_prefix('#').or_else(|| line.strip_prefix("//")))
         .or_else(|| line.strip_prefix("/*")?.strip_suffix("*/"))?;
     let (key, name) = comment.split_once(':')?;
-    key.trim().eq_ignore_ascii_case("filename").then(|| name.trim())
+    key.trim().eq_ignore_ascii_case("filename").then(|| unquoted(name.trim()))
+}
+
+fn unquoted(name: &str) -> &str {
+    let inside = |(open, close): &(char, char)| name.strip_prefix(*open)?.strip_suffix(*close);
+    QUOTES.iter().find_map(inside).unwrap_or(name)
 }
 
 fn inside_workspace(index: usize, name: &str) -> Result<String, Refusal> {
@@ -194,9 +201,13 @@ fn inside_workspace(index: usize, name: &str) -> Result<String, Refusal> {
     if name.len() > MAX_FILENAME_BYTES || name.contains(char::is_control) {
         return Err(refuse("is longer than 1,024 bytes or holds a control character"));
     }
-    if name.starts_with('/') || name.starts_with("~/") {
-        return Err(refuse("is absolute"));
-    }
+    let name = match name.strip_prefix("/workspace/") {
+        Some(inside) => inside,
+        None if name.starts_with('/') || name.starts_with("~/") => {
+            return Err(refuse("is not under `/workspace`"));
+        }
+        None => name,
+    };
     if matches!(name.rsplit('/').next(), Some("" | "." | "..")) {
         return Err(refuse("does not name a file"));
     }

@@ -101,6 +101,11 @@ fn test_a_first_line_names_the_file() {
     for (line, name) in [
         ("# filename: a.py", Some("a.py")),
         ("#Filename:./b/../c//a.py ", Some("c/a.py")),
+        ("# filename: /workspace/a.py", Some("a.py")),
+        ("# filename: `/workspace//b/a.py`", Some("b/a.py")),
+        ("# filename: \"a b.py\"", Some("a b.py")),
+        ("# filename: 'a.py'", Some("a.py")),
+        ("# filename: a's.py", Some("a's.py")),
         ("// filename: a.js", Some("a.js")),
         ("/* filename: a.c */", Some("a.c")),
         ("a\n# filename: a.py", None),
@@ -112,7 +117,23 @@ fn test_a_first_line_names_the_file() {
 
 #[test]
 fn test_a_filename_cannot_leave_the_workspace() {
-    for name in ["../a", "a/../../b", "/etc/a", "~/a", "", "a/", "..", "a\x1bb", &"a".repeat(1025)] {
+    for name in [
+        "/workspace/../a",
+        "/workspace/",
+        "/workspaces/a",
+        "`../a`",
+        "'/a'",
+        "''",
+        "../a",
+        "a/../../b",
+        "/etc/a",
+        "~/a",
+        "",
+        "a/",
+        "..",
+        "a\x1bb",
+        &"a".repeat(1025),
+    ] {
         assert_eq!(filename(&format!("# filename: {name}")), Err(Code::InvalidRequest), "{name}");
     }
 }
