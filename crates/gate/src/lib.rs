@@ -2,6 +2,7 @@
 
 mod builtins;
 mod decision;
+mod find;
 mod flags;
 mod gate;
 mod inspection;
@@ -9,6 +10,7 @@ mod message;
 mod options;
 mod rule;
 mod shell;
+mod unclosed;
 mod variables;
 mod word;
 mod wrappers;
