@@ -1,0 +1,44 @@
+"""Runs code that AI agents write in a sandbox, or refuses to run it.
+
+The adapters are in `shutfast.autogen`, `shutfast.deepagents`, `shutfast.praisonai` and `shutfast.dbgpt`.
+"""
+
+from shutfast._async_sandbox import AsyncSandbox
+from shutfast._errors import (
+    DeniedError,
+    InvalidRequestError,
+    IsolationUnavailableError,
+    NotFoundError,
+    QuotaExceededError,
+    SandboxLostError,
+    ServerUnavailableError,
+    ShutfastError,
+    TooLargeError,
+    UnauthorizedError,
+)
+from shutfast._options import Gate, Options, RunOptions
+from shutfast._results import Approval, Enforcement, Entry, Result
+from shutfast._sandbox import Sandbox, run
+
+__all__ = [
+    "Approval",
+    "AsyncSandbox",
+    "DeniedError",
+    "Enforcement",
+    "Entry",
+    "Gate",
+    "InvalidRequestError",
+    "IsolationUnavailableError",
+    "NotFoundError",
+    "Options",
+    "QuotaExceededError",
+    "Result",
+    "RunOptions",
+    "Sandbox",
+    "SandboxLostError",
+    "ServerUnavailableError",
+    "ShutfastError",
+    "TooLargeError",
+    "UnauthorizedError",
+    "run",
+]

@@ -1,0 +1,148 @@
+"""The keyword arguments of every entry point, checked and made plain. The server judges their values."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from shutfast._errors import InvalidRequestError
+from shutfast._results import Approval
+
+StrPath = str | os.PathLike[str]
+
+
+class Gate(TypedDict, total=False):
+    """Whether code may be tried: the keys of the config file's `gate`."""
+
+    sources: Sequence[str]
+    default: Literal["allow", "ask", "deny"]
+    deny: Sequence[str]
+    ask: Sequence[str]
+    allow: Sequence[str]
+    presets: Sequence[str]
+    shell: bool
+    languages: Sequence[str]
+
+
+class Options(TypedDict, total=False):
+    """Where code runs, and under what policy. `None` means not given."""
+
+    url: str | None
+    token: str | None
+    profile: str | None
+    config: StrPath | None
+
+    workspace: StrPath | None
+    read: Sequence[StrPath] | None
+    write: Sequence[StrPath] | None
+    allow_hosts: Sequence[str] | None
+    waive: Sequence[str] | None
+    backend: str | None
+    python: StrPath | None
+
+    timeout: float | str | None
+    memory: int | str | None
+    pids: int | None
+    disk: int | str | None
+    output_limit: int | str | None
+    cpus: float | None
+    env: Mapping[str, str] | None
+
+    gate: Gate | None
+    approve: Callable[[Approval], bool | Awaitable[bool]] | None
+    approver_token: str | None
+
+
+class RunOptions(TypedDict, total=False):
+    """What to run, and how. `None` means not given."""
+
+    command: Sequence[StrPath] | None
+    message: str | None
+    source: str | None
+    language: str | None
+    args: Sequence[StrPath] | None
+    filename: StrPath | None
+    stateful: bool | None
+    cwd: StrPath | None
+    stdin: str | bytes | None
+    files: Mapping[str, str | bytes] | None
+    env: Mapping[str, str] | None
+    timeout: float | str | None
+    merge_stderr: bool | None
+    on_stdout: Callable[[str], object] | None
+    on_stderr: Callable[[str], object] | None
+
+
+# Only a server's operator may give these.
+GRANTS = ("workspace", "read", "write", "allow_hosts", "waive", "backend", "python")
+
+_HOST_PATHS = {"config", "workspace", "read", "write", "python"}
+_LISTS = {"read", "write", "allow_hosts", "waive", "command", "args"}
+_TEXTS = _HOST_PATHS | {"url", "token", "approver_token", "profile", "backend", "filename", "cwd"}
+_MAPPINGS = {"env", "gate", "files"}
+_CALLBACKS = {"approve", "on_stdout", "on_stderr"}
+_AMOUNTS = {"timeout", "memory", "pids", "disk", "output_limit", "cpus"}
+
+
+def checked(given: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__) -> dict[str, Any]:
+    """A copy that JSON can hold, but for callbacks and bytes. Host paths are made absolute."""
+    for name in given:
+        if name not in known:
+            import difflib
+
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f"did you mean `{close[0]}`?" if close else f"use one of {', '.join(sorted(known))}"
+            raise InvalidRequestError(f"there is no option `{name}` here", remedy)
+    return {name: _plain(name, value) for name, value in given.items() if value is not None}
+
+
+def _plain(name: str, value: Any) -> Any:
+    if name in _LISTS:
+        return [_text(name, item) for item in listed(name, value)]
+    if name in _TEXTS:
+        return _text(name, value)
+    if name in _MAPPINGS:
+        if not isinstance(value, Mapping):
+            raise wrong_type(name, value, "a dict")
+        if name == "gate":
+            return {
+                key: each if isinstance(each, str | bool) else listed(f"gate.{key}", each)
+                for key, each in value.items()
+            }
+        return {_text(name, key): _text(name, each) if name == "env" else each for key, each in value.items()}
+    if name in _CALLBACKS and not callable(value):
+        raise wrong_type(name, value, "a function")
+    if name in _AMOUNTS and (isinstance(value, bool) or not isinstance(value, int | float | str)):
+        raise wrong_type(name, value, "a number, or text with a unit")
+    return value
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    # A string would be taken letter by letter, and "/" is one of the letters.
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
+        hint = '; for a shell line use code="...", language="bash"' if name == "command" else ""
+        raise wrong_type(name, value, f"a list{hint}")
+    return list(value)
+
+
+def _text(name: str, value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise wrong_type(name, value, "text")
+    if name not in _HOST_PATHS:
+        return text
+    if not text:
+        raise InvalidRequestError(f"`{name}` has an empty path", 'name it, or write "." for this folder')
+    # Links are kept: a venv's interpreter is one.
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def wrong_type(name: str, value: object, wanted: str) -> InvalidRequestError:
+    return InvalidRequestError(f"`{name}` was given {type(value).__name__}", f"give {wanted}")
+
+
+def sandbox_limits(options: Mapping[str, Any]) -> dict[str, str]:
+    """The limits that belong to a sandbox, in the API's words. The timeout belongs to each run."""
+    names = {"memory": "memory", "pids": "pids", "disk": "disk", "output_limit": "output", "cpus": "cpus"}
+    return {theirs: str(options[ours]) for ours, theirs in names.items() if ours in options}

@@ -1,0 +1,170 @@
+"""Private servers: one for each distinct policy, shared within this process, and gone when it is."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from shutfast._errors import InvalidRequestError, ServerUnavailableError, error_from
+from shutfast._http import at_socket
+from shutfast._options import sandbox_limits
+
+_USE_A_SERVER = "set SHUTFAST_URL and SHUTFAST_TOKEN to use a server on a Linux host"
+_NEVER = "3650d"
+
+
+class PrivateServer:
+    """It stops when the pipe to its input closes, which the kernel sees to however this process ends."""
+
+    def __init__(self, config_file: str) -> None:
+        binary = find_binary()
+        # A config file that names no interpreter gets the first on the PATH.
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+        with tempfile.TemporaryFile() as complaints:
+            try:
+                self.process = subprocess.Popen(
+                    [binary, "serve", "--private", "--config", config_file],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=complaints,
+                    bufsize=0,
+                    cwd="/",
+                    env={**os.environ, "PATH": path},
+                    # Ctrl-C is for the caller, which may carry on.
+                    start_new_session=True,
+                )
+            except OSError as error:
+                message = f"{binary} cannot be started: {error.strerror}"
+                raise ServerUnavailableError(message, "install shutfast again, or set SHUTFAST_BIN") from None
+            self.stop = weakref.finalize(self, _stop, self.process, os.getpid())
+            assert self.process.stdout
+            try:
+                greeting = json.loads(self.process.stdout.readline())
+            except ValueError:
+                self.stop()
+                complaints.seek(0)
+                said = complaints.read(2000).decode(errors="replace").strip()
+                message = f"{binary} did not start a server (exit status {self.process.returncode}): {said}"
+                raise ServerUnavailableError(message, "use the binary of this package's version") from None
+        if "error" in greeting:
+            self.stop()
+            raise error_from(greeting["error"])
+        self.endpoint = at_socket(greeting["socket"], greeting["token"])
+        self.approver = at_socket(greeting["socket"], greeting["approver_token"])
+
+
+def _stop(process: subprocess.Popen[bytes], parent: int) -> None:
+    for pipe in process.stdin, process.stdout:
+        assert pipe
+        pipe.close()
+    if os.getpid() == parent:
+        process.wait()
+    else:
+        # In a forked copy this only marks the process as not ours to wait for.
+        process.poll()
+
+
+_lock = threading.Lock()
+_in_use: weakref.WeakValueDictionary[object, PrivateServer] = weakref.WeakValueDictionary()
+# Kept between one-shot runs. The bound is for callers who use each policy once.
+_recent: deque[PrivateServer] = deque(maxlen=4)
+
+
+def _forget_in_child() -> None:
+    """A forked copy of the pipe would keep the server alive after its parent."""
+    global _lock
+    _lock = threading.Lock()
+    for server in list(_in_use.values()):
+        server.stop()
+    _in_use.clear()
+    _recent.clear()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def private_server(options: Mapping[str, Any]) -> PrivateServer:
+    if "config" in options:
+        file = options["config"]
+        try:
+            changed = os.stat(file).st_mtime_ns
+        except OSError as error:
+            raise InvalidRequestError(f"{file}: {error.strerror}", "check the `config` option") from None
+        return _shared((file, changed), lambda: PrivateServer(file))
+
+    text = "".join(f"{key} = {_toml(value)}\n" for key, value in _config(options).items())
+
+    def start() -> PrivateServer:
+        with tempfile.TemporaryDirectory(prefix="shutfast-") as folder:
+            file = Path(folder, "options.toml")
+            file.write_bytes(text.encode(errors="surrogateescape"))
+            return PrivateServer(str(file))
+
+    return _shared(text, start)
+
+
+def _shared(key: object, start: Callable[[], PrivateServer]) -> PrivateServer:
+    with _lock:
+        server = _in_use.get(key)
+        if server is None or server.process.poll() is not None:
+            server = _in_use[key] = start()
+        if server in _recent:
+            _recent.remove(server)
+        _recent.append(server)
+        return server
+
+
+def _config(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The timeout and the gate are left wide here, because each request brings the caller's."""
+    filesystem = {key: options[key] for key in ("workspace", "read", "write") if key in options}
+    config = {
+        **{key: options[key] for key in ("backend", "waive") if key in options},
+        "filesystem": filesystem,
+        "network": {"allow": options.get("allow_hosts", [])},
+        "python": {"interpreter": options.get("python", sys.executable)},
+        "limits": {**sandbox_limits(options), "timeout": _NEVER},
+        "gate": {"sources": ["*"]},
+        "server": {"sandbox_ttl": _NEVER, "sandbox_idle": _NEVER, "shutdown_grace": "1ms"},
+    }
+    # `pip install --user` puts part of the caller's environment outside its prefix.
+    if "python" not in options and site.ENABLE_USER_SITE and os.path.isdir(site.getusersitepackages()):
+        filesystem["read"] = [*filesystem.get("read", []), site.getusersitepackages()]
+        config["env"] = {"PYTHONUSERBASE": site.getuserbase()}
+    return config
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + "}"
+    # JSON's strings and lists of strings are TOML's too.
+    return json.dumps(value, ensure_ascii=False)
+
+
+def find_binary() -> str:
+    if sys.platform != "linux":
+        raise ServerUnavailableError(f"sandboxes need Linux, and this is {sys.platform}", _USE_A_SERVER)
+    if named := os.environ.get("SHUTFAST_BIN"):
+        return os.path.abspath(named)
+    packages = Path(__file__).absolute().parents[1]
+    # The binary that came with this package goes first: in PREFIX/bin, or beside it after `pip --target`.
+    prefix = packages.parents[2] if packages.name.endswith("-packages") else packages
+    folders = [str(prefix / "bin"), sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
+    # A relative folder could be a workspace, where a workload may have left a program of this name.
+    trusted = filter(os.path.isabs, os.pathsep.join(folders).split(os.pathsep))
+    if found := shutil.which("shutfast", path=os.pathsep.join(trusted)):
+        return found
+    remedy = f"install the package on Linux with its binary, set SHUTFAST_BIN, or {_USE_A_SERVER}"
+    raise ServerUnavailableError("the shutfast binary was not found", remedy)

@@ -1,0 +1,99 @@
+"""What the server answers with. Its fields may grow, so unknown ones are passed over."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypedDict
+
+from shutfast._errors import IsolationUnavailableError
+
+
+class Enforcement(TypedDict):
+    """What was confirmed to hold a run, as the API reports it."""
+
+    backend: str
+    isolation: str
+    waived: list[str]
+    caveats: list[str]
+    policy_digest: str
+    guarantees: dict[str, dict[str, Any]]
+    features: list[str]
+    grants: dict[str, list[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A run that has ended, well or badly."""
+
+    id: str
+    outcome: str
+    exit_code: int
+    stdout: str
+    stderr: str
+    truncated: bool
+    duration_ms: int
+    notes: list[str]
+    state_lost: bool
+    signal: int | None = None
+    stdout_bytes: bytes = field(repr=False)
+    stderr_bytes: bytes = field(repr=False)
+    usage: dict[str, int] = field(repr=False)
+    results: list[dict[str, str]] = field(repr=False)
+    enforcement: Enforcement = field(repr=False)
+    blocks: list[dict[str, Any]] = field(repr=False, default_factory=list)
+    skipped: list[dict[str, Any]] = field(repr=False, default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome == "exited" and self.exit_code == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Approval:
+    """A run that waits for a decision. `request` is what would run."""
+
+    id: str
+    reason: str
+    request: dict[str, Any]
+    expires_at: str
+    source: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """A name in a folder. `type` is `file`, `directory`, `symlink` or `other`."""
+
+    name: str
+    type: str
+    size: int
+    mode: str
+    modified_at: str
+    link_target: str | None = None
+
+
+def known_fields(kind: type[Result | Approval | Entry], body: Mapping[str, Any]) -> dict[str, Any]:
+    return {each.name: body[each.name] for each in fields(kind) if each.name in body}
+
+
+def result_from(body: Mapping[str, Any]) -> Result:
+    def raw(stream: str) -> bytes:
+        encoded = body.get(f"{stream}_base64")
+        return base64.b64decode(encoded) if encoded else str(body[stream]).encode()
+
+    return Result(**known_fields(Result, body), stdout_bytes=raw("stdout"), stderr_bytes=raw("stderr"))
+
+
+def require_features(enforcement: Enforcement, framework: str, *features: str) -> None:
+    if missing := [feature for feature in features if feature not in enforcement["features"]]:
+        message = f"{framework} needs {' and '.join(missing)}, which the {enforcement['backend']} back end lacks"
+        raise IsolationUnavailableError(message, "run `shutfast doctor` to see how to get another back end")
+
+
+def explained(output: str, result: Result) -> str:
+    """For a framework that shows a model only text: the output, and why it stops where it does."""
+    remarks = result.notes or ([] if result.outcome == "exited" else [f"the run ended: {result.outcome}"])
+    if remarks and output and not output.endswith("\n"):
+        output += "\n"
+    return output + "".join(f"shutfast: {remark}\n" for remark in remarks)

@@ -1,0 +1,102 @@
+"""Chooses the server for a set of options, and works out what each request must say to it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from shutfast._errors import InvalidRequestError, UnauthorizedError
+from shutfast._http import Endpoint, at_url
+from shutfast._options import GRANTS, sandbox_limits
+from shutfast._private import PrivateServer, private_server
+
+DEFAULT_SECONDS = 60
+
+_UNITS: dict[str, float] = {"": 1, "B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+_UNITS |= {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def url_of(options: Mapping[str, Any]) -> str:
+    """Empty for a private server. `url=""` asks for one whatever the environment says."""
+    return str(options.get("url", os.environ.get("SHUTFAST_URL", "")))
+
+
+def is_operator(options: Mapping[str, Any]) -> bool:
+    """Otherwise someone else wrote the profile, and the options can only narrow it."""
+    return not url_of(options) and "config" not in options
+
+
+def amount(limit: object) -> float:
+    """In seconds or bytes. The server writes each limit as one number and one unit."""
+    [(number, unit)] = re.findall(r"([\d.]+)(\w*)", str(limit))
+    value = float(number) * _UNITS[unit]
+    return int(value) if value.is_integer() else value
+
+
+class Server:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
+        self.private: PrivateServer | None = None
+        self.approver: Endpoint | None = None
+        url = url_of(options)
+        self.is_operator = is_operator(options)
+        if url:
+            _refuse(options, [*GRANTS, "config"], "a shared server", "ask its operator for a `profile`")
+            token = options.get("token") or os.environ.get("SHUTFAST_TOKEN")
+            if not token:
+                remedy = "set SHUTFAST_TOKEN to one made by `shutfast token create`"
+                raise UnauthorizedError("there is a server's URL but no token", remedy)
+            self.endpoint = at_url(url, token)
+            if approver := options.get("approver_token") or os.environ.get("SHUTFAST_APPROVER_TOKEN"):
+                self.approver = at_url(url, approver)
+            elif "approve" in options:
+                remedy = "set SHUTFAST_APPROVER_TOKEN, or leave decisions to the server's approvers"
+                raise InvalidRequestError("`approve` needs a token with the role `approve`", remedy)
+        else:
+            _refuse(options, ["token", "approver_token"], "a private server", "give `url` too")
+            if "config" in options:
+                _refuse(options, GRANTS, "`config`", "put it in the file")
+            self.private = private_server(options)
+            self.endpoint, self.approver = self.private.endpoint, self.private.approver
+
+    def new_sandbox(self) -> dict[str, Any]:
+        """The fields that choose a sandbox's policy, whether it lasts or serves one run."""
+        profile = {"profile": self.options["profile"]} if "profile" in self.options else {}
+        return {**profile, "limits": {} if self.is_operator else sandbox_limits(self.options)}
+
+    def timeout(self, asked: float | str | None) -> dict[str, str]:
+        default = self.options.get("timeout", DEFAULT_SECONDS if self.is_operator else None)
+        chosen = default if asked is None else asked
+        return {} if chosen is None else {"timeout": str(chosen)}
+
+    def at_most(self, limit: str, wanted: float) -> float:
+        """For a framework's own figure, in seconds or bytes, which a lower one on the server overrules."""
+        allowed = self.profile["limits"][limit]
+        return wanted if allowed is None else min(wanted, amount(allowed))
+
+    @cached_property
+    def profile(self) -> dict[str, Any]:
+        """What `/v1/runtime` says of the chosen profile."""
+        runtime = self.endpoint.call("GET", "/v1/runtime")
+        name = self.options.get("profile", runtime["default_profile"])
+        if name not in runtime["profiles"]:
+            remedy = f"use one of: {', '.join(runtime['profiles'])}"
+            raise InvalidRequestError(f"this token has no profile `{name}`", remedy)
+        return dict(runtime["profiles"][name])
+
+
+def fitted(options: Mapping[str, Any], **wanted: float) -> dict[str, Any]:
+    """`options` with a framework's own limits, each lowered to what a given profile allows."""
+    if not is_operator(options):
+        server = Server(options)
+        wanted = {name: server.at_most(name.removesuffix("_limit"), each) for name, each in wanted.items()}
+    return {**options, **wanted}
+
+
+def _refuse(options: Mapping[str, Any], names: Iterable[str], beside: str, remedy: str) -> None:
+    for name in names:
+        if options.get(name):
+            raise InvalidRequestError(f"`{name}` cannot be used with {beside}", remedy)

@@ -1,0 +1,246 @@
+"""AutoGen: a code executor, and an agent that runs only what its listed senders wrote."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from shutfast._errors import DeniedError, InvalidRequestError, needs_extra
+from shutfast._options import Options, StrPath, checked, listed, wrong_type
+from shutfast._results import Enforcement, Result, explained
+from shutfast._runs import execute
+from shutfast._sandbox import Sandbox
+from shutfast._threads import in_thread
+
+with needs_extra("autogen"):
+    from autogen_agentchat.agents import BaseChatAgent
+    from autogen_agentchat.base import Response
+    from autogen_agentchat.messages import BaseChatMessage, TextMessage
+    from autogen_core import CancellationToken, Component, ComponentModel
+    from autogen_core.code_executor import CodeBlock, CodeExecutor, CodeResult
+    from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+__all__ = ["GatedExecutorAgent", "ShutfastExecutor"]
+
+# The exit codes of AutoGen's own executors.
+_NOT_RUN, _CANCELLED = 1, 125
+_NEVER_SAVED = ("token", "approver_token", "approve")
+_FILENAME = re.compile(r"# filename:([^:\n]*)")
+
+
+@dataclass
+class _ExecutorResult(CodeResult):
+    code_file: str | None = None
+    enforcement: Enforcement | None = None
+
+
+class _ExecutorConfig(BaseModel):
+    # The keys are the executor's options, and it refuses one that it does not know.
+    model_config = ConfigDict(extra="allow")
+
+
+class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
+    """Runs code blocks in one shutfast sandbox, each as a new process.
+
+    `work_dir` is `workspace` under AutoGen's name, and is made if it is missing.
+    """
+
+    component_config_schema = _ExecutorConfig
+    component_provider_override = "shutfast.autogen.ShutfastExecutor"
+
+    def __init__(self, *, work_dir: StrPath | None = None, **options: Unpack[Options]) -> None:
+        if work_dir is not None:
+            if options.get("workspace") is not None:
+                raise InvalidRequestError("`work_dir` and `workspace` are the same option", "give one")
+            options["workspace"] = work_dir
+        self._options = checked(options)
+        if work_dir is not None:
+            os.makedirs(self._options["workspace"], exist_ok=True)
+        self._sandbox = Sandbox(**self._options)
+
+    async def start(self) -> None:
+        await in_thread(self._sandbox.start)
+
+    async def stop(self) -> None:
+        # AutoGen may use an executor again without starting it.
+        used, self._sandbox = self._sandbox, Sandbox(**self._options)
+        await in_thread(used.close)
+
+    async def restart(self) -> None:
+        await self.stop()
+        await self.start()
+
+    async def execute_code_blocks(
+        self, code_blocks: list[CodeBlock], cancellation_token: CancellationToken
+    ) -> CodeResult:
+        total = _ExecutorResult(exit_code=0, output="")
+        for block in code_blocks:
+            try:
+                filename = _filename(block.code)
+            except InvalidRequestError as error:
+                return _ExecutorResult(_NOT_RUN, f"{total.output}{error}\n")
+            how = {"language": block.language.strip().lower(), "filename": filename, "stateful": False}
+            result = await self._run(block.code, how, cancellation_token)
+            total.exit_code, total.output = result.exit_code, total.output + result.output
+            total.code_file = total.code_file or filename
+            total.enforcement = result.enforcement or total.enforcement
+            if result.exit_code != 0:
+                break
+        return total
+
+    async def _run(self, code: str | None, how: dict[str, Any], token: CancellationToken) -> _ExecutorResult:
+        """A refusal of this code is for the model to read. Having no sandbox at all is raised."""
+        sandbox, given = self._sandbox, {name: each for name, each in how.items() if each is not None}
+
+        def work() -> _ExecutorResult:
+            server = sandbox._server
+            try:
+                result = execute(server, sandbox.id, code, {**given, "merge_stderr": True})
+            except (DeniedError, InvalidRequestError) as error:
+                return _ExecutorResult(_NOT_RUN, f"shutfast: {error}\n")
+            return _ExecutorResult(result.exit_code, _text(result), enforcement=result.enforcement)
+
+        return await _unless_cancelled(work, token)
+
+    def _to_config(self) -> _ExecutorConfig:
+        return _ExecutorConfig(**{key: each for key, each in self._options.items() if key not in _NEVER_SAVED})
+
+    @classmethod
+    def _from_config(cls, config: _ExecutorConfig) -> Self:
+        return cls(**config.model_dump())
+
+
+def _filename(code: str) -> str | None:
+    comment = _FILENAME.match(code)
+    if comment is None:
+        return None
+    path = posixpath.normpath(posixpath.join("/workspace", comment[1].strip()))
+    if not path.startswith("/workspace/"):
+        raise InvalidRequestError("Filename is not in the workspace", "give a relative path")
+    return path.removeprefix("/workspace/")
+
+
+def _text(result: Result) -> str:
+    skipped = "".join(f"shutfast: skipped a `{each['tag']}` block: {each['reason']}\n" for each in result.skipped)
+    return skipped + explained(result.stdout + result.stderr, result)
+
+
+async def _unless_cancelled(work: Callable[[], _ExecutorResult], token: CancellationToken) -> _ExecutorResult:
+    cancelled = _ExecutorResult(_CANCELLED, "shutfast: cancelled\n")
+    if token.is_cancelled():
+        return cancelled
+    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(in_thread(work))
+
+    def cancel() -> None:
+        # A token may be cancelled from any thread, and after this loop has closed.
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(task.cancel)
+
+    token.add_callback(cancel)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if token.is_cancelled():
+            return cancelled
+        raise
+
+
+class _AgentConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    code_executor: ComponentModel
+    sources: list[str]
+    description: str
+
+
+class GatedExecutorAgent(BaseChatAgent, Component[_AgentConfig]):
+    """Runs the code blocks in messages from `sources`, and from nobody else.
+
+    Each message goes to the gate whole, with its sender's name.
+    """
+
+    component_config_schema = _AgentConfig
+    component_provider_override = "shutfast.autogen.GatedExecutorAgent"
+
+    def __init__(
+        self,
+        name: str = "executor",
+        code_executor: ShutfastExecutor | None = None,
+        *,
+        sources: Sequence[str],
+        description: str = "A sandboxed terminal. It runs Python and shell scripts given in fenced code blocks.",
+    ) -> None:
+        super().__init__(name=name, description=description)
+        if code_executor is not None and not isinstance(code_executor, ShutfastExecutor):
+            raise wrong_type("code_executor", code_executor, "a ShutfastExecutor: no other has a gate")
+        self._sources = listed("sources", sources)
+        if not all(isinstance(source, str) for source in self._sources):
+            raise InvalidRequestError("`sources` holds something other than names", "give each agent's `name`")
+        self._executor = code_executor or ShutfastExecutor()
+        self._owns_executor = code_executor is None
+
+    @property
+    def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
+        return (TextMessage,)
+
+    async def on_messages(
+        self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
+    ) -> Response:
+        replies = []
+        for message in messages:
+            # Talk without a fence is not a request to run anything.
+            if not isinstance(message, TextMessage) or not re.search("```|~~~", message.content):
+                continue
+            how = {"message": message.content, "source": message.source, "gate": {"sources": self._admitted()}}
+            result = await self._executor._run(None, how, cancellation_token)
+            replies.append(_reply(message.source, result))
+            # A refusal does not stop the rest, or any peer could silence the listed senders.
+            if result.enforcement and result.exit_code != 0:
+                break
+        content = "\n".join(replies) or "There is no code to run. Put it in a ```python or ```bash block."
+        return Response(chat_message=TextMessage(content=content, source=self.name))
+
+    async def on_reset(self, cancellation_token: CancellationToken) -> None:
+        """Files are kept, as by AutoGen's own agent. `ShutfastExecutor.restart` discards them."""
+
+    async def close(self) -> None:
+        if self._owns_executor:
+            await self._executor.stop()
+
+    def _admitted(self) -> list[str]:
+        """Where the executor's gate lists sources too, a sender must be in both lists."""
+        theirs = listed("gate.sources", self._executor._options.get("gate", {}).get("sources", ["*"]))
+        if "*" in self._sources:
+            return theirs
+        return [source for source in self._sources if source in theirs or "*" in theirs]
+
+    def _to_config(self) -> _AgentConfig:
+        executor = self._executor.dump_component()
+        return _AgentConfig(
+            name=self.name, code_executor=executor, sources=self._sources, description=self.description
+        )
+
+    @classmethod
+    def _from_config(cls, config: _AgentConfig) -> Self:
+        executor = ShutfastExecutor.load_component(config.code_executor)
+        agent = cls(config.name, executor, sources=config.sources, description=config.description)
+        agent._owns_executor = True
+        return agent
+
+
+def _reply(sender: str, result: _ExecutorResult) -> str:
+    if result.enforcement is None:
+        return f"The code from {sender} has no result.\n{result.output}"
+    if result.exit_code != 0:
+        return f"The code from {sender} failed with exit code {result.exit_code}.\n{result.output}"
+    return result.output if result.output.strip() else f"The code from {sender} ran, and printed nothing."

@@ -1,0 +1,126 @@
+"""Copies a host folder into a sandbox, and brings back what changed.
+
+The folder is not granted, because DB-GPT writes and reads in it on the host and follows links as it does:
+a link left by the code would lead it to any file. Only regular files and folders cross, in either direction.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import stat
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from shutfast._errors import NotFoundError, TooLargeError
+from shutfast._sandbox import Sandbox
+
+# What a file costs at least, so that the limit bounds their number too.
+_LEAST_FILE_BYTES = 4096
+
+
+def contents(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            path = Path(parent, name)
+            with suppress(FileNotFoundError):
+                if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFREG, stat.S_IFDIR):
+                    yield path
+
+
+def size_of(path: Path) -> int:
+    total = 0
+    for each in [path, *contents(path)]:
+        with suppress(FileNotFoundError):
+            total += max(each.stat().st_size, _LEAST_FILE_BYTES)
+    return total
+
+
+def send(sandbox: Sandbox, folder: Path) -> dict[str, bytes | None]:
+    """Returns each name that was sent, with its digest if it is a file."""
+    sent: dict[str, bytes | None] = {}
+    with tempfile.TemporaryFile() as packed:
+        # Links were left out already. This stores a file with two names twice, as a file.
+        with tarfile.open(fileobj=packed, mode="w", dereference=True) as archive:
+            for path in contents(folder):
+                # Another tool may be at work in the folder.
+                with suppress(FileNotFoundError):
+                    archive.add(path, path.relative_to(folder).as_posix(), recursive=False)
+        packed.seek(0)
+        with tarfile.open(fileobj=packed) as archive:
+            for member in archive:
+                sent[member.name] = _digest(archive.extractfile(member))
+        packed.seek(0)
+        sandbox._file_call("PUT", "folders", folder)
+        sandbox._file_call("PUT", "archive", folder, packed)
+    return sent
+
+
+def fetch(sandbox: Sandbox, folder: Path, sent: dict[str, bytes | None], most_bytes: int) -> None:
+    """Touches only what the code changed, so that two runs in one folder do not undo each other."""
+    with tempfile.TemporaryFile() as packed:
+        try:
+            with sandbox._files("GET", "archive", folder) as reply:
+                for block in reply.blocks():
+                    packed.write(block)
+                    # Sparse files cost the sandbox nothing.
+                    if packed.tell() > 2 * most_bytes:
+                        raise _too_large()
+        except NotFoundError:
+            return
+        packed.seek(0)
+        with tarfile.open(fileobj=packed, mode="r:") as archive:
+            members = {name: member for member in archive if (name := _plain_name(member))}
+            if sum(max(member.size, _LEAST_FILE_BYTES) for member in members.values()) > most_bytes:
+                raise _too_large()
+            _remove(folder, sent, members)
+            for name, member in members.items():
+                if name not in sent or sent[name] != _digest(archive.extractfile(member)):
+                    _place(folder, name, archive.extractfile(member), member.mode)
+
+
+def _plain_name(member: tarfile.TarInfo) -> str | None:
+    path = PurePosixPath(member.name)
+    is_plain = (member.isreg() or member.isdir()) and not path.is_absolute() and ".." not in path.parts
+    return str(path) if is_plain and path.parts else None
+
+
+def _remove(folder: Path, sent: dict[str, bytes | None], members: dict[str, tarfile.TarInfo]) -> None:
+    for name in sorted(sent, reverse=True):
+        was_folder = sent[name] is None
+        if name not in members or members[name].isdir() != was_folder:
+            # A folder that another run has since filled stays.
+            with suppress(OSError):
+                (os.rmdir if was_folder else os.unlink)(folder / name)
+
+
+def _place(folder: Path, name: str, content: IO[bytes] | None, mode: int) -> None:
+    path = folder / name
+    # The host's own links were not sent, and are not written through.
+    if os.path.realpath(path) != os.path.join(os.path.realpath(folder), name):
+        return
+    if content is None:
+        path.mkdir(parents=True, exist_ok=True)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "wb") as file:
+        shutil.copyfileobj(content, file)
+    path.chmod(mode & 0o755 | 0o600)
+
+
+def _digest(content: IO[bytes] | None) -> bytes | None:
+    if content is None:
+        return None
+    digest = hashlib.sha256()
+    while block := content.read(1 << 20):
+        digest.update(block)
+    return digest.digest()
+
+
+def _too_large() -> TooLargeError:
+    return TooLargeError("the code ran, but its files are too large to keep", "write less, or raise `disk`")

@@ -1,0 +1,134 @@
+"""PraisonAI's config as shutfast's options. A restriction that was set and cannot be held is refused."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from praisonaiagents.sandbox import ResourceLimits, SandboxConfig, SecurityPolicy
+
+from shutfast._errors import InvalidRequestError
+from shutfast._options import listed
+from shutfast._results import Enforcement
+from shutfast._server import fitted, is_operator
+
+MEBIBYTE = 1 << 20
+# These have fields of their own in PraisonAI's config, and two values could disagree.
+SET_BY_CONFIG = ("timeout", "memory", "pids", "disk", "output_limit", "cpus", "waive")
+
+
+def cannot_hold(field: str, remedy: str) -> InvalidRequestError:
+    return InvalidRequestError(f"nothing ran: shutfast cannot hold `{field}`", remedy)
+
+
+def translate(config: SandboxConfig, limits: ResourceLimits, own: Mapping[str, Any]) -> dict[str, Any]:
+    policy = config.security_policy
+    check_image(config.image, SandboxConfig().image)
+    by_isolation = "code can always get around such a list; remove it, and rely on the sandbox"
+    if policy.allowed_imports:
+        raise cannot_hold("allowed_imports", by_isolation)
+    if set(policy.blocked_imports) - set(SecurityPolicy().blocked_imports):
+        raise cannot_hold("blocked_imports", by_isolation)
+
+    mounts = listed("mount_paths", config.mount_paths)
+    options = with_mounts(own, mounts, writable=policy.allow_file_write)
+    kind = "write" if policy.allow_file_write else "read"
+    options[kind] = [*options.get(kind, []), *map(_host_path, listed("allowed_paths", policy.allowed_paths))]
+    if wants_network(config, limits):
+        options["waive"] = ["network"]
+    options |= _command_rules(policy, own)
+    # Threads count as processes, and numerical libraries would start one for each of the host's CPUs.
+    threads = str(max(1, limits.cpu_percent // 100))
+    options["env"] = {"OMP_NUM_THREADS": threads, **config.env, **own.get("env", {})}
+    return fitted(
+        options,
+        timeout=limits.timeout_seconds,
+        memory=limits.memory_mb * MEBIBYTE,
+        pids=limits.max_processes,
+        disk=limits.disk_write_mb * MEBIBYTE,
+        output_limit=policy.max_output_size,
+        cpus=limits.cpu_percent / 100,
+    )
+
+
+def wants_network(config: SandboxConfig, limits: ResourceLimits) -> bool:
+    """Both switches must be on. `SandboxConfig.native` records its own in place of the second."""
+    second = limits.network_enabled or config.metadata.get("network") is True
+    return bool(config.security_policy.allow_network and second)
+
+
+def check_image(image: str, default: str) -> None:
+    if image and image != default:
+        raise cannot_hold("image", "leave it unset, and name an environment's interpreter with `python`")
+
+
+def with_mounts(own: Mapping[str, Any], mounts: Iterable[str], *, writable: bool) -> dict[str, Any]:
+    """Each mount is `HOST[:INSIDE[:ro|rw]]`."""
+    options = dict(own)
+    for mount in mounts:
+        given, inside, mode = [*mount.split(":", 2), "", ""][:3]
+        host, read_only = _host_path(given), mode == "ro" or not writable
+        if mode not in ("", "ro", "rw"):
+            raise cannot_hold(f"mount_paths: {mount}", "end it with :ro or :rw")
+        if inside == "/workspace" and not read_only:
+            options["workspace"] = host
+        elif inside in ("", host):
+            kind = "read" if read_only else "write"
+            options[kind] = [*options.get(kind, []), host]
+        else:
+            raise cannot_hold(f"mount_paths: {mount}", "mount it at its own path, or writable at /workspace")
+    return options
+
+
+def _command_rules(policy: SecurityPolicy, own: Mapping[str, Any]) -> dict[str, Any]:
+    gate = dict(own.get("gate", {}))
+    blocked = listed("blocked_commands", policy.blocked_commands)
+    if allowed := listed("allowed_commands", policy.allowed_commands):
+        # The adapter puts `ulimit` before each script.
+        gate |= {"default": "deny", "allow": [*allowed, "ulimit"]}
+    if blocked == SecurityPolicy().blocked_commands and not gate and "approve" not in own:
+        # With any rule, the gate asks about a command that it cannot read, such as `$cc main.c`. Nobody chose
+        # this list, so the answer is yes. Where the answer is not ours to give, the operator's gate stands alone.
+        return {"gate": {"deny": blocked}, "approve": _yes} if is_operator(own) else {}
+    return {"gate": gate | {"deny": [*gate.get("deny", []), *blocked]}}
+
+
+def _yes(_: object) -> bool:
+    return True
+
+
+def confirm(config: SandboxConfig, limits: ResourceLimits, enforcement: Enforcement) -> None:
+    """Checks the config against what was proved, since a shared server's profile may be wider than it."""
+    needed = {"memory": "memory_mb", "pids": "max_processes", "disk": "disk_write_mb", "cpu": "cpu_percent"}
+    if not wants_network(config, limits):
+        needed["network"] = "allow_network=False"
+    for guarantee, field in needed.items():
+        if not enforcement["guarantees"][guarantee]["enforced"]:
+            raise cannot_hold(field, f"use a profile that does not waive `{guarantee}`")
+    grants, policy = enforcement["grants"], config.security_policy
+    if grants["write"] and not policy.allow_file_write:
+        raise cannot_hold("allow_file_write=False", f"remove the write grant of {grants['write'][0]}")
+    for blocked in map(_host_path, listed("blocked_paths", policy.blocked_paths)):
+        for granted in grants["read"] + grants["write"]:
+            if overlap(blocked, granted):
+                remedy = f"it overlaps the granted {granted}: grant a narrower folder, or unblock it"
+                raise cannot_hold(f"blocked_paths: {blocked}", remedy)
+
+
+def blocked_by_caller(config: SandboxConfig) -> list[str]:
+    """The defaults are absent from a sandbox, or are its own made-up files."""
+    defaults = SecurityPolicy().blocked_paths
+    return [_host_path(path) for path in config.security_policy.blocked_paths if path not in defaults]
+
+
+def overlap(one: str, other: str) -> bool:
+    first, second = (PurePath(os.path.realpath(path)) for path in (one, other))
+    return first.is_relative_to(second) or second.is_relative_to(first)
+
+
+def _host_path(path: str) -> str:
+    if not path:
+        raise InvalidRequestError("the config has an empty path", "name it or remove it")
+    return os.path.abspath(os.path.expanduser(path))

@@ -1,0 +1,266 @@
+"""PraisonAI's `SandboxProtocol`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import posixpath
+import shlex
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from praisonaiagents.sandbox import ResourceLimits, SandboxConfig, SandboxResult, SandboxStatus
+
+from shutfast._errors import DeniedError, InvalidRequestError, NotFoundError, ShutfastError, TooLargeError
+from shutfast._options import Options, checked, wrong_type
+from shutfast._results import Result, explained
+from shutfast._sandbox import Sandbox
+from shutfast._server import Server
+from shutfast._threads import in_thread
+from shutfast.praisonai import _policy
+from shutfast.praisonai._rlimits import limited
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+FILE_FAULTS = (DeniedError, InvalidRequestError, NotFoundError, TooLargeError)
+_LANGUAGES = {".sh": "bash", ".bash": "bash", ".js": "javascript"}
+
+logger = logging.getLogger("shutfast")
+
+
+def can_run(options: Mapping[str, Any]) -> bool:
+    """PraisonAI asks only for yes or no, so the reason for a no is logged."""
+    try:
+        return bool(Server(options).profile)
+    except ShutfastError as error:
+        logger.warning("shutfast is not available: %s", error)
+        return False
+
+
+class ShutfastSandbox:
+    """Takes its policy from `config`. `options` add what that has no field for, such as `url` or `approve`."""
+
+    def __init__(self, config: SandboxConfig | None = None, **options: Unpack[Options]) -> None:
+        if config is not None and not isinstance(config, SandboxConfig):
+            raise wrong_type("config", config, "a SandboxConfig")
+        self.config = config or SandboxConfig(sandbox_type="shutfast")
+        self._own = checked(options)
+        for name in self._own.keys() & _policy.SET_BY_CONFIG:
+            raise InvalidRequestError(f"`{name}` comes from the SandboxConfig here", "set it there")
+        self._lock = threading.Lock()
+        self._running: Sandbox | None = None
+
+    @property
+    def sandbox_type(self) -> str:
+        return "shutfast"
+
+    @property
+    def is_available(self) -> bool:
+        return can_run(self._own)
+
+    def get_status(self) -> dict[str, Any]:
+        running = self._running
+        return {
+            "available": self.is_available,
+            "type": self.sandbox_type,
+            "running": running is not None,
+            "enforcement": running.enforcement if running else None,
+        }
+
+    async def start(self) -> None:
+        await in_thread(self._ready)
+
+    async def stop(self) -> None:
+        await in_thread(self._stop)
+
+    async def cleanup(self) -> None:
+        await self.stop()
+
+    async def reset(self) -> None:
+        await self.stop()
+        await self.start()
+
+    async def execute(
+        self,
+        code: str,
+        language: str = "python",
+        limits: ResourceLimits | None = None,
+        env: dict[str, str] | None = None,
+        working_dir: str | None = None,
+    ) -> SandboxResult:
+        return await in_thread(lambda: self._run(code, language.lower(), limits, env, working_dir))
+
+    async def execute_file(
+        self,
+        file_path: str,
+        args: list[str] | None = None,
+        limits: ResourceLimits | None = None,
+        env: dict[str, str] | None = None,
+    ) -> SandboxResult:
+        def work() -> SandboxResult:
+            code = self._source_of(file_path)
+            if code is None:
+                return SandboxResult(status=SandboxStatus.FAILED, error=f"File not found: {file_path}")
+            language = _LANGUAGES.get(Path(file_path).suffix.lower(), "python")
+            return self._run(code, language, limits, env, None, args)
+
+        return await in_thread(work)
+
+    async def run_command(
+        self,
+        command: str | list[str],
+        limits: ResourceLimits | None = None,
+        env: dict[str, str] | None = None,
+        working_dir: str | None = None,
+        shell: bool = True,
+    ) -> SandboxResult:
+        """Text is a shell line, unless `shell` is false. A list is a program and its arguments."""
+        if not isinstance(command, str) or not shell:
+            command = shlex.join(shlex.split(command) if isinstance(command, str) else command)
+        return await self.execute(command, "bash", limits, env, working_dir)
+
+    async def write_file(self, path: str, content: str | bytes) -> bool:
+        def work() -> bool:
+            sandbox = self._ready()
+            try:
+                sandbox.write_file(self._inside(path), content)
+            except FILE_FAULTS as error:
+                logger.warning("%s", error)
+                return False
+            return True
+
+        return await in_thread(work)
+
+    async def read_file(self, path: str) -> str | bytes | None:
+        content = await in_thread(lambda: self._read(path))
+        with suppress(UnicodeDecodeError):
+            return None if content is None else content.decode()
+        return content
+
+    async def list_files(self, path: str = "/") -> list[str]:
+        """Every file beneath `path`. As for PraisonAI's own sandboxes, `/` means the working folder."""
+        top = self._inside("." if path == "/" else path)
+        return await in_thread(lambda: _files_beneath(self._ready(), top))
+
+    def _inside(self, path: str) -> str:
+        return posixpath.normpath(posixpath.join("/workspace", self.config.working_dir, path))
+
+    def _read(self, path: str) -> bytes | None:
+        sandbox = self._ready()
+        with suppress(*FILE_FAULTS):
+            return sandbox.read_file(self._inside(path))
+        return None
+
+    def _source_of(self, path: str) -> str | None:
+        content = self._read(path)
+        # In a folder that code can write, the host would follow a link that the code had left.
+        on_host = Path(os.path.abspath(path))
+        writable = map(os.path.realpath, self._ready().enforcement["grants"]["write"])
+        passed = set(map(os.path.realpath, on_host.parents))
+        if content is None and passed.isdisjoint(writable) and on_host.is_file():
+            content = on_host.read_bytes()
+        return None if content is None else content.decode(errors="replace")
+
+    def _run(
+        self,
+        code: str,
+        language: str,
+        limits: ResourceLimits | None,
+        env: dict[str, str] | None,
+        folder: str | None,
+        args: list[str] | None = None,
+    ) -> SandboxResult:
+        limits = limits or self.config.resource_limits
+        code = limited(code, language, limits.max_open_files, self.config.security_policy.allow_file_write)
+        with self._under(limits) as (sandbox, timeout):
+            started, cwd = time.time(), self._inside(folder or ".")
+            try:
+                result = sandbox.run(
+                    code, language=language, args=args, env=env, cwd=cwd, timeout=timeout, stateful=False
+                )
+            except (DeniedError, InvalidRequestError, TooLargeError) as error:
+                return SandboxResult(status=SandboxStatus.FAILED, error=str(error), metadata={"code": error.code})
+        return _translated(result, started)
+
+    @contextmanager
+    def _under(self, limits: ResourceLimits) -> Iterator[tuple[Sandbox, float]]:
+        """A sandbox's limits are fixed, so a call with others gets another, with a copy of the folder."""
+        main = self._ready()
+        options = checked(_policy.translate(self.config, limits, self._own))
+        if options | {"timeout": None} == main._options | {"timeout": None}:
+            yield main, options["timeout"]
+            return
+        with closing(self._open(limits)) as other:
+            # A host folder is in both already.
+            copied = self._inside(".") == "/workspace" and "workspace" not in options
+            if copied:
+                _copy_workspace(main, other)
+            yield other, options["timeout"]
+            if copied:
+                _copy_workspace(other, main)
+
+    def _ready(self) -> Sandbox:
+        with self._lock:
+            if self._running is None:
+                self._running = self._open(self.config.resource_limits)
+            return self._running
+
+    def _open(self, limits: ResourceLimits) -> Sandbox:
+        sandbox = Sandbox(**_policy.translate(self.config, limits, self._own))
+        try:
+            _policy.confirm(self.config, limits, sandbox.enforcement)
+            for path in _policy.blocked_by_caller(self.config):
+                with suppress(NotFoundError):
+                    sandbox._file_call("GET", "files/stat", path)
+                    raise _policy.cannot_hold(f"blocked_paths: {path}", "every sandbox has it: unblock it")
+            # Only granted folders are the host's. Any other working folder starts empty.
+            sandbox._file_call("PUT", "folders", self._inside("."))
+        except BaseException:
+            sandbox.close()
+            raise
+        return sandbox
+
+    def _stop(self) -> None:
+        with self._lock:
+            running, self._running = self._running, None
+        if running:
+            running.close()
+
+
+def _copy_workspace(source: Sandbox, target: Sandbox) -> None:
+    with tempfile.TemporaryFile() as archive:
+        with source._files("GET", "archive", ".") as reply:
+            archive.writelines(reply.blocks())
+        archive.seek(0)
+        target._file_call("PUT", "archive", ".", archive)
+
+
+def _files_beneath(sandbox: Sandbox, top: str) -> list[str]:
+    files, folders = [], [top]
+    for folder in folders:
+        with suppress(*FILE_FAULTS):
+            for entry in sandbox.list_files(folder):
+                (folders if entry.type == "directory" else files).append(posixpath.join(folder, entry.name))
+    return sorted(files)
+
+
+def _translated(result: Result, started: float) -> SandboxResult:
+    endings = {"exited": SandboxStatus.FAILED, "timeout": SandboxStatus.TIMEOUT}
+    return SandboxResult(
+        execution_id=result.id,
+        status=SandboxStatus.COMPLETED if result.ok else endings.get(result.outcome, SandboxStatus.KILLED),
+        exit_code=result.exit_code,
+        stdout=result.stdout,
+        stderr=result.stderr,
+        duration_seconds=result.duration_ms / 1000,
+        started_at=started,
+        completed_at=time.time(),
+        error=None if result.outcome == "exited" else explained("", result).strip(),
+        metadata={"sandbox_type": "shutfast", "enforcement": result.enforcement, "truncated": result.truncated},
+    )
