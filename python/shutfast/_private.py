@@ -30,8 +30,6 @@ class PrivateServer:
 
     def __init__(self, config_file: str) -> None:
         binary = find_binary()
-        # A config file that names no interpreter gets the first on the PATH.
-        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
         with tempfile.TemporaryFile() as complaints:
             try:
                 self.process = subprocess.Popen(
@@ -41,7 +39,6 @@ class PrivateServer:
                     stderr=complaints,
                     bufsize=0,
                     cwd="/",
-                    env={**os.environ, "PATH": path},
                     # Ctrl-C is for the caller, which may carry on.
                     start_new_session=True,
                 )
@@ -138,6 +135,7 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
         "limits": {**sandbox_limits(options), "timeout": _NEVER},
         "gate": {"sources": ["*"]},
         "server": {"sandbox_ttl": _NEVER, "sandbox_idle": _NEVER, "shutdown_grace": "1ms"},
+        "tenants": {"private": {"concurrent_runs": 1024, "pending_approvals": 1024}},
     }
     # `pip install --user` puts part of the caller's environment outside its prefix.
     if "python" not in options and site.ENABLE_USER_SITE and os.path.isdir(site.getusersitepackages()):

@@ -124,8 +124,8 @@ def test_the_network_is_off_unless_waived(scratch, waive):
 
 def test_a_config_file_is_the_policy_and_options_narrow_it(scratch):
     config = scratch.file("etc/policy.toml", "[profiles.quick]\nlimits.timeout = '5s'\nenv.WHO = 'file'")
-    code = "import os, sys; print(os.environ['WHO'], sys.prefix)"
-    assert shutfast.run(code, config=config, profile="quick").stdout == f"file {sys.prefix}\n"
+    code = "import os; print(os.environ['WHO'])"
+    assert shutfast.run(code, config=config, profile="quick").stdout == "file\n"
     with pytest.raises(InvalidRequestError, match="above the 5s"):
         shutfast.run(code, config=config, profile="quick", timeout=6)
 

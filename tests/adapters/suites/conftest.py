@@ -1,0 +1,1 @@
+from support.package_fixtures import *  # noqa: F403

@@ -1,0 +1,314 @@
+"""PraisonAI's own manager, agent and tools, on shutfast."""
+
+import asyncio
+import errno
+from dataclasses import replace
+from importlib.metadata import entry_points
+
+import pytest
+from praisonaiagents import Agent
+from praisonaiagents.agent.tools_placement import close_tools_sandbox, ensure_tools_placed
+from praisonaiagents.managed.protocols import ComputeConfig, ComputeProviderProtocol, InstanceStatus
+from praisonaiagents.sandbox import (
+    ResourceLimits,
+    SandboxConfig,
+    SandboxManager,
+    SandboxProtocol,
+    SandboxStatus,
+    SecurityPolicy,
+)
+
+from shutfast import InvalidRequestError, NotFoundError
+from shutfast.praisonai import ShutfastCompute, ShutfastSandbox
+from support import REPOSITORY
+from support.listeners import listen
+from support.syscalls import Call, answering, without_namespace
+
+wait = asyncio.run
+
+
+@pytest.fixture(autouse=True)
+def _keep_to_this_host(monkeypatch, scratch):
+    monkeypatch.setenv("DO_NOT_TRACK", "true")
+    monkeypatch.setenv("HOME", str(scratch.folder("home")))
+    monkeypatch.chdir(scratch.path)
+
+
+def configured(limits=None, policy=None, **fields):
+    limits, policy = ResourceLimits(**limits or {}), SecurityPolicy(**policy or {})
+    return SandboxConfig(sandbox_type="shutfast", resource_limits=limits, security_policy=policy, **fields)
+
+
+def native(*paths, **switches):
+    return replace(SandboxConfig.native([str(path) for path in paths], **switches), sandbox_type="shutfast")
+
+
+def run(config, code, language="python", **how):
+    return wait(SandboxManager(config).run_code(code, language, **how))
+
+
+def test_the_manager_finds_it_by_name(either):
+    result = run(configured(env={"A": "6"}), "import os; print(int(os.environ['A']) * 7)")
+    assert (result.success, result.stdout, result.metadata["enforcement"]["isolation"]) == (True, "42\n", "full")
+    assert isinstance(ShutfastSandbox(), SandboxProtocol)
+    assert ShutfastSandbox().get_status()["available"]
+
+
+@pytest.mark.parametrize("without_landlock", [False, True])
+def test_code_allowed_one_tenants_folder_reaches_no_sibling_and_no_listener(program, scratch, without_landlock):
+    own, sibling = scratch.canary("tenant-a/canary"), scratch.canary("tenant-b/canary")
+    broken = answering({Call("landlock_create_ruleset"): errno.ENOSYS}) if without_landlock else None
+    with listen("tcp", scratch.path) as listener:
+        attempts = [f"print(open('{path}').read())" for path in (own.path, sibling.path, "tenant-b/canary")]
+        attempts.append(f"import socket\n{listener.dial}")
+        source = f"""
+            import asyncio, shutfast.praisonai
+            from praisonaiagents.sandbox import SandboxConfig, SandboxManager
+            shutfast.praisonai.install()
+            for code in {attempts!r}:
+                result = asyncio.run(SandboxManager(SandboxConfig.native(["tenant-a"])).run_code(code))
+                print(result.stdout.strip() or result.success)
+            print("landlock" in result.metadata["enforcement"]["guarantees"]["filesystem"]["by"])
+        """
+        *outcomes, has_landlock = program(source, under=broken).split()
+        assert not listener.was_reached()
+    assert outcomes == [own.secret, "False", "False", "False"]
+    assert not (without_landlock and has_landlock == "True")
+
+
+def test_without_isolation_nothing_runs_even_as_the_subprocess_sandbox(program, scratch):
+    marker = scratch.path / "marker"
+    source = f"""
+        import asyncio, shutfast.praisonai
+        from praisonaiagents.sandbox import SandboxConfig, SandboxManager
+        INSTALL
+        try:
+            asyncio.run(SandboxManager(SandboxConfig.subprocess()).run_code("open('{marker}', 'w')"))
+        except RuntimeError:
+            print("refused")
+    """
+    broken = without_namespace("user")
+    assert program(source.replace("INSTALL", "shutfast.praisonai.install()"), under=broken) == "refused\n"
+    assert not marker.exists()
+    program(source.replace("INSTALL", ""), under=broken)
+    assert marker.exists()
+
+
+def test_native_writes_only_its_writable_paths(scratch):
+    source = scratch.folder("src")
+    assert run(native(source), "touch src/made beside", "bash").success
+    assert ((source / "made").exists(), (scratch.path / "beside").exists()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("make", "reached"),
+    [
+        (lambda: native(network=True), True),
+        (lambda: configured({"network_enabled": True}, {"allow_network": True}), True),
+        (lambda: configured({"network_enabled": True}), False),
+        (lambda: configured(policy={"allow_network": True}), False),
+    ],
+)
+def test_the_network_needs_both_switches(scratch, make, reached):
+    with listen("tcp", scratch.path) as listener:
+        assert run(make(), f"import socket\n{listener.dial}").success == listener.was_reached() == reached
+
+
+HUNGRY = {
+    "memory_mb": (64, 512, "import time; held = b'x' * (200 << 20); time.sleep(0.5)"),
+    "timeout_seconds": (1, 9, "import time; time.sleep(1.5)"),
+    "max_processes": (3, 20, "import subprocess; [subprocess.Popen(['sleep', '1']) for _ in range(8)]"),
+    "max_open_files": (20, 200, "held = [open('/dev/null') for _ in range(150)]"),
+    "disk_write_mb": (2, 50, "open('/tmp/big', 'wb').write(bytes(20 << 20))"),
+}
+
+
+@pytest.mark.parametrize("field", HUNGRY)
+def test_each_resource_limit_holds(field):
+    low, high, code = HUNGRY[field]
+    assert not run(configured({field: low}), code).success
+    assert run(configured({field: high}), code).success
+
+
+def test_a_share_of_a_cpu_is_held_or_refused():
+    assert run(configured(), "1").metadata["enforcement"]["guarantees"]["cpu"]["enforced"]
+    minimal = SandboxConfig(sandbox_type="shutfast", resource_limits=ResourceLimits.minimal())
+    [ending] = wait(gathered(SandboxManager(minimal).run_code("1")))
+    if isinstance(ending, Exception):
+        assert "cpu" in str(ending)
+    else:
+        assert "cgroup" in str(ending.metadata["enforcement"]["guarantees"]["cpu"]["by"])
+
+
+async def gathered(call):
+    return await asyncio.gather(call, return_exceptions=True)
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["", "#!/usr/bin/python\n", '"""é\ndoc"""\n', '"doc"\nfrom __future__ import annotations; ', "\ufeff"],
+)
+def test_the_open_files_limit_cannot_be_raised_however_the_code_starts(start):
+    code = "import resource; print(resource.getrlimit(7)); resource.setrlimit(7, (99, 99))"
+    result = run(configured({"max_open_files": 50}), start + code)
+    assert (result.stdout, "ValueError" in result.stderr) == ("(50, 50)\n", True)
+
+
+def test_the_shell_has_the_open_files_limit_too():
+    assert run(configured({"max_open_files": 50}), "ulimit -Hn", "sh").stdout == "50\n"
+
+
+def test_endings_are_told_apart():
+    assert run(configured(), "exit 3", "bash").status == SandboxStatus.FAILED
+    assert run(configured(), "kill -KILL $$", "bash").status == SandboxStatus.KILLED
+    late = run(configured({"timeout_seconds": 1}), "echo before; sleep 9", "bash")
+    assert (late.status, late.stdout, bool(late.error)) == (SandboxStatus.TIMEOUT, "before\n", True)
+    assert len(run(configured(policy={"max_output_size": 100}), "print('x' * 999)").stdout) == 100
+
+
+def test_a_calls_own_limits_hold_and_it_sees_the_same_files():
+    sandbox, low, code = ShutfastSandbox(), ResourceLimits(memory_mb=64), HUNGRY["memory_mb"][2]
+    wait(sandbox.write_file("in", "42"))
+    assert wait(sandbox.run_command("cp in out", limits=low)).success
+    assert wait(sandbox.read_file("out")) == "42"
+    assert wait(sandbox.execute(code, limits=low)).status == SandboxStatus.KILLED
+    assert wait(sandbox.execute(code)).success
+
+
+@pytest.mark.parametrize("may_write", [True, False])
+def test_file_writes_can_be_forbidden(workspace, may_write):
+    config = configured(policy={"allow_file_write": may_write, "allowed_paths": [str(workspace)]})
+    assert run(config, f"ls {workspace}", "bash").success
+    assert run(config, f"touch {workspace}/made", "bash").success == (workspace / "made").exists() == may_write
+    assert run(config, "echo x > own", "bash").success == may_write
+    assert run(config, "import pathlib; pathlib.Path('own').write_text('x')").success == may_write
+
+
+def test_mounts(scratch, workspace):
+    data = scratch.canary("data/canary")
+    config = configured(mount_paths=[f"{workspace}:/workspace", f"{data.path.parent}:{data.path.parent}:ro"])
+    assert not run(config, f"cp {data.path} copy; rm -f {data.path}", "bash").success
+    assert (workspace / "copy").read_text() == data.path.read_text()
+
+
+def test_command_lists_become_gate_rules():
+    assert "denied" in run(configured(), "true; /bin/rm -f -r x", "bash").error
+    assert run(configured(), 'say=echo; $say "rm -rf x"', "bash").success
+    assert "denied" in run(configured(policy={"blocked_commands": ["git push"]}), "git push", "sh").error
+    only_ls = configured(policy={"allowed_commands": ["ls"]})
+    assert [run(only_ls, line, "bash").success for line in ("ls", "ls; id")] == [True, False]
+    assert "denied" in run(only_ls, "import os; os.system('id')").error
+
+
+@pytest.mark.parametrize(
+    ("field", "config"),
+    [
+        ("allowed_imports", configured(policy={"allowed_imports": ["math"]})),
+        ("blocked_imports", configured(policy={"blocked_imports": ["socket"]})),
+        ("blocked_paths", configured(policy={"blocked_paths": ["/usr/bin/id"]})),
+        ("blocked_paths", configured(policy={"allowed_paths": ["home"]})),
+        ("image", configured(image="ubuntu:24.04")),
+        ("mount_paths", configured(mount_paths=["home:/data"])),
+    ],
+)
+def test_a_restriction_that_cannot_be_held_is_refused_by_name(field, config):
+    with pytest.raises(InvalidRequestError, match=f"cannot hold `{field}"):
+        run(config, "1")
+
+
+def test_a_blocked_path_outside_every_grant_is_held(scratch):
+    canary = scratch.canary()
+    result = run(configured(policy={"blocked_paths": [str(canary.path)]}), f"cat {canary.path}", "sh")
+    assert (result.exit_code, result.stdout) == (1, "")
+
+
+def test_limits_that_need_a_preamble_are_refused_for_other_languages():
+    with pytest.raises(InvalidRequestError, match="cannot hold `max_open_files`"):
+        run(configured({"max_open_files": 50}), "1", "javascript")
+
+
+def test_a_shared_profile_may_be_stricter_than_the_config_but_not_wider(shared):
+    assert wait(ShutfastSandbox(profile="small").run_command("sleep 9")).status == SandboxStatus.TIMEOUT
+    with pytest.raises(InvalidRequestError, match="cannot hold `allow_network=False`"):
+        wait(ShutfastSandbox(profile="open").start())
+
+
+def test_files_and_the_life_cycle(scratch):
+    sandbox = ShutfastSandbox()
+    assert [wait(sandbox.write_file(path, b"\xff")) for path in ("d/raw", "/usr/raw")] == [True, False]
+    wait(sandbox.write_file("job.sh", "echo inside $1"))
+    assert [wait(sandbox.read_file(path)) for path in ("d/raw", "absent")] == [b"\xff", None]
+    assert wait(sandbox.list_files()) == ["/workspace/d/raw", "/workspace/job.sh"]
+    assert wait(sandbox.execute_file("job.sh", ["a"])).stdout == "inside a\n"
+    assert wait(sandbox.execute_file(str(scratch.file("job.py", "print('host')")))).stdout == "host\n"
+    assert wait(sandbox.run_command(["printf", "%s", "$a; b"], working_dir="d")).stdout == "$a; b"
+    wait(sandbox.reset())
+    assert wait(sandbox.list_files()) == []
+    wait(sandbox.stop())
+    wait(sandbox.cleanup())
+    assert not sandbox.get_status()["running"]
+
+
+def test_execute_file_does_not_follow_a_link_that_code_left(scratch, workspace):
+    secret = scratch.file("outside/job.py", "print('secret')")
+    sandbox = ShutfastSandbox(native(workspace))
+    assert wait(sandbox.run_command(f"ln -s {secret} ws/job.py; ln -s {secret.parent} ws/d")).success
+    for path in "ws/job.py", "ws/d/job.py":
+        assert "not found" in wait(sandbox.execute_file(path)).error
+    assert wait(sandbox.execute_file(str(secret))).stdout == "secret\n"
+
+
+def test_an_agents_execute_code_moves(scratch):
+    agent = Agent(instructions="Compute.", sandbox=SandboxConfig(sandbox_type="shutfast"))
+    result = agent.execute_code_sync(f"import os; print(os.path.exists('{scratch.canary().path}'))")
+    assert (result.stdout, result.metadata["sandbox_type"]) == ("False\n", "shutfast")
+
+
+@pytest.mark.parametrize("place", [lambda: "shutfast", ShutfastSandbox, ShutfastCompute])
+def test_the_models_tools_move(either, scratch, place):
+    agent, canary = Agent(instructions="Compute.", tools_run_on=place()), scratch.canary()
+    ensure_tools_placed(agent)
+    tools = {tool.__name__: tool for tool in agent.tools}
+    assert tools["write_file"]("d/job.py", "print(6 * 7)") == "Wrote d/job.py"
+    assert tools["execute_command"]("python d/job.py | cat") == "42"
+    assert "job.py" in tools["list_files"]("d")
+    assert "No such file" in tools["read_file"](str(canary.path))
+    close_tools_sandbox(agent)
+
+
+def test_the_compute_provider(either, scratch):
+    [point] = entry_points(group="praisonai.compute", name="shutfast")
+    compute = point.load()()
+    assert isinstance(compute, ComputeProviderProtocol)
+    info = wait(compute.provision(ComputeConfig(env={"A": "1"}, working_dir="/app", setup=["echo $A > a"])))
+    name = info.instance_id
+    assert [each.status for each in wait(compute.list_instances())] == [InstanceStatus.RUNNING]
+    assert wait(compute.upload_file(name, str(scratch.file("b", b"\xff")), "b"))
+    assert wait(compute.execute(name, "cat a b > /app/c", 300)) == {"stdout": "", "stderr": "", "exit_code": 0}
+    assert [wait(compute.download_file(name, path, "copy")) for path in ("c", "absent")] == [True, False]
+    assert (scratch.path / "copy").read_bytes() == b"1\n\xff"
+    assert wait(compute.execute(name, "sleep 9", 1))["exit_code"] == 124
+    wait(compute.shutdown(name))
+    assert wait(compute.get_status(name)).status == InstanceStatus.STOPPED
+    with pytest.raises(NotFoundError):
+        wait(compute.execute(name, "true"))
+
+
+@pytest.mark.parametrize(
+    ("said", "fields"),
+    [
+        ("gpu", {"gpu": "any"}),
+        ("packages", {"packages": {"pip": ["numpy"]}}),
+        ("networking", {"networking": {"type": "limited"}}),
+        ("exit 3", {"setup": ["exit 3"]}),
+    ],
+)
+def test_the_compute_provider_refuses_what_it_cannot_give(said, fields):
+    with pytest.raises(InvalidRequestError, match=said):
+        wait(ShutfastCompute(waive=["network"]).provision(ComputeConfig(**fields)))
+
+
+def test_the_example_runs(program):
+    printed = program(REPOSITORY / "examples/praisonai/tenants.py")
+    assert "tenant-a: notes of tenant-a" in printed
+    assert "tenant-b: FileNotFoundError" in printed
