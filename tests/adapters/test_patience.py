@@ -38,7 +38,8 @@ print(asyncio.run(ShutfastSandbox().run_command(SLOW)).stdout)
     "dbgpt": """
 import shutfast.dbgpt
 shutfast.dbgpt.install()
-from dbgpt_sandbox.sandbox.execution_layer import LocalRuntime, SessionConfig
+from dbgpt_sandbox.sandbox.execution_layer import LocalRuntime
+from dbgpt_sandbox.sandbox.execution_layer.base import SessionConfig
 session = asyncio.run(LocalRuntime().create_session("slow", SessionConfig(language="bash", timeout=60)))
 print(asyncio.run(session.execute(SLOW)).output)
 """,

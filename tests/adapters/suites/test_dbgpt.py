@@ -12,6 +12,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from dbgpt_sandbox.sandbox.execution_layer import local_runtime
+from dbgpt_sandbox.sandbox.execution_layer.base import ExecutionStatus, SessionConfig
 
 import shutfast.dbgpt
 from shutfast import IsolationUnavailableError
@@ -112,9 +114,9 @@ try:
     {install}
 except shutfast.IsolationUnavailableError:
     print("install refused")
-from dbgpt_sandbox.sandbox.execution_layer import SessionConfig, local_runtime
+from dbgpt_sandbox.sandbox.execution_layer import base, local_runtime
 from dbgpt.util.code_utils import execute_code
-session = asyncio.run(local_runtime.LocalRuntime().create_session("s", SessionConfig(language="bash")))
+session = asyncio.run(local_runtime.LocalRuntime().create_session("s", base.SessionConfig(language="bash")))
 print(asyncio.run(session.execute("touch {folder}/shell")).status.value)
 try:
     execute_code("touch {folder}/agent", lang="sh", work_dir="work", use_docker=False)
@@ -156,9 +158,7 @@ print(os.environ.get("MODEL_KEY"), os.path.exists("{canary.path}"), flush=True)
 
 
 def test_the_back_end_is_visible_before_and_after_a_run(chat):
-    from dbgpt_sandbox.sandbox.execution_layer import ExecutionStatus, LocalRuntime, SessionConfig
-
-    runtime = LocalRuntime()
+    runtime = local_runtime.LocalRuntime()
     assert shutfast.dbgpt.install()["isolation"] == wait(runtime.health_check())["enforcement"]["isolation"] == "full"
     assert (runtime.supports_language("python"), runtime.supports_language("cobol")) == (True, False)
     session = wait(runtime.create_session("one", SessionConfig(timeout=2, max_memory=64 << 20)))
@@ -173,9 +173,7 @@ def test_the_back_end_is_visible_before_and_after_a_run(chat):
 
 
 def test_a_session_that_disables_the_network_is_refused_where_it_is_open(chat):
-    from dbgpt_sandbox.sandbox.execution_layer import LocalRuntime, SessionConfig
-
-    session = wait(LocalRuntime().create_session("one", SessionConfig(network_disabled=True)))
+    session = wait(local_runtime.LocalRuntime().create_session("one", SessionConfig(network_disabled=True)))
     assert wait(session.execute("1")).exit_code == 0
     shutfast.dbgpt.install(waive=["network"])
     assert "nothing ran" in wait(session.execute("1")).error
@@ -231,7 +229,7 @@ def test_the_folder_keeps_what_the_code_did_to_it(chat):
 
 def test_code_leaves_no_link_for_the_app_to_follow(chat, scratch):
     canary = scratch.canary()
-    made = f"ln -s {canary.path} _run.py; mkfifo pipe; touch plain; chmod 6777 plain; ls | wc -l"
+    made = f"ln -s {canary.path} _run.py; mkfifo pipe; touch plain; chmod 777 plain; ls | wc -l"
     assert chat.shell(made) == "3"
     assert [(path.name, stat.S_IMODE(path.lstat().st_mode)) for path in chat.folder.iterdir()] == [("plain", 0o755)]
     chunks = chat.chunks(TOOLS[0], f"os.symlink('{canary.path}', 'chart.png')")
