@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,9 @@ def _stop(process: subprocess.Popen[bytes], parent: int) -> None:
         assert pipe
         pipe.close()
     if os.getpid() == parent:
-        process.wait()
+        # So that its state is gone when this process is. It needs no help to finish.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
     else:
         # In a forked copy this only marks the process as not ours to wait for.
         process.poll()

@@ -87,7 +87,9 @@ def result_from(body: Mapping[str, Any]) -> Result:
 
 def require_features(enforcement: Enforcement, framework: str, *features: str) -> None:
     if missing := [feature for feature in features if feature not in enforcement["features"]]:
-        message = f"{framework} needs {' and '.join(missing)}, which the {enforcement['backend']} back end lacks"
+        message = (
+            f"{framework} needs {' and '.join(missing)}, which the {enforcement['backend']} back end lacks"
+        )
         raise IsolationUnavailableError(message, "run `shutfast doctor` to see how to get another back end")
 
 

@@ -14,7 +14,17 @@ from shutfast._results import Approval, Result, known_fields, result_from
 from shutfast._server import Server
 from shutfast._threads import awaited, call_back, uninterrupted
 
-_AS_GIVEN = ("command", "message", "source", "language", "args", "filename", "stateful", "cwd", "merge_stderr")
+_AS_GIVEN = (
+    "command",
+    "message",
+    "source",
+    "language",
+    "args",
+    "filename",
+    "stateful",
+    "cwd",
+    "merge_stderr",
+)
 _STREAMS = ("stdout", "stderr")
 
 
@@ -46,7 +56,9 @@ def _request(server: Server, code: str | None, how: Mapping[str, Any]) -> dict[s
     if "stdin" in how:
         request |= _content("stdin", how["stdin"])
     if "files" in how:
-        request["files"] = [{"path": path, **_content("content", data)} for path, data in how["files"].items()]
+        request["files"] = [
+            {"path": path, **_content("content", data)} for path, data in how["files"].items()
+        ]
     if env := {**server.options.get("env", {}), **how.get("env", {})}:
         request["env"] = env
     # The private profile leaves sources to the request, so naming none must admit none.

@@ -112,7 +112,9 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
         return await _unless_cancelled(work, token)
 
     def _to_config(self) -> _ExecutorConfig:
-        return _ExecutorConfig(**{key: each for key, each in self._options.items() if key not in _NEVER_SAVED})
+        return _ExecutorConfig(
+            **{key: each for key, each in self._options.items() if key not in _NEVER_SAVED}
+        )
 
     @classmethod
     def _from_config(cls, config: _ExecutorConfig) -> Self:
@@ -130,7 +132,9 @@ def _filename(code: str) -> str | None:
 
 
 def _text(result: Result) -> str:
-    skipped = "".join(f"shutfast: skipped a `{each['tag']}` block: {each['reason']}\n" for each in result.skipped)
+    skipped = "".join(
+        f"shutfast: skipped a `{each['tag']}` block: {each['reason']}\n" for each in result.skipped
+    )
     return skipped + explained(result.stdout + result.stderr, result)
 
 
@@ -178,14 +182,16 @@ class GatedExecutorAgent(BaseChatAgent, Component[_AgentConfig]):
         code_executor: ShutfastExecutor | None = None,
         *,
         sources: Sequence[str],
-        description: str = "A sandboxed terminal. It runs Python and shell scripts given in fenced code blocks.",
+        description: str = "A sandboxed terminal that runs Python and shell scripts in fenced code blocks.",
     ) -> None:
         super().__init__(name=name, description=description)
         if code_executor is not None and not isinstance(code_executor, ShutfastExecutor):
             raise wrong_type("code_executor", code_executor, "a ShutfastExecutor: no other has a gate")
         self._sources = listed("sources", sources)
         if not all(isinstance(source, str) for source in self._sources):
-            raise InvalidRequestError("`sources` holds something other than names", "give each agent's `name`")
+            raise InvalidRequestError(
+                "`sources` holds something other than names", "give each agent's `name`"
+            )
         self._executor = code_executor or ShutfastExecutor()
         self._owns_executor = code_executor is None
 
@@ -201,7 +207,11 @@ class GatedExecutorAgent(BaseChatAgent, Component[_AgentConfig]):
             # Talk without a fence is not a request to run anything.
             if not isinstance(message, TextMessage) or not re.search("```|~~~", message.content):
                 continue
-            how = {"message": message.content, "source": message.source, "gate": {"sources": self._admitted()}}
+            how = {
+                "message": message.content,
+                "source": message.source,
+                "gate": {"sources": self._admitted()},
+            }
             result = await self._executor._run(None, how, cancellation_token)
             replies.append(_reply(message.source, result))
             # A refusal does not stop the rest, or any peer could silence the listed senders.

@@ -19,7 +19,8 @@ JOB = """
 import pathlib, shutfast, sys
 assert shutfast.__file__.startswith(sys.prefix)
 sales = pathlib.Path("sales")
-result = shutfast.run((sales / "analyse.py").read_text(), files={"sales.csv": (sales / "sales.csv").read_text()})
+files = {"sales.csv": (sales / "sales.csv").read_text()}
+result = shutfast.run((sales / "analyse.py").read_text(), files=files)
 print(result.stdout, result.enforcement["isolation"])
 """
 
@@ -110,7 +111,10 @@ def test_the_client_alone_installs_without_rust_and_uses_a_server(public_folder,
         run_the_job(venv, scratch, SHUTFAST_URL=server.url, SHUTFAST_TOKEN=server.client().token)
 
 
-@pytest.mark.parametrize(("platform", "tool"), [("linux", "maturin"), ("darwin", "hatch"), ("win32", "hatch")])
+@pytest.mark.parametrize(
+    ("platform", "tool"), [("linux", "maturin"), ("darwin", "hatch"), ("win32", "hatch")]
+)
 def test_only_linux_builds_the_binary(platform, tool):
-    ask = f"import sys; sys.platform = '{platform}'; import shutfast_build as b; print(*b.get_requires_for_build_wheel())"
+    ask = f"import sys; sys.platform = '{platform}'\n"
+    ask += "import shutfast_build; print(*shutfast_build.get_requires_for_build_wheel())"
     assert call(sys.executable, "-B", "-c", ask, cwd=REPOSITORY / "python/backend").startswith(tool)

@@ -59,7 +59,9 @@ def test_a_long_run_meets_no_hidden_limit_in_any_client(binary, public_folder, s
             calls[f"{name}, shared"] = sys.executable, source, shared
         started = {
             name: stack.enter_context(
-                subprocess.Popen([python, "-c", START + source], env=env, cwd=scratch.path, stdout=subprocess.PIPE)
+                subprocess.Popen(
+                    [python, "-c", START + source], env=env, cwd=scratch.path, stdout=subprocess.PIPE
+                )
             )
             for name, (python, source, env) in calls.items()
         }

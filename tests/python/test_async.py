@@ -71,7 +71,10 @@ def test_callbacks_run_on_the_loop_and_may_use_the_sandbox():
 
             script = "echo first; until [ -e seen ]; do sleep 0.01; done; echo last >&2"
             result = await box.run(
-                script, language="sh", on_stdout=answer, on_stderr=lambda _: threads.add(threading.current_thread())
+                script,
+                language="sh",
+                on_stdout=answer,
+                on_stderr=lambda _: threads.add(threading.current_thread()),
             )
         assert (result.ok, threads) == (True, {threading.current_thread()})
 

@@ -85,6 +85,7 @@ def test_importing_the_client_needs_only_the_standard_library_and_not_asyncio(pr
         before = set(sys.modules)
         import shutfast
         added = {name.partition(".")[0] for name in set(sys.modules) - before}
-        print(*sorted(name for name in added - sys.stdlib_module_names | added & {"asyncio"} if name[0] != "_"))
+        unwanted = added - (sys.stdlib_module_names - {"asyncio"})
+        print(*sorted(name for name in unwanted if name[0] != "_"))
     """)
     assert printed == "shutfast\n"

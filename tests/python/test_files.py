@@ -9,7 +9,9 @@ import pytest
 from shutfast import DeniedError, NotFoundError, Sandbox, TooLargeError
 
 
-@pytest.mark.parametrize("name", ["plain", "a b+c&d=%20#?é\n", os.fsdecode(b"\xff"), "/tmp/new/x", Path("p/q")])
+@pytest.mark.parametrize(
+    "name", ["plain", "a b+c&d=%20#?é\n", os.fsdecode(b"\xff"), "/tmp/new/x", Path("p/q")]
+)
 def test_a_file_comes_back_as_it_went(box, name):
     box.write_file(name, b"\x00\xff\r\n")
     assert box.read_file(name) == b"\x00\xff\r\n"

@@ -8,7 +8,9 @@ import shutfast
 from shutfast import AsyncSandbox, DeniedError, InvalidRequestError, Sandbox
 from support.host import wait_until
 
-MESSAGE = "First:\n```bash\necho 42 > n\n```\nThen:\n~~~Python\nprint(open('n').read())\n~~~\n```json\n{}\n```"
+MESSAGE = (
+    "First:\n```bash\necho 42 > n\n```\nThen:\n~~~Python\nprint(open('n').read())\n~~~\n```json\n{}\n```"
+)
 ASK = {"ask": ["touch"]}
 TOUCH = ["sh", "-c", "touch ran; echo done"]
 
@@ -81,7 +83,9 @@ def test_anything_but_a_yes_runs_nothing(approve, error):
 
 def pending(approver):
     def listed():
-        return [each for each in approver.get("/v1/approvals").ok()["approvals"] if each["status"] == "pending"]
+        return [
+            each for each in approver.get("/v1/approvals").ok()["approvals"] if each["status"] == "pending"
+        ]
 
     wait_until(listed, "a run waits for approval")
     [approval] = listed()

@@ -82,7 +82,9 @@ def test_it_dies_with_its_parent_and_leaves_nothing(program, temporary, sleeper,
         print("ready", flush=True)
         sys.stdin.read()
     """
-    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+    with subprocess.Popen(
+        [sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as parent:
         read_until(parent.stdout, b"ready\n")
         sleeper.wait_for(1)
         [server] = servers(parent.pid)
@@ -158,7 +160,9 @@ def test_the_host_back_end_cannot_be_had():
         shutfast.run(command=["true"], backend="host")
 
 
-@pytest.mark.parametrize(("path", "said"), [("/absent/shutfast", "cannot be started"), ("/bin/false", "status 1")])
+@pytest.mark.parametrize(
+    ("path", "said"), [("/absent/shutfast", "cannot be started"), ("/bin/false", "status 1")]
+)
 def test_a_binary_that_does_not_serve_is_named(monkeypatch, workspace, path, said):
     monkeypatch.setenv("SHUTFAST_BIN", path)
     with pytest.raises(ServerUnavailableError, match=f"{path}.*{said}"):

@@ -51,7 +51,9 @@ def test_options_win_over_the_environment(shared, monkeypatch):
     ids=lambda grant: next(iter(grant)),
 )
 def test_a_grant_is_refused_and_not_dropped(shared, grant):
-    with pytest.raises(InvalidRequestError, match=f"`{next(iter(grant))}` cannot be used with a shared server"):
+    with pytest.raises(
+        InvalidRequestError, match=f"`{next(iter(grant))}` cannot be used with a shared server"
+    ):
         shutfast.run("1", **grant)
 
 

@@ -1,4 +1,4 @@
-"""Fixtures for suites that use the Python package in their own process. A suite's conftest.py imports them."""
+"""Fixtures for suites that import the Python package. A suite's conftest.py imports them all."""
 
 import subprocess
 import sys
@@ -81,7 +81,7 @@ def serving(shutfast, scratch: Scratch, monkeypatch: pytest.MonkeyPatch) -> Iter
 
 @pytest.fixture
 def program(scratch: Scratch, monkeypatch: pytest.MonkeyPatch) -> Callable[..., str]:
-    """Runs Python source, or a file, in a new process that can import the package. Returns what it printed."""
+    """Runs Python source, or a file, in a new process that can import the package. Returns its output."""
     monkeypatch.setenv("PYTHONPATH", str(PACKAGE))
 
     def run(source: str | Path, under: Callable[[], None] | None = None) -> str:

@@ -1,4 +1,4 @@
-"""Which conversation is running code. DB-GPT keeps that in its tools' closures, so it is read off the stack."""
+"""Which conversation is running code. DB-GPT keeps that in closures, so it is read off the stack."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def scratch_root() -> Path:
 
 
 def uploads() -> list[str]:
-    """The files that the user attached to the calling tool's conversation. None if no tool is calling."""
+    """The files that the user attached to the calling tool's conversation. Empty if no tool is calling."""
     for frame in callers():
         if frame.f_globals.get("__name__", "").startswith("dbgpt_app.") and "react_state" in frame.f_locals:
             state = frame.f_locals["react_state"]

@@ -47,7 +47,9 @@ def run_job(
     chosen = fitted(options, **{name: each for name, each in wanted.items() if name not in options})
     with Sandbox(**chosen) as sandbox:
         if offline and not sandbox.enforcement["guarantees"]["network"]["enforced"]:
-            raise InvalidRequestError("nothing ran: the session disables the network", "do not waive `network`")
+            raise InvalidRequestError(
+                "nothing ran: the session disables the network", "do not waive `network`"
+            )
         for path in extra:
             _send_input(sandbox, path)
         # A folder that the operator granted is there already.

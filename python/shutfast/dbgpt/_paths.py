@@ -1,6 +1,6 @@
 """DB-GPT's ways to start code, and the check that each still has the shape that its hook relies on.
 
-DB-GPT has no setting for this. The check reads its source: importing the app here would configure it too soon.
+DB-GPT has no setting for this. The check reads its source: importing the app would configure it too soon.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from shutfast.dbgpt import _code_agent, _scripts
 _TOOLS = "dbgpt_app.openapi.api_v1.tools"
 _SUBAGENT = "dbgpt_app.openapi.api_v1.subagent.react_tools"
 _LOCAL_RUNTIME = "dbgpt_sandbox.sandbox.execution_layer.local_runtime"
-_STARTS_A_PROCESS = re.compile(r".*\b(create_subprocess_\w+|Popen)|subprocess\.\w+|os\.(system|popen|exec\w+|spawn\w+)")
+_STARTS_A_PROCESS = re.compile(
+    r".*\b(create_subprocess_\w+|Popen)|subprocess\.\w+|os\.(system|popen|exec\w+|spawn\w+)"
+)
 
 
 class _Changed(Exception):

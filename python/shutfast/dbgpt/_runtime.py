@@ -62,7 +62,9 @@ class _Session(SandboxSession):
             return ExecutionResult(status=ExecutionStatus.ERROR, error=f"shutfast: {error}", exit_code=125)
         self._enforcement = result.enforcement
         return ExecutionResult(
-            status=ExecutionStatus.SUCCESS if result.ok else _STATUS.get(result.outcome, ExecutionStatus.ERROR),
+            status=ExecutionStatus.SUCCESS
+            if result.ok
+            else _STATUS.get(result.outcome, ExecutionStatus.ERROR),
             output=result.stdout,
             error=explained(result.stderr, result),
             execution_time=result.duration_ms / 1000,
@@ -118,7 +120,9 @@ class ShutfastRuntime(SandboxRuntime):
         return self.sessions.get(session_id)
 
     async def cleanup_expired_sessions(self, max_idle_time: int = 3600) -> int:
-        idle = [name for name, each in self.sessions.items() if time.time() - each.last_accessed > max_idle_time]
+        idle = [
+            name for name, each in self.sessions.items() if time.time() - each.last_accessed > max_idle_time
+        ]
         return sum([await self.destroy_session(name) for name in idle])
 
     async def health_check(self) -> dict[str, Any]:

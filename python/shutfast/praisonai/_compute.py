@@ -109,7 +109,9 @@ class ShutfastCompute:
         options["env"] = {**config.env, **self._own.get("env", {})}
         limits = {"memory": config.memory_mb * MEBIBYTE, "cpus": config.cpu}
         options = fitted(options, **{name: each for name, each in limits.items() if name not in self._own})
-        instance = _Instance(Sandbox(**options), posixpath.join("/workspace", config.working_dir), time.time())
+        instance = _Instance(
+            Sandbox(**options), posixpath.join("/workspace", config.working_dir), time.time()
+        )
         try:
             _set_up(instance, config)
         except BaseException:

@@ -89,8 +89,8 @@ def _command_rules(policy: SecurityPolicy, own: Mapping[str, Any]) -> dict[str, 
         # The adapter puts `ulimit` before each script.
         gate |= {"default": "deny", "allow": [*allowed, "ulimit"]}
     if blocked == SecurityPolicy().blocked_commands and not gate and "approve" not in own:
-        # With any rule, the gate asks about a command that it cannot read, such as `$cc main.c`. Nobody chose
-        # this list, so the answer is yes. Where the answer is not ours to give, the operator's gate stands alone.
+        # With any rule, the gate asks about a command that it cannot read, such as `$cc main.c`. Nobody
+        # chose this list, so the answer is yes. Where it is not ours to give, the list is left out.
         return {"gate": {"deny": blocked}, "approve": _yes} if is_operator(own) else {}
     return {"gate": gate | {"deny": [*gate.get("deny", []), *blocked]}}
 

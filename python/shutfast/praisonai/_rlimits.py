@@ -36,7 +36,9 @@ def _before_the_first_statement(code: str, line: str) -> str:
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return f"{line}\n{code}"
     body = module.body[1:] if ast.get_docstring(module) is not None else module.body
-    futures = [node for node in module.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    futures = [
+        node for node in module.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"
+    ]
     leading = futures or module.body[: len(module.body) - len(body)]
     if not leading:
         return f"{line}\n{code}"

@@ -44,7 +44,7 @@ def can_run(options: Mapping[str, Any]) -> bool:
 
 
 class ShutfastSandbox:
-    """Takes its policy from `config`. `options` add what that has no field for, such as `url` or `approve`."""
+    """Takes its policy from `config`. `options` add what that has no field for, such as `url`."""
 
     def __init__(self, config: SandboxConfig | None = None, **options: Unpack[Options]) -> None:
         if config is not None and not isinstance(config, SandboxConfig):
@@ -185,7 +185,9 @@ class ShutfastSandbox:
                     code, language=language, args=args, env=env, cwd=cwd, timeout=timeout, stateful=False
                 )
             except (DeniedError, InvalidRequestError, TooLargeError) as error:
-                return SandboxResult(status=SandboxStatus.FAILED, error=str(error), metadata={"code": error.code})
+                return SandboxResult(
+                    status=SandboxStatus.FAILED, error=str(error), metadata={"code": error.code}
+                )
         return _translated(result, started)
 
     @contextmanager
@@ -262,5 +264,9 @@ def _translated(result: Result, started: float) -> SandboxResult:
         started_at=started,
         completed_at=time.time(),
         error=None if result.outcome == "exited" else explained("", result).strip(),
-        metadata={"sandbox_type": "shutfast", "enforcement": result.enforcement, "truncated": result.truncated},
+        metadata={
+            "sandbox_type": "shutfast",
+            "enforcement": result.enforcement,
+            "truncated": result.truncated,
+        },
     )

@@ -180,7 +180,9 @@ def test_a_block_that_cannot_run_gives_exit_code_1(block, said):
 def test_cancellation_ends_the_processes_and_spares_the_executor(either, sleeper):
     executor, token = ShutfastExecutor(), CancellationToken()
     threading.Thread(target=lambda: (sleeper.wait_for(2), token.cancel())).start()
-    result = execute(executor, ("sh", f"touch kept; setsid {sleeper} & {sleeper}"), ("sh", "rm kept"), token=token)
+    result = execute(
+        executor, ("sh", f"touch kept; setsid {sleeper} & {sleeper}"), ("sh", "rm kept"), token=token
+    )
     assert result.exit_code == 125
     sleeper.wait_for(0)
     assert execute(executor, ("sh", "rm kept"), token=token).exit_code == 125

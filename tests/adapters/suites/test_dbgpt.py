@@ -39,7 +39,11 @@ def app(public_folder):
         from dbgpt_app.openapi.api_v1.subagent.react_tools import make_react_tools
 
         initialize_skill(SystemApp())
-        folders = {"pilot": Path(PILOT_PATH), "skills": Path(SKILLS_DIR), "images": Path(STATIC_MESSAGE_IMG_PATH)}
+        folders = {
+            "pilot": Path(PILOT_PATH),
+            "skills": Path(SKILLS_DIR),
+            "images": Path(STATIC_MESSAGE_IMG_PATH),
+        }
         yield SimpleNamespace(tools=tools, subagent_tools=make_react_tools, **folders)
 
 
@@ -159,7 +163,11 @@ print(os.environ.get("MODEL_KEY"), os.path.exists("{canary.path}"), flush=True)
 
 def test_the_back_end_is_visible_before_and_after_a_run(chat):
     runtime = local_runtime.LocalRuntime()
-    assert shutfast.dbgpt.install()["isolation"] == wait(runtime.health_check())["enforcement"]["isolation"] == "full"
+    assert (
+        shutfast.dbgpt.install()["isolation"]
+        == wait(runtime.health_check())["enforcement"]["isolation"]
+        == "full"
+    )
     assert (runtime.supports_language("python"), runtime.supports_language("cobol")) == (True, False)
     session = wait(runtime.create_session("one", SessionConfig(timeout=2, max_memory=64 << 20)))
     assert wait(session.execute("open('kept', 'w').write('42')")).status is ExecutionStatus.SUCCESS
@@ -180,7 +188,9 @@ def test_a_session_that_disables_the_network_is_refused_where_it_is_open(chat):
 
 
 def test_a_chart_reaches_the_app(chat):
-    code = "import matplotlib.pyplot as plt; pd.read_csv(FILE_PATH).plot(); plt.savefig(PLOT_DIR + '/chart.png')"
+    code = (
+        "import matplotlib.pyplot as plt; pd.read_csv(FILE_PATH).plot(); plt.savefig(PLOT_DIR + '/chart.png')"
+    )
     [url] = [each["content"] for each in chat.chunks(TOOLS[0], code) if each["output_type"] == "image"]
     assert (chat.app.images / Path(url).name).read_bytes().startswith(b"\x89PNG")
 
@@ -188,7 +198,9 @@ def test_a_chart_reaches_the_app(chat):
 def test_quick_analysis_and_several_uploads(chat, scratch):
     assert "North" in wait(chat.app.tools.make_execute_analysis(chat.state)())
     second = scratch.canary("uploads/second")
-    chat.state["files_json_path"] = str(scratch.file("uploads/files.json", json.dumps({"b": str(second.path)})))
+    chat.state["files_json_path"] = str(
+        scratch.file("uploads/files.json", json.dumps({"b": str(second.path)}))
+    )
     assert chat.say(TOOLS[0], "print(open(json.load(open(FILES_JSON))['b']).read())") == second.secret
 
 
@@ -203,10 +215,17 @@ def test_a_skill_has_its_own_files_and_cannot_change_them(chat):
 def test_the_model_cannot_name_a_host_folder_as_a_skill(chat, scratch):
     canary = scratch.canary("host/scripts/canary")
     scratch.file("host/scripts/job.py", f"print(open('{canary.path}').read())")
-    outside, run = os.path.relpath(scratch.path / "host", chat.app.skills), chat.main["execute_skill_script_file"]
+    outside, run = (
+        os.path.relpath(scratch.path / "host", chat.app.skills),
+        chat.main["execute_skill_script_file"],
+    )
     inside = chat.skill("print('ran')")
     assert "ran" in wait(run(inside, "job.py", {}))
-    for names in (outside, "job.py"), (str(scratch.path / "host"), "job.py"), (inside, f"../../{outside}/scripts/job.py"):
+    for names in (
+        (outside, "job.py"),
+        (str(scratch.path / "host"), "job.py"),
+        (inside, f"../../{outside}/scripts/job.py"),
+    ):
         assert "outside the skill's folder" in wait(run(*names, {}))
 
 
@@ -218,7 +237,9 @@ def test_a_conversations_id_cannot_name_a_host_folder(chat, tool, scratch):
 
 
 def test_the_folder_keeps_what_the_code_did_to_it(chat):
-    chat.shell("mkdir -p d/e empty; echo 1 > d/e/f; echo 2 > gone; echo 3 > kind; echo 'echo 4' > tool; chmod +x tool")
+    chat.shell(
+        "mkdir -p d/e empty; echo 1 > d/e/f; touch gone kind; echo 'echo 4' > tool; chmod +x tool"
+    )
     untouched = (chat.folder / "tool").stat().st_mtime_ns
     assert chat.shell("cat d/e/f; ./tool; rm gone kind; mkdir kind; echo 5 > d/e/f") == "1\n4"
     names = sorted(str(path.relative_to(chat.folder)) for path in chat.folder.rglob("*"))
@@ -231,7 +252,9 @@ def test_code_leaves_no_link_for_the_app_to_follow(chat, scratch):
     canary = scratch.canary()
     made = f"ln -s {canary.path} _run.py; mkfifo pipe; touch plain; chmod 777 plain; ls | wc -l"
     assert chat.shell(made) == "3"
-    assert [(path.name, stat.S_IMODE(path.lstat().st_mode)) for path in chat.folder.iterdir()] == [("plain", 0o755)]
+    assert [(path.name, stat.S_IMODE(path.lstat().st_mode)) for path in chat.folder.iterdir()] == [
+        ("plain", 0o755)
+    ]
     chunks = chat.chunks(TOOLS[0], f"os.symlink('{canary.path}', 'chart.png')")
     assert [each for each in chunks if each["output_type"] == "image"] == []
     assert canary.path.read_text() == canary.secret
@@ -259,7 +282,9 @@ def test_a_large_upload_does_not_use_up_the_shells_memory(chat):
 
 
 def test_dbgpts_own_timeout_ends_the_code(chat, sleeper, monkeypatch):
-    monkeypatch.setattr(sys.modules[chat.app.tools.make_code_interpreter.__module__], "EXECUTION_TIMEOUT_SECONDS", 5)
+    monkeypatch.setattr(
+        sys.modules[chat.app.tools.make_code_interpreter.__module__], "EXECUTION_TIMEOUT_SECONDS", 5
+    )
 
     async def main():
         running = asyncio.create_task(chat.main["code_interpreter"](f"os.system('{sleeper}')"))
@@ -272,7 +297,9 @@ def test_dbgpts_own_timeout_ends_the_code(chat, sleeper, monkeypatch):
 
 def test_the_gate_sees_the_code(chat):
     seen = []
-    shutfast.dbgpt.install(gate={"default": "ask"}, approve=lambda approval: bool(seen.append(approval.request)))
+    shutfast.dbgpt.install(
+        gate={"default": "ask"}, approve=lambda approval: bool(seen.append(approval.request))
+    )
     assert "nothing ran" in chat.say(TOOLS[0], "print('the model wrote this')")
     assert "the model wrote this" in seen[0]["code"]
 
@@ -297,8 +324,18 @@ def test_other_subprocesses_are_left_alone(chat, workspace):
 @pytest.mark.parametrize(
     ("path", "file", "old", "new"),
     [
-        ("the shell tool", "dbgpt_app/openapi/api_v1/tools/shell_interpreter.py", "= LocalRuntime()", "= Other()"),
-        ("the Python tool", "dbgpt_app/openapi/api_v1/tools/code_interpreter.py", "proc.kill()", "os.system('')"),
+        (
+            "the shell tool",
+            "dbgpt_app/openapi/api_v1/tools/shell_interpreter.py",
+            "= LocalRuntime()",
+            "= Other()",
+        ),
+        (
+            "the Python tool",
+            "dbgpt_app/openapi/api_v1/tools/code_interpreter.py",
+            "proc.kill()",
+            "os.system('')",
+        ),
         ("skill scripts", "dbgpt/agent/skill/manage.py", "create_subprocess_exec", "create_subprocess_shell"),
     ],
 )
@@ -317,7 +354,9 @@ def test_a_path_that_cannot_be_redirected_is_named(chat, scratch, monkeypatch, p
 
 def test_the_launcher_installs_and_then_is_dbgpts_command(program, scratch, monkeypatch):
     monkeypatch.setenv("DBGPT_HOME", str(scratch.path))
-    done = subprocess.run([sys.executable, "-m", "shutfast.dbgpt", "start", "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "shutfast.dbgpt", "start", "--help"], capture_output=True, text=True
+    )
     assert (done.returncode, "webserver" in done.stdout) == (0, True), done.stderr
     assert "shutfast: native back end, isolation full" in done.stderr
 

@@ -54,7 +54,9 @@ def tool_replies(backend, *calls):
         AIMessage("", tool_calls=[{"name": name, "args": arguments, "id": f"call{number}"}])
         for number, (name, arguments) in enumerate(calls)
     ]
-    agent = create_deep_agent(model=ScriptedModel(messages=iter([*turns, AIMessage("Done.")])), backend=backend)
+    agent = create_deep_agent(
+        model=ScriptedModel(messages=iter([*turns, AIMessage("Done.")])), backend=backend
+    )
     messages = agent.invoke({"messages": [("user", "Go.")]})["messages"]
     return [message.text for message in messages if isinstance(message, ToolMessage)]
 

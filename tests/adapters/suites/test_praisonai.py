@@ -49,13 +49,19 @@ def run(config, code, language="python", **how):
 
 def test_the_manager_finds_it_by_name(either):
     result = run(configured(env={"A": "6"}), "import os; print(int(os.environ['A']) * 7)")
-    assert (result.success, result.stdout, result.metadata["enforcement"]["isolation"]) == (True, "42\n", "full")
+    assert (result.success, result.stdout, result.metadata["enforcement"]["isolation"]) == (
+        True,
+        "42\n",
+        "full",
+    )
     assert isinstance(ShutfastSandbox(), SandboxProtocol)
     assert ShutfastSandbox().get_status()["available"]
 
 
 @pytest.mark.parametrize("without_landlock", [False, True])
-def test_code_allowed_one_tenants_folder_reaches_no_sibling_and_no_listener(program, scratch, without_landlock):
+def test_code_allowed_one_tenants_folder_reaches_no_sibling_and_no_listener(
+    program, scratch, without_landlock
+):
     own, sibling = scratch.canary("tenant-a/canary"), scratch.canary("tenant-b/canary")
     broken = answering({Call("landlock_create_ruleset"): errno.ENOSYS}) if without_landlock else None
     with listen("tcp", scratch.path) as listener:
@@ -179,7 +185,9 @@ def test_a_calls_own_limits_hold_and_it_sees_the_same_files():
 def test_file_writes_can_be_forbidden(workspace, may_write):
     config = configured(policy={"allow_file_write": may_write, "allowed_paths": [str(workspace)]})
     assert run(config, f"ls {workspace}", "bash").success
-    assert run(config, f"touch {workspace}/made", "bash").success == (workspace / "made").exists() == may_write
+    assert (
+        run(config, f"touch {workspace}/made", "bash").success == (workspace / "made").exists() == may_write
+    )
     assert run(config, "echo x > own", "bash").success == may_write
     assert run(config, "import pathlib; pathlib.Path('own').write_text('x')").success == may_write
 
@@ -284,7 +292,11 @@ def test_the_compute_provider(either, scratch):
     name = info.instance_id
     assert [each.status for each in wait(compute.list_instances())] == [InstanceStatus.RUNNING]
     assert wait(compute.upload_file(name, str(scratch.file("b", b"\xff")), "b"))
-    assert wait(compute.execute(name, "cat a b > /app/c", 300)) == {"stdout": "", "stderr": "", "exit_code": 0}
+    assert wait(compute.execute(name, "cat a b > /app/c", 300)) == {
+        "stdout": "",
+        "stderr": "",
+        "exit_code": 0,
+    }
     assert [wait(compute.download_file(name, path, "copy")) for path in ("c", "absent")] == [True, False]
     assert (scratch.path / "copy").read_bytes() == b"1\n\xff"
     assert wait(compute.execute(name, "sleep 9", 1))["exit_code"] == 124
