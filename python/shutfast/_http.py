@@ -157,15 +157,14 @@ def at_url(url: str, token: str) -> Endpoint:
         host, port = parts.hostname, parts.port
     except ValueError as error:
         raise InvalidRequestError(f"the server's URL is malformed: {error}", example) from None
-    kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-    if parts.scheme not in kinds or not host:
+    if parts.scheme not in ("http", "https") or not host:
         raise InvalidRequestError("the server's URL must start with http:// or https:// and a host", example)
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise InvalidRequestError("the server's URL has a user or a query", "give the token as `token`")
     token = token.strip()
     if not (token.isascii() and token.isprintable()):
         raise InvalidRequestError("the token has characters that no token has", "copy it again")
-    kind = kinds[parts.scheme]
+    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     return Endpoint(
         f"the server at {parts.geturl()}",
         "check the URL, and that `shutfast serve` is running there",

@@ -31,7 +31,7 @@ class Options(TypedDict, total=False):
     url: str | None
     token: str | None
     profile: str | None
-    config: StrPath | None
+    config_file: StrPath | None
 
     workspace: StrPath | None
     read: Sequence[StrPath] | None
@@ -77,7 +77,7 @@ class RunOptions(TypedDict, total=False):
 # Only a server's operator may give these.
 GRANTS = ("workspace", "read", "write", "allow_hosts", "waive", "backend", "python")
 
-_HOST_PATHS = {"config", "workspace", "read", "write", "python"}
+_HOST_PATHS = {"config_file", "workspace", "read", "write", "python"}
 _LISTS = {"read", "write", "allow_hosts", "waive", "command", "args"}
 _TEXTS = _HOST_PATHS | {"url", "token", "approver_token", "profile", "backend", "filename", "cwd"}
 _MAPPINGS = {"env", "gate", "files"}

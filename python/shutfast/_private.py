@@ -97,12 +97,12 @@ if sys.platform == "linux":
 
 
 def private_server(options: Mapping[str, Any]) -> PrivateServer:
-    if "config" in options:
-        file = options["config"]
+    if "config_file" in options:
+        file = options["config_file"]
         try:
             changed = os.stat(file).st_mtime_ns
         except OSError as error:
-            raise InvalidRequestError(f"{file}: {error.strerror}", "check the `config` option") from None
+            raise InvalidRequestError(f"{file}: {error.strerror}", "check the `config_file` option") from None
         return _shared((file, changed), lambda: PrivateServer(file))
 
     text = "".join(f"{key} = {_toml(value)}\n" for key, value in _config(options).items())

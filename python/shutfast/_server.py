@@ -26,7 +26,7 @@ def url_of(options: Mapping[str, Any]) -> str:
 
 def is_operator(options: Mapping[str, Any]) -> bool:
     """Otherwise someone else wrote the profile, and the options can only narrow it."""
-    return not url_of(options) and "config" not in options
+    return not url_of(options) and "config_file" not in options
 
 
 def amount(limit: object) -> float:
@@ -44,7 +44,7 @@ class Server:
         url = url_of(options)
         self.is_operator = is_operator(options)
         if url:
-            _refuse(options, [*GRANTS, "config"], "a shared server", "ask its operator for a `profile`")
+            _refuse(options, [*GRANTS, "config_file"], "a shared server", "ask its operator for a `profile`")
             token = options.get("token") or os.environ.get("SHUTFAST_TOKEN")
             if not token:
                 remedy = "set SHUTFAST_TOKEN to one made by `shutfast token create`"
@@ -57,8 +57,8 @@ class Server:
                 raise InvalidRequestError("`approve` needs a token with the role `approve`", remedy)
         else:
             _refuse(options, ["token", "approver_token"], "a private server", "give `url` too")
-            if "config" in options:
-                _refuse(options, GRANTS, "`config`", "put it in the file")
+            if "config_file" in options:
+                _refuse(options, GRANTS, "`config_file`", "put it in the file")
             self.private = private_server(options)
             self.endpoint, self.approver = self.private.endpoint, self.private.approver
 

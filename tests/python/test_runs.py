@@ -125,9 +125,9 @@ def test_the_network_is_off_unless_waived(scratch, waive):
 def test_a_config_file_is_the_policy_and_options_narrow_it(scratch):
     config = scratch.file("etc/policy.toml", "[profiles.quick]\nlimits.timeout = '5s'\nenv.WHO = 'file'")
     code = "import os; print(os.environ['WHO'])"
-    assert shutfast.run(code, config=config, profile="quick").stdout == "file\n"
+    assert shutfast.run(code, config_file=config, profile="quick").stdout == "file\n"
     with pytest.raises(InvalidRequestError, match="above the 5s"):
-        shutfast.run(code, config=config, profile="quick", timeout=6)
+        shutfast.run(code, config_file=config, profile="quick", timeout=6)
 
 
 def test_results_and_errors_can_cross_processes():

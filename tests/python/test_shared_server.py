@@ -46,7 +46,7 @@ def test_options_win_over_the_environment(shared, monkeypatch):
         {"allow_hosts": ["localhost"]},
         {"backend": "host"},
         {"python": "/usr/bin/python3"},
-        {"config": "policy.toml"},
+        {"config_file": "policy.toml"},
     ],
     ids=lambda grant: next(iter(grant)),
 )

@@ -90,4 +90,4 @@ def _skill_folder(variables: Mapping[str, Any]) -> str:
     names = Path(variables["skill_name"], variables["script_file_name"])
     if names.is_absolute() or ".." in names.parts or not Path(variables["skill_name"]).parts:
         raise DeniedError("nothing ran: that script is outside the skill's folder", "name one of its scripts")
-    return os.path.abspath(variables["skill_path"])
+    return os.path.abspath(str(variables["skill_path"]))

@@ -244,7 +244,8 @@ def _copy_workspace(source: Sandbox, target: Sandbox) -> None:
 
 
 def _files_beneath(sandbox: Sandbox, top: str) -> list[str]:
-    files, folders = [], [top]
+    files: list[str] = []
+    folders = [top]
     for folder in folders:
         with suppress(*FILE_FAULTS):
             for entry in sandbox.list_files(folder):

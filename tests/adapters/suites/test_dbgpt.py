@@ -212,6 +212,15 @@ def test_a_skill_has_its_own_files_and_cannot_change_them(chat):
     assert helper.exists()
 
 
+def test_granted_skills_can_be_run_from_the_shell_too(chat):
+    name = chat.skill("print(6 * 7)")
+    line = f"python {chat.app.skills / name}/scripts/job.py"
+    assert "No such file" in chat.shell(line)
+    shutfast.dbgpt.install(read=[chat.app.skills])
+    assert chat.shell(line) == "42"
+    assert "42" in wait(chat.main["execute_skill_script_file"](name, "job.py", {}))
+
+
 def test_the_model_cannot_name_a_host_folder_as_a_skill(chat, scratch):
     canary = scratch.canary("host/scripts/canary")
     scratch.file("host/scripts/job.py", f"print(open('{canary.path}').read())")
@@ -237,9 +246,7 @@ def test_a_conversations_id_cannot_name_a_host_folder(chat, tool, scratch):
 
 
 def test_the_folder_keeps_what_the_code_did_to_it(chat):
-    chat.shell(
-        "mkdir -p d/e empty; echo 1 > d/e/f; touch gone kind; echo 'echo 4' > tool; chmod +x tool"
-    )
+    chat.shell("mkdir -p d/e empty; echo 1 > d/e/f; touch gone kind; echo 'echo 4' > tool; chmod +x tool")
     untouched = (chat.folder / "tool").stat().st_mtime_ns
     assert chat.shell("cat d/e/f; ./tool; rm gone kind; mkdir kind; echo 5 > d/e/f") == "1\n4"
     names = sorted(str(path.relative_to(chat.folder)) for path in chat.folder.rglob("*"))

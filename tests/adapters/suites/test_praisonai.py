@@ -136,6 +136,13 @@ def test_each_resource_limit_holds(field):
     assert run(configured({field: high}), code).success
 
 
+def test_one_process_means_no_subprocess():
+    code = "import subprocess; print('started'); subprocess.run('true')"
+    result = run(configured({"max_processes": 1}), code)
+    assert (result.stdout, result.success) == ("started\n", False)
+    assert run(configured(), code).success
+
+
 def test_a_share_of_a_cpu_is_held_or_refused():
     assert run(configured(), "1").metadata["enforcement"]["guarantees"]["cpu"]["enforced"]
     minimal = SandboxConfig(sandbox_type="shutfast", resource_limits=ResourceLimits.minimal())
