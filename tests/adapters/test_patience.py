@@ -1,8 +1,10 @@
-"""No client has a timeout of its own. They all wait at once."""
+"""No client has a timeout of its own. They all wait at once, while the suites get under way."""
 
 import subprocess
 import sys
 from contextlib import ExitStack
+
+import pytest
 
 from support import REPOSITORY
 from support.environments import environment
@@ -47,6 +49,7 @@ print(asyncio.run(session.execute(SLOW)).output)
 
 
 @one_user
+@pytest.mark.usefixtures("suites")
 def test_a_long_run_meets_no_hidden_limit_in_any_client(binary, public_folder, scratch, shutfast):
     private = {"PYTHONPATH": str(REPOSITORY / "python"), "SHUTFAST_BIN": str(binary), "PATH": SYSTEM_PATH}
     private["HOME"] = str(scratch.path)

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 from support import REPOSITORY
 from support.files import Scratch, link_or_copy
 from support.needs import SYSTEM_PATH, need
@@ -74,13 +76,13 @@ def run_suite(python: Path, suite: str, binary: Path, public_folder: Path, scrat
         timeout=SUITE_PATIENCE,
         **scratch.owner.credentials,
     )
-    print(done.stdout)
-    assert done.returncode == 0, f"{suite} failed: its report is in the captured output"
+    if done.returncode != 0:
+        pytest.fail(f"{suite} failed:\n{done.stdout}", pytrace=False)
     outcomes = Counter()
     for case in ElementTree.parse(report).iter("testcase"):
         skip = case.find("skipped")
         outcome = "passed" if skip is None else "xfailed" if skip.get("type") == "pytest.xfail" else "skipped"
         outcomes[outcome] += 1
         outcomes[case.get("classname").rpartition(".")[2], outcome] += 1
-    need(not outcomes["skipped"], f"what {suite} skipped for: see its captured output")
+    need(not outcomes["skipped"], f"what {suite} skipped for:\n{done.stdout}")
     return outcomes

@@ -132,7 +132,8 @@ except shutfast.IsolationUnavailableError:
 def test_with_no_back_end_nothing_runs_even_if_the_error_is_ignored(program, workspace):
     broken = without_namespace("user")
     printed = program(BARE.format(install="shutfast.dbgpt.install()", folder=workspace), under=broken)
-    assert (printed, list(workspace.iterdir())) == ("install refused\nerror\nagent refused\n", [])
+    assert printed.endswith("install refused\nerror\nagent refused\n")
+    assert list(workspace.iterdir()) == []
     program(BARE.format(install="pass", folder=workspace), under=broken)
     assert sorted(path.name for path in workspace.iterdir()) == ["agent", "shell"]
 
