@@ -5,14 +5,16 @@ from __future__ import annotations
 import base64
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import DeniedError, InvalidRequestError, ShutfastError
-from shutfast._http import Reply
 from shutfast._options import wrong_type
 from shutfast._results import Approval, Result, known_fields, result_from
 from shutfast._server import Server
 from shutfast._threads import awaited, call_back, uninterrupted
+
+if TYPE_CHECKING:
+    from shutfast._http import Reply
 
 _AS_GIVEN = (
     "command",

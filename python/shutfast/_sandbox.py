@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any
 
 from shutfast._errors import InvalidRequestError, NotFoundError, ServerUnavailableError, ShutfastError
-from shutfast._http import Reply
 from shutfast._options import Options, RunOptions, StrPath, checked, wrong_type
 from shutfast._results import Enforcement, Entry, Result, known_fields
 from shutfast._runs import execute
@@ -19,6 +18,8 @@ from shutfast._threads import uninterrupted
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+    from shutfast._http import Reply
 
 # How long a sandbox that nobody closed may hold up the garbage collector, or the program's exit.
 _PARTING_SECONDS = 5

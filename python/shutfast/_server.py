@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import InvalidRequestError, UnauthorizedError
-from shutfast._http import Endpoint, at_url
 from shutfast._options import GRANTS, sandbox_limits
-from shutfast._private import PrivateServer, private_server
+
+if TYPE_CHECKING:
+    from shutfast._http import Endpoint
+    from shutfast._private import PrivateServer
 
 DEFAULT_SECONDS = 60
 
@@ -38,6 +40,10 @@ def amount(limit: object) -> float:
 
 class Server:
     def __init__(self, options: Mapping[str, Any]) -> None:
+        # Imported late: what these need is half the time of `import shutfast`.
+        from shutfast._http import at_url
+        from shutfast._private import private_server
+
         self.options = options
         self.private: PrivateServer | None = None
         self.approver: Endpoint | None = None

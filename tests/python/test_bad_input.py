@@ -79,13 +79,13 @@ def test_an_adapter_without_its_framework_names_the_extra(monkeypatch, adapter, 
         importlib.import_module(f"shutfast.{adapter}")
 
 
-def test_importing_the_client_needs_only_the_standard_library_and_not_asyncio(program):
+def test_importing_the_client_needs_only_the_light_parts_of_the_standard_library(program):
     printed = program("""
         import sys
         before = set(sys.modules)
         import shutfast
         added = {name.partition(".")[0] for name in set(sys.modules) - before}
-        unwanted = added - (sys.stdlib_module_names - {"asyncio"})
+        unwanted = added - (sys.stdlib_module_names - {"asyncio", "http", "subprocess"})
         print(*sorted(name for name in unwanted if name[0] != "_"))
     """)
     assert printed == "shutfast\n"
