@@ -1,0 +1,37 @@
+"""Runs each adapter's suite with its real framework, once for each user.
+
+To run one alone: target/environments/autogen/bin/python -m pytest tests/adapters/suites/test_autogen.py
+"""
+
+import pytest
+
+from support.users import CURRENT, USERS
+
+
+def suite_of(framework):
+    return f"adapters/suites/test_{framework}.py"
+
+
+@pytest.mark.parametrize(
+    ("name", "suite"),
+    [pytest.param(name, suite_of(name), id=name) for name in ("dbgpt", "praisonai", "autogen")],
+)
+def test_the_adapter_with_its_framework(outcomes):
+    assert outcomes.result()["passed"]
+    assert not outcomes.result()["xfailed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "suite", "passed", "lagging"),
+    [("deepagents-0.6", suite_of("deepagents"), 86, 0), ("deepagents", suite_of("deepagents"), 79, 7)],
+    ids=["0.6", "0.7"],
+)
+def test_deepagents_passes_langchains_suite(outcomes, passed, lagging):
+    counts = outcomes.result()
+    assert (counts["TestLangChainsSuite", "passed"], counts["xfailed"]) == (passed, lagging)
+
+
+@pytest.mark.parametrize("user", [user for user in USERS if user != CURRENT], ids=str)
+@pytest.mark.parametrize(("name", "suite"), [("", "python")], ids=["client"])
+def test_the_client_as_another_user(outcomes):
+    assert outcomes.result()["passed"]
