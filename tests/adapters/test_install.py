@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -53,12 +54,14 @@ def run_the_job(venv, scratch, **variables):
 
 @pytest.fixture(scope="module")
 def cargo_target(tmp_path_factory):
-    """A copy of the release build: what it saves is reused, and a build of other sources cannot spoil it."""
+    """A copy of the release build, so that these tests are of packaging and not of compiling."""
     need_program("cargo", os.environ["PATH"])
     target = tmp_path_factory.mktemp("target")
     built = REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
     if built.is_dir():
         call("cp", "--archive", built, target)
+        # Or cargo would take a fresh clone of the same sources for a change.
+        call("find", target, "-type", "f", "-exec", "touch", f"--date=@{time.time() + 3600:.0f}", "{}", "+")
     yield target
     shutil.rmtree(target)
 

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-
 import pytest
 
 from gate.desk import GATE, Desk
@@ -8,5 +6,5 @@ from support.server_fixtures import *  # noqa: F403
 
 
 @pytest.fixture
-def desk(own_server: Server) -> Iterator[Desk]:
-    yield Desk(own_server, GATE)
+def desk(own_server: Server) -> Desk:
+    return Desk(own_server, GATE)

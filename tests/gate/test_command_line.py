@@ -180,7 +180,9 @@ def test_check_lists_a_messages_blocks(gated):
 @pytest.mark.parametrize("language", ["bash", "sh"])
 @pytest.mark.parametrize("start", ["", "# filename: own.sh\n"], ids=["private", "named"])
 def test_an_allowed_script_cannot_add_to_itself(shutfast, scratch, language, start):
-    rules = scratch.file("rules.toml", 'gate = { sources = ["coder"], default = "deny", allow = ["echo", "false"] }')
+    rules = scratch.file(
+        "rules.toml", '[gate]\nsources = ["coder"]\ndefault = "deny"\nallow = ["echo", "false"]'
+    )
     no_rules = scratch.file("none.toml", 'gate.sources = ["coder"]')
     message = fenced((language, f'{start}echo "echo added" >> "$0"\nfalse'))
     assert printed(send(shutfast, message, "--config", no_rules).result) == "added"

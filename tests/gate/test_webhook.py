@@ -18,6 +18,7 @@ from support.server import one_user
 
 pytestmark = one_user
 KEY = bytes(range(32))
+SAVED_KEY = f"\ufeffwhsec_{base64.b64encode(KEY).decode()}\r\n"
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def receiver(statuses, tls=None):
         server.shutdown()
 
 
-def announcing(server, url, secret=f"\ufeffwhsec_{base64.b64encode(KEY).decode()}\r\n"):
+def announcing(server, url, secret=SAVED_KEY):
     file = server.scratch.file("etc/secret", secret)
     return f'server = {{ webhook_url = "{url}", webhook_secret_file = "{file}" }}\n{GATE}'
 

@@ -13,8 +13,8 @@ def run(access, **fields):
     body = json.dumps(fields)
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(access["socket"])
-        head = f"POST /v1/runs HTTP/1.1\r\nAuthorization: Bearer {access['token']}\r\nContent-Length: {len(body)}"
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        head = f"POST /v1/runs HTTP/1.1\r\nAuthorization: Bearer {access['token']}"
+        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         return Reply.read(connection)
 
 

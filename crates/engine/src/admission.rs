@@ -87,7 +87,8 @@ impl Judged {
         if let Some(mut own) = extra_gate.as_ref().and_then(|extra| decide_all(extra, &steps, &names)) {
             // Its rules are the caller's text, which must not pass for the operator's, or reach the log.
             own.findings.retain(|finding| finding.verdict != Verdict::Allow);
-            own.findings.iter_mut().for_each(|finding| finding.reason = EXTRA_OBJECTS.into());
+            let for_a_person = own.findings.iter_mut().filter(|finding| finding.verdict == Verdict::Ask);
+            for_a_person.for_each(|finding| finding.reason = EXTRA_OBJECTS.into());
             decision = decision.and(Decision { reason: EXTRA_OBJECTS.into(), ..own });
         }
         let sealed =
@@ -142,14 +143,17 @@ impl Judged {
     fn denial(&self) -> Refusal {
         let Decision { reason, findings, .. } = &self.decision;
         let culprit =
-            findings.iter().find(|finding| finding.reason == *reason && !finding.command.is_empty());
-        let what = culprit.map_or("it".into(), |finding| quoted(&finding.command));
+            findings.iter().find(|found| found.verdict == Verdict::Deny && !found.command.is_empty());
+        let (what, why) =
+            culprit.map_or(("it".into(), reason), |found| (quoted(&found.command), &found.reason));
         let remedy = if self.steps.is_empty() {
             "to run its messages, the operator must add it to `gate.sources` in the config file"
+        } else if reason == EXTRA_OBJECTS {
+            "do it another way, or change the gate that was sent with the request"
         } else {
             "do it another way, or ask the operator to change `gate` in the config file"
         };
-        Refusal::new(Code::Denied, format!("nothing ran: the gate denied {what}: {reason}"), remedy)
+        Refusal::new(Code::Denied, format!("nothing ran: the gate denied {what}: {why}"), remedy)
     }
 }
 
