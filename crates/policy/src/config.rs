@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -9,7 +10,7 @@ use toml::{Table, Value};
 
 use crate::text::{quoted, without_bom};
 use crate::{
-    Backend, Code, GateSettings, Guarantee, LimitChanges, Policy, Refusal, ServerSettings, Tenant,
+    Backend, Code, GateSettings, Guarantee, LimitChanges, Policy, Refusal, ServerSettings, Span, Tenant,
     check_tenant, check_variable,
 };
 
@@ -102,6 +103,16 @@ impl Config {
     pub fn give_every_profile(&mut self) {
         let named = self.profiles.keys().filter(|name| *name != DEFAULT_PROFILE);
         self.unnamed_tenant.profiles.extend(named.cloned());
+    }
+
+    /// For a server that has one client, for whose whole session the operator chose the policy.
+    pub fn keep_only(&mut self, policy: Policy) {
+        let (lasting, server) = (Span(Duration::from_secs(3650 * 86_400)), self.server.clone());
+        *self = Self {
+            profiles: [(DEFAULT_PROFILE.into(), policy)].into(),
+            server: ServerSettings { sandbox_ttl: lasting, sandbox_idle: lasting, ..server },
+            ..Self::default()
+        };
     }
 
     /// A profile that the operator gave this tenant. Others are denied alike, whether they exist or not.

@@ -15,7 +15,7 @@ use hyper::body::{Frame, SizeHint};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shutfast_policy::text::{visible, without_bom};
-use shutfast_policy::{Code, Refusal};
+use shutfast_policy::{Code, Refusal, Size};
 use shutfast_store::StoredAnswer;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -68,7 +68,7 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let bytes = timeout(JSON_PATIENCE, whole(request.into_body())).await.map_err(|_| stalled())??;
+        let bytes = whole(request.into_body(), MOST_JSON_BYTES).await?;
         let parsed = if bytes.len() <= QUICK_JSON_BYTES {
             parse(&bytes)
         } else {
@@ -86,13 +86,40 @@ fn too_large(what: &str) -> Refusal {
     )
 }
 
-async fn whole(mut body: Body) -> Result<Vec<u8>, Refusal> {
-    let mut bytes = Vec::new();
-    while bytes.len() as u64 + body.size_hint().lower() <= MOST_JSON_BYTES as u64 {
-        let Some(chunk) = next_chunk(&mut body).await? else { return Ok(bytes) };
-        bytes.extend_from_slice(&chunk);
+pub(crate) async fn whole(mut body: Body, most: usize) -> Result<Vec<u8>, Refusal> {
+    let gather = async {
+        let mut bytes = Vec::new();
+        while bytes.len() as u64 + body.size_hint().lower() <= most as u64 {
+            let Some(chunk) = next_chunk(&mut body).await? else { return Ok(bytes) };
+            bytes.extend_from_slice(&chunk);
+        }
+        Err(too_large(&format!("is over the limit of {}", Size(most as u64))))
+    };
+    timeout(JSON_PATIENCE, gather).await.map_err(|_| stalled())?
+}
+
+pub(crate) fn check_value_count(json: &[u8]) -> Result<(), Refusal> {
+    if count_commas(json) > MOST_JSON_VALUES {
+        return Err(too_large(&format!("has more than {MOST_JSON_VALUES} values")));
     }
-    Err(too_large("is over the limit of 64M"))
+    Ok(())
+}
+
+/// For the part of a request whose shape depends on the rest.
+pub(crate) fn from_value<T: DeserializeOwned>(value: serde_json::Value) -> Result<T, Refusal> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let Refusal { message, .. } = invalid_json(error.path().to_string(), error.into_inner());
+        Refusal::invalid(message, "correct it")
+    })
+}
+
+fn invalid_json(place: String, error: serde_json::Error) -> Refusal {
+    let cause: String = error.to_string().chars().take(MOST_CAUSE_CHARS).collect();
+    let message = match place.chars().take(MOST_CAUSE_CHARS).collect::<String>() {
+        _ if !error.is_data() => format!("the body is not valid JSON: {cause}"),
+        place => format!("`{place}`: {cause}"),
+    };
+    Refusal::invalid(visible(&message), "correct or remove it; /openapi.json lists every field")
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
@@ -107,21 +134,11 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
             ));
         }
     };
-    if count_commas(text) > MOST_JSON_VALUES {
-        return Err(too_large(&format!("has more than {MOST_JSON_VALUES} values")));
-    }
-    let invalid = |place: String, error: serde_json::Error| {
-        let cause: String = error.to_string().chars().take(MOST_CAUSE_CHARS).collect();
-        let message = match place.chars().take(MOST_CAUSE_CHARS).collect::<String>() {
-            _ if !error.is_data() => format!("the body is not valid JSON: {cause}"),
-            place => format!("`{place}`: {cause}"),
-        };
-        Refusal::invalid(visible(&message), "correct or remove it; /openapi.json lists every field")
-    };
+    check_value_count(text)?;
     let mut reader = serde_json::Deserializer::from_slice(text);
     let value = serde_path_to_error::deserialize(&mut reader)
-        .map_err(|error| invalid(error.path().to_string(), error.into_inner()))?;
-    reader.end().map(|()| value).map_err(|error| invalid(String::new(), error))
+        .map_err(|error| invalid_json(error.path().to_string(), error.into_inner()))?;
+    reader.end().map(|()| value).map_err(|error| invalid_json(String::new(), error))
 }
 
 /// Those outside strings.

@@ -80,6 +80,8 @@ impl Drop for Connection {
 pub(crate) enum Listener {
     Tcp(TcpListener),
     Unix(UnixListener),
+    /// For a server whose one client is on its standard streams.
+    Deaf,
 }
 
 trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -109,6 +111,7 @@ impl Listener {
                 Box::new(socket)
             }
             Self::Unix(listener) => Box::new(listener.accept().await?.0),
+            Self::Deaf => std::future::pending().await,
         })
     }
 }

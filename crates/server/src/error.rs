@@ -29,7 +29,7 @@ pub(crate) fn internal() -> Refusal {
     )
 }
 
-fn status(code: Code) -> StatusCode {
+pub(crate) fn status(code: Code) -> StatusCode {
     match code {
         Code::InvalidRequest => StatusCode::BAD_REQUEST,
         Code::Unauthorized => StatusCode::UNAUTHORIZED,
@@ -50,15 +50,16 @@ fn status(code: Code) -> StatusCode {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let code = self.error.code;
-        let mut response = (status(code), Json(self)).into_response();
+        let mut response = (status(code), Json(&self)).into_response();
         let (headers, value) = (response.headers_mut(), HeaderValue::from_static);
         match code {
             Code::Unauthorized => headers.insert(header::WWW_AUTHENTICATE, value("Bearer")),
             Code::QuotaExceeded | Code::ShuttingDown => headers.insert(header::RETRY_AFTER, value("1")),
             _ => None,
         };
-        // For the guard, which records every refusal.
+        // For the guard, which records every refusal and gives it a borrowed protocol's shape.
         response.extensions_mut().insert(code);
+        response.extensions_mut().insert(self.error);
         response
     }
 }

@@ -15,6 +15,7 @@ use shutfast_store::Token;
 
 use crate::App;
 use crate::body::holding;
+use crate::borrowed::{Protocol, reword};
 use crate::connections::{Busy, Connection, MOST_HEADER_BYTES};
 use crate::error::ApiError;
 use crate::query::Query;
@@ -33,8 +34,11 @@ impl Access {
         let beneath = |prefixes: &[&str]| prefixes.iter().any(|prefix| route.starts_with(prefix));
         match route {
             "/healthz" | "/readyz" | "/openapi.json" => Self::Open,
+            // AstrBot sends no token with its health check.
+            "/shipyard/health" | "/shipyard-neo/health" => Self::Open,
             "/v1/runtime" | NO_ROUTE => Self::AnyToken,
             _ if beneath(&["/v1/runs", "/v1/sandboxes", "/v1/snapshots"]) => Self::Role(Role::Run),
+            _ if Protocol::of(route).is_some() => Self::Role(Role::Run),
             _ if beneath(&["/v1/approvals"]) => Self::Role(Role::Approve),
             _ => Self::Role(Role::Admin),
         }
@@ -52,16 +56,16 @@ pub(crate) async fn guard(State(guard): State<Arc<Guard>>, mut request: Request,
     let matched = request.extensions().get::<MatchedPath>().cloned();
     let path = matched.as_ref().map_or(NO_ROUTE, MatchedPath::as_str);
     // A made-up method must not become a label or a log field.
-    let method = [Method::GET, Method::POST, Method::PUT, Method::DELETE]
+    let method = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE]
         .into_iter()
         .find(|known| known == request.method());
     let route = format!("{} {path}", method.as_ref().map_or("OTHER", Method::as_str));
 
-    let (mut who, access) = (None, Access::of(path));
+    let (mut who, access, protocol) = (None, Access::of(path), Protocol::of(request.uri().path()));
     let mut response = match guard.admit(&mut request, &route, access, &mut who) {
         // The request counts until its answer has been taken, or a slow reader's answers would pile up.
-        Ok(admitted) => next.run(request).await.map(|body| holding(body, admitted)),
-        Err(refusal) => ApiError::from(refusal).into_response(),
+        Ok(admitted) => reword(protocol, next.run(request).await).map(|body| holding(body, admitted)),
+        Err(refusal) => reword(protocol, ApiError::from(refusal).into_response()),
     };
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -71,18 +75,26 @@ pub(crate) async fn guard(State(guard): State<Arc<Guard>>, mut request: Request,
     if access != Access::Open {
         let (tenant, ms) = (who.as_ref().map(|who| &*who.tenant), started.elapsed().as_millis() as u64);
         tracing::info!(route, status, tenant, code = code.map(Code::name), ms, "request");
-        if let Some(code) = code.filter(|code| *code != Code::AuditUnavailable)
-            && let Some(skipped) = app.service.refusal_is_due(who.as_ref())
+        if let Some(code) = code {
+            app.record_refusal(who, route, code).await;
+        }
+    }
+    response
+}
+
+impl App {
+    pub(crate) async fn record_refusal(self: &Arc<Self>, who: Option<Token>, route: String, code: Code) {
+        if code != Code::AuditUnavailable
+            && let Some(skipped) = self.service.refusal_is_due(who.as_ref())
         {
             let record = move |app: &App| {
                 app.service.record_refusal(who.as_ref(), &route, code, skipped);
                 Ok(())
             };
             // The refusal stands whether or not it could be recorded.
-            drop(app.blocking(record).await);
+            drop(self.blocking(record).await);
         }
     }
-    response
 }
 
 impl Guard {

@@ -2,9 +2,11 @@
 
 mod approvals;
 mod body;
+mod borrowed;
 mod connections;
 mod console;
 mod error;
+mod files;
 mod guard;
 mod logging;
 mod metrics;
@@ -29,6 +31,7 @@ use shutfast_store::Token;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
+pub use crate::borrowed::serve_mcp;
 use crate::connections::Listener;
 use crate::metrics::Metrics;
 pub use crate::private::serve_privately;
@@ -63,8 +66,13 @@ struct App {
 pub fn serve(options: &Options) -> Result<(), Refusal> {
     let _flush_at_exit = logging::start();
     let Options { state, listen, config, unsafe_host } = options;
-    let setup =
-        Setup { state: state.clone(), config: config.clone(), unsafe_host: *unsafe_host, private: false };
+    let setup = Setup {
+        state: state.clone(),
+        config: config.clone(),
+        unsafe_host: *unsafe_host,
+        private: false,
+        only_policy: None,
+    };
     let app = App::start(setup, *listen)?;
     if !app.service.store().tokens()?.iter().any(Token::is_valid) {
         let state = shell_word(&state.to_string_lossy()).into_owned();

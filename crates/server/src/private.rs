@@ -14,9 +14,18 @@ use tokio::net::UnixListener;
 use crate::connections::Listener;
 use crate::{App, block_on, cannot_start, run};
 
-const TENANT: &str = "private";
+pub(crate) const TENANT: &str = "private";
 /// A socket's whole path must fit in 108 bytes.
 const MOST_FOLDER_BYTES: usize = 70;
+
+/// A state folder that is removed when this is dropped.
+pub(crate) fn passing_state() -> Result<tempfile::TempDir, Refusal> {
+    let usual = std::env::temp_dir();
+    let fits = usual.is_absolute() && usual.to_str().is_some_and(|path| path.len() <= MOST_FOLDER_BYTES);
+    let mut folder = tempfile::Builder::new();
+    folder.prefix("shutfast-").permissions(Permissions::from_mode(0o700));
+    folder.tempdir_in(if fits { &usual } else { Path::new("/tmp") }).map_err(cannot_start)
+}
 
 /// `announce` is given the socket and the tokens, once requests can be made.
 pub fn serve_privately(
@@ -24,12 +33,11 @@ pub fn serve_privately(
     unsafe_host: bool,
     announce: impl FnOnce(&Value) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
-    let usual = std::env::temp_dir();
-    let fits = usual.is_absolute() && usual.to_str().is_some_and(|path| path.len() <= MOST_FOLDER_BYTES);
-    let mut folder = tempfile::Builder::new();
-    folder.prefix("shutfast-").permissions(Permissions::from_mode(0o700));
-    let state = folder.tempdir_in(if fits { &usual } else { Path::new("/tmp") }).map_err(cannot_start)?;
-    let app = App::start(Setup { state: state.path().into(), config, unsafe_host, private: true }, None)?;
+    let state = passing_state()?;
+    let app = App::start(
+        Setup { state: state.path().into(), config, unsafe_host, private: true, only_policy: None },
+        None,
+    )?;
     let (socket, (hang_up, abandoned)) = (state.path().join("socket"), tokio::sync::oneshot::channel::<()>());
     let token = |role| app.service.store().create_token(TENANT, role, None, None);
     let access =

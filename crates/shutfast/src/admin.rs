@@ -9,6 +9,7 @@ use shutfast_policy::{Refusal, Role, Span, parse_address};
 use shutfast_store::{AuditEntry, AuditFilter, Head, Store, Token, Verified};
 
 use crate::output;
+use crate::policy_flags::PolicyFlags;
 
 #[derive(Args)]
 pub struct State {
@@ -128,6 +129,11 @@ pub fn serve(arguments: ServeArguments) -> Result<u8, Refusal> {
     }
     shutfast_server::serve(&shutfast_server::Options { state: state.folder()?, listen, config, unsafe_host })
         .map(|()| 0)
+}
+
+pub fn mcp(flags: PolicyFlags) -> Result<u8, Refusal> {
+    let (config, unsafe_host) = (flags.config.clone(), flags.unsafe_host);
+    shutfast_server::serve_mcp(flags.resolve()?.0, config, unsafe_host).map(|()| 0)
 }
 
 fn print_line(text: &str) -> Result<(), Refusal> {

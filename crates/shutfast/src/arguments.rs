@@ -40,6 +40,9 @@ pub enum Command {
     },
     /// Serve runs and lasting sandboxes to tenants over HTTP
     Serve(ServeArguments),
+    /// Give an MCP client on standard input and output tools that run code in a sandbox
+    #[command(args_override_self = true)]
+    Mcp(Box<PolicyFlags>),
     /// Create, list and revoke a server's tokens
     #[command(subcommand)]
     Token(TokenCommand),

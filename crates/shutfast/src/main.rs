@@ -36,6 +36,7 @@ fn main() -> ExitCode {
         Command::Check(arguments) => (arguments.json, check::check(*arguments)),
         Command::Doctor { json } => (json, doctor::doctor(json)),
         Command::Serve(arguments) => (arguments.private, admin::serve(arguments)),
+        Command::Mcp(flags) => (false, admin::mcp(*flags)),
         Command::Token(command) => (false, admin::token(command)),
         Command::Approvals(command) => (false, approvals::approvals(command)),
         Command::Audit(command) => (false, admin::audit(command)),

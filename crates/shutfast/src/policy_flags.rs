@@ -55,7 +55,7 @@ pub struct PolicyFlags {
 
     /// Read the policy from this TOML file; flags add to it
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = POLICY)]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// Use this profile of the config file
     #[arg(long, value_name = "NAME", help_heading = POLICY)]
     profile: Option<String>,

@@ -3,6 +3,7 @@
 mod answers;
 mod approvals;
 mod audit;
+mod history;
 mod parts;
 mod runs;
 mod sandboxes;
@@ -22,7 +23,7 @@ use parking_lot::Mutex;
 pub use runs::RunRecord;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 use rusqlite_migration::{M, Migrations};
-pub use sandboxes::{SandboxRecord, Snapshot};
+pub use sandboxes::{Label, Lifetime, SandboxRecord, Snapshot};
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Code, Refusal};
 pub use tokens::Token;

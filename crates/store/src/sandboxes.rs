@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rusqlite::{Row, params};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shutfast_policy::{LimitChanges, Refusal, Span, Time};
 use utoipa::ToSchema;
@@ -18,8 +18,30 @@ pub struct SandboxRecord {
     pub profile: String,
     pub limits: LimitChanges,
     pub created: Time,
+    pub label: Option<Label>,
+}
+
+/// What a borrowed protocol knows a sandbox by.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Label {
+    pub protocol: String,
+    /// Unique within its tenant and protocol.
+    pub name: String,
+    /// Whatever else the protocol must remember.
+    pub details: Value,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetime {
     pub expires: Time,
+    /// How long it lives unused.
     pub idle: Span,
+}
+
+impl Lifetime {
+    fn columns(self) -> (i64, i64) {
+        (self.expires.0, self.idle.0.as_millis() as i64)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
@@ -32,47 +54,62 @@ pub struct Snapshot {
 }
 
 impl Store {
-    pub fn add_sandbox(&self, record: &SandboxRecord, actor: Actor, details: &Value) -> Result<(), Refusal> {
-        let SandboxRecord { id, tenant, profile, limits, created, expires, idle } = record;
+    pub fn add_sandbox(
+        &self,
+        record: &SandboxRecord,
+        lifetime: Lifetime,
+        actor: Actor,
+        details: &Value,
+    ) -> Result<(), Refusal> {
+        let SandboxRecord { id, tenant, profile, limits, created, label } = record;
+        let (limits, label) = (json!(limits).to_string(), json!(label).to_string());
+        let (expires, idle) = lifetime.columns();
         self.write(Flush::AtCheckpoint, |transaction| {
             let mut insert =
-                transaction.prepare_cached("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?)")?;
-            insert.execute(params![
-                id,
-                tenant,
-                profile,
-                json!(limits).to_string(),
-                created.0,
-                expires.0,
-                idle.0.as_millis() as i64
-            ])?;
+                transaction.prepare_cached("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
+            insert.execute(params![id, tenant, profile, limits, created.0, expires, idle, label])?;
             append(transaction, "sandbox_created", actor, details)
+        })
+    }
+
+    pub fn set_lifetime(&self, id: &str, lifetime: Lifetime, actor: Actor) -> Result<(), Refusal> {
+        let (expires, idle) = lifetime.columns();
+        let details = json!({ "sandbox": id, "expires_at": lifetime.expires, "idle": lifetime.idle });
+        self.write(Flush::AtCheckpoint, |transaction| {
+            let update = "UPDATE sandboxes SET expires = ?, idle_ms = ? WHERE id = ?";
+            transaction.execute(update, params![expires, idle, id])?;
+            append(transaction, "sandbox_extended", actor, &details)
         })
     }
 
     pub fn remove_sandbox(&self, id: &str, actor: Actor, reason: &str) -> Result<(), Refusal> {
         self.write(Flush::AtCheckpoint, |transaction| {
             transaction.execute("DELETE FROM sandboxes WHERE id = ?", [id])?;
+            transaction.execute("DELETE FROM history WHERE sandbox = ?", [id])?;
             append(transaction, "sandbox_removed", actor, &json!({ "sandbox": id, "reason": reason }))
         })
     }
 
-    pub fn sandboxes(&self) -> Result<Vec<SandboxRecord>, Refusal> {
+    pub fn sandboxes(&self) -> Result<Vec<(SandboxRecord, Lifetime)>, Refusal> {
         let record = |row: &Row| {
-            let (id, tenant, profile, limits, created, expires, idle): (_, _, _, String, _, _, i64) =
-                row.try_into()?;
+            let (id, tenant, profile, limits, created, expires, idle, label): (
+                _,
+                _,
+                _,
+                String,
+                _,
+                _,
+                i64,
+                String,
+            ) = row.try_into()?;
             let limits = serde_json::from_str(&limits).map_err(damaged)?;
-            Ok(SandboxRecord {
-                id,
-                tenant,
-                profile,
-                limits,
-                created: Time(created),
-                expires: Time(expires),
-                idle: Span(Duration::from_millis(idle as u64)),
-            })
+            let label = serde_json::from_str(&label).map_err(damaged)?;
+            Ok((
+                SandboxRecord { id, tenant, profile, limits, created: Time(created), label },
+                Lifetime { expires: Time(expires), idle: Span(Duration::from_millis(idle as u64)) },
+            ))
         };
-        let query = "SELECT id, tenant, profile, limits, created, expires, idle_ms FROM sandboxes";
+        let query = "SELECT id, tenant, profile, limits, created, expires, idle_ms, label FROM sandboxes";
         self.read(|reader| reader.prepare(query)?.query_map([], record)?.collect())
     }
 

@@ -1,11 +1,11 @@
 //! A sandbox that outlives its runs. Its box comes and goes; its record and workspace stay.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use shutfast_policy::{Policy, Refusal, Time};
-use shutfast_store::SandboxRecord;
+use shutfast_policy::{Policy, Refusal, Span, Time};
+use shutfast_store::{Lifetime, SandboxRecord};
 
 use super::profiles::{Profile, Settings};
 use super::turns::Turns;
@@ -13,6 +13,7 @@ use crate::sandbox::Sandbox;
 
 pub(super) struct Lasting {
     pub record: SandboxRecord,
+    pub lifetime: Mutex<Lifetime>,
     /// Held while the box is checked, built or stopped.
     pub state: Mutex<State>,
     pub interpreter: Turns,
@@ -32,19 +33,20 @@ pub(super) struct State {
 pub(super) struct InUse<'a>(&'a Lasting);
 
 impl Lasting {
-    pub fn new(record: SandboxRecord) -> Self {
+    pub fn new(record: SandboxRecord, lifetime: Lifetime) -> Self {
         Self {
             record,
+            lifetime: lifetime.into(),
             state: Mutex::default(),
             interpreter: Turns::default(),
             activity: Mutex::new((0, Instant::now())),
         }
     }
 
-    pub fn restored(record: SandboxRecord) -> Self {
+    pub fn restored(record: SandboxRecord, lifetime: Lifetime) -> Self {
         Self {
             state: Mutex::new(State { loss: Some("the server restarted"), ..State::default() }),
-            ..Self::new(record)
+            ..Self::new(record, lifetime)
         }
     }
 
@@ -86,12 +88,24 @@ impl Lasting {
 
     /// Why it is due to be removed, if it is.
     pub fn expiry(&self) -> Option<&'static str> {
+        let Lifetime { expires, idle } = *self.lifetime.lock();
+        if Time::now() >= expires { Some("ttl") } else { (self.unused_for() >= idle).then_some("idle") }
+    }
+
+    pub fn unused_for(&self) -> Span {
         let (users, last_used) = *self.activity.lock();
-        if Time::now() >= self.record.expires {
-            Some("ttl")
-        } else {
-            (users == 0 && last_used.elapsed() >= self.record.idle.0).then_some("idle")
-        }
+        Span(if users == 0 { last_used.elapsed() } else { Duration::ZERO })
+    }
+
+    /// Whether it is the live sandbox that this tenant knows by this name.
+    pub fn answers_to(&self, tenant: &str, protocol: &str, name: &str) -> bool {
+        self.record.tenant == tenant
+            && self
+                .record
+                .label
+                .as_ref()
+                .is_some_and(|label| label.protocol == protocol && label.name == name)
+            && self.expiry().is_none()
     }
 }
 

@@ -11,6 +11,7 @@ mod quota;
 mod request;
 mod runs;
 mod sandboxes;
+mod sessions;
 mod snapshots;
 mod state;
 mod turns;
@@ -32,7 +33,7 @@ pub use runs::{Ended, Executed, Lookup, Observer};
 pub use sandboxes::SandboxInfo;
 use serde_json::json;
 use shutfast_backends::Backends;
-use shutfast_policy::{Code, Config, Refusal, ServerSettings};
+use shutfast_policy::{Code, Config, Policy, Refusal, ServerSettings};
 use shutfast_store::{Actor, Store, Token};
 
 use self::lasting::Lasting;
@@ -48,12 +49,17 @@ pub struct Setup {
     pub unsafe_host: bool,
     /// Its only tenant is its operator, who may use every profile.
     pub private: bool,
+    /// Takes the place of the config's profiles.
+    pub only_policy: Option<Policy>,
 }
 
 impl Setup {
     fn load(&self) -> Result<(Config, Vec<PathBuf>), Refusal> {
         let (mut config, ways) =
             self.config.as_deref().map(crate::load_config).transpose()?.unwrap_or_default();
+        if let Some(policy) = &self.only_policy {
+            config.keep_only(policy.clone());
+        }
         if self.private {
             config.give_every_profile();
         }
@@ -93,7 +99,7 @@ impl Service {
         let restored = store
             .sandboxes()?
             .into_iter()
-            .map(|record| (record.id.clone(), Arc::new(Lasting::restored(record))));
+            .map(|(record, lifetime)| (record.id.clone(), Arc::new(Lasting::restored(record, lifetime))));
         let sandboxes: HashMap<_, _> = restored.collect();
         let snapshots = store.snapshots(None)?;
         state.remove_strays(|id| {

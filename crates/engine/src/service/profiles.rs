@@ -52,11 +52,11 @@ pub struct Runtime {
     version: &'static str,
     tenant: String,
     role: Role,
-    quotas: Tenant,
+    pub quotas: Tenant,
     default_profile: Option<String>,
     /// For a run in a fresh sandbox, under the default profile.
     enforcement: Option<Enforcement>,
-    profiles: BTreeMap<String, Proved>,
+    pub profiles: BTreeMap<String, Proved>,
 }
 
 impl Proved {

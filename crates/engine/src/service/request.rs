@@ -175,7 +175,7 @@ impl RunRequest {
 }
 
 impl NewFile {
-    fn check(&self) -> Result<(Call, Vec<u8>), Refusal> {
+    pub fn check(&self) -> Result<(Call, Vec<u8>), Refusal> {
         let missing = || {
             Refusal::invalid(
                 format!("the file {} has no `content`", quoted(&self.path)),

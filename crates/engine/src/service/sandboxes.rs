@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::json;
 use shutfast_policy::{Code, Enforcement, Limits, Policy, Refusal, Span, Time};
-use shutfast_store::{Actor, SandboxRecord, Token, new_id};
+use shutfast_store::{Actor, Label, Lifetime, SandboxRecord, Token, new_id};
 use utoipa::ToSchema;
 
 use super::handle::RunHandle;
@@ -14,22 +14,40 @@ use super::request::NewSandbox;
 use super::{Service, not_found, quota, report};
 use crate::sandbox::Sandbox;
 
+const BEING_REMOVED: &str = "it was being removed";
+
 #[derive(Serialize, ToSchema)]
 pub struct SandboxInfo {
     pub id: String,
     pub profile: String,
     /// Absent if the tenant no longer has the profile.
-    limits: Option<Limits>,
+    pub limits: Option<Limits>,
     /// `running`, or `stopped` until its next use.
     pub status: &'static str,
     pub created_at: Time,
     pub expires_at: Time,
     /// Absent while it is stopped: nothing has been proved of its next box.
     pub enforcement: Option<Enforcement>,
+    #[serde(skip)]
+    pub label: Option<Label>,
+    #[serde(skip)]
+    pub idle: Span,
+    #[serde(skip)]
+    pub used_at: Time,
 }
 
 impl Service {
     pub fn create_sandbox(&self, who: &Token, request: NewSandbox) -> Result<SandboxInfo, Refusal> {
+        self.create(who, request, None)
+    }
+
+    /// If the tenant already has a sandbox with this label, that one is returned as it is.
+    pub(super) fn create(
+        &self,
+        who: &Token,
+        request: NewSandbox,
+        label: Option<Label>,
+    ) -> Result<SandboxInfo, Refusal> {
         let (settings, now) = (self.settings(), Time::now());
         let (profile, limits) =
             (settings.profile(&who.tenant, request.profile.as_deref())?, request.limits.unwrap_or_default());
@@ -40,24 +58,32 @@ impl Service {
             profile: profile.name.clone(),
             limits,
             created: now,
+            label,
+        };
+        let lifetime = Lifetime {
             expires: now.plus(at_most("ttl", request.ttl, settings.config.server.sandbox_ttl)?),
             idle: at_most("idle", request.idle, settings.config.server.sandbox_idle)?,
         };
         let snapshot = request.snapshot.as_deref().map(|id| self.open_snapshot(who, id)).transpose()?;
         let _permit = self.begin_work(who)?;
         self.expire_sandboxes(Some(&who.tenant));
-        let lasting = Arc::new(Lasting::new(record));
+        let lasting = Arc::new(Lasting::new(record, lifetime));
         let _in_use = lasting.mark_in_use();
         // Held until it is recorded, so that no other request can use it sooner.
         let mut state = lasting.state.lock();
-        self.reserve(&lasting, settings.config.tenant(&who.tenant).sandboxes.0)?;
-        let id = &lasting.record.id;
+        if let Some(earlier) = self.reserve(&lasting, settings.config.tenant(&who.tenant).sandboxes.0)? {
+            return Ok(self.describe(&earlier));
+        }
+        let (id, protocol) = (&lasting.record.id, lasting.record.label.as_ref().map(|label| &label.protocol));
         let build = || {
             let (profile, policy) = lasting.policy(&self.settings())?;
             let sandbox = profile.open(&self.backends, &policy, Some(&self.state.workspace(id)?))?;
             snapshot.map(|archive| super::snapshots::restore(&sandbox, archive)).transpose()?;
-            let details = json!({ "sandbox": id, "profile": profile.name, "snapshot": request.snapshot, "enforcement": sandbox.enforcement });
-            self.store.add_sandbox(&lasting.record, who.actor(), &details)?;
+            let details = json!({
+                "sandbox": id, "profile": profile.name, "snapshot": request.snapshot, "protocol": protocol,
+                "enforcement": sandbox.enforcement,
+            });
+            self.store.add_sandbox(&lasting.record, lifetime, who.actor(), &details)?;
             Ok((sandbox, policy))
         };
         state.running = Some(build().inspect_err(|_: &Refusal| {
@@ -69,14 +95,20 @@ impl Service {
         Ok(self.describe(&lasting))
     }
 
-    fn reserve(&self, lasting: &Arc<Lasting>, most: u32) -> Result<(), Refusal> {
+    /// Returns the sandbox that already has its label, if one does.
+    fn reserve(&self, lasting: &Arc<Lasting>, most: u32) -> Result<Option<Arc<Lasting>>, Refusal> {
         let mut sandboxes = self.sandboxes.lock();
+        if let SandboxRecord { tenant, label: Some(Label { protocol, name, .. }), .. } = &lasting.record
+            && let Some(earlier) = sandboxes.values().find(|other| other.answers_to(tenant, protocol, name))
+        {
+            return Ok(Some(earlier.clone()));
+        }
         let counts = |other: &&Arc<Lasting>| other.record.tenant == lasting.record.tenant;
         if sandboxes.values().filter(counts).count() >= most as usize {
             return Err(quota::exceeded(most.into(), "sandboxes", "delete one"));
         }
         sandboxes.insert(lasting.record.id.clone(), lasting.clone());
-        Ok(())
+        Ok(None)
     }
 
     pub(super) fn find(&self, who: &Token, id: &str) -> Result<Arc<Lasting>, Refusal> {
@@ -100,7 +132,7 @@ impl Service {
         described
     }
 
-    fn describe(&self, lasting: &Lasting) -> SandboxInfo {
+    pub(super) fn describe(&self, lasting: &Lasting) -> SandboxInfo {
         let running = lasting
             .state
             .lock()
@@ -108,7 +140,8 @@ impl Service {
             .as_ref()
             .map(|(sandbox, _)| sandbox.clone())
             .filter(|sandbox| sandbox.is_alive());
-        let SandboxRecord { id, profile, created, expires, .. } = lasting.record.clone();
+        let SandboxRecord { id, profile, created, label, .. } = lasting.record.clone();
+        let Lifetime { expires, idle } = *lasting.lifetime.lock();
         SandboxInfo {
             id,
             profile,
@@ -117,6 +150,9 @@ impl Service {
             created_at: created,
             expires_at: expires,
             enforcement: running.map(|sandbox| sandbox.enforcement.clone()),
+            label,
+            idle,
+            used_at: Time(Time::now().0 - lasting.unused_for().0.as_millis() as i64),
         }
     }
 
@@ -164,7 +200,7 @@ impl Service {
         };
         let expired: Vec<_> = self.sandboxes.lock().values().filter(is_due).cloned().collect();
         // All are stopped first, so that none runs on while another's files are removed.
-        let stopped: Vec<_> = expired.iter().map(|lasting| self.stop_for_good(lasting)).collect();
+        let stopped: Vec<_> = expired.iter().map(|lasting| self.halt(lasting, BEING_REMOVED)).collect();
         for (lasting, sandbox) in expired.iter().zip(stopped) {
             sandbox.inspect(|sandbox| sandbox.close());
             let actor = Actor { tenant: Some(&lasting.record.tenant), token: None };
@@ -172,19 +208,20 @@ impl Service {
         }
     }
 
-    fn stop_for_good(&self, lasting: &Lasting) -> Option<Arc<Sandbox>> {
+    /// Cancels its runs, and starts to end its box.
+    pub(super) fn halt(&self, lasting: &Lasting, cause: &'static str) -> Option<Arc<Sandbox>> {
         let is_inside = |run: &&Arc<RunHandle>| run.summary.sandbox.as_ref() == Some(&lasting.record.id);
         self.runs.lock().values().filter(is_inside).for_each(|run| run.cancel());
-        lasting.stop("it was being removed")
+        lasting.stop(cause)
     }
 
     /// Its processes end even if that cannot be recorded. Its files go only once it has been.
     fn remove(&self, lasting: &Lasting, actor: Actor, reason: &str) -> Result<(), Refusal> {
         let id = &lasting.record.id;
-        self.stop_for_good(lasting).inspect(|sandbox| sandbox.close());
+        self.halt(lasting, BEING_REMOVED).inspect(|sandbox| sandbox.close());
         let mut state = lasting.state.lock();
         // A call that was already on its way may have rebuilt it.
-        state.stop("it was being removed").inspect(|sandbox| sandbox.close());
+        state.stop(BEING_REMOVED).inspect(|sandbox| sandbox.close());
         if !state.removed {
             self.store.remove_sandbox(id, actor, reason)?;
             state.removed = true;

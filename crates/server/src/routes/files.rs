@@ -1,24 +1,23 @@
 use std::sync::Arc;
 
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::FromRequestParts;
+use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
-use shutfast_engine::service::{Source, parse_mode};
-use shutfast_engine::{Call, Entry, Kind};
-use shutfast_policy::{Refusal, Time};
-use shutfast_store::Token;
-use tokio::sync::mpsc;
+use shutfast_engine::service::parse_mode;
+use shutfast_engine::{Call, Entry};
+use shutfast_policy::Time;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{Ids, Routes};
 use crate::App;
-use crate::body::{Json, next_chunk, streamed};
+use crate::body::Json;
 use crate::error::{Answer, ApiError, internal};
+use crate::files::{Files, kind_name};
 use crate::query::Query;
 
 pub(super) fn routes() -> Routes {
@@ -75,25 +74,13 @@ impl From<Entry> for FileEntry {
                 .to_str()
                 .is_none()
                 .then(|| BASE64_STANDARD.encode(entry.name.as_encoded_bytes())),
-            r#type: match entry.kind {
-                Kind::File => "file",
-                Kind::Directory => "directory",
-                Kind::Symlink => "symlink",
-                Kind::Other => "other",
-            },
+            r#type: kind_name(entry.kind),
             size: entry.size,
             mode: format!("{:03o}", entry.mode),
             modified_at: Time(entry.modified_ms),
             link_target: entry.link_target.map(|target| target.to_string_lossy().into_owned()),
         }
     }
-}
-
-/// The sandbox that a request names, and who is asking.
-struct Files {
-    app: Arc<App>,
-    who: Token,
-    sandbox: String,
 }
 
 impl FromRequestParts<Arc<App>> for Files {
@@ -105,35 +92,8 @@ impl FromRequestParts<Arc<App>> for Files {
     }
 }
 
-impl Files {
-    async fn ask(self, call: Call, mut input: Body) -> Answer<Vec<Entry>> {
-        let runtime = tokio::runtime::Handle::current();
-        let ask = move |app: &App| {
-            let mut next = || Ok(runtime.block_on(next_chunk(&mut input))?.map(Vec::from));
-            app.service.ask(&self.who, &self.sandbox, call, Source::Chunks(&mut next))
-        };
-        Ok(self.app.blocking(ask).await?)
-    }
-
-    async fn entry(self, call: Call, input: Body) -> Answer<Json<FileEntry>> {
-        Ok(Json(self.ask(call, input).await?.pop().ok_or_else(internal)?.into()))
-    }
-
-    async fn download(self, call: Call, media_type: &'static str) -> Answer {
-        let (out, mut pieces) = mpsc::channel(4);
-        let done = self.app.blocking(move |app| {
-            let hung_up = |_| Refusal::invalid("the caller hung up", "read the whole answer");
-            let mut sink = |bytes: Vec<u8>| out.blocking_send(Ok(bytes.into())).map_err(hung_up);
-            let read = app.service.call(&self.who, &self.sandbox, call, Source::Nothing, &mut sink);
-            read.or_else(|refusal| out.blocking_send(Err(refusal)).map_err(hung_up))
-        });
-        let first = match pieces.recv().await {
-            Some(first) => first?,
-            None => done.await.map(|()| Bytes::new())?,
-        };
-        let headers = [(header::CONTENT_TYPE, media_type), (header::CONTENT_DISPOSITION, "attachment")];
-        Ok((headers, streamed(first, pieces, ())).into_response())
-    }
+async fn entry(files: Files, call: Call, input: Body) -> Answer<Json<FileEntry>> {
+    Ok(Json(files.entry(call, input).await?.into()))
 }
 
 /// Read a file
@@ -149,7 +109,7 @@ async fn read_file(files: Files, query: Query) -> Answer {
     responses((status = 200, description = "Written", body = FileEntry)))]
 async fn write_file(files: Files, query: Query, body: Body) -> Answer<Json<FileEntry>> {
     let mode = query.value::<String>("mode")?.as_deref().map(parse_mode).transpose()?;
-    files.entry(Call::Write { path: query.path("path")?, mode }, body).await
+    entry(files, Call::Write { path: query.path("path")?, mode }, body).await
 }
 
 /// Delete a file or folder
@@ -165,32 +125,30 @@ async fn delete_file(files: Files, query: Query) -> Answer<StatusCode> {
 /// Describe a file, without following a last link
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", params(("id" = String, Path), At), responses((status = 200, description = "Found", body = FileEntry)))]
 async fn stat_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    files.entry(Call::Stat(query.path("path")?), Body::empty()).await
+    entry(files, Call::Stat(query.path("path")?), Body::empty()).await
 }
 
 /// List a folder
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), At), responses((status = 200, description = "By name", body = Listing)))]
 async fn list_folder(files: Files, query: Query) -> Answer {
-    let app = files.app.clone();
-    let mut entries = files.ask(Call::List(query.path_or_workspace()?), Body::empty()).await?;
+    let entries = files.list(query.path_or_workspace()?).await?;
     let listing = move |_: &App| {
-        entries.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Json(Listing { entries: entries.into_iter().map(Into::into).collect() }).into_response())
     };
-    Ok(app.blocking(listing).await?)
+    Ok(files.app.blocking(listing).await?)
 }
 
 /// Move a file or folder
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/files/move", params(("id" = String, Path), At, ("to" = String, Query)),
     responses((status = 200, description = "At its new place", body = FileEntry)))]
 async fn move_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    files.entry(Call::Move { from: query.path("path")?, to: query.path("to")? }, Body::empty()).await
+    entry(files, Call::Move { from: query.path("path")?, to: query.path("to")? }, Body::empty()).await
 }
 
 /// Make a folder and its parents
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/folders", params(("id" = String, Path), At), responses((status = 200, description = "It exists", body = FileEntry)))]
 async fn make_folder(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    files.entry(Call::MakeFolder(query.path("path")?), Body::empty()).await
+    entry(files, Call::MakeFolder(query.path("path")?), Body::empty()).await
 }
 
 /// Get a folder as a tar archive

@@ -47,6 +47,7 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
         ApiError::from(Refusal::new(code, message, "/openapi.json lists the routes"))
     };
     router
+        .merge(crate::borrowed::routes())
         .fallback(move || refuse(Code::NotFound, "there is no such route"))
         .method_not_allowed_fallback(move || {
             refuse(Code::MethodNotAllowed, "this route does not take that method")
@@ -91,7 +92,7 @@ fn complete(document: &mut OpenApi) -> HashMap<String, Vec<String>> {
 }
 
 /// A route's `{id}`, and whatever follows it.
-struct Ids(String, Option<String>);
+pub(crate) struct Ids(pub String, pub Option<String>);
 
 impl<S: Send + Sync> FromRequestParts<S> for Ids {
     type Rejection = ApiError;

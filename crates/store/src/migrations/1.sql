@@ -20,7 +20,20 @@ CREATE TABLE sandboxes (
     limits TEXT NOT NULL,
     created INTEGER NOT NULL,
     expires INTEGER NOT NULL,
-    idle_ms INTEGER NOT NULL
+    idle_ms INTEGER NOT NULL,
+    -- JSON: what a borrowed protocol knows it by.
+    label TEXT NOT NULL
+) STRICT;
+
+-- Runs as a borrowed protocol lists them. They go with their sandbox.
+CREATE TABLE history (
+    sandbox TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    run TEXT NOT NULL UNIQUE,
+    -- JSON.
+    entry TEXT NOT NULL,
+    UNIQUE (sandbox, kind, number)
 ) STRICT;
 
 CREATE TABLE snapshots (

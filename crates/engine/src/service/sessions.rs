@@ -1,0 +1,73 @@
+//! Lasting sandboxes as borrowed protocols want them: found by name, with limits clamped and not refused.
+
+use shutfast_policy::{Code, LimitChanges, Refusal, Span};
+use shutfast_store::{Label, Lifetime, Token};
+
+use super::Service;
+use super::request::NewSandbox;
+use super::sandboxes::SandboxInfo;
+
+const MOST_NAME_BYTES: usize = 1024;
+
+impl Service {
+    /// Makes the sandbox, unless the tenant has one with this label.
+    pub fn open_session(&self, who: &Token, label: Label, asked: NewSandbox) -> Result<SandboxInfo, Refusal> {
+        if label.name.len() > MOST_NAME_BYTES {
+            let message = format!("the session's name is over {MOST_NAME_BYTES} bytes");
+            return Err(Refusal::new(Code::TooLarge, message, "use a shorter one"));
+        }
+        let settings = self.settings();
+        let (server, wished) = (&settings.config.server, asked.limits.unwrap_or_default());
+        let most = settings.profile(&who.tenant, asked.profile.as_deref())?.policy.limits;
+        let limits = LimitChanges {
+            memory: wished.memory.map(|memory| memory.min(most.memory)),
+            // AstrBot always asks, and only a profile that sets it has proved that this host can hold it.
+            cpus: wished.cpus.zip(most.cpus).map(|(wished, most)| wished.min(most)),
+            ..LimitChanges::default()
+        };
+        let clamped = NewSandbox {
+            limits: Some(limits),
+            ttl: asked.ttl.map(|ttl| ttl.min(server.sandbox_ttl)),
+            idle: asked.idle.map(|idle| idle.min(server.sandbox_idle)),
+            ..asked
+        };
+        self.create(who, clamped, Some(label))
+    }
+
+    pub fn session(&self, who: &Token, protocol: &str, name: &str) -> Option<SandboxInfo> {
+        let found =
+            self.sandboxes.lock().values().find(|each| each.answers_to(&who.tenant, protocol, name)).cloned();
+        found.map(|lasting| self.describe(&lasting))
+    }
+
+    /// Counts as a use. Adds `more` to its life and sets how long it may idle, as far as the operator allows.
+    pub fn prolong(
+        &self,
+        who: &Token,
+        id: &str,
+        more: Option<Span>,
+        idle: Option<Span>,
+    ) -> Result<SandboxInfo, Refusal> {
+        let (lasting, server) = (self.find(who, id)?, self.server_settings());
+        let _in_use = lasting.mark_in_use();
+        if more.or(idle).is_some() {
+            // Two changes take turns here, since `lifetime` must not be held while the disk is waited for.
+            let _state = lasting.state.lock();
+            let old = *lasting.lifetime.lock();
+            let latest = lasting.record.created.plus(server.sandbox_ttl).max(old.expires);
+            let new = Lifetime {
+                expires: more.map_or(old.expires, |more| old.expires.plus(more).min(latest)),
+                idle: idle.map_or(old.idle, |idle| idle.min(server.sandbox_idle)),
+            };
+            self.store.set_lifetime(id, new, who.actor())?;
+            *lasting.lifetime.lock() = new;
+        }
+        Ok(self.describe(&lasting))
+    }
+
+    /// Ends its processes and keeps its workspace. Its next use rebuilds it.
+    pub fn stop_sandbox(&self, who: &Token, id: &str) -> Result<(), Refusal> {
+        self.halt(&*self.find(who, id)?, "it was stopped").inspect(|sandbox| sandbox.close());
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! A sandbox's latest runs, for the protocols that list and annotate them.
+
+use rusqlite::{OptionalExtension, params};
+use serde_json::Value;
+use shutfast_policy::Refusal;
+
+use crate::{Flush, Store, damaged};
+
+/// Of each kind, in each sandbox.
+const MOST_ENTRIES: i64 = 100;
+
+impl Store {
+    /// Returns its number among the sandbox's runs of that kind, or nothing if the sandbox has gone.
+    pub fn add_to_history(
+        &self,
+        sandbox: &str,
+        kind: &str,
+        run: &str,
+        entry: &Value,
+    ) -> Result<Option<i64>, Refusal> {
+        let insert = "INSERT INTO history SELECT id, ?2, \
+                      1 + (SELECT coalesce(max(number), 0) FROM history WHERE sandbox = ?1 AND kind = ?2), \
+                      ?3, ?4 FROM sandboxes WHERE id = ?1 RETURNING number";
+        let trim = "DELETE FROM history WHERE sandbox = ? AND kind = ? AND number <= ? - ?";
+        let entry = entry.to_string();
+        self.write(Flush::AtCheckpoint, |transaction| {
+            let mut insert = transaction.prepare_cached(insert)?;
+            let number = insert.query_row([sandbox, kind, run, &entry], |row| row.get(0)).optional()?;
+            transaction.prepare_cached(trim)?.execute(params![sandbox, kind, number, MOST_ENTRIES])?;
+            Ok(number)
+        })
+    }
+
+    /// Newest first.
+    pub fn history(&self, sandbox: &str) -> Result<Vec<Value>, Refusal> {
+        let query = "SELECT entry FROM history WHERE sandbox = ? ORDER BY rowid DESC";
+        let entries: Vec<String> = self
+            .read(|reader| reader.prepare_cached(query)?.query_map([sandbox], |row| row.get(0))?.collect())?;
+        let parse = |entry: &String| serde_json::from_str(entry).map_err(damaged).map_err(crate::unreadable);
+        entries.iter().map(parse).collect()
+    }
+
+    /// Lays the fields of `changes` over the entry's.
+    pub fn amend_history(&self, sandbox: &str, run: &str, changes: &Value) -> Result<(), Refusal> {
+        let update = "UPDATE history SET entry = json_patch(entry, ?) WHERE sandbox = ? AND run = ?";
+        self.write(Flush::AtCheckpoint, |transaction| {
+            transaction.execute(update, [&changes.to_string(), sandbox, run]).map(drop)
+        })
+    }
+}
