@@ -52,7 +52,9 @@ def public_checkout(public_folder: Path) -> Path:
     return checkout
 
 
-def run_suite(python: Path, suite: str, binary: Path, public_folder: Path, scratch: Scratch) -> Counter:
+def run_suite(
+    python: Path, suite: str, binary: Path, public_folder: Path, scratch: Scratch, **variables: str
+) -> Counter:
     """Runs pytest on tests/SUITE as the owner of `scratch`. It must pass. Counts the tests by outcome."""
     checkout, report = public_checkout(public_folder), scratch.path / "report.xml"
     env = {
@@ -62,6 +64,7 @@ def run_suite(python: Path, suite: str, binary: Path, public_folder: Path, scrat
         "CI": os.environ.get("CI", ""),
         "PYTHONPATH": str(checkout / "python"),
         "SHUTFAST_BIN": str(binary),
+        **variables,
     }
     done = subprocess.run(
         [python, "-m", "pytest", "-q", f"--junitxml={report}", "-o", "asyncio_mode=auto", f"tests/{suite}"],
