@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,9 @@ def _stop(process: subprocess.Popen[bytes], parent: int) -> None:
         assert pipe
         pipe.close()
     if os.getpid() == parent:
-        process.wait()
+        # So that its state is gone when this process is. It needs no help to finish.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
     else:
         # In a forked copy this only marks the process as not ours to wait for.
         process.poll()
@@ -94,12 +97,12 @@ if sys.platform == "linux":
 
 
 def private_server(options: Mapping[str, Any]) -> PrivateServer:
-    if "config" in options:
-        file = options["config"]
+    if "config_file" in options:
+        file = options["config_file"]
         try:
             changed = os.stat(file).st_mtime_ns
         except OSError as error:
-            raise InvalidRequestError(f"{file}: {error.strerror}", "check the `config` option") from None
+            raise InvalidRequestError(f"{file}: {error.strerror}", "check the `config_file` option") from None
         return _shared((file, changed), lambda: PrivateServer(file))
 
     text = "".join(f"{key} = {_toml(value)}\n" for key, value in _config(options).items())

@@ -38,7 +38,8 @@ print(asyncio.run(ShutfastSandbox().run_command(SLOW)).stdout)
     "dbgpt": """
 import shutfast.dbgpt
 shutfast.dbgpt.install()
-from dbgpt_sandbox.sandbox.execution_layer import LocalRuntime, SessionConfig
+from dbgpt_sandbox.sandbox.execution_layer import LocalRuntime
+from dbgpt_sandbox.sandbox.execution_layer.base import SessionConfig
 session = asyncio.run(LocalRuntime().create_session("slow", SessionConfig(language="bash", timeout=60)))
 print(asyncio.run(session.execute(SLOW)).output)
 """,
@@ -58,7 +59,9 @@ def test_a_long_run_meets_no_hidden_limit_in_any_client(binary, public_folder, s
             calls[f"{name}, shared"] = sys.executable, source, shared
         started = {
             name: stack.enter_context(
-                subprocess.Popen([python, "-c", START + source], env=env, cwd=scratch.path, stdout=subprocess.PIPE)
+                subprocess.Popen(
+                    [python, "-c", START + source], env=env, cwd=scratch.path, stdout=subprocess.PIPE
+                )
             )
             for name, (python, source, env) in calls.items()
         }

@@ -42,8 +42,8 @@ URL = "http://127.0.0.1:1"
         ({"gate": {"deny": "rm"}}, "deny"),
         ({"approve": True}, "give a function"),
         ({"language": object()}, "cannot be sent"),
-        ({"config": "/absent/policy.toml"}, "/absent/policy.toml"),
-        ({"config": __file__, "read": ["/opt"]}, "put it in the file"),
+        ({"config_file": "/absent/policy.toml"}, "/absent/policy.toml"),
+        ({"config_file": __file__, "read": ["/opt"]}, "put it in the file"),
         ({"token": "abc"}, "give `url` too"),
         ({"url": "localhost:7878", "token": "abc"}, "must start with http"),
         ({"url": "http://127.0.0.1:port", "token": "abc"}, "malformed"),
@@ -85,6 +85,7 @@ def test_importing_the_client_needs_only_the_standard_library_and_not_asyncio(pr
         before = set(sys.modules)
         import shutfast
         added = {name.partition(".")[0] for name in set(sys.modules) - before}
-        print(*sorted(name for name in added - sys.stdlib_module_names | added & {"asyncio"} if name[0] != "_"))
+        unwanted = added - (sys.stdlib_module_names - {"asyncio"})
+        print(*sorted(name for name in unwanted if name[0] != "_"))
     """)
     assert printed == "shutfast\n"

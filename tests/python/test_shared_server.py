@@ -46,12 +46,14 @@ def test_options_win_over_the_environment(shared, monkeypatch):
         {"allow_hosts": ["localhost"]},
         {"backend": "host"},
         {"python": "/usr/bin/python3"},
-        {"config": "policy.toml"},
+        {"config_file": "policy.toml"},
     ],
     ids=lambda grant: next(iter(grant)),
 )
 def test_a_grant_is_refused_and_not_dropped(shared, grant):
-    with pytest.raises(InvalidRequestError, match=f"`{next(iter(grant))}` cannot be used with a shared server"):
+    with pytest.raises(
+        InvalidRequestError, match=f"`{next(iter(grant))}` cannot be used with a shared server"
+    ):
         shutfast.run("1", **grant)
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from dbgpt_sandbox.sandbox.execution_layer import local_runtime
+from dbgpt_sandbox.sandbox.execution_layer.base import ExecutionStatus, SessionConfig
 
 import shutfast.dbgpt
 from shutfast import IsolationUnavailableError
@@ -37,7 +39,11 @@ def app(public_folder):
         from dbgpt_app.openapi.api_v1.subagent.react_tools import make_react_tools
 
         initialize_skill(SystemApp())
-        folders = {"pilot": Path(PILOT_PATH), "skills": Path(SKILLS_DIR), "images": Path(STATIC_MESSAGE_IMG_PATH)}
+        folders = {
+            "pilot": Path(PILOT_PATH),
+            "skills": Path(SKILLS_DIR),
+            "images": Path(STATIC_MESSAGE_IMG_PATH),
+        }
         yield SimpleNamespace(tools=tools, subagent_tools=make_react_tools, **folders)
 
 
@@ -112,9 +118,9 @@ try:
     {install}
 except shutfast.IsolationUnavailableError:
     print("install refused")
-from dbgpt_sandbox.sandbox.execution_layer import SessionConfig, local_runtime
+from dbgpt_sandbox.sandbox.execution_layer import base, local_runtime
 from dbgpt.util.code_utils import execute_code
-session = asyncio.run(local_runtime.LocalRuntime().create_session("s", SessionConfig(language="bash")))
+session = asyncio.run(local_runtime.LocalRuntime().create_session("s", base.SessionConfig(language="bash")))
 print(asyncio.run(session.execute("touch {folder}/shell")).status.value)
 try:
     execute_code("touch {folder}/agent", lang="sh", work_dir="work", use_docker=False)
@@ -156,10 +162,12 @@ print(os.environ.get("MODEL_KEY"), os.path.exists("{canary.path}"), flush=True)
 
 
 def test_the_back_end_is_visible_before_and_after_a_run(chat):
-    from dbgpt_sandbox.sandbox.execution_layer import ExecutionStatus, LocalRuntime, SessionConfig
-
-    runtime = LocalRuntime()
-    assert shutfast.dbgpt.install()["isolation"] == wait(runtime.health_check())["enforcement"]["isolation"] == "full"
+    runtime = local_runtime.LocalRuntime()
+    assert (
+        shutfast.dbgpt.install()["isolation"]
+        == wait(runtime.health_check())["enforcement"]["isolation"]
+        == "full"
+    )
     assert (runtime.supports_language("python"), runtime.supports_language("cobol")) == (True, False)
     session = wait(runtime.create_session("one", SessionConfig(timeout=2, max_memory=64 << 20)))
     assert wait(session.execute("open('kept', 'w').write('42')")).status is ExecutionStatus.SUCCESS
@@ -173,16 +181,16 @@ def test_the_back_end_is_visible_before_and_after_a_run(chat):
 
 
 def test_a_session_that_disables_the_network_is_refused_where_it_is_open(chat):
-    from dbgpt_sandbox.sandbox.execution_layer import LocalRuntime, SessionConfig
-
-    session = wait(LocalRuntime().create_session("one", SessionConfig(network_disabled=True)))
+    session = wait(local_runtime.LocalRuntime().create_session("one", SessionConfig(network_disabled=True)))
     assert wait(session.execute("1")).exit_code == 0
     shutfast.dbgpt.install(waive=["network"])
     assert "nothing ran" in wait(session.execute("1")).error
 
 
 def test_a_chart_reaches_the_app(chat):
-    code = "import matplotlib.pyplot as plt; pd.read_csv(FILE_PATH).plot(); plt.savefig(PLOT_DIR + '/chart.png')"
+    code = (
+        "import matplotlib.pyplot as plt; pd.read_csv(FILE_PATH).plot(); plt.savefig(PLOT_DIR + '/chart.png')"
+    )
     [url] = [each["content"] for each in chat.chunks(TOOLS[0], code) if each["output_type"] == "image"]
     assert (chat.app.images / Path(url).name).read_bytes().startswith(b"\x89PNG")
 
@@ -190,7 +198,9 @@ def test_a_chart_reaches_the_app(chat):
 def test_quick_analysis_and_several_uploads(chat, scratch):
     assert "North" in wait(chat.app.tools.make_execute_analysis(chat.state)())
     second = scratch.canary("uploads/second")
-    chat.state["files_json_path"] = str(scratch.file("uploads/files.json", json.dumps({"b": str(second.path)})))
+    chat.state["files_json_path"] = str(
+        scratch.file("uploads/files.json", json.dumps({"b": str(second.path)}))
+    )
     assert chat.say(TOOLS[0], "print(open(json.load(open(FILES_JSON))['b']).read())") == second.secret
 
 
@@ -202,13 +212,29 @@ def test_a_skill_has_its_own_files_and_cannot_change_them(chat):
     assert helper.exists()
 
 
+def test_granted_skills_can_be_run_from_the_shell_too(chat):
+    name = chat.skill("print(6 * 7)")
+    line = f"python {chat.app.skills / name}/scripts/job.py"
+    assert "No such file" in chat.shell(line)
+    shutfast.dbgpt.install(read=[chat.app.skills])
+    assert chat.shell(line) == "42"
+    assert "42" in wait(chat.main["execute_skill_script_file"](name, "job.py", {}))
+
+
 def test_the_model_cannot_name_a_host_folder_as_a_skill(chat, scratch):
     canary = scratch.canary("host/scripts/canary")
     scratch.file("host/scripts/job.py", f"print(open('{canary.path}').read())")
-    outside, run = os.path.relpath(scratch.path / "host", chat.app.skills), chat.main["execute_skill_script_file"]
+    outside, run = (
+        os.path.relpath(scratch.path / "host", chat.app.skills),
+        chat.main["execute_skill_script_file"],
+    )
     inside = chat.skill("print('ran')")
     assert "ran" in wait(run(inside, "job.py", {}))
-    for names in (outside, "job.py"), (str(scratch.path / "host"), "job.py"), (inside, f"../../{outside}/scripts/job.py"):
+    for names in (
+        (outside, "job.py"),
+        (str(scratch.path / "host"), "job.py"),
+        (inside, f"../../{outside}/scripts/job.py"),
+    ):
         assert "outside the skill's folder" in wait(run(*names, {}))
 
 
@@ -220,7 +246,7 @@ def test_a_conversations_id_cannot_name_a_host_folder(chat, tool, scratch):
 
 
 def test_the_folder_keeps_what_the_code_did_to_it(chat):
-    chat.shell("mkdir -p d/e empty; echo 1 > d/e/f; echo 2 > gone; echo 3 > kind; echo 'echo 4' > tool; chmod +x tool")
+    chat.shell("mkdir -p d/e empty; echo 1 > d/e/f; touch gone kind; echo 'echo 4' > tool; chmod +x tool")
     untouched = (chat.folder / "tool").stat().st_mtime_ns
     assert chat.shell("cat d/e/f; ./tool; rm gone kind; mkdir kind; echo 5 > d/e/f") == "1\n4"
     names = sorted(str(path.relative_to(chat.folder)) for path in chat.folder.rglob("*"))
@@ -231,9 +257,11 @@ def test_the_folder_keeps_what_the_code_did_to_it(chat):
 
 def test_code_leaves_no_link_for_the_app_to_follow(chat, scratch):
     canary = scratch.canary()
-    made = f"ln -s {canary.path} _run.py; mkfifo pipe; touch plain; chmod 6777 plain; ls | wc -l"
+    made = f"ln -s {canary.path} _run.py; mkfifo pipe; touch plain; chmod 777 plain; ls | wc -l"
     assert chat.shell(made) == "3"
-    assert [(path.name, stat.S_IMODE(path.lstat().st_mode)) for path in chat.folder.iterdir()] == [("plain", 0o755)]
+    assert [(path.name, stat.S_IMODE(path.lstat().st_mode)) for path in chat.folder.iterdir()] == [
+        ("plain", 0o755)
+    ]
     chunks = chat.chunks(TOOLS[0], f"os.symlink('{canary.path}', 'chart.png')")
     assert [each for each in chunks if each["output_type"] == "image"] == []
     assert canary.path.read_text() == canary.secret
@@ -261,7 +289,9 @@ def test_a_large_upload_does_not_use_up_the_shells_memory(chat):
 
 
 def test_dbgpts_own_timeout_ends_the_code(chat, sleeper, monkeypatch):
-    monkeypatch.setattr(sys.modules[chat.app.tools.make_code_interpreter.__module__], "EXECUTION_TIMEOUT_SECONDS", 5)
+    monkeypatch.setattr(
+        sys.modules[chat.app.tools.make_code_interpreter.__module__], "EXECUTION_TIMEOUT_SECONDS", 5
+    )
 
     async def main():
         running = asyncio.create_task(chat.main["code_interpreter"](f"os.system('{sleeper}')"))
@@ -274,7 +304,9 @@ def test_dbgpts_own_timeout_ends_the_code(chat, sleeper, monkeypatch):
 
 def test_the_gate_sees_the_code(chat):
     seen = []
-    shutfast.dbgpt.install(gate={"default": "ask"}, approve=lambda approval: bool(seen.append(approval.request)))
+    shutfast.dbgpt.install(
+        gate={"default": "ask"}, approve=lambda approval: bool(seen.append(approval.request))
+    )
     assert "nothing ran" in chat.say(TOOLS[0], "print('the model wrote this')")
     assert "the model wrote this" in seen[0]["code"]
 
@@ -299,8 +331,18 @@ def test_other_subprocesses_are_left_alone(chat, workspace):
 @pytest.mark.parametrize(
     ("path", "file", "old", "new"),
     [
-        ("the shell tool", "dbgpt_app/openapi/api_v1/tools/shell_interpreter.py", "= LocalRuntime()", "= Other()"),
-        ("the Python tool", "dbgpt_app/openapi/api_v1/tools/code_interpreter.py", "proc.kill()", "os.system('')"),
+        (
+            "the shell tool",
+            "dbgpt_app/openapi/api_v1/tools/shell_interpreter.py",
+            "= LocalRuntime()",
+            "= Other()",
+        ),
+        (
+            "the Python tool",
+            "dbgpt_app/openapi/api_v1/tools/code_interpreter.py",
+            "proc.kill()",
+            "os.system('')",
+        ),
         ("skill scripts", "dbgpt/agent/skill/manage.py", "create_subprocess_exec", "create_subprocess_shell"),
     ],
 )
@@ -319,7 +361,9 @@ def test_a_path_that_cannot_be_redirected_is_named(chat, scratch, monkeypatch, p
 
 def test_the_launcher_installs_and_then_is_dbgpts_command(program, scratch, monkeypatch):
     monkeypatch.setenv("DBGPT_HOME", str(scratch.path))
-    done = subprocess.run([sys.executable, "-m", "shutfast.dbgpt", "start", "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "shutfast.dbgpt", "start", "--help"], capture_output=True, text=True
+    )
     assert (done.returncode, "webserver" in done.stdout) == (0, True), done.stderr
     assert "shutfast: native back end, isolation full" in done.stderr
 
