@@ -82,7 +82,7 @@ class Neo(Session):
         return created
 
     def request(self, script):
-        return f"{self.route}/shell/exec", {"command": script}
+        return f"{self.route}/shell/exec", {"command": script, "timeout": 300}
 
     def upload(self, path: str, content: bytes) -> Reply:
         return self.call(

@@ -25,7 +25,7 @@ def person(server, api):
 
 
 def statuses(person):
-    return [approval["status"] for approval in person.get("/v1/approvals").ok()["approvals"]]
+    return [approval["status"] for approval in person.get("/v1/approvals", status="all").ok()["approvals"]]
 
 
 def decide(person, verdict, **fields):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from borrowed.protocols import PROTOCOLS
 from support.client import Client, Sandbox
 from support.host import wait_until
 from support.server import standing_server
@@ -43,6 +44,8 @@ def slow_calls(binary: Path, public_folder: Path) -> Iterator[SlowCalls]:
             "unread": stack.enter_context(flooded.send(**endless)),
             "long run": stack.enter_context(api.fresh.send(command=["sh", "-c", "sleep 35; echo woke"])),
         }
+        for protocol in PROTOCOLS:
+            connections[protocol.__name__] = protocol(api).send("sleep 35; echo woke")
         for connection in connections.values():
             stack.enter_context(connection)
         connections["headers"].sendall(b"GET /healthz HTTP/1.1\r\nHost: loc")

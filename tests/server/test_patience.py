@@ -2,6 +2,7 @@
 
 import pytest
 
+from borrowed.protocols import every_protocol
 from support.client import Reply
 from support.command import printed
 
@@ -25,6 +26,11 @@ def test_a_stalled_body_gets_an_error_and_changes_no_file(slow_calls, kind):
 
 def test_a_long_run_meets_no_hidden_limit(slow_calls):
     assert printed(Reply.read(slow_calls.connections["long run"]).ok()) == "woke"
+
+
+@every_protocol
+def test_a_long_borrowed_run_meets_no_hidden_limit(slow_calls, protocol):
+    assert protocol.printed(Reply.read(slow_calls.connections[protocol.__name__]).ok()).strip() == "woke"
 
 
 def test_a_reader_that_takes_nothing_loses_its_run(slow_calls):

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from support.server import one_user
 ROOT = Path(os.environ.setdefault("ASTRBOT_ROOT", str(Path.home() / "astrbot")))
 
 from astrbot.core.computer import computer_client  # noqa: E402
+from astrbot.core.computer.booters.shipyard_neo import ShipyardNeoBooter  # noqa: E402
 from astrbot.core.computer.file_read_utils import read_file_tool_result  # noqa: E402
 from astrbot.core.skills.skill_manager import SkillManager  # noqa: E402
 
@@ -83,13 +85,19 @@ def test_astrbots_shell(boot, run, scratch, sleeper):
     assert len(sleeper.pids()) == 1
 
 
-def test_astrbots_python_keeps_state_and_draws(boot, run):
+def test_astrbots_python_keeps_state(boot, run):
     python = boot().python
     run(python.exec("kept = 6"))
     warned = run(python.exec("import sys; print('warned', file=sys.stderr); kept * 7"))["data"]
     assert (warned["output"]["text"], bool(warned["error"])) == ("warned\n42", False)
     assert "ZeroDivisionError" in run(python.exec("1 / 0"))["data"]["error"]
-    chart = run(python.exec("import matplotlib.pyplot as plt; plt.plot([1, kept]); plt.show()", timeout=60))
+
+
+@one_user
+def test_astrbot_gets_a_chart(boot, run):
+    chart = run(
+        boot().python.exec("import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()", timeout=60)
+    )
     [image] = chart["data"]["output"]["images"]
     assert base64.b64decode(image["image/png"]).startswith(b"\x89PNG")
 
@@ -121,6 +129,18 @@ def test_astrbot_reuses_a_live_sandbox_and_replaces_a_lost_one(boot, api):
     api.attach(sandbox).call("DELETE").ok(204)
     assert boot() is not first
     assert len(api.sandbox_ids()) == 1
+
+
+@one_user
+def test_astrbot_boots_under_an_allow_list(serving, user, run):
+    allow = re.search(r"allow = \[.*?]", (REPOSITORY / "docs/adapters/astrbot.md").read_text())[0]
+    api = serving(user, f'gate = {{ default = "deny", {allow} }}').client()
+    booter = ShipyardNeoBooter(api.url + BASES["shipyard_neo"], api.token)
+    run(booter.boot("chat"))
+    run(computer_client._sync_skills_to_sandbox(booter))
+    with pytest.raises(errors.ForbiddenError):
+        run(booter.shell.exec("ls"))
+    run(booter.shutdown())
 
 
 @one_user
