@@ -1,5 +1,6 @@
 //! The code blocks of a Markdown message.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag, TagEnd};
@@ -7,12 +8,16 @@ use serde::Serialize;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Code, Language, Refusal};
 
+use crate::unclosed;
+
 const MAX_BYTES: usize = 16 << 20;
 const MAX_BLOCKS: usize = 100;
 const MAX_MARKS: usize = 1_000_000;
 const MAX_MARKER_COLUMN: usize = 200;
 const MAX_TAG_CHARS: usize = 40;
 const MAX_FILENAME_BYTES: usize = 1024;
+
+const QUOTES: [(char, char); 5] = [('`', '`'), ('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
 
 const IN_HTML: &str = "it is inside HTML; put a blank line before its fence";
 const INDENTED: &str = "its fence is indented by four spaces or more";
@@ -45,6 +50,7 @@ impl Message {
     pub fn parse(markdown: &str) -> Result<Self, Refusal> {
         let markdown = markdown.strip_prefix('\u{feff}').unwrap_or(markdown);
         check_size(markdown)?;
+        let markdown = &*with_line_feeds(markdown);
         let mut message = Self::default();
         let mut events = Parser::new(markdown).into_offset_iter();
         while let Some((event, whole)) = events.next() {
@@ -72,11 +78,8 @@ impl Message {
                     _ => {}
                 }
             }
-            if !is_closed(markdown, whole, code_end) {
-                return Err(Refusal::invalid(
-                    format!("nothing ran: the message is cut off inside code block {index}"),
-                    "send the whole message, with a closing fence after every block",
-                ));
+            if !is_closed(markdown, whole.clone(), code_end) {
+                return Err(unclosed::refusal(markdown, whole, index));
             }
             message.add(index, &info, code)?;
         }
@@ -109,6 +112,15 @@ impl Message {
         let tag = tag.chars().take(MAX_TAG_CHARS).collect();
         self.skipped.push(Skipped { index, tag, reason: reason.into() });
     }
+}
+
+/// Among line feeds, a lone carriage return may be part of the code, and a new line there would
+/// turn the rest of a comment into a command.
+fn with_line_feeds(markdown: &str) -> Cow<'_, str> {
+    if markdown.trim_end().contains('\n') {
+        return markdown.into();
+    }
+    markdown.replace("\r\n", "\n").replace('\r', "\n").into()
 }
 
 fn tag_of(info: &str) -> &str {
@@ -171,7 +183,12 @@ fn filename(code: &str) -> Option<&str> {
     let comment = (line.strip_prefix('#').or_else(|| line.strip_prefix("//")))
         .or_else(|| line.strip_prefix("/*")?.strip_suffix("*/"))?;
     let (key, name) = comment.split_once(':')?;
-    key.trim().eq_ignore_ascii_case("filename").then(|| name.trim())
+    key.trim().eq_ignore_ascii_case("filename").then(|| unquoted(name.trim()))
+}
+
+fn unquoted(name: &str) -> &str {
+    let inside = |(open, close): &(char, char)| name.strip_prefix(*open)?.strip_suffix(*close);
+    QUOTES.iter().find_map(inside).unwrap_or(name)
 }
 
 fn inside_workspace(index: usize, name: &str) -> Result<String, Refusal> {
@@ -184,9 +201,13 @@ fn inside_workspace(index: usize, name: &str) -> Result<String, Refusal> {
     if name.len() > MAX_FILENAME_BYTES || name.contains(char::is_control) {
         return Err(refuse("is longer than 1,024 bytes or holds a control character"));
     }
-    if name.starts_with('/') || name.starts_with("~/") {
-        return Err(refuse("is absolute"));
-    }
+    let name = match name.strip_prefix("/workspace/") {
+        Some(inside) => inside,
+        None if name.starts_with('/') || name.starts_with("~/") => {
+            return Err(refuse("is not under `/workspace`"));
+        }
+        None => name,
+    };
     if matches!(name.rsplit('/').next(), Some("" | "." | "..")) {
         return Err(refuse("does not name a file"));
     }

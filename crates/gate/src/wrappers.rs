@@ -2,7 +2,8 @@
 
 use shutfast_policy::Language;
 
-use crate::flags::is_find_value;
+use crate::find::{self, ACTIONS};
+use crate::flags::may_be_signal;
 use crate::options::Options;
 use crate::word::{HOLE, Word, joined};
 
@@ -35,19 +36,29 @@ const LOGS_IN: Effect = Doubt("a login shell's start-up files");
 const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ("builtin", "", "", 0),
     ("busybox", "", "", 0),
+    ("chronic", "", "", 0),
     ("chroot", "", "userspec groups", 1),
     ("chrt", "TPD", "sched-runtime sched-period sched-deadline", 1),
     ("command", "", "", 0),
     ("doas", "uCa", "", 0),
+    ("eatmydata", "", "", 0),
     ("env", "uCSa", "unset chdir split-string argv0", 0),
     ("exec", "a", "", 0),
     ("fakeroot", "lisb", "lib faked fd-base", 0),
+    ("faketime", "p", "date-prog", 1),
     ("flock", "wE", "wait timeout conflict-exit-code", 1),
     ("ionice", "cnpPu", "class classdata pid pgid uid", 0),
     ("ltrace", "aAeFlnopsuwx", "output library indent", 0),
     ("nice", "n", "adjustment", 0),
     ("nohup", "", "", 0),
     ("nsenter", "tSGW", "target setuid setgid", 0),
+    (
+        "numactl",
+        "iwpPNcCmSfoLMI",
+        "interleave weighted-interleave preferred preferred-many cpunodebind cpubind physcpubind membind shm \
+         file offset length shmmode shmid",
+        0,
+    ),
     ("pkexec", "u", "user", 0),
     ("prlimit", "po", "pid output", 0),
     ("setpriv", "", "reuid regid ruid rgid euid egid groups inh-caps ambient-caps bounding-set pdeathsig", 0),
@@ -66,6 +77,7 @@ const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ("toybox", "", "", 0),
     ("unbuffer", "", "", 0),
     ("unshare", "RwSG", "root wd setuid setgid propagation setgroups map-user map-group", 0),
+    ("valgrind", "", "", 0),
     ("watch", "nq", "interval equexit", 0),
     ("xargs", "aEILnPsd", "arg-file max-args max-procs max-chars delimiter process-slot-var", 0),
     ("xvfb-run", "efnpsw", "error-file auth-file server-num xauth-protocol server-args wait", 0),
@@ -91,6 +103,7 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
             effects
         }
         "find" => find(arguments),
+        "setarch" | "linux32" | "linux64" | "i386" | "x86_64" | "uname26" => setarch(program, arguments),
         _ => match WRAPPERS.iter().find(|(name, ..)| *name == program) {
             Some(&(_, short, long, operands)) => {
                 wrapped(program, Options::read(program, short, long, arguments), operands)
@@ -103,7 +116,10 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
 fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
     let mut effects = Vec::new();
     let (skipped, mut rest) = options.rest.split_at(operands.min(options.rest.len()));
-    if options.unsure || skipped.iter().any(|word| word.may_hide_option() || word.many) {
+    // Were timeout's duration an option, it would refuse the program's name as the next value.
+    let anchored = program == "timeout" && rest.first().and_then(Word::known).is_some_and(is_only_a_program);
+    let shifts = |word: &Word| word.splits || word.many || (word.may_hide_option() && !anchored);
+    if options.unsure || skipped.iter().any(shifts) {
         effects.push(HIDDEN);
     }
     let has = |names: &[&str]| options.get(names).is_some();
@@ -128,6 +144,7 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
         "command" if has(&["-v", "-V"]) => return effects,
         "sudo" | "doas" => has(&["-s", "-i", "--shell", "--login"]),
         "chroot" | "unshare" | "nsenter" | "fakeroot" | "pkexec" => rest.is_empty(),
+        "setarch" => rest.is_empty() && !has(&["--list", "--show", "-h", "--help", "-V", "--version"]),
         _ => false,
     };
     if through_shell {
@@ -157,24 +174,39 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
     effects
 }
 
+/// Under its own name, it may take an architecture before its options.
+fn setarch(program: &str, arguments: &[Word]) -> Vec<Effect> {
+    let named = program == "setarch" && arguments.first().is_some_and(|word| !word.text.starts_with('-'));
+    let (architecture, rest) = arguments.split_at(named.into());
+    let mut effects = wrapped("setarch", Options::read(program, "", "", rest), 0);
+    effects.extend(architecture.iter().any(|word| word.splits || word.many).then_some(HIDDEN));
+    effects
+}
+
+/// Whether it cannot be an option, a duration or a signal.
+fn is_only_a_program(text: &str) -> bool {
+    let is_float = |name: &&str| text.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(name));
+    let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic()) && !["inf", "nan"].iter().any(is_float);
+    (is_name && !may_be_signal(text)) || text.starts_with('/') || text.starts_with("./")
+}
+
 fn filled(word: &Word, marker: Option<&str>) -> Word {
     Word { text: marker.map_or(word.text.clone(), |marker| word.text.replace(marker, "\0")), ..*word }
 }
 
 fn find(arguments: &[Word]) -> Vec<Effect> {
-    const ACTIONS: [&str; 4] = ["-exec", "-execdir", "-ok", "-okdir"];
     let is_action = |word: &Word| ACTIONS.iter().any(|action| word.may_be(action));
     let mut effects = Vec::new();
     let last_end = arguments.iter().rposition(|word| word.may_be(";") || word.may_be("+")).unwrap_or(0);
     let first_action = arguments.iter().position(|word| ACTIONS.contains(&&*word.text)).unwrap_or(usize::MAX);
     // An expansion could begin an action, or end one early and so uncover the next.
-    let hides = |(at, word): (usize, &Word)| {
+    let hides = |((at, word), is_data): ((usize, &Word), bool)| {
         let room = word.many || at + 1 < last_end;
-        let begins = is_action(word) && !is_find_value(arguments, at);
-        let ends = word.may_be(";") && at > first_action;
-        word.splits || (word.known().is_none() && room && (begins || ends))
+        let ends = (word.may_be(";") || word.may_be("+")) && at > first_action;
+        word.splits || (word.known().is_none() && !is_data && room && (is_action(word) || ends))
     };
-    if arguments.iter().enumerate().any(hides) {
+    let expands = arguments.iter().any(|word| word.known().is_none());
+    if expands && arguments.iter().enumerate().zip(find::data(arguments)).any(hides) {
         effects.push(HIDDEN);
     }
     let mut rest = arguments;

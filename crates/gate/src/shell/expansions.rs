@@ -13,7 +13,7 @@ impl Parser<'_> {
         } else if self.eat("(") {
             self.substitution()?;
         } else if self.eat("{") {
-            self.nested(|parser| parser.parameter(quoted))?;
+            word.splits |= self.nested(|parser| parser.parameter(quoted))?;
             word.splits |= self.text[start..self.at].contains('@');
         } else if self.eat_bash("[") {
             self.nested(|parser| parser.arithmetic("]"))?;
@@ -24,6 +24,10 @@ impl Parser<'_> {
         } else if let Some(c) = self.peek().filter(|c| c.is_ascii_digit() || "@*#?-$!".contains(*c)) {
             self.at += 1;
             word.splits |= c == '@';
+            if "$!?#".contains(c) && self.only_a_suffix_follows() {
+                word.text.push(HOLE);
+                return Ok(());
+            }
         } else if self.name().is_empty() {
             word.text.push('$');
             return Ok(());
@@ -33,26 +37,47 @@ impl Parser<'_> {
         Ok(())
     }
 
+    /// A number splits only if `IFS` holds digits. Even then, a suffix like `.log` makes no flag or path.
+    fn only_a_suffix_follows(&self) -> bool {
+        let rest = self.rest();
+        let after = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_'));
+        (after.len() == rest.len() || rest.starts_with(['.', '_']))
+            && after.chars().next().is_none_or(ends_word)
+    }
+
+    /// An expansion inside quotes or a here-document, which go on even if it does not parse.
+    pub(super) fn quoted_dollar(&mut self, word: &mut Word) -> Read {
+        let start = self.at;
+        let read = self.dollar(word, true);
+        if self.faulted(start, read)? {
+            word.text.push(HOLE);
+        }
+        Ok(())
+    }
+
     /// The commands after `$(`, `<(` or `>(`.
     pub(super) fn substitution(&mut self) -> Read {
         let outer = (mem::take(&mut self.pending), mem::replace(&mut self.inner, true));
-        self.nested(Self::list)?;
+        self.nested(|parser| parser.commands(Some(')')))?;
         if !self.pending.is_empty() {
-            return Err(Stop::Syntax);
+            self.fault(self.at);
         }
         (self.pending, self.inner) = outer;
         self.expect(")")
     }
 
     pub(super) fn backquoted(&mut self, word: &mut Word, quoted: bool) -> Read {
-        let mut inside = String::new();
+        let (start, mut inside) = (self.at, String::new());
         loop {
             match self.take()? {
                 '`' => break,
                 '\\' => match self.take_raw()? {
                     c @ ('$' | '`' | '\\') => inside.push(c),
                     // Whether this backslash stays depends on the shell and on what encloses it.
-                    '"' if quoted => return Err(Stop::Syntax),
+                    '"' if quoted => {
+                        self.fault(self.at);
+                        inside.push('"');
+                    }
                     c => inside.extend(['\\', c]),
                 },
                 c => inside.push(c),
@@ -60,7 +85,7 @@ impl Parser<'_> {
         }
         word.text.push(HOLE);
         word.splits |= !quoted;
-        self.apart(&inside).nested(Parser::program)
+        self.apart(&inside, start).nested(|parser| parser.commands(None))
     }
 
     /// An expression, up to `end`: `))`, `]` or `}`.
@@ -93,11 +118,14 @@ impl Parser<'_> {
     fn inert_quote(&mut self) -> Read {
         let inside = self.single_quoted()?;
         let active = inside.contains(['$', '`', '"', '}', '(', ')', ']']) || inside.ends_with('\\');
-        if active { Err(Stop::Syntax) } else { Ok(()) }
+        if active {
+            self.fault(self.at);
+        }
+        Ok(())
     }
 
-    /// The inside of `${...}`.
-    fn parameter(&mut self, quoted: bool) -> Read {
+    /// The inside of `${...}`. Tells whether it may lead to an array, and so to many words even in quotes.
+    fn parameter(&mut self, quoted: bool) -> Read<bool> {
         let indirect = !self.sees("!}") && self.eat("!");
         let length = self.eat("#");
         let name = self.name();
@@ -125,14 +153,14 @@ impl Parser<'_> {
             let name = if indirect { HOLE.into() } else { name.into() };
             self.found(Item::Assignment { name, number: false });
         } else if self.eat(":") && !matches!(self.peek(), Some('-' | '+' | '?')) {
-            return self.arithmetic("}");
+            return self.arithmetic("}").map(|()| indirect);
         }
         let mut word = Word::default();
         loop {
             match self.take()? {
                 '}' => {
                     self.literal(&word.text);
-                    return Ok(());
+                    return Ok(indirect || word.splits);
                 }
                 '\'' if quoted => self.inert_quote()?,
                 '$' => self.dollar(&mut word, quoted)?,
