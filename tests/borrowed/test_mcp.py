@@ -8,6 +8,7 @@ import pytest
 
 from borrowed.protocols import Mcp
 from support.command import REFUSED
+from support.files import unique
 from support.host import WAIT, read_until, wait_until
 from support.server import one_user
 
@@ -63,6 +64,15 @@ def test_each_token_has_its_own_sandbox_names(server, api):
     Mcp(api, "default").sh("touch mine")
     assert Mcp(server.client(api.tenant), "default").sh("ls") == ""
     assert Mcp(api, "default").sh("ls") == "mine"
+
+
+@one_user
+def test_the_log_has_nothing_that_an_mcp_client_sent(own_server):
+    session, secret = Mcp(own_server.start().client()), unique()
+    assert secret in session.tool(secret).ok()["error"]["message"]
+    own_server.stop()
+    assert "POST /mcp" in own_server.log_file.read_text()
+    assert secret not in own_server.log_file.read_text()
 
 
 @one_user

@@ -4,6 +4,10 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
 /// Lines past this are dropped. The audit log is the record; this is not.
 const MOST_WAITING_LINES: usize = 4096;
 
@@ -47,10 +51,12 @@ pub(crate) fn start() -> Flusher {
     });
     let lines = sender.clone();
     let format = tracing_subscriber::fmt().with_target(false).with_writer(move || Lines(lines.clone()));
+    // Below that, it writes several lines for each request, and quotes what the client sent.
+    let levels = Targets::new().with_default(Level::INFO).with_target("rmcp", Level::ERROR);
     if io::stderr().is_terminal() {
-        format.init()
+        format.finish().with(levels).init()
     } else {
-        format.json().flatten_event(true).init()
+        format.json().flatten_event(true).finish().with(levels).init()
     }
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
     Flusher(sender)

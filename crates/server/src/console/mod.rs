@@ -83,15 +83,8 @@ async fn protect(State(console): State<Arc<Console>>, mut request: Request, next
     for (name, value) in HEADERS {
         response.headers_mut().insert(HeaderName::from_static(name), HeaderValue::from_static(value));
     }
-    if let Some(code) = response.extensions().get::<Code>().copied().filter(|_| is_a_change)
-        && let Some(skipped) = console.app.service.refusal_is_due(who.as_ref())
-    {
-        let record = console.app.blocking(move |app| {
-            app.service.record_refusal(who.as_ref(), "POST /console", code, skipped);
-            Ok(())
-        });
-        // The refusal stands whether or not it could be recorded.
-        drop(record.await);
+    if let Some(code) = response.extensions().get::<Code>().copied().filter(|_| is_a_change) {
+        console.app.record_refusal(who, "POST /console".into(), code).await;
     }
     response
 }
