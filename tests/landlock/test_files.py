@@ -8,6 +8,7 @@ import pytest
 
 from support.command import ending, printed
 from support.files import fingerprint
+from support.hosts import rootless_container
 from support.needs import need
 from support.server import one_user
 from support.syscalls import NUMBER, raw_call
@@ -149,3 +150,12 @@ def test_a_folder_that_only_root_can_write_needs_a_waiver(box, scratch, workspac
     assert "Permission denied" in result["stdout"]
     assert not result["enforcement"]["guarantees"]["privileges"]["enforced"]
     assert (workspace / "made").exists()
+
+
+@pytest.mark.parametrize("user", [CURRENT], ids=str)
+def test_the_root_of_a_rootless_container_needs_no_waiver(box, scratch, workspace):
+    need(CURRENT.is_root, "root")
+    box = box.under(rootless_container(scratch.owner.uid))
+    assert printed(box.sh("id -u")) == "65534"
+    assert printed(box.sh("id -u; touch made", "--workspace", workspace)) == "0"
+    assert (workspace / "made").stat().st_uid == scratch.owner.uid

@@ -13,6 +13,7 @@ from support.listeners import listen
 from support.needs import need_program
 from support.server import one_user
 from support.syscalls import NUMBER, raw_call
+from support.terminal import on_terminal
 
 pytestmark = one_user
 
@@ -132,6 +133,19 @@ os.kill(pid, signal.SIGCONT)
 assert os.WIFCONTINUED(os.waitpid(pid, os.WCONTINUED)[1])
 """
     assert box.attempt(statements) == "ok"
+
+
+def test_a_shell_gets_a_terminal_from_the_warden_and_can_open_no_other(box, sleeper):
+    with on_terminal(box, "--env", "PS1=prompt> ", "--", "bash", "--norc") as terminal:
+        terminal.expect("prompt> ")
+        terminal.type(f"echo x > {os.ttyname(terminal.device)} || echo denied $((6 * 7)) > /dev/tty\r")
+        terminal.expect("denied 42")
+        terminal.type(f"{sleeper}\r")
+        sleeper.wait_for(1)
+        terminal.type("\x1a")
+        terminal.expect("Stopped")
+        terminal.type("kill -9 %%; wait; exec true\r")
+        assert terminal.exit_status() == 0
 
 
 def test_asyncio_starts_and_ends_programs(box):

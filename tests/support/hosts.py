@@ -18,8 +18,8 @@ def _check(result: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _enter_user_namespace() -> None:
-    """Every id stays what it is. Root keeps all of them, which only a process outside can arrange."""
+def _enter_user_namespace(roots_map: str = "0 0 4294967295") -> None:
+    """An ordinary user keeps its own id. Root gets a range, which only a process outside can arrange."""
     uid, gid, process = os.geteuid(), os.getegid(), Path(f"/proc/{os.getpid()}")
     _check(_libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
     entered, tell = os.pipe()
@@ -30,13 +30,12 @@ def _enter_user_namespace() -> None:
                 if uid != 0:
                     (process / "setgroups").write_text("deny")
                 for name, own in ("uid_map", uid), ("gid_map", gid):
-                    (process / name).write_text("0 0 4294967295" if uid == 0 else f"{own} {own} 1")
+                    (process / name).write_text(roots_map if uid == 0 else f"{own} {own} 1")
         finally:
             os._exit(0)
     _check(_libc.unshare(NAMESPACES["user"]))
     os.write(tell, b"x")
     os.waitpid(helper, 0)
-    assert os.geteuid() == uid
 
 
 def limited() -> None:
@@ -44,6 +43,17 @@ def limited() -> None:
     _enter_user_namespace()
     # The setting belongs to the namespace that was just entered.
     Path("/proc/sys/user/max_user_namespaces").write_text("0")
+
+
+def rootless_container(first_id: int) -> Callable[[], None]:
+    """For root: becomes the root of 65,536 ids that start at another user's."""
+
+    def enter() -> None:
+        _enter_user_namespace(f"0 {first_id} 65536")
+        os.setresgid(0, 0, 0)
+        os.setresuid(0, 0, 0)
+
+    return enter
 
 
 def covering(path: str, source: str | Path) -> Callable[[], None]:

@@ -146,11 +146,10 @@ pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verd
     if listed {
         set(ALLOWED, Verdict::Allow.into());
         set(ALLOWED_HERE, Verdict::Allow.into());
-        set(RISKY, Verdict::Allow.into());
+        set(RISKY, if options.allow_list { DENY } else { Verdict::Allow }.into());
         set(&[SYS_personality], Verdict::Allow.into());
     }
     if options.allow_list {
-        set(RISKY, DENY.into());
         // Plain Linux, or a question. Other values switch off address randomisation and more.
         set(&[SYS_personality], only_if([vec![is(0, 0)], vec![is(0, u32::MAX)]], DENY));
     }

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
@@ -85,6 +84,7 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
             "allow ptrace of a child (kernel.yama.ptrace_scope at most 1), and run shutfast outside any debugger",
         )
     })?;
+    confirm(tracee::is_ours(pid) && tracee::is_thread_of(pid, pid), "the warden knows its processes")?;
     set_dumpable(DumpableBehavior::NotDumpable)?;
     let (parts, mut files): (Parts, _) = wire::receive(channel).step("receive the sandbox's parts")?;
     let writable = files.split_off(files.len().min(1 + parts.cgroup_doors));
@@ -150,9 +150,6 @@ fn try_walls(plan: &Plan, canary: &OwnedFd) -> Result<Confirmed, Refusal> {
     // The kernel would say that it exists, or that Landlock denies it.
     let hidden = |warden: Pid| rustix::process::test_kill_process(warden) == Err(Errno::SRCH);
     confirm(rustix::process::getppid().is_some_and(hidden), "the warden guards processes")?;
-    let hosts_root = std::fs::metadata("/proc/version").step("inspect /proc/version")?.uid();
-    Ok(Confirmed {
-        guest: rustix::process::getpid().as_raw_pid(),
-        is_hosts_root: hosts_root == plan.user.uid,
-    })
+    let is_hosts_root = user::is_hosts_root().step("find out who the host's root is")?;
+    Ok(Confirmed { guest: rustix::process::getpid().as_raw_pid(), is_hosts_root })
 }

@@ -4,7 +4,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{Access, Gid, Uid};
+use rustix::fs::{Access, Gid, Mode, OFlags, Uid};
+use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
@@ -46,14 +47,16 @@ impl User {
         // By its real path, which has no link that could be swapped.
         let first = first.map(|path| path.canonicalize()).transpose()?;
         let first = first.filter(|real| visible.grants.iter().any(|grant| *real == grant.source));
-        let owner = first.map(|real| real.symlink_metadata()).transpose()?.filter(|found| found.uid() != 0);
+        let owner = first.map(|real| real.symlink_metadata()).transpose()?;
         Ok(match owner {
-            Some(owner) => {
+            Some(owner) if owner.uid() != 0 => {
                 let gid = if owner.gid() == 0 { unused.gid } else { owner.gid() };
                 Self { uid: owner.uid(), gid, changed: true, own: false }
             }
-            None if !policy.requires(Guarantee::Privileges) => caller,
-            None => Self { uid: unused.uid, gid: unused.gid, changed: true, own: unused.is_unique() },
+            _ if !policy.requires(Guarantee::Privileges) => caller,
+            // The root of a rootless container is an ordinary user of the host.
+            Some(_) if !is_hosts_root()? => caller,
+            _ => Self { uid: unused.uid, gid: unused.gid, changed: true, own: unused.is_unique() },
         })
     }
 
@@ -71,6 +74,14 @@ impl User {
             identity::become_user(self.uid, self.gid, true)?;
         }
         identity::shed_capabilities()
+    }
+}
+
+/// Whatever ids are called in this user namespace. Only a file's owner may open it with `O_NOATIME`.
+pub(super) fn is_hosts_root() -> io::Result<bool> {
+    match rustix::fs::open("/proc/filesystems", OFlags::NOATIME | OFlags::CLOEXEC, Mode::empty()) {
+        Err(Errno::PERM) => Ok(false),
+        opened => Ok(opened.map(|_| true)?),
     }
 }
 
