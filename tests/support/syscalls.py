@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import os
 import platform
 import struct
 from collections.abc import Callable
@@ -109,10 +108,12 @@ def answering(answers: dict[Call, int]) -> Callable[[], None]:
     program = _Program(len(instructions), b"".join(struct.pack("HBBI", *step) for step in instructions))
 
     def install() -> None:
-        # Root may do without, and then the launcher's own no_new_privs step is still put to the test.
-        if os.geteuid() != 0:
+        # Root on a host needs no more, which puts the launcher's own no_new_privs step to the test.
+        try:
+            _prctl(PR_SET_SECCOMP, 2, ctypes.addressof(program))
+        except PermissionError:
             _prctl(PR_SET_NO_NEW_PRIVS, 1)
-        _prctl(PR_SET_SECCOMP, 2, ctypes.addressof(program))
+            _prctl(PR_SET_SECCOMP, 2, ctypes.addressof(program))
 
     return install
 

@@ -5,11 +5,11 @@ mod jailed;
 mod landlock;
 mod native;
 
-use std::cell::Cell;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use shutfast_jail::{Birth, Cgroups, Visible};
 pub use shutfast_jail::{Check, MIDWIFE, Occasion, Trail, disk_ceiling, is_shown_to_all, remove_tree};
@@ -17,7 +17,8 @@ use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Policy, Refusal};
 
 /// What the operator has decided for every sandbox of this process.
 pub struct Backends {
-    birth: Birth,
+    /// From then on this process does not fork.
+    may_have_threads: AtomicBool,
     /// The `host` back end may be used.
     unsafe_host: bool,
     cgroups: OnceLock<Result<Cgroups, Refusal>>,
@@ -72,12 +73,21 @@ pub trait Keeper: Send {
 
 impl Backends {
     pub fn new(unsafe_host: bool) -> Self {
-        Self { birth: Birth::Fork(shutfast_guest::serve), unsafe_host, cgroups: OnceLock::new() }
+        Self { may_have_threads: false.into(), unsafe_host, cgroups: OnceLock::new() }
     }
 
-    /// For a process with threads. Its binary must call [`midwife`] when started with [`MIDWIFE`].
+    /// For a process with threads. Like any that opens a second box, its binary must call [`midwife`]
+    /// when started with [`MIDWIFE`].
     pub fn for_threads(self) -> Self {
-        Self { birth: Birth::Exec, ..self }
+        Self { may_have_threads: true.into(), ..self }
+    }
+
+    fn birth(&self) -> Birth {
+        if self.may_have_threads.load(Ordering::Relaxed) {
+            Birth::Exec
+        } else {
+            Birth::Fork(shutfast_guest::serve)
+        }
     }
 
     /// `meanwhile` is called while the box is being made, from when this process may have threads.
@@ -100,7 +110,7 @@ impl Backends {
         }
         match policy.backend {
             Backend::Host if self.unsafe_host => {
-                host::open(policy, lasting, self.birth).inspect(|_| meanwhile())
+                host::open(policy, lasting, self.birth()).inspect(|_| meanwhile())
             }
             Backend::Host => Err(Refusal::invalid(
                 "nothing ran: the `host` back end confines nothing",
@@ -117,15 +127,15 @@ impl Backends {
         meanwhile: impl FnOnce(),
     ) -> Result<Proven, Refusal> {
         let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
-        let (mut meanwhile, birth) = (Some(meanwhile), Cell::new(self.birth));
+        let mut meanwhile = Some(meanwhile);
         let mut open = |backend| {
             let once = || {
-                birth.set(Birth::Exec);
+                self.may_have_threads.store(true, Ordering::Relaxed);
                 meanwhile.take().into_iter().for_each(|meanwhile| meanwhile());
             };
             let proven = match backend {
-                Backend::Landlock => landlock::open(policy, visible, cgroups, birth.get(), once),
-                _ => native::open(policy, visible, cgroups, birth.get(), once),
+                Backend::Landlock => landlock::open(policy, visible, cgroups, self.birth(), once),
+                _ => native::open(policy, visible, cgroups, self.birth(), once),
             }?;
             check_complete(policy, &proven.enforcement).map(|()| proven)
         };
