@@ -39,8 +39,9 @@ def test_a_risky_call_is_denied(box, unconfined, name):
 
 
 def test_a_waiver_opens_the_allow_list(box):
-    call = raw_call(NUMBER["perf_event_open"], *DENIED["perf_event_open"])
-    assert box.attempt(call, "--waive", "syscalls") in {"EINVAL", "ENOSYS"}
+    call = raw_call(NUMBER["process_vm_readv"], 0, 0, 0, 0, 0, 0)
+    assert box.attempt(call) == "EPERM"
+    assert box.attempt(call, "--waive", "syscalls") in {"ok", "ENOSYS"}
 
 
 def test_a_waiver_keeps_what_other_guarantees_rest_on(box, workspace):

@@ -37,6 +37,7 @@ _NUMBERS = {
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "prlimit64": (302, 261),
+    "process_vm_readv": (310, 270),
     "ptrace": (101, 117),
     "request_key": (249, 218),
     "sched_setaffinity": (203, 122),
