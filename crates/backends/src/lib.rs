@@ -10,12 +10,12 @@ mod native;
 mod own_binary;
 mod remote;
 
-use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use shutfast_jail::{Birth, Cgroups, MIDWIFE, Visible, container};
 pub use shutfast_jail::{Check, Occasion, Trail, disk_ceiling, is_shown_to_all, remove_tree};
@@ -31,7 +31,9 @@ pub const ENGINES: [Backend; 3] = [Backend::Docker, Backend::Podman, Backend::Ne
 
 /// What the operator has decided for every sandbox of this process.
 pub struct Backends {
-    birth: Birth,
+    /// From then on this process does not fork.
+    may_have_threads: AtomicBool,
+    is_server: bool,
     /// The `host` back end may be used.
     unsafe_host: bool,
     cgroups: OnceLock<Result<Cgroups, Refusal>>,
@@ -107,7 +109,8 @@ pub trait Keeper: Send {
 impl Backends {
     pub fn new(unsafe_host: bool) -> Self {
         Self {
-            birth: Birth::Fork(shutfast_guest::serve),
+            may_have_threads: false.into(),
+            is_server: false,
             unsafe_host,
             cgroups: OnceLock::new(),
             engines: Default::default(),
@@ -115,9 +118,18 @@ impl Backends {
         }
     }
 
-    /// For a server, which has threads and lasts. Its binary must call [`play_part`].
+    /// For a server, which has threads and lasts. Like any that opens a second box, its binary must call
+    /// [`play_part`].
     pub fn for_threads(self) -> Self {
-        Self { birth: Birth::Exec, ..self }
+        Self { may_have_threads: true.into(), is_server: true, ..self }
+    }
+
+    fn birth(&self) -> Birth {
+        if self.may_have_threads.load(Ordering::Relaxed) {
+            Birth::Exec
+        } else {
+            Birth::Fork(shutfast_guest::serve)
+        }
     }
 
     /// `meanwhile` is called while the box is being made, from when this process may have threads.
@@ -141,7 +153,7 @@ impl Backends {
         }
         match policy.backend {
             Backend::Host if self.unsafe_host => {
-                host::open(policy, lasting, self.birth).inspect(|_| meanwhile())
+                host::open(policy, lasting, self.birth()).inspect(|_| meanwhile())
             }
             Backend::Host => Err(Refusal::invalid(
                 "nothing ran: the `host` back end confines nothing",
@@ -161,7 +173,7 @@ impl Backends {
         visible: &Visible,
         lasting: Option<&Path>,
     ) -> Result<Proven, Refusal> {
-        let is_server = matches!(self.birth, Birth::Exec);
+        let is_server = self.is_server;
         let open = |backend| {
             let proven = match backend {
                 Backend::Remote => remote::open(policy),
@@ -207,15 +219,15 @@ impl Backends {
         meanwhile: impl FnOnce(),
     ) -> Result<Proven, Refusal> {
         let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
-        let (mut meanwhile, birth) = (Some(meanwhile), Cell::new(self.birth));
+        let mut meanwhile = Some(meanwhile);
         let mut open = |backend| {
             let once = || {
-                birth.set(Birth::Exec);
+                self.may_have_threads.store(true, Ordering::Relaxed);
                 meanwhile.take().into_iter().for_each(|meanwhile| meanwhile());
             };
             let proven = match backend {
-                Backend::Landlock => landlock::open(policy, visible, cgroups, birth.get(), once),
-                _ => native::open(policy, visible, cgroups, birth.get(), once),
+                Backend::Landlock => landlock::open(policy, visible, cgroups, self.birth(), once),
+                _ => native::open(policy, visible, cgroups, self.birth(), once),
             }?;
             check_complete(policy, &proven.enforcement).map(|()| proven)
         };

@@ -183,7 +183,8 @@ pub fn fork_helper(stdio: [BorrowedFd; 3], tag: u64, work: impl FnOnce([File; 3]
 /// A limit that Linux inherits, never enforces, and lets no one raise. gVisor lets only the second be set.
 pub fn tag_resource() -> Resource {
     static CHOSEN: OnceLock<Resource> = OnceLock::new();
-    let can_be_set = |resource| rustix::process::setrlimit(resource, rustix::process::getrlimit(resource)).is_ok();
+    let can_be_set =
+        |resource| rustix::process::setrlimit(resource, rustix::process::getrlimit(resource)).is_ok();
     *CHOSEN.get_or_init(|| if can_be_set(Resource::Locks) { Resource::Locks } else { Resource::Rss })
 }
 

@@ -48,7 +48,9 @@ fn wanting(cause: impl std::fmt::Display) -> Refusal {
 pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
     let server = Server::new(&policy.remote)?;
     let mut limits = json!(policy.limits);
-    for waived in policy.waive.iter().map(|waived| if *waived == Guarantee::Cpu { "cpus" } else { waived.name() }) {
+    for waived in
+        policy.waive.iter().map(|waived| if *waived == Guarantee::Cpu { "cpus" } else { waived.name() })
+    {
         limits.as_object_mut().map(|limits| limits.remove(waived));
     }
     let asked = json!({ "profile": policy.remote.profile, "limits": limits, "idle": IDLE });

@@ -52,11 +52,11 @@ pub struct Runtime {
     version: &'static str,
     tenant: String,
     role: Role,
-    quotas: Tenant,
+    pub quotas: Tenant,
     default_profile: Option<String>,
     /// For a run in a fresh sandbox, under the default profile.
     enforcement: Option<Enforcement>,
-    profiles: BTreeMap<String, Proved>,
+    pub profiles: BTreeMap<String, Proved>,
 }
 
 impl Proved {
@@ -73,14 +73,6 @@ fn asks_for_everything(policy: &Policy) -> bool {
 impl Profile {
     pub fn asks_for_everything(&self) -> bool {
         asks_for_everything(&self.policy)
-    }
-
-    pub fn explain(&self, reason: String) -> String {
-        if self.asks_for_everything() {
-            format!("it would run on the host, unconfined: {reason}")
-        } else {
-            reason
-        }
     }
 
     pub fn with(&self, limits: Limits) -> Policy {
@@ -128,7 +120,7 @@ impl Profile {
         Ok(Arc::new(Self {
             name: name.into(),
             policy: policy.clone(),
-            gate: Gate::new(&gate)?,
+            gate: Gate::new(&policy.gate)?,
             proved: Proved { limits, languages, gate, enforcement, sandbox_enforcement: lasting? },
             tools,
             private: private.into(),

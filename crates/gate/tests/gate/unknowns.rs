@@ -38,6 +38,13 @@ const UNKNOWABLE: &[&str] = &[
     "bash a.sh <<E\nls\nE",
     "bash <<E\necho $a\nE",
     "bash <<E\nread -n1\n#rm -rf x\nE",
+    "exec 3<<<\"rm -rf x\"; bash <<<\"exec <&3\"",
+    "bash <<<'command exec 0<a'",
+    "a=(-rf x); b=\"a[@]\"; rm \"${!b}\"",
+    "rm \"${a:-${!b}}\"",
+    "rm \"${!b:0}\"",
+    "setarch $a ls",
+    "echo ls | linux64",
     "bash -ic ls",
     "sh -sc ls",
     "zsh -c ls",
@@ -116,6 +123,7 @@ fn test_ordinary_scripts_are_not_flagged() {
         "find . -type f -name \"$a\" -exec grep -l b {} +; find . -name '*.o' -exec rm {} \\;",
         "ls | xargs -n 1 echo; awk '{print $1}' a | sed -e 's/b/c/' | sort -rn |& tee log",
         "command -v git >/dev/null 2>&1 || { echo missing; exit 1; }; [ -d \"$a\" ] && exec 3>&1",
+        "exec <a; bash <<E\nexec >log 2>&1\nE\nsetarch --list; echo \"${!a}\"",
         "bash -lc 'make -j\"$(nproc)\"'; timeout 5 env A=\"$b\" ./run.sh; time make",
     ];
     expect(&preset(), Allow, &scripts);
@@ -134,4 +142,105 @@ fn test_rules_do_not_see_inside_programs() {
         "a=$(cat b); echo $((a))",
     ];
     expect(&gate, Allow, &scripts);
+}
+
+const FAULTS: &[&str] = &[
+    "echo $'\\cA;'",
+    "echo $'\\x; \\0a'",
+    "ls !(a|b)",
+    "ls !(a|reboot) 'b; reboot'",
+    "echo \"$(ls @(a))\"",
+    "echo \"${a/'$'/b} ${} c\"",
+    "echo \"`echo \\\"a\\\"`\"",
+    "echo `if`",
+    "echo $((a) )",
+    "for a in +(b); do c; done",
+    "case a in @(b|c)) d;; esac",
+    "cat !(a) <<E\nit's\nreboot\nE\n:",
+    "cat <<E\n${} `\nE\n:",
+    "a )",
+    "fi",
+    "a;; b",
+    "a\0b",
+];
+
+#[test]
+fn test_a_denial_is_found_after_code_that_does_not_parse() {
+    let gate = preset();
+    expect(&gate, Ask, FAULTS);
+    for fault in FAULTS {
+        for frame in ["@; rm -rf x; echo 'a' \"b\"", "@\nrm -rf x", "@ && rm -rf x", "f() { @ | rm -rf x; }"]
+        {
+            expect(&gate, Deny, &[&frame.replace('@', fault)]);
+        }
+    }
+    expect(&gate, Deny, &["ls !(a) $(rm -rf x)", "echo \"$(for a in !(b); do rm -rf x; done)\""]);
+    assert_eq!(gate.code(Language::Sh, "a=(reboot halt)").verdict, Ask);
+}
+
+#[test]
+fn test_code_that_does_not_parse_is_located() {
+    for (script, place, line) in [
+        ("a\n  ls !(b)\nc )", "line 2", "ls !(b)"),
+        ("a\n\necho \"b\nc\n", "line 3", "echo \"b"),
+        ("a\nif b; then\nc\n", "line 2", "if b; then"),
+        ("cat <<E\na\n${}\nE", "line 3", "${}"),
+        ("a\nb\nsh -c 'c )'", "line 1 of the nested code", "c )"),
+    ] {
+        let decision = preset().code(Language::Bash, script);
+        assert!(decision.reason.ends_with(place), "{script:?}: {}", decision.reason);
+        assert!(
+            decision.findings.iter().any(|found| found.verdict == Ask && found.command == line),
+            "{script:?}"
+        );
+    }
+}
+
+#[test]
+fn test_the_preset_passes_what_cannot_be_destructive() {
+    let harmless = [
+        "dd if=/dev/zero of=/dev/null; dd of=/dev/stdout; dd of=/dev/stderr; dd of=/dev/shm/a",
+        "kill -0 \"$pid\"; kill -TERM \"$pid\"; kill -s INT \"$pid\"; kill -TERM -- $pids",
+        "rm -f /tmp/a.$$ /tmp/b.$$.log",
+        "find ~/ -maxdepth 1; find \"$dir/\" -name \"$p\"; find \"${dir:?}/\" -exec ls {} +",
+        "find . -not -path \"$p\"",
+        "find . -mtime -1 -name \"$a\" -o -name \"$b\" -path \"$c\"",
+        "find . -type f -name \"$p\" -exec grep -l \"$q\" {} +",
+        "find . -exec cp {} \"$to\" \\; -name \"$p\" -exec ls {} +",
+        "timeout \"$t\" ls; timeout -k 1 \"${t}s\" sleep 5; timeout \"$t\" ./a -b",
+    ];
+    let doubtful = [
+        "kill -0 $pid",
+        "kill -0 \"$a\" \"$b\"",
+        "kill -s \"$a\" 1",
+        "kill -123 \"$a\"",
+        "rm a$$-rf x",
+        "rm $a.$$",
+        "find ~ -maxdepth 1",
+        "find \"$dir\"",
+        "find . -name -name \"$p\"",
+        "find . -fprintf a -name \"$p\"",
+        "find . -exec ls \"$a\" \"$b\" -exec ls {} +",
+        "find . -exec ls \"$a\" -exec rm -r x \\;",
+        "find . -exec ls \"$a\" + -exec rm -r x \\;",
+        "find . -exec ls {} + \"$a\"",
+        "find . -exec rm \"$a\" {} +",
+        "timeout \"$t\" 5 rm -rf x",
+        "timeout \"$t\" inf rm -rf x",
+        "timeout \"$t\" term 5 rm -rf x",
+    ];
+    let destructive = [
+        "dd of=/dev/null of=/dev/sda",
+        "dd if=/dev/sda of=/dev/null",
+        "dd of=/dev/shm/../sda",
+        "dd of=\"/dev/shm/$a\"",
+        "kill -9 \"$pid\"",
+        "kill -s KILL -- \"$pid\"",
+        "find -- . -delete",
+        "timeout \"$t\" rm -rf x",
+    ];
+    expect(&preset(), Allow, &harmless);
+    expect(&preset(), Ask, &doubtful);
+    expect(&preset(), Deny, &destructive);
+    expect(&denying("dd of=/dev/*"), Deny, &["dd of=/dev/null"]);
 }
