@@ -28,7 +28,17 @@ fn main() -> io::Result<()> {
     fs::write(folder.join("libgcc_s.a"), format!("INPUT(\"{unwinder}\")"))?;
     println!("cargo::rustc-link-search=native={}", folder.display());
     println!("cargo::rustc-link-arg=-static-pie");
+    // Read at every start, and a thirtieth of the size. An older C library would ignore them, and crash.
+    if c_library_version() >= vec![2, 36] {
+        println!("cargo::rustc-link-arg=-Wl,-z,pack-relative-relocs");
+    }
     Ok(())
+}
+
+fn c_library_version() -> Vec<u32> {
+    let answer = Command::new("getconf").arg("GNU_LIBC_VERSION").output().map(|answer| answer.stdout);
+    let text = String::from_utf8_lossy(&answer.unwrap_or_default()).into_owned();
+    text.trim().trim_start_matches("glibc ").split('.').flat_map(str::parse).collect()
 }
 
 fn find(file: &str) -> Option<String> {

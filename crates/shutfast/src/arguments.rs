@@ -24,7 +24,9 @@ pub struct Arguments {
     pub command: Command,
 }
 
+// Deferred, so that `run` does not pay to build the other commands' options.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a program or a piece of code in a fresh sandbox
     #[command(after_help = EXAMPLES, args_override_self = true)]
