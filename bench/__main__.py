@@ -9,6 +9,7 @@ from bench import report
 from bench.build import build_release
 from bench.catalog import BENCHMARKS
 from bench.errors import BenchError
+from bench.rig import ENGINES
 from bench.runner import run_benchmark
 
 
@@ -48,7 +49,8 @@ def main() -> None:
     if not arguments.json:
         print(report.machine_text(machine), flush=True)
     results = []
-    for name in arguments.only or BENCHMARKS:
+    usual = [name for name, benchmark in BENCHMARKS.items() if benchmark.backend not in ENGINES]
+    for name in arguments.only or usual:
         result = run_benchmark(name, binary, arguments.user, arguments.rounds)
         results.append(result)
         if not arguments.json:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench import footprint, idle, overshoot, session, speed, upload
+from bench import engines, footprint, idle, overshoot, session, speed, upload
 from bench.figures import Figure
 from bench.rig import Rig
 
@@ -14,6 +14,7 @@ class Benchmark:
     measure: Callable[[Rig], list[Figure]]
     rounds: int
     backend: str = "auto"
+    runtime: str = ""
     needs_ordinary_user: bool = False
 
 
@@ -35,4 +36,8 @@ BENCHMARKS = {
     "session": Benchmark("a trivial Python run in an open sandbox, over HTTP", session.measure, rounds=600),
     "idle": Benchmark("memory and run latency with 1,000 idle sandboxes", idle.measure, rounds=1000),
     "upload": Benchmark("the server's memory while a 1 GB file goes in and out", upload.measure, rounds=3),
+    "docker": Benchmark("true under Docker", engines.measure, 16, "docker"),
+    "podman": Benchmark("true under Podman", engines.measure, 16, "podman"),
+    "gvisor": Benchmark("true under gVisor and Docker", engines.measure, 16, "docker", "runsc"),
+    "kubernetes": Benchmark("true in a pod", engines.measure, 4, "kubernetes"),
 }

@@ -12,6 +12,8 @@ from bench.errors import BenchError
 from bench.spawn import ENVIRONMENT
 
 SYSTEM_FOLDERS = ("/usr", "/etc", "/bin", "/lib", "/lib64", "/sbin")
+ENGINES = ("docker", "podman", "kubernetes")
+IMAGE = "localhost/sandbox:test"
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,18 @@ class Rig:
     workspace: Path
     rounds: int
     backend: str
+    runtime: str = ""
+
+    def engine_config(self) -> str:
+        cluster = 'kubernetes = { guest_image = "localhost/shutfast:test", pool = 0 }'
+        return f'backend = "{self.backend}"\nimage = "{IMAGE}"\nruntime = "{self.runtime}"\n{cluster}\n'
 
     def shutfast(self, workload: Sequence[str], options: Sequence[str] = ()) -> list[str]:
         place = ["--backend", self.backend, "--workspace", str(self.workspace)]
+        if self.backend in ENGINES:
+            config = self.workspace / "engine.toml"
+            config.write_text(self.engine_config())
+            place = ["--config", str(config)]
         return [str(self.binary), "run", *options, *place, "--", *workload]
 
     def bubblewrap(self, workload: Sequence[str]) -> list[str]:

@@ -22,7 +22,13 @@ def run_benchmark(name: str, binary: Path, user: int | None, rounds: int | None)
         uid = NOBODY
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         scratch = Path(folder)
-        rig = Rig(scratch / "shutfast", scratch / "workspace", rounds or benchmark.rounds, benchmark.backend)
+        rig = Rig(
+            scratch / "shutfast",
+            scratch / "workspace",
+            rounds or benchmark.rounds,
+            benchmark.backend,
+            benchmark.runtime,
+        )
         # Another user can reach a copy, and a rebuild cannot replace it halfway through.
         shutil.copyfile(binary, rig.binary)
         rig.binary.chmod(0o755)

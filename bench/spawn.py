@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from bench.errors import BenchError
 
 ENVIRONMENT = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"}
+if engines := os.environ.get("SHUTFAST_RIG"):
+    ENVIRONMENT |= {"PATH": f"{engines}/bin:/usr/bin:/bin", "KUBECONFIG": f"{engines}/cluster/config"}
 
 
 def spawn(command: Sequence[str], stdout: int) -> int:

@@ -15,8 +15,16 @@ GRANTS = re.compile(r'"--(workspace|read|write|python)"')
 EXEMPT = [
     (CONTAINERS, r"a_tool_works.*(git|gcc|node|java)|pandas|i386", "the test image lacks the program"),
     ({"remote"}, r"waiving_the_network|waiver_opens", "a waiver cannot open what the other server holds"),
-    ({"remote"}, r"enospc.*-\.]|disk_limit_is_one_total", "its workspace is measured, so a run ends as out_of_disk"),
-    ({"kubernetes"}, r"waiving_the_network|no_route_out", "a pod keeps its own network, which a policy shuts"),
+    (
+        {"remote"},
+        r"enospc.*-\.]|disk_limit_is_one_total",
+        "its workspace is measured, so a run ends as out_of_disk",
+    ),
+    (
+        {"kubernetes"},
+        r"waiving_the_network|no_route_out",
+        "a pod keeps its own network, which a policy shuts",
+    ),
     (CONTAINERS, r"init_is_not_listed", "the guest's own command line can be seen"),
     (CONTAINERS - {"kubernetes"}, r"disk_limit_is_one_total", "the disk limit is divided among the folders"),
 ]
