@@ -56,3 +56,9 @@ def test_only_harmless_devices_exist(box, uses):
     harmless = {f"/dev/{name}" for name in ["null", "zero", "full", "random", "urandom", "tty"]}
     assert "/dev/null" in devices
     assert devices <= harmless | {"/dev/ptmx", "/dev/pts/ptmx"}
+
+
+def test_the_limit_that_keeps_a_crash_from_the_hosts_handler_stays(box):
+    source = "from resource import *; setrlimit({0}, (0, 0)); print(getrlimit({0}))"
+    assert printed(box.python(source.format("RLIMIT_CORE"))) == "(1, 1)"
+    assert printed(box.python(source.format("RLIMIT_FSIZE"))) == "(0, 0)"

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -159,3 +160,11 @@ def test_the_root_of_a_rootless_container_needs_no_waiver(box, scratch, workspac
     assert printed(box.sh("id -u")) == "65534"
     assert printed(box.sh("id -u; touch made", "--workspace", workspace)) == "0"
     assert (workspace / "made").stat().st_uid == scratch.owner.uid
+
+
+def test_attributes_cannot_hide_memory_on_a_tmpfs(box):
+    statements = "open('file', 'w'); os.setxattr('file', 'user.held', bytes(4000))"
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        os.chmod(folder, 0o777)
+        assert box.with_env(TMPDIR=folder).attempt(statements) == "ENOTSUP"
+    assert box.attempt(statements.replace("4000", "100")) == "ok"

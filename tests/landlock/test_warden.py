@@ -15,8 +15,6 @@ from support.server import one_user
 from support.syscalls import NUMBER, raw_call
 from support.terminal import on_terminal
 
-pytestmark = one_user
-
 OWN_CHILD = "import subprocess\npid = subprocess.Popen(['sleep', '30'], start_new_session=True).pid\n"
 CALL = (
     "libc = ctypes.CDLL(None, use_errno=True)\nif libc.syscall({}) < 0: raise OSError(ctypes.get_errno(), '')"
@@ -35,10 +33,11 @@ SELF_REACHES = {
     "sigio": "fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, pid)",
     "sigqueue": "libc = ctypes.CDLL(None, use_errno=True)\n"
     "if libc.sigqueue(pid, signal.SIGCONT, None): raise OSError(ctypes.get_errno(), '')",
-    "limits": "resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))",
+    "limits": "resource.prlimit(pid, resource.RLIMIT_MSGQUEUE, (0, 0))",
 }
 
 
+@one_user
 @pytest.mark.parametrize("reach", REACHES | SELF_REACHES)
 def test_only_the_workloads_own_processes_can_be_named(box, user, sleeper, reach):
     statements = (REACHES | SELF_REACHES)[reach]
@@ -48,6 +47,7 @@ def test_only_the_workloads_own_processes_can_be_named(box, user, sleeper, reach
     assert box.attempt((OWN_CHILD if reach in REACHES else "pid = os.getpid()\n") + statements) == "ok"
 
 
+@one_user
 def test_a_signal_to_everyone_stays_inside(box, scratch, sleeper):
     # In a PID namespace of the test's own, so that a failure could reach only the canary.
     fence = f"{need_program('unshare')} --map-current-user --pid --fork --mount-proc --kill-child"
@@ -59,6 +59,7 @@ def test_a_signal_to_everyone_stays_inside(box, scratch, sleeper):
     assert done.output.split() == ["137", "spared"]
 
 
+@one_user
 def test_nothing_can_slip_past_the_warden(box):
     untraced, new_listener = 0x0080_0000, 8
     assert box.attempt(raw_call(NUMBER["clone"], untraced | signal.SIGCHLD, 0, 0, 0, 0)) == "EPERM"
@@ -69,6 +70,7 @@ def test_nothing_can_slip_past_the_warden(box):
     assert box.attempt(raw_call(463, -1, 0, 0, 0, 0, 0), "--waive", "syscalls") == "ENOSYS"
 
 
+@one_user
 def test_killing_the_warden_kills_the_sandbox(box, sleeper):
     with box.start("--", "sh", "-c", f"echo $HOME; setsid {sleeper} & {sleeper}") as process:
         home = Path(host.read_until(process.stdout, b"\n").decode().strip())
@@ -80,6 +82,7 @@ def test_killing_the_warden_kills_the_sandbox(box, sleeper):
     assert not home.exists()
 
 
+@one_user
 def test_the_warden_tidies_up_after_a_killed_launcher(box, sleeper):
     with box.start("--", "sh", "-c", f"echo $HOME; {sleeper}") as process:
         home = Path(host.read_until(process.stdout, b"\n").decode().strip())
@@ -88,6 +91,7 @@ def test_the_warden_tidies_up_after_a_killed_launcher(box, sleeper):
     assert sleeper.pids() == []
 
 
+@one_user
 def test_a_process_that_keeps_changing_its_id_ends_with_the_run(box, workspace):
     source = """
         import os, time
@@ -105,12 +109,14 @@ def test_a_process_that_keeps_changing_its_id_ends_with_the_run(box, workspace):
     assert (workspace / "beats").stat().st_size == beats > 0
 
 
+@one_user
 def test_children_that_were_never_waited_for_count_toward_the_limit(box):
     statements = "import time\nfor _ in range(40):\n    os.fork() or os._exit(0)\n    time.sleep(0.005); {}"
     assert box.attempt(statements.format("pass"), "--pids", "20") == "EAGAIN"
     assert box.attempt(statements.format("os.wait()"), "--pids", "20") == "ok"
 
 
+@one_user
 def test_signals_do_not_interrupt_a_call_that_the_warden_answers(box):
     statements = """
         open('file', 'w')
@@ -125,6 +131,7 @@ def test_signals_do_not_interrupt_a_call_that_the_warden_answers(box):
     assert box.attempt(statements) == "ok"
 
 
+@one_user
 def test_job_control_works(box):
     statements = f"""{OWN_CHILD}
 os.kill(pid, signal.SIGSTOP)
@@ -135,6 +142,7 @@ assert os.WIFCONTINUED(os.waitpid(pid, os.WCONTINUED)[1])
     assert box.attempt(statements) == "ok"
 
 
+@one_user
 def test_a_shell_gets_a_terminal_from_the_warden_and_can_open_no_other(box, sleeper):
     with on_terminal(box, "--env", "PS1=prompt> ", "--", "bash", "--norc") as terminal:
         terminal.expect("prompt> ")
@@ -148,6 +156,7 @@ def test_a_shell_gets_a_terminal_from_the_warden_and_can_open_no_other(box, slee
         assert terminal.exit_status() == 0
 
 
+@one_user
 def test_asyncio_starts_and_ends_programs(box):
     source = """
         import asyncio
@@ -160,6 +169,7 @@ def test_asyncio_starts_and_ends_programs(box):
     assert printed(box.python(source)) == "-15"
 
 
+@one_user
 def test_no_unix_socket_of_the_host_is_reached_even_with_the_network_waived(box, scratch):
     box = box.with_options("--waive", "network")
     with listen("unix-datagram", scratch.folder("run")) as listener:
@@ -167,3 +177,11 @@ def test_no_unix_socket_of_the_host_is_reached_even_with_the_network_waived(box,
         assert [box.attempt(listener.dial), box.attempt(send)] == ["EACCES", "EACCES"]
         assert not listener.was_reached()
     assert box.attempt("socket.socketpair()[0].close(); socket.getaddrinfo('localhost', 80)") == "ok"
+
+
+def test_the_warden_shares_the_workloads_limits(box, sleeper):
+    with box.start("--cpus", "1", "--", *sleeper.argv):
+        [workload] = sleeper.wait_for(1)
+        warden = int(host.status(workload)["TracerPid"])
+        assert os.sched_getaffinity(warden) == os.sched_getaffinity(workload)
+        assert Path(f"/proc/{warden}/cgroup").read_text() == Path(f"/proc/{workload}/cgroup").read_text()

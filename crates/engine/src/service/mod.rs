@@ -168,7 +168,9 @@ impl Service {
     }
 
     pub fn check_ready(&self) -> Result<(), Refusal> {
-        self.check_open().and_then(|()| self.store.check_writable())
+        self.check_open()?;
+        self.settings().proofs().try_for_each(|enforcement| self.check_tenancy(enforcement))?;
+        self.store.check_writable()
     }
 
     /// Whether a refusal is to be written to the audit log, and if so how many were only counted before it.

@@ -164,6 +164,10 @@ impl Settings {
         self.profiles.values().map(|profile| &profile.proved.enforcement)
     }
 
+    pub fn proofs(&self) -> impl Iterator<Item = &Enforcement> {
+        self.profiles.values().map(|profile| &profile.proved.enforcement)
+    }
+
     pub fn profile(&self, tenant: &str, name: Option<&str>) -> Result<Arc<Profile>, Refusal> {
         Ok(self.profiles[self.config.profile_for(tenant, name)?.0].clone())
     }

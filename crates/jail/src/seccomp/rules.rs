@@ -9,7 +9,14 @@ use super::{Options, PROBE_CALL, PROBE_ERRNO, Rule, Test, Verdict};
 
 pub(super) const DENY: Verdict = Verdict::Fail(EPERM);
 pub(super) const ABSENT: Verdict = Verdict::Fail(ENOSYS);
+const PRETEND: Verdict = Verdict::Fail(0);
+/// RLIMIT_CORE.
+const CORE: u32 = 4;
 
+#[cfg(target_arch = "x86_64")]
+const SETRLIMIT: i64 = SYS_setrlimit;
+#[cfg(target_arch = "aarch64")]
+const SETRLIMIT: i64 = 164;
 // Calls that the libc crate lacks on some architecture. From 424 on, all share their numbers.
 const CACHESTAT: i64 = 451;
 pub(crate) const FCHMODAT2: i64 = 452;
@@ -165,7 +172,8 @@ pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verd
     // The guest has the workload's uid, which is all that the kernel asks for.
     let scheduling = [SYS_sched_setaffinity, SYS_sched_setattr, SYS_sched_setparam, SYS_sched_setscheduler];
     set(&scheduling, unless([is(0, 1)]));
-    set(&[SYS_prlimit64], unless([is(0, 1)]));
+    set(&[SYS_prlimit64], keeping_core_limit(unless([is(0, 1)])));
+    set(&[SETRLIMIT], Rule { cases: vec![(vec![is(0, CORE)], PRETEND)], otherwise: Verdict::Allow });
     set(&[SYS_setpriority], unless([is(1, 1), is(0, PRIO_USER)]));
     set(&[SYS_ioprio_set], unless([is(1, 1), is(0, IOPRIO_WHO_USER)]));
     if options.deny_affinity {
@@ -191,6 +199,14 @@ pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verd
         super::ward::amend(&mut set, options, ward);
     }
     (rules, if listed { ABSENT } else { Verdict::Allow })
+}
+
+/// For `prlimit64`. Only a limit of one byte keeps a crash from the host's handler, and `ulimit -c 0` would undo that.
+pub(super) fn keeping_core_limit(mut rule: Rule) -> Rule {
+    let reads = vec![is(1, CORE), is(2, 0), Test { high: true, ..is(2, 0) }];
+    let first = [(reads, Verdict::Allow), (vec![is(1, CORE), is(0, 0)], PRETEND), (vec![is(1, CORE)], DENY)];
+    rule.cases.splice(..0, first);
+    rule
 }
 
 pub(super) fn without_setid_bits(mode: u32, flags: Option<u32>) -> Rule {

@@ -7,6 +7,7 @@ use super::{Options, Rule, Test, Verdict, WardOptions};
 
 const ASK: Verdict = Verdict::AskWarden;
 const F_SETOWN_EX: u32 = 15;
+const F_SETDELEG: u32 = 1040;
 const IOPRIO_WHO_PROCESS: u32 = 1;
 /// FICLONE, FICLONERANGE, FS_IOC_GETFLAGS and FS_IOC_FIEMAP.
 const FILE_REQUESTS: [u32; 4] = [0x4004_9409, 0x4020_940D, 0x8008_6601, 0xC020_660B];
@@ -70,14 +71,14 @@ fn amend_processes(set: &mut impl FnMut(&[i64], Rule), options: Options, ward: W
         set(&[SYS_sched_setaffinity], unless_own(0));
     }
     let only_reads = vec![is(2, 0), Test { high: true, ..is(2, 0) }];
-    set(&[SYS_prlimit64], only_if([vec![is(0, 0)], only_reads], ASK));
+    set(&[SYS_prlimit64], rules::keeping_core_limit(only_if([vec![is(0, 0)], only_reads], ASK)));
     for (call, one_process) in [(SYS_setpriority, PRIO_PROCESS), (SYS_ioprio_set, IOPRIO_WHO_PROCESS)] {
         let cases =
             vec![(vec![is(0, one_process), is(1, 0)], Verdict::Allow), (vec![is(0, one_process)], ASK)];
         set(&[call], Rule { cases, otherwise: DENY });
     }
     // An owner is sent signals. A lease holds up whoever opens the file.
-    let mut control = unless([is(1, F_SETOWN_EX), is(1, F_SETLEASE as u32)]);
+    let mut control = unless([is(1, F_SETOWN_EX), is(1, F_SETLEASE as u32), is(1, F_SETDELEG)]);
     control.cases.push((vec![is(1, F_SETOWN as u32), is(2, 0)], Verdict::Allow));
     control.cases.push((vec![is(1, F_SETOWN as u32)], ASK));
     set(&[SYS_fcntl], control);

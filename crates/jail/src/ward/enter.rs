@@ -65,6 +65,8 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
         Refusal::unavailable(format_args!("could not drop privileges: {error}"), ROOTS_REMEDY)
     })?;
     adopt_orphans()?;
+    let own_bounds = Bounds { most_file_bytes: None, ..plan.bounds };
+    own_bounds.set().step("set the warden's limits").and_then(|()| own_bounds.confirm())?;
     let roster = Roster::new().step("make the list of processes")?;
     let (guest_line, warden_line) = UnixStream::pair().step("connect the warden and the guest")?;
     // A change of user has made this process undumpable, and a fork of it could not be traced.
@@ -88,9 +90,14 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
     set_dumpable(DumpableBehavior::NotDumpable)?;
     let (parts, mut files): (Parts, _) = wire::receive(channel).step("receive the sandbox's parts")?;
     let writable = files.split_off(files.len().min(1 + parts.cgroup_doors));
+    join_cgroups(files.get(1..).unwrap_or_default())?;
     let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
     wire::send(&guest_line, &(), &files).step("send the guest its parts")?;
     Ok(Warden { tasks: Tasks::new(pid, roster, plan.most_tasks), writable, guest_line, children })
+}
+
+fn join_cgroups(doors: &[OwnedFd]) -> Result<(), Refusal> {
+    doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop)).step("join the cgroup")
 }
 
 fn adopt_orphans() -> Result<(), Refusal> {
@@ -116,7 +123,7 @@ fn confine(
     // If the warden has given up, the reason is its to tell.
     let Ok(((), parts)) = wire::receive(&warden_line) else { sys::exit(1) };
     let (ruleset, doors) = parts.split_first().ok_or(Errno::BADF).step("receive Landlock's rules")?;
-    doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop)).step("join the cgroup")?;
+    join_cgroups(doors)?;
     sys::landlock_restrict(ruleset.as_fd()).step("apply Landlock")?;
     let roster = roster.as_fd().try_clone_to_owned().step("open the list of processes")?;
     let confirmed = try_walls(plan, &roster)?;

@@ -77,7 +77,7 @@ pub fn launch<'a>(
     let scratch = Scratch::name(visible.workspace()).step("find the temporary folder")?;
     rules::check(visible, &scratch.0.home)?;
     let mut group = Group::new();
-    // The warden is born in a v2 cgroup, and only the guest joins a v1.
+    // The warden works for the workload, so it shares its limits.
     group.make(cgroups, Version::V2, policy, 2)?;
     let (warden, channel) = start(&group, birth, Kind::Warded)?;
     let ward = Ward { channel: channel.try_clone().step("keep the channel")?, scratch };
@@ -136,7 +136,7 @@ impl Warded<'_> {
             scratch::lend(Path::new(workspace), plan.user).step("give the sandbox its workspace")?;
         }
         let (ruleset, writable) = rules::make(self.abi, &plan.grants, &scratch.0.home, open_network)?;
-        self.group.make(self.cgroups, Version::V1, policy, 1)?;
+        self.group.make(self.cgroups, Version::V1, policy, 2)?;
         let doors = self.group.doors().step("open the cgroup")?;
         let files: Vec<_> = [&ruleset].into_iter().chain(&doors).chain(&writable).map(AsFd::as_fd).collect();
         wire::send(channel, &Parts { cgroup_doors: doors.len() }, &files).step("send the sandbox its parts")
@@ -183,6 +183,8 @@ impl Warded<'_> {
         let session = sys::number(&status.0, "NSsid:").map(|id| id.to_string());
         confirm(session == Some(warden), "the sandbox has left the caller's session and terminal")?;
         self.group.confirm_holds(open("cgroup")?.as_fd())?;
+        let wardens = std::fs::File::open(format!("/proc/{}/cgroup", self.warden.id().as_raw_pid()));
+        self.group.confirm_holds(wardens.step("open the warden's cgroups")?.as_fd())?;
         let holder =
             |guarantee, controller, otherwise| self.cgroups.holder(policy, guarantee, controller, otherwise);
         Ok(Proof {

@@ -19,6 +19,7 @@ use crate::seccomp::FCHMODAT2;
 use crate::sys;
 
 const MOST_ATTRIBUTE_BYTES: u64 = 64 << 10;
+const MOST_ACL_BYTES: u64 = 1024;
 /// Others are labels and capabilities, which mean something to the host.
 const ATTRIBUTES: [&[u8]; 2] = [b"user.", b"system.posix_acl_"];
 
@@ -121,6 +122,13 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &Caller) -> 
             rustix::fs::ftruncate(rustix::fs::open(handle(file), flags, Mode::empty())?, arguments[0])
         }
         Change::SetAttribute if arguments[2] > MOST_ATTRIBUTE_BYTES => Err(Errno::TOOBIG),
+        // There they take memory that neither a file's size nor any process shows. A short ACL is harmless.
+        Change::SetAttribute
+            if rustix::fs::fstatfs(file)?.f_type == TMPFS_MAGIC
+                && (attribute()?.as_bytes().starts_with(b"user.") || arguments[2] > MOST_ACL_BYTES) =>
+        {
+            Err(Errno::OPNOTSUPP)
+        }
         Change::SetAttribute => {
             let (value, flags) = (caller.bytes(arguments[1], arguments[2] as usize)?, arguments[3] as u32);
             rustix::fs::setxattr(handle(file), attribute()?, &value, XattrFlags::from_bits_retain(flags))
@@ -140,7 +148,9 @@ impl Caller {
         let Some(address) = name.path else { return self.descriptor(name.folder) };
         let (path, follow) = (self.string(address)?, name.flags & AT_SYMLINK_NOFOLLOW == 0);
         // This is how the C library changes a file without following a link.
-        let own = path.to_str().map_or(None, |path| path.strip_prefix("/proc/self/fd/")?.parse::<u32>().ok());
+        let number = |prefix| path.to_str().into_iter().find_map(|path| path.strip_prefix(prefix));
+        let own =
+            ["/proc/self/fd/", "/dev/fd/"].into_iter().filter_map(number).flat_map(str::parse::<u32>).next();
         let folder = match (path.as_bytes(), own) {
             (_, Some(own)) if follow => return self.descriptor(own as i32),
             ([], _) if name.flags & AT_EMPTY_PATH != 0 => return self.descriptor(name.folder),

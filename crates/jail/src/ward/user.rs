@@ -96,6 +96,11 @@ pub(super) fn check_usable(grant: &Grant) -> Result<(), Refusal> {
             quoted(&path.to_string_lossy()),
             io::Error::from(errno)
         );
-        Refusal::unavailable(cause, ROOTS_REMEDY)
+        let other = if grant.writable {
+            ""
+        } else {
+            "if it is an interpreter's, name another, as in --python /usr/bin/python3; else "
+        };
+        Refusal::unavailable(cause, format!("{other}{ROOTS_REMEDY}"))
     })
 }

@@ -84,6 +84,15 @@ fn try_backend(engine: &Engine, name: Backend, host: &Host) -> Trial {
         Ok(enforcement) => enforcement,
         Err(error) => {
             let mut gaps = match name {
+                Backend::Native
+                    if host.namespace_gaps().is_empty() && error.cause().contains("(os error 28)") =>
+                {
+                    let what = "user namespaces are used up, or an enclosing sandbox has switched them off";
+                    vec![Gap::new(
+                        what,
+                        "run shutfast outside that sandbox, or raise user.max_user_namespaces",
+                    )]
+                }
                 Backend::Native => host.namespace_gaps(),
                 _ if error.cause().starts_with("Landlock is") => {
                     vec![Gap::new(error.cause(), host.landlock_fix())]
