@@ -114,7 +114,8 @@ def test_an_engine_that_answers_yes_to_everything_is_refused(shutfast, scratch, 
     ],
 )
 def test_an_engine_that_drops_what_was_asked_is_refused(shutfast, scratch, workspace, change, named):
-    script = f'from={change.split("/", 2)[1]!r} to={change.split("/", 2)[2]!r}; exec {rig()}/bin/docker "${{@/#$from/$to}}"'
+    _, old, new = change.split("/", 2)
+    script = f'from={old!r} to={new!r}; exec {rig()}/bin/docker "${{@/#$from/$to}}"'
     box = stand_in(shutfast, scratch, "docker", script)
     assert named in refusal_to_mark(box, workspace, "--backend", "docker", "--image", IMAGE)
     assert boxes("docker") == []

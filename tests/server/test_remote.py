@@ -79,10 +79,8 @@ def test_a_sandbox_works_through_two_servers(own_server, scratch, far, sleeper):
     assert box.get(b"d/\xff name").content == data
     box.get("absent").refusal("not_found")
     box.call("POST", "/files/move", path=b"d/\xff name", to="d/moved").ok()
-    assert tarfile.open(fileobj=io.BytesIO(box.call("GET", "/archive").content)).getnames() == [
-        "d",
-        "d/moved",
-    ]
+    with tarfile.open(fileobj=io.BytesIO(box.call("GET", "/archive").content)) as archive:
+        assert archive.getnames() == ["d", "d/moved"]
     box.python("x = 41")
     assert box.python("x + 1")["results"] == [{"text/plain": "42"}]
     assert box.run(command=["wc", "-c"], stdin="x" * 3_000_000)["stdout"] == "3000000\n"
