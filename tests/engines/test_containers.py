@@ -88,7 +88,7 @@ def test_an_image_that_declares_a_volume_is_refused(shutfast, workspace):
 @one_user
 @pytest.mark.parametrize(
     "script",
-    ["echo '[{}]'", "yes", 'case $1 in run) exec {binary} __guest;; *) echo "[{{}}]";; esac'],
+    ["echo '[{}]'", "yes | head -c 20M", 'case $1 in run) exec {binary} __guest;; *) echo "[{{}}]";; esac'],
     ids=["agrees", "babbles", "runs-on-the-host"],
 )
 def test_an_engine_that_answers_yes_to_everything_is_refused(shutfast, scratch, workspace, script):

@@ -2,14 +2,15 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::io::{self, Seek};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::MemfdFlags;
+use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::process::{Pid, PidfdFlags};
 use serde_json::Value;
 use shutfast_policy::text::quoted;
@@ -34,13 +35,17 @@ pub(super) struct Started {
     errors: File,
 }
 
+/// For a command's output. It cannot grow, so a command that never stops printing fails instead.
 fn memory_file() -> io::Result<File> {
-    Ok(rustix::fs::memfd_create(c"engine", MemfdFlags::CLOEXEC)?.into())
+    let file =
+        File::from(rustix::fs::memfd_create(c"engine", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    file.set_len(MOST_ANSWER_BYTES)?;
+    Ok(rustix::fs::fcntl_add_seals(&file, SealFlags::GROW).map(|()| file)?)
 }
 
 fn contents(mut file: &File) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    file.rewind().and_then(|()| file.take(MOST_ANSWER_BYTES).read_to_end(&mut bytes))?;
+    let mut bytes = vec![0; file.stream_position()?.min(MOST_ANSWER_BYTES) as usize];
+    file.read_exact_at(&mut bytes, 0)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
