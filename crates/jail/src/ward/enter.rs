@@ -71,10 +71,13 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
     set_dumpable(DumpableBehavior::Dumpable)?;
     let Some(pid) = sys::fork(0, None).step("start the guest")? else {
         drop(guest_line);
-        match confine(channel, plan, warden_line, roster) {
-            Ok((channel, surroundings)) => sys::exit(guest(channel, surroundings)),
-            Err(refusal) => give_up(channel, refusal),
-        }
+        // The line stays open until a refusal has been sent, since closing it has the warden kill us.
+        let (own_channel, processes) =
+            confine(channel, plan, &warden_line, roster).unwrap_or_else(|refusal| give_up(channel, refusal));
+        let terminals = Terminals { warden: Some(warden_line) };
+        let surroundings =
+            Surroundings { processes, terminals, memfd_requests: None, own_binary_exposed: false };
+        sys::exit(guest(own_channel, surroundings))
     };
     drop(warden_line);
     let children = Signals::catch(&[Signal::CHILD]).step("watch the guest")?;
@@ -106,15 +109,15 @@ fn set_dumpable(behavior: DumpableBehavior) -> Result<(), Refusal> {
 fn confine(
     channel: &UnixStream,
     plan: &Plan,
-    warden_line: UnixStream,
+    warden_line: &UnixStream,
     roster: Roster,
-) -> Result<(UnixStream, Surroundings), Refusal> {
+) -> Result<(UnixStream, Census), Refusal> {
     adopt_orphans()?;
     plan.bounds.set().step("set resource limits")?;
     // Early, while the launcher makes the rules.
     seccomp::Filter::compile(plan.filter).install().step("install the system-call filter")?;
     // If the warden has given up, the reason is its to tell.
-    let Ok(((), parts)) = wire::receive(&warden_line) else { sys::exit(1) };
+    let Ok(((), parts)) = wire::receive(warden_line) else { sys::exit(1) };
     let (ruleset, doors) = parts.split_first().ok_or(Errno::BADF).step("receive Landlock's rules")?;
     doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop)).step("join the cgroup")?;
     sys::landlock_restrict(ruleset.as_fd()).step("apply Landlock")?;
@@ -122,15 +125,10 @@ fn confine(
     let confirmed = try_walls(plan, &roster)?;
     set_dumpable(DumpableBehavior::NotDumpable)?;
     let processes = Census::on_host(Some(roster.try_clone().step("open the list of processes")?));
-    let surroundings = Surroundings {
-        processes: processes.step("open /proc")?,
-        terminals: Terminals { warden: Some(warden_line) },
-        memfd_requests: None,
-        own_binary_exposed: false,
-    };
+    let processes = processes.step("open /proc")?;
     let own_channel = channel.try_clone().step("keep the channel")?;
     wire::send(channel, &Ok::<_, Refusal>(confirmed), &[roster.as_fd()]).step("report to the launcher")?;
-    Ok((own_channel, surroundings))
+    Ok((own_channel, processes))
 }
 
 /// `canary` is a file of ours in no writable place.
