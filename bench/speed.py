@@ -21,6 +21,7 @@ def true_under_landlock(rig: Rig) -> list[Figure]:
 
 def unpack(rig: Rig) -> list[Figure]:
     """A worst case for the warden, which sets the times and mode of every file."""
+    rig.workspace.chmod(0o777)  # When root measures, the three commands run as different users.
     with tarfile.open(rig.workspace / "files.tar", "w") as archive:
         for index in range(2000):
             archive.addfile(tarfile.TarInfo(f"file-{index}"))
