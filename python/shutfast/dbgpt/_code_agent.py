@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shutfast._errors import DeniedError, InvalidRequestError
 from shutfast._results import explained
-from shutfast.dbgpt._conversation import scratch_root
+from shutfast.dbgpt._conversation import callers
 from shutfast.dbgpt._job import run_job
+
+_ACTION = "dbgpt.agent.expand.actions.code_action"
+_PREFIX = "shutfast-dbgpt-"
+_folders: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
 def execute_code(
@@ -24,22 +33,37 @@ def execute_code(
 
     if code is None and filename is None:
         raise InvalidRequestError("there is nothing to run", "give `code` or `filename`")
-    # DB-GPT's default folder is inside its own package, where the code's files could be imported.
-    folder = Path(os.path.abspath(work_dir)) if work_dir else scratch_root() / "code_agent"
     language, seconds = lang.lower(), timeout or DEFAULT_TIMEOUT
     try:
-        if code is None:
-            command = ["python" if language.startswith("python") else "bash", str(filename)]
-            result = run_job(folder, [], None, seconds=seconds, command=command)
-        else:
-            # The model chooses the name, so the file is written inside.
-            files = {str(folder / filename): code} if filename else None
-            env = {"PYTHONPATH": str(folder)}
-            result = run_job(
-                folder, [], code, seconds=seconds, language=language, files=files, env=env, stateful=False
-            )
+        with _folder(work_dir) as folder:
+            if code is None:
+                command = ["python" if language.startswith("python") else "bash", str(filename)]
+                result = run_job(folder, [], None, seconds=seconds, command=command)
+            else:
+                # The model chooses the name, so the file is written inside.
+                files = {str(folder / filename): code} if filename else None
+                env = {"PYTHONPATH": str(folder)}
+                result = run_job(
+                    folder, [], code, seconds=seconds, language=language, files=files, env=env, stateful=False
+                )
     except (DeniedError, InvalidRequestError) as error:
         return 1, f"shutfast: {error}", None
     if result.outcome == "timeout":
         return 1, TIMEOUT_MSG, None
     return result.exit_code, result.stdout if result.ok else explained(result.stderr, result), None
+
+
+@contextmanager
+def _folder(work_dir: str | None) -> Iterator[Path]:
+    """DB-GPT's default is one folder for everybody, inside its own package. Here each action has its own."""
+    actions = (each.f_locals.get("self") for each in callers() if each.f_globals.get("__name__") == _ACTION)
+    if work_dir:
+        yield Path(os.path.abspath(work_dir))
+    elif (action := next(actions, None)) is None:
+        with tempfile.TemporaryDirectory(prefix=_PREFIX) as name:
+            yield Path(name)
+    else:
+        if action not in _folders:
+            _folders[action] = tempfile.mkdtemp(prefix=_PREFIX)
+            weakref.finalize(action, shutil.rmtree, _folders[action], ignore_errors=True)
+        yield Path(_folders[action])

@@ -321,6 +321,19 @@ def test_the_code_agent_moves(chat, scratch):
     assert (exit_code, logs.split(), planted.exists()) == (0, ["42", "sandbox"], False)
 
 
+def test_code_agents_share_no_folder(chat):
+    from dbgpt.agent.expand.actions.code_action import CodeAction
+    from dbgpt.util.code_utils import execute_code
+
+    mine, look = CodeAction(), [("sh", "ls")]
+    folder = Path(mine.execute_code_blocks([("sh", "touch mine; pwd")])[1].strip())
+    assert mine.execute_code_blocks(look) == (0, "\nmine\n")
+    assert CodeAction().execute_code_blocks(look) == (0, "\n")
+    assert [execute_code("ls; touch left", lang="sh")[:2] for _ in range(2)] == [(0, "")] * 2
+    del mine
+    assert not folder.exists()
+
+
 def test_other_subprocesses_are_left_alone(chat, workspace):
     async def main():
         await (await asyncio.create_subprocess_exec("touch", workspace / "ran")).wait()
