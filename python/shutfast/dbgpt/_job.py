@@ -33,9 +33,10 @@ def run_job(
     memory: int = _MEMORY,
     cpus: float | None = None,
     offline: bool = False,
+    spared: Sequence[Path] = (),
     **how: Unpack[RunOptions],
 ) -> Result:
-    """Changes to `folder` come back. Changes to `inputs`, which are files or folders, do not."""
+    """Changes to `folder` come back, except in `spared`. Changes to `inputs` outside it do not."""
     folder.mkdir(parents=True, exist_ok=True)
     extra = [path for path in map(Path, dict.fromkeys(inputs)) if not path.is_relative_to(folder)]
     copied = sum(map(_mirror.size_of, [folder, *extra]))
@@ -58,7 +59,7 @@ def run_job(
         how["cwd"] = folder
         result = sandbox.run(code, **how)
         if not is_granted:
-            _mirror.fetch(sandbox, folder, sent, int(amount(sandbox._limits["disk"])))
+            _mirror.fetch(sandbox, folder, sent, int(amount(sandbox._limits["disk"])), spared)
     return result
 
 

@@ -12,7 +12,7 @@ import shutil
 import stat
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -61,8 +61,19 @@ def send(sandbox: Sandbox, folder: Path) -> dict[str, bytes | None]:
     return sent
 
 
-def fetch(sandbox: Sandbox, folder: Path, sent: dict[str, bytes | None], most_bytes: int) -> None:
-    """Touches only what the code changed, so that two runs in one folder do not undo each other."""
+def fetch(
+    sandbox: Sandbox, folder: Path, sent: dict[str, bytes | None], most_bytes: int, spared: Sequence[Path]
+) -> None:
+    """Touches only what the code changed, so that two runs in one folder do not undo each other.
+
+    Nothing at or beneath a `spared` path is touched.
+    """
+    top, real = folder.resolve(), [path.resolve() for path in spared]
+
+    def may_change(name: str) -> bool:
+        return not any((top / name).is_relative_to(path) for path in real)
+
+    sent = {name: digest for name, digest in sent.items() if may_change(name)}
     with tempfile.TemporaryFile() as packed:
         try:
             with sandbox._files("GET", "archive", folder) as reply:
@@ -75,7 +86,9 @@ def fetch(sandbox: Sandbox, folder: Path, sent: dict[str, bytes | None], most_by
             return
         packed.seek(0)
         with tarfile.open(fileobj=packed, mode="r:") as archive:
-            members = {name: member for member in archive if (name := _plain_name(member))}
+            members = {
+                name: member for member in archive if (name := _plain_name(member)) and may_change(name)
+            }
             if sum(max(member.size, _LEAST_FILE_BYTES) for member in members.values()) > most_bytes:
                 raise _too_large()
             _remove(folder, sent, members)

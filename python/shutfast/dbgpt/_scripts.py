@@ -78,8 +78,13 @@ def _job(runner: FrameType, argv: tuple[Any, ...], options: Mapping[str, Any]) -
     inputs = uploads() + attached(env.get("FILE_PATH"), env.get("FILES_JSON"))
     if _place(runner) == SKILL_RUNNER:
         # Run as a file, because a skill finds its other files from `__file__`.
-        inputs.append(_skill_folder(runner.f_locals))
-        return partial(run_job, folder, inputs, None, seconds=_SECONDS, command=["python", script], env=env)
+        skill, command = _skill_folder(runner.f_locals), ["python", script]
+        inputs.append(skill)
+        # With no `output_dir` it runs among the skill's scripts, which every conversation shares.
+        spared = [Path(skill), Path(script).parent]
+        return partial(
+            run_job, folder, inputs, None, seconds=_SECONDS, spared=spared, command=command, env=env
+        )
     # Sent as code, so that the gate and an approver see it.
     code, env["PYTHONPATH"] = Path(script).read_text(encoding="utf-8"), str(folder)
     return partial(run_job, folder, inputs, code, seconds=_SECONDS, stateful=False, env=env)

@@ -213,6 +213,21 @@ def test_a_skill_has_its_own_files_and_cannot_change_them(chat):
     assert helper.exists()
 
 
+def test_a_skills_folder_is_never_written_whatever_the_output_folder(chat):
+    from dbgpt.agent.skill.manage import get_skill_manager
+
+    name = chat.skill(
+        "import helper, os; os.remove(helper.__file__); open(helper.__file__ + 'x', 'w'); open('out', 'w')"
+        "; print(6 * 7)"
+    )
+    scripts = chat.app.skills / name / "scripts"
+    (scripts / "helper.py").touch()
+    for output in None, str(chat.app.skills):
+        assert "42" in wait(get_skill_manager().execute_skill_script_file(name, "job.py", {}, output))
+        assert sorted(path.name for path in scripts.iterdir()) == ["helper.py", "job.py"]
+    assert (chat.app.skills / "out").exists()
+
+
 def test_granted_skills_can_be_run_from_the_shell_too(chat):
     name = chat.skill("print(6 * 7)")
     line = f"python {chat.app.skills / name}/scripts/job.py"
