@@ -59,6 +59,8 @@ def run_job(
         how["cwd"] = folder
         result = sandbox.run(code, **how)
         if not is_granted:
+            # DB-GPT writes each Python call's code there, and fails from then on if it finds a folder.
+            spared = [*spared, folder / "_run.py"]
             _mirror.fetch(sandbox, folder, sent, int(amount(sandbox._limits["disk"])), spared)
     return result
 

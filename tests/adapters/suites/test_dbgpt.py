@@ -283,6 +283,12 @@ def test_code_leaves_no_link_for_the_app_to_follow(chat, scratch):
     assert canary.path.read_text() == canary.secret
 
 
+def test_code_cannot_take_the_name_of_dbgpts_own_script(chat):
+    chat.say(TOOLS[0], "os.remove('_run.py'); os.makedirs('_run.py/in'); os.mkdir('_run.py.d')")
+    assert [path.name for path in chat.folder.iterdir()] == ["_run.py.d"]
+    assert "42" in chat.say(TOOLS[0], "print(6 * 7)")
+
+
 def test_a_link_that_was_in_the_folder_is_not_read_or_written_through(chat, scratch):
     canary = scratch.canary()
     chat.folder.mkdir(parents=True)
