@@ -110,11 +110,15 @@ def confirm(config: SandboxConfig, limits: ResourceLimits, enforcement: Enforcem
     grants, policy = enforcement["grants"], config.security_policy
     if grants["write"] and not policy.allow_file_write:
         raise cannot_hold("allow_file_write=False", f"remove the write grant of {grants['write'][0]}")
-    for blocked in map(_host_path, listed("blocked_paths", policy.blocked_paths)):
+    for path in blocked(config):
         for granted in grants["read"] + grants["write"]:
-            if overlap(blocked, granted):
+            if overlap(path, granted):
                 remedy = f"it overlaps the granted {granted}: grant a narrower folder, or unblock it"
-                raise cannot_hold(f"blocked_paths: {blocked}", remedy)
+                raise cannot_hold(f"blocked_paths: {path}", remedy)
+
+
+def blocked(config: SandboxConfig) -> list[str]:
+    return [_host_path(path) for path in listed("blocked_paths", config.security_policy.blocked_paths)]
 
 
 def blocked_by_caller(config: SandboxConfig) -> list[str]:

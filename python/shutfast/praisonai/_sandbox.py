@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import posixpath
 import shlex
 import tempfile
@@ -23,6 +22,7 @@ from shutfast._sandbox import Sandbox
 from shutfast._server import Server
 from shutfast._threads import in_thread
 from shutfast.praisonai import _policy
+from shutfast.praisonai._host import read_on_host
 from shutfast.praisonai._rlimits import limited
 
 if TYPE_CHECKING:
@@ -104,7 +104,10 @@ class ShutfastSandbox:
         env: dict[str, str] | None = None,
     ) -> SandboxResult:
         def work() -> SandboxResult:
-            code = self._source_of(file_path)
+            try:
+                code = self._source_of(file_path)
+            except DeniedError as error:
+                return _refused(error)
             if code is None:
                 return SandboxResult(status=SandboxStatus.FAILED, error=f"File not found: {file_path}")
             language = _LANGUAGES.get(Path(file_path).suffix.lower(), "python")
@@ -159,12 +162,9 @@ class ShutfastSandbox:
 
     def _source_of(self, path: str) -> str | None:
         content = self._read(path)
-        # In a folder that code can write, the host would follow a link that the code had left.
-        on_host = Path(os.path.abspath(path))
-        writable = map(os.path.realpath, self._ready().enforcement["grants"]["write"])
-        passed = set(map(os.path.realpath, on_host.parents))
-        if content is None and passed.isdisjoint(writable) and on_host.is_file():
-            content = on_host.read_bytes()
+        if content is None:
+            writable = self._ready().enforcement["grants"]["write"]
+            content = read_on_host(path, _policy.blocked(self.config), writable)
         return None if content is None else content.decode(errors="replace")
 
     def _run(
@@ -185,9 +185,7 @@ class ShutfastSandbox:
                     code, language=language, args=args, env=env, cwd=cwd, timeout=timeout, stateful=False
                 )
             except (DeniedError, InvalidRequestError, TooLargeError) as error:
-                return SandboxResult(
-                    status=SandboxStatus.FAILED, error=str(error), metadata={"code": error.code}
-                )
+                return _refused(error)
         return _translated(result, started)
 
     @contextmanager
@@ -251,6 +249,10 @@ def _files_beneath(sandbox: Sandbox, top: str) -> list[str]:
             for entry in sandbox.list_files(folder):
                 (folders if entry.type == "directory" else files).append(posixpath.join(folder, entry.name))
     return sorted(files)
+
+
+def _refused(error: ShutfastError) -> SandboxResult:
+    return SandboxResult(status=SandboxStatus.FAILED, error=str(error), metadata={"code": error.code})
 
 
 def _translated(result: Result, started: float) -> SandboxResult:

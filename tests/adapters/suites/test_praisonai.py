@@ -268,9 +268,22 @@ def test_execute_file_does_not_follow_a_link_that_code_left(scratch, workspace):
     secret = scratch.file("outside/job.py", "print('secret')")
     sandbox = ShutfastSandbox(native(workspace))
     assert wait(sandbox.run_command(f"ln -s {secret} ws/job.py; ln -s {secret.parent} ws/d")).success
-    for path in "ws/job.py", "ws/d/job.py":
+    assert wait(sandbox.run_command(f"mkdir ws/sub; ln -s {secret} ws/sub/job.py")).success
+    (scratch.path / "alias").symlink_to("ws/sub")
+    (scratch.path / "alias.py").symlink_to(workspace / "job.py")
+    for path in "ws/job.py", "ws/d/job.py", "alias/job.py", "alias.py":
         assert "not found" in wait(sandbox.execute_file(path)).error
     assert wait(sandbox.execute_file(str(secret))).stdout == "secret\n"
+
+
+def test_execute_file_reads_no_blocked_path(scratch):
+    for name in "blocked", "open", "home/.ssh":
+        scratch.file(f"{name}/job.py", "print('ran')")
+        (scratch.path / f"to-{name[0]}").symlink_to(name)
+    sandbox = ShutfastSandbox(configured(policy={"blocked_paths": ["blocked", "~/.ssh"]}))
+    for path in "blocked/job.py", "to-b/job.py", "to-h/job.py", f"/{scratch.path}/blocked/job.py":
+        assert "blocked_paths" in wait(sandbox.execute_file(path)).error
+    assert wait(sandbox.execute_file("to-o/job.py")).stdout == "ran\n"
 
 
 def test_an_agents_execute_code_moves(scratch):
