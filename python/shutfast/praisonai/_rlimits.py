@@ -1,11 +1,12 @@
 """Holds `max_open_files` and `allow_file_write=False`, for which a policy has no key.
 
-The code starts by lowering its own hard limits, which nothing in a sandbox has the right to raise again.
+The hard limits are lowered before the code starts, and nothing in a sandbox has the right to raise them.
+The request keeps the code's language, so that the gate judges it as it would the code.
 """
 
 from __future__ import annotations
 
-import ast
+from collections.abc import Mapping
 
 from praisonaiagents.sandbox import ResourceLimits
 
@@ -14,37 +15,39 @@ from shutfast.praisonai._policy import cannot_hold
 _PYTHON = ("python", "python3", "py")
 _SHELLS = ("bash", "sh", "shell")
 
+# Or a module that earlier code left, such as sitecustomize.py, would run before the limits.
+_CLEAN_START = {"PYTHONPATH": "", "PYTHONNOUSERSITE": "1"}
+# The code is only data until the limits are set. It then takes this file's place, and starts afresh.
+_LAUNCHER = """\
+code = {code!r}
+import sys
+del sys.path[0]
+import os, resource
+with open(__file__, "wb") as file:
+    file.write(code.encode())
+for name, most in {limits!r}.items():
+    kind = getattr(resource, name)
+    most = min(most, resource.getrlimit(kind)[1] % (1 << 64))
+    resource.setrlimit(kind, (most, most))
+del os.environ["PYTHONNOUSERSITE"]
+os.execve(sys.executable, [sys.executable, *sys.argv], dict(os.environ, **{restored!r}))
+"""
 
-def limited(code: str, language: str, open_files: int, may_write: bool) -> str:
+
+def limited(
+    code: str, language: str, env: Mapping[str, str], open_files: int, may_write: bool
+) -> tuple[str, dict[str, str]]:
+    """The code and the variables to send in place of these."""
+    if open_files < 0:
+        raise cannot_hold("max_open_files", "give a positive number")
     if language in _SHELLS:
-        return f"ulimit -n {open_files:d}; {'' if may_write else 'ulimit -f 0; '}{code}"
+        # A shell has no header that could run first, and on one line this moves no line numbers.
+        return f"ulimit -n {open_files:d}; {'' if may_write else 'ulimit -f 0; '}{code}", dict(env)
     if language in _PYTHON:
-        limits = {"NOFILE": open_files} if may_write else {"NOFILE": open_files, "FSIZE": 0}
-        calls = [f"_r.setrlimit(_r.RLIMIT_{name}, ({most:d}, {most:d}))" for name, most in limits.items()]
-        return _before_the_first_statement(code, "; ".join(["import resource as _r", *calls, "del _r"]))
+        limits = {"RLIMIT_NOFILE": open_files} | ({} if may_write else {"RLIMIT_FSIZE": 0})
+        restored = {"PYTHONPATH": "/workspace"} | {name: env[name] for name in _CLEAN_START if name in env}
+        return _LAUNCHER.format(code=code, limits=limits, restored=restored), {**env, **_CLEAN_START}
     if open_files != ResourceLimits().max_open_files or not may_write:
         field = "max_open_files" if may_write else "allow_file_write=False"
         raise cannot_hold(field, f"it is held for Python and shell code, not {language}: leave it unset")
-    return code
-
-
-def _before_the_first_statement(code: str, line: str) -> str:
-    """Python wants a docstring and `__future__` imports first."""
-    code = code.removeprefix("\ufeff")
-    try:
-        module = ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return f"{line}\n{code}"
-    body = module.body[1:] if ast.get_docstring(module) is not None else module.body
-    futures = [
-        node for node in module.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"
-    ]
-    leading = futures or module.body[: len(module.body) - len(body)]
-    if not leading:
-        return f"{line}\n{code}"
-    # By position, not by line: another statement may follow on the same one.
-    last, lines = leading[-1], code.encode().splitlines(keepends=True)
-    assert last.end_lineno is not None
-    assert last.end_col_offset is not None
-    at = sum(map(len, lines[: last.end_lineno - 1])) + last.end_col_offset
-    return f"{code.encode()[:at].decode()}; {line}{code.encode()[at:].decode()}"
+    return code, dict(env)

@@ -177,7 +177,9 @@ class ShutfastSandbox:
         args: list[str] | None = None,
     ) -> SandboxResult:
         limits = limits or self.config.resource_limits
-        code = limited(code, language, limits.max_open_files, self.config.security_policy.allow_file_write)
+        env = checked({"env": {**self.config.env, **self._own.get("env", {}), **(env or {})}})["env"]
+        may_write = self.config.security_policy.allow_file_write
+        code, env = limited(code, language, env or {}, limits.max_open_files, may_write)
         with self._under(limits) as (sandbox, timeout):
             started, cwd = time.time(), self._inside(folder or ".")
             try:

@@ -167,6 +167,19 @@ def test_the_open_files_limit_cannot_be_raised_however_the_code_starts(start):
     assert (result.stdout, "ValueError" in result.stderr) == ("(50, 50)\n", True)
 
 
+def test_nothing_of_the_code_runs_before_its_limits():
+    sandbox = ShutfastSandbox(configured({"max_open_files": 50}, {"allow_file_write": False}))
+    look = "import resource as r; print(r.getrlimit(r.RLIMIT_NOFILE), r.getrlimit(r.RLIMIT_FSIZE))"
+    assert wait(sandbox.write_file("sitecustomize.py", look))
+    result = wait(sandbox.execute(f'# coding: unicode_escape\n#\\n{look}\n"doc"\n'))
+    assert result.stdout == "(50, 50) (0, 0)\n" * 2
+
+
+def test_a_traceback_has_the_codes_own_lines():
+    stderr = run(configured(), "import os\nos.absent").stderr
+    assert (stderr.count("File "), "line 2, in <module>\n    os.absent" in stderr) == (1, True)
+
+
 def test_the_shell_has_the_open_files_limit_too():
     assert run(configured({"max_open_files": 50}), "ulimit -Hn", "sh").stdout == "50\n"
 
