@@ -86,13 +86,18 @@ def _command_rules(policy: SecurityPolicy, own: Mapping[str, Any]) -> dict[str, 
     gate = dict(own.get("gate", {}))
     blocked = listed("blocked_commands", policy.blocked_commands)
     if allowed := listed("allowed_commands", policy.allowed_commands):
+        # A request has one gate, and no merger of two allow lists is as strict as both.
+        if gate.get("default", "allow") != "allow" or gate.get("allow") or gate.get("ask"):
+            raise cannot_hold("allowed_commands", "`gate` also says what may run: use only one of them")
+        gate |= {"default": "deny", "allow": allowed}
+    if gate.get("allow"):
         # The adapter puts `ulimit` before each script.
-        gate |= {"default": "deny", "allow": [*allowed, "ulimit"]}
+        gate["allow"] = [*listed("gate.allow", gate["allow"]), "ulimit"]
     if blocked == SecurityPolicy().blocked_commands and not gate and "approve" not in own:
         # With any rule, the gate asks about a command that it cannot read, such as `$cc main.c`. Nobody
         # chose this list, so the answer is yes. Where it is not ours to give, the list is left out.
         return {"gate": {"deny": blocked}, "approve": _yes} if is_operator(own) else {}
-    return {"gate": gate | {"deny": [*gate.get("deny", []), *blocked]}}
+    return {"gate": gate | {"deny": [*listed("gate.deny", gate.get("deny", [])), *blocked]}}
 
 
 def _yes(_: object) -> bool:

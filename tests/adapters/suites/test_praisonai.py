@@ -228,6 +228,19 @@ def test_command_lists_become_gate_rules():
     assert "denied" in run(only_ls, "import os; os.system('id')").error
 
 
+def test_allowed_commands_do_not_replace_the_callers_gate():
+    config = configured(policy={"allowed_commands": ["echo"]})
+    for gate in {"default": "deny", "allow": ["ls"]}, {"default": "ask"}, {"ask": ["id"]}:
+        with pytest.raises(InvalidRequestError, match="cannot hold `allowed_commands`"):
+            wait(ShutfastSandbox(config, gate=gate).start())
+    sandbox = ShutfastSandbox(config, gate={"deny": ["echo no"]})
+    assert [wait(sandbox.run_command(line)).success for line in ("echo a", "echo no", "id")] == [
+        True,
+        False,
+        False,
+    ]
+
+
 @pytest.mark.parametrize(
     ("field", "config"),
     [
