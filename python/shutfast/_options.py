@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -47,6 +48,7 @@ class Options(TypedDict, total=False):
     disk: int | str | None
     output_limit: int | str | None
     cpus: float | None
+    download_limit: int | str | None
     env: Mapping[str, str] | None
 
     gate: Gate | None
@@ -113,9 +115,19 @@ def _plain(name: str, value: Any) -> Any:
         return {_text(name, key): _text(name, each) if name == "env" else each for key, each in value.items()}
     if name in _CALLBACKS and not callable(value):
         raise wrong_type(name, value, "a function")
+    if name == "download_limit":
+        return _bytes(name, value)
     if name in _AMOUNTS and (isinstance(value, bool) or not isinstance(value, int | float | str)):
         raise wrong_type(name, value, "a number, or text with a unit")
     return value
+
+
+def _bytes(name: str, value: Any) -> int:
+    """For a size that no server sees."""
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])I?)?B?", str(value).strip().upper())
+    if size is None:
+        raise InvalidRequestError(f"`{name}` is not a size", 'give bytes, or text such as "1G"')
+    return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
 
 
 def listed(name: str, value: Any) -> list[Any]:

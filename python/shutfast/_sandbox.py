@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any
 
-from shutfast._errors import InvalidRequestError, NotFoundError, ServerUnavailableError, ShutfastError
+from shutfast._errors import (
+    InvalidRequestError,
+    NotFoundError,
+    ServerUnavailableError,
+    ShutfastError,
+    TooLargeError,
+)
 from shutfast._options import Options, RunOptions, StrPath, checked, wrong_type
 from shutfast._results import Enforcement, Entry, Result, known_fields
 from shutfast._runs import execute
@@ -23,6 +29,7 @@ if TYPE_CHECKING:
 
 # How long a sandbox that nobody closed may hold up the garbage collector, or the program's exit.
 _PARTING_SECONDS = 5
+_DOWNLOAD_LIMIT = 256 << 20
 
 
 class _OneShotOptions(Options, RunOptions, total=False):
@@ -84,8 +91,9 @@ class Sandbox:
         return execute(self._server, self.id, code, given)
 
     def read_file(self, path: StrPath) -> bytes:
+        """Raises `TooLargeError` past `download_limit`."""
         with self._files("GET", "files", path) as reply:
-            return b"".join(reply.blocks())
+            return b"".join(self._capped(reply, path))
 
     def write_file(self, path: StrPath, content: str | bytes, *, mode: int | None = None) -> None:
         """Replaces the file in one step, making its folders. Text is written as UTF-8."""
@@ -99,9 +107,11 @@ class Sandbox:
             self._put(path, file, os.fstat(file.fileno()).st_mode & 0o777)
 
     def download(self, path: StrPath, local: StrPath) -> None:
-        """Copies a file out, without holding it in memory."""
+        """Copies a file out, without holding it in memory. Raises `TooLargeError` past `download_limit`."""
+        # First, so that a refusal leaves the local file alone.
+        self._check_size(path, self._file_call("GET", "files/stat", path)["size"])
         with self._files("GET", "files", path) as reply, open(local, "wb") as file:
-            file.writelines(reply.blocks())
+            file.writelines(self._capped(reply, path))
 
     def list_files(self, path: StrPath = ".") -> list[Entry]:
         with self._files("GET", "files/list", path) as reply:
@@ -110,6 +120,19 @@ class Sandbox:
     def delete_file(self, path: StrPath, *, recursive: bool = False) -> None:
         """A folder that is not empty needs `recursive`."""
         self._file_call("DELETE", "files", path, recursive=str(bool(recursive)).lower())
+
+    def _capped(self, reply: Reply, path: StrPath) -> Iterator[bytes]:
+        """A sparse file costs the sandbox nothing, so its `disk` is no bound on what comes out."""
+        size = 0
+        for block in reply.blocks():
+            size += len(block)
+            self._check_size(path, size)
+            yield block
+
+    def _check_size(self, path: StrPath, size: int) -> None:
+        most = self._options.get("download_limit", _DOWNLOAD_LIMIT)
+        if size > most:
+            raise TooLargeError(f"{os.fspath(path)} is larger than {most} bytes", "raise `download_limit`")
 
     def _put(self, path: StrPath, content: bytes | IO[bytes], mode: int | None) -> None:
         self._file_call("PUT", "files", path, content, **({} if mode is None else {"mode": f"{mode:o}"}))

@@ -26,6 +26,7 @@ URL = "http://127.0.0.1:1"
         ({"memory": "lots"}, "`lots` is not a size"),
         ({"memory": 512}, "a bare number is bytes"),
         ({"memory": True}, "`memory` was given bool"),
+        ({"download_limit": -1}, "`download_limit` is not a size"),
         ({"timeout": 0}, "zero"),
         ({"timeout": -1}, "not a length of time"),
         ({"timeout": float("nan")}, "not a length of time"),

@@ -54,6 +54,20 @@ def test_a_failed_download_leaves_the_local_file(box, scratch):
     assert local.read_text() == "old"
 
 
+def test_a_sparse_file_cannot_fill_the_caller(box, scratch):
+    local = scratch.file("kept", "old")
+    assert box.run(command=["truncate", "-s", "257M", "sparse"]).ok
+    with pytest.raises(TooLargeError, match="download_limit"):
+        box.download("sparse", local)
+    assert local.read_text() == "old"
+    with Sandbox(download_limit="1K") as small:
+        assert small.run("truncate -s 1024 fits; truncate -s 1025 over; ln -s over link", language="sh").ok
+        assert small.read_file("fits") == bytes(1024)
+        for fetch in small.read_file, lambda path: small.download(path, local):
+            with pytest.raises(TooLargeError, match="1024 bytes"):
+                fetch("link")
+
+
 def test_a_file_that_does_not_fit_is_refused_with_the_reason(either):
     with Sandbox(disk="4M") as box:
         box.write_file("small", bytes(1 << 20))

@@ -156,7 +156,8 @@ class ShutfastSandbox:
 
     def _read(self, path: str) -> bytes | None:
         sandbox = self._ready()
-        with suppress(*FILE_FAULTS):
+        # None means that there is no such file, so one that is too large raises.
+        with suppress(DeniedError, InvalidRequestError, NotFoundError):
             return sandbox.read_file(self._inside(path))
         return None
 
@@ -238,7 +239,7 @@ class ShutfastSandbox:
 def _copy_workspace(source: Sandbox, target: Sandbox) -> None:
     with tempfile.TemporaryFile() as archive:
         with source._files("GET", "archive", ".") as reply:
-            archive.writelines(reply.blocks())
+            archive.writelines(source._capped(reply, "/workspace"))
         archive.seek(0)
         target._file_call("PUT", "archive", ".", archive)
 

@@ -146,6 +146,13 @@ def test_each_file_gets_its_own_error():
     assert [each.error or each.content for each in responses] == ["is_directory", "file_not_found", b"1"]
 
 
+def test_a_download_has_a_limit():
+    backend = ShutfastBackend(download_limit=1)
+    backend.upload_files([("/tmp/fits", b"1"), ("/tmp/over", b"12")])
+    fits, over = backend.download_files(["/tmp/fits", "/tmp/over"])
+    assert (fits.content, over.content, "download_limit" in over.error) == (b"1", None, True)
+
+
 def test_cancelling_ends_the_command(sleeper):
     async def main():
         with ShutfastBackend() as backend:

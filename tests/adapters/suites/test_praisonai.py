@@ -18,7 +18,7 @@ from praisonaiagents.sandbox import (
     SecurityPolicy,
 )
 
-from shutfast import InvalidRequestError, NotFoundError
+from shutfast import InvalidRequestError, NotFoundError, TooLargeError
 from shutfast.praisonai import ShutfastCompute, ShutfastSandbox
 from support import REPOSITORY
 from support.listeners import listen
@@ -210,6 +210,16 @@ def test_file_writes_can_be_forbidden(workspace, may_write):
     )
     assert run(config, "echo x > own", "bash").success == may_write
     assert run(config, "import pathlib; pathlib.Path('own').write_text('x')").success == may_write
+
+
+def test_sparse_files_cannot_fill_the_caller():
+    sandbox = ShutfastSandbox(download_limit="1M")
+    assert wait(sandbox.run_command("echo 1 > small; truncate -s 2M sparse")).success
+    assert wait(sandbox.read_file("small")) == "1\n"
+    with pytest.raises(TooLargeError):
+        wait(sandbox.read_file("sparse"))
+    with pytest.raises(TooLargeError):
+        wait(sandbox.run_command("true", limits=ResourceLimits(memory_mb=64)))
 
 
 def test_mounts(scratch, workspace):
