@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 import posixpath
 import shlex
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager, nullcontext, suppress
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from praisonaiagents.sandbox import ResourceLimits, SandboxConfig, SandboxResult, SandboxStatus
@@ -23,6 +22,7 @@ from shutfast._server import Server
 from shutfast._threads import in_thread
 from shutfast.praisonai import _policy
 from shutfast.praisonai._host import read_on_host
+from shutfast.praisonai._mirror import lent_workspace
 from shutfast.praisonai._rlimits import limited
 
 if TYPE_CHECKING:
@@ -181,8 +181,9 @@ class ShutfastSandbox:
         env = checked({"env": {**self.config.env, **self._own.get("env", {}), **(env or {})}})["env"]
         may_write = self.config.security_policy.allow_file_write
         code, env = limited(code, language, env or {}, limits.max_open_files, may_write)
-        with self._under(limits) as (sandbox, timeout):
-            started, cwd = time.time(), self._inside(folder or ".")
+        cwd = self._inside(folder or ".")
+        with self._under(limits, cwd) as (sandbox, timeout):
+            started = time.time()
             try:
                 result = sandbox.run(
                     code, language=language, args=args, env=env, cwd=cwd, timeout=timeout, stateful=False
@@ -192,21 +193,25 @@ class ShutfastSandbox:
         return _translated(result, started)
 
     @contextmanager
-    def _under(self, limits: ResourceLimits) -> Iterator[tuple[Sandbox, float]]:
+    def _under(self, limits: ResourceLimits, cwd: str) -> Iterator[tuple[Sandbox, float]]:
         """A sandbox's limits are fixed, so a call with others gets another, with a copy of the folder."""
         main = self._ready()
         options = checked(_policy.translate(self.config, limits, self._own))
         if options | {"timeout": None} == main._options | {"timeout": None}:
             yield main, options["timeout"]
             return
-        with closing(self._open(limits)) as other:
-            # A host folder is in both already.
-            copied = self._inside(".") == "/workspace" and "workspace" not in options
-            if copied:
-                _copy_workspace(main, other)
+        grants = main.enforcement["grants"]
+        in_both = ["/workspace", *grants["read"], *grants["write"]]
+        for folder in self._inside("."), cwd:
+            if not any(PurePosixPath(folder).is_relative_to(top) for top in in_both):
+                remedy = f"a second sandbox would not have the files in {folder}: set them in the config"
+                raise _policy.cannot_hold("limits", remedy)
+        # A host folder is in both already.
+        with (
+            closing(self._open(limits)) as other,
+            nullcontext() if "workspace" in options else lent_workspace(main, other),
+        ):
             yield other, options["timeout"]
-            if copied:
-                _copy_workspace(other, main)
 
     def _ready(self) -> Sandbox:
         with self._lock:
@@ -234,14 +239,6 @@ class ShutfastSandbox:
             running, self._running = self._running, None
         if running:
             running.close()
-
-
-def _copy_workspace(source: Sandbox, target: Sandbox) -> None:
-    with tempfile.TemporaryFile() as archive:
-        with source._files("GET", "archive", ".") as reply:
-            archive.writelines(source._capped(reply, "/workspace"))
-        archive.seek(0)
-        target._file_call("PUT", "archive", ".", archive)
 
 
 def _files_beneath(sandbox: Sandbox, top: str) -> list[str]:

@@ -201,6 +201,20 @@ def test_a_calls_own_limits_hold_and_it_sees_the_same_files():
     assert wait(sandbox.execute(code)).success
 
 
+def test_a_call_with_its_own_limits_loses_no_change_or_is_refused():
+    low = ResourceLimits(memory_mb=64)
+    sandbox = ShutfastSandbox(configured(working_dir="/workspace/job"))
+    assert wait(sandbox.run_command("mkdir -p d/e kind; touch d/e/f gone kept kind/f; ln -s kept l")).success
+    line = "rm gone d/e/f kind/f l; rmdir d/e d kind; touch kind; mkdir l; touch l/new"
+    assert wait(sandbox.run_command(line, limits=low)).success
+    assert wait(sandbox.run_command("find . | sort")).stdout == ".\n./kept\n./kind\n./l\n./l/new\n"
+    elsewhere = ShutfastSandbox(configured(working_dir="/app"))
+    for each, folder in (sandbox, "/tmp"), (elsewhere, None):
+        with pytest.raises(InvalidRequestError, match="cannot hold `limits`"):
+            wait(each.run_command("true", limits=low, working_dir=folder))
+    assert wait(elsewhere.run_command("true", limits=ResourceLimits(timeout_seconds=5))).success
+
+
 @pytest.mark.parametrize("may_write", [True, False])
 def test_file_writes_can_be_forbidden(workspace, may_write):
     config = configured(policy={"allow_file_write": may_write, "allowed_paths": [str(workspace)]})
