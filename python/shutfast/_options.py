@@ -154,6 +154,14 @@ def wrong_type(name: str, value: object, wanted: str) -> InvalidRequestError:
     return InvalidRequestError(f"`{name}` was given {type(value).__name__}", f"give {wanted}")
 
 
+def refuse_sources(
+    options: Mapping[str, Any], remedy: str = "remove it: this adapter sends no messages"
+) -> None:
+    """For work that is not a message, which the gate would let past the list."""
+    if "*" not in listed("gate.sources", options.get("gate", {}).get("sources", ["*"])):
+        raise InvalidRequestError("nothing ran: `gate.sources` filters only messages", remedy)
+
+
 def sandbox_limits(options: Mapping[str, Any]) -> dict[str, str]:
     """The limits that belong to a sandbox, in the API's words. The timeout belongs to each run."""
     names = {"memory": "memory", "pids": "pids", "disk": "disk", "output_limit": "output", "cpus": "cpus"}

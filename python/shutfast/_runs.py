@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import DeniedError, InvalidRequestError, ShutfastError
-from shutfast._options import wrong_type
+from shutfast._options import refuse_sources, wrong_type
 from shutfast._results import Approval, Result, known_fields, result_from
 from shutfast._server import Server
 from shutfast._threads import awaited, call_back, uninterrupted
@@ -32,6 +32,9 @@ _STREAMS = ("stdout", "stderr")
 
 def execute(server: Server, sandbox: str | None, code: str | None, how: Mapping[str, Any]) -> Result:
     """`how` holds checked run options."""
+    # A lasting sandbox may take messages, and its owner's own code between them.
+    if "message" not in how and (sandbox is None or "source" in how):
+        refuse_sources(server.options, "send the code as a `message`, or remove `sources`")
     request = _request(server, code, how)
     if sandbox is None:
         policy = server.new_sandbox()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import DeniedError, InvalidRequestError, needs_extra
-from shutfast._options import Options, StrPath, checked, listed, wrong_type
+from shutfast._options import Options, StrPath, checked, listed, refuse_sources, wrong_type
 from shutfast._results import Enforcement, Result, explained
 from shutfast._runs import execute
 from shutfast._sandbox import Sandbox
@@ -82,6 +82,7 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
     async def execute_code_blocks(
         self, code_blocks: list[CodeBlock], cancellation_token: CancellationToken
     ) -> CodeResult:
+        refuse_sources(self._options, "an executor never learns the sender: use GatedExecutorAgent")
         total = _ExecutorResult(exit_code=0, output="")
         for block in code_blocks:
             try:

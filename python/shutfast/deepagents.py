@@ -14,7 +14,7 @@ from shutfast._errors import (
     TooLargeError,
     needs_extra,
 )
-from shutfast._options import Options
+from shutfast._options import Options, refuse_sources
 from shutfast._results import Enforcement, explained, require_features
 from shutfast._sandbox import Sandbox
 from shutfast._threads import in_thread
@@ -38,6 +38,7 @@ class ShutfastBackend(BaseSandbox):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         self._sandbox = Sandbox(**options)
+        refuse_sources(self._sandbox._options)
 
     def __enter__(self) -> Self:
         self._ready()

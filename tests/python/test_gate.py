@@ -35,6 +35,18 @@ def test_with_no_sources_no_message_runs(gate):
         shutfast.run(message=MESSAGE, source="coder", gate=gate)
 
 
+def test_sources_are_refused_where_they_would_filter_nothing():
+    gate = {"sources": ["coder"]}
+    for work in {"code": "1"}, {"code": "1", "source": "peer"}, {"command": ["true"], "source": "coder"}:
+        with pytest.raises(InvalidRequestError, match="only messages"):
+            shutfast.run(**work, gate=gate)
+    with Sandbox(gate=gate) as box:
+        with pytest.raises(InvalidRequestError, match="only messages"):
+            box.run(command=TOUCH, source="peer")
+        assert not ran(box)
+        assert box.run(command=TOUCH).ok
+
+
 def test_a_gate_cannot_admit_a_source_that_the_server_does_not(shared):
     gate = {"sources": ["coder", "stranger"]}
     assert shutfast.run(message=MESSAGE, source="coder", gate=gate).ok

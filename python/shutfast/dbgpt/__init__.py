@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from shutfast._errors import InvalidRequestError, IsolationUnavailableError
-from shutfast._options import Options, checked
+from shutfast._options import Options, checked, refuse_sources
 from shutfast._results import Enforcement, require_features
 from shutfast._sandbox import Sandbox
 
@@ -24,6 +24,7 @@ def install(**options: Unpack[Options]) -> Enforcement:
     from shutfast.dbgpt import _job, _paths
 
     given = checked(options)
+    refuse_sources(given)
     if "workspace" in given:
         raise InvalidRequestError("DB-GPT gives each conversation its own folder", "remove `workspace`")
     _job.options = given

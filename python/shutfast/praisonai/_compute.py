@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from praisonaiagents.managed.protocols import ComputeConfig, InstanceInfo, InstanceStatus
 
 from shutfast._errors import DeniedError, InvalidRequestError, NotFoundError, TooLargeError
-from shutfast._options import Options, checked, listed
+from shutfast._options import Options, checked, listed, refuse_sources
 from shutfast._results import explained
 from shutfast._sandbox import Sandbox
 from shutfast._server import fitted
@@ -52,6 +52,7 @@ class ShutfastCompute:
 
     def __init__(self, **options: Unpack[Options]) -> None:
         self._own = checked(options)
+        refuse_sources(self._own)
         self._instances: dict[str, _Instance] = {}
 
     @property

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from praisonaiagents.sandbox import ResourceLimits, SandboxConfig, SandboxResult, SandboxStatus
 
 from shutfast._errors import DeniedError, InvalidRequestError, NotFoundError, ShutfastError, TooLargeError
-from shutfast._options import Options, checked, wrong_type
+from shutfast._options import Options, checked, refuse_sources, wrong_type
 from shutfast._results import Result, explained
 from shutfast._sandbox import Sandbox
 from shutfast._server import Server
@@ -51,6 +51,7 @@ class ShutfastSandbox:
             raise wrong_type("config", config, "a SandboxConfig")
         self.config = config or SandboxConfig(sandbox_type="shutfast")
         self._own = checked(options)
+        refuse_sources(self._own)
         for name in self._own.keys() & _policy.SET_BY_CONFIG:
             raise InvalidRequestError(f"`{name}` comes from the SandboxConfig here", "set it there")
         self._lock = threading.Lock()

@@ -87,6 +87,15 @@ def test_a_sender_must_be_in_every_list(agents, executors, runs):
     assert (said == "ran\n") == runs
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_sources_are_refused_under_an_agent_that_names_no_sender():
+    executor = reloaded(ShutfastExecutor(gate={"sources": ["coder"]}), CodeExecutor)
+    with pytest.raises(InvalidRequestError, match="use GatedExecutorAgent"):
+        tell(CodeExecutorAgent("executor", executor), ("peer", fenced("echo ran")))
+    agent = reloaded(GatedExecutorAgent("executor", executor, sources=["*"]), ChatAgent)
+    assert tell(agent, ("coder", fenced("echo ran"))) == "ran\n"
+
+
 def test_a_reloaded_executor_keeps_its_policy_and_gate(scratch):
     granted, other = scratch.canary("granted/canary"), scratch.canary()
     executor = ShutfastExecutor(read=[granted.path], timeout=1, gate={"deny": ["rm -r"]})

@@ -9,7 +9,7 @@ from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
-from shutfast import IsolationUnavailableError
+from shutfast import InvalidRequestError, IsolationUnavailableError
 from shutfast.deepagents import ShutfastBackend
 from support import REPOSITORY
 from support.files import unique
@@ -134,6 +134,11 @@ def test_a_denial_is_for_the_model_to_read_and_leaves_the_file_tools_working():
     )
     assert "the gate denied" in denied
     assert ["f.txt" in reply and "Error" not in reply for reply in rest] == [True] * 4
+
+
+def test_a_list_of_sources_is_refused():
+    with pytest.raises(InvalidRequestError, match="only messages"):
+        ShutfastBackend(gate={"sources": ["coder"]})
 
 
 def test_each_file_gets_its_own_error():
