@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shutfast._errors import DeniedError, InvalidRequestError, needs_extra
+from shutfast._errors import DeniedError, InvalidRequestError, TooLargeError, needs_extra
 from shutfast._options import Options, StrPath, checked, listed, refuse_sources, wrong_type
 from shutfast._results import Enforcement, Result, explained
 from shutfast._runs import execute
@@ -106,7 +106,7 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
             server = sandbox._server
             try:
                 result = execute(server, sandbox.id, code, {**given, "merge_stderr": True})
-            except (DeniedError, InvalidRequestError) as error:
+            except (DeniedError, InvalidRequestError, TooLargeError) as error:
                 return _ExecutorResult(_NOT_RUN, f"shutfast: {error}\n")
             return _ExecutorResult(result.exit_code, _text(result), enforcement=result.enforcement)
 
@@ -171,7 +171,7 @@ class _AgentConfig(BaseModel):
 class GatedExecutorAgent(BaseChatAgent, Component[_AgentConfig]):
     """Runs the code blocks in messages from `sources`, and from nobody else.
 
-    Each message goes to the gate whole, with its sender's name.
+    Each of their messages goes to the gate whole, with its sender's name.
     """
 
     component_config_schema = _AgentConfig
@@ -208,11 +208,15 @@ class GatedExecutorAgent(BaseChatAgent, Component[_AgentConfig]):
             # Talk without a fence is not a request to run anything.
             if not isinstance(message, TextMessage) or not re.search("```|~~~", message.content):
                 continue
-            how = {
-                "message": message.content,
-                "source": message.source,
-                "gate": {"sources": self._admitted()},
-            }
+            admitted = self._admitted()
+            # Not sent at all, so that nothing about its text can fail the turn.
+            if message.source not in admitted and "*" not in admitted:
+                refusal = (
+                    f"shutfast: nothing ran: the source `{message.source}` is not listed in `sources=`\n"
+                )
+                replies.append(_reply(message.source, _ExecutorResult(_NOT_RUN, refusal)))
+                continue
+            how = {"message": message.content, "source": message.source, "gate": {"sources": admitted}}
             result = await self._executor._run(None, how, cancellation_token)
             replies.append(_reply(message.source, result))
             # A refusal does not stop the rest, or any peer could silence the listed senders.

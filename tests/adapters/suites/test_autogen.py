@@ -70,6 +70,14 @@ def test_an_unlisted_members_block_does_not_run(workspace, saved):
     assert "`peer` is not listed" in said
 
 
+def test_a_huge_message_does_not_silence_the_others():
+    huge = fenced("#" * (65 << 20))
+    agent = GatedExecutorAgent(sources=["coder", "wordy"])
+    said = tell(agent, ("peer", huge), ("wordy", huge), ("coder", fenced("echo ran")))
+    assert "`peer` is not listed in `sources=`" in said
+    assert ("wordy has no result" in said, said.endswith("\nran\n")) == (True, True)
+
+
 def test_a_saved_gate_also_holds_against_a_wider_server(shared):
     assert "peer was here" in last_word(chat_with(GatedExecutorAgent(sources=["coder", "peer"])))
     said = last_word(reloaded(chat_with(GatedExecutorAgent(sources=["coder"])), Team))
