@@ -78,6 +78,15 @@ class Server:
         chosen = default if asked is None else asked
         return {} if chosen is None else {"timeout": str(chosen)}
 
+    def timeout_within(self, wanted: float) -> float | str:
+        """For a model's figure, lowered to the `timeout` option and to the server's."""
+        wanted, own = self.at_most("timeout", wanted), self.options.get("timeout")
+        if own is None:
+            return wanted
+        parts = re.fullmatch(r"(\d+(?:\.\d+)?) *(ms|s|m|h|d|)", str(own).strip())
+        # Any other spelling is for the server to read.
+        return min(wanted, amount(parts[1] + parts[2])) if parts else str(own)
+
     def at_most(self, limit: str, wanted: float) -> float:
         """For a framework's own figure, in seconds or bytes, which a lower one on the server overrules."""
         allowed = self.profile["limits"][limit]

@@ -100,9 +100,9 @@ class ShutfastBackend(BaseSandbox):
         require_features(self._sandbox.enforcement, "deepagents", "private_root", "private_tmp")
         return self._sandbox
 
-    def _seconds(self, asked: int | None) -> float | None:
-        """The model picks `asked`, and 0 means no limit. A server's profile may allow less."""
-        return None if asked is None else self._sandbox._server.at_most("timeout", asked or math.inf)
+    def _seconds(self, asked: int | None) -> float | str | None:
+        """The model picks `asked`, and 0 means no limit."""
+        return None if asked is None else self._sandbox._server.timeout_within(asked or math.inf)
 
     def _name_of(self, error: ShutfastError, path: str) -> str:
         if isinstance(error, NotFoundError):

@@ -36,7 +36,7 @@ class _Instance:
     def execute(self, command: str, timeout: int | None) -> dict[str, Any]:
         server = self.sandbox._server
         given = timeout is None and "timeout" in server.options
-        seconds = None if given else server.at_most("timeout", timeout or _DEFAULT_SECONDS)
+        seconds = None if given else server.timeout_within(timeout or _DEFAULT_SECONDS)
         try:
             result = self.sandbox.run(command, language="bash", cwd=self.folder, timeout=seconds)
         except (DeniedError, InvalidRequestError, TooLargeError) as error:

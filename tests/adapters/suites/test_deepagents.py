@@ -107,11 +107,13 @@ def test_output_is_both_streams_in_order_and_nothing_else():
     assert (response.output, response.truncated) == ("\0" * 1024, True)
 
 
-def test_the_model_may_choose_a_timeout():
-    backend = ShutfastBackend(timeout=0.3)
+def test_the_model_may_choose_a_timeout_up_to_the_callers():
+    backend = ShutfastBackend(timeout="500ms")
     response = backend.execute("echo before; sleep 9")
     assert (response.exit_code, response.output.startswith("before\nshutfast: ")) == (124, True)
-    assert [backend.execute("sleep 0.6", timeout=seconds).exit_code for seconds in (0, 3600)] == [0, 0]
+    assert [backend.execute("sleep 9", timeout=seconds).exit_code for seconds in (0, 3600)] == [124, 124]
+    assert ShutfastBackend(timeout="1m").execute("sleep 9", timeout=1).exit_code == 124
+    assert ShutfastBackend().execute("sleep 0.6", timeout=0).exit_code == 0
 
 
 @pytest.mark.parametrize("seconds", [0, 3600])
