@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+# Or the first host name would load it, and by then code may have left a module in its way.
+import encodings.idna  # noqa: F401
 import http.client
 import json
 import socket

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -91,8 +92,6 @@ def checked(given: Mapping[str, Any], known: Collection[str] = Options.__optiona
     """A copy that JSON can hold, but for callbacks and bytes. Host paths are made absolute."""
     for name in given:
         if name not in known:
-            import difflib
-
             close = difflib.get_close_matches(name, known, n=1)
             remedy = f"did you mean `{close[0]}`?" if close else f"use one of {', '.join(sorted(known))}"
             raise InvalidRequestError(f"there is no option `{name}` here", remedy)
@@ -145,7 +144,7 @@ def _text(name: str, value: Any) -> str:
     if name not in _HOST_PATHS:
         return text
     if not text:
-        raise InvalidRequestError(f"`{name}` has an empty path", 'name it, or write "." for this folder')
+        raise InvalidRequestError(f"`{name}` has an empty path", "name it or remove it")
     # Links are kept: a venv's interpreter is one.
     return os.path.abspath(os.path.expanduser(text))
 

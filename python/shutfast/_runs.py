@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -119,8 +120,6 @@ def _decide(server: Server, pending: Mapping[str, Any]) -> None:
         if server.private:
             message = f"nothing ran: it needs approval ({pending['reason']}), and there is nobody to ask"
             raise DeniedError(message, "give an `approve` function, or change the gate")
-        import logging
-
         logging.getLogger("shutfast").warning("waiting for approval %s: %s", pending["id"], pending["reason"])
         return
     assert server.approver

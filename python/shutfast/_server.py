@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import sys
+import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import InvalidRequestError, UnauthorizedError
@@ -40,7 +44,7 @@ def amount(limit: object) -> float:
 
 class Server:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        # Imported late: what these need is half the time of `import shutfast`.
+        # Imported late: what these need is half the time of `import shutfast`. No code has run yet.
         from shutfast._http import at_url
         from shutfast._private import private_server
 
@@ -67,6 +71,15 @@ class Server:
                 _refuse(options, GRANTS, "`config_file`", "put it in the file")
             self.private = private_server(options)
             self.endpoint, self.approver = self.private.endpoint, self.private.approver
+            _warn_of_imports(self._writable())
+
+    def _writable(self) -> list[str]:
+        if self.is_operator:
+            return list(filter(None, [self.options.get("workspace"), *self.options.get("write", [])]))
+        # A profile that is unknown or was not proved is for the run to report.
+        with suppress(InvalidRequestError, KeyError, TypeError):
+            return list(self.profile["enforcement"]["grants"]["write"])
+        return []
 
     def new_sandbox(self) -> dict[str, Any]:
         """The fields that choose a sandbox's policy, whether it lasts or serves one run."""
@@ -109,6 +122,22 @@ def fitted(options: Mapping[str, Any], **wanted: float) -> dict[str, Any]:
         server = Server(options)
         wanted = {name: server.at_most(name.removesuffix("_limit"), each) for name, each in wanted.items()}
     return {**options, **wanted}
+
+
+def _warn_of_imports(writable: list[str]) -> None:
+    for granted in writable:
+        real = os.path.realpath(granted)
+        for entry in sys.path:
+            # A link in the folder can be replaced, wherever it leads now.
+            with suppress(FileNotFoundError):
+                places = Path(os.path.abspath(entry)), Path(os.path.realpath(entry))
+                if any(place.is_relative_to(top) for place in places for top in (granted, real)):
+                    message = (
+                        f"sandboxed code can write {granted}, and this process imports from {places[0]}: "
+                        "a module left there would run on the host; grant a folder that holds only data"
+                    )
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+                    break
 
 
 def _refuse(options: Mapping[str, Any], names: Iterable[str], beside: str, remedy: str) -> None:

@@ -46,7 +46,7 @@ _caller: contextvars.ContextVar[_Caller | None] = contextvars.ContextVar("shutfa
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    # Imported late: it would double the time of `import shutfast`.
+    # Imported late: it would double the time of `import shutfast`. Whoever awaits this has loaded it.
     import asyncio
 
     caller = _Caller(asyncio.get_running_loop())
