@@ -20,6 +20,8 @@ from shutfast._options import Gate, Options, RunOptions
 from shutfast._results import Approval, Enforcement, Entry, Result
 from shutfast._sandbox import Sandbox, run
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Approval",
     "AsyncSandbox",

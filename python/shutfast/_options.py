@@ -145,8 +145,19 @@ def _text(name: str, value: Any) -> str:
         return text
     if not text:
         raise InvalidRequestError(f"`{name}` has an empty path", "name it or remove it")
+    if name == "python" and isinstance(value, str) and "/" not in text:
+        return _on_path(text)
     # Links are kept: a venv's interpreter is one.
     return os.path.abspath(os.path.expanduser(text))
+
+
+def _on_path(program: str) -> str:
+    # A relative folder could be a workspace.
+    for folder in filter(os.path.isabs, os.get_exec_path()):
+        path = os.path.join(folder, program)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    raise InvalidRequestError(f"`{program}` is not on the PATH", "give `python` an interpreter's path")
 
 
 def wrong_type(name: str, value: object, wanted: str) -> InvalidRequestError:

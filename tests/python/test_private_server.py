@@ -207,3 +207,17 @@ def test_the_client_imports_nothing_once_code_has_run(program):
         print(*set(sys.modules) - before)
     """)
     assert printed.split() == ["refused", "refused"]
+
+
+def test_a_bare_python_is_looked_up_on_the_path(monkeypatch):
+    folder, name = os.path.split(sys.executable)
+    monkeypatch.setenv("PATH", folder)
+    assert shutfast.run("import sys; print(sys.executable)", python=name).stdout.strip() == sys.executable
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("PATH", ".")
+    with pytest.raises(shutfast.InvalidRequestError, match="not on the PATH"):
+        shutfast.run("1", python=name)
+
+
+def test_the_version_is_the_binarys(binary):
+    assert shutfast.__version__ in subprocess.check_output([binary, "--version"], text=True).split()
