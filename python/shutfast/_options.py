@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import os
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -47,6 +49,7 @@ class Options(TypedDict, total=False):
     disk: int | str | None
     output_limit: int | str | None
     cpus: float | None
+    download_limit: int | str | None
     env: Mapping[str, str] | None
 
     gate: Gate | None
@@ -89,8 +92,6 @@ def checked(given: Mapping[str, Any], known: Collection[str] = Options.__optiona
     """A copy that JSON can hold, but for callbacks and bytes. Host paths are made absolute."""
     for name in given:
         if name not in known:
-            import difflib
-
             close = difflib.get_close_matches(name, known, n=1)
             remedy = f"did you mean `{close[0]}`?" if close else f"use one of {', '.join(sorted(known))}"
             raise InvalidRequestError(f"there is no option `{name}` here", remedy)
@@ -113,9 +114,19 @@ def _plain(name: str, value: Any) -> Any:
         return {_text(name, key): _text(name, each) if name == "env" else each for key, each in value.items()}
     if name in _CALLBACKS and not callable(value):
         raise wrong_type(name, value, "a function")
+    if name == "download_limit":
+        return _bytes(name, value)
     if name in _AMOUNTS and (isinstance(value, bool) or not isinstance(value, int | float | str)):
         raise wrong_type(name, value, "a number, or text with a unit")
     return value
+
+
+def _bytes(name: str, value: Any) -> int:
+    """For a size that no server sees."""
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])I?)?B?", str(value).strip().upper())
+    if size is None:
+        raise InvalidRequestError(f"`{name}` is not a size", 'give bytes, or text such as "1G"')
+    return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
 
 
 def listed(name: str, value: Any) -> list[Any]:
@@ -133,13 +144,32 @@ def _text(name: str, value: Any) -> str:
     if name not in _HOST_PATHS:
         return text
     if not text:
-        raise InvalidRequestError(f"`{name}` has an empty path", 'name it, or write "." for this folder')
+        raise InvalidRequestError(f"`{name}` has an empty path", "name it or remove it")
+    if name == "python" and isinstance(value, str) and "/" not in text:
+        return _on_path(text)
     # Links are kept: a venv's interpreter is one.
     return os.path.abspath(os.path.expanduser(text))
 
 
+def _on_path(program: str) -> str:
+    # A relative folder could be a workspace.
+    for folder in filter(os.path.isabs, os.get_exec_path()):
+        path = os.path.join(folder, program)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    raise InvalidRequestError(f"`{program}` is not on the PATH", "give `python` an interpreter's path")
+
+
 def wrong_type(name: str, value: object, wanted: str) -> InvalidRequestError:
     return InvalidRequestError(f"`{name}` was given {type(value).__name__}", f"give {wanted}")
+
+
+def refuse_sources(
+    options: Mapping[str, Any], remedy: str = "remove it: this adapter sends no messages"
+) -> None:
+    """For work that is not a message, which the gate would let past the list."""
+    if "*" not in listed("gate.sources", options.get("gate", {}).get("sources", ["*"])):
+        raise InvalidRequestError("nothing ran: `gate.sources` filters only messages", remedy)
 
 
 def sandbox_limits(options: Mapping[str, Any]) -> dict[str, str]:

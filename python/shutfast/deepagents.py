@@ -14,7 +14,7 @@ from shutfast._errors import (
     TooLargeError,
     needs_extra,
 )
-from shutfast._options import Options
+from shutfast._options import Options, refuse_sources
 from shutfast._results import Enforcement, explained, require_features
 from shutfast._sandbox import Sandbox
 from shutfast._threads import in_thread
@@ -38,6 +38,7 @@ class ShutfastBackend(BaseSandbox):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         self._sandbox = Sandbox(**options)
+        refuse_sources(self._sandbox._options)
 
     def __enter__(self) -> Self:
         self._ready()
@@ -99,9 +100,9 @@ class ShutfastBackend(BaseSandbox):
         require_features(self._sandbox.enforcement, "deepagents", "private_root", "private_tmp")
         return self._sandbox
 
-    def _seconds(self, asked: int | None) -> float | None:
-        """The model picks `asked`, and 0 means no limit. A server's profile may allow less."""
-        return None if asked is None else self._sandbox._server.at_most("timeout", asked or math.inf)
+    def _seconds(self, asked: int | None) -> float | str | None:
+        """The model picks `asked`, and 0 means no limit."""
+        return None if asked is None else self._sandbox._server.timeout_within(asked or math.inf)
 
     def _name_of(self, error: ShutfastError, path: str) -> str:
         if isinstance(error, NotFoundError):

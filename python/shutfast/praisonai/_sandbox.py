@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import logging
-import os
 import posixpath
 import shlex
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager, nullcontext, suppress
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from praisonaiagents.sandbox import ResourceLimits, SandboxConfig, SandboxResult, SandboxStatus
 
 from shutfast._errors import DeniedError, InvalidRequestError, NotFoundError, ShutfastError, TooLargeError
-from shutfast._options import Options, checked, wrong_type
+from shutfast._options import Options, checked, refuse_sources, wrong_type
 from shutfast._results import Result, explained
 from shutfast._sandbox import Sandbox
 from shutfast._server import Server
 from shutfast._threads import in_thread
 from shutfast.praisonai import _policy
+from shutfast.praisonai._host import read_on_host
+from shutfast.praisonai._mirror import lent_workspace
 from shutfast.praisonai._rlimits import limited
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class ShutfastSandbox:
             raise wrong_type("config", config, "a SandboxConfig")
         self.config = config or SandboxConfig(sandbox_type="shutfast")
         self._own = checked(options)
+        refuse_sources(self._own)
         for name in self._own.keys() & _policy.SET_BY_CONFIG:
             raise InvalidRequestError(f"`{name}` comes from the SandboxConfig here", "set it there")
         self._lock = threading.Lock()
@@ -104,7 +105,10 @@ class ShutfastSandbox:
         env: dict[str, str] | None = None,
     ) -> SandboxResult:
         def work() -> SandboxResult:
-            code = self._source_of(file_path)
+            try:
+                code = self._source_of(file_path)
+            except DeniedError as error:
+                return _refused(error)
             if code is None:
                 return SandboxResult(status=SandboxStatus.FAILED, error=f"File not found: {file_path}")
             language = _LANGUAGES.get(Path(file_path).suffix.lower(), "python")
@@ -153,18 +157,16 @@ class ShutfastSandbox:
 
     def _read(self, path: str) -> bytes | None:
         sandbox = self._ready()
-        with suppress(*FILE_FAULTS):
+        # None means that there is no such file, so one that is too large raises.
+        with suppress(DeniedError, InvalidRequestError, NotFoundError):
             return sandbox.read_file(self._inside(path))
         return None
 
     def _source_of(self, path: str) -> str | None:
         content = self._read(path)
-        # In a folder that code can write, the host would follow a link that the code had left.
-        on_host = Path(os.path.abspath(path))
-        writable = map(os.path.realpath, self._ready().enforcement["grants"]["write"])
-        passed = set(map(os.path.realpath, on_host.parents))
-        if content is None and passed.isdisjoint(writable) and on_host.is_file():
-            content = on_host.read_bytes()
+        if content is None:
+            writable = self._ready().enforcement["grants"]["write"]
+            content = read_on_host(path, _policy.blocked(self.config), writable)
         return None if content is None else content.decode(errors="replace")
 
     def _run(
@@ -177,35 +179,40 @@ class ShutfastSandbox:
         args: list[str] | None = None,
     ) -> SandboxResult:
         limits = limits or self.config.resource_limits
-        code = limited(code, language, limits.max_open_files, self.config.security_policy.allow_file_write)
-        with self._under(limits) as (sandbox, timeout):
-            started, cwd = time.time(), self._inside(folder or ".")
+        env = checked({"env": {**self.config.env, **self._own.get("env", {}), **(env or {})}})["env"]
+        may_write = self.config.security_policy.allow_file_write
+        code, env = limited(code, language, env or {}, limits.max_open_files, may_write)
+        cwd = self._inside(folder or ".")
+        with self._under(limits, cwd) as (sandbox, timeout):
+            started = time.time()
             try:
                 result = sandbox.run(
                     code, language=language, args=args, env=env, cwd=cwd, timeout=timeout, stateful=False
                 )
             except (DeniedError, InvalidRequestError, TooLargeError) as error:
-                return SandboxResult(
-                    status=SandboxStatus.FAILED, error=str(error), metadata={"code": error.code}
-                )
+                return _refused(error)
         return _translated(result, started)
 
     @contextmanager
-    def _under(self, limits: ResourceLimits) -> Iterator[tuple[Sandbox, float]]:
+    def _under(self, limits: ResourceLimits, cwd: str) -> Iterator[tuple[Sandbox, float]]:
         """A sandbox's limits are fixed, so a call with others gets another, with a copy of the folder."""
         main = self._ready()
         options = checked(_policy.translate(self.config, limits, self._own))
         if options | {"timeout": None} == main._options | {"timeout": None}:
             yield main, options["timeout"]
             return
-        with closing(self._open(limits)) as other:
-            # A host folder is in both already.
-            copied = self._inside(".") == "/workspace" and "workspace" not in options
-            if copied:
-                _copy_workspace(main, other)
+        grants = main.enforcement["grants"]
+        in_both = ["/workspace", *grants["read"], *grants["write"]]
+        for folder in self._inside("."), cwd:
+            if not any(PurePosixPath(folder).is_relative_to(top) for top in in_both):
+                remedy = f"a second sandbox would not have the files in {folder}: set them in the config"
+                raise _policy.cannot_hold("limits", remedy)
+        # A host folder is in both already.
+        with (
+            closing(self._open(limits)) as other,
+            nullcontext() if "workspace" in options else lent_workspace(main, other),
+        ):
             yield other, options["timeout"]
-            if copied:
-                _copy_workspace(other, main)
 
     def _ready(self) -> Sandbox:
         with self._lock:
@@ -235,14 +242,6 @@ class ShutfastSandbox:
             running.close()
 
 
-def _copy_workspace(source: Sandbox, target: Sandbox) -> None:
-    with tempfile.TemporaryFile() as archive:
-        with source._files("GET", "archive", ".") as reply:
-            archive.writelines(reply.blocks())
-        archive.seek(0)
-        target._file_call("PUT", "archive", ".", archive)
-
-
 def _files_beneath(sandbox: Sandbox, top: str) -> list[str]:
     files: list[str] = []
     folders = [top]
@@ -251,6 +250,10 @@ def _files_beneath(sandbox: Sandbox, top: str) -> list[str]:
             for entry in sandbox.list_files(folder):
                 (folders if entry.type == "directory" else files).append(posixpath.join(folder, entry.name))
     return sorted(files)
+
+
+def _refused(error: ShutfastError) -> SandboxResult:
+    return SandboxResult(status=SandboxStatus.FAILED, error=str(error), metadata={"code": error.code})
 
 
 def _translated(result: Result, started: float) -> SandboxResult:

@@ -70,6 +70,14 @@ def test_an_unlisted_members_block_does_not_run(workspace, saved):
     assert "`peer` is not listed" in said
 
 
+def test_a_huge_message_does_not_silence_the_others():
+    huge = fenced("#" * (65 << 20))
+    agent = GatedExecutorAgent(sources=["coder", "wordy"])
+    said = tell(agent, ("peer", huge), ("wordy", huge), ("coder", fenced("echo ran")))
+    assert "`peer` is not listed in `sources=`" in said
+    assert ("wordy has no result" in said, said.endswith("\nran\n")) == (True, True)
+
+
 def test_a_saved_gate_also_holds_against_a_wider_server(shared):
     assert "peer was here" in last_word(chat_with(GatedExecutorAgent(sources=["coder", "peer"])))
     said = last_word(reloaded(chat_with(GatedExecutorAgent(sources=["coder"])), Team))
@@ -85,6 +93,15 @@ def test_a_sender_must_be_in_every_list(agents, executors, runs):
     executor = ShutfastExecutor(gate=None if executors is None else {"sources": executors})
     said = tell(GatedExecutorAgent("executor", executor, sources=agents), ("coder", fenced("echo ran")))
     assert (said == "ran\n") == runs
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_sources_are_refused_under_an_agent_that_names_no_sender():
+    executor = reloaded(ShutfastExecutor(gate={"sources": ["coder"]}), CodeExecutor)
+    with pytest.raises(InvalidRequestError, match="use GatedExecutorAgent"):
+        tell(CodeExecutorAgent("executor", executor), ("peer", fenced("echo ran")))
+    agent = reloaded(GatedExecutorAgent("executor", executor, sources=["*"]), ChatAgent)
+    assert tell(agent, ("coder", fenced("echo ran"))) == "ran\n"
 
 
 def test_a_reloaded_executor_keeps_its_policy_and_gate(scratch):
