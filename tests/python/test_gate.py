@@ -69,7 +69,7 @@ def test_an_approved_run_runs_and_the_approver_saw_it():
         assert ran(box)
     [approval] = seen
     assert (approval.request["command"], approval.source, pieces) == (TOUCH, "coder", ["done\n"])
-    assert "touch" in approval.reason
+    assert approval.reason == "the request's own gate objects"
 
 
 def explode(_):
