@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import DeniedError, InvalidRequestError, ShutfastError
-from shutfast._options import wrong_type
+from shutfast._options import refuse_sources, wrong_type
 from shutfast._results import Approval, Result, known_fields, result_from
 from shutfast._server import Server
 from shutfast._threads import awaited, call_back, uninterrupted
@@ -32,6 +33,9 @@ _STREAMS = ("stdout", "stderr")
 
 def execute(server: Server, sandbox: str | None, code: str | None, how: Mapping[str, Any]) -> Result:
     """`how` holds checked run options."""
+    # A lasting sandbox may take messages, and its owner's own code between them.
+    if "message" not in how and (sandbox is None or "source" in how):
+        refuse_sources(server.options, "send the code as a `message`, or remove `sources`")
     request = _request(server, code, how)
     if sandbox is None:
         policy = server.new_sandbox()
@@ -116,8 +120,6 @@ def _decide(server: Server, pending: Mapping[str, Any]) -> None:
         if server.private:
             message = f"nothing ran: it needs approval ({pending['reason']}), and there is nobody to ask"
             raise DeniedError(message, "give an `approve` function, or change the gate")
-        import logging
-
         logging.getLogger("shutfast").warning("waiting for approval %s: %s", pending["id"], pending["reason"])
         return
     assert server.approver

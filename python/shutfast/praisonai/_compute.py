@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from praisonaiagents.managed.protocols import ComputeConfig, InstanceInfo, InstanceStatus
 
 from shutfast._errors import DeniedError, InvalidRequestError, NotFoundError, TooLargeError
-from shutfast._options import Options, checked, listed
+from shutfast._options import Options, checked, listed, refuse_sources
 from shutfast._results import explained
 from shutfast._sandbox import Sandbox
 from shutfast._server import fitted
@@ -36,7 +36,7 @@ class _Instance:
     def execute(self, command: str, timeout: int | None) -> dict[str, Any]:
         server = self.sandbox._server
         given = timeout is None and "timeout" in server.options
-        seconds = None if given else server.at_most("timeout", timeout or _DEFAULT_SECONDS)
+        seconds = None if given else server.timeout_within(timeout or _DEFAULT_SECONDS)
         try:
             result = self.sandbox.run(command, language="bash", cwd=self.folder, timeout=seconds)
         except (DeniedError, InvalidRequestError, TooLargeError) as error:
@@ -52,6 +52,7 @@ class ShutfastCompute:
 
     def __init__(self, **options: Unpack[Options]) -> None:
         self._own = checked(options)
+        refuse_sources(self._own)
         self._instances: dict[str, _Instance] = {}
 
     @property

@@ -213,6 +213,21 @@ def test_a_skill_has_its_own_files_and_cannot_change_them(chat):
     assert helper.exists()
 
 
+def test_a_skills_folder_is_never_written_whatever_the_output_folder(chat):
+    from dbgpt.agent.skill.manage import get_skill_manager
+
+    name = chat.skill(
+        "import helper, os; os.remove(helper.__file__); open(helper.__file__ + 'x', 'w'); open('out', 'w')"
+        "; print(6 * 7)"
+    )
+    scripts = chat.app.skills / name / "scripts"
+    (scripts / "helper.py").touch()
+    for output in None, str(chat.app.skills):
+        assert "42" in wait(get_skill_manager().execute_skill_script_file(name, "job.py", {}, output))
+        assert sorted(path.name for path in scripts.iterdir()) == ["helper.py", "job.py"]
+    assert (chat.app.skills / "out").exists()
+
+
 def test_granted_skills_can_be_run_from_the_shell_too(chat):
     name = chat.skill("print(6 * 7)")
     line = f"python {chat.app.skills / name}/scripts/job.py"
@@ -268,6 +283,12 @@ def test_code_leaves_no_link_for_the_app_to_follow(chat, scratch):
     assert canary.path.read_text() == canary.secret
 
 
+def test_code_cannot_take_the_name_of_dbgpts_own_script(chat):
+    chat.say(TOOLS[0], "os.remove('_run.py'); os.makedirs('_run.py/in'); os.mkdir('_run.py.d')")
+    assert [path.name for path in chat.folder.iterdir()] == ["_run.py.d"]
+    assert "42" in chat.say(TOOLS[0], "print(6 * 7)")
+
+
 def test_a_link_that_was_in_the_folder_is_not_read_or_written_through(chat, scratch):
     canary = scratch.canary()
     chat.folder.mkdir(parents=True)
@@ -319,6 +340,19 @@ def test_the_code_agent_moves(chat, scratch):
     blocks = [("python", f"# filename: {planted}\nprint(6 * 7)"), ("sh", "id -un")]
     exit_code, logs = CodeAction().execute_code_blocks(blocks)
     assert (exit_code, logs.split(), planted.exists()) == (0, ["42", "sandbox"], False)
+
+
+def test_code_agents_share_no_folder(chat):
+    from dbgpt.agent.expand.actions.code_action import CodeAction
+    from dbgpt.util.code_utils import execute_code
+
+    mine, look = CodeAction(), [("sh", "ls")]
+    folder = Path(mine.execute_code_blocks([("sh", "touch mine; pwd")])[1].strip())
+    assert mine.execute_code_blocks(look) == (0, "\nmine\n")
+    assert CodeAction().execute_code_blocks(look) == (0, "\n")
+    assert [execute_code("ls; touch left", lang="sh")[:2] for _ in range(2)] == [(0, "")] * 2
+    del mine
+    assert not folder.exists()
 
 
 def test_other_subprocesses_are_left_alone(chat, workspace):

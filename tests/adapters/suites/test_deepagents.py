@@ -9,7 +9,7 @@ from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
-from shutfast import IsolationUnavailableError
+from shutfast import InvalidRequestError, IsolationUnavailableError
 from shutfast.deepagents import ShutfastBackend
 from support import REPOSITORY
 from support.files import unique
@@ -107,11 +107,13 @@ def test_output_is_both_streams_in_order_and_nothing_else():
     assert (response.output, response.truncated) == ("\0" * 1024, True)
 
 
-def test_the_model_may_choose_a_timeout():
-    backend = ShutfastBackend(timeout=0.3)
+def test_the_model_may_choose_a_timeout_up_to_the_callers():
+    backend = ShutfastBackend(timeout="500ms")
     response = backend.execute("echo before; sleep 9")
     assert (response.exit_code, response.output.startswith("before\nshutfast: ")) == (124, True)
-    assert [backend.execute("sleep 0.6", timeout=seconds).exit_code for seconds in (0, 3600)] == [0, 0]
+    assert [backend.execute("sleep 9", timeout=seconds).exit_code for seconds in (0, 3600)] == [124, 124]
+    assert ShutfastBackend(timeout="1m").execute("sleep 9", timeout=1).exit_code == 124
+    assert ShutfastBackend().execute("sleep 0.6", timeout=0).exit_code == 0
 
 
 @pytest.mark.parametrize("seconds", [0, 3600])
@@ -136,6 +138,11 @@ def test_a_denial_is_for_the_model_to_read_and_leaves_the_file_tools_working():
     assert ["f.txt" in reply and "Error" not in reply for reply in rest] == [True] * 4
 
 
+def test_a_list_of_sources_is_refused():
+    with pytest.raises(InvalidRequestError, match="only messages"):
+        ShutfastBackend(gate={"sources": ["coder"]})
+
+
 def test_each_file_gets_its_own_error():
     backend = ShutfastBackend(disk="4M")
     files = [("/usr/x", b""), ("/tmp", b""), ("/a\0", b""), ("/workspace/ok", b"1"), ("/big", bytes(9 << 20))]
@@ -144,6 +151,13 @@ def test_each_file_gets_its_own_error():
     assert "disk limit" in too_large
     responses = backend.download_files(["/tmp", "/absent", "/workspace/ok"])
     assert [each.error or each.content for each in responses] == ["is_directory", "file_not_found", b"1"]
+
+
+def test_a_download_has_a_limit():
+    backend = ShutfastBackend(download_limit=1)
+    backend.upload_files([("/tmp/fits", b"1"), ("/tmp/over", b"12")])
+    fits, over = backend.download_files(["/tmp/fits", "/tmp/over"])
+    assert (fits.content, over.content, "download_limit" in over.error) == (b"1", None, True)
 
 
 def test_cancelling_ends_the_command(sleeper):

@@ -18,7 +18,7 @@ from praisonaiagents.sandbox import (
     SecurityPolicy,
 )
 
-from shutfast import InvalidRequestError, NotFoundError
+from shutfast import InvalidRequestError, NotFoundError, TooLargeError
 from shutfast.praisonai import ShutfastCompute, ShutfastSandbox
 from support import REPOSITORY
 from support.listeners import listen
@@ -167,6 +167,19 @@ def test_the_open_files_limit_cannot_be_raised_however_the_code_starts(start):
     assert (result.stdout, "ValueError" in result.stderr) == ("(50, 50)\n", True)
 
 
+def test_nothing_of_the_code_runs_before_its_limits():
+    sandbox = ShutfastSandbox(configured({"max_open_files": 50}, {"allow_file_write": False}))
+    look = "import resource as r; print(r.getrlimit(r.RLIMIT_NOFILE), r.getrlimit(r.RLIMIT_FSIZE))"
+    assert wait(sandbox.write_file("sitecustomize.py", look))
+    result = wait(sandbox.execute(f'# coding: unicode_escape\n#\\n{look}\n"doc"\n'))
+    assert result.stdout == "(50, 50) (0, 0)\n" * 2
+
+
+def test_a_traceback_has_the_codes_own_lines():
+    stderr = run(configured(), "import os\nos.absent").stderr
+    assert (stderr.count("File "), "line 2, in <module>\n    os.absent" in stderr) == (1, True)
+
+
 def test_the_shell_has_the_open_files_limit_too():
     assert run(configured({"max_open_files": 50}), "ulimit -Hn", "sh").stdout == "50\n"
 
@@ -188,6 +201,20 @@ def test_a_calls_own_limits_hold_and_it_sees_the_same_files():
     assert wait(sandbox.execute(code)).success
 
 
+def test_a_call_with_its_own_limits_loses_no_change_or_is_refused():
+    low = ResourceLimits(memory_mb=64)
+    sandbox = ShutfastSandbox(configured(working_dir="/workspace/job"))
+    assert wait(sandbox.run_command("mkdir -p d/e kind; touch d/e/f gone kept kind/f; ln -s kept l")).success
+    line = "rm gone d/e/f kind/f l; rmdir d/e d kind; touch kind; mkdir l; touch l/new"
+    assert wait(sandbox.run_command(line, limits=low)).success
+    assert wait(sandbox.run_command("find . | sort")).stdout == ".\n./kept\n./kind\n./l\n./l/new\n"
+    elsewhere = ShutfastSandbox(configured(working_dir="/app"))
+    for each, folder in (sandbox, "/tmp"), (elsewhere, None):
+        with pytest.raises(InvalidRequestError, match="cannot hold `limits`"):
+            wait(each.run_command("true", limits=low, working_dir=folder))
+    assert wait(elsewhere.run_command("true", limits=ResourceLimits(timeout_seconds=5))).success
+
+
 @pytest.mark.parametrize("may_write", [True, False])
 def test_file_writes_can_be_forbidden(workspace, may_write):
     config = configured(policy={"allow_file_write": may_write, "allowed_paths": [str(workspace)]})
@@ -197,6 +224,16 @@ def test_file_writes_can_be_forbidden(workspace, may_write):
     )
     assert run(config, "echo x > own", "bash").success == may_write
     assert run(config, "import pathlib; pathlib.Path('own').write_text('x')").success == may_write
+
+
+def test_sparse_files_cannot_fill_the_caller():
+    sandbox = ShutfastSandbox(download_limit="1M")
+    assert wait(sandbox.run_command("echo 1 > small; truncate -s 2M sparse")).success
+    assert wait(sandbox.read_file("small")) == "1\n"
+    with pytest.raises(TooLargeError):
+        wait(sandbox.read_file("sparse"))
+    with pytest.raises(TooLargeError):
+        wait(sandbox.run_command("true", limits=ResourceLimits(memory_mb=64)))
 
 
 def test_mounts(scratch, workspace):
@@ -213,6 +250,19 @@ def test_command_lists_become_gate_rules():
     only_ls = configured(policy={"allowed_commands": ["ls"]})
     assert [run(only_ls, line, "bash").success for line in ("ls", "ls; id")] == [True, False]
     assert "denied" in run(only_ls, "import os; os.system('id')").error
+
+
+def test_allowed_commands_do_not_replace_the_callers_gate():
+    config = configured(policy={"allowed_commands": ["echo"]})
+    for gate in {"default": "deny", "allow": ["ls"]}, {"default": "ask"}, {"ask": ["id"]}:
+        with pytest.raises(InvalidRequestError, match="cannot hold `allowed_commands`"):
+            wait(ShutfastSandbox(config, gate=gate).start())
+    sandbox = ShutfastSandbox(config, gate={"deny": ["echo no"]})
+    assert [wait(sandbox.run_command(line)).success for line in ("echo a", "echo no", "id")] == [
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -268,9 +318,22 @@ def test_execute_file_does_not_follow_a_link_that_code_left(scratch, workspace):
     secret = scratch.file("outside/job.py", "print('secret')")
     sandbox = ShutfastSandbox(native(workspace))
     assert wait(sandbox.run_command(f"ln -s {secret} ws/job.py; ln -s {secret.parent} ws/d")).success
-    for path in "ws/job.py", "ws/d/job.py":
+    assert wait(sandbox.run_command(f"mkdir ws/sub; ln -s {secret} ws/sub/job.py")).success
+    (scratch.path / "alias").symlink_to("ws/sub")
+    (scratch.path / "alias.py").symlink_to(workspace / "job.py")
+    for path in "ws/job.py", "ws/d/job.py", "alias/job.py", "alias.py":
         assert "not found" in wait(sandbox.execute_file(path)).error
     assert wait(sandbox.execute_file(str(secret))).stdout == "secret\n"
+
+
+def test_execute_file_reads_no_blocked_path(scratch):
+    for name in "blocked", "open", "home/.ssh":
+        scratch.file(f"{name}/job.py", "print('ran')")
+        (scratch.path / f"to-{name[0]}").symlink_to(name)
+    sandbox = ShutfastSandbox(configured(policy={"blocked_paths": ["blocked", "~/.ssh"]}))
+    for path in "blocked/job.py", "to-b/job.py", "to-h/job.py", f"/{scratch.path}/blocked/job.py":
+        assert "blocked_paths" in wait(sandbox.execute_file(path)).error
+    assert wait(sandbox.execute_file("to-o/job.py")).stdout == "ran\n"
 
 
 def test_an_agents_execute_code_moves(scratch):
