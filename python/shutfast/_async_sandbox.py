@@ -44,6 +44,11 @@ class AsyncSandbox:
     async def run(self, code: str | None = None, **how: Unpack[RunOptions]) -> Result:
         return await in_thread(lambda: self._sandbox.run(code, **how))
 
+    async def install(
+        self, *packages: str, manager: str = "pip", timeout: float | str | None = None
+    ) -> Result:
+        return await in_thread(lambda: self._sandbox.install(*packages, manager=manager, timeout=timeout))
+
     async def read_file(self, path: StrPath) -> bytes:
         return await in_thread(lambda: self._sandbox.read_file(path))
 

@@ -39,6 +39,9 @@ class Options(TypedDict, total=False):
     read: Sequence[StrPath] | None
     write: Sequence[StrPath] | None
     allow_hosts: Sequence[str] | None
+    secrets: Mapping[str, Mapping[str, StrPath]] | None
+    pip_index: str | None
+    npm_registry: str | None
     waive: Sequence[str] | None
     backend: str | None
     python: StrPath | None
@@ -78,12 +81,14 @@ class RunOptions(TypedDict, total=False):
 
 
 # Only a server's operator may give these.
-GRANTS = ("workspace", "read", "write", "allow_hosts", "waive", "backend", "python")
+GRANTS: tuple[str, ...] = ("workspace", "read", "write", "waive", "backend", "python")
+GRANTS += ("allow_hosts", "secrets", "pip_index", "npm_registry")
 
-_HOST_PATHS = {"config_file", "workspace", "read", "write", "python"}
+_HOST_PATHS = {"config_file", "workspace", "read", "write", "python", "file"}
 _LISTS = {"read", "write", "allow_hosts", "waive", "command", "args"}
 _TEXTS = _HOST_PATHS | {"url", "token", "approver_token", "profile", "backend", "filename", "cwd"}
-_MAPPINGS = {"env", "gate", "files"}
+_TEXTS |= {"pip_index", "npm_registry"}
+_MAPPINGS = {"env", "gate", "files", "secrets"}
 _CALLBACKS = {"approve", "on_stdout", "on_stderr"}
 _AMOUNTS = {"timeout", "memory", "pids", "disk", "output_limit", "cpus"}
 
@@ -106,6 +111,8 @@ def _plain(name: str, value: Any) -> Any:
     if name in _MAPPINGS:
         if not isinstance(value, Mapping):
             raise wrong_type(name, value, "a dict")
+        if name == "secrets":
+            return {_text(name, key): _secret(each) for key, each in value.items()}
         if name == "gate":
             return {
                 key: each if isinstance(each, str | bool) else listed(f"gate.{key}", each)
@@ -119,6 +126,12 @@ def _plain(name: str, value: Any) -> Any:
     if name in _AMOUNTS and (isinstance(value, bool) or not isinstance(value, int | float | str)):
         raise wrong_type(name, value, "a number, or text with a unit")
     return value
+
+
+def _secret(keys: object) -> dict[str, str]:
+    if not isinstance(keys, Mapping):
+        raise wrong_type("secrets", keys, 'a dict of dicts, each with "host", and "variable" or "file"')
+    return {_text("secrets", key): _text(key, value) for key, value in keys.items()}
 
 
 def _bytes(name: str, value: Any) -> int:

@@ -113,7 +113,9 @@ def private_server(options: Mapping[str, Any]) -> PrivateServer:
             file.write_bytes(text.encode(errors="surrogateescape"))
             return PrivateServer(str(file))
 
-    return _shared(text, start)
+    # A server keeps the environment that it started with.
+    variables = [secret.get("variable", "") for secret in options.get("secrets", {}).values()]
+    return _shared((text, *map(os.environ.get, variables)), start)
 
 
 def _shared(key: object, start: Callable[[], PrivateServer]) -> PrivateServer:
@@ -133,7 +135,8 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
     config = {
         **{key: options[key] for key in ("backend", "waive") if key in options},
         "filesystem": filesystem,
-        "network": {"allow": options.get("allow_hosts", [])},
+        "network": {"allow": options.get("allow_hosts", []), "secrets": options.get("secrets", {})},
+        "packages": {key: options[key] for key in ("pip_index", "npm_registry") if key in options},
         "python": {"interpreter": options.get("python", sys.executable)},
         "limits": {**sandbox_limits(options), "timeout": _NEVER},
         "gate": {"sources": ["*"]},
@@ -149,7 +152,7 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _toml(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
     # JSON's strings and lists of strings are TOML's too.
     return json.dumps(value, ensure_ascii=False)
 

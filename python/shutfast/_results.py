@@ -42,6 +42,7 @@ class Result:
     usage: dict[str, int] = field(repr=False)
     results: list[dict[str, str]] = field(repr=False)
     enforcement: Enforcement = field(repr=False)
+    blocked_hosts: list[dict[str, Any]] = field(repr=False, default_factory=list)
     blocks: list[dict[str, Any]] = field(repr=False, default_factory=list)
     skipped: list[dict[str, Any]] = field(repr=False, default_factory=list)
 

@@ -41,6 +41,10 @@ def execute(server: Server, sandbox: str | None, code: str | None, how: Mapping[
         policy = server.new_sandbox()
         request |= {**policy, "limits": policy["limits"] | request["limits"]}
     route = "/v1/runs" if sandbox is None else f"/v1/sandboxes/{sandbox}/runs"
+    return submit(server, route, request, how)
+
+
+def submit(server: Server, route: str, request: Mapping[str, Any], how: Mapping[str, Any]) -> Result:
     with server.endpoint.open("POST", route, request) as reply:
         if reply.is_stream:
             return _follow(reply, how)

@@ -18,7 +18,7 @@ from shutfast._errors import (
 )
 from shutfast._options import Options, RunOptions, StrPath, checked, wrong_type
 from shutfast._results import Enforcement, Entry, Result, known_fields
-from shutfast._runs import execute
+from shutfast._runs import execute, submit
 from shutfast._server import Server
 from shutfast._threads import uninterrupted
 
@@ -89,6 +89,14 @@ class Sandbox:
         """Runs `code`, a `command` or a `message`, and waits for its end."""
         given = checked(how, RunOptions.__optional_keys__)
         return execute(self._server, self.id, code, given)
+
+    def install(self, *packages: str, manager: str = "pip", timeout: float | str | None = None) -> Result:
+        """Installs with `pip` or `npm`, from the configured index, for as long as the sandbox lasts."""
+        server = self._server
+        request: dict[str, Any] = {"packages": packages, "manager": manager, **server.timeout(timeout)}
+        if gate := self._options.get("gate"):
+            request["extra_gate"] = gate
+        return submit(server, f"/v1/sandboxes/{self.id}/packages", request, {})
 
     def read_file(self, path: StrPath) -> bytes:
         """Raises `TooLargeError` past `download_limit`."""

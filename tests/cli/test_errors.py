@@ -73,12 +73,6 @@ def test_a_workspace_must_be_a_folder(shutfast, scratch):
         assert name in shutfast.refusal("--workspace", name, "--", "true")
 
 
-def test_allow_host_is_refused_and_not_ignored(shutfast):
-    done = shutfast.run("--allow-host", "localhost:1", "--", "echo", "ran")
-    assert (done.status, done.stdout) == (125, "")
-    assert "--allow-host" in done.stderr
-
-
 @pytest.mark.parametrize("flag", ["--read", "--memory", "--backend", "--config"])
 def test_a_message_cannot_drive_the_terminal(shutfast, flag):
     done = shutfast.run(flag, "odd\x1b]0;title\x07", "--", "true")

@@ -33,6 +33,7 @@ pub(crate) fn wanted(policy: &Policy, uid: u32) -> Wanted {
     Wanted {
         uid,
         private_network: policy.requires(Guarantee::Network),
+        with_proxy: !policy.network.allow.is_empty(),
         allow_list: policy.requires(Guarantee::Syscalls),
         most_tasks: policy.requires(Guarantee::Pids).then(|| most_tasks(policy)),
         host: Kernel::seen_from_here(),

@@ -52,11 +52,12 @@ fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Pr
             policy_digest: policy.digest(),
             guarantees: Guarantee::ALL.iter().map(|guarantee| (*guarantee, Held::NOT)).collect(),
             features: vec![Feature::Loopback, Feature::UnixSockets, Feature::Terminal],
-            grants: Grants { read: everything(), write: everything() },
+            grants: Grants { read: everything(), write: everything(), hosts: Vec::new() },
             workspace: workspace.to_string_lossy().into_owned(),
         },
         layout: Layout { workspace, scripts: keeper.scratch.path().join("scripts"), env: env.collect() },
         keeper: Box::new(keeper),
+        proxy_door: None,
     })
 }
 

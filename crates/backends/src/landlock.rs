@@ -14,6 +14,9 @@ pub(crate) fn open(
     birth: Birth,
     meanwhile: impl FnOnce(),
 ) -> Result<Proven, Refusal> {
+    if !policy.network.allow.is_empty() {
+        return Err(crate::no_allow_list(Backend::Landlock));
+    }
     let warded = ward::launch(policy, visible, cgroups, birth)?;
     meanwhile();
     let (jail, channel, places) = warded.prove()?;
@@ -34,7 +37,7 @@ pub(crate) fn open(
         enforcement.grants.read.retain(|listed| *listed != path);
         enforcement.caveats.push(format!("{} is in a writable folder, so it is writable too", quoted(&path)));
     }
-    Ok(Proven { channel, enforcement, layout, keeper: Box::new(jail) })
+    Ok(Proven { channel, enforcement, layout, keeper: Box::new(jail), proxy_door: None })
 }
 
 fn walls(guarantee: Guarantee, proof: &Proof) -> Held {

@@ -12,13 +12,14 @@ mod remote;
 
 use std::ffi::OsStr;
 use std::io;
+use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use shutfast_jail::{Birth, Cgroups, MIDWIFE, Visible, container};
-pub use shutfast_jail::{Check, Occasion, Trail, disk_ceiling, is_shown_to_all, remove_tree};
+pub use shutfast_jail::{Check, Occasion, PROXY, Trail, disk_ceiling, is_shown_to_all, remove_tree};
 use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Policy, Refusal};
 
 /// Whether an engine is installed and answers.
@@ -83,6 +84,8 @@ pub struct Proven {
     pub enforcement: Enforcement,
     pub layout: Layout,
     pub keeper: Box<dyn Keeper>,
+    /// A socket that listens at [`PROXY`] inside. Without one, connections come through the channel.
+    pub proxy_door: Option<TcpListener>,
 }
 
 /// Where things are, as the workload sees them.
@@ -139,12 +142,6 @@ impl Backends {
         additions: Additions,
         meanwhile: impl FnOnce(),
     ) -> Result<Proven, Refusal> {
-        if !policy.allow_hosts.is_empty() {
-            return Err(Refusal::unavailable(
-                "this version cannot limit the network to a list of hosts",
-                "remove --allow-host and network.allow; `--waive network` opens the whole network",
-            ));
-        }
         check_settings(policy)?;
         let mut visible = Visible::resolve(policy, additions.implicit_reads, additions.private)?;
         let lasting = additions.lasting_workspace.filter(|_| policy.workspace.is_none());
@@ -250,6 +247,7 @@ fn check_settings(policy: &Policy) -> Result<(), Refusal> {
         !name.starts_with('-') && !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic())
     };
     let has_grants = policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
+    let has_hosts = !policy.network.allow.is_empty();
     let (fault, remedy) = if policy.image.is_none() && (needs_image || policy.runtime.is_some()) {
         ("needs an image".into(), "name one with --image, or `image` in the config")
     } else if policy.image.is_some() && !needs_image && backend != Backend::Auto {
@@ -266,6 +264,19 @@ fn check_settings(policy: &Policy) -> Result<(), Refusal> {
         )
     } else if backend == Backend::Remote && policy.python.is_some() {
         ("uses the other server's Python".into(), "set python.interpreter there instead")
+    } else if has_hosts && !policy.requires(Guarantee::Network) {
+        (
+            "cannot keep to an allow-list while `network` is waived".into(),
+            "remove the waiver, or the allowed hosts",
+        )
+    } else if let Some(name) = policy.network.secrets.keys().find(|name| policy.env.contains_key(*name)) {
+        let message = format!(
+            "nothing ran: {} is both a secret and a plain variable",
+            shutfast_policy::text::quoted(name)
+        );
+        return Err(Refusal::invalid(message, "remove it from `env`, where code could read it"));
+    } else if has_hosts && matches!(backend, Backend::Host | Backend::Remote) {
+        return Err(no_allow_list(backend));
     } else {
         return Ok(());
     };
@@ -275,6 +286,13 @@ fn check_settings(policy: &Policy) -> Result<(), Refusal> {
         "a runtime".into()
     };
     Err(Refusal::invalid(format!("nothing ran: {subject} {fault}"), remedy))
+}
+
+fn no_allow_list(backend: Backend) -> Refusal {
+    Refusal::unavailable(
+        format_args!("the `{backend}` back end cannot keep code to an allow-list"),
+        "use `native`, a container engine or `kubernetes`, or remove the allowed hosts",
+    )
 }
 
 fn neither(native: &Refusal, landlock: &Refusal) -> Refusal {

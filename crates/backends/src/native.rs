@@ -16,8 +16,9 @@ pub(crate) fn open(
     birth: Birth,
     meanwhile: impl FnOnce(),
 ) -> Result<Proven, Refusal> {
-    let parked = shutfast_jail::launch(policy, visible, cgroups, birth)?;
+    let mut parked = shutfast_jail::launch(policy, visible, cgroups, birth)?;
     meanwhile();
+    let proxy_door = parked.take_proxy_door();
     let (jail, channel) = parked.prove()?;
     let layout = Layout {
         workspace: WORKSPACE.into(),
@@ -39,7 +40,7 @@ pub(crate) fn open(
         ),
     ];
     enforcement.caveats.extend(jailed::those_that_apply(caveats));
-    Ok(Proven { channel, enforcement, layout, keeper: Box::new(jail) })
+    Ok(Proven { channel, enforcement, layout, keeper: Box::new(jail), proxy_door })
 }
 
 fn walls(guarantee: Guarantee, proof: &Proof) -> Held {

@@ -2,7 +2,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use shutfast_backends::Trail;
+use shutfast_backends::{Trail, is_shown_to_all};
 use shutfast_gate::Gate;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Config, MAX_CONFIG_BYTES, Refusal};
@@ -26,11 +26,27 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Refusal> {
         })?;
     }
     let token_files = config.profiles().filter_map(|(_, policy)| policy.remote.token_file.as_deref());
-    let private = token_files.chain([&*path]).flat_map(ways_to).collect();
+    let secret_files =
+        config.profiles().flat_map(|(_, policy)| policy.network.secret_files()).map(PathBuf::as_path);
+    let secret_files: Vec<_> = secret_files.collect();
+    secret_files.iter().flat_map(|file| ways_to(file)).try_for_each(|path| check_hidden(&path))?;
+    let private = token_files.chain(secret_files).chain([&*path]).flat_map(ways_to).collect();
     Ok((config, private))
 }
 
 /// An absolute path's end, and each link that leads there. A pipe has neither.
 pub(crate) fn ways_to(path: &Path) -> Vec<PathBuf> {
     Trail::follow(path).iter().flat_map(Trail::stops).map(Path::to_owned).collect()
+}
+
+pub(crate) fn check_hidden(path: &Path) -> Result<(), Refusal> {
+    if !path.is_symlink() && is_shown_to_all(path) {
+        let message =
+            format!("{} is in a system folder, which every sandbox sees", quoted(&path.to_string_lossy()));
+        return Err(Refusal::invalid(
+            message,
+            "keep it somewhere else, such as /etc/shutfast or /var/lib/shutfast",
+        ));
+    }
+    Ok(())
 }

@@ -18,6 +18,7 @@ import linecache
 import os
 import resource
 import signal
+import site
 import socket
 import struct
 import sys
@@ -279,7 +280,9 @@ def main() -> None:
     while True:
         cell, descriptors = receive(guest)
         attach(descriptors[:3])
-        # An earlier run may have written a module.
+        # An earlier run may have installed a package, or written a module.
+        if (packages := site.getusersitepackages()) not in sys.path and os.path.isdir(packages):
+            site.addsitedir(packages)
         importlib.invalidate_caches()
         started, _ = usage()
         with open(descriptors[3], "wb") as interpreter.results.pipe, environment(cell["env"]):

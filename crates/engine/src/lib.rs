@@ -9,6 +9,7 @@ mod job;
 mod link;
 mod monitor;
 mod outcome;
+mod packages;
 mod prepare;
 mod run;
 mod sandbox;
@@ -93,7 +94,7 @@ impl Engine {
             private: &self.private,
             lasting_workspace: None,
         };
-        plan.start(id, Sandbox::open(&self.backends, policy, additions)?.into())
+        plan.start(id, Sandbox::open(&self.backends, policy, additions)?)
     }
 
     /// The program that would run code in this language.

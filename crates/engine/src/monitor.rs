@@ -12,11 +12,12 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
 use shutfast_backends::{Check, Keeper, Occasion};
+use shutfast_egress::Proxy;
+use shutfast_guest::Tunnels;
 use shutfast_guest::protocol::{
     CHUNK, Decoder, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_EVENT_BYTES, MOST_IN_A_PIPE, Order,
-    WINDOW,
+    Passage, WINDOW,
 };
-
 use shutfast_policy::Refusal;
 
 use crate::link::{Finish, Link, Stop, Tracked, Update};
@@ -36,6 +37,8 @@ const MOST_UNTAKEN_OUTPUT: usize = WINDOW + 3 * (MOST_IN_A_PIPE + 2 * CHUNK);
 pub(crate) struct Monitor {
     link: Arc<Link>,
     keeper: Box<dyn Keeper>,
+    proxy: Option<Arc<Proxy>>,
+    tunnels: Tunnels,
     next_check: Option<Instant>,
     over_limit_since: Option<Instant>,
     refused_forks: u64,
@@ -43,9 +46,18 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(link: Arc<Link>, keeper: Box<dyn Keeper>) -> Self {
+    pub fn new(link: Arc<Link>, keeper: Box<dyn Keeper>, proxy: Option<Arc<Proxy>>) -> Self {
         *link.disk_used.lock() = keeper.disk_used();
-        Self { link, keeper, next_check: None, over_limit_since: None, refused_forks: 0, spent: false }
+        Self {
+            link,
+            keeper,
+            proxy,
+            tunnels: Tunnels::default(),
+            next_check: None,
+            over_limit_since: None,
+            refused_forks: 0,
+            spent: false,
+        }
     }
 
     /// Returns when the sandbox has ended and nothing of it is left.
@@ -84,6 +96,7 @@ impl Monitor {
                     self.handle(id, event)?;
                 }
             }
+            self.tunnels.advance(|id, passage| self.link.send(id, &Order::Tunnel(passage)));
             if !self.spent && self.next_check.is_some_and(|due| due <= Instant::now()) {
                 self.check_limits(Occasion::Timer)?;
             }
@@ -100,7 +113,9 @@ impl Monitor {
         let left = until.map(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())));
         let left = left.transpose().map_err(io::Error::other)?;
         let mut watched =
-            [PollFd::new(&self.link.channel, PollFlags::IN), PollFd::new(&self.link.bell, PollFlags::IN)];
+            vec![PollFd::new(&self.link.channel, PollFlags::IN), PollFd::new(&self.link.bell, PollFlags::IN)];
+        watched
+            .extend(self.tunnels.interests().map(|(socket, flags)| PollFd::from_borrowed_fd(socket, flags)));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, left.as_ref()))?;
         if !watched[1].revents().is_empty() {
             rustix::io::read(&self.link.bell, &mut [0; 8])?;
@@ -185,6 +200,15 @@ impl Monitor {
                 self.link.changed.notify_all();
                 Ok(())
             }
+            Event::Tunnel(Passage::Open) => {
+                let proxy = self.proxy.as_ref().ok_or_else(broken)?;
+                match self.tunnels.has_room().then(|| proxy.connect()) {
+                    Some(Ok(socket)) => self.tunnels.add(id, socket)?,
+                    _ => self.link.send(id, &Order::Tunnel(Passage::Reset)),
+                }
+                Ok(())
+            }
+            Event::Tunnel(passage) => self.tunnels.receive(id, passage),
             Event::Pong => {
                 let _waiters = self.link.jobs.lock();
                 self.link.pongs.fetch_add(1, Ordering::Relaxed);

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_guest::protocol::Status;
 use shutfast_policy::text::{quoted, shell_word};
-use shutfast_policy::{Limits, Outcome};
+use shutfast_policy::{BlockedHost, Limits, Outcome};
 
 use crate::link::{Finish, Stop};
 use crate::toolchain::Caller;
@@ -17,12 +17,14 @@ const TIMED_OUT: i32 = 124;
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 const SIGNALED: i32 = 128;
+const MOST_BLOCKED_NOTES: usize = 5;
 
 pub(crate) struct Circumstances<'a> {
     pub program: &'a OsStr,
     pub limits: &'a Limits,
     pub audience: &'a Audience,
     pub truncated: bool,
+    pub blocked: &'a [BlockedHost],
 }
 
 /// Who reads the notes. A tenant is told nothing of the host's files.
@@ -97,7 +99,18 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
             run.raise("output-limit")
         ));
     }
+    notes.extend(
+        run.blocked.iter().take(MOST_BLOCKED_NOTES).map(|blocked| blocked_note(blocked, run.audience)),
+    );
     Ok(Verdict { outcome, exit_code, signal, notes })
+}
+
+fn blocked_note(BlockedHost { host, port, reason, grant }: &BlockedHost, audience: &Audience) -> String {
+    let remedy = grant.as_ref().map(|grant| match audience {
+        Audience::Operator(_) => format!("; allow it with --allow-host {}", shell_word(grant)),
+        Audience::Tenant => format!("; the operator can add \"{grant}\" to `network.allow`"),
+    });
+    format!("{} was blocked: {reason}{}", quoted(&format!("{host}:{port}")), remedy.unwrap_or_default())
 }
 
 fn not_found(run: &Circumstances) -> String {

@@ -18,7 +18,7 @@ use crate::job::Job;
 use crate::sandbox::Sandbox;
 use crate::toolchain::{Caller, Toolchain, recipe};
 use crate::tools::Tools;
-use crate::{Request, Work};
+use crate::{Request, Work, packages};
 
 /// Arguments and environment together. Linux takes a quarter of the stack limit, usually 2 MiB.
 const MOST_ARGUMENT_BYTES: usize = 6 << 20;
@@ -173,6 +173,7 @@ impl Prepared {
         search.extend(env.remove("PATH").into_iter().chain(self.granted_bin.iter().map(text)));
         env.insert("PATH".into(), search.join(":"));
         env.extend(self.tools().flat_map(|tool| tool.env.iter().cloned()));
+        let python = self.tools().find(|tool| tool.venv_library.is_some()).cloned();
         let mut saved = None;
         let (argv, script) = match (self.request.work, self.tool) {
             (Work::Command(mut argv), tool) => {
@@ -208,6 +209,7 @@ impl Prepared {
                 )
             }
         };
+        packages::furnish(&mut env, policy, &layout.workspace, python.as_ref());
         env.extend(self.request.env);
         env.extend(policy.env.clone());
         let folder =

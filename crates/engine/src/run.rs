@@ -36,6 +36,8 @@ pub struct Run {
     program: OsString,
     control: Control,
     started: Instant,
+    /// The proxy's mark when the run began.
+    blocked_before: u64,
     /// The blocks begun so far, and what those that have ended used.
     blocks: Vec<BlockRun>,
     usage: Usage,
@@ -73,6 +75,7 @@ impl Plan {
 
     pub fn start(mut self, id: String, sandbox: Arc<Sandbox>) -> Result<Run, Refusal> {
         let (started, mut blocks) = (Instant::now(), Vec::new());
+        let blocked_before = sandbox.proxy.as_ref().map_or(0, |proxy| proxy.mark());
         let (job, program) = self.start_next(sandbox, started, &mut blocks)?;
         let current = Arc::new(Mutex::new((job.control.clone(), None)));
         let control = Control { first: job.control.clone(), current };
@@ -83,6 +86,7 @@ impl Plan {
             program,
             control,
             started,
+            blocked_before,
             blocks,
             usage: Usage::default(),
             ended: None,
@@ -155,8 +159,15 @@ impl Run {
             (self.ended.take().ok_or_else(|| lost("it has not ended"))??, capture.results());
         let Capture { stdout, stderr, truncated, .. } = capture;
         let Plan { limits, audience, mut skipped, steps, .. } = self.plan;
-        let circumstances =
-            Circumstances { program: &self.program, limits: &limits, audience: &audience, truncated };
+        let proxy = self.job.sandbox.proxy.as_ref();
+        let blocked_hosts = proxy.map(|proxy| proxy.blocked_since(self.blocked_before)).unwrap_or_default();
+        let circumstances = Circumstances {
+            program: &self.program,
+            limits: &limits,
+            audience: &audience,
+            truncated,
+            blocked: &blocked_hosts,
+        };
         let verdict = outcome::judge(&finish, &circumstances).map_err(lost)?;
         if let (Some(last), Some(skipped)) = (self.blocks.last_mut(), &mut skipped) {
             (last.outcome, last.exit_code) = (verdict.outcome, verdict.exit_code);
@@ -183,6 +194,7 @@ impl Run {
             results,
             state_lost: finish.ending.is_ok_and(|ending| ending.state_lost),
             notes: verdict.notes,
+            blocked_hosts,
             blocks: skipped.is_some().then_some(self.blocks),
             skipped,
             enforcement: self.job.sandbox.enforcement.clone(),

@@ -8,13 +8,16 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use shutfast_backends::{Additions, Backends, Layout, Proven};
-use shutfast_guest::protocol::{JobId, Order};
-use shutfast_policy::{Enforcement, Policy, Refusal, Size};
+use shutfast_backends::{Additions, Backends, Layout, PROXY, Proven};
+use shutfast_egress::Proxy;
+use shutfast_guest::protocol::{Call, JobId, Order};
+use shutfast_policy::{Enforcement, Guarantee, Policy, Refusal, Size};
 
+use crate::call::{self, Source};
 use crate::link::Link;
 use crate::monitor::Monitor;
 
+const AUTHORITIES: &str = "authorities.pem";
 /// It walks a workspace to the greatest depth that is allowed. Only what it touches takes memory.
 const MONITOR_STACK: usize = 2 << 20;
 /// Long, because the guest shares its CPU limit with the workload and a wrong verdict loses state.
@@ -25,6 +28,8 @@ pub(crate) struct Sandbox {
     pub link: Arc<Link>,
     pub enforcement: Enforcement,
     pub layout: Layout,
+    /// Present if the policy has an allow-list.
+    pub proxy: Option<Arc<Proxy>>,
     jobs_started: AtomicU32,
     hung_up: AtomicBool,
     pub disk_limit: Size,
@@ -32,31 +37,48 @@ pub(crate) struct Sandbox {
 }
 
 impl Sandbox {
-    pub fn open(backends: &Backends, policy: &Policy, additions: Additions) -> Result<Self, Refusal> {
+    pub fn open(backends: &Backends, policy: &Policy, additions: Additions) -> Result<Arc<Self>, Refusal> {
         let (hand_over, handed) = mpsc::channel();
         let mut monitor = Err(io::ErrorKind::NotFound.into());
         let proven = backends.open(policy, additions, || {
             let thread = std::thread::Builder::new().stack_size(MONITOR_STACK);
             monitor = thread.spawn(move || handed.recv().into_iter().for_each(Monitor::run));
         })?;
-        let Proven { channel, enforcement, layout, keeper, .. } = proven;
+        let Proven { channel, mut enforcement, mut layout, keeper, proxy_door, .. } = proven;
+        // Only now, so that no secret is in the memory that the guest was forked from.
+        let proxy = (!policy.network.allow.is_empty()).then(|| Proxy::new(&policy.network).map(Arc::new));
+        let (proxy, authorities) = (proxy.transpose()?, layout.scripts.join(AUTHORITIES));
+        if let Some(proxy) = &proxy {
+            layout.env.extend(proxy.environment(PROXY.into(), &authorities));
+            enforcement.caveats.extend(proxy.caveats());
+            enforcement.grants.hosts = policy.network.allow.iter().map(ToString::to_string).collect();
+            enforcement.guarantees.entry(Guarantee::Network).and_modify(|held| held.by.push("proxy".into()));
+        }
         let watch = || {
+            proxy.iter().zip(proxy_door).try_for_each(|(proxy, door)| proxy.listen(door))?;
             let (monitor, link) = (Mutex::new(Some(monitor?)), Arc::new(Link::new(channel)?));
-            hand_over.send(Monitor::new(link.clone(), keeper)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-            io::Result::Ok(Self {
+            let watcher = Monitor::new(link.clone(), keeper, proxy.clone());
+            hand_over.send(watcher).map_err(|_| io::ErrorKind::BrokenPipe)?;
+            io::Result::Ok(Arc::new(Self {
                 link,
                 enforcement,
                 layout,
+                proxy,
                 jobs_started: 0.into(),
                 hung_up: false.into(),
                 disk_limit: policy.limits.disk,
                 monitor,
-            })
+            }))
         };
-        watch().map_err(|error| {
+        let sandbox = watch().map_err(|error| {
             let cause = format!("could not start the thread that keeps the limits: {error}");
             Refusal::unavailable(cause, "raise the limits on processes and open files (ulimit -u, ulimit -n)")
-        })
+        })?;
+        if let Some(text) = sandbox.proxy.as_ref().and_then(|proxy| proxy.authorities()) {
+            let write = Call::Write { path: authorities.into(), mode: None };
+            call::perform(&sandbox, write, Source::Bytes(text.into()), &mut |_| Ok(()))?;
+        }
+        Ok(sandbox)
     }
 
     pub fn next_job(&self) -> JobId {

@@ -103,6 +103,14 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
             effects
         }
         "find" => find(arguments),
+        _ if program.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') == "python" => {
+            match arguments {
+                [flag, module, ..] if flag.text == "-m" && module.text == "pip" => {
+                    vec![Runs(arguments[1..].to_vec())]
+                }
+                _ => Vec::new(),
+            }
+        }
         "setarch" | "linux32" | "linux64" | "i386" | "x86_64" | "uname26" => setarch(program, arguments),
         _ => match WRAPPERS.iter().find(|(name, ..)| *name == program) {
             Some(&(_, short, long, operands)) => {

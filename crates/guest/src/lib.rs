@@ -12,8 +12,10 @@ pub mod protocol;
 mod serve;
 mod start;
 mod streams;
+mod tunnels;
 
 pub use serve::serve;
+pub use tunnels::Tunnels;
 
 /// Serves as a container's first process.
 pub fn serve_in_container(in_pod: bool) -> std::io::Result<i32> {

@@ -47,6 +47,22 @@ pub enum Order {
     Kill,
     /// Answered with [`Event::Pong`]. It concerns no job.
     Ping,
+    Tunnel(Passage),
+}
+
+/// Chosen by the guest. In a frame it stands where a job's would.
+pub type TunnelId = u32;
+
+/// What passes, either way, for one connection to the proxy.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Passage {
+    /// From the guest: a workload has connected.
+    Open,
+    Data(#[serde(with = "serde_bytes")] Vec<u8>),
+    Took(usize),
+    /// No more data comes this way.
+    End,
+    Reset,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -187,6 +203,7 @@ pub enum Event {
     Ended(Ending),
     /// Or this is: another server would not do it.
     Refused(Box<Refusal>),
+    Tunnel(Passage),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

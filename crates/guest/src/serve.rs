@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -20,11 +21,11 @@ use crate::interpreter::Interpreter;
 use crate::job::{Job, disk_is_full};
 use crate::pace::REST;
 use crate::protocol::{
-    Call, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_ORDER_BYTES, Order, Program, Start, Status, Stream,
-    Streams, Task,
+    Call, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_ORDER_BYTES, Order, Passage, Program, Start,
+    Status, Stream, Streams, Task, TunnelId,
 };
 use crate::start::{self, Setting};
-use crate::{files, streams};
+use crate::{Tunnels, files, streams};
 
 /// How often to look for survivors of a job that is being killed, or for gathered output.
 const SOON: Timespec = Timespec { tv_sec: 0, tv_nsec: REST.subsec_nanos() as _ };
@@ -45,6 +46,9 @@ struct Guest {
     /// It ended between cells, and the next cell is to say so.
     interpreter_lost: bool,
     memfd_requests: Option<MemfdRequests>,
+    proxy_door: Option<TcpListener>,
+    tunnels: Tunnels,
+    last_tunnel: TunnelId,
     through_shell: bool,
     /// The job that the sandbox was for has ended.
     spent: bool,
@@ -66,6 +70,9 @@ pub(crate) fn serve_on(channel: OwnedFd, way_back: Option<OwnedFd>, surroundings
         families: Families::new(surroundings.processes),
         terminals: surroundings.terminals,
         memfd_requests: surroundings.memfd_requests,
+        proxy_door: surroundings.proxy_door,
+        tunnels: Tunnels::default(),
+        last_tunnel: 0,
         through_shell: surroundings.own_binary_exposed,
         spent: false,
         interpreter: None,
@@ -82,6 +89,7 @@ impl Guest {
             .iter()
             .chain([&self.channel])
             .try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
+        self.proxy_door.iter().try_for_each(|door| door.set_nonblocking(true))?;
         loop {
             let [ordered, bereaved, asked] = self.wait(&children)?;
             if ordered && !self.take_orders()? {
@@ -98,6 +106,7 @@ impl Guest {
             if self.memory_kills.as_mut().map(MemoryKills::any_new).transpose()? == Some(true) {
                 wire::encode(&(EVERY_JOB, Event::Exceeded(Exceeded::Memory)), &mut self.unsent);
             }
+            self.advance_tunnels()?;
             self.advance_jobs()?;
             self.send()?;
             if self.spent && self.unsent.is_empty() {
@@ -115,6 +124,9 @@ impl Guest {
         watched.extend((!self.unsent.is_empty()).then(|| PollFd::new(self.outlet(), PollFlags::OUT)));
         let interests = self.jobs.values().flat_map(|job| job.interests(now));
         let interests = interests.chain(self.interpreter.as_ref().and_then(Interpreter::interest));
+        let door = self.proxy_door.iter().filter(|_| self.tunnels.has_room());
+        let interests =
+            interests.chain(self.tunnels.interests()).chain(door.map(|door| (door.as_fd(), PollFlags::IN)));
         watched.extend(interests.map(|(pipe, flags)| PollFd::from_borrowed_fd(pipe, flags)));
         let patience = self.jobs.values().any(|job| job.is_impatient(now)).then_some(&SOON);
         let patience =
@@ -136,6 +148,7 @@ impl Guest {
             match (order, self.jobs.get_mut(&id)) {
                 (Order::Start(job), _) => self.start(id, &job),
                 (Order::Ping, _) => wire::encode(&(id, Event::Pong), &mut self.unsent),
+                (Order::Tunnel(passage), _) => self.tunnels.receive(id, passage)?,
                 (order, Some(job)) => {
                     job.obey(order, &mut |event| wire::encode(&(id, event), &mut self.unsent))?
                 }
@@ -227,6 +240,21 @@ impl Guest {
                 job.count(&child);
             }
         }
+        Ok(())
+    }
+
+    fn advance_tunnels(&mut self) -> io::Result<()> {
+        let Some(door) = &self.proxy_door else { return Ok(()) };
+        let mut tell = |id, passage| wire::encode(&(id, Event::Tunnel(passage)), &mut self.unsent);
+        while self.tunnels.has_room()
+            && let Ok((socket, _)) = door.accept()
+        {
+            self.last_tunnel = self.last_tunnel.wrapping_add(1);
+            socket.set_nodelay(true)?;
+            self.tunnels.add(self.last_tunnel, socket.into())?;
+            tell(self.last_tunnel, Passage::Open);
+        }
+        self.tunnels.advance(tell);
         Ok(())
     }
 

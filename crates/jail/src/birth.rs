@@ -10,7 +10,6 @@ use rustix::process::Pid;
 
 use crate::census::Census;
 use crate::process::{Child, Guest, Surroundings, leave_caller};
-use crate::terminals::Terminals;
 use crate::{enter, signals, sys, ward};
 
 /// The first argument with which the binary must call [`midwife`].
@@ -81,14 +80,7 @@ fn fork(
 fn bare_surroundings(channel: &UnixStream) -> io::Result<Surroundings> {
     leave_caller(channel)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    let (processes, terminals) = (Census::on_host(None)?, Terminals { warden: None });
-    Ok(Surroundings {
-        processes,
-        terminals,
-        memfd_requests: None,
-        own_binary_exposed: false,
-        memory_kills: None,
-    })
+    Census::on_host(None).map(Surroundings::new)
 }
 
 /// Its standard input is the channel and its standard error the cgroup. It prints an id, or minus an errno.

@@ -14,7 +14,7 @@ use crate::plan::{Grant, INSIDE_ID, Parts, Plan};
 use crate::process::{Guest, Surroundings};
 use crate::rootfs::{HOSTNAME, Root};
 use crate::step::{Step, confirm};
-use crate::{Census, Terminals, identity, landlock, mounts, proof, seccomp, sys, wire};
+use crate::{Census, identity, landlock, mounts, proof, seccomp, sys, wire};
 
 /// Called in new user, mount, PID, IPC and UTS namespaces.
 pub(crate) fn run(channel: UnixStream, guest: Guest) -> ! {
@@ -68,14 +68,8 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let confirmed = proof::confirm_inside(&plan, landlock_abi)?;
     let files: Vec<_> = [&processes].into_iter().chain(&metered).map(AsFd::as_fd).collect();
     wire::send(channel, &Ok::<_, Refusal>(confirmed), &files).step("report to the launcher")?;
-    let (processes, terminals) = (Census::of(processes), Terminals { warden: None });
-    Ok(Surroundings {
-        processes,
-        terminals,
-        memfd_requests,
-        own_binary_exposed: landlock_abi.is_none(),
-        memory_kills: None,
-    })
+    let own_binary_exposed = landlock_abi.is_none();
+    Ok(Surroundings { memfd_requests, own_binary_exposed, ..Surroundings::new(Census::of(processes)) })
 }
 
 fn open_grant(grant: &Grant) -> Result<OwnedFd, Refusal> {

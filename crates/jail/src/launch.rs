@@ -1,6 +1,7 @@
 //! The host's side of a launch: start the sandbox's first process, supply it, and prove it.
 
 use std::io;
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -36,7 +37,14 @@ pub struct Parked<'a> {
     policy: &'a Policy,
     cgroups: &'a Cgroups,
     plan: Plan,
-    supplied: (Identity, Watch, Vec<String>),
+    supplied: Supplied,
+}
+
+struct Supplied {
+    identity: Identity,
+    watch: Watch,
+    caveats: Vec<String>,
+    proxy_door: Option<OwnedFd>,
 }
 
 /// Starts a sandbox whose first process will become the guest.
@@ -56,9 +64,15 @@ pub fn launch<'a>(
 }
 
 impl Parked<'_> {
+    /// The socket that listens for the proxy inside, if the policy has an allow-list.
+    pub fn take_proxy_door(&mut self) -> Option<TcpListener> {
+        self.supplied.proxy_door.take().map(Into::into)
+    }
+
     pub fn prove(self) -> Result<(Jail, UnixStream), Refusal> {
         // Bound in this order so that, on a refusal, the process goes before its cgroup.
-        let Self { group, init, channel, policy, cgroups, plan, supplied: (identity, watch, caveats) } = self;
+        let Self { group, init, channel, policy, cgroups, plan, supplied } = self;
+        let Supplied { identity, watch, caveats, .. } = supplied;
         let (mounted, table): (Vec<_>, _) = hear(&channel)?;
         proof::confirm_mounts(&mounted, table.into_iter().next())?;
         cgroups.sweep();
@@ -136,7 +150,7 @@ fn supply(
     group: &mut Group,
     cgroups: &Cgroups,
     policy: &Policy,
-) -> Result<(Identity, Watch, Vec<String>), Refusal> {
+) -> Result<Supplied, Refusal> {
     let process = format!("/proc/{}", init.id().as_raw_pid());
     let process = rustix::fs::open(process, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let process = process.step("find the sandbox in /proc")?;
@@ -148,8 +162,10 @@ fn supply(
     plan.separate_user = identity.is_separate();
     wire::send(channel, plan, &[]).step("send the plan to the sandbox")?;
 
-    let network = plan.private_network.then(|| network::make(users.as_fd())).transpose();
-    let network = network.map_err(|error| namespaces_denied("make a network namespace", error))?;
+    let with_proxy = !policy.network.allow.is_empty();
+    let network = plan.private_network.then(|| network::make(users.as_fd(), with_proxy)).transpose();
+    let (network, proxy_door) =
+        network.map_err(|error| namespaces_denied("make a network namespace", error))?.unzip();
     let watch = Watch::open(process.as_fd())?;
     group.make(cgroups, Version::V1, policy, 1)?;
     let mut files = group.doors().step("open the cgroup")?;
@@ -161,7 +177,7 @@ fn supply(
     }
     let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
     wire::send(channel, &parts, &files).step("send the sandbox its parts")?;
-    Ok((identity, watch, caveats))
+    Ok(Supplied { identity, watch, caveats, proxy_door: proxy_door.flatten() })
 }
 
 fn namespaces_denied(action: &str, error: io::Error) -> Refusal {

@@ -40,7 +40,7 @@ pub use disk::{DiskMeter, disk_ceiling};
 pub use grants::Visible;
 pub use jail::{Check, Jail, Occasion};
 pub use launch::{Parked, launch};
-pub use plan::{HOME, PRIVATE_BIN, SCRIPTS, USER, WORKSPACE};
+pub use plan::{HOME, PRIVATE_BIN, PROXY, SCRIPTS, USER, WORKSPACE};
 pub use proof::{Holder, Proof};
 pub use rootfs::is_shown_to_all;
 pub use seccomp::MemfdRequests;

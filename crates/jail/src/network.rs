@@ -9,19 +9,30 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::WaitOptions;
 use rustix::thread::LinkNameSpaceType;
 
+use crate::plan::PROXY;
 use crate::sys;
 
-/// `owner` is the sandbox's user namespace, so that its first process may move in.
-pub(crate) fn make(owner: BorrowedFd) -> io::Result<OwnedFd> {
+const BACKLOG: i32 = 256;
+
+/// `owner` is the sandbox's user namespace, so that its first process may move in. Also returns a socket that
+/// listens inside, if there is to be a proxy.
+pub(crate) fn make(owner: BorrowedFd, with_proxy: bool) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
     let mut made = Err(io::ErrorKind::Interrupted.into());
     let mut body = || {
-        made = enter_and_make(owner);
+        made = enter_and_make(owner).and_then(|network| Ok((network, with_proxy.then(listen).transpose()?)));
         0
     };
     // SAFETY: the body makes system calls only, and its errors are plain numbers.
     let helper = unsafe { sys::vfork(libc::CLONE_FILES, &mut body) }?;
     rustix::process::waitpid(Some(helper), WaitOptions::empty())?;
     made
+}
+
+fn listen() -> io::Result<OwnedFd> {
+    let socket =
+        rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    rustix::net::bind(&socket, &PROXY)?;
+    Ok(rustix::net::listen(&socket, BACKLOG).map(|()| socket)?)
 }
 
 fn enter_and_make(owner: BorrowedFd) -> io::Result<OwnedFd> {

@@ -1,6 +1,7 @@
 //! What the launcher tells the sandbox's first process, and what that process answers.
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,8 @@ pub const USER: &str = "sandbox";
 pub const SCRIPTS: &str = "/run/shutfast";
 /// Last on the PATH: names that the host's system lacks, such as `python`.
 pub const PRIVATE_BIN: &str = "/run/shutfast/bin";
+/// Where a sandbox with an allow-list finds the proxy, on its own loopback.
+pub const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 31280);
 /// The workload's user and group id, as it sees them.
 pub(crate) const INSIDE_ID: u32 = 1000;
 

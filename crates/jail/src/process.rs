@@ -28,6 +28,21 @@ pub struct Surroundings {
     pub own_binary_exposed: bool,
     /// Where the host cannot read them itself.
     pub memory_kills: Option<crate::container::MemoryKills>,
+    /// Where the host cannot listen for the proxy itself.
+    pub proxy_door: Option<std::net::TcpListener>,
+}
+
+impl Surroundings {
+    pub(crate) fn new(processes: Census) -> Self {
+        Self {
+            processes,
+            terminals: Terminals { warden: None },
+            memfd_requests: None,
+            own_binary_exposed: false,
+            memory_kills: None,
+            proxy_door: None,
+        }
+    }
 }
 
 /// A child that is killed and reaped when dropped.

@@ -1,23 +1,20 @@
 //! The TOML file: top-level keys are the default profile, and `[profiles.NAME]` starts from it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
+use crate::profile::{PathBase, Profile};
 use crate::text::{quoted, without_bom};
-use crate::{
-    Backend, Code, GateSettings, Guarantee, KubernetesSettings, LimitChanges, Policy, Refusal,
-    RemoteSettings, ServerSettings, Span, Tenant, check_tenant, check_variable,
-};
+use crate::{Code, Policy, Refusal, ServerSettings, Span, Tenant, check_tenant};
 
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
 pub(crate) const DEFAULT_PROFILE: &str = "default";
 /// Tables whose keys are the user's own names, and so keep their letter case.
-const NAME_TABLES: [&str; 3] = ["env", "profiles", "tenants"];
+const NAME_TABLES: [&str; 4] = ["env", "profiles", "secrets", "tenants"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -195,111 +192,19 @@ fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Refu
         // The usual message quotes the value, which may be a secret.
         if key.split('.').any(|step| step == "env") {
             cause = "expected a table of text, as in env = { NAME = \"value\" }".into();
+        } else if key.split('.').any(|step| step == "secrets") && !cause.contains("unknown key") {
+            cause = "expected a table with host, and file or variable".into();
         }
         Refusal::invalid(format!("{}: {cause}", quoted(key.trim_matches('.'))), "correct or remove it")
     })
 }
 
-struct PathBase<'a> {
-    folder: &'a Path,
-    home: Option<&'a Path>,
-}
-
-impl PathBase<'_> {
-    fn absolute(&self, path: PathBuf) -> Result<PathBuf, Refusal> {
-        match (path.strip_prefix("~"), self.home) {
-            _ if path.as_os_str().is_empty() => {
-                Err(Refusal::invalid("a path is empty", "name it or remove it"))
-            }
-            (Ok(rest), Some(home)) => Ok(home.join(rest)),
-            (Ok(_), None) => Err(Refusal::invalid(
-                format!("{} starts with ~ but HOME is not set", path.display()),
-                "write the full path",
-            )),
-            (Err(_), _) => Ok(self.folder.join(path)),
-        }
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, default, expecting = "a table of policy keys")]
-struct Profile {
-    backend: Option<Backend>,
-    waive: Option<BTreeSet<Guarantee>>,
-    filesystem: Filesystem,
-    network: Network,
-    limits: LimitChanges,
-    python: Python,
-    env: BTreeMap<String, String>,
-    gate: GateSettings,
-    image: Option<String>,
-    runtime: Option<String>,
-    pull: Option<bool>,
-    remote: Option<RemoteSettings>,
-    kubernetes: Option<KubernetesSettings>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with workspace, read or write")]
-struct Filesystem {
-    workspace: Option<PathBuf>,
-    read: Option<Vec<PathBuf>>,
-    write: Option<Vec<PathBuf>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with allow")]
-struct Network {
-    allow: Option<Vec<String>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with interpreter")]
-struct Python {
-    interpreter: Option<PathBuf>,
-}
-
-impl Profile {
-    /// A key that the profile gives replaces the inherited one, lists included, so a profile can narrow.
-    fn over(self, mut base: Policy, paths: &PathBase) -> Result<Policy, Refusal> {
-        let one = |path: Option<PathBuf>| path.map(|path| paths.absolute(path)).transpose();
-        let list = |given: Option<Vec<PathBuf>>, inherited| match given {
-            Some(given) => given.into_iter().map(|path| paths.absolute(path)).collect(),
-            None => Ok(inherited),
-        };
-        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
-        base.env.extend(self.env);
-        // An empty name takes back an inherited one.
-        let name =
-            |given: Option<String>, inherited| given.or(inherited).filter(|name| !name.trim().is_empty());
-        let remote = match self.remote {
-            Some(given) => RemoteSettings { token_file: one(given.token_file)?, ..given },
-            None => base.remote,
-        };
-        Ok(Policy {
-            backend: self.backend.unwrap_or(base.backend),
-            waive: self.waive.unwrap_or(base.waive),
-            workspace: one(self.filesystem.workspace)?.or(base.workspace),
-            read: list(self.filesystem.read, base.read)?,
-            write: list(self.filesystem.write, base.write)?,
-            allow_hosts: self.network.allow.unwrap_or(base.allow_hosts),
-            env: base.env,
-            limits: base.limits.with(self.limits)?,
-            python: one(self.python.interpreter)?.or(base.python),
-            gate: self.gate.over(base.gate),
-            image: name(self.image, base.image),
-            runtime: name(self.runtime, base.runtime),
-            pull: self.pull.or(base.pull),
-            remote,
-            kubernetes: self.kubernetes.unwrap_or(base.kubernetes),
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::path::PathBuf;
+
     use super::*;
-    use crate::{Count, Size};
+    use crate::{Backend, Count, Size};
 
     fn parse(text: &str) -> Result<Config, Refusal> {
         Config::parse(text.as_bytes(), Path::new("/etc/box/policy.toml"), Some(Path::new("/home/ada")))

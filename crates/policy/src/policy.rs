@@ -6,7 +6,9 @@ use sha2::{Digest, Sha256};
 
 use crate::names::named_enum;
 use crate::text::quoted;
-use crate::{GateSettings, Guarantee, KubernetesSettings, Limits, Refusal, RemoteSettings};
+use crate::{
+    GateSettings, Guarantee, KubernetesSettings, Limits, Network, Packages, Refusal, RemoteSettings,
+};
 
 named_enum! {
     /// What makes the box.
@@ -37,7 +39,8 @@ pub struct Policy {
     pub read: Vec<PathBuf>,
     #[serde(serialize_with = "paths")]
     pub write: Vec<PathBuf>,
-    pub allow_hosts: Vec<String>,
+    pub network: Network,
+    pub packages: Packages,
     /// Only the names are serialised: a value may be a secret, and a digest of it could be guessed at.
     #[serde(serialize_with = "names_only")]
     pub env: BTreeMap<String, String>,

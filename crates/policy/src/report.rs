@@ -53,11 +53,14 @@ impl Held {
     }
 }
 
-/// The host paths that a sandbox can reach beyond the system's, implicit ones included.
+/// What a sandbox can reach: hosts, and host paths beyond the system's, implicit ones included.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Grants {
     pub read: Vec<String>,
     pub write: Vec<String>,
+    /// The allow-list, as the proxy holds it.
+    #[serde(default)]
+    pub hosts: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]

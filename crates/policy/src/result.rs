@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
 use crate::names::named_enum;
-use crate::{Enforcement, Language};
+use crate::{BlockedHost, Enforcement, Language};
 
 named_enum! {
     /// How a run ended.
@@ -69,6 +69,9 @@ pub struct RunResult {
     pub state_lost: bool,
     /// What shutfast has to say about the run, such as the limit that ended it.
     pub notes: Vec<String>,
+    /// What the proxy refused the sandbox during the run: the last 32 that differ.
+    #[serde(default)]
+    pub blocked_hosts: Vec<BlockedHost>,
     /// For a message.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocks: Option<Vec<BlockRun>>,

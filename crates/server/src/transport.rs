@@ -8,9 +8,9 @@ use std::sync::Arc;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Refusal, ServerSettings};
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{ServerConfig, crypto};
 
 use crate::webhook::Webhook;
 
@@ -58,11 +58,6 @@ impl Transport {
     }
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds with only cc")]
-pub(crate) fn cryptography() -> Arc<crypto::CryptoProvider> {
-    Arc::new(crypto::ring::default_provider())
-}
-
 fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Refusal> {
     fn unusable(setting: &str, file: &Path, cause: impl Display) -> Refusal {
         let message =
@@ -79,7 +74,7 @@ fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Refusal> 
     // The parser's complaint may quote the key.
     let key = PrivateKeyDer::from_pem_slice(&read("tls_key", key_file)?);
     let key = key.map_err(|_| unusable("tls_key", key_file, "it holds no private key"))?;
-    ServerConfig::builder_with_provider(cryptography())
+    ServerConfig::builder_with_provider(shutfast_egress::tls::cryptography().into())
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
         .map(|config| Arc::new(config).into())

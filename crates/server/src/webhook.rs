@@ -19,7 +19,6 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The pause before each attempt.
@@ -124,15 +123,10 @@ async fn exchange(
 }
 
 fn connector() -> Result<TlsConnector, Refusal> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    if roots.is_empty() {
+    shutfast_egress::tls::connector().ok_or_else(|| {
         let message = "server.webhook_url needs TLS, and this host trusts no certificate authority";
-        return Err(Refusal::invalid(message, "install ca-certificates, or set SSL_CERT_FILE"));
-    }
-    let config = ClientConfig::builder_with_provider(crate::transport::cryptography());
-    let config = config.with_safe_default_protocol_versions().expect("the provider has the default versions");
-    Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into())
+        Refusal::invalid(message, "install ca-certificates, or set SSL_CERT_FILE")
+    })
 }
 
 /// The file's text, or for `whsec_` and base64 the bytes that those stand for.

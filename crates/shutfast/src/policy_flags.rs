@@ -6,7 +6,8 @@ use clap::{Args, ValueHint};
 use shutfast_engine::load_config;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{
-    Backend, Count, Cpus, Guarantee, LimitChanges, Policy, Refusal, Size, Span, check_variable,
+    Backend, Count, Cpus, Guarantee, HostRule, LimitChanges, Policy, Refusal, Secret, SecretSource, Size,
+    Span, check_variable,
 };
 
 const ACCESS: &str = "What the code may touch";
@@ -27,9 +28,12 @@ pub struct PolicyFlags {
     /// Set a variable; with no value, pass on your own
     #[arg(long, value_name = "NAME[=VALUE]", help_heading = ACCESS)]
     env: Vec<String>,
-    /// Reach only this host (refused by this version, which has no network or all of it)
-    #[arg(long, value_name = "HOST[:PORT]", help_heading = ACCESS)]
-    allow_host: Vec<String>,
+    /// Reach this host, through shutfast's proxy: a name, *.name or address; ports 80 and 443 unless one is given
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',', help_heading = ACCESS)]
+    allow_host: Vec<HostRule>,
+    /// Allow a host, and send it your variable NAME in the Authorization header; code sees only a placeholder
+    #[arg(long, value_name = "NAME@HOST[:PORT]", help_heading = ACCESS)]
+    secret: Vec<String>,
     /// The Python to use, such as a venv's; its folders are shown read-only
     #[arg(long, value_name = "PATH", value_hint = ValueHint::ExecutablePath, help_heading = ACCESS)]
     python: Option<PathBuf>,
@@ -97,7 +101,11 @@ impl PolicyFlags {
         for (given, granted) in [(self.read, &mut policy.read), (self.write, &mut policy.write)] {
             granted.extend(given.iter().map(|path| absolute(path)).collect::<Result<Vec<_>, _>>()?);
         }
-        policy.allow_hosts.extend(self.allow_host);
+        policy.network.allow.extend(self.allow_host);
+        for (name, secret) in self.secret.iter().map(|given| secret(given)).collect::<Result<Vec<_>, _>>()? {
+            policy.network.allow.extend((!policy.network.allows(&secret.host)).then(|| secret.host.grant()));
+            policy.network.secrets.insert(name, secret);
+        }
         policy.env.extend(self.env.iter().map(|given| variable(given)).collect::<Result<Vec<_>, _>>()?);
         let Self { timeout, memory, pids, disk, output_limit: output, cpus, .. } = self;
         policy.limits = policy.limits.with(LimitChanges { timeout, memory, pids, disk, output, cpus })?;
@@ -112,6 +120,17 @@ fn absolute(path: &Path) -> Result<PathBuf, Refusal> {
             "give its full path",
         )
     })
+}
+
+/// The error does not quote it, in case the value was typed in by mistake.
+fn secret(given: &str) -> Result<(String, Secret), Refusal> {
+    let (name, host) = given.rsplit_once('@').filter(|(name, _)| !name.contains('=')).ok_or_else(|| {
+        Refusal::invalid(
+            "--secret takes a variable's name and a host",
+            "write --secret API_KEY@api.example.com",
+        )
+    })?;
+    Ok((name.into(), Secret::new(name, host, None, SecretSource::Variable(name.into()))?))
 }
 
 fn variable(given: &str) -> Result<(String, String), Refusal> {

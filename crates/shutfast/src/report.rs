@@ -18,9 +18,12 @@ pub fn table(enforcement: &Enforcement) -> String {
         lines.push(format!("  {:<11} {}", "workspace", enforcement.workspace.replace('\n', "\\n")));
     }
     let grants = &enforcement.grants;
-    for (label, items) in
-        [("reads", &grants.read), ("writes", &grants.write), ("caveat", &enforcement.caveats)]
-    {
+    for (label, items) in [
+        ("reads", &grants.read),
+        ("writes", &grants.write),
+        ("reaches", &grants.hosts),
+        ("caveat", &enforcement.caveats),
+    ] {
         lines.extend(items.iter().map(|item| format!("  {label:<11} {}", item.replace('\n', "\\n"))));
     }
     lines.join("\n")

@@ -105,7 +105,13 @@ impl Engines {
         ]));
         let channel =
             container.channel.try_clone().map_err(|error| client.explain(Failure::Silent(error)))?;
-        Ok(Proven { channel, enforcement, layout: contained::layout(&found), keeper: Box::new(container) })
+        Ok(Proven {
+            channel,
+            enforcement,
+            layout: contained::layout(&found),
+            keeper: Box::new(container),
+            proxy_door: None,
+        })
     }
 }
 

@@ -35,7 +35,7 @@ impl Api {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
         let runtime = runtime.map_err(|error| failed("start a thread", error))?;
         // kube asks for the process's default, and any that is already there will do.
-        drop(crate::remote::cryptography().install_default());
+        drop(shutfast_egress::tls::cryptography().install_default());
         let mut config =
             runtime.block_on(Config::infer()).map_err(|error| failed("find the cluster", error))?;
         // A sandbox's channel may be silent for hours.

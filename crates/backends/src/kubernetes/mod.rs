@@ -67,7 +67,13 @@ impl Cluster {
             "the network was tried by outgoing TCP to one address; the rest is the cluster's reading of the same policy",
         )]));
         let channel = pod.channel.try_clone().map_err(|error| pod.explain(Failure::Silent(error)))?;
-        Ok(Proven { channel, enforcement, layout: contained::layout(&found), keeper: Box::new(pod) })
+        Ok(Proven {
+            channel,
+            enforcement,
+            layout: contained::layout(&found),
+            keeper: Box::new(pod),
+            proxy_door: None,
+        })
     }
 
     fn place(&self, policy: &Policy) -> Result<Arc<Place>, Refusal> {

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde_json::Value;
+use shutfast_egress::tls::cryptography;
 use shutfast_policy::text::{quoted, visible, without_bom};
 use shutfast_policy::{Code, Refusal, RemoteSettings};
-use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use ureq::http::{Request, Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, AsSendBody, Body};
@@ -26,11 +26,6 @@ pub(super) struct Server {
     pub url: String,
     authorization: String,
     agent: Agent,
-}
-
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds with only cc")]
-pub(crate) fn cryptography() -> CryptoProvider {
-    ring::default_provider()
 }
 
 pub(super) fn encoded(bytes: &[u8]) -> String {

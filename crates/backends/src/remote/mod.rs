@@ -12,7 +12,6 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use http::cryptography;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shutfast_policy::text::quoted;
@@ -78,6 +77,7 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
         enforcement,
         layout: Layout { workspace, scripts: "/".into(), env: Vec::new() },
         keeper: Box::new(keeper),
+        proxy_door: None,
     })
 }
 
@@ -106,6 +106,12 @@ fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Ref
         return Err(wanting(format_args!(
             "lets code write its host's {}, which this policy does not grant",
             quoted(path)
+        )));
+    }
+    if let Some(host) = theirs.grants.hosts.first() {
+        return Err(wanting(format_args!(
+            "lets code reach {}, which this policy does not grant",
+            quoted(host)
         )));
     }
     let whose = format!("this is the report of {url}, whose back end is `{}`", theirs.backend);

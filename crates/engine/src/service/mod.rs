@@ -4,6 +4,7 @@
 mod approvals;
 mod calls;
 mod handle;
+mod installs;
 mod lasting;
 mod planning;
 mod profiles;
@@ -26,6 +27,7 @@ use std::time::{Duration, Instant};
 pub use approvals::Due;
 pub use calls::{check_path, parse_mode};
 pub use handle::{PendingRun, RunHandle, RunSummary};
+pub use installs::Install;
 use parking_lot::{Mutex, RwLock};
 pub use profiles::{Proved, Runtime};
 pub use quota::Permit;
@@ -42,6 +44,7 @@ use self::profiles::Settings;
 use self::quota::{Quotas, Use};
 use self::state::StateFolder;
 pub use crate::call::Source;
+use crate::sandbox::Sandbox;
 
 /// What the operator started the server with.
 pub struct Setup {
@@ -69,7 +72,7 @@ impl Setup {
 }
 
 pub struct Service {
-    store: Store,
+    store: Arc<Store>,
     setup: Setup,
     settings: RwLock<Arc<Settings>>,
     reloading: Mutex<()>,
@@ -90,7 +93,7 @@ impl Service {
     ) -> Result<Self, Refusal> {
         let (config, private) = setup.load()?;
         check(&config.server)?;
-        let store = Store::create(&setup.state)?;
+        let store = Arc::new(Store::create(&setup.state)?);
         let state = StateFolder::claim(&setup.state)?;
         let backends = Backends::new(setup.unsafe_host).for_threads();
         let settings = Settings::prove(config, private, &backends, &state)?;
@@ -169,7 +172,7 @@ impl Service {
 
     pub fn check_ready(&self) -> Result<(), Refusal> {
         self.check_open()?;
-        self.settings().proofs().try_for_each(|enforcement| self.check_tenancy(enforcement))?;
+        self.settings().enforcements().try_for_each(|enforcement| self.check_tenancy(enforcement))?;
         self.store.check_writable()
     }
 
@@ -230,6 +233,18 @@ impl Service {
     /// removal could not remove all that workloads can leave.
     pub fn remove_workspaces(&self) -> Result<(), Refusal> {
         self.state.remove_strays(|_| false)
+    }
+
+    /// Before a box's first workload: puts its proxy's decisions in the audit log, under a run's or a sandbox's id.
+    fn record_network(&self, sandbox: &Sandbox, tenant: &str, owner: &'static str, id: &str) {
+        let Some(proxy) = &sandbox.proxy else { return };
+        let (store, tenant, id) = (self.store.clone(), tenant.to_owned(), id.to_owned());
+        proxy.report_to(Arc::new(move |decision| {
+            let mut details = json!(decision);
+            details[owner] = id.clone().into();
+            let event = if decision.allowed { "network_allowed" } else { "network_blocked" };
+            store.record(event, Actor { tenant: Some(&tenant), token: None }, &details)
+        }));
     }
 
     fn lasting(&self) -> Vec<Arc<Lasting>> {

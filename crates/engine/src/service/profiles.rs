@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
-use shutfast_backends::{Additions, Backends, is_shown_to_all};
+use shutfast_backends::{Additions, Backends};
 use shutfast_gate::Gate;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{
@@ -18,6 +18,7 @@ use utoipa::ToSchema;
 
 use super::state::StateFolder;
 use super::{Service, report};
+use crate::config::check_hidden;
 use crate::sandbox::Sandbox;
 use crate::tools::Tools;
 
@@ -95,7 +96,7 @@ impl Profile {
             Code::InvalidRequest => Refusal::unavailable(refusal.message, refusal.remedy),
             _ => refusal,
         };
-        Sandbox::open(backends, policy, additions).map(Arc::new).map_err(of_host)
+        Sandbox::open(backends, policy, additions).map_err(of_host)
     }
 
     fn prove(
@@ -163,10 +164,6 @@ impl Settings {
     }
 
     pub fn enforcements(&self) -> impl Iterator<Item = &Enforcement> {
-        self.profiles.values().map(|profile| &profile.proved.enforcement)
-    }
-
-    pub fn proofs(&self) -> impl Iterator<Item = &Enforcement> {
         self.profiles.values().map(|profile| &profile.proved.enforcement)
     }
 
@@ -241,18 +238,6 @@ impl Service {
         }
         Ok(())
     }
-}
-
-fn check_hidden(path: &Path) -> Result<(), Refusal> {
-    if !path.is_symlink() && is_shown_to_all(path) {
-        let message =
-            format!("{} is in a system folder, which every sandbox sees", quoted(&path.to_string_lossy()));
-        return Err(Refusal::invalid(
-            message,
-            "keep it somewhere else, such as /etc/shutfast or /var/lib/shutfast",
-        ));
-    }
-    Ok(())
 }
 
 /// A syntax error quotes its line, which may be part of a secret.

@@ -107,6 +107,7 @@ impl Service {
         let Some(lasting) = placement.lasting.clone() else {
             let sandbox = placement.profile.open(&self.backends, &plan.policy, None)?;
             self.check_tenancy(&sandbox.enforcement)?;
+            self.record_network(&sandbox, &handle.who.tenant, "run", handle.id());
             return drive(handle, sandbox, placement, plan, observer);
         };
         let _in_use = lasting.mark_in_use();

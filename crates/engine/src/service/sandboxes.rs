@@ -79,6 +79,7 @@ impl Service {
             let (profile, policy) = lasting.policy(&self.settings())?;
             let sandbox = profile.open(&self.backends, &policy, Some(&self.state.workspace(id)?))?;
             self.check_tenancy(&sandbox.enforcement)?;
+            self.record_network(&sandbox, &who.tenant, "sandbox", id);
             snapshot.map(|archive| super::snapshots::restore(&sandbox, archive)).transpose()?;
             let details = json!({
                 "sandbox": id, "profile": profile.name, "snapshot": request.snapshot, "protocol": protocol,
@@ -187,6 +188,7 @@ impl Service {
         self.check_open()?;
         let sandbox = profile.open(&self.backends, &policy, Some(&workspace))?;
         self.check_tenancy(&sandbox.enforcement)?;
+        self.record_network(&sandbox, &who.tenant, "sandbox", id);
         let details = json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });
         self.store.record("sandbox_rebuilt", who.actor(), &details)?;
         state.running = Some((sandbox.clone(), policy));

@@ -46,7 +46,13 @@ impl Layout {
         }
         let env = self.variable.zip(prefix.to_str()).map(|(name, value)| (name.into(), value.into()));
         let bin = vec![prefix.join("bin")];
-        Some(Toolchain { program: program.to_owned(), read, bin, env: env.into_iter().collect() })
+        Some(Toolchain {
+            program: program.to_owned(),
+            read,
+            bin,
+            env: env.into_iter().collect(),
+            venv_library: None,
+        })
     }
 }
 

@@ -33,6 +33,8 @@ pub(crate) struct Toolchain {
     /// To be put first on PATH.
     pub bin: Vec<PathBuf>,
     pub env: Vec<(String, String)>,
+    /// For a Python venv: its folder of modules, such as `lib/python3.12`.
+    pub venv_library: Option<String>,
 }
 
 impl Toolchain {
@@ -51,6 +53,6 @@ impl Toolchain {
 
     /// A program that every sandbox can already see.
     fn system(program: PathBuf) -> Self {
-        Self { program, read: Vec::new(), bin: Vec::new(), env: Vec::new() }
+        Self { program, read: Vec::new(), bin: Vec::new(), env: Vec::new(), venv_library: None }
     }
 }

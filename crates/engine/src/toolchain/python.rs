@@ -73,7 +73,7 @@ pub(super) fn venv(
                 tool.read.push(path);
             }
         }
-        tool
+        Toolchain { venv_library: libraries(prefix, is_interpreter).next(), ..tool }
     }))
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
@@ -13,10 +14,9 @@ use shutfast_policy::Refusal;
 use super::{Found, HOME, Kernel, SCRIPTS, Wanted, canary, files, limits, pod};
 use crate::bounds::Bounds;
 use crate::census::Census;
-use crate::plan::USER;
+use crate::plan::{PROXY, USER};
 use crate::process::Surroundings;
 use crate::step::Step;
-use crate::terminals::Terminals;
 use crate::{landlock, seccomp, signals, sys, wire};
 
 const MOST_WANTED_BYTES: usize = 4 << 20;
@@ -88,6 +88,8 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
         !kernel.shares(&wanted.host, "net") && canary::has_only_loopback().step("list interfaces")?;
     let is_hosts_root = fs::metadata("/proc/version").step("inspect /proc/version")?.uid() == wanted.uid;
     let cpu = limits::cpu();
+    let proxy_door =
+        wanted.with_proxy.then(|| TcpListener::bind(PROXY)).transpose().step("listen for the proxy")?;
 
     let landlock_abi = seal(wanted, &processes)?;
     let found = Found {
@@ -103,11 +105,7 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
         caveats,
         env,
     };
-    let terminals = Terminals { warden: None };
-    Ok((
-        found,
-        Surroundings { processes, terminals, memfd_requests: None, own_binary_exposed: false, memory_kills },
-    ))
+    Ok((found, Surroundings { memory_kills, proxy_door, ..Surroundings::new(processes) }))
 }
 
 fn confirm_powerless(uid: u32) -> Result<(), Refusal> {

@@ -32,6 +32,7 @@ pub struct Wanted {
     /// The private, writable mounts.
     pub scratch: Vec<OsString>,
     pub private_network: bool,
+    pub with_proxy: bool,
     pub allow_list: bool,
     pub most_file_bytes: Option<u64>,
     /// The workspace is a host folder that is measured.

@@ -77,13 +77,7 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
         let (own_channel, processes) =
             confine(channel, plan, &warden_line, roster).unwrap_or_else(|refusal| give_up(channel, refusal));
         let terminals = Terminals { warden: Some(warden_line) };
-        let surroundings = Surroundings {
-            processes,
-            terminals,
-            memfd_requests: None,
-            own_binary_exposed: false,
-            memory_kills: None,
-        };
+        let surroundings = Surroundings { terminals, ..Surroundings::new(processes) };
         sys::exit(guest(own_channel, surroundings))
     };
     drop(warden_line);

@@ -6,9 +6,9 @@ use axum::routing::{get, post};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use shutfast_engine::service::{NewSandbox, RunRequest, Service, check_path};
+use shutfast_engine::service::{Install, NewSandbox, RunRequest, Service, check_path};
 use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Language, Outcome, Refusal};
+use shutfast_policy::{Code, Language, Outcome, PackageManager, Refusal, RunResult};
 
 use super::Routes;
 use super::running::{LONG_PATIENCE, complaints};
@@ -18,7 +18,7 @@ use crate::error::ApiError;
 
 const METHODS: [(&str, &str, &str); 8] = [
     ("POST", "/api/connect", "Open a session"),
-    ("POST", "/api/configure", "Check a session's settings"),
+    ("POST", "/api/configure", "Install a session's dependencies"),
     ("POST", "/api/disconnect", "End a session and remove its files"),
     ("POST", "/api/execute", "Run code"),
     ("POST", "/api/status", "Describe a session"),
@@ -165,13 +165,23 @@ struct ConfigInfo {
 
 async fn configure(caller: Caller, Json(task): Json<Task<Configuration>>) -> Reply {
     let session = task.check_owns(find(&caller, task.session_id()).await?)?;
-    if let Some(first) = task.more.config_info.dependencies.iter().flatten().next() {
-        return Err(Failure(Refusal::invalid(
-            format!("{} was not installed: this version cannot install `dependencies`", quoted(first)),
-            "have the operator install them in the profile's `python.interpreter`, and send an empty list",
-        )));
+    let packages = task.more.config_info.dependencies.unwrap_or_default();
+    if packages.is_empty() {
+        return success(&session, "there are no dependencies to install");
     }
-    success(&session, "there are no dependencies to install")
+    let manager = match language_of(&session)? {
+        Language::Python | Language::Bash | Language::Sh => PackageManager::Pip,
+        Language::JavaScript => PackageManager::Npm,
+        other => {
+            let message = format!("`dependencies` cannot be installed for {other}");
+            return Err(
+                Refusal::invalid(message, "send an empty list: only pip and npm are supported").into()
+            );
+        }
+    };
+    let install = Install { packages, manager: Some(manager), timeout: None, extra_gate: None };
+    let request = caller.app.service.plan_install(&caller.who, &session.info.id, install)?;
+    report(&session.run(request, None, LONG_PATIENCE).await?)
 }
 
 async fn disconnect(caller: Caller, Json(task): Json<Task<Nothing>>) -> Reply {
@@ -192,7 +202,10 @@ async fn execute(caller: Caller, Json(Within { session_id, more }): Json<Within<
     let session = find(&caller, session_id).await?;
     let (code, language) = (Some(more.code_content), Some(language_of(&session)?));
     let request = RunRequest { code, language, stateful: Some(false), ..RunRequest::default() };
-    let result = session.run(request, None, LONG_PATIENCE).await?;
+    report(&session.run(request, None, LONG_PATIENCE).await?)
+}
+
+fn report(result: &RunResult) -> Reply {
     let status = match result.outcome {
         Outcome::Exited if result.exit_code == 0 => "success",
         Outcome::Timeout => "timeout",
@@ -200,7 +213,7 @@ async fn execute(caller: Caller, Json(Within { session_id, more }): Json<Within<
         _ => "error",
     };
     Ok(Json(json!({
-        "status": status, "output": result.stdout, "error": complaints(&result),
+        "status": status, "output": result.stdout, "error": complaints(result),
         "exit_code": result.exit_code, "enforcement": result.enforcement,
     })))
 }

@@ -7,7 +7,9 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use shutfast_engine::service::{Executed, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary};
+use shutfast_engine::service::{
+    Executed, Install, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary,
+};
 use shutfast_policy::{Code, Enforcement, Refusal, RunResult};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
@@ -29,6 +31,7 @@ pub(super) fn routes() -> Routes {
     Routes::new()
         .routes(routes!(run_once, list_runs))
         .routes(routes!(run_in_sandbox, list_sandbox_runs))
+        .routes(routes!(install_packages))
         .routes(routes!(get_run))
         .routes(routes!(cancel_run))
         .routes(routes!(write_input))
@@ -72,6 +75,21 @@ async fn run_in_sandbox(
     headers: HeaderMap,
     Json(request): Json<RunRequest>,
 ) -> Answer {
+    start(app, who, Some(id), &headers, request).await
+}
+
+/// Install packages in a lasting sandbox
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/packages", params(("id" = String, Path)), request_body = Install, responses(
+    (status = 200, description = "The package manager ran", content((RunResult = "application/json"), (String = "text/event-stream"))),
+    (status = 202, description = "It is waiting for a person's approval", body = PendingRun)))]
+async fn install_packages(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, _): Ids,
+    headers: HeaderMap,
+    Json(install): Json<Install>,
+) -> Answer {
+    let request = app.service.plan_install(&who, &id, install)?;
     start(app, who, Some(id), &headers, request).await
 }
 

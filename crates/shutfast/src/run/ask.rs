@@ -55,7 +55,7 @@ fn reach(policy: &Policy) -> String {
     let parts = [
         list("writes", policy.workspace.iter().chain(&policy.write).map(path).collect()),
         list("reads", policy.read.iter().map(path).collect()),
-        list("reaches", policy.allow_hosts.iter().map(|host| quoted(host)).collect()),
+        list("reaches", policy.network.allow.iter().map(ToString::to_string).collect()),
         list("WAIVED", policy.waive.iter().map(ToString::to_string).collect()),
     ];
     let place = if policy.backend == Backend::Host { "ON THE HOST, unconfined" } else { "in a sandbox" };

@@ -1,0 +1,134 @@
+//! What a sandbox may reach, the secrets that are sent for it, and where its packages come from.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::named_enum;
+use crate::text::quoted;
+use crate::{Destination, HostRule, Refusal, Size, check_variable};
+
+const MOST_RULES: usize = 10_000;
+const MOST_SECRETS: usize = 100;
+/// The proxy sets or removes these itself.
+const NOT_FOR_SECRETS: [&str; 9] = [
+    "host",
+    "connection",
+    "content-length",
+    "expect",
+    "keep-alive",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+    "proxy-authorization",
+];
+
+named_enum! {
+    PackageManager, "package manager" {
+        Pip = "pip",
+        Npm = "npm",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Network {
+    pub allow: Vec<HostRule>,
+    /// By the variable in which code finds the placeholder.
+    pub secrets: BTreeMap<String, Secret>,
+    /// Both ways together, in one box's life.
+    pub transfer: Size,
+}
+
+/// It says where the value is. A policy never holds the value.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Secret {
+    pub host: Destination,
+    /// In lower case.
+    pub header: String,
+    #[serde(skip)]
+    pub source: SecretSource,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum SecretSource {
+    File(PathBuf),
+    Variable(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a table with pip_index or npm_registry")]
+pub struct Packages {
+    pub pip_index: Option<String>,
+    pub npm_registry: Option<String>,
+}
+
+/// A request that the proxy refused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct BlockedHost {
+    pub host: String,
+    pub port: u16,
+    pub reason: String,
+    /// The entry of the allow-list that would let it through, if one would.
+    pub grant: Option<String>,
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self { allow: Vec::new(), secrets: BTreeMap::new(), transfer: Size(16 << 30) }
+    }
+}
+
+impl Network {
+    pub fn allows(&self, destination: &Destination) -> bool {
+        self.allow.iter().any(|rule| rule.allows(destination))
+    }
+
+    pub fn secret_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.secrets.values().filter_map(|secret| match &secret.source {
+            SecretSource::File(path) => Some(path),
+            SecretSource::Variable(_) => None,
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        if self.allow.len() > MOST_RULES || self.secrets.len() > MOST_SECRETS {
+            let message =
+                format!("there are over {MOST_RULES} allowed hosts, or over {MOST_SECRETS} secrets");
+            return Err(Refusal::invalid(message, "use wildcards, or several profiles"));
+        }
+        self.secrets.iter().try_for_each(|(name, secret)| {
+            self.require(&secret.host, &format!("the host of the secret {}", quoted(name)))
+        })
+    }
+
+    /// Naming a host elsewhere never allows it, so that the allow-list says all that can be reached.
+    pub(crate) fn require(&self, destination: &Destination, subject: &str) -> Result<(), Refusal> {
+        if self.allows(destination) {
+            return Ok(());
+        }
+        let remedy = format!("add \"{}\" to network.allow", destination.grant());
+        Err(Refusal::invalid(format!("{subject} is not on the allow-list"), remedy))
+    }
+}
+
+impl Secret {
+    /// The header is `Authorization` unless one is given.
+    pub fn new(name: &str, host: &str, header: Option<&str>, source: SecretSource) -> Result<Self, Refusal> {
+        check_variable(name, "")?;
+        let refuse = |what: &str, cause: &str, remedy: &str| {
+            Refusal::invalid(
+                format!("the {what} of the secret {} cannot be used: {cause}", quoted(name)),
+                remedy,
+            )
+        };
+        let host = Destination::parse(host.trim(), 443)
+            .map_err(|cause| refuse("host", cause, "name one host, such as api.example.com"))?;
+        let header = header.unwrap_or("authorization").trim().to_ascii_lowercase();
+        let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        if header.is_empty() || !header.bytes().all(is_name) || NOT_FOR_SECRETS.contains(&&*header) {
+            return Err(refuse("header", "it is not one that carries a key", "name one such as X-Api-Key"));
+        }
+        Ok(Self { host, header, source })
+    }
+}
