@@ -121,5 +121,6 @@ pub(crate) fn report(
         features: Feature::ALL.iter().copied().filter(|feature| *feature != Feature::PrivateRoot).collect(),
         grants: Grants::default(),
         workspace: WORKSPACE.into(),
+        warm: false,
     }
 }

@@ -54,6 +54,7 @@ fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Pr
             features: vec![Feature::Loopback, Feature::UnixSockets, Feature::Terminal],
             grants: Grants { read: everything(), write: everything(), hosts: Vec::new() },
             workspace: workspace.to_string_lossy().into_owned(),
+            warm: false,
         },
         layout: Layout { workspace, scripts: keeper.scratch.path().join("scripts"), env: env.collect() },
         keeper: Box::new(keeper),

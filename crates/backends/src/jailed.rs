@@ -64,6 +64,7 @@ pub(crate) fn report(
         features: Vec::new(),
         grants: visible.listed.clone(),
         workspace: layout.workspace.to_string_lossy().into_owned(),
+        warm: false,
     }
 }
 

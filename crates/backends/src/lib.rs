@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use shutfast_jail::warm::{Company, Preload, Template};
 use shutfast_jail::{Birth, Cgroups, MIDWIFE, Visible, container};
 pub use shutfast_jail::{Check, Occasion, PROXY, Trail, disk_ceiling, is_shown_to_all, remove_tree};
 use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Policy, Refusal};
@@ -52,6 +53,8 @@ pub struct Additions<'a> {
     /// The workspace, unless the policy has one. It counts toward the disk limit. It and the two folders
     /// above it must be the server's own, since `landlock` may change their owner or mode.
     pub lasting_workspace: Option<&'a Path>,
+    /// The box is `native`, and a fork of this waits in it.
+    pub warm: Option<(&'a Template, Company)>,
 }
 
 /// The first arguments with which shutfast starts itself inside a container or a pod.
@@ -160,8 +163,29 @@ impl Backends {
                 meanwhile();
                 self.open_elsewhere(policy, &visible, lasting)
             }
-            _ => self.open_confined(policy, &visible, meanwhile),
+            _ => self.open_confined(policy, &visible, additions.warm, meanwhile),
         }
+    }
+
+    pub fn start_template(
+        &self,
+        policy: &Policy,
+        additions: Additions,
+        preload: Preload,
+    ) -> Result<Template, Refusal> {
+        if policy.has_own_system() || !matches!(policy.backend, Backend::Auto | Backend::Native) {
+            return Err(Refusal::invalid(
+                "nothing ran: only the `native` back end can preload",
+                "remove --preload",
+            ));
+        }
+        // Under cgroup v2, this process must be alone when it looks.
+        self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
+        Template::start(
+            policy,
+            &Visible::resolve(policy, additions.implicit_reads, additions.private)?,
+            preload,
+        )
     }
 
     fn open_elsewhere(
@@ -213,6 +237,7 @@ impl Backends {
         &self,
         policy: &Policy,
         visible: &Visible,
+        warm: Option<(&Template, Company)>,
         meanwhile: impl FnOnce(),
     ) -> Result<Proven, Refusal> {
         let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
@@ -224,12 +249,16 @@ impl Backends {
             };
             let proven = match backend {
                 Backend::Landlock => landlock::open(policy, visible, cgroups, self.birth(), once),
-                _ => native::open(policy, visible, cgroups, self.birth(), once),
+                _ => native::open(policy, visible, cgroups, self.birth(), warm, once),
             }?;
             check_complete(policy, &proven.enforcement).map(|()| proven)
         };
         match open(policy.backend) {
-            Err(first) if policy.backend == Backend::Auto && first.code == Code::IsolationUnavailable => {
+            Err(first)
+                if policy.backend == Backend::Auto
+                    && warm.is_none()
+                    && first.code == Code::IsolationUnavailable =>
+            {
                 let mut proven = open(Backend::Landlock).map_err(|second| neither(&first, &second))?;
                 proven.enforcement.caveats.insert(0, format!("`native` was passed over: {}", first.cause()));
                 Ok(proven)

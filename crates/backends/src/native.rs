@@ -1,5 +1,6 @@
 //! Namespaces, a fresh root, Landlock, seccomp and no capabilities, on the host's own kernel.
 
+use shutfast_jail::warm::{Company, Template};
 use shutfast_jail::{Birth, Cgroups, HOME, PRIVATE_BIN, Proof, SCRIPTS, Visible, WORKSPACE};
 use shutfast_policy::{Backend, Enforcement, Feature, Guarantee, Held, Policy, Refusal};
 
@@ -9,25 +10,39 @@ use crate::{Layout, Proven};
 const SIGNAL_SCOPE_ABI: u32 = 6;
 const UNIX_SOCKET_ABI: u32 = 9;
 
+impl Layout {
+    pub fn of_native() -> Self {
+        Self {
+            workspace: WORKSPACE.into(),
+            scripts: SCRIPTS.into(),
+            env: jailed::environment(HOME, PRIVATE_BIN),
+        }
+    }
+}
+
 pub(crate) fn open(
     policy: &Policy,
     visible: &Visible,
     cgroups: &Cgroups,
     birth: Birth,
+    warm: Option<(&Template, Company)>,
     meanwhile: impl FnOnce(),
 ) -> Result<Proven, Refusal> {
-    let mut parked = shutfast_jail::launch(policy, visible, cgroups, birth)?;
+    let mut parked = shutfast_jail::launch(policy, visible, cgroups, birth, warm)?;
     meanwhile();
     let proxy_door = parked.take_proxy_door();
     let (jail, channel) = parked.prove()?;
-    let layout = Layout {
-        workspace: WORKSPACE.into(),
-        scripts: SCRIPTS.into(),
-        env: jailed::environment(HOME, PRIVATE_BIN),
-    };
+    let layout = Layout::of_native();
     let proof = jail.proof();
     let mut enforcement = jailed::report(Backend::Native, policy, visible, proof, &layout, walls);
     enforcement.features = Feature::ALL.into();
+    if let Some((_, Company::Shared)) = warm {
+        // Its jobs must be able to signal each other across Landlock's domains.
+        enforcement
+            .guarantees
+            .entry(Guarantee::Processes)
+            .and_modify(|held| held.by.retain(|by| by != "landlock"));
+    }
     let granted = !(visible.listed.read.is_empty() && visible.listed.write.is_empty());
     let caveats = [
         (

@@ -96,6 +96,9 @@ class PyplotHook:
         self.results = results
         self.searching = False
 
+    def patch(self, pyplot: Any) -> None:
+        pyplot.show = lambda *_arguments, **_options: self.results.show_charts()
+
     def find_spec(self, name: str, *_rest: Any) -> Any:
         if name != "matplotlib.pyplot" or self.searching:
             return None
@@ -109,7 +112,7 @@ class PyplotHook:
 
             def load_and_patch(pyplot: Any) -> None:
                 load(pyplot)
-                pyplot.show = lambda *_arguments, **_options: self.results.show_charts()
+                self.patch(pyplot)
 
             spec.loader.exec_module = load_and_patch
         return spec
@@ -275,7 +278,10 @@ def main() -> None:
     sys.modules["_shutfast_interpreter"] = sys.modules["__main__"]
     sys.modules["__main__"] = interpreter.main
     sys.argv, sys.path[0] = [""], ""
-    sys.meta_path.insert(0, PyplotHook(interpreter.results))
+    hook = PyplotHook(interpreter.results)
+    sys.meta_path.insert(0, hook)
+    if preloaded := sys.modules.get("matplotlib.pyplot"):
+        hook.patch(preloaded)
     vars(builtins)["display"] = interpreter.results.display
     while True:
         cell, descriptors = receive(guest)

@@ -4,6 +4,7 @@ mod admission;
 mod call;
 mod capture;
 mod config;
+mod forking;
 mod forward;
 mod job;
 mod link;
@@ -23,7 +24,7 @@ use std::path::PathBuf;
 pub use admission::{Admitted, Judged, Step};
 pub use config::load_config;
 pub use run::{Control, Run};
-use shutfast_backends::{Additions, Backends};
+use shutfast_backends::{Additions, Backends, Company};
 pub use shutfast_guest::protocol::{
     Call, Entry, Kind, MOST_SCRIPT_BYTES, Process, Stream, Streams, TerminalSize,
 };
@@ -89,12 +90,14 @@ impl Engine {
         };
         let audience = Audience::Operator(elsewhere.is_none().then(|| self.caller.clone()));
         let plan = Plan::new(admitted, prepare, policy.clone(), policy.limits, Manner::Sole, audience)?;
-        let additions = Additions {
-            implicit_reads: &plan.implicit_reads(),
-            private: &self.private,
-            lasting_workspace: None,
-        };
-        plan.start(id, Sandbox::open(&self.backends, policy, additions)?)
+        let implicit_reads = plan.implicit_reads();
+        let additions =
+            Additions { implicit_reads: &implicit_reads, private: &self.private, ..Additions::default() };
+        let writable: Vec<_> = policy.workspace.iter().chain(&policy.write).cloned().collect();
+        let start = |python| forking::start_template(&self.backends, policy, additions, python, &writable);
+        let template = plan.forkable_python().map(start).transpose()?;
+        let warm = template.as_ref().map(|template| (template, Company::Alone));
+        plan.start(id, Sandbox::open(&self.backends, policy, Additions { warm, ..additions })?)
     }
 
     /// The program that would run code in this language.

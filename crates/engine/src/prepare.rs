@@ -96,6 +96,14 @@ impl Prepared {
         self.others.iter().chain(&self.tool)
     }
 
+    pub fn tool(&self) -> Option<&Toolchain> {
+        self.tool.as_ref()
+    }
+
+    pub fn may_fork(&self, policy: &Policy) -> bool {
+        self.request.may_fork(policy)
+    }
+
     pub fn implicit_reads(&self) -> Vec<PathBuf> {
         self.tools().flat_map(|tool| tool.read.iter().cloned()).collect()
     }
@@ -123,6 +131,8 @@ impl Prepared {
         }
         self.request.folder.as_deref().map(|folder| check_folder(&sandbox, folder)).transpose()?;
         let (job, streams) = (sandbox.next_job(), self.request.streams);
+        // A cell's variables are its own, and not its interpreter's.
+        let may_fork = manner == Manner::Cell || self.may_fork(policy);
         let cell = match &mut self.request.work {
             Work::Code { source, .. } if manner == Manner::Cell => {
                 let code = std::mem::replace(source, INTERPRETER.into());
@@ -135,7 +145,7 @@ impl Prepared {
             }
             _ => None,
         };
-        let (mut program, saved) = self.into_program(job, policy, &sandbox.layout);
+        let (mut program, saved) = self.into_program(job, policy, &sandbox.layout, may_fork);
         if let Some(Script { path, source }) = saved {
             // So that a later block can start it by its name.
             let is_script =
@@ -163,16 +173,15 @@ impl Prepared {
     }
 
     /// Also gives the file to save first, if the code has a name.
-    fn into_program(self, job: JobId, policy: &Policy, layout: &Layout) -> (Program, Option<Script>) {
-        let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
-        env.extend(ALWAYS.map(|(name, value)| (name.into(), value.into())));
-        let text = |folder: &PathBuf| folder.to_string_lossy().into_owned();
-        let mut search: Vec<_> =
-            self.tool.iter().chain(&self.others).flat_map(|tool| &tool.bin).map(text).collect();
-        search.dedup();
-        search.extend(env.remove("PATH").into_iter().chain(self.granted_bin.iter().map(text)));
-        env.insert("PATH".into(), search.join(":"));
-        env.extend(self.tools().flat_map(|tool| tool.env.iter().cloned()));
+    fn into_program(
+        self,
+        job: JobId,
+        policy: &Policy,
+        layout: &Layout,
+        may_fork: bool,
+    ) -> (Program, Option<Script>) {
+        let tools: Vec<_> = self.tool.iter().chain(&self.others).collect();
+        let mut env = environment(layout, &tools, self.granted_bin.as_deref());
         let python = self.tools().find(|tool| tool.venv_library.is_some()).cloned();
         let mut saved = None;
         let (argv, script) = match (self.request.work, self.tool) {
@@ -214,8 +223,25 @@ impl Prepared {
         env.extend(policy.env.clone());
         let folder =
             self.request.folder.map_or(layout.workspace.clone(), |folder| layout.workspace.join(folder));
-        (Program { argv, env: env.into_iter().collect(), folder: folder.into(), script }, saved)
+        (Program { argv, env: env.into_iter().collect(), folder: folder.into(), script, may_fork }, saved)
     }
+}
+
+/// What every program starts with. The first of `tools` comes first on the PATH.
+pub(crate) fn environment(
+    layout: &Layout,
+    tools: &[&Toolchain],
+    granted_bin: Option<&Path>,
+) -> BTreeMap<String, String> {
+    let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
+    env.extend(ALWAYS.map(|(name, value)| (name.into(), value.into())));
+    let text = |folder: &Path| folder.to_string_lossy().into_owned();
+    let mut search: Vec<_> = tools.iter().flat_map(|tool| &tool.bin).map(|folder| text(folder)).collect();
+    search.dedup();
+    search.extend(env.remove("PATH").into_iter().chain(granted_bin.map(text)));
+    env.insert("PATH".into(), search.join(":"));
+    env.extend(tools.iter().rev().flat_map(|tool| tool.env.iter().cloned()));
+    env
 }
 
 /// A shell reads its script as it goes, but a braced group whole. In POSIX mode no function can replace `exit`.

@@ -9,7 +9,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use shutfast_guest::protocol::{Status, Stream, TerminalSize};
-use shutfast_policy::{BlockRun, Limits, Outcome, Policy, Refusal, RunResult, SkippedBlock, Usage};
+use shutfast_policy::{
+    BlockRun, Enforcement, Limits, Outcome, Policy, Refusal, RunResult, SkippedBlock, Usage,
+};
 
 use crate::admission::{Admitted, Step};
 use crate::capture::Capture;
@@ -18,6 +20,7 @@ use crate::link::{Finish, Stop};
 use crate::outcome::{self, Audience, Circumstances};
 use crate::prepare::{Manner, Prepared};
 use crate::sandbox::Sandbox;
+use crate::toolchain::Toolchain;
 
 /// Everything about a run that is settled before it has a sandbox.
 pub(crate) struct Plan {
@@ -71,6 +74,15 @@ impl Plan {
         paths.sort();
         paths.dedup();
         paths
+    }
+
+    /// Whether it is one job, which a fork of the Python template could do.
+    pub fn may_fork(&self) -> bool {
+        self.steps.len() == 1 && self.steps[0].may_fork(&self.policy)
+    }
+
+    pub fn forkable_python(&self) -> Option<&Toolchain> {
+        self.steps[0].tool().filter(|_| self.may_fork())
     }
 
     pub fn start(mut self, id: String, sandbox: Arc<Sandbox>) -> Result<Run, Refusal> {
@@ -179,6 +191,7 @@ impl Run {
             }));
             skipped.sort_by_key(|block| block.index);
         }
+        let ending = finish.ending.iter().next();
         let mut result = RunResult {
             id: self.id,
             outcome: verdict.outcome,
@@ -192,12 +205,16 @@ impl Run {
             duration_ms: finish.at.saturating_duration_since(self.started).as_millis() as u64,
             usage: self.usage,
             results,
-            state_lost: finish.ending.is_ok_and(|ending| ending.state_lost),
+            state_lost: ending.is_some_and(|ending| ending.state_lost),
+            pooled: false,
             notes: verdict.notes,
             blocked_hosts,
             blocks: skipped.is_some().then_some(self.blocks),
             skipped,
-            enforcement: self.job.sandbox.enforcement.clone(),
+            enforcement: Enforcement {
+                warm: ending.is_some_and(|ending| ending.warm),
+                ..self.job.sandbox.enforcement.clone()
+            },
         };
         result.set_output(stdout, stderr, truncated);
         Ok(result)

@@ -89,6 +89,11 @@ impl Sandbox {
         self.link.jobs.lock().is_some()
     }
 
+    /// Whether nothing is left of it, so that dropping it takes no time.
+    pub fn is_gone(&self) -> bool {
+        self.monitor.lock().as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
     /// The health check: the guest answers in good time.
     pub fn answers(&self) -> bool {
         let (before, deadline) = (self.link.pongs.load(Ordering::Relaxed), Instant::now() + ANSWER_PATIENCE);

@@ -14,6 +14,7 @@ use rustix::process::{Pid, Rlimit, Signal};
 
 use crate::protocol::{JobId, Program};
 use crate::start::{Setting, start};
+use crate::warm::Spare;
 
 /// How long a cell has to give way to an interrupt before its interpreter is killed.
 const INTERRUPT_PATIENCE: Duration = Duration::from_secs(1);
@@ -23,6 +24,7 @@ const ANSWER_BYTES: usize = 17;
 
 pub(crate) struct Interpreter {
     pub pid: Pid,
+    pub warm: bool,
     pub cell: Option<JobId>,
     socket: UnixStream,
     unsent: VecDeque<u8>,
@@ -41,13 +43,22 @@ pub(crate) struct Answer {
 
 impl Interpreter {
     /// If it fails to start, it says why on the first cell's streams.
-    pub fn start(program: &Program, first_cell: Setting) -> io::Result<Option<Self>> {
+    pub fn start(program: &Program, first_cell: Setting, spare: &mut Spare) -> io::Result<Option<Self>> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         let stdio = [theirs.as_fd(), first_cell.stdio[1], first_cell.stdio[2]];
-        let Some(pid) = start(program, Setting { stdio, ..first_cell })? else { return Ok(None) };
+        let Some(pid) = start(program, Setting { stdio, ..first_cell }, spare)? else { return Ok(None) };
         let (unsent, answer) = (VecDeque::new(), Vec::new());
-        Ok(Some(Self { pid, cell: None, socket, unsent, answer, broken: false, interrupted: None }))
+        Ok(Some(Self {
+            pid,
+            warm: spare.was_used,
+            cell: None,
+            socket,
+            unsent,
+            answer,
+            broken: false,
+            interrupted: None,
+        }))
     }
 
     /// From here on, what the interpreter starts belongs to this cell.

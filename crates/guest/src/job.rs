@@ -30,6 +30,7 @@ pub(crate) struct Job {
     /// Its processes are being killed, and it does not end until they are gone.
     pub dying: bool,
     pub state_lost: bool,
+    pub warm: bool,
     script_folder: Option<PathBuf>,
     /// The host has been told that it ended. What its survivors print is thrown away.
     reported: bool,
@@ -57,6 +58,7 @@ impl Job {
         Self {
             script_folder: script.map(Path::to_owned),
             state_lost: false,
+            warm: false,
             pid,
             sole: start.sole,
             dying: false,
@@ -165,7 +167,14 @@ impl Job {
             (self.reported, self.input) = (true, None);
             let (cpu_ms, peak_memory_bytes) = (self.cpu.as_millis() as u64, self.peak_memory_bytes);
             let (disk_full, state_lost) = (disk_is_full(), self.state_lost);
-            tell(Event::Ended(Ending { status, cpu_ms, peak_memory_bytes, disk_full, state_lost }));
+            tell(Event::Ended(Ending {
+                status,
+                cpu_ms,
+                peak_memory_bytes,
+                disk_full,
+                state_lost,
+                warm: self.warm,
+            }));
             // What the workload has made impossible to remove counts against its own disk.
             drop(self.script_folder.take().map(std::fs::remove_dir_all));
         }

@@ -13,6 +13,7 @@ mod serve;
 mod start;
 mod streams;
 mod tunnels;
+mod warm;
 
 pub use serve::serve;
 pub use tunnels::Tunnels;

@@ -97,6 +97,8 @@ pub struct Program {
     pub env: Vec<(String, String)>,
     pub folder: OsString,
     pub script: Option<Script>,
+    /// A fork of the Python template may run it, if one is waiting.
+    pub may_fork: bool,
 }
 
 /// Contents travel as the job's input or output, and descriptions as frames in its output.
@@ -222,6 +224,8 @@ pub struct Ending {
     pub disk_full: bool,
     /// For a cell: the interpreter that ran earlier ones was gone before it, or is gone now.
     pub state_lost: bool,
+    /// A fork of the Python template ran it.
+    pub warm: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -25,6 +25,7 @@ use crate::protocol::{
     Status, Stream, Streams, Task, TunnelId,
 };
 use crate::start::{self, Setting};
+use crate::warm::Spare;
 use crate::{Tunnels, files, streams};
 
 /// How often to look for survivors of a job that is being killed, or for gathered output.
@@ -45,7 +46,8 @@ struct Guest {
     interpreter: Option<Interpreter>,
     /// It ended between cells, and the next cell is to say so.
     interpreter_lost: bool,
-    memfd_requests: Option<MemfdRequests>,
+    memfd_requests: Vec<MemfdRequests>,
+    spare: Spare,
     proxy_door: Option<TcpListener>,
     tunnels: Tunnels,
     last_tunnel: TunnelId,
@@ -70,6 +72,7 @@ pub(crate) fn serve_on(channel: OwnedFd, way_back: Option<OwnedFd>, surroundings
         families: Families::new(surroundings.processes),
         terminals: surroundings.terminals,
         memfd_requests: surroundings.memfd_requests,
+        spare: Spare::new(surroundings.warm_child),
         proxy_door: surroundings.proxy_door,
         tunnels: Tunnels::default(),
         last_tunnel: 0,
@@ -91,7 +94,8 @@ impl Guest {
             .try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
         self.proxy_door.iter().try_for_each(|door| door.set_nonblocking(true))?;
         loop {
-            let [ordered, bereaved, asked] = self.wait(&children)?;
+            let mut ready = self.wait(&children)?.into_iter();
+            let [ordered, bereaved] = [(); 2].map(|()| ready.next().is_some_and(|events| !events.is_empty()));
             if ordered && !self.take_orders()? {
                 return Ok(());
             }
@@ -99,8 +103,12 @@ impl Guest {
                 children.wait()?;
                 self.reap()?;
             }
-            if let Some(requests) = self.memfd_requests.as_ref().filter(|_| asked) {
-                requests.answer()?;
+            for (requests, events) in std::mem::take(&mut self.memfd_requests).into_iter().zip(ready) {
+                if events.contains(PollFlags::IN) {
+                    requests.answer()?;
+                }
+                // No process has that filter any more.
+                self.memfd_requests.extend((!events.contains(PollFlags::HUP)).then_some(requests));
             }
             // Before any job's end is told, which it may explain.
             if self.memory_kills.as_mut().map(MemoryKills::any_new).transpose()? == Some(true) {
@@ -115,8 +123,8 @@ impl Guest {
         }
     }
 
-    /// Says whether the channel, a child's end and a memfd request are waiting.
-    fn wait(&self, children: &Signals) -> io::Result<[bool; 3]> {
+    /// What is waiting on the channel, of children's ends, and on each source of memfd requests.
+    fn wait(&self, children: &Signals) -> io::Result<Vec<PollFlags>> {
         let mut watched =
             vec![PollFd::new(&self.channel, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
         watched.extend(self.memfd_requests.iter().map(|requests| PollFd::new(requests, PollFlags::IN)));
@@ -132,7 +140,7 @@ impl Guest {
         let patience =
             patience.or((self.memory_kills.is_some() && !self.jobs.is_empty()).then_some(&MEMORY_PAUSE));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience))?;
-        Ok([0, 1, 2].map(|index| index < own && !watched[index].revents().is_empty()))
+        Ok(watched[..own].iter().map(PollFd::revents).collect())
     }
 
     fn outlet(&self) -> &OwnedFd {
@@ -166,8 +174,14 @@ impl Guest {
                 Status::NotStarted { errno: error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()) }
             }
         };
-        let ending =
-            Ending { status, cpu_ms: 0, peak_memory_bytes: 0, disk_full: disk_is_full(), state_lost: false };
+        let ending = Ending {
+            status,
+            cpu_ms: 0,
+            peak_memory_bytes: 0,
+            disk_full: disk_is_full(),
+            state_lost: false,
+            warm: false,
+        };
         wire::encode(&(id, Event::Ended(ending)), &mut self.unsent);
     }
 
@@ -177,7 +191,7 @@ impl Guest {
         let terminal = matches!(start.streams, Streams::Terminal { .. });
         let setting = Setting { stdio, terminal, tag, through_shell: self.through_shell };
         let pid = match &start.task {
-            Task::Program(program) => start::start(program, setting)?,
+            Task::Program(program) => start::start(program, setting, &mut self.spare)?,
             Task::Cell { interpreter, message } => {
                 let results = ours.add(Stream::Results)?;
                 self.give_cell(interpreter, setting, |interpreter| {
@@ -187,7 +201,8 @@ impl Guest {
             Task::Request(_) => return Err(Errno::INVAL.into()),
             Task::Call { folder, call } => {
                 let about_processes = matches!(call, Call::Processes | Call::Kill { .. });
-                let members = if about_processes { self.families.members()? } else { Vec::new() };
+                let mut members = if about_processes { self.families.members()? } else { Vec::new() };
+                members.retain(|pid| Some(*pid) != self.spare.pid());
                 Some(process::fork_helper(stdio, tag, |streams| {
                     // The warden must read it to set a file's mode. It has closed the guest's files by now.
                     if self.families.is_warded()
@@ -200,8 +215,13 @@ impl Guest {
             }
         };
         let mut job = pid.map(|pid| Job::new(start, pid, ours));
-        if let (Some(job), Task::Cell { .. }) = (&mut job, &start.task) {
-            job.state_lost = std::mem::take(&mut self.interpreter_lost);
+        match (&mut job, &start.task) {
+            (Some(job), Task::Cell { .. }) => {
+                job.state_lost = std::mem::take(&mut self.interpreter_lost);
+                job.warm = self.interpreter.as_ref().is_some_and(|interpreter| interpreter.warm);
+            }
+            (Some(job), Task::Program(_)) => job.warm = self.spare.was_used,
+            _ => {}
         }
         Ok(job)
     }
@@ -222,7 +242,7 @@ impl Guest {
             rustix::process::kill_process(interpreter.pid, Signal::KILL)?;
             (self.interpreter, self.interpreter_lost) = (None, true);
         }
-        self.interpreter = Interpreter::start(program, setting)?;
+        self.interpreter = Interpreter::start(program, setting, &mut self.spare)?;
         self.interpreter.as_mut().map(|interpreter| give(interpreter).map(|()| interpreter.pid)).transpose()
     }
 

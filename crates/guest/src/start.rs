@@ -13,6 +13,7 @@ use rustix::process::Pid;
 use shutfast_jail::process;
 
 use crate::protocol::{Program, Script};
+use crate::warm::Spare;
 
 const SHELL: &str = "/bin/sh";
 
@@ -28,7 +29,7 @@ pub(crate) struct Setting<'a> {
 }
 
 /// `None` if there is no such program.
-pub(crate) fn start(job: &Program, setting: Setting) -> io::Result<Option<Pid>> {
+pub(crate) fn start(job: &Program, setting: Setting, spare: &mut Spare) -> io::Result<Option<Pid>> {
     let Setting { stdio, terminal, tag, through_shell } = setting;
     if let Some(script) = &job.script {
         write_script(script)?;
@@ -38,6 +39,9 @@ pub(crate) fn start(job: &Program, setting: Setting) -> io::Result<Option<Pid>> 
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         path => path?,
     };
+    if let Some(pid) = spare.start(&path, job, setting)? {
+        return Ok(Some(pid));
+    }
     let env = job.env.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
     let env = env.collect::<Result<Vec<_>, _>>()?;
     let spawn = |program: &OsStr, first: &[&OsStr]| {

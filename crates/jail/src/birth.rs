@@ -1,16 +1,19 @@
 //! Starts a sandbox's first process. A process with threads cannot safely fork, and its memory holds
 //! other tenants' data, so it has a fresh copy of its own binary do the forking.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
 use rustix::process::Pid;
+use rustix::thread::LinkNameSpaceType;
 
 use crate::census::Census;
+use crate::identity::Identity;
 use crate::process::{Child, Guest, Surroundings, leave_caller};
-use crate::{enter, signals, sys, ward};
+use crate::{enter, signals, sys, ward, warm, wire};
 
 /// The first argument with which the binary must call [`midwife`].
 pub const MIDWIFE: &str = "__midwife";
@@ -23,6 +26,9 @@ pub(crate) enum Kind {
     Namespaced,
     Warded,
     Unconfined,
+    /// Namespaced, beneath a template's user namespace, which comes first on the channel.
+    Nested,
+    Template,
 }
 
 impl Kind {
@@ -32,6 +38,16 @@ impl Kind {
             Self::Namespaced => "namespaced",
             Self::Warded => "warded",
             Self::Unconfined => "unconfined",
+            Self::Nested => "nested",
+            Self::Template => "template",
+        }
+    }
+
+    fn namespaces(self) -> i32 {
+        match self {
+            Self::Namespaced | Self::Nested => NAMESPACES,
+            Self::Template => NAMESPACES & !libc::CLONE_NEWPID,
+            Self::Warded | Self::Unconfined => 0,
         }
     }
 }
@@ -46,17 +62,23 @@ pub enum Birth {
 impl Birth {
     /// Starts a guest with no confinement at all. It ends its workloads when the channel closes.
     pub fn unconfined(self) -> io::Result<(Child, UnixStream)> {
-        self.start(Kind::Unconfined, None)
+        self.start(Kind::Unconfined, None, None)
     }
 
-    /// With `cgroup`, the process starts in that cgroup v2 folder.
-    pub(crate) fn start(self, kind: Kind, cgroup: Option<BorrowedFd>) -> io::Result<(Child, UnixStream)> {
+    /// With `cgroup`, the process starts in that cgroup v2 folder. `Nested` needs `users`, and a midwife.
+    pub(crate) fn start(
+        self,
+        kind: Kind,
+        cgroup: Option<BorrowedFd>,
+        users: Option<BorrowedFd>,
+    ) -> io::Result<(Child, UnixStream)> {
         // Were it ignored, the child's id could be reused before it is killed.
         signals::restore_default(libc::SIGCHLD);
         let (channel, theirs) = UnixStream::pair()?;
+        users.map(|users| wire::send(&channel, &(), &[users])).transpose()?;
         let pid = match self {
-            Self::Fork(guest) => fork(kind, 0, cgroup, theirs, guest)?,
-            Self::Exec => call_midwife(kind, cgroup, theirs)?,
+            Self::Fork(guest) if users.is_none() => fork(kind, 0, cgroup, theirs, guest)?,
+            _ => call_midwife(kind, cgroup, theirs)?,
         };
         Ok((Child::own(pid), channel))
     }
@@ -69,9 +91,10 @@ fn fork(
     channel: UnixStream,
     guest: Guest,
 ) -> io::Result<Pid> {
-    match sys::fork(flags | if kind == Kind::Namespaced { NAMESPACES } else { 0 }, cgroup)? {
+    match sys::fork(flags | kind.namespaces(), cgroup)? {
         Some(pid) => Ok(pid),
-        None if kind == Kind::Namespaced => enter::run(channel, guest),
+        None if kind.namespaces() == NAMESPACES => enter::run(channel, guest),
+        None if kind == Kind::Template => warm::view::run(channel),
         None if kind == Kind::Warded => ward::run(channel, guest),
         None => sys::exit(bare_surroundings(&channel).map_or(1, |surroundings| guest(channel, surroundings))),
     }
@@ -97,15 +120,36 @@ fn call_midwife(kind: Kind, cgroup: Option<BorrowedFd>, channel: UnixStream) -> 
     }
 }
 
+/// Only a process in the namespace above can map the new one's user, so that is done here.
+fn fork_nested(cgroup: Option<BorrowedFd>, channel: UnixStream, guest: Guest) -> io::Result<Pid> {
+    let ((), users) = wire::receive(&channel)?;
+    let users = users.first().ok_or(rustix::io::Errno::BADF)?;
+    rustix::thread::move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
+    let pid = fork(Kind::Nested, libc::CLONE_PARENT, cgroup, channel, guest)?;
+    let map = || Identity::choose(pid)?.map(File::open(format!("/proc/{}", pid.as_raw_pid()))?.as_fd());
+    // Its parent must be told of it, to reap it. Unmapped, it cannot change user, and says so.
+    drop(map());
+    Ok(pid)
+}
+
 /// Forks a sibling for the process that started this one.
 pub fn midwife(guest: Guest) -> io::Result<()> {
     let named = |kind: &Kind| std::env::args_os().nth(2).is_some_and(|word| word == kind.word());
-    let kind = [Kind::Warded, Kind::Unconfined].into_iter().find(named).unwrap_or(Kind::Namespaced);
+    let kind = [Kind::Warded, Kind::Unconfined, Kind::Nested, Kind::Template]
+        .into_iter()
+        .find(named)
+        .unwrap_or(Kind::Namespaced);
     let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let cgroup = rustix::stdio::stderr();
     let is_folder = rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(cgroup)?.st_mode).is_dir();
     rustix::thread::set_name(c"shutfast-guest")?;
-    let answer = match fork(kind, libc::CLONE_PARENT, is_folder.then_some(cgroup), channel, guest) {
+    let cgroup = is_folder.then_some(cgroup);
+    let born = if kind == Kind::Nested {
+        fork_nested(cgroup, channel, guest)
+    } else {
+        fork(kind, libc::CLONE_PARENT, cgroup, channel, guest)
+    };
+    let answer = match born {
         Ok(pid) => pid.as_raw_pid(),
         Err(error) => -error.raw_os_error().unwrap_or(libc::EIO),
     };

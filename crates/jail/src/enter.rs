@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
@@ -10,10 +11,12 @@ use rustix::process::DumpableBehavior;
 use rustix::thread::LinkNameSpaceType;
 use shutfast_policy::Refusal;
 
-use crate::plan::{Grant, INSIDE_ID, Parts, Plan};
+use crate::landlock::Leeway;
+use crate::plan::{Grant, HOME, INSIDE_ID, Parts, Plan, WORKSPACE};
 use crate::process::{Guest, Surroundings};
 use crate::rootfs::{HOSTNAME, Root};
 use crate::step::{Step, confirm};
+use crate::warm::{self, Company};
 use crate::{Census, identity, landlock, mounts, proof, seccomp, sys, wire};
 
 /// Called in new user, mount, PID, IPC and UTS namespaces.
@@ -38,7 +41,7 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let own_grants = plan.grants.iter().filter(|_| !plan.separate_user);
     let mut grant_mounts = own_grants.map(open_grant).collect::<Result<Vec<_>, _>>()?;
     let processes = mount_unhidden_proc().step("mount a private /proc")?;
-    let root = Root::enter(&plan)?;
+    let root = Root::enter(plan.disk_bytes, plan.private_network, None)?;
     let filter = seccomp::Filter::compile(plan.filter);
 
     let (Parts { cgroup_doors }, parts) = wire::receive(channel).step("receive the sandbox's parts")?;
@@ -53,26 +56,62 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     }
     grant_mounts.extend(parts);
     confirm(grant_mounts.len() == plan.grants.len(), "every grant was opened")?;
-    let mounted = root.finish(&plan, grant_mounts)?;
+    let mounted = root.finish(&plan.grants, &plan.links, grant_mounts)?;
     let table = mounts::open().step("open the table of mounts")?;
     wire::send(channel, &Ok::<_, Refusal>(mounted), &[table.as_fd()]).step("report to the launcher")?;
     let metered = open_for_meter(plan.filter.count_memfds).step("open the sandbox's meter")?;
     plan.bounds.set().step("set resource limits")?;
     shed_privileges().step("drop privileges")?;
     let landlock_abi = sys::landlock_abi().step("ask for Landlock's version")?;
-    if let Some(abi) = landlock_abi {
-        landlock::enforce(abi, plan.private_network, processes.as_fd()).step("apply Landlock")?;
-    }
+    let entrances =
+        plan.warm.map(|_| warm::entrances(plan.private_network)).transpose().step("open the namespaces")?;
+    let forks_rules =
+        landlock_abi.map(|abi| apply_landlock(abi, &plan, &processes)).transpose().step("apply Landlock")?;
     // Last, so that the filter need not allow what set-up uses.
-    let memfd_requests = filter.install().step("install the system-call filter")?;
-    let confirmed = proof::confirm_inside(&plan, landlock_abi)?;
+    let mut memfd_requests = Vec::from_iter(filter.install().step("install the system-call filter")?);
+    let confirmed = proof::confirm_inside(&plan, landlock_abi, !memfd_requests.is_empty())?;
     let files: Vec<_> = [&processes].into_iter().chain(&metered).map(AsFd::as_fd).collect();
     wire::send(channel, &Ok::<_, Refusal>(confirmed), &files).step("report to the launcher")?;
     let own_binary_exposed = landlock_abi.is_none();
-    Ok(Surroundings { memfd_requests, own_binary_exposed, ..Surroundings::new(Census::of(processes)) })
+    let adopted = plan
+        .warm
+        .zip(entrances)
+        .map(|(company, entrances)| warm::await_child(channel, company, entrances, forks_rules.flatten()));
+    let (warm_child, its_requests) = adopted.transpose().step("receive the forked Python")?.unzip();
+    memfd_requests.extend(its_requests.flatten());
+    Ok(Surroundings {
+        memfd_requests,
+        warm_child,
+        own_binary_exposed,
+        ..Surroundings::new(Census::of(processes))
+    })
 }
 
-fn open_grant(grant: &Grant) -> Result<OwnedFd, Refusal> {
+/// Returns the rules for a template's fork, if one is to come.
+fn apply_landlock(abi: u32, plan: &Plan, processes: &OwnedFd) -> io::Result<Option<OwnedFd>> {
+    let is_the_hosts = |folder: &str| {
+        let mut grants =
+            plan.grants.iter().filter(|grant| Some(&grant.source) != plan.lasting_workspace.as_ref());
+        grants.any(|grant| {
+            Path::new(&grant.target).starts_with(folder) || Path::new(folder).starts_with(&grant.target)
+        })
+    };
+    let private = ["/tmp", "/var/tmp", "/dev/shm", "/run", HOME, WORKSPACE].into_iter();
+    let private: Vec<_> = private.filter(|folder| plan.warm.is_some() && !is_the_hosts(folder)).collect();
+    let (own, forks) = match plan.warm {
+        None => (Leeway::default(), None),
+        Some(Company::Alone) => (Leeway { signals: true, sockets: None }, Some(Leeway::default())),
+        Some(Company::Shared) => {
+            let both = Leeway { signals: true, sockets: Some(&private) };
+            (both, Some(both))
+        }
+    };
+    let rules = forks.map(|leeway| landlock::rules(abi, plan.private_network, processes.as_fd(), leeway));
+    landlock::enforce(abi, plan.private_network, processes.as_fd(), own)?;
+    Ok(rules.transpose()?.and_then(Into::into))
+}
+
+pub(crate) fn open_grant(grant: &Grant) -> Result<OwnedFd, Refusal> {
     let mount = grant.open().step(format_args!("open {}", grant.name()))?;
     sys::restrict_mount(mount.as_fd(), c"", grant.attributes(), true, None)
         .step(format_args!("restrict the mount of {}", grant.name()))?;

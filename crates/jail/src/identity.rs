@@ -33,13 +33,7 @@ impl Identity {
         if uid != 0 {
             return Ok(own);
         }
-        let ranges: Vec<(u32, u32)> = sys::read_at(CWD, "/proc/self/uid_map")?
-            .lines()
-            .filter_map(|line| {
-                let mut words = line.split_whitespace().map(str::parse);
-                Some((words.next()?.ok()?, words.nth(1)?.ok()?))
-            })
-            .collect();
+        let ranges = own_ranges()?;
         let exists = |id: &u32| ranges.iter().any(|(first, count)| id.wrapping_sub(*first) < *count);
         // With neither, this root is one mapped user. The proof refuses if that is the host's root.
         Ok(match [FIRST_SANDBOX_ID + init.as_raw_pid() as u32, NOBODY].into_iter().find(exists) {
@@ -125,6 +119,28 @@ impl Identity {
         rustix::process::waitpid(Some(holder), WaitOptions::empty())?;
         namespace
     }
+}
+
+fn own_ranges() -> io::Result<Vec<(u32, u32)>> {
+    let range = |line: &str| {
+        let mut words = line.split_whitespace().map(str::parse);
+        Some((words.next()?.ok()?, words.nth(1)?.ok()?))
+    };
+    Ok(sys::read_at(CWD, "/proc/self/uid_map")?.lines().filter_map(range).collect())
+}
+
+/// Gives a new user namespace every id that a sandbox could get, each as itself.
+pub(crate) fn map_unchanged(process: BorrowedFd) -> io::Result<()> {
+    let own = Identity::choose(rustix::process::getpid())?;
+    let map = |id| match own.is_separate() {
+        true => own.ranges.iter().map(|(first, count)| format!("{first} {first} {count}\n")).collect(),
+        false => format!("{id} {id} 1"),
+    };
+    if !own.is_separate() {
+        sys::write_at(process, "setgroups", "deny")?;
+    }
+    sys::write_at(process, "uid_map", &map(own.uid))?;
+    sys::write_at(process, "gid_map", &map(own.gid))
 }
 
 pub(crate) fn become_user(uid: u32, gid: u32, drop_groups: bool) -> io::Result<()> {

@@ -6,15 +6,41 @@ use std::os::fd::BorrowedFd;
 
 use landlock::{
     ABI, Access, AccessFs, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr,
-    RulesetCreatedAttr, RulesetStatus, Scope,
+    RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
 /// The newest ABI whose rights were reviewed, so that a dependency update never changes a policy.
 pub(crate) const NEWEST_ABI: u32 = 9;
 pub(crate) const SCOPES_ABI: u32 = 6;
 
+/// What a ruleset lets cross from its own domain to another in the same sandbox. Processes that were confined
+/// apart are in separate domains, even under the same rules.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Leeway<'a> {
+    pub signals: bool,
+    /// Abstract sockets, and those in these folders, which hold nothing of the host's.
+    pub sockets: Option<&'a [&'a str]>,
+}
+
 /// `processes` is the guest's own view of /proc, which is mounted nowhere.
-pub(crate) fn enforce(abi: u32, private_network: bool, processes: BorrowedFd) -> io::Result<()> {
+pub(crate) fn enforce(
+    abi: u32,
+    private_network: bool,
+    processes: BorrowedFd,
+    leeway: Leeway,
+) -> io::Result<()> {
+    match rules(abi, private_network, processes, leeway)?.restrict_self().map_err(io::Error::other)?.ruleset {
+        RulesetStatus::FullyEnforced => Ok(()),
+        _ => Err(io::Error::other("the kernel enforced only part of the rules")),
+    }
+}
+
+pub(crate) fn rules(
+    abi: u32,
+    private_network: bool,
+    processes: BorrowedFd,
+    leeway: Leeway,
+) -> io::Result<RulesetCreated> {
     let rights = ABI::from(abi.min(NEWEST_ABI) as i32);
     let mut handled = AccessFs::from_all(rights);
     if !private_network {
@@ -23,23 +49,26 @@ pub(crate) fn enforce(abi: u32, private_network: bool, processes: BorrowedFd) ->
     // Sockets that the sandbox made need no right, so ResolveUnix is granted nowhere.
     let granted = handled & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix);
     let root = PathFd::new("/").map_err(io::Error::other)?;
-    let restrict = || {
+    let socket_folders =
+        leeway.sockets.filter(|_| handled.contains(AccessFs::ResolveUnix)).unwrap_or_default();
+    let socket_folders: Vec<_> =
+        socket_folders.iter().map(PathFd::new).collect::<Result<_, _>>().map_err(io::Error::other)?;
+    let build = || {
         let mut rules =
             Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(handled)?;
-        if abi >= SCOPES_ABI {
+        if abi >= SCOPES_ABI && !leeway.signals {
             rules = rules.scope(Scope::Signal)?;
-            if private_network {
-                rules = rules.scope(Scope::AbstractUnixSocket)?;
-            }
         }
-        rules
+        if abi >= SCOPES_ABI && private_network && leeway.sockets.is_none() {
+            rules = rules.scope(Scope::AbstractUnixSocket)?;
+        }
+        let rules = rules
             .create()?
             .add_rule(PathBeneath::new(root, granted))?
-            .add_rule(PathBeneath::new(processes, AccessFs::ReadDir | AccessFs::ReadFile))?
-            .restrict_self()
+            .add_rule(PathBeneath::new(processes, AccessFs::ReadDir | AccessFs::ReadFile))?;
+        socket_folders
+            .into_iter()
+            .try_fold(rules, |rules, folder| rules.add_rule(PathBeneath::new(folder, AccessFs::ResolveUnix)))
     };
-    match restrict().map_err(io::Error::other)?.ruleset {
-        RulesetStatus::FullyEnforced => Ok(()),
-        _ => Err(io::Error::other("the kernel enforced only part of the rules")),
-    }
+    build().map_err(io::Error::other)
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ use crate::plan::{Parts, Plan};
 use crate::process::Child;
 use crate::proof::{self, Made, Watch};
 use crate::step::{Step, failed};
+use crate::warm::{self, Company, Template};
 use crate::{network, seccomp, sys, wire};
 
 /// Set-up takes milliseconds, but a grant may be on a slow network file system.
@@ -38,6 +39,7 @@ pub struct Parked<'a> {
     cgroups: &'a Cgroups,
     plan: Plan,
     supplied: Supplied,
+    template: Option<&'a Template>,
 }
 
 struct Supplied {
@@ -53,14 +55,19 @@ pub fn launch<'a>(
     visible: &Visible,
     cgroups: &'a Cgroups,
     birth: Birth,
+    warm: Option<(&'a Template, Company)>,
 ) -> Result<Parked<'a>, Refusal> {
-    let mut plan = plan(policy, visible, cgroups)?;
+    let mut plan = Plan { warm: warm.map(|(_, company)| company), ..plan(policy, visible, cgroups)? };
+    let template = warm.map(|(template, _)| template);
     let mut group = Group::new();
     group.make(cgroups, Version::V2, policy, 1)?;
-    let (init, channel) = start(&group, birth, Kind::Namespaced)?;
+    let (init, channel) = match template {
+        Some(template) => start(&group, birth, Kind::Nested, Some(template.users())),
+        None => start(&group, birth, Kind::Namespaced, None),
+    }?;
     let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
     let supplied = supplied.map_err(|own| explain(&channel, own))?;
-    Ok(Parked { init, group, channel, policy, cgroups, plan, supplied })
+    Ok(Parked { init, group, channel, policy, cgroups, plan, supplied, template })
 }
 
 impl Parked<'_> {
@@ -71,7 +78,7 @@ impl Parked<'_> {
 
     pub fn prove(self) -> Result<(Jail, UnixStream), Refusal> {
         // Bound in this order so that, on a refusal, the process goes before its cgroup.
-        let Self { group, init, channel, policy, cgroups, plan, supplied } = self;
+        let Self { group, init, channel, policy, cgroups, plan, supplied, template } = self;
         let Supplied { identity, watch, caveats, .. } = supplied;
         let (mounted, table): (Vec<_>, _) = hear(&channel)?;
         proof::confirm_mounts(&mounted, table.into_iter().next())?;
@@ -80,6 +87,9 @@ impl Parked<'_> {
         let made = Made { policy, plan: &plan, identity: &identity, group: &group, cgroups, caveats };
         let proof = watch.prove(made, &confirmed)?;
         let memory_limit = policy.limits.memory.0;
+        if let (Some(template), [processes, root, ..]) = (template, &metered[..]) {
+            warm::adopt(template, &channel, (&plan, &confirmed), &group, (processes.as_fd(), root.as_fd()))?;
+        }
         let mut meter = meter(metered)?;
         if plan.filter.count_memfds {
             meter.room(memory_limit).step("measure the sandbox's memory")?;
@@ -99,6 +109,7 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
     let measured = measured_workspace.is_some();
     Ok(Plan {
         measured_workspace,
+        lasting_workspace: visible.lasting_workspace.clone(),
         grants: visible.grants.clone(),
         links: visible.links.clone(),
         separate_user: false,
@@ -121,19 +132,25 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
             count_memfds: cgroups.lacks(policy, Guarantee::Memory, Controller::Memory),
             ward: None,
         },
+        warm: None,
     })
 }
 
-pub(crate) fn start(group: &Group, birth: Birth, kind: Kind) -> Result<(Child, UnixStream), Refusal> {
+pub(crate) fn start(
+    group: &Group,
+    birth: Birth,
+    kind: Kind,
+    users: Option<BorrowedFd>,
+) -> Result<(Child, UnixStream), Refusal> {
     let birthplace = group.birthplace().step("open the cgroup")?;
     let refuse = |error| match kind {
-        Kind::Namespaced => namespaces_denied("make the namespaces", error),
+        Kind::Namespaced | Kind::Nested => namespaces_denied("make the namespaces", error),
         _ => failed("start the warden", error),
     };
-    match (birth.start(kind, birthplace.as_ref().map(AsFd::as_fd)), birthplace) {
+    match (birth.start(kind, birthplace.as_ref().map(AsFd::as_fd), users), birthplace) {
         // Container engines hide clone3.
         (Err(error), Some(folder)) if error.raw_os_error() == Some(libc::ENOSYS) => {
-            let (init, channel) = birth.start(kind, None).map_err(refuse)?;
+            let (init, channel) = birth.start(kind, None, users).map_err(refuse)?;
             sys::write_at(folder.as_fd(), "cgroup.procs", &init.id().as_raw_pid().to_string())
                 .step("join the cgroup")?;
             Ok((init, channel))
@@ -155,7 +172,9 @@ fn supply(
     let process = rustix::fs::open(process, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let process = process.step("find the sandbox in /proc")?;
     let identity = Identity::choose(init.id()).step("choose the sandbox's user")?;
-    identity.map(process.as_fd()).map_err(|error| namespaces_denied("map the sandbox's user", error))?;
+    if plan.warm.is_none() {
+        identity.map(process.as_fd()).map_err(|error| namespaces_denied("map the sandbox's user", error))?;
+    }
     // Once it has changed user, only root could open this.
     let users = rustix::fs::openat(&process, "ns/user", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     let users = users.step("open the user namespace")?;
@@ -180,7 +199,7 @@ fn supply(
     Ok(Supplied { identity, watch, caveats, proxy_door: proxy_door.flatten() })
 }
 
-fn namespaces_denied(action: &str, error: io::Error) -> Refusal {
+pub(crate) fn namespaces_denied(action: &str, error: io::Error) -> Refusal {
     let remedy = "allow unprivileged user namespaces: `shutfast doctor` says how on this host";
     Refusal::unavailable(format_args!("could not {action}: {error}"), remedy)
 }

@@ -31,6 +31,7 @@ mod terminals;
 mod trail;
 mod tree;
 pub mod ward;
+pub mod warm;
 pub mod wire;
 
 pub use birth::{Birth, MIDWIFE, midwife};

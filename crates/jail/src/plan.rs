@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bounds::Bounds;
 use crate::seccomp;
+use crate::warm::Company;
 
 pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/sandbox";
@@ -46,10 +47,13 @@ pub(crate) struct Plan {
     pub separate_user: bool,
     pub private_network: bool,
     pub disk_bytes: Option<u64>,
+    pub lasting_workspace: Option<OsString>,
     /// A host folder that counts toward the disk limit.
     pub measured_workspace: Option<OsString>,
     pub bounds: Bounds,
     pub filter: seccomp::Options,
+    /// A fork of a template will join.
+    pub warm: Option<Company>,
 }
 
 /// Comes with descriptors: the files to join cgroups by, the network namespace if it is private,
@@ -73,4 +77,5 @@ pub(crate) struct Confirmed {
     /// In the order of `proof::NAMESPACES`.
     pub namespaces: Vec<u64>,
     pub landlock_abi: Option<u32>,
+    pub answers_memfds: bool,
 }

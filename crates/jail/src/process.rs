@@ -23,7 +23,9 @@ pub struct Surroundings {
     /// No workload can hide from it.
     pub processes: Census,
     pub terminals: Terminals,
-    pub memfd_requests: Option<MemfdRequests>,
+    /// One for each filter in the sandbox that asks.
+    pub memfd_requests: Vec<MemfdRequests>,
+    pub warm_child: Option<crate::warm::WarmChild>,
     /// Nothing stops a workload that is started as /proc/self/exe from reaching shutfast's binary.
     pub own_binary_exposed: bool,
     /// Where the host cannot read them itself.
@@ -37,7 +39,8 @@ impl Surroundings {
         Self {
             processes,
             terminals: Terminals { warden: None },
-            memfd_requests: None,
+            memfd_requests: Vec::new(),
+            warm_child: None,
             own_binary_exposed: false,
             memory_kills: None,
             proxy_door: None,

@@ -19,7 +19,7 @@ use crate::rootfs::HOSTNAME;
 use crate::step::{Step, confirm};
 use crate::{mounts, seccomp, sys};
 
-const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
+pub(crate) const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
 const NO_CAPABILITIES: &str = "0000000000000000";
 
 /// What holds a limit.
@@ -66,7 +66,11 @@ pub(crate) fn namespaces() -> Result<Vec<u64>, Refusal> {
 }
 
 /// Run by the first process, once it is confined.
-pub(crate) fn confirm_inside(plan: &Plan, landlock_abi: Option<u32>) -> Result<Confirmed, Refusal> {
+pub(crate) fn confirm_inside(
+    plan: &Plan,
+    landlock_abi: Option<u32>,
+    answers_memfds: bool,
+) -> Result<Confirmed, Refusal> {
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
     if landlock_abi.is_some() {
         // Without Landlock this fails too, but later and with EPERM.
@@ -88,7 +92,7 @@ pub(crate) fn confirm_inside(plan: &Plan, landlock_abi: Option<u32>) -> Result<C
         rustix::system::uname().nodename().to_bytes() == HOSTNAME.as_bytes(),
         "the host's name is hidden",
     )?;
-    Ok(Confirmed { namespaces: namespaces()?, landlock_abi })
+    Ok(Confirmed { namespaces: namespaces()?, landlock_abi, answers_memfds })
 }
 
 /// Every mount that was made is there, and every mount that is there is as its nearest one should be.

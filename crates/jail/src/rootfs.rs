@@ -13,7 +13,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFl
 use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
 
-use crate::plan::{Grant, HOME, INSIDE_ID, Link, Mounted, PRIVATE_BIN, Plan, USER};
+use crate::plan::{Grant, HOME, INSIDE_ID, Link, Mounted, PRIVATE_BIN, USER};
 use crate::step::{Step, confirm};
 use crate::sys;
 
@@ -57,18 +57,23 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    pub fn enter(plan: &Plan) -> Result<Self, Refusal> {
+    /// With `hosts_proc`, that is shown read-only in place of a /proc of its own.
+    pub fn enter(
+        disk_bytes: Option<u64>,
+        private_network: bool,
+        hosts_proc: Option<OwnedFd>,
+    ) -> Result<Self, Refusal> {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .step("make the mounts private")?;
-        mount_scratch(plan.disk_bytes).step("mount the sandbox's root")?;
+        mount_scratch(disk_bytes).step("mount the sandbox's root")?;
         let etc = make_skeleton().step("make the sandbox's folders")?;
         let device = |path| Ok(fs::metadata(path).step("inspect the sandbox's root")?.dev());
         let mut root = Self { mounted: Vec::new(), etc, device: device(".")? };
         root.note("", true);
         root.note("etc", false);
-        root.show_system(plan.private_network)?;
+        root.show_system(private_network)?;
         root.show_devices().step("make the sandbox's /dev")?;
-        root.mount_proc().step("mount a private /proc")?;
+        hosts_proc.map_or_else(|| root.mount_proc(), show_hosts_proc).step("mount a private /proc")?;
         rustix::process::pivot_root(".", ".").step("switch to the sandbox's root")?;
         rustix::mount::unmount(".", UnmountFlags::DETACH).step("detach the host's root")?;
         rustix::process::chdir("/").step("enter the sandbox's root")?;
@@ -159,22 +164,32 @@ impl Root {
     }
 
     /// Grants are attached after the pivot, when a link that is swapped into one can only lead inside.
-    pub fn finish(mut self, plan: &Plan, grant_mounts: Vec<OwnedFd>) -> Result<Vec<Mounted>, Refusal> {
+    pub fn finish(
+        mut self,
+        grants: &[Grant],
+        links: &[Link],
+        grant_mounts: Vec<OwnedFd>,
+    ) -> Result<Vec<Mounted>, Refusal> {
         let scratch = self.device;
-        for (grant, mount) in plan.grants.iter().zip(grant_mounts) {
+        for (grant, mount) in grants.iter().zip(grant_mounts) {
             attach(grant, &mount, scratch)?;
             let target = Path::new(&grant.target);
             // A grant of /etc, say, covers what was mounted there.
             self.mounted.retain(|mounted| !Path::new(&mounted.path).starts_with(target));
             self.note(target, grant.writable);
         }
-        for link in &plan.links {
+        for link in links {
             relink(link, scratch)
                 .step(format_args!("make the link {}", quoted(&link.path.to_string_lossy())))?;
         }
         sys::restrict_mount(self.etc.as_fd(), c"", READ_ONLY, false, None).step("make /etc read-only")?;
         Ok(self.mounted)
     }
+}
+
+fn show_hosts_proc(mount: OwnedFd) -> io::Result<()> {
+    sys::restrict_mount(mount.as_fd(), c"", READ_ONLY, true, None)?;
+    Ok(rustix::mount::move_mount(mount, "", CWD, "proc", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 /// What every sandbox may read, where the host has it. `prefixes` begin the names of more in /etc.

@@ -71,15 +71,19 @@ impl Decoder {
 }
 
 /// Sends one set-up frame, with descriptors.
-pub(crate) fn send(mut to: &UnixStream, value: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
+pub(crate) fn send(to: &UnixStream, value: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
     let mut frame = Vec::new();
     encode(value, &mut frame);
+    send_bytes(to, &frame, files)
+}
+
+pub(crate) fn send_bytes(mut to: &UnixStream, frame: &[u8], files: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() && !attached.push(SendAncillaryMessage::ScmRights(files)) {
         return Err(io::Error::other("too many descriptors for one message"));
     }
-    let sent = rustix::net::sendmsg(to, &[IoSlice::new(&frame)], &mut attached, SendFlags::NOSIGNAL)?;
+    let sent = rustix::net::sendmsg(to, &[IoSlice::new(frame)], &mut attached, SendFlags::NOSIGNAL)?;
     if sent == 0 {
         return Err(io::ErrorKind::WriteZero.into());
     }
@@ -87,7 +91,12 @@ pub(crate) fn send(mut to: &UnixStream, value: &impl Serialize, files: &[Borrowe
 }
 
 /// Receives one set-up frame and its descriptors, and not a byte more.
-pub(crate) fn receive<T: DeserializeOwned>(mut from: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
+pub(crate) fn receive<T: DeserializeOwned>(from: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
+    let (body, files) = receive_bytes(from, MOST_SETUP_BYTES)?;
+    Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, files))
+}
+
+pub(crate) fn receive_bytes(mut from: &UnixStream, most: usize) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let mut header = [0; HEADER];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
@@ -103,9 +112,8 @@ pub(crate) fn receive<T: DeserializeOwned>(mut from: &UnixStream) -> io::Result<
         }
     }
     from.read_exact(&mut header[received.bytes..])?;
-    let mut body = vec![0; body_length(header, MOST_SETUP_BYTES)?];
-    from.read_exact(&mut body)?;
-    Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, files))
+    let mut body = vec![0; body_length(header, most)?];
+    from.read_exact(&mut body).map(|()| (body, files))
 }
 
 #[cfg(test)]

@@ -28,7 +28,7 @@ pub use language::Language;
 pub use limits::{LimitChanges, Limits};
 pub use network::{BlockedHost, Network, PackageManager, Packages, Secret, SecretSource};
 pub use places::{KubernetesSettings, RemoteSettings};
-pub use policy::{Backend, Policy, check_variable};
+pub use policy::{Backend, Policy, check_module, check_variable};
 pub use refusal::{Code, Refusal};
 pub use report::{Enforcement, Feature, Grants, Held, Isolation, Strength};
 pub use result::{BlockRun, Outcome, RunResult, SkippedBlock, Usage};

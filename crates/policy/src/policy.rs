@@ -47,6 +47,8 @@ pub struct Policy {
     pub limits: Limits,
     #[serde(serialize_with = "paths")]
     pub python: Option<PathBuf>,
+    /// The modules that a Python template imports.
+    pub preload: Vec<String>,
     pub gate: GateSettings,
     pub image: Option<String>,
     /// A container engine's runtime, or a Kubernetes RuntimeClass.
@@ -84,6 +86,16 @@ fn paths<'a, S: Serializer>(paths: impl IntoIterator<Item = &'a PathBuf>, out: S
 
 fn names_only<S: Serializer>(env: &BTreeMap<String, String>, out: S) -> Result<S::Ok, S::Error> {
     out.collect_seq(env.keys())
+}
+
+/// The module's name, if it is one.
+pub fn check_module(name: &str) -> Result<String, Refusal> {
+    let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || c == '_');
+    if !name.trim().split('.').all(is_word) {
+        let remedy = "name it as `import` would, such as sklearn or matplotlib.pyplot";
+        return Err(Refusal::invalid(format!("{} is not a module to preload", quoted(name)), remedy));
+    }
+    Ok(name.trim().into())
 }
 
 /// Refuses an environment variable that `execve` could not carry.

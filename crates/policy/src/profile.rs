@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::text::quoted;
 use crate::{
     Backend, Destination, GateSettings, Guarantee, HostRule, KubernetesSettings, LimitChanges, Network,
-    Packages, Policy, Refusal, RemoteSettings, Secret, SecretSource, Size, check_variable,
+    Packages, Policy, Refusal, RemoteSettings, Secret, SecretSource, Size, check_module, check_variable,
 };
 
 pub(crate) struct PathBase<'a> {
@@ -77,9 +77,10 @@ struct SecretKeys {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with interpreter")]
+#[serde(deny_unknown_fields, expecting = "a table with interpreter or preload")]
 struct Python {
     interpreter: Option<PathBuf>,
+    preload: Option<Vec<String>>,
 }
 
 impl Profile {
@@ -126,6 +127,13 @@ impl Profile {
             env: base.env,
             limits: base.limits.with(self.limits)?,
             python: one(self.python.interpreter)?.or(base.python),
+            preload: self
+                .python
+                .preload
+                .unwrap_or(base.preload)
+                .iter()
+                .map(|name| check_module(name))
+                .collect::<Result<_, _>>()?,
             gate: self.gate.over(base.gate),
             image: name(self.image, base.image),
             runtime: name(self.runtime, base.runtime),

@@ -76,6 +76,9 @@ pub struct Enforcement {
     /// The working folder, as the workload sees it.
     #[serde(default)]
     pub workspace: String,
+    /// The run's Python was a fork of the profile's template.
+    #[serde(default)]
+    pub warm: bool,
 }
 
 impl Enforcement {

@@ -67,6 +67,9 @@ pub struct RunResult {
     pub results: Vec<BTreeMap<String, String>>,
     /// The sandbox or its interpreter was rebuilt, before this run or because of it: variables are gone.
     pub state_lost: bool,
+    /// Its sandbox was built and proved before the request came.
+    #[serde(default)]
+    pub pooled: bool,
     /// What shutfast has to say about the run, such as the limit that ended it.
     pub notes: Vec<String>,
     /// What the proxy refused the sandbox during the run: the last 32 that differ.

@@ -58,6 +58,8 @@ pub struct ServerSettings {
     /// Wait for the disk before each run.
     pub flush_audit: bool,
     pub shutdown_grace: Span,
+    /// The most boxes to keep ready for each tenant, profile and set of limits.
+    pub pool: u8,
     /// How long a run waits for a person.
     pub approval_timeout: Span,
     /// Told of each new approval. Such addresses often hold a secret.
@@ -79,6 +81,7 @@ impl Default for ServerSettings {
             result_storage: Size(256 << 20),
             flush_audit: false,
             shutdown_grace: Span(Duration::from_secs(10)),
+            pool: 4,
             approval_timeout: Span(HOUR / 4),
             webhook_url: None,
             webhook_secret_file: None,

@@ -7,7 +7,7 @@ use shutfast_engine::load_config;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{
     Backend, Count, Cpus, Guarantee, HostRule, LimitChanges, Policy, Refusal, Secret, SecretSource, Size,
-    Span, check_variable,
+    Span, check_module, check_variable,
 };
 
 const ACCESS: &str = "What the code may touch";
@@ -37,6 +37,9 @@ pub struct PolicyFlags {
     /// The Python to use, such as a venv's; its folders are shown read-only
     #[arg(long, value_name = "PATH", value_hint = ValueHint::ExecutablePath, help_heading = ACCESS)]
     python: Option<PathBuf>,
+    /// Fork Python from a template that has imported this. One run gains nothing, but shows what a server would do
+    #[arg(long, value_name = "MODULE", value_delimiter = ',', help_heading = POLICY)]
+    pub preload: Vec<String>,
 
     /// Wall-clock time [default: 60s]
     #[arg(long, value_name = "TIME", allow_negative_numbers = true, help_heading = LIMITS)]
@@ -101,6 +104,9 @@ impl PolicyFlags {
         for (given, granted) in [(self.read, &mut policy.read), (self.write, &mut policy.write)] {
             granted.extend(given.iter().map(|path| absolute(path)).collect::<Result<Vec<_>, _>>()?);
         }
+        policy
+            .preload
+            .extend(self.preload.iter().map(|name| check_module(name)).collect::<Result<Vec<_>, _>>()?);
         policy.network.allow.extend(self.allow_host);
         for (name, secret) in self.secret.iter().map(|given| secret(given)).collect::<Result<Vec<_>, _>>()? {
             policy.network.allow.extend((!policy.network.allows(&secret.host)).then(|| secret.host.grant()));

@@ -4,6 +4,7 @@ use shutfast_policy::{Enforcement, Feature, Guarantee};
 
 pub fn table(enforcement: &Enforcement) -> String {
     let mut lines = vec![format!("{} back end, isolation {}", enforcement.backend, enforcement.isolation)];
+    lines[0] += if enforcement.warm { ", warm" } else { "" };
     for (guarantee, held) in &enforcement.guarantees {
         lines.push(match (held.enforced, enforcement.waived.contains(guarantee)) {
             (true, _) => format!("  {guarantee:<11} {:<11} {}", held.strength, held.by.join(", ")),

@@ -26,7 +26,7 @@ struct Pool {
 fn shape(policy: &Policy) -> Policy {
     let usual = Policy::default();
     let limits = Limits { timeout: usual.limits.timeout, output: usual.limits.output, ..policy.limits };
-    Policy { limits, env: usual.env, gate: usual.gate, python: None, ..policy.clone() }
+    Policy { limits, env: usual.env, gate: usual.gate, python: None, preload: Vec::new(), ..policy.clone() }
 }
 
 impl Pools {

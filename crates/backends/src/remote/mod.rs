@@ -39,6 +39,15 @@ struct Tenancy {
     channel: UnixStream,
 }
 
+impl Lease {
+    fn differs_from(&self, report: &Value) -> bool {
+        let Some(mut report) = report.as_object().cloned() else { return true };
+        // It tells of one run, and not of the sandbox.
+        report.extend(self.proved.get("warm").map(|warm| ("warm".into(), warm.clone())));
+        Some(&report) != self.proved.as_object()
+    }
+}
+
 fn wanting(cause: impl std::fmt::Display) -> Refusal {
     let remedy = "correct the other server's profile, or choose another with remote.profile";
     Refusal::unavailable(format_args!("the remote server {cause}"), remedy)

@@ -46,7 +46,7 @@ pub(super) fn perform(job: &Arc<Job>, body: &str) -> Result<Ending, Refusal> {
         let data: Value =
             serde_json::from_str(data).map_err(|_| lose("the remote server's answer is not shutfast's"))?;
         match &*name {
-            "started" if data["enforcement"] != lease.proved => {
+            "started" if lease.differs_from(&data["enforcement"]) => {
                 return Err(lose("the remote sandbox's report has changed"));
             }
             "started" => attend(job, &data, input.is_none()).map_err(|error| lose(&error.to_string()))?,
@@ -92,7 +92,7 @@ fn await_approval(job: &Arc<Job>, pending: &Value) -> Result<Ending, Refusal> {
     loop {
         let result = server.json("GET", &format!("{}?wait=60s", route(pending)), &Value::Null)?;
         if result["outcome"] != "pending" {
-            if result["enforcement"] != job.lease.proved {
+            if job.lease.differs_from(&result["enforcement"]) {
                 job.give_up("the remote sandbox's report has changed");
             }
             job.output(Stream::Stdout, &bytes(&result["stdout"], &result["stdout_base64"]));
@@ -127,6 +127,7 @@ fn conclude(job: &Job, result: &Value) -> Ending {
         peak_memory_bytes: used("peak_memory_bytes"),
         disk_full,
         state_lost,
+        warm: result["enforcement"]["warm"] == true,
         ..ending(status)
     }
 }

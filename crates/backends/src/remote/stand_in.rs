@@ -38,7 +38,7 @@ struct State {
 }
 
 pub(super) fn ending(status: Status) -> Ending {
-    Ending { status, cpu_ms: 0, peak_memory_bytes: 0, disk_full: false, state_lost: false }
+    Ending { status, cpu_ms: 0, peak_memory_bytes: 0, disk_full: false, state_lost: false, warm: false }
 }
 
 fn tell(channel: &Mutex<UnixStream>, id: JobId, event: Event) {

@@ -3,10 +3,12 @@
 
 mod approvals;
 mod calls;
+mod fresh;
 mod handle;
 mod installs;
 mod lasting;
 mod planning;
+mod pools;
 mod profiles;
 mod quota;
 mod request;
@@ -15,10 +17,11 @@ mod sandboxes;
 mod sessions;
 mod snapshots;
 mod state;
+mod templates;
 mod tenancy;
 mod turns;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -79,9 +82,11 @@ pub struct Service {
     quotas: Arc<Quotas>,
     runs: Mutex<HashMap<String, Arc<RunHandle>>>,
     sandboxes: Mutex<HashMap<String, Arc<Lasting>>>,
+    /// Boxes whose one run has been answered, and which are being removed.
+    spent: Mutex<VecDeque<Arc<Sandbox>>>,
     draining: AtomicBool,
     // After the sandboxes, whose cgroups are beneath its own.
-    backends: Backends,
+    backends: Arc<Backends>,
     state: StateFolder,
 }
 
@@ -95,7 +100,7 @@ impl Service {
         check(&config.server)?;
         let store = Arc::new(Store::create(&setup.state)?);
         let state = StateFolder::claim(&setup.state)?;
-        let backends = Backends::new(setup.unsafe_host).for_threads();
+        let backends = Arc::new(Backends::new(setup.unsafe_host).for_threads());
         let settings = Settings::prove(config, private, &backends, &state)?;
         store.record("server_started", Actor::default(), &json!({ "version": env!("CARGO_PKG_VERSION") }))?;
         store.record_config(&settings.config.settings(), "start", Actor::default())?;
@@ -117,6 +122,7 @@ impl Service {
             quotas: Arc::default(),
             runs: Mutex::default(),
             sandboxes: Mutex::new(sandboxes),
+            spent: Mutex::default(),
             draining: AtomicBool::new(false),
             backends,
             state,
@@ -221,6 +227,7 @@ impl Service {
         // All are told first, so that they end together.
         let stopping: Vec<_> =
             self.lasting().iter().filter_map(|sandbox| sandbox.stop("the server stopped")).collect();
+        self.close_pools();
         stopping.iter().for_each(|sandbox| sandbox.close());
         report(
             self.store

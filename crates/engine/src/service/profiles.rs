@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
-use shutfast_backends::{Additions, Backends};
+use shutfast_backends::{Additions, Backends, Company, Template};
 use shutfast_gate::Gate;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{
@@ -16,7 +16,9 @@ use shutfast_policy::{
 use shutfast_store::{Token, new_id};
 use utoipa::ToSchema;
 
+use super::pools::Pools;
 use super::state::StateFolder;
+use super::templates::Templates;
 use super::{Service, report};
 use crate::config::check_hidden;
 use crate::sandbox::Sandbox;
@@ -34,6 +36,31 @@ pub(super) struct Profile {
     pub gate: Gate,
     pub proved: Proved,
     private: Vec<PathBuf>,
+    /// What any profile lets code write.
+    writable: Vec<PathBuf>,
+    pub pools: Pools,
+    /// Present if it preloads.
+    pub templates: Option<Templates>,
+}
+
+/// What a box is wanted for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Use {
+    /// One job that a fork of the Python template can do.
+    Python,
+    /// Any other single run.
+    Other,
+    Lasting,
+}
+
+impl Use {
+    fn company(self) -> Option<Company> {
+        match self {
+            Self::Python => Some(Company::Alone),
+            Self::Lasting => Some(Company::Shared),
+            Self::Other => None,
+        }
+    }
 }
 
 /// What held a trial of the profile.
@@ -83,14 +110,29 @@ impl Profile {
     pub fn open(
         &self,
         backends: &Backends,
+        tenant: &str,
         policy: &Policy,
         lasting_workspace: Option<&Path>,
+        purpose: Use,
     ) -> Result<Arc<Sandbox>, Refusal> {
         let additions = Additions {
             implicit_reads: &self.tools.implicit_reads,
             private: &self.private,
             lasting_workspace,
+            warm: None,
         };
+        let start = || start_template(backends, &self.policy, &self.tools, additions, &self.writable);
+        let company = purpose.company().zip(self.templates.as_ref());
+        if let Some((company, templates)) = company
+            && let Some(template) = templates.of(tenant, start)
+        {
+            match Sandbox::open(backends, policy, Additions { warm: Some((&template, company)), ..additions })
+            {
+                Ok(sandbox) => return Ok(sandbox),
+                // That box is gone, and the one below is proved from nothing.
+                Err(refusal) => tracing::warn!(tenant, "a run starts cold: {}", refusal.cause()),
+            }
+        }
         // The policy was proved once, so a fault in it now is the host's and not the caller's.
         let of_host = |refusal: Refusal| match refusal.code {
             Code::InvalidRequest => Refusal::unavailable(refusal.message, refusal.remedy),
@@ -102,20 +144,28 @@ impl Profile {
     fn prove(
         name: &str,
         policy: &Policy,
-        private: &[PathBuf],
+        (private, writable): (&[PathBuf], &[PathBuf]),
         backends: &Backends,
         state: &StateFolder,
     ) -> Result<Arc<Self>, Refusal> {
         let mut gate = policy.gate.clone();
         gate.default = gate.default.or(asks_for_everything(policy).then_some(Verdict::Ask));
         let tools = Tools::find(policy)?;
-        let trial = |lasting_workspace| {
-            let additions = Additions { implicit_reads: &tools.implicit_reads, private, lasting_workspace };
-            Sandbox::open(backends, policy, additions).map(|sandbox| sandbox.enforcement.clone())
+        let additions = Additions { implicit_reads: &tools.implicit_reads, private, ..Additions::default() };
+        let trial = |lasting_workspace, warm| {
+            let sandbox = Sandbox::open(backends, policy, Additions { lasting_workspace, warm, ..additions });
+            sandbox.map(|sandbox| sandbox.enforcement.clone())
         };
-        let (enforcement, id) = (trial(None)?, new_id("sbx")?);
+        let (enforcement, id) = (trial(None, None)?, new_id("sbx")?);
+        let can_fork = enforcement.backend == Backend::Native;
+        if !policy.preload.is_empty() && !can_fork {
+            tracing::warn!(profile = name, "runs start cold: only the `native` back end can preload");
+        }
+        let start = || start_template(backends, policy, &tools, additions, writable).map(Arc::new);
+        let template = (!policy.preload.is_empty() && can_fork).then(start).transpose()?;
         let workspace = state.workspace(&id)?;
-        let lasting = trial(Some(&workspace));
+        let lasting =
+            trial(Some(&workspace), template.as_deref().map(|template| (template, Company::Shared)));
         state.remove_workspace(&id)?;
         let (limits, languages) = (policy.limits, tools.languages());
         Ok(Arc::new(Self {
@@ -125,8 +175,27 @@ impl Profile {
             proved: Proved { limits, languages, gate, enforcement, sandbox_enforcement: lasting? },
             tools,
             private: private.into(),
+            writable: writable.into(),
+            pools: Pools::default(),
+            templates: template.map(Templates::new),
         }))
     }
+}
+
+fn start_template(
+    backends: &Backends,
+    policy: &Policy,
+    tools: &Tools,
+    additions: Additions,
+    writable: &[PathBuf],
+) -> Result<Template, Refusal> {
+    crate::forking::start_template(
+        backends,
+        policy,
+        additions,
+        &tools.for_language(Language::Python)?,
+        writable,
+    )
 }
 
 impl Settings {
@@ -148,11 +217,13 @@ impl Settings {
             .chain(private.iter().filter(|_| file_has_secrets))
             .try_for_each(|path| check_hidden(path))?;
         private.extend(secrets);
-        let mut profiles = BTreeMap::new();
+        let writable = config.profiles().flat_map(|(_, policy)| policy.workspace.iter().chain(&policy.write));
+        let (writable, mut profiles) = (writable.cloned().collect::<Vec<_>>(), BTreeMap::new());
         for (name, policy) in config.profiles() {
-            let profile = Profile::prove(name, policy, &private, backends, state).map_err(|refusal| {
-                Refusal { message: format!("profile {}: {}", quoted(name), refusal.message), ..refusal }
-            })?;
+            let profile =
+                Profile::prove(name, policy, (&private, &writable), backends, state).map_err(|refusal| {
+                    Refusal { message: format!("profile {}: {}", quoted(name), refusal.message), ..refusal }
+                })?;
             let Enforcement { backend, isolation, caveats, .. } = &profile.proved.enforcement;
             tracing::info!(profile = name, %backend, %isolation, caveats = caveats.join("; "), "proved");
             if *isolation != Isolation::Full {
@@ -161,6 +232,10 @@ impl Settings {
             profiles.insert(name.to_owned(), profile);
         }
         Ok(Self { config, profiles })
+    }
+
+    pub fn all_profiles(&self) -> impl Iterator<Item = &Arc<Profile>> {
+        self.profiles.values()
     }
 
     pub fn enforcements(&self) -> impl Iterator<Item = &Enforcement> {
@@ -216,7 +291,8 @@ impl Service {
             tracing::error!("the old config stays: {message}");
             report(self.store.record("config_rejected", actor, &json!({ "message": message })));
         })?;
-        *self.settings.write() = settings.clone();
+        let old = std::mem::replace(&mut *self.settings.write(), settings.clone());
+        old.all_profiles().for_each(|profile| profile.pools.close());
         for sandbox in self.lasting() {
             sandbox.stop_if_outdated(&settings);
         }

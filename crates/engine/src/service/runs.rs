@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shutfast_guest::protocol::{Stream, WINDOW};
-use shutfast_policy::{Code, Enforcement, Refusal, RunResult, Verdict};
+use shutfast_policy::{Code, Enforcement, Outcome, Refusal, RunResult, Verdict};
 use shutfast_store::{Approval, StoredAnswer, Token};
 
 use super::handle::{PendingRun, RunHandle, RunSummary};
@@ -105,10 +105,7 @@ impl Service {
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Refusal> {
         let Some(lasting) = placement.lasting.clone() else {
-            let sandbox = placement.profile.open(&self.backends, &plan.policy, None)?;
-            self.check_tenancy(&sandbox.enforcement)?;
-            self.record_network(&sandbox, &handle.who.tenant, "run", handle.id());
-            return drive(handle, sandbox, placement, plan, observer);
+            return self.perform_alone(handle, placement, plan, observer);
         };
         let _in_use = lasting.mark_in_use();
         let turn = || lasting.interpreter.wait(plan.limits.timeout, || handle.is_cancelled());
@@ -137,6 +134,23 @@ impl Service {
             result.notes.push(note.into());
         }
         Ok(result)
+    }
+
+    fn perform_alone(
+        &self,
+        handle: &RunHandle,
+        placement: Placement,
+        plan: Plan,
+        observer: &mut dyn Observer,
+    ) -> Result<RunResult, Refusal> {
+        let (profile, tenant) = (placement.profile.clone(), &handle.who.tenant);
+        let fresh = self.fresh_box(&profile, tenant, &plan)?;
+        self.check_tenancy(&fresh.sandbox.enforcement)?;
+        self.record_network(&fresh.sandbox, tenant, "run", handle.id());
+        let result = drive(handle, fresh.sandbox.clone(), placement, plan, observer)?;
+        let pooled = fresh.was_pooled;
+        self.retire(&profile, tenant, fresh, result.outcome == Outcome::Exited);
+        Ok(RunResult { pooled, ..result })
     }
 
     fn record_end(&self, handle: &RunHandle, ran: Result<RunResult, Refusal>) -> Result<Ended, Refusal> {

@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 
 use super::handle::RunHandle;
 use super::lasting::Lasting;
+use super::profiles::Use;
 use super::request::NewSandbox;
 use super::{Service, not_found, quota, report};
 use crate::sandbox::Sandbox;
@@ -74,10 +75,17 @@ impl Service {
         if let Some(earlier) = self.reserve(&lasting, settings.config.tenant(&who.tenant).sandboxes.0)? {
             return Ok(self.describe(&earlier));
         }
+        self.make_room_for_lasting(&who.tenant);
         let (id, protocol) = (&lasting.record.id, lasting.record.label.as_ref().map(|label| &label.protocol));
         let build = || {
             let (profile, policy) = lasting.policy(&self.settings())?;
-            let sandbox = profile.open(&self.backends, &policy, Some(&self.state.workspace(id)?))?;
+            let sandbox = profile.open(
+                &self.backends,
+                &who.tenant,
+                &policy,
+                Some(&self.state.workspace(id)?),
+                Use::Lasting,
+            )?;
             self.check_tenancy(&sandbox.enforcement)?;
             self.record_network(&sandbox, &who.tenant, "sandbox", id);
             snapshot.map(|archive| super::snapshots::restore(&sandbox, archive)).transpose()?;
@@ -186,7 +194,7 @@ impl Service {
         };
         stale.inspect(|sandbox| sandbox.close());
         self.check_open()?;
-        let sandbox = profile.open(&self.backends, &policy, Some(&workspace))?;
+        let sandbox = profile.open(&self.backends, &who.tenant, &policy, Some(&workspace), Use::Lasting)?;
         self.check_tenancy(&sandbox.enforcement)?;
         self.record_network(&sandbox, &who.tenant, "sandbox", id);
         let details = json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });

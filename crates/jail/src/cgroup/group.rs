@@ -88,6 +88,16 @@ impl Group {
         parts.map(|part| Ok(rustix::fs::open(part.folder.join("tasks"), flags, Mode::empty())?)).collect()
     }
 
+    /// The same, for a process that was born elsewhere and so must also join under v2.
+    pub fn doors_for_latecomer(&self) -> io::Result<Vec<OwnedFd>> {
+        let mut doors = self.doors()?;
+        for part in self.parts.iter().filter(|part| part.version == Version::V2) {
+            let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+            doors.push(rustix::fs::open(part.folder.join("cgroup.procs"), flags, Mode::empty())?);
+        }
+        Ok(doors)
+    }
+
     /// `membership` is the `cgroup` file of a process in /proc.
     pub fn confirm_holds(&self, membership: BorrowedFd) -> Result<(), Refusal> {
         if self.parts.is_empty() {

@@ -166,7 +166,7 @@ fn seal(wanted: &Wanted, processes: &Census) -> Result<Option<u32>, Refusal> {
     )?;
     // Only a granted folder could hold another's socket, and an engine's filter may deny the question.
     let abi = sys::landlock_abi().unwrap_or(None).filter(|_| !wanted.binds.is_empty());
-    abi.map(|abi| landlock::enforce(abi, wanted.private_network, processes.folder()))
+    abi.map(|abi| landlock::enforce(abi, wanted.private_network, processes.folder(), Default::default()))
         .transpose()
         .step("apply Landlock")?;
     let options = seccomp::Options {

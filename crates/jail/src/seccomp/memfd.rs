@@ -12,7 +12,7 @@ use crate::sys;
 pub struct MemfdRequests(OwnedFd);
 
 impl MemfdRequests {
-    pub(super) fn new(listener: OwnedFd) -> Self {
+    pub(crate) fn new(listener: OwnedFd) -> Self {
         Self(listener)
     }
 

@@ -101,6 +101,22 @@ impl Filter {
     }
 }
 
+/// The same filter, as fields of a JSON object for `warm/template.py`.
+pub(crate) fn describe_for_fork(options: Options, listen: bool) -> String {
+    let memfd = match (options.count_memfds, listen) {
+        (false, _) => Verdict::Allow,
+        (true, true) => Verdict::AskGuest,
+        (true, false) => Verdict::Fail(libc::ENOSYS),
+    };
+    let bytes = code(options, memfd).into_iter().flat_map(|step| {
+        step.code.to_ne_bytes().into_iter().chain([step.jt, step.jf]).chain(step.k.to_ne_bytes())
+    });
+    let (filter, call) = (hex::encode(bytes.collect::<Vec<_>>()), libc::SYS_seccomp);
+    format!(
+        r#""filter": "{filter}", "listen": {listen}, "seccomp": {call}, "probe_call": {PROBE_CALL}, "probe_errno": {PROBE_ERRNO}"#
+    )
+}
+
 fn code(options: Options, memfd: Verdict) -> Vec<libc::sock_filter> {
     let (rules, otherwise) = rules::table(options, memfd);
     compile::program(rules, otherwise)

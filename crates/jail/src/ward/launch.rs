@@ -79,7 +79,7 @@ pub fn launch<'a>(
     let mut group = Group::new();
     // The warden works for the workload, so it shares its limits.
     group.make(cgroups, Version::V2, policy, 2)?;
-    let (warden, channel) = start(&group, birth, Kind::Warded)?;
+    let (warden, channel) = start(&group, birth, Kind::Warded, None)?;
     let ward = Ward { channel: channel.try_clone().step("keep the channel")?, scratch };
     let user = User::choose(warden.id(), policy, visible).step("choose the sandbox's user")?;
     let plan = plan(policy, visible, cgroups, user, &ward.scratch.0, pinned_cpus, abi);

@@ -19,7 +19,10 @@ use crate::{output, question, report};
 pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     shutfast_jail::process::share_one_heap();
     let unsafe_host = arguments.policy.unsafe_host;
-    let (policy, private) = arguments.policy.resolve()?;
+    let wants_template = !arguments.policy.preload.is_empty();
+    let (mut policy, private) = arguments.policy.resolve()?;
+    // For one run, a config's template would only cost time.
+    policy.preload.retain(|_| wants_template);
     let (work, input_is_spent) = (arguments.work.submission(&policy)?, arguments.work.spends_input());
     // A message's blocks are not talked to, and another server has no terminal to give.
     let no_keyboard = input_is_spent || arguments.work.message.is_some() || policy.backend == Backend::Remote;

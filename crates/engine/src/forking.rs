@@ -1,0 +1,63 @@
+//! Which work a fork of the Python template can do, and starting that template.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use shutfast_backends::{Additions, Backends, Layout, Preload, Template};
+use shutfast_policy::{Language, Policy, Refusal};
+
+use crate::prepare::environment;
+use crate::toolchain::Toolchain;
+use crate::{Request, Streams, Work};
+
+/// Python, the C library and numerical libraries read these as they load, which a fork has already done.
+const READ_AT_START: [&str; 15] = [
+    "PYTHON",
+    "LD_",
+    "LC_",
+    "LANG",
+    "TZ",
+    "HOME",
+    "PATH",
+    "MALLOC_",
+    "GLIBC_",
+    "OMP_",
+    "OPENBLAS_",
+    "MKL_",
+    "NPY_",
+    "NUMEXPR_",
+    "MPL",
+];
+
+impl Request<Work> {
+    pub(crate) fn may_fork(&self, policy: &Policy) -> bool {
+        let is_python = |name: &OsString| name == "python" || name == "python3";
+        let fits = match &self.work {
+            Work::Code { language, .. } => *language == Language::Python,
+            Work::Command(argv) => match &argv[..] {
+                [python, flag, _code, ..] if flag == "-c" => is_python(python),
+                [python, script, ..] => is_python(python) && !script.as_encoded_bytes().starts_with(b"-"),
+                _ => false,
+            },
+        };
+        fits && !policy.preload.is_empty()
+            && !matches!(self.streams, Streams::Terminal { .. })
+            && !self.env.iter().any(|(name, _)| READ_AT_START.iter().any(|prefix| name.starts_with(prefix)))
+    }
+}
+
+/// `writable` are the host paths that any sandbox of this operator's can write.
+pub(crate) fn start_template(
+    backends: &Backends,
+    policy: &Policy,
+    additions: Additions,
+    python: &Toolchain,
+    writable: &[PathBuf],
+) -> Result<Template, Refusal> {
+    let layout = Layout::of_native();
+    let mut env = environment(&layout, &[python], None);
+    crate::packages::furnish(&mut env, policy, &layout.workspace, Some(python));
+    env.extend(policy.env.clone());
+    let preload = Preload { python: &python.program, env: env.into_iter().collect(), writable };
+    backends.start_template(policy, additions, preload)
+}

@@ -1,0 +1,172 @@
+"""The template: imports the modules that it is given, and then forks into sandboxes. Standard library only.
+
+Standard input starts as a socket to the launcher. It sees no request: a fork gets its job from its own
+sandbox's guest, after the launcher has proved it. Nothing here is trusted to have worked; see adopt.rs.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import ctypes
+import errno
+import gc
+import json
+import os
+import resource
+import stat
+import sys
+
+import _shutfast_job as job
+
+LIBC = ctypes.CDLL(None, use_errno=True)
+MOST_COMPLAINT_CHARACTERS = 1000
+RESOURCE_LIMITS = 16
+CAPABILITY_VERSION = 0x20080522
+SET_DUMPABLE, DROP_BOUNDING, SET_NO_NEW_PRIVS = 4, 24, 38
+LANDLOCK_RESTRICT_SELF = 446
+SET_FILTER, NEW_LISTENER = 1, 8
+# Its place among the namespaces.
+PID = 2
+GUEST = 1
+
+
+class Filter(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("code", ctypes.c_char_p))
+
+
+def call(name: str, *arguments: object) -> int:
+    result: int = getattr(LIBC, name)(*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
+    if result == -1:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def error_of(name: str, *arguments: object) -> int | None:
+    try:
+        call(name, *arguments)
+    except OSError as error:
+        return error.errno
+    return None
+
+
+def say(line: _socket.socket, text: str, *files: int) -> None:
+    body = text[:MOST_COMPLAINT_CHARACTERS].encode(errors="replace")
+    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, bytes(ctypes.c_int(file))) for file in files]
+    line.sendmsg([len(body).to_bytes(4, "little"), body], rights)
+
+
+def preload(modules: list[str]) -> None:
+    """Refuses what a fork could not have a copy of to itself."""
+    open_files = os.listdir("/proc/self/fd")
+    for name in modules:
+        __import__(name)
+    gc.collect()
+    if len(os.listdir("/proc/self/fd")) != len(open_files):
+        raise RuntimeError("a module keeps a file or socket open, which forks would share")
+    if "threading" in sys.modules and sys.modules["threading"].active_count() > 1:
+        raise RuntimeError("a module starts a thread, which forks would not have")
+    with open("/proc/self/smaps") as maps:
+        if any(line.startswith("VmFlags:") and "sh" in line.split() for line in maps):
+            raise RuntimeError("a module maps shared memory, through which forks could reach each other")
+
+
+def confine(order: dict[str, int], code: bytes, files: list[int], line: int) -> list[int]:
+    """Returns the filter's listener, if it has one."""
+    for door in files[: order["doors"]]:
+        os.write(door, b"0")
+    rules = files[order["doors"] :][: order["landlock"]]
+    for place, namespace in enumerate(files[order["doors"] + len(rules) :]):
+        if place != PID:
+            call("setns", namespace, 0)
+    if order["drop_groups"]:
+        os.setgroups([])
+    os.setresgid(*[order["user"]] * 3)
+    os.setresuid(*[order["user"]] * 3)
+    for limit in range(RESOURCE_LIMITS):
+        resource.setrlimit(limit, resource.prlimit(GUEST, limit))
+    os.sched_setaffinity(0, os.sched_getaffinity(GUEST))
+    capability = 0
+    while LIBC.prctl(DROP_BOUNDING, ctypes.c_ulong(capability), None, None, None) == 0:
+        capability += 1
+    call("capset", bytes(ctypes.c_uint32(CAPABILITY_VERSION)) + bytes(4), bytes(24))
+    call("prctl", SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    for ruleset in rules:
+        call("syscall", LANDLOCK_RESTRICT_SELF, ruleset, 0)
+    os.closerange(3, line)
+    os.closerange(line + 1, max(files) + 1)
+    program = Filter(len(code) // 8, code)
+    listener = call("syscall", order["seccomp"], SET_FILTER, NEW_LISTENER * order["listen"], ctypes.byref(program))
+    call("prctl", SET_DUMPABLE, 1, 0, 0, 0)
+    return [listener] * order["listen"]
+
+
+def try_walls(order: dict[str, int]) -> None:
+    """What only the process itself can find out."""
+    if error_of("syscall", order["probe_call"]) != order["probe_errno"]:
+        raise RuntimeError("the system-call filter is not in force")
+    if order["landlock"]:
+        try:
+            os.mknod("/probe", stat.S_IFBLK, 1)
+        except OSError as error:
+            if error.errno == errno.EACCES:
+                return
+        raise RuntimeError("Landlock is not in force")
+
+
+def become_child(message: bytes, files: list[int]) -> None:
+    line = _socket.socket(fileno=files[0])
+    try:
+        order = json.loads(message)
+        listener = confine(order, bytes.fromhex(order["filter"]), files[1:], files[0])
+        # Orphaned inside the sandbox, it becomes the guest's child.
+        if os.fork():
+            os._exit(0)
+        os.setsid()
+        try_walls(order)
+        job.freshen()
+        say(line, "", *listener)
+        for file in listener:
+            os.close(file)
+        say(line, str(os.getpid()))
+    except BaseException as error:
+        say(line, f"{type(error).__name__}: {error}")
+        os._exit(1)
+    job.serve(line, LIBC)
+
+
+def main() -> None:
+    launcher = _socket.socket(fileno=os.dup(0))
+    os.dup2(1, 0)
+    del sys.path[0]
+    modules, sys.argv = sys.argv[1:], [""]
+    try:
+        preload(modules)
+    except BaseException as error:
+        say(launcher, f"{type(error).__name__}: {error}")
+        os._exit(1)
+    # Or a fork's first collection would copy every object.
+    gc.freeze()
+    # The kernel reaps the forks.
+    on_child = _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+    say(launcher, "")
+    while received := job.receive(launcher):
+        message, files = received
+        order = json.loads(message)
+        try:
+            call("setns", files[1 + order["doors"] + order["landlock"] + PID], 0)
+            is_child = os.fork() == 0
+        except OSError:
+            # The sandbox has ended, or there is no room for a process. The launcher sees the line close.
+            is_child = False
+        if is_child:
+            launcher.close()
+            _signal.signal(_signal.SIGCHLD, on_child or _signal.SIG_DFL)
+            become_child(message, files)
+        for file in files:
+            os.close(file)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

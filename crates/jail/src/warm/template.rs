@@ -1,0 +1,141 @@
+//! A template from outside.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{Mode, OFlags};
+use shutfast_policy::text::{quoted, visible};
+use shutfast_policy::{Guarantee, Policy, Refusal};
+
+use super::view::Orders;
+use crate::birth::{Birth, Kind};
+use crate::grants::Visible;
+use crate::identity;
+use crate::launch::{explain, hear, namespaces_denied};
+use crate::process::Child;
+use crate::rootfs::SYSTEM_FOLDERS;
+use crate::step::Step;
+use crate::wire;
+
+const IMPORT_PATIENCE: Duration = Duration::from_secs(120);
+const FORK_PATIENCE: Duration = Duration::from_secs(10);
+const MOST_COMPLAINT_BYTES: usize = 4096;
+
+pub struct Preload<'a> {
+    pub python: &'a Path,
+    pub env: Vec<(String, String)>,
+    /// Every host path that any sandbox can write. The template is shown none of them.
+    pub writable: &'a [PathBuf],
+}
+
+/// Dropping it ends it. The sandboxes that it has forked into go on.
+pub struct Template {
+    process: Child,
+    line: Mutex<UnixStream>,
+    users: OwnedFd,
+}
+
+impl Template {
+    /// Returns once it has imported the policy's `preload`.
+    pub fn start(policy: &Policy, visible: &Visible, preload: Preload) -> Result<Self, Refusal> {
+        let writable: Vec<_> =
+            preload.writable.iter().map(|path| path.canonicalize().unwrap_or(path.clone())).collect();
+        let overlapped =
+            |path: &Path| writable.iter().find(|each| each.starts_with(path) || path.starts_with(each));
+        let own = [preload.python.canonicalize().unwrap_or_default(), preload.python.into()];
+        let own = own.iter().filter_map(|python| python.parent()?.parent());
+        if let Some(path) = own
+            .chain(SYSTEM_FOLDERS.map(Path::new))
+            .filter(|path| path.parent().is_some())
+            .find_map(overlapped)
+        {
+            return Err(Refusal::invalid(
+                format!(
+                    "nothing ran: python.preload would import from {}, which code can write",
+                    quoted(&path.to_string_lossy())
+                ),
+                "keep the interpreter and its packages outside every writable folder",
+            ));
+        }
+        let grants = visible
+            .grants
+            .iter()
+            .filter(|grant| !grant.writable && overlapped(grant.source.as_ref()).is_none());
+        let orders = Orders {
+            grants: grants.cloned().collect(),
+            links: visible.links.clone(),
+            private_network: policy.requires(Guarantee::Network),
+            python: preload.python.into(),
+            modules: policy.preload.clone(),
+            env: preload.env,
+        };
+        let started = Birth::Exec.start(Kind::Template, None, None);
+        let (process, line) =
+            started.map_err(|error| namespaces_denied("make the template's namespaces", error))?;
+        let supply = || {
+            let folder = format!("/proc/{}", process.id().as_raw_pid());
+            let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            identity::map_unchanged(folder.as_fd())?;
+            let users =
+                rustix::fs::openat(&folder, "ns/user", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+            line.set_write_timeout(Some(FORK_PATIENCE))?;
+            wire::send(&line, &orders, &[]).map(|()| users)
+        };
+        let users = supply().step("set up the template").map_err(|own| explain(&line, own))?;
+        hear::<()>(&line)?;
+        let complaint = match listen(&line, IMPORT_PATIENCE) {
+            Ok((complaint, _)) => complaint,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => "it took over two minutes".into(),
+            Err(_) => "Python ended, or could not start; it must be 3.9 or later, with ctypes".into(),
+        };
+        if !complaint.is_empty() {
+            return Err(Refusal::invalid(
+                format!("nothing ran: python.preload failed: {complaint}"),
+                "name only modules that python.interpreter can import, from folders that code cannot write",
+            ));
+        }
+        Ok(Self { process, line: line.into(), users })
+    }
+
+    /// It says nothing once it is ready, so anything to read is its end.
+    pub fn is_alive(&self) -> bool {
+        let is_quiet = |line: &UnixStream| {
+            rustix::event::poll(&mut [PollFd::new(line, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
+        };
+        self.line.lock().is_ok_and(|line| is_quiet(&line))
+    }
+
+    /// Ends it, so that it is replaced.
+    pub(super) fn discard(&self) -> io::Result<()> {
+        self.process.kill()
+    }
+
+    pub(crate) fn users(&self) -> BorrowedFd<'_> {
+        self.users.as_fd()
+    }
+
+    pub(super) fn order_fork(&self, order: &str, files: &[BorrowedFd]) -> io::Result<()> {
+        let line = self.line.lock().map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let length = (order.len() as u32).to_le_bytes();
+        wire::send_bytes(&line, &[&length, order.as_bytes()].concat(), files)
+    }
+}
+
+/// One message of text from the template or a fork of it, which no workload has yet touched.
+pub(super) fn listen(line: &UnixStream, patience: Duration) -> io::Result<(String, Vec<OwnedFd>)> {
+    line.set_read_timeout(Some(patience))?;
+    let (text, files) = wire::receive_bytes(line, MOST_COMPLAINT_BYTES)?;
+    line.set_read_timeout(None)?;
+    Ok((visible(&String::from_utf8_lossy(&text)), files))
+}
+
+/// A fork sends its filter's listener first, so that it has closed that by the time it says who it is.
+pub(super) fn listen_to_fork(line: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
+    let (complaint, listener) = listen(line, FORK_PATIENCE)?;
+    Ok((if complaint.is_empty() { listen(line, FORK_PATIENCE)?.0 } else { complaint }, listener))
+}
