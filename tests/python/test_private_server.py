@@ -15,7 +15,7 @@ import pytest
 import shutfast
 from shutfast import InvalidRequestError, Sandbox, ServerUnavailableError
 from support.host import descendants, is_alive, read_until, wait_until
-from support.syscalls import without_namespace
+from support.syscalls import without_any_back_end
 from support.users import USERS
 
 
@@ -150,7 +150,7 @@ def test_without_isolation_nothing_runs(program, workspace):
         except shutfast.IsolationUnavailableError as error:
             print(error.code, bool(error.remedy))
     """
-    assert program(source, under=without_namespace("user")) == "isolation_unavailable True\n"
+    assert program(source, under=without_any_back_end()) == "isolation_unavailable True\n"
     assert not (workspace / "ran").exists()
     assert program(source) == ""
     assert (workspace / "ran").exists()

@@ -119,11 +119,15 @@ def answering(answers: dict[Call, int]) -> Callable[[], None]:
     return install
 
 
-def without_namespace(kind: str) -> Callable[[], None]:
+def without_namespace(kind: str, also: dict[Call, int] | None = None) -> Callable[[], None]:
     """Denies one kind of namespace the way Docker's default profile does."""
     flag = NAMESPACES[kind]
     denied = dict.fromkeys([Call("clone", any_bit=flag), Call("unshare", any_bit=flag)], errno.EPERM)
-    return answering(denied | {Call("clone3"): errno.ENOSYS})
+    return answering(denied | {Call("clone3"): errno.ENOSYS} | (also or {}))
+
+
+def without_any_back_end() -> Callable[[], None]:
+    return without_namespace("user", {Call("landlock_create_ruleset"): errno.ENOSYS})
 
 
 def landlock_abi() -> int:

@@ -12,7 +12,7 @@ from praisonaiagents.managed.protocols import ComputeConfig, InstanceInfo, Insta
 
 from shutfast._errors import DeniedError, InvalidRequestError, NotFoundError, TooLargeError
 from shutfast._options import Options, checked, listed, refuse_sources
-from shutfast._results import explained
+from shutfast._results import explained, require_features
 from shutfast._sandbox import Sandbox
 from shutfast._server import fitted
 from shutfast._threads import in_thread
@@ -122,6 +122,7 @@ class ShutfastCompute:
 
 
 def _set_up(instance: _Instance, config: ComputeConfig) -> None:
+    require_features(instance.sandbox.enforcement, "PraisonAI", "private_root")
     # "unrestricted" is the default, so it is no request to open the network.
     is_shut = instance.sandbox.enforcement["guarantees"]["network"]["enforced"]
     if config.networking.get("type", "unrestricted") != "unrestricted" and not is_shut:

@@ -16,7 +16,7 @@ from praisonaiagents.sandbox import ResourceLimits, SandboxConfig, SandboxResult
 
 from shutfast._errors import DeniedError, InvalidRequestError, NotFoundError, ShutfastError, TooLargeError
 from shutfast._options import Options, checked, refuse_sources, wrong_type
-from shutfast._results import Result, explained
+from shutfast._results import Result, explained, require_features
 from shutfast._sandbox import Sandbox
 from shutfast._server import Server
 from shutfast._threads import in_thread
@@ -223,6 +223,7 @@ class ShutfastSandbox:
     def _open(self, limits: ResourceLimits) -> Sandbox:
         sandbox = Sandbox(**_policy.translate(self.config, limits, self._own))
         try:
+            require_features(sandbox.enforcement, "PraisonAI", "private_root")
             _policy.confirm(self.config, limits, sandbox.enforcement)
             for path in _policy.blocked_by_caller(self.config):
                 with suppress(NotFoundError):

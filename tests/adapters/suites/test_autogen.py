@@ -18,7 +18,7 @@ from autogen_ext.tools.code_execution import PythonCodeExecutionTool
 from shutfast import InvalidRequestError, ServerUnavailableError
 from shutfast.autogen import GatedExecutorAgent, ShutfastExecutor
 from support import REPOSITORY
-from support.syscalls import without_namespace
+from support.syscalls import without_any_back_end
 
 
 def fenced(code, tag="sh"):
@@ -253,7 +253,7 @@ def test_without_a_sandbox_the_executor_raises_and_runs_nothing(program, workspa
         except shutfast.IsolationUnavailableError:
             print("refused")
     """
-    assert (program(source, under=without_namespace("user")), names(workspace)) == ("refused\n", [])
+    assert (program(source, under=without_any_back_end()), names(workspace)) == ("refused\n", [])
     assert (program(source), names(workspace)) == ("", ["ran"])
     monkeypatch.setenv("SHUTFAST_BIN", "/absent/shutfast")
     with pytest.raises(ServerUnavailableError):

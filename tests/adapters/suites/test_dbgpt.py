@@ -20,7 +20,7 @@ from shutfast import IsolationUnavailableError
 from support import REPOSITORY
 from support.files import unique
 from support.listeners import listen
-from support.syscalls import without_namespace
+from support.syscalls import without_any_back_end
 
 wait = asyncio.run
 CSV = "region,units\nNorth,40\nSouth,2\n"
@@ -130,7 +130,7 @@ except shutfast.IsolationUnavailableError:
 
 
 def test_with_no_back_end_nothing_runs_even_if_the_error_is_ignored(program, workspace):
-    broken = without_namespace("user")
+    broken = without_any_back_end()
     printed = program(BARE.format(install="shutfast.dbgpt.install()", folder=workspace), under=broken)
     assert printed.endswith("install refused\nerror\nagent refused\n")
     assert list(workspace.iterdir()) == []
