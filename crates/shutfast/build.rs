@@ -1,8 +1,9 @@
-//! Links the C library statically where its archive is installed, which saves a tenth of a run's time.
+//! Links the C library statically, at a fixed address, where its archive is installed. Loading libraries and
+//! relocating a binary of this size would take a quarter of a run's time.
 //!
-//! `-C target-feature=+crt-static` would do it, but cannot be set for one binary, and `cargo install --git`
-//! ignores a repository's flags. So the archives are put where the linker looks first. A dynamic binary
-//! confines exactly as a static one does.
+//! `-C target-feature=+crt-static` cannot be set for one binary, and `cargo install --git` ignores a
+//! repository's flags. So the archives are put where the linker looks first. A dynamic binary confines exactly
+//! as a static one does.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -17,9 +18,7 @@ fn main() -> io::Result<()> {
     {
         return Ok(());
     }
-    let [Some(c), Some(math), Some(unwinder), Some(_)] =
-        ["libc.a", "libm.a", "libgcc_eh.a", "rcrt1.o"].map(find)
-    else {
+    let [Some(c), Some(math), Some(unwinder)] = ["libc.a", "libm.a", "libgcc_eh.a"].map(find) else {
         return Ok(());
     };
     let folder = PathBuf::from(setting("OUT_DIR"));
@@ -27,18 +26,9 @@ fn main() -> io::Result<()> {
     fs::write(folder.join("libm.a"), format!("INPUT(\"{math}\")"))?;
     fs::write(folder.join("libgcc_s.a"), format!("INPUT(\"{unwinder}\")"))?;
     println!("cargo::rustc-link-search=native={}", folder.display());
-    println!("cargo::rustc-link-arg=-static-pie");
-    // Read at every start, and a thirtieth of the size. An older C library would ignore them, and crash.
-    if c_library_version() >= vec![2, 36] {
-        println!("cargo::rustc-link-arg=-Wl,-z,pack-relative-relocs");
-    }
+    println!("cargo::rustc-link-arg=-static");
+    println!("cargo::rustc-link-arg=-no-pie");
     Ok(())
-}
-
-fn c_library_version() -> Vec<u32> {
-    let answer = Command::new("getconf").arg("GNU_LIBC_VERSION").output().map(|answer| answer.stdout);
-    let text = String::from_utf8_lossy(&answer.unwrap_or_default()).into_owned();
-    text.trim().trim_start_matches("glibc ").split('.').flat_map(str::parse).collect()
 }
 
 fn find(file: &str) -> Option<String> {
