@@ -36,7 +36,7 @@ pub(crate) fn furnish(
     if let Some(library) = library {
         append("PYTHONPATH", format!("{folder}/{library}/site-packages"));
     }
-    let mut set = |name: &str, value: &str| drop(env.entry(name.into()).or_insert(value.into()));
+    let mut set = |name: &str, value: &str| drop(env.insert(name.into(), value.into()));
     set("PYTHONUSERBASE", &folder);
     if !has_network(policy) {
         return;
