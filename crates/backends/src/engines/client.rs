@@ -89,8 +89,8 @@ impl Started {
     /// The last of what it said on standard error.
     pub fn complaint(&self) -> io::Error {
         let said = contents(&self.errors).unwrap_or_default();
-        let lines = said.lines().map(str::trim).filter(|line| !line.is_empty() && !line.contains("--help"));
-        io::Error::other(lines.last().map_or("it gave no reason".into(), quoted))
+        let last = said.lines().map(str::trim).rfind(|line| !line.is_empty() && !line.contains("--help"));
+        io::Error::other(last.map_or("it gave no reason".into(), quoted))
     }
 }
 

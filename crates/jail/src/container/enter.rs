@@ -128,8 +128,9 @@ fn confirm_powerless(uid: u32) -> Result<(), Refusal> {
 fn furnish() -> io::Result<Vec<(String, String)>> {
     // An engine passes on its own proxies, which may hold passwords, and a cluster its API's address.
     let is_the_images = |name: &str| {
-        !(name.to_ascii_lowercase().ends_with("_proxy") || name.starts_with("KUBERNETES_"))
-            && !["PATH", "HOME", "USER", "LOGNAME", "HOSTNAME", "TERM", "container"].contains(&name)
+        let is_replaced =
+            ["PATH", "HOME", "USER", "LOGNAME", "HOSTNAME", "TERM", "container"].contains(&name);
+        !(is_replaced || name.to_ascii_lowercase().ends_with("_proxy") || name.starts_with("KUBERNETES_"))
     };
     let inherited = std::env::vars_os().filter_map(|(name, value)| {
         name.to_str().zip(value.to_str()).map(|(name, value)| (name.to_owned(), value.to_owned()))
