@@ -4,6 +4,7 @@ The adapters are in `shutfast.autogen`, `shutfast.deepagents`, `shutfast.praison
 """
 
 from shutfast._async_sandbox import AsyncSandbox
+from shutfast._batch import run_batch
 from shutfast._errors import (
     DeniedError,
     InvalidRequestError,
@@ -43,4 +44,5 @@ __all__ = [
     "TooLargeError",
     "UnauthorizedError",
     "run",
+    "run_batch",
 ]

@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     waive: Sequence[str] | None
     backend: str | None
     python: StrPath | None
+    preload: Sequence[str] | None
 
     timeout: float | str | None
     memory: int | str | None
@@ -81,11 +82,11 @@ class RunOptions(TypedDict, total=False):
 
 
 # Only a server's operator may give these.
-GRANTS: tuple[str, ...] = ("workspace", "read", "write", "waive", "backend", "python")
+GRANTS: tuple[str, ...] = ("workspace", "read", "write", "waive", "backend", "python", "preload")
 GRANTS += ("allow_hosts", "secrets", "pip_index", "npm_registry")
 
 _HOST_PATHS = {"config_file", "workspace", "read", "write", "python", "file"}
-_LISTS = {"read", "write", "allow_hosts", "waive", "command", "args"}
+_LISTS = {"read", "write", "allow_hosts", "waive", "preload", "command", "args"}
 _TEXTS = _HOST_PATHS | {"url", "token", "approver_token", "profile", "backend", "filename", "cwd"}
 _TEXTS |= {"pip_index", "npm_registry"}
 _MAPPINGS = {"env", "gate", "files", "secrets"}

@@ -137,7 +137,10 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
         "filesystem": filesystem,
         "network": {"allow": options.get("allow_hosts", []), "secrets": options.get("secrets", {})},
         "packages": {key: options[key] for key in ("pip_index", "npm_registry") if key in options},
-        "python": {"interpreter": options.get("python", sys.executable)},
+        "python": {
+            "interpreter": options.get("python", sys.executable),
+            "preload": options.get("preload", []),
+        },
         "limits": {**sandbox_limits(options), "timeout": _NEVER},
         "gate": {"sources": ["*"]},
         "server": {"sandbox_ttl": _NEVER, "sandbox_idle": _NEVER, "shutdown_grace": "1ms"},

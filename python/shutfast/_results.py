@@ -21,6 +21,7 @@ class Enforcement(TypedDict):
     guarantees: dict[str, dict[str, Any]]
     features: list[str]
     grants: dict[str, list[str]]
+    warm: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class Result:
     notes: list[str]
     state_lost: bool
     signal: int | None = None
+    pooled: bool = field(repr=False, default=False)
     stdout_bytes: bytes = field(repr=False)
     stderr_bytes: bytes = field(repr=False)
     usage: dict[str, int] = field(repr=False)

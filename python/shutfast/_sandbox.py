@@ -32,13 +32,13 @@ _PARTING_SECONDS = 5
 _DOWNLOAD_LIMIT = 256 << 20
 
 
-class _OneShotOptions(Options, RunOptions, total=False):
+class OneShotOptions(Options, RunOptions, total=False):
     pass
 
 
-def run(code: str | None = None, **options: Unpack[_OneShotOptions]) -> Result:
+def run(code: str | None = None, **options: Unpack[OneShotOptions]) -> Result:
     """Runs `code`, a `command` or a `message` in a fresh sandbox. Takes `Options` and `RunOptions`."""
-    given = checked(options, _OneShotOptions.__optional_keys__)
+    given = checked(options, OneShotOptions.__optional_keys__)
     return execute(Server(given), None, code, given)
 
 

@@ -8,6 +8,7 @@ SHUTFAST_TEST_BACKENDS names other back ends to run in their place: `remote`, an
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -22,8 +23,8 @@ from support.hosts import HOSTS, chosen
 from support.server import standing_server
 from support.users import CURRENT, USERS
 
-# Each with the host that it is meant for.
-BACKENDS = {"native": "plain", "landlock": "filtered"}
+# Each with the host that it is meant for. `warm` is `native`, with each program begun by a template's fork.
+BACKENDS = {"native": "plain", "warm": "plain", "landlock": "filtered"}
 PLACES = [
     (backend, host)
     for backend, usual in BACKENDS.items()
@@ -42,7 +43,7 @@ def place(request: pytest.FixtureRequest) -> tuple[str, str]:
 
 @pytest.fixture
 def backend(place: tuple[str, str]) -> str:
-    return ENGINES[place[0]][0] if place[0] in ENGINES else place[0]
+    return ENGINES[place[0]][0] if place[0] in ENGINES else place[0].replace("warm", "native")
 
 
 @pytest.fixture
@@ -64,6 +65,11 @@ def placed(
             backend, host = place
             if backend in ENGINES:
                 return on_engine(shutfast, scratch, backend)
+            if backend == "warm":
+                backend, shutfast = (
+                    "native",
+                    replace(shutfast, through_python=True).with_options("--preload", "json"),
+                )
             if backend == "remote":
                 shutfast = shutfast.with_env(
                     SHUTFAST_URL=other_server().url, SHUTFAST_TOKEN=other_server().token

@@ -15,6 +15,11 @@ from support.users import User
 PATIENCE = 90
 REFUSED = 125
 
+_BECOME = """\
+import os, signal, sys
+for ignored in signal.SIGPIPE, signal.SIGXFSZ: signal.signal(ignored, signal.SIG_DFL)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 _ATTEMPT = """\
 import ctypes, errno, fcntl, os, resource, signal, socket, stat
 try:
@@ -85,6 +90,8 @@ class Shutfast:
     env: dict[str, str] = field(repr=False)
     options: tuple = ()
     before_exec: Callable[[], None] | None = None
+    # Python starts every program, so that a fork of the template does.
+    through_python: bool = False
 
     def with_options(self, *options: object) -> "Shutfast":
         return replace(self, options=self.options + options)
@@ -114,16 +121,22 @@ class Shutfast:
             finally:
                 process.kill()
 
+    def _run_words(self, words: tuple) -> list:
+        every = ["run", *self.options, *words]
+        if self.through_python and "--" in every and every[(at := every.index("--") + 1)] != "python3":
+            every[at:at] = ["python3", "-c", _BECOME]
+        return every
+
     def start(self, *words: object, **popen: object):
         """`shutfast run`, left running."""
-        return self.spawn("run", *self.options, *words, **popen)
+        return self.spawn(*self._run_words(words), **popen)
 
     def call(self, *words: object, stdin: bytes | str = b"", **popen: object) -> Done:
         with self.spawn(*words, **popen) as process:
             return finish(process, stdin)
 
     def run(self, *words: object, **call: object) -> Done:
-        return self.call("run", *self.options, *words, **call)
+        return self.call(*self._run_words(words), **call)
 
     def result(self, *words: object, **call: object) -> dict:
         return self.run("--json", *words, **call).result

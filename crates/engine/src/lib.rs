@@ -94,8 +94,11 @@ impl Engine {
         let additions =
             Additions { implicit_reads: &implicit_reads, private: &self.private, ..Additions::default() };
         let writable: Vec<_> = policy.workspace.iter().chain(&policy.write).cloned().collect();
-        let start = |python| forking::start_template(&self.backends, policy, additions, python, &writable);
-        let template = plan.forkable_python().map(start).transpose()?;
+        let start = || {
+            let python = self.caller.toolchain(Language::Python, policy.python.as_deref(), &writable)?;
+            forking::start_template(&self.backends, policy, additions, &python, &writable)
+        };
+        let template = plan.may_fork().then(start).transpose()?;
         let warm = template.as_ref().map(|template| (template, Company::Alone));
         plan.start(id, Sandbox::open(&self.backends, policy, Additions { warm, ..additions })?)
     }

@@ -96,10 +96,6 @@ impl Prepared {
         self.others.iter().chain(&self.tool)
     }
 
-    pub fn tool(&self) -> Option<&Toolchain> {
-        self.tool.as_ref()
-    }
-
     pub fn may_fork(&self, policy: &Policy) -> bool {
         self.request.may_fork(policy)
     }

@@ -20,7 +20,6 @@ use crate::link::{Finish, Stop};
 use crate::outcome::{self, Audience, Circumstances};
 use crate::prepare::{Manner, Prepared};
 use crate::sandbox::Sandbox;
-use crate::toolchain::Toolchain;
 
 /// Everything about a run that is settled before it has a sandbox.
 pub(crate) struct Plan {
@@ -79,10 +78,6 @@ impl Plan {
     /// Whether it is one job, which a fork of the Python template could do.
     pub fn may_fork(&self) -> bool {
         self.steps.len() == 1 && self.steps[0].may_fork(&self.policy)
-    }
-
-    pub fn forkable_python(&self) -> Option<&Toolchain> {
-        self.steps[0].tool().filter(|_| self.may_fork())
     }
 
     pub fn start(mut self, id: String, sandbox: Arc<Sandbox>) -> Result<Run, Refusal> {

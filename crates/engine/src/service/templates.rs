@@ -15,8 +15,11 @@ const RETRY: Duration = Duration::from_secs(10);
 pub(super) struct Templates {
     /// The one that proved the profile, which no tenant's code has come near.
     unclaimed: Mutex<Option<Arc<Template>>>,
-    by_tenant: Mutex<HashMap<String, (Instant, Arc<Mutex<Slot>>)>>,
+    by_tenant: Mutex<HashMap<String, (Instant, SharedSlot)>>,
 }
+
+/// Locked apart, so that one tenant's import holds up no other.
+type SharedSlot = Arc<Mutex<Slot>>;
 
 #[derive(Default)]
 struct Slot {

@@ -6,6 +6,7 @@ whether to leave a successor, the folder, the program, the count of arguments, t
 
 from __future__ import annotations
 
+import _io
 import _signal  # type: ignore[import-not-found]
 import _socket
 import atexit
@@ -94,7 +95,9 @@ def settle_in(program: str, argv: list[str], env: dict[str, str]) -> bool:
         argv[0] == "python" and sys.prefix == sys.base_prefix
     )
     is_code = argv[1] == "-c"
-    is_source = is_code or (argv[1].endswith(".py") and os.path.isfile(argv[1]) and os.access(argv[1], os.R_OK))
+    is_source = is_code or (
+        argv[1].endswith(".py") and os.path.isfile(argv[1]) and os.access(argv[1], os.R_OK)
+    )
     if not (is_beside and is_source and os.path.samefile(program, sys.executable)):
         return False
     search = [os.path.abspath(entry) for entry in env.get("PYTHONPATH", "").split(":") if "PYTHONPATH" in env]
@@ -140,10 +143,14 @@ def is_from(folder: str, module: ModuleType) -> bool:
 def reopen_streams() -> None:
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         old = getattr(sys, f"__{name}__")
-        binary = open(number, "wb" if number else "rb", 0 if old.write_through and number else -1, closefd=False)  # noqa: SIM115
+        binary = open(
+            number, "wb" if number else "rb", 0 if old.write_through and number else -1, closefd=False
+        )  # noqa: SIM115
         raw: Any = getattr(binary, "raw", binary)
         raw.name = f"<{name}>"
-        new: Any = io.TextIOWrapper(binary, old.encoding, old.errors, "\n", old.line_buffering, old.write_through)
+        new: Any = io.TextIOWrapper(
+            binary, old.encoding, old.errors, "\n", old.line_buffering, old.write_through
+        )
         new.mode = old.mode
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
@@ -190,7 +197,7 @@ def leave(status: int, main: ModuleType, preloaded: set[str], libc: ctypes.CDLL)
     gc.collect()
     for name in sys.modules.keys() - preloaded:
         del sys.modules[name]
-    flushed(*(each for each in gc.get_objects() if isinstance(each, io._IOBase)))  # type: ignore[attr-defined]
+    flushed(*(each for each in gc.get_objects() if isinstance(each, _io._IOBase)))
     gc.collect()
     libc.fflush(None)
     if status < 0:

@@ -36,7 +36,9 @@ class Filter(ctypes.Structure):
 
 
 def call(name: str, *arguments: object) -> int:
-    result: int = getattr(LIBC, name)(*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
+    result: int = getattr(LIBC, name)(
+        *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    )
     if result == -1:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return result
@@ -96,7 +98,9 @@ def confine(order: dict[str, int], code: bytes, files: list[int], line: int) -> 
     os.closerange(3, line)
     os.closerange(line + 1, max(files) + 1)
     program = Filter(len(code) // 8, code)
-    listener = call("syscall", order["seccomp"], SET_FILTER, NEW_LISTENER * order["listen"], ctypes.byref(program))
+    listener = call(
+        "syscall", order["seccomp"], SET_FILTER, NEW_LISTENER * order["listen"], ctypes.byref(program)
+    )
     call("prctl", SET_DUMPABLE, 1, 0, 0, 0)
     return [listener] * order["listen"]
 
