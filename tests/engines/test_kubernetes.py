@@ -102,7 +102,7 @@ def test_a_lost_pod_is_reported_and_replaced_and_orphans_are_collected(own_serve
     assert left.isdisjoint(pod["metadata"]["name"] for pod in pods())
 
 
-def test_the_chart_installs_a_server_that_runs_code():
+def test_the_chart_installs_a_server_that_runs_code(user):
     values = {"image": BARE_IMAGE, "sandbox.image": IMAGE, "sandbox.pool": 0, "allowPlainHttp": "true"}
     # The rig has no storage, and no proxy for the API's service address.
     values |= {

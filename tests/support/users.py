@@ -32,6 +32,9 @@ class User:
 
 
 def _unused_user() -> User:
+    # scripts/engines gives the user a name, after which it is no longer unused.
+    if named := os.environ.get("SHUTFAST_RIG_UID"):
+        return User(int(named), int(named))
     taken = {entry.pw_uid for entry in pwd.getpwall()} | {entry.gr_gid for entry in grp.getgrall()}
     number = next(number for number in range(54321, 60000) if number not in taken)
     return User(number, number)

@@ -57,8 +57,10 @@ pub(crate) fn number(text: &str, key: &str) -> Option<u64> {
 /// Forks with `clone` flags. Returns the child's id in the parent and `None` in the child.
 /// With `cgroup`, the child is born in that cgroup v2 folder, which needs `clone3`.
 pub(crate) fn fork(flags: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>> {
-    // The task folder has two links, and one more for each thread.
-    if rustix::fs::stat("/proc/self/task")?.st_nlink != 3 {
+    // The task folder has two links, and one more for each thread. Under gVisor they must be counted.
+    if rustix::fs::stat("/proc/self/task")?.st_nlink != 3
+        && std::fs::read_dir("/proc/self/task")?.count() != 1
+    {
         return Err(io::Error::other("the launcher has more than one thread"));
     }
     let family = || (rustix::process::getpid(), rustix::process::getppid());

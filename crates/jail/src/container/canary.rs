@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use super::Canary;
 
 const CONNECT_PATIENCE: Duration = Duration::from_millis(250);
+/// Lost packets are not a wall. This outlasts the kernel's second try to find a neighbour.
+const SILENCE: Duration = Duration::from_millis(1500);
 const PAUSE: Duration = Duration::from_millis(50);
 /// Devices that some kernels put in every network namespace. They are down, and lead nowhere.
 const PLACEHOLDERS: [&str; 10] =
@@ -20,14 +22,18 @@ pub(super) fn has_only_loopback() -> io::Result<bool> {
         .all(|(name, _)| PLACEHOLDERS.contains(&name.trim())))
 }
 
-/// One lost packet is not a wall, so it takes two failures in a row to say no.
 pub(super) fn answers(Canary { address, should_answer, patience }: Canary) -> bool {
-    let (started, connects) =
-        (Instant::now(), || TcpStream::connect_timeout(&address, CONNECT_PATIENCE).is_ok());
+    let (started, mut last_answer) = (Instant::now(), None);
     loop {
-        let answered = connects() || connects();
-        if answered == should_answer || started.elapsed() >= patience {
-            return answered;
+        let attempted = Instant::now();
+        if TcpStream::connect_timeout(&address, CONNECT_PATIENCE).is_ok() {
+            if should_answer || started.elapsed() >= patience {
+                return true;
+            }
+            last_answer = Some(Instant::now());
+        } else if attempted - last_answer.unwrap_or(started) >= if should_answer { patience } else { SILENCE }
+        {
+            return false;
         }
         std::thread::sleep(PAUSE);
     }
