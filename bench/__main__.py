@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from bench import report
+from bench import chart, report
 from bench.build import build_release
 from bench.catalog import BENCHMARKS
 from bench.errors import BenchError
@@ -33,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", action="append", choices=BENCHMARKS, metavar="NAME", help="may be repeated")
     add("--user", type=positive, metavar="UID", help="when root: measure as this ordinary user")
     add("--rounds", type=positive, metavar="N", help="instead of each benchmark's own count")
+    add("--chart", type=Path, metavar="FILE", help="also draw the figures, as SVG")
     add("--json", action="store_true", help="print one JSON document")
     arguments = parser.parse_args()
     if arguments.user is not None and os.geteuid() not in (0, arguments.user):
@@ -57,6 +58,8 @@ def main() -> None:
             print(f"\n{report.result_text(result)}", flush=True)
     if arguments.json:
         print(report.as_json(machine, results))
+    if arguments.chart:
+        arguments.chart.write_text(chart.svg(results))
 
 
 if __name__ == "__main__":

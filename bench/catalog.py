@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench import engines, footprint, idle, overshoot, session, speed, upload
+from bench import download, engines, footprint, idle, overshoot, session, speed, upload, warm
 from bench.figures import Figure
 from bench.rig import Rig
 
@@ -36,6 +36,10 @@ BENCHMARKS = {
     "session": Benchmark("a trivial Python run in an open sandbox, over HTTP", session.measure, rounds=600),
     "idle": Benchmark("memory and run latency with 1,000 idle sandboxes", idle.measure, rounds=1000),
     "upload": Benchmark("the server's memory while a 1 GB file goes in and out", upload.measure, rounds=3),
+    "download": Benchmark("1 GB through the proxy's tunnel", download.measure, rounds=6),
+    "warm": Benchmark(
+        "pools and the Python template, a new sandbox for each request", warm.measure, rounds=12
+    ),
     "docker": Benchmark("true under Docker", engines.measure, 16, "docker"),
     "podman": Benchmark("true under Podman", engines.measure, 16, "podman"),
     "gvisor": Benchmark("true under gVisor and Docker", engines.measure, 16, "docker", "runsc"),

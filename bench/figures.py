@@ -14,6 +14,7 @@ class Spread:
     lower_quartile: float
     median: float
     upper_quartile: float
+    p99: float
     highest: float
 
     @staticmethod
@@ -22,7 +23,9 @@ class Spread:
             lower = median = upper = samples[0]
         else:
             lower, median, upper = statistics.quantiles(samples, n=4, method="inclusive")
-        return Spread(unit, len(samples), lower, median, upper, max(samples))
+        return Spread(
+            unit, len(samples), lower, median, upper, sorted(samples)[len(samples) * 99 // 100], max(samples)
+        )
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,12 @@ class Figure:
     unit: str
     at_most: float | None = None
     spreads: dict[str, Spread] = field(default_factory=dict)
+    at_least: float | None = None
 
     @property
     def met(self) -> bool | None:
+        if self.at_least is not None:
+            return self.value >= self.at_least
         return None if self.at_most is None else self.value <= self.at_most
 
 

@@ -21,7 +21,7 @@ WORKLOAD = [
     "-c",
     f"yes 'a line of ordinary text, as a build might log it' | head -c {PRINTED_BYTES}",
 ]
-WORKLOAD_NAMES = {"sh", "yes", "head"}
+WORKLOAD_NAMES = {"sh", "yes", "head", "curl"}
 SAMPLE_SECONDS = 0.002
 TARGET_MB = 20
 

@@ -58,15 +58,17 @@ def result_text(result: Result) -> str:
 
 def figure_text(figure: Figure) -> str:
     text = f"{figure.label}: {figure.value:.2f} {figure.unit}"
-    if figure.at_most is None:
+    if figure.met is None:
         return text
-    return f"{text}   target at most {figure.at_most:g} {figure.unit}: {'met' if figure.met else 'MISSED'}"
+    target = f"at most {figure.at_most:g}" if figure.at_least is None else f"at least {figure.at_least:g}"
+    return f"{text}   target {target} {figure.unit}: {'met' if figure.met else 'MISSED'}"
 
 
 def spread_text(spread: Spread) -> str:
     return (
         f"median {spread.median:7.2f} {spread.unit}   "
-        f"quartiles {spread.lower_quartile:.2f} to {spread.upper_quartile:.2f}   n={spread.samples}"
+        f"quartiles {spread.lower_quartile:.2f} to {spread.upper_quartile:.2f}   p99 {spread.p99:.2f}   "
+        f"n={spread.samples}"
     )
 
 

@@ -12,7 +12,7 @@ FILES_PER_FOLDER = 100
 
 
 def true(rig: Rig) -> list[Figure]:
-    return [compare(rig, ["/bin/true"], baseline="bubblewrap", at_most=0.7)]
+    return [compare(rig, ["/bin/true"], baseline="bubblewrap", at_most=0.55)]
 
 
 def true_under_landlock(rig: Rig) -> list[Figure]:

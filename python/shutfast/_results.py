@@ -96,6 +96,10 @@ def require_features(enforcement: Enforcement, framework: str, *features: str) -
         raise IsolationUnavailableError(message, "run `shutfast doctor` to see how to get another back end")
 
 
+def is_offline(enforcement: Enforcement) -> bool:
+    return bool(enforcement["guarantees"]["network"]["enforced"]) and not enforcement["grants"].get("hosts")
+
+
 def explained(output: str, result: Result) -> str:
     """For a framework that shows a model only text: the output, and why it stops where it does."""
     remarks = result.notes or ([] if result.outcome == "exited" else [f"the run ended: {result.outcome}"])

@@ -22,6 +22,10 @@ def test_a_result_has_its_documented_shape(box):
     assert not {"signal", "stdout_base64", "stderr_base64"} & set(result)
 
 
+def test_the_report_says_whether_the_run_was_warm(box, place):
+    assert box.enforcement()["warm"] == (place[0] == "warm")
+
+
 def test_a_signal_is_told_from_an_exit_status(box):
     killed = box.sh("kill -s TERM $$")
     assert (*ending(killed), killed["signal"]) == ("signaled", 143, 15)

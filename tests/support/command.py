@@ -123,7 +123,8 @@ class Shutfast:
 
     def _run_words(self, words: tuple) -> list:
         every = ["run", *self.options, *words]
-        if self.through_python and "--" in every and every[(at := every.index("--") + 1)] != "python3":
+        is_program = "--" in every and "--code" not in every
+        if self.through_python and is_program and every[(at := every.index("--") + 1)] != "python3":
             every[at:at] = ["python3", "-c", _BECOME]
         return every
 

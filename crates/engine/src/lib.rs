@@ -17,6 +17,7 @@ mod sandbox;
 pub mod service;
 mod toolchain;
 mod tools;
+mod tunnels;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -12,15 +12,14 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
 use shutfast_backends::{Check, Keeper, Occasion};
-use shutfast_egress::Proxy;
-use shutfast_guest::Tunnels;
 use shutfast_guest::protocol::{
     CHUNK, Decoder, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_EVENT_BYTES, MOST_IN_A_PIPE, Order,
-    Passage, WINDOW,
+    WINDOW,
 };
 use shutfast_policy::Refusal;
 
 use crate::link::{Finish, Link, Stop, Tracked, Update};
+use crate::tunnels::Passages;
 
 /// How long the guest has to end a job before the whole sandbox is killed instead.
 const KILL_GRACE: Duration = Duration::from_secs(3);
@@ -37,8 +36,7 @@ const MOST_UNTAKEN_OUTPUT: usize = WINDOW + 3 * (MOST_IN_A_PIPE + 2 * CHUNK);
 pub(crate) struct Monitor {
     link: Arc<Link>,
     keeper: Box<dyn Keeper>,
-    proxy: Option<Arc<Proxy>>,
-    tunnels: Tunnels,
+    passages: Option<Passages>,
     next_check: Option<Instant>,
     over_limit_since: Option<Instant>,
     refused_forks: u64,
@@ -46,13 +44,12 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(link: Arc<Link>, keeper: Box<dyn Keeper>, proxy: Option<Arc<Proxy>>) -> Self {
+    pub fn new(link: Arc<Link>, keeper: Box<dyn Keeper>, passages: Option<Passages>) -> Self {
         *link.disk_used.lock() = keeper.disk_used();
         Self {
             link,
             keeper,
-            proxy,
-            tunnels: Tunnels::default(),
+            passages,
             next_check: None,
             over_limit_since: None,
             refused_forks: 0,
@@ -96,7 +93,7 @@ impl Monitor {
                     self.handle(id, event)?;
                 }
             }
-            self.tunnels.advance(|id, passage| self.link.send(id, &Order::Tunnel(passage)));
+            self.passages.iter_mut().for_each(Passages::advance);
             if !self.spent && self.next_check.is_some_and(|due| due <= Instant::now()) {
                 self.check_limits(Occasion::Timer)?;
             }
@@ -114,8 +111,12 @@ impl Monitor {
         let left = left.transpose().map_err(io::Error::other)?;
         let mut watched =
             vec![PollFd::new(&self.link.channel, PollFlags::IN), PollFd::new(&self.link.bell, PollFlags::IN)];
-        watched
-            .extend(self.tunnels.interests().map(|(socket, flags)| PollFd::from_borrowed_fd(socket, flags)));
+        watched.extend(
+            self.passages
+                .iter()
+                .flat_map(Passages::interests)
+                .map(|(socket, flags)| PollFd::from_borrowed_fd(socket, flags)),
+        );
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, left.as_ref()))?;
         if !watched[1].revents().is_empty() {
             rustix::io::read(&self.link.bell, &mut [0; 8])?;
@@ -137,7 +138,10 @@ impl Monitor {
             }
             alarms.push(job.alarm);
         }
-        overdue.into_iter().for_each(|id| self.link.send(id, &Order::Kill));
+        overdue.into_iter().for_each(|id| match &self.passages {
+            Some(passages) => passages.send(id, Order::Kill),
+            None => self.link.send(id, &Order::Kill),
+        });
         Ok(alarms.into_iter().min())
     }
 
@@ -200,15 +204,7 @@ impl Monitor {
                 self.link.changed.notify_all();
                 Ok(())
             }
-            Event::Tunnel(Passage::Open) => {
-                let proxy = self.proxy.as_ref().ok_or_else(broken)?;
-                match self.tunnels.has_room().then(|| proxy.connect()) {
-                    Some(Ok(socket)) => self.tunnels.add(id, socket)?,
-                    _ => self.link.send(id, &Order::Tunnel(Passage::Reset)),
-                }
-                Ok(())
-            }
-            Event::Tunnel(passage) => self.tunnels.receive(id, passage),
+            Event::Tunnel(passage) => self.passages.as_mut().ok_or_else(broken)?.receive(id, passage),
             Event::Pong => {
                 let _waiters = self.link.jobs.lock();
                 self.link.pongs.fetch_add(1, Ordering::Relaxed);

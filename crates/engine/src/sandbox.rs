@@ -16,6 +16,7 @@ use shutfast_policy::{Enforcement, Guarantee, Policy, Refusal, Size};
 use crate::call::{self, Source};
 use crate::link::Link;
 use crate::monitor::Monitor;
+use crate::tunnels::Passages;
 
 const AUTHORITIES: &str = "authorities.pem";
 /// It walks a workspace to the greatest depth that is allowed. Only what it touches takes memory.
@@ -55,9 +56,11 @@ impl Sandbox {
             enforcement.guarantees.entry(Guarantee::Network).and_modify(|held| held.by.push("proxy".into()));
         }
         let watch = || {
+            let tunnelled = proxy.clone().filter(|_| proxy_door.is_none());
             proxy.iter().zip(proxy_door).try_for_each(|(proxy, door)| proxy.listen(door))?;
             let (monitor, link) = (Mutex::new(Some(monitor?)), Arc::new(Link::new(channel)?));
-            let watcher = Monitor::new(link.clone(), keeper, proxy.clone());
+            let passages = tunnelled.map(|proxy| Passages::new(proxy, link.clone())).transpose()?;
+            let watcher = Monitor::new(link.clone(), keeper, passages);
             hand_over.send(watcher).map_err(|_| io::ErrorKind::BrokenPipe)?;
             io::Result::Ok(Arc::new(Self {
                 link,

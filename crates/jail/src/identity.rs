@@ -161,9 +161,13 @@ pub(crate) fn shed_capabilities() -> io::Result<()> {
     Ok(rustix::thread::set_no_new_privs(true)?)
 }
 
-/// An id map that sends `owner` to `workload`, and every other id in `ranges` to itself.
+/// An id map that swaps `owner` and `workload`, and sends every other id in `ranges` to itself. gVisor makes a
+/// file as root before it gives it away, so root must have an id too.
 fn swap(ranges: &[(u32, u32)], owner: u32, workload: u32) -> String {
     let mut map = format!("{owner} {workload} 1\n");
+    if owner != workload {
+        map += &format!("{workload} {owner} 1\n");
+    }
     for &(first, count) in ranges {
         let (mut next, end) = (u64::from(first), u64::from(first) + u64::from(count));
         for gap in [owner.min(workload).into(), owner.max(workload).into(), end] {
@@ -184,8 +188,8 @@ mod tests {
 
     #[test]
     fn only_the_owner_changes() {
-        assert_eq!(swap(&[(0, 100)], 0, 50), "0 50 1\n1 1 49\n51 51 49\n");
-        assert_eq!(swap(&[(0, 1), (1, 99)], 7, 99), "7 99 1\n0 0 1\n1 1 6\n8 8 91\n");
+        assert_eq!(swap(&[(0, 100)], 0, 50), "0 50 1\n50 0 1\n1 1 49\n51 51 49\n");
+        assert_eq!(swap(&[(0, 1), (1, 99)], 7, 99), "7 99 1\n99 7 1\n0 0 1\n1 1 6\n8 8 91\n");
         assert_eq!(swap(&[(0, u32::MAX)], 5, 5), "5 5 1\n0 0 5\n6 6 4294967289\n");
     }
 }

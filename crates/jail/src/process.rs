@@ -195,7 +195,7 @@ pub fn fork_helper(stdio: [BorrowedFd; 3], tag: u64, work: impl FnOnce([File; 3]
     // Unwinding would return into the parent's loop.
     let work =
         |files| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(files))).unwrap_or(libc::EIO);
-    sys::exit(prepare().map_or(libc::EIO, work))
+    sys::exit(prepare().map_or_else(|error| sys::errno(&error).raw_os_error(), work))
 }
 
 /// A limit that Linux inherits, never enforces, and lets no one raise. gVisor lets only the second be set.

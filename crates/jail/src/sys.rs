@@ -118,7 +118,8 @@ pub(crate) fn unshare(namespace: c_int) -> io::Result<()> {
 /// No value that owns another descriptor may be used or dropped afterwards.
 pub(crate) unsafe fn close_all_but(keep: BorrowedFd) -> io::Result<()> {
     let keep = keep.as_raw_fd() as u32;
-    for (first, last) in [(3, keep.saturating_sub(1)), (keep.max(2) + 1, u32::MAX)] {
+    // gVisor refuses an end above this one.
+    for (first, last) in [(3, keep.saturating_sub(1)), (keep.max(2) + 1, i32::MAX as u32)] {
         if first <= last {
             // SAFETY: the caller gives up these descriptors.
             check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;

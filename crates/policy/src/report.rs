@@ -59,7 +59,7 @@ pub struct Grants {
     pub read: Vec<String>,
     pub write: Vec<String>,
     /// The allow-list, as the proxy holds it.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<String>,
 }
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import InvalidRequestError
 from shutfast._options import RunOptions
-from shutfast._results import Result
+from shutfast._results import Result, is_offline
 from shutfast._sandbox import Sandbox
 from shutfast._server import amount, fitted
 from shutfast.dbgpt import _mirror
@@ -47,10 +47,9 @@ def run_job(
         wanted["cpus"] = cpus
     chosen = fitted(options, **{name: each for name, each in wanted.items() if name not in options})
     with Sandbox(**chosen) as sandbox:
-        if offline and not sandbox.enforcement["guarantees"]["network"]["enforced"]:
-            raise InvalidRequestError(
-                "nothing ran: the session disables the network", "do not waive `network`"
-            )
+        if offline and not is_offline(sandbox.enforcement):
+            remedy = "do not waive `network`, or allow any host"
+            raise InvalidRequestError("nothing ran: the session disables the network", remedy)
         for path in extra:
             _send_input(sandbox, path)
         # A folder that the operator granted is there already.

@@ -36,7 +36,7 @@ def translate(config: SandboxConfig, limits: ResourceLimits, own: Mapping[str, A
     options = with_mounts(own, mounts, writable=policy.allow_file_write)
     kind = "write" if policy.allow_file_write else "read"
     options[kind] = [*options.get(kind, []), *map(_host_path, listed("allowed_paths", policy.allowed_paths))]
-    if wants_network(config, limits):
+    if not own.get("allow_hosts") and wants_network(config, limits):
         options["waive"] = ["network"]
     options |= _command_rules(policy, own)
     # Threads count as processes, and numerical libraries would start one for each of the host's CPUs.
@@ -113,6 +113,8 @@ def confirm(config: SandboxConfig, limits: ResourceLimits, enforcement: Enforcem
         if not enforcement["guarantees"][guarantee]["enforced"]:
             raise cannot_hold(field, f"use a profile that does not waive `{guarantee}`")
     grants, policy = enforcement["grants"], config.security_policy
+    if grants.get("hosts") and not wants_network(config, limits):
+        raise cannot_hold("allow_network=False", f"it would reach {grants['hosts'][0]}: allow no host")
     if grants["write"] and not policy.allow_file_write:
         raise cannot_hold("allow_file_write=False", f"remove the write grant of {grants['write'][0]}")
     for path in blocked(config):

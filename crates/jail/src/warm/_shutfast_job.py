@@ -143,9 +143,8 @@ def is_from(folder: str, module: ModuleType) -> bool:
 def reopen_streams() -> None:
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         old = getattr(sys, f"__{name}__")
-        binary = open(
-            number, "wb" if number else "rb", 0 if old.write_through and number else -1, closefd=False
-        )  # noqa: SIM115
+        buffering = 0 if old.write_through and number else -1
+        binary = open(number, "wb" if number else "rb", buffering, closefd=False)  # noqa: SIM115
         raw: Any = getattr(binary, "raw", binary)
         raw.name = f"<{name}>"
         new: Any = io.TextIOWrapper(
@@ -184,7 +183,7 @@ def run(argv: list[str], main: ModuleType) -> int:
 
 
 def leave(status: int, main: ModuleType, preloaded: set[str], libc: ctypes.CDLL) -> NoReturn:
-    """All that an interpreter's end does for the job's own objects. Undoing the preloaded ones takes 100 ms."""
+    """An interpreter's end, for the job's own objects only. Undoing the preloaded ones is slow."""
     with suppress(BaseException):
         if "threading" in sys.modules:
             sys.modules["threading"]._shutdown()

@@ -143,6 +143,7 @@ def main() -> None:
     launcher = _socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     del sys.path[0]
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
     modules, sys.argv = sys.argv[1:], [""]
     try:
         preload(modules)
