@@ -104,7 +104,7 @@ def waiting_forks(server: Server) -> list[float]:
 
 def true(rig: Rig, sink: int) -> Figure:
     with serve(rig) as server, server.connect() as client:
-        timers = {
+        timers: dict[str, Callable[[], float]] = {
             "shutfast": timed_run(client, "/v1", {"command": ["/bin/true"]}),
             "bubblewrap": partial(milliseconds, rig.bubblewrap(["/bin/true"]), sink),
         }

@@ -5,7 +5,7 @@ WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY crates crates
 # A pod's guest is this one file, so it must need no library.
-RUN cargo build --release --locked && ldd target/release/shutfast | grep -q 'statically linked' \
+RUN cargo build --release --locked && ! readelf -l target/release/shutfast | grep -q INTERP \
     && install -d /state
 
 FROM scratch

@@ -34,8 +34,8 @@ def run_batch(
 ) -> list[Result | ShutfastError]:
     """Runs each program in a fresh sandbox, and returns their results in order.
 
-    A program is source text, or a dict of `code` and `RunOptions`. One that is refused gives its error in place
-    of a result. The progress bar is shown if standard error is a terminal, unless `progress` says otherwise.
+    A program is source text, or a dict of `code` and `RunOptions`. One that is refused gives its error in
+    place of a result. The progress bar is shown on a terminal, unless `progress` says otherwise.
     """
     if isinstance(programs, str | bytes | Mapping):
         raise wrong_type("programs", programs, "a list of programs")
@@ -120,5 +120,6 @@ class _Batch:
         done = list(self.results.values())
         failed = sum(not (isinstance(each, Result) and each.ok) for each in done)
         bar = ("#" * (_BAR_WIDTH * len(done) // self.total)).ljust(_BAR_WIDTH, "-")
-        line = f"[{bar}] {len(done)}/{self.total}, {failed} failed, {len(done) / max(seconds, 1e-3):.0f} a second"
+        rate = len(done) / max(seconds, 1e-3)
+        line = f"[{bar}] {len(done)}/{self.total}, {failed} failed, {rate:.0f} a second"
         print(f"\r{line}  ", end=end, file=sys.stderr, flush=True)

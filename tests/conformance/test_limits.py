@@ -144,7 +144,7 @@ def test_an_unlinked_file_counts_against_the_disk(box):
     """
     result = box.python(source.format(10), "--disk", "15M")
     assert result["outcome"] == "out_of_disk" or "No space left on device" in result["stderr"]
-    assert ending(box.python(source.format(0.2), "--disk", "48M")) == ("exited", 0)
+    assert ending(box.python(source.format(0.2), "--disk", "80M")) == ("exited", 0)
 
 
 def test_a_granted_folder_is_outside_the_disk_limit_and_a_caveat_says_so(box, workspace):

@@ -76,6 +76,22 @@ def test_a_policy_that_opens_the_network_is_refused(box):
         assert "`dns`" in box.refusal("--", "true", code="isolation_unavailable")
 
 
+def test_a_pooled_pod_is_not_used_once_its_policy_has_changed(own_server):
+    own_server.shutfast = beside_engines(own_server.shutfast)
+    api, policy = (
+        own_server.start(config_for("kubernetes", pool=1)).client(),
+        "networkpolicy/shutfast-deny-all",
+    )
+    assert printed(api.fresh.sh("echo ran")) == "ran"
+    engine("kubectl", "patch", policy, "--patch", '{"spec": {"policyTypes": ["Ingress"]}}')
+    try:
+        assert "has been changed" in api.fresh.submit(command=["true"]).refusal("isolation_unavailable")
+    finally:
+        engine("kubectl", "delete", policy)
+        own_server.stop()
+        engine("kubectl", "delete", "pods", "--all", "--wait=false")
+
+
 def test_a_missing_image_and_a_host_folder_are_refused(box, workspace):
     assert "ErrImageNeverPull" in box.refusal(
         "--image", "localhost/absent:1", "--", "true", code="isolation_unavailable"

@@ -149,6 +149,21 @@ held = [socket.create_connection(tuple(proxy)) for _ in range(COUNT)]
         ]
 
 
+@one_user
+def test_a_request_that_its_client_abandons_gives_back_its_place(shutfast, scratch, site):
+    with listen("tcp", scratch.path) as silent:
+        stuck = "{}:{}".format(*silent.server.getsockname())
+        code = f"""
+import os, socket, time
+for _ in range(300):
+    with socket.create_connection(tuple(os.environ["http_proxy"][7:].split(":"))) as proxy:
+        proxy.sendall(b"GET http://{stuck}/ HTTP/1.1\\r\\n\\r\\n")
+        time.sleep(0.003)
+"""
+        result = shutfast.python(code + fetching(site.url), "--allow-host", f"{stuck},{site.host}")
+    assert printed(result) == "hello"
+
+
 class Upstream(web.Handler):
     def do_CONNECT(self):
         self.server.seen.append(web.Seen(self.command, self.path, self.headers, b""))
@@ -171,6 +186,7 @@ def test_the_operators_own_proxy_is_used_and_its_password_stays_outside(shutfast
         assert [(seen.path, seen.headers["Proxy-Authorization"]) for seen in upstream.seen] == [
             (path, "Basic YWRhOnBAc3N3b3Jk") for path in ("http://api.invalid/a?b", "api.invalid:443")
         ]
+        assert statuses(box.python(asking_the_proxy("TRACE http://api.invalid/ HTTP/1.1"))) == ["403"]
         assert "502" in printed(box.with_env(NO_PROXY=".invalid").python(fetching("http://api.invalid")))
     assert printed(result).startswith("hello\nHTTP Error 403")
     assert "the server speaks first" in result["stdout"]

@@ -136,6 +136,8 @@ def test_a_server_keeps_it_out_of_its_records(own_server, scratch, tls_site, cer
         ('host = "a.invalid", file = "keys/key"', ["--read", "keys"], "overlaps"),
         ('host = "a.invalid", file = "/etc/os-release"', [], "every sandbox sees"),
         ('host = "a.invalid", variable = "KEY"', ["--env", "KEY"], "plain variable"),
+        ('host = "a.invalid", variable = "OTHER"', ["--env", "OTHER=1"], "plain variable"),
+        ('host = "a.invalid", variable = "VALUE"', [], "not set"),
         ('host = "a.invalid", value = "VALUE"', [], "unknown key"),
     ],
 )

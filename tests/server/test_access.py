@@ -43,6 +43,7 @@ TENANT = {
     "DELETE /v1/sandboxes/{}": {},
     "POST /v1/sandboxes/{}/runs": {"body": {"command": ["rm", "file"]}},
     "GET /v1/sandboxes/{}/runs": {},
+    "POST /v1/sandboxes/{}/packages": {"body": {"packages": ["absent"]}},
     "GET /v1/sandboxes/{}/processes": {},
     "DELETE /v1/sandboxes/{}/processes/{}": {},
     "POST /v1/sandboxes/{}/snapshots": {},

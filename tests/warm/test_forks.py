@@ -15,22 +15,25 @@ PROGRAMS = {
     "environment": "import os; print(sorted(os.environ.items()), os.getcwd(), os.getuid(), os.umask(0))",
     "streams": """
         import sys
-        print([(s.name, s.mode, s.encoding, s.errors, s.seekable()) for s in (sys.stdin, sys.stdout, sys.stderr)])
+        for s in sys.stdin, sys.stdout, sys.stderr: print(s, s.errors, s.seekable(), type(s.buffer))
         print(sys.stdin.read(), end="é"); sys.stderr.write("no newline"); sys.stdout.buffer.write(b"raw")
     """,
     "descriptors": "import os; print(sorted(os.listdir('/proc/self/fd')))",
-    "signals": "import signal; print([signal.getsignal(n) for n in (2, 13, 15, 17)], signal.pthread_sigmask(0, []))",
+    "signals": "from signal import *; print(*map(getsignal, (2, 13, 15, 17)), pthread_sigmask(0, []))",
     "traceback": "def f():\n    return 1 / 0\nf()",
     "syntax": "print(1)\nif",
     "status": "raise SystemExit(259)",
+    "huge": "raise SystemExit(2 ** 70)",
+    "hook": "import sys; sys.excepthook = lambda *_: sys.exit(7); 1 / 0",
     "message": "raise SystemExit('why')",
     "interrupt": "raise KeyboardInterrupt",
     "abort": "import os; os.abort()",
     "ending": """
         import atexit, ctypes, sys, threading, time
         class Kept:
-            def __del__(self): print("finalised", time.__name__)
+            def __del__(self): defined_later()
         kept, unclosed = Kept(), open(2, "w", closefd=False)
+        def defined_later(): print("finalised", time.__name__)
         unclosed.write("never flushed")
         atexit.register(print, "atexit")
         threading.Thread(target=lambda: (time.sleep(0.05), print("thread"))).start()
@@ -43,7 +46,7 @@ PROGRAMS = {
                 with multiprocessing.get_context(method).Pool(2) as pool: print(pool.map(double, [1, 2]))
     """,
     "blas": "import numpy; square = numpy.ones((300, 300)); print((square @ square).sum())",
-    "children": "import mmap, os, subprocess; print(subprocess.call('exit 3', shell=True), os.memfd_create('a'))",
+    "children": "import os; print(os.system('exit 3'), os.memfd_create('a'))",
 }
 
 
@@ -66,14 +69,14 @@ def test_nothing_that_a_run_leaves_is_seen_by_the_next(api):
         assert "pandas" in sys.modules
         import numpy, pandas
         others = [name for name in os.listdir("/proc") if name.isdigit() and int(name) > os.getpid()]
-        print(hasattr(pandas, "left"), os.path.exists("/tmp/left"), os.listdir("."), others, "LEFT" in os.environ)
+        print(hasattr(pandas, "left"), os.path.exists("/tmp/left"), os.listdir(), others, os.getenv("LEFT"))
         print(random.random(), numpy.random.rand(), bytes(multiprocessing.current_process().authkey).hex())
         pandas.left = os.environ["LEFT"] = "yes"
         random.seed(1), numpy.random.seed(1), open("/tmp/left", "w"), open("left", "w")
         subprocess.Popen(["sleep", "100"])
     """
     runs = [printed(api.fresh.python(code)).splitlines() for _ in range(4)]
-    assert {found for found, _ in runs} == {"False False [] [] False"}
+    assert {found for found, _ in runs} == {"False False [] [] None"}
     assert len({number for _, numbers in runs for number in numbers.split()}) == 12
 
 
@@ -86,7 +89,8 @@ def test_each_tenant_has_a_template_of_its_own(api, stranger):
 @one_user
 def test_what_only_a_real_start_can_do_gets_one(api):
     files = [{"path": "json.py", "content": "print('mine')"}]
-    assert printed(api.fresh.python("import json", files=files)) == "mine"
+    hidden = api.fresh.python("import json", files=files)
+    assert (printed(hidden), hidden["enforcement"]["warm"]) == ("mine", False)
     seeded = api.fresh.python("import sys; print(sys.flags.hash_randomization)", env={"PYTHONHASHSEED": "0"})
     assert (printed(seeded), seeded["enforcement"]["warm"]) == ("0", False)
 
@@ -143,7 +147,8 @@ def test_the_template_sees_no_more_than_a_sandbox_and_leaves_nothing(shutfast, s
     canary, granted = scratch.canary(), scratch.canary("ws/granted")
     source = f"""
         import os, socket
-        seen = [os.path.exists(path) for path in ({str(canary.path)!r}, "/workspace/granted", {str(granted.path)!r})]
+        seen = [*map(os.path.exists, ["{canary.path}", "/workspace/granted", "{granted.path}"])]
+        assert os.getuid() != 0
         seen += ["CANARY" in os.environ, len(socket.if_nameindex()), os.access(__file__, os.W_OK)]
         open("/tmp/{canary.secret}", "w").close()
     """
@@ -160,6 +165,8 @@ def test_the_template_sees_no_more_than_a_sandbox_and_leaves_nothing(shutfast, s
         ("import absent", "No module named 'absent'"),
         ("import os; os._exit(0)", "Python ended"),
         ("kept = open(__file__)", "keeps a file"),
+        ("import subprocess; subprocess.Popen(['sleep', '9'])", "starts a process"),
+        ("import sys; print('no licence', file=sys.stderr); sys.exit(1)", "no licence"),
         ("import mmap; kept = mmap.mmap(-1, 1)", "shared memory"),
         ("import threading, time; threading.Thread(target=time.sleep, args=[60]).start()", "starts a thread"),
     ],
@@ -207,5 +214,5 @@ def test_a_fork_that_is_not_fully_confined_gets_no_code(shutfast, scratch, works
         "--workspace", workspace
     )
     said = box.refusal("--", "python3", "-c", "open('ran', 'w')", code="isolation_unavailable")
-    assert named in said or "Bad file descriptor" in said
+    assert named in said
     assert list(workspace.iterdir()) == []

@@ -180,12 +180,9 @@ impl Backends {
             ));
         }
         // Under cgroup v2, this process must be alone when it looks.
-        self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
-        Template::start(
-            policy,
-            &Visible::resolve(policy, additions.implicit_reads, additions.private)?,
-            preload,
-        )
+        let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
+        let visible = Visible::resolve(policy, additions.implicit_reads, additions.private)?;
+        Template::start(policy, &visible, cgroups, preload)
     }
 
     fn open_elsewhere(
@@ -298,7 +295,7 @@ fn check_settings(policy: &Policy) -> Result<(), Refusal> {
             "cannot keep to an allow-list while `network` is waived".into(),
             "remove the waiver, or the allowed hosts",
         )
-    } else if let Some(name) = policy.network.secrets.keys().find(|name| policy.env.contains_key(*name)) {
+    } else if let Some(name) = policy.network.secret_variables().find(|name| policy.env.contains_key(*name)) {
         let message = format!(
             "nothing ran: {} is both a secret and a plain variable",
             shutfast_policy::text::quoted(name)
@@ -309,7 +306,7 @@ fn check_settings(policy: &Policy) -> Result<(), Refusal> {
     } else {
         return Ok(());
     };
-    let subject = if needs_image || policy.runtime.is_none() {
+    let subject = if needs_image || policy.runtime.is_none() || policy.image.is_some() {
         format!("the `{backend}` back end")
     } else {
         "a runtime".into()

@@ -8,10 +8,13 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::Serialize;
 use shutfast_policy::{BlockedHost, Refusal};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Each decision is an audit entry, so a box gets 200 a second once it has used its burst.
 const TURN: Duration = Duration::from_millis(5);
 const BURST: Duration = Duration::from_secs(10);
+/// A decision has a thread while its name is looked up, and the threads are every box's.
+const MOST_AT_ONCE: usize = 8;
 const MOST_REMEMBERED: usize = 32;
 
 /// It holds no path, query or header of the request.
@@ -31,8 +34,15 @@ pub struct Decision {
 /// It may block.
 pub type Recorder = Arc<dyn Fn(&Decision) -> Result<(), Refusal> + Send + Sync>;
 
-#[derive(Default)]
+impl From<&BlockedHost> for Decision {
+    fn from(BlockedHost { host, port, reason, .. }: &BlockedHost) -> Self {
+        let (host, reason) = (host.clone(), Some(reason.clone()));
+        Self { host, port: *port, allowed: false, reason, addresses: Vec::new(), secrets: Vec::new() }
+    }
+}
+
 pub(crate) struct Decisions {
+    at_once: Arc<Semaphore>,
     recorder: Mutex<Option<Recorder>>,
     booked_until: Mutex<Option<Instant>>,
     /// How many requests have been blocked, and the latest that differ, each with that count at the time.
@@ -40,11 +50,21 @@ pub(crate) struct Decisions {
 }
 
 impl Decisions {
+    pub fn new() -> Self {
+        let at_once = Arc::new(Semaphore::new(MOST_AT_ONCE));
+        Self {
+            at_once,
+            recorder: Mutex::default(),
+            booked_until: Mutex::default(),
+            blocked: Mutex::default(),
+        }
+    }
+
     pub fn report_to(&self, recorder: Recorder) {
         *self.recorder.lock() = Some(recorder);
     }
 
-    pub async fn await_turn(&self) {
+    pub async fn await_turn(&self) -> OwnedSemaphorePermit {
         let now = Instant::now();
         let turn = {
             let mut booked = self.booked_until.lock();
@@ -54,6 +74,7 @@ impl Decisions {
         if let Some(pause) = (turn - now).checked_sub(BURST) {
             tokio::time::sleep(pause).await;
         }
+        self.at_once.clone().acquire_owned().await.expect("it is never closed")
     }
 
     /// It blocks.
@@ -62,14 +83,17 @@ impl Decisions {
         recorder.map_or(Ok(()), |record| record(decision))
     }
 
-    pub fn remember(&self, blocked: BlockedHost) {
+    /// Says whether it differs from those that are remembered.
+    pub fn remember(&self, blocked: BlockedHost) -> bool {
         let (count, latest) = &mut *self.blocked.lock();
         *count += 1;
+        let is_new = !latest.iter().any(|(_, earlier)| *earlier == blocked);
         latest.retain(|(_, earlier)| *earlier != blocked);
         latest.push_back((*count, blocked));
         if latest.len() > MOST_REMEMBERED {
             latest.pop_front();
         }
+        is_new
     }
 
     pub fn mark(&self) -> u64 {

@@ -12,6 +12,7 @@ use shutfast_policy::{BlockedHost, Destination, Host};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, Sleep};
 
 use crate::upstream::Hop;
 use crate::{Shared, addresses};
@@ -22,6 +23,7 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const MOST_ADDRESSES: usize = 8;
 
 /// A destination that is allowed, with the addresses that were checked. Its name is never looked up again.
+#[derive(Clone)]
 pub(crate) struct Route {
     pub destination: Destination,
     pub addresses: Vec<IpAddr>,
@@ -99,7 +101,7 @@ impl Route {
             None => self.first_to_answer().await,
         }?;
         socket.set_nodelay(true)?;
-        Ok(Metered { socket, shared: shared.clone(), destination: self.destination.clone() })
+        Ok(Metered { socket, shared: shared.clone(), destination: self.destination.clone(), abandoned: None })
     }
 
     /// Bytes to the server itself.
@@ -146,12 +148,14 @@ pub(crate) struct Metered {
     socket: TcpStream,
     shared: Arc<Shared>,
     destination: Destination,
+    /// Runs once the client has no more to say, since it may have gone for good.
+    abandoned: Option<Pin<Box<Sleep>>>,
 }
 
 impl Metered {
     fn count(&self, bytes: usize) -> io::Result<()> {
         if self.shared.is_spent(bytes) {
-            self.shared.decisions.remember(spent(&self.shared, &self.destination));
+            self.shared.note_limit(spent(&self.shared, &self.destination));
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
         Ok(())
@@ -165,7 +169,11 @@ impl AsyncRead for Metered {
         into: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
         let before = into.filled().len();
-        ready!(Pin::new(&mut self.socket).poll_read(context, into))?;
+        if Pin::new(&mut self.socket).poll_read(context, into)?.is_pending() {
+            let Some(abandoned) = &mut self.abandoned else { return Poll::Pending };
+            return abandoned.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()));
+        }
+        self.abandoned.iter_mut().for_each(|timer| timer.as_mut().reset(Instant::now() + PATIENCE));
         Poll::Ready(self.count(into.filled().len() - before).inspect_err(|_| into.set_filled(before)))
     }
 }
@@ -182,6 +190,7 @@ impl AsyncWrite for Metered {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.abandoned.get_or_insert_with(|| Box::pin(tokio::time::sleep(PATIENCE)));
         Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

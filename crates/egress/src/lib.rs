@@ -78,7 +78,7 @@ impl Proxy {
             secrets: Secrets::read(network)?,
             upstream,
             resolver,
-            decisions: Decisions::default(),
+            decisions: Decisions::new(),
             connections: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
             transferred: 0.into(),
             runtime,
@@ -163,6 +163,14 @@ impl Proxy {
 }
 
 impl Shared {
+    /// For a limit that has already stopped something. A flood of the same is recorded once.
+    fn note_limit(self: &Arc<Self>, blocked: BlockedHost) {
+        let (shared, decision) = (self.clone(), Decision::from(&blocked));
+        if self.decisions.remember(blocked) {
+            self.runtime.spawn_blocking(move || shared.decisions.record(&decision));
+        }
+    }
+
     /// The task ends with the proxy at the latest. If it fails, its sockets close, which tells the client.
     fn spawn(&self, task: impl Future + Send + 'static) {
         let mut closed = self.closed.clone();

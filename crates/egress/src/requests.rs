@@ -44,6 +44,8 @@ pub(crate) fn serve(shared: &Arc<Shared>, mut socket: TcpStream) {
     let (Ok(own), Ok(common)) =
         (shared.connections.clone().try_acquire_owned(), ALL_CONNECTIONS.try_acquire())
     else {
+        let reason = "the sandbox, or the whole server, has too many connections open".into();
+        shared.note_limit(BlockedHost { host: "*".into(), port: 0, reason, grant: None });
         return shared.spawn(async move { socket.write_all(TOO_MANY).await });
     };
     let client = Arc::new(Client { shared: shared.clone(), _places: (own, common) });
@@ -54,7 +56,7 @@ pub(crate) fn serve(shared: &Arc<Shared>, mut socket: TcpStream) {
 fn server() -> http1::Builder {
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE).max_buf_size(MOST_HEAD_BYTES);
-    builder.half_close(true).preserve_header_case(true).auto_date_header(false);
+    builder.preserve_header_case(true).auto_date_header(false);
     builder
 }
 
@@ -110,15 +112,23 @@ impl Client {
         let destination = Destination::parse(authority.as_str(), usual_port).map_err(|cause| BlockedHost {
             host: authority.host().chars().take(MOST_SHOWN_CHARACTERS).collect(),
             port: authority.port_u16().unwrap_or(usual_port),
-            reason: if authority.as_str().contains('@') { "its URL has a user name in it" } else { cause }
-                .into(),
+            reason: cause.into(),
             grant: None,
         });
         let destination = destination.and_then(|destination| match is_connect {
             true => Ok(destination),
             false => check_names(&request, &destination, usual_port).map(|()| destination),
         });
-        let route = self.decide(destination, is_tls).await?;
+        let destination = destination.and_then(|destination| {
+            // A proxy may answer TRACE itself, with the request's headers, and so with its own password.
+            match request.method() == Method::TRACE && self.shared.upstream.is_used() {
+                true => {
+                    Err(blocked(&destination, "TRACE is not sent through an upstream proxy".into(), None))
+                }
+                false => Ok(destination),
+            }
+        });
+        let route = self.decide(is_tls, move |shared| Route::find(shared, destination?, is_tls)).await?;
         if is_connect {
             return self.tunnel(request, route).await;
         }
@@ -129,16 +139,16 @@ impl Client {
             .map_err(|error| unreachable(&route.destination, error))
     }
 
+    /// `judge` may block. Nothing is returned that has not been recorded.
     async fn decide(
         self: &Arc<Self>,
-        asked: Result<Destination, BlockedHost>,
         is_tls: bool,
+        judge: impl FnOnce(&Shared) -> Result<Route, BlockedHost> + Send + 'static,
     ) -> Result<Route, Failure> {
-        self.shared.decisions.await_turn().await;
-        let client = self.clone();
+        let (client, turn) = (self.clone(), self.shared.decisions.await_turn().await);
         let decided = tokio::task::spawn_blocking(move || {
-            let shared = &client.shared;
-            let route = asked.and_then(|destination| Route::find(shared, destination, is_tls));
+            let (shared, _turn) = (&client.shared, turn);
+            let route = judge(shared);
             let decision = match &route {
                 Ok(Route { destination, addresses, .. }) => Decision {
                     host: destination.host.to_string(),
@@ -150,16 +160,7 @@ impl Client {
                 },
                 Err(blocked) => {
                     shared.decisions.remember(blocked.clone());
-                    let (host, port, reason) =
-                        (blocked.host.clone(), blocked.port, Some(blocked.reason.clone()));
-                    Decision {
-                        host,
-                        port,
-                        allowed: false,
-                        reason,
-                        addresses: Vec::new(),
-                        secrets: Vec::new(),
-                    }
+                    blocked.into()
                 }
             };
             shared.decisions.record(&decision).map(|()| route)
@@ -223,9 +224,9 @@ impl Client {
             Method::CONNECT => Err(blocked(destination, "a tunnel cannot hold another".into(), None)),
             _ => Ok(()),
         });
-        if let Err(blocked) = checked {
-            self.decide(Err(blocked), true).await?;
-        }
+        // Each use of a secret is a decision of its own.
+        let same = route.clone();
+        self.decide(true, |_| checked.map(|()| same)).await?;
         let sender = match forward::if_still_open(kept.take()).await {
             Some(sender) => sender,
             None => patiently(route, Sender::open(&self.shared, route, true)).await?,

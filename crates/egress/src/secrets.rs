@@ -49,7 +49,12 @@ fn read_value(name: &str, source: &SecretSource) -> Result<String, Refusal> {
         ),
         SecretSource::Variable(variable) => {
             bytes = std::env::var_os(variable).unwrap_or_default().into_encoded_bytes();
-            (format!("the variable {}", quoted(variable)), Ok(0))
+            // It may be the value, given by mistake.
+            let is_a_name = variable.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+            (
+                if is_a_name { format!("the variable {}", quoted(variable)) } else { "the variable".into() },
+                Ok(0),
+            )
         }
     };
     let text = without_bom(&bytes);

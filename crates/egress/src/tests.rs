@@ -1,7 +1,7 @@
 //! The proxy with a stand-in resolver, against a server on loopback.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener};
+use std::net::TcpListener;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::*;
@@ -34,13 +34,13 @@ fn ask(proxy: &Proxy, request: &[u8]) -> String {
     let (mut socket, mut answer) = (UnixStream::from(proxy.connect().unwrap()), Vec::new());
     socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     // A proxy that has refused may hang up before it has read everything.
-    drop(socket.write_all(request).and_then(|()| socket.shutdown(Shutdown::Write)));
+    drop(socket.write_all(request));
     drop(socket.read_to_end(&mut answer));
     String::from_utf8_lossy(&answer).into_owned()
 }
 
 fn get(proxy: &Proxy, host: &str, port: u16) -> String {
-    ask(proxy, format!("GET http://{host}:{port}/ HTTP/1.1\r\n\r\n").as_bytes())
+    ask(proxy, format!("GET http://{host}:{port}/ HTTP/1.1\r\nConnection: close\r\n\r\n").as_bytes())
 }
 
 #[test]

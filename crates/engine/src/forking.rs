@@ -11,23 +11,13 @@ use crate::toolchain::Toolchain;
 use crate::{Request, Streams, Work};
 
 /// Python, the C library and numerical libraries read these as they load, which a fork has already done.
-const READ_AT_START: [&str; 15] = [
-    "PYTHON",
-    "LD_",
-    "LC_",
-    "LANG",
-    "TZ",
-    "HOME",
-    "PATH",
-    "MALLOC_",
-    "GLIBC_",
-    "OMP_",
-    "OPENBLAS_",
-    "MKL_",
-    "NPY_",
-    "NUMEXPR_",
-    "MPL",
-];
+const READ_AT_START: &str = "PYTHON* LD_* LC_* LANG LANGUAGE TZ HOME PATH XDG_* MALLOC_* GLIBC_* OMP_* OPENBLAS_* GOTO_* \
+                             MKL_* NPY_* NUMPY_* NUMEXPR_* PANDAS_* MPL* MATPLOTLIBRC";
+
+fn is_read_at_start(name: &str) -> bool {
+    let mut patterns = READ_AT_START.split_whitespace();
+    patterns.any(|each| each.strip_suffix('*').map_or(name == each, |prefix| name.starts_with(prefix)))
+}
 
 impl Request<Work> {
     pub(crate) fn may_fork(&self, policy: &Policy) -> bool {
@@ -42,7 +32,7 @@ impl Request<Work> {
         };
         fits && !policy.preload.is_empty()
             && !matches!(self.streams, Streams::Terminal { .. })
-            && !self.env.iter().any(|(name, _)| READ_AT_START.iter().any(|prefix| name.starts_with(prefix)))
+            && !self.env.iter().any(|(name, _)| is_read_at_start(name))
     }
 }
 

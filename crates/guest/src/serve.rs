@@ -296,6 +296,7 @@ impl Guest {
                     if job.sole { self.families.kill_all()? } else { self.families.kill(*id, spared)? };
                 job.dying = others || job.is_running();
             }
+            job.warm = job.warm && (job.is_running() || !self.spare.has_gone_cold(job.pid));
             job.advance(&mut |event| wire::encode(&(id, event), &mut self.unsent));
             self.spent |= job.sole && job.is_over();
         }

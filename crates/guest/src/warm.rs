@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 use shutfast_jail::warm::{Company, WarmChild, take_on_rules};
 
 use crate::protocol::Program;
@@ -14,12 +14,14 @@ use crate::start::Setting;
 
 /// It goes in one write. A larger job starts cold.
 const MOST_JOB_BYTES: usize = 100 << 10;
+const MOST_NOTICES: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Spare {
     child: Option<WarmChild>,
     /// It has had a job, and its successor has yet to say who it is.
     is_awaited: bool,
+    gone_cold: Vec<Pid>,
     /// Whether the last program was given to a fork.
     pub was_used: bool,
 }
@@ -29,26 +31,44 @@ impl Spare {
         Self { child, ..Self::default() }
     }
 
-    pub fn pid(&mut self) -> Option<Pid> {
-        let child = self.child.as_mut()?;
-        if self.is_awaited {
-            let mut id = [0; 4];
-            let is_whole = rustix::net::recv(&child.line, &mut id, RecvFlags::DONTWAIT) == Ok((4, 4));
-            let id = Some(i32::from_ne_bytes(id)).filter(|id| is_whole && *id > 1)?;
-            (child.pid, self.is_awaited) = (Pid::from_raw(id)?, false);
+    /// A fork says its id when it is the successor, and minus its id when it starts Python afresh.
+    fn listen(&mut self) {
+        let Some(child) = &mut self.child else { return };
+        let mut id = [0; 4];
+        for _ in 0..MOST_NOTICES {
+            if rustix::net::recv(&child.line, &mut id, RecvFlags::DONTWAIT) != Ok((4, 4)) {
+                return;
+            }
+            let id = i32::from_ne_bytes(id);
+            match Pid::from_raw(id.saturating_abs()).filter(|pid| !pid.is_init()) {
+                Some(pid) if id > 0 => (child.pid, self.is_awaited) = (pid, false),
+                gone_cold => {
+                    self.gone_cold.truncate(MOST_NOTICES);
+                    self.gone_cold.splice(..0, gone_cold);
+                }
+            }
         }
-        Some(child.pid)
+    }
+
+    pub fn pid(&mut self) -> Option<Pid> {
+        self.listen();
+        self.child.as_ref().filter(|_| !self.is_awaited).map(|child| child.pid)
+    }
+
+    pub fn has_gone_cold(&mut self, fork: Pid) -> bool {
+        self.listen();
+        self.gone_cold.contains(&fork)
     }
 
     /// `None` if the program must be started in the usual way, which is then as confined as a fork.
     pub fn start(&mut self, path: &Path, job: &Program, setting: Setting) -> io::Result<Option<Pid>> {
-        let pid = if job.may_fork { self.pid().filter(|_| self.give(path, job, setting)) } else { None };
+        // An earlier run may have stopped it.
+        let is_awake = |pid: &Pid| rustix::process::kill_process(*pid, Signal::CONT).is_ok();
+        let pid = self.pid().filter(|pid| job.may_fork && is_awake(pid) && self.give(path, job, setting));
         self.was_used = pid.is_some();
         self.is_awaited |= self.was_used;
-        let sole = self.child.take_if(|child| child.company == Company::Alone);
-        if let Some(rules) = sole.and_then(|child| child.rules).filter(|_| pid.is_none()) {
-            take_on_rules(&rules)?;
-        }
+        let sole = self.child.as_mut().filter(|child| child.company == Company::Alone && pid.is_none());
+        sole.and_then(|child| child.rules.take()).as_ref().map(take_on_rules).transpose()?;
         Ok(pid)
     }
 

@@ -197,11 +197,13 @@ impl<'a> Named<'a> {
             return Err(self.refuse(&cause, "grant a folder beneath it"));
         }
         if let Some(path) = private.iter().find(|path| path.starts_with(real) || real.starts_with(path)) {
-            let cause =
-                format!("overlaps {}, which controls what sandboxes may do", quoted(&path.to_string_lossy()));
+            let cause = format!(
+                "overlaps {}, which holds a secret or controls sandboxes",
+                quoted(&path.to_string_lossy())
+            );
             return Err(self.refuse(
                 &cause,
-                "keep the config file, and a server's state folder and keys, outside every grant",
+                "keep the config file, secrets, and a server's state folder outside every grant",
             ));
         }
         if let Some(link) = self.trail.way_out_of(writable) {

@@ -73,9 +73,10 @@ impl Identity {
             let stat = rustix::fs::fstat(&mount).step(format_args!("find the owner of {name}"))?;
             let map = match maps.entry((stat.st_uid, stat.st_gid)) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert(self.owner_map(stat.st_uid, stat.st_gid).step("map a grant's owner")?)
-                }
+                Entry::Vacant(new) => new.insert(
+                    self.owner_map(stat.st_uid, stat.st_gid)
+                        .step("make a user namespace to map a grant's owner")?,
+                ),
             };
             let restrict = |map| sys::restrict_mount(mount.as_fd(), c"", grant.attributes(), true, map);
             match restrict(Some(OwnedFd::as_fd(map))) {

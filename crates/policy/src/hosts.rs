@@ -66,6 +66,11 @@ impl FromStr for Host {
 }
 
 fn host_and_port(text: &str) -> Result<(Host, Option<u16>), &'static str> {
+    if text.contains('@') {
+        return Err("it has a user name or password in it");
+    } else if text.contains('/') {
+        return Err("it is a URL or a range, not a host");
+    }
     let has_port = |host: &str| host.ends_with(']') || !host.contains([':', '[']);
     let Some((host, port)) = text.rsplit_once(':').filter(|(host, _)| has_port(host)) else {
         return Ok((text.parse()?, None));
@@ -86,7 +91,6 @@ impl Destination {
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
         let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
         match &*scheme.to_ascii_lowercase() {
-            _ if authority.contains('@') => Err("it has a user name or password in it"),
             _ if !url.bytes().all(|byte| byte.is_ascii_graphic()) => Err("it has a space or is not ASCII"),
             "http" => Self::parse(authority, 80),
             "https" => Self::parse(authority, 443),
@@ -120,7 +124,6 @@ impl FromStr for HostRule {
         let given = text.trim();
         let (rest, is_wildcard) = given.strip_prefix("*.").map_or((given, false), |rest| (rest, true));
         let cause = match host_and_port(rest) {
-            _ if given.contains('/') => "it is a URL or a range, not a host",
             _ if rest.contains('*') => "`*.` can only come first, before a name",
             Ok((Host::Address(_), _)) if is_wildcard => "`*.` goes with a name, not an address",
             Ok((host, port)) => return Ok(Self { host, is_wildcard, port }),
@@ -128,7 +131,7 @@ impl FromStr for HostRule {
         };
         Err(format!(
             "{} cannot be allowed: {cause}; write api.example.com, *.example.com or 192.0.2.7:8443",
-            quoted(text)
+            quoted(text.rsplit('@').next().unwrap_or_default())
         ))
     }
 }

@@ -91,6 +91,14 @@ impl Network {
         })
     }
 
+    /// Those that hold a placeholder inside, or a value outside.
+    pub fn secret_variables(&self) -> impl Iterator<Item = &String> {
+        self.secrets.keys().chain(self.secrets.values().filter_map(|secret| match &secret.source {
+            SecretSource::Variable(name) => Some(name),
+            SecretSource::File(_) => None,
+        }))
+    }
+
     pub(crate) fn check(&self) -> Result<(), Refusal> {
         if self.allow.len() > MOST_RULES || self.secrets.len() > MOST_SECRETS {
             let message =
@@ -122,6 +130,9 @@ impl Secret {
                 remedy,
             )
         };
+        if ["PATH", "HOME", "USER", "LANG"].contains(&name) || name.to_ascii_lowercase().ends_with("_proxy") {
+            return Err(refuse("name", "every sandbox needs that variable", "choose another"));
+        }
         let host = Destination::parse(host.trim(), 443)
             .map_err(|cause| refuse("host", cause, "name one host, such as api.example.com"))?;
         let header = header.unwrap_or("authorization").trim().to_ascii_lowercase();

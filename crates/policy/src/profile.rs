@@ -102,7 +102,17 @@ impl Profile {
         };
         let (network, waive) = (self.network.over(base.network, paths)?, self.waive.unwrap_or(base.waive));
         let index = |key: &str, given: Option<String>, inherited: Option<String>| {
-            let Some(url) = given.map(|url| url.trim().to_owned()) else { return Ok(inherited) };
+            let is_reached = |url: &String| {
+                waive.contains(&Guarantee::Network)
+                    || Destination::of_url(url).is_ok_and(|host| network.allows(&host))
+            };
+            // An empty one takes back what was inherited, as does leaving its host out of the list.
+            let Some(url) = given.map(|url| url.trim().to_owned()) else {
+                return Ok(inherited.filter(is_reached));
+            };
+            if url.is_empty() {
+                return Ok(None);
+            }
             let host = Destination::of_url(&url).map_err(|cause| {
                 let remedy = "write https://HOST/PATH, and give a password as a secret";
                 Refusal::invalid(format!("packages.{key} cannot be used: {cause}"), remedy)

@@ -110,7 +110,10 @@ impl PolicyFlags {
         policy.network.allow.extend(self.allow_host);
         for (name, secret) in self.secret.iter().map(|given| secret(given)).collect::<Result<Vec<_>, _>>()? {
             policy.network.allow.extend((!policy.network.allows(&secret.host)).then(|| secret.host.grant()));
-            policy.network.secrets.insert(name, secret);
+            if policy.network.secrets.insert(name.clone(), secret).is_some() {
+                let message = format!("the secret {} is given twice", quoted(&name));
+                return Err(Refusal::invalid(message, "a secret has one host: give the other its own name"));
+            }
         }
         policy.env.extend(self.env.iter().map(|given| variable(given)).collect::<Result<Vec<_>, _>>()?);
         let Self { timeout, memory, pids, disk, output_limit: output, cpus, .. } = self;

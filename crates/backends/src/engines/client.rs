@@ -141,7 +141,10 @@ impl Client {
     }
 
     fn failed(&self, action: &str, error: io::Error) -> Refusal {
-        let remedy = format!("check that `{} run --rm IMAGE true` works for this user", self.engine);
+        let remedy = format!(
+            "check that `{} run --rm IMAGE true` works for this user, with your image and runtime",
+            self.engine
+        );
         Refusal::unavailable(format_args!("{} could not {action}: {error}", self.engine), remedy)
     }
 

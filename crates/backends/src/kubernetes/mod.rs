@@ -6,6 +6,7 @@ mod network;
 mod pod;
 mod pool;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -36,22 +37,26 @@ struct Place {
     settings: shutfast_policy::KubernetesSettings,
     api: Arc<Api>,
     swept: Mutex<Option<Instant>>,
-    controlled: Mutex<Option<Instant>>,
+    /// When a pod on each node last reached the canary.
+    controlled: Mutex<HashMap<String, Instant>>,
 }
 
 /// A pod that has been proved, and has had no workload.
 struct Ready {
     pod: Pod,
     found: Found,
+    node: String,
 }
 
 impl Cluster {
     pub fn open(&self, policy: &Policy, is_server: bool) -> Result<Proven, Refusal> {
         let place = self.place(policy)?;
+        // The policies may have changed since a pooled pod was proved.
+        if is_server && policy.requires(Guarantee::Network) && !network::check_policies(&place.api)? {
+            self.pools.empty();
+        }
         let pooled = is_server.then(|| self.pools.take(policy)).flatten();
-        let Ready { pod, found } = pooled.map_or_else(|| place.prove(policy), Ok)?;
-        // A policy that opens the network may have come since a pooled pod was proved.
-        policy.requires(Guarantee::Network).then(|| network::check_policies(&place.api)).transpose()?;
+        let Ready { pod, found, .. } = pooled.map_or_else(|| place.prove(policy), Ok)?;
         if is_server {
             self.pools.refill(&place, policy);
         }
@@ -65,7 +70,7 @@ impl Cluster {
         enforcement.caveats.extend(jailed::those_that_apply([(
             found.canary_answered.is_some(),
             "the network was tried by outgoing TCP to one address; the rest is the cluster's reading of the same policy",
-        )]));
+        ), (policy.runtime.is_some(), "what the RuntimeClass stands for is the cluster's word: a second kernel is not confirmed")]));
         let channel = pod.channel.try_clone().map_err(|error| pod.explain(Failure::Silent(error)))?;
         Ok(Proven {
             channel,
@@ -90,47 +95,49 @@ impl Cluster {
             settings: policy.kubernetes.clone(),
             api,
             swept: None.into(),
-            controlled: None.into(),
+            controlled: Mutex::default(),
         });
         places.push(place.clone());
         Ok(place)
     }
 }
 
-/// Does `work` unless it was done lately.
-fn refresh(done: &Mutex<Option<Instant>>, work: impl FnOnce() -> Result<(), Refusal>) -> Result<(), Refusal> {
-    let mut done = done.lock();
-    if done.is_none_or(|when| when.elapsed() > CONTROL_LASTS) {
-        *done = work().map(|()| Some(Instant::now()))?;
-    }
-    Ok(())
-}
-
 impl Place {
+    fn sweep(&self) -> Result<(), Refusal> {
+        let mut swept = self.swept.lock();
+        if swept.is_none_or(|when| when.elapsed() > CONTROL_LASTS) {
+            *swept = pod::remove_orphans(&self.api).map(|()| Some(Instant::now()))?;
+        }
+        Ok(())
+    }
+
     fn prove(&self, policy: &Policy) -> Result<Ready, Refusal> {
-        refresh(&self.swept, || pod::remove_orphans(&self.api))?;
+        self.sweep()?;
         if !policy.requires(Guarantee::Network) {
-            return self.start(policy, Purpose::Open, None);
+            return self.start(policy, Purpose::Open, None, None);
         }
         network::check_policies(&self.api)?;
         let listener = network::listen(&self.api, self.settings.canary_address)?;
         let canary = |should_answer| {
             Some(Canary { address: listener.address, should_answer, patience: RULES_PATIENCE })
         };
-        // Silence proves nothing unless a pod with no policy is answered.
-        let control = || {
-            let answered =
-                self.start(policy, Purpose::Control, canary(true))?.found.canary_answered == Some(true);
-            if answered && listener.was_reached() {
-                Ok(())
-            } else {
-                Err(network::unreachable(listener.address))
+        // Silence proves nothing unless a pod with no policy, on the same node, is answered.
+        let control = |node: Option<&str>| {
+            let mut controlled = self.controlled.lock();
+            controlled.retain(|_, when| when.elapsed() < CONTROL_LASTS);
+            if node.map_or(controlled.is_empty(), |node| !controlled.contains_key(node)) {
+                let Ready { found, node, .. } = self.start(policy, Purpose::Control, canary(true), node)?;
+                if found.canary_answered != Some(true) || !listener.was_reached() {
+                    return Err(network::unreachable(listener.address));
+                }
+                controlled.insert(node, Instant::now());
             }
+            Ok(())
         };
+        // The first is tried meanwhile, since it may well land on the same node.
         let (ready, controlled) = std::thread::scope(|scope| {
-            let controlled =
-                std::thread::Builder::new().spawn_scoped(scope, || refresh(&self.controlled, control));
-            (self.start(policy, Purpose::Shut, canary(false)), controlled.map(|thread| thread.join()))
+            let controlled = std::thread::Builder::new().spawn_scoped(scope, || control(None));
+            (self.start(policy, Purpose::Shut, canary(false), None), controlled.map(|thread| thread.join()))
         });
         let ready = ready?;
         if ready.found.canary_answered != Some(false) {
@@ -140,15 +147,22 @@ impl Place {
             ));
         }
         match controlled {
-            Ok(Ok(controlled)) => controlled.map(|()| ready),
+            Ok(Ok(controlled)) => controlled.and_then(|()| control(Some(&ready.node))).map(|()| ready),
             _ => Err(Refusal::unavailable("the canary's control could not be run", "check ulimit -u")),
         }
     }
 
-    fn start(&self, policy: &Policy, purpose: Purpose, canary: Option<Canary>) -> Result<Ready, Refusal> {
+    fn start(
+        &self,
+        policy: &Policy,
+        purpose: Purpose,
+        canary: Option<Canary>,
+        node: Option<&str>,
+    ) -> Result<Ready, Refusal> {
         let random = contained::random()?;
         let (name, uid) = (format!("shutfast-{random:016x}"), manifest::uid(random));
-        let asked = manifest::pod(&name, uid, policy, purpose);
+        let mut asked = manifest::pod(&name, uid, policy, purpose);
+        asked["spec"]["nodeName"] = node.into();
         let (pod, record) = Pod::start(&self.api, &name, &asked, self.settings.start_timeout.0)?;
         manifest::check(&record, &asked)?;
         let wanted = Wanted {
@@ -158,6 +172,6 @@ impl Place {
             ..contained::wanted(policy, uid)
         };
         let found = contained::question(&pod.channel, &wanted).map_err(|failure| pod.explain(failure))?;
-        Ok(Ready { pod, found })
+        Ok(Ready { pod, found, node: record["spec"]["nodeName"].as_str().unwrap_or_default().into() })
     }
 }

@@ -38,6 +38,11 @@ impl Pools {
         std::iter::from_fn(next).find(|ready| ready.pod.is_connected())
     }
 
+    pub fn empty(&self) {
+        let pools = std::mem::take(&mut *self.0.lock());
+        drop(pools);
+    }
+
     pub fn refill(&self, place: &Arc<Place>, policy: &Policy) {
         let (shape, mut pools) = (shape(policy), self.0.lock());
         let known = pools.iter().position(|pool| pool.shape == shape).map(|place| pools.remove(place));

@@ -139,6 +139,11 @@ impl Server {
         }
     }
 
+    /// For a call that a healthy server answers at once, and that a caller waits for.
+    pub fn promptly(&self, method: &str, route: &str) -> Result<Value, Refusal> {
+        self.read(self.call(method, route, (), Some(CONNECT_PATIENCE))?)
+    }
+
     pub fn json(&self, method: &str, route: &str, body: &Value) -> Result<Value, Refusal> {
         self.read(match body {
             Value::Null => self.call(method, route, (), Some(PATIENCE)),

@@ -164,6 +164,6 @@ impl Keeper for Tenancy {
 impl Drop for Tenancy {
     fn drop(&mut self) {
         // If the server cannot be told, it removes the sandbox once that has been idle.
-        drop(self.lease.server.json("DELETE", &self.lease.route, &Value::Null));
+        drop(self.lease.server.promptly("DELETE", &self.lease.route));
     }
 }

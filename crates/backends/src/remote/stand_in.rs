@@ -89,7 +89,7 @@ fn obey(lease: &Arc<Lease>, channel: &UnixStream, jobs: &mut HashMap<JobId, Arc<
                     std::thread::Builder::new().spawn(move || job.perform(*start))?;
                 }
                 (Order::Ping, _) => {
-                    if lease.server.json("GET", &lease.route, &Value::Null).map_err(lost)?["enforcement"]
+                    if lease.server.promptly("GET", &lease.route).map_err(lost)?["enforcement"]
                         != lease.proved
                     {
                         return Err(io::Error::other(

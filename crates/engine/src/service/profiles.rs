@@ -123,6 +123,8 @@ impl Profile {
         };
         let start = || start_template(backends, &self.policy, &self.tools, additions, &self.writable);
         let company = purpose.company().zip(self.templates.as_ref());
+        // Numerical libraries have counted the profile's CPUs.
+        let company = company.filter(|_| policy.limits.cpus == self.policy.limits.cpus);
         if let Some((company, templates)) = company
             && let Some(template) = templates.of(tenant, start)
         {

@@ -12,24 +12,23 @@ const IDLE: Duration = Duration::from_secs(15 * 60);
 /// One that cannot be started again is not tried for every request.
 const RETRY: Duration = Duration::from_secs(10);
 
-pub(super) struct Templates {
-    /// The one that proved the profile, which no tenant's code has come near.
-    unclaimed: Mutex<Option<Arc<Template>>>,
-    by_tenant: Mutex<HashMap<String, (Instant, SharedSlot)>>,
+/// By tenant. Under the empty name is the one that proved the profile, until a tenant claims it.
+pub(super) struct Templates(Mutex<HashMap<String, Slot>>);
+
+struct Slot {
+    used: Instant,
+    state: State,
 }
 
-/// Locked apart, so that one tenant's import holds up no other.
-type SharedSlot = Arc<Mutex<Slot>>;
-
-#[derive(Default)]
-struct Slot {
-    template: Option<Arc<Template>>,
-    failed: Option<Instant>,
+enum State {
+    Ready(Arc<Template>),
+    Starting,
+    Failed(Instant),
 }
 
 impl Templates {
     pub fn new(first: Arc<Template>) -> Self {
-        Self { unclaimed: Some(first).into(), by_tenant: Mutex::default() }
+        Self(Mutex::new([(String::new(), Slot { used: Instant::now(), state: State::Ready(first) })].into()))
     }
 
     /// The tenant's, which is started if it has none that lives. `None` means a cold start.
@@ -38,33 +37,33 @@ impl Templates {
         tenant: &str,
         start: impl FnOnce() -> Result<Template, Refusal>,
     ) -> Option<Arc<Template>> {
-        let slot = {
-            let mut all = self.by_tenant.lock();
-            let (used, slot) = all.entry(tenant.into()).or_insert_with(|| {
-                (
-                    Instant::now(),
-                    Arc::new(Slot { template: self.unclaimed.lock().take(), failed: None }.into()),
-                )
-            });
-            *used = Instant::now();
-            slot.clone()
+        let mut all = self.0.lock();
+        let known = all.remove(tenant).or_else(|| all.remove("")).map(|slot| slot.state);
+        let usable = known.filter(|state| match state {
+            State::Ready(template) => template.is_alive(),
+            State::Starting => true,
+            State::Failed(when) => when.elapsed() < RETRY,
+        });
+        let keep = |all: &mut HashMap<_, _>, state| {
+            let template =
+                if let State::Ready(template) = &state { Some(Arc::clone(template)) } else { None };
+            all.insert(tenant.to_owned(), Slot { used: Instant::now(), state });
+            template
         };
-        let mut slot = slot.lock();
-        slot.template.take_if(|template| !template.is_alive());
-        if slot.template.is_none() && slot.failed.is_none_or(|when| when.elapsed() > RETRY) {
-            match start() {
-                Ok(template) => slot.template = Some(template.into()),
-                Err(refusal) => {
-                    tracing::error!(tenant, "runs start cold, for want of a template: {}", refusal.cause());
-                    slot.failed = Some(Instant::now());
-                }
-            }
+        if let Some(state) = usable {
+            return keep(&mut all, state);
         }
-        slot.template.clone()
+        keep(&mut all, State::Starting);
+        drop(all);
+        let state = start().map(Arc::new).map(State::Ready).unwrap_or_else(|refusal| {
+            tracing::error!(tenant, "runs start cold, for want of a template: {}", refusal.cause());
+            State::Failed(Instant::now())
+        });
+        keep(&mut self.0.lock(), state)
     }
 
     pub fn expire(&self) {
-        let idle: Vec<_> = self.by_tenant.lock().extract_if(|_, (used, _)| used.elapsed() > IDLE).collect();
+        let idle: Vec<_> = self.0.lock().extract_if(|_, slot| slot.used.elapsed() > IDLE).collect();
         drop(idle);
     }
 }

@@ -21,7 +21,7 @@ pub struct MemoryKills {
 
 impl MemoryKills {
     pub fn any_new(&mut self) -> io::Result<bool> {
-        let now = sys::number(&sys::reread(self.counts.as_fd())?, "oom_kill ").unwrap_or(0);
+        let now = sys::number(&sys::reread(self.counts.as_fd())?, "oom_kill").unwrap_or(0);
         Ok(std::mem::replace(&mut self.seen, now) < now)
     }
 }

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _io
 import _signal  # type: ignore[import-not-found]
 import _socket
+import _weakref
 import atexit
 import builtins
 import ctypes
@@ -76,7 +77,6 @@ def serve(line: _socket.socket, libc: ctypes.CDLL) -> NoReturn:
             break
         for stream in streams:
             os.close(stream)
-    line.close()
     resource.setrlimit(TAG_LIMIT, (ctypes.c_long(int(tag)).value,) * 2)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
@@ -84,9 +84,11 @@ def serve(line: _socket.socket, libc: ctypes.CDLL) -> NoReturn:
     argv, env = words[: int(count)], dict(word.split("=", 1) for word in words[int(count) :])
     os.chdir(folder)
     if not settle_in(program, argv, env):
+        # So that the report does not call the run warm.
+        line.sendall(bytes(ctypes.c_int(-os.getpid())))
         os.execve(program, argv, env)
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    leave(run(argv, main), main, preloaded, libc)
+    line.close()
+    leave(run(argv), preloaded, libc)
 
 
 def settle_in(program: str, argv: list[str], env: dict[str, str]) -> bool:
@@ -104,7 +106,8 @@ def settle_in(program: str, argv: list[str], env: dict[str, str]) -> bool:
     first = ["" if is_code else os.path.dirname(os.path.realpath(argv[1])), *search]
     user_site = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     new_site = [folder for folder in user_site if os.path.isdir(folder) and folder not in sys.path]
-    if any(map(hides_a_module, first + new_site)):
+    has_own_settings = "matplotlib" in sys.modules and os.path.exists("matplotlibrc")
+    if has_own_settings or any(map(hides_a_module, first + new_site)):
         return False
     for name in os.environ.keys() - env.keys():
         del os.environ[name]
@@ -155,54 +158,78 @@ def reopen_streams() -> None:
         setattr(sys, f"__{name}__", new)
 
 
-def run(argv: list[str], main: ModuleType) -> int:
+def run(argv: list[str]) -> int:
     """The exit status, or minus the signal to end by."""
-    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter, __annotations__={})
+    sys.modules["__main__"] = ModuleType("__main__")
+    names = vars(sys.modules["__main__"])
+    names.update(__builtins__=builtins, __loader__=BuiltinImporter, __annotations__={})
     try:
         source: str | bytes
         if argv[1] == "-c":
             source, path = argv[2], "<string>"
         else:
             path = os.path.abspath(argv[1])
-            vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+            names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
             with open(path, "rb") as file:
                 source = file.read()
-        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+        exec(compile(source, path, "exec", dont_inherit=True), names)
     except SystemExit as leaving:
-        if leaving.code is None or isinstance(leaving.code, int):
-            return (leaving.code or 0) & 0xFF
-        with suppress(Exception):
-            print(leaving.code, file=sys.stderr)
-        return 1
+        return status_of(leaving)
     except BaseException as error:
         frames = error.__traceback__ and error.__traceback__.tb_next
-        with suppress(BaseException):
+        try:
             sys.excepthook(type(error), error.with_traceback(frames), frames)
+        except SystemExit as leaving:
+            return status_of(leaving)
+        except BaseException:
+            sys.__excepthook__(type(error), error, frames)
         return -_signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 
-def leave(status: int, main: ModuleType, preloaded: set[str], libc: ctypes.CDLL) -> NoReturn:
+def status_of(leaving: SystemExit) -> int:
+    if leaving.code is None or isinstance(leaving.code, int):
+        code = leaving.code or 0
+        return code & 0xFF if ctypes.c_long(code).value == code else 0xFF
+    with suppress(Exception):
+        print(leaving.code, file=sys.stderr)
+    return 1
+
+
+class Names:
+    """Kept among a module's names, so that it lasts as long as they do."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self.all = vars(module)
+        self.all["__names__"] = self
+
+
+def leave(status: int, preloaded: set[str], libc: ctypes.CDLL) -> NoReturn:
     """An interpreter's end, for the job's own objects only. Undoing the preloaded ones is slow."""
-    with suppress(BaseException):
+    try:
         if "threading" in sys.modules:
             sys.modules["threading"]._shutdown()
-    atexit._run_exitfuncs()
-    if not flushed(sys.stdout, sys.stderr):
-        status = FLUSH_FAILED
-    # Names go last to first, so that an object's finaliser still finds what was defined before it.
-    for name in reversed([name for name in vars(main) if not name.startswith("__")]):
-        vars(main).pop(name, None)
-    gc.collect()
-    for name in sys.modules.keys() - preloaded:
-        del sys.modules[name]
-    flushed(*(each for each in gc.get_objects() if isinstance(each, _io._IOBase)))
-    gc.collect()
-    libc.fflush(None)
-    if status < 0:
-        _signal.signal(-status, _signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    os._exit(status & 0xFF)
+        atexit._run_exitfuncs()
+        if not flushed(sys.stdout, sys.stderr):
+            status = FLUSH_FAILED
+        # A collection could close a file before the buffer that wraps it.
+        flushed(*(each for each in gc.get_objects() if isinstance(each, _io._IOBase)))
+        main = _weakref.ref(Names(sys.modules.pop("__main__")))
+        for name in sys.modules.keys() - preloaded:
+            del sys.modules[name]
+        gc.collect()
+        # Something that was preloaded still holds them.
+        if survivor := main():
+            for name in reversed([name for name in survivor.all if not name.startswith("__")]):
+                survivor.all.pop(name, None)
+            gc.collect()
+        flushed(sys.stdout, sys.stderr)
+    finally:
+        libc.fflush(None)
+        if status < 0:
+            _signal.signal(-status, _signal.SIG_DFL)
+            os.kill(os.getpid(), -status)
+        os._exit(status & 0xFF)
 
 
 def flushed(*files: Any) -> bool:

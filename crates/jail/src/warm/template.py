@@ -16,6 +16,7 @@ import os
 import resource
 import stat
 import sys
+from contextlib import suppress
 
 import _shutfast_job as job
 
@@ -68,6 +69,10 @@ def preload(modules: list[str]) -> None:
         raise RuntimeError("a module keeps a file or socket open, which forks would share")
     if "threading" in sys.modules and sys.modules["threading"].active_count() > 1:
         raise RuntimeError("a module starts a thread, which forks would not have")
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+        raise RuntimeError("a module starts a process, which would run outside every sandbox")
     with open("/proc/self/smaps") as maps:
         if any(line.startswith("VmFlags:") and "sh" in line.split() for line in maps):
             raise RuntimeError("a module maps shared memory, through which forks could reach each other")
@@ -134,7 +139,8 @@ def become_child(message: bytes, files: list[int]) -> None:
             os.close(file)
         say(line, str(os.getpid()))
     except BaseException as error:
-        say(line, f"{type(error).__name__}: {error}")
+        is_full = isinstance(error, BlockingIOError)
+        say(line, "it needs a `pids` limit of 2 or more" if is_full else f"{type(error).__name__}: {error}")
         os._exit(1)
     job.serve(line, LIBC)
 
@@ -145,11 +151,16 @@ def main() -> None:
     del sys.path[0]
     _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
     modules, sys.argv = sys.argv[1:], [""]
-    try:
-        preload(modules)
-    except BaseException as error:
-        say(launcher, f"{type(error).__name__}: {error}")
-        os._exit(1)
+    with open("/tmp/complaints", "w+", errors="replace") as complaints:
+        os.unlink(complaints.name)
+        os.dup2(complaints.fileno(), 2)
+        try:
+            preload(modules)
+        except BaseException as error:
+            complaints.seek(0)
+            say(launcher, f"{type(error).__name__}: {error} {complaints.read()[-300:]}".strip())
+            os.killpg(0, _signal.SIGKILL)
+    os.dup2(1, 2)
     # Or a fork's first collection would copy every object.
     gc.freeze()
     # The kernel reaps the forks.

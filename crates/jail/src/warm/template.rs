@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -14,8 +13,10 @@ use shutfast_policy::{Guarantee, Policy, Refusal};
 
 use super::view::Orders;
 use crate::birth::{Birth, Kind};
+use crate::bounds::{self, Bounds};
+use crate::cgroup::Cgroups;
 use crate::grants::Visible;
-use crate::identity;
+use crate::identity::{self, Identity};
 use crate::launch::{explain, hear, namespaces_denied};
 use crate::process::Child;
 use crate::rootfs::SYSTEM_FOLDERS;
@@ -36,13 +37,20 @@ pub struct Preload<'a> {
 /// Dropping it ends it. The sandboxes that it has forked into go on.
 pub struct Template {
     process: Child,
-    line: Mutex<UnixStream>,
+    line: UnixStream,
+    /// Held for the whole of an order.
+    ordering: std::sync::Mutex<()>,
     users: OwnedFd,
 }
 
 impl Template {
     /// Returns once it has imported the policy's `preload`.
-    pub fn start(policy: &Policy, visible: &Visible, preload: Preload) -> Result<Self, Refusal> {
+    pub fn start(
+        policy: &Policy,
+        visible: &Visible,
+        cgroups: &Cgroups,
+        preload: Preload,
+    ) -> Result<Self, Refusal> {
         let writable: Vec<_> =
             preload.writable.iter().map(|path| path.canonicalize().unwrap_or(path.clone())).collect();
         let overlapped =
@@ -66,7 +74,10 @@ impl Template {
             .grants
             .iter()
             .filter(|grant| !grant.writable && overlapped(grant.source.as_ref()).is_none());
-        let orders = Orders {
+        let pinned_cpus = bounds::pinned_cpus(policy, cgroups)?;
+        let mut orders = Orders {
+            own_user: None,
+            bounds: Bounds { most_file_bytes: None, most_tasks: None, pinned_cpus },
             grants: grants.cloned().collect(),
             links: visible.links.clone(),
             private_network: policy.requires(Guarantee::Network),
@@ -77,6 +88,11 @@ impl Template {
         let started = Birth::Exec.start(Kind::Template, None, None);
         let (process, line) =
             started.map_err(|error| namespaces_denied("make the template's namespaces", error))?;
+        let identity = Identity::choose(process.id()).step("choose the template's user")?;
+        orders.own_user = identity.is_separate().then_some(identity.uid);
+        let mounts =
+            orders.own_user.map(|_| identity.open_as_owner(&orders.grants, &mut Vec::new())).transpose()?;
+        let mounts: Vec<_> = mounts.iter().flatten().map(AsFd::as_fd).collect();
         let supply = || {
             let folder = format!("/proc/{}", process.id().as_raw_pid());
             let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
@@ -84,14 +100,14 @@ impl Template {
             let users =
                 rustix::fs::openat(&folder, "ns/user", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
             line.set_write_timeout(Some(FORK_PATIENCE))?;
-            wire::send(&line, &orders, &[]).map(|()| users)
+            wire::send(&line, &orders, &mounts).map(|()| users)
         };
         let users = supply().step("set up the template").map_err(|own| explain(&line, own))?;
         hear::<()>(&line)?;
         let complaint = match listen(&line, IMPORT_PATIENCE) {
             Ok((complaint, _)) => complaint,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => "it took over two minutes".into(),
-            Err(_) => "Python ended, or could not start; it must be 3.9 or later, with ctypes".into(),
+            Err(_) => "Python ended during an import, or is not 3.9 or later with ctypes".into(),
         };
         if !complaint.is_empty() {
             return Err(Refusal::invalid(
@@ -99,15 +115,13 @@ impl Template {
                 "name only modules that python.interpreter can import, from folders that code cannot write",
             ));
         }
-        Ok(Self { process, line: line.into(), users })
+        Ok(Self { process, line, ordering: ().into(), users })
     }
 
     /// It says nothing once it is ready, so anything to read is its end.
     pub fn is_alive(&self) -> bool {
-        let is_quiet = |line: &UnixStream| {
-            rustix::event::poll(&mut [PollFd::new(line, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
-        };
-        self.line.lock().is_ok_and(|line| is_quiet(&line))
+        rustix::event::poll(&mut [PollFd::new(&self.line, PollFlags::IN)], Some(&Timespec::default()))
+            == Ok(0)
     }
 
     /// Ends it, so that it is replaced.
@@ -120,9 +134,9 @@ impl Template {
     }
 
     pub(super) fn order_fork(&self, order: &str, files: &[BorrowedFd]) -> io::Result<()> {
-        let line = self.line.lock().map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let _whole_order = self.ordering.lock().map_err(|_| io::ErrorKind::BrokenPipe)?;
         let length = (order.len() as u32).to_le_bytes();
-        wire::send_bytes(&line, &[&length, order.as_bytes()].concat(), files)
+        wire::send_bytes(&self.line, &[&length, order.as_bytes()].concat(), files)
     }
 }
 

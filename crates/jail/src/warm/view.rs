@@ -17,11 +17,12 @@ use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 use shutfast_policy::Refusal;
 
+use crate::bounds::Bounds;
 use crate::enter::{give_up, open_grant};
-use crate::plan::{Grant, Link, SCRIPTS};
+use crate::plan::{Grant, Link, SCRIPTS, WORKSPACE};
 use crate::rootfs::{HOSTNAME, Root};
 use crate::step::{Step, failed};
-use crate::{sys, wire};
+use crate::{identity, sys, wire};
 
 const TEMPLATE: (&str, &str) = ("template.py", include_str!("template.py"));
 const JOB: (&str, &str) = ("_shutfast_job.py", include_str!("_shutfast_job.py"));
@@ -33,6 +34,10 @@ pub(super) struct Orders {
     pub grants: Vec<Grant>,
     pub links: Vec<Link>,
     pub private_network: bool,
+    /// The launcher is root: it opens the grants, and the template gets this uid, which nothing else has.
+    pub own_user: Option<u32>,
+    /// So that numerical libraries count the CPUs that a sandbox will have.
+    pub bounds: Bounds,
     pub python: OsString,
     pub modules: Vec<String>,
     pub env: Vec<(String, String)>,
@@ -46,12 +51,16 @@ pub(crate) fn run(channel: UnixStream) -> ! {
 
 fn become_python(channel: &UnixStream) -> Result<Infallible, Refusal> {
     crate::process::leave_caller(channel).step("let go of the caller's files and terminal")?;
-    let (orders, _): (Orders, _) = wire::receive(channel).step("receive the template's orders")?;
+    let (orders, mut mounts): (Orders, _) = wire::receive(channel).step("receive the template's orders")?;
     if orders.private_network {
         sys::unshare(libc::CLONE_NEWNET).step("make a network namespace")?;
     }
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
-    let mounts = orders.grants.iter().map(open_grant).collect::<Result<Vec<_>, _>>()?;
+    match orders.own_user {
+        Some(id) => change_user(id).step("change user")?,
+        None => mounts = orders.grants.iter().map(open_grant).collect::<Result<_, _>>()?,
+    }
+    orders.bounds.set().step("set resource limits")?;
     // It stays in the host's PID namespace, which alone is above every sandbox's.
     let copy =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
@@ -68,8 +77,21 @@ fn become_python(channel: &UnixStream) -> Result<Infallible, Refusal> {
     rustix::stdio::dup2_stdin(channel.as_fd()).step("pass on the channel")?;
     wire::send(channel, &Ok::<_, Refusal>(()), &[]).step("report to the launcher")?;
     let mut python = Command::new(&orders.python);
-    python.arg(Path::new(SCRIPTS).join(TEMPLATE.0)).args(orders.modules).env_clear().envs(orders.env);
+    python
+        .arg(Path::new(SCRIPTS).join(TEMPLATE.0))
+        .args(orders.modules)
+        .current_dir(WORKSPACE)
+        .env_clear()
+        .envs(orders.env);
     Err(failed("start Python", python.exec()))
+}
+
+/// Capabilities last until Python starts, which gets only the one.
+fn change_user(id: u32) -> io::Result<()> {
+    let sets = rustix::thread::capabilities(None)?;
+    rustix::thread::set_keep_capabilities(true)?;
+    identity::become_user(id, id, true)?;
+    Ok(rustix::thread::set_capabilities(None, sets)?)
 }
 
 fn keep_capability() -> io::Result<()> {

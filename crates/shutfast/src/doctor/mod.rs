@@ -72,7 +72,12 @@ pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Refusal> {
             .map(|name| (name, reach_engine(name).err()))
             .map(|(name, error)| EngineState { name, reachable: error.is_none(), error })
             .into(),
-        languages: Language::ALL.iter().map(|language| (*language, program(*language))).collect(),
+        // An image brings its own.
+        languages: Language::ALL
+            .iter()
+            .filter(|_| image.is_none())
+            .map(|language| (*language, program(*language)))
+            .collect(),
     };
     if json {
         output::print_json(&findings)?;
