@@ -27,12 +27,18 @@ EXEMPT = [
     ),
     (CONTAINERS, r"init_is_not_listed", "the guest's own command line can be seen"),
     (CONTAINERS - {"kubernetes"}, r"disk_limit_is_one_total", "the disk limit is divided among the folders"),
+    ({"gvisor"}, r"setxattr|file_capability", "it has no extended attributes on a granted folder"),
+    ({"gvisor"}, r"one_cpu_holds|part_of_a_cpu", "`cpus` cannot be confirmed inside, and is refused"),
+    ({"gvisor"}, r"waiving_the_network", "the rig's runsc has no network to give"),
+    ({"gvisor"}, r"only_root_may_do.*mknod", "a device node made there is one of gVisor's own"),
 ]
 
 
 def exemption(test: pytest.Function, backend: str, user: User) -> str | None:
     if backend in ELSEWHERE and GRANTS.search(inspect.getsource(test.function) + test.name):
         return "it cannot be given this machine's folders"
+    if backend == "gvisor" and "sleeper.wait_for" in inspect.getsource(test.function):
+        return "the host cannot see its processes (tests/engines checks that its containers go)"
     if backend == "podman" and not user.is_root:
         return "rootless Podman cannot limit memory on cgroup v1, and is refused (tests/engines)"
     return next(

@@ -126,7 +126,10 @@ def test_a_tenants_route_answers_only_its_own_run_token(server, api, stranger, s
             assert list(things.call(outsider, route).ok().values()) == [[]]
     things.check_untouched()
     reply = things.call(api, route)
-    assert 200 <= reply.status < 300, reply
+    if route.endswith("/packages"):
+        assert "network.allow" in reply.refusal("denied")
+    else:
+        assert 200 <= reply.status < 300, reply
 
 
 @pytest.mark.parametrize("route", sorted(ADMIN))

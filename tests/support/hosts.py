@@ -3,7 +3,10 @@ only that process and what it starts."""
 
 import ctypes
 import errno
+import fcntl
 import os
+import socket
+import struct
 from collections.abc import Callable
 from pathlib import Path
 
@@ -67,6 +70,14 @@ def covering(path: str, source: str | Path) -> Callable[[], None]:
         _check(_libc.mount(os.fsencode(source), os.fsencode(path), None, ctypes.c_ulong(_BIND), None))
 
     return cover
+
+
+def enter_empty_network() -> None:
+    """For root: moves this thread to a network namespace with only a loopback."""
+    set_flags, up = 0x8914, 1
+    _check(_libc.unshare(NAMESPACES["net"]))
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_flags, struct.pack("16sh22x", b"lo", up))
 
 
 def delegated() -> None:

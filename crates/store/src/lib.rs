@@ -21,7 +21,7 @@ pub use approvals::{Approval, ApprovalFilter, Question};
 pub use audit::{Actor, AuditEntry, AuditFilter, Head, Verified};
 use parking_lot::Mutex;
 pub use runs::RunRecord;
-use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior};
 use rusqlite_migration::{M, Migrations};
 pub use sandboxes::{Label, Lifetime, SandboxRecord, Snapshot};
 use shutfast_policy::text::quoted;
@@ -80,7 +80,7 @@ impl Store {
             connection.pragma_update(None, "journal_size_limit", 16 << 20)?;
             Ok(connection)
         };
-        let connect = || connect().map_err(|error: rusqlite::Error| unusable(state, error));
+        let connect = || connect().map_err(|error| unopened(state, error));
         let mut writer = connect()?;
         migrate(&mut writer, state)?;
         Ok(Self {
@@ -124,6 +124,21 @@ impl Store {
         self.read(|reader| reader.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(())))
     }
 
+    /// Reads every page. A damaged table can look like one with fewer rows.
+    pub fn check_whole(&self) -> Result<(), Refusal> {
+        let state = self.path.parent().unwrap_or(&self.path);
+        match self.reader.lock().query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0)) {
+            Ok(verdict) if verdict == "ok" => Ok(()),
+            Ok(fault) => Err(damaged_state(state, fault.replace('\n', " "))),
+            Err(error) => Err(unopened(state, error)),
+        }
+    }
+
+    pub fn has_served(&self) -> Result<bool, Refusal> {
+        let query = "SELECT EXISTS (SELECT 1 FROM audit WHERE event = 'server_started')";
+        self.read(|reader| reader.query_row(query, [], |row| row.get(0)))
+    }
+
     pub fn check_writable(&self) -> Result<(), Refusal> {
         self.write(Flush::AtCheckpoint, |transaction| {
             transaction.execute_batch("SAVEPOINT trial")?;
@@ -136,7 +151,7 @@ impl Store {
 fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Refusal> {
     let version =
         |writer: &Connection| writer.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
-    let found = version(writer).map_err(|error| unusable(state, error))? as usize;
+    let found = version(writer).map_err(|error| unopened(state, error))? as usize;
     if found > MIGRATIONS.len() {
         let message =
             format!("{} was written by a newer shutfast (schema {found})", quoted(&state.to_string_lossy()));
@@ -163,6 +178,21 @@ fn upgrade(writer: &mut Connection) -> Result<(), rusqlite_migration::Error> {
 fn unusable(state: &Path, cause: impl Display) -> Refusal {
     let message = format!("the state folder {} cannot be used: {cause}", quoted(&state.to_string_lossy()));
     Refusal::invalid(message, "give --state the folder that `shutfast serve` uses, and run as its owner")
+}
+
+fn unopened(state: &Path, error: rusqlite::Error) -> Refusal {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => damaged_state(state, error),
+        _ => unusable(state, error),
+    }
+}
+
+pub fn damaged_state(state: &Path, cause: impl Display) -> Refusal {
+    let message = format!("the database in {} is damaged: {cause}", quoted(&state.to_string_lossy()));
+    Refusal::invalid(
+        message,
+        "restore the folder from a backup, or give another --state; nothing was removed",
+    )
 }
 
 const STORE_REMEDY: &str = "the server's operator must check the state folder's disk and permissions";

@@ -40,7 +40,7 @@ pub use sandboxes::SandboxInfo;
 use serde_json::json;
 use shutfast_backends::Backends;
 use shutfast_policy::{Code, Config, Policy, Refusal, ServerSettings};
-use shutfast_store::{Actor, Store, Token};
+use shutfast_store::{Actor, Store, Token, damaged_state};
 
 use self::lasting::Lasting;
 use self::profiles::Settings;
@@ -100,6 +100,11 @@ impl Service {
         check(&config.server)?;
         let store = Arc::new(Store::create(&setup.state)?);
         let state = StateFolder::claim(&setup.state)?;
+        // Whatever the database does not know of is about to be removed.
+        store.check_whole()?;
+        if !store.has_served()? && state.is_in_use()? {
+            return Err(damaged_state(&setup.state, "it is new, but the folder has workspaces or snapshots"));
+        }
         let backends = Arc::new(Backends::new(setup.unsafe_host).for_threads());
         let settings = Settings::prove(config, private, &backends, &state)?;
         store.record("server_started", Actor::default(), &json!({ "version": env!("CARGO_PKG_VERSION") }))?;

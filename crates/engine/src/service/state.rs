@@ -68,6 +68,14 @@ impl StateFolder {
         self.snapshots.join(id).with_extension("tar")
     }
 
+    pub fn is_in_use(&self) -> Result<bool, Refusal> {
+        let has = |folder: &Path, prefix: &str| {
+            let is_ours = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(prefix);
+            Ok(fs::read_dir(folder).map_err(failed("read the state folder"))?.flatten().any(is_ours))
+        };
+        Ok(has(&self.workspaces, "sbx_")? || has(&self.snapshots, "snap_")?)
+    }
+
     /// Removes what a crash left half made or half removed. Names that are not ours are left alone.
     pub fn remove_strays(&self, is_known: impl Fn(&str) -> bool) -> Result<(), Refusal> {
         let sweep = |folder: &Path, prefix: &str, remove: fn(&Path) -> io::Result<()>| {

@@ -188,7 +188,9 @@ fn describe(findings: &Findings) -> String {
     for EngineState { name, error, .. } in &findings.engines {
         text += &format!("  {name:<11} {}\n", error.as_ref().map_or("answers", Refusal::cause));
     }
-    text += "\nlanguages\n";
+    if !findings.languages.is_empty() {
+        text += "\nlanguages\n";
+    }
     for (language, program) in &findings.languages {
         text += &format!("  {language:<11} {}\n", program.as_deref().unwrap_or("not installed"));
     }

@@ -1,0 +1,123 @@
+"""A full disk, a damaged database, and callers that vanish."""
+
+import os
+import random
+import shutil
+import socket
+import struct
+import subprocess
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from endurance.sizes import SEED
+from support.command import printed
+from support.host import read_until, wait_until
+from support.needs import need
+from support.server import Server, one_user
+from support.users import CURRENT
+
+
+@contextmanager
+def small_disk(folder: Path):
+    """Mounts 8 MiB on the folder, in a new mount namespace. Yields the way in, and the folder from outside."""
+    script = f"mount -t tmpfs -o size=8m,mode=700 small {folder} && echo mounted && read end"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], **pipes) as holder:
+        read_until(holder.stdout, b"mounted\n")
+        yield f"nsenter --target {holder.pid} --mount", Path(f"/proc/{holder.pid}/root{folder}")
+
+
+@pytest.mark.parametrize("user", [CURRENT], ids=str)
+def test_a_full_disk_stops_work_and_loses_nothing(shutfast, scratch):
+    need(CURRENT.is_root, "root, to mount a small disk")
+    marks = scratch.folder("marks")
+    with small_disk(scratch.folder("state")) as (enter, state):
+        wrapper = scratch.file("wrapper", f'#!/bin/sh\nexec {enter} {shutfast.binary} "$@"')
+        wrapper.chmod(0o755)
+        with Server(replace(shutfast, binary=wrapper), scratch) as server:
+            api = server.start(f'filesystem.write = ["{marks}"]').client()
+            box = api.sandbox()
+            box.put("kept", b"old").ok()
+            results = [api.fresh.sh("echo before")]
+            with suppress(OSError):
+                (state / "ballast").write_bytes(bytes(9 << 20))
+            box.put("kept", bytes(1 << 20)).refusal("too_large")
+            # The log's file may have room left from earlier.
+            for _ in range(2000):
+                if (reply := api.fresh.submit(command=["true"])).status != 200:
+                    break
+                results.append(reply.json)
+            reply.refusal("audit_unavailable")
+            api.fresh.submit(command=["touch", f"{marks}/ran"]).refusal("audit_unavailable")
+            assert os.listdir(marks) == []
+            assert api.get("/readyz").status == 503
+
+            (state / "ballast").unlink()
+            printed(api.fresh.sh(f"touch {marks}/ran"))
+            assert os.listdir(marks) == ["ran"]
+            server.restart()
+            api = server.again(api)
+            assert api.attach(box.id).get("kept").content == b"old"
+            assert [api.get(f"/v1/runs/{result['id']}").ok() for result in results] == results
+            assert server.command("audit", "verify").status == 0
+
+
+DAMAGE = {
+    "emptied": lambda data, _: b"",
+    "not a database": lambda data, _: b"notes\n" * 2000,
+    "cut short": lambda data, _: data[: len(data) // 2],
+    "pages zeroed": lambda data, _: data[:8192] + bytes(len(data) - 8192),
+    "pages overwritten": lambda data, chance: data[:8192] + chance.randbytes(len(data) - 8192),
+    "removed": None,
+}
+
+
+@one_user
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_database_stops_the_start_and_spares_the_workspaces(own_server, scratch, damage):
+    api = own_server.start().client()
+    box = api.sandbox()
+    box.put("kept", b"old").ok()
+    own_server.stop()
+    backup = shutil.copytree(own_server.state, scratch.path / "backup")
+    database = own_server.state / "shutfast.db"
+    for file in own_server.state.glob("shutfast.db-*"):
+        assert file.name.endswith("shm") or file.stat().st_size == 0, (
+            "a stopped server leaves a whole database"
+        )
+    if DAMAGE[damage]:
+        database.write_bytes(DAMAGE[damage](database.read_bytes(), random.Random(SEED)))
+    else:
+        database.unlink()
+    assert "backup" in own_server.refusal()
+    assert [file.read_bytes() for file in own_server.holds("kept")] == [b"old"]
+
+    scratch.own(Path(shutil.copy(backup / "shutfast.db", database)))
+    assert own_server.start().again(api).attach(box.id).get("kept").content == b"old"
+
+
+@one_user
+def test_callers_that_vanish_leave_nothing_behind(own_server, sleeper):
+    api = own_server.start("server.pool = 0").client()
+    box, descriptors = api.sandbox(), Path(f"/proc/{own_server.process.pid}/fd")
+    printed(box.sh("head -c 20M /dev/zero > big"))
+    printed(api.fresh.sh("true"))
+    before = len(os.listdir(descriptors))
+    callers = [api.begin("PUT", f"{box.route}/files?path=big", 1 << 20, b"x") for _ in range(4)]
+    callers += [api.begin("GET", f"{box.route}/{what}", 0) for what in ("files?path=big", "archive")]
+    for runner in api.fresh, box:
+        for stream in "true", "false":
+            body = f'{{"command": ["sh", "-c", "{sleeper}"], "stream": {stream}}}'.encode()
+            callers.append(api.begin("POST", f"{runner.route}/runs", len(body), body))
+    sleeper.wait_for(4)
+    for caller in callers:
+        # A reset, as from a machine that has restarted.
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        caller.close()
+    sleeper.wait_for(0)
+    wait_until(lambda: len(os.listdir(descriptors)) <= before, "its descriptors are closed")
+    wait_until(lambda: box.names() == ["big"] and not box.processes(), "the calls have ended")
+    assert box.stat("big").ok()["size"] == 20 << 20
