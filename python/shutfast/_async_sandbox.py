@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from shutfast._errors import InvalidRequestError
 from shutfast._options import Options, RunOptions, StrPath
-from shutfast._results import Enforcement, Entry, Result
+from shutfast._results import Enforcement, FileEntry, Result
 from shutfast._sandbox import Sandbox
 from shutfast._threads import in_thread
 
@@ -61,7 +61,7 @@ class AsyncSandbox:
     async def download(self, path: StrPath, local: StrPath) -> None:
         await in_thread(lambda: self._sandbox.download(path, local))
 
-    async def list_files(self, path: StrPath = ".") -> list[Entry]:
+    async def list_files(self, path: StrPath = ".") -> list[FileEntry]:
         return await in_thread(lambda: self._sandbox.list_files(path))
 
     async def delete_file(self, path: StrPath, *, recursive: bool = False) -> None:

@@ -89,6 +89,7 @@ _HOST_PATHS = {"config_file", "workspace", "read", "write", "python", "file"}
 _LISTS = {"read", "write", "allow_hosts", "waive", "preload", "command", "args"}
 _TEXTS = _HOST_PATHS | {"url", "token", "approver_token", "profile", "backend", "filename", "cwd"}
 _TEXTS |= {"pip_index", "npm_registry"}
+_ELSEWHERE = {"docker", "podman", "nerdctl", "kubernetes", "remote"}
 _MAPPINGS = {"env", "gate", "files", "secrets"}
 _CALLBACKS = {"approve", "on_stdout", "on_stderr"}
 _AMOUNTS = {"timeout", "memory", "pids", "disk", "output_limit", "cpus"}
@@ -107,6 +108,8 @@ def checked(given: Mapping[str, Any], known: Collection[str] = Options.__optiona
 def _plain(name: str, value: Any) -> Any:
     if name in _LISTS:
         return [_text(name, item) for item in listed(name, value)]
+    if name == "backend" and str(value).lower() in _ELSEWHERE:
+        raise InvalidRequestError(f"the `{value}` back end needs more settings", "put it in a `config_file`")
     if name in _TEXTS:
         return _text(name, value)
     if name in _MAPPINGS:

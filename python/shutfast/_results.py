@@ -21,6 +21,7 @@ class Enforcement(TypedDict):
     guarantees: dict[str, dict[str, Any]]
     features: list[str]
     grants: dict[str, list[str]]
+    workspace: str
     warm: bool
 
 
@@ -65,7 +66,7 @@ class Approval:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class FileEntry:
     """A name in a folder. `type` is `file`, `directory`, `symlink` or `other`."""
 
     name: str
@@ -76,7 +77,7 @@ class Entry:
     link_target: str | None = None
 
 
-def known_fields(kind: type[Result | Approval | Entry], body: Mapping[str, Any]) -> dict[str, Any]:
+def known_fields(kind: type[Result | Approval | FileEntry], body: Mapping[str, Any]) -> dict[str, Any]:
     return {each.name: body[each.name] for each in fields(kind) if each.name in body}
 
 

@@ -17,7 +17,7 @@ from shutfast._errors import (
     TooLargeError,
 )
 from shutfast._options import Options, RunOptions, StrPath, checked, wrong_type
-from shutfast._results import Enforcement, Entry, Result, known_fields
+from shutfast._results import Enforcement, FileEntry, Result, known_fields
 from shutfast._runs import execute, submit
 from shutfast._server import Server
 from shutfast._threads import uninterrupted
@@ -121,9 +121,9 @@ class Sandbox:
         with self._files("GET", "files", path) as reply, open(local, "wb") as file:
             file.writelines(self._capped(reply, path))
 
-    def list_files(self, path: StrPath = ".") -> list[Entry]:
+    def list_files(self, path: StrPath = ".") -> list[FileEntry]:
         with self._files("GET", "files/list", path) as reply:
-            return [Entry(**known_fields(Entry, entry)) for entry in reply.json()["entries"]]
+            return [FileEntry(**known_fields(FileEntry, entry)) for entry in reply.json()["entries"]]
 
     def delete_file(self, path: StrPath, *, recursive: bool = False) -> None:
         """A folder that is not empty needs `recursive`."""

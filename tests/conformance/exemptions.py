@@ -31,6 +31,17 @@ EXEMPT = [
     ({"gvisor"}, r"one_cpu_holds|part_of_a_cpu", "`cpus` cannot be confirmed inside, and is refused"),
     ({"gvisor"}, r"waiving_the_network", "the rig's runsc has no network to give"),
     ({"gvisor"}, r"only_root_may_do.*mknod", "a device node made there is one of gVisor's own"),
+    (
+        {"gvisor"},
+        r"init_is_out.*(environment|descriptors|memory-map)|signals_to_init",
+        "it shields no first process",
+    ),
+    ({"gvisor"}, r"init_cannot_be_slowed.*SCHED_IDLE", "it has no such scheduler"),
+    (
+        {"gvisor"},
+        r"memory_over.*shared-mapping",
+        "the process is killed at the limit, but seems to exit with 1",
+    ),
 ]
 
 

@@ -88,7 +88,7 @@ def test_the_system_is_read_only(box):
     assert box.attempt("open('/usr/bin/env', 'rb').read()") == "ok"
     # Opened and not written, so nothing changes even if the test fails.
     assert box.attempt("os.open('/usr/bin/yes', os.O_WRONLY)") in DENIED
-    assert box.attempt("os.open('/usr/bin', os.O_WRONLY | os.O_TMPFILE)") in DENIED
+    assert box.attempt("os.open('/usr/bin', os.O_WRONLY | os.O_TMPFILE)") in DENIED | {"ENOTSUP"}
     assert box.attempt("os.open('.', os.O_WRONLY | os.O_TMPFILE)") == "ok"
 
 

@@ -6,7 +6,7 @@ import shutil
 import socket
 import struct
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,50 +19,67 @@ from support.needs import need
 from support.server import Server, one_user
 from support.users import CURRENT
 
+as_current_user = pytest.mark.parametrize("user", [CURRENT], ids=str)
 
-@contextmanager
-def small_disk(folder: Path):
-    """Mounts 8 MiB on the folder, in a new mount namespace. Yields the way in, and the folder from outside."""
+
+@pytest.fixture
+def cramped(shutfast, scratch):
+    """A server with a disk of 8 MiB, in a new mount namespace; and its state folder as seen from outside."""
+    need(CURRENT.is_root, "root, to mount a small disk")
+    folder = scratch.folder("state")
     script = f"mount -t tmpfs -o size=8m,mode=700 small {folder} && echo mounted && read end"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], **pipes) as holder:
         read_until(holder.stdout, b"mounted\n")
-        yield f"nsenter --target {holder.pid} --mount", Path(f"/proc/{holder.pid}/root{folder}")
-
-
-@pytest.mark.parametrize("user", [CURRENT], ids=str)
-def test_a_full_disk_stops_work_and_loses_nothing(shutfast, scratch):
-    need(CURRENT.is_root, "root, to mount a small disk")
-    marks = scratch.folder("marks")
-    with small_disk(scratch.folder("state")) as (enter, state):
-        wrapper = scratch.file("wrapper", f'#!/bin/sh\nexec {enter} {shutfast.binary} "$@"')
-        wrapper.chmod(0o755)
+        enter = f'#!/bin/sh\nexec nsenter --target {holder.pid} --mount {shutfast.binary} "$@"'
+        (wrapper := scratch.file("wrapper", enter)).chmod(0o755)
         with Server(replace(shutfast, binary=wrapper), scratch) as server:
-            api = server.start(f'filesystem.write = ["{marks}"]').client()
-            box = api.sandbox()
-            box.put("kept", b"old").ok()
-            results = [api.fresh.sh("echo before")]
-            with suppress(OSError):
-                (state / "ballast").write_bytes(bytes(9 << 20))
-            box.put("kept", bytes(1 << 20)).refusal("too_large")
-            # The log's file may have room left from earlier.
-            for _ in range(2000):
-                if (reply := api.fresh.submit(command=["true"])).status != 200:
-                    break
-                results.append(reply.json)
-            reply.refusal("audit_unavailable")
-            api.fresh.submit(command=["touch", f"{marks}/ran"]).refusal("audit_unavailable")
-            assert os.listdir(marks) == []
-            assert api.get("/readyz").status == 503
+            yield server, Path(f"/proc/{holder.pid}/root{folder}")
 
-            (state / "ballast").unlink()
-            printed(api.fresh.sh(f"touch {marks}/ran"))
-            assert os.listdir(marks) == ["ran"]
-            server.restart()
-            api = server.again(api)
-            assert api.attach(box.id).get("kept").content == b"old"
-            assert [api.get(f"/v1/runs/{result['id']}").ok() for result in results] == results
-            assert server.command("audit", "verify").status == 0
+
+def fill(state: Path) -> None:
+    with suppress(OSError):
+        (state / "ballast").write_bytes(bytes(9 << 20))
+
+
+@as_current_user
+def test_a_full_disk_stops_work_and_loses_nothing(cramped, scratch):
+    (server, state), marks = cramped, scratch.folder("marks")
+    api = server.start(f'filesystem.write = ["{marks}"]').client()
+    box = api.sandbox()
+    box.put("kept", b"old").ok()
+    results = [api.fresh.sh("echo before")]
+    fill(state)
+    box.put("kept", bytes(1 << 20)).refusal("too_large")
+    # The log's file may have room left from earlier.
+    for _ in range(2000):
+        if (reply := api.fresh.submit(command=["true"])).status != 200:
+            break
+        results.append(reply.json)
+    reply.refusal("audit_unavailable")
+    api.fresh.submit(command=["touch", f"{marks}/ran"]).refusal("audit_unavailable")
+    assert os.listdir(marks) == []
+    assert api.get("/readyz").status == 503
+
+    (state / "ballast").unlink()
+    printed(api.fresh.sh(f"touch {marks}/ran"))
+    assert os.listdir(marks) == ["ran"]
+    server.restart()
+    api = server.again(api)
+    assert api.attach(box.id).get("kept").content == b"old"
+    assert [api.get(f"/v1/runs/{result['id']}").ok() for result in results] == results
+    assert server.command("audit", "verify").status == 0
+
+
+@as_current_user
+def test_results_expire_even_from_a_full_disk(cramped):
+    server, state = cramped
+    api = server.start('server.result_retention = "2s"').client()
+    printed(api.fresh.sh("yes | head -c 1M"))
+    fill(state)
+    while api.fresh.submit(command=["true"]).status == 200 and shutil.disk_usage(state).free == 0:
+        pass
+    wait_until(lambda: api.fresh.submit(command=["true"]).status == 200, "the result's room is free again")
 
 
 DAMAGE = {

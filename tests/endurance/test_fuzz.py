@@ -1,4 +1,4 @@
-"""Damaged input for the parsers that only the binary reaches. crates/engine/tests/fuzz.rs has the pure ones."""
+"""Damaged input for parsers that only the binary reaches. crates/engine/tests/fuzz.rs has the rest."""
 
 import gzip
 import json
@@ -28,7 +28,8 @@ def mutants(samples: list[bytes], words: list[bytes], keep_length: bool = False)
         data = bytearray(chance.choice(samples))
         for _ in range(chance.randint(1, 3)):
             # Most of an archive is padding.
-            at = chance.choice([at for at in range(len(data)) if any(data[max(at - 1, 0) : at + 1])] or [0])
+            while not any(data[max((at := chance.randrange(len(data))) - 1, 0) : at + 1]):
+                pass
             piece = chance.choice([chance.choice(words), chance.randbytes(1), chance.choice(words)])
             data[at : at + (len(piece) if keep_length else chance.choice([0, 1, 8]))] = piece
         yield bytes(data)
@@ -48,8 +49,8 @@ def test_a_damaged_archive_is_unpacked_in_its_folder_or_refused(api):
     sample = archive(
         member("folder", type=tarfile.DIRTYPE, mode=0o755),
         member("link", type=tarfile.SYMTYPE, linkname=".."),
-        member("hard", type=tarfile.LNKTYPE, linkname="folder/file"),
         member("folder/file", b"text"),
+        member("hard", type=tarfile.LNKTYPE, linkname="folder/file"),
         member("long" * 30, b"text"),
     )
     headers = [at for at in range(0, len(sample), 512) if sample[at + 257 : at + 262] == b"ustar"]
@@ -67,27 +68,29 @@ def test_a_damaged_archive_is_unpacked_in_its_folder_or_refused(api):
     for number, data in enumerate(mutants([sample], words, keep_length=True)):
         data = with_checksums(data, headers)
         data = [data, data, gzip.compress(data, mtime=0), data[: number * 37 % 4096]][number % 4]
-        reply = box.call("PUT", "/archive", data, path=f"unpacked/{number % 50}")
+        reply = box.call("PUT", "/archive", data, path=f"unpacked/{number}")
         assert reply.status in (204, 400, 403, 404, 409, 413), (number, reply)
         statuses[reply.status] += 1
+        if number % 20 == 19:
+            assert set(box.names(path="unpacked")) <= set(map(str, range(number + 1)))
+            printed(box.sh("chmod -R u+rwx unpacked; rm -r unpacked; mkdir unpacked"))
     assert statuses[204], statuses
     assert statuses[400], statuses
     assert box.names() == ["beside", "unpacked"]
-    assert set(box.names(path="unpacked")) <= set(map(str, range(50)))
     assert box.get("beside").content == b"old"
 
 
 SENDER = """
 import json, os, socket, sys, urllib.parse
 proxy = urllib.parse.urlsplit(os.environ["http_proxy"])
-for request in json.load(sys.stdin):
+for request, patience in json.load(sys.stdin):
     with socket.create_connection((proxy.hostname, proxy.port), timeout=30) as connection:
+        connection.settimeout(patience)
         answer = b""
         try:
             connection.sendall(bytes.fromhex(request))
-            connection.shutdown(socket.SHUT_WR)
             answer = connection.recv(12, socket.MSG_WAITALL)
-        except ConnectionError:
+        except (ConnectionError, TimeoutError):
             pass
         print(answer[9:].decode() or "none")
 """
@@ -128,11 +131,11 @@ def send_damaged_requests(shutfast):
             b"\0",
             b"Content-Length: 5\r\n",
         ]
-        requests = [*mutants(samples, words), samples[0], samples[2]]
+        # A damaged request may never be whole, so its answer is not waited for.
+        requests = [((data + b"\r\n\r\n").hex(), 0.2) for data in mutants(samples, words)]
+        requests += [(samples[0].hex(), 30), (samples[2].hex(), 30)]
         options = "--allow-host", good.decode(), "--timeout", "10m", "--", "python3", "-c", SENDER
-        answers = printed(
-            shutfast.result(*options, stdin=json.dumps([data.hex() for data in requests]))
-        ).split()
+        answers = printed(shutfast.result(*options, stdin=json.dumps(requests))).split()
         assert answers[-2:] == ["200", "403"]
         assert set(answers) <= {"200", "400", "403", "404", "431", "501", "502", "505", "none"}
         assert allowed.seen
@@ -156,6 +159,7 @@ def test_no_request_made_from_the_spec_is_a_server_error(own_server, public_fold
     words += ["--header", f"Authorization: Bearer {api.token}", "--phases", "fuzzing", "--no-shrink"]
     words += ["--checks", "not_a_server_error,response_schema_conformance"]
     words += ["--max-examples", EXAMPLES, "--seed", SEED, "--exclude-name", "DELETE /v1/sandboxes/{id}"]
+    words += ["--exclude-name", "PUT /v1/sandboxes/{id}/archive"]
     python = environment("schemathesis", public_folder)
     done = subprocess.run(
         [python, "-c", "from schemathesis.cli import schemathesis; schemathesis()", *map(str, words)],

@@ -150,6 +150,8 @@ def test_nerdctl_is_asked_in_its_own_terms(shutfast, scratch):
     )
     assert box.with_env(LIMIT=1 << 30).enforcement()["backend"] == "nerdctl"
     assert "`memory`" in box.with_env(LIMIT=0).refusal("--", "true", code="isolation_unavailable")
+    assert "io.containerd" in box.refusal("--runtime", "runsc", "--", "true", code="isolation_unavailable")
+    assert "comma" in box.refusal("--read", scratch.folder("a,b"), "--", "true")
     run, inspect, *_ = (scratch.path / "calls").read_text().splitlines()
     assert {"--rm", "--read-only", "--network=none", "--cap-drop=ALL", f"--memory={1 << 30}"} <= set(
         run.split()

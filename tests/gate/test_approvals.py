@@ -33,7 +33,7 @@ def test_a_denial_reaches_the_caller_with_its_reason(desk):
     run, approval = desk.ask()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(desk.denial, run)
-        desk.decide(approval, "deny", reason="not on a Friday").ok()
+        desk.decide(approval, "deny", note="not on a Friday").ok()
         assert "not on a Friday" in waiting.result()
     desk.decide(approval).refusal("conflict")
     assert (desk.runs, desk.pending()) == (0, [])
@@ -211,7 +211,7 @@ def test_the_operator_decides_from_the_command_line(desk):
     assert r"# \u{1b}[2J\u{202e}" in listed
     assert "  | hidden text" in listed
     assert desk.server.command("approvals", "approve", approval).status == 0
-    assert desk.server.command("approvals", "deny", other, "--reason", "no").status == 0
+    assert desk.server.command("approvals", "deny", other, "--note", "no").status == 0
     assert desk.server.command("approvals", "approve", other).status == REFUSED
     assert printed(desk.api.wait(run)) == "ran"
     desk.denial(other_run)

@@ -87,6 +87,9 @@ def test_a_host_server_asks_for_every_run_unless_told_otherwise(own_server, scra
     box = api.sandbox()
     box.submit(command=["true"]).ok(202)
     box.put(str(marker), b"").refusal("denied")
+    for default in "ask", "deny":
+        own_server.reload(f'backend = "host"\ngate.default = "{default}"').ok(204)
+        box.put(str(marker), b"").refusal("denied")
     assert not marker.exists()
     own_server.reload('backend = "host"\ngate.default = "allow"').ok(204)
     printed(api.fresh.run(code=f"open('{marker}', 'w')"))

@@ -43,6 +43,7 @@ URL = "http://127.0.0.1:1"
         ({"gate": {"deny": "rm"}}, "deny"),
         ({"approve": True}, "give a function"),
         ({"language": object()}, "cannot be sent"),
+        ({"backend": "docker"}, "config_file"),
         ({"config_file": "/absent/policy.toml"}, "/absent/policy.toml"),
         ({"config_file": __file__, "read": ["/opt"]}, "put it in the file"),
         ({"token": "abc"}, "give `url` too"),

@@ -113,7 +113,7 @@ def test_a_snapshot_is_a_copy_that_outlives_its_sandbox(server, api, box):
     printed(box.sh(f"mkdir -p a/empty; echo then > a/{name}; chmod 750 a/{name}; ln -s a/{name} link"))
     snapshot = box.snapshot()
     assert snapshot["sandbox"] == box.id
-    assert snapshot["bytes"] > 0
+    assert snapshot["size"] > 0
     box.sh("echo later > link")
     box.call("DELETE").ok(204)
     assert api.get("/v1/snapshots").ok() == {"snapshots": [snapshot]}

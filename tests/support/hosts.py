@@ -13,7 +13,7 @@ from pathlib import Path
 from support.syscalls import NAMESPACES, PR_SET_DUMPABLE, Call, answering
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x4_0000
+_REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 0x20, 0x1000, 0x4000, 0x4_0000
 
 
 def _check(result: int) -> None:
@@ -70,6 +70,17 @@ def covering(path: str, source: str | Path) -> Callable[[], None]:
         _check(_libc.mount(os.fsencode(source), os.fsencode(path), None, ctypes.c_ulong(_BIND), None))
 
     return cover
+
+
+def remounting_proc(flags: int) -> Callable[[], None]:
+    """For root: changes the flags of /proc, in a mount namespace of its own."""
+
+    def remount() -> None:
+        _check(_libc.unshare(NAMESPACES["mount"]))
+        _check(_libc.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE | _PRIVATE), None))
+        _check(_libc.mount(None, b"/proc", None, ctypes.c_ulong(_REMOUNT | _BIND | flags), None))
+
+    return remount
 
 
 def enter_empty_network() -> None:

@@ -67,18 +67,6 @@ impl Keeper for Unconfined {
         Ok(Check::Within(Duration::from_secs(1)))
     }
 
-    fn disk_used(&self) -> Option<u64> {
-        None
-    }
-
-    fn needs_watching(&self) -> io::Result<bool> {
-        Ok(false)
-    }
-
-    fn refused_forks(&self) -> io::Result<u64> {
-        Ok(0)
-    }
-
     /// Only the guest knows its workloads, and it ends them when its channel closes.
     fn kill(&self) -> io::Result<()> {
         self.channel.shutdown(Shutdown::Both)

@@ -58,6 +58,7 @@ pub(crate) fn report(
             .chain(&visible.caveats)
             .cloned()
             .chain(those_that_apply(of_limits))
+            .chain(crash_caveat())
             .collect(),
         policy_digest: policy.digest(),
         guarantees: Guarantee::ALL.iter().map(|guarantee| (*guarantee, held(*guarantee))).collect(),
@@ -66,6 +67,17 @@ pub(crate) fn report(
         workspace: layout.workspace.to_string_lossy().into_owned(),
         warm: false,
     }
+}
+
+fn crash_caveat() -> Option<String> {
+    let pattern = std::fs::read("/proc/sys/kernel/core_pattern").ok()?;
+    let most = rustix::process::getrlimit(rustix::process::Resource::Core).maximum;
+    reaches_handler(&pattern, most).then(|| "a crash's memory goes to the host's crash handler".into())
+}
+
+/// A limit of exactly one byte keeps a dump from a pipe, and nothing keeps it from a socket.
+fn reaches_handler(core_pattern: &[u8], hard_limit: Option<u64>) -> bool {
+    core_pattern.starts_with(b"@") || core_pattern.starts_with(b"|") && hard_limit == Some(0)
 }
 
 pub(crate) fn those_that_apply<const N: usize>(caveats: [(bool, &str); N]) -> impl Iterator<Item = String> {
@@ -109,4 +121,10 @@ impl Keeper for Jail {
     fn kill(&self) -> io::Result<()> {
         Jail::kill(self)
     }
+}
+
+#[test]
+fn test_a_crash_handler_that_cannot_be_kept_out_is_noticed() {
+    assert!(reaches_handler(b"@/run/dumps", None) && reaches_handler(b"|/bin/handler", Some(0)));
+    assert!(!reaches_handler(b"|/bin/handler", None) && !reaches_handler(b"core", Some(0)));
 }

@@ -9,6 +9,7 @@ mod landlock;
 mod native;
 mod own_binary;
 mod remote;
+mod settings;
 
 use std::ffi::OsStr;
 use std::io;
@@ -22,6 +23,8 @@ pub use shutfast_jail::warm::{Company, Preload, Template};
 use shutfast_jail::{Birth, Cgroups, MIDWIFE, Visible, container};
 pub use shutfast_jail::{Check, Occasion, PROXY, Trail, disk_ceiling, is_shown_to_all, remove_tree};
 use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Policy, Refusal};
+
+use crate::settings::{check_settings, no_allow_list};
 
 /// Whether an engine is installed and answers.
 pub fn reach_engine(engine: Backend) -> Result<(), Refusal> {
@@ -80,7 +83,7 @@ pub fn play_part(first_argument: &OsStr) -> Option<io::Result<u8>> {
 }
 
 /// A box whose guest waits for orders. Only [`Backends::open`] makes one, and only if the back end
-/// confirmed every guarantee that the policy requires.
+/// confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.
 #[non_exhaustive]
 pub struct Proven {
     pub channel: UnixStream,
@@ -103,11 +106,17 @@ pub struct Layout {
 pub trait Keeper: Send {
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check>;
     /// As last measured, where the disk limit is supervised.
-    fn disk_used(&self) -> Option<u64>;
+    fn disk_used(&self) -> Option<u64> {
+        None
+    }
     /// False only if nothing can use more until the guest is given an order.
-    fn needs_watching(&self) -> io::Result<bool>;
+    fn needs_watching(&self) -> io::Result<bool> {
+        Ok(false)
+    }
     /// How many forks the process limit has refused, as far as is known.
-    fn refused_forks(&self) -> io::Result<u64>;
+    fn refused_forks(&self) -> io::Result<u64> {
+        Ok(0)
+    }
     /// Starts to end everything in the box.
     fn kill(&self) -> io::Result<()>;
 }
@@ -263,62 +272,6 @@ impl Backends {
             opened => opened,
         }
     }
-}
-
-/// Refuses a setting that its back end would have to ignore.
-fn check_settings(policy: &Policy) -> Result<(), Refusal> {
-    let backend = policy.backend;
-    let needs_image = ENGINES.contains(&backend) || backend == Backend::Kubernetes;
-    let is_a_name = |name: &String| {
-        !name.starts_with('-') && !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic())
-    };
-    let has_grants = policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
-    let has_hosts = !policy.network.allow.is_empty();
-    let (fault, remedy) = if policy.image.is_none() && (needs_image || policy.runtime.is_some()) {
-        ("needs an image".into(), "name one with --image, or `image` in the config")
-    } else if policy.image.is_some() && !needs_image && backend != Backend::Auto {
-        ("takes no image".into(), "remove the image, or choose docker, podman, nerdctl or kubernetes")
-    } else if let Some(name) = policy.image.iter().chain(&policy.runtime).find(|name| !is_a_name(name)) {
-        (
-            format!("cannot use the name {}", shutfast_policy::text::quoted(name)),
-            "write one such as python:3.12-slim",
-        )
-    } else if has_grants && !policy.keeps_workspaces() {
-        (
-            "runs on another machine, so it cannot be given this one's folders".into(),
-            "remove them, and send the files with the request",
-        )
-    } else if backend == Backend::Remote && policy.python.is_some() {
-        ("uses the other server's Python".into(), "set python.interpreter there instead")
-    } else if has_hosts && !policy.requires(Guarantee::Network) {
-        (
-            "cannot keep to an allow-list while `network` is waived".into(),
-            "remove the waiver, or the allowed hosts",
-        )
-    } else if let Some(name) = policy.network.secret_variables().find(|name| policy.env.contains_key(*name)) {
-        let message = format!(
-            "nothing ran: {} is both a secret and a plain variable",
-            shutfast_policy::text::quoted(name)
-        );
-        return Err(Refusal::invalid(message, "remove it from `env`, where code could read it"));
-    } else if has_hosts && matches!(backend, Backend::Host | Backend::Remote) {
-        return Err(no_allow_list(backend));
-    } else {
-        return Ok(());
-    };
-    let subject = if needs_image || policy.runtime.is_none() || policy.image.is_some() {
-        format!("the `{backend}` back end")
-    } else {
-        "a runtime".into()
-    };
-    Err(Refusal::invalid(format!("nothing ran: {subject} {fault}"), remedy))
-}
-
-fn no_allow_list(backend: Backend) -> Refusal {
-    Refusal::unavailable(
-        format_args!("the `{backend}` back end cannot keep code to an allow-list"),
-        "use `native`, a container engine or `kubernetes`, or remove the allowed hosts",
-    )
 }
 
 fn neither(native: &Refusal, landlock: &Refusal) -> Refusal {

@@ -46,17 +46,15 @@ pub(crate) fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
 }
 
 /// A machine's public address reaches its services from inside any firewall. Choosing a route sends nothing.
-fn is_this_machine(address: IpAddr) -> bool {
-    let source = || {
-        let any: IpAddr =
-            if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let socket = UdpSocket::bind((any, 0))?;
-        socket.connect((address, 9)).and_then(|()| socket.local_addr())
-    };
-    let has_no_route = |error: io::Error| {
-        matches!(error.kind(), io::ErrorKind::NetworkUnreachable | io::ErrorKind::HostUnreachable)
-    };
-    source().map_or_else(|error| !has_no_route(error), |source| source.ip() == address)
+pub(crate) fn is_this_machine(address: IpAddr) -> bool {
+    use io::ErrorKind::{AddrNotAvailable, HostUnreachable, NetworkUnreachable};
+    // IPv6 prefers an address as its own source. IPv4 prefers its subnet's first, but routes only from its own.
+    let from = if address.is_ipv4() { address } else { Ipv6Addr::UNSPECIFIED.into() };
+    let route = |socket: UdpSocket| socket.connect((address, 9)).and_then(|()| socket.local_addr());
+    match UdpSocket::bind((from, 0)).and_then(route) {
+        Ok(source) => source.ip() == address,
+        Err(error) => !matches!(error.kind(), AddrNotAvailable | NetworkUnreachable | HostUnreachable),
+    }
 }
 
 pub(crate) fn blocked(

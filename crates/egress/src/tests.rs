@@ -69,3 +69,11 @@ fn a_decision_that_cannot_be_recorded_lets_nothing_through() {
     proxy.report_to(Arc::new(|_| Err(Refusal::invalid("full", "empty it"))));
     assert!(get(&proxy, "a.test", port).starts_with("HTTP/1.1 503"));
 }
+
+#[test]
+fn a_second_address_in_a_subnet_is_this_machines_too() {
+    let is_ours = |address: &str| dial::is_this_machine(address.parse().unwrap());
+    assert!(is_ours("127.0.0.1") && is_ours("127.0.0.2"));
+    // Reserved for documents. Only the routing table is asked.
+    assert!(!is_ours("203.0.113.77"));
+}

@@ -16,7 +16,7 @@ const EXTRA_OBJECTS: &str = "the request's own gate objects";
 
 /// A request, and what the gate makes of it.
 pub struct Judged {
-    pub decision: Decision,
+    pub(crate) decision: Decision,
     pub(crate) steps: Vec<Step>,
     /// Present for a message.
     pub(crate) skipped: Option<Vec<SkippedBlock>>,
@@ -35,6 +35,10 @@ pub struct Step {
 pub struct Admitted(pub(crate) Judged);
 
 impl Judged {
+    pub fn decision(&self) -> &Decision {
+        &self.decision
+    }
+
     pub fn new(gate: &Gate, request: Request) -> Result<Self, Refusal> {
         Self::with_extra(gate, None, request)
     }

@@ -126,7 +126,8 @@ fn mount_unhidden_proc() -> io::Result<OwnedFd> {
     let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY
         | MountAttrFlags::MOUNT_ATTR_NOSUID
         | MountAttrFlags::MOUNT_ATTR_NODEV
-        | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC
+        | crate::rootfs::proc_access_times()?.1;
     let mount = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
     if rustix::fs::readlinkat(&mount, "self", Vec::new())?.as_bytes() != b"1" {
         return Err(io::Error::other("it shows other processes than the sandbox's"));

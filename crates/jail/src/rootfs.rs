@@ -9,7 +9,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
-use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
+use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
 use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
 
@@ -65,6 +65,7 @@ impl Root {
     ) -> Result<Self, Refusal> {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .step("make the mounts private")?;
+        let (access_times, _) = proc_access_times().step("inspect /proc")?;
         mount_scratch(disk_bytes).step("mount the sandbox's root")?;
         let etc = make_skeleton().step("make the sandbox's folders")?;
         let device = |path| Ok(fs::metadata(path).step("inspect the sandbox's root")?.dev());
@@ -73,7 +74,9 @@ impl Root {
         root.note("etc", false);
         root.show_system(private_network)?;
         root.show_devices().step("make the sandbox's /dev")?;
-        hosts_proc.map_or_else(|| root.mount_proc(), show_hosts_proc).step("mount a private /proc")?;
+        hosts_proc
+            .map_or_else(|| root.mount_proc(access_times), show_hosts_proc)
+            .step("mount a private /proc")?;
         rustix::process::pivot_root(".", ".").step("switch to the sandbox's root")?;
         rustix::mount::unmount(".", UnmountFlags::DETACH).step("detach the host's root")?;
         rustix::process::chdir("/").step("enter the sandbox's root")?;
@@ -150,8 +153,8 @@ impl Root {
         symlink("/proc/self/fd/2", "dev/stderr")
     }
 
-    fn mount_proc(&mut self) -> io::Result<()> {
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    fn mount_proc(&mut self, access_times: MountFlags) -> io::Result<()> {
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC | access_times;
         // Hides the first process, whose command line is the host's.
         rustix::mount::mount("proc", "proc", "proc", flags, c"hidepid=ptraceable")?;
         self.note("proc", true);
@@ -270,6 +273,22 @@ fn make_room(path: &Path, scratch: u64) -> io::Result<bool> {
         fs::create_dir_all(parent)?;
     }
     Ok(ours)
+}
+
+/// In a user namespace, a new /proc must keep access times as the visible one does. As flags for each call.
+pub(crate) fn proc_access_times() -> io::Result<(MountFlags, MountAttrFlags)> {
+    // Not in every C library's headers.
+    const ST_RELATIME: u64 = 0x1000;
+    let found = rustix::fs::statvfs("/proc")?.f_flag.bits();
+    let has = |flag| found & flag != 0;
+    let (mut old, mut new) = match (has(libc::ST_NOATIME), has(ST_RELATIME)) {
+        (true, _) => (MountFlags::NOATIME, MountAttrFlags::MOUNT_ATTR_NOATIME),
+        (_, true) => (MountFlags::RELATIME, MountAttrFlags::MOUNT_ATTR_RELATIME),
+        _ => (MountFlags::STRICTATIME, MountAttrFlags::MOUNT_ATTR_STRICTATIME),
+    };
+    old.set(MountFlags::NODIRATIME, has(libc::ST_NODIRATIME));
+    new.set(MountAttrFlags::MOUNT_ATTR_NODIRATIME, has(libc::ST_NODIRATIME));
+    Ok((old, new))
 }
 
 fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Refusal> {

@@ -39,6 +39,7 @@ named_enum! {
 
 /// How one guarantee is held.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[schema(as = GuaranteeReport)]
 pub struct Held {
     pub enforced: bool,
     pub strength: Strength,

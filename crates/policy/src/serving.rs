@@ -105,6 +105,7 @@ fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::
 /// A tenant that the file does not name gets the defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a table of tenant keys")]
+#[schema(as = Quotas)]
 pub struct Tenant {
     /// The profiles that it may name. The first is used when it names none.
     pub profiles: Vec<String>,

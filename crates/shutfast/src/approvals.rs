@@ -5,9 +5,9 @@ use shutfast_policy::text::{quoted, visible};
 use shutfast_policy::{ApprovalStatus, Refusal};
 use shutfast_store::{Approval, ApprovalFilter, Question};
 
-use crate::admin::State;
 use crate::output;
 use crate::question::marked;
+use crate::state::State;
 
 #[derive(Subcommand)]
 pub enum ApprovalsCommand {
@@ -36,14 +36,14 @@ pub struct Ruling {
     state: State,
     /// An id from the list
     id: String,
-    /// For the audit log. The caller is told the reason for a denial
+    /// For the audit log. The caller is told the note of a denial
     #[arg(long, value_name = "TEXT")]
-    reason: Option<String>,
+    note: Option<String>,
 }
 
 pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
-    let decide = |Ruling { state, id, reason }, status| {
-        let Approval { id, run, .. } = state.open()?.decide(id.trim(), status, None, reason.as_deref())?;
+    let decide = |Ruling { state, id, note }, status| {
+        let Approval { id, run, .. } = state.open()?.decide(id.trim(), status, None, note.as_deref())?;
         output::print(format!("{id} is {status}; its run is {run}\n").as_bytes())
     };
     match command {

@@ -4,9 +4,11 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueHint};
 use shutfast_policy::Language;
 
-use crate::admin::{AuditCommand, ServeArguments, TokenCommand};
 use crate::approvals::ApprovalsCommand;
+use crate::audit::AuditCommand;
 use crate::policy_flags::PolicyFlags;
+use crate::serve::ServeArguments;
+use crate::token::TokenCommand;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -14,7 +16,7 @@ Examples:
   shutfast run --workspace data --code analyse.py
   shutfast run --json --timeout 10s --memory 512M --code - < answer.py
 
-Exit status: the workload's; 124 timeout; 125 nothing ran; 126 not runnable; 127 not found; 128+N signal N.";
+Exit status: the workload's; 124 timeout; 125 refused or failed; 126 not runnable; 127 not found; 128+N signal N.";
 
 /// The sandbox for code that AI agents write. It runs nothing when it cannot prove the isolation.
 #[derive(Parser)]
@@ -69,8 +71,8 @@ pub struct WorkArguments {
     /// Run this source file, or standard input for `-`
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub code: Option<PathBuf>,
-    /// python, bash, sh, javascript, c, cpp, java, go or rust [default: by the file's extension, else python]
-    #[arg(long, value_name = "LANGUAGE", requires = "code")]
+    /// python, bash, sh, javascript, c, cpp, java, go or rust [default: by #! line or extension, else python]
+    #[arg(long, alias = "language", value_name = "LANGUAGE", requires = "code")]
     pub lang: Option<Language>,
     /// Run the code blocks of this Markdown message, or of standard input for `-`
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, requires = "source", conflicts_with_all = ["code", "words"])]

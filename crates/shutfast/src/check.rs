@@ -14,7 +14,7 @@ pub fn check(arguments: CheckArguments) -> Result<u8, Refusal> {
     let work = arguments.work.submission(&policy)?;
     let request = Request { work, env: Vec::new(), streams: Streams::Separate, folder: None };
     let judged = Judged::new(&Gate::new(&policy.gate)?, request)?;
-    let decision = &judged.decision;
+    let decision = judged.decision();
     let blocks = judged.steps().iter().filter_map(|step| match &step.request.work {
         Work::Code { language, filename, .. } => Some((step.block?, language, filename)),
         Work::Command(_) => None,

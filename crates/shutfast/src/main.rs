@@ -1,8 +1,8 @@
 //! The command line. It only translates to and from the engine.
 
-mod admin;
 mod approvals;
 mod arguments;
+mod audit;
 mod check;
 mod doctor;
 mod output;
@@ -10,7 +10,10 @@ mod policy_flags;
 mod question;
 mod report;
 mod run;
+mod serve;
+mod state;
 mod submission;
+mod token;
 
 use std::process::ExitCode;
 
@@ -38,11 +41,11 @@ fn main() -> ExitCode {
         Command::Run(arguments) => (arguments.json, run::run(*arguments)),
         Command::Check(arguments) => (arguments.json, check::check(*arguments)),
         Command::Doctor { json, image } => (json, doctor::doctor(json, image)),
-        Command::Serve(arguments) => (arguments.private, admin::serve(arguments)),
-        Command::Mcp(flags) => (false, admin::mcp(*flags)),
-        Command::Token(command) => (false, admin::token(command)),
+        Command::Serve(arguments) => (arguments.private, serve::serve(arguments)),
+        Command::Mcp(flags) => (false, serve::mcp(*flags)),
+        Command::Token(command) => (false, token::token(command)),
         Command::Approvals(command) => (false, approvals::approvals(command)),
-        Command::Audit(command) => (false, admin::audit(command)),
+        Command::Audit(command) => (false, audit::audit(command)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "shutfast", &mut script);

@@ -55,3 +55,7 @@ pub fn say(text: &str) {
     // There is nowhere left to report that this failed.
     drop(Descriptor(rustix::stdio::stderr()).write_all(format!("shutfast: {}\n", visible(text)).as_bytes()));
 }
+
+pub fn print_line(text: &str) -> Result<(), Refusal> {
+    print((visible(text) + "\n").as_bytes())
+}

@@ -37,7 +37,7 @@ pub struct PolicyFlags {
     /// The Python to use, such as a venv's; its folders are shown read-only
     #[arg(long, value_name = "PATH", value_hint = ValueHint::ExecutablePath, help_heading = ACCESS)]
     python: Option<PathBuf>,
-    /// Fork Python from a template that has imported this. One run gains nothing, but shows what a server would do
+    /// Fork Python from a template that has imported this, so that runs after the first start warm
     #[arg(long, value_name = "MODULE", value_delimiter = ',', help_heading = POLICY)]
     pub preload: Vec<String>,
 
@@ -53,7 +53,7 @@ pub struct PolicyFlags {
     /// Files outside the granted folders [default: 512M]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = LIMITS)]
     disk: Option<Size>,
-    /// Output that --json captures; a stream is never cut [default: 16M]
+    /// Output that a result holds; a stream is never cut [default: 16M]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = LIMITS)]
     output_limit: Option<Size>,
     /// CPUs' worth of time, such as 0.5 or 2 [default: no limit]

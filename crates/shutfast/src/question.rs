@@ -34,7 +34,7 @@ pub fn code(judged: &Judged) -> String {
 
 /// Those that are at least as strict as `least`, one a line.
 pub fn findings(judged: &Judged, least: Verdict) -> String {
-    let wanted = judged.decision.findings.iter().filter(|finding| finding.verdict >= least);
+    let wanted = judged.decision().findings.iter().filter(|finding| finding.verdict >= least);
     wanted
         .map(|found| {
             format!("  {:<5}  {}: {}\n", found.verdict, quoted(&found.command), visible(&found.reason))

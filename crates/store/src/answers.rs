@@ -109,24 +109,27 @@ impl Store {
     pub fn expire_runs(&self, retention: Span, most_bytes: u64) -> Result<(), Refusal> {
         let oldest = Time::now().0 - retention.0.as_millis() as i64;
         // Found by reading, so that runs are not held up while the index is walked.
-        let query = "SELECT row FROM (SELECT rowid AS row, ended, sum(bytes) OVER \
+        let query = "SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
+                     (SELECT row FROM (SELECT rowid AS row, ended, sum(bytes) OVER \
                      (PARTITION BY tenant ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
-                     FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?";
-        let expired: Vec<i64> = self.read(|reader| {
-            reader.prepare_cached(query)?.query_map([oldest, most_bytes as i64], |row| row.get(0))?.collect()
+                     FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?)";
+        let expired: Vec<(i64, String, bool)> = self.read(|reader| {
+            reader
+                .prepare_cached(query)?
+                .query_map([oldest, most_bytes as i64], |row| row.try_into())?
+                .collect()
         })?;
+        // First, since on a full disk not even a row can be deleted.
+        for (_, id, _) in expired.iter().filter(|(.., is_file)| *is_file) {
+            // One that cannot be removed now is removed at the next start.
+            drop(fs::remove_file(self.answer_files().join(id)));
+        }
         for rows in expired.chunks(256) {
-            let removed: Vec<(String, bool)> = self.write(Flush::AtCheckpoint, |transaction| {
-                let mut delete = transaction
-                    .prepare_cached("DELETE FROM runs WHERE rowid = ? RETURNING id, answer IS NULL")?;
-                let removed = rows.iter().map(|row| delete.query_row([row], |row| row.try_into()));
-                let removed = removed.collect::<Result<_, _>>()?;
-                transaction.pragma_query(None, "incremental_vacuum", |_| Ok(())).map(|()| removed)
+            self.write(Flush::AtCheckpoint, |transaction| {
+                let mut delete = transaction.prepare_cached("DELETE FROM runs WHERE rowid = ?")?;
+                rows.iter().try_for_each(|(row, ..)| delete.execute([row]).map(drop))?;
+                transaction.pragma_query(None, "incremental_vacuum", |_| Ok(()))
             })?;
-            for (id, _) in removed.iter().filter(|(_, is_file)| *is_file) {
-                // One that cannot be removed now is removed at the next start.
-                drop(fs::remove_file(self.answer_files().join(id)));
-            }
         }
         self.forget_approvals(oldest)
     }

@@ -212,10 +212,7 @@ impl Store {
     ) -> Result<Approval, Refusal> {
         let note = note.map(str::trim).filter(|note| !note.is_empty());
         if note.is_some_and(|note| note.len() > MOST_NOTE_BYTES) {
-            return Err(Refusal::invalid(
-                format!("the reason is over {MOST_NOTE_BYTES} bytes"),
-                "shorten it",
-            ));
+            return Err(Refusal::invalid(format!("the note is over {MOST_NOTE_BYTES} bytes"), "shorten it"));
         }
         self.write(Flush::Now, |transaction| {
             let Some(found) = find(transaction, id, 0)? else { return Ok(Err(no_such_approval())) };

@@ -121,7 +121,17 @@ impl Store {
 
     /// Puts every write so far on the disk.
     pub fn checkpoint(&self) -> Result<(), Refusal> {
-        self.read(|reader| reader.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(())))
+        let copy = |row: &rusqlite::Row| {
+            Ok(row.get::<_, i64>(0)? == 0 && row.get::<_, i64>(1)? == row.get::<_, i64>(2)?)
+        };
+        let checkpoint = |reader: &Connection| reader.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], copy);
+        if self.reader.try_lock().map(|reader| checkpoint(&reader)).transpose().map_err(unwritable)?
+            == Some(true)
+        {
+            return Ok(());
+        }
+        // A long read holds SQLite's own flush back. It keeps no lock on this file, which closing would drop.
+        fs::File::open(self.path.with_extension("db-wal")).and_then(|log| log.sync_data()).map_err(unwritable)
     }
 
     /// Reads every page. A damaged table can look like one with fewer rows.
@@ -183,6 +193,7 @@ fn unusable(state: &Path, cause: impl Display) -> Refusal {
 fn unopened(state: &Path, error: rusqlite::Error) -> Refusal {
     match error.sqlite_error_code() {
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => damaged_state(state, error),
+        Some(ErrorCode::DiskFull) => unwritable(error),
         _ => unusable(state, error),
     }
 }

@@ -49,7 +49,7 @@ pub struct Snapshot {
     pub id: String,
     /// The sandbox that it was taken from, which may be gone.
     pub sandbox: String,
-    pub bytes: u64,
+    pub size: u64,
     pub created_at: Time,
 }
 
@@ -115,12 +115,12 @@ impl Store {
 
     /// False if the actor's tenant already has `most`.
     pub fn add_snapshot(&self, snapshot: &Snapshot, most: u32, actor: Actor) -> Result<bool, Refusal> {
-        let Snapshot { id, sandbox, bytes, created_at } = snapshot;
+        let Snapshot { id, sandbox, size, created_at } = snapshot;
         self.write(Flush::Now, |transaction| {
             let insert = "INSERT INTO snapshots SELECT ?1, ?2, ?3, ?4, ?5 WHERE (SELECT count(*) FROM snapshots WHERE tenant = ?2) < ?6";
-            let added = transaction.execute(insert, params![id, actor.tenant, sandbox, *bytes as i64, created_at.0, most])? > 0;
+            let added = transaction.execute(insert, params![id, actor.tenant, sandbox, *size as i64, created_at.0, most])? > 0;
             if added {
-                append(transaction, "snapshot_created", actor, &json!({ "snapshot": id, "sandbox": sandbox, "bytes": bytes }))?;
+                append(transaction, "snapshot_created", actor, &json!({ "snapshot": id, "sandbox": sandbox, "size": size }))?;
             }
             Ok(added)
         })
@@ -143,7 +143,7 @@ impl Store {
     pub fn snapshots(&self, tenant: Option<&str>) -> Result<Vec<Snapshot>, Refusal> {
         let snapshot = |row: &Row| {
             let (id, sandbox, bytes, created): (_, _, i64, _) = row.try_into()?;
-            Ok(Snapshot { id, sandbox, bytes: bytes as u64, created_at: Time(created) })
+            Ok(Snapshot { id, sandbox, size: bytes as u64, created_at: Time(created) })
         };
         let query = "SELECT id, sandbox, bytes, created FROM snapshots WHERE ?1 IS NULL OR tenant = ?1 ORDER BY rowid";
         self.read(|reader| reader.prepare_cached(query)?.query_map([tenant], snapshot)?.collect())

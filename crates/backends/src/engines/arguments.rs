@@ -74,6 +74,13 @@ pub(super) fn run(
         (engine == Backend::Podman && !rustix::process::geteuid().is_root())
             .then(|| "--userns=keep-id".into()),
     );
+    // nerdctl runs any other name under runc's shim, and its record then says runc.
+    if engine == Backend::Nerdctl
+        && policy.runtime.as_ref().is_some_and(|name| !name.starts_with("io.containerd."))
+    {
+        let remedy = "give the shim's name, such as io.containerd.runsc.v1";
+        return Err(Refusal::unavailable("nerdctl's record cannot confirm a runtime of that name", remedy));
+    }
     words.extend(policy.runtime.iter().map(|runtime| format!("--runtime={runtime}")));
     if policy.requires(Guarantee::Network) {
         words.extend(["--network=none".into(), "--hostname=localhost".into()]);
@@ -97,10 +104,10 @@ pub(super) fn run(
         });
     }
     for (file, name) in &own.files {
-        words.push(bind(file.as_os_str(), Path::new(OWN_FOLDER).join(name).as_os_str(), false)?);
+        words.push(bind(engine, file.as_os_str(), Path::new(OWN_FOLDER).join(name).as_os_str(), false)?);
     }
     for granted in &staged.binds {
-        words.push(bind(&granted.source, &granted.target, granted.writable)?);
+        words.push(bind(engine, &granted.source, &granted.target, granted.writable)?);
     }
     let (program, rest) = own.command.split_first().expect("a command has a program");
     words.extend([
@@ -120,14 +127,15 @@ fn engine_tasks(policy: &Policy) -> u64 {
     }
 }
 
-/// The option's value is a line of CSV.
-fn bind(source: &OsStr, target: &OsStr, writable: bool) -> Result<String, Refusal> {
-    let field = |key, path: &OsStr| match path.to_str().filter(|path| !path.contains(char::is_control)) {
+/// The option's value is a line of CSV, but to nerdctl, which has no quoting.
+fn bind(engine: Backend, source: &OsStr, target: &OsStr, writable: bool) -> Result<String, Refusal> {
+    let is_unsayable = |c: char| c.is_control() || engine == Backend::Nerdctl && ",\":".contains(c);
+    let field = |key, path: &OsStr| match path.to_str().filter(|path| !path.contains(is_unsayable)) {
         Some(path) if path.contains([',', '"']) => Ok(format!("\"{key}={}\"", path.replace('"', "\"\""))),
         Some(path) => Ok(format!("{key}={path}")),
         None => Err(Refusal::invalid(
             format!("a container cannot be given {}", quoted(&path.to_string_lossy())),
-            "rename it, in UTF-8 and with no control character",
+            "rename it, in UTF-8 and with no control character; for nerdctl, also no comma, quote or colon",
         )),
     };
     Ok(format!(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::AttachParams;
+use kube::core::Status;
 use kube::{Client, Config};
 use serde_json::Value;
 use shutfast_policy::Refusal;
@@ -71,13 +72,24 @@ impl Api {
         let group = if path.starts_with("pods") { "api/v1" } else { "apis/networking.k8s.io/v1" };
         let (url, action) =
             (format!("/{group}/namespaces/{}/{path}", self.namespace), format!("{method} {path}"));
-        let harmless = if method == Method::POST { 409 } else { 404 };
+        let harmless = |status: &Status| match method {
+            Method::POST => status.reason == "AlreadyExists",
+            _ => status.code == 404,
+        };
         let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
-        let request =
-            Request::builder().method(method).uri(url).header("content-type", "application/json").body(body);
-        match self.wait(self.client.request(request.map_err(|error| failed(&action, error))?)) {
+        let request = Request::builder().method(&method).uri(url).header("content-type", "application/json");
+        let request = request.body(body).map_err(|error| failed(&action, error))?;
+        let mut answer = self.wait(self.client.request(request.clone()));
+        // Pods that are made together race to update a ResourceQuota, and the loser must ask again.
+        for attempt in 1..=5 {
+            if matches!(&answer, Ok(Err(kube::Error::Api(status))) if status.reason == "Conflict") {
+                std::thread::sleep(Duration::from_millis(50 * attempt));
+                answer = self.wait(self.client.request(request.clone()));
+            }
+        }
+        match answer {
             Ok(Ok(answer)) => Ok(Some(answer)),
-            Ok(Err(kube::Error::Api(status))) if status.code == harmless => Ok(None),
+            Ok(Err(kube::Error::Api(status))) if harmless(&status) => Ok(None),
             Ok(Err(kube::Error::Api(status))) => Err(failed(action, &status.message)),
             Ok(Err(error)) => Err(failed(action, error)),
             Err(silence) => Err(failed(action, silence)),

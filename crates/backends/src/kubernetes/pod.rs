@@ -163,18 +163,6 @@ impl Keeper for Pod {
         Ok(Check::Within(Duration::from_secs(1)))
     }
 
-    fn disk_used(&self) -> Option<u64> {
-        None
-    }
-
-    fn needs_watching(&self) -> io::Result<bool> {
-        Ok(false)
-    }
-
-    fn refused_forks(&self) -> io::Result<u64> {
-        Ok(0)
-    }
-
     fn kill(&self) -> io::Result<()> {
         self.was_lost.set(!self.is_connected());
         self.channel.shutdown(Shutdown::Both)

@@ -144,18 +144,6 @@ impl Keeper for Tenancy {
             .map_or(Ok(Check::Within(Duration::from_secs(1))), |fault| Err(io::Error::other(fault)))
     }
 
-    fn disk_used(&self) -> Option<u64> {
-        None
-    }
-
-    fn needs_watching(&self) -> io::Result<bool> {
-        Ok(false)
-    }
-
-    fn refused_forks(&self) -> io::Result<u64> {
-        Ok(0)
-    }
-
     fn kill(&self) -> io::Result<()> {
         self.channel.shutdown(Shutdown::Both)
     }

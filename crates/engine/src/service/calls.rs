@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use shutfast_backends::disk_ceiling;
 use shutfast_guest::protocol::{Call, Decoder, MOST_EVENT_BYTES};
 use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Refusal};
+use shutfast_policy::{Backend, Code, Refusal, Verdict};
 use shutfast_store::Token;
 
 use super::Service;
@@ -28,16 +28,17 @@ impl Service {
         sink: Sink,
     ) -> Result<(), Refusal> {
         let lasting = self.find(who, sandbox)?;
-        let (profile, policy) = lasting.policy(&self.settings())?;
+        let (_, policy) = lasting.policy(&self.settings())?;
         // These are how a tenant at its quota finds and ends what is using it.
         let is_brief = matches!(call, Call::Processes | Call::Kill { .. });
-        if profile.asks_for_everything() && !is_brief {
+        let is_gated_host = policy.backend == Backend::Host && policy.gate.default != Some(Verdict::Allow);
+        if is_gated_host && !is_brief {
             let message =
                 "on the `host` back end a file call has the server's rights, and no one can approve it";
             return Err(Refusal::new(
                 Code::Denied,
                 message,
-                "use a run, or have the operator set gate.default",
+                "use a run, or have the operator set gate.default = \"allow\"",
             ));
         }
         let _permit = if is_brief { None } else { Some(self.begin_work(who)?) };

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 use shutfast_policy::{Policy, Refusal, Span, Time};
 use shutfast_store::{Lifetime, SandboxRecord};
 
-use super::profiles::{Profile, Settings};
+use super::profiles::Profile;
+use super::settings::Settings;
 use super::turns::Turns;
 use crate::sandbox::Sandbox;
 

@@ -1,33 +1,20 @@
-//! The config in force: its profiles, each proved, and reloading it.
+//! A profile that has been proved, and the boxes made from it.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Serialize;
-use serde_json::json;
 use shutfast_backends::{Additions, Backends, Company, Template};
 use shutfast_gate::Gate;
-use shutfast_policy::text::quoted;
-use shutfast_policy::{
-    Backend, Code, Config, Enforcement, GateSettings, Isolation, Language, Limits, Policy, Refusal, Role,
-    ServerSettings, Tenant, Verdict,
-};
-use shutfast_store::{Token, new_id};
+use shutfast_policy::{Backend, Code, Enforcement, GateSettings, Language, Limits, Policy, Refusal, Verdict};
+use shutfast_store::new_id;
 use utoipa::ToSchema;
 
 use super::pools::Pools;
 use super::state::StateFolder;
 use super::templates::Templates;
-use super::{Service, report};
-use crate::config::check_hidden;
 use crate::sandbox::Sandbox;
 use crate::tools::Tools;
-
-pub(super) struct Settings {
-    pub config: Config,
-    profiles: BTreeMap<String, Arc<Profile>>,
-}
 
 pub(super) struct Profile {
     pub name: String,
@@ -65,6 +52,7 @@ impl Use {
 
 /// What held a trial of the profile.
 #[derive(Clone, Serialize, ToSchema)]
+#[schema(as = Profile)]
 pub struct Proved {
     pub limits: Limits,
     languages: Vec<Language>,
@@ -73,18 +61,6 @@ pub struct Proved {
     pub enforcement: Enforcement,
     /// For a lasting sandbox.
     pub sandbox_enforcement: Enforcement,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Runtime {
-    version: &'static str,
-    tenant: String,
-    role: Role,
-    pub quotas: Tenant,
-    default_profile: Option<String>,
-    /// For a run in a fresh sandbox, under the default profile.
-    enforcement: Option<Enforcement>,
-    pub profiles: BTreeMap<String, Proved>,
 }
 
 impl Proved {
@@ -143,7 +119,7 @@ impl Profile {
         Sandbox::open(backends, policy, additions).map_err(of_host)
     }
 
-    fn prove(
+    pub fn prove(
         name: &str,
         policy: &Policy,
         (private, writable): (&[PathBuf], &[PathBuf]),
@@ -198,127 +174,4 @@ fn start_template(
         &tools.for_language(Language::Python)?,
         writable,
     )
-}
-
-impl Settings {
-    pub fn prove(
-        config: Config,
-        mut private: Vec<PathBuf>,
-        backends: &Backends,
-        state: &StateFolder,
-    ) -> Result<Self, Refusal> {
-        let keys = config.server.tls_key.iter().chain(&config.server.webhook_secret_file);
-        let secrets: Vec<_> =
-            state.ways.iter().cloned().chain(keys.flat_map(|key| crate::config::ways_to(key))).collect();
-        let file_has_secrets = config.server.webhook_url.is_some()
-            || config
-                .profiles()
-                .any(|(_, policy)| !policy.env.is_empty() || policy.remote.token_file.is_some());
-        secrets
-            .iter()
-            .chain(private.iter().filter(|_| file_has_secrets))
-            .try_for_each(|path| check_hidden(path))?;
-        private.extend(secrets);
-        let writable = config.profiles().flat_map(|(_, policy)| policy.workspace.iter().chain(&policy.write));
-        let (writable, mut profiles) = (writable.cloned().collect::<Vec<_>>(), BTreeMap::new());
-        for (name, policy) in config.profiles() {
-            let profile =
-                Profile::prove(name, policy, (&private, &writable), backends, state).map_err(|refusal| {
-                    Refusal { message: format!("profile {}: {}", quoted(name), refusal.message), ..refusal }
-                })?;
-            let Enforcement { backend, isolation, caveats, .. } = &profile.proved.enforcement;
-            tracing::info!(profile = name, %backend, %isolation, caveats = caveats.join("; "), "proved");
-            if *isolation != Isolation::Full {
-                tracing::warn!(profile = name, %isolation, "isolation is not full");
-            }
-            profiles.insert(name.to_owned(), profile);
-        }
-        Ok(Self { config, profiles })
-    }
-
-    pub fn all_profiles(&self) -> impl Iterator<Item = &Arc<Profile>> {
-        self.profiles.values()
-    }
-
-    pub fn enforcements(&self) -> impl Iterator<Item = &Enforcement> {
-        self.profiles.values().map(|profile| &profile.proved.enforcement)
-    }
-
-    pub fn profile(&self, tenant: &str, name: Option<&str>) -> Result<Arc<Profile>, Refusal> {
-        Ok(self.profiles[self.config.profile_for(tenant, name)?.0].clone())
-    }
-}
-
-impl Service {
-    pub fn runtime(&self, who: &Token) -> Runtime {
-        let settings = self.settings();
-        let quotas = settings.config.tenant(&who.tenant).clone();
-        let profiles: BTreeMap<_, _> = quotas
-            .profiles
-            .iter()
-            .map(|name| (name.clone(), settings.profiles[name].proved.clone()))
-            .collect();
-        let default_profile = quotas.profiles.first().cloned();
-        let enforcement = default_profile.as_ref().map(|name| profiles[name].enforcement.clone());
-        let (version, tenant) = (env!("CARGO_PKG_VERSION"), who.tenant.clone());
-        Runtime { version, tenant, role: who.role, quotas, default_profile, enforcement, profiles }
-    }
-
-    /// Those of the token's tenant; for an admin, all.
-    pub fn profiles(&self, who: &Token) -> Vec<(String, Proved)> {
-        let settings = self.settings();
-        let is_given =
-            |name| who.oversees().is_none_or(|tenant| settings.config.tenant(tenant).profiles.contains(name));
-        let given = settings.profiles.iter().filter(|(name, _)| is_given(name));
-        given.map(|(name, profile)| (name.clone(), profile.proved.clone())).collect()
-    }
-
-    /// Changes nothing unless `check` accepts the new config, every profile is proved, and the change is recorded.
-    pub fn reload<T>(
-        &self,
-        who: Option<&Token>,
-        check: impl FnOnce(&ServerSettings) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let _one_at_a_time = self.reloading.lock();
-        let actor = who.map(Token::actor).unwrap_or_default();
-        let load = || {
-            let (config, private) = self.setup.load()?;
-            let checked = check(&config.server)?;
-            let settings = Settings::prove(config, private, &self.backends, &self.state)?;
-            self.store.record_config(&settings.config.settings(), "reload", actor)?;
-            Ok((Arc::new(settings), checked))
-        };
-        let (settings, checked) = load().inspect_err(|refusal: &Refusal| {
-            let message = without_values(&refusal.message);
-            tracing::error!("the old config stays: {message}");
-            report(self.store.record("config_rejected", actor, &json!({ "message": message })));
-        })?;
-        let old = std::mem::replace(&mut *self.settings.write(), settings.clone());
-        old.all_profiles().for_each(|profile| profile.pools.close());
-        for sandbox in self.lasting() {
-            sandbox.stop_if_outdated(&settings);
-        }
-        report(self.void_outdated_approvals().and_then(|()| self.warn_of_overlooked_tenants()));
-        tracing::info!("reloaded");
-        Ok(checked)
-    }
-
-    /// A name that is misspelt in the file would leave its tenant with the default profile, unnoticed.
-    pub(super) fn warn_of_overlooked_tenants(&self) -> Result<(), Refusal> {
-        let (settings, tokens) = (self.settings(), self.store.tokens()?);
-        let tenants = tokens.iter().filter(|token| token.is_valid() && token.role == Role::Run);
-        let tenants: BTreeSet<_> = tenants.map(|token| &*token.tenant).collect();
-        for tenant in tenants.into_iter().filter(|tenant| settings.config.overlooks(tenant)) {
-            tracing::warn!(
-                tenant,
-                "this tenant has a token but is not in the config, so it gets the defaults"
-            );
-        }
-        Ok(())
-    }
-}
-
-/// A syntax error quotes its line, which may be part of a secret.
-fn without_values(message: &str) -> &str {
-    message.split_once(", at `").map_or(message, |(place, _)| place)
 }

@@ -42,7 +42,7 @@ impl Service {
             file.sync_all()
                 .and_then(|()| File::open(path.parent().unwrap_or(&path))?.sync_all())
                 .map_err(&unwritable)?;
-            let snapshot = Snapshot { id, sandbox: sandbox.into(), bytes, created_at: Time::now() };
+            let snapshot = Snapshot { id, sandbox: sandbox.into(), size: bytes, created_at: Time::now() };
             self.store.add_snapshot(&snapshot, most, who.actor())?.then_some(snapshot).ok_or_else(full)
         };
         // One that cannot be removed now is removed at the next start.

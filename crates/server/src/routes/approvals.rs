@@ -29,9 +29,10 @@ struct Approvals {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(as = ApprovalDecision)]
 struct Ruling {
-    /// For the audit log. The caller is told the reason for a denial.
-    reason: Option<String>,
+    /// For the audit log. The caller is told the note of a denial.
+    note: Option<String>,
 }
 
 /// List approvals (approve)
@@ -97,5 +98,5 @@ async fn decide(
     approve: bool,
     ruling: Ruling,
 ) -> Answer<Json<Approval>> {
-    Ok(Json(app.blocking(move |app| app.decide(&who, &id, approve, ruling.reason.as_deref())).await?))
+    Ok(Json(app.blocking(move |app| app.decide(&who, &id, approve, ruling.note.as_deref())).await?))
 }

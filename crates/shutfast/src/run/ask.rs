@@ -19,7 +19,7 @@ pub fn on_terminal(judged: &Judged, policy: &Policy) -> Result<(), Refusal> {
         Err(_) => refuse(
             format!(
                 "a person must approve it ({}), and there is no terminal to ask on",
-                judged.decision.reason
+                judged.decision().reason
             ),
             "run it in the foreground of a terminal, send it to `shutfast serve`, or change `gate` in the config file",
         ),
@@ -37,7 +37,7 @@ fn converse(judged: &Judged, policy: &Policy) -> io::Result<String> {
         terminal,
         "{code}shutfast: approval is needed for the {} line(s) above: {}\n{findings}  {}\n",
         code.lines().filter(|line| line.starts_with(' ')).count(),
-        visible(&judged.decision.reason),
+        visible(&judged.decision().reason),
         reach(policy),
     )?;
     // What was typed before the question is no answer to it.

@@ -1,0 +1,85 @@
+//! `shutfast token`.
+
+use clap::Subcommand;
+use shutfast_policy::{Refusal, Role, Span};
+use shutfast_store::{Store, Token};
+
+use crate::output::{self, print_line};
+use crate::state::State;
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Print a new token. It cannot be shown again
+    Create {
+        #[command(flatten)]
+        state: State,
+        #[arg(long, value_name = "NAME")]
+        tenant: String,
+        /// run, approve, or admin (which also decides every tenant's approvals, and reads the audit log)
+        #[arg(long, default_value = "run")]
+        role: Role,
+        /// How long it is valid, such as 30d [default: until revoked]
+        #[arg(long, value_name = "TIME")]
+        expires: Option<Span>,
+        /// A source that it may claim; repeat for more [default: any]
+        #[arg(long = "source", value_name = "NAME")]
+        sources: Option<Vec<String>>,
+    },
+    /// List the tokens, without their secrets
+    List {
+        #[command(flatten)]
+        state: State,
+        /// Print one JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make a token invalid at once
+    Revoke {
+        #[command(flatten)]
+        state: State,
+        /// An id from the list, or the token itself
+        id: String,
+    },
+}
+
+pub fn token(command: TokenCommand) -> Result<u8, Refusal> {
+    match command {
+        TokenCommand::Create { state, tenant, role, expires, sources } => {
+            print_line(&Store::create(&state.folder()?)?.create_token(
+                &tenant,
+                role,
+                expires,
+                sources.as_deref(),
+            )?)?;
+        }
+        TokenCommand::List { state, json: true } => {
+            state.open()?.tokens()?.iter().try_for_each(output::print_json)?
+        }
+        TokenCommand::List { state, json: false } => {
+            let tokens = state.open()?.tokens()?;
+            let width = tokens.iter().map(|token| token.tenant.chars().count()).fold(6, usize::max);
+            print_line(&format!(
+                "{:<28}  {:<width$}  {:<7}  {:<24}  STATUS",
+                "ID", "TENANT", "ROLE", "CREATED"
+            ))?;
+            for token @ Token { id, tenant, role, created_at, .. } in &tokens {
+                print_line(&format!(
+                    "{id:<28}  {tenant:<width$}  {role:<7}  {created_at}  {}",
+                    status(token)
+                ))?;
+            }
+        }
+        TokenCommand::Revoke { state, id } => {
+            print_line(&format!("{} is revoked", state.open()?.revoke_token(id.trim())?.id))?
+        }
+    }
+    Ok(0)
+}
+
+fn status(token: &Token) -> String {
+    match (token.revoked_at, token.expires_at) {
+        (Some(time), _) => format!("revoked {time}"),
+        (None, Some(time)) => format!("{} {time}", if token.is_valid() { "valid until" } else { "expired" }),
+        (None, None) => "valid".into(),
+    }
+}
