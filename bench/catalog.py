@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench import download, engines, footprint, idle, overshoot, session, speed, upload, warm
+from bench import download, engines, footprint, growth, idle, overshoot, session, speed, upload, warm
 from bench.figures import Figure
 from bench.rig import Rig
 
@@ -37,6 +37,7 @@ BENCHMARKS = {
     "idle": Benchmark("memory and run latency with 1,000 idle sandboxes", idle.measure, rounds=1000),
     "upload": Benchmark("the server's memory while a 1 GB file goes in and out", upload.measure, rounds=3),
     "download": Benchmark("1 GB through the proxy's tunnel", download.measure, rounds=6),
+    "growth": Benchmark("code, output, a file and the audit log at ten times the size", growth.measure, 7),
     "warm": Benchmark(
         "pools and the Python template, a new sandbox for each request", warm.measure, rounds=12
     ),

@@ -53,8 +53,13 @@ def test_a_waiver_keeps_what_other_guarantees_rest_on(box, workspace):
 @pytest.mark.parametrize("name", ["clone3", "openat2"])
 def test_a_call_whose_arguments_a_filter_cannot_read_looks_absent(box, unconfined, name):
     call = raw_call(NUMBER[name], 0, 0, 0, 0)
-    assert box.attempt(call) == "ENOSYS"
+    assert box.attempt(call) == box.attempt(call, "--waive", "syscalls") == "ENOSYS"
     assert is_filtered() or unconfined.attempt(call) == "EINVAL"
+
+
+def test_address_randomisation_cannot_be_switched_off(box):
+    assert box.attempt(raw_call(NUMBER["personality"], 0x4_0000)) == "EPERM"
+    assert box.attempt(raw_call(NUMBER["personality"], 0xFFFF_FFFF)) in {"ok", "ENOSYS"}
 
 
 def test_an_unknown_call_looks_absent(box):

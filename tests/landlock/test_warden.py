@@ -179,6 +179,14 @@ def test_no_unix_socket_of_the_host_is_reached_even_with_the_network_waived(box,
     assert box.attempt("socket.socketpair()[0].close(); socket.getaddrinfo('localhost', 80)") == "ok"
 
 
+def test_the_filter_alone_keeps_sockets_from_having_names(box):
+    """Newer kernels would stop the same connections later, in Landlock."""
+    pair = "socket.socketpair()[0]"
+    for statement in "socket.socket()", "socket.socketpair(type=socket.SOCK_DGRAM)", f"{pair}.bind('')":
+        assert box.attempt(statement) == "EACCES"
+    assert box.attempt(pair) == "ok"
+
+
 def test_the_warden_shares_the_workloads_limits(box, sleeper):
     with box.start("--cpus", "1", "--", *sleeper.argv):
         [workload] = sleeper.wait_for(1)

@@ -2,15 +2,18 @@
 
 import errno
 import os
+import stat
 from pathlib import Path
 
 import pytest
 
 from support import host
 from support.command import finish, printed
+from support.files import unique
 from support.listeners import listen
 from support.needs import need
-from support.syscalls import Call, answering, landlock_abi
+from support.syscalls import NUMBER, Call, answering, landlock_abi, raw_call
+from support.users import CURRENT
 
 FEATURES = {"private_root", "private_tmp", "private_proc", "loopback", "unix_sockets", "terminal"}
 
@@ -80,3 +83,38 @@ def test_root_gives_each_sandbox_its_own_uid_and_others_keep_theirs(native, user
         assert len(uids - {0}) == 2
     else:
         assert uids == {user.uid}
+
+
+def test_the_guests_disk_priority_cannot_be_lowered(native):
+    process, idle = 1, 3 << 13
+    assert native.attempt(raw_call(NUMBER["ioprio_set"], process, 1, idle)) == "EPERM"
+    assert native.attempt(raw_call(NUMBER["ioprio_set"], process, 0, idle)) == "ok"
+
+
+def test_the_old_call_for_limits_leaves_the_core_limit_too(native):
+    lower = f"ctypes.CDLL(None).syscall({NUMBER['setrlimit']}, which, bytes(16))"
+    source = f"import ctypes, resource\nfor which in 4, 1: {lower}; print(resource.getrlimit(which))"
+    assert printed(native.python(source)).splitlines() == ["(1, 1)", "(0, 0)"]
+
+
+def test_what_tells_of_the_host_in_proc_is_empty(native):
+    assert Path("/proc/cmdline").read_text()
+    assert printed(native.sh("cat /proc/cmdline /proc/keys 2>/dev/null; head -c 5 /proc/version")) == "Linux"
+
+
+@pytest.mark.parametrize("user", [CURRENT], ids=str)
+def test_a_device_in_a_grant_does_not_open(native, workspace):
+    need(CURRENT.is_root, "root, to make a device")
+    os.mknod(workspace / "null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    assert (workspace / "null").read_bytes() == b""
+    assert native.attempt("open('null')", "--workspace", workspace) == "EACCES"
+
+
+@pytest.mark.parametrize("user", [CURRENT], ids=str)
+def test_the_guest_keeps_none_of_the_callers_variables(native, sleeper):
+    need(CURRENT.is_root, "root, to read an undumpable process")
+    secret = unique()
+    with native.with_env(CANARY=secret).start("--", *sleeper.argv) as launcher:
+        [workload] = sleeper.wait_for(1)
+        assert secret.encode() in Path(f"/proc/{launcher.pid}/environ").read_bytes()
+        assert secret.encode() not in Path(f"/proc/{host.status(workload)['PPid']}/environ").read_bytes()

@@ -1,12 +1,13 @@
 """Each set-up step is made to fail, or to pretend that it succeeded, and the workload must never start."""
 
 import os
+import resource
 
 import pytest
 
 from support.needs import need
 from support.steps import ANSWERS, STEPS, check_refused
-from support.syscalls import NAMESPACES, Call, answering, landlock_abi, without_namespace
+from support.syscalls import FAKE_SUCCESS, NAMESPACES, Call, answering, landlock_abi, without_namespace
 from support.users import USERS
 
 # Where the step has nothing to do, so skipping it weakens nothing.
@@ -71,6 +72,17 @@ def test_a_cpu_limit_that_affinity_could_not_set_is_held_otherwise_or_refused(sh
         done.refusal("isolation_unavailable")
     else:
         assert "cgroup" in " ".join(done.result["enforcement"]["guarantees"]["cpu"]["by"])
+
+
+@pytest.mark.parametrize("limit", [resource.RLIMIT_CORE, resource.RLIMIT_NPROC], ids=["core", "processes"])
+def test_each_limit_is_read_back_on_its_own(native, scratch, limit):
+    # Reading a limit passes no new value.
+    setting = Call("prlimit64", argument=1, equals=limit, unless_zero=2)
+    check_refused(native, scratch, answering({setting: FAKE_SUCCESS}))
+
+
+def test_a_cgroup_namespace_that_was_not_made_is_noticed(native, scratch):
+    check_refused(native, scratch, answering({Call("unshare", any_bit=0x0200_0000): FAKE_SUCCESS}))
 
 
 def test_without_json_a_refusal_goes_to_stderr(shutfast):

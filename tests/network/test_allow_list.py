@@ -133,6 +133,8 @@ def test_bytes_are_bounded(shutfast, scratch, site):
     whole, cut, refused = map(int, printed(result).split())
     assert (whole, cut < 1 << 20, refused) == (2 << 20, True, 0)
     assert "network.transfer of 3M" in notes(result)
+    after = f"curl -s {site.url}/mebibytes?8 >/dev/null; curl -so /dev/null -w '%{{http_code}}' {site.url}"
+    assert printed(shutfast.sh(after, "--config", config)) == "403"
 
 
 @one_user

@@ -91,3 +91,27 @@ def test_an_upload_that_does_not_fit_changes_nothing(api):
     assert box.get("file").content == megabyte
     statuses = [box.put(f"part{number}", megabyte).status for number in range(8)]
     assert (statuses[0], statuses[-1]) == (200, 413)
+
+
+def test_room_cannot_be_reserved_faster_than_it_is_measured(api, box):
+    source = "import ctypes; file = open('file', 'w'); c = ctypes.c_long\n"
+    source += "print(ctypes.CDLL(None).fallocate(file.fileno(), 1, c(0), c(1 << 20)))"
+    assert printed(box.python(source)) == "-1"
+    assert printed(api.fresh.python(source)) == "0"
+
+
+def test_nothing_runs_in_a_workspace_too_deep_to_measure(box):
+    box.sh(f"mkdir -p {'deep/' * 140}; sleep 15")
+    assert "far over" in box.submit(command=["true"]).refusal("conflict")
+    box.call("DELETE", "/files", path="deep", recursive="true").ok(204)
+    wait_until(lambda: box.submit(command=["true"]).status == 200, "it runs again")
+
+
+def test_a_detached_writer_past_the_disk_limit_ends_its_sandbox(api, sleeper):
+    box = api.sandbox(limits={"disk": "8M"})
+    fill = "for n in $(seq 12); do head -c 2000000 /dev/zero > part$n; done"
+    box.sh(f"(until [ -e go ]; do sleep 0.05; done; sleep 0.5; {fill}) >/dev/null 2>&1 & setsid {sleeper} &")
+    sleeper.wait_for(1)
+    box.put("go", b"").ok()
+    sleeper.wait_for(0)
+    assert box.sh("rm part*")["state_lost"]

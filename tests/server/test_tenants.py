@@ -139,3 +139,10 @@ def test_two_sandboxes_of_one_tenant_share_nothing(api, box):
     assert api.sandbox().sh(look)["stdout"] == ""
     assert api.fresh.sh(look)["stdout"] == ""
     assert box.sh(look)["stdout"] == "x\n" * 4
+
+
+@one_user
+def test_a_request_cannot_replace_the_operators_variable(own_server):
+    fresh = own_server.start('env.MODE = "strict"').client().fresh
+    assert "MODE" in fresh.submit(command=["true"], env={"MODE": "lax"}).refusal("invalid_request", "denied")
+    assert printed(fresh.sh("echo $MODE $OTHER", env={"OTHER": "own"})) == "strict own"

@@ -23,6 +23,7 @@ _NUMBERS = {
     "getpid": (39, 172),
     "inotify_init1": (294, 26),
     "io_uring_setup": (425, 425),
+    "ioprio_set": (251, 30),
     "keyctl": (250, 219),
     "landlock_add_rule": (445, 445),
     "landlock_create_ruleset": (444, 444),
@@ -33,6 +34,7 @@ _NUMBERS = {
     "open_tree": (428, 428),
     "openat2": (437, 437),
     "perf_event_open": (298, 241),
+    "personality": (135, 92),
     "pidfd_getfd": (438, 438),
     "pivot_root": (155, 41),
     "prctl": (157, 167),
@@ -83,9 +85,13 @@ class Call:
     argument: int = 0
     equals: int | None = None
     any_bit: int | None = None
+    # The place of another argument, which must not be zero.
+    unless_zero: int | None = None
 
     def answered_with(self, error: int) -> list[tuple[int, int, int, int]]:
         body = [(_RETURN, 0, 0, _ERRNO | error)]
+        if self.unless_zero is not None:
+            body = [(_LOAD, 0, 0, 16 + 8 * self.unless_zero), (_JUMP_IF_EQUAL, 1, 0, 0), *body]
         for jump, value in [(_JUMP_IF_EQUAL, self.equals), (_JUMP_IF_ANY_BIT, self.any_bit)]:
             if value is not None:
                 body = [(_LOAD, 0, 0, 16 + 8 * self.argument), (jump, 0, len(body), value), *body]

@@ -200,6 +200,7 @@ def test_nothing_is_preloaded_from_a_writable_path(shutfast, scratch, own_server
         ("skip(lambda name, given: name == 'setns' and kind(given[0]) == 0x40000000)", "net namespace"),
         ("skip(lambda name, given: name == 'setns' and kind(given[0]) == 0x08000000)", "ipc namespace"),
         ("resource.setrlimit = lambda *_: None", "limits"),
+        ("skip(lambda name, given: name == 'setns' and kind(given[0]) == 0x04000000)", "uts namespace"),
         ("os.closerange = lambda *_: None", "no file of the template's"),
     ],
 )

@@ -298,7 +298,8 @@ impl Guest {
             }
             job.warm = job.warm && (job.is_running() || !self.spare.has_gone_cold(job.pid));
             job.advance(&mut |event| wire::encode(&(id, event), &mut self.unsent));
-            self.spent |= job.sole && job.is_over();
+            // A container's end can cut off what is still on its way, so there the host hangs up first.
+            self.spent |= job.sole && job.is_over() && self.way_back.is_none();
         }
         self.jobs.retain(|_, job| !job.is_over());
         Ok(())

@@ -199,3 +199,49 @@ pub(crate) struct Made<'a> {
     pub cgroups: &'a Cgroups,
     pub caveats: Vec<String>,
 }
+
+/// These checks overlap, so a broken step is caught by several. Here each stands alone.
+#[cfg(test)]
+mod tests {
+    use std::io::{self, Write};
+
+    use super::*;
+
+    fn mounts_fault(table: &[&str]) -> Option<String> {
+        let made = [("/", true), ("/usr", false), ("/workspace", true)];
+        let made = made.map(|(path, writable)| Mounted { path: path.into(), writable });
+        let (reader, mut writer) = io::pipe().unwrap();
+        table.iter().for_each(|mount| writeln!(writer, "2 1 0:1 / {mount} - tmpfs none rw").unwrap());
+        drop(writer);
+        confirm_mounts(&made, Some(reader.into())).err().map(|refusal| refusal.message)
+    }
+
+    #[test]
+    fn test_each_fault_in_the_mounts_is_named() {
+        let [root, usr, workspace] = ["/ rw,nosuid", "/usr ro,nosuid", "/workspace rw,nosuid"];
+        assert_eq!(mounts_fault(&[root, usr, workspace, "/workspace/disk rw,nosuid"]), None);
+        let faults: [(&[&str], _); 5] = [
+            (&[root, root, usr, workspace], "root is detached"),
+            (&[root, usr], "/workspace is mounted"),
+            (&[root, usr, "/workspace rw"], "setuid files"),
+            (&[root, usr, workspace, "/usr/local rw,nosuid"], "/usr/local is read-only"),
+            (&[root, usr, workspace, "/stray rw,nosuid"], "/stray is read-only"),
+        ];
+        for (table, named) in faults {
+            assert!(mounts_fault(table).is_some_and(|fault| fault.contains(named)), "{named}");
+        }
+    }
+
+    #[test]
+    fn test_each_fault_in_a_status_is_refused() {
+        let none = ["CapInh", "CapPrm", "CapEff", "CapAmb"].map(|set| format!("{set}:\t{NO_CAPABILITIES}\n"));
+        let good = none.concat() + "NoNewPrivs:\t1\nSeccomp:\t2\nUid:\t7\t7\nGid:\t8\t8\nGroups:\t\n";
+        let holds = |text: String| Status(text).confirm_unprivileged(7, 8, true).is_ok();
+        assert!(holds(good.clone()));
+        for (old, new) in
+            [("Amb:\t0", "Amb:\t1"), (":\t1", ":\t0"), (":\t2", ":\t0"), ("7\n", "0\n"), ("\t\n", "\t0\n")]
+        {
+            assert!(!holds(good.replace(old, new)), "{new}");
+        }
+    }
+}
