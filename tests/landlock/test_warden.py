@@ -1,6 +1,7 @@
 """With no PID namespace, the warden keeps a workload to its own processes. Each target here is a canary."""
 
 import os
+import platform
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -193,3 +194,15 @@ def test_the_warden_shares_the_workloads_limits(box, sleeper):
         warden = int(host.status(workload)["TracerPid"])
         assert os.sched_getaffinity(warden) == os.sched_getaffinity(workload)
         assert Path(f"/proc/{warden}/cgroup").read_text() == Path(f"/proc/{workload}/cgroup").read_text()
+
+
+if platform.machine() == "x86_64":
+
+    def test_the_old_call_that_forks_is_counted_too(box):
+        source = """
+            import ctypes, os, time
+            fork = lambda: ctypes.CDLL(None).syscall(57) or (time.sleep(20), os._exit(0))
+            print(sum(fork() > 0 for _ in range(40)))
+        """
+        assert int(printed(box.python(source, "--pids", "20"))) < 20
+        assert printed(box.python(source, "--pids", "60")) == "40"

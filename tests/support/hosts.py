@@ -21,7 +21,7 @@ def _check(result: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _enter_user_namespace(roots_map: str = "0 0 4294967295") -> None:
+def enter_user_namespace(roots_map: str = "0 0 4294967295") -> None:
     """An ordinary user keeps its own id. Root gets a range, which only a process outside can arrange."""
     uid, gid, process = os.geteuid(), os.getegid(), Path(f"/proc/{os.getpid()}")
     _check(_libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
@@ -43,7 +43,7 @@ def _enter_user_namespace(roots_map: str = "0 0 4294967295") -> None:
 
 def limited() -> None:
     """No more user namespaces may be made, as under `bwrap --disable-userns`."""
-    _enter_user_namespace()
+    enter_user_namespace()
     # The setting belongs to the namespace that was just entered.
     Path("/proc/sys/user/max_user_namespaces").write_text("0")
 
@@ -52,7 +52,7 @@ def rootless_container(first_id: int) -> Callable[[], None]:
     """For root: becomes the root of 65,536 ids that start at another user's."""
 
     def enter() -> None:
-        _enter_user_namespace(f"0 {first_id} 65536")
+        enter_user_namespace(f"0 {first_id} 65536")
         os.setresgid(0, 0, 0)
         os.setresuid(0, 0, 0)
 
@@ -64,7 +64,7 @@ def covering(path: str, source: str | Path) -> Callable[[], None]:
 
     def cover() -> None:
         if os.geteuid() != 0:
-            _enter_user_namespace()
+            enter_user_namespace()
         _check(_libc.unshare(NAMESPACES["mount"]))
         _check(_libc.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE | _PRIVATE), None))
         _check(_libc.mount(os.fsencode(source), os.fsencode(path), None, ctypes.c_ulong(_BIND), None))
