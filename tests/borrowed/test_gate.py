@@ -53,7 +53,7 @@ def test_a_borrowed_run_meets_the_gate(server, api, protocol):
 def test_a_borrowed_run_waits_for_the_person(api, person, protocol):
     session = protocol(api)
     with session.send("touch denied") as connection:
-        decide(person, "deny", reason="not today")
+        decide(person, "deny", note="not today")
         code, text = protocol.refusal(Reply.read(connection))
     assert code == "denied"
     assert "not today" in text

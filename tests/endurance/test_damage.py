@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import socket
 import struct
 import subprocess
@@ -75,8 +76,14 @@ def test_a_full_disk_stops_work_and_loses_nothing(cramped, scratch):
 def test_results_expire_even_from_a_full_disk(cramped):
     server, state = cramped
     api = server.start('server.result_retention = "2s"').client()
-    printed(api.fresh.sh("yes | head -c 1M"))
-    fill(state)
+
+    def fill_while_a_result_is_kept() -> list[Path]:
+        (state / "ballast").unlink(missing_ok=True)
+        printed(api.fresh.sh("yes | head -c 1M"))
+        fill(state)
+        return list((state / "results").iterdir())
+
+    wait_until(fill_while_a_result_is_kept, "the disk is full before the result has expired")
     while api.fresh.submit(command=["true"]).status == 200 and shutil.disk_usage(state).free == 0:
         pass
     wait_until(lambda: api.fresh.submit(command=["true"]).status == 200, "the result's room is free again")
@@ -88,6 +95,7 @@ DAMAGE = {
     "cut short": lambda data, _: data[: len(data) // 2],
     "pages zeroed": lambda data, _: data[:8192] + bytes(len(data) - 8192),
     "pages overwritten": lambda data, chance: data[:8192] + chance.randbytes(len(data) - 8192),
+    "a sandbox's id": lambda data, _: data.replace(b"sbx_", b"sbx-", 1),
     "removed": None,
 }
 
@@ -114,6 +122,17 @@ def test_a_damaged_database_stops_the_start_and_spares_the_workspaces(own_server
 
     scratch.own(Path(shutil.copy(backup / "shutfast.db", database)))
     assert own_server.start().again(api).attach(box.id).get("kept").content == b"old"
+
+
+@one_user
+def test_a_log_that_has_lost_its_database_is_kept(own_server):
+    own_server.start().client()
+    own_server.stop(signal.SIGKILL)
+    log = (own_server.state / "shutfast.db-wal").read_bytes()
+    (own_server.state / "shutfast.db").unlink()
+    assert "backup" in own_server.refusal()
+    assert "backup" in own_server.command("token", "create", "--tenant", "new").stderr
+    assert (own_server.state / "shutfast.db-wal").read_bytes() == log
 
 
 @one_user

@@ -75,15 +75,15 @@ def test_no_result_is_crossed_and_nothing_grows(own_server):
 # Each is harmless if its limit fails, and says how it must end.
 HOGS = [
     ("while :; do :; done", lambda result: result["outcome"] == "timeout"),
-    ("head -c 200M /dev/zero | tail | wc -c", lambda result: result["stdout"].strip() != str(200 << 20)),
-    ("for n in $(seq 100); do sleep 1 & done", lambda result: "fork" in result["stderr"]),
+    ("head -c 200M /dev/zero | tail | sleep 9", lambda result: result["outcome"] == "out_of_memory"),
+    ("for n in $(seq 100); do sleep 9 & done", lambda result: "fork" in result["stderr"]),
     ("head -c 64M /dev/zero > big", lambda result: "No space left" in result["stderr"]),
     ("yes | head -c 50M", lambda result: result["truncated"]),
 ]
 
 
 def test_a_tenant_at_every_limit_leaves_anothers_runs_correct(own_server):
-    limits = 'cpus = 1, timeout = "3s", memory = "64M", pids = 32, disk = "16M", output = "1M"'
+    limits = 'cpus = 1, timeout = "60s", memory = "64M", pids = 32, disk = "16M", output = "1M"'
     server = own_server.start(f'profiles.small.limits = {{ {limits} }}\ntenants.greedy.profiles = ["small"]')
     greedy, modest, done = server.client("greedy"), server.client(), threading.Event()
 
@@ -98,10 +98,11 @@ def test_a_tenant_at_every_limit_leaves_anothers_runs_correct(own_server):
         )
 
     def hog(script: str, was_held) -> None:
-        while True:
-            assert was_held(result := greedy.fresh.sh(script)) or result["outcome"] == "timeout", script
-            if done.is_set():
-                return
+        limits = {"timeout": "2s"} if script.startswith("while") else {}
+        held = [was_held(greedy.fresh.sh(script, limits=limits))]
+        while not done.is_set():
+            held.append(was_held(greedy.fresh.sh(script, limits=limits)))
+        assert all(held), script
 
     alone = latencies()
     with ThreadPoolExecutor(len(HOGS)) as pool:

@@ -35,8 +35,25 @@ def facts(value: object, place: str = "") -> Iterator[str]:
         yield f"{place} = {value}"
 
 
+def demands(spec: dict, released: dict) -> set[str]:
+    """What `spec` requires of a caller, in the operations and request bodies that `released` has."""
+    calls = [(path, method) for path, methods in released["paths"].items() for method in methods]
+    asked = {
+        f"{method} {path}": {
+            key: spec["paths"][path][method].get(key) for key in ("parameters", "requestBody")
+        }
+        for path, method in calls
+    }
+    while names := set(re.findall(r'/schemas/(\w+)"', json.dumps(asked))) - set(asked):
+        known = released["components"]["schemas"]
+        asked |= {name: spec["components"]["schemas"][name] if name in known else {} for name in names}
+    return {fact for fact in facts(asked) if re.search(r" required = (?!False)", fact)}
+
+
 def test_the_api_keeps_what_was_released(server):
     spec = json.dumps(server.anonymous.get("/openapi.json").ok(), indent=1, sort_keys=True) + "\n"
+    old, new = json.loads(Path(__file__).with_name("openapi.json").read_text()), json.loads(spec)
+    assert demands(new, old) <= demands(old, old), "released programs do not send these"
     compare("openapi.json", spec, lambda text: set(facts(json.loads(text))))
 
 

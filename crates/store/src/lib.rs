@@ -29,6 +29,7 @@ use shutfast_policy::{Code, Refusal};
 pub use tokens::Token;
 
 const FILE: &str = "shutfast.db";
+const LOG_FILE: &str = "shutfast.db-wal";
 /// The schema's version is the number of these. A released one never changes.
 const MIGRATIONS: &[M] = &[M::up(include_str!("migrations/1.sql"))];
 /// How long to wait for another process, such as `shutfast token create`.
@@ -53,6 +54,7 @@ enum Flush {
 impl Store {
     /// Makes the folder and the database if they are missing.
     pub fn create(state: &Path) -> Result<Self, Refusal> {
+        check_log_has_database(state)?;
         let make = || {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(state)?;
             if !state.join(FILE).exists() && fs::read_dir(state)?.next().is_none() {
@@ -67,6 +69,7 @@ impl Store {
 
     /// Opens an existing database, and brings its schema up to date.
     pub fn open(state: &Path) -> Result<Self, Refusal> {
+        check_log_has_database(state)?;
         let path = std::path::absolute(state.join(FILE)).map_err(|error| unusable(state, error))?;
         let inode =
             fs::metadata(&path).map_err(|error| unusable(state, format_args!("{FILE}: {error}")))?.ino();
@@ -131,17 +134,24 @@ impl Store {
             return Ok(());
         }
         // A long read holds SQLite's own flush back. It keeps no lock on this file, which closing would drop.
-        fs::File::open(self.path.with_extension("db-wal")).and_then(|log| log.sync_data()).map_err(unwritable)
+        fs::File::open(self.path.with_file_name(LOG_FILE)).and_then(|log| log.sync_data()).map_err(unwritable)
     }
 
     /// Reads every page. A damaged table can look like one with fewer rows.
     pub fn check_whole(&self) -> Result<(), Refusal> {
         let state = self.path.parent().unwrap_or(&self.path);
-        match self.reader.lock().query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0)) {
-            Ok(verdict) if verdict == "ok" => Ok(()),
-            Ok(fault) => Err(damaged_state(state, fault.replace('\n', " "))),
-            Err(error) => Err(unopened(state, error)),
-        }
+        // The slower check also compares rows with their index. These rows decide which files are kept.
+        ["quick_check(1)", "integrity_check(sandboxes)", "integrity_check(snapshots)"].iter().try_for_each(
+            |check| match self
+                .reader
+                .lock()
+                .query_row(&format!("PRAGMA {check}"), [], |row| row.get::<_, String>(0))
+            {
+                Ok(verdict) if verdict == "ok" => Ok(()),
+                Ok(fault) => Err(damaged_state(state, fault.replace('\n', " "))),
+                Err(error) => Err(unopened(state, error)),
+            },
+        )
     }
 
     pub fn has_served(&self) -> Result<bool, Refusal> {
@@ -156,6 +166,15 @@ impl Store {
             transaction.execute_batch("ROLLBACK TO trial")
         })
     }
+}
+
+/// SQLite would delete a write-ahead log whose database is missing or empty, and it may hold every row.
+fn check_log_has_database(state: &Path) -> Result<(), Refusal> {
+    let has_content = |name: &str| fs::metadata(state.join(name)).is_ok_and(|file| file.len() > 0);
+    if has_content(LOG_FILE) && !has_content(FILE) {
+        return Err(damaged_state(state, format_args!("{FILE} is missing or empty")));
+    }
+    Ok(())
 }
 
 fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Refusal> {
@@ -202,7 +221,7 @@ pub fn damaged_state(state: &Path, cause: impl Display) -> Refusal {
     let message = format!("the database in {} is damaged: {cause}", quoted(&state.to_string_lossy()));
     Refusal::invalid(
         message,
-        "restore the folder from a backup, or give another --state; nothing was removed",
+        "move the folder aside and put a backup in its place, or give another --state; nothing was removed",
     )
 }
 

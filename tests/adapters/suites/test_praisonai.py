@@ -22,7 +22,7 @@ from shutfast import InvalidRequestError, NotFoundError, TooLargeError
 from shutfast.praisonai import ShutfastCompute, ShutfastSandbox
 from support import REPOSITORY
 from support.listeners import listen
-from support.syscalls import Call, answering, without_namespace
+from support.syscalls import Call, answering, without_any_back_end, without_namespace
 
 wait = asyncio.run
 
@@ -90,12 +90,13 @@ def test_without_isolation_nothing_runs_even_as_the_subprocess_sandbox(program, 
         INSTALL
         try:
             asyncio.run(SandboxManager(SandboxConfig.subprocess()).run_code("open('{marker}', 'w')"))
-        except RuntimeError:
+        except (RuntimeError, shutfast.IsolationUnavailableError):
             print("refused")
     """
-    broken = without_namespace("user")
-    assert program(source.replace("INSTALL", "shutfast.praisonai.install()"), under=broken) == "refused\n"
-    assert not marker.exists()
+    # `landlock` would confine, but has no /workspace.
+    for broken in without_any_back_end(), without_namespace("user"):
+        assert program(source.replace("INSTALL", "shutfast.praisonai.install()"), under=broken) == "refused\n"
+        assert not marker.exists()
     program(source.replace("INSTALL", ""), under=broken)
     assert marker.exists()
 
