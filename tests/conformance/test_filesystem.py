@@ -84,12 +84,13 @@ def test_a_write_grant_inside_a_read_grant_keeps_both(box, scratch, order):
     assert box.attempt(f"open('{inner.parent}/new', 'w')") in DENIED
 
 
-def test_the_system_is_read_only(box):
+def test_the_system_is_read_only(box, place):
     assert box.attempt("open('/usr/bin/env', 'rb').read()") == "ok"
     # Opened and not written, so nothing changes even if the test fails.
     assert box.attempt("os.open('/usr/bin/yes', os.O_WRONLY)") in DENIED
-    assert box.attempt("os.open('/usr/bin', os.O_WRONLY | os.O_TMPFILE)") in DENIED | {"ENOTSUP"}
-    assert box.attempt("os.open('.', os.O_WRONLY | os.O_TMPFILE)") == "ok"
+    if place[0] != "gvisor":  # It has no O_TMPFILE.
+        assert box.attempt("os.open('/usr/bin', os.O_WRONLY | os.O_TMPFILE)") in DENIED
+        assert box.attempt("os.open('.', os.O_WRONLY | os.O_TMPFILE)") == "ok"
 
 
 def test_the_secret_parts_of_etc_are_absent(box):
