@@ -1,8 +1,11 @@
 """Bad input is refused with status 125 and a message that names it."""
 
 import os
+from dataclasses import replace
 
 import pytest
+
+from support.hosts import covering
 
 BAD_OPTIONS = [
     (["--read", "no-such-path"], "no-such-path"),
@@ -79,3 +82,11 @@ def test_a_message_cannot_drive_the_terminal(shutfast, flag):
     assert done.status == 125
     assert "odd" in done.stderr
     assert not {"\x1b", "\x07"} & set(done.stderr)
+
+
+def test_a_name_service_module_does_not_crash_it(shutfast, scratch):
+    """With no HOME, the user is looked up. `compat` comes with the C library."""
+    switch = scratch.file("nsswitch.conf", "passwd: systemd compat files\n")
+    homeless = replace(shutfast, env={}).under(covering("/etc/nsswitch.conf", switch))
+    config = scratch.file("shutfast.toml", "env.WORD = 'ran'")
+    assert homeless.run("--config", config, "--", "printenv", "WORD").output == "ran\n"
