@@ -173,6 +173,15 @@ def test_an_interpreter_that_died_between_runs_is_reported(box):
     assert (values(result), result.get("state_lost")) == (["False"], True)
 
 
+@pytest.mark.parametrize("signal", ["KILL", "TERM"])
+def test_a_run_is_not_given_to_an_interpreter_that_is_still_dying(box, signal):
+    # Freeing this takes longer than the next request does to arrive.
+    pid = printed(box.python("import os; held = b'x' * (400 << 20); print(os.getpid())"))
+    box.sh(f"kill -{signal} {pid}")
+    result = box.python("'held' in dir()")
+    assert (values(result), result["state_lost"]) == (["False"], True)
+
+
 def test_frames_come_as_html_and_charts_as_png(own_server, venv_python):
     box = own_server.start(f'python = {{ interpreter = "{venv_python}" }}').client().sandbox()
     box.put("data.csv", b"n\n1\n42\n").ok()

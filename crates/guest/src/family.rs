@@ -72,11 +72,19 @@ impl Families {
         }
     }
 
+    fn status(&self, pid: Pid) -> io::Result<String> {
+        shutfast_jail::process::read_in(self.processes.folder(), &format!("{}/status", pid.as_raw_pid()))
+    }
+
     /// The interpreter's dead children stay until it waits for them, which may be never.
     fn is_zombie(&self, pid: Pid) -> bool {
-        let status =
-            shutfast_jail::process::read_in(self.processes.folder(), &format!("{}/status", pid.as_raw_pid()));
-        status.is_ok_and(|status| status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n"))
+        self.status(pid)
+            .is_ok_and(|status| status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n"))
+    }
+
+    /// A killed process keeps its sockets open until its memory is freed, so a job could still be sent to it.
+    pub fn is_dying(&self, pid: Pid) -> bool {
+        self.status(pid).is_ok_and(|status| has_fatal_signal(&status))
     }
 
     fn kill_tagged(&self, tags: RangeInclusive<u64>, spared: Option<Pid>) -> io::Result<bool> {
@@ -89,4 +97,13 @@ impl Families {
         }
         Ok(found)
     }
+}
+
+fn has_fatal_signal(status: &str) -> bool {
+    let set = |key| {
+        let masks = status.lines().filter_map(|line| line.strip_prefix(key));
+        masks.flat_map(|mask| u64::from_str_radix(mask.trim(), 16)).next().unwrap_or(0)
+    };
+    let unhandled = (set("SigPnd:") | set("ShdPnd:")) & !(set("SigBlk:") | set("SigIgn:") | set("SigCgt:"));
+    [Signal::KILL, Signal::TERM, Signal::HUP].iter().any(|signal| unhandled >> (signal.as_raw() - 1) & 1 == 1)
 }

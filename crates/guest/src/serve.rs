@@ -190,6 +190,9 @@ impl Guest {
         let (stdio, tag) = (theirs.borrow(), self.families.tag(id)?);
         let terminal = matches!(start.streams, Streams::Terminal { .. });
         let setting = Setting { stdio, terminal, tag, through_shell: self.through_shell };
+        if !start.sole && self.spare.pid().is_some_and(|pid| self.families.is_dying(pid)) {
+            self.spare.give_up();
+        }
         let pid = match &start.task {
             Task::Program(program) => start::start(program, setting, &mut self.spare)?,
             Task::Cell { interpreter, message } => {
@@ -236,7 +239,7 @@ impl Guest {
             if interpreter.cell.is_some() {
                 return Err(Errno::BUSY.into());
             }
-            if give(interpreter).is_ok() {
+            if !self.families.is_dying(interpreter.pid) && give(interpreter).is_ok() {
                 return Ok(Some(interpreter.pid));
             }
             rustix::process::kill_process(interpreter.pid, Signal::KILL)?;

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal};
 use shutfast_jail::warm::{Company, WarmChild, take_on_rules};
 
 use crate::protocol::Program;
-use crate::start::Setting;
+use crate::setting::Setting;
 
 /// It goes in one write. A larger job starts cold.
 const MOST_JOB_BYTES: usize = 100 << 10;
@@ -53,6 +53,10 @@ impl Spare {
     pub fn pid(&mut self) -> Option<Pid> {
         self.listen();
         self.child.as_ref().filter(|_| !self.is_awaited).map(|child| child.pid)
+    }
+
+    pub fn give_up(&mut self) {
+        self.is_awaited = true;
     }
 
     pub fn has_gone_cold(&mut self, fork: Pid) -> bool {
