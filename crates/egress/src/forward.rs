@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use http_body_util::Either;
-use hyper::body::Incoming;
+use http_body_util::{Either, Full};
+use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
 use hyper::header::{self, HeaderValue};
 use hyper::{HeaderMap, Method, Version};
@@ -12,7 +12,6 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::dial::Route;
-use crate::requests::{Request, Response};
 use crate::{Shared, tls};
 
 const HOP_BY_HOP: [&str; 8] = [
@@ -25,6 +24,9 @@ const HOP_BY_HOP: [&str; 8] = [
     "te",
     "upgrade",
 ];
+
+pub(crate) type Request = hyper::Request<Incoming>;
+pub(crate) type Response = hyper::Response<Either<Incoming, Full<Bytes>>>;
 
 pub(crate) struct Sender {
     requests: http1::SendRequest<Incoming>,

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::{Either, Full};
-use hyper::body::{Bytes, Incoming};
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderValue};
 use hyper::server::conn::http1;
@@ -20,7 +19,7 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, SemaphorePermit};
 use tokio_rustls::TlsAcceptor;
 
 use crate::dial::{PATIENCE, Route, blocked};
-use crate::forward::{self, Sender};
+use crate::forward::{self, Request, Response, Sender};
 use crate::{ALL_CONNECTIONS, Decision, Shared};
 
 const MOST_HEAD_BYTES: usize = 64 << 10;
@@ -30,9 +29,6 @@ const UPLOAD_BUFFER: usize = 32 << 10;
 const DOWNLOAD_BUFFER: usize = 256 << 10;
 const TOO_MANY: &[u8] = b"HTTP/1.1 429 shutfast: this sandbox has too many connections open\r\n\
                           Retry-After: 1\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
-
-pub(crate) type Request = hyper::Request<Incoming>;
-pub(crate) type Response = hyper::Response<Either<Incoming, Full<Bytes>>>;
 
 /// It keeps its place in the limits until all the work that it began is over.
 struct Client {

@@ -9,6 +9,7 @@ mod forward;
 mod job;
 mod link;
 mod monitor;
+mod opening;
 mod outcome;
 mod packages;
 mod prepare;

@@ -1,8 +1,8 @@
 //! Shell builtins that run text as code, change what a name runs, or set variables.
 
+use crate::effect::Effect::{self, Arithmetic, Script, Sets, Unknown};
 use crate::options::Options;
 use crate::word::{HOLE, Word, joined, name_length};
-use crate::wrappers::Effect::{self, Arithmetic, Script, Sets, Unknown};
 
 const COMPUTED_NAME: Effect = Unknown("a variable whose name is computed");
 

@@ -1,8 +1,7 @@
 //! Whether a rule's flag is among a command's arguments, in any usual spelling.
 
 use crate::find;
-use crate::rule::Match;
-use crate::word::{HOLE, Word, matches};
+use crate::word::{HOLE, Match, Word, matches};
 
 /// Flags that mean the same to a program, or to a subcommand of git.
 const SYNONYMS: &[(&[&str], &[&str])] = &[

@@ -5,12 +5,12 @@ use std::iter::once;
 use shutfast_policy::{Language, Verdict};
 
 use crate::Decision;
-use crate::gate::{FORK_BOMB, Gate, NO_SHELL};
-use crate::rule::Match;
+use crate::effect::Effect;
+use crate::rulebook::{FORK_BOMB, NO_SHELL, Rulebook};
 use crate::shell::{self, Dialect, Input, Item, MAX_DEPTH, Stop};
 use crate::variables::{Numbers, hook, plants_command};
-use crate::word::{HOLE, Word, base_name};
-use crate::wrappers::{self, Effect, UNSEEN_INPUT};
+use crate::word::{HOLE, Match, Word, base_name};
+use crate::wrappers::{self, UNSEEN_INPUT};
 
 const MAX_BYTES: usize = 1 << 20;
 /// Nested code is read again at each level, and `sh` code in two dialects.
@@ -29,7 +29,7 @@ const TOO_DEEP: &str = "nested too deeply to check against the rules: the limit 
 const NIBBLERS: &[&str] = &["read", "mapfile", "readarray", "head", "dd"];
 
 pub struct Inspection<'a> {
-    gate: &'a Gate,
+    book: &'a Rulebook,
     decision: Decision,
     numbers: Numbers,
     bytes: usize,
@@ -49,10 +49,10 @@ struct Place {
 }
 
 impl<'a> Inspection<'a> {
-    pub fn new(gate: &'a Gate, decision: Decision) -> Self {
+    pub fn new(book: &'a Rulebook, decision: Decision) -> Self {
         let numbers = Numbers::default();
         Self {
-            gate,
+            book,
             decision,
             numbers,
             bytes: MAX_BYTES_READ,
@@ -96,7 +96,7 @@ impl<'a> Inspection<'a> {
     /// Whether only listed commands run unasked. Otherwise any file can be run, and it would be
     /// pointless to ask about everyday constructs that hide no more than that.
     fn strict(&self) -> bool {
-        self.gate.default != Verdict::Allow
+        self.book.default != Verdict::Allow
     }
 
     fn note(&mut self, words: &[Word], verdict: Verdict, reason: &str) {
@@ -104,7 +104,7 @@ impl<'a> Inspection<'a> {
     }
 
     fn unknown(&mut self, words: &[Word], what: &str) {
-        let verdict = self.gate.default.max(Verdict::Ask);
+        let verdict = self.book.default.max(Verdict::Ask);
         self.note(words, verdict, &format!("the rules cannot see through {what}"));
     }
 
@@ -180,7 +180,7 @@ impl<'a> Inspection<'a> {
             Item::Planted => self.numbers.planted = true,
             Item::Assignment { name, number } => self.sets(name, *number),
             Item::Arithmetic(expression) => self.evaluates(expression, place),
-            Item::ForkBomb(name) if self.gate.destructive => {
+            Item::ForkBomb(name) if self.book.destructive => {
                 self.decision.add(once(&**name), Verdict::Deny, FORK_BOMB);
             }
             Item::ForkBomb(_) => {}
@@ -198,7 +198,7 @@ impl<'a> Inspection<'a> {
         if !number {
             self.numbers.holds_text(name);
         }
-        if !self.gate.has_rules() {
+        if !self.book.has_rules() {
             return;
         }
         if let Some(hook) = hook(name, self.strict()) {
@@ -234,7 +234,7 @@ impl<'a> Inspection<'a> {
         for effect in wrappers::effects(program, arguments) {
             match effect {
                 Effect::Runs(inner) => self.command(&inner, input, inside),
-                Effect::StartsShell if !self.gate.shell => return self.note(words, Verdict::Deny, NO_SHELL),
+                Effect::StartsShell if !self.book.shell => return self.note(words, Verdict::Deny, NO_SHELL),
                 Effect::StartsShell => {}
                 Effect::Script(code, language) => {
                     let language = language.unwrap_or(place.language);
@@ -268,13 +268,13 @@ impl<'a> Inspection<'a> {
     }
 
     fn judge(&mut self, program: &str, words: &[Word]) {
-        let gate = self.gate;
+        let book = self.book;
         let mut doubted = None;
         let bytes = words.iter().map(|word| word.text.len()).sum();
-        if !self.afford_matching(gate.deny.len() + gate.ask.len() + gate.allow.len()) {
+        if !self.afford_matching(book.deny.len() + book.ask.len() + book.allow.len()) {
             return;
         }
-        for (rules, verdict) in [(&gate.deny, Verdict::Deny), (&gate.ask, Verdict::Ask)] {
+        for (rules, verdict) in [(&book.deny, Verdict::Deny), (&book.ask, Verdict::Ask)] {
             for rule in rules.iter().filter(|rule| rule.may_name(program)) {
                 if !self.afford_matching(rule.name_cost(program)) {
                     return;
@@ -297,7 +297,7 @@ impl<'a> Inspection<'a> {
             return self
                 .unknown(words, &format!("an expansion that could make a command that {}", rule.reason));
         }
-        for rule in gate.allow.iter().filter(|rule| rule.may_begin(words)) {
+        for rule in book.allow.iter().filter(|rule| rule.may_begin(words)) {
             if !self.afford_matching(rule.begin_cost(words)) {
                 return;
             }
@@ -305,6 +305,6 @@ impl<'a> Inspection<'a> {
                 return self.note(words, Verdict::Allow, &rule.reason);
             }
         }
-        self.note(words, gate.default, gate.default_reason());
+        self.note(words, book.default, book.default_reason());
     }
 }

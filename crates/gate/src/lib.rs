@@ -2,6 +2,7 @@
 
 mod builtins;
 mod decision;
+mod effect;
 mod find;
 mod flags;
 mod gate;
@@ -9,6 +10,7 @@ mod inspection;
 mod message;
 mod options;
 mod rule;
+mod rulebook;
 mod shell;
 mod unclosed;
 mod variables;

@@ -1,19 +1,11 @@
 //! One rule, and whether a command matches it.
 
 use crate::flags::Flag;
-use crate::word::{Word, base_name, matches};
+use crate::word::{Match, Word, base_name, matches};
 
 const MAX_RULE_BYTES: usize = 256;
 /// What looking at a word costs besides its bytes.
 const WORD_COST: usize = 8;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Match {
-    No,
-    /// It depends on an expansion.
-    Maybe,
-    Yes,
-}
 
 #[derive(Debug)]
 pub struct Rule {

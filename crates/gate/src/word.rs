@@ -3,6 +3,14 @@
 /// Stands for text that only running would reveal. No real argument can hold this character.
 pub const HOLE: char = '\0';
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Match {
+    No,
+    /// It depends on an expansion.
+    Maybe,
+    Yes,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Word {
     /// With quotes and escapes removed, and a `HOLE` for each expansion.

@@ -2,30 +2,11 @@
 
 use shutfast_policy::Language;
 
+use crate::effect::Effect::{self, Doubt, Runs, RunsInput, Script, Sets, StartsShell, Unknown};
 use crate::find::{self, ACTIONS};
 use crate::flags::may_be_signal;
 use crate::options::Options;
 use crate::word::{HOLE, Word, joined};
-
-/// Something that a command does besides being itself.
-pub enum Effect {
-    Runs(Vec<Word>),
-    /// Shell code, with holes where it is not known. With no language, it is the current shell's.
-    Script(String, Option<Language>),
-    /// Runs its standard input as shell code.
-    RunsInput(Language),
-    StartsShell,
-    Sets {
-        name: String,
-        number: bool,
-    },
-    Arithmetic(String),
-    Unknown(&'static str),
-    /// Hides no more than running any file does, so it counts only where the default is not allow.
-    Doubt(&'static str),
-}
-
-use Effect::{Doubt, Runs, RunsInput, Script, Sets, StartsShell, Unknown};
 
 const HIDDEN: Effect = Unknown("an expansion among the options of a program that runs another");
 pub const UNSEEN_INPUT: &str = "a shell that reads a file or its input";

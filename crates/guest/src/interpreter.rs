@@ -13,7 +13,8 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Pid, Rlimit, Signal};
 
 use crate::protocol::{JobId, Program};
-use crate::start::{Setting, start};
+use crate::setting::Setting;
+use crate::start::start;
 use crate::warm::Spare;
 
 /// How long a cell has to give way to an interrupt before its interpreter is killed.

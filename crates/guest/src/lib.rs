@@ -10,6 +10,7 @@ mod job;
 mod pace;
 pub mod protocol;
 mod serve;
+mod setting;
 mod start;
 mod streams;
 mod tunnels;

@@ -24,7 +24,8 @@ use crate::protocol::{
     Call, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_ORDER_BYTES, Order, Passage, Program, Start,
     Status, Stream, Streams, Task, TunnelId,
 };
-use crate::start::{self, Setting};
+use crate::setting::Setting;
+use crate::start;
 use crate::warm::Spare;
 use crate::{Tunnels, files, streams};
 

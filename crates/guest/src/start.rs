@@ -3,7 +3,6 @@
 use std::ffi::{CString, OsStr, OsString};
 use std::fs;
 use std::io::{self, Write};
-use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -13,20 +12,10 @@ use rustix::process::Pid;
 use shutfast_jail::process;
 
 use crate::protocol::{Program, Script};
+use crate::setting::Setting;
 use crate::warm::Spare;
 
 const SHELL: &str = "/bin/sh";
-
-/// Where and how a program starts.
-#[derive(Clone, Copy)]
-pub(crate) struct Setting<'a> {
-    pub stdio: [BorrowedFd<'a>; 3],
-    pub terminal: bool,
-    pub tag: u64,
-    /// The guest itself executes nothing but the shell, so a program that is a link to /proc/self/exe
-    /// gets the shell's binary and not ours.
-    pub through_shell: bool,
-}
 
 /// `None` if there is no such program.
 pub(crate) fn start(job: &Program, setting: Setting, spare: &mut Spare) -> io::Result<Option<Pid>> {

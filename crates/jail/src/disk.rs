@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 
 use crate::census::Census;
-use crate::jail::Occasion;
+use crate::check::Occasion;
 use crate::meter::Meter;
 use crate::process::ids_in;
 use crate::tree;

@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use crate::cgroup::Group;
+use crate::check::{Check, Occasion};
 use crate::disk::DiskMeter;
 use crate::meter::Meter;
 use crate::process::Child;
@@ -27,22 +28,6 @@ pub struct Jail {
     pub(crate) memory_limit: u64,
     pub(crate) memory_kills: u64,
     pub(crate) proof: Proof,
-}
-
-/// Why the limits are being checked, which decides what is worth the time.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Occasion {
-    Timer,
-    RunEnded,
-    FilesChanged,
-}
-
-pub enum Check {
-    /// Look again after this long.
-    Within(Duration),
-    /// The largest process has been killed for it, by the kernel or by the meter.
-    OutOfMemory,
-    OutOfDisk,
 }
 
 impl Jail {

@@ -187,7 +187,7 @@ impl<T: FromStr<Err = String>> de::Visitor<'_> for NumberOrText<T> {
 }
 
 macro_rules! serde_as {
-    ($($unit:ty, $help:literal => $written:expr,)+) => {$(
+    ($($unit:ty as $name:literal, $help:literal => $written:expr,)+) => {$(
         impl<'de> Deserialize<'de> for $unit {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 deserializer.deserialize_any(NumberOrText(PhantomData))
@@ -202,7 +202,11 @@ macro_rules! serde_as {
             }
         }
 
-        impl utoipa::ToSchema for $unit {}
+        impl utoipa::ToSchema for $unit {
+            fn name() -> std::borrow::Cow<'static, str> {
+                $name.into()
+            }
+        }
 
         impl Serialize for $unit {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -213,10 +217,10 @@ macro_rules! serde_as {
 }
 
 serde_as! {
-    Size, "Bytes, or text such as `512M`" => Size::to_string,
-    Span, "Seconds, or text such as `500ms` or `10m`" => Span::to_string,
-    Count, "A whole number" => |count: &Count| count.0,
-    Cpus, "CPUs' worth of time, such as 0.5" => |cpus: &Cpus| f64::from(cpus.0) / 1000.0,
+    Size as "Size", "Bytes, or text such as `512M`" => Size::to_string,
+    Span as "Duration", "Seconds, or text such as `500ms` or `10m`" => Span::to_string,
+    Count as "Count", "A whole number" => |count: &Count| count.0,
+    Cpus as "Cpus", "CPUs' worth of time, such as 0.5" => |cpus: &Cpus| f64::from(cpus.0) / 1000.0,
 }
 
 #[cfg(test)]

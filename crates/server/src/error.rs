@@ -6,8 +6,6 @@ use serde::Serialize;
 use shutfast_policy::{Code, Refusal};
 use utoipa::ToSchema;
 
-use crate::body::Json;
-
 pub(crate) type Answer<T = Response> = Result<T, ApiError>;
 
 #[derive(Serialize, ToSchema)]
@@ -50,7 +48,8 @@ pub(crate) fn status(code: Code) -> StatusCode {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let code = self.error.code;
-        let mut response = (status(code), Json(&self)).into_response();
+        let body = serde_json::to_string(&self).expect("a refusal is plain data");
+        let mut response = (status(code), [(header::CONTENT_TYPE, "application/json")], body).into_response();
         let (headers, value) = (response.headers_mut(), HeaderValue::from_static);
         match code {
             Code::Unauthorized => headers.insert(header::WWW_AUTHENTICATE, value("Bearer")),

@@ -12,7 +12,7 @@ use shutfast_policy::Refusal;
 use ureq::SendBody;
 
 use super::http::encoded;
-use super::stand_in::Job;
+use super::job::Job;
 
 pub(super) fn perform(mut job: &Job, call: Call) -> Result<(), Refusal> {
     let (lease, at) = (job.lease.clone(), |route: &str, path: &OsString| {

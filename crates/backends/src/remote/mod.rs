@@ -3,6 +3,7 @@
 
 mod calls;
 mod http;
+mod job;
 mod runs;
 mod stand_in;
 

@@ -10,7 +10,7 @@ use shutfast_guest::protocol::{Ending, Event, Exceeded, Status, Stream, WINDOW};
 use shutfast_policy::Refusal;
 
 use super::http::{encoded, refusal};
-use super::stand_in::{Job, ending};
+use super::job::{Job, ending};
 
 /// Input that has ended by now goes with the request, which saves a call.
 const INPUT_PATIENCE: Duration = Duration::from_millis(5);

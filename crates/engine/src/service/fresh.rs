@@ -5,8 +5,8 @@ use std::sync::Arc;
 use shutfast_policy::{Backend, Refusal};
 
 use super::Service;
-use super::pools::Kind;
-use super::profiles::{Profile, Use};
+use super::pools::{Kind, Purpose};
+use super::profiles::Profile;
 use crate::run::Plan;
 use crate::sandbox::Sandbox;
 
@@ -26,7 +26,7 @@ impl Service {
         tenant: &str,
         plan: &Plan,
     ) -> Result<Fresh, Refusal> {
-        let purpose = if plan.may_fork() { Use::Python } else { Use::Other };
+        let purpose = if plan.may_fork() { Purpose::Python } else { Purpose::Other };
         let kind = Kind::new(tenant, plan.policy.limits, purpose);
         let pooled = profile.take_pooled(&kind, &plan.policy);
         let was_pooled = pooled.is_some();

@@ -1,21 +1,23 @@
 //! One profile's boxes that were built and proved ahead of the request. Each is one tenant's, and is used once.
 
 use std::collections::VecDeque;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use shutfast_backends::Backends;
-use shutfast_policy::{Limits, Policy};
+use shutfast_backends::Company;
+use shutfast_policy::{Limits, Refusal};
 
-use super::profiles::{Profile, Use};
 use crate::sandbox::Sandbox;
 
 /// So that a proof is never old, and an idle server holds no boxes.
 const LIFETIME: Duration = Duration::from_secs(60);
 /// Requests choose their own limits, and each choice needs other boxes.
 const MOST_SHELVES_EACH: usize = 4;
+
+/// The device and inode of each granted path.
+pub(super) type GrantIds = Vec<Option<(u64, u64)>>;
+type Built = Result<(Arc<Sandbox>, GrantIds), Refusal>;
 
 #[derive(Default)]
 pub(super) struct Pools {
@@ -31,12 +33,32 @@ struct State {
     is_closed: bool,
 }
 
+/// What a box is wanted for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// One job that a fork of the Python template can do.
+    Python,
+    /// Any other single run.
+    Other,
+    Lasting,
+}
+
+impl Purpose {
+    pub fn company(self) -> Option<Company> {
+        match self {
+            Self::Python => Some(Company::Alone),
+            Self::Lasting => Some(Company::Shared),
+            Self::Other => None,
+        }
+    }
+}
+
 /// All that makes one box unfit for another request.
 #[derive(Clone, PartialEq)]
 pub(super) struct Kind {
-    tenant: String,
-    limits: Limits,
-    purpose: Use,
+    pub tenant: String,
+    pub limits: Limits,
+    pub purpose: Purpose,
 }
 
 struct Shelf {
@@ -51,43 +73,38 @@ struct Shelf {
 struct Waiting {
     sandbox: Arc<Sandbox>,
     built: Instant,
-    grants: Vec<Option<(u64, u64)>>,
+    grants: GrantIds,
 }
 
 impl Kind {
-    pub fn new(tenant: &str, limits: Limits, purpose: Use) -> Self {
+    pub fn new(tenant: &str, limits: Limits, purpose: Purpose) -> Self {
         // These two are kept from outside the box.
         let Limits { timeout, output, .. } = Limits::default();
         Self { tenant: tenant.into(), limits: Limits { timeout, output, ..limits }, purpose }
     }
 }
 
-impl Profile {
-    /// A box holds the folders that it was built with, which the operator may since have moved or replaced.
-    fn identify_grants(&self) -> Vec<Option<(u64, u64)>> {
-        let Policy { workspace, read, write, .. } = &self.policy;
-        let paths = workspace.iter().chain(read).chain(write).chain(&self.tools.implicit_reads);
-        paths.map(|path| path.metadata().map_or(None, |found| Some((found.dev(), found.ino())))).collect()
-    }
-
-    /// A box that still answers, if one is waiting.
-    pub fn take_pooled(&self, kind: &Kind, policy: &Policy) -> Option<Arc<Sandbox>> {
+impl Pools {
+    /// A box that still answers and holds today's grants, if one is waiting.
+    pub fn take(&self, kind: &Kind, grants: impl Fn() -> GrantIds) -> Option<Arc<Sandbox>> {
         let next = || {
-            let mut state = self.pools.state.lock();
+            let mut state = self.state.lock();
             let shelf = state.shelves.iter_mut().find(|shelf| shelf.kind == *kind)?;
             shelf.wanted += usize::from(shelf.ready.is_empty());
             shelf.ready.pop_front()
         };
-        let is_fit =
-            |waiting: &Waiting| waiting.grants == self.identify_grants() && waiting.sandbox.answers();
-        let mut sandbox = std::iter::from_fn(next).find(is_fit)?.sandbox;
-        Arc::get_mut(&mut sandbox)?.enforcement.policy_digest = policy.digest();
-        Some(sandbox)
+        let is_fit = |waiting: &Waiting| waiting.grants == grants() && waiting.sandbox.answers();
+        Some(std::iter::from_fn(next).find(is_fit)?.sandbox)
     }
 
     /// Starts to fill the shelf for this kind, to at most `most` boxes.
-    pub fn refill(self: &Arc<Self>, backends: &Arc<Backends>, kind: &Kind, most: usize) {
-        let mut state = self.pools.state.lock();
+    pub fn refill(
+        self: &Arc<Self>,
+        kind: &Kind,
+        most: usize,
+        make: impl Fn(&Kind) -> Built + Send + 'static,
+    ) {
+        let mut state = self.state.lock();
         if state.is_closed {
             return;
         }
@@ -103,9 +120,8 @@ impl Profile {
         });
         (shelf.wanted, shelf.used) = (shelf.wanted.max(1).min(most), used);
         if !shelf.has_builder && shelf.ready.len() < shelf.wanted {
-            let (profile, backends, kind) = (self.clone(), backends.clone(), kind.clone());
-            shelf.has_builder =
-                std::thread::Builder::new().spawn(move || profile.build(backends, &kind)).is_ok();
+            let (pools, kind) = (self.clone(), kind.clone());
+            shelf.has_builder = std::thread::Builder::new().spawn(move || pools.build(&kind, make)).is_ok();
             state.builders += usize::from(shelf.has_builder);
         }
         state.shelves.push(shelf);
@@ -117,13 +133,12 @@ impl Profile {
     }
 
     /// A failure here is met again, and reported, by the request that finds no box.
-    fn build(&self, backends: Arc<Backends>, kind: &Kind) {
+    fn build(&self, kind: &Kind, make: impl Fn(&Kind) -> Built) {
         loop {
-            let grants = self.identify_grants();
-            let built = self.open(&backends, &kind.tenant, &self.with(kind.limits), None, kind.purpose);
-            let mut built =
-                built.map(|sandbox| Waiting { sandbox, built: Instant::now(), grants }).into_iter();
-            let mut state = self.pools.state.lock();
+            let mut built = make(kind)
+                .map(|(sandbox, grants)| Waiting { sandbox, built: Instant::now(), grants })
+                .into_iter();
+            let mut state = self.state.lock();
             let Some(shelf) = state.shelves.iter_mut().find(|shelf| shelf.kind == *kind) else {
                 break drop(state);
             };
@@ -134,13 +149,11 @@ impl Profile {
                 break drop(state);
             }
         }
-        drop(backends);
-        self.pools.state.lock().builders -= 1;
-        self.pools.builder_ended.notify_all();
+        drop(make);
+        self.state.lock().builders -= 1;
+        self.builder_ended.notify_all();
     }
-}
 
-impl Pools {
     /// How many boxes a tenant has waiting or on their way, of other kinds than `except`.
     pub fn count(&self, tenant: &str, except: Option<&Kind>) -> usize {
         let state = self.state.lock();

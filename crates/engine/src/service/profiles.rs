@@ -1,5 +1,6 @@
 //! A profile that has been proved, and the boxes made from it.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use shutfast_policy::{Backend, Code, Enforcement, GateSettings, Language, Limits
 use shutfast_store::new_id;
 use utoipa::ToSchema;
 
-use super::pools::Pools;
+use super::pools::{GrantIds, Kind, Pools, Purpose};
 use super::state::StateFolder;
 use super::templates::Templates;
 use crate::sandbox::Sandbox;
@@ -25,29 +26,9 @@ pub(super) struct Profile {
     private: Vec<PathBuf>,
     /// What any profile lets code write.
     writable: Vec<PathBuf>,
-    pub pools: Pools,
+    pub pools: Arc<Pools>,
     /// Present if it preloads.
     pub templates: Option<Templates>,
-}
-
-/// What a box is wanted for.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Use {
-    /// One job that a fork of the Python template can do.
-    Python,
-    /// Any other single run.
-    Other,
-    Lasting,
-}
-
-impl Use {
-    fn company(self) -> Option<Company> {
-        match self {
-            Self::Python => Some(Company::Alone),
-            Self::Lasting => Some(Company::Shared),
-            Self::Other => None,
-        }
-    }
 }
 
 /// What held a trial of the profile.
@@ -89,7 +70,7 @@ impl Profile {
         tenant: &str,
         policy: &Policy,
         lasting_workspace: Option<&Path>,
-        purpose: Use,
+        purpose: Purpose,
     ) -> Result<Arc<Sandbox>, Refusal> {
         let additions = Additions {
             implicit_reads: &self.tools.implicit_reads,
@@ -117,6 +98,27 @@ impl Profile {
             _ => refusal,
         };
         Sandbox::open(backends, policy, additions).map_err(of_host)
+    }
+
+    /// A box holds the folders that it was built with, which the operator may since have moved or replaced.
+    fn identify_grants(&self) -> GrantIds {
+        let Policy { workspace, read, write, .. } = &self.policy;
+        let paths = workspace.iter().chain(read).chain(write).chain(&self.tools.implicit_reads);
+        paths.map(|path| path.metadata().map_or(None, |found| Some((found.dev(), found.ino())))).collect()
+    }
+
+    pub fn take_pooled(&self, kind: &Kind, policy: &Policy) -> Option<Arc<Sandbox>> {
+        let mut sandbox = self.pools.take(kind, || self.identify_grants())?;
+        Arc::get_mut(&mut sandbox)?.enforcement.policy_digest = policy.digest();
+        Some(sandbox)
+    }
+
+    pub fn refill(self: &Arc<Self>, backends: &Arc<Backends>, kind: &Kind, most: usize) {
+        let (profile, backends) = (self.clone(), backends.clone());
+        self.pools.refill(kind, most, move |Kind { tenant, limits, purpose }| {
+            let grants = profile.identify_grants();
+            Ok((profile.open(&backends, tenant, &profile.with(*limits), None, *purpose)?, grants))
+        });
     }
 
     pub fn prove(
@@ -154,7 +156,7 @@ impl Profile {
             tools,
             private: private.into(),
             writable: writable.into(),
-            pools: Pools::default(),
+            pools: Arc::default(),
             templates: template.map(Templates::new),
         }))
     }

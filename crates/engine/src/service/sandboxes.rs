@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use super::handle::RunHandle;
 use super::lasting::Lasting;
-use super::profiles::Use;
+use super::pools::Purpose;
 use super::request::NewSandbox;
 use super::{Service, not_found, quota, report};
 use crate::sandbox::Sandbox;
@@ -84,7 +84,7 @@ impl Service {
                 &who.tenant,
                 &policy,
                 Some(&self.state.workspace(id)?),
-                Use::Lasting,
+                Purpose::Lasting,
             )?;
             self.check_tenancy(&sandbox.enforcement)?;
             self.record_network(&sandbox, &who.tenant, "sandbox", id);
@@ -194,7 +194,8 @@ impl Service {
         };
         stale.inspect(|sandbox| sandbox.close());
         self.check_open()?;
-        let sandbox = profile.open(&self.backends, &who.tenant, &policy, Some(&workspace), Use::Lasting)?;
+        let sandbox =
+            profile.open(&self.backends, &who.tenant, &policy, Some(&workspace), Purpose::Lasting)?;
         self.check_tenancy(&sandbox.enforcement)?;
         self.record_network(&sandbox, &who.tenant, "sandbox", id);
         let details = json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });

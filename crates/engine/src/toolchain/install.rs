@@ -1,12 +1,12 @@
-//! The landmarks that prove a folder to be an install, and the parts of it that are shown.
+//! The landmarks that prove a folder to be an install.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::files::{self, holds};
+use super::layout::{COMMON, Layout};
 use super::{Caller, Toolchain, python};
 
-const COMMON: [&str; 5] = ["bin", "lib", "lib64", "libexec", "include"];
 const NODE: [&str; 4] = ["node", "npm", "npx", "corepack"];
 const JAVA: [&str; 6] = ["java", "javac", "jar", "javadoc", "javap", "jshell"];
 const GO: [&str; 2] = ["go", "gofmt"];
@@ -15,52 +15,6 @@ pub(super) const RUST: [&str; 7] =
 
 pub(super) fn is_known(name: &str) -> bool {
     python::is_interpreter(name) || [&NODE[..], &JAVA, &GO, &RUST].iter().any(|names| names.contains(&name))
-}
-
-/// What an install holds, relative to its prefix.
-#[derive(Default)]
-pub(super) struct Layout {
-    /// Shown beside the common folders.
-    pub extra: &'static [&'static str],
-    /// All that is shown where the prefix is shared, as a home is.
-    pub own: Vec<String>,
-    /// The variable that names the prefix.
-    pub variable: Option<&'static str>,
-}
-
-impl Layout {
-    pub(super) fn grant(self, caller: &Caller, prefix: &Path, program: &Path) -> Option<Toolchain> {
-        let mut parts = self.own;
-        if !caller.is_shared(&prefix.canonicalize().ok()?) {
-            parts = COMMON.iter().chain(self.extra).map(|part| part.to_string()).collect();
-            if holds(prefix, "conda-meta") {
-                parts.extend(["share".into(), "ssl".into()]);
-            }
-        } else if parts.is_empty() {
-            return None;
-        }
-        let shown = parts.iter().filter(|part| holds(prefix, part) || is_alias_of_lib(prefix, part));
-        let mut read: Vec<PathBuf> = shown.map(|part| prefix.join(part)).collect();
-        if !read.iter().any(|part| program.starts_with(part)) {
-            read.push(program.to_owned());
-        }
-        let env = self.variable.zip(prefix.to_str()).map(|(name, value)| (name.into(), value.into()));
-        let bin = vec![prefix.join("bin")];
-        Some(Toolchain {
-            program: program.to_owned(),
-            read,
-            bin,
-            env: env.into_iter().collect(),
-            venv_library: None,
-        })
-    }
-}
-
-/// Venvs link `lib64` to `lib`, and Fedora's Python imports through that link.
-fn is_alias_of_lib(prefix: &Path, part: &str) -> bool {
-    part == "lib64"
-        && fs::read_link(prefix.join(part)).is_ok_and(|target| target == Path::new("lib"))
-        && holds(prefix, "lib")
 }
 
 /// The install that this very path lies in. A venv is not one: it borrows another's interpreter.

@@ -10,11 +10,13 @@ mod fixture;
 mod install;
 mod java;
 mod javascript;
+mod layout;
 mod pyenv;
 mod python;
 mod recipe;
 mod rustup;
 mod search;
+mod venv;
 mod writable;
 
 use std::path::PathBuf;

@@ -8,7 +8,7 @@ use shutfast_policy::{Language, Refusal};
 
 use super::caller::has_slash;
 use super::writable::Writable;
-use super::{Caller, Toolchain, files, install, pyenv, python, rustup};
+use super::{Caller, Toolchain, files, install, pyenv, rustup, venv};
 
 impl Caller {
     /// What `run -- PROGRAM` needs. `None` means that it runs as given, with no grant.
@@ -127,7 +127,7 @@ impl Caller {
             // A link that a workload could have aimed may lead to an install, but not into a venv,
             // which may hold private code.
             let aimed = hops[..at].iter().any(|link| writable.holds(link));
-            let venv = if aimed { None } else { python::venv(self, hop, writable)? };
+            let venv = if aimed { None } else { venv::around(self, hop, writable)? };
             if let Some(mut tool) = venv.or_else(|| install::around(self, hop)) {
                 for folder in hops[..=at].iter().filter_map(|hop| hop.parent()) {
                     writable.check_route(folder)?;

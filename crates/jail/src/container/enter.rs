@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::DumpableBehavior;
 use shutfast_policy::Refusal;
 
-use super::{Found, HOME, Kernel, SCRIPTS, Wanted, canary, files, limits, pod};
+use super::{Found, HOME, Kernel, SCRIPTS, Wanted, canary, confirm, files, limits, pod};
 use crate::bounds::Bounds;
 use crate::census::Census;
 use crate::plan::{PROXY, USER};
@@ -51,13 +51,6 @@ pub fn enter(greeting: &str, in_pod: bool) -> io::Result<Option<([OwnedFd; 2], S
     wire::encode(&found, &mut answer);
     output.write_all(&answer)?;
     Ok(surroundings.map(|surroundings| ([input, output.into()], surroundings)))
-}
-
-pub(super) fn confirm(holds: bool, fact: impl std::fmt::Display) -> Result<(), Refusal> {
-    let remedy =
-        "check the engine's or the cluster's defaults, which have overridden what shutfast asked for";
-    let refuse = || Refusal::unavailable(format_args!("could not confirm from inside that {fact}"), remedy);
-    holds.then_some(()).ok_or_else(refuse)
 }
 
 fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {

@@ -9,8 +9,7 @@ use rustix::fs::Access;
 use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
 
-use super::enter::confirm;
-use super::{Bind, OWN_FOLDER, Wanted};
+use super::{Bind, OWN_FOLDER, Wanted, confirm};
 use crate::mounts::{self, Mount};
 use crate::step::Step;
 

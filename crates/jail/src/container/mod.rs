@@ -16,6 +16,7 @@ pub use enter::enter;
 pub use limits::MemoryKills;
 pub use pod::{hold, relay};
 use serde::{Deserialize, Serialize};
+use shutfast_policy::Refusal;
 pub use staging::Staged;
 
 /// Where shutfast's binary is, inside.
@@ -106,4 +107,11 @@ impl Kernel {
         self.boot == other.boot
             && self.namespaces.iter().any(|own| own.0 == namespace && other.namespaces.contains(own))
     }
+}
+
+fn confirm(holds: bool, fact: impl std::fmt::Display) -> Result<(), Refusal> {
+    let remedy =
+        "check the engine's or the cluster's defaults, which have overridden what shutfast asked for";
+    let refuse = || Refusal::unavailable(format_args!("could not confirm from inside that {fact}"), remedy);
+    holds.then_some(()).ok_or_else(refuse)
 }

@@ -141,7 +141,7 @@ fn answer(verdict: Verdict) -> sock_filter {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Options, WardOptions, rules};
+    use super::super::{Options, WardOptions};
     use super::*;
 
     fn interpret(code: &[sock_filter], abi: u32, call: u32, arguments: [u32; 6]) -> u32 {
@@ -181,7 +181,7 @@ mod tests {
                 count_memfds: true,
                 ward,
             };
-            let (table, otherwise) = rules::table(options, Verdict::AskGuest);
+            let (table, otherwise) = super::super::table(options, Verdict::AskGuest);
             let code = program(table.clone(), otherwise);
             for call in 0..1024 {
                 let rule = table.iter().rfind(|(number, _)| *number == call);

@@ -117,8 +117,16 @@ pub(crate) fn describe_for_fork(options: Options, listen: bool) -> String {
     )
 }
 
+fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verdict) {
+    let (mut rules, otherwise) = rules::table(options, memfd);
+    if let Some(ward) = options.ward {
+        ward::amend(&mut |calls, rule| rules::append(&mut rules, calls, rule), options, ward);
+    }
+    (rules, otherwise)
+}
+
 fn code(options: Options, memfd: Verdict) -> Vec<libc::sock_filter> {
-    let (rules, otherwise) = rules::table(options, memfd);
+    let (rules, otherwise) = table(options, memfd);
     compile::program(rules, otherwise)
 }
 

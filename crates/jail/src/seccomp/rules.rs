@@ -147,7 +147,7 @@ pub(super) const NAMESPACES: c_int =
 /// The rules, of which a later one replaces an earlier, and the verdict for calls that have none.
 pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verdict) {
     let mut rules = Vec::with_capacity(400);
-    let mut set = |calls: &[i64], rule: Rule| rules.extend(calls.iter().map(|call| (*call, rule.clone())));
+    let mut set = |calls: &[i64], rule| append(&mut rules, calls, rule);
     // With no namespace, a call that is unknown today could change the host's files tomorrow.
     let listed = options.allow_list || options.ward.is_some();
     if listed {
@@ -195,10 +195,11 @@ pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verd
             set(&[call], without_setid_bits(mode, flags));
         }
     }
-    if let Some(ward) = options.ward {
-        super::ward::amend(&mut set, options, ward);
-    }
     (rules, if listed { ABSENT } else { Verdict::Allow })
+}
+
+pub(super) fn append(rules: &mut Vec<(i64, Rule)>, calls: &[i64], rule: Rule) {
+    rules.extend(calls.iter().map(|call| (*call, rule.clone())));
 }
 
 /// For `prlimit64`. Only a limit of one byte keeps a crash from the host's handler, and `ulimit -c 0` would undo that.

@@ -3,6 +3,7 @@
 mod approvals;
 mod audit;
 mod confinement;
+mod frame;
 mod page;
 mod runs;
 mod sandboxes;

@@ -1,27 +1,16 @@
-//! What every page has around it.
+//! The bare document, and the pages that need no visitor.
 
 use axum::response::{Html, IntoResponse, Response};
 use maud::{DOCTYPE, Markup, html};
-use shutfast_policy::{ApprovalStatus, Code, Isolation, Refusal, Role};
+use shutfast_policy::{Code, Refusal};
 
-use super::session::Visitor;
-use super::show::{prose, text};
-use crate::App;
+use super::show::prose;
 use crate::error::ApiError;
 
 pub(super) type Shown<T = Html<String>> = Result<T, Failure>;
 
 const ICON: &str = "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16'%3E\
                     %3Crect x='2' y='2' width='12' height='12' rx='3' fill='none' stroke='%232459c9' stroke-width='3'/%3E%3C/svg%3E";
-
-/// Each with its address and the role that it needs.
-const SECTIONS: [(&str, &str, Option<Role>); 5] = [
-    ("Approvals", "/console/approvals", Some(Role::Approve)),
-    ("Runs", "/console/runs", Some(Role::Run)),
-    ("Sandboxes", "/console/sandboxes", Some(Role::Run)),
-    ("Audit log", "/console/audit", Some(Role::Admin)),
-    ("Confinement", "/console/confinement", None),
-];
 
 /// A refusal as a page.
 pub(super) struct Failure(Refusal);
@@ -55,7 +44,7 @@ pub(super) fn sentence(words: &str) -> Markup {
     prose(&first.chain(letters).chain(['.']).collect::<String>())
 }
 
-fn document(title: &str, body: &Markup) -> Html<String> {
+pub(super) fn document(title: &str, body: &Markup) -> Html<String> {
     let page = html! { (DOCTYPE) html lang="en" {
         head {
             meta charset="utf-8";
@@ -82,65 +71,4 @@ pub(super) fn sign_in_page(complaint: Option<&str>) -> Html<String> {
         p.quiet { "The operator makes one with" br; code { "shutfast token create --tenant NAME --role approve" } }
     } };
     document("Sign in", &body)
-}
-
-impl Visitor {
-    /// `content` is made on a thread that may block.
-    pub async fn page(
-        self,
-        section: &'static str,
-        content: impl FnOnce(&App, &Self) -> Result<Markup, Refusal> + Send + 'static,
-    ) -> Shown {
-        let needed =
-            SECTIONS.iter().find(|(name, ..)| *name == section).map_or(Some(Role::Admin), |(.., role)| *role);
-        needed.map(|role| self.require(role)).transpose()?;
-        let render = move |app: &App, visitor: Self| {
-            let content = content(app, &visitor)?;
-            Ok(document(
-                section,
-                &html! { (visitor.header(section)?) main { (visitor.warning()) (content) } },
-            ))
-        };
-        Ok(self.app.clone().blocking(move |app| render(app, self)).await?)
-    }
-
-    fn header(&self, current: &str) -> Result<Markup, Refusal> {
-        let may_approve = self.who.has_role(Role::Approve);
-        let pending = may_approve
-            .then(|| self.app.service.approvals_in_brief(&self.who, Some(ApprovalStatus::Pending)));
-        let waiting = pending.transpose()?.map_or(0, |pending| pending.len());
-        let sections = SECTIONS.iter().filter(|(.., role)| role.is_none_or(|role| self.who.has_role(role)));
-        Ok(html! { header {
-            a.brand href="/console" { "shutfast" }
-            nav { @for (name, address, role) in sections {
-                a href=(address) aria-current=[(*name == current).then_some("page")] {
-                    (name)
-                    @if *role == Some(Role::Approve) { span #waiting .count hidden[waiting == 0] { (waiting) } }
-                }
-            } }
-            form method="post" action="/console/sign-out" {
-                span.quiet { (text(&self.who.tenant)) " · " (self.who.role) }
-                input type="hidden" name="csrf" value=(self.form_secret);
-                button { "Sign out" }
-            }
-        } })
-    }
-
-    fn warning(&self) -> Markup {
-        html! { @for (name, proved) in self.app.service.profiles(&self.who) {
-            @let enforcement = &proved.enforcement;
-            @if enforcement.isolation != Isolation::Full {
-                p.notice.bad.isolation role="alert" {
-                    strong { "Isolation is not full. " } "Under the profile " code { (text(&name)) } ", "
-                    @if enforcement.isolation == Isolation::None {
-                        "code runs on the host, with all of this server's rights. "
-                    } @else {
-                        "these guarantees are waived: "
-                        (enforcement.waived.iter().map(|waived| waived.name()).collect::<Vec<_>>().join(", ")) ". "
-                    }
-                    a href="/console/confinement" { "See what holds" }
-                }
-            }
-        } }
-    }
 }

@@ -15,7 +15,7 @@ use shutfast_policy::Enforcement;
 use shutfast_store::StoredAnswer;
 use tokio::sync::mpsc;
 
-use super::runs::respond;
+use super::respond;
 use crate::App;
 use crate::body::{Piece, next_piece, streamed};
 use crate::error::{Answer, internal};

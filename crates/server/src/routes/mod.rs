@@ -11,8 +11,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, RawPathParams};
+use axum::http::StatusCode;
 use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router, middleware};
+use shutfast_engine::service::{Executed, PendingRun};
 use shutfast_policy::{Code, Refusal};
 use shutfast_store::Token;
 use utoipa::openapi::path::ParameterIn;
@@ -21,6 +24,7 @@ use utoipa::openapi::{Content, OpenApi, Ref, RefOr, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::App;
+use crate::body::{Json, stored};
 use crate::error::ApiError;
 use crate::guard::{Access, Guard, guard};
 
@@ -102,5 +106,14 @@ impl<S: Send + Sync> FromRequestParts<S> for Ids {
         let given = RawPathParams::from_request_parts(request, state).await.map_err(|_| malformed())?;
         let mut values = given.iter().map(|(_, value)| value.to_owned());
         Ok(Self(values.next().ok_or_else(malformed)?, values.next()))
+    }
+}
+
+fn respond(executed: Executed) -> Response {
+    match executed {
+        Executed::Ended(ended) => stored(ended.answer),
+        Executed::Waiting(approval) => {
+            (StatusCode::ACCEPTED, Json(PendingRun::waiting_for(&approval))).into_response()
+        }
     }
 }

@@ -5,11 +5,9 @@ use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use serde::Serialize;
-use shutfast_engine::service::{
-    Executed, Install, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary,
-};
+use shutfast_engine::service::{Install, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary};
 use shutfast_policy::{Code, Enforcement, Refusal, RunResult};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
@@ -17,7 +15,7 @@ use tokio::time::Instant;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{Ids, Routes, Shared, Who, events};
+use super::{Ids, Routes, Shared, Who, events, respond};
 use crate::App;
 use crate::body::{Json, next_chunk, stored};
 use crate::error::Answer;
@@ -128,15 +126,6 @@ async fn start(
     }
     let _cancel = CancelOnDrop(run);
     Ok(respond(executed.await?))
-}
-
-pub(super) fn respond(executed: Executed) -> Response {
-    match executed {
-        Executed::Ended(ended) => stored(ended.answer),
-        Executed::Waiting(approval) => {
-            (StatusCode::ACCEPTED, Json(PendingRun::waiting_for(&approval))).into_response()
-        }
-    }
 }
 
 /// List the runs in progress

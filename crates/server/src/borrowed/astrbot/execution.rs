@@ -89,3 +89,8 @@ fn kernel_text(result: &RunResult) -> String {
     let rest = [&warnings].into_iter().chain(values.filter_map(|forms| forms.get("text/plain")));
     rest.filter(|text| !text.is_empty()).fold(result.stdout.clone(), |all, text| and_line(all, text))
 }
+
+/// Newest first.
+pub(super) async fn history(session: &Session) -> Result<Vec<Value>, Refusal> {
+    session.ask(|service, _, id| service.store().history(id)).await
+}

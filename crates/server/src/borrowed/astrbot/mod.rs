@@ -1,9 +1,7 @@
 //! The two protocols of AstrBot's sandbox booters, Shipyard Neo and Shipyard v1.
 
 mod execution;
-mod history;
 pub(super) mod neo;
-mod neo_files;
 mod operations;
 mod paths;
 pub(super) mod ship;
@@ -18,7 +16,7 @@ use crate::body::Json;
 pub(super) fn routes() -> Routes {
     let open =
         Routes::new().route("/shipyard/health", get(health)).route("/shipyard-neo/health", get(health));
-    open.merge(neo::routes()).merge(neo_files::routes()).merge(history::routes()).merge(ship::routes())
+    open.merge(neo::routes()).merge(ship::routes())
 }
 
 async fn health() -> Json<Value> {

@@ -12,7 +12,7 @@ use shutfast_engine::service::{NewSandbox, Service};
 use shutfast_policy::{Code, Cpus, LimitChanges, Refusal, Size};
 
 use super::operations::Operation;
-use super::{history, paths, upload};
+use super::{execution, paths, upload};
 use crate::App;
 use crate::body::Json;
 use crate::borrowed::Routes;
@@ -127,7 +127,7 @@ async fn delete(Ship(session): Ship) -> Answer<StatusCode> {
 
 /// Its history, oldest first, as a line of JSON for each run.
 async fn logs(Ship(session): Ship) -> Reply {
-    let lines = history::entries(&session).await?.into_iter().rev().map(|entry| format!("{entry}\n"));
+    let lines = execution::history(&session).await?.into_iter().rev().map(|entry| format!("{entry}\n"));
     Ok(Json(json!({ "logs": lines.collect::<String>() })))
 }
 

@@ -11,10 +11,10 @@ use serde_json::json;
 use shutfast_engine::{Call, Entry, Kind};
 use shutfast_policy::{Code, Refusal, Time};
 
-use super::neo::{Fault, FinerCode, Reply, SANDBOX, Sandbox, done};
-use super::{paths, upload};
+use super::{Fault, FinerCode, Reply, SANDBOX, Sandbox, done};
 use crate::body::Json;
 use crate::borrowed::Routes;
+use crate::borrowed::astrbot::{paths, upload};
 use crate::query::Query;
 
 pub(super) fn routes() -> Routes {

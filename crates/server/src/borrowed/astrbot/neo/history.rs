@@ -5,9 +5,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shutfast_policy::{Code, Refusal};
 
-use super::neo::{Reply, SANDBOX, Sandbox};
+use super::{Reply, SANDBOX, Sandbox};
 use crate::body::Json;
 use crate::borrowed::Routes;
+use crate::borrowed::astrbot::execution::history;
 use crate::borrowed::session::Session;
 use crate::query::Query;
 use crate::routes::Ids;
@@ -43,18 +44,13 @@ impl Remarks {
     }
 }
 
-/// Newest first.
-pub(super) async fn entries(session: &Session) -> Result<Vec<Value>, Refusal> {
-    session.ask(|service, _, id| service.store().history(id)).await
-}
-
 fn tags(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim).filter(|tag| !tag.is_empty())
 }
 
 async fn matching(session: &Session, query: &Query) -> Result<Vec<Value>, Refusal> {
     let (kind, wanted) = (query.value::<String>("exec_type")?, query.value::<String>("tags")?);
-    let mut entries = entries(session).await?;
+    let mut entries = history(session).await?;
     entries.retain(|entry| {
         let has = |tag| tags(entry["tags"].as_str().unwrap_or_default()).any(|own| own == tag);
         kind.as_ref().is_none_or(|kind| entry["exec_type"] == **kind)
@@ -90,7 +86,7 @@ async fn last(Sandbox(session): Sandbox, query: Query) -> Reply {
 }
 
 async fn one(Sandbox(session): Sandbox, Ids(_, run): Ids) -> Reply {
-    found(entries(&session).await?.into_iter().find(|entry| entry["id"].as_str() == run.as_deref()))
+    found(history(&session).await?.into_iter().find(|entry| entry["id"].as_str() == run.as_deref()))
 }
 
 async fn annotate(sandbox: Sandbox, ids: Ids, Json(remarks): Json<Remarks>) -> Reply {
