@@ -175,6 +175,15 @@ def test_a_preload_that_fails_or_could_not_be_forked_is_refused(shutfast, scratc
     assert named in preloading(shutfast, scratch, source).refusal("--", "python3", "-c", "")
 
 
+def test_a_template_that_is_still_importing_dies_with_its_launcher(shutfast, scratch, sleeper):
+    box = preloading(shutfast, scratch, f"import os; os.system('{sleeper}')")
+    with box.start("--", "python3", "-c", "") as launcher:
+        sleeper.wait_for(1)
+        started = descendants(launcher.pid)
+        launcher.kill()
+        wait_until(lambda: not any(map(is_alive, started)), "the template and its children have gone")
+
+
 @one_user
 def test_nothing_is_preloaded_from_a_writable_path(shutfast, scratch, own_server):
     box = preloading(shutfast, scratch, "")

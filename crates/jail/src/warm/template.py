@@ -30,6 +30,7 @@ SET_FILTER, NEW_LISTENER = 1, 8
 # Its place among the namespaces.
 PID = 2
 GUEST = 1
+SET_FLAGS, SET_OWNER, SET_SIGNAL = 4, 8, 10
 
 
 class Filter(ctypes.Structure):
@@ -57,6 +58,14 @@ def say(line: _socket.socket, text: str, *files: int) -> None:
     body = text[:MOST_COMPLAINT_CHARACTERS].encode(errors="replace")
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, bytes(ctypes.c_int(file))) for file in files]
     line.sendmsg([len(body).to_bytes(4, "little"), body], rights)
+
+
+def end_with(launcher: _socket.socket) -> None:
+    """While it imports it does not read, so the kernel must end it if the launcher goes."""
+    for setting in (SET_OWNER, -os.getpgrp()), (SET_SIGNAL, _signal.SIGKILL), (SET_FLAGS, os.O_ASYNC):
+        call("fcntl", launcher.fileno(), *setting)
+    # Raises if it has gone already.
+    launcher.send(b"")
 
 
 def preload(modules: list[str]) -> None:
@@ -148,6 +157,7 @@ def become_child(message: bytes, files: list[int]) -> None:
 def main() -> None:
     launcher = _socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
+    end_with(launcher)
     del sys.path[0]
     _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
     modules, sys.argv = sys.argv[1:], [""]
@@ -165,6 +175,7 @@ def main() -> None:
     gc.freeze()
     # The kernel reaps the forks.
     on_child = _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+    call("fcntl", launcher.fileno(), SET_FLAGS, 0)
     say(launcher, "")
     while received := job.receive(launcher):
         message, files = received
