@@ -80,6 +80,8 @@ def test_a_damaged_archive_is_unpacked_in_its_folder_or_refused(api):
     assert box.get("beside").content == b"old"
 
 
+# So that a run ends in good time even if none is answered.
+REQUESTS_PER_RUN = 250
 SENDER = """
 import json, os, socket, sys, urllib.parse
 proxy = urllib.parse.urlsplit(os.environ["http_proxy"])
@@ -133,11 +135,13 @@ def send_damaged_requests(shutfast):
         ]
         # A damaged request may never be whole, so its answer is not waited for.
         requests = [((data + b"\r\n\r\n").hex(), 0.2) for data in mutants(samples, words)]
-        requests += [(samples[0].hex(), 30), (samples[2].hex(), 30)]
+        controls = [(samples[0].hex(), 30), (samples[2].hex(), 30)]
         options = "--allow-host", good.decode(), "--timeout", "10m", "--", "python3", "-c", SENDER
-        answers = printed(shutfast.result(*options, stdin=json.dumps(requests))).split()
-        assert answers[-2:] == ["200", "403"]
-        assert set(answers) <= {"200", "400", "403", "404", "431", "501", "502", "505", "none"}
+        for first in range(0, len(requests), REQUESTS_PER_RUN):
+            batch = requests[first : first + REQUESTS_PER_RUN] + controls
+            answers = printed(shutfast.result(*options, stdin=json.dumps(batch))).split()
+            assert answers[-2:] == ["200", "403"]
+            assert set(answers) <= {"200", "400", "403", "404", "431", "501", "502", "505", "none"}
         assert allowed.seen
         assert other.seen == []
 
