@@ -8,12 +8,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
 
-use crate::{Census, MemfdRequests, Terminals, signals, sys};
+use crate::{Census, MemfdRequests, Terminals, is_ready, signals, sys};
 
 /// The guest's main function. It returns an exit status.
 pub type Guest = fn(UnixStream, Surroundings) -> i32;
@@ -63,8 +63,7 @@ impl Child {
     /// Waits a while for it to end by itself, and says whether it did.
     pub fn ends_within(&self, patience: Duration) -> io::Result<bool> {
         let handle = rustix::process::pidfd_open(self.0, PidfdFlags::empty())?;
-        let patience = patience.try_into().map_err(io::Error::other)?;
-        Ok(rustix::event::poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&patience))? > 0)
+        is_ready(handle, PollFlags::IN, patience)
     }
 
     pub fn kill(&self) -> io::Result<()> {

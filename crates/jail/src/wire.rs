@@ -1,10 +1,13 @@
 //! Frames on a sandbox's channel: a little-endian `u32` length, then a postcard value.
+//!
+//! The kernel restarts no call on a socket that has a timeout, even after a signal that has no handler.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -53,7 +56,7 @@ impl Decoder {
             self.bytes.shrink_to(2 * READ);
         }
         self.bytes.reserve(READ);
-        Ok(rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.bytes))? > 0)
+        Ok(retry_on_intr(|| rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.bytes)))? > 0)
     }
 
     /// Adds bytes that came some other way.
@@ -83,7 +86,9 @@ pub(crate) fn send_bytes(mut to: &UnixStream, frame: &[u8], files: &[BorrowedFd]
     if !files.is_empty() && !attached.push(SendAncillaryMessage::ScmRights(files)) {
         return Err(io::Error::other("too many descriptors for one message"));
     }
-    let sent = rustix::net::sendmsg(to, &[IoSlice::new(frame)], &mut attached, SendFlags::NOSIGNAL)?;
+    let sent = retry_on_intr(|| {
+        rustix::net::sendmsg(to, &[IoSlice::new(frame)], &mut attached, SendFlags::NOSIGNAL)
+    })?;
     if sent == 0 {
         return Err(io::ErrorKind::WriteZero.into());
     }
@@ -101,7 +106,8 @@ pub(crate) fn receive_bytes(mut from: &UnixStream, most: usize) -> io::Result<(V
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let into = &mut [IoSliceMut::new(&mut header)];
-    let received = rustix::net::recvmsg(from, into, &mut attached, RecvFlags::CMSG_CLOEXEC)?;
+    let received =
+        retry_on_intr(|| rustix::net::recvmsg(from, into, &mut attached, RecvFlags::CMSG_CLOEXEC))?;
     if received.flags.contains(ReturnFlags::CTRUNC) {
         return Err(rustix::io::Errno::MFILE.into());
     }

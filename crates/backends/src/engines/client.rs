@@ -7,12 +7,13 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::process::{Pid, PidfdFlags};
 use serde_json::Value;
+use shutfast_jail::is_ready;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Backend, Refusal};
 
@@ -74,14 +75,8 @@ impl Started {
     /// `None` if it is still running.
     pub fn wait(&mut self, patience: Duration) -> io::Result<Option<ExitStatus>> {
         if self.child.try_wait()?.is_none() {
-            let (handle, started) = (
-                rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?,
-                Instant::now(),
-            );
-            rustix::io::retry_on_intr(|| {
-                let left = patience.saturating_sub(started.elapsed()).try_into().unwrap_or_default();
-                rustix::event::poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&left))
-            })?;
+            let handle = rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
+            is_ready(handle, PollFlags::IN, patience)?;
         }
         self.child.try_wait()
     }

@@ -7,8 +7,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, SystemTime};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-use shutfast_jail::DiskMeter;
+use rustix::event::PollFlags;
+use shutfast_jail::{DiskMeter, is_ready};
 use shutfast_policy::Backend;
 
 use super::client::{Client, Started};
@@ -54,8 +54,7 @@ impl Container {
     }
 
     fn has_hung_up(&self) -> io::Result<bool> {
-        let mut channel = [PollFd::new(&self.channel, PollFlags::RDHUP)];
-        Ok(rustix::event::poll(&mut channel, Some(&Timespec::default()))? > 0)
+        is_ready(&self.channel, PollFlags::RDHUP, Duration::ZERO)
     }
 
     /// Under gVisor the memory limit kills the guest with everything else, and only the engine knows why.

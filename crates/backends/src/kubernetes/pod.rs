@@ -6,8 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
 use serde_json::Value;
+use shutfast_jail::is_ready;
 use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
 use ureq::http::Method;
@@ -131,8 +132,7 @@ impl Pod {
     }
 
     pub fn is_connected(&self) -> bool {
-        rustix::event::poll(&mut [PollFd::new(&self.channel, PollFlags::RDHUP)], Some(&Timespec::default()))
-            == Ok(0)
+        is_ready(&self.channel, PollFlags::RDHUP, Duration::ZERO).is_ok_and(|hung_up| !hung_up)
     }
 
     /// Under cgroup v2 the memory limit kills the guest with everything else.

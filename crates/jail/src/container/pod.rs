@@ -8,13 +8,15 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
+
+use crate::is_ready;
 
 const NAME: &str = "shutfast";
 const HOLDER: u8 = b'h';
 const RELAY: u8 = b'r';
 /// A pod that no server comes for ends by itself.
-const RELAY_PATIENCE: Timespec = Timespec { tv_sec: 300, tv_nsec: 0 };
+const RELAY_PATIENCE: Duration = Duration::from_secs(300);
 const GUEST_PATIENCE: Duration = Duration::from_secs(300);
 
 /// In the guest. It stops listening before any workload exists.
@@ -25,7 +27,7 @@ pub(super) fn await_relay() -> io::Result<UnixStream> {
         if let Some(relay) = relay.take_if(|_| is_held) {
             return Ok(relay);
         }
-        if rustix::event::poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&RELAY_PATIENCE))? == 0 {
+        if !is_ready(&listener, PollFlags::IN, RELAY_PATIENCE)? {
             return Err(io::ErrorKind::TimedOut.into());
         }
         let (mut stream, mut role) = (listener.accept()?.0, [0]);

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
 use rustix::fs::{Mode, OFlags};
 use shutfast_policy::text::{quoted, visible};
 use shutfast_policy::{Guarantee, Policy, Refusal};
@@ -21,7 +21,7 @@ use crate::launch::{explain, hear, namespaces_denied};
 use crate::process::Child;
 use crate::rootfs::SYSTEM_FOLDERS;
 use crate::step::Step;
-use crate::wire;
+use crate::{is_ready, wire};
 
 const IMPORT_PATIENCE: Duration = Duration::from_secs(120);
 const FORK_PATIENCE: Duration = Duration::from_secs(10);
@@ -120,8 +120,7 @@ impl Template {
 
     /// It says nothing once it is ready, so anything to read is its end.
     pub fn is_alive(&self) -> bool {
-        rustix::event::poll(&mut [PollFd::new(&self.line, PollFlags::IN)], Some(&Timespec::default()))
-            == Ok(0)
+        is_ready(&self.line, PollFlags::IN, Duration::ZERO).is_ok_and(|ready| !ready)
     }
 
     /// Ends it, so that it is replaced.

@@ -1,0 +1,52 @@
+"""A wait with a timeout ends early on any signal. Stopping and continuing the server does that to them all."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from support.command import printed
+from support.files import Scratch
+from support.server import Server, one_user
+
+pytestmark = one_user
+
+
+@contextmanager
+def interrupted(server: Server) -> Iterator[None]:
+    done = threading.Event()
+
+    def interrupt() -> None:
+        while not done.wait(0.003):
+            server.process.send_signal(signal.SIGSTOP)
+            time.sleep(0.0005)
+            server.process.send_signal(signal.SIGCONT)
+
+    with ThreadPoolExecutor(1) as thread:
+        interrupting = thread.submit(interrupt)
+        try:
+            yield
+        finally:
+            done.set()
+    interrupting.result()
+
+
+@pytest.mark.parametrize("way", ["native", "landlock", "warm", "remote"])
+def test_signals_to_the_server_fail_no_run(own_server, shutfast, scratch, way):
+    with Server(shutfast, Scratch(scratch.folder("far"), scratch.owner)) as far:
+        config = 'python.preload = ["json"]' if way == "warm" else f'backend = "{way}"'
+        if way == "remote":
+            token = scratch.file("etc/token", far.start().client().token)
+            config += f'\nremote = {{ url = "{far.url}", token_file = "{token}" }}'
+        api = own_server.start(f"{config}\nserver.pool = 0").client()
+        box = api.sandbox()
+        printed(box.python("count = 0"))
+        with interrupted(own_server):
+            for number in range(1, 11):
+                result = api.fresh.python(f"print({number})")
+                assert (printed(result), result["enforcement"]["warm"]) == (str(number), way == "warm")
+                assert printed(box.python("count += 1; print(count)")) == str(number)
