@@ -8,8 +8,10 @@ import pytest
 
 from support import REPOSITORY
 from support.command import printed
-from support.hosts import FILTERED, HOSTS, NO_LANDLOCK, covering
+from support.host import wait_until
+from support.hosts import FILTERED, HOSTS, NO_LANDLOCK, covering, limited
 from support.needs import need_program
+from support.server import one_user
 from support.syscalls import answering
 
 CAUSES = {"filtered": "Docker's default profile", "limited": "max_user_namespaces", "masked": "/proc/uptime"}
@@ -62,6 +64,19 @@ def test_with_neither_namespaces_nor_landlock_nothing_runs(shutfast, workspace):
 
 def test_a_named_back_end_is_never_swapped(box):
     assert "Landlock" in box.under(answering(NO_LANDLOCK)).refusal("--", "true", code="isolation_unavailable")
+
+
+@one_user
+def test_a_server_that_proved_native_never_moves_to_landlock(own_server):
+    own_server.shutfast = own_server.shutfast.under(lambda: limited(6))
+    api, made = own_server.start("server.pool = 0").client(), []
+    while (reply := api.post("/v1/sandboxes", {})).status == 201:
+        assert reply.json["enforcement"]["backend"] == "native"
+        made.append(api.attach(reply.json["id"]))
+        assert len(made) <= 6
+    assert "could not make the namespaces" in reply.refusal("isolation_unavailable")
+    made.pop().call("DELETE").ok(204)
+    wait_until(lambda: api.fresh.submit(command=["true"]).status == 200, "a namespace is free again")
 
 
 def test_doctor_gives_the_apparmor_profile_for_this_binary(shutfast, scratch):

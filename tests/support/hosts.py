@@ -41,11 +41,11 @@ def enter_user_namespace(roots_map: str = "0 0 4294967295") -> None:
     os.waitpid(helper, 0)
 
 
-def limited() -> None:
-    """No more user namespaces may be made, as under `bwrap --disable-userns`."""
+def limited(most: int = 0) -> None:
+    """Only so many more user namespaces may be made; by default none, as under `bwrap --disable-userns`."""
     enter_user_namespace()
     # The setting belongs to the namespace that was just entered.
-    Path("/proc/sys/user/max_user_namespaces").write_text("0")
+    Path("/proc/sys/user/max_user_namespaces").write_text(str(most))
 
 
 def rootless_container(first_id: int) -> Callable[[], None]:

@@ -58,6 +58,8 @@ pub struct Additions<'a> {
     pub lasting_workspace: Option<&'a Path>,
     /// The box is `native`, and a fork of this waits in it.
     pub warm: Option<(&'a Template, Company)>,
+    /// `native` has held this policy before, so its failure is a fault to report, and `auto` tries no other.
+    pub was_native: bool,
 }
 
 /// The first arguments with which shutfast starts itself inside a container or a pod.
@@ -172,7 +174,7 @@ impl Backends {
                 meanwhile();
                 self.open_elsewhere(policy, &visible, lasting)
             }
-            _ => self.open_confined(policy, &visible, additions.warm, meanwhile),
+            _ => self.open_confined(policy, &visible, additions, meanwhile),
         }
     }
 
@@ -243,7 +245,7 @@ impl Backends {
         &self,
         policy: &Policy,
         visible: &Visible,
-        warm: Option<(&Template, Company)>,
+        Additions { warm, was_native, .. }: Additions,
         meanwhile: impl FnOnce(),
     ) -> Result<Proven, Refusal> {
         let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
@@ -263,6 +265,7 @@ impl Backends {
             Err(first)
                 if policy.backend == Backend::Auto
                     && warm.is_none()
+                    && !was_native
                     && first.code == Code::IsolationUnavailable =>
             {
                 let mut proven = open(Backend::Landlock).map_err(|second| neither(&first, &second))?;

@@ -77,6 +77,7 @@ impl Profile {
             private: &self.private,
             lasting_workspace,
             warm: None,
+            was_native: self.proved.enforcement_of(lasting_workspace.is_some()).backend == Backend::Native,
         };
         let start = || start_template(backends, &self.policy, &self.tools, additions, &self.writable);
         let company = purpose.company().zip(self.templates.as_ref());
