@@ -49,9 +49,19 @@ enum RunState {
     Pending(PendingRun),
 }
 
+/// One server-sent event.
+#[derive(ToSchema)]
+#[expect(dead_code)]
+struct RunEvent {
+    /// `started`, then `stdout` and `stderr`, and last `result` or `error`.
+    event: String,
+    /// A JSON object.
+    data: String,
+}
+
 /// Run in a fresh sandbox
 #[utoipa::path(post, path = "/v1/runs", request_body = RunRequest, responses(
-    (status = 200, description = "It ran", content((RunResult = "application/json"), (String = "text/event-stream"))),
+    (status = 200, description = "It ran", content((RunResult = "application/json"), (RunEvent = "text/event-stream"))),
     (status = 202, description = "It is running in the background, or waiting for a person's approval", body = PendingRun)))]
 async fn run_once(
     State(app): Shared,
@@ -64,7 +74,7 @@ async fn run_once(
 
 /// Run in a lasting sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/runs", params(("id" = String, Path)), request_body = RunRequest, responses(
-    (status = 200, description = "It ran", content((RunResult = "application/json"), (String = "text/event-stream"))),
+    (status = 200, description = "It ran", content((RunResult = "application/json"), (RunEvent = "text/event-stream"))),
     (status = 202, description = "It is running in the background, or waiting for a person's approval", body = PendingRun)))]
 async fn run_in_sandbox(
     State(app): Shared,
@@ -78,7 +88,7 @@ async fn run_in_sandbox(
 
 /// Install packages in a lasting sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/packages", params(("id" = String, Path)), request_body = Install, responses(
-    (status = 200, description = "The package manager ran", content((RunResult = "application/json"), (String = "text/event-stream"))),
+    (status = 200, description = "The package manager ran", content((RunResult = "application/json"), (RunEvent = "text/event-stream"))),
     (status = 202, description = "It is waiting for a person's approval", body = PendingRun)))]
 async fn install_packages(
     State(app): Shared,
