@@ -153,6 +153,8 @@ def test_no_request_made_from_the_spec_is_a_server_error(own_server, public_fold
     settings = (
         f'[[operations]]\ninclude-path-regex = "^/v1/sandboxes/.id./"\nparameters.id = "{api.sandbox().id}"\n'
     )
+    run = api.fresh.sh("true")["id"]
+    settings += f'[[operations]]\ninclude-path-regex = "^/v1/runs/.id."\nparameters.id = "{run}"\n'
     settings += '[[operations]]\ninclude-path-regex = "^/v1/approvals$"\nparameters.wait = "1ms"\n'
     words = [
         "--config-file",

@@ -124,6 +124,7 @@ class Client:
         else:
             connection = http.client.HTTPConnection(*self.address, timeout=PATIENCE)
         with closing(connection):
+            connection.connect()
             # A server may answer and close before it has taken the whole body.
             with suppress(BrokenPipeError, ConnectionResetError):
                 connection.request(method, route, body, sent | (headers or {}))

@@ -46,7 +46,7 @@ class Server:
             if self.process:
                 self.stop()
                 # pytest shows this beside a failure.
-                print(self.log_file.read_text(errors="replace")[-3000:])
+                print(*self.log_file.read_text(errors="replace").splitlines()[-20:], sep="\n")
 
     def configure(self, config: str) -> None:
         self.config.write_text(textwrap.dedent(config))
