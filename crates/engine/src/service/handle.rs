@@ -40,6 +40,8 @@ pub struct RunSummary {
 #[derive(Serialize, ToSchema)]
 pub struct PendingRun {
     id: String,
+    // A result has all the other fields too, so only this tells them apart.
+    #[schema(value_type = String, pattern = "^pending$")]
     outcome: Outcome,
     pub stdout: String,
     pub stderr: String,

@@ -40,7 +40,8 @@ struct Runs {
     runs: Vec<RunSummary>,
 }
 
-/// Only for the document: the stored answer is passed on as it is.
+/// A run's result, or its output so far.
+// Only for the document: the stored answer is passed on as it is.
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 #[expect(dead_code)]
