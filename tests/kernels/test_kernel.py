@@ -90,6 +90,31 @@ def test_every_limit_holds(box, host):
         assert list(Path(os.environ["SHUTFAST_TEST_CGROUP"]).rglob("shutfast-*")) == []
 
 
+SLOW_START = """
+    import os, subprocess
+    os.mkfifo("gate")
+    held = b"x" * (80 << 20)
+    subprocess.Popen("sleep 1.5; echo > gate", shell=True)
+    # The child waits to open this, between vfork and exec.
+    wait = os.POSIX_SPAWN_OPEN, 0, "gate", os.O_RDONLY, 0
+    os.posix_spawn("/bin/true", ["true"], {}, file_actions=[wait])
+"""
+REAL_COPY = """
+    import os, time
+    held = bytearray(b"x") * (80 << 20)
+    if os.fork() == 0:
+        held[::4096] = bytes(len(held) // 4096)
+    time.sleep(20)
+"""
+
+
+@one_user
+@pytest.mark.parametrize("host", ["plain"])
+def test_a_child_that_is_slow_to_start_is_told_from_a_copy(box):
+    assert ending(box.python(SLOW_START, "--memory", "128M")) == ("exited", 0)
+    assert box.python(REAL_COPY, "--memory", "128M")["outcome"] == "out_of_memory"
+
+
 @one_user
 def test_without_namespaces_landlock_confines_or_nothing_runs(shutfast, workspace):
     shutfast = shutfast.under(answering(FILTERED))

@@ -6,10 +6,11 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{MemfdFlags, Mode, OFlags};
+use rustix::fs::{AtFlags, MemfdFlags, Mode, OFlags};
 use rustix::process::Pid;
 
 use crate::process::ids_in;
+use crate::sys;
 
 const SLOT: usize = size_of::<i32>();
 
@@ -43,6 +44,28 @@ impl Census {
         let mut slots = vec![0; roster.metadata()?.len() as usize];
         roster.read_exact_at(&mut slots, 0)?;
         Ok(slots.as_chunks().0.iter().map(|slot| i32::from_ne_bytes(*slot)).filter(|id| *id > 0).collect())
+    }
+
+    /// The id that each process has outside. `member` is any workload, and shows which namespace to look for.
+    pub(crate) fn host_ids(&self, member: i32) -> io::Result<HashMap<i32, i32>> {
+        if self.is_wardens() {
+            return Ok(self.ids()?.into_iter().map(|id| (id, id)).collect());
+        }
+        let namespace = |proc, id| {
+            rustix::fs::statat(proc, format!("{id}/ns/pid"), AtFlags::empty()).map(|found| found.st_ino)
+        };
+        let innermost = |proc, id| -> Option<i32> {
+            let status = sys::read_at(proc, format!("{id}/status")).unwrap_or_default();
+            sys::field(&status, "NSpid:")?.rsplit('\t').next()?.parse().ok()
+        };
+        let (host, wanted) = (Self::on_host(None)?, namespace(self.folder(), member)?);
+        // With `syscalls` waived, a workload can be in a namespace of its own, where the numbers mean others.
+        let status = sys::read_at(self.folder(), format!("{member}/status"))?;
+        if sys::field(&status, "NSpid:") != Some(&member.to_string()) {
+            return Ok(HashMap::new());
+        }
+        let inside = host.ids()?.into_iter().filter(|id| namespace(host.folder(), *id) == Ok(wanted));
+        Ok(inside.filter_map(|id| Some((innermost(host.folder(), id)?, id))).collect())
     }
 }
 

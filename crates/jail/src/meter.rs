@@ -1,5 +1,6 @@
 //! Measures a sandbox from outside: whether anything runs in it and, where no cgroup can be had, its memory.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -57,27 +58,37 @@ struct Count {
 }
 
 impl Count {
-    fn new(at_start: HashMap<i32, Size>, first: Option<&Self>) -> Self {
-        // Between vfork and exec, a child shows all of its parent's memory as its own.
-        let is_passing = |pid: &i32, size: &Size| {
-            first.is_some_and(|first| !first.at_start.contains_key(pid))
-                && at_start
-                    .get(&size.parent)
-                    .is_some_and(|parent| parent.private.abs_diff(size.private) <= size.private / 10)
+    fn new(at_start: HashMap<i32, Size>) -> Self {
+        let uncounted = at_start.values().cloned().collect();
+        Self { began: Instant::now(), at_start, uncounted, private: 0, shared: 0, is_recount: false }
+    }
+
+    /// Between vfork and exec, a child shows all of its parent's memory as its own. So this leaves out a child
+    /// of its parent's size if it is new since the first count, or if the kernel says that they are one.
+    fn again(&self, sizes: HashMap<i32, Size>, processes: &Census) -> Self {
+        let is_alike = |size: &Size| {
+            sizes
+                .get(&size.parent)
+                .is_some_and(|parent| parent.private.abs_diff(size.private) <= size.private / 10)
         };
-        let uncounted = at_start
+        let host_ids = OnceCell::new();
+        let is_its_parent = |pid: i32, size: &Size| {
+            // What cannot be looked up is counted.
+            let ids = host_ids.get_or_init(|| processes.host_ids(pid).unwrap_or_default());
+            let pair = ids.get(&pid).zip(ids.get(&size.parent));
+            // Two processes whose first threads have ended would compare as equal.
+            size.folder == pid.to_string()
+                && pair.is_some_and(|(own, parent)| sys::share_memory(*own, *parent))
+        };
+        let is_left_out = |pid: &i32, size: &Size| {
+            is_alike(size) && (!self.at_start.contains_key(pid) || is_its_parent(*pid, size))
+        };
+        let uncounted = sizes
             .iter()
-            .filter(|(pid, size)| !is_passing(pid, size))
+            .filter(|(pid, size)| !is_left_out(pid, size))
             .map(|(_, size)| size.clone())
             .collect();
-        Self {
-            began: Instant::now(),
-            at_start,
-            uncounted,
-            private: 0,
-            shared: 0,
-            is_recount: first.is_some(),
-        }
+        Self { uncounted, is_recount: true, ..Self::new(sizes) }
     }
 }
 
@@ -115,7 +126,7 @@ impl Meter {
         {
             return Ok(Some(room));
         }
-        let mut count = count.unwrap_or_else(|| Count::new(sizes.clone(), None));
+        let mut count = count.unwrap_or_else(|| Count::new(sizes.clone()));
         // Neither of these can be shared pages counted twice.
         let largest = sizes.values().map(|size| size.private).max().unwrap_or(0);
         let growth =
@@ -131,7 +142,7 @@ impl Meter {
                 // Mapped files and segments are in both.
                 match limit.checked_sub(count.private + count.shared.max(stored)) {
                     // A fork or an exit in mid-count counts pages twice, so it takes two counts to convict.
-                    None if !count.is_recount => count = Count::new(self.sizes()?, Some(&count)),
+                    None if !count.is_recount => count = count.again(self.sizes()?, &self.processes),
                     room => return Ok(room),
                 }
                 continue;

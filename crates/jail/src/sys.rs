@@ -54,6 +54,13 @@ pub(crate) fn number(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.split_whitespace().next()?.parse().ok()
 }
 
+/// Whether the kernel says that two processes use one address space. Some kernels and filters do not answer.
+pub(crate) fn share_memory(one: i32, other: i32) -> bool {
+    const KCMP_VM: c_int = 1;
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
+}
+
 /// Forks with `clone` flags. Returns the child's id in the parent and `None` in the child.
 /// With `cgroup`, the child is born in that cgroup v2 folder, which needs `clone3`.
 pub(crate) fn fork(flags: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>> {
