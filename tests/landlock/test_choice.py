@@ -75,6 +75,9 @@ def test_a_server_that_proved_native_never_moves_to_landlock(own_server):
         made.append(api.attach(reply.json["id"]))
         assert len(made) <= 6
     assert "could not make the namespaces" in reply.refusal("isolation_unavailable")
+    assert "could not make the namespaces" in own_server.reload("server.pool = 0").refusal(
+        "isolation_unavailable"
+    )
     made.pop().call("DELETE").ok(204)
     wait_until(lambda: api.fresh.submit(command=["true"]).status == 200, "a namespace is free again")
 

@@ -108,7 +108,7 @@ impl Service {
             return Err(damaged_state(&setup.state, "it is new, but the folder has workspaces or snapshots"));
         }
         let backends = Arc::new(Backends::new(setup.unsafe_host).for_threads());
-        let settings = Settings::prove(config, private, &backends, &state)?;
+        let settings = Settings::prove(config, private, &backends, &state, None)?;
         store.record("server_started", Actor::default(), &json!({ "version": env!("CARGO_PKG_VERSION") }))?;
         store.record_config(&settings.config.settings(), "start", Actor::default())?;
         store.end_unfinished_runs(&crate::job::lost("the server stopped during the run"))?;

@@ -64,6 +64,10 @@ impl Profile {
         Policy { limits, ..self.policy.clone() }
     }
 
+    fn is_native(&self, lasting_workspace: Option<&Path>) -> bool {
+        self.proved.enforcement_of(lasting_workspace.is_some()).backend == Backend::Native
+    }
+
     pub fn open(
         &self,
         backends: &Backends,
@@ -77,7 +81,7 @@ impl Profile {
             private: &self.private,
             lasting_workspace,
             warm: None,
-            was_native: self.proved.enforcement_of(lasting_workspace.is_some()).backend == Backend::Native,
+            was_native: self.is_native(lasting_workspace),
         };
         let start = || start_template(backends, &self.policy, &self.tools, additions, &self.writable);
         let company = purpose.company().zip(self.templates.as_ref());
@@ -128,14 +132,16 @@ impl Profile {
         (private, writable): (&[PathBuf], &[PathBuf]),
         backends: &Backends,
         state: &StateFolder,
+        before: Option<&Self>,
     ) -> Result<Arc<Self>, Refusal> {
         let mut gate = policy.gate.clone();
         gate.default = gate.default.or(asks_for_everything(policy).then_some(Verdict::Ask));
         let tools = Tools::find(policy)?;
         let additions = Additions { implicit_reads: &tools.implicit_reads, private, ..Additions::default() };
         let trial = |lasting_workspace, warm| {
-            let sandbox = Sandbox::open(backends, policy, Additions { lasting_workspace, warm, ..additions });
-            sandbox.map(|sandbox| sandbox.enforcement.clone())
+            let was_native = before.is_some_and(|before| before.is_native(lasting_workspace));
+            let additions = Additions { lasting_workspace, warm, was_native, ..additions };
+            Sandbox::open(backends, policy, additions).map(|sandbox| sandbox.enforcement.clone())
         };
         let (enforcement, id) = (trial(None, None)?, new_id("sbx")?);
         let can_fork = enforcement.backend == Backend::Native;

@@ -40,6 +40,7 @@ impl Settings {
         mut private: Vec<PathBuf>,
         backends: &Backends,
         state: &StateFolder,
+        before: Option<&Self>,
     ) -> Result<Self, Refusal> {
         let keys = config.server.tls_key.iter().chain(&config.server.webhook_secret_file);
         let secrets: Vec<_> =
@@ -56,9 +57,11 @@ impl Settings {
         let writable = config.profiles().flat_map(|(_, policy)| policy.workspace.iter().chain(&policy.write));
         let (writable, mut profiles) = (writable.cloned().collect::<Vec<_>>(), BTreeMap::new());
         for (name, policy) in config.profiles() {
-            let profile =
-                Profile::prove(name, policy, (&private, &writable), backends, state).map_err(|refusal| {
-                    Refusal { message: format!("profile {}: {}", quoted(name), refusal.message), ..refusal }
+            let before = before.and_then(|settings| settings.profiles.get(name)).map(Arc::as_ref);
+            let profile = Profile::prove(name, policy, (&private, &writable), backends, state, before)
+                .map_err(|refusal| Refusal {
+                    message: format!("profile {}: {}", quoted(name), refusal.message),
+                    ..refusal
                 })?;
             let Enforcement { backend, isolation, caveats, .. } = &profile.proved.enforcement;
             tracing::info!(profile = name, %backend, %isolation, caveats = caveats.join("; "), "proved");
@@ -118,7 +121,8 @@ impl Service {
         let load = || {
             let (config, private) = self.setup.load()?;
             let checked = check(&config.server)?;
-            let settings = Settings::prove(config, private, &self.backends, &self.state)?;
+            let settings =
+                Settings::prove(config, private, &self.backends, &self.state, Some(&self.settings()))?;
             self.store.record_config(&settings.config.settings(), "reload", actor)?;
             Ok((Arc::new(settings), checked))
         };
