@@ -1,4 +1,4 @@
-"""A wait with a timeout ends early on any signal. Stopping and continuing the server does that to them all."""
+"""Any signal interrupts a call on a socket with a timeout. Stopping the server does so in every thread."""
 
 import signal
 import threading

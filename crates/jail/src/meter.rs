@@ -1,6 +1,5 @@
 //! Measures a sandbox from outside: whether anything runs in it and, where no cgroup can be had, its memory.
 
-use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -71,16 +70,18 @@ impl Count {
                 .get(&size.parent)
                 .is_some_and(|parent| parent.private.abs_diff(size.private) <= size.private / 10)
         };
-        let host_ids = OnceCell::new();
-        let is_its_parent = |pid: i32, size: &Size| {
-            // What cannot be looked up is counted.
-            let ids = host_ids.get_or_init(|| processes.host_ids(pid).unwrap_or_default());
+        let mut ids = HashMap::new();
+        let mut is_its_parent = |pid: i32, size: &Size| {
+            if ids.is_empty() {
+                // What cannot be looked up is counted.
+                ids = processes.host_ids(pid).unwrap_or_default();
+            }
             let pair = ids.get(&pid).zip(ids.get(&size.parent));
             // Two processes whose first threads have ended would compare as equal.
             size.folder == pid.to_string()
                 && pair.is_some_and(|(own, parent)| sys::share_memory(*own, *parent))
         };
-        let is_left_out = |pid: &i32, size: &Size| {
+        let mut is_left_out = |pid: &i32, size: &Size| {
             is_alike(size) && (!self.at_start.contains_key(pid) || is_its_parent(*pid, size))
         };
         let uncounted = sizes

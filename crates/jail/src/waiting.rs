@@ -17,3 +17,20 @@ pub fn is_ready(file: impl AsFd, events: PollFlags, patience: Duration) -> io::R
     });
     Ok(ready? > 0)
 }
+
+#[test]
+fn test_a_handled_signal_does_not_end_the_wait() {
+    use std::os::unix::thread::JoinHandleExt;
+
+    extern "C" fn nothing(_: libc::c_int) {}
+    // SAFETY: the handler does nothing.
+    unsafe { libc::signal(libc::SIGURG, nothing as *const () as libc::sighandler_t) };
+    let (reader, _writer) = io::pipe().unwrap();
+    let waiting = std::thread::spawn(move || is_ready(reader, PollFlags::IN, Duration::from_millis(200)));
+    while !waiting.is_finished() {
+        // SAFETY: the thread has not been joined.
+        unsafe { libc::pthread_kill(waiting.as_pthread_t(), libc::SIGURG) };
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert!(!waiting.join().unwrap().unwrap());
+}

@@ -1,6 +1,7 @@
 //! Frames on a sandbox's channel: a little-endian `u32` length, then a postcard value.
 //!
 //! The kernel restarts no call on a socket that has a timeout, even after a signal that has no handler.
+//! So they are retried here, and their timeout counts from the last signal.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;

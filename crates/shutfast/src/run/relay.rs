@@ -4,7 +4,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use rustix::fs::{FileType, Stat, makedev};
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -77,8 +77,7 @@ fn pass_input(control: &Control, mut keys: Option<Keys>) {
         bytes.clear();
         match rustix::io::read(stdin, rustix::buffer::spare_capacity(&mut bytes)) {
             Err(Errno::INTR) => {}
-            Err(Errno::AGAIN)
-                if rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None).is_ok() => {}
+            Err(Errno::AGAIN) if shutfast_jail::is_ready(stdin, PollFlags::IN, Duration::MAX).is_ok() => {}
             // A job in the background may not read the terminal, until it is brought back.
             Err(Errno::IO) if terminal::in_background() => std::thread::sleep(Duration::from_millis(200)),
             Ok(0) | Err(_) => return control.close_input(),
