@@ -1,5 +1,7 @@
 """Limits in a lasting sandbox. Every workload here stops at a harmless size if they do not hold."""
 
+import time
+
 import pytest
 
 from support.command import ending, printed
@@ -101,10 +103,24 @@ def test_room_cannot_be_reserved_faster_than_it_is_measured(api, box):
 
 
 def test_nothing_runs_in_a_workspace_too_deep_to_measure(box):
-    box.sh(f"mkdir -p {'deep/' * 140}; sleep 15")
+    box.sh(f"head -c 30M /dev/zero > big; mkdir -p {'deep/' * 140}; sleep 15")
     assert "far over" in box.submit(command=["true"]).refusal("conflict")
+    # A file call still works, though it lasts through several checks of the limit.
+    with box.client.open("GET", f"{box.route}/files", path="big") as download:
+        time.sleep(0.5)
+        assert len(download.read()) == 30 << 20
     box.call("DELETE", "/files", path="deep", recursive="true").ok(204)
     wait_until(lambda: box.submit(command=["true"]).status == 200, "it runs again")
+
+
+def test_a_stalled_download_shelters_no_detached_writer(api, sleeper):
+    box = api.sandbox(limits={"disk": "40M"})
+    fill = "until [ -e go ]; do sleep 0.05; done; sleep 0.5; head -c 30M /dev/zero > more"
+    box.sh(f"head -c 30M /dev/zero > big; ({fill}) >/dev/null 2>&1 & setsid {sleeper} &")
+    sleeper.wait_for(1)
+    box.put("go", b"").ok()
+    with api.open("GET", f"{box.route}/files", path="big"):
+        sleeper.wait_for(0)
 
 
 def test_a_detached_writer_past_the_disk_limit_ends_its_sandbox(api, sleeper):

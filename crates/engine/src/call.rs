@@ -28,7 +28,7 @@ pub(crate) type Sink<'a> = &'a mut dyn FnMut(Vec<u8>) -> Result<(), Refusal>;
 
 pub(crate) fn perform(sandbox: &Arc<Sandbox>, call: Call, source: Source, sink: Sink) -> Result<(), Refusal> {
     let subject = subject(&call);
-    let writes = matches!(call, Call::Write { .. } | Call::Unpack(_));
+    let writes = call.stores_content();
     // Counted here, so that an upload that cannot fit fails alone and ends no run.
     let used = sandbox.disk_used().filter(|_| writes);
     let mut room = used.map_or(u64::MAX, |used| sandbox.disk_limit.0.saturating_sub(used));

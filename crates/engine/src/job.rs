@@ -38,6 +38,7 @@ impl Job {
             stop: None,
             sole: start.sole,
             is_call: matches!(start.task, Task::Call { .. }),
+            may_fill_disk: !matches!(&start.task, Task::Call { call, .. } if !call.stores_content()),
             untaken_input: 0,
             untaken_output: 0,
         };

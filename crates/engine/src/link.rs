@@ -49,6 +49,8 @@ pub(crate) struct Tracked {
     pub stop: Option<Stop>,
     pub sole: bool,
     pub is_call: bool,
+    /// False only for a call that stores no content.
+    pub may_fill_disk: bool,
     pub untaken_input: usize,
     pub untaken_output: usize,
 }

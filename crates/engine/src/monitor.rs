@@ -2,6 +2,7 @@
 //!
 //! It never waits for a run's reader, and it takes nothing that the guest says on trust.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
@@ -39,6 +40,8 @@ pub(crate) struct Monitor {
     passages: Option<Passages>,
     next_check: Option<Instant>,
     over_limit_since: Option<Instant>,
+    /// When a job last ended, something else was still running.
+    has_leftovers: bool,
     refused_forks: u64,
     spent: bool,
 }
@@ -52,6 +55,7 @@ impl Monitor {
             passages,
             next_check: None,
             over_limit_since: None,
+            has_leftovers: false,
             refused_forks: 0,
             spent: false,
         }
@@ -146,7 +150,11 @@ impl Monitor {
     }
 
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<()> {
-        let check = self.keeper.check_limits(occasion)?;
+        let check = match self.keeper.check_limits(occasion)? {
+            // The meter takes a call's helper for a workload, and a call is the only way to make room.
+            Check::OutOfDisk if self.has_only_harmless_calls() => Check::Within(BUSY_PAUSE),
+            check => check,
+        };
         *self.link.disk_used.lock() = self.keeper.disk_used();
         let (now, busy) = (Instant::now(), self.has_jobs());
         let reason = match check {
@@ -181,6 +189,13 @@ impl Monitor {
                 if job.is_call && reason == Stop::OutOfMemory { job.alarm } else { Instant::now() },
             );
         }
+    }
+
+    fn has_only_harmless_calls(&self) -> bool {
+        let jobs = self.link.jobs.lock();
+        let harmless =
+            |jobs: &HashMap<_, Tracked>| !jobs.is_empty() && !jobs.values().any(|job| job.may_fill_disk);
+        !self.has_leftovers && jobs.as_ref().is_some_and(harmless)
     }
 
     fn has_jobs(&self) -> bool {
@@ -235,6 +250,7 @@ impl Monitor {
                 let is_call = self.link.with_job(id, |job| job.is_call).ok_or_else(broken)?;
                 self.check_limits(if is_call { Occasion::FilesChanged } else { Occasion::RunEnded })?;
                 // However short the job was, it may have left something running.
+                self.has_leftovers = self.keeper.disk_used().is_none() || self.keeper.needs_watching()?;
                 self.check_within(BUSY_PAUSE);
                 let before = std::mem::replace(&mut self.refused_forks, self.keeper.refused_forks()?);
                 let job =

@@ -133,6 +133,12 @@ pub enum Call {
     },
 }
 
+impl Call {
+    pub fn stores_content(&self) -> bool {
+        matches!(self, Self::Write { .. } | Self::Unpack(_))
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub name: OsString,
