@@ -115,7 +115,9 @@ def test_nothing_runs_in_a_workspace_too_deep_to_measure(box):
 
 def test_a_stalled_download_shelters_no_detached_writer(api, sleeper):
     box = api.sandbox(limits={"disk": "40M"})
-    fill = "until [ -e go ]; do sleep 0.05; done; sleep 0.5; head -c 30M /dev/zero > more"
+    # The first excess ends the download, and the next ends the sandbox, so it writes in steps.
+    fill = "until [ -e go ]; do sleep 0.05; done; "
+    fill += "for n in $(seq 12); do sleep 0.3; head -c 4M /dev/zero > part$n; done"
     box.sh(f"head -c 30M /dev/zero > big; ({fill}) >/dev/null 2>&1 & setsid {sleeper} &")
     sleeper.wait_for(1)
     box.put("go", b"").ok()
