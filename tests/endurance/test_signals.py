@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from server.test_remote import config as remote_config
 from support.command import printed
 from support.files import Scratch
 from support.server import Server, one_user
@@ -40,8 +41,7 @@ def test_signals_to_the_server_fail_no_run(own_server, shutfast, scratch, way):
     with Server(shutfast, Scratch(scratch.folder("far"), scratch.owner)) as far:
         config = 'python.preload = ["json"]' if way == "warm" else f'backend = "{way}"'
         if way == "remote":
-            token = scratch.file("etc/token", far.start().client().token)
-            config += f'\nremote = {{ url = "{far.url}", token_file = "{token}" }}'
+            config = remote_config(scratch, far.start().client())
         api = own_server.start(f"{config}\nserver.pool = 0").client()
         box = api.sandbox()
         printed(box.python("count = 0"))

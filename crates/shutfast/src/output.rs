@@ -2,8 +2,9 @@
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use serde::Serialize;
 use shutfast_policy::text::visible;
@@ -16,7 +17,7 @@ impl Write for Descriptor {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
             match rustix::io::write(self.0, bytes) {
-                Err(Errno::AGAIN) => rustix::event::poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], None)?,
+                Err(Errno::AGAIN) => shutfast_jail::is_ready(self.0, PollFlags::OUT, Duration::MAX)?,
                 written => return Ok(written?),
             };
         }
