@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
@@ -28,6 +28,8 @@ pub(crate) struct Link {
     /// Changed only while `jobs` is held.
     pub pongs: AtomicU64,
     pub disk_used: Mutex<Option<u64>>,
+    /// When a job last ended, nothing but the guest was running.
+    pub was_idle: AtomicBool,
     /// Tells the monitor that an alarm has changed.
     pub bell: OwnedFd,
 }
@@ -82,6 +84,7 @@ impl Link {
             changed: Condvar::new(),
             pongs: 0.into(),
             disk_used: Mutex::new(None),
+            was_idle: true.into(),
             bell,
         })
     }

@@ -26,6 +26,8 @@ pub struct Visible {
     pub(crate) lasting_workspace: Option<OsString>,
     /// The real paths of the read grants, and whether the operator named each.
     reads: Vec<(PathBuf, bool)>,
+    /// The real paths of the operator's writable grants.
+    pub writable: Vec<PathBuf>,
     /// The grants as the report gives them.
     pub listed: Grants,
     pub caveats: Vec<String>,
@@ -62,7 +64,7 @@ impl Visible {
         let named = given.map(|(path, role)| Named::resolve(path, role)).collect::<Result<Vec<_>, _>>()?;
         let writable: Vec<&Path> =
             named.iter().filter(|path| path.writable()).map(|path| &*path.trail.real).collect();
-        let mut visible = Self::default();
+        let mut visible = Self { writable: writable.iter().map(Into::into).collect(), ..Self::default() };
         for path in &named {
             path.check(&writable, private)?;
             visible.add(path);

@@ -35,6 +35,11 @@ impl Jail {
         &self.proof
     }
 
+    /// The host's id for the process that ends last.
+    pub fn process_id(&self) -> u32 {
+        self.init.id().as_raw_pid() as u32
+    }
+
     pub fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
         let mut pause = LONGEST_PAUSE;
         if self.proof.memory == Some(Holder::Supervisor) && occasion == Occasion::Timer {

@@ -72,6 +72,10 @@ fn has_ended(owner: &str) -> bool {
 }
 
 impl Started {
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// `None` if it is still running.
     pub fn wait(&mut self, patience: Duration) -> io::Result<Option<ExitStatus>> {
         if self.child.try_wait()?.is_none() {

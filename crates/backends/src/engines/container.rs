@@ -99,6 +99,11 @@ impl Keeper for Container {
         Ok(self.disk.is_some())
     }
 
+    /// The engine's command stays attached until the container has ended.
+    fn process_id(&self) -> Option<u32> {
+        Some(self.attached.id())
+    }
+
     fn refused_forks(&self) -> io::Result<u64> {
         Ok(0)
     }
