@@ -52,7 +52,7 @@ fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Pr
             policy_digest: policy.digest(),
             guarantees: Guarantee::ALL.iter().map(|guarantee| (*guarantee, Held::NOT)).collect(),
             features: vec![Feature::Loopback, Feature::UnixSockets, Feature::Terminal],
-            grants: Grants { read: everything(), write: everything(), hosts: Vec::new() },
+            grants: Grants { read: everything(), write: everything(), ..Grants::default() },
             workspace: workspace.to_string_lossy().into_owned(),
             warm: false,
         },

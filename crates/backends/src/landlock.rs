@@ -1,8 +1,10 @@
 //! Landlock, seccomp and a warden, for hosts that deny namespaces. The workload sees real paths.
 
+use std::path::PathBuf;
+
 use shutfast_jail::{Birth, Cgroups, Holder, Proof, Visible, ward};
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Backend, Enforcement, Feature, Guarantee, Held, Policy, Refusal};
+use shutfast_policy::text::{quoted, shell_word};
+use shutfast_policy::{Backend, Enforcement, Feature, Guarantee, Held, Overlays, Policy, Refusal};
 
 use crate::jailed::{self, kernel};
 use crate::{Layout, Proven};
@@ -10,6 +12,7 @@ use crate::{Layout, Proven};
 pub(crate) fn open(
     policy: &Policy,
     visible: &Visible,
+    overlays: &Overlays,
     cgroups: &Cgroups,
     birth: Birth,
     meanwhile: impl FnOnce(),
@@ -17,6 +20,10 @@ pub(crate) fn open(
     if !policy.network.allow.is_empty() {
         return Err(crate::no_allow_list(Backend::Landlock));
     }
+    if !overlays.hidden.is_empty() {
+        return Err(cannot_hide(&overlays.hidden));
+    }
+    let visible = &visible.clone().without_reads_in(&overlays.protected);
     let warded = ward::launch(policy, visible, cgroups, birth)?;
     meanwhile();
     let (jail, channel, places) = warded.prove()?;
@@ -38,6 +45,25 @@ pub(crate) fn open(
         enforcement.caveats.push(format!("{} is in a writable folder, so it is writable too", quoted(&path)));
     }
     Ok(Proven { channel, enforcement, layout, keeper: Box::new(jail), proxy_door: None })
+}
+
+/// Landlock's rights only add up, from a folder down.
+fn cannot_hide(hidden: &[PathBuf]) -> Refusal {
+    const MAX_NAMED: usize = 10;
+    let paths: Vec<_> = hidden.iter().take(MAX_NAMED).map(|path| path.to_string_lossy()).collect();
+    let names: Vec<_> = paths.iter().map(|path| quoted(path)).collect();
+    let flags: Vec<_> = paths.iter().map(|path| format!("--read {}", shell_word(path))).collect();
+    let more = if hidden.len() > MAX_NAMED { " and more" } else { "" };
+    Refusal::unavailable(
+        format_args!(
+            "the `landlock` back end cannot hide {}{more}, which may hold secrets",
+            names.join(", ")
+        ),
+        format!(
+            "move that out of the grant, or let the code see it with {} (`read` in Python or a config)",
+            flags.join(" ")
+        ),
+    )
 }
 
 fn walls(guarantee: Guarantee, proof: &Proof) -> Held {

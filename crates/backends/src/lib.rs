@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub use shutfast_jail::warm::{Company, Preload, Template};
 use shutfast_jail::{Birth, Cgroups, MIDWIFE, Visible, container};
 pub use shutfast_jail::{Check, Occasion, PROXY, Trail, disk_ceiling, is_shown_to_all, remove_tree};
-use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Policy, Refusal};
+use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Overlays, Policy, Refusal};
 
 use crate::settings::{check_settings, no_allow_list};
 
@@ -51,6 +51,9 @@ pub struct Backends {
 pub struct Additions<'a> {
     /// The folders of interpreters that the operator named.
     pub implicit_reads: &'a [PathBuf],
+    /// The repository of a workspace that is a linked worktree. It is writable.
+    pub repository: Option<&'a Path>,
+    pub overlays: Option<&'a Overlays>,
     /// The config file and the like, which no grant may overlap.
     pub private: &'a [PathBuf],
     /// The workspace, unless the policy has one. It counts toward the disk limit. It and the two folders
@@ -158,21 +161,28 @@ impl Backends {
     }
 
     /// `meanwhile` is called while the box is being made, from when this process may have threads.
+    /// Also returns the protected paths that read-only mounts hold.
     pub fn open(
         &self,
         policy: &Policy,
         additions: Additions,
         meanwhile: impl FnOnce(),
-    ) -> Result<Proven, Refusal> {
+    ) -> Result<(Proven, Vec<PathBuf>), Refusal> {
         check_settings(policy)?;
-        let mut visible = Visible::resolve(policy, additions.implicit_reads, additions.private)?;
+        let mut granted = policy.clone();
+        granted.write.extend(additions.repository.map(Path::to_owned));
+        let mut visible = Visible::resolve(&granted, additions.implicit_reads, additions.private)?;
+        let no_overlays = Overlays::default();
+        let overlays = additions.overlays.unwrap_or(&no_overlays);
         let lasting = additions.lasting_workspace.filter(|_| policy.workspace.is_none());
         if let Some(folder) = lasting {
             visible = visible.with_lasting_workspace(folder);
         }
         match policy.backend {
             Backend::Host if self.unsafe_host => {
-                host::open(policy, lasting, self.birth()).inspect(|_| meanwhile())
+                let proven = host::open(policy, lasting, self.birth())?;
+                meanwhile();
+                Ok((proven, Vec::new()))
             }
             Backend::Host => Err(Refusal::invalid(
                 "nothing ran: the `host` back end confines nothing",
@@ -180,9 +190,15 @@ impl Backends {
             )),
             _ if policy.has_own_system() => {
                 meanwhile();
-                self.open_elsewhere(policy, &visible, lasting)
+                let visible = visible.mounted_by_engine(overlays)?;
+                let mut proven = self.open_elsewhere(policy, &visible, lasting)?;
+                if policy.workspace.is_some() {
+                    proven.enforcement.workspace = visible.workspace_inside.to_string_lossy().into_owned();
+                    proven.layout.workspace = visible.workspace_inside;
+                }
+                Ok((proven, visible.read_only))
             }
-            _ => self.open_confined(policy, &visible, additions, meanwhile),
+            _ => self.open_confined(policy, &visible, overlays, additions, meanwhile),
         }
     }
 
@@ -201,7 +217,9 @@ impl Backends {
         // Under cgroup v2, this process must be alone when it looks.
         let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
         let visible = Visible::resolve(policy, additions.implicit_reads, additions.private)?;
-        Template::start(policy, &visible, cgroups, preload)
+        let no_overlays = Overlays::default();
+        let mounted = visible.mounted_natively(additions.overlays.unwrap_or(&no_overlays))?;
+        Template::start(policy, &mounted, cgroups, preload)
     }
 
     fn open_elsewhere(
@@ -253,9 +271,10 @@ impl Backends {
         &self,
         policy: &Policy,
         visible: &Visible,
+        overlays: &Overlays,
         Additions { warm, was_native, .. }: Additions,
         meanwhile: impl FnOnce(),
-    ) -> Result<Proven, Refusal> {
+    ) -> Result<(Proven, Vec<PathBuf>), Refusal> {
         let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
         let mut meanwhile = Some(meanwhile);
         let mut open = |backend| {
@@ -263,11 +282,13 @@ impl Backends {
                 self.may_have_threads.store(true, Ordering::Relaxed);
                 meanwhile.take().into_iter().for_each(|meanwhile| meanwhile());
             };
-            let proven = match backend {
-                Backend::Landlock => landlock::open(policy, visible, cgroups, self.birth(), once),
-                _ => native::open(policy, visible, cgroups, self.birth(), warm, once),
-            }?;
-            check_complete(policy, &proven.enforcement).map(|()| proven)
+            let (proven, read_only) = if backend == Backend::Landlock {
+                (landlock::open(policy, visible, overlays, cgroups, self.birth(), once)?, Vec::new())
+            } else {
+                let mounted = visible.mounted_natively(overlays)?;
+                (native::open(policy, &mounted, cgroups, self.birth(), warm, once)?, mounted.read_only)
+            };
+            check_complete(policy, &proven.enforcement).map(|()| (proven, read_only))
         };
         match open(policy.backend) {
             Err(first)
@@ -276,9 +297,10 @@ impl Backends {
                     && !was_native
                     && first.code == Code::IsolationUnavailable =>
             {
-                let mut proven = open(Backend::Landlock).map_err(|second| neither(&first, &second))?;
+                let (mut proven, read_only) =
+                    open(Backend::Landlock).map_err(|second| neither(&first, &second))?;
                 proven.enforcement.caveats.insert(0, format!("`native` was passed over: {}", first.cause()));
-                Ok(proven)
+                Ok((proven, read_only))
             }
             opened => opened,
         }

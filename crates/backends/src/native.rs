@@ -32,7 +32,7 @@ pub(crate) fn open(
     meanwhile();
     let proxy_door = parked.take_proxy_door();
     let (jail, channel) = parked.prove()?;
-    let layout = Layout::of_native();
+    let layout = Layout { workspace: visible.workspace_inside.clone(), ..Layout::of_native() };
     let proof = jail.proof();
     let mut enforcement = jailed::report(Backend::Native, policy, visible, proof, &layout, walls);
     enforcement.features = Feature::ALL.into();

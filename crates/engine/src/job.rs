@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use shutfast_guest::protocol::{CHUNK, JobId, Order, Start, Stream, Task, TerminalSize, WINDOW};
+use shutfast_guest::protocol::{CHUNK, Call, JobId, Order, Start, Stream, Task, TerminalSize, WINDOW};
+use shutfast_policy::text::quoted;
 use shutfast_policy::{Code, Refusal};
 
 use crate::link::{Finish, Link, Stop, Tracked, Update};
@@ -17,7 +18,34 @@ pub(crate) struct Job {
     /// Output that was handed out, but that the guest has not been told of.
     taken: usize,
     finish: Option<Finish>,
+    /// Present until what it did to the granted folders has been checked.
+    unchecked: Option<Kind>,
     pub sandbox: Arc<Sandbox>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// The sandbox ends with it.
+    Sole,
+    Run,
+    Call,
+}
+
+impl Kind {
+    /// `None` for a call that changes no file.
+    fn of(start: &Start) -> Option<Self> {
+        match &start.task {
+            Task::Call { call, .. } => {
+                let only_reads = matches!(
+                    call,
+                    Call::Read(_) | Call::Stat(_) | Call::List(_) | Call::Pack(_) | Call::Processes
+                );
+                (!only_reads).then_some(Self::Call)
+            }
+            _ if start.sole => Some(Self::Sole),
+            _ => Some(Self::Run),
+        }
+    }
 }
 
 /// Steers a job from any thread. After the job has ended it does nothing.
@@ -29,6 +57,13 @@ pub(crate) struct JobControl {
 
 impl Job {
     pub fn start(sandbox: Arc<Sandbox>, id: JobId, start: Start, timeout: Duration) -> Result<Self, Refusal> {
+        let mut unchecked = None;
+        if let Some(kind) = Kind::of(&start)
+            && let Some(mut guard) = sandbox.guard()
+        {
+            guard.begin_job()?;
+            unchecked = Some(kind);
+        }
         let control = JobControl { link: sandbox.link.clone(), job: id };
         let (sender, updates) = mpsc::channel();
         let tracked = Tracked {
@@ -42,11 +77,15 @@ impl Job {
             untaken_input: 0,
             untaken_output: 0,
         };
-        let lost = || Refusal::unavailable("the sandbox ended before the work began", "try again");
-        control.link.jobs.lock().as_mut().ok_or_else(lost)?.insert(id, tracked);
-        control.link.send(id, &Order::Start(Box::new(start)));
-        control.link.ring();
-        Ok(Self { control, updates, taken: 0, finish: None, sandbox })
+        let job = Self { control, updates, taken: 0, finish: None, unchecked, sandbox };
+        let link = &job.control.link;
+        let is_tracked = link.jobs.lock().as_mut().map(move |jobs| jobs.insert(id, tracked)).is_some();
+        if !is_tracked {
+            return Err(Refusal::unavailable("the sandbox ended before the work began", "try again"));
+        }
+        link.send(id, &Order::Start(Box::new(start)));
+        link.ring();
+        Ok(job)
     }
 
     /// Waits for more output. `None` when the job has ended.
@@ -69,14 +108,43 @@ impl Job {
 
     /// Once [`Self::next_output`] has returned `None`.
     pub fn take_finish(&mut self) -> Result<Finish, Refusal> {
+        self.check_grants()?;
         let mut finish = self.finish.take().ok_or_else(|| lost("its monitor failed"))?;
         finish.refusal.take().map_or(Ok(finish), |refusal| Err(*refusal))
+    }
+
+    /// Undoes what the job left in the granted folders that would run on the host.
+    fn check_grants(&mut self) -> Result<(), Refusal> {
+        let Some(kind) = self.unchecked.take() else { return Ok(()) };
+        // A sandbox that was lost may still have processes that are being killed.
+        if kind == Kind::Sole || !self.sandbox.is_alive() {
+            return self.sandbox.close_and_undo();
+        }
+        let Some(mut guard) = self.sandbox.guard() else { return Ok(()) };
+        let undone = guard.end_job()?;
+        match undone.first() {
+            Some(first) if kind == Kind::Call && guard.jobs() == 0 => Err(Refusal::new(
+                Code::Denied,
+                format!(
+                    "{} could run on the host unasked, so the change to it was undone",
+                    quoted(&first.path)
+                ),
+                "the operator can allow it by naming that path in a writable grant",
+            )),
+            _ => Ok(()),
+        }
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
         self.control.kill();
+        if self.unchecked.is_some() {
+            while self.next_output().is_some() {}
+            if let Err(refusal) = self.check_grants() {
+                tracing::warn!("{refusal}");
+            }
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod capture;
 mod config;
 mod forking;
 mod forward;
+mod grant_notes;
 mod job;
 mod link;
 mod monitor;
@@ -13,6 +14,7 @@ mod opening;
 mod outcome;
 mod packages;
 mod prepare;
+mod protection;
 mod run;
 mod sandbox;
 pub mod service;
@@ -31,6 +33,7 @@ pub use shutfast_guest::protocol::{
     Call, Entry, Kind, MOST_SCRIPT_BYTES, Process, Stream, Streams, TerminalSize,
 };
 use shutfast_policy::{Language, Policy, Refusal};
+pub use shutfast_protect::{WATCHDOG, run_watchdog};
 
 use crate::outcome::Audience;
 use crate::prepare::{Manner, Prepared};

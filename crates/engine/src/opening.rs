@@ -11,6 +11,7 @@ use shutfast_policy::{Guarantee, Policy, Refusal};
 use crate::call::{self, Source};
 use crate::link::Link;
 use crate::monitor::Monitor;
+use crate::protection::Protection;
 use crate::sandbox::Sandbox;
 use crate::tunnels::Passages;
 
@@ -20,12 +21,23 @@ const MONITOR_STACK: usize = 2 << 20;
 
 impl Sandbox {
     pub fn open(backends: &Backends, policy: &Policy, additions: Additions) -> Result<Arc<Self>, Refusal> {
+        let protection = Protection::plan(policy, additions.implicit_reads, additions.private)?;
+        let additions = match &protection {
+            Some(protection) => Additions {
+                implicit_reads: &protection.implicit_reads,
+                repository: protection.repository(),
+                overlays: Some(&protection.overlays),
+                ..additions
+            },
+            None => additions,
+        };
         let (hand_over, handed) = mpsc::channel();
         let mut monitor = Err(io::ErrorKind::NotFound.into());
-        let proven = backends.open(policy, additions, || {
+        let (mut proven, read_only) = backends.open(policy, additions, || {
             let thread = std::thread::Builder::new().stack_size(MONITOR_STACK);
             monitor = thread.spawn(move || handed.recv().into_iter().for_each(Monitor::run));
         })?;
+        let guard = protection.map(|protection| protection.into_guard(&mut proven, read_only));
         let Proven { channel, mut enforcement, mut layout, keeper, proxy_door, .. } = proven;
         // Only now, so that no secret is in the memory that the guest was forked from.
         let proxy = (!policy.network.allow.is_empty()).then(|| Proxy::new(&policy.network).map(Arc::new));
@@ -52,6 +64,9 @@ impl Sandbox {
         if let Some(text) = sandbox.proxy.as_ref().and_then(|proxy| proxy.authorities()) {
             let write = Call::Write { path: authorities.into(), mode: None };
             call::perform(&sandbox, write, Source::Bytes(text.into()), &mut |_| Ok(()))?;
+        }
+        if let Some(guard) = guard {
+            sandbox.set_guard(guard);
         }
         Ok(sandbox)
     }

@@ -15,11 +15,15 @@ use shutfast_policy::{
 
 use crate::admission::{Admitted, Step};
 use crate::capture::Capture;
+use crate::grant_notes;
 use crate::job::{Job, JobControl, lost};
 use crate::link::{Finish, Stop};
 use crate::outcome::{self, Audience, Circumstances};
 use crate::prepare::{Manner, Prepared};
 use crate::sandbox::Sandbox;
+
+/// In one result. The rest are in the same folder.
+const MAX_SET_ASIDE: usize = 1000;
 
 /// Everything about a run that is settled before it has a sandbox.
 pub(crate) struct Plan {
@@ -175,7 +179,13 @@ impl Run {
             truncated,
             blocked: &blocked_hosts,
         };
-        let verdict = outcome::judge(&finish, &circumstances).map_err(lost)?;
+        let mut set_aside = self.job.sandbox.guard().map(|mut guard| guard.take_undone()).unwrap_or_default();
+        let undo_notes = grant_notes::undone(&set_aside);
+        set_aside.truncate(MAX_SET_ASIDE);
+        let mut verdict = outcome::judge(&finish, &circumstances)
+            .map_err(|cause| lost(&[&[cause.to_owned()], &undo_notes[..]].concat().join("; ")))?;
+        verdict.notes.extend(undo_notes);
+        verdict.notes.extend(grant_notes::hidden(&self.job.sandbox.enforcement.grants.hidden, &audience));
         if let (Some(last), Some(skipped)) = (self.blocks.last_mut(), &mut skipped) {
             (last.outcome, last.exit_code) = (verdict.outcome, verdict.exit_code);
             let how = if last.outcome == Outcome::Exited { "failed" } else { "was stopped" };
@@ -204,6 +214,7 @@ impl Run {
             pooled: false,
             notes: verdict.notes,
             blocked_hosts,
+            set_aside,
             blocks: skipped.is_some().then_some(self.blocks),
             skipped,
             enforcement: Enforcement {

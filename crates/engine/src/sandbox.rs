@@ -1,16 +1,17 @@
 //! A proven box with its monitor running.
 
 use std::net::Shutdown;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use shutfast_backends::Layout;
 use shutfast_egress::Proxy;
 use shutfast_guest::protocol::{JobId, Order};
-use shutfast_policy::{Enforcement, Size};
+use shutfast_policy::{Enforcement, Refusal, Size};
+use shutfast_protect::Guard;
 
 use crate::link::Link;
 
@@ -28,6 +29,8 @@ pub(crate) struct Sandbox {
     hung_up: AtomicBool,
     pub disk_limit: Size,
     monitor: Mutex<Option<JoinHandle<()>>>,
+    /// Present if it has host grants.
+    guard: OnceLock<Mutex<Guard>>,
 }
 
 impl Sandbox {
@@ -49,7 +52,22 @@ impl Sandbox {
             hung_up: false.into(),
             disk_limit,
             monitor,
+            guard: OnceLock::new(),
         }
+    }
+
+    pub fn set_guard(&self, guard: Guard) {
+        self.guard.get_or_init(|| Mutex::new(guard));
+    }
+
+    pub fn guard(&self) -> Option<MutexGuard<'_, Guard>> {
+        self.guard.get().map(Mutex::lock)
+    }
+
+    /// False if its grants now hold a secret that it would see, so that it must be built again.
+    pub fn hides_every_secret(&self) -> bool {
+        // If the grants cannot be searched, building it again is what reports that.
+        self.guard().is_none_or(|mut guard| guard.hides_every_secret() == Ok(true))
     }
 
     pub fn next_job(&self) -> JobId {
@@ -82,7 +100,11 @@ impl Sandbox {
 
     /// Starts to end everything inside.
     pub fn hang_up(&self) {
-        self.hung_up.store(true, Ordering::SeqCst);
+        if !self.hung_up.swap(true, Ordering::SeqCst)
+            && let Some(Err(refusal)) = self.guard().map(|mut guard| guard.prepare_to_close())
+        {
+            tracing::error!("{refusal}");
+        }
         self.link.close(Shutdown::Both);
     }
 
@@ -93,14 +115,32 @@ impl Sandbox {
 
     /// Ends everything inside, and waits until nothing is left.
     pub fn close(&self) {
+        if let Err(refusal) = self.close_and_undo() {
+            tracing::error!("{refusal}");
+        }
+    }
+
+    /// The same, for a caller who can report that the granted folders were not put right.
+    pub fn close_and_undo(&self) -> Result<(), Refusal> {
         self.hang_up();
+        let mut monitor = self.monitor.lock();
         // A monitor that panicked has printed why, and has dropped the box as it unwound.
-        drop(self.monitor.lock().take().map(JoinHandle::join));
+        drop(monitor.take().map(JoinHandle::join));
+        drop(monitor);
+        self.guard().map_or(Ok(()), |mut guard| guard.close())
     }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.close();
+        // No result is left to name these.
+        for each in self.guard().map(|mut guard| guard.take_undone()).unwrap_or_default() {
+            tracing::warn!(
+                path = each.path,
+                moved_to = each.moved_to,
+                "a change that would run on the host was undone"
+            );
+        }
     }
 }

@@ -13,7 +13,7 @@ use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags, MoveMount
 use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
 
-use crate::plan::{Grant, HOME, INSIDE_ID, Link, Mounted, PRIVATE_BIN, USER};
+use crate::plan::{Grant, HOME, INSIDE_ID, Link, Mounted, PRIVATE_BIN, USER, WORKSPACE};
 use crate::step::{Step, confirm};
 use crate::sys;
 
@@ -253,6 +253,8 @@ fn make_skeleton() -> io::Result<OwnedFd> {
     fs::write("etc/hostname", format!("{HOSTNAME}\n"))?;
     fs::write("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
     fs::write("etc/gitconfig", git_identity())?;
+    // A git outside /usr/bin has its own system folder.
+    fs::write(Path::new(&HOME[1..]).join(".gitconfig"), git_identity())?;
     symlink("/proc/self/mounts", "etc/mtab")?;
     rustix::mount::mount_bind("etc", "etc")?;
     Ok(rustix::fs::open("etc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
@@ -307,6 +309,9 @@ fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Refusal> {
 
 fn relink(link: &Link, scratch: u64) -> io::Result<()> {
     let path = Path::new(&link.path);
+    if path == Path::new(WORKSPACE) {
+        fs::remove_dir(path)?;
+    }
     if fs::symlink_metadata(path).is_err() && make_room(path, scratch)? {
         symlink(&link.points_to, path)?;
     }

@@ -20,6 +20,21 @@ impl Trail {
         trail.walk(path).map(|()| trail)
     }
 
+    /// Also says whether the end was reached. If not, the links are those before the first missing name.
+    pub fn follow_while_it_exists(path: &Path) -> (Self, bool) {
+        let mut trail = Self { real: "/".into(), links: Vec::new() };
+        let exists = trail.walk(path).is_ok();
+        (trail, exists)
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = &Path> {
+        self.links.iter().map(|link| Path::new(&link.path))
+    }
+
+    pub fn has_links(&self) -> bool {
+        !self.links.is_empty()
+    }
+
     fn walk(&mut self, path: &Path) -> io::Result<()> {
         for component in path.components() {
             match component {
@@ -49,7 +64,7 @@ impl Trail {
 
     /// Each link on the way, and the end. Whoever can replace one of them chooses the file.
     pub fn stops(&self) -> impl Iterator<Item = &Path> {
-        self.links.iter().map(|link| Path::new(&link.path)).chain([&*self.real])
+        self.links().chain([&*self.real])
     }
 
     /// A link by which the path leaves one of these real folders. An earlier workload could have made it.

@@ -39,6 +39,9 @@ pub struct Policy {
     pub read: Vec<PathBuf>,
     #[serde(serialize_with = "paths")]
     pub write: Vec<PathBuf>,
+    /// Patterns of paths in the grants that code must not see, beyond the defaults.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hide: Vec<String>,
     pub network: Network,
     pub packages: Packages,
     /// Only the names are serialised: a value may be a secret, and a digest of it could be guessed at.
@@ -86,6 +89,26 @@ fn paths<'a, S: Serializer>(paths: impl IntoIterator<Item = &'a PathBuf>, out: S
 
 fn names_only<S: Serializer>(env: &BTreeMap<String, String>, out: S) -> Result<S::Ok, S::Error> {
     out.collect_seq(env.keys())
+}
+
+/// A `hide` pattern as it was given, and also from `folder` if it is a relative path, since it may mean either.
+pub fn hide_patterns(given: &str, folder: &Path, home: Option<&Path>) -> Result<Vec<String>, Refusal> {
+    let (sign, pattern) = given.strip_prefix('!').map_or(("", given), |pattern| ("!", pattern));
+    let from = |start: &Path, rest: &str| {
+        // Brackets keep the characters of a folder's name from acting as wildcards.
+        let start = start.to_string_lossy().replace('[', "[[]").replace('*', "[*]").replace('?', "[?]");
+        format!("{sign}{start}/{rest}")
+    };
+    if let Some(rest) = pattern.strip_prefix("~/") {
+        let message = format!("{} starts with ~ but HOME is not set", quoted(given));
+        return Ok(vec![from(home.ok_or(Refusal::invalid(message, "write the full path"))?, rest)]);
+    }
+    let is_relative_path = !pattern.starts_with(['/', '*']) && pattern.trim_end_matches('/').contains('/');
+    let mut patterns = vec![given.to_owned()];
+    if is_relative_path {
+        patterns.push(from(folder, pattern));
+    }
+    Ok(patterns)
 }
 
 /// The module's name, if it is one.

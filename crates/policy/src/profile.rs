@@ -9,6 +9,7 @@ use crate::text::quoted;
 use crate::{
     Backend, Destination, GateSettings, Guarantee, HostRule, KubernetesSettings, LimitChanges, Network,
     Packages, Policy, Refusal, RemoteSettings, Secret, SecretSource, Size, check_module, check_variable,
+    hide_patterns,
 };
 
 pub(crate) struct PathBase<'a> {
@@ -52,11 +53,12 @@ pub(crate) struct Profile {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with workspace, read or write")]
+#[serde(deny_unknown_fields, expecting = "a table with workspace, read, write or hide")]
 struct Filesystem {
     workspace: Option<PathBuf>,
     read: Option<Vec<PathBuf>>,
     write: Option<Vec<PathBuf>>,
+    hide: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -93,6 +95,10 @@ impl Profile {
         };
         self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
         base.env.extend(self.env);
+        // Replacing the inherited patterns would widen the profile, so these add to them.
+        for pattern in self.filesystem.hide.iter().flatten() {
+            base.hide.extend(hide_patterns(pattern, paths.folder, paths.home)?);
+        }
         // An empty name takes back an inherited one.
         let name =
             |given: Option<String>, inherited| given.or(inherited).filter(|name| !name.trim().is_empty());
@@ -132,6 +138,7 @@ impl Profile {
             workspace: one(self.filesystem.workspace)?.or(base.workspace),
             read: list(self.filesystem.read, base.read)?,
             write: list(self.filesystem.write, base.write)?,
+            hide: base.hide,
             network,
             packages,
             env: base.env,

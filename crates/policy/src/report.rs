@@ -59,6 +59,12 @@ impl Held {
 pub struct Grants {
     pub read: Vec<String>,
     pub write: Vec<String>,
+    /// Paths in those that the workload does not see.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hidden: Vec<String>,
+    /// Paths in the writable ones that no run leaves changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub protected: Vec<String>,
     /// The allow-list, as the proxy holds it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<String>,

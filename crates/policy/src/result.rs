@@ -46,6 +46,14 @@ pub struct SkippedBlock {
     pub reason: String,
 }
 
+/// A change to a granted folder that was undone, because a host program would have run it unasked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct SetAside {
+    pub path: String,
+    /// Where the changed file is now. Null if the run had only removed the file, or changed its mode.
+    pub moved_to: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct RunResult {
     pub id: String,
@@ -75,6 +83,9 @@ pub struct RunResult {
     /// What the proxy refused the sandbox during the run: the last 32 that differ.
     #[serde(default)]
     pub blocked_hosts: Vec<BlockedHost>,
+    /// What was undone in the granted folders: the first 1000.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub set_aside: Vec<SetAside>,
     /// For a message.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocks: Option<Vec<BlockRun>>,

@@ -97,6 +97,9 @@ pub struct CheckArguments {
 pub struct RunArguments {
     #[command(flatten)]
     pub work: WorkArguments,
+    /// Start in this folder of the sandbox; a relative path is from the workspace
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub cwd: Option<OsString>,
     /// Capture the output, and print one result or one error as JSON
     #[arg(long)]
     pub json: bool,

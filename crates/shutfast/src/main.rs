@@ -27,7 +27,7 @@ use crate::arguments::{Arguments, Command};
 const REFUSED: u8 = 125;
 
 fn main() -> ExitCode {
-    if let Some(done) = std::env::args_os().nth(1).and_then(|word| shutfast_backends::play_part(&word)) {
+    if let Some(done) = std::env::args_os().nth(1).and_then(|word| run_internal_command(&word)) {
         return done.map_or_else(
             |error| ExitCode::from(refuse(&Refusal::unavailable(error, "start it through shutfast"), false)),
             ExitCode::from,
@@ -54,6 +54,14 @@ fn main() -> ExitCode {
         }
     };
     ExitCode::from(status.unwrap_or_else(|refusal| refuse(&refusal, json)))
+}
+
+/// shutfast starts copies of itself for these. `None` if the word names none of them.
+fn run_internal_command(word: &std::ffi::OsStr) -> Option<std::io::Result<u8>> {
+    if word == shutfast_engine::WATCHDOG {
+        return Some(shutfast_engine::run_watchdog().map(|()| 0));
+    }
+    shutfast_backends::play_part(word)
 }
 
 fn refuse(refusal: &Refusal, json: bool) -> u8 {

@@ -7,7 +7,7 @@ use shutfast_engine::load_config;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{
     Backend, Count, Cpus, Guarantee, HostRule, LimitChanges, Policy, Refusal, Secret, SecretSource, Size,
-    Span, check_module, check_variable,
+    Span, check_module, check_variable, hide_patterns,
 };
 
 const ACCESS: &str = "What the code may touch";
@@ -16,7 +16,7 @@ const POLICY: &str = "Policy";
 
 #[derive(Args)]
 pub struct PolicyFlags {
-    /// Work in this host folder, which is writable and appears as /workspace
+    /// Work in this host folder, which is writable; /workspace leads to it
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = ACCESS)]
     workspace: Option<PathBuf>,
     /// Show a host path at its own place, read-only
@@ -25,6 +25,9 @@ pub struct PolicyFlags {
     /// Show a host path at its own place, writable
     #[arg(long, value_name = "PATH", help_heading = ACCESS)]
     write: Vec<PathBuf>,
+    /// Hide what matches in the grants, as in .gitignore; .env files and credentials are hidden already
+    #[arg(long, value_name = "PATH", help_heading = ACCESS)]
+    hide: Vec<String>,
     /// Set a variable; with no value, pass on your own
     #[arg(long, value_name = "NAME[=VALUE]", help_heading = ACCESS)]
     env: Vec<String>,
@@ -103,6 +106,10 @@ impl PolicyFlags {
         policy.python = python.transpose()?.or(policy.python);
         for (given, granted) in [(self.read, &mut policy.read), (self.write, &mut policy.write)] {
             granted.extend(given.iter().map(|path| absolute(path)).collect::<Result<Vec<_>, _>>()?);
+        }
+        for pattern in &self.hide {
+            let here = absolute(Path::new("."))?;
+            policy.hide.extend(hide_patterns(pattern, &here, std::env::home_dir().as_deref())?);
         }
         policy
             .preload

@@ -22,6 +22,8 @@ pub fn table(enforcement: &Enforcement) -> String {
     for (label, items) in [
         ("reads", &grants.read),
         ("writes", &grants.write),
+        ("hides", &grants.hidden),
+        ("protects", &grants.protected),
         ("reaches", &grants.hosts),
         ("caveat", &enforcement.caveats),
     ] {

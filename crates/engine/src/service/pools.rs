@@ -93,7 +93,9 @@ impl Pools {
             shelf.wanted += usize::from(shelf.ready.is_empty());
             shelf.ready.pop_front()
         };
-        let is_fit = |waiting: &Waiting| waiting.grants == grants() && waiting.sandbox.answers();
+        let is_fit = |waiting: &Waiting| {
+            waiting.grants == grants() && waiting.sandbox.answers() && waiting.sandbox.hides_every_secret()
+        };
         Some(std::iter::from_fn(next).find(is_fit)?.sandbox)
     }
 

@@ -80,8 +80,8 @@ impl Profile {
             implicit_reads: &self.tools.implicit_reads,
             private: &self.private,
             lasting_workspace,
-            warm: None,
             was_native: self.is_native(lasting_workspace),
+            ..Additions::default()
         };
         let start = || start_template(backends, &self.policy, &self.tools, additions, &self.writable);
         let company = purpose.company().zip(self.templates.as_ref());

@@ -82,6 +82,15 @@ impl Caller {
         })
     }
 
+    /// What a project's venv needs from outside itself. A venv that is broken, or whose base is no proved
+    /// install, gets nothing, and fails inside if it is used.
+    pub(crate) fn base_of_venv(&self, folder: &Path, writable: &[PathBuf]) -> Vec<PathBuf> {
+        let Ok(Some(tool)) = venv::around(self, &folder.join("bin/python"), &Writable(writable)) else {
+            return Vec::new();
+        };
+        tool.read.into_iter().filter(|path| !path.starts_with(folder) && !files::is_system(path)).collect()
+    }
+
     fn named_python(&self, python: &Path, writable: &Writable) -> Result<Toolchain, Refusal> {
         let refuse = |problem| {
             Refusal::invalid(

@@ -27,7 +27,7 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     // A message's blocks are not talked to, and another server has no terminal to give.
     let no_keyboard = input_is_spent || arguments.work.message.is_some() || policy.backend == Backend::Remote;
     let streams = if arguments.json { Streams::Separate } else { terminal::choose_streams(no_keyboard) };
-    let request = Request { work, env: terminal::environment(streams), streams, folder: None };
+    let request = Request { work, env: terminal::environment(streams), streams, folder: arguments.cwd };
     let admitted =
         Judged::new(&Gate::new(&policy.gate)?, request)?.admit(|judged| ask::on_terminal(judged, &policy))?;
 

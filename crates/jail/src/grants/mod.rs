@@ -1,5 +1,7 @@
 //! From the paths that an operator names to the mounts and links that show them inside.
 
+mod layout;
+
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -24,6 +26,11 @@ pub struct Visible {
     pub(crate) grants: Vec<Grant>,
     pub(crate) links: Vec<Link>,
     pub(crate) lasting_workspace: Option<OsString>,
+    /// The real path of the operator's workspace.
+    host_workspace: Option<PathBuf>,
+    /// Once the mounts are laid out: the working folder inside, and the protected paths that they hold.
+    pub workspace_inside: PathBuf,
+    pub read_only: Vec<PathBuf>,
     /// The real paths of the read grants, and whether the operator named each.
     reads: Vec<(PathBuf, bool)>,
     /// The real paths of the operator's writable grants.
@@ -54,12 +61,9 @@ impl Visible {
             .chain(policy.write.iter().map(|path| (path, Role::Write)))
             .chain(policy.read.iter().map(|path| (path, Role::Read)))
             .chain(implicit.iter().map(|path| (path, Role::Implicit)));
-        let too_many = || {
-            let message = format!("the granted paths need more than {MOST_GRANTS} mounts");
-            Refusal::new(Code::TooLarge, message, "grant a folder that holds several of them")
-        };
         if given.clone().count() > MOST_GRANTS {
-            return Err(too_many());
+            let message = format!("the granted paths need more than {MOST_GRANTS} mounts");
+            return Err(Refusal::new(Code::TooLarge, message, "grant a folder that holds several of them"));
         }
         let named = given.map(|(path, role)| Named::resolve(path, role)).collect::<Result<Vec<_>, _>>()?;
         let writable: Vec<&Path> =
@@ -70,11 +74,6 @@ impl Visible {
             visible.add(path);
             visible.caveats.extend(path.caveats());
         }
-        visible.protect_nested_reads();
-        if visible.grants.len() > MOST_GRANTS {
-            return Err(too_many());
-        }
-        visible.grants.sort_by(|a, b| Path::new(&a.target).cmp(Path::new(&b.target)));
         Ok(visible)
     }
 
@@ -98,6 +97,12 @@ impl Visible {
         self.reads.iter().map(|(path, asked)| (&**path, *asked)).filter(move |(path, _)| is_nested(path))
     }
 
+    /// For a back end with no mounts: these read grants are put back after each run, and need no mount.
+    pub fn without_reads_in(mut self, protected: &[PathBuf]) -> Self {
+        self.reads.retain(|(path, _)| !protected.iter().any(|folder| path.starts_with(folder)));
+        self
+    }
+
     fn add(&mut self, path: &Named) {
         for link in &path.trail.links {
             if !self.links.contains(link) {
@@ -105,6 +110,9 @@ impl Visible {
             }
         }
         let target = if path.role == Role::Workspace { Path::new(WORKSPACE) } else { &path.trail.real };
+        if path.role == Role::Workspace {
+            self.host_workspace = Some(path.trail.real.clone());
+        }
         let in_place = || self.grants.iter().filter(|grant| grant.source == grant.target);
         let shown = match path.role {
             Role::Implicit => {
@@ -117,28 +125,13 @@ impl Visible {
         if !shown {
             let (source, target) = (path.trail.real.clone().into(), target.into());
             let list = if path.writable() { &mut self.listed.write } else { &mut self.listed.read };
-            list.push(path.trail.real.to_string_lossy().into_owned());
+            let is_the_workspace_again =
+                path.role != Role::Workspace && self.host_workspace.as_ref() == Some(&path.trail.real);
+            if !is_the_workspace_again {
+                list.push(path.trail.real.to_string_lossy().into_owned());
+            }
             self.grants.push(Grant { source, target, writable: path.writable() });
             self.reads.extend((!path.writable()).then(|| (path.trail.real.clone(), path.role == Role::Read)));
-        }
-    }
-
-    /// A read grant inside a writable one is read-only there too, and the folders above it become
-    /// mount points, which cannot be renamed out of the way.
-    fn protect_nested_reads(&mut self) {
-        let (writes, reads): (Vec<_>, Vec<_>) = self.grants.iter().cloned().partition(|grant| grant.writable);
-        for (outer, read) in writes.iter().flat_map(|outer| reads.iter().map(move |read| (outer, read))) {
-            let Ok(rest) = Path::new(&read.source).strip_prefix(&outer.source) else { continue };
-            for step in rest.ancestors().filter(|step| !step.as_os_str().is_empty()) {
-                let (source, target) =
-                    (Path::new(&outer.source).join(step), Path::new(&outer.target).join(step));
-                let within =
-                    |read: &Grant| source.starts_with(&read.source) && read.source.len() > outer.source.len();
-                if !self.grants.iter().any(|grant| grant.target == target) {
-                    let writable = !reads.iter().any(within);
-                    self.grants.push(Grant { source: source.into(), target: target.into(), writable });
-                }
-            }
         }
     }
 }

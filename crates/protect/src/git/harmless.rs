@@ -1,0 +1,101 @@
+//! Which of git's settings a workload may leave behind. The list allows, so an unknown setting is removed.
+
+use std::path::Path;
+
+use shutfast_jail::Trail;
+
+use super::config::{Config, Setting};
+
+/// What `git init`, `clone`, `submodule` and `switch` write, and preferences that name no program or file.
+#[rustfmt::skip]
+const HARMLESS: &[&str] = &[
+    "core.repositoryformatversion", "core.filemode", "core.bare", "core.logallrefupdates", "core.ignorecase",
+    "core.precomposeunicode", "core.symlinks", "core.autocrlf", "core.eol", "core.safecrlf", "core.quotepath",
+    "core.abbrev", "core.sparsecheckout", "core.sparsecheckoutcone", "core.sharedrepository",
+    "extensions.objectformat", "extensions.refstorage", "extensions.worktreeconfig", "extensions.relativeworktrees",
+    "user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email",
+    "init.defaultbranch", "commit.gpgsign", "tag.gpgsign", "merge.conflictstyle", "pull.rebase", "pull.ff",
+    "push.default", "push.autosetupremote", "fetch.prune", "gc.auto", "maintenance.auto", "index.sparse",
+    "color.*", "advice.*", "lfs.repositoryformatversion",
+    "branch.*.merge", "branch.*.rebase", "branch.*.description", "branch.*.vscode-merge-base",
+    "remote.*.fetch", "remote.*.tagopt", "remote.*.prune", "remote.*.promisor", "remote.*.partialclonefilter",
+    "remote.*.gh-resolved", "submodule.active", "submodule.*.active", "submodule.*.branch",
+];
+const ADDRESSES: [&str; 3] = ["remote.*.url", "submodule.*.url", "branch.*.remote"];
+
+/// Where a config file is.
+#[derive(Clone, Copy)]
+pub(crate) struct Location<'a> {
+    pub git_folder: &'a Path,
+    /// The writable grant that holds it.
+    pub root: &'a Path,
+}
+
+pub(crate) fn is_harmless(setting: &Setting, location: Location) -> bool {
+    // git ends a key at a NUL, so a subsection could spell out another key.
+    if setting.subsection.iter().chain(&setting.value).any(|text| text.contains(&0)) {
+        return false;
+    }
+    if ADDRESSES.iter().any(|key| setting.is(key)) {
+        // `helper::address` names a program.
+        let address = setting.text().to_string_lossy();
+        return !address.starts_with('-') && !address.contains("::");
+    }
+    if setting.is("core.worktree") {
+        let trail = Trail::follow(&location.git_folder.join(setting.text()));
+        return trail.is_ok_and(|trail| !trail.has_links() && trail.real.starts_with(location.root));
+    }
+    HARMLESS.iter().any(|key| setting.is(key))
+}
+
+pub(crate) fn is_all_harmless(config: &Config, location: Location) -> bool {
+    !config.is_malformed && config.settings.iter().all(|setting| is_harmless(setting, location))
+}
+
+/// Whether two versions of a file differ only in harmless settings, with no remote sent elsewhere.
+pub(crate) fn is_harmless_change(old: &Config, new: &Config, location: Location) -> bool {
+    let had_address = |setting: &Setting| {
+        let is_same_remote =
+            |other: &Setting| other.is("remote.*.url") && other.subsection == setting.subsection;
+        setting.is("remote.*.url") && old.settings.iter().any(is_same_remote)
+    };
+    let matters = |setting: &&Setting| had_address(setting) || !is_harmless(setting, location);
+    let is_same = old.settings.iter().filter(matters).eq(new.settings.iter().filter(matters));
+    is_same && !old.is_malformed && !new.is_malformed
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OLD: &str =
+        "[core]\nbare = false\npager = less\n[remote \"origin\"]\nurl = https://example.com/a\n";
+
+    fn may_add(text: &str) -> bool {
+        let location = Location { git_folder: Path::new("/no-such/.git"), root: Path::new("/no-such") };
+        let new = Config::parse(format!("{OLD}{text}").as_bytes());
+        is_harmless_change(&Config::parse(OLD.as_bytes()), &new, location)
+    }
+
+    #[test]
+    fn tracking_a_branch_and_naming_a_user_are_harmless() {
+        assert!(may_add("[branch \"x\"]\nremote = origin\nmerge = refs/heads/x\n[user]\nname = A"));
+        assert!(may_add("[remote \"fork\"]\nurl = git@example.com:b"));
+    }
+
+    #[test]
+    fn programs_includes_and_new_addresses_are_not() {
+        for text in [
+            "[core]\nfsmonitor = x",
+            "[core]\nworktree = /",
+            "[include]\npath = x",
+            "[alias]\nst = !x",
+            "[color \"x\"]\nunknown = 1",
+            "[remote \"origin\"]\nurl = https://example.com/b",
+            "[remote \"fork\"]\nurl = ext::sh",
+            "[unclosed",
+        ] {
+            assert!(!may_add(text), "{text}");
+        }
+    }
+}

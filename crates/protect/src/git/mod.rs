@@ -1,0 +1,156 @@
+//! Finds git's repositories as git does, by reading files. git itself is never run on a workload's output.
+
+pub(crate) mod config;
+pub(crate) mod harmless;
+pub(crate) mod index;
+pub(crate) mod programs;
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use self::config::Config;
+use crate::files;
+use crate::rules::{self, GIT_HEAD, GIT_POINTER};
+use crate::scan::Found;
+use crate::scope::Scope;
+
+/// git reads no more of a file that holds one path.
+const MAX_POINTER_BYTES: u64 = 1 << 20;
+
+/// All paths are real.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Repository {
+    pub git_folder: PathBuf,
+    /// Where the config and the hooks are. It differs from `git_folder` for a linked worktree.
+    pub common_folder: PathBuf,
+    pub work_tree: Option<PathBuf>,
+}
+
+impl Repository {
+    fn at(git_folder: PathBuf, work_tree: Option<&Path>) -> io::Result<Self> {
+        let common = path_in(&git_folder.join("commondir"), b"")?.and_then(|path| real(&path));
+        let common_folder = common.unwrap_or_else(|| git_folder.clone());
+        Ok(Self { git_folder, common_folder, work_tree: work_tree.map(Path::to_owned) })
+    }
+
+    /// The repository of the `.git` folder, file or link in `work_tree`.
+    pub fn of(work_tree: &Path) -> io::Result<Option<Self>> {
+        let pointer = work_tree.join(GIT_POINTER);
+        let target = gitfile_target(&pointer)?.unwrap_or(pointer);
+        let git_folder = real(&target).filter(|folder| folder.is_dir());
+        git_folder.map(|folder| Self::at(folder, Some(work_tree))).transpose()
+    }
+
+    /// The repository that git would use in `folder`.
+    pub fn around(folder: &Path) -> io::Result<Option<Self>> {
+        folder.ancestors().find_map(|folder| Self::of(folder).transpose()).transpose()
+    }
+
+    pub fn config(&self) -> io::Result<Config> {
+        read_config(&self.common_folder.join("config"))
+    }
+
+    /// Whether the repository names this work tree too. A workload can write a `.git` file that names any
+    /// folder on the host, but not that folder's answer.
+    pub fn points_back(&self) -> io::Result<bool> {
+        let Some(work_tree) = &self.work_tree else { return Ok(false) };
+        if self.git_folder != self.common_folder {
+            let is_listed = self.git_folder.parent() == Some(&self.common_folder.join("worktrees"));
+            let pointer = worktree_pointer(&self.git_folder)?;
+            return Ok(is_listed && pointer.is_some_and(|pointer| pointer == work_tree.join(GIT_POINTER)));
+        }
+        let config = self.config()?;
+        let named = config.last("core.worktree").and_then(|path| real(&self.git_folder.join(path)));
+        Ok(named.as_ref() == Some(work_tree))
+    }
+}
+
+/// Every repository in the writable folders, and those around them.
+pub(crate) fn repositories(scope: &Scope, found: &Found) -> io::Result<Vec<Repository>> {
+    let mut all = Vec::new();
+    for root in scope.roots().filter(|root| root.writable) {
+        if let Some(parent) = root.path.parent() {
+            all.extend(Repository::around(parent)?);
+        }
+    }
+    for pointer in entries_named(GIT_POINTER, scope, found) {
+        all.extend(Repository::of(parent(pointer))?);
+    }
+    for head in entries_named(GIT_HEAD, scope, found) {
+        let folder = parent(head);
+        if is_git_folder(folder) && !all.iter().any(|known| known.git_folder == folder) {
+            all.push(Repository::at(folder.to_owned(), None)?);
+        }
+    }
+    all.sort();
+    all.dedup();
+    Ok(all)
+}
+
+pub(crate) fn entries_named<'a>(
+    name: &'a str,
+    scope: &'a Scope,
+    found: &'a Found,
+) -> impl Iterator<Item = &'a Path> {
+    let paths = found.entries.iter().map(|entry| &*entry.path);
+    paths.filter(move |path| {
+        rules::name_matches(name, path.file_name().unwrap_or_default()) && scope.needs_protection(path)
+    })
+}
+
+/// Whether git would take a folder that has a `HEAD` for a repository, whatever its name.
+fn is_git_folder(folder: &Path) -> bool {
+    let has = |name| folder.join(name).symlink_metadata().is_ok();
+    has("commondir") || (has("objects") && has("refs"))
+}
+
+/// The path that a `.git` file names, not yet resolved.
+pub(crate) fn gitfile_target(pointer: &Path) -> io::Result<Option<PathBuf>> {
+    path_in(pointer, b"gitdir: ")
+}
+
+/// The `.git` file of the linked worktree that `git_folder` belongs to, if that worktree exists.
+pub(crate) fn worktree_pointer(git_folder: &Path) -> io::Result<Option<PathBuf>> {
+    let Some(pointer) = path_in(&git_folder.join("gitdir"), b"")?.and_then(|path| real(&path)) else {
+        return Ok(None);
+    };
+    let target = gitfile_target(&pointer)?.and_then(|path| real(&path));
+    Ok((pointer.ends_with(GIT_POINTER) && target.as_deref() == Some(git_folder)).then_some(pointer))
+}
+
+/// The path that a file holds after `prefix`. A relative one starts from the file's folder.
+pub(crate) fn path_in(file: &Path, prefix: &[u8]) -> io::Result<Option<PathBuf>> {
+    let Some(text) = read_through_links(file, MAX_POINTER_BYTES)? else { return Ok(None) };
+    let Some(mut path) = text.strip_prefix(prefix) else { return Ok(None) };
+    while let [rest @ .., b'\n' | b'\r'] = path {
+        path = rest;
+    }
+    let path = path.split(|byte| *byte == 0).next().unwrap_or(path);
+    Ok(Some(parent(file).join(OsStr::from_bytes(path))))
+}
+
+/// A missing file reads as an empty one.
+pub(crate) fn read_config(path: &Path) -> io::Result<Config> {
+    Ok(read_through_links(path, config::MAX_BYTES)?.map(|bytes| Config::parse(&bytes)).unwrap_or_default())
+}
+
+fn read_through_links(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
+    if !path.is_file() {
+        return Ok(None);
+    }
+    match real(path) {
+        Some(real) => files::read(&real, limit),
+        None => Ok(None),
+    }
+}
+
+/// `None` if the path leads nowhere, in which case git cannot use it either.
+fn real(path: &Path) -> Option<PathBuf> {
+    path.canonicalize().ok()
+}
+
+pub(crate) fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}

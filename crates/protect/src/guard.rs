@@ -1,0 +1,276 @@
+//! Watches over one sandbox's grants: a baseline before its work, and an undo after.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use shutfast_policy::{Code, Refusal, SetAside};
+
+use crate::baseline::{Baseline, Entry};
+use crate::files::{self, Identity, Kind, Version};
+use crate::inspection::{Inspection, Inspector};
+use crate::journal::{Journal, Neighbour, Record};
+use crate::processes::{Asleep, ProcessTree};
+use crate::scan::Found;
+use crate::snapshot::Recorder;
+use crate::survey::{self, Survey};
+use crate::watchdog::Watchdog;
+use crate::{undo, venv};
+
+/// An inspection this recent is used again. A change since then counts as one made during the run.
+const FRESH: Duration = Duration::from_millis(100);
+
+/// What the back end made of the overlays.
+pub struct Confinement {
+    /// The protected paths that read-only mounts hold.
+    pub read_only: Vec<PathBuf>,
+    /// The host paths that the sandbox sees beyond the system's.
+    pub visible: Vec<PathBuf>,
+    pub processes: Option<ProcessTree>,
+}
+
+pub struct Guard {
+    inspector: Inspector,
+    confinement: Confinement,
+    latest: Option<Inspection>,
+    /// What each mount covered when it was made. The kernel drops a mount if the host replaces that file.
+    covered: BTreeMap<PathBuf, Identity>,
+    /// Secrets that appeared while the sandbox was at work, and that it has therefore seen.
+    own_secrets: BTreeMap<PathBuf, Version>,
+    /// Venvs that the sandbox made, and may go on filling.
+    own_environments: BTreeSet<PathBuf>,
+    /// Present from the start of a job until nothing is left that could change a file.
+    baseline: Option<Baseline>,
+    /// The processes that were left at the last check, if all were asleep.
+    asleep: Option<Asleep>,
+    jobs: usize,
+    undone: Vec<SetAside>,
+    record: Option<Record>,
+    watchdog: Option<Arc<Watchdog>>,
+}
+
+impl Guard {
+    pub fn new(survey: Survey, confinement: Confinement) -> Self {
+        Self {
+            inspector: survey.inspector,
+            confinement,
+            latest: Some(survey.inspection),
+            covered: survey.covered.into_iter().collect(),
+            own_secrets: BTreeMap::new(),
+            own_environments: BTreeSet::new(),
+            baseline: None,
+            asleep: None,
+            jobs: 0,
+            undone: Vec::new(),
+            record: survey.record,
+            watchdog: None,
+        }
+    }
+
+    /// False if the host has added or replaced a secret, which only a new sandbox can hide.
+    pub fn hides_every_secret(&mut self) -> Result<bool, Refusal> {
+        self.check_secrets().map_err(survey::refusal)
+    }
+
+    fn check_secrets(&mut self) -> io::Result<bool> {
+        // A job in progress may be making one itself.
+        if self.jobs > 0 {
+            return Ok(true);
+        }
+        let inspection = self.latest.insert(self.inspector.inspect()?);
+        for path in &inspection.secrets.hidden {
+            let Some(status) = files::status(path)? else { continue };
+            let is_covered = self.covered.get(path) == Some(&status.identity);
+            if !is_covered && self.own_secrets.get(path) != Some(&status.version()) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Call before each job that can change files, and [`Self::end_job`] after it.
+    pub fn begin_job(&mut self) -> Result<(), Refusal> {
+        if self.inspector.scope.has_writable_folder() {
+            self.renew_baseline().map_err(survey::refusal)?;
+        }
+        self.jobs += 1;
+        Ok(())
+    }
+
+    /// Returns what this check undid, which [`Self::take_undone`] also gives.
+    pub fn end_job(&mut self) -> Result<Vec<SetAside>, Refusal> {
+        self.jobs -= 1;
+        let undone_before = self.undone.len();
+        self.check_between_jobs().map_err(failed_undo)?;
+        Ok(self.undone[undone_before..].to_vec())
+    }
+
+    /// Call before the sandbox is told to end, which may wake its processes.
+    pub fn prepare_to_close(&mut self) -> Result<(), Refusal> {
+        if self.baseline.is_some() {
+            self.renew_baseline().map_err(failed_undo)?;
+        }
+        Ok(())
+    }
+
+    /// Call once every process has ended.
+    pub fn close(&mut self) -> Result<(), Refusal> {
+        self.check().and_then(|_| self.drop_baseline()).map_err(failed_undo)
+    }
+
+    /// What has been undone and not yet reported.
+    pub fn take_undone(&mut self) -> Vec<SetAside> {
+        std::mem::take(&mut self.undone)
+    }
+
+    pub fn jobs(&self) -> usize {
+        self.jobs
+    }
+
+    fn now_asleep(&self) -> Option<Asleep> {
+        self.confinement.processes.as_ref()?.asleep()
+    }
+
+    /// If no process has run since the last check, every change since then is the host's, and is accepted.
+    fn renew_baseline(&mut self) -> io::Result<()> {
+        let was_asleep = self.asleep.take();
+        if let (Some(_), Some(record)) = (&was_asleep, &self.record) {
+            record.remove_asleep()?;
+        }
+        let has_not_run = |guard: &Self| was_asleep.is_some() && guard.now_asleep() == was_asleep;
+        if self.baseline.is_some() && !has_not_run(self) {
+            return Ok(());
+        }
+        self.watchdog = Some(Watchdog::get(&self.inspector.private)?);
+        let inspection = match self.latest.take() {
+            Some(inspection) if inspection.taken.elapsed() < FRESH => inspection,
+            _ => self.inspector.inspect()?,
+        };
+        let journal = Journal::lock(&self.inspector.private)?;
+        let neighbours = journal.neighbours(self.record.as_ref())?;
+        let scope = &self.inspector.scope;
+        self.undone.extend(journal.take_undone(|path| scope.writable_root(path).is_some())?);
+        let baseline = self.take_baseline(inspection, &neighbours)?;
+        // A process may have woken while the baseline was being taken.
+        if self.baseline.is_some() && !has_not_run(self) {
+            return Ok(());
+        }
+        let record = match self.record.take() {
+            Some(record) => record,
+            None => journal.new_record()?,
+        };
+        self.record.insert(record).save_baseline(&baseline)?;
+        self.baseline = Some(baseline);
+        Ok(())
+    }
+
+    /// Where another sandbox is at work, the files cannot be believed, so its baseline is used.
+    fn take_baseline(&self, inspection: Inspection, neighbours: &[Neighbour]) -> io::Result<Baseline> {
+        let scope = &self.inspector.scope;
+        let active = || neighbours.iter().filter(|each| !each.is_dormant).map(|each| &each.baseline);
+        let owner = |path: &Path| active().position(|baseline| baseline.covers(path));
+        let mut entries = Vec::new();
+        let mut environments = inspection.environments;
+        environments.retain(|environment| owner(&environment.path).is_none());
+        for (place, baseline) in active().enumerate() {
+            let is_inherited = |path: &Path| scope.needs_protection(path) && owner(path) == Some(place);
+            entries.extend(baseline.entries.iter().filter(|entry| is_inherited(&entry.path)).cloned());
+            environments.extend(
+                baseline.environments.iter().filter(|each| owner(&each.path) == Some(place)).cloned(),
+            );
+        }
+        for candidate in inspection.protected.paths {
+            let Some(identity) = files::identity(&candidate.path)? else { continue };
+            if owner(&candidate.path).is_none() && !self.own_environments.contains(&candidate.path) {
+                let (path, role) = (candidate.path, candidate.role);
+                entries.push(Entry { path, role, identity, is_mounted: false, snapshot: None });
+            }
+        }
+        for entry in &mut entries {
+            let is_shared = neighbours.iter().any(|neighbour| neighbour.baseline.holds(&entry.path));
+            self.complete(entry, is_shared)?;
+        }
+        Ok(Baseline {
+            scope: scope.clone(),
+            entries,
+            environments,
+            visible: self.confinement.visible.clone(),
+            hidden: inspection
+                .secrets
+                .hidden
+                .into_iter()
+                .filter(|path| self.covered.contains_key(path))
+                .collect(),
+            processes: self.confinement.processes.clone(),
+        })
+    }
+
+    /// Says whether a mount holds the entry, and gives it a snapshot if it needs one.
+    fn complete(&self, entry: &mut Entry, is_shared: bool) -> io::Result<()> {
+        let has_mount = self.confinement.read_only.contains(&entry.path);
+        entry.is_mounted = has_mount && self.covered.get(&entry.path) == Some(&entry.identity);
+        let is_mounted_folder = entry.is_mounted && files::kind(&entry.path)? == Some(Kind::Folder);
+        if is_mounted_folder || entry.snapshot.is_some() {
+            return Ok(());
+        }
+        let mut recorder = Recorder::new(&self.inspector.private, &self.inspector.scope, &entry.path)?;
+        let snapshot = recorder.record()?;
+        if !is_shared && self.baseline.is_none() {
+            recorder.remove_unused_copies()?;
+        }
+        entry.snapshot = snapshot;
+        Ok(())
+    }
+
+    fn check_between_jobs(&mut self) -> io::Result<()> {
+        // Taken first, so that whatever those processes did is seen by the check.
+        let asleep = if self.jobs == 0 { self.now_asleep() } else { None };
+        let Some(found) = self.check()? else { return Ok(()) };
+        self.remember_own_files(&found)?;
+        match (asleep, &self.record) {
+            (Some(asleep), _) if asleep.is_empty() => self.drop_baseline(),
+            (Some(asleep), Some(record)) => record.save_asleep(self.asleep.insert(asleep)),
+            _ => Ok(()),
+        }
+    }
+
+    fn check(&mut self) -> io::Result<Option<Found>> {
+        let Some(baseline) = &self.baseline else { return Ok(None) };
+        self.latest = None;
+        let outcome = undo::undo(baseline, &mut self.inspector.scanner);
+        self.undone.extend(outcome.undone);
+        outcome.failure.map_or(Ok(Some(outcome.found)), Err)
+    }
+
+    fn remember_own_files(&mut self, found: &Found) -> io::Result<()> {
+        let Some(baseline) = &self.baseline else { return Ok(()) };
+        let environments = venv::environments(found)?.into_iter().map(|environment| environment.path);
+        self.own_environments = environments.filter(|path| !baseline.holds(path)).collect();
+        self.own_secrets.clear();
+        for path in self.inspector.secrets(found)?.hidden {
+            if !self.covered.contains_key(&path)
+                && let Some(status) = files::status(&path)?
+            {
+                self.own_secrets.insert(path, status.version());
+            }
+        }
+        Ok(())
+    }
+
+    fn drop_baseline(&mut self) -> io::Result<()> {
+        match (self.baseline.take(), &self.record) {
+            (Some(_), Some(record)) => record.remove_baseline(),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn failed_undo(error: io::Error) -> Refusal {
+    Refusal::new(
+        Code::Internal,
+        format!("the code ran, but what it left in the granted folders could not all be undone: {error}"),
+        "open that folder with no editor, agent or git until the cause is gone; the next run there tries again",
+    )
+}

@@ -1,0 +1,63 @@
+//! One look at a sandbox's grants: what to hide, and what to protect.
+
+use std::io;
+use std::time::Instant;
+
+use crate::baseline::Protected;
+use crate::files::{self, Unlocked};
+use crate::patterns::Patterns;
+use crate::private::PrivateFolder;
+use crate::scan::{Entry, Found, MAX_DEPTH, Reach, Scanner};
+use crate::scope::Scope;
+use crate::secrets::{self, Secrets};
+use crate::venv::{self, Environment};
+
+/// In one grant.
+const MAX_FOLDERS: usize = 500_000;
+
+pub(crate) struct Inspector {
+    pub private: PrivateFolder,
+    pub scope: Scope,
+    pub patterns: Patterns,
+    pub scanner: Scanner,
+}
+
+pub(crate) struct Inspection {
+    pub taken: Instant,
+    pub secrets: Secrets,
+    pub environments: Vec<Environment>,
+    pub protected: Protected,
+}
+
+impl Inspector {
+    pub fn inspect(&mut self) -> io::Result<Inspection> {
+        let Self { scope, patterns, scanner, .. } = self;
+        let skips = |entry: &Entry| secrets::is_hidden_whole(entry, scope, patterns);
+        let reach =
+            Reach { only_writable: patterns.show_everything(), max_folders: MAX_FOLDERS, skips: &skips };
+        let mut unlocked = Unlocked::default();
+        let found = scanner.scan(scope, patterns, &reach, &mut unlocked)?;
+        if let Some(folder) = found.too_deep.first() {
+            let cause = format!(
+                "{} lies over {MAX_DEPTH} folders deep, or its path is too long",
+                files::shown(folder)
+            );
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
+        }
+        let secrets = self.secrets(&found)?;
+        let environments = venv::environments(&found)?;
+        let protected = Protected::find(&self.scope, &found, &secrets, &environments)?;
+        Ok(Inspection { taken: Instant::now(), secrets, environments, protected })
+    }
+
+    pub fn secrets(&self, found: &Found) -> io::Result<Secrets> {
+        let mut secrets = secrets::find(&self.scope, &self.patterns, found)?;
+        let private = self.private.path();
+        if self.scope.is_visible(private) && !secrets.hidden.iter().any(|folder| private.starts_with(folder))
+        {
+            secrets.hidden.retain(|path| !path.starts_with(private));
+            secrets.hidden.insert(private.to_owned());
+        }
+        Ok(secrets)
+    }
+}

@@ -1,0 +1,188 @@
+//! The paths in the writable folders that a host program would run, or read commands from.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use shutfast_jail::Trail;
+
+use crate::files::{self, Kind};
+use crate::git::config::{self, Config};
+use crate::git::harmless::{self, Location};
+use crate::git::programs::Settings;
+use crate::git::{self, Repository};
+use crate::rules::{self, GIT_POINTER, PROTECTED};
+use crate::scan::Found;
+use crate::scope::Scope;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Role {
+    /// No new or changed one is harmless.
+    Program,
+    GitConfig,
+    /// A `.git` file or link.
+    GitPointer,
+    /// A `commondir` file, which sends git to another folder's config and hooks.
+    GitCommonFolder,
+    /// A repository's own `hooks` folder.
+    GitHooks,
+    /// A folder that `core.hooksPath` names, which may hold other files too.
+    GitHooksPath,
+}
+
+/// A path that need not exist, and may lead through links.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Candidate {
+    pub path: PathBuf,
+    pub role: Role,
+}
+
+impl Candidate {
+    pub fn program(path: PathBuf) -> Self {
+        Self { path, role: Role::Program }
+    }
+
+    /// The links that lead to it and then the file itself, as far as a workload could have written them.
+    pub fn stops(&self, scope: &Scope) -> Vec<Self> {
+        // Most candidates do not exist, and following a path costs a call for each of its folders.
+        if self.path.symlink_metadata().is_err() && !self.has_link_above(scope) {
+            return Vec::new();
+        }
+        let (trail, exists) = Trail::follow_while_it_exists(&self.path);
+        let mut stops: Vec<_> = trail.links().map(|link| Self::program(link.to_owned())).collect();
+        if exists {
+            stops.push(Self { path: trail.real, role: self.role });
+        }
+        stops.retain(|stop| scope.needs_protection(&stop.path));
+        stops
+    }
+
+    fn has_link_above(&self, scope: &Scope) -> bool {
+        self.path.ancestors().skip(1).filter(|folder| scope.needs_protection(folder)).any(Path::is_symlink)
+    }
+
+    /// Whether the file, as it is now, makes git run nothing. A hooks folder is judged by `hooks_in`.
+    pub fn is_harmless(&self, scope: &Scope) -> io::Result<bool> {
+        let Some(root) = scope.writable_root(&self.path) else { return Ok(true) };
+        let folder = git::parent(&self.path);
+        Ok(match self.role {
+            Role::Program => false,
+            Role::GitHooks | Role::GitHooksPath => files::kind(&self.path)? == Some(Kind::Folder),
+            Role::GitConfig => {
+                let location = Location { git_folder: folder, root: &root.path };
+                let text = files::read(&self.path, config::MAX_BYTES)?;
+                text.is_some_and(|text| harmless::is_all_harmless(&Config::parse(&text), location))
+            }
+            // This is what `git worktree add` writes.
+            Role::GitCommonFolder => {
+                let text = files::read(&self.path, 16)?;
+                git::parent(folder).ends_with("worktrees") && text.is_some_and(|text| text == b"../..\n")
+            }
+            // Its repository is in the same folder, where that is checked too.
+            Role::GitPointer => match git::gitfile_target(&self.path)? {
+                Some(target) => Trail::follow(&target).is_ok_and(|trail| {
+                    let holder = scope.writable_root(&trail.real).filter(|_| !trail.has_links());
+                    holder.is_some_and(|holder| holder.path == root.path || holder.is_repository)
+                }),
+                None => files::read(&self.path, 4096)?.is_some(),
+            },
+        })
+    }
+}
+
+/// The files that say where a repository is and how it is set up.
+pub(crate) fn git_settings(scope: &Scope, found: &Found, repositories: &[Repository]) -> Vec<Candidate> {
+    let pointers =
+        git::entries_named(GIT_POINTER, scope, found).filter(|path| path.is_symlink() || !path.is_dir());
+    let mut all: Vec<_> =
+        pointers.map(|path| Candidate { path: path.into(), role: Role::GitPointer }).collect();
+    for repository in repositories {
+        let Repository { git_folder, common_folder, .. } = repository;
+        all.push(Candidate { path: git_folder.join("commondir"), role: Role::GitCommonFolder });
+        // A git folder's own config counts too: it would apply if `commondir` went.
+        for path in
+            [git_folder.join("config"), common_folder.join("config"), git_folder.join("config.worktree")]
+        {
+            all.push(Candidate { path, role: Role::GitConfig });
+        }
+    }
+    all.sort();
+    all.dedup();
+    all
+}
+
+/// The hooks, included files and scripts of these repositories. `is_trusted` chooses the config files to read.
+pub(crate) fn git_programs(
+    repositories: &[Repository],
+    is_trusted: impl Fn(&Path) -> bool,
+) -> io::Result<Vec<Candidate>> {
+    let of_user = Settings::of_user()?;
+    let mut all = named_by(&of_user, None);
+    for repository in repositories {
+        let Repository { git_folder, common_folder, .. } = repository;
+        let mut settings = of_user.clone();
+        for file in [common_folder.join("config"), git_folder.join("config.worktree")] {
+            if is_trusted(&file) {
+                settings.add(&file, 0)?;
+            }
+        }
+        all.extend(named_by(&settings, Some(repository)));
+        all.extend(
+            [git_folder, common_folder]
+                .map(|folder| Candidate { path: folder.join("hooks"), role: Role::GitHooks }),
+        );
+    }
+    all.sort();
+    all.dedup();
+    Ok(all)
+}
+
+fn named_by(settings: &Settings, repository: Option<&Repository>) -> Vec<Candidate> {
+    let files = settings.files.iter().cloned().chain(settings.scripts(repository));
+    let folders = settings.hook_folders(repository).into_iter();
+    let folders = folders.map(|path| Candidate { path, role: Role::GitHooksPath });
+    files.map(Candidate::program).chain(folders).collect()
+}
+
+/// The files in a hooks folder that git or a hook manager could run.
+pub(crate) fn hooks_in(folder: &Candidate, scope: &Scope) -> io::Result<Vec<Candidate>> {
+    let is_hook = |name: &[u8], kind| match folder.role {
+        Role::GitHooks => !name.ends_with(b".sample"),
+        Role::GitHooksPath => !name.contains(&b'.') && kind != Kind::Folder,
+        _ => false,
+    };
+    if !matches!(folder.role, Role::GitHooks | Role::GitHooksPath) {
+        return Ok(Vec::new());
+    }
+    let Ok(real) = folder.path.canonicalize() else { return Ok(Vec::new()) };
+    if scope.is_named_writable(&real) {
+        return Ok(Vec::new());
+    }
+    let hooks =
+        files::names(&real)?.into_iter().filter(|(name, kind)| is_hook(name.as_encoded_bytes(), *kind));
+    Ok(hooks.map(|(name, _)| Candidate::program(real.join(name))).collect())
+}
+
+/// What editors, agents and shells run.
+pub(crate) fn by_name(scope: &Scope, found: &Found) -> Vec<Candidate> {
+    named_by_rules(PROTECTED, scope, found).into_iter().map(|(path, _)| Candidate::program(path)).collect()
+}
+
+/// The paths that `rules` name, each with its granted folder. A rule may start above that, as in `.config/gh`.
+pub(crate) fn named_by_rules<'a>(
+    rules: &[&str],
+    scope: &'a Scope,
+    found: &'a Found,
+) -> Vec<(PathBuf, &'a Path)> {
+    let mut all = Vec::new();
+    for entry in &found.entries {
+        if !entry.path.strip_prefix(&entry.root).is_ok_and(rules::is_in_dependencies) {
+            all.extend(rules::paths_from(rules, &entry.path).map(|path| (path, &*entry.root)));
+        }
+    }
+    for root in scope.roots().map(|root| &*root.path) {
+        let paths = root.ancestors().flat_map(|folder| rules::paths_from(rules, folder));
+        all.extend(paths.filter(|path| path.starts_with(root) && path != root).map(|path| (path, root)));
+    }
+    all
+}

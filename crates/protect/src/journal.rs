@@ -1,0 +1,200 @@
+//! One folder on disk for each sandbox that has host grants, locked for as long as its owner lives.
+//!
+//! The baseline in it serves two readers. One finishes the undo if the owner was killed. The other is a sandbox
+//! that starts on the same folder meanwhile, which must not take this one's plants for the user's own files.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use shutfast_policy::SetAside;
+
+use crate::baseline::Baseline;
+use crate::files;
+use crate::private::{self, PrivateFolder};
+use crate::processes::Asleep;
+use crate::scan::Scanner;
+use crate::undo;
+
+/// The number changes with the format of a baseline.
+const JOURNAL: &str = "journal-1";
+const BASELINE: &str = "baseline";
+const ASLEEP: &str = "asleep";
+/// What a recovery undid, until a result has named it.
+const UNDONE: &str = "undone";
+
+/// The journal, locked against the user's other processes and threads.
+pub(crate) struct Journal {
+    private: PrivateFolder,
+    path: PathBuf,
+    _lock: File,
+}
+
+/// A sandbox's own folder. Dropping it removes it, unless it holds a baseline that is still to be checked.
+pub(crate) struct Record {
+    path: PathBuf,
+    _lock: File,
+}
+
+/// The baseline of another sandbox whose changes have not been checked for the last time.
+pub(crate) struct Neighbour {
+    pub baseline: Baseline,
+    /// None of its processes has run since its last check, so it has planted nothing.
+    pub is_dormant: bool,
+}
+
+impl Journal {
+    pub fn lock(private: &PrivateFolder) -> io::Result<Self> {
+        let path = private.path().join(JOURNAL);
+        private::make_folder(&path)?;
+        let lock = File::open(&path)?;
+        retry_interrupted(|| lock.lock())?;
+        Ok(Self { private: private.clone(), path, _lock: lock })
+    }
+
+    pub fn new_record(&self) -> io::Result<Record> {
+        let path = self.path.join(files::random_name()?);
+        private::make_folder(&path)?;
+        let lock = File::open(&path)?;
+        retry_interrupted(|| lock.lock())?;
+        Ok(Record { path, _lock: lock })
+    }
+
+    /// The other sandboxes, oldest first. Those whose owners were killed are recovered on the way.
+    pub fn neighbours(&self, own: Option<&Record>) -> io::Result<Vec<Neighbour>> {
+        let mut neighbours: Vec<(SystemTime, Neighbour)> = Vec::new();
+        for (path, is_abandoned) in self.records()? {
+            if own.is_some_and(|own| own.path == path) {
+                continue;
+            }
+            let Some((began, baseline)) = private::load::<(SystemTime, Baseline)>(&path.join(BASELINE))?
+            else {
+                if is_abandoned && !path.join(UNDONE).exists() {
+                    private::remove_all(&path)?;
+                }
+                continue;
+            };
+            let processes = baseline.processes.as_ref();
+            if is_abandoned && processes.is_none_or(|processes| processes.wait(Duration::ZERO)) {
+                if let Err(error) = self.recover(&path, baseline.clone()) {
+                    eprintln!("shutfast: could not undo what a killed run left: {error}");
+                    neighbours.push((began, Neighbour { baseline, is_dormant: false }));
+                }
+                continue;
+            }
+            let last_seen = private::load::<Asleep>(&path.join(ASLEEP))?;
+            let is_dormant =
+                last_seen.is_some() && processes.and_then(|processes| processes.asleep()) == last_seen;
+            neighbours.push((began, Neighbour { baseline, is_dormant }));
+        }
+        neighbours.sort_by_key(|(began, _)| *began);
+        Ok(neighbours.into_iter().map(|(_, neighbour)| neighbour).collect())
+    }
+
+    /// The baselines whose owners were killed.
+    pub fn abandoned(&self) -> io::Result<Vec<Baseline>> {
+        let mut baselines = Vec::new();
+        for (path, _) in self.records()?.into_iter().filter(|(_, is_abandoned)| *is_abandoned) {
+            let stored = private::load::<(SystemTime, Baseline)>(&path.join(BASELINE))?;
+            baselines.extend(stored.map(|(_, baseline)| baseline));
+        }
+        Ok(baselines)
+    }
+
+    /// What recoveries undid in the folders that `is_ours` accepts. Each is given out once.
+    pub fn take_undone(&self, is_ours: impl Fn(&Path) -> bool) -> io::Result<Vec<SetAside>> {
+        let mut all = Vec::new();
+        for (path, _) in self.records()?.into_iter().filter(|(_, is_abandoned)| *is_abandoned) {
+            let Some(undone) = private::load::<Vec<SetAside>>(&path.join(UNDONE))? else { continue };
+            let places = || undone.iter().map(|each| Path::new(each.moved_to.as_ref().unwrap_or(&each.path)));
+            if !places().any(|place| place.symlink_metadata().is_ok()) {
+                private::remove_all(&path)?;
+            } else if places().any(&is_ours) {
+                private::remove_all(&path)?;
+                all.extend(undone.iter().filter(|each| is_ours(Path::new(&each.path))).cloned());
+            }
+        }
+        Ok(all)
+    }
+
+    /// Each record's folder, and whether its owner has gone.
+    fn records(&self) -> io::Result<Vec<(PathBuf, bool)>> {
+        let mut records = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            let path = entry?.path();
+            let folder = match File::open(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                folder => folder?,
+            };
+            match folder.try_lock() {
+                Ok(()) => records.push((path, true)),
+                Err(TryLockError::WouldBlock) => records.push((path, false)),
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+        Ok(records)
+    }
+
+    fn recover(&self, record: &Path, mut baseline: Baseline) -> io::Result<()> {
+        // A folder that has since been made again at the same path is not the one that the sandbox had.
+        let mut kept = Vec::new();
+        for grant in baseline.scope.grants {
+            if files::identity(&grant.path)?.is_some_and(|now| now.inode == grant.identity.inode) {
+                kept.push(grant);
+            }
+        }
+        baseline.scope.grants = kept;
+        baseline.entries.retain(|entry| baseline.scope.writable_root(&entry.path).is_some());
+        let outcome = undo::undo(&baseline, &mut Scanner::new(self.private.clone()));
+        if let Some(error) = outcome.failure {
+            return Err(error);
+        }
+        if outcome.undone.is_empty() {
+            return private::remove_all(record);
+        }
+        private::save(&record.join(UNDONE), &outcome.undone)?;
+        fs::remove_file(record.join(BASELINE))
+    }
+}
+
+impl Record {
+    pub fn folder(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn save_baseline(&self, baseline: &Baseline) -> io::Result<()> {
+        private::save(&self.path.join(BASELINE), &(SystemTime::now(), baseline))
+    }
+
+    pub fn remove_baseline(&self) -> io::Result<()> {
+        fs::remove_file(self.path.join(BASELINE))
+    }
+
+    pub fn save_asleep(&self, asleep: &Asleep) -> io::Result<()> {
+        private::save(&self.path.join(ASLEEP), asleep)
+    }
+
+    pub fn remove_asleep(&self) -> io::Result<()> {
+        fs::remove_file(self.path.join(ASLEEP))
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        if !self.path.join(BASELINE).exists()
+            && let Err(error) = private::remove_all(&self.path)
+        {
+            eprintln!("shutfast: could not remove {}: {error}", files::shown(&self.path));
+        }
+    }
+}
+
+fn retry_interrupted(call: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}

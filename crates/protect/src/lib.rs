@@ -1,0 +1,32 @@
+//! Keeps granted folders safe to use on the host.
+//!
+//! Before a launch, a [`Survey`] finds the secrets to hide and the protected paths, which are those that a
+//! host program would run unasked. Mounts hold what they can. A [`Guard`] records the protected paths before
+//! each run and undoes the rest after it. If shutfast is killed, a watchdog process does that.
+
+mod baseline;
+mod files;
+mod git;
+mod guard;
+mod inspection;
+mod inventory;
+mod journal;
+mod patterns;
+mod private;
+mod processes;
+mod quarantine;
+mod rules;
+mod scan;
+mod scope;
+mod secrets;
+mod snapshot;
+mod stand_ins;
+mod survey;
+mod undo;
+mod venv;
+mod watchdog;
+
+pub use guard::{Confinement, Guard};
+pub use processes::ProcessTree;
+pub use survey::Survey;
+pub use watchdog::{WATCHDOG, run_watchdog};

@@ -1,0 +1,105 @@
+//! A sandbox's processes, seen from the host: whether they have ended, and whether any has run.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// An engine's command can be killed a moment before its container ends.
+const CONTAINER_GRACE: Duration = Duration::from_millis(500);
+/// A sandbox with more is taken to be busy.
+const MAX_TASKS: usize = 4096;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessTree {
+    top: u32,
+    /// Tells the process from a later one with the same id.
+    started: Option<String>,
+    /// How many generations, from the top, are shutfast's own. `None` if the workloads do not descend from it.
+    own_generations: Option<u8>,
+}
+
+/// Each sleeping task's id, and how often it has left a CPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Asleep(Vec<(u32, u64)>);
+
+impl Asleep {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl ProcessTree {
+    pub fn new(top: u32, own_generations: Option<u8>) -> Self {
+        Self { top, started: start_time(top), own_generations }
+    }
+
+    /// Returns whether every process has ended within `timeout`.
+    pub(crate) fn wait(&self, timeout: Duration) -> bool {
+        let deadline = Instant::now() + timeout;
+        while self.started.is_some() && start_time(self.top) == self.started {
+            if Instant::now() >= deadline {
+                return false;
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        true
+    }
+
+    /// How long after [`Self::wait`] a workload may still be running.
+    pub(crate) fn grace(&self) -> Duration {
+        if self.own_generations.is_none() { CONTAINER_GRACE } else { Duration::ZERO }
+    }
+
+    /// The workloads' tasks, if all are known to be asleep. Two equal answers prove that none ran in between.
+    pub(crate) fn asleep(&self) -> Option<Asleep> {
+        // A list of children can skip one while another exits, so it is read twice.
+        let first = self.sample()?;
+        (self.sample()? == first).then_some(first)
+    }
+
+    fn sample(&self) -> Option<Asleep> {
+        let own_generations = self.own_generations?;
+        let mut tasks = Vec::new();
+        let mut pending = vec![(self.top, 1u8)];
+        while let Some((process, generation)) = pending.pop() {
+            for task in fs::read_dir(format!("/proc/{process}/task")).ok()? {
+                let task = task.ok()?.path();
+                if generation > own_generations {
+                    tasks.push(sleeping_task(&task).ok()??);
+                }
+                for child in fs::read_to_string(task.join("children")).ok()?.split_whitespace() {
+                    pending.push((child.parse().ok()?, generation.saturating_add(1)));
+                }
+            }
+            if tasks.len() > MAX_TASKS {
+                return None;
+            }
+        }
+        Some(Asleep(tasks))
+    }
+}
+
+/// `None` once the process has ended, even if nobody has reaped it.
+fn start_time(process: u32) -> Option<String> {
+    let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+    let has_ended = matches!(*fields.first()?, "Z" | "X");
+    fields.get(19).filter(|_| !has_ended).map(|ticks| ticks.to_string())
+}
+
+fn sleeping_task(task: &Path) -> io::Result<Option<(u32, u64)>> {
+    let status = fs::read(task.join("status"))?;
+    let status = String::from_utf8_lossy(&status);
+    let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let number = |name: &str| field(name)?.parse::<u64>().ok();
+    if !field("State:").is_some_and(|state| state.starts_with(['S', 'Z'])) {
+        return Ok(None);
+    }
+    let counts = (number("Pid:"), number("voluntary_ctxt_switches:"), number("nonvoluntary_ctxt_switches:"));
+    let (Some(id), Some(voluntary), Some(forced)) = counts else { return Ok(None) };
+    Ok(Some((id as u32, voluntary + forced)))
+}

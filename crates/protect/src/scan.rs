@@ -1,0 +1,228 @@
+//! Finds the names that the rules care about, at every depth of a granted folder.
+//!
+//! Reading every folder of a large project would take many times as long as a launch. So a listing remembers
+//! each folder's version, and a later scan reads only the folders that have changed.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::SystemTime;
+
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+
+use crate::files::{self, Kind, Unlocked, Version, raw_path};
+use crate::patterns::Patterns;
+use crate::private::{self, PrivateFolder};
+use crate::rules::{self, LANDMARKS, PROTECTED, SECRETS};
+use crate::scope::{Grant, Scope};
+
+pub(crate) const MAX_DEPTH: usize = 128;
+/// Leaves room under the kernel's 4096 for the names of a repository's files.
+const MAX_PATH_BYTES: usize = 3500;
+/// A listing is stored once that would spare the next scan this many names.
+const NAMES_WORTH_STORING: usize = 500;
+const LISTING_FILE: &str = "listing-1";
+
+/// The first components of the built-in rules: those that start with a dot, and the few that do not.
+static FIRST_NAMES: LazyLock<(Vec<&str>, Vec<&str>)> = LazyLock::new(|| {
+    let all = PROTECTED.iter().chain(SECRETS).chain(LANDMARKS).map(|rule| rules::split(rule).0);
+    all.partition(|name| name.starts_with('.'))
+});
+
+/// A name that a rule or a pattern may match.
+pub(crate) struct Entry {
+    pub path: PathBuf,
+    /// The granted folder in which it was found.
+    pub root: PathBuf,
+}
+
+#[derive(Default)]
+pub(crate) struct Found {
+    pub entries: Vec<Entry>,
+    /// Folders that lie too deep to be scanned.
+    pub too_deep: Vec<PathBuf>,
+}
+
+/// What a scan covers.
+pub(crate) struct Reach<'a> {
+    pub only_writable: bool,
+    /// A folder past this count is an error.
+    pub max_folders: usize,
+    /// Says whether a folder that a rule or a pattern matched is left unread.
+    pub skips: &'a dyn Fn(&Entry) -> bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Folder {
+    #[serde(with = "raw_path")]
+    name: PathBuf,
+    /// `None` if it must be read again.
+    version: Option<Version>,
+    matches: Vec<Match>,
+    subfolders: Vec<Folder>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Match {
+    #[serde(with = "raw_path")]
+    name: PathBuf,
+    kind: Kind,
+}
+
+/// Keeps the listings of one sandbox's grants between scans.
+pub(crate) struct Scanner {
+    private: PrivateFolder,
+    listings: HashMap<PathBuf, Folder>,
+}
+
+impl Scanner {
+    pub fn new(private: PrivateFolder) -> Self {
+        Self { private, listings: HashMap::new() }
+    }
+
+    pub fn scan(
+        &mut self,
+        scope: &Scope,
+        patterns: &Patterns,
+        reach: &Reach,
+        unlocked: &mut Unlocked,
+    ) -> io::Result<Found> {
+        let mut found = Found::default();
+        for root in scope.roots().filter(|root| root.writable || !reach.only_writable) {
+            let Some(handle) = files::open(&root.path, OFlags::PATH | OFlags::DIRECTORY)? else { continue };
+            let cache = self.private.cache((&root.path, &scope.hide, PROTECTED, SECRETS, LANDMARKS));
+            let stored = cache.join(LISTING_FILE);
+            let mut top = match self.listings.remove(&root.path) {
+                Some(top) => top,
+                None => private::load(&stored)?.unwrap_or_default(),
+            };
+            let mut walk = Walk {
+                root,
+                handle,
+                patterns,
+                reach,
+                trusts_versions: files::versions_track_names(&root.path)?,
+                began: SystemTime::now(),
+                unlocked,
+                found: &mut found,
+                folders: 0,
+                names_read: 0,
+            };
+            walk.visit(&mut top, &mut PathBuf::new(), 0)?;
+            if walk.names_read >= NAMES_WORTH_STORING {
+                let saved =
+                    self.private.make_cache(&cache, &root.path).and_then(|()| private::save(&stored, &top));
+                // Without it the next scan is only slower.
+                if let Err(error) = saved {
+                    eprintln!("shutfast: could not store {}: {error}", files::shown(&stored));
+                }
+            }
+            self.listings.insert(root.path.clone(), top);
+        }
+        Ok(found)
+    }
+}
+
+struct Walk<'a> {
+    root: &'a Grant,
+    handle: OwnedFd,
+    patterns: &'a Patterns,
+    reach: &'a Reach<'a>,
+    trusts_versions: bool,
+    began: SystemTime,
+    unlocked: &'a mut Unlocked,
+    found: &'a mut Found,
+    folders: usize,
+    /// In folders that the listing can now remember.
+    names_read: usize,
+}
+
+impl Walk<'_> {
+    fn visit(&mut self, folder: &mut Folder, relative: &mut PathBuf, depth: usize) -> io::Result<()> {
+        let status = files::status_at(&self.handle, relative)?;
+        let Some(status) = status.filter(|status| status.kind == Kind::Folder) else { return Ok(()) };
+        if depth > MAX_DEPTH || self.root.path.as_os_str().len() + relative.as_os_str().len() > MAX_PATH_BYTES
+        {
+            self.found.too_deep.push(self.absolute(relative));
+            return Ok(());
+        }
+        self.folders += 1;
+        if self.folders > self.reach.max_folders {
+            let cause =
+                format!("{} has over {} folders", files::shown(&self.root.path), self.reach.max_folders);
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
+        }
+        // A workload can open a folder that it owns, so a locked one must not keep the scan out.
+        if self.root.writable && status.permissions & Unlocked::LIST != Unlocked::LIST {
+            self.unlocked.unlock(&self.absolute(relative), &status, Unlocked::LIST)?;
+        }
+        let is_trusted = self.trusts_versions && status.identity.device == self.root.identity.device;
+        if !is_trusted || folder.version != Some(status.version()) {
+            let count = self.read(folder, relative)?;
+            // A folder that could not be opened looks empty, and may open for the next scan.
+            folder.version = status.settled_version(self.began).filter(|_| is_trusted && count > 0);
+            if folder.version.is_some() {
+                self.names_read += count;
+            }
+        }
+        let mut skipped = Vec::new();
+        for each in &folder.matches {
+            let path = self.absolute(relative).join(&each.name);
+            let entry = Entry { path, root: self.root.path.clone() };
+            if each.kind == Kind::Folder && (self.reach.skips)(&entry) {
+                skipped.push(&each.name);
+            }
+            self.found.entries.push(entry);
+        }
+        for subfolder in &mut folder.subfolders {
+            if !skipped.contains(&&subfolder.name) {
+                let parent_length = relative.as_os_str().len();
+                relative.push(&subfolder.name);
+                self.visit(subfolder, relative, depth + 1)?;
+                truncate(relative, parent_length);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns how many names the folder has.
+    fn read(&self, folder: &mut Folder, relative: &Path) -> io::Result<usize> {
+        let mut known: HashMap<_, _> =
+            folder.subfolders.drain(..).map(|old| (old.name.clone(), old)).collect();
+        folder.matches.clear();
+        let mut count = 0;
+        files::for_each_name(&self.absolute(relative), |name, kind| {
+            count += 1;
+            if is_built_in(name) || self.patterns.may_match(name) {
+                folder.matches.push(Match { name: name.into(), kind });
+            }
+            if kind == Kind::Folder {
+                let unread = || Folder { name: name.into(), ..Folder::default() };
+                folder.subfolders.push(known.remove(Path::new(name)).unwrap_or_else(unread));
+            }
+        })?;
+        Ok(count)
+    }
+
+    fn absolute(&self, relative: &Path) -> PathBuf {
+        if relative.as_os_str().is_empty() { self.root.path.clone() } else { self.root.path.join(relative) }
+    }
+}
+
+/// Quicker than `pop`, which parses the path again.
+fn truncate(path: &mut PathBuf, length: usize) {
+    use std::os::unix::ffi::OsStringExt;
+    let mut bytes = std::mem::take(path).into_os_string().into_vec();
+    bytes.truncate(length);
+    *path = std::ffi::OsString::from_vec(bytes).into();
+}
+
+fn is_built_in(name: &OsStr) -> bool {
+    let (dotted, plain) = &*FIRST_NAMES;
+    let matches = |pattern: &&str| rules::name_matches(pattern, name);
+    plain.iter().any(matches) || (name.as_encoded_bytes().starts_with(b".") && dotted.iter().any(matches))
+}

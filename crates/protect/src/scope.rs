@@ -1,0 +1,80 @@
+//! The host paths that one sandbox is granted, by their real names.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::files::{self, Identity, Kind, raw_path};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    #[serde(with = "raw_path")]
+    pub path: PathBuf,
+    pub writable: bool,
+    pub is_folder: bool,
+    /// It is the repository of a worktree, which came with the workspace.
+    pub is_repository: bool,
+    pub identity: Identity,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Scope {
+    pub grants: Vec<Grant>,
+    pub hide: Vec<String>,
+}
+
+impl Grant {
+    pub fn new(real: PathBuf, writable: bool) -> io::Result<Self> {
+        let status = files::status(&real)?.ok_or(io::ErrorKind::NotFound)?;
+        let is_folder = status.kind == Kind::Folder;
+        Ok(Self { path: real, writable, is_folder, is_repository: false, identity: status.identity })
+    }
+}
+
+impl Scope {
+    /// The folders to scan. One that lies in another is left out, unless only the inner one is writable.
+    pub fn roots(&self) -> impl Iterator<Item = &Grant> {
+        self.grants.iter().enumerate().filter_map(|(place, grant)| {
+            let covers = |(other_place, other): (usize, &Grant)| {
+                let is_outer = if other.path == grant.path { other_place < place } else { true };
+                is_outer && grant.path.starts_with(&other.path) && (other.writable || !grant.writable)
+            };
+            (grant.is_folder && !self.grants.iter().enumerate().any(covers)).then_some(grant)
+        })
+    }
+
+    /// The writable root that holds `path`, or is it.
+    pub fn writable_root(&self, path: &Path) -> Option<&Grant> {
+        self.roots().find(|root| root.writable && path.starts_with(&root.path))
+    }
+
+    pub fn has_writable_folder(&self) -> bool {
+        self.grants.iter().any(|grant| grant.writable && grant.is_folder)
+    }
+
+    pub fn is_visible(&self, path: &Path) -> bool {
+        self.grants.iter().any(|grant| path.starts_with(&grant.path))
+    }
+
+    pub fn has_grant_in(&self, folder: &Path) -> bool {
+        self.grants.iter().any(|grant| grant.path.starts_with(folder))
+    }
+
+    /// Naming a path in a grant shows it.
+    pub fn is_named(&self, path: &Path) -> bool {
+        self.grants.iter().any(|grant| grant.path == path)
+    }
+
+    /// Naming a path in a writable grant lifts its protection.
+    pub fn is_named_writable(&self, path: &Path) -> bool {
+        self.grants.iter().any(|grant| grant.writable && grant.path == path)
+    }
+
+    /// Whether a workload could write `path`, without the operator having named it.
+    pub fn needs_protection(&self, path: &Path) -> bool {
+        let around = self.grants.iter().filter(|grant| path.starts_with(&grant.path));
+        let innermost = around.max_by_key(|grant| (grant.path.as_os_str().len(), grant.writable));
+        innermost.is_some_and(|grant| grant.writable && grant.path != path)
+    }
+}

@@ -1,0 +1,140 @@
+//! Decides which files and folders a sandbox must not see.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use shutfast_jail::Trail;
+
+use crate::files::{self, Kind};
+use crate::git::index::{self, Tracked};
+use crate::git::{self, Repository};
+use crate::inventory;
+use crate::patterns::Patterns;
+use crate::rules::{self, SAMPLE_WORDS, SECRETS};
+use crate::scan::{Entry, Found};
+use crate::scope::Scope;
+
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+const FIXTURE_FOLDERS: [&str; 8] =
+    ["test", "tests", "__tests__", "testdata", "fixtures", "spec", "example", "examples"];
+
+/// All paths are real.
+#[derive(Default)]
+pub(crate) struct Secrets {
+    /// None lies in another.
+    pub hidden: BTreeSet<PathBuf>,
+    /// Secrets that a read grant names, and so shows.
+    pub shown: BTreeSet<PathBuf>,
+    /// Links by which a secret was recognised. Without its link, the next run would not hide it.
+    pub links: BTreeSet<PathBuf>,
+}
+
+pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Result<Secrets> {
+    let mut matched = Vec::new();
+    for (path, root) in inventory::named_by_rules(SECRETS, scope, found) {
+        let is_excepted = patterns.hides(&path, root, path.is_dir()) == Some(false);
+        if !is_excepted && may_hold_secret(&path)? && !is_committed_fixture(&path, scope)? {
+            matched.push(path);
+        }
+    }
+    for entry in &found.entries {
+        if patterns.hides(&entry.path, &entry.root, entry.path.is_dir()) == Some(true) {
+            matched.push(entry.path.clone());
+        }
+    }
+    let mut secrets = Secrets::default();
+    for path in matched {
+        let Ok(trail) = Trail::follow(&path) else { continue };
+        if scope.is_named(&trail.real) {
+            if !scope.is_named_writable(&trail.real) {
+                secrets.shown.insert(trail.real);
+            }
+        } else if scope.is_visible(&trail.real) {
+            secrets.links.extend(trail.links().map(Path::to_owned));
+            secrets.hidden.insert(trail.real);
+        }
+    }
+    let all = secrets.hidden.clone();
+    secrets.hidden.retain(|path| !is_covered(path, &all, scope));
+    Ok(secrets)
+}
+
+/// Whether a hidden folder above `path` hides it already. A grant in between shows it again.
+fn is_covered(path: &Path, hidden: &BTreeSet<PathBuf>, scope: &Scope) -> bool {
+    let mut above = path.ancestors().skip(1).take_while(|folder| !scope.is_named(folder));
+    above.any(|folder| hidden.contains(folder))
+}
+
+/// Whether a scan may leave a folder unread, since a pattern hides all of it.
+pub(crate) fn is_hidden_whole(entry: &Entry, scope: &Scope, patterns: &Patterns) -> bool {
+    !scope.has_grant_in(&entry.path) && patterns.hides(&entry.path, &entry.root, true) == Some(true)
+}
+
+fn may_hold_secret(path: &Path) -> io::Result<bool> {
+    let Ok(metadata) = path.metadata() else { return Ok(false) };
+    if metadata.is_file() && metadata.len() == 0 {
+        return Ok(false);
+    }
+    let name = path.file_name().unwrap_or_default();
+    if rules::name_matches(".env*", name) {
+        // A folder of this name is a venv.
+        let name = name.to_string_lossy().to_ascii_lowercase();
+        return Ok(
+            !metadata.is_dir() && !name.split(['.', '-', '_']).any(|part| SAMPLE_WORDS.contains(&part))
+        );
+    }
+    if rules::name_matches(".npmrc", name) && files::kind(path)? == Some(Kind::File) {
+        // Most hold only a project's settings.
+        let text = files::read(path, MAX_TEXT_BYTES)?;
+        return Ok(text.is_none_or(|text| String::from_utf8_lossy(&text).lines().any(has_npm_credential)));
+    }
+    Ok(true)
+}
+
+fn has_npm_credential(line: &str) -> bool {
+    let Some((key, value)) = line.split_once('=') else { return false };
+    let is_from_environment = value.trim().trim_matches('"').starts_with("${");
+    let has_password_in_url = value.contains("://") && value.contains('@');
+    !is_from_environment && (key.contains("_auth") || key.contains("_password") || has_password_in_url)
+}
+
+/// A project's tests need their fixtures, and git would give the workload the same bytes. A workload can edit
+/// the index, but cannot know the hash of a file that it has not seen.
+fn is_committed_fixture(path: &Path, scope: &Scope) -> io::Result<bool> {
+    let is_fixture_folder = |name: &OsStr| FIXTURE_FOLDERS.iter().any(|folder| name == *folder);
+    if !path.iter().any(is_fixture_folder) {
+        return Ok(false);
+    }
+    let Some((work_tree, tracked)) = tracked_at(path, scope)? else { return Ok(false) };
+    if !path.strip_prefix(work_tree).is_ok_and(|relative| relative.iter().any(is_fixture_folder)) {
+        return Ok(false);
+    }
+    let Some(content) = files::read(path, MAX_TEXT_BYTES)? else { return Ok(false) };
+    Ok(tracked.iter().any(|(file, entry)| file == path && entry.has_content(&content)))
+}
+
+pub(crate) type TrackedFiles = Vec<(PathBuf, Tracked)>;
+
+/// The work tree around `path`, with the files that git tracks at or beneath `path`. `None` if the sandbox
+/// sees no repository there.
+pub(crate) fn tracked_at(path: &Path, scope: &Scope) -> io::Result<Option<(PathBuf, TrackedFiles)>> {
+    let repository = Repository::around(git::parent(path))?;
+    let Some(repository) = repository.filter(|repository| scope.is_visible(&repository.git_folder)) else {
+        return Ok(None);
+    };
+    let is_sha256 = repository.config()?.last("extensions.objectformat").is_some_and(|name| name == "sha256");
+    let index = files::read(&repository.git_folder.join("index"), index::MAX_BYTES)?;
+    let Some(work_tree) = repository.work_tree else { return Ok(None) };
+    let Ok(relative) = path.strip_prefix(&work_tree) else { return Ok(None) };
+    let prefix = relative.as_os_str().as_bytes();
+    let is_wanted =
+        |name: &[u8]| name.strip_prefix(prefix).is_some_and(|rest| matches!(rest, [] | [b'/', ..]));
+    // git cannot use an index that is missing or damaged, so then it tracks nothing.
+    let files = index.and_then(|index| index::tracked(&index, is_sha256, is_wanted)).unwrap_or_default();
+    let files =
+        files.into_iter().map(|(name, entry)| (work_tree.join(OsStr::from_bytes(&name)), entry)).collect();
+    Ok(Some((work_tree, files)))
+}

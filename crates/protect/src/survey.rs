@@ -1,0 +1,212 @@
+//! Before a launch: what the project points to, and the mounts that hide and protect parts of the grants.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use shutfast_jail::{Visible, WORKSPACE, is_shown_to_all};
+use shutfast_policy::{Backend, Code, Overlays, Policy, Refusal};
+
+use crate::files::{self, Identity};
+use crate::git::Repository;
+use crate::inspection::{Inspection, Inspector};
+use crate::journal::{Journal, Neighbour, Record};
+use crate::patterns::Patterns;
+use crate::private::PrivateFolder;
+use crate::scan::Scanner;
+use crate::scope::{Grant, Scope};
+use crate::stand_ins::{StandIns, Variables};
+
+/// Each brings the folders of its base interpreter, which take mounts.
+const MAX_VENVS: usize = 8;
+
+pub struct Survey {
+    pub(crate) inspector: Inspector,
+    pub(crate) inspection: Inspection,
+    /// Made once there is something to keep in it.
+    pub(crate) record: Option<Record>,
+    /// The files that are to be covered by a mount, as they were before it was made.
+    pub(crate) covered: Vec<(PathBuf, Identity)>,
+    neighbours: Vec<Neighbour>,
+    workspace: Option<PathBuf>,
+    /// Hidden paths in the system's folders.
+    hidden_system: Vec<PathBuf>,
+}
+
+impl Survey {
+    /// `None` if the sandbox is given nothing of this host's. No grant may overlap a path in `private`.
+    pub fn take(policy: &Policy, private: &[PathBuf]) -> Result<Option<Self>, Refusal> {
+        let patterns = Patterns::parse(&policy.hide)?;
+        if policy.backend == Backend::Host && policy.hide.iter().any(|pattern| !pattern.starts_with('!')) {
+            let remedy = "choose another back end, or remove --hide and `filesystem.hide`";
+            return Err(Refusal::invalid("nothing ran: the `host` back end cannot hide a file", remedy));
+        }
+        let has_grants = policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
+        let is_on_this_host = policy.backend != Backend::Host && policy.keeps_workspaces();
+        if !is_on_this_host || (!has_grants && patterns.absolute_paths().next().is_none()) {
+            return Ok(None);
+        }
+        // A grant that is refused, such as `/`, is not scanned first.
+        Visible::resolve(policy, &[], private)?;
+        Self::scan(policy, patterns).map(Some).map_err(refusal)
+    }
+
+    fn scan(policy: &Policy, patterns: Patterns) -> io::Result<Self> {
+        let private = PrivateFolder::open()?;
+        let mut scope = Scope { grants: Vec::new(), hide: policy.hide.clone() };
+        for path in policy.workspace.iter().chain(&policy.write) {
+            scope.grants.push(Grant::new(path.canonicalize()?, true)?);
+        }
+        for path in &policy.read {
+            scope.grants.push(Grant::new(path.canonicalize()?, false)?);
+        }
+        if scope.has_grant_in(private.path()) {
+            let cause = format!("{} is shutfast's own, and cannot be granted", files::shown(private.path()));
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+        let mut neighbours = Vec::new();
+        if scope.has_writable_folder() {
+            neighbours = Journal::lock(&private)?.neighbours(None)?;
+            neighbours.retain(|neighbour| !neighbour.is_dormant);
+        }
+        let workspace = policy.workspace.as_ref().map(|_| scope.grants[0].path.clone());
+        if let Some(workspace) = &workspace
+            && let Some(folder) = repository_elsewhere(workspace, &scope)?
+        {
+            scope.grants.push(Grant { is_repository: true, ..Grant::new(folder, true)? });
+        }
+        let in_system =
+            patterns.absolute_paths().flat_map(Path::canonicalize).filter(|real| is_shown_to_all(real));
+        let hidden_system =
+            in_system.filter(|real| !policy.has_own_system() && !scope.is_visible(real)).collect();
+        let scanner = Scanner::new(private.clone());
+        let mut inspector = Inspector { private, scope, patterns, scanner };
+        let inspection = inspector.inspect()?;
+        Ok(Self {
+            inspector,
+            inspection,
+            record: None,
+            covered: Vec::new(),
+            neighbours,
+            workspace,
+            hidden_system,
+        })
+    }
+
+    /// The repository of a workspace that is a linked worktree or a submodule.
+    pub fn repository(&self) -> Option<&Path> {
+        self.inspector.scope.grants.iter().find(|grant| grant.is_repository).map(|grant| &*grant.path)
+    }
+
+    /// The workspace's venvs, shallowest first, but for one that a running workload may have just aimed.
+    pub fn venvs(&self) -> Vec<&Path> {
+        let mut venvs = Vec::new();
+        for environment in self.inspection.environments.iter().filter(|each| !each.is_disposable) {
+            let is_in_workspace =
+                self.workspace.as_ref().is_some_and(|top| environment.path.starts_with(top));
+            let knows_it = |neighbour: &Neighbour| {
+                let baseline = &neighbour.baseline;
+                baseline.scope.writable_root(&environment.path).is_none()
+                    || baseline.environments.contains(environment)
+            };
+            if is_in_workspace && self.neighbours.iter().all(knows_it) {
+                venvs.push(&*environment.path);
+            }
+        }
+        venvs.sort_by_key(|path| path.components().count());
+        venvs.truncate(MAX_VENVS);
+        venvs
+    }
+
+    /// `implicit_reads` are the interpreters' folders. Also returns the variables that workloads need.
+    pub fn overlays(&mut self, implicit_reads: &[PathBuf]) -> Result<(Overlays, Variables), Refusal> {
+        self.make_overlays(implicit_reads).map_err(refusal)
+    }
+
+    fn make_overlays(&mut self, implicit_reads: &[PathBuf]) -> io::Result<(Overlays, Variables)> {
+        let Inspection { secrets, protected, .. } = &self.inspection;
+        let scope = &self.inspector.scope;
+        let hidden: Vec<_> = secrets.hidden.iter().chain(&self.hidden_system).cloned().collect();
+        let mut overlays = Overlays {
+            protected: protected.paths.iter().map(|each| each.path.clone()).collect(),
+            pinned: protected.pinned.clone(),
+            worktree_pointers: protected.worktree_pointers.clone(),
+            needs_real_path: self.needs_real_path(),
+            hidden,
+            ..Overlays::default()
+        };
+        // A neighbour's check may remove what its workload has just made, and a mount needs its source.
+        for Neighbour { baseline, .. } in &self.neighbours {
+            overlays.protected.retain(|path| !baseline.covers(path) || baseline.holds(path));
+        }
+        for path in overlays.hidden.iter().chain(&overlays.protected) {
+            let Some(status) = files::status(path)? else { continue };
+            self.covered.push((path.clone(), status.identity));
+            if status.kind != files::Kind::Link && !overlays.hidden.contains(path) {
+                overlays.read_only.push(path.clone());
+            }
+        }
+        let covers_alias = overlays.needs_real_path && self.is_beneath_alias();
+        if overlays.hidden.is_empty() && !covers_alias {
+            return Ok((overlays, Vec::new()));
+        }
+        let record = self.record.insert(Journal::lock(&self.inspector.private)?.new_record()?);
+        let mut mount_points: Vec<_> = scope.grants.iter().map(|grant| grant.path.clone()).collect();
+        mount_points.extend(implicit_reads.iter().flat_map(|path| path.canonicalize()));
+        mount_points.extend(overlays.worktree_pointers.iter().cloned());
+        let mut stand_ins = StandIns::new(record.folder(), scope, &mount_points);
+        for path in &overlays.hidden {
+            stand_ins.hide(path)?;
+        }
+        if covers_alias {
+            // It cannot lead to the project, so a file that is written there must fail and not be lost.
+            stand_ins.empty_folder(Path::new(WORKSPACE))?;
+        }
+        let (stand_ins, env) = stand_ins.finish()?;
+        Ok((Overlays { stand_ins, ..overlays }, env))
+    }
+
+    fn is_beneath_alias(&self) -> bool {
+        self.workspace
+            .as_ref()
+            .is_some_and(|path| path.starts_with(WORKSPACE) && path != Path::new(WORKSPACE))
+    }
+
+    /// Whether files in the project hold its absolute path.
+    fn needs_real_path(&self) -> bool {
+        let has_worktrees = !self.inspection.protected.worktree_pointers.is_empty();
+        has_worktrees || self.repository().is_some() || !self.venvs().is_empty()
+    }
+}
+
+fn repository_elsewhere(workspace: &Path, scope: &Scope) -> io::Result<Option<PathBuf>> {
+    let Some(repository) = Repository::of(workspace)? else { return Ok(None) };
+    // A workload that could once write a folder above the workspace could have made that look like a repository.
+    let is_named_as_one = repository.common_folder.iter().any(|name| {
+        let name = name.as_encoded_bytes();
+        name.ends_with(b".git") || name == b".bare"
+    });
+    let holds_the_workspace = workspace.starts_with(&repository.common_folder);
+    let is_needed = !scope.is_visible(&repository.common_folder) && (is_named_as_one || !holds_the_workspace);
+    Ok((is_needed && repository.points_back()?).then_some(repository.common_folder))
+}
+
+pub(crate) fn refusal(error: io::Error) -> Refusal {
+    match error.kind() {
+        io::ErrorKind::QuotaExceeded => Refusal::new(
+            Code::TooLarge,
+            format!("nothing ran: the grants cannot be searched for secrets: {error}"),
+            "grant a smaller folder, or --hide the part that is not needed; --hide '!*' skips a read grant's search",
+        ),
+        io::ErrorKind::InvalidInput => {
+            Refusal::invalid(format!("nothing ran: {error}"), "grant another folder")
+        }
+        io::ErrorKind::StorageFull => Refusal::unavailable(
+            format_args!("could not record the protected files: {error}"),
+            "free some space there, or name the project's venv in --write to leave it unprotected",
+        ),
+        _ => Refusal::unavailable(
+            format_args!("could not protect the granted folders: {error}"),
+            "check that /var/tmp, or else TMPDIR, is writable, and try again",
+        ),
+    }
+}

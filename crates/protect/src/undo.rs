@@ -1,0 +1,205 @@
+//! After a run: puts the protected paths back, and sets aside each new one that would run on the host.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use rustix::fs::OFlags;
+use shutfast_jail::is_shown_to_all;
+use shutfast_policy::SetAside;
+
+use crate::baseline::{Baseline, Entry};
+use crate::files::{self, Kind};
+use crate::git::config::{self, Config};
+use crate::git::harmless::{self, Location};
+use crate::inventory::{self, Candidate, Role};
+use crate::patterns::Patterns;
+use crate::quarantine::Quarantine;
+use crate::rules::VENV_CONFIG;
+use crate::scan::{self, Found, Reach, Scanner};
+use crate::{git, venv};
+
+/// What is set aside is checked too, in the next round. Only a running workload or a very deep tree needs many.
+const MAX_ROUNDS: usize = 16;
+
+pub(crate) struct Outcome {
+    pub undone: Vec<SetAside>,
+    /// The first step that failed. The others were still tried.
+    pub failure: Option<io::Error>,
+    /// The last scan.
+    pub found: Found,
+}
+
+pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> Outcome {
+    let mut undo = Undo { baseline, quarantine: Quarantine::new(&baseline.scope), failure: None };
+    let mut found = Found::default();
+    for _ in 0..MAX_ROUNDS {
+        let undone_before = undo.quarantine.undone.len();
+        if let Err(error) = undo.round(scanner, &mut found) {
+            undo.failure.get_or_insert(error);
+        }
+        if undo.quarantine.undone.len() == undone_before {
+            break;
+        }
+    }
+    Outcome { undone: std::mem::take(&mut undo.quarantine.undone), failure: undo.failure, found }
+}
+
+struct Undo<'a> {
+    baseline: &'a Baseline,
+    quarantine: Quarantine<'a>,
+    failure: Option<io::Error>,
+}
+
+impl Undo<'_> {
+    /// git's settings go before what they name. Otherwise a planted setting could have any file set aside.
+    fn round(&mut self, scanner: &mut Scanner, found: &mut Found) -> io::Result<()> {
+        let baseline = self.baseline;
+        let scope = &baseline.scope;
+        let patterns = Patterns::parse(&scope.hide).map_err(io::Error::other)?;
+        let skips =
+            |entry: &scan::Entry| baseline.hidden.contains(&entry.path) && !scope.has_grant_in(&entry.path);
+        let reach = Reach { only_writable: true, max_folders: usize::MAX, skips: &skips };
+        *found = scanner.scan(scope, &patterns, &reach, &mut self.quarantine.unlocked)?;
+
+        for entry in &baseline.entries {
+            self.attempt(&entry.path, |undo| undo.put_back(entry, &entry.path));
+        }
+        let mut repositories = git::repositories(scope, found)?;
+        let undone_before = self.quarantine.undone.len();
+        self.check_all(inventory::git_settings(scope, found, &repositories));
+        if self.quarantine.undone.len() > undone_before {
+            repositories = git::repositories(scope, found)?;
+        }
+        let mut programs = inventory::git_programs(&repositories, |file| !scope.is_named_writable(file))?;
+        programs.extend(inventory::by_name(scope, found));
+        self.check_all(programs);
+        self.check_environments(found)?;
+        for folder in &found.too_deep {
+            self.attempt(folder, |undo| undo.set_aside(folder));
+        }
+        Ok(())
+    }
+
+    fn attempt(&mut self, path: &Path, step: impl FnOnce(&mut Self) -> io::Result<()>) {
+        if let Err(error) = step(self) {
+            let error = io::Error::new(error.kind(), format!("{}: {error}", files::shown(path)));
+            self.failure.get_or_insert(error);
+        }
+    }
+
+    fn set_aside(&mut self, path: &Path) -> io::Result<()> {
+        match self.quarantine.set_aside(path) {
+            // It went with its folder, or another sandbox's check was first.
+            Err(_) if files::status(path)?.is_none() => Ok(()),
+            moved => moved.map(drop),
+        }
+    }
+
+    /// `path` is where the entry was, or where a move of its folder has taken it.
+    fn put_back(&mut self, entry: &Entry, path: &Path) -> io::Result<()> {
+        // A project that was removed or moved whole is not made again.
+        if files::open(git::parent(path), OFlags::PATH | OFlags::DIRECTORY)?.is_none() {
+            return Ok(());
+        }
+        let identity = files::identity(path)?;
+        if entry.is_mounted && identity.is_none_or(|now| now.is_same_after_reboot(entry.identity)) {
+            return Ok(());
+        }
+        match &entry.snapshot {
+            Some(snapshot)
+                if entry.role == Role::GitConfig && self.is_harmless_change(snapshot.bytes(), path)? =>
+            {
+                Ok(())
+            }
+            Some(snapshot) => snapshot.put_back(path, &mut self.quarantine),
+            None => self.set_aside(path),
+        }
+    }
+
+    fn is_harmless_change(&self, old: Option<&[u8]>, path: &Path) -> io::Result<bool> {
+        let (Some(old), Some(new)) = (old, files::read(path, config::MAX_BYTES)?) else { return Ok(false) };
+        Ok(harmless::is_harmless_change(&Config::parse(old), &Config::parse(&new), self.location(path)?))
+    }
+
+    fn location<'p>(&'p self, config: &'p Path) -> io::Result<Location<'p>> {
+        let root = self.baseline.scope.writable_root(config).ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(Location { git_folder: git::parent(config), root: &root.path })
+    }
+
+    /// The deepest go first, so that none is carried off inside another.
+    fn check_all(&mut self, mut candidates: Vec<Candidate>) {
+        candidates.sort();
+        for candidate in candidates.iter().rev() {
+            self.attempt(&candidate.path, |undo| undo.check(candidate));
+        }
+    }
+
+    fn check(&mut self, candidate: &Candidate) -> io::Result<()> {
+        let scope = &self.baseline.scope;
+        for stop in candidate.stops(scope) {
+            if self.baseline.holds(&stop.path)
+                || self.put_back_if_moved(&stop.path)?
+                || stop.is_harmless(scope)?
+            {
+                continue;
+            }
+            // What a new link leads to is left alone.
+            return match stop.role {
+                Role::GitConfig => self.keep_harmless_settings(&stop.path),
+                _ => self.set_aside(&stop.path),
+            };
+        }
+        for hook in inventory::hooks_in(candidate, scope)? {
+            self.attempt(&hook.path, |undo| undo.check(&hook));
+        }
+        Ok(())
+    }
+
+    /// Returns whether `path` is, or lies in, an entry whose folder was moved.
+    fn put_back_if_moved(&mut self, path: &Path) -> io::Result<bool> {
+        let baseline = self.baseline;
+        for place in path.ancestors().take_while(|place| baseline.covers(place)) {
+            let mut namesakes =
+                baseline.entries.iter().filter(|entry| entry.path.file_name() == place.file_name());
+            let identity = files::identity(place)?;
+            if let Some(entry) = namesakes.find(|entry| Some(entry.identity) == identity) {
+                self.put_back(entry, place)?;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// A repository cannot do without its config, so it gets one with the harmless settings alone.
+    fn keep_harmless_settings(&mut self, path: &Path) -> io::Result<()> {
+        let status = files::status(path)?.filter(|status| status.kind == Kind::File);
+        let text = files::read(path, config::MAX_BYTES)?;
+        self.set_aside(path)?;
+        let (Some(status), Some(text)) = (status, text) else { return Ok(()) };
+        let location = self.location(path)?;
+        let mut settings = Config::parse(&text).settings;
+        settings.retain(|setting| harmless::is_harmless(setting, location));
+        files::create(path)?.write_all(&config::write(&settings))?;
+        files::set_permissions(path, status.permissions & 0o666)?;
+        files::set_owner(path, &status)
+    }
+
+    /// A later sandbox is shown a venv's base, so a workload may not aim one at what it could not see itself.
+    fn check_environments(&mut self, found: &Found) -> io::Result<()> {
+        let baseline = self.baseline;
+        for environment in venv::environments(found)? {
+            let before = baseline.environments.iter().filter(|known| known.path == environment.path);
+            let bases_before: Vec<_> = before.flat_map(|known| &known.bases).collect();
+            let was_visible = |base: &Path| {
+                is_shown_to_all(base) || baseline.visible.iter().any(|folder| base.starts_with(folder))
+            };
+            let widens =
+                environment.bases.iter().any(|base| !was_visible(base) && !bases_before.contains(&base));
+            let config = environment.path.join(VENV_CONFIG);
+            if widens && baseline.covers(&config) && !baseline.holds(&config) {
+                self.attempt(&config, |undo| undo.set_aside(&config));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! Python environments in granted folders, and the interpreters that they borrow.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::files::{self, Kind, raw_path, raw_paths};
+use crate::rules::{self, CONDA_RECORDS, VENV_CONFIG};
+use crate::scan::Found;
+
+const MAX_CONFIG_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Environment {
+    #[serde(with = "raw_path")]
+    pub path: PathBuf,
+    /// Tools such as tox make it again whenever they like.
+    pub is_disposable: bool,
+    /// The real paths, outside the environment, that decide which install a sandbox is shown with it.
+    #[serde(with = "raw_paths")]
+    pub bases: Vec<PathBuf>,
+}
+
+pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
+    let mut all = Vec::new();
+    for entry in &found.entries {
+        let is_landmark = entry.path.ends_with(VENV_CONFIG) || entry.path.ends_with(CONDA_RECORDS);
+        let Some(path) = entry.path.parent().filter(|_| is_landmark) else { continue };
+        if files::kind(&path.join("bin"))? == Some(Kind::Folder) {
+            let is_disposable = path.strip_prefix(&entry.root).is_ok_and(rules::is_in_dependencies);
+            all.push(Environment { path: path.to_owned(), is_disposable, bases: bases(path)? });
+        }
+    }
+    all.sort_by(|a, b| a.path.cmp(&b.path));
+    all.dedup();
+    Ok(all)
+}
+
+fn bases(environment: &Path) -> io::Result<Vec<PathBuf>> {
+    let Ok(interpreter) = environment.join("bin/python").canonicalize() else { return Ok(Vec::new()) };
+    if !interpreter.starts_with(environment) {
+        return Ok(vec![interpreter]);
+    }
+    // A copied interpreter is traced to its install by `home`.
+    let config = files::read(&environment.join(VENV_CONFIG), MAX_CONFIG_BYTES)?;
+    let Some(config) = config else {
+        let is_unreadable = files::kind(&environment.join(VENV_CONFIG))?.is_some();
+        return Ok(if is_unreadable { vec!["/".into()] } else { Vec::new() });
+    };
+    let config = String::from_utf8_lossy(&config);
+    let homes =
+        config.lines().filter_map(|line| line.split_once('=')).filter(|(key, _)| key.contains("home"));
+    // A home that does not exist counts too, since another reader may spell it differently.
+    let real = |home: &str| Path::new(home).canonicalize().unwrap_or_else(|_| "/".into());
+    Ok(homes.map(|(_, home)| real(home.trim())).collect())
+}
