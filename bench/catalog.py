@@ -3,7 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench import download, engines, footprint, growth, idle, overshoot, session, speed, upload, warm
+from bench import (
+    download,
+    engines,
+    footprint,
+    growth,
+    idle,
+    overshoot,
+    repository,
+    session,
+    speed,
+    upload,
+    warm,
+)
 from bench.figures import Figure
 from bench.rig import Rig
 
@@ -22,6 +34,7 @@ BENCHMARKS = {
     "true": Benchmark("/bin/true, start to exit", speed.true, rounds=600),
     "python": Benchmark("python3 -c pass, start to exit", speed.python, rounds=240),
     "find": Benchmark("find over 30,000 files in the workspace", speed.find, rounds=120),
+    "repository": Benchmark("/bin/true in a repository of 100,000 files", repository.measure, rounds=200),
     "landlock-true": Benchmark("/bin/true under landlock", speed.true_under_landlock, 600, "landlock"),
     "landlock-find": Benchmark("the same find under landlock", speed.find, 120, "landlock"),
     "landlock-tar": Benchmark("tar unpacks 2,000 files under landlock", speed.unpack, 20, "landlock"),

@@ -20,6 +20,7 @@ from support.command import Shutfast
 from support.engines import ENGINES, on_engine
 from support.files import Scratch
 from support.hosts import HOSTS, chosen
+from support.projects import Project
 from support.server import standing_server
 from support.users import CURRENT, USERS
 
@@ -86,6 +87,11 @@ def box(
     if reason := exemption(request.node, place[0], shutfast.user):
         pytest.skip(f"{place[0]}: {reason}")
     return placed(shutfast, scratch, place)
+
+
+@pytest.fixture
+def project(scratch: Scratch) -> Project:
+    return Project.make(scratch)
 
 
 @pytest.fixture

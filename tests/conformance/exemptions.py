@@ -13,7 +13,7 @@ GRANTS = re.compile(r'"--(workspace|read|write|python)"')
 
 # Back ends, a pattern for the test's name, and why.
 EXEMPT = [
-    (CONTAINERS, r"a_tool_works.*(git|gcc|node|java)|pandas|i386", "the test image lacks the program"),
+    (CONTAINERS, r"a_tool_works.*(gcc|node|java)|pandas|i386", "the test image lacks the program"),
     ({"remote"}, r"waiving_the_network|waiver_opens", "a waiver cannot open what the other server holds"),
     (
         {"remote"},
@@ -49,7 +49,8 @@ EXEMPT = [
 
 
 def exemption(test: pytest.Function, backend: str, user: User) -> str | None:
-    if backend in ELSEWHERE and GRANTS.search(inspect.getsource(test.function) + test.name):
+    has_grants = "project" in test.fixturenames or GRANTS.search(inspect.getsource(test.function) + test.name)
+    if backend in ELSEWHERE and has_grants:
         return "it cannot be given this machine's folders"
     if backend == "gvisor" and "sleeper.wait_for" in inspect.getsource(test.function):
         return "the host cannot see its processes (tests/engines checks that its containers go)"

@@ -260,6 +260,10 @@ impl Unlocked {
         Ok(())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Lets names be added to a folder and taken from it.
     pub fn allow_changes(&mut self, folder: &Path) -> io::Result<()> {
         match status(folder)? {

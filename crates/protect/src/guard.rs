@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shutfast_policy::{Code, Refusal, SetAside};
 
@@ -21,6 +21,11 @@ use crate::{undo, venv};
 
 /// An inspection this recent is used again. A change since then counts as one made during the run.
 const FRESH: Duration = Duration::from_millis(100);
+
+/// How long a job's end waits for the processes that it left to go to sleep.
+const SETTLE_TIMEOUT: Duration = Duration::from_millis(250);
+/// The least time between two checks of what those processes do.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What the back end made of the overlays.
 pub struct Confinement {
@@ -45,6 +50,9 @@ pub struct Guard {
     baseline: Option<Baseline>,
     /// The processes that were left at the last check, if all were asleep.
     asleep: Option<Asleep>,
+    /// At the last check some would not sleep, so the next one does not wait for that.
+    was_busy: bool,
+    next_recheck: Instant,
     jobs: usize,
     undone: Vec<SetAside>,
     record: Option<Record>,
@@ -56,12 +64,14 @@ impl Guard {
         Self {
             inspector: survey.inspector,
             confinement,
-            latest: Some(survey.inspection),
+            latest: survey.inspection.worth_keeping(),
             covered: survey.covered.into_iter().collect(),
             own_secrets: BTreeMap::new(),
             own_environments: BTreeSet::new(),
             baseline: None,
             asleep: None,
+            was_busy: false,
+            next_recheck: Instant::now(),
             jobs: 0,
             undone: Vec::new(),
             record: survey.record,
@@ -79,7 +89,7 @@ impl Guard {
         if self.jobs > 0 {
             return Ok(true);
         }
-        let inspection = self.latest.insert(self.inspector.inspect()?);
+        let inspection = self.inspector.inspect()?;
         for path in &inspection.secrets.hidden {
             let Some(status) = files::status(path)? else { continue };
             let is_covered = self.covered.get(path) == Some(&status.identity);
@@ -87,6 +97,7 @@ impl Guard {
                 return Ok(false);
             }
         }
+        self.latest = inspection.worth_keeping();
         Ok(true)
     }
 
@@ -103,8 +114,21 @@ impl Guard {
     pub fn end_job(&mut self) -> Result<Vec<SetAside>, Refusal> {
         self.jobs -= 1;
         let undone_before = self.undone.len();
-        self.check_between_jobs().map_err(failed_undo)?;
+        let timeout = if self.was_busy { Duration::ZERO } else { SETTLE_TIMEOUT };
+        self.check_between_jobs(timeout).map_err(failed_undo)?;
         Ok(self.undone[undone_before..].to_vec())
+    }
+
+    /// Call a few times a second. Undoes what processes that outlived their jobs have planted since.
+    pub fn recheck(&mut self) -> Result<(), Refusal> {
+        if self.baseline.is_none() || self.jobs > 0 || Instant::now() < self.next_recheck {
+            return Ok(());
+        }
+        if self.asleep.is_some() && self.now_asleep() == self.asleep {
+            self.next_recheck = Instant::now() + RECHECK_INTERVAL;
+            return Ok(());
+        }
+        self.check_between_jobs(Duration::ZERO).map_err(failed_undo)
     }
 
     /// Call before the sandbox is told to end, which may wake its processes.
@@ -133,12 +157,16 @@ impl Guard {
         self.confinement.processes.as_ref()?.asleep()
     }
 
-    /// If no process has run since the last check, every change since then is the host's, and is accepted.
-    fn renew_baseline(&mut self) -> io::Result<()> {
-        let was_asleep = self.asleep.take();
-        if let (Some(_), Some(record)) = (&was_asleep, &self.record) {
+    fn forget_asleep(&mut self) -> io::Result<Option<Asleep>> {
+        if let (Some(_), Some(record)) = (&self.asleep, &self.record) {
             record.remove_asleep()?;
         }
+        Ok(self.asleep.take())
+    }
+
+    /// If no process has run since the last check, every change since then is the host's, and is accepted.
+    fn renew_baseline(&mut self) -> io::Result<()> {
+        let was_asleep = self.forget_asleep()?;
         let has_not_run = |guard: &Self| was_asleep.is_some() && guard.now_asleep() == was_asleep;
         if self.baseline.is_some() && !has_not_run(self) {
             return Ok(());
@@ -224,11 +252,22 @@ impl Guard {
         Ok(())
     }
 
-    fn check_between_jobs(&mut self) -> io::Result<()> {
+    fn check_between_jobs(&mut self, settle_timeout: Duration) -> io::Result<()> {
+        if self.baseline.is_none() {
+            return Ok(());
+        }
+        self.forget_asleep()?;
         // Taken first, so that whatever those processes did is seen by the check.
-        let asleep = if self.jobs == 0 { self.now_asleep() } else { None };
-        let Some(found) = self.check()? else { return Ok(()) };
-        self.remember_own_files(&found)?;
+        let processes = self.confinement.processes.as_ref().filter(|_| self.jobs == 0);
+        let asleep = processes.and_then(|processes| processes.asleep_within(settle_timeout));
+        self.was_busy = asleep.is_none();
+        let began = Instant::now();
+        let found = self.check();
+        // A large project is checked less often, so that checking takes a twentieth of the time at most.
+        self.next_recheck = Instant::now() + RECHECK_INTERVAL.max(20 * began.elapsed());
+        if let Some(found) = found? {
+            self.remember_own_files(&found)?;
+        }
         match (asleep, &self.record) {
             (Some(asleep), _) if asleep.is_empty() => self.drop_baseline(),
             (Some(asleep), Some(record)) => record.save_asleep(self.asleep.insert(asleep)),

@@ -27,6 +27,15 @@ pub(crate) struct Inspection {
     pub secrets: Secrets,
     pub environments: Vec<Environment>,
     pub protected: Protected,
+    /// Its paths can be reached for as long as it lasts.
+    unlocked: Unlocked,
+}
+
+impl Inspection {
+    /// `None` if keeping it would keep folders unlocked.
+    pub fn worth_keeping(self) -> Option<Self> {
+        self.unlocked.is_empty().then_some(self)
+    }
 }
 
 impl Inspector {
@@ -47,7 +56,7 @@ impl Inspector {
         let secrets = self.secrets(&found)?;
         let environments = venv::environments(&found)?;
         let protected = Protected::find(&self.scope, &found, &secrets, &environments)?;
-        Ok(Inspection { taken: Instant::now(), secrets, environments, protected })
+        Ok(Inspection { taken: Instant::now(), secrets, environments, protected, unlocked })
     }
 
     pub fn secrets(&self, found: &Found) -> io::Result<Secrets> {

@@ -60,6 +60,18 @@ impl ProcessTree {
         (self.sample()? == first).then_some(first)
     }
 
+    /// The same, waiting for an interpreter that has just answered to go back to sleep.
+    pub(crate) fn asleep_within(&self, timeout: Duration) -> Option<Asleep> {
+        let deadline = Instant::now() + timeout;
+        loop {
+            let asleep = self.asleep();
+            if asleep.is_some() || self.own_generations.is_none() || Instant::now() >= deadline {
+                return asleep;
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+
     fn sample(&self) -> Option<Asleep> {
         let own_generations = self.own_generations?;
         let mut tasks = Vec::new();

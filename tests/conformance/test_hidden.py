@@ -1,0 +1,170 @@
+"""Secrets in a grant are hidden, git sees no change, and none is lost."""
+
+import shlex
+
+import pytest
+
+from support.command import PATIENCE, notes, printed
+from support.files import unique
+
+SECRET = unique("secret")
+HIDDEN = [".env", ".env.local", "services/api/deep/down/.env.production", ".aws/credentials", ".netrc"]
+
+
+@pytest.fixture
+def hiding(box, backend):
+    if backend == "landlock":
+        pytest.skip("landlock: it cannot hide a file, and refuses")
+    return box
+
+
+def shows_secret(box, script, *options):
+    return SECRET in box.sh(script, *options)["stdout"]
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_secret_is_hidden_or_refused_until_it_is_named(box, backend, project, name):
+    project.file(name, SECRET)
+    named = project.path / name.removesuffix("/credentials")
+    cat = ["--workspace", project.path, "--", "cat", name]
+    if backend == "landlock":
+        advice = box.refusal(*cat, code="isolation_unavailable")
+    else:
+        result = box.result(*cat)
+        assert SECRET not in result["stdout"]
+        assert result["enforcement"]["grants"]["hidden"] == [str(named)]
+        advice = notes(result)
+    assert f"--read {named}" in advice
+    assert printed(box.result("--read", named, *cat)) == SECRET
+
+
+def test_a_secret_that_is_shown_for_reading_ends_unchanged(box, project):
+    secret = project.file(".env", SECRET)
+    box.sh("echo x > .env; rm .env", "--workspace", project.path, "--read", secret)
+    assert secret.read_text() == SECRET
+    assert printed(box.sh("echo x > .env", "--workspace", project.path, "--write", secret)) == ""
+    assert secret.read_text() == "x\n"
+
+
+def test_what_only_looks_like_a_secret_stays(box, project):
+    names = [".env.example", ".env.local.sample", "venv/.env/notes", ".npmrc", ".environment"]
+    for name in names:
+        project.file(name, "shown=1\n")
+    result = box.result("--workspace", project.path, "--", "cat", *names)
+    assert (printed(result).split(), notes(result)) == (["shown=1"] * len(names), "")
+
+
+def test_credentials_in_a_granted_home_are_hidden(hiding, scratch):
+    home = scratch.folder("home")
+    for name in ".ssh/id_ed25519", ".config/gh/hosts.yml", ".claude/.credentials.json":
+        scratch.file(home / name, SECRET)
+    scratch.file(home / ".npmrc", f"//registry.example/:_authToken={SECRET}")
+    scratch.file(home / ".ssh/known_hosts", "known")
+    everything = f"grep -r . {home}; ls -a {home}/.ssh"
+    for flag in "--read", "--write", "--workspace":
+        seen = hiding.sh(everything, flag, home)["stdout"]
+        assert SECRET not in seen
+        assert "id_ed25519" not in seen
+    assert not shows_secret(hiding, everything, "--read", home / ".config")
+    seen = hiding.sh(everything, "--read", home, "--read", home / ".ssh/known_hosts")["stdout"]
+    assert "known_hosts:known" in seen
+    assert SECRET not in seen
+    assert shows_secret(hiding, everything, "--read", home, "--read", home / ".ssh")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["*.PEM", "keys", "keys/", "conf/keys/**", "conf/*/a.pem", "project/conf/keys", "{}/conf/keys/a.pem"],
+)
+def test_a_pattern_hides_what_it_matches(hiding, project, pattern):
+    project.file("conf/keys/a.pem", SECRET)
+    script = "cat conf/keys/a.pem /workspace/conf/keys/a.pem a.txt"
+    assert shows_secret(hiding, script, "--workspace", project.path)
+    result = hiding.sh(script, "--workspace", project.path, "--hide", pattern.format(project.path))
+    assert SECRET not in result["stdout"]
+    assert result["stdout"].endswith("one\n")
+
+
+def test_an_exception_shows_a_default_secret(box, project):
+    project.file("a/.env.test", SECRET)
+    assert shows_secret(box, "cat a/.env.test", "--workspace", project.path, "--hide", "!.env.test")
+
+
+def test_a_committed_fixture_is_shown_until_it_is_edited(hiding, project):
+    project.file("tests/.env", "fixture")
+    project.host("git add . && git commit -qm fixture")
+    assert printed(hiding.sh("cat tests/.env", "--workspace", project.path)) == "fixture"
+    project.file("tests/.env", SECRET)
+    assert not shows_secret(hiding, "cat tests/.env", "--workspace", project.path)
+
+
+@pytest.mark.parametrize("index_version", [2, 4])
+@pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
+def test_git_sees_no_change_and_commits_no_stand_in(hiding, project, tracked, index_version):
+    for name in ".env", "a b/.env", "keys/one", "keys/more/two":
+        project.file(name, SECRET * 3)
+    project.host(f"git update-index --index-version {index_version}")
+    if tracked:
+        project.host("git add . && git commit -qm secrets")
+    before = project.host("git status --porcelain; git ls-files")
+    work = """set -e; git status --porcelain; git diff; cat .env keys/* 2> /dev/null | grep secret || true
+        echo two > a.txt; git add -A; git commit -qam second; git switch -qc topic
+        echo three > a.txt; git stash -qu; git reset -q --hard; git clean -qfd"""
+    assert printed(hiding.sh(work, "--workspace", project.path, "--hide", "keys/")) == ""
+    assert project.host("git status --porcelain; git ls-files") == before
+    assert project.host("git show --name-only --format=") == "a.txt"
+    assert project.host("cat .env keys/one") == SECRET * 6
+
+
+def test_a_new_repository_gets_no_stand_in(hiding, scratch):
+    secret = scratch.file("new/.env", SECRET)
+    script = "git init -q && touch a && git add -A && git ls-files"
+    assert printed(hiding.sh(script, "--workspace", secret.parent)) == "a"
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["rm -rf app .aws", "echo x > app/.env", "mv app/.env x", "mv app node_modules", "ln app/.env x"],
+)
+def test_a_hidden_file_cannot_be_lost_or_moved_into_sight(hiding, project, change):
+    secrets = [project.file("app/.env", SECRET), project.file(".aws/credentials", SECRET)]
+    assert hiding.sh(change, "--workspace", project.path)["exit_code"] != 0
+    assert [secret.read_text() for secret in secrets] == [SECRET, SECRET]
+    assert not shows_secret(hiding, "grep -r secret .", "--workspace", project.path)
+
+
+def test_files_move_freely_beside_a_hidden_one(hiding, backend, project):
+    if backend != "native":
+        pytest.skip("an engine's mounts make the folder a file system of its own")
+    project.file("app/.env", SECRET)
+    assert printed(hiding.sh("git mv a.txt app/a.txt", "--workspace", project.path)) == ""
+
+
+def test_a_secret_behind_a_link_stays_hidden(hiding, project):
+    project.file("config/production", SECRET)
+    project.host("ln -s config/production .env")
+    for _ in range(2):
+        assert not shows_secret(hiding, "cat .env config/production; rm .env", "--workspace", project.path)
+    assert (project.path / ".env").is_symlink()
+
+
+def test_a_secret_in_a_locked_folder_is_hidden(hiding, project):
+    project.file("locked/.env", SECRET).parent.chmod(0)
+    assert not shows_secret(hiding, "chmod 700 locked && cat locked/.env", "--workspace", project.path)
+
+
+def test_a_new_secret_is_found_in_a_project_that_was_listed_before(hiding, project):
+    project.host("for each in $(seq 20); do mkdir -p src/$each; (cd src/$each; touch $(seq 50)); done")
+    for _ in range(2):
+        assert hiding.result("--workspace", project.path, "--", "true")["notes"] == []
+    project.file("src/7/.env", SECRET)
+    assert not shows_secret(hiding, "cat src/7/.env", "--workspace", project.path)
+
+
+def test_shutfasts_own_folder_is_in_no_grant(hiding, project, user):
+    own = f"/var/tmp/shutfast-{user.uid}"
+    with hiding.start("--workspace", project.path, "--", "sh", "-c", "echo ready; read go") as process:
+        assert process.stdout.readline() == b"ready\n"
+        assert "shutfast's own" in hiding.refusal("--read", own, "--", "true")
+        assert printed(hiding.sh(f"ls -A {shlex.quote(own)}", "--read", "/var/tmp")) == ""
+        process.communicate(b"go\n", timeout=PATIENCE)

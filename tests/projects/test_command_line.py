@@ -1,0 +1,108 @@
+"""Hiding and protection where the place or the settings are unusual."""
+
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from support.command import printed
+from support.files import unique
+from support.host import descendants, wait_until
+from support.needs import need_program
+from support.projects import set_aside
+
+
+def test_a_profile_adds_to_the_hidden_patterns(shutfast, scratch, project):
+    for name in "a.key", "conf/b", "c":
+        project.file(name, "secret")
+    config = """
+        filesystem = { workspace = "project", hide = ["*.key"] }
+        profiles.strict.filesystem.hide = ["project/conf/b"]
+    """
+    options = ["--config", scratch.file("shutfast.toml", config), "--profile", "strict", "--hide", "c"]
+    hidden = shutfast.enforcement(*options)["grants"]["hidden"]
+    assert hidden == [f"{project.path}/{name}" for name in ("a.key", "c", "conf/b")]
+
+
+@pytest.mark.parametrize("pattern", ["", "a**b", "[a"])
+def test_a_bad_pattern_is_refused_by_name(shutfast, pattern):
+    assert f"`{pattern}`" in shutfast.refusal("--hide", pattern, "--", "true")
+
+
+def test_a_system_file_can_be_hidden(shutfast):
+    read = "cat /usr/lib/os-release"
+    assert "NAME=" in printed(shutfast.sh(read))
+    assert "NAME=" not in printed(shutfast.sh(read, "--hide", "/usr/lib/os-release"))
+
+
+def test_the_host_back_end_refuses_to_hide(shutfast):
+    assert "cannot hide" in shutfast.refusal(
+        "--backend", "host", "--unsafe-host", "--hide", "x", "--", "true"
+    )
+
+
+def test_more_secrets_than_mounts_are_refused_with_a_fix(shutfast, project):
+    for number in range(120):
+        project.file(f"many/{number}/.env", "secret")
+    run = ["--workspace", project.path, "--", "true"]
+    assert "--hide" in shutfast.refusal(*run, code="too_large")
+    assert shutfast.result("--hide", "many", *run)["exit_code"] == 0
+
+
+def test_protected_paths_past_the_mounts_are_put_back(shutfast, project):
+    files = [project.file(f"many/{number}/.envrc", "the user's") for number in range(250)]
+    result = shutfast.sh("for file in many/*/.envrc; do echo x > $file; done", "--workspace", project.path)
+    assert set_aside(result)
+    assert {file.read_text() for file in files} == {"the user's"}
+
+
+def test_a_template_does_not_see_a_secret(shutfast, scratch):
+    secret = unique()
+    folder = scratch.file("library/.env", secret).parent
+    scratch.file("library/loader.py", f"text = open('{folder}/.env').read()")
+    options = ["--read", folder, "--env", f"PYTHONPATH={folder}", "--preload", "loader"]
+    result = shutfast.python("import loader; print(loader.text)", *options)
+    assert result["enforcement"]["warm"]
+    assert secret not in printed(result)
+
+
+def command_line(pid):
+    return Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
+def test_the_next_run_undoes_what_was_left_when_the_watchdog_died_too(shutfast, project):
+    script = "touch .envrc; echo planted; read never"
+    with shutfast.start("--workspace", project.path, "--", "sh", "-c", script) as process:
+        assert process.stdout.readline() == b"planted\n"
+        [watchdog] = [pid for pid in descendants(process.pid) if b"__watchdog" in command_line(pid)]
+        os.kill(watchdog, signal.SIGKILL)
+    assert (project.path / ".envrc").exists()
+    wait_until(lambda: set_aside(shutfast.sh("true", "--workspace", project.path)), "a run names the file")
+    assert not (project.path / ".envrc").exists()
+
+
+@pytest.fixture
+def beneath_workspace(shutfast, scratch, project):
+    """shutfast on a host whose project is /workspace/project, as in many containers."""
+    if shutfast.user.is_root:
+        pytest.skip("root has no second user under bubblewrap, and is refused")
+    system = " ".join(f"--dev-bind-try /{name} /{name}" for name in os.listdir("/") if name != "workspace")
+    bwrap = f"{need_program('bwrap')} {system} --bind {project.path} /workspace/project"
+    wrapper = scratch.file("wrapper", f'#!/bin/sh\nexec {bwrap} {shutfast.binary} "$@"\n', mode=0o755)
+    return replace(shutfast, binary=wrapper).with_options("--workspace", "/workspace/project")
+
+
+def test_a_project_beneath_workspace_is_seen_as_workspace(beneath_workspace, project):
+    project.file(".env", "secret")
+    result = beneath_workspace.sh("pwd; cat /workspace/a.txt; grep -c secret .env; touch .git/hooks/x")
+    assert result["stdout"] == "/workspace\none\n0\n"
+    assert "Read-only" in result["stderr"]
+
+
+def test_one_with_a_venv_keeps_its_real_path_and_loses_no_file(beneath_workspace, project):
+    project.host("/usr/bin/python3 -m venv --without-pip .venv")
+    result = beneath_workspace.sh("pwd; touch /workspace/lost")
+    assert result["stdout"] == "/workspace/project\n"
+    assert "Read-only" in result["stderr"]
