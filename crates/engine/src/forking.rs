@@ -7,7 +7,7 @@ use shutfast_backends::{Additions, Backends, Layout, Preload, Template};
 use shutfast_policy::{Language, Policy, Refusal};
 
 use crate::prepare::environment;
-use crate::protection::Protection;
+use crate::protection;
 use crate::toolchain::Toolchain;
 use crate::{Request, Streams, Work};
 
@@ -50,9 +50,5 @@ pub(crate) fn start_template(
     crate::packages::furnish(&mut env, policy, &layout.workspace, Some(python));
     env.extend(policy.env.clone());
     let preload = Preload { python: &python.program, env: env.into_iter().collect(), writable };
-    // The template sees no writable folder, and none of the secrets in the others.
-    let read_only = Policy { workspace: None, write: Vec::new(), ..policy.clone() };
-    let protection = Protection::plan(&read_only, additions.implicit_reads, additions.private)?;
-    let overlays = protection.as_ref().map(|protection| &protection.overlays);
-    backends.start_template(&read_only, Additions { overlays, ..additions }, preload)
+    protection::start_template(backends, policy, additions, preload)
 }

@@ -11,7 +11,7 @@ use shutfast_policy::{Guarantee, Policy, Refusal};
 use crate::call::{self, Source};
 use crate::link::Link;
 use crate::monitor::Monitor;
-use crate::protection::Protection;
+use crate::protection;
 use crate::sandbox::Sandbox;
 use crate::tunnels::Passages;
 
@@ -21,23 +21,12 @@ const MONITOR_STACK: usize = 2 << 20;
 
 impl Sandbox {
     pub fn open(backends: &Backends, policy: &Policy, additions: Additions) -> Result<Arc<Self>, Refusal> {
-        let protection = Protection::plan(policy, additions.implicit_reads, additions.private)?;
-        let additions = match &protection {
-            Some(protection) => Additions {
-                implicit_reads: &protection.implicit_reads,
-                repository: protection.repository(),
-                overlays: Some(&protection.overlays),
-                ..additions
-            },
-            None => additions,
-        };
         let (hand_over, handed) = mpsc::channel();
         let mut monitor = Err(io::ErrorKind::NotFound.into());
-        let (mut proven, read_only) = backends.open(policy, additions, || {
+        let (proven, guard) = protection::open(backends, policy, additions, || {
             let thread = std::thread::Builder::new().stack_size(MONITOR_STACK);
             monitor = thread.spawn(move || handed.recv().into_iter().for_each(Monitor::run));
         })?;
-        let guard = protection.map(|protection| protection.into_guard(&mut proven, read_only));
         let Proven { channel, mut enforcement, mut layout, keeper, proxy_door, .. } = proven;
         // Only now, so that no secret is in the memory that the guest was forked from.
         let proxy = (!policy.network.allow.is_empty()).then(|| Proxy::new(&policy.network).map(Arc::new));

@@ -1,31 +1,84 @@
 //! Ties a sandbox to the protection of its granted folders.
 
+use std::io;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 
-use shutfast_backends::Proven;
+use shutfast_backends::{Additions, Backends, Preload, Proven, Template};
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Backend, Overlays, Policy, Refusal};
 use shutfast_protect::{Confinement, Guard, ProcessTree, Survey};
 
 use crate::toolchain::Caller;
 
-/// What the grants bring to a sandbox that is about to be launched.
-pub(crate) struct Protection {
-    survey: Survey,
-    pub overlays: Overlays,
+/// What a sandbox gets beyond its policy because of what its grants hold.
+struct Extras {
+    overlays: Overlays,
     /// The operator's interpreters, and the bases of the project's venvs.
-    pub implicit_reads: Vec<PathBuf>,
+    implicit_reads: Vec<PathBuf>,
+    repository: Option<PathBuf>,
     env: Vec<(String, String)>,
 }
 
-impl Protection {
-    /// `None` if the sandbox is given nothing of this host's.
-    pub fn plan(
-        policy: &Policy,
-        implicit_reads: &[PathBuf],
-        private: &[PathBuf],
-    ) -> Result<Option<Self>, Refusal> {
-        let Some(mut survey) = Survey::take(policy, private)? else { return Ok(None) };
+/// Opens a box with the secrets in its grants hidden. It has a guard if it has any host path.
+pub(crate) fn open(
+    backends: &Backends,
+    policy: &Policy,
+    additions: Additions,
+    meanwhile: impl FnOnce(),
+) -> Result<(Proven, Option<Guard>), Refusal> {
+    let Some(mut survey) = Survey::take(policy, additions.private)? else {
+        let (proven, _) = backends.open(policy, additions, meanwhile)?;
+        return Ok((proven, None));
+    };
+    let mut meanwhile = Some(meanwhile);
+    // A second survey is no guess, so this goes round twice at most.
+    loop {
+        let extras = Extras::of(&mut survey, policy, additions.implicit_reads)?;
+        let (opened, is_confirmed) = std::thread::scope(|scope| {
+            let survey = &mut survey;
+            let mut confirming = Err(io::ErrorKind::NotFound.into());
+            let opened = backends.open(policy, extras.added_to(additions), || {
+                confirming = std::thread::Builder::new().spawn_scoped(scope, move || {
+                    survey.start_watchdog()?;
+                    survey.confirm()
+                });
+                if let Some(meanwhile) = meanwhile.take() {
+                    meanwhile();
+                }
+            });
+            (opened, confirming.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))))
+        });
+        let (mut proven, read_only) = opened?;
+        let is_confirmed = is_confirmed.map_err(|error| {
+            let cause = format!("could not start the thread that searches the grants: {error}");
+            Refusal::unavailable(cause, "raise the limit on processes (ulimit -u)")
+        })?;
+        if is_confirmed? {
+            let confinement = extras.report(&mut proven, read_only);
+            return Ok((proven, Some(Guard::new(survey, confinement))));
+        }
+    }
+}
+
+/// The template sees no writable folder, and none of the secrets in the others.
+pub(crate) fn start_template(
+    backends: &Backends,
+    policy: &Policy,
+    additions: Additions,
+    preload: Preload,
+) -> Result<Template, Refusal> {
+    let policy = Policy { workspace: None, write: Vec::new(), ..policy.clone() };
+    let Some(mut survey) = Survey::take(&policy, additions.private)? else {
+        return backends.start_template(&policy, additions, preload);
+    };
+    survey.confirm()?;
+    let extras = Extras::of(&mut survey, &policy, additions.implicit_reads)?;
+    backends.start_template(&policy, extras.added_to(additions), preload)
+}
+
+impl Extras {
+    fn of(survey: &mut Survey, policy: &Policy, implicit_reads: &[PathBuf]) -> Result<Self, Refusal> {
         let mut implicit_reads = implicit_reads.to_vec();
         // An image has its own interpreters.
         if !policy.has_own_system() {
@@ -37,15 +90,21 @@ impl Protection {
             }
         }
         let (overlays, env) = survey.overlays(&implicit_reads)?;
-        Ok(Some(Self { survey, overlays, implicit_reads, env }))
+        let repository = survey.repository().map(Path::to_owned);
+        Ok(Self { overlays, implicit_reads, repository, env })
     }
 
-    pub fn repository(&self) -> Option<&Path> {
-        self.survey.repository()
+    fn added_to<'a>(&'a self, additions: Additions<'a>) -> Additions<'a> {
+        Additions {
+            implicit_reads: &self.implicit_reads,
+            repository: self.repository.as_deref(),
+            overlays: Some(&self.overlays),
+            ..additions
+        }
     }
 
     /// Adds what is hidden and protected to the box's report and environment.
-    pub fn into_guard(self, proven: &mut Proven, read_only: Vec<PathBuf>) -> Guard {
+    fn report(self, proven: &mut Proven, read_only: Vec<PathBuf>) -> Confinement {
         let Proven { enforcement, layout, keeper, .. } = proven;
         let text = |paths: &[PathBuf]| paths.iter().map(|path| path.to_string_lossy().into_owned()).collect();
         enforcement.grants.hidden = text(&self.overlays.hidden);
@@ -70,11 +129,10 @@ impl Protection {
             _ => None,
         };
         let grants = &enforcement.grants;
-        let confinement = Confinement {
+        Confinement {
             read_only,
             visible: grants.read.iter().chain(&grants.write).map(PathBuf::from).collect(),
             processes: keeper.process_id().map(|top| ProcessTree::new(top, own_generations)),
-        };
-        Guard::new(self.survey, confinement)
+        }
     }
 }

@@ -13,7 +13,7 @@ use crate::files::{self, Identity, Kind, Version};
 use crate::inspection::{Inspection, Inspector};
 use crate::journal::{Journal, Neighbour, Record};
 use crate::processes::{Asleep, ProcessTree};
-use crate::scan::Found;
+use crate::scan::{Effort, Found};
 use crate::snapshot::Recorder;
 use crate::survey::{self, Survey};
 use crate::watchdog::Watchdog;
@@ -75,7 +75,7 @@ impl Guard {
             jobs: 0,
             undone: Vec::new(),
             record: survey.record,
-            watchdog: None,
+            watchdog: survey.watchdog,
         }
     }
 
@@ -89,7 +89,7 @@ impl Guard {
         if self.jobs > 0 {
             return Ok(true);
         }
-        let inspection = self.inspector.inspect()?;
+        let inspection = self.inspector.inspect(Effort::AllCores)?;
         for path in &inspection.secrets.hidden {
             let Some(status) = files::status(path)? else { continue };
             let is_covered = self.covered.get(path) == Some(&status.identity);
@@ -174,7 +174,7 @@ impl Guard {
         self.watchdog = Some(Watchdog::get(&self.inspector.private)?);
         let inspection = match self.latest.take() {
             Some(inspection) if inspection.taken.elapsed() < FRESH => inspection,
-            _ => self.inspector.inspect()?,
+            _ => self.inspector.inspect(Effort::AllCores)?,
         };
         let journal = Journal::lock(&self.inspector.private)?;
         let neighbours = journal.neighbours(self.record.as_ref())?;
@@ -278,7 +278,7 @@ impl Guard {
     fn check(&mut self) -> io::Result<Option<Found>> {
         let Some(baseline) = &self.baseline else { return Ok(None) };
         self.latest = None;
-        let outcome = undo::undo(baseline, &mut self.inspector.scanner);
+        let outcome = undo::undo(baseline, &mut self.inspector.scanner, Effort::AllCores);
         self.undone.extend(outcome.undone);
         outcome.failure.map_or(Ok(Some(outcome.found)), Err)
     }

@@ -7,7 +7,7 @@ use crate::baseline::Protected;
 use crate::files::{self, Unlocked};
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
-use crate::scan::{Entry, Found, MAX_DEPTH, Reach, Scanner};
+use crate::scan::{Effort, Entry, Found, MAX_DEPTH, Reach, Scanner};
 use crate::scope::Scope;
 use crate::secrets::{self, Secrets};
 use crate::venv::{self, Environment};
@@ -24,6 +24,8 @@ pub(crate) struct Inspector {
 
 pub(crate) struct Inspection {
     pub taken: Instant,
+    /// It rests on a guess.
+    pub is_unconfirmed: bool,
     pub secrets: Secrets,
     pub environments: Vec<Environment>,
     pub protected: Protected,
@@ -32,6 +34,13 @@ pub(crate) struct Inspection {
 }
 
 impl Inspection {
+    /// Whether a sandbox that was built from one would be right for the other.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.secrets == other.secrets
+            && self.environments == other.environments
+            && self.protected == other.protected
+    }
+
     /// `None` if keeping it would keep folders unlocked.
     pub fn worth_keeping(self) -> Option<Self> {
         self.unlocked.is_empty().then_some(self)
@@ -39,11 +48,15 @@ impl Inspection {
 }
 
 impl Inspector {
-    pub fn inspect(&mut self) -> io::Result<Inspection> {
+    pub fn inspect(&mut self, effort: Effort) -> io::Result<Inspection> {
         let Self { scope, patterns, scanner, .. } = self;
         let skips = |entry: &Entry| secrets::is_hidden_whole(entry, scope, patterns);
-        let reach =
-            Reach { only_writable: patterns.show_everything(), max_folders: MAX_FOLDERS, skips: &skips };
+        let reach = Reach {
+            only_writable: patterns.show_everything(),
+            effort,
+            max_folders: MAX_FOLDERS,
+            skips: &skips,
+        };
         let mut unlocked = Unlocked::default();
         let found = scanner.scan(scope, patterns, &reach, &mut unlocked)?;
         if let Some(folder) = found.too_deep.first() {
@@ -56,7 +69,14 @@ impl Inspector {
         let secrets = self.secrets(&found)?;
         let environments = venv::environments(&found)?;
         let protected = Protected::find(&self.scope, &found, &secrets, &environments)?;
-        Ok(Inspection { taken: Instant::now(), secrets, environments, protected, unlocked })
+        Ok(Inspection {
+            taken: Instant::now(),
+            is_unconfirmed: found.is_unconfirmed,
+            secrets,
+            environments,
+            protected,
+            unlocked,
+        })
     }
 
     pub fn secrets(&self, found: &Found) -> io::Result<Secrets> {

@@ -14,7 +14,7 @@ use crate::baseline::Baseline;
 use crate::files;
 use crate::private::{self, PrivateFolder};
 use crate::processes::Asleep;
-use crate::scan::Scanner;
+use crate::scan::{Effort, Scanner};
 use crate::undo;
 
 /// The number changes with the format of a baseline.
@@ -146,7 +146,7 @@ impl Journal {
         }
         baseline.scope.grants = kept;
         baseline.entries.retain(|entry| baseline.scope.writable_root(&entry.path).is_some());
-        let outcome = undo::undo(&baseline, &mut Scanner::new(self.private.clone()));
+        let outcome = undo::undo(&baseline, &mut Scanner::new(self.private.clone()), Effort::OneThread);
         if let Some(error) = outcome.failure {
             return Err(error);
         }

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,10 @@ pub(crate) const MAX_DEPTH: usize = 128;
 const MAX_PATH_BYTES: usize = 3500;
 /// A listing is stored once that would spare the next scan this many names.
 const NAMES_WORTH_STORING: usize = 500;
+const MAX_THREADS: usize = 8;
+/// Fewer would take less time than starting the thread.
+const FOLDERS_PER_THREAD: usize = 200;
+const FOLDERS_PER_BATCH: usize = 32;
 const LISTING_FILE: &str = "listing-1";
 
 /// The first components of the built-in rules: those that start with a dot, and the few that do not.
@@ -45,15 +50,27 @@ pub(crate) struct Found {
     pub entries: Vec<Entry>,
     /// Folders that lie too deep to be scanned.
     pub too_deep: Vec<PathBuf>,
+    /// Some folders were taken from a stored listing without a look at them.
+    pub is_unconfirmed: bool,
 }
 
 /// What a scan covers.
 pub(crate) struct Reach<'a> {
     pub only_writable: bool,
+    pub effort: Effort,
     /// A folder past this count is an error.
     pub max_folders: usize,
     /// Says whether a folder that a rule or a pattern matched is left unread.
     pub skips: &'a dyn Fn(&Entry) -> bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Effort {
+    /// A stored listing is believed. That is a guess, which a later scan must confirm.
+    Guess,
+    /// For a process that may yet fork.
+    OneThread,
+    AllCores,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -62,6 +79,9 @@ struct Folder {
     name: PathBuf,
     /// `None` if it must be read again.
     version: Option<Version>,
+    /// This scan has already found it to have that version.
+    #[serde(skip)]
+    is_unchanged: bool,
     matches: Vec<Match>,
     subfolders: Vec<Folder>,
 }
@@ -112,6 +132,9 @@ impl Scanner {
                 folders: 0,
                 names_read: 0,
             };
+            if reach.effort == Effort::AllCores && walk.trusts_versions {
+                mark_unchanged(&mut top, root, &walk.handle);
+            }
             walk.visit(&mut top, &mut PathBuf::new(), 0)?;
             if walk.names_read >= NAMES_WORTH_STORING {
                 let saved =
@@ -143,31 +166,17 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn visit(&mut self, folder: &mut Folder, relative: &mut PathBuf, depth: usize) -> io::Result<()> {
-        let status = files::status_at(&self.handle, relative)?;
-        let Some(status) = status.filter(|status| status.kind == Kind::Folder) else { return Ok(()) };
-        if depth > MAX_DEPTH || self.root.path.as_os_str().len() + relative.as_os_str().len() > MAX_PATH_BYTES
-        {
-            self.found.too_deep.push(self.absolute(relative));
-            return Ok(());
-        }
         self.folders += 1;
         if self.folders > self.reach.max_folders {
             let cause =
                 format!("{} has over {} folders", files::shown(&self.root.path), self.reach.max_folders);
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
         }
-        // A workload can open a folder that it owns, so a locked one must not keep the scan out.
-        if self.root.writable && status.permissions & Unlocked::LIST != Unlocked::LIST {
-            self.unlocked.unlock(&self.absolute(relative), &status, Unlocked::LIST)?;
-        }
-        let is_trusted = self.trusts_versions && status.identity.device == self.root.identity.device;
-        if !is_trusted || folder.version != Some(status.version()) {
-            let count = self.read(folder, relative)?;
-            // A folder that could not be opened looks empty, and may open for the next scan.
-            folder.version = status.settled_version(self.began).filter(|_| is_trusted && count > 0);
-            if folder.version.is_some() {
-                self.names_read += count;
-            }
+        let is_guessed = self.reach.effort == Effort::Guess && depth > 0 && folder.version.is_some();
+        self.found.is_unconfirmed |= is_guessed;
+        let is_known = std::mem::take(&mut folder.is_unchanged) || is_guessed;
+        if !is_known && !self.refresh(folder, relative, depth)? {
+            return Ok(());
         }
         let mut skipped = Vec::new();
         for each in &folder.matches {
@@ -187,6 +196,31 @@ impl Walk<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Reads the folder again if it has changed. Returns whether it is still there to be scanned.
+    fn refresh(&mut self, folder: &mut Folder, relative: &Path, depth: usize) -> io::Result<bool> {
+        let status = files::status_at(&self.handle, relative)?;
+        let Some(status) = status.filter(|status| status.kind == Kind::Folder) else { return Ok(false) };
+        if depth > MAX_DEPTH || self.root.path.as_os_str().len() + relative.as_os_str().len() > MAX_PATH_BYTES
+        {
+            self.found.too_deep.push(self.absolute(relative));
+            return Ok(false);
+        }
+        // A workload can open a folder that it owns, so a locked one must not keep the scan out.
+        if self.root.writable && status.permissions & Unlocked::LIST != Unlocked::LIST {
+            self.unlocked.unlock(&self.absolute(relative), &status, Unlocked::LIST)?;
+        }
+        let is_trusted = self.trusts_versions && status.identity.device == self.root.identity.device;
+        if !is_trusted || folder.version != Some(status.version()) {
+            let count = self.read(folder, relative)?;
+            // A folder that could not be opened looks empty, and may open for the next scan.
+            folder.version = status.settled_version(self.began).filter(|_| is_trusted && count > 0);
+            if folder.version.is_some() {
+                self.names_read += count;
+            }
+        }
+        Ok(true)
     }
 
     /// Returns how many names the folder has.
@@ -211,6 +245,43 @@ impl Walk<'_> {
     fn absolute(&self, relative: &Path) -> PathBuf {
         if relative.as_os_str().is_empty() { self.root.path.clone() } else { self.root.path.join(relative) }
     }
+}
+
+/// Asking for each folder's version is most of a scan, so it is shared among the cores. A folder that this
+/// leaves unmarked, for whatever reason, is looked at by the walk.
+fn mark_unchanged(top: &mut Folder, root: &Grant, handle: &OwnedFd) {
+    let mut known = Vec::new();
+    let mut pending = vec![(top, PathBuf::new())];
+    while let Some((Folder { version, is_unchanged, subfolders, .. }, relative)) = pending.pop() {
+        *is_unchanged = false;
+        for subfolder in subfolders {
+            let path = relative.join(&subfolder.name);
+            pending.push((subfolder, path));
+        }
+        if let Some(version) = version {
+            known.push((relative, *version, is_unchanged));
+        }
+    }
+    let cores = rustix::thread::sched_getaffinity(None).map_or(1, |allowed| allowed.count() as usize);
+    let threads = cores.min(MAX_THREADS).min(known.len() / FOLDERS_PER_THREAD);
+    let batches = Mutex::new(known.chunks_mut(FOLDERS_PER_BATCH));
+    let next_batch = || batches.lock().next();
+    let work = || {
+        while let Some(batch) = next_batch() {
+            for (relative, version, is_unchanged) in batch {
+                let Ok(Some(now)) = files::status_at(handle, relative) else { continue };
+                **is_unchanged = now.version() == *version && now.identity.device == root.identity.device;
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..threads {
+            if std::thread::Builder::new().spawn_scoped(scope, work).is_err() {
+                break;
+            }
+        }
+        work();
+    });
 }
 
 /// Quicker than `pop`, which parses the path again.

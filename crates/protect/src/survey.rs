@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use shutfast_jail::{Visible, WORKSPACE, is_shown_to_all};
 use shutfast_policy::{Backend, Code, Overlays, Policy, Refusal};
@@ -12,9 +13,10 @@ use crate::inspection::{Inspection, Inspector};
 use crate::journal::{Journal, Neighbour, Record};
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
-use crate::scan::Scanner;
+use crate::scan::{Effort, Scanner};
 use crate::scope::{Grant, Scope};
 use crate::stand_ins::{StandIns, Variables};
+use crate::watchdog::Watchdog;
 
 /// Each brings the folders of its base interpreter, which take mounts.
 const MAX_VENVS: usize = 8;
@@ -26,6 +28,7 @@ pub struct Survey {
     pub(crate) record: Option<Record>,
     /// The files that are to be covered by a mount, as they were before it was made.
     pub(crate) covered: Vec<(PathBuf, Identity)>,
+    pub(crate) watchdog: Option<Arc<Watchdog>>,
     neighbours: Vec<Neighbour>,
     workspace: Option<PathBuf>,
     /// Hidden paths in the system's folders.
@@ -34,6 +37,9 @@ pub struct Survey {
 
 impl Survey {
     /// `None` if the sandbox is given nothing of this host's. No grant may overlap a path in `private`.
+    ///
+    /// For a large project this is a guess from the last scan, so that the launch can go ahead while
+    /// [`Self::confirm`] scans again. No workload may start before that has agreed.
     pub fn take(policy: &Policy, private: &[PathBuf]) -> Result<Option<Self>, Refusal> {
         let patterns = Patterns::parse(&policy.hide)?;
         if policy.backend == Backend::Host && policy.hide.iter().any(|pattern| !pattern.starts_with('!')) {
@@ -80,16 +86,35 @@ impl Survey {
             in_system.filter(|real| !policy.has_own_system() && !scope.is_visible(real)).collect();
         let scanner = Scanner::new(private.clone());
         let mut inspector = Inspector { private, scope, patterns, scanner };
-        let inspection = inspector.inspect()?;
+        let inspection = inspector.inspect(Effort::Guess)?;
         Ok(Self {
             inspector,
             inspection,
             record: None,
+            watchdog: None,
             covered: Vec::new(),
             neighbours,
             workspace,
             hidden_system,
         })
+    }
+
+    /// Returns false if the overlays were wrong, and must be made again. It may start threads.
+    pub fn confirm(&mut self) -> Result<bool, Refusal> {
+        if !self.inspection.is_unconfirmed {
+            return Ok(true);
+        }
+        let inspection = self.inspector.inspect(Effort::AllCores).map_err(refusal)?;
+        let guess = std::mem::replace(&mut self.inspection, inspection);
+        Ok(guess.agrees_with(&self.inspection))
+    }
+
+    /// The first job would do this, but it takes a moment that a launch can hide.
+    pub fn start_watchdog(&mut self) -> Result<(), Refusal> {
+        if self.inspector.scope.has_writable_folder() {
+            self.watchdog = Some(Watchdog::get(&self.inspector.private).map_err(refusal)?);
+        }
+        Ok(())
     }
 
     /// The repository of a workspace that is a linked worktree or a submodule.
@@ -138,6 +163,7 @@ impl Survey {
         for Neighbour { baseline, .. } in &self.neighbours {
             overlays.protected.retain(|path| !baseline.covers(path) || baseline.holds(path));
         }
+        self.covered.clear();
         for path in overlays.hidden.iter().chain(&overlays.protected) {
             let Some(status) = files::status(path)? else { continue };
             self.covered.push((path.clone(), status.identity));

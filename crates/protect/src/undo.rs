@@ -15,7 +15,7 @@ use crate::inventory::{self, Candidate, Role};
 use crate::patterns::Patterns;
 use crate::quarantine::Quarantine;
 use crate::rules::VENV_CONFIG;
-use crate::scan::{self, Found, Reach, Scanner};
+use crate::scan::{self, Effort, Found, Reach, Scanner};
 use crate::{git, venv};
 
 /// What is set aside is checked too, in the next round. Only a running workload or a very deep tree needs many.
@@ -29,12 +29,12 @@ pub(crate) struct Outcome {
     pub found: Found,
 }
 
-pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> Outcome {
+pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner, effort: Effort) -> Outcome {
     let mut undo = Undo { baseline, quarantine: Quarantine::new(&baseline.scope), failure: None };
     let mut found = Found::default();
     for _ in 0..MAX_ROUNDS {
         let undone_before = undo.quarantine.undone.len();
-        if let Err(error) = undo.round(scanner, &mut found) {
+        if let Err(error) = undo.round(scanner, effort, &mut found) {
             undo.failure.get_or_insert(error);
         }
         if undo.quarantine.undone.len() == undone_before {
@@ -52,13 +52,13 @@ struct Undo<'a> {
 
 impl Undo<'_> {
     /// git's settings go before what they name. Otherwise a planted setting could have any file set aside.
-    fn round(&mut self, scanner: &mut Scanner, found: &mut Found) -> io::Result<()> {
+    fn round(&mut self, scanner: &mut Scanner, effort: Effort, found: &mut Found) -> io::Result<()> {
         let baseline = self.baseline;
         let scope = &baseline.scope;
         let patterns = Patterns::parse(&scope.hide).map_err(io::Error::other)?;
         let skips =
             |entry: &scan::Entry| baseline.hidden.contains(&entry.path) && !scope.has_grant_in(&entry.path);
-        let reach = Reach { only_writable: true, max_folders: usize::MAX, skips: &skips };
+        let reach = Reach { only_writable: true, effort, max_folders: usize::MAX, skips: &skips };
         *found = scanner.scan(scope, &patterns, &reach, &mut self.quarantine.unlocked)?;
 
         for entry in &baseline.entries {

@@ -125,11 +125,7 @@ impl Visible {
         if !shown {
             let (source, target) = (path.trail.real.clone().into(), target.into());
             let list = if path.writable() { &mut self.listed.write } else { &mut self.listed.read };
-            let is_the_workspace_again =
-                path.role != Role::Workspace && self.host_workspace.as_ref() == Some(&path.trail.real);
-            if !is_the_workspace_again {
-                list.push(path.trail.real.to_string_lossy().into_owned());
-            }
+            list.push(path.trail.real.to_string_lossy().into_owned());
             self.grants.push(Grant { source, target, writable: path.writable() });
             self.reads.extend((!path.writable()).then(|| (path.trail.real.clone(), path.role == Role::Read)));
         }
