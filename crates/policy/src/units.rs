@@ -103,13 +103,24 @@ fn milliseconds(text: &str) -> Option<f64> {
     }
 }
 
+impl Span {
+    /// The longest that can be read, and so the longest that may be stored. It also stands for "no limit".
+    pub const MAX: Self = Self(Duration::from_secs(36_500 * 86_400));
+}
+
 impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parsed = milliseconds(&text.trim().to_ascii_lowercase());
-        amount(text, parsed, "a length of time", "30s, 5m or 1h30m", (3650 * 86_400_000, "3650d"))
-            .map(|ms| Span(Duration::from_millis(ms)))
+        amount(
+            text,
+            parsed,
+            "a length of time",
+            "30s, 5m or 1h30m",
+            (Self::MAX.0.as_millis() as u64, "36500d"),
+        )
+        .map(|ms| Span(Duration::from_millis(ms)))
     }
 }
 
@@ -260,6 +271,7 @@ mod tests {
         for text in ["60s", "5m", "2h", "1500ms", "7d"] {
             assert_eq!(text.parse::<Span>().unwrap().to_string(), text);
         }
+        assert_eq!(Span::MAX.to_string().parse(), Ok(Span::MAX));
         assert_eq!("0.5".parse::<Cpus>().unwrap().to_string(), "0.5");
     }
 

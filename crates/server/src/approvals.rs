@@ -13,10 +13,17 @@ use crate::App;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub(crate) async fn start_approved_runs(app: Arc<App>) {
+    let mut is_failing = false;
     loop {
         let changed = app.approvals_changed.notified();
-        // What fails here is tried again, and a run's own failure is recorded for its caller.
-        for due in app.blocking(|app| app.service.due_runs()).await.unwrap_or_default() {
+        let due_runs = app.blocking(|app| app.service.due_runs()).await;
+        // It is tried again several times a second, so only the first failure in a row is logged.
+        if !is_failing && let Err(refusal) = &due_runs {
+            tracing::error!(code = %refusal.code, "approved runs cannot be started: {refusal}");
+        }
+        is_failing = due_runs.is_err();
+        for due in due_runs.unwrap_or_default() {
+            // A run's own failure is recorded for its caller.
             drop(app.blocking(|app| {
                 app.service
                     .execute_approved(due)

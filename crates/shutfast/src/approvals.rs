@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 use shutfast_policy::text::{quoted, visible};
-use shutfast_policy::{ApprovalStatus, Refusal};
+use shutfast_policy::{ApprovalStatus, Code, Refusal};
 use shutfast_store::{Approval, ApprovalFilter, Question};
 
 use crate::output;
@@ -58,8 +58,15 @@ pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
                 output::say("no run is waiting for approval");
             }
             for approval in listed {
-                let whole = store.approval(&approval.id, None)?;
+                let whole = match store.approval(&approval.id, None) {
+                    // Its request cannot be read, which is said below.
+                    Err(refusal) if refusal.code == Code::Internal => continue,
+                    whole => whole?,
+                };
                 if json { output::print_json(&whole) } else { output::print(describe(&whole).as_bytes()) }?;
+            }
+            for message in store.unreadable_rows() {
+                output::say(&message);
             }
         }
         ApprovalsCommand::Approve(ruling) => decide(ruling, ApprovalStatus::Approved)?,

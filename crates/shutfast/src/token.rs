@@ -53,10 +53,10 @@ pub fn token(command: TokenCommand) -> Result<u8, Refusal> {
             )?)?;
         }
         TokenCommand::List { state, json: true } => {
-            state.open()?.tokens()?.iter().try_for_each(output::print_json)?
+            readable_tokens(&state)?.iter().try_for_each(output::print_json)?
         }
         TokenCommand::List { state, json: false } => {
-            let tokens = state.open()?.tokens()?;
+            let tokens = readable_tokens(&state)?;
             let width = tokens.iter().map(|token| token.tenant.chars().count()).fold(6, usize::max);
             print_line(&format!(
                 "{:<28}  {:<width$}  {:<7}  {:<24}  STATUS",
@@ -74,6 +74,16 @@ pub fn token(command: TokenCommand) -> Result<u8, Refusal> {
         }
     }
     Ok(0)
+}
+
+/// Names the others on standard error.
+fn readable_tokens(state: &State) -> Result<Vec<Token>, Refusal> {
+    let store = state.open()?;
+    let tokens = store.tokens()?;
+    for message in store.unreadable_rows() {
+        output::say(&message);
+    }
+    Ok(tokens)
 }
 
 fn status(token: &Token) -> String {

@@ -6,12 +6,14 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
 use shutfast_policy::{Code, Refusal, RunResult, Span, Time};
 
-use crate::{Flush, Store, unwritable};
+use crate::rows::{Table, lossy_text};
+use crate::{Flush, Store, damaged, unwritable};
 
 /// Of output. As JSON it can be six times as long.
 const MOST_INLINE_BYTES: usize = 64 << 10;
@@ -28,6 +30,28 @@ pub enum StoredAnswer {
 #[derive(Deserialize)]
 struct Failure {
     error: Refusal,
+}
+
+/// What the row of a run that has ended says of its answer.
+enum AnswerRow {
+    Error(Refusal),
+    Text(String),
+    /// With the file's length.
+    File(u64),
+}
+
+impl AnswerRow {
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        let Some(text) = row.get::<_, Option<String>>("answer")? else {
+            return Ok(Self::File(row.get::<_, i64>("bytes")?.try_into().map_err(damaged)?));
+        };
+        if text.starts_with(r#"{"error""#) {
+            return Ok(Self::Error(serde_json::from_str::<Failure>(&text).map_err(damaged)?.error));
+        }
+        // The text is sent as it is, so nothing later would notice damage.
+        serde_json::from_str::<IgnoredAny>(&text).map_err(damaged)?;
+        Ok(Self::Text(text))
+    }
 }
 
 impl StoredAnswer {
@@ -85,20 +109,15 @@ impl Store {
 
     /// The error is also how a run that gave no result ended.
     pub fn run_answer(&self, id: &str, tenant: &str) -> Result<Option<StoredAnswer>, Refusal> {
-        let query = "SELECT answer, bytes FROM runs WHERE id = ? AND tenant = ? AND ended IS NOT NULL";
-        let found: Option<(Option<String>, i64)> = self.read(|reader| {
-            reader.prepare_cached(query)?.query_row([id, tenant], |row| row.try_into()).optional()
-        })?;
-        match found {
+        let query = "SELECT id, answer, bytes, rowid AS row FROM runs WHERE id = ? AND tenant = ? AND ended IS NOT NULL";
+        let read = |row: &Row| self.decode(Table::Runs, row, AnswerRow::read);
+        match self.read(|reader| reader.prepare_cached(query)?.query_row([id, tenant], read).optional())? {
             None => Ok(None),
-            Some((Some(text), _)) if text.starts_with(r#"{"error""#) => {
-                let failure = serde_json::from_str::<Failure>(&text);
-                Err(failure.map_err(crate::unreadable)?.error)
-            }
-            Some((Some(text), _)) => Ok(Some(StoredAnswer::Text(text))),
-            Some((None, bytes)) => match File::open(self.answer_files().join(id)) {
-                Ok(file) if file.metadata().is_ok_and(|found| found.len() == bytes as u64) => {
-                    Ok(Some(StoredAnswer::File(file, bytes as u64)))
+            Some(AnswerRow::Error(refusal)) => Err(refusal),
+            Some(AnswerRow::Text(text)) => Ok(Some(StoredAnswer::Text(text))),
+            Some(AnswerRow::File(bytes)) => match File::open(self.answer_files().join(id)) {
+                Ok(file) if file.metadata().is_ok_and(|found| found.len() == bytes) => {
+                    Ok(Some(StoredAnswer::File(file, bytes)))
                 }
                 _ => Err(Refusal::new(Code::NotFound, "the run's result is no longer kept", "run it again")),
             },
@@ -110,13 +129,15 @@ impl Store {
         let oldest = Time::now().0 - retention.0.as_millis() as i64;
         // Found by reading, so that runs are not held up while the index is walked.
         let query = "SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
-                     (SELECT row FROM (SELECT rowid AS row, ended, sum(bytes) OVER \
+                     (SELECT row FROM (SELECT rowid AS row, ended, total(bytes) OVER \
                      (PARTITION BY tenant ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
                      FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?)";
         let expired: Vec<(i64, String, bool)> = self.read(|reader| {
             reader
                 .prepare_cached(query)?
-                .query_map([oldest, most_bytes as i64], |row| row.try_into())?
+                .query_map([oldest, most_bytes as i64], |row| {
+                    Ok((row.get(0)?, lossy_text(row, 1)?.unwrap_or_default(), row.get(2)?))
+                })?
                 .collect()
         })?;
         // First, since on a full disk not even a row can be deleted.

@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 
 use crate::answers::save_error;
 use crate::audit::{Actor, append};
+use crate::rows::{Table, lossy_text};
 use crate::{Flush, Store, damaged, runs};
 
 /// A larger request is left out of lists, and dropped once it is settled.
@@ -18,6 +19,7 @@ const MOST_LISTED: u32 = 1000;
 const MOST_NOTE_BYTES: usize = 1000;
 /// How long an approved run may wait for a server, or for room in its tenant's quota.
 const START_WITHIN_MS: i64 = 300_000;
+const UNREADABLE: &str = "its record cannot be read";
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Approval {
@@ -75,7 +77,8 @@ pub struct ApprovalFilter<'a> {
 }
 
 const SELECT: &str = "SELECT id, run, status, tenant, token, created, expires, decided, decided_by, note, question, \
-                      CASE WHEN octet_length(request) <= ?1 THEN request END, binding, settled FROM approvals";
+                      CASE WHEN octet_length(request) <= ?1 THEN request END, binding, settled, rowid AS row \
+                      FROM approvals";
 
 impl Approval {
     fn read(row: &Row) -> rusqlite::Result<Self> {
@@ -102,7 +105,7 @@ impl Approval {
 
     /// Approved so long ago that it is no longer to start.
     pub fn is_stale(&self) -> bool {
-        self.decided_at.is_some_and(|decided| decided.0 + START_WITHIN_MS < Time::now().0)
+        self.decided_at.is_some_and(|decided| decided.0.saturating_add(START_WITHIN_MS) < Time::now().0)
     }
 
     fn details(&self) -> Value {
@@ -115,9 +118,19 @@ impl Approval {
     }
 }
 
-fn find(connection: &Connection, id: &str, most_bytes: i64) -> rusqlite::Result<Option<Approval>> {
-    let mut query = connection.prepare_cached(&format!("{SELECT} WHERE id = ?2 OR run = ?2"))?;
-    query.query_row(params![most_bytes, id], Approval::read).optional()
+fn void_unreadable(connection: &Connection, rowid: i64) -> rusqlite::Result<()> {
+    let update = "UPDATE approvals SET status = 'voided', settled = 1, decided = ?, note = ? \
+                  WHERE rowid = ? AND settled = 0 RETURNING id, run, tenant";
+    let names = |row: &Row| Ok([lossy_text(row, 0)?, lossy_text(row, 1)?, lossy_text(row, 2)?]);
+    let voided = connection.query_row(update, params![Time::now().0, UNREADABLE, rowid], names).optional()?;
+    let Some([Some(id), Some(run), Some(tenant)]) = voided else { return Ok(()) };
+    // A damaged row can look unsettled although its run has been recorded.
+    if !connection.prepare("SELECT 1 FROM runs WHERE id = ?")?.exists([&run])? {
+        runs::insert(connection, &run, Some(&tenant), None, None)?;
+        save_error(connection, &run, &denial(ApprovalStatus::Voided, Some(UNREADABLE)))?;
+    }
+    let details = json!({ "approval": id, "run": run, "note": UNREADABLE });
+    append(connection, "approval_voided", Actor { tenant: Some(&tenant), token: None }, &details)
 }
 
 fn settle(connection: &Connection, approval: &Approval) -> rusqlite::Result<()> {
@@ -145,6 +158,19 @@ fn no_such_approval() -> Refusal {
 }
 
 impl Store {
+    /// By its id or its run's. A request over `most_bytes` is left out.
+    fn find_approval(
+        &self,
+        connection: &Connection,
+        id: &str,
+        tenant: Option<&str>,
+        most_bytes: i64,
+    ) -> rusqlite::Result<Option<Approval>> {
+        let query = format!("{SELECT} WHERE (id = ?2 OR run = ?2) AND (?3 IS NULL OR tenant = ?3)");
+        let read = |row: &Row| self.decode(Table::Approvals, row, Approval::read);
+        connection.prepare_cached(&query)?.query_row(params![most_bytes, id, tenant], read).optional()
+    }
+
     /// False if its tenant already has `most` waiting.
     pub fn add_approval(&self, approval: &Approval, most: u32) -> Result<bool, Refusal> {
         let Approval { id, run, tenant, asked_by, created_at, expires_at, binding, .. } = approval;
@@ -166,20 +192,38 @@ impl Store {
 
     /// By its id or its run's, with the whole request. With `tenant`, another's is not found.
     pub fn approval(&self, id: &str, tenant: Option<&str>) -> Result<Approval, Refusal> {
-        let found = self.read(|reader| find(reader, id, i64::MAX))?;
-        found.filter(|found| tenant.is_none_or(|tenant| tenant == found.tenant)).ok_or_else(no_such_approval)
+        self.read(|reader| self.find_approval(reader, id, tenant, i64::MAX))?.ok_or_else(no_such_approval)
     }
 
     /// Without its request.
     pub fn unsettled_approval(&self, run: &str, tenant: &str) -> Result<Option<Approval>, Refusal> {
-        let found = self.read(|reader| find(reader, run, 0))?;
-        Ok(found.filter(|found| found.run == run && found.tenant == tenant && !found.settled))
+        let query = format!("{SELECT} WHERE run = ?2 AND tenant = ?3 AND settled = 0");
+        let read = |row: &Row| self.decode(Table::Approvals, row, Approval::read);
+        self.read(|reader| reader.prepare_cached(&query)?.query_row(params![0, run, tenant], read).optional())
     }
 
     /// Without their requests.
     pub fn unsettled_approvals(&self) -> Result<Vec<Approval>, Refusal> {
         let query = format!("{SELECT} WHERE settled = 0");
-        self.read(|reader| reader.prepare_cached(&query)?.query_map([0], Approval::read)?.collect())
+        self.read(|reader| {
+            self.decode_all(Table::Approvals, reader.prepare_cached(&query)?.query([0])?, Approval::read)
+        })
+    }
+
+    /// Voids those that were found unreadable. No one could decide them, so their callers would wait for ever.
+    pub fn void_unreadable_approvals(&self) -> Result<(), Refusal> {
+        let query = format!("{SELECT} WHERE rowid = ?2 AND settled = 0");
+        for rowid in self.unreadable.rowids(Table::Approvals) {
+            // It is read again, since it may have been repaired, or its rowid given to a new row.
+            let check = |row: &Row| Ok(Approval::read(row).is_err());
+            let is_unreadable = self.read(|reader| {
+                reader.prepare_cached(&query)?.query_row([i64::MAX, rowid], check).optional()
+            })?;
+            if is_unreadable == Some(true) {
+                self.write(Flush::Now, |transaction| void_unreadable(transaction, rowid))?;
+            }
+        }
+        Ok(())
     }
 
     /// The latest thousand, oldest first.
@@ -197,8 +241,9 @@ impl Store {
             Time::now().0,
             MOST_LISTED
         ];
-        let newest_first: Vec<_> =
-            self.read(|reader| reader.prepare_cached(&query)?.query_map(values, Approval::read)?.collect())?;
+        let newest_first: Vec<_> = self.read(|reader| {
+            self.decode_all(Table::Approvals, reader.prepare_cached(&query)?.query(values)?, Approval::read)
+        })?;
         Ok(newest_first.into_iter().rev().collect())
     }
 
@@ -215,7 +260,9 @@ impl Store {
             return Err(Refusal::invalid(format!("the note is over {MOST_NOTE_BYTES} bytes"), "shorten it"));
         }
         self.write(Flush::Now, |transaction| {
-            let Some(found) = find(transaction, id, 0)? else { return Ok(Err(no_such_approval())) };
+            let Some(found) = self.find_approval(transaction, id, None, 0)? else {
+                return Ok(Err(no_such_approval()));
+            };
             let by_a_person = matches!(status, ApprovalStatus::Approved | ApprovalStatus::Denied);
             if found.settled || (by_a_person && found.status != ApprovalStatus::Pending) {
                 let message = format!("this approval is already {}", found.status);
@@ -239,7 +286,7 @@ impl Store {
             let details = json!({ "approval": found.id, "run": found.run, "note": note });
             let actor = Actor { tenant: Some(&found.tenant), token };
             append(transaction, &format!("approval_{status}"), actor, &details)?;
-            Ok(find(transaction, id, MOST_LISTED_BYTES)?.ok_or_else(no_such_approval))
+            Ok(self.find_approval(transaction, id, None, MOST_LISTED_BYTES)?.ok_or_else(no_such_approval))
         })?
     }
 
@@ -247,7 +294,9 @@ impl Store {
     pub fn start_approved_run(&self, id: &str, actor: Actor, details: &Value) -> Result<bool, Refusal> {
         self.write(Flush::Now, |transaction| {
             let usable = |found: &Approval| found.status == ApprovalStatus::Approved && !found.settled;
-            let Some(found) = find(transaction, id, 0)?.filter(usable) else { return Ok(false) };
+            let Some(found) = self.find_approval(transaction, id, None, 0)?.filter(usable) else {
+                return Ok(false);
+            };
             settle(transaction, &found)?;
             append(transaction, "run_started", actor, details).map(|()| true)
         })

@@ -6,11 +6,13 @@ use std::str::FromStr;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use shutfast_policy::{Refusal, Time};
 use utoipa::ToSchema;
 
-use crate::{Flush, Store, digest};
+use crate::rows::{Table, lossy_text};
+use crate::{Flush, Store, damaged, digest};
 
 /// Who did something. Both are absent for the operator, and for a caller without a valid token.
 #[derive(Clone, Copy, Debug, Default)]
@@ -63,12 +65,28 @@ struct Stored {
     details: String,
 }
 
-const COLUMNS: &str = "seq, time, event, tenant, token, details, hash";
+const COLUMNS: &str = "seq, time, event, tenant, token, details, hash, seq AS row";
 
 impl Stored {
+    /// Damaged text is read as well as it can be. It then no longer matches its hash.
     fn read(row: &Row) -> rusqlite::Result<(Self, String)> {
-        let (seq, time, event, tenant, token, details, hash) = row.try_into()?;
-        Ok((Self { seq, time, event, tenant, token, details }, hash))
+        let entry = Self {
+            seq: row.get(0)?,
+            time: row.get(1)?,
+            event: lossy_text(row, 2)?.unwrap_or_default(),
+            tenant: lossy_text(row, 3)?,
+            token: lossy_text(row, 4)?,
+            details: lossy_text(row, 5)?.unwrap_or_default(),
+        };
+        Ok((entry, lossy_text(row, 6)?.unwrap_or_default()))
+    }
+
+    fn check_readable(row: &Row) -> rusqlite::Result<()> {
+        for text_column in 2..=6 {
+            row.get_ref(text_column)?.as_str_or_null()?;
+        }
+        serde_json::from_str::<IgnoredAny>(row.get_ref("details")?.as_str()?).map_err(damaged)?;
+        Ok(())
     }
 
     fn hash_after(&self, previous: &str) -> String {
@@ -81,7 +99,8 @@ impl Stored {
 
 pub(crate) fn head(connection: &Connection) -> rusqlite::Result<Head> {
     let mut last = connection.prepare_cached("SELECT seq, hash FROM audit ORDER BY seq DESC LIMIT 1")?;
-    let last = last.query_row([], |row| Ok(Head { seq: row.get(0)?, hash: row.get(1)? }));
+    let last = last
+        .query_row([], |row| Ok(Head { seq: row.get(0)?, hash: lossy_text(row, 1)?.unwrap_or_default() }));
     Ok(last.optional()?.unwrap_or_else(Head::of_empty_log))
 }
 
@@ -134,7 +153,10 @@ impl Store {
         );
         let entry = |row: &Row| {
             let (Stored { seq, time, event, tenant, token, details }, hash) = Stored::read(row)?;
-            // Damaged details are shown as they are; `verify` is what complains.
+            // A damaged entry is still shown, since leaving it out would hide part of the record.
+            if let Err(cause) = Stored::check_readable(row) {
+                self.report_row(Table::Audit, row, cause)?;
+            }
             let details = serde_json::from_str(&details).unwrap_or(Value::String(details));
             Ok(AuditEntry { seq, time: Time(time), event, tenant, token, details, hash })
         };

@@ -1,9 +1,10 @@
 //! A sandbox's latest runs, for the protocols that list and annotate them.
 
-use rusqlite::{OptionalExtension, params};
+use rusqlite::{OptionalExtension, Row, params};
 use serde_json::Value;
 use shutfast_policy::Refusal;
 
+use crate::rows::Table;
 use crate::{Flush, Store, damaged};
 
 /// Of each kind, in each sandbox.
@@ -33,16 +34,20 @@ impl Store {
 
     /// Newest first.
     pub fn history(&self, sandbox: &str) -> Result<Vec<Value>, Refusal> {
-        let query = "SELECT entry FROM history WHERE sandbox = ? ORDER BY rowid DESC";
-        let entries: Vec<String> = self
-            .read(|reader| reader.prepare_cached(query)?.query_map([sandbox], |row| row.get(0))?.collect())?;
-        let parse = |entry: &String| serde_json::from_str(entry).map_err(damaged).map_err(crate::unreadable);
-        entries.iter().map(parse).collect()
+        let query = "SELECT run, entry, rowid AS row FROM history WHERE sandbox = ? ORDER BY rowid DESC";
+        let entry = |row: &Row| {
+            let fields = serde_json::from_str(&row.get::<_, String>("entry")?).map_err(damaged)?;
+            Ok(Value::Object(fields))
+        };
+        self.read(|reader| {
+            self.decode_all(Table::History, reader.prepare_cached(query)?.query([sandbox])?, entry)
+        })
     }
 
     /// Lays the fields of `changes` over the entry's.
     pub fn amend_history(&self, sandbox: &str, run: &str, changes: &Value) -> Result<(), Refusal> {
-        let update = "UPDATE history SET entry = json_patch(entry, ?) WHERE sandbox = ? AND run = ?";
+        let update = "UPDATE history SET entry = json_patch(entry, ?) \
+                      WHERE sandbox = ? AND run = ? AND json_valid(entry)";
         self.write(Flush::AtCheckpoint, |transaction| {
             transaction.execute(update, [&changes.to_string(), sandbox, run]).map(drop)
         })

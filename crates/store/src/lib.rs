@@ -5,6 +5,7 @@ mod approvals;
 mod audit;
 mod history;
 mod parts;
+mod rows;
 mod runs;
 mod sandboxes;
 mod settings;
@@ -28,6 +29,8 @@ use shutfast_policy::text::quoted;
 use shutfast_policy::{Code, Refusal};
 pub use tokens::Token;
 
+use crate::rows::{UnreadableRows, refusal_or};
+
 const FILE: &str = "shutfast.db";
 const LOG_FILE: &str = "shutfast.db-wal";
 /// The schema's version is the number of these. A released one never changes.
@@ -42,6 +45,7 @@ pub struct Store {
     /// Apart, so that checking a token never waits for a write or a long read.
     token_reader: Mutex<Connection>,
     reader: Mutex<Connection>,
+    unreadable: UnreadableRows,
 }
 
 /// Whether a write must be on the disk before it returns.
@@ -91,6 +95,7 @@ impl Store {
             writer: writer.into(),
             token_reader: connect()?.into(),
             reader: connect()?.into(),
+            unreadable: UnreadableRows::default(),
             path,
         })
     }
@@ -115,11 +120,11 @@ impl Store {
             let value = change(&transaction)?;
             transaction.commit().map(|()| value)
         });
-        durability(&writer, "NORMAL").and(done).map_err(unwritable)
+        durability(&writer, "NORMAL").and(done).map_err(|error| refusal_or(error, unwritable))
     }
 
     fn read<T>(&self, query: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Refusal> {
-        query(&self.reader.lock()).map_err(unreadable)
+        query(&self.reader.lock()).map_err(|error| refusal_or(error, unreadable))
     }
 
     /// Puts every write so far on the disk.

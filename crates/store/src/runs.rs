@@ -6,6 +6,7 @@ use shutfast_policy::{Code, Refusal, RunResult, Time};
 
 use crate::answers::save_error;
 use crate::audit::{Actor, append};
+use crate::rows::Table;
 use crate::{Flush, Store, StoredAnswer};
 
 /// A run that is in progress, or whose answer is still kept.
@@ -91,21 +92,26 @@ impl Store {
             Ok(RunRecord { id, tenant, sandbox, source, started, ended, outcome, exit_code })
         };
         let query = format!(
-            "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code FROM runs \
+            "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code, rowid AS row FROM runs \
              WHERE (?1 IS NULL OR tenant = ?1) AND {} ORDER BY rowid DESC LIMIT ?3",
             if id.is_some() { "id = ?2" } else { "?2 IS NULL" }
         );
         self.read(|reader| {
-            reader.prepare_cached(&query)?.query_map(params![tenant, id, most], record)?.collect()
+            self.decode_all(
+                Table::Runs,
+                reader.prepare_cached(&query)?.query(params![tenant, id, most])?,
+                record,
+            )
         })
     }
 
     /// Closes the record of runs that a crash cut short.
     pub fn end_unfinished_runs(&self, error: &Refusal) -> Result<(), Refusal> {
         self.write(Flush::Now, |transaction| {
-            let mut query = transaction.prepare("SELECT id, tenant FROM runs WHERE ended IS NULL")?;
+            let mut query =
+                transaction.prepare("SELECT id, tenant, rowid AS row FROM runs WHERE ended IS NULL")?;
             let unfinished: Vec<(String, String)> =
-                query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
+                self.decode_all(Table::Runs, query.query([])?, |row| row.try_into())?;
             unfinished.iter().try_for_each(|(id, tenant)| {
                 fail(transaction, id, error, Actor { tenant: Some(tenant), token: None })
             })

@@ -1,15 +1,21 @@
 //! Lasting sandboxes and snapshots: enough to find their files and rebuild them after a restart.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use rusqlite::{Row, params};
+use rusqlite::{OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shutfast_policy::{LimitChanges, Refusal, Span, Time};
 use utoipa::ToSchema;
 
 use crate::audit::{Actor, append};
+use crate::rows::Table;
 use crate::{Flush, Store, damaged};
+
+const SELECT_SANDBOXES: &str =
+    "SELECT id, tenant, profile, limits, created, expires, idle_ms, label, rowid AS row FROM sandboxes";
+const SELECT_SNAPSHOTS: &str = "SELECT id, sandbox, bytes, created, rowid AS row FROM snapshots";
 
 #[derive(Clone, Debug)]
 pub struct SandboxRecord {
@@ -34,7 +40,7 @@ pub struct Label {
 #[derive(Clone, Copy, Debug)]
 pub struct Lifetime {
     pub expires: Time,
-    /// How long it lives unused.
+    /// How long its processes run on while it is unused.
     pub idle: Span,
 }
 
@@ -51,6 +57,30 @@ pub struct Snapshot {
     pub sandbox: String,
     pub size: u64,
     pub created_at: Time,
+}
+
+fn read_sandbox(row: &Row) -> rusqlite::Result<(SandboxRecord, Lifetime)> {
+    let record = SandboxRecord {
+        id: row.get("id")?,
+        tenant: row.get("tenant")?,
+        profile: row.get("profile")?,
+        limits: serde_json::from_str(&row.get::<_, String>("limits")?).map_err(damaged)?,
+        created: Time(row.get("created")?),
+        label: serde_json::from_str(&row.get::<_, String>("label")?).map_err(damaged)?,
+    };
+    let idle_ms = row.get::<_, i64>("idle_ms")?.try_into().map_err(damaged)?;
+    let lifetime =
+        Lifetime { expires: Time(row.get("expires")?), idle: Span(Duration::from_millis(idle_ms)) };
+    Ok((record, lifetime))
+}
+
+fn read_snapshot(row: &Row) -> rusqlite::Result<Snapshot> {
+    Ok(Snapshot {
+        id: row.get("id")?,
+        sandbox: row.get("sandbox")?,
+        size: row.get::<_, i64>("bytes")?.try_into().map_err(damaged)?,
+        created_at: Time(row.get("created")?),
+    })
 }
 
 impl Store {
@@ -75,7 +105,8 @@ impl Store {
     pub fn set_lifetime(&self, id: &str, lifetime: Lifetime, actor: Actor) -> Result<(), Refusal> {
         let (expires, idle) = lifetime.columns();
         let details = json!({ "sandbox": id, "expires_at": lifetime.expires, "idle": lifetime.idle });
-        self.write(Flush::AtCheckpoint, |transaction| {
+        // If a power cut lost this, the workspace would be removed before the time that was promised.
+        self.write(Flush::Now, |transaction| {
             let update = "UPDATE sandboxes SET expires = ?, idle_ms = ? WHERE id = ?";
             transaction.execute(update, params![expires, idle, id])?;
             append(transaction, "sandbox_extended", actor, &details)
@@ -90,27 +121,29 @@ impl Store {
         })
     }
 
+    /// Those whose rows can be read.
     pub fn sandboxes(&self) -> Result<Vec<(SandboxRecord, Lifetime)>, Refusal> {
-        let record = |row: &Row| {
-            let (id, tenant, profile, limits, created, expires, idle, label): (
-                _,
-                _,
-                _,
-                String,
-                _,
-                _,
-                i64,
-                String,
-            ) = row.try_into()?;
-            let limits = serde_json::from_str(&limits).map_err(damaged)?;
-            let label = serde_json::from_str(&label).map_err(damaged)?;
-            Ok((
-                SandboxRecord { id, tenant, profile, limits, created: Time(created), label },
-                Lifetime { expires: Time(expires), idle: Span(Duration::from_millis(idle as u64)) },
-            ))
-        };
-        let query = "SELECT id, tenant, profile, limits, created, expires, idle_ms, label FROM sandboxes";
-        self.read(|reader| reader.prepare(query)?.query_map([], record)?.collect())
+        self.read(|reader| {
+            self.decode_all(Table::Sandboxes, reader.prepare(SELECT_SANDBOXES)?.query([])?, read_sandbox)
+        })
+    }
+
+    /// Fails if the tenant has this sandbox, and [`Self::sandboxes`] had to leave it out.
+    pub fn check_sandbox_readable(&self, id: &str, tenant: &str) -> Result<(), Refusal> {
+        if self.unreadable.rowids(Table::Sandboxes).is_empty() {
+            return Ok(());
+        }
+        let query = format!("{SELECT_SANDBOXES} WHERE id = ? AND tenant = ?");
+        let read = |row: &Row| self.decode(Table::Sandboxes, row, read_sandbox);
+        self.read(|reader| reader.query_row(&query, [id, tenant], read).optional())?;
+        Ok(())
+    }
+
+    /// The id of every sandbox and snapshot, whether or not the rest of its row can be read.
+    /// `None` if an id is itself unreadable, since any file could then be that row's.
+    pub fn ids_with_files(&self) -> Result<Option<HashSet<String>>, Refusal> {
+        let query = "SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots";
+        self.read(|reader| reader.prepare(query)?.query_map([], |row| Ok(row.get(0).ok()))?.collect())
     }
 
     /// False if the actor's tenant already has `most`.
@@ -139,13 +172,17 @@ impl Store {
         })
     }
 
-    /// One tenant's, or everyone's.
-    pub fn snapshots(&self, tenant: Option<&str>) -> Result<Vec<Snapshot>, Refusal> {
-        let snapshot = |row: &Row| {
-            let (id, sandbox, bytes, created): (_, _, i64, _) = row.try_into()?;
-            Ok(Snapshot { id, sandbox, size: bytes as u64, created_at: Time(created) })
-        };
-        let query = "SELECT id, sandbox, bytes, created FROM snapshots WHERE ?1 IS NULL OR tenant = ?1 ORDER BY rowid";
-        self.read(|reader| reader.prepare_cached(query)?.query_map([tenant], snapshot)?.collect())
+    /// Those whose rows can be read.
+    pub fn snapshots(&self, tenant: &str) -> Result<Vec<Snapshot>, Refusal> {
+        let query = format!("{SELECT_SNAPSHOTS} WHERE tenant = ? ORDER BY rowid");
+        self.read(|reader| {
+            self.decode_all(Table::Snapshots, reader.prepare_cached(&query)?.query([tenant])?, read_snapshot)
+        })
+    }
+
+    pub fn snapshot(&self, id: &str, tenant: &str) -> Result<Option<Snapshot>, Refusal> {
+        let query = format!("{SELECT_SNAPSHOTS} WHERE id = ? AND tenant = ?");
+        let read = |row: &Row| self.decode(Table::Snapshots, row, read_snapshot);
+        self.read(|reader| reader.prepare_cached(&query)?.query_row([id, tenant], read).optional())
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rusqlite::params;
+use rusqlite::{Row, params};
 use serde_json::{Value, json};
 use shutfast_policy::{Refusal, Setting};
 
 use crate::audit::{Actor, append};
+use crate::rows::lossy_text;
 use crate::{Flush, Store, digest, random_hex};
 
 /// Starts a stored secret, which no JSON value does. A salt and a digest follow.
@@ -23,8 +24,10 @@ impl Store {
         let fresh_salt = random_hex::<16>()?;
         self.write(Flush::Now, |transaction| {
             let mut query = transaction.prepare("SELECT key, value FROM settings")?;
+            // A damaged value counts as one that has changed, and is replaced.
+            let setting = |row: &Row| Ok((lossy_text(row, 0)?.unwrap_or_default(), lossy_text(row, 1)?.unwrap_or_default()));
             let before: BTreeMap<String, String> =
-                query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
+                query.query_map([], setting)?.collect::<Result<_, _>>()?;
             let mut changes = Vec::new();
             for key in before.keys().chain(settings.keys()).collect::<BTreeSet<_>>() {
                 let old = before.get(key);

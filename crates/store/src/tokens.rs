@@ -7,9 +7,10 @@ use shutfast_policy::text::quoted;
 use shutfast_policy::{Code, Refusal, Role, Span, Time, check_tenant};
 
 use crate::audit::{Actor, append};
+use crate::rows::Table;
 use crate::{Flush, Store, damaged, digest, new_id, random_hex, unreadable};
 
-const SELECT: &str = "SELECT id, tenant, role, created, expires, revoked, sources FROM tokens";
+const SELECT: &str = "SELECT id, tenant, role, created, expires, revoked, sources, rowid AS row FROM tokens";
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Token {
@@ -86,20 +87,25 @@ impl Store {
 
     /// Asks the database every time, so that a revocation holds at once.
     pub fn find_token(&self, secret: &str) -> Result<Option<Token>, Refusal> {
-        let reader = self.token_reader.lock();
-        let mut query = reader.prepare_cached(&format!("{SELECT} WHERE hash = ?")).map_err(unreadable)?;
-        query.query_row([digest(secret)], Token::read).optional().map_err(unreadable)
+        self.token_where("hash", &digest(secret))
     }
 
     pub fn token(&self, id: &str) -> Result<Option<Token>, Refusal> {
-        let query = format!("{SELECT} WHERE id = ?");
-        self.read(|reader| reader.prepare_cached(&query)?.query_row([id], Token::read).optional())
+        self.token_where("id", id)
     }
 
+    /// A token whose row cannot be read is not found, and so grants nothing.
+    fn token_where(&self, column: &str, value: &str) -> Result<Option<Token>, Refusal> {
+        let reader = self.token_reader.lock();
+        let mut query = reader.prepare_cached(&format!("{SELECT} WHERE {column} = ?")).map_err(unreadable)?;
+        let rows = query.query([value]).map_err(unreadable)?;
+        Ok(self.decode_all(Table::Tokens, rows, Token::read).map_err(unreadable)?.pop())
+    }
+
+    /// Those whose rows can be read.
     pub fn tokens(&self) -> Result<Vec<Token>, Refusal> {
-        self.read(|reader| {
-            reader.prepare(&format!("{SELECT} ORDER BY rowid"))?.query_map([], Token::read)?.collect()
-        })
+        let query = format!("{SELECT} ORDER BY rowid");
+        self.read(|reader| self.decode_all(Table::Tokens, reader.prepare(&query)?.query([])?, Token::read))
     }
 
     /// Takes a token's id, or the token itself.
@@ -107,7 +113,9 @@ impl Store {
         let revoked = self.write(Flush::Now, |transaction| {
             let query = format!("{SELECT} WHERE id = ? OR hash = ?");
             let found = transaction
-                .query_row(&query, [id_or_secret, &digest(id_or_secret)], Token::read)
+                .query_row(&query, [id_or_secret, &digest(id_or_secret)], |row| {
+                    self.decode(Table::Tokens, row, Token::read)
+                })
                 .optional()?;
             if let Some(token) = found.as_ref().filter(|token| token.revoked_at.is_none()) {
                 transaction.execute(

@@ -192,6 +192,7 @@ impl Service {
                 _ => {}
             }
         }
+        report(self.store.void_unreadable_approvals());
         Ok(due)
     }
 

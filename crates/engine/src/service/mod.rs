@@ -117,10 +117,9 @@ impl Service {
             .into_iter()
             .map(|(record, lifetime)| (record.id.clone(), Arc::new(Lasting::restored(record, lifetime))));
         let sandboxes: HashMap<_, _> = restored.collect();
-        let snapshots = store.snapshots(None)?;
-        state.remove_strays(|id| {
-            sandboxes.contains_key(id) || snapshots.iter().any(|snapshot| snapshot.id == id)
-        })?;
+        if let Some(known) = store.ids_with_files()? {
+            state.remove_strays(|id| known.contains(id))?;
+        }
         let service = Self {
             store,
             setup,

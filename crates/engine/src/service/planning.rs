@@ -1,7 +1,6 @@
 //! From a tenant's request to a run that is ready to be recorded: its policy, and the gate's decision.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde_json::{Value, json};
 use shutfast_guest::protocol::Call;
@@ -16,9 +15,6 @@ use crate::outcome::Audience;
 use crate::prepare::{Manner, Prepared};
 use crate::run::Plan;
 use crate::{Admitted, Judged};
-
-/// Longer than any sandbox lives.
-const NO_TIMEOUT: Span = Span(Duration::from_secs(100 * 365 * 86_400));
 
 /// Where a run would go, under what, and what it brings.
 pub(super) struct Placement {
@@ -62,7 +58,7 @@ impl Service {
                 return Err(Refusal::invalid(message, "set them when you create the sandbox"));
             }
             if handle.is_background() && asked.timeout.is_none() {
-                limits.timeout = NO_TIMEOUT;
+                limits.timeout = Span::MAX;
             }
             manner = if request.is_cell() { Manner::Cell } else { Manner::Shared };
         } else {

@@ -123,6 +123,9 @@ impl Service {
 
     pub(super) fn find(&self, who: &Token, id: &str) -> Result<Arc<Lasting>, Refusal> {
         let found = self.sandboxes.lock().get(id).cloned();
+        if found.is_none() {
+            self.store.check_sandbox_readable(id, &who.tenant)?;
+        }
         found
             .filter(|found| found.record.tenant == who.tenant && found.expiry().is_none())
             .ok_or_else(|| not_found("sandbox"))

@@ -50,7 +50,7 @@ impl Service {
     }
 
     pub fn snapshots(&self, who: &Token) -> Result<Vec<Snapshot>, Refusal> {
-        self.store.snapshots(Some(&who.tenant))
+        self.store.snapshots(&who.tenant)
     }
 
     pub fn delete_snapshot(&self, who: &Token, id: &str) -> Result<(), Refusal> {
@@ -61,11 +61,7 @@ impl Service {
     }
 
     pub(super) fn open_snapshot(&self, who: &Token, id: &str) -> Result<File, Refusal> {
-        let snapshot = self
-            .snapshots(who)?
-            .into_iter()
-            .find(|snapshot| snapshot.id == id)
-            .ok_or_else(|| not_found("snapshot"))?;
+        let snapshot = self.store.snapshot(id, &who.tenant)?.ok_or_else(|| not_found("snapshot"))?;
         File::open(self.state.snapshot(&snapshot.id)).map_err(failed("read the snapshot"))
     }
 }

@@ -8,7 +8,7 @@ use axum::extract::Path;
 use axum::response::Redirect;
 use maud::{Markup, html};
 use shutfast_policy::text::is_hidden;
-use shutfast_policy::{ApprovalStatus, Refusal, Role};
+use shutfast_policy::{ApprovalStatus, Code, Refusal, Role};
 use shutfast_store::{Approval, Question, digest};
 use tokio::time::Instant;
 
@@ -48,7 +48,12 @@ pub(super) async fn list(visitor: Visitor, query: Query) -> Shown {
         let (mut shown, mut cards) = (HashMap::new(), Vec::new());
         for brief in &pending {
             if *shown.entry(&brief.tenant).and_modify(|count| *count += 1).or_insert(1) <= MOST_CARDS {
-                cards.push(card(&abridged(app.service.approval(&visitor.who, &brief.id)?), visitor));
+                match app.service.approval(&visitor.who, &brief.id) {
+                    Ok(approval) => cards.push(card(&abridged(approval), visitor)),
+                    // Its request cannot be read. That has been logged, and it is about to be voided.
+                    Err(refusal) if refusal.code == Code::Internal => {}
+                    Err(refusal) => return Err(refusal),
+                }
             }
         }
         let unseen = pending.len() - cards.len();
