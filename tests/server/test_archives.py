@@ -1,5 +1,6 @@
 """Folders as tar archives."""
 
+import gzip
 import io
 import os
 import tarfile
@@ -8,6 +9,7 @@ import pytest
 
 from support.command import printed
 from support.files import fingerprint
+from support.host import wait_until
 from support.server import one_user
 
 
@@ -19,9 +21,9 @@ def member(name, content=b"", **attributes):
     return info, io.BytesIO(content)
 
 
-def archive(*members, compression=""):
+def archive(*members, compression="", **options):
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as tar:
+    with tarfile.open(fileobj=buffer, mode=f"w:{compression}", **options) as tar:
         for info, content in members:
             tar.addfile(info, content)
     return buffer.getvalue()
@@ -82,18 +84,111 @@ def test_an_archive_writes_nothing_outside_its_folder(box, scratch, way):
     assert box.get("beside").content == b"new"
 
 
+NEW = bytes(range(256)) * 400
+WHOLE = archive(member("file", NEW), member("other", b"x"))
+FIRST_ENTRY_ENDS = 512 + len(NEW)
+# Not compressed, so that a changed byte is found by the checksum alone.
+STORED = gzip.compress(WHOLE, compresslevel=0)
+
+
+def flipped(data, place):
+    changed = bytearray(data)
+    changed[place] ^= 1
+    return bytes(changed)
+
+
+DAMAGED = {
+    "text": b"not an archive\n" * 100,
+    "cut in a file": WHOLE[:50_000],
+    "cut between entries": WHOLE[:FIRST_ENTRY_ENDS],
+    "cut in a header": WHOLE[: FIRST_ENTRY_ENDS + 100],
+    "cut and then gzipped": gzip.compress(WHOLE[:FIRST_ENTRY_ENDS]),
+    "zeroed header": WHOLE[:FIRST_ENTRY_ENDS] + bytes(512) + WHOLE[FIRST_ENTRY_ENDS + 512 :],
+    "two archives": WHOLE + WHOLE,
+    "cut gzip": STORED[:50_000],
+    "no gzip trailer": STORED[:-8],
+    "bad gzip checksum": flipped(STORED, -8),
+    "bad gzip length": flipped(STORED, -1),
+    "changed gzip content": flipped(STORED, 2000),
+    "bad second gzip member": gzip.compress(WHOLE[:1000]) + flipped(gzip.compress(WHOLE[1000:]), -8),
+    "text after gzip": STORED + b"more",
+    "continued from another volume": archive(member("file", NEW), member("rest", b"x", type=b"M")),
+    "long pax name with a line break": archive(member("file", NEW), member("n" * 120 + "\nb")),
+    "file over a folder": archive(member("file", NEW), member("folder")),
+}
+
+
 @one_user
-@pytest.mark.parametrize("kind", ["text", "cut", "cut-gzip"])
-def test_a_damaged_archive_is_refused(box, kind):
-    whole = archive(member("file", os.urandom(100_000)), compression="gz" if "gzip" in kind else "")
-    damaged = b"not an archive\n" * 100 if kind == "text" else whole[:50_000]
-    box.call("PUT", "/archive", damaged, path="tree").refusal("invalid_request")
-    box.call("PUT", "/archive", whole, path="tree").ok(204)
+@pytest.mark.parametrize("kind", DAMAGED)
+def test_a_damaged_archive_is_refused_and_changes_nothing(box, kind):
+    printed(box.sh("printf old > file; mkdir folder"))
+    box.call("PUT", "/archive", DAMAGED[kind]).refusal("invalid_request")
+    assert (box.names(), box.get("file").content) == (["file", "folder"], b"old")
+    box.call("PUT", "/archive", WHOLE).ok(204)
+    assert (box.names(), box.get("file").content) == (["file", "folder", "other"], NEW)
+
+
+@one_user
+@pytest.mark.parametrize(
+    "packed",
+    [gzip.compress(WHOLE[:1000]) + gzip.compress(b"") + gzip.compress(WHOLE[1000:]), STORED + bytes(9000)],
+    ids=["several members", "padded"],
+)
+def test_every_valid_form_of_gzip_is_unpacked(box, packed):
+    box.call("PUT", "/archive", packed).ok(204)
+    assert (box.names(), box.get("file").content) == (["file", "other"], NEW)
+
+
+def test_an_upload_that_is_abandoned_leaves_nothing(api, box):
+    with api.begin("PUT", f"{box.route}/archive", len(WHOLE), WHOLE[:FIRST_ENTRY_ENDS]):
+        wait_until(box.names, "it is being unpacked")
+    wait_until(lambda: not box.names(), "what was unpacked has gone")
+
+
+@one_user
+@pytest.mark.parametrize("version", ["gnu", "0.0", "0.1", "1.0"])
+def test_a_sparse_file_has_the_right_bytes_or_is_refused(box, version):
+    options = "--format=gnu" if version == "gnu" else f"--format=pax --sparse-version={version}"
+    make = "printf a > holes; truncate -s 1M holes; printf b >> holes; truncate -s 2M holes"
+    printed(box.sh(f"{make}; tar --sparse {options} -cf packed holes"))
+    packed = box.get("packed").content
+    assert len(packed) < 1 << 20
+    reply = box.call("PUT", "/archive", packed, path="tree")
+    if version == "gnu":
+        reply.ok(204)
+        assert box.get("tree/holes").content == box.get("holes").content
+    else:
+        assert "--format=gnu" in reply.refusal("invalid_request")
+        assert box.names(path="tree") == []
+
+
+def test_links_and_read_only_folders_can_be_put_twice(box):
+    for content in b"first", b"second":
+        packed = archive(
+            member("locked", type=tarfile.DIRTYPE, mode=0o555),
+            member("locked/file", content),
+            member("locked/file", type=tarfile.LNKTYPE, linkname="locked/file"),
+            member("hard", type=tarfile.LNKTYPE, linkname="locked/file"),
+            member("hard", type=tarfile.LNKTYPE, linkname="locked/file"),
+            member("soft", type=tarfile.SYMTYPE, linkname="hard"),
+        )
+        box.call("PUT", "/archive", packed).ok(204)
+        seen = printed(box.sh("stat -c %a locked; stat -c %h hard; cat soft"))
+        assert seen.split() == ["555", "2", content.decode()]
+
+
+@one_user
+def test_an_archive_can_span_the_sandboxs_mounts(box):
+    link = member("tmp/new/link", type=tarfile.SYMTYPE, linkname="a")
+    box.call(
+        "PUT", "/archive", archive(member("tmp/new/a", b"1"), link, member("workspace/b", b"2")), path="/"
+    ).ok(204)
+    assert printed(box.sh("cat /tmp/new/link b; ls -A")) == "12b"
 
 
 def test_a_small_archive_cannot_unpack_past_the_disk_limit(api, box):
     packed = archive(*(member(str(number), bytes(1 << 20)) for number in range(40)), compression="gz")
     small = api.sandbox(limits={"disk": "4M"})
     small.call("PUT", "/archive", packed, path=".").refusal("too_large")
-    assert len(small.names()) < 40
+    assert small.names() == []
     box.call("PUT", "/archive", packed, path=".").ok(204)

@@ -1,5 +1,7 @@
 //! One file or process call. The host only passes bytes: the guest's child does the work, inside.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use crate::link::{Finish, Stop};
 use crate::sandbox::Sandbox;
 
 const MOST_COMPLAINT_BYTES: usize = 1024;
+const MAX_STAGING_PATH_BYTES: usize = 8192;
 const TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// A call's input.
@@ -27,6 +30,38 @@ pub enum Source<'a> {
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(Vec<u8>) -> Result<(), Refusal>;
 
 pub(crate) fn perform(sandbox: &Arc<Sandbox>, call: Call, source: Source, sink: Sink) -> Result<(), Refusal> {
+    match call {
+        Call::Unpack(_) => unpack(sandbox, call, source),
+        _ => perform_within(TIMEOUT, sandbox, call, source, sink),
+    }
+}
+
+/// A call that is killed cannot remove its staging folder, which would go on using the sandbox's disk.
+fn unpack(sandbox: &Arc<Sandbox>, call: Call, source: Source) -> Result<(), Refusal> {
+    let mut staging = Vec::new();
+    let unpacked = perform_within(TIMEOUT, sandbox, call, source, &mut |bytes| {
+        staging.extend(bytes);
+        staging.truncate(MAX_STAGING_PATH_BYTES);
+        Ok(())
+    });
+    if unpacked.is_err() && !staging.is_empty() {
+        let delete = Call::Delete { path: OsString::from_vec(staging), recursive: true };
+        if let Err(refusal) = perform(sandbox, delete, Source::Nothing, &mut |_| Ok(()))
+            && refusal.code != Code::NotFound
+        {
+            tracing::warn!(code = %refusal.code, "a failed upload's staging folder could not be removed");
+        }
+    }
+    unpacked
+}
+
+pub(crate) fn perform_within(
+    timeout: Duration,
+    sandbox: &Arc<Sandbox>,
+    call: Call,
+    source: Source,
+    sink: Sink,
+) -> Result<(), Refusal> {
     let subject = subject(&call);
     let writes = call.stores_content();
     // Counted here, so that an upload that cannot fit fails alone and ends no run.
@@ -37,18 +72,17 @@ pub(crate) fn perform(sandbox: &Arc<Sandbox>, call: Call, source: Source, sink: 
     }
     let task = Task::Call { folder: sandbox.layout.workspace.clone().into(), call };
     let start = Start { task, streams: Streams::Separate, sole: false };
-    let mut job = Job::start(sandbox.clone(), sandbox.next_job(), start, TIMEOUT)?;
+    let mut job = Job::start(sandbox.clone(), sandbox.next_job(), start, timeout)?;
     let mut write = |chunk: &[u8]| {
         room = room.checked_sub(chunk.len() as u64).ok_or_else(|| no_room(&subject, sandbox.disk_limit))?;
         Ok::<_, Refusal>(job.control.write_input(chunk))
     };
-    // An early return drops the job, which kills it before it can take the input for whole.
-    match source {
-        Source::Nothing => {}
-        Source::Bytes(bytes) => drop(write(&bytes)?),
-        Source::Chunks(next) => while next()?.map(|chunk| write(&chunk)).transpose()? == Some(true) {},
+    let fed = feed(source, &mut write);
+    match fed {
+        Ok(()) => job.control.close_input(),
+        // Its input stays open, so that it cannot take a part for the whole.
+        Err(_) => job.control.kill(),
     }
-    job.control.close_input();
     let mut complaint = Vec::new();
     while let Some((stream, bytes)) = job.next_output() {
         match stream {
@@ -56,10 +90,30 @@ pub(crate) fn perform(sandbox: &Arc<Sandbox>, call: Call, source: Source, sink: 
             _ => complaint.extend(bytes.into_iter().take(MOST_COMPLAINT_BYTES - complaint.len())),
         }
     }
+    fed?;
     let mut finish = job.take_finish()?;
     // It only happened to be there when something else filled the disk.
     finish.stop.take_if(|stop| *stop == Stop::OutOfDisk && !writes);
     judge(&finish, &subject, &visible(&String::from_utf8_lossy(&complaint)), sandbox.disk_limit)
+}
+
+/// `write` returns false once the call has ended.
+fn feed(source: Source, write: &mut dyn FnMut(&[u8]) -> Result<bool, Refusal>) -> Result<(), Refusal> {
+    match source {
+        Source::Nothing => {}
+        Source::Bytes(bytes) => {
+            write(&bytes)?;
+        }
+        Source::Chunks(next) => {
+            while let Some(chunk) = next()? {
+                let is_reading = write(&chunk)?;
+                if !is_reading {
+                    break;
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 fn subject(call: &Call) -> String {

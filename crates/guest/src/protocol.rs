@@ -124,7 +124,7 @@ pub enum Call {
     },
     /// A folder as a tar archive.
     Pack(OsString),
-    /// A tar archive, which may be gzipped, into a folder.
+    /// A tar archive, which may be gzipped, into a folder. Answers with the path of its staging folder.
     Unpack(OsString),
     /// Answers with a [`Process`] for each.
     Processes,

@@ -1,19 +1,15 @@
-//! Folders as tar archives. Links are stored as links; sockets, FIFOs and devices are left out.
+//! Packs a folder as a tar archive. Links are stored as links; sockets, FIFOs and devices are left out.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use flate2::bufread::MultiGzDecoder;
 use rustix::io::Errno;
-use tar::{Archive, Builder, EntryType, Header};
+use tar::{Builder, EntryType, Header};
 
 use super::{open_plain, refuse_procfs, unless_gone};
-use crate::protocol::CHUNK;
-
-const GZIP: u8 = 0x1F;
 
 /// The name under which each file with several was first stored, by device and inode.
 type Stored = HashMap<(u64, u64), PathBuf>;
@@ -66,34 +62,4 @@ fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path, stored: &mut
     } else {
         Ok(())
     }
-}
-
-pub(super) fn unpack(folder: &Path, input: File) -> io::Result<()> {
-    let mut input = io::BufReader::with_capacity(CHUNK, input);
-    let plain: Box<dyn Read> = match input.fill_buf()?.first() {
-        None => return Err(io::Error::other("the archive is empty")),
-        Some(&GZIP) => Box::new(MultiGzDecoder::new(input)),
-        Some(_) => Box::new(input),
-    };
-    fs::create_dir_all(folder)?;
-    let (mut archive, mut folders) = (Archive::new(plain), Vec::new());
-    let unreadable = |error| io::Error::other(format!("it is not a whole tar archive ({error})"));
-    for entry in archive.entries().map_err(unreadable)? {
-        let entry = entry.map_err(unreadable)?;
-        match entry.header().entry_type() {
-            // Last, and the deepest first: a folder's mode may forbid filling it.
-            EntryType::Directory => folders.push(entry),
-            EntryType::Fifo | EntryType::Char | EntryType::Block => {}
-            _ => extract(entry, folder)?,
-        }
-    }
-    folders.sort_by(|a, b| b.path_bytes().cmp(&a.path_bytes()));
-    folders.into_iter().try_for_each(|entry| extract(entry, folder))
-}
-
-fn extract(mut entry: tar::Entry<impl Read>, folder: &Path) -> io::Result<()> {
-    if entry.unpack_in(folder)? {
-        return Ok(());
-    }
-    Err(io::Error::other(format!("the archive's entry {} leads out of the folder", entry.path()?.display())))
 }

@@ -1,6 +1,8 @@
 //! File calls. Each runs in a child of the guest, inside the sandbox, and so can do just what code can.
 
 mod archive;
+mod archive_input;
+mod unpack;
 mod write;
 
 use std::ffi::{OsStr, OsString};
@@ -65,7 +67,7 @@ fn perform(call: &Call, members: &[Pid], input: File, output: &mut impl Write) -
         }
         Call::Delete { path, recursive } => delete(path.as_ref(), *recursive),
         Call::Pack(path) => archive::pack(path.as_ref(), output),
-        Call::Unpack(path) => archive::unpack(path.as_ref(), input),
+        Call::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
         Call::Processes => members.iter().try_for_each(|pid| send(&process(*pid), output)),
         Call::Kill { pid } => {
             let member = members.iter().find(|member| member.as_raw_pid() == *pid).ok_or(Errno::SRCH)?;

@@ -25,11 +25,7 @@ pub(super) fn replace(path: &Path, mode: Option<u32>, contents: impl Read) -> io
         Err(error) => return Err(error),
     };
     let folder = make_parents(&path)?;
-    let draft = folder.join(format!(
-        ".shutfast-{}-{:?}",
-        std::process::id(),
-        std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
-    ));
+    let draft = draft_in(folder);
     // With no name until it is whole, an upload that is cut off leaves nothing behind.
     let (mut file, nameless) =
         match rustix::fs::open(folder, OFlags::TMPFILE | OFlags::WRONLY, Mode::RUSR | Mode::WUSR) {
@@ -52,6 +48,12 @@ pub(super) fn replace(path: &Path, mode: Option<u32>, contents: impl Read) -> io
     };
     finish().inspect_err(|_| drop(fs::remove_file(&draft)))?;
     Ok(path)
+}
+
+/// A hidden name in `folder` that no other call is using.
+pub(super) fn draft_in(folder: &Path) -> PathBuf {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    folder.join(format!(".shutfast-{}-{now:?}", std::process::id()))
 }
 
 /// As `open` would, even to a file that is not there yet.

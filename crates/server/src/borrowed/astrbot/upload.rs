@@ -82,6 +82,9 @@ impl Form {
         while let Some(part) = self.runtime.block_on(self.parts.next_field()).map_err(malformed)? {
             room.next().ok_or_else(|| wrong(format!("the form has over {MOST_PARTS} parts"), path_field))?;
             if part.name() == Some("file") {
+                if size.is_some() {
+                    return Err(wrong("the form has more than one `file`".into(), path_field).into());
+                }
                 size = Some(self.write(files, draft.clone(), part)?);
             } else if part.name() == Some(path_field) {
                 let given = self.runtime.block_on(part.bytes()).map_err(malformed)?;
