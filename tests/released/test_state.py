@@ -24,6 +24,12 @@ approval_timeout = "3650d"
 """
 
 
+def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member
+
+
 def record(server: Server, archive: Path) -> None:
     """Stores one of everything, with what the server said of it."""
     api, revoked = server.client("acme", "--role", "admin"), server.client("acme")
@@ -36,11 +42,12 @@ def record(server: Server, archive: Path) -> None:
     api.post(f"/v1/approvals/{denied['approval']['id']}/deny", {"note": "not today"}).ok()
     said = {"token": api.token, "revoked": revoked.token, "sandbox": box.info(), "snapshot": box.snapshot()}
     said |= {"results": results, "denied": denied, "pending": pending}
+    said["background"] = asker.attach(box.id).submit(command=["tee", "ran"], background=True).ok(202)
     server.stop()
     said |= {"audit": server.audit(), "head": server.command("audit", "head").output.strip()}
     with tarfile.open(archive, "w:xz") as tar:
-        tar.add(server.state, "state")
-        tar.add(server.scratch.file("said.json", json.dumps(said)), "said.json")
+        tar.add(server.state, "state", filter=without_owner)
+        tar.add(server.scratch.file("said.json", json.dumps(said)), "said.json", filter=without_owner)
 
 
 @one_user
@@ -75,3 +82,7 @@ def test_a_released_state_folder_opens_whole(own_server, scratch, archive):
     assert "not today" in api.get(f"/v1/runs/{said['denied']['id']}").refusal("denied")
     api.post(f"/v1/approvals/{said['pending']['approval']['id']}/approve", {}).ok()
     assert printed(api.wait(said["pending"]["id"])) == "a"
+    if "background" in said:
+        api.post(f"/v1/approvals/{said['background']['approval']['id']}/approve", {}).ok()
+        printed(api.wait(said["background"]["id"]))
+        assert "ran" in box.names()

@@ -50,6 +50,9 @@ pub fn audit(command: AuditCommand) -> Result<u8, Refusal> {
                 })?;
                 filter.after = last.seq;
             }
+            for message in store.unreadable_rows() {
+                crate::output::say(&message);
+            }
         }
         AuditCommand::Head { state } => print_line(&state.open()?.audit_head()?.to_string())?,
         AuditCommand::Verify { state, head } => match state.open()?.verify_audit(head.as_ref())? {
