@@ -2,10 +2,12 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import pytest
 
 from borrowed.protocols import PROTOCOLS, DbGpt, Neo, Ship, every_protocol
+from support.host import wait_until
 from support.server import one_user
 
 
@@ -29,6 +31,20 @@ def test_sessions_survive_a_restart(own_server):
     neo, ship = sessions[1:3]
     assert neo.call("GET", f"{neo.route}/history").ok()["total"] == 2
     assert Ship(ship.client, ship.name).route == ship.route
+
+
+def test_an_idle_session_keeps_its_files(own_server):
+    api = own_server.start('server.sandbox_idle = "1s"').client()
+    sessions = [protocol(api) for protocol in PROTOCOLS]
+    for session in sessions:
+        session.sh(f"echo {session.name} > file")
+
+    def statuses():
+        return [sandbox["status"] for sandbox in api.get("/v1/sandboxes").ok()["sandboxes"]]
+
+    wait_until(lambda: statuses() == ["stopped"] * len(sessions), "every session is stopped")
+    for session in sessions:
+        assert session.sh("cat file") == session.name
 
 
 @one_user
@@ -82,6 +98,9 @@ def test_a_borrowed_request_cannot_widen_the_policy(own_server):
     data = ship.perform("shell/exec", command="echo begun; sleep 30", timeout=1e12).ok()["data"]
     assert (data["stdout"], data["return_code"]) == ("begun", -1)
     assert "time limit of 500ms" in data["error"]
-    latest = neo.open(ttl=1e12)["expires_at"]
-    assert neo.call("POST", f"{neo.route}/extend_ttl", {"extend_by": 1e12}).ok()["expires_at"] == latest
+    created = neo.open(ttl=1e12)
+    extended = neo.call("POST", f"{neo.route}/extend_ttl", {"extend_by": 1e12}).ok()
+    latest = datetime.fromisoformat(neo.open()["expires_at"])
+    assert created["expires_at"] <= extended["expires_at"]
+    assert datetime.fromisoformat(extended["expires_at"]) <= latest
     assert Neo.refusal(api.post("/shipyard-neo/v1/sandboxes", {"profile": "open"}))[0] == "denied"

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import time
 from contextlib import closing
 from datetime import datetime, timedelta
 
@@ -57,17 +56,34 @@ def test_a_failed_upload_changes_nothing(own_server):
 
 
 @one_user
-def test_a_ship_lives_for_its_ttl_after_each_use(api):
+def test_a_ships_ttl_stops_it_and_keeps_its_files(api):
     session = Ship(api)
+    session.sh("echo kept > file")
+    (box,) = map(api.attach, api.sandbox_ids())
     first = session.call("POST", f"{session.route}/extend-ttl", {"ttl": 600}).ok()
-    time.sleep(0.05)
-    session.sh("true")
-    second = session.call("GET", session.route).ok()
-    assert (first["ttl"], second["ttl"]) == (600, 600)
-    assert second["expires_at"] > first["expires_at"]
+    assert (first["ttl"], first["expires_at"]) == (600, box.info()["expires_at"])
     session.call("POST", f"{session.route}/extend-ttl", {"ttl": 0.1}).ok()
-    wait_until(lambda: session.call("GET", session.route).status == 404, "the ship expires")
-    assert Ship(api, session.name).route != session.route
+    wait_until(lambda: box.info()["status"] == "stopped", "the ship is stopped")
+    assert session.call("GET", session.route).ok()["expires_at"] == first["expires_at"]
+    assert Ship(api, session.name).route == session.route
+    assert session.sh("cat file") == "kept"
+    assert (
+        session.call("POST", f"{session.route}/extend-ttl", {"ttl": 86400}).ok()["expires_at"]
+        > first["expires_at"]
+    )
+
+
+@one_user
+@both_shipyards
+def test_a_form_that_is_cut_or_has_two_files_changes_nothing(api, protocol):
+    session = protocol(api)
+    session.upload("file", b"old").ok()
+    route = session.route + ("/upload" if protocol is Ship else "/filesystem/upload")
+    whole = form(path=b"file", file_path=b"file", file=b"new")
+    ending = f"--{BOUNDARY}--\r\n".encode()
+    for body in whole.removesuffix(ending), whole.removesuffix(ending) + form(file=b"other"):
+        assert protocol.refusal(session.call("POST", route, body, FORM))[0] == "invalid_request"
+        assert session.sh("ls -A; cat file") == "file\nold"
 
 
 @one_user

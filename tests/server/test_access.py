@@ -44,6 +44,7 @@ TENANT = {
     "POST /v1/sandboxes/{}/runs": {"body": {"command": ["rm", "file"]}},
     "GET /v1/sandboxes/{}/runs": {},
     "POST /v1/sandboxes/{}/packages": {"body": {"packages": ["absent"]}},
+    "POST /v1/sandboxes/{}/extend": {},
     "GET /v1/sandboxes/{}/processes": {},
     "DELETE /v1/sandboxes/{}/processes/{}": {},
     "POST /v1/sandboxes/{}/snapshots": {},

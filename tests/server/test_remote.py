@@ -32,6 +32,20 @@ def through(shutfast, client):
     )
 
 
+def test_idleness_does_not_stop_a_sandbox_that_holds_its_only_workspace(own_server, scratch, far):
+    remote = config(scratch, far.start().client())
+    settings = (
+        f'server.sandbox_idle = "1s"\ntenants.acme.profiles = ["far", "default"]\n[profiles.far]\n{remote}'
+    )
+    api = own_server.start(settings).client("acme")
+    box = api.sandbox()
+    box.put("file", b"kept").ok()
+    control = api.sandbox(profile="default")
+    wait_until(lambda: control.info()["status"] == "stopped", "a local sandbox is stopped")
+    assert box.info()["status"] == "running"
+    assert box.get("file").content == b"kept"
+
+
 def test_a_run_passes_the_other_servers_gate_and_log(shutfast, far):
     api = far.start('gate.deny = ["rm -r"]').client()
     result = through(shutfast, api).result("--code", "-", "--lang", "bash", stdin="echo ran; exit 3")

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import pytest
 
@@ -57,24 +56,6 @@ def test_a_ttl_ends_even_a_busy_sandbox(server, api, box, sleeper):
     assert api.sandbox_ids() == [box.id]
 
 
-@one_user
-def test_an_idle_sandbox_is_removed_and_one_in_use_is_not(own_server, sleeper):
-    api = own_server.start('server = { sandbox_idle = "2s" }').client()
-    api.post("/v1/sandboxes", {"idle": "1h"}).refusal("invalid_request")
-    running, filed, busy, idle = (api.sandbox() for _ in range(4))
-    busy.start(str(sleeper))
-
-    def idle_one_has_gone():
-        running.sh("true")
-        filed.put("file", b"").ok()
-        time.sleep(0.1)
-        return idle.id not in api.sandbox_ids()
-
-    wait_until(idle_one_has_gone, "the idle sandbox has gone")
-    assert set(api.sandbox_ids()) == {running.id, filed.id, busy.id}
-    wait_until(lambda: idle.id in str(own_server.details("sandbox_removed")), "its removal is recorded")
-
-
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 def test_a_sandbox_that_does_not_answer_is_rebuilt_and_says_so(own_server, number):
     box = own_server.start().client().sandbox()
@@ -123,6 +104,31 @@ def test_a_snapshot_is_a_copy_that_outlives_its_sandbox(server, api, box):
     for copy in copies:
         assert printed(copy.sh(look)).split() == ["then", "750", f"a/{name}", "a/empty"]
     api.post("/v1/sandboxes", {"snapshot": snapshot["id"]}).refusal("not_found")
+
+
+def test_a_snapshot_is_never_restored_over_a_host_workspace(own_server, workspace, scratch):
+    notes_file = scratch.file(workspace / "notes", "then")
+    config = f"""
+        profiles.project.filesystem.workspace = "{workspace}"
+        tenants.acme.profiles = ["project", "default"]
+    """
+    api = own_server.start(config).client("acme")
+    box = api.sandbox()
+    snapshot = box.snapshot()["id"]
+    notes_file.write_text("edited")
+    assert "`profile`" in api.post("/v1/sandboxes", {"snapshot": snapshot}).refusal("invalid_request")
+    assert api.sandbox_ids() == [box.id]
+    assert api.sandbox(snapshot=snapshot, profile="default").get("notes").content == b"then"
+    assert notes_file.read_text() == "edited"
+
+
+@one_user
+def test_a_snapshot_that_was_cut_is_not_restored(server, api, box):
+    printed(box.sh("echo 1 > a; echo 2 > b"))
+    snapshot = box.snapshot()["id"]
+    assert api.sandbox(snapshot=snapshot).names() == ["a", "b"]
+    os.truncate(server.holds(f"{snapshot}.tar")[0], 1024)
+    assert "not a whole" in api.post("/v1/sandboxes", {"snapshot": snapshot}).refusal("invalid_request")
 
 
 def test_a_snapshot_takes_nothing_through_a_link_and_waits_on_no_fifo(api, box, scratch):

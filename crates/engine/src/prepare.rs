@@ -116,14 +116,14 @@ impl Prepared {
         mut self,
         sandbox: Arc<Sandbox>,
         policy: &Policy,
-        timeout: Duration,
+        time_left: impl FnOnce() -> Result<Duration, Refusal>,
         manner: Manner,
     ) -> Result<(Job, OsString), Refusal> {
         if sandbox.enforcement.backend == Backend::Remote {
             let (task, streams) =
                 (Task::Request(self.request.as_api_body(policy, manner)?), self.request.streams);
             let start = Start { task, streams, sole: manner == Manner::Sole };
-            return Ok((Job::start(sandbox.clone(), sandbox.next_job(), start, timeout)?, self.name()));
+            return Ok((Job::start(sandbox.clone(), sandbox.next_job(), start, time_left()?)?, self.name()));
         }
         self.request.folder.as_deref().map(|folder| check_folder(&sandbox, folder)).transpose()?;
         let (job, streams) = (sandbox.next_job(), self.request.streams);
@@ -158,7 +158,10 @@ impl Prepared {
             }
             None => Task::Program(program),
         };
-        Ok((Job::start(sandbox, job, Start { task, streams, sole: manner == Manner::Sole }, timeout)?, name))
+        Ok((
+            Job::start(sandbox, job, Start { task, streams, sole: manner == Manner::Sole }, time_left()?)?,
+            name,
+        ))
     }
 
     fn name(self) -> OsString {

@@ -84,10 +84,21 @@ impl Plan {
         self.steps.len() == 1 && self.steps[0].may_fork(&self.policy)
     }
 
-    pub fn start(mut self, id: String, sandbox: Arc<Sandbox>) -> Result<Run, Refusal> {
-        let (started, mut blocks) = (Instant::now(), Vec::new());
+    pub fn start(self, id: String, sandbox: Arc<Sandbox>) -> Result<Run, Refusal> {
+        self.start_after_setup(id, sandbox, Instant::now(), &|| Ok(()))
+    }
+
+    /// The time limit counts from `started`. `check` is the last chance to keep the program from starting.
+    pub fn start_after_setup(
+        mut self,
+        id: String,
+        sandbox: Arc<Sandbox>,
+        started: Instant,
+        check: &dyn Fn() -> Result<(), Refusal>,
+    ) -> Result<Run, Refusal> {
+        let mut blocks = Vec::new();
         let blocked_before = sandbox.proxy.as_ref().map_or(0, |proxy| proxy.mark());
-        let (job, program) = self.start_next(sandbox, started, &mut blocks)?;
+        let (job, program) = self.start_next(sandbox, started, &mut blocks, check)?;
         let current = Arc::new(Mutex::new((job.control.clone(), None)));
         let control = Control { first: job.control.clone(), current };
         Ok(Run {
@@ -110,11 +121,13 @@ impl Plan {
         sandbox: Arc<Sandbox>,
         started: Instant,
         blocks: &mut Vec<BlockRun>,
+        check: &dyn Fn() -> Result<(), Refusal>,
     ) -> Result<(Job, OsString), Refusal> {
         let step = self.steps.pop_front().expect("the gate admits nothing without a step");
         blocks.extend(step.block());
         let manner = if self.steps.is_empty() { self.manner } else { Manner::Shared };
-        step.start(sandbox, &self.policy, self.limits.timeout.0.saturating_sub(started.elapsed()), manner)
+        let time_left = || check().map(|()| self.limits.timeout.0.saturating_sub(started.elapsed()));
+        step.start(sandbox, &self.policy, time_left, manner)
     }
 }
 
@@ -149,7 +162,7 @@ impl Run {
             return Ok(Some(finish));
         }
         (self.job, self.program) =
-            self.plan.start_next(self.job.sandbox.clone(), self.started, &mut self.blocks)?;
+            self.plan.start_next(self.job.sandbox.clone(), self.started, &mut self.blocks, &|| Ok(()))?;
         self.job.control.close_input();
         current.0 = self.job.control.clone();
         Ok(None)

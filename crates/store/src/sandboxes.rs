@@ -37,7 +37,7 @@ pub struct Label {
     pub details: Value,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lifetime {
     pub expires: Time,
     /// How long its processes run on while it is unused.

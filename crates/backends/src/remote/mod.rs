@@ -22,7 +22,7 @@ use self::http::Server;
 use crate::{Check, Keeper, Layout, Occasion, Proven};
 
 /// How soon the other server removes a sandbox that we have stopped tending, as after a crash.
-const IDLE: &str = "2m";
+const LEASE: &str = "2m";
 
 /// A lasting sandbox of the other server's. Dropping it removes that.
 struct Lease {
@@ -41,6 +41,10 @@ struct Tenancy {
 }
 
 impl Lease {
+    fn renew(&self) -> Result<Value, Refusal> {
+        self.server.json("POST", &format!("{}/extend", self.route), &json!({ "ttl": LEASE }))
+    }
+
     fn differs_from(&self, report: &Value) -> bool {
         let Some(mut report) = report.as_object().cloned() else { return true };
         // It tells of one run, and not of the sandbox.
@@ -62,7 +66,7 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
     {
         limits.as_object_mut().map(|limits| limits.remove(waived));
     }
-    let asked = json!({ "profile": policy.remote.profile, "limits": limits, "idle": IDLE });
+    let asked = json!({ "profile": policy.remote.profile, "limits": limits, "ttl": LEASE, "idle": LEASE });
     let made = server.json("POST", "/v1/sandboxes", &asked).map_err(|refusal| match refusal.code {
         shutfast_policy::Code::IsolationUnavailable | shutfast_policy::Code::QuotaExceeded => refusal,
         _ => Refusal::unavailable(refusal.message, refusal.remedy),
@@ -71,6 +75,10 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
         format!("/v1/sandboxes/{}", http::encoded(made["id"].as_str().unwrap_or_default().as_bytes()));
     let proved = made["enforcement"].clone();
     let lease = Arc::new(Lease { server, route, proved, timeout: policy.limits.timeout, fault: None.into() });
+    lease.renew().map_err(|refusal| {
+        let message = format!("the remote server cannot extend a sandbox's life: {}", refusal.message);
+        Refusal::unavailable(message, "upgrade shutfast on the other server")
+    })?;
     let start = || {
         let (channel, theirs) = UnixStream::pair()?;
         let (keeper, tended) =
@@ -152,7 +160,7 @@ impl Keeper for Tenancy {
 
 impl Drop for Tenancy {
     fn drop(&mut self) {
-        // If the server cannot be told, it removes the sandbox once that has been idle.
+        // If the server cannot be told, it removes the sandbox once the lease has run out.
         drop(self.lease.server.promptly("DELETE", &self.lease.route));
     }
 }

@@ -6,10 +6,9 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use serde_json::Value;
 use shutfast_guest::protocol::{Decoder, Event, JobId, MOST_ORDER_BYTES, Order, Start, Status, Task};
 use shutfast_policy::Refusal;
 
@@ -31,17 +30,16 @@ fn obey(lease: &Arc<Lease>, channel: &UnixStream, jobs: &mut HashMap<JobId, Arc<
     let (mut orders, outlet) = (Decoder::new(MOST_ORDER_BYTES), Arc::new(Mutex::new(channel.try_clone()?)));
     let lost = |refusal: Refusal| io::Error::other(refusal.cause().to_owned());
     channel.set_read_timeout(Some(TEND_EVERY))?;
+    let mut renewed = Instant::now();
     loop {
         match orders.fill(channel.as_fd()) {
             Ok(false) => return Ok(()),
-            // It counts as use, so the sandbox is not removed as idle.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                lease
-                    .server
-                    .json("GET", &format!("{}/processes", lease.route), &Value::Null)
-                    .map_err(lost)?;
-            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             filled => drop(filled?),
+        }
+        if renewed.elapsed() >= TEND_EVERY {
+            lease.renew().map_err(lost)?;
+            renewed = Instant::now();
         }
         while let Some((id, order)) = orders.next_frame::<(JobId, Order)>()? {
             match (order, jobs.get(&id)) {

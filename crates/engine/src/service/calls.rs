@@ -10,7 +10,7 @@ use shutfast_policy::text::quoted;
 use shutfast_policy::{Backend, Code, Refusal, Verdict};
 use shutfast_store::Token;
 
-use super::Service;
+use super::{Service, not_found};
 use crate::call::{Sink, Source, perform};
 use crate::job::lost;
 use crate::sandbox::Sandbox;
@@ -43,7 +43,10 @@ impl Service {
         }
         let _permit = if is_brief { None } else { Some(self.begin_work(who)?) };
         let _in_use = lasting.mark_in_use();
-        perform(&self.ready(&lasting, who, &policy)?, call, source, sink)
+        perform(&self.ready(&lasting, who, &policy)?, call, source, sink).map_err(|refusal| {
+            let was_removed = refusal.code == Code::SandboxLost && lasting.state.lock().removed;
+            if was_removed { not_found("sandbox") } else { refusal }
+        })
     }
 
     /// For a call that answers with descriptions.

@@ -8,6 +8,7 @@ use shutfast_policy::{Code, Outcome, Refusal, Time};
 use shutfast_store::{Approval, Token, new_id};
 use utoipa::ToSchema;
 
+use super::lasting::Halt;
 use crate::capture::Capture;
 use crate::run::Control;
 
@@ -25,6 +26,7 @@ pub struct RunHandle {
 struct Steering {
     control: Option<Control>,
     cancelled: bool,
+    halted: Option<Halt>,
     takes_input: bool,
 }
 
@@ -95,6 +97,16 @@ impl RunHandle {
         let mut steering = self.steering.lock();
         steering.cancelled = true;
         steering.control.iter().for_each(Control::kill);
+    }
+
+    /// Cancels it because its whole sandbox is being ended.
+    pub(super) fn halt(&self, why: Halt) {
+        self.steering.lock().halted.get_or_insert(why);
+        self.cancel();
+    }
+
+    pub(super) fn halted(&self) -> Option<Halt> {
+        self.steering.lock().halted
     }
 
     pub(super) fn is_cancelled(&self) -> bool {

@@ -31,6 +31,24 @@ pub(super) struct State {
     pub removed: bool,
 }
 
+/// Why a sandbox's runs are being ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Halt {
+    Stopped,
+    Deleted,
+    Expired,
+}
+
+impl Halt {
+    pub fn cause(self) -> &'static str {
+        match self {
+            Self::Stopped => "the sandbox was stopped",
+            Self::Deleted => "the sandbox was deleted",
+            Self::Expired => "the sandbox expired",
+        }
+    }
+}
+
 pub(super) struct InUse<'a>(&'a Lasting);
 
 impl Lasting {
@@ -87,10 +105,23 @@ impl Lasting {
         InUse(self)
     }
 
-    /// Why it is due to be removed, if it is.
-    pub fn expiry(&self) -> Option<&'static str> {
-        let Lifetime { expires, idle } = *self.lifetime.lock();
-        if Time::now() >= expires { Some("ttl") } else { (self.unused_for() >= idle).then_some("idle") }
+    pub fn has_expired(&self) -> bool {
+        Time::now() >= self.lifetime.lock().expires
+    }
+
+    /// Says whether it did. A box that holds the only copy of its workspace is left running.
+    pub fn stop_if_idle(&self) -> bool {
+        // Whoever holds the lock is using it. Whoever comes later waits, and then rebuilds it.
+        let Some(mut state) = self.state.try_lock() else { return false };
+        let idle = self.lifetime.lock().idle;
+        let keeps_files = state.running.as_ref().is_some_and(|(_, policy)| policy.keeps_workspaces());
+        if !keeps_files || self.unused_for() < idle {
+            return false;
+        }
+        if let Some(sandbox) = state.stop("the sandbox was stopped while it was idle") {
+            sandbox.close();
+        }
+        true
     }
 
     pub fn unused_for(&self) -> Span {
@@ -106,7 +137,7 @@ impl Lasting {
                 .label
                 .as_ref()
                 .is_some_and(|label| label.protocol == protocol && label.name == name)
-            && self.expiry().is_none()
+            && !self.has_expired()
     }
 }
 

@@ -3,10 +3,12 @@
 
 mod approvals;
 mod calls;
+mod drive;
 mod fresh;
 mod handle;
 mod installs;
 mod lasting;
+mod lifetimes;
 mod planning;
 mod pools;
 mod profiles;
@@ -32,6 +34,7 @@ pub use approvals::Due;
 pub use calls::{check_path, parse_mode};
 pub use handle::{PendingRun, RunHandle, RunSummary};
 pub use installs::Install;
+pub use lifetimes::SandboxExtension;
 use parking_lot::{Mutex, RwLock};
 pub use profiles::Proved;
 pub use quota::Permit;
@@ -155,10 +158,13 @@ impl Service {
 
     /// Quick enough for any thread.
     pub fn authenticate(&self, secret: &str) -> Result<Token, Refusal> {
-        self.store.find_token(secret)?.filter(Token::is_valid).ok_or_else(|| {
-            let remedy = "ask the operator for one: shutfast token create --state DIR --tenant NAME";
-            Refusal::new(Code::Unauthorized, "the token is unknown, expired or revoked", remedy)
-        })
+        valid(self.store.find_token(secret)?)
+    }
+
+    /// For a request that was authenticated earlier. Quick enough for any thread.
+    pub fn check_still_valid(&self, token_id: &str) -> Result<(), Refusal> {
+        valid(self.store.token(token_id)?)?;
+        Ok(())
     }
 
     /// Counts a request against its tenant's rate, and against its open requests until the permit is dropped.
@@ -263,6 +269,13 @@ impl Service {
     fn lasting(&self) -> Vec<Arc<Lasting>> {
         self.sandboxes.lock().values().cloned().collect()
     }
+}
+
+fn valid(token: Option<Token>) -> Result<Token, Refusal> {
+    token.filter(Token::is_valid).ok_or_else(|| {
+        let remedy = "ask the operator for one: shutfast token create --state DIR --tenant NAME";
+        Refusal::new(Code::Unauthorized, "the token is unknown, expired or revoked", remedy)
+    })
 }
 
 /// For a failure that no caller is waiting to hear of.

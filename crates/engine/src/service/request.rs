@@ -74,9 +74,9 @@ pub struct NewSandbox {
     pub profile: Option<String>,
     /// None above the profile's.
     pub limits: Option<LimitChanges>,
-    /// How long it lives.
+    /// How long it lives, unless it is extended.
     pub ttl: Option<Span>,
-    /// How long it lives unused.
+    /// How long it may go unused before its processes are stopped. Its files stay.
     pub idle: Option<Span>,
     /// The id of a snapshot to fill the workspace from.
     pub snapshot: Option<String>,

@@ -2,20 +2,19 @@
 
 use std::sync::Arc;
 
-use shutfast_guest::protocol::{Stream, WINDOW};
-use shutfast_policy::{Code, Enforcement, Outcome, Refusal, RunResult, Verdict};
+use shutfast_guest::protocol::Stream;
+use shutfast_policy::{Code, Enforcement, Outcome, Policy, Refusal, RunResult, Verdict};
 use shutfast_store::{Approval, StoredAnswer, Token};
 
+use super::drive::drive;
 use super::handle::{PendingRun, RunHandle, RunSummary};
+use super::lasting::Halt;
 use super::planning::Placement;
 use super::request::RunRequest;
 use super::{Permit, Service, calls, not_found, report};
-use crate::call::{self, Source};
-use crate::capture::Capture;
 use crate::job::lost;
 use crate::prepare::Manner;
 use crate::run::Plan;
-use crate::sandbox::Sandbox;
 
 /// Hears of a run as it goes. It may block, which slows the run but not its deadline.
 pub trait Observer {
@@ -109,29 +108,38 @@ impl Service {
         };
         let _in_use = lasting.mark_in_use();
         let turn = || lasting.interpreter.wait(plan.limits.timeout, || handle.is_cancelled());
-        let _turn = (plan.manner == Manner::Cell).then(turn).transpose()?;
+        let _turn = (plan.manner == Manner::Cell).then(turn).transpose().map_err(|refusal| {
+            match handle.halted() {
+                Some(Halt::Deleted | Halt::Expired) => not_found("sandbox"),
+                _ => refusal,
+            }
+        })?;
         let sandbox = self.ready(&lasting, &handle.who, &plan.policy)?;
         calls::check_room_to_run(&sandbox)?;
-        let kept = if plan.policy.keeps_workspaces() {
-            "the workspace is kept, but not"
-        } else {
-            "so were the workspace,"
-        };
+        let policy = plan.policy.clone();
         let mut result = drive(handle, sandbox.clone(), placement, plan, observer).map_err(|error| {
             lasting
                 .loss()
                 .filter(|_| error.code == Code::SandboxLost && sandbox.was_hung_up())
                 .map_or(error, lost)
         })?;
-        result.state_lost |= !sandbox.is_alive();
-        if let Some(cause) = lasting.take_loss() {
-            result.state_lost = true;
-            result
-                .notes
-                .push(format!("state was lost, because {cause}: {kept} processes, variables and /tmp"));
+        let loss = lasting.take_loss();
+        let halted = handle.halted();
+        let note = if let Some(why @ (Halt::Deleted | Halt::Expired)) = halted {
+            removal_note(why, &policy)
+        } else if let Some(cause) = halted.map(Halt::cause).or(loss) {
+            loss_note(cause, &policy)
+        } else if !sandbox.is_alive() {
+            loss_note("the sandbox ended", &policy)
         } else if result.state_lost {
-            let note = "state was lost, because the interpreter or the sandbox ended: files are kept, but not variables";
-            result.notes.push(note.into());
+            "state was lost, because the interpreter ended: files are kept, but not variables".into()
+        } else {
+            return Ok(result);
+        };
+        result.state_lost = true;
+        result.notes.push(note);
+        if halted.is_some() && result.usage.peak_memory_bytes == 0 {
+            result.notes.push("`usage` is zero because the sandbox reported none before it ended".into());
         }
         Ok(result)
     }
@@ -195,38 +203,16 @@ impl Service {
     }
 }
 
-fn drive(
-    handle: &RunHandle,
-    sandbox: Arc<Sandbox>,
-    Placement { stdin, open_stdin, files, .. }: Placement,
-    plan: Plan,
-    observer: &mut dyn Observer,
-) -> Result<RunResult, Refusal> {
-    for (call, content) in files {
-        call::perform(&sandbox, call, Source::Bytes(content), &mut |_| Ok(()))?;
-    }
-    *handle.capture.lock() = Capture::new(plan.limits.output);
-    let enforcement = sandbox.enforcement.clone();
-    let mut run = plan.start(handle.id().into(), sandbox)?;
-    let control = run.control();
-    handle.attach(control.clone(), open_stdin);
-    let fits_the_window = stdin.len() <= WINDOW;
-    let feed = move || {
-        control.write_input(&stdin);
-        if !open_stdin {
-            control.close_input();
-        }
+fn loss_note(cause: &str, policy: &Policy) -> String {
+    let kept =
+        if policy.keeps_workspaces() { "the workspace is kept, but not" } else { "so were the workspace," };
+    format!("state was lost, because {cause}: {kept} processes, variables and /tmp")
+}
+
+fn removal_note(why: Halt, policy: &Policy) -> String {
+    let files = match policy.workspace {
+        Some(_) => "its processes are gone, and the host folder that was its workspace remains",
+        None => "its processes and its workspace are gone",
     };
-    if fits_the_window {
-        feed();
-    } else {
-        std::thread::Builder::new().spawn(feed).map_err(|error| lost(&error.to_string()))?;
-    }
-    observer.started(&enforcement);
-    while let Some((stream, bytes)) = run.next_output() {
-        handle.capture.lock().push(stream, &bytes);
-        observer.output(stream, &bytes);
-    }
-    let capture = handle.capture.lock().clone();
-    run.result_with(capture)
+    format!("{} during the run: {files}", why.cause())
 }

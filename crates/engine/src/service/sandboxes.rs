@@ -1,21 +1,18 @@
-//! Creating, finding, rebuilding and removing lasting sandboxes.
+//! Creating, finding and rebuilding lasting sandboxes.
 
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
 use shutfast_policy::{Code, Enforcement, Limits, Policy, Refusal, Span, Time};
-use shutfast_store::{Actor, Label, Lifetime, SandboxRecord, Token, new_id};
+use shutfast_store::{Label, Lifetime, SandboxRecord, Token, new_id};
 use utoipa::ToSchema;
 
-use super::handle::RunHandle;
 use super::lasting::Lasting;
 use super::pools::Purpose;
 use super::request::NewSandbox;
 use super::{Service, not_found, quota, report};
 use crate::sandbox::Sandbox;
-
-const BEING_REMOVED: &str = "it was being removed";
 
 #[derive(Serialize, ToSchema)]
 pub struct SandboxInfo {
@@ -79,6 +76,9 @@ impl Service {
         let (id, protocol) = (&lasting.record.id, lasting.record.label.as_ref().map(|label| &label.protocol));
         let build = || {
             let (profile, policy) = lasting.policy(&self.settings())?;
+            if snapshot.is_some() {
+                super::snapshots::check_own_workspace(&profile.name, &policy)?;
+            }
             let sandbox = profile.open(
                 &self.backends,
                 &who.tenant,
@@ -127,7 +127,7 @@ impl Service {
             self.store.check_sandbox_readable(id, &who.tenant)?;
         }
         found
-            .filter(|found| found.record.tenant == who.tenant && found.expiry().is_none())
+            .filter(|found| found.record.tenant == who.tenant && !found.has_expired())
             .ok_or_else(|| not_found("sandbox"))
     }
 
@@ -136,10 +136,8 @@ impl Service {
     }
 
     pub fn sandboxes(&self, who: &Token) -> Vec<SandboxInfo> {
-        let own = self
-            .lasting()
-            .into_iter()
-            .filter(|each| each.record.tenant == who.tenant && each.expiry().is_none());
+        let own =
+            self.lasting().into_iter().filter(|each| each.record.tenant == who.tenant && !each.has_expired());
         let mut described: Vec<_> = own.map(|each| self.describe(&each)).collect();
         described.sort_by_key(|each| each.created_at);
         described
@@ -206,51 +204,9 @@ impl Service {
         state.running = Some((sandbox.clone(), policy));
         Ok(sandbox)
     }
-
-    pub fn delete_sandbox(&self, who: &Token, id: &str) -> Result<(), Refusal> {
-        self.remove(&*self.find(who, id)?, who.actor(), "deleted")
-    }
-
-    /// Call a few times a second, for no tenant in particular.
-    pub fn expire_sandboxes(&self, tenant: Option<&str>) {
-        let is_due = |lasting: &&Arc<Lasting>| {
-            tenant.is_none_or(|tenant| tenant == lasting.record.tenant) && lasting.expiry().is_some()
-        };
-        let expired: Vec<_> = self.sandboxes.lock().values().filter(is_due).cloned().collect();
-        // All are stopped first, so that none runs on while another's files are removed.
-        let stopped: Vec<_> = expired.iter().map(|lasting| self.halt(lasting, BEING_REMOVED)).collect();
-        for (lasting, sandbox) in expired.iter().zip(stopped) {
-            sandbox.inspect(|sandbox| sandbox.close());
-            let actor = Actor { tenant: Some(&lasting.record.tenant), token: None };
-            report(self.remove(lasting, actor, lasting.expiry().unwrap_or("idle")));
-        }
-    }
-
-    /// Cancels its runs, and starts to end its box.
-    pub(super) fn halt(&self, lasting: &Lasting, cause: &'static str) -> Option<Arc<Sandbox>> {
-        let is_inside = |run: &&Arc<RunHandle>| run.summary.sandbox.as_ref() == Some(&lasting.record.id);
-        self.runs.lock().values().filter(is_inside).for_each(|run| run.cancel());
-        lasting.stop(cause)
-    }
-
-    /// Its processes end even if that cannot be recorded. Its files go only once it has been.
-    fn remove(&self, lasting: &Lasting, actor: Actor, reason: &str) -> Result<(), Refusal> {
-        let id = &lasting.record.id;
-        self.halt(lasting, BEING_REMOVED).inspect(|sandbox| sandbox.close());
-        let mut state = lasting.state.lock();
-        // A call that was already on its way may have rebuilt it.
-        state.stop(BEING_REMOVED).inspect(|sandbox| sandbox.close());
-        if !state.removed {
-            self.store.remove_sandbox(id, actor, reason)?;
-            state.removed = true;
-            self.sandboxes.lock().remove(id);
-            self.state.remove_workspace(id)?;
-        }
-        Ok(())
-    }
 }
 
-fn at_most(field: &str, asked: Option<Span>, most: Span) -> Result<Span, Refusal> {
+pub(super) fn at_most(field: &str, asked: Option<Span>, most: Span) -> Result<Span, Refusal> {
     match asked {
         Some(asked) if asked > most => Err(Refusal::invalid(
             format!("the `{field}` of {asked} is above the {most} that is allowed"),

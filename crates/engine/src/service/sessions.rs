@@ -1,6 +1,6 @@
 //! Lasting sandboxes as borrowed protocols want them: found by name, with limits clamped and not refused.
 
-use shutfast_policy::{Code, LimitChanges, Refusal, Span};
+use shutfast_policy::{Code, LimitChanges, Refusal, Span, Time};
 use shutfast_store::{Label, Lifetime, Token};
 
 use super::Service;
@@ -41,6 +41,7 @@ impl Service {
     }
 
     /// Counts as a use. Adds `more` to its life and sets how long it may idle, as far as the operator allows.
+    /// With `idle`, it also lives for at least that long from now.
     pub fn prolong(
         &self,
         who: &Token,
@@ -48,26 +49,17 @@ impl Service {
         more: Option<Span>,
         idle: Option<Span>,
     ) -> Result<SandboxInfo, Refusal> {
-        let (lasting, server) = (self.find(who, id)?, self.server_settings());
-        let _in_use = lasting.mark_in_use();
-        if more.or(idle).is_some() {
-            // Two changes take turns here, since `lifetime` must not be held while the disk is waited for.
-            let _state = lasting.state.lock();
-            let old = *lasting.lifetime.lock();
-            let latest = lasting.record.created.plus(server.sandbox_ttl).max(old.expires);
-            let new = Lifetime {
-                expires: more.map_or(old.expires, |more| old.expires.plus(more).min(latest)),
+        let server = self.server_settings();
+        self.change_lifetime(who, id, |old| {
+            let now = Time::now();
+            let mut wanted = more.map_or(old.expires, |more| old.expires.plus(more));
+            if let Some(idle) = idle {
+                wanted = wanted.max(now.plus(idle));
+            }
+            Lifetime {
+                expires: wanted.min(now.plus(server.sandbox_ttl)).max(old.expires),
                 idle: idle.map_or(old.idle, |idle| idle.min(server.sandbox_idle)),
-            };
-            self.store.set_lifetime(id, new, who.actor())?;
-            *lasting.lifetime.lock() = new;
-        }
-        Ok(self.describe(&lasting))
-    }
-
-    /// Ends its processes and keeps its workspace. Its next use rebuilds it.
-    pub fn stop_sandbox(&self, who: &Token, id: &str) -> Result<(), Refusal> {
-        self.halt(&*self.find(who, id)?, "it was stopped").inspect(|sandbox| sandbox.close());
-        Ok(())
+            }
+        })
     }
 }

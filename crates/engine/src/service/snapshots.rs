@@ -5,7 +5,8 @@ use std::io::{Read, Write};
 use std::sync::Arc;
 
 use shutfast_guest::protocol::{CHUNK, Call};
-use shutfast_policy::{Code, Refusal, Time};
+use shutfast_policy::text::quoted;
+use shutfast_policy::{Code, Policy, Refusal, Time};
 use shutfast_store::{Snapshot, Token, new_id};
 
 use super::state::failed;
@@ -64,6 +65,20 @@ impl Service {
         let snapshot = self.store.snapshot(id, &who.tenant)?.ok_or_else(|| not_found("snapshot"))?;
         File::open(self.state.snapshot(&snapshot.id)).map_err(failed("read the snapshot"))
     }
+}
+
+/// Restoring into a host folder would overwrite its owner's files, and those of every sandbox that shares it.
+pub(super) fn check_own_workspace(profile: &str, policy: &Policy) -> Result<(), Refusal> {
+    if policy.workspace.is_none() {
+        return Ok(());
+    }
+    Err(Refusal::invalid(
+        format!(
+            "the workspace of the profile {} is a host folder, which the snapshot would overwrite",
+            quoted(profile)
+        ),
+        "name a `profile` that has no `filesystem.workspace`, to get a separate copy",
+    ))
 }
 
 pub(super) fn restore(sandbox: &Arc<Sandbox>, archive: File) -> Result<(), Refusal> {

@@ -2,7 +2,7 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Serialize;
-use shutfast_engine::service::{NewSandbox, SandboxInfo, Source};
+use shutfast_engine::service::{NewSandbox, SandboxExtension, SandboxInfo, Source};
 use shutfast_engine::{Call, Process};
 use shutfast_policy::{Code, Refusal};
 use shutfast_store::Snapshot;
@@ -19,6 +19,7 @@ pub(super) fn routes() -> Routes {
     Routes::new()
         .routes(routes!(create_sandbox, list_sandboxes))
         .routes(routes!(get_sandbox, delete_sandbox))
+        .routes(routes!(extend_sandbox))
         .routes(routes!(list_processes))
         .routes(routes!(kill_process))
         .routes(routes!(create_snapshot))
@@ -76,6 +77,18 @@ async fn get_sandbox(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -
 async fn delete_sandbox(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer<StatusCode> {
     app.blocking(move |app| app.service.delete_sandbox(&who, &id)).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// Extend a sandbox's life
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/extend", params(("id" = String, Path)), request_body = Option<SandboxExtension>,
+    responses((status = 200, description = "With its new `expires_at`, which is never earlier than before", body = SandboxInfo)))]
+async fn extend_sandbox(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, _): Ids,
+    Json(asked): Json<SandboxExtension>,
+) -> Answer<Json<SandboxInfo>> {
+    Ok(Json(app.blocking(move |app| app.service.extend_sandbox(&who, &id, asked)).await?))
 }
 
 /// List a sandbox's processes

@@ -1,4 +1,4 @@
-//! Shipyard v1. Each session has a ship of its own, whose `ttl` is how long it lives unused.
+//! Shipyard v1. Each session has a ship of its own, whose `ttl` is how long its processes run on unused.
 
 use std::sync::Arc;
 
@@ -79,7 +79,7 @@ fn describe(Session { info, label, .. }: &Session) -> Value {
     json!({
         "id": info.id, "status": 1, "container_id": null, "ip_address": null,
         "created_at": info.created_at, "updated_at": info.used_at,
-        "ttl": info.idle.0.as_secs(), "expires_at": info.used_at.plus(info.idle).min(info.expires_at),
+        "ttl": info.idle.0.as_secs(), "expires_at": info.expires_at,
         "max_session_num": label.details["max_session_num"], "current_session_num": 1,
         "enforcement": info.enforcement,
     })
@@ -108,7 +108,8 @@ async fn create(
     let wanted = NewSandbox { limits, idle: seconds(Some(asked.ttl)), ..NewSandbox::default() };
     let details = json!({ "max_session_num": asked.max_session_num.unwrap_or(1) });
     let mut session = caller.open(session_id(&headers)?.into(), details, wanted).await?;
-    session.prolong(None, None).await?;
+    // A ship that already exists may be close to its end.
+    session.prolong(None, seconds(Some(asked.ttl))).await?;
     Ok((StatusCode::CREATED, Json(describe(&session))))
 }
 

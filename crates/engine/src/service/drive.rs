@@ -1,0 +1,145 @@
+//! Takes a run through its sandbox: its files, its program, its input and its output.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+use shutfast_guest::protocol::{CHUNK, Call, WINDOW};
+use shutfast_policy::{Code, Enforcement, Outcome, Refusal, RunResult, Span, Usage};
+
+use super::handle::RunHandle;
+use super::planning::Placement;
+use super::runs::Observer;
+use crate::call::{self, Source};
+use crate::capture::Capture;
+use crate::job::lost;
+use crate::run::Plan;
+use crate::sandbox::Sandbox;
+
+const TIMED_OUT: i32 = 124;
+const SIGNALED: i32 = 128;
+
+pub(super) fn drive(
+    handle: &RunHandle,
+    sandbox: Arc<Sandbox>,
+    Placement { stdin, open_stdin, files, .. }: Placement,
+    plan: Plan,
+    observer: &mut dyn Observer,
+) -> Result<RunResult, Refusal> {
+    let setup = RunSetup { handle, started: Instant::now(), timeout: plan.limits.timeout };
+    let enforcement = sandbox.enforcement.clone();
+    *handle.capture.lock() = Capture::new(plan.limits.output);
+    let started = setup
+        .write_files(&sandbox, files)
+        .and_then(|()| plan.start_after_setup(handle.id().into(), sandbox, setup.started, &|| setup.check()));
+    let mut run = match (started, setup.interruption()) {
+        (Ok(run), _) => run,
+        (Err(_), Some(outcome)) => {
+            // A stream still begins with `started`, and a background run is still answered with 202.
+            observer.started(&enforcement);
+            return Ok(setup.unstarted_result(outcome, enforcement));
+        }
+        (Err(refusal), None) => return Err(refusal),
+    };
+    let control = run.control();
+    handle.attach(control.clone(), open_stdin);
+    let fits_the_window = stdin.len() <= WINDOW;
+    let feed = move || {
+        control.write_input(&stdin);
+        if !open_stdin {
+            control.close_input();
+        }
+    };
+    if fits_the_window {
+        feed();
+    } else {
+        std::thread::Builder::new().spawn(feed).map_err(|error| lost(&error.to_string()))?;
+    }
+    observer.started(&enforcement);
+    while let Some((stream, bytes)) = run.next_output() {
+        handle.capture.lock().push(stream, &bytes);
+        observer.output(stream, &bytes);
+    }
+    let capture = handle.capture.lock().clone();
+    run.result_with(capture)
+}
+
+/// What a run does in its sandbox before its program starts. The timeout and a cancel both apply to it.
+struct RunSetup<'a> {
+    handle: &'a RunHandle,
+    started: Instant,
+    timeout: Span,
+}
+
+impl RunSetup<'_> {
+    fn time_left(&self) -> Duration {
+        self.timeout.0.saturating_sub(self.started.elapsed())
+    }
+
+    fn interruption(&self) -> Option<Outcome> {
+        if self.handle.is_cancelled() {
+            return Some(Outcome::Cancelled);
+        }
+        self.time_left().is_zero().then_some(Outcome::Timeout)
+    }
+
+    fn check(&self) -> Result<(), Refusal> {
+        match self.interruption() {
+            Some(outcome) => {
+                Err(Refusal::new(Code::Conflict, format!("nothing ran: {outcome}"), "send it again"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn write_files(&self, sandbox: &Arc<Sandbox>, files: Vec<(Call, Vec<u8>)>) -> Result<(), Refusal> {
+        self.check()?;
+        for (call, content) in files {
+            let mut chunks = content.chunks(CHUNK);
+            let mut next = || self.check().map(|()| chunks.next().map(Vec::from));
+            call::perform_within(
+                self.time_left(),
+                sandbox,
+                call,
+                Source::Chunks(&mut next),
+                &mut |_| Ok(()),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn unstarted_result(&self, outcome: Outcome, enforcement: Enforcement) -> RunResult {
+        let killed = Signal::KILL.as_raw();
+        let (exit_code, signal, cause) = match outcome {
+            Outcome::Timeout => {
+                let cause = format!(
+                    "setting it up took all of the time limit of {}; it is `limits.timeout`, in the request or the profile",
+                    self.timeout
+                );
+                (TIMED_OUT, None, cause)
+            }
+            _ => (SIGNALED + killed, Some(killed), "the run was cancelled while it was being set up".into()),
+        };
+        RunResult {
+            id: self.handle.id().into(),
+            outcome,
+            exit_code,
+            signal,
+            stdout: String::new(),
+            stderr: String::new(),
+            stdout_base64: None,
+            stderr_base64: None,
+            truncated: false,
+            duration_ms: self.started.elapsed().as_millis() as u64,
+            usage: Usage::default(),
+            results: Vec::new(),
+            state_lost: false,
+            pooled: false,
+            notes: vec![format!("the program never started: {cause}")],
+            blocked_hosts: Vec::new(),
+            blocks: None,
+            skipped: None,
+            enforcement,
+        }
+    }
+}
