@@ -14,11 +14,11 @@ use shutfast_policy::{Code, Refusal, Role};
 use shutfast_store::Token;
 
 use crate::App;
-use crate::body::holding;
 use crate::borrowed::{Protocol, reword};
 use crate::connections::{Busy, Connection, MOST_HEADER_BYTES};
 use crate::error::ApiError;
 use crate::query::Query;
+use crate::revocation::answer_while_valid;
 
 const NO_ROUTE: &str = "(no route)";
 
@@ -62,11 +62,21 @@ pub(crate) async fn guard(State(guard): State<Arc<Guard>>, mut request: Request,
     let route = format!("{} {path}", method.as_ref().map_or("OTHER", Method::as_str));
 
     let (mut who, access, protocol) = (None, Access::of(path), Protocol::of(request.uri().path()));
-    let mut response = match guard.admit(&mut request, &route, access, &mut who) {
-        // The request counts until its answer has been taken, or a slow reader's answers would pile up.
-        Ok(admitted) => reword(protocol, next.run(request).await).map(|body| holding(body, admitted)),
-        Err(refusal) => reword(protocol, ApiError::from(refusal).into_response()),
+    let admitted = guard.admit(&mut request, &route, access, &mut who);
+    let answered = match (admitted, &who) {
+        (Ok(admitted), Some(token)) => {
+            let app = app.clone();
+            let token_id = token.id.clone();
+            let check = Arc::new(move || app.service.check_still_valid(&token_id));
+            let answer = |request| async { reword(protocol, next.run(request).await) };
+            // The request counts until its answer has been taken, or a slow reader's answers would pile up.
+            answer_while_valid(check, request, answer, admitted).await
+        }
+        (Ok(_), None) => Ok(reword(protocol, next.run(request).await)),
+        (Err(refusal), _) => Err(refusal),
     };
+    let mut response =
+        answered.unwrap_or_else(|refusal| reword(protocol, ApiError::from(refusal).into_response()));
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
 

@@ -12,6 +12,7 @@ mod logging;
 mod metrics;
 mod private;
 mod query;
+mod revocation;
 mod routes;
 mod runs;
 mod transport;

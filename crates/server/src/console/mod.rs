@@ -23,6 +23,7 @@ use shutfast_policy::{Code, Refusal};
 use self::page::Failure;
 use self::session::Sessions;
 use crate::App;
+use crate::revocation::answer_while_valid;
 
 const HEADERS: [(&str, &str); 7] = [
     (
@@ -77,10 +78,14 @@ async fn protect(State(console): State<Arc<Console>>, mut request: Request, next
     } else {
         session::admit(&console, &mut request, &mut who).await
     };
-    let mut response = match admitted {
-        Ok(held) => next.run(request).await.map(|body| crate::body::holding(body, held)),
-        Err(refusal) => Failure::from(refusal).into_response(),
+    let answered = match admitted {
+        Ok(Some((held, check))) => {
+            answer_while_valid(check, request, |request| next.run(request), held).await
+        }
+        Ok(None) => Ok(next.run(request).await),
+        Err(refusal) => Err(refusal),
     };
+    let mut response = answered.unwrap_or_else(|refusal| Failure::from(refusal).into_response());
     for (name, value) in HEADERS {
         response.headers_mut().insert(HeaderName::from_static(name), HeaderValue::from_static(value));
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::body::Body;
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
-use axum::http::{Uri, header};
+use axum::http::{Method, Uri, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use parking_lot::Mutex;
 use shutfast_engine::service::Permit;
@@ -20,6 +20,7 @@ use crate::App;
 use crate::body::next_chunk;
 use crate::connections::{Busy, Connection};
 use crate::query::Query;
+use crate::revocation::AccessCheck;
 
 const COOKIE: &str = "shutfast_console";
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
@@ -77,25 +78,41 @@ impl Sessions {
 
 /// Gives the request its [`Visitor`] if it has one, and counts it against their tenant.
 pub(super) async fn admit(
-    console: &Console,
+    console: &Arc<Console>,
     request: &mut Request,
     who: &mut Option<Token>,
-) -> Result<Option<(Permit, Option<Busy>)>, Refusal> {
+) -> Result<Option<((Permit, Option<Busy>), AccessCheck)>, Refusal> {
     let Some((key, Session { token, form_secret, .. })) = console.sessions.find(request) else {
         return Ok(None);
     };
     *who = console.app.blocking(move |app| app.service.store().token(&token)).await?.filter(Token::is_valid);
     let Some(who) = who.clone() else { return Ok(None) };
     let permit = console.app.service.admit(&who)?;
+    let check = access_check(console.clone(), who.id.clone(), key.clone(), request.method());
     request.extensions_mut().insert(Visitor { app: console.app.clone(), who, form_secret, session: key });
-    Ok(Some((permit, request.extensions().get().map(Connection::mark_busy))))
+    let busy = request.extensions().get().map(Connection::mark_busy);
+    Ok(Some(((permit, busy), check)))
+}
+
+fn access_check(console: Arc<Console>, token_id: String, session: String, method: &Method) -> AccessCheck {
+    // Signing in or out ends a session, and must still be answered.
+    let needs_session = method == Method::GET;
+    Arc::new(move || {
+        if needs_session && !console.sessions.0.lock().contains_key(&session) {
+            return Err(signed_out());
+        }
+        console.app.service.check_still_valid(&token_id)
+    })
+}
+
+fn signed_out() -> Refusal {
+    Refusal::new(Code::Unauthorized, "you are not signed in", "sign in to go on")
 }
 
 impl<S: Sync> FromRequestParts<S> for Visitor {
     type Rejection = Failure;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Failure> {
-        let signed_out = || Refusal::new(Code::Unauthorized, "you are not signed in", "sign in to go on");
         Ok(request.extensions.remove().ok_or_else(signed_out)?)
     }
 }
