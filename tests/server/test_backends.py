@@ -1,6 +1,6 @@
 """The server's tests that depend on the back end, again on `landlock`.
 
-SHUTFAST_TEST_BACKENDS names others to run in its place: under scripts/engines, `docker` and `podman`.
+SHUTFAST_TEST_BACKENDS names others to run in its place: under scripts/engines, `docker`, or `podman` as root.
 """
 
 import os
