@@ -18,7 +18,7 @@ from shutfast._errors import (
     UnauthorizedError,
 )
 from shutfast._options import Gate, Options, RunOptions
-from shutfast._results import Approval, Enforcement, FileEntry, Result
+from shutfast._results import Approval, Enforcement, FileEntry, Result, SetAside
 from shutfast._sandbox import Sandbox, run
 
 __version__ = "0.1.0"
@@ -40,6 +40,7 @@ __all__ = [
     "Sandbox",
     "SandboxLostError",
     "ServerUnavailableError",
+    "SetAside",
     "ShutfastError",
     "TooLargeError",
     "UnauthorizedError",

@@ -41,6 +41,9 @@ class AsyncSandbox:
     def enforcement(self) -> Enforcement:
         return self._running().enforcement
 
+    async def extend(self, ttl: float | str | None = None) -> str:
+        return await in_thread(lambda: self._sandbox.extend(ttl))
+
     async def run(self, code: str | None = None, **how: Unpack[RunOptions]) -> Result:
         return await in_thread(lambda: self._sandbox.run(code, **how))
 

@@ -14,6 +14,7 @@ from typing import IO, Any
 from urllib.parse import urlencode, urlsplit
 
 from shutfast._errors import InvalidRequestError, ServerUnavailableError, ShutfastError, error_from
+from shutfast._options import without_credentials
 from shutfast._threads import interrupted_by
 
 _BLOCK_BYTES = 1 << 18
@@ -154,15 +155,17 @@ def at_socket(path: str, token: str) -> Endpoint:
 
 def at_url(url: str, token: str) -> Endpoint:
     example = "write it like http://127.0.0.1:7878"
+    without_credentials("url", url)
     try:
         parts = urlsplit(url.strip())
         host, port = parts.hostname, parts.port
-    except ValueError as error:
-        raise InvalidRequestError(f"the server's URL is malformed: {error}", example) from None
+    except ValueError:
+        # The parser's message quotes part of the URL, which could be a password.
+        raise InvalidRequestError("the host or port in the server's URL is malformed", example) from None
     if parts.scheme not in ("http", "https") or not host:
         raise InvalidRequestError("the server's URL must start with http:// or https:// and a host", example)
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise InvalidRequestError("the server's URL has a user or a query", "give the token as `token`")
+    if "@" in parts.netloc or parts.fragment:
+        raise InvalidRequestError("the server's URL has a user or a fragment", "give the token as `token`")
     token = token.strip()
     if not (token.isascii() and token.isprintable()):
         raise InvalidRequestError("the token has characters that no token has", "copy it again")

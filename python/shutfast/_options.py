@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import glob
 import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -38,6 +39,7 @@ class Options(TypedDict, total=False):
     workspace: StrPath | None
     read: Sequence[StrPath] | None
     write: Sequence[StrPath] | None
+    hide: Sequence[StrPath] | None
     allow_hosts: Sequence[str] | None
     secrets: Mapping[str, Mapping[str, StrPath]] | None
     pip_index: str | None
@@ -82,17 +84,18 @@ class RunOptions(TypedDict, total=False):
 
 
 # Only a server's operator may give these.
-GRANTS: tuple[str, ...] = ("workspace", "read", "write", "waive", "backend", "python", "preload")
+GRANTS: tuple[str, ...] = ("workspace", "read", "write", "hide", "waive", "backend", "python", "preload")
 GRANTS += ("allow_hosts", "secrets", "pip_index", "npm_registry")
 
 _HOST_PATHS = {"config_file", "workspace", "read", "write", "python", "file"}
-_LISTS = {"read", "write", "allow_hosts", "waive", "preload", "command", "args"}
-_TEXTS = _HOST_PATHS | {"url", "token", "approver_token", "profile", "backend", "filename", "cwd"}
-_TEXTS |= {"pip_index", "npm_registry"}
+_LISTS = {"read", "write", "waive", "preload", "command", "args"}
+_TEXTS = _HOST_PATHS | {"token", "approver_token", "profile", "backend", "filename", "cwd"}
+_URLS = {"url", "pip_index", "npm_registry"}
+_SECRET_KEYS = ("host", "header", "file", "variable")
 _ELSEWHERE = {"docker", "podman", "nerdctl", "kubernetes", "remote"}
 _MAPPINGS = {"env", "gate", "files", "secrets"}
 _CALLBACKS = {"approve", "on_stdout", "on_stderr"}
-_AMOUNTS = {"timeout", "memory", "pids", "disk", "output_limit", "cpus"}
+_AMOUNTS = {"timeout", "ttl", "memory", "pids", "disk", "output_limit", "cpus"}
 
 
 def checked(given: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__) -> dict[str, Any]:
@@ -106,6 +109,12 @@ def checked(given: Mapping[str, Any], known: Collection[str] = Options.__optiona
 
 
 def _plain(name: str, value: Any) -> Any:
+    if name == "hide":
+        return _hide_patterns([_text(name, item) for item in listed(name, value)])
+    if name == "allow_hosts":
+        return [without_credentials(name, _text(name, item)) for item in listed(name, value)]
+    if name in _URLS:
+        return without_credentials(name, _text(name, value))
     if name in _LISTS:
         return [_text(name, item) for item in listed(name, value)]
     if name == "backend" and str(value).lower() in _ELSEWHERE:
@@ -122,7 +131,9 @@ def _plain(name: str, value: Any) -> Any:
                 key: each if isinstance(each, str | bool) else listed(f"gate.{key}", each)
                 for key, each in value.items()
             }
-        return {_text(name, key): _text(name, each) if name == "env" else each for key, each in value.items()}
+        if name == "env":
+            return {_variable_name(key): _text(name, each) for key, each in value.items()}
+        return {_text(name, key): each for key, each in value.items()}
     if name in _CALLBACKS and not callable(value):
         raise wrong_type(name, value, "a function")
     if name == "download_limit":
@@ -135,7 +146,56 @@ def _plain(name: str, value: Any) -> Any:
 def _secret(keys: object) -> dict[str, str]:
     if not isinstance(keys, Mapping):
         raise wrong_type("secrets", keys, 'a dict of dicts, each with "host", and "variable" or "file"')
-    return {_text("secrets", key): _text(key, value) for key, value in keys.items()}
+    for key in keys:
+        if key not in _SECRET_KEYS:
+            remedy = f"use {', '.join(_SECRET_KEYS)}: a secret says where its value is, and never holds it"
+            raise InvalidRequestError(f"a secret has no key `{key}`", remedy)
+    plain = {key: _text(key, value) for key, value in keys.items()}
+    without_credentials("secrets", plain.get("host", ""))
+    return plain
+
+
+def _variable_name(key: object) -> str:
+    name, separator, _ = _text("env", key).partition("=")
+    if separator:
+        # What follows the sign is a value, which may be a secret.
+        raise InvalidRequestError(
+            f"`env` has a name with `=` after `{name}`", 'write it as {"NAME": "value"}'
+        )
+    return name
+
+
+def without_credentials(name: str, address: str) -> str:
+    """Refuses a URL or host that could carry a password, before an error or a saved config can repeat it."""
+    # `/@` starts an npm scope. A password with `/` in it would get past a URL parser.
+    if re.search(r"(?<!/)@|\?", address):
+        remedy = "give the token as `token`" if name == "url" else "give the password through `secrets`"
+        raise InvalidRequestError(f"`{name}` has a user, a password or a query in it", remedy)
+    return address
+
+
+def _hide_patterns(given: list[str]) -> list[str]:
+    """The server matches a relative path from the top of each grant. A caller may mean its working folder."""
+    patterns = []
+    for pattern in given:
+        patterns.append(pattern)
+        negation = "!" if pattern.startswith("!") else ""
+        absolute = _from_working_folder(pattern.removeprefix("!"))
+        if absolute and negation + absolute not in given:
+            patterns.append(negation + absolute)
+    return patterns
+
+
+def _from_working_folder(pattern: str) -> str | None:
+    if pattern.startswith(("/", "~")) or "/" not in pattern.rstrip("/"):
+        return None
+    if os.path.lexists(pattern):
+        return glob.escape(os.path.abspath(pattern))
+    # `data/*.pem` keeps its wildcards, beneath the folder that it names.
+    parts = re.fullmatch(r"([^*?\[]+)/([^/]*[*?\[].*)", pattern)
+    if parts and os.path.isdir(parts[1]):
+        return os.path.join(glob.escape(os.path.abspath(parts[1])), parts[2])
+    return None
 
 
 def _bytes(name: str, value: Any) -> int:

@@ -131,7 +131,7 @@ def _shared(key: object, start: Callable[[], PrivateServer]) -> PrivateServer:
 
 def _config(options: Mapping[str, Any]) -> dict[str, Any]:
     """The timeout and the gate are left wide here, because each request brings the caller's."""
-    filesystem = {key: options[key] for key in ("workspace", "read", "write") if key in options}
+    filesystem = {key: options[key] for key in ("workspace", "read", "write", "hide") if key in options}
     config = {
         **{key: options[key] for key in ("backend", "waive") if key in options},
         "filesystem": filesystem,

@@ -25,6 +25,13 @@ class Enforcement(TypedDict):
     warm: bool
 
 
+class SetAside(TypedDict):
+    """A file that the host would have run unasked, such as a git hook, and that was undone."""
+
+    path: str
+    moved_to: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """A run that has ended, well or badly."""
@@ -39,6 +46,7 @@ class Result:
     notes: list[str]
     state_lost: bool
     signal: int | None = None
+    set_aside: list[SetAside] = field(default_factory=list)
     pooled: bool = field(repr=False, default=False)
     stdout_bytes: bytes = field(repr=False)
     stderr_bytes: bytes = field(repr=False)
@@ -60,7 +68,8 @@ class Approval:
 
     id: str
     reason: str
-    request: dict[str, Any]
+    # It holds the run's variables, which may be secrets.
+    request: dict[str, Any] = field(repr=False)
     expires_at: str
     source: str | None = None
 

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 from shutfast._errors import (
     InvalidRequestError,
@@ -16,7 +16,9 @@ from shutfast._errors import (
     ShutfastError,
     TooLargeError,
 )
+from shutfast._host_paths import open_on_host
 from shutfast._options import Options, RunOptions, StrPath, checked, wrong_type
+from shutfast._renewal import Renewal
 from shutfast._results import Enforcement, FileEntry, Result, known_fields
 from shutfast._runs import execute, submit
 from shutfast._server import Server
@@ -54,6 +56,7 @@ class Sandbox:
         self._lock = threading.Lock()
         self._started: tuple[Server, dict[str, Any]] | None = None
         self._closed = False
+        self._renewal = Renewal()
 
     def __enter__(self) -> Self:
         self.start()
@@ -72,6 +75,7 @@ class Sandbox:
             started, self._started, self._closed = self._started, None, True
         if started:
             self._when_dropped.detach()
+            self._renewal.stop()
             with uninterrupted(), suppress(NotFoundError, ServerUnavailableError):
                 started[0].endpoint.call("DELETE", f"/v1/sandboxes/{started[1]['id']}")
 
@@ -84,6 +88,17 @@ class Sandbox:
         """What was proved when it started. Each result has its own report."""
         report: Enforcement = self._ready()[1]["enforcement"]
         return report
+
+    def extend(self, ttl: float | str | None = None) -> str:
+        """Makes it last for `ttl` from now, or for as long as the server allows. Returns its `expires_at`.
+
+        An open sandbox is extended automatically, until a `ttl` is given here.
+        """
+        request = {} if ttl is None else {"ttl": str(checked({"ttl": ttl}, ["ttl"])["ttl"])}
+        extended = self._server.endpoint.call("POST", f"/v1/sandboxes/{self.id}/extend", request)
+        if ttl is not None:
+            self._renewal.stop()
+        return str(extended["expires_at"])
 
     def run(self, code: str | None = None, **how: Unpack[RunOptions]) -> Result:
         """Runs `code`, a `command` or a `message`, and waits for its end."""
@@ -111,14 +126,14 @@ class Sandbox:
 
     def upload(self, local: StrPath, path: StrPath) -> None:
         """Copies a file in, with its mode, and without holding it in memory."""
-        with open(local, "rb") as file:
+        with self._open_local(local, "rb") as file:
             self._put(path, file, os.fstat(file.fileno()).st_mode & 0o777)
 
     def download(self, path: StrPath, local: StrPath) -> None:
         """Copies a file out, without holding it in memory. Raises `TooLargeError` past `download_limit`."""
         # First, so that a refusal leaves the local file alone.
         self._check_size(path, self._file_call("GET", "files/stat", path)["size"])
-        with self._files("GET", "files", path) as reply, open(local, "wb") as file:
+        with self._files("GET", "files", path) as reply, self._open_local(local, "wb") as file:
             file.writelines(self._capped(reply, path))
 
     def list_files(self, path: StrPath = ".") -> list[FileEntry]:
@@ -128,6 +143,9 @@ class Sandbox:
     def delete_file(self, path: StrPath, *, recursive: bool = False) -> None:
         """A folder that is not empty needs `recursive`."""
         self._file_call("DELETE", "files", path, recursive=str(bool(recursive)).lower())
+
+    def _open_local(self, path: StrPath, mode: Literal["rb", "wb"]) -> IO[bytes]:
+        return open_on_host(os.fspath(path), mode, self.enforcement["grants"]["write"])
 
     def _capped(self, reply: Reply, path: StrPath) -> Iterator[bytes]:
         """A sparse file costs the sandbox nothing, so its `disk` is no bound on what comes out."""
@@ -178,14 +196,20 @@ class Sandbox:
                 # Hanging up now would leave a sandbox whose id nobody knows.
                 with uninterrupted():
                     made = server.endpoint.call("POST", "/v1/sandboxes", server.new_sandbox())
-                self._when_dropped = weakref.finalize(self, _discard, server, made["id"], os.getpid())
+                self._when_dropped = weakref.finalize(
+                    self, _discard, server, made["id"], os.getpid(), self._renewal
+                )
                 # A private server takes its sandboxes with it.
                 self._when_dropped.atexit = server.private is None
+                # A server that was made from options has no lifetime to run out.
+                if not server.is_operator:
+                    self._renewal.start(server.endpoint, made)
                 self._started = server, made
             return self._started
 
 
-def _discard(server: Server, sandbox: str, owner: int) -> None:
+def _discard(server: Server, sandbox: str, owner: int, renewal: Renewal) -> None:
     if os.getpid() == owner:
+        renewal.stop()
         with uninterrupted(), suppress(ShutfastError):
             server.endpoint.impatient(_PARTING_SECONDS).call("DELETE", f"/v1/sandboxes/{sandbox}")

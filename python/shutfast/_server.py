@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-import sys
-import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shutfast._errors import InvalidRequestError, UnauthorizedError
+from shutfast._errors import InvalidRequestError, IsolationUnavailableError, UnauthorizedError
+from shutfast._host_paths import is_within
+from shutfast._import_guard import WritableImportError, folders_to_protect
 from shutfast._options import GRANTS, sandbox_limits
 
 if TYPE_CHECKING:
@@ -46,7 +45,6 @@ class Server:
     def __init__(self, options: Mapping[str, Any]) -> None:
         # Imported late: what these need is half the time of `import shutfast`. No code has run yet.
         from shutfast._http import at_url
-        from shutfast._private import private_server
 
         self.options = options
         self.private: PrivateServer | None = None
@@ -69,17 +67,16 @@ class Server:
             _refuse(options, ["token", "approver_token"], "a private server", "give `url` too")
             if "config_file" in options:
                 _refuse(options, GRANTS, "`config_file`", "put it in the file")
-            self.private = private_server(options)
+            self.private = _start_private(options)
             self.endpoint, self.approver = self.private.endpoint, self.private.approver
-            _warn_of_imports(self._writable())
+            if "config_file" in options and (grants := self._profile_grants()):
+                _check_config_grants(grants)
 
-    def _writable(self) -> list[str]:
-        if self.is_operator:
-            return list(filter(None, [self.options.get("workspace"), *self.options.get("write", [])]))
+    def _profile_grants(self) -> dict[str, list[str]] | None:
         # A profile that is unknown or was not proved is for the run to report.
         with suppress(InvalidRequestError, KeyError, TypeError):
-            return list(self.profile["enforcement"]["grants"]["write"])
-        return []
+            return dict(self.profile["enforcement"]["grants"])
+        return None
 
     def new_sandbox(self) -> dict[str, Any]:
         """The fields that choose a sandbox's policy, whether it lasts or serves one run."""
@@ -124,20 +121,49 @@ def fitted(options: Mapping[str, Any], **wanted: float) -> dict[str, Any]:
     return {**options, **wanted}
 
 
-def _warn_of_imports(writable: list[str]) -> None:
-    for granted in writable:
-        real = os.path.realpath(granted)
-        for entry in sys.path:
-            # A link in the folder can be replaced, wherever it leads now.
-            with suppress(FileNotFoundError):
-                places = Path(os.path.abspath(entry)), Path(os.path.realpath(entry))
-                if any(place.is_relative_to(top) for place in places for top in (granted, real)):
-                    message = (
-                        f"sandboxed code can write {granted}, and this process imports from {places[0]}: "
-                        "a module left there would run on the host; grant a folder that holds only data"
-                    )
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
-                    break
+def _start_private(options: Mapping[str, Any]) -> PrivateServer:
+    """Adds a read grant for each folder that this program imports from and that code could write."""
+    from shutfast._private import private_server
+
+    workspace = [options["workspace"]] if "workspace" in options else []
+    write, read = options.get("write", []), options.get("read", [])
+    consented = [path for path in write if _lies_in(path, workspace)]
+    protected = folders_to_protect([*workspace, *write], read_only=read, consented=consented)
+    if not protected:
+        return private_server(options)
+    try:
+        return private_server({**options, "read": [*read, *protected]})
+    except IsolationUnavailableError as error:
+        # The server's remedy is to drop a read grant, which the caller did not give.
+        if not any(path in error.message for path in protected):
+            raise
+        remedy = (
+            f"this program imports from {', '.join(protected)}: grant a folder that holds only data; "
+            "or, to accept the risk, name the workspace in `write=[...]` as well as `workspace`"
+        )
+        raise IsolationUnavailableError(error.message, remedy) from None
+
+
+def _check_config_grants(grants: Mapping[str, list[str]]) -> None:
+    """A config file holds its own grants, so one that is missing cannot be added."""
+    write = grants["write"]
+    # The report lists the workspace among the write grants, so a consented folder is in two of them.
+    consented = [path for at, path in enumerate(write) if _lies_in(path, write[:at] + write[at + 1 :])]
+    read_only = [*grants["read"], *grants.get("protected", [])]
+    accept = "or, to accept the risk, name it in both `filesystem.workspace` and `filesystem.write`"
+    try:
+        protected = folders_to_protect(write, read_only=read_only, consented=consented)
+    except WritableImportError as error:
+        raise InvalidRequestError(
+            error.message, f"grant a subfolder that holds only data; {accept}"
+        ) from None
+    if protected:
+        message = f"nothing ran: code could write {protected[0]}, and this program imports from it"
+        raise InvalidRequestError(message, f"add it to `filesystem.read` in the config file; {accept}")
+
+
+def _lies_in(path: str, folders: Iterable[str]) -> bool:
+    return is_within(os.path.realpath(path), *map(os.path.realpath, folders))
 
 
 def _refuse(options: Mapping[str, Any], names: Iterable[str], beside: str, remedy: str) -> None:

@@ -66,7 +66,9 @@ class ShutfastBackend(BaseSandbox):
         except (DeniedError, InvalidRequestError, TooLargeError) as error:
             return ExecuteResponse(output=f"shutfast: {error}\n", exit_code=_NOT_RUN)
         # The file tools parse this, so nothing is added to the output of a command that reached its end.
-        output = result.stdout if result.outcome == "exited" else explained(result.stdout, result)
+        # The exception is work that was undone, which the model would otherwise take for done.
+        is_complete = result.outcome == "exited" and not result.set_aside
+        output = result.stdout if is_complete else explained(result.stdout, result)
         return ExecuteResponse(output=output, exit_code=result.exit_code, truncated=result.truncated)
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:

@@ -50,6 +50,10 @@ URL = "http://127.0.0.1:1"
         ({"url": "localhost:7878", "token": "abc"}, "must start with http"),
         ({"url": "http://127.0.0.1:port", "token": "abc"}, "malformed"),
         ({"url": "http://me:secret@127.0.0.1:1", "token": "abc"}, "give the token as `token`"),
+        ({"url": "http://me:secret/x@127.0.0.1:1", "token": "abc"}, "give the token as `token`"),
+        ({"url": "http://me:secret/@127.0.0.1:1", "token": "abc"}, "malformed"),
+        ({"env": {"A=secret": ""}}, "`env` has a name with `=` after `A`"),
+        ({"hide": "*.pem"}, "`hide` was given str; give a list"),
         ({"url": URL, "token": "secret\nmore"}, "copy it again"),
     ],
 )

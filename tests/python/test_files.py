@@ -75,6 +75,24 @@ def test_a_file_that_does_not_fit_is_refused_with_the_reason(either):
             box.write_file("large", bytes(50 << 20))
 
 
+@pytest.mark.parametrize("local", ["file", "folder/canary", "pipe"])
+def test_a_copy_follows_no_link_that_code_left_on_the_host(scratch, workspace, local):
+    canary = scratch.canary()
+    with Sandbox(workspace=workspace) as box:
+        line = f"ln -s {canary.path} file; ln -s {canary.path.parent} folder; mkfifo pipe; echo made > made"
+        assert box.run(line, language="sh").ok
+        with pytest.raises(DeniedError):
+            box.upload(workspace / local, "/tmp/in")
+        with pytest.raises(DeniedError):
+            box.download("made", workspace / local)
+        assert canary.path.read_text() == canary.secret
+        box.download("made", workspace / "copy")
+        box.upload(workspace / "copy", "/tmp/in")
+        (scratch.path / "own-link").symlink_to(canary.path)
+        box.download("/tmp/in", scratch.path / "own-link")
+    assert canary.path.read_text() == "made\n"
+
+
 def test_file_calls_meet_the_same_boundary_as_code(scratch):
     canary = scratch.canary()
     for read in [], [canary.path]:

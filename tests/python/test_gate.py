@@ -157,3 +157,11 @@ def test_an_approver_may_be_async(verdict):
             assert bool(await box.list_files()) == verdict
 
     asyncio.run(main())
+
+
+def test_printing_an_approval_shows_no_variable():
+    seen = []
+    shutfast.run(
+        "1", env={"KEY": "hunter2"}, gate={"default": "ask"}, approve=lambda each: not seen.append(each)
+    )
+    assert ("hunter2" in repr(seen), seen[0].request["env"]) == (False, {"KEY": "hunter2"})

@@ -7,7 +7,6 @@ import socket
 import stat
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -177,18 +176,6 @@ def test_packages_installed_for_the_user_are_seen(scratch, program, monkeypatch)
     scratch.file(Path(subprocess.check_output(ask, text=True), "mine.py"), "print('imported')")
     use = ["/usr/bin/python3", "-c", "import shutfast; print(shutfast.run('import mine').stdout, end='')"]
     assert subprocess.check_output(use, text=True) == "imported\n"
-
-
-def test_a_writable_folder_that_the_caller_imports_from_is_warned_of(scratch, workspace, monkeypatch):
-    project = scratch.folder("project")
-    monkeypatch.syspath_prepend(scratch.folder("project/lib"))
-    config = scratch.file("policy.toml", f'filesystem.write = ["{project}"]')
-    for grant in {"workspace": project}, {"write": [project]}, {"config_file": config}:
-        with pytest.warns(RuntimeWarning, match="would run on the host"):
-            shutfast.run(command=["true"], **grant)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
-        assert shutfast.run(command=["true"], workspace=workspace, read=[project]).ok
 
 
 def test_the_client_imports_nothing_once_code_has_run(program):
