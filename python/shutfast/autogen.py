@@ -12,10 +12,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import DeniedError, InvalidRequestError, TooLargeError, needs_extra
-from shutfast._options import Options, StrPath, checked, listed, refuse_sources, wrong_type
+from shutfast._options import (
+    Options,
+    StrPath,
+    checked,
+    listed,
+    refuse_sources,
+    without_credentials,
+    wrong_type,
+)
 from shutfast._results import Enforcement, Result, explained
 from shutfast._runs import execute
 from shutfast._sandbox import Sandbox
+from shutfast._server import url_of
 from shutfast._threads import in_thread
 
 with needs_extra("autogen"):
@@ -33,7 +42,9 @@ __all__ = ["GatedExecutorAgent", "ShutfastExecutor"]
 
 # The exit codes of AutoGen's own executors.
 _NOT_RUN, _CANCELLED = 1, 125
-_NEVER_SAVED = ("token", "approver_token", "approve")
+_NEVER_SAVED = ("token", "approver_token", "approve", "env")
+# A loaded executor takes each variable's value from its own process, under this prefix.
+_ENV_PREFIX = "SHUTFAST_ENV_"
 _FILENAME = re.compile(r"# filename:([^:\n]*)")
 
 
@@ -85,8 +96,10 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
         refuse_sources(self._options, "an executor never learns the sender: use GatedExecutorAgent")
         total = _ExecutorResult(exit_code=0, output="")
         for block in code_blocks:
+            comment = _FILENAME.match(block.code)
+            workspace = await self._workspace() if comment else ""
             try:
-                filename = _filename(block.code)
+                filename = _in_workspace(comment[1].strip(), workspace) if comment else None
             except InvalidRequestError as error:
                 return _ExecutorResult(_NOT_RUN, f"{total.output}{error}\n")
             how = {"language": block.language.strip().lower(), "filename": filename, "stateful": False}
@@ -97,6 +110,10 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
             if result.exit_code != 0:
                 break
         return total
+
+    async def _workspace(self) -> str:
+        sandbox = self._sandbox
+        return await in_thread(lambda: sandbox.enforcement["workspace"])
 
     async def _run(self, code: str | None, how: dict[str, Any], token: CancellationToken) -> _ExecutorResult:
         """A refusal of this code is for the model to read. Having no sandbox at all is raised."""
@@ -113,23 +130,40 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
         return await _unless_cancelled(work, token)
 
     def _to_config(self) -> _ExecutorConfig:
-        return _ExecutorConfig(
-            **{key: each for key, each in self._options.items() if key not in _NEVER_SAVED}
-        )
+        saved = {key: each for key, each in self._options.items() if key not in _NEVER_SAVED}
+        # Nothing tells a secret from any other value, so only the names are saved.
+        if names := list(self._options.get("env", {})):
+            saved["env_names"] = names
+        # With neither its token nor a URL, the loaded executor would quietly use a private server.
+        if "token" in self._options:
+            saved["url"] = without_credentials("url", url_of(self._options))
+        return _ExecutorConfig(**saved)
 
     @classmethod
     def _from_config(cls, config: _ExecutorConfig) -> Self:
-        return cls(**config.model_dump())
+        options = config.model_dump()
+        if names := listed("env_names", options.pop("env_names", [])):
+            given = checked({"env": options.get("env") or {}})["env"]
+            options["env"] = {name: _saved_variable(name) for name in names if name not in given} | given
+        return cls(**options)
 
 
-def _filename(code: str) -> str | None:
-    comment = _FILENAME.match(code)
-    if comment is None:
-        return None
-    path = posixpath.normpath(posixpath.join("/workspace", comment[1].strip()))
-    if not path.startswith("/workspace/"):
-        raise InvalidRequestError("Filename is not in the workspace", "give a relative path")
-    return path.removeprefix("/workspace/")
+def _saved_variable(name: str) -> str:
+    """Not from `name` itself, which the loading process may have for its own use, with another value."""
+    variable = f"{_ENV_PREFIX}{name}"
+    if variable not in os.environ:
+        message = f"the saved executor needs the variable `{name}`, whose value is never saved"
+        raise InvalidRequestError(message, f'set {variable}, or add it to "env" in the saved config')
+    return os.environ[variable]
+
+
+def _in_workspace(name: str, workspace: str) -> str:
+    """A host workspace has two absolute names: its real path, and /workspace."""
+    path = posixpath.normpath(posixpath.join(workspace, name))
+    for top in f"{workspace}/", "/workspace/":
+        if path.startswith(top):
+            return path.removeprefix(top)
+    raise InvalidRequestError("Filename is not in the workspace", "give a relative path")
 
 
 def _text(result: Result) -> str:

@@ -15,7 +15,7 @@ from autogen_ext.code_executors.local import LocalCommandLineCodeExecutor
 from autogen_ext.models.replay import ReplayChatCompletionClient
 from autogen_ext.tools.code_execution import PythonCodeExecutionTool
 
-from shutfast import InvalidRequestError, ServerUnavailableError
+from shutfast import InvalidRequestError, ServerUnavailableError, UnauthorizedError
 from shutfast.autogen import GatedExecutorAgent, ShutfastExecutor
 from support import REPOSITORY
 from support.syscalls import without_any_back_end
@@ -122,6 +122,63 @@ def test_a_dump_holds_no_token(shared):
     dump = agent.dump_component().model_dump_json()
     assert (shared.url in dump, token in dump, approver in dump) == (True, False, False)
     assert tell(reloaded(agent, ChatAgent), ("coder", fenced("echo ran"))) == "ran\n"
+
+
+def test_a_dump_holds_no_variables_value_and_a_load_does_not_guess_it(monkeypatch):
+    agent = GatedExecutorAgent("executor", ShutfastExecutor(env={"KEY": "hunter2"}), sources=["coder"])
+    show = ("coder", fenced("echo $KEY"))
+    assert tell(agent, show) == "hunter2\n"
+    assert "hunter2" not in chat_with(agent).dump_component().model_dump_json()
+    monkeypatch.setenv("KEY", "the loading process's own")
+    with pytest.raises(InvalidRequestError, match="set SHUTFAST_ENV_KEY"):
+        reloaded(agent, ChatAgent)
+    dump = agent.dump_component().model_dump()
+    dump["config"]["code_executor"]["config"]["env"] = {"KEY": "written in"}
+    assert tell(ChatAgent.load_component(dump), show) == "written in\n"
+    monkeypatch.setenv("SHUTFAST_ENV_KEY", "given")
+    assert tell(reloaded(agent, ChatAgent), show) == "given\n"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"url": "https://me:hunter2@localhost"},
+        {"pip_index": "https://me:hunter2@localhost/simple"},
+        {"npm_registry": "https://localhost/npm?token=hunter2"},
+        {"allow_hosts": ["me:hunter2@localhost"]},
+        {"secrets": {"KEY": {"host": "localhost", "value": "hunter2"}}},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_password_in_an_option_is_refused_before_it_can_be_dumped(options):
+    with pytest.raises(InvalidRequestError) as caught:
+        ShutfastExecutor(**options)
+    assert "hunter2" not in repr(caught.value)
+    assert "@scope" in str(ShutfastExecutor(npm_registry="https://localhost/@scope").dump_component())
+
+
+def test_an_executor_that_had_a_token_does_not_load_as_a_private_one(shared, monkeypatch):
+    dump = ShutfastExecutor(token=shared.client("acme").token).dump_component()
+    monkeypatch.delenv("SHUTFAST_URL")
+    assert execute(CodeExecutor.load_component(dump), ("sh", "true")).exit_code == 0
+    monkeypatch.delenv("SHUTFAST_TOKEN")
+    with pytest.raises(UnauthorizedError):
+        execute(CodeExecutor.load_component(dump), ("sh", "true"))
+
+
+def test_a_work_dir_that_the_caller_imports_from_is_refused(workspace, monkeypatch):
+    monkeypatch.syspath_prepend(workspace)
+    with pytest.raises(InvalidRequestError, match="imports from it"):
+        execute(ShutfastExecutor(work_dir=workspace), ("sh", "true"))
+    assert execute(ShutfastExecutor(work_dir=workspace / "coding"), ("sh", "true")).exit_code == 0
+
+
+def test_a_filename_may_use_either_name_of_the_workspace(workspace):
+    executor = ShutfastExecutor(work_dir=workspace)
+    reported = execute(executor, ("sh", "true")).enforcement["workspace"]
+    for top, name in ("/workspace", "a.sh"), (reported, "b.sh"):
+        assert execute(executor, ("sh", f"# filename: {top}/{name}\ntrue")).code_file == name
+    assert names(workspace) == ["a.sh", "b.sh"]
 
 
 def test_a_reloaded_agent_that_must_ask_and_cannot_runs_nothing():
