@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 _DEFAULT_SECONDS = 300
 # As a shell reports a command that it may not run.
 _NOT_RUN = 126
+# Replacing a shorter value, such as `1`, would only garble a message.
+_MIN_SECRET_LENGTH = 6
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,17 @@ def _set_up(instance: _Instance, config: ComputeConfig) -> None:
         ended = instance.execute(command, None)
         if ended["exit_code"] != 0:
             message = f"the set-up command `{command}` gave {ended['exit_code']}: {ended['stderr'].strip()}"
-            raise InvalidRequestError(message, "correct or remove it")
+            raise InvalidRequestError(
+                _redacted(message, instance.sandbox._options["env"]), "correct or remove it"
+            )
+
+
+def _redacted(text: str, env: dict[str, str]) -> str:
+    """A set-up command often carries a password, in a URL or a variable, and its error may repeat it."""
+    for name, value in env.items():
+        if len(value) >= _MIN_SECRET_LENGTH:
+            text = text.replace(value, f"${name}")
+    return re.sub(r"://\S+@", "://***@", text)
 
 
 async def _succeeds(copy: Callable[[], None]) -> bool:

@@ -26,11 +26,10 @@ def cannot_hold(field: str, remedy: str) -> InvalidRequestError:
 def translate(config: SandboxConfig, limits: ResourceLimits, own: Mapping[str, Any]) -> dict[str, Any]:
     policy = config.security_policy
     check_image(config.image, SandboxConfig().image)
-    by_isolation = "code can always get around such a list; remove it, and rely on the sandbox"
     if policy.allowed_imports:
-        raise cannot_hold("allowed_imports", by_isolation)
-    if set(policy.blocked_imports) - set(SecurityPolicy().blocked_imports):
-        raise cannot_hold("blocked_imports", by_isolation)
+        raise cannot_hold(
+            "allowed_imports", "code can get around such a list; remove it, and rely on the sandbox"
+        )
 
     mounts = listed("mount_paths", config.mount_paths)
     options = with_mounts(own, mounts, writable=policy.allow_file_write)
@@ -42,14 +41,16 @@ def translate(config: SandboxConfig, limits: ResourceLimits, own: Mapping[str, A
     # Threads count as processes, and numerical libraries would start one for each of the host's CPUs.
     threads = str(max(1, limits.cpu_percent // 100))
     options["env"] = {"OMP_NUM_THREADS": threads, **config.env, **own.get("env", {})}
+    # To PraisonAI, zero means no limit.
+    output = {"output_limit": policy.max_output_size} if policy.max_output_size else {}
     return fitted(
         options,
         timeout=limits.timeout_seconds,
         memory=limits.memory_mb * MEBIBYTE,
         pids=limits.max_processes,
         disk=limits.disk_write_mb * MEBIBYTE,
-        output_limit=policy.max_output_size,
         cpus=limits.cpu_percent / 100,
+        **output,
     )
 
 

@@ -12,7 +12,7 @@ from praisonaiagents.sandbox import ResourceLimits
 
 from shutfast.praisonai._policy import cannot_hold
 
-_PYTHON = ("python", "python3", "py")
+PYTHON_NAMES = ("python", "python3", "py")
 _SHELLS = ("bash", "sh", "shell")
 
 # Or a module that earlier code left, such as sitecustomize.py, would run before the limits.
@@ -43,7 +43,7 @@ def limited(
     if language in _SHELLS:
         # A shell has no header that could run first, and on one line this moves no line numbers.
         return f"ulimit -n {open_files:d}; {'' if may_write else 'ulimit -f 0; '}{code}", dict(env)
-    if language in _PYTHON:
+    if language in PYTHON_NAMES:
         limits = {"RLIMIT_NOFILE": open_files} | ({} if may_write else {"RLIMIT_FSIZE": 0})
         restored = {"PYTHONPATH": "/workspace"} | {name: env[name] for name in _CLEAN_START if name in env}
         return _LAUNCHER.format(code=code, limits=limits, restored=restored), {**env, **_CLEAN_START}

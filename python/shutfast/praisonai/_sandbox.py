@@ -12,18 +12,25 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from praisonaiagents.sandbox import ResourceLimits, SandboxConfig, SandboxResult, SandboxStatus
+from praisonaiagents.sandbox import (
+    ResourceLimits,
+    SandboxConfig,
+    SandboxResult,
+    SandboxStatus,
+    SecurityPolicy,
+)
 
 from shutfast._errors import DeniedError, InvalidRequestError, NotFoundError, ShutfastError, TooLargeError
+from shutfast._import_guard import WritableImportError
 from shutfast._options import Options, checked, refuse_sources, wrong_type
 from shutfast._results import Result, explained, require_features
 from shutfast._sandbox import Sandbox
 from shutfast._server import Server
 from shutfast._threads import in_thread
-from shutfast.praisonai import _policy
+from shutfast.praisonai import _policy, _screening
 from shutfast.praisonai._host import read_on_host
 from shutfast.praisonai._mirror import lent_workspace
-from shutfast.praisonai._rlimits import limited
+from shutfast.praisonai._rlimits import PYTHON_NAMES, limited
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -49,7 +56,9 @@ class ShutfastSandbox:
     def __init__(self, config: SandboxConfig | None = None, **options: Unpack[Options]) -> None:
         if config is not None and not isinstance(config, SandboxConfig):
             raise wrong_type("config", config, "a SandboxConfig")
-        self.config = config or SandboxConfig(sandbox_type="shutfast")
+        # With no config it is PraisonAI's default for a model's tools, each of which needs a shell.
+        for_tools = SecurityPolicy(allow_subprocess=True)
+        self.config = config or SandboxConfig(sandbox_type="shutfast", security_policy=for_tools)
         self._own = checked(options)
         refuse_sources(self._own)
         for name in self._own.keys() & _policy.SET_BY_CONFIG:
@@ -122,12 +131,28 @@ class ShutfastSandbox:
         limits: ResourceLimits | None = None,
         env: dict[str, str] | None = None,
         working_dir: str | None = None,
-        shell: bool = True,
+        shell: bool | None = None,
     ) -> SandboxResult:
         """Text is a shell line, unless `shell` is false. A list is a program and its arguments."""
-        if not isinstance(command, str) or not shell:
-            command = shlex.join(shlex.split(command) if isinstance(command, str) else command)
-        return await self.execute(command, "bash", limits, env, working_dir)
+        if not isinstance(command, str):
+            line = shlex.join(command)
+        elif shell is False:
+            line = shlex.join(shlex.split(command))
+        else:
+            line = command
+
+        def work() -> SandboxResult:
+            grants = self._ready().enforcement["grants"]
+            cwd = self._inside(working_dir or ".")
+            own_folders = ["/workspace", self._inside("."), *grants["read"], *grants["write"]]
+            try:
+                _screening.check_command(self.config, line, wants_shell=bool(shell))
+                _screening.check_paths(self.config, line, cwd, own_folders)
+            except DeniedError as error:
+                return _refused(error)
+            return self._run(line, "bash", limits, env, working_dir)
+
+        return await in_thread(work)
 
     async def write_file(self, path: str, content: str | bytes) -> bool:
         def work() -> bool:
@@ -165,8 +190,9 @@ class ShutfastSandbox:
     def _source_of(self, path: str) -> str | None:
         content = self._read(path)
         if content is None:
-            writable = self._ready().enforcement["grants"]["write"]
-            content = read_on_host(path, _policy.blocked(self.config), writable)
+            grants = self._ready().enforcement["grants"]
+            withheld = [*grants["write"], *grants.get("hidden", [])]
+            content = read_on_host(path, _policy.blocked(self.config), withheld)
         return None if content is None else content.decode(errors="replace")
 
     def _run(
@@ -178,6 +204,11 @@ class ShutfastSandbox:
         folder: str | None,
         args: list[str] | None = None,
     ) -> SandboxResult:
+        if language in PYTHON_NAMES:
+            try:
+                _screening.check_python(self.config, code)
+            except DeniedError as error:
+                return _refused(error)
         limits = limits or self.config.resource_limits
         env = checked({"env": {**self.config.env, **self._own.get("env", {}), **(env or {})}})["env"]
         may_write = self.config.security_policy.allow_file_write
@@ -207,10 +238,11 @@ class ShutfastSandbox:
             if not any(PurePosixPath(folder).is_relative_to(top) for top in in_both):
                 remedy = f"a second sandbox would not have the files in {folder}: set them in the config"
                 raise _policy.cannot_hold("limits", remedy)
-        # A host folder is in both already.
+        # A host folder is in both already. A profile's is known by its path among the grants.
+        is_on_host = "workspace" in options or main.enforcement["workspace"] in grants["write"]
         with (
             closing(self._open(limits)) as other,
-            nullcontext() if "workspace" in options else lent_workspace(main, other),
+            nullcontext() if is_on_host else lent_workspace(main, other),
         ):
             yield other, options["timeout"]
 
@@ -231,6 +263,13 @@ class ShutfastSandbox:
                     raise _policy.cannot_hold(f"blocked_paths: {path}", "every sandbox has it: unblock it")
             # Only granted folders are the host's. Any other working folder starts empty.
             sandbox._file_call("PUT", "folders", self._inside("."))
+        except WritableImportError as error:
+            remedy = (
+                'allow a subfolder that holds only data, as in `SandboxConfig.native(["output"])`; '
+                f"or, to accept the risk, name {error.path} in `allowed_paths` "
+                f"and add {error.path}:/workspace to `mount_paths`"
+            )
+            raise InvalidRequestError(error.message, remedy) from None
         except BaseException:
             sandbox.close()
             raise
@@ -273,5 +312,6 @@ def _translated(result: Result, started: float) -> SandboxResult:
             "sandbox_type": "shutfast",
             "enforcement": result.enforcement,
             "truncated": result.truncated,
+            "set_aside": result.set_aside,
         },
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 
 import pytest
+from praisonai_sandbox.subprocess import SubprocessSandbox
 from praisonaiagents import Agent
 from praisonaiagents.agent.tools_placement import close_tools_sandbox, ensure_tools_placed
 from praisonaiagents.managed.protocols import ComputeConfig, ComputeProviderProtocol, InstanceStatus
@@ -124,7 +125,7 @@ def test_the_network_needs_both_switches(scratch, make, reached):
 HUNGRY = {
     "memory_mb": (64, 512, "import time; held = b'x' * (200 << 20); time.sleep(0.5)"),
     "timeout_seconds": (1, 9, "import time; time.sleep(1.5)"),
-    "max_processes": (3, 20, "import subprocess; [subprocess.Popen(['sleep', '1']) for _ in range(8)]"),
+    "max_processes": (3, 20, "import os; [os.posix_spawnp('sleep', ['sleep', '1'], {}) for _ in range(8)]"),
     "max_open_files": (20, 200, "held = [open('/dev/null') for _ in range(150)]"),
     "disk_write_mb": (2, 50, "open('/tmp/big', 'wb').write(bytes(20 << 20))"),
 }
@@ -138,7 +139,7 @@ def test_each_resource_limit_holds(field):
 
 
 def test_one_process_means_no_subprocess():
-    code = "import subprocess; print('started'); subprocess.run('true')"
+    code = "import os; print('started'); os.posix_spawnp('true', ['true'], {})"
     result = run(configured({"max_processes": 1}), code)
     assert (result.stdout, result.success) == ("started\n", False)
     assert run(configured(), code).success
@@ -250,7 +251,101 @@ def test_command_lists_become_gate_rules():
     assert "denied" in run(configured(policy={"blocked_commands": ["git push"]}), "git push", "sh").error
     only_ls = configured(policy={"allowed_commands": ["ls"]})
     assert [run(only_ls, line, "bash").success for line in ("ls", "ls; id")] == [True, False]
-    assert "denied" in run(only_ls, "import os; os.system('id')").error
+    assert "denied" in run(only_ls, "import os; os.popen('id')").error
+
+
+def outcomes_in_both(config, call):
+    """Whether the call succeeded in PraisonAI's own sandbox, and then in ours."""
+
+    async def main(sandbox):
+        try:
+            return (await call(sandbox)).success
+        finally:
+            await sandbox.stop()
+
+    # PraisonAI's sandbox applies this to all of the user's processes.
+    config.resource_limits.max_processes = 4096
+    return [wait(main(kind(config))) for kind in (SubprocessSandbox, ShutfastSandbox)]
+
+
+@pytest.mark.parametrize(
+    ("code", "blocked", "runs"),
+    [
+        ("import subprocess", None, False),
+        ("from subprocess import run as go", None, False),
+        ("import os as x; x.system('true')", None, False),
+        ("from os import system as go", None, False),
+        ("import os.path; os.system('true')", None, False),
+        ("def later(): return eval('1')", None, False),
+        ("import re, os; subprocess = re.compile('exec(1)')  # import subprocess", None, True),
+        ("import subprocess", [], True),
+        ("import xml.dom", ["xml"], False),
+        ("import json", ["xml"], True),
+    ],
+)
+def test_blocked_imports_hold_as_in_praisonais_own_sandbox(code, blocked, runs):
+    config = configured(policy={} if blocked is None else {"blocked_imports": blocked})
+    theirs, ours = outcomes_in_both(config, lambda sandbox: sandbox.execute(code))
+    assert ours == runs
+    assert theirs or not ours
+
+
+def test_blocked_imports_hold_for_files_and_each_name_of_python(scratch):
+    sandbox = ShutfastSandbox(configured())
+    assert (
+        "`subprocess`" in wait(sandbox.execute_file(str(scratch.file("job.py", "import subprocess")))).error
+    )
+    assert "blocked_imports" in wait(sandbox.execute("import subprocess", "Python3")).error
+    assert "SyntaxError" in wait(sandbox.execute("import (")).stderr
+    assert run(native(), "import subprocess").success
+
+
+@pytest.mark.parametrize(
+    ("command", "how", "policy", "runs"),
+    [
+        ("echo 1", {}, {}, True),
+        ("echo 1", {"shell": True}, {}, False),
+        ("sh -c true", {}, {}, False),
+        (["/bin/bash", "-c", "true"], {}, {}, False),
+        ("sh -c true", {}, {"allow_subprocess": True}, True),
+        ("echo 1", {"shell": True}, {"allow_subprocess": True}, True),
+        ("echo reboot", {}, {}, False),
+        ("echo DROP TABLE t", {}, {"blocked_commands": ["DROP TAB"]}, False),
+        ("cat <<'END'\nreboot /etc/passwd\nEND", {"shell": True}, {"allow_subprocess": True}, True),
+        ("echo /etc/passwd", {}, {}, False),
+        ("sh -c 'echo ~/.ssh/key'", {}, {"allow_subprocess": True}, False),
+        ("echo /opt", {}, {}, True),
+        ("echo /opt", {}, {"allowed_paths": ["ws"]}, False),
+        ("echo 1", {}, {"max_output_size": 0}, True),
+    ],
+)
+def test_commands_are_refused_as_in_praisonais_own_sandbox(workspace, command, how, policy, runs):
+    outcomes = outcomes_in_both(
+        configured(policy=policy), lambda sandbox: sandbox.run_command(command, **how)
+    )
+    assert outcomes == [runs, runs]
+
+
+def test_a_default_blocked_command_matches_whole_words():
+    sandbox = ShutfastSandbox(configured())
+    assert [wait(sandbox.run_command(f"echo {word}")).success for word in ("add", "dd")] == [True, False]
+
+
+def test_a_folder_that_the_caller_imports_from_is_refused_with_both_fixes(scratch, workspace, monkeypatch):
+    monkeypatch.syspath_prepend(workspace)
+    with pytest.raises(InvalidRequestError, match=f"add {workspace}:/workspace to `mount_paths`"):
+        run(native(workspace), "1")
+    assert run(native(scratch.folder(workspace / "output")), "1").success
+    assert run(replace(native(workspace), mount_paths=[f"{workspace}:/workspace"]), "1").success
+
+
+def test_a_failed_set_up_command_shows_no_secret():
+    config = ComputeConfig(
+        env={"KEY": "hunter2"}, setup=["echo $KEY https://me:swordfish@localhost >&2; false"]
+    )
+    with pytest.raises(InvalidRequestError, match=r"gave 1: \$KEY https://\*\*\*@localhost") as caught:
+        wait(ShutfastCompute().provision(config))
+    assert "swordfish" not in str(caught.value)
 
 
 def test_allowed_commands_do_not_replace_the_callers_gate():
@@ -270,7 +365,6 @@ def test_allowed_commands_do_not_replace_the_callers_gate():
     ("field", "config"),
     [
         ("allowed_imports", configured(policy={"allowed_imports": ["math"]})),
-        ("blocked_imports", configured(policy={"blocked_imports": ["socket"]})),
         ("blocked_paths", configured(policy={"blocked_paths": ["/usr/bin/id"]})),
         ("blocked_paths", configured(policy={"allowed_paths": ["home"]})),
         ("image", configured(image="ubuntu:24.04")),
