@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
-from shutfast._errors import DeniedError
+from shutfast._errors import DeniedError, InvalidRequestError
 
 
 def callers() -> Iterator[FrameType]:
@@ -25,6 +26,17 @@ def scratch_root() -> Path:
     return Path(PILOT_PATH, "tmp")
 
 
+def refuse_writable_app_folders(grants: list[str]) -> None:
+    """The app reads, writes and publishes in these on the host, and follows any link that code left."""
+    from dbgpt.configs.model_config import SKILLS_DIR, STATIC_MESSAGE_IMG_PATH
+
+    for folder in map(Path.resolve, [scratch_root(), Path(SKILLS_DIR), Path(STATIC_MESSAGE_IMG_PATH)]):
+        for grant in map(Path.resolve, map(Path, grants)):
+            if folder.is_relative_to(grant) or grant.is_relative_to(folder):
+                message = f"nothing ran: the write grant of {grant} reaches DB-GPT's own {folder}"
+                raise InvalidRequestError(message, "remove it: a conversation's files are copied back anyway")
+
+
 def uploads() -> list[str]:
     """The files that the user attached to the calling tool's conversation. Empty if no tool is calling."""
     for frame in callers():
@@ -33,6 +45,16 @@ def uploads() -> list[str]:
             _check_id(state.get("conv_id") or "default")
             return attached(state.get("file_path"), state.get("files_json_path"))
     return []
+
+
+def own_paths(state: Mapping[str, Any]) -> list[str]:
+    """A conversation's folders and uploads, and the skills that every conversation shares."""
+    from dbgpt.configs.model_config import PILOT_PATH, SKILLS_DIR
+
+    conversation = state.get("conv_id") or "default"
+    _check_id(conversation)
+    folders = [str(scratch_root() / conversation), os.path.join(PILOT_PATH, "data", conversation), SKILLS_DIR]
+    return folders + attached(state.get("file_path"), state.get("files_json_path"))
 
 
 def attached(file: str | None, manifest: str | None) -> list[str]:

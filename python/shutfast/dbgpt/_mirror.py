@@ -2,6 +2,7 @@
 
 The folder is not granted, because DB-GPT writes and reads in it on the host and follows links as it does:
 a link left by the code would lead it to any file. Only regular files and folders cross, in either direction.
+Secrets stay on the host, and what the host would run unasked does not come back.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from typing import IO
 
 from shutfast._errors import NotFoundError, TooLargeError
 from shutfast._sandbox import Sandbox
+from shutfast.dbgpt._rules import Protection, is_hidden
 
 # What a file costs at least, so that the limit bounds their number too.
 _LEAST_FILE_BYTES = 4096
@@ -44,13 +46,17 @@ def size_of(path: Path) -> int:
 def send(sandbox: Sandbox, folder: Path) -> dict[str, bytes | None]:
     """Returns each name that was sent, with its digest if it is a file."""
     sent: dict[str, bytes | None] = {}
+    granted = _grants_in(sandbox, folder)
     with tempfile.TemporaryFile() as packed:
         # Links were left out already. This stores a file with two names twice, as a file.
         with tarfile.open(fileobj=packed, mode="w", dereference=True) as archive:
             for path in contents(folder):
+                name = path.relative_to(folder).as_posix()
+                if _is_hidden(sandbox, folder, name) or any(map(path.is_relative_to, granted)):
+                    continue
                 # Another tool may be at work in the folder.
                 with suppress(FileNotFoundError):
-                    archive.add(path, path.relative_to(folder).as_posix(), recursive=False)
+                    archive.add(path, name, recursive=False)
         packed.seek(0)
         with tarfile.open(fileobj=packed) as archive:
             for member in archive:
@@ -62,13 +68,20 @@ def send(sandbox: Sandbox, folder: Path) -> dict[str, bytes | None]:
 
 
 def fetch(
-    sandbox: Sandbox, folder: Path, sent: dict[str, bytes | None], most_bytes: int, spared: Sequence[Path]
-) -> None:
+    sandbox: Sandbox,
+    folder: Path,
+    sent: dict[str, bytes | None],
+    most_bytes: int,
+    spared: Sequence[Path],
+    protected: Sequence[Path],
+) -> list[Path]:
     """Touches only what the code changed, so that two runs in one folder do not undo each other.
 
-    Nothing at or beneath a `spared` path is touched.
+    Nothing at or beneath a `spared` or `protected` path is touched. Returns the files whose changes were
+    left out because they are hidden or protected.
     """
-    top, real = folder.resolve(), [path.resolve() for path in spared]
+    top = folder.resolve()
+    real = [path.resolve() for path in [*spared, *_grants_in(sandbox, folder)]]
 
     def may_change(name: str) -> bool:
         return not any((top / name).is_relative_to(path) for path in real)
@@ -83,7 +96,7 @@ def fetch(
                     if packed.tell() > 2 * most_bytes:
                         raise _too_large()
         except NotFoundError:
-            return
+            return []
         packed.seek(0)
         with tarfile.open(fileobj=packed, mode="r:") as archive:
             members = {
@@ -91,10 +104,33 @@ def fetch(
             }
             if sum(max(member.size, _LEAST_FILE_BYTES) for member in members.values()) > most_bytes:
                 raise _too_large()
-            _remove(folder, sent, members)
-            for name, member in members.items():
-                if name not in sent or sent[name] != _digest(archive.extractfile(member)):
-                    _place(folder, name, archive.extractfile(member), member.mode)
+            changed = {
+                name
+                for name, member in members.items()
+                if name not in sent or sent[name] != _digest(archive.extractfile(member))
+            }
+            changed |= sent.keys() - members.keys()
+            files = {name for name, member in members.items() if member.isreg()}
+            protection = Protection(top, files, protected)
+            refused = {
+                name for name in changed if protection.covers(name) or _is_hidden(sandbox, folder, name)
+            }
+            _remove(folder, {name: sent[name] for name in sent.keys() - refused}, members)
+            for name in sorted((changed - refused) & members.keys()):
+                # The host may have a file that was not sent where the code made a folder.
+                with suppress(FileExistsError, NotADirectoryError):
+                    _place(folder, name, archive.extractfile(members[name]), members[name].mode)
+    return [folder / name for name in sorted(refused) if name in files or sent.get(name)]
+
+
+def _grants_in(sandbox: Sandbox, folder: Path) -> list[Path]:
+    """These are the host's own files already, and need no copy."""
+    grants = sandbox.enforcement["grants"]
+    return [path for path in map(Path, grants["read"] + grants["write"]) if path.is_relative_to(folder)]
+
+
+def _is_hidden(sandbox: Sandbox, folder: Path, name: str) -> bool:
+    return is_hidden(folder, name, sandbox._options.get("hide", []))
 
 
 def _plain_name(member: tarfile.TarInfo) -> str | None:
@@ -120,10 +156,17 @@ def _place(folder: Path, name: str, content: IO[bytes] | None, mode: int) -> Non
     if content is None:
         path.mkdir(parents=True, exist_ok=True)
         return
+    # A folder stays if another run has filled it, or if it holds something hidden or protected.
+    if path.is_dir():
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "wb") as file:
-        shutil.copyfileobj(content, file)
-    path.chmod(mode & 0o755 | 0o600)
+    # Writing in place would also change any other name of the file, or wait on a named pipe.
+    with tempfile.TemporaryDirectory(prefix=".shutfast-", dir=path.parent) as staging:
+        copy = Path(staging, "copy")
+        with open(copy, "wb") as file:
+            shutil.copyfileobj(content, file)
+        copy.chmod(mode & 0o755 | 0o600)
+        copy.replace(path)
 
 
 def _digest(content: IO[bytes] | None) -> bytes | None:

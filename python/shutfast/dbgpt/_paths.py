@@ -14,7 +14,8 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from shutfast.dbgpt import _code_agent, _scripts
+from shutfast.dbgpt import _charts, _code_agent, _reports, _scripts, _skill_names
+from shutfast.dbgpt._after_import import after_import
 
 _TOOLS = "dbgpt_app.openapi.api_v1.tools"
 _SUBAGENT = "dbgpt_app.openapi.api_v1.subagent.react_tools"
@@ -35,6 +36,7 @@ def redirect_all() -> list[str]:
         "the Python tool": _python,
         "skill scripts": _skills,
         "the code agent": _agent,
+        "the HTML tool": _html,
     }
     faults = []
     for name, redirect in paths.items():
@@ -51,6 +53,8 @@ def _shell() -> None:
     _replace(_LOCAL_RUNTIME, "LocalRuntime", ShutfastRuntime)
     for module in f"{_TOOLS}.shell_interpreter", _SUBAGENT:
         _expect(module, "shell_interpreter", "LocalRuntime")
+        if repr(_charts.SHELL_TRIGGER) not in ast.unparse(_source(module)):
+            raise _Changed(f"{module} has another way to choose the images that it publishes")
 
 
 def _python() -> None:
@@ -63,12 +67,19 @@ def _python() -> None:
 
 def _skills() -> None:
     _hook_asyncio()
+    after_import(_skill_names.MODULE, _skill_names.guard)
     _expect(*_scripts.SKILL_RUNNER, "asyncio.create_subprocess_exec")
 
 
 def _agent() -> None:
     _replace("dbgpt.util.code_utils", "execute_code", _code_agent.execute_code)
     _expect("dbgpt.agent.expand.actions.code_action", "execute_code_blocks", "execute_code")
+
+
+def _html() -> None:
+    for module in f"{_TOOLS}.{_reports.TOOL}", _SUBAGENT:
+        after_import(module, _reports.guard)
+        _expect(module, _reports.TOOL, "open")
 
 
 def _hook_asyncio() -> None:

@@ -20,7 +20,7 @@ from shutfast._errors import InvalidRequestError, ShutfastError
 from shutfast._results import Enforcement, Result, explained
 from shutfast._server import Server
 from shutfast._threads import in_thread
-from shutfast.dbgpt import _job
+from shutfast.dbgpt import _charts, _job
 from shutfast.dbgpt._conversation import uploads
 
 _STATUS = {
@@ -80,6 +80,9 @@ class _Session(SandboxSession):
             "enforcement": self._enforcement,
         }
 
+    def has_temporary_files(self) -> bool:
+        return self.is_active and self._temporary is not None and bool(os.listdir(self._temporary.name))
+
     def _run(self, code: str) -> Result:
         if not self.is_active:
             raise InvalidRequestError("nothing ran: the session has stopped", "create another")
@@ -92,6 +95,7 @@ class _Session(SandboxSession):
             memory=config.max_memory,
             cpus=config.max_cpus,
             offline=config.network_disabled,
+            charts=_charts.in_shell_output if _charts.SHELL_TRIGGER in code.lower() else None,
             language=config.language,
             env=config.environment_vars,
             stateful=False,
@@ -120,8 +124,11 @@ class ShutfastRuntime(SandboxRuntime):
         return self.sessions.get(session_id)
 
     async def cleanup_expired_sessions(self, max_idle_time: int = 3600) -> int:
+        """An idle session has no process to stop, and one that would lose files is left for its owner."""
         idle = [
-            name for name, each in self.sessions.items() if time.time() - each.last_accessed > max_idle_time
+            name
+            for name, each in self.sessions.items()
+            if time.time() - each.last_accessed > max_idle_time and not each.has_temporary_files()
         ]
         return sum([await self.destroy_session(name) for name in idle])
 

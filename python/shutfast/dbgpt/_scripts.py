@@ -10,13 +10,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from shutfast._errors import DeniedError, InvalidRequestError
+from shutfast._errors import InvalidRequestError
 from shutfast._results import Result, explained
 from shutfast._threads import in_thread
+from shutfast.dbgpt import _charts, _skill_names
 from shutfast.dbgpt._conversation import attached, callers, uploads
 from shutfast.dbgpt._job import run_job
 
-SKILL_RUNNER = ("dbgpt.agent.skill.manage", "execute_skill_script_file")
+SKILL_RUNNER = (_skill_names.MODULE, "execute_skill_script_file")
 RUNNERS = {
     SKILL_RUNNER,
     ("dbgpt_app.openapi.api_v1.tools.code_interpreter", "_run_python_file"),
@@ -78,21 +79,21 @@ def _job(runner: FrameType, argv: tuple[Any, ...], options: Mapping[str, Any]) -
     inputs = uploads() + attached(env.get("FILE_PATH"), env.get("FILES_JSON"))
     if _place(runner) == SKILL_RUNNER:
         # Run as a file, because a skill finds its other files from `__file__`.
-        skill, command = _skill_folder(runner.f_locals), ["python", script]
+        skill, command = os.path.abspath(str(runner.f_locals["skill_path"])), ["python", script]
         inputs.append(skill)
         # With no `output_dir` it runs among the skill's scripts, which every conversation shares.
         spared = [Path(skill), Path(script).parent]
         return partial(
-            run_job, folder, inputs, None, seconds=_SECONDS, spared=spared, command=command, env=env
+            run_job,
+            folder,
+            inputs,
+            None,
+            seconds=_SECONDS,
+            spared=spared,
+            charts=_charts.in_skill_output,
+            command=command,
+            env=env,
         )
     # Sent as code, so that the gate and an approver see it.
     code, env["PYTHONPATH"] = Path(script).read_text(encoding="utf-8"), str(folder)
     return partial(run_job, folder, inputs, code, seconds=_SECONDS, stateful=False, env=env)
-
-
-def _skill_folder(variables: Mapping[str, Any]) -> str:
-    # The model chooses both names, and DB-GPT joins them to a path unchecked.
-    names = Path(variables["skill_name"], variables["script_file_name"])
-    if names.is_absolute() or ".." in names.parts or not Path(variables["skill_name"]).parts:
-        raise DeniedError("nothing ran: that script is outside the skill's folder", "name one of its scripts")
-    return os.path.abspath(str(variables["skill_path"]))

@@ -20,6 +20,7 @@ from shutfast import IsolationUnavailableError
 from support import REPOSITORY
 from support.files import unique
 from support.listeners import listen
+from support.needs import need_program
 from support.syscalls import without_any_back_end
 
 wait = asyncio.run
@@ -177,7 +178,10 @@ def test_the_back_end_is_visible_before_and_after_a_run(chat):
     hungry = "import time; held = b'x' * (200 << 20); time.sleep(1)"
     assert wait(session.execute(hungry)).status is ExecutionStatus.RESOURCE_LIMIT
     assert wait(session.get_status())["enforcement"]["backend"] == "native"
-    assert (wait(runtime.list_sessions()), wait(runtime.cleanup_expired_sessions(-1))) == (["one"], 1)
+    wait(runtime.create_session("empty", SessionConfig()))
+    assert (wait(runtime.cleanup_expired_sessions(-1)), wait(runtime.list_sessions())) == (1, ["one"])
+    assert wait(session.execute("print(open('kept').read())")).output == "42\n"
+    assert wait(runtime.destroy_session("one"))
     assert not os.path.exists(session.work_dir)
 
 
@@ -194,6 +198,164 @@ def test_a_chart_reaches_the_app(chat):
     )
     [url] = [each["content"] for each in chat.chunks(TOOLS[0], code) if each["output_type"] == "image"]
     assert (chat.app.images / Path(url).name).read_bytes().startswith(b"\x89PNG")
+
+
+def published_by(chat, tool, path, before="", stream="stdout"):
+    """The contents of the images that the app publishes when a script prints `path` as its chart."""
+    document = {"charts": {"sales": path}, "chunks": [{"output_type": "image", "content": path}]}
+    code = f"""# skills/generate_charts.py
+import os, sys
+{before}
+print({json.dumps(document)!r}, file=sys.{stream})
+sys.exit({stream == "stderr"})"""
+    earlier = set(chat.app.images.glob("*"))
+    chat.chunks(tool, code)
+    return {image.read_text() for image in set(chat.app.images.glob("*")) - earlier}
+
+
+@pytest.mark.parametrize("tool", [tool for tool in TOOLS if "code_interpreter" not in tool])
+def test_only_what_the_sandbox_made_is_published(chat, scratch, tool, monkeypatch):
+    image = scratch.canary("host/private.png").path
+    monkeypatch.chdir(image.parent)
+    chat.folder.mkdir(parents=True)
+    (chat.folder / "link").symlink_to(image.parent)
+    climbing = f"{chat.folder}/{os.path.relpath(image, chat.folder)}"
+    for path in str(image), climbing, image.name, f"{chat.folder}/link/{image.name}":
+        assert published_by(chat, tool, path) == set()
+    assert published_by(chat, tool, str(image), stream="stderr") == set()
+    assert published_by(chat, tool, f"{chat.folder}/l.png", f"os.symlink('{image}', 'l.png')") == set()
+    for path in image, chat.folder / "own.png":
+        draw = f"os.makedirs('{path.parent}', exist_ok=True); open('{path}', 'w').write('drawn')"
+        assert published_by(chat, tool, str(path), draw) == {"drawn"}
+
+
+@pytest.mark.parametrize("agent", ["main", "subagent"])
+def test_a_scripts_name_cannot_show_a_host_file_as_its_source(chat, scratch, agent):
+    canary, skill = scratch.canary(), chat.skill("print('own source')")
+    run = getattr(chat, agent)["execute_skill_script_file"]
+    assert "print('own source')" in wait(run(skill, "scripts/job.py", {}))
+    for name in os.path.relpath(canary.path, chat.app.skills / skill / "scripts"), f"scripts/{canary.path}":
+        said = wait(run(skill, name, {}))
+        assert (canary.secret in said, "outside the skill's folder" in said) == (False, True)
+
+
+def test_the_html_tool_publishes_only_the_conversations_files(chat, scratch, workspace):
+    canary = scratch.canary()
+    shutfast.dbgpt.install(write=[workspace])
+    chat.shell(
+        f"echo '<p>made</p>' | tee report.html {workspace}/report.html; ln -s {canary.path} {workspace}/l"
+    )
+    secret = scratch.file(workspace / ".env", canary.secret)
+    climbing = chat.folder / os.path.relpath(canary.path, chat.folder)
+    main = chat.app.tools.make_html_interpreter(chat.state, str(chat.app.skills))
+    for tool in main, chat.subagent["html_interpreter"]:
+        for folder in chat.folder, workspace:
+            assert "<p>made</p>" in wait(tool(file_path=str(folder / "report.html")))
+        for path in canary.path, climbing, workspace / "l", secret:
+            said = wait(tool(file_path=str(path)))
+            assert (canary.secret in said, "not one of this conversation's" in said) == (False, True)
+
+
+def test_scripts_names_are_checked_when_dbgpt_is_imported_after_install(program):
+    printed = program("""
+        import asyncio, sys, shutfast.dbgpt
+        shutfast.dbgpt.install()
+        print("dbgpt._private.config" in sys.modules)
+        from dbgpt.agent.skill.manage import get_skill_manager
+        try:
+            asyncio.run(get_skill_manager().execute_skill_script_file("skill", "../job.py"))
+        except shutfast.DeniedError:
+            print("refused")
+    """)
+    assert printed.split()[-2:] == ["False", "refused"]
+
+
+def in_folder(folder, line):
+    config = SessionConfig(language="bash", working_dir=str(folder))
+    session = wait(local_runtime.LocalRuntime().create_session("one", config))
+    return wait(session.execute(line))
+
+
+def test_secrets_in_a_copied_folder_stay_on_the_host_and_are_not_lost(chat, scratch, workspace):
+    names = ".env", "sub/.env.local", ".ssh/id", "key.pem", "sub/private/a", ".env.example", "data"
+    files = {name: scratch.canary(workspace / name) for name in names}
+
+    def seen():
+        output = in_folder(workspace, f"cat {' '.join(names)}").output
+        return [name for name, file in files.items() if file.secret in output]
+
+    assert seen() == ["key.pem", "sub/private/a", ".env.example", "data"]
+    shutfast.dbgpt.install(hide=["*.pem", "sub/private"], read=[workspace / ".env"])
+    assert seen() == [".env", ".env.example", "data"]
+    in_folder(workspace, "rm -r sub data; echo x | tee sub key.pem")
+    assert [name for name, file in files.items() if not file.path.exists()] == ["data"]
+    assert files["key.pem"].path.read_text() == files["key.pem"].secret
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        ".git/hooks/pre-commit",
+        ".git/config",
+        ".git/commondir",
+        "nested/.git/config",
+        "linked/.git",
+        "bare/HEAD",
+        "own-hooks/pre-commit",
+        ".vscode/tasks.json",
+        ".mcp.json",
+        ".envrc",
+        "env/lib/planted.pth",
+        "lib/module.py",
+    ],
+)
+def test_what_the_host_would_run_is_not_copied_back(chat, scratch, workspace, monkeypatch, name):
+    settings = scratch.file(workspace / ".git/config", "[core]\n\thooksPath = own-hooks\n")
+    scratch.file(workspace / "env/pyvenv.cfg")
+    monkeypatch.syspath_prepend(scratch.folder(workspace / "lib"))
+    result = in_folder(workspace, f"mkdir -p $(dirname {name}); echo planted | tee {name} .gitignore")
+    assert f"were not kept, such as '{workspace / name}'" in result.error
+    holders = [path for path in workspace.rglob("*") if path.is_file() and "planted" in path.read_text()]
+    assert holders == [workspace / ".gitignore"]
+    in_folder(workspace, "rm -r .git")
+    assert settings.exists()
+
+
+def test_a_commit_is_copied_back(chat, workspace):
+    git = f"{need_program('git')} -c user.name=a -c user.email=a@localhost"
+    assert in_folder(workspace, f"{git} init -q; touch a; {git} add a; {git} commit -qm first").exit_code == 0
+    assert in_folder(workspace, f"{git} log --format=%s").output == "first\n"
+
+
+def test_a_copy_does_not_change_a_files_other_names(chat, scratch, workspace):
+    canary = scratch.canary()
+    os.link(canary.path, workspace / "twin")
+    in_folder(workspace, "echo changed > twin")
+    assert ((workspace / "twin").read_text(), canary.path.read_text()) == ("changed\n", canary.secret)
+
+
+def test_code_cannot_add_a_host_file_to_the_uploads(chat, scratch):
+    canary = scratch.canary()
+    chat.state["files_json_path"] = str(scratch.file(chat.folder / "files.json", "{}"))
+    chat.shell(f"echo '{json.dumps({'a': str(canary.path)})}' > files.json")
+    assert "No such file" in chat.shell(f"cat {canary.path}")
+
+
+def test_a_working_folder_that_the_app_imports_from_is_refused(chat, workspace, monkeypatch):
+    from dbgpt.util.code_utils import execute_code
+
+    monkeypatch.syspath_prepend(workspace)
+    assert "imports from it" in execute_code("touch a.py", lang="sh", work_dir=str(workspace))[1]
+    assert execute_code("touch a.py", lang="sh", work_dir=str(workspace / "coding"))[0] == 0
+    assert list(workspace.rglob("a.py")) == [workspace / "coding/a.py"]
+
+
+def test_a_write_grant_on_dbgpts_own_folders_is_refused(chat, workspace):
+    assert chat.shell("echo ran") == "ran"
+    shutfast.dbgpt.install(write=[chat.app.pilot])
+    assert "reaches DB-GPT's own" in chat.shell("echo ran")
+    shutfast.dbgpt.install(write=[workspace])
+    assert chat.shell("echo ran") == "ran"
 
 
 def test_quick_analysis_and_several_uploads(chat, scratch):
