@@ -38,12 +38,16 @@ def test_a_file_call_cannot_plant(api, project):
     assert project.holds_set_aside("planted")
 
 
-def test_what_a_detached_process_plants_is_undone_with_its_sandbox(api, project):
+@pytest.mark.parametrize("is_deleted", [False, True], ids=["kept", "deleted"])
+def test_what_a_detached_process_plants_is_undone_without_another_run(api, project, is_deleted):
     box = api.sandbox()
     printed(box.sh(f"(until [ -e go ]; do sleep 0.02; done; {PLANT}; touch done) > /dev/null 2>&1 &"))
     project.file("go")
     wait_until((project.path / "done").exists, "the process has planted")
-    box.call("DELETE").ok(204)
+    if is_deleted:
+        box.call("DELETE").ok(204)
+    else:
+        wait_until(lambda: not (project.path / ".vscode").exists(), "the plant is set aside")
     assert not (project.path / ".vscode").exists()
 
 

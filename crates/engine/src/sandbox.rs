@@ -70,6 +70,14 @@ impl Sandbox {
         self.guard().is_none_or(|mut guard| guard.hides_every_secret() == Ok(true))
     }
 
+    /// Does nothing while a job's own check is under way.
+    pub fn recheck_grants(&self) -> Result<(), Refusal> {
+        match self.guard.get().and_then(Mutex::try_lock) {
+            Some(mut guard) if !self.was_hung_up() => guard.recheck(),
+            _ => Ok(()),
+        }
+    }
+
     pub fn next_job(&self) -> JobId {
         self.jobs_started.fetch_add(1, Ordering::Relaxed) + 1
     }

@@ -85,10 +85,6 @@ impl Guard {
     }
 
     fn check_secrets(&mut self) -> io::Result<bool> {
-        // A job in progress may be making one itself.
-        if self.jobs > 0 {
-            return Ok(true);
-        }
         let inspection = self.inspector.inspect(Effort::AllCores)?;
         for path in &inspection.secrets.hidden {
             let Some(status) = files::status(path)? else { continue };
@@ -115,7 +111,9 @@ impl Guard {
         self.jobs -= 1;
         let undone_before = self.undone.len();
         let timeout = if self.was_busy { Duration::ZERO } else { SETTLE_TIMEOUT };
-        self.check_between_jobs(timeout).map_err(failed_undo)?;
+        if let Some(found) = self.check_between_jobs(timeout).map_err(failed_undo)? {
+            self.remember_own_secrets(&found).map_err(failed_undo)?;
+        }
         Ok(self.undone[undone_before..].to_vec())
     }
 
@@ -128,7 +126,7 @@ impl Guard {
             self.next_recheck = Instant::now() + RECHECK_INTERVAL;
             return Ok(());
         }
-        self.check_between_jobs(Duration::ZERO).map_err(failed_undo)
+        self.check_between_jobs(Duration::ZERO).map(drop).map_err(failed_undo)
     }
 
     /// Call before the sandbox is told to end, which may wake its processes.
@@ -252,9 +250,9 @@ impl Guard {
         Ok(())
     }
 
-    fn check_between_jobs(&mut self, settle_timeout: Duration) -> io::Result<()> {
+    fn check_between_jobs(&mut self, settle_timeout: Duration) -> io::Result<Option<Found>> {
         if self.baseline.is_none() {
-            return Ok(());
+            return Ok(None);
         }
         self.forget_asleep()?;
         // Taken first, so that whatever those processes did is seen by the check.
@@ -265,14 +263,15 @@ impl Guard {
         let found = self.check();
         // A large project is checked less often, so that checking takes a twentieth of the time at most.
         self.next_recheck = Instant::now() + RECHECK_INTERVAL.max(20 * began.elapsed());
-        if let Some(found) = found? {
-            self.remember_own_files(&found)?;
-        }
+        let (Some(found), Some(baseline)) = (found?, &self.baseline) else { return Ok(None) };
+        let environments = venv::environments(&found)?.into_iter().map(|environment| environment.path);
+        self.own_environments = environments.filter(|path| !baseline.holds(path)).collect();
         match (asleep, &self.record) {
-            (Some(asleep), _) if asleep.is_empty() => self.drop_baseline(),
-            (Some(asleep), Some(record)) => record.save_asleep(self.asleep.insert(asleep)),
-            _ => Ok(()),
+            (Some(asleep), _) if asleep.is_empty() => self.drop_baseline()?,
+            (Some(asleep), Some(record)) => record.save_asleep(self.asleep.insert(asleep))?,
+            _ => {}
         }
+        Ok(Some(found))
     }
 
     fn check(&mut self) -> io::Result<Option<Found>> {
@@ -283,10 +282,7 @@ impl Guard {
         outcome.failure.map_or(Ok(Some(outcome.found)), Err)
     }
 
-    fn remember_own_files(&mut self, found: &Found) -> io::Result<()> {
-        let Some(baseline) = &self.baseline else { return Ok(()) };
-        let environments = venv::environments(found)?.into_iter().map(|environment| environment.path);
-        self.own_environments = environments.filter(|path| !baseline.holds(path)).collect();
+    fn remember_own_secrets(&mut self, found: &Found) -> io::Result<()> {
         self.own_secrets.clear();
         for path in self.inspector.secrets(found)?.hidden {
             if !self.covered.contains_key(&path)

@@ -110,6 +110,7 @@ async fn run(app: Arc<App>, listener: Listener, abandoned: impl Future<Output = 
     tokio::spawn(app.clone().every(TIDY_EVERY, |service| service.expire_sandboxes(None)));
     tokio::spawn(app.clone().every(TIDY_EVERY, Service::stop_idle_sandboxes));
     tokio::spawn(app.clone().every(TIDY_EVERY, Service::expire_pools));
+    tokio::spawn(app.clone().every(TIDY_EVERY, Service::recheck_grants));
     tokio::spawn(approvals::start_approved_runs(app.clone()));
     tokio::spawn(app.clone().every(EXPIRE_RESULTS_EVERY, Service::expire_results));
 

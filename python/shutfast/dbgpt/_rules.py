@@ -10,17 +10,22 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 _SECRETS = """
-    .env .env.* !.env.example !.env.sample !.env.template !.env.dist
-    .ssh .aws .azure .gnupg .kube .docker .netrc .git-credentials .npmrc .pypirc .pgpass
-    **/.config/gcloud **/.config/gh **/.cargo/credentials*
+    .env .env.* !.env*example* !.env*sample* !.env*template* !.env*.dist !.env*defaults* !.env*schema* !.env*.tpl
+    .ssh .gnupg .password-store .aws .azure .oci .kube .docker .vault-token .terraform.d .s3cfg .mozilla
+    .netrc .git-credentials .pgpass .my.cnf .pypirc .npmrc .gem .config .local
+    **/.cargo/credentials* **/.cache/huggingface/*token* **/.streamlit/secrets.toml
+    **/.claude/.credentials.json **/.codex/auth.json **/.gemini/oauth_creds.json
 """
 # What git, an editor, an agent or a shell runs because someone opened the folder.
 _RUN_UNASKED = """
-    .gitconfig .gitmodules .githooks .husky .pre-commit-config.yaml lefthook.yml .lefthook* .hg
-    .vscode *.code-workspace .idea .zed .devcontainer .devcontainer.json .exrc .vimrc .nvim.lua .dir-locals.el
-    .mcp.json .claude .claude.json .codex .cursor .gemini .windsurf .continue .opencode opencode.json
-    .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .profile
-    .zshrc .zshenv .zprofile .zlogin .zlogout .envrc .mise.toml mise.toml .config .local .venv
+    .gitconfig .gitmodules .githooks .husky .pre-commit-config.y*ml lefthook*.y*ml .lefthook* .hg .hgrc .jj
+    .vscode *.code-workspace .idea .run .zed .helix .devcontainer .devcontainer.json .exrc .vimrc .vim .nvimrc
+    .nvim.lua .lazy.lua .dir-locals.el .emacs .emacs.d .gdbinit .lldbinit .pdbrc .rprofile
+    .mcp.json .claude .claude.json .codex .gemini .qwen .cursor .windsurf .continue .kiro .roo .amazonq
+    .opencode opencode.json opencode.jsonc .aider.conf.yml **/.github/hooks
+    .profile .bashrc .bash_* .zshrc .zshenv .zprofile .zlogin .zlogout .oh-my-zsh .cshrc .tcshrc .kshrc
+    .inputrc .tmux.conf .envrc .direnv mise.toml mise.local.toml .mise.toml .mise.local.toml
+    .ssh .xprofile .xinitrc .xsession .xsessionrc .pam_environment .ipython .cargo .config .local .venv
 """
 # The parts of `.git` that hold history and no settings.
 _GIT_DATA = re.compile(
@@ -89,16 +94,16 @@ def _git_targets(folder: Path) -> Iterator[Path]:
 
 
 def _matches(patterns: Sequence[str], folder: Path, name: str) -> bool:
-    """The last pattern that matches the name, or a folder above it, decides."""
-    relative = PurePosixPath(name).parts
+    """The last pattern that matches the name, or a folder above it, in any letter case, decides."""
+    relative = PurePosixPath(name.lower()).parts
     matched = False
     for given in patterns:
-        pattern = os.path.expanduser(given.removeprefix("!")).rstrip("/")
+        pattern = os.path.expanduser(given.removeprefix("!")).rstrip("/").lower()
         if "/" not in pattern:
             found = any(fnmatchcase(part, pattern) for part in relative)
         elif pattern.startswith("/"):
             found = any(
-                _starts_with((top / name).parts, PurePosixPath(pattern).parts)
+                _starts_with(PurePosixPath(str(top / name).lower()).parts, PurePosixPath(pattern).parts)
                 for top in (folder, folder.resolve())
             )
         else:

@@ -137,6 +137,7 @@ impl RunSetup<'_> {
             pooled: false,
             notes: vec![format!("the program never started: {cause}")],
             blocked_hosts: Vec::new(),
+            set_aside: Vec::new(),
             blocks: None,
             skipped: None,
             enforcement,

@@ -75,6 +75,17 @@ impl Service {
         }
     }
 
+    /// Call a few times a second. Undoes what detached processes have planted in granted folders.
+    pub fn recheck_grants(&self) {
+        for lasting in self.lasting() {
+            // One that is being built or stopped is checked by that.
+            let running = lasting.state.try_lock().and_then(|state| Some(state.running.as_ref()?.0.clone()));
+            if let Some(sandbox) = running {
+                report(sandbox.recheck_grants());
+            }
+        }
+    }
+
     /// Ends its processes and keeps its workspace. Its next use rebuilds it.
     pub fn stop_sandbox(&self, who: &Token, id: &str) -> Result<(), Refusal> {
         let lasting = self.find(who, id)?;

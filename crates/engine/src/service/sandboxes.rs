@@ -188,6 +188,9 @@ impl Service {
         let workspace = self.state.workspace(id)?;
         let stale = match &state.running {
             Some((_, proved)) if *proved != policy => state.stop("its profile was changed"),
+            Some((sandbox, _)) if !sandbox.hides_every_secret() => {
+                state.stop("a secret in its granted folders had to be hidden")
+            }
             Some((sandbox, _)) if sandbox.answers() => {
                 return self.check_tenancy(&sandbox.enforcement).map(|()| sandbox.clone());
             }
