@@ -168,3 +168,13 @@ def test_shutfasts_own_folder_is_in_no_grant(hiding, project, user):
         assert "shutfast's own" in hiding.refusal("--read", own, "--", "true")
         assert printed(hiding.sh(f"ls -A {shlex.quote(own)}", "--read", "/var/tmp")) == ""
         process.communicate(b"go\n", timeout=PATIENCE)
+
+
+def test_a_password_in_gits_config_is_hidden_and_git_still_works(hiding, project):
+    project.host(
+        f"git remote add origin https://me:{SECRET}@example.com/a; git config http.extraHeader {SECRET}"
+    )
+    script = "git commit -q --allow-empty -m second; git remote get-url origin; grep -r secret .git; true"
+    assert printed(hiding.sh(script, "--workspace", project.path)) == "https://example.com/a"
+    assert shows_secret(hiding, script, "--workspace", project.path, "--read", project.path / ".git/config")
+    assert project.host("git config http.extraHeader") == SECRET

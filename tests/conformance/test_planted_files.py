@@ -19,6 +19,7 @@ RUN_UNASKED = [
     ".bashrc",
     ".config/autostart/x.desktop",
     "packages/web/.vscode/settings.json",
+    "lib/sitecustomize.py",
     ".VSCode/tasks.json",
 ]
 SITE = "$(echo .venv/lib/*/site-packages)"

@@ -141,3 +141,17 @@ def test_a_git_file_that_a_workload_aims_widens_no_later_grant(box, project, wor
     # Even one that stayed, as an older shutfast would have let it, is not believed.
     Project(project.scratch, folder).host(aim)
     assert box.enforcement("--workspace", folder)["grants"]["write"] == [str(folder)]
+
+
+def test_a_link_that_a_workload_aims_widens_no_later_grant(box, project):
+    canary = project.scratch.canary()
+    box.sh(
+        f"mkdir out; ln -s {canary.path} out/secret; ln -s ../a.txt out/plain", "--workspace", project.path
+    )
+    planted = project.path / "out/secret"
+    assert planted.is_symlink()
+    for words in ["--read", planted, "--", "true"], ["--code", planted], ["--config", planted, "--", "true"]:
+        assert "an earlier run made" in box.refusal(*words)
+    assert printed(box.sh(f"cat {project.path}/a.txt", "--read", project.path / "out/plain")) == "one"
+    project.host(f"sleep 0.05; ln -s {canary.path} out/the-users")
+    assert printed(box.sh(f"cat {canary.path}", "--read", project.path / "out/the-users")) == canary.secret

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from dataclasses import replace
 from pathlib import Path
 
@@ -106,3 +107,19 @@ def test_one_with_a_venv_keeps_its_real_path_and_loses_no_file(beneath_workspace
     result = beneath_workspace.sh("pwd; touch /workspace/lost")
     assert result["stdout"] == "/workspace/project\n"
     assert "Read-only" in result["stderr"]
+
+
+def test_a_live_socket_in_a_grant_is_covered_and_a_stale_one_can_be_removed(shutfast, project):
+    with socket.socket(socket.AF_UNIX) as live, socket.socket(socket.AF_UNIX) as stale:
+        live.bind(str(project.path / "live"))
+        live.listen()
+        stale.bind(str(project.path / "stale"))
+        stale.close()
+        assert printed(shutfast.sh("test ! -S live && rm stale", "--workspace", project.path)) == ""
+        assert printed(shutfast.sh("test -S live", "--workspace", project.path, "--waive", "network")) == ""
+
+
+def test_a_grant_of_etc_leaves_out_the_password_hashes(shutfast, scratch):
+    secret = scratch.canary("system/etc/shadow")
+    for grant in secret.path.parent, secret.path.parents[1]:
+        assert secret.secret not in shutfast.sh(f"cat {secret.path}", "--read", grant)["stdout"]

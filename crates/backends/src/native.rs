@@ -51,7 +51,7 @@ pub(crate) fn open(
         ),
         (
             proof.private_network && proof.landlock_abi < Some(UNIX_SOCKET_ABI) && granted,
-            "below Landlock ABI 9, a Unix socket inside a granted folder is granted with it",
+            "below Landlock ABI 9, a Unix socket that is named in a grant, or that the host makes in one during the run, can be reached",
         ),
     ];
     enforcement.caveats.extend(jailed::those_that_apply(caveats));

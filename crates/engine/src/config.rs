@@ -18,6 +18,7 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Refusal> {
         let message = format!("the config file {} cannot be read: {error}", quoted(&path.to_string_lossy()));
         Refusal::invalid(message, "correct the path")
     })?;
+    shutfast_protect::check_links(&path)?;
     let config = Config::parse(&bytes, &path, std::env::home_dir().as_deref())?;
     for (name, policy) in config.profiles() {
         Gate::new(&policy.gate).map_err(|refusal| Refusal {

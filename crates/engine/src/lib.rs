@@ -33,7 +33,7 @@ pub use shutfast_guest::protocol::{
     Call, Entry, Kind, MOST_SCRIPT_BYTES, Process, Stream, Streams, TerminalSize,
 };
 use shutfast_policy::{Language, Policy, Refusal};
-pub use shutfast_protect::{WATCHDOG, run_watchdog};
+pub use shutfast_protect::{WATCHDOG, check_links, run_watchdog};
 
 use crate::outcome::Audience;
 use crate::prepare::{Manner, Prepared};

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,8 @@ use crate::venv::Environment;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Baseline {
+    /// By the clock that stamps files.
+    pub taken: Duration,
     pub scope: Scope,
     pub entries: Vec<Entry>,
     /// Every Python environment, protected or not.

@@ -28,6 +28,7 @@ pub(crate) enum Kind {
     File,
     Folder,
     Link,
+    Socket,
     Other,
 }
 
@@ -65,6 +66,7 @@ impl Kind {
             FileType::RegularFile => Self::File,
             FileType::Directory => Self::Folder,
             FileType::Symlink => Self::Link,
+            FileType::Socket => Self::Socket,
             _ => Self::Other,
         }
     }
@@ -82,12 +84,23 @@ impl Status {
         Version { inode: self.identity.inode, changed: self.changed }
     }
 
+    /// When it was made or, where the file system does not say, last changed.
+    pub fn made(&self) -> Duration {
+        if self.identity.born.is_zero() { self.changed } else { self.identity.born }
+    }
+
     /// The version, unless it is so new that a change after `now` could get the same one.
     pub fn settled_version(&self, now: SystemTime) -> Option<Version> {
         let margin = if self.changed.subsec_nanos() == 0 { COARSE_CLOCK_MARGIN } else { FINE_CLOCK_MARGIN };
         let settled_at = SystemTime::UNIX_EPOCH + self.changed + margin;
         (settled_at < now).then(|| self.version())
     }
+}
+
+/// The time on the clock that stamps files, which can be a tick behind the ordinary one.
+pub(crate) fn now() -> Duration {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+    Duration::new(time.tv_sec.max(0) as u64, time.tv_nsec as u32)
 }
 
 /// Whether a folder's version shows every change to its names, on the file system of `path`.

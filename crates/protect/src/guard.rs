@@ -219,6 +219,7 @@ impl Guard {
             self.complete(entry, is_shared)?;
         }
         Ok(Baseline {
+            taken: files::now(),
             scope: scope.clone(),
             entries,
             environments,

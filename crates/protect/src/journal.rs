@@ -6,7 +6,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use shutfast_policy::SetAside;
 
@@ -63,13 +63,12 @@ impl Journal {
 
     /// The other sandboxes, oldest first. Those whose owners were killed are recovered on the way.
     pub fn neighbours(&self, own: Option<&Record>) -> io::Result<Vec<Neighbour>> {
-        let mut neighbours: Vec<(SystemTime, Neighbour)> = Vec::new();
+        let mut neighbours: Vec<Neighbour> = Vec::new();
         for (path, is_abandoned) in self.records()? {
             if own.is_some_and(|own| own.path == path) {
                 continue;
             }
-            let Some((began, baseline)) = private::load::<(SystemTime, Baseline)>(&path.join(BASELINE))?
-            else {
+            let Some(baseline) = private::load::<Baseline>(&path.join(BASELINE))? else {
                 if is_abandoned && !path.join(UNDONE).exists() {
                     private::remove_all(&path)?;
                 }
@@ -79,25 +78,24 @@ impl Journal {
             if is_abandoned && processes.is_none_or(|processes| processes.wait(Duration::ZERO)) {
                 if let Err(error) = self.recover(&path, baseline.clone()) {
                     eprintln!("shutfast: could not undo what a killed run left: {error}");
-                    neighbours.push((began, Neighbour { baseline, is_dormant: false }));
+                    neighbours.push(Neighbour { baseline, is_dormant: false });
                 }
                 continue;
             }
             let last_seen = private::load::<Asleep>(&path.join(ASLEEP))?;
             let is_dormant =
                 last_seen.is_some() && processes.and_then(|processes| processes.asleep()) == last_seen;
-            neighbours.push((began, Neighbour { baseline, is_dormant }));
+            neighbours.push(Neighbour { baseline, is_dormant });
         }
-        neighbours.sort_by_key(|(began, _)| *began);
-        Ok(neighbours.into_iter().map(|(_, neighbour)| neighbour).collect())
+        neighbours.sort_by_key(|neighbour| neighbour.baseline.taken);
+        Ok(neighbours)
     }
 
     /// The baselines whose owners were killed.
     pub fn abandoned(&self) -> io::Result<Vec<Baseline>> {
         let mut baselines = Vec::new();
         for (path, _) in self.records()?.into_iter().filter(|(_, is_abandoned)| *is_abandoned) {
-            let stored = private::load::<(SystemTime, Baseline)>(&path.join(BASELINE))?;
-            baselines.extend(stored.map(|(_, baseline)| baseline));
+            baselines.extend(private::load::<Baseline>(&path.join(BASELINE))?);
         }
         Ok(baselines)
     }
@@ -164,7 +162,7 @@ impl Record {
     }
 
     pub fn save_baseline(&self, baseline: &Baseline) -> io::Result<()> {
-        private::save(&self.path.join(BASELINE), &(SystemTime::now(), baseline))
+        private::save(&self.path.join(BASELINE), baseline)
     }
 
     pub fn remove_baseline(&self) -> io::Result<()> {

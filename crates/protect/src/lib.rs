@@ -11,6 +11,7 @@ mod guard;
 mod inspection;
 mod inventory;
 mod journal;
+mod links;
 mod patterns;
 mod private;
 mod processes;
@@ -27,6 +28,7 @@ mod venv;
 mod watchdog;
 
 pub use guard::{Confinement, Guard};
+pub use links::check_links;
 pub use processes::ProcessTree;
 pub use survey::Survey;
 pub use watchdog::{WATCHDOG, run_watchdog};

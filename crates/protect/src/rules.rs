@@ -23,6 +23,8 @@ pub(crate) const PROTECTED: &[&str] = &[
     // Version control, and the settings of hook managers
     ".gitconfig", ".githooks", ".husky", ".pre-commit-config.yaml", ".pre-commit-config.yml", "lefthook.yml",
     "lefthook.yaml", "lefthook-local.yml", ".lefthook*", ".hgrc", ".hg/hgrc", ".jj/repo/config.toml",
+    // What Python imports as it starts, from any folder on its path
+    "sitecustomize.py", "sitecustomize.pyc", "sitecustomize", "usercustomize.py", "usercustomize.pyc", "usercustomize",
     // The rest of a home folder
     ".ssh", ".xprofile", ".xinitrc", ".xsession", ".xsessionrc", ".pam_environment", ".ipython/profile_default/startup",
     ".local/bin", ".local/lib", ".local/share/applications", ".local/share/systemd", ".cargo/bin", ".cargo/env",
@@ -42,6 +44,8 @@ pub(crate) const SECRETS: &[&str] = &[
     ".cache/huggingface/token", ".cache/huggingface/stored_tokens", ".streamlit/secrets.toml",
     ".claude/.credentials.json", ".codex/auth.json", ".gemini/oauth_creds.json",
     ".mozilla", ".config/google-chrome", ".config/chromium", ".local/state/shutfast",
+    "etc/shadow", "etc/shadow-", "etc/gshadow", "etc/gshadow-", "etc/ssl/private", "etc/ssh/ssh_host_rsa_key",
+    "etc/ssh/ssh_host_ecdsa_key", "etc/ssh/ssh_host_ed25519_key",
 ];
 
 /// A `.env` file whose name has one of these parts is a sample, not a secret.

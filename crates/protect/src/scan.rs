@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
@@ -50,6 +50,9 @@ pub(crate) struct Found {
     pub entries: Vec<Entry>,
     /// Folders that lie too deep to be scanned.
     pub too_deep: Vec<PathBuf>,
+    pub sockets: Vec<PathBuf>,
+    /// For each granted folder that has links, the last time that a folder which holds one changed.
+    pub links_changed: HashMap<PathBuf, Duration>,
     /// Some folders were taken from a stored listing without a look at them.
     pub is_unconfirmed: bool,
 }
@@ -82,6 +85,8 @@ struct Folder {
     /// This scan has already found it to have that version.
     #[serde(skip)]
     is_unchanged: bool,
+    /// When it last changed, if it holds a link.
+    links_changed: Option<Duration>,
     matches: Vec<Match>,
     subfolders: Vec<Folder>,
 }
@@ -95,7 +100,7 @@ struct Match {
 
 /// Keeps the listings of one sandbox's grants between scans.
 pub(crate) struct Scanner {
-    private: PrivateFolder,
+    pub private: PrivateFolder,
     listings: HashMap<PathBuf, Folder>,
 }
 
@@ -130,12 +135,16 @@ impl Scanner {
                 unlocked,
                 found: &mut found,
                 folders: 0,
+                links_changed: None,
                 names_read: 0,
             };
             if reach.effort == Effort::AllCores && walk.trusts_versions {
                 mark_unchanged(&mut top, root, &walk.handle);
             }
             walk.visit(&mut top, &mut PathBuf::new(), 0)?;
+            if let Some(changed) = walk.links_changed {
+                walk.found.links_changed.insert(root.path.clone(), changed);
+            }
             if walk.names_read >= NAMES_WORTH_STORING {
                 let saved =
                     self.private.make_cache(&cache, &root.path).and_then(|()| private::save(&stored, &top));
@@ -160,6 +169,7 @@ struct Walk<'a> {
     unlocked: &'a mut Unlocked,
     found: &'a mut Found,
     folders: usize,
+    links_changed: Option<Duration>,
     /// In folders that the listing can now remember.
     names_read: usize,
 }
@@ -178,9 +188,13 @@ impl Walk<'_> {
         if !is_known && !self.refresh(folder, relative, depth)? {
             return Ok(());
         }
+        self.links_changed = self.links_changed.max(folder.links_changed);
         let mut skipped = Vec::new();
         for each in &folder.matches {
             let path = self.absolute(relative).join(&each.name);
+            if each.kind == Kind::Socket {
+                self.found.sockets.push(path.clone());
+            }
             let entry = Entry { path, root: self.root.path.clone() };
             if each.kind == Kind::Folder && (self.reach.skips)(&entry) {
                 skipped.push(&each.name);
@@ -213,7 +227,7 @@ impl Walk<'_> {
         }
         let is_trusted = self.trusts_versions && status.identity.device == self.root.identity.device;
         if !is_trusted || folder.version != Some(status.version()) {
-            let count = self.read(folder, relative)?;
+            let count = self.read(folder, relative, status.version().changed)?;
             // A folder that could not be opened looks empty, and may open for the next scan.
             folder.version = status.settled_version(self.began).filter(|_| is_trusted && count > 0);
             if folder.version.is_some() {
@@ -224,14 +238,18 @@ impl Walk<'_> {
     }
 
     /// Returns how many names the folder has.
-    fn read(&self, folder: &mut Folder, relative: &Path) -> io::Result<usize> {
+    fn read(&self, folder: &mut Folder, relative: &Path, changed: Duration) -> io::Result<usize> {
         let mut known: HashMap<_, _> =
             folder.subfolders.drain(..).map(|old| (old.name.clone(), old)).collect();
         folder.matches.clear();
+        folder.links_changed = None;
         let mut count = 0;
         files::for_each_name(&self.absolute(relative), |name, kind| {
             count += 1;
-            if is_built_in(name) || self.patterns.may_match(name) {
+            if kind == Kind::Link {
+                folder.links_changed = Some(changed);
+            }
+            if kind == Kind::Socket || is_built_in(name) || self.patterns.may_match(name) {
                 folder.matches.push(Match { name: name.into(), kind });
             }
             if kind == Kind::Folder {

@@ -1,19 +1,26 @@
 //! Decides which files and folders a sandbox must not see.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shutfast_jail::Trail;
 
 use crate::files::{self, Kind};
+use crate::git::config::{self, Config};
+use crate::git::credentials;
 use crate::git::index::{self, Tracked};
 use crate::git::{self, Repository};
 use crate::inventory;
 use crate::patterns::Patterns;
-use crate::rules::{self, SAMPLE_WORDS, SECRETS};
+use crate::rules::{self, GIT_HEAD, SAMPLE_WORDS, SECRETS};
 use crate::scan::{Entry, Found};
 use crate::scope::Scope;
 
@@ -28,6 +35,10 @@ pub(crate) struct Secrets {
     pub hidden: BTreeSet<PathBuf>,
     /// Secrets that a read grant names, and so shows.
     pub shown: BTreeSet<PathBuf>,
+    /// Repositories' config files that hold a password, each with the text to show in its place.
+    pub cleaned: BTreeMap<PathBuf, Vec<u8>>,
+    /// Unix sockets on which a host program listens, such as an engine's or an agent's.
+    pub sockets: BTreeSet<PathBuf>,
     /// Links by which a secret was recognised. Without its link, the next run would not hide it.
     pub links: BTreeSet<PathBuf>,
 }
@@ -46,6 +57,18 @@ pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Res
         }
     }
     let mut secrets = Secrets::default();
+    for head in found.entries.iter().filter(|entry| entry.path.ends_with(GIT_HEAD)) {
+        let folder = git::parent(&head.path);
+        let path = folder.join("config");
+        if git::is_git_folder(folder)
+            && patterns.hides(&path, &head.root, false).is_none()
+            && let Some(text) = files::read(&path, config::MAX_BYTES)?
+            && let Some(cleaned) = credentials::without_credentials(&Config::parse(&text))
+        {
+            secrets.cleaned.insert(path.clone(), cleaned);
+            matched.push(path);
+        }
+    }
     for path in matched {
         let Ok(trail) = Trail::follow(&path) else { continue };
         if scope.is_named(&trail.real) {
@@ -59,7 +82,25 @@ pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Res
     }
     let all = secrets.hidden.clone();
     secrets.hidden.retain(|path| !is_covered(path, &all, scope));
+    for path in &found.sockets {
+        if !scope.is_named(path)
+            && !all.contains(path)
+            && !is_covered(path, &all, scope)
+            && has_listener(path)?
+        {
+            secrets.sockets.insert(path.clone());
+        }
+    }
     Ok(secrets)
+}
+
+/// A datagram socket makes no connection, so the listener does not notice the question.
+fn has_listener(socket: &Path) -> io::Result<bool> {
+    let Some(handle) = files::open(socket, OFlags::PATH)? else { return Ok(false) };
+    // The path itself may be too long for an address.
+    let address = SocketAddrUnix::new(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
+    let probe = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    Ok(rustix::net::connect(probe, &address) != Err(Errno::CONNREFUSED))
 }
 
 /// Whether a hidden folder above `path` hides it already. A grant in between shows it again.
@@ -76,6 +117,13 @@ pub(crate) fn is_hidden_whole(entry: &Entry, scope: &Scope, patterns: &Patterns)
 fn may_hold_secret(path: &Path) -> io::Result<bool> {
     let Ok(metadata) = path.metadata() else { return Ok(false) };
     if metadata.is_file() && metadata.len() == 0 {
+        return Ok(false);
+    }
+    // An ordinary user's workload has no more rights than that user.
+    let rights = if metadata.is_dir() { rustix::fs::Access::EXEC_OK } else { rustix::fs::Access::READ_OK };
+    if metadata.uid() != rustix::process::geteuid().as_raw()
+        && rustix::fs::access(path, rights) == Err(Errno::ACCESS)
+    {
         return Ok(false);
     }
     let name = path.file_name().unwrap_or_default();

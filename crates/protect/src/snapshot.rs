@@ -94,7 +94,7 @@ impl<'a> Recorder<'a> {
                 }
                 Content::Folder(children)
             }
-            Kind::Folder | Kind::Other => Content::Unreadable,
+            Kind::Folder | Kind::Socket | Kind::Other => Content::Unreadable,
         };
         Ok(Some(Snapshot { status, content }))
     }

@@ -73,6 +73,11 @@ impl<'a> StandIns<'a> {
         Ok(())
     }
 
+    /// Covers a file with this text.
+    pub fn replace(&mut self, path: &Path, text: &[u8]) -> io::Result<()> {
+        write_readable(&self.next_source(path), text)
+    }
+
     /// Covers a folder with one that holds only the places of other mounts.
     pub fn empty_folder(&mut self, path: &Path) -> io::Result<PathBuf> {
         let source = self.next_source(path);
@@ -108,10 +113,8 @@ impl<'a> StandIns<'a> {
             attributes += &format!("{pattern} filter=shutfast-hidden\n{pattern}/** filter=shutfast-hidden\n");
         }
         let folder = self.empty_folder(Path::new(GIT_FOLDER))?;
-        for (name, text) in [("ignore", ignore), ("attributes", attributes)] {
-            fs::write(folder.join(name), text)?;
-            fs::set_permissions(folder.join(name), Permissions::from_mode(0o644))?;
-        }
+        write_readable(&folder.join("ignore"), ignore.as_bytes())?;
+        write_readable(&folder.join("attributes"), attributes.as_bytes())?;
         let mut env = vec![("GIT_CONFIG_COUNT".to_owned(), GIT_SETTINGS.len().to_string())];
         for (number, (key, value)) in GIT_SETTINGS.into_iter().enumerate() {
             env.push((format!("GIT_CONFIG_KEY_{number}"), key.into()));
@@ -141,7 +144,12 @@ fn write_stand_in(place: &Path, original: &Path, tracked_size: Option<u32>) -> i
     file.set_permissions(Permissions::from_mode(if is_executable { 0o755 } else { 0o644 }))
 }
 
-/// The workload may be another user, so the umask must not apply.
+/// The workload may be another user, so the umask must not apply here or to folders.
+fn write_readable(path: &Path, text: &[u8]) -> io::Result<()> {
+    fs::write(path, text)?;
+    fs::set_permissions(path, Permissions::from_mode(0o644))
+}
+
 fn make_folder(path: &Path) -> io::Result<()> {
     crate::private::make_folder(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o755))

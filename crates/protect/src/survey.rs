@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shutfast_jail::{Visible, WORKSPACE, is_shown_to_all};
-use shutfast_policy::{Backend, Code, Overlays, Policy, Refusal};
+use shutfast_policy::{Backend, Code, Guarantee, Overlays, Policy, Refusal};
 
 use crate::files::{self, Identity};
 use crate::git::Repository;
 use crate::inspection::{Inspection, Inspector};
 use crate::journal::{Journal, Neighbour, Record};
+use crate::links::check_links;
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
 use crate::scan::{Effort, Scanner};
@@ -31,6 +32,7 @@ pub struct Survey {
     pub(crate) watchdog: Option<Arc<Watchdog>>,
     neighbours: Vec<Neighbour>,
     workspace: Option<PathBuf>,
+    hides_sockets: bool,
     /// Hidden paths in the system's folders.
     hidden_system: Vec<PathBuf>,
 }
@@ -53,6 +55,9 @@ impl Survey {
         }
         // A grant that is refused, such as `/`, is not scanned first.
         Visible::resolve(policy, &[], private)?;
+        for path in policy.workspace.iter().chain(&policy.write).chain(&policy.read) {
+            check_links(path)?;
+        }
         Self::scan(policy, patterns).map(Some).map_err(refusal)
     }
 
@@ -95,6 +100,7 @@ impl Survey {
             covered: Vec::new(),
             neighbours,
             workspace,
+            hides_sockets: policy.requires(Guarantee::Network),
             hidden_system,
         })
     }
@@ -165,14 +171,17 @@ impl Survey {
         }
         self.covered.clear();
         for path in overlays.hidden.iter().chain(&overlays.protected) {
-            let Some(status) = files::status(path)? else { continue };
-            self.covered.push((path.clone(), status.identity));
-            if status.kind != files::Kind::Link && !overlays.hidden.contains(path) {
-                overlays.read_only.push(path.clone());
+            if let Some(identity) = files::identity(path)? {
+                self.covered.push((path.clone(), identity));
             }
         }
+        // A mount would land on what a link leads to.
+        let can_be_mounted = |path: &&PathBuf| path.symlink_metadata().is_ok_and(|found| !found.is_symlink());
+        overlays.read_only = overlays.protected.iter().filter(can_be_mounted).cloned().collect();
         let covers_alias = overlays.needs_real_path && self.is_beneath_alias();
-        if overlays.hidden.is_empty() && !covers_alias {
+        // Landlock keeps a workload from these only from its ABI 9.
+        let sockets: Vec<_> = secrets.sockets.iter().filter(|_| self.hides_sockets).collect();
+        if overlays.hidden.is_empty() && sockets.is_empty() && !covers_alias {
             return Ok((overlays, Vec::new()));
         }
         let record = self.record.insert(Journal::lock(&self.inspector.private)?.new_record()?);
@@ -181,7 +190,13 @@ impl Survey {
         mount_points.extend(overlays.worktree_pointers.iter().cloned());
         let mut stand_ins = StandIns::new(record.folder(), scope, &mount_points);
         for path in &overlays.hidden {
-            stand_ins.hide(path)?;
+            match secrets.cleaned.get(path) {
+                Some(text) => stand_ins.replace(path, text)?,
+                None => stand_ins.hide(path)?,
+            }
+        }
+        for socket in sockets {
+            stand_ins.hide(socket)?;
         }
         if covers_alias {
             // It cannot lead to the project, so a file that is written there must fail and not be lost.

@@ -16,7 +16,7 @@ use crate::patterns::Patterns;
 use crate::quarantine::Quarantine;
 use crate::rules::VENV_CONFIG;
 use crate::scan::{self, Effort, Found, Reach, Scanner};
-use crate::{git, venv};
+use crate::{git, links, venv};
 
 /// What is set aside is checked too, in the next round. Only a running workload or a very deep tree needs many.
 const MAX_ROUNDS: usize = 16;
@@ -40,6 +40,9 @@ pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner, effort: Effort) -
         if undo.quarantine.undone.len() == undone_before {
             break;
         }
+    }
+    for (root, _) in found.links_changed.iter().filter(|(_, changed)| **changed >= baseline.taken) {
+        undo.attempt(root, |_| links::record_run(&scanner.private, root, baseline.taken));
     }
     Outcome { undone: std::mem::take(&mut undo.quarantine.undone), failure: undo.failure, found }
 }

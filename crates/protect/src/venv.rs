@@ -27,7 +27,8 @@ pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
     for entry in &found.entries {
         let is_landmark = entry.path.ends_with(VENV_CONFIG) || entry.path.ends_with(CONDA_RECORDS);
         let Some(path) = entry.path.parent().filter(|_| is_landmark) else { continue };
-        if files::kind(&path.join("bin"))? == Some(Kind::Folder) {
+        let has_folder = |name| files::kind(&path.join(name)).map(|kind| kind == Some(Kind::Folder));
+        if has_folder("bin")? || has_folder("lib")? {
             let is_disposable = path.strip_prefix(&entry.root).is_ok_and(rules::is_in_dependencies);
             all.push(Environment { path: path.to_owned(), is_disposable, bases: bases(path)? });
         }

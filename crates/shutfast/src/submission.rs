@@ -39,6 +39,9 @@ impl WorkArguments {
 fn read(kind: &str, path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
     let name = quoted(&path.to_string_lossy());
     let mut bytes = Vec::new();
+    if let Ok(absolute) = std::path::absolute(path) {
+        shutfast_engine::check_links(&absolute)?;
+    }
     let read =
         open(path, policy).and_then(|file| file.take(MOST_SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes));
     match read {

@@ -15,6 +15,7 @@ _SECRETS = """
     .netrc .git-credentials .pgpass .my.cnf .pypirc .npmrc .gem .config .local
     **/.cargo/credentials* **/.cache/huggingface/*token* **/.streamlit/secrets.toml
     **/.claude/.credentials.json **/.codex/auth.json **/.gemini/oauth_creds.json
+    **/etc/*shadow* **/etc/ssl/private **/etc/ssh/*_key
 """
 # What git, an editor, an agent or a shell runs because someone opened the folder.
 _RUN_UNASKED = """
@@ -26,6 +27,7 @@ _RUN_UNASKED = """
     .profile .bashrc .bash_* .zshrc .zshenv .zprofile .zlogin .zlogout .oh-my-zsh .cshrc .tcshrc .kshrc
     .inputrc .tmux.conf .envrc .direnv mise.toml mise.local.toml .mise.toml .mise.local.toml
     .ssh .xprofile .xinitrc .xsession .xsessionrc .pam_environment .ipython .cargo .config .local .venv
+    sitecustomize* usercustomize*
 """
 # The parts of `.git` that hold history and no settings.
 _GIT_DATA = re.compile(

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use shutfast_guest::protocol::{CHUNK, Call, WINDOW};
+use shutfast_guest::protocol::{CHUNK, Call, Stream, WINDOW};
 use shutfast_policy::{Code, Enforcement, Outcome, Refusal, RunResult, Span, Usage};
 
 use super::handle::RunHandle;
 use super::planning::Placement;
-use super::runs::Observer;
 use crate::call::{self, Source};
 use crate::capture::Capture;
 use crate::job::lost;
@@ -18,6 +17,14 @@ use crate::sandbox::Sandbox;
 
 const TIMED_OUT: i32 = 124;
 const SIGNALED: i32 = 128;
+
+/// Hears of a run as it goes. It may block, which slows the run but not its deadline.
+pub trait Observer {
+    fn started(&mut self, _: &Enforcement) {}
+    fn output(&mut self, _: Stream, _: &[u8]) {}
+}
+
+impl Observer for () {}
 
 pub(super) fn drive(
     handle: &RunHandle,

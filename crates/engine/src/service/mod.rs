@@ -32,6 +32,7 @@ use std::time::{Duration, Instant};
 
 pub use approvals::Due;
 pub use calls::{check_path, parse_mode};
+pub use drive::Observer;
 pub use handle::{PendingRun, RunHandle, RunSummary};
 pub use installs::Install;
 pub use lifetimes::SandboxExtension;
@@ -39,7 +40,7 @@ use parking_lot::{Mutex, RwLock};
 pub use profiles::Proved;
 pub use quota::Permit;
 pub use request::{NewFile, NewSandbox, RunRequest};
-pub use runs::{Ended, Executed, Lookup, Observer};
+pub use runs::{Ended, Executed, Lookup};
 pub use sandboxes::SandboxInfo;
 use serde_json::json;
 pub use settings::Runtime;

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use shutfast_guest::protocol::Stream;
-use shutfast_policy::{Code, Enforcement, Outcome, Policy, Refusal, RunResult, Verdict};
+use shutfast_policy::{Code, Outcome, Policy, Refusal, RunResult, Verdict};
 use shutfast_store::{Approval, StoredAnswer, Token};
 
-use super::drive::drive;
+use super::drive::{Observer, drive};
 use super::handle::{PendingRun, RunHandle, RunSummary};
 use super::lasting::Halt;
 use super::planning::Placement;
@@ -15,14 +14,6 @@ use super::{Permit, Service, calls, not_found, report};
 use crate::job::lost;
 use crate::prepare::Manner;
 use crate::run::Plan;
-
-/// Hears of a run as it goes. It may block, which slows the run but not its deadline.
-pub trait Observer {
-    fn started(&mut self, _: &Enforcement) {}
-    fn output(&mut self, _: Stream, _: &[u8]) {}
-}
-
-impl Observer for () {}
 
 pub struct Ended {
     pub result: RunResult,

@@ -1,6 +1,7 @@
 //! Finds git's repositories as git does, by reading files. git itself is never run on a workload's output.
 
 pub(crate) mod config;
+pub(crate) mod credentials;
 pub(crate) mod harmless;
 pub(crate) mod index;
 pub(crate) mod programs;
@@ -101,7 +102,7 @@ pub(crate) fn entries_named<'a>(
 }
 
 /// Whether git would take a folder that has a `HEAD` for a repository, whatever its name.
-fn is_git_folder(folder: &Path) -> bool {
+pub(crate) fn is_git_folder(folder: &Path) -> bool {
     let has = |name| folder.join(name).symlink_metadata().is_ok();
     has("commondir") || (has("objects") && has("refs"))
 }

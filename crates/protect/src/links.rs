@@ -1,0 +1,72 @@
+//! Remembers when runs made symbolic links, so that a later grant does not follow one out of its folder.
+//!
+//! A link is ordinary output, and stays. But `--read results/out` must not show what a workload aimed it at.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use shutfast_jail::Trail;
+use shutfast_policy::Refusal;
+
+use crate::files;
+use crate::private::PrivateFolder;
+
+/// One line for each run: when it began and ended, in nanoseconds.
+const RUNS_FILE: &str = "runs-with-links";
+
+/// Records that a run may have made links in `root`, from `began` until now.
+pub(crate) fn record_run(private: &PrivateFolder, root: &Path, began: Duration) -> io::Result<()> {
+    let cache = private.cache(root);
+    private.make_cache(&cache, root)?;
+    let ended = SystemTime::UNIX_EPOCH.elapsed().map_err(io::Error::other)?;
+    let line = format!("{} {}\n", began.as_nanos(), ended.as_nanos());
+    File::options().append(true).create(true).open(cache.join(RUNS_FILE))?.write_all(line.as_bytes())
+}
+
+/// Refuses an absolute path that leaves a folder through a link that an earlier run made there.
+pub fn check_links(path: &Path) -> Result<(), Refusal> {
+    let (trail, exists) = Trail::follow_while_it_exists(path);
+    if !exists || !trail.has_links() {
+        return Ok(());
+    }
+    let planted = find_planted(&trail).map_err(|error| {
+        let cause = format!("could not tell who made the links in {}: {error}", files::shown(path));
+        Refusal::unavailable(cause, "name the path that they lead to")
+    })?;
+    match planted {
+        None => Ok(()),
+        Some(link) => Err(Refusal::invalid(
+            format!(
+                "nothing ran: {} is a link that an earlier run made, and it leads out of that run's folder to {}",
+                files::shown(link),
+                files::shown(&trail.real)
+            ),
+            "if that is the path you mean, name it instead",
+        )),
+    }
+}
+
+fn find_planted(trail: &Trail) -> io::Result<Option<&Path>> {
+    let private = PrivateFolder::open()?;
+    for link in trail.links() {
+        let Some(status) = files::status(link)? else { continue };
+        for folder in link.ancestors().skip(1).take_while(|folder| !trail.real.starts_with(folder)) {
+            let runs = match fs::read_to_string(private.cache(folder).join(RUNS_FILE)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                runs => runs?,
+            };
+            let made = status.made().as_nanos();
+            if runs.lines().filter_map(period).any(|period| period.contains(&made)) {
+                return Ok(Some(link));
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn period(line: &str) -> Option<std::ops::RangeInclusive<u128>> {
+    let (began, ended) = line.split_once(' ')?;
+    Some(began.parse().ok()?..=ended.parse().ok()?)
+}
