@@ -49,21 +49,24 @@ pub fn check_links(path: &Path) -> Result<(), Refusal> {
 }
 
 fn find_planted(trail: &Trail) -> io::Result<Option<&Path>> {
-    let private = PrivateFolder::open()?;
-    for link in trail.links() {
-        let Some(status) = files::status(link)? else { continue };
-        for folder in link.ancestors().skip(1).take_while(|folder| !trail.real.starts_with(folder)) {
-            let runs = match fs::read_to_string(private.cache(folder).join(RUNS_FILE)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                runs => runs?,
-            };
-            let made = status.made().as_nanos();
-            if runs.lines().filter_map(period).any(|period| period.contains(&made)) {
-                return Ok(Some(link));
+    for private in PrivateFolder::existing() {
+        for link in trail.links() {
+            let Some(status) = files::status(link)? else { continue };
+            for folder in link.ancestors().skip(1).take_while(|folder| !trail.real.starts_with(folder)) {
+                if had_run_at(&private, folder, status.made())? {
+                    return Ok(Some(link));
+                }
             }
         }
     }
     Ok(None)
+}
+
+fn had_run_at(private: &PrivateFolder, folder: &Path, time: Duration) -> io::Result<bool> {
+    match fs::read_to_string(private.cache(folder).join(RUNS_FILE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        runs => Ok(runs?.lines().filter_map(period).any(|period| period.contains(&time.as_nanos()))),
+    }
 }
 
 fn period(line: &str) -> Option<std::ops::RangeInclusive<u128>> {

@@ -22,9 +22,19 @@ impl PrivateFolder {
     }
 
     pub fn open_in(parent: &Path) -> io::Result<Self> {
-        let user = rustix::process::geteuid().as_raw();
-        let path = parent.canonicalize()?.join(format!("shutfast-{user}"));
+        let path = path_in(parent)?;
         make_folder(&path)?;
+        Self::checked(path)
+    }
+
+    /// Those that an earlier run has made. This makes none, so it works where nothing is writable.
+    pub fn existing() -> Vec<Self> {
+        let parents = [PathBuf::from(USUAL_PARENT), std::env::temp_dir()];
+        parents.iter().flat_map(|parent| path_in(parent).and_then(Self::checked)).collect()
+    }
+
+    fn checked(path: PathBuf) -> io::Result<Self> {
+        let user = rustix::process::geteuid().as_raw();
         match files::status(&path)? {
             Some(found)
                 if found.kind == Kind::Folder && found.uid == user && found.permissions & 0o077 == 0 =>
@@ -63,6 +73,10 @@ impl PrivateFolder {
         }
         Ok(())
     }
+}
+
+fn path_in(parent: &Path) -> io::Result<PathBuf> {
+    Ok(parent.canonicalize()?.join(format!("shutfast-{}", rustix::process::geteuid().as_raw())))
 }
 
 /// Returns whether the folder is new.
