@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use shutfast_policy::{Guarantee, Policy, Refusal};
 
-use super::{Controller, PREFIX, Version};
+use super::{Controller, PREFIX, Version, delegation};
 use crate::mounts::{self, Mount};
 use crate::proof::Holder;
 use crate::step::Step;
@@ -58,7 +58,7 @@ impl Cgroups {
                 && let Some(folder) = writable_folder(mounts.iter().filter(|m| m.kind == "cgroup2"), path)
             {
                 let action = format!("prepare the cgroup {}", folder.display());
-                homes.extend(Home::unified(folder).step(action)?);
+                homes.extend(Home::unified(folder, Path::new(path)).step(action)?);
             }
         }
         Ok(Self { homes })
@@ -112,8 +112,8 @@ fn writable_folder<'a>(mounts: impl Iterator<Item = &'a Mount>, cgroup: &str) ->
 }
 
 impl Home {
-    /// Usable if its children already get the memory controller, or if we are alone in it.
-    fn unified(folder: PathBuf) -> io::Result<Option<Self>> {
+    /// Usable if it is delegated, and its children already get the memory controller or we are alone in it.
+    fn unified(folder: PathBuf, cgroup: &Path) -> io::Result<Option<Self>> {
         let read = |name| sys::read_at(CWD, folder.join(name));
         let mut controllers = listed(&read("cgroup.subtree_control")?);
         let stepped_down = !controllers.contains(&Controller::Memory);
@@ -126,6 +126,9 @@ impl Home {
             {
                 return Ok(None);
             }
+        }
+        if !delegation::is_delegated(&folder, cgroup) {
+            return Ok(None);
         }
         let home = Self { folder, version: Version::V2, controllers, stepped_down };
         if stepped_down {

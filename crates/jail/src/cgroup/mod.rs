@@ -1,5 +1,6 @@
 //! Cgroups for sandboxes, only ever beneath the one that shutfast was started in.
 
+mod delegation;
 mod group;
 mod home;
 

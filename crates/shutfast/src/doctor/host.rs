@@ -106,13 +106,13 @@ impl Host {
                 "cgroup v1 is not delegated: run as root, or boot with systemd.unified_cgroup_hierarchy=1 and use {scope}"
             )
         } else if self.uid == 0 {
-            format!("start shutfast in a cgroup of its own: {}", scope.replace(" --user", ""))
+            format!("start shutfast in a delegated cgroup of its own: {}", scope.replace(" --user", ""))
         } else if !delegated.is_empty() && !delegated.split(' ').any(|name| name == controller) {
             format!(
                 "`sudo systemctl edit user@.service`, add [Service] Delegate=cpu memory pids, log in again, and use {scope}"
             )
         } else {
-            format!("start shutfast in a cgroup of its own: {scope}")
+            format!("start shutfast in a delegated cgroup of its own: {scope}")
         }
     }
 }

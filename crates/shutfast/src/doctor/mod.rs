@@ -141,14 +141,14 @@ fn try_backend(engine: &Engine, name: Backend, image: Option<String>, host: &Hos
     }
     if held(Guarantee::Memory).strength == Strength::Supervised {
         gaps.push(Gap::new(
-            "with no cgroup to write, memory is measured and can overshoot briefly",
+            "with no delegated cgroup, memory is measured and can overshoot briefly",
             host.cgroup_fix("memory"),
         ));
     }
     policy.limits.cpus = Some(Cpus(500));
     let cpu = try_policy(engine, &policy).or_else(|_| {
         gaps.push(Gap::new(
-            "with no cpu cgroup to write, --cpus is rounded down and must be 1 or more",
+            "with no delegated cpu cgroup, --cpus is rounded down and must be 1 or more",
             host.cgroup_fix("cpu"),
         ));
         policy.limits.cpus = Some(Cpus(1000));
