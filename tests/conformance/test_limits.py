@@ -147,13 +147,6 @@ def test_an_unlinked_file_counts_against_the_disk(box):
     assert ending(box.python(source.format(0.2), "--disk", "80M")) == ("exited", 0)
 
 
-def test_a_granted_folder_is_outside_the_disk_limit_and_a_caveat_says_so(box, workspace):
-    result = box.sh(fill("big", 8), "--disk", "4M", "--workspace", workspace)
-    assert ending(result) == ("exited", 0)
-    assert (workspace / "big").stat().st_size == 8 << 20
-    assert any("disk" in caveat for caveat in result["enforcement"]["caveats"])
-
-
 # Prints the processors' worth that two busy children got. Load on the host can only lower it.
 BUSY = """
     import contextlib, os, time

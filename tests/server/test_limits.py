@@ -133,3 +133,33 @@ def test_a_detached_writer_past_the_disk_limit_ends_its_sandbox(api, sleeper):
     box.put("go", b"").ok()
     sleeper.wait_for(0)
     assert box.sh("rm part*")["state_lost"]
+
+
+@pytest.fixture
+def project_api(own_server, workspace):
+    """A server whose sandboxes work in a host folder, with no disk limit set."""
+    return own_server.start(f'filesystem.workspace = "{workspace}"').client()
+
+
+def test_a_requests_disk_limit_covers_a_host_workspace(project_api):
+    fill = "head -c 20M /dev/zero > {}"
+    assert project_api.fresh.sh(fill.format("one"), limits={"disk": "8M"})["outcome"] == "out_of_disk"
+    assert ending(project_api.fresh.sh(fill.format("two"))) == ("exited", 0)
+
+
+def test_the_runs_of_a_sandbox_add_up_in_a_host_workspace(project_api):
+    box = project_api.sandbox(limits={"disk": "8M"})
+    assert ending(box.sh("head -c 5M /dev/zero > one")) == ("exited", 0)
+    assert box.sh("head -c 5M /dev/zero > two")["outcome"] == "out_of_disk"
+    assert printed(box.sh("rm one two; echo cleared")) == "cleared"
+    assert ending(box.sh("head -c 5M /dev/zero > three")) == ("exited", 0)
+
+
+def test_what_the_host_adds_between_runs_does_not_count(project_api, workspace):
+    box = project_api.sandbox(limits={"disk": "8M"})
+    assert printed(box.python("kept = 1; print(kept)")) == "1"
+    time.sleep(0.3)
+    (workspace / "dataset").write_bytes(bytes(40 << 20))
+    time.sleep(0.1)
+    churn = "for _ in range(4): open('new', 'wb').write(bytes(3 << 20))\nprint(kept)"
+    assert printed(box.python(churn)) == "1"

@@ -8,6 +8,8 @@ use shutfast_policy::{Backend, Enforcement, Guarantee, Held, Isolation, Policy, 
 use crate::{Check, Keeper, Layout, Occasion};
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const MEASURED_DISK_CAVEAT: &str = "disk use in host folders is measured from outside: a workload can \
+     overshoot briefly, and can hide deleted files that it still holds";
 
 pub(crate) fn environment(home: &str, private_bin: &str) -> Vec<(String, String)> {
     let path = format!("{SYSTEM_PATH}:{private_bin}");
@@ -26,19 +28,10 @@ pub(crate) fn report(
 ) -> Enforcement {
     let of_limits = [
         (
-            proof.disk.is_some() && !visible.listed.write.is_empty(),
-            "the disk limit does not count granted host folders",
-        ),
-        (
             proof.memory == Some(Holder::Supervisor),
-            "memory is measured from outside: a workload can overshoot briefly, and kernel buffers and \
-             shared pages that no process has mapped are not counted",
+            "memory is measured from outside: a workload can overshoot briefly",
         ),
-        (
-            proof.disk == Some(Holder::Supervisor),
-            "the workspace is measured from outside: a workload can overshoot briefly, and can hide \
-             deleted files that it still holds",
-        ),
+        (proof.disk == Some(Holder::Supervisor), MEASURED_DISK_CAVEAT),
     ];
     let held = |guarantee| match guarantee {
         Guarantee::Syscalls if proof.allow_list => kernel(&["seccomp"], None),

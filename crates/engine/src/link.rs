@@ -11,11 +11,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rustix::event::EventfdFlags;
+use shutfast_backends::Check;
 use shutfast_guest::protocol::{self, Ending, JobId, Order, Stream};
 use shutfast_policy::Refusal;
 
 /// The guest never blocks, so one that takes nothing for this long is dead or starved.
 const SEND_PATIENCE: Duration = Duration::from_secs(10);
+/// A rest that is shorter than this is not worth a wait for the monitor.
+const MIN_NOTED_REST: Duration = Duration::from_millis(2);
 
 pub(crate) struct Link {
     pub channel: UnixStream,
@@ -30,6 +33,9 @@ pub(crate) struct Link {
     pub disk_used: Mutex<Option<u64>>,
     /// When a job last ended, nothing but the guest was running.
     pub was_idle: AtomicBool,
+    /// Since when no job has been in progress. No job starts while this is held.
+    pub resting_since: Mutex<Option<Instant>>,
+    pub rest_ended: Condvar,
     /// Tells the monitor that an alarm has changed.
     pub bell: OwnedFd,
 }
@@ -69,6 +75,8 @@ pub(crate) struct Finish {
     /// Another server's, in place of an ending.
     pub refusal: Option<Box<Refusal>>,
     pub refused_forks: u64,
+    /// Explains a stop for want of disk space.
+    pub disk_shortage: Check,
     pub at: Instant,
 }
 
@@ -85,12 +93,17 @@ impl Link {
             pongs: 0.into(),
             disk_used: Mutex::new(None),
             was_idle: true.into(),
+            resting_since: Mutex::new(Some(Instant::now())),
+            rest_ended: Condvar::new(),
             bell,
         })
     }
 
     /// A failure ends the sandbox, which is how every job hears of it.
     pub fn send(&self, job: JobId, order: &Order) {
+        if let Order::Start(_) = order {
+            self.end_rest();
+        }
         let mut frame = Vec::new();
         protocol::encode(&(job, order), &mut frame);
         let _whole_frame = self.sending.lock();
@@ -98,6 +111,16 @@ impl Link {
             // Only our half: what the guest has already said is still read.
             self.close(Shutdown::Write);
         }
+    }
+
+    /// Lets the monitor take note first, so that the job is not charged for what the host wrote during the rest.
+    fn end_rest(&self) {
+        let mut resting_since = self.resting_since.lock();
+        if resting_since.is_some_and(|since| since.elapsed() >= MIN_NOTED_REST) {
+            self.ring();
+            self.rest_ended.wait_while_for(&mut resting_since, |since| since.is_some(), SEND_PATIENCE);
+        }
+        *resting_since = None;
     }
 
     pub fn close(&self, half: Shutdown) {

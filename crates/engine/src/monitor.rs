@@ -43,6 +43,7 @@ pub(crate) struct Monitor {
     /// When a job last ended, something else was still running.
     has_leftovers: bool,
     refused_forks: u64,
+    disk_shortage: Check,
     spent: bool,
 }
 
@@ -57,6 +58,7 @@ impl Monitor {
             over_limit_since: None,
             has_leftovers: false,
             refused_forks: 0,
+            disk_shortage: Check::OutOfDisk,
             spent: false,
         }
     }
@@ -77,6 +79,8 @@ impl Monitor {
         self.link.close(Shutdown::Both);
         let jobs = self.link.jobs.lock().take();
         self.link.changed.notify_all();
+        *self.link.resting_since.lock() = None;
+        self.link.rest_ended.notify_all();
         for job in jobs.into_iter().flat_map(|jobs| jobs.into_values()) {
             self.finish(job, Err(cause.clone()), None, 0);
         }
@@ -85,6 +89,7 @@ impl Monitor {
     fn watch(&mut self) -> io::Result<()> {
         let mut events = Decoder::new(MOST_EVENT_BYTES);
         while !self.spent {
+            self.end_rest_for_job()?;
             let next_alarm = self.sound_alarms()?;
             if next_alarm.is_some() {
                 self.check_within(if self.next_check.is_none() { FIRST_CHECK } else { BUSY_PAUSE });
@@ -99,10 +104,38 @@ impl Monitor {
             }
             self.passages.iter_mut().for_each(Passages::advance);
             if !self.spent && self.next_check.is_some_and(|due| due <= Instant::now()) {
-                self.check_limits(Occasion::Timer)?;
+                self.check_periodically()?;
             }
         }
         Ok(())
+    }
+
+    /// Tells the keeper that a rest is over, and lets the job that waits for that start.
+    fn end_rest_for_job(&mut self) -> io::Result<()> {
+        let mut resting_since = self.link.resting_since.lock();
+        if resting_since.is_some() && self.has_jobs() {
+            self.keeper.check_limits(Occasion::Waking)?;
+            *resting_since = None;
+            self.link.rest_ended.notify_all();
+        }
+        Ok(())
+    }
+
+    fn check_periodically(&mut self) -> io::Result<()> {
+        let link = self.link.clone();
+        let resting_since = link.resting_since.lock();
+        if resting_since.is_some() {
+            return self.check_limits(Occasion::Resting);
+        }
+        drop(resting_since);
+        self.check_limits(Occasion::Timer)
+    }
+
+    fn begin_rest_if_jobless(&self) {
+        let mut resting_since = self.link.resting_since.lock();
+        if !self.has_jobs() {
+            *resting_since = Some(Instant::now());
+        }
     }
 
     fn check_within(&mut self, pause: Duration) {
@@ -152,13 +185,13 @@ impl Monitor {
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<()> {
         let check = match self.keeper.check_limits(occasion)? {
             // The meter takes a call's helper for a workload, and a call is the only way to make room.
-            Check::OutOfDisk if self.has_only_harmless_calls() => Check::Within(BUSY_PAUSE),
+            check if check.is_disk_shortage() && self.has_only_harmless_calls() => Check::Within(BUSY_PAUSE),
             check => check,
         };
         *self.link.disk_used.lock() = self.keeper.disk_used();
         let (now, busy) = (Instant::now(), self.has_jobs());
         let reason = match check {
-            Check::Within(pause) if occasion == Occasion::Timer => {
+            Check::Within(pause) if occasion.is_periodic() => {
                 self.over_limit_since = None;
                 let watched = busy || self.keeper.needs_watching()?;
                 self.next_check = watched.then(|| now + if busy { pause.min(BUSY_PAUSE) } else { pause });
@@ -167,10 +200,13 @@ impl Monitor {
             Check::Within(_) => return Ok(()),
             Check::OutOfMemory => Stop::OutOfMemory,
             // With no run to end, it is a detached process that is writing.
-            Check::OutOfDisk if !busy && self.keeper.needs_watching()? => {
+            _ if !busy && self.keeper.needs_watching()? => {
                 return Err(io::Error::other("it passed its disk limit"));
             }
-            Check::OutOfDisk => Stop::OutOfDisk,
+            shortage => {
+                self.disk_shortage = shortage;
+                Stop::OutOfDisk
+            }
         };
         self.stop_jobs(EVERY_JOB, reason);
         if now - *self.over_limit_since.get_or_insert(now) > LIMIT_GRACE {
@@ -257,6 +293,7 @@ impl Monitor {
                 let job =
                     self.link.jobs.lock().as_mut().and_then(|jobs| jobs.remove(&id)).ok_or_else(broken)?;
                 self.spent |= job.sole;
+                self.begin_rest_if_jobless();
                 self.finish(job, Ok(ending), None, self.refused_forks - before);
                 Ok(())
             }
@@ -270,7 +307,14 @@ impl Monitor {
         refusal: Option<Box<Refusal>>,
         refused_forks: u64,
     ) {
-        let finish = Finish { ending, stop: job.stop, refusal, refused_forks, at: Instant::now() };
+        let finish = Finish {
+            ending,
+            stop: job.stop,
+            refusal,
+            refused_forks,
+            disk_shortage: self.disk_shortage,
+            at: Instant::now(),
+        };
         // No one may be waiting for it.
         drop(job.updates.send(Update::Finished(finish)));
         self.link.changed.notify_all();

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 use rustix::process::Signal;
+use shutfast_backends::Check;
 use shutfast_guest::protocol::Status;
 use shutfast_policy::text::{quoted, shell_word};
 use shutfast_policy::{BlockedHost, Limits, Outcome};
@@ -82,8 +83,10 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
         }
     };
     let mut notes = Vec::from_iter(note);
-    if outcome == Outcome::OutOfDisk || finish.ending.as_ref().is_ok_and(|ending| ending.disk_full) {
-        notes.push(format!("the run filled its disk limit of {}; {}", limits.disk, run.raise("disk")));
+    if outcome == Outcome::OutOfDisk {
+        notes.push(disk_note(finish.disk_shortage, run));
+    } else if finish.ending.as_ref().is_ok_and(|ending| ending.disk_full) {
+        notes.push(disk_note(Check::OutOfDisk, run));
     }
     if finish.refused_forks > 0 {
         notes.push(format!(
@@ -103,6 +106,20 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
         run.blocked.iter().take(MOST_BLOCKED_NOTES).map(|blocked| blocked_note(blocked, run.audience)),
     );
     Ok(Verdict { outcome, exit_code, signal, notes })
+}
+
+fn disk_note(shortage: Check, run: &Circumstances) -> String {
+    let raise = run.raise("disk");
+    match shortage {
+        Check::OutOfGrantAllowance => {
+            let allowance = run.limits.disk_in_grants();
+            format!("the run reached the default disk limit of {allowance} for granted folders; {raise}")
+        }
+        Check::HostDiskLow => {
+            "the run was stopped because the host's disk is nearly full; free some space there".into()
+        }
+        _ => format!("the run filled its disk limit of {}; {raise}", run.limits.disk),
+    }
 }
 
 fn blocked_note(BlockedHost { host, port, reason, grant }: &BlockedHost, audience: &Audience) -> String {

@@ -10,13 +10,21 @@ use shutfast_policy::{Guarantee, Policy, Refusal};
 use crate::cgroup::{Cgroups, Controller};
 use crate::step::{Step, confirm};
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The kernel's default for the bytes in all of a user's POSIX message queues.
+const MAX_QUEUE_BYTES: u64 = 819_200;
+const MIN_DESCRIPTORS: u64 = 2048;
+/// A sandbox may have one descriptor for each of these in its memory limit.
+const MEMORY_PER_DESCRIPTOR: u64 = 32 << 10;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Bounds {
     pub most_file_bytes: Option<u64>,
     /// The kernel counts these for each user in each user namespace.
     pub most_tasks: Option<u64>,
     /// Where no cgroup shares out CPU time: how many CPUs the sandbox is pinned to.
     pub pinned_cpus: Option<u32>,
+    /// Where memory is supervised: its limit, from which follow bounds on what the meter cannot see.
+    pub supervised_memory: Option<u64>,
 }
 
 pub(crate) fn pinned_cpus(policy: &Policy, cgroups: &Cgroups) -> Result<Option<u32>, Refusal> {
@@ -31,6 +39,13 @@ pub(crate) fn pinned_cpus(policy: &Policy, cgroups: &Cgroups) -> Result<Option<u
 }
 
 impl Bounds {
+    /// The limit on open files is also the kernel's limit on descriptors in flight.
+    fn kernel_memory_limits(&self) -> Vec<(Resource, u64)> {
+        let Some(memory) = self.supervised_memory else { return Vec::new() };
+        let descriptors = (memory / MEMORY_PER_DESCRIPTOR).max(MIN_DESCRIPTORS);
+        vec![(Resource::Nofile, descriptors), (Resource::Msgqueue, MAX_QUEUE_BYTES)]
+    }
+
     pub fn set(&self) -> io::Result<()> {
         let lower = |resource, most: u64| {
             let most = Some(hard_limit(resource).min(most));
@@ -43,6 +58,11 @@ impl Bounds {
         }
         if let Some(most) = self.most_tasks {
             lower(Resource::Nproc, most)?;
+        }
+        for (resource, most) in self.kernel_memory_limits() {
+            let current = rustix::process::getrlimit(resource).current.unwrap_or(u64::MAX).min(most);
+            let maximum = hard_limit(resource).min(most);
+            rustix::process::setrlimit(resource, Rlimit { current: Some(current), maximum: Some(maximum) })?;
         }
         if let Some(count) = self.pinned_cpus {
             let (allowed, mut chosen) = (rustix::thread::sched_getaffinity(None)?, CpuSet::new());
@@ -61,6 +81,9 @@ impl Bounds {
         }
         if let Some(most) = self.most_file_bytes {
             confirm(hard_limit(Resource::Fsize) <= most, "the limit on a file's size is set")?;
+        }
+        for (resource, most) in self.kernel_memory_limits() {
+            confirm(hard_limit(resource) <= most, "the limits on open files and message queues are set")?;
         }
         confirm(hard_limit(Resource::Core) <= 1, "core dumps are off")?;
         if let Some(most) = self.pinned_cpus {

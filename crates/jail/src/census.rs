@@ -1,4 +1,5 @@
-//! Which processes are a sandbox's: all that its own /proc shows, or those on its warden's roster.
+//! Which processes are a sandbox's: all that its own /proc shows, those on its warden's roster, or the
+//! descendants of a container's first process.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -17,16 +18,21 @@ const SLOT: usize = size_of::<i32>();
 pub struct Census {
     proc: OwnedFd,
     roster: Option<File>,
+    ancestor: Option<i32>,
 }
 
 impl Census {
     pub(crate) fn of(proc: OwnedFd) -> Self {
-        Self { proc, roster: None }
+        Self { proc, roster: None, ancestor: None }
     }
 
     pub(crate) fn on_host(roster: Option<OwnedFd>) -> io::Result<Self> {
         let proc = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { proc, roster: roster.map(File::from) })
+        Ok(Self { proc, roster: roster.map(File::from), ancestor: None })
+    }
+
+    pub(crate) fn descendants_of(ancestor: i32) -> io::Result<Self> {
+        Ok(Self { ancestor: Some(ancestor), ..Self::on_host(None)? })
     }
 
     /// The /proc in which the ids hold.
@@ -40,10 +46,33 @@ impl Census {
     }
 
     pub fn ids(&self) -> io::Result<Vec<i32>> {
+        if let Some(ancestor) = self.ancestor {
+            return self.descendants(ancestor);
+        }
         let Some(roster) = &self.roster else { return ids_in(self.folder(), ".") };
         let mut slots = vec![0; roster.metadata()?.len() as usize];
         roster.read_exact_at(&mut slots, 0)?;
         Ok(slots.as_chunks().0.iter().map(|slot| i32::from_ne_bytes(*slot)).filter(|id| *id > 0).collect())
+    }
+
+    fn descendants(&self, ancestor: i32) -> io::Result<Vec<i32>> {
+        let mut found = Vec::new();
+        let mut parents = vec![ancestor];
+        while let Some(parent) = parents.pop() {
+            for thread in self.threads(parent)? {
+                let children = sys::read_at(self.folder(), format!("{parent}/task/{thread}/children"));
+                for child in sys::gone_is_empty(children)?.split_whitespace().flat_map(str::parse::<i32>) {
+                    found.push(child);
+                    parents.push(child);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// Empty if the process has ended.
+    pub(crate) fn threads(&self, process: i32) -> io::Result<Vec<i32>> {
+        sys::gone_is_empty(ids_in(self.folder(), &format!("{process}/task")))
     }
 
     /// The id that each process has outside. `member` is any workload, and shows which namespace to look for.

@@ -8,12 +8,41 @@ pub enum Occasion {
     Timer,
     RunEnded,
     FilesChanged,
+    /// As `Timer`, when no job has been in progress since the last check.
+    Resting,
+    /// A job is about to start after a rest. This check only takes note, and finds no excess.
+    Waking,
 }
 
+impl Occasion {
+    pub fn is_periodic(self) -> bool {
+        matches!(self, Self::Timer | Self::Resting)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Check {
     /// Look again after this long.
     Within(Duration),
     /// The largest process has been killed for it, by the kernel or by the meter.
     OutOfMemory,
     OutOfDisk,
+    /// No disk limit is set, and the granted host folders have used up their default allowance.
+    OutOfGrantAllowance,
+    /// The sandbox is writing into the space that is kept free on the host's file system.
+    HostDiskLow,
+}
+
+impl Check {
+    pub fn is_disk_shortage(self) -> bool {
+        matches!(self, Self::OutOfDisk | Self::OutOfGrantAllowance | Self::HostDiskLow)
+    }
+
+    /// The first excess, or else the shorter pause.
+    pub fn or(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Within(one), Self::Within(other)) => Self::Within(one.min(other)),
+            (Self::Within(_), excess) | (excess, _) => excess,
+        }
+    }
 }

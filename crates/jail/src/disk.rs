@@ -1,4 +1,5 @@
-//! Holds a sandbox to its disk limit in host folders, which have no quota and so are measured.
+//! Holds a sandbox to its disk limit in the host folders that shutfast made for it. They have no quota, and so
+//! are measured.
 
 use std::collections::HashSet;
 use std::io;
@@ -6,12 +7,11 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 
-use crate::census::Census;
-use crate::check::Occasion;
+use crate::check::{Check, Occasion};
 use crate::meter::Meter;
-use crate::process::ids_in;
+use crate::open_files::{self, file_id, hidden_is_empty};
 use crate::tree;
 
 /// How far past its limit a workspace may be, at the least, before code can no longer run in it.
@@ -31,6 +31,8 @@ pub fn disk_ceiling(limit: u64) -> u64 {
 pub struct DiskMeter {
     /// A lasting workspace, a private folder, or both. Each is held open, since a warden may remove it.
     folders: Vec<(PathBuf, OwnedFd)>,
+    /// The operator's writable grants, which have a meter of their own.
+    grants: Vec<PathBuf>,
     limit: u64,
     pub used: u64,
     /// Use above this ends the runs: the limit, or a little more than what is already there.
@@ -46,25 +48,35 @@ pub struct DiskMeter {
 impl DiskMeter {
     /// For a sandbox whose processes cannot be seen.
     pub fn from_outside(folder: PathBuf, limit: u64) -> io::Result<Self> {
-        Self::new(vec![folder], limit, None)
+        Self::new(vec![folder], &[], limit, None)
     }
 
-    pub fn is_exceeded_from_outside(&mut self, occasion: Occasion) -> io::Result<bool> {
+    pub fn check_from_outside(&mut self, occasion: Occasion) -> io::Result<Check> {
         self.check(None, occasion)
     }
 
-    pub(crate) fn check(&mut self, inside: Option<&Meter>, occasion: Occasion) -> io::Result<bool> {
+    pub(crate) fn check(&mut self, inside: Option<&Meter>, occasion: Occasion) -> io::Result<Check> {
         // A run may have made room for the upload that follows it.
         let may_have_made_room = occasion == Occasion::RunEnded && self.used > self.limit / 2;
-        self.is_exceeded(inside, occasion == Occasion::FilesChanged || may_have_made_room)
+        let shortage = match occasion {
+            Occasion::Waking => None,
+            _ => self.find_shortage(inside, occasion == Occasion::FilesChanged || may_have_made_room)?,
+        };
+        Ok(shortage.unwrap_or_else(|| Check::Within(self.safe_pause())))
     }
 
-    pub(crate) fn new(folders: Vec<PathBuf>, limit: u64, inside: Option<&Meter>) -> io::Result<Self> {
+    pub(crate) fn new(
+        folders: Vec<PathBuf>,
+        grants: &[PathBuf],
+        limit: u64,
+        inside: Option<&Meter>,
+    ) -> io::Result<Self> {
         let open = |path| {
             rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(|open| (path, open))
         };
         let mut meter = Self {
             folders: folders.into_iter().map(open).collect::<Result<_, _>>()?,
+            grants: grants.to_vec(),
             limit,
             used: 0,
             allowed: 0,
@@ -73,29 +85,29 @@ impl DiskMeter {
             cost: Duration::ZERO,
             disk_room: 0,
         };
-        meter.is_exceeded(inside, true)?;
+        meter.find_shortage(inside, true)?;
         Ok(meter)
     }
 
     /// A walk is slow, so it waits its turn unless the disks have lost more than the sandbox had room for.
-    fn is_exceeded(&mut self, inside: Option<&Meter>, thorough: bool) -> io::Result<bool> {
+    fn find_shortage(&mut self, inside: Option<&Meter>, thorough: bool) -> io::Result<Option<Check>> {
         let root = inside.and_then(|inside| inside.root.as_ref()).map(rustix::fs::fstatvfs).transpose()?;
         let disks =
             self.folders.iter().map(|(_, open)| rustix::fs::fstatvfs(open)).collect::<Result<Vec<_>, _>>()?;
         let free = disks.iter().chain(&root).map(|each| each.f_bfree * each.f_frsize).sum::<u64>();
         let least_room = disks.iter().map(|disk| disk.f_bavail * disk.f_frsize).min();
         if self.eats_the_reserve(least_room.unwrap_or(u64::MAX), inside)? {
-            return Ok(true);
+            return Ok(Some(Check::HostDiskLow));
         }
         let suspect = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
         let due = self.walked.elapsed() >= (20 * self.cost).max(Duration::from_millis(40));
         if !(suspect || due || (thorough && (self.cost < Duration::from_millis(5) || self.used > self.limit)))
         {
-            return Ok(false);
+            return Ok(None);
         }
         let started = Instant::now();
         self.used = root.map_or(0, |root| (root.f_blocks - root.f_bfree) * root.f_frsize)
-            + inside.map_or(Ok(0), |inside| inside.as_workload(|| self.unlinked(&inside.processes)))?;
+            + inside.map_or(Ok(0), |inside| inside.as_workload(|| self.unlinked(inside)))?;
         for (folder, _) in &self.folders {
             self.used += tree::size(folder, disk_ceiling(self.limit))?;
         }
@@ -104,7 +116,7 @@ impl DiskMeter {
             || (self.used >= disk_ceiling(self.limit) && inside.map_or(Ok(false), Meter::has_workloads)?);
         let tolerated = if exceeded { self.used + SLACK } else { self.allowed.min(self.used + SLACK) };
         self.allowed = if self.used > self.limit { tolerated } else { self.limit };
-        Ok(exceeded)
+        Ok(exceeded.then_some(Check::OutOfDisk))
     }
 
     /// A workload can hide what it writes from the walk, but not from the disk.
@@ -114,26 +126,26 @@ impl DiskMeter {
         Ok(filling && inside.map_or(Ok(true), Meter::has_workloads)?)
     }
 
-    pub fn safe_pause(&self) -> Duration {
+    fn safe_pause(&self) -> Duration {
         Duration::from_millis((self.limit.saturating_sub(self.used) / BYTES_PER_MS).max(10))
             .max(2 * self.cost)
     }
 
     /// Files that were in the folders, have no name now, and are still open.
-    fn unlinked(&self, census: &Census) -> io::Result<u64> {
+    fn unlinked(&self, inside: &Meter) -> io::Result<u64> {
         let devices = self.folders.iter().map(|(_, open)| Ok(rustix::fs::fstat(open)?.st_dev));
-        let (devices, processes) = (devices.collect::<io::Result<Vec<_>>>()?, census.folder());
-        let (mut seen, mut bytes) = (HashSet::new(), 0);
-        for pid in census.ids()?.into_iter().filter(|pid| *pid != 1) {
-            // One that has ended holds nothing. One that hides its files is a caveat in the report.
-            let descriptors = ids_in(processes, &format!("{pid}/fd")).unwrap_or_default();
-            for file in descriptors
-                .iter()
-                .flat_map(|fd| rustix::fs::statat(processes, format!("{pid}/fd/{fd}"), AtFlags::empty()))
-            {
-                let nameless = file.st_nlink == 0 && FileType::from_raw_mode(file.st_mode).is_file();
-                if nameless && devices.contains(&file.st_dev) && seen.insert((file.st_dev, file.st_ino)) {
-                    bytes += file.st_blocks as u64 * 512;
+        let devices = devices.collect::<io::Result<Vec<_>>>()?;
+        let proc = inside.processes.folder();
+        let mut seen = HashSet::new();
+        let mut bytes = 0;
+        for task in inside.workload_folders()? {
+            // A process that hides its files is a caveat in the report.
+            for file in hidden_is_empty(open_files::open_in(proc, &task))? {
+                let id = file_id(&file.status);
+                let is_nameless = file.status.stx_nlink == 0 && file.kind().is_file();
+                let is_ours = is_nameless && devices.contains(&id.0) && !file.is_beneath(proc, &self.grants);
+                if is_ours && seen.insert(id) {
+                    bytes += file.status.stx_blocks * 512;
                 }
             }
         }

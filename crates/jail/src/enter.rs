@@ -12,6 +12,7 @@ use rustix::thread::LinkNameSpaceType;
 use shutfast_policy::Refusal;
 
 use crate::landlock::Leeway;
+use crate::meter::{IpcTables, SocketTable};
 use crate::plan::{Grant, HOME, INSIDE_ID, Parts, Plan, WORKSPACE};
 use crate::process::{Guest, Surroundings};
 use crate::rootfs::{HOSTNAME, Root};
@@ -59,7 +60,7 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let mounted = root.finish(&plan.grants, &plan.links, grant_mounts)?;
     let table = mounts::open().step("open the table of mounts")?;
     wire::send(channel, &Ok::<_, Refusal>(mounted), &[table.as_fd()]).step("report to the launcher")?;
-    let metered = open_for_meter(plan.filter.count_memfds).step("open the sandbox's meter")?;
+    let metered = open_for_meter(&plan).step("open the sandbox's meter")?;
     plan.bounds.set().step("set resource limits")?;
     shed_privileges().step("drop privileges")?;
     let landlock_abi = sys::landlock_abi().step("ask for Landlock's version")?;
@@ -135,16 +136,20 @@ fn mount_unhidden_proc() -> io::Result<OwnedFd> {
     Ok(mount)
 }
 
-fn open_for_meter(with_segments: bool) -> io::Result<Vec<OwnedFd>> {
-    let open = |path, flags| rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
-    let root = open("/", OFlags::PATH)?;
-    if !with_segments {
-        return Ok(vec![root]);
+/// The root, then the table of sockets and the IPC tables if they are needed and the kernel has them.
+fn open_for_meter(plan: &Plan) -> io::Result<Vec<OwnedFd>> {
+    let mut files = vec![rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?];
+    if plan.measures_sockets
+        && let Some(SocketTable(socket)) = SocketTable::open()?
+    {
+        files.push(socket);
     }
-    match open("/proc/sysvipc/shm", OFlags::RDONLY) {
-        Err(rustix::io::Errno::NOENT) => Ok(vec![root]),
-        segments => Ok(vec![root, segments?]),
+    if plan.bounds.supervised_memory.is_some()
+        && let Some(IpcTables(tables)) = IpcTables::open()?
+    {
+        files.extend(tables);
     }
+    Ok(files)
 }
 
 fn shed_privileges() -> io::Result<()> {

@@ -3,9 +3,10 @@
 use std::io;
 use std::time::Duration;
 
-use crate::cgroup::Group;
+use crate::cgroup::{Group, Version};
 use crate::check::{Check, Occasion};
 use crate::disk::DiskMeter;
+use crate::growth::{GrantMeter, PrivateUse};
 use crate::meter::Meter;
 use crate::process::Child;
 use crate::proof::{Holder, Proof};
@@ -25,6 +26,7 @@ pub struct Jail {
     pub(crate) group: Group,
     pub(crate) meter: Meter,
     pub(crate) disk: Option<DiskMeter>,
+    pub(crate) grants: Option<GrantMeter>,
     pub(crate) memory_limit: u64,
     pub(crate) memory_kills: u64,
     pub(crate) proof: Proof,
@@ -41,9 +43,20 @@ impl Jail {
     }
 
     pub fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
+        let memory = self.check_memory(occasion)?;
+        if let Check::OutOfMemory = memory {
+            return Ok(memory);
+        }
+        Ok(memory.or(self.check_disk(occasion)?))
+    }
+
+    fn check_memory(&mut self, occasion: Occasion) -> io::Result<Check> {
         let mut pause = LONGEST_PAUSE;
-        if self.proof.memory == Some(Holder::Supervisor) && occasion == Occasion::Timer {
-            let Some(room) = self.meter.room(self.memory_limit)? else {
+        if occasion == Occasion::Waking {
+            return Ok(Check::Within(pause));
+        }
+        if occasion.is_periodic() {
+            let Some(room) = self.memory_room()? else {
                 return self.meter.kill_largest().map(|()| Check::OutOfMemory);
             };
             pause = pause.min(Duration::from_millis((room / MEMORY_BYTES_PER_MS).max(2)));
@@ -51,18 +64,42 @@ impl Jail {
         if std::mem::replace(&mut self.memory_kills, self.group.memory_kills()?) < self.memory_kills {
             return Ok(Check::OutOfMemory);
         }
-        if let Some(disk) = &mut self.disk {
-            if disk.check(Some(&self.meter), occasion)? {
-                return Ok(Check::OutOfDisk);
-            }
-            pause = pause.min(disk.safe_pause());
-        }
         Ok(Check::Within(pause))
+    }
+
+    /// How much more memory can be taken before the kernel would act, or `None` if the limit is passed.
+    fn memory_room(&mut self) -> io::Result<Option<u64>> {
+        match self.proof.memory {
+            Some(Holder::Supervisor) => self.meter.room(self.memory_limit),
+            // cgroup v1 is not charged for TCP and UDP buffers.
+            Some(Holder::Cgroup(Version::V1)) => match self.meter.loopback_bytes()? {
+                0 => Ok(Some(u64::MAX)),
+                buffered => Ok(self.memory_limit.checked_sub(buffered + self.group.resident_bytes()?)),
+            },
+            _ => Ok(Some(u64::MAX)),
+        }
+    }
+
+    fn check_disk(&mut self, occasion: Occasion) -> io::Result<Check> {
+        let mut check = Check::Within(LONGEST_PAUSE);
+        if let Some(disk) = &mut self.disk {
+            check = check.or(disk.check(Some(&self.meter), occasion)?);
+        }
+        if let Some(grants) = &mut self.grants {
+            let private = match &self.disk {
+                Some(disk) => PrivateUse { bytes: disk.used, is_on_host: true },
+                None => PrivateUse { bytes: self.meter.root_bytes()?, is_on_host: false },
+            };
+            check = check.or(grants.check(Some(&self.meter), occasion, private)?);
+        }
+        Ok(check)
     }
 
     /// As last measured, where the disk limit is supervised.
     pub fn disk_used(&self) -> Option<u64> {
-        self.disk.as_ref().map(|disk| disk.used)
+        let private = self.disk.as_ref().map(|disk| disk.used);
+        let granted = self.grants.as_ref().and_then(GrantMeter::shared_use);
+        private.into_iter().chain(granted).reduce(u64::saturating_add)
     }
 
     /// With no process but the guest, nothing can change until it is given an order.

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use serde::de::DeserializeOwned;
 use shutfast_policy::{Guarantee, Policy, Refusal};
 
@@ -16,9 +16,10 @@ use crate::census::Census;
 use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::disk::DiskMeter;
 use crate::grants::Visible;
+use crate::growth::GrantMeter;
 use crate::identity::Identity;
 use crate::jail::Jail;
-use crate::meter::Meter;
+use crate::meter::{IpcTables, Meter, Network, SocketTable};
 use crate::plan::{Parts, Plan};
 use crate::process::Child;
 use crate::proof::{self, Made, Watch};
@@ -36,6 +37,7 @@ pub struct Parked<'a> {
     group: Group,
     channel: UnixStream,
     policy: &'a Policy,
+    visible: &'a Visible,
     cgroups: &'a Cgroups,
     plan: Plan,
     supplied: Supplied,
@@ -52,7 +54,7 @@ struct Supplied {
 /// Starts a sandbox whose first process will become the guest.
 pub fn launch<'a>(
     policy: &'a Policy,
-    visible: &Visible,
+    visible: &'a Visible,
     cgroups: &'a Cgroups,
     birth: Birth,
     warm: Option<(&'a Template, Company)>,
@@ -67,7 +69,7 @@ pub fn launch<'a>(
     }?;
     let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
     let supplied = supplied.map_err(|own| explain(&channel, own))?;
-    Ok(Parked { init, group, channel, policy, cgroups, plan, supplied, template })
+    Ok(Parked { init, group, channel, policy, visible, cgroups, plan, supplied, template })
 }
 
 impl Parked<'_> {
@@ -78,7 +80,7 @@ impl Parked<'_> {
 
     pub fn prove(self) -> Result<(Jail, UnixStream), Refusal> {
         // Bound in this order so that, on a refusal, the process goes before its cgroup.
-        let Self { group, init, channel, policy, cgroups, plan, supplied, template } = self;
+        let Self { group, init, channel, policy, visible, cgroups, plan, supplied, template } = self;
         let Supplied { identity, watch, caveats, .. } = supplied;
         let (mounted, table): (Vec<_>, _) = hear(&channel)?;
         proof::confirm_mounts(&mounted, table.into_iter().next())?;
@@ -90,15 +92,18 @@ impl Parked<'_> {
         if let (Some(template), [processes, root, ..]) = (template, &metered[..]) {
             warm::adopt(template, &channel, (&plan, &confirmed), &group, (processes.as_fd(), root.as_fd()))?;
         }
-        let mut meter = meter(metered)?;
+        let mut meter = meter(metered, plan.private_network)?;
         if plan.filter.count_memfds {
             meter.room(memory_limit).step("measure the sandbox's memory")?;
         }
-        let disk = plan
-            .measured_workspace
-            .map(|folder| DiskMeter::new(vec![folder.into()], policy.limits.disk.0, Some(&meter)));
+        let disk = plan.measured_workspace.map(|folder| {
+            DiskMeter::new(vec![folder.into()], &visible.writable, policy.limits.disk.0, Some(&meter))
+        });
         let disk = disk.transpose().step("measure the workspace")?;
-        Ok((Jail { init, ward: None, group, meter, disk, memory_limit, memory_kills: 0, proof }, channel))
+        let grants = GrantMeter::new(policy, visible).step("measure the granted folders")?;
+        let jail =
+            Jail { init, ward: None, group, meter, disk, grants, memory_limit, memory_kills: 0, proof };
+        Ok((jail, channel))
     }
 }
 
@@ -107,8 +112,15 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
     let pinned_cpus = bounds::pinned_cpus(policy, cgroups)?;
     let measured_workspace = visible.lasting_workspace.clone().filter(|_| policy.requires(Guarantee::Disk));
     let measured = measured_workspace.is_some();
+    let measures_grants = GrantMeter::is_needed(policy, visible);
+    let supervises_memory = cgroups.lacks(policy, Guarantee::Memory, Controller::Memory);
+    let measures_sockets = policy.requires(Guarantee::Memory)
+        && policy.requires(Guarantee::Network)
+        && cgroups.offers(Controller::Memory) != Some(Version::V2);
     Ok(Plan {
         measured_workspace,
+        measures_grants,
+        measures_sockets,
         lasting_workspace: visible.lasting_workspace.clone(),
         grants: visible.grants.clone(),
         links: visible.links.clone(),
@@ -123,13 +135,15 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
                 u64::from(limits.pids.0) + 1 + u64::from(cgroups.offers(Controller::Pids).is_some()),
             ),
             pinned_cpus,
+            supervised_memory: supervises_memory.then_some(limits.memory.0),
         },
         filter: seccomp::Options {
             allow_list: policy.requires(Guarantee::Syscalls),
             deny_setid_bits: visible.grants.iter().any(|grant| grant.writable),
-            deny_reserving: measured,
+            deny_reserving: measured || measures_grants,
             deny_affinity: pinned_cpus.is_some(),
-            count_memfds: cgroups.lacks(policy, Guarantee::Memory, Controller::Memory),
+            count_memfds: supervises_memory,
+            bound_buffers: supervises_memory,
             ward: None,
         },
         warm: None,
@@ -221,9 +235,19 @@ pub(crate) fn explain(channel: &UnixStream, own: Refusal) -> Refusal {
     waiting.then(|| hear::<()>(channel).err()).flatten().unwrap_or(own)
 }
 
-fn meter(files: Vec<OwnedFd>) -> Result<Meter, Refusal> {
-    let mut files = files.into_iter();
+fn meter(files: Vec<OwnedFd>, private_network: bool) -> Result<Meter, Refusal> {
+    let mut files = files.into_iter().peekable();
     let opened = files.next().zip(files.next()).ok_or(io::ErrorKind::NotFound);
     let (processes, root) = opened.step("open the sandbox's meter")?;
-    Ok(Meter::new(Census::of(processes), root, files.next()))
+    let is_socket = |file: &OwnedFd| {
+        rustix::fs::fstat(file).is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_socket())
+    };
+    let sockets = files.next_if(is_socket).map(SocketTable);
+    let network = if private_network {
+        Network::Private(sockets)
+    } else {
+        Network::Host { has_internet_sockets: true }
+    };
+    let ipc = files.collect::<Vec<_>>().try_into().ok().map(IpcTables);
+    Ok(Meter::new(Census::of(processes), root, ipc, network))
 }

@@ -1,5 +1,10 @@
 //! Measures a sandbox from outside: whether anything runs in it and, where no cgroup can be had, its memory.
 
+mod buffers;
+mod ipc;
+mod shared_mappings;
+mod sockets;
+
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,9 +13,13 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::process::{Pid, Signal};
 
+pub(crate) use self::buffers::Network;
+pub(crate) use self::ipc::IpcTables;
+use self::shared_mappings::SharedMappings;
+pub(crate) use self::sockets::SocketTable;
 use crate::census::Census;
-use crate::process::ids_in;
-use crate::sys;
+use crate::sys::{self, gone_is_empty};
+use crate::write_counter::{self, Written};
 
 /// What the kernel keeps for each file, however empty.
 const BYTES_PER_FILE: u64 = 1024;
@@ -18,6 +27,13 @@ const BYTES_PER_FILE: u64 = 1024;
 const SLICE: Duration = Duration::from_millis(10);
 /// A workload that makes itself slower to count than this is taken at its rough size.
 const LONGEST_COUNT: Duration = Duration::from_secs(1);
+/// However slow kernel memory is to measure, the wait between two measurements can grow only slowly past this.
+const USUAL_KERNEL_WAIT: Duration = Duration::from_millis(100);
+/// Positions in /proc/PID/stat: the time spent in user mode and in the kernel.
+const CPU_TIME_FIELDS: [usize; 2] = [14, 15];
+
+/// A number for each task that changes whenever the task runs.
+pub(crate) type Activity = HashMap<i32, u64>;
 
 pub(crate) struct Meter {
     /// The sandbox's processes, none hidden.
@@ -25,25 +41,47 @@ pub(crate) struct Meter {
     /// Its own file system, if it has one.
     pub root: Option<OwnedFd>,
     traced: Option<Traced>,
-    /// /proc/sysvipc/shm, opened inside. Absent from kernels without System V IPC.
-    segments: Option<OwnedFd>,
+    /// The guest's id among `processes`.
+    guest: i32,
+    ipc: Option<IpcTables>,
+    network: Network,
+    kernel: KernelMemory,
     count: Option<Count>,
+}
+
+/// What the kernel holds for the workloads outside their page tables. It is slower to measure than the rest.
+#[derive(Default)]
+struct KernelMemory {
+    buffers: u64,
+    /// The part of the last measurement that was assumed.
+    assumed: u64,
+    mappings: SharedMappings,
+    next_measurement: Option<Instant>,
+    /// The context switches of each process, if all were asleep at the last measurement.
+    asleep: Option<Activity>,
 }
 
 /// For a sandbox whose processes are in the host's /proc.
 pub(crate) struct Traced {
     pub warden: Pid,
+    pub guest: i32,
     /// The workload's ids, where they are not ours.
     pub user: Option<(Uid, Gid)>,
 }
 
 #[derive(Clone)]
 struct Size {
+    pid: i32,
     folder: String,
     parent: i32,
     private: u64,
     shared: u64,
     page_tables: u64,
+    peak_address_space: u64,
+    descriptor_slots: u64,
+    ignores_children: bool,
+    /// Its context switches, if it has one thread and that is asleep.
+    switches_while_asleep: Option<u64>,
 }
 
 /// A count in progress that divides each page among the processes that share it.
@@ -63,7 +101,7 @@ impl Count {
     }
 
     /// Between vfork and exec, a child shows all of its parent's memory as its own. So this leaves out a child
-    /// of its parent's size if it is new since the first count, or if the kernel says that they are one.
+    /// of its parent's size if it is new since the first count, or if the kernel shows that they are one.
     fn again(&self, sizes: HashMap<i32, Size>, processes: &Census) -> Self {
         let is_alike = |size: &Size| {
             sizes
@@ -71,6 +109,7 @@ impl Count {
                 .is_some_and(|parent| parent.private.abs_diff(size.private) <= size.private / 10)
         };
         let mut ids = HashMap::new();
+        let mut vforks = HashMap::new();
         let mut is_its_parent = |pid: i32, size: &Size| {
             if ids.is_empty() {
                 // What cannot be looked up is counted.
@@ -78,8 +117,18 @@ impl Count {
             }
             let pair = ids.get(&pid).zip(ids.get(&size.parent));
             // Two processes whose first threads have ended would compare as equal.
-            size.folder == pid.to_string()
-                && pair.is_some_and(|(own, parent)| sys::share_memory(*own, *parent))
+            if size.folder != pid.to_string() {
+                return false;
+            }
+            if let Some(answer) = pair.and_then(|(own, parent)| sys::share_memory(*own, *parent)) {
+                return answer;
+            }
+            // Containers deny that call. Each thread that waits in vfork still accounts for one such child.
+            let waiting =
+                vforks.entry(size.parent).or_insert_with(|| threads_in_vfork(processes, size.parent));
+            let has_one = *waiting > 0;
+            *waiting = waiting.saturating_sub(1);
+            has_one
         };
         let mut is_left_out = |pid: &i32, size: &Size| {
             is_alike(size) && (!self.at_start.contains_key(pid) || is_its_parent(*pid, size))
@@ -93,13 +142,34 @@ impl Count {
     }
 }
 
+/// A thread that cannot be looked at is not among them.
+fn threads_in_vfork(processes: &Census, pid: i32) -> usize {
+    let is_in_vfork = |thread: &i32| {
+        let place =
+            sys::read_at(processes.folder(), format!("{pid}/task/{thread}/wchan")).unwrap_or_default();
+        place.starts_with("kernel_clone") || place.starts_with("wait_for_vfork_done")
+    };
+    processes.threads(pid).unwrap_or_default().into_iter().filter(is_in_vfork).count()
+}
+
 impl Meter {
-    pub fn new(processes: Census, root: OwnedFd, segments: Option<OwnedFd>) -> Self {
-        Self { processes, root: Some(root), traced: None, segments, count: None }
+    fn of(processes: Census, guest: i32, network: Network) -> Self {
+        let kernel = KernelMemory::default();
+        Self { processes, root: None, traced: None, guest, ipc: None, network, kernel, count: None }
     }
 
-    pub fn traced(processes: Census, traced: Traced) -> Self {
-        Self { processes, root: None, traced: Some(traced), segments: None, count: None }
+    pub fn new(processes: Census, root: OwnedFd, ipc: Option<IpcTables>, network: Network) -> Self {
+        Self { root: Some(root), ipc, ..Self::of(processes, 1, network) }
+    }
+
+    pub fn traced(processes: Census, traced: Traced, network: Network) -> Self {
+        let guest = traced.guest;
+        Self { traced: Some(traced), ..Self::of(processes, guest, network) }
+    }
+
+    /// Only for looking at processes. The container's cgroup holds its memory.
+    pub fn of_container(guest: i32) -> io::Result<Self> {
+        Ok(Self::of(Census::descendants_of(guest)?, guest, Network::Private(None)))
     }
 
     /// Root in a container may not look into another user's processes, but may look as that user.
@@ -120,7 +190,11 @@ impl Meter {
     ///
     /// Pages that processes share count for each of them, unless that would pass the limit.
     pub fn room(&mut self, limit: u64) -> io::Result<Option<u64>> {
-        let (stored, sizes) = (self.stored()?, self.sizes()?);
+        let sizes = self.sizes()?;
+        let files = self.stored()?;
+        self.measure_kernel_memory(&sizes, files, limit)?;
+        let Some(limit) = limit.checked_sub(self.kernel.buffers) else { return Ok(None) };
+        let stored = files + self.kernel.mappings.charged();
         let count = self.count.take();
         if let Some(room) =
             limit.checked_sub(stored + sizes.values().map(|size| size.private + size.shared).sum::<u64>())
@@ -155,12 +229,90 @@ impl Meter {
         Ok(Some(0))
     }
 
+    fn measure_kernel_memory(
+        &mut self,
+        sizes: &HashMap<i32, Size>,
+        stored: u64,
+        limit: u64,
+    ) -> io::Result<()> {
+        let started = Instant::now();
+        let workloads: Vec<&Size> = sizes.values().filter(|size| size.pid != self.guest).collect();
+        let asleep: Option<Activity> =
+            workloads.iter().map(|size| Some((size.pid, size.switches_while_asleep?))).collect();
+        let is_unchanged = asleep.is_some() && asleep == self.kernel.asleep;
+        if is_unchanged || self.kernel.next_measurement.is_some_and(|next| started < next) {
+            return Ok(());
+        }
+        let proc = self.processes.folder();
+        let mut mappings = std::mem::take(&mut self.kernel.mappings);
+        let buffered = self.as_workload(|| {
+            mappings.update(proc, self.guest, &workloads, stored)?;
+            buffers::measure(proc, &workloads, &self.network, limit / 32)
+        })?;
+        let queued = self.ipc.as_ref().map_or(Ok(0), IpcTables::queue_and_semaphore_bytes)?;
+        // A socket that is closed in mid-count looks unlisted, so an assumption counts only if it is made twice.
+        let assumed = buffered.assumed.min(self.kernel.assumed);
+        let cost = started.elapsed();
+        self.kernel = KernelMemory {
+            buffers: buffered.measured + assumed + queued,
+            assumed: buffered.assumed,
+            mappings,
+            next_measurement: Some(Instant::now() + (4 * cost).min(USUAL_KERNEL_WAIT + cost)),
+            asleep: asleep.filter(|_| assumed == buffered.assumed),
+        };
+        Ok(())
+    }
+
+    /// What the TCP and UDP sockets on the sandbox's own loopback hold.
+    pub fn loopback_bytes(&self) -> io::Result<u64> {
+        buffers::loopback_bytes(self.processes.folder(), &self.network)
+    }
+
+    fn workloads(&self) -> io::Result<Vec<i32>> {
+        let mut ids = self.processes.ids()?;
+        ids.retain(|pid| *pid != self.guest);
+        Ok(ids)
+    }
+
     pub fn has_workloads(&self) -> io::Result<bool> {
-        Ok(self.processes.ids()?.iter().any(|pid| *pid != 1))
+        Ok(!self.workloads()?.is_empty())
+    }
+
+    /// For each workload, the folder in /proc that shows its files and mappings.
+    pub fn workload_folders(&self) -> io::Result<Vec<String>> {
+        let workloads = self.sizes()?.into_values().filter(|size| size.pid != self.guest);
+        Ok(workloads.map(|size| size.folder).collect())
+    }
+
+    pub fn written(&self) -> io::Result<Option<Written>> {
+        let workloads = self.workloads()?;
+        self.as_workload(|| Ok(write_counter::read(self.processes.folder(), self.guest, &workloads)))
+    }
+
+    pub fn activity(&self) -> io::Result<Activity> {
+        let mut activity = Activity::new();
+        for pid in self.workloads()? {
+            for thread in self.processes.threads(pid)? {
+                let folder = format!("{pid}/task/{thread}");
+                let stat = self.read(&folder, "stat")?;
+                let ticks: u64 =
+                    CPU_TIME_FIELDS.into_iter().map(|position| stat_field(&stat, position)).sum();
+                activity.insert(thread, ticks + context_switches(&self.read(&folder, "status")?));
+            }
+        }
+        Ok(activity)
+    }
+
+    /// The bytes in files on the sandbox's own file system.
+    pub fn root_bytes(&self) -> io::Result<u64> {
+        let root = self.root.as_ref().map(rustix::fs::fstatvfs).transpose()?;
+        Ok(root.map_or(0, |root| (root.f_blocks - root.f_bfree) * root.f_frsize))
     }
 
     /// As the kernel would in a cgroup, but never the guest.
-    pub fn kill_largest(&self) -> io::Result<()> {
+    pub fn kill_largest(&mut self) -> io::Result<()> {
+        // What the process held must not be held against the next one.
+        self.kernel.next_measurement = None;
         let sizes = self.sizes()?.into_iter().filter(|(pid, _)| *pid != 1);
         let Some((pid, _)) = sizes.max_by_key(|(_, size)| size.private + size.shared) else { return Ok(()) };
         let kill = || {
@@ -180,21 +332,17 @@ impl Meter {
         let Some(root) = self.root.as_ref().map(rustix::fs::fstatvfs).transpose()? else { return Ok(0) };
         let files =
             (root.f_blocks - root.f_bfree) * root.f_frsize + (root.f_files - root.f_ffree) * BYTES_PER_FILE;
-        let table = self.segments.as_ref().map(|table| sys::reread(table.as_fd())).transpose()?;
-        let rows = table.iter().flat_map(|table| table.lines().skip(1));
-        // Each row ends with the bytes resident and the bytes swapped.
-        let sizes = rows.flat_map(|row| row.split_whitespace().rev().take(2)).flat_map(str::parse::<u64>);
-        Ok(files + sizes.sum::<u64>())
+        Ok(files + self.ipc.as_ref().map_or(Ok(0), IpcTables::segment_bytes)?)
     }
 
     fn sizes(&self) -> io::Result<HashMap<i32, Size>> {
         let mut sizes = HashMap::new();
         for pid in self.processes.ids()? {
-            let mut size = self.size(pid.to_string())?;
+            let mut size = self.size(pid, pid.to_string())?;
             if size.is_none() {
                 // A process whose first thread has ended shows its memory only through the others.
-                for thread in gone_is_empty(ids_in(self.processes.folder(), &format!("{pid}/task")))? {
-                    size = self.size(format!("{pid}/task/{thread}"))?;
+                for thread in self.processes.threads(pid)? {
+                    size = self.size(pid, format!("{pid}/task/{thread}"))?;
                     if size.is_some() {
                         break;
                     }
@@ -205,14 +353,23 @@ impl Meter {
         Ok(sizes)
     }
 
-    fn size(&self, folder: String) -> io::Result<Option<Size>> {
+    fn size(&self, pid: i32, folder: String) -> io::Result<Option<Size>> {
         let status = self.read(&folder, "status")?;
         let bytes = |key| kilobytes(&status, key);
+        let ignored_signals =
+            sys::field(&status, "SigIgn:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+        let is_asleep = sys::number(&status, "Threads:") == Some(1)
+            && sys::field(&status, "State:").is_some_and(|state| state.starts_with('S'));
         Ok(sys::field(&status, "RssAnon:").filter(|_| self.is_inside(&status)).map(|_| Size {
             parent: sys::number(&status, "PPid:").unwrap_or(0) as i32,
             private: bytes("RssAnon:") + bytes("VmSwap:") + bytes("VmPTE:"),
             shared: bytes("RssShmem:"),
             page_tables: bytes("VmPTE:"),
+            peak_address_space: bytes("VmPeak:"),
+            descriptor_slots: sys::number(&status, "FDSize:").unwrap_or(0),
+            ignores_children: ignored_signals.is_some_and(|mask| mask & (1 << (libc::SIGCHLD - 1)) != 0),
+            switches_while_asleep: is_asleep.then(|| context_switches(&status)),
+            pid,
             folder,
         }))
     }
@@ -238,10 +395,14 @@ fn kilobytes(text: &str, key: &str) -> u64 {
     sys::number(text, key).unwrap_or(0) * 1024
 }
 
-/// A process that has just ended uses nothing.
-fn gone_is_empty<T: Default>(result: io::Result<T>) -> io::Result<T> {
-    match result {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(T::default()),
-        result => result,
-    }
+fn context_switches(status: &str) -> u64 {
+    let keys = ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"];
+    keys.into_iter().filter_map(|key| sys::number(status, key)).sum()
+}
+
+/// A number in /proc/PID/stat, by its position in proc_pid_stat(5). It is 0 if the process has ended.
+fn stat_field(stat: &str, position: usize) -> u64 {
+    // The second field is the program's name, which can hold spaces and brackets.
+    let after_name = stat.rsplit_once(')').map_or("", |(_, rest)| rest);
+    after_name.split_whitespace().nth(position - 3).and_then(|word| word.parse().ok()).unwrap_or(0)
 }

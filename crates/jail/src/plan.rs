@@ -50,6 +50,10 @@ pub(crate) struct Plan {
     pub lasting_workspace: Option<OsString>,
     /// A host folder that counts toward the disk limit.
     pub measured_workspace: Option<OsString>,
+    /// The operator's writable grants are measured.
+    pub measures_grants: bool,
+    /// No cgroup is charged for the buffers of the sandbox's TCP and UDP sockets.
+    pub measures_sockets: bool,
     pub bounds: Bounds,
     pub filter: seccomp::Options,
     /// A fork of a template will join.

@@ -13,7 +13,7 @@ use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
 
-use crate::{Census, MemfdRequests, Terminals, is_ready, signals, sys};
+use crate::{Census, MemfdRequests, Terminals, is_ready, signals, sys, write_counter};
 
 /// The guest's main function. It returns an exit status.
 pub type Guest = fn(UnixStream, Surroundings) -> i32;
@@ -239,6 +239,7 @@ pub fn reap() -> io::Result<Option<Reaped>> {
         let tag = tag_of(pid).unwrap_or(u64::MAX);
         let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
         sys::check(libc::wait4(pid.as_raw_pid(), &mut status, libc::__WALL, &mut usage))?;
+        write_counter::publish(usage.ru_oublock as u64 * 512)?;
         let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
         Ok(Some(Reaped {
             pid,

@@ -173,13 +173,12 @@ impl Watch {
         group.confirm_holds(self.membership.as_fd())?;
         let holder =
             |guarantee, controller, otherwise| cgroups.holder(policy, guarantee, controller, otherwise);
+        let is_disk_measured = plan.measured_workspace.is_some() || plan.measures_grants;
         Ok(Proof {
             landlock_abi: inside.landlock_abi,
             private_network: plan.private_network,
             allow_list: plan.filter.allow_list,
-            disk: plan
-                .disk_bytes
-                .map(|_| if plan.measured_workspace.is_some() { Holder::Supervisor } else { Holder::Tmpfs }),
+            disk: plan.disk_bytes.map(|_| if is_disk_measured { Holder::Supervisor } else { Holder::Tmpfs }),
             memory: holder(Guarantee::Memory, Controller::Memory, Holder::Supervisor),
             pids: holder(Guarantee::Pids, Controller::Pids, Holder::Rlimit),
             cpu: holder(Guarantee::Cpu, Controller::Cpu, Holder::Affinity),

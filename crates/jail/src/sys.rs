@@ -37,6 +37,21 @@ pub(crate) fn read_at(folder: BorrowedFd, path: impl AsRef<Path>) -> io::Result<
     reread(std::os::fd::AsFd::as_fd(&file))
 }
 
+/// A process that has just ended uses nothing.
+pub(crate) fn gone_is_empty<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    match result {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(T::default()),
+        result => result,
+    }
+}
+
+pub(crate) fn clock_nanoseconds(clock: libc::clockid_t) -> i128 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call only fills `time`. It fails only for a clock that does not exist.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    i128::from(time.tv_sec) * 1_000_000_000 + i128::from(time.tv_nsec)
+}
+
 /// Writes a kernel control file, which takes its value in one call.
 pub(crate) fn write_at(folder: BorrowedFd, path: impl AsRef<Path>, value: &str) -> io::Result<()> {
     let file = rustix::fs::openat(folder, path.as_ref(), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
@@ -54,11 +69,12 @@ pub(crate) fn number(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.split_whitespace().next()?.parse().ok()
 }
 
-/// Whether the kernel says that two processes use one address space. Some kernels and filters do not answer.
-pub(crate) fn share_memory(one: i32, other: i32) -> bool {
+/// Whether two processes use one address space. `None` where the kernel or a filter does not answer.
+pub(crate) fn share_memory(one: i32, other: i32) -> Option<bool> {
     const KCMP_VM: c_int = 1;
     // SAFETY: the call takes only numbers.
-    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
+    let order = check(unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) });
+    order.ok().map(|order| order == 0)
 }
 
 /// Forks with `clone` flags. Returns the child's id in the parent and `None` in the child.

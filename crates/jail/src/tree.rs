@@ -13,7 +13,7 @@ use rustix::io::Errno;
 /// A walk holds a descriptor for each level.
 const MOST_DEPTH: usize = 128;
 /// So that empty files are bounded too.
-const LEAST_BYTES: u64 = 4096;
+pub(crate) const MIN_FILE_BYTES: u64 = 4096;
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// The bytes beneath `folder`, or `enough` if there are that many or it is too deep.
@@ -46,7 +46,7 @@ impl Count {
             };
             let is_folder = FileType::from_raw_mode(found.st_mode).is_dir();
             let first_sight = is_folder || found.st_nlink <= 1 || self.linked.insert(found.st_ino);
-            self.bytes += (found.st_blocks as u64 * 512 * u64::from(first_sight)).max(LEAST_BYTES);
+            self.bytes += (found.st_blocks as u64 * 512 * u64::from(first_sight)).max(MIN_FILE_BYTES);
             if is_folder { self.add(folder.handle.as_fd(), &name, depth + 1) } else { Ok(()) }
         });
         folder.lock_again()?;

@@ -13,6 +13,8 @@ const LEAST_DISK: Size = Size(1 << 20);
 const LEAST_CPUS: Cpus = Cpus(10);
 /// Captured output is held in memory.
 const MOST_OUTPUT: Size = Size(4 << 30);
+/// What a sandbox may add to granted host folders when no disk limit is set.
+const GRANT_ALLOWANCE: Size = Size(32 << 30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Limits {
@@ -22,6 +24,9 @@ pub struct Limits {
     pub disk: Size,
     pub output: Size,
     pub cpus: Option<Cpus>,
+    /// `disk` was chosen by the operator or a request, so it also covers granted host folders.
+    #[serde(skip)]
+    pub is_disk_set: bool,
 }
 
 impl Display for Limits {
@@ -41,6 +46,7 @@ impl Default for Limits {
             disk: Size(512 << 20),
             output: Size(16 << 20),
             cpus: None,
+            is_disk_set: false,
         }
     }
 }
@@ -58,6 +64,11 @@ pub struct LimitChanges {
 }
 
 impl Limits {
+    /// The most that a sandbox may add to granted host folders.
+    pub fn disk_in_grants(&self) -> Size {
+        if self.is_disk_set { self.disk } else { GRANT_ALLOWANCE }
+    }
+
     /// The operator's changes: any value that a sandbox can run under.
     pub fn with(self, changes: LimitChanges) -> Result<Self, Refusal> {
         let limits = Self {
@@ -67,6 +78,7 @@ impl Limits {
             disk: changes.disk.unwrap_or(self.disk),
             output: changes.output.unwrap_or(self.output),
             cpus: changes.cpus.or(self.cpus),
+            is_disk_set: self.is_disk_set || changes.disk.is_some(),
         };
         for (name, size, least) in
             [("memory", limits.memory, LEAST_MEMORY), ("disk", limits.disk, LEAST_DISK)]
@@ -128,6 +140,7 @@ impl Limits {
             disk: least(changes.disk, self.disk),
             output: least(changes.output, self.output),
             cpus: changes.cpus.into_iter().chain(self.cpus).min(),
+            is_disk_set: self.is_disk_set || changes.disk.is_some(),
         }
     }
 }

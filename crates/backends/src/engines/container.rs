@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, SystemTime};
 
 use rustix::event::PollFlags;
-use shutfast_jail::{DiskMeter, is_ready};
+use shutfast_jail::{ContainerGrantMeter, DiskMeter, is_ready};
 use shutfast_policy::Backend;
 
 use super::client::{Client, Started};
@@ -24,6 +24,7 @@ pub(super) struct Container {
     pub channel: UnixStream,
     /// For a lasting workspace, with the part of the disk limit that is not its own.
     pub disk: Option<(DiskMeter, u64)>,
+    pub grants: Option<ContainerGrantMeter>,
     client: Client,
     name: String,
     attached: Started,
@@ -40,7 +41,15 @@ impl Container {
                 OwnedFd::from(theirs.try_clone()?).into(),
                 OwnedFd::from(theirs).into(),
             )?;
-            Ok(Self { channel, disk: None, client: client.clone(), name: name.into(), attached, began })
+            Ok(Self {
+                channel,
+                disk: None,
+                grants: None,
+                client: client.clone(),
+                name: name.into(),
+                attached,
+                began,
+            })
         };
         let mut container = start().map_err(Failure::Silent)?;
         match await_greeting(&container.channel, START_PATIENCE) {
@@ -84,19 +93,28 @@ impl Keeper for Container {
         if occasion == Occasion::RunEnded && self.has_hung_up()? && self.ran_out_of_memory()? {
             return Ok(Check::OutOfMemory);
         }
-        let Some((disk, _)) = &mut self.disk else { return Ok(Check::Within(Duration::from_secs(1))) };
-        Ok(match disk.is_exceeded_from_outside(occasion)? {
-            true => Check::OutOfDisk,
-            false => Check::Within(disk.safe_pause()),
-        })
+        let mut check = Check::Within(Duration::from_secs(1));
+        if let Some((disk, _)) = &mut self.disk {
+            check = check.or(disk.check_from_outside(occasion)?);
+        }
+        if let Some(grants) = &mut self.grants {
+            let workspace_bytes = self.disk.as_ref().map(|(disk, _)| disk.used);
+            check = check.or(grants.check(occasion, workspace_bytes)?);
+        }
+        Ok(check)
     }
 
     fn disk_used(&self) -> Option<u64> {
-        self.disk.as_ref().map(|(disk, elsewhere)| disk.used + elsewhere)
+        let workspace = self.disk.as_ref().map(|(disk, elsewhere)| disk.used + elsewhere);
+        let granted = self.grants.as_ref().and_then(ContainerGrantMeter::shared_use);
+        workspace.into_iter().chain(granted).reduce(u64::saturating_add)
     }
 
     fn needs_watching(&self) -> io::Result<bool> {
-        Ok(self.disk.is_some())
+        if self.disk.is_some() {
+            return Ok(true);
+        }
+        self.grants.as_ref().map_or(Ok(false), ContainerGrantMeter::may_have_workloads)
     }
 
     /// The engine's command stays attached until the container has ended.

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use parking_lot::Mutex;
 use shutfast_jail::container::{Found, Staged, Wanted};
-use shutfast_jail::{DiskMeter, Visible};
+use shutfast_jail::{ContainerGrantMeter, DiskMeter, Visible};
 use shutfast_policy::{Backend, Guarantee, Held, Policy, Refusal, Strength};
 
 use self::arguments::Shares;
@@ -52,11 +52,13 @@ impl Engines {
             )
         })?;
         let measured = lasting.filter(|_| policy.requires(Guarantee::Disk));
+        let measures_grants = ContainerGrantMeter::is_needed(policy, visible);
         let wanted = Wanted {
             binds: staged.binds.clone(),
             scratch: shares.scratch.iter().map(|(path, _)| path.into()).collect(),
-            most_file_bytes: measured.map(|_| shares.measured),
-            measured: measured.is_some(),
+            // It would apply in the operator's folders too.
+            most_file_bytes: (measured.is_some() && !measures_grants).then_some(shares.measured),
+            measured: measured.is_some() || measures_grants,
             ..contained::wanted(policy, staged.uid)
         };
         let name = format!("shutfast-{random:016x}");
@@ -75,7 +77,8 @@ impl Engines {
         let record = client.inspect(&name)?;
         let found =
             contained::question(&container.channel, &wanted).map_err(|failure| client.explain(failure))?;
-        let on_record = record::check(engine, &record()?, policy, &staged, &own)?;
+        let record = record()?;
+        let on_record = record::check(engine, &record, policy, &staged, &own)?;
         check_runtime(policy, &found)?;
 
         let unmeasurable = |error| {
@@ -89,19 +92,28 @@ impl Engines {
             .transpose()
             .map_err(unmeasurable)?
             .map(|meter| (meter, policy.limits.disk.0 - shares.measured));
-        let mut enforcement =
-            contained::report(engine, policy, &found, network(&found), disk(policy, &found, &shares));
+        let guest = record::first_process(&record).filter(|_| found.is_hosts_kernel);
+        container.grants = ContainerGrantMeter::new(policy, visible, guest).map_err(|error| {
+            Refusal::unavailable(
+                format_args!("could not measure the granted folders: {error}"),
+                "check that they are still there and can be read",
+            )
+        })?;
+        let disk = disk(policy, &found, &shares, wanted.measured);
+        let mut enforcement = contained::report(engine, policy, &found, network(&found), disk);
         for guarantee in Guarantee::ALL.iter().filter(|guarantee| !on_record.contains(guarantee)) {
             enforcement.guarantees.insert(*guarantee, Held::NOT);
         }
         enforcement.grants = visible.listed.clone();
         enforcement.caveats.extend(staged.caveats.iter().chain(&visible.caveats).cloned());
-        let (has_disk, has_grants) = (policy.requires(Guarantee::Disk), !staged.binds.is_empty());
+        let has_grants = !staged.binds.is_empty();
         enforcement.caveats.extend(shares.caveat());
         enforcement.caveats.extend(jailed::those_that_apply([
-            (has_disk && !visible.listed.write.is_empty(), "the disk limit does not count granted host folders"),
-            (measured.is_some(), "the workspace is measured from outside: a workload can overshoot briefly, and can hide deleted files that it still holds"),
-            (has_grants && wanted.private_network && !found.denies_outside_sockets, "a Unix socket inside a granted folder may be granted with it"),
+            (wanted.measured, jailed::MEASURED_DISK_CAVEAT),
+            (
+                has_grants && wanted.private_network && !found.denies_outside_sockets,
+                "a Unix socket inside a granted folder may be granted with it",
+            ),
         ]));
         let channel =
             container.channel.try_clone().map_err(|error| client.explain(Failure::Silent(error)))?;
@@ -133,10 +145,12 @@ fn network(found: &Found) -> Held {
     if found.no_route_out { jailed::kernel(&["network namespace", "seccomp"], landlock) } else { Held::NOT }
 }
 
-fn disk(policy: &Policy, found: &Found, shares: &Shares) -> Held {
-    match shares.measured {
-        measured if found.scratch_bytes.saturating_add(measured) > policy.limits.disk.0 => Held::NOT,
-        0 => jailed::kernel(&["tmpfs size"], None),
-        _ => Held::by(Strength::Supervised, ["tmpfs size", "supervisor"]),
+fn disk(policy: &Policy, found: &Found, shares: &Shares, is_measured: bool) -> Held {
+    if found.scratch_bytes.saturating_add(shares.measured) > policy.limits.disk.0 {
+        Held::NOT
+    } else if is_measured {
+        Held::by(Strength::Supervised, ["tmpfs size", "supervisor"])
+    } else {
+        jailed::kernel(&["tmpfs size"], None)
     }
 }

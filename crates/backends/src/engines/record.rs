@@ -19,6 +19,15 @@ struct Record<'a> {
     bind_sources: Vec<&'a str>,
 }
 
+/// The host's id for the container's first process. `None` if the engine runs it on another machine.
+pub(super) fn first_process(record: &Value) -> Option<i32> {
+    let pid = positive(&record["State"]["Pid"]).or(positive(&record["Process"]["Pid"]))?;
+    let container = record["Id"].as_str().or(record["ID"].as_str())?;
+    let cgroups = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    let lists_children = Path::new(&format!("/proc/{pid}/task/{pid}/children")).exists();
+    (cgroups.contains(container) && lists_children).then_some(pid as i32)
+}
+
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }

@@ -119,6 +119,12 @@ impl Group {
         part.counter(file, "oom_kill")
     }
 
+    /// The memory that the cgroup is charged for and cannot give back. Only for v1.
+    pub fn resident_bytes(&self) -> io::Result<u64> {
+        let Some(part) = self.part(Controller::Memory) else { return Ok(0) };
+        Ok(part.counter("memory.stat", "rss")? + part.counter("memory.stat", "shmem")?)
+    }
+
     /// How many forks the kernel has refused.
     pub fn refused_forks(&self) -> io::Result<u64> {
         self.part(Controller::Pids).map_or(Ok(0), |part| part.counter("pids.events", "max"))

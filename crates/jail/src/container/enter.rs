@@ -70,7 +70,7 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
     let mut caveats = Vec::new();
     let scratch_bytes = files::check(wanted, is_hosts_kernel, &mut caveats)?;
 
-    let bounds = Bounds { most_file_bytes: wanted.most_file_bytes, most_tasks: None, pinned_cpus: None };
+    let bounds = Bounds { most_file_bytes: wanted.most_file_bytes, ..Bounds::default() };
     bounds.set().step("set resource limits")?;
     bounds.confirm()?;
     let (memory, memory_kills) = limits::memory(&mut caveats);

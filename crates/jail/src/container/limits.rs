@@ -95,7 +95,7 @@ pub(super) fn pids(most: u64) -> Result<Option<Limit>, Refusal> {
     if let Some(own) = own.filter(|own| own.most <= most) {
         return Ok(Some(own));
     }
-    let bounds = Bounds { most_file_bytes: None, most_tasks: Some(most), pinned_cpus: None };
+    let bounds = Bounds { most_tasks: Some(most), ..Bounds::default() };
     bounds.set().step("limit processes")?;
     bounds.confirm()?;
     Ok(rlimit_is_enforced().step("try the process limit")?.then(|| Limit { most, by: "RLIMIT_NPROC".into() }))

@@ -36,7 +36,7 @@ pub struct Wanted {
     pub with_proxy: bool,
     pub allow_list: bool,
     pub most_file_bytes: Option<u64>,
-    /// The workspace is a host folder that is measured.
+    /// The workspace or a writable grant is a host folder that is measured.
     pub measured: bool,
     /// With the guest.
     pub most_tasks: Option<u64>,

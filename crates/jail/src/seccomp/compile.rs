@@ -179,6 +179,7 @@ mod tests {
                 deny_affinity: true,
                 deny_reserving: true,
                 count_memfds: true,
+                bound_buffers: true,
                 ward,
             };
             let (table, otherwise) = super::super::table(options, Verdict::AskGuest);

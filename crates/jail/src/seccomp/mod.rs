@@ -2,6 +2,7 @@
 
 mod compile;
 mod memfd;
+mod memory;
 mod rules;
 mod ward;
 
@@ -31,6 +32,8 @@ pub(crate) struct Options {
     pub deny_reserving: bool,
     /// Memory is supervised, and a memfd would be invisible to the meter.
     pub count_memfds: bool,
+    /// Memory is supervised, and the meter takes pipes and sockets to be of their default size.
+    pub bound_buffers: bool,
     pub ward: Option<WardOptions>,
 }
 
@@ -121,6 +124,14 @@ fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verdict) {
     let (mut rules, otherwise) = rules::table(options, memfd);
     if let Some(ward) = options.ward {
         ward::amend(&mut |calls, rule| rules::append(&mut rules, calls, rule), options, ward);
+    }
+    if options.bound_buffers {
+        for (call, tests, verdict) in memory::cases().into_iter().rev() {
+            let present = rules.iter().rfind(|(number, _)| *number == call);
+            let mut rule = present.map_or(otherwise.into(), |(_, rule)| rule.clone());
+            rule.cases.insert(0, (tests, verdict));
+            rules.push((call, rule));
+        }
     }
     (rules, otherwise)
 }

@@ -9,7 +9,7 @@ use super::{Options, PROBE_CALL, PROBE_ERRNO, Rule, Test, Verdict};
 
 pub(super) const DENY: Verdict = Verdict::Fail(EPERM);
 pub(super) const ABSENT: Verdict = Verdict::Fail(ENOSYS);
-const PRETEND: Verdict = Verdict::Fail(0);
+pub(super) const PRETEND: Verdict = Verdict::Fail(0);
 /// RLIMIT_CORE.
 const CORE: u32 = 4;
 

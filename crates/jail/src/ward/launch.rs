@@ -21,9 +21,10 @@ use crate::census::Census;
 use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::disk::DiskMeter;
 use crate::grants::Visible;
+use crate::growth::GrantMeter;
 use crate::jail::Jail;
 use crate::launch::{explain, hear, start};
-use crate::meter::{Meter, Traced};
+use crate::meter::{Meter, Network, Traced};
 use crate::plan::Parts;
 use crate::process::Child;
 use crate::proof::{Holder, Proof, Status};
@@ -101,11 +102,13 @@ fn plan(
     // It would apply in the operator's folders too.
     let most_file_bytes = (measured && visible.listed.write.is_empty()).then_some(policy.limits.disk.0);
     let count_forks = cgroups.lacks(policy, Guarantee::Pids, Controller::Pids);
+    let supervises_memory = cgroups.lacks(policy, Guarantee::Memory, Controller::Memory);
+    let supervised_memory = supervises_memory.then_some(policy.limits.memory.0);
     Plan {
         user,
         grants: visible.grants.clone(),
         scratch: places.home.clone().into(),
-        bounds: Bounds { most_file_bytes, most_tasks: None, pinned_cpus },
+        bounds: Bounds { most_file_bytes, most_tasks: None, pinned_cpus, supervised_memory },
         most_tasks: count_forks.then_some(policy.limits.pids.0 as usize),
         filter: seccomp::Options {
             allow_list: policy.requires(Guarantee::Syscalls),
@@ -113,9 +116,10 @@ fn plan(
             deny_affinity: pinned_cpus.is_some(),
             deny_reserving: measured,
             count_memfds: false,
+            bound_buffers: supervises_memory,
             ward: Some(seccomp::WardOptions {
                 count_forks,
-                deny_memfds: cgroups.lacks(policy, Guarantee::Memory, Controller::Memory),
+                deny_memfds: supervises_memory,
                 deny_truncating_reads: abi < rules::TRUNCATE_ABI,
                 open_network: !policy.requires(Guarantee::Network),
             }),
@@ -149,16 +153,27 @@ impl Warded<'_> {
         let roster = files.into_iter().next().ok_or(Errno::BADF).step("open the list of processes")?;
         let census = Census::on_host(Some(roster)).step("open /proc")?;
         let (user, places) = (self.plan.user, self.ward.scratch.0.clone());
-        let traced = Traced { warden: self.warden.id(), user: user.changed.then(|| user.ids()) };
-        let meter = Meter::traced(census, traced);
+        let traced = Traced {
+            warden: self.warden.id(),
+            guest: confirmed.guest,
+            user: user.changed.then(|| user.ids()),
+        };
+        let network = Network::Host { has_internet_sockets: !proof.private_network };
+        let mut meter = Meter::traced(census, traced, network);
         let limits = &self.policy.limits;
+        if proof.memory == Some(Holder::Supervisor) {
+            meter.room(limits.memory.0).step("measure the sandbox's memory")?;
+        }
         let lasting = self.visible.lasting_workspace.iter().map(Into::into);
         let folders = lasting.chain([places.home.clone()]).collect();
-        let disk = proof.disk.map(|_| DiskMeter::new(folders, limits.disk.0, Some(&meter)));
+        let disk =
+            proof.disk.map(|_| DiskMeter::new(folders, &self.visible.writable, limits.disk.0, Some(&meter)));
         let disk = disk.transpose().step("measure the workspace")?;
+        let grants = GrantMeter::new(self.policy, self.visible).step("measure the granted folders")?;
         let Self { warden: init, ward, group, channel, .. } = self;
         let (ward, memory_limit) = (Some(ward), limits.memory.0);
-        Ok((Jail { init, ward, group, meter, disk, memory_limit, memory_kills: 0, proof }, channel, places))
+        let jail = Jail { init, ward, group, meter, disk, grants, memory_limit, memory_kills: 0, proof };
+        Ok((jail, channel, places))
     }
 
     /// The guest is undumpable by now, so this also shows that no workload can hide from the meter.

@@ -77,7 +77,7 @@ impl Template {
         let pinned_cpus = bounds::pinned_cpus(policy, cgroups)?;
         let mut orders = Orders {
             own_user: None,
-            bounds: Bounds { most_file_bytes: None, most_tasks: None, pinned_cpus },
+            bounds: Bounds { pinned_cpus, ..Bounds::default() },
             grants: grants.cloned().collect(),
             links: visible.links.clone(),
             private_network: policy.requires(Guarantee::Network),
