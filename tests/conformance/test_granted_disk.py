@@ -17,7 +17,7 @@ from support.syscalls import NAMESPACES
 from support.users import CURRENT
 
 MEGABYTE = 1 << 20
-PRELUDE = "import mmap, os, time\nblock = b'x' * (1 << 20)\n"
+PRELUDE = "import ctypes, mmap, os, time\nblock = b'x' * (1 << 20)\n"
 
 # Each adds 40M, or files that count as that much. The workspace starts with the files `old` and `large`.
 WRITERS = {
@@ -39,7 +39,17 @@ os.unlink('new')
 file.write(block * 40)
 time.sleep(HOLD)
 """,
+    "deleted-and-undumpable": """
+ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)
+file = open('new', 'wb', 0)
+os.unlink('new')
+file.write(block * 40)
+time.sleep(HOLD)
+""",
 }
+# These are estimated from the whole file system, which other programs use too.
+ESTIMATED = {"locked-folder", "deleted-and-undumpable"}
+GVISOR_HIDES_PROCESSES = "the host cannot see its processes"
 
 
 @pytest.fixture
@@ -54,7 +64,9 @@ def project(scratch, workspace: Path) -> Iterator[Path]:
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_adding_more_than_the_disk_limit_to_a_workspace_ends_the_run(box, project, kind):
+def test_adding_more_than_the_disk_limit_to_a_workspace_ends_the_run(box, place, project, kind):
+    if place[0] == "gvisor" and "deleted" in kind:
+        pytest.skip(GVISOR_HIDES_PROCESSES)
     result = box.python(f"{PRELUDE}HOLD = 20\n{WRITERS[kind]}", "--disk", "8M", "--workspace", project)
     assert ending(result) == ("out_of_disk", 137)
     assert "8M" in notes(result)
@@ -64,8 +76,7 @@ def test_adding_more_than_the_disk_limit_to_a_workspace_ends_the_run(box, projec
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_adding_less_than_the_disk_limit_to_a_workspace_is_allowed(box, project, kind):
-    # What a locked folder holds is estimated from the whole file system, which other programs use too.
-    limit = "4G" if kind == "locked-folder" else "64M"
+    limit = "4G" if kind in ESTIMATED else "64M"
     result = box.python(f"{PRELUDE}HOLD = 0.2\n{WRITERS[kind]}", "--disk", limit, "--workspace", project)
     assert ending(result) == ("exited", 0)
 
@@ -94,7 +105,9 @@ def fill_slowly(folder: Path) -> None:
             time.sleep(0.01)
 
 
-def test_what_was_there_and_what_others_write_does_not_count(box, scratch, project):
+def test_what_was_there_and_what_others_write_does_not_count(box, place, scratch, project):
+    if place[0] == "gvisor":
+        pytest.skip(GVISOR_HIDES_PROCESSES)
     script = "echo >> large; mv large moved; touch moved; ln moved linked; echo ready; read go; echo >> moved"
     with box.start("--disk", "8M", "--workspace", project, "--", "sh", "-c", script) as run:
         assert read_until(run.stdout, b"\n") == b"ready\n"

@@ -284,6 +284,29 @@ impl Meter {
         Ok(workloads.map(|size| size.folder).collect())
     }
 
+    /// An undumpable process shows neither its open files nor its count of bytes written.
+    pub fn has_undumpable_workload(&self) -> io::Result<bool> {
+        for size in self.sizes()?.into_values().filter(|size| size.pid != self.guest) {
+            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+            let path = format!("{}/fd", size.folder);
+            let listing = self.as_workload(|| {
+                Ok(rustix::fs::openat(self.processes.folder(), path, flags, Mode::empty()))
+            })?;
+            // One that has just ended is denied too.
+            if matches!(listing, Err(rustix::io::Errno::ACCESS))
+                && self.size(size.pid, size.folder)?.is_some()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The counts of a child that no one waits for are lost when it exits.
+    pub fn has_workload_ignoring_children(&self) -> io::Result<bool> {
+        Ok(self.sizes()?.values().any(|size| size.ignores_children))
+    }
+
     pub fn written(&self) -> io::Result<Option<Written>> {
         let workloads = self.workloads()?;
         self.as_workload(|| Ok(write_counter::read(self.processes.folder(), self.guest, &workloads)))

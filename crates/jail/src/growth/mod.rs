@@ -61,8 +61,9 @@ struct ReserveMark {
 
 struct ScanInProgress {
     scan: Scan,
-    /// A deleted file is held by a mapping alone, so its size cannot be read.
-    met_mapped_file: bool,
+    /// A deleted file may be held where its size cannot be read: in a mapping, or by an undumpable process.
+    met_unreadable_file: bool,
+    is_written_complete: bool,
     is_for_reserve: bool,
     /// The limit was found to be passed before the scan was complete.
     has_reported: bool,
@@ -156,7 +157,7 @@ impl GrantMeter {
         self.sample(inside, occasion)?;
         let shortage = match occasion {
             Occasion::Waking => None,
-            _ if self.is_writing_into_reserve() => Some(Check::HostDiskLow),
+            _ if self.is_writing_into_reserve(inside)? => Some(Check::HostDiskLow),
             Occasion::Timer | Occasion::Resting => self.check_periodically(inside, private)?,
             Occasion::RunEnded | Occasion::FilesChanged => self.check_after_job(inside, private)?,
         };
@@ -213,8 +214,15 @@ impl GrantMeter {
         self.headroom < self.reserve_mark.headroom - SLACK as i64
     }
 
-    fn is_writing_into_reserve(&self) -> bool {
-        self.is_reserve_shrinking() && self.totals.written > self.reserve_mark.written + SLACK
+    /// A sandbox whose writes cannot be counted is taken to be the cause.
+    fn is_writing_into_reserve(&self, inside: Option<&Meter>) -> io::Result<bool> {
+        if !self.is_reserve_shrinking() {
+            return Ok(false);
+        }
+        let Some(inside) = inside else { return Ok(true) };
+        Ok(self.totals.written > self.reserve_mark.written + SLACK
+            || inside.has_undumpable_workload()?
+            || inside.has_workload_ignoring_children()?)
     }
 
     /// What the grants may hold of the sandbox's.
@@ -271,13 +279,18 @@ impl GrantMeter {
         let started = Instant::now();
         let mut ledger = Ledger::new(self.reserve_mark.time);
         let mut met_mapped_file = false;
+        let mut met_undumpable = false;
+        let mut is_written_complete = self.is_written_complete;
         if let Some(inside) = inside {
             met_mapped_file = inside.as_workload(|| self.record_open_files(inside, private, &mut ledger))?;
+            met_undumpable = inside.has_undumpable_workload()?;
+            is_written_complete &= !met_undumpable && !inside.has_workload_ignoring_children()?;
         }
         self.totals_at_scan = self.totals;
         self.scan = Some(ScanInProgress {
             scan: Scan::new(ledger),
-            met_mapped_file,
+            met_unreadable_file: met_mapped_file || met_undumpable,
+            is_written_complete,
             is_for_reserve: self.is_reserve_shrinking(),
             has_reported: false,
             cost: started.elapsed(),
@@ -345,13 +358,13 @@ impl GrantMeter {
         let elsewhere = if private.is_on_host { private.bytes } else { 0 };
         let by_growth = self.net_growth.saturating_sub(elsewhere);
         let written = self.totals.written.saturating_sub(elsewhere);
-        let by_both = if self.is_written_complete { by_growth.min(written) } else { by_growth };
+        let by_both = if progress.is_written_complete { by_growth.min(written) } else { by_growth };
         let ledger = &mut progress.scan.ledger;
         ledger.attribute(by_both.saturating_sub(ledger.added));
         // Empty files take no writes, so only the growth bounds a closed folder.
         if progress.scan.met_closed_folder {
             ledger.count(by_growth.saturating_sub(ledger.added), file_clock());
-        } else if progress.met_mapped_file {
+        } else if progress.met_unreadable_file {
             ledger.count(by_both.saturating_sub(ledger.added), file_clock());
         }
     }
