@@ -83,11 +83,17 @@ def test_adding_less_than_the_disk_limit_to_a_workspace_is_allowed(box, project,
 
 def test_several_grants_share_one_disk_limit(box, scratch, workspace):
     folder = scratch.folder("out")
-    file = scratch.file("log", "")
-    grants = ["--workspace", workspace, "--write", folder, "--write", file]
-    script = f"for path in part {folder}/part {file}; do head -c 3M /dev/zero >> $path; done"
-    assert box.sh(script, "--disk", "8M", *grants)["outcome"] == "out_of_disk"
-    assert ending(box.sh(script, "--disk", "12M", *grants)) == ("exited", 0)
+    grants = ["--workspace", workspace, "--write", folder]
+    script = f"for path in . {folder}; do head -c 5M /dev/zero > $path/$0; done"
+    assert box.result("--disk", "8M", *grants, "--", "sh", "-c", script, "one")["outcome"] == "out_of_disk"
+    assert ending(box.result("--disk", "12M", *grants, "--", "sh", "-c", script, "two")) == ("exited", 0)
+
+
+def test_a_granted_file_counts_toward_the_disk_limit(box, scratch):
+    file = scratch.file("log")
+    script = f"head -c 40M /dev/zero >> {file}"
+    assert box.sh(script, "--disk", "8M", "--write", file)["outcome"] == "out_of_disk"
+    assert ending(box.sh(script, "--disk", "64M", "--write", file)) == ("exited", 0)
 
 
 def test_a_disk_limit_from_a_config_covers_the_workspace(box, scratch, workspace):

@@ -257,7 +257,28 @@ impl GrantMeter {
         if self.scan.is_none() && is_due && self.needs_scan(private) {
             self.start_scan(inside, private)?;
         }
+        if self.open_files_overtake_scan(inside, private)? {
+            return Ok(Some(self.limit_reached()));
+        }
         self.advance_scan(Some(Instant::now() + SLICE), private)
+    }
+
+    /// A walk sees each file once. Through a long one, the files that are being written are looked at again.
+    fn open_files_overtake_scan(&mut self, inside: Option<&Meter>, private: PrivateUse) -> io::Result<bool> {
+        let is_waiting = self.scan.as_ref().is_some_and(|progress| !progress.has_reported);
+        let has_written = self.totals.written > self.totals_at_scan.written + SLACK;
+        let Some(inside) = inside.filter(|_| is_waiting && has_written) else { return Ok(false) };
+        let mut open = Ledger::default();
+        inside.as_workload(|| self.record_open_files(inside, private, &mut open))?;
+        let is_over_limit = open.added > self.room(private);
+        if let Some(progress) = &mut self.scan {
+            progress.has_reported = is_over_limit;
+        }
+        Ok(is_over_limit)
+    }
+
+    fn limit_reached(&self) -> Check {
+        if self.is_limit_shared { Check::OutOfDisk } else { Check::OutOfGrantAllowance }
     }
 
     fn check_after_job(&mut self, inside: Option<&Meter>, private: PrivateUse) -> io::Result<Option<Check>> {
@@ -339,7 +360,7 @@ impl GrantMeter {
         let shortage = if progress.has_reported {
             None
         } else if is_over_limit {
-            Some(if self.is_limit_shared { Check::OutOfDisk } else { Check::OutOfGrantAllowance })
+            Some(self.limit_reached())
         } else {
             (progress.is_for_reserve && ledger.added_recently > SLACK).then_some(Check::HostDiskLow)
         };
