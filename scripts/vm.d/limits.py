@@ -6,6 +6,7 @@ The second argument says whether the kernel has Landlock. Each run is started th
 """
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ class Shutfast:
             result["enforcement"]["isolation"] == "full", f"isolation is not full: {result['enforcement']}"
         )
         # After every run, since a later one might tidy up after an earlier one.
-        left = [str(cgroup) for cgroup in Path("/sys/fs/cgroup").rglob("shutfast-*")]
+        # Unlike rglob, os.walk passes over a scope that systemd removes meanwhile.
+        left = [path for path, _, _ in os.walk("/sys/fs/cgroup") if Path(path).name.startswith("shutfast-")]
         expect(not left, f"cgroups were left behind: {left}")
         return result
 
