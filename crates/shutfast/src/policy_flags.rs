@@ -53,7 +53,7 @@ pub struct PolicyFlags {
     /// Processes and threads [default: 256]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = LIMITS)]
     pids: Option<Count>,
-    /// Files outside the granted folders [default: 512M]
+    /// Files that the run adds [default: 512M, and 32G in granted folders]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = LIMITS)]
     disk: Option<Size>,
     /// Output that a result holds; a stream is never cut [default: 16M]

@@ -50,8 +50,11 @@ impl Service {
             (profile, policy) = lasting.policy(&settings)?;
             limits = policy.limits.narrowed(asked)?;
             let fixed = LimitChanges { timeout: None, output: None, ..asked };
-            if policy.limits.clamped(fixed) != policy.limits
-                || request.profile.as_ref().is_some_and(|name| *name != profile.name)
+            // Repeating the default disk limit changes nothing, unless there are grants for it to cover.
+            let has_write_grants = policy.workspace.is_some() || !policy.write.is_empty();
+            let mut changed = policy.limits.clamped(fixed);
+            changed.is_disk_set &= has_write_grants || policy.limits.is_disk_set;
+            if changed != policy.limits || request.profile.as_ref().is_some_and(|name| *name != profile.name)
             {
                 let message =
                     "a run cannot change its sandbox's profile, or its limits other than timeout and output";
