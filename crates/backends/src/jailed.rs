@@ -107,10 +107,6 @@ impl Keeper for Jail {
         self.has_workloads()
     }
 
-    fn is_idle(&self) -> io::Result<bool> {
-        Ok(!self.has_workloads()?)
-    }
-
     fn process_id(&self) -> Option<u32> {
         Some(Jail::process_id(self))
     }

@@ -118,10 +118,6 @@ pub trait Keeper: Send {
     fn needs_watching(&self) -> io::Result<bool> {
         Ok(false)
     }
-    /// True only if nothing but the guest is known to be running.
-    fn is_idle(&self) -> io::Result<bool> {
-        Ok(false)
-    }
     /// A host process that lives as long as anything in the box does, if there is one.
     fn process_id(&self) -> Option<u32> {
         None

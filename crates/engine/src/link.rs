@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
@@ -31,8 +31,6 @@ pub(crate) struct Link {
     /// Changed only while `jobs` is held.
     pub pongs: AtomicU64,
     pub disk_used: Mutex<Option<u64>>,
-    /// When a job last ended, nothing but the guest was running.
-    pub was_idle: AtomicBool,
     /// Since when no job has been in progress. No job starts while this is held.
     pub resting_since: Mutex<Option<Instant>>,
     pub rest_ended: Condvar,
@@ -92,7 +90,6 @@ impl Link {
             changed: Condvar::new(),
             pongs: 0.into(),
             disk_used: Mutex::new(None),
-            was_idle: true.into(),
             resting_since: Mutex::new(Some(Instant::now())),
             rest_ended: Condvar::new(),
             bell,

@@ -287,7 +287,6 @@ impl Monitor {
                 self.check_limits(if is_call { Occasion::FilesChanged } else { Occasion::RunEnded })?;
                 // However short the job was, it may have left something running.
                 self.has_leftovers = self.keeper.disk_used().is_none() || self.keeper.needs_watching()?;
-                self.link.was_idle.store(self.keeper.is_idle()?, Ordering::SeqCst);
                 self.check_within(BUSY_PAUSE);
                 let before = std::mem::replace(&mut self.refused_forks, self.keeper.refused_forks()?);
                 let job =
