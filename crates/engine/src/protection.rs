@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use shutfast_backends::{Additions, Backends, Preload, Proven, Template};
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Backend, Overlays, Policy, Refusal};
-use shutfast_protect::{Confinement, Guard, ProcessTree, Survey};
+use shutfast_protect::{Confinement, Guard, ProcessTree, Survey, spawn_beside};
 
 use crate::toolchain::Caller;
 
@@ -39,7 +39,7 @@ pub(crate) fn open(
             let survey = &mut survey;
             let mut confirming = Err(io::ErrorKind::NotFound.into());
             let opened = backends.open(policy, extras.added_to(additions), || {
-                confirming = std::thread::Builder::new().spawn_scoped(scope, move || {
+                confirming = spawn_beside(scope, move || {
                     survey.start_watchdog()?;
                     survey.confirm()
                 });

@@ -20,6 +20,7 @@ use crate::patterns::Patterns;
 use crate::private::{self, PrivateFolder};
 use crate::rules::{self, LANDMARKS, PROTECTED, SECRETS};
 use crate::scope::{Grant, Scope};
+use crate::threads::spawn_beside;
 
 pub(crate) const MAX_DEPTH: usize = 128;
 /// Leaves room under the kernel's 4096 for the names of a repository's files.
@@ -294,7 +295,7 @@ fn mark_unchanged(top: &mut Folder, root: &Grant, handle: &OwnedFd) {
     };
     std::thread::scope(|scope| {
         for _ in 1..threads {
-            if std::thread::Builder::new().spawn_scoped(scope, work).is_err() {
+            if spawn_beside(scope, work).is_err() {
                 break;
             }
         }
