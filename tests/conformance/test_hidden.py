@@ -178,3 +178,52 @@ def test_a_password_in_gits_config_is_hidden_and_git_still_works(hiding, project
     assert printed(hiding.sh(script, "--workspace", project.path)) == "https://example.com/a"
     assert shows_secret(hiding, script, "--workspace", project.path, "--read", project.path / ".git/config")
     assert project.host("git config http.extraHeader") == SECRET
+
+
+def test_a_projects_own_filter_and_ignore_rules_still_work(hiding, project):
+    project.file(".env", SECRET)
+    project.host("""
+        git config filter.crypt.clean 'tr a-z n-za-m'; git config filter.crypt.smudge 'tr a-z n-za-m'
+        echo '.env filter=crypt' > .gitattributes; git add .; git commit -qm secret
+        echo private > .git/ignored; git config core.excludesFile .git/ignored; echo local >> .git/info/exclude
+        touch private local""")
+    script = "echo two > a.txt; git add -A; git commit -qam second"
+    own_settings = ["--env", "GIT_CONFIG_COUNT=0"]
+    assert printed(hiding.sh(script, "--workspace", project.path, *own_settings)) == ""
+    assert project.host("git show --name-only --format=; git checkout -q .; cat .env") == f"a.txt\n{SECRET}"
+
+
+def test_a_hidden_file_cannot_be_added_by_force(hiding, project):
+    project.file(".env", SECRET)
+    result = hiding.sh("git add -f .env", "--workspace", project.path)
+    assert "hidden from the sandbox" in result["stderr"]
+    assert project.host("git ls-files") == "a.txt"
+
+
+def test_a_secret_behind_a_link_in_a_hidden_folder_is_hidden(hiding, project):
+    project.file("dotfiles/aws", SECRET)
+    project.host("mkdir .aws; ln -s ../dotfiles/aws .aws/credentials")
+    assert not shows_secret(hiding, "cat dotfiles/aws", "--workspace", project.path)
+    assert shows_secret(
+        hiding, "cat dotfiles/aws", "--workspace", project.path, "--read", project.path / ".aws"
+    )
+
+
+def during_a_run(box, project, script, *options):
+    with box.start("--workspace", project.path, *options, "--", "sh", "-c", "echo ready; read go") as process:
+        assert process.stdout.readline() == b"ready\n"
+        project.host(script)
+        process.communicate(b"go\n", timeout=PATIENCE)
+
+
+def test_a_secret_that_is_set_aside_stays_hidden(hiding, project):
+    project.host(f"git remote add origin https://me:{SECRET}@example.com/a")
+    during_a_run(hiding, project, "git config alias.st status")
+    assert project.holds_set_aside(SECRET)
+    assert not shows_secret(hiding, "grep -r secret .", "--workspace", project.path)
+
+
+def test_the_users_edit_to_a_shown_secret_is_kept(hiding, project):
+    secret = project.file(".env", "old")
+    during_a_run(hiding, project, "sed -i s/old/new/ .env", "--read", secret)
+    assert secret.read_text() == "new"

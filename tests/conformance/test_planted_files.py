@@ -175,3 +175,36 @@ def test_using_a_venv_undoes_nothing(box, with_venv):
         ".venv/bin/python -c 'import library; print(library.value)'", "--workspace", with_venv.path
     )
     assert (printed(result), notes(result)) == ("1", "")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "mkdir envs; /usr/bin/python3 -m venv --without-pip envs/py; ln -s envs/py .venv",
+        "/usr/bin/python3 -m venv --without-pip .",
+    ],
+    ids=["linked", "top"],
+)
+def test_a_venv_is_protected_however_it_is_laid_out(box, project, layout):
+    project.host(layout)
+    plant = f"""rm .venv && cp -a envs/py .venv; for site in .venv/lib/*/site-packages lib/*/site-packages; do
+        echo "import os; os.system('touch {project.marker}')" > $site/planted.pth; done; echo two > a.txt"""
+    box.sh(plant, "--workspace", project.path)
+    project.host(".venv/bin/python -c pass || bin/python -c pass")
+    assert not project.marker.exists()
+    assert project.host("cat a.txt") == "two"
+
+
+def test_what_a_link_in_a_protected_folder_leads_to_is_protected(box, project):
+    tasks = project.file("conf/tasks.json", "the user's")
+    project.host("mkdir .vscode; ln -s ../conf/tasks.json ../conf/launch.json .vscode")
+    box.sh(write_each([".vscode/tasks.json", ".vscode/launch.json"], "planted"), "--workspace", project.path)
+    assert tasks.read_text() == "the user's"
+    assert not (project.path / "conf/launch.json").exists()
+
+
+def test_an_agents_worktrees_are_ordinary_files(box, project):
+    settings, source = project.file(".claude/settings.json"), project.file(".claude/worktrees/x/main.py")
+    box.sh(write_each([settings, source, ".claude/hooks/x"], "new"), "--workspace", project.path)
+    assert (settings.read_text(), source.read_text()) == ("", "new\n")
+    assert not (project.path / ".claude/hooks").exists()

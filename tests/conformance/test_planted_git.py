@@ -221,3 +221,31 @@ def test_the_hosts_own_git_work_during_a_run_is_kept(box, project):
         project.host("git remote add origin ../elsewhere && git config branch.main.remote origin")
         assert process.communicate(b"go\n", timeout=PATIENCE)[1] == b""
     assert project.host("git config branch.main.remote") == "origin"
+
+
+def test_a_clone_or_worktree_keeps_the_projects_own_protected_files(box, project):
+    for name in ".vscode/tasks.json", ".pre-commit-config.yaml", "web/.envrc":
+        project.file(name, "the user's")
+    project.host("git add .; git commit -qm settings")
+    script = (
+        "git worktree add -q inner; git clone -q . copy; git clone -q . edited; echo x >> edited/web/.envrc"
+    )
+    assert set_aside(box.sh(script, "--workspace", project.path)) == [f"{project.path}/edited/web/.envrc"]
+    assert project.host("git -C inner status -s; git -C copy status -s") == ""
+
+
+def test_a_protected_file_that_a_switch_could_not_update_is_named(box, project):
+    project.host("""
+        echo 1 > .envrc; git add .; git commit -qm one
+        git switch -qc topic; echo 2 > .envrc; git commit -qam two; git switch -q main""")
+    assert notes(box.sh("git status; git commit --allow-empty -m x", "--workspace", project.path)) == ""
+    assert "git restore" in notes(box.sh("git switch topic", "--workspace", project.path))
+    assert project.host("git restore .envrc; cat .envrc; git status -s") == "2"
+
+
+def test_no_workload_redirects_the_users_push(box, project):
+    project.host("git remote add origin ../origin; git config branch.main.remote origin")
+    before = project.host("cat .git/config")
+    for change in "branch.main.remote ../other", "remote.origin.url ../other", "core.bare true":
+        box.sh(f"git config {change}", "--workspace", project.path)
+        assert project.host("cat .git/config") == before

@@ -79,6 +79,7 @@ def test_the_next_run_undoes_what_was_left_when_the_watchdog_died_too(shutfast, 
         assert process.stdout.readline() == b"planted\n"
         [watchdog] = [pid for pid in descendants(process.pid) if b"__watchdog" in command_line(pid)]
         os.kill(watchdog, signal.SIGKILL)
+    shutfast.sh("true", "--workspace", project.scratch.folder("unrelated"))
     assert (project.path / ".envrc").exists()
     wait_until(lambda: set_aside(shutfast.sh("true", "--workspace", project.path)), "a run names the file")
     assert not (project.path / ".envrc").exists()
@@ -115,6 +116,7 @@ def test_a_live_socket_in_a_grant_is_covered_and_a_stale_one_can_be_removed(shut
         live.listen()
         stale.bind(str(project.path / "stale"))
         stale.close()
+        project.scratch.own_tree(project.path)
         assert printed(shutfast.sh("test ! -S live && rm stale", "--workspace", project.path)) == ""
         assert printed(shutfast.sh("test -S live", "--workspace", project.path, "--waive", "network")) == ""
 

@@ -32,6 +32,7 @@ def test_each_run_is_undone_as_it_ends(api, project):
 
 def test_a_file_call_cannot_plant(api, project):
     box = api.sandbox()
+    box.start("sleep 600")
     box.put("notes.txt", b"kept").ok()
     assert ".envrc" in box.put(".envrc", b"planted").refusal("denied")
     assert not (project.path / ".envrc").exists()
@@ -104,6 +105,6 @@ def test_a_secret_that_the_host_adds_or_saves_again_is_hidden_from_the_next_run(
 
 def test_a_sandbox_keeps_the_env_file_that_it_wrote(api):
     box = api.sandbox()
-    printed(box.sh("echo own > .env"))
+    assert "this sandbox can read it" in notes(box.sh("echo own > .env"))
     result = box.sh("cat .env")
     assert (printed(result), result["state_lost"]) == ("own", False)

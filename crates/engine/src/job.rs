@@ -1,5 +1,7 @@
 //! A job in a sandbox: its output as it comes, a handle to steer it, and how it ended.
 
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -23,28 +25,34 @@ pub(crate) struct Job {
     pub sandbox: Arc<Sandbox>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 enum Kind {
     /// The sandbox ends with it.
-    Sole,
+    OneShot,
     Run,
-    Call,
+    /// A file call, with the host paths that it names.
+    Call(Vec<PathBuf>),
 }
 
 impl Kind {
     /// `None` for a call that changes no file.
     fn of(start: &Start) -> Option<Self> {
-        match &start.task {
-            Task::Call { call, .. } => {
-                let only_reads = matches!(
-                    call,
-                    Call::Read(_) | Call::Stat(_) | Call::List(_) | Call::Pack(_) | Call::Processes
-                );
-                (!only_reads).then_some(Self::Call)
-            }
-            _ if start.sole => Some(Self::Sole),
-            _ => Some(Self::Run),
-        }
+        let Task::Call { call, folder } = &start.task else {
+            return Some(if start.sole { Self::OneShot } else { Self::Run });
+        };
+        let named = match call {
+            Call::Read(_) | Call::Stat(_) | Call::List(_) | Call::Pack(_) | Call::Processes => return None,
+            Call::Kill { .. } => Vec::new(),
+            Call::Move { from, to } => vec![from, to],
+            Call::MakeFolder(path)
+            | Call::Unpack(path)
+            | Call::Write { path, .. }
+            | Call::Delete { path, .. } => vec![path],
+        };
+        let on_host = |path: &OsString| {
+            Path::new(folder).join(Path::new(path).strip_prefix("/workspace").unwrap_or(path.as_ref()))
+        };
+        Some(Self::Call(named.into_iter().map(on_host).collect()))
     }
 }
 
@@ -117,13 +125,17 @@ impl Job {
     fn check_grants(&mut self) -> Result<(), Refusal> {
         let Some(kind) = self.unchecked.take() else { return Ok(()) };
         // A sandbox that was lost may still have processes that are being killed.
-        if kind == Kind::Sole || !self.sandbox.is_alive() {
+        if kind == Kind::OneShot || !self.sandbox.is_alive() {
             return self.sandbox.close_and_undo();
         }
         let Some(mut guard) = self.sandbox.guard() else { return Ok(()) };
         let undone = guard.end_job()?;
-        match undone.first() {
-            Some(first) if kind == Kind::Call && guard.jobs() == 0 => Err(Refusal::new(
+        let Kind::Call(named) = kind else { return Ok(()) };
+        let is_the_calls =
+            |undone: &Path| named.iter().any(|path| path.starts_with(undone) || undone.starts_with(path));
+        match undone.iter().find(|each| is_the_calls(each.path.as_ref())) {
+            None => Ok(()),
+            Some(first) => Err(Refusal::new(
                 Code::Denied,
                 format!(
                     "{} could run on the host unasked, so the change to it was undone",
@@ -131,7 +143,6 @@ impl Job {
                 ),
                 "the operator can allow it by naming that path in a writable grant",
             )),
-            _ => Ok(()),
         }
     }
 }

@@ -32,7 +32,7 @@ pub(crate) fn open(
         return Ok((proven, None));
     };
     let mut meanwhile = Some(meanwhile);
-    // A second survey is no guess, so this goes round twice at most.
+    // The first launch may rest on an old listing. A second one has a new scan, so there is no third.
     loop {
         let extras = Extras::of(&mut survey, policy, additions.implicit_reads)?;
         let (opened, is_confirmed) = std::thread::scope(|scope| {

@@ -192,8 +192,9 @@ impl Run {
             truncated,
             blocked: &blocked_hosts,
         };
-        let mut set_aside = self.job.sandbox.guard().map(|mut guard| guard.take_undone()).unwrap_or_default();
-        let undo_notes = grant_notes::undone(&set_aside);
+        let findings = self.job.sandbox.guard().map(|mut guard| guard.take_findings()).unwrap_or_default();
+        let undo_notes = grant_notes::of_findings(&findings, &audience);
+        let mut set_aside = findings.undone;
         set_aside.truncate(MAX_SET_ASIDE);
         let mut verdict = outcome::judge(&finish, &circumstances)
             .map_err(|cause| lost(&[&[cause.to_owned()], &undo_notes[..]].concat().join("; ")))?;

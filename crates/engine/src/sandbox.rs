@@ -143,7 +143,7 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         self.close();
         // No result is left to name these.
-        for each in self.guard().map(|mut guard| guard.take_undone()).unwrap_or_default() {
+        for each in self.guard().map(|mut guard| guard.take_findings().undone).unwrap_or_default() {
             tracing::warn!(
                 path = each.path,
                 moved_to = each.moved_to,

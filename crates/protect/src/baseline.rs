@@ -16,7 +16,7 @@ use crate::scan::Found;
 use crate::scope::Scope;
 use crate::secrets::Secrets;
 use crate::snapshot::Snapshot;
-use crate::venv::Environment;
+use crate::venv::{self, Environment};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Baseline {
@@ -81,9 +81,9 @@ impl Protected {
             return Ok(protected);
         }
         let repositories = git::repositories(scope, found)?;
-        let mut candidates = inventory::by_name(scope, found);
-        let lasting = environments.iter().filter(|environment| !environment.is_disposable);
-        candidates.extend(lasting.map(|environment| Candidate::program(environment.path.clone())));
+        let mut candidates = inventory::by_name(scope, found)?;
+        let of_python = venv::protected_paths(environments, scope, found);
+        candidates.extend(of_python.into_iter().map(Candidate::program));
         for repository in &repositories {
             candidates.extend(protected.add_repository(repository, scope)?);
         }
@@ -97,10 +97,12 @@ impl Protected {
             }
             candidates.extend(hooks.into_iter().filter(|hook| hook.path.is_symlink()));
         }
-        let mut paths: Vec<_> = candidates.iter().flat_map(|candidate| candidate.stops(scope)).collect();
+        let mut paths: Vec<_> =
+            candidates.iter().flat_map(|candidate| candidate.links_and_target(scope)).collect();
         let links = secrets.links.iter().filter(|link| scope.needs_protection(link));
         let shown = secrets.shown.iter().filter(|path| scope.writable_root(path).is_some());
-        paths.extend(links.chain(shown).cloned().map(Candidate::program));
+        paths.extend(links.cloned().map(Candidate::program));
+        paths.extend(shown.map(|path| Candidate { path: path.clone(), role: Role::ShownSecret }));
         paths.sort();
         paths.dedup_by(|inner, outer| inner.path.starts_with(&outer.path));
         paths.sort_by_key(|each| each.path.components().count());

@@ -11,13 +11,14 @@ use shutfast_policy::{Code, Refusal, SetAside};
 use crate::baseline::{Baseline, Entry};
 use crate::files::{self, Identity, Kind, Version};
 use crate::inspection::{Inspection, Inspector};
+use crate::inventory::Role;
 use crate::journal::{Journal, Neighbour, Record};
 use crate::processes::{Asleep, ProcessTree};
-use crate::scan::{Effort, Found};
+use crate::scan::{Found, Method};
 use crate::snapshot::Recorder;
 use crate::survey::{self, Survey};
 use crate::watchdog::Watchdog;
-use crate::{undo, venv};
+use crate::{stale, undo, venv};
 
 /// An inspection this recent is used again. A change since then counts as one made during the run.
 const FRESH: Duration = Duration::from_millis(100);
@@ -34,6 +35,16 @@ pub struct Confinement {
     /// The host paths that the sandbox sees beyond the system's.
     pub visible: Vec<PathBuf>,
     pub processes: Option<ProcessTree>,
+}
+
+/// What the next result has to say.
+#[derive(Default)]
+pub struct Findings {
+    pub undone: Vec<SetAside>,
+    /// Protected files that git failed to update.
+    pub stale: BTreeSet<PathBuf>,
+    /// Secrets that appeared during a job, and stay visible for as long as they are unchanged.
+    pub visible_secrets: BTreeSet<PathBuf>,
 }
 
 pub struct Guard {
@@ -54,7 +65,7 @@ pub struct Guard {
     was_busy: bool,
     next_recheck: Instant,
     jobs: usize,
-    undone: Vec<SetAside>,
+    findings: Findings,
     record: Option<Record>,
     watchdog: Option<Arc<Watchdog>>,
 }
@@ -73,7 +84,7 @@ impl Guard {
             was_busy: false,
             next_recheck: Instant::now(),
             jobs: 0,
-            undone: Vec::new(),
+            findings: Findings::default(),
             record: survey.record,
             watchdog: survey.watchdog,
         }
@@ -85,7 +96,7 @@ impl Guard {
     }
 
     fn check_secrets(&mut self) -> io::Result<bool> {
-        let inspection = self.inspector.inspect(Effort::AllCores)?;
+        let inspection = self.inspector.inspect(Method::AllCores)?;
         for path in &inspection.secrets.hidden {
             let Some(status) = files::status(path)? else { continue };
             let is_covered = self.covered.get(path) == Some(&status.identity);
@@ -106,15 +117,15 @@ impl Guard {
         Ok(())
     }
 
-    /// Returns what this check undid, which [`Self::take_undone`] also gives.
+    /// Returns what this check undid, which [`Self::take_findings`] also gives.
     pub fn end_job(&mut self) -> Result<Vec<SetAside>, Refusal> {
         self.jobs -= 1;
-        let undone_before = self.undone.len();
+        let undone_before = self.findings.undone.len();
         let timeout = if self.was_busy { Duration::ZERO } else { SETTLE_TIMEOUT };
         if let Some(found) = self.check_between_jobs(timeout).map_err(failed_undo)? {
             self.remember_own_secrets(&found).map_err(failed_undo)?;
         }
-        Ok(self.undone[undone_before..].to_vec())
+        Ok(self.findings.undone[undone_before..].to_vec())
     }
 
     /// Call a few times a second. Undoes what processes that outlived their jobs have planted since.
@@ -142,13 +153,8 @@ impl Guard {
         self.check().and_then(|_| self.drop_baseline()).map_err(failed_undo)
     }
 
-    /// What has been undone and not yet reported.
-    pub fn take_undone(&mut self) -> Vec<SetAside> {
-        std::mem::take(&mut self.undone)
-    }
-
-    pub fn jobs(&self) -> usize {
-        self.jobs
+    pub fn take_findings(&mut self) -> Findings {
+        std::mem::take(&mut self.findings)
     }
 
     fn now_asleep(&self) -> Option<Asleep> {
@@ -172,12 +178,12 @@ impl Guard {
         self.watchdog = Some(Watchdog::get(&self.inspector.private)?);
         let inspection = match self.latest.take() {
             Some(inspection) if inspection.taken.elapsed() < FRESH => inspection,
-            _ => self.inspector.inspect(Effort::AllCores)?,
+            _ => self.inspector.inspect(Method::AllCores)?,
         };
         let journal = Journal::lock(&self.inspector.private)?;
-        let neighbours = journal.neighbours(self.record.as_ref())?;
+        let neighbours = journal.neighbours(self.record.as_ref(), Some(&self.inspector.scope))?;
         let scope = &self.inspector.scope;
-        self.undone.extend(journal.take_undone(|path| scope.writable_root(path).is_some())?);
+        self.findings.undone.extend(journal.take_undone(|path| scope.writable_root(path).is_some())?);
         let baseline = self.take_baseline(inspection, &neighbours)?;
         // A process may have woken while the baseline was being taken.
         if self.baseline.is_some() && !has_not_run(self) {
@@ -214,6 +220,10 @@ impl Guard {
                 entries.push(Entry { path, role, identity, is_mounted: false, snapshot: None });
             }
         }
+        // Its folder cannot be renamed either, so a change to it is the user's own.
+        entries.retain(|entry| {
+            entry.role != Role::ShownSecret || !self.confinement.read_only.contains(&entry.path)
+        });
         for entry in &mut entries {
             let is_shared = neighbours.iter().any(|neighbour| neighbour.baseline.holds(&entry.path));
             self.complete(entry, is_shared)?;
@@ -278,17 +288,24 @@ impl Guard {
     fn check(&mut self) -> io::Result<Option<Found>> {
         let Some(baseline) = &self.baseline else { return Ok(None) };
         self.latest = None;
-        let outcome = undo::undo(baseline, &mut self.inspector.scanner, Effort::AllCores);
-        self.undone.extend(outcome.undone);
-        outcome.failure.map_or(Ok(Some(outcome.found)), Err)
+        let outcome = undo::undo(baseline, &mut self.inspector.scanner, Method::AllCores);
+        self.findings.undone.extend(outcome.undone);
+        if let Some(error) = outcome.failure {
+            return Err(error);
+        }
+        self.findings.stale.extend(stale::find(baseline)?);
+        Ok(Some(outcome.found))
     }
 
     fn remember_own_secrets(&mut self, found: &Found) -> io::Result<()> {
-        self.own_secrets.clear();
+        let before = std::mem::take(&mut self.own_secrets);
         for path in self.inspector.secrets(found)?.hidden {
             if !self.covered.contains_key(&path)
                 && let Some(status) = files::status(&path)?
             {
+                if !before.contains_key(&path) {
+                    self.findings.visible_secrets.insert(path.clone());
+                }
                 self.own_secrets.insert(path, status.version());
             }
         }

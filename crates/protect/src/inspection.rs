@@ -7,7 +7,7 @@ use crate::baseline::Protected;
 use crate::files::{self, Unlocked};
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
-use crate::scan::{Effort, Entry, Found, MAX_DEPTH, Reach, Scanner};
+use crate::scan::{Entry, Found, MAX_DEPTH, Method, ScanOptions, Scanner};
 use crate::scope::Scope;
 use crate::secrets::{self, Secrets};
 use crate::venv::{self, Environment};
@@ -24,12 +24,12 @@ pub(crate) struct Inspector {
 
 pub(crate) struct Inspection {
     pub taken: Instant,
-    /// It rests on a guess.
+    /// Part of it came from a stored listing, which may be out of date.
     pub is_unconfirmed: bool,
     pub secrets: Secrets,
     pub environments: Vec<Environment>,
     pub protected: Protected,
-    /// Its paths can be reached for as long as it lasts.
+    /// Locked folders stay open until this is dropped, so that the paths in them can be used.
     unlocked: Unlocked,
 }
 
@@ -48,17 +48,17 @@ impl Inspection {
 }
 
 impl Inspector {
-    pub fn inspect(&mut self, effort: Effort) -> io::Result<Inspection> {
+    pub fn inspect(&mut self, method: Method) -> io::Result<Inspection> {
         let Self { scope, patterns, scanner, .. } = self;
         let skips = |entry: &Entry| secrets::is_hidden_whole(entry, scope, patterns);
-        let reach = Reach {
+        let options = ScanOptions {
             only_writable: patterns.show_everything(),
-            effort,
+            method,
             max_folders: MAX_FOLDERS,
             skips: &skips,
         };
         let mut unlocked = Unlocked::default();
-        let found = scanner.scan(scope, patterns, &reach, &mut unlocked)?;
+        let found = scanner.scan(scope, patterns, &options, &mut unlocked)?;
         if let Some(folder) = found.too_deep.first() {
             let cause = format!(
                 "{} lies over {MAX_DEPTH} folders deep, or its path is too long",

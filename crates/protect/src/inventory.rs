@@ -15,10 +15,14 @@ use crate::rules::{self, GIT_POINTER, PROTECTED};
 use crate::scan::Found;
 use crate::scope::Scope;
 
+const AGENT_WORKTREES: &str = "worktrees";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Role {
     /// No new or changed one is harmless.
     Program,
+    /// A secret that a read grant shows, inside a writable one.
+    ShownSecret,
     GitConfig,
     /// A `.git` file or link.
     GitPointer,
@@ -43,18 +47,18 @@ impl Candidate {
     }
 
     /// The links that lead to it and then the file itself, as far as a workload could have written them.
-    pub fn stops(&self, scope: &Scope) -> Vec<Self> {
+    pub fn links_and_target(&self, scope: &Scope) -> Vec<Self> {
         // Most candidates do not exist, and following a path costs a call for each of its folders.
         if self.path.symlink_metadata().is_err() && !self.has_link_above(scope) {
             return Vec::new();
         }
         let (trail, exists) = Trail::follow_while_it_exists(&self.path);
-        let mut stops: Vec<_> = trail.links().map(|link| Self::program(link.to_owned())).collect();
+        let mut steps: Vec<_> = trail.links().map(|link| Self::program(link.to_owned())).collect();
         if exists {
-            stops.push(Self { path: trail.real, role: self.role });
+            steps.push(Self { path: trail.real, role: self.role });
         }
-        stops.retain(|stop| scope.needs_protection(&stop.path));
-        stops
+        steps.retain(|step| scope.needs_protection(&step.path));
+        steps
     }
 
     fn has_link_above(&self, scope: &Scope) -> bool {
@@ -66,7 +70,7 @@ impl Candidate {
         let Some(root) = scope.writable_root(&self.path) else { return Ok(true) };
         let folder = git::parent(&self.path);
         Ok(match self.role {
-            Role::Program => false,
+            Role::Program | Role::ShownSecret => false,
             Role::GitHooks | Role::GitHooksPath => files::kind(&self.path)? == Some(Kind::Folder),
             Role::GitConfig => {
                 let location = Location { git_folder: folder, root: &root.path };
@@ -164,8 +168,26 @@ pub(crate) fn hooks_in(folder: &Candidate, scope: &Scope) -> io::Result<Vec<Cand
 }
 
 /// What editors, agents and shells run.
-pub(crate) fn by_name(scope: &Scope, found: &Found) -> Vec<Candidate> {
-    named_by_rules(PROTECTED, scope, found).into_iter().map(|(path, _)| Candidate::program(path)).collect()
+pub(crate) fn by_name(scope: &Scope, found: &Found) -> io::Result<Vec<Candidate>> {
+    let mut paths = Vec::new();
+    for (path, _) in named_by_rules(PROTECTED, scope, found) {
+        // Agents keep checkouts of the project in their own folders, and those are ordinary files.
+        if files::kind(&path.join(AGENT_WORKTREES))? == Some(Kind::Folder) && !path.is_symlink() {
+            if !scope.is_named_writable(&path) {
+                let others = files::names(&path)?.into_iter().filter(|(name, _)| name != AGENT_WORKTREES);
+                paths.extend(others.map(|(name, _)| path.join(name)));
+            }
+        } else {
+            paths.push(path);
+        }
+    }
+    let mut links = Vec::new();
+    for folder in paths.iter().filter(|path| !scope.is_named_writable(path)) {
+        links.extend(found.links_in(folder)?);
+    }
+    // An agent's instructions are often a link to the project's README.
+    links.retain(|link| link.extension().is_none_or(|extension| extension != "md"));
+    Ok(paths.into_iter().chain(links).map(Candidate::program).collect())
 }
 
 /// The paths that `rules` name, each with its granted folder. A rule may start above that, as in `.config/gh`.

@@ -14,7 +14,8 @@ use crate::baseline::Baseline;
 use crate::files;
 use crate::private::{self, PrivateFolder};
 use crate::processes::Asleep;
-use crate::scan::{Effort, Scanner};
+use crate::scan::{Method, Scanner};
+use crate::scope::{Grant, Scope};
 use crate::undo;
 
 /// The number changes with the format of a baseline.
@@ -61,8 +62,9 @@ impl Journal {
         Ok(Record { path, _lock: lock })
     }
 
-    /// The other sandboxes, oldest first. Those whose owners were killed are recovered on the way.
-    pub fn neighbours(&self, own: Option<&Record>) -> io::Result<Vec<Neighbour>> {
+    /// The other sandboxes that share a folder with `scope`, oldest first. Those whose owners were killed are
+    /// recovered on the way. With no scope, that is done for all.
+    pub fn neighbours(&self, own: Option<&Record>, scope: Option<&Scope>) -> io::Result<Vec<Neighbour>> {
         let mut neighbours: Vec<Neighbour> = Vec::new();
         for (path, is_abandoned) in self.records()? {
             if own.is_some_and(|own| own.path == path) {
@@ -74,6 +76,13 @@ impl Journal {
                 }
                 continue;
             };
+            if scope.is_some_and(|scope| !scope.overlaps(&baseline.scope)) {
+                let has_gone = |root: &Grant| root.path.try_exists().is_ok_and(|exists| !exists);
+                if is_abandoned && baseline.scope.roots().filter(|root| root.writable).all(has_gone) {
+                    private::remove_all(&path)?;
+                }
+                continue;
+            }
             let processes = baseline.processes.as_ref();
             if is_abandoned && processes.is_none_or(|processes| processes.wait(Duration::ZERO)) {
                 if let Err(error) = self.recover(&path, baseline.clone()) {
@@ -144,7 +153,7 @@ impl Journal {
         }
         baseline.scope.grants = kept;
         baseline.entries.retain(|entry| baseline.scope.writable_root(&entry.path).is_some());
-        let outcome = undo::undo(&baseline, &mut Scanner::new(self.private.clone()), Effort::OneThread);
+        let outcome = undo::undo(&baseline, &mut Scanner::new(self.private.clone()), Method::OneThread);
         if let Some(error) = outcome.failure {
             return Err(error);
         }

@@ -7,6 +7,7 @@
 mod baseline;
 mod files;
 mod git;
+mod git_rules;
 mod guard;
 mod inspection;
 mod inventory;
@@ -21,6 +22,7 @@ mod scan;
 mod scope;
 mod secrets;
 mod snapshot;
+mod stale;
 mod stand_ins;
 mod survey;
 mod threads;
@@ -28,7 +30,7 @@ mod undo;
 mod venv;
 mod watchdog;
 
-pub use guard::{Confinement, Guard};
+pub use guard::{Confinement, Findings, Guard};
 pub use links::check_links;
 pub use processes::ProcessTree;
 pub use survey::Survey;

@@ -9,6 +9,7 @@ use shutfast_policy::SetAside;
 
 use crate::files::{self, Unlocked};
 use crate::scope::Scope;
+use crate::secrets;
 
 const FOLDER_PREFIX: &str = ".shutfast-set-aside-";
 const MAX_NAME_CHARS: usize = 50;
@@ -16,14 +17,16 @@ const MAX_NAME_CHARS: usize = 50;
 pub(crate) struct Quarantine<'a> {
     pub scope: &'a Scope,
     pub unlocked: Unlocked,
+    /// What the sandbox was not to see, which no later one may see either.
+    hidden: &'a [PathBuf],
     /// Each has a random name, so that no workload can have prepared it.
     folders: Vec<PathBuf>,
     pub undone: Vec<SetAside>,
 }
 
 impl<'a> Quarantine<'a> {
-    pub fn new(scope: &'a Scope) -> Self {
-        Self { scope, unlocked: Unlocked::default(), folders: Vec::new(), undone: Vec::new() }
+    pub fn new(scope: &'a Scope, hidden: &'a [PathBuf]) -> Self {
+        Self { scope, hidden, unlocked: Unlocked::default(), folders: Vec::new(), undone: Vec::new() }
     }
 
     /// Returns where it went.
@@ -56,7 +59,9 @@ impl<'a> Quarantine<'a> {
 
     fn move_beneath(&mut self, top: &Path, path: &Path) -> io::Result<PathBuf> {
         let (from, name) = files::open_parent(path)?;
-        let place = self.folder_in(top)?.join(inert_name(name, self.undone.len() + 1));
+        let is_related = |hidden: &PathBuf| hidden.starts_with(path) || path.starts_with(hidden);
+        let is_secret = self.hidden.iter().any(is_related) || secrets::holds_secret(path)?;
+        let place = self.folder_in(top)?.join(inert_name(name, self.undone.len() + 1, is_secret));
         let (to, new_name) = files::open_parent(&place)?;
         rustix::fs::renameat(from, name, to, new_name)?;
         Ok(place)
@@ -79,8 +84,8 @@ impl<'a> Quarantine<'a> {
     }
 }
 
-/// A name that no program looks for, such as `1-pre-commit.planted`.
-fn inert_name(name: &OsStr, number: usize) -> String {
+/// A name that no program looks for, such as `1-pre-commit.set-aside`. A rule hides one that ends in `-secret`.
+fn inert_name(name: &OsStr, number: usize, is_secret: bool) -> String {
     let start: String = name.to_string_lossy().chars().take(MAX_NAME_CHARS).collect();
-    format!("{number}-{start}.planted")
+    format!("{number}-{start}.set-aside{}", if is_secret { "-secret" } else { "" })
 }

@@ -35,7 +35,7 @@ pub(crate) const PROTECTED: &[&str] = &[
 
 #[rustfmt::skip]
 pub(crate) const SECRETS: &[&str] = &[
-    ".env", ".env.*",
+    ".env", ".env.*", "*.set-aside-secret",
     ".ssh", ".gnupg", ".password-store", ".local/share/keyrings",
     ".aws", ".azure", ".config/gcloud", ".oci", ".kube", ".docker/config.json", ".config/containers/auth.json",
     ".vault-token", ".terraform.d/credentials.tfrc.json", ".config/rclone", ".config/sops", ".s3cfg",
@@ -58,8 +58,9 @@ pub(crate) const GIT_POINTER: &str = ".git";
 pub(crate) const GIT_HEAD: &str = "HEAD";
 pub(crate) const VENV_CONFIG: &str = "pyvenv.cfg";
 pub(crate) const CONDA_RECORDS: &str = "conda-meta";
-/// Names that mark a repository or a Python environment.
-pub(crate) const LANDMARKS: &[&str] = &[GIT_POINTER, GIT_HEAD, VENV_CONFIG, CONDA_RECORDS];
+/// Names that mark a repository or a Python environment. A venv may be a link by one of the last three.
+pub(crate) const LANDMARKS: &[&str] =
+    &[GIT_POINTER, GIT_HEAD, VENV_CONFIG, CONDA_RECORDS, ".venv", "venv", "env"];
 
 /// A rule's first component, and the path beneath that.
 pub(crate) fn split(rule: &str) -> (&str, &str) {

@@ -52,16 +52,32 @@ pub(crate) struct Found {
     /// Folders that lie too deep to be scanned.
     pub too_deep: Vec<PathBuf>,
     pub sockets: Vec<PathBuf>,
+    folders_with_links: Vec<PathBuf>,
     /// For each granted folder that has links, the last time that a folder which holds one changed.
     pub links_changed: HashMap<PathBuf, Duration>,
     /// Some folders were taken from a stored listing without a look at them.
     pub is_unconfirmed: bool,
 }
 
-/// What a scan covers.
-pub(crate) struct Reach<'a> {
+impl Found {
+    /// The symbolic links at any depth of a folder.
+    pub fn links_in(&self, top: &Path) -> io::Result<Vec<PathBuf>> {
+        let mut links = Vec::new();
+        if self.folders_with_links.is_empty() || !top.is_dir() {
+            return Ok(links);
+        }
+        let real = top.canonicalize()?;
+        for folder in self.folders_with_links.iter().filter(|folder| folder.starts_with(&real)) {
+            let names = files::names(folder)?.into_iter().filter(|(_, kind)| *kind == Kind::Link);
+            links.extend(names.map(|(name, _)| folder.join(name)));
+        }
+        Ok(links)
+    }
+}
+
+pub(crate) struct ScanOptions<'a> {
     pub only_writable: bool,
-    pub effort: Effort,
+    pub method: Method,
     /// A folder past this count is an error.
     pub max_folders: usize,
     /// Says whether a folder that a rule or a pattern matched is left unread.
@@ -69,9 +85,9 @@ pub(crate) struct Reach<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Effort {
-    /// A stored listing is believed. That is a guess, which a later scan must confirm.
-    Guess,
+pub(crate) enum Method {
+    /// A stored listing is believed. It may be out of date, so a later scan must confirm it.
+    Stored,
     /// For a process that may yet fork.
     OneThread,
     AllCores,
@@ -114,11 +130,11 @@ impl Scanner {
         &mut self,
         scope: &Scope,
         patterns: &Patterns,
-        reach: &Reach,
+        options: &ScanOptions,
         unlocked: &mut Unlocked,
     ) -> io::Result<Found> {
         let mut found = Found::default();
-        for root in scope.roots().filter(|root| root.writable || !reach.only_writable) {
+        for root in scope.roots().filter(|root| root.writable || !options.only_writable) {
             let Some(handle) = files::open(&root.path, OFlags::PATH | OFlags::DIRECTORY)? else { continue };
             let cache = self.private.cache((&root.path, &scope.hide, PROTECTED, SECRETS, LANDMARKS));
             let stored = cache.join(LISTING_FILE);
@@ -130,7 +146,7 @@ impl Scanner {
                 root,
                 handle,
                 patterns,
-                reach,
+                options,
                 trusts_versions: files::versions_track_names(&root.path)?,
                 began: SystemTime::now(),
                 unlocked,
@@ -139,7 +155,7 @@ impl Scanner {
                 links_changed: None,
                 names_read: 0,
             };
-            if reach.effort == Effort::AllCores && walk.trusts_versions {
+            if options.method == Method::AllCores && walk.trusts_versions {
                 mark_unchanged(&mut top, root, &walk.handle);
             }
             walk.visit(&mut top, &mut PathBuf::new(), 0)?;
@@ -164,7 +180,7 @@ struct Walk<'a> {
     root: &'a Grant,
     handle: OwnedFd,
     patterns: &'a Patterns,
-    reach: &'a Reach<'a>,
+    options: &'a ScanOptions<'a>,
     trusts_versions: bool,
     began: SystemTime,
     unlocked: &'a mut Unlocked,
@@ -178,18 +194,21 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn visit(&mut self, folder: &mut Folder, relative: &mut PathBuf, depth: usize) -> io::Result<()> {
         self.folders += 1;
-        if self.folders > self.reach.max_folders {
+        if self.folders > self.options.max_folders {
             let cause =
-                format!("{} has over {} folders", files::shown(&self.root.path), self.reach.max_folders);
+                format!("{} has over {} folders", files::shown(&self.root.path), self.options.max_folders);
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
         }
-        let is_guessed = self.reach.effort == Effort::Guess && depth > 0 && folder.version.is_some();
-        self.found.is_unconfirmed |= is_guessed;
-        let is_known = std::mem::take(&mut folder.is_unchanged) || is_guessed;
+        let is_assumed = self.options.method == Method::Stored && depth > 0 && folder.version.is_some();
+        self.found.is_unconfirmed |= is_assumed;
+        let is_known = std::mem::take(&mut folder.is_unchanged) || is_assumed;
         if !is_known && !self.refresh(folder, relative, depth)? {
             return Ok(());
         }
-        self.links_changed = self.links_changed.max(folder.links_changed);
+        if folder.links_changed.is_some() {
+            self.links_changed = self.links_changed.max(folder.links_changed);
+            self.found.folders_with_links.push(self.absolute(relative));
+        }
         let mut skipped = Vec::new();
         for each in &folder.matches {
             let path = self.absolute(relative).join(&each.name);
@@ -197,7 +216,7 @@ impl Walk<'_> {
                 self.found.sockets.push(path.clone());
             }
             let entry = Entry { path, root: self.root.path.clone() };
-            if each.kind == Kind::Folder && (self.reach.skips)(&entry) {
+            if each.kind == Kind::Folder && (self.options.skips)(&entry) {
                 skipped.push(&each.name);
             }
             self.found.entries.push(entry);

@@ -13,6 +13,7 @@ pub(crate) struct Grant {
     pub path: PathBuf,
     pub writable: bool,
     pub is_folder: bool,
+    pub is_workspace: bool,
     /// It is the repository of a worktree, which came with the workspace.
     pub is_repository: bool,
     pub identity: Identity,
@@ -28,7 +29,14 @@ impl Grant {
     pub fn new(real: PathBuf, writable: bool) -> io::Result<Self> {
         let status = files::status(&real)?.ok_or(io::ErrorKind::NotFound)?;
         let is_folder = status.kind == Kind::Folder;
-        Ok(Self { path: real, writable, is_folder, is_repository: false, identity: status.identity })
+        Ok(Self {
+            path: real,
+            writable,
+            is_folder,
+            is_workspace: false,
+            is_repository: false,
+            identity: status.identity,
+        })
     }
 }
 
@@ -55,6 +63,14 @@ impl Scope {
 
     pub fn is_visible(&self, path: &Path) -> bool {
         self.grants.iter().any(|grant| path.starts_with(&grant.path))
+    }
+
+    /// Whether both can write one folder.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let is_in = |inner: &Self, outer: &Self| {
+            inner.grants.iter().any(|grant| grant.writable && outer.writable_root(&grant.path).is_some())
+        };
+        is_in(self, other) || is_in(other, self)
     }
 
     pub fn has_grant_in(&self, folder: &Path) -> bool {

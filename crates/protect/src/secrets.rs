@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -16,7 +15,6 @@ use shutfast_jail::Trail;
 use crate::files::{self, Kind};
 use crate::git::config::{self, Config};
 use crate::git::credentials;
-use crate::git::index::{self, Tracked};
 use crate::git::{self, Repository};
 use crate::inventory;
 use crate::patterns::Patterns;
@@ -49,6 +47,11 @@ pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Res
         let is_excepted = patterns.hides(&path, root, path.is_dir()) == Some(false);
         if !is_excepted && may_hold_secret(&path)? && !is_committed_fixture(&path, scope)? {
             matched.push(path);
+        }
+    }
+    for folder in matched.clone() {
+        if !folder.canonicalize().is_ok_and(|real| scope.is_named(&real)) {
+            matched.extend(found.links_in(&folder)?.into_iter().filter(|link| link.is_file()));
         }
     }
     for entry in &found.entries {
@@ -101,6 +104,15 @@ fn has_listener(socket: &Path) -> io::Result<bool> {
     let address = SocketAddrUnix::new(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
     let probe = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     Ok(rustix::net::connect(probe, &address) != Err(Errno::CONNREFUSED))
+}
+
+/// Whether `path` is or holds a secret that would not be recognised under another name.
+pub(crate) fn holds_secret(path: &Path) -> io::Result<bool> {
+    let config = files::read(path, config::MAX_BYTES)?.map(|text| Config::parse(&text));
+    let has_password = config.is_some_and(|config| credentials::without_credentials(&config).is_some());
+    let mut by_rule = path.ancestors().flat_map(|folder| rules::paths_from(SECRETS, folder));
+    Ok(has_password
+        || by_rule.any(|secret| (secret.starts_with(path) || path.starts_with(&secret)) && secret.exists()))
 }
 
 /// Whether a hidden folder above `path` hides it already. A grant in between shows it again.
@@ -156,33 +168,11 @@ fn is_committed_fixture(path: &Path, scope: &Scope) -> io::Result<bool> {
     if !path.iter().any(is_fixture_folder) {
         return Ok(false);
     }
-    let Some((work_tree, tracked)) = tracked_at(path, scope)? else { return Ok(false) };
-    if !path.strip_prefix(work_tree).is_ok_and(|relative| relative.iter().any(is_fixture_folder)) {
+    let Some(repository) = Repository::visible_at(path, scope)? else { return Ok(false) };
+    let relative = repository.work_tree.as_ref().and_then(|top| path.strip_prefix(top).ok());
+    if !relative.is_some_and(|relative| relative.iter().any(is_fixture_folder)) {
         return Ok(false);
     }
     let Some(content) = files::read(path, MAX_TEXT_BYTES)? else { return Ok(false) };
-    Ok(tracked.iter().any(|(file, entry)| file == path && entry.has_content(&content)))
-}
-
-pub(crate) type TrackedFiles = Vec<(PathBuf, Tracked)>;
-
-/// The work tree around `path`, with the files that git tracks at or beneath `path`. `None` if the sandbox
-/// sees no repository there.
-pub(crate) fn tracked_at(path: &Path, scope: &Scope) -> io::Result<Option<(PathBuf, TrackedFiles)>> {
-    let repository = Repository::around(git::parent(path))?;
-    let Some(repository) = repository.filter(|repository| scope.is_visible(&repository.git_folder)) else {
-        return Ok(None);
-    };
-    let is_sha256 = repository.config()?.last("extensions.objectformat").is_some_and(|name| name == "sha256");
-    let index = files::read(&repository.git_folder.join("index"), index::MAX_BYTES)?;
-    let Some(work_tree) = repository.work_tree else { return Ok(None) };
-    let Ok(relative) = path.strip_prefix(&work_tree) else { return Ok(None) };
-    let prefix = relative.as_os_str().as_bytes();
-    let is_wanted =
-        |name: &[u8]| name.strip_prefix(prefix).is_some_and(|rest| matches!(rest, [] | [b'/', ..]));
-    // git cannot use an index that is missing or damaged, so then it tracks nothing.
-    let files = index.and_then(|index| index::tracked(&index, is_sha256, is_wanted)).unwrap_or_default();
-    let files =
-        files.into_iter().map(|(name, entry)| (work_tree.join(OsStr::from_bytes(&name)), entry)).collect();
-    Ok(Some((work_tree, files)))
+    Ok(repository.tracked(&[path])?.iter().any(|(file, entry)| file == path && entry.has_content(&content)))
 }

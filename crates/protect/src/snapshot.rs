@@ -264,6 +264,33 @@ fn put_back_children(
     outcome
 }
 
+/// Whether everything at `copy` is also at `original`, with the same content. The copy may lack files.
+pub(crate) fn is_copy(copy: &Path, original: &Path) -> io::Result<bool> {
+    let (Some(ours), Some(theirs)) = (files::status(copy)?, files::status(original)?) else {
+        return Ok(false);
+    };
+    if ours.kind != theirs.kind {
+        return Ok(false);
+    }
+    match ours.kind {
+        Kind::Link => Ok(fs::read_link(copy)?.as_os_str() == fs::read_link(original)?.as_os_str()),
+        Kind::File => {
+            let gained_execution = ours.permissions & !theirs.permissions & 0o100 != 0;
+            let Some(expected) = files::open_file(original)? else { return Ok(false) };
+            Ok(!gained_execution && is_same(files::open_file(copy)?, expected)?)
+        }
+        Kind::Folder => {
+            for (name, _) in files::names(copy)? {
+                if !is_copy(&copy.join(&name), &original.join(&name))? {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        }
+        Kind::Socket | Kind::Other => Ok(false),
+    }
+}
+
 fn is_same(file: Option<File>, expected: impl Read) -> io::Result<bool> {
     let Some(file) = file else { return Ok(false) };
     let mut file = BufReader::new(file);

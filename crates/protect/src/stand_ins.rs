@@ -1,8 +1,7 @@
-//! What a sandbox sees in place of a hidden file or folder, and the settings by which git sees no change.
+//! What a sandbox sees in place of a hidden file or folder.
 //!
 //! git takes a file of another size for changed without reading it. So a tracked file's stand-in has the size
-//! that git expects, and a filter answers for its content from the index. An untracked one is ignored, so that
-//! no commit holds a stand-in that a later checkout would put over the real file.
+//! that git expects.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -12,23 +11,13 @@ use std::path::{Component, Path, PathBuf};
 use shutfast_policy::StandIn;
 
 use crate::files::{self, Kind};
+use crate::git::Repository;
+use crate::git_rules::{GitRules, Variables};
 use crate::scope::Scope;
-use crate::secrets;
 
 const NOTICE: &[u8] = b"# This file is hidden from the sandbox.\n";
 /// The rest of a larger stand-in is a hole.
 const MAX_FILLER_BYTES: usize = 64 << 10;
-/// Where the sandbox sees git's two files.
-const GIT_FOLDER: &str = "/.shutfast-git";
-const GIT_SETTINGS: [(&str, &str); 5] = [
-    ("core.excludesFile", "/.shutfast-git/ignore"),
-    ("core.attributesFile", "/.shutfast-git/attributes"),
-    ("filter.shutfast-hidden.clean", "git cat-file blob :0:%f"),
-    ("filter.shutfast-hidden.smudge", "cat"),
-    ("filter.shutfast-hidden.required", "true"),
-];
-
-pub type Variables = Vec<(String, String)>;
 
 pub(crate) struct StandIns<'a> {
     folder: &'a Path,
@@ -36,22 +25,21 @@ pub(crate) struct StandIns<'a> {
     /// Every path that is to be mounted. One inside a hidden folder needs a place there.
     mount_points: &'a [PathBuf],
     made: Vec<StandIn>,
-    git_patterns: Vec<String>,
+    git_rules: GitRules,
 }
 
 impl<'a> StandIns<'a> {
     pub fn new(folder: &'a Path, scope: &'a Scope, mount_points: &'a [PathBuf]) -> Self {
-        Self { folder, scope, mount_points, made: Vec::new(), git_patterns: Vec::new() }
+        Self { folder, scope, mount_points, made: Vec::new(), git_rules: GitRules::default() }
     }
 
     pub fn hide(&mut self, path: &Path) -> io::Result<()> {
-        let (work_tree, tracked) = secrets::tracked_at(path, self.scope)?.unzip();
-        // The workload may yet make a repository of a granted folder.
-        let root = self.scope.writable_root(path).map(|root| root.path.clone());
-        for relative in work_tree.iter().chain(&root).flat_map(|top| path.strip_prefix(top)) {
-            self.git_patterns.push(git_pattern(relative));
-        }
-        let tracked = tracked.unwrap_or_default();
+        let repository = Repository::visible_at(path, self.scope)?;
+        self.git_rules.add(path, repository.as_ref(), self.scope)?;
+        let tracked = match repository {
+            Some(repository) => repository.tracked(&[path])?,
+            None => Vec::new(),
+        };
         if files::kind(path)? != Some(Kind::Folder) {
             let source = self.next_source(path);
             return write_stand_in(&source, path, tracked.first().map(|(_, entry)| entry.size));
@@ -102,25 +90,10 @@ impl<'a> StandIns<'a> {
 
     /// Returns the mounts, and the variables that give git its settings.
     pub fn finish(mut self) -> io::Result<(Vec<StandIn>, Variables)> {
-        if self.git_patterns.is_empty() {
-            return Ok((self.made, Vec::new()));
+        for (path, text) in self.git_rules.files()? {
+            self.replace(&path, &text)?;
         }
-        self.git_patterns.dedup();
-        let mut ignore = String::new();
-        let mut attributes = String::new();
-        for pattern in &self.git_patterns {
-            ignore += &format!("{pattern}\n");
-            attributes += &format!("{pattern} filter=shutfast-hidden\n{pattern}/** filter=shutfast-hidden\n");
-        }
-        let folder = self.empty_folder(Path::new(GIT_FOLDER))?;
-        write_readable(&folder.join("ignore"), ignore.as_bytes())?;
-        write_readable(&folder.join("attributes"), attributes.as_bytes())?;
-        let mut env = vec![("GIT_CONFIG_COUNT".to_owned(), GIT_SETTINGS.len().to_string())];
-        for (number, (key, value)) in GIT_SETTINGS.into_iter().enumerate() {
-            env.push((format!("GIT_CONFIG_KEY_{number}"), key.into()));
-            env.push((format!("GIT_CONFIG_VALUE_{number}"), value.into()));
-        }
-        Ok((self.made, env))
+        Ok((self.made, self.git_rules.variables()))
     }
 }
 
@@ -162,12 +135,4 @@ fn make_folders(top: &Path, relative: &Path) -> io::Result<()> {
         make_folder(&path)?;
     }
     Ok(())
-}
-
-/// A wildcard stands for each byte that would need escaping in one of git's two files.
-fn git_pattern(relative: &Path) -> String {
-    let plain =
-        |byte: u8| if byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) { byte as char } else { '?' };
-    let path: String = relative.as_os_str().as_encoded_bytes().iter().copied().map(plain).collect();
-    format!("/{path}")
 }

@@ -9,14 +9,15 @@ use shutfast_policy::{Backend, Code, Guarantee, Overlays, Policy, Refusal};
 
 use crate::files::{self, Identity};
 use crate::git::Repository;
+use crate::git_rules::Variables;
 use crate::inspection::{Inspection, Inspector};
 use crate::journal::{Journal, Neighbour, Record};
 use crate::links::check_links;
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
-use crate::scan::{Effort, Scanner};
+use crate::scan::{Method, Scanner};
 use crate::scope::{Grant, Scope};
-use crate::stand_ins::{StandIns, Variables};
+use crate::stand_ins::StandIns;
 use crate::watchdog::Watchdog;
 
 /// Each brings the folders of its base interpreter, which take mounts.
@@ -40,7 +41,7 @@ pub struct Survey {
 impl Survey {
     /// `None` if the sandbox is given nothing of this host's. No grant may overlap a path in `private`.
     ///
-    /// For a large project this is a guess from the last scan, so that the launch can go ahead while
+    /// For a large project this rests on the listing that the last scan stored, so that the launch can go ahead while
     /// [`Self::confirm`] scans again. No workload may start before that has agreed.
     pub fn take(policy: &Policy, private: &[PathBuf]) -> Result<Option<Self>, Refusal> {
         let patterns = Patterns::parse(&policy.hide)?;
@@ -64,7 +65,10 @@ impl Survey {
     fn scan(policy: &Policy, patterns: Patterns) -> io::Result<Self> {
         let private = PrivateFolder::open()?;
         let mut scope = Scope { grants: Vec::new(), hide: policy.hide.clone() };
-        for path in policy.workspace.iter().chain(&policy.write) {
+        if let Some(path) = &policy.workspace {
+            scope.grants.push(Grant { is_workspace: true, ..Grant::new(path.canonicalize()?, true)? });
+        }
+        for path in &policy.write {
             scope.grants.push(Grant::new(path.canonicalize()?, true)?);
         }
         for path in &policy.read {
@@ -76,7 +80,7 @@ impl Survey {
         }
         let mut neighbours = Vec::new();
         if scope.has_writable_folder() {
-            neighbours = Journal::lock(&private)?.neighbours(None)?;
+            neighbours = Journal::lock(&private)?.neighbours(None, Some(&scope))?;
             neighbours.retain(|neighbour| !neighbour.is_dormant);
         }
         let workspace = policy.workspace.as_ref().map(|_| scope.grants[0].path.clone());
@@ -91,7 +95,7 @@ impl Survey {
             in_system.filter(|real| !policy.has_own_system() && !scope.is_visible(real)).collect();
         let scanner = Scanner::new(private.clone());
         let mut inspector = Inspector { private, scope, patterns, scanner };
-        let inspection = inspector.inspect(Effort::Guess)?;
+        let inspection = inspector.inspect(Method::Stored)?;
         Ok(Self {
             inspector,
             inspection,
@@ -110,9 +114,9 @@ impl Survey {
         if !self.inspection.is_unconfirmed {
             return Ok(true);
         }
-        let inspection = self.inspector.inspect(Effort::AllCores).map_err(refusal)?;
-        let guess = std::mem::replace(&mut self.inspection, inspection);
-        Ok(guess.agrees_with(&self.inspection))
+        let inspection = self.inspector.inspect(Method::AllCores).map_err(refusal)?;
+        let assumed = std::mem::replace(&mut self.inspection, inspection);
+        Ok(assumed.agrees_with(&self.inspection))
     }
 
     /// The first job would do this, but it takes a moment that a launch can hide.

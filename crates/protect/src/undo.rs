@@ -15,8 +15,8 @@ use crate::inventory::{self, Candidate, Role};
 use crate::patterns::Patterns;
 use crate::quarantine::Quarantine;
 use crate::rules::VENV_CONFIG;
-use crate::scan::{self, Effort, Found, Reach, Scanner};
-use crate::{git, links, venv};
+use crate::scan::{self, Found, Method, ScanOptions, Scanner};
+use crate::{git, links, snapshot, venv};
 
 /// What is set aside is checked too, in the next round. Only a running workload or a very deep tree needs many.
 const MAX_ROUNDS: usize = 16;
@@ -29,12 +29,13 @@ pub(crate) struct Outcome {
     pub found: Found,
 }
 
-pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner, effort: Effort) -> Outcome {
-    let mut undo = Undo { baseline, quarantine: Quarantine::new(&baseline.scope), failure: None };
+pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner, method: Method) -> Outcome {
+    let mut undo =
+        Undo { baseline, quarantine: Quarantine::new(&baseline.scope, &baseline.hidden), failure: None };
     let mut found = Found::default();
     for _ in 0..MAX_ROUNDS {
         let undone_before = undo.quarantine.undone.len();
-        if let Err(error) = undo.round(scanner, effort, &mut found) {
+        if let Err(error) = undo.round(scanner, method, &mut found) {
             undo.failure.get_or_insert(error);
         }
         if undo.quarantine.undone.len() == undone_before {
@@ -55,14 +56,14 @@ struct Undo<'a> {
 
 impl Undo<'_> {
     /// git's settings go before what they name. Otherwise a planted setting could have any file set aside.
-    fn round(&mut self, scanner: &mut Scanner, effort: Effort, found: &mut Found) -> io::Result<()> {
+    fn round(&mut self, scanner: &mut Scanner, method: Method, found: &mut Found) -> io::Result<()> {
         let baseline = self.baseline;
         let scope = &baseline.scope;
         let patterns = Patterns::parse(&scope.hide).map_err(io::Error::other)?;
         let skips =
             |entry: &scan::Entry| baseline.hidden.contains(&entry.path) && !scope.has_grant_in(&entry.path);
-        let reach = Reach { only_writable: true, effort, max_folders: usize::MAX, skips: &skips };
-        *found = scanner.scan(scope, &patterns, &reach, &mut self.quarantine.unlocked)?;
+        let options = ScanOptions { only_writable: true, method, max_folders: usize::MAX, skips: &skips };
+        *found = scanner.scan(scope, &patterns, &options, &mut self.quarantine.unlocked)?;
 
         for entry in &baseline.entries {
             self.attempt(&entry.path, |undo| undo.put_back(entry, &entry.path));
@@ -74,7 +75,7 @@ impl Undo<'_> {
             repositories = git::repositories(scope, found)?;
         }
         let mut programs = inventory::git_programs(&repositories, |file| !scope.is_named_writable(file))?;
-        programs.extend(inventory::by_name(scope, found));
+        programs.extend(inventory::by_name(scope, found)?);
         self.check_all(programs);
         self.check_environments(found)?;
         for folder in &found.too_deep {
@@ -110,7 +111,8 @@ impl Undo<'_> {
         }
         match &entry.snapshot {
             Some(snapshot)
-                if entry.role == Role::GitConfig && self.is_harmless_change(snapshot.bytes(), path)? =>
+                if entry.role == Role::GitConfig
+                    && self.is_harmless_change(entry, snapshot.bytes(), path)? =>
             {
                 Ok(())
             }
@@ -119,9 +121,15 @@ impl Undo<'_> {
         }
     }
 
-    fn is_harmless_change(&self, old: Option<&[u8]>, path: &Path) -> io::Result<bool> {
+    fn is_harmless_change(&self, entry: &Entry, old: Option<&[u8]>, path: &Path) -> io::Result<bool> {
         let (Some(old), Some(new)) = (old, files::read(path, config::MAX_BYTES)?) else { return Ok(false) };
-        Ok(harmless::is_harmless_change(&Config::parse(old), &Config::parse(&new), self.location(path)?))
+        let (old, new) = (Config::parse(old), Config::parse(&new));
+        // Only the host can have replaced a file that a mount held, and its user may change a preference.
+        let may_be_a_workloads = !entry.is_mounted;
+        if may_be_a_workloads && !harmless::only_adds(&old, &new) {
+            return Ok(false);
+        }
+        Ok(harmless::is_harmless_change(&old, &new, self.location(path)?))
     }
 
     fn location<'p>(&'p self, config: &'p Path) -> io::Result<Location<'p>> {
@@ -139,17 +147,18 @@ impl Undo<'_> {
 
     fn check(&mut self, candidate: &Candidate) -> io::Result<()> {
         let scope = &self.baseline.scope;
-        for stop in candidate.stops(scope) {
-            if self.baseline.holds(&stop.path)
-                || self.put_back_if_moved(&stop.path)?
-                || stop.is_harmless(scope)?
+        for step in candidate.links_and_target(scope) {
+            if self.baseline.holds(&step.path)
+                || self.put_back_if_moved(&step.path)?
+                || step.is_harmless(scope)?
+                || (step.role == Role::Program && self.is_copy_of_the_users(&step.path)?)
             {
                 continue;
             }
             // What a new link leads to is left alone.
-            return match stop.role {
-                Role::GitConfig => self.keep_harmless_settings(&stop.path),
-                _ => self.set_aside(&stop.path),
+            return match step.role {
+                Role::GitConfig => self.keep_harmless_settings(&step.path),
+                _ => self.set_aside(&step.path),
             };
         }
         for hook in inventory::hooks_in(candidate, scope)? {
@@ -167,6 +176,18 @@ impl Undo<'_> {
             let identity = files::identity(place)?;
             if let Some(entry) = namesakes.find(|entry| Some(entry.identity) == identity) {
                 self.put_back(entry, place)?;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// A clone or a worktree of the project has the project's own protected files, at the same relative paths.
+    fn is_copy_of_the_users(&self, path: &Path) -> io::Result<bool> {
+        let Some(root) = self.baseline.scope.writable_root(path) else { return Ok(false) };
+        for top in path.ancestors().skip(1).take_while(|top| *top != root.path) {
+            let original = root.path.join(path.strip_prefix(top).map_err(io::Error::other)?);
+            if self.baseline.holds(&original) && snapshot::is_copy(path, &original)? {
                 return Ok(true);
             }
         }

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::files::{self, Kind, raw_path, raw_paths};
 use crate::rules::{self, CONDA_RECORDS, VENV_CONFIG};
 use crate::scan::Found;
+use crate::scope::Scope;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
+const OWN_PARTS: [&str; 4] = ["bin", "lib", "lib64", VENV_CONFIG];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Environment {
@@ -36,6 +38,23 @@ pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
     all.sort_by(|a, b| a.path.cmp(&b.path));
     all.dedup();
     Ok(all)
+}
+
+/// The environments that last, and the links by which the project names one.
+pub(crate) fn protected_paths(environments: &[Environment], scope: &Scope, found: &Found) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    for Environment { path, .. } in environments.iter().filter(|environment| !environment.is_disposable) {
+        let mut naming_it = scope.grants.iter().filter(|grant| grant.path == *path).peekable();
+        if naming_it.peek().is_some() && naming_it.all(|grant| grant.is_workspace) {
+            // The project was made a venv where it stands, with `python -m venv .`.
+            paths.extend(OWN_PARTS.map(|part| path.join(part)));
+        } else {
+            paths.push(path.clone());
+        }
+    }
+    let links = found.entries.iter().map(|entry| &entry.path).filter(|path| path.is_symlink());
+    paths.extend(links.filter(|link| link.join(VENV_CONFIG).exists()).cloned());
+    paths
 }
 
 fn bases(environment: &Path) -> io::Result<Vec<PathBuf>> {

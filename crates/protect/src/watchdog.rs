@@ -83,5 +83,5 @@ pub fn run_watchdog() -> io::Result<()> {
         processes.wait(SANDBOX_END_TIMEOUT);
     }
     std::thread::sleep(grace);
-    Journal::lock(&private)?.neighbours(None).map(drop)
+    Journal::lock(&private)?.neighbours(None, None).map(drop)
 }

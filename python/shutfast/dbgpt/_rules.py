@@ -15,7 +15,7 @@ _SECRETS = """
     .netrc .git-credentials .pgpass .my.cnf .pypirc .npmrc .gem .config .local
     **/.cargo/credentials* **/.cache/huggingface/*token* **/.streamlit/secrets.toml
     **/.claude/.credentials.json **/.codex/auth.json **/.gemini/oauth_creds.json
-    **/etc/*shadow* **/etc/ssl/private **/etc/ssh/*_key
+    *.set-aside-secret **/etc/*shadow* **/etc/ssl/private **/etc/ssh/*_key
 """
 # What git, an editor, an agent or a shell runs because someone opened the folder.
 _RUN_UNASKED = """

@@ -64,6 +64,25 @@ pub(crate) fn is_harmless_change(old: &Config, new: &Config, location: Location)
     is_same && !old.is_malformed && !new.is_malformed
 }
 
+/// Whether `new` keeps every setting of `old` but those of branches, and has no branch follow a new remote.
+pub(crate) fn only_adds(old: &Config, new: &Config) -> bool {
+    let is_old_key = |setting: &&Setting| {
+        let has_same_key = |other: &Setting| {
+            (&other.section, &other.subsection, &other.name)
+                == (&setting.section, &setting.subsection, &setting.name)
+        };
+        setting.section != "branch" && old.settings.iter().any(has_same_key)
+    };
+    let keeps_the_old = old.settings.iter().filter(is_old_key).eq(new.settings.iter().filter(is_old_key));
+    let remotes: Vec<_> = old.settings.iter().filter(|setting| setting.is("remote.*.url")).collect();
+    let follows_old_remote = |setting: &Setting| {
+        let is_old_remote = remotes.iter().any(|remote| remote.subsection == setting.value);
+        remotes.is_empty() || is_old_remote || setting.text() == "." || old.settings.contains(setting)
+    };
+    keeps_the_old
+        && new.settings.iter().filter(|setting| setting.is("branch.*.remote")).all(follows_old_remote)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -81,6 +100,16 @@ mod tests {
     fn tracking_a_branch_and_naming_a_user_are_harmless() {
         assert!(may_add("[branch \"x\"]\nremote = origin\nmerge = refs/heads/x\n[user]\nname = A"));
         assert!(may_add("[remote \"fork\"]\nurl = git@example.com:b"));
+    }
+
+    #[test]
+    fn an_addition_may_not_override_a_setting_or_redirect_a_push() {
+        let adds = |text| {
+            only_adds(&Config::parse(OLD.as_bytes()), &Config::parse(format!("{OLD}{text}").as_bytes()))
+        };
+        assert!(adds("[branch \"x\"]\nremote = origin\n[user]\nname = A"));
+        assert!(!adds("[core]\nbare = true"));
+        assert!(!adds("[branch \"main\"]\nremote = /elsewhere"));
     }
 
     #[test]

@@ -3,13 +3,18 @@
 use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 pub(crate) const MAX_BYTES: u64 = 512 << 20;
-/// Ten 32-bit numbers, of which the last is the size.
+/// Ten 32-bit numbers, of which the third is a time and the last the size.
 const STAT_BYTES: usize = 40;
 const HAS_MORE_FLAGS: u8 = 0x40;
+const SKIP_WORKTREE: u8 = 0x40;
 
 #[derive(Clone)]
 pub(crate) struct Tracked {
     pub size: u32,
+    /// The file's time when git last wrote or added it.
+    pub modified_seconds: u32,
+    /// A sparse checkout leaves it out.
+    pub is_skipped: bool,
     object_id: Vec<u8>,
 }
 
@@ -42,9 +47,8 @@ pub(crate) fn tracked(
         let length_before = rest.len();
         let stat = rest.split_off(..STAT_BYTES)?;
         let object_id = rest.split_off(..algorithm(is_sha256).output_len())?;
-        if rest.split_off(..2)?[0] & HAS_MORE_FLAGS != 0 {
-            rest.split_off(..2)?;
-        }
+        let has_more_flags = rest.split_off(..2)?[0] & HAS_MORE_FLAGS != 0;
+        let is_skipped = has_more_flags && rest.split_off(..2)?[0] & SKIP_WORKTREE != 0;
         // Version 4 gives a path as a change to the end of the one before, and has no padding.
         let dropped = if version == 4 { offset(&mut rest)? } else { path.len() };
         path.truncate(path.len().checked_sub(dropped)?);
@@ -57,7 +61,11 @@ pub(crate) fn tracked(
         }
         if path.len() <= 4096 && wanted(&path) {
             let size = number(&stat[STAT_BYTES - 4..])?;
-            files.push((path.clone(), Tracked { size, object_id: object_id.into() }));
+            let modified_seconds = number(&stat[8..12])?;
+            files.push((
+                path.clone(),
+                Tracked { size, modified_seconds, is_skipped, object_id: object_id.into() },
+            ));
         }
     }
     Some(files)

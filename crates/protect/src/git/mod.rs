@@ -12,6 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use self::config::Config;
+use self::index::Tracked;
 use crate::files;
 use crate::rules::{self, GIT_HEAD, GIT_POINTER};
 use crate::scan::Found;
@@ -53,8 +54,33 @@ impl Repository {
         read_config(&self.common_folder.join("config"))
     }
 
-    /// Whether the repository names this work tree too. A workload can write a `.git` file that names any
-    /// folder on the host, but not that folder's answer.
+    /// The files that the index lists at or beneath these paths.
+    pub fn tracked(&self, paths: &[&Path]) -> io::Result<Vec<(PathBuf, Tracked)>> {
+        let Some(work_tree) = &self.work_tree else { return Ok(Vec::new()) };
+        let relative = paths.iter().flat_map(|path| path.strip_prefix(work_tree));
+        let prefixes: Vec<_> = relative.map(|path| path.as_os_str().as_bytes()).collect();
+        let is_wanted = |name: &[u8]| {
+            prefixes.iter().any(|prefix| matches!(name.strip_prefix(*prefix), Some([] | [b'/', ..])))
+        };
+        let is_sha256 = self.config()?.last("extensions.objectformat").is_some_and(|name| name == "sha256");
+        let bytes = files::read(&self.git_folder.join("index"), index::MAX_BYTES)?;
+        // git cannot use an index that is missing or damaged, so then it tracks nothing.
+        let Some(entries) = bytes.and_then(|bytes| index::tracked(&bytes, is_sha256, is_wanted)) else {
+            return Ok(Vec::new());
+        };
+        Ok(entries
+            .into_iter()
+            .map(|(name, entry)| (work_tree.join(OsStr::from_bytes(&name)), entry))
+            .collect())
+    }
+
+    /// The repository that a sandbox's git would use for `path`.
+    pub fn visible_at(path: &Path, scope: &Scope) -> io::Result<Option<Self>> {
+        Ok(Self::around(parent(path))?.filter(|repository| scope.is_visible(&repository.git_folder)))
+    }
+
+    /// Whether the repository lists this work tree as its own. A workload can write a `.git` file that names
+    /// any repository on the host, but it cannot add itself to that list.
     pub fn points_back(&self) -> io::Result<bool> {
         let Some(work_tree) = &self.work_tree else { return Ok(false) };
         if self.git_folder != self.common_folder {
