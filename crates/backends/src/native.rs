@@ -28,7 +28,8 @@ pub(crate) fn open(
     warm: Option<(&Template, Company)>,
     meanwhile: impl FnOnce(),
 ) -> Result<Proven, Refusal> {
-    let mut parked = shutfast_jail::launch(policy, visible, cgroups, birth, warm, meanwhile)?;
+    let mut parked = shutfast_jail::launch(policy, visible, cgroups, birth, warm)?;
+    meanwhile();
     let proxy_door = parked.take_proxy_door();
     let (jail, channel) = parked.prove()?;
     let layout = Layout { workspace: visible.workspace_inside.clone(), ..Layout::of_native() };

@@ -1,13 +1,11 @@
 //! Ties a sandbox to the protection of its granted folders.
 
-use std::io;
-use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 
 use shutfast_backends::{Additions, Backends, Preload, Proven, Template};
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Backend, Overlays, Policy, Refusal};
-use shutfast_protect::{Confinement, Guard, ProcessTree, Survey, spawn_beside};
+use shutfast_protect::{Confinement, Guard, ProcessTree, Survey};
 
 use crate::toolchain::Caller;
 
@@ -31,34 +29,15 @@ pub(crate) fn open(
         let (proven, _) = backends.open(policy, additions, meanwhile)?;
         return Ok((proven, None));
     };
-    let mut meanwhile = Some(meanwhile);
-    // The first launch may rest on an old listing. A second one has a new scan, so there is no third.
-    loop {
-        let extras = Extras::of(&mut survey, policy, additions.implicit_reads)?;
-        let (opened, is_confirmed) = std::thread::scope(|scope| {
-            let survey = &mut survey;
-            let mut confirming = Err(io::ErrorKind::NotFound.into());
-            let opened = backends.open(policy, extras.added_to(additions), || {
-                confirming = spawn_beside(scope, move || {
-                    survey.start_watchdog()?;
-                    survey.confirm()
-                });
-                if let Some(meanwhile) = meanwhile.take() {
-                    meanwhile();
-                }
-            });
-            (opened, confirming.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))))
-        });
-        let (mut proven, read_only) = opened?;
-        let is_confirmed = is_confirmed.map_err(|error| {
-            let cause = format!("could not start the thread that searches the grants: {error}");
-            Refusal::unavailable(cause, "raise the limit on processes (ulimit -u)")
-        })?;
-        if is_confirmed? {
-            let confinement = extras.report(&mut proven, read_only);
-            return Ok((proven, Some(Guard::new(survey, confinement))));
-        }
-    }
+    let extras = Extras::of(&mut survey, policy, additions.implicit_reads)?;
+    let mut watchdog = Ok(());
+    let (mut proven, read_only) = backends.open(policy, extras.added_to(additions), || {
+        meanwhile();
+        watchdog = survey.start_watchdog();
+    })?;
+    watchdog?;
+    let confinement = extras.report(&mut proven, read_only);
+    Ok((proven, Some(Guard::new(survey, confinement))))
 }
 
 /// The template sees no writable folder, and none of the secrets in the others.
@@ -72,7 +51,6 @@ pub(crate) fn start_template(
     let Some(mut survey) = Survey::take(&policy, additions.private)? else {
         return backends.start_template(&policy, additions, preload);
     };
-    survey.confirm()?;
     let extras = Extras::of(&mut survey, &policy, additions.implicit_reads)?;
     backends.start_template(&policy, extras.added_to(additions), preload)
 }

@@ -51,14 +51,13 @@ struct Supplied {
     proxy_door: Option<OwnedFd>,
 }
 
-/// Starts a sandbox whose first process will become the guest. `meanwhile` is called once that is at work.
+/// Starts a sandbox whose first process will become the guest.
 pub fn launch<'a>(
     policy: &'a Policy,
     visible: &'a Visible,
     cgroups: &'a Cgroups,
     birth: Birth,
     warm: Option<(&'a Template, Company)>,
-    meanwhile: impl FnOnce(),
 ) -> Result<Parked<'a>, Refusal> {
     let mut plan = Plan { warm: warm.map(|(_, company)| company), ..plan(policy, visible, cgroups)? };
     let template = warm.map(|(template, _)| template);
@@ -68,7 +67,7 @@ pub fn launch<'a>(
         Some(template) => start(&group, birth, Kind::Nested, Some(template.users())),
         None => start(&group, birth, Kind::Namespaced, None),
     }?;
-    let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy, meanwhile);
+    let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
     let supplied = supplied.map_err(|own| explain(&channel, own))?;
     Ok(Parked { init, group, channel, policy, visible, cgroups, plan, supplied, template })
 }
@@ -182,7 +181,6 @@ fn supply(
     group: &mut Group,
     cgroups: &Cgroups,
     policy: &Policy,
-    meanwhile: impl FnOnce(),
 ) -> Result<Supplied, Refusal> {
     let process = format!("/proc/{}", init.id().as_raw_pid());
     let process = rustix::fs::open(process, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
@@ -196,7 +194,6 @@ fn supply(
     let users = users.step("open the user namespace")?;
     plan.separate_user = identity.is_separate();
     wire::send(channel, plan, &[]).step("send the plan to the sandbox")?;
-    meanwhile();
 
     let with_proxy = !policy.network.allow.is_empty();
     let network = plan.private_network.then(|| network::make(users.as_fd(), with_proxy)).transpose();

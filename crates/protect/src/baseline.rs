@@ -59,7 +59,7 @@ impl Baseline {
 }
 
 /// What there is to protect now. All paths are real, and none lies in another.
-#[derive(Default, PartialEq)]
+#[derive(Default)]
 pub(crate) struct Protected {
     /// The shallowest come first, since there may not be a mount for all.
     pub paths: Vec<Candidate>,

@@ -14,7 +14,7 @@ use crate::inspection::{Inspection, Inspector};
 use crate::inventory::Role;
 use crate::journal::{Journal, Neighbour, Record};
 use crate::processes::{Asleep, ProcessTree};
-use crate::scan::{Found, Method};
+use crate::scan::Found;
 use crate::snapshot::Recorder;
 use crate::survey::{self, Survey};
 use crate::watchdog::Watchdog;
@@ -96,7 +96,7 @@ impl Guard {
     }
 
     fn check_secrets(&mut self) -> io::Result<bool> {
-        let inspection = self.inspector.inspect(Method::AllCores)?;
+        let inspection = self.inspector.inspect()?;
         for path in &inspection.secrets.hidden {
             let Some(status) = files::status(path)? else { continue };
             let is_covered = self.covered.get(path) == Some(&status.identity);
@@ -178,7 +178,7 @@ impl Guard {
         self.watchdog = Some(Watchdog::get(&self.inspector.private)?);
         let inspection = match self.latest.take() {
             Some(inspection) if inspection.taken.elapsed() < FRESH => inspection,
-            _ => self.inspector.inspect(Method::AllCores)?,
+            _ => self.inspector.inspect()?,
         };
         let journal = Journal::lock(&self.inspector.private)?;
         let neighbours = journal.neighbours(self.record.as_ref(), Some(&self.inspector.scope))?;
@@ -288,7 +288,7 @@ impl Guard {
     fn check(&mut self) -> io::Result<Option<Found>> {
         let Some(baseline) = &self.baseline else { return Ok(None) };
         self.latest = None;
-        let outcome = undo::undo(baseline, &mut self.inspector.scanner, Method::AllCores);
+        let outcome = undo::undo(baseline, &mut self.inspector.scanner);
         self.findings.undone.extend(outcome.undone);
         if let Some(error) = outcome.failure {
             return Err(error);

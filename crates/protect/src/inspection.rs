@@ -7,7 +7,7 @@ use crate::baseline::Protected;
 use crate::files::{self, Unlocked};
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
-use crate::scan::{Entry, Found, MAX_DEPTH, Method, ScanOptions, Scanner};
+use crate::scan::{Entry, Found, MAX_DEPTH, ScanOptions, Scanner};
 use crate::scope::Scope;
 use crate::secrets::{self, Secrets};
 use crate::venv::{self, Environment};
@@ -24,8 +24,6 @@ pub(crate) struct Inspector {
 
 pub(crate) struct Inspection {
     pub taken: Instant,
-    /// Part of it came from a stored listing, which may be out of date.
-    pub is_unconfirmed: bool,
     pub secrets: Secrets,
     pub environments: Vec<Environment>,
     pub protected: Protected,
@@ -34,13 +32,6 @@ pub(crate) struct Inspection {
 }
 
 impl Inspection {
-    /// Whether a sandbox that was built from one would be right for the other.
-    pub fn agrees_with(&self, other: &Self) -> bool {
-        self.secrets == other.secrets
-            && self.environments == other.environments
-            && self.protected == other.protected
-    }
-
     /// `None` if keeping it would keep folders unlocked.
     pub fn worth_keeping(self) -> Option<Self> {
         self.unlocked.is_empty().then_some(self)
@@ -48,12 +39,11 @@ impl Inspection {
 }
 
 impl Inspector {
-    pub fn inspect(&mut self, method: Method) -> io::Result<Inspection> {
+    pub fn inspect(&mut self) -> io::Result<Inspection> {
         let Self { scope, patterns, scanner, .. } = self;
         let skips = |entry: &Entry| secrets::is_hidden_whole(entry, scope, patterns);
         let options = ScanOptions {
             only_writable: patterns.show_everything(),
-            method,
             max_folders: MAX_FOLDERS,
             skips: &skips,
         };
@@ -69,14 +59,7 @@ impl Inspector {
         let secrets = self.secrets(&found)?;
         let environments = venv::environments(&found)?;
         let protected = Protected::find(&self.scope, &found, &secrets, &environments)?;
-        Ok(Inspection {
-            taken: Instant::now(),
-            is_unconfirmed: found.is_unconfirmed,
-            secrets,
-            environments,
-            protected,
-            unlocked,
-        })
+        Ok(Inspection { taken: Instant::now(), secrets, environments, protected, unlocked })
     }
 
     pub fn secrets(&self, found: &Found) -> io::Result<Secrets> {

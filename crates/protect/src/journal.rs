@@ -14,7 +14,7 @@ use crate::baseline::Baseline;
 use crate::files;
 use crate::private::{self, PrivateFolder};
 use crate::processes::Asleep;
-use crate::scan::{Method, Scanner};
+use crate::scan::Scanner;
 use crate::scope::{Grant, Scope};
 use crate::undo;
 
@@ -153,7 +153,7 @@ impl Journal {
         }
         baseline.scope.grants = kept;
         baseline.entries.retain(|entry| baseline.scope.writable_root(&entry.path).is_some());
-        let outcome = undo::undo(&baseline, &mut Scanner::new(self.private.clone()), Method::OneThread);
+        let outcome = undo::undo(&baseline, &mut Scanner::new(self.private.clone()));
         if let Some(error) = outcome.failure {
             return Err(error);
         }

@@ -34,5 +34,4 @@ pub use guard::{Confinement, Findings, Guard};
 pub use links::check_links;
 pub use processes::ProcessTree;
 pub use survey::Survey;
-pub use threads::spawn_beside;
 pub use watchdog::{WATCHDOG, run_watchdog};

@@ -20,7 +20,7 @@ use crate::patterns::Patterns;
 use crate::private::{self, PrivateFolder};
 use crate::rules::{self, LANDMARKS, PROTECTED, SECRETS};
 use crate::scope::{Grant, Scope};
-use crate::threads::spawn_beside;
+use crate::threads::on_several_cores;
 
 pub(crate) const MAX_DEPTH: usize = 128;
 /// Leaves room under the kernel's 4096 for the names of a repository's files.
@@ -55,8 +55,6 @@ pub(crate) struct Found {
     folders_with_links: Vec<PathBuf>,
     /// For each granted folder that has links, the last time that a folder which holds one changed.
     pub links_changed: HashMap<PathBuf, Duration>,
-    /// Some folders were taken from a stored listing without a look at them.
-    pub is_unconfirmed: bool,
 }
 
 impl Found {
@@ -77,20 +75,10 @@ impl Found {
 
 pub(crate) struct ScanOptions<'a> {
     pub only_writable: bool,
-    pub method: Method,
     /// A folder past this count is an error.
     pub max_folders: usize,
     /// Says whether a folder that a rule or a pattern matched is left unread.
     pub skips: &'a dyn Fn(&Entry) -> bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Method {
-    /// A stored listing is believed. It may be out of date, so a later scan must confirm it.
-    Stored,
-    /// For a process that may yet fork.
-    OneThread,
-    AllCores,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -155,7 +143,7 @@ impl Scanner {
                 links_changed: None,
                 names_read: 0,
             };
-            if options.method == Method::AllCores && walk.trusts_versions {
+            if walk.trusts_versions {
                 mark_unchanged(&mut top, root, &walk.handle);
             }
             walk.visit(&mut top, &mut PathBuf::new(), 0)?;
@@ -199,9 +187,7 @@ impl Walk<'_> {
                 format!("{} has over {} folders", files::shown(&self.root.path), self.options.max_folders);
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
         }
-        let is_assumed = self.options.method == Method::Stored && depth > 0 && folder.version.is_some();
-        self.found.is_unconfirmed |= is_assumed;
-        let is_known = std::mem::take(&mut folder.is_unchanged) || is_assumed;
+        let is_known = std::mem::take(&mut folder.is_unchanged);
         if !is_known && !self.refresh(folder, relative, depth)? {
             return Ok(());
         }
@@ -300,25 +286,16 @@ fn mark_unchanged(top: &mut Folder, root: &Grant, handle: &OwnedFd) {
             known.push((relative, *version, is_unchanged));
         }
     }
-    let cores = rustix::thread::sched_getaffinity(None).map_or(1, |allowed| allowed.count() as usize);
-    let threads = cores.min(MAX_THREADS).min(known.len() / FOLDERS_PER_THREAD);
+    let threads = MAX_THREADS.min(known.len() / FOLDERS_PER_THREAD);
     let batches = Mutex::new(known.chunks_mut(FOLDERS_PER_BATCH));
     let next_batch = || batches.lock().next();
-    let work = || {
+    on_several_cores(threads, || {
         while let Some(batch) = next_batch() {
             for (relative, version, is_unchanged) in batch {
                 let Ok(Some(now)) = files::status_at(handle, relative) else { continue };
                 **is_unchanged = now.version() == *version && now.identity.device == root.identity.device;
             }
         }
-    };
-    std::thread::scope(|scope| {
-        for _ in 1..threads {
-            if spawn_beside(scope, work).is_err() {
-                break;
-            }
-        }
-        work();
     });
 }
 

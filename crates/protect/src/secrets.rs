@@ -27,7 +27,7 @@ const FIXTURE_FOLDERS: [&str; 8] =
     ["test", "tests", "__tests__", "testdata", "fixtures", "spec", "example", "examples"];
 
 /// All paths are real.
-#[derive(Default, PartialEq)]
+#[derive(Default)]
 pub(crate) struct Secrets {
     /// None lies in another.
     pub hidden: BTreeSet<PathBuf>,

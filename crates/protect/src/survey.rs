@@ -15,7 +15,7 @@ use crate::journal::{Journal, Neighbour, Record};
 use crate::links::check_links;
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
-use crate::scan::{Method, Scanner};
+use crate::scan::Scanner;
 use crate::scope::{Grant, Scope};
 use crate::stand_ins::StandIns;
 use crate::watchdog::Watchdog;
@@ -40,9 +40,6 @@ pub struct Survey {
 
 impl Survey {
     /// `None` if the sandbox is given nothing of this host's. No grant may overlap a path in `private`.
-    ///
-    /// For a large project this rests on the listing that the last scan stored, so that the launch can go ahead while
-    /// [`Self::confirm`] scans again. No workload may start before that has agreed.
     pub fn take(policy: &Policy, private: &[PathBuf]) -> Result<Option<Self>, Refusal> {
         let patterns = Patterns::parse(&policy.hide)?;
         if policy.backend == Backend::Host && policy.hide.iter().any(|pattern| !pattern.starts_with('!')) {
@@ -95,7 +92,7 @@ impl Survey {
             in_system.filter(|real| !policy.has_own_system() && !scope.is_visible(real)).collect();
         let scanner = Scanner::new(private.clone());
         let mut inspector = Inspector { private, scope, patterns, scanner };
-        let inspection = inspector.inspect(Method::Stored)?;
+        let inspection = inspector.inspect()?;
         Ok(Self {
             inspector,
             inspection,
@@ -107,16 +104,6 @@ impl Survey {
             hides_sockets: policy.requires(Guarantee::Network),
             hidden_system,
         })
-    }
-
-    /// Returns false if the overlays were wrong, and must be made again. It may start threads.
-    pub fn confirm(&mut self) -> Result<bool, Refusal> {
-        if !self.inspection.is_unconfirmed {
-            return Ok(true);
-        }
-        let inspection = self.inspector.inspect(Method::AllCores).map_err(refusal)?;
-        let assumed = std::mem::replace(&mut self.inspection, inspection);
-        Ok(assumed.agrees_with(&self.inspection))
     }
 
     /// The first job would do this, but it takes a moment that a launch can hide.
@@ -173,7 +160,6 @@ impl Survey {
         for Neighbour { baseline, .. } in &self.neighbours {
             overlays.protected.retain(|path| !baseline.covers(path) || baseline.holds(path));
         }
-        self.covered.clear();
         for path in overlays.hidden.iter().chain(&overlays.protected) {
             if let Some(identity) = files::identity(path)? {
                 self.covered.push((path.clone(), identity));

@@ -15,7 +15,7 @@ use crate::inventory::{self, Candidate, Role};
 use crate::patterns::Patterns;
 use crate::quarantine::Quarantine;
 use crate::rules::VENV_CONFIG;
-use crate::scan::{self, Found, Method, ScanOptions, Scanner};
+use crate::scan::{self, Found, ScanOptions, Scanner};
 use crate::{git, links, snapshot, venv};
 
 /// What is set aside is checked too, in the next round. Only a running workload or a very deep tree needs many.
@@ -29,13 +29,13 @@ pub(crate) struct Outcome {
     pub found: Found,
 }
 
-pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner, method: Method) -> Outcome {
+pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> Outcome {
     let mut undo =
         Undo { baseline, quarantine: Quarantine::new(&baseline.scope, &baseline.hidden), failure: None };
     let mut found = Found::default();
     for _ in 0..MAX_ROUNDS {
         let undone_before = undo.quarantine.undone.len();
-        if let Err(error) = undo.round(scanner, method, &mut found) {
+        if let Err(error) = undo.round(scanner, &mut found) {
             undo.failure.get_or_insert(error);
         }
         if undo.quarantine.undone.len() == undone_before {
@@ -56,13 +56,13 @@ struct Undo<'a> {
 
 impl Undo<'_> {
     /// git's settings go before what they name. Otherwise a planted setting could have any file set aside.
-    fn round(&mut self, scanner: &mut Scanner, method: Method, found: &mut Found) -> io::Result<()> {
+    fn round(&mut self, scanner: &mut Scanner, found: &mut Found) -> io::Result<()> {
         let baseline = self.baseline;
         let scope = &baseline.scope;
         let patterns = Patterns::parse(&scope.hide).map_err(io::Error::other)?;
         let skips =
             |entry: &scan::Entry| baseline.hidden.contains(&entry.path) && !scope.has_grant_in(&entry.path);
-        let options = ScanOptions { only_writable: true, method, max_folders: usize::MAX, skips: &skips };
+        let options = ScanOptions { only_writable: true, max_folders: usize::MAX, skips: &skips };
         *found = scanner.scan(scope, &patterns, &options, &mut self.quarantine.unlocked)?;
 
         for entry in &baseline.entries {
