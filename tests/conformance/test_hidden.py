@@ -74,7 +74,7 @@ def test_credentials_in_a_granted_home_are_hidden(hiding, scratch):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["*.PEM", "keys", "keys/", "conf/keys/**", "conf/*/a.pem", "project/conf/keys", "{}/conf/keys/a.pem"],
+    ["*.PEM ", "keys", "keys/", "conf/keys/**", "conf/*/a.pem", "project/conf/keys", "{}/conf/keys/a.pem"],
 )
 def test_a_pattern_hides_what_it_matches(hiding, project, pattern):
     project.file("conf/keys/a.pem", SECRET)

@@ -208,3 +208,11 @@ def test_an_agents_worktrees_are_ordinary_files(box, project):
     box.sh(write_each([settings, source, ".claude/hooks/x"], "new"), "--workspace", project.path)
     assert (settings.read_text(), source.read_text()) == ("", "new\n")
     assert not (project.path / ".claude/hooks").exists()
+
+
+@pytest.mark.parametrize("swap", ["cp -a old new; ln -s new api", "ln -s old new"], ids=["link", "move"])
+def test_a_venv_is_not_swapped_or_changed_by_way_of_its_folder(box, project, swap):
+    project.host("/usr/bin/python3 -m venv --without-pip api/.venv")
+    script = f"mv api old; {swap}; touch $(echo new/.venv/lib/*/site-packages)/planted.pth"
+    box.sh(script, "--workspace", project.path)
+    assert project.host("find -L api old -name planted.pth", check=False) == ""

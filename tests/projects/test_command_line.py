@@ -125,3 +125,16 @@ def test_a_grant_of_etc_leaves_out_the_password_hashes(shutfast, scratch):
     secret = scratch.canary("system/etc/shadow")
     for grant in secret.path.parent, secret.path.parents[1]:
         assert secret.secret not in shutfast.sh(f"cat {secret.path}", "--read", grant)["stdout"]
+
+
+def test_a_plant_is_set_aside_even_when_no_file_can_be_made(shutfast, scratch):
+    if not shutfast.user.is_root:
+        pytest.skip("only root can mount the small file system")
+    folder = scratch.folder("small")
+    fill = "touch .envrc; n=0; while touch $n 2> /dev/null; do n=$((n + 1)); done"
+    script = f"""mount -t tmpfs -o size=1m,nr_inodes=20 none {folder}
+        {shutfast.binary} run --waive disk --workspace {folder} -- sh -c '{fill}'; ls -A {folder}"""
+    unshare = replace(shutfast, binary=need_program("unshare"))
+    names = unshare.call("--mount", "sh", "-c", script).output.split()
+    assert ".envrc" not in names
+    assert [name for name in names if name.endswith(".envrc.set-aside")]

@@ -93,6 +93,8 @@ fn names_only<S: Serializer>(env: &BTreeMap<String, String>, out: S) -> Result<S
 
 /// A `hide` pattern as it was given, and also from `folder` if it is a relative path, since it may mean either.
 pub fn hide_patterns(given: &str, folder: &Path, home: Option<&Path>) -> Result<Vec<String>, Refusal> {
+    // A stray space or carriage return would keep the pattern from matching, and the file would be seen.
+    let given = given.trim();
     let (sign, pattern) = given.strip_prefix('!').map_or(("", given), |pattern| ("!", pattern));
     let from = |start: &Path, rest: &str| {
         // Brackets keep the characters of a folder's name from acting as wildcards.

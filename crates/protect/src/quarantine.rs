@@ -61,7 +61,12 @@ impl<'a> Quarantine<'a> {
         let (from, name) = files::open_parent(path)?;
         let is_related = |hidden: &PathBuf| hidden.starts_with(path) || path.starts_with(hidden);
         let is_secret = self.hidden.iter().any(is_related) || secrets::holds_secret(path)?;
-        let place = self.folder_in(top)?.join(inert_name(name, self.undone.len() + 1, is_secret));
+        let new_name = inert_name(name, self.undone.len() + 1, is_secret);
+        let place = match self.folder_in(top) {
+            Ok(folder) => folder.join(new_name),
+            // A workload can use up a quota, and a rename needs none.
+            Err(_) => top.join(format!("{FOLDER_PREFIX}{}-{new_name}", files::random_name()?)),
+        };
         let (to, new_name) = files::open_parent(&place)?;
         rustix::fs::renameat(from, name, to, new_name)?;
         Ok(place)

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 #[rustfmt::skip]
 pub(crate) const PROTECTED: &[&str] = &[
     // Editors and debuggers
-    ".vscode", "*.code-workspace", ".idea", ".run", ".zed", ".helix", ".devcontainer", ".devcontainer.json",
+    ".vscode", "*.code-workspace", ".idea", ".zed", ".helix", ".devcontainer", ".devcontainer.json",
     ".exrc", ".vimrc", ".vim", ".nvimrc", ".nvim.lua", ".lazy.lua", ".dir-locals.el", ".emacs", ".emacs.d",
     ".gdbinit", ".lldbinit", ".pdbrc", ".rprofile",
     // Agents

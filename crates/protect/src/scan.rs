@@ -64,7 +64,8 @@ impl Found {
         if self.folders_with_links.is_empty() || !top.is_dir() {
             return Ok(links);
         }
-        let real = top.canonicalize()?;
+        // A folder with no usable path is none of those that were scanned.
+        let Ok(real) = top.canonicalize() else { return Ok(links) };
         for folder in self.folders_with_links.iter().filter(|folder| folder.starts_with(&real)) {
             let names = files::names(folder)?.into_iter().filter(|(_, kind)| *kind == Kind::Link);
             links.extend(names.map(|(name, _)| folder.join(name)));

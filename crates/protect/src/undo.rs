@@ -35,6 +35,8 @@ pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> Outcome {
     let mut found = Found::default();
     for _ in 0..MAX_ROUNDS {
         let undone_before = undo.quarantine.undone.len();
+        // Each round tries again whatever failed in the one before.
+        undo.failure = None;
         if let Err(error) = undo.round(scanner, &mut found) {
             undo.failure.get_or_insert(error);
         }
@@ -55,7 +57,6 @@ struct Undo<'a> {
 }
 
 impl Undo<'_> {
-    /// git's settings go before what they name. Otherwise a planted setting could have any file set aside.
     fn round(&mut self, scanner: &mut Scanner, found: &mut Found) -> io::Result<()> {
         let baseline = self.baseline;
         let scope = &baseline.scope;
@@ -65,22 +66,29 @@ impl Undo<'_> {
         let options = ScanOptions { only_writable: true, max_folders: usize::MAX, skips: &skips };
         *found = scanner.scan(scope, &patterns, &options, &mut self.quarantine.unlocked)?;
 
+        for folder in &found.too_deep {
+            self.attempt(folder, |undo| undo.set_aside(folder));
+        }
         for entry in &baseline.entries {
             self.attempt(&entry.path, |undo| undo.put_back(entry, &entry.path));
         }
+        // All three are tried, so that a file which makes one fail shields nothing from the others.
+        let of_git = self.check_repositories(found);
+        let by_name = inventory::by_name(scope, found).map(|candidates| self.check_all(candidates));
+        let of_python = self.check_environments(found);
+        of_git.and(by_name).and(of_python)
+    }
+
+    /// git's settings go before what they name. Otherwise a planted setting could have any file set aside.
+    fn check_repositories(&mut self, found: &Found) -> io::Result<()> {
+        let scope = &self.baseline.scope;
         let mut repositories = git::repositories(scope, found)?;
         let undone_before = self.quarantine.undone.len();
         self.check_all(inventory::git_settings(scope, found, &repositories));
         if self.quarantine.undone.len() > undone_before {
             repositories = git::repositories(scope, found)?;
         }
-        let mut programs = inventory::git_programs(&repositories, |file| !scope.is_named_writable(file))?;
-        programs.extend(inventory::by_name(scope, found)?);
-        self.check_all(programs);
-        self.check_environments(found)?;
-        for folder in &found.too_deep {
-            self.attempt(folder, |undo| undo.set_aside(folder));
-        }
+        self.check_all(inventory::git_programs(&repositories, |file| !scope.is_named_writable(file))?);
         Ok(())
     }
 
@@ -101,9 +109,11 @@ impl Undo<'_> {
 
     /// `path` is where the entry was, or where a move of its folder has taken it.
     fn put_back(&mut self, entry: &Entry, path: &Path) -> io::Result<()> {
-        // A project that was removed or moved whole is not made again.
+        // A project that was removed or moved whole is not made again, but no link may stand in for it.
         if files::open(git::parent(path), OFlags::PATH | OFlags::DIRECTORY)?.is_none() {
-            return Ok(());
+            let folders = path.ancestors().skip(1).filter(|folder| self.baseline.covers(folder));
+            let link = folders.filter(|folder| folder.is_symlink()).last();
+            return link.map_or(Ok(()), |link| self.set_aside(link));
         }
         let identity = files::identity(path)?;
         if entry.is_mounted && identity.is_none_or(|now| now.is_same_after_reboot(entry.identity)) {
@@ -212,6 +222,9 @@ impl Undo<'_> {
     fn check_environments(&mut self, found: &Found) -> io::Result<()> {
         let baseline = self.baseline;
         for environment in venv::environments(found)? {
+            if !baseline.holds(&environment.path) {
+                self.attempt(&environment.path, |undo| undo.put_back_if_moved(&environment.path).map(drop));
+            }
             let before = baseline.environments.iter().filter(|known| known.path == environment.path);
             let bases_before: Vec<_> = before.flat_map(|known| &known.bases).collect();
             let was_visible = |base: &Path| {

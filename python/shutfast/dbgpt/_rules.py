@@ -20,7 +20,7 @@ _SECRETS = """
 # What git, an editor, an agent or a shell runs because someone opened the folder.
 _RUN_UNASKED = """
     .gitconfig .gitmodules .githooks .husky .pre-commit-config.y*ml lefthook*.y*ml .lefthook* .hg .hgrc .jj
-    .vscode *.code-workspace .idea .run .zed .helix .devcontainer .devcontainer.json .exrc .vimrc .vim .nvimrc
+    .vscode *.code-workspace .idea .zed .helix .devcontainer .devcontainer.json .exrc .vimrc .vim .nvimrc
     .nvim.lua .lazy.lua .dir-locals.el .emacs .emacs.d .gdbinit .lldbinit .pdbrc .rprofile
     .mcp.json .claude .claude.json .codex .gemini .qwen .cursor .windsurf .continue .kiro .roo .amazonq
     .opencode opencode.json opencode.jsonc .aider.conf.yml **/.github/hooks

@@ -155,6 +155,9 @@ impl Parser<'_> {
                 Some((section.into(), Some(subsection.into())))
             }
             (b'"', None) if has_blank => Some((name, Some(self.subsection()?))),
+            (b'"', Some((section, start))) if has_blank => {
+                Some((section.into(), Some([start.as_bytes(), b".", &self.subsection()?].concat())))
+            }
             _ => None,
         }
     }
@@ -231,6 +234,7 @@ mod tests {
         ] {
             assert_eq!(value_of(text, "core.fsmonitor").as_deref(), Some("a b"), "{text}");
         }
+        assert_eq!(value_of("[filter.x \"y\"]\nclean = a", "filter.*.clean").as_deref(), Some("a"));
         assert_eq!(value_of("[filter.x]\nclean = a", "filter.*.clean").as_deref(), Some("a"));
     }
 
@@ -241,9 +245,7 @@ mod tests {
 
     #[test]
     fn what_git_refuses_is_malformed() {
-        for text in
-            ["[core", "[a \"b]", "[a]\nb = \"c", "[a]\nb c", "[a]\nb = \\q", "[a \"b\0\"]", "[a.b \"c\"]"]
-        {
+        for text in ["[core", "[a \"b]", "[a]\nb = \"c", "[a]\nb c", "[a]\nb = \\q", "[a \"b\0\"]"] {
             assert!(Config::parse(text.as_bytes()).is_malformed, "{text}");
         }
     }
