@@ -185,7 +185,8 @@ def test_a_projects_own_filter_and_ignore_rules_still_work(hiding, project):
     project.host("""
         git config filter.crypt.clean 'tr a-z n-za-m'; git config filter.crypt.smudge 'tr a-z n-za-m'
         echo '.env filter=crypt' > .gitattributes; git add .; git commit -qm secret
-        echo private > .git/ignored; git config core.excludesFile .git/ignored; echo local >> .git/info/exclude
+        echo private > .git/ignored; git config core.excludesFile .git/ignored
+        echo local >> .git/info/exclude
         touch private local""")
     script = "echo two > a.txt; git add -A; git commit -qam second"
     own_settings = ["--env", "GIT_CONFIG_COUNT=0"]
@@ -227,3 +228,9 @@ def test_the_users_edit_to_a_shown_secret_is_kept(hiding, project):
     secret = project.file(".env", "old")
     during_a_run(hiding, project, "sed -i s/old/new/ .env", "--read", secret)
     assert secret.read_text() == "new"
+
+
+def test_a_pattern_for_names_spares_the_files_of_packages(box, project):
+    project.file("lib/site-packages/certifi/cacert.pem", "public")
+    result = box.sh("cat lib/*/*/cacert.pem", "--workspace", project.path, "--hide", "*.pem")
+    assert printed(result) == "public"

@@ -164,9 +164,10 @@ def test_a_venv_that_is_granted_can_change(box, with_venv):
     assert with_venv.host(".venv/bin/python -c 'import library; print(library.value)'") == "2"
 
 
-def test_a_file_that_a_venv_shares_with_a_cache_is_unchanged_there_too(box, with_venv):
+@pytest.mark.parametrize("then", ["true", "rm -rf .venv"])
+def test_a_file_that_a_venv_shares_with_a_cache_is_unchanged_there_too(box, with_venv, then):
     with_venv.host(f"ln {SITE}/library.py ../cached.py")
-    box.sh(f"echo 'value = 2' > {SITE}/library.py", "--workspace", with_venv.path)
+    box.sh(f"echo 'value = 2' > {SITE}/library.py; {then}", "--workspace", with_venv.path)
     assert with_venv.host(f"cat ../cached.py {SITE}/library.py") == "value = 1\nvalue = 1"
 
 
@@ -216,3 +217,31 @@ def test_a_venv_is_not_swapped_or_changed_by_way_of_its_folder(box, project, swa
     script = f"mv api old; {swap}; touch $(echo new/.venv/lib/*/site-packages)/planted.pth"
     box.sh(script, "--workspace", project.path)
     assert project.host("find -L api old -name planted.pth", check=False) == ""
+
+
+def test_pnpms_store_is_unchanged(box, project):
+    stored = project.scratch.file("store/index.js", "the package's")
+    project.host(f"mkdir -p node_modules/.pnpm/x; ln {stored} node_modules/.pnpm/x")
+    box.sh(
+        "echo planted >> node_modules/.pnpm/x/index.js; rm -rf node_modules/.pnpm",
+        "--workspace",
+        project.path,
+    )
+    assert stored.read_text() == "the package's"
+
+
+def test_a_later_run_cannot_remove_what_was_set_aside(box, project):
+    box.sh("echo the only copy > .envrc", "--workspace", project.path)
+    box.sh("git clean -qfdx", "--workspace", project.path)
+    assert project.holds_set_aside("the only copy")
+
+
+@pytest.mark.parametrize(
+    ("script", "path"), [("git config alias.st status", ".git/config"), ("echo x > .vscode/a", ".vscode")]
+)
+def test_a_write_to_a_protected_path_is_explained_and_the_fix_works(box, project, script, path):
+    project.file(".vscode/a")
+    assert f"{project.path}/{path}" in (said := notes(box.sh(script, "--workspace", project.path)))
+    assert "--write" in said
+    result = box.sh(script, "--workspace", project.path, "--write", project.path / path)
+    assert (printed(result), notes(result)) == ("", "")

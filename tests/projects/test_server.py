@@ -50,6 +50,8 @@ def test_what_a_detached_process_plants_is_undone_without_another_run(api, proje
     else:
         wait_until(lambda: not (project.path / ".vscode").exists(), "the plant is set aside")
     assert not (project.path / ".vscode").exists()
+    next_runner = api.fresh if is_deleted else box
+    wait_until(lambda: set_aside(next_runner.sh("true")), "a later result names the plant")
 
 
 def test_a_process_that_sleeps_between_runs_gains_nothing(api, project):

@@ -1,15 +1,16 @@
 //! What a result says about hidden files, and about changes that were undone.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use shutfast_policy::SetAside;
 use shutfast_policy::text::{quoted, shell_word};
+use shutfast_policy::{Enforcement, SetAside};
 use shutfast_protect::Findings;
 
 use crate::outcome::Audience;
 
 const MAX_NAMED: usize = 5;
+const MOUNT_ERRORS: [&str; 2] = ["Read-only file system", "Device or resource busy"];
 
 pub(crate) fn of_findings(findings: &Findings, audience: &Audience) -> Vec<String> {
     let Findings { undone, stale, visible_secrets } = findings;
@@ -19,14 +20,14 @@ pub(crate) fn of_findings(findings: &Findings, audience: &Audience) -> Vec<Strin
         notes.push(format!("{more} more changes were undone; `set_aside` in the JSON lists them"));
     }
     if !undone.is_empty() {
-        let grant = if matches!(audience, Audience::Operator(_)) { "--write" } else { "`write`" };
+        let grant = write_option(audience);
         notes.push(format!(
-            "programs on the host run such files unasked; to let one change, name it in {grant}"
+            "programs on the host run such files unasked; to let one change, make sure that it exists and name it in {grant}"
         ));
     }
     if !stale.is_empty() {
         notes.push(format!(
-            "git could not update the protected {}; check it, and run `git restore` for it on the host before the next commit",
+            "git could not update the protected {}; see `git status` on the host before the next commit, and update it there with `git restore`",
             names(&texts(stale))
         ));
     }
@@ -50,13 +51,42 @@ fn of_change(SetAside { path, moved_to }: &SetAside) -> String {
 }
 
 pub(crate) fn hidden(hidden: &[String], audience: &Audience) -> Option<String> {
+    // A lasting sandbox's report still lists what the host has since removed.
+    let hidden: Vec<_> = hidden.iter().filter(|path| Path::new(path).exists()).cloned().collect();
     let first = hidden.first()?;
     let verb = if hidden.len() == 1 { "is" } else { "are" };
     let remedy = match audience {
         Audience::Operator(_) => format!("name a path to show it, as in --read {}", shell_word(first)),
         Audience::Tenant => "a path is shown if `read` names it, in the options or the profile".into(),
     };
-    Some(format!("{} {verb} hidden from the sandbox; {remedy}", names(hidden)))
+    Some(format!("{} {verb} hidden from the sandbox; {remedy}", names(&hidden)))
+}
+
+/// The protected path that a line of this output names in a complaint about a read-only mount.
+pub(crate) fn denied_path<'a>(output: &[u8], report: &'a Enforcement) -> Option<&'a str> {
+    let output = String::from_utf8_lossy(output);
+    let complaints = output.lines().filter(|line| MOUNT_ERRORS.iter().any(|error| line.contains(error)));
+    let is_named = |line: &str, path: &str| {
+        let relative = path.strip_prefix(&report.workspace).map(|rest| rest.trim_start_matches('/'));
+        line.contains(relative.unwrap_or(path))
+    };
+    let protected = || report.grants.protected.iter().map(String::as_str);
+    complaints.into_iter().find_map(|line| protected().find(|path| is_named(line, path)))
+}
+
+pub(crate) fn denied(path: &str, audience: &Audience) -> String {
+    let remedy = match audience {
+        Audience::Operator(_) => format!("--write {}", shell_word(path)),
+        Audience::Tenant => "`write`, in the options or the profile".into(),
+    };
+    format!(
+        "{} is read-only, since programs on the host run it unasked; allow changes with {remedy}",
+        quoted(path)
+    )
+}
+
+fn write_option(audience: &Audience) -> &'static str {
+    if matches!(audience, Audience::Operator(_)) { "--write" } else { "`write`" }
 }
 
 fn texts(paths: &BTreeSet<PathBuf>) -> Vec<String> {

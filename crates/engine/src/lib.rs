@@ -93,7 +93,9 @@ impl Engine {
             Some(tools) => Prepared::with_tools(tools, policy, step),
             None => Prepared::for_operator(&self.caller, policy, step),
         };
-        let audience = Audience::Operator(elsewhere.is_none().then(|| self.caller.clone()));
+        // With a workspace, a relative path that is not found inside is not for want of one.
+        let cwd = self.caller.cwd.clone().filter(|_| policy.workspace.is_none());
+        let audience = Audience::Operator(elsewhere.is_none().then(|| Caller { cwd, ..self.caller.clone() }));
         let plan = Plan::new(admitted, prepare, policy.clone(), policy.limits, Manner::Sole, audience)?;
         let implicit_reads = plan.implicit_reads();
         let additions =

@@ -252,7 +252,7 @@ fn check_folder(sandbox: &Arc<Sandbox>, folder: &OsStr) -> Result<(), Refusal> {
     let inside = Call::Stat(Path::new(folder).join(".").into());
     call::perform(sandbox, inside, Source::Nothing, &mut |_| Ok(())).map_err(|refusal| match refusal.code {
         Code::NotFound | Code::Denied | Code::InvalidRequest => Refusal::invalid(
-            format!("nothing ran: `cwd` {}", refusal.message),
+            format!("nothing ran: `cwd` {}", refusal.message.replacen("/.`", "`", 1)),
             "name a folder in the sandbox",
         ),
         _ => refusal,

@@ -24,6 +24,7 @@ use crate::sandbox::Sandbox;
 
 /// In one result. The rest are in the same folder.
 const MAX_SET_ASIDE: usize = 1000;
+const MAX_COMPLAINT_BYTES: usize = 16 << 10;
 
 /// Everything about a run that is settled before it has a sandbox.
 pub(crate) struct Plan {
@@ -47,6 +48,8 @@ pub struct Run {
     /// The blocks begun so far, and what those that have ended used.
     blocks: Vec<BlockRun>,
     usage: Usage,
+    /// The first protected path that the program complained of.
+    denied_path: Option<String>,
     ended: Option<Result<Finish, Refusal>>,
 }
 
@@ -111,6 +114,7 @@ impl Plan {
             blocked_before,
             blocks,
             usage: Usage::default(),
+            denied_path: None,
             ended: None,
         })
     }
@@ -141,10 +145,24 @@ impl Run {
         while self.ended.is_none() {
             match self.job.next_output() {
                 None => self.ended = self.go_on().transpose(),
-                output => return output,
+                Some((stream, bytes)) => {
+                    self.look_for_denial(&bytes);
+                    return Some((stream, bytes));
+                }
             }
         }
         None
+    }
+
+    /// A complaint comes in a write of its own, so bulk output is not searched.
+    fn look_for_denial(&mut self, output: &[u8]) {
+        let report = &self.job.sandbox.enforcement;
+        if self.denied_path.is_none()
+            && !report.grants.protected.is_empty()
+            && output.len() <= MAX_COMPLAINT_BYTES
+        {
+            self.denied_path = grant_notes::denied_path(output, report).map(Into::into);
+        }
     }
 
     /// Starts the next step, or says how the last one finished.
@@ -199,6 +217,7 @@ impl Run {
         let mut verdict = outcome::judge(&finish, &circumstances)
             .map_err(|cause| lost(&[&[cause.to_owned()], &undo_notes[..]].concat().join("; ")))?;
         verdict.notes.extend(undo_notes);
+        verdict.notes.extend(self.denied_path.map(|path| grant_notes::denied(&path, &audience)));
         verdict.notes.extend(grant_notes::hidden(&self.job.sandbox.enforcement.grants.hidden, &audience));
         if let (Some(last), Some(skipped)) = (self.blocks.last_mut(), &mut skipped) {
             (last.outcome, last.exit_code) = (verdict.outcome, verdict.exit_code);

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use shutfast_backends::Layout;
 use shutfast_egress::Proxy;
 use shutfast_guest::protocol::{JobId, Order};
-use shutfast_policy::{Enforcement, Refusal, Size};
+use shutfast_policy::{Enforcement, Refusal, SetAside, Size};
 use shutfast_protect::Guard;
 
 use crate::link::Link;
@@ -142,13 +142,13 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.close();
-        // No result is left to name these.
-        for each in self.guard().map(|mut guard| guard.take_findings().undone).unwrap_or_default() {
-            tracing::warn!(
-                path = each.path,
-                moved_to = each.moved_to,
-                "a change that would run on the host was undone"
-            );
+        match self.guard().map_or(Ok(Vec::new()), |mut guard| guard.hand_on()) {
+            Ok(undone) => {
+                for SetAside { path, moved_to } in undone {
+                    tracing::warn!(path, moved_to, "a change to a protected file was undone");
+                }
+            }
+            Err(error) => tracing::error!("could not record what was undone in a granted folder: {error}"),
         }
     }
 }

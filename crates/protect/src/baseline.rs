@@ -11,7 +11,7 @@ use crate::files::{self, Identity, Kind, raw_path, raw_paths};
 use crate::git::{self, Repository};
 use crate::inventory::{self, Candidate, Role};
 use crate::processes::ProcessTree;
-use crate::rules::GIT_POINTER;
+use crate::rules::{GIT_POINTER, SET_ASIDE_FOLDERS};
 use crate::scan::Found;
 use crate::scope::Scope;
 use crate::secrets::Secrets;
@@ -103,9 +103,12 @@ impl Protected {
         let shown = secrets.shown.iter().filter(|path| scope.writable_root(path).is_some());
         paths.extend(links.cloned().map(Candidate::program));
         paths.extend(shown.map(|path| Candidate { path: path.clone(), role: Role::ShownSecret }));
+        // These may hold the only copy of an edit that the user made during a run.
+        let set_aside: Vec<_> = git::entries_named(SET_ASIDE_FOLDERS, scope, found).collect();
+        paths.extend(set_aside.iter().map(|path| Candidate::program(path.into())));
         paths.sort();
         paths.dedup_by(|inner, outer| inner.path.starts_with(&outer.path));
-        paths.sort_by_key(|each| each.path.components().count());
+        paths.sort_by_key(|each| (set_aside.contains(&&*each.path), each.path.components().count()));
         protected.paths = paths;
         protected.worktree_pointers = BTreeSet::from_iter(protected.worktree_pointers).into_iter().collect();
         Ok(protected)

@@ -157,6 +157,15 @@ impl Guard {
         std::mem::take(&mut self.findings)
     }
 
+    /// For a sandbox that has closed. Leaves what no result has named for the next run in its folders to name.
+    pub fn hand_on(&mut self) -> io::Result<Vec<SetAside>> {
+        let undone = self.take_findings().undone;
+        if let Some(record) = self.record.take().filter(|_| !undone.is_empty()) {
+            record.save_undone(&undone)?;
+        }
+        Ok(undone)
+    }
+
     fn now_asleep(&self) -> Option<Asleep> {
         self.confinement.processes.as_ref()?.asleep()
     }
@@ -226,7 +235,8 @@ impl Guard {
         });
         for entry in &mut entries {
             let is_shared = neighbours.iter().any(|neighbour| neighbour.baseline.holds(&entry.path));
-            self.complete(entry, is_shared)?;
+            let is_environment = environments.iter().any(|each| entry.path.starts_with(&each.path));
+            self.complete(entry, is_environment, is_shared)?;
         }
         Ok(Baseline {
             taken: files::now(),
@@ -245,7 +255,7 @@ impl Guard {
     }
 
     /// Says whether a mount holds the entry, and gives it a snapshot if it needs one.
-    fn complete(&self, entry: &mut Entry, is_shared: bool) -> io::Result<()> {
+    fn complete(&self, entry: &mut Entry, is_environment: bool, is_shared: bool) -> io::Result<()> {
         let has_mount = self.confinement.read_only.contains(&entry.path);
         entry.is_mounted = has_mount && self.covered.get(&entry.path) == Some(&entry.identity);
         let is_mounted_folder = entry.is_mounted && files::kind(&entry.path)? == Some(Kind::Folder);
@@ -253,6 +263,7 @@ impl Guard {
             return Ok(());
         }
         let mut recorder = Recorder::new(&self.inspector.private, &self.inspector.scope, &entry.path)?;
+        recorder.unshares = is_environment && !entry.is_mounted;
         let snapshot = recorder.record()?;
         if !is_shared && self.baseline.is_none() {
             recorder.remove_unused_copies()?;

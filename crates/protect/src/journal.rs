@@ -22,7 +22,7 @@ use crate::undo;
 const JOURNAL: &str = "journal-1";
 const BASELINE: &str = "baseline";
 const ASLEEP: &str = "asleep";
-/// What a recovery undid, until a result has named it.
+/// What was undone after the last result, until a result has named it.
 const UNDONE: &str = "undone";
 
 /// The journal, locked against the user's other processes and threads.
@@ -32,7 +32,7 @@ pub(crate) struct Journal {
     _lock: File,
 }
 
-/// A sandbox's own folder. Dropping it removes it, unless it holds a baseline that is still to be checked.
+/// A sandbox's own folder. Dropping it removes it, unless a later run has yet to read something in it.
 pub(crate) struct Record {
     path: PathBuf,
     _lock: File,
@@ -109,7 +109,7 @@ impl Journal {
         Ok(baselines)
     }
 
-    /// What recoveries undid in the folders that `is_ours` accepts. Each is given out once.
+    /// What ended sandboxes left unreported in the folders that `is_ours` accepts. Each is given out once.
     pub fn take_undone(&self, is_ours: impl Fn(&Path) -> bool) -> io::Result<Vec<SetAside>> {
         let mut all = Vec::new();
         for (path, _) in self.records()?.into_iter().filter(|(_, is_abandoned)| *is_abandoned) {
@@ -178,6 +178,10 @@ impl Record {
         fs::remove_file(self.path.join(BASELINE))
     }
 
+    pub fn save_undone(&self, undone: &[SetAside]) -> io::Result<()> {
+        private::save(&self.path.join(UNDONE), &undone)
+    }
+
     pub fn save_asleep(&self, asleep: &Asleep) -> io::Result<()> {
         private::save(&self.path.join(ASLEEP), asleep)
     }
@@ -189,7 +193,7 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        if !self.path.join(BASELINE).exists()
+        if ![BASELINE, UNDONE].iter().any(|name| self.path.join(name).exists())
             && let Err(error) = private::remove_all(&self.path)
         {
             eprintln!("shutfast: could not remove {}: {error}", files::shown(&self.path));

@@ -7,6 +7,8 @@ use glob::{MatchOptions, Pattern};
 use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
 
+use crate::rules;
+
 const MAX_PATTERNS: usize = 1000;
 const OPTIONS: MatchOptions = MatchOptions {
     case_sensitive: false,
@@ -98,6 +100,15 @@ impl Rule {
 
     fn matches(&self, path: &Path, grant: &Path) -> bool {
         if !self.is_anchored {
+            // `*.pem` is not meant for the certificates that a package ships.
+            if self.hides
+                && path
+                    .parent()
+                    .and_then(|folder| folder.strip_prefix(grant).ok())
+                    .is_some_and(rules::is_in_dependencies)
+            {
+                return false;
+            }
             return path.file_name().is_some_and(|name| self.whole.matches(Path::new(name)));
         }
         if self.whole.text.is_absolute() {

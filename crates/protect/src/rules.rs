@@ -58,9 +58,20 @@ pub(crate) const GIT_POINTER: &str = ".git";
 pub(crate) const GIT_HEAD: &str = "HEAD";
 pub(crate) const VENV_CONFIG: &str = "pyvenv.cfg";
 pub(crate) const CONDA_RECORDS: &str = "conda-meta";
-/// Names that mark a repository or a Python environment. A venv may be a link by one of the last three.
-pub(crate) const LANDMARKS: &[&str] =
-    &[GIT_POINTER, GIT_HEAD, VENV_CONFIG, CONDA_RECORDS, ".venv", "venv", "env"];
+pub(crate) const PNPM_PACKAGES: &str = ".pnpm";
+pub(crate) const SET_ASIDE_FOLDERS: &str = ".shutfast-set-aside-*";
+/// Other names that a scan looks for. A venv may be a link by one of the last three.
+pub(crate) const LANDMARKS: &[&str] = &[
+    GIT_POINTER,
+    GIT_HEAD,
+    VENV_CONFIG,
+    CONDA_RECORDS,
+    PNPM_PACKAGES,
+    SET_ASIDE_FOLDERS,
+    ".venv",
+    "venv",
+    "env",
+];
 
 /// A rule's first component, and the path beneath that.
 pub(crate) fn split(rule: &str) -> (&str, &str) {

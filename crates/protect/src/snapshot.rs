@@ -50,6 +50,8 @@ pub(crate) struct Recorder<'a> {
     cache: PathBuf,
     /// The copies in the cache that this snapshot has not used so far.
     unused: HashSet<OsString>,
+    /// Files that have other names are first replaced by copies.
+    pub unshares: bool,
     inline_bytes: u64,
     began: SystemTime,
 }
@@ -59,7 +61,16 @@ impl<'a> Recorder<'a> {
         let cache = private.cache(("copies", top));
         let copies = files::names(&cache)?.into_iter().filter(|(_, kind)| *kind == Kind::File);
         let unused = copies.map(|(name, _)| name).collect();
-        Ok(Self { private, scope, top, cache, unused, inline_bytes: 0, began: SystemTime::now() })
+        Ok(Self {
+            private,
+            scope,
+            top,
+            cache,
+            unused,
+            unshares: false,
+            inline_bytes: 0,
+            began: SystemTime::now(),
+        })
     }
 
     pub fn record(&mut self) -> io::Result<Option<Snapshot>> {
@@ -78,7 +89,10 @@ impl<'a> Recorder<'a> {
         trusts_versions: bool,
         depth: usize,
     ) -> io::Result<Option<Snapshot>> {
-        let Some(status) = files::status(path)? else { return Ok(None) };
+        let Some(mut status) = files::status(path)? else { return Ok(None) };
+        if self.unshares && status.kind == Kind::File && status.links > 1 {
+            status = replace_with_copy(path, status)?;
+        }
         let content = match status.kind {
             Kind::File => self.record_file(path, &status, trusts_versions)?,
             Kind::Link => Content::Link(fs::read_link(path)?),
@@ -203,7 +217,7 @@ impl Snapshot {
         }
     }
 
-    /// uv links a venv's files to its cache, so a change in place reaches the cache and other venvs too.
+    /// A change in place reaches the file's other hard links too.
     fn repair_other_names(&self, changed: &Path) -> io::Result<()> {
         files::set_permissions(changed, 0o600)?;
         let shared = files::open(changed, OFlags::RDWR | OFlags::NONBLOCK)?;
@@ -219,9 +233,7 @@ impl Snapshot {
 
     fn fill(&self, mut file: File) -> io::Result<()> {
         io::copy(&mut self.reader()?, &mut file)?;
-        // Python checks a module's time against its compiled form.
-        file.set_modified(SystemTime::UNIX_EPOCH + self.status.modified)?;
-        Ok(rustix::fs::fchmod(&file, rustix::fs::Mode::from_raw_mode(self.status.permissions))?)
+        set_mode_and_time(&file, &self.status)
     }
 
     fn create(&self, path: &Path, quarantine: &mut Quarantine) -> io::Result<()> {
@@ -243,6 +255,42 @@ impl Snapshot {
         }
         files::set_owner(path, &self.status)
     }
+}
+
+/// uv, conda and pnpm make hard links to a cache that all projects share. A workload that changed such a file
+/// and then removed it would leave the change in the cache, out of our reach. Returns the file's new status.
+fn replace_with_copy(path: &Path, status: Status) -> io::Result<Status> {
+    let user = rustix::process::geteuid();
+    let is_closed_to_workloads =
+        !user.is_root() && status.uid != user.as_raw() && status.permissions & 0o022 == 0;
+    let Some(mut shared) = files::open_file(path)?.filter(|_| !is_closed_to_workloads) else {
+        return Ok(status);
+    };
+    let draft = path.with_file_name(format!(".shutfast-{}", files::random_name()?));
+    let (folder, draft_name) = files::open_parent(&draft)?;
+    let mut copy = files::create(&draft)?;
+    let mut replace = || {
+        io::copy(&mut shared, &mut copy)?;
+        files::set_owner(&draft, &status)?;
+        set_mode_and_time(&copy, &status)?;
+        io::Result::Ok(rustix::fs::renameat(
+            &folder,
+            draft_name,
+            &folder,
+            path.file_name().unwrap_or_default(),
+        )?)
+    };
+    if let Err(error) = replace() {
+        rustix::fs::unlinkat(&folder, draft_name, rustix::fs::AtFlags::empty())?;
+        return Err(error);
+    }
+    files::status(path)?.ok_or(io::ErrorKind::NotFound.into())
+}
+
+fn set_mode_and_time(file: &File, status: &Status) -> io::Result<()> {
+    // Python checks a module's time against its compiled form.
+    file.set_modified(SystemTime::UNIX_EPOCH + status.modified)?;
+    Ok(rustix::fs::fchmod(file, rustix::fs::Mode::from_raw_mode(status.permissions))?)
 }
 
 /// One child that fails does not spare the others.

@@ -1,4 +1,4 @@
-//! Python environments in granted folders, and the interpreters that they borrow.
+//! The environments in granted folders (venvs, conda's and pnpm's), and the interpreters that they borrow.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::files::{self, Kind, raw_path, raw_paths};
-use crate::rules::{self, CONDA_RECORDS, VENV_CONFIG};
+use crate::rules::{self, CONDA_RECORDS, PNPM_PACKAGES, VENV_CONFIG};
 use crate::scan::Found;
 use crate::scope::Scope;
 
@@ -27,6 +27,10 @@ pub(crate) struct Environment {
 pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
     let mut all = Vec::new();
     for entry in &found.entries {
+        // Its files are hard links into a store that the user's other projects run from.
+        if entry.path.ends_with(Path::new("node_modules").join(PNPM_PACKAGES)) {
+            all.push(Environment { path: entry.path.clone(), is_disposable: false, bases: Vec::new() });
+        }
         let is_landmark = entry.path.ends_with(VENV_CONFIG) || entry.path.ends_with(CONDA_RECORDS);
         let Some(path) = entry.path.parent().filter(|_| is_landmark) else { continue };
         let has_folder = |name| files::kind(&path.join(name)).map(|kind| kind == Some(Kind::Folder));

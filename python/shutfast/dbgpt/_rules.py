@@ -10,7 +10,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 _SECRETS = """
-    .env .env.* !.env*example* !.env*sample* !.env*template* !.env*.dist !.env*defaults* !.env*schema* !.env*.tpl
+    .env .env.* !.env*example* !.env*sample* !.env*template* !.env*.dist
+    !.env*defaults* !.env*schema* !.env*.tpl
     .ssh .gnupg .password-store .aws .azure .oci .kube .docker .vault-token .terraform.d .s3cfg .mozilla
     .netrc .git-credentials .pgpass .my.cnf .pypirc .npmrc .gem .config .local
     **/.cargo/credentials* **/.cache/huggingface/*token* **/.streamlit/secrets.toml
