@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import pytest
 
@@ -127,15 +128,27 @@ def test_with_no_disk_limit_a_workspace_takes_more_than_the_default(box, workspa
     assert (workspace / "big").stat().st_size == 600 * MEGABYTE
 
 
+def watching_for_listings(folder: Path) -> BinaryIO:
+    in_access = 1
+    libc = ctypes.CDLL(None)
+    events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+    assert libc.inotify_add_watch(events, bytes(folder), in_access) >= 0
+    return open(events, "rb", buffering=0)
+
+
 def test_a_run_that_writes_little_does_not_walk_its_workspace(box, scratch, workspace):
     def is_listed_by(script: str, *options: str) -> bool:
-        # Listing a folder sets its access time if that is older than its modification time.
-        os.utime(inner, (0, 1))
-        box.sh(script, "--workspace", workspace, *options)
-        return inner.stat().st_atime != 0
+        # The launch has listed it once, in the search for secrets.
+        words = ["--workspace", workspace, *options, "--", "sh", "-c", f"echo ready; read go; {script}"]
+        with box.start(*words) as process:
+            assert process.stdout.readline() == b"ready\n"
+            with watching_for_listings(inner) as events:
+                finish(process, "go\n")
+                return bool(events.read(4096))
 
-    inner = scratch.folder("ws/inner")
-    need(not os.statvfs(inner).f_flag & os.ST_NOATIME, "a file system that records access times")
+    inner = scratch.file("ws/inner/file").parent
+    # A folder that has only just changed is listed again, since its time may not show a second change.
+    time.sleep(0.1)
     assert not is_listed_by("echo little > file")
     assert is_listed_by("head -c 20M /dev/zero > file", "--disk", "8M")
 
