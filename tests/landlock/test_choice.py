@@ -70,14 +70,21 @@ def test_a_named_back_end_is_never_swapped(box):
 def test_a_server_that_proved_native_never_moves_to_landlock(own_server):
     own_server.shutfast = own_server.shutfast.under(lambda: limited(6))
     api, made = own_server.start("server.pool = 0").client(), []
-    while (reply := api.post("/v1/sandboxes", {})).status == 201:
-        assert reply.json["enforcement"]["backend"] == "native"
-        made.append(api.attach(reply.json["id"]))
-        assert len(made) <= 6
-    assert "could not make the namespaces" in reply.refusal("isolation_unavailable")
-    assert "could not make the namespaces" in own_server.reload("server.pool = 0").refusal(
-        "isolation_unavailable"
-    )
+
+    def reload_is_refused():
+        while (reply := api.post("/v1/sandboxes", {})).status == 201:
+            assert reply.json["enforcement"]["backend"] == "native"
+            made.append(api.attach(reply.json["id"]))
+            assert len(made) <= 6
+        assert "could not make the namespaces" in reply.refusal("isolation_unavailable")
+        reply = own_server.reload("server.pool = 0")
+        if reply.status == 204:
+            return False
+        assert "could not make the namespaces" in reply.refusal("isolation_unavailable")
+        return True
+
+    # The kernel frees a trial's namespaces late, which can leave room for a reload.
+    wait_until(reload_is_refused, "no namespace is left for a reload")
     made.pop().call("DELETE").ok(204)
     wait_until(lambda: api.fresh.submit(command=["true"]).status == 200, "a namespace is free again")
 
