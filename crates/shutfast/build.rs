@@ -18,11 +18,15 @@ fn main() -> io::Result<()> {
     {
         return Ok(());
     }
-    let [Some(c), Some(math), Some(unwinder)] = ["libc.a", "libm.a", "libgcc_eh.a"].map(find) else {
+    let [Some(c), Some(math), Some(unwinder)] = ["libc.a", "libm.a", "libgcc_eh.a"].map(find)
+    else {
         return Ok(());
     };
     let folder = PathBuf::from(setting("OUT_DIR"));
-    fs::write(folder.join("libc.a"), format!("GROUP(\"{c}\" \"{unwinder}\" -lgcc)"))?;
+    fs::write(
+        folder.join("libc.a"),
+        format!("GROUP(\"{c}\" \"{unwinder}\" -lgcc)"),
+    )?;
     fs::write(folder.join("libm.a"), format!("INPUT(\"{math}\")"))?;
     fs::write(folder.join("libgcc_s.a"), format!("INPUT(\"{unwinder}\")"))?;
     println!("cargo::rustc-link-search=native={}", folder.display());
@@ -33,7 +37,10 @@ fn main() -> io::Result<()> {
 
 fn find(file: &str) -> Option<String> {
     let linker = env::var("RUSTC_LINKER").unwrap_or("cc".into());
-    let answer = Command::new(linker).arg(format!("-print-file-name={file}")).output().ok()?;
+    let answer = Command::new(linker)
+        .arg(format!("-print-file-name={file}"))
+        .output()
+        .ok()?;
     // A file that is not installed comes back as its bare name.
     String::from_utf8(answer.stdout)
         .ok()

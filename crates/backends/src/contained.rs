@@ -24,8 +24,12 @@ pub(crate) enum Failure {
 }
 
 pub(crate) fn random() -> Result<u64, Refusal> {
-    getrandom::u64()
-        .map_err(|error| Refusal::unavailable(format_args!("no random numbers: {error}"), "allow getrandom"))
+    getrandom::u64().map_err(|error| {
+        Refusal::unavailable(
+            format_args!("no random numbers: {error}"),
+            "allow getrandom",
+        )
+    })
 }
 
 /// What the policy itself asks of a container.
@@ -54,8 +58,12 @@ pub(crate) fn await_greeting(mut channel: &UnixStream, patience: Duration) -> Re
         .and_then(|()| channel.read_exact(&mut heard))
         .map_err(Failure::Silent)?;
     if heard != expected.as_bytes() {
-        let (heard, expected) = (quoted(String::from_utf8_lossy(&heard).trim()), quoted(expected.trim()));
-        let cause = format!("what started is not this version's guest: it said {heard}, not {expected}");
+        let (heard, expected) = (
+            quoted(String::from_utf8_lossy(&heard).trim()),
+            quoted(expected.trim()),
+        );
+        let cause =
+            format!("what started is not this version's guest: it said {heard}, not {expected}");
         return Err(Failure::Refused(Refusal::unavailable(
             cause,
             "use a real engine, and a guest image of this version",
@@ -81,7 +89,11 @@ pub(crate) fn question(mut channel: &UnixStream, wanted: &Wanted) -> Result<Foun
 }
 
 pub(crate) fn layout(found: &Found) -> Layout {
-    Layout { workspace: WORKSPACE.into(), scripts: SCRIPTS.into(), env: found.env.clone() }
+    Layout {
+        workspace: WORKSPACE.into(),
+        scripts: SCRIPTS.into(),
+        env: found.env.clone(),
+    }
 }
 
 /// `network` and `disk` are what the back end has confirmed to hold them.
@@ -92,8 +104,16 @@ pub(crate) fn report(
     network: Held,
     disk: Held,
 ) -> Enforcement {
-    let runtime = policy.runtime.as_ref().map(|runtime| format!("runtime {runtime}"));
-    let walls = |by: &[&str]| Held::by(Strength::Kernel, by.iter().copied().chain(runtime.as_deref()));
+    let runtime = policy
+        .runtime
+        .as_ref()
+        .map(|runtime| format!("runtime {runtime}"));
+    let walls = |by: &[&str]| {
+        Held::by(
+            Strength::Kernel,
+            by.iter().copied().chain(runtime.as_deref()),
+        )
+    };
     let limit = |found: &Option<Limit>, most: u64| match found {
         Some(limit) if limit.most <= most => Held::by(Strength::Kernel, [&limit.by]),
         _ => Held::NOT,
@@ -101,24 +121,40 @@ pub(crate) fn report(
     let held = |guarantee| match guarantee {
         Guarantee::Filesystem => walls(&["mount namespace", "read-only mounts"]),
         Guarantee::Processes => walls(&["PID namespace", "IPC namespace"]),
-        Guarantee::Privileges if !found.is_hosts_root => walls(&["no capabilities", "no_new_privs"]),
+        Guarantee::Privileges if !found.is_hosts_root => {
+            walls(&["no capabilities", "no_new_privs"])
+        }
         _ if !policy.requires(guarantee) => Held::NOT,
         Guarantee::Privileges => Held::NOT,
         Guarantee::Network => network.clone(),
         Guarantee::Syscalls => walls(&["seccomp"]),
         Guarantee::Memory => limit(&found.memory, policy.limits.memory.0),
         Guarantee::Pids => limit(&found.pids, most_tasks(policy)),
-        Guarantee::Cpu => limit(&found.cpu, policy.limits.cpus.map_or(0, |cpus| cpus.0.into())),
+        Guarantee::Cpu => limit(
+            &found.cpu,
+            policy.limits.cpus.map_or(0, |cpus| cpus.0.into()),
+        ),
         Guarantee::Disk => disk.clone(),
     };
     Enforcement {
         backend,
-        isolation: if policy.waive.is_empty() { Isolation::Full } else { Isolation::Partial },
+        isolation: if policy.waive.is_empty() {
+            Isolation::Full
+        } else {
+            Isolation::Partial
+        },
         waived: policy.waive.iter().copied().collect(),
         caveats: found.caveats.clone(),
         policy_digest: policy.digest(),
-        guarantees: Guarantee::ALL.iter().map(|guarantee| (*guarantee, held(*guarantee))).collect(),
-        features: Feature::ALL.iter().copied().filter(|feature| *feature != Feature::PrivateRoot).collect(),
+        guarantees: Guarantee::ALL
+            .iter()
+            .map(|guarantee| (*guarantee, held(*guarantee)))
+            .collect(),
+        features: Feature::ALL
+            .iter()
+            .copied()
+            .filter(|feature| *feature != Feature::PrivateRoot)
+            .collect(),
         grants: Grants::default(),
         workspace: WORKSPACE.into(),
         warm: false,

@@ -8,7 +8,9 @@ use std::{fs, io};
 
 use shutfast_jail::Birth;
 use shutfast_jail::process::Child;
-use shutfast_policy::{Backend, Enforcement, Feature, Grants, Guarantee, Held, Isolation, Policy, Refusal};
+use shutfast_policy::{
+    Backend, Enforcement, Feature, Grants, Guarantee, Held, Isolation, Policy, Refusal,
+};
 use tempfile::TempDir;
 
 use crate::{Check, Keeper, Layout, Occasion, Proven};
@@ -21,7 +23,11 @@ struct Unconfined {
     scratch: TempDir,
 }
 
-pub(crate) fn open(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> Result<Proven, Refusal> {
+pub(crate) fn open(
+    policy: &Policy,
+    lasting: Option<&Path>,
+    birth: Birth,
+) -> Result<Proven, Refusal> {
     start(policy, lasting, birth).map_err(|error| {
         Refusal::unavailable(
             format_args!("could not start a process on the host: {error}"),
@@ -33,14 +39,20 @@ pub(crate) fn open(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> Res
 fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Proven> {
     let scratch = tempfile::Builder::new().prefix("shutfast-").tempdir()?;
     let (guest, channel) = birth.unconfined()?;
-    let keeper = Unconfined { guest, channel: channel.try_clone()?, scratch };
+    let keeper = Unconfined {
+        guest,
+        channel: channel.try_clone()?,
+        scratch,
+    };
     let workspace = policy
         .workspace
         .clone()
         .or(lasting.map(Into::into))
         .unwrap_or_else(|| keeper.scratch.path().join("workspace"));
     fs::create_dir_all(&workspace)?;
-    let env = INHERITED.into_iter().flat_map(|name| std::env::var(name).map(|value| (name.into(), value)));
+    let env = INHERITED
+        .into_iter()
+        .flat_map(|name| std::env::var(name).map(|value| (name.into(), value)));
     let everything = || vec!["/".to_owned()];
     Ok(Proven {
         channel,
@@ -50,13 +62,24 @@ fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Pr
             waived: Guarantee::ALL.into(),
             caveats: vec!["the code runs on the host with all of the caller's rights".into()],
             policy_digest: policy.digest(),
-            guarantees: Guarantee::ALL.iter().map(|guarantee| (*guarantee, Held::NOT)).collect(),
+            guarantees: Guarantee::ALL
+                .iter()
+                .map(|guarantee| (*guarantee, Held::NOT))
+                .collect(),
             features: vec![Feature::Loopback, Feature::UnixSockets, Feature::Terminal],
-            grants: Grants { read: everything(), write: everything(), ..Grants::default() },
+            grants: Grants {
+                read: everything(),
+                write: everything(),
+                ..Grants::default()
+            },
             workspace: workspace.to_string_lossy().into_owned(),
             warm: false,
         },
-        layout: Layout { workspace, scripts: keeper.scratch.path().join("scripts"), env: env.collect() },
+        layout: Layout {
+            workspace,
+            scripts: keeper.scratch.path().join("scripts"),
+            env: env.collect(),
+        },
         keeper: Box::new(keeper),
         proxy_door: None,
     })
@@ -75,9 +98,14 @@ impl Keeper for Unconfined {
 
 impl Drop for Unconfined {
     fn drop(&mut self) {
-        if !self.kill().and_then(|()| self.guest.ends_within(Duration::from_secs(2))).is_ok_and(|ended| ended)
+        if !self
+            .kill()
+            .and_then(|()| self.guest.ends_within(Duration::from_secs(2)))
+            .is_ok_and(|ended| ended)
         {
-            eprintln!("shutfast: some of the workload's processes may still be running on the host");
+            eprintln!(
+                "shutfast: some of the workload's processes may still be running on the host"
+            );
         }
     }
 }

@@ -13,7 +13,12 @@ pub(crate) const MEASURED_DISK_CAVEAT: &str = "disk use in host folders is measu
 
 pub(crate) fn environment(home: &str, private_bin: &str) -> Vec<(String, String)> {
     let path = format!("{SYSTEM_PATH}:{private_bin}");
-    let env = [("PATH", &*path), ("HOME", home), ("USER", USER), ("LOGNAME", USER)];
+    let env = [
+        ("PATH", &*path),
+        ("HOME", home),
+        ("USER", USER),
+        ("LOGNAME", USER),
+    ];
     env.map(|(name, value)| (name.into(), value.into())).into()
 }
 
@@ -43,7 +48,11 @@ pub(crate) fn report(
     };
     Enforcement {
         backend,
-        isolation: if policy.waive.is_empty() { Isolation::Full } else { Isolation::Partial },
+        isolation: if policy.waive.is_empty() {
+            Isolation::Full
+        } else {
+            Isolation::Partial
+        },
         waived: policy.waive.iter().copied().collect(),
         caveats: proof
             .caveats
@@ -54,7 +63,10 @@ pub(crate) fn report(
             .chain(crash_caveat())
             .collect(),
         policy_digest: policy.digest(),
-        guarantees: Guarantee::ALL.iter().map(|guarantee| (*guarantee, held(*guarantee))).collect(),
+        guarantees: Guarantee::ALL
+            .iter()
+            .map(|guarantee| (*guarantee, held(*guarantee)))
+            .collect(),
         features: Vec::new(),
         grants: visible.listed.clone(),
         workspace: layout.workspace.to_string_lossy().into_owned(),
@@ -65,7 +77,8 @@ pub(crate) fn report(
 fn crash_caveat() -> Option<String> {
     let pattern = std::fs::read("/proc/sys/kernel/core_pattern").ok()?;
     let most = rustix::process::getrlimit(rustix::process::Resource::Core).maximum;
-    reaches_handler(&pattern, most).then(|| "a crash's memory goes to the host's crash handler".into())
+    reaches_handler(&pattern, most)
+        .then(|| "a crash's memory goes to the host's crash handler".into())
 }
 
 /// A limit of exactly one byte keeps a dump from a pipe, and nothing keeps it from a socket.
@@ -73,8 +86,13 @@ fn reaches_handler(core_pattern: &[u8], hard_limit: Option<u64>) -> bool {
     core_pattern.starts_with(b"@") || core_pattern.starts_with(b"|") && hard_limit == Some(0)
 }
 
-pub(crate) fn those_that_apply<const N: usize>(caveats: [(bool, &str); N]) -> impl Iterator<Item = String> {
-    caveats.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into())
+pub(crate) fn those_that_apply<const N: usize>(
+    caveats: [(bool, &str); N],
+) -> impl Iterator<Item = String> {
+    caveats
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, text)| text.into())
 }
 
 pub(crate) fn kernel(mechanisms: &[&'static str], more: Option<&'static str>) -> Held {

@@ -21,7 +21,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use shutfast_jail::warm::{Company, Preload, Template};
 use shutfast_jail::{Birth, Cgroups, MIDWIFE, Visible, container};
-pub use shutfast_jail::{Check, Occasion, PROXY, Trail, disk_ceiling, is_shown_to_all, remove_tree};
+pub use shutfast_jail::{
+    Check, Occasion, PROXY, Trail, disk_ceiling, is_shown_to_all, remove_tree,
+};
 use shutfast_policy::{Backend, Code, Enforcement, Guarantee, Overlays, Policy, Refusal};
 
 use crate::settings::{check_settings, no_allow_list};
@@ -80,7 +82,9 @@ pub fn play_part(first_argument: &OsStr) -> Option<io::Result<u8>> {
         POD_HOLD => container::hold(),
         POD_RELAY => container::relay(),
         part @ (GUEST | POD_GUEST) => {
-            return Some(shutfast_guest::serve_in_container(part == POD_GUEST).map(|status| status as u8));
+            return Some(
+                shutfast_guest::serve_in_container(part == POD_GUEST).map(|status| status as u8),
+            );
         }
         _ => return None,
     };
@@ -145,7 +149,11 @@ impl Backends {
     /// For a server, which has threads and lasts. Like any that opens a second box, its binary must call
     /// [`play_part`].
     pub fn for_threads(self) -> Self {
-        Self { may_have_threads: true.into(), is_server: true, ..self }
+        Self {
+            may_have_threads: true.into(),
+            is_server: true,
+            ..self
+        }
     }
 
     fn birth(&self) -> Birth {
@@ -166,11 +174,15 @@ impl Backends {
     ) -> Result<(Proven, Vec<PathBuf>), Refusal> {
         check_settings(policy)?;
         let mut granted = policy.clone();
-        granted.write.extend(additions.repository.map(Path::to_owned));
+        granted
+            .write
+            .extend(additions.repository.map(Path::to_owned));
         let mut visible = Visible::resolve(&granted, additions.implicit_reads, additions.private)?;
         let no_overlays = Overlays::default();
         let overlays = additions.overlays.unwrap_or(&no_overlays);
-        let lasting = additions.lasting_workspace.filter(|_| policy.workspace.is_none());
+        let lasting = additions
+            .lasting_workspace
+            .filter(|_| policy.workspace.is_none());
         if let Some(folder) = lasting {
             visible = visible.with_lasting_workspace(folder);
         }
@@ -189,7 +201,8 @@ impl Backends {
                 let visible = visible.mounted_by_engine(overlays)?;
                 let mut proven = self.open_elsewhere(policy, &visible, lasting)?;
                 if policy.workspace.is_some() {
-                    proven.enforcement.workspace = visible.workspace_inside.to_string_lossy().into_owned();
+                    proven.enforcement.workspace =
+                        visible.workspace_inside.to_string_lossy().into_owned();
                     proven.layout.workspace = visible.workspace_inside;
                 }
                 Ok((proven, visible.read_only))
@@ -211,7 +224,11 @@ impl Backends {
             ));
         }
         // Under cgroup v2, this process must be alone when it looks.
-        let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
+        let cgroups = self
+            .cgroups
+            .get_or_init(Cgroups::find)
+            .as_ref()
+            .map_err(Refusal::clone)?;
         let visible = Visible::resolve(policy, additions.implicit_reads, additions.private)?;
         let no_overlays = Overlays::default();
         let mounted = visible.mounted_natively(additions.overlays.unwrap_or(&no_overlays))?;
@@ -229,7 +246,9 @@ impl Backends {
             let proven = match backend {
                 Backend::Remote => remote::open(policy),
                 Backend::Kubernetes => self.cluster.open(policy, is_server),
-                engine => self.engines.open(engine, policy, visible, lasting, is_server),
+                engine => self
+                    .engines
+                    .open(engine, policy, visible, lasting, is_server),
             }?;
             check_complete(policy, &proven.enforcement).map(|()| proven)
         };
@@ -243,9 +262,9 @@ impl Backends {
                     passed_over.push((engine, refusal))
                 }
                 opened => {
-                    let why = passed_over
-                        .iter()
-                        .map(|(engine, refusal)| format!("`{engine}` was passed over: {}", refusal.cause()));
+                    let why = passed_over.iter().map(|(engine, refusal)| {
+                        format!("`{engine}` was passed over: {}", refusal.cause())
+                    });
                     let mut proven = opened?;
                     proven.enforcement.caveats.splice(..0, why);
                     return Ok(proven);
@@ -259,7 +278,10 @@ impl Backends {
                 .collect::<Vec<_>>()
                 .join(". ")
         };
-        let cause = format!("no container engine could prove the policy. {}", each(Refusal::cause));
+        let cause = format!(
+            "no container engine could prove the policy. {}",
+            each(Refusal::cause)
+        );
         Err(Refusal::unavailable(cause, each(|refusal| &refusal.remedy)))
     }
 
@@ -268,21 +290,36 @@ impl Backends {
         policy: &Policy,
         visible: &Visible,
         overlays: &Overlays,
-        Additions { warm, was_native, .. }: Additions,
+        Additions {
+            warm, was_native, ..
+        }: Additions,
         meanwhile: impl FnOnce(),
     ) -> Result<(Proven, Vec<PathBuf>), Refusal> {
-        let cgroups = self.cgroups.get_or_init(Cgroups::find).as_ref().map_err(Refusal::clone)?;
+        let cgroups = self
+            .cgroups
+            .get_or_init(Cgroups::find)
+            .as_ref()
+            .map_err(Refusal::clone)?;
         let mut meanwhile = Some(meanwhile);
         let mut open = |backend| {
             let once = || {
                 self.may_have_threads.store(true, Ordering::Relaxed);
-                meanwhile.take().into_iter().for_each(|meanwhile| meanwhile());
+                meanwhile
+                    .take()
+                    .into_iter()
+                    .for_each(|meanwhile| meanwhile());
             };
             let (proven, read_only) = if backend == Backend::Landlock {
-                (landlock::open(policy, visible, overlays, cgroups, self.birth(), once)?, Vec::new())
+                (
+                    landlock::open(policy, visible, overlays, cgroups, self.birth(), once)?,
+                    Vec::new(),
+                )
             } else {
                 let mounted = visible.mounted_natively(overlays)?;
-                (native::open(policy, &mounted, cgroups, self.birth(), warm, once)?, mounted.read_only)
+                (
+                    native::open(policy, &mounted, cgroups, self.birth(), warm, once)?,
+                    mounted.read_only,
+                )
             };
             check_complete(policy, &proven.enforcement).map(|()| (proven, read_only))
         };
@@ -295,7 +332,10 @@ impl Backends {
             {
                 let (mut proven, read_only) =
                     open(Backend::Landlock).map_err(|second| neither(&first, &second))?;
-                proven.enforcement.caveats.insert(0, format!("`native` was passed over: {}", first.cause()));
+                proven
+                    .enforcement
+                    .caveats
+                    .insert(0, format!("`native` was passed over: {}", first.cause()));
                 Ok((proven, read_only))
             }
             opened => opened,
@@ -313,17 +353,33 @@ fn neither(native: &Refusal, landlock: &Refusal) -> Refusal {
             native.cause(),
             landlock.cause()
         ),
-        format!("for native, {}. For landlock, {}", native.remedy, landlock.remedy),
+        format!(
+            "for native, {}. For landlock, {}",
+            native.remedy, landlock.remedy
+        ),
     )
 }
 
 fn check_complete(policy: &Policy, enforcement: &Enforcement) -> Result<(), Refusal> {
-    let held = |guarantee| enforcement.guarantees.get(guarantee).is_some_and(|held| held.enforced);
-    match Guarantee::ALL.iter().find(|guarantee| policy.requires(**guarantee) && !held(guarantee)) {
+    let held = |guarantee| {
+        enforcement
+            .guarantees
+            .get(guarantee)
+            .is_some_and(|held| held.enforced)
+    };
+    match Guarantee::ALL
+        .iter()
+        .find(|guarantee| policy.requires(**guarantee) && !held(guarantee))
+    {
         None => Ok(()),
         Some(missing) => Err(Refusal::unavailable(
-            format_args!("the `{}` back end cannot hold `{missing}` here", enforcement.backend),
-            format!("run `shutfast doctor` for the fix, or accept the risk with `--waive {missing}`"),
+            format_args!(
+                "the `{}` back end cannot hold `{missing}` here",
+                enforcement.backend
+            ),
+            format!(
+                "run `shutfast doctor` for the fix, or accept the risk with `--waive {missing}`"
+            ),
         )),
     }
 }

@@ -32,7 +32,10 @@ pub(crate) fn open(
     meanwhile();
     let proxy_door = parked.take_proxy_door();
     let (jail, channel) = parked.prove()?;
-    let layout = Layout { workspace: visible.workspace_inside.clone(), ..Layout::of_native() };
+    let layout = Layout {
+        workspace: visible.workspace_inside.clone(),
+        ..Layout::of_native()
+    };
     let proof = jail.proof();
     let mut enforcement = jailed::report(Backend::Native, policy, visible, proof, &layout, walls);
     enforcement.features = Feature::ALL.into();
@@ -54,8 +57,16 @@ pub(crate) fn open(
             "below Landlock ABI 9, a Unix socket that is named in a grant, or that the host makes in one during the run, can be reached",
         ),
     ];
-    enforcement.caveats.extend(jailed::those_that_apply(caveats));
-    Ok(Proven { channel, enforcement, layout, keeper: Box::new(jail), proxy_door })
+    enforcement
+        .caveats
+        .extend(jailed::those_that_apply(caveats));
+    Ok(Proven {
+        channel,
+        enforcement,
+        layout,
+        keeper: Box::new(jail),
+        proxy_door,
+    })
 }
 
 fn walls(guarantee: Guarantee, proof: &Proof) -> Held {
@@ -65,10 +76,16 @@ fn walls(guarantee: Guarantee, proof: &Proof) -> Held {
         Guarantee::Network if proof.private_network => {
             kernel(&["network namespace", "seccomp"], landlock(UNIX_SOCKET_ABI))
         }
-        Guarantee::Processes => kernel(&["PID namespace", "IPC namespace"], landlock(SIGNAL_SCOPE_ABI)),
+        Guarantee::Processes => kernel(
+            &["PID namespace", "IPC namespace"],
+            landlock(SIGNAL_SCOPE_ABI),
+        ),
         Guarantee::Privileges => {
             let own_user = proof.separate_user.then_some(Enforcement::OWN_UID);
-            kernel(&["user namespace", "no capabilities", "no_new_privs"], own_user)
+            kernel(
+                &["user namespace", "no capabilities", "no_new_privs"],
+                own_user,
+            )
         }
         _ => Held::NOT,
     }

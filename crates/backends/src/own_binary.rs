@@ -21,16 +21,27 @@ impl OwnBinary {
             return Err(io::Error::other("it has been replaced since it started"));
         }
         let maps = fs::read_to_string("/proc/self/maps")?;
-        let code =
-            maps.lines().filter(|line| line.split(' ').nth(1).is_some_and(|rights| rights.contains('x')));
-        let mapped = code.filter_map(|line| line.find('/').map(|start| PathBuf::from(&line[start..])));
-        let mut files: Vec<_> =
-            mapped.filter(|file| *file != own).map(|file| (file.clone(), needed_as(&file))).collect();
+        let code = maps.lines().filter(|line| {
+            line.split(' ')
+                .nth(1)
+                .is_some_and(|rights| rights.contains('x'))
+        });
+        let mapped =
+            code.filter_map(|line| line.find('/').map(|start| PathBuf::from(&line[start..])));
+        let mut files: Vec<_> = mapped
+            .filter(|file| *file != own)
+            .map(|file| (file.clone(), needed_as(&file)))
+            .collect();
         files.dedup();
         let inside = |name: &str| OsString::from(Path::new(OWN_FOLDER).join(name));
         let loader = files.iter().find(|(_, name)| name.starts_with("ld-"));
-        let through = loader.map(|(_, name)| [inside(name), "--library-path".into(), OWN_FOLDER.into()]);
-        let command = through.into_iter().flatten().chain([inside("shutfast")]).collect();
+        let through =
+            loader.map(|(_, name)| [inside(name), "--library-path".into(), OWN_FOLDER.into()]);
+        let command = through
+            .into_iter()
+            .flatten()
+            .chain([inside("shutfast")])
+            .collect();
         files.push((own, "shutfast".into()));
         Ok(Self { files, command })
     }
@@ -40,7 +51,9 @@ impl OwnBinary {
 fn needed_as(library: &Path) -> String {
     let name = library.file_name().unwrap_or_default().to_string_lossy();
     match name.split_once(".so.") {
-        Some((stem, version)) => format!("{stem}.so.{}", version.split('.').next().unwrap_or(version)),
+        Some((stem, version)) => {
+            format!("{stem}.so.{}", version.split('.').next().unwrap_or(version))
+        }
         None => name.into_owned(),
     }
 }
@@ -62,7 +75,13 @@ mod tests {
 
     #[test]
     fn a_library_is_named_as_the_loader_asks_for_it() {
-        assert_eq!(needed_as("/lib/libgcc_s.so.1.2.3".as_ref()), "libgcc_s.so.1");
-        assert_eq!(needed_as("/lib/ld-linux-x86-64.so.2".as_ref()), "ld-linux-x86-64.so.2");
+        assert_eq!(
+            needed_as("/lib/libgcc_s.so.1.2.3".as_ref()),
+            "libgcc_s.so.1"
+        );
+        assert_eq!(
+            needed_as("/lib/ld-linux-x86-64.so.2".as_ref()),
+            "ld-linux-x86-64.so.2"
+        );
     }
 }

@@ -10,31 +10,61 @@ pub(crate) fn check_settings(policy: &Policy) -> Result<(), Refusal> {
     let backend = policy.backend;
     let needs_image = ENGINES.contains(&backend) || backend == Backend::Kubernetes;
     let is_a_name = |name: &String| {
-        !name.starts_with('-') && !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic())
+        !name.starts_with('-')
+            && !name.is_empty()
+            && name.bytes().all(|byte| byte.is_ascii_graphic())
     };
-    let has_grants = policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
+    let has_grants =
+        policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
     let has_hosts = !policy.network.allow.is_empty();
     let (fault, remedy) = if policy.image.is_none() && (needs_image || policy.runtime.is_some()) {
-        ("needs an image".into(), "name one with --image, or `image` in the config")
+        (
+            "needs an image".into(),
+            "name one with --image, or `image` in the config",
+        )
     } else if policy.image.is_some() && !needs_image && backend != Backend::Auto {
-        ("takes no image".into(), "remove the image, or choose docker, podman, nerdctl or kubernetes")
-    } else if let Some(name) = policy.image.iter().chain(&policy.runtime).find(|name| !is_a_name(name)) {
-        (format!("cannot use the name {}", quoted(name)), "write one such as python:3.12-slim")
+        (
+            "takes no image".into(),
+            "remove the image, or choose docker, podman, nerdctl or kubernetes",
+        )
+    } else if let Some(name) = policy
+        .image
+        .iter()
+        .chain(&policy.runtime)
+        .find(|name| !is_a_name(name))
+    {
+        (
+            format!("cannot use the name {}", quoted(name)),
+            "write one such as python:3.12-slim",
+        )
     } else if has_grants && !policy.keeps_workspaces() {
         (
             "runs on another machine, so it cannot be given this one's folders".into(),
             "remove them, and send the files with the request",
         )
     } else if backend == Backend::Remote && policy.python.is_some() {
-        ("uses the other server's Python".into(), "set python.interpreter there instead")
+        (
+            "uses the other server's Python".into(),
+            "set python.interpreter there instead",
+        )
     } else if has_hosts && !policy.requires(Guarantee::Network) {
         (
             "cannot keep to an allow-list while `network` is waived".into(),
             "remove the waiver, or the allowed hosts",
         )
-    } else if let Some(name) = policy.network.secret_variables().find(|name| policy.env.contains_key(*name)) {
-        let message = format!("nothing ran: {} is both a secret and a plain variable", quoted(name));
-        return Err(Refusal::invalid(message, "remove it from `env`, where code could read it"));
+    } else if let Some(name) = policy
+        .network
+        .secret_variables()
+        .find(|name| policy.env.contains_key(*name))
+    {
+        let message = format!(
+            "nothing ran: {} is both a secret and a plain variable",
+            quoted(name)
+        );
+        return Err(Refusal::invalid(
+            message,
+            "remove it from `env`, where code could read it",
+        ));
     } else if has_hosts && matches!(backend, Backend::Host | Backend::Remote) {
         return Err(no_allow_list(backend));
     } else {
@@ -45,7 +75,10 @@ pub(crate) fn check_settings(policy: &Policy) -> Result<(), Refusal> {
     } else {
         "a runtime".into()
     };
-    Err(Refusal::invalid(format!("nothing ran: {subject} {fault}"), remedy))
+    Err(Refusal::invalid(
+        format!("nothing ran: {subject} {fault}"),
+        remedy,
+    ))
 }
 
 pub(crate) fn no_allow_list(backend: Backend) -> Refusal {

@@ -25,9 +25,9 @@ const SPECIAL_V4: [([u8; 4], u32); 15] = [
 
 fn is_public(address: IpAddr) -> bool {
     match address.to_canonical() {
-        IpAddr::V4(address) => !SPECIAL_V4
-            .iter()
-            .any(|(first, bits)| (address.to_bits() ^ u32::from_be_bytes(*first)) >> (32 - bits) == 0),
+        IpAddr::V4(address) => !SPECIAL_V4.iter().any(|(first, bits)| {
+            (address.to_bits() ^ u32::from_be_bytes(*first)) >> (32 - bits) == 0
+        }),
         IpAddr::V6(address) => is_public_v6(address),
     }
 }
@@ -35,7 +35,9 @@ fn is_public(address: IpAddr) -> bool {
 fn is_public_v6(address: Ipv6Addr) -> bool {
     match address.segments() {
         // NAT64, by which an IPv6-only host reaches IPv4.
-        [0x64, 0xFF9B, 0, 0, 0, 0, ..] => is_public(Ipv4Addr::from_bits(address.to_bits() as u32).into()),
+        [0x64, 0xFF9B, 0, 0, 0, 0, ..] => {
+            is_public(Ipv4Addr::from_bits(address.to_bits() as u32).into())
+        }
         // Teredo, 6to4 and ISATAP wrap an IPv4 address. The others are for protocols and documentation.
         [0x2001, ..0x200 | 0xDB8, ..] | [0x2002, ..] | [0x3FFF, ..0x1000, ..] => false,
         [_, _, _, _, 0 | 0x200, 0x5EFE, _, _] => false,
@@ -51,7 +53,10 @@ pub(crate) fn permitted(
     found: &[IpAddr],
     is_this_machine: impl Fn(IpAddr) -> bool,
 ) -> Result<Vec<IpAddr>, Destination> {
-    let literal = |address: IpAddr| Destination { host: Host::Address(address), port: destination.port };
+    let literal = |address: IpAddr| Destination {
+        host: Host::Address(address),
+        port: destination.port,
+    };
     // Whoever lists `localhost` means loopback.
     let means_loopback = matches!(&destination.host, Host::Name(name) if name == "localhost");
     let found: Vec<_> = found.iter().map(IpAddr::to_canonical).collect();
@@ -72,7 +77,9 @@ mod tests {
     use super::*;
 
     fn addresses(text: &str) -> Vec<IpAddr> {
-        text.split_whitespace().map(|address| address.parse().unwrap()).collect()
+        text.split_whitespace()
+            .map(|address| address.parse().unwrap())
+            .collect()
     }
 
     #[test]
@@ -80,7 +87,9 @@ mod tests {
         let v4 = "127.0.0.1 127.255.255.254 0.0.0.0 10.1.2.3 172.16.0.1 172.31.255.255 192.168.1.1 169.254.169.254 \
                   100.100.100.200 168.63.129.16 192.0.0.192 198.19.0.1 224.0.0.1 255.255.255.255";
         for address in addresses(v4) {
-            let IpAddr::V4(inner) = address else { unreachable!() };
+            let IpAddr::V4(inner) = address else {
+                unreachable!()
+            };
             let (high, low) = (inner.to_bits() >> 16, inner.to_bits() & 0xFFFF);
             let wrapped = format!(
                 "::ffff:{inner} ::{inner} ::ffff:0:{inner} 64:ff9b::{inner} 64:ff9b:1::{inner} \
@@ -90,7 +99,8 @@ mod tests {
                 assert!(!is_public(spelling), "{spelling}");
             }
         }
-        for address in addresses(":: ::1 fe80::1 fec0::1 fc00::1 fd00:ec2::254 ff02::1 2001:db8::1") {
+        for address in addresses(":: ::1 fe80::1 fec0::1 fc00::1 fd00:ec2::254 ff02::1 2001:db8::1")
+        {
             assert!(!is_public(address), "{address}");
         }
     }
@@ -108,16 +118,35 @@ mod tests {
     fn a_private_answer_needs_a_grant_of_its_own() {
         let judge = |rules: &str, found: &str| {
             let allow = rules.split(' ').map(|rule| rule.parse().unwrap()).collect();
-            let (network, asked) =
-                (Network { allow, ..Network::default() }, Destination::parse("a.test", 443));
+            let (network, asked) = (
+                Network {
+                    allow,
+                    ..Network::default()
+                },
+                Destination::parse("a.test", 443),
+            );
             let own = addresses("11.0.0.9");
-            permitted(&network, &asked.unwrap(), &addresses(found), |address| own.contains(&address))
-                .map_err(|blocked| blocked.grant().to_string())
+            permitted(&network, &asked.unwrap(), &addresses(found), |address| {
+                own.contains(&address)
+            })
+            .map_err(|blocked| blocked.grant().to_string())
         };
-        assert_eq!(judge("a.test", "::ffff:10.0.0.5"), Err("10.0.0.5:443".into()));
-        assert_eq!(judge("a.test 10.0.0.5:80", "10.0.0.5"), Err("10.0.0.5:443".into()));
+        assert_eq!(
+            judge("a.test", "::ffff:10.0.0.5"),
+            Err("10.0.0.5:443".into())
+        );
+        assert_eq!(
+            judge("a.test 10.0.0.5:80", "10.0.0.5"),
+            Err("10.0.0.5:443".into())
+        );
         assert_eq!(judge("a.test", "11.0.0.9"), Err("11.0.0.9:443".into()));
-        assert_eq!(judge("a.test 10.0.0.5:443", "10.0.0.5 10.0.0.6"), Ok(addresses("10.0.0.5")));
-        assert_eq!(judge("a.test", "169.254.169.254 11.0.0.1"), Ok(addresses("11.0.0.1")));
+        assert_eq!(
+            judge("a.test 10.0.0.5:443", "10.0.0.5 10.0.0.6"),
+            Ok(addresses("10.0.0.5"))
+        );
+        assert_eq!(
+            judge("a.test", "169.254.169.254 11.0.0.1"),
+            Ok(addresses("11.0.0.1"))
+        );
     }
 }

@@ -35,9 +35,20 @@ pub struct Decision {
 pub type Recorder = Arc<dyn Fn(&Decision) -> Result<(), Refusal> + Send + Sync>;
 
 impl From<&BlockedHost> for Decision {
-    fn from(BlockedHost { host, port, reason, .. }: &BlockedHost) -> Self {
+    fn from(
+        BlockedHost {
+            host, port, reason, ..
+        }: &BlockedHost,
+    ) -> Self {
         let (host, reason) = (host.clone(), Some(reason.clone()));
-        Self { host, port: *port, allowed: false, reason, addresses: Vec::new(), secrets: Vec::new() }
+        Self {
+            host,
+            port: *port,
+            allowed: false,
+            reason,
+            addresses: Vec::new(),
+            secrets: Vec::new(),
+        }
     }
 }
 
@@ -74,7 +85,11 @@ impl Decisions {
         if let Some(pause) = (turn - now).checked_sub(BURST) {
             tokio::time::sleep(pause).await;
         }
-        self.at_once.clone().acquire_owned().await.expect("it is never closed")
+        self.at_once
+            .clone()
+            .acquire_owned()
+            .await
+            .expect("it is never closed")
     }
 
     /// It blocks.
@@ -102,6 +117,10 @@ impl Decisions {
 
     pub fn blocked_since(&self, mark: u64) -> Vec<BlockedHost> {
         let (_, latest) = &*self.blocked.lock();
-        latest.iter().filter(|(count, _)| *count > mark).map(|(_, blocked)| blocked.clone()).collect()
+        latest
+            .iter()
+            .filter(|(count, _)| *count > mark)
+            .map(|(_, blocked)| blocked.clone())
+            .collect()
     }
 }

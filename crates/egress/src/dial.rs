@@ -41,7 +41,10 @@ pub(crate) fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
     } else if name.rsplit('.').next() == Some("invalid") {
         Err(io::ErrorKind::NotFound.into())
     } else {
-        Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect())
+        Ok((name, 0)
+            .to_socket_addrs()?
+            .map(|found| found.ip())
+            .collect())
     }
 }
 
@@ -49,11 +52,22 @@ pub(crate) fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
 pub(crate) fn is_this_machine(address: IpAddr) -> bool {
     use io::ErrorKind::{AddrNotAvailable, HostUnreachable, NetworkUnreachable};
     // IPv6 prefers an address as its own source. IPv4 prefers its subnet's first, but routes only from its own.
-    let from = if address.is_ipv4() { address } else { Ipv6Addr::UNSPECIFIED.into() };
-    let route = |socket: UdpSocket| socket.connect((address, 9)).and_then(|()| socket.local_addr());
+    let from = if address.is_ipv4() {
+        address
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let route = |socket: UdpSocket| {
+        socket
+            .connect((address, 9))
+            .and_then(|()| socket.local_addr())
+    };
     match UdpSocket::bind((from, 0)).and_then(route) {
         Ok(source) => source.ip() == address,
-        Err(error) => !matches!(error.kind(), AddrNotAvailable | NetworkUnreachable | HostUnreachable),
+        Err(error) => !matches!(
+            error.kind(),
+            AddrNotAvailable | NetworkUnreachable | HostUnreachable
+        ),
     }
 }
 
@@ -63,14 +77,27 @@ pub(crate) fn blocked(
     wanted: Option<&Destination>,
 ) -> BlockedHost {
     let grant = wanted.map(|wanted| wanted.grant().to_string());
-    BlockedHost { host: destination.host.to_string(), port: destination.port, reason, grant }
+    BlockedHost {
+        host: destination.host.to_string(),
+        port: destination.port,
+        reason,
+        grant,
+    }
 }
 
 impl Route {
     /// It blocks. A name that is not listed is never looked up.
-    pub fn find(shared: &Shared, destination: Destination, is_tls: bool) -> Result<Self, BlockedHost> {
+    pub fn find(
+        shared: &Shared,
+        destination: Destination,
+        is_tls: bool,
+    ) -> Result<Self, BlockedHost> {
         if !shared.network.allows(&destination) {
-            return Err(blocked(&destination, "it is not on the allow-list".into(), Some(&destination)));
+            return Err(blocked(
+                &destination,
+                "it is not on the allow-list".into(),
+                Some(&destination),
+            ));
         }
         if shared.is_spent(0) {
             return Err(spent(shared, &destination));
@@ -80,16 +107,26 @@ impl Route {
             // With no address, only an upstream proxy can reach it.
             Host::Name(name) => (shared.resolver)(name).unwrap_or_default(),
         };
-        let mut addresses = addresses::permitted(&shared.network, &destination, &found, is_this_machine)
-            .map_err(|private| {
-                let reason =
-                    format!("it leads to {}, which is not public and needs its own grant", private.host);
-                blocked(&destination, reason, Some(&private))
-            })?;
+        let mut addresses =
+            addresses::permitted(&shared.network, &destination, &found, is_this_machine).map_err(
+                |private| {
+                    let reason = format!(
+                        "it leads to {}, which is not public and needs its own grant",
+                        private.host
+                    );
+                    blocked(&destination, reason, Some(&private))
+                },
+            )?;
         addresses.truncate(MOST_ADDRESSES);
-        let hop =
-            shared.upstream.hop(&destination, is_tls).filter(|_| !addresses.iter().any(IpAddr::is_loopback));
-        Ok(Self { destination, addresses, hop })
+        let hop = shared
+            .upstream
+            .hop(&destination, is_tls)
+            .filter(|_| !addresses.iter().any(IpAddr::is_loopback));
+        Ok(Self {
+            destination,
+            addresses,
+            hop,
+        })
     }
 
     /// To the server, or to the upstream proxy if there is one.
@@ -99,14 +136,20 @@ impl Route {
             None => self.first_to_answer().await,
         }?;
         socket.set_nodelay(true)?;
-        Ok(Metered { socket, shared: shared.clone(), destination: self.destination.clone(), abandoned: None })
+        Ok(Metered {
+            socket,
+            shared: shared.clone(),
+            destination: self.destination.clone(),
+            abandoned: None,
+        })
     }
 
     /// Bytes to the server itself.
     pub async fn tunnel(&self, shared: &Arc<Shared>) -> io::Result<Metered> {
         let mut stream = self.connect(shared).await?;
         if let Some(hop) = &self.hop {
-            hop.open_tunnel(&mut stream.socket, &self.destination).await?;
+            hop.open_tunnel(&mut stream.socket, &self.destination)
+                .await?;
         }
         Ok(stream)
     }
@@ -131,13 +174,17 @@ impl Route {
 }
 
 fn spent(shared: &Shared, destination: &Destination) -> BlockedHost {
-    let reason = format!("the sandbox has used its network.transfer of {}", shared.network.transfer);
+    let reason = format!(
+        "the sandbox has used its network.transfer of {}",
+        shared.network.transfer
+    );
     blocked(destination, reason, None)
 }
 
 impl Shared {
     fn is_spent(&self, more: usize) -> bool {
-        self.transferred.fetch_add(more as u64, Ordering::Relaxed) + more as u64 > self.network.transfer.0
+        self.transferred.fetch_add(more as u64, Ordering::Relaxed) + more as u64
+            > self.network.transfer.0
     }
 }
 
@@ -153,7 +200,8 @@ pub(crate) struct Metered {
 impl Metered {
     fn count(&self, bytes: usize) -> io::Result<()> {
         if self.shared.is_spent(bytes) {
-            self.shared.note_limit(spent(&self.shared, &self.destination));
+            self.shared
+                .note_limit(spent(&self.shared, &self.destination));
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
         Ok(())
@@ -167,17 +215,34 @@ impl AsyncRead for Metered {
         into: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
         let before = into.filled().len();
-        if Pin::new(&mut self.socket).poll_read(context, into)?.is_pending() {
-            let Some(abandoned) = &mut self.abandoned else { return Poll::Pending };
-            return abandoned.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()));
+        if Pin::new(&mut self.socket)
+            .poll_read(context, into)?
+            .is_pending()
+        {
+            let Some(abandoned) = &mut self.abandoned else {
+                return Poll::Pending;
+            };
+            return abandoned
+                .as_mut()
+                .poll(context)
+                .map(|()| Err(io::ErrorKind::TimedOut.into()));
         }
-        self.abandoned.iter_mut().for_each(|timer| timer.as_mut().reset(Instant::now() + PATIENCE));
-        Poll::Ready(self.count(into.filled().len() - before).inspect_err(|_| into.set_filled(before)))
+        self.abandoned
+            .iter_mut()
+            .for_each(|timer| timer.as_mut().reset(Instant::now() + PATIENCE));
+        Poll::Ready(
+            self.count(into.filled().len() - before)
+                .inspect_err(|_| into.set_filled(before)),
+        )
     }
 }
 
 impl AsyncWrite for Metered {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.count(0)?;
         let written = ready!(Pin::new(&mut self.socket).poll_write(context, bytes))?;
         Poll::Ready(self.count(written).map(|()| written))
@@ -188,7 +253,8 @@ impl AsyncWrite for Metered {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        self.abandoned.get_or_insert_with(|| Box::pin(tokio::time::sleep(PATIENCE)));
+        self.abandoned
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep(PATIENCE)));
         Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

@@ -40,9 +40,14 @@ pub(crate) async fn if_still_open(sender: Option<Sender>) -> Option<Sender> {
 }
 
 fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    let listed = headers.get_all(header::CONNECTION).iter().flat_map(HeaderValue::to_str);
-    let listed: Vec<String> =
-        listed.flat_map(|names| names.split(',')).map(|name| name.trim().into()).collect();
+    let listed = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(HeaderValue::to_str);
+    let listed: Vec<String> = listed
+        .flat_map(|names| names.split(','))
+        .map(|name| name.trim().into())
+        .collect();
     for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP) {
         headers.remove(name);
     }
@@ -52,7 +57,10 @@ async fn handshake(
     shared: &Shared,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> io::Result<http1::SendRequest<Incoming>> {
-    let shaken = http1::Builder::new().preserve_header_case(true).handshake(TokioIo::new(stream)).await;
+    let shaken = http1::Builder::new()
+        .preserve_header_case(true)
+        .handshake(TokioIo::new(stream))
+        .await;
     let (requests, connection) = shaken.map_err(io::Error::other)?;
     shared.spawn(connection);
     Ok(requests)
@@ -61,10 +69,14 @@ async fn handshake(
 impl Sender {
     pub async fn open(shared: &Arc<Shared>, route: &Route, is_tls: bool) -> io::Result<Self> {
         let requests = if is_tls {
-            let connector =
-                tls::connector().ok_or(io::Error::other("the host trusts no certificate authority"))?;
+            let connector = tls::connector()
+                .ok_or(io::Error::other("the host trusts no certificate authority"))?;
             let name = tls::server_name(&route.destination.host)?;
-            handshake(shared, connector.connect(name, route.tunnel(shared).await?).await?).await
+            handshake(
+                shared,
+                connector.connect(name, route.tunnel(shared).await?).await?,
+            )
+            .await
         } else {
             handshake(shared, route.connect(shared).await?).await
         }?;
@@ -79,8 +91,16 @@ impl Sender {
     ) -> io::Result<Response> {
         let destination = &route.destination;
         let is_usual = destination.port == if self.is_tls { 443 } else { 80 };
-        let host = if is_usual { destination.host.to_string() } else { destination.to_string() };
-        let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+        let host = if is_usual {
+            destination.host.to_string()
+        } else {
+            destination.to_string()
+        };
+        let query = request
+            .uri()
+            .query()
+            .map(|query| format!("?{query}"))
+            .unwrap_or_default();
         let mut target = format!("{}{query}", request.uri().path());
         // TRACE answers with the request's own headers.
         let may_carry_secrets = self.is_tls && request.method() != Method::TRACE;
@@ -92,11 +112,19 @@ impl Sender {
         }
         if let Some(hop) = route.hop.as_ref().filter(|_| !self.is_tls) {
             target = format!("http://{host}{target}");
-            headers.extend(hop.authorization.clone().map(|value| (header::PROXY_AUTHORIZATION, value)));
+            headers.extend(
+                hop.authorization
+                    .clone()
+                    .map(|value| (header::PROXY_AUTHORIZATION, value)),
+            );
         }
         *request.uri_mut() = target.parse().map_err(io::Error::other)?;
         *request.version_mut() = Version::HTTP_11;
-        let mut response = self.requests.send_request(request).await.map_err(io::Error::other)?;
+        let mut response = self
+            .requests
+            .send_request(request)
+            .await
+            .map_err(io::Error::other)?;
         remove_hop_by_hop(response.headers_mut());
         Ok(response.map(Either::Left))
     }

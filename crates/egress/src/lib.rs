@@ -38,8 +38,12 @@ const MOST_THREADS: usize = 4;
 const ACCEPT_AGAIN: Duration = Duration::from_millis(50);
 
 static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-    let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(MOST_THREADS));
-    tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()
+    let threads =
+        std::thread::available_parallelism().map_or(1, |count| count.get().min(MOST_THREADS));
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .enable_all()
+        .build()
 });
 
 type Resolver = Box<dyn Fn(&str) -> io::Result<Vec<IpAddr>> + Send + Sync>;
@@ -65,12 +69,19 @@ struct Shared {
 impl Proxy {
     /// It reads the secrets and starts threads, so call it only after the sandbox has been forked.
     pub fn new(network: &Network) -> Result<Self, Refusal> {
-        Self::with(network, Upstream::from_environment()?, Box::new(dial::resolve))
+        Self::with(
+            network,
+            Upstream::from_environment()?,
+            Box::new(dial::resolve),
+        )
     }
 
     fn with(network: &Network, upstream: Upstream, resolver: Resolver) -> Result<Self, Refusal> {
         let runtime = RUNTIME.as_ref().map_err(|error| {
-            Refusal::unavailable(format_args!("could not start the proxy: {error}"), "check ulimit -u")
+            Refusal::unavailable(
+                format_args!("could not start the proxy: {error}"),
+                "check ulimit -u",
+            )
         })?;
         let (open, closed) = watch::channel(());
         let shared = Shared {
@@ -84,7 +95,10 @@ impl Proxy {
             runtime,
             closed,
         };
-        Ok(Self { shared: shared.into(), _open: open })
+        Ok(Self {
+            shared: shared.into(),
+            _open: open,
+        })
     }
 
     /// Serves a socket that listens inside the sandbox.
@@ -112,7 +126,10 @@ impl Proxy {
         let (_inside, (ours, theirs)) = (self.shared.runtime.enter(), UnixStream::pair()?);
         ours.set_nonblocking(true)?;
         // It is only read, written and shut down, which is the same for both kinds of socket.
-        requests::serve(&self.shared, TcpStream::from_std(OwnedFd::from(ours).into())?);
+        requests::serve(
+            &self.shared,
+            TcpStream::from_std(OwnedFd::from(ours).into())?,
+        );
         Ok(theirs.into())
     }
 
@@ -128,22 +145,34 @@ impl Proxy {
             Host::Address(address) => address.is_loopback(),
         };
         // Once the host's loopback is granted, those names can no longer mean the sandbox's own.
-        let own = match self.shared.network.allow.iter().any(|rule| is_loopback(&rule.host)) {
+        let own = match self
+            .shared
+            .network
+            .allow
+            .iter()
+            .any(|rule| is_loopback(&rule.host))
+        {
             true => "sandbox",
             false => "localhost,127.0.0.1,::1,0.0.0.0,sandbox",
         };
         let url = format!("http://{address}");
-        let routes = [("http_proxy", &*url), ("https_proxy", &url), ("no_proxy", own)];
+        let routes = [
+            ("http_proxy", &*url),
+            ("https_proxy", &url),
+            ("no_proxy", own),
+        ];
         let routes = routes.into_iter().flat_map(|(name, value)| {
             [name.to_owned(), name.to_ascii_uppercase()].map(|name| (name, value.to_owned()))
         });
         let node = ("NODE_USE_ENV_PROXY".into(), "1".into());
-        routes.chain([node]).chain(self.shared.secrets.environment(authorities)).collect()
+        routes
+            .chain([node])
+            .chain(self.shared.secrets.environment(authorities))
+            .collect()
     }
 
     pub fn caveats(&self) -> Vec<String> {
-        let upstream =
-            "an upstream proxy resolves names for itself, so the address that it dials is not checked";
+        let upstream = "an upstream proxy resolves names for itself, so the address that it dials is not checked";
         Vec::from_iter(self.shared.upstream.is_used().then(|| upstream.into()))
     }
 
@@ -167,7 +196,8 @@ impl Shared {
     fn note_limit(self: &Arc<Self>, blocked: BlockedHost) {
         let (shared, decision) = (self.clone(), Decision::from(&blocked));
         if self.decisions.remember(blocked) {
-            self.runtime.spawn_blocking(move || shared.decisions.record(&decision));
+            self.runtime
+                .spawn_blocking(move || shared.decisions.record(&decision));
         }
     }
 

@@ -44,15 +44,25 @@ fn read_value(name: &str, source: &SecretSource) -> Result<String, Refusal> {
     let (place, read) = match source {
         SecretSource::File(path) => (
             format!("the file {}", quoted(&path.to_string_lossy())),
-            std::fs::File::open(path)
-                .and_then(|file| file.take(4 * MOST_VALUE_BYTES as u64).read_to_end(&mut bytes)),
+            std::fs::File::open(path).and_then(|file| {
+                file.take(4 * MOST_VALUE_BYTES as u64)
+                    .read_to_end(&mut bytes)
+            }),
         ),
         SecretSource::Variable(variable) => {
-            bytes = std::env::var_os(variable).unwrap_or_default().into_encoded_bytes();
+            bytes = std::env::var_os(variable)
+                .unwrap_or_default()
+                .into_encoded_bytes();
             // It may be the value, given by mistake.
-            let is_a_name = variable.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+            let is_a_name = variable
+                .bytes()
+                .all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
             (
-                if is_a_name { format!("the variable {}", quoted(variable)) } else { "the variable".into() },
+                if is_a_name {
+                    format!("the variable {}", quoted(variable))
+                } else {
+                    "the variable".into()
+                },
                 Ok(0),
             )
         }
@@ -67,8 +77,14 @@ fn read_value(name: &str, source: &SecretSource) -> Result<String, Refusal> {
         }
         (_, value) => return Ok(String::from_utf8_lossy(value).into_owned()),
     };
-    let message = format!("nothing ran: {place}, for the secret {}, {cause}", quoted(name));
-    Err(Refusal::invalid(message, "put the secret's value there, and nothing else"))
+    let message = format!(
+        "nothing ran: {place}, for the secret {}, {cause}",
+        quoted(name)
+    );
+    Err(Refusal::invalid(
+        message,
+        "put the secret's value there, and nothing else",
+    ))
 }
 
 impl Secrets {
@@ -84,7 +100,8 @@ impl Secrets {
         };
         let (authority, mut held) = (Authority::new().map_err(failed)?, Vec::new());
         for (name, secret) in &network.secrets {
-            let random = getrandom::u64().map_err(|error| failed(io::Error::other(error.to_string())))?;
+            let random =
+                getrandom::u64().map_err(|error| failed(io::Error::other(error.to_string())))?;
             held.push(Held {
                 name: name.clone(),
                 secret: secret.clone(),
@@ -93,7 +110,10 @@ impl Secrets {
                 acceptor: authority.impersonate(&secret.host.host).map_err(failed)?,
             });
         }
-        Ok(Self { held, authority: Some(authority.certificate()) })
+        Ok(Self {
+            held,
+            authority: Some(authority.certificate()),
+        })
     }
 
     pub fn authorities(&self) -> Option<String> {
@@ -101,39 +121,60 @@ impl Secrets {
     }
 
     pub fn environment(&self, authorities: &Path) -> impl Iterator<Item = (String, String)> {
-        let trust = TRUST_VARIABLES.into_iter().filter(|_| self.authority.is_some());
+        let trust = TRUST_VARIABLES
+            .into_iter()
+            .filter(|_| self.authority.is_some());
         let trust = trust.map(|name| (name.into(), authorities.to_string_lossy().into_owned()));
-        trust.chain(self.held.iter().map(|held| (held.name.clone(), held.placeholder.clone())))
+        trust.chain(
+            self.held
+                .iter()
+                .map(|held| (held.name.clone(), held.placeholder.clone())),
+        )
     }
 
     fn bound_to(&self, destination: &Destination) -> impl Iterator<Item = &Held> {
-        self.held.iter().filter(move |held| held.secret.host == *destination)
+        self.held
+            .iter()
+            .filter(move |held| held.secret.host == *destination)
     }
 
     pub fn names_for(&self, destination: &Destination) -> Vec<String> {
-        self.bound_to(destination).map(|held| held.name.clone()).collect()
+        self.bound_to(destination)
+            .map(|held| held.name.clone())
+            .collect()
     }
 
     /// Present only for a host that a secret is bound to.
     pub fn acceptor_for(&self, destination: &Destination) -> Option<TlsAcceptor> {
-        self.bound_to(destination).next().map(|held| held.acceptor.clone())
+        self.bound_to(destination)
+            .next()
+            .map(|held| held.acceptor.clone())
     }
 
     /// For a request that is about to go down a verified TLS connection to `destination`.
     pub fn put_in(&self, headers: &mut HeaderMap, destination: &Destination) {
         for held in self.bound_to(destination) {
             // Once, so that a request cannot be made to grow.
-            let Some(header) = headers.get_mut(&held.secret.header) else { continue };
+            let Some(header) = headers.get_mut(&held.secret.header) else {
+                continue;
+            };
             let replace = |text: &str| text.replacen(&held.placeholder, &held.value, 1);
             let given = String::from_utf8_lossy(header.as_bytes());
             // As git and pip send a password.
-            let basic = given.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic "));
-            let decoded = basic.into_iter().flat_map(|(_, encoded)| BASE64_STANDARD.decode(encoded.trim()));
+            let basic = given
+                .split_at_checked(6)
+                .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic "));
+            let decoded = basic
+                .into_iter()
+                .flat_map(|(_, encoded)| BASE64_STANDARD.decode(encoded.trim()));
             let filled = match decoded.flat_map(String::from_utf8).next() {
-                Some(credentials) => format!("Basic {}", BASE64_STANDARD.encode(replace(&credentials))),
+                Some(credentials) => {
+                    format!("Basic {}", BASE64_STANDARD.encode(replace(&credentials)))
+                }
                 None => replace(&given),
             };
-            *header = HeaderValue::from_bytes(filled.as_bytes()).expect("both parts were fit for a header");
+            *header = HeaderValue::from_bytes(filled.as_bytes())
+                .expect("both parts were fit for a header");
             header.set_sensitive(true);
         }
     }

@@ -12,7 +12,11 @@ fn server() -> u16 {
     std::thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
             let answer = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
-            drop(client.read(&mut [0; 4096]).and_then(|_| client.write_all(answer)));
+            drop(
+                client
+                    .read(&mut [0; 4096])
+                    .and_then(|_| client.write_all(answer)),
+            );
         }
     });
     port
@@ -20,19 +24,33 @@ fn server() -> u16 {
 
 /// The name `a.test` has each of `answers` in turn. Also returns how often it was looked up.
 fn proxy(port: u16, answers: &'static [&str]) -> (Proxy, Arc<AtomicUsize>) {
-    let allow = ["a.test", "127.0.0.1"].map(|host| format!("{host}:{port}").parse().unwrap()).into();
+    let allow = ["a.test", "127.0.0.1"]
+        .map(|host| format!("{host}:{port}").parse().unwrap())
+        .into();
     let lookups = Arc::new(AtomicUsize::new(0));
     let counted = lookups.clone();
     let resolver = move |_: &str| {
-        Ok(vec![answers[counted.fetch_add(1, Ordering::SeqCst) % answers.len()].parse().unwrap()])
+        Ok(vec![
+            answers[counted.fetch_add(1, Ordering::SeqCst) % answers.len()]
+                .parse()
+                .unwrap(),
+        ])
     };
-    let network = Network { allow, ..Network::default() };
-    (Proxy::with(&network, Upstream::default(), Box::new(resolver)).unwrap(), lookups)
+    let network = Network {
+        allow,
+        ..Network::default()
+    };
+    (
+        Proxy::with(&network, Upstream::default(), Box::new(resolver)).unwrap(),
+        lookups,
+    )
 }
 
 fn ask(proxy: &Proxy, request: &[u8]) -> String {
     let (mut socket, mut answer) = (UnixStream::from(proxy.connect().unwrap()), Vec::new());
-    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    socket
+        .set_read_timeout(Some(Duration::from_secs(60)))
+        .unwrap();
     // A proxy that has refused may hang up before it has read everything.
     drop(socket.write_all(request));
     drop(socket.read_to_end(&mut answer));
@@ -40,7 +58,10 @@ fn ask(proxy: &Proxy, request: &[u8]) -> String {
 }
 
 fn get(proxy: &Proxy, host: &str, port: u16) -> String {
-    ask(proxy, format!("GET http://{host}:{port}/ HTTP/1.1\r\nConnection: close\r\n\r\n").as_bytes())
+    ask(
+        proxy,
+        format!("GET http://{host}:{port}/ HTTP/1.1\r\nConnection: close\r\n\r\n").as_bytes(),
+    )
 }
 
 #[test]
@@ -50,7 +71,10 @@ fn a_name_that_changes_its_answer_is_looked_up_once_for_each_check() {
     assert!(get(&proxy, "a.test", port).starts_with("HTTP/1.1 200"));
     assert_eq!(lookups.load(Ordering::SeqCst), 1);
     assert!(get(&proxy, "a.test", port).starts_with("HTTP/1.1 403"));
-    assert_eq!(proxy.blocked_since(0)[0].grant, Some(format!("127.0.0.2:{port}")));
+    assert_eq!(
+        proxy.blocked_since(0)[0].grant,
+        Some(format!("127.0.0.2:{port}"))
+    );
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::sync::{Arc, LazyLock};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    KeyUsagePurpose,
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose,
 };
 use shutfast_policy::Host;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
@@ -22,11 +22,19 @@ static CLIENT: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(ROOTS.iter().cloned());
     let config = ClientConfig::builder_with_provider(cryptography().into());
-    let config = config.with_safe_default_protocol_versions().expect("the provider has the default versions");
-    config.with_root_certificates(roots).with_no_client_auth().into()
+    let config = config
+        .with_safe_default_protocol_versions()
+        .expect("the provider has the default versions");
+    config
+        .with_root_certificates(roots)
+        .with_no_client_auth()
+        .into()
 });
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds with only cc")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but builds in seconds with only cc"
+)]
 pub fn cryptography() -> CryptoProvider {
     ring::default_provider()
 }
@@ -49,7 +57,9 @@ pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 impl Authority {
     pub fn new() -> io::Result<Self> {
         let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, "shutfast, for this sandbox only");
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "shutfast, for this sandbox only");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         KeyPair::generate()
@@ -65,7 +75,9 @@ impl Authority {
     pub fn impersonate(&self, host: &Host) -> io::Result<TlsAcceptor> {
         let sign = || {
             let mut params = CertificateParams::new([host.to_string().replace(['[', ']'], "")])?;
-            params.distinguished_name.push(DnType::CommonName, "shutfast's proxy");
+            params
+                .distinguished_name
+                .push(DnType::CommonName, "shutfast's proxy");
             // Python 3.13 and later insist on it.
             params.use_authority_key_identifier_extension = true;
             params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -73,10 +85,17 @@ impl Authority {
             Ok::<_, rcgen::Error>((params.signed_by(&key, &self.0)?, key))
         };
         let (certificate, key) = sign().map_err(io::Error::other)?;
-        let (chain, key) = (vec![certificate.der().clone()], PrivatePkcs8KeyDer::from(key.serialize_der()));
+        let (chain, key) = (
+            vec![certificate.der().clone()],
+            PrivatePkcs8KeyDer::from(key.serialize_der()),
+        );
         let config = ServerConfig::builder_with_provider(cryptography().into())
             .with_safe_default_protocol_versions()
-            .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key.into()));
+            .and_then(|config| {
+                config
+                    .with_no_client_auth()
+                    .with_single_cert(chain, key.into())
+            });
         Ok(Arc::new(config.map_err(io::Error::other)?).into())
     }
 }
@@ -85,7 +104,10 @@ impl Authority {
 pub(crate) fn bundle(own: &CertificateDer) -> String {
     let mut text = String::new();
     for certificate in [own].into_iter().chain(ROOTS.iter()) {
-        let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+        let lines: String = certificate
+            .chunks(48)
+            .map(|line| BASE64_STANDARD.encode(line) + "\n")
+            .collect();
         text += &format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n");
     }
     text

@@ -28,16 +28,32 @@ pub(crate) struct Hop {
 impl Upstream {
     pub fn from_environment() -> Result<Self, Refusal> {
         let variable = |name: &str| {
-            let values = [name.to_owned(), name.to_ascii_uppercase()].into_iter().flat_map(std::env::var);
+            let values = [name.to_owned(), name.to_ascii_uppercase()]
+                .into_iter()
+                .flat_map(std::env::var);
             values.into_iter().find(|value| !value.trim().is_empty())
         };
         let hop = |name| {
-            let found = [name, "all_proxy"].into_iter().find_map(|name| Some((name, variable(name)?)));
-            found.map(|(name, url)| Hop::parse(name, url.trim())).transpose()
+            let found = [name, "all_proxy"]
+                .into_iter()
+                .find_map(|name| Some((name, variable(name)?)));
+            found
+                .map(|(name, url)| Hop::parse(name, url.trim()))
+                .transpose()
         };
-        let exempt = variable("no_proxy").unwrap_or_default().to_ascii_lowercase();
-        let exempt = exempt.split([',', ' ']).filter(|entry| !entry.is_empty()).map(Into::into).collect();
-        Ok(Self { plain: hop("http_proxy")?, tls: hop("https_proxy")?, exempt })
+        let exempt = variable("no_proxy")
+            .unwrap_or_default()
+            .to_ascii_lowercase();
+        let exempt = exempt
+            .split([',', ' '])
+            .filter(|entry| !entry.is_empty())
+            .map(Into::into)
+            .collect();
+        Ok(Self {
+            plain: hop("http_proxy")?,
+            tls: hop("https_proxy")?,
+            exempt,
+        })
     }
 
     pub fn is_used(&self) -> bool {
@@ -46,12 +62,16 @@ impl Upstream {
 
     pub fn hop(&self, destination: &Destination, is_tls: bool) -> Option<Hop> {
         let is_exempt = self.exempt.iter().any(|entry| exempts(entry, destination));
-        if is_tls { &self.tls } else { &self.plain }.clone().filter(|_| !is_exempt)
+        if is_tls { &self.tls } else { &self.plain }
+            .clone()
+            .filter(|_| !is_exempt)
     }
 }
 
 fn exempts(entry: &str, destination: &Destination) -> bool {
-    if let (Some((first, bits)), Host::Address(address)) = (entry.split_once('/'), &destination.host) {
+    if let (Some((first, bits)), Host::Address(address)) =
+        (entry.split_once('/'), &destination.host)
+    {
         let differing = match (first.parse(), address) {
             (Ok(IpAddr::V4(first)), IpAddr::V4(address)) => {
                 u128::from(first.to_bits() ^ address.to_bits()) << 96
@@ -59,30 +79,42 @@ fn exempts(entry: &str, destination: &Destination) -> bool {
             (Ok(IpAddr::V6(first)), IpAddr::V6(address)) => first.to_bits() ^ address.to_bits(),
             _ => return false,
         };
-        return bits.parse().is_ok_and(|bits| differing.leading_zeros() >= bits);
+        return bits
+            .parse()
+            .is_ok_and(|bits| differing.leading_zeros() >= bits);
     }
     let covers = |named: Destination| match (&named.host, &destination.host) {
         _ if named.port != destination.port => false,
-        (Host::Name(parent), Host::Name(name)) => format!(".{name}").ends_with(&format!(".{parent}")),
+        (Host::Name(parent), Host::Name(name)) => {
+            format!(".{name}").ends_with(&format!(".{parent}"))
+        }
         (named, asked) => named == asked,
     };
     entry == "*"
-        || Destination::parse(entry.trim_start_matches(['*', '.']), destination.port).is_ok_and(covers)
+        || Destination::parse(entry.trim_start_matches(['*', '.']), destination.port)
+            .is_ok_and(covers)
 }
 
 impl Hop {
     /// The error does not quote the URL, which may hold a password.
     fn parse(variable: &str, url: &str) -> Result<Self, Refusal> {
         let refuse = |cause| {
-            let message =
-                format!("the upstream proxy in {} cannot be used: {cause}", variable.to_ascii_uppercase());
-            Refusal::invalid(message, "write http://[USER:PASSWORD@]HOST:PORT, or unset it")
+            let message = format!(
+                "the upstream proxy in {} cannot be used: {cause}",
+                variable.to_ascii_uppercase()
+            );
+            Refusal::invalid(
+                message,
+                "write http://[USER:PASSWORD@]HOST:PORT, or unset it",
+            )
         };
         let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
         if !scheme.eq_ignore_ascii_case("http") {
             return Err(refuse("only an http:// proxy is supported"));
         }
-        let (user, authority) = rest.rsplit_once('@').map_or((None, rest), |(user, rest)| (Some(user), rest));
+        let (user, authority) = rest
+            .rsplit_once('@')
+            .map_or((None, rest), |(user, rest)| (Some(user), rest));
         let authorization = user.map(|user| {
             let encoded = BASE64_STANDARD.encode(percent_decode_str(user).collect::<Vec<_>>());
             HeaderValue::try_from(format!("Basic {encoded}")).expect("base64 is fit for a header")
@@ -95,7 +127,9 @@ impl Hop {
 
     pub async fn connect(&self) -> io::Result<TcpStream> {
         let socket = TcpStream::connect(self.address.to_string()).await;
-        socket.map_err(|error| io::Error::other(format!("the upstream proxy did not answer: {error}")))
+        socket.map_err(|error| {
+            io::Error::other(format!("the upstream proxy did not answer: {error}"))
+        })
     }
 
     pub async fn open_tunnel(&self, socket: &mut TcpStream, to: &Destination) -> io::Result<()> {
@@ -110,10 +144,15 @@ impl Hop {
         while !answer.ends_with(b"\r\n\r\n") && answer.len() < MOST_ANSWER_BYTES {
             answer.push(socket.read_u8().await?);
         }
-        let status = String::from_utf8_lossy(&answer).split([' ', '\r']).nth(1).map(str::parse::<u16>);
+        let status = String::from_utf8_lossy(&answer)
+            .split([' ', '\r'])
+            .nth(1)
+            .map(str::parse::<u16>);
         match status {
             Some(Ok(200..300)) if answer.ends_with(b"\r\n\r\n") => Ok(()),
-            Some(Ok(status)) => Err(io::Error::other(format!("the upstream proxy answered {status}"))),
+            Some(Ok(status)) => Err(io::Error::other(format!(
+                "the upstream proxy answered {status}"
+            ))),
             _ => Err(io::Error::other("the upstream proxy's answer is not HTTP")),
         }
     }

@@ -50,19 +50,32 @@ impl Judged {
         request: Request,
     ) -> Result<Self, Refusal> {
         let extra_gate = extra.map(bounded).transpose()?;
-        let Request { work, env, streams, folder } = request;
+        let Request {
+            work,
+            env,
+            streams,
+            folder,
+        } = request;
         let step = |block, work| Step {
             block,
             sealed: false,
-            request: Request { work, env: env.clone(), streams, folder: folder.clone() },
+            request: Request {
+                work,
+                env: env.clone(),
+                streams,
+                folder: folder.clone(),
+            },
         };
         let (mut steps, skipped) = match work {
             Submission::Work(work) => (vec![step(None, work)], None),
             Submission::Message { text, source } => {
-                let listing =
-                    extra_gate.as_ref().filter(|_| extra.is_some_and(|extra| extra.sources.is_some()));
-                if let Err(refusal) =
-                    [gate].into_iter().chain(listing).try_for_each(|gate| gate.source(&source))
+                let listing = extra_gate
+                    .as_ref()
+                    .filter(|_| extra.is_some_and(|extra| extra.sources.is_some()));
+                if let Err(refusal) = [gate]
+                    .into_iter()
+                    .chain(listing)
+                    .try_for_each(|gate| gate.source(&source))
                 {
                     let reason = refusal.message.trim_start_matches("nothing ran: ").into();
                     return Ok(Self {
@@ -75,7 +88,15 @@ impl Judged {
                 let steps = blocks.into_iter().map(|block| {
                     let (language, source, filename) =
                         (block.language, block.code.into_bytes(), block.filename);
-                    step(Some(block.index), Work::Code { language, source, arguments: Vec::new(), filename })
+                    step(
+                        Some(block.index),
+                        Work::Code {
+                            language,
+                            source,
+                            arguments: Vec::new(),
+                            filename,
+                        },
+                    )
                 });
                 let skipped = skipped.into_iter().map(|block| SkippedBlock {
                     index: block.index,
@@ -88,24 +109,45 @@ impl Judged {
         let names: Vec<&str> = env.iter().map(|(name, _)| &**name).collect();
         let mut decision =
             decide_all(gate, &steps, &names).ok_or_else(|| nothing_to_run(skipped.as_deref()))?;
-        if let Some(mut own) = extra_gate.as_ref().and_then(|extra| decide_all(extra, &steps, &names)) {
+        if let Some(mut own) = extra_gate
+            .as_ref()
+            .and_then(|extra| decide_all(extra, &steps, &names))
+        {
             // Its rules are the caller's text, which must not pass for the operator's, or reach the log.
-            own.findings.retain(|finding| finding.verdict != Verdict::Allow);
-            let for_a_person = own.findings.iter_mut().filter(|finding| finding.verdict == Verdict::Ask);
+            own.findings
+                .retain(|finding| finding.verdict != Verdict::Allow);
+            let for_a_person = own
+                .findings
+                .iter_mut()
+                .filter(|finding| finding.verdict == Verdict::Ask);
             for_a_person.for_each(|finding| finding.reason = EXTRA_OBJECTS.into());
-            decision = decision.and(Decision { reason: EXTRA_OBJECTS.into(), ..own });
+            decision = decision.and(Decision {
+                reason: EXTRA_OBJECTS.into(),
+                ..own
+            });
         }
-        let sealed =
-            decision.verdict == Verdict::Allow && extra_gate.iter().chain([gate]).any(Gate::has_rules);
+        let sealed = decision.verdict == Verdict::Allow
+            && extra_gate.iter().chain([gate]).any(Gate::has_rules);
         steps.iter_mut().for_each(|step| step.sealed = sealed);
-        Ok(Self { decision, steps, skipped })
+        Ok(Self {
+            decision,
+            steps,
+            skipped,
+        })
     }
 
     /// Whatever the rules allow, a person decides.
     pub(crate) fn ask_anyway(&mut self, why: &str) {
         self.decision.reason = match self.decision.verdict {
             Verdict::Deny => return,
-            _ if self.decision.findings.iter().all(|finding| finding.verdict == Verdict::Allow) => why.into(),
+            _ if self
+                .decision
+                .findings
+                .iter()
+                .all(|finding| finding.verdict == Verdict::Allow) =>
+            {
+                why.into()
+            }
             _ => format!("{why}, and {}", self.decision.reason),
         };
         self.decision.verdict = Verdict::Ask;
@@ -113,17 +155,31 @@ impl Judged {
 
     /// For a message: what becomes of each block, in order.
     pub fn outline(&self) -> Vec<String> {
-        let running = self.steps.iter().filter_map(|step| match &step.request.work {
-            Work::Code { language, filename, .. } => {
-                let saved = filename.as_deref().map(|name| format!(", saved as {}", quoted(name)));
-                Some((step.block?, format!("is {language}{}", saved.unwrap_or_default())))
-            }
-            Work::Command(_) => None,
-        });
-        let skipped =
-            self.skipped().iter().map(|block| (block.index, format!("is skipped: {}", block.reason)));
+        let running = self
+            .steps
+            .iter()
+            .filter_map(|step| match &step.request.work {
+                Work::Code {
+                    language, filename, ..
+                } => {
+                    let saved = filename
+                        .as_deref()
+                        .map(|name| format!(", saved as {}", quoted(name)));
+                    Some((
+                        step.block?,
+                        format!("is {language}{}", saved.unwrap_or_default()),
+                    ))
+                }
+                Work::Command(_) => None,
+            });
+        let skipped = self
+            .skipped()
+            .iter()
+            .map(|block| (block.index, format!("is skipped: {}", block.reason)));
         let all: BTreeMap<_, _> = running.chain(skipped).collect();
-        all.iter().map(|(index, fate)| format!("block {index} {fate}")).collect()
+        all.iter()
+            .map(|(index, fate)| format!("block {index} {fate}"))
+            .collect()
     }
 
     pub fn steps(&self) -> &[Step] {
@@ -135,7 +191,10 @@ impl Judged {
     }
 
     /// `ask` is called if a person must decide, and succeeds only if one has approved.
-    pub fn admit(self, ask: impl FnOnce(&Self) -> Result<(), Refusal>) -> Result<Admitted, Refusal> {
+    pub fn admit(
+        self,
+        ask: impl FnOnce(&Self) -> Result<(), Refusal>,
+    ) -> Result<Admitted, Refusal> {
         match self.decision.verdict {
             Verdict::Allow => Ok(()),
             Verdict::Ask => ask(&self),
@@ -145,11 +204,15 @@ impl Judged {
     }
 
     fn denial(&self) -> Refusal {
-        let Decision { reason, findings, .. } = &self.decision;
-        let culprit =
-            findings.iter().find(|found| found.verdict == Verdict::Deny && !found.command.is_empty());
-        let (what, why) =
-            culprit.map_or(("it".into(), reason), |found| (quoted(&found.command), &found.reason));
+        let Decision {
+            reason, findings, ..
+        } = &self.decision;
+        let culprit = findings
+            .iter()
+            .find(|found| found.verdict == Verdict::Deny && !found.command.is_empty());
+        let (what, why) = culprit.map_or(("it".into(), reason), |found| {
+            (quoted(&found.command), &found.reason)
+        });
         let remedy = if self.steps.is_empty() {
             "to run its messages, the operator must add it to `gate.sources` in the config file"
         } else if reason == EXTRA_OBJECTS {
@@ -157,44 +220,75 @@ impl Judged {
         } else {
             "do it another way, or ask the operator to change `gate` in the config file"
         };
-        Refusal::new(Code::Denied, format!("nothing ran: the gate denied {what}: {why}"), remedy)
+        Refusal::new(
+            Code::Denied,
+            format!("nothing ran: the gate denied {what}: {why}"),
+            remedy,
+        )
     }
 }
 
 fn plain(verdict: Verdict, reason: String) -> Decision {
-    Decision { verdict, reason, findings: Vec::new() }
+    Decision {
+        verdict,
+        reason,
+        findings: Vec::new(),
+    }
 }
 
 fn bounded(settings: &GateSettings) -> Result<Gate, Refusal> {
-    if [&settings.deny, &settings.ask, &settings.allow].into_iter().flatten().flatten().count()
+    if [&settings.deny, &settings.ask, &settings.allow]
+        .into_iter()
+        .flatten()
+        .flatten()
+        .count()
         > MOST_EXTRA_RULES
     {
         let message = format!("`extra_gate` has more than {MOST_EXTRA_RULES} rules");
-        return Err(Refusal::new(Code::TooLarge, message, "have the operator put them in the profile"));
+        return Err(Refusal::new(
+            Code::TooLarge,
+            message,
+            "have the operator put them in the profile",
+        ));
     }
     Gate::new(settings)
 }
 
 fn decide_all(gate: &Gate, steps: &[Step], variables: &[&str]) -> Option<Decision> {
     let shell_bytes = steps.iter().map(|step| match &step.request.work {
-        Work::Code { language: Language::Bash | Language::Sh, source, .. } => source.len(),
+        Work::Code {
+            language: Language::Bash | Language::Sh,
+            source,
+            ..
+        } => source.len(),
         _ => 0,
     });
     if steps.len() > 1 && gate.has_rules() && shell_bytes.sum::<usize>() > MOST_READ_BYTES {
-        return Some(plain(Verdict::Deny, "the message has over 1 MiB of shell code".into()));
+        return Some(plain(
+            Verdict::Deny,
+            "the message has over 1 MiB of shell code".into(),
+        ));
     }
-    let decision = steps.iter().map(|step| decide(gate, &step.request.work)).reduce(Decision::and)?;
+    let decision = steps
+        .iter()
+        .map(|step| decide(gate, &step.request.work))
+        .reduce(Decision::and)?;
     Some(decision.and(gate.environment(variables)))
 }
 
 fn decide(gate: &Gate, work: &Work) -> Decision {
     match work {
-        Work::Command(argv) => {
-            gate.command(&argv.iter().map(|word| word.to_string_lossy().into_owned()).collect::<Vec<_>>())
-        }
-        Work::Code { language: language @ (Language::Bash | Language::Sh), source, .. } => {
-            gate.code(*language, &String::from_utf8_lossy(&shell_text(source)))
-        }
+        Work::Command(argv) => gate.command(
+            &argv
+                .iter()
+                .map(|word| word.to_string_lossy().into_owned())
+                .collect::<Vec<_>>(),
+        ),
+        Work::Code {
+            language: language @ (Language::Bash | Language::Sh),
+            source,
+            ..
+        } => gate.code(*language, &String::from_utf8_lossy(&shell_text(source))),
         // No other language is read.
         Work::Code { language, .. } => gate.code(*language, ""),
     }
@@ -207,7 +301,10 @@ fn nothing_to_run(skipped: Option<&[SkippedBlock]>) -> Refusal {
         .take(5)
         .map(|block| format!("; block {}: {}", block.index, block.reason));
     Refusal::invalid(
-        format!("nothing ran: the message has no code block that can be run{}", why.collect::<String>()),
+        format!(
+            "nothing ran: the message has no code block that can be run{}",
+            why.collect::<String>()
+        ),
         "put the code in a fence that names its language, such as ```python",
     )
 }

@@ -29,7 +29,12 @@ pub enum Source<'a> {
 
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(Vec<u8>) -> Result<(), Refusal>;
 
-pub(crate) fn perform(sandbox: &Arc<Sandbox>, call: Call, source: Source, sink: Sink) -> Result<(), Refusal> {
+pub(crate) fn perform(
+    sandbox: &Arc<Sandbox>,
+    call: Call,
+    source: Source,
+    sink: Sink,
+) -> Result<(), Refusal> {
     match call {
         Call::Unpack(_) => unpack(sandbox, call, source),
         _ => perform_within(TIMEOUT, sandbox, call, source, sink),
@@ -45,7 +50,10 @@ fn unpack(sandbox: &Arc<Sandbox>, call: Call, source: Source) -> Result<(), Refu
         Ok(())
     });
     if unpacked.is_err() && !staging.is_empty() {
-        let delete = Call::Delete { path: OsString::from_vec(staging), recursive: true };
+        let delete = Call::Delete {
+            path: OsString::from_vec(staging),
+            recursive: true,
+        };
         if let Err(refusal) = perform(sandbox, delete, Source::Nothing, &mut |_| Ok(()))
             && refusal.code != Code::NotFound
         {
@@ -70,11 +78,20 @@ pub(crate) fn perform_within(
     if room == 0 {
         return Err(no_room(&subject, sandbox.disk_limit));
     }
-    let task = Task::Call { folder: sandbox.layout.workspace.clone().into(), call };
-    let start = Start { task, streams: Streams::Separate, sole: false };
+    let task = Task::Call {
+        folder: sandbox.layout.workspace.clone().into(),
+        call,
+    };
+    let start = Start {
+        task,
+        streams: Streams::Separate,
+        sole: false,
+    };
     let mut job = Job::start(sandbox.clone(), sandbox.next_job(), start, timeout)?;
     let mut write = |chunk: &[u8]| {
-        room = room.checked_sub(chunk.len() as u64).ok_or_else(|| no_room(&subject, sandbox.disk_limit))?;
+        room = room
+            .checked_sub(chunk.len() as u64)
+            .ok_or_else(|| no_room(&subject, sandbox.disk_limit))?;
         Ok::<_, Refusal>(job.control.write_input(chunk))
     };
     let fed = feed(source, &mut write);
@@ -87,18 +104,32 @@ pub(crate) fn perform_within(
     while let Some((stream, bytes)) = job.next_output() {
         match stream {
             Stream::Stdout => sink(bytes)?,
-            _ => complaint.extend(bytes.into_iter().take(MOST_COMPLAINT_BYTES - complaint.len())),
+            _ => complaint.extend(
+                bytes
+                    .into_iter()
+                    .take(MOST_COMPLAINT_BYTES - complaint.len()),
+            ),
         }
     }
     fed?;
     let mut finish = job.take_finish()?;
     // It only happened to be there when something else filled the disk.
-    finish.stop.take_if(|stop| *stop == Stop::OutOfDisk && !writes);
-    judge(&finish, &subject, &visible(&String::from_utf8_lossy(&complaint)), sandbox.disk_limit)
+    finish
+        .stop
+        .take_if(|stop| *stop == Stop::OutOfDisk && !writes);
+    judge(
+        &finish,
+        &subject,
+        &visible(&String::from_utf8_lossy(&complaint)),
+        sandbox.disk_limit,
+    )
 }
 
 /// `write` returns false once the call has ended.
-fn feed(source: Source, write: &mut dyn FnMut(&[u8]) -> Result<bool, Refusal>) -> Result<(), Refusal> {
+fn feed(
+    source: Source,
+    write: &mut dyn FnMut(&[u8]) -> Result<bool, Refusal>,
+) -> Result<(), Refusal> {
     match source {
         Source::Nothing => {}
         Source::Bytes(bytes) => {
@@ -142,12 +173,17 @@ fn no_room(subject: &str, limit: Size) -> Refusal {
 }
 
 fn judge(finish: &Finish, subject: &str, complaint: &str, disk_limit: Size) -> Result<(), Refusal> {
-    let errno = match (finish.ending.as_ref().map(|ending| ending.status), finish.stop) {
+    let errno = match (
+        finish.ending.as_ref().map(|ending| ending.status),
+        finish.stop,
+    ) {
         (_, Some(Stop::OutOfDisk)) => Errno::NOSPC,
         (Ok(Status::Exited(0)), _) => return Ok(()),
         (Ok(Status::Exited(errno)), _) => Errno::from_raw_os_error(errno.into()),
         (_, Some(Stop::OutOfMemory)) => Errno::NOMEM,
-        (Ok(Status::Signaled(signal)), _) if i32::from(signal) == Signal::XFSZ.as_raw() => Errno::NOSPC,
+        (Ok(Status::Signaled(signal)), _) if i32::from(signal) == Signal::XFSZ.as_raw() => {
+            Errno::NOSPC
+        }
         (Ok(Status::NotStarted { .. }), _) => Errno::AGAIN,
         (Ok(_), _) => Errno::INTR,
         (Err(cause), _) => return Err(lost(cause)),
@@ -155,18 +191,33 @@ fn judge(finish: &Finish, subject: &str, complaint: &str, disk_limit: Size) -> R
     let (code, remedy) = match errno {
         Errno::NOSPC | Errno::FBIG | Errno::DQUOT => return Err(no_room(subject, disk_limit)),
         Errno::NOENT | Errno::SRCH => (Code::NotFound, "check it against a listing"),
-        Errno::ACCESS | Errno::PERM | Errno::ROFS => {
-            (Code::Denied, "use a path that the sandbox's own code may use")
-        }
-        Errno::NOTEMPTY => (Code::Conflict, "empty the folder first, or delete it with recursive=true"),
+        Errno::ACCESS | Errno::PERM | Errno::ROFS => (
+            Code::Denied,
+            "use a path that the sandbox's own code may use",
+        ),
+        Errno::NOTEMPTY => (
+            Code::Conflict,
+            "empty the folder first, or delete it with recursive=true",
+        ),
         Errno::EXIST | Errno::BUSY | Errno::XDEV => (Code::Conflict, "choose another path"),
-        Errno::INTR => (Code::Conflict, "the call was killed inside the sandbox: try again"),
-        Errno::AGAIN | Errno::NOMEM => {
-            (Code::QuotaExceeded, "the sandbox is at its process or memory limit: cancel a run")
-        }
-        Errno::ISDIR => (Code::InvalidRequest, "name a file, or use the list or archive route for a folder"),
+        Errno::INTR => (
+            Code::Conflict,
+            "the call was killed inside the sandbox: try again",
+        ),
+        Errno::AGAIN | Errno::NOMEM => (
+            Code::QuotaExceeded,
+            "the sandbox is at its process or memory limit: cancel a run",
+        ),
+        Errno::ISDIR => (
+            Code::InvalidRequest,
+            "name a file, or use the list or archive route for a folder",
+        ),
         _ => (Code::InvalidRequest, "check the path and what was sent"),
     };
-    let cause = if complaint.is_empty() { std::io::Error::from(errno).to_string() } else { complaint.into() };
+    let cause = if complaint.is_empty() {
+        std::io::Error::from(errno).to_string()
+    } else {
+        complaint.into()
+    };
     Err(Refusal::new(code, format!("{subject}: {cause}"), remedy))
 }

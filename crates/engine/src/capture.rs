@@ -17,7 +17,10 @@ pub(crate) struct Capture {
 
 impl Capture {
     pub fn new(most: Size) -> Self {
-        Self { most: most.0 as usize, ..Self::default() }
+        Self {
+            most: most.0 as usize,
+            ..Self::default()
+        }
     }
 
     pub fn push(&mut self, stream: Stream, bytes: &[u8]) {
@@ -26,9 +29,12 @@ impl Capture {
             Stream::Stdout => &mut self.stdout,
             Stream::Stderr => {
                 // A flood on standard output must not crowd out the traceback that follows it.
-                let share = (self.most / 2).saturating_sub(self.stderr.len()).min(bytes.len());
+                let share = (self.most / 2)
+                    .saturating_sub(self.stderr.len())
+                    .min(bytes.len());
                 self.truncated |= bytes.len() > room;
-                self.stdout.truncate(self.stdout.len() - share.saturating_sub(room));
+                self.stdout
+                    .truncate(self.stdout.len() - share.saturating_sub(room));
                 room = room.max(share);
                 &mut self.stderr
             }
@@ -46,12 +52,20 @@ impl Capture {
         const MOST_RESULTS: usize = 10_000;
         const MOST_FORMS: usize = 16;
         // Outside text, a quote starts or ends each name and form.
-        let quotes = |line: &[u8]| line.windows(2).filter(|pair| pair[1] == b'"' && pair[0] != b'\\').count();
+        let quotes = |line: &[u8]| {
+            line.windows(2)
+                .filter(|pair| pair[1] == b'"' && pair[0] != b'\\')
+                .count()
+        };
         let mut lines = self
             .results
             .split(|byte| *byte == b'\n')
             .filter(|line| !line.is_empty() && quotes(line) <= 4 * MOST_FORMS);
-        let results = lines.by_ref().take(MOST_RESULTS).flat_map(serde_json::from_slice).collect();
+        let results = lines
+            .by_ref()
+            .take(MOST_RESULTS)
+            .flat_map(serde_json::from_slice)
+            .collect();
         self.truncated |= lines.next().is_some();
         results
     }

@@ -17,7 +17,10 @@ const READ_AT_START: &str = "PYTHON* LD_* LC_* LANG LANGUAGE TZ HOME PATH XDG_* 
 
 fn is_read_at_start(name: &str) -> bool {
     let mut patterns = READ_AT_START.split_whitespace();
-    patterns.any(|each| each.strip_suffix('*').map_or(name == each, |prefix| name.starts_with(prefix)))
+    patterns.any(|each| {
+        each.strip_suffix('*')
+            .map_or(name == each, |prefix| name.starts_with(prefix))
+    })
 }
 
 impl Request<Work> {
@@ -27,7 +30,9 @@ impl Request<Work> {
             Work::Code { language, .. } => *language == Language::Python,
             Work::Command(argv) => match &argv[..] {
                 [python, flag, _code, ..] if flag == "-c" => is_python(python),
-                [python, script, ..] => is_python(python) && !script.as_encoded_bytes().starts_with(b"-"),
+                [python, script, ..] => {
+                    is_python(python) && !script.as_encoded_bytes().starts_with(b"-")
+                }
                 _ => false,
             },
         };
@@ -49,6 +54,10 @@ pub(crate) fn start_template(
     let mut env = environment(&layout, &[python], None);
     crate::packages::furnish(&mut env, policy, &layout.workspace, Some(python));
     env.extend(policy.env.clone());
-    let preload = Preload { python: &python.program, env: env.into_iter().collect(), writable };
+    let preload = Preload {
+        python: &python.program,
+        env: env.into_iter().collect(),
+        writable,
+    };
     protection::start_template(backends, policy, additions, preload)
 }

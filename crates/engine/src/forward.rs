@@ -22,12 +22,23 @@ impl Request<Work> {
         let words = |words: &[OsString]| words.iter().map(text).collect::<Result<Vec<_>, _>>();
         let mut body = match &self.work {
             Work::Command(argv) => json!({ "command": words(argv)? }),
-            Work::Code { language, source, arguments, filename } => json!({
+            Work::Code {
+                language,
+                source,
+                arguments,
+                filename,
+            } => json!({
                 "code": str::from_utf8(&without_bom(source)).map_err(|_| not_text())?, "language": language,
                 "args": words(arguments)?, "filename": filename, "stateful": manner == Manner::Cell,
             }),
         };
-        body["env"] = json!(self.env.iter().cloned().chain(policy.env.clone()).collect::<BTreeMap<_, _>>());
+        body["env"] = json!(
+            self.env
+                .iter()
+                .cloned()
+                .chain(policy.env.clone())
+                .collect::<BTreeMap<_, _>>()
+        );
         body["cwd"] = json!(self.folder.as_ref().map(text).transpose()?);
         body["merge_stderr"] = (self.streams != Streams::Separate).into();
         Ok(body.to_string())

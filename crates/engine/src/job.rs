@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use shutfast_guest::protocol::{CHUNK, Call, JobId, Order, Start, Stream, Task, TerminalSize, WINDOW};
+use shutfast_guest::protocol::{
+    CHUNK, Call, JobId, Order, Start, Stream, Task, TerminalSize, WINDOW,
+};
 use shutfast_policy::text::quoted;
 use shutfast_policy::{Code, Refusal};
 
@@ -41,7 +43,9 @@ impl Kind {
             return Some(if start.sole { Self::OneShot } else { Self::Run });
         };
         let named = match call {
-            Call::Read(_) | Call::Stat(_) | Call::List(_) | Call::Pack(_) | Call::Processes => return None,
+            Call::Read(_) | Call::Stat(_) | Call::List(_) | Call::Pack(_) | Call::Processes => {
+                return None;
+            }
             Call::Kill { .. } => Vec::new(),
             Call::Move { from, to } => vec![from, to],
             Call::MakeFolder(path)
@@ -50,7 +54,11 @@ impl Kind {
             | Call::Delete { path, .. } => vec![path],
         };
         let on_host = |path: &OsString| {
-            Path::new(folder).join(Path::new(path).strip_prefix("/workspace").unwrap_or(path.as_ref()))
+            Path::new(folder).join(
+                Path::new(path)
+                    .strip_prefix("/workspace")
+                    .unwrap_or(path.as_ref()),
+            )
         };
         Some(Self::Call(named.into_iter().map(on_host).collect()))
     }
@@ -64,7 +72,12 @@ pub(crate) struct JobControl {
 }
 
 impl Job {
-    pub fn start(sandbox: Arc<Sandbox>, id: JobId, start: Start, timeout: Duration) -> Result<Self, Refusal> {
+    pub fn start(
+        sandbox: Arc<Sandbox>,
+        id: JobId,
+        start: Start,
+        timeout: Duration,
+    ) -> Result<Self, Refusal> {
         let mut unchecked = None;
         if let Some(kind) = Kind::of(&start)
             && let Some(mut guard) = sandbox.guard()
@@ -72,7 +85,10 @@ impl Job {
             guard.begin_job()?;
             unchecked = Some(kind);
         }
-        let control = JobControl { link: sandbox.link.clone(), job: id };
+        let control = JobControl {
+            link: sandbox.link.clone(),
+            job: id,
+        };
         let (sender, updates) = mpsc::channel();
         let tracked = Tracked {
             updates: sender,
@@ -85,11 +101,26 @@ impl Job {
             untaken_input: 0,
             untaken_output: 0,
         };
-        let job = Self { control, updates, taken: 0, finish: None, unchecked, sandbox };
+        let job = Self {
+            control,
+            updates,
+            taken: 0,
+            finish: None,
+            unchecked,
+            sandbox,
+        };
         let link = &job.control.link;
-        let is_tracked = link.jobs.lock().as_mut().map(move |jobs| jobs.insert(id, tracked)).is_some();
+        let is_tracked = link
+            .jobs
+            .lock()
+            .as_mut()
+            .map(move |jobs| jobs.insert(id, tracked))
+            .is_some();
         if !is_tracked {
-            return Err(Refusal::unavailable("the sandbox ended before the work began", "try again"));
+            return Err(Refusal::unavailable(
+                "the sandbox ended before the work began",
+                "try again",
+            ));
         }
         link.send(id, &Order::Start(Box::new(start)));
         link.ring();
@@ -100,7 +131,9 @@ impl Job {
     pub fn next_output(&mut self) -> Option<(Stream, Vec<u8>)> {
         if self.taken >= WINDOW / 4 {
             let taken = std::mem::take(&mut self.taken);
-            self.control.link.with_job(self.control.job, |job| job.untaken_output -= taken);
+            self.control
+                .link
+                .with_job(self.control.job, |job| job.untaken_output -= taken);
             self.control.send(&Order::Took(taken));
         }
         match self.updates.recv() {
@@ -117,22 +150,37 @@ impl Job {
     /// Once [`Self::next_output`] has returned `None`.
     pub fn take_finish(&mut self) -> Result<Finish, Refusal> {
         self.check_grants()?;
-        let mut finish = self.finish.take().ok_or_else(|| lost("its monitor failed"))?;
-        finish.refusal.take().map_or(Ok(finish), |refusal| Err(*refusal))
+        let mut finish = self
+            .finish
+            .take()
+            .ok_or_else(|| lost("its monitor failed"))?;
+        finish
+            .refusal
+            .take()
+            .map_or(Ok(finish), |refusal| Err(*refusal))
     }
 
     /// Undoes what the job left in the granted folders that would run on the host.
     fn check_grants(&mut self) -> Result<(), Refusal> {
-        let Some(kind) = self.unchecked.take() else { return Ok(()) };
+        let Some(kind) = self.unchecked.take() else {
+            return Ok(());
+        };
         // A sandbox that was lost may still have processes that are being killed.
         if kind == Kind::OneShot || !self.sandbox.is_alive() {
             return self.sandbox.close_and_undo();
         }
-        let Some(mut guard) = self.sandbox.guard() else { return Ok(()) };
+        let Some(mut guard) = self.sandbox.guard() else {
+            return Ok(());
+        };
         let undone = guard.end_job()?;
-        let Kind::Call(named) = kind else { return Ok(()) };
-        let is_the_calls =
-            |undone: &Path| named.iter().any(|path| path.starts_with(undone) || undone.starts_with(path));
+        let Kind::Call(named) = kind else {
+            return Ok(());
+        };
+        let is_the_calls = |undone: &Path| {
+            named
+                .iter()
+                .any(|path| path.starts_with(undone) || undone.starts_with(path))
+        };
         match undone.iter().find(|each| is_the_calls(each.path.as_ref())) {
             None => Ok(()),
             Some(first) => Err(Refusal::new(
@@ -161,7 +209,11 @@ impl Drop for Job {
 
 pub(crate) fn lost(cause: &str) -> Refusal {
     let remedy = "the work may have been done in part: check its effects before you try again";
-    Refusal::new(Code::SandboxLost, format!("the sandbox was lost: {cause}"), remedy)
+    Refusal::new(
+        Code::SandboxLost,
+        format!("the sandbox was lost: {cause}"),
+        remedy,
+    )
 }
 
 impl JobControl {
@@ -175,7 +227,9 @@ impl JobControl {
         for chunk in bytes.chunks(CHUNK) {
             let mut jobs = self.link.jobs.lock();
             loop {
-                let Some(job) = jobs.as_mut().and_then(|jobs| jobs.get_mut(&self.job)) else { return false };
+                let Some(job) = jobs.as_mut().and_then(|jobs| jobs.get_mut(&self.job)) else {
+                    return false;
+                };
                 if job.untaken_input < WINDOW {
                     job.untaken_input += chunk.len();
                     break;
@@ -205,7 +259,12 @@ impl JobControl {
     }
 
     pub fn cancel(&self, signal: i32) {
-        if self.link.with_job(self.job, |job| job.stop(Stop::Cancelled { signal }, Instant::now())).is_some()
+        if self
+            .link
+            .with_job(self.job, |job| {
+                job.stop(Stop::Cancelled { signal }, Instant::now())
+            })
+            .is_some()
         {
             self.link.ring();
         }

@@ -82,32 +82,66 @@ pub struct Engine {
 impl Engine {
     /// `private` are files that no grant may overlap, such as the config file.
     pub fn new(unsafe_host: bool, private: Vec<PathBuf>) -> Self {
-        Self { backends: Backends::new(unsafe_host), private, caller: Caller::from_process() }
+        Self {
+            backends: Backends::new(unsafe_host),
+            private,
+            caller: Caller::from_process(),
+        }
     }
 
     /// Proves a fresh sandbox, and only then starts the work in it. The sandbox ends with the run.
     pub fn run_once(&self, policy: &Policy, admitted: Admitted) -> Result<Run, Refusal> {
         let id = shutfast_store::new_id("run")?;
-        let elsewhere = policy.has_own_system().then(|| Tools::find(policy)).transpose()?;
+        let elsewhere = policy
+            .has_own_system()
+            .then(|| Tools::find(policy))
+            .transpose()?;
         let prepare = |step| match &elsewhere {
             Some(tools) => Prepared::with_tools(tools, policy, step),
             None => Prepared::for_operator(&self.caller, policy, step),
         };
         // With a workspace, a relative path that is not found inside is not for want of one.
-        let cwd = self.caller.cwd.clone().filter(|_| policy.workspace.is_none());
-        let audience = Audience::Operator(elsewhere.is_none().then(|| Caller { cwd, ..self.caller.clone() }));
-        let plan = Plan::new(admitted, prepare, policy.clone(), policy.limits, Manner::Sole, audience)?;
+        let cwd = self
+            .caller
+            .cwd
+            .clone()
+            .filter(|_| policy.workspace.is_none());
+        let audience = Audience::Operator(elsewhere.is_none().then(|| Caller {
+            cwd,
+            ..self.caller.clone()
+        }));
+        let plan = Plan::new(
+            admitted,
+            prepare,
+            policy.clone(),
+            policy.limits,
+            Manner::Sole,
+            audience,
+        )?;
         let implicit_reads = plan.implicit_reads();
-        let additions =
-            Additions { implicit_reads: &implicit_reads, private: &self.private, ..Additions::default() };
-        let writable: Vec<_> = policy.workspace.iter().chain(&policy.write).cloned().collect();
+        let additions = Additions {
+            implicit_reads: &implicit_reads,
+            private: &self.private,
+            ..Additions::default()
+        };
+        let writable: Vec<_> = policy
+            .workspace
+            .iter()
+            .chain(&policy.write)
+            .cloned()
+            .collect();
         let start = || {
-            let python = self.caller.toolchain(Language::Python, policy.python.as_deref(), &writable)?;
+            let python =
+                self.caller
+                    .toolchain(Language::Python, policy.python.as_deref(), &writable)?;
             forking::start_template(&self.backends, policy, additions, &python, &writable)
         };
         let template = plan.may_fork().then(start).transpose()?;
         let warm = template.as_ref().map(|template| (template, Company::Alone));
-        plan.start(id, Sandbox::open(&self.backends, policy, Additions { warm, ..additions })?)
+        plan.start(
+            id,
+            Sandbox::open(&self.backends, policy, Additions { warm, ..additions })?,
+        )
     }
 
     /// The program that would run code in this language.

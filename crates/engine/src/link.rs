@@ -115,13 +115,19 @@ impl Link {
         let mut resting_since = self.resting_since.lock();
         if resting_since.is_some_and(|since| since.elapsed() >= MIN_NOTED_REST) {
             self.ring();
-            self.rest_ended.wait_while_for(&mut resting_since, |since| since.is_some(), SEND_PATIENCE);
+            self.rest_ended.wait_while_for(
+                &mut resting_since,
+                |since| since.is_some(),
+                SEND_PATIENCE,
+            );
         }
         *resting_since = None;
     }
 
     pub fn close(&self, half: Shutdown) {
-        self.channel.shutdown(half).expect("a Unix socket can always be shut down");
+        self.channel
+            .shutdown(half)
+            .expect("a Unix socket can always be shut down");
     }
 
     pub fn ring(&self) {

@@ -14,8 +14,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
 use shutfast_backends::{Check, Keeper, Occasion};
 use shutfast_guest::protocol::{
-    CHUNK, Decoder, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_EVENT_BYTES, MOST_IN_A_PIPE, Order,
-    WINDOW,
+    CHUNK, Decoder, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_EVENT_BYTES, MOST_IN_A_PIPE,
+    Order, WINDOW,
 };
 use shutfast_policy::Refusal;
 
@@ -65,14 +65,19 @@ impl Monitor {
 
     /// Returns when the sandbox has ended and nothing of it is left.
     pub fn run(mut self) {
-        let cause = self.watch().err().map_or("it was closed".into(), |error| error.to_string());
+        let cause = self
+            .watch()
+            .err()
+            .map_or("it was closed".into(), |error| error.to_string());
         let running = self.has_jobs();
         // The kernel may have chosen the guest itself to kill.
-        let cause = match self
-            .keeper
-            .kill()
-            .and_then(|()| if running { self.check_limits(Occasion::RunEnded) } else { Ok(()) })
-        {
+        let cause = match self.keeper.kill().and_then(|()| {
+            if running {
+                self.check_limits(Occasion::RunEnded)
+            } else {
+                Ok(())
+            }
+        }) {
             Err(error) => format!("{cause} ({error})"),
             Ok(()) => cause,
         };
@@ -92,7 +97,11 @@ impl Monitor {
             self.end_rest_for_job()?;
             let next_alarm = self.sound_alarms()?;
             if next_alarm.is_some() {
-                self.check_within(if self.next_check.is_none() { FIRST_CHECK } else { BUSY_PAUSE });
+                self.check_within(if self.next_check.is_none() {
+                    FIRST_CHECK
+                } else {
+                    BUSY_PAUSE
+                });
             }
             if self.wait(next_alarm.into_iter().chain(self.next_check).min())? {
                 if !events.fill(self.link.channel.as_fd())? {
@@ -139,15 +148,22 @@ impl Monitor {
     }
 
     fn check_within(&mut self, pause: Duration) {
-        self.next_check = self.next_check.into_iter().chain([Instant::now() + pause]).min();
+        self.next_check = self
+            .next_check
+            .into_iter()
+            .chain([Instant::now() + pause])
+            .min();
     }
 
     /// Says whether the channel has something.
     fn wait(&self, until: Option<Instant>) -> io::Result<bool> {
-        let left = until.map(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())));
+        let left =
+            until.map(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())));
         let left = left.transpose().map_err(io::Error::other)?;
-        let mut watched =
-            vec![PollFd::new(&self.link.channel, PollFlags::IN), PollFd::new(&self.link.bell, PollFlags::IN)];
+        let mut watched = vec![
+            PollFd::new(&self.link.channel, PollFlags::IN),
+            PollFd::new(&self.link.bell, PollFlags::IN),
+        ];
         watched.extend(
             self.passages
                 .iter()
@@ -185,7 +201,9 @@ impl Monitor {
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<()> {
         let check = match self.keeper.check_limits(occasion)? {
             // The meter takes a call's helper for a workload, and a call is the only way to make room.
-            check if check.is_disk_shortage() && self.has_only_harmless_calls() => Check::Within(BUSY_PAUSE),
+            check if check.is_disk_shortage() && self.has_only_harmless_calls() => {
+                Check::Within(BUSY_PAUSE)
+            }
             check => check,
         };
         *self.link.disk_used.lock() = self.keeper.disk_used();
@@ -194,7 +212,8 @@ impl Monitor {
             Check::Within(pause) if occasion.is_periodic() => {
                 self.over_limit_since = None;
                 let watched = busy || self.keeper.needs_watching()?;
-                self.next_check = watched.then(|| now + if busy { pause.min(BUSY_PAUSE) } else { pause });
+                self.next_check =
+                    watched.then(|| now + if busy { pause.min(BUSY_PAUSE) } else { pause });
                 return Ok(());
             }
             Check::Within(_) => return Ok(()),
@@ -218,24 +237,37 @@ impl Monitor {
 
     fn stop_jobs(&self, which: JobId, reason: Stop) {
         let mut jobs = self.link.jobs.lock();
-        for (_, job) in jobs.iter_mut().flatten().filter(|(id, _)| [**id, EVERY_JOB].contains(&which)) {
+        for (_, job) in jobs
+            .iter_mut()
+            .flatten()
+            .filter(|(id, _)| [**id, EVERY_JOB].contains(&which))
+        {
             // A file call takes little memory, so it is left to finish if it can.
             job.stop(
                 reason,
-                if job.is_call && reason == Stop::OutOfMemory { job.alarm } else { Instant::now() },
+                if job.is_call && reason == Stop::OutOfMemory {
+                    job.alarm
+                } else {
+                    Instant::now()
+                },
             );
         }
     }
 
     fn has_only_harmless_calls(&self) -> bool {
         let jobs = self.link.jobs.lock();
-        let harmless =
-            |jobs: &HashMap<_, Tracked>| !jobs.is_empty() && !jobs.values().any(|job| job.may_fill_disk);
+        let harmless = |jobs: &HashMap<_, Tracked>| {
+            !jobs.is_empty() && !jobs.values().any(|job| job.may_fill_disk)
+        };
         !self.has_leftovers && jobs.as_ref().is_some_and(harmless)
     }
 
     fn has_jobs(&self) -> bool {
-        self.link.jobs.lock().as_ref().is_some_and(|jobs| !jobs.is_empty())
+        self.link
+            .jobs
+            .lock()
+            .as_ref()
+            .is_some_and(|jobs| !jobs.is_empty())
     }
 
     fn handle(&mut self, id: JobId, event: Event) -> io::Result<()> {
@@ -251,11 +283,17 @@ impl Monitor {
                 self.link.with_job(id, deliver).flatten().ok_or_else(broken)
             }
             Event::Took(bytes) => {
-                self.link.with_job(id, |job| job.untaken_input = job.untaken_input.saturating_sub(bytes));
+                self.link.with_job(id, |job| {
+                    job.untaken_input = job.untaken_input.saturating_sub(bytes)
+                });
                 self.link.changed.notify_all();
                 Ok(())
             }
-            Event::Tunnel(passage) => self.passages.as_mut().ok_or_else(broken)?.receive(id, passage),
+            Event::Tunnel(passage) => self
+                .passages
+                .as_mut()
+                .ok_or_else(broken)?
+                .receive(id, passage),
             Event::Pong => {
                 let _waiters = self.link.jobs.lock();
                 self.link.pongs.fetch_add(1, Ordering::Relaxed);
@@ -263,8 +301,11 @@ impl Monitor {
                 Ok(())
             }
             Event::Interrupted => {
-                let reason = Stop::Cancelled { signal: Signal::INT.as_raw() };
-                self.link.with_job(id, |job| job.stop(reason, Instant::now() + INTERRUPT_GRACE));
+                let reason = Stop::Cancelled {
+                    signal: Signal::INT.as_raw(),
+                };
+                self.link
+                    .with_job(id, |job| job.stop(reason, Instant::now() + INTERRUPT_GRACE));
                 Ok(())
             }
             Event::Exceeded(limit) => {
@@ -277,20 +318,39 @@ impl Monitor {
                 Ok(())
             }
             Event::Refused(refusal) => {
-                let job =
-                    self.link.jobs.lock().as_mut().and_then(|jobs| jobs.remove(&id)).ok_or_else(broken)?;
+                let job = self
+                    .link
+                    .jobs
+                    .lock()
+                    .as_mut()
+                    .and_then(|jobs| jobs.remove(&id))
+                    .ok_or_else(broken)?;
                 self.finish(job, Err(String::new()), Some(refusal), 0);
                 Ok(())
             }
             Event::Ended(ending) => {
-                let is_call = self.link.with_job(id, |job| job.is_call).ok_or_else(broken)?;
-                self.check_limits(if is_call { Occasion::FilesChanged } else { Occasion::RunEnded })?;
+                let is_call = self
+                    .link
+                    .with_job(id, |job| job.is_call)
+                    .ok_or_else(broken)?;
+                self.check_limits(if is_call {
+                    Occasion::FilesChanged
+                } else {
+                    Occasion::RunEnded
+                })?;
                 // However short the job was, it may have left something running.
-                self.has_leftovers = self.keeper.disk_used().is_none() || self.keeper.needs_watching()?;
+                self.has_leftovers =
+                    self.keeper.disk_used().is_none() || self.keeper.needs_watching()?;
                 self.check_within(BUSY_PAUSE);
-                let before = std::mem::replace(&mut self.refused_forks, self.keeper.refused_forks()?);
-                let job =
-                    self.link.jobs.lock().as_mut().and_then(|jobs| jobs.remove(&id)).ok_or_else(broken)?;
+                let before =
+                    std::mem::replace(&mut self.refused_forks, self.keeper.refused_forks()?);
+                let job = self
+                    .link
+                    .jobs
+                    .lock()
+                    .as_mut()
+                    .and_then(|jobs| jobs.remove(&id))
+                    .ok_or_else(broken)?;
                 self.spent |= job.sole;
                 self.begin_rest_if_jobless();
                 self.finish(job, Ok(ending), None, self.refused_forks - before);

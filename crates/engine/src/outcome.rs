@@ -40,7 +40,10 @@ impl Circumstances<'_> {
         match self.audience {
             Audience::Operator(_) => format!("raise it with --{flag}"),
             Audience::Tenant => {
-                format!("it is `limits.{}`, in the request or the profile", flag.trim_end_matches("-limit"))
+                format!(
+                    "it is `limits.{}`, in the request or the profile",
+                    flag.trim_end_matches("-limit")
+                )
             }
         }
     }
@@ -60,26 +63,51 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
     let status = finish.ending.as_ref().map(|ending| ending.status);
     let (outcome, exit_code, signal, note) = match (finish.stop, status) {
         (Some(Stop::Timeout), _) => {
-            let note =
-                format!("the run reached its time limit of {}; {}", limits.timeout, run.raise("timeout"));
+            let note = format!(
+                "the run reached its time limit of {}; {}",
+                limits.timeout,
+                run.raise("timeout")
+            );
             (Outcome::Timeout, TIMED_OUT, None, Some(note))
         }
         (Some(Stop::OutOfMemory), _) => {
-            let note =
-                format!("the run reached its memory limit of {}; {}", limits.memory, run.raise("memory"));
-            (Outcome::OutOfMemory, SIGNALED + killed, Some(killed), Some(note))
+            let note = format!(
+                "the run reached its memory limit of {}; {}",
+                limits.memory,
+                run.raise("memory")
+            );
+            (
+                Outcome::OutOfMemory,
+                SIGNALED + killed,
+                Some(killed),
+                Some(note),
+            )
         }
         (Some(Stop::OutOfDisk), _) => (Outcome::OutOfDisk, SIGNALED + killed, Some(killed), None),
-        (Some(Stop::Cancelled { signal }), _) => (Outcome::Cancelled, SIGNALED + signal, Some(signal), None),
+        (Some(Stop::Cancelled { signal }), _) => {
+            (Outcome::Cancelled, SIGNALED + signal, Some(signal), None)
+        }
         (None, Err(cause)) => return Err(cause),
         (None, Ok(Status::Exited(code))) => (Outcome::Exited, code.into(), None, None),
-        (None, Ok(Status::Signaled(signal))) => {
-            (Outcome::Signaled, SIGNALED + i32::from(signal), Some(signal.into()), None)
-        }
+        (None, Ok(Status::Signaled(signal))) => (
+            Outcome::Signaled,
+            SIGNALED + i32::from(signal),
+            Some(signal.into()),
+            None,
+        ),
         (None, Ok(Status::NotFound)) => (Outcome::Exited, NOT_FOUND, None, Some(not_found(run))),
         (None, Ok(Status::NotStarted { errno })) => {
-            let code = if errno == Errno::NOENT.raw_os_error() { NOT_FOUND } else { CANNOT_RUN };
-            (Outcome::Exited, code, None, Some(not_started(run, io::Error::from_raw_os_error(errno))))
+            let code = if errno == Errno::NOENT.raw_os_error() {
+                NOT_FOUND
+            } else {
+                CANNOT_RUN
+            };
+            (
+                Outcome::Exited,
+                code,
+                None,
+                Some(not_started(run, io::Error::from_raw_os_error(errno))),
+            )
         }
     };
     let mut notes = Vec::from_iter(note);
@@ -103,9 +131,17 @@ pub(crate) fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdi
         ));
     }
     notes.extend(
-        run.blocked.iter().take(MOST_BLOCKED_NOTES).map(|blocked| blocked_note(blocked, run.audience)),
+        run.blocked
+            .iter()
+            .take(MOST_BLOCKED_NOTES)
+            .map(|blocked| blocked_note(blocked, run.audience)),
     );
-    Ok(Verdict { outcome, exit_code, signal, notes })
+    Ok(Verdict {
+        outcome,
+        exit_code,
+        signal,
+        notes,
+    })
 }
 
 fn disk_note(shortage: Check, run: &Circumstances) -> String {
@@ -113,42 +149,71 @@ fn disk_note(shortage: Check, run: &Circumstances) -> String {
     match shortage {
         Check::OutOfGrantAllowance => {
             let allowance = run.limits.disk_in_grants();
-            format!("the run reached the default disk limit of {allowance} for granted folders; {raise}")
+            format!(
+                "the run reached the default disk limit of {allowance} for granted folders; {raise}"
+            )
         }
         Check::HostDiskLow => {
-            "the run was stopped because the host's disk is nearly full; free some space there".into()
+            "the run was stopped because the host's disk is nearly full; free some space there"
+                .into()
         }
-        _ => format!("the run filled its disk limit of {}; {raise}", run.limits.disk),
+        _ => format!(
+            "the run filled its disk limit of {}; {raise}",
+            run.limits.disk
+        ),
     }
 }
 
-fn blocked_note(BlockedHost { host, port, reason, grant }: &BlockedHost, audience: &Audience) -> String {
+fn blocked_note(
+    BlockedHost {
+        host,
+        port,
+        reason,
+        grant,
+    }: &BlockedHost,
+    audience: &Audience,
+) -> String {
     let remedy = grant.as_ref().map(|grant| match audience {
         Audience::Operator(_) => format!("; allow it with --allow-host {}", shell_word(grant)),
         Audience::Tenant => format!("; the operator can add \"{grant}\" to `network.allow`"),
     });
-    format!("{} was blocked: {reason}{}", quoted(&format!("{host}:{port}")), remedy.unwrap_or_default())
+    format!(
+        "{} was blocked: {reason}{}",
+        quoted(&format!("{host}:{port}")),
+        remedy.unwrap_or_default()
+    )
 }
 
 fn not_found(run: &Circumstances) -> String {
-    let (program, name) = (Path::new(run.program), quoted(&run.program.to_string_lossy()));
+    let (program, name) = (
+        Path::new(run.program),
+        quoted(&run.program.to_string_lossy()),
+    );
     let on_host = match run.audience {
         Audience::Operator(Some(caller)) => caller.locate(run.program),
         _ => None,
     };
     let Some(on_host) = on_host else {
-        let hint =
-            if name.contains(' ') { "; no shell splits the command, so use `sh -c` for that" } else { "" };
+        let hint = if name.contains(' ') {
+            "; no shell splits the command, so use `sh -c` for that"
+        } else {
+            ""
+        };
         return format!("{name} was not found{hint}");
     };
-    let folder = |path: &Path| shell_word(&path.parent().unwrap_or(path).to_string_lossy()).into_owned();
+    let folder =
+        |path: &Path| shell_word(&path.parent().unwrap_or(path).to_string_lossy()).into_owned();
     if program.is_relative() && program.components().count() > 1 {
         return format!(
             "{name} is on the host but not in the sandbox; work in this folder with --workspace ."
         );
     }
     let mut grants = format!("--read {}", folder(&on_host));
-    if let Some(real) = on_host.canonicalize().into_iter().find(|real| real.parent() != on_host.parent()) {
+    if let Some(real) = on_host
+        .canonicalize()
+        .into_iter()
+        .find(|real| real.parent() != on_host.parent())
+    {
         grants += &format!(" --read {}", folder(&real));
     }
     format!("{name} is on the host but not in the sandbox; show it with {grants}")

@@ -28,7 +28,9 @@ pub(crate) fn furnish(
         return;
     }
     let mut append = |name: &str, entry: String| {
-        env.entry(name.into()).and_modify(|list| *list += &format!(":{entry}")).or_insert(entry);
+        env.entry(name.into())
+            .and_modify(|list| *list += &format!(":{entry}"))
+            .or_insert(entry);
     };
     append("PATH", format!("{folder}/bin"));
     // A venv has no user site, so the same place is named outright.
@@ -41,17 +43,33 @@ pub(crate) fn furnish(
     if !has_network(policy) {
         return;
     }
-    for name in library.map(|_| "PIP_PREFIX").into_iter().chain(["NPM_CONFIG_PREFIX"]) {
+    for name in library
+        .map(|_| "PIP_PREFIX")
+        .into_iter()
+        .chain(["NPM_CONFIG_PREFIX"])
+    {
         set(name, &folder);
     }
     // The system is read-only, so pip cannot break it.
-    for name in ["PIP_BREAK_SYSTEM_PACKAGES", "PIP_DISABLE_PIP_VERSION_CHECK", "PIP_NO_CACHE_DIR"] {
+    for name in [
+        "PIP_BREAK_SYSTEM_PACKAGES",
+        "PIP_DISABLE_PIP_VERSION_CHECK",
+        "PIP_NO_CACHE_DIR",
+    ] {
         set(name, "1");
     }
-    for name in ["NPM_CONFIG_AUDIT", "NPM_CONFIG_FUND", "NPM_CONFIG_UPDATE_NOTIFIER"] {
+    for name in [
+        "NPM_CONFIG_AUDIT",
+        "NPM_CONFIG_FUND",
+        "NPM_CONFIG_UPDATE_NOTIFIER",
+    ] {
         set(name, "false");
     }
-    policy.packages.npm_registry.iter().for_each(|url| set("NPM_CONFIG_REGISTRY", url));
+    policy
+        .packages
+        .npm_registry
+        .iter()
+        .for_each(|url| set("NPM_CONFIG_REGISTRY", url));
     if let Some(url) = &policy.packages.pip_index {
         set("PIP_INDEX_URL", url);
         let is_plain = url.to_ascii_lowercase().starts_with("http:");

@@ -10,7 +10,9 @@ use serde_json::json;
 use shutfast_backends::Layout;
 use shutfast_guest::protocol::{Call, JobId, MOST_SCRIPT_BYTES, Program, Script, Start, Task};
 use shutfast_policy::text::without_bom;
-use shutfast_policy::{Backend, BlockRun, Code, Language, Outcome, Policy, Refusal, Size, check_variable};
+use shutfast_policy::{
+    Backend, BlockRun, Code, Language, Outcome, Policy, Refusal, Size, check_variable,
+};
 
 use crate::admission::Step;
 use crate::call::{self, Source};
@@ -53,43 +55,85 @@ impl Prepared {
     pub fn for_operator(
         caller: &Caller,
         policy: &Policy,
-        Step { block, sealed, request }: Step,
+        Step {
+            block,
+            sealed,
+            request,
+        }: Step,
     ) -> Result<Self, Refusal> {
         check_sizes(policy, &request)?;
-        let writable: Vec<PathBuf> = policy.workspace.iter().chain(&policy.write).cloned().collect();
+        let writable: Vec<PathBuf> = policy
+            .workspace
+            .iter()
+            .chain(&policy.write)
+            .cloned()
+            .collect();
         let named = policy.python.as_deref();
-        let python = named.map(|_| caller.toolchain(Language::Python, named, &writable)).transpose()?;
+        let python = named
+            .map(|_| caller.toolchain(Language::Python, named, &writable))
+            .transpose()?;
         let (tool, granted_bin) = match (&request.work, &python) {
-            (Work::Code { language: Language::Python, .. }, Some(_)) => (python.clone(), None),
-            (Work::Code { language, .. }, _) => (Some(caller.toolchain(*language, None, &writable)?), None),
+            (
+                Work::Code {
+                    language: Language::Python,
+                    ..
+                },
+                Some(_),
+            ) => (python.clone(), None),
+            (Work::Code { language, .. }, _) => {
+                (Some(caller.toolchain(*language, None, &writable)?), None)
+            }
             (Work::Command(argv), _) => {
                 let program = program(argv)?;
                 let is_bare = !program.as_encoded_bytes().contains(&b'/');
                 let tool = match &python {
                     Some(_) if program == "python" || program == "python3" => python.clone(),
                     // Such as its own pip, which comes first on the PATH.
-                    Some(python) if is_bare && python.bin.iter().any(|bin| bin.join(program).exists()) => {
+                    Some(python)
+                        if is_bare && python.bin.iter().any(|bin| bin.join(program).exists()) =>
+                    {
                         None
                     }
                     _ => caller.interpreter(program, &writable)?,
                 };
-                (tool, granted_folder(caller, policy, program).filter(|_| is_bare))
+                (
+                    tool,
+                    granted_folder(caller, policy, program).filter(|_| is_bare),
+                )
             }
         };
-        Ok(Self { block, sealed, request, tool, others: Vec::from_iter(python), granted_bin })
+        Ok(Self {
+            block,
+            sealed,
+            request,
+            tool,
+            others: Vec::from_iter(python),
+            granted_bin,
+        })
     }
 
     pub fn with_tools(
         tools: &Tools,
         policy: &Policy,
-        Step { block, sealed, request }: Step,
+        Step {
+            block,
+            sealed,
+            request,
+        }: Step,
     ) -> Result<Self, Refusal> {
         check_sizes(policy, &request)?;
         let tool = match &request.work {
             Work::Code { language, .. } => Some(tools.for_language(*language)?),
             Work::Command(argv) => program(argv).map(|_| None)?,
         };
-        Ok(Self { block, sealed, request, tool, others: tools.outside_system(), granted_bin: None })
+        Ok(Self {
+            block,
+            sealed,
+            request,
+            tool,
+            others: tools.outside_system(),
+            granted_bin: None,
+        })
     }
 
     fn tools(&self) -> impl Iterator<Item = &Toolchain> {
@@ -101,14 +145,27 @@ impl Prepared {
     }
 
     pub fn implicit_reads(&self) -> Vec<PathBuf> {
-        self.tools().flat_map(|tool| tool.read.iter().cloned()).collect()
+        self.tools()
+            .flat_map(|tool| tool.read.iter().cloned())
+            .collect()
     }
 
     /// As it is reported if it succeeds.
     pub fn block(&self) -> Option<BlockRun> {
-        let Work::Code { language, filename, .. } = &self.request.work else { return None };
+        let Work::Code {
+            language, filename, ..
+        } = &self.request.work
+        else {
+            return None;
+        };
         let (language, filename) = (*language, filename.clone());
-        Some(BlockRun { index: self.block?, language, filename, outcome: Outcome::Exited, exit_code: 0 })
+        Some(BlockRun {
+            index: self.block?,
+            language,
+            filename,
+            outcome: Outcome::Exited,
+            exit_code: 0,
+        })
     }
 
     /// Returns the job, and the name of its program.
@@ -120,23 +177,42 @@ impl Prepared {
         manner: Manner,
     ) -> Result<(Job, OsString), Refusal> {
         if sandbox.enforcement.backend == Backend::Remote {
-            let (task, streams) =
-                (Task::Request(self.request.as_api_body(policy, manner)?), self.request.streams);
-            let start = Start { task, streams, sole: manner == Manner::Sole };
-            return Ok((Job::start(sandbox.clone(), sandbox.next_job(), start, time_left()?)?, self.name()));
+            let (task, streams) = (
+                Task::Request(self.request.as_api_body(policy, manner)?),
+                self.request.streams,
+            );
+            let start = Start {
+                task,
+                streams,
+                sole: manner == Manner::Sole,
+            };
+            return Ok((
+                Job::start(sandbox.clone(), sandbox.next_job(), start, time_left()?)?,
+                self.name(),
+            ));
         }
-        self.request.folder.as_deref().map(|folder| check_folder(&sandbox, folder)).transpose()?;
+        self.request
+            .folder
+            .as_deref()
+            .map(|folder| check_folder(&sandbox, folder))
+            .transpose()?;
         let (job, streams) = (sandbox.next_job(), self.request.streams);
         // A cell's variables are its own, and not its interpreter's.
         let may_fork = manner == Manner::Cell || self.may_fork(policy);
         let cell = match &mut self.request.work {
             Work::Code { source, .. } if manner == Manner::Cell => {
                 let code = std::mem::replace(source, INTERPRETER.into());
-                let env: BTreeMap<_, _> = std::mem::take(&mut self.request.env).into_iter().collect();
-                let folder = self.request.folder.take().map(|folder| sandbox.layout.workspace.join(folder));
+                let env: BTreeMap<_, _> =
+                    std::mem::take(&mut self.request.env).into_iter().collect();
+                let folder = self
+                    .request
+                    .folder
+                    .take()
+                    .map(|folder| sandbox.layout.workspace.join(folder));
                 let folder = folder.as_deref().map(Path::to_string_lossy);
                 let code = without_bom(&code);
-                let cell = json!({ "code": String::from_utf8_lossy(&code), "env": env, "folder": folder });
+                let cell =
+                    json!({ "code": String::from_utf8_lossy(&code), "env": env, "folder": folder });
                 Some(cell.to_string().into_bytes())
             }
             _ => None,
@@ -144,22 +220,41 @@ impl Prepared {
         let (mut program, saved) = self.into_program(job, policy, &sandbox.layout, may_fork);
         if let Some(Script { path, source }) = saved {
             // So that a later block can start it by its name.
-            let is_script =
-                Path::new(&path).extension().is_some_and(|end| end == "sh") || source.starts_with(b"#!");
+            let is_script = Path::new(&path).extension().is_some_and(|end| end == "sh")
+                || source.starts_with(b"#!");
             let mode = is_script.then_some(0o755);
-            call::perform(&sandbox, Call::Write { path, mode }, Source::Bytes(source), &mut |_| Ok(()))?;
+            call::perform(
+                &sandbox,
+                Call::Write { path, mode },
+                Source::Bytes(source),
+                &mut |_| Ok(()),
+            )?;
         }
         let name = program.argv[0].clone();
         let task = match cell {
             Some(message) => {
                 // Or a file such as json.py in the workspace would stop the interpreter from starting.
-                program.env.retain(|(name, _)| name != "PYTHONPATH" || policy.env.contains_key(name));
-                Task::Cell { interpreter: program, message }
+                program
+                    .env
+                    .retain(|(name, _)| name != "PYTHONPATH" || policy.env.contains_key(name));
+                Task::Cell {
+                    interpreter: program,
+                    message,
+                }
             }
             None => Task::Program(program),
         };
         Ok((
-            Job::start(sandbox, job, Start { task, streams, sole: manner == Manner::Sole }, time_left()?)?,
+            Job::start(
+                sandbox,
+                job,
+                Start {
+                    task,
+                    streams,
+                    sole: manner == Manner::Sole,
+                },
+                time_left()?,
+            )?,
             name,
         ))
     }
@@ -181,7 +276,10 @@ impl Prepared {
     ) -> (Program, Option<Script>) {
         let tools: Vec<_> = self.tool.iter().chain(&self.others).collect();
         let mut env = environment(layout, &tools, self.granted_bin.as_deref());
-        let python = self.tools().find(|tool| tool.venv_library.is_some()).cloned();
+        let python = self
+            .tools()
+            .find(|tool| tool.venv_library.is_some())
+            .cloned();
         let mut saved = None;
         let (argv, script) = match (self.request.work, self.tool) {
             (Work::Command(mut argv), tool) => {
@@ -190,10 +288,25 @@ impl Prepared {
                 }
                 (argv, None)
             }
-            (Work::Code { language, source, arguments, filename }, tool) => {
+            (
+                Work::Code {
+                    language,
+                    source,
+                    arguments,
+                    filename,
+                },
+                tool,
+            ) => {
                 let tool = tool.expect("code always has a toolchain");
                 let folder = layout.scripts.join(job.to_string());
-                let mut recipe = recipe(language, &tool, &source, &folder, &layout.workspace, &policy.limits);
+                let mut recipe = recipe(
+                    language,
+                    &tool,
+                    &source,
+                    &folder,
+                    &layout.workspace,
+                    &policy.limits,
+                );
                 env.extend(recipe.env);
                 let is_shell = matches!(language, Language::Bash | Language::Sh);
                 if let Some(filename) = filename {
@@ -205,7 +318,10 @@ impl Prepared {
                         recipe.argv.pop();
                         recipe.argv.push(path.clone());
                     }
-                    saved = Some(Script { path, source: recipe.source.clone() });
+                    saved = Some(Script {
+                        path,
+                        source: recipe.source.clone(),
+                    });
                 }
                 if is_shell && self.sealed {
                     recipe.source = read_at_once(&recipe.source);
@@ -213,16 +329,32 @@ impl Prepared {
                 recipe.argv.extend(arguments);
                 (
                     recipe.argv,
-                    Some(Script { path: folder.join(recipe.file_name).into(), source: recipe.source }),
+                    Some(Script {
+                        path: folder.join(recipe.file_name).into(),
+                        source: recipe.source,
+                    }),
                 )
             }
         };
         packages::furnish(&mut env, policy, &layout.workspace, python.as_ref());
         env.extend(self.request.env);
         env.extend(policy.env.clone());
-        let folder =
-            self.request.folder.map_or(layout.workspace.clone(), |folder| layout.workspace.join(folder));
-        (Program { argv, env: env.into_iter().collect(), folder: folder.into(), script, may_fork }, saved)
+        let folder = self
+            .request
+            .folder
+            .map_or(layout.workspace.clone(), |folder| {
+                layout.workspace.join(folder)
+            });
+        (
+            Program {
+                argv,
+                env: env.into_iter().collect(),
+                folder: folder.into(),
+                script,
+                may_fork,
+            },
+            saved,
+        )
     }
 }
 
@@ -235,7 +367,11 @@ pub(crate) fn environment(
     let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
     env.extend(ALWAYS.map(|(name, value)| (name.into(), value.into())));
     let text = |folder: &Path| folder.to_string_lossy().into_owned();
-    let mut search: Vec<_> = tools.iter().flat_map(|tool| &tool.bin).map(|folder| text(folder)).collect();
+    let mut search: Vec<_> = tools
+        .iter()
+        .flat_map(|tool| &tool.bin)
+        .map(|folder| text(folder))
+        .collect();
     search.dedup();
     search.extend(env.remove("PATH").into_iter().chain(granted_bin.map(text)));
     env.insert("PATH".into(), search.join(":"));
@@ -245,18 +381,28 @@ pub(crate) fn environment(
 
 /// A shell reads its script as it goes, but a braced group whole. In POSIX mode no function can replace `exit`.
 fn read_at_once(script: &[u8]) -> Vec<u8> {
-    [b"{ :; ", script, b"\n\n}; POSIXLY_CORRECT=$?; exit $POSIXLY_CORRECT\n"].concat()
+    [
+        b"{ :; ",
+        script,
+        b"\n\n}; POSIXLY_CORRECT=$?; exit $POSIXLY_CORRECT\n",
+    ]
+    .concat()
 }
 
 fn check_folder(sandbox: &Arc<Sandbox>, folder: &OsStr) -> Result<(), Refusal> {
     let inside = Call::Stat(Path::new(folder).join(".").into());
-    call::perform(sandbox, inside, Source::Nothing, &mut |_| Ok(())).map_err(|refusal| match refusal.code {
-        Code::NotFound | Code::Denied | Code::InvalidRequest => Refusal::invalid(
-            format!("nothing ran: `cwd` {}", refusal.message.replacen("/.`", "`", 1)),
-            "name a folder in the sandbox",
-        ),
-        _ => refusal,
-    })
+    call::perform(sandbox, inside, Source::Nothing, &mut |_| Ok(())).map_err(
+        |refusal| match refusal.code {
+            Code::NotFound | Code::Denied | Code::InvalidRequest => Refusal::invalid(
+                format!(
+                    "nothing ran: `cwd` {}",
+                    refusal.message.replacen("/.`", "`", 1)
+                ),
+                "name a folder in the sandbox",
+            ),
+            _ => refusal,
+        },
+    )
 }
 
 fn program(argv: &[OsString]) -> Result<&OsString, Refusal> {
@@ -267,14 +413,20 @@ fn program(argv: &[OsString]) -> Result<&OsString, Refusal> {
 fn granted_folder(caller: &Caller, policy: &Policy, program: &OsStr) -> Option<PathBuf> {
     let grants = || policy.read.iter().chain(&policy.write);
     grants().next()?;
-    let found = caller.locate(program).filter(|found| grants().any(|grant| found.starts_with(grant)))?;
+    let found = caller
+        .locate(program)
+        .filter(|found| grants().any(|grant| found.starts_with(grant)))?;
     found.parent().map(Path::to_owned)
 }
 
 fn check_sizes(policy: &Policy, request: &Request<Work>) -> Result<(), Refusal> {
     let too_large = |what, most: usize| {
         let message = format!("{what} over the limit of {}", Size(most as u64));
-        Err(Refusal::new(Code::TooLarge, message, "put the data in a file in the workspace"))
+        Err(Refusal::new(
+            Code::TooLarge,
+            message,
+            "put the data in a file in the workspace",
+        ))
     };
     let words: &[OsString] = match &request.work {
         Work::Code { source, .. } if source.len() > MOST_SCRIPT_BYTES => {
@@ -284,8 +436,16 @@ fn check_sizes(policy: &Policy, request: &Request<Work>) -> Result<(), Refusal> 
         Work::Command(argv) => argv,
     };
     // Each string also costs a pointer.
-    let mut bytes: usize = words.iter().map(|word| word.len() + size_of::<usize>()).sum();
-    for (name, value) in request.env.iter().map(|(name, value)| (name, value)).chain(&policy.env) {
+    let mut bytes: usize = words
+        .iter()
+        .map(|word| word.len() + size_of::<usize>())
+        .sum();
+    for (name, value) in request
+        .env
+        .iter()
+        .map(|(name, value)| (name, value))
+        .chain(&policy.env)
+    {
         check_variable(name, value)?;
         bytes += name.len() + value.len() + size_of::<usize>();
     }

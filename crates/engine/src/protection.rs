@@ -47,7 +47,11 @@ pub(crate) fn start_template(
     additions: Additions,
     preload: Preload,
 ) -> Result<Template, Refusal> {
-    let policy = Policy { workspace: None, write: Vec::new(), ..policy.clone() };
+    let policy = Policy {
+        workspace: None,
+        write: Vec::new(),
+        ..policy.clone()
+    };
     let Some(mut survey) = Survey::take(&policy, additions.private)? else {
         return backends.start_template(&policy, additions, preload);
     };
@@ -56,20 +60,37 @@ pub(crate) fn start_template(
 }
 
 impl Extras {
-    fn of(survey: &mut Survey, policy: &Policy, implicit_reads: &[PathBuf]) -> Result<Self, Refusal> {
+    fn of(
+        survey: &mut Survey,
+        policy: &Policy,
+        implicit_reads: &[PathBuf],
+    ) -> Result<Self, Refusal> {
         let mut implicit_reads = implicit_reads.to_vec();
         // An image has its own interpreters.
         if !policy.has_own_system() {
-            let writable: Vec<_> = policy.workspace.iter().chain(&policy.write).cloned().collect();
+            let writable: Vec<_> = policy
+                .workspace
+                .iter()
+                .chain(&policy.write)
+                .cloned()
+                .collect();
             for venv in survey.venvs() {
                 let base = Caller::from_process().base_of_venv(venv, &writable);
-                let new: Vec<_> = base.into_iter().filter(|path| !implicit_reads.contains(path)).collect();
+                let new: Vec<_> = base
+                    .into_iter()
+                    .filter(|path| !implicit_reads.contains(path))
+                    .collect();
                 implicit_reads.extend(new);
             }
         }
         let (overlays, env) = survey.overlays(&implicit_reads)?;
         let repository = survey.repository().map(Path::to_owned);
-        Ok(Self { overlays, implicit_reads, repository, env })
+        Ok(Self {
+            overlays,
+            implicit_reads,
+            repository,
+            env,
+        })
     }
 
     fn added_to<'a>(&'a self, additions: Additions<'a>) -> Additions<'a> {
@@ -83,13 +104,28 @@ impl Extras {
 
     /// Adds what is hidden and protected to the box's report and environment.
     fn report(self, proven: &mut Proven, read_only: Vec<PathBuf>) -> Confinement {
-        let Proven { enforcement, layout, keeper, .. } = proven;
-        let text = |paths: &[PathBuf]| paths.iter().map(|path| path.to_string_lossy().into_owned()).collect();
+        let Proven {
+            enforcement,
+            layout,
+            keeper,
+            ..
+        } = proven;
+        let text = |paths: &[PathBuf]| {
+            paths
+                .iter()
+                .map(|path| path.to_string_lossy().into_owned())
+                .collect()
+        };
         enforcement.grants.hidden = text(&self.overlays.hidden);
         enforcement.grants.protected = text(&self.overlays.protected);
         layout.env.extend(self.env);
         let is_unmounted = |path: &&PathBuf| !read_only.contains(path) && !path.is_symlink();
-        let unmounted: Vec<_> = self.overlays.protected.iter().filter(is_unmounted).collect();
+        let unmounted: Vec<_> = self
+            .overlays
+            .protected
+            .iter()
+            .filter(is_unmounted)
+            .collect();
         if let Some(first) = unmounted.first() {
             enforcement.caveats.push(format!(
                 "protected paths such as {} can change during a run, and are put back when it ends",
@@ -97,8 +133,13 @@ impl Extras {
             ));
         }
         // Python would otherwise add compiled modules to the venv, and each run would have some set aside.
-        if unmounted.iter().any(|path| path.join("bin/python").exists()) {
-            layout.env.push(("PYTHONDONTWRITEBYTECODE".into(), "1".into()));
+        if unmounted
+            .iter()
+            .any(|path| path.join("bin/python").exists())
+        {
+            layout
+                .env
+                .push(("PYTHONDONTWRITEBYTECODE".into(), "1".into()));
         }
         // Above the workloads are the guest and, under `landlock`, its tracer.
         let own_generations = match enforcement.backend {
@@ -109,8 +150,15 @@ impl Extras {
         let grants = &enforcement.grants;
         Confinement {
             read_only,
-            visible: grants.read.iter().chain(&grants.write).map(PathBuf::from).collect(),
-            processes: keeper.process_id().map(|top| ProcessTree::new(top, own_generations)),
+            visible: grants
+                .read
+                .iter()
+                .chain(&grants.write)
+                .map(PathBuf::from)
+                .collect(),
+            processes: keeper
+                .process_id()
+                .map(|top| ProcessTree::new(top, own_generations)),
         }
     }
 }

@@ -71,12 +71,27 @@ impl Plan {
         manner: Manner,
         audience: Audience,
     ) -> Result<Self, Refusal> {
-        let steps = judged.steps.into_iter().map(prepare).collect::<Result<_, _>>()?;
-        Ok(Self { steps, skipped: judged.skipped, policy, limits, manner, audience })
+        let steps = judged
+            .steps
+            .into_iter()
+            .map(prepare)
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            steps,
+            skipped: judged.skipped,
+            policy,
+            limits,
+            manner,
+            audience,
+        })
     }
 
     pub fn implicit_reads(&self) -> Vec<PathBuf> {
-        let mut paths: Vec<_> = self.steps.iter().flat_map(Prepared::implicit_reads).collect();
+        let mut paths: Vec<_> = self
+            .steps
+            .iter()
+            .flat_map(Prepared::implicit_reads)
+            .collect();
         paths.sort();
         paths.dedup();
         paths
@@ -103,7 +118,10 @@ impl Plan {
         let blocked_before = sandbox.proxy.as_ref().map_or(0, |proxy| proxy.mark());
         let (job, program) = self.start_next(sandbox, started, &mut blocks, check)?;
         let current = Arc::new(Mutex::new((job.control.clone(), None)));
-        let control = Control { first: job.control.clone(), current };
+        let control = Control {
+            first: job.control.clone(),
+            current,
+        };
         Ok(Run {
             id,
             plan: self,
@@ -127,10 +145,18 @@ impl Plan {
         blocks: &mut Vec<BlockRun>,
         check: &dyn Fn() -> Result<(), Refusal>,
     ) -> Result<(Job, OsString), Refusal> {
-        let step = self.steps.pop_front().expect("the gate admits nothing without a step");
+        let step = self
+            .steps
+            .pop_front()
+            .expect("the gate admits nothing without a step");
         blocks.extend(step.block());
-        let manner = if self.steps.is_empty() { self.manner } else { Manner::Shared };
-        let time_left = || check().map(|()| self.limits.timeout.0.saturating_sub(started.elapsed()));
+        let manner = if self.steps.is_empty() {
+            self.manner
+        } else {
+            Manner::Shared
+        };
+        let time_left =
+            || check().map(|()| self.limits.timeout.0.saturating_sub(started.elapsed()));
         step.start(sandbox, &self.policy, time_left, manner)
     }
 }
@@ -168,19 +194,27 @@ impl Run {
     /// Starts the next step, or says how the last one finished.
     fn go_on(&mut self) -> Result<Option<Finish>, Refusal> {
         let mut finish = self.job.take_finish()?;
-        let Ok(ending) = finish.ending else { return Ok(Some(finish)) };
+        let Ok(ending) = finish.ending else {
+            return Ok(Some(finish));
+        };
         self.usage.cpu_ms += ending.cpu_ms;
         self.usage.peak_memory_bytes = self.usage.peak_memory_bytes.max(ending.peak_memory_bytes);
         if self.plan.steps.is_empty() || ending.status != Status::Exited(0) {
             return Ok(Some(finish));
         }
         let mut current = self.control.current.lock();
-        finish.stop = finish.stop.or(current.1.map(|signal| Stop::Cancelled { signal }));
+        finish.stop = finish
+            .stop
+            .or(current.1.map(|signal| Stop::Cancelled { signal }));
         if finish.stop.is_some() {
             return Ok(Some(finish));
         }
-        (self.job, self.program) =
-            self.plan.start_next(self.job.sandbox.clone(), self.started, &mut self.blocks, &|| Ok(()))?;
+        (self.job, self.program) = self.plan.start_next(
+            self.job.sandbox.clone(),
+            self.started,
+            &mut self.blocks,
+            &|| Ok(()),
+        )?;
         self.job.control.close_input();
         current.0 = self.job.control.clone();
         Ok(None)
@@ -197,12 +231,29 @@ impl Run {
 
     /// Once [`Self::next_output`] has returned `None`.
     pub(crate) fn result_with(mut self, mut capture: Capture) -> Result<RunResult, Refusal> {
-        let (finish, results) =
-            (self.ended.take().ok_or_else(|| lost("it has not ended"))??, capture.results());
-        let Capture { stdout, stderr, truncated, .. } = capture;
-        let Plan { limits, audience, mut skipped, steps, .. } = self.plan;
+        let (finish, results) = (
+            self.ended
+                .take()
+                .ok_or_else(|| lost("it has not ended"))??,
+            capture.results(),
+        );
+        let Capture {
+            stdout,
+            stderr,
+            truncated,
+            ..
+        } = capture;
+        let Plan {
+            limits,
+            audience,
+            mut skipped,
+            steps,
+            ..
+        } = self.plan;
         let proxy = self.job.sandbox.proxy.as_ref();
-        let blocked_hosts = proxy.map(|proxy| proxy.blocked_since(self.blocked_before)).unwrap_or_default();
+        let blocked_hosts = proxy
+            .map(|proxy| proxy.blocked_since(self.blocked_before))
+            .unwrap_or_default();
         let circumstances = Circumstances {
             program: &self.program,
             limits: &limits,
@@ -210,23 +261,43 @@ impl Run {
             truncated,
             blocked: &blocked_hosts,
         };
-        let findings = self.job.sandbox.guard().map(|mut guard| guard.take_findings()).unwrap_or_default();
+        let findings = self
+            .job
+            .sandbox
+            .guard()
+            .map(|mut guard| guard.take_findings())
+            .unwrap_or_default();
         let undo_notes = grant_notes::of_findings(&findings, &audience);
         let mut set_aside = findings.undone;
         set_aside.truncate(MAX_SET_ASIDE);
         let mut verdict = outcome::judge(&finish, &circumstances)
             .map_err(|cause| lost(&[&[cause.to_owned()], &undo_notes[..]].concat().join("; ")))?;
         verdict.notes.extend(undo_notes);
-        verdict.notes.extend(self.denied_path.map(|path| grant_notes::denied(&path, &audience)));
-        verdict.notes.extend(grant_notes::hidden(&self.job.sandbox.enforcement.grants.hidden, &audience));
+        verdict.notes.extend(
+            self.denied_path
+                .map(|path| grant_notes::denied(&path, &audience)),
+        );
+        verdict.notes.extend(grant_notes::hidden(
+            &self.job.sandbox.enforcement.grants.hidden,
+            &audience,
+        ));
         if let (Some(last), Some(skipped)) = (self.blocks.last_mut(), &mut skipped) {
             (last.outcome, last.exit_code) = (verdict.outcome, verdict.exit_code);
-            let how = if last.outcome == Outcome::Exited { "failed" } else { "was stopped" };
-            skipped.extend(steps.iter().filter_map(Prepared::block).map(|block| SkippedBlock {
-                index: block.index,
-                tag: block.language.to_string(),
-                reason: format!("block {} {how}", last.index),
-            }));
+            let how = if last.outcome == Outcome::Exited {
+                "failed"
+            } else {
+                "was stopped"
+            };
+            skipped.extend(
+                steps
+                    .iter()
+                    .filter_map(Prepared::block)
+                    .map(|block| SkippedBlock {
+                        index: block.index,
+                        tag: block.language.to_string(),
+                        reason: format!("block {} {how}", last.index),
+                    }),
+            );
             skipped.sort_by_key(|block| block.index);
         }
         let ending = finish.ending.iter().next();
@@ -240,7 +311,10 @@ impl Run {
             stdout_base64: None,
             stderr_base64: None,
             truncated,
-            duration_ms: finish.at.saturating_duration_since(self.started).as_millis() as u64,
+            duration_ms: finish
+                .at
+                .saturating_duration_since(self.started)
+                .as_millis() as u64,
             usage: self.usage,
             results,
             state_lost: ending.is_some_and(|ending| ending.state_lost),

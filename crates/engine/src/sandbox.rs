@@ -67,7 +67,8 @@ impl Sandbox {
     /// False if its grants now hold a secret that it would see, so that it must be built again.
     pub fn hides_every_secret(&self) -> bool {
         // If the grants cannot be searched, building it again is what reports that.
-        self.guard().is_none_or(|mut guard| guard.hides_every_secret() == Ok(true))
+        self.guard()
+            .is_none_or(|mut guard| guard.hides_every_secret() == Ok(true))
     }
 
     /// Does nothing while a job's own check is under way.
@@ -88,16 +89,26 @@ impl Sandbox {
 
     /// Whether nothing is left of it, so that dropping it takes no time.
     pub fn is_gone(&self) -> bool {
-        self.monitor.lock().as_ref().is_none_or(JoinHandle::is_finished)
+        self.monitor
+            .lock()
+            .as_ref()
+            .is_none_or(JoinHandle::is_finished)
     }
 
     /// The health check: the guest answers in good time.
     pub fn answers(&self) -> bool {
-        let (before, deadline) = (self.link.pongs.load(Ordering::Relaxed), Instant::now() + ANSWER_PATIENCE);
+        let (before, deadline) = (
+            self.link.pongs.load(Ordering::Relaxed),
+            Instant::now() + ANSWER_PATIENCE,
+        );
         self.link.send(0, &Order::Ping);
         let mut jobs = self.link.jobs.lock();
         let unanswered = || self.link.pongs.load(Ordering::Relaxed) == before;
-        self.link.changed.wait_while_until(&mut jobs, |jobs| jobs.is_some() && unanswered(), deadline);
+        self.link.changed.wait_while_until(
+            &mut jobs,
+            |jobs| jobs.is_some() && unanswered(),
+            deadline,
+        );
         jobs.is_some() && !unanswered()
     }
 
@@ -142,13 +153,18 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.close();
-        match self.guard().map_or(Ok(Vec::new()), |mut guard| guard.hand_on()) {
+        match self
+            .guard()
+            .map_or(Ok(Vec::new()), |mut guard| guard.hand_on())
+        {
             Ok(undone) => {
                 for SetAside { path, moved_to } in undone {
                     tracing::warn!(path, moved_to, "a change to a protected file was undone");
                 }
             }
-            Err(error) => tracing::error!("could not record what was undone in a granted folder: {error}"),
+            Err(error) => {
+                tracing::error!("could not record what was undone in a granted folder: {error}")
+            }
         }
     }
 }

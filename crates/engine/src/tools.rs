@@ -18,18 +18,28 @@ pub(crate) struct Tools {
 impl Tools {
     pub fn find(policy: &Policy) -> Result<Self, Refusal> {
         if policy.has_own_system() {
-            let by_language =
-                Language::ALL.iter().map(|language| (*language, Toolchain::by_name(*language, policy)));
-            return Ok(Self { by_language: by_language.collect(), implicit_reads: Vec::new() });
+            let by_language = Language::ALL
+                .iter()
+                .map(|language| (*language, Toolchain::by_name(*language, policy)));
+            return Ok(Self {
+                by_language: by_language.collect(),
+                implicit_reads: Vec::new(),
+            });
         }
-        let path = std::env::split_paths(policy.env.get("PATH").map_or(SYSTEM_PATH, String::as_str));
+        let path =
+            std::env::split_paths(policy.env.get("PATH").map_or(SYSTEM_PATH, String::as_str));
         let caller = Caller {
             path: path.filter(|entry| entry.is_absolute()).collect(),
             cwd: None,
             java_home: None,
             ..Caller::from_process()
         };
-        let writable: Vec<PathBuf> = policy.workspace.iter().chain(&policy.write).cloned().collect();
+        let writable: Vec<PathBuf> = policy
+            .workspace
+            .iter()
+            .chain(&policy.write)
+            .cloned()
+            .collect();
         let mut by_language = BTreeMap::new();
         for language in Language::ALL.iter().copied() {
             match caller.toolchain(language, policy.python.as_deref(), &writable) {
@@ -40,8 +50,14 @@ impl Tools {
                 Err(_) => {}
             }
         }
-        let implicit_reads = by_language.values().flat_map(|tool| tool.read.iter().cloned()).collect();
-        Ok(Self { by_language, implicit_reads })
+        let implicit_reads = by_language
+            .values()
+            .flat_map(|tool| tool.read.iter().cloned())
+            .collect();
+        Ok(Self {
+            by_language,
+            implicit_reads,
+        })
     }
 
     pub fn languages(&self) -> Vec<Language> {
@@ -59,6 +75,10 @@ impl Tools {
 
     /// Those that are not on the system's PATH.
     pub fn outside_system(&self) -> Vec<Toolchain> {
-        self.by_language.values().filter(|tool| !tool.bin.is_empty()).cloned().collect()
+        self.by_language
+            .values()
+            .filter(|tool| !tool.bin.is_empty())
+            .cloned()
+            .collect()
     }
 }

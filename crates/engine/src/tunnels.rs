@@ -24,11 +24,17 @@ impl Passages {
         let (outbox, queued) = mpsc::channel();
         std::thread::Builder::new()
             .spawn(move || queued.iter().for_each(|(id, order)| link.send(id, &order)))?;
-        Ok(Self { proxy, tunnels: Tunnels::default(), outbox })
+        Ok(Self {
+            proxy,
+            tunnels: Tunnels::default(),
+            outbox,
+        })
     }
 
     pub fn send(&self, id: JobId, order: Order) {
-        self.outbox.send((id, order)).expect("the thread lasts as long as its sender");
+        self.outbox
+            .send((id, order))
+            .expect("the thread lasts as long as its sender");
     }
 
     pub fn receive(&mut self, id: TunnelId, passage: Passage) -> io::Result<()> {
@@ -48,7 +54,9 @@ impl Passages {
 
     pub fn advance(&mut self) {
         let mut told = Vec::new();
-        self.tunnels.advance(|id, passage| told.push((id, Order::Tunnel(passage))));
-        told.into_iter().for_each(|(id, order)| self.send(id, order));
+        self.tunnels
+            .advance(|id, passage| told.push((id, Order::Tunnel(passage))));
+        told.into_iter()
+            .for_each(|(id, order)| self.send(id, order));
     }
 }

@@ -26,7 +26,11 @@ fn measure<T>(name: &str, runs: usize, work: impl Fn() -> T) {
     };
     let mut times: Vec<Duration> = (0..runs).map(time).collect();
     times.sort();
-    println!("{name:<44} median {:>9.1?}   worst {:>9.1?}", times[runs / 2], times[runs - 1]);
+    println!(
+        "{name:<44} median {:>9.1?}   worst {:>9.1?}",
+        times[runs / 2],
+        times[runs - 1]
+    );
 }
 
 fn main() {
@@ -42,9 +46,15 @@ fn main() {
     assert_eq!(gate.code(Language::Bash, &script).verdict, Verdict::Allow);
 
     measure("building the gate", 2000, build);
-    measure("100 lines of bash (goal: under 1 ms)", 2000, || gate.code(Language::Bash, &script));
-    measure("100 lines of sh, read in two dialects", 2000, || gate.code(Language::Sh, &script));
-    measure("finding that block in a message", 2000, || Message::parse(&message));
+    measure("100 lines of bash (goal: under 1 ms)", 2000, || {
+        gate.code(Language::Bash, &script)
+    });
+    measure("100 lines of sh, read in two dialects", 2000, || {
+        gate.code(Language::Sh, &script)
+    });
+    measure("finding that block in a message", 2000, || {
+        Message::parse(&message)
+    });
     for (name, code) in [
         ("100,000 nested substitutions", "$(".repeat(100_000)),
         ("100,000 nested wrappers", "env ".repeat(100_000)),
@@ -52,11 +62,19 @@ fn main() {
         ("5 MB of script", "echo hello\n".repeat(460_000)),
     ] {
         assert_eq!(gate.code(Language::Bash, &code).verdict, Verdict::Deny);
-        measure(&format!("refusing {name}"), 9, || gate.code(Language::Bash, &code));
+        measure(&format!("refusing {name}"), 9, || {
+            gate.code(Language::Bash, &code)
+        });
     }
     for (name, text) in [
-        ("5 MB of code", format!("```python\n{}```", "print('hello')\n".repeat(340_000))),
-        ("deep lists, then blank lines", format!("{}a{}", "- ".repeat(100), "\n".repeat(999_000))),
+        (
+            "5 MB of code",
+            format!("```python\n{}```", "print('hello')\n".repeat(340_000)),
+        ),
+        (
+            "deep lists, then blank lines",
+            format!("{}a{}", "- ".repeat(100), "\n".repeat(999_000)),
+        ),
         ("unmatched emphasis", "*a _b ".repeat(499_000)),
         ("unmatched links", "[a](<b ".repeat(330_000)),
         ("unclosed HTML", "a <!-- <? ".repeat(199_000)),

@@ -22,7 +22,9 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
         "enable" | "fc" | "bind" | "compgen" | "complete" => {
             vec![Unknown("a builtin that runs text as code")]
         }
-        "mapfile" | "readarray" if options("dnOsuCc").get(&["-C"]).is_some() => vec![Unknown("a callback")],
+        "mapfile" | "readarray" if options("dnOsuCc").get(&["-C"]).is_some() => {
+            vec![Unknown("a callback")]
+        }
         "set" if has(&['k', 'H']) || arguments.iter().any(|word| is_risky_option(&word.text)) => {
             vec![Unknown("a shell option that changes how commands are read")]
         }
@@ -30,17 +32,26 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
             [code, ..] if code.text != "-" => vec![Script(code.text.clone(), None)],
             _ => Vec::new(),
         },
-        "let" => arguments.iter().map(|word| Arithmetic(word.text.clone())).collect(),
-        "declare" | "typeset" | "local" if has(&['n']) => vec![Unknown("a variable that stands for another")],
+        "let" => arguments
+            .iter()
+            .map(|word| Arithmetic(word.text.clone()))
+            .collect(),
+        "declare" | "typeset" | "local" if has(&['n']) => {
+            vec![Unknown("a variable that stands for another")]
+        }
         "declare" | "typeset" | "local" | "export" | "readonly" => {
             // Given a string in parentheses, an array's declaration expands it again.
             let array = has(&['a', 'A']);
-            let again = |word: &Word| word.text.contains("=(") || (array && word.text.contains("=\0"));
+            let again =
+                |word: &Word| word.text.contains("=(") || (array && word.text.contains("=\0"));
             let declare = |word: &Word| match word.text.split_once('=') {
-                _ if word.splits || again(word) => Some(Unknown("a declaration that is expanded twice")),
-                Some((name, value)) => {
-                    Some(set(name.trim_end_matches('+'), value.bytes().all(|b| b.is_ascii_digit())))
+                _ if word.splits || again(word) => {
+                    Some(Unknown("a declaration that is expanded twice"))
                 }
+                Some((name, value)) => Some(set(
+                    name.trim_end_matches('+'),
+                    value.bytes().all(|b| b.is_ascii_digit()),
+                )),
                 None => named(&word.text),
             };
             let declared = options("").rest;
@@ -52,13 +63,25 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
         "read" => filled(&options("adinNptu"), "-a", usize::MAX),
         "mapfile" | "readarray" => filled(&options("dnOsuCc"), "", 1),
         // The format could turn out to be `-v` and a name with a subscript.
-        "printf" if arguments.first().is_some_and(|word| word.splits || word.text.starts_with(HOLE)) => {
+        "printf"
+            if arguments
+                .first()
+                .is_some_and(|word| word.splits || word.text.starts_with(HOLE)) =>
+        {
             vec![Arithmetic(HOLE.into())]
         }
         "printf" => filled(&options("v"), "-v", 0),
         "wait" => filled(&options("p"), "-p", 0),
-        "getopts" => arguments.get(1).map(|name| set(&name.text, false)).into_iter().collect(),
-        "unset" => options("").rest.iter().filter_map(|word| named(&word.text)).collect(),
+        "getopts" => arguments
+            .get(1)
+            .map(|name| set(&name.text, false))
+            .into_iter()
+            .collect(),
+        "unset" => options("")
+            .rest
+            .iter()
+            .filter_map(|word| named(&word.text))
+            .collect(),
         "test" | "[" => {
             let tested = arguments.windows(2).filter(|pair| pair[0].text == "-v");
             tested.filter_map(|pair| named(&pair[1].text)).collect()
@@ -81,11 +104,26 @@ fn named(name: &str) -> Option<Effect> {
 }
 
 fn set(name: &str, number: bool) -> Effect {
-    if name_length(name) < name.len() { COMPUTED_NAME } else { Sets { name: name.into(), number } }
+    if name_length(name) < name.len() {
+        COMPUTED_NAME
+    } else {
+        Sets {
+            name: name.into(),
+            number,
+        }
+    }
 }
 
 /// The variables named by `option` and by the first few operands.
 fn filled(options: &Options, option: &str, operands: usize) -> Vec<Effect> {
-    let names = options.rest.iter().take(operands).map(|word| &*word.text).chain(options.get(&[option]));
-    names.map(|name| set(name, false)).chain(options.unsure.then_some(COMPUTED_NAME)).collect()
+    let names = options
+        .rest
+        .iter()
+        .take(operands)
+        .map(|word| &*word.text)
+        .chain(options.get(&[option]));
+    names
+        .map(|name| set(name, false))
+        .chain(options.unsure.then_some(COMPUTED_NAME))
+        .collect()
 }

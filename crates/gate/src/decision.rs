@@ -27,7 +27,11 @@ pub struct Finding {
 
 impl Decision {
     pub(crate) fn new(verdict: Verdict, reason: impl Into<String>) -> Self {
-        Self { verdict, reason: reason.into(), findings: Vec::new() }
+        Self {
+            verdict,
+            reason: reason.into(),
+            findings: Vec::new(),
+        }
     }
 
     /// The decision on doing both: the stricter one, or the first of equals.
@@ -35,12 +39,20 @@ impl Decision {
         if other.verdict > self.verdict {
             (self.verdict, self.reason) = (other.verdict, other.reason);
         }
-        other.findings.into_iter().for_each(|finding| self.keep(finding));
+        other
+            .findings
+            .into_iter()
+            .for_each(|finding| self.keep(finding));
         self
     }
 
     /// Records a finding. The first one replaces the verdict that stood for having none.
-    pub(crate) fn add<'a>(&mut self, words: impl Iterator<Item = &'a str>, verdict: Verdict, reason: &str) {
+    pub(crate) fn add<'a>(
+        &mut self,
+        words: impl Iterator<Item = &'a str>,
+        verdict: Verdict,
+        reason: &str,
+    ) {
         if self.findings.is_empty() || verdict > self.verdict {
             (self.verdict, self.reason) = (verdict, reason.into());
         }
@@ -49,17 +61,33 @@ impl Decision {
         if self.findings.len() == MAX_FINDINGS && !displaces() {
             return;
         }
-        let mut shown = words.flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+        let mut shown = words
+            .flat_map(|word| " ".chars().chain(word.chars()))
+            .skip(1);
         let mut command = String::with_capacity(64);
-        command.extend(shown.by_ref().take(MAX_COMMAND_CHARS).map(|c| if c == HOLE { '…' } else { c }));
+        command.extend(
+            shown
+                .by_ref()
+                .take(MAX_COMMAND_CHARS)
+                .map(|c| if c == HOLE { '…' } else { c }),
+        );
         command.extend(shown.next().map(|_| '…'));
-        self.keep(Finding { command, verdict, reason: reason.into() });
+        self.keep(Finding {
+            command,
+            verdict,
+            reason: reason.into(),
+        });
     }
 
     fn keep(&mut self, finding: Finding) {
         self.findings.push(finding);
         if self.findings.len() > MAX_FINDINGS {
-            let mildest = self.findings.iter().enumerate().rev().min_by_key(|(_, kept)| kept.verdict);
+            let mildest = self
+                .findings
+                .iter()
+                .enumerate()
+                .rev()
+                .min_by_key(|(_, kept)| kept.verdict);
             self.findings.remove(mildest.map_or(0, |(index, _)| index));
         }
     }

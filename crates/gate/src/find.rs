@@ -35,7 +35,11 @@ pub fn data(arguments: &[Word]) -> Vec<bool> {
         }
         if word.splits || word.many {
             is_data = false;
-            next = if word.splits || word.may_hide_option() { ANY } else { next | expected | TEST };
+            next = if word.splits || word.may_hide_option() {
+                ANY
+            } else {
+                next | expected | TEST
+            };
         }
         expected = next;
         is_data
@@ -62,8 +66,10 @@ fn after_test(word: &Word) -> u8 {
 fn after_command_word(arguments: &[Word], at: usize, prompts: bool) -> u8 {
     let word = &arguments[at];
     // Were the command to end before such a word, find would refuse it and run nothing.
-    let is_no_test =
-        |next: &Word| next.known().is_some_and(|text| !text.starts_with(['-', '(', ')', '!', ',', '+']));
+    let is_no_test = |next: &Word| {
+        next.known()
+            .is_some_and(|text| !text.starts_with(['-', '(', ')', '!', ',', '+']))
+    };
     match word.known() {
         Some(";") => TEST,
         Some("+") if !prompts && arguments[at - 1].text == "{}" => TEST,

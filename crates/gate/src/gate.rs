@@ -26,7 +26,11 @@ impl Gate {
 
     /// Whether messages from this sender may run.
     pub fn source(&self, source: &str) -> Result<(), Refusal> {
-        if self.sources.iter().any(|listed| listed == source || listed == "*") {
+        if self
+            .sources
+            .iter()
+            .any(|listed| listed == source || listed == "*")
+        {
             return Ok(());
         }
         Err(Refusal::new(
@@ -46,11 +50,20 @@ impl Gate {
 
     /// Judges source code. Only shell code is read.
     pub fn code(&self, language: Language, code: &str) -> Decision {
-        if self.languages.as_ref().is_some_and(|listed| !listed.contains(&language)) {
-            return Decision::new(Verdict::Deny, format!("{language} is not among the gate's `languages`"));
+        if self
+            .languages
+            .as_ref()
+            .is_some_and(|listed| !listed.contains(&language))
+        {
+            return Decision::new(
+                Verdict::Deny,
+                format!("{language} is not among the gate's `languages`"),
+            );
         }
         match language {
-            Language::Bash | Language::Sh if !self.rules.shell => Decision::new(Verdict::Deny, NO_SHELL),
+            Language::Bash | Language::Sh if !self.rules.shell => {
+                Decision::new(Verdict::Deny, NO_SHELL)
+            }
             Language::Bash | Language::Sh if self.has_rules() => {
                 Inspection::new(&self.rules, self.rules.by_default()).of_script(language, code)
             }

@@ -22,7 +22,8 @@ const MAX_MATCHING: usize = 64_000_000;
 const TOO_LARGE: &str = "too large to check against the rules: the limit is 1 MiB";
 const TOO_LONG: &str = "too much to check against the rules: the limit is 200,000 words and commands, \
                         or 4 MiB with nested code counted at each level";
-const TOO_COSTLY: &str = "too much to check against this many rules: the limit is 64 million bytes compared";
+const TOO_COSTLY: &str =
+    "too much to check against this many rules: the limit is 64 million bytes compared";
 const TOO_DEEP: &str = "nested too deeply to check against the rules: the limit is 32 levels";
 
 /// These take part of their input, so a shell that shares it would go on from somewhere else.
@@ -66,7 +67,14 @@ impl<'a> Inspection<'a> {
         if code.len() > MAX_BYTES {
             return Decision::new(Verdict::Deny, TOO_LARGE);
         }
-        self.script(code, Place { language, depth: 0, fed: false });
+        self.script(
+            code,
+            Place {
+                language,
+                depth: 0,
+                fed: false,
+            },
+        );
         self.finish()
     }
 
@@ -76,7 +84,15 @@ impl<'a> Inspection<'a> {
         }
         let words: Vec<Word> = argv.iter().map(Word::new).collect();
         self.numbers.planted = argv.iter().any(|word| plants_command(word));
-        self.command(&words, None, Place { language: Language::Sh, depth: 0, fed: false });
+        self.command(
+            &words,
+            None,
+            Place {
+                language: Language::Sh,
+                depth: 0,
+                fed: false,
+            },
+        );
         self.finish()
     }
 
@@ -100,12 +116,17 @@ impl<'a> Inspection<'a> {
     }
 
     fn note(&mut self, words: &[Word], verdict: Verdict, reason: &str) {
-        self.decision.add(words.iter().map(|word| &*word.text), verdict, reason);
+        self.decision
+            .add(words.iter().map(|word| &*word.text), verdict, reason);
     }
 
     fn unknown(&mut self, words: &[Word], what: &str) {
         let verdict = self.book.default.max(Verdict::Ask);
-        self.note(words, verdict, &format!("the rules cannot see through {what}"));
+        self.note(
+            words,
+            verdict,
+            &format!("the rules cannot see through {what}"),
+        );
     }
 
     fn stop(&mut self, reason: &str) {
@@ -169,8 +190,15 @@ impl<'a> Inspection<'a> {
     fn does_not_parse(&mut self, code: &str, at: usize, place: Place) {
         let before = code.bytes().take(at).filter(|b| *b == b'\n').count();
         let line = code.lines().nth(before).unwrap_or_default().trim();
-        let within = if place.depth > 0 { " of the nested code" } else { "" };
-        let what = format!("shell code that does not parse, at line {}{within}", before + 1);
+        let within = if place.depth > 0 {
+            " of the nested code"
+        } else {
+            ""
+        };
+        let what = format!(
+            "shell code that does not parse, at line {}{within}",
+            before + 1
+        );
         self.unknown(&[Word::new(line)], &what);
     }
 
@@ -202,14 +230,19 @@ impl<'a> Inspection<'a> {
             return;
         }
         if let Some(hook) = hook(name, self.strict()) {
-            self.unknown(&[Word::new(name)], &format!("{hook}, a variable that makes other code run"));
+            self.unknown(
+                &[Word::new(name)],
+                &format!("{hook}, a variable that makes other code run"),
+            );
         } else if name.contains(HOLE) {
             self.unknown(&[Word::new(name)], "a variable whose name is computed");
         }
     }
 
     fn command(&mut self, words: &[Word], input: Option<&Input>, place: Place) {
-        let [first, arguments @ ..] = words else { return };
+        let [first, arguments @ ..] = words else {
+            return;
+        };
         // The parser has paid for a script's own words; a wrapper's are copies.
         let (bytes, steps) = match place.depth {
             0 => (0, 0),
@@ -224,17 +257,28 @@ impl<'a> Inspection<'a> {
             self.unknown(words, "a program whose name comes from an expansion");
         }
         if place.fed && NIBBLERS.contains(&program) {
-            self.unknown(words, "a command that could consume part of the script it is in");
+            self.unknown(
+                words,
+                "a command that could consume part of the script it is in",
+            );
         }
         if place.fed && program == "exec" && input.is_some() {
-            self.unknown(words, "a redirection that changes where the shell reads its script");
+            self.unknown(
+                words,
+                "a redirection that changes where the shell reads its script",
+            );
         }
         self.judge(program, words);
-        let inside = Place { depth: place.depth + 1, ..place };
+        let inside = Place {
+            depth: place.depth + 1,
+            ..place
+        };
         for effect in wrappers::effects(program, arguments) {
             match effect {
                 Effect::Runs(inner) => self.command(&inner, input, inside),
-                Effect::StartsShell if !self.book.shell => return self.note(words, Verdict::Deny, NO_SHELL),
+                Effect::StartsShell if !self.book.shell => {
+                    return self.note(words, Verdict::Deny, NO_SHELL);
+                }
                 Effect::StartsShell => {}
                 Effect::Script(code, language) => {
                     let language = language.unwrap_or(place.language);
@@ -245,7 +289,15 @@ impl<'a> Inspection<'a> {
                     if code.is_none() || input.is_some_and(|input| input.guessed) || self.strict() {
                         self.unknown(words, UNSEEN_INPUT);
                     }
-                    self.nested(words, code.unwrap_or_default(), Place { language, fed: true, ..inside });
+                    self.nested(
+                        words,
+                        code.unwrap_or_default(),
+                        Place {
+                            language,
+                            fed: true,
+                            ..inside
+                        },
+                    );
                 }
                 Effect::Sets { name, number } => self.sets(&name, number),
                 Effect::Arithmetic(expression) => self.evaluates(&expression, place),
@@ -286,16 +338,25 @@ impl<'a> Inspection<'a> {
                     return;
                 }
                 match rule.covers(program, &words[1..]) {
-                    Match::Yes if doubted.is_none() => return self.note(words, verdict, &rule.reason),
-                    Match::Yes if verdict == Verdict::Deny => return self.note(words, verdict, &rule.reason),
+                    Match::Yes if doubted.is_none() => {
+                        return self.note(words, verdict, &rule.reason);
+                    }
+                    Match::Yes if verdict == Verdict::Deny => {
+                        return self.note(words, verdict, &rule.reason);
+                    }
                     Match::Maybe => doubted = doubted.or(Some(rule)),
                     Match::Yes | Match::No => {}
                 }
             }
         }
         if let Some(rule) = doubted {
-            return self
-                .unknown(words, &format!("an expansion that could make a command that {}", rule.reason));
+            return self.unknown(
+                words,
+                &format!(
+                    "an expansion that could make a command that {}",
+                    rule.reason
+                ),
+            );
         }
         for rule in book.allow.iter().filter(|rule| rule.may_begin(words)) {
             if !self.afford_matching(rule.begin_cost(words)) {

@@ -58,7 +58,11 @@ impl Message {
                 Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(info))) => info,
                 // Markdown sees no fence in these, but their writer meant one and should hear why not.
                 Event::Start(tag @ (Tag::CodeBlock(_) | Tag::HtmlBlock)) => {
-                    let reason = if tag == Tag::HtmlBlock { IN_HTML } else { INDENTED };
+                    let reason = if tag == Tag::HtmlBlock {
+                        IN_HTML
+                    } else {
+                        INDENTED
+                    };
                     for info in markdown[whole].lines().filter_map(after_fence).step_by(2) {
                         message.skip(message.next_index()?, tag_of(info), reason);
                     }
@@ -97,8 +101,15 @@ impl Message {
         let tag = tag_of(info);
         let reason = match tag.parse() {
             Ok(language) => {
-                let filename = filename(&code).map(|name| inside_workspace(index, name)).transpose()?;
-                self.blocks.push(Block { index, language, code, filename });
+                let filename = filename(&code)
+                    .map(|name| inside_workspace(index, name))
+                    .transpose()?;
+                self.blocks.push(Block {
+                    index,
+                    language,
+                    code,
+                    filename,
+                });
                 return Ok(());
             }
             Err(_) if tag.is_empty() => "it has no language tag",
@@ -110,7 +121,11 @@ impl Message {
 
     fn skip(&mut self, index: usize, tag: &str, reason: &str) {
         let tag = tag.chars().take(MAX_TAG_CHARS).collect();
-        self.skipped.push(Skipped { index, tag, reason: reason.into() });
+        self.skipped.push(Skipped {
+            index,
+            tag,
+            reason: reason.into(),
+        });
     }
 }
 
@@ -124,12 +139,16 @@ fn with_line_feeds(markdown: &str) -> Cow<'_, str> {
 }
 
 fn tag_of(info: &str) -> &str {
-    info.trim().split([' ', '\t', ',']).next().unwrap_or_default()
+    info.trim()
+        .split([' ', '\t', ','])
+        .next()
+        .unwrap_or_default()
 }
 
 fn after_fence(line: &str) -> Option<&str> {
     let line = line.trim_start();
-    (line.starts_with("```") || line.starts_with("~~~")).then(|| line.trim_start_matches(['`', '~']))
+    (line.starts_with("```") || line.starts_with("~~~"))
+        .then(|| line.trim_start_matches(['`', '~']))
 }
 
 /// The Markdown parser has no limits of its own. It makes a node for each mark, and visits every
@@ -138,10 +157,20 @@ fn check_size(markdown: &str) -> Result<(), Refusal> {
     if markdown.len() > MAX_BYTES {
         return Err(too_large("is larger than 16 MiB"));
     }
-    let is_mark =
-        |pair: &&[u8]| matches!(pair, [b'.' | b')', b' ' | b'\t']) || b"\n\r*_&\\[]<>`!-+".contains(&pair[0]);
-    if markdown.len() > MAX_MARKS && markdown.as_bytes().windows(2).filter(is_mark).nth(MAX_MARKS).is_some() {
-        return Err(too_large("has more than 1,000,000 line ends and Markdown marks"));
+    let is_mark = |pair: &&[u8]| {
+        matches!(pair, [b'.' | b')', b' ' | b'\t']) || b"\n\r*_&\\[]<>`!-+".contains(&pair[0])
+    };
+    if markdown.len() > MAX_MARKS
+        && markdown
+            .as_bytes()
+            .windows(2)
+            .filter(is_mark)
+            .nth(MAX_MARKS)
+            .is_some()
+    {
+        return Err(too_large(
+            "has more than 1,000,000 line ends and Markdown marks",
+        ));
     }
     if markdown.split(['\n', '\r']).any(nests_too_deeply) {
         return Err(too_large("nests lists or quotes past column 200"));
@@ -154,12 +183,19 @@ fn nests_too_deeply(mut line: &str) -> bool {
     loop {
         let marker = line.trim_start_matches([' ', '\t']);
         let bullet = marker.strip_prefix(['-', '+', '*']);
-        let item = bullet
-            .or_else(|| marker.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix(['.', ')']));
+        let item = bullet.or_else(|| {
+            marker
+                .trim_start_matches(|c: char| c.is_ascii_digit())
+                .strip_prefix(['.', ')'])
+        });
         let item = item.filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t']));
-        let Some(rest) = marker.strip_prefix('>').or(item) else { return false };
-        column +=
-            line[..line.len() - rest.len()].bytes().map(|b| if b == b'\t' { 4 } else { 1 }).sum::<usize>();
+        let Some(rest) = marker.strip_prefix('>').or(item) else {
+            return false;
+        };
+        column += line[..line.len() - rest.len()]
+            .bytes()
+            .map(|b| if b == b'\t' { 4 } else { 1 })
+            .sum::<usize>();
         if column > MAX_MARKER_COLUMN {
             return true;
         }
@@ -168,13 +204,21 @@ fn nests_too_deeply(mut line: &str) -> bool {
 }
 
 fn too_large(fault: &str) -> Refusal {
-    Refusal::new(Code::TooLarge, format!("nothing ran: the message {fault}"), "send it as several messages")
+    Refusal::new(
+        Code::TooLarge,
+        format!("nothing ran: the message {fault}"),
+        "send it as several messages",
+    )
 }
 
 /// CommonMark accepts a block that is never closed, so look for a fence after the last of its code.
 fn is_closed(markdown: &str, whole: Range<usize>, code_end: usize) -> bool {
-    let Some(opening) = markdown[whole.clone()].find(['\n', '\r']) else { return false };
-    let after = markdown.get(code_end.max(whole.start + opening)..whole.end).unwrap_or_default();
+    let Some(opening) = markdown[whole.clone()].find(['\n', '\r']) else {
+        return false;
+    };
+    let after = markdown
+        .get(code_end.max(whole.start + opening)..whole.end)
+        .unwrap_or_default();
     after.contains("```") || after.contains("~~~")
 }
 
@@ -183,7 +227,9 @@ fn filename(code: &str) -> Option<&str> {
     let comment = (line.strip_prefix('#').or_else(|| line.strip_prefix("//")))
         .or_else(|| line.strip_prefix("/*")?.strip_suffix("*/"))?;
     let (key, name) = comment.split_once(':')?;
-    key.trim().eq_ignore_ascii_case("filename").then(|| unquoted(name.trim()))
+    key.trim()
+        .eq_ignore_ascii_case("filename")
+        .then(|| unquoted(name.trim()))
 }
 
 fn unquoted(name: &str) -> &str {
@@ -194,12 +240,17 @@ fn unquoted(name: &str) -> &str {
 fn inside_workspace(index: usize, name: &str) -> Result<String, Refusal> {
     let refuse = |fault| {
         Refusal::invalid(
-            format!("nothing ran: the filename {} of code block {index} {fault}", quoted(name)),
+            format!(
+                "nothing ran: the filename {} of code block {index} {fault}",
+                quoted(name)
+            ),
             "name a file inside the workspace, such as `src/main.py`",
         )
     };
     if name.len() > MAX_FILENAME_BYTES || name.contains(char::is_control) {
-        return Err(refuse("is longer than 1,024 bytes or holds a control character"));
+        return Err(refuse(
+            "is longer than 1,024 bytes or holds a control character",
+        ));
     }
     let name = match name.strip_prefix("/workspace/") {
         Some(inside) => inside,

@@ -31,7 +31,8 @@ impl<'a> Options<'a> {
                 given.push((format!("--{name}"), value));
             } else {
                 // No real cluster is this long, and each letter costs memory.
-                unsure |= word.text.len() > 32 && !word.text.chars().take(32).any(|c| short.contains(c));
+                unsure |=
+                    word.text.len() > 32 && !word.text.chars().take(32).any(|c| short.contains(c));
                 for (at, letter) in word.text.char_indices().skip(1).take(32) {
                     let valued = short.contains(letter) || optional.contains(letter);
                     let value = if valued { &word.text[at + 1..] } else { "" };
@@ -45,7 +46,9 @@ impl<'a> Options<'a> {
                     }
                 }
             }
-            unsure |= word.splits || word.many || given.last().is_some_and(|(name, _)| name.contains(HOLE));
+            unsure |= word.splits
+                || word.many
+                || given.last().is_some_and(|(name, _)| name.contains(HOLE));
             if let (true, [value, after @ ..], Some(last)) = (wants_value, rest, given.last_mut()) {
                 (last.1, rest) = (&value.text, after);
                 unsure |= value.splits || value.many;
@@ -56,12 +59,17 @@ impl<'a> Options<'a> {
                 break;
             }
         }
-        Self { given, rest, unsure }
+        Self {
+            given,
+            rest,
+            unsure,
+        }
     }
 
     /// The last value of any of these options. Long ones may be abbreviated.
     pub fn get(&self, names: &[&str]) -> Option<&'a str> {
-        let is = |given: &str, name: &str| given == name || (given.len() > 2 && name.starts_with(given));
+        let is =
+            |given: &str, name: &str| given == name || (given.len() > 2 && name.starts_with(given));
         self.given
             .iter()
             .rev()

@@ -25,7 +25,9 @@ impl Rule {
     /// The error says what is wrong with it.
     pub fn new(text: &str, reason: String) -> Result<Self, &'static str> {
         let parts: Vec<String> = text.split_whitespace().map(String::from).collect();
-        let Some(program) = parts.first() else { return Err("is empty") };
+        let Some(program) = parts.first() else {
+            return Err("is empty");
+        };
         if text.len() > MAX_RULE_BYTES {
             return Err("is longer than 256 bytes");
         }
@@ -36,10 +38,22 @@ impl Rule {
             return Err("does not begin with a program");
         }
         let is_cluster = |part: &str| part.starts_with('-') && !part.starts_with("--");
-        let passes =
-            |part: &String| if is_cluster(part) { part.len() } else { 1 + part.matches('*').count() };
+        let passes = |part: &String| {
+            if is_cluster(part) {
+                part.len()
+            } else {
+                1 + part.matches('*').count()
+            }
+        };
         let passes = parts[1..].iter().map(passes).sum();
-        Ok(Self { name: base_name(program).into(), passes, bytes: text.len(), parts, spares: &[], reason })
+        Ok(Self {
+            name: base_name(program).into(),
+            passes,
+            bytes: text.len(),
+            parts,
+            spares: &[],
+            reason,
+        })
     }
 
     /// The most that `covers` does for a command of this size.
@@ -55,7 +69,11 @@ impl Rule {
     /// The most that `begins` does.
     pub fn begin_cost(&self, words: &[Word]) -> usize {
         self.bytes
-            + words.iter().take(self.parts.len()).map(|word| WORD_COST + word.text.len()).sum::<usize>()
+            + words
+                .iter()
+                .take(self.parts.len())
+                .map(|word| WORD_COST + word.text.len())
+                .sum::<usize>()
     }
 
     /// Every command meets every rule, and the first byte settles most.
@@ -101,8 +119,13 @@ impl Rule {
             with_subcommand = format!("git {subcommand}");
             scope = &with_subcommand;
         }
-        let flags = parts.filter(is_flag).map(|part| Flag::new(scope, part).among(all));
-        flags.fold(found.min(in_order(wanted, arguments, self.spares)), Match::min)
+        let flags = parts
+            .filter(is_flag)
+            .map(|part| Flag::new(scope, part).among(all));
+        flags.fold(
+            found.min(in_order(wanted, arguments, self.spares)),
+            Match::min,
+        )
     }
 }
 
@@ -125,13 +148,18 @@ fn in_order<'a>(
         (matches(pattern, &word.text) || matches(pattern, &tidy(&word.text))) && !spared(word)
     };
     let mut left = arguments.iter();
-    if patterns.clone().all(|pattern| left.any(|word| is(word, pattern))) {
+    if patterns
+        .clone()
+        .all(|pattern| left.any(|word| is(word, pattern)))
+    {
         return Match::Yes;
     }
     let mut at = 0;
     for pattern in patterns {
         let may = |word: &Word| is(word, pattern) || (word.may_be(pattern) && !spared(word));
-        let Some(skipped) = arguments[at..].iter().position(may) else { return Match::No };
+        let Some(skipped) = arguments[at..].iter().position(may) else {
+            return Match::No;
+        };
         at += skipped;
         at += usize::from(!arguments[at].splits && !arguments[at].many);
     }
@@ -140,7 +168,9 @@ fn in_order<'a>(
 
 /// Drops the `//`, `/./` and `x/../` from an absolute path, which may follow a `key=`.
 fn tidy(text: &str) -> String {
-    let Some((key, path)) = text.split_once('/').filter(|(key, _)| key.is_empty() || key.ends_with('='))
+    let Some((key, path)) = text
+        .split_once('/')
+        .filter(|(key, _)| key.is_empty() || key.ends_with('='))
     else {
         return text.into();
     };
@@ -157,13 +187,26 @@ fn tidy(text: &str) -> String {
 
 /// Skips git's own options and matches its subcommand. Also gives the arguments after that.
 fn git_subcommand<'a>(wanted: &str, arguments: &'a [Word]) -> (Match, &'a [Word]) {
-    const VALUED: &[&str] =
-        &["-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source"];
+    const VALUED: &[&str] = &[
+        "-C",
+        "-c",
+        "--git-dir",
+        "--work-tree",
+        "--namespace",
+        "--config-env",
+        "--attr-source",
+    ];
     let (mut otherwise, mut value_of) = (Match::No, "");
     for (at, word) in arguments.iter().enumerate() {
-        let sets = matches!(value_of, "-c" | "--config-env") || word.text.starts_with("--config-env=");
-        let aliases = word.text.to_ascii_lowercase().contains("alias.") || !word.head().contains('=');
-        if word.splits || word.many || (sets && aliases) || (value_of.is_empty() && word.may_hide_option()) {
+        let sets =
+            matches!(value_of, "-c" | "--config-env") || word.text.starts_with("--config-env=");
+        let aliases =
+            word.text.to_ascii_lowercase().contains("alias.") || !word.head().contains('=');
+        if word.splits
+            || word.many
+            || (sets && aliases)
+            || (value_of.is_empty() && word.may_hide_option())
+        {
             otherwise = Match::Maybe;
         }
         if !value_of.is_empty() {
@@ -173,7 +216,14 @@ fn git_subcommand<'a>(wanted: &str, arguments: &'a [Word]) -> (Match, &'a [Word]
         } else if matches(wanted, &word.text) {
             return (Match::Yes, &arguments[at + 1..]);
         } else if !word.text.starts_with('-') {
-            return (if word.may_be(wanted) { Match::Maybe } else { otherwise }, &arguments[at..]);
+            return (
+                if word.may_be(wanted) {
+                    Match::Maybe
+                } else {
+                    otherwise
+                },
+                &arguments[at..],
+            );
         }
     }
     (otherwise, arguments)

@@ -39,9 +39,17 @@ pub struct Rulebook {
 impl Rulebook {
     pub fn new(settings: &GateSettings) -> Result<Self, Refusal> {
         let listed = |texts: &Option<Vec<String>>, kind| {
-            texts.iter().flatten().map(|text| rule(text, kind)).collect::<Result<Vec<_>, _>>()
+            texts
+                .iter()
+                .flatten()
+                .map(|text| rule(text, kind))
+                .collect::<Result<Vec<_>, _>>()
         };
-        let destructive = settings.presets.iter().flatten().any(|preset| *preset == Preset::Destructive);
+        let destructive = settings
+            .presets
+            .iter()
+            .flatten()
+            .any(|preset| *preset == Preset::Destructive);
         let mut deny = listed(&settings.deny, "deny")?;
         if destructive {
             for text in DESTRUCTIVE.split(", ") {

@@ -20,12 +20,21 @@ const HOOKS: &[&str] = &[
 
 /// Ordinary scripts set these. They change which file a name runs, or act only in an interactive
 /// shell, which is asked about anyway.
-const EVERYDAY_HOOKS: &[&str] =
-    &["PATH", "LD_LIBRARY_PATH", "ENV", "PROMPT_COMMAND", "PS0", "PS1", "PS2", "ZDOTDIR"];
+const EVERYDAY_HOOKS: &[&str] = &[
+    "PATH",
+    "LD_LIBRARY_PATH",
+    "ENV",
+    "PROMPT_COMMAND",
+    "PS0",
+    "PS1",
+    "PS2",
+    "ZDOTDIR",
+];
 
 /// Bash fills these with text of its own accord.
-const ALWAYS_TEXT: &[&str] =
-    &["_", "REPLY", "OPTARG", "MAPFILE", "PWD", "OLDPWD", "DIRSTACK", "FUNCNAME", "BASH_*"];
+const ALWAYS_TEXT: &[&str] = &[
+    "_", "REPLY", "OPTARG", "MAPFILE", "PWD", "OLDPWD", "DIRSTACK", "FUNCNAME", "BASH_*",
+];
 
 /// Bash evaluates whatever is assigned to these.
 const ALWAYS_COUNTED: &[&str] = &["RANDOM", "SRANDOM", "OPTIND", "HISTCMD", "SECONDS"];
@@ -33,14 +42,23 @@ const ALWAYS_COUNTED: &[&str] = &["RANDOM", "SRANDOM", "OPTIND", "HISTCMD", "SEC
 /// The entry in our own list, so that a reason need not quote the request.
 pub fn hook(name: &str, strict: bool) -> Option<&'static str> {
     let everyday = if strict { EVERYDAY_HOOKS } else { &[] };
-    HOOKS.iter().chain(everyday).copied().find(|hook| matches(hook, name))
+    HOOKS
+        .iter()
+        .chain(everyday)
+        .copied()
+        .find(|hook| matches(hook, name))
 }
 
 /// Whether literal text has the shape `a[$(x)]`.
 pub fn plants_command(text: &str) -> bool {
-    let opens =
-        |pair: &[u8]| pair[1] == b'[' && (pair[0].is_ascii_alphanumeric() || b"_\0".contains(&pair[0]));
-    let subscript = text.as_bytes().windows(2).position(opens).map(|at| &text[at..]);
+    let opens = |pair: &[u8]| {
+        pair[1] == b'[' && (pair[0].is_ascii_alphanumeric() || b"_\0".contains(&pair[0]))
+    };
+    let subscript = text
+        .as_bytes()
+        .windows(2)
+        .position(opens)
+        .map(|at| &text[at..]);
     subscript.is_some_and(|rest| rest.contains("$(") || rest.contains('`'))
 }
 

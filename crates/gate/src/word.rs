@@ -25,11 +25,19 @@ pub struct Word {
 
 impl Word {
     pub fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), ..Self::default() }
+        Self {
+            text: text.into(),
+            ..Self::default()
+        }
     }
 
     pub fn anything() -> Self {
-        Self { text: HOLE.into(), many: true, splits: true, operand: false }
+        Self {
+            text: HOLE.into(),
+            many: true,
+            splits: true,
+            operand: false,
+        }
     }
 
     pub fn known(&self) -> Option<&str> {
@@ -43,7 +51,8 @@ impl Word {
 
     /// Whether an expansion could make an option of it.
     pub fn may_hide_option(&self) -> bool {
-        self.splits || (self.known().is_none() && !self.operand && self.text.starts_with([HOLE, '-']))
+        self.splits
+            || (self.known().is_none() && !self.operand && self.text.starts_with([HOLE, '-']))
     }
 
     /// Whether it could come to match `pattern`. Errs towards yes.
@@ -51,7 +60,10 @@ impl Word {
         if let Some(text) = self.known() {
             return matches(pattern, text);
         }
-        let (head, tail) = (self.head(), self.text.rsplit(HOLE).next().unwrap_or_default());
+        let (head, tail) = (
+            self.head(),
+            self.text.rsplit(HOLE).next().unwrap_or_default(),
+        );
         let first = pattern.split('*').next().unwrap_or_default();
         let last = pattern.rsplit('*').next().unwrap_or_default();
         let open = pattern.contains('*');
@@ -64,24 +76,40 @@ impl Word {
 
 /// Matches a pattern in which `*` is any text.
 pub fn matches(pattern: &str, text: &str) -> bool {
-    let Some(star) = pattern.bytes().position(|b| b == b'*') else { return pattern == text };
+    let Some(star) = pattern.bytes().position(|b| b == b'*') else {
+        return pattern == text;
+    };
     let (first, rest) = (&pattern[..star], &pattern[star + 1..]);
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = text.strip_prefix(first).and_then(|text| text.strip_suffix(last));
+    let inner = text
+        .strip_prefix(first)
+        .and_then(|text| text.strip_suffix(last));
     inner
-        .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
+        .and_then(|inner| {
+            middle
+                .split('*')
+                .try_fold(inner, |left, part| Some(left.split_once(part)?.1))
+        })
         .is_some()
 }
 
 pub fn joined(words: &[Word]) -> String {
-    words.iter().map(|word| &*word.text).collect::<Vec<_>>().join(" ")
+    words
+        .iter()
+        .map(|word| &*word.text)
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 pub fn base_name(path: &str) -> &str {
-    path.bytes().rposition(|b| b == b'/').map_or(path, |slash| &path[slash + 1..])
+    path.bytes()
+        .rposition(|b| b == b'/')
+        .map_or(path, |slash| &path[slash + 1..])
 }
 
 /// How many leading bytes could belong to a variable's name.
 pub fn name_length(text: &str) -> usize {
-    text.bytes().take_while(|b| b.is_ascii_alphanumeric() || *b == b'_').count()
+    text.bytes()
+        .take_while(|b| b.is_ascii_alphanumeric() || *b == b'_')
+        .count()
 }

@@ -19,7 +19,12 @@ const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ("busybox", "", "", 0),
     ("chronic", "", "", 0),
     ("chroot", "", "userspec groups", 1),
-    ("chrt", "TPD", "sched-runtime sched-period sched-deadline", 1),
+    (
+        "chrt",
+        "TPD",
+        "sched-runtime sched-period sched-deadline",
+        1,
+    ),
     ("command", "", "", 0),
     ("doas", "uCa", "", 0),
     ("eatmydata", "", "", 0),
@@ -42,10 +47,20 @@ const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ),
     ("pkexec", "u", "user", 0),
     ("prlimit", "po", "pid output", 0),
-    ("setpriv", "", "reuid regid ruid rgid euid egid groups inh-caps ambient-caps bounding-set pdeathsig", 0),
+    (
+        "setpriv",
+        "",
+        "reuid regid ruid rgid euid egid groups inh-caps ambient-caps bounding-set pdeathsig",
+        0,
+    ),
     ("setsid", "", "", 0),
     ("stdbuf", "ioe", "input output error", 0),
-    ("strace", "abeEIoOpPsSuUX", "output trace attach env user string-limit", 0),
+    (
+        "strace",
+        "abeEIoOpPsSuUX",
+        "output trace attach env user string-limit",
+        0,
+    ),
     (
         "sudo",
         "CDghpRrtTuU",
@@ -57,15 +72,31 @@ const WRAPPERS: &[(&str, &str, &str, usize)] = &[
     ("timeout", "ks", "kill-after signal", 1),
     ("toybox", "", "", 0),
     ("unbuffer", "", "", 0),
-    ("unshare", "RwSG", "root wd setuid setgid propagation setgroups map-user map-group", 0),
+    (
+        "unshare",
+        "RwSG",
+        "root wd setuid setgid propagation setgroups map-user map-group",
+        0,
+    ),
     ("valgrind", "", "", 0),
     ("watch", "nq", "interval equexit", 0),
-    ("xargs", "aEILnPsd", "arg-file max-args max-procs max-chars delimiter process-slot-var", 0),
-    ("xvfb-run", "efnpsw", "error-file auth-file server-num xauth-protocol server-args wait", 0),
+    (
+        "xargs",
+        "aEILnPsd",
+        "arg-file max-args max-procs max-chars delimiter process-slot-var",
+        0,
+    ),
+    (
+        "xvfb-run",
+        "efnpsw",
+        "error-file auth-file server-num xauth-protocol server-args wait",
+        0,
+    ),
 ];
 
-const OTHER_SHELLS: &[&str] =
-    &["zsh", "ksh", "ksh93", "mksh", "lksh", "yash", "posh", "hush", "fish", "csh", "tcsh", "pwsh"];
+const OTHER_SHELLS: &[&str] = &[
+    "zsh", "ksh", "ksh93", "mksh", "lksh", "yash", "posh", "hush", "fish", "csh", "tcsh", "pwsh",
+];
 
 /// `program` has no folder.
 pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
@@ -78,8 +109,13 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
             effects
         }
         "su" | "runuser" | "script" | "sg" | "newgrp" | "parallel" => {
-            let mut effects = vec![StartsShell, Unknown("a program that starts a shell of its own choosing")];
-            let code = arguments.windows(2).find(|pair| matches!(&*pair[0].text, "-c" | "--command"));
+            let mut effects = vec![
+                StartsShell,
+                Unknown("a program that starts a shell of its own choosing"),
+            ];
+            let code = arguments
+                .windows(2)
+                .find(|pair| matches!(&*pair[0].text, "-c" | "--command"));
             effects.extend(code.map(|pair| Script(pair[1].text.clone(), Some(Language::Sh))));
             effects
         }
@@ -92,11 +128,15 @@ pub fn effects(program: &str, arguments: &[Word]) -> Vec<Effect> {
                 _ => Vec::new(),
             }
         }
-        "setarch" | "linux32" | "linux64" | "i386" | "x86_64" | "uname26" => setarch(program, arguments),
+        "setarch" | "linux32" | "linux64" | "i386" | "x86_64" | "uname26" => {
+            setarch(program, arguments)
+        }
         _ => match WRAPPERS.iter().find(|(name, ..)| *name == program) {
-            Some(&(_, short, long, operands)) => {
-                wrapped(program, Options::read(program, short, long, arguments), operands)
-            }
+            Some(&(_, short, long, operands)) => wrapped(
+                program,
+                Options::read(program, short, long, arguments),
+                operands,
+            ),
             None => crate::builtins::effects(program, arguments),
         },
     }
@@ -106,7 +146,11 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
     let mut effects = Vec::new();
     let (skipped, mut rest) = options.rest.split_at(operands.min(options.rest.len()));
     // Were timeout's duration an option, it would refuse the program's name as the next value.
-    let anchored = program == "timeout" && rest.first().and_then(Word::known).is_some_and(is_only_a_program);
+    let anchored = program == "timeout"
+        && rest
+            .first()
+            .and_then(Word::known)
+            .is_some_and(is_only_a_program);
     let shifts = |word: &Word| word.splits || word.many || (word.may_hide_option() && !anchored);
     if options.unsure || skipped.iter().any(shifts) {
         effects.push(HIDDEN);
@@ -116,24 +160,44 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
         && let Some(text) = options.get(&["-S", "--split-string"])
     {
         if text.contains(['\'', '"', '\\', '$', '#', HOLE]) {
-            effects.push(Unknown("quoting or an expansion in a string that env splits"));
+            effects.push(Unknown(
+                "quoting or an expansion in a string that env splits",
+            ));
         }
         let text = text.replace("\\_", " ").replace(['\'', '"'], "");
-        let split = text.split([' ', '\t', '\n', '\r', '\x0b', '\x0c']).filter(|part| !part.is_empty());
-        effects.push(Runs(["env"].into_iter().chain(split).map(Word::new).chain(rest.to_vec()).collect()));
+        let split = text
+            .split([' ', '\t', '\n', '\r', '\x0b', '\x0c'])
+            .filter(|part| !part.is_empty());
+        effects.push(Runs(
+            ["env"]
+                .into_iter()
+                .chain(split)
+                .map(Word::new)
+                .chain(rest.to_vec())
+                .collect(),
+        ));
         return effects;
     }
     while let ("env" | "sudo", [word, after @ ..]) = (program, rest)
         && let Some((name, _)) = word.text.split_once('=')
     {
-        effects.push(if word.splits { HIDDEN } else { Sets { name: name.into(), number: false } });
+        effects.push(if word.splits {
+            HIDDEN
+        } else {
+            Sets {
+                name: name.into(),
+                number: false,
+            }
+        });
         rest = after;
     }
     let through_shell = match program {
         "command" if has(&["-v", "-V"]) => return effects,
         "sudo" | "doas" => has(&["-s", "-i", "--shell", "--login"]),
         "chroot" | "unshare" | "nsenter" | "fakeroot" | "pkexec" => rest.is_empty(),
-        "setarch" => rest.is_empty() && !has(&["--list", "--show", "-h", "--help", "-V", "--version"]),
+        "setarch" => {
+            rest.is_empty() && !has(&["--list", "--show", "-h", "--help", "-V", "--version"])
+        }
         _ => false,
     };
     if through_shell {
@@ -148,14 +212,19 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
             effects.extend([StartsShell, Script(code.text.clone(), Some(Language::Sh))]);
         }
         ("xargs", _) => {
-            let marker =
-                options.get(&["-I", "-i", "--replace"]).map(|it| if it.is_empty() { "{}" } else { it });
+            let marker = options
+                .get(&["-I", "-i", "--replace"])
+                .map(|it| if it.is_empty() { "{}" } else { it });
             let mut words: Vec<Word> = rest.iter().map(|word| filled(word, marker)).collect();
             // A later count cancels replacing, and then the input is appended after all.
             if marker.is_none() || has(&["-L", "-l", "-n", "--max-lines", "--max-args"]) {
                 words.push(Word::anything());
             }
-            effects.extend(marker.filter(|marker| marker.contains(HOLE)).map(|_| HIDDEN));
+            effects.extend(
+                marker
+                    .filter(|marker| marker.contains(HOLE))
+                    .map(|_| HIDDEN),
+            );
             effects.push(Runs(words));
         }
         _ => effects.push(Runs(rest.to_vec())),
@@ -165,29 +234,50 @@ fn wrapped(program: &str, options: Options, operands: usize) -> Vec<Effect> {
 
 /// Under its own name, it may take an architecture before its options.
 fn setarch(program: &str, arguments: &[Word]) -> Vec<Effect> {
-    let named = program == "setarch" && arguments.first().is_some_and(|word| !word.text.starts_with('-'));
+    let named = program == "setarch"
+        && arguments
+            .first()
+            .is_some_and(|word| !word.text.starts_with('-'));
     let (architecture, rest) = arguments.split_at(named.into());
     let mut effects = wrapped("setarch", Options::read(program, "", "", rest), 0);
-    effects.extend(architecture.iter().any(|word| word.splits || word.many).then_some(HIDDEN));
+    effects.extend(
+        architecture
+            .iter()
+            .any(|word| word.splits || word.many)
+            .then_some(HIDDEN),
+    );
     effects
 }
 
 /// Whether it cannot be an option, a duration or a signal.
 fn is_only_a_program(text: &str) -> bool {
-    let is_float = |name: &&str| text.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(name));
-    let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic()) && !["inf", "nan"].iter().any(is_float);
+    let is_float = |name: &&str| {
+        text.get(..3)
+            .is_some_and(|start| start.eq_ignore_ascii_case(name))
+    };
+    let is_name =
+        text.starts_with(|c: char| c.is_ascii_alphabetic()) && !["inf", "nan"].iter().any(is_float);
     (is_name && !may_be_signal(text)) || text.starts_with('/') || text.starts_with("./")
 }
 
 fn filled(word: &Word, marker: Option<&str>) -> Word {
-    Word { text: marker.map_or(word.text.clone(), |marker| word.text.replace(marker, "\0")), ..*word }
+    Word {
+        text: marker.map_or(word.text.clone(), |marker| word.text.replace(marker, "\0")),
+        ..*word
+    }
 }
 
 fn find(arguments: &[Word]) -> Vec<Effect> {
     let is_action = |word: &Word| ACTIONS.iter().any(|action| word.may_be(action));
     let mut effects = Vec::new();
-    let last_end = arguments.iter().rposition(|word| word.may_be(";") || word.may_be("+")).unwrap_or(0);
-    let first_action = arguments.iter().position(|word| ACTIONS.contains(&&*word.text)).unwrap_or(usize::MAX);
+    let last_end = arguments
+        .iter()
+        .rposition(|word| word.may_be(";") || word.may_be("+"))
+        .unwrap_or(0);
+    let first_action = arguments
+        .iter()
+        .position(|word| ACTIONS.contains(&&*word.text))
+        .unwrap_or(usize::MAX);
     // An expansion could begin an action, or end one early and so uncover the next.
     let hides = |((at, word), is_data): ((usize, &Word), bool)| {
         let room = word.many || at + 1 < last_end;
@@ -195,14 +285,23 @@ fn find(arguments: &[Word]) -> Vec<Effect> {
         word.splits || (word.known().is_none() && !is_data && room && (is_action(word) || ends))
     };
     let expands = arguments.iter().any(|word| word.known().is_none());
-    if expands && arguments.iter().enumerate().zip(find::data(arguments)).any(hides) {
+    if expands
+        && arguments
+            .iter()
+            .enumerate()
+            .zip(find::data(arguments))
+            .any(hides)
+    {
         effects.push(HIDDEN);
     }
     let mut rest = arguments;
     while let Some(at) = rest.iter().position(|word| ACTIONS.contains(&&*word.text)) {
         // As the value of a test such as `-name`, the word is no action, and the next may be one.
         rest = &rest[at + 1..];
-        if rest.first().is_some_and(|word| word.text.starts_with(['-', '(', ')', '!', ','])) {
+        if rest
+            .first()
+            .is_some_and(|word| word.text.starts_with(['-', '(', ')', '!', ',']))
+        {
             continue;
         }
         let ends = |at: &usize| {
@@ -212,7 +311,11 @@ fn find(arguments: &[Word]) -> Vec<Effect> {
         (command, rest) = rest.split_at((0..rest.len()).find(ends).unwrap_or(rest.len()));
         // What find puts in begins with a starting point, never with a dash.
         let path = |word: &Word| match &*word.text {
-            "{}" => Word { operand: true, many: true, ..Word::new(HOLE) },
+            "{}" => Word {
+                operand: true,
+                many: true,
+                ..Word::new(HOLE)
+            },
             _ => filled(word, Some("{}")),
         };
         effects.push(Runs(command.iter().map(path).collect()));
@@ -251,7 +354,12 @@ fn shell(language: Language, mut rest: &[Word]) -> Vec<Effect> {
             }
         };
         let (skipped, after) = rest.split_at(values.min(rest.len()));
-        effects.extend(skipped.iter().any(|word| word.known().is_none()).then_some(HIDDEN));
+        effects.extend(
+            skipped
+                .iter()
+                .any(|word| word.known().is_none())
+                .then_some(HIDDEN),
+        );
         rest = after;
     }
     effects.push(match rest.first() {

@@ -20,15 +20,26 @@ pub(crate) struct Families {
 impl Families {
     pub fn new(processes: Census) -> Self {
         let own = rustix::process::getpid();
-        let inherited =
-            rustix::process::getrlimit(shutfast_jail::process::tag_resource()).maximum.unwrap_or(u64::MAX);
+        let inherited = rustix::process::getrlimit(shutfast_jail::process::tag_resource())
+            .maximum
+            .unwrap_or(u64::MAX);
         // Guests that share the host's /proc must not share tags.
-        let apart = if own.is_init() { 0 } else { (own.as_raw_pid() as u64) << JobId::BITS };
-        Self { processes, top: inherited.saturating_sub(apart + 1), is_init: own.is_init() }
+        let apart = if own.is_init() {
+            0
+        } else {
+            (own.as_raw_pid() as u64) << JobId::BITS
+        };
+        Self {
+            processes,
+            top: inherited.saturating_sub(apart + 1),
+            is_init: own.is_init(),
+        }
     }
 
     pub fn tag(&self, job: JobId) -> io::Result<u64> {
-        self.top.checked_sub(job.into()).ok_or_else(|| Errno::NOLCK.into())
+        self.top
+            .checked_sub(job.into())
+            .ok_or_else(|| Errno::NOLCK.into())
     }
 
     pub fn job(&self, tag: u64) -> Option<JobId> {
@@ -73,24 +84,31 @@ impl Families {
     }
 
     fn status(&self, pid: Pid) -> io::Result<String> {
-        shutfast_jail::process::read_in(self.processes.folder(), &format!("{}/status", pid.as_raw_pid()))
+        shutfast_jail::process::read_in(
+            self.processes.folder(),
+            &format!("{}/status", pid.as_raw_pid()),
+        )
     }
 
     /// The interpreter's dead children stay until it waits for them, which may be never.
     fn is_zombie(&self, pid: Pid) -> bool {
-        self.status(pid)
-            .is_ok_and(|status| status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n"))
+        self.status(pid).is_ok_and(|status| {
+            status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n")
+        })
     }
 
     /// A killed process keeps its sockets open until its memory is freed, so a job could still be sent to it.
     pub fn is_dying(&self, pid: Pid) -> bool {
-        self.status(pid).is_ok_and(|status| has_fatal_signal(&status))
+        self.status(pid)
+            .is_ok_and(|status| has_fatal_signal(&status))
     }
 
     fn kill_tagged(&self, tags: RangeInclusive<u64>, spared: Option<Pid>) -> io::Result<bool> {
         let mut found = false;
         for pid in self.processes.ids()?.into_iter().filter_map(Pid::from_raw) {
-            if Some(pid) != spared && tag_of(pid).is_ok_and(|tag| tags.contains(&tag)) && !self.is_zombie(pid)
+            if Some(pid) != spared
+                && tag_of(pid).is_ok_and(|tag| tags.contains(&tag))
+                && !self.is_zombie(pid)
             {
                 found |= rustix::process::kill_process(pid, Signal::KILL).is_ok();
             }
@@ -102,8 +120,14 @@ impl Families {
 fn has_fatal_signal(status: &str) -> bool {
     let set = |key| {
         let masks = status.lines().filter_map(|line| line.strip_prefix(key));
-        masks.flat_map(|mask| u64::from_str_radix(mask.trim(), 16)).next().unwrap_or(0)
+        masks
+            .flat_map(|mask| u64::from_str_radix(mask.trim(), 16))
+            .next()
+            .unwrap_or(0)
     };
-    let unhandled = (set("SigPnd:") | set("ShdPnd:")) & !(set("SigBlk:") | set("SigIgn:") | set("SigCgt:"));
-    [Signal::KILL, Signal::TERM, Signal::HUP].iter().any(|signal| unhandled >> (signal.as_raw() - 1) & 1 == 1)
+    let unhandled =
+        (set("SigPnd:") | set("ShdPnd:")) & !(set("SigBlk:") | set("SigIgn:") | set("SigCgt:"));
+    [Signal::KILL, Signal::TERM, Signal::HUP]
+        .iter()
+        .any(|signal| unhandled >> (signal.as_raw() - 1) & 1 == 1)
 }

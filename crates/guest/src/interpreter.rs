@@ -44,11 +44,25 @@ pub(crate) struct Answer {
 
 impl Interpreter {
     /// If it fails to start, it says why on the first cell's streams.
-    pub fn start(program: &Program, first_cell: Setting, spare: &mut Spare) -> io::Result<Option<Self>> {
+    pub fn start(
+        program: &Program,
+        first_cell: Setting,
+        spare: &mut Spare,
+    ) -> io::Result<Option<Self>> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         let stdio = [theirs.as_fd(), first_cell.stdio[1], first_cell.stdio[2]];
-        let Some(pid) = start(program, Setting { stdio, ..first_cell }, spare)? else { return Ok(None) };
+        let Some(pid) = start(
+            program,
+            Setting {
+                stdio,
+                ..first_cell
+            },
+            spare,
+        )?
+        else {
+            return Ok(None);
+        };
         let (unsent, answer) = (VecDeque::new(), Vec::new());
         Ok(Some(Self {
             pid,
@@ -73,7 +87,10 @@ impl Interpreter {
         if self.broken {
             return Err(Errno::PIPE.into());
         }
-        let tag = Rlimit { current: Some(setting.tag), maximum: Some(setting.tag) };
+        let tag = Rlimit {
+            current: Some(setting.tag),
+            maximum: Some(setting.tag),
+        };
         rustix::process::prlimit(Some(self.pid), shutfast_jail::process::tag_resource(), tag)?;
         let [input, output, errors] = setting.stdio;
         let streams = [input, output, errors, results];
@@ -89,7 +106,11 @@ impl Interpreter {
     }
 
     pub fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
-        let flags = if self.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT };
+        let flags = if self.unsent.is_empty() {
+            PollFlags::IN
+        } else {
+            PollFlags::OUT
+        };
         (self.cell.is_some() && !self.broken).then(|| (self.socket.as_fd(), flags))
     }
 
@@ -98,16 +119,19 @@ impl Interpreter {
         let cell = self.cell.filter(|_| !self.broken)?;
         let moved = if self.unsent.is_empty() {
             let mut bytes = [0; ANSWER_BYTES];
-            let read = rustix::io::read(&self.socket, &mut bytes[..ANSWER_BYTES - self.answer.len()]);
+            let read =
+                rustix::io::read(&self.socket, &mut bytes[..ANSWER_BYTES - self.answer.len()]);
             read.inspect(|count| self.answer.extend(&bytes[..*count]))
         } else {
-            let sent = rustix::net::send(&self.socket, self.unsent.as_slices().0, SendFlags::NOSIGNAL);
+            let sent =
+                rustix::net::send(&self.socket, self.unsent.as_slices().0, SendFlags::NOSIGNAL);
             sent.inspect(|count| drop(self.unsent.drain(..*count)))
         };
         self.broken = !matches!(moved, Ok(1..) | Err(Errno::AGAIN | Errno::INTR));
         let answer: [u8; ANSWER_BYTES] = self.answer.as_slice().try_into().ok()?;
         (self.cell, self.answer, self.unsent) = (None, Vec::new(), VecDeque::new());
-        let number = |at: usize| u64::from_le_bytes(answer[at..at + 8].try_into().expect("eight bytes"));
+        let number =
+            |at: usize| u64::from_le_bytes(answer[at..at + 8].try_into().expect("eight bytes"));
         Some(Answer {
             cell,
             exit_code: answer[0],

@@ -17,7 +17,8 @@ use shutfast_jail::process::Reaped;
 use crate::interpreter::Answer;
 use crate::pace::Pace;
 use crate::protocol::{
-    CHUNK, Ending, Event, MOST_IN_A_PIPE, Order, Program, Start, Status, Stream, Streams, Task, WINDOW,
+    CHUNK, Ending, Event, MOST_IN_A_PIPE, Order, Program, Start, Status, Stream, Streams, Task,
+    WINDOW,
 };
 use crate::streams::{self, Ours};
 
@@ -50,9 +51,10 @@ pub(crate) struct Job {
 impl Job {
     pub fn new(start: &Start, pid: Pid, Ours { input, outputs }: Ours) -> Self {
         let script = match &start.task {
-            Task::Program(Program { script: Some(script), .. }) if !start.sole => {
-                Path::new(&script.path).parent()
-            }
+            Task::Program(Program {
+                script: Some(script),
+                ..
+            }) if !start.sole => Path::new(&script.path).parent(),
             _ => None,
         };
         Self {
@@ -82,8 +84,12 @@ impl Job {
             (Order::CloseInput, Some(_)) if self.terminal => self.unwritten.push_back(END_OF_INPUT),
             (Order::CloseInput, _) => self.input_closed = true,
             (Order::Took(bytes), _) => self.untaken = self.untaken.saturating_sub(bytes),
-            (Order::Resize(size), Some(terminal)) if self.terminal => streams::resize(terminal, size)?,
-            (Order::Interrupt, Some(terminal)) if !self.manages(terminal) => tell(Event::Interrupted),
+            (Order::Resize(size), Some(terminal)) if self.terminal => {
+                streams::resize(terminal, size)?
+            }
+            (Order::Interrupt, Some(terminal)) if !self.manages(terminal) => {
+                tell(Event::Interrupted)
+            }
             (Order::Kill, _) => self.dying = true,
             _ => {}
         }
@@ -102,7 +108,10 @@ impl Job {
         self.peak_memory_bytes = self.peak_memory_bytes.max(child.peak_memory_bytes);
         if child.pid == self.pid && self.status.is_none() {
             let exited = child.status.code().map(|code| Status::Exited(code as u8));
-            self.status = exited.or(child.status.signal().map(|signal| Status::Signaled(signal as u8)));
+            self.status = exited.or(child
+                .status
+                .signal()
+                .map(|signal| Status::Signaled(signal as u8)));
             self.dying |= self.sole;
         }
     }
@@ -128,10 +137,9 @@ impl Job {
     /// What to wait for before [`Self::advance`] can do more.
     pub fn interests(&self, now: Instant) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
         let input = self.input.iter().filter(|_| !self.unwritten.is_empty());
-        let outputs = self
-            .outputs
-            .iter()
-            .filter(move |_| self.reported || (self.untaken < WINDOW && !self.pace.is_resting(now)));
+        let outputs = self.outputs.iter().filter(move |_| {
+            self.reported || (self.untaken < WINDOW && !self.pace.is_resting(now))
+        });
         (input.map(|pipe| (pipe.as_fd(), PollFlags::OUT)))
             .chain(outputs.map(|(_, pipe)| (pipe.as_fd(), PollFlags::IN)))
     }
@@ -203,7 +211,11 @@ pub(crate) fn disk_is_full() -> bool {
     let nearly_none = |free: u64, all: u64| all > 0 && free <= all / 100;
     let is_full = |place: StatFs| {
         place.f_type == TMPFS
-            && (nearly_none(place.f_bfree, place.f_blocks) || nearly_none(place.f_ffree, place.f_files))
+            && (nearly_none(place.f_bfree, place.f_blocks)
+                || nearly_none(place.f_ffree, place.f_files))
     };
-    ["/", "/tmp", "/workspace", "/dev/shm"].into_iter().flat_map(rustix::fs::statfs).any(is_full)
+    ["/", "/tmp", "/workspace", "/dev/shm"]
+        .into_iter()
+        .flat_map(rustix::fs::statfs)
+        .any(is_full)
 }

@@ -22,6 +22,7 @@ pub use tunnels::Tunnels;
 /// Serves as a container's first process.
 pub fn serve_in_container(in_pod: bool) -> std::io::Result<i32> {
     let entered = shutfast_jail::container::enter(&protocol::greeting(), in_pod)?;
-    Ok(entered
-        .map_or(1, |([input, output], surroundings)| serve::serve_on(input, Some(output), surroundings)))
+    Ok(entered.map_or(1, |([input, output], surroundings)| {
+        serve::serve_on(input, Some(output), surroundings)
+    }))
 }

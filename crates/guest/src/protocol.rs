@@ -26,10 +26,19 @@ pub const EVERY_JOB: JobId = 0;
 
 /// A guest in a container says this first. It changes with the version, and with the frames' definitions.
 pub fn greeting() -> String {
-    let definitions = [include_str!("protocol.rs"), include_str!("../../jail/src/container/mod.rs")];
+    let definitions = [
+        include_str!("protocol.rs"),
+        include_str!("../../jail/src/container/mod.rs"),
+    ];
     let mut checksum = flate2::Crc::new();
-    definitions.iter().for_each(|text| checksum.update(text.as_bytes()));
-    format!("shutfast {} {:08x}\n", env!("CARGO_PKG_VERSION"), checksum.sum())
+    definitions
+        .iter()
+        .for_each(|text| checksum.update(text.as_bytes()));
+    format!(
+        "shutfast {} {:08x}\n",
+        env!("CARGO_PKG_VERSION"),
+        checksum.sum()
+    )
 }
 
 /// From the host.

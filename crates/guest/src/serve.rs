@@ -21,8 +21,8 @@ use crate::interpreter::Interpreter;
 use crate::job::{Job, disk_is_full};
 use crate::pace::REST;
 use crate::protocol::{
-    Call, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_ORDER_BYTES, Order, Passage, Program, Start,
-    Status, Stream, Streams, Task, TunnelId,
+    Call, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_ORDER_BYTES, Order, Passage, Program,
+    Start, Status, Stream, Streams, Task, TunnelId,
 };
 use crate::setting::Setting;
 use crate::start;
@@ -30,9 +30,15 @@ use crate::warm::Spare;
 use crate::{Tunnels, files, streams};
 
 /// How often to look for survivors of a job that is being killed, or for gathered output.
-const SOON: Timespec = Timespec { tv_sec: 0, tv_nsec: REST.subsec_nanos() as _ };
+const SOON: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: REST.subsec_nanos() as _,
+};
 /// How soon a run is ended after the container's memory limit has killed one of its processes.
-const MEMORY_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+const MEMORY_PAUSE: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 50_000_000,
+};
 
 struct Guest {
     channel: OwnedFd,
@@ -62,7 +68,11 @@ pub fn serve(channel: UnixStream, surroundings: Surroundings) -> i32 {
     serve_on(channel.into(), None, surroundings)
 }
 
-pub(crate) fn serve_on(channel: OwnedFd, way_back: Option<OwnedFd>, surroundings: Surroundings) -> i32 {
+pub(crate) fn serve_on(
+    channel: OwnedFd,
+    way_back: Option<OwnedFd>,
+    surroundings: Surroundings,
+) -> i32 {
     let mut guest = Guest {
         channel,
         way_back,
@@ -93,10 +103,13 @@ impl Guest {
             .iter()
             .chain([&self.channel])
             .try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
-        self.proxy_door.iter().try_for_each(|door| door.set_nonblocking(true))?;
+        self.proxy_door
+            .iter()
+            .try_for_each(|door| door.set_nonblocking(true))?;
         loop {
             let mut ready = self.wait(&children)?.into_iter();
-            let [ordered, bereaved] = [(); 2].map(|()| ready.next().is_some_and(|events| !events.is_empty()));
+            let [ordered, bereaved] =
+                [(); 2].map(|()| ready.next().is_some_and(|events| !events.is_empty()));
             if ordered && !self.take_orders()? {
                 return Ok(());
             }
@@ -104,16 +117,29 @@ impl Guest {
                 children.wait()?;
                 self.reap()?;
             }
-            for (requests, events) in std::mem::take(&mut self.memfd_requests).into_iter().zip(ready) {
+            for (requests, events) in std::mem::take(&mut self.memfd_requests)
+                .into_iter()
+                .zip(ready)
+            {
                 if events.contains(PollFlags::IN) {
                     requests.answer()?;
                 }
                 // No process has that filter any more.
-                self.memfd_requests.extend((!events.contains(PollFlags::HUP)).then_some(requests));
+                self.memfd_requests
+                    .extend((!events.contains(PollFlags::HUP)).then_some(requests));
             }
             // Before any job's end is told, which it may explain.
-            if self.memory_kills.as_mut().map(MemoryKills::any_new).transpose()? == Some(true) {
-                wire::encode(&(EVERY_JOB, Event::Exceeded(Exceeded::Memory)), &mut self.unsent);
+            if self
+                .memory_kills
+                .as_mut()
+                .map(MemoryKills::any_new)
+                .transpose()?
+                == Some(true)
+            {
+                wire::encode(
+                    &(EVERY_JOB, Event::Exceeded(Exceeded::Memory)),
+                    &mut self.unsent,
+                );
             }
             self.advance_tunnels()?;
             self.advance_jobs()?;
@@ -126,20 +152,32 @@ impl Guest {
 
     /// What is waiting on the channel, of children's ends, and on each source of memfd requests.
     fn wait(&self, children: &Signals) -> io::Result<Vec<PollFlags>> {
-        let mut watched =
-            vec![PollFd::new(&self.channel, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
-        watched.extend(self.memfd_requests.iter().map(|requests| PollFd::new(requests, PollFlags::IN)));
+        let mut watched = vec![
+            PollFd::new(&self.channel, PollFlags::IN),
+            PollFd::new(children, PollFlags::IN),
+        ];
+        watched.extend(
+            self.memfd_requests
+                .iter()
+                .map(|requests| PollFd::new(requests, PollFlags::IN)),
+        );
         let (own, now) = (watched.len(), Instant::now());
-        watched.extend((!self.unsent.is_empty()).then(|| PollFd::new(self.outlet(), PollFlags::OUT)));
+        watched
+            .extend((!self.unsent.is_empty()).then(|| PollFd::new(self.outlet(), PollFlags::OUT)));
         let interests = self.jobs.values().flat_map(|job| job.interests(now));
         let interests = interests.chain(self.interpreter.as_ref().and_then(Interpreter::interest));
         let door = self.proxy_door.iter().filter(|_| self.tunnels.has_room());
-        let interests =
-            interests.chain(self.tunnels.interests()).chain(door.map(|door| (door.as_fd(), PollFlags::IN)));
+        let interests = interests
+            .chain(self.tunnels.interests())
+            .chain(door.map(|door| (door.as_fd(), PollFlags::IN)));
         watched.extend(interests.map(|(pipe, flags)| PollFd::from_borrowed_fd(pipe, flags)));
-        let patience = self.jobs.values().any(|job| job.is_impatient(now)).then_some(&SOON);
-        let patience =
-            patience.or((self.memory_kills.is_some() && !self.jobs.is_empty()).then_some(&MEMORY_PAUSE));
+        let patience = self
+            .jobs
+            .values()
+            .any(|job| job.is_impatient(now))
+            .then_some(&SOON);
+        let patience = patience
+            .or((self.memory_kills.is_some() && !self.jobs.is_empty()).then_some(&MEMORY_PAUSE));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience))?;
         Ok(watched[..own].iter().map(PollFd::revents).collect())
     }
@@ -158,9 +196,9 @@ impl Guest {
                 (Order::Start(job), _) => self.start(id, &job),
                 (Order::Ping, _) => wire::encode(&(id, Event::Pong), &mut self.unsent),
                 (Order::Tunnel(passage), _) => self.tunnels.receive(id, passage)?,
-                (order, Some(job)) => {
-                    job.obey(order, &mut |event| wire::encode(&(id, event), &mut self.unsent))?
-                }
+                (order, Some(job)) => job.obey(order, &mut |event| {
+                    wire::encode(&(id, event), &mut self.unsent)
+                })?,
                 (_, None) => {}
             }
         }
@@ -171,9 +209,9 @@ impl Guest {
         let status = match self.spawn(id, start) {
             Ok(Some(job)) => return drop(self.jobs.insert(id, job)),
             Ok(None) => Status::NotFound,
-            Err(error) => {
-                Status::NotStarted { errno: error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()) }
-            }
+            Err(error) => Status::NotStarted {
+                errno: error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()),
+            },
         };
         let ending = Ending {
             status,
@@ -190,13 +228,26 @@ impl Guest {
         let (mut ours, theirs) = streams::make(start.streams, &self.terminals)?;
         let (stdio, tag) = (theirs.borrow(), self.families.tag(id)?);
         let terminal = matches!(start.streams, Streams::Terminal { .. });
-        let setting = Setting { stdio, terminal, tag, through_shell: self.through_shell };
-        if !start.sole && self.spare.pid().is_some_and(|pid| self.families.is_dying(pid)) {
+        let setting = Setting {
+            stdio,
+            terminal,
+            tag,
+            through_shell: self.through_shell,
+        };
+        if !start.sole
+            && self
+                .spare
+                .pid()
+                .is_some_and(|pid| self.families.is_dying(pid))
+        {
             self.spare.give_up();
         }
         let pid = match &start.task {
             Task::Program(program) => start::start(program, setting, &mut self.spare)?,
-            Task::Cell { interpreter, message } => {
+            Task::Cell {
+                interpreter,
+                message,
+            } => {
                 let results = ours.add(Stream::Results)?;
                 self.give_cell(interpreter, setting, |interpreter| {
                     interpreter.give(id, message, setting, results.as_fd())
@@ -205,12 +256,17 @@ impl Guest {
             Task::Request(_) => return Err(Errno::INVAL.into()),
             Task::Call { folder, call } => {
                 let about_processes = matches!(call, Call::Processes | Call::Kill { .. });
-                let mut members = if about_processes { self.families.members()? } else { Vec::new() };
+                let mut members = if about_processes {
+                    self.families.members()?
+                } else {
+                    Vec::new()
+                };
                 members.retain(|pid| Some(*pid) != self.spare.pid());
                 Some(process::fork_helper(stdio, tag, |streams| {
                     // The warden must read it to set a file's mode. It has closed the guest's files by now.
                     if self.families.is_warded()
-                        && let Err(errno) = rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)
+                        && let Err(errno) =
+                            rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)
                     {
                         return errno.raw_os_error();
                     }
@@ -222,7 +278,10 @@ impl Guest {
         match (&mut job, &start.task) {
             (Some(job), Task::Cell { .. }) => {
                 job.state_lost = std::mem::take(&mut self.interpreter_lost);
-                job.warm = self.interpreter.as_ref().is_some_and(|interpreter| interpreter.warm);
+                job.warm = self
+                    .interpreter
+                    .as_ref()
+                    .is_some_and(|interpreter| interpreter.warm);
             }
             (Some(job), Task::Program(_)) => job.warm = self.spare.was_used,
             _ => {}
@@ -247,18 +306,27 @@ impl Guest {
             (self.interpreter, self.interpreter_lost) = (None, true);
         }
         self.interpreter = Interpreter::start(program, setting, &mut self.spare)?;
-        self.interpreter.as_mut().map(|interpreter| give(interpreter).map(|()| interpreter.pid)).transpose()
+        self.interpreter
+            .as_mut()
+            .map(|interpreter| give(interpreter).map(|()| interpreter.pid))
+            .transpose()
     }
 
     fn reap(&mut self) -> io::Result<()> {
         while let Some(child) = process::reap()? {
-            if let Some(interpreter) = self.interpreter.take_if(|interpreter| interpreter.pid == child.pid) {
+            if let Some(interpreter) = self
+                .interpreter
+                .take_if(|interpreter| interpreter.pid == child.pid)
+            {
                 match interpreter.cell.and_then(|cell| self.jobs.get_mut(&cell)) {
                     Some(cell) => cell.state_lost = true,
                     None => self.interpreter_lost = true,
                 }
             }
-            let main = self.jobs.iter().find(|(_, job)| job.pid == child.pid && job.is_running());
+            let main = self
+                .jobs
+                .iter()
+                .find(|(_, job)| job.pid == child.pid && job.is_running());
             let id = main.map(|(id, _)| *id).or(self.families.job(child.tag));
             if let Some(job) = id.and_then(|id| self.jobs.get_mut(&id)) {
                 job.count(&child);
@@ -268,7 +336,9 @@ impl Guest {
     }
 
     fn advance_tunnels(&mut self) -> io::Result<()> {
-        let Some(door) = &self.proxy_door else { return Ok(()) };
+        let Some(door) = &self.proxy_door else {
+            return Ok(());
+        };
         let mut tell = |id, passage| wire::encode(&(id, Event::Tunnel(passage)), &mut self.unsent);
         while self.tunnels.has_room()
             && let Ok((socket, _)) = door.accept()
@@ -284,7 +354,9 @@ impl Guest {
 
     fn advance_jobs(&mut self) -> io::Result<()> {
         if let Some(answer) = self.interpreter.as_mut().and_then(Interpreter::advance) {
-            self.jobs.entry(answer.cell).and_modify(|cell| cell.answered(&answer));
+            self.jobs
+                .entry(answer.cell)
+                .and_modify(|cell| cell.answered(&answer));
         }
         for (id, job) in &mut self.jobs {
             if job.dying {
@@ -293,11 +365,16 @@ impl Guest {
                 match interpreter.filter(|interpreter| interpreter.cell == Some(*id)) {
                     Some(interpreter) => interpreter.interrupt()?,
                     // It may have changed its tag, but it is our child, so its id is still its own.
-                    None if job.is_running() => rustix::process::kill_process(job.pid, Signal::KILL)?,
+                    None if job.is_running() => {
+                        rustix::process::kill_process(job.pid, Signal::KILL)?
+                    }
                     None => {}
                 }
-                let others =
-                    if job.sole { self.families.kill_all()? } else { self.families.kill(*id, spared)? };
+                let others = if job.sole {
+                    self.families.kill_all()?
+                } else {
+                    self.families.kill(*id, spared)?
+                };
                 job.dying = others || job.is_running();
             }
             job.warm = job.warm && (job.is_running() || !self.spare.has_gone_cold(job.pid));

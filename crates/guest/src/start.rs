@@ -19,7 +19,12 @@ const SHELL: &str = "/bin/sh";
 
 /// `None` if there is no such program.
 pub(crate) fn start(job: &Program, setting: Setting, spare: &mut Spare) -> io::Result<Option<Pid>> {
-    let Setting { stdio, terminal, tag, through_shell } = setting;
+    let Setting {
+        stdio,
+        terminal,
+        tag,
+        through_shell,
+    } = setting;
     if let Some(script) = &job.script {
         write_script(script)?;
     }
@@ -31,13 +36,21 @@ pub(crate) fn start(job: &Program, setting: Setting, spare: &mut Spare) -> io::R
     if let Some(pid) = spare.start(&path, job, setting)? {
         return Ok(Some(pid));
     }
-    let env = job.env.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
+    let env = job
+        .env
+        .iter()
+        .map(|(name, value)| CString::new(format!("{name}={value}")));
     let env = env.collect::<Result<Vec<_>, _>>()?;
     let spawn = |program: &OsStr, first: &[&OsStr]| {
-        let argv = first.iter().copied().chain(arguments.iter().map(OsString::as_os_str));
+        let argv = first
+            .iter()
+            .copied()
+            .chain(arguments.iter().map(OsString::as_os_str));
         process::Program {
             path: &CString::new(program.as_bytes())?,
-            argv: &argv.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?,
+            argv: &argv
+                .map(|word| CString::new(word.as_bytes()))
+                .collect::<Result<Vec<_>, _>>()?,
             env: &env,
             folder: &CString::new(job.folder.as_bytes())?,
             stdio,
@@ -48,11 +61,16 @@ pub(crate) fn start(job: &Program, setting: Setting, spare: &mut Spare) -> io::R
     };
     let (shell, path) = (OsStr::new(SHELL), path.as_os_str());
     let pid = if through_shell {
-        spawn(shell, &[shell, "-c".as_ref(), r#"exec "$0" "$@""#.as_ref(), path])
+        spawn(
+            shell,
+            &[shell, "-c".as_ref(), r#"exec "$0" "$@""#.as_ref(), path],
+        )
     } else {
         match spawn(path, &[name]) {
             // As a shell does with a script that has no `#!` line.
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::NOEXEC) => spawn(shell, &[shell, path]),
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::NOEXEC) => {
+                spawn(shell, &[shell, path])
+            }
             spawned => spawned,
         }
     }?;
@@ -76,10 +94,15 @@ fn find(name: &OsStr, job: &Program) -> io::Result<PathBuf> {
     if name.as_bytes().contains(&b'/') {
         return runnable(name.as_ref()).map(|()| name.into());
     }
-    let search = job.env.iter().find(|(name, _)| name == "PATH").map_or("", |(_, value)| value);
+    let search = job
+        .env
+        .iter()
+        .find(|(name, _)| name == "PATH")
+        .map_or("", |(_, value)| value);
     let mut failure = Errno::NOENT;
-    for candidate in
-        search.split(':').map(|entry| Path::new(if entry.is_empty() { "." } else { entry }).join(name))
+    for candidate in search
+        .split(':')
+        .map(|entry| Path::new(if entry.is_empty() { "." } else { entry }).join(name))
     {
         match runnable(&candidate) {
             Ok(()) => return Ok(candidate),

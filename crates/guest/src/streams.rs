@@ -39,16 +39,33 @@ pub(crate) fn make(streams: Streams, terminals: &Terminals) -> io::Result<(Ours,
     let (mut ours, stdin, stdout);
     if let Streams::Terminal { size, .. } = streams {
         let (terminal, theirs) = make_terminal(size, terminals)?;
-        ours = Ours { input: terminal.try_clone()?, outputs: vec![(Stream::Stdout, terminal)] };
+        ours = Ours {
+            input: terminal.try_clone()?,
+            outputs: vec![(Stream::Stdout, terminal)],
+        };
         (stdin, stdout) = (theirs.try_clone()?, theirs);
     } else {
         let (theirs, input) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        ours = Ours { input, outputs: Vec::new() };
+        ours = Ours {
+            input,
+            outputs: Vec::new(),
+        };
         (stdin, stdout) = (theirs, ours.add(Stream::Stdout)?);
     }
     rustix::fs::fcntl_setfl(&ours.input, OFlags::NONBLOCK)?;
-    let merged = matches!(streams, Streams::Merged | Streams::Terminal { with_errors: true, .. });
-    let stderr = if merged { stdout.try_clone()? } else { ours.add(Stream::Stderr)? };
+    let merged = matches!(
+        streams,
+        Streams::Merged
+            | Streams::Terminal {
+                with_errors: true,
+                ..
+            }
+    );
+    let stderr = if merged {
+        stdout.try_clone()?
+    } else {
+        ours.add(Stream::Stderr)?
+    };
     Ok((ours, Theirs([stdin, stdout, stderr])))
 }
 
@@ -62,6 +79,11 @@ fn make_terminal(size: TerminalSize, terminals: &Terminals) -> io::Result<(Owned
 }
 
 pub(crate) fn resize(terminal: &OwnedFd, size: TerminalSize) -> io::Result<()> {
-    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    let size = Winsize {
+        ws_row: size.rows,
+        ws_col: size.columns,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
     Ok(rustix::termios::tcsetwinsize(terminal, size)?)
 }

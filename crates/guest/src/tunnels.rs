@@ -38,8 +38,13 @@ impl Tunnels {
 
     pub fn add(&mut self, id: TunnelId, socket: OwnedFd) -> io::Result<()> {
         rustix::io::ioctl_fionbio(&socket, true)?;
-        let tunnel =
-            Tunnel { socket, unwritten: VecDeque::new(), untaken: 0, is_drained: false, their_end: None };
+        let tunnel = Tunnel {
+            socket,
+            unwritten: VecDeque::new(),
+            untaken: 0,
+            is_drained: false,
+            their_end: None,
+        };
         self.open.insert(id, tunnel);
         Ok(())
     }
@@ -47,7 +52,9 @@ impl Tunnels {
     /// The error is that the other end has broken the protocol.
     pub fn receive(&mut self, id: TunnelId, passage: Passage) -> io::Result<()> {
         // It may have been closed here while this was on its way.
-        let Some(tunnel) = self.open.get_mut(&id) else { return Ok(()) };
+        let Some(tunnel) = self.open.get_mut(&id) else {
+            return Ok(());
+        };
         match passage {
             Passage::Data(bytes) if tunnel.unwritten.len() + bytes.len() <= WINDOW => {
                 tunnel.unwritten.extend(bytes)
@@ -110,7 +117,11 @@ impl Tunnel {
 
     fn write(&mut self, tell: &mut impl FnMut(Passage)) -> Result<(), Errno> {
         if !self.unwritten.is_empty() {
-            match rustix::net::send(&self.socket, self.unwritten.as_slices().0, SendFlags::NOSIGNAL) {
+            match rustix::net::send(
+                &self.socket,
+                self.unwritten.as_slices().0,
+                SendFlags::NOSIGNAL,
+            ) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 sent => {
                     self.unwritten.drain(..sent?);

@@ -28,7 +28,10 @@ pub(crate) struct Spare {
 
 impl Spare {
     pub fn new(child: Option<WarmChild>) -> Self {
-        Self { child, ..Self::default() }
+        Self {
+            child,
+            ..Self::default()
+        }
     }
 
     /// A fork says its id when it is the successor, and minus its id when it starts Python afresh.
@@ -52,7 +55,10 @@ impl Spare {
 
     pub fn pid(&mut self) -> Option<Pid> {
         self.listen();
-        self.child.as_ref().filter(|_| !self.is_awaited).map(|child| child.pid)
+        self.child
+            .as_ref()
+            .filter(|_| !self.is_awaited)
+            .map(|child| child.pid)
     }
 
     pub fn give_up(&mut self) {
@@ -65,22 +71,45 @@ impl Spare {
     }
 
     /// `None` if the program must be started in the usual way, which is then as confined as a fork.
-    pub fn start(&mut self, path: &Path, job: &Program, setting: Setting) -> io::Result<Option<Pid>> {
+    pub fn start(
+        &mut self,
+        path: &Path,
+        job: &Program,
+        setting: Setting,
+    ) -> io::Result<Option<Pid>> {
         // An earlier run may have stopped it.
         let is_awake = |pid: &Pid| rustix::process::kill_process(*pid, Signal::CONT).is_ok();
-        let pid = self.pid().filter(|pid| job.may_fork && is_awake(pid) && self.give(path, job, setting));
+        let pid = self
+            .pid()
+            .filter(|pid| job.may_fork && is_awake(pid) && self.give(path, job, setting));
         self.was_used = pid.is_some();
         self.is_awaited |= self.was_used;
-        let sole = self.child.as_mut().filter(|child| child.company == Company::Alone && pid.is_none());
-        sole.and_then(|child| child.rules.take()).as_ref().map(take_on_rules).transpose()?;
+        let sole = self
+            .child
+            .as_mut()
+            .filter(|child| child.company == Company::Alone && pid.is_none());
+        sole.and_then(|child| child.rules.take())
+            .as_ref()
+            .map(take_on_rules)
+            .transpose()?;
         Ok(pid)
     }
 
     fn give(&mut self, path: &Path, job: &Program, setting: Setting) -> bool {
-        let Some(child) = &self.child else { return false };
+        let Some(child) = &self.child else {
+            return false;
+        };
         let (tag, count) = (setting.tag.to_string(), job.argv.len().to_string());
-        let has_successor: &[u8] = if child.company == Company::Shared { b"yes" } else { b"" };
-        let env: Vec<_> = job.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let has_successor: &[u8] = if child.company == Company::Shared {
+            b"yes"
+        } else {
+            b""
+        };
+        let env: Vec<_> = job
+            .env
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect();
         let head = [
             tag.as_bytes(),
             has_successor,
@@ -88,8 +117,13 @@ impl Spare {
             path.as_os_str().as_bytes(),
             count.as_bytes(),
         ];
-        let words = head.into_iter().chain(job.argv.iter().map(|word| word.as_bytes()));
-        let message = words.chain(env.iter().map(String::as_bytes)).collect::<Vec<_>>().join(&0);
+        let words = head
+            .into_iter()
+            .chain(job.argv.iter().map(|word| word.as_bytes()));
+        let message = words
+            .chain(env.iter().map(String::as_bytes))
+            .collect::<Vec<_>>()
+            .join(&0);
         if message.len() > MOST_JOB_BYTES {
             return false;
         }

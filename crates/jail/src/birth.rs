@@ -17,8 +17,11 @@ use crate::{enter, signals, sys, ward, warm, wire};
 
 /// The first argument with which the binary must call [`midwife`].
 pub const MIDWIFE: &str = "__midwife";
-const NAMESPACES: i32 =
-    libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+const NAMESPACES: i32 = libc::CLONE_NEWUSER
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS;
 
 /// What the new process becomes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,7 +78,9 @@ impl Birth {
         // Were it ignored, the child's id could be reused before it is killed.
         signals::restore_default(libc::SIGCHLD);
         let (channel, theirs) = UnixStream::pair()?;
-        users.map(|users| wire::send(&channel, &(), &[users])).transpose()?;
+        users
+            .map(|users| wire::send(&channel, &(), &[users]))
+            .transpose()?;
         let pid = match self {
             Self::Fork(guest) if users.is_none() => fork(kind, 0, cgroup, theirs, guest)?,
             _ => call_midwife(kind, cgroup, theirs)?,
@@ -96,7 +101,9 @@ fn fork(
         None if kind.namespaces() == NAMESPACES => enter::run(channel, guest),
         None if kind == Kind::Template => warm::view::run(channel),
         None if kind == Kind::Warded => ward::run(channel, guest),
-        None => sys::exit(bare_surroundings(&channel).map_or(1, |surroundings| guest(channel, surroundings))),
+        None => sys::exit(
+            bare_surroundings(&channel).map_or(1, |surroundings| guest(channel, surroundings)),
+        ),
     }
 }
 
@@ -108,15 +115,21 @@ fn bare_surroundings(channel: &UnixStream) -> io::Result<Surroundings> {
 
 /// Its standard input is the channel and its standard error the cgroup. It prints an id, or minus an errno.
 fn call_midwife(kind: Kind, cgroup: Option<BorrowedFd>, channel: UnixStream) -> io::Result<Pid> {
-    let cgroup = cgroup.map(|folder| folder.try_clone_to_owned()).transpose()?;
+    let cgroup = cgroup
+        .map(|folder| folder.try_clone_to_owned())
+        .transpose()?;
     let mut command = Command::new("/proc/self/exe");
     std::os::unix::process::CommandExt::arg0(&mut command, "shutfast");
     command.arg(MIDWIFE).arg(kind.word()).env_clear();
-    let answer =
-        command.stdin(OwnedFd::from(channel)).stderr(cgroup.map_or(Stdio::null(), Stdio::from)).output()?;
+    let answer = command
+        .stdin(OwnedFd::from(channel))
+        .stderr(cgroup.map_or(Stdio::null(), Stdio::from))
+        .output()?;
     match answer.stdout.try_into().map(i32::from_ne_bytes) {
         Ok(errno @ ..0) => Err(io::Error::from_raw_os_error(-errno)),
-        pid => pid.map_or(None, Pid::from_raw).ok_or_else(|| io::Error::other("the launcher gave no answer")),
+        pid => pid
+            .map_or(None, Pid::from_raw)
+            .ok_or_else(|| io::Error::other("the launcher gave no answer")),
     }
 }
 
@@ -126,7 +139,8 @@ fn fork_nested(cgroup: Option<BorrowedFd>, channel: UnixStream, guest: Guest) ->
     let users = users.first().ok_or(rustix::io::Errno::BADF)?;
     rustix::thread::move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
     let pid = fork(Kind::Nested, libc::CLONE_PARENT, cgroup, channel, guest)?;
-    let map = || Identity::choose(pid)?.map(File::open(format!("/proc/{}", pid.as_raw_pid()))?.as_fd());
+    let map =
+        || Identity::choose(pid)?.map(File::open(format!("/proc/{}", pid.as_raw_pid()))?.as_fd());
     // Its parent must be told of it, to reap it. Unmapped, it cannot change user, and says so.
     drop(map());
     Ok(pid)
@@ -134,14 +148,19 @@ fn fork_nested(cgroup: Option<BorrowedFd>, channel: UnixStream, guest: Guest) ->
 
 /// Forks a sibling for the process that started this one.
 pub fn midwife(guest: Guest) -> io::Result<()> {
-    let named = |kind: &Kind| std::env::args_os().nth(2).is_some_and(|word| word == kind.word());
+    let named = |kind: &Kind| {
+        std::env::args_os()
+            .nth(2)
+            .is_some_and(|word| word == kind.word())
+    };
     let kind = [Kind::Warded, Kind::Unconfined, Kind::Nested, Kind::Template]
         .into_iter()
         .find(named)
         .unwrap_or(Kind::Namespaced);
     let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let cgroup = rustix::stdio::stderr();
-    let is_folder = rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(cgroup)?.st_mode).is_dir();
+    let is_folder =
+        rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(cgroup)?.st_mode).is_dir();
     rustix::thread::set_name(c"shutfast-guest")?;
     let cgroup = is_folder.then_some(cgroup);
     let born = if kind == Kind::Nested {
@@ -153,5 +172,7 @@ pub fn midwife(guest: Guest) -> io::Result<()> {
         Ok(pid) => pid.as_raw_pid(),
         Err(error) => -error.raw_os_error().unwrap_or(libc::EIO),
     };
-    io::stdout().write_all(&answer.to_ne_bytes()).and_then(|()| io::stdout().flush())
+    io::stdout()
+        .write_all(&answer.to_ne_bytes())
+        .and_then(|()| io::stdout().flush())
 }

@@ -28,7 +28,10 @@ pub(crate) struct Bounds {
 }
 
 pub(crate) fn pinned_cpus(policy: &Policy, cgroups: &Cgroups) -> Result<Option<u32>, Refusal> {
-    let cpus = policy.limits.cpus.filter(|_| cgroups.lacks(policy, Guarantee::Cpu, Controller::Cpu));
+    let cpus = policy
+        .limits
+        .cpus
+        .filter(|_| cgroups.lacks(policy, Guarantee::Cpu, Controller::Cpu));
     match cpus.map(|cpus| cpus.0 / 1000) {
         Some(0) => Err(Refusal::unavailable(
             "a cpu limit below 1 needs a cgroup, and none can be made here",
@@ -41,15 +44,26 @@ pub(crate) fn pinned_cpus(policy: &Policy, cgroups: &Cgroups) -> Result<Option<u
 impl Bounds {
     /// The limit on open files is also the kernel's limit on descriptors in flight.
     fn kernel_memory_limits(&self) -> Vec<(Resource, u64)> {
-        let Some(memory) = self.supervised_memory else { return Vec::new() };
+        let Some(memory) = self.supervised_memory else {
+            return Vec::new();
+        };
         let descriptors = (memory / MEMORY_PER_DESCRIPTOR).max(MIN_DESCRIPTORS);
-        vec![(Resource::Nofile, descriptors), (Resource::Msgqueue, MAX_QUEUE_BYTES)]
+        vec![
+            (Resource::Nofile, descriptors),
+            (Resource::Msgqueue, MAX_QUEUE_BYTES),
+        ]
     }
 
     pub fn set(&self) -> io::Result<()> {
         let lower = |resource, most: u64| {
             let most = Some(hard_limit(resource).min(most));
-            rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })
+            rustix::process::setrlimit(
+                resource,
+                Rlimit {
+                    current: most,
+                    maximum: most,
+                },
+            )
         };
         // One byte, unlike none, also keeps a dump from the host's crash handler.
         lower(Resource::Core, 1)?;
@@ -60,15 +74,26 @@ impl Bounds {
             lower(Resource::Nproc, most)?;
         }
         for (resource, most) in self.kernel_memory_limits() {
-            let current = rustix::process::getrlimit(resource).current.unwrap_or(u64::MAX).min(most);
+            let current = rustix::process::getrlimit(resource)
+                .current
+                .unwrap_or(u64::MAX)
+                .min(most);
             let maximum = hard_limit(resource).min(most);
-            rustix::process::setrlimit(resource, Rlimit { current: Some(current), maximum: Some(maximum) })?;
+            rustix::process::setrlimit(
+                resource,
+                Rlimit {
+                    current: Some(current),
+                    maximum: Some(maximum),
+                },
+            )?;
         }
         if let Some(count) = self.pinned_cpus {
             let (allowed, mut chosen) = (rustix::thread::sched_getaffinity(None)?, CpuSet::new());
             // Starting from the present CPU spreads sandboxes out.
             let here = rustix::thread::sched_getcpu();
-            let cpus = (here..CpuSet::MAX_CPU).chain(0..here).filter(|cpu| allowed.is_set(*cpu));
+            let cpus = (here..CpuSet::MAX_CPU)
+                .chain(0..here)
+                .filter(|cpu| allowed.is_set(*cpu));
             cpus.take(count as usize).for_each(|cpu| chosen.set(cpu));
             rustix::thread::sched_setaffinity(None, &chosen)?;
         }
@@ -77,13 +102,22 @@ impl Bounds {
 
     pub fn confirm(&self) -> Result<(), Refusal> {
         if let Some(most) = self.most_tasks {
-            confirm((1..=most).contains(&hard_limit(Resource::Nproc)), "the process limit is set")?;
+            confirm(
+                (1..=most).contains(&hard_limit(Resource::Nproc)),
+                "the process limit is set",
+            )?;
         }
         if let Some(most) = self.most_file_bytes {
-            confirm(hard_limit(Resource::Fsize) <= most, "the limit on a file's size is set")?;
+            confirm(
+                hard_limit(Resource::Fsize) <= most,
+                "the limit on a file's size is set",
+            )?;
         }
         for (resource, most) in self.kernel_memory_limits() {
-            confirm(hard_limit(resource) <= most, "the limits on open files and message queues are set")?;
+            confirm(
+                hard_limit(resource) <= most,
+                "the limits on open files and message queues are set",
+            )?;
         }
         confirm(hard_limit(Resource::Core) <= 1, "core dumps are off")?;
         if let Some(most) = self.pinned_cpus {
@@ -95,5 +129,7 @@ impl Bounds {
 }
 
 fn hard_limit(resource: Resource) -> u64 {
-    rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX)
+    rustix::process::getrlimit(resource)
+        .maximum
+        .unwrap_or(u64::MAX)
 }

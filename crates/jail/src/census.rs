@@ -23,16 +23,27 @@ pub struct Census {
 
 impl Census {
     pub(crate) fn of(proc: OwnedFd) -> Self {
-        Self { proc, roster: None, ancestor: None }
+        Self {
+            proc,
+            roster: None,
+            ancestor: None,
+        }
     }
 
     pub(crate) fn on_host(roster: Option<OwnedFd>) -> io::Result<Self> {
         let proc = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { proc, roster: roster.map(File::from), ancestor: None })
+        Ok(Self {
+            proc,
+            roster: roster.map(File::from),
+            ancestor: None,
+        })
     }
 
     pub(crate) fn descendants_of(ancestor: i32) -> io::Result<Self> {
-        Ok(Self { ancestor: Some(ancestor), ..Self::on_host(None)? })
+        Ok(Self {
+            ancestor: Some(ancestor),
+            ..Self::on_host(None)?
+        })
     }
 
     /// The /proc in which the ids hold.
@@ -49,10 +60,18 @@ impl Census {
         if let Some(ancestor) = self.ancestor {
             return self.descendants(ancestor);
         }
-        let Some(roster) = &self.roster else { return ids_in(self.folder(), ".") };
+        let Some(roster) = &self.roster else {
+            return ids_in(self.folder(), ".");
+        };
         let mut slots = vec![0; roster.metadata()?.len() as usize];
         roster.read_exact_at(&mut slots, 0)?;
-        Ok(slots.as_chunks().0.iter().map(|slot| i32::from_ne_bytes(*slot)).filter(|id| *id > 0).collect())
+        Ok(slots
+            .as_chunks()
+            .0
+            .iter()
+            .map(|slot| i32::from_ne_bytes(*slot))
+            .filter(|id| *id > 0)
+            .collect())
     }
 
     fn descendants(&self, ancestor: i32) -> io::Result<Vec<i32>> {
@@ -60,8 +79,12 @@ impl Census {
         let mut parents = vec![ancestor];
         while let Some(parent) = parents.pop() {
             for thread in self.threads(parent)? {
-                let children = sys::read_at(self.folder(), format!("{parent}/task/{thread}/children"));
-                for child in sys::gone_is_empty(children)?.split_whitespace().flat_map(str::parse::<i32>) {
+                let children =
+                    sys::read_at(self.folder(), format!("{parent}/task/{thread}/children"));
+                for child in sys::gone_is_empty(children)?
+                    .split_whitespace()
+                    .flat_map(str::parse::<i32>)
+                {
                     found.push(child);
                     parents.push(child);
                 }
@@ -81,11 +104,16 @@ impl Census {
             return Ok(self.ids()?.into_iter().map(|id| (id, id)).collect());
         }
         let namespace = |proc, id| {
-            rustix::fs::statat(proc, format!("{id}/ns/pid"), AtFlags::empty()).map(|found| found.st_ino)
+            rustix::fs::statat(proc, format!("{id}/ns/pid"), AtFlags::empty())
+                .map(|found| found.st_ino)
         };
         let innermost = |proc, id| -> Option<i32> {
             let status = sys::read_at(proc, format!("{id}/status")).unwrap_or_default();
-            sys::field(&status, "NSpid:")?.rsplit('\t').next()?.parse().ok()
+            sys::field(&status, "NSpid:")?
+                .rsplit('\t')
+                .next()?
+                .parse()
+                .ok()
         };
         let (host, wanted) = (Self::on_host(None)?, namespace(self.folder(), member)?);
         // With `syscalls` waived, a workload can be in a namespace of its own, where the numbers mean others.
@@ -93,8 +121,13 @@ impl Census {
         if sys::field(&status, "NSpid:") != Some(&member.to_string()) {
             return Ok(HashMap::new());
         }
-        let inside = host.ids()?.into_iter().filter(|id| namespace(host.folder(), *id) == Ok(wanted));
-        Ok(inside.filter_map(|id| Some((innermost(host.folder(), id)?, id))).collect())
+        let inside = host
+            .ids()?
+            .into_iter()
+            .filter(|id| namespace(host.folder(), *id) == Ok(wanted));
+        Ok(inside
+            .filter_map(|id| Some((innermost(host.folder(), id)?, id)))
+            .collect())
     }
 }
 
@@ -108,7 +141,11 @@ pub(crate) struct Roster {
 impl Roster {
     pub fn new() -> io::Result<Self> {
         let file = rustix::fs::memfd_create(c"roster", MemfdFlags::CLOEXEC)?.into();
-        Ok(Self { file, slots: HashMap::new(), free: Vec::new() })
+        Ok(Self {
+            file,
+            slots: HashMap::new(),
+            free: Vec::new(),
+        })
     }
 
     pub fn has(&self, process: Pid) -> bool {
@@ -126,13 +163,16 @@ impl Roster {
     }
 
     pub fn remove(&mut self, process: Pid) -> io::Result<()> {
-        let Some(slot) = self.slots.remove(&process) else { return Ok(()) };
+        let Some(slot) = self.slots.remove(&process) else {
+            return Ok(());
+        };
         self.free.push(slot);
         self.write(slot, 0)
     }
 
     fn write(&self, slot: usize, id: i32) -> io::Result<()> {
-        self.file.write_all_at(&id.to_ne_bytes(), (slot * SLOT) as u64)
+        self.file
+            .write_all_at(&id.to_ne_bytes(), (slot * SLOT) as u64)
     }
 }
 

@@ -35,7 +35,10 @@ pub enum Check {
 
 impl Check {
     pub fn is_disk_shortage(self) -> bool {
-        matches!(self, Self::OutOfDisk | Self::OutOfGrantAllowance | Self::HostDiskLow)
+        matches!(
+            self,
+            Self::OutOfDisk | Self::OutOfGrantAllowance | Self::HostDiskLow
+        )
     }
 
     /// The first excess, or else the shorter pause.

@@ -55,12 +55,19 @@ impl DiskMeter {
         self.check(None, occasion)
     }
 
-    pub(crate) fn check(&mut self, inside: Option<&Meter>, occasion: Occasion) -> io::Result<Check> {
+    pub(crate) fn check(
+        &mut self,
+        inside: Option<&Meter>,
+        occasion: Occasion,
+    ) -> io::Result<Check> {
         // A run may have made room for the upload that follows it.
         let may_have_made_room = occasion == Occasion::RunEnded && self.used > self.limit / 2;
         let shortage = match occasion {
             Occasion::Waking => None,
-            _ => self.find_shortage(inside, occasion == Occasion::FilesChanged || may_have_made_room)?,
+            _ => self.find_shortage(
+                inside,
+                occasion == Occasion::FilesChanged || may_have_made_room,
+            )?,
         };
         Ok(shortage.unwrap_or_else(|| Check::Within(self.safe_pause())))
     }
@@ -72,7 +79,8 @@ impl DiskMeter {
         inside: Option<&Meter>,
     ) -> io::Result<Self> {
         let open = |path| {
-            rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(|open| (path, open))
+            rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+                .map(|open| (path, open))
         };
         let mut meter = Self {
             folders: folders.into_iter().map(open).collect::<Result<_, _>>()?,
@@ -90,18 +98,34 @@ impl DiskMeter {
     }
 
     /// A walk is slow, so it waits its turn unless the disks have lost more than the sandbox had room for.
-    fn find_shortage(&mut self, inside: Option<&Meter>, thorough: bool) -> io::Result<Option<Check>> {
-        let root = inside.and_then(|inside| inside.root.as_ref()).map(rustix::fs::fstatvfs).transpose()?;
-        let disks =
-            self.folders.iter().map(|(_, open)| rustix::fs::fstatvfs(open)).collect::<Result<Vec<_>, _>>()?;
-        let free = disks.iter().chain(&root).map(|each| each.f_bfree * each.f_frsize).sum::<u64>();
+    fn find_shortage(
+        &mut self,
+        inside: Option<&Meter>,
+        thorough: bool,
+    ) -> io::Result<Option<Check>> {
+        let root = inside
+            .and_then(|inside| inside.root.as_ref())
+            .map(rustix::fs::fstatvfs)
+            .transpose()?;
+        let disks = self
+            .folders
+            .iter()
+            .map(|(_, open)| rustix::fs::fstatvfs(open))
+            .collect::<Result<Vec<_>, _>>()?;
+        let free = disks
+            .iter()
+            .chain(&root)
+            .map(|each| each.f_bfree * each.f_frsize)
+            .sum::<u64>();
         let least_room = disks.iter().map(|disk| disk.f_bavail * disk.f_frsize).min();
         if self.eats_the_reserve(least_room.unwrap_or(u64::MAX), inside)? {
             return Ok(Some(Check::HostDiskLow));
         }
         let suspect = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
         let due = self.walked.elapsed() >= (20 * self.cost).max(Duration::from_millis(40));
-        if !(suspect || due || (thorough && (self.cost < Duration::from_millis(5) || self.used > self.limit)))
+        if !(suspect
+            || due
+            || (thorough && (self.cost < Duration::from_millis(5) || self.used > self.limit)))
         {
             return Ok(None);
         }
@@ -113,16 +137,29 @@ impl DiskMeter {
         }
         (self.free, self.walked, self.cost) = (free, Instant::now(), started.elapsed());
         let exceeded = self.used > self.allowed
-            || (self.used >= disk_ceiling(self.limit) && inside.map_or(Ok(false), Meter::has_workloads)?);
-        let tolerated = if exceeded { self.used + SLACK } else { self.allowed.min(self.used + SLACK) };
-        self.allowed = if self.used > self.limit { tolerated } else { self.limit };
+            || (self.used >= disk_ceiling(self.limit)
+                && inside.map_or(Ok(false), Meter::has_workloads)?);
+        let tolerated = if exceeded {
+            self.used + SLACK
+        } else {
+            self.allowed.min(self.used + SLACK)
+        };
+        self.allowed = if self.used > self.limit {
+            tolerated
+        } else {
+            self.limit
+        };
         Ok(exceeded.then_some(Check::OutOfDisk))
     }
 
     /// A workload can hide what it writes from the walk, but not from the disk.
     fn eats_the_reserve(&mut self, room: u64, inside: Option<&Meter>) -> io::Result<bool> {
         let filling = room < RESERVE && room + SLACK < self.disk_room;
-        self.disk_room = if filling { room } else { self.disk_room.max(room) };
+        self.disk_room = if filling {
+            room
+        } else {
+            self.disk_room.max(room)
+        };
         Ok(filling && inside.map_or(Ok(true), Meter::has_workloads)?)
     }
 
@@ -133,7 +170,10 @@ impl DiskMeter {
 
     /// Files that were in the folders, have no name now, and are still open.
     fn unlinked(&self, inside: &Meter) -> io::Result<u64> {
-        let devices = self.folders.iter().map(|(_, open)| Ok(rustix::fs::fstat(open)?.st_dev));
+        let devices = self
+            .folders
+            .iter()
+            .map(|(_, open)| Ok(rustix::fs::fstat(open)?.st_dev));
         let devices = devices.collect::<io::Result<Vec<_>>>()?;
         let proc = inside.processes.folder();
         let mut seen = HashSet::new();
@@ -143,7 +183,8 @@ impl DiskMeter {
             for file in hidden_is_empty(open_files::open_in(proc, &task))? {
                 let id = file_id(&file.status);
                 let is_nameless = file.status.stx_nlink == 0 && file.kind().is_file();
-                let is_ours = is_nameless && devices.contains(&id.0) && !file.is_beneath(proc, &self.grants);
+                let is_ours =
+                    is_nameless && devices.contains(&id.0) && !file.is_beneath(proc, &self.grants);
                 if is_ours && seen.insert(id) {
                     bytes += file.status.stx_blocks * 512;
                 }

@@ -45,40 +45,60 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let root = Root::enter(plan.disk_bytes, plan.private_network, None)?;
     let filter = seccomp::Filter::compile(plan.filter);
 
-    let (Parts { cgroup_doors }, parts) = wire::receive(channel).step("receive the sandbox's parts")?;
+    let (Parts { cgroup_doors }, parts) =
+        wire::receive(channel).step("receive the sandbox's parts")?;
     let mut parts = parts.into_iter();
     for door in parts.by_ref().take(cgroup_doors) {
         rustix::io::write(door, b"0").step("join the cgroup")?;
     }
     sys::unshare(libc::CLONE_NEWCGROUP).step("make a cgroup namespace")?;
     for network in parts.by_ref().take(plan.private_network.into()) {
-        rustix::thread::move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))
-            .step("enter the network namespace")?;
+        rustix::thread::move_into_link_name_space(
+            network.as_fd(),
+            Some(LinkNameSpaceType::Network),
+        )
+        .step("enter the network namespace")?;
     }
     grant_mounts.extend(parts);
-    confirm(grant_mounts.len() == plan.grants.len(), "every grant was opened")?;
+    confirm(
+        grant_mounts.len() == plan.grants.len(),
+        "every grant was opened",
+    )?;
     let mounted = root.finish(&plan.grants, &plan.links, grant_mounts)?;
     let table = mounts::open().step("open the table of mounts")?;
-    wire::send(channel, &Ok::<_, Refusal>(mounted), &[table.as_fd()]).step("report to the launcher")?;
+    wire::send(channel, &Ok::<_, Refusal>(mounted), &[table.as_fd()])
+        .step("report to the launcher")?;
     let metered = open_for_meter(&plan).step("open the sandbox's meter")?;
     plan.bounds.set().step("set resource limits")?;
     shed_privileges().step("drop privileges")?;
     let landlock_abi = sys::landlock_abi().step("ask for Landlock's version")?;
-    let entrances =
-        plan.warm.map(|_| warm::entrances(plan.private_network)).transpose().step("open the namespaces")?;
-    let forks_rules =
-        landlock_abi.map(|abi| apply_landlock(abi, &plan, &processes)).transpose().step("apply Landlock")?;
+    let entrances = plan
+        .warm
+        .map(|_| warm::entrances(plan.private_network))
+        .transpose()
+        .step("open the namespaces")?;
+    let forks_rules = landlock_abi
+        .map(|abi| apply_landlock(abi, &plan, &processes))
+        .transpose()
+        .step("apply Landlock")?;
     // Last, so that the filter need not allow what set-up uses.
-    let mut memfd_requests = Vec::from_iter(filter.install().step("install the system-call filter")?);
+    let mut memfd_requests =
+        Vec::from_iter(filter.install().step("install the system-call filter")?);
     let confirmed = proof::confirm_inside(&plan, landlock_abi, !memfd_requests.is_empty())?;
-    let files: Vec<_> = [&processes].into_iter().chain(&metered).map(AsFd::as_fd).collect();
+    let files: Vec<_> = [&processes]
+        .into_iter()
+        .chain(&metered)
+        .map(AsFd::as_fd)
+        .collect();
     wire::send(channel, &Ok::<_, Refusal>(confirmed), &files).step("report to the launcher")?;
     let own_binary_exposed = landlock_abi.is_none();
-    let adopted = plan
-        .warm
-        .zip(entrances)
-        .map(|(company, entrances)| warm::await_child(channel, company, entrances, forks_rules.flatten()));
-    let (warm_child, its_requests) = adopted.transpose().step("receive the forked Python")?.unzip();
+    let adopted = plan.warm.zip(entrances).map(|(company, entrances)| {
+        warm::await_child(channel, company, entrances, forks_rules.flatten())
+    });
+    let (warm_child, its_requests) = adopted
+        .transpose()
+        .step("receive the forked Python")?
+        .unzip();
     memfd_requests.extend(its_requests.flatten());
     Ok(Surroundings {
         memfd_requests,
@@ -91,23 +111,38 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
 /// Returns the rules for a template's fork, if one is to come.
 fn apply_landlock(abi: u32, plan: &Plan, processes: &OwnedFd) -> io::Result<Option<OwnedFd>> {
     let is_the_hosts = |folder: &str| {
-        let mut grants =
-            plan.grants.iter().filter(|grant| Some(&grant.source) != plan.lasting_workspace.as_ref());
+        let mut grants = plan
+            .grants
+            .iter()
+            .filter(|grant| Some(&grant.source) != plan.lasting_workspace.as_ref());
         grants.any(|grant| {
-            Path::new(&grant.target).starts_with(folder) || Path::new(folder).starts_with(&grant.target)
+            Path::new(&grant.target).starts_with(folder)
+                || Path::new(folder).starts_with(&grant.target)
         })
     };
     let private = ["/tmp", "/var/tmp", "/dev/shm", "/run", HOME, WORKSPACE].into_iter();
-    let private: Vec<_> = private.filter(|folder| plan.warm.is_some() && !is_the_hosts(folder)).collect();
+    let private: Vec<_> = private
+        .filter(|folder| plan.warm.is_some() && !is_the_hosts(folder))
+        .collect();
     let (own, forks) = match plan.warm {
         None => (Leeway::default(), None),
-        Some(Company::Alone) => (Leeway { signals: true, sockets: None }, Some(Leeway::default())),
+        Some(Company::Alone) => (
+            Leeway {
+                signals: true,
+                sockets: None,
+            },
+            Some(Leeway::default()),
+        ),
         Some(Company::Shared) => {
-            let both = Leeway { signals: true, sockets: Some(&private) };
+            let both = Leeway {
+                signals: true,
+                sockets: Some(&private),
+            };
             (both, Some(both))
         }
     };
-    let rules = forks.map(|leeway| landlock::rules(abi, plan.private_network, processes.as_fd(), leeway));
+    let rules =
+        forks.map(|leeway| landlock::rules(abi, plan.private_network, processes.as_fd(), leeway));
     landlock::enforce(abi, plan.private_network, processes.as_fd(), own)?;
     Ok(rules.transpose()?.and_then(Into::into))
 }
@@ -131,14 +166,20 @@ fn mount_unhidden_proc() -> io::Result<OwnedFd> {
         | crate::rootfs::proc_access_times()?.1;
     let mount = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
     if rustix::fs::readlinkat(&mount, "self", Vec::new())?.as_bytes() != b"1" {
-        return Err(io::Error::other("it shows other processes than the sandbox's"));
+        return Err(io::Error::other(
+            "it shows other processes than the sandbox's",
+        ));
     }
     Ok(mount)
 }
 
 /// The root, then the table of sockets and the IPC tables if they are needed and the kernel has them.
 fn open_for_meter(plan: &Plan) -> io::Result<Vec<OwnedFd>> {
-    let mut files = vec![rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?];
+    let mut files = vec![rustix::fs::open(
+        "/",
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?];
     if plan.measures_sockets
         && let Some(SocketTable(socket)) = SocketTable::open()?
     {
@@ -155,5 +196,7 @@ fn open_for_meter(plan: &Plan) -> io::Result<Vec<OwnedFd>> {
 fn shed_privileges() -> io::Result<()> {
     sys::drop_bounding_set()?;
     identity::shed_capabilities()?;
-    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+    Ok(rustix::process::set_dumpable_behavior(
+        DumpableBehavior::NotDumpable,
+    )?)
 }

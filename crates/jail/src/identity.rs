@@ -28,18 +28,38 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub fn choose(init: Pid) -> io::Result<Self> {
-        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let own = Self { uid, gid, ranges: Vec::new() };
+        let (uid, gid) = (
+            rustix::process::geteuid().as_raw(),
+            rustix::process::getegid().as_raw(),
+        );
+        let own = Self {
+            uid,
+            gid,
+            ranges: Vec::new(),
+        };
         if uid != 0 {
             return Ok(own);
         }
         let ranges = own_ranges()?;
-        let exists = |id: &u32| ranges.iter().any(|(first, count)| id.wrapping_sub(*first) < *count);
+        let exists = |id: &u32| {
+            ranges
+                .iter()
+                .any(|(first, count)| id.wrapping_sub(*first) < *count)
+        };
         // With neither, this root is one mapped user. The proof refuses if that is the host's root.
-        Ok(match [FIRST_SANDBOX_ID + init.as_raw_pid() as u32, NOBODY].into_iter().find(exists) {
-            Some(id) => Self { uid: id, gid: id, ranges },
-            None => own,
-        })
+        Ok(
+            match [FIRST_SANDBOX_ID + init.as_raw_pid() as u32, NOBODY]
+                .into_iter()
+                .find(exists)
+            {
+                Some(id) => Self {
+                    uid: id,
+                    gid: id,
+                    ranges,
+                },
+                None => own,
+            },
+        )
     }
 
     pub fn is_separate(&self) -> bool {
@@ -78,13 +98,16 @@ impl Identity {
                         .step("make a user namespace to map a grant's owner")?,
                 ),
             };
-            let restrict = |map| sys::restrict_mount(mount.as_fd(), c"", grant.attributes(), true, map);
+            let restrict =
+                |map| sys::restrict_mount(mount.as_fd(), c"", grant.attributes(), true, map);
             match restrict(Some(OwnedFd::as_fd(map))) {
                 // The file system has no idmapped mounts. Without one the workload has fewer rights.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPERM)) => {
                     if grant.writable && stat.st_mode & 0o002 == 0 {
                         return Err(Refusal::unavailable(
-                            format_args!("could not make {name} writable by an idmapped mount: {error}"),
+                            format_args!(
+                                "could not make {name} writable by an idmapped mount: {error}"
+                            ),
                             "run shutfast as the folder's owner rather than as root, \
                              or use a folder on ext4, XFS, Btrfs or tmpfs",
                         ));
@@ -108,8 +131,16 @@ impl Identity {
         let holder = unsafe { sys::vfork(libc::CLONE_NEWUSER | libc::CLONE_FILES, &mut || 0) }?;
         let open = || {
             let folder = format!("/proc/{}", holder.as_raw_pid());
-            sys::write_at(CWD, format!("{folder}/uid_map"), &swap(&self.ranges, uid, self.uid))?;
-            sys::write_at(CWD, format!("{folder}/gid_map"), &swap(&self.ranges, gid, self.gid))?;
+            sys::write_at(
+                CWD,
+                format!("{folder}/uid_map"),
+                &swap(&self.ranges, uid, self.uid),
+            )?;
+            sys::write_at(
+                CWD,
+                format!("{folder}/gid_map"),
+                &swap(&self.ranges, gid, self.gid),
+            )?;
             Ok(rustix::fs::open(
                 format!("{folder}/ns/user"),
                 OFlags::RDONLY | OFlags::CLOEXEC,
@@ -127,14 +158,21 @@ fn own_ranges() -> io::Result<Vec<(u32, u32)>> {
         let mut words = line.split_whitespace().map(str::parse);
         Some((words.next()?.ok()?, words.nth(1)?.ok()?))
     };
-    Ok(sys::read_at(CWD, "/proc/self/uid_map")?.lines().filter_map(range).collect())
+    Ok(sys::read_at(CWD, "/proc/self/uid_map")?
+        .lines()
+        .filter_map(range)
+        .collect())
 }
 
 /// Gives a new user namespace every id that a sandbox could get, each as itself.
 pub(crate) fn map_unchanged(process: BorrowedFd) -> io::Result<()> {
     let own = Identity::choose(rustix::process::getpid())?;
     let map = |id| match own.is_separate() {
-        true => own.ranges.iter().map(|(first, count)| format!("{first} {first} {count}\n")).collect(),
+        true => own
+            .ranges
+            .iter()
+            .map(|(first, count)| format!("{first} {first} {count}\n"))
+            .collect(),
         false => format!("{id} {id} 1"),
     };
     if !own.is_separate() {
@@ -157,7 +195,11 @@ pub(crate) fn shed_capabilities() -> io::Result<()> {
     let none = CapabilitySet::empty();
     rustix::thread::set_capabilities(
         None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
+        CapabilitySets {
+            effective: none,
+            permitted: none,
+            inheritable: none,
+        },
     )?;
     Ok(rustix::thread::set_no_new_privs(true)?)
 }
@@ -189,8 +231,17 @@ mod tests {
 
     #[test]
     fn only_the_owner_changes() {
-        assert_eq!(swap(&[(0, 100)], 0, 50), "0 50 1\n50 0 1\n1 1 49\n51 51 49\n");
-        assert_eq!(swap(&[(0, 1), (1, 99)], 7, 99), "7 99 1\n99 7 1\n0 0 1\n1 1 6\n8 8 91\n");
-        assert_eq!(swap(&[(0, u32::MAX)], 5, 5), "5 5 1\n0 0 5\n6 6 4294967289\n");
+        assert_eq!(
+            swap(&[(0, 100)], 0, 50),
+            "0 50 1\n50 0 1\n1 1 49\n51 51 49\n"
+        );
+        assert_eq!(
+            swap(&[(0, 1), (1, 99)], 7, 99),
+            "7 99 1\n99 7 1\n0 0 1\n1 1 6\n8 8 91\n"
+        );
+        assert_eq!(
+            swap(&[(0, u32::MAX)], 5, 5),
+            "5 5 1\n0 0 5\n6 6 4294967289\n"
+        );
     }
 }

@@ -61,7 +61,8 @@ impl Jail {
             };
             pause = pause.min(Duration::from_millis((room / MEMORY_BYTES_PER_MS).max(2)));
         }
-        if std::mem::replace(&mut self.memory_kills, self.group.memory_kills()?) < self.memory_kills {
+        if std::mem::replace(&mut self.memory_kills, self.group.memory_kills()?) < self.memory_kills
+        {
             return Ok(Check::OutOfMemory);
         }
         Ok(Check::Within(pause))
@@ -74,7 +75,9 @@ impl Jail {
             // cgroup v1 is not charged for TCP and UDP buffers.
             Some(Holder::Cgroup(Version::V1)) => match self.meter.loopback_bytes()? {
                 0 => Ok(Some(u64::MAX)),
-                buffered => Ok(self.memory_limit.checked_sub(buffered + self.group.resident_bytes()?)),
+                buffered => Ok(self
+                    .memory_limit
+                    .checked_sub(buffered + self.group.resident_bytes()?)),
             },
             _ => Ok(Some(u64::MAX)),
         }
@@ -87,8 +90,14 @@ impl Jail {
         }
         if let Some(grants) = &mut self.grants {
             let private = match &self.disk {
-                Some(disk) => PrivateUse { bytes: disk.used, is_on_host: true },
-                None => PrivateUse { bytes: self.meter.root_bytes()?, is_on_host: false },
+                Some(disk) => PrivateUse {
+                    bytes: disk.used,
+                    is_on_host: true,
+                },
+                None => PrivateUse {
+                    bytes: self.meter.root_bytes()?,
+                    is_on_host: false,
+                },
             };
             check = check.or(grants.check(Some(&self.meter), occasion, private)?);
         }
@@ -99,7 +108,10 @@ impl Jail {
     pub fn disk_used(&self) -> Option<u64> {
         let private = self.disk.as_ref().map(|disk| disk.used);
         let granted = self.grants.as_ref().and_then(GrantMeter::shared_use);
-        private.into_iter().chain(granted).reduce(u64::saturating_add)
+        private
+            .into_iter()
+            .chain(granted)
+            .reduce(u64::saturating_add)
     }
 
     /// With no process but the guest, nothing can change until it is given an order.
@@ -114,7 +126,9 @@ impl Jail {
 
     /// The kernel kills every other process in the sandbox when the first one dies. A warden does it itself.
     pub fn kill(&self) -> io::Result<()> {
-        self.ward.as_ref().map_or_else(|| self.init.kill(), Ward::hang_up)
+        self.ward
+            .as_ref()
+            .map_or_else(|| self.init.kill(), Ward::hang_up)
     }
 }
 

@@ -29,9 +29,15 @@ pub(crate) fn enforce(
     processes: BorrowedFd,
     leeway: Leeway,
 ) -> io::Result<()> {
-    match rules(abi, private_network, processes, leeway)?.restrict_self().map_err(io::Error::other)?.ruleset {
+    match rules(abi, private_network, processes, leeway)?
+        .restrict_self()
+        .map_err(io::Error::other)?
+        .ruleset
+    {
         RulesetStatus::FullyEnforced => Ok(()),
-        _ => Err(io::Error::other("the kernel enforced only part of the rules")),
+        _ => Err(io::Error::other(
+            "the kernel enforced only part of the rules",
+        )),
     }
 }
 
@@ -49,13 +55,19 @@ pub(crate) fn rules(
     // Sockets that the sandbox made need no right, so ResolveUnix is granted nowhere.
     let granted = handled & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix);
     let root = PathFd::new("/").map_err(io::Error::other)?;
-    let socket_folders =
-        leeway.sockets.filter(|_| handled.contains(AccessFs::ResolveUnix)).unwrap_or_default();
-    let socket_folders: Vec<_> =
-        socket_folders.iter().map(PathFd::new).collect::<Result<_, _>>().map_err(io::Error::other)?;
+    let socket_folders = leeway
+        .sockets
+        .filter(|_| handled.contains(AccessFs::ResolveUnix))
+        .unwrap_or_default();
+    let socket_folders: Vec<_> = socket_folders
+        .iter()
+        .map(PathFd::new)
+        .collect::<Result<_, _>>()
+        .map_err(io::Error::other)?;
     let build = || {
-        let mut rules =
-            Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(handled)?;
+        let mut rules = Ruleset::default()
+            .set_compatibility(CompatLevel::HardRequirement)
+            .handle_access(handled)?;
         if abi >= SCOPES_ABI && !leeway.signals {
             rules = rules.scope(Scope::Signal)?;
         }
@@ -65,10 +77,13 @@ pub(crate) fn rules(
         let rules = rules
             .create()?
             .add_rule(PathBeneath::new(root, granted))?
-            .add_rule(PathBeneath::new(processes, AccessFs::ReadDir | AccessFs::ReadFile))?;
-        socket_folders
-            .into_iter()
-            .try_fold(rules, |rules, folder| rules.add_rule(PathBeneath::new(folder, AccessFs::ResolveUnix)))
+            .add_rule(PathBeneath::new(
+                processes,
+                AccessFs::ReadDir | AccessFs::ReadFile,
+            ))?;
+        socket_folders.into_iter().try_fold(rules, |rules, folder| {
+            rules.add_rule(PathBeneath::new(folder, AccessFs::ResolveUnix))
+        })
     };
     build().map_err(io::Error::other)
 }

@@ -59,7 +59,10 @@ pub fn launch<'a>(
     birth: Birth,
     warm: Option<(&'a Template, Company)>,
 ) -> Result<Parked<'a>, Refusal> {
-    let mut plan = Plan { warm: warm.map(|(_, company)| company), ..plan(policy, visible, cgroups)? };
+    let mut plan = Plan {
+        warm: warm.map(|(_, company)| company),
+        ..plan(policy, visible, cgroups)?
+    };
     let template = warm.map(|(template, _)| template);
     let mut group = Group::new();
     group.make(cgroups, Version::V2, policy, 1)?;
@@ -69,7 +72,17 @@ pub fn launch<'a>(
     }?;
     let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
     let supplied = supplied.map_err(|own| explain(&channel, own))?;
-    Ok(Parked { init, group, channel, policy, visible, cgroups, plan, supplied, template })
+    Ok(Parked {
+        init,
+        group,
+        channel,
+        policy,
+        visible,
+        cgroups,
+        plan,
+        supplied,
+        template,
+    })
 }
 
 impl Parked<'_> {
@@ -80,29 +93,73 @@ impl Parked<'_> {
 
     pub fn prove(self) -> Result<(Jail, UnixStream), Refusal> {
         // Bound in this order so that, on a refusal, the process goes before its cgroup.
-        let Self { group, init, channel, policy, visible, cgroups, plan, supplied, template } = self;
-        let Supplied { identity, watch, caveats, .. } = supplied;
+        let Self {
+            group,
+            init,
+            channel,
+            policy,
+            visible,
+            cgroups,
+            plan,
+            supplied,
+            template,
+        } = self;
+        let Supplied {
+            identity,
+            watch,
+            caveats,
+            ..
+        } = supplied;
         let (mounted, table): (Vec<_>, _) = hear(&channel)?;
         proof::confirm_mounts(&mounted, table.into_iter().next())?;
         cgroups.sweep();
         let (confirmed, metered) = hear(&channel)?;
-        let made = Made { policy, plan: &plan, identity: &identity, group: &group, cgroups, caveats };
+        let made = Made {
+            policy,
+            plan: &plan,
+            identity: &identity,
+            group: &group,
+            cgroups,
+            caveats,
+        };
         let proof = watch.prove(made, &confirmed)?;
         let memory_limit = policy.limits.memory.0;
         if let (Some(template), [processes, root, ..]) = (template, &metered[..]) {
-            warm::adopt(template, &channel, (&plan, &confirmed), &group, (processes.as_fd(), root.as_fd()))?;
+            warm::adopt(
+                template,
+                &channel,
+                (&plan, &confirmed),
+                &group,
+                (processes.as_fd(), root.as_fd()),
+            )?;
         }
         let mut meter = meter(metered, plan.private_network)?;
         if plan.filter.count_memfds {
-            meter.room(memory_limit).step("measure the sandbox's memory")?;
+            meter
+                .room(memory_limit)
+                .step("measure the sandbox's memory")?;
         }
         let disk = plan.measured_workspace.map(|folder| {
-            DiskMeter::new(vec![folder.into()], &visible.writable, policy.limits.disk.0, Some(&meter))
+            DiskMeter::new(
+                vec![folder.into()],
+                &visible.writable,
+                policy.limits.disk.0,
+                Some(&meter),
+            )
         });
         let disk = disk.transpose().step("measure the workspace")?;
         let grants = GrantMeter::new(policy, visible).step("measure the granted folders")?;
-        let jail =
-            Jail { init, ward: None, group, meter, disk, grants, memory_limit, memory_kills: 0, proof };
+        let jail = Jail {
+            init,
+            ward: None,
+            group,
+            meter,
+            disk,
+            grants,
+            memory_limit,
+            memory_kills: 0,
+            proof,
+        };
         Ok((jail, channel))
     }
 }
@@ -110,7 +167,10 @@ impl Parked<'_> {
 fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, Refusal> {
     let limits = &policy.limits;
     let pinned_cpus = bounds::pinned_cpus(policy, cgroups)?;
-    let measured_workspace = visible.lasting_workspace.clone().filter(|_| policy.requires(Guarantee::Disk));
+    let measured_workspace = visible
+        .lasting_workspace
+        .clone()
+        .filter(|_| policy.requires(Guarantee::Disk));
     let measured = measured_workspace.is_some();
     let measures_grants = GrantMeter::is_needed(policy, visible);
     let supervises_memory = cgroups.lacks(policy, Guarantee::Memory, Controller::Memory);
@@ -132,7 +192,9 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
             most_file_bytes: (measured && policy.write.is_empty()).then_some(limits.disk.0),
             // One more for the guest, and another so that a cgroup, which counts refusals, is met first.
             most_tasks: policy.requires(Guarantee::Pids).then_some(
-                u64::from(limits.pids.0) + 1 + u64::from(cgroups.offers(Controller::Pids).is_some()),
+                u64::from(limits.pids.0)
+                    + 1
+                    + u64::from(cgroups.offers(Controller::Pids).is_some()),
             ),
             pinned_cpus,
             supervised_memory: supervises_memory.then_some(limits.memory.0),
@@ -161,12 +223,19 @@ pub(crate) fn start(
         Kind::Namespaced | Kind::Nested => namespaces_denied("make the namespaces", error),
         _ => failed("start the warden", error),
     };
-    match (birth.start(kind, birthplace.as_ref().map(AsFd::as_fd), users), birthplace) {
+    match (
+        birth.start(kind, birthplace.as_ref().map(AsFd::as_fd), users),
+        birthplace,
+    ) {
         // Container engines hide clone3.
         (Err(error), Some(folder)) if error.raw_os_error() == Some(libc::ENOSYS) => {
             let (init, channel) = birth.start(kind, None, users).map_err(refuse)?;
-            sys::write_at(folder.as_fd(), "cgroup.procs", &init.id().as_raw_pid().to_string())
-                .step("join the cgroup")?;
+            sys::write_at(
+                folder.as_fd(),
+                "cgroup.procs",
+                &init.id().as_raw_pid().to_string(),
+            )
+            .step("join the cgroup")?;
             Ok((init, channel))
         }
         (born, _) => born.map_err(refuse),
@@ -187,22 +256,35 @@ fn supply(
     let process = process.step("find the sandbox in /proc")?;
     let identity = Identity::choose(init.id()).step("choose the sandbox's user")?;
     if plan.warm.is_none() {
-        identity.map(process.as_fd()).map_err(|error| namespaces_denied("map the sandbox's user", error))?;
+        identity
+            .map(process.as_fd())
+            .map_err(|error| namespaces_denied("map the sandbox's user", error))?;
     }
     // Once it has changed user, only root could open this.
-    let users = rustix::fs::openat(&process, "ns/user", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    let users = rustix::fs::openat(
+        &process,
+        "ns/user",
+        OFlags::RDONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    );
     let users = users.step("open the user namespace")?;
     plan.separate_user = identity.is_separate();
     wire::send(channel, plan, &[]).step("send the plan to the sandbox")?;
 
     let with_proxy = !policy.network.allow.is_empty();
-    let network = plan.private_network.then(|| network::make(users.as_fd(), with_proxy)).transpose();
-    let (network, proxy_door) =
-        network.map_err(|error| namespaces_denied("make a network namespace", error))?.unzip();
+    let network = plan
+        .private_network
+        .then(|| network::make(users.as_fd(), with_proxy))
+        .transpose();
+    let (network, proxy_door) = network
+        .map_err(|error| namespaces_denied("make a network namespace", error))?
+        .unzip();
     let watch = Watch::open(process.as_fd())?;
     group.make(cgroups, Version::V1, policy, 1)?;
     let mut files = group.doors().step("open the cgroup")?;
-    let parts = Parts { cgroup_doors: files.len() };
+    let parts = Parts {
+        cgroup_doors: files.len(),
+    };
     files.extend(network);
     let mut caveats = group.caveats();
     if plan.separate_user {
@@ -210,7 +292,12 @@ fn supply(
     }
     let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
     wire::send(channel, &parts, &files).step("send the sandbox its parts")?;
-    Ok(Supplied { identity, watch, caveats, proxy_door: proxy_door.flatten() })
+    Ok(Supplied {
+        identity,
+        watch,
+        caveats,
+        proxy_door: proxy_door.flatten(),
+    })
 }
 
 pub(crate) fn namespaces_denied(action: &str, error: io::Error) -> Refusal {
@@ -219,7 +306,9 @@ pub(crate) fn namespaces_denied(action: &str, error: io::Error) -> Refusal {
 }
 
 /// The first process's next answer, or its reason for giving up.
-pub(crate) fn hear<T: DeserializeOwned>(channel: &UnixStream) -> Result<(T, Vec<OwnedFd>), Refusal> {
+pub(crate) fn hear<T: DeserializeOwned>(
+    channel: &UnixStream,
+) -> Result<(T, Vec<OwnedFd>), Refusal> {
     let listen = || {
         channel.set_read_timeout(Some(SETUP_PATIENCE))?;
         let answer: (Result<T, Refusal>, _) = wire::receive(channel)?;
@@ -232,21 +321,30 @@ pub(crate) fn hear<T: DeserializeOwned>(channel: &UnixStream) -> Result<(T, Vec<
 /// If the first process has already given up, its reason is the cause of ours.
 pub(crate) fn explain(channel: &UnixStream, own: Refusal) -> Refusal {
     let waiting = rustix::io::ioctl_fionread(channel).is_ok_and(|bytes| bytes > 0);
-    waiting.then(|| hear::<()>(channel).err()).flatten().unwrap_or(own)
+    waiting
+        .then(|| hear::<()>(channel).err())
+        .flatten()
+        .unwrap_or(own)
 }
 
 fn meter(files: Vec<OwnedFd>, private_network: bool) -> Result<Meter, Refusal> {
     let mut files = files.into_iter().peekable();
-    let opened = files.next().zip(files.next()).ok_or(io::ErrorKind::NotFound);
+    let opened = files
+        .next()
+        .zip(files.next())
+        .ok_or(io::ErrorKind::NotFound);
     let (processes, root) = opened.step("open the sandbox's meter")?;
     let is_socket = |file: &OwnedFd| {
-        rustix::fs::fstat(file).is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_socket())
+        rustix::fs::fstat(file)
+            .is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_socket())
     };
     let sockets = files.next_if(is_socket).map(SocketTable);
     let network = if private_network {
         Network::Private(sockets)
     } else {
-        Network::Host { has_internet_sockets: true }
+        Network::Host {
+            has_internet_sockets: true,
+        }
     };
     let ipc = files.collect::<Vec<_>>().try_into().ok().map(IpcTables);
     Ok(Meter::new(Census::of(processes), root, ipc, network))

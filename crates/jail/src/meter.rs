@@ -97,7 +97,14 @@ struct Count {
 impl Count {
     fn new(at_start: HashMap<i32, Size>) -> Self {
         let uncounted = at_start.values().cloned().collect();
-        Self { began: Instant::now(), at_start, uncounted, private: 0, shared: 0, is_recount: false }
+        Self {
+            began: Instant::now(),
+            at_start,
+            uncounted,
+            private: 0,
+            shared: 0,
+            is_recount: false,
+        }
     }
 
     /// Between vfork and exec, a child shows all of its parent's memory as its own. So this leaves out a child
@@ -124,8 +131,9 @@ impl Count {
                 return answer;
             }
             // Containers deny that call. Each thread that waits in vfork still accounts for one such child.
-            let waiting =
-                vforks.entry(size.parent).or_insert_with(|| threads_in_vfork(processes, size.parent));
+            let waiting = vforks
+                .entry(size.parent)
+                .or_insert_with(|| threads_in_vfork(processes, size.parent));
             let has_one = *waiting > 0;
             *waiting = waiting.saturating_sub(1);
             has_one
@@ -138,43 +146,74 @@ impl Count {
             .filter(|(pid, size)| !is_left_out(pid, size))
             .map(|(_, size)| size.clone())
             .collect();
-        Self { uncounted, is_recount: true, ..Self::new(sizes) }
+        Self {
+            uncounted,
+            is_recount: true,
+            ..Self::new(sizes)
+        }
     }
 }
 
 /// A thread that cannot be looked at is not among them.
 fn threads_in_vfork(processes: &Census, pid: i32) -> usize {
     let is_in_vfork = |thread: &i32| {
-        let place =
-            sys::read_at(processes.folder(), format!("{pid}/task/{thread}/wchan")).unwrap_or_default();
+        let place = sys::read_at(processes.folder(), format!("{pid}/task/{thread}/wchan"))
+            .unwrap_or_default();
         place.starts_with("kernel_clone") || place.starts_with("wait_for_vfork_done")
     };
-    processes.threads(pid).unwrap_or_default().into_iter().filter(is_in_vfork).count()
+    processes
+        .threads(pid)
+        .unwrap_or_default()
+        .into_iter()
+        .filter(is_in_vfork)
+        .count()
 }
 
 impl Meter {
     fn of(processes: Census, guest: i32, network: Network) -> Self {
         let kernel = KernelMemory::default();
-        Self { processes, root: None, traced: None, guest, ipc: None, network, kernel, count: None }
+        Self {
+            processes,
+            root: None,
+            traced: None,
+            guest,
+            ipc: None,
+            network,
+            kernel,
+            count: None,
+        }
     }
 
     pub fn new(processes: Census, root: OwnedFd, ipc: Option<IpcTables>, network: Network) -> Self {
-        Self { root: Some(root), ipc, ..Self::of(processes, 1, network) }
+        Self {
+            root: Some(root),
+            ipc,
+            ..Self::of(processes, 1, network)
+        }
     }
 
     pub fn traced(processes: Census, traced: Traced, network: Network) -> Self {
         let guest = traced.guest;
-        Self { traced: Some(traced), ..Self::of(processes, guest, network) }
+        Self {
+            traced: Some(traced),
+            ..Self::of(processes, guest, network)
+        }
     }
 
     /// Only for looking at processes. The container's cgroup holds its memory.
     pub fn of_container(guest: i32) -> io::Result<Self> {
-        Ok(Self::of(Census::descendants_of(guest)?, guest, Network::Private(None)))
+        Ok(Self::of(
+            Census::descendants_of(guest)?,
+            guest,
+            Network::Private(None),
+        ))
     }
 
     /// Root in a container may not look into another user's processes, but may look as that user.
     pub fn as_workload<T>(&self, look: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let Some(user) = self.traced.as_ref().and_then(|traced| traced.user) else { return look() };
+        let Some(user) = self.traced.as_ref().and_then(|traced| traced.user) else {
+            return look();
+        };
         let own = sys::swap_file_ids(user)?;
         let seen = look();
         sys::swap_file_ids(own).and(seen)
@@ -183,7 +222,9 @@ impl Meter {
     /// An id on a warden's roster can be reused just after it was read.
     fn is_inside(&self, status: &str) -> bool {
         let tracer = sys::number(status, "TracerPid:");
-        self.traced.as_ref().is_none_or(|traced| tracer == Some(traced.warden.as_raw_pid() as u64))
+        self.traced
+            .as_ref()
+            .is_none_or(|traced| tracer == Some(traced.warden.as_raw_pid() as u64))
     }
 
     /// The room left under `limit`, or `None` if it is passed. While a count is unfinished there is no room.
@@ -193,19 +234,29 @@ impl Meter {
         let sizes = self.sizes()?;
         let files = self.stored()?;
         self.measure_kernel_memory(&sizes, files, limit)?;
-        let Some(limit) = limit.checked_sub(self.kernel.buffers) else { return Ok(None) };
+        let Some(limit) = limit.checked_sub(self.kernel.buffers) else {
+            return Ok(None);
+        };
         let stored = files + self.kernel.mappings.charged();
         let count = self.count.take();
-        if let Some(room) =
-            limit.checked_sub(stored + sizes.values().map(|size| size.private + size.shared).sum::<u64>())
-        {
+        if let Some(room) = limit.checked_sub(
+            stored
+                + sizes
+                    .values()
+                    .map(|size| size.private + size.shared)
+                    .sum::<u64>(),
+        ) {
             return Ok(Some(room));
         }
         let mut count = count.unwrap_or_else(|| Count::new(sizes.clone()));
         // Neither of these can be shared pages counted twice.
         let largest = sizes.values().map(|size| size.private).max().unwrap_or(0);
-        let growth =
-            |(pid, size): (&i32, &Size)| Some(size.private.saturating_sub(count.at_start.get(pid)?.private));
+        let growth = |(pid, size): (&i32, &Size)| {
+            Some(
+                size.private
+                    .saturating_sub(count.at_start.get(pid)?.private),
+            )
+        };
         if stored + largest.max(sizes.iter().filter_map(growth).sum()) > limit
             || count.began.elapsed() > LONGEST_COUNT
         {
@@ -217,7 +268,9 @@ impl Meter {
                 // Mapped files and segments are in both.
                 match limit.checked_sub(count.private + count.shared.max(stored)) {
                     // A fork or an exit in mid-count counts pages twice, so it takes two counts to convict.
-                    None if !count.is_recount => count = count.again(self.sizes()?, &self.processes),
+                    None if !count.is_recount => {
+                        count = count.again(self.sizes()?, &self.processes)
+                    }
                     room => return Ok(room),
                 }
                 continue;
@@ -236,11 +289,21 @@ impl Meter {
         limit: u64,
     ) -> io::Result<()> {
         let started = Instant::now();
-        let workloads: Vec<&Size> = sizes.values().filter(|size| size.pid != self.guest).collect();
-        let asleep: Option<Activity> =
-            workloads.iter().map(|size| Some((size.pid, size.switches_while_asleep?))).collect();
+        let workloads: Vec<&Size> = sizes
+            .values()
+            .filter(|size| size.pid != self.guest)
+            .collect();
+        let asleep: Option<Activity> = workloads
+            .iter()
+            .map(|size| Some((size.pid, size.switches_while_asleep?)))
+            .collect();
         let is_unchanged = asleep.is_some() && asleep == self.kernel.asleep;
-        if is_unchanged || self.kernel.next_measurement.is_some_and(|next| started < next) {
+        if is_unchanged
+            || self
+                .kernel
+                .next_measurement
+                .is_some_and(|next| started < next)
+        {
             return Ok(());
         }
         let proc = self.processes.folder();
@@ -249,7 +312,10 @@ impl Meter {
             mappings.update(proc, self.guest, &workloads, stored)?;
             buffers::measure(proc, &workloads, &self.network, limit / 32)
         })?;
-        let queued = self.ipc.as_ref().map_or(Ok(0), IpcTables::queue_and_semaphore_bytes)?;
+        let queued = self
+            .ipc
+            .as_ref()
+            .map_or(Ok(0), IpcTables::queue_and_semaphore_bytes)?;
         // A socket that is closed in mid-count looks unlisted, so an assumption counts only if it is made twice.
         let assumed = buffered.assumed.min(self.kernel.assumed);
         let cost = started.elapsed();
@@ -280,17 +346,29 @@ impl Meter {
 
     /// For each workload, the folder in /proc that shows its files and mappings.
     pub fn workload_folders(&self) -> io::Result<Vec<String>> {
-        let workloads = self.sizes()?.into_values().filter(|size| size.pid != self.guest);
+        let workloads = self
+            .sizes()?
+            .into_values()
+            .filter(|size| size.pid != self.guest);
         Ok(workloads.map(|size| size.folder).collect())
     }
 
     /// An undumpable process shows neither its open files nor its count of bytes written.
     pub fn has_undumpable_workload(&self) -> io::Result<bool> {
-        for size in self.sizes()?.into_values().filter(|size| size.pid != self.guest) {
+        for size in self
+            .sizes()?
+            .into_values()
+            .filter(|size| size.pid != self.guest)
+        {
             let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
             let path = format!("{}/fd", size.folder);
             let listing = self.as_workload(|| {
-                Ok(rustix::fs::openat(self.processes.folder(), path, flags, Mode::empty()))
+                Ok(rustix::fs::openat(
+                    self.processes.folder(),
+                    path,
+                    flags,
+                    Mode::empty(),
+                ))
             })?;
             // One that has just ended is denied too.
             if matches!(listing, Err(rustix::io::Errno::ACCESS))
@@ -309,7 +387,13 @@ impl Meter {
 
     pub fn written(&self) -> io::Result<Option<Written>> {
         let workloads = self.workloads()?;
-        self.as_workload(|| Ok(write_counter::read(self.processes.folder(), self.guest, &workloads)))
+        self.as_workload(|| {
+            Ok(write_counter::read(
+                self.processes.folder(),
+                self.guest,
+                &workloads,
+            ))
+        })
     }
 
     pub fn activity(&self) -> io::Result<Activity> {
@@ -318,9 +402,14 @@ impl Meter {
             for thread in self.processes.threads(pid)? {
                 let folder = format!("{pid}/task/{thread}");
                 let stat = self.read(&folder, "stat")?;
-                let ticks: u64 =
-                    CPU_TIME_FIELDS.into_iter().map(|position| stat_field(&stat, position)).sum();
-                activity.insert(thread, ticks + context_switches(&self.read(&folder, "status")?));
+                let ticks: u64 = CPU_TIME_FIELDS
+                    .into_iter()
+                    .map(|position| stat_field(&stat, position))
+                    .sum();
+                activity.insert(
+                    thread,
+                    ticks + context_switches(&self.read(&folder, "status")?),
+                );
             }
         }
         Ok(activity)
@@ -337,11 +426,18 @@ impl Meter {
         // What the process held must not be held against the next one.
         self.kernel.next_measurement = None;
         let sizes = self.sizes()?.into_iter().filter(|(pid, _)| *pid != 1);
-        let Some((pid, _)) = sizes.max_by_key(|(_, size)| size.private + size.shared) else { return Ok(()) };
+        let Some((pid, _)) = sizes.max_by_key(|(_, size)| size.private + size.shared) else {
+            return Ok(());
+        };
         let kill = || {
             // A folder in /proc serves as a handle for signals.
             let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-            let process = rustix::fs::openat(self.processes.folder(), pid.to_string(), flags, Mode::empty())?;
+            let process = rustix::fs::openat(
+                self.processes.folder(),
+                pid.to_string(),
+                flags,
+                Mode::empty(),
+            )?;
             if self.is_inside(&sys::read_at(process.as_fd(), "status")?) {
                 rustix::process::pidfd_send_signal(process, Signal::KILL)?;
             }
@@ -352,9 +448,11 @@ impl Meter {
 
     /// Files on the root, and System V segments.
     fn stored(&self) -> io::Result<u64> {
-        let Some(root) = self.root.as_ref().map(rustix::fs::fstatvfs).transpose()? else { return Ok(0) };
-        let files =
-            (root.f_blocks - root.f_bfree) * root.f_frsize + (root.f_files - root.f_ffree) * BYTES_PER_FILE;
+        let Some(root) = self.root.as_ref().map(rustix::fs::fstatvfs).transpose()? else {
+            return Ok(0);
+        };
+        let files = (root.f_blocks - root.f_bfree) * root.f_frsize
+            + (root.f_files - root.f_ffree) * BYTES_PER_FILE;
         Ok(files + self.ipc.as_ref().map_or(Ok(0), IpcTables::segment_bytes)?)
     }
 
@@ -383,18 +481,21 @@ impl Meter {
             sys::field(&status, "SigIgn:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
         let is_asleep = sys::number(&status, "Threads:") == Some(1)
             && sys::field(&status, "State:").is_some_and(|state| state.starts_with('S'));
-        Ok(sys::field(&status, "RssAnon:").filter(|_| self.is_inside(&status)).map(|_| Size {
-            parent: sys::number(&status, "PPid:").unwrap_or(0) as i32,
-            private: bytes("RssAnon:") + bytes("VmSwap:") + bytes("VmPTE:"),
-            shared: bytes("RssShmem:"),
-            page_tables: bytes("VmPTE:"),
-            peak_address_space: bytes("VmPeak:"),
-            descriptor_slots: sys::number(&status, "FDSize:").unwrap_or(0),
-            ignores_children: ignored_signals.is_some_and(|mask| mask & (1 << (libc::SIGCHLD - 1)) != 0),
-            switches_while_asleep: is_asleep.then(|| context_switches(&status)),
-            pid,
-            folder,
-        }))
+        Ok(sys::field(&status, "RssAnon:")
+            .filter(|_| self.is_inside(&status))
+            .map(|_| Size {
+                parent: sys::number(&status, "PPid:").unwrap_or(0) as i32,
+                private: bytes("RssAnon:") + bytes("VmSwap:") + bytes("VmPTE:"),
+                shared: bytes("RssShmem:"),
+                page_tables: bytes("VmPTE:"),
+                peak_address_space: bytes("VmPeak:"),
+                descriptor_slots: sys::number(&status, "FDSize:").unwrap_or(0),
+                ignores_children: ignored_signals
+                    .is_some_and(|mask| mask & (1 << (libc::SIGCHLD - 1)) != 0),
+                switches_while_asleep: is_asleep.then(|| context_switches(&status)),
+                pid,
+                folder,
+            }))
     }
 
     /// Its part of the private memory, and of the shared.
@@ -406,11 +507,17 @@ impl Meter {
             totals => totals?,
         };
         let bytes = |key| kilobytes(&totals, key);
-        Ok((bytes("Pss_Anon:") + bytes("SwapPss:") + size.page_tables, bytes("Pss_Shmem:")))
+        Ok((
+            bytes("Pss_Anon:") + bytes("SwapPss:") + size.page_tables,
+            bytes("Pss_Shmem:"),
+        ))
     }
 
     fn read(&self, folder: &str, file: &str) -> io::Result<String> {
-        gone_is_empty(sys::read_at(self.processes.folder(), format!("{folder}/{file}")))
+        gone_is_empty(sys::read_at(
+            self.processes.folder(),
+            format!("{folder}/{file}"),
+        ))
     }
 }
 
@@ -420,12 +527,18 @@ fn kilobytes(text: &str, key: &str) -> u64 {
 
 fn context_switches(status: &str) -> u64 {
     let keys = ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"];
-    keys.into_iter().filter_map(|key| sys::number(status, key)).sum()
+    keys.into_iter()
+        .filter_map(|key| sys::number(status, key))
+        .sum()
 }
 
 /// A number in /proc/PID/stat, by its position in proc_pid_stat(5). It is 0 if the process has ended.
 fn stat_field(stat: &str, position: usize) -> u64 {
     // The second field is the program's name, which can hold spaces and brackets.
     let after_name = stat.rsplit_once(')').map_or("", |(_, rest)| rest);
-    after_name.split_whitespace().nth(position - 3).and_then(|word| word.parse().ok()).unwrap_or(0)
+    after_name
+        .split_whitespace()
+        .nth(position - 3)
+        .and_then(|word| word.parse().ok())
+        .unwrap_or(0)
 }

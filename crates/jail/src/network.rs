@@ -19,7 +19,8 @@ const BACKLOG: i32 = 256;
 pub(crate) fn make(owner: BorrowedFd, with_proxy: bool) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
     let mut made = Err(io::ErrorKind::Interrupted.into());
     let mut body = || {
-        made = enter_and_make(owner).and_then(|network| Ok((network, with_proxy.then(listen).transpose()?)));
+        made = enter_and_make(owner)
+            .and_then(|network| Ok((network, with_proxy.then(listen).transpose()?)));
         0
     };
     // SAFETY: the body makes system calls only, and its errors are plain numbers.
@@ -29,8 +30,12 @@ pub(crate) fn make(owner: BorrowedFd, with_proxy: bool) -> io::Result<(OwnedFd, 
 }
 
 fn listen() -> io::Result<OwnedFd> {
-    let socket =
-        rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let socket = rustix::net::socket_with(
+        AddressFamily::INET,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
     rustix::net::bind(&socket, &PROXY)?;
     Ok(rustix::net::listen(&socket, BACKLOG).map(|()| socket)?)
 }
@@ -38,20 +43,32 @@ fn listen() -> io::Result<OwnedFd> {
 fn enter_and_make(owner: BorrowedFd) -> io::Result<OwnedFd> {
     rustix::thread::move_into_link_name_space(owner, Some(LinkNameSpaceType::User))?;
     sys::unshare(libc::CLONE_NEWNET)?;
-    let socket =
-        rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let socket = rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
     // SAFETY: all zeroes is a valid `ifreq`, of which the first two requests use the name and flags.
     // The third returns a new descriptor.
     unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-        sys::check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &mut request))?;
+        sys::check(libc::ioctl(
+            socket.as_raw_fd(),
+            libc::SIOCGIFFLAGS as _,
+            &mut request,
+        ))?;
         // In a new namespace it is down. One that is up is the host's, and not ours to change.
         if c_int::from(request.ifr_ifru.ifru_flags) != libc::IFF_LOOPBACK {
             return Err(io::ErrorKind::InvalidData.into());
         }
         request.ifr_ifru.ifru_flags |= libc::IFF_UP as libc::c_short;
-        sys::check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))?;
+        sys::check(libc::ioctl(
+            socket.as_raw_fd(),
+            libc::SIOCSIFFLAGS as _,
+            &request,
+        ))?;
         sys::new_descriptor(libc::ioctl(socket.as_raw_fd(), libc::SIOCGSKNS as _))
     }
 }

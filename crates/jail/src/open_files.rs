@@ -14,7 +14,10 @@ use crate::sys::{self, gone_is_empty};
 pub(crate) type FileId = (u64, u64);
 
 pub(crate) fn file_id(file: &Statx) -> FileId {
-    (rustix::fs::makedev(file.stx_dev_major, file.stx_dev_minor), file.stx_ino)
+    (
+        rustix::fs::makedev(file.stx_dev_major, file.stx_dev_minor),
+        file.stx_ino,
+    )
 }
 
 pub(crate) struct OpenFile {
@@ -35,7 +38,9 @@ impl OpenFile {
 
     /// Whether it is in one of `folders`, or was when it was deleted.
     pub fn is_beneath(&self, proc: BorrowedFd, folders: &[PathBuf]) -> bool {
-        let Ok(target) = rustix::fs::readlinkat(proc, &self.link, Vec::new()) else { return false };
+        let Ok(target) = rustix::fs::readlinkat(proc, &self.link, Vec::new()) else {
+            return false;
+        };
         let path = Path::new(std::ffi::OsStr::from_bytes(target.as_bytes()));
         folders.iter().any(|folder| path.starts_with(folder))
     }
@@ -69,7 +74,11 @@ pub(crate) struct NamelessMapping {
 pub(crate) fn nameless_mappings(proc: BorrowedFd, task: &str) -> io::Result<Vec<NamelessMapping>> {
     let maps = gone_is_empty(sys::read_at(proc, format!("{task}/maps")))?;
     let is_nameless = |line: &&str| line.ends_with(" (deleted)") || line.contains(" [anon_shmem:");
-    Ok(maps.lines().filter(is_nameless).filter_map(parse_mapping).collect())
+    Ok(maps
+        .lines()
+        .filter(is_nameless)
+        .filter_map(parse_mapping)
+        .collect())
 }
 
 fn parse_mapping(line: &str) -> Option<NamelessMapping> {
@@ -81,7 +90,10 @@ fn parse_mapping(line: &str) -> Option<NamelessMapping> {
     let inode = fields.next()?.parse().ok()?;
     let name = fields.next()?;
     Some(NamelessMapping {
-        file: (rustix::fs::makedev(hex(major)? as u32, hex(minor)? as u32), inode),
+        file: (
+            rustix::fs::makedev(hex(major)? as u32, hex(minor)? as u32),
+            inode,
+        ),
         end_offset: hex(offset)?.saturating_add(hex(end)? - hex(start)?),
         is_anonymous: name == "/dev/zero" || name.starts_with("[anon_shmem:"),
     })

@@ -73,10 +73,16 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let reap =
-            || rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.0), WaitOptions::empty()));
+        let reap = || {
+            rustix::io::retry_on_intr(|| {
+                rustix::process::waitpid(Some(self.0), WaitOptions::empty())
+            })
+        };
         if let Err(error) = self.kill().and_then(|()| Ok(reap()?)) {
-            eprintln!("shutfast: could not end process {}: {error}", self.0.as_raw_pid());
+            eprintln!(
+                "shutfast: could not end process {}: {error}",
+                self.0.as_raw_pid()
+            );
         }
     }
 }
@@ -95,10 +101,14 @@ pub(crate) fn leave_caller(channel: &UnixStream) -> io::Result<()> {
     let open: Vec<i32> = ids_in(rustix::fs::CWD, "/proc/self/fd")?;
     // The standard three, the channel, /dev/null and the listing itself.
     if open.len() > 6 {
-        return Err(io::Error::other("the kernel reported success but left files open"));
+        return Err(io::Error::other(
+            "the kernel reported success but left files open",
+        ));
     }
     // A signal that the caller ignored would stay ignored in every workload.
-    (1..=libc::SIGSYS).filter(|signal| *signal != libc::SIGPIPE).for_each(signals::restore_default);
+    (1..=libc::SIGSYS)
+        .filter(|signal| *signal != libc::SIGPIPE)
+        .for_each(signals::restore_default);
     rustix::process::setsid()?;
     Ok(())
 }
@@ -134,9 +144,17 @@ pub struct Program<'a> {
 impl Program<'_> {
     pub fn spawn(&self) -> io::Result<Pid> {
         let pointers = |words: &[CString]| -> Vec<_> {
-            words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect()
+            words
+                .iter()
+                .map(|word| word.as_ptr())
+                .chain([std::ptr::null()])
+                .collect()
         };
-        let (argv, env, no_signals) = (pointers(self.argv), pointers(self.env), signals::set_of(&[]));
+        let (argv, env, no_signals) = (
+            pointers(self.argv),
+            pointers(self.env),
+            signals::set_of(&[]),
+        );
         let mut failure = None;
         let mut body = || {
             failure = self.prepare().err().or_else(|| {
@@ -172,18 +190,34 @@ impl Program<'_> {
         rustix::process::chdir(self.folder)?;
         rustix::process::setrlimit(
             tag_resource(),
-            Rlimit { current: Some(self.tag), maximum: Some(self.tag) },
+            Rlimit {
+                current: Some(self.tag),
+                maximum: Some(self.tag),
+            },
         )
     }
 }
 
 /// Runs `work` in a fork that has `stdio` and no other descriptor. Its result is the exit status.
-pub fn fork_helper(stdio: [BorrowedFd; 3], tag: u64, work: impl FnOnce([File; 3]) -> i32) -> io::Result<Pid> {
+pub fn fork_helper(
+    stdio: [BorrowedFd; 3],
+    tag: u64,
+    work: impl FnOnce([File; 3]) -> i32,
+) -> io::Result<Pid> {
     if let Some(pid) = sys::fork(0, None)? {
         return Ok(pid);
     }
     let prepare = || {
-        Program { path: c"", argv: &[], env: &[], folder: c"/", stdio, terminal: false, tag }.prepare()?;
+        Program {
+            path: c"",
+            argv: &[],
+            env: &[],
+            folder: c"/",
+            stdio,
+            terminal: false,
+            tag,
+        }
+        .prepare()?;
         // SAFETY: this fork exits below, so the frames that own other descriptors never run again,
         // and nothing else in it uses the standard three.
         unsafe {
@@ -192,25 +226,41 @@ pub fn fork_helper(stdio: [BorrowedFd; 3], tag: u64, work: impl FnOnce([File; 3]
         }
     };
     // Unwinding would return into the parent's loop.
-    let work =
-        |files| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(files))).unwrap_or(libc::EIO);
+    let work = |files| {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(files))).unwrap_or(libc::EIO)
+    };
     sys::exit(prepare().map_or_else(|error| sys::errno(&error).raw_os_error(), work))
 }
 
 /// A limit that Linux inherits, never enforces, and lets no one raise. gVisor lets only the second be set.
 pub fn tag_resource() -> Resource {
     static CHOSEN: OnceLock<Resource> = OnceLock::new();
-    let can_be_set =
-        |resource| rustix::process::setrlimit(resource, rustix::process::getrlimit(resource)).is_ok();
-    *CHOSEN.get_or_init(|| if can_be_set(Resource::Locks) { Resource::Locks } else { Resource::Rss })
+    let can_be_set = |resource| {
+        rustix::process::setrlimit(resource, rustix::process::getrlimit(resource)).is_ok()
+    };
+    *CHOSEN.get_or_init(|| {
+        if can_be_set(Resource::Locks) {
+            Resource::Locks
+        } else {
+            Resource::Rss
+        }
+    })
 }
 
 /// Which run a process descends from: its hard limit on [`tag_resource`].
 pub fn tag_of(pid: Pid) -> io::Result<u64> {
-    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+    let mut limit = libc::rlimit64 {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
     // SAFETY: the call sets nothing and fills `limit`.
     sys::check(unsafe {
-        libc::prlimit64(pid.as_raw_pid(), tag_resource() as _, std::ptr::null(), &mut limit)
+        libc::prlimit64(
+            pid.as_raw_pid(),
+            tag_resource() as _,
+            std::ptr::null(),
+            &mut limit,
+        )
     })?;
     Ok(limit.rlim_max)
 }
@@ -234,13 +284,21 @@ pub fn reap() -> io::Result<Option<Reaped>> {
             Err(error) if error.raw_os_error() == Some(libc::ECHILD) => return Ok(None),
             result => result?,
         };
-        let Some(pid) = Pid::from_raw(ended.si_pid()) else { return Ok(None) };
+        let Some(pid) = Pid::from_raw(ended.si_pid()) else {
+            return Ok(None);
+        };
         // Without confinement a child may have become another user, whose limits cannot be read.
         let tag = tag_of(pid).unwrap_or(u64::MAX);
         let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
-        sys::check(libc::wait4(pid.as_raw_pid(), &mut status, libc::__WALL, &mut usage))?;
+        sys::check(libc::wait4(
+            pid.as_raw_pid(),
+            &mut status,
+            libc::__WALL,
+            &mut usage,
+        ))?;
         write_counter::publish(usage.ru_oublock as u64 * 512)?;
-        let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+        let time =
+            |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
         Ok(Some(Reaped {
             pid,
             tag,

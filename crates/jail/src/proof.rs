@@ -54,7 +54,11 @@ pub struct Proof {
 }
 
 pub(crate) fn namespaces() -> Result<Vec<u64>, Refusal> {
-    let folder = rustix::fs::open("/proc/self/ns", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let folder = rustix::fs::open(
+        "/proc/self/ns",
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    );
     let folder = folder.step("open /proc/self/ns")?;
     let number = |name| {
         let link = rustix::fs::readlinkat(&folder, name, Vec::new());
@@ -74,35 +78,69 @@ pub(crate) fn confirm_inside(
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
     if landlock_abi.is_some() {
         // Without Landlock this fails too, but later and with EPERM.
-        let probe = rustix::fs::mknodat(rustix::fs::CWD, "/probe", FileType::BlockDevice, Mode::empty(), 1);
+        let probe = rustix::fs::mknodat(
+            rustix::fs::CWD,
+            "/probe",
+            FileType::BlockDevice,
+            Mode::empty(),
+            1,
+        );
         let control = rustix::fs::open("/", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-        confirm(probe == Err(Errno::ACCESS) && control.is_ok(), "Landlock is in force")?;
+        confirm(
+            probe == Err(Errno::ACCESS) && control.is_ok(),
+            "Landlock is in force",
+        )?;
     }
     if let Some(most) = plan.disk_bytes {
         let root = rustix::fs::statvfs("/").step("measure the sandbox's root")?;
-        confirm((1..=most).contains(&(root.f_blocks * root.f_frsize)), "the disk limit is set")?;
+        confirm(
+            (1..=most).contains(&(root.f_blocks * root.f_frsize)),
+            "the disk limit is set",
+        )?;
     }
     plan.bounds.confirm()?;
     // The kernel gives an undumpable process's files to root, who is unknown in here.
-    let owner = |path| Ok(rustix::fs::stat(path).step(format_args!("inspect {path}"))?.st_uid);
+    let owner = |path| {
+        Ok(rustix::fs::stat(path)
+            .step(format_args!("inspect {path}"))?
+            .st_uid)
+    };
     let undumpable = rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable);
-    confirm(owner("/proc/version")? != INSIDE_ID, "the workload is not the host's root")?;
-    confirm(undumpable && owner("/proc/self/mem")? != INSIDE_ID, "the guest's memory is private")?;
+    confirm(
+        owner("/proc/version")? != INSIDE_ID,
+        "the workload is not the host's root",
+    )?;
+    confirm(
+        undumpable && owner("/proc/self/mem")? != INSIDE_ID,
+        "the guest's memory is private",
+    )?;
     confirm(
         rustix::system::uname().nodename().to_bytes() == HOSTNAME.as_bytes(),
         "the host's name is hidden",
     )?;
-    Ok(Confirmed { namespaces: namespaces()?, landlock_abi, answers_memfds })
+    Ok(Confirmed {
+        namespaces: namespaces()?,
+        landlock_abi,
+        answers_memfds,
+    })
 }
 
 /// Every mount that was made is there, and every mount that is there is as its nearest one should be.
 pub(crate) fn confirm_mounts(mounted: &[Mounted], table: Option<OwnedFd>) -> Result<(), Refusal> {
-    let table = table.ok_or(Errno::BADF.into()).and_then(mounts::table).step("read the sandbox's mounts")?;
-    let roots = table.iter().filter(|mount| mount.path.as_os_str().as_bytes() == b"/").count();
+    let table = table
+        .ok_or(Errno::BADF.into())
+        .and_then(mounts::table)
+        .step("read the sandbox's mounts")?;
+    let roots = table
+        .iter()
+        .filter(|mount| mount.path.as_os_str().as_bytes() == b"/")
+        .count();
     confirm(roots == 1, "the host's root is detached")?;
     for made in mounted {
         let path = Path::new(&made.path).display();
-        let top = table.iter().rfind(|mount| mount.path.as_os_str() == made.path.as_os_str());
+        let top = table
+            .iter()
+            .rfind(|mount| mount.path.as_os_str() == made.path.as_os_str());
         confirm(top.is_some(), format_args!("{path} is mounted"))?;
         confirm(
             made.writable || top.is_some_and(|mount| mount.has("ro")),
@@ -111,13 +149,18 @@ pub(crate) fn confirm_mounts(mounted: &[Mounted], table: Option<OwnedFd>) -> Res
     }
     for mount in &table {
         let path = mount.path.display();
-        confirm(mount.has("nosuid"), format_args!("setuid files have no effect in {path}"))?;
+        confirm(
+            mount.has("nosuid"),
+            format_args!("setuid files have no effect in {path}"),
+        )?;
         if !mount.has("ro") {
             // What a host has mounted inside a writable grant comes with it.
-            let nearest = mounted.iter().filter(|made| mount.path.starts_with(&made.path));
+            let nearest = mounted
+                .iter()
+                .filter(|made| mount.path.starts_with(&made.path));
             let nearest = nearest.max_by_key(|made| made.path.len());
-            let granted =
-                nearest.is_some_and(|made| made.writable && (made.path == mount.path || made.path != "/"));
+            let granted = nearest
+                .is_some_and(|made| made.writable && (made.path == mount.path || made.path != "/"));
             confirm(granted, format_args!("{path} is read-only"))?;
         }
     }
@@ -129,16 +172,31 @@ pub(crate) struct Status(pub String);
 
 impl Status {
     pub fn all(&self, key: &str, wanted: &str) -> bool {
-        sys::field(&self.0, key).is_some_and(|values| values.split_whitespace().all(|value| value == wanted))
+        sys::field(&self.0, key)
+            .is_some_and(|values| values.split_whitespace().all(|value| value == wanted))
     }
 
-    pub fn confirm_unprivileged(&self, uid: u32, gid: u32, groups_dropped: bool) -> Result<(), Refusal> {
+    pub fn confirm_unprivileged(
+        &self,
+        uid: u32,
+        gid: u32,
+        groups_dropped: bool,
+    ) -> Result<(), Refusal> {
         let sets = ["CapInh:", "CapPrm:", "CapEff:", "CapAmb:"];
-        confirm(sets.iter().all(|set| self.all(set, NO_CAPABILITIES)), "every capability is dropped")?;
+        confirm(
+            sets.iter().all(|set| self.all(set, NO_CAPABILITIES)),
+            "every capability is dropped",
+        )?;
         confirm(self.all("NoNewPrivs:", "1"), "no privilege can be gained")?;
-        confirm(self.all("Seccomp:", "2"), "the system-call filter is in force")?;
+        confirm(
+            self.all("Seccomp:", "2"),
+            "the system-call filter is in force",
+        )?;
         let ids = self.all("Uid:", &uid.to_string()) && self.all("Gid:", &gid.to_string());
-        confirm(ids && (!groups_dropped || self.all("Groups:", "")), "the sandbox has changed its user")
+        confirm(
+            ids && (!groups_dropped || self.all("Groups:", "")),
+            "the sandbox has changed its user",
+        )
     }
 }
 
@@ -152,33 +210,68 @@ pub(crate) struct Watch {
 impl Watch {
     pub fn open(process: BorrowedFd) -> Result<Self, Refusal> {
         let open = |name| {
-            rustix::fs::openat(process, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
-                .step(format_args!("open the sandbox's {name} in /proc"))
+            rustix::fs::openat(
+                process,
+                name,
+                OFlags::RDONLY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+            .step(format_args!("open the sandbox's {name} in /proc"))
         };
-        Ok(Self { status: open("status")?, membership: open("cgroup")?, own_namespaces: namespaces()? })
+        Ok(Self {
+            status: open("status")?,
+            membership: open("cgroup")?,
+            own_namespaces: namespaces()?,
+        })
     }
 
     pub fn prove(self, made: Made, inside: &Confirmed) -> Result<Proof, Refusal> {
-        let Made { policy, plan, identity, group, cgroups, caveats } = made;
+        let Made {
+            policy,
+            plan,
+            identity,
+            group,
+            cgroups,
+            caveats,
+        } = made;
         for (index, name) in NAMESPACES.into_iter().enumerate() {
-            let own = inside.namespaces.get(index).is_some_and(|id| *id != self.own_namespaces[index]);
+            let own = inside
+                .namespaces
+                .get(index)
+                .is_some_and(|id| *id != self.own_namespaces[index]);
             let shared_by_waiver = name == "net" && !plan.private_network;
-            confirm(own || shared_by_waiver, format_args!("the sandbox has its own {name} namespace"))?;
+            confirm(
+                own || shared_by_waiver,
+                format_args!("the sandbox has its own {name} namespace"),
+            )?;
         }
         let status = Status(sys::reread(self.status.as_fd()).step("read the sandbox's status")?);
-        confirm(status.all("CapBnd:", NO_CAPABILITIES), "every capability is dropped")?;
+        confirm(
+            status.all("CapBnd:", NO_CAPABILITIES),
+            "every capability is dropped",
+        )?;
         status.confirm_unprivileged(identity.uid, identity.gid, plan.separate_user)?;
         let first = sys::field(&status.0, "NSsid:").is_some_and(|ids| ids.ends_with("\t1"));
-        confirm(first, "the sandbox has left the caller's session and terminal")?;
+        confirm(
+            first,
+            "the sandbox has left the caller's session and terminal",
+        )?;
         group.confirm_holds(self.membership.as_fd())?;
-        let holder =
-            |guarantee, controller, otherwise| cgroups.holder(policy, guarantee, controller, otherwise);
+        let holder = |guarantee, controller, otherwise| {
+            cgroups.holder(policy, guarantee, controller, otherwise)
+        };
         let is_disk_measured = plan.measured_workspace.is_some() || plan.measures_grants;
         Ok(Proof {
             landlock_abi: inside.landlock_abi,
             private_network: plan.private_network,
             allow_list: plan.filter.allow_list,
-            disk: plan.disk_bytes.map(|_| if is_disk_measured { Holder::Supervisor } else { Holder::Tmpfs }),
+            disk: plan.disk_bytes.map(|_| {
+                if is_disk_measured {
+                    Holder::Supervisor
+                } else {
+                    Holder::Tmpfs
+                }
+            }),
             memory: holder(Guarantee::Memory, Controller::Memory, Holder::Supervisor),
             pids: holder(Guarantee::Pids, Controller::Pids, Holder::Rlimit),
             cpu: holder(Guarantee::Cpu, Controller::Cpu, Holder::Affinity),
@@ -208,38 +301,63 @@ mod tests {
 
     fn mounts_fault(table: &[&str]) -> Option<String> {
         let made = [("/", true), ("/usr", false), ("/workspace", true)];
-        let made = made.map(|(path, writable)| Mounted { path: path.into(), writable });
+        let made = made.map(|(path, writable)| Mounted {
+            path: path.into(),
+            writable,
+        });
         let (reader, mut writer) = io::pipe().unwrap();
-        table.iter().for_each(|mount| writeln!(writer, "2 1 0:1 / {mount} - tmpfs none rw").unwrap());
+        table
+            .iter()
+            .for_each(|mount| writeln!(writer, "2 1 0:1 / {mount} - tmpfs none rw").unwrap());
         drop(writer);
-        confirm_mounts(&made, Some(reader.into())).err().map(|refusal| refusal.message)
+        confirm_mounts(&made, Some(reader.into()))
+            .err()
+            .map(|refusal| refusal.message)
     }
 
     #[test]
     fn test_each_fault_in_the_mounts_is_named() {
         let [root, usr, workspace] = ["/ rw,nosuid", "/usr ro,nosuid", "/workspace rw,nosuid"];
-        assert_eq!(mounts_fault(&[root, usr, workspace, "/workspace/disk rw,nosuid"]), None);
+        assert_eq!(
+            mounts_fault(&[root, usr, workspace, "/workspace/disk rw,nosuid"]),
+            None
+        );
         let faults: [(&[&str], _); 5] = [
             (&[root, root, usr, workspace], "root is detached"),
             (&[root, usr], "/workspace is mounted"),
             (&[root, usr, "/workspace rw"], "setuid files"),
-            (&[root, usr, workspace, "/usr/local rw,nosuid"], "/usr/local is read-only"),
-            (&[root, usr, workspace, "/stray rw,nosuid"], "/stray is read-only"),
+            (
+                &[root, usr, workspace, "/usr/local rw,nosuid"],
+                "/usr/local is read-only",
+            ),
+            (
+                &[root, usr, workspace, "/stray rw,nosuid"],
+                "/stray is read-only",
+            ),
         ];
         for (table, named) in faults {
-            assert!(mounts_fault(table).is_some_and(|fault| fault.contains(named)), "{named}");
+            assert!(
+                mounts_fault(table).is_some_and(|fault| fault.contains(named)),
+                "{named}"
+            );
         }
     }
 
     #[test]
     fn test_each_fault_in_a_status_is_refused() {
-        let none = ["CapInh", "CapPrm", "CapEff", "CapAmb"].map(|set| format!("{set}:\t{NO_CAPABILITIES}\n"));
-        let good = none.concat() + "NoNewPrivs:\t1\nSeccomp:\t2\nUid:\t7\t7\nGid:\t8\t8\nGroups:\t\n";
+        let none = ["CapInh", "CapPrm", "CapEff", "CapAmb"]
+            .map(|set| format!("{set}:\t{NO_CAPABILITIES}\n"));
+        let good =
+            none.concat() + "NoNewPrivs:\t1\nSeccomp:\t2\nUid:\t7\t7\nGid:\t8\t8\nGroups:\t\n";
         let holds = |text: String| Status(text).confirm_unprivileged(7, 8, true).is_ok();
         assert!(holds(good.clone()));
-        for (old, new) in
-            [("Amb:\t0", "Amb:\t1"), (":\t1", ":\t0"), (":\t2", ":\t0"), ("7\n", "0\n"), ("\t\n", "\t0\n")]
-        {
+        for (old, new) in [
+            ("Amb:\t0", "Amb:\t1"),
+            (":\t1", ":\t0"),
+            (":\t2", ":\t0"),
+            ("7\n", "0\n"),
+            ("\t\n", "\t0\n"),
+        ] {
             assert!(!holds(good.replace(old, new)), "{new}");
         }
     }

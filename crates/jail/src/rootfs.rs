@@ -9,7 +9,9 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
-use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
+use rustix::mount::{
+    MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags,
+};
 use shutfast_policy::Refusal;
 use shutfast_policy::text::quoted;
 
@@ -17,8 +19,16 @@ use crate::plan::{Grant, HOME, INSIDE_ID, Link, Mounted, PRIVATE_BIN, USER, WORK
 use crate::step::{Step, confirm};
 use crate::sys;
 
-pub(crate) const SYSTEM_FOLDERS: [&str; 8] =
-    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
+pub(crate) const SYSTEM_FOLDERS: [&str; 8] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/nix/store",
+];
 /// What ordinary programs read from /etc, and what holds no secret or fact about the host's users.
 const ETC: [&str; 16] = [
     "alternatives",
@@ -63,13 +73,20 @@ impl Root {
         private_network: bool,
         hosts_proc: Option<OwnedFd>,
     ) -> Result<Self, Refusal> {
-        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-            .step("make the mounts private")?;
+        rustix::mount::mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )
+        .step("make the mounts private")?;
         let (access_times, _) = proc_access_times().step("inspect /proc")?;
         mount_scratch(disk_bytes).step("mount the sandbox's root")?;
         let etc = make_skeleton().step("make the sandbox's folders")?;
         let device = |path| Ok(fs::metadata(path).step("inspect the sandbox's root")?.dev());
-        let mut root = Self { mounted: Vec::new(), etc, device: device(".")? };
+        let mut root = Self {
+            mounted: Vec::new(),
+            etc,
+            device: device(".")?,
+        };
         root.note("", true);
         root.note("etc", false);
         root.show_system(private_network)?;
@@ -89,12 +106,16 @@ impl Root {
     }
 
     fn note(&mut self, inside: impl AsRef<Path>, writable: bool) {
-        self.mounted.push(Mounted { path: Path::new("/").join(inside).into(), writable });
+        self.mounted.push(Mounted {
+            path: Path::new("/").join(inside).into(),
+            writable,
+        });
     }
 
     fn show_system(&mut self, private_network: bool) -> Result<(), Refusal> {
         for path in system_paths(&[]).step("list /etc")? {
-            self.show(&path).step(format_args!("show {} read-only", path.display()))?;
+            self.show(&path)
+                .step(format_args!("show {} read-only", path.display()))?;
         }
         if !private_network {
             match fs::read("/etc/resolv.conf") {
@@ -110,7 +131,9 @@ impl Root {
     fn show(&mut self, host: &Path) -> io::Result<()> {
         let inside = host.strip_prefix("/").expect("system paths are absolute");
         let kind = match fs::symlink_metadata(host) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EACCES)) => return Ok(()),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EACCES)) => {
+                return Ok(());
+            }
             metadata => metadata?.file_type(),
         };
         if inside.components().count() > 1 {
@@ -126,7 +149,13 @@ impl Root {
     fn bind(&mut self, host: &Path, inside: &Path, attributes: u64) -> io::Result<()> {
         rustix::mount::mount_bind_recursive(host, inside)?;
         self.note(inside, false);
-        sys::restrict_mount(CWD, &CString::new(inside.as_os_str().as_bytes())?, attributes, true, None)
+        sys::restrict_mount(
+            CWD,
+            &CString::new(inside.as_os_str().as_bytes())?,
+            attributes,
+            true,
+            None,
+        )
     }
 
     fn show_devices(&mut self) -> io::Result<()> {
@@ -178,21 +207,31 @@ impl Root {
             attach(grant, &mount, scratch)?;
             let target = Path::new(&grant.target);
             // A grant of /etc, say, covers what was mounted there.
-            self.mounted.retain(|mounted| !Path::new(&mounted.path).starts_with(target));
+            self.mounted
+                .retain(|mounted| !Path::new(&mounted.path).starts_with(target));
             self.note(target, grant.writable);
         }
         for link in links {
-            relink(link, scratch)
-                .step(format_args!("make the link {}", quoted(&link.path.to_string_lossy())))?;
+            relink(link, scratch).step(format_args!(
+                "make the link {}",
+                quoted(&link.path.to_string_lossy())
+            ))?;
         }
-        sys::restrict_mount(self.etc.as_fd(), c"", READ_ONLY, false, None).step("make /etc read-only")?;
+        sys::restrict_mount(self.etc.as_fd(), c"", READ_ONLY, false, None)
+            .step("make /etc read-only")?;
         Ok(self.mounted)
     }
 }
 
 fn show_hosts_proc(mount: OwnedFd) -> io::Result<()> {
     sys::restrict_mount(mount.as_fd(), c"", READ_ONLY, true, None)?;
-    Ok(rustix::mount::move_mount(mount, "", CWD, "proc", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+    Ok(rustix::mount::move_mount(
+        mount,
+        "",
+        CWD,
+        "proc",
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )?)
 }
 
 /// What every sandbox may read, where the host has it. `prefixes` begin the names of more in /etc.
@@ -202,7 +241,11 @@ pub(crate) fn system_paths(prefixes: &[&str]) -> io::Result<Vec<PathBuf>> {
     paths.push("/sys/devices/system/cpu".into());
     for entry in fs::read_dir("/etc")? {
         let name = entry?.file_name();
-        if prefixes.iter().chain([&JAVA]).any(|prefix| name.as_bytes().starts_with(prefix.as_bytes())) {
+        if prefixes
+            .iter()
+            .chain([&JAVA])
+            .any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+        {
             paths.push(Path::new("/etc").join(name));
         }
     }
@@ -214,20 +257,33 @@ pub(crate) fn git_identity() -> String {
 }
 
 pub(crate) fn system_python() -> Option<&'static str> {
-    ["/usr/local/bin/python3", "/usr/bin/python3"].into_iter().find(|path| Path::new(path).exists())
+    ["/usr/local/bin/python3", "/usr/bin/python3"]
+        .into_iter()
+        .find(|path| Path::new(path).exists())
 }
 
 fn mount_scratch(disk_bytes: Option<u64>) -> io::Result<()> {
     // An empty file takes no block, so files are bounded too. Zero means no limit.
-    let (size, files) = disk_bytes.map_or((0, 0), |bytes| (bytes / 4096 * 4096, (bytes / 4096).max(1024)));
+    let (size, files) = disk_bytes.map_or((0, 0), |bytes| {
+        (bytes / 4096 * 4096, (bytes / 4096).max(1024))
+    });
     let options = CString::new(format!("mode=0755,size={size},nr_inodes={files}"))?;
-    rustix::mount::mount("shutfast", STAGE, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
+    rustix::mount::mount(
+        "shutfast",
+        STAGE,
+        "tmpfs",
+        MountFlags::NOSUID | MountFlags::NODEV,
+        &*options,
+    )?;
     rustix::process::chdir(STAGE)?;
     // Everything after this writes to relative paths, which must not be the host's.
     let here = rustix::fs::stat(".")?;
-    if rustix::fs::statfs(".")?.f_type != libc::TMPFS_MAGIC || here.st_dev != rustix::fs::stat(STAGE)?.st_dev
+    if rustix::fs::statfs(".")?.f_type != libc::TMPFS_MAGIC
+        || here.st_dev != rustix::fs::stat(STAGE)?.st_dev
     {
-        return Err(io::Error::other("the kernel reported success but mounted nothing"));
+        return Err(io::Error::other(
+            "the kernel reported success but mounted nothing",
+        ));
     }
     Ok(())
 }
@@ -235,7 +291,17 @@ fn mount_scratch(disk_bytes: Option<u64>) -> io::Result<()> {
 /// Returns /etc, as a mount of its own that can be made read-only.
 fn make_skeleton() -> io::Result<OwnedFd> {
     let inherited = rustix::process::umask(Mode::empty());
-    let private = ["etc", "dev", "dev/pts", "proc", "home", "run", "run/shutfast", "var", "workspace"];
+    let private = [
+        "etc",
+        "dev",
+        "dev/pts",
+        "proc",
+        "home",
+        "run",
+        "run/shutfast",
+        "var",
+        "workspace",
+    ];
     for folder in private.into_iter().chain([&HOME[1..], &PRIVATE_BIN[1..]]) {
         rustix::fs::mkdir(folder, Mode::from(0o755))?;
     }
@@ -245,31 +311,54 @@ fn make_skeleton() -> io::Result<OwnedFd> {
     // The workload keeps the caller's umask for files that reach the host, but never locks itself out.
     rustix::process::umask(inherited & Mode::from(0o077));
     let nobody = "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin";
-    let passwd =
-        format!("root:x:0:0::/root:/bin/sh\n{USER}:x:{INSIDE_ID}:{INSIDE_ID}::{HOME}:/bin/sh\n{nobody}\n");
+    let passwd = format!(
+        "root:x:0:0::/root:/bin/sh\n{USER}:x:{INSIDE_ID}:{INSIDE_ID}::{HOME}:/bin/sh\n{nobody}\n"
+    );
     fs::write("etc/passwd", passwd)?;
-    fs::write("etc/group", format!("root:x:0:\n{USER}:x:{INSIDE_ID}:\nnogroup:x:65534:\n"))?;
-    fs::write("etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n"))?;
+    fs::write(
+        "etc/group",
+        format!("root:x:0:\n{USER}:x:{INSIDE_ID}:\nnogroup:x:65534:\n"),
+    )?;
+    fs::write(
+        "etc/hosts",
+        format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n"),
+    )?;
     fs::write("etc/hostname", format!("{HOSTNAME}\n"))?;
-    fs::write("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
+    fs::write(
+        "etc/nsswitch.conf",
+        "passwd: files\ngroup: files\nhosts: files dns\n",
+    )?;
     fs::write("etc/gitconfig", git_identity())?;
     // A git outside /usr/bin has its own system folder.
     fs::write(Path::new(&HOME[1..]).join(".gitconfig"), git_identity())?;
     symlink("/proc/self/mounts", "etc/mtab")?;
     rustix::mount::mount_bind("etc", "etc")?;
-    Ok(rustix::fs::open("etc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
+    Ok(rustix::fs::open(
+        "etc",
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
 }
 
 fn make_mount_point(path: &Path, folder: bool) -> io::Result<()> {
     if folder {
         return fs::create_dir(path);
     }
-    Ok(rustix::fs::mknodat(CWD, path, FileType::RegularFile, Mode::from(0o644), 0)?)
+    Ok(rustix::fs::mknodat(
+        CWD,
+        path,
+        FileType::RegularFile,
+        Mode::from(0o644),
+        0,
+    )?)
 }
 
 /// Makes the folders above a missing `path`. False if they would be in a host's folder, not our own.
 fn make_room(path: &Path, scratch: u64) -> io::Result<bool> {
-    let nearest = path.ancestors().skip(1).find_map(|folder| fs::metadata(folder).ok());
+    let nearest = path
+        .ancestors()
+        .skip(1)
+        .find_map(|folder| fs::metadata(folder).ok());
     let ours = nearest.is_some_and(|folder| folder.dev() == scratch);
     if let Some(parent) = path.parent().filter(|_| ours) {
         fs::create_dir_all(parent)?;
@@ -286,10 +375,16 @@ pub(crate) fn proc_access_times() -> io::Result<(MountFlags, MountAttrFlags)> {
     let (mut old, mut new) = match (has(libc::ST_NOATIME), has(ST_RELATIME)) {
         (true, _) => (MountFlags::NOATIME, MountAttrFlags::MOUNT_ATTR_NOATIME),
         (_, true) => (MountFlags::RELATIME, MountAttrFlags::MOUNT_ATTR_RELATIME),
-        _ => (MountFlags::STRICTATIME, MountAttrFlags::MOUNT_ATTR_STRICTATIME),
+        _ => (
+            MountFlags::STRICTATIME,
+            MountAttrFlags::MOUNT_ATTR_STRICTATIME,
+        ),
     };
     old.set(MountFlags::NODIRATIME, has(libc::ST_NODIRATIME));
-    new.set(MountAttrFlags::MOUNT_ATTR_NODIRATIME, has(libc::ST_NODIRATIME));
+    new.set(
+        MountAttrFlags::MOUNT_ATTR_NODIRATIME,
+        has(libc::ST_NODIRATIME),
+    );
     Ok((old, new))
 }
 
@@ -298,13 +393,26 @@ fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Refusal> {
     let action = format!("show {} in the sandbox", grant.name());
     if fs::symlink_metadata(target).is_err() {
         if !make_room(target, scratch).step(&action)? {
-            let message = format!("{} has no place in the sandbox: another grant covers it", grant.name());
-            return Err(Refusal::invalid(message, "move it, or grant only one of the two"));
+            let message = format!(
+                "{} has no place in the sandbox: another grant covers it",
+                grant.name()
+            );
+            return Err(Refusal::invalid(
+                message,
+                "move it, or grant only one of the two",
+            ));
         }
         let kind = FileType::from_raw_mode(rustix::fs::fstat(mount).step(&action)?.st_mode);
         make_mount_point(target, kind.is_dir()).step(&action)?;
     }
-    rustix::mount::move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).step(&action)
+    rustix::mount::move_mount(
+        mount,
+        "",
+        CWD,
+        target,
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )
+    .step(&action)
 }
 
 fn relink(link: &Link, scratch: u64) -> io::Result<()> {
@@ -319,7 +427,9 @@ fn relink(link: &Link, scratch: u64) -> io::Result<()> {
 }
 
 fn alias_python() -> io::Result<()> {
-    system_python().map_or(Ok(()), |python3| symlink(python3, Path::new(PRIVATE_BIN).join("python")))
+    system_python().map_or(Ok(()), |python3| {
+        symlink(python3, Path::new(PRIVATE_BIN).join("python"))
+    })
 }
 
 /// Whether every sandbox is shown this path, which must be free of symbolic links.
@@ -328,5 +438,7 @@ pub fn is_shown_to_all(real: &Path) -> bool {
         rest.as_os_str().as_bytes().starts_with(JAVA.as_bytes())
             || ETC.iter().any(|shown| rest.starts_with(shown))
     });
-    in_etc || crate::ward::also_shows(real) || SYSTEM_FOLDERS.iter().any(|folder| real.starts_with(folder))
+    in_etc
+        || crate::ward::also_shows(real)
+        || SYSTEM_FOLDERS.iter().any(|folder| real.starts_with(folder))
 }

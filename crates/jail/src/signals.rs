@@ -16,7 +16,11 @@ impl Signals {
         let set = set_of(signals);
         // SAFETY: the set is initialised, and signalfd returns a new descriptor.
         unsafe {
-            sys::check(libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut()))?;
+            sys::check(libc::sigprocmask(
+                libc::SIG_BLOCK,
+                &set,
+                std::ptr::null_mut(),
+            ))?;
             sys::new_descriptor(libc::signalfd(-1, &set, libc::SFD_CLOEXEC)).map(Self)
         }
     }
@@ -25,7 +29,9 @@ impl Signals {
     pub fn wait(&self) -> io::Result<i32> {
         let mut details = [0; size_of::<libc::signalfd_siginfo>()];
         rustix::io::retry_on_intr(|| rustix::io::read(&self.0, &mut details))?;
-        Ok(i32::from_ne_bytes(*details.first_chunk().expect("the number comes first")))
+        Ok(i32::from_ne_bytes(
+            *details.first_chunk().expect("the number comes first"),
+        ))
     }
 }
 

@@ -24,9 +24,13 @@ pub(crate) fn failed(action: impl Display, error: io::Error) -> Refusal {
 
 fn remedy(error: &io::Error) -> &'static str {
     match error.raw_os_error() {
-        Some(libc::ENOSYS) => "use Linux 5.14 or later, with no seccomp filter that hides this call",
+        Some(libc::ENOSYS) => {
+            "use Linux 5.14 or later, with no seccomp filter that hides this call"
+        }
         Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files (ulimit -n)",
-        Some(libc::ENOMEM | libc::EAGAIN) => "free some memory or processes on the host, and try again",
+        Some(libc::ENOMEM | libc::EAGAIN) => {
+            "free some memory or processes on the host, and try again"
+        }
         _ => ASK_DOCTOR,
     }
 }
@@ -36,5 +40,8 @@ pub(crate) fn confirm(holds: bool, fact: impl Display) -> Result<(), Refusal> {
     if holds {
         return Ok(());
     }
-    Err(Refusal::unavailable(format_args!("could not confirm that {fact}"), ASK_DOCTOR))
+    Err(Refusal::unavailable(
+        format_args!("could not confirm that {fact}"),
+        ASK_DOCTOR,
+    ))
 }

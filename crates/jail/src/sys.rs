@@ -33,20 +33,30 @@ pub(crate) fn reread(file: BorrowedFd) -> io::Result<String> {
 }
 
 pub(crate) fn read_at(folder: BorrowedFd, path: impl AsRef<Path>) -> io::Result<String> {
-    let file = rustix::fs::openat(folder, path.as_ref(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let file = rustix::fs::openat(
+        folder,
+        path.as_ref(),
+        OFlags::RDONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
     reread(std::os::fd::AsFd::as_fd(&file))
 }
 
 /// A process that has just ended uses nothing.
 pub(crate) fn gone_is_empty<T: Default>(result: io::Result<T>) -> io::Result<T> {
     match result {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(T::default()),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
+            Ok(T::default())
+        }
         result => result,
     }
 }
 
 pub(crate) fn clock_nanoseconds(clock: libc::clockid_t) -> i128 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: the call only fills `time`. It fails only for a clock that does not exist.
     unsafe { libc::clock_gettime(clock, &mut time) };
     i128::from(time.tv_sec) * 1_000_000_000 + i128::from(time.tv_nsec)
@@ -54,14 +64,22 @@ pub(crate) fn clock_nanoseconds(clock: libc::clockid_t) -> i128 {
 
 /// Writes a kernel control file, which takes its value in one call.
 pub(crate) fn write_at(folder: BorrowedFd, path: impl AsRef<Path>, value: &str) -> io::Result<()> {
-    let file = rustix::fs::openat(folder, path.as_ref(), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let file = rustix::fs::openat(
+        folder,
+        path.as_ref(),
+        OFlags::WRONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
     rustix::io::write(file, value.as_bytes())?;
     Ok(())
 }
 
 /// The value after `key` in a kernel file of `key value` lines.
 pub(crate) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    let value = |line: &'a str| line.strip_prefix(key).filter(|rest| rest.starts_with([' ', '\t']));
+    let value = |line: &'a str| {
+        line.strip_prefix(key)
+            .filter(|rest| rest.starts_with([' ', '\t']))
+    };
     text.lines().find_map(value).map(str::trim)
 }
 
@@ -73,7 +91,8 @@ pub(crate) fn number(text: &str, key: &str) -> Option<u64> {
 pub(crate) fn share_memory(one: i32, other: i32) -> Option<bool> {
     const KCMP_VM: c_int = 1;
     // SAFETY: the call takes only numbers.
-    let order = check(unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) });
+    let order =
+        check(unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) });
     order.ok().map(|order| order == 0)
 }
 
@@ -94,16 +113,24 @@ pub(crate) fn fork(flags: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Optio
             // `struct clone_args`: flags first, the exit signal fifth, the cgroup last.
             let mut args = [0u64; 11];
             args[0] = flags as u64 | CLONE_INTO_CGROUP;
-            args[4] = if flags & libc::CLONE_PARENT == 0 { libc::SIGCHLD as u64 } else { 0 };
+            args[4] = if flags & libc::CLONE_PARENT == 0 {
+                libc::SIGCHLD as u64
+            } else {
+                0
+            };
             args[10] = cgroup.as_raw_fd() as u64;
             // SAFETY: no memory is shared, and with one thread no lock is held in the child's copy.
             check(unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) })?
         }
         // SAFETY: as above.
-        None => check(unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) })?,
+        None => {
+            check(unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) })?
+        }
     };
     if pid == 0 && family() == before {
-        return Err(io::Error::other("the kernel reported success but made no process"));
+        return Err(io::Error::other(
+            "the kernel reported success but made no process",
+        ));
     }
     Ok(Pid::from_raw(pid as i32))
 }
@@ -142,7 +169,10 @@ pub(crate) fn unshare(namespace: c_int) -> io::Result<()> {
 pub(crate) unsafe fn close_all_but(keep: BorrowedFd) -> io::Result<()> {
     let keep = keep.as_raw_fd() as u32;
     // gVisor refuses an end above this one.
-    for (first, last) in [(3, keep.saturating_sub(1)), (keep.max(2) + 1, i32::MAX as u32)] {
+    for (first, last) in [
+        (3, keep.saturating_sub(1)),
+        (keep.max(2) + 1, i32::MAX as u32),
+    ] {
         if first <= last {
             // SAFETY: the caller gives up these descriptors.
             check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
@@ -187,8 +217,17 @@ pub(crate) fn restrict_mount(
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     let (folder, size) = (folder.as_raw_fd(), size_of_val(&change));
     // SAFETY: the path and the structure are valid for the call, and the size is the structure's.
-    check(unsafe { libc::syscall(libc::SYS_mount_setattr, folder, path.as_ptr(), flags, &change, size) })
-        .map(drop)
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            folder,
+            path.as_ptr(),
+            flags,
+            &change,
+            size,
+        )
+    })
+    .map(drop)
 }
 
 /// Empties the bounding set, whichever capabilities this kernel knows.
@@ -210,20 +249,28 @@ pub(crate) fn landlock_abi() -> io::Result<Option<u32>> {
     match check(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0, 0, ASK_VERSION) }) {
         Ok(0) => Err(io::Error::other("the kernel gave no version")),
         Ok(abi) => Ok(Some(abi as u32)),
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EOPNOTSUPP)) => Ok(None),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EOPNOTSUPP)) => {
+            Ok(None)
+        }
         Err(error) => Err(error),
     }
 }
 
 pub(crate) fn landlock_restrict(ruleset: BorrowedFd) -> io::Result<()> {
     // SAFETY: the call takes numbers.
-    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })
+        .map(drop)
 }
 
 /// Sets the ids with which this thread opens files, and returns those that it had.
 pub(crate) fn swap_file_ids((uid, gid): (Uid, Gid)) -> io::Result<(Uid, Gid)> {
     // SAFETY: the calls take numbers. Each returns the id that it found, and never an error.
-    let swap = || unsafe { (libc::setfsuid(uid.as_raw()) as u32, libc::setfsgid(gid.as_raw()) as u32) };
+    let swap = || unsafe {
+        (
+            libc::setfsuid(uid.as_raw()) as u32,
+            libc::setfsgid(gid.as_raw()) as u32,
+        )
+    };
     let (before, after) = (swap(), swap());
     if after != (uid.as_raw(), gid.as_raw()) {
         return Err(Errno::PERM.into());

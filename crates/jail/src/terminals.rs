@@ -16,10 +16,13 @@ pub struct Terminals {
 impl Terminals {
     /// The controlling end, and the program's.
     pub fn open(&self) -> io::Result<[OwnedFd; 2]> {
-        let Some(mut warden) = self.warden.as_ref() else { return open_pair() };
+        let Some(mut warden) = self.warden.as_ref() else {
+            return open_pair();
+        };
         warden.write_all(&[0])?;
         let (errno, ends) = wire::receive(warden)?;
-        ends.try_into().map_err(|_| io::Error::from_raw_os_error(errno))
+        ends.try_into()
+            .map_err(|_| io::Error::from_raw_os_error(errno))
     }
 }
 

@@ -16,13 +16,19 @@ pub struct Trail {
 impl Trail {
     /// Walks an absolute path as the kernel would.
     pub fn follow(path: &Path) -> io::Result<Self> {
-        let mut trail = Self { real: "/".into(), links: Vec::new() };
+        let mut trail = Self {
+            real: "/".into(),
+            links: Vec::new(),
+        };
         trail.walk(path).map(|()| trail)
     }
 
     /// Also says whether the end was reached. If not, the links are those before the first missing name.
     pub fn follow_while_it_exists(path: &Path) -> (Self, bool) {
-        let mut trail = Self { real: "/".into(), links: Vec::new() };
+        let mut trail = Self {
+            real: "/".into(),
+            links: Vec::new(),
+        };
         let exists = trail.walk(path).is_ok();
         (trail, exists)
     }
@@ -46,7 +52,9 @@ impl Trail {
                     match std::fs::read_link(&self.real) {
                         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
                         Err(error) => return Err(error),
-                        Ok(_) if self.links.len() == MOST_LINKS => return Err(rustix::io::Errno::LOOP.into()),
+                        Ok(_) if self.links.len() == MOST_LINKS => {
+                            return Err(rustix::io::Errno::LOOP.into());
+                        }
                         Ok(points_to) => {
                             self.links.push(Link {
                                 path: self.real.clone().into(),
@@ -69,7 +77,9 @@ impl Trail {
 
     /// A link by which the path leaves one of these real folders. An earlier workload could have made it.
     pub fn way_out_of(&self, writable: &[impl AsRef<Path>]) -> Option<&Path> {
-        let leaves = |stop: &Path, folder| stop.starts_with(folder) && !self.real.starts_with(folder);
-        self.stops().find(|stop| writable.iter().any(|folder| leaves(stop, folder)))
+        let leaves =
+            |stop: &Path, folder| stop.starts_with(folder) && !self.real.starts_with(folder);
+        self.stops()
+            .find(|stop| writable.iter().any(|folder| leaves(stop, folder)))
     }
 }

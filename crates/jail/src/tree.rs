@@ -14,11 +14,17 @@ use rustix::io::Errno;
 const MOST_DEPTH: usize = 128;
 /// So that empty files are bounded too.
 pub(crate) const MIN_FILE_BYTES: u64 = 4096;
-const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+const FOLDER: OFlags = OFlags::DIRECTORY
+    .union(OFlags::NOFOLLOW)
+    .union(OFlags::CLOEXEC);
 
 /// The bytes beneath `folder`, or `enough` if there are that many or it is too deep.
 pub(crate) fn size(folder: &Path, enough: u64) -> io::Result<u64> {
-    let mut count = Count { bytes: 0, enough, linked: HashSet::new() };
+    let mut count = Count {
+        bytes: 0,
+        enough,
+        linked: HashSet::new(),
+    };
     count.add(CWD, &c_path(folder)?, 0)?;
     Ok(count.bytes.min(enough))
 }
@@ -35,7 +41,9 @@ impl Count {
             self.bytes = self.enough;
             return Ok(());
         }
-        let Some(folder) = Unlocked::open(parent, name, Mode::RUSR | Mode::XUSR)? else { return Ok(()) };
+        let Some(folder) = Unlocked::open(parent, name, Mode::RUSR | Mode::XUSR)? else {
+            return Ok(());
+        };
         let mut names = folder.names()?;
         let counted = names.try_for_each(|name| {
             let name = name?;
@@ -46,30 +54,56 @@ impl Count {
             };
             let is_folder = FileType::from_raw_mode(found.st_mode).is_dir();
             let first_sight = is_folder || found.st_nlink <= 1 || self.linked.insert(found.st_ino);
-            self.bytes += (found.st_blocks as u64 * 512 * u64::from(first_sight)).max(MIN_FILE_BYTES);
-            if is_folder { self.add(folder.handle.as_fd(), &name, depth + 1) } else { Ok(()) }
+            self.bytes +=
+                (found.st_blocks as u64 * 512 * u64::from(first_sight)).max(MIN_FILE_BYTES);
+            if is_folder {
+                self.add(folder.handle.as_fd(), &name, depth + 1)
+            } else {
+                Ok(())
+            }
         });
         folder.lock_again()?;
-        counted.or_else(|error: io::Error| if self.bytes >= self.enough { Ok(()) } else { Err(error) })
+        counted.or_else(|error: io::Error| {
+            if self.bytes >= self.enough {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     }
 }
 
 /// Changes the owner of `folder` and what it holds, the folder last. Nothing may be running in it.
 pub(crate) fn give(folder: &Path, owner: (Uid, Gid)) -> io::Result<()> {
-    fn give_at(parent: BorrowedFd, name: &CStr, (uid, gid): (Uid, Gid), depth: usize) -> io::Result<()> {
-        if let Some(folder) = Unlocked::open(parent, name, Mode::RWXU)?.filter(|_| depth <= MOST_DEPTH) {
-            folder
-                .names()?
-                .try_for_each(|name| give_at(folder.handle.as_fd(), &name?, (uid, gid), depth + 1))?;
+    fn give_at(
+        parent: BorrowedFd,
+        name: &CStr,
+        (uid, gid): (Uid, Gid),
+        depth: usize,
+    ) -> io::Result<()> {
+        if let Some(folder) =
+            Unlocked::open(parent, name, Mode::RWXU)?.filter(|_| depth <= MOST_DEPTH)
+        {
+            folder.names()?.try_for_each(|name| {
+                give_at(folder.handle.as_fd(), &name?, (uid, gid), depth + 1)
+            })?;
         }
-        Ok(rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
+        Ok(rustix::fs::chownat(
+            parent,
+            name,
+            Some(uid),
+            Some(gid),
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?)
     }
     give_at(CWD, &c_path(folder)?, owner, 0)
 }
 
 /// Removes `folder` and all that it holds. Nothing may be running in it.
 pub fn remove_tree(folder: &Path) -> io::Result<()> {
-    let Some(top) = Unlocked::open(CWD, &c_path(folder)?, Mode::RWXU)? else { return Ok(()) };
+    let Some(top) = Unlocked::open(CWD, &c_path(folder)?, Mode::RWXU)? else {
+        return Ok(());
+    };
     let mut lifted = 0;
     loop {
         empty(&top, &top, 0, &mut lifted)?;
@@ -88,7 +122,10 @@ fn empty(folder: &Unlocked, top: &Unlocked, depth: usize, lifted: &mut u64) -> i
             None => rustix::fs::unlinkat(&folder.handle, &name, AtFlags::empty())?,
             Some(_) if depth == MOST_DEPTH => {
                 *lifted += 1;
-                let new_name = format!("{:?}-{lifted}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
+                let new_name = format!(
+                    "{:?}-{lifted}",
+                    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+                );
                 rustix::fs::renameat(&folder.handle, &name, &top.handle, new_name)?;
             }
             Some(inner) => {
@@ -115,7 +152,10 @@ impl Unlocked {
         };
         let mode = Mode::from_raw_mode(rustix::fs::fstat(&handle)?.st_mode);
         let locked = !mode.contains(rights) && !rustix::process::geteuid().is_root();
-        let folder = Self { handle, locked_mode: locked.then_some(mode) };
+        let folder = Self {
+            handle,
+            locked_mode: locked.then_some(mode),
+        };
         if locked {
             folder.set_mode(mode | rights)?;
         }
@@ -123,7 +163,10 @@ impl Unlocked {
     }
 
     fn set_mode(&self, mode: Mode) -> io::Result<()> {
-        Ok(rustix::fs::chmod(format!("/proc/self/fd/{}", self.handle.as_raw_fd()), mode)?)
+        Ok(rustix::fs::chmod(
+            format!("/proc/self/fd/{}", self.handle.as_raw_fd()),
+            mode,
+        )?)
     }
 
     fn lock_again(&self) -> io::Result<()> {
@@ -135,7 +178,10 @@ impl Unlocked {
             Err(Errno::NOENT) => None,
             folder => Some(Dir::new(folder?)?),
         };
-        let names = entries.into_iter().flatten().map(|entry| Ok(entry?.file_name().to_owned()));
+        let names = entries
+            .into_iter()
+            .flatten()
+            .map(|entry| Ok(entry?.file_name().to_owned()));
         Ok(names.filter(|name| !matches!(name, Ok(name) if [c".", c".."].contains(&&**name))))
     }
 }

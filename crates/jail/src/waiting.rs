@@ -26,7 +26,8 @@ fn test_a_handled_signal_does_not_end_the_wait() {
     // SAFETY: the handler does nothing.
     unsafe { libc::signal(libc::SIGURG, nothing as *const () as libc::sighandler_t) };
     let (reader, _writer) = io::pipe().unwrap();
-    let waiting = std::thread::spawn(move || is_ready(reader, PollFlags::IN, Duration::from_millis(200)));
+    let waiting =
+        std::thread::spawn(move || is_ready(reader, PollFlags::IN, Duration::from_millis(200)));
     while !waiting.is_finished() {
         // SAFETY: the thread has not been joined.
         unsafe { libc::pthread_kill(waiting.as_pthread_t(), libc::SIGURG) };

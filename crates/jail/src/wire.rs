@@ -33,7 +33,9 @@ pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
 fn body_length(header: [u8; HEADER], most: usize) -> io::Result<usize> {
     match u32::from_le_bytes(header) as usize {
         length if length <= most => Ok(length),
-        length => Err(io::Error::other(format!("a frame of {length} bytes is over the limit of {most}"))),
+        length => Err(io::Error::other(format!(
+            "a frame of {length} bytes is over the limit of {most}"
+        ))),
     }
 }
 
@@ -46,7 +48,11 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(most_frame_bytes: usize) -> Self {
-        Self { bytes: Vec::new(), taken: 0, most: most_frame_bytes }
+        Self {
+            bytes: Vec::new(),
+            taken: 0,
+            most: most_frame_bytes,
+        }
     }
 
     /// Reads once. Returns false at the end of the stream.
@@ -57,7 +63,9 @@ impl Decoder {
             self.bytes.shrink_to(2 * READ);
         }
         self.bytes.reserve(READ);
-        Ok(retry_on_intr(|| rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.bytes)))? > 0)
+        Ok(retry_on_intr(|| {
+            rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.bytes))
+        })? > 0)
     }
 
     /// Adds bytes that came some other way.
@@ -67,28 +75,47 @@ impl Decoder {
     }
 
     pub fn next_frame<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        let Some((header, rest)) = self.bytes[self.taken..].split_first_chunk() else { return Ok(None) };
-        let Some(body) = rest.get(..body_length(*header, self.most)?) else { return Ok(None) };
+        let Some((header, rest)) = self.bytes[self.taken..].split_first_chunk() else {
+            return Ok(None);
+        };
+        let Some(body) = rest.get(..body_length(*header, self.most)?) else {
+            return Ok(None);
+        };
         self.taken += HEADER + body.len();
-        postcard::from_bytes(body).map(Some).map_err(io::Error::other)
+        postcard::from_bytes(body)
+            .map(Some)
+            .map_err(io::Error::other)
     }
 }
 
 /// Sends one set-up frame, with descriptors.
-pub(crate) fn send(to: &UnixStream, value: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
+pub(crate) fn send(
+    to: &UnixStream,
+    value: &impl Serialize,
+    files: &[BorrowedFd],
+) -> io::Result<()> {
     let mut frame = Vec::new();
     encode(value, &mut frame);
     send_bytes(to, &frame, files)
 }
 
-pub(crate) fn send_bytes(mut to: &UnixStream, frame: &[u8], files: &[BorrowedFd]) -> io::Result<()> {
+pub(crate) fn send_bytes(
+    mut to: &UnixStream,
+    frame: &[u8],
+    files: &[BorrowedFd],
+) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() && !attached.push(SendAncillaryMessage::ScmRights(files)) {
         return Err(io::Error::other("too many descriptors for one message"));
     }
     let sent = retry_on_intr(|| {
-        rustix::net::sendmsg(to, &[IoSlice::new(frame)], &mut attached, SendFlags::NOSIGNAL)
+        rustix::net::sendmsg(
+            to,
+            &[IoSlice::new(frame)],
+            &mut attached,
+            SendFlags::NOSIGNAL,
+        )
     })?;
     if sent == 0 {
         return Err(io::ErrorKind::WriteZero.into());
@@ -99,10 +126,16 @@ pub(crate) fn send_bytes(mut to: &UnixStream, frame: &[u8], files: &[BorrowedFd]
 /// Receives one set-up frame and its descriptors, and not a byte more.
 pub(crate) fn receive<T: DeserializeOwned>(from: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
     let (body, files) = receive_bytes(from, MOST_SETUP_BYTES)?;
-    Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, files))
+    Ok((
+        postcard::from_bytes(&body).map_err(io::Error::other)?,
+        files,
+    ))
 }
 
-pub(crate) fn receive_bytes(mut from: &UnixStream, most: usize) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+pub(crate) fn receive_bytes(
+    mut from: &UnixStream,
+    most: usize,
+) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let mut header = [0; HEADER];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);

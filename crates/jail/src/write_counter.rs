@@ -26,7 +26,13 @@ pub(crate) fn publish(bytes: u64) -> io::Result<()> {
         return Ok(());
     }
     let total = limit.current.unwrap_or(0).saturating_add(bytes);
-    Ok(rustix::process::setrlimit(Resource::Locks, Rlimit { current: Some(total), maximum: None })?)
+    Ok(rustix::process::setrlimit(
+        Resource::Locks,
+        Rlimit {
+            current: Some(total),
+            maximum: None,
+        },
+    )?)
 }
 
 /// `None` where the kernel keeps no count, or the guest has ended or has no way to publish its own.
@@ -38,10 +44,15 @@ pub(crate) fn read(proc: BorrowedFd, guest: i32, workloads: &[i32]) -> Option<Wr
         return None;
     }
     rustix::fs::statat(proc, format!("{guest}/io"), rustix::fs::AtFlags::empty()).ok()?;
-    let mut written = Written { to_storage: reaped, anywhere: reaped };
+    let mut written = Written {
+        to_storage: reaped,
+        anywhere: reaped,
+    };
     for pid in workloads {
         // A process that is ending or undumpable is counted once it has been reaped.
-        let Ok(counts) = sys::read_at(proc, format!("{pid}/io")) else { continue };
+        let Ok(counts) = sys::read_at(proc, format!("{pid}/io")) else {
+            continue;
+        };
         let to_storage = sys::number(&counts, "write_bytes:")?;
         written.to_storage += to_storage;
         written.anywhere += sys::number(&counts, "wchar:")?.max(to_storage);

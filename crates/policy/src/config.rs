@@ -38,7 +38,10 @@ impl Default for Config {
 impl Config {
     /// Relative paths start from the folder of `file`, and `~` is `home`.
     pub fn parse(bytes: &[u8], file: &Path, home: Option<&Path>) -> Result<Self, Refusal> {
-        let paths = PathBase { folder: file.parent().unwrap_or(file), home };
+        let paths = PathBase {
+            folder: file.parent().unwrap_or(file),
+            home,
+        };
         Self::from_bytes(bytes, &paths).map_err(|refusal| Refusal {
             message: format!("{}: {}", file.display(), refusal.message),
             ..refusal
@@ -50,25 +53,40 @@ impl Config {
         let named: BTreeMap<String, Profile> = take_section(&mut top, "profiles")?;
         let tenants: BTreeMap<String, Tenant> = take_section(&mut top, "tenants")?;
         let mut server: ServerSettings = take_section(&mut top, "server")?;
-        let files = [&mut server.tls_certificate, &mut server.tls_key, &mut server.webhook_secret_file];
+        let files = [
+            &mut server.tls_certificate,
+            &mut server.tls_key,
+            &mut server.webhook_secret_file,
+        ];
         for path in files.into_iter().flatten() {
             *path = paths.absolute(path.clone())?;
         }
         if named.contains_key(DEFAULT_PROFILE) {
             let remedy = "the top-level keys are the default profile: move its keys there";
-            return Err(Refusal::invalid("`profiles.default` cannot be defined", remedy));
+            return Err(Refusal::invalid(
+                "`profiles.default` cannot be defined",
+                remedy,
+            ));
         }
-        let default = read_keys::<Profile>(Value::Table(top), "")?.over(Policy::default(), paths)?;
+        let default =
+            read_keys::<Profile>(Value::Table(top), "")?.over(Policy::default(), paths)?;
         let mut profiles = BTreeMap::new();
         for (name, profile) in named {
-            let policy = profile.over(default.clone(), paths).map_err(|refusal| Refusal {
-                message: format!("profile {}: {}", quoted(&name), refusal.message),
-                ..refusal
-            })?;
+            let policy = profile
+                .over(default.clone(), paths)
+                .map_err(|refusal| Refusal {
+                    message: format!("profile {}: {}", quoted(&name), refusal.message),
+                    ..refusal
+                })?;
             profiles.insert(name, policy);
         }
         profiles.insert(DEFAULT_PROFILE.into(), default);
-        let config = Self { profiles, tenants, unnamed_tenant: Tenant::default(), server };
+        let config = Self {
+            profiles,
+            tenants,
+            unnamed_tenant: Tenant::default(),
+            server,
+        };
         for (name, tenant) in &config.tenants {
             check_tenant(name)?;
             let whose = |refusal: Refusal| Refusal {
@@ -84,7 +102,9 @@ impl Config {
     }
 
     pub fn profiles(&self) -> impl Iterator<Item = (&str, &Policy)> {
-        self.profiles.iter().map(|(name, policy)| (name.as_str(), policy))
+        self.profiles
+            .iter()
+            .map(|(name, policy)| (name.as_str(), policy))
     }
 
     pub fn tenant(&self, name: &str) -> &Tenant {
@@ -104,20 +124,36 @@ impl Config {
 
     /// For a server that has one client, for whose whole session the operator chose the policy.
     pub fn keep_only(&mut self, policy: Policy) {
-        let (lasting, server) = (Span(Duration::from_secs(3650 * 86_400)), self.server.clone());
+        let (lasting, server) = (
+            Span(Duration::from_secs(3650 * 86_400)),
+            self.server.clone(),
+        );
         *self = Self {
             profiles: [(DEFAULT_PROFILE.into(), policy)].into(),
-            server: ServerSettings { sandbox_ttl: lasting, sandbox_idle: lasting, ..server },
+            server: ServerSettings {
+                sandbox_ttl: lasting,
+                sandbox_idle: lasting,
+                ..server
+            },
             ..Self::default()
         };
     }
 
     /// A profile that the operator gave this tenant. Others are denied alike, whether they exist or not.
-    pub fn profile_for(&self, tenant: &str, name: Option<&str>) -> Result<(&str, &Policy), Refusal> {
+    pub fn profile_for(
+        &self,
+        tenant: &str,
+        name: Option<&str>,
+    ) -> Result<(&str, &Policy), Refusal> {
         let given = &self.tenant(tenant).profiles;
-        let chosen =
-            given.iter().find(|profile| name.is_none_or(|name| name == *profile)).ok_or_else(|| {
-                let message = format!("this tenant has no profile {}", name.map_or("at all".into(), quoted));
+        let chosen = given
+            .iter()
+            .find(|profile| name.is_none_or(|name| name == *profile))
+            .ok_or_else(|| {
+                let message = format!(
+                    "this tenant has no profile {}",
+                    name.map_or("at all".into(), quoted)
+                );
                 Refusal::new(
                     Code::Denied,
                     message,
@@ -133,7 +169,10 @@ impl Config {
             let known: Vec<&str> = self.profiles.keys().map(String::as_str).collect();
             Refusal::invalid(
                 format!("there is no profile named {}", quoted(name)),
-                format!("choose one of {}, or define it in the file given to --config", known.join(", ")),
+                format!(
+                    "choose one of {}, or define it in the file given to --config",
+                    known.join(", ")
+                ),
             )
         })
     }
@@ -141,10 +180,20 @@ impl Config {
 
 fn parse_toml(bytes: &[u8]) -> Result<Table, Refusal> {
     if bytes.len() > MAX_CONFIG_BYTES {
-        return Err(Refusal::new(Code::TooLarge, "the file is over 1M", "check that it is the config file"));
+        return Err(Refusal::new(
+            Code::TooLarge,
+            "the file is over 1M",
+            "check that it is the config file",
+        ));
     }
     let bytes = without_bom(bytes);
-    let line_of = |offset: usize| bytes[..offset].iter().filter(|byte| **byte == b'\n').count() + 1;
+    let line_of = |offset: usize| {
+        bytes[..offset]
+            .iter()
+            .filter(|byte| **byte == b'\n')
+            .count()
+            + 1
+    };
     let text = str::from_utf8(&bytes).map_err(|error| {
         Refusal::invalid(
             format!("line {} is not UTF-8", line_of(error.valid_up_to())),
@@ -166,15 +215,23 @@ fn parse_toml(bytes: &[u8]) -> Result<Table, Refusal> {
 fn fold_keys(table: Table, keys_are_names: bool) -> Result<Table, Refusal> {
     let mut folded = Table::new();
     for (key, value) in table {
-        let key = if keys_are_names { key } else { key.to_ascii_lowercase() };
+        let key = if keys_are_names {
+            key
+        } else {
+            key.to_ascii_lowercase()
+        };
         let value = match value {
-            Value::Table(inner) => {
-                Value::Table(fold_keys(inner, !keys_are_names && NAME_TABLES.contains(&key.as_str()))?)
-            }
+            Value::Table(inner) => Value::Table(fold_keys(
+                inner,
+                !keys_are_names && NAME_TABLES.contains(&key.as_str()),
+            )?),
             other => other,
         };
         if folded.insert(key.clone(), value).is_some() {
-            let message = format!("the key {} is given twice, in different letter case", quoted(&key));
+            let message = format!(
+                "the key {} is given twice, in different letter case",
+                quoted(&key)
+            );
             return Err(Refusal::invalid(message, "keep one of them"));
         }
     }
@@ -182,20 +239,27 @@ fn fold_keys(table: Table, keys_are_names: bool) -> Result<Table, Refusal> {
 }
 
 fn take_section<T: DeserializeOwned + Default>(top: &mut Table, name: &str) -> Result<T, Refusal> {
-    top.remove(name).map_or(Ok(T::default()), |section| read_keys(section, name))
+    top.remove(name)
+        .map_or(Ok(T::default()), |section| read_keys(section, name))
 }
 
 fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Refusal> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let key = format!("{section}.{}", error.path());
-        let mut cause = error.inner().message().replace("unknown field", "unknown key");
+        let mut cause = error
+            .inner()
+            .message()
+            .replace("unknown field", "unknown key");
         // The usual message quotes the value, which may be a secret.
         if key.split('.').any(|step| step == "env") {
             cause = "expected a table of text, as in env = { NAME = \"value\" }".into();
         } else if key.split('.').any(|step| step == "secrets") && !cause.contains("unknown key") {
             cause = "expected a table with host, and file or variable".into();
         }
-        Refusal::invalid(format!("{}: {cause}", quoted(key.trim_matches('.'))), "correct or remove it")
+        Refusal::invalid(
+            format!("{}: {cause}", quoted(key.trim_matches('.'))),
+            "correct or remove it",
+        )
     })
 }
 
@@ -207,7 +271,11 @@ mod tests {
     use crate::{Backend, Count, Size};
 
     fn parse(text: &str) -> Result<Config, Refusal> {
-        Config::parse(text.as_bytes(), Path::new("/etc/box/policy.toml"), Some(Path::new("/home/ada")))
+        Config::parse(
+            text.as_bytes(),
+            Path::new("/etc/box/policy.toml"),
+            Some(Path::new("/home/ada")),
+        )
     }
 
     #[test]
@@ -222,7 +290,10 @@ mod tests {
             ["/etc/box/data", "/home/ada/notes"].map(PathBuf::from)
         );
         let small = config.profile(Some("Small")).unwrap();
-        assert_eq!((small.limits.memory, small.limits.pids), (Size(64 << 20), Count(9)));
+        assert_eq!(
+            (small.limits.memory, small.limits.pids),
+            (Size(64 << 20), Count(9))
+        );
         assert!(small.read.is_empty());
     }
 
@@ -230,7 +301,10 @@ mod tests {
     fn letter_case_matters_only_in_names() {
         let config = parse("\u{feff}Backend = 'NATIVE'\r\n[Env]\r\nMixed = 'Case'\r\n").unwrap();
         let policy = config.profile(None).unwrap();
-        assert_eq!((policy.backend, policy.env["Mixed"].as_str()), (Backend::Native, "Case"));
+        assert_eq!(
+            (policy.backend, policy.env["Mixed"].as_str()),
+            (Backend::Native, "Case")
+        );
     }
 
     #[test]

@@ -39,7 +39,10 @@ impl FromStr for Host {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let bare = text
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+            .unwrap_or(text);
         if let Ok(address) = bare.parse::<Ipv6Addr>() {
             return Ok(Self::Address(address.to_canonical()));
         }
@@ -49,7 +52,9 @@ impl FromStr for Host {
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let is_label = |label: &str| {
             (1..=MOST_LABEL_BYTES).contains(&label.len())
-                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+                && label
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         let last = name.rsplit('.').next().unwrap_or_default();
         if !name.is_ascii() {
@@ -83,7 +88,10 @@ fn host_and_port(text: &str) -> Result<(Host, Option<u16>), &'static str> {
 
 impl Destination {
     pub fn parse(authority: &str, usual_port: u16) -> Result<Self, &'static str> {
-        host_and_port(authority).map(|(host, port)| Self { host, port: port.unwrap_or(usual_port) })
+        host_and_port(authority).map(|(host, port)| Self {
+            host,
+            port: port.unwrap_or(usual_port),
+        })
     }
 
     /// Where an `http` or `https` URL leads.
@@ -91,7 +99,9 @@ impl Destination {
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
         let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
         match &*scheme.to_ascii_lowercase() {
-            _ if !url.bytes().all(|byte| byte.is_ascii_graphic()) => Err("it has a space or is not ASCII"),
+            _ if !url.bytes().all(|byte| byte.is_ascii_graphic()) => {
+                Err("it has a space or is not ASCII")
+            }
             "http" => Self::parse(authority, 80),
             "https" => Self::parse(authority, 443),
             _ => Err("it does not start with https:// or http://"),
@@ -101,19 +111,28 @@ impl Destination {
     /// The rule that would allow it.
     pub fn grant(&self) -> HostRule {
         let is_usual = matches!(self.host, Host::Name(_)) && USUAL_PORTS.contains(&self.port);
-        HostRule { host: self.host.clone(), is_wildcard: false, port: (!is_usual).then_some(self.port) }
+        HostRule {
+            host: self.host.clone(),
+            is_wildcard: false,
+            port: (!is_usual).then_some(self.port),
+        }
     }
 }
 
 impl HostRule {
     pub fn allows(&self, destination: &Destination) -> bool {
         let is_host = match (&self.host, &destination.host) {
-            (Host::Name(parent), Host::Name(name)) if self.is_wildcard => {
-                name.strip_suffix(parent).is_some_and(|rest| rest.ends_with('.'))
-            }
+            (Host::Name(parent), Host::Name(name)) if self.is_wildcard => name
+                .strip_suffix(parent)
+                .is_some_and(|rest| rest.ends_with('.')),
             (own, asked) => own == asked,
         };
-        is_host && self.port.map_or(USUAL_PORTS.contains(&destination.port), |port| port == destination.port)
+        is_host
+            && self
+                .port
+                .map_or(USUAL_PORTS.contains(&destination.port), |port| {
+                    port == destination.port
+                })
     }
 }
 
@@ -122,11 +141,19 @@ impl FromStr for HostRule {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let given = text.trim();
-        let (rest, is_wildcard) = given.strip_prefix("*.").map_or((given, false), |rest| (rest, true));
+        let (rest, is_wildcard) = given
+            .strip_prefix("*.")
+            .map_or((given, false), |rest| (rest, true));
         let cause = match host_and_port(rest) {
             _ if rest.contains('*') => "`*.` can only come first, before a name",
             Ok((Host::Address(_), _)) if is_wildcard => "`*.` goes with a name, not an address",
-            Ok((host, port)) => return Ok(Self { host, is_wildcard, port }),
+            Ok((host, port)) => {
+                return Ok(Self {
+                    host,
+                    is_wildcard,
+                    port,
+                });
+            }
             Err(cause) => cause,
         };
         Err(format!(
@@ -154,7 +181,12 @@ impl fmt::Display for Destination {
 
 impl fmt::Display for HostRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", if self.is_wildcard { "*." } else { "" }, self.host)?;
+        write!(
+            f,
+            "{}{}",
+            if self.is_wildcard { "*." } else { "" },
+            self.host
+        )?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
 }
@@ -173,7 +205,9 @@ impl Serialize for HostRule {
 
 impl<'de> Deserialize<'de> for HostRule {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -205,9 +239,15 @@ mod tests {
 
     #[test]
     fn an_address_in_disguise_is_not_a_name() {
-        for text in
-            ["2130706433", "127.1", "0x7f.0.0.1", "0177.0.0.1", "1.2.3.0X4", "127.0.0.1.", "fe80::1%lo"]
-        {
+        for text in [
+            "2130706433",
+            "127.1",
+            "0x7f.0.0.1",
+            "0177.0.0.1",
+            "1.2.3.0X4",
+            "127.0.0.1.",
+            "fe80::1%lo",
+        ] {
             assert!(text.parse::<Host>().is_err(), "{text}");
         }
     }
@@ -225,7 +265,10 @@ mod tests {
             ("", "not a host"),
             ("a b", "not a host"),
         ] {
-            assert!(text.parse::<HostRule>().unwrap_err().contains(named), "{text}");
+            assert!(
+                text.parse::<HostRule>().unwrap_err().contains(named),
+                "{text}"
+            );
         }
     }
 }

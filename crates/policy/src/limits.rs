@@ -31,8 +31,18 @@ pub struct Limits {
 
 impl Display for Limits {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { timeout, memory, pids, disk, cpus, .. } = self;
-        write!(f, "{timeout}, {memory} of memory, {disk} of disk, {pids} processes")?;
+        let Self {
+            timeout,
+            memory,
+            pids,
+            disk,
+            cpus,
+            ..
+        } = self;
+        write!(
+            f,
+            "{timeout}, {memory} of memory, {disk} of disk, {pids} processes"
+        )?;
         cpus.map_or(Ok(()), |cpus| write!(f, ", {cpus} CPUs"))
     }
 }
@@ -66,7 +76,11 @@ pub struct LimitChanges {
 impl Limits {
     /// The most that a sandbox may add to granted host folders.
     pub fn disk_in_grants(&self) -> Size {
-        if self.is_disk_set { self.disk } else { GRANT_ALLOWANCE }
+        if self.is_disk_set {
+            self.disk
+        } else {
+            GRANT_ALLOWANCE
+        }
     }
 
     /// The operator's changes: any value that a sandbox can run under.
@@ -80,9 +94,10 @@ impl Limits {
             cpus: changes.cpus.or(self.cpus),
             is_disk_set: self.is_disk_set || changes.disk.is_some(),
         };
-        for (name, size, least) in
-            [("memory", limits.memory, LEAST_MEMORY), ("disk", limits.disk, LEAST_DISK)]
-        {
+        for (name, size, least) in [
+            ("memory", limits.memory, LEAST_MEMORY),
+            ("disk", limits.disk, LEAST_DISK),
+        ] {
             if size < least {
                 return Err(Refusal::invalid(
                     format!("the {name} limit of {size} is too small to start a sandbox"),
@@ -92,10 +107,16 @@ impl Limits {
         }
         if let Some(cpus) = limits.cpus.filter(|cpus| *cpus < LEAST_CPUS) {
             let message = format!("the cpus limit of {cpus} is less than the kernel can share out");
-            return Err(Refusal::invalid(message, format!("give at least {LEAST_CPUS}")));
+            return Err(Refusal::invalid(
+                message,
+                format!("give at least {LEAST_CPUS}"),
+            ));
         }
         if limits.output > MOST_OUTPUT {
-            let message = format!("the output limit of {} is more than can be captured", limits.output);
+            let message = format!(
+                "the output limit of {} is more than can be captured",
+                limits.output
+            );
             return Err(Refusal::invalid(
                 message,
                 format!("give at most {MOST_OUTPUT}, or stream the output"),
@@ -151,8 +172,14 @@ mod tests {
 
     #[test]
     fn a_size_without_a_unit_is_refused_by_name() {
-        let changes = LimitChanges { memory: Some(Size(512)), ..LimitChanges::default() };
+        let changes = LimitChanges {
+            memory: Some(Size(512)),
+            ..LimitChanges::default()
+        };
         let refusal = Limits::default().with(changes).unwrap_err();
-        assert!(refusal.message.contains("memory limit of 512B"), "{refusal}");
+        assert!(
+            refusal.message.contains("memory limit of 512B"),
+            "{refusal}"
+        );
     }
 }

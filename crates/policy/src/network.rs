@@ -57,7 +57,11 @@ pub enum SecretSource {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, default, expecting = "a table with pip_index or npm_registry")]
+#[serde(
+    deny_unknown_fields,
+    default,
+    expecting = "a table with pip_index or npm_registry"
+)]
 pub struct Packages {
     pub pip_index: Option<String>,
     pub npm_registry: Option<String>,
@@ -75,7 +79,11 @@ pub struct BlockedHost {
 
 impl Default for Network {
     fn default() -> Self {
-        Self { allow: Vec::new(), secrets: BTreeMap::new(), transfer: Size(16 << 30) }
+        Self {
+            allow: Vec::new(),
+            secrets: BTreeMap::new(),
+            transfer: Size(16 << 30),
+        }
     }
 }
 
@@ -85,28 +93,41 @@ impl Network {
     }
 
     pub fn secret_files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.secrets.values().filter_map(|secret| match &secret.source {
-            SecretSource::File(path) => Some(path),
-            SecretSource::Variable(_) => None,
-        })
+        self.secrets
+            .values()
+            .filter_map(|secret| match &secret.source {
+                SecretSource::File(path) => Some(path),
+                SecretSource::Variable(_) => None,
+            })
     }
 
     /// Those that hold a placeholder inside, or a value outside.
     pub fn secret_variables(&self) -> impl Iterator<Item = &String> {
-        self.secrets.keys().chain(self.secrets.values().filter_map(|secret| match &secret.source {
-            SecretSource::Variable(name) => Some(name),
-            SecretSource::File(_) => None,
-        }))
+        self.secrets.keys().chain(
+            self.secrets
+                .values()
+                .filter_map(|secret| match &secret.source {
+                    SecretSource::Variable(name) => Some(name),
+                    SecretSource::File(_) => None,
+                }),
+        )
     }
 
     pub(crate) fn check(&self) -> Result<(), Refusal> {
         if self.allow.len() > MOST_RULES || self.secrets.len() > MOST_SECRETS {
-            let message =
-                format!("there are over {MOST_RULES} allowed hosts, or over {MOST_SECRETS} secrets");
-            return Err(Refusal::invalid(message, "use wildcards, or several profiles"));
+            let message = format!(
+                "there are over {MOST_RULES} allowed hosts, or over {MOST_SECRETS} secrets"
+            );
+            return Err(Refusal::invalid(
+                message,
+                "use wildcards, or several profiles",
+            ));
         }
         self.secrets.iter().try_for_each(|(name, secret)| {
-            self.require(&secret.host, &format!("the host of the secret {}", quoted(name)))
+            self.require(
+                &secret.host,
+                &format!("the host of the secret {}", quoted(name)),
+            )
         })
     }
 
@@ -116,30 +137,59 @@ impl Network {
             return Ok(());
         }
         let remedy = format!("add \"{}\" to network.allow", destination.grant());
-        Err(Refusal::invalid(format!("{subject} is not on the allow-list"), remedy))
+        Err(Refusal::invalid(
+            format!("{subject} is not on the allow-list"),
+            remedy,
+        ))
     }
 }
 
 impl Secret {
     /// The header is `Authorization` unless one is given.
-    pub fn new(name: &str, host: &str, header: Option<&str>, source: SecretSource) -> Result<Self, Refusal> {
+    pub fn new(
+        name: &str,
+        host: &str,
+        header: Option<&str>,
+        source: SecretSource,
+    ) -> Result<Self, Refusal> {
         check_variable(name, "")?;
         let refuse = |what: &str, cause: &str, remedy: &str| {
             Refusal::invalid(
-                format!("the {what} of the secret {} cannot be used: {cause}", quoted(name)),
+                format!(
+                    "the {what} of the secret {} cannot be used: {cause}",
+                    quoted(name)
+                ),
                 remedy,
             )
         };
-        if ["PATH", "HOME", "USER", "LANG"].contains(&name) || name.to_ascii_lowercase().ends_with("_proxy") {
-            return Err(refuse("name", "every sandbox needs that variable", "choose another"));
+        if ["PATH", "HOME", "USER", "LANG"].contains(&name)
+            || name.to_ascii_lowercase().ends_with("_proxy")
+        {
+            return Err(refuse(
+                "name",
+                "every sandbox needs that variable",
+                "choose another",
+            ));
         }
         let host = Destination::parse(host.trim(), 443)
             .map_err(|cause| refuse("host", cause, "name one host, such as api.example.com"))?;
-        let header = header.unwrap_or("authorization").trim().to_ascii_lowercase();
+        let header = header
+            .unwrap_or("authorization")
+            .trim()
+            .to_ascii_lowercase();
         let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        if header.is_empty() || !header.bytes().all(is_name) || NOT_FOR_SECRETS.contains(&&*header) {
-            return Err(refuse("header", "it is not one that carries a key", "name one such as X-Api-Key"));
+        if header.is_empty() || !header.bytes().all(is_name) || NOT_FOR_SECRETS.contains(&&*header)
+        {
+            return Err(refuse(
+                "header",
+                "it is not one that carries a key",
+                "name one such as X-Api-Key",
+            ));
         }
-        Ok(Self { host, header, source })
+        Ok(Self {
+            host,
+            header,
+            source,
+        })
     }
 }

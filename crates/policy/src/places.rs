@@ -10,7 +10,11 @@ use crate::Span;
 
 /// A profile's `remote` table replaces the inherited one whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, default, expecting = "a table with url and token_file")]
+#[serde(
+    deny_unknown_fields,
+    default,
+    expecting = "a table with url and token_file"
+)]
 pub struct RemoteSettings {
     pub url: Option<String>,
     pub token_file: Option<PathBuf>,
@@ -36,6 +40,12 @@ pub struct KubernetesSettings {
 impl Default for KubernetesSettings {
     fn default() -> Self {
         let start_timeout = Span(Duration::from_secs(120));
-        Self { namespace: None, guest_image: None, canary_address: None, pool: 2, start_timeout }
+        Self {
+            namespace: None,
+            guest_image: None,
+            canary_address: None,
+            pool: 2,
+            start_timeout,
+        }
     }
 }

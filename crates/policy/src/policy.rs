@@ -64,7 +64,8 @@ pub struct Policy {
 
 impl Policy {
     pub fn requires(&self, guarantee: Guarantee) -> bool {
-        !self.waive.contains(&guarantee) && (guarantee != Guarantee::Cpu || self.limits.cpus.is_some())
+        !self.waive.contains(&guarantee)
+            && (guarantee != Guarantee::Cpu || self.limits.cpus.is_some())
     }
 
     /// Whether programs come from an image or another machine, and not from this host.
@@ -79,11 +80,16 @@ impl Policy {
 
     /// Names this policy in reports: SHA-256 of its JSON form.
     pub fn digest(&self) -> String {
-        hex::encode(Sha256::digest(serde_json::to_vec(self).expect("a policy is plain data")))
+        hex::encode(Sha256::digest(
+            serde_json::to_vec(self).expect("a policy is plain data"),
+        ))
     }
 }
 
-fn paths<'a, S: Serializer>(paths: impl IntoIterator<Item = &'a PathBuf>, out: S) -> Result<S::Ok, S::Error> {
+fn paths<'a, S: Serializer>(
+    paths: impl IntoIterator<Item = &'a PathBuf>,
+    out: S,
+) -> Result<S::Ok, S::Error> {
     out.collect_seq(paths.into_iter().map(|path| Path::to_string_lossy(path)))
 }
 
@@ -92,20 +98,34 @@ fn names_only<S: Serializer>(env: &BTreeMap<String, String>, out: S) -> Result<S
 }
 
 /// A `hide` pattern as it was given, and also from `folder` if it is a relative path, since it may mean either.
-pub fn hide_patterns(given: &str, folder: &Path, home: Option<&Path>) -> Result<Vec<String>, Refusal> {
+pub fn hide_patterns(
+    given: &str,
+    folder: &Path,
+    home: Option<&Path>,
+) -> Result<Vec<String>, Refusal> {
     // A stray space or carriage return would keep the pattern from matching, and the file would be seen.
     let given = given.trim();
-    let (sign, pattern) = given.strip_prefix('!').map_or(("", given), |pattern| ("!", pattern));
+    let (sign, pattern) = given
+        .strip_prefix('!')
+        .map_or(("", given), |pattern| ("!", pattern));
     let from = |start: &Path, rest: &str| {
         // Brackets keep the characters of a folder's name from acting as wildcards.
-        let start = start.to_string_lossy().replace('[', "[[]").replace('*', "[*]").replace('?', "[?]");
+        let start = start
+            .to_string_lossy()
+            .replace('[', "[[]")
+            .replace('*', "[*]")
+            .replace('?', "[?]");
         format!("{sign}{start}/{rest}")
     };
     if let Some(rest) = pattern.strip_prefix("~/") {
         let message = format!("{} starts with ~ but HOME is not set", quoted(given));
-        return Ok(vec![from(home.ok_or(Refusal::invalid(message, "write the full path"))?, rest)]);
+        return Ok(vec![from(
+            home.ok_or(Refusal::invalid(message, "write the full path"))?,
+            rest,
+        )]);
     }
-    let is_relative_path = !pattern.starts_with(['/', '*']) && pattern.trim_end_matches('/').contains('/');
+    let is_relative_path =
+        !pattern.starts_with(['/', '*']) && pattern.trim_end_matches('/').contains('/');
     let mut patterns = vec![given.to_owned()];
     if is_relative_path {
         patterns.push(from(folder, pattern));
@@ -115,10 +135,14 @@ pub fn hide_patterns(given: &str, folder: &Path, home: Option<&Path>) -> Result<
 
 /// The module's name, if it is one.
 pub fn check_module(name: &str) -> Result<String, Refusal> {
-    let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let is_word =
+        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || c == '_');
     if !name.trim().split('.').all(is_word) {
         let remedy = "name it as `import` would, such as sklearn or matplotlib.pyplot";
-        return Err(Refusal::invalid(format!("{} is not a module to preload", quoted(name)), remedy));
+        return Err(Refusal::invalid(
+            format!("{} is not a module to preload", quoted(name)),
+            remedy,
+        ));
     }
     Ok(name.trim().into())
 }
@@ -127,11 +151,17 @@ pub fn check_module(name: &str) -> Result<String, Refusal> {
 pub fn check_variable(name: &str, value: &str) -> Result<(), Refusal> {
     if name.is_empty() || name.contains(['=', '\0']) {
         let message = format!("{} is not a name for an environment variable", quoted(name));
-        return Err(Refusal::invalid(message, "use a name that is not empty and has no `=` or NUL"));
+        return Err(Refusal::invalid(
+            message,
+            "use a name that is not empty and has no `=` or NUL",
+        ));
     }
     if value.contains('\0') {
         let message = format!("the value of the variable {} has a NUL in it", quoted(name));
-        return Err(Refusal::invalid(message, "pass binary data in a file instead"));
+        return Err(Refusal::invalid(
+            message,
+            "pass binary data in a file instead",
+        ));
     }
     Ok(())
 }
@@ -151,8 +181,18 @@ mod tests {
 
     #[test]
     fn the_digest_follows_grants_and_hides_values() {
-        let with = |value: &str| Policy { env: [("KEY".into(), value.into())].into(), ..Policy::default() };
+        let with = |value: &str| Policy {
+            env: [("KEY".into(), value.into())].into(),
+            ..Policy::default()
+        };
         assert_eq!(with("a").digest(), with("b").digest());
-        assert_ne!(with("a").digest(), Policy { read: vec!["/opt".into()], ..with("a") }.digest());
+        assert_ne!(
+            with("a").digest(),
+            Policy {
+                read: vec!["/opt".into()],
+                ..with("a")
+            }
+            .digest()
+        );
     }
 }

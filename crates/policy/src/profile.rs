@@ -7,9 +7,9 @@ use serde::Deserialize;
 
 use crate::text::quoted;
 use crate::{
-    Backend, Destination, GateSettings, Guarantee, HostRule, KubernetesSettings, LimitChanges, Network,
-    Packages, Policy, Refusal, RemoteSettings, Secret, SecretSource, Size, check_module, check_variable,
-    hide_patterns,
+    Backend, Destination, GateSettings, Guarantee, HostRule, KubernetesSettings, LimitChanges,
+    Network, Packages, Policy, Refusal, RemoteSettings, Secret, SecretSource, Size, check_module,
+    check_variable, hide_patterns,
 };
 
 pub(crate) struct PathBase<'a> {
@@ -53,7 +53,10 @@ pub(crate) struct Profile {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with workspace, read, write or hide")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table with workspace, read, write or hide"
+)]
 struct Filesystem {
     workspace: Option<PathBuf>,
     read: Option<Vec<PathBuf>>,
@@ -62,7 +65,10 @@ struct Filesystem {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with allow, secrets or transfer")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table with allow, secrets or transfer"
+)]
 struct NetworkKeys {
     allow: Option<Vec<HostRule>>,
     secrets: Option<BTreeMap<String, SecretKeys>>,
@@ -93,20 +99,30 @@ impl Profile {
             Some(given) => given.into_iter().map(|path| paths.absolute(path)).collect(),
             None => Ok(inherited),
         };
-        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
+        self.env
+            .iter()
+            .try_for_each(|(name, value)| check_variable(name, value))?;
         base.env.extend(self.env);
         // Replacing the inherited patterns would widen the profile, so these add to them.
         for pattern in self.filesystem.hide.iter().flatten() {
-            base.hide.extend(hide_patterns(pattern, paths.folder, paths.home)?);
+            base.hide
+                .extend(hide_patterns(pattern, paths.folder, paths.home)?);
         }
         // An empty name takes back an inherited one.
-        let name =
-            |given: Option<String>, inherited| given.or(inherited).filter(|name| !name.trim().is_empty());
+        let name = |given: Option<String>, inherited| {
+            given.or(inherited).filter(|name| !name.trim().is_empty())
+        };
         let remote = match self.remote {
-            Some(given) => RemoteSettings { token_file: one(given.token_file)?, ..given },
+            Some(given) => RemoteSettings {
+                token_file: one(given.token_file)?,
+                ..given
+            },
             None => base.remote,
         };
-        let (network, waive) = (self.network.over(base.network, paths)?, self.waive.unwrap_or(base.waive));
+        let (network, waive) = (
+            self.network.over(base.network, paths)?,
+            self.waive.unwrap_or(base.waive),
+        );
         let index = |key: &str, given: Option<String>, inherited: Option<String>| {
             let is_reached = |url: &String| {
                 waive.contains(&Guarantee::Network)
@@ -129,8 +145,16 @@ impl Profile {
             Ok::<_, Refusal>(Some(url))
         };
         let packages = Packages {
-            pip_index: index("pip_index", self.packages.pip_index, base.packages.pip_index)?,
-            npm_registry: index("npm_registry", self.packages.npm_registry, base.packages.npm_registry)?,
+            pip_index: index(
+                "pip_index",
+                self.packages.pip_index,
+                base.packages.pip_index,
+            )?,
+            npm_registry: index(
+                "npm_registry",
+                self.packages.npm_registry,
+                base.packages.npm_registry,
+            )?,
         };
         Ok(Policy {
             backend: self.backend.unwrap_or(base.backend),
@@ -163,11 +187,22 @@ impl Profile {
 
 impl NetworkKeys {
     fn over(self, base: Network, paths: &PathBase) -> Result<Network, Refusal> {
-        let (allow, transfer) = (self.allow.unwrap_or(base.allow), self.transfer.unwrap_or(base.transfer));
-        let mut network = Network { allow, transfer, secrets: BTreeMap::new() };
+        let (allow, transfer) = (
+            self.allow.unwrap_or(base.allow),
+            self.transfer.unwrap_or(base.transfer),
+        );
+        let mut network = Network {
+            allow,
+            transfer,
+            secrets: BTreeMap::new(),
+        };
         network.secrets = match self.secrets {
             // A profile that narrows the list gives up the secrets of the hosts that it leaves out.
-            None => base.secrets.into_iter().filter(|(_, secret)| network.allows(&secret.host)).collect(),
+            None => base
+                .secrets
+                .into_iter()
+                .filter(|(_, secret)| network.allows(&secret.host))
+                .collect(),
             Some(given) => given
                 .into_iter()
                 .map(|(name, keys)| keys.resolve(&name, paths).map(|secret| (name, secret)))
@@ -185,8 +220,10 @@ impl SecretKeys {
                 check_variable(&variable, "").map(|()| SecretSource::Variable(variable))?
             }
             _ => {
-                let message =
-                    format!("the secret {} needs exactly one of `file` and `variable`", quoted(name));
+                let message = format!(
+                    "the secret {} needs exactly one of `file` and `variable`",
+                    quoted(name)
+                );
                 return Err(Refusal::invalid(message, "say where its value is kept"));
             }
         };

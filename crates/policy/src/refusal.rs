@@ -36,7 +36,11 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn new(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { code, message: message.into(), remedy: remedy.into() }
+        Self {
+            code,
+            message: message.into(),
+            remedy: remedy.into(),
+        }
     }
 
     /// The request or the policy is wrong.
@@ -46,7 +50,11 @@ impl Refusal {
 
     /// The isolation that was asked for could not be proved.
     pub fn unavailable(cause: impl fmt::Display, remedy: impl Into<String>) -> Self {
-        Self::new(Code::IsolationUnavailable, format!("{NOTHING_RAN}{cause}"), remedy)
+        Self::new(
+            Code::IsolationUnavailable,
+            format!("{NOTHING_RAN}{cause}"),
+            remedy,
+        )
     }
 
     /// The message, to be quoted in another.

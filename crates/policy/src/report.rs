@@ -47,10 +47,21 @@ pub struct Held {
 }
 
 impl Held {
-    pub const NOT: Self = Self { enforced: false, strength: Strength::None, by: Vec::new() };
+    pub const NOT: Self = Self {
+        enforced: false,
+        strength: Strength::None,
+        by: Vec::new(),
+    };
 
-    pub fn by<T: Into<String>>(strength: Strength, mechanisms: impl IntoIterator<Item = T>) -> Self {
-        Self { enforced: true, strength, by: mechanisms.into_iter().map(Into::into).collect() }
+    pub fn by<T: Into<String>>(
+        strength: Strength,
+        mechanisms: impl IntoIterator<Item = T>,
+    ) -> Self {
+        Self {
+            enforced: true,
+            strength,
+            by: mechanisms.into_iter().map(Into::into).collect(),
+        }
     }
 }
 
@@ -95,6 +106,7 @@ impl Enforcement {
     /// Nothing but Landlock and the warden parts this sandbox from others of the same user.
     pub fn shares_its_user(&self) -> bool {
         let own = |held: &Held| held.by.iter().any(|by| by == Self::OWN_UID);
-        self.backend == Backend::Landlock && !self.guarantees.get(&Guarantee::Privileges).is_some_and(own)
+        self.backend == Backend::Landlock
+            && !self.guarantees.get(&Guarantee::Privileges).is_some_and(own)
     }
 }

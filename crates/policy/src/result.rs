@@ -116,7 +116,10 @@ fn text_and_raw(mut bytes: Vec<u8>, truncated: bool) -> (String, Option<String>)
         Ok(text) => (text, None),
         Err(error) => {
             let raw = error.as_bytes();
-            (String::from_utf8_lossy(raw).into_owned(), Some(BASE64_STANDARD.encode(raw)))
+            (
+                String::from_utf8_lossy(raw).into_owned(),
+                Some(BASE64_STANDARD.encode(raw)),
+            )
         }
     }
 }
@@ -127,11 +130,17 @@ mod tests {
 
     #[test]
     fn binary_output_keeps_its_raw_bytes() {
-        assert_eq!(text_and_raw(vec![b'a', 0xFF], false), ("a\u{fffd}".into(), Some("Yf8=".into())));
+        assert_eq!(
+            text_and_raw(vec![b'a', 0xFF], false),
+            ("a\u{fffd}".into(), Some("Yf8=".into()))
+        );
     }
 
     #[test]
     fn a_character_cut_by_the_limit_is_dropped() {
-        assert_eq!(text_and_raw("a€".as_bytes()[..3].to_vec(), true), ("a".into(), None));
+        assert_eq!(
+            text_and_raw("a€".as_bytes()[..3].to_vec(), true),
+            ("a".into(), None)
+        );
     }
 }

@@ -92,10 +92,18 @@ impl Default for ServerSettings {
 /// An address as people type it: `127.0.0.1:7878`, `localhost:7878`, `[::1]:7878`, or a port on loopback.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let given = text.trim().to_ascii_lowercase();
-    let port = given.strip_prefix("localhost:").unwrap_or(&given).parse::<u16>();
+    let port = given
+        .strip_prefix("localhost:")
+        .unwrap_or(&given)
+        .parse::<u16>();
     port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
         .or_else(|_| given.parse())
-        .map_err(|_| format!("{} is not an address; write one like 127.0.0.1:7878", quoted(text)))
+        .map_err(|_| {
+            format!(
+                "{} is not an address; write one like 127.0.0.1:7878",
+                quoted(text)
+            )
+        })
 }
 
 fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
@@ -134,7 +142,10 @@ pub fn check_tenant(name: &str) -> Result<(), Refusal> {
     let plain = |c: char| c.is_alphanumeric() || "._-@".contains(c);
     if name.is_empty() || name.len() > MOST_NAME_BYTES || !name.chars().all(plain) {
         let remedy = format!("use 1 to {MOST_NAME_BYTES} letters, digits and . _ - @");
-        return Err(Refusal::invalid(format!("{} is not a name for a tenant", quoted(name)), remedy));
+        return Err(Refusal::invalid(
+            format!("{} is not a name for a tenant", quoted(name)),
+            remedy,
+        ));
     }
     Ok(())
 }

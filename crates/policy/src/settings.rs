@@ -18,15 +18,30 @@ impl Config {
     pub fn settings(&self) -> BTreeMap<String, Setting> {
         let mut settings = BTreeMap::new();
         // A path that is not UTF-8 has no JSON form.
-        flatten("server".into(), serde_json::to_value(&self.server).unwrap_or_default(), &mut settings);
+        flatten(
+            "server".into(),
+            serde_json::to_value(&self.server).unwrap_or_default(),
+            &mut settings,
+        );
         let webhook = self.server.webhook_url.clone();
         settings.extend(webhook.map(|url| ("server.webhook_url".into(), Setting::Secret(url))));
-        flatten("tenants".into(), serde_json::json!(self.tenants), &mut settings);
+        flatten(
+            "tenants".into(),
+            serde_json::json!(self.tenants),
+            &mut settings,
+        );
         for (name, policy) in self.profiles() {
-            flatten(format!("profiles.{name}"), serde_json::json!(policy), &mut settings);
+            flatten(
+                format!("profiles.{name}"),
+                serde_json::json!(policy),
+                &mut settings,
+            );
             settings.remove(&format!("profiles.{name}.env"));
             for (variable, value) in &policy.env {
-                settings.insert(format!("profiles.{name}.env.{variable}"), Setting::Secret(value.clone()));
+                settings.insert(
+                    format!("profiles.{name}.env.{variable}"),
+                    Setting::Secret(value.clone()),
+                );
             }
         }
         settings
@@ -35,9 +50,9 @@ impl Config {
 
 fn flatten(key: String, value: Value, settings: &mut BTreeMap<String, Setting>) {
     match value {
-        Value::Object(table) => {
-            table.into_iter().for_each(|(name, value)| flatten(format!("{key}.{name}"), value, settings))
-        }
+        Value::Object(table) => table
+            .into_iter()
+            .for_each(|(name, value)| flatten(format!("{key}.{name}"), value, settings)),
         Value::Null => {}
         value => drop(settings.insert(key, Setting::Plain(value))),
     }

@@ -49,7 +49,10 @@ pub fn is_hidden(c: char) -> bool {
 
 /// Bytes as text, with `\xNN` for each that is not UTF-8.
 pub fn spelt_out(bytes: &[u8]) -> String {
-    bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+    bytes
+        .utf8_chunks()
+        .map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()))
+        .collect()
 }
 
 /// A user's word for a message: in backticks, on one line, and cut if it is very long.
@@ -72,7 +75,11 @@ pub fn shell_word(text: &str) -> Cow<'_, str> {
 
 /// A program and its arguments as they would be typed.
 pub fn command_line<T: AsRef<str>>(words: impl IntoIterator<Item = T>) -> String {
-    words.into_iter().map(|word| shell_word(word.as_ref()).into_owned()).collect::<Vec<_>>().join(" ")
+    words
+        .into_iter()
+        .map(|word| shell_word(word.as_ref()).into_owned())
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[cfg(test)]
@@ -90,7 +97,10 @@ mod tests {
     #[test]
     fn hidden_characters_are_spelled_out() {
         assert_eq!(visible("a\x1b[2J\u{202e}é\n"), "a\\u{1b}[2J\\u{202e}é\n");
-        assert_eq!(visible("a \u{180b}\u{a0}\u{2800}#"), "a \\u{180b}\\u{a0}\\u{2800}#");
+        assert_eq!(
+            visible("a \u{180b}\u{a0}\u{2800}#"),
+            "a \\u{180b}\\u{a0}\\u{2800}#"
+        );
         assert_eq!(quoted("a\nb"), "`a\\nb`");
     }
 

@@ -15,7 +15,12 @@ const LATEST: i64 = 253_402_300_799_999;
 
 impl Time {
     pub fn now() -> Self {
-        Self(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64)
+        Self(
+            SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_millis() as i64,
+        )
     }
 
     pub fn plus(self, span: Span) -> Self {

@@ -26,12 +26,22 @@ pub struct Count(pub u32);
 pub struct Cpus(pub u32);
 
 const SIZE_UNITS: [(char, u32); 4] = [('T', 40), ('G', 30), ('M', 20), ('K', 10)];
-const TIME_UNITS: [(&str, u64); 4] = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000)];
+const TIME_UNITS: [(&str, u64); 4] = [
+    ("d", 86_400_000),
+    ("h", 3_600_000),
+    ("m", 60_000),
+    ("s", 1000),
+];
 
 /// Splits a leading decimal number from what follows it.
 fn leading_number(text: &str) -> Option<(f64, &str)> {
-    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.' && c != '_').unwrap_or(text.len());
-    Some((text[..end].replace('_', "").parse().ok()?, text[end..].trim_start()))
+    let end = text
+        .find(|c: char| !c.is_ascii_digit() && c != '.' && c != '_')
+        .unwrap_or(text.len());
+    Some((
+        text[..end].replace('_', "").parse().ok()?,
+        text[end..].trim_start(),
+    ))
 }
 
 /// Rounds a parsed amount and checks that it lies between 1 and `most`.
@@ -45,10 +55,12 @@ fn amount(
     let text = quoted(text);
     match parsed.map(f64::round) {
         None => Err(format!("{text} is not {noun}; write it like {example}")),
-        Some(value) if value < 1.0 => {
-            Err(format!("{text} is zero, which allows nothing; write a larger value, like {example}"))
+        Some(value) if value < 1.0 => Err(format!(
+            "{text} is zero, which allows nothing; write a larger value, like {example}"
+        )),
+        Some(value) if value > most.0 as f64 => {
+            Err(format!("{text} is too large; the most is {}", most.1))
         }
-        Some(value) if value > most.0 as f64 => Err(format!("{text} is too large; the most is {}", most.1)),
         Some(value) => Ok(value as u64),
     }
 }
@@ -62,7 +74,9 @@ impl FromStr for Size {
             if matches!(unit, "" | "B" | "BYTES") {
                 return Some(number);
             }
-            let (letter, shift) = SIZE_UNITS.into_iter().find(|(letter, _)| unit.starts_with(*letter))?;
+            let (letter, shift) = SIZE_UNITS
+                .into_iter()
+                .find(|(letter, _)| unit.starts_with(*letter))?;
             matches!(&unit[letter.len_utf8()..], "" | "B" | "I" | "IB")
                 .then(|| number * (1u64 << shift) as f64)
         });
@@ -72,7 +86,10 @@ impl FromStr for Size {
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match SIZE_UNITS.into_iter().find(|(_, shift)| self.0 > 0 && self.0.is_multiple_of(1 << shift)) {
+        match SIZE_UNITS
+            .into_iter()
+            .find(|(_, shift)| self.0 > 0 && self.0.is_multiple_of(1 << shift))
+        {
             Some((letter, shift)) => write!(f, "{}{letter}", self.0 >> shift),
             None => write!(f, "{}B", self.0),
         }
@@ -86,7 +103,9 @@ fn milliseconds(text: &str) -> Option<f64> {
     }
     let mut total = 0.0;
     loop {
-        let end = rest.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(rest.len());
+        let end = rest
+            .find(|c: char| !c.is_ascii_alphabetic())
+            .unwrap_or(rest.len());
         total += number
             * match &rest[..end] {
                 "ms" | "msec" | "millisecond" | "milliseconds" => 1.0,
@@ -128,7 +147,8 @@ impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ms = self.0.as_millis() as u64;
         // Up to two minutes, seconds read better: the default is known as 60s.
-        let fits = |(unit, size): &(&str, u64)| ms.is_multiple_of(*size) && (*unit == "s" || ms > 120_000);
+        let fits =
+            |(unit, size): &(&str, u64)| ms.is_multiple_of(*size) && (*unit == "s" || ms > 120_000);
         match TIME_UNITS.into_iter().find(fits) {
             Some((unit, size)) => write!(f, "{}{unit}", ms / size),
             None => write!(f, "{ms}ms"),
@@ -137,7 +157,9 @@ impl fmt::Display for Span {
 }
 
 fn bare_number(text: &str) -> Option<f64> {
-    leading_number(text.trim()).filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number)
+    leading_number(text.trim())
+        .filter(|(_, rest)| rest.is_empty())
+        .map(|(number, _)| number)
 }
 
 impl FromStr for Count {
@@ -145,7 +167,8 @@ impl FromStr for Count {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let whole = bare_number(text).filter(|number| number.fract() == 0.0);
-        amount(text, whole, "a whole number", "256", (4_000_000, "4000000")).map(|count| Count(count as u32))
+        amount(text, whole, "a whole number", "256", (4_000_000, "4000000"))
+            .map(|count| Count(count as u32))
     }
 }
 
@@ -160,7 +183,14 @@ impl FromStr for Cpus {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let thousandths = bare_number(text).map(|number| number * 1000.0);
-        amount(text, thousandths, "a number of CPUs", "2 or 0.5", (4_096_000, "4096")).map(|n| Cpus(n as u32))
+        amount(
+            text,
+            thousandths,
+            "a number of CPUs",
+            "2 or 0.5",
+            (4_096_000, "4096"),
+        )
+        .map(|n| Cpus(n as u32))
     }
 }
 
@@ -240,16 +270,41 @@ mod tests {
 
     #[test]
     fn sizes_parse_in_every_usual_spelling() {
-        for text in ["512M", "512mb", "512 MiB", " 512Mi ", "0.5G", "536_870_912", "524288 kB", "512\u{a0}MB"]
-        {
+        for text in [
+            "512M",
+            "512mb",
+            "512 MiB",
+            " 512Mi ",
+            "0.5G",
+            "536_870_912",
+            "524288 kB",
+            "512\u{a0}MB",
+        ] {
             assert_eq!(text.parse(), Ok(Size(512 << 20)), "{text}");
         }
     }
 
     #[test]
     fn bad_sizes_are_named() {
-        for text in ["", "M", "1,5G", "-1G", "1e9", "12 parsecs", "1GG", "1.2.3M", "0", "0.0G", "9999999T"] {
-            assert!(text.parse::<Size>().unwrap_err().contains(&format!("`{text}`")), "{text}");
+        for text in [
+            "",
+            "M",
+            "1,5G",
+            "-1G",
+            "1e9",
+            "12 parsecs",
+            "1GG",
+            "1.2.3M",
+            "0",
+            "0.0G",
+            "9999999T",
+        ] {
+            assert!(
+                text.parse::<Size>()
+                    .unwrap_err()
+                    .contains(&format!("`{text}`")),
+                "{text}"
+            );
         }
     }
 
@@ -278,6 +333,10 @@ mod tests {
     #[test]
     fn counts_are_whole_and_positive() {
         assert_eq!("256".parse(), Ok(Count(256)));
-        assert!(["0", "1.5", "-3", "many"].iter().all(|text| text.parse::<Count>().is_err()));
+        assert!(
+            ["0", "1.5", "-3", "many"]
+                .iter()
+                .all(|text| text.parse::<Count>().is_err())
+        );
     }
 }

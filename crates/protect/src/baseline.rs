@@ -54,7 +54,9 @@ impl Baseline {
 
     /// Whether `path` is an entry, or lies in one.
     pub fn holds(&self, path: &Path) -> bool {
-        self.entries.iter().any(|entry| path.starts_with(&entry.path))
+        self.entries
+            .iter()
+            .any(|entry| path.starts_with(&entry.path))
     }
 }
 
@@ -97,36 +99,63 @@ impl Protected {
             }
             candidates.extend(hooks.into_iter().filter(|hook| hook.path.is_symlink()));
         }
-        let mut paths: Vec<_> =
-            candidates.iter().flat_map(|candidate| candidate.links_and_target(scope)).collect();
-        let links = secrets.links.iter().filter(|link| scope.needs_protection(link));
-        let shown = secrets.shown.iter().filter(|path| scope.writable_root(path).is_some());
+        let mut paths: Vec<_> = candidates
+            .iter()
+            .flat_map(|candidate| candidate.links_and_target(scope))
+            .collect();
+        let links = secrets
+            .links
+            .iter()
+            .filter(|link| scope.needs_protection(link));
+        let shown = secrets
+            .shown
+            .iter()
+            .filter(|path| scope.writable_root(path).is_some());
         paths.extend(links.cloned().map(Candidate::program));
-        paths.extend(shown.map(|path| Candidate { path: path.clone(), role: Role::ShownSecret }));
+        paths.extend(shown.map(|path| Candidate {
+            path: path.clone(),
+            role: Role::ShownSecret,
+        }));
         // These may hold the only copy of an edit that the user made during a run.
         let set_aside: Vec<_> = git::entries_named(SET_ASIDE_FOLDERS, scope, found).collect();
         paths.extend(set_aside.iter().map(|path| Candidate::program(path.into())));
         paths.sort();
         paths.dedup_by(|inner, outer| inner.path.starts_with(&outer.path));
-        paths.sort_by_key(|each| (set_aside.contains(&&*each.path), each.path.components().count()));
+        paths.sort_by_key(|each| {
+            (
+                set_aside.contains(&&*each.path),
+                each.path.components().count(),
+            )
+        });
         protected.paths = paths;
-        protected.worktree_pointers = BTreeSet::from_iter(protected.worktree_pointers).into_iter().collect();
+        protected.worktree_pointers = BTreeSet::from_iter(protected.worktree_pointers)
+            .into_iter()
+            .collect();
         Ok(protected)
     }
 
     /// Returns the files that tie a linked worktree to its repository, where they must be kept.
-    fn add_repository(&mut self, repository: &Repository, scope: &Scope) -> io::Result<Vec<Candidate>> {
+    fn add_repository(
+        &mut self,
+        repository: &Repository,
+        scope: &Scope,
+    ) -> io::Result<Vec<Candidate>> {
         let git_folder = &repository.git_folder;
         if scope.writable_root(git_folder).is_none() {
             return Ok(Vec::new());
         }
-        if repository.work_tree.as_ref().is_some_and(|work_tree| scope.is_named(work_tree))
+        if repository
+            .work_tree
+            .as_ref()
+            .is_some_and(|work_tree| scope.is_named(work_tree))
             && scope.needs_protection(git_folder)
             && *git_folder == repository.common_folder
         {
             self.pinned.push(git_folder.clone());
         }
-        let Some(pointer) = git::worktree_pointer(git_folder)? else { return Ok(Vec::new()) };
+        let Some(pointer) = git::worktree_pointer(git_folder)? else {
+            return Ok(Vec::new());
+        };
         // A worktree inside the project is the workload's to remove.
         if scope.needs_protection(git::parent(&pointer)) {
             return Ok(Vec::new());
@@ -134,19 +163,26 @@ impl Protected {
         if !scope.is_visible(&pointer) {
             self.worktree_pointers.push(pointer);
         }
-        Ok(["gitdir", "commondir"].map(|name| Candidate::program(git_folder.join(name))).into())
+        Ok(["gitdir", "commondir"]
+            .map(|name| Candidate::program(git_folder.join(name)))
+            .into())
     }
 }
 
 /// A plain clone beneath the project is left unprotected, so that a workload can remove it. It is checked
 /// after each run as a new one would be.
 fn is_worth_keeping(candidate: &Candidate, scope: &Scope) -> io::Result<bool> {
-    let Some(kind) = files::kind(&candidate.path)? else { return Ok(true) };
-    let Some(root) = scope.writable_root(&candidate.path) else { return Ok(true) };
+    let Some(kind) = files::kind(&candidate.path)? else {
+        return Ok(true);
+    };
+    let Some(root) = scope.writable_root(&candidate.path) else {
+        return Ok(true);
+    };
     let is_the_projects_own = match candidate.role {
         Role::GitPointer => {
             let target = git::gitfile_target(&candidate.path)?;
-            let is_submodule = target.is_some_and(|target| target.iter().any(|name| name == "modules"));
+            let is_submodule =
+                target.is_some_and(|target| target.iter().any(|name| name == "modules"));
             is_submodule || scope.is_named(git::parent(&candidate.path))
         }
         Role::GitCommonFolder => false,
@@ -158,6 +194,7 @@ fn is_worth_keeping(candidate: &Candidate, scope: &Scope) -> io::Result<bool> {
 
 /// Whether `path` is beneath a granted folder's `.git`, or directly in a granted bare repository.
 fn is_in_own_git_folder(path: &Path, scope: &Scope) -> bool {
-    let is_own = |folder: &Path| folder.ends_with(GIT_POINTER) && scope.is_named(git::parent(folder));
+    let is_own =
+        |folder: &Path| folder.ends_with(GIT_POINTER) && scope.is_named(git::parent(folder));
     scope.is_named(git::parent(path)) || path.ancestors().any(is_own)
 }

@@ -10,7 +10,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags, StatxTimestamp};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags, StatxTimestamp,
+};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use shutfast_policy::text::quoted;
@@ -20,7 +22,14 @@ const FINE_CLOCK_MARGIN: Duration = Duration::from_millis(20);
 /// For file systems that keep whole seconds.
 const COARSE_CLOCK_MARGIN: Duration = Duration::from_secs(2);
 /// ext4, XFS, Btrfs, overlayfs, F2FS and ZFS. On these no program can change a file and keep its ctime.
-const KEEP_CHANGE_TIMES: [u32; 6] = [0xEF53, 0x5846_5342, 0x9123_683E, 0x794C_7630, 0xF2F5_2010, 0x2FC1_2FC1];
+const KEEP_CHANGE_TIMES: [u32; 6] = [
+    0xEF53,
+    0x5846_5342,
+    0x9123_683E,
+    0x794C_7630,
+    0xF2F5_2010,
+    0x2FC1_2FC1,
+];
 const TMPFS: u32 = 0x0102_1994;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,17 +90,28 @@ impl Identity {
 
 impl Status {
     pub fn version(&self) -> Version {
-        Version { inode: self.identity.inode, changed: self.changed }
+        Version {
+            inode: self.identity.inode,
+            changed: self.changed,
+        }
     }
 
     /// When it was made or, where the file system does not say, last changed.
     pub fn made(&self) -> Duration {
-        if self.identity.born.is_zero() { self.changed } else { self.identity.born }
+        if self.identity.born.is_zero() {
+            self.changed
+        } else {
+            self.identity.born
+        }
     }
 
     /// The version, unless it is so new that a change after `now` could get the same one.
     pub fn settled_version(&self, now: SystemTime) -> Option<Version> {
-        let margin = if self.changed.subsec_nanos() == 0 { COARSE_CLOCK_MARGIN } else { FINE_CLOCK_MARGIN };
+        let margin = if self.changed.subsec_nanos() == 0 {
+            COARSE_CLOCK_MARGIN
+        } else {
+            FINE_CLOCK_MARGIN
+        };
         let settled_at = SystemTime::UNIX_EPOCH + self.changed + margin;
         (settled_at < now).then(|| self.version())
     }
@@ -129,7 +149,11 @@ pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<Sta
     let device = rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor);
     Ok(Some(Status {
         kind: Kind::of(FileType::from_raw_mode(found.stx_mode.into())),
-        identity: Identity { device, inode: found.stx_ino, born: time(found.stx_btime) },
+        identity: Identity {
+            device,
+            inode: found.stx_ino,
+            born: time(found.stx_btime),
+        },
         permissions: u32::from(found.stx_mode) & 0o7777,
         uid: found.stx_uid,
         gid: found.stx_gid,
@@ -151,7 +175,9 @@ pub(crate) fn identity(path: &Path) -> io::Result<Option<Identity>> {
 fn unless_absent<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS | Errno::NAMETOOLONG) => Ok(None),
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS | Errno::NAMETOOLONG) => {
+            Ok(None)
+        }
         // Another user's FUSE mount, or one whose server has gone.
         Err(Errno::PERM | Errno::NOTCONN) => Ok(None),
         Err(errno) => Err(errno.into()),
@@ -161,7 +187,13 @@ fn unless_absent<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
 /// `None` if it is absent, closed to this user, or reached through a link.
 pub(crate) fn open(path: &Path, flags: OFlags) -> io::Result<Option<OwnedFd>> {
     let flags = flags | OFlags::CLOEXEC;
-    unless_absent(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS))
+    unless_absent(rustix::fs::openat2(
+        CWD,
+        path,
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    ))
 }
 
 /// Opens a regular file for reading.
@@ -175,7 +207,9 @@ pub(crate) fn open_file(path: &Path) -> io::Result<Option<File>> {
 
 /// A regular file's bytes, unless it has more than `limit`.
 pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
-    let Some(file) = open_file(path)? else { return Ok(None) };
+    let Some(file) = open_file(path)? else {
+        return Ok(None);
+    };
     let size = file.metadata()?.len();
     if size > limit {
         return Ok(None);
@@ -215,12 +249,20 @@ pub(crate) fn set_owner(path: &Path, like: &Status) -> io::Result<()> {
     let (folder, name) = open_parent(path)?;
     let uid = rustix::fs::Uid::from_raw(like.uid);
     let gid = rustix::fs::Gid::from_raw(like.gid);
-    Ok(rustix::fs::chownat(folder, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
+    Ok(rustix::fs::chownat(
+        folder,
+        name,
+        Some(uid),
+        Some(gid),
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?)
 }
 
 /// Does nothing if the file has gone.
 pub(crate) fn set_permissions(path: &Path, permissions: u32) -> io::Result<()> {
-    let Some(handle) = open(path, OFlags::PATH)? else { return Ok(()) };
+    let Some(handle) = open(path, OFlags::PATH)? else {
+        return Ok(());
+    };
     // Only this route changes a file that cannot be opened for reading, without following a link.
     let route = format!("/proc/self/fd/{}", handle.as_raw_fd());
     Ok(rustix::fs::chmod(route, Mode::from_raw_mode(permissions))?)
@@ -228,11 +270,15 @@ pub(crate) fn set_permissions(path: &Path, permissions: u32) -> io::Result<()> {
 
 /// Calls `visit` with each name in a folder. A folder that cannot be opened has none.
 pub(crate) fn for_each_name(path: &Path, mut visit: impl FnMut(&OsStr, Kind)) -> io::Result<()> {
-    let Some(folder) = open(path, OFlags::RDONLY | OFlags::DIRECTORY)? else { return Ok(()) };
+    let Some(folder) = open(path, OFlags::RDONLY | OFlags::DIRECTORY)? else {
+        return Ok(());
+    };
     let mut buffer = Vec::with_capacity(32 << 10);
     let mut entries = RawDir::new(&folder, buffer.spare_capacity_mut());
     while let Some(entry) = entries.next() {
-        let Some(entry) = unless_absent(entry)? else { break };
+        let Some(entry) = unless_absent(entry)? else {
+            break;
+        };
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
         if name == "." || name == ".." {
             continue;
@@ -298,7 +344,10 @@ impl Drop for Unlocked {
         self.0.sort_by(|a, b| a.0.cmp(&b.0));
         for (path, permissions) in self.0.iter().rev() {
             if let Err(error) = set_permissions(path, *permissions) {
-                eprintln!("shutfast: could not give {} its mode back: {error}", shown(path));
+                eprintln!(
+                    "shutfast: could not give {} its mode back: {error}",
+                    shown(path)
+                );
             }
         }
     }
@@ -336,6 +385,9 @@ pub(crate) mod raw_paths {
     }
 
     pub fn deserialize<'a, D: serde::Deserializer<'a>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
-        Ok(Vec::<OsString>::deserialize(input)?.into_iter().map(PathBuf::from).collect())
+        Ok(Vec::<OsString>::deserialize(input)?
+            .into_iter()
+            .map(PathBuf::from)
+            .collect())
     }
 }

@@ -33,12 +33,23 @@ pub(crate) struct GitRules {
 }
 
 impl GitRules {
-    pub fn add(&mut self, hidden: &Path, repository: Option<&Repository>, scope: &Scope) -> io::Result<()> {
+    pub fn add(
+        &mut self,
+        hidden: &Path,
+        repository: Option<&Repository>,
+        scope: &Scope,
+    ) -> io::Result<()> {
         let root = scope.writable_root(hidden).map(|root| &root.path);
-        let top = repository.and_then(|repository| repository.work_tree.as_ref()).or(root);
-        let Some(relative) = top.and_then(|top| hidden.strip_prefix(top).ok()) else { return Ok(()) };
+        let top = repository
+            .and_then(|repository| repository.work_tree.as_ref())
+            .or(root);
+        let Some(relative) = top.and_then(|top| hidden.strip_prefix(top).ok()) else {
+            return Ok(());
+        };
         let patterns = match repository.map(|repository| repository.common_folder.join("info")) {
-            Some(info) if make_mount_points(&info, scope)? => self.by_folder.entry(info).or_default(),
+            Some(info) if make_mount_points(&info, scope)? => {
+                self.by_folder.entry(info).or_default()
+            }
             _ => &mut self.global,
         };
         patterns.insert(pattern(relative));
@@ -49,7 +60,10 @@ impl GitRules {
     pub fn files(&self) -> io::Result<Vec<(PathBuf, Vec<u8>)>> {
         let mut all = Vec::new();
         for (info, patterns) in &self.by_folder {
-            for (name, added) in [("exclude", exclude(patterns)), ("attributes", attributes(patterns))] {
+            for (name, added) in [
+                ("exclude", exclude(patterns)),
+                ("attributes", attributes(patterns)),
+            ] {
                 let path = info.join(name);
                 let own = files::read(&path, MAX_RULES_BYTES)?.ok_or(io::ErrorKind::InvalidData)?;
                 all.push((path, [&own[..], b"\n", added.as_bytes()].concat()));
@@ -66,7 +80,10 @@ impl GitRules {
         if self.by_folder.is_empty() && self.global.is_empty() {
             return Vec::new();
         }
-        let mut settings: Vec<_> = FILTER.iter().map(|setting| format!("'{setting}'")).collect();
+        let mut settings: Vec<_> = FILTER
+            .iter()
+            .map(|setting| format!("'{setting}'"))
+            .collect();
         if !self.global.is_empty() {
             settings.push(format!("'core.excludesFile={GLOBAL_EXCLUDE}'"));
             settings.push(format!("'core.attributesFile={GLOBAL_ATTRIBUTES}'"));
@@ -79,14 +96,19 @@ impl GitRules {
 /// A mount needs a file to cover, so missing ones are made, empty. Returns whether both are there.
 fn make_mount_points(info: &Path, scope: &Scope) -> io::Result<bool> {
     let git_folder = files::status(info.parent().unwrap_or(info))?;
-    let Some(owner) = git_folder.filter(|_| scope.needs_protection(info)) else { return Ok(false) };
+    let Some(owner) = git_folder.filter(|_| scope.needs_protection(info)) else {
+        return Ok(false);
+    };
     for (path, kind) in [
         (info.into(), Kind::Folder),
         (info.join("exclude"), Kind::File),
         (info.join("attributes"), Kind::File),
     ] {
-        let made =
-            if kind == Kind::Folder { files::create_folder(&path) } else { files::create(&path).map(drop) };
+        let made = if kind == Kind::Folder {
+            files::create_folder(&path)
+        } else {
+            files::create(&path).map(drop)
+        };
         match made {
             Ok(()) => {
                 let rights = if kind == Kind::Folder { 0o777 } else { 0o666 };
@@ -102,18 +124,35 @@ fn make_mount_points(info: &Path, scope: &Scope) -> io::Result<bool> {
 }
 
 fn exclude(patterns: &BTreeSet<String>) -> String {
-    patterns.iter().map(|pattern| format!("{pattern}\n")).collect()
+    patterns
+        .iter()
+        .map(|pattern| format!("{pattern}\n"))
+        .collect()
 }
 
 fn attributes(patterns: &BTreeSet<String>) -> String {
     const SETTINGS: &str = "filter=shutfast-hidden -text -ident !eol !working-tree-encoding";
-    patterns.iter().map(|pattern| format!("{pattern} {SETTINGS}\n{pattern}/** {SETTINGS}\n")).collect()
+    patterns
+        .iter()
+        .map(|pattern| format!("{pattern} {SETTINGS}\n{pattern}/** {SETTINGS}\n"))
+        .collect()
 }
 
 /// A wildcard stands for each byte that would need escaping in one of the two files.
 fn pattern(relative: &Path) -> String {
-    let plain =
-        |byte: u8| if byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) { byte as char } else { '?' };
-    let path: String = relative.as_os_str().as_encoded_bytes().iter().copied().map(plain).collect();
+    let plain = |byte: u8| {
+        if byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) {
+            byte as char
+        } else {
+            '?'
+        }
+    };
+    let path: String = relative
+        .as_os_str()
+        .as_encoded_bytes()
+        .iter()
+        .copied()
+        .map(plain)
+        .collect();
     format!("/{path}")
 }

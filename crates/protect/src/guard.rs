@@ -98,7 +98,9 @@ impl Guard {
     fn check_secrets(&mut self) -> io::Result<bool> {
         let inspection = self.inspector.inspect()?;
         for path in &inspection.secrets.hidden {
-            let Some(status) = files::status(path)? else { continue };
+            let Some(status) = files::status(path)? else {
+                continue;
+            };
             let is_covered = self.covered.get(path) == Some(&status.identity);
             if !is_covered && self.own_secrets.get(path) != Some(&status.version()) {
                 return Ok(false);
@@ -121,7 +123,11 @@ impl Guard {
     pub fn end_job(&mut self) -> Result<Vec<SetAside>, Refusal> {
         self.jobs -= 1;
         let undone_before = self.findings.undone.len();
-        let timeout = if self.was_busy { Duration::ZERO } else { SETTLE_TIMEOUT };
+        let timeout = if self.was_busy {
+            Duration::ZERO
+        } else {
+            SETTLE_TIMEOUT
+        };
         if let Some(found) = self.check_between_jobs(timeout).map_err(failed_undo)? {
             self.remember_own_secrets(&found).map_err(failed_undo)?;
         }
@@ -137,7 +143,9 @@ impl Guard {
             self.next_recheck = Instant::now() + RECHECK_INTERVAL;
             return Ok(());
         }
-        self.check_between_jobs(Duration::ZERO).map(drop).map_err(failed_undo)
+        self.check_between_jobs(Duration::ZERO)
+            .map(drop)
+            .map_err(failed_undo)
     }
 
     /// Call before the sandbox is told to end, which may wake its processes.
@@ -150,7 +158,9 @@ impl Guard {
 
     /// Call once every process has ended.
     pub fn close(&mut self) -> Result<(), Refusal> {
-        self.check().and_then(|_| self.drop_baseline()).map_err(failed_undo)
+        self.check()
+            .and_then(|_| self.drop_baseline())
+            .map_err(failed_undo)
     }
 
     pub fn take_findings(&mut self) -> Findings {
@@ -192,7 +202,9 @@ impl Guard {
         let journal = Journal::lock(&self.inspector.private)?;
         let neighbours = journal.neighbours(self.record.as_ref(), Some(&self.inspector.scope))?;
         let scope = &self.inspector.scope;
-        self.findings.undone.extend(journal.take_undone(|path| scope.writable_root(path).is_some())?);
+        self.findings
+            .undone
+            .extend(journal.take_undone(|path| scope.writable_root(path).is_some())?);
         let baseline = self.take_baseline(inspection, &neighbours)?;
         // A process may have woken while the baseline was being taken.
         if self.baseline.is_some() && !has_not_run(self) {
@@ -208,25 +220,54 @@ impl Guard {
     }
 
     /// Where another sandbox is at work, the files cannot be believed, so its baseline is used.
-    fn take_baseline(&self, inspection: Inspection, neighbours: &[Neighbour]) -> io::Result<Baseline> {
+    fn take_baseline(
+        &self,
+        inspection: Inspection,
+        neighbours: &[Neighbour],
+    ) -> io::Result<Baseline> {
         let scope = &self.inspector.scope;
-        let active = || neighbours.iter().filter(|each| !each.is_dormant).map(|each| &each.baseline);
+        let active = || {
+            neighbours
+                .iter()
+                .filter(|each| !each.is_dormant)
+                .map(|each| &each.baseline)
+        };
         let owner = |path: &Path| active().position(|baseline| baseline.covers(path));
         let mut entries = Vec::new();
         let mut environments = inspection.environments;
         environments.retain(|environment| owner(&environment.path).is_none());
         for (place, baseline) in active().enumerate() {
-            let is_inherited = |path: &Path| scope.needs_protection(path) && owner(path) == Some(place);
-            entries.extend(baseline.entries.iter().filter(|entry| is_inherited(&entry.path)).cloned());
+            let is_inherited =
+                |path: &Path| scope.needs_protection(path) && owner(path) == Some(place);
+            entries.extend(
+                baseline
+                    .entries
+                    .iter()
+                    .filter(|entry| is_inherited(&entry.path))
+                    .cloned(),
+            );
             environments.extend(
-                baseline.environments.iter().filter(|each| owner(&each.path) == Some(place)).cloned(),
+                baseline
+                    .environments
+                    .iter()
+                    .filter(|each| owner(&each.path) == Some(place))
+                    .cloned(),
             );
         }
         for candidate in inspection.protected.paths {
-            let Some(identity) = files::identity(&candidate.path)? else { continue };
-            if owner(&candidate.path).is_none() && !self.own_environments.contains(&candidate.path) {
+            let Some(identity) = files::identity(&candidate.path)? else {
+                continue;
+            };
+            if owner(&candidate.path).is_none() && !self.own_environments.contains(&candidate.path)
+            {
                 let (path, role) = (candidate.path, candidate.role);
-                entries.push(Entry { path, role, identity, is_mounted: false, snapshot: None });
+                entries.push(Entry {
+                    path,
+                    role,
+                    identity,
+                    is_mounted: false,
+                    snapshot: None,
+                });
             }
         }
         // Its folder cannot be renamed either, so a change to it is the user's own.
@@ -234,8 +275,12 @@ impl Guard {
             entry.role != Role::ShownSecret || !self.confinement.read_only.contains(&entry.path)
         });
         for entry in &mut entries {
-            let is_shared = neighbours.iter().any(|neighbour| neighbour.baseline.holds(&entry.path));
-            let is_environment = environments.iter().any(|each| entry.path.starts_with(&each.path));
+            let is_shared = neighbours
+                .iter()
+                .any(|neighbour| neighbour.baseline.holds(&entry.path));
+            let is_environment = environments
+                .iter()
+                .any(|each| entry.path.starts_with(&each.path));
             self.complete(entry, is_environment, is_shared)?;
         }
         Ok(Baseline {
@@ -262,7 +307,8 @@ impl Guard {
         if is_mounted_folder || entry.snapshot.is_some() {
             return Ok(());
         }
-        let mut recorder = Recorder::new(&self.inspector.private, &self.inspector.scope, &entry.path)?;
+        let mut recorder =
+            Recorder::new(&self.inspector.private, &self.inspector.scope, &entry.path)?;
         recorder.unshares = is_environment && !entry.is_mounted;
         let snapshot = recorder.record()?;
         if !is_shared && self.baseline.is_none() {
@@ -278,15 +324,23 @@ impl Guard {
         }
         self.forget_asleep()?;
         // Taken first, so that whatever those processes did is seen by the check.
-        let processes = self.confinement.processes.as_ref().filter(|_| self.jobs == 0);
+        let processes = self
+            .confinement
+            .processes
+            .as_ref()
+            .filter(|_| self.jobs == 0);
         let asleep = processes.and_then(|processes| processes.asleep_within(settle_timeout));
         self.was_busy = asleep.is_none();
         let began = Instant::now();
         let found = self.check();
         // A large project is checked less often, so that checking takes a twentieth of the time at most.
         self.next_recheck = Instant::now() + RECHECK_INTERVAL.max(20 * began.elapsed());
-        let (Some(found), Some(baseline)) = (found?, &self.baseline) else { return Ok(None) };
-        let environments = venv::environments(&found)?.into_iter().map(|environment| environment.path);
+        let (Some(found), Some(baseline)) = (found?, &self.baseline) else {
+            return Ok(None);
+        };
+        let environments = venv::environments(&found)?
+            .into_iter()
+            .map(|environment| environment.path);
         self.own_environments = environments.filter(|path| !baseline.holds(path)).collect();
         match (asleep, &self.record) {
             (Some(asleep), _) if asleep.is_empty() => self.drop_baseline()?,
@@ -297,7 +351,9 @@ impl Guard {
     }
 
     fn check(&mut self) -> io::Result<Option<Found>> {
-        let Some(baseline) = &self.baseline else { return Ok(None) };
+        let Some(baseline) = &self.baseline else {
+            return Ok(None);
+        };
         self.latest = None;
         let outcome = undo::undo(baseline, &mut self.inspector.scanner);
         self.findings.undone.extend(outcome.undone);
@@ -334,7 +390,9 @@ impl Guard {
 fn failed_undo(error: io::Error) -> Refusal {
     Refusal::new(
         Code::Internal,
-        format!("the code ran, but what it left in the granted folders could not all be undone: {error}"),
+        format!(
+            "the code ran, but what it left in the granted folders could not all be undone: {error}"
+        ),
         "open that folder with no editor, agent or git until the cause is gone; the next run there tries again",
     )
 }

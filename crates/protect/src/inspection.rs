@@ -40,7 +40,12 @@ impl Inspection {
 
 impl Inspector {
     pub fn inspect(&mut self) -> io::Result<Inspection> {
-        let Self { scope, patterns, scanner, .. } = self;
+        let Self {
+            scope,
+            patterns,
+            scanner,
+            ..
+        } = self;
         let skips = |entry: &Entry| secrets::is_hidden_whole(entry, scope, patterns);
         let options = ScanOptions {
             only_writable: patterns.show_everything(),
@@ -59,13 +64,23 @@ impl Inspector {
         let secrets = self.secrets(&found)?;
         let environments = venv::environments(&found)?;
         let protected = Protected::find(&self.scope, &found, &secrets, &environments)?;
-        Ok(Inspection { taken: Instant::now(), secrets, environments, protected, unlocked })
+        Ok(Inspection {
+            taken: Instant::now(),
+            secrets,
+            environments,
+            protected,
+            unlocked,
+        })
     }
 
     pub fn secrets(&self, found: &Found) -> io::Result<Secrets> {
         let mut secrets = secrets::find(&self.scope, &self.patterns, found)?;
         let private = self.private.path();
-        if self.scope.is_visible(private) && !secrets.hidden.iter().any(|folder| private.starts_with(folder))
+        if self.scope.is_visible(private)
+            && !secrets
+                .hidden
+                .iter()
+                .any(|folder| private.starts_with(folder))
         {
             secrets.hidden.retain(|path| !path.starts_with(private));
             secrets.hidden.insert(private.to_owned());

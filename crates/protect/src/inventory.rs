@@ -43,7 +43,10 @@ pub(crate) struct Candidate {
 
 impl Candidate {
     pub fn program(path: PathBuf) -> Self {
-        Self { path, role: Role::Program }
+        Self {
+            path,
+            role: Role::Program,
+        }
     }
 
     /// The links that lead to it and then the file itself, as far as a workload could have written them.
@@ -53,39 +56,57 @@ impl Candidate {
             return Vec::new();
         }
         let (trail, exists) = Trail::follow_while_it_exists(&self.path);
-        let mut steps: Vec<_> = trail.links().map(|link| Self::program(link.to_owned())).collect();
+        let mut steps: Vec<_> = trail
+            .links()
+            .map(|link| Self::program(link.to_owned()))
+            .collect();
         if exists {
-            steps.push(Self { path: trail.real, role: self.role });
+            steps.push(Self {
+                path: trail.real,
+                role: self.role,
+            });
         }
         steps.retain(|step| scope.needs_protection(&step.path));
         steps
     }
 
     fn has_link_above(&self, scope: &Scope) -> bool {
-        self.path.ancestors().skip(1).filter(|folder| scope.needs_protection(folder)).any(Path::is_symlink)
+        self.path
+            .ancestors()
+            .skip(1)
+            .filter(|folder| scope.needs_protection(folder))
+            .any(Path::is_symlink)
     }
 
     /// Whether the file, as it is now, makes git run nothing. A hooks folder is judged by `hooks_in`.
     pub fn is_harmless(&self, scope: &Scope) -> io::Result<bool> {
-        let Some(root) = scope.writable_root(&self.path) else { return Ok(true) };
+        let Some(root) = scope.writable_root(&self.path) else {
+            return Ok(true);
+        };
         let folder = git::parent(&self.path);
         Ok(match self.role {
             Role::Program | Role::ShownSecret => false,
             Role::GitHooks | Role::GitHooksPath => files::kind(&self.path)? == Some(Kind::Folder),
             Role::GitConfig => {
-                let location = Location { git_folder: folder, root: &root.path };
+                let location = Location {
+                    git_folder: folder,
+                    root: &root.path,
+                };
                 let text = files::read(&self.path, config::MAX_BYTES)?;
                 text.is_some_and(|text| harmless::is_all_harmless(&Config::parse(&text), location))
             }
             // This is what `git worktree add` writes.
             Role::GitCommonFolder => {
                 let text = files::read(&self.path, 16)?;
-                git::parent(folder).ends_with("worktrees") && text.is_some_and(|text| text == b"../..\n")
+                git::parent(folder).ends_with("worktrees")
+                    && text.is_some_and(|text| text == b"../..\n")
             }
             // Its repository is in the same folder, where that is checked too.
             Role::GitPointer => match git::gitfile_target(&self.path)? {
                 Some(target) => Trail::follow(&target).is_ok_and(|trail| {
-                    let holder = scope.writable_root(&trail.real).filter(|_| !trail.has_links());
+                    let holder = scope
+                        .writable_root(&trail.real)
+                        .filter(|_| !trail.has_links());
                     holder.is_some_and(|holder| holder.path == root.path || holder.is_repository)
                 }),
                 None => files::read(&self.path, 4096)?.is_some(),
@@ -95,19 +116,39 @@ impl Candidate {
 }
 
 /// The files that say where a repository is and how it is set up.
-pub(crate) fn git_settings(scope: &Scope, found: &Found, repositories: &[Repository]) -> Vec<Candidate> {
-    let pointers =
-        git::entries_named(GIT_POINTER, scope, found).filter(|path| path.is_symlink() || !path.is_dir());
-    let mut all: Vec<_> =
-        pointers.map(|path| Candidate { path: path.into(), role: Role::GitPointer }).collect();
+pub(crate) fn git_settings(
+    scope: &Scope,
+    found: &Found,
+    repositories: &[Repository],
+) -> Vec<Candidate> {
+    let pointers = git::entries_named(GIT_POINTER, scope, found)
+        .filter(|path| path.is_symlink() || !path.is_dir());
+    let mut all: Vec<_> = pointers
+        .map(|path| Candidate {
+            path: path.into(),
+            role: Role::GitPointer,
+        })
+        .collect();
     for repository in repositories {
-        let Repository { git_folder, common_folder, .. } = repository;
-        all.push(Candidate { path: git_folder.join("commondir"), role: Role::GitCommonFolder });
+        let Repository {
+            git_folder,
+            common_folder,
+            ..
+        } = repository;
+        all.push(Candidate {
+            path: git_folder.join("commondir"),
+            role: Role::GitCommonFolder,
+        });
         // A git folder's own config counts too: it would apply if `commondir` went.
-        for path in
-            [git_folder.join("config"), common_folder.join("config"), git_folder.join("config.worktree")]
-        {
-            all.push(Candidate { path, role: Role::GitConfig });
+        for path in [
+            git_folder.join("config"),
+            common_folder.join("config"),
+            git_folder.join("config.worktree"),
+        ] {
+            all.push(Candidate {
+                path,
+                role: Role::GitConfig,
+            });
         }
     }
     all.sort();
@@ -123,18 +164,25 @@ pub(crate) fn git_programs(
     let of_user = Settings::of_user()?;
     let mut all = named_by(&of_user, None);
     for repository in repositories {
-        let Repository { git_folder, common_folder, .. } = repository;
+        let Repository {
+            git_folder,
+            common_folder,
+            ..
+        } = repository;
         let mut settings = of_user.clone();
-        for file in [common_folder.join("config"), git_folder.join("config.worktree")] {
+        for file in [
+            common_folder.join("config"),
+            git_folder.join("config.worktree"),
+        ] {
             if is_trusted(&file) {
                 settings.add(&file, 0)?;
             }
         }
         all.extend(named_by(&settings, Some(repository)));
-        all.extend(
-            [git_folder, common_folder]
-                .map(|folder| Candidate { path: folder.join("hooks"), role: Role::GitHooks }),
-        );
+        all.extend([git_folder, common_folder].map(|folder| Candidate {
+            path: folder.join("hooks"),
+            role: Role::GitHooks,
+        }));
     }
     all.sort();
     all.dedup();
@@ -142,9 +190,16 @@ pub(crate) fn git_programs(
 }
 
 fn named_by(settings: &Settings, repository: Option<&Repository>) -> Vec<Candidate> {
-    let files = settings.files.iter().cloned().chain(settings.scripts(repository));
+    let files = settings
+        .files
+        .iter()
+        .cloned()
+        .chain(settings.scripts(repository));
     let folders = settings.hook_folders(repository).into_iter();
-    let folders = folders.map(|path| Candidate { path, role: Role::GitHooksPath });
+    let folders = folders.map(|path| Candidate {
+        path,
+        role: Role::GitHooksPath,
+    });
     files.map(Candidate::program).chain(folders).collect()
 }
 
@@ -158,13 +213,18 @@ pub(crate) fn hooks_in(folder: &Candidate, scope: &Scope) -> io::Result<Vec<Cand
     if !matches!(folder.role, Role::GitHooks | Role::GitHooksPath) {
         return Ok(Vec::new());
     }
-    let Ok(real) = folder.path.canonicalize() else { return Ok(Vec::new()) };
+    let Ok(real) = folder.path.canonicalize() else {
+        return Ok(Vec::new());
+    };
     if scope.is_named_writable(&real) {
         return Ok(Vec::new());
     }
-    let hooks =
-        files::names(&real)?.into_iter().filter(|(name, kind)| is_hook(name.as_encoded_bytes(), *kind));
-    Ok(hooks.map(|(name, _)| Candidate::program(real.join(name))).collect())
+    let hooks = files::names(&real)?
+        .into_iter()
+        .filter(|(name, kind)| is_hook(name.as_encoded_bytes(), *kind));
+    Ok(hooks
+        .map(|(name, _)| Candidate::program(real.join(name)))
+        .collect())
 }
 
 /// What editors, agents and shells run.
@@ -174,7 +234,9 @@ pub(crate) fn by_name(scope: &Scope, found: &Found) -> io::Result<Vec<Candidate>
         // Agents keep checkouts of the project in their own folders, and those are ordinary files.
         if files::kind(&path.join(AGENT_WORKTREES))? == Some(Kind::Folder) && !path.is_symlink() {
             if !scope.is_named_writable(&path) {
-                let others = files::names(&path)?.into_iter().filter(|(name, _)| name != AGENT_WORKTREES);
+                let others = files::names(&path)?
+                    .into_iter()
+                    .filter(|(name, _)| name != AGENT_WORKTREES);
                 paths.extend(others.map(|(name, _)| path.join(name)));
             }
         } else {
@@ -187,7 +249,11 @@ pub(crate) fn by_name(scope: &Scope, found: &Found) -> io::Result<Vec<Candidate>
     }
     // An agent's instructions are often a link to the project's README.
     links.retain(|link| link.extension().is_none_or(|extension| extension != "md"));
-    Ok(paths.into_iter().chain(links).map(Candidate::program).collect())
+    Ok(paths
+        .into_iter()
+        .chain(links)
+        .map(Candidate::program)
+        .collect())
 }
 
 /// The paths that `rules` name, each with its granted folder. A rule may start above that, as in `.config/gh`.
@@ -198,13 +264,23 @@ pub(crate) fn named_by_rules<'a>(
 ) -> Vec<(PathBuf, &'a Path)> {
     let mut all = Vec::new();
     for entry in &found.entries {
-        if !entry.path.strip_prefix(&entry.root).is_ok_and(rules::is_in_dependencies) {
+        if !entry
+            .path
+            .strip_prefix(&entry.root)
+            .is_ok_and(rules::is_in_dependencies)
+        {
             all.extend(rules::paths_from(rules, &entry.path).map(|path| (path, &*entry.root)));
         }
     }
     for root in scope.roots().map(|root| &*root.path) {
-        let paths = root.ancestors().flat_map(|folder| rules::paths_from(rules, folder));
-        all.extend(paths.filter(|path| path.starts_with(root) && path != root).map(|path| (path, root)));
+        let paths = root
+            .ancestors()
+            .flat_map(|folder| rules::paths_from(rules, folder));
+        all.extend(
+            paths
+                .filter(|path| path.starts_with(root) && path != root)
+                .map(|path| (path, root)),
+        );
     }
     all
 }

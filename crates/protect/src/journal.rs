@@ -51,7 +51,11 @@ impl Journal {
         private::make_folder(&path)?;
         let lock = File::open(&path)?;
         retry_interrupted(|| lock.lock())?;
-        Ok(Self { private: private.clone(), path, _lock: lock })
+        Ok(Self {
+            private: private.clone(),
+            path,
+            _lock: lock,
+        })
     }
 
     pub fn new_record(&self) -> io::Result<Record> {
@@ -64,7 +68,11 @@ impl Journal {
 
     /// The other sandboxes that share a folder with `scope`, oldest first. Those whose owners were killed are
     /// recovered on the way. With no scope, that is done for all.
-    pub fn neighbours(&self, own: Option<&Record>, scope: Option<&Scope>) -> io::Result<Vec<Neighbour>> {
+    pub fn neighbours(
+        &self,
+        own: Option<&Record>,
+        scope: Option<&Scope>,
+    ) -> io::Result<Vec<Neighbour>> {
         let mut neighbours: Vec<Neighbour> = Vec::new();
         for (path, is_abandoned) in self.records()? {
             if own.is_some_and(|own| own.path == path) {
@@ -78,7 +86,13 @@ impl Journal {
             };
             if scope.is_some_and(|scope| !scope.overlaps(&baseline.scope)) {
                 let has_gone = |root: &Grant| root.path.try_exists().is_ok_and(|exists| !exists);
-                if is_abandoned && baseline.scope.roots().filter(|root| root.writable).all(has_gone) {
+                if is_abandoned
+                    && baseline
+                        .scope
+                        .roots()
+                        .filter(|root| root.writable)
+                        .all(has_gone)
+                {
                     private::remove_all(&path)?;
                 }
                 continue;
@@ -87,14 +101,20 @@ impl Journal {
             if is_abandoned && processes.is_none_or(|processes| processes.wait(Duration::ZERO)) {
                 if let Err(error) = self.recover(&path, baseline.clone()) {
                     eprintln!("shutfast: could not undo what a killed run left: {error}");
-                    neighbours.push(Neighbour { baseline, is_dormant: false });
+                    neighbours.push(Neighbour {
+                        baseline,
+                        is_dormant: false,
+                    });
                 }
                 continue;
             }
             let last_seen = private::load::<Asleep>(&path.join(ASLEEP))?;
-            let is_dormant =
-                last_seen.is_some() && processes.and_then(|processes| processes.asleep()) == last_seen;
-            neighbours.push(Neighbour { baseline, is_dormant });
+            let is_dormant = last_seen.is_some()
+                && processes.and_then(|processes| processes.asleep()) == last_seen;
+            neighbours.push(Neighbour {
+                baseline,
+                is_dormant,
+            });
         }
         neighbours.sort_by_key(|neighbour| neighbour.baseline.taken);
         Ok(neighbours)
@@ -103,7 +123,11 @@ impl Journal {
     /// The baselines whose owners were killed.
     pub fn abandoned(&self) -> io::Result<Vec<Baseline>> {
         let mut baselines = Vec::new();
-        for (path, _) in self.records()?.into_iter().filter(|(_, is_abandoned)| *is_abandoned) {
+        for (path, _) in self
+            .records()?
+            .into_iter()
+            .filter(|(_, is_abandoned)| *is_abandoned)
+        {
             baselines.extend(private::load::<Baseline>(&path.join(BASELINE))?);
         }
         Ok(baselines)
@@ -112,14 +136,29 @@ impl Journal {
     /// What ended sandboxes left unreported in the folders that `is_ours` accepts. Each is given out once.
     pub fn take_undone(&self, is_ours: impl Fn(&Path) -> bool) -> io::Result<Vec<SetAside>> {
         let mut all = Vec::new();
-        for (path, _) in self.records()?.into_iter().filter(|(_, is_abandoned)| *is_abandoned) {
-            let Some(undone) = private::load::<Vec<SetAside>>(&path.join(UNDONE))? else { continue };
-            let places = || undone.iter().map(|each| Path::new(each.moved_to.as_ref().unwrap_or(&each.path)));
+        for (path, _) in self
+            .records()?
+            .into_iter()
+            .filter(|(_, is_abandoned)| *is_abandoned)
+        {
+            let Some(undone) = private::load::<Vec<SetAside>>(&path.join(UNDONE))? else {
+                continue;
+            };
+            let places = || {
+                undone
+                    .iter()
+                    .map(|each| Path::new(each.moved_to.as_ref().unwrap_or(&each.path)))
+            };
             if !places().any(|place| place.symlink_metadata().is_ok()) {
                 private::remove_all(&path)?;
             } else if places().any(&is_ours) {
                 private::remove_all(&path)?;
-                all.extend(undone.iter().filter(|each| is_ours(Path::new(&each.path))).cloned());
+                all.extend(
+                    undone
+                        .iter()
+                        .filter(|each| is_ours(Path::new(&each.path)))
+                        .cloned(),
+                );
             }
         }
         Ok(all)
@@ -152,7 +191,9 @@ impl Journal {
             }
         }
         baseline.scope.grants = kept;
-        baseline.entries.retain(|entry| baseline.scope.writable_root(&entry.path).is_some());
+        baseline
+            .entries
+            .retain(|entry| baseline.scope.writable_root(&entry.path).is_some());
         let outcome = undo::undo(&baseline, &mut Scanner::new(self.private.clone()));
         if let Some(error) = outcome.failure {
             return Err(error);
@@ -193,10 +234,15 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        if ![BASELINE, UNDONE].iter().any(|name| self.path.join(name).exists())
+        if ![BASELINE, UNDONE]
+            .iter()
+            .any(|name| self.path.join(name).exists())
             && let Err(error) = private::remove_all(&self.path)
         {
-            eprintln!("shutfast: could not remove {}: {error}", files::shown(&self.path));
+            eprintln!(
+                "shutfast: could not remove {}: {error}",
+                files::shown(&self.path)
+            );
         }
     }
 }

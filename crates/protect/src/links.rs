@@ -22,7 +22,11 @@ pub(crate) fn record_run(private: &PrivateFolder, root: &Path, began: Duration) 
     private.make_cache(&cache, root)?;
     let ended = SystemTime::UNIX_EPOCH.elapsed().map_err(io::Error::other)?;
     let line = format!("{} {}\n", began.as_nanos(), ended.as_nanos());
-    File::options().append(true).create(true).open(cache.join(RUNS_FILE))?.write_all(line.as_bytes())
+    File::options()
+        .append(true)
+        .create(true)
+        .open(cache.join(RUNS_FILE))?
+        .write_all(line.as_bytes())
 }
 
 /// Refuses an absolute path that leaves a folder through a link that an earlier run made there.
@@ -32,7 +36,10 @@ pub fn check_links(path: &Path) -> Result<(), Refusal> {
         return Ok(());
     }
     let planted = find_planted(&trail).map_err(|error| {
-        let cause = format!("could not tell who made the links in {}: {error}", files::shown(path));
+        let cause = format!(
+            "could not tell who made the links in {}: {error}",
+            files::shown(path)
+        );
         Refusal::unavailable(cause, "name the path that they lead to")
     })?;
     match planted {
@@ -51,8 +58,14 @@ pub fn check_links(path: &Path) -> Result<(), Refusal> {
 fn find_planted(trail: &Trail) -> io::Result<Option<&Path>> {
     for private in PrivateFolder::existing() {
         for link in trail.links() {
-            let Some(status) = files::status(link)? else { continue };
-            for folder in link.ancestors().skip(1).take_while(|folder| !trail.real.starts_with(folder)) {
+            let Some(status) = files::status(link)? else {
+                continue;
+            };
+            for folder in link
+                .ancestors()
+                .skip(1)
+                .take_while(|folder| !trail.real.starts_with(folder))
+            {
                 if had_run_at(&private, folder, status.made())? {
                     return Ok(Some(link));
                 }
@@ -65,7 +78,10 @@ fn find_planted(trail: &Trail) -> io::Result<Option<&Path>> {
 fn had_run_at(private: &PrivateFolder, folder: &Path, time: Duration) -> io::Result<bool> {
     match fs::read_to_string(private.cache(folder).join(RUNS_FILE)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        runs => Ok(runs?.lines().filter_map(period).any(|period| period.contains(&time.as_nanos()))),
+        runs => Ok(runs?
+            .lines()
+            .filter_map(period)
+            .any(|period| period.contains(&time.as_nanos()))),
     }
 }
 

@@ -38,14 +38,23 @@ impl Patterns {
     pub fn parse(texts: &[String]) -> Result<Self, Refusal> {
         if texts.len() > MAX_PATTERNS {
             let message = format!("there are more than {MAX_PATTERNS} patterns to hide");
-            return Err(Refusal::invalid(message, "use wildcards, or hide the folders that hold the files"));
+            return Err(Refusal::invalid(
+                message,
+                "use wildcards, or hide the folders that hold the files",
+            ));
         }
-        texts.iter().map(|text| Rule::parse(text)).collect::<Result<_, _>>().map(Self)
+        texts
+            .iter()
+            .map(|text| Rule::parse(text))
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 
     /// Whether a file of this name could match.
     pub fn may_match(&self, name: &OsStr) -> bool {
-        self.0.iter().any(|rule| rule.hides && rule.last_name.matches(Path::new(name)))
+        self.0
+            .iter()
+            .any(|rule| rule.hides && rule.last_name.matches(Path::new(name)))
     }
 
     /// Whether the last pattern that matches hides the path or shows it. `None` if none matches.
@@ -56,9 +65,9 @@ impl Patterns {
 
     /// Whether the last pattern is `!*`, after which nothing is hidden.
     pub fn show_everything(&self) -> bool {
-        self.0
-            .last()
-            .is_some_and(|rule| !rule.hides && !rule.only_folders && rule.whole.text == Path::new("*"))
+        self.0.last().is_some_and(|rule| {
+            !rule.hides && !rule.only_folders && rule.whole.text == Path::new("*")
+        })
     }
 
     /// The texts of the absolute patterns, as paths.
@@ -75,7 +84,10 @@ impl Rule {
     fn parse(given: &str) -> Result<Self, Refusal> {
         let refuse = |cause: &str| {
             Refusal::invalid(
-                format!("the pattern {} cannot be used to hide files: {cause}", quoted(given)),
+                format!(
+                    "the pattern {} cannot be used to hide files: {cause}",
+                    quoted(given)
+                ),
                 "write a name or a path, with *, ?, [abc] or **/ as wildcards; write [[] for a bracket",
             )
         };
@@ -87,7 +99,9 @@ impl Rule {
         let text = folder.unwrap_or(text).trim_end_matches('/');
         let is_anchored = folder.is_some() || text.contains('/');
         let path = with_real_folders(Path::new(text.strip_prefix("./").unwrap_or(text)));
-        let Some(last_name) = path.file_name() else { return Err(refuse("it names no file")) };
+        let Some(last_name) = path.file_name() else {
+            return Err(refuse("it names no file"));
+        };
         let glob = |text: &Path| Glob::new(text).map_err(|error| refuse(error.msg));
         Ok(Self {
             hides,
@@ -109,18 +123,24 @@ impl Rule {
             {
                 return false;
             }
-            return path.file_name().is_some_and(|name| self.whole.matches(Path::new(name)));
+            return path
+                .file_name()
+                .is_some_and(|name| self.whole.matches(Path::new(name)));
         }
         if self.whole.text.is_absolute() {
             return self.whole.matches(path);
         }
-        path.strip_prefix(grant).is_ok_and(|relative| self.whole.matches(relative))
+        path.strip_prefix(grant)
+            .is_ok_and(|relative| self.whole.matches(relative))
     }
 }
 
 impl Glob {
     fn new(text: &Path) -> Result<Self, glob::PatternError> {
-        Ok(Self { text: text.to_owned(), pattern: Pattern::new(&text.to_string_lossy())? })
+        Ok(Self {
+            text: text.to_owned(),
+            pattern: Pattern::new(&text.to_string_lossy())?,
+        })
     }
 
     fn matches(&self, path: &Path) -> bool {
@@ -148,18 +168,40 @@ mod tests {
 
     fn hides(patterns: &[&str], path: &str, is_folder: bool) -> Option<bool> {
         let texts: Vec<String> = patterns.iter().map(|text| text.to_string()).collect();
-        Patterns::parse(&texts).unwrap().hides(Path::new(path), Path::new("/no-such/work"), is_folder)
+        Patterns::parse(&texts).unwrap().hides(
+            Path::new(path),
+            Path::new("/no-such/work"),
+            is_folder,
+        )
     }
 
     #[test]
     fn a_name_matches_at_any_depth_and_a_path_from_the_top() {
-        assert_eq!(hides(&["*.pem"], "/no-such/work/a/b/key.PEM", false), Some(true));
-        assert_eq!(hides(&["a/*.pem"], "/no-such/work/a/key.pem", false), Some(true));
-        assert_eq!(hides(&["a/*.pem"], "/no-such/work/a/b/key.pem", false), None);
+        assert_eq!(
+            hides(&["*.pem"], "/no-such/work/a/b/key.PEM", false),
+            Some(true)
+        );
+        assert_eq!(
+            hides(&["a/*.pem"], "/no-such/work/a/key.pem", false),
+            Some(true)
+        );
+        assert_eq!(
+            hides(&["a/*.pem"], "/no-such/work/a/b/key.pem", false),
+            None
+        );
         assert_eq!(hides(&["./key"], "/no-such/work/a/key", false), None);
-        assert_eq!(hides(&["**/b/key"], "/no-such/work/a/b/key", false), Some(true));
-        assert_eq!(hides(&["/no-such/*/key"], "/no-such/work/key", false), Some(true));
-        assert_eq!(hides(&["[id].txt"], "/no-such/work/[id].txt", false), Some(true));
+        assert_eq!(
+            hides(&["**/b/key"], "/no-such/work/a/b/key", false),
+            Some(true)
+        );
+        assert_eq!(
+            hides(&["/no-such/*/key"], "/no-such/work/key", false),
+            Some(true)
+        );
+        assert_eq!(
+            hides(&["[id].txt"], "/no-such/work/[id].txt", false),
+            Some(true)
+        );
     }
 
     #[test]
@@ -172,8 +214,14 @@ mod tests {
 
     #[test]
     fn the_last_match_decides() {
-        assert_eq!(hides(&["*.pem", "!ca.pem"], "/no-such/work/ca.pem", false), Some(false));
-        assert_eq!(hides(&["!*", "*.pem"], "/no-such/work/ca.pem", false), Some(true));
+        assert_eq!(
+            hides(&["*.pem", "!ca.pem"], "/no-such/work/ca.pem", false),
+            Some(false)
+        );
+        assert_eq!(
+            hides(&["!*", "*.pem"], "/no-such/work/ca.pem", false),
+            Some(true)
+        );
     }
 
     #[test]

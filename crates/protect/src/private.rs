@@ -30,18 +30,26 @@ impl PrivateFolder {
     /// Those that an earlier run has made. This makes none, so it works where nothing is writable.
     pub fn existing() -> Vec<Self> {
         let parents = [PathBuf::from(USUAL_PARENT), std::env::temp_dir()];
-        parents.iter().flat_map(|parent| path_in(parent).and_then(Self::checked)).collect()
+        parents
+            .iter()
+            .flat_map(|parent| path_in(parent).and_then(Self::checked))
+            .collect()
     }
 
     fn checked(path: PathBuf) -> io::Result<Self> {
         let user = rustix::process::geteuid().as_raw();
         match files::status(&path)? {
             Some(found)
-                if found.kind == Kind::Folder && found.uid == user && found.permissions & 0o077 == 0 =>
+                if found.kind == Kind::Folder
+                    && found.uid == user
+                    && found.permissions & 0o077 == 0 =>
             {
                 Ok(Self(path))
             }
-            _ => Err(io::Error::other(format!("{} is not private to this user", files::shown(&path)))),
+            _ => Err(io::Error::other(format!(
+                "{} is not private to this user",
+                files::shown(&path)
+            ))),
         }
     }
 
@@ -76,7 +84,9 @@ impl PrivateFolder {
 }
 
 fn path_in(parent: &Path) -> io::Result<PathBuf> {
-    Ok(parent.canonicalize()?.join(format!("shutfast-{}", rustix::process::geteuid().as_raw())))
+    Ok(parent
+        .canonicalize()?
+        .join(format!("shutfast-{}", rustix::process::geteuid().as_raw())))
 }
 
 /// Returns whether the folder is new.
@@ -98,7 +108,10 @@ pub(crate) fn remove_all(folder: &Path) -> io::Result<()> {
 /// Writes a value so that a reader finds all of it or none.
 pub(crate) fn save(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
     let draft = path.with_extension(files::random_name()?);
-    fs::write(&draft, postcard::to_stdvec(value).map_err(io::Error::other)?)?;
+    fs::write(
+        &draft,
+        postcard::to_stdvec(value).map_err(io::Error::other)?,
+    )?;
     fs::rename(draft, path)
 }
 

@@ -33,7 +33,11 @@ impl Asleep {
 
 impl ProcessTree {
     pub fn new(top: u32, own_generations: Option<u8>) -> Self {
-        Self { top, started: start_time(top), own_generations }
+        Self {
+            top,
+            started: start_time(top),
+            own_generations,
+        }
     }
 
     /// Returns whether every process has ended within `timeout`.
@@ -50,7 +54,11 @@ impl ProcessTree {
 
     /// How long after [`Self::wait`] a workload may still be running.
     pub(crate) fn grace(&self) -> Duration {
-        if self.own_generations.is_none() { CONTAINER_GRACE } else { Duration::ZERO }
+        if self.own_generations.is_none() {
+            CONTAINER_GRACE
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// The workloads' tasks, if all are known to be asleep. Two equal answers prove that none ran in between.
@@ -82,7 +90,10 @@ impl ProcessTree {
                 if generation > own_generations {
                     tasks.push(sleeping_task(&task).ok()??);
                 }
-                for child in fs::read_to_string(task.join("children")).ok()?.split_whitespace() {
+                for child in fs::read_to_string(task.join("children"))
+                    .ok()?
+                    .split_whitespace()
+                {
                     pending.push((child.parse().ok()?, generation.saturating_add(1)));
                 }
             }
@@ -100,18 +111,32 @@ fn start_time(process: u32) -> Option<String> {
     let stat = String::from_utf8_lossy(&stat);
     let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
     let has_ended = matches!(*fields.first()?, "Z" | "X");
-    fields.get(19).filter(|_| !has_ended).map(|ticks| ticks.to_string())
+    fields
+        .get(19)
+        .filter(|_| !has_ended)
+        .map(|ticks| ticks.to_string())
 }
 
 fn sleeping_task(task: &Path) -> io::Result<Option<(u32, u64)>> {
     let status = fs::read(task.join("status"))?;
     let status = String::from_utf8_lossy(&status);
-    let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let field = |name: &str| {
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name))
+            .map(str::trim)
+    };
     let number = |name: &str| field(name)?.parse::<u64>().ok();
     if !field("State:").is_some_and(|state| state.starts_with(['S', 'Z'])) {
         return Ok(None);
     }
-    let counts = (number("Pid:"), number("voluntary_ctxt_switches:"), number("nonvoluntary_ctxt_switches:"));
-    let (Some(id), Some(voluntary), Some(forced)) = counts else { return Ok(None) };
+    let counts = (
+        number("Pid:"),
+        number("voluntary_ctxt_switches:"),
+        number("nonvoluntary_ctxt_switches:"),
+    );
+    let (Some(id), Some(voluntary), Some(forced)) = counts else {
+        return Ok(None);
+    };
     Ok(Some((id as u32, voluntary + forced)))
 }

@@ -26,13 +26,22 @@ pub(crate) struct Quarantine<'a> {
 
 impl<'a> Quarantine<'a> {
     pub fn new(scope: &'a Scope, hidden: &'a [PathBuf]) -> Self {
-        Self { scope, hidden, unlocked: Unlocked::default(), folders: Vec::new(), undone: Vec::new() }
+        Self {
+            scope,
+            hidden,
+            unlocked: Unlocked::default(),
+            folders: Vec::new(),
+            undone: Vec::new(),
+        }
     }
 
     /// Returns where it went.
     pub fn set_aside(&mut self, path: &Path) -> io::Result<PathBuf> {
         let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-        let root = self.scope.writable_root(path).ok_or(io::ErrorKind::InvalidInput)?;
+        let root = self
+            .scope
+            .writable_root(path)
+            .ok_or(io::ErrorKind::InvalidInput)?;
         self.unlocked.allow_changes(parent)?;
         // Moving a folder rewrites its `..`.
         self.unlocked.allow_changes(path)?;
@@ -54,7 +63,10 @@ impl<'a> Quarantine<'a> {
 
     fn note(&mut self, path: &Path, moved_to: Option<&Path>) {
         let text = |path: &Path| path.to_string_lossy().into_owned();
-        self.undone.push(SetAside { path: text(path), moved_to: moved_to.map(text) });
+        self.undone.push(SetAside {
+            path: text(path),
+            moved_to: moved_to.map(text),
+        });
     }
 
     fn move_beneath(&mut self, top: &Path, path: &Path) -> io::Result<PathBuf> {
@@ -65,7 +77,10 @@ impl<'a> Quarantine<'a> {
         let place = match self.folder_in(top) {
             Ok(folder) => folder.join(new_name),
             // A workload can use up a quota, and a rename needs none.
-            Err(_) => top.join(format!("{FOLDER_PREFIX}{}-{new_name}", files::random_name()?)),
+            Err(_) => top.join(format!(
+                "{FOLDER_PREFIX}{}-{new_name}",
+                files::random_name()?
+            )),
         };
         let (to, new_name) = files::open_parent(&place)?;
         rustix::fs::renameat(from, name, to, new_name)?;
@@ -73,7 +88,11 @@ impl<'a> Quarantine<'a> {
     }
 
     fn folder_in(&mut self, top: &Path) -> io::Result<PathBuf> {
-        if let Some(folder) = self.folders.iter().find(|folder| folder.parent() == Some(top)) {
+        if let Some(folder) = self
+            .folders
+            .iter()
+            .find(|folder| folder.parent() == Some(top))
+        {
             return Ok(folder.clone());
         }
         let owner = files::status(top)?.ok_or(io::ErrorKind::NotFound)?;
@@ -91,6 +110,13 @@ impl<'a> Quarantine<'a> {
 
 /// A name that no program looks for, such as `1-pre-commit.set-aside`. A rule hides one that ends in `-secret`.
 fn inert_name(name: &OsStr, number: usize, is_secret: bool) -> String {
-    let start: String = name.to_string_lossy().chars().take(MAX_NAME_CHARS).collect();
-    format!("{number}-{start}.set-aside{}", if is_secret { "-secret" } else { "" })
+    let start: String = name
+        .to_string_lossy()
+        .chars()
+        .take(MAX_NAME_CHARS)
+        .collect();
+    format!(
+        "{number}-{start}.set-aside{}",
+        if is_secret { "-secret" } else { "" }
+    )
 }

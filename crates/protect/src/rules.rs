@@ -49,10 +49,17 @@ pub(crate) const SECRETS: &[&str] = &[
 ];
 
 /// A `.env` file whose name has one of these parts is a sample, not a secret.
-pub(crate) const SAMPLE_WORDS: [&str; 7] =
-    ["example", "sample", "template", "dist", "defaults", "schema", "tpl"];
+pub(crate) const SAMPLE_WORDS: [&str; 7] = [
+    "example", "sample", "template", "dist", "defaults", "schema", "tpl",
+];
 /// Tools fill and empty these folders with other people's packages, and nobody opens one as a project.
-const DEPENDENCY_FOLDERS: [&str; 5] = ["node_modules", "site-packages", "dist-packages", ".tox", ".nox"];
+const DEPENDENCY_FOLDERS: [&str; 5] = [
+    "node_modules",
+    "site-packages",
+    "dist-packages",
+    ".tox",
+    ".nox",
+];
 
 pub(crate) const GIT_POINTER: &str = ".git";
 pub(crate) const GIT_HEAD: &str = "HEAD";
@@ -80,8 +87,9 @@ pub(crate) fn split(rule: &str) -> (&str, &str) {
 
 pub(crate) fn name_matches(pattern: &str, name: &OsStr) -> bool {
     let name = name.as_encoded_bytes();
-    let same =
-        |part: Option<&[u8]>, text: &str| part.is_some_and(|part| part.eq_ignore_ascii_case(text.as_bytes()));
+    let same = |part: Option<&[u8]>, text: &str| {
+        part.is_some_and(|part| part.eq_ignore_ascii_case(text.as_bytes()))
+    };
     if let Some(start) = pattern.strip_suffix('*') {
         return same(name.get(..start.len()), start);
     }
@@ -92,17 +100,28 @@ pub(crate) fn name_matches(pattern: &str, name: &OsStr) -> bool {
 }
 
 /// The paths that `rules` name, starting from the last component of `path`. They need not exist.
-pub(crate) fn paths_from<'a>(rules: &'a [&str], path: &'a Path) -> impl Iterator<Item = PathBuf> + 'a {
+pub(crate) fn paths_from<'a>(
+    rules: &'a [&str],
+    path: &'a Path,
+) -> impl Iterator<Item = PathBuf> + 'a {
     let name = path.file_name().unwrap_or_default();
-    rules.iter().map(|rule| split(rule)).filter(move |(first, _)| name_matches(first, name)).map(
-        |(_, rest)| {
-            if rest.is_empty() { path.to_owned() } else { path.join(rest) }
-        },
-    )
+    rules
+        .iter()
+        .map(|rule| split(rule))
+        .filter(move |(first, _)| name_matches(first, name))
+        .map(|(_, rest)| {
+            if rest.is_empty() {
+                path.to_owned()
+            } else {
+                path.join(rest)
+            }
+        })
 }
 
 pub(crate) fn is_in_dependencies(relative: &Path) -> bool {
-    relative.iter().any(|name| DEPENDENCY_FOLDERS.iter().any(|folder| name == *folder))
+    relative
+        .iter()
+        .any(|name| DEPENDENCY_FOLDERS.iter().any(|folder| name == *folder))
 }
 
 #[cfg(test)]
@@ -116,7 +135,10 @@ mod tests {
     #[test]
     fn a_rule_matches_a_whole_name_in_any_case() {
         assert_eq!(named("/a/.VSCode"), [Path::new("/a/.VSCode")]);
-        assert_eq!(named("/a/app.code-workspace"), [Path::new("/a/app.code-workspace")]);
+        assert_eq!(
+            named("/a/app.code-workspace"),
+            [Path::new("/a/app.code-workspace")]
+        );
         assert!(named("/a/.vscodeignore").is_empty());
     }
 

@@ -35,7 +35,11 @@ const LISTING_FILE: &str = "listing-1";
 
 /// The first components of the built-in rules: those that start with a dot, and the few that do not.
 static FIRST_NAMES: LazyLock<(Vec<&str>, Vec<&str>)> = LazyLock::new(|| {
-    let all = PROTECTED.iter().chain(SECRETS).chain(LANDMARKS).map(|rule| rules::split(rule).0);
+    let all = PROTECTED
+        .iter()
+        .chain(SECRETS)
+        .chain(LANDMARKS)
+        .map(|rule| rules::split(rule).0);
     all.partition(|name| name.starts_with('.'))
 });
 
@@ -65,9 +69,17 @@ impl Found {
             return Ok(links);
         }
         // A folder with no usable path is none of those that were scanned.
-        let Ok(real) = top.canonicalize() else { return Ok(links) };
-        for folder in self.folders_with_links.iter().filter(|folder| folder.starts_with(&real)) {
-            let names = files::names(folder)?.into_iter().filter(|(_, kind)| *kind == Kind::Link);
+        let Ok(real) = top.canonicalize() else {
+            return Ok(links);
+        };
+        for folder in self
+            .folders_with_links
+            .iter()
+            .filter(|folder| folder.starts_with(&real))
+        {
+            let names = files::names(folder)?
+                .into_iter()
+                .filter(|(_, kind)| *kind == Kind::Link);
             links.extend(names.map(|(name, _)| folder.join(name)));
         }
         Ok(links)
@@ -112,7 +124,10 @@ pub(crate) struct Scanner {
 
 impl Scanner {
     pub fn new(private: PrivateFolder) -> Self {
-        Self { private, listings: HashMap::new() }
+        Self {
+            private,
+            listings: HashMap::new(),
+        }
     }
 
     pub fn scan(
@@ -123,9 +138,16 @@ impl Scanner {
         unlocked: &mut Unlocked,
     ) -> io::Result<Found> {
         let mut found = Found::default();
-        for root in scope.roots().filter(|root| root.writable || !options.only_writable) {
-            let Some(handle) = files::open(&root.path, OFlags::PATH | OFlags::DIRECTORY)? else { continue };
-            let cache = self.private.cache((&root.path, &scope.hide, PROTECTED, SECRETS, LANDMARKS));
+        for root in scope
+            .roots()
+            .filter(|root| root.writable || !options.only_writable)
+        {
+            let Some(handle) = files::open(&root.path, OFlags::PATH | OFlags::DIRECTORY)? else {
+                continue;
+            };
+            let cache =
+                self.private
+                    .cache((&root.path, &scope.hide, PROTECTED, SECRETS, LANDMARKS));
             let stored = cache.join(LISTING_FILE);
             let mut top = match self.listings.remove(&root.path) {
                 Some(top) => top,
@@ -152,11 +174,16 @@ impl Scanner {
                 walk.found.links_changed.insert(root.path.clone(), changed);
             }
             if walk.names_read >= NAMES_WORTH_STORING {
-                let saved =
-                    self.private.make_cache(&cache, &root.path).and_then(|()| private::save(&stored, &top));
+                let saved = self
+                    .private
+                    .make_cache(&cache, &root.path)
+                    .and_then(|()| private::save(&stored, &top));
                 // Without it the next scan is only slower.
                 if let Err(error) = saved {
-                    eprintln!("shutfast: could not store {}: {error}", files::shown(&stored));
+                    eprintln!(
+                        "shutfast: could not store {}: {error}",
+                        files::shown(&stored)
+                    );
                 }
             }
             self.listings.insert(root.path.clone(), top);
@@ -181,11 +208,19 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn visit(&mut self, folder: &mut Folder, relative: &mut PathBuf, depth: usize) -> io::Result<()> {
+    fn visit(
+        &mut self,
+        folder: &mut Folder,
+        relative: &mut PathBuf,
+        depth: usize,
+    ) -> io::Result<()> {
         self.folders += 1;
         if self.folders > self.options.max_folders {
-            let cause =
-                format!("{} has over {} folders", files::shown(&self.root.path), self.options.max_folders);
+            let cause = format!(
+                "{} has over {} folders",
+                files::shown(&self.root.path),
+                self.options.max_folders
+            );
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
         }
         let is_known = std::mem::take(&mut folder.is_unchanged);
@@ -202,7 +237,10 @@ impl Walk<'_> {
             if each.kind == Kind::Socket {
                 self.found.sockets.push(path.clone());
             }
-            let entry = Entry { path, root: self.root.path.clone() };
+            let entry = Entry {
+                path,
+                root: self.root.path.clone(),
+            };
             if each.kind == Kind::Folder && (self.options.skips)(&entry) {
                 skipped.push(&each.name);
             }
@@ -222,21 +260,28 @@ impl Walk<'_> {
     /// Reads the folder again if it has changed. Returns whether it is still there to be scanned.
     fn refresh(&mut self, folder: &mut Folder, relative: &Path, depth: usize) -> io::Result<bool> {
         let status = files::status_at(&self.handle, relative)?;
-        let Some(status) = status.filter(|status| status.kind == Kind::Folder) else { return Ok(false) };
-        if depth > MAX_DEPTH || self.root.path.as_os_str().len() + relative.as_os_str().len() > MAX_PATH_BYTES
+        let Some(status) = status.filter(|status| status.kind == Kind::Folder) else {
+            return Ok(false);
+        };
+        if depth > MAX_DEPTH
+            || self.root.path.as_os_str().len() + relative.as_os_str().len() > MAX_PATH_BYTES
         {
             self.found.too_deep.push(self.absolute(relative));
             return Ok(false);
         }
         // A workload can open a folder that it owns, so a locked one must not keep the scan out.
         if self.root.writable && status.permissions & Unlocked::LIST != Unlocked::LIST {
-            self.unlocked.unlock(&self.absolute(relative), &status, Unlocked::LIST)?;
+            self.unlocked
+                .unlock(&self.absolute(relative), &status, Unlocked::LIST)?;
         }
-        let is_trusted = self.trusts_versions && status.identity.device == self.root.identity.device;
+        let is_trusted =
+            self.trusts_versions && status.identity.device == self.root.identity.device;
         if !is_trusted || folder.version != Some(status.version()) {
             let count = self.read(folder, relative, status.version().changed)?;
             // A folder that could not be opened looks empty, and may open for the next scan.
-            folder.version = status.settled_version(self.began).filter(|_| is_trusted && count > 0);
+            folder.version = status
+                .settled_version(self.began)
+                .filter(|_| is_trusted && count > 0);
             if folder.version.is_some() {
                 self.names_read += count;
             }
@@ -246,8 +291,11 @@ impl Walk<'_> {
 
     /// Returns how many names the folder has.
     fn read(&self, folder: &mut Folder, relative: &Path, changed: Duration) -> io::Result<usize> {
-        let mut known: HashMap<_, _> =
-            folder.subfolders.drain(..).map(|old| (old.name.clone(), old)).collect();
+        let mut known: HashMap<_, _> = folder
+            .subfolders
+            .drain(..)
+            .map(|old| (old.name.clone(), old))
+            .collect();
         folder.matches.clear();
         folder.links_changed = None;
         let mut count = 0;
@@ -257,18 +305,30 @@ impl Walk<'_> {
                 folder.links_changed = Some(changed);
             }
             if kind == Kind::Socket || is_built_in(name) || self.patterns.may_match(name) {
-                folder.matches.push(Match { name: name.into(), kind });
+                folder.matches.push(Match {
+                    name: name.into(),
+                    kind,
+                });
             }
             if kind == Kind::Folder {
-                let unread = || Folder { name: name.into(), ..Folder::default() };
-                folder.subfolders.push(known.remove(Path::new(name)).unwrap_or_else(unread));
+                let unread = || Folder {
+                    name: name.into(),
+                    ..Folder::default()
+                };
+                folder
+                    .subfolders
+                    .push(known.remove(Path::new(name)).unwrap_or_else(unread));
             }
         })?;
         Ok(count)
     }
 
     fn absolute(&self, relative: &Path) -> PathBuf {
-        if relative.as_os_str().is_empty() { self.root.path.clone() } else { self.root.path.join(relative) }
+        if relative.as_os_str().is_empty() {
+            self.root.path.clone()
+        } else {
+            self.root.path.join(relative)
+        }
     }
 }
 
@@ -277,7 +337,16 @@ impl Walk<'_> {
 fn mark_unchanged(top: &mut Folder, root: &Grant, handle: &OwnedFd) {
     let mut known = Vec::new();
     let mut pending = vec![(top, PathBuf::new())];
-    while let Some((Folder { version, is_unchanged, subfolders, .. }, relative)) = pending.pop() {
+    while let Some((
+        Folder {
+            version,
+            is_unchanged,
+            subfolders,
+            ..
+        },
+        relative,
+    )) = pending.pop()
+    {
         *is_unchanged = false;
         for subfolder in subfolders {
             let path = relative.join(&subfolder.name);
@@ -293,8 +362,11 @@ fn mark_unchanged(top: &mut Folder, root: &Grant, handle: &OwnedFd) {
     on_several_cores(threads, || {
         while let Some(batch) = next_batch() {
             for (relative, version, is_unchanged) in batch {
-                let Ok(Some(now)) = files::status_at(handle, relative) else { continue };
-                **is_unchanged = now.version() == *version && now.identity.device == root.identity.device;
+                let Ok(Some(now)) = files::status_at(handle, relative) else {
+                    continue;
+                };
+                **is_unchanged =
+                    now.version() == *version && now.identity.device == root.identity.device;
             }
         }
     });
@@ -311,5 +383,6 @@ fn truncate(path: &mut PathBuf, length: usize) {
 fn is_built_in(name: &OsStr) -> bool {
     let (dotted, plain) = &*FIRST_NAMES;
     let matches = |pattern: &&str| rules::name_matches(pattern, name);
-    plain.iter().any(matches) || (name.as_encoded_bytes().starts_with(b".") && dotted.iter().any(matches))
+    plain.iter().any(matches)
+        || (name.as_encoded_bytes().starts_with(b".") && dotted.iter().any(matches))
 }

@@ -45,8 +45,14 @@ impl Scope {
     pub fn roots(&self) -> impl Iterator<Item = &Grant> {
         self.grants.iter().enumerate().filter_map(|(place, grant)| {
             let covers = |(other_place, other): (usize, &Grant)| {
-                let is_outer = if other.path == grant.path { other_place < place } else { true };
-                is_outer && grant.path.starts_with(&other.path) && (other.writable || !grant.writable)
+                let is_outer = if other.path == grant.path {
+                    other_place < place
+                } else {
+                    true
+                };
+                is_outer
+                    && grant.path.starts_with(&other.path)
+                    && (other.writable || !grant.writable)
             };
             (grant.is_folder && !self.grants.iter().enumerate().any(covers)).then_some(grant)
         })
@@ -54,27 +60,37 @@ impl Scope {
 
     /// The writable root that holds `path`, or is it.
     pub fn writable_root(&self, path: &Path) -> Option<&Grant> {
-        self.roots().find(|root| root.writable && path.starts_with(&root.path))
+        self.roots()
+            .find(|root| root.writable && path.starts_with(&root.path))
     }
 
     pub fn has_writable_folder(&self) -> bool {
-        self.grants.iter().any(|grant| grant.writable && grant.is_folder)
+        self.grants
+            .iter()
+            .any(|grant| grant.writable && grant.is_folder)
     }
 
     pub fn is_visible(&self, path: &Path) -> bool {
-        self.grants.iter().any(|grant| path.starts_with(&grant.path))
+        self.grants
+            .iter()
+            .any(|grant| path.starts_with(&grant.path))
     }
 
     /// Whether both can write one folder.
     pub fn overlaps(&self, other: &Self) -> bool {
         let is_in = |inner: &Self, outer: &Self| {
-            inner.grants.iter().any(|grant| grant.writable && outer.writable_root(&grant.path).is_some())
+            inner
+                .grants
+                .iter()
+                .any(|grant| grant.writable && outer.writable_root(&grant.path).is_some())
         };
         is_in(self, other) || is_in(other, self)
     }
 
     pub fn has_grant_in(&self, folder: &Path) -> bool {
-        self.grants.iter().any(|grant| grant.path.starts_with(folder))
+        self.grants
+            .iter()
+            .any(|grant| grant.path.starts_with(folder))
     }
 
     /// Naming a path in a grant shows it.
@@ -84,12 +100,17 @@ impl Scope {
 
     /// Naming a path in a writable grant lifts its protection.
     pub fn is_named_writable(&self, path: &Path) -> bool {
-        self.grants.iter().any(|grant| grant.writable && grant.path == path)
+        self.grants
+            .iter()
+            .any(|grant| grant.writable && grant.path == path)
     }
 
     /// Whether a workload could write `path`, without the operator having named it.
     pub fn needs_protection(&self, path: &Path) -> bool {
-        let around = self.grants.iter().filter(|grant| path.starts_with(&grant.path));
+        let around = self
+            .grants
+            .iter()
+            .filter(|grant| path.starts_with(&grant.path));
         let innermost = around.max_by_key(|grant| (grant.path.as_os_str().len(), grant.writable));
         innermost.is_some_and(|grant| grant.writable && grant.path != path)
     }

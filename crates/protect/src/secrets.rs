@@ -23,8 +23,16 @@ use crate::scan::{Entry, Found};
 use crate::scope::Scope;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
-const FIXTURE_FOLDERS: [&str; 8] =
-    ["test", "tests", "__tests__", "testdata", "fixtures", "spec", "example", "examples"];
+const FIXTURE_FOLDERS: [&str; 8] = [
+    "test",
+    "tests",
+    "__tests__",
+    "testdata",
+    "fixtures",
+    "spec",
+    "example",
+    "examples",
+];
 
 /// All paths are real.
 #[derive(Default)]
@@ -50,8 +58,16 @@ pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Res
         }
     }
     for folder in matched.clone() {
-        if !folder.canonicalize().is_ok_and(|real| scope.is_named(&real)) {
-            matched.extend(found.links_in(&folder)?.into_iter().filter(|link| link.is_file()));
+        if !folder
+            .canonicalize()
+            .is_ok_and(|real| scope.is_named(&real))
+        {
+            matched.extend(
+                found
+                    .links_in(&folder)?
+                    .into_iter()
+                    .filter(|link| link.is_file()),
+            );
         }
     }
     for entry in &found.entries {
@@ -60,7 +76,11 @@ pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Res
         }
     }
     let mut secrets = Secrets::default();
-    for head in found.entries.iter().filter(|entry| entry.path.ends_with(GIT_HEAD)) {
+    for head in found
+        .entries
+        .iter()
+        .filter(|entry| entry.path.ends_with(GIT_HEAD))
+    {
         let folder = git::parent(&head.path);
         let path = folder.join("config");
         if git::is_git_folder(folder)
@@ -73,7 +93,9 @@ pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Res
         }
     }
     for path in matched {
-        let Ok(trail) = Trail::follow(&path) else { continue };
+        let Ok(trail) = Trail::follow(&path) else {
+            continue;
+        };
         if scope.is_named(&trail.real) {
             if !scope.is_named_writable(&trail.real) {
                 secrets.shown.insert(trail.real);
@@ -99,25 +121,40 @@ pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Res
 
 /// A datagram socket makes no connection, so the listener does not notice the question.
 fn has_listener(socket: &Path) -> io::Result<bool> {
-    let Some(handle) = files::open(socket, OFlags::PATH)? else { return Ok(false) };
+    let Some(handle) = files::open(socket, OFlags::PATH)? else {
+        return Ok(false);
+    };
     // The path itself may be too long for an address.
     let address = SocketAddrUnix::new(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
-    let probe = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let probe = rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
     Ok(rustix::net::connect(probe, &address) != Err(Errno::CONNREFUSED))
 }
 
 /// Whether `path` is or holds a secret that would not be recognised under another name.
 pub(crate) fn holds_secret(path: &Path) -> io::Result<bool> {
     let config = files::read(path, config::MAX_BYTES)?.map(|text| Config::parse(&text));
-    let has_password = config.is_some_and(|config| credentials::without_credentials(&config).is_some());
-    let mut by_rule = path.ancestors().flat_map(|folder| rules::paths_from(SECRETS, folder));
+    let has_password =
+        config.is_some_and(|config| credentials::without_credentials(&config).is_some());
+    let mut by_rule = path
+        .ancestors()
+        .flat_map(|folder| rules::paths_from(SECRETS, folder));
     Ok(has_password
-        || by_rule.any(|secret| (secret.starts_with(path) || path.starts_with(&secret)) && secret.exists()))
+        || by_rule.any(|secret| {
+            (secret.starts_with(path) || path.starts_with(&secret)) && secret.exists()
+        }))
 }
 
 /// Whether a hidden folder above `path` hides it already. A grant in between shows it again.
 fn is_covered(path: &Path, hidden: &BTreeSet<PathBuf>, scope: &Scope) -> bool {
-    let mut above = path.ancestors().skip(1).take_while(|folder| !scope.is_named(folder));
+    let mut above = path
+        .ancestors()
+        .skip(1)
+        .take_while(|folder| !scope.is_named(folder));
     above.any(|folder| hidden.contains(folder))
 }
 
@@ -127,12 +164,18 @@ pub(crate) fn is_hidden_whole(entry: &Entry, scope: &Scope, patterns: &Patterns)
 }
 
 fn may_hold_secret(path: &Path) -> io::Result<bool> {
-    let Ok(metadata) = path.metadata() else { return Ok(false) };
+    let Ok(metadata) = path.metadata() else {
+        return Ok(false);
+    };
     if metadata.is_file() && metadata.len() == 0 {
         return Ok(false);
     }
     // An ordinary user's workload has no more rights than that user.
-    let rights = if metadata.is_dir() { rustix::fs::Access::EXEC_OK } else { rustix::fs::Access::READ_OK };
+    let rights = if metadata.is_dir() {
+        rustix::fs::Access::EXEC_OK
+    } else {
+        rustix::fs::Access::READ_OK
+    };
     if metadata.uid() != rustix::process::geteuid().as_raw()
         && rustix::fs::access(path, rights) == Err(Errno::ACCESS)
     {
@@ -142,23 +185,31 @@ fn may_hold_secret(path: &Path) -> io::Result<bool> {
     if rules::name_matches(".env*", name) {
         // A folder of this name is a venv.
         let name = name.to_string_lossy().to_ascii_lowercase();
-        return Ok(
-            !metadata.is_dir() && !name.split(['.', '-', '_']).any(|part| SAMPLE_WORDS.contains(&part))
-        );
+        return Ok(!metadata.is_dir()
+            && !name
+                .split(['.', '-', '_'])
+                .any(|part| SAMPLE_WORDS.contains(&part)));
     }
     if rules::name_matches(".npmrc", name) && files::kind(path)? == Some(Kind::File) {
         // Most hold only a project's settings.
         let text = files::read(path, MAX_TEXT_BYTES)?;
-        return Ok(text.is_none_or(|text| String::from_utf8_lossy(&text).lines().any(has_npm_credential)));
+        return Ok(text.is_none_or(|text| {
+            String::from_utf8_lossy(&text)
+                .lines()
+                .any(has_npm_credential)
+        }));
     }
     Ok(true)
 }
 
 fn has_npm_credential(line: &str) -> bool {
-    let Some((key, value)) = line.split_once('=') else { return false };
+    let Some((key, value)) = line.split_once('=') else {
+        return false;
+    };
     let is_from_environment = value.trim().trim_matches('"').starts_with("${");
     let has_password_in_url = value.contains("://") && value.contains('@');
-    !is_from_environment && (key.contains("_auth") || key.contains("_password") || has_password_in_url)
+    !is_from_environment
+        && (key.contains("_auth") || key.contains("_password") || has_password_in_url)
 }
 
 /// A project's tests need their fixtures, and git would give the workload the same bytes. A workload can edit
@@ -168,11 +219,21 @@ fn is_committed_fixture(path: &Path, scope: &Scope) -> io::Result<bool> {
     if !path.iter().any(is_fixture_folder) {
         return Ok(false);
     }
-    let Some(repository) = Repository::visible_at(path, scope)? else { return Ok(false) };
-    let relative = repository.work_tree.as_ref().and_then(|top| path.strip_prefix(top).ok());
+    let Some(repository) = Repository::visible_at(path, scope)? else {
+        return Ok(false);
+    };
+    let relative = repository
+        .work_tree
+        .as_ref()
+        .and_then(|top| path.strip_prefix(top).ok());
     if !relative.is_some_and(|relative| relative.iter().any(is_fixture_folder)) {
         return Ok(false);
     }
-    let Some(content) = files::read(path, MAX_TEXT_BYTES)? else { return Ok(false) };
-    Ok(repository.tracked(&[path])?.iter().any(|(file, entry)| file == path && entry.has_content(&content)))
+    let Some(content) = files::read(path, MAX_TEXT_BYTES)? else {
+        return Ok(false);
+    };
+    Ok(repository
+        .tracked(&[path])?
+        .iter()
+        .any(|(file, entry)| file == path && entry.has_content(&content)))
 }

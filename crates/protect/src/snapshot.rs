@@ -59,7 +59,9 @@ pub(crate) struct Recorder<'a> {
 impl<'a> Recorder<'a> {
     pub fn new(private: &'a PrivateFolder, scope: &'a Scope, top: &'a Path) -> io::Result<Self> {
         let cache = private.cache(("copies", top));
-        let copies = files::names(&cache)?.into_iter().filter(|(_, kind)| *kind == Kind::File);
+        let copies = files::names(&cache)?
+            .into_iter()
+            .filter(|(_, kind)| *kind == Kind::File);
         let unused = copies.map(|(name, _)| name).collect();
         Ok(Self {
             private,
@@ -80,7 +82,9 @@ impl<'a> Recorder<'a> {
 
     /// Only for when no other sandbox's snapshot can need them.
     pub fn remove_unused_copies(self) -> io::Result<()> {
-        self.unused.iter().try_for_each(|name| fs::remove_file(self.cache.join(name)))
+        self.unused
+            .iter()
+            .try_for_each(|name| fs::remove_file(self.cache.join(name)))
     }
 
     fn record_at(
@@ -89,7 +93,9 @@ impl<'a> Recorder<'a> {
         trusts_versions: bool,
         depth: usize,
     ) -> io::Result<Option<Snapshot>> {
-        let Some(mut status) = files::status(path)? else { return Ok(None) };
+        let Some(mut status) = files::status(path)? else {
+            return Ok(None);
+        };
         if self.unshares && status.kind == Kind::File && status.links > 1 {
             status = replace_with_copy(path, status)?;
         }
@@ -101,7 +107,8 @@ impl<'a> Recorder<'a> {
                 for (name, _) in files::names(path)? {
                     let child = path.join(&name);
                     if !self.scope.is_named_writable(&child)
-                        && let Some(snapshot) = self.record_at(&child, trusts_versions, depth + 1)?
+                        && let Some(snapshot) =
+                            self.record_at(&child, trusts_versions, depth + 1)?
                     {
                         children.insert(name, snapshot);
                     }
@@ -113,39 +120,63 @@ impl<'a> Recorder<'a> {
         Ok(Some(Snapshot { status, content }))
     }
 
-    fn record_file(&mut self, path: &Path, status: &Status, trusts_versions: bool) -> io::Result<Content> {
+    fn record_file(
+        &mut self,
+        path: &Path,
+        status: &Status,
+        trusts_versions: bool,
+    ) -> io::Result<Content> {
         // An empty file counts too, so that a large folder is soon past the limit.
         let cost = status.size.max(4096);
         if self.inline_bytes + cost <= MAX_INLINE_BYTES {
             self.inline_bytes += cost;
-            return Ok(files::read(path, MAX_INLINE_BYTES)?.map_or(Content::Unreadable, Content::Bytes));
+            return Ok(
+                files::read(path, MAX_INLINE_BYTES)?.map_or(Content::Unreadable, Content::Bytes)
+            );
         }
-        let version = status.settled_version(self.began).filter(|_| trusts_versions);
+        let version = status
+            .settled_version(self.began)
+            .filter(|_| trusts_versions);
         let Version { inode, changed } = status.version();
         let mut name = OsString::from(format!("{inode}-{}", changed.as_nanos()));
         let mut copy = self.cache.join(&name);
         let is_cached = files::status(&copy)?.is_some_and(|cached| cached.size == status.size);
-        if is_cached && (version.is_some() || is_same(files::open_file(path)?, File::open(&copy)?)?) {
+        if is_cached && (version.is_some() || is_same(files::open_file(path)?, File::open(&copy)?)?)
+        {
             self.unused.remove(&name);
-            return Ok(Content::Copy { path: copy, version });
+            return Ok(Content::Copy {
+                path: copy,
+                version,
+            });
         }
         if is_cached {
             name.push(format!("-{}", files::random_name()?));
             copy = self.cache.join(&name);
         }
-        let Some(mut original) = files::open_file(path)? else { return Ok(Content::Unreadable) };
+        let Some(mut original) = files::open_file(path)? else {
+            return Ok(Content::Unreadable);
+        };
         self.make_room(status.size)?;
         io::copy(&mut original, &mut File::create(&copy)?)?;
         self.unused.remove(&name);
-        Ok(Content::Copy { path: copy, version })
+        Ok(Content::Copy {
+            path: copy,
+            version,
+        })
     }
 
     fn make_room(&self, bytes: u64) -> io::Result<()> {
-        let root = self.scope.writable_root(self.top).ok_or(io::ErrorKind::InvalidInput)?;
+        let root = self
+            .scope
+            .writable_root(self.top)
+            .ok_or(io::ErrorKind::InvalidInput)?;
         self.private.make_cache(&self.cache, &root.path)?;
         let disk = rustix::fs::statvfs(&self.cache)?;
         if disk.f_bavail * disk.f_frsize < bytes + DISK_RESERVE {
-            let cause = format!("{} has no room for a copy", files::shown(self.private.path()));
+            let cause = format!(
+                "{} has no room for a copy",
+                files::shown(self.private.path())
+            );
             return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
         }
         Ok(())
@@ -172,7 +203,9 @@ impl Snapshot {
         };
         if !self.is_same_as(path, &now)? {
             let moved_to = quarantine.set_aside(path)?;
-            if self.status.kind == Kind::File && self.status.links > 1 && now.identity == self.status.identity
+            if self.status.kind == Kind::File
+                && self.status.links > 1
+                && now.identity == self.status.identity
             {
                 self.repair_other_names(&moved_to)?;
             }
@@ -182,11 +215,15 @@ impl Snapshot {
             Content::Folder(children) => {
                 put_back_children(children, path, quarantine)?;
                 if now.permissions != self.status.permissions {
-                    quarantine.unlocked.finish_with(path, self.status.permissions);
+                    quarantine
+                        .unlocked
+                        .finish_with(path, self.status.permissions);
                 }
             }
             // A hook that was switched off is one that is not executable.
-            Content::Bytes(_) | Content::Copy { .. } if now.permissions != self.status.permissions => {
+            Content::Bytes(_) | Content::Copy { .. }
+                if now.permissions != self.status.permissions =>
+            {
                 files::set_permissions(path, self.status.permissions)?;
                 quarantine.note_restored(path);
             }
@@ -197,7 +234,8 @@ impl Snapshot {
 
     /// A folder's children are not compared here.
     fn is_same_as(&self, path: &Path, now: &Status) -> io::Result<bool> {
-        if now.kind != self.status.kind || (now.kind == Kind::File && now.size != self.status.size) {
+        if now.kind != self.status.kind || (now.kind == Kind::File && now.size != self.status.size)
+        {
             return Ok(false);
         }
         Ok(match &self.content {
@@ -205,7 +243,9 @@ impl Snapshot {
             Content::Link(target) => fs::read_link(path)?.as_os_str() == target.as_os_str(),
             Content::Unreadable => now.version() == self.status.version(),
             Content::Copy { version, .. } if *version == Some(now.version()) => true,
-            Content::Copy { .. } | Content::Bytes(_) => is_same(files::open_file(path)?, self.reader()?)?,
+            Content::Copy { .. } | Content::Bytes(_) => {
+                is_same(files::open_file(path)?, self.reader()?)?
+            }
         })
     }
 
@@ -237,7 +277,9 @@ impl Snapshot {
     }
 
     fn create(&self, path: &Path, quarantine: &mut Quarantine) -> io::Result<()> {
-        quarantine.unlocked.allow_changes(path.parent().unwrap_or(path))?;
+        quarantine
+            .unlocked
+            .allow_changes(path.parent().unwrap_or(path))?;
         match &self.content {
             Content::Unreadable => return Ok(()),
             Content::Bytes(_) | Content::Copy { .. } => self.fill(files::create(path)?)?,
@@ -250,7 +292,9 @@ impl Snapshot {
                 for (name, child) in children {
                     child.create(&path.join(name), quarantine)?;
                 }
-                quarantine.unlocked.finish_with(path, self.status.permissions);
+                quarantine
+                    .unlocked
+                    .finish_with(path, self.status.permissions);
             }
         }
         files::set_owner(path, &self.status)
@@ -290,7 +334,10 @@ fn replace_with_copy(path: &Path, status: Status) -> io::Result<Status> {
 fn set_mode_and_time(file: &File, status: &Status) -> io::Result<()> {
     // Python checks a module's time against its compiled form.
     file.set_modified(SystemTime::UNIX_EPOCH + status.modified)?;
-    Ok(rustix::fs::fchmod(file, rustix::fs::Mode::from_raw_mode(status.permissions))?)
+    Ok(rustix::fs::fchmod(
+        file,
+        rustix::fs::Mode::from_raw_mode(status.permissions),
+    )?)
 }
 
 /// One child that fails does not spare the others.
@@ -324,7 +371,9 @@ pub(crate) fn is_copy(copy: &Path, original: &Path) -> io::Result<bool> {
         Kind::Link => Ok(fs::read_link(copy)?.as_os_str() == fs::read_link(original)?.as_os_str()),
         Kind::File => {
             let gained_execution = ours.permissions & !theirs.permissions & 0o100 != 0;
-            let Some(expected) = files::open_file(original)? else { return Ok(false) };
+            let Some(expected) = files::open_file(original)? else {
+                return Ok(false);
+            };
             Ok(!gained_execution && is_same(files::open_file(copy)?, expected)?)
         }
         Kind::Folder => {

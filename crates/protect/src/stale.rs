@@ -15,13 +15,20 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 pub(crate) fn find(baseline: &Baseline) -> io::Result<Vec<PathBuf>> {
     let mut stale = Vec::new();
     for root in baseline.scope.roots().filter(|root| root.writable) {
-        let entries = baseline.entries.iter().filter(|entry| entry.role == Role::Program);
-        let paths: Vec<&Path> =
-            entries.map(|entry| &*entry.path).filter(|path| path.starts_with(&root.path)).collect();
+        let entries = baseline
+            .entries
+            .iter()
+            .filter(|entry| entry.role == Role::Program);
+        let paths: Vec<&Path> = entries
+            .map(|entry| &*entry.path)
+            .filter(|path| path.starts_with(&root.path))
+            .collect();
         if paths.is_empty() {
             continue;
         }
-        let Some(repository) = Repository::of(&root.path)? else { continue };
+        let Some(repository) = Repository::of(&root.path)? else {
+            continue;
+        };
         let index = files::status(&repository.git_folder.join("index"))?;
         if index.is_none_or(|index| index.version().changed < baseline.taken) {
             continue;

@@ -30,7 +30,13 @@ pub(crate) struct StandIns<'a> {
 
 impl<'a> StandIns<'a> {
     pub fn new(folder: &'a Path, scope: &'a Scope, mount_points: &'a [PathBuf]) -> Self {
-        Self { folder, scope, mount_points, made: Vec::new(), git_rules: GitRules::default() }
+        Self {
+            folder,
+            scope,
+            mount_points,
+            made: Vec::new(),
+            git_rules: GitRules::default(),
+        }
     }
 
     pub fn hide(&mut self, path: &Path) -> io::Result<()> {
@@ -46,9 +52,13 @@ impl<'a> StandIns<'a> {
         }
         let source = self.empty_folder(path)?;
         for (file, entry) in tracked {
-            let Ok(relative) = file.strip_prefix(path) else { continue };
+            let Ok(relative) = file.strip_prefix(path) else {
+                continue;
+            };
             // The index is the workload's to write, so it is believed only about files that exist.
-            let is_plain = relative.components().all(|part| matches!(part, Component::Normal(_)));
+            let is_plain = relative
+                .components()
+                .all(|part| matches!(part, Component::Normal(_)));
             if !is_plain || files::open_file(&file)?.is_none() && !is_plain_link(&file)? {
                 continue;
             }
@@ -71,7 +81,9 @@ impl<'a> StandIns<'a> {
         let source = self.next_source(path);
         make_folder(&source)?;
         for inner in self.mount_points.iter().filter(|inner| *inner != path) {
-            let Ok(relative) = inner.strip_prefix(path) else { continue };
+            let Ok(relative) = inner.strip_prefix(path) else {
+                continue;
+            };
             if inner.is_dir() {
                 make_folders(&source, relative)?;
             } else {
@@ -84,7 +96,10 @@ impl<'a> StandIns<'a> {
 
     fn next_source(&mut self, target: &Path) -> PathBuf {
         let source = self.folder.join(format!("stand-in-{}", self.made.len()));
-        self.made.push(StandIn { source: source.clone(), target: target.to_owned() });
+        self.made.push(StandIn {
+            source: source.clone(),
+            target: target.to_owned(),
+        });
         source
     }
 
@@ -114,7 +129,11 @@ fn write_stand_in(place: &Path, original: &Path, tracked_size: Option<u32>) -> i
     file.write_all(&filler)?;
     file.set_len(size as u64)?;
     let is_executable = status.permissions & 0o100 != 0;
-    file.set_permissions(Permissions::from_mode(if is_executable { 0o755 } else { 0o644 }))
+    file.set_permissions(Permissions::from_mode(if is_executable {
+        0o755
+    } else {
+        0o644
+    }))
 }
 
 /// The workload may be another user, so the umask must not apply here or to folders.

@@ -42,18 +42,29 @@ impl Survey {
     /// `None` if the sandbox is given nothing of this host's. No grant may overlap a path in `private`.
     pub fn take(policy: &Policy, private: &[PathBuf]) -> Result<Option<Self>, Refusal> {
         let patterns = Patterns::parse(&policy.hide)?;
-        if policy.backend == Backend::Host && policy.hide.iter().any(|pattern| !pattern.starts_with('!')) {
+        if policy.backend == Backend::Host
+            && policy.hide.iter().any(|pattern| !pattern.starts_with('!'))
+        {
             let remedy = "choose another back end, or remove --hide and `filesystem.hide`";
-            return Err(Refusal::invalid("nothing ran: the `host` back end cannot hide a file", remedy));
+            return Err(Refusal::invalid(
+                "nothing ran: the `host` back end cannot hide a file",
+                remedy,
+            ));
         }
-        let has_grants = policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
+        let has_grants =
+            policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
         let is_on_this_host = policy.backend != Backend::Host && policy.keeps_workspaces();
         if !is_on_this_host || (!has_grants && patterns.absolute_paths().next().is_none()) {
             return Ok(None);
         }
         // A grant that is refused, such as `/`, is not scanned first.
         Visible::resolve(policy, &[], private)?;
-        for path in policy.workspace.iter().chain(&policy.write).chain(&policy.read) {
+        for path in policy
+            .workspace
+            .iter()
+            .chain(&policy.write)
+            .chain(&policy.read)
+        {
             check_links(path)?;
         }
         Self::scan(policy, patterns).map(Some).map_err(refusal)
@@ -61,9 +72,15 @@ impl Survey {
 
     fn scan(policy: &Policy, patterns: Patterns) -> io::Result<Self> {
         let private = PrivateFolder::open()?;
-        let mut scope = Scope { grants: Vec::new(), hide: policy.hide.clone() };
+        let mut scope = Scope {
+            grants: Vec::new(),
+            hide: policy.hide.clone(),
+        };
         if let Some(path) = &policy.workspace {
-            scope.grants.push(Grant { is_workspace: true, ..Grant::new(path.canonicalize()?, true)? });
+            scope.grants.push(Grant {
+                is_workspace: true,
+                ..Grant::new(path.canonicalize()?, true)?
+            });
         }
         for path in &policy.write {
             scope.grants.push(Grant::new(path.canonicalize()?, true)?);
@@ -72,7 +89,10 @@ impl Survey {
             scope.grants.push(Grant::new(path.canonicalize()?, false)?);
         }
         if scope.has_grant_in(private.path()) {
-            let cause = format!("{} is shutfast's own, and cannot be granted", files::shown(private.path()));
+            let cause = format!(
+                "{} is shutfast's own, and cannot be granted",
+                files::shown(private.path())
+            );
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
         let mut neighbours = Vec::new();
@@ -80,18 +100,32 @@ impl Survey {
             neighbours = Journal::lock(&private)?.neighbours(None, Some(&scope))?;
             neighbours.retain(|neighbour| !neighbour.is_dormant);
         }
-        let workspace = policy.workspace.as_ref().map(|_| scope.grants[0].path.clone());
+        let workspace = policy
+            .workspace
+            .as_ref()
+            .map(|_| scope.grants[0].path.clone());
         if let Some(workspace) = &workspace
             && let Some(folder) = repository_elsewhere(workspace, &scope)?
         {
-            scope.grants.push(Grant { is_repository: true, ..Grant::new(folder, true)? });
+            scope.grants.push(Grant {
+                is_repository: true,
+                ..Grant::new(folder, true)?
+            });
         }
-        let in_system =
-            patterns.absolute_paths().flat_map(Path::canonicalize).filter(|real| is_shown_to_all(real));
-        let hidden_system =
-            in_system.filter(|real| !policy.has_own_system() && !scope.is_visible(real)).collect();
+        let in_system = patterns
+            .absolute_paths()
+            .flat_map(Path::canonicalize)
+            .filter(|real| is_shown_to_all(real));
+        let hidden_system = in_system
+            .filter(|real| !policy.has_own_system() && !scope.is_visible(real))
+            .collect();
         let scanner = Scanner::new(private.clone());
-        let mut inspector = Inspector { private, scope, patterns, scanner };
+        let mut inspector = Inspector {
+            private,
+            scope,
+            patterns,
+            scanner,
+        };
         let inspection = inspector.inspect()?;
         Ok(Self {
             inspector,
@@ -116,15 +150,27 @@ impl Survey {
 
     /// The repository of a workspace that is a linked worktree or a submodule.
     pub fn repository(&self) -> Option<&Path> {
-        self.inspector.scope.grants.iter().find(|grant| grant.is_repository).map(|grant| &*grant.path)
+        self.inspector
+            .scope
+            .grants
+            .iter()
+            .find(|grant| grant.is_repository)
+            .map(|grant| &*grant.path)
     }
 
     /// The workspace's venvs, shallowest first, but for one that a running workload may have just aimed.
     pub fn venvs(&self) -> Vec<&Path> {
         let mut venvs = Vec::new();
-        for environment in self.inspection.environments.iter().filter(|each| !each.is_disposable) {
-            let is_in_workspace =
-                self.workspace.as_ref().is_some_and(|top| environment.path.starts_with(top));
+        for environment in self
+            .inspection
+            .environments
+            .iter()
+            .filter(|each| !each.is_disposable)
+        {
+            let is_in_workspace = self
+                .workspace
+                .as_ref()
+                .is_some_and(|top| environment.path.starts_with(top));
             let knows_it = |neighbour: &Neighbour| {
                 let baseline = &neighbour.baseline;
                 baseline.scope.writable_root(&environment.path).is_none()
@@ -140,16 +186,30 @@ impl Survey {
     }
 
     /// `implicit_reads` are the interpreters' folders. Also returns the variables that workloads need.
-    pub fn overlays(&mut self, implicit_reads: &[PathBuf]) -> Result<(Overlays, Variables), Refusal> {
+    pub fn overlays(
+        &mut self,
+        implicit_reads: &[PathBuf],
+    ) -> Result<(Overlays, Variables), Refusal> {
         self.make_overlays(implicit_reads).map_err(refusal)
     }
 
     fn make_overlays(&mut self, implicit_reads: &[PathBuf]) -> io::Result<(Overlays, Variables)> {
-        let Inspection { secrets, protected, .. } = &self.inspection;
+        let Inspection {
+            secrets, protected, ..
+        } = &self.inspection;
         let scope = &self.inspector.scope;
-        let hidden: Vec<_> = secrets.hidden.iter().chain(&self.hidden_system).cloned().collect();
+        let hidden: Vec<_> = secrets
+            .hidden
+            .iter()
+            .chain(&self.hidden_system)
+            .cloned()
+            .collect();
         let mut overlays = Overlays {
-            protected: protected.paths.iter().map(|each| each.path.clone()).collect(),
+            protected: protected
+                .paths
+                .iter()
+                .map(|each| each.path.clone())
+                .collect(),
             pinned: protected.pinned.clone(),
             worktree_pointers: protected.worktree_pointers.clone(),
             needs_real_path: self.needs_real_path(),
@@ -158,7 +218,9 @@ impl Survey {
         };
         // A neighbour's check may remove what its workload has just made, and a mount needs its source.
         for Neighbour { baseline, .. } in &self.neighbours {
-            overlays.protected.retain(|path| !baseline.covers(path) || baseline.holds(path));
+            overlays
+                .protected
+                .retain(|path| !baseline.covers(path) || baseline.holds(path));
         }
         for path in overlays.hidden.iter().chain(&overlays.protected) {
             if let Some(identity) = files::identity(path)? {
@@ -166,16 +228,34 @@ impl Survey {
             }
         }
         // A mount would land on what a link leads to.
-        let can_be_mounted = |path: &&PathBuf| path.symlink_metadata().is_ok_and(|found| !found.is_symlink());
-        overlays.read_only = overlays.protected.iter().filter(can_be_mounted).cloned().collect();
+        let can_be_mounted = |path: &&PathBuf| {
+            path.symlink_metadata()
+                .is_ok_and(|found| !found.is_symlink())
+        };
+        overlays.read_only = overlays
+            .protected
+            .iter()
+            .filter(can_be_mounted)
+            .cloned()
+            .collect();
         let covers_alias = overlays.needs_real_path && self.is_beneath_alias();
         // Landlock keeps a workload from these only from its ABI 9.
-        let sockets: Vec<_> = secrets.sockets.iter().filter(|_| self.hides_sockets).collect();
+        let sockets: Vec<_> = secrets
+            .sockets
+            .iter()
+            .filter(|_| self.hides_sockets)
+            .collect();
         if overlays.hidden.is_empty() && sockets.is_empty() && !covers_alias {
             return Ok((overlays, Vec::new()));
         }
-        let record = self.record.insert(Journal::lock(&self.inspector.private)?.new_record()?);
-        let mut mount_points: Vec<_> = scope.grants.iter().map(|grant| grant.path.clone()).collect();
+        let record = self
+            .record
+            .insert(Journal::lock(&self.inspector.private)?.new_record()?);
+        let mut mount_points: Vec<_> = scope
+            .grants
+            .iter()
+            .map(|grant| grant.path.clone())
+            .collect();
         mount_points.extend(implicit_reads.iter().flat_map(|path| path.canonicalize()));
         mount_points.extend(overlays.worktree_pointers.iter().cloned());
         let mut stand_ins = StandIns::new(record.folder(), scope, &mount_points);
@@ -193,7 +273,13 @@ impl Survey {
             stand_ins.empty_folder(Path::new(WORKSPACE))?;
         }
         let (stand_ins, env) = stand_ins.finish()?;
-        Ok((Overlays { stand_ins, ..overlays }, env))
+        Ok((
+            Overlays {
+                stand_ins,
+                ..overlays
+            },
+            env,
+        ))
     }
 
     fn is_beneath_alias(&self) -> bool {
@@ -210,14 +296,17 @@ impl Survey {
 }
 
 fn repository_elsewhere(workspace: &Path, scope: &Scope) -> io::Result<Option<PathBuf>> {
-    let Some(repository) = Repository::of(workspace)? else { return Ok(None) };
+    let Some(repository) = Repository::of(workspace)? else {
+        return Ok(None);
+    };
     // A workload that could once write a folder above the workspace could have made that look like a repository.
     let is_named_as_one = repository.common_folder.iter().any(|name| {
         let name = name.as_encoded_bytes();
         name.ends_with(b".git") || name == b".bare"
     });
     let holds_the_workspace = workspace.starts_with(&repository.common_folder);
-    let is_needed = !scope.is_visible(&repository.common_folder) && (is_named_as_one || !holds_the_workspace);
+    let is_needed =
+        !scope.is_visible(&repository.common_folder) && (is_named_as_one || !holds_the_workspace);
     Ok((is_needed && repository.points_back()?).then_some(repository.common_folder))
 }
 

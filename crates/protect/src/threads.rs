@@ -28,7 +28,9 @@ pub(crate) fn on_several_cores(most: usize, work: impl Fn() + Sync) {
                     work();
                 }
             });
-            let (Ok(_), Ok(id)) = (spawned, id.recv()) else { break };
+            let (Ok(_), Ok(id)) = (spawned, id.recv()) else {
+                break;
+            };
             started.push(id);
             let has_moved = keep_off_this_core(id).is_ok();
             drop(release);
@@ -41,7 +43,8 @@ pub(crate) fn on_several_cores(most: usize, work: impl Fn() + Sync) {
     let deadline = Instant::now() + EXIT_TIMEOUT;
     for id in started {
         // The kernel lists a thread for a moment after it has been joined.
-        while Path::new(&format!("/proc/self/task/{}", id.as_raw_pid())).exists() && Instant::now() < deadline
+        while Path::new(&format!("/proc/self/task/{}", id.as_raw_pid())).exists()
+            && Instant::now() < deadline
         {
             thread::yield_now();
         }

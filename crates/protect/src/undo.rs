@@ -30,8 +30,11 @@ pub(crate) struct Outcome {
 }
 
 pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> Outcome {
-    let mut undo =
-        Undo { baseline, quarantine: Quarantine::new(&baseline.scope, &baseline.hidden), failure: None };
+    let mut undo = Undo {
+        baseline,
+        quarantine: Quarantine::new(&baseline.scope, &baseline.hidden),
+        failure: None,
+    };
     let mut found = Found::default();
     for _ in 0..MAX_ROUNDS {
         let undone_before = undo.quarantine.undone.len();
@@ -44,10 +47,20 @@ pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> Outcome {
             break;
         }
     }
-    for (root, _) in found.links_changed.iter().filter(|(_, changed)| **changed >= baseline.taken) {
-        undo.attempt(root, |_| links::record_run(&scanner.private, root, baseline.taken));
+    for (root, _) in found
+        .links_changed
+        .iter()
+        .filter(|(_, changed)| **changed >= baseline.taken)
+    {
+        undo.attempt(root, |_| {
+            links::record_run(&scanner.private, root, baseline.taken)
+        });
     }
-    Outcome { undone: std::mem::take(&mut undo.quarantine.undone), failure: undo.failure, found }
+    Outcome {
+        undone: std::mem::take(&mut undo.quarantine.undone),
+        failure: undo.failure,
+        found,
+    }
 }
 
 struct Undo<'a> {
@@ -61,9 +74,14 @@ impl Undo<'_> {
         let baseline = self.baseline;
         let scope = &baseline.scope;
         let patterns = Patterns::parse(&scope.hide).map_err(io::Error::other)?;
-        let skips =
-            |entry: &scan::Entry| baseline.hidden.contains(&entry.path) && !scope.has_grant_in(&entry.path);
-        let options = ScanOptions { only_writable: true, max_folders: usize::MAX, skips: &skips };
+        let skips = |entry: &scan::Entry| {
+            baseline.hidden.contains(&entry.path) && !scope.has_grant_in(&entry.path)
+        };
+        let options = ScanOptions {
+            only_writable: true,
+            max_folders: usize::MAX,
+            skips: &skips,
+        };
         *found = scanner.scan(scope, &patterns, &options, &mut self.quarantine.unlocked)?;
 
         for folder in &found.too_deep {
@@ -88,7 +106,9 @@ impl Undo<'_> {
         if self.quarantine.undone.len() > undone_before {
             repositories = git::repositories(scope, found)?;
         }
-        self.check_all(inventory::git_programs(&repositories, |file| !scope.is_named_writable(file))?);
+        self.check_all(inventory::git_programs(&repositories, |file| {
+            !scope.is_named_writable(file)
+        })?);
         Ok(())
     }
 
@@ -111,7 +131,10 @@ impl Undo<'_> {
     fn put_back(&mut self, entry: &Entry, path: &Path) -> io::Result<()> {
         // A project that was removed or moved whole is not made again, but no link may stand in for it.
         if files::open(git::parent(path), OFlags::PATH | OFlags::DIRECTORY)?.is_none() {
-            let folders = path.ancestors().skip(1).filter(|folder| self.baseline.covers(folder));
+            let folders = path
+                .ancestors()
+                .skip(1)
+                .filter(|folder| self.baseline.covers(folder));
             let link = folders.filter(|folder| folder.is_symlink()).last();
             return link.map_or(Ok(()), |link| self.set_aside(link));
         }
@@ -131,20 +154,38 @@ impl Undo<'_> {
         }
     }
 
-    fn is_harmless_change(&self, entry: &Entry, old: Option<&[u8]>, path: &Path) -> io::Result<bool> {
-        let (Some(old), Some(new)) = (old, files::read(path, config::MAX_BYTES)?) else { return Ok(false) };
+    fn is_harmless_change(
+        &self,
+        entry: &Entry,
+        old: Option<&[u8]>,
+        path: &Path,
+    ) -> io::Result<bool> {
+        let (Some(old), Some(new)) = (old, files::read(path, config::MAX_BYTES)?) else {
+            return Ok(false);
+        };
         let (old, new) = (Config::parse(old), Config::parse(&new));
         // Only the host can have replaced a file that a mount held, and its user may change a preference.
         let may_be_a_workloads = !entry.is_mounted;
         if may_be_a_workloads && !harmless::only_adds(&old, &new) {
             return Ok(false);
         }
-        Ok(harmless::is_harmless_change(&old, &new, self.location(path)?))
+        Ok(harmless::is_harmless_change(
+            &old,
+            &new,
+            self.location(path)?,
+        ))
     }
 
     fn location<'p>(&'p self, config: &'p Path) -> io::Result<Location<'p>> {
-        let root = self.baseline.scope.writable_root(config).ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(Location { git_folder: git::parent(config), root: &root.path })
+        let root = self
+            .baseline
+            .scope
+            .writable_root(config)
+            .ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(Location {
+            git_folder: git::parent(config),
+            root: &root.path,
+        })
     }
 
     /// The deepest go first, so that none is carried off inside another.
@@ -181,8 +222,10 @@ impl Undo<'_> {
     fn put_back_if_moved(&mut self, path: &Path) -> io::Result<bool> {
         let baseline = self.baseline;
         for place in path.ancestors().take_while(|place| baseline.covers(place)) {
-            let mut namesakes =
-                baseline.entries.iter().filter(|entry| entry.path.file_name() == place.file_name());
+            let mut namesakes = baseline
+                .entries
+                .iter()
+                .filter(|entry| entry.path.file_name() == place.file_name());
             let identity = files::identity(place)?;
             if let Some(entry) = namesakes.find(|entry| Some(entry.identity) == identity) {
                 self.put_back(entry, place)?;
@@ -194,9 +237,13 @@ impl Undo<'_> {
 
     /// A clone or a worktree of the project has the project's own protected files, at the same relative paths.
     fn is_copy_of_the_users(&self, path: &Path) -> io::Result<bool> {
-        let Some(root) = self.baseline.scope.writable_root(path) else { return Ok(false) };
+        let Some(root) = self.baseline.scope.writable_root(path) else {
+            return Ok(false);
+        };
         for top in path.ancestors().skip(1).take_while(|top| *top != root.path) {
-            let original = root.path.join(path.strip_prefix(top).map_err(io::Error::other)?);
+            let original = root
+                .path
+                .join(path.strip_prefix(top).map_err(io::Error::other)?);
             if self.baseline.holds(&original) && snapshot::is_copy(path, &original)? {
                 return Ok(true);
             }
@@ -209,7 +256,9 @@ impl Undo<'_> {
         let status = files::status(path)?.filter(|status| status.kind == Kind::File);
         let text = files::read(path, config::MAX_BYTES)?;
         self.set_aside(path)?;
-        let (Some(status), Some(text)) = (status, text) else { return Ok(()) };
+        let (Some(status), Some(text)) = (status, text) else {
+            return Ok(());
+        };
         let location = self.location(path)?;
         let mut settings = Config::parse(&text).settings;
         settings.retain(|setting| harmless::is_harmless(setting, location));
@@ -223,15 +272,26 @@ impl Undo<'_> {
         let baseline = self.baseline;
         for environment in venv::environments(found)? {
             if !baseline.holds(&environment.path) {
-                self.attempt(&environment.path, |undo| undo.put_back_if_moved(&environment.path).map(drop));
+                self.attempt(&environment.path, |undo| {
+                    undo.put_back_if_moved(&environment.path).map(drop)
+                });
             }
-            let before = baseline.environments.iter().filter(|known| known.path == environment.path);
+            let before = baseline
+                .environments
+                .iter()
+                .filter(|known| known.path == environment.path);
             let bases_before: Vec<_> = before.flat_map(|known| &known.bases).collect();
             let was_visible = |base: &Path| {
-                is_shown_to_all(base) || baseline.visible.iter().any(|folder| base.starts_with(folder))
+                is_shown_to_all(base)
+                    || baseline
+                        .visible
+                        .iter()
+                        .any(|folder| base.starts_with(folder))
             };
-            let widens =
-                environment.bases.iter().any(|base| !was_visible(base) && !bases_before.contains(&base));
+            let widens = environment
+                .bases
+                .iter()
+                .any(|base| !was_visible(base) && !bases_before.contains(&base));
             let config = environment.path.join(VENV_CONFIG);
             if widens && baseline.covers(&config) && !baseline.holds(&config) {
                 self.attempt(&config, |undo| undo.set_aside(&config));

@@ -28,15 +28,31 @@ pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
     let mut all = Vec::new();
     for entry in &found.entries {
         // Its files are hard links into a store that the user's other projects run from.
-        if entry.path.ends_with(Path::new("node_modules").join(PNPM_PACKAGES)) {
-            all.push(Environment { path: entry.path.clone(), is_disposable: false, bases: Vec::new() });
+        if entry
+            .path
+            .ends_with(Path::new("node_modules").join(PNPM_PACKAGES))
+        {
+            all.push(Environment {
+                path: entry.path.clone(),
+                is_disposable: false,
+                bases: Vec::new(),
+            });
         }
         let is_landmark = entry.path.ends_with(VENV_CONFIG) || entry.path.ends_with(CONDA_RECORDS);
-        let Some(path) = entry.path.parent().filter(|_| is_landmark) else { continue };
-        let has_folder = |name| files::kind(&path.join(name)).map(|kind| kind == Some(Kind::Folder));
+        let Some(path) = entry.path.parent().filter(|_| is_landmark) else {
+            continue;
+        };
+        let has_folder =
+            |name| files::kind(&path.join(name)).map(|kind| kind == Some(Kind::Folder));
         if has_folder("bin")? || has_folder("lib")? {
-            let is_disposable = path.strip_prefix(&entry.root).is_ok_and(rules::is_in_dependencies);
-            all.push(Environment { path: path.to_owned(), is_disposable, bases: bases(path)? });
+            let is_disposable = path
+                .strip_prefix(&entry.root)
+                .is_ok_and(rules::is_in_dependencies);
+            all.push(Environment {
+                path: path.to_owned(),
+                is_disposable,
+                bases: bases(path)?,
+            });
         }
     }
     all.sort_by(|a, b| a.path.cmp(&b.path));
@@ -45,10 +61,21 @@ pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
 }
 
 /// The environments that last, and the links by which the project names one.
-pub(crate) fn protected_paths(environments: &[Environment], scope: &Scope, found: &Found) -> Vec<PathBuf> {
+pub(crate) fn protected_paths(
+    environments: &[Environment],
+    scope: &Scope,
+    found: &Found,
+) -> Vec<PathBuf> {
     let mut paths = Vec::new();
-    for Environment { path, .. } in environments.iter().filter(|environment| !environment.is_disposable) {
-        let mut naming_it = scope.grants.iter().filter(|grant| grant.path == *path).peekable();
+    for Environment { path, .. } in environments
+        .iter()
+        .filter(|environment| !environment.is_disposable)
+    {
+        let mut naming_it = scope
+            .grants
+            .iter()
+            .filter(|grant| grant.path == *path)
+            .peekable();
         if naming_it.peek().is_some() && naming_it.all(|grant| grant.is_workspace) {
             // The project was made a venv where it stands, with `python -m venv .`.
             paths.extend(OWN_PARTS.map(|part| path.join(part)));
@@ -56,13 +83,23 @@ pub(crate) fn protected_paths(environments: &[Environment], scope: &Scope, found
             paths.push(path.clone());
         }
     }
-    let links = found.entries.iter().map(|entry| &entry.path).filter(|path| path.is_symlink());
-    paths.extend(links.filter(|link| link.join(VENV_CONFIG).exists()).cloned());
+    let links = found
+        .entries
+        .iter()
+        .map(|entry| &entry.path)
+        .filter(|path| path.is_symlink());
+    paths.extend(
+        links
+            .filter(|link| link.join(VENV_CONFIG).exists())
+            .cloned(),
+    );
     paths
 }
 
 fn bases(environment: &Path) -> io::Result<Vec<PathBuf>> {
-    let Ok(interpreter) = environment.join("bin/python").canonicalize() else { return Ok(Vec::new()) };
+    let Ok(interpreter) = environment.join("bin/python").canonicalize() else {
+        return Ok(Vec::new());
+    };
     if !interpreter.starts_with(environment) {
         return Ok(vec![interpreter]);
     }
@@ -70,12 +107,22 @@ fn bases(environment: &Path) -> io::Result<Vec<PathBuf>> {
     let config = files::read(&environment.join(VENV_CONFIG), MAX_CONFIG_BYTES)?;
     let Some(config) = config else {
         let is_unreadable = files::kind(&environment.join(VENV_CONFIG))?.is_some();
-        return Ok(if is_unreadable { vec!["/".into()] } else { Vec::new() });
+        return Ok(if is_unreadable {
+            vec!["/".into()]
+        } else {
+            Vec::new()
+        });
     };
     let config = String::from_utf8_lossy(&config);
-    let homes =
-        config.lines().filter_map(|line| line.split_once('=')).filter(|(key, _)| key.contains("home"));
+    let homes = config
+        .lines()
+        .filter_map(|line| line.split_once('='))
+        .filter(|(key, _)| key.contains("home"));
     // A home that does not exist counts too, since another reader may spell it differently.
-    let real = |home: &str| Path::new(home).canonicalize().unwrap_or_else(|_| "/".into());
+    let real = |home: &str| {
+        Path::new(home)
+            .canonicalize()
+            .unwrap_or_else(|_| "/".into())
+    };
     Ok(homes.map(|(_, home)| real(home.trim())).collect())
 }

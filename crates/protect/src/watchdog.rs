@@ -20,7 +20,12 @@ pub const WATCHDOG: &str = "__watchdog";
 /// A sandbox that outlasts this is left for the next run to recover.
 const SANDBOX_END_TIMEOUT: Duration = Duration::from_secs(60);
 /// The variables that say where the user's git settings are.
-const INHERITED: [&str; 4] = ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"];
+const INHERITED: [&str; 4] = [
+    "HOME",
+    "XDG_CONFIG_HOME",
+    "GIT_CONFIG_GLOBAL",
+    "GIT_CONFIG_SYSTEM",
+];
 
 static CURRENT: Mutex<Weak<Watchdog>> = Mutex::new(Weak::new());
 
@@ -36,11 +41,21 @@ impl Watchdog {
             return Ok(watchdog);
         }
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("shutfast").arg(WATCHDOG).arg(std::process::id().to_string());
+        command
+            .arg0("shutfast")
+            .arg(WATCHDOG)
+            .arg(std::process::id().to_string());
         command.arg(private.path().parent().unwrap_or(private.path()));
         command.env_clear();
-        command.envs(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        command.envs(
+            INHERITED
+                .into_iter()
+                .filter_map(|name| Some((name, std::env::var_os(name)?))),
+        );
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         // In a group of its own, it is spared when the caller's whole group is killed.
         command.process_group(0);
         let watchdog = Arc::new(Self(Mutex::new(command.spawn()?)));
@@ -61,9 +76,15 @@ impl Drop for Watchdog {
 /// Waits for the process that started this one to end, and then recovers its sandboxes' folders.
 pub fn run_watchdog() -> io::Result<()> {
     let arguments: Vec<_> = std::env::args_os().skip(2).collect();
-    let [owner, private_parent] = &arguments[..] else { return Err(io::ErrorKind::InvalidInput.into()) };
-    let owner =
-        owner.to_string_lossy().parse().ok().and_then(Pid::from_raw).ok_or(io::ErrorKind::InvalidInput)?;
+    let [owner, private_parent] = &arguments[..] else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let owner = owner
+        .to_string_lossy()
+        .parse()
+        .ok()
+        .and_then(Pid::from_raw)
+        .ok_or(io::ErrorKind::InvalidInput)?;
     // A service manager sends these to every process at once.
     let _ignored = Signals::catch(&[Signal::TERM, Signal::INT, Signal::HUP])?;
     rustix::process::chdir("/")?;
@@ -75,7 +96,10 @@ pub fn run_watchdog() -> io::Result<()> {
     let private = PrivateFolder::open_in(Path::new(private_parent))?;
     let abandoned = Journal::lock(&private)?.abandoned()?;
     let mut grace = Duration::ZERO;
-    for processes in abandoned.iter().filter_map(|baseline| baseline.processes.as_ref()) {
+    for processes in abandoned
+        .iter()
+        .filter_map(|baseline| baseline.processes.as_ref())
+    {
         // One that has already gone may have been killed along with its owner.
         if processes.wait(Duration::ZERO) {
             grace = grace.max(processes.grace());

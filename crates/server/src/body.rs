@@ -50,11 +50,15 @@ pub(crate) fn stored(answer: StoredAnswer) -> Response {
         StoredAnswer::File(file, length) => (file, length),
     };
     let pieces = futures_util::stream::try_unfold(file, |file| async {
-        tokio::task::spawn_blocking(|| Ok::<_, io::Error>(next_piece(&file)?.map(|piece| (piece, file))))
-            .await?
+        tokio::task::spawn_blocking(|| {
+            Ok::<_, io::Error>(next_piece(&file)?.map(|piece| (piece, file)))
+        })
+        .await?
     });
-    let headers =
-        [(header::CONTENT_TYPE, "application/json".into()), (header::CONTENT_LENGTH, length.to_string())];
+    let headers = [
+        (header::CONTENT_TYPE, "application/json".into()),
+        (header::CONTENT_LENGTH, length.to_string()),
+    ];
     (headers, Body::from_stream(pieces)).into_response()
 }
 
@@ -72,7 +76,9 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Json<T> {
         let parsed = if bytes.len() <= QUICK_JSON_BYTES {
             parse(&bytes)
         } else {
-            tokio::task::spawn_blocking(move || parse(&bytes)).await.map_err(|_| crate::error::internal())?
+            tokio::task::spawn_blocking(move || parse(&bytes))
+                .await
+                .map_err(|_| crate::error::internal())?
         };
         Ok(Self(parsed?))
     }
@@ -90,17 +96,26 @@ pub(crate) async fn whole(mut body: Body, most: usize) -> Result<Vec<u8>, Refusa
     let gather = async {
         let mut bytes = Vec::new();
         while bytes.len() as u64 + body.size_hint().lower() <= most as u64 {
-            let Some(chunk) = next_chunk(&mut body).await? else { return Ok(bytes) };
+            let Some(chunk) = next_chunk(&mut body).await? else {
+                return Ok(bytes);
+            };
             bytes.extend_from_slice(&chunk);
         }
-        Err(too_large(&format!("is over the limit of {}", Size(most as u64))))
+        Err(too_large(&format!(
+            "is over the limit of {}",
+            Size(most as u64)
+        )))
     };
-    timeout(JSON_PATIENCE, gather).await.map_err(|_| stalled())?
+    timeout(JSON_PATIENCE, gather)
+        .await
+        .map_err(|_| stalled())?
 }
 
 pub(crate) fn check_value_count(json: &[u8]) -> Result<(), Refusal> {
     if count_commas(json) > MOST_JSON_VALUES {
-        return Err(too_large(&format!("has more than {MOST_JSON_VALUES} values")));
+        return Err(too_large(&format!(
+            "has more than {MOST_JSON_VALUES} values"
+        )));
     }
     Ok(())
 }
@@ -119,7 +134,10 @@ fn invalid_json(place: String, error: serde_json::Error) -> Refusal {
         _ if !error.is_data() => format!("the body is not valid JSON: {cause}"),
         place => format!("`{place}`: {cause}"),
     };
-    Refusal::invalid(visible(&message), "correct or remove it; /openapi.json lists every field")
+    Refusal::invalid(
+        visible(&message),
+        "correct or remove it; /openapi.json lists every field",
+    )
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
@@ -138,7 +156,10 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
     let mut reader = serde_json::Deserializer::from_slice(text);
     let value = serde_path_to_error::deserialize(&mut reader)
         .map_err(|error| invalid_json(error.path().to_string(), error.into_inner()))?;
-    reader.end().map(|()| value).map_err(|error| invalid_json(String::new(), error))
+    reader
+        .end()
+        .map(|()| value)
+        .map_err(|error| invalid_json(String::new(), error))
 }
 
 /// Those outside strings.
@@ -156,16 +177,24 @@ fn count_commas(text: &[u8]) -> usize {
 }
 
 fn stalled() -> Refusal {
-    Refusal::new(Code::RequestTimeout, "the request's body stalled", "send it without a pause of 10 seconds")
+    Refusal::new(
+        Code::RequestTimeout,
+        "the request's body stalled",
+        "send it without a pause of 10 seconds",
+    )
 }
 
 pub(crate) async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>, Refusal> {
-    match timeout(PAUSE_PATIENCE, body.frame()).await.map_err(|_| stalled())? {
+    match timeout(PAUSE_PATIENCE, body.frame())
+        .await
+        .map_err(|_| stalled())?
+    {
         None => Ok(None),
         Some(Ok(frame)) => Ok(Some(frame.into_data().unwrap_or_default())),
-        Some(Err(error)) => {
-            Err(Refusal::invalid(format!("the request's body was cut off: {error}"), "send it again"))
-        }
+        Some(Err(error)) => Err(Refusal::invalid(
+            format!("the request's body was cut off: {error}"),
+            "send it again",
+        )),
     }
 }
 
@@ -173,17 +202,27 @@ pub(crate) type Piece = Result<Bytes, Refusal>;
 
 /// A response body that a blocking thread fills. An error in it cuts the connection, so that the client
 /// cannot take a part for the whole. `held` is dropped when the body is.
-pub(crate) fn streamed(first: Bytes, mut rest: mpsc::Receiver<Piece>, held: impl Send + 'static) -> Body {
+pub(crate) fn streamed(
+    first: Bytes,
+    mut rest: mpsc::Receiver<Piece>,
+    held: impl Send + 'static,
+) -> Body {
     let mut first = Some(Ok(first));
     Body::from_stream(futures_util::stream::poll_fn(move |context| {
         let _held = &held;
-        first.take().map_or_else(|| rest.poll_recv(context), |first| Some(first).into())
+        first
+            .take()
+            .map_or_else(|| rest.poll_recv(context), |first| Some(first).into())
     }))
 }
 
 /// Keeps `held` until nearly all of the body has been taken by the client.
 pub(crate) fn holding(body: Body, held: impl Send + Unpin + 'static) -> Body {
-    Body::new(Holding { body, rest: Bytes::new(), _held: held })
+    Body::new(Holding {
+        body,
+        rest: Bytes::new(),
+        _held: held,
+    })
 }
 
 struct Holding<T> {
@@ -217,6 +256,8 @@ impl<T: Unpin> HttpBody for Holding<T> {
 
     fn size_hint(&self) -> SizeHint {
         let exact = self.body.size_hint().exact();
-        exact.map(|bytes| SizeHint::with_exact(bytes + self.rest.len() as u64)).unwrap_or_default()
+        exact
+            .map(|bytes| SizeHint::with_exact(bytes + self.rest.len() as u64))
+            .unwrap_or_default()
     }
 }

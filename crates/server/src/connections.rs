@@ -60,7 +60,10 @@ impl Connection {
     }
 
     fn leave_the_idle(&self) {
-        self.idle.by_age.lock().remove(&self.idle_since.load(Ordering::Relaxed));
+        self.idle
+            .by_age
+            .lock()
+            .remove(&self.idle_since.load(Ordering::Relaxed));
     }
 }
 
@@ -97,8 +100,15 @@ impl Listener {
             )
         };
         let listener = TcpListener::bind(transport.address).await.map_err(refuse)?;
-        let scheme = if transport.tls.is_some() { "https" } else { "http" };
-        tracing::info!(url = format!("{scheme}://{}", listener.local_addr().map_err(refuse)?), "listening");
+        let scheme = if transport.tls.is_some() {
+            "https"
+        } else {
+            "http"
+        };
+        tracing::info!(
+            url = format!("{scheme}://{}", listener.local_addr().map_err(refuse)?),
+            "listening"
+        );
         Ok(Self::Tcp(listener))
     }
 
@@ -124,28 +134,49 @@ pub(crate) async fn serve(
 ) -> Result<(), Refusal> {
     // The rest of the descriptors are for sandboxes.
     let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    let most = open_files.map_or(MOST_CONNECTIONS, |files| MOST_CONNECTIONS.min(files as usize / 3));
-    let (closing, idle, mut stopped) = (watch::Sender::new(()), Arc::<Idle>::default(), pin!(stopped));
+    let most = open_files.map_or(MOST_CONNECTIONS, |files| {
+        MOST_CONNECTIONS.min(files as usize / 3)
+    });
+    let (closing, idle, mut stopped) = (
+        watch::Sender::new(()),
+        Arc::<Idle>::default(),
+        pin!(stopped),
+    );
     let result = loop {
         let socket = tokio::select! {
             accepted = listener.accept() => accepted,
             result = &mut stopped => break result,
         };
-        let Ok(socket) = socket.inspect_err(|error| tracing::warn!(%error, "could not accept a connection"))
+        let Ok(socket) =
+            socket.inspect_err(|error| tracing::warn!(%error, "could not accept a connection"))
         else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
         if closing.receiver_count() >= most {
-            let Some((_, oldest)) = idle.by_age.lock().pop_first() else { continue };
+            let Some((_, oldest)) = idle.by_age.lock().pop_first() else {
+                continue;
+            };
             oldest.notify_one();
         }
         let evicted = Arc::new(Notify::new());
-        let connection =
-            Arc::new(Connection { idle: idle.clone(), idle_since: 0.into(), evicted: evicted.clone() });
+        let connection = Arc::new(Connection {
+            idle: idle.clone(),
+            idle_since: 0.into(),
+            evicted: evicted.clone(),
+        });
         connection.join_the_idle();
-        let talk = Talk { router: router.clone(), connection, closing: closing.subscribe() };
-        let tls = app.transport.read().tls.clone().filter(|_| matches!(listener, Listener::Tcp(_)));
+        let talk = Talk {
+            router: router.clone(),
+            connection,
+            closing: closing.subscribe(),
+        };
+        let tls = app
+            .transport
+            .read()
+            .tls
+            .clone()
+            .filter(|_| matches!(listener, Listener::Tcp(_)));
         tokio::spawn(async move {
             tokio::select! { () = talk.over(socket, tls) => {}, () = evicted.notified() => {} }
         });
@@ -185,12 +216,16 @@ impl Talk {
     }
 
     async fn http(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) {
-        let answer = hyper::service::service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
-            request.extensions_mut().insert(self.connection.clone());
-            self.router.clone().call(request)
-        });
+        let answer =
+            hyper::service::service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
+                request.extensions_mut().insert(self.connection.clone());
+                self.router.clone().call(request)
+            });
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE).max_buf_size(MOST_HEADER_BYTES);
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEADER_PATIENCE)
+            .max_buf_size(MOST_HEADER_BYTES);
         let mut talking = pin!(builder.serve_connection(TokioIo::new(stream), answer));
         tokio::select! {
             _ = talking.as_mut() => return,

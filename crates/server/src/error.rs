@@ -49,11 +49,18 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let code = self.error.code;
         let body = serde_json::to_string(&self).expect("a refusal is plain data");
-        let mut response = (status(code), [(header::CONTENT_TYPE, "application/json")], body).into_response();
+        let mut response = (
+            status(code),
+            [(header::CONTENT_TYPE, "application/json")],
+            body,
+        )
+            .into_response();
         let (headers, value) = (response.headers_mut(), HeaderValue::from_static);
         match code {
             Code::Unauthorized => headers.insert(header::WWW_AUTHENTICATE, value("Bearer")),
-            Code::QuotaExceeded | Code::ShuttingDown => headers.insert(header::RETRY_AFTER, value("1")),
+            Code::QuotaExceeded | Code::ShuttingDown => {
+                headers.insert(header::RETRY_AFTER, value("1"))
+            }
             _ => None,
         };
         // For the guard, which records every refusal and gives it a borrowed protocol's shape.

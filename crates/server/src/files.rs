@@ -65,16 +65,29 @@ impl Files {
 
     /// For a protocol that answers with the whole file inside JSON.
     pub async fn read(&self, path: OsString, most: Size) -> Result<Vec<u8>, Refusal> {
-        let message = format!("{} is over the {most} that this call reads", quoted(&path.to_string_lossy()));
+        let message = format!(
+            "{} is over the {most} that this call reads",
+            quoted(&path.to_string_lossy())
+        );
         self.blocking(move |Self { app, who, sandbox }| {
             let mut content = Vec::new();
-            app.service.call(who, sandbox, Call::Read(path), Source::Nothing, &mut |chunk| {
-                if (content.len() + chunk.len()) as u64 > most.0 {
-                    return Err(Refusal::new(Code::TooLarge, &message, "read it in parts, with code"));
-                }
-                content.extend(chunk);
-                Ok(())
-            })?;
+            app.service.call(
+                who,
+                sandbox,
+                Call::Read(path),
+                Source::Nothing,
+                &mut |chunk| {
+                    if (content.len() + chunk.len()) as u64 > most.0 {
+                        return Err(Refusal::new(
+                            Code::TooLarge,
+                            &message,
+                            "read it in parts, with code",
+                        ));
+                    }
+                    content.extend(chunk);
+                    Ok(())
+                },
+            )?;
             Ok(content)
         })
         .await
@@ -85,14 +98,19 @@ impl Files {
         let done = self.app.blocking(move |app| {
             let hung_up = |_| Refusal::invalid("the caller hung up", "read the whole answer");
             let mut sink = |bytes: Vec<u8>| out.blocking_send(Ok(bytes.into())).map_err(hung_up);
-            let read = app.service.call(&self.who, &self.sandbox, call, Source::Nothing, &mut sink);
+            let read = app
+                .service
+                .call(&self.who, &self.sandbox, call, Source::Nothing, &mut sink);
             read.or_else(|refusal| out.blocking_send(Err(refusal)).map_err(hung_up))
         });
         let first = match pieces.recv().await {
             Some(first) => first?,
             None => done.await.map(|()| Bytes::new())?,
         };
-        let headers = [(header::CONTENT_TYPE, media_type), (header::CONTENT_DISPOSITION, "attachment")];
+        let headers = [
+            (header::CONTENT_TYPE, media_type),
+            (header::CONTENT_DISPOSITION, "attachment"),
+        ];
         Ok((headers, streamed(first, pieces, ())).into_response())
     }
 }

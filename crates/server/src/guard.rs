@@ -51,14 +51,24 @@ pub(crate) struct Guard {
     pub parameters: HashMap<String, Vec<String>>,
 }
 
-pub(crate) async fn guard(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Response {
+pub(crate) async fn guard(
+    State(guard): State<Arc<Guard>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let (app, started) = (&guard.app, Instant::now());
     let matched = request.extensions().get::<MatchedPath>().cloned();
     let path = matched.as_ref().map_or(NO_ROUTE, MatchedPath::as_str);
     // A made-up method must not become a label or a log field.
-    let method = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE]
-        .into_iter()
-        .find(|known| known == request.method());
+    let method = [
+        Method::GET,
+        Method::POST,
+        Method::PUT,
+        Method::PATCH,
+        Method::DELETE,
+    ]
+    .into_iter()
+    .find(|known| known == request.method());
     let route = format!("{} {path}", method.as_ref().map_or("OTHER", Method::as_str));
 
     let (mut who, access, protocol) = (None, Access::of(path), Protocol::of(request.uri().path()));
@@ -75,16 +85,35 @@ pub(crate) async fn guard(State(guard): State<Arc<Guard>>, mut request: Request,
         (Ok(_), None) => Ok(reword(protocol, next.run(request).await)),
         (Err(refusal), _) => Err(refusal),
     };
-    let mut response =
-        answered.unwrap_or_else(|refusal| reword(protocol, ApiError::from(refusal).into_response()));
-    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    let mut response = answered
+        .unwrap_or_else(|refusal| reword(protocol, ApiError::from(refusal).into_response()));
+    response.headers_mut().insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
+    response
+        .headers_mut()
+        .insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
 
-    let (status, code) = (response.status().as_u16(), response.extensions().get::<Code>().copied());
-    app.metrics.count_request(&route, status, started.elapsed(), code);
+    let (status, code) = (
+        response.status().as_u16(),
+        response.extensions().get::<Code>().copied(),
+    );
+    app.metrics
+        .count_request(&route, status, started.elapsed(), code);
     if access != Access::Open {
-        let (tenant, ms) = (who.as_ref().map(|who| &*who.tenant), started.elapsed().as_millis() as u64);
-        tracing::info!(route, status, tenant, code = code.map(Code::name), ms, "request");
+        let (tenant, ms) = (
+            who.as_ref().map(|who| &*who.tenant),
+            started.elapsed().as_millis() as u64,
+        );
+        tracing::info!(
+            route,
+            status,
+            tenant,
+            code = code.map(Code::name),
+            ms,
+            "request"
+        );
         if let Some(code) = code {
             app.record_refusal(who, route, code).await;
         }
@@ -93,12 +122,18 @@ pub(crate) async fn guard(State(guard): State<Arc<Guard>>, mut request: Request,
 }
 
 impl App {
-    pub(crate) async fn record_refusal(self: &Arc<Self>, who: Option<Token>, route: String, code: Code) {
+    pub(crate) async fn record_refusal(
+        self: &Arc<Self>,
+        who: Option<Token>,
+        route: String,
+        code: Code,
+    ) {
         if code != Code::AuditUnavailable
             && let Some(skipped) = self.service.refusal_is_due(who.as_ref())
         {
             let record = move |app: &App| {
-                app.service.record_refusal(who.as_ref(), &route, code, skipped);
+                app.service
+                    .record_refusal(who.as_ref(), &route, code, skipped);
                 Ok(())
             };
             // The refusal stands whether or not it could be recorded.
@@ -116,9 +151,16 @@ impl Guard {
         who: &mut Option<Token>,
     ) -> Result<Option<(Permit, Option<Busy>)>, Refusal> {
         // The parser's own limit is looser than this by as much as one read brings.
-        let header_bytes = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+        let header_bytes = request
+            .headers()
+            .iter()
+            .map(|(name, value)| name.as_str().len() + value.len());
         if header_bytes.sum::<usize>() > MOST_HEADER_BYTES {
-            return Err(Refusal::new(Code::TooLarge, "the headers are over 64K", "send less in them"));
+            return Err(Refusal::new(
+                Code::TooLarge,
+                "the headers are over 64K",
+                "send less in them",
+            ));
         }
         if access == Access::Open {
             return Ok(None);
@@ -128,21 +170,33 @@ impl Guard {
         if let Access::Role(needed) = access
             && ![needed, Role::Admin].contains(&token.role)
         {
-            let message = format!("this route needs the role `{needed}`, and the token has `{}`", token.role);
+            let message = format!(
+                "this route needs the role `{needed}`, and the token has `{}`",
+                token.role
+            );
             return Err(Refusal::new(
                 Code::Denied,
                 message,
                 format!("use a token made with --role {needed}"),
             ));
         }
-        self.parameters.get(route).map(|known| Query::of(request.uri()).check(known)).transpose()?;
+        self.parameters
+            .get(route)
+            .map(|known| Query::of(request.uri()).check(known))
+            .transpose()?;
         request.extensions_mut().insert(token.clone());
-        Ok(Some((permit, request.extensions().get().map(Connection::mark_busy))))
+        Ok(Some((
+            permit,
+            request.extensions().get().map(Connection::mark_busy),
+        )))
     }
 }
 
 fn bearer(headers: &HeaderMap) -> Result<&str, Refusal> {
-    let given = headers.get(header::AUTHORIZATION).into_iter().flat_map(HeaderValue::to_str);
+    let given = headers
+        .get(header::AUTHORIZATION)
+        .into_iter()
+        .flat_map(HeaderValue::to_str);
     let mut given = given
         .filter_map(|value| value.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));

@@ -66,7 +66,12 @@ struct App {
 /// Serves until SIGTERM or SIGINT.
 pub fn serve(options: &Options) -> Result<(), Refusal> {
     let _flush_at_exit = logging::start();
-    let Options { state, listen, config, unsafe_host } = options;
+    let Options {
+        state,
+        listen,
+        config,
+        unsafe_host,
+    } = options;
     let setup = Setup {
         state: state.clone(),
         config: config.clone(),
@@ -82,23 +87,44 @@ pub fn serve(options: &Options) -> Result<(), Refusal> {
         );
     }
     let transport = app.transport.read().clone();
-    block_on(async { run(app, Listener::tcp(&transport).await?, std::future::pending()).await })
+    block_on(async {
+        run(
+            app,
+            Listener::tcp(&transport).await?,
+            std::future::pending(),
+        )
+        .await
+    })
 }
 
 fn block_on(serving: impl Future<Output = Result<(), Refusal>>) -> Result<(), Refusal> {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    let runtime =
-        builder.max_blocking_threads(MOST_BLOCKING_THREADS).enable_all().build().map_err(cannot_start)?;
+    let runtime = builder
+        .max_blocking_threads(MOST_BLOCKING_THREADS)
+        .enable_all()
+        .build()
+        .map_err(cannot_start)?;
     let served = runtime.block_on(serving);
     runtime.shutdown_timeout(Duration::from_secs(2));
     served
 }
 
 /// Serves until a signal, or until `abandoned` completes.
-async fn run(app: Arc<App>, listener: Listener, abandoned: impl Future<Output = ()>) -> Result<(), Refusal> {
-    let [terminate, interrupt, hang_up] =
-        [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
-    let (mut terminate, mut interrupt) = (terminate.map_err(cannot_start)?, interrupt.map_err(cannot_start)?);
+async fn run(
+    app: Arc<App>,
+    listener: Listener,
+    abandoned: impl Future<Output = ()>,
+) -> Result<(), Refusal> {
+    let [terminate, interrupt, hang_up] = [
+        SignalKind::terminate(),
+        SignalKind::interrupt(),
+        SignalKind::hangup(),
+    ]
+    .map(signal);
+    let (mut terminate, mut interrupt) = (
+        terminate.map_err(cannot_start)?,
+        interrupt.map_err(cannot_start)?,
+    );
     let (mut hang_up, reloader) = (hang_up.map_err(cannot_start)?, app.clone());
     tokio::spawn(async move {
         while hang_up.recv().await.is_some() {
@@ -107,12 +133,18 @@ async fn run(app: Arc<App>, listener: Listener, abandoned: impl Future<Output = 
         }
     });
     tokio::spawn(app.clone().every(TIDY_EVERY, Service::flush));
-    tokio::spawn(app.clone().every(TIDY_EVERY, |service| service.expire_sandboxes(None)));
+    tokio::spawn(
+        app.clone()
+            .every(TIDY_EVERY, |service| service.expire_sandboxes(None)),
+    );
     tokio::spawn(app.clone().every(TIDY_EVERY, Service::stop_idle_sandboxes));
     tokio::spawn(app.clone().every(TIDY_EVERY, Service::expire_pools));
     tokio::spawn(app.clone().every(TIDY_EVERY, Service::recheck_grants));
     tokio::spawn(approvals::start_approved_runs(app.clone()));
-    tokio::spawn(app.clone().every(EXPIRE_RESULTS_EVERY, Service::expire_results));
+    tokio::spawn(
+        app.clone()
+            .every(EXPIRE_RESULTS_EVERY, Service::expire_results),
+    );
 
     let stopped = async {
         let is_awaited = tokio::select! {
@@ -127,15 +159,29 @@ async fn run(app: Arc<App>, listener: Listener, abandoned: impl Future<Output = 
         })
         .await
     };
-    connections::serve(&app, listener, console::beside(&app, routes::router(&app)), stopped).await
+    connections::serve(
+        &app,
+        listener,
+        console::beside(&app, routes::router(&app)),
+        stopped,
+    )
+    .await
 }
 
 impl App {
     fn start(setup: Setup, listen: Option<SocketAddr>) -> Result<Arc<Self>, Refusal> {
         let limit = rustix::process::getrlimit(Resource::Nofile);
-        let wanted = limit.maximum.map_or(MOST_OPEN_FILES, |hard| hard.min(MOST_OPEN_FILES));
-        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit })
-            .map_err(cannot_start)?;
+        let wanted = limit
+            .maximum
+            .map_or(MOST_OPEN_FILES, |hard| hard.min(MOST_OPEN_FILES));
+        rustix::process::setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: Some(wanted),
+                ..limit
+            },
+        )
+        .map_err(cannot_start)?;
         let mut transport = None;
         let service = Service::start(setup, |settings| {
             transport = Some(Transport::new(settings, listen)?);
@@ -174,8 +220,9 @@ impl App {
     }
 
     fn reload(&self, who: Option<&Token>) -> Result<(), Refusal> {
-        let transport =
-            self.service.reload(who, |settings| self.transport.read().successor(settings, self.listen))?;
+        let transport = self.service.reload(who, |settings| {
+            self.transport.read().successor(settings, self.listen)
+        })?;
         *self.transport.write() = transport;
         Ok(())
     }

@@ -35,7 +35,11 @@ pub(crate) struct Flusher(SyncSender<Message>);
 impl Drop for Flusher {
     fn drop(&mut self) {
         let (done, flushed) = mpsc::sync_channel(0);
-        drop(self.0.try_send(Message::Flush(done)).map(|()| flushed.recv_timeout(Duration::from_secs(1))));
+        drop(
+            self.0
+                .try_send(Message::Flush(done))
+                .map(|()| flushed.recv_timeout(Duration::from_secs(1))),
+        );
     }
 }
 
@@ -50,13 +54,22 @@ pub(crate) fn start() -> Flusher {
         }
     });
     let lines = sender.clone();
-    let format = tracing_subscriber::fmt().with_target(false).with_writer(move || Lines(lines.clone()));
+    let format = tracing_subscriber::fmt()
+        .with_target(false)
+        .with_writer(move || Lines(lines.clone()));
     // Below that, it writes several lines for each request, and quotes what the client sent.
-    let levels = Targets::new().with_default(Level::INFO).with_target("rmcp", Level::ERROR);
+    let levels = Targets::new()
+        .with_default(Level::INFO)
+        .with_target("rmcp", Level::ERROR);
     if io::stderr().is_terminal() {
         format.finish().with(levels).init()
     } else {
-        format.json().flatten_event(true).finish().with(levels).init()
+        format
+            .json()
+            .flatten_event(true)
+            .finish()
+            .with(levels)
+            .init()
     }
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
     Flusher(sender)

@@ -26,38 +26,64 @@ impl Metrics {
         let mut own = Self {
             registry: Registry::with_prefix("shutfast"),
             requests: Family::default(),
-            seconds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 10))),
+            seconds: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.001, 4.0, 10))
+            }),
             runs: Family::default(),
             refusals: Family::default(),
             runs_in_progress: Gauge::default(),
             sandboxes: Gauge::default(),
         };
-        own.registry.register("http_requests", "Requests answered", own.requests.clone());
-        own.registry.register("http_request_seconds", "Time until an answer began", own.seconds.clone());
-        own.registry.register("runs", "Runs that ended", own.runs.clone());
-        own.registry.register("refusals", "Requests that got an error", own.refusals.clone());
-        own.registry.register("runs_in_progress", "Runs in progress", own.runs_in_progress.clone());
-        own.registry.register("sandboxes", "Lasting sandboxes", own.sandboxes.clone());
+        own.registry
+            .register("http_requests", "Requests answered", own.requests.clone());
+        own.registry.register(
+            "http_request_seconds",
+            "Time until an answer began",
+            own.seconds.clone(),
+        );
+        own.registry
+            .register("runs", "Runs that ended", own.runs.clone());
+        own.registry.register(
+            "refusals",
+            "Requests that got an error",
+            own.refusals.clone(),
+        );
+        own.registry.register(
+            "runs_in_progress",
+            "Runs in progress",
+            own.runs_in_progress.clone(),
+        );
+        own.registry
+            .register("sandboxes", "Lasting sandboxes", own.sandboxes.clone());
         own
     }
 
     pub fn count_request(&self, route: &str, status: u16, took: Duration, refused: Option<Code>) {
-        self.requests.get_or_create(&[("route", route.into()), ("status", status.to_string())]).inc();
-        self.seconds.get_or_create(&[("route", route.into())]).observe(took.as_secs_f64());
+        self.requests
+            .get_or_create(&[("route", route.into()), ("status", status.to_string())])
+            .inc();
+        self.seconds
+            .get_or_create(&[("route", route.into())])
+            .observe(took.as_secs_f64());
         if let Some(code) = refused {
-            self.refusals.get_or_create(&[("code", code.to_string())]).inc();
+            self.refusals
+                .get_or_create(&[("code", code.to_string())])
+                .inc();
         }
     }
 
     pub fn count_run(&self, outcome: Outcome) {
-        self.runs.get_or_create(&[("outcome", outcome.to_string())]).inc();
+        self.runs
+            .get_or_create(&[("outcome", outcome.to_string())])
+            .inc();
     }
 
     pub fn render(&self, (runs, sandboxes): (usize, usize)) -> String {
         self.runs_in_progress.set(runs as i64);
         self.sandboxes.set(sandboxes as i64);
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("writing to a string");
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("writing to a string");
         text
     }
 }

@@ -21,10 +21,17 @@ const MOST_FOLDER_BYTES: usize = 70;
 /// A state folder that is removed when this is dropped.
 pub(crate) fn passing_state() -> Result<tempfile::TempDir, Refusal> {
     let usual = std::env::temp_dir();
-    let fits = usual.is_absolute() && usual.to_str().is_some_and(|path| path.len() <= MOST_FOLDER_BYTES);
+    let fits = usual.is_absolute()
+        && usual
+            .to_str()
+            .is_some_and(|path| path.len() <= MOST_FOLDER_BYTES);
     let mut folder = tempfile::Builder::new();
-    folder.prefix("shutfast-").permissions(Permissions::from_mode(0o700));
-    folder.tempdir_in(if fits { &usual } else { Path::new("/tmp") }).map_err(cannot_start)
+    folder
+        .prefix("shutfast-")
+        .permissions(Permissions::from_mode(0o700));
+    folder
+        .tempdir_in(if fits { &usual } else { Path::new("/tmp") })
+        .map_err(cannot_start)
 }
 
 /// `announce` is given the socket and the tokens, once requests can be made.
@@ -35,15 +42,25 @@ pub fn serve_privately(
 ) -> Result<(), Refusal> {
     let state = passing_state()?;
     let app = App::start(
-        Setup { state: state.path().into(), config, unsafe_host, private: true, only_policy: None },
+        Setup {
+            state: state.path().into(),
+            config,
+            unsafe_host,
+            private: true,
+            only_policy: None,
+        },
         None,
     )?;
-    let (socket, (hang_up, abandoned)) = (state.path().join("socket"), tokio::sync::oneshot::channel::<()>());
+    let (socket, (hang_up, abandoned)) = (
+        state.path().join("socket"),
+        tokio::sync::oneshot::channel::<()>(),
+    );
     let token = |role| app.service.store().create_token(TENANT, role, None, None);
-    let access =
-        json!({ "socket": socket, "token": token(Role::Run)?, "approver_token": token(Role::Approve)? });
+    let access = json!({ "socket": socket, "token": token(Role::Run)?, "approver_token": token(Role::Approve)? });
     let watch = move || drop((io::copy(&mut io::stdin(), &mut io::sink()), hang_up));
-    std::thread::Builder::new().spawn(watch).map_err(cannot_start)?;
+    std::thread::Builder::new()
+        .spawn(watch)
+        .map_err(cannot_start)?;
     let served = block_on(async {
         let listener = Listener::Unix(UnixListener::bind(&socket).map_err(cannot_start)?);
         // Under `landlock`, root's sandboxes must be able to pass through the folder.

@@ -28,13 +28,23 @@ impl<S: Sync> FromRequestParts<S> for Query {
 impl Query {
     /// Decoded as a form is: `+` is a space.
     pub fn of(uri: &Uri) -> Self {
-        let decode =
-            |text: &str| percent_encoding::percent_decode_str(&text.replace('+', " ")).collect::<Vec<u8>>();
-        let pairs = uri.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
+        let decode = |text: &str| {
+            percent_encoding::percent_decode_str(&text.replace('+', " ")).collect::<Vec<u8>>()
+        };
+        let pairs = uri
+            .query()
+            .unwrap_or_default()
+            .split('&')
+            .filter(|pair| !pair.is_empty());
         let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
         Self(
             pairs
-                .map(|(name, value)| (String::from_utf8_lossy(&decode(name)).into_owned(), decode(value)))
+                .map(|(name, value)| {
+                    (
+                        String::from_utf8_lossy(&decode(name)).into_owned(),
+                        decode(value),
+                    )
+                })
                 .collect(),
         )
     }
@@ -47,7 +57,10 @@ impl Query {
                 } else {
                     format!("use {}", known.join(", "))
                 };
-                return Err(Refusal::invalid(format!("unknown query parameter {}", quoted(name)), remedy));
+                return Err(Refusal::invalid(
+                    format!("unknown query parameter {}", quoted(name)),
+                    remedy,
+                ));
             }
             if self.0[..at].iter().any(|(earlier, _)| earlier == name) {
                 return Err(Refusal::invalid(
@@ -60,18 +73,31 @@ impl Query {
     }
 
     fn bytes(&self, name: &str) -> Option<&[u8]> {
-        self.0.iter().find(|(given, _)| given == name).map(|(_, value)| &**value)
+        self.0
+            .iter()
+            .find(|(given, _)| given == name)
+            .map(|(_, value)| &**value)
     }
 
     pub fn value<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Refusal> {
-        let invalid =
-            |error| Refusal::invalid(format!("the query parameter `{name}`: {error}"), "correct it");
-        self.bytes(name).map(|value| String::from_utf8_lossy(value).parse().map_err(invalid)).transpose()
+        let invalid = |error| {
+            Refusal::invalid(
+                format!("the query parameter `{name}`: {error}"),
+                "correct it",
+            )
+        };
+        self.bytes(name)
+            .map(|value| String::from_utf8_lossy(value).parse().map_err(invalid))
+            .transpose()
     }
 
     /// Until when the caller is willing to `wait`.
     pub fn deadline(&self) -> Result<Instant, Refusal> {
-        let wait = if self.bytes("wait") == Some(b"0") { None } else { self.value::<Span>("wait")? };
+        let wait = if self.bytes("wait") == Some(b"0") {
+            None
+        } else {
+            self.value::<Span>("wait")?
+        };
         if wait > Some(LONGEST_WAIT) {
             let message = format!("`wait` is above the limit of {LONGEST_WAIT}");
             return Err(Refusal::invalid(message, "wait again when it runs out"));
@@ -92,12 +118,20 @@ impl Query {
 
     pub fn path(&self, name: &str) -> Result<OsString, Refusal> {
         let missing = || {
-            Refusal::invalid(format!("the query parameter `{name}` is missing"), format!("add ?{name}=..."))
+            Refusal::invalid(
+                format!("the query parameter `{name}` is missing"),
+                format!("add ?{name}=..."),
+            )
         };
         check_path(self.bytes(name).ok_or_else(missing)?.into())
     }
 
     pub fn path_or_workspace(&self) -> Result<OsString, Refusal> {
-        check_path(self.bytes("path").filter(|path| !path.is_empty()).unwrap_or(b".").into())
+        check_path(
+            self.bytes("path")
+                .filter(|path| !path.is_empty())
+                .unwrap_or(b".")
+                .into(),
+        )
     }
 }

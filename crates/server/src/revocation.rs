@@ -39,7 +39,10 @@ pub(crate) async fn answer_while_valid<F: Future<Output = Response>>(
         refusal = first_failure(&check) => return Err(refusal),
     };
     check()?;
-    let is_events = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == EVENT_STREAM);
+    let is_events = response
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|kind| kind == EVENT_STREAM);
     Ok(response.map(|body| match body.size_hint().exact() {
         Some(..=MAX_UNCHECKED_BYTES) => holding(body, held),
         _ => CheckedBody::wrap(holding(body, held), check, is_events),
@@ -66,7 +69,13 @@ struct CheckedBody {
 impl CheckedBody {
     fn wrap(body: Body, check: AccessCheck, is_events: bool) -> Body {
         let timer = Box::pin(sleep(CHECK_EVERY));
-        Body::new(Self { body, check, timer, is_events, is_between_events: is_events })
+        Body::new(Self {
+            body,
+            check,
+            timer,
+            is_events,
+            is_between_events: is_events,
+        })
     }
 
     /// An event stream is told why it ends. Any other body fails, so that a part cannot pass for the whole.
@@ -75,7 +84,9 @@ impl CheckedBody {
         if !self.is_between_events {
             return Err(axum::Error::new(refusal));
         }
-        Ok(Frame::data(format!("event: error\ndata: {}\n\n", json!({ "error": refusal })).into()))
+        Ok(Frame::data(
+            format!("event: error\ndata: {}\n\n", json!({ "error": refusal })).into(),
+        ))
     }
 }
 
@@ -101,7 +112,8 @@ impl HttpBody for CheckedBody {
             }
             if let Poll::Ready(frame) = polled {
                 if let Some(Ok(frame)) = &frame {
-                    let ends_an_event = frame.data_ref().is_some_and(|data| data.ends_with(b"\n\n"));
+                    let ends_an_event =
+                        frame.data_ref().is_some_and(|data| data.ends_with(b"\n\n"));
                     self.is_between_events = self.is_events && ends_an_event;
                 }
                 return Poll::Ready(frame);

@@ -32,7 +32,11 @@ impl App {
             Ok(Executed::Ended(ended)) => self.metrics.count_run(ended.result.outcome),
             Ok(Executed::Waiting(approval)) => {
                 self.approvals_changed.notify_waiters();
-                self.transport.read().webhook.iter().for_each(|webhook| webhook.clone().announce(approval));
+                self.transport
+                    .read()
+                    .webhook
+                    .iter()
+                    .for_each(|webhook| webhook.clone().announce(approval));
             }
             Err(_) => {}
         }
@@ -50,11 +54,16 @@ impl App {
         let look = move |app: &Self| app.service.find_run(&asker, &run);
         loop {
             let any_ended = self.run_ended.notified();
-            if self.service.running(who, id).is_some() && timeout_at(deadline, any_ended).await.is_ok() {
+            if self.service.running(who, id).is_some()
+                && timeout_at(deadline, any_ended).await.is_ok()
+            {
                 continue;
             }
             let is_decided = |found: &Lookup| !matches!(found, Lookup::Waiting(_));
-            match self.watch_approvals(deadline, look.clone(), is_decided).await? {
+            match self
+                .watch_approvals(deadline, look.clone(), is_decided)
+                .await?
+            {
                 Lookup::Running(_) if Instant::now() < deadline => {}
                 found => return Ok(found),
             }

@@ -26,7 +26,11 @@ impl Transport {
         let address = flag.unwrap_or(settings.listen);
         let tls = match (&settings.tls_certificate, &settings.tls_key) {
             (Some(chain), Some(key)) => Some(acceptor(chain, key)?),
-            (None, None) if address.ip().to_canonical().is_loopback() || settings.allow_plain_http => None,
+            (None, None)
+                if address.ip().to_canonical().is_loopback() || settings.allow_plain_http =>
+            {
+                None
+            }
             (None, None) => {
                 return Err(Refusal::invalid(
                     format!(
@@ -42,11 +46,19 @@ impl Transport {
                 ));
             }
         };
-        Ok(Self { address, tls, webhook: Webhook::new(settings)? })
+        Ok(Self {
+            address,
+            tls,
+            webhook: Webhook::new(settings)?,
+        })
     }
 
     /// For a reload, which can change all but the address and whether there is TLS.
-    pub fn successor(&self, settings: &ServerSettings, flag: Option<SocketAddr>) -> Result<Self, Refusal> {
+    pub fn successor(
+        &self,
+        settings: &ServerSettings,
+        flag: Option<SocketAddr>,
+    ) -> Result<Self, Refusal> {
         let next = Self::new(settings, flag)?;
         if (next.address, next.tls.is_some()) != (self.address, self.tls.is_some()) {
             return Err(Refusal::invalid(
@@ -60,16 +72,21 @@ impl Transport {
 
 fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Refusal> {
     fn unusable(setting: &str, file: &Path, cause: impl Display) -> Refusal {
-        let message =
-            format!("server.{setting}: {} cannot be used: {cause}", quoted(&file.to_string_lossy()));
-        Refusal::invalid(message, "give a PEM certificate chain, and its PEM key with no passphrase")
+        let message = format!(
+            "server.{setting}: {} cannot be used: {cause}",
+            quoted(&file.to_string_lossy())
+        );
+        Refusal::invalid(
+            message,
+            "give a PEM certificate chain, and its PEM key with no passphrase",
+        )
     }
     let read = |setting, file| {
         let bytes = std::fs::read(file).map_err(|error| unusable(setting, file, error))?;
         Ok(shutfast_policy::text::without_bom(&bytes).into_owned())
     };
-    let chain =
-        CertificateDer::pem_slice_iter(&read("tls_certificate", chain_file)?).collect::<Result<Vec<_>, _>>();
+    let chain = CertificateDer::pem_slice_iter(&read("tls_certificate", chain_file)?)
+        .collect::<Result<Vec<_>, _>>();
     let chain = chain.map_err(|error| unusable("tls_certificate", chain_file, error))?;
     // The parser's complaint may quote the key.
     let key = PrivateKeyDer::from_pem_slice(&read("tls_key", key_file)?);

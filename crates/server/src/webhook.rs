@@ -22,7 +22,11 @@ use tokio_rustls::rustls::pki_types::ServerName;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The pause before each attempt.
-const ATTEMPTS: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(10)];
+const ATTEMPTS: [Duration; 3] = [
+    Duration::ZERO,
+    Duration::from_secs(1),
+    Duration::from_secs(10),
+];
 const MOST_UNDELIVERED: usize = 256;
 const LEAST_SECRET_BYTES: usize = 16;
 const MOST_SECRET_BYTES: u64 = 4096;
@@ -42,13 +46,16 @@ impl Webhook {
             (None, None) => return Ok(None),
             (Some(url), Some(file)) => (url, file),
             _ => {
-                let message = "only one of server.webhook_url and server.webhook_secret_file is set";
+                let message =
+                    "only one of server.webhook_url and server.webhook_secret_file is set";
                 return Err(Refusal::invalid(message, "set both"));
             }
         };
         let is_web = |url: &Uri| {
             matches!(url.scheme_str(), Some("http" | "https"))
-                && url.authority().is_some_and(|authority| !authority.as_str().contains('@'))
+                && url
+                    .authority()
+                    .is_some_and(|authority| !authority.as_str().contains('@'))
         };
         let url = url.trim().parse().into_iter().find(is_web).ok_or_else(|| {
             Refusal::invalid(
@@ -56,22 +63,48 @@ impl Webhook {
                 "write https://HOST/PATH, with no user name",
             )
         })?;
-        let tls = (url.scheme_str() == Some("https")).then(connector).transpose()?;
-        let (key, room) = (read_key(secret_file)?, Arc::new(Semaphore::new(MOST_UNDELIVERED)));
-        Ok(Some(Arc::new(Self { url, key, tls, room })))
+        let tls = (url.scheme_str() == Some("https"))
+            .then(connector)
+            .transpose()?;
+        let (key, room) = (
+            read_key(secret_file)?,
+            Arc::new(Semaphore::new(MOST_UNDELIVERED)),
+        );
+        Ok(Some(Arc::new(Self {
+            url,
+            key,
+            tls,
+            room,
+        })))
     }
 
     /// It carries no code. The approval stands whether or not it is delivered.
     pub fn announce(self: Arc<Self>, approval: &Approval) {
-        let Approval { id, run, tenant, created_at, expires_at, .. } = approval;
-        let Question { source, reason, profile, .. } = &approval.question;
+        let Approval {
+            id,
+            run,
+            tenant,
+            created_at,
+            expires_at,
+            ..
+        } = approval;
+        let Question {
+            source,
+            reason,
+            profile,
+            ..
+        } = &approval.question;
         let data = json!({
             "id": id, "run": run, "tenant": tenant, "source": source, "reason": reason, "profile": profile,
             "expires_at": expires_at,
         });
-        let body = json!({ "type": "approval.requested", "timestamp": created_at, "data": data }).to_string();
+        let body = json!({ "type": "approval.requested", "timestamp": created_at, "data": data })
+            .to_string();
         let Ok(place) = self.room.clone().try_acquire_owned() else {
-            return tracing::warn!(approval = id, "not announced: too many webhook calls are undelivered");
+            return tracing::warn!(
+                approval = id,
+                "not announced: too many webhook calls are undelivered"
+            );
         };
         let id = id.clone();
         tokio::spawn(async move {
@@ -93,20 +126,39 @@ impl Webhook {
         let seconds = Time::now().0 / 1000;
         let signature = hmac::sign(&self.key, format!("{id}.{seconds}.{body}").as_bytes());
         let request = Request::post(self.url.path_and_query().map_or("/", |path| path.as_str()))
-            .header(header::HOST, self.url.authority().map_or("", |authority| authority.as_str()))
+            .header(
+                header::HOST,
+                self.url
+                    .authority()
+                    .map_or("", |authority| authority.as_str()),
+            )
             .header(header::CONTENT_TYPE, "application/json")
-            .header(header::USER_AGENT, concat!("shutfast/", env!("CARGO_PKG_VERSION")))
+            .header(
+                header::USER_AGENT,
+                concat!("shutfast/", env!("CARGO_PKG_VERSION")),
+            )
             .header("webhook-id", id)
             .header("webhook-timestamp", seconds)
-            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)))
+            .header(
+                "webhook-signature",
+                format!("v1,{}", BASE64_STANDARD.encode(signature)),
+            )
             .body(body.to_owned())?;
         let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
-        let port = self.url.port_u16().unwrap_or(if self.tls.is_some() { 443 } else { 80 });
+        let port = self
+            .url
+            .port_u16()
+            .unwrap_or(if self.tls.is_some() { 443 } else { 80 });
         let socket = TcpStream::connect((host, port)).await?;
         match &self.tls {
             None => exchange(socket, request).await,
             Some(tls) => {
-                exchange(tls.connect(ServerName::try_from(host.to_owned())?, socket).await?, request).await
+                exchange(
+                    tls.connect(ServerName::try_from(host.to_owned())?, socket)
+                        .await?,
+                    request,
+                )
+                .await
             }
         }
     }
@@ -116,7 +168,8 @@ async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     request: Request<String>,
 ) -> Result<StatusCode, Failure> {
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     let mut answer = std::pin::pin!(sender.send_request(request));
     let answer = tokio::select! { answer = &mut answer => answer, _ = connection => answer.await };
     Ok(answer?.status())
@@ -132,8 +185,14 @@ fn connector() -> Result<TlsConnector, Refusal> {
 /// The file's text, or for `whsec_` and base64 the bytes that those stand for.
 fn read_key(file: &Path) -> Result<hmac::Key, Refusal> {
     let unusable = |cause: String| {
-        let message = format!("server.webhook_secret_file: {} {cause}", quoted(&file.to_string_lossy()));
-        Refusal::invalid(message, "make one with: echo whsec_$(openssl rand -base64 32) > FILE")
+        let message = format!(
+            "server.webhook_secret_file: {} {cause}",
+            quoted(&file.to_string_lossy())
+        );
+        Refusal::invalid(
+            message,
+            "make one with: echo whsec_$(openssl rand -base64 32) > FILE",
+        )
     };
     let mut bytes = Vec::new();
     std::fs::File::open(file)
@@ -141,13 +200,15 @@ fn read_key(file: &Path) -> Result<hmac::Key, Refusal> {
         .map_err(|error| unusable(format!("cannot be read: {error}")))?;
     let text = without_bom(&bytes);
     let secret = match text.trim_ascii().strip_prefix(b"whsec_") {
-        Some(encoded) => {
-            BASE64_STANDARD.decode(encoded).map_err(|_| unusable("is not base64 after whsec_".into()))?
-        }
+        Some(encoded) => BASE64_STANDARD
+            .decode(encoded)
+            .map_err(|_| unusable("is not base64 after whsec_".into()))?,
         None => text.trim_ascii().into(),
     };
     if secret.len() < LEAST_SECRET_BYTES || bytes.len() as u64 > MOST_SECRET_BYTES {
-        return Err(unusable(format!("must hold {LEAST_SECRET_BYTES} to {MOST_SECRET_BYTES} bytes")));
+        return Err(unusable(format!(
+            "must hold {LEAST_SECRET_BYTES} to {MOST_SECRET_BYTES} bytes"
+        )));
     }
     Ok(hmac::Key::new(hmac::HMAC_SHA256, &secret))
 }

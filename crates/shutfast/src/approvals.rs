@@ -43,11 +43,19 @@ pub struct Ruling {
 
 pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
     let decide = |Ruling { state, id, note }, status| {
-        let Approval { id, run, .. } = state.open()?.decide(id.trim(), status, None, note.as_deref())?;
+        let Approval { id, run, .. } =
+            state
+                .open()?
+                .decide(id.trim(), status, None, note.as_deref())?;
         output::print(format!("{id} is {status}; its run is {run}\n").as_bytes())
     };
     match command {
-        ApprovalsCommand::List { state, tenant, all, json } => {
+        ApprovalsCommand::List {
+            state,
+            tenant,
+            all,
+            json,
+        } => {
             let (store, status) = (state.open()?, (!all).then_some(ApprovalStatus::Pending));
             let listed = store.approvals(ApprovalFilter {
                 tenant: tenant.as_deref(),
@@ -63,7 +71,11 @@ pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
                     Err(refusal) if refusal.code == Code::Internal => continue,
                     whole => whole?,
                 };
-                if json { output::print_json(&whole) } else { output::print(describe(&whole).as_bytes()) }?;
+                if json {
+                    output::print_json(&whole)
+                } else {
+                    output::print(describe(&whole).as_bytes())
+                }?;
             }
             for message in store.unreadable_rows() {
                 output::say(&message);
@@ -76,8 +88,22 @@ pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
 }
 
 fn describe(approval: &Approval) -> String {
-    let Approval { id, status, tenant, expires_at, .. } = approval;
-    let Question { source, reason, profile, enforcement, sandbox, limits, .. } = &approval.question;
+    let Approval {
+        id,
+        status,
+        tenant,
+        expires_at,
+        ..
+    } = approval;
+    let Question {
+        source,
+        reason,
+        profile,
+        enforcement,
+        sandbox,
+        limits,
+        ..
+    } = &approval.question;
     let mut text = format!(
         "{id}  {status}  expires {expires_at}\n  from     tenant {}, source {}\n  reason   {}\n  \
          policy   profile {}, {} back end, isolation {}\n",
@@ -93,18 +119,44 @@ fn describe(approval: &Approval) -> String {
         "runs in",
         format!(
             "{}: {limits}",
-            sandbox.as_ref().map_or("a fresh sandbox".into(), |id| format!("the lasting sandbox {id}"))
+            sandbox
+                .as_ref()
+                .map_or("a fresh sandbox".into(), |id| format!(
+                    "the lasting sandbox {id}"
+                ))
         ),
     );
-    enforcement.grants.write.iter().for_each(|path| row("writes", quoted(path)));
-    enforcement.grants.read.iter().for_each(|path| row("reads", quoted(path)));
-    approval
-        .concerns()
-        .for_each(|(command, why)| row("matched", format!("{}: {}", quoted(command), visible(why))));
-    approval.decided_at.iter().for_each(|time| {
-        row("decided", format!("{time} {}", approval.decided_by.as_deref().unwrap_or_default()))
+    enforcement
+        .grants
+        .write
+        .iter()
+        .for_each(|path| row("writes", quoted(path)));
+    enforcement
+        .grants
+        .read
+        .iter()
+        .for_each(|path| row("reads", quoted(path)));
+    approval.concerns().for_each(|(command, why)| {
+        row("matched", format!("{}: {}", quoted(command), visible(why)))
     });
-    approval.note.iter().for_each(|note| row("note", quoted(note)));
-    text.extend(approval.parts().iter().map(|(name, part)| format!("  {name}\n{}", marked(part))));
+    approval.decided_at.iter().for_each(|time| {
+        row(
+            "decided",
+            format!(
+                "{time} {}",
+                approval.decided_by.as_deref().unwrap_or_default()
+            ),
+        )
+    });
+    approval
+        .note
+        .iter()
+        .for_each(|note| row("note", quoted(note)));
+    text.extend(
+        approval
+            .parts()
+            .iter()
+            .map(|(name, part)| format!("  {name}\n{}", marked(part))),
+    );
     text + "\n"
 }

@@ -34,7 +34,10 @@ pub enum Command {
     #[command(after_help = EXAMPLES, args_override_self = true)]
     Run(Box<RunArguments>),
     /// Explain what the gate would decide, without running anything
-    #[command(after_help = "Exit status: 0 allow; 1 deny; 2 ask; 125 bad input.", args_override_self = true)]
+    #[command(
+        after_help = "Exit status: 0 allow; 1 deny; 2 ask; 125 bad input.",
+        args_override_self = true
+    )]
     Check(Box<CheckArguments>),
     /// Show what this host can prove, and the fix for what it cannot
     Doctor {

@@ -42,11 +42,29 @@ pub enum AuditCommand {
 
 pub fn audit(command: AuditCommand) -> Result<u8, Refusal> {
     match command {
-        AuditCommand::List { state, tenant, event, after, json } => {
-            let (store, mut filter) = (state.open()?, AuditFilter { after, most: 1000, tenant, event });
+        AuditCommand::List {
+            state,
+            tenant,
+            event,
+            after,
+            json,
+        } => {
+            let (store, mut filter) = (
+                state.open()?,
+                AuditFilter {
+                    after,
+                    most: 1000,
+                    tenant,
+                    event,
+                },
+            );
             while let page @ [.., last] = &store.audit(&filter)?[..] {
                 page.iter().try_for_each(|entry| {
-                    if json { output::print_json(entry) } else { print_line(&row(entry)) }
+                    if json {
+                        output::print_json(entry)
+                    } else {
+                        print_line(&row(entry))
+                    }
                 })?;
                 filter.after = last.seq;
             }
@@ -66,11 +84,21 @@ pub fn audit(command: AuditCommand) -> Result<u8, Refusal> {
 }
 
 fn row(entry: &AuditEntry) -> String {
-    let AuditEntry { seq, time, event, tenant, details, .. } = entry;
+    let AuditEntry {
+        seq,
+        time,
+        event,
+        tenant,
+        details,
+        ..
+    } = entry;
     let mut details = details.clone();
     // The whole report is in --json.
     if let Some(enforcement) = details.get_mut("enforcement") {
         *enforcement = enforcement["isolation"].take();
     }
-    format!("{seq:>6}  {time}  {event:<16}  {:<12}  {details}", tenant.as_deref().unwrap_or("-"))
+    format!(
+        "{seq:>6}  {time}  {event:<16}  {:<12}  {details}",
+        tenant.as_deref().unwrap_or("-")
+    )
 }

@@ -12,18 +12,29 @@ use crate::{output, question};
 pub fn check(arguments: CheckArguments) -> Result<u8, Refusal> {
     let (policy, _) = arguments.policy.resolve()?;
     let work = arguments.work.submission(&policy)?;
-    let request = Request { work, env: Vec::new(), streams: Streams::Separate, folder: None };
+    let request = Request {
+        work,
+        env: Vec::new(),
+        streams: Streams::Separate,
+        folder: None,
+    };
     let judged = Judged::new(&Gate::new(&policy.gate)?, request)?;
     let decision = judged.decision();
-    let blocks = judged.steps().iter().filter_map(|step| match &step.request.work {
-        Work::Code { language, filename, .. } => Some((step.block?, language, filename)),
-        Work::Command(_) => None,
-    });
+    let blocks = judged
+        .steps()
+        .iter()
+        .filter_map(|step| match &step.request.work {
+            Work::Code {
+                language, filename, ..
+            } => Some((step.block?, language, filename)),
+            Work::Command(_) => None,
+        });
     if arguments.json {
         let mut answer = json!(decision);
         if arguments.work.message.is_some() {
             let describe = |(index, language, filename)| json!({ "index": index, "language": language, "filename": filename });
-            (answer["blocks"], answer["skipped"]) = (blocks.map(describe).collect(), json!(judged.skipped()));
+            (answer["blocks"], answer["skipped"]) =
+                (blocks.map(describe).collect(), json!(judged.skipped()));
         }
         output::print_json(&answer)?;
     } else {

@@ -27,9 +27,17 @@ use crate::arguments::{Arguments, Command};
 const REFUSED: u8 = 125;
 
 fn main() -> ExitCode {
-    if let Some(done) = std::env::args_os().nth(1).and_then(|word| run_internal_command(&word)) {
+    if let Some(done) = std::env::args_os()
+        .nth(1)
+        .and_then(|word| run_internal_command(&word))
+    {
         return done.map_or_else(
-            |error| ExitCode::from(refuse(&Refusal::unavailable(error, "start it through shutfast"), false)),
+            |error| {
+                ExitCode::from(refuse(
+                    &Refusal::unavailable(error, "start it through shutfast"),
+                    false,
+                ))
+            },
             ExitCode::from,
         );
     }
@@ -72,7 +80,10 @@ fn refuse(refusal: &Refusal, json: bool) -> u8 {
 }
 
 fn bad_usage(error: &clap::Error) -> u8 {
-    if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
+    if matches!(
+        error.kind(),
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion
+    ) {
         return if error.print().is_ok() { 0 } else { REFUSED };
     }
     let text = error.render().to_string();
@@ -80,9 +91,20 @@ fn bad_usage(error: &clap::Error) -> u8 {
         eprint!("{text}");
         return REFUSED;
     }
-    let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+    let json = std::env::args_os()
+        .take_while(|word| word != "--")
+        .any(|word| word == "--json");
     let mut paragraphs = text.trim_start_matches("error: ").split("\n\n");
-    let message = paragraphs.next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
-    let tip = paragraphs.find_map(|paragraph| paragraph.trim().strip_prefix("tip: ")?.lines().next());
-    refuse(&Refusal::invalid(message, tip.unwrap_or("add --help to see the options")), json)
+    let message = paragraphs
+        .next()
+        .unwrap_or_default()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
+    let tip =
+        paragraphs.find_map(|paragraph| paragraph.trim().strip_prefix("tip: ")?.lines().next());
+    refuse(
+        &Refusal::invalid(message, tip.unwrap_or("add --help to see the options")),
+        json,
+    )
 }

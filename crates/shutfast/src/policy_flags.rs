@@ -6,8 +6,8 @@ use clap::{Args, ValueHint};
 use shutfast_engine::load_config;
 use shutfast_policy::text::quoted;
 use shutfast_policy::{
-    Backend, Count, Cpus, Guarantee, HostRule, LimitChanges, Policy, Refusal, Secret, SecretSource, Size,
-    Span, check_module, check_variable, hide_patterns,
+    Backend, Count, Cpus, Guarantee, HostRule, LimitChanges, Policy, Refusal, Secret, SecretSource,
+    Size, Span, check_module, check_variable, hide_patterns,
 };
 
 const ACCESS: &str = "What the code may touch";
@@ -89,42 +89,119 @@ pub struct PolicyFlags {
 impl PolicyFlags {
     /// The policy, and the files that must stay out of every sandbox's reach.
     pub fn resolve(self) -> Result<(Policy, Vec<PathBuf>), Refusal> {
-        if self.config.is_none() && self.profile.as_deref().is_some_and(|name| name != "default") {
-            let message =
-                format!("the profile {} needs a config file", quoted(&self.profile.unwrap_or_default()));
-            return Err(Refusal::invalid(message, "name the file that defines it with --config"));
+        if self.config.is_none()
+            && self
+                .profile
+                .as_deref()
+                .is_some_and(|name| name != "default")
+        {
+            let message = format!(
+                "the profile {} needs a config file",
+                quoted(&self.profile.unwrap_or_default())
+            );
+            return Err(Refusal::invalid(
+                message,
+                "name the file that defines it with --config",
+            ));
         }
-        let (config, private) = self.config.as_deref().map(load_config).transpose()?.unwrap_or_default();
+        let (config, private) = self
+            .config
+            .as_deref()
+            .map(load_config)
+            .transpose()?
+            .unwrap_or_default();
         let mut policy = config.profile(self.profile.as_deref())?.clone();
         policy.backend = self.backend.unwrap_or(policy.backend);
-        (policy.image, policy.runtime) = (self.image.or(policy.image), self.runtime.or(policy.runtime));
+        (policy.image, policy.runtime) =
+            (self.image.or(policy.image), self.runtime.or(policy.runtime));
         policy.waive.extend(self.waive);
-        policy.workspace = self.workspace.as_deref().map(absolute).transpose()?.or(policy.workspace);
+        policy.workspace = self
+            .workspace
+            .as_deref()
+            .map(absolute)
+            .transpose()?
+            .or(policy.workspace);
         // A bare name is looked up on the PATH.
-        let python =
-            self.python.map(|path| if path.components().count() > 1 { absolute(&path) } else { Ok(path) });
+        let python = self.python.map(|path| {
+            if path.components().count() > 1 {
+                absolute(&path)
+            } else {
+                Ok(path)
+            }
+        });
         policy.python = python.transpose()?.or(policy.python);
-        for (given, granted) in [(self.read, &mut policy.read), (self.write, &mut policy.write)] {
-            granted.extend(given.iter().map(|path| absolute(path)).collect::<Result<Vec<_>, _>>()?);
+        for (given, granted) in [
+            (self.read, &mut policy.read),
+            (self.write, &mut policy.write),
+        ] {
+            granted.extend(
+                given
+                    .iter()
+                    .map(|path| absolute(path))
+                    .collect::<Result<Vec<_>, _>>()?,
+            );
         }
         for pattern in &self.hide {
             let here = absolute(Path::new("."))?;
-            policy.hide.extend(hide_patterns(pattern, &here, std::env::home_dir().as_deref())?);
+            policy.hide.extend(hide_patterns(
+                pattern,
+                &here,
+                std::env::home_dir().as_deref(),
+            )?);
         }
-        policy
-            .preload
-            .extend(self.preload.iter().map(|name| check_module(name)).collect::<Result<Vec<_>, _>>()?);
+        policy.preload.extend(
+            self.preload
+                .iter()
+                .map(|name| check_module(name))
+                .collect::<Result<Vec<_>, _>>()?,
+        );
         policy.network.allow.extend(self.allow_host);
-        for (name, secret) in self.secret.iter().map(|given| secret(given)).collect::<Result<Vec<_>, _>>()? {
-            policy.network.allow.extend((!policy.network.allows(&secret.host)).then(|| secret.host.grant()));
-            if policy.network.secrets.insert(name.clone(), secret).is_some() {
+        for (name, secret) in self
+            .secret
+            .iter()
+            .map(|given| secret(given))
+            .collect::<Result<Vec<_>, _>>()?
+        {
+            policy
+                .network
+                .allow
+                .extend((!policy.network.allows(&secret.host)).then(|| secret.host.grant()));
+            if policy
+                .network
+                .secrets
+                .insert(name.clone(), secret)
+                .is_some()
+            {
                 let message = format!("the secret {} is given twice", quoted(&name));
-                return Err(Refusal::invalid(message, "a secret has one host: give the other its own name"));
+                return Err(Refusal::invalid(
+                    message,
+                    "a secret has one host: give the other its own name",
+                ));
             }
         }
-        policy.env.extend(self.env.iter().map(|given| variable(given)).collect::<Result<Vec<_>, _>>()?);
-        let Self { timeout, memory, pids, disk, output_limit: output, cpus, .. } = self;
-        policy.limits = policy.limits.with(LimitChanges { timeout, memory, pids, disk, output, cpus })?;
+        policy.env.extend(
+            self.env
+                .iter()
+                .map(|given| variable(given))
+                .collect::<Result<Vec<_>, _>>()?,
+        );
+        let Self {
+            timeout,
+            memory,
+            pids,
+            disk,
+            output_limit: output,
+            cpus,
+            ..
+        } = self;
+        policy.limits = policy.limits.with(LimitChanges {
+            timeout,
+            memory,
+            pids,
+            disk,
+            output,
+            cpus,
+        })?;
         Ok((policy, private))
     }
 }
@@ -132,7 +209,10 @@ impl PolicyFlags {
 fn absolute(path: &Path) -> Result<PathBuf, Refusal> {
     std::path::absolute(path).map_err(|error| {
         Refusal::invalid(
-            format!("{} cannot be used: {error}", quoted(&path.to_string_lossy())),
+            format!(
+                "{} cannot be used: {error}",
+                quoted(&path.to_string_lossy())
+            ),
             "give its full path",
         )
     })
@@ -140,24 +220,38 @@ fn absolute(path: &Path) -> Result<PathBuf, Refusal> {
 
 /// The error does not quote it, in case the value was typed in by mistake.
 fn secret(given: &str) -> Result<(String, Secret), Refusal> {
-    let (name, host) = given.rsplit_once('@').filter(|(name, _)| !name.contains('=')).ok_or_else(|| {
-        Refusal::invalid(
-            "--secret takes a variable's name and a host",
-            "write --secret API_KEY@api.example.com",
-        )
-    })?;
-    Ok((name.into(), Secret::new(name, host, None, SecretSource::Variable(name.into()))?))
+    let (name, host) = given
+        .rsplit_once('@')
+        .filter(|(name, _)| !name.contains('='))
+        .ok_or_else(|| {
+            Refusal::invalid(
+                "--secret takes a variable's name and a host",
+                "write --secret API_KEY@api.example.com",
+            )
+        })?;
+    Ok((
+        name.into(),
+        Secret::new(name, host, None, SecretSource::Variable(name.into()))?,
+    ))
 }
 
 fn variable(given: &str) -> Result<(String, String), Refusal> {
-    let (name, value) = given.split_once('=').map_or((given, None), |(name, value)| (name, Some(value)));
+    let (name, value) = given
+        .split_once('=')
+        .map_or((given, None), |(name, value)| (name, Some(value)));
     check_variable(name, "")?;
-    let value = value.map_or_else(|| std::env::var(name), |value| Ok(value.to_owned())).map_err(|error| {
-        let cause = if error == std::env::VarError::NotPresent { "is not set" } else { "is not UTF-8" };
-        Refusal::invalid(
-            format!("the variable {} {cause}", quoted(name)),
-            "export it, or write --env NAME=VALUE",
-        )
-    })?;
+    let value = value
+        .map_or_else(|| std::env::var(name), |value| Ok(value.to_owned()))
+        .map_err(|error| {
+            let cause = if error == std::env::VarError::NotPresent {
+                "is not set"
+            } else {
+                "is not UTF-8"
+            };
+            Refusal::invalid(
+                format!("the variable {} {cause}", quoted(name)),
+                "export it, or write --env NAME=VALUE",
+            )
+        })?;
     Ok((name.to_owned(), value))
 }

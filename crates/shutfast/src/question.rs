@@ -7,17 +7,31 @@ use shutfast_policy::{SkippedBlock, Verdict};
 
 pub fn marked(text: &str) -> String {
     let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
-    lines.map(|line| format!("  | {}\n", visible(line))).collect()
+    lines
+        .map(|line| format!("  | {}\n", visible(line)))
+        .collect()
 }
 
 pub fn code(judged: &Judged) -> String {
-    let line = |words: &[std::ffi::OsString]| command_line(words.iter().map(|word| word.to_string_lossy()));
+    let line = |words: &[std::ffi::OsString]| {
+        command_line(words.iter().map(|word| word.to_string_lossy()))
+    };
     let show = |step: &Step| match &step.request.work {
         Work::Command(argv) => format!("command\n{}", marked(&line(argv))),
-        Work::Code { language, source, arguments, filename } => {
-            let block = step.block.map(|index| format!("block {index}, ")).unwrap_or_default();
-            let saved =
-                filename.as_deref().map(|name| format!(", saved as {}", quoted(name))).unwrap_or_default();
+        Work::Code {
+            language,
+            source,
+            arguments,
+            filename,
+        } => {
+            let block = step
+                .block
+                .map(|index| format!("block {index}, "))
+                .unwrap_or_default();
+            let saved = filename
+                .as_deref()
+                .map(|name| format!(", saved as {}", quoted(name)))
+                .unwrap_or_default();
             let given = if arguments.is_empty() {
                 String::new()
             } else {
@@ -34,15 +48,28 @@ pub fn code(judged: &Judged) -> String {
 
 /// Those that are at least as strict as `least`, one a line.
 pub fn findings(judged: &Judged, least: Verdict) -> String {
-    let wanted = judged.decision().findings.iter().filter(|finding| finding.verdict >= least);
+    let wanted = judged
+        .decision()
+        .findings
+        .iter()
+        .filter(|finding| finding.verdict >= least);
     wanted
         .map(|found| {
-            format!("  {:<5}  {}: {}\n", found.verdict, quoted(&found.command), visible(&found.reason))
+            format!(
+                "  {:<5}  {}: {}\n",
+                found.verdict,
+                quoted(&found.command),
+                visible(&found.reason)
+            )
         })
         .collect()
 }
 
 pub fn skipped(block: &SkippedBlock) -> String {
-    let tag = if block.tag.is_empty() { String::new() } else { format!(" ({})", quoted(&block.tag)) };
+    let tag = if block.tag.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", quoted(&block.tag))
+    };
     format!("block {}{tag} was skipped: {}", block.index, block.reason)
 }

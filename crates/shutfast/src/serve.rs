@@ -30,12 +30,24 @@ pub struct ServeArguments {
 }
 
 pub fn serve(arguments: ServeArguments) -> Result<u8, Refusal> {
-    let ServeArguments { state, listen, config, unsafe_host, private } = arguments;
+    let ServeArguments {
+        state,
+        listen,
+        config,
+        unsafe_host,
+        private,
+    } = arguments;
     if private {
-        return shutfast_server::serve_privately(config, unsafe_host, output::print_json).map(|()| 0);
+        return shutfast_server::serve_privately(config, unsafe_host, output::print_json)
+            .map(|()| 0);
     }
-    shutfast_server::serve(&shutfast_server::Options { state: state.folder()?, listen, config, unsafe_host })
-        .map(|()| 0)
+    shutfast_server::serve(&shutfast_server::Options {
+        state: state.folder()?,
+        listen,
+        config,
+        unsafe_host,
+    })
+    .map(|()| 0)
 }
 
 pub fn mcp(flags: PolicyFlags) -> Result<u8, Refusal> {

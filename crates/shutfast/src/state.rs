@@ -15,10 +15,16 @@ pub struct State {
 
 impl State {
     pub fn folder(&self) -> Result<PathBuf, Refusal> {
-        let chosen =
-            std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
-        let usual =
-            || Some(chosen.or(std::env::home_dir().map(|home| home.join(".local/state")))?.join("shutfast"));
+        let chosen = std::env::var_os("XDG_STATE_HOME")
+            .map(PathBuf::from)
+            .filter(|folder| folder.is_absolute());
+        let usual = || {
+            Some(
+                chosen
+                    .or(std::env::home_dir().map(|home| home.join(".local/state")))?
+                    .join("shutfast"),
+            )
+        };
         self.state
             .clone()
             .or_else(usual)

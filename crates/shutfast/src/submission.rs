@@ -14,25 +14,38 @@ use crate::arguments::WorkArguments;
 
 impl WorkArguments {
     pub fn spends_input(&self) -> bool {
-        self.code.iter().chain(&self.message).any(|file| file == Path::new("-"))
+        self.code
+            .iter()
+            .chain(&self.message)
+            .any(|file| file == Path::new("-"))
     }
 
     pub fn submission(&self, policy: &Policy) -> Result<Submission, Refusal> {
         if let (Some(file), Some(source)) = (&self.message, &self.source) {
             let text = String::from_utf8(without_bom(&read("message", file, policy)?).into_owned());
-            let text = text.map_err(|_| Refusal::invalid("the message is not UTF-8", "save it as UTF-8"))?;
-            return Ok(Submission::Message { text, source: source.clone() });
+            let text =
+                text.map_err(|_| Refusal::invalid("the message is not UTF-8", "save it as UTF-8"))?;
+            return Ok(Submission::Message {
+                text,
+                source: source.clone(),
+            });
         }
         let Some(file) = &self.code else {
             if self.words.is_empty() {
-                let remedy = "name a program, as in `shutfast run -- python3 -V`, or a file with --code";
+                let remedy =
+                    "name a program, as in `shutfast run -- python3 -V`, or a file with --code";
                 return Err(Refusal::invalid("there is nothing to run", remedy));
             }
             return Ok(Submission::Work(Work::Command(self.words.clone())));
         };
         let source = read("code", file, policy)?;
         let language = self.lang.unwrap_or_else(|| language(file, &source));
-        Ok(Submission::Work(Work::Code { language, source, arguments: self.words.clone(), filename: None }))
+        Ok(Submission::Work(Work::Code {
+            language,
+            source,
+            arguments: self.words.clone(),
+            filename: None,
+        }))
     }
 }
 
@@ -42,12 +55,16 @@ fn read(kind: &str, path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
     if let Ok(absolute) = std::path::absolute(path) {
         shutfast_engine::check_links(&absolute)?;
     }
-    let read =
-        open(path, policy).and_then(|file| file.take(MOST_SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes));
+    let read = open(path, policy).and_then(|file| {
+        file.take(MOST_SCRIPT_BYTES as u64 + 1)
+            .read_to_end(&mut bytes)
+    });
     match read {
         Ok(length) if length > MOST_SCRIPT_BYTES => {
-            let message =
-                format!("the {kind} file {name} is over the limit of {}", Size(MOST_SCRIPT_BYTES as u64));
+            let message = format!(
+                "the {kind} file {name} is over the limit of {}",
+                Size(MOST_SCRIPT_BYTES as u64)
+            );
             Err(Refusal::new(
                 Code::TooLarge,
                 message,
@@ -55,9 +72,10 @@ fn read(kind: &str, path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
             ))
         }
         Ok(_) => Ok(bytes),
-        Err(error) => {
-            Err(Refusal::invalid(format!("the {kind} file {name} cannot be read: {error}"), "check the path"))
-        }
+        Err(error) => Err(Refusal::invalid(
+            format!("the {kind} file {name} cannot be read: {error}"),
+            "check the path",
+        )),
     }
 }
 
@@ -66,10 +84,18 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
     if path == Path::new("-") {
         return Ok(Box::new(io::stdin()));
     }
-    let writable: Vec<PathBuf> =
-        policy.workspace.iter().chain(&policy.write).flat_map(|path| path.canonicalize()).collect();
+    let writable: Vec<PathBuf> = policy
+        .workspace
+        .iter()
+        .chain(&policy.write)
+        .flat_map(|path| path.canonicalize())
+        .collect();
     let trail = match Trail::follow(&std::path::absolute(path)?) {
-        Ok(trail) if trail.stops().any(|stop| writable.iter().any(|folder| stop.starts_with(folder))) => {
+        Ok(trail)
+            if trail
+                .stops()
+                .any(|stop| writable.iter().any(|folder| stop.starts_with(folder))) =>
+        {
             trail
         }
         // The caller's own pipe, as from `<(...)`, leads to no path.
@@ -80,11 +106,18 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
     };
     if let Some(link) = trail.way_out_of(&writable) {
         let link = quoted(&link.to_string_lossy());
-        return Err(io::Error::other(format!("it leads out of a writable folder through the link {link}")));
+        return Err(io::Error::other(format!(
+            "it leads out of a writable folder through the link {link}"
+        )));
     }
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file =
-        File::from(rustix::fs::openat2(CWD, &trail.real, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
+    let file = File::from(rustix::fs::openat2(
+        CWD,
+        &trail.real,
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?);
     if file.metadata()?.is_file() {
         Ok(Box::new(file))
     } else {
@@ -95,18 +128,33 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
 /// By the `#!` line, else the extension, else Python. Most `.sh` files are written for bash.
 fn language(path: &Path, source: &[u8]) -> Language {
     let source = without_bom(source);
-    let first_line = String::from_utf8_lossy(source.split(|byte| *byte == b'\n').next().unwrap_or_default());
-    let named =
-        |word: &str| word.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.').parse::<Language>();
+    let first_line = String::from_utf8_lossy(
+        source
+            .split(|byte| *byte == b'\n')
+            .next()
+            .unwrap_or_default(),
+    );
+    let named = |word: &str| {
+        word.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.')
+            .parse::<Language>()
+    };
     let by_line = first_line
         .strip_prefix("#!")
         .into_iter()
         .flat_map(str::split_whitespace)
         .flat_map(|word| word.rsplit('/').next());
-    let by_extension = path.extension().and_then(|extension| extension.to_str()).into_iter().flat_map(named);
+    let by_extension = path
+        .extension()
+        .and_then(|extension| extension.to_str())
+        .into_iter()
+        .flat_map(named);
     let by_extension = by_extension.map(|language| match language {
         Language::Sh if Path::new("/bin/bash").exists() => Language::Bash,
         language => language,
     });
-    by_line.flat_map(named).chain(by_extension).next().unwrap_or(Language::Python)
+    by_line
+        .flat_map(named)
+        .chain(by_extension)
+        .next()
+        .unwrap_or(Language::Python)
 }

@@ -44,7 +44,13 @@ pub enum TokenCommand {
 
 pub fn token(command: TokenCommand) -> Result<u8, Refusal> {
     match command {
-        TokenCommand::Create { state, tenant, role, expires, sources } => {
+        TokenCommand::Create {
+            state,
+            tenant,
+            role,
+            expires,
+            sources,
+        } => {
             print_line(&Store::create(&state.folder()?)?.create_token(
                 &tenant,
                 role,
@@ -52,26 +58,37 @@ pub fn token(command: TokenCommand) -> Result<u8, Refusal> {
                 sources.as_deref(),
             )?)?;
         }
-        TokenCommand::List { state, json: true } => {
-            readable_tokens(&state)?.iter().try_for_each(output::print_json)?
-        }
+        TokenCommand::List { state, json: true } => readable_tokens(&state)?
+            .iter()
+            .try_for_each(output::print_json)?,
         TokenCommand::List { state, json: false } => {
             let tokens = readable_tokens(&state)?;
-            let width = tokens.iter().map(|token| token.tenant.chars().count()).fold(6, usize::max);
+            let width = tokens
+                .iter()
+                .map(|token| token.tenant.chars().count())
+                .fold(6, usize::max);
             print_line(&format!(
                 "{:<28}  {:<width$}  {:<7}  {:<24}  STATUS",
                 "ID", "TENANT", "ROLE", "CREATED"
             ))?;
-            for token @ Token { id, tenant, role, created_at, .. } in &tokens {
+            for token @ Token {
+                id,
+                tenant,
+                role,
+                created_at,
+                ..
+            } in &tokens
+            {
                 print_line(&format!(
                     "{id:<28}  {tenant:<width$}  {role:<7}  {created_at}  {}",
                     status(token)
                 ))?;
             }
         }
-        TokenCommand::Revoke { state, id } => {
-            print_line(&format!("{} is revoked", state.open()?.revoke_token(id.trim())?.id))?
-        }
+        TokenCommand::Revoke { state, id } => print_line(&format!(
+            "{} is revoked",
+            state.open()?.revoke_token(id.trim())?.id
+        ))?,
     }
     Ok(0)
 }
@@ -89,7 +106,14 @@ fn readable_tokens(state: &State) -> Result<Vec<Token>, Refusal> {
 fn status(token: &Token) -> String {
     match (token.revoked_at, token.expires_at) {
         (Some(time), _) => format!("revoked {time}"),
-        (None, Some(time)) => format!("{} {time}", if token.is_valid() { "valid until" } else { "expired" }),
+        (None, Some(time)) => format!(
+            "{} {time}",
+            if token.is_valid() {
+                "valid until"
+            } else {
+                "expired"
+            }
+        ),
         (None, None) => "valid".into(),
     }
 }

@@ -43,10 +43,16 @@ enum AnswerRow {
 impl AnswerRow {
     fn read(row: &Row) -> rusqlite::Result<Self> {
         let Some(text) = row.get::<_, Option<String>>("answer")? else {
-            return Ok(Self::File(row.get::<_, i64>("bytes")?.try_into().map_err(damaged)?));
+            return Ok(Self::File(
+                row.get::<_, i64>("bytes")?.try_into().map_err(damaged)?,
+            ));
         };
         if text.starts_with(r#"{"error""#) {
-            return Ok(Self::Error(serde_json::from_str::<Failure>(&text).map_err(damaged)?.error));
+            return Ok(Self::Error(
+                serde_json::from_str::<Failure>(&text)
+                    .map_err(damaged)?
+                    .error,
+            ));
         }
         // The text is sent as it is, so nothing later would notice damage.
         serde_json::from_str::<IgnoredAny>(&text).map_err(damaged)?;
@@ -64,7 +70,14 @@ impl StoredAnswer {
             Self::Text(text) => (text.len() as i64, Some(text)),
             Self::File(_, bytes) => (*bytes as i64, None),
         };
-        let values = params![Time::now().0, result.outcome.name(), result.exit_code, bytes, text, result.id];
+        let values = params![
+            Time::now().0,
+            result.outcome.name(),
+            result.exit_code,
+            bytes,
+            text,
+            result.id
+        ];
         connection.prepare_cached(SAVE)?.execute(values).map(drop)
     }
 
@@ -78,9 +91,20 @@ impl StoredAnswer {
     }
 }
 
-pub(crate) fn save_error(connection: &Connection, run: &str, error: &Refusal) -> rusqlite::Result<()> {
+pub(crate) fn save_error(
+    connection: &Connection,
+    run: &str,
+    error: &Refusal,
+) -> rusqlite::Result<()> {
     let text = json!({ "error": error }).to_string();
-    let values = params![Time::now().0, error.code.name(), None::<i32>, text.len() as i64, text, run];
+    let values = params![
+        Time::now().0,
+        error.code.name(),
+        None::<i32>,
+        text.len() as i64,
+        text,
+        run
+    ];
     connection.prepare_cached(SAVE)?.execute(values).map(drop)
 }
 
@@ -90,28 +114,49 @@ impl Store {
     }
 
     pub(crate) fn make_answer(&self, result: &RunResult) -> Result<StoredAnswer, Refusal> {
-        let rich = result.results.iter().flatten().map(|(form, value)| form.len() + value.len());
+        let rich = result
+            .results
+            .iter()
+            .flatten()
+            .map(|(form, value)| form.len() + value.len());
         if result.stdout.len() + result.stderr.len() + rich.sum::<usize>() <= MOST_INLINE_BYTES {
             return Ok(StoredAnswer::text_of(result));
         }
         let path = self.answer_files().join(&result.id);
         let write = || {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(self.answer_files())?;
-            let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+            fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(self.answer_files())?;
+            let file = File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&path)?;
             let mut out = BufWriter::with_capacity(MOST_INLINE_BYTES, &file);
             serde_json::to_writer(&mut out, result)?;
             out.flush()?;
-            io::Result::Ok(StoredAnswer::File(File::open(&path)?, file.metadata()?.len()))
+            io::Result::Ok(StoredAnswer::File(
+                File::open(&path)?,
+                file.metadata()?.len(),
+            ))
         };
         // One that cannot be removed now is removed at the next start.
-        write().inspect_err(|_| drop(fs::remove_file(&path))).map_err(unwritable)
+        write()
+            .inspect_err(|_| drop(fs::remove_file(&path)))
+            .map_err(unwritable)
     }
 
     /// The error is also how a run that gave no result ended.
     pub fn run_answer(&self, id: &str, tenant: &str) -> Result<Option<StoredAnswer>, Refusal> {
         let query = "SELECT id, answer, bytes, rowid AS row FROM runs WHERE id = ? AND tenant = ? AND ended IS NOT NULL";
         let read = |row: &Row| self.decode(Table::Runs, row, AnswerRow::read);
-        match self.read(|reader| reader.prepare_cached(query)?.query_row([id, tenant], read).optional())? {
+        match self.read(|reader| {
+            reader
+                .prepare_cached(query)?
+                .query_row([id, tenant], read)
+                .optional()
+        })? {
             None => Ok(None),
             Some(AnswerRow::Error(refusal)) => Err(refusal),
             Some(AnswerRow::Text(text)) => Ok(Some(StoredAnswer::Text(text))),
@@ -119,7 +164,11 @@ impl Store {
                 Ok(file) if file.metadata().is_ok_and(|found| found.len() == bytes) => {
                     Ok(Some(StoredAnswer::File(file, bytes)))
                 }
-                _ => Err(Refusal::new(Code::NotFound, "the run's result is no longer kept", "run it again")),
+                _ => Err(Refusal::new(
+                    Code::NotFound,
+                    "the run's result is no longer kept",
+                    "run it again",
+                )),
             },
         }
     }
@@ -136,7 +185,11 @@ impl Store {
             reader
                 .prepare_cached(query)?
                 .query_map([oldest, most_bytes as i64], |row| {
-                    Ok((row.get(0)?, lossy_text(row, 1)?.unwrap_or_default(), row.get(2)?))
+                    Ok((
+                        row.get(0)?,
+                        lossy_text(row, 1)?.unwrap_or_default(),
+                        row.get(2)?,
+                    ))
                 })?
                 .collect()
         })?;
@@ -148,7 +201,8 @@ impl Store {
         for rows in expired.chunks(256) {
             self.write(Flush::AtCheckpoint, |transaction| {
                 let mut delete = transaction.prepare_cached("DELETE FROM runs WHERE rowid = ?")?;
-                rows.iter().try_for_each(|(row, ..)| delete.execute([row]).map(drop))?;
+                rows.iter()
+                    .try_for_each(|(row, ..)| delete.execute([row]).map(drop))?;
                 transaction.pragma_query(None, "incremental_vacuum", |_| Ok(()))
             })?;
         }
@@ -158,9 +212,15 @@ impl Store {
     /// Removes the files that a crash left without a run.
     pub(crate) fn remove_stray_answers(&self) -> Result<(), Refusal> {
         let query = "SELECT 1 FROM runs WHERE id = ? AND ended IS NOT NULL AND answer IS NULL";
-        for file in fs::read_dir(self.answer_files()).into_iter().flatten().flatten() {
+        for file in fs::read_dir(self.answer_files())
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             let id = file.file_name().to_string_lossy().into_owned();
-            if id.starts_with("run_") && !self.read(|reader| reader.prepare_cached(query)?.exists([&id]))? {
+            if id.starts_with("run_")
+                && !self.read(|reader| reader.prepare_cached(query)?.exists([&id]))?
+            {
                 fs::remove_file(file.path()).map_err(unwritable)?;
             }
         }

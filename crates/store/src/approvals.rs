@@ -82,13 +82,20 @@ const SELECT: &str = "SELECT id, run, status, tenant, token, created, expires, d
 
 impl Approval {
     fn read(row: &Row) -> rusqlite::Result<Self> {
-        let (status, expires_at) = (row.get::<_, String>(2)?.parse().map_err(damaged)?, Time(row.get(6)?));
+        let (status, expires_at) = (
+            row.get::<_, String>(2)?.parse().map_err(damaged)?,
+            Time(row.get(6)?),
+        );
         let overdue = status == ApprovalStatus::Pending && expires_at <= Time::now();
         let request = row.get::<_, Option<String>>(11)?;
         Ok(Self {
             id: row.get(0)?,
             run: row.get(1)?,
-            status: if overdue { ApprovalStatus::Expired } else { status },
+            status: if overdue {
+                ApprovalStatus::Expired
+            } else {
+                status
+            },
             tenant: row.get(3)?,
             asked_by: row.get(4)?,
             created_at: Time(row.get(5)?),
@@ -97,7 +104,11 @@ impl Approval {
             decided_by: row.get(8)?,
             note: row.get(9)?,
             question: serde_json::from_str(&row.get::<_, String>(10)?).map_err(damaged)?,
-            request: request.as_deref().map(serde_json::from_str).transpose().map_err(damaged)?,
+            request: request
+                .as_deref()
+                .map(serde_json::from_str)
+                .transpose()
+                .map_err(damaged)?,
             binding: row.get(12)?,
             settled: row.get(13)?,
         })
@@ -105,11 +116,20 @@ impl Approval {
 
     /// Approved so long ago that it is no longer to start.
     pub fn is_stale(&self) -> bool {
-        self.decided_at.is_some_and(|decided| decided.0.saturating_add(START_WITHIN_MS) < Time::now().0)
+        self.decided_at
+            .is_some_and(|decided| decided.0.saturating_add(START_WITHIN_MS) < Time::now().0)
     }
 
     fn details(&self) -> Value {
-        let Question { source, reason, sandbox, profile, policy_digest, request_digest, .. } = &self.question;
+        let Question {
+            source,
+            reason,
+            sandbox,
+            profile,
+            policy_digest,
+            request_digest,
+            ..
+        } = &self.question;
         json!({
             "approval": self.id, "run": self.run, "source": source, "reason": reason, "sandbox": sandbox,
             "profile": profile, "policy_digest": policy_digest, "request_digest": request_digest,
@@ -121,40 +141,85 @@ impl Approval {
 fn void_unreadable(connection: &Connection, rowid: i64) -> rusqlite::Result<()> {
     let update = "UPDATE approvals SET status = 'voided', settled = 1, decided = ?, note = ? \
                   WHERE rowid = ? AND settled = 0 RETURNING id, run, tenant";
-    let names = |row: &Row| Ok([lossy_text(row, 0)?, lossy_text(row, 1)?, lossy_text(row, 2)?]);
-    let voided = connection.query_row(update, params![Time::now().0, UNREADABLE, rowid], names).optional()?;
-    let Some([Some(id), Some(run), Some(tenant)]) = voided else { return Ok(()) };
+    let names = |row: &Row| {
+        Ok([
+            lossy_text(row, 0)?,
+            lossy_text(row, 1)?,
+            lossy_text(row, 2)?,
+        ])
+    };
+    let voided = connection
+        .query_row(update, params![Time::now().0, UNREADABLE, rowid], names)
+        .optional()?;
+    let Some([Some(id), Some(run), Some(tenant)]) = voided else {
+        return Ok(());
+    };
     // A damaged row can look unsettled although its run has been recorded.
-    if !connection.prepare("SELECT 1 FROM runs WHERE id = ?")?.exists([&run])? {
+    if !connection
+        .prepare("SELECT 1 FROM runs WHERE id = ?")?
+        .exists([&run])?
+    {
         runs::insert(connection, &run, Some(&tenant), None, None)?;
-        save_error(connection, &run, &denial(ApprovalStatus::Voided, Some(UNREADABLE)))?;
+        save_error(
+            connection,
+            &run,
+            &denial(ApprovalStatus::Voided, Some(UNREADABLE)),
+        )?;
     }
     let details = json!({ "approval": id, "run": run, "note": UNREADABLE });
-    append(connection, "approval_voided", Actor { tenant: Some(&tenant), token: None }, &details)
+    append(
+        connection,
+        "approval_voided",
+        Actor {
+            tenant: Some(&tenant),
+            token: None,
+        },
+        &details,
+    )
 }
 
 fn settle(connection: &Connection, approval: &Approval) -> rusqlite::Result<()> {
     let update = "UPDATE approvals SET settled = 1, \
                   request = CASE WHEN octet_length(request) <= ? THEN request END WHERE id = ?";
     connection.execute(update, params![MOST_LISTED_BYTES, approval.id])?;
-    let Question { sandbox, source, .. } = &approval.question;
-    runs::insert(connection, &approval.run, Some(&approval.tenant), sandbox.as_deref(), source.as_deref())
+    let Question {
+        sandbox, source, ..
+    } = &approval.question;
+    runs::insert(
+        connection,
+        &approval.run,
+        Some(&approval.tenant),
+        sandbox.as_deref(),
+        source.as_deref(),
+    )
 }
 
 /// What the caller is told.
 fn denial(status: ApprovalStatus, note: Option<&str>) -> Refusal {
     let (what, remedy) = match status {
         ApprovalStatus::Denied => ("a person denied it", "do not send it again unchanged"),
-        ApprovalStatus::Expired => ("no one approved it in time", "send it again when someone can decide"),
-        ApprovalStatus::Withdrawn => ("it was cancelled while it waited for approval", "send it again"),
+        ApprovalStatus::Expired => (
+            "no one approved it in time",
+            "send it again when someone can decide",
+        ),
+        ApprovalStatus::Withdrawn => (
+            "it was cancelled while it waited for approval",
+            "send it again",
+        ),
         _ => ("its approval is void", "send it again, for a new approval"),
     };
-    let why = note.map(|note| format!(": {}", shutfast_policy::text::visible(note))).unwrap_or_default();
+    let why = note
+        .map(|note| format!(": {}", shutfast_policy::text::visible(note)))
+        .unwrap_or_default();
     Refusal::new(Code::Denied, format!("nothing ran: {what}{why}"), remedy)
 }
 
 fn no_such_approval() -> Refusal {
-    Refusal::new(Code::NotFound, "there is no such approval", "check the id against the list of approvals")
+    Refusal::new(
+        Code::NotFound,
+        "there is no such approval",
+        "check the id against the list of approvals",
+    )
 }
 
 impl Store {
@@ -168,13 +233,28 @@ impl Store {
     ) -> rusqlite::Result<Option<Approval>> {
         let query = format!("{SELECT} WHERE (id = ?2 OR run = ?2) AND (?3 IS NULL OR tenant = ?3)");
         let read = |row: &Row| self.decode(Table::Approvals, row, Approval::read);
-        connection.prepare_cached(&query)?.query_row(params![most_bytes, id, tenant], read).optional()
+        connection
+            .prepare_cached(&query)?
+            .query_row(params![most_bytes, id, tenant], read)
+            .optional()
     }
 
     /// False if its tenant already has `most` waiting.
     pub fn add_approval(&self, approval: &Approval, most: u32) -> Result<bool, Refusal> {
-        let Approval { id, run, tenant, asked_by, created_at, expires_at, binding, .. } = approval;
-        let (question, request) = (json!(approval.question).to_string(), json!(approval.request).to_string());
+        let Approval {
+            id,
+            run,
+            tenant,
+            asked_by,
+            created_at,
+            expires_at,
+            binding,
+            ..
+        } = approval;
+        let (question, request) = (
+            json!(approval.question).to_string(),
+            json!(approval.request).to_string(),
+        );
         self.write(Flush::Now, |transaction| {
             let insert = "INSERT INTO approvals (id, run, tenant, token, status, settled, created, expires, \
                           binding, question, request) SELECT ?1, ?2, ?3, ?4, 'pending', 0, ?5, ?6, ?7, ?8, ?9 \
@@ -192,21 +272,31 @@ impl Store {
 
     /// By its id or its run's, with the whole request. With `tenant`, another's is not found.
     pub fn approval(&self, id: &str, tenant: Option<&str>) -> Result<Approval, Refusal> {
-        self.read(|reader| self.find_approval(reader, id, tenant, i64::MAX))?.ok_or_else(no_such_approval)
+        self.read(|reader| self.find_approval(reader, id, tenant, i64::MAX))?
+            .ok_or_else(no_such_approval)
     }
 
     /// Without its request.
     pub fn unsettled_approval(&self, run: &str, tenant: &str) -> Result<Option<Approval>, Refusal> {
         let query = format!("{SELECT} WHERE run = ?2 AND tenant = ?3 AND settled = 0");
         let read = |row: &Row| self.decode(Table::Approvals, row, Approval::read);
-        self.read(|reader| reader.prepare_cached(&query)?.query_row(params![0, run, tenant], read).optional())
+        self.read(|reader| {
+            reader
+                .prepare_cached(&query)?
+                .query_row(params![0, run, tenant], read)
+                .optional()
+        })
     }
 
     /// Without their requests.
     pub fn unsettled_approvals(&self) -> Result<Vec<Approval>, Refusal> {
         let query = format!("{SELECT} WHERE settled = 0");
         self.read(|reader| {
-            self.decode_all(Table::Approvals, reader.prepare_cached(&query)?.query([0])?, Approval::read)
+            self.decode_all(
+                Table::Approvals,
+                reader.prepare_cached(&query)?.query([0])?,
+                Approval::read,
+            )
         })
     }
 
@@ -217,10 +307,15 @@ impl Store {
             // It is read again, since it may have been repaired, or its rowid given to a new row.
             let check = |row: &Row| Ok(Approval::read(row).is_err());
             let is_unreadable = self.read(|reader| {
-                reader.prepare_cached(&query)?.query_row([i64::MAX, rowid], check).optional()
+                reader
+                    .prepare_cached(&query)?
+                    .query_row([i64::MAX, rowid], check)
+                    .optional()
             })?;
             if is_unreadable == Some(true) {
-                self.write(Flush::Now, |transaction| void_unreadable(transaction, rowid))?;
+                self.write(Flush::Now, |transaction| {
+                    void_unreadable(transaction, rowid)
+                })?;
             }
         }
         Ok(())
@@ -242,7 +337,11 @@ impl Store {
             MOST_LISTED
         ];
         let newest_first: Vec<_> = self.read(|reader| {
-            self.decode_all(Table::Approvals, reader.prepare_cached(&query)?.query(values)?, Approval::read)
+            self.decode_all(
+                Table::Approvals,
+                reader.prepare_cached(&query)?.query(values)?,
+                Approval::read,
+            )
         })?;
         Ok(newest_first.into_iter().rev().collect())
     }
@@ -257,7 +356,10 @@ impl Store {
     ) -> Result<Approval, Refusal> {
         let note = note.map(str::trim).filter(|note| !note.is_empty());
         if note.is_some_and(|note| note.len() > MOST_NOTE_BYTES) {
-            return Err(Refusal::invalid(format!("the note is over {MOST_NOTE_BYTES} bytes"), "shorten it"));
+            return Err(Refusal::invalid(
+                format!("the note is over {MOST_NOTE_BYTES} bytes"),
+                "shorten it",
+            ));
         }
         self.write(Flush::Now, |transaction| {
             let Some(found) = self.find_approval(transaction, id, None, 0)? else {
@@ -291,9 +393,15 @@ impl Store {
     }
 
     /// Uses the approval up, and records its run's start. False if it is not there to be used.
-    pub fn start_approved_run(&self, id: &str, actor: Actor, details: &Value) -> Result<bool, Refusal> {
+    pub fn start_approved_run(
+        &self,
+        id: &str,
+        actor: Actor,
+        details: &Value,
+    ) -> Result<bool, Refusal> {
         self.write(Flush::Now, |transaction| {
-            let usable = |found: &Approval| found.status == ApprovalStatus::Approved && !found.settled;
+            let usable =
+                |found: &Approval| found.status == ApprovalStatus::Approved && !found.settled;
             let Some(found) = self.find_approval(transaction, id, None, 0)?.filter(usable) else {
                 return Ok(false);
             };

@@ -91,16 +91,29 @@ impl Stored {
 
     fn hash_after(&self, previous: &str) -> String {
         digest(
-            json!([previous, self.seq, self.time, self.event, self.tenant, self.token, self.details])
-                .to_string(),
+            json!([
+                previous,
+                self.seq,
+                self.time,
+                self.event,
+                self.tenant,
+                self.token,
+                self.details
+            ])
+            .to_string(),
         )
     }
 }
 
 pub(crate) fn head(connection: &Connection) -> rusqlite::Result<Head> {
-    let mut last = connection.prepare_cached("SELECT seq, hash FROM audit ORDER BY seq DESC LIMIT 1")?;
-    let last = last
-        .query_row([], |row| Ok(Head { seq: row.get(0)?, hash: lossy_text(row, 1)?.unwrap_or_default() }));
+    let mut last =
+        connection.prepare_cached("SELECT seq, hash FROM audit ORDER BY seq DESC LIMIT 1")?;
+    let last = last.query_row([], |row| {
+        Ok(Head {
+            seq: row.get(0)?,
+            hash: lossy_text(row, 1)?.unwrap_or_default(),
+        })
+    });
     Ok(last.optional()?.unwrap_or_else(Head::of_empty_log))
 }
 
@@ -119,17 +132,34 @@ pub(crate) fn append(
         token: actor.token.map(Into::into),
         details: details.to_string(),
     };
-    let Stored { seq, time, event, tenant, token, details } = &entry;
+    let Stored {
+        seq,
+        time,
+        event,
+        tenant,
+        token,
+        details,
+    } = &entry;
     let mut insert = connection.prepare_cached("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?, ?)")?;
     // A trigger could swallow the row without an error.
     insert
-        .insert(params![seq, time, event, tenant, token, details, entry.hash_after(&previous.hash)])
+        .insert(params![
+            seq,
+            time,
+            event,
+            tenant,
+            token,
+            details,
+            entry.hash_after(&previous.hash)
+        ])
         .map(drop)
 }
 
 impl Store {
     pub fn record(&self, event: &str, actor: Actor, details: &Value) -> Result<(), Refusal> {
-        self.write(Flush::AtCheckpoint, |transaction| append(transaction, event, actor, details))
+        self.write(Flush::AtCheckpoint, |transaction| {
+            append(transaction, event, actor, details)
+        })
     }
 
     pub fn audit_head(&self) -> Result<Head, Refusal> {
@@ -146,23 +176,54 @@ impl Store {
         self.entries(filter, "<", "DESC")
     }
 
-    fn entries(&self, filter: &AuditFilter, beyond: &str, order: &str) -> Result<Vec<AuditEntry>, Refusal> {
+    fn entries(
+        &self,
+        filter: &AuditFilter,
+        beyond: &str,
+        order: &str,
+    ) -> Result<Vec<AuditEntry>, Refusal> {
         let query = format!(
             "SELECT {COLUMNS} FROM audit WHERE seq {beyond} ?1 AND (?2 IS NULL OR tenant = ?2) \
              AND (?3 IS NULL OR event = ?3) ORDER BY seq {order} LIMIT ?4"
         );
         let entry = |row: &Row| {
-            let (Stored { seq, time, event, tenant, token, details }, hash) = Stored::read(row)?;
+            let (
+                Stored {
+                    seq,
+                    time,
+                    event,
+                    tenant,
+                    token,
+                    details,
+                },
+                hash,
+            ) = Stored::read(row)?;
             // A damaged entry is still shown, since leaving it out would hide part of the record.
             if let Err(cause) = Stored::check_readable(row) {
                 self.report_row(Table::Audit, row, cause)?;
             }
             let details = serde_json::from_str(&details).unwrap_or(Value::String(details));
-            Ok(AuditEntry { seq, time: Time(time), event, tenant, token, details, hash })
+            Ok(AuditEntry {
+                seq,
+                time: Time(time),
+                event,
+                tenant,
+                token,
+                details,
+                hash,
+            })
         };
-        let AuditFilter { after, most, tenant, event } = filter;
+        let AuditFilter {
+            after,
+            most,
+            tenant,
+            event,
+        } = filter;
         self.read(|reader| {
-            reader.prepare_cached(&query)?.query_map(params![after, tenant, event, most], entry)?.collect()
+            reader
+                .prepare_cached(&query)?
+                .query_map(params![after, tenant, event, most], entry)?
+                .collect()
         })
     }
 
@@ -199,7 +260,10 @@ impl Store {
 
 impl Head {
     fn of_empty_log() -> Self {
-        Self { seq: 0, hash: "0".repeat(64) }
+        Self {
+            seq: 0,
+            hash: "0".repeat(64),
+        }
     }
 
     pub fn entries(&self) -> i64 {
@@ -221,7 +285,10 @@ impl FromStr for Head {
             let (seq, hash) = text.trim().split_once(':')?;
             let is_hash = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
             let seq = seq.parse().into_iter().find(|seq| *seq >= 0 && is_hash)?;
-            Some(Self { seq, hash: hash.to_ascii_lowercase() })
+            Some(Self {
+                seq,
+                hash: hash.to_ascii_lowercase(),
+            })
         };
         parse().ok_or("give NUMBER:HASH, as `shutfast audit head` prints it")
     }

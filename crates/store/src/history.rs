@@ -26,21 +26,33 @@ impl Store {
         let entry = entry.to_string();
         self.write(Flush::AtCheckpoint, |transaction| {
             let mut insert = transaction.prepare_cached(insert)?;
-            let number = insert.query_row([sandbox, kind, run, &entry], |row| row.get(0)).optional()?;
-            transaction.prepare_cached(trim)?.execute(params![sandbox, kind, number, MOST_ENTRIES])?;
+            let number = insert
+                .query_row([sandbox, kind, run, &entry], |row| row.get(0))
+                .optional()?;
+            transaction.prepare_cached(trim)?.execute(params![
+                sandbox,
+                kind,
+                number,
+                MOST_ENTRIES
+            ])?;
             Ok(number)
         })
     }
 
     /// Newest first.
     pub fn history(&self, sandbox: &str) -> Result<Vec<Value>, Refusal> {
-        let query = "SELECT run, entry, rowid AS row FROM history WHERE sandbox = ? ORDER BY rowid DESC";
+        let query =
+            "SELECT run, entry, rowid AS row FROM history WHERE sandbox = ? ORDER BY rowid DESC";
         let entry = |row: &Row| {
             let fields = serde_json::from_str(&row.get::<_, String>("entry")?).map_err(damaged)?;
             Ok(Value::Object(fields))
         };
         self.read(|reader| {
-            self.decode_all(Table::History, reader.prepare_cached(query)?.query([sandbox])?, entry)
+            self.decode_all(
+                Table::History,
+                reader.prepare_cached(query)?.query([sandbox])?,
+                entry,
+            )
         })
     }
 
@@ -49,7 +61,9 @@ impl Store {
         let update = "UPDATE history SET entry = json_patch(entry, ?) \
                       WHERE sandbox = ? AND run = ? AND json_valid(entry)";
         self.write(Flush::AtCheckpoint, |transaction| {
-            transaction.execute(update, [&changes.to_string(), sandbox, run]).map(drop)
+            transaction
+                .execute(update, [&changes.to_string(), sandbox, run])
+                .map(drop)
         })
     }
 }

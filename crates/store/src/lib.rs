@@ -60,12 +60,19 @@ impl Store {
     pub fn create(state: &Path) -> Result<Self, Refusal> {
         check_log_has_database(state)?;
         let make = || {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(state)?;
+            fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(state)?;
             if !state.join(FILE).exists() && fs::read_dir(state)?.next().is_none() {
                 fs::set_permissions(state, fs::Permissions::from_mode(0o700))?;
             }
             // SQLite gives its other files this one's mode.
-            fs::OpenOptions::new().create(true).append(true).mode(0o600).open(state.join(FILE))
+            fs::OpenOptions::new()
+                .create(true)
+                .append(true)
+                .mode(0o600)
+                .open(state.join(FILE))
         };
         make().map_err(|error| unusable(state, error))?;
         Self::open(state)
@@ -75,8 +82,9 @@ impl Store {
     pub fn open(state: &Path) -> Result<Self, Refusal> {
         check_log_has_database(state)?;
         let path = std::path::absolute(state.join(FILE)).map_err(|error| unusable(state, error))?;
-        let inode =
-            fs::metadata(&path).map_err(|error| unusable(state, format_args!("{FILE}: {error}")))?.ino();
+        let inode = fs::metadata(&path)
+            .map_err(|error| unusable(state, format_args!("{FILE}: {error}")))?
+            .ino();
         let connect = || {
             let connection = Connection::open_with_flags(
                 &path,
@@ -109,21 +117,30 @@ impl Store {
         if !fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
             return Err(unwritable("the database was removed or replaced"));
         }
-        let mut writer =
-            self.writer.try_lock_for(2 * LOCK_PATIENCE).ok_or_else(|| unwritable("it is locked"))?;
+        let mut writer = self
+            .writer
+            .try_lock_for(2 * LOCK_PATIENCE)
+            .ok_or_else(|| unwritable("it is locked"))?;
         let durability = |writer: &Connection, level| match flush {
             Flush::Now => writer.pragma_update(None, "synchronous", level),
             Flush::AtCheckpoint => Ok(()),
         };
         durability(&writer, "FULL").map_err(unwritable)?;
-        let done = writer.transaction_with_behavior(TransactionBehavior::Immediate).and_then(|transaction| {
-            let value = change(&transaction)?;
-            transaction.commit().map(|()| value)
-        });
-        durability(&writer, "NORMAL").and(done).map_err(|error| refusal_or(error, unwritable))
+        let done = writer
+            .transaction_with_behavior(TransactionBehavior::Immediate)
+            .and_then(|transaction| {
+                let value = change(&transaction)?;
+                transaction.commit().map(|()| value)
+            });
+        durability(&writer, "NORMAL")
+            .and(done)
+            .map_err(|error| refusal_or(error, unwritable))
     }
 
-    fn read<T>(&self, query: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Refusal> {
+    fn read<T>(
+        &self,
+        query: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, Refusal> {
         query(&self.reader.lock()).map_err(|error| refusal_or(error, unreadable))
     }
 
@@ -132,31 +149,46 @@ impl Store {
         let copy = |row: &rusqlite::Row| {
             Ok(row.get::<_, i64>(0)? == 0 && row.get::<_, i64>(1)? == row.get::<_, i64>(2)?)
         };
-        let checkpoint = |reader: &Connection| reader.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], copy);
-        if self.reader.try_lock().map(|reader| checkpoint(&reader)).transpose().map_err(unwritable)?
+        let checkpoint =
+            |reader: &Connection| reader.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], copy);
+        if self
+            .reader
+            .try_lock()
+            .map(|reader| checkpoint(&reader))
+            .transpose()
+            .map_err(unwritable)?
             == Some(true)
         {
             return Ok(());
         }
         // A long read holds SQLite's own flush back. It keeps no lock on this file, which closing would drop.
-        fs::File::open(self.path.with_file_name(LOG_FILE)).and_then(|log| log.sync_data()).map_err(unwritable)
+        fs::File::open(self.path.with_file_name(LOG_FILE))
+            .and_then(|log| log.sync_data())
+            .map_err(unwritable)
     }
 
     /// Reads every page. A damaged table can look like one with fewer rows.
     pub fn check_whole(&self) -> Result<(), Refusal> {
         let state = self.path.parent().unwrap_or(&self.path);
         // The slower check also compares rows with their index. These rows decide which files are kept.
-        ["quick_check(1)", "integrity_check(sandboxes)", "integrity_check(snapshots)"].iter().try_for_each(
-            |check| match self
+        [
+            "quick_check(1)",
+            "integrity_check(sandboxes)",
+            "integrity_check(snapshots)",
+        ]
+        .iter()
+        .try_for_each(|check| {
+            match self
                 .reader
                 .lock()
-                .query_row(&format!("PRAGMA {check}"), [], |row| row.get::<_, String>(0))
-            {
+                .query_row(&format!("PRAGMA {check}"), [], |row| {
+                    row.get::<_, String>(0)
+                }) {
                 Ok(verdict) if verdict == "ok" => Ok(()),
                 Ok(fault) => Err(damaged_state(state, fault.replace('\n', " "))),
                 Err(error) => Err(unopened(state, error)),
-            },
-        )
+            }
+        })
     }
 
     pub fn has_served(&self) -> Result<bool, Refusal> {
@@ -167,7 +199,12 @@ impl Store {
     pub fn check_writable(&self) -> Result<(), Refusal> {
         self.write(Flush::AtCheckpoint, |transaction| {
             transaction.execute_batch("SAVEPOINT trial")?;
-            audit::append(transaction, "trial", Actor::default(), &serde_json::Value::Null)?;
+            audit::append(
+                transaction,
+                "trial",
+                Actor::default(),
+                &serde_json::Value::Null,
+            )?;
             transaction.execute_batch("ROLLBACK TO trial")
         })
     }
@@ -177,19 +214,28 @@ impl Store {
 fn check_log_has_database(state: &Path) -> Result<(), Refusal> {
     let has_content = |name: &str| fs::metadata(state.join(name)).is_ok_and(|file| file.len() > 0);
     if has_content(LOG_FILE) && !has_content(FILE) {
-        return Err(damaged_state(state, format_args!("{FILE} is missing or empty")));
+        return Err(damaged_state(
+            state,
+            format_args!("{FILE} is missing or empty"),
+        ));
     }
     Ok(())
 }
 
 fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Refusal> {
-    let version =
-        |writer: &Connection| writer.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
+    let version = |writer: &Connection| {
+        writer.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
+    };
     let found = version(writer).map_err(|error| unopened(state, error))? as usize;
     if found > MIGRATIONS.len() {
-        let message =
-            format!("{} was written by a newer shutfast (schema {found})", quoted(&state.to_string_lossy()));
-        return Err(Refusal::invalid(message, "upgrade shutfast; the folder was not changed"));
+        let message = format!(
+            "{} was written by a newer shutfast (schema {found})",
+            quoted(&state.to_string_lossy())
+        );
+        return Err(Refusal::invalid(
+            message,
+            "upgrade shutfast; the folder was not changed",
+        ));
     }
     if found < MIGRATIONS.len() {
         // Two processes may be the first at once, and only one of them gets to do it.
@@ -210,8 +256,14 @@ fn upgrade(writer: &mut Connection) -> Result<(), rusqlite_migration::Error> {
 }
 
 fn unusable(state: &Path, cause: impl Display) -> Refusal {
-    let message = format!("the state folder {} cannot be used: {cause}", quoted(&state.to_string_lossy()));
-    Refusal::invalid(message, "give --state the folder that `shutfast serve` uses, and run as its owner")
+    let message = format!(
+        "the state folder {} cannot be used: {cause}",
+        quoted(&state.to_string_lossy())
+    );
+    Refusal::invalid(
+        message,
+        "give --state the folder that `shutfast serve` uses, and run as its owner",
+    )
 }
 
 fn unopened(state: &Path, error: rusqlite::Error) -> Refusal {
@@ -223,17 +275,25 @@ fn unopened(state: &Path, error: rusqlite::Error) -> Refusal {
 }
 
 pub fn damaged_state(state: &Path, cause: impl Display) -> Refusal {
-    let message = format!("the database in {} is damaged: {cause}", quoted(&state.to_string_lossy()));
+    let message = format!(
+        "the database in {} is damaged: {cause}",
+        quoted(&state.to_string_lossy())
+    );
     Refusal::invalid(
         message,
         "move the folder aside and put a backup in its place, or give another --state; nothing was removed",
     )
 }
 
-const STORE_REMEDY: &str = "the server's operator must check the state folder's disk and permissions";
+const STORE_REMEDY: &str =
+    "the server's operator must check the state folder's disk and permissions";
 
 fn unwritable(cause: impl Display) -> Refusal {
-    Refusal::new(Code::AuditUnavailable, format!("the audit log cannot be written: {cause}"), STORE_REMEDY)
+    Refusal::new(
+        Code::AuditUnavailable,
+        format!("the audit log cannot be written: {cause}"),
+        STORE_REMEDY,
+    )
 }
 
 fn unreadable(cause: impl Display) -> Refusal {
@@ -252,7 +312,10 @@ pub fn new_id(kind: &str) -> Result<String, Refusal> {
 fn random_hex<const BYTES: usize>() -> Result<String, Refusal> {
     let mut random = [0; BYTES];
     getrandom::fill(&mut random).map_err(|error| {
-        Refusal::unavailable(format_args!("no random numbers: {error}"), "allow getrandom")
+        Refusal::unavailable(
+            format_args!("no random numbers: {error}"),
+            "allow getrandom",
+        )
     })?;
     Ok(hex::encode(random))
 }

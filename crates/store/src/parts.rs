@@ -24,17 +24,26 @@ impl Approval {
 
     /// Each part's name and text, with what runs first. The names are safe to show; the texts are raw.
     pub fn parts(&self) -> Vec<(String, String)> {
-        let Some(request) = self.request.as_ref().and_then(Value::as_object) else { return Vec::new() };
+        let Some(request) = self.request.as_ref().and_then(Value::as_object) else {
+            return Vec::new();
+        };
         let (mut parts, mut settings) = (Vec::new(), Vec::new());
-        for (field, value) in request.iter().filter(|(field, _)| !SHOWN_ELSEWHERE.contains(&field.as_str())) {
+        for (field, value) in request
+            .iter()
+            .filter(|(field, _)| !SHOWN_ELSEWHERE.contains(&field.as_str()))
+        {
             let items = || value.as_array().into_iter().flatten();
             let words = || command_line(items().filter_map(Value::as_str));
             match field.as_str() {
                 "command" => parts.insert(0, ("command".into(), words())),
                 "message" => parts.insert(0, ("message".into(), lines(value))),
-                "code" => {
-                    parts.insert(0, (request.get("language").map_or("python".into(), text), lines(value)))
-                }
+                "code" => parts.insert(
+                    0,
+                    (
+                        request.get("language").map_or("python".into(), text),
+                        lines(value),
+                    ),
+                ),
                 "language" => {}
                 "args" => parts.push(("arguments".into(), words())),
                 "stdin" => parts.push(("input".into(), text(value))),
@@ -61,15 +70,21 @@ fn lines(value: &Value) -> String {
 
 fn decoded(value: &Value) -> String {
     let encoded: String = text(value).split_ascii_whitespace().collect();
-    BASE64_STANDARD.decode(&encoded).map_or(encoded, |bytes| spelt_out(&bytes))
+    BASE64_STANDARD
+        .decode(&encoded)
+        .map_or(encoded, |bytes| spelt_out(&bytes))
 }
 
 fn file(file: &Value) -> (String, String) {
-    let mode = file.get("mode").map(|mode| format!(", mode {}", quoted(&text(mode)))).unwrap_or_default();
+    let mode = file
+        .get("mode")
+        .map(|mode| format!(", mode {}", quoted(&text(mode))))
+        .unwrap_or_default();
     // In full: the end of a long path is what says where the file goes.
     let path = shutfast_policy::text::visible(&text(&file["path"])).replace('\n', "\\n");
     (
         format!("file `{path}`{mode}"),
-        file.get("content").map_or_else(|| decoded(&file["content_base64"]), text),
+        file.get("content")
+            .map_or_else(|| decoded(&file["content_base64"]), text),
     )
 }

@@ -44,7 +44,12 @@ pub(crate) struct UnreadableRows(Mutex<BTreeMap<(Table, i64), String>>);
 
 impl UnreadableRows {
     pub fn rowids(&self, table: Table) -> Vec<i64> {
-        self.0.lock().keys().filter(|(own, _)| *own == table).map(|(_, rowid)| *rowid).collect()
+        self.0
+            .lock()
+            .keys()
+            .filter(|(own, _)| *own == table)
+            .map(|(_, rowid)| *rowid)
+            .collect()
     }
 }
 
@@ -63,8 +68,18 @@ impl Store {
     ) -> rusqlite::Result<String> {
         let rowid = row.get("row")?;
         let id = lossy_text(row, 0)?.unwrap_or_default();
-        let message = format!("the record {} in the table `{}` cannot be read", quoted(&id), table.name());
-        if self.unreadable.0.lock().insert((table, rowid), message.clone()).is_none() {
+        let message = format!(
+            "the record {} in the table `{}` cannot be read",
+            quoted(&id),
+            table.name()
+        );
+        if self
+            .unreadable
+            .0
+            .lock()
+            .insert((table, rowid), message.clone())
+            .is_none()
+        {
             tracing::error!(table = table.name(), id, rowid, %cause, "{message}");
         }
         Ok(message)
@@ -79,7 +94,8 @@ impl Store {
     ) -> rusqlite::Result<T> {
         read(row).or_else(|cause| {
             let message = self.report_row(table, row, cause)?;
-            let remedy = "make a new one, or ask the operator to repair it; the server's log has the cause";
+            let remedy =
+                "make a new one, or ask the operator to repair it; the server's log has the cause";
             Err(damaged(Refusal::new(Code::Internal, message, remedy)))
         })
     }
@@ -105,7 +121,10 @@ impl Store {
 }
 
 /// The refusal for an unreadable row if `error` carries one, or else what `otherwise` makes of it.
-pub(crate) fn refusal_or(error: rusqlite::Error, otherwise: fn(rusqlite::Error) -> Refusal) -> Refusal {
+pub(crate) fn refusal_or(
+    error: rusqlite::Error,
+    otherwise: fn(rusqlite::Error) -> Refusal,
+) -> Refusal {
     if let rusqlite::Error::ToSqlConversionFailure(cause) = &error
         && let Some(refusal) = cause.downcast_ref::<Refusal>()
     {
@@ -120,6 +139,8 @@ pub(crate) fn lossy_text(row: &Row, column: usize) -> rusqlite::Result<Option<St
         ValueRef::Null => None,
         ValueRef::Integer(number) => Some(number.to_string()),
         ValueRef::Real(number) => Some(number.to_string()),
-        ValueRef::Text(bytes) | ValueRef::Blob(bytes) => Some(String::from_utf8_lossy(bytes).into_owned()),
+        ValueRef::Text(bytes) | ValueRef::Blob(bytes) => {
+            Some(String::from_utf8_lossy(bytes).into_owned())
+        }
     })
 }

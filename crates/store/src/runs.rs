@@ -29,17 +29,29 @@ pub(crate) fn insert(
     sandbox: Option<&str>,
     source: Option<&str>,
 ) -> rusqlite::Result<()> {
-    let mut insert = connection
-        .prepare_cached("INSERT INTO runs (id, tenant, sandbox, source, started) VALUES (?, ?, ?, ?, ?)")?;
-    insert.execute(params![id, tenant, sandbox, source, Time::now().0]).map(drop)
+    let mut insert = connection.prepare_cached(
+        "INSERT INTO runs (id, tenant, sandbox, source, started) VALUES (?, ?, ?, ?, ?)",
+    )?;
+    insert
+        .execute(params![id, tenant, sandbox, source, Time::now().0])
+        .map(drop)
 }
 
 fn fail(connection: &Connection, id: &str, error: &Refusal, actor: Actor) -> rusqlite::Result<()> {
     save_error(connection, id, error)?;
     // Other messages may quote a file's name.
     let is_ours = matches!(error.code, Code::IsolationUnavailable | Code::SandboxLost);
-    let message = if is_ours { &error.message } else { error.code.name() };
-    append(connection, "run_failed", actor, &json!({ "run": id, "code": error.code, "message": message }))
+    let message = if is_ours {
+        &error.message
+    } else {
+        error.code.name()
+    };
+    append(
+        connection,
+        "run_failed",
+        actor,
+        &json!({ "run": id, "code": error.code, "message": message }),
+    )
 }
 
 impl Store {
@@ -52,14 +64,35 @@ impl Store {
         details: &Value,
         flush: bool,
     ) -> Result<(), Refusal> {
-        self.write(if flush { Flush::Now } else { Flush::AtCheckpoint }, |transaction| {
-            insert(transaction, id, actor.tenant, sandbox, details["source"].as_str())?;
-            append(transaction, "run_started", actor, details)
-        })
+        self.write(
+            if flush {
+                Flush::Now
+            } else {
+                Flush::AtCheckpoint
+            },
+            |transaction| {
+                insert(
+                    transaction,
+                    id,
+                    actor.tenant,
+                    sandbox,
+                    details["source"].as_str(),
+                )?;
+                append(transaction, "run_started", actor, details)
+            },
+        )
     }
 
     pub fn finish_run(&self, result: &RunResult, actor: Actor) -> Result<StoredAnswer, Refusal> {
-        let RunResult { id, outcome, exit_code, duration_ms, usage, enforcement, .. } = result;
+        let RunResult {
+            id,
+            outcome,
+            exit_code,
+            duration_ms,
+            usage,
+            enforcement,
+            ..
+        } = result;
         let details = json!({
             "run": id, "outcome": outcome, "exit_code": exit_code, "duration_ms": duration_ms,
             "usage": usage, "enforcement": enforcement,
@@ -76,7 +109,9 @@ impl Store {
     }
 
     pub fn fail_run(&self, id: &str, error: &Refusal, actor: Actor) -> Result<(), Refusal> {
-        self.write(Flush::AtCheckpoint, |transaction| fail(transaction, id, error, actor))
+        self.write(Flush::AtCheckpoint, |transaction| {
+            fail(transaction, id, error, actor)
+        })
     }
 
     /// Newest first; one tenant's or everyone's; all, or the one with this id.
@@ -87,19 +122,35 @@ impl Store {
         most: u32,
     ) -> Result<Vec<RunRecord>, Refusal> {
         let record = |row: &rusqlite::Row| {
-            let (id, tenant, sandbox, source, started, ended, outcome, exit_code) = row.try_into()?;
+            let (id, tenant, sandbox, source, started, ended, outcome, exit_code) =
+                row.try_into()?;
             let (started, ended) = (Time(started), Option::map(ended, Time));
-            Ok(RunRecord { id, tenant, sandbox, source, started, ended, outcome, exit_code })
+            Ok(RunRecord {
+                id,
+                tenant,
+                sandbox,
+                source,
+                started,
+                ended,
+                outcome,
+                exit_code,
+            })
         };
         let query = format!(
             "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code, rowid AS row FROM runs \
              WHERE (?1 IS NULL OR tenant = ?1) AND {} ORDER BY rowid DESC LIMIT ?3",
-            if id.is_some() { "id = ?2" } else { "?2 IS NULL" }
+            if id.is_some() {
+                "id = ?2"
+            } else {
+                "?2 IS NULL"
+            }
         );
         self.read(|reader| {
             self.decode_all(
                 Table::Runs,
-                reader.prepare_cached(&query)?.query(params![tenant, id, most])?,
+                reader
+                    .prepare_cached(&query)?
+                    .query(params![tenant, id, most])?,
                 record,
             )
         })
@@ -108,12 +159,20 @@ impl Store {
     /// Closes the record of runs that a crash cut short.
     pub fn end_unfinished_runs(&self, error: &Refusal) -> Result<(), Refusal> {
         self.write(Flush::Now, |transaction| {
-            let mut query =
-                transaction.prepare("SELECT id, tenant, rowid AS row FROM runs WHERE ended IS NULL")?;
+            let mut query = transaction
+                .prepare("SELECT id, tenant, rowid AS row FROM runs WHERE ended IS NULL")?;
             let unfinished: Vec<(String, String)> =
                 self.decode_all(Table::Runs, query.query([])?, |row| row.try_into())?;
             unfinished.iter().try_for_each(|(id, tenant)| {
-                fail(transaction, id, error, Actor { tenant: Some(tenant), token: None })
+                fail(
+                    transaction,
+                    id,
+                    error,
+                    Actor {
+                        tenant: Some(tenant),
+                        token: None,
+                    },
+                )
             })
         })?;
         self.remove_stray_answers()

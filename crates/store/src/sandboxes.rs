@@ -13,8 +13,7 @@ use crate::audit::{Actor, append};
 use crate::rows::Table;
 use crate::{Flush, Store, damaged};
 
-const SELECT_SANDBOXES: &str =
-    "SELECT id, tenant, profile, limits, created, expires, idle_ms, label, rowid AS row FROM sandboxes";
+const SELECT_SANDBOXES: &str = "SELECT id, tenant, profile, limits, created, expires, idle_ms, label, rowid AS row FROM sandboxes";
 const SELECT_SNAPSHOTS: &str = "SELECT id, sandbox, bytes, created, rowid AS row FROM snapshots";
 
 #[derive(Clone, Debug)]
@@ -69,8 +68,10 @@ fn read_sandbox(row: &Row) -> rusqlite::Result<(SandboxRecord, Lifetime)> {
         label: serde_json::from_str(&row.get::<_, String>("label")?).map_err(damaged)?,
     };
     let idle_ms = row.get::<_, i64>("idle_ms")?.try_into().map_err(damaged)?;
-    let lifetime =
-        Lifetime { expires: Time(row.get("expires")?), idle: Span(Duration::from_millis(idle_ms)) };
+    let lifetime = Lifetime {
+        expires: Time(row.get("expires")?),
+        idle: Span(Duration::from_millis(idle_ms)),
+    };
     Ok((record, lifetime))
 }
 
@@ -91,20 +92,30 @@ impl Store {
         actor: Actor,
         details: &Value,
     ) -> Result<(), Refusal> {
-        let SandboxRecord { id, tenant, profile, limits, created, label } = record;
+        let SandboxRecord {
+            id,
+            tenant,
+            profile,
+            limits,
+            created,
+            label,
+        } = record;
         let (limits, label) = (json!(limits).to_string(), json!(label).to_string());
         let (expires, idle) = lifetime.columns();
         self.write(Flush::AtCheckpoint, |transaction| {
-            let mut insert =
-                transaction.prepare_cached("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
-            insert.execute(params![id, tenant, profile, limits, created.0, expires, idle, label])?;
+            let mut insert = transaction
+                .prepare_cached("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
+            insert.execute(params![
+                id, tenant, profile, limits, created.0, expires, idle, label
+            ])?;
             append(transaction, "sandbox_created", actor, details)
         })
     }
 
     pub fn set_lifetime(&self, id: &str, lifetime: Lifetime, actor: Actor) -> Result<(), Refusal> {
         let (expires, idle) = lifetime.columns();
-        let details = json!({ "sandbox": id, "expires_at": lifetime.expires, "idle": lifetime.idle });
+        let details =
+            json!({ "sandbox": id, "expires_at": lifetime.expires, "idle": lifetime.idle });
         // If a power cut lost this, the workspace would be removed before the time that was promised.
         self.write(Flush::Now, |transaction| {
             let update = "UPDATE sandboxes SET expires = ?, idle_ms = ? WHERE id = ?";
@@ -117,14 +128,23 @@ impl Store {
         self.write(Flush::AtCheckpoint, |transaction| {
             transaction.execute("DELETE FROM sandboxes WHERE id = ?", [id])?;
             transaction.execute("DELETE FROM history WHERE sandbox = ?", [id])?;
-            append(transaction, "sandbox_removed", actor, &json!({ "sandbox": id, "reason": reason }))
+            append(
+                transaction,
+                "sandbox_removed",
+                actor,
+                &json!({ "sandbox": id, "reason": reason }),
+            )
         })
     }
 
     /// Those whose rows can be read.
     pub fn sandboxes(&self) -> Result<Vec<(SandboxRecord, Lifetime)>, Refusal> {
         self.read(|reader| {
-            self.decode_all(Table::Sandboxes, reader.prepare(SELECT_SANDBOXES)?.query([])?, read_sandbox)
+            self.decode_all(
+                Table::Sandboxes,
+                reader.prepare(SELECT_SANDBOXES)?.query([])?,
+                read_sandbox,
+            )
         })
     }
 
@@ -143,12 +163,27 @@ impl Store {
     /// `None` if an id is itself unreadable, since any file could then be that row's.
     pub fn ids_with_files(&self) -> Result<Option<HashSet<String>>, Refusal> {
         let query = "SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots";
-        self.read(|reader| reader.prepare(query)?.query_map([], |row| Ok(row.get(0).ok()))?.collect())
+        self.read(|reader| {
+            reader
+                .prepare(query)?
+                .query_map([], |row| Ok(row.get(0).ok()))?
+                .collect()
+        })
     }
 
     /// False if the actor's tenant already has `most`.
-    pub fn add_snapshot(&self, snapshot: &Snapshot, most: u32, actor: Actor) -> Result<bool, Refusal> {
-        let Snapshot { id, sandbox, size, created_at } = snapshot;
+    pub fn add_snapshot(
+        &self,
+        snapshot: &Snapshot,
+        most: u32,
+        actor: Actor,
+    ) -> Result<bool, Refusal> {
+        let Snapshot {
+            id,
+            sandbox,
+            size,
+            created_at,
+        } = snapshot;
         self.write(Flush::Now, |transaction| {
             let insert = "INSERT INTO snapshots SELECT ?1, ?2, ?3, ?4, ?5 WHERE (SELECT count(*) FROM snapshots WHERE tenant = ?2) < ?6";
             let added = transaction.execute(insert, params![id, actor.tenant, sandbox, *size as i64, created_at.0, most])? > 0;
@@ -162,11 +197,17 @@ impl Store {
     /// False if the actor's tenant has no such snapshot.
     pub fn remove_snapshot(&self, id: &str, actor: Actor) -> Result<bool, Refusal> {
         self.write(Flush::AtCheckpoint, |transaction| {
-            let found = transaction
-                .execute("DELETE FROM snapshots WHERE id = ? AND tenant = ?", params![id, actor.tenant])?
-                > 0;
+            let found = transaction.execute(
+                "DELETE FROM snapshots WHERE id = ? AND tenant = ?",
+                params![id, actor.tenant],
+            )? > 0;
             if found {
-                append(transaction, "snapshot_removed", actor, &json!({ "snapshot": id }))?;
+                append(
+                    transaction,
+                    "snapshot_removed",
+                    actor,
+                    &json!({ "snapshot": id }),
+                )?;
             }
             Ok(found)
         })
@@ -176,13 +217,22 @@ impl Store {
     pub fn snapshots(&self, tenant: &str) -> Result<Vec<Snapshot>, Refusal> {
         let query = format!("{SELECT_SNAPSHOTS} WHERE tenant = ? ORDER BY rowid");
         self.read(|reader| {
-            self.decode_all(Table::Snapshots, reader.prepare_cached(&query)?.query([tenant])?, read_snapshot)
+            self.decode_all(
+                Table::Snapshots,
+                reader.prepare_cached(&query)?.query([tenant])?,
+                read_snapshot,
+            )
         })
     }
 
     pub fn snapshot(&self, id: &str, tenant: &str) -> Result<Option<Snapshot>, Refusal> {
         let query = format!("{SELECT_SNAPSHOTS} WHERE id = ? AND tenant = ?");
         let read = |row: &Row| self.decode(Table::Snapshots, row, read_snapshot);
-        self.read(|reader| reader.prepare_cached(&query)?.query_row([id, tenant], read).optional())
+        self.read(|reader| {
+            reader
+                .prepare_cached(&query)?
+                .query_row([id, tenant], read)
+                .optional()
+        })
     }
 }

@@ -10,7 +10,8 @@ use crate::audit::{Actor, append};
 use crate::rows::Table;
 use crate::{Flush, Store, damaged, digest, new_id, random_hex, unreadable};
 
-const SELECT: &str = "SELECT id, tenant, role, created, expires, revoked, sources, rowid AS row FROM tokens";
+const SELECT: &str =
+    "SELECT id, tenant, role, created, expires, revoked, sources, rowid AS row FROM tokens";
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Token {
@@ -30,12 +31,27 @@ impl Token {
         let role = row.get::<_, String>(2)?.parse().map_err(damaged)?;
         let (id, tenant, created_at) = (row.get(0)?, row.get(1)?, Time(row.get(3)?));
         let sources = row.get::<_, Option<String>>(6)?;
-        let sources = sources.as_deref().map(serde_json::from_str).transpose().map_err(damaged)?;
-        Ok(Self { id, tenant, role, created_at, expires_at: time(4)?, revoked_at: time(5)?, sources })
+        let sources = sources
+            .as_deref()
+            .map(serde_json::from_str)
+            .transpose()
+            .map_err(damaged)?;
+        Ok(Self {
+            id,
+            tenant,
+            role,
+            created_at,
+            expires_at: time(4)?,
+            revoked_at: time(5)?,
+            sources,
+        })
     }
 
     pub fn actor(&self) -> Actor<'_> {
-        Actor { tenant: Some(&self.tenant), token: Some(&self.id) }
+        Actor {
+            tenant: Some(&self.tenant),
+            token: Some(&self.id),
+        }
     }
 
     pub fn has_role(&self, role: Role) -> bool {
@@ -48,9 +64,20 @@ impl Token {
     }
 
     pub fn check_claim(&self, source: &str) -> Result<(), Refusal> {
-        if self.sources.as_ref().is_some_and(|sources| !sources.iter().any(|own| own == source)) {
-            let message = format!("nothing ran: this token may not claim the source {}", quoted(source));
-            return Err(Refusal::new(Code::Denied, message, "use a token that was made with that --source"));
+        if self
+            .sources
+            .as_ref()
+            .is_some_and(|sources| !sources.iter().any(|own| own == source))
+        {
+            let message = format!(
+                "nothing ran: this token may not claim the source {}",
+                quoted(source)
+            );
+            return Err(Refusal::new(
+                Code::Denied,
+                message,
+                "use a token that was made with that --source",
+            ));
         }
         Ok(())
     }
@@ -70,7 +97,11 @@ impl Store {
         sources: Option<&[String]>,
     ) -> Result<String, Refusal> {
         check_tenant(tenant)?;
-        let (id, secret, now) = (new_id("tok")?, format!("sf_{}", random_hex::<32>()?), Time::now());
+        let (id, secret, now) = (
+            new_id("tok")?,
+            format!("sf_{}", random_hex::<32>()?),
+            Time::now(),
+        );
         let expires = lifetime.map(|lifetime| now.plus(lifetime));
         self.write(Flush::Now, |transaction| {
             let bound = sources.map(|sources| json!(sources).to_string());
@@ -97,15 +128,26 @@ impl Store {
     /// A token whose row cannot be read is not found, and so grants nothing.
     fn token_where(&self, column: &str, value: &str) -> Result<Option<Token>, Refusal> {
         let reader = self.token_reader.lock();
-        let mut query = reader.prepare_cached(&format!("{SELECT} WHERE {column} = ?")).map_err(unreadable)?;
+        let mut query = reader
+            .prepare_cached(&format!("{SELECT} WHERE {column} = ?"))
+            .map_err(unreadable)?;
         let rows = query.query([value]).map_err(unreadable)?;
-        Ok(self.decode_all(Table::Tokens, rows, Token::read).map_err(unreadable)?.pop())
+        Ok(self
+            .decode_all(Table::Tokens, rows, Token::read)
+            .map_err(unreadable)?
+            .pop())
     }
 
     /// Those whose rows can be read.
     pub fn tokens(&self) -> Result<Vec<Token>, Refusal> {
         let query = format!("{SELECT} ORDER BY rowid");
-        self.read(|reader| self.decode_all(Table::Tokens, reader.prepare(&query)?.query([])?, Token::read))
+        self.read(|reader| {
+            self.decode_all(
+                Table::Tokens,
+                reader.prepare(&query)?.query([])?,
+                Token::read,
+            )
+        })
     }
 
     /// Takes a token's id, or the token itself.
@@ -122,14 +164,25 @@ impl Store {
                     "UPDATE tokens SET revoked = ? WHERE id = ?",
                     params![Time::now().0, token.id],
                 )?;
-                let actor = Actor { tenant: Some(&token.tenant), token: None };
-                append(transaction, "token_revoked", actor, &json!({ "id": token.id }))?;
+                let actor = Actor {
+                    tenant: Some(&token.tenant),
+                    token: None,
+                };
+                append(
+                    transaction,
+                    "token_revoked",
+                    actor,
+                    &json!({ "id": token.id }),
+                )?;
             }
             Ok(found)
         })?;
         revoked.ok_or_else(|| {
-            let name =
-                if id_or_secret.starts_with("sf_") { "like that".into() } else { quoted(id_or_secret) };
+            let name = if id_or_secret.starts_with("sf_") {
+                "like that".into()
+            } else {
+                quoted(id_or_secret)
+            };
             Refusal::new(
                 Code::NotFound,
                 format!("there is no token {name}"),

@@ -30,18 +30,42 @@ pub(super) struct Shares {
 impl Shares {
     pub fn of(policy: &Policy, is_lasting: bool) -> Self {
         let is_limited = policy.requires(Guarantee::Disk);
-        let eighth = if is_limited { policy.limits.disk.0 } else { UNLIMITED } / 8 / PAGE * PAGE;
-        let workspace = if policy.workspace.is_some() { 0 } else { 4 * eighth };
+        let eighth = if is_limited {
+            policy.limits.disk.0
+        } else {
+            UNLIMITED
+        } / 8
+            / PAGE
+            * PAGE;
+        let workspace = if policy.workspace.is_some() {
+            0
+        } else {
+            4 * eighth
+        };
         let mut scratch = vec![("/tmp", 7 * eighth - workspace), ("/dev/shm", eighth)];
         scratch.extend((workspace > 0 && !is_lasting).then_some((WORKSPACE, workspace)));
-        Self { scratch, measured: if is_lasting && is_limited { workspace } else { 0 }, is_limited }
+        Self {
+            scratch,
+            measured: if is_lasting && is_limited {
+                workspace
+            } else {
+                0
+            },
+            is_limited,
+        }
     }
 
     pub fn caveat(&self) -> Option<String> {
-        let all =
-            self.scratch.iter().copied().chain((self.measured > 0).then_some((WORKSPACE, self.measured)));
-        let each: Vec<_> = all.map(|(path, bytes)| format!("{path} {}", Size(bytes))).collect();
-        self.is_limited.then(|| format!("the disk limit is divided: {}", each.join(", ")))
+        let all = self
+            .scratch
+            .iter()
+            .copied()
+            .chain((self.measured > 0).then_some((WORKSPACE, self.measured)));
+        let each: Vec<_> = all
+            .map(|(path, bytes)| format!("{path} {}", Size(bytes)))
+            .collect();
+        self.is_limited
+            .then(|| format!("the disk limit is divided: {}", each.join(", ")))
     }
 }
 
@@ -64,9 +88,12 @@ pub(super) fn run(
     ]);
     let own_flags: &[&str] = match engine {
         Backend::Docker => &["--no-healthcheck", "--init=false"],
-        Backend::Podman => {
-            &["--no-healthcheck", "--read-only-tmpfs=false", "--http-proxy=false", "--image-volume=ignore"]
-        }
+        Backend::Podman => &[
+            "--no-healthcheck",
+            "--read-only-tmpfs=false",
+            "--http-proxy=false",
+            "--image-volume=ignore",
+        ],
         _ => &[],
     };
     words.extend(own_flags.iter().map(|flag| (*flag).into()));
@@ -76,12 +103,23 @@ pub(super) fn run(
     );
     // nerdctl runs any other name under runc's shim, and its record then says runc.
     if engine == Backend::Nerdctl
-        && policy.runtime.as_ref().is_some_and(|name| !name.starts_with("io.containerd."))
+        && policy
+            .runtime
+            .as_ref()
+            .is_some_and(|name| !name.starts_with("io.containerd."))
     {
         let remedy = "give the shim's name, such as io.containerd.runsc.v1";
-        return Err(Refusal::unavailable("nerdctl's record cannot confirm a runtime of that name", remedy));
+        return Err(Refusal::unavailable(
+            "nerdctl's record cannot confirm a runtime of that name",
+            remedy,
+        ));
     }
-    words.extend(policy.runtime.iter().map(|runtime| format!("--runtime={runtime}")));
+    words.extend(
+        policy
+            .runtime
+            .iter()
+            .map(|runtime| format!("--runtime={runtime}")),
+    );
     if policy.requires(Guarantee::Network) {
         words.extend(["--network=none".into(), "--hostname=localhost".into()]);
     } else {
@@ -94,27 +132,50 @@ pub(super) fn run(
         true => format!("--pids-limit={}", engine_tasks(policy)),
         false => "--pids-limit=-1".into(),
     });
-    words
-        .extend(limits.cpus.filter(|_| policy.requires(Guarantee::Cpu)).map(|cpus| format!("--cpus={cpus}")));
+    words.extend(
+        limits
+            .cpus
+            .filter(|_| policy.requires(Guarantee::Cpu))
+            .map(|cpus| format!("--cpus={cpus}")),
+    );
     for (path, bytes) in &shares.scratch {
-        let owner = if engine == Backend::Podman { "U".into() } else { format!("uid={uid},gid={gid}") };
+        let owner = if engine == Backend::Podman {
+            "U".into()
+        } else {
+            format!("uid={uid},gid={gid}")
+        };
         words.push(match *path {
             "/dev/shm" => format!("--shm-size={bytes}"),
             _ => format!("--tmpfs={path}:rw,exec,nosuid,nodev,size={bytes},mode=1777,{owner}"),
         });
     }
     for (file, name) in &own.files {
-        words.push(bind(engine, file.as_os_str(), Path::new(OWN_FOLDER).join(name).as_os_str(), false)?);
+        words.push(bind(
+            engine,
+            file.as_os_str(),
+            Path::new(OWN_FOLDER).join(name).as_os_str(),
+            false,
+        )?);
     }
     for granted in &staged.binds {
-        words.push(bind(engine, &granted.source, &granted.target, granted.writable)?);
+        words.push(bind(
+            engine,
+            &granted.source,
+            &granted.target,
+            granted.writable,
+        )?);
     }
     let (program, rest) = own.command.split_first().expect("a command has a program");
     words.extend([
         format!("--entrypoint={}", program.to_string_lossy()),
         policy.image.clone().unwrap_or_default(),
     ]);
-    Ok(words.into_iter().map(Into::into).chain(rest.iter().cloned()).chain([crate::GUEST.into()]).collect())
+    Ok(words
+        .into_iter()
+        .map(Into::into)
+        .chain(rest.iter().cloned())
+        .chain([crate::GUEST.into()])
+        .collect())
 }
 
 /// The runtime starts threads in the container's cgroup before the guest replaces it.
@@ -128,13 +189,24 @@ fn engine_tasks(policy: &Policy) -> u64 {
 }
 
 /// The option's value is a line of CSV, but to nerdctl, which has no quoting.
-fn bind(engine: Backend, source: &OsStr, target: &OsStr, writable: bool) -> Result<String, Refusal> {
+fn bind(
+    engine: Backend,
+    source: &OsStr,
+    target: &OsStr,
+    writable: bool,
+) -> Result<String, Refusal> {
     let is_unsayable = |c: char| c.is_control() || engine == Backend::Nerdctl && ",\":".contains(c);
-    let field = |key, path: &OsStr| match path.to_str().filter(|path| !path.contains(is_unsayable)) {
-        Some(path) if path.contains([',', '"']) => Ok(format!("\"{key}={}\"", path.replace('"', "\"\""))),
+    let field = |key, path: &OsStr| match path.to_str().filter(|path| !path.contains(is_unsayable))
+    {
+        Some(path) if path.contains([',', '"']) => {
+            Ok(format!("\"{key}={}\"", path.replace('"', "\"\"")))
+        }
         Some(path) => Ok(format!("{key}={path}")),
         None => Err(Refusal::invalid(
-            format!("a container cannot be given {}", quoted(&path.to_string_lossy())),
+            format!(
+                "a container cannot be given {}",
+                quoted(&path.to_string_lossy())
+            ),
             "rename it, in UTF-8 and with no control character; for nerdctl, also no comma, quote or colon",
         )),
     };

@@ -38,8 +38,10 @@ pub(super) struct Started {
 
 /// For a command's output. It cannot grow, so a command that never stops printing fails instead.
 fn memory_file() -> io::Result<File> {
-    let file =
-        File::from(rustix::fs::memfd_create(c"engine", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    let file = File::from(rustix::fs::memfd_create(
+        c"engine",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?);
     file.set_len(MOST_ANSWER_BYTES)?;
     Ok(rustix::fs::fcntl_add_seals(&file, SealFlags::GROW).map(|()| file)?)
 }
@@ -52,22 +54,39 @@ fn contents(mut file: &File) -> io::Result<String> {
 
 /// A process, in words that no other has had on any machine.
 fn identity(pid: &str) -> io::Result<String> {
-    let (boot, namespace) =
-        (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::read_link("/proc/self/ns/pid")?);
-    let namespace: String = namespace.to_string_lossy().matches(char::is_numeric).collect();
+    let (boot, namespace) = (
+        fs::read_to_string("/proc/sys/kernel/random/boot_id")?,
+        fs::read_link("/proc/self/ns/pid")?,
+    );
+    let namespace: String = namespace
+        .to_string_lossy()
+        .matches(char::is_numeric)
+        .collect();
     let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let started = status.rsplit(')').next().and_then(|rest| rest.split(' ').nth(20)).unwrap_or("never");
+    let started = status
+        .rsplit(')')
+        .next()
+        .and_then(|rest| rest.split(' ').nth(20))
+        .unwrap_or("never");
     Ok(format!("{}_{namespace}_{pid}_{started}", boot.trim()))
 }
 
 pub(super) fn owner_label() -> String {
-    format!("{LABEL}={}", identity(&std::process::id().to_string()).unwrap_or_default())
+    format!(
+        "{LABEL}={}",
+        identity(&std::process::id().to_string()).unwrap_or_default()
+    )
 }
 
 /// Only of a process that this one could see, were it alive.
 fn has_ended(owner: &str) -> bool {
-    let Some((process, _)) = owner.rsplit_once('_') else { return false };
-    let pid = process.rsplit('_').next().filter(|pid| pid.parse::<u32>().is_ok());
+    let Some((process, _)) = owner.rsplit_once('_') else {
+        return false;
+    };
+    let pid = process
+        .rsplit('_')
+        .next()
+        .filter(|pid| pid.parse::<u32>().is_ok());
     pid.is_some_and(|pid| identity(pid).is_ok_and(|now| now.starts_with(process) && now != owner))
 }
 
@@ -79,7 +98,8 @@ impl Started {
     /// `None` if it is still running.
     pub fn wait(&mut self, patience: Duration) -> io::Result<Option<ExitStatus>> {
         if self.child.try_wait()?.is_none() {
-            let handle = rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
+            let handle =
+                rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
             is_ready(handle, PollFlags::IN, patience)?;
         }
         self.child.try_wait()
@@ -88,7 +108,10 @@ impl Started {
     /// The last of what it said on standard error.
     pub fn complaint(&self) -> io::Error {
         let said = contents(&self.errors).unwrap_or_default();
-        let last = said.lines().map(str::trim).rfind(|line| !line.is_empty() && !line.contains("--help"));
+        let last = said
+            .lines()
+            .map(str::trim)
+            .rfind(|line| !line.is_empty() && !line.contains("--help"));
         io::Error::other(last.map_or("it gave no reason".into(), quoted))
     }
 }
@@ -96,7 +119,10 @@ impl Started {
 impl Drop for Started {
     fn drop(&mut self) {
         if let Err(error) = self.child.kill().and_then(|()| self.child.wait()) {
-            eprintln!("shutfast: could not end process {}: {error}", self.child.id());
+            eprintln!(
+                "shutfast: could not end process {}: {error}",
+                self.child.id()
+            );
         }
     }
 }
@@ -106,22 +132,40 @@ impl Client {
         let path = std::env::var_os("PATH").unwrap_or_default();
         // A relative entry could lead into a folder that a workload has written.
         let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute());
-        let program = folders.map(|folder| folder.join(engine.name())).find(|program| program.is_file());
+        let program = folders
+            .map(|folder| folder.join(engine.name()))
+            .find(|program| program.is_file());
         let missing = || {
             Refusal::unavailable(
                 format_args!("`{engine}` is not on the PATH"),
                 "install it, or choose another back end",
             )
         };
-        Ok(Self { engine, program: program.ok_or_else(missing)? })
+        Ok(Self {
+            engine,
+            program: program.ok_or_else(missing)?,
+        })
     }
 
-    pub fn start(&self, words: &[impl AsRef<OsStr>], input: Stdio, output: Stdio) -> io::Result<Started> {
+    pub fn start(
+        &self,
+        words: &[impl AsRef<OsStr>],
+        input: Stdio,
+        output: Stdio,
+    ) -> io::Result<Started> {
         let errors = memory_file()?;
         let mut command = Command::new(&self.program);
         // In a group of its own, so that Ctrl-C reaches shutfast alone.
-        command.args(words).stdin(input).stdout(output).stderr(errors.try_clone()?).process_group(0);
-        Ok(Started { child: command.spawn()?, errors })
+        command
+            .args(words)
+            .stdin(input)
+            .stdout(output)
+            .stderr(errors.try_clone()?)
+            .process_group(0);
+        Ok(Started {
+            child: command.spawn()?,
+            errors,
+        })
     }
 
     /// Starts a short command. Calling what is returned waits for its output.
@@ -144,7 +188,10 @@ impl Client {
             "check that `{} run --rm IMAGE true` works for this user, with your image and runtime",
             self.engine
         );
-        Refusal::unavailable(format_args!("{} could not {action}: {error}", self.engine), remedy)
+        Refusal::unavailable(
+            format_args!("{} could not {action}: {error}", self.engine),
+            remedy,
+        )
     }
 
     pub fn explain(&self, failure: Failure) -> Refusal {
@@ -158,20 +205,29 @@ impl Client {
     pub fn inspect(&self, name: &str) -> Result<impl FnOnce() -> Result<Value, Refusal>, Refusal> {
         // nerdctl's imitation of Docker's record leaves out most of what matters.
         let native = (self.engine == Backend::Nerdctl).then_some("--mode=native");
-        let words: Vec<_> = ["container", "inspect"].into_iter().chain(native).chain([name]).collect();
+        let words: Vec<_> = ["container", "inspect"]
+            .into_iter()
+            .chain(native)
+            .chain([name])
+            .collect();
         let fail = |error| self.failed("show the container's record", error);
         let answer = self.begin(&words).map_err(fail)?;
         Ok(move || {
-            answer().and_then(|text| Ok(serde_json::from_str::<Value>(&text)?[0].take())).map_err(fail)
+            answer()
+                .and_then(|text| Ok(serde_json::from_str::<Value>(&text)?[0].take()))
+                .map_err(fail)
         })
     }
 
     pub fn reach(&self) -> Result<(), Refusal> {
-        self.ask(&["ps", "--quiet"]).map(drop).map_err(|error| self.failed("be reached", error))
+        self.ask(&["ps", "--quiet"])
+            .map(drop)
+            .map_err(|error| self.failed("be reached", error))
     }
 
     pub fn lacks(&self, image: &str) -> Result<bool, Refusal> {
-        self.reach().map(|()| self.ask(&["image", "inspect", image]).is_err())
+        self.reach()
+            .map(|()| self.ask(&["image", "inspect", image]).is_err())
     }
 
     /// The engine shows its own progress, on standard error.
@@ -179,7 +235,11 @@ impl Client {
         let missing = |why: &str| {
             let remedy = format!("check its name, or fetch it with `{} pull`", self.engine);
             Refusal::unavailable(
-                format_args!("{} does not have the image {}{why}", self.engine, quoted(image)),
+                format_args!(
+                    "{} does not have the image {}{why}",
+                    self.engine,
+                    quoted(image)
+                ),
                 remedy,
             )
         };
@@ -188,8 +248,15 @@ impl Client {
         }
         let pull = || {
             let mut command = Command::new(&self.program);
-            command.args(["pull", image]).stdin(Stdio::null()).stdout(io::stderr());
-            Started { child: command.spawn()?, errors: memory_file()? }.wait(PULL_PATIENCE)
+            command
+                .args(["pull", image])
+                .stdin(Stdio::null())
+                .stdout(io::stderr());
+            Started {
+                child: command.spawn()?,
+                errors: memory_file()?,
+            }
+            .wait(PULL_PATIENCE)
         };
         match pull().map_err(|error| self.failed("pull", error))? {
             Some(status) if status.success() => Ok(()),
@@ -200,11 +267,14 @@ impl Client {
     /// A container removes itself when its channel closes. These are the ones that never started.
     pub fn remove_orphans(&self) -> Result<(), Refusal> {
         let sweep = || {
-            let listed = self.ask(&["ps", "--all", "--quiet", &format!("--filter=label={LABEL}")])?;
+            let listed =
+                self.ask(&["ps", "--all", "--quiet", &format!("--filter=label={LABEL}")])?;
             for id in listed.split_whitespace() {
                 let format = format!("--format={{{{index .Config.Labels \"{LABEL}\"}}}}");
                 // It may go by itself at any moment.
-                if self.ask(&["container", "inspect", &format, id]).is_ok_and(|owner| has_ended(owner.trim()))
+                if self
+                    .ask(&["container", "inspect", &format, id])
+                    .is_ok_and(|owner| has_ended(owner.trim()))
                 {
                     self.remove(id)?;
                 }
@@ -216,7 +286,11 @@ impl Client {
 
     pub fn remove(&self, name: &str) -> io::Result<()> {
         let at_once = (self.engine == Backend::Podman).then_some("--time=0");
-        let words: Vec<_> = ["rm", "--force", "--volumes"].into_iter().chain(at_once).chain([name]).collect();
+        let words: Vec<_> = ["rm", "--force", "--volumes"]
+            .into_iter()
+            .chain(at_once)
+            .chain([name])
+            .collect();
         self.ask(&words).map(drop).or_else(|error| {
             let is_going = error.to_string().contains("already in progress")
                 || self.ask(&["container", "inspect", name]).is_err();

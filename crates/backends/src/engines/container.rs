@@ -54,7 +54,10 @@ impl Container {
         let mut container = start().map_err(Failure::Silent)?;
         match await_greeting(&container.channel, START_PATIENCE) {
             Err(Failure::Silent(_))
-                if container.attached.wait(END_PATIENCE).is_ok_and(|ended| ended.is_some()) =>
+                if container
+                    .attached
+                    .wait(END_PATIENCE)
+                    .is_ok_and(|ended| ended.is_some()) =>
             {
                 Err(Failure::Silent(container.attached.complaint()))
             }
@@ -72,7 +75,9 @@ impl Container {
         match status.map(|status| status.code()) {
             None | Some(Some(0)) => return Ok(false),
             Some(Some(KILLED)) if self.client.engine == Backend::Docker => {}
-            Some(Some(KILLED)) => return Err(io::Error::other("it was killed, perhaps for its memory")),
+            Some(Some(KILLED)) => {
+                return Err(io::Error::other("it was killed, perhaps for its memory"));
+            }
             Some(_) => {
                 return Err(io::Error::other(format!(
                     "{} stopped: {}",
@@ -81,10 +86,15 @@ impl Container {
                 )));
             }
         }
-        let time = |flag, time: SystemTime| format!("--{flag}={}", humantime::format_rfc3339_nanos(time));
+        let time =
+            |flag, time: SystemTime| format!("--{flag}={}", humantime::format_rfc3339_nanos(time));
         let (since, until) = (time("since", self.began), time("until", SystemTime::now()));
         let own = format!("--filter=container={}", self.name);
-        Ok(!self.client.ask(&["events", &since, &until, &own, "--filter=event=oom"])?.trim().is_empty())
+        Ok(!self
+            .client
+            .ask(&["events", &since, &until, &own, "--filter=event=oom"])?
+            .trim()
+            .is_empty())
     }
 }
 
@@ -105,16 +115,27 @@ impl Keeper for Container {
     }
 
     fn disk_used(&self) -> Option<u64> {
-        let workspace = self.disk.as_ref().map(|(disk, elsewhere)| disk.used + elsewhere);
-        let granted = self.grants.as_ref().and_then(ContainerGrantMeter::shared_use);
-        workspace.into_iter().chain(granted).reduce(u64::saturating_add)
+        let workspace = self
+            .disk
+            .as_ref()
+            .map(|(disk, elsewhere)| disk.used + elsewhere);
+        let granted = self
+            .grants
+            .as_ref()
+            .and_then(ContainerGrantMeter::shared_use);
+        workspace
+            .into_iter()
+            .chain(granted)
+            .reduce(u64::saturating_add)
     }
 
     fn needs_watching(&self) -> io::Result<bool> {
         if self.disk.is_some() {
             return Ok(true);
         }
-        self.grants.as_ref().map_or(Ok(false), ContainerGrantMeter::may_have_workloads)
+        self.grants
+            .as_ref()
+            .map_or(Ok(false), ContainerGrantMeter::may_have_workloads)
     }
 
     /// The engine's command stays attached until the container has ended.
@@ -138,7 +159,10 @@ impl Drop for Container {
         if !ended.is_ok_and(|status| status.is_some_and(|status| status.success()))
             && let Err(error) = self.client.remove(&self.name)
         {
-            eprintln!("shutfast: could not remove the container {}: {error}", self.name);
+            eprintln!(
+                "shutfast: could not remove the container {}: {error}",
+                self.name
+            );
         }
     }
 }

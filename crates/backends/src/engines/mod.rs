@@ -75,8 +75,8 @@ impl Engines {
             })
             .map_err(|failure| client.explain(failure))?;
         let record = client.inspect(&name)?;
-        let found =
-            contained::question(&container.channel, &wanted).map_err(|failure| client.explain(failure))?;
+        let found = contained::question(&container.channel, &wanted)
+            .map_err(|failure| client.explain(failure))?;
         let record = record()?;
         let on_record = record::check(engine, &record, policy, &staged, &own)?;
         check_runtime(policy, &found)?;
@@ -101,11 +101,16 @@ impl Engines {
         })?;
         let disk = disk(policy, &found, &shares, wanted.measured);
         let mut enforcement = contained::report(engine, policy, &found, network(&found), disk);
-        for guarantee in Guarantee::ALL.iter().filter(|guarantee| !on_record.contains(guarantee)) {
+        for guarantee in Guarantee::ALL
+            .iter()
+            .filter(|guarantee| !on_record.contains(guarantee))
+        {
             enforcement.guarantees.insert(*guarantee, Held::NOT);
         }
         enforcement.grants = visible.listed.clone();
-        enforcement.caveats.extend(staged.caveats.iter().chain(&visible.caveats).cloned());
+        enforcement
+            .caveats
+            .extend(staged.caveats.iter().chain(&visible.caveats).cloned());
         let has_grants = !staged.binds.is_empty();
         enforcement.caveats.extend(shares.caveat());
         enforcement.caveats.extend(jailed::those_that_apply([
@@ -115,8 +120,10 @@ impl Engines {
                 "a Unix socket inside a granted folder may be granted with it",
             ),
         ]));
-        let channel =
-            container.channel.try_clone().map_err(|error| client.explain(Failure::Silent(error)))?;
+        let channel = container
+            .channel
+            .try_clone()
+            .map_err(|error| client.explain(Failure::Silent(error)))?;
         Ok(Proven {
             channel,
             enforcement,
@@ -129,8 +136,11 @@ impl Engines {
 
 /// Whoever names one of these wants a second kernel, whatever the engine has under that name.
 fn check_runtime(policy: &Policy, found: &Found) -> Result<(), Refusal> {
-    let promises_a_kernel =
-        |runtime: &&String| ["runsc", "gvisor", "kata"].iter().any(|name| runtime.contains(name));
+    let promises_a_kernel = |runtime: &&String| {
+        ["runsc", "gvisor", "kata"]
+            .iter()
+            .any(|name| runtime.contains(name))
+    };
     match policy.runtime.as_ref().filter(promises_a_kernel) {
         Some(runtime) if found.is_hosts_kernel => Err(Refusal::unavailable(
             format_args!("the runtime `{runtime}` left the container on the host's own kernel"),
@@ -142,7 +152,11 @@ fn check_runtime(policy: &Policy, found: &Found) -> Result<(), Refusal> {
 
 fn network(found: &Found) -> Held {
     let landlock = found.denies_outside_sockets.then_some("landlock");
-    if found.no_route_out { jailed::kernel(&["network namespace", "seccomp"], landlock) } else { Held::NOT }
+    if found.no_route_out {
+        jailed::kernel(&["network namespace", "seccomp"], landlock)
+    } else {
+        Held::NOT
+    }
 }
 
 fn disk(policy: &Policy, found: &Found, shares: &Shares, is_measured: bool) -> Held {

@@ -46,12 +46,20 @@ impl<'a> Record<'a> {
                 && host["ReadonlyRootfs"] == true
                 && is_own(&host["PidMode"])
                 && is_own(&host["IpcMode"])
-                && list(&host["CapAdd"]).chain(list(&host["Devices"])).next().is_none(),
+                && list(&host["CapAdd"])
+                    .chain(list(&host["Devices"]))
+                    .next()
+                    .is_none(),
             has_no_network: host["NetworkMode"] == "none",
-            runtime: record["OCIRuntime"].as_str().or(host["Runtime"].as_str()).unwrap_or_default(),
+            runtime: record["OCIRuntime"]
+                .as_str()
+                .or(host["Runtime"].as_str())
+                .unwrap_or_default(),
             memory: positive(&host["Memory"]),
             cpus: positive(&host["NanoCpus"]).map(|nanos| nanos / 1_000_000),
-            bind_sources: binds.map(|mount| mount["Source"].as_str().unwrap_or_default()).collect(),
+            bind_sources: binds
+                .map(|mount| mount["Source"].as_str().unwrap_or_default())
+                .collect(),
         }
     }
 
@@ -101,9 +109,18 @@ pub(super) fn check(
         record.runtime.split(['/', '.']).any(|part| part == name) || record.runtime == asked
     };
     let facts = [
-        (record.is_locked_down, "unprivileged, read-only and in namespaces of its own"),
-        (record.bind_sources.iter().all(is_ours), "given only the paths that were granted"),
-        (policy.runtime.as_ref().is_none_or(has_its_runtime), "under the runtime that was asked for"),
+        (
+            record.is_locked_down,
+            "unprivileged, read-only and in namespaces of its own",
+        ),
+        (
+            record.bind_sources.iter().all(is_ours),
+            "given only the paths that were granted",
+        ),
+        (
+            policy.runtime.as_ref().is_none_or(has_its_runtime),
+            "under the runtime that was asked for",
+        ),
     ];
     if let Some((_, fact)) = facts.iter().find(|(holds, _)| !holds) {
         let cause = format!("{engine}'s record does not say that the container is {fact}");
@@ -116,7 +133,10 @@ pub(super) fn check(
     let agrees = |guarantee: &Guarantee| match guarantee {
         Guarantee::Network => record.has_no_network,
         Guarantee::Memory => within(record.memory, policy.limits.memory.0),
-        Guarantee::Cpu => within(record.cpus, policy.limits.cpus.map_or(0, |cpus| cpus.0.into())),
+        Guarantee::Cpu => within(
+            record.cpus,
+            policy.limits.cpus.map_or(0, |cpus| cpus.0.into()),
+        ),
         // The guest sets and tries a limit on processes where the engine's does not serve.
         _ => true,
     };

@@ -9,8 +9,11 @@ pub(super) const NETWORK: &str = "shutfast/network";
 pub(super) const SANDBOX: &str = "sandbox";
 pub(super) const RELAY: &str = "relay";
 /// Each with its folder on the one scratch volume.
-pub(super) const SCRATCH: [(&str, &str); 3] =
-    [("/workspace", "workspace"), ("/tmp", "tmp"), ("/dev/shm", "shm")];
+pub(super) const SCRATCH: [(&str, &str); 3] = [
+    ("/workspace", "workspace"),
+    ("/tmp", "tmp"),
+    ("/dev/shm", "shm"),
+];
 /// Below 2^31, and far above the ids that people and other sandboxes have.
 const FIRST_UID: u64 = 0x7100_0000;
 const UIDS: u64 = 0x0700_0000;
@@ -43,7 +46,11 @@ pub(super) fn uid(random: u64) -> u32 {
 
 pub(super) fn pod(name: &str, uid: u32, policy: &Policy, purpose: Purpose) -> Value {
     let limits = &policy.limits;
-    let container = |name, image: &Option<String>, command: [&str; 2], resources: Value, mounts: Value| {
+    let container = |name,
+                     image: &Option<String>,
+                     command: [&str; 2],
+                     resources: Value,
+                     mounts: Value| {
         json!({
             "name": name, "image": image, "command": command, "resources": resources, "volumeMounts": mounts,
             "imagePullPolicy": if policy.pull == Some(false) { "Never" } else { "IfNotPresent" }, "workingDir": "/",
@@ -52,9 +59,16 @@ pub(super) fn pod(name: &str, uid: u32, policy: &Policy, purpose: Purpose) -> Va
             },
         })
     };
-    let small = json!({ "requests": { "cpu": "10m", "memory": "16Mi" }, "limits": { "memory": "96Mi" } });
+    let small =
+        json!({ "requests": { "cpu": "10m", "memory": "16Mi" }, "limits": { "memory": "96Mi" } });
     let helper = |name, part, mounts| {
-        container(name, &policy.kubernetes.guest_image, ["shutfast", part], small.clone(), mounts)
+        container(
+            name,
+            &policy.kubernetes.guest_image,
+            ["shutfast", part],
+            small.clone(),
+            mounts,
+        )
     };
     let mut resources = json!({ "requests": { "cpu": "10m" }, "limits": {} });
     if policy.requires(Guarantee::Memory) {
@@ -66,9 +80,12 @@ pub(super) fn pod(name: &str, uid: u32, policy: &Policy, purpose: Purpose) -> Va
     let scratch = SCRATCH
         .iter()
         .map(|(path, folder)| json!({ "name": "scratch", "mountPath": path, "subPath": folder }));
-    let mounts =
-        scratch.chain([json!({ "name": "guest", "mountPath": OWN_FOLDER, "readOnly": true })]).collect();
-    let size = policy.requires(Guarantee::Disk).then(|| (limits.disk.0 / PAGE * PAGE).to_string());
+    let mounts = scratch
+        .chain([json!({ "name": "guest", "mountPath": OWN_FOLDER, "readOnly": true })])
+        .collect();
+    let size = policy
+        .requires(Guarantee::Disk)
+        .then(|| (limits.disk.0 / PAGE * PAGE).to_string());
     let guest = [&*format!("{OWN_FOLDER}/shutfast"), crate::POD_GUEST].map(str::to_owned);
     json!({
         "apiVersion": "v1", "kind": "Pod",
@@ -96,7 +113,8 @@ pub(super) fn pod(name: &str, uid: u32, policy: &Policy, purpose: Purpose) -> Va
 pub(super) fn check(record: &Value, asked: &Value) -> Result<(), Refusal> {
     let count = |pod: &Value, list: &str| pod["spec"][list].as_array().map(Vec::len);
     let is_same = |place: &str| {
-        record.pointer(place).unwrap_or(&Value::Null) == asked.pointer(place).unwrap_or(&Value::Null)
+        record.pointer(place).unwrap_or(&Value::Null)
+            == asked.pointer(place).unwrap_or(&Value::Null)
     };
     let is_off = |key: &&str| record["spec"][*key] != true;
     let facts = [
@@ -106,11 +124,20 @@ pub(super) fn check(record: &Value, asked: &Value) -> Result<(), Refusal> {
                 .all(|list| count(record, list) == count(asked, list)),
             "its containers and volumes",
         ),
-        (["hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace"].iter().all(is_off), "its namespaces"),
-        (record["metadata"]["labels"][NETWORK] == asked["metadata"]["labels"][NETWORK], "its labels"),
+        (
+            ["hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace"]
+                .iter()
+                .all(is_off),
+            "its namespaces",
+        ),
+        (
+            record["metadata"]["labels"][NETWORK] == asked["metadata"]["labels"][NETWORK],
+            "its labels",
+        ),
         (is_same("/spec/runtimeClassName"), "its RuntimeClass"),
         (
-            is_same("/spec/automountServiceAccountToken") && is_same("/spec/containers/0/securityContext"),
+            is_same("/spec/automountServiceAccountToken")
+                && is_same("/spec/containers/0/securityContext"),
             "its rights",
         ),
     ];

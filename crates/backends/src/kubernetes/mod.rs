@@ -52,7 +52,8 @@ impl Cluster {
     pub fn open(&self, policy: &Policy, is_server: bool) -> Result<Proven, Refusal> {
         let place = self.place(policy)?;
         // The policies may have changed since a pooled pod was proved.
-        if is_server && policy.requires(Guarantee::Network) && !network::check_policies(&place.api)? {
+        if is_server && policy.requires(Guarantee::Network) && !network::check_policies(&place.api)?
+        {
             self.pools.empty();
         }
         let pooled = is_server.then(|| self.pools.take(policy)).flatten();
@@ -65,13 +66,20 @@ impl Cluster {
             _ => Held::NOT,
         };
         let fits = found.scratch_bytes <= policy.limits.disk.0;
-        let disk = if fits { jailed::kernel(&["tmpfs size"], None) } else { Held::NOT };
+        let disk = if fits {
+            jailed::kernel(&["tmpfs size"], None)
+        } else {
+            Held::NOT
+        };
         let mut enforcement = contained::report(Backend::Kubernetes, policy, &found, network, disk);
         enforcement.caveats.extend(jailed::those_that_apply([(
             found.canary_answered.is_some(),
             "the network was tried by outgoing TCP to one address; the rest is the cluster's reading of the same policy",
         ), (policy.runtime.is_some(), "what the RuntimeClass stands for is the cluster's word: a second kernel is not confirmed")]));
-        let channel = pod.channel.try_clone().map_err(|error| pod.explain(Failure::Silent(error)))?;
+        let channel = pod
+            .channel
+            .try_clone()
+            .map_err(|error| pod.explain(Failure::Silent(error)))?;
         Ok(Proven {
             channel,
             enforcement,
@@ -83,12 +91,18 @@ impl Cluster {
 
     fn place(&self, policy: &Policy) -> Result<Arc<Place>, Refusal> {
         let mut places = self.places.lock();
-        if let Some(known) = places.iter().find(|place| place.settings == policy.kubernetes) {
+        if let Some(known) = places
+            .iter()
+            .find(|place| place.settings == policy.kubernetes)
+        {
             return Ok(known.clone());
         }
         if policy.kubernetes.guest_image.is_none() {
             let message = "nothing ran: the `kubernetes` back end needs kubernetes.guest_image";
-            return Err(Refusal::invalid(message, "name an image that was built from deploy/Dockerfile"));
+            return Err(Refusal::invalid(
+                message,
+                "name an image that was built from deploy/Dockerfile",
+            ));
         }
         let api = Arc::new(Api::connect(policy.kubernetes.namespace.clone())?);
         let place = Arc::new(Place {
@@ -119,14 +133,19 @@ impl Place {
         network::check_policies(&self.api)?;
         let listener = network::listen(&self.api, self.settings.canary_address)?;
         let canary = |should_answer| {
-            Some(Canary { address: listener.address, should_answer, patience: RULES_PATIENCE })
+            Some(Canary {
+                address: listener.address,
+                should_answer,
+                patience: RULES_PATIENCE,
+            })
         };
         // Silence proves nothing unless a pod with no policy, on the same node, is answered.
         let control = |node: Option<&str>| {
             let mut controlled = self.controlled.lock();
             controlled.retain(|_, when| when.elapsed() < CONTROL_LASTS);
             if node.map_or(controlled.is_empty(), |node| !controlled.contains_key(node)) {
-                let Ready { found, node, .. } = self.start(policy, Purpose::Control, canary(true), node)?;
+                let Ready { found, node, .. } =
+                    self.start(policy, Purpose::Control, canary(true), node)?;
                 if found.canary_answered != Some(true) || !listener.was_reached() {
                     return Err(network::unreachable(listener.address));
                 }
@@ -137,7 +156,10 @@ impl Place {
         // The first is tried meanwhile, since it may well land on the same node.
         let (ready, controlled) = std::thread::scope(|scope| {
             let controlled = std::thread::Builder::new().spawn_scoped(scope, || control(None));
-            (self.start(policy, Purpose::Shut, canary(false), None), controlled.map(|thread| thread.join()))
+            (
+                self.start(policy, Purpose::Shut, canary(false), None),
+                controlled.map(|thread| thread.join()),
+            )
         });
         let ready = ready?;
         if ready.found.canary_answered != Some(false) {
@@ -147,8 +169,13 @@ impl Place {
             ));
         }
         match controlled {
-            Ok(Ok(controlled)) => controlled.and_then(|()| control(Some(&ready.node))).map(|()| ready),
-            _ => Err(Refusal::unavailable("the canary's control could not be run", "check ulimit -u")),
+            Ok(Ok(controlled)) => controlled
+                .and_then(|()| control(Some(&ready.node)))
+                .map(|()| ready),
+            _ => Err(Refusal::unavailable(
+                "the canary's control could not be run",
+                "check ulimit -u",
+            )),
         }
     }
 
@@ -166,12 +193,25 @@ impl Place {
         let (pod, record) = Pod::start(&self.api, &name, &asked, self.settings.start_timeout.0)?;
         manifest::check(&record, &asked)?;
         let wanted = Wanted {
-            scratch: manifest::SCRATCH.iter().map(|(path, _)| path.into()).collect(),
-            most_file_bytes: policy.requires(Guarantee::Disk).then_some(policy.limits.disk.0),
+            scratch: manifest::SCRATCH
+                .iter()
+                .map(|(path, _)| path.into())
+                .collect(),
+            most_file_bytes: policy
+                .requires(Guarantee::Disk)
+                .then_some(policy.limits.disk.0),
             canary,
             ..contained::wanted(policy, uid)
         };
-        let found = contained::question(&pod.channel, &wanted).map_err(|failure| pod.explain(failure))?;
-        Ok(Ready { pod, found, node: record["spec"]["nodeName"].as_str().unwrap_or_default().into() })
+        let found =
+            contained::question(&pod.channel, &wanted).map_err(|failure| pod.explain(failure))?;
+        Ok(Ready {
+            pod,
+            found,
+            node: record["spec"]["nodeName"]
+                .as_str()
+                .unwrap_or_default()
+                .into(),
+        })
     }
 }

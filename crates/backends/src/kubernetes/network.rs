@@ -31,23 +31,41 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         // This ends the thread's wait.
-        rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Read).expect("it is a listening socket");
+        rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Read)
+            .expect("it is a listening socket");
     }
 }
 
 pub(super) fn listen(api: &Api, address: Option<IpAddr>) -> Result<Listener, Refusal> {
     // Choosing a route sends nothing.
     let facing_the_cluster = || {
-        let server = api.server.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound)?;
-        let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
-        socket.connect(server).and_then(|()| socket.local_addr()).map(|own| own.ip())
+        let server = api
+            .server
+            .to_socket_addrs()?
+            .next()
+            .ok_or(io::ErrorKind::NotFound)?;
+        let socket = UdpSocket::bind(if server.is_ipv4() {
+            "0.0.0.0:0"
+        } else {
+            "[::]:0"
+        })?;
+        socket
+            .connect(server)
+            .and_then(|()| socket.local_addr())
+            .map(|own| own.ip())
     };
     let listen = || {
         let socket = TcpListener::bind((address.map_or_else(facing_the_cluster, Ok)?, 0))?;
         let (accepting, was_reached) = (socket.try_clone()?, Arc::new(AtomicBool::new(false)));
-        let listener = Listener { address: socket.local_addr()?, socket, was_reached: was_reached.clone() };
+        let listener = Listener {
+            address: socket.local_addr()?,
+            socket,
+            was_reached: was_reached.clone(),
+        };
         let is_open = |accepted: &io::Result<_>| {
-            !accepted.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
+            !accepted
+                .as_ref()
+                .is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
         };
         let accept = move || {
             accepting
@@ -93,21 +111,33 @@ pub(super) fn check_policies(api: &Api) -> Result<bool, Refusal> {
     if policies.iter().any(|policy| policy["spec"] == wanted) {
         return Ok(true);
     }
-    if policies.iter().any(|policy| policy["metadata"]["name"] == POLICY) {
-        let cause =
-            format!("the NetworkPolicy `{POLICY}` has been changed, and no longer denies all traffic");
-        return Err(Refusal::unavailable(cause, "delete it, or upgrade the chart, so that it is made again"));
+    if policies
+        .iter()
+        .any(|policy| policy["metadata"]["name"] == POLICY)
+    {
+        let cause = format!(
+            "the NetworkPolicy `{POLICY}` has been changed, and no longer denies all traffic"
+        );
+        return Err(Refusal::unavailable(
+            cause,
+            "delete it, or upgrade the chart, so that it is made again",
+        ));
     }
     let policy = json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": { "name": POLICY }, "spec": wanted });
     // Another server may have just made it. If that is not the right one, the canary will say so.
-    api.call(Method::POST, "networkpolicies", &policy).map(|_| false)
+    api.call(Method::POST, "networkpolicies", &policy)
+        .map(|_| false)
 }
 
 /// An expression is taken to select our pods.
 fn may_allow(spec: &Value) -> bool {
-    let has_rules =
-        ["ingress", "egress"].iter().any(|way| spec[way].as_array().is_some_and(|rules| !rules.is_empty()));
+    let has_rules = ["ingress", "egress"]
+        .iter()
+        .any(|way| spec[way].as_array().is_some_and(|rules| !rules.is_empty()));
     let own = json!({ MANAGED.0: MANAGED.1, NETWORK: Purpose::Shut.label() });
-    let mut labels = spec["podSelector"]["matchLabels"].as_object().into_iter().flatten();
+    let mut labels = spec["podSelector"]["matchLabels"]
+        .as_object()
+        .into_iter()
+        .flatten();
     has_rules && labels.all(|(key, value)| own[key] == *value)
 }

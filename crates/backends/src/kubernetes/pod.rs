@@ -46,18 +46,28 @@ pub(super) struct Pod {
 }
 
 fn states(record: &Value) -> impl Iterator<Item = (&Value, &Value)> {
-    let lists = ["initContainerStatuses", "containerStatuses"].map(|list| record["status"][list].as_array());
-    lists.into_iter().flatten().flatten().map(|container| (&container["name"], &container["state"]))
+    let lists = ["initContainerStatuses", "containerStatuses"]
+        .map(|list| record["status"][list].as_array());
+    lists
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|container| (&container["name"], &container["state"]))
 }
 
 fn describe(state: &Value) -> String {
-    let said = ["reason", "message"].iter().filter_map(|key| state[key].as_str());
+    let said = ["reason", "message"]
+        .iter()
+        .filter_map(|key| state[key].as_str());
     quoted(&said.collect::<Vec<_>>().join(": "))
 }
 
 fn cannot_start(cause: impl std::fmt::Display) -> Refusal {
     let remedy = "check `image`, kubernetes.guest_image, and the namespace's events and quota";
-    Refusal::unavailable(format_args!("the sandbox's pod did not start: {cause}"), remedy)
+    Refusal::unavailable(
+        format_args!("the sandbox's pod did not start: {cause}"),
+        remedy,
+    )
 }
 
 impl Claim {
@@ -69,14 +79,29 @@ impl Claim {
     fn await_running(&self, patience: Duration) -> Result<Value, Refusal> {
         let started = Instant::now();
         loop {
-            let record = self.record()?.ok_or_else(|| cannot_start("it was deleted"))?;
-            if states(&record).filter(|(_, state)| state["running"].is_object()).count() == 2 {
+            let record = self
+                .record()?
+                .ok_or_else(|| cannot_start("it was deleted"))?;
+            if states(&record)
+                .filter(|(_, state)| state["running"].is_object())
+                .count()
+                == 2
+            {
                 return Ok(record);
             }
             for (name, state) in states(&record) {
-                if state["waiting"]["reason"].as_str().is_some_and(|reason| HOPELESS.contains(&reason)) {
-                    return Err(cannot_start(format_args!("{name} is at {}", describe(&state["waiting"]))));
-                } else if state["terminated"]["exitCode"].as_i64().is_some_and(|code| code != 0) {
+                if state["waiting"]["reason"]
+                    .as_str()
+                    .is_some_and(|reason| HOPELESS.contains(&reason))
+                {
+                    return Err(cannot_start(format_args!(
+                        "{name} is at {}",
+                        describe(&state["waiting"])
+                    )));
+                } else if state["terminated"]["exitCode"]
+                    .as_i64()
+                    .is_some_and(|code| code != 0)
+                {
                     return Err(cannot_start(format_args!(
                         "{name} ended with {}",
                         describe(&state["terminated"])
@@ -84,10 +109,17 @@ impl Claim {
                 }
             }
             if record["status"]["phase"] == "Failed" || started.elapsed() > patience {
-                let conditions = record["status"]["conditions"].as_array().into_iter().flatten();
-                let unmet =
-                    conditions.filter(|condition| condition["status"] == "False").map(describe).next();
-                return Err(cannot_start(unmet.unwrap_or_else(|| describe(&record["status"]))));
+                let conditions = record["status"]["conditions"]
+                    .as_array()
+                    .into_iter()
+                    .flatten();
+                let unmet = conditions
+                    .filter(|condition| condition["status"] == "False")
+                    .map(describe)
+                    .next();
+                return Err(cannot_start(
+                    unmet.unwrap_or_else(|| describe(&record["status"])),
+                ));
             }
             std::thread::sleep(LOOK_EVERY);
         }
@@ -97,7 +129,10 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         if let Err(refusal) = self.api.call(Method::DELETE, &self.path, &Value::Null) {
-            eprintln!("shutfast: a pod is left for a later start to collect: {}", refusal.cause());
+            eprintln!(
+                "shutfast: a pod is left for a later start to collect: {}",
+                refusal.cause()
+            );
         }
     }
 }
@@ -110,8 +145,12 @@ impl Pod {
         manifest: &Value,
         patience: Duration,
     ) -> Result<(Self, Value), Refusal> {
-        api.call(Method::POST, "pods", manifest)?.ok_or_else(|| cannot_start("its name is taken"))?;
-        let claim = Claim { api: api.clone(), path: format!("pods/{name}") };
+        api.call(Method::POST, "pods", manifest)?
+            .ok_or_else(|| cannot_start("its name is taken"))?;
+        let claim = Claim {
+            api: api.clone(),
+            path: format!("pods/{name}"),
+        };
         let record = claim.await_running(patience)?;
         let pod = Self {
             channel: api.exec(name, RELAY, ["shutfast", crate::POD_RELAY])?,
@@ -124,9 +163,10 @@ impl Pod {
 
     pub fn explain(&self, failure: Failure) -> Refusal {
         match failure {
-            Failure::Silent(error) => {
-                cannot_start(format_args!("the guest in {} did not answer: {error}", self.claim.path))
-            }
+            Failure::Silent(error) => cannot_start(format_args!(
+                "the guest in {} did not answer: {error}",
+                self.claim.path
+            )),
             Failure::Refused(refusal) => refusal,
         }
     }
@@ -139,14 +179,22 @@ impl Pod {
     fn ran_out_of_memory(&self) -> io::Result<bool> {
         let started = Instant::now();
         while started.elapsed() < STATUS_PATIENCE {
-            let record =
-                self.claim.record().map_err(|refusal| io::Error::other(refusal.cause().to_owned()))?;
+            let record = self
+                .claim
+                .record()
+                .map_err(|refusal| io::Error::other(refusal.cause().to_owned()))?;
             let record = record.ok_or_else(|| io::Error::other("its pod was deleted"))?;
-            match states(&record).find(|(name, _)| **name == SANDBOX).map(|(_, state)| &state["terminated"]) {
+            match states(&record)
+                .find(|(name, _)| **name == SANDBOX)
+                .map(|(_, state)| &state["terminated"])
+            {
                 Some(ended) if ended["exitCode"] == 0 => return Ok(false),
                 Some(ended) if ended["reason"] == "OOMKilled" => return Ok(true),
                 Some(ended) if ended.is_object() => {
-                    return Err(io::Error::other(format!("its pod ended: {}", describe(ended))));
+                    return Err(io::Error::other(format!(
+                        "its pod ended: {}",
+                        describe(ended)
+                    )));
                 }
                 _ => std::thread::sleep(LOOK_EVERY),
             }
@@ -178,14 +226,22 @@ pub(super) fn remove_orphans(api: &Api) -> Result<(), Refusal> {
             .into_iter()
             .flat_map(humantime::parse_rfc3339)
             .next();
-        let is_stuck =
-            created.is_some_and(|created| created.elapsed().is_ok_and(|age| age > Duration::from_secs(3600)));
+        let is_stuck = created.is_some_and(|created| {
+            created
+                .elapsed()
+                .is_ok_and(|age| age > Duration::from_secs(3600))
+        });
         match pod["status"]["phase"].as_str() {
             Some("Succeeded" | "Failed") => true,
             phase => phase == Some("Pending") && is_stuck,
         }
     };
-    for name in api.list(&ours)?.iter().filter(is_over).filter_map(|pod| pod["metadata"]["name"].as_str()) {
+    for name in api
+        .list(&ours)?
+        .iter()
+        .filter(is_over)
+        .filter_map(|pod| pod["metadata"]["name"].as_str())
+    {
         api.call(Method::DELETE, &format!("pods/{name}"), &Value::Null)?;
     }
     Ok(())

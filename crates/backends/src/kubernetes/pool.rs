@@ -25,16 +25,35 @@ struct Pool {
 /// The policy without what has no bearing on a pod.
 fn shape(policy: &Policy) -> Policy {
     let usual = Policy::default();
-    let limits = Limits { timeout: usual.limits.timeout, output: usual.limits.output, ..policy.limits };
-    Policy { limits, env: usual.env, gate: usual.gate, python: None, preload: Vec::new(), ..policy.clone() }
+    let limits = Limits {
+        timeout: usual.limits.timeout,
+        output: usual.limits.output,
+        ..policy.limits
+    };
+    Policy {
+        limits,
+        env: usual.env,
+        gate: usual.gate,
+        python: None,
+        preload: Vec::new(),
+        ..policy.clone()
+    }
 }
 
 impl Pools {
     pub fn take(&self, policy: &Policy) -> Option<Ready> {
         let shape = shape(policy);
-        let pool = self.0.lock().iter().find(|pool| pool.shape == shape)?.clone();
-        let next =
-            || Some(&mut pool.pods.lock().0).filter(|ready| !ready.is_empty()).map(|ready| ready.remove(0).1);
+        let pool = self
+            .0
+            .lock()
+            .iter()
+            .find(|pool| pool.shape == shape)?
+            .clone();
+        let next = || {
+            Some(&mut pool.pods.lock().0)
+                .filter(|ready| !ready.is_empty())
+                .map(|ready| ready.remove(0).1)
+        };
         std::iter::from_fn(next).find(|ready| ready.pod.is_connected())
     }
 
@@ -45,8 +64,16 @@ impl Pools {
 
     pub fn refill(&self, place: &Arc<Place>, policy: &Policy) {
         let (shape, mut pools) = (shape(policy), self.0.lock());
-        let known = pools.iter().position(|pool| pool.shape == shape).map(|place| pools.remove(place));
-        let pool = known.unwrap_or_else(|| Arc::new(Pool { shape, pods: Mutex::default() }));
+        let known = pools
+            .iter()
+            .position(|pool| pool.shape == shape)
+            .map(|place| pools.remove(place));
+        let pool = known.unwrap_or_else(|| {
+            Arc::new(Pool {
+                shape,
+                pods: Mutex::default(),
+            })
+        });
         pools.push(pool.clone());
         let _least_used = (pools.len() > MOST_POOLS).then(|| pools.remove(0));
         drop(pools);
@@ -54,7 +81,9 @@ impl Pools {
         for _ in ready.len() + *coming..policy.kubernetes.pool.into() {
             let (place, shape, pool) = (place.clone(), pool.shape.clone(), Arc::downgrade(&pool));
             *coming += usize::from(
-                std::thread::Builder::new().spawn(move || keep_one(&place, &shape, &pool)).is_ok(),
+                std::thread::Builder::new()
+                    .spawn(move || keep_one(&place, &shape, &pool))
+                    .is_ok(),
             );
         }
     }
@@ -71,8 +100,12 @@ fn keep_one(place: &Place, shape: &Policy, pool: &Weak<Pool>) {
     drop(held);
     std::thread::sleep(LIFETIME);
     if let Some(pool) = pool.upgrade() {
-        let expired: Vec<_> =
-            pool.pods.lock().0.extract_if(.., |(proved, _)| proved.elapsed() >= LIFETIME).collect();
+        let expired: Vec<_> = pool
+            .pods
+            .lock()
+            .0
+            .extract_if(.., |(proved, _)| proved.elapsed() >= LIFETIME)
+            .collect();
         drop(expired);
     }
 }

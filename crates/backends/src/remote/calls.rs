@@ -20,18 +20,28 @@ pub(super) fn perform(mut job: &Job, call: Call) -> Result<(), Refusal> {
     });
     let (method, route) = match &call {
         Call::Read(path) => ("GET", at("files", path)),
-        Call::Write { path, mode } => {
-            ("PUT", at("files", path) + &mode.map(|mode| format!("&mode={mode:o}")).unwrap_or_default())
-        }
+        Call::Write { path, mode } => (
+            "PUT",
+            at("files", path)
+                + &mode
+                    .map(|mode| format!("&mode={mode:o}"))
+                    .unwrap_or_default(),
+        ),
         Call::Stat(path) => ("GET", at("files/stat", path)),
         Call::List(path) => ("GET", at("files/list", path)),
         Call::MakeFolder(path) => ("PUT", at("folders", path)),
-        Call::Move { from, to } => {
-            ("POST", format!("{}&to={}", at("files/move", from), encoded(to.as_encoded_bytes())))
-        }
-        Call::Delete { path, recursive } => {
-            ("DELETE", format!("{}&recursive={recursive}", at("files", path)))
-        }
+        Call::Move { from, to } => (
+            "POST",
+            format!(
+                "{}&to={}",
+                at("files/move", from),
+                encoded(to.as_encoded_bytes())
+            ),
+        ),
+        Call::Delete { path, recursive } => (
+            "DELETE",
+            format!("{}&recursive={recursive}", at("files", path)),
+        ),
         Call::Pack(path) => ("GET", at("archive", path)),
         Call::Unpack(path) => ("PUT", at("archive", path)),
         Call::Processes => ("GET", "/processes".into()),
@@ -47,7 +57,10 @@ pub(super) fn perform(mut job: &Job, call: Call) -> Result<(), Refusal> {
     }?;
     if matches!(call, Call::Read(_) | Call::Pack(_)) {
         let (mut body, mut chunk) = (response.into_body().into_reader(), vec![0; CHUNK]);
-        while let count @ 1.. = body.read(&mut chunk).map_err(|error| server.unreachable(error))? {
+        while let count @ 1.. = body
+            .read(&mut chunk)
+            .map_err(|error| server.unreachable(error))?
+        {
             if !job.output(Stream::Stdout, &chunk[..count]) {
                 return Err(server.unreachable("the call was abandoned"));
             }
@@ -66,14 +79,24 @@ pub(super) fn perform(mut job: &Job, call: Call) -> Result<(), Refusal> {
 }
 
 fn process(found: &Value) -> Process {
-    let command = found["command"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    Process { pid: found["pid"].as_i64().unwrap_or(0) as i32, command: command.map(Into::into).collect() }
+    let command = found["command"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str);
+    Process {
+        pid: found["pid"].as_i64().unwrap_or(0) as i32,
+        command: command.map(Into::into).collect(),
+    }
 }
 
 fn entry(found: &Value) -> Entry {
     let text = |key: &str| found[key].as_str().unwrap_or_default();
-    let raw_name =
-        found["name_base64"].as_str().into_iter().flat_map(|name| BASE64_STANDARD.decode(name)).next();
+    let raw_name = found["name_base64"]
+        .as_str()
+        .into_iter()
+        .flat_map(|name| BASE64_STANDARD.decode(name))
+        .next();
     let modified = humantime::parse_rfc3339(text("modified_at")).unwrap_or(UNIX_EPOCH);
     Entry {
         name: raw_name.map_or(text("name").into(), OsString::from_vec),
@@ -85,7 +108,10 @@ fn entry(found: &Value) -> Entry {
         },
         size: found["size"].as_u64().unwrap_or(0),
         mode: u32::from_str_radix(text("mode"), 8).unwrap_or(0),
-        modified_ms: modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64,
+        modified_ms: modified
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_millis() as i64,
         link_target: found["link_target"].as_str().map(Into::into),
     }
 }

@@ -39,7 +39,9 @@ fn token(settings: &RemoteSettings) -> Result<String, Refusal> {
             "put a token of the other server's in remote.token_file, or in SHUTFAST_TOKEN",
         )
     };
-    let mut bytes = std::env::var("SHUTFAST_TOKEN").unwrap_or_default().into_bytes();
+    let mut bytes = std::env::var("SHUTFAST_TOKEN")
+        .unwrap_or_default()
+        .into_bytes();
     if let Some(file) = &settings.token_file {
         bytes.clear();
         std::fs::File::open(file)
@@ -56,52 +58,77 @@ fn token(settings: &RemoteSettings) -> Result<String, Refusal> {
             Ok(String::from_utf8_lossy(token).into_owned())
         }
         _ => Err(refuse(
-            "nothing ran: the `remote` back end has no token, or one that is not a single word".into(),
+            "nothing ran: the `remote` back end has no token, or one that is not a single word"
+                .into(),
         )),
     }
 }
 
 impl Server {
     pub fn new(settings: &RemoteSettings) -> Result<Self, Refusal> {
-        let url = settings.url.clone().unwrap_or_else(|| std::env::var("SHUTFAST_URL").unwrap_or_default());
+        let url = settings
+            .url
+            .clone()
+            .unwrap_or_else(|| std::env::var("SHUTFAST_URL").unwrap_or_default());
         let url = url.trim().trim_end_matches('/').to_owned();
         let is_plain = |uri: &Uri| {
-            uri.query().is_none() && uri.authority().is_some_and(|host| !host.as_str().contains('@'))
+            uri.query().is_none()
+                && uri
+                    .authority()
+                    .is_some_and(|host| !host.as_str().contains('@'))
         };
         let uri = url.parse().into_iter().find(is_plain).unwrap_or_default();
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
         let is_near = host.eq_ignore_ascii_case("localhost")
-            || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+            || host
+                .parse()
+                .is_ok_and(|address: IpAddr| address.is_loopback());
         let roots = match uri.scheme_str() {
             Some("https") => rustls_native_certs::load_native_certs().certs,
             Some("http") if is_near || settings.allow_plain_http => Vec::new(),
             Some("http") => {
-                let message =
-                    "nothing ran: without TLS, the token and the code would cross the network in the clear";
-                return Err(Refusal::invalid(message, "use an https URL, or set remote.allow_plain_http"));
+                let message = "nothing ran: without TLS, the token and the code would cross the network in the clear";
+                return Err(Refusal::invalid(
+                    message,
+                    "use an https URL, or set remote.allow_plain_http",
+                ));
             }
             _ => {
-                let message = "nothing ran: the `remote` back end has no URL, or one that cannot be used";
+                let message =
+                    "nothing ran: the `remote` back end has no URL, or one that cannot be used";
                 return Err(Refusal::invalid(
                     message,
                     "set remote.url or SHUTFAST_URL to https://HOST:PORT, with no user name",
                 ));
             }
         };
-        let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
+        let roots: Vec<_> = roots
+            .iter()
+            .map(|root| Certificate::from_der(root).to_owned())
+            .collect();
         let tls = TlsConfig::builder().root_certs(RootCerts::new_with_certs(&roots));
         let config = Agent::config_builder()
-            .tls_config(tls.unversioned_rustls_crypto_provider(Arc::new(cryptography())).build())
+            .tls_config(
+                tls.unversioned_rustls_crypto_provider(Arc::new(cryptography()))
+                    .build(),
+            )
             .http_status_as_error(false)
             .max_redirects(0)
             .proxy(None)
             .max_idle_age(KEEP_IDLE)
             .timeout_connect(Some(CONNECT_PATIENCE));
-        Ok(Self { url, authorization: format!("Bearer {}", token(settings)?), agent: config.build().into() })
+        Ok(Self {
+            url,
+            authorization: format!("Bearer {}", token(settings)?),
+            agent: config.build().into(),
+        })
     }
 
     pub fn unreachable(&self, cause: impl std::fmt::Display) -> Refusal {
-        let cause = visible(&format!("the remote server {} could not be reached: {cause}", self.url));
+        let cause = visible(&format!(
+            "the remote server {} could not be reached: {cause}",
+            self.url
+        ));
         Refusal::unavailable(cause, "check that it is running, and remote.url")
     }
 
@@ -113,13 +140,22 @@ impl Server {
         body: impl AsSendBody,
         patience: Option<Duration>,
     ) -> Result<Response<Body>, Refusal> {
-        let request = Request::builder().method(method).uri(format!("{}{route}", self.url));
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}{route}", self.url));
         let request = request
             .header("authorization", &self.authorization)
             .body(body)
             .map_err(|error| self.unreachable(error))?;
-        let request = self.agent.configure_request(request).timeout_global(patience).build();
-        let response = self.agent.run(request).map_err(|error| self.unreachable(error))?;
+        let request = self
+            .agent
+            .configure_request(request)
+            .timeout_global(patience)
+            .build();
+        let response = self
+            .agent
+            .run(request)
+            .map_err(|error| self.unreachable(error))?;
         if response.status().is_success() {
             return Ok(response);
         }
@@ -132,10 +168,15 @@ impl Server {
 
     pub fn read(&self, response: Response<Body>) -> Result<Value, Refusal> {
         let mut bytes = Vec::new();
-        let read = response.into_body().into_reader().take(MOST_ANSWER_BYTES).read_to_end(&mut bytes);
+        let read = response
+            .into_body()
+            .into_reader()
+            .take(MOST_ANSWER_BYTES)
+            .read_to_end(&mut bytes);
         match read.map_err(|error| self.unreachable(error))? {
             0 => Ok(Value::Null),
-            _ => serde_json::from_slice(&bytes).map_err(|_| self.unreachable("its answer is not shutfast's")),
+            _ => serde_json::from_slice(&bytes)
+                .map_err(|_| self.unreachable("its answer is not shutfast's")),
         }
     }
 
@@ -155,12 +196,18 @@ impl Server {
 /// The other server's, bounded, and with none of the codes that would blame our own caller's token.
 pub(super) fn refusal(answer: &Value) -> Option<Refusal> {
     let text = |key: &str| {
-        answer["error"][key].as_str().map(|text| visible(&text.chars().take(1000).collect::<String>()))
+        answer["error"][key]
+            .as_str()
+            .map(|text| visible(&text.chars().take(1000).collect::<String>()))
     };
     let code = text("code")?
         .parse()
         .into_iter()
         .find(|code| *code != Code::Unauthorized)
         .unwrap_or(Code::IsolationUnavailable);
-    Some(Refusal::new(code, format!("the remote server says: {}", text("message")?), text("remedy")?))
+    Some(Refusal::new(
+        code,
+        format!("the remote server says: {}", text("message")?),
+        text("remedy")?,
+    ))
 }

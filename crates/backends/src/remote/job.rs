@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use shutfast_guest::protocol::{CHUNK, Ending, Event, JobId, Order, Status, Stream, WINDOW, encode};
+use shutfast_guest::protocol::{
+    CHUNK, Ending, Event, JobId, Order, Status, Stream, WINDOW, encode,
+};
 use shutfast_policy::Refusal;
 
 use super::Lease;
@@ -30,7 +32,14 @@ struct State {
 }
 
 pub(super) fn ending(status: Status) -> Ending {
-    Ending { status, cpu_ms: 0, peak_memory_bytes: 0, disk_full: false, state_lost: false, warm: false }
+    Ending {
+        status,
+        cpu_ms: 0,
+        peak_memory_bytes: 0,
+        disk_full: false,
+        state_lost: false,
+        warm: false,
+    }
 }
 
 pub(super) fn tell(channel: &Mutex<UnixStream>, id: JobId, event: Event) {
@@ -42,7 +51,13 @@ pub(super) fn tell(channel: &Mutex<UnixStream>, id: JobId, event: Event) {
 
 impl Job {
     pub fn new(lease: Arc<Lease>, id: JobId, channel: Arc<Mutex<UnixStream>>) -> Self {
-        Self { lease, id, channel, state: Mutex::default(), changed: Condvar::new() }
+        Self {
+            lease,
+            id,
+            channel,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        }
     }
 
     pub fn obey(&self, order: Order) {
@@ -83,25 +98,34 @@ impl Job {
     pub fn output(&self, stream: Stream, bytes: &[u8]) -> bool {
         bytes.chunks(CHUNK).all(|chunk| {
             let mut state = self.state.lock();
-            self.changed.wait_while(&mut state, |state| state.untaken_output >= WINDOW && !state.killed);
+            self.changed.wait_while(&mut state, |state| {
+                state.untaken_output >= WINDOW && !state.killed
+            });
             let has_room = state.untaken_output < WINDOW;
             state.untaken_output += chunk.len() * usize::from(has_room);
             drop(state);
-            has_room.then(|| self.tell(Event::Output(stream, chunk.into()))).is_some()
+            has_room
+                .then(|| self.tell(Event::Output(stream, chunk.into())))
+                .is_some()
         })
     }
 
     /// False if it ended first.
     pub fn await_kill(&self) -> bool {
         let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| !state.killed && !state.ended);
+        self.changed
+            .wait_while(&mut state, |state| !state.killed && !state.ended);
         !state.ended
     }
 
     /// All of its input, if that ends within `patience`.
     pub fn whole_input(&self, patience: Duration) -> Option<Vec<u8>> {
         let mut state = self.state.lock();
-        self.changed.wait_while_until(&mut state, |state| !state.input_closed, Instant::now() + patience);
+        self.changed.wait_while_until(
+            &mut state,
+            |state| !state.input_closed,
+            Instant::now() + patience,
+        );
         state.input_closed.then(|| std::mem::take(&mut state.input))
     }
 
@@ -114,13 +138,17 @@ impl Job {
         let (count, is_over) = (state.input.len().min(most), state.killed || state.ended);
         let bytes: Vec<u8> = state.input.drain(..count).collect();
         drop(state);
-        (!is_over).then(|| self.tell(Event::Took(count))).map(|()| bytes)
+        (!is_over)
+            .then(|| self.tell(Event::Took(count)))
+            .map(|()| bytes)
     }
 }
 
 impl Read for &Job {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let bytes = self.next_input(buffer.len()).ok_or(io::ErrorKind::ConnectionAborted)?;
+        let bytes = self
+            .next_input(buffer.len())
+            .ok_or(io::ErrorKind::ConnectionAborted)?;
         buffer[..bytes.len()].copy_from_slice(&bytes);
         Ok(bytes.len())
     }

@@ -16,7 +16,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shutfast_policy::text::quoted;
-use shutfast_policy::{Backend, Enforcement, Feature, Guarantee, Isolation, Limits, Policy, Refusal};
+use shutfast_policy::{
+    Backend, Enforcement, Feature, Guarantee, Isolation, Limits, Policy, Refusal,
+};
 
 use self::http::Server;
 use crate::{Check, Keeper, Layout, Occasion, Proven};
@@ -42,13 +44,23 @@ struct Tenancy {
 
 impl Lease {
     fn renew(&self) -> Result<Value, Refusal> {
-        self.server.json("POST", &format!("{}/extend", self.route), &json!({ "ttl": LEASE }))
+        self.server.json(
+            "POST",
+            &format!("{}/extend", self.route),
+            &json!({ "ttl": LEASE }),
+        )
     }
 
     fn differs_from(&self, report: &Value) -> bool {
-        let Some(mut report) = report.as_object().cloned() else { return true };
+        let Some(mut report) = report.as_object().cloned() else {
+            return true;
+        };
         // It tells of one run, and not of the sandbox.
-        report.extend(self.proved.get("warm").map(|warm| ("warm".into(), warm.clone())));
+        report.extend(
+            self.proved
+                .get("warm")
+                .map(|warm| ("warm".into(), warm.clone())),
+        );
         Some(&report) != self.proved.as_object()
     }
 }
@@ -61,28 +73,53 @@ fn wanting(cause: impl std::fmt::Display) -> Refusal {
 pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
     let server = Server::new(&policy.remote)?;
     let mut limits = json!(policy.limits);
-    for waived in
-        policy.waive.iter().map(|waived| if *waived == Guarantee::Cpu { "cpus" } else { waived.name() })
-    {
+    for waived in policy.waive.iter().map(|waived| {
+        if *waived == Guarantee::Cpu {
+            "cpus"
+        } else {
+            waived.name()
+        }
+    }) {
         limits.as_object_mut().map(|limits| limits.remove(waived));
     }
-    let asked = json!({ "profile": policy.remote.profile, "limits": limits, "ttl": LEASE, "idle": LEASE });
-    let made = server.json("POST", "/v1/sandboxes", &asked).map_err(|refusal| match refusal.code {
-        shutfast_policy::Code::IsolationUnavailable | shutfast_policy::Code::QuotaExceeded => refusal,
-        _ => Refusal::unavailable(refusal.message, refusal.remedy),
-    })?;
-    let route =
-        format!("/v1/sandboxes/{}", http::encoded(made["id"].as_str().unwrap_or_default().as_bytes()));
+    let asked =
+        json!({ "profile": policy.remote.profile, "limits": limits, "ttl": LEASE, "idle": LEASE });
+    let made = server
+        .json("POST", "/v1/sandboxes", &asked)
+        .map_err(|refusal| match refusal.code {
+            shutfast_policy::Code::IsolationUnavailable | shutfast_policy::Code::QuotaExceeded => {
+                refusal
+            }
+            _ => Refusal::unavailable(refusal.message, refusal.remedy),
+        })?;
+    let route = format!(
+        "/v1/sandboxes/{}",
+        http::encoded(made["id"].as_str().unwrap_or_default().as_bytes())
+    );
     let proved = made["enforcement"].clone();
-    let lease = Arc::new(Lease { server, route, proved, timeout: policy.limits.timeout, fault: None.into() });
+    let lease = Arc::new(Lease {
+        server,
+        route,
+        proved,
+        timeout: policy.limits.timeout,
+        fault: None.into(),
+    });
     lease.renew().map_err(|refusal| {
-        let message = format!("the remote server cannot extend a sandbox's life: {}", refusal.message);
+        let message = format!(
+            "the remote server cannot extend a sandbox's life: {}",
+            refusal.message
+        );
         Refusal::unavailable(message, "upgrade shutfast on the other server")
     })?;
     let start = || {
         let (channel, theirs) = UnixStream::pair()?;
-        let (keeper, tended) =
-            (Tenancy { lease: lease.clone(), channel: channel.try_clone()? }, lease.clone());
+        let (keeper, tended) = (
+            Tenancy {
+                lease: lease.clone(),
+                channel: channel.try_clone()?,
+            },
+            lease.clone(),
+        );
         std::thread::Builder::new().spawn(move || stand_in::serve(&tended, theirs))?;
         io::Result::Ok((channel, keeper))
     };
@@ -93,7 +130,11 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
     Ok(Proven {
         channel,
         enforcement,
-        layout: Layout { workspace, scripts: "/".into(), env: Vec::new() },
+        layout: Layout {
+            workspace,
+            scripts: "/".into(),
+            env: Vec::new(),
+        },
         keeper: Box::new(keeper),
         proxy_door: None,
     })
@@ -102,10 +143,15 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
 /// Its report, as ours. It is that server's word, so the server must be one that the operator trusts.
 fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Refusal> {
     let unreadable = |error| wanting(format_args!("gave a report that cannot be read: {error}"));
-    let theirs: Enforcement = serde_json::from_value(sandbox["enforcement"].clone()).map_err(unreadable)?;
+    let theirs: Enforcement =
+        serde_json::from_value(sandbox["enforcement"].clone()).map_err(unreadable)?;
     let limits: Limits = serde_json::from_value(sandbox["limits"].clone()).map_err(unreadable)?;
-    let (ours, is_held) =
-        (&policy.limits, |guarantee| theirs.guarantees.get(guarantee).is_some_and(|held| held.enforced));
+    let (ours, is_held) = (&policy.limits, |guarantee| {
+        theirs
+            .guarantees
+            .get(guarantee)
+            .is_some_and(|held| held.enforced)
+    });
     if theirs.isolation == Isolation::None {
         return Err(wanting("confines nothing"));
     }
@@ -116,9 +162,13 @@ fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Ref
         Guarantee::Cpu => limits.cpus.is_some() && limits.cpus <= ours.cpus,
         _ => true,
     };
-    let mut required = Guarantee::ALL.iter().filter(|guarantee| policy.requires(**guarantee));
+    let mut required = Guarantee::ALL
+        .iter()
+        .filter(|guarantee| policy.requires(**guarantee));
     if let Some(lacking) = required.find(|guarantee| !is_held(guarantee) || !is_within(guarantee)) {
-        return Err(wanting(format_args!("does not hold `{lacking}` as this policy requires")));
+        return Err(wanting(format_args!(
+            "does not hold `{lacking}` as this policy requires"
+        )));
     }
     if let Some(path) = theirs.grants.write.first() {
         return Err(wanting(format_args!(
@@ -132,14 +182,25 @@ fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Ref
             quoted(host)
         )));
     }
-    let whose = format!("this is the report of {url}, whose back end is `{}`", theirs.backend);
+    let whose = format!(
+        "this is the report of {url}, whose back end is `{}`",
+        theirs.backend
+    );
     Ok(Enforcement {
         backend: Backend::Remote,
-        isolation: if policy.waive.is_empty() { Isolation::Full } else { Isolation::Partial },
+        isolation: if policy.waive.is_empty() {
+            Isolation::Full
+        } else {
+            Isolation::Partial
+        },
         waived: policy.waive.iter().copied().collect(),
         caveats: [whose].into_iter().chain(theirs.caveats).collect(),
         policy_digest: policy.digest(),
-        features: theirs.features.into_iter().filter(|feature| *feature != Feature::Terminal).collect(),
+        features: theirs
+            .features
+            .into_iter()
+            .filter(|feature| *feature != Feature::Terminal)
+            .collect(),
         ..theirs
     })
 }
@@ -150,7 +211,9 @@ impl Keeper for Tenancy {
             .fault
             .lock()
             .clone()
-            .map_or(Ok(Check::Within(Duration::from_secs(1))), |fault| Err(io::Error::other(fault)))
+            .map_or(Ok(Check::Within(Duration::from_secs(1))), |fault| {
+                Err(io::Error::other(fault))
+            })
     }
 
     fn kill(&self) -> io::Result<()> {

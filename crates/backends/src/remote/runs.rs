@@ -25,64 +25,100 @@ pub(super) fn perform(job: &Arc<Job>, body: &str) -> Result<Ending, Refusal> {
         None => body["open_stdin"] = true.into(),
     }
     (body["stream"], body["limits"]) = (true.into(), json!({ "timeout": lease.timeout }));
-    let response = lease.server.call("POST", &format!("{}/runs", lease.route), body.to_string(), None)?;
+    let response = lease.server.call(
+        "POST",
+        &format!("{}/runs", lease.route),
+        body.to_string(),
+        None,
+    )?;
     if response.status() == 202 {
         return await_approval(job, &lease.server.read(response)?);
     }
-    let (mut events, mut name) = (BufReader::new(response.into_body().into_reader()), String::new());
+    let (mut events, mut name) = (
+        BufReader::new(response.into_body().into_reader()),
+        String::new(),
+    );
     let lose = |cause: &str| {
         job.give_up(cause);
         lease.server.unreachable(cause)
     };
     loop {
         let mut line = String::new();
-        if !events.by_ref().take(MOST_EVENT_BYTES).read_line(&mut line).is_ok_and(|_| line.ends_with('\n')) {
+        if !events
+            .by_ref()
+            .take(MOST_EVENT_BYTES)
+            .read_line(&mut line)
+            .is_ok_and(|_| line.ends_with('\n'))
+        {
             return Err(lose("the remote server's answer was cut off"));
         }
         if let Some(next) = line.strip_prefix("event:") {
             name = next.trim().into();
         }
-        let Some(data) = line.strip_prefix("data:") else { continue };
-        let data: Value =
-            serde_json::from_str(data).map_err(|_| lose("the remote server's answer is not shutfast's"))?;
+        let Some(data) = line.strip_prefix("data:") else {
+            continue;
+        };
+        let data: Value = serde_json::from_str(data)
+            .map_err(|_| lose("the remote server's answer is not shutfast's"))?;
         match &*name {
             "started" if lease.differs_from(&data["enforcement"]) => {
                 return Err(lose("the remote sandbox's report has changed"));
             }
-            "started" => attend(job, &data, input.is_none()).map_err(|error| lose(&error.to_string()))?,
+            "started" => {
+                attend(job, &data, input.is_none()).map_err(|error| lose(&error.to_string()))?
+            }
             "stdout" => drop(job.output(Stream::Stdout, &bytes(&data["text"], &data["base64"]))),
             "stderr" => drop(job.output(Stream::Stderr, &bytes(&data["text"], &data["base64"]))),
             "result" => return Ok(conclude(job, &data)),
-            "error" => return Err(refusal(&data).unwrap_or_else(|| lose("the remote server failed"))),
+            "error" => {
+                return Err(refusal(&data).unwrap_or_else(|| lose("the remote server failed")));
+            }
             _ => {}
         }
     }
 }
 
 fn route(run: &Value) -> String {
-    format!("/v1/runs/{}", encoded(run["id"].as_str().unwrap_or_default().as_bytes()))
+    format!(
+        "/v1/runs/{}",
+        encoded(run["id"].as_str().unwrap_or_default().as_bytes())
+    )
 }
 
 fn bytes(text: &Value, base64: &Value) -> Vec<u8> {
-    let raw = base64.as_str().into_iter().flat_map(|base64| BASE64_STANDARD.decode(base64)).next();
+    let raw = base64
+        .as_str()
+        .into_iter()
+        .flat_map(|base64| BASE64_STANDARD.decode(base64))
+        .next();
     raw.unwrap_or_else(|| text.as_str().unwrap_or_default().into())
 }
 
 /// Passes on a kill, and input. A call that fails here shows in how the run ends, or fails to.
 fn attend(job: &Arc<Job>, run: &Value, has_input: bool) -> std::io::Result<()> {
     let (killer, cancel) = (job.clone(), format!("{}/cancel", route(run)));
-    std::thread::Builder::new()
-        .spawn(move || killer.await_kill().then(|| killer.lease.server.json("POST", &cancel, &json!({}))))?;
+    std::thread::Builder::new().spawn(move || {
+        killer
+            .await_kill()
+            .then(|| killer.lease.server.json("POST", &cancel, &json!({})))
+    })?;
     let (feeder, stdin) = (job.clone(), format!("{}/stdin", route(run)));
     let feed = move || {
         while let Some(input) = feeder.next_input(WINDOW) {
             let (is_last, server) = (input.is_empty(), &feeder.lease.server);
-            if server.call("POST", &format!("{stdin}?close={is_last}"), input, None).is_err() || is_last {
+            if server
+                .call("POST", &format!("{stdin}?close={is_last}"), input, None)
+                .is_err()
+                || is_last
+            {
                 return;
             }
         }
     };
-    has_input.then(|| std::thread::Builder::new().spawn(feed)).transpose().map(drop)
+    has_input
+        .then(|| std::thread::Builder::new().spawn(feed))
+        .transpose()
+        .map(drop)
 }
 
 /// The other server's gate has asked a person. Our own timeout goes on running.
@@ -95,8 +131,14 @@ fn await_approval(job: &Arc<Job>, pending: &Value) -> Result<Ending, Refusal> {
             if job.lease.differs_from(&result["enforcement"]) {
                 job.give_up("the remote sandbox's report has changed");
             }
-            job.output(Stream::Stdout, &bytes(&result["stdout"], &result["stdout_base64"]));
-            job.output(Stream::Stderr, &bytes(&result["stderr"], &result["stderr_base64"]));
+            job.output(
+                Stream::Stdout,
+                &bytes(&result["stdout"], &result["stdout_base64"]),
+            );
+            job.output(
+                Stream::Stderr,
+                &bytes(&result["stderr"], &result["stderr_base64"]),
+            );
             return Ok(conclude(job, &result));
         }
     }
@@ -114,7 +156,9 @@ fn conclude(job: &Job, result: &Value) -> Ending {
         Some("out_of_disk") => Some(Exceeded::Disk),
         _ => None,
     };
-    exceeded.into_iter().for_each(|limit| job.tell(Event::Exceeded(limit)));
+    exceeded
+        .into_iter()
+        .for_each(|limit| job.tell(Event::Exceeded(limit)));
     let status = match (byte("exit_code"), byte("signal")) {
         (Some(127), _) if noted("was not found") => Status::NotFound,
         (Some(code), None) => Status::Exited(code),

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use shutfast_guest::protocol::{Decoder, Event, JobId, MOST_ORDER_BYTES, Order, Start, Status, Task};
+use shutfast_guest::protocol::{
+    Decoder, Event, JobId, MOST_ORDER_BYTES, Order, Start, Status, Task,
+};
 use shutfast_policy::Refusal;
 
 use super::job::{Job, ending, tell};
@@ -26,8 +28,15 @@ pub(super) fn serve(lease: &Arc<Lease>, channel: UnixStream) {
     jobs.values().for_each(|job| job.obey(Order::Kill));
 }
 
-fn obey(lease: &Arc<Lease>, channel: &UnixStream, jobs: &mut HashMap<JobId, Arc<Job>>) -> io::Result<()> {
-    let (mut orders, outlet) = (Decoder::new(MOST_ORDER_BYTES), Arc::new(Mutex::new(channel.try_clone()?)));
+fn obey(
+    lease: &Arc<Lease>,
+    channel: &UnixStream,
+    jobs: &mut HashMap<JobId, Arc<Job>>,
+) -> io::Result<()> {
+    let (mut orders, outlet) = (
+        Decoder::new(MOST_ORDER_BYTES),
+        Arc::new(Mutex::new(channel.try_clone()?)),
+    );
     let lost = |refusal: Refusal| io::Error::other(refusal.cause().to_owned());
     channel.set_read_timeout(Some(TEND_EVERY))?;
     let mut renewed = Instant::now();
@@ -70,6 +79,9 @@ fn perform(job: &Arc<Job>, start: Start) {
     job.end(match start.task {
         Task::Request(body) => runs::perform(job, &body),
         Task::Call { call, .. } => calls::perform(job, call).map(|()| ending(Status::Exited(0))),
-        _ => Err(Refusal::unavailable("the `remote` back end cannot do that", "use another")),
+        _ => Err(Refusal::unavailable(
+            "the `remote` back end cannot do that",
+            "use another",
+        )),
     });
 }

@@ -39,9 +39,13 @@ fn without_nulls(mut value: Value) -> Value {
     match &mut value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(|field| *field = without_nulls(field.take()));
+            fields
+                .values_mut()
+                .for_each(|field| *field = without_nulls(field.take()));
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| *item = without_nulls(item.take())),
+        Value::Array(items) => items
+            .iter_mut()
+            .for_each(|item| *item = without_nulls(item.take())),
         _ => {}
     }
     value
@@ -49,11 +53,13 @@ fn without_nulls(mut value: Value) -> Value {
 
 /// That someone else settled it first is no fault.
 fn report_decision(decided: Result<Approval, Refusal>) {
-    report(
-        decided
-            .map(drop)
-            .or_else(|refusal| if refusal.code == Code::Conflict { Ok(()) } else { Err(refusal) }),
-    );
+    report(decided.map(drop).or_else(|refusal| {
+        if refusal.code == Code::Conflict {
+            Ok(())
+        } else {
+            Err(refusal)
+        }
+    }));
 }
 
 impl Service {
@@ -64,18 +70,34 @@ impl Service {
         placement: &Placement,
         judged: Judged,
     ) -> Result<Approval, Refusal> {
-        let (settings, now, id, decision) =
-            (self.settings(), Time::now(), new_id("apr")?, judged.decision.clone());
+        let (settings, now, id, decision) = (
+            self.settings(),
+            Time::now(),
+            new_id("apr")?,
+            judged.decision.clone(),
+        );
         let outline = judged.outline();
         // No one is asked about a request that could not run. The plan is thrown away.
         placement.plan(judged.admit(|_| Ok(()))?)?;
         let stored = without_nulls(json!(request));
         if stored.to_string().len() > MOST_REQUEST_BYTES {
-            let message =
-                format!("a request that needs approval is over {}", Size(MOST_REQUEST_BYTES as u64));
-            return Err(Refusal::new(Code::TooLarge, message, "upload the data to a lasting sandbox first"));
+            let message = format!(
+                "a request that needs approval is over {}",
+                Size(MOST_REQUEST_BYTES as u64)
+            );
+            return Err(Refusal::new(
+                Code::TooLarge,
+                message,
+                "upload the data to a lasting sandbox first",
+            ));
         }
-        let Placement { profile, policy, limits, lasting, .. } = placement;
+        let Placement {
+            profile,
+            policy,
+            limits,
+            lasting,
+            ..
+        } = placement;
         let approval = Approval {
             run: handle.id().into(),
             status: ApprovalStatus::Pending,
@@ -114,8 +136,16 @@ impl Service {
         Ok(approval)
     }
 
-    pub fn approvals(&self, who: &Token, status: Option<ApprovalStatus>) -> Result<Vec<Approval>, Refusal> {
-        self.store.approvals(ApprovalFilter { tenant: who.oversees(), status, with_requests: true })
+    pub fn approvals(
+        &self,
+        who: &Token,
+        status: Option<ApprovalStatus>,
+    ) -> Result<Vec<Approval>, Refusal> {
+        self.store.approvals(ApprovalFilter {
+            tenant: who.oversees(),
+            status,
+            with_requests: true,
+        })
     }
 
     /// Cheaper: without their requests.
@@ -124,7 +154,11 @@ impl Service {
         who: &Token,
         status: Option<ApprovalStatus>,
     ) -> Result<Vec<Approval>, Refusal> {
-        self.store.approvals(ApprovalFilter { tenant: who.oversees(), status, with_requests: false })
+        self.store.approvals(ApprovalFilter {
+            tenant: who.oversees(),
+            status,
+            with_requests: false,
+        })
     }
 
     pub fn approval(&self, who: &Token, id: &str) -> Result<Approval, Refusal> {
@@ -141,28 +175,47 @@ impl Service {
     ) -> Result<Approval, Refusal> {
         let approval = self.approval(who, id)?;
         self.void_if_outdated(&approval);
-        if approval.question.sandbox.as_ref().is_some_and(|id| !self.sandboxes.lock().contains_key(id)) {
+        if approval
+            .question
+            .sandbox
+            .as_ref()
+            .is_some_and(|id| !self.sandboxes.lock().contains_key(id))
+        {
             self.void(&approval.id, "its sandbox is gone");
         }
-        let status = if approve { ApprovalStatus::Approved } else { ApprovalStatus::Denied };
+        let status = if approve {
+            ApprovalStatus::Approved
+        } else {
+            ApprovalStatus::Denied
+        };
         self.store.decide(&approval.id, status, Some(&who.id), note)
     }
 
     /// Ends a run, or withdraws one that has not started.
     pub fn cancel(&self, who: &Token, run: &str) -> Result<(), Refusal> {
         if let Some(approval) = self.store.unsettled_approval(run, &who.tenant)? {
-            report_decision(self.store.decide(&approval.id, ApprovalStatus::Withdrawn, Some(&who.id), None));
+            report_decision(self.store.decide(
+                &approval.id,
+                ApprovalStatus::Withdrawn,
+                Some(&who.id),
+                None,
+            ));
         }
         self.running(who, run).inspect(|run| run.cancel());
         Ok(())
     }
 
     fn void(&self, approval: &str, why: &str) {
-        report_decision(self.store.decide(approval, ApprovalStatus::Voided, None, Some(why)));
+        report_decision(
+            self.store
+                .decide(approval, ApprovalStatus::Voided, None, Some(why)),
+        );
     }
 
     fn void_if_outdated(&self, approval: &Approval) {
-        let profile = self.settings().profile(&approval.tenant, Some(&approval.question.profile));
+        let profile = self
+            .settings()
+            .profile(&approval.tenant, Some(&approval.question.profile));
         if !approval.settled
             && !profile.is_ok_and(|profile| binding(&approval.id, &profile) == approval.binding)
         {
@@ -172,7 +225,10 @@ impl Service {
 
     /// At once, so that changing the policy back does not revive them.
     pub(super) fn void_outdated_approvals(&self) -> Result<(), Refusal> {
-        self.store.unsettled_approvals()?.iter().for_each(|approval| self.void_if_outdated(approval));
+        self.store
+            .unsettled_approvals()?
+            .iter()
+            .for_each(|approval| self.void_if_outdated(approval));
         Ok(())
     }
 
@@ -186,9 +242,14 @@ impl Service {
                     report_decision(self.store.decide(&approval.id, approval.status, None, None))
                 }
                 ApprovalStatus::Approved if approval.is_stale() => {
-                    self.void(&approval.id, "it could not be started within five minutes of its approval");
+                    self.void(
+                        &approval.id,
+                        "it could not be started within five minutes of its approval",
+                    );
                 }
-                ApprovalStatus::Approved => report(self.claim(approval).map(|claimed| due.extend(claimed))),
+                ApprovalStatus::Approved => {
+                    report(self.claim(approval).map(|claimed| due.extend(claimed)))
+                }
                 _ => {}
             }
         }
@@ -197,37 +258,71 @@ impl Service {
     }
 
     fn claim(&self, approval: Approval) -> Result<Option<Due>, Refusal> {
-        let Some(who) = self.store.token(&approval.asked_by)?.filter(Token::is_valid) else {
-            self.void(&approval.id, "the token that asked has expired or was revoked");
+        let Some(who) = self
+            .store
+            .token(&approval.asked_by)?
+            .filter(Token::is_valid)
+        else {
+            self.void(
+                &approval.id,
+                "the token that asked has expired or was revoked",
+            );
             return Ok(None);
         };
         // With no room, or while the server stops, it waits for a later call.
-        let Ok(permit) = self.begin_work(&who) else { return Ok(None) };
+        let Ok(permit) = self.begin_work(&who) else {
+            return Ok(None);
+        };
         let request = self.store.approval(&approval.id, None)?.request;
         let background = request.is_some_and(|request| request["background"] == true);
         let handle = RunHandle::with_id(approval.run, who, approval.question.sandbox, background);
         let mut runs = self.runs.lock();
-        let Entry::Vacant(place) = runs.entry(handle.id().into()) else { return Ok(None) };
-        Ok(Some(Due { approval: approval.id, handle: place.insert(handle).clone(), permit }))
+        let Entry::Vacant(place) = runs.entry(handle.id().into()) else {
+            return Ok(None);
+        };
+        Ok(Some(Due {
+            approval: approval.id,
+            handle: place.insert(handle).clone(),
+            permit,
+        }))
     }
 
     /// `None` if it did not run. Its caller hears why from [`Self::find_run`].
-    pub fn execute_approved(&self, Due { approval, handle, permit }: Due) -> Option<Ended> {
-        let started = self.replan(&approval, &handle).and_then(|(placement, plan)| {
-            let is_ours = self.store.start_approved_run(&approval, handle.who.actor(), &placement.details)?;
-            Ok(is_ours.then_some((placement, plan)))
-        });
+    pub fn execute_approved(
+        &self,
+        Due {
+            approval,
+            handle,
+            permit,
+        }: Due,
+    ) -> Option<Ended> {
+        let started = self
+            .replan(&approval, &handle)
+            .and_then(|(placement, plan)| {
+                let is_ours = self.store.start_approved_run(
+                    &approval,
+                    handle.who.actor(),
+                    &placement.details,
+                )?;
+                Ok(is_ours.then_some((placement, plan)))
+            });
         match started {
             Ok(Some((placement, plan))) => {
-                return self.complete(&handle, placement, plan, permit, &mut ()).into_iter().next();
+                return self
+                    .complete(&handle, placement, plan, permit, &mut ())
+                    .into_iter()
+                    .next();
             }
             Ok(None) => {}
             Err(refusal) if refusal.code == Code::AuditUnavailable => report(Err(refusal)),
             // Other messages may quote the request.
-            Err(refusal) if refusal.message == POLICY_CHANGED => self.void(&approval, POLICY_CHANGED),
-            Err(refusal) => {
-                self.void(&approval, &format!("it can no longer run as asked ({})", refusal.code))
+            Err(refusal) if refusal.message == POLICY_CHANGED => {
+                self.void(&approval, POLICY_CHANGED)
             }
+            Err(refusal) => self.void(
+                &approval,
+                &format!("it can no longer run as asked ({})", refusal.code),
+            ),
         }
         self.runs.lock().remove(handle.id());
         None
@@ -241,8 +336,10 @@ impl Service {
             .request
             .filter(|stored| request_digest(handle, stored) == approval.question.request_digest);
         let request = stored.into_iter().flat_map(serde_json::from_value).next();
-        let (mut placement, judged) =
-            self.place(handle, &request.ok_or_else(|| changed("the request changed"))?)?;
+        let (mut placement, judged) = self.place(
+            handle,
+            &request.ok_or_else(|| changed("the request changed"))?,
+        )?;
         let admitted = judged.admit(|_| Ok(()));
         if binding(id, &placement.profile) != approval.binding {
             return Err(changed(POLICY_CHANGED));

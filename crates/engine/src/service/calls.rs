@@ -31,21 +31,29 @@ impl Service {
         let (_, policy) = lasting.policy(&self.settings())?;
         // These are how a tenant at its quota finds and ends what is using it.
         let is_brief = matches!(call, Call::Processes | Call::Kill { .. });
-        let is_gated_host = policy.backend == Backend::Host && policy.gate.default != Some(Verdict::Allow);
+        let is_gated_host =
+            policy.backend == Backend::Host && policy.gate.default != Some(Verdict::Allow);
         if is_gated_host && !is_brief {
-            let message =
-                "on the `host` back end a file call has the server's rights, and no one can approve it";
+            let message = "on the `host` back end a file call has the server's rights, and no one can approve it";
             return Err(Refusal::new(
                 Code::Denied,
                 message,
                 "use a run, or have the operator set gate.default = \"allow\"",
             ));
         }
-        let _permit = if is_brief { None } else { Some(self.begin_work(who)?) };
+        let _permit = if is_brief {
+            None
+        } else {
+            Some(self.begin_work(who)?)
+        };
         let _in_use = lasting.mark_in_use();
         perform(&self.ready(&lasting, who, &policy)?, call, source, sink).map_err(|refusal| {
             let was_removed = refusal.code == Code::SandboxLost && lasting.state.lock().removed;
-            if was_removed { not_found("sandbox") } else { refusal }
+            if was_removed {
+                not_found("sandbox")
+            } else {
+                refusal
+            }
         })
     }
 
@@ -68,7 +76,10 @@ impl Service {
                 ));
             }
             frames.push(&chunk);
-            while let Some(answer) = frames.next_frame().map_err(|error| lost(&error.to_string()))? {
+            while let Some(answer) = frames
+                .next_frame()
+                .map_err(|error| lost(&error.to_string()))?
+            {
                 answers.push(answer);
             }
             Ok(())
@@ -89,7 +100,9 @@ pub fn check_path(path: Vec<u8>) -> Result<OsString, Refusal> {
 }
 
 pub fn parse_mode(text: &str) -> Result<u32, Refusal> {
-    let mode = u32::from_str_radix(text.trim_start_matches("0o"), 8).into_iter().find(|mode| *mode <= 0o777);
+    let mode = u32::from_str_radix(text.trim_start_matches("0o"), 8)
+        .into_iter()
+        .find(|mode| *mode <= 0o777);
     mode.ok_or_else(|| {
         Refusal::invalid(
             format!("{} is not a file's mode", quoted(text)),
@@ -99,12 +112,19 @@ pub fn parse_mode(text: &str) -> Result<u32, Refusal> {
 }
 
 pub(super) fn check_room_to_run(sandbox: &Sandbox) -> Result<(), Refusal> {
-    if sandbox.disk_used().is_some_and(|used| used >= disk_ceiling(sandbox.disk_limit.0)) {
+    if sandbox
+        .disk_used()
+        .is_some_and(|used| used >= disk_ceiling(sandbox.disk_limit.0))
+    {
         let message = format!(
             "nothing ran: the workspace is far over its disk limit of {}, or has folders nested over 128 deep",
             sandbox.disk_limit
         );
-        return Err(Refusal::new(Code::Conflict, message, "delete files through the file routes"));
+        return Err(Refusal::new(
+            Code::Conflict,
+            message,
+            "delete files through the file routes",
+        ));
     }
     Ok(())
 }

@@ -29,16 +29,27 @@ impl Observer for () {}
 pub(super) fn drive(
     handle: &RunHandle,
     sandbox: Arc<Sandbox>,
-    Placement { stdin, open_stdin, files, .. }: Placement,
+    Placement {
+        stdin,
+        open_stdin,
+        files,
+        ..
+    }: Placement,
     plan: Plan,
     observer: &mut dyn Observer,
 ) -> Result<RunResult, Refusal> {
-    let setup = RunSetup { handle, started: Instant::now(), timeout: plan.limits.timeout };
+    let setup = RunSetup {
+        handle,
+        started: Instant::now(),
+        timeout: plan.limits.timeout,
+    };
     let enforcement = sandbox.enforcement.clone();
     *handle.capture.lock() = Capture::new(plan.limits.output);
-    let started = setup
-        .write_files(&sandbox, files)
-        .and_then(|()| plan.start_after_setup(handle.id().into(), sandbox, setup.started, &|| setup.check()));
+    let started = setup.write_files(&sandbox, files).and_then(|()| {
+        plan.start_after_setup(handle.id().into(), sandbox, setup.started, &|| {
+            setup.check()
+        })
+    });
     let mut run = match (started, setup.interruption()) {
         (Ok(run), _) => run,
         (Err(_), Some(outcome)) => {
@@ -60,7 +71,9 @@ pub(super) fn drive(
     if fits_the_window {
         feed();
     } else {
-        std::thread::Builder::new().spawn(feed).map_err(|error| lost(&error.to_string()))?;
+        std::thread::Builder::new()
+            .spawn(feed)
+            .map_err(|error| lost(&error.to_string()))?;
     }
     observer.started(&enforcement);
     while let Some((stream, bytes)) = run.next_output() {
@@ -92,14 +105,20 @@ impl RunSetup<'_> {
 
     fn check(&self) -> Result<(), Refusal> {
         match self.interruption() {
-            Some(outcome) => {
-                Err(Refusal::new(Code::Conflict, format!("nothing ran: {outcome}"), "send it again"))
-            }
+            Some(outcome) => Err(Refusal::new(
+                Code::Conflict,
+                format!("nothing ran: {outcome}"),
+                "send it again",
+            )),
             None => Ok(()),
         }
     }
 
-    fn write_files(&self, sandbox: &Arc<Sandbox>, files: Vec<(Call, Vec<u8>)>) -> Result<(), Refusal> {
+    fn write_files(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        files: Vec<(Call, Vec<u8>)>,
+    ) -> Result<(), Refusal> {
         self.check()?;
         for (call, content) in files {
             let mut chunks = content.chunks(CHUNK);
@@ -125,7 +144,11 @@ impl RunSetup<'_> {
                 );
                 (TIMED_OUT, None, cause)
             }
-            _ => (SIGNALED + killed, Some(killed), "the run was cancelled while it was being set up".into()),
+            _ => (
+                SIGNALED + killed,
+                Some(killed),
+                "the run was cancelled while it was being set up".into(),
+            ),
         };
         RunResult {
             id: self.handle.id().into(),

@@ -26,36 +26,68 @@ impl Service {
         tenant: &str,
         plan: &Plan,
     ) -> Result<Fresh, Refusal> {
-        let purpose = if plan.may_fork() { Purpose::Python } else { Purpose::Other };
+        let purpose = if plan.may_fork() {
+            Purpose::Python
+        } else {
+            Purpose::Other
+        };
         let kind = Kind::new(tenant, plan.policy.limits, purpose);
         let pooled = profile.take_pooled(&kind, &plan.policy);
         let was_pooled = pooled.is_some();
-        let sandbox =
-            pooled.map_or_else(|| profile.open(&self.backends, tenant, &plan.policy, None, purpose), Ok)?;
-        Ok(Fresh { sandbox, was_pooled, kind })
+        let sandbox = pooled.map_or_else(
+            || profile.open(&self.backends, tenant, &plan.policy, None, purpose),
+            Ok,
+        )?;
+        Ok(Fresh {
+            sandbox,
+            was_pooled,
+            kind,
+        })
     }
 
     /// A waiting box takes the place of one of the tenant's `sandboxes`.
     fn room_for_pooled(&self, tenant: &str, except: Option<&Kind>) -> Option<usize> {
         let settings = self.settings();
-        let lasting = self.sandboxes.lock().values().filter(|each| each.record.tenant == tenant).count();
-        let waiting: usize = settings.all_profiles().map(|profile| profile.pools.count(tenant, except)).sum();
+        let lasting = self
+            .sandboxes
+            .lock()
+            .values()
+            .filter(|each| each.record.tenant == tenant)
+            .count();
+        let waiting: usize = settings
+            .all_profiles()
+            .map(|profile| profile.pools.count(tenant, except))
+            .sum();
         (settings.config.tenant(tenant).sandboxes.0 as usize).checked_sub(lasting + waiting)
     }
 
     pub(super) fn make_room_for_lasting(&self, tenant: &str) {
         if self.room_for_pooled(tenant, None).is_none() {
-            self.settings().all_profiles().for_each(|profile| profile.pools.empty_for(tenant));
+            self.settings()
+                .all_profiles()
+                .for_each(|profile| profile.pools.empty_for(tenant));
         }
     }
 
     /// `has_ended_well` means that its guest has reaped every process, so only the empty box is left.
-    pub(super) fn retire(&self, profile: &Arc<Profile>, tenant: &str, fresh: Fresh, has_ended_well: bool) {
+    pub(super) fn retire(
+        &self,
+        profile: &Arc<Profile>,
+        tenant: &str,
+        fresh: Fresh,
+        has_ended_well: bool,
+    ) {
         // Kubernetes has a pool of its own, and the other two have nothing to build.
-        if !matches!(fresh.sandbox.enforcement.backend, Backend::Kubernetes | Backend::Remote | Backend::Host)
-        {
+        if !matches!(
+            fresh.sandbox.enforcement.backend,
+            Backend::Kubernetes | Backend::Remote | Backend::Host
+        ) {
             let room = self.room_for_pooled(tenant, Some(&fresh.kind)).unwrap_or(0);
-            profile.refill(&self.backends, &fresh.kind, room.min(self.settings().config.server.pool.into()));
+            profile.refill(
+                &self.backends,
+                &fresh.kind,
+                room.min(self.settings().config.server.pool.into()),
+            );
         }
         if has_ended_well {
             fresh.sandbox.hang_up();
@@ -73,12 +105,17 @@ impl Service {
         self.spent.lock().retain(|sandbox| !sandbox.is_gone());
         for profile in self.settings().all_profiles() {
             profile.pools.expire();
-            profile.templates.iter().for_each(|templates| templates.expire());
+            profile
+                .templates
+                .iter()
+                .for_each(|templates| templates.expire());
         }
     }
 
     pub(super) fn close_pools(&self) {
-        self.settings().all_profiles().for_each(|profile| profile.pools.close());
+        self.settings()
+            .all_profiles()
+            .for_each(|profile| profile.pools.close());
         let spent = std::mem::take(&mut *self.spent.lock());
         drop(spent);
     }

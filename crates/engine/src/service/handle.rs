@@ -69,20 +69,43 @@ impl PendingRun {
             stdout: String::new(),
             stderr: String::new(),
             truncated: false,
-            approval: Some(PendingApproval { id, reason, expires_at: approval.expires_at }),
+            approval: Some(PendingApproval {
+                id,
+                reason,
+                expires_at: approval.expires_at,
+            }),
         }
     }
 }
 
 impl RunHandle {
     /// Made before the run, so that a caller who hangs up at any point can cancel it.
-    pub fn new(who: Token, sandbox: Option<String>, background: bool) -> Result<Arc<Self>, Refusal> {
+    pub fn new(
+        who: Token,
+        sandbox: Option<String>,
+        background: bool,
+    ) -> Result<Arc<Self>, Refusal> {
         Ok(Self::with_id(new_id("run")?, who, sandbox, background))
     }
 
-    pub(super) fn with_id(id: String, who: Token, sandbox: Option<String>, background: bool) -> Arc<Self> {
-        let summary = RunSummary { id, sandbox, background, started_at: Time::now() };
-        Arc::new(Self { who, summary, capture: Mutex::default(), steering: Mutex::default() })
+    pub(super) fn with_id(
+        id: String,
+        who: Token,
+        sandbox: Option<String>,
+        background: bool,
+    ) -> Arc<Self> {
+        let summary = RunSummary {
+            id,
+            sandbox,
+            background,
+            started_at: Time::now(),
+        };
+        Arc::new(Self {
+            who,
+            summary,
+            capture: Mutex::default(),
+            steering: Mutex::default(),
+        })
     }
 
     pub fn id(&self) -> &str {
@@ -124,19 +147,24 @@ impl RunHandle {
     /// For a run that has started, and that asked for its input to be kept open.
     pub fn input(&self) -> Result<Control, Refusal> {
         let steering = self.steering.lock();
-        steering.control.clone().filter(|_| steering.takes_input).ok_or_else(|| {
-            Refusal::new(
-                Code::Conflict,
-                "this run's input is not open",
-                "start it with `open_stdin`, and wait until it has begun",
-            )
-        })
+        steering
+            .control
+            .clone()
+            .filter(|_| steering.takes_input)
+            .ok_or_else(|| {
+                Refusal::new(
+                    Code::Conflict,
+                    "this run's input is not open",
+                    "start it with `open_stdin`, and wait until it has begun",
+                )
+            })
     }
 
     pub fn pending(&self) -> PendingRun {
         let capture = self.capture.lock();
         let text = |bytes: &[u8]| {
-            String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MOST_PENDING_BYTES)..]).into_owned()
+            String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MOST_PENDING_BYTES)..])
+                .into_owned()
         };
         let (stdout, stderr) = (text(&capture.stdout), text(&capture.stderr));
         PendingRun {

@@ -24,36 +24,68 @@ pub struct Install {
 }
 
 impl Service {
-    pub fn plan_install(&self, who: &Token, sandbox: &str, install: Install) -> Result<RunRequest, Refusal> {
-        let Install { packages, manager, timeout, extra_gate } = install;
+    pub fn plan_install(
+        &self,
+        who: &Token,
+        sandbox: &str,
+        install: Install,
+    ) -> Result<RunRequest, Refusal> {
+        let Install {
+            packages,
+            manager,
+            timeout,
+            extra_gate,
+        } = install;
         let (_, policy) = self.find(who, sandbox)?.policy(&self.settings())?;
         if !(1..=MOST_PACKAGES).contains(&packages.len()) {
             let message = format!("there are {} `packages`", packages.len());
-            return Err(Refusal::invalid(message, format!("name 1 to {MOST_PACKAGES}")));
+            return Err(Refusal::invalid(
+                message,
+                format!("name 1 to {MOST_PACKAGES}"),
+            ));
         }
         let packages: Vec<&str> = packages.iter().map(|package| package.trim()).collect();
-        let is_odd =
-            |name: &&&str| name.is_empty() || name.starts_with('-') || name.contains(char::is_control);
+        let is_odd = |name: &&&str| {
+            name.is_empty() || name.starts_with('-') || name.contains(char::is_control)
+        };
         if let Some(name) = packages.iter().find(is_odd) {
             let remedy = "write a name such as requests==2.32.3, with no option";
-            return Err(Refusal::invalid(format!("{} is not a package", quoted(name)), remedy));
+            return Err(Refusal::invalid(
+                format!("{} is not a package", quoted(name)),
+                remedy,
+            ));
         }
         if !crate::packages::has_network(&policy) {
             return Err(Refusal::new(
                 Code::Denied,
-                format!("{} was not installed: this sandbox's profile has no network", quoted(packages[0])),
+                format!(
+                    "{} was not installed: this sandbox's profile has no network",
+                    quoted(packages[0])
+                ),
                 "have the operator put a package index in `packages`, and its hosts in `network.allow`",
             ));
         }
-        let python =
-            policy.python.as_deref().filter(|_| policy.has_own_system()).and_then(|path| path.to_str());
+        let python = policy
+            .python
+            .as_deref()
+            .filter(|_| policy.has_own_system())
+            .and_then(|path| path.to_str());
         let program: &[&str] = match manager.unwrap_or(PackageManager::Pip) {
             PackageManager::Pip => &[python.unwrap_or("python3"), "-m", "pip", "install"],
             PackageManager::Npm => &["npm", "install"],
         };
         Ok(RunRequest {
-            command: Some(program.iter().chain(&packages).map(|word| (*word).into()).collect()),
-            limits: Some(LimitChanges { timeout, ..LimitChanges::default() }),
+            command: Some(
+                program
+                    .iter()
+                    .chain(&packages)
+                    .map(|word| (*word).into())
+                    .collect(),
+            ),
+            limits: Some(LimitChanges {
+                timeout,
+                ..LimitChanges::default()
+            }),
             extra_gate,
             ..RunRequest::default()
         })

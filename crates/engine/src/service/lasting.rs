@@ -64,7 +64,10 @@ impl Lasting {
 
     pub fn restored(record: SandboxRecord, lifetime: Lifetime) -> Self {
         Self {
-            state: Mutex::new(State { loss: Some("the server restarted"), ..State::default() }),
+            state: Mutex::new(State {
+                loss: Some("the server restarted"),
+                ..State::default()
+            }),
             ..Self::new(record, lifetime)
         }
     }
@@ -88,7 +91,9 @@ impl Lasting {
             .as_ref()
             .is_some_and(|(_, proved)| !current.is_ok_and(|(_, policy)| policy == *proved))
         {
-            state.stop("its profile was changed").inspect(|sandbox| sandbox.close());
+            state
+                .stop("its profile was changed")
+                .inspect(|sandbox| sandbox.close());
         }
     }
 
@@ -112,9 +117,14 @@ impl Lasting {
     /// Says whether it did. A box that holds the only copy of its workspace is left running.
     pub fn stop_if_idle(&self) -> bool {
         // Whoever holds the lock is using it. Whoever comes later waits, and then rebuilds it.
-        let Some(mut state) = self.state.try_lock() else { return false };
+        let Some(mut state) = self.state.try_lock() else {
+            return false;
+        };
         let idle = self.lifetime.lock().idle;
-        let keeps_files = state.running.as_ref().is_some_and(|(_, policy)| policy.keeps_workspaces());
+        let keeps_files = state
+            .running
+            .as_ref()
+            .is_some_and(|(_, policy)| policy.keeps_workspaces());
         if !keeps_files || self.unused_for() < idle {
             return false;
         }
@@ -126,7 +136,11 @@ impl Lasting {
 
     pub fn unused_for(&self) -> Span {
         let (users, last_used) = *self.activity.lock();
-        Span(if users == 0 { last_used.elapsed() } else { Duration::ZERO })
+        Span(if users == 0 {
+            last_used.elapsed()
+        } else {
+            Duration::ZERO
+        })
     }
 
     /// Whether it is the live sandbox that this tenant knows by this name.

@@ -68,7 +68,10 @@ impl Service {
     pub fn stop_idle_sandboxes(&self) {
         for lasting in self.lasting() {
             if lasting.stop_if_idle() {
-                let actor = Actor { tenant: Some(&lasting.record.tenant), token: None };
+                let actor = Actor {
+                    tenant: Some(&lasting.record.tenant),
+                    token: None,
+                };
                 let details = json!({ "sandbox": lasting.record.id, "reason": "idle" });
                 report(self.store.record("sandbox_stopped", actor, &details));
             }
@@ -79,7 +82,10 @@ impl Service {
     pub fn recheck_grants(&self) {
         for lasting in self.lasting() {
             // One that is being built or stopped is checked by that.
-            let running = lasting.state.try_lock().and_then(|state| Some(state.running.as_ref()?.0.clone()));
+            let running = lasting
+                .state
+                .try_lock()
+                .and_then(|state| Some(state.running.as_ref()?.0.clone()));
             if let Some(sandbox) = running {
                 report(sandbox.recheck_grants());
             }
@@ -107,7 +113,13 @@ impl Service {
         let is_due = |lasting: &&Arc<Lasting>| {
             tenant.is_none_or(|tenant| tenant == lasting.record.tenant) && lasting.has_expired()
         };
-        let mut expired: Vec<_> = self.sandboxes.lock().values().filter(is_due).cloned().collect();
+        let mut expired: Vec<_> = self
+            .sandboxes
+            .lock()
+            .values()
+            .filter(is_due)
+            .cloned()
+            .collect();
         // An extension may have been on its way to the disk.
         expired.retain(|lasting| {
             let _state = lasting.state.lock();
@@ -125,14 +137,24 @@ impl Service {
             if let Some(sandbox) = sandbox {
                 sandbox.close();
             }
-            let actor = Actor { tenant: Some(&lasting.record.tenant), token: None };
+            let actor = Actor {
+                tenant: Some(&lasting.record.tenant),
+                token: None,
+            };
             report(self.remove(lasting, actor, Halt::Expired));
         }
     }
 
     fn cancel_runs(&self, lasting: &Lasting, why: Halt) {
-        let is_inside = |run: &&Arc<RunHandle>| run.summary.sandbox.as_ref() == Some(&lasting.record.id);
-        let runs: Vec<_> = self.runs.lock().values().filter(is_inside).cloned().collect();
+        let is_inside =
+            |run: &&Arc<RunHandle>| run.summary.sandbox.as_ref() == Some(&lasting.record.id);
+        let runs: Vec<_> = self
+            .runs
+            .lock()
+            .values()
+            .filter(is_inside)
+            .cloned()
+            .collect();
         for run in runs {
             run.halt(why);
         }
@@ -155,7 +177,15 @@ impl Service {
             sandbox.close();
         }
         if !state.removed {
-            self.store.remove_sandbox(id, actor, if why == Halt::Expired { "ttl" } else { "deleted" })?;
+            self.store.remove_sandbox(
+                id,
+                actor,
+                if why == Halt::Expired {
+                    "ttl"
+                } else {
+                    "deleted"
+                },
+            )?;
             state.removed = true;
             self.sandboxes.lock().remove(id);
             self.state.remove_workspace(id)?;

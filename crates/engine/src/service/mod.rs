@@ -68,8 +68,12 @@ pub struct Setup {
 
 impl Setup {
     fn load(&self) -> Result<(Config, Vec<PathBuf>), Refusal> {
-        let (mut config, ways) =
-            self.config.as_deref().map(crate::load_config).transpose()?.unwrap_or_default();
+        let (mut config, ways) = self
+            .config
+            .as_deref()
+            .map(crate::load_config)
+            .transpose()?
+            .unwrap_or_default();
         if let Some(policy) = &self.only_policy {
             config.keep_only(policy.clone());
         }
@@ -109,17 +113,26 @@ impl Service {
         // Whatever the database does not know of is about to be removed.
         store.check_whole()?;
         if !store.has_served()? && state.is_in_use()? {
-            return Err(damaged_state(&setup.state, "it is new, but the folder has workspaces or snapshots"));
+            return Err(damaged_state(
+                &setup.state,
+                "it is new, but the folder has workspaces or snapshots",
+            ));
         }
         let backends = Arc::new(Backends::new(setup.unsafe_host).for_threads());
         let settings = Settings::prove(config, private, &backends, &state, None)?;
-        store.record("server_started", Actor::default(), &json!({ "version": env!("CARGO_PKG_VERSION") }))?;
+        store.record(
+            "server_started",
+            Actor::default(),
+            &json!({ "version": env!("CARGO_PKG_VERSION") }),
+        )?;
         store.record_config(&settings.config.settings(), "start", Actor::default())?;
         store.end_unfinished_runs(&crate::job::lost("the server stopped during the run"))?;
-        let restored = store
-            .sandboxes()?
-            .into_iter()
-            .map(|(record, lifetime)| (record.id.clone(), Arc::new(Lasting::restored(record, lifetime))));
+        let restored = store.sandboxes()?.into_iter().map(|(record, lifetime)| {
+            (
+                record.id.clone(),
+                Arc::new(Lasting::restored(record, lifetime)),
+            )
+        });
         let sandboxes: HashMap<_, _> = restored.collect();
         if let Some(known) = store.ids_with_files()? {
             state.remove_strays(|id| known.contains(id))?;
@@ -137,7 +150,10 @@ impl Service {
             backends,
             state,
         };
-        service.settings().enforcements().try_for_each(|enforcement| service.check_tenancy(enforcement))?;
+        service
+            .settings()
+            .enforcements()
+            .try_for_each(|enforcement| service.check_tenancy(enforcement))?;
         service
             .void_outdated_approvals()
             .and_then(|()| service.warn_of_overlooked_tenants())
@@ -170,12 +186,20 @@ impl Service {
 
     /// Counts a request against its tenant's rate, and against its open requests until the permit is dropped.
     pub fn admit(&self, who: &Token) -> Result<Permit, Refusal> {
-        self.quotas.take(&who.tenant, self.settings().config.tenant(&who.tenant), Use::Request)
+        self.quotas.take(
+            &who.tenant,
+            self.settings().config.tenant(&who.tenant),
+            Use::Request,
+        )
     }
 
     fn begin_work(&self, who: &Token) -> Result<Permit, Refusal> {
         self.check_open()?;
-        self.quotas.take(&who.tenant, self.settings().config.tenant(&who.tenant), Use::Work)
+        self.quotas.take(
+            &who.tenant,
+            self.settings().config.tenant(&who.tenant),
+            Use::Work,
+        )
     }
 
     fn check_open(&self) -> Result<(), Refusal> {
@@ -191,7 +215,9 @@ impl Service {
 
     pub fn check_ready(&self) -> Result<(), Refusal> {
         self.check_open()?;
-        self.settings().enforcements().try_for_each(|enforcement| self.check_tenancy(enforcement))?;
+        self.settings()
+            .enforcements()
+            .try_for_each(|enforcement| self.check_tenancy(enforcement))?;
         self.store.check_writable()
     }
 
@@ -203,7 +229,11 @@ impl Service {
     /// The message is left out, since it may quote what the caller sent.
     pub fn record_refusal(&self, who: Option<&Token>, route: &str, code: Code, skipped: u64) {
         let details = json!({ "route": route, "code": code, "skipped": skipped });
-        report(self.store.record("refused", who.map(Token::actor).unwrap_or_default(), &details));
+        report(self.store.record(
+            "refused",
+            who.map(Token::actor).unwrap_or_default(),
+            &details,
+        ));
     }
 
     /// Runs in progress, and lasting sandboxes.
@@ -220,7 +250,10 @@ impl Service {
     /// Call every few seconds.
     pub fn expire_results(&self) {
         let server = self.server_settings();
-        report(self.store.expire_runs(server.result_retention, server.result_storage.0));
+        report(
+            self.store
+                .expire_runs(server.result_retention, server.result_storage.0),
+        );
     }
 
     /// Refuses new work, and stops every sandbox. `with_grace` gives what is in progress time to end.
@@ -229,17 +262,27 @@ impl Service {
         let wait = |patience: Duration, cancel: fn(&RunHandle) -> bool| {
             let deadline = Instant::now() + patience;
             while self.quotas.work_in_progress() > 0 && Instant::now() < deadline {
-                self.runs.lock().values().filter(|run| cancel(run)).for_each(|run| run.cancel());
+                self.runs
+                    .lock()
+                    .values()
+                    .filter(|run| cancel(run))
+                    .for_each(|run| run.cancel());
                 std::thread::sleep(Duration::from_millis(10));
             }
         };
         if with_grace {
-            wait(self.server_settings().shutdown_grace.0, RunHandle::is_background);
+            wait(
+                self.server_settings().shutdown_grace.0,
+                RunHandle::is_background,
+            );
         }
         wait(Duration::from_secs(3), |_| true);
         // All are told first, so that they end together.
-        let stopping: Vec<_> =
-            self.lasting().iter().filter_map(|sandbox| sandbox.stop("the server stopped")).collect();
+        let stopping: Vec<_> = self
+            .lasting()
+            .iter()
+            .filter_map(|sandbox| sandbox.stop("the server stopped"))
+            .collect();
         self.close_pools();
         stopping.iter().for_each(|sandbox| sandbox.close());
         report(
@@ -262,8 +305,19 @@ impl Service {
         proxy.report_to(Arc::new(move |decision| {
             let mut details = json!(decision);
             details[owner] = id.clone().into();
-            let event = if decision.allowed { "network_allowed" } else { "network_blocked" };
-            store.record(event, Actor { tenant: Some(&tenant), token: None }, &details)
+            let event = if decision.allowed {
+                "network_allowed"
+            } else {
+                "network_blocked"
+            };
+            store.record(
+                event,
+                Actor {
+                    tenant: Some(&tenant),
+                    token: None,
+                },
+                &details,
+            )
         }));
     }
 
@@ -275,7 +329,11 @@ impl Service {
 fn valid(token: Option<Token>) -> Result<Token, Refusal> {
     token.filter(Token::is_valid).ok_or_else(|| {
         let remedy = "ask the operator for one: shutfast token create --state DIR --tenant NAME";
-        Refusal::new(Code::Unauthorized, "the token is unknown, expired or revoked", remedy)
+        Refusal::new(
+            Code::Unauthorized,
+            "the token is unknown, expired or revoked",
+            remedy,
+        )
     })
 }
 

@@ -33,7 +33,14 @@ pub(super) struct Placement {
 impl Placement {
     pub fn plan(&self, admitted: Admitted) -> Result<Plan, Refusal> {
         let prepare = |step| Prepared::with_tools(&self.profile.tools, &self.policy, step);
-        Plan::new(admitted, prepare, self.policy.clone(), self.limits, self.manner, Audience::Tenant)
+        Plan::new(
+            admitted,
+            prepare,
+            self.policy.clone(),
+            self.limits,
+            self.manner,
+            Audience::Tenant,
+        )
     }
 }
 
@@ -43,34 +50,65 @@ impl Service {
         handle: &RunHandle,
         request: &RunRequest,
     ) -> Result<(Placement, Judged), Refusal> {
-        let (who, settings, asked) = (&handle.who, self.settings(), request.limits.unwrap_or_default());
-        let lasting = handle.summary.sandbox.as_deref().map(|id| self.find(who, id)).transpose()?;
+        let (who, settings, asked) = (
+            &handle.who,
+            self.settings(),
+            request.limits.unwrap_or_default(),
+        );
+        let lasting = handle
+            .summary
+            .sandbox
+            .as_deref()
+            .map(|id| self.find(who, id))
+            .transpose()?;
         let (profile, policy, mut limits, manner);
         if let Some(lasting) = &lasting {
             (profile, policy) = lasting.policy(&settings)?;
             limits = policy.limits.narrowed(asked)?;
-            let fixed = LimitChanges { timeout: None, output: None, ..asked };
+            let fixed = LimitChanges {
+                timeout: None,
+                output: None,
+                ..asked
+            };
             // Repeating the default disk limit changes nothing, unless there are grants for it to cover.
             let has_write_grants = policy.workspace.is_some() || !policy.write.is_empty();
             let mut changed = policy.limits.clamped(fixed);
             changed.is_disk_set &= has_write_grants || policy.limits.is_disk_set;
-            if changed != policy.limits || request.profile.as_ref().is_some_and(|name| *name != profile.name)
+            if changed != policy.limits
+                || request
+                    .profile
+                    .as_ref()
+                    .is_some_and(|name| *name != profile.name)
             {
-                let message =
-                    "a run cannot change its sandbox's profile, or its limits other than timeout and output";
-                return Err(Refusal::invalid(message, "set them when you create the sandbox"));
+                let message = "a run cannot change its sandbox's profile, or its limits other than timeout and output";
+                return Err(Refusal::invalid(
+                    message,
+                    "set them when you create the sandbox",
+                ));
             }
             if handle.is_background() && asked.timeout.is_none() {
                 limits.timeout = Span::MAX;
             }
-            manner = if request.is_cell() { Manner::Cell } else { Manner::Shared };
+            manner = if request.is_cell() {
+                Manner::Cell
+            } else {
+                Manner::Shared
+            };
         } else {
             profile = settings.profile(&who.tenant, request.profile.as_deref())?;
             limits = profile.policy.limits.narrowed(asked)?;
             (policy, manner) = (profile.with(limits), Manner::Sole);
         }
-        let Checked { request: checked, stdin, files } = request.check(&policy)?;
-        request.source.as_deref().map(|source| who.check_claim(source)).transpose()?;
+        let Checked {
+            request: checked,
+            stdin,
+            files,
+        } = request.check(&policy)?;
+        request
+            .source
+            .as_deref()
+            .map(|source| who.check_claim(source))
+            .transpose()?;
 
         let mut judged = Judged::with_extra(&profile.gate, request.extra_gate.as_ref(), checked)?;
         if profile.asks_for_everything() {
@@ -84,7 +122,17 @@ impl Service {
         });
         let open_stdin = request.open_stdin == Some(true);
         Ok((
-            Placement { lasting, profile, policy, limits, manner, stdin, open_stdin, files, details },
+            Placement {
+                lasting,
+                profile,
+                policy,
+                limits,
+                manner,
+                stdin,
+                open_stdin,
+                files,
+                details,
+            },
             judged,
         ))
     }

@@ -79,8 +79,18 @@ struct Waiting {
 impl Kind {
     pub fn new(tenant: &str, limits: Limits, purpose: Purpose) -> Self {
         // These two are kept from outside the box.
-        let Limits { timeout, output, .. } = Limits::default();
-        Self { tenant: tenant.into(), limits: Limits { timeout, output, ..limits }, purpose }
+        let Limits {
+            timeout, output, ..
+        } = Limits::default();
+        Self {
+            tenant: tenant.into(),
+            limits: Limits {
+                timeout,
+                output,
+                ..limits
+            },
+            purpose,
+        }
     }
 }
 
@@ -94,7 +104,9 @@ impl Pools {
             shelf.ready.pop_front()
         };
         let is_fit = |waiting: &Waiting| {
-            waiting.grants == grants() && waiting.sandbox.answers() && waiting.sandbox.hides_every_secret()
+            waiting.grants == grants()
+                && waiting.sandbox.answers()
+                && waiting.sandbox.hides_every_secret()
         };
         Some(std::iter::from_fn(next).find(is_fit)?.sandbox)
     }
@@ -110,8 +122,11 @@ impl Pools {
         if state.is_closed {
             return;
         }
-        let known =
-            state.shelves.iter().position(|shelf| shelf.kind == *kind).map(|at| state.shelves.remove(at));
+        let known = state
+            .shelves
+            .iter()
+            .position(|shelf| shelf.kind == *kind)
+            .map(|at| state.shelves.remove(at));
         let used = Instant::now();
         let mut shelf = known.unwrap_or(Shelf {
             kind: kind.clone(),
@@ -123,12 +138,15 @@ impl Pools {
         (shelf.wanted, shelf.used) = (shelf.wanted.max(1).min(most), used);
         if !shelf.has_builder && shelf.ready.len() < shelf.wanted {
             let (pools, kind) = (self.clone(), kind.clone());
-            shelf.has_builder = std::thread::Builder::new().spawn(move || pools.build(&kind, make)).is_ok();
+            shelf.has_builder = std::thread::Builder::new()
+                .spawn(move || pools.build(&kind, make))
+                .is_ok();
             state.builders += usize::from(shelf.has_builder);
         }
         state.shelves.push(shelf);
-        let own: Vec<_> =
-            (0..state.shelves.len()).filter(|at| state.shelves[*at].kind.tenant == kind.tenant).collect();
+        let own: Vec<_> = (0..state.shelves.len())
+            .filter(|at| state.shelves[*at].kind.tenant == kind.tenant)
+            .collect();
         let least_used = (own.len() > MOST_SHELVES_EACH).then(|| state.shelves.remove(own[0]));
         drop(state);
         drop(least_used);
@@ -138,14 +156,20 @@ impl Pools {
     fn build(&self, kind: &Kind, make: impl Fn(&Kind) -> Built) {
         loop {
             let mut built = make(kind)
-                .map(|(sandbox, grants)| Waiting { sandbox, built: Instant::now(), grants })
+                .map(|(sandbox, grants)| Waiting {
+                    sandbox,
+                    built: Instant::now(),
+                    grants,
+                })
                 .into_iter();
             let mut state = self.state.lock();
             let Some(shelf) = state.shelves.iter_mut().find(|shelf| shelf.kind == *kind) else {
                 break drop(state);
             };
             let before = shelf.ready.len();
-            shelf.ready.extend(built.by_ref().take(shelf.wanted.saturating_sub(before)));
+            shelf
+                .ready
+                .extend(built.by_ref().take(shelf.wanted.saturating_sub(before)));
             shelf.has_builder = (before + 1..shelf.wanted).contains(&shelf.ready.len());
             if !shelf.has_builder {
                 break drop(state);
@@ -159,23 +183,38 @@ impl Pools {
     /// How many boxes a tenant has waiting or on their way, of other kinds than `except`.
     pub fn count(&self, tenant: &str, except: Option<&Kind>) -> usize {
         let state = self.state.lock();
-        let shelves =
-            state.shelves.iter().filter(|shelf| shelf.kind.tenant == tenant && Some(&shelf.kind) != except);
-        shelves.map(|shelf| shelf.wanted.max(shelf.ready.len())).sum()
+        let shelves = state
+            .shelves
+            .iter()
+            .filter(|shelf| shelf.kind.tenant == tenant && Some(&shelf.kind) != except);
+        shelves
+            .map(|shelf| shelf.wanted.max(shelf.ready.len()))
+            .sum()
     }
 
     pub fn empty_for(&self, tenant: &str) {
-        let shelves: Vec<_> =
-            self.state.lock().shelves.extract_if(.., |shelf| shelf.kind.tenant == tenant).collect();
+        let shelves: Vec<_> = self
+            .state
+            .lock()
+            .shelves
+            .extract_if(.., |shelf| shelf.kind.tenant == tenant)
+            .collect();
         drop(shelves);
     }
 
     pub fn expire(&self) {
         let mut state = self.state.lock();
-        let idle: Vec<_> = state.shelves.extract_if(.., |shelf| shelf.used.elapsed() > LIFETIME).collect();
+        let idle: Vec<_> = state
+            .shelves
+            .extract_if(.., |shelf| shelf.used.elapsed() > LIFETIME)
+            .collect();
         let mut old = Vec::new();
         for shelf in &mut state.shelves {
-            while shelf.ready.front().is_some_and(|waiting| waiting.built.elapsed() > LIFETIME) {
+            while shelf
+                .ready
+                .front()
+                .is_some_and(|waiting| waiting.built.elapsed() > LIFETIME)
+            {
                 old.extend(shelf.ready.pop_front());
                 shelf.wanted = shelf.wanted.saturating_sub(1);
             }
@@ -189,7 +228,8 @@ impl Pools {
         let mut state = self.state.lock();
         state.is_closed = true;
         let shelves = std::mem::take(&mut state.shelves);
-        self.builder_ended.wait_while(&mut state, |state| state.builders > 0);
+        self.builder_ended
+            .wait_while(&mut state, |state| state.builders > 0);
         drop(state);
         drop(shelves);
     }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use serde::Serialize;
 use shutfast_backends::{Additions, Backends, Company, Template};
 use shutfast_gate::Gate;
-use shutfast_policy::{Backend, Code, Enforcement, GateSettings, Language, Limits, Policy, Refusal, Verdict};
+use shutfast_policy::{
+    Backend, Code, Enforcement, GateSettings, Language, Limits, Policy, Refusal, Verdict,
+};
 use shutfast_store::new_id;
 use utoipa::ToSchema;
 
@@ -46,7 +48,11 @@ pub struct Proved {
 
 impl Proved {
     pub(super) fn enforcement_of(&self, lasting: bool) -> &Enforcement {
-        if lasting { &self.sandbox_enforcement } else { &self.enforcement }
+        if lasting {
+            &self.sandbox_enforcement
+        } else {
+            &self.enforcement
+        }
     }
 }
 
@@ -61,11 +67,17 @@ impl Profile {
     }
 
     pub fn with(&self, limits: Limits) -> Policy {
-        Policy { limits, ..self.policy.clone() }
+        Policy {
+            limits,
+            ..self.policy.clone()
+        }
     }
 
     fn is_native(&self, lasting_workspace: Option<&Path>) -> bool {
-        self.proved.enforcement_of(lasting_workspace.is_some()).backend == Backend::Native
+        self.proved
+            .enforcement_of(lasting_workspace.is_some())
+            .backend
+            == Backend::Native
     }
 
     pub fn open(
@@ -83,15 +95,29 @@ impl Profile {
             was_native: self.is_native(lasting_workspace),
             ..Additions::default()
         };
-        let start = || start_template(backends, &self.policy, &self.tools, additions, &self.writable);
+        let start = || {
+            start_template(
+                backends,
+                &self.policy,
+                &self.tools,
+                additions,
+                &self.writable,
+            )
+        };
         let company = purpose.company().zip(self.templates.as_ref());
         // Numerical libraries have counted the profile's CPUs.
         let company = company.filter(|_| policy.limits.cpus == self.policy.limits.cpus);
         if let Some((company, templates)) = company
             && let Some(template) = templates.of(tenant, start)
         {
-            match Sandbox::open(backends, policy, Additions { warm: Some((&template, company)), ..additions })
-            {
+            match Sandbox::open(
+                backends,
+                policy,
+                Additions {
+                    warm: Some((&template, company)),
+                    ..additions
+                },
+            ) {
                 Ok(sandbox) => return Ok(sandbox),
                 // That box is gone, and the one below is proved from nothing.
                 Err(refusal) => tracing::warn!(tenant, "a run starts cold: {}", refusal.cause()),
@@ -107,9 +133,23 @@ impl Profile {
 
     /// A box holds the folders that it was built with, which the operator may since have moved or replaced.
     fn identify_grants(&self) -> GrantIds {
-        let Policy { workspace, read, write, .. } = &self.policy;
-        let paths = workspace.iter().chain(read).chain(write).chain(&self.tools.implicit_reads);
-        paths.map(|path| path.metadata().map_or(None, |found| Some((found.dev(), found.ino())))).collect()
+        let Policy {
+            workspace,
+            read,
+            write,
+            ..
+        } = &self.policy;
+        let paths = workspace
+            .iter()
+            .chain(read)
+            .chain(write)
+            .chain(&self.tools.implicit_reads);
+        paths
+            .map(|path| {
+                path.metadata()
+                    .map_or(None, |found| Some((found.dev(), found.ino())))
+            })
+            .collect()
     }
 
     pub fn take_pooled(&self, kind: &Kind, policy: &Policy) -> Option<Arc<Sandbox>> {
@@ -120,10 +160,21 @@ impl Profile {
 
     pub fn refill(self: &Arc<Self>, backends: &Arc<Backends>, kind: &Kind, most: usize) {
         let (profile, backends) = (self.clone(), backends.clone());
-        self.pools.refill(kind, most, move |Kind { tenant, limits, purpose }| {
-            let grants = profile.identify_grants();
-            Ok((profile.open(&backends, tenant, &profile.with(*limits), None, *purpose)?, grants))
-        });
+        self.pools.refill(
+            kind,
+            most,
+            move |Kind {
+                      tenant,
+                      limits,
+                      purpose,
+                  }| {
+                let grants = profile.identify_grants();
+                Ok((
+                    profile.open(&backends, tenant, &profile.with(*limits), None, *purpose)?,
+                    grants,
+                ))
+            },
+        );
     }
 
     pub fn prove(
@@ -135,31 +186,57 @@ impl Profile {
         before: Option<&Self>,
     ) -> Result<Arc<Self>, Refusal> {
         let mut gate = policy.gate.clone();
-        gate.default = gate.default.or(asks_for_everything(policy).then_some(Verdict::Ask));
+        gate.default = gate
+            .default
+            .or(asks_for_everything(policy).then_some(Verdict::Ask));
         let tools = Tools::find(policy)?;
-        let additions = Additions { implicit_reads: &tools.implicit_reads, private, ..Additions::default() };
+        let additions = Additions {
+            implicit_reads: &tools.implicit_reads,
+            private,
+            ..Additions::default()
+        };
         let trial = |lasting_workspace, warm| {
             let was_native = before.is_some_and(|before| before.is_native(lasting_workspace));
-            let additions = Additions { lasting_workspace, warm, was_native, ..additions };
+            let additions = Additions {
+                lasting_workspace,
+                warm,
+                was_native,
+                ..additions
+            };
             Sandbox::open(backends, policy, additions).map(|sandbox| sandbox.enforcement.clone())
         };
         let (enforcement, id) = (trial(None, None)?, new_id("sbx")?);
         let can_fork = enforcement.backend == Backend::Native;
         if !policy.preload.is_empty() && !can_fork {
-            tracing::warn!(profile = name, "runs start cold: only the `native` back end can preload");
+            tracing::warn!(
+                profile = name,
+                "runs start cold: only the `native` back end can preload"
+            );
         }
         let start = || start_template(backends, policy, &tools, additions, writable).map(Arc::new);
-        let template = (!policy.preload.is_empty() && can_fork).then(start).transpose()?;
+        let template = (!policy.preload.is_empty() && can_fork)
+            .then(start)
+            .transpose()?;
         let workspace = state.workspace(&id)?;
-        let lasting =
-            trial(Some(&workspace), template.as_deref().map(|template| (template, Company::Shared)));
+        let lasting = trial(
+            Some(&workspace),
+            template
+                .as_deref()
+                .map(|template| (template, Company::Shared)),
+        );
         state.remove_workspace(&id)?;
         let (limits, languages) = (policy.limits, tools.languages());
         Ok(Arc::new(Self {
             name: name.into(),
             policy: policy.clone(),
             gate: Gate::new(&policy.gate)?,
-            proved: Proved { limits, languages, gate, enforcement, sandbox_enforcement: lasting? },
+            proved: Proved {
+                limits,
+                languages,
+                gate,
+                enforcement,
+                sandbox_enforcement: lasting?,
+            },
             tools,
             private: private.into(),
             writable: writable.into(),

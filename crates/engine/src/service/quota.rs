@@ -42,7 +42,10 @@ struct Bucket {
 
 impl Bucket {
     fn admits(&mut self, rate: u32, burst: u32) -> bool {
-        let since = self.last_filled.replace(Instant::now()).map_or(0.0, |last| last.elapsed().as_secs_f64());
+        let since = self
+            .last_filled
+            .replace(Instant::now())
+            .map_or(0.0, |last| last.elapsed().as_secs_f64());
         self.level = (self.level - since * f64::from(rate)).max(0.0);
         let admits = self.level + 1.0 <= f64::from(burst);
         self.level += f64::from(admits);
@@ -58,10 +61,18 @@ pub struct Permit {
 }
 
 impl Quotas {
-    pub fn take(self: &Arc<Self>, tenant: &str, allowed: &Tenant, kind: Use) -> Result<Permit, Refusal> {
+    pub fn take(
+        self: &Arc<Self>,
+        tenant: &str,
+        allowed: &Tenant,
+        kind: Use,
+    ) -> Result<Permit, Refusal> {
         let mut accounts = self.0.lock();
         let account = accounts.entry(tenant.into()).or_default();
-        let (runs, rate) = (u64::from(allowed.concurrent_runs.0), allowed.requests_per_second.0);
+        let (runs, rate) = (
+            u64::from(allowed.concurrent_runs.0),
+            allowed.requests_per_second.0,
+        );
         let (most, what) = match kind {
             Use::Request if !account.requests.admits(rate, rate) => {
                 return Err(exceeded(rate.into(), "requests a second", "slow down"));
@@ -73,11 +84,19 @@ impl Quotas {
             return Err(exceeded(most, what, "wait for one to end"));
         }
         account.in_use[kind as usize] += 1;
-        Ok(Permit { quotas: self.clone(), tenant: tenant.into(), kind })
+        Ok(Permit {
+            quotas: self.clone(),
+            tenant: tenant.into(),
+            kind,
+        })
     }
 
     pub fn work_in_progress(&self) -> u64 {
-        self.0.lock().values().map(|account| account.in_use[Use::Work as usize]).sum()
+        self.0
+            .lock()
+            .values()
+            .map(|account| account.in_use[Use::Work as usize])
+            .sum()
     }
 
     /// Whether to record why the gate denied a run. That it did is a refusal like any other.
@@ -92,8 +111,13 @@ impl Quotas {
 
     pub fn refusal_is_due(&self, tenant: Option<&str>) -> Option<u64> {
         let mut accounts = self.0.lock();
-        let account = accounts.entry(tenant.unwrap_or_default().into()).or_default();
-        if account.refusals.admits(RECORDED_REFUSALS_A_SECOND, REFUSAL_BURST) {
+        let account = accounts
+            .entry(tenant.unwrap_or_default().into())
+            .or_default();
+        if account
+            .refusals
+            .admits(RECORDED_REFUSALS_A_SECOND, REFUSAL_BURST)
+        {
             return Some(std::mem::take(&mut account.skipped_refusals));
         }
         account.skipped_refusals += 1;
@@ -111,5 +135,9 @@ impl Drop for Permit {
 
 pub(super) fn exceeded(most: u64, what: &str, remedy: &str) -> Refusal {
     let message = format!("this tenant is at its quota of {most} {what}");
-    Refusal::new(Code::QuotaExceeded, message, format!("{remedy}, or ask the operator to raise it"))
+    Refusal::new(
+        Code::QuotaExceeded,
+        message,
+        format!("{remedy}, or ask the operator to raise it"),
+    )
 }

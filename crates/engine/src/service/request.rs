@@ -99,7 +99,11 @@ impl RunRequest {
                 "remove it from `env`",
             ));
         }
-        if self.source.as_ref().is_some_and(|source| source.len() > MOST_SOURCE_BYTES) {
+        if self
+            .source
+            .as_ref()
+            .is_some_and(|source| source.len() > MOST_SOURCE_BYTES)
+        {
             return Err(Refusal::invalid(
                 format!("`source` is over {MOST_SOURCE_BYTES} bytes"),
                 "give a short name",
@@ -115,13 +119,30 @@ impl RunRequest {
             ));
         }
         if self.open_stdin == Some(true) && (self.stdin.is_some() || self.stdin_base64.is_some()) {
-            return Err(Refusal::invalid("both `open_stdin` and `stdin` are given", "keep one"));
+            return Err(Refusal::invalid(
+                "both `open_stdin` and `stdin` are given",
+                "keep one",
+            ));
         }
-        let streams = if self.merge_stderr == Some(true) { Streams::Merged } else { Streams::Separate };
-        let folder = self.cwd.clone().map(|cwd| check_path(cwd.into_bytes())).transpose()?;
+        let streams = if self.merge_stderr == Some(true) {
+            Streams::Merged
+        } else {
+            Streams::Separate
+        };
+        let folder = self
+            .cwd
+            .clone()
+            .map(|cwd| check_path(cwd.into_bytes()))
+            .transpose()?;
         Ok(Checked {
-            request: Request { work, env: env.into_iter().collect(), streams, folder },
-            stdin: bytes("stdin", self.stdin.clone(), self.stdin_base64.clone())?.unwrap_or_default(),
+            request: Request {
+                work,
+                env: env.into_iter().collect(),
+                streams,
+                folder,
+            },
+            stdin: bytes("stdin", self.stdin.clone(), self.stdin_base64.clone())?
+                .unwrap_or_default(),
             files: files.iter().map(NewFile::check).collect::<Result<_, _>>()?,
         })
     }
@@ -129,12 +150,16 @@ impl RunRequest {
     fn submission(&self) -> Result<Submission, Refusal> {
         let for_code = self.language.is_some() || self.args.is_some() || self.filename.is_some();
         match (&self.command, &self.code, &self.message) {
-            (Some(_), None, None) | (None, None, Some(_)) if for_code => {
-                Err(Refusal::invalid("`language`, `args` and `filename` go with `code`", "remove them"))
-            }
+            (Some(_), None, None) | (None, None, Some(_)) if for_code => Err(Refusal::invalid(
+                "`language`, `args` and `filename` go with `code`",
+                "remove them",
+            )),
             (Some(argv), None, None) => Ok(Submission::Work(Work::Command(words(argv)?))),
             (None, Some(code), None) => {
-                self.filename.clone().map(|name| check_path(name.into_bytes())).transpose()?;
+                self.filename
+                    .clone()
+                    .map(|name| check_path(name.into_bytes()))
+                    .transpose()?;
                 Ok(Submission::Work(Work::Code {
                     language: self.language.unwrap_or(Language::Python),
                     source: code.clone().into_bytes(),
@@ -143,7 +168,8 @@ impl RunRequest {
                 }))
             }
             (None, None, Some(text)) => {
-                let missing = || Refusal::invalid("a `message` needs a `source`", "say who wrote it");
+                let missing =
+                    || Refusal::invalid("a `message` needs a `source`", "say who wrote it");
                 Ok(Submission::Message {
                     text: text.clone(),
                     source: self.source.clone().ok_or_else(missing)?,
@@ -151,7 +177,10 @@ impl RunRequest {
             }
             _ => {
                 let remedy = r#"send {"command": ["ls", "-l"]} or {"code": "print(1)"}"#;
-                Err(Refusal::invalid("a run needs exactly one of `command`, `code` and `message`", remedy))
+                Err(Refusal::invalid(
+                    "a run needs exactly one of `command`, `code` and `message`",
+                    remedy,
+                ))
             }
         }
     }
@@ -159,7 +188,9 @@ impl RunRequest {
     /// Whether it is for a lasting sandbox's interpreter.
     pub(super) fn is_cell(&self) -> bool {
         self.code.is_some()
-            && self.language.is_none_or(|language| language == Language::Python)
+            && self
+                .language
+                .is_none_or(|language| language == Language::Python)
             && self.args.as_ref().is_none_or(Vec::is_empty)
             && self.filename.is_none()
             && self.stateful != Some(false)
@@ -169,11 +200,20 @@ impl RunRequest {
     /// Its kind, and SHA-256 of the code or message, or of the command's words with a NUL after each.
     pub(super) fn identify(&self) -> (&'static str, String) {
         match (&self.code, &self.message) {
-            (Some(code), _) => (self.language.unwrap_or(Language::Python).name(), digest(code)),
+            (Some(code), _) => (
+                self.language.unwrap_or(Language::Python).name(),
+                digest(code),
+            ),
             (_, Some(message)) => ("message", digest(message)),
             _ => (
                 "command",
-                digest(self.command.iter().flatten().flat_map(|word| [word, "\0"]).collect::<String>()),
+                digest(
+                    self.command
+                        .iter()
+                        .flatten()
+                        .flat_map(|word| [word, "\0"])
+                        .collect::<String>(),
+                ),
             ),
         }
     }
@@ -187,10 +227,12 @@ impl NewFile {
                 "give `content` or `content_base64`",
             )
         };
-        let content =
-            bytes("content", self.content.clone(), self.content_base64.clone())?.ok_or_else(missing)?;
-        let (path, mode) =
-            (check_path(self.path.clone().into_bytes())?, self.mode.as_deref().map(parse_mode).transpose()?);
+        let content = bytes("content", self.content.clone(), self.content_base64.clone())?
+            .ok_or_else(missing)?;
+        let (path, mode) = (
+            check_path(self.path.clone().into_bytes())?,
+            self.mode.as_deref().map(parse_mode).transpose()?,
+        );
         Ok((Call::Write { path, mode }, content))
     }
 }
@@ -205,11 +247,16 @@ fn words(words: &[String]) -> Result<Vec<OsString>, Refusal> {
     Ok(words.iter().map(Into::into).collect())
 }
 
-fn bytes(field: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Vec<u8>>, Refusal> {
+fn bytes(
+    field: &str,
+    text: Option<String>,
+    base64: Option<String>,
+) -> Result<Option<Vec<u8>>, Refusal> {
     match (text, base64) {
-        (Some(_), Some(_)) => {
-            Err(Refusal::invalid(format!("both `{field}` and `{field}_base64` are given"), "keep one"))
-        }
+        (Some(_), Some(_)) => Err(Refusal::invalid(
+            format!("both `{field}` and `{field}_base64` are given"),
+            "keep one",
+        )),
         (None, Some(mut encoded)) => {
             // `base64` on the command line wraps its lines.
             encoded.retain(|c| !c.is_ascii_whitespace());

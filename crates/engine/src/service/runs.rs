@@ -48,12 +48,16 @@ impl Service {
         match judged.decision.verdict {
             Verdict::Ask => {
                 return Ok(Executed::Waiting(
-                    self.request_approval(handle, &request, &placement, judged)?.into(),
+                    self.request_approval(handle, &request, &placement, judged)?
+                        .into(),
                 ));
             }
             Verdict::Deny if self.quotas.denial_is_due(&who.tenant) => {
                 placement.details["reason"] = judged.decision.reason.clone().into();
-                report(self.store.record("run_denied", who.actor(), &placement.details));
+                report(
+                    self.store
+                        .record("run_denied", who.actor(), &placement.details),
+                );
             }
             _ => {}
         }
@@ -68,7 +72,10 @@ impl Service {
             flush,
         )?;
         self.runs.lock().insert(id.into(), handle.clone());
-        Ok(Executed::Ended(self.complete(handle, placement, plan, permit, observer)?.into()))
+        Ok(Executed::Ended(
+            self.complete(handle, placement, plan, permit, observer)?
+                .into(),
+        ))
     }
 
     /// For a run whose start has been recorded.
@@ -98,22 +105,28 @@ impl Service {
             return self.perform_alone(handle, placement, plan, observer);
         };
         let _in_use = lasting.mark_in_use();
-        let turn = || lasting.interpreter.wait(plan.limits.timeout, || handle.is_cancelled());
-        let _turn = (plan.manner == Manner::Cell).then(turn).transpose().map_err(|refusal| {
-            match handle.halted() {
+        let turn = || {
+            lasting
+                .interpreter
+                .wait(plan.limits.timeout, || handle.is_cancelled())
+        };
+        let _turn = (plan.manner == Manner::Cell)
+            .then(turn)
+            .transpose()
+            .map_err(|refusal| match handle.halted() {
                 Some(Halt::Deleted | Halt::Expired) => not_found("sandbox"),
                 _ => refusal,
-            }
-        })?;
+            })?;
         let sandbox = self.ready(&lasting, &handle.who, &plan.policy)?;
         calls::check_room_to_run(&sandbox)?;
         let policy = plan.policy.clone();
-        let mut result = drive(handle, sandbox.clone(), placement, plan, observer).map_err(|error| {
-            lasting
-                .loss()
-                .filter(|_| error.code == Code::SandboxLost && sandbox.was_hung_up())
-                .map_or(error, lost)
-        })?;
+        let mut result =
+            drive(handle, sandbox.clone(), placement, plan, observer).map_err(|error| {
+                lasting
+                    .loss()
+                    .filter(|_| error.code == Code::SandboxLost && sandbox.was_hung_up())
+                    .map_or(error, lost)
+            })?;
         let loss = lasting.take_loss();
         let halted = handle.halted();
         let note = if let Some(why @ (Halt::Deleted | Halt::Expired)) = halted {
@@ -123,14 +136,17 @@ impl Service {
         } else if !sandbox.is_alive() {
             loss_note("the sandbox ended", &policy)
         } else if result.state_lost {
-            "state was lost, because the interpreter ended: files are kept, but not variables".into()
+            "state was lost, because the interpreter ended: files are kept, but not variables"
+                .into()
         } else {
             return Ok(result);
         };
         result.state_lost = true;
         result.notes.push(note);
         if halted.is_some() && result.usage.peak_memory_bytes == 0 {
-            result.notes.push("`usage` is zero because the sandbox reported none before it ended".into());
+            result
+                .notes
+                .push("`usage` is zero because the sandbox reported none before it ended".into());
         }
         Ok(result)
     }
@@ -152,15 +168,26 @@ impl Service {
         Ok(RunResult { pooled, ..result })
     }
 
-    fn record_end(&self, handle: &RunHandle, ran: Result<RunResult, Refusal>) -> Result<Ended, Refusal> {
+    fn record_end(
+        &self,
+        handle: &RunHandle,
+        ran: Result<RunResult, Refusal>,
+    ) -> Result<Ended, Refusal> {
         let actor = handle.who.actor();
-        let mut result = ran.inspect_err(|error| report(self.store.fail_run(handle.id(), error, actor)))?;
-        let answer = self.store.finish_run(&result, actor).unwrap_or_else(|refusal| {
-            // It has run, so the caller is owed its result.
-            result.notes.push(format!("the end of this run was not recorded: {}", refusal.message));
-            report(Err(refusal));
-            StoredAnswer::text_of(&result)
-        });
+        let mut result =
+            ran.inspect_err(|error| report(self.store.fail_run(handle.id(), error, actor)))?;
+        let answer = self
+            .store
+            .finish_run(&result, actor)
+            .unwrap_or_else(|refusal| {
+                // It has run, so the caller is owed its result.
+                result.notes.push(format!(
+                    "the end of this run was not recorded: {}",
+                    refusal.message
+                ));
+                report(Err(refusal));
+                StoredAnswer::text_of(&result)
+            });
         Ok(Ended { result, answer })
     }
 
@@ -173,30 +200,49 @@ impl Service {
         if let Some(run) = self.running(who, id) {
             return Ok(Lookup::Running(run.pending()));
         }
-        self.store.run_answer(id, &who.tenant)?.map(Lookup::Ended).ok_or_else(|| not_found("run"))
+        self.store
+            .run_answer(id, &who.tenant)?
+            .map(Lookup::Ended)
+            .ok_or_else(|| not_found("run"))
     }
 
     /// Quick enough for any thread.
     pub fn running(&self, who: &Token, id: &str) -> Option<Arc<RunHandle>> {
-        self.runs.lock().get(id).filter(|run| run.who.tenant == who.tenant).cloned()
+        self.runs
+            .lock()
+            .get(id)
+            .filter(|run| run.who.tenant == who.tenant)
+            .cloned()
     }
 
-    pub fn runs_in_progress(&self, who: &Token, sandbox: Option<&str>) -> Result<Vec<RunSummary>, Refusal> {
+    pub fn runs_in_progress(
+        &self,
+        who: &Token,
+        sandbox: Option<&str>,
+    ) -> Result<Vec<RunSummary>, Refusal> {
         sandbox.map(|id| self.find(who, id)).transpose()?;
         let wanted = |run: &&Arc<RunHandle>| {
             run.who.tenant == who.tenant
                 && sandbox.is_none_or(|id| run.summary.sandbox.as_deref() == Some(id))
         };
-        let mut runs: Vec<_> =
-            self.runs.lock().values().filter(wanted).map(|run| run.summary.clone()).collect();
+        let mut runs: Vec<_> = self
+            .runs
+            .lock()
+            .values()
+            .filter(wanted)
+            .map(|run| run.summary.clone())
+            .collect();
         runs.sort_by_key(|run| run.started_at);
         Ok(runs)
     }
 }
 
 fn loss_note(cause: &str, policy: &Policy) -> String {
-    let kept =
-        if policy.keeps_workspaces() { "the workspace is kept, but not" } else { "so were the workspace," };
+    let kept = if policy.keeps_workspaces() {
+        "the workspace is kept, but not"
+    } else {
+        "so were the workspace,"
+    };
     format!("state was lost, because {cause}: {kept} processes, variables and /tmp")
 }
 

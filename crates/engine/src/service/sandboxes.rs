@@ -47,8 +47,10 @@ impl Service {
         label: Option<Label>,
     ) -> Result<SandboxInfo, Refusal> {
         let (settings, now) = (self.settings(), Time::now());
-        let (profile, limits) =
-            (settings.profile(&who.tenant, request.profile.as_deref())?, request.limits.unwrap_or_default());
+        let (profile, limits) = (
+            settings.profile(&who.tenant, request.profile.as_deref())?,
+            request.limits.unwrap_or_default(),
+        );
         profile.policy.limits.narrowed(limits)?;
         let record = SandboxRecord {
             id: new_id("sbx")?,
@@ -59,21 +61,34 @@ impl Service {
             label,
         };
         let lifetime = Lifetime {
-            expires: now.plus(at_most("ttl", request.ttl, settings.config.server.sandbox_ttl)?),
+            expires: now.plus(at_most(
+                "ttl",
+                request.ttl,
+                settings.config.server.sandbox_ttl,
+            )?),
             idle: at_most("idle", request.idle, settings.config.server.sandbox_idle)?,
         };
-        let snapshot = request.snapshot.as_deref().map(|id| self.open_snapshot(who, id)).transpose()?;
+        let snapshot = request
+            .snapshot
+            .as_deref()
+            .map(|id| self.open_snapshot(who, id))
+            .transpose()?;
         let _permit = self.begin_work(who)?;
         self.expire_sandboxes(Some(&who.tenant));
         let lasting = Arc::new(Lasting::new(record, lifetime));
         let _in_use = lasting.mark_in_use();
         // Held until it is recorded, so that no other request can use it sooner.
         let mut state = lasting.state.lock();
-        if let Some(earlier) = self.reserve(&lasting, settings.config.tenant(&who.tenant).sandboxes.0)? {
+        if let Some(earlier) =
+            self.reserve(&lasting, settings.config.tenant(&who.tenant).sandboxes.0)?
+        {
             return Ok(self.describe(&earlier));
         }
         self.make_room_for_lasting(&who.tenant);
-        let (id, protocol) = (&lasting.record.id, lasting.record.label.as_ref().map(|label| &label.protocol));
+        let (id, protocol) = (
+            &lasting.record.id,
+            lasting.record.label.as_ref().map(|label| &label.protocol),
+        );
         let build = || {
             let (profile, policy) = lasting.policy(&self.settings())?;
             if snapshot.is_some() {
@@ -88,12 +103,15 @@ impl Service {
             )?;
             self.check_tenancy(&sandbox.enforcement)?;
             self.record_network(&sandbox, &who.tenant, "sandbox", id);
-            snapshot.map(|archive| super::snapshots::restore(&sandbox, archive)).transpose()?;
+            snapshot
+                .map(|archive| super::snapshots::restore(&sandbox, archive))
+                .transpose()?;
             let details = json!({
                 "sandbox": id, "profile": profile.name, "snapshot": request.snapshot, "protocol": protocol,
                 "enforcement": sandbox.enforcement,
             });
-            self.store.add_sandbox(&lasting.record, lifetime, who.actor(), &details)?;
+            self.store
+                .add_sandbox(&lasting.record, lifetime, who.actor(), &details)?;
             Ok((sandbox, policy))
         };
         state.running = Some(build().inspect_err(|_: &Refusal| {
@@ -108,8 +126,14 @@ impl Service {
     /// Returns the sandbox that already has its label, if one does.
     fn reserve(&self, lasting: &Arc<Lasting>, most: u32) -> Result<Option<Arc<Lasting>>, Refusal> {
         let mut sandboxes = self.sandboxes.lock();
-        if let SandboxRecord { tenant, label: Some(Label { protocol, name, .. }), .. } = &lasting.record
-            && let Some(earlier) = sandboxes.values().find(|other| other.answers_to(tenant, protocol, name))
+        if let SandboxRecord {
+            tenant,
+            label: Some(Label { protocol, name, .. }),
+            ..
+        } = &lasting.record
+            && let Some(earlier) = sandboxes
+                .values()
+                .find(|other| other.answers_to(tenant, protocol, name))
         {
             return Ok(Some(earlier.clone()));
         }
@@ -136,8 +160,10 @@ impl Service {
     }
 
     pub fn sandboxes(&self, who: &Token) -> Vec<SandboxInfo> {
-        let own =
-            self.lasting().into_iter().filter(|each| each.record.tenant == who.tenant && !each.has_expired());
+        let own = self
+            .lasting()
+            .into_iter()
+            .filter(|each| each.record.tenant == who.tenant && !each.has_expired());
         let mut described: Vec<_> = own.map(|each| self.describe(&each)).collect();
         described.sort_by_key(|each| each.created_at);
         described
@@ -151,13 +177,25 @@ impl Service {
             .as_ref()
             .map(|(sandbox, _)| sandbox.clone())
             .filter(|sandbox| sandbox.is_alive());
-        let SandboxRecord { id, profile, created, label, .. } = lasting.record.clone();
+        let SandboxRecord {
+            id,
+            profile,
+            created,
+            label,
+            ..
+        } = lasting.record.clone();
         let Lifetime { expires, idle } = *lasting.lifetime.lock();
         SandboxInfo {
             id,
             profile,
-            limits: lasting.policy(&self.settings()).map_or(None, |(_, policy)| Some(policy.limits)),
-            status: if running.is_some() { "running" } else { "stopped" },
+            limits: lasting
+                .policy(&self.settings())
+                .map_or(None, |(_, policy)| Some(policy.limits)),
+            status: if running.is_some() {
+                "running"
+            } else {
+                "stopped"
+            },
             created_at: created,
             expires_at: expires,
             enforcement: running.map(|sandbox| sandbox.enforcement.clone()),
@@ -192,18 +230,27 @@ impl Service {
                 state.stop("a secret in its granted folders had to be hidden")
             }
             Some((sandbox, _)) if sandbox.answers() => {
-                return self.check_tenancy(&sandbox.enforcement).map(|()| sandbox.clone());
+                return self
+                    .check_tenancy(&sandbox.enforcement)
+                    .map(|()| sandbox.clone());
             }
             _ => state.stop("the sandbox failed its health check"),
         };
         stale.inspect(|sandbox| sandbox.close());
         self.check_open()?;
-        let sandbox =
-            profile.open(&self.backends, &who.tenant, &policy, Some(&workspace), Purpose::Lasting)?;
+        let sandbox = profile.open(
+            &self.backends,
+            &who.tenant,
+            &policy,
+            Some(&workspace),
+            Purpose::Lasting,
+        )?;
         self.check_tenancy(&sandbox.enforcement)?;
         self.record_network(&sandbox, &who.tenant, "sandbox", id);
-        let details = json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });
-        self.store.record("sandbox_rebuilt", who.actor(), &details)?;
+        let details =
+            json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });
+        self.store
+            .record("sandbox_rebuilt", who.actor(), &details)?;
         state.running = Some((sandbox.clone(), policy));
         Ok(sandbox)
     }

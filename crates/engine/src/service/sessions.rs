@@ -11,18 +11,29 @@ const MOST_NAME_BYTES: usize = 1024;
 
 impl Service {
     /// Makes the sandbox, unless the tenant has one with this label.
-    pub fn open_session(&self, who: &Token, label: Label, asked: NewSandbox) -> Result<SandboxInfo, Refusal> {
+    pub fn open_session(
+        &self,
+        who: &Token,
+        label: Label,
+        asked: NewSandbox,
+    ) -> Result<SandboxInfo, Refusal> {
         if label.name.len() > MOST_NAME_BYTES {
             let message = format!("the session's name is over {MOST_NAME_BYTES} bytes");
             return Err(Refusal::new(Code::TooLarge, message, "use a shorter one"));
         }
         let settings = self.settings();
         let (server, wished) = (&settings.config.server, asked.limits.unwrap_or_default());
-        let most = settings.profile(&who.tenant, asked.profile.as_deref())?.policy.limits;
+        let most = settings
+            .profile(&who.tenant, asked.profile.as_deref())?
+            .policy
+            .limits;
         let limits = LimitChanges {
             memory: wished.memory.map(|memory| memory.min(most.memory)),
             // AstrBot always asks, and only a profile that sets it has proved that this host can hold it.
-            cpus: wished.cpus.zip(most.cpus).map(|(wished, most)| wished.min(most)),
+            cpus: wished
+                .cpus
+                .zip(most.cpus)
+                .map(|(wished, most)| wished.min(most)),
             ..LimitChanges::default()
         };
         let clamped = NewSandbox {
@@ -35,8 +46,12 @@ impl Service {
     }
 
     pub fn session(&self, who: &Token, protocol: &str, name: &str) -> Option<SandboxInfo> {
-        let found =
-            self.sandboxes.lock().values().find(|each| each.answers_to(&who.tenant, protocol, name)).cloned();
+        let found = self
+            .sandboxes
+            .lock()
+            .values()
+            .find(|each| each.answers_to(&who.tenant, protocol, name))
+            .cloned();
         found.map(|lasting| self.describe(&lasting))
     }
 

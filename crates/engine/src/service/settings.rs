@@ -42,9 +42,17 @@ impl Settings {
         state: &StateFolder,
         before: Option<&Self>,
     ) -> Result<Self, Refusal> {
-        let keys = config.server.tls_key.iter().chain(&config.server.webhook_secret_file);
-        let secrets: Vec<_> =
-            state.ways.iter().cloned().chain(keys.flat_map(|key| crate::config::ways_to(key))).collect();
+        let keys = config
+            .server
+            .tls_key
+            .iter()
+            .chain(&config.server.webhook_secret_file);
+        let secrets: Vec<_> = state
+            .ways
+            .iter()
+            .cloned()
+            .chain(keys.flat_map(|key| crate::config::ways_to(key)))
+            .collect();
         let file_has_secrets = config.server.webhook_url.is_some()
             || config
                 .profiles()
@@ -54,16 +62,26 @@ impl Settings {
             .chain(private.iter().filter(|_| file_has_secrets))
             .try_for_each(|path| check_hidden(path))?;
         private.extend(secrets);
-        let writable = config.profiles().flat_map(|(_, policy)| policy.workspace.iter().chain(&policy.write));
+        let writable = config
+            .profiles()
+            .flat_map(|(_, policy)| policy.workspace.iter().chain(&policy.write));
         let (writable, mut profiles) = (writable.cloned().collect::<Vec<_>>(), BTreeMap::new());
         for (name, policy) in config.profiles() {
-            let before = before.and_then(|settings| settings.profiles.get(name)).map(Arc::as_ref);
-            let profile = Profile::prove(name, policy, (&private, &writable), backends, state, before)
-                .map_err(|refusal| Refusal {
-                    message: format!("profile {}: {}", quoted(name), refusal.message),
-                    ..refusal
-                })?;
-            let Enforcement { backend, isolation, caveats, .. } = &profile.proved.enforcement;
+            let before = before
+                .and_then(|settings| settings.profiles.get(name))
+                .map(Arc::as_ref);
+            let profile =
+                Profile::prove(name, policy, (&private, &writable), backends, state, before)
+                    .map_err(|refusal| Refusal {
+                        message: format!("profile {}: {}", quoted(name), refusal.message),
+                        ..refusal
+                    })?;
+            let Enforcement {
+                backend,
+                isolation,
+                caveats,
+                ..
+            } = &profile.proved.enforcement;
             tracing::info!(profile = name, %backend, %isolation, caveats = caveats.join("; "), "proved");
             if *isolation != Isolation::Full {
                 tracing::warn!(profile = name, %isolation, "isolation is not full");
@@ -78,7 +96,9 @@ impl Settings {
     }
 
     pub fn enforcements(&self) -> impl Iterator<Item = &Enforcement> {
-        self.profiles.values().map(|profile| &profile.proved.enforcement)
+        self.profiles
+            .values()
+            .map(|profile| &profile.proved.enforcement)
     }
 
     pub fn profile(&self, tenant: &str, name: Option<&str>) -> Result<Arc<Profile>, Refusal> {
@@ -96,18 +116,32 @@ impl Service {
             .map(|name| (name.clone(), settings.profiles[name].proved.clone()))
             .collect();
         let default_profile = quotas.profiles.first().cloned();
-        let enforcement = default_profile.as_ref().map(|name| profiles[name].enforcement.clone());
+        let enforcement = default_profile
+            .as_ref()
+            .map(|name| profiles[name].enforcement.clone());
         let (version, tenant) = (env!("CARGO_PKG_VERSION"), who.tenant.clone());
-        Runtime { version, tenant, role: who.role, quotas, default_profile, enforcement, profiles }
+        Runtime {
+            version,
+            tenant,
+            role: who.role,
+            quotas,
+            default_profile,
+            enforcement,
+            profiles,
+        }
     }
 
     /// Those of the token's tenant; for an admin, all.
     pub fn profiles(&self, who: &Token) -> Vec<(String, Proved)> {
         let settings = self.settings();
-        let is_given =
-            |name| who.oversees().is_none_or(|tenant| settings.config.tenant(tenant).profiles.contains(name));
+        let is_given = |name| {
+            who.oversees()
+                .is_none_or(|tenant| settings.config.tenant(tenant).profiles.contains(name))
+        };
         let given = settings.profiles.iter().filter(|(name, _)| is_given(name));
-        given.map(|(name, profile)| (name.clone(), profile.proved.clone())).collect()
+        given
+            .map(|(name, profile)| (name.clone(), profile.proved.clone()))
+            .collect()
     }
 
     /// Changes nothing unless `check` accepts the new config, every profile is proved, and the change is recorded.
@@ -121,22 +155,34 @@ impl Service {
         let load = || {
             let (config, private) = self.setup.load()?;
             let checked = check(&config.server)?;
-            let settings =
-                Settings::prove(config, private, &self.backends, &self.state, Some(&self.settings()))?;
-            self.store.record_config(&settings.config.settings(), "reload", actor)?;
+            let settings = Settings::prove(
+                config,
+                private,
+                &self.backends,
+                &self.state,
+                Some(&self.settings()),
+            )?;
+            self.store
+                .record_config(&settings.config.settings(), "reload", actor)?;
             Ok((Arc::new(settings), checked))
         };
         let (settings, checked) = load().inspect_err(|refusal: &Refusal| {
             let message = without_values(&refusal.message);
             tracing::error!("the old config stays: {message}");
-            report(self.store.record("config_rejected", actor, &json!({ "message": message })));
+            report(
+                self.store
+                    .record("config_rejected", actor, &json!({ "message": message })),
+            );
         })?;
         let old = std::mem::replace(&mut *self.settings.write(), settings.clone());
         old.all_profiles().for_each(|profile| profile.pools.close());
         for sandbox in self.lasting() {
             sandbox.stop_if_outdated(&settings);
         }
-        report(self.void_outdated_approvals().and_then(|()| self.warn_of_overlooked_tenants()));
+        report(
+            self.void_outdated_approvals()
+                .and_then(|()| self.warn_of_overlooked_tenants()),
+        );
         tracing::info!("reloaded");
         Ok(checked)
     }
@@ -144,9 +190,14 @@ impl Service {
     /// A name that is misspelt in the file would leave its tenant with the default profile, unnoticed.
     pub(super) fn warn_of_overlooked_tenants(&self) -> Result<(), Refusal> {
         let (settings, tokens) = (self.settings(), self.store.tokens()?);
-        let tenants = tokens.iter().filter(|token| token.is_valid() && token.role == Role::Run);
+        let tenants = tokens
+            .iter()
+            .filter(|token| token.is_valid() && token.role == Role::Run);
         let tenants: BTreeSet<_> = tenants.map(|token| &*token.tenant).collect();
-        for tenant in tenants.into_iter().filter(|tenant| settings.config.overlooks(tenant)) {
+        for tenant in tenants
+            .into_iter()
+            .filter(|tenant| settings.config.overlooks(tenant))
+        {
             tracing::warn!(
                 tenant,
                 "this tenant has a token but is not in the config, so it gets the defaults"
@@ -158,5 +209,7 @@ impl Service {
 
 /// A syntax error quotes its line, which may be part of a secret.
 fn without_values(message: &str) -> &str {
-    message.split_once(", at `").map_or(message, |(place, _)| place)
+    message
+        .split_once(", at `")
+        .map_or(message, |(place, _)| place)
 }

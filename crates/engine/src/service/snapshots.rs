@@ -28,23 +28,38 @@ impl Service {
         let unwritable = failed("write the snapshot");
         let take = || {
             let (mut file, mut bytes) = (File::create_new(&path).map_err(&unwritable)?, 0);
-            self.call(who, sandbox, Call::Pack(".".into()), Source::Nothing, &mut |chunk| {
-                bytes += chunk.len() as u64;
-                if bytes > most_bytes {
-                    let remedy = "delete files, above all sparse ones, which a snapshot stores in full";
-                    return Err(Refusal::new(
-                        Code::TooLarge,
-                        "the snapshot would be over the disk limit",
-                        remedy,
-                    ));
-                }
-                file.write_all(&chunk).map_err(&unwritable)
-            })?;
+            self.call(
+                who,
+                sandbox,
+                Call::Pack(".".into()),
+                Source::Nothing,
+                &mut |chunk| {
+                    bytes += chunk.len() as u64;
+                    if bytes > most_bytes {
+                        let remedy =
+                            "delete files, above all sparse ones, which a snapshot stores in full";
+                        return Err(Refusal::new(
+                            Code::TooLarge,
+                            "the snapshot would be over the disk limit",
+                            remedy,
+                        ));
+                    }
+                    file.write_all(&chunk).map_err(&unwritable)
+                },
+            )?;
             file.sync_all()
                 .and_then(|()| File::open(path.parent().unwrap_or(&path))?.sync_all())
                 .map_err(&unwritable)?;
-            let snapshot = Snapshot { id, sandbox: sandbox.into(), size: bytes, created_at: Time::now() };
-            self.store.add_snapshot(&snapshot, most, who.actor())?.then_some(snapshot).ok_or_else(full)
+            let snapshot = Snapshot {
+                id,
+                sandbox: sandbox.into(),
+                size: bytes,
+                created_at: Time::now(),
+            };
+            self.store
+                .add_snapshot(&snapshot, most, who.actor())?
+                .then_some(snapshot)
+                .ok_or_else(full)
         };
         // One that cannot be removed now is removed at the next start.
         take().inspect_err(|_| drop(fs::remove_file(&path)))
@@ -62,7 +77,10 @@ impl Service {
     }
 
     pub(super) fn open_snapshot(&self, who: &Token, id: &str) -> Result<File, Refusal> {
-        let snapshot = self.store.snapshot(id, &who.tenant)?.ok_or_else(|| not_found("snapshot"))?;
+        let snapshot = self
+            .store
+            .snapshot(id, &who.tenant)?
+            .ok_or_else(|| not_found("snapshot"))?;
         File::open(self.state.snapshot(&snapshot.id)).map_err(failed("read the snapshot"))
     }
 }
@@ -84,8 +102,16 @@ pub(super) fn check_own_workspace(profile: &str, policy: &Policy) -> Result<(), 
 pub(super) fn restore(sandbox: &Arc<Sandbox>, archive: File) -> Result<(), Refusal> {
     let mut next = || {
         let mut chunk = Vec::with_capacity(CHUNK);
-        (&archive).take(CHUNK as u64).read_to_end(&mut chunk).map_err(failed("read the snapshot"))?;
+        (&archive)
+            .take(CHUNK as u64)
+            .read_to_end(&mut chunk)
+            .map_err(failed("read the snapshot"))?;
         Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
     };
-    call::perform(sandbox, Call::Unpack(".".into()), Source::Chunks(&mut next), &mut |_| Ok(()))
+    call::perform(
+        sandbox,
+        Call::Unpack(".".into()),
+        Source::Chunks(&mut next),
+        &mut |_| Ok(()),
+    )
 }

@@ -27,7 +27,10 @@ impl StateFolder {
             lock.try_lock()?;
             let (workspaces, snapshots) = (folder.join("workspaces"), folder.join("snapshots"));
             for folder in [&workspaces, &snapshots] {
-                fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+                fs::DirBuilder::new()
+                    .recursive(true)
+                    .mode(0o700)
+                    .create(folder)?;
             }
             io::Result::Ok(Self {
                 ways: crate::config::ways_to(&std::path::absolute(given)?),
@@ -53,8 +56,13 @@ impl StateFolder {
         let folder = self.workspaces.join(sandbox);
         match fs::metadata(&folder).map(|found| found.permissions().mode()) {
             Ok(mode) if mode & 0o500 == 0o500 => Ok(()),
-            Ok(mode) => fs::set_permissions(&folder, fs::Permissions::from_mode(mode & 0o777 | 0o700)),
-            Err(_) => fs::DirBuilder::new().recursive(true).mode(0o755).create(&folder),
+            Ok(mode) => {
+                fs::set_permissions(&folder, fs::Permissions::from_mode(mode & 0o777 | 0o700))
+            }
+            Err(_) => fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o755)
+                .create(&folder),
         }
         .map_err(failed("make a workspace"))?;
         Ok(folder)
@@ -70,8 +78,12 @@ impl StateFolder {
 
     pub fn is_in_use(&self) -> Result<bool, Refusal> {
         let has = |folder: &Path, prefix: &str| {
-            let is_ours = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(prefix);
-            Ok(fs::read_dir(folder).map_err(failed("read the state folder"))?.flatten().any(is_ours))
+            let is_ours =
+                |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(prefix);
+            Ok(fs::read_dir(folder)
+                .map_err(failed("read the state folder"))?
+                .flatten()
+                .any(is_ours))
         };
         Ok(has(&self.workspaces, "sbx_")? || has(&self.snapshots, "snap_")?)
     }
@@ -82,7 +94,11 @@ impl StateFolder {
             fs::read_dir(folder)?.try_for_each(|entry| {
                 let path = entry?.path();
                 let id = path.file_stem().unwrap_or_default().to_string_lossy();
-                if id.starts_with(prefix) && !is_known(&id) { remove(&path) } else { Ok(()) }
+                if id.starts_with(prefix) && !is_known(&id) {
+                    remove(&path)
+                } else {
+                    Ok(())
+                }
             })
         };
         sweep(&self.workspaces, "sbx_", remove_tree)

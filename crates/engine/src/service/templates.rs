@@ -28,7 +28,16 @@ enum State {
 
 impl Templates {
     pub fn new(first: Arc<Template>) -> Self {
-        Self(Mutex::new([(String::new(), Slot { used: Instant::now(), state: State::Ready(first) })].into()))
+        Self(Mutex::new(
+            [(
+                String::new(),
+                Slot {
+                    used: Instant::now(),
+                    state: State::Ready(first),
+                },
+            )]
+            .into(),
+        ))
     }
 
     /// The tenant's, which is started if it has none that lives. `None` means a cold start.
@@ -38,16 +47,28 @@ impl Templates {
         start: impl FnOnce() -> Result<Template, Refusal>,
     ) -> Option<Arc<Template>> {
         let mut all = self.0.lock();
-        let known = all.remove(tenant).or_else(|| all.remove("")).map(|slot| slot.state);
+        let known = all
+            .remove(tenant)
+            .or_else(|| all.remove(""))
+            .map(|slot| slot.state);
         let usable = known.filter(|state| match state {
             State::Ready(template) => template.is_alive(),
             State::Starting => true,
             State::Failed(when) => when.elapsed() < RETRY,
         });
         let keep = |all: &mut HashMap<_, _>, state| {
-            let template =
-                if let State::Ready(template) = &state { Some(Arc::clone(template)) } else { None };
-            all.insert(tenant.to_owned(), Slot { used: Instant::now(), state });
+            let template = if let State::Ready(template) = &state {
+                Some(Arc::clone(template))
+            } else {
+                None
+            };
+            all.insert(
+                tenant.to_owned(),
+                Slot {
+                    used: Instant::now(),
+                    state,
+                },
+            );
             template
         };
         if let Some(state) = usable {
@@ -55,15 +76,26 @@ impl Templates {
         }
         keep(&mut all, State::Starting);
         drop(all);
-        let state = start().map(Arc::new).map(State::Ready).unwrap_or_else(|refusal| {
-            tracing::error!(tenant, "runs start cold, for want of a template: {}", refusal.cause());
-            State::Failed(Instant::now())
-        });
+        let state = start()
+            .map(Arc::new)
+            .map(State::Ready)
+            .unwrap_or_else(|refusal| {
+                tracing::error!(
+                    tenant,
+                    "runs start cold, for want of a template: {}",
+                    refusal.cause()
+                );
+                State::Failed(Instant::now())
+            });
         keep(&mut self.0.lock(), state)
     }
 
     pub fn expire(&self) {
-        let idle: Vec<_> = self.0.lock().extract_if(|_, slot| slot.used.elapsed() > IDLE).collect();
+        let idle: Vec<_> = self
+            .0
+            .lock()
+            .extract_if(|_, slot| slot.used.elapsed() > IDLE)
+            .collect();
         drop(idle);
     }
 }

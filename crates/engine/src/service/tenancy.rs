@@ -13,9 +13,22 @@ impl Service {
         if !enforcement.shares_its_user() {
             return Ok(());
         }
-        let with_tokens = self.store.tokens()?.into_iter().filter(Token::is_valid).map(|token| token.tenant);
-        let with_sandboxes = self.lasting().into_iter().map(|lasting| lasting.record.tenant.clone());
-        if with_tokens.chain(with_sandboxes).collect::<BTreeSet<_>>().len() <= 1 {
+        let with_tokens = self
+            .store
+            .tokens()?
+            .into_iter()
+            .filter(Token::is_valid)
+            .map(|token| token.tenant);
+        let with_sandboxes = self
+            .lasting()
+            .into_iter()
+            .map(|lasting| lasting.record.tenant.clone());
+        if with_tokens
+            .chain(with_sandboxes)
+            .collect::<BTreeSet<_>>()
+            .len()
+            <= 1
+        {
             return Ok(());
         }
         Err(Refusal::unavailable(

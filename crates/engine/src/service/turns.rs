@@ -19,12 +19,19 @@ pub(super) struct Turns {
 pub(super) struct Turn<'a>(&'a Turns, u64);
 
 impl Turns {
-    pub fn wait(&self, patience: Span, is_cancelled: impl Fn() -> bool) -> Result<Turn<'_>, Refusal> {
+    pub fn wait(
+        &self,
+        patience: Span,
+        is_cancelled: impl Fn() -> bool,
+    ) -> Result<Turn<'_>, Refusal> {
         let turn = self.join();
         let (started, mut line) = (Instant::now(), self.line.lock());
         while line.0.front() != Some(&turn.1) {
             let (what, remedy) = match is_cancelled() {
-                true => ("the run was cancelled while it waited its turn".into(), "send it again"),
+                true => (
+                    "the run was cancelled while it waited its turn".into(),
+                    "send it again",
+                ),
                 false if started.elapsed() >= patience.0 => (
                     format!("the interpreter was busy for all of this run's timeout of {patience}"),
                     "wait for the earlier run, cancel it, or set `stateful` to false",
@@ -34,7 +41,11 @@ impl Turns {
                     continue;
                 }
             };
-            return Err(Refusal::new(Code::Conflict, format!("nothing ran: {what}"), remedy));
+            return Err(Refusal::new(
+                Code::Conflict,
+                format!("nothing ran: {what}"),
+                remedy,
+            ));
         }
         Ok(turn)
     }

@@ -19,12 +19,19 @@ pub(crate) struct Caller {
 
 impl Caller {
     pub(crate) fn from_process() -> Self {
-        let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let folder = |name| {
+            env::var_os(name)
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())
+        };
         let text = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let path = env::var_os("PATH").unwrap_or_else(|| OsString::from(files::SYSTEM_BINS.join(":")));
+        let path =
+            env::var_os("PATH").unwrap_or_else(|| OsString::from(files::SYSTEM_BINS.join(":")));
         Self {
             // A relative entry would let the working folder, often the workspace, choose the program.
-            path: env::split_paths(&path).filter(|entry| entry.is_absolute()).collect(),
+            path: env::split_paths(&path)
+                .filter(|entry| entry.is_absolute())
+                .collect(),
             home: folder("HOME"),
             cwd: env::current_dir().ok(),
             pyenv_version: text("PYENV_VERSION"),
@@ -65,7 +72,9 @@ impl Caller {
         home.is_some_and(|home| home.starts_with(prefix))
             || prefix.ends_with(".local")
             || prefix.parent() == Some(Path::new("/home"))
-            || ["/", "/root", "/home", "/opt"].iter().any(|shared| prefix == Path::new(shared))
+            || ["/", "/root", "/home", "/opt"]
+                .iter()
+                .any(|shared| prefix == Path::new(shared))
     }
 }
 

@@ -7,10 +7,24 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-pub(super) const SYSTEM_BINS: [&str; 6] =
-    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
-const SYSTEM: [&str; 8] =
-    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc/alternatives"];
+pub(super) const SYSTEM_BINS: [&str; 6] = [
+    "/usr/local/sbin",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/usr/bin",
+    "/sbin",
+    "/bin",
+];
+const SYSTEM: [&str; 8] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/etc/alternatives",
+];
 /// The kernel's own limit.
 pub(super) const MOST_LINKS: usize = 40;
 const MOST_BYTES: u64 = 16 << 10;
@@ -21,7 +35,9 @@ pub(super) fn is_system(path: &Path) -> bool {
 }
 
 pub(super) fn in_system_bin(program: &Path) -> bool {
-    SYSTEM_BINS.iter().any(|bin| program.parent() == Some(Path::new(bin)))
+    SYSTEM_BINS
+        .iter()
+        .any(|bin| program.parent() == Some(Path::new(bin)))
 }
 
 pub(super) fn is_executable(path: &Path) -> bool {
@@ -38,11 +54,16 @@ pub(super) fn holds(prefix: &Path, relative: &str) -> bool {
 }
 
 pub(super) fn name(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    path.file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default()
 }
 
 pub(super) fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
 }
 
 /// The start of a regular file.
@@ -63,11 +84,15 @@ pub(super) fn text(path: &Path) -> Option<String> {
 /// The value of a `key = value` line, without quotes. Enough for pyvenv.cfg and rustup's TOML.
 pub(super) fn setting<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     let unquoted = |word: &'a str| match word.trim() {
-        word if word.starts_with(['"', '\'']) => word[1..].split(&word[..1]).next().unwrap_or_default(),
+        word if word.starts_with(['"', '\'']) => {
+            word[1..].split(&word[..1]).next().unwrap_or_default()
+        }
         word => word,
     };
     let mut pairs = text.lines().filter_map(|line| line.split_once('='));
-    pairs.find(|(name, _)| unquoted(name) == key).map(|(_, value)| unquoted(value))
+    pairs
+        .find(|(name, _)| unquoted(name) == key)
+        .map(|(_, value)| unquoted(value))
 }
 
 /// The same place without `.` or `..`. Links after the last `..` stay as they are.
@@ -76,7 +101,11 @@ pub(super) fn without_dots(path: &Path) -> Option<PathBuf> {
     let Some(last) = parts.iter().rposition(|part| *part == Component::ParentDir) else {
         return Some(parts.iter().collect());
     };
-    let mut plain = parts[..=last].iter().collect::<PathBuf>().canonicalize().ok()?;
+    let mut plain = parts[..=last]
+        .iter()
+        .collect::<PathBuf>()
+        .canonicalize()
+        .ok()?;
     plain.extend(&parts[last + 1..]);
     Some(plain)
 }
@@ -85,12 +114,18 @@ pub(super) fn without_dots(path: &Path) -> Option<PathBuf> {
 /// program will go through them too.
 pub(super) fn hops(path: &Path) -> Vec<PathBuf> {
     let next = |hop: &PathBuf| without_dots(&hop.parent()?.join(fs::read_link(hop).ok()?));
-    std::iter::successors(Some(path.to_owned()), next).take(MOST_LINKS).collect()
+    std::iter::successors(Some(path.to_owned()), next)
+        .take(MOST_LINKS)
+        .collect()
 }
 
 /// The folder above the `bin` that holds this program.
 pub(super) fn prefix_of(program: &Path) -> Option<&Path> {
-    program.parent().filter(|bin| bin.ends_with("bin"))?.parent().filter(|prefix| holds(prefix, "bin"))
+    program
+        .parent()
+        .filter(|bin| bin.ends_with("bin"))?
+        .parent()
+        .filter(|prefix| holds(prefix, "bin"))
 }
 
 #[cfg(test)]

@@ -19,7 +19,10 @@ impl Host {
         for name in ["home", "work"] {
             fs::create_dir(folder.path().join(name)).unwrap();
         }
-        Self { root: folder.path().canonicalize().unwrap(), _folder: folder }
+        Self {
+            root: folder.path().canonicalize().unwrap(),
+            _folder: folder,
+        }
     }
 
     pub(super) fn at(&self, path: &str) -> PathBuf {
@@ -65,14 +68,23 @@ impl Host {
 
     pub(super) fn caller(&self, path: &[&str]) -> Caller {
         let path = path.iter().map(|folder| self.at(folder)).collect();
-        Caller { path, home: Some(self.at("home")), cwd: Some(self.at("work")), ..Caller::default() }
+        Caller {
+            path,
+            home: Some(self.at("home")),
+            cwd: Some(self.at("work")),
+            ..Caller::default()
+        }
     }
 
     pub(super) fn find(&self, path: &[&str], program: &str) -> Result<Option<Toolchain>, Refusal> {
-        self.caller(path).interpreter(program.as_ref(), &[self.at("work")])
+        self.caller(path)
+            .interpreter(program.as_ref(), &[self.at("work")])
     }
 
     pub(super) fn read(&self, tool: &Toolchain) -> Vec<String> {
-        tool.read.iter().map(|path| path.strip_prefix(&self.root).unwrap().display().to_string()).collect()
+        tool.read
+            .iter()
+            .map(|path| path.strip_prefix(&self.root).unwrap().display().to_string())
+            .collect()
     }
 }

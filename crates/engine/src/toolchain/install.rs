@@ -10,11 +10,21 @@ use super::{Caller, Toolchain, python};
 const NODE: [&str; 4] = ["node", "npm", "npx", "corepack"];
 const JAVA: [&str; 6] = ["java", "javac", "jar", "javadoc", "javap", "jshell"];
 const GO: [&str; 2] = ["go", "gofmt"];
-pub(super) const RUST: [&str; 7] =
-    ["rustc", "cargo", "rustdoc", "rustfmt", "cargo-fmt", "cargo-clippy", "clippy-driver"];
+pub(super) const RUST: [&str; 7] = [
+    "rustc",
+    "cargo",
+    "rustdoc",
+    "rustfmt",
+    "cargo-fmt",
+    "cargo-clippy",
+    "clippy-driver",
+];
 
 pub(super) fn is_known(name: &str) -> bool {
-    python::is_interpreter(name) || [&NODE[..], &JAVA, &GO, &RUST].iter().any(|names| names.contains(&name))
+    python::is_interpreter(name)
+        || [&NODE[..], &JAVA, &GO, &RUST]
+            .iter()
+            .any(|names| names.contains(&name))
 }
 
 /// The install that this very path lies in. A venv is not one: it borrows another's interpreter.
@@ -24,9 +34,13 @@ pub(super) fn around(caller: &Caller, program: &Path) -> Option<Toolchain> {
     let real = program.canonicalize().ok()?;
     let inside = real.strip_prefix(prefix.canonicalize().ok()?).ok()?;
     // A link from `bin` to anything else under the prefix says nothing about this install.
-    COMMON.iter().any(|part| inside.starts_with(part)).then_some(())?;
+    COMMON
+        .iter()
+        .any(|part| inside.starts_with(part))
+        .then_some(())?;
     // In a shared prefix the program is granted singly, so it must not lead to a stranger.
-    let stranger = !is_known(files::name(&real)) && !layout.own.iter().any(|own| inside.starts_with(own));
+    let stranger =
+        !is_known(files::name(&real)) && !layout.own.iter().any(|own| inside.starts_with(own));
     if stranger && program.is_symlink() && caller.is_shared(&prefix.canonicalize().ok()?) {
         return None;
     }
@@ -38,9 +52,14 @@ fn layout(prefix: &Path, program: &Path) -> Option<Layout> {
     let has = |landmark| holds(prefix, landmark);
     if JAVA.contains(&name) {
         // Java 8 keeps its runtime in `jre`.
-        let proved = has("release") && (has("lib/modules") || has("jre/lib/rt.jar") || has("lib/rt.jar"));
+        let proved =
+            has("release") && (has("lib/modules") || has("jre/lib/rt.jar") || has("lib/rt.jar"));
         let extra = &["conf", "release", "jmods", "jre"];
-        proved.then(|| Layout { extra, variable: Some("JAVA_HOME"), ..Layout::default() })
+        proved.then(|| Layout {
+            extra,
+            variable: Some("JAVA_HOME"),
+            ..Layout::default()
+        })
     } else if GO.contains(&name) {
         let extra = &["src", "pkg", "api", "misc", "VERSION", "go.env"];
         (has("src/runtime") && has("pkg/tool")).then(|| Layout {
@@ -51,9 +70,16 @@ fn layout(prefix: &Path, program: &Path) -> Option<Layout> {
     } else if RUST.contains(&name) {
         (has("bin/rustc") && has("lib/rustlib")).then(Layout::default)
     } else if has("bin/node") && (NODE.contains(&name) || is_node_script(program)) {
-        let own = ["bin/node", "lib/node_modules/npm", "lib/node_modules/corepack", "include/node"];
-        (has("include/node/node.h") || has("lib/node_modules/npm"))
-            .then(|| Layout { own: own.map(String::from).into(), ..Layout::default() })
+        let own = [
+            "bin/node",
+            "lib/node_modules/npm",
+            "lib/node_modules/corepack",
+            "include/node",
+        ];
+        (has("include/node/node.h") || has("lib/node_modules/npm")).then(|| Layout {
+            own: own.map(String::from).into(),
+            ..Layout::default()
+        })
     } else {
         python::layout(prefix, program)
     }
@@ -83,13 +109,22 @@ mod tests {
     #[test]
     fn a_jdk_and_a_goroot_are_found_through_links() {
         let host = Host::new();
-        for file in ["jdk/release", "jdk/lib/modules", "jdk/conf/x", "go/src/runtime/x", "go/pkg/tool/x"] {
+        for file in [
+            "jdk/release",
+            "jdk/lib/modules",
+            "jdk/conf/x",
+            "go/src/runtime/x",
+            "go/pkg/tool/x",
+        ] {
             host.file(file, "");
         }
         host.link("links/java", host.program("jdk/bin/java", ""));
         host.link("links/go", host.program("go/bin/go", ""));
         let java = host.find(&["links"], "java").unwrap().unwrap();
-        assert_eq!(host.read(&java), ["jdk/bin", "jdk/conf", "jdk/lib", "jdk/release"]);
+        assert_eq!(
+            host.read(&java),
+            ["jdk/bin", "jdk/conf", "jdk/lib", "jdk/release"]
+        );
         assert_eq!(java.program, host.at("jdk/bin/java"));
         let go = host.find(&["links"], "go").unwrap().unwrap();
         assert_eq!(host.read(&go), ["go/bin", "go/pkg", "go/src"]);

@@ -2,7 +2,9 @@
 
 /// The source, with a first class that calls `main` if that is in a later one. No line moves.
 pub(super) fn with_main_first(source: Vec<u8>) -> Vec<u8> {
-    let Some((at, class)) = later_main(&source) else { return source };
+    let Some((at, class)) = later_main(&source) else {
+        return source;
+    };
     let launcher = format!(
         "class ShutfastMain {{ public static void main(String[] a) throws Throwable {{ {class}.main(a); }} }} "
     );
@@ -26,7 +28,10 @@ fn later_main(source: &[u8]) -> Option<(usize, &str)> {
             // A method outside any class makes the whole file one class.
             b"void" if depth == 0 => return None,
             b"void" if depth == 1 && word(index + 1) == b"main" && word(index + 3) != b")" => {
-                return str::from_utf8(class).ok().filter(|_| classes > 1).map(|class| (start, class));
+                return str::from_utf8(class)
+                    .ok()
+                    .filter(|_| classes > 1)
+                    .map(|class| (start, class));
             }
             _ => {}
         }
@@ -36,7 +41,8 @@ fn later_main(source: &[u8]) -> Option<(usize, &str)> {
 
 /// Words and punctuation with their offsets, without comments and literals.
 fn tokens(source: &[u8]) -> Vec<(usize, &[u8])> {
-    let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_$".contains(byte) || !byte.is_ascii();
+    let is_word =
+        |byte: &u8| byte.is_ascii_alphanumeric() || b"_$".contains(byte) || !byte.is_ascii();
     let past = |mut at: usize, end: &[u8], escapes: bool| {
         while at < source.len() && !source[at..].starts_with(end) {
             at += if escapes && source[at] == b'\\' { 2 } else { 1 };
@@ -75,8 +81,12 @@ mod tests {
 
     #[test]
     fn other_sources_are_left_alone() {
-        for source in ["class A { static void main(String[] a) {} } class B {}", "void main() {}", "\"\\", ""]
-        {
+        for source in [
+            "class A { static void main(String[] a) {} } class B {}",
+            "void main() {}",
+            "\"\\",
+            "",
+        ] {
             assert_eq!(with_main_first(source.into()), source.as_bytes());
         }
     }

@@ -23,19 +23,28 @@ impl Layout {
     pub(super) fn grant(self, caller: &Caller, prefix: &Path, program: &Path) -> Option<Toolchain> {
         let mut parts = self.own;
         if !caller.is_shared(&prefix.canonicalize().ok()?) {
-            parts = COMMON.iter().chain(self.extra).map(|part| part.to_string()).collect();
+            parts = COMMON
+                .iter()
+                .chain(self.extra)
+                .map(|part| part.to_string())
+                .collect();
             if holds(prefix, "conda-meta") {
                 parts.extend(["share".into(), "ssl".into()]);
             }
         } else if parts.is_empty() {
             return None;
         }
-        let shown = parts.iter().filter(|part| holds(prefix, part) || is_alias_of_lib(prefix, part));
+        let shown = parts
+            .iter()
+            .filter(|part| holds(prefix, part) || is_alias_of_lib(prefix, part));
         let mut read: Vec<PathBuf> = shown.map(|part| prefix.join(part)).collect();
         if !read.iter().any(|part| program.starts_with(part)) {
             read.push(program.to_owned());
         }
-        let env = self.variable.zip(prefix.to_str()).map(|(name, value)| (name.into(), value.into()));
+        let env = self
+            .variable
+            .zip(prefix.to_str())
+            .map(|(name, value)| (name.into(), value.into()));
         let bin = vec![prefix.join("bin")];
         Some(Toolchain {
             program: program.to_owned(),

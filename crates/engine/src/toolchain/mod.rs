@@ -49,12 +49,20 @@ impl Toolchain {
             (Language::C, _) => "cc".into(),
             (Language::Cpp, _) => "c++".into(),
             (Language::Rust, _) => "rustc".into(),
-            (Language::Bash | Language::Sh | Language::Java | Language::Go, _) => language.name().into(),
+            (Language::Bash | Language::Sh | Language::Java | Language::Go, _) => {
+                language.name().into()
+            }
         })
     }
 
     /// A program that every sandbox can already see.
     fn system(program: PathBuf) -> Self {
-        Self { program, read: Vec::new(), bin: Vec::new(), env: Vec::new(), venv_library: None }
+        Self {
+            program,
+            read: Vec::new(),
+            bin: Vec::new(),
+            env: Vec::new(),
+            venv_library: None,
+        }
     }
 }

@@ -10,7 +10,10 @@ use super::{Caller, files};
 
 /// pyenv's root, if this program is one of its shims.
 pub(super) fn root_of(program: &Path) -> Option<&Path> {
-    let root = program.parent().filter(|shims| shims.ends_with("shims"))?.parent()?;
+    let root = program
+        .parent()
+        .filter(|shims| shims.ends_with("shims"))?
+        .parent()?;
     // rbenv and nodenv have the same layout, but other version files.
     files::text(program)?.contains("PYENV_ROOT").then_some(root)
 }
@@ -40,7 +43,10 @@ pub(super) fn target(
                      may have written it",
                     quoted(version)
                 ),
-                format!("if you mean it, set PYENV_VERSION={}", visible(&shell_word(version))),
+                format!(
+                    "if you mean it, set PYENV_VERSION={}",
+                    visible(&shell_word(version))
+                ),
             ));
         }
         let program = prefix.join("bin").join(name);
@@ -50,7 +56,10 @@ pub(super) fn target(
     }
     missing.map_or(Ok(None), |version| {
         Err(Refusal::invalid(
-            format!("pyenv is set to version {}, which is not installed", quoted(version)),
+            format!(
+                "pyenv is set to version {}, which is not installed",
+                quoted(version)
+            ),
             "install it with `pyenv install`, or set PYENV_VERSION to one of `pyenv versions`",
         ))
     })
@@ -61,11 +70,18 @@ fn chosen(caller: &Caller, root: &Path, writable: &Writable) -> (Vec<String>, bo
     if let Some(versions) = &caller.pyenv_version {
         return (versions.split(':').map(String::from).collect(), false);
     }
-    let local = caller.folders_upward().map(|folder| folder.join(".python-version"));
+    let local = caller
+        .folders_upward()
+        .map(|folder| folder.join(".python-version"));
     let found = local.chain([root.join("version")]).find_map(|file| {
         let text = writable.text(&file)?;
-        let words = text.lines().filter_map(|line| line.split_whitespace().next());
-        let versions: Vec<_> = words.filter(|word| !word.starts_with('#')).map(String::from).collect();
+        let words = text
+            .lines()
+            .filter_map(|line| line.split_whitespace().next());
+        let versions: Vec<_> = words
+            .filter(|word| !word.starts_with('#'))
+            .map(String::from)
+            .collect();
         (!versions.is_empty()).then(|| (versions, writable.holds(&file)))
     });
     found.unwrap_or_default()
@@ -73,18 +89,26 @@ fn chosen(caller: &Caller, root: &Path, writable: &Writable) -> (Vec<String>, bo
 
 /// The version of that name, or else the newest release that starts with it, as 3.12.4 does with 3.12.
 fn installed(versions: &Path, version: &str) -> Option<PathBuf> {
-    if version.is_empty() || !Path::new(version).components().all(|part| matches!(part, Component::Normal(_)))
+    if version.is_empty()
+        || !Path::new(version)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)))
     {
         return None;
     }
-    let version =
-        version.strip_prefix("python-").filter(|_| !versions.join(version).is_dir()).unwrap_or(version);
+    let version = version
+        .strip_prefix("python-")
+        .filter(|_| !versions.join(version).is_dir())
+        .unwrap_or(version);
     if versions.join(version).is_dir() {
         return Some(versions.join(version));
     }
     let releases = files::names_in(versions).filter_map(|name| {
         let rest = name.strip_prefix(version)?.strip_prefix('.')?;
-        let numbers: Vec<u32> = rest.split('.').map(|number| number.parse().ok()).collect::<Option<_>>()?;
+        let numbers: Vec<u32> = rest
+            .split('.')
+            .map(|number| number.parse().ok())
+            .collect::<Option<_>>()?;
         Some((numbers, name))
     });
     releases.max().map(|(_, name)| versions.join(name))
@@ -98,7 +122,12 @@ mod tests {
     fn host() -> Host {
         let host = Host::new();
         host.program("pyenv/shims/python3", "#!/bin/sh\nexport PYENV_ROOT=x");
-        for prefix in ["pyenv/versions/3.9.1", "pyenv/versions/3.12.9", "pyenv/versions/3.12.10", "later"] {
+        for prefix in [
+            "pyenv/versions/3.9.1",
+            "pyenv/versions/3.12.9",
+            "pyenv/versions/3.12.10",
+            "later",
+        ] {
             host.python(prefix);
         }
         host
@@ -107,13 +136,22 @@ mod tests {
     fn python(host: &Host, variable: Option<&str>) -> Result<PathBuf, Refusal> {
         let mut caller = host.caller(&["pyenv/shims", "later/bin"]);
         caller.pyenv_version = variable.map(String::from);
-        Ok(caller.interpreter("python3".as_ref(), &[host.at("work")])?.unwrap().program)
+        Ok(caller
+            .interpreter("python3".as_ref(), &[host.at("work")])?
+            .unwrap()
+            .program)
     }
 
     #[test]
     fn the_variable_beats_the_local_file_which_beats_the_global_one() {
         let host = host();
-        let is = |variable, prefix| assert!(python(&host, variable).unwrap().starts_with(host.at(prefix)));
+        let is = |variable, prefix| {
+            assert!(
+                python(&host, variable)
+                    .unwrap()
+                    .starts_with(host.at(prefix))
+            )
+        };
         is(None, "later");
         host.file("pyenv/version", "3.9.1\n");
         is(None, "pyenv/versions/3.9.1");
@@ -128,7 +166,12 @@ mod tests {
         let host = host();
         host.venv("pyenv/versions/secret", host.at("later/bin/python3"));
         host.link("pyenv/versions/secret/bin/python3", "python");
-        for version in ["../../later", host.at("later").to_str().unwrap(), "secret", "3.1"] {
+        for version in [
+            "../../later",
+            host.at("later").to_str().unwrap(),
+            "secret",
+            "3.1",
+        ] {
             host.file("work/.python-version", version);
             assert!(python(&host, None).is_err(), "{version}");
         }

@@ -14,13 +14,20 @@ use super::{Caller, files, install};
 pub(super) fn is_proxy(program: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|meta| (meta.dev(), meta.ino()));
     install::RUST.contains(&files::name(program))
-        && identity(&program.with_file_name("rustup")).is_some_and(|rustup| identity(program) == Some(rustup))
+        && identity(&program.with_file_name("rustup"))
+            .is_some_and(|rustup| identity(program) == Some(rustup))
 }
 
 pub(super) fn target(caller: &Caller, name: &str, writable: &Writable) -> Result<PathBuf, Refusal> {
-    let home = caller.rustup_home.clone().or_else(|| Some(caller.home.as_ref()?.join(".rustup")));
+    let home = caller
+        .rustup_home
+        .clone()
+        .or_else(|| Some(caller.home.as_ref()?.join(".rustup")));
     let unset = || {
-        Refusal::invalid("rustup has no default toolchain", "run `rustup default stable`, or set RUSTUP_HOME")
+        Refusal::invalid(
+            "rustup has no default toolchain",
+            "run `rustup default stable`, or set RUSTUP_HOME",
+        )
     };
     let home = home.ok_or_else(unset)?;
     let toolchain = chosen(caller, &home, writable).ok_or_else(unset)?;
@@ -30,14 +37,18 @@ pub(super) fn target(caller: &Caller, name: &str, writable: &Writable) -> Result
     } else {
         installed(&home.join("toolchains"), &toolchain)
     };
-    prefix.map(|prefix| prefix.join("bin").join(name)).filter(|path| files::is_executable(path)).ok_or_else(
-        || {
+    prefix
+        .map(|prefix| prefix.join("bin").join(name))
+        .filter(|path| files::is_executable(path))
+        .ok_or_else(|| {
             Refusal::invalid(
-                format!("`{name}` is not installed for the Rust toolchain {}", quoted(&toolchain)),
+                format!(
+                    "`{name}` is not installed for the Rust toolchain {}",
+                    quoted(&toolchain)
+                ),
                 "install it with rustup, or set RUSTUP_TOOLCHAIN to one of `rustup toolchain list`",
             )
-        },
-    )
+        })
 }
 
 fn chosen(caller: &Caller, home: &Path, writable: &Writable) -> Option<String> {
@@ -52,8 +63,10 @@ fn chosen(caller: &Caller, home: &Path, writable: &Writable) -> Option<String> {
         files::setting(&text, "channel").or(bare).map(String::from)
     };
     let local = caller.folders_upward().find_map(|folder| {
-        let overridden =
-            folder.to_str().and_then(|folder| files::setting(&settings, folder)).map(String::from);
+        let overridden = folder
+            .to_str()
+            .and_then(|folder| files::setting(&settings, folder))
+            .map(String::from);
         overridden
             .or_else(|| pinned(folder.join("rust-toolchain")))
             .or_else(|| pinned(folder.join("rust-toolchain.toml")))
@@ -64,7 +77,8 @@ fn chosen(caller: &Caller, home: &Path, writable: &Writable) -> Option<String> {
 /// A toolchain's folder carries the host's triple, which its name usually leaves out.
 fn installed(toolchains: &Path, toolchain: &str) -> Option<PathBuf> {
     let with_host = format!("{toolchain}-{}", std::env::consts::ARCH);
-    let names = files::names_in(toolchains).filter(|name| name == toolchain || name.starts_with(&with_host));
+    let names = files::names_in(toolchains)
+        .filter(|name| name == toolchain || name.starts_with(&with_host));
     names.min().map(|name| toolchains.join(name))
 }
 
@@ -75,7 +89,12 @@ mod tests {
     #[test]
     fn a_proxy_leads_to_the_chosen_toolchain_alone() {
         let host = Host::new();
-        let prefix = |name| format!("home/.rustup/toolchains/{name}-{}-linux", std::env::consts::ARCH);
+        let prefix = |name| {
+            format!(
+                "home/.rustup/toolchains/{name}-{}-linux",
+                std::env::consts::ARCH
+            )
+        };
         for name in ["stable", "nightly", "nightly-2025-01-01", "1.80"] {
             host.program(&format!("{}/bin/rustc", prefix(name)), "");
             host.file(&format!("{}/lib/rustlib/components", prefix(name)), "");
@@ -85,16 +104,34 @@ mod tests {
         let read = |variable: Option<&str>| {
             let mut caller = host.caller(&["home/.cargo/bin"]);
             caller.rustup_toolchain = variable.map(String::from);
-            caller.interpreter("rustc".as_ref(), &[]).ok().map(|tool| host.read(&tool.unwrap()))
+            caller
+                .interpreter("rustc".as_ref(), &[])
+                .ok()
+                .map(|tool| host.read(&tool.unwrap()))
         };
-        let parts = |name| Some(["bin", "lib"].map(|part| format!("{}/{part}", prefix(name))).to_vec());
+        let parts = |name| {
+            Some(
+                ["bin", "lib"]
+                    .map(|part| format!("{}/{part}", prefix(name)))
+                    .to_vec(),
+            )
+        };
         assert_eq!(read(None), None);
-        host.file("home/.rustup/settings.toml", "default_toolchain = \"stable\"\n");
+        host.file(
+            "home/.rustup/settings.toml",
+            "default_toolchain = \"stable\"\n",
+        );
         assert_eq!(read(None), parts("stable"));
-        host.file("work/rust-toolchain.toml", "[toolchain]\nchannel = \"1.80\"\n");
+        host.file(
+            "work/rust-toolchain.toml",
+            "[toolchain]\nchannel = \"1.80\"\n",
+        );
         assert_eq!(read(None), parts("1.80"));
         assert_eq!(read(Some("nightly")), parts("nightly"));
-        host.file("work/rust-toolchain", host.at(&prefix("stable")).to_str().unwrap());
+        host.file(
+            "work/rust-toolchain",
+            host.at(&prefix("stable")).to_str().unwrap(),
+        );
         assert_eq!(read(None), None);
     }
 }

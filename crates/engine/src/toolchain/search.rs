@@ -22,7 +22,9 @@ impl Caller {
             return Ok(None);
         }
         let writable = Writable(writable);
-        let Some(found) = self.behind_shims(program, &writable)? else { return Ok(None) };
+        let Some(found) = self.behind_shims(program, &writable)? else {
+            return Ok(None);
+        };
         Ok(self.prove(&found, &writable)?.filter(|tool| {
             let as_given = if has_slash(program) {
                 tool.program == found && found == program && files::is_system(&found)
@@ -48,12 +50,21 @@ impl Caller {
         let (names, package) = programs(language);
         // A program that cannot be shown, such as another manager's shim, gives way to the system's.
         let usual = self.java_home.iter().map(|home| home.join("bin"));
-        let usual = usual.chain(files::SYSTEM_BINS.iter().chain(&["/usr/local/go/bin"]).map(PathBuf::from));
+        let usual = usual.chain(
+            files::SYSTEM_BINS
+                .iter()
+                .chain(&["/usr/local/go/bin"])
+                .map(PathBuf::from),
+        );
         let on_path = names.iter().map(PathBuf::from);
         let elsewhere = usual.flat_map(|bin| names.iter().map(move |name| bin.join(name)));
         for candidate in on_path.chain(elsewhere) {
-            let Some(found) = self.behind_shims(candidate.as_os_str(), &writable)? else { continue };
-            let Some(tool) = self.prove(&found, &writable)? else { continue };
+            let Some(found) = self.behind_shims(candidate.as_os_str(), &writable)? else {
+                continue;
+            };
+            let Some(tool) = self.prove(&found, &writable)? else {
+                continue;
+            };
             match language {
                 Language::Java if !has_compiler(&tool.program) => continue,
                 Language::Rust if !has_linker(&tool) => {
@@ -65,7 +76,11 @@ impl Caller {
                 _ => return Ok(tool),
             }
         }
-        let name = if language == Language::Java { "javac" } else { names[0] };
+        let name = if language == Language::Java {
+            "javac"
+        } else {
+            names[0]
+        };
         let remedy = format!("install it, for example with `apt install {package}`");
         Err(match self.locate(name.as_ref()) {
             Some(path) => Refusal::invalid(
@@ -85,36 +100,56 @@ impl Caller {
     /// What a project's venv needs from outside itself. A venv that is broken, or whose base is no proved
     /// install, gets nothing, and fails inside if it is used.
     pub(crate) fn base_of_venv(&self, folder: &Path, writable: &[PathBuf]) -> Vec<PathBuf> {
-        let Ok(Some(tool)) = venv::around(self, &folder.join("bin/python"), &Writable(writable)) else {
+        let Ok(Some(tool)) = venv::around(self, &folder.join("bin/python"), &Writable(writable))
+        else {
             return Vec::new();
         };
-        tool.read.into_iter().filter(|path| !path.starts_with(folder) && !files::is_system(path)).collect()
+        tool.read
+            .into_iter()
+            .filter(|path| !path.starts_with(folder) && !files::is_system(path))
+            .collect()
     }
 
     fn named_python(&self, python: &Path, writable: &Writable) -> Result<Toolchain, Refusal> {
         let refuse = |problem| {
             Refusal::invalid(
-                format!("the Python interpreter {} {problem}", quoted(&python.to_string_lossy())),
+                format!(
+                    "the Python interpreter {} {problem}",
+                    quoted(&python.to_string_lossy())
+                ),
                 "name the bin/python of a venv or an install, as `sys.executable` gives it",
             )
         };
         let found = self.behind_shims(python.as_os_str(), writable)?;
         let found = found.ok_or_else(|| refuse("is missing or not executable"))?;
-        self.prove(&found, writable)?.ok_or_else(|| refuse("is in no venv or Python install"))
+        self.prove(&found, writable)?
+            .ok_or_else(|| refuse("is in no venv or Python install"))
     }
 
     /// The program that the host would end up running.
-    fn behind_shims(&self, program: &OsStr, writable: &Writable) -> Result<Option<PathBuf>, Refusal> {
+    fn behind_shims(
+        &self,
+        program: &OsStr,
+        writable: &Writable,
+    ) -> Result<Option<PathBuf>, Refusal> {
         let mut matches = self.matches(program);
-        let Some(first) = matches.next() else { return Ok(None) };
+        let Some(first) = matches.next() else {
+            return Ok(None);
+        };
         // A shim that was named by its path also falls back on PATH.
         let name = first.file_name().unwrap_or_default().to_owned();
-        let rest = matches.chain(self.matches(&name).take(if has_slash(program) { usize::MAX } else { 0 }));
+        let rest = matches.chain(self.matches(&name).take(if has_slash(program) {
+            usize::MAX
+        } else {
+            0
+        }));
         for found in std::iter::once(first).chain(rest) {
             if rustup::is_proxy(&found) {
                 return rustup::target(self, files::name(&found), writable).map(Some);
             }
-            let Some(root) = pyenv::root_of(&found) else { return Ok(Some(found)) };
+            let Some(root) = pyenv::root_of(&found) else {
+                return Ok(Some(found));
+            };
             if let Some(target) = pyenv::target(self, root, files::name(&found), writable)? {
                 return Ok(Some(target));
             }
@@ -136,7 +171,11 @@ impl Caller {
             // A link that a workload could have aimed may lead to an install, but not into a venv,
             // which may hold private code.
             let aimed = hops[..at].iter().any(|link| writable.holds(link));
-            let venv = if aimed { None } else { venv::around(self, hop, writable)? };
+            let venv = if aimed {
+                None
+            } else {
+                venv::around(self, hop, writable)?
+            };
             if let Some(mut tool) = venv.or_else(|| install::around(self, hop)) {
                 for folder in hops[..=at].iter().filter_map(|hop| hop.parent()) {
                     writable.check_route(folder)?;
@@ -155,7 +194,10 @@ impl Caller {
 /// Drops what the system or another of the paths already shows.
 fn least(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
     paths.retain(|path| {
-        !(files::is_system(path) && path.canonicalize().is_ok_and(|real| files::is_system(&real)))
+        !(files::is_system(path)
+            && path
+                .canonicalize()
+                .is_ok_and(|real| files::is_system(&real)))
     });
     paths.sort();
     paths.dedup_by(|later, earlier| later.starts_with(earlier));
@@ -179,12 +221,17 @@ fn programs(language: Language) -> (&'static [&'static str], &'static str) {
 
 /// A bare runtime cannot run source files.
 fn has_compiler(java: &Path) -> bool {
-    java.canonicalize().is_ok_and(|java| java.with_file_name("javac").exists())
+    java.canonicalize()
+        .is_ok_and(|java| java.with_file_name("javac").exists())
 }
 
 fn has_linker(rust: &Toolchain) -> bool {
     let system = files::SYSTEM_BINS.iter().map(Path::new);
-    rust.bin.iter().map(PathBuf::as_path).chain(system).any(|bin| files::is_executable(&bin.join("cc")))
+    rust.bin
+        .iter()
+        .map(PathBuf::as_path)
+        .chain(system)
+        .any(|bin| files::is_executable(&bin.join("cc")))
 }
 
 #[cfg(test)]
@@ -198,7 +245,10 @@ mod tests {
         host.python("work/py");
         let caller = host.caller(&["/usr/bin", "/bin"]);
         for program in ["/bin/sh", "sh", "py/bin/python3", "no-such-program", "/"] {
-            assert!(caller.interpreter(program.as_ref(), &[]).unwrap().is_none(), "{program}");
+            assert!(
+                caller.interpreter(program.as_ref(), &[]).unwrap().is_none(),
+                "{program}"
+            );
         }
     }
 
@@ -209,7 +259,13 @@ mod tests {
         let script = host.program("pipx/black/bin/black", "");
         host.link("home/.local/bin/black", &script);
         host.link("work/bin/black", &script);
-        assert_eq!(host.find(&["home/.local/bin"], "black").unwrap().unwrap().program, script);
+        assert_eq!(
+            host.find(&["home/.local/bin"], "black")
+                .unwrap()
+                .unwrap()
+                .program,
+            script
+        );
         assert!(host.find(&["work/bin"], "black").unwrap().is_none());
         host.link("work/venv", host.at("pipx/black"));
         assert!(host.find(&["work/venv/bin"], "python").is_err());
@@ -219,8 +275,14 @@ mod tests {
     fn a_program_that_cannot_be_shown_gives_way_to_the_systems() {
         let host = Host::new();
         host.program("shims/sh", "");
-        let tool = host.caller(&["shims"]).toolchain(Language::Sh, None, &[]).unwrap();
-        assert!(files::in_system_bin(&tool.program) && tool.read.is_empty(), "{tool:?}");
+        let tool = host
+            .caller(&["shims"])
+            .toolchain(Language::Sh, None, &[])
+            .unwrap();
+        assert!(
+            files::in_system_bin(&tool.program) && tool.read.is_empty(),
+            "{tool:?}"
+        );
     }
 
     #[test]
@@ -230,8 +292,21 @@ mod tests {
         host.program("work/wrapper", "");
         let caller = host.caller(&["base/bin"]);
         let named = |python| caller.toolchain(Language::Python, Some(Path::new(python)), &[]);
-        assert_eq!(named("../base/bin/python3").unwrap().program, host.at("base/bin/python3"));
-        assert!(named("./missing").unwrap_err().message.contains("is missing"));
-        assert!(named("./wrapper").unwrap_err().message.contains("in no venv"));
+        assert_eq!(
+            named("../base/bin/python3").unwrap().program,
+            host.at("base/bin/python3")
+        );
+        assert!(
+            named("./missing")
+                .unwrap_err()
+                .message
+                .contains("is missing")
+        );
+        assert!(
+            named("./wrapper")
+                .unwrap_err()
+                .message
+                .contains("in no venv")
+        );
     }
 }

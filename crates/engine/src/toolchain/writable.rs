@@ -19,12 +19,20 @@ impl Writable<'_> {
 
     /// A version file's text. A planted link is not followed, or a refusal would quote its target.
     pub(super) fn text(&self, file: &Path) -> Option<String> {
-        if file.is_symlink() && self.holds(file) { None } else { files::text(file) }
+        if file.is_symlink() && self.holds(file) {
+            None
+        } else {
+            files::text(file)
+        }
     }
 
     /// Refuses a folder that is reached through a link which a workload could have aimed outward.
     pub(super) fn check_route(&self, folder: &Path) -> Result<(), Refusal> {
-        let mut links_left = if self.0.is_empty() { 0 } else { files::MOST_LINKS };
+        let mut links_left = if self.0.is_empty() {
+            0
+        } else {
+            files::MOST_LINKS
+        };
         match self.link_out(folder, &mut links_left) {
             None => Ok(()),
             Some(link) => Err(Refusal::invalid(
@@ -51,7 +59,11 @@ impl Writable<'_> {
     }
 
     fn covers(&self, real: &Path) -> bool {
-        self.0.iter().any(|grant| grant.canonicalize().is_ok_and(|grant| real.starts_with(grant)))
+        self.0.iter().any(|grant| {
+            grant
+                .canonicalize()
+                .is_ok_and(|grant| real.starts_with(grant))
+        })
     }
 }
 

@@ -21,7 +21,10 @@ impl Parser<'_> {
             return self.ansi_quoted(word);
         } else if !quoted && self.eat_bash("\"") {
             return self.double_quoted(word);
-        } else if let Some(c) = self.peek().filter(|c| c.is_ascii_digit() || "@*#?-$!".contains(*c)) {
+        } else if let Some(c) = self
+            .peek()
+            .filter(|c| c.is_ascii_digit() || "@*#?-$!".contains(*c))
+        {
             self.at += 1;
             word.splits |= c == '@';
             if "$!?#".contains(c) && self.only_a_suffix_follows() {
@@ -40,7 +43,8 @@ impl Parser<'_> {
     /// A number splits only if `IFS` holds digits. Even then, a suffix like `.log` makes no flag or path.
     fn only_a_suffix_follows(&self) -> bool {
         let rest = self.rest();
-        let after = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_'));
+        let after =
+            rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_'));
         (after.len() == rest.len() || rest.starts_with(['.', '_']))
             && after.chars().next().is_none_or(ends_word)
     }
@@ -57,7 +61,10 @@ impl Parser<'_> {
 
     /// The commands after `$(`, `<(` or `>(`.
     pub(super) fn substitution(&mut self) -> Read {
-        let outer = (mem::take(&mut self.pending), mem::replace(&mut self.inner, true));
+        let outer = (
+            mem::take(&mut self.pending),
+            mem::replace(&mut self.inner, true),
+        );
         self.nested(|parser| parser.commands(Some(')')))?;
         if !self.pending.is_empty() {
             self.fault(self.at);
@@ -85,7 +92,8 @@ impl Parser<'_> {
         }
         word.text.push(HOLE);
         word.splits |= !quoted;
-        self.apart(&inside, start).nested(|parser| parser.commands(None))
+        self.apart(&inside, start)
+            .nested(|parser| parser.commands(None))
     }
 
     /// An expression, up to `end`: `))`, `]` or `}`.
@@ -134,7 +142,11 @@ impl Parser<'_> {
             if self.sees("$") && !self.sees("$}") {
                 return Err(Stop::Syntax);
             }
-            if !["@", "*", "?", "-", "$", "!"].iter().any(|special| self.eat(special)) && !length {
+            if !["@", "*", "?", "-", "$", "!"]
+                .iter()
+                .any(|special| self.eat(special))
+                && !length
+            {
                 return Err(Stop::Syntax);
             }
         }
@@ -151,7 +163,10 @@ impl Parser<'_> {
         }
         if self.eat(":=") || self.eat("=") {
             let name = if indirect { HOLE.into() } else { name.into() };
-            self.found(Item::Assignment { name, number: false });
+            self.found(Item::Assignment {
+                name,
+                number: false,
+            });
         } else if self.eat(":") && !matches!(self.peek(), Some('-' | '+' | '?')) {
             return self.arithmetic("}").map(|()| indirect);
         }

@@ -14,7 +14,11 @@ impl Parser<'_> {
             return result.map(|()| false);
         }
         // What is never closed is best shown where it opens.
-        self.fault(if self.rest().is_empty() { start } else { self.at });
+        self.fault(if self.rest().is_empty() {
+            start
+        } else {
+            self.at
+        });
         Ok(true)
     }
 

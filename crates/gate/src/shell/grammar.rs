@@ -54,11 +54,17 @@ impl Parser<'_> {
         self.command()?;
         while !self.sees("||") && (self.eat_bash("|&") || self.eat("|")) {
             piped = true;
-            let written = self.script.items[first..].last().and_then(Input::piped_from);
+            let written = self.script.items[first..]
+                .last()
+                .and_then(Input::piped_from);
             self.newlines()?;
             let next = self.script.items.len();
             self.command()?;
-            if let Some(Item::Command { input: input @ None, .. }) = self.script.items[next..].last_mut() {
+            if let Some(Item::Command {
+                input: input @ None,
+                ..
+            }) = self.script.items[next..].last_mut()
+            {
                 *input = written;
             }
         }
@@ -90,14 +96,22 @@ impl Parser<'_> {
         self.blanks();
         let (next, start) = (self.peek()?, self.at);
         let begins = |word: &&str| char::from(word.as_bytes()[0]) == next;
-        let found = words.iter().copied().filter(begins).find(|word| self.keyword(word));
+        let found = words
+            .iter()
+            .copied()
+            .filter(begins)
+            .find(|word| self.keyword(word));
         self.at = start;
         found
     }
 
     fn body(&mut self, end: &str) -> Read {
         self.list()?;
-        if self.keyword(end) { Ok(()) } else { Err(Stop::Syntax) }
+        if self.keyword(end) {
+            Ok(())
+        } else {
+            Err(Stop::Syntax)
+        }
     }
 
     fn opener(&mut self) -> Option<&'static str> {
@@ -228,7 +242,11 @@ impl Parser<'_> {
             self.expect(")")?;
             self.list()?;
             if !(self.eat(";;&") || self.eat(";;") || self.eat(";&")) {
-                return if self.keyword("esac") { Ok(()) } else { Err(Stop::Syntax) };
+                return if self.keyword("esac") {
+                    Ok(())
+                } else {
+                    Err(Stop::Syntax)
+                };
             }
         }
     }
@@ -254,7 +272,10 @@ impl Parser<'_> {
                     self.found(Item::Arithmetic(previous.into()));
                 }
                 previous = source;
-            } else if !["&&", "||", "(", ")", "<", ">"].iter().any(|operator| self.eat(operator)) {
+            } else if !["&&", "||", "(", ")", "<", ">"]
+                .iter()
+                .any(|operator| self.eat(operator))
+            {
                 return Err(Stop::Syntax);
             }
         }
@@ -275,7 +296,10 @@ impl Parser<'_> {
             Item::Command { words, fork, .. } if words[0].text == name => Some(*fork),
             _ => None,
         };
-        let calls: Vec<Fork> = self.script.items[first..].iter().filter_map(own_call).collect();
+        let calls: Vec<Fork> = self.script.items[first..]
+            .iter()
+            .filter_map(own_call)
+            .collect();
         // One call in a pipeline is plain recursion, as in walking a tree.
         let piped = calls.iter().filter(|fork| **fork == Fork::Pipeline).count();
         if piped > 1 || calls.contains(&Fork::Background) {
@@ -293,7 +317,11 @@ impl Parser<'_> {
             }
         }
         if !self.sees_word() {
-            return if self.at == start { Err(Stop::Syntax) } else { Ok(()) };
+            return if self.at == start {
+                Err(Stop::Syntax)
+            } else {
+                Ok(())
+            };
         }
         let program = self.token()?.word;
         self.blanks();
@@ -307,7 +335,10 @@ impl Parser<'_> {
     }
 
     fn arguments(&mut self, mut words: Vec<Word>, mut input: Option<Input>) -> Read {
-        let declares = matches!(&*words[0].text, "declare" | "typeset" | "local" | "export" | "readonly");
+        let declares = matches!(
+            &*words[0].text,
+            "declare" | "typeset" | "local" | "export" | "readonly"
+        );
         words.reserve(7);
         let result = (|| loop {
             self.blanks();
@@ -317,7 +348,9 @@ impl Parser<'_> {
             if !self.sees_word() {
                 return Ok(());
             }
-            let Token { mut word, source, .. } = self.token()?;
+            let Token {
+                mut word, source, ..
+            } = self.token()?;
             let value = &source[name_length(source)..];
             if declares && (value.starts_with('=') || value.starts_with("+=")) {
                 // An assignment, so neither split nor globbed.
@@ -331,7 +364,11 @@ impl Parser<'_> {
             words.push(word);
         })();
         // Even half a command may show enough to deny it.
-        self.found(Item::Command { words, input, fork: Fork::No });
+        self.found(Item::Command {
+            words,
+            input,
+            fork: Fork::No,
+        });
         result
     }
 
@@ -350,7 +387,10 @@ impl Parser<'_> {
                 } else {
                     !self.sees_word() || is_number(self.token()?.source)
                 };
-                self.found(Item::Assignment { name: name.into(), number });
+                self.found(Item::Assignment {
+                    name: name.into(),
+                    number,
+                });
                 return Ok(true);
             }
             if indexed {
@@ -368,7 +408,11 @@ impl Parser<'_> {
             self.newlines()?;
             if self.eat(")") {
                 // With text straight after it, bash takes the whole for one word.
-                return if self.sees_word() { Err(Stop::Syntax) } else { Ok(numbers) };
+                return if self.sees_word() {
+                    Err(Stop::Syntax)
+                } else {
+                    Ok(numbers)
+                };
             }
             if self.eat("[") {
                 self.nested(|parser| parser.arithmetic("]"))?;
@@ -381,8 +425,12 @@ impl Parser<'_> {
 /// Whether source text can only give numbers: digits, a numeric range or one arithmetic expansion.
 fn is_number(source: &str) -> bool {
     let source = source.trim_matches('"');
-    let sum = source.strip_prefix("$((").and_then(|rest| rest.strip_suffix("))"));
+    let sum = source
+        .strip_prefix("$((")
+        .and_then(|rest| rest.strip_suffix("))"));
     sum.is_some_and(|sum| !sum.contains("))"))
         || matches!(source, "$?" | "$#" | "$$" | "$!")
-        || source.chars().all(|c| c.is_ascii_digit() || "-{.,}".contains(c))
+        || source
+            .chars()
+            .all(|c| c.is_ascii_digit() || "-{.,}".contains(c))
 }

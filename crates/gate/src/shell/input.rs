@@ -16,7 +16,10 @@ pub struct Input {
 
 impl Input {
     pub(super) fn of(text: String) -> Self {
-        Self { text: Rc::new(text.into()), guessed: false }
+        Self {
+            text: Rc::new(text.into()),
+            guessed: false,
+        }
     }
 
     pub(super) fn fill(&self, text: String) {
@@ -30,8 +33,13 @@ impl Input {
 
     /// What a command probably writes to a pipe.
     pub(super) fn piped_from(item: &Item) -> Option<Self> {
-        let Item::Command { words, input, .. } = item else { return None };
-        let options = words[1..].iter().take_while(|word| word.text.starts_with('-')).count();
+        let Item::Command { words, input, .. } = item else {
+            return None;
+        };
+        let options = words[1..]
+            .iter()
+            .take_while(|word| word.text.starts_with('-'))
+            .count();
         let written = match (base_name(&words[0].text), &words[1 + options..]) {
             ("cat", []) => input.clone()?,
             ("echo", operands) | ("printf", operands @ [_]) => {
@@ -39,6 +47,9 @@ impl Input {
             }
             _ => return None,
         };
-        Some(Self { guessed: true, ..written })
+        Some(Self {
+            guessed: true,
+            ..written
+        })
     }
 }

@@ -77,7 +77,12 @@ pub fn parse(text: &str, dialect: Dialect, depth: usize, steps: &mut usize) -> S
     // Shells differ on whether a NUL is dropped or ends the text. Dropping it finds more.
     let fault = text.find('\0');
     let text = &*fault.map_or(Cow::from(text), |_| text.replace('\0', "").into());
-    let mut script = Script { items: Vec::new(), stop: None, fault, bash_only: false };
+    let mut script = Script {
+        items: Vec::new(),
+        stop: None,
+        fault,
+        bash_only: false,
+    };
     let mut parser = Parser {
         text,
         at: 0,
@@ -165,7 +170,11 @@ impl<'a> Parser<'a> {
     }
 
     fn expect(&mut self, token: &str) -> Read {
-        if self.eat(token) { Ok(()) } else { Err(Stop::Syntax) }
+        if self.eat(token) {
+            Ok(())
+        } else {
+            Err(Stop::Syntax)
+        }
     }
 
     /// Whether bash's own syntax applies. Ask only on meeting some, since that is recorded.
@@ -229,10 +238,23 @@ impl<'a> Parser<'a> {
     fn apart<'b>(&'b mut self, text: &'b str, start: usize) -> Parser<'b> {
         let (dialect, depth, origin) = (self.dialect, self.depth, self.origin + start);
         let (steps, script) = (&mut *self.steps, &mut *self.script);
-        Parser { text, at: 0, origin, dialect, depth, steps, script, pending: Vec::new(), inner: false }
+        Parser {
+            text,
+            at: 0,
+            origin,
+            dialect,
+            depth,
+            steps,
+            script,
+            pending: Vec::new(),
+            inner: false,
+        }
     }
 }
 
 fn ends_word(c: char) -> bool {
-    matches!(c, ' ' | '\t' | '\n' | ';' | '&' | '|' | '(' | ')' | '<' | '>')
+    matches!(
+        c,
+        ' ' | '\t' | '\n' | ';' | '&' | '|' | '(' | ')' | '<' | '>'
+    )
 }

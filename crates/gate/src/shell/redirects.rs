@@ -15,7 +15,10 @@ pub struct HereDocument {
 impl Parser<'_> {
     /// Reads a redirection, if one is next, and keeps `input` up to date. From a file, it has no text.
     pub(super) fn redirect(&mut self, input: &mut Option<Input>) -> Read<bool> {
-        if !self.peek().is_some_and(|c| c.is_ascii_digit() || "<>&{".contains(c)) {
+        if !self
+            .peek()
+            .is_some_and(|c| c.is_ascii_digit() || "<>&{".contains(c))
+        {
             return Ok(false);
         }
         let start = self.at;
@@ -29,15 +32,23 @@ impl Parser<'_> {
             } else {
                 name.bytes().all(|b| b.is_ascii_digit())
             };
-            let operator = descriptor && matches!(self.peek(), Some('<' | '>')) && !self.sees_process();
+            let operator =
+                descriptor && matches!(self.peek(), Some('<' | '>')) && !self.sees_process();
             // To dash, a descriptor is one digit.
             if !operator || ((braced || name.len() > 1) && !self.bash()) {
                 self.at = start;
                 return Ok(false);
             }
-            let standard = if name.is_empty() { self.sees("<") } else { name.bytes().all(|b| b == b'0') };
+            let standard = if name.is_empty() {
+                self.sees("<")
+            } else {
+                name.bytes().all(|b| b == b'0')
+            };
             if braced {
-                self.found(Item::Assignment { name: name.into(), number: true });
+                self.found(Item::Assignment {
+                    name: name.into(),
+                    number: true,
+                });
             }
             let text = self.operation()?;
             if standard {
@@ -56,7 +67,9 @@ impl Parser<'_> {
         } else if self.eat(">&") || self.eat("<&") {
             self.duplicate().map(|()| None)
         } else {
-            [">>", ">|", "<>", "<", ">"].iter().any(|operator| self.eat(operator));
+            [">>", ">|", "<>", "<", ">"]
+                .iter()
+                .any(|operator| self.eat(operator));
             self.target().map(|_| None)
         }
     }
@@ -72,7 +85,10 @@ impl Parser<'_> {
         if !self.eat("-") {
             let target = self.token()?.word;
             // If it is not a number, bash expands it a second time.
-            if target.known().is_none_or(|text| text.contains(['$', '`', '('])) {
+            if target
+                .known()
+                .is_none_or(|text| text.contains(['$', '`', '(']))
+            {
                 self.found(Item::Unknown("a descriptor that comes from an expansion"));
             }
         }
@@ -88,7 +104,12 @@ impl Parser<'_> {
         }
         let expands = !token.source.contains(['\'', '"', '\\']);
         let body = Input::default();
-        self.pending.push(HereDocument { end: token.word.text, expands, strips_tabs, body: body.clone() });
+        self.pending.push(HereDocument {
+            end: token.word.text,
+            expands,
+            strips_tabs,
+            body: body.clone(),
+        });
         Ok(body)
     }
 
@@ -112,7 +133,11 @@ impl Parser<'_> {
         for whole in self.rest().split_inclusive('\n') {
             self.at += whole.len();
             let line = whole.strip_suffix('\n').unwrap_or(whole);
-            let bare = if document.strips_tabs { line.trim_start_matches('\t') } else { line };
+            let bare = if document.strips_tabs {
+                line.trim_start_matches('\t')
+            } else {
+                line
+            };
             if bare == document.end && !continued {
                 break;
             }

@@ -18,7 +18,9 @@ fn is_plain(b: u8) -> bool {
 
 impl<'a> Parser<'a> {
     pub(super) fn sees_process(&mut self) -> bool {
-        matches!(self.peek(), Some('<' | '>')) && (self.sees("<(") || self.sees(">(")) && self.bash()
+        matches!(self.peek(), Some('<' | '>'))
+            && (self.sees("<(") || self.sees(">("))
+            && self.bash()
     }
 
     pub(super) fn sees_word(&mut self) -> bool {
@@ -36,7 +38,10 @@ impl<'a> Parser<'a> {
     pub(super) fn name(&mut self) -> Cow<'a, str> {
         let mut name = Cow::from(self.run(|b| b.is_ascii_alphanumeric() || b == b'_'));
         // More follows only after a line continuation.
-        while let Some(c) = self.peek().filter(|c| c.is_ascii_alphanumeric() || *c == '_') {
+        while let Some(c) = self
+            .peek()
+            .filter(|c| c.is_ascii_alphanumeric() || *c == '_')
+        {
             name.to_mut().push(c);
             self.at += 1;
         }
@@ -51,7 +56,10 @@ impl<'a> Parser<'a> {
         let start = self.at;
         let mut word = Word::new(self.run(is_plain));
         if self.peek().is_none_or(|c| matches!(c, ' ' | '\n' | ';')) {
-            return Ok(Token { word, source: &self.text[start..self.at] });
+            return Ok(Token {
+                word,
+                source: &self.text[start..self.at],
+            });
         }
         // Where the first bracket and brace opened, and the stretch that patterns cover.
         let (mut bracket, mut brace, mut listed) = (None, None, false);
@@ -75,7 +83,10 @@ impl<'a> Parser<'a> {
                 _ => None,
             };
             if let Some(from) = from {
-                pattern = Some((pattern.map_or(from, |(old, _)| old.min(from)), word.text.len()));
+                pattern = Some((
+                    pattern.map_or(from, |(old, _)| old.min(from)),
+                    word.text.len(),
+                ));
             }
             match c {
                 '[' => bracket = bracket.or(Some(here)),
@@ -180,8 +191,15 @@ impl<'a> Parser<'a> {
     }
 
     fn numbered(&mut self, radix: u32, most: usize) -> char {
-        let length = self.rest().chars().take(most).take_while(|c| c.is_digit(radix)).count();
-        let Ok(code) = u32::from_str_radix(&self.rest()[..length], radix) else { return self.unreadable() };
+        let length = self
+            .rest()
+            .chars()
+            .take(most)
+            .take_while(|c| c.is_digit(radix))
+            .count();
+        let Ok(code) = u32::from_str_radix(&self.rest()[..length], radix) else {
+            return self.unreadable();
+        };
         self.at += length;
         let code = if radix == 8 { code & 0xff } else { code };
         match char::from_u32(code) {

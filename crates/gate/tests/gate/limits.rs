@@ -10,7 +10,12 @@ use crate::support::{denying, gate};
 
 /// The stack that the manual promises is enough.
 fn on_a_small_stack(work: impl FnOnce() + Send + 'static) {
-    thread::Builder::new().stack_size(256 << 10).spawn(work).unwrap().join().unwrap();
+    thread::Builder::new()
+        .stack_size(256 << 10)
+        .spawn(work)
+        .unwrap()
+        .join()
+        .unwrap();
 }
 
 const NESTINGS: &[(&str, &str)] = &[
@@ -47,15 +52,26 @@ fn test_deep_nesting_is_refused_on_a_small_stack() {
     on_a_small_stack(|| {
         let gate = denying("rm -r");
         for (open, close) in NESTINGS {
-            for script in [format!("{}a{}", open.repeat(40), close.repeat(40)), open.repeat(20_000)] {
+            for script in [
+                format!("{}a{}", open.repeat(40), close.repeat(40)),
+                open.repeat(20_000),
+            ] {
                 let decision = gate.code(Language::Bash, &script);
                 assert_eq!(decision.verdict, Deny, "{open}");
-                assert!(decision.reason.contains("the limit is"), "{open}: {}", decision.reason);
+                assert!(
+                    decision.reason.contains("the limit is"),
+                    "{open}: {}",
+                    decision.reason
+                );
             }
         }
         assert_eq!(gate.command(&vec!["env".into(); 20_000]).verdict, Deny);
         assert_eq!(
-            gate.code(Language::Bash, &format!("{}a{}", "( ".repeat(32), " )".repeat(32))).verdict,
+            gate.code(
+                Language::Bash,
+                &format!("{}a{}", "( ".repeat(32), " )".repeat(32))
+            )
+            .verdict,
             Allow
         );
     });
@@ -66,38 +82,87 @@ fn test_deep_nesting_is_refused_on_a_small_stack() {
 fn test_ambiguous_nesting_is_not_retried() {
     for open in ["$((", "((", "$( (", "a[$(", "${a:-$((", "function f ( "] {
         let script = format!("{}a{}", open.repeat(30), " ) ".repeat(30));
-        assert_ne!(denying("rm -r").code(Language::Sh, &script).verdict, Allow, "{open}");
+        assert_ne!(
+            denying("rm -r").code(Language::Sh, &script).verdict,
+            Allow,
+            "{open}"
+        );
     }
     // Each level differs between the dialects, so both readings lead to the next.
     let wrap = |inner: String, level| format!("sh -s <<'E{level}' &>a b\n{inner}\nE{level}");
     let doubling = (0..30).fold("a".into(), wrap);
-    assert!(denying("rm -r").code(Language::Sh, &doubling).reason.contains("too much"));
+    assert!(
+        denying("rm -r")
+            .code(Language::Sh, &doubling)
+            .reason
+            .contains("too much")
+    );
 }
 
 #[test]
 fn test_a_huge_script_is_refused_where_rules_exist() {
-    for script in ["echo a\n".repeat(700_000), "a;".repeat(400_000), "a ".repeat(400_000)] {
+    for script in [
+        "echo a\n".repeat(700_000),
+        "a;".repeat(400_000),
+        "a ".repeat(400_000),
+    ] {
         let decision = denying("rm -r").code(Language::Bash, &script);
         assert_eq!(decision.verdict, Deny);
-        assert!(decision.reason.contains("the limit is"), "{}", decision.reason);
-        assert_eq!(gate(Allow, &[], &[], &[]).code(Language::Bash, &script).verdict, Allow);
-        assert_eq!(denying("rm -r").code(Language::Python, &script).verdict, Allow);
+        assert!(
+            decision.reason.contains("the limit is"),
+            "{}",
+            decision.reason
+        );
+        assert_eq!(
+            gate(Allow, &[], &[], &[])
+                .code(Language::Bash, &script)
+                .verdict,
+            Allow
+        );
+        assert_eq!(
+            denying("rm -r").code(Language::Python, &script).verdict,
+            Allow
+        );
     }
-    assert_eq!(denying("rm -r").command(&["echo".into(), "a".repeat(2 << 20)]).verdict, Deny);
-    assert_eq!(denying("rm -r").code(Language::Bash, &"echo a | wc && ls\n".repeat(10_000)).verdict, Allow);
+    assert_eq!(
+        denying("rm -r")
+            .command(&["echo".into(), "a".repeat(2 << 20)])
+            .verdict,
+        Deny
+    );
+    assert_eq!(
+        denying("rm -r")
+            .code(Language::Bash, &"echo a | wc && ls\n".repeat(10_000))
+            .verdict,
+        Allow
+    );
 }
 
 #[test]
 fn test_a_huge_or_deep_message_is_refused() {
     on_a_small_stack(|| {
         let block = "```sh\na\n```\n";
-        let stairs: String = (0..200).map(|depth| format!("{}- a\n", "  ".repeat(depth))).collect();
+        let stairs: String = (0..200)
+            .map(|depth| format!("{}- a\n", "  ".repeat(depth)))
+            .collect();
         let (long, marked) = ("a".repeat(17 << 20), "a*".repeat(1_100_000));
-        for text in [long, marked, block.repeat(101), ">".repeat(100_000), "1. ".repeat(100_000), stairs] {
+        for text in [
+            long,
+            marked,
+            block.repeat(101),
+            ">".repeat(100_000),
+            "1. ".repeat(100_000),
+            stairs,
+        ] {
             assert_eq!(Message::parse(&text).unwrap_err().code, Code::TooLarge);
         }
         for (open, close) in [("*a ", " a*"), ("![", "](a)"), ("<a>", "</a>")] {
-            let text = format!("{}{}\n\n{}", open.repeat(20_000), close.repeat(20_000), block.repeat(100));
+            let text = format!(
+                "{}{}\n\n{}",
+                open.repeat(20_000),
+                close.repeat(20_000),
+                block.repeat(100)
+            );
             assert_eq!(Message::parse(&text).unwrap().blocks.len(), 100);
         }
         let code = "print('hello')\n".repeat(340_000);
@@ -108,7 +173,9 @@ fn test_a_huge_or_deep_message_is_refused() {
 #[test]
 fn test_matching_is_paid_for() {
     let with = |rule: &str, count: usize, list: usize| {
-        let rules: Vec<String> = (0..count).map(|n| rule.replace('@', &n.to_string())).collect();
+        let rules: Vec<String> = (0..count)
+            .map(|n| rule.replace('@', &n.to_string()))
+            .collect();
         let mut lists = [vec![], vec![], vec![]];
         lists[list] = rules.iter().map(String::as_str).collect();
         gate(Allow, &lists[0], &lists[1], &lists[2])
@@ -123,10 +190,19 @@ fn test_matching_is_paid_for() {
     ] {
         let decision = gate.code(Language::Bash, &script);
         assert_eq!(decision.verdict, Deny);
-        assert!(decision.reason.contains("this many rules"), "{}", decision.reason);
+        assert!(
+            decision.reason.contains("this many rules"),
+            "{}",
+            decision.reason
+        );
     }
     let ordinary = "git commit -q -m 'Add a file' src/a.py && ls -l\n".repeat(300);
     for list in 0..3 {
-        assert_eq!(with("git task@ -f", 500, list).code(Language::Bash, &ordinary).verdict, Allow);
+        assert_eq!(
+            with("git task@ -f", 500, list)
+                .code(Language::Bash, &ordinary)
+                .verdict,
+            Allow
+        );
     }
 }

@@ -15,15 +15,31 @@ fn test_every_usual_fence_is_found() {
         ("```Python\na\n```", Python, "a\n"),
         ("```py title=\"b\"\na\n```", Python, "a\n"),
         ("\u{feff}~~~bash\na\n~~~", Bash, "a\n"),
-        ("1. Run:\n   ```python\n   if a:\n       b\n   ```\n2. Done", Python, "if a:\n    b\n"),
+        (
+            "1. Run:\n   ```python\n   if a:\n       b\n   ```\n2. Done",
+            Python,
+            "if a:\n    b\n",
+        ),
         ("> ```bash\n> a\n> ```", Bash, "a\n"),
         ("```python\na = \"```\"\nb\n```", Python, "a = \"```\"\nb\n"),
-        ("````python\na = '''\n```\n'''\n````", Python, "a = '''\n```\n'''\n"),
+        (
+            "````python\na = '''\n```\n'''\n````",
+            Python,
+            "a = '''\n```\n'''\n",
+        ),
         ("```python\n```", Python, ""),
     ] {
         let message = Message::parse(text).unwrap();
-        let found: Vec<_> = message.blocks.iter().map(|block| (block.language, &*block.code)).collect();
-        assert_eq!((found, message.skipped), (vec![(language, code)], vec![]), "{text:?}");
+        let found: Vec<_> = message
+            .blocks
+            .iter()
+            .map(|block| (block.language, &*block.code))
+            .collect();
+        assert_eq!(
+            (found, message.skipped),
+            (vec![(language, code)], vec![]),
+            "{text:?}"
+        );
     }
 }
 
@@ -32,13 +48,27 @@ fn test_skipped_blocks_are_reported_with_a_reason() {
     for (text, tag, reason) in [
         ("```\na\n```", "", "no language tag"),
         ("```json\na\n```", "json", "not a language"),
-        ("````markdown\n```bash\na\n```\n````", "markdown", "not a language"),
+        (
+            "````markdown\n```bash\na\n```\n````",
+            "markdown",
+            "not a language",
+        ),
         ("<!--\n```bash\na\n```\n-->", "bash", "inside HTML"),
         ("    ```bash\n    a\n    ```", "bash", "indented"),
     ] {
         let message = Message::parse(&format!("```sh\na\n```\n\n{text}\n\n```sh\nb\n```")).unwrap();
-        assert_eq!(message.blocks.iter().map(|block| block.index).collect::<Vec<_>>(), [1, 3], "{text:?}");
-        let [skipped] = &message.skipped[..] else { panic!("{message:?}") };
+        assert_eq!(
+            message
+                .blocks
+                .iter()
+                .map(|block| block.index)
+                .collect::<Vec<_>>(),
+            [1, 3],
+            "{text:?}"
+        );
+        let [skipped] = &message.skipped[..] else {
+            panic!("{message:?}")
+        };
         assert_eq!((skipped.index, &*skipped.tag), (2, tag));
         assert!(skipped.reason.contains(reason), "{skipped:?}");
     }
@@ -74,25 +104,43 @@ fn test_a_message_cut_off_inside_a_fence_is_refused() {
 #[test]
 fn test_an_unclosed_block_is_explained() {
     for (text, cause) in [
-        ("a\n\n```sh\nb", "block 1 (line 3), or its closing fence is missing"),
-        ("1. Run:\n   ```sh\nb\n   ```", "line 3 leaves the list item"),
-        ("> ```sh\n> a\nb\n```", "line 3 leaves the list item or quote"),
+        (
+            "a\n\n```sh\nb",
+            "block 1 (line 3), or its closing fence is missing",
+        ),
+        (
+            "1. Run:\n   ```sh\nb\n   ```",
+            "line 3 leaves the list item",
+        ),
+        (
+            "> ```sh\n> a\nb\n```",
+            "line 3 leaves the list item or quote",
+        ),
         ("```sh\na\nb```\nDone.", "line 3 shares its line with code"),
-        ("```sh\r\na\r\n```\u{a0}\r\n", "line 3 is beside an invisible character"),
+        (
+            "```sh\r\na\r\n```\u{a0}\r\n",
+            "line 3 is beside an invisible character",
+        ),
         ("```sh\na\n``` Done.", "line 3 has text after it"),
         ("````sh\na\n```", "line 3 does not match"),
         ("```sh\na\n    ```", "line 3 is indented"),
         ("```sh\na\r```", "line 2 is beside a lone carriage return"),
-        ("```py\na = \"\"\"\n```\n\"\"\"\n```", "block 2 (line 5), or that fence was meant to close"),
+        (
+            "```py\na = \"\"\"\n```\n\"\"\"\n```",
+            "block 2 (line 5), or that fence was meant to close",
+        ),
     ] {
         let message = Message::parse(text).expect_err(text).message;
-        assert!(message.contains("cut off") && message.contains(cause), "{text:?}: {message}");
+        assert!(
+            message.contains("cut off") && message.contains(cause),
+            "{text:?}: {message}"
+        );
     }
 }
 
 fn filename(first_line: &str) -> Result<Option<String>, Code> {
-    let message =
-        Message::parse(&format!("```python\n{first_line}\na\n```")).map_err(|refusal| refusal.code)?;
+    let message = Message::parse(&format!("```python\n{first_line}\na\n```"))
+        .map_err(|refusal| refusal.code)?;
     Ok(message.blocks[0].filename.clone())
 }
 
@@ -134,6 +182,10 @@ fn test_a_filename_cannot_leave_the_workspace() {
         "a\x1bb",
         &"a".repeat(1025),
     ] {
-        assert_eq!(filename(&format!("# filename: {name}")), Err(Code::InvalidRequest), "{name}");
+        assert_eq!(
+            filename(&format!("# filename: {name}")),
+            Err(Code::InvalidRequest),
+            "{name}"
+        );
     }
 }

@@ -132,7 +132,11 @@ fn test_a_rule_matches_in_code_handed_to_a_shell() {
 #[test]
 fn test_sh_is_read_as_both_dash_and_bash() {
     let gate = denying("rm -r");
-    for script in ["echo &>log rm -rf x", "[[ a || rm -rf x ]]", "echo $'\\'; rm -rf x #'"] {
+    for script in [
+        "echo &>log rm -rf x",
+        "[[ a || rm -rf x ]]",
+        "echo $'\\'; rm -rf x #'",
+    ] {
         assert_eq!(gate.code(Language::Sh, script).verdict, Deny, "{script}");
         assert_eq!(gate.code(Language::Bash, script).verdict, Allow, "{script}");
     }
@@ -173,12 +177,36 @@ fn test_a_mention_is_not_a_match() {
 #[test]
 fn test_rules_match_subcommands_flags_and_patterns() {
     let table: [(&str, &[&str], &[&str]); 6] = [
-        ("git push", &["git push", "git -C a -c b=c push origin"], &["git log --grep push", "git pull"]),
-        ("git push -f", &["git push --force", "git push -uf origin"], &["git push", "git fetch -f"]),
-        ("rm -rf", &["rm -f -R x", "rm --force --recursive x"], &["rm -r x", "rm -f x"]),
-        ("pip* install", &["pip3 -q install a", "/opt/bin/pip install a"], &["pip list"]),
-        ("curl -X=POST", &["curl -X POST a", "curl -sXPOST a", "curl --request=POST a"], &["curl -X GET a"]),
-        ("cat /etc/*", &["cat a /etc/hosts", "cat //tmp/../etc/hosts"], &["cat etc/hosts"]),
+        (
+            "git push",
+            &["git push", "git -C a -c b=c push origin"],
+            &["git log --grep push", "git pull"],
+        ),
+        (
+            "git push -f",
+            &["git push --force", "git push -uf origin"],
+            &["git push", "git fetch -f"],
+        ),
+        (
+            "rm -rf",
+            &["rm -f -R x", "rm --force --recursive x"],
+            &["rm -r x", "rm -f x"],
+        ),
+        (
+            "pip* install",
+            &["pip3 -q install a", "/opt/bin/pip install a"],
+            &["pip list"],
+        ),
+        (
+            "curl -X=POST",
+            &["curl -X POST a", "curl -sXPOST a", "curl --request=POST a"],
+            &["curl -X GET a"],
+        ),
+        (
+            "cat /etc/*",
+            &["cat a /etc/hosts", "cat //tmp/../etc/hosts"],
+            &["cat etc/hosts"],
+        ),
     ];
     for (rule, matching, others) in table {
         expect(&denying(rule), Deny, matching);
@@ -190,7 +218,11 @@ fn test_rules_match_subcommands_flags_and_patterns() {
 fn test_deny_comes_before_ask_allow_and_default() {
     for default in [Allow, Ask, Deny] {
         let gate = gate(default, &["git push -f"], &["git push"], &["git"]);
-        expect(&gate, Deny, &["git push -f", "git status; git push; git push -f"]);
+        expect(
+            &gate,
+            Deny,
+            &["git push -f", "git status; git push; git push -f"],
+        );
         expect(&gate, Ask, &["git push", "git status; git push"]);
         expect(&gate, Allow, &["git status"]);
         expect(&gate, default, &["ls", "git status | wc", ""]);
@@ -200,7 +232,16 @@ fn test_deny_comes_before_ask_allow_and_default() {
 #[test]
 fn test_an_allow_rule_covers_only_what_it_spells() {
     let gate = gate(Deny, &[], &[], &["ls", "git status", "env", "cat docs/*"]);
-    expect(&gate, Allow, &["ls -l \"$a\"", "git status -s && ls", "env A=1 ls", "cat docs/a"]);
+    expect(
+        &gate,
+        Allow,
+        &[
+            "ls -l \"$a\"",
+            "git status -s && ls",
+            "env A=1 ls",
+            "cat docs/a",
+        ],
+    );
     let scripts = [
         "./ls",
         "/tmp/ls",
@@ -230,7 +271,11 @@ fn test_argv_meets_the_same_rules() {
         (&[], Allow),
     ];
     for (argv, verdict) in table {
-        assert_eq!(denying("rm -r").command(&strings(argv)).verdict, verdict, "{argv:?}");
+        assert_eq!(
+            denying("rm -r").command(&strings(argv)).verdict,
+            verdict,
+            "{argv:?}"
+        );
     }
 }
 
@@ -281,9 +326,21 @@ fn test_the_destructive_preset() {
 fn test_a_refspec_counts_as_the_flag_it_stands_for() {
     for rule in ["git push -f", "git push --force"] {
         let gate = denying(rule);
-        expect(&gate, Deny, &["git push origin +main", "git push origin -- \"+$a\"", "git push --mirror"]);
+        expect(
+            &gate,
+            Deny,
+            &[
+                "git push origin +main",
+                "git push origin -- \"+$a\"",
+                "git push --mirror",
+            ],
+        );
         expect(&gate, Ask, &["git push origin -- \"$a\""]);
-        expect(&gate, Allow, &["git push origin a+b :c \"d:$e\"", "git fetch origin +main"]);
+        expect(
+            &gate,
+            Allow,
+            &["git push origin a+b :c \"d:$e\"", "git fetch origin +main"],
+        );
     }
     expect(&denying("git push -d"), Deny, &["git push origin :main"]);
     expect(&denying("git push -d"), Allow, &["git push origin : +a:b"]);

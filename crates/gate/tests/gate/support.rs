@@ -9,7 +9,14 @@ pub fn strings(texts: &[&str]) -> Vec<String> {
 
 pub fn gate(default: Verdict, deny: &[&str], ask: &[&str], allow: &[&str]) -> Gate {
     let [deny, ask, allow] = [deny, ask, allow].map(|rules| Some(strings(rules)));
-    Gate::new(&GateSettings { default: Some(default), deny, ask, allow, ..GateSettings::default() }).unwrap()
+    Gate::new(&GateSettings {
+        default: Some(default),
+        deny,
+        ask,
+        allow,
+        ..GateSettings::default()
+    })
+    .unwrap()
 }
 
 pub fn denying(rule: &str) -> Gate {
@@ -17,7 +24,11 @@ pub fn denying(rule: &str) -> Gate {
 }
 
 pub fn preset() -> Gate {
-    Gate::new(&GateSettings { presets: Some(vec![Preset::Destructive]), ..GateSettings::default() }).unwrap()
+    Gate::new(&GateSettings {
+        presets: Some(vec![Preset::Destructive]),
+        ..GateSettings::default()
+    })
+    .unwrap()
 }
 
 /// Every bash script gets this verdict. All that do not are reported together.
@@ -29,5 +40,9 @@ pub fn expect(gate: &Gate, verdict: Verdict, scripts: &[&str]) {
             .then(|| format!("{script:?}: {}, {}", decision.verdict, decision.reason))
     };
     let wrong: Vec<String> = scripts.iter().filter_map(wrong).collect();
-    assert!(wrong.is_empty(), "expected {verdict}:\n{}", wrong.join("\n"));
+    assert!(
+        wrong.is_empty(),
+        "expected {verdict}:\n{}",
+        wrong.join("\n")
+    );
 }

@@ -98,7 +98,11 @@ fn test_an_allow_list_also_doubts_everyday_indirection() {
     ];
     expect(&gate(Allow, &[], &[], &["*"]), Allow, &scripts);
     expect(&gate(Ask, &[], &[], &["*"]), Ask, &scripts);
-    expect(&gate(Ask, &[], &[], &["*"]), Allow, &["n=1; echo $((n + 1))", "bash -c ls"]);
+    expect(
+        &gate(Ask, &[], &[], &["*"]),
+        Allow,
+        &["n=1; echo $((n + 1))", "bash -c ls"],
+    );
 }
 
 #[test]
@@ -133,7 +137,11 @@ fn test_ordinary_scripts_are_not_flagged() {
 #[test]
 fn test_rules_do_not_see_inside_programs() {
     let gate = denying("rm -r");
-    assert_eq!(gate.code(Language::Python, "import os; os.system('rm -rf x')").verdict, Allow);
+    assert_eq!(
+        gate.code(Language::Python, "import os; os.system('rm -rf x')")
+            .verdict,
+        Allow
+    );
     let scripts = [
         "python3 -c 'import shutil; shutil.rmtree(\"x\")'",
         "echo 'rm -rf x' > a; chmod +x a; ./a",
@@ -169,12 +177,23 @@ fn test_a_denial_is_found_after_code_that_does_not_parse() {
     let gate = preset();
     expect(&gate, Ask, FAULTS);
     for fault in FAULTS {
-        for frame in ["@; rm -rf x; echo 'a' \"b\"", "@\nrm -rf x", "@ && rm -rf x", "f() { @ | rm -rf x; }"]
-        {
+        for frame in [
+            "@; rm -rf x; echo 'a' \"b\"",
+            "@\nrm -rf x",
+            "@ && rm -rf x",
+            "f() { @ | rm -rf x; }",
+        ] {
             expect(&gate, Deny, &[&frame.replace('@', fault)]);
         }
     }
-    expect(&gate, Deny, &["ls !(a) $(rm -rf x)", "echo \"$(for a in !(b); do rm -rf x; done)\""]);
+    expect(
+        &gate,
+        Deny,
+        &[
+            "ls !(a) $(rm -rf x)",
+            "echo \"$(for a in !(b); do rm -rf x; done)\"",
+        ],
+    );
     assert_eq!(gate.code(Language::Sh, "a=(reboot halt)").verdict, Ask);
 }
 
@@ -188,9 +207,16 @@ fn test_code_that_does_not_parse_is_located() {
         ("a\nb\nsh -c 'c )'", "line 1 of the nested code", "c )"),
     ] {
         let decision = preset().code(Language::Bash, script);
-        assert!(decision.reason.ends_with(place), "{script:?}: {}", decision.reason);
         assert!(
-            decision.findings.iter().any(|found| found.verdict == Ask && found.command == line),
+            decision.reason.ends_with(place),
+            "{script:?}: {}",
+            decision.reason
+        );
+        assert!(
+            decision
+                .findings
+                .iter()
+                .any(|found| found.verdict == Ask && found.command == line),
             "{script:?}"
         );
     }

@@ -31,20 +31,27 @@ fn add_contents(
     stored: &mut Stored,
 ) -> io::Result<()> {
     refuse_procfs(&File::open(folder)?)?;
-    let mut children =
-        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    let mut children = fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.file_name()))
+        .collect::<io::Result<Vec<_>>>()?;
     children.sort();
-    children
-        .iter()
-        .try_for_each(|child| unless_gone(add(archive, &folder.join(child), &name.join(child), stored)))
+    children.iter().try_for_each(|child| {
+        unless_gone(add(archive, &folder.join(child), &name.join(child), stored))
+    })
 }
 
-fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path, stored: &mut Stored) -> io::Result<()> {
+fn add(
+    archive: &mut Builder<impl Write>,
+    path: &Path,
+    name: &Path,
+    stored: &mut Stored,
+) -> io::Result<()> {
     let found = fs::symlink_metadata(path)?;
     let mut header = Header::new_gnu();
     header.set_metadata(&found);
     header.set_mode(header.mode()? & 0o777);
-    let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", name.display()));
+    let named =
+        |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", name.display()));
     if found.is_symlink() {
         archive.append_link(&mut header, name, fs::read_link(path)?)
     } else if found.is_dir() {
@@ -56,7 +63,10 @@ fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path, stored: &mut
         archive.append_link(&mut header, name, first)
     } else if found.is_file() {
         // Exactly the length in the header, even if the file is being written.
-        let contents = open_plain(path).map_err(named)?.chain(io::repeat(0)).take(found.len());
+        let contents = open_plain(path)
+            .map_err(named)?
+            .chain(io::repeat(0))
+            .take(found.len());
         stored.extend((found.nlink() > 1).then(|| ((found.dev(), found.ino()), name.into())));
         archive.append_data(&mut header, name, contents)
     } else {

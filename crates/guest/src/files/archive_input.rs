@@ -35,7 +35,9 @@ impl Read for &ArchiveInput {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.borrow_mut().read(buffer)?;
         if count == 0 && !buffer.is_empty() {
-            return Err(io::Error::other("it stops before its end-of-archive marker"));
+            return Err(io::Error::other(
+                "it stops before its end-of-archive marker",
+            ));
         }
         Ok(count)
     }
@@ -52,7 +54,10 @@ impl Read for GzipMembers {
                 return Ok(count);
             }
             if member.get_mut().fill_buf()?.first() == Some(&GZIP) {
-                self.0 = self.0.take().map(|ended| GzDecoder::new(ended.into_inner()));
+                self.0 = self
+                    .0
+                    .take()
+                    .map(|ended| GzDecoder::new(ended.into_inner()));
             } else {
                 skip_padding(member.get_mut())?;
                 self.0 = None;
@@ -70,7 +75,9 @@ fn skip_padding(input: &mut impl Read) -> io::Result<()> {
             return Ok(());
         }
         if bytes.iter().any(|byte| *byte != 0) {
-            return Err(io::Error::other("more data follows its end; send one archive at a time"));
+            return Err(io::Error::other(
+                "more data follows its end; send one archive at a time",
+            ));
         }
         let count = bytes.len();
         input.consume(count);

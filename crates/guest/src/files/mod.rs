@@ -27,15 +27,20 @@ pub(crate) fn answer(
     [input, output, mut errors]: [File; 3],
 ) -> i32 {
     let mut output = io::BufWriter::with_capacity(CHUNK, output);
-    let done = std::env::set_current_dir(folder).and_then(|()| perform(call, members, input, &mut output));
-    let Err(error) = done.and_then(|()| output.flush()) else { return 0 };
+    let done =
+        std::env::set_current_dir(folder).and_then(|()| perform(call, members, input, &mut output));
+    let Err(error) = done.and_then(|()| output.flush()) else {
+        return 0;
+    };
     // The status says enough if this cannot be written.
     drop(write!(errors, "{}", causes(&error)));
     errno(&error).raw_os_error()
 }
 
 fn causes(error: &dyn std::error::Error) -> String {
-    error.source().map_or(error.to_string(), |cause| format!("{error}: {}", causes(cause)))
+    error.source().map_or(error.to_string(), |cause| {
+        format!("{error}: {}", causes(cause))
+    })
 }
 
 /// Archives wrap the system's errors in their own, keeping the kind.
@@ -51,15 +56,22 @@ fn errno(error: &io::Error) -> Errno {
 fn perform(call: &Call, members: &[Pid], input: File, output: &mut impl Write) -> io::Result<()> {
     match call {
         Call::Read(path) => io::copy(&mut open_plain(path.as_ref())?, output).map(drop),
-        Call::Write { path, mode } => describe(&write::replace(path.as_ref(), *mode, input)?, output),
+        Call::Write { path, mode } => {
+            describe(&write::replace(path.as_ref(), *mode, input)?, output)
+        }
         Call::Stat(path) => describe(path.as_ref(), output),
         Call::List(path) => {
             refuse_procfs(
-                &File::options().read(true).custom_flags(OFlags::DIRECTORY.bits() as i32).open(path)?,
+                &File::options()
+                    .read(true)
+                    .custom_flags(OFlags::DIRECTORY.bits() as i32)
+                    .open(path)?,
             )?;
             fs::read_dir(path)?.try_for_each(|entry| unless_gone(describe(&entry?.path(), output)))
         }
-        Call::MakeFolder(path) => fs::create_dir_all(path).and_then(|()| describe(path.as_ref(), output)),
+        Call::MakeFolder(path) => {
+            fs::create_dir_all(path).and_then(|()| describe(path.as_ref(), output))
+        }
         Call::Move { from, to } => {
             fs::symlink_metadata(from)?;
             write::make_parents(to.as_ref())?;
@@ -68,23 +80,37 @@ fn perform(call: &Call, members: &[Pid], input: File, output: &mut impl Write) -
         Call::Delete { path, recursive } => delete(path.as_ref(), *recursive),
         Call::Pack(path) => archive::pack(path.as_ref(), output),
         Call::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
-        Call::Processes => members.iter().try_for_each(|pid| send(&process(*pid), output)),
+        Call::Processes => members
+            .iter()
+            .try_for_each(|pid| send(&process(*pid), output)),
         Call::Kill { pid } => {
-            let member = members.iter().find(|member| member.as_raw_pid() == *pid).ok_or(Errno::SRCH)?;
+            let member = members
+                .iter()
+                .find(|member| member.as_raw_pid() == *pid)
+                .ok_or(Errno::SRCH)?;
             Ok(rustix::process::kill_process(*member, Signal::KILL)?)
         }
     }
 }
 
 fn unless_gone(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    result.or_else(|error| {
+        if error.kind() == io::ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// Opens a regular file. A FIFO or device would never end, and this process's own binary and /proc
 /// files are the guest's, which code cannot read.
 fn open_plain(path: &Path) -> io::Result<File> {
     let flags = OFlags::NONBLOCK | OFlags::NOCTTY;
-    let file = File::options().read(true).custom_flags(flags.bits() as i32).open(path)?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(flags.bits() as i32)
+        .open(path)?;
     refuse_procfs(&file)?;
     let (found, own) = (file.metadata()?, fs::metadata("/proc/self/exe")?);
     if found.is_dir() {
@@ -116,7 +142,8 @@ fn delete(path: &Path, recursive: bool) -> io::Result<()> {
         {
             Err(Errno::BUSY.into())
         }
-        true => fs::remove_dir_all(path).or_else(|_| unlock(path).and_then(|()| fs::remove_dir_all(path))),
+        true => fs::remove_dir_all(path)
+            .or_else(|_| unlock(path).and_then(|()| fs::remove_dir_all(path))),
     }
 }
 
@@ -146,10 +173,16 @@ fn describe(path: &Path, output: &mut impl Write) -> io::Result<()> {
     let in_proc = || fs::metadata("/proc").is_ok_and(|proc| proc.dev() == found.dev());
     let entry = Entry {
         name: path.file_name().unwrap_or(path.as_os_str()).into(),
-        kind: kinds.into_iter().find(|(is, _)| *is).map_or(Kind::Other, |(_, kind)| kind),
+        kind: kinds
+            .into_iter()
+            .find(|(is, _)| *is)
+            .map_or(Kind::Other, |(_, kind)| kind),
         size: found.len(),
         mode: found.mode() & 0o7777,
-        modified_ms: found.mtime().saturating_mul(1000).saturating_add(found.mtime_nsec() / 1_000_000),
+        modified_ms: found
+            .mtime()
+            .saturating_mul(1000)
+            .saturating_add(found.mtime_nsec() / 1_000_000),
         link_target: (found.is_symlink() && !in_proc())
             .then(|| fs::read_link(path).map(OsString::from))
             .transpose()?,
@@ -163,6 +196,9 @@ fn process(pid: Pid) -> Process {
     line.truncate(MOST_COMMAND_BYTES);
     Process {
         pid: pid.as_raw_pid(),
-        command: String::from_utf8_lossy(&line).split_terminator('\0').map(Into::into).collect(),
+        command: String::from_utf8_lossy(&line)
+            .split_terminator('\0')
+            .map(Into::into)
+            .collect(),
     }
 }

@@ -23,7 +23,11 @@ pub(super) fn unpack(folder: &Path, input: fs::File, output: &mut impl Write) ->
     let folder = folder.canonicalize()?;
     // A folder such as `/` cannot be written, though the folders that the archive names in it can.
     let is_writable = rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK).is_ok();
-    let parent = if is_writable { folder.clone() } else { std::env::current_dir()? };
+    let parent = if is_writable {
+        folder.clone()
+    } else {
+        std::env::current_dir()?
+    };
     let staging = write::draft_in(&parent);
     output.write_all(staging.as_os_str().as_bytes())?;
     output.flush()?;
@@ -47,8 +51,14 @@ fn unpack_through(staging: &Path, folder: &Path, input: &ArchiveInput) -> io::Re
     }
     input.finish().map_err(damaged)?;
 
-    let listed_folders = folder_entries.iter().map(|(name, _)| folder.join(name)).collect();
-    let merge = Merge { top: folder, listed_folders };
+    let listed_folders = folder_entries
+        .iter()
+        .map(|(name, _)| folder.join(name))
+        .collect();
+    let merge = Merge {
+        top: folder,
+        listed_folders,
+    };
     merge.check(staging, folder)?;
     merge.move_contents(staging, folder)?;
 
@@ -63,7 +73,8 @@ fn unpack_through(staging: &Path, folder: &Path, input: &ArchiveInput) -> io::Re
 /// The entry's path beneath the folder. An entry that the tar parser would misread is refused.
 fn checked_name(entry: &mut Entry<impl Read>) -> io::Result<PathBuf> {
     let path = entry.path()?.into_owned();
-    let refuse = |fault: &str| io::Error::other(format!("the archive's entry {} {fault}", path.display()));
+    let refuse =
+        |fault: &str| io::Error::other(format!("the archive's entry {} {fault}", path.display()));
     if path.components().any(|part| part == Component::ParentDir) {
         return Err(refuse("leads out of the folder"));
     }
@@ -71,7 +82,9 @@ fn checked_name(entry: &mut Entry<impl Read>) -> io::Result<PathBuf> {
     for record in entry.pax_extensions()?.into_iter().flatten() {
         match record {
             Ok(record) if record.key_bytes().starts_with(b"GNU.sparse.") => {
-                return Err(refuse("is a pax sparse file; pack it with --format=gnu, or not as sparse"));
+                return Err(refuse(
+                    "is a pax sparse file; pack it with --format=gnu, or not as sparse",
+                ));
             }
             Ok(_) => {}
             Err(_) => has_unread_record = true,
@@ -86,9 +99,14 @@ fn checked_name(entry: &mut Entry<impl Read>) -> io::Result<PathBuf> {
     let has_doubtful_name = is_doubtful(&entry.path_bytes(), &header.path_bytes())
         || link_names.is_some_and(|(used, in_header)| is_doubtful(&used, &in_header));
     if has_unread_record && has_doubtful_name {
-        return Err(refuse("has a pax name that cannot be read; pack it with --format=gnu"));
+        return Err(refuse(
+            "has a pax name that cannot be read; pack it with --format=gnu",
+        ));
     }
-    Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
+    Ok(path
+        .components()
+        .filter(|part| matches!(part, Component::Normal(_)))
+        .collect())
 }
 
 fn stage(mut entry: Entry<impl Read>, staging: &Path) -> io::Result<()> {
@@ -100,7 +118,9 @@ fn stage(mut entry: Entry<impl Read>, staging: &Path) -> io::Result<()> {
             let target = staging.join(entry.link_name()?.unwrap_or_default());
             let path = staging.join(&name);
             if path.symlink_metadata().is_ok()
-                && path.parent().is_some_and(|parent| is_inside(parent, staging))
+                && path
+                    .parent()
+                    .is_some_and(|parent| is_inside(parent, staging))
             {
                 if target == path {
                     return Ok(());
@@ -110,7 +130,10 @@ fn stage(mut entry: Entry<impl Read>, staging: &Path) -> io::Result<()> {
         }
         other => {
             let kind = other.as_byte().escape_ascii();
-            let message = format!("the archive's entry {} has the unsupported type {kind}", name.display());
+            let message = format!(
+                "the archive's entry {} has the unsupported type {kind}",
+                name.display()
+            );
             return Err(io::Error::other(message));
         }
     }
@@ -121,7 +144,8 @@ fn stage(mut entry: Entry<impl Read>, staging: &Path) -> io::Result<()> {
 
 /// Whether `path` leads to a folder in `top`, once links are followed.
 fn is_inside(path: &Path, top: &Path) -> bool {
-    path.canonicalize().is_ok_and(|real| real.starts_with(top) && real.is_dir())
+    path.canonicalize()
+        .is_ok_and(|real| real.starts_with(top) && real.is_dir())
 }
 
 /// Moves staged files over those that are already there.
@@ -146,7 +170,9 @@ impl Merge<'_> {
                     self.check(&child.path(), &target)?;
                     continue;
                 }
-                true => "is a folder in the archive, but here it is a file or a link that leads elsewhere",
+                true => {
+                    "is a folder in the archive, but here it is a file or a link that leads elsewhere"
+                }
                 false if existing.is_dir() => "is a file in the archive, but here it is a folder",
                 false => continue,
             };

@@ -27,13 +27,19 @@ pub(super) fn replace(path: &Path, mode: Option<u32>, contents: impl Read) -> io
     let folder = make_parents(&path)?;
     let draft = draft_in(folder);
     // With no name until it is whole, an upload that is cut off leaves nothing behind.
-    let (mut file, nameless) =
-        match rustix::fs::open(folder, OFlags::TMPFILE | OFlags::WRONLY, Mode::RUSR | Mode::WUSR) {
-            Err(Errno::OPNOTSUPP) => (File::create_new(&draft)?, false),
-            file => (file?.into(), true),
-        };
+    let (mut file, nameless) = match rustix::fs::open(
+        folder,
+        OFlags::TMPFILE | OFlags::WRONLY,
+        Mode::RUSR | Mode::WUSR,
+    ) {
+        Err(Errno::OPNOTSUPP) => (File::create_new(&draft)?, false),
+        file => (file?.into(), true),
+    };
     let finish = || {
-        io::copy(&mut io::BufReader::with_capacity(CHUNK, contents), &mut file)?;
+        io::copy(
+            &mut io::BufReader::with_capacity(CHUNK, contents),
+            &mut file,
+        )?;
         file.set_permissions(fs::Permissions::from_mode(mode.unwrap_or(kept_mode)))?;
         if nameless {
             rustix::fs::linkat(
@@ -60,7 +66,9 @@ pub(super) fn draft_in(folder: &Path) -> PathBuf {
 fn follow(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..MOST_LINKS {
-        let Ok(target) = fs::read_link(&path) else { return Ok(path) };
+        let Ok(target) = fs::read_link(&path) else {
+            return Ok(path);
+        };
         // The links in /proc name the guest's binary and files.
         if fs::symlink_metadata(&path)?.dev() == fs::metadata("/proc")?.dev() {
             return Err(Errno::ACCESS.into());
@@ -74,7 +82,10 @@ pub(super) fn make_parents(path: &Path) -> io::Result<&Path> {
     if path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.file_name().is_none() {
         return Err(Errno::ISDIR.into());
     }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     fs::create_dir_all(folder).map(|()| folder)
 }
 
@@ -82,7 +93,8 @@ pub(super) fn rename(from: &Path, to: &Path) -> io::Result<()> {
     match fs::rename(from, to) {
         // Such as from /tmp to the workspace.
         Err(error)
-            if error.kind() == io::ErrorKind::CrossesDevices && fs::symlink_metadata(from)?.is_file() =>
+            if error.kind() == io::ErrorKind::CrossesDevices
+                && fs::symlink_metadata(from)?.is_file() =>
         {
             let file = super::open_plain(from)?;
             rustix::fs::access(from.parent().unwrap_or(from).join("."), Access::WRITE_OK)?;

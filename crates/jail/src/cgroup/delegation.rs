@@ -9,8 +9,11 @@ use std::process::{Command, Stdio};
 
 const UNIT_SUFFIXES: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
 /// The caller's PATH is not searched, because a workload may have written to a folder on it.
-const SYSTEMCTL_PATHS: [&str; 3] =
-    ["/usr/bin/systemctl", "/bin/systemctl", "/run/current-system/sw/bin/systemctl"];
+const SYSTEMCTL_PATHS: [&str; 3] = [
+    "/usr/bin/systemctl",
+    "/bin/systemctl",
+    "/run/current-system/sw/bin/systemctl",
+];
 
 /// The systemd instance that a unit belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,19 +57,27 @@ fn is_unit_delegated(host: &impl Host, folder: &Path, cgroup: &Path, unit: &str)
     }
     // Before version 251 only root can read the attribute, and a user's own systemd never sets it.
     let parent_owner = folder.parent().and_then(|parent| host.owner(parent));
-    let is_in_user_service = cgroup.ancestors().skip(1).filter_map(unit_name).any(|u| u.starts_with("user@"));
+    let is_in_user_service = cgroup
+        .ancestors()
+        .skip(1)
+        .filter_map(unit_name)
+        .any(|u| u.starts_with("user@"));
     if is_in_user_service || parent_owner.is_some_and(|owner| owner != 0) {
         return host.reports_delegation(Manager::User, unit);
     }
     // The system's manager gives a cgroup to the unit's user only to delegate it.
-    host.owner(folder).is_some_and(|owner| owner != 0) || host.reports_delegation(Manager::System, unit)
+    host.owner(folder).is_some_and(|owner| owner != 0)
+        || host.reports_delegation(Manager::System, unit)
 }
 
 fn unit_name(cgroup: &Path) -> Option<&str> {
     let name = cgroup.file_name()?.to_str()?;
     // systemd puts an underscore before a name that could clash with a control file.
     let name = name.strip_prefix('_').unwrap_or(name);
-    UNIT_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)).then_some(name)
+    UNIT_SUFFIXES
+        .iter()
+        .any(|suffix| name.ends_with(suffix))
+        .then_some(name)
 }
 
 /// What cannot be read or asked is no evidence of delegation.
@@ -78,10 +89,12 @@ impl Host for ThisHost {
     }
 
     fn has_delegation_attribute(&self, folder: &Path) -> bool {
-        ["trusted.delegate", "user.delegate"].into_iter().any(|name| {
-            let mut value = [0; 1];
-            rustix::fs::getxattr(folder, name, &mut value[..]) == Ok(1) && value == *b"1"
-        })
+        ["trusted.delegate", "user.delegate"]
+            .into_iter()
+            .any(|name| {
+                let mut value = [0; 1];
+                rustix::fs::getxattr(folder, name, &mut value[..]) == Ok(1) && value == *b"1"
+            })
     }
 
     fn owner(&self, folder: &Path) -> Option<u32> {
@@ -89,7 +102,10 @@ impl Host for ThisHost {
     }
 
     fn reports_delegation(&self, manager: Manager, unit: &str) -> bool {
-        let Some(systemctl) = SYSTEMCTL_PATHS.into_iter().find(|path| Path::new(path).exists()) else {
+        let Some(systemctl) = SYSTEMCTL_PATHS
+            .into_iter()
+            .find(|path| Path::new(path).exists())
+        else {
             return false;
         };
         let manager = match manager {
@@ -99,7 +115,10 @@ impl Host for ThisHost {
         let answer = Command::new(systemctl)
             .args([manager, "show", "--property=Delegate", "--", unit])
             .env_clear()
-            .env("XDG_RUNTIME_DIR", format!("/run/user/{}", rustix::process::geteuid().as_raw()))
+            .env(
+                "XDG_RUNTIME_DIR",
+                format!("/run/user/{}", rustix::process::geteuid().as_raw()),
+            )
             .stdin(Stdio::null())
             .output();
         answer.is_ok_and(|answer| answer.stdout.trim_ascii() == b"Delegate=yes")
@@ -133,11 +152,14 @@ mod tests {
         }
 
         fn has_delegation_attribute(&self, folder: &Path) -> bool {
-            self.marked.is_some_and(|cgroup| folder == folder_of(cgroup))
+            self.marked
+                .is_some_and(|cgroup| folder == folder_of(cgroup))
         }
 
         fn owner(&self, folder: &Path) -> Option<u32> {
-            let is_users = self.given_away.is_some_and(|cgroup| folder.starts_with(folder_of(cgroup)));
+            let is_users = self
+                .given_away
+                .is_some_and(|cgroup| folder.starts_with(folder_of(cgroup)));
             Some(if is_users { 1000 } else { 0 })
         }
 
@@ -157,19 +179,34 @@ mod tests {
         assert!(!Described::default().delegates(SERVICE));
         assert!(!Described::default().delegates("/system.slice/app.service/inner"));
         assert!(!Described::default().delegates("/system.slice/made-by-hand"));
-        let marked = Described { marked: Some(SERVICE), ..Described::default() };
+        let marked = Described {
+            marked: Some(SERVICE),
+            ..Described::default()
+        };
         assert!(marked.delegates(SERVICE));
         assert!(marked.delegates("/system.slice/app.service/inner"));
-        assert!(Described { given_away: Some(SERVICE), ..Described::default() }.delegates(SERVICE));
-        let reported = Described { reported: Some((Manager::System, "app.service")), ..Described::default() };
+        assert!(
+            Described {
+                given_away: Some(SERVICE),
+                ..Described::default()
+            }
+            .delegates(SERVICE)
+        );
+        let reported = Described {
+            reported: Some((Manager::System, "app.service")),
+            ..Described::default()
+        };
         assert!(reported.delegates(SERVICE));
     }
 
     #[test]
     fn test_a_users_unit_does_not_inherit_the_delegation_of_its_manager() {
         let scope = format!("{USER_MANAGER}/app.slice/run-1.scope");
-        let mut host =
-            Described { marked: Some(USER_MANAGER), given_away: Some(USER_MANAGER), ..Described::default() };
+        let mut host = Described {
+            marked: Some(USER_MANAGER),
+            given_away: Some(USER_MANAGER),
+            ..Described::default()
+        };
         assert!(!host.delegates(&scope));
         host.reported = Some((Manager::System, "run-1.scope"));
         assert!(!host.delegates(&scope));
@@ -180,8 +217,17 @@ mod tests {
     #[test]
     fn test_the_top_cgroup_is_used_only_without_systemd_or_when_marked() {
         assert!(!Described::default().delegates("/"));
-        assert!(Described { marked: Some("/"), ..Described::default() }.delegates("/"));
-        let container = Described { without_systemd: true, ..Described::default() };
+        assert!(
+            Described {
+                marked: Some("/"),
+                ..Described::default()
+            }
+            .delegates("/")
+        );
+        let container = Described {
+            without_systemd: true,
+            ..Described::default()
+        };
         assert!(container.delegates("/"));
         // It shares the cgroup namespace of a host that does run systemd.
         assert!(!container.delegates("/system.slice/docker-1.scope"));

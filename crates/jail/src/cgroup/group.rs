@@ -32,8 +32,16 @@ struct Part {
 impl Group {
     pub fn new() -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        let name = format!("{PREFIX}{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-        Self { name, parts: Vec::new(), swap_uncounted: false }
+        let name = format!(
+            "{PREFIX}{}-{}",
+            std::process::id(),
+            COUNT.fetch_add(1, Ordering::Relaxed)
+        );
+        Self {
+            name,
+            parts: Vec::new(),
+            swap_uncounted: false,
+        }
     }
 
     /// Makes the folders of one cgroup version, sets the policy's limits and reads each back.
@@ -46,8 +54,12 @@ impl Group {
         own_tasks: u64,
     ) -> Result<(), Refusal> {
         for home in cgroups.homes.iter().filter(|home| home.version == version) {
-            let controllers: Vec<_> =
-                home.controllers.iter().copied().filter(|c| is_needed(*c, policy)).collect();
+            let controllers: Vec<_> = home
+                .controllers
+                .iter()
+                .copied()
+                .filter(|c| is_needed(*c, policy))
+                .collect();
             if controllers.is_empty() {
                 continue;
             }
@@ -59,7 +71,11 @@ impl Group {
                 result => result,
             }
             .step(format_args!("make the cgroup {}", folder.display()))?;
-            let part = Part { folder, version, controllers };
+            let part = Part {
+                folder,
+                version,
+                controllers,
+            };
             let limited = part.limit(policy, own_tasks);
             self.parts.push(part);
             self.swap_uncounted |= !limited?;
@@ -70,7 +86,9 @@ impl Group {
     pub fn caveats(&self) -> Vec<String> {
         let applies = self.swap_uncounted && rustix::system::sysinfo().totalswap > 0;
         Vec::from_iter(
-            applies.then(|| "this kernel does not count swapped-out pages toward the memory limit".into()),
+            applies.then(|| {
+                "this kernel does not count swapped-out pages toward the memory limit".into()
+            }),
         )
     }
 
@@ -78,14 +96,24 @@ impl Group {
     pub fn birthplace(&self) -> io::Result<Option<OwnedFd>> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         let part = self.parts.iter().find(|part| part.version == Version::V2);
-        Ok(part.map(|part| rustix::fs::open(&part.folder, flags, Mode::empty())).transpose()?)
+        Ok(part
+            .map(|part| rustix::fs::open(&part.folder, flags, Mode::empty()))
+            .transpose()?)
     }
 
     /// The v1 files that a process joins by, writing 0. Unlike `cgroup.procs`, these take no global lock.
     pub fn doors(&self) -> io::Result<Vec<OwnedFd>> {
         let flags = OFlags::WRONLY | OFlags::CLOEXEC;
         let parts = self.parts.iter().filter(|part| part.version == Version::V1);
-        parts.map(|part| Ok(rustix::fs::open(part.folder.join("tasks"), flags, Mode::empty())?)).collect()
+        parts
+            .map(|part| {
+                Ok(rustix::fs::open(
+                    part.folder.join("tasks"),
+                    flags,
+                    Mode::empty(),
+                )?)
+            })
+            .collect()
     }
 
     /// The same, for a process that was born elsewhere and so must also join under v2.
@@ -93,7 +121,11 @@ impl Group {
         let mut doors = self.doors()?;
         for part in self.parts.iter().filter(|part| part.version == Version::V2) {
             let flags = OFlags::WRONLY | OFlags::CLOEXEC;
-            doors.push(rustix::fs::open(part.folder.join("cgroup.procs"), flags, Mode::empty())?);
+            doors.push(rustix::fs::open(
+                part.folder.join("cgroup.procs"),
+                flags,
+                Mode::empty(),
+            )?);
         }
         Ok(doors)
     }
@@ -104,30 +136,44 @@ impl Group {
             return Ok(());
         }
         let membership = sys::reread(membership).step("read the sandbox's cgroups")?;
-        let joined = membership.lines().filter(|line| line.rsplit('/').next() == Some(&self.name)).count();
+        let joined = membership
+            .lines()
+            .filter(|line| line.rsplit('/').next() == Some(&self.name))
+            .count();
         confirm(joined == self.parts.len(), "the sandbox is in its cgroup")
     }
 
     fn part(&self, controller: Controller) -> Option<&Part> {
-        self.parts.iter().find(|part| part.controllers.contains(&controller))
+        self.parts
+            .iter()
+            .find(|part| part.controllers.contains(&controller))
     }
 
     /// How many processes the kernel has killed for want of memory.
     pub fn memory_kills(&self) -> io::Result<u64> {
-        let Some(part) = self.part(Controller::Memory) else { return Ok(0) };
-        let file = if part.version == Version::V1 { "memory.oom_control" } else { "memory.events" };
+        let Some(part) = self.part(Controller::Memory) else {
+            return Ok(0);
+        };
+        let file = if part.version == Version::V1 {
+            "memory.oom_control"
+        } else {
+            "memory.events"
+        };
         part.counter(file, "oom_kill")
     }
 
     /// The memory that the cgroup is charged for and cannot give back. Only for v1.
     pub fn resident_bytes(&self) -> io::Result<u64> {
-        let Some(part) = self.part(Controller::Memory) else { return Ok(0) };
+        let Some(part) = self.part(Controller::Memory) else {
+            return Ok(0);
+        };
         Ok(part.counter("memory.stat", "rss")? + part.counter("memory.stat", "shmem")?)
     }
 
     /// How many forks the kernel has refused.
     pub fn refused_forks(&self) -> io::Result<u64> {
-        self.part(Controller::Pids).map_or(Ok(0), |part| part.counter("pids.events", "max"))
+        self.part(Controller::Pids)
+            .map_or(Ok(0), |part| part.counter("pids.events", "max"))
     }
 }
 
@@ -144,12 +190,18 @@ impl Part {
     fn limit(&self, policy: &Policy, own_tasks: u64) -> Result<bool, Refusal> {
         let limits = &policy.limits;
         let (memory, mut swap_counted) = (limits.memory.0, true);
-        let quota = limits.cpus.map_or(0, |cpus| u64::from(cpus.0) * CPU_PERIOD_US / 1000);
+        let quota = limits
+            .cpus
+            .map_or(0, |cpus| u64::from(cpus.0) * CPU_PERIOD_US / 1000);
         for controller in &self.controllers {
             match (controller, self.version) {
                 (Controller::Memory, version) => {
                     let (limit, swap, swap_limit) = match version {
-                        Version::V1 => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", memory),
+                        Version::V1 => (
+                            "memory.limit_in_bytes",
+                            "memory.memsw.limit_in_bytes",
+                            memory,
+                        ),
                         Version::V2 => ("memory.max", "memory.swap.max", 0),
                     };
                     self.set(limit, memory)?;
@@ -160,7 +212,9 @@ impl Part {
                         self.set("memory.swappiness", 0)?;
                     }
                 }
-                (Controller::Pids, _) => self.set("pids.max", u64::from(limits.pids.0) + own_tasks)?,
+                (Controller::Pids, _) => {
+                    self.set("pids.max", u64::from(limits.pids.0) + own_tasks)?
+                }
                 // A new cgroup has the default period.
                 (Controller::Cpu, Version::V1) => self.set("cpu.cfs_quota_us", quota)?,
                 (Controller::Cpu, Version::V2) => self.set("cpu.max", quota)?,
@@ -171,14 +225,20 @@ impl Part {
 
     fn set(&self, file: &str, most: u64) -> Result<(), Refusal> {
         let write_and_read = || {
-            let control =
-                rustix::fs::open(self.folder.join(file), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+            let control = rustix::fs::open(
+                self.folder.join(file),
+                OFlags::RDWR | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
             rustix::io::write(&control, most.to_string().as_bytes())?;
             sys::reread(control.as_fd())
         };
         let held = write_and_read().step(format_args!("set the cgroup's {file} to {most}"))?;
         let held = held.split_whitespace().next().map(str::parse::<u64>);
-        confirm(matches!(held, Some(Ok(held)) if held <= most), format_args!("the cgroup's {file} is set"))
+        confirm(
+            matches!(held, Some(Ok(held)) if held <= most),
+            format_args!("the cgroup's {file} is set"),
+        )
     }
 
     fn counter(&self, file: &str, key: &str) -> io::Result<u64> {

@@ -38,11 +38,15 @@ impl Cgroups {
             Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
             text => text.step("read /proc/self/cgroup")?,
         };
-        let mounts = mounts::open().and_then(mounts::table).step("read the host's mounts")?;
+        let mounts = mounts::open()
+            .and_then(mounts::table)
+            .step("read the host's mounts")?;
         let mut homes = Vec::new();
         for line in membership.lines() {
             let mut fields = line.splitn(3, ':').skip(1);
-            let (Some(names), Some(path)) = (fields.next(), fields.next()) else { continue };
+            let (Some(names), Some(path)) = (fields.next(), fields.next()) else {
+                continue;
+            };
             let controllers = listed(&names.replace(',', " "));
             if let Some(first) = controllers.first() {
                 let shows = |mount: &&Mount| mount.kind == "cgroup" && mount.kind_has(first.name());
@@ -55,7 +59,8 @@ impl Cgroups {
                 homes.extend(writable_folder(mounts.iter().filter(shows), path).map(home));
             } else if names.is_empty()
                 && !membership.contains(":memory:")
-                && let Some(folder) = writable_folder(mounts.iter().filter(|m| m.kind == "cgroup2"), path)
+                && let Some(folder) =
+                    writable_folder(mounts.iter().filter(|m| m.kind == "cgroup2"), path)
             {
                 let action = format!("prepare the cgroup {}", folder.display());
                 homes.extend(Home::unified(folder, Path::new(path)).step(action)?);
@@ -65,11 +70,19 @@ impl Cgroups {
     }
 
     pub(crate) fn offers(&self, controller: Controller) -> Option<Version> {
-        self.homes.iter().find(|home| home.controllers.contains(&controller)).map(|home| home.version)
+        self.homes
+            .iter()
+            .find(|home| home.controllers.contains(&controller))
+            .map(|home| home.version)
     }
 
     /// The policy sets a limit that something other than a cgroup must hold.
-    pub(crate) fn lacks(&self, policy: &Policy, guarantee: Guarantee, controller: Controller) -> bool {
+    pub(crate) fn lacks(
+        &self,
+        policy: &Policy,
+        guarantee: Guarantee,
+        controller: Controller,
+    ) -> bool {
         policy.requires(guarantee) && self.offers(controller).is_none()
     }
 
@@ -80,17 +93,29 @@ impl Cgroups {
         controller: Controller,
         otherwise: Holder,
     ) -> Option<Holder> {
-        policy.requires(guarantee).then(|| self.offers(controller).map_or(otherwise, Holder::Cgroup))
+        policy
+            .requires(guarantee)
+            .then(|| self.offers(controller).map_or(otherwise, Holder::Cgroup))
     }
 
     /// Removes the empty cgroups of launchers that were killed before they could.
     pub(crate) fn sweep(&self) {
-        let entries = self.homes.iter().flat_map(|home| fs::read_dir(&home.folder)).flatten().flatten();
+        let entries = self
+            .homes
+            .iter()
+            .flat_map(|home| fs::read_dir(&home.folder))
+            .flatten()
+            .flatten();
         for entry in entries {
             let name = entry.file_name();
-            let launcher = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split_once('-'));
-            let launcher = launcher.and_then(|(pid, _)| Pid::from_raw(pid.parse::<i32>().ok()?.max(0)));
-            if launcher.is_some_and(|pid| rustix::process::test_kill_process(pid) == Err(Errno::SRCH)) {
+            let launcher = name
+                .to_str()
+                .and_then(|name| name.strip_prefix(PREFIX)?.split_once('-'));
+            let launcher =
+                launcher.and_then(|(pid, _)| Pid::from_raw(pid.parse::<i32>().ok()?.max(0)));
+            if launcher
+                .is_some_and(|pid| rustix::process::test_kill_process(pid) == Err(Errno::SRCH))
+            {
                 // One that is still busy is tried again by the next run.
                 drop(fs::remove_dir(entry.path()));
             }
@@ -99,7 +124,11 @@ impl Cgroups {
 }
 
 fn listed(names: &str) -> Vec<Controller> {
-    let has = |controller: &Controller| names.split_whitespace().any(|name| name == controller.name());
+    let has = |controller: &Controller| {
+        names
+            .split_whitespace()
+            .any(|name| name == controller.name())
+    };
     Controller::ALL.into_iter().filter(has).collect()
 }
 
@@ -108,7 +137,9 @@ fn writable_folder<'a>(mounts: impl Iterator<Item = &'a Mount>, cgroup: &str) ->
     let cgroup = Some(Path::new(cgroup)).filter(|path| !path.starts_with("/.."))?;
     mounts
         .filter_map(|mount| Some(mount.path.join(cgroup.strip_prefix(&mount.root).ok()?)))
-        .find(|folder| rustix::fs::accessat(CWD, folder, Access::WRITE_OK, AtFlags::EACCESS).is_ok())
+        .find(|folder| {
+            rustix::fs::accessat(CWD, folder, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+        })
 }
 
 impl Home {
@@ -130,7 +161,12 @@ impl Home {
         if !delegation::is_delegated(&folder, cgroup) {
             return Ok(None);
         }
-        let home = Self { folder, version: Version::V2, controllers, stepped_down };
+        let home = Self {
+            folder,
+            version: Version::V2,
+            controllers,
+            stepped_down,
+        };
         if stepped_down {
             fs::create_dir_all(home.folder.join(OWN_LEAF))?;
             sys::write_at(CWD, home.folder.join(OWN_LEAF).join("cgroup.procs"), "0")?;
@@ -140,7 +176,11 @@ impl Home {
     }
 
     fn hand_down(&self, sign: char) -> io::Result<()> {
-        let changes: String = self.controllers.iter().map(|each| format!("{sign}{} ", each.name())).collect();
+        let changes: String = self
+            .controllers
+            .iter()
+            .map(|each| format!("{sign}{} ", each.name()))
+            .collect();
         sys::write_at(CWD, self.folder.join("cgroup.subtree_control"), &changes)
     }
 
@@ -156,7 +196,10 @@ impl Drop for Home {
         if self.stepped_down
             && let Err(error) = self.step_back()
         {
-            eprintln!("shutfast: could not restore the cgroup {}: {error}", self.folder.display());
+            eprintln!(
+                "shutfast: could not restore the cgroup {}: {error}",
+                self.folder.display()
+            );
         }
     }
 }

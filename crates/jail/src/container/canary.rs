@@ -11,8 +11,10 @@ const CONNECT_PATIENCE: Duration = Duration::from_millis(250);
 const SILENCE: Duration = Duration::from_millis(1500);
 const PAUSE: Duration = Duration::from_millis(50);
 /// Devices that some kernels put in every network namespace. They are down, and lead nowhere.
-const PLACEHOLDERS: [&str; 10] =
-    ["lo", "tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"];
+const PLACEHOLDERS: [&str; 10] = [
+    "lo", "tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0",
+    "ip6gre0",
+];
 
 pub(super) fn has_only_loopback() -> io::Result<bool> {
     let devices = std::fs::read_to_string("/proc/net/dev")?;
@@ -22,7 +24,13 @@ pub(super) fn has_only_loopback() -> io::Result<bool> {
         .all(|(name, _)| PLACEHOLDERS.contains(&name.trim())))
 }
 
-pub(super) fn answers(Canary { address, should_answer, patience }: Canary) -> bool {
+pub(super) fn answers(
+    Canary {
+        address,
+        should_answer,
+        patience,
+    }: Canary,
+) -> bool {
     let (started, mut last_answer) = (Instant::now(), None);
     loop {
         let attempted = Instant::now();
@@ -31,7 +39,8 @@ pub(super) fn answers(Canary { address, should_answer, patience }: Canary) -> bo
                 return true;
             }
             last_answer = Some(Instant::now());
-        } else if attempted - last_answer.unwrap_or(started) >= if should_answer { patience } else { SILENCE }
+        } else if attempted - last_answer.unwrap_or(started)
+            >= if should_answer { patience } else { SILENCE }
         {
             return false;
         }

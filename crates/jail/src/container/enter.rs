@@ -32,7 +32,10 @@ pub fn enter(greeting: &str, in_pod: bool) -> io::Result<Option<([OwnedFd; 2], S
         let channel = OwnedFd::from(pod::await_relay()?);
         (channel.try_clone()?, channel)
     } else {
-        (rustix::stdio::stdin().try_clone_to_owned()?, rustix::stdio::stdout().try_clone_to_owned()?)
+        (
+            rustix::stdio::stdin().try_clone_to_owned()?,
+            rustix::stdio::stdout().try_clone_to_owned()?,
+        )
     };
     let (mut output, mut frames) = (File::from(output), wire::Decoder::new(MOST_WANTED_BYTES));
     output.write_all(greeting.as_bytes())?;
@@ -57,7 +60,8 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
     // First, since what follows would change a host that only pretended to make a container.
     let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let processes = Census::of(processes.step("open /proc")?);
-    let is_alone = rustix::process::getpid().is_init() && processes.ids().step("list /proc")? == [1];
+    let is_alone =
+        rustix::process::getpid().is_init() && processes.ids().step("list /proc")? == [1];
     confirm(is_alone, "the container has a PID namespace of its own")?;
     let kernel = Kernel::seen_from_here();
     let has_first_ipc = kernel.namespaces.iter().any(|(_, link)| link == FIRST_IPC);
@@ -70,19 +74,28 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
     let mut caveats = Vec::new();
     let scratch_bytes = files::check(wanted, is_hosts_kernel, &mut caveats)?;
 
-    let bounds = Bounds { most_file_bytes: wanted.most_file_bytes, ..Bounds::default() };
+    let bounds = Bounds {
+        most_file_bytes: wanted.most_file_bytes,
+        ..Bounds::default()
+    };
     bounds.set().step("set resource limits")?;
     bounds.confirm()?;
     let (memory, memory_kills) = limits::memory(&mut caveats);
     let pids = wanted.most_tasks.map(limits::pids).transpose()?.flatten();
     let canary_answered = wanted.canary.map(canary::answers);
     let env = furnish().step("make the home folder")?;
-    let no_route_out =
-        !kernel.shares(&wanted.host, "net") && canary::has_only_loopback().step("list interfaces")?;
-    let is_hosts_root = fs::metadata("/proc/version").step("inspect /proc/version")?.uid() == wanted.uid;
+    let no_route_out = !kernel.shares(&wanted.host, "net")
+        && canary::has_only_loopback().step("list interfaces")?;
+    let is_hosts_root = fs::metadata("/proc/version")
+        .step("inspect /proc/version")?
+        .uid()
+        == wanted.uid;
     let cpu = limits::cpu();
-    let proxy_door =
-        wanted.with_proxy.then(|| TcpListener::bind(PROXY)).transpose().step("listen for the proxy")?;
+    let proxy_door = wanted
+        .with_proxy
+        .then(|| TcpListener::bind(PROXY))
+        .transpose()
+        .step("listen for the proxy")?;
 
     let landlock_abi = seal(wanted, &processes)?;
     let found = Found {
@@ -98,40 +111,73 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
         caveats,
         env,
     };
-    Ok((found, Surroundings { memory_kills, proxy_door, ..Surroundings::new(processes) }))
+    Ok((
+        found,
+        Surroundings {
+            memory_kills,
+            proxy_door,
+            ..Surroundings::new(processes)
+        },
+    ))
 }
 
 fn confirm_powerless(uid: u32) -> Result<(), Refusal> {
     let status = fs::read_to_string("/proc/self/status").step("read its own status")?;
-    let is_empty =
-        |set| sys::field(&status, set).is_some_and(|bits| bits.trim().bytes().all(|bit| bit == b'0'));
+    let is_empty = |set| {
+        sys::field(&status, set).is_some_and(|bits| bits.trim().bytes().all(|bit| bit == b'0'))
+    };
     confirm(
-        ["CapPrm:", "CapEff:", "CapInh:", "CapBnd:"].into_iter().all(is_empty),
+        ["CapPrm:", "CapEff:", "CapInh:", "CapBnd:"]
+            .into_iter()
+            .all(is_empty),
         "it has no capabilities",
     )?;
     let uids = [rustix::process::getuid(), rustix::process::geteuid()];
-    confirm(uids.iter().all(|own| own.as_raw() == uid), format_args!("its user is {uid}"))?;
+    confirm(
+        uids.iter().all(|own| own.as_raw() == uid),
+        format_args!("its user is {uid}"),
+    )?;
     rustix::thread::set_no_new_privs(true).step("forbid new privileges")?;
-    confirm(rustix::thread::no_new_privs() == Ok(true), "it can gain no privileges")
+    confirm(
+        rustix::thread::no_new_privs() == Ok(true),
+        "it can gain no privileges",
+    )
 }
 
 /// Returns the workloads' environment.
 fn furnish() -> io::Result<Vec<(String, String)>> {
     // An engine passes on its own proxies, which may hold passwords, and a cluster its API's address.
     let is_the_images = |name: &str| {
-        let is_replaced =
-            ["PATH", "HOME", "USER", "LOGNAME", "HOSTNAME", "TERM", "container"].contains(&name);
-        !(is_replaced || name.to_ascii_lowercase().ends_with("_proxy") || name.starts_with("KUBERNETES_"))
+        let is_replaced = [
+            "PATH",
+            "HOME",
+            "USER",
+            "LOGNAME",
+            "HOSTNAME",
+            "TERM",
+            "container",
+        ]
+        .contains(&name);
+        !(is_replaced
+            || name.to_ascii_lowercase().ends_with("_proxy")
+            || name.starts_with("KUBERNETES_"))
     };
     let inherited = std::env::vars_os().filter_map(|(name, value)| {
-        name.to_str().zip(value.to_str()).map(|(name, value)| (name.to_owned(), value.to_owned()))
+        name.to_str()
+            .zip(value.to_str())
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
     });
-    let mut env: Vec<_> =
-        inherited.filter(|(name, value)| is_the_images(name) && !value.is_empty()).collect();
-    let (path, bin) = (std::env::var("PATH").unwrap_or(SYSTEM_PATH.into()), Path::new(SCRIPTS).join("bin"));
+    let mut env: Vec<_> = inherited
+        .filter(|(name, value)| is_the_images(name) && !value.is_empty())
+        .collect();
+    let (path, bin) = (
+        std::env::var("PATH").unwrap_or(SYSTEM_PATH.into()),
+        Path::new(SCRIPTS).join("bin"),
+    );
     fs::create_dir_all(&bin).and_then(|()| fs::create_dir_all(HOME))?;
-    if let Some(python3) =
-        std::env::split_paths(&path).map(|folder| folder.join("python3")).find(|file| file.exists())
+    if let Some(python3) = std::env::split_paths(&path)
+        .map(|folder| folder.join("python3"))
+        .find(|file| file.exists())
     {
         symlink(python3, bin.join("python"))?;
     }
@@ -141,34 +187,57 @@ fn furnish() -> io::Result<Vec<(String, String)>> {
         crate::rootfs::git_identity() + "[safe]\n\tdirectory = *\n",
     )?;
     let path = format!("{path}:{}", bin.display());
-    let own = [("PATH", &*path), ("HOME", HOME), ("USER", USER), ("LOGNAME", USER)];
+    let own = [
+        ("PATH", &*path),
+        ("HOME", HOME),
+        ("USER", USER),
+        ("LOGNAME", USER),
+    ];
     env.extend(own.map(|(name, value)| (name.into(), value.into())));
     Ok(env)
 }
 
 /// Adds our own walls inside the engine's. Returns Landlock's ABI, if the container may use it.
 fn seal(wanted: &Wanted, processes: &Census) -> Result<Option<u32>, Refusal> {
-    let nothing = File::options().read(true).write(true).open("/dev/null").step("open /dev/null")?;
+    let nothing = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/null")
+        .step("open /dev/null")?;
     rustix::stdio::dup2_stdin(&nothing)
         .and_then(|()| rustix::stdio::dup2_stdout(&nothing))
         .step("hide the channel")?;
-    (1..=libc::SIGSYS).filter(|signal| *signal != libc::SIGPIPE).for_each(signals::restore_default);
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the guest's memory")?;
+    (1..=libc::SIGSYS)
+        .filter(|signal| *signal != libc::SIGPIPE)
+        .for_each(signals::restore_default);
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
+        .step("hide the guest's memory")?;
     confirm(
         rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable),
         "the guest's memory is private",
     )?;
     // Only a granted folder could hold another's socket, and an engine's filter may deny the question.
-    let abi = sys::landlock_abi().unwrap_or(None).filter(|_| !wanted.binds.is_empty());
-    abi.map(|abi| landlock::enforce(abi, wanted.private_network, processes.folder(), Default::default()))
-        .transpose()
-        .step("apply Landlock")?;
+    let abi = sys::landlock_abi()
+        .unwrap_or(None)
+        .filter(|_| !wanted.binds.is_empty());
+    abi.map(|abi| {
+        landlock::enforce(
+            abi,
+            wanted.private_network,
+            processes.folder(),
+            Default::default(),
+        )
+    })
+    .transpose()
+    .step("apply Landlock")?;
     let options = seccomp::Options {
         allow_list: wanted.allow_list,
         deny_setid_bits: wanted.binds.iter().any(|bind| bind.writable),
         deny_reserving: wanted.measured,
         ..seccomp::Options::default()
     };
-    seccomp::Filter::compile(options).install().step("install the system-call filter")?;
+    seccomp::Filter::compile(options)
+        .install()
+        .step("install the system-call filter")?;
     confirm(seccomp::is_in_force(), "the system-call filter is in force").map(|()| abi)
 }

@@ -34,14 +34,28 @@ struct Group {
 
 impl Group {
     fn of(controller: &str) -> Option<Self> {
-        let (top, own) =
-            (Path::new("/sys/fs/cgroup"), fs::read_to_string("/proc/self/cgroup").unwrap_or_default());
-        let v2_path = own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-        let candidates = [(top.join(controller), false), (top.join(v2_path), true), (top.into(), true)];
+        let (top, own) = (
+            Path::new("/sys/fs/cgroup"),
+            fs::read_to_string("/proc/self/cgroup").unwrap_or_default(),
+        );
+        let v2_path = own
+            .lines()
+            .find_map(|line| line.strip_prefix("0::/"))
+            .unwrap_or_default();
+        let candidates = [
+            (top.join(controller), false),
+            (top.join(v2_path), true),
+            (top.into(), true),
+        ];
         candidates
             .into_iter()
             .map(|(folder, is_v2)| Self { folder, is_v2 })
-            .find(|group| group.text("cgroup.procs").lines().any(|member| member == "1"))
+            .find(|group| {
+                group
+                    .text("cgroup.procs")
+                    .lines()
+                    .any(|member| member == "1")
+            })
     }
 
     fn text(&self, file: &str) -> String {
@@ -56,35 +70,73 @@ impl Group {
     }
 
     fn limit(&self, most: u64) -> Limit {
-        Limit { most, by: format!("cgroup v{}", 1 + u8::from(self.is_v2)) }
+        Limit {
+            most,
+            by: format!("cgroup v{}", 1 + u8::from(self.is_v2)),
+        }
     }
 }
 
 pub(super) fn memory(caveats: &mut Vec<String>) -> (Option<Limit>, Option<MemoryKills>) {
-    let (group, machine) = (Group::of("memory"), fs::read_to_string("/proc/meminfo").unwrap_or_default());
+    let (group, machine) = (
+        Group::of("memory"),
+        fs::read_to_string("/proc/meminfo").unwrap_or_default(),
+    );
     let of_machine = |key| sys::number(&machine, key).map(|kilobytes| kilobytes << 10);
     // gVisor and virtual machines are given just the memory that they may use.
-    let whole = of_machine("MemTotal:").map(|most| Limit { most, by: "its kernel's whole memory".into() });
-    let own = group
-        .as_ref()
-        .and_then(|group| Some(group.limit(*group.numbers("memory.limit_in_bytes", "memory.max").first()?)));
+    let whole = of_machine("MemTotal:").map(|most| Limit {
+        most,
+        by: "its kernel's whole memory".into(),
+    });
+    let own = group.as_ref().and_then(|group| {
+        Some(
+            group.limit(
+                *group
+                    .numbers("memory.limit_in_bytes", "memory.max")
+                    .first()?,
+            ),
+        )
+    });
     let limit = own.into_iter().chain(whole).min_by_key(|limit| limit.most);
-    let Some(group) = group else { return (limit, None) };
-    let with_swap = group.numbers("memory.memsw.limit_in_bytes", "memory.swap.max").first().copied();
-    let no_swap = if group.is_v2 { Some(0) } else { limit.as_ref().map(|limit| limit.most) };
+    let Some(group) = group else {
+        return (limit, None);
+    };
+    let with_swap = group
+        .numbers("memory.memsw.limit_in_bytes", "memory.swap.max")
+        .first()
+        .copied();
+    let no_swap = if group.is_v2 {
+        Some(0)
+    } else {
+        limit.as_ref().map(|limit| limit.most)
+    };
     if of_machine("SwapTotal:") > Some(0) && with_swap != no_swap {
         caveats.push("the memory limit does not count swap".into());
     }
-    let counts =
-        File::open(group.folder.join(if group.is_v2 { "memory.events" } else { "memory.oom_control" }));
-    (limit, counts.into_iter().next().map(|counts| MemoryKills { counts: counts.into(), seen: 0 }))
+    let counts = File::open(group.folder.join(if group.is_v2 {
+        "memory.events"
+    } else {
+        "memory.oom_control"
+    }));
+    (
+        limit,
+        counts.into_iter().next().map(|counts| MemoryKills {
+            counts: counts.into(),
+            seen: 0,
+        }),
+    )
 }
 
 pub(super) fn cpu() -> Option<Limit> {
     let group = Group::of("cpu")?;
-    let numbers =
-        [group.numbers("cpu.cfs_quota_us", "cpu.max"), group.numbers("cpu.cfs_period_us", "")].concat();
-    let [quota, period] = numbers[..] else { return None };
+    let numbers = [
+        group.numbers("cpu.cfs_quota_us", "cpu.max"),
+        group.numbers("cpu.cfs_period_us", ""),
+    ]
+    .concat();
+    let [quota, period] = numbers[..] else {
+        return None;
+    };
     Some(group.limit(quota.saturating_mul(1000).checked_div(period)?))
 }
 
@@ -95,18 +147,34 @@ pub(super) fn pids(most: u64) -> Result<Option<Limit>, Refusal> {
     if let Some(own) = own.filter(|own| own.most <= most) {
         return Ok(Some(own));
     }
-    let bounds = Bounds { most_tasks: Some(most), ..Bounds::default() };
+    let bounds = Bounds {
+        most_tasks: Some(most),
+        ..Bounds::default()
+    };
     bounds.set().step("limit processes")?;
     bounds.confirm()?;
-    Ok(rlimit_is_enforced().step("try the process limit")?.then(|| Limit { most, by: "RLIMIT_NPROC".into() }))
+    Ok(rlimit_is_enforced()
+        .step("try the process limit")?
+        .then(|| Limit {
+            most,
+            by: "RLIMIT_NPROC".into(),
+        }))
 }
 
 fn rlimit_is_enforced() -> io::Result<bool> {
     let usual = rustix::process::getrlimit(Resource::Nproc);
-    rustix::process::setrlimit(Resource::Nproc, Rlimit { current: Some(1), ..usual })?;
+    rustix::process::setrlimit(
+        Resource::Nproc,
+        Rlimit {
+            current: Some(1),
+            ..usual
+        },
+    )?;
     let refused = match sys::fork(0, None) {
         Ok(None) => sys::exit(0),
-        Ok(Some(child)) => rustix::process::waitpid(Some(child), WaitOptions::empty()).map(|_| false)?,
+        Ok(Some(child)) => {
+            rustix::process::waitpid(Some(child), WaitOptions::empty()).map(|_| false)?
+        }
         Err(error) => error.raw_os_error() == Some(libc::EAGAIN),
     };
     Ok(rustix::process::setrlimit(Resource::Nproc, usual).map(|()| refused)?)

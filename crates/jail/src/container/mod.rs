@@ -97,21 +97,32 @@ pub struct Limit {
 impl Kernel {
     /// What cannot be read is left empty, and so equals nothing of another kernel's.
     pub fn seen_from_here() -> Self {
-        let link = |name: &str| std::fs::read_link(format!("/proc/self/ns/{name}")).unwrap_or_default();
+        let link =
+            |name: &str| std::fs::read_link(format!("/proc/self/ns/{name}")).unwrap_or_default();
         let namespace = |name: &str| (name.to_owned(), link(name).to_string_lossy().into_owned());
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        Self { boot, namespaces: ["ipc", "net"].map(namespace).into() }
+        Self {
+            boot,
+            namespaces: ["ipc", "net"].map(namespace).into(),
+        }
     }
 
     fn shares(&self, other: &Self, namespace: &str) -> bool {
         self.boot == other.boot
-            && self.namespaces.iter().any(|own| own.0 == namespace && other.namespaces.contains(own))
+            && self
+                .namespaces
+                .iter()
+                .any(|own| own.0 == namespace && other.namespaces.contains(own))
     }
 }
 
 fn confirm(holds: bool, fact: impl std::fmt::Display) -> Result<(), Refusal> {
-    let remedy =
-        "check the engine's or the cluster's defaults, which have overridden what shutfast asked for";
-    let refuse = || Refusal::unavailable(format_args!("could not confirm from inside that {fact}"), remedy);
+    let remedy = "check the engine's or the cluster's defaults, which have overridden what shutfast asked for";
+    let refuse = || {
+        Refusal::unavailable(
+            format_args!("could not confirm from inside that {fact}"),
+            remedy,
+        )
+    };
     holds.then_some(()).ok_or_else(refuse)
 }

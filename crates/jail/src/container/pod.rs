@@ -44,8 +44,12 @@ fn connect(role: u8) -> io::Result<UnixStream> {
     let (address, started) = (SocketAddr::from_abstract_name(NAME)?, Instant::now());
     loop {
         match UnixStream::connect_addr(&address) {
-            Err(_) if started.elapsed() < GUEST_PATIENCE => std::thread::sleep(Duration::from_millis(20)),
-            stream => return stream.and_then(|mut stream| stream.write_all(&[role]).map(|()| stream)),
+            Err(_) if started.elapsed() < GUEST_PATIENCE => {
+                std::thread::sleep(Duration::from_millis(20))
+            }
+            stream => {
+                return stream.and_then(|mut stream| stream.write_all(&[role]).map(|()| stream));
+            }
         }
     }
 }

@@ -40,7 +40,8 @@ pub struct Staged {
 impl Staged {
     /// `random` chooses the uid.
     pub fn new(visible: &Visible, random: u32) -> Result<Self, Refusal> {
-        let number = Pid::from_raw((FIRST_NUMBER + random % NUMBERS) as i32).expect("it is above zero");
+        let number =
+            Pid::from_raw((FIRST_NUMBER + random % NUMBERS) as i32).expect("it is above zero");
         let identity = Identity::choose(number).step("choose the workload's user")?;
         let mut staged = Self {
             uid: identity.uid,
@@ -49,28 +50,51 @@ impl Staged {
             caveats: Vec::new(),
             stage: None,
         };
-        let mut sources: Vec<PathBuf> =
-            visible.grants.iter().map(|grant| grant.source.clone().into()).collect();
+        let mut sources: Vec<PathBuf> = visible
+            .grants
+            .iter()
+            .map(|grant| grant.source.clone().into())
+            .collect();
         if identity.is_separate() && !sources.is_empty() {
             let mounts = identity.open_as_owner(&visible.grants, &mut staged.caveats)?;
-            let (folder, _) =
-                staged.stage.insert(make_stage(identity.uid).step(format_args!("make {STAGES}"))?);
-            let attach = |(place, mount): (usize, OwnedFd)| attach(&mount, folder.join(place.to_string()));
-            sources =
-                mounts.into_iter().enumerate().map(attach).collect::<Result<_, _>>().step("stage a grant")?;
+            let (folder, _) = staged
+                .stage
+                .insert(make_stage(identity.uid).step(format_args!("make {STAGES}"))?);
+            let attach =
+                |(place, mount): (usize, OwnedFd)| attach(&mount, folder.join(place.to_string()));
+            sources = mounts
+                .into_iter()
+                .enumerate()
+                .map(attach)
+                .collect::<Result<_, _>>()
+                .step("stage a grant")?;
         }
         let bind = |(grant, source): (&Grant, PathBuf)| {
-            let found = rustix::fs::lstat(&source).step(format_args!("inspect {}", grant.name()))?;
+            let found =
+                rustix::fs::lstat(&source).step(format_args!("inspect {}", grant.name()))?;
             let (target, identity) = (grant.target.clone(), (found.st_dev, found.st_ino));
-            Ok(Bind { source: source.into(), target, writable: grant.writable, identity })
+            Ok(Bind {
+                source: source.into(),
+                target,
+                writable: grant.writable,
+                identity,
+            })
         };
-        staged.binds = visible.grants.iter().zip(sources).map(bind).collect::<Result<_, Refusal>>()?;
+        staged.binds = visible
+            .grants
+            .iter()
+            .zip(sources)
+            .map(bind)
+            .collect::<Result<_, Refusal>>()?;
         Ok(staged)
     }
 }
 
 fn make_stage(name: u32) -> io::Result<(PathBuf, File)> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(STAGES)?;
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(STAGES)?;
     // Held until the new stage has its own lock, so that no other launcher takes it for a stray.
     let all = File::open(STAGES)?;
     all.lock()?;
@@ -91,7 +115,13 @@ fn attach(mount: &OwnedFd, place: PathBuf) -> io::Result<PathBuf> {
         true => fs::create_dir(&place),
         false => File::create_new(&place).map(drop),
     }?;
-    rustix::mount::move_mount(mount, "", CWD, &place, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    rustix::mount::move_mount(
+        mount,
+        "",
+        CWD,
+        &place,
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )?;
     // Or taking it away would also unmount what lies beneath the grant itself.
     rustix::mount::mount_change(
         &place,
@@ -109,14 +139,22 @@ fn clear(stage: &Path) -> io::Result<()> {
             Err(Errno::INVAL) => {}
             unmounted => unmounted?,
         }
-        if place.is_dir() { fs::remove_dir(&place) } else { fs::remove_file(&place) }?;
+        if place.is_dir() {
+            fs::remove_dir(&place)
+        } else {
+            fs::remove_file(&place)
+        }?;
     }
     fs::remove_dir(stage)
 }
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        if let Some((folder, Err(error))) = self.stage.as_ref().map(|(folder, _)| (folder, clear(folder))) {
+        if let Some((folder, Err(error))) = self
+            .stage
+            .as_ref()
+            .map(|(folder, _)| (folder, clear(folder)))
+        {
             eprintln!("shutfast: could not clear {}: {error}", folder.display());
         }
     }

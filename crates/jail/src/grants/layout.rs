@@ -27,7 +27,12 @@ struct Mounts(BTreeMap<PathBuf, Mount>);
 impl Mounts {
     /// The innermost mount around `path`, with its place. Pins do not count.
     fn around<'a>(&self, path: &'a Path) -> Option<(&'a Path, &Mount)> {
-        let mount_at = |folder| self.0.get(folder).filter(|mount| !mount.is_pin).map(|mount| (folder, mount));
+        let mount_at = |folder| {
+            self.0
+                .get(folder)
+                .filter(|mount| !mount.is_pin)
+                .map(|mount| (folder, mount))
+        };
         path.ancestors().skip(1).find_map(mount_at)
     }
 
@@ -36,7 +41,14 @@ impl Mounts {
     }
 
     fn add(&mut self, target: &Path, source: &Path, writable: bool) {
-        self.0.insert(target.into(), Mount { source: source.into(), writable, is_pin: false });
+        self.0.insert(
+            target.into(),
+            Mount {
+                source: source.into(),
+                writable,
+                is_pin: false,
+            },
+        );
     }
 
     fn pin(&mut self, folder: &Path) {
@@ -63,7 +75,10 @@ impl Visible {
         visible.links.retain(|link| link.path != WORKSPACE);
         if !visible.workspace_inside.starts_with(WORKSPACE) {
             let points_to = visible.workspace_inside.clone().into();
-            visible.links.push(Link { path: WORKSPACE.into(), points_to });
+            visible.links.push(Link {
+                path: WORKSPACE.into(),
+                points_to,
+            });
         }
         Ok(visible)
     }
@@ -89,21 +104,37 @@ impl Visible {
         }
         overlays.pinned.iter().for_each(|folder| mounts.pin(folder));
 
-        let in_order = if is_engine { plain_order(&mounts) } else { with_pins_covered(&mounts) };
-        visible.grants.retain(|grant| Some(&grant.source) == self.lasting_workspace.as_ref());
+        let in_order = if is_engine {
+            plain_order(&mounts)
+        } else {
+            with_pins_covered(&mounts)
+        };
+        visible
+            .grants
+            .retain(|grant| Some(&grant.source) == self.lasting_workspace.as_ref());
         let mut at_alias = Vec::new();
         for grant in in_order {
-            let relative =
-                self.host_workspace.as_ref().and_then(|top| Path::new(&grant.target).strip_prefix(top).ok());
+            let relative = self
+                .host_workspace
+                .as_ref()
+                .and_then(|top| Path::new(&grant.target).strip_prefix(top).ok());
             let Some(relative) = relative else {
                 visible.grants.push(grant);
                 continue;
             };
             if inside == Path::new(WORKSPACE) || is_also_at_alias {
-                let target = Path::new(WORKSPACE).join(relative).components().collect::<PathBuf>();
-                at_alias.push(Grant { target: target.into(), ..grant.clone() });
+                let target = Path::new(WORKSPACE)
+                    .join(relative)
+                    .components()
+                    .collect::<PathBuf>();
+                at_alias.push(Grant {
+                    target: target.into(),
+                    ..grant.clone()
+                });
             }
-            if inside != Path::new(WORKSPACE) || self.is_granted_beside_workspace(grant.target.as_ref()) {
+            if inside != Path::new(WORKSPACE)
+                || self.is_granted_beside_workspace(grant.target.as_ref())
+            {
                 visible.grants.push(grant);
             }
         }
@@ -131,14 +162,21 @@ impl Visible {
         };
         let name = quoted(&real.to_string_lossy());
         if real.starts_with(alias) && overlays.needs_real_path {
-            caveats.push(format!("{name} lies beneath {WORKSPACE}, so that name does not lead to it"));
+            caveats.push(format!(
+                "{name} lies beneath {WORKSPACE}, so that name does not lead to it"
+            ));
             return real.clone();
         }
         let mut sources = self.grants.iter().map(|grant| Path::new(&grant.source));
         let is_alias_taken = sources.any(|source| source.starts_with(alias));
-        if is_alias_taken || PRIVATE_FOLDERS.iter().any(|own| Path::new(own).starts_with(real)) {
-            caveats
-                .push(format!("{name} cannot have its own name in the sandbox, and is seen as {WORKSPACE}"));
+        if is_alias_taken
+            || PRIVATE_FOLDERS
+                .iter()
+                .any(|own| Path::new(own).starts_with(real))
+        {
+            caveats.push(format!(
+                "{name} cannot have its own name in the sandbox, and is seen as {WORKSPACE}"
+            ));
             return alias.into();
         }
         real.clone()
@@ -147,7 +185,10 @@ impl Visible {
     /// Whether a path in the workspace is also in a grant that keeps its own place.
     fn is_granted_beside_workspace(&self, path: &Path) -> bool {
         let others = self.grants.iter().filter(|grant| grant.target != WORKSPACE);
-        !path.starts_with(WORKSPACE) && others.into_iter().any(|grant| path.starts_with(&grant.source))
+        !path.starts_with(WORKSPACE)
+            && others
+                .into_iter()
+                .any(|grant| path.starts_with(&grant.source))
     }
 
     fn required_mounts(&self, overlays: &Overlays) -> Mounts {
@@ -168,9 +209,16 @@ impl Visible {
         for stand_in in &overlays.stand_ins {
             mounts.add(&stand_in.target, &stand_in.source, false);
         }
-        let places: Vec<_> = mounts.0.iter().map(|(path, mount)| (path.clone(), mount.writable)).collect();
+        let places: Vec<_> = mounts
+            .0
+            .iter()
+            .map(|(path, mount)| (path.clone(), mount.writable))
+            .collect();
         for (path, writable) in places {
-            let is_in_protected = overlays.protected.iter().any(|protected| path.starts_with(protected));
+            let is_in_protected = overlays
+                .protected
+                .iter()
+                .any(|protected| path.starts_with(protected));
             let is_workspace = Some(&path) == self.host_workspace.as_ref();
             if !writable {
                 mounts.pin_folders_above(&path);
@@ -184,11 +232,19 @@ impl Visible {
 }
 
 fn grant(target: &Path, mount: &Mount) -> Grant {
-    Grant { source: mount.source.clone().into(), target: target.into(), writable: mount.writable }
+    Grant {
+        source: mount.source.clone().into(),
+        target: target.into(),
+        writable: mount.writable,
+    }
 }
 
 fn plain_order(mounts: &Mounts) -> Vec<Grant> {
-    mounts.0.iter().map(|(target, mount)| grant(target, mount)).collect()
+    mounts
+        .0
+        .iter()
+        .map(|(target, mount)| grant(target, mount))
+        .collect()
 }
 
 /// A folder cannot be renamed while it is a mount point, even of a mount that another covers. So each writable
@@ -197,9 +253,17 @@ fn with_pins_covered(mounts: &Mounts) -> Vec<Grant> {
     let mut grants = Vec::new();
     for (target, mount) in mounts.0.iter().filter(|(_, mount)| !mount.is_pin) {
         let is_its_pin = |(path, inner): &(&PathBuf, &Mount)| {
-            inner.is_pin && mounts.around(path).is_some_and(|(outer, _)| outer == target)
+            inner.is_pin
+                && mounts
+                    .around(path)
+                    .is_some_and(|(outer, _)| outer == target)
         };
-        let pins: Vec<_> = mounts.0.iter().filter(is_its_pin).filter(|_| mount.writable).collect();
+        let pins: Vec<_> = mounts
+            .0
+            .iter()
+            .filter(is_its_pin)
+            .filter(|_| mount.writable)
+            .collect();
         if !pins.is_empty() {
             grants.push(grant(target, mount));
             grants.extend(pins.into_iter().map(|(path, pin)| grant(path, pin)));

@@ -56,19 +56,35 @@ enum Role {
 
 impl Visible {
     /// `implicit` are an interpreter's folders. No grant may overlap a path in `private`.
-    pub fn resolve(policy: &Policy, implicit: &[PathBuf], private: &[PathBuf]) -> Result<Self, Refusal> {
+    pub fn resolve(
+        policy: &Policy,
+        implicit: &[PathBuf],
+        private: &[PathBuf],
+    ) -> Result<Self, Refusal> {
         let given = (policy.workspace.iter().map(|path| (path, Role::Workspace)))
             .chain(policy.write.iter().map(|path| (path, Role::Write)))
             .chain(policy.read.iter().map(|path| (path, Role::Read)))
             .chain(implicit.iter().map(|path| (path, Role::Implicit)));
         if given.clone().count() > MOST_GRANTS {
             let message = format!("the granted paths need more than {MOST_GRANTS} mounts");
-            return Err(Refusal::new(Code::TooLarge, message, "grant a folder that holds several of them"));
+            return Err(Refusal::new(
+                Code::TooLarge,
+                message,
+                "grant a folder that holds several of them",
+            ));
         }
-        let named = given.map(|(path, role)| Named::resolve(path, role)).collect::<Result<Vec<_>, _>>()?;
-        let writable: Vec<&Path> =
-            named.iter().filter(|path| path.writable()).map(|path| &*path.trail.real).collect();
-        let mut visible = Self { writable: writable.iter().map(Into::into).collect(), ..Self::default() };
+        let named = given
+            .map(|(path, role)| Named::resolve(path, role))
+            .collect::<Result<Vec<_>, _>>()?;
+        let writable: Vec<&Path> = named
+            .iter()
+            .filter(|path| path.writable())
+            .map(|path| &*path.trail.real)
+            .collect();
+        let mut visible = Self {
+            writable: writable.iter().map(Into::into).collect(),
+            ..Self::default()
+        };
         for path in &named {
             path.check(&writable, private)?;
             visible.add(path);
@@ -79,13 +95,26 @@ impl Visible {
 
     /// Adds the workspace that a server keeps for a sandbox. The path must be free of symbolic links.
     pub fn with_lasting_workspace(mut self, folder: &Path) -> Self {
-        self.grants.insert(0, Grant { source: folder.into(), target: WORKSPACE.into(), writable: true });
-        Self { lasting_workspace: Some(folder.into()), ..self }
+        self.grants.insert(
+            0,
+            Grant {
+                source: folder.into(),
+                target: WORKSPACE.into(),
+                writable: true,
+            },
+        );
+        Self {
+            lasting_workspace: Some(folder.into()),
+            ..self
+        }
     }
 
     /// The host folder that is the workspace, if one is.
     pub(crate) fn workspace(&self) -> Option<&Path> {
-        self.grants.iter().find(|grant| grant.target == WORKSPACE).map(|grant| Path::new(&grant.source))
+        self.grants
+            .iter()
+            .find(|grant| grant.target == WORKSPACE)
+            .map(|grant| Path::new(&grant.source))
     }
 
     /// Read grants inside a writable one, and whether the operator named each. Only a mount can protect them.
@@ -94,12 +123,16 @@ impl Visible {
             let mut writable = self.grants.iter().filter(|grant| grant.writable);
             writable.any(|outer| path.starts_with(&outer.source) && path != outer.source)
         };
-        self.reads.iter().map(|(path, asked)| (&**path, *asked)).filter(move |(path, _)| is_nested(path))
+        self.reads
+            .iter()
+            .map(|(path, asked)| (&**path, *asked))
+            .filter(move |(path, _)| is_nested(path))
     }
 
     /// For a back end with no mounts: these read grants are put back after each run, and need no mount.
     pub fn without_reads_in(mut self, protected: &[PathBuf]) -> Self {
-        self.reads.retain(|(path, _)| !protected.iter().any(|folder| path.starts_with(folder)));
+        self.reads
+            .retain(|(path, _)| !protected.iter().any(|folder| path.starts_with(folder)));
         self
     }
 
@@ -109,42 +142,69 @@ impl Visible {
                 self.links.push(link.clone());
             }
         }
-        let target = if path.role == Role::Workspace { Path::new(WORKSPACE) } else { &path.trail.real };
+        let target = if path.role == Role::Workspace {
+            Path::new(WORKSPACE)
+        } else {
+            &path.trail.real
+        };
         if path.role == Role::Workspace {
             self.host_workspace = Some(path.trail.real.clone());
         }
-        let in_place = || self.grants.iter().filter(|grant| grant.source == grant.target);
+        let in_place = || {
+            self.grants
+                .iter()
+                .filter(|grant| grant.source == grant.target)
+        };
         let shown = match path.role {
             Role::Implicit => {
                 in_place().any(|grant| target.starts_with(&grant.target))
-                    || SYSTEM_FOLDERS.iter().any(|folder| target.starts_with(folder))
+                    || SYSTEM_FOLDERS
+                        .iter()
+                        .any(|folder| target.starts_with(folder))
             }
             // Writable grants come first, so a path that is named both ways is writable.
             _ => in_place().any(|grant| target == grant.target),
         };
         if !shown {
             let (source, target) = (path.trail.real.clone().into(), target.into());
-            let list = if path.writable() { &mut self.listed.write } else { &mut self.listed.read };
+            let list = if path.writable() {
+                &mut self.listed.write
+            } else {
+                &mut self.listed.read
+            };
             list.push(path.trail.real.to_string_lossy().into_owned());
-            self.grants.push(Grant { source, target, writable: path.writable() });
-            self.reads.extend((!path.writable()).then(|| (path.trail.real.clone(), path.role == Role::Read)));
+            self.grants.push(Grant {
+                source,
+                target,
+                writable: path.writable(),
+            });
+            self.reads.extend(
+                (!path.writable()).then(|| (path.trail.real.clone(), path.role == Role::Read)),
+            );
         }
     }
 }
 
 impl<'a> Named<'a> {
     fn resolve(given: &'a Path, role: Role) -> Result<Self, Refusal> {
-        let trail =
-            Trail::follow(given).and_then(|trail| match role == Role::Workspace && !trail.real.is_dir() {
+        let trail = Trail::follow(given).and_then(|trail| {
+            match role == Role::Workspace && !trail.real.is_dir() {
                 true => Err(io::ErrorKind::NotADirectory.into()),
                 false => Ok(trail),
-            });
+            }
+        });
         match trail {
             Ok(trail) => Ok(Self { given, trail, role }),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(role.refuse(given, "does not exist", "create it first, or correct the path"))
-            }
-            Err(error) => Err(role.refuse(given, &format!("cannot be used: {error}"), "correct the path")),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(role.refuse(
+                given,
+                "does not exist",
+                "create it first, or correct the path",
+            )),
+            Err(error) => Err(role.refuse(
+                given,
+                &format!("cannot be used: {error}"),
+                "correct the path",
+            )),
         }
     }
 
@@ -160,11 +220,20 @@ impl<'a> Named<'a> {
         let (given, real) = (quoted(&self.given.to_string_lossy()), &self.trail.real);
         let named_by_link =
             self.role != Role::Implicit && !self.trail.links.is_empty() && self.given.is_symlink();
-        let setgid = self.writable() && real.metadata().is_ok_and(|found| found.mode() & libc::S_ISGID != 0);
+        let setgid = self.writable()
+            && real
+                .metadata()
+                .is_ok_and(|found| found.mode() & libc::S_ISGID != 0);
         let caveats = [
-            named_by_link
-                .then(|| format!("{given} is a link, so the grant is {}", quoted(&real.to_string_lossy()))),
-            setgid.then(|| format!("{given} is setgid: a chmod that keeps that bit fails, as in `cp -a`")),
+            named_by_link.then(|| {
+                format!(
+                    "{given} is a link, so the grant is {}",
+                    quoted(&real.to_string_lossy())
+                )
+            }),
+            setgid.then(|| {
+                format!("{given} is setgid: a chmod that keeps that bit fails, as in `cp -a`")
+            }),
             (self.role == Role::Read && real == Path::new("/tmp"))
                 .then(|| "the host's /tmp covers the sandbox's, read-only".into()),
         ];
@@ -173,7 +242,9 @@ impl<'a> Named<'a> {
 
     fn check(&self, writable: &[&Path], private: &[PathBuf]) -> Result<(), Refusal> {
         let real = &self.trail.real;
-        let shared_memory = real.parent().is_some_and(|parent| parent.starts_with("/dev/shm"));
+        let shared_memory = real
+            .parent()
+            .is_some_and(|parent| parent.starts_with("/dev/shm"));
         if real.parent().is_none()
             || real.starts_with("/proc")
             || (real.starts_with("/dev") && !shared_memory)
@@ -182,12 +253,17 @@ impl<'a> Named<'a> {
             let cause = "would open the host's kernel or devices to the workload";
             return Err(self.refuse(cause, "grant only the folders that hold the data"));
         }
-        let covered = [HOME, SCRIPTS].into_iter().find(|own| Path::new(own).starts_with(real));
+        let covered = [HOME, SCRIPTS]
+            .into_iter()
+            .find(|own| Path::new(own).starts_with(real));
         if let Some(own) = covered.filter(|_| self.role != Role::Workspace) {
             let cause = format!("would cover the sandbox's own {own}");
             return Err(self.refuse(&cause, "grant a folder beneath it"));
         }
-        if let Some(path) = private.iter().find(|path| path.starts_with(real) || real.starts_with(path)) {
+        if let Some(path) = private
+            .iter()
+            .find(|path| path.starts_with(real) || real.starts_with(path))
+        {
             let cause = format!(
                 "overlaps {}, which holds a secret or controls sandboxes",
                 quoted(&path.to_string_lossy())
@@ -202,7 +278,10 @@ impl<'a> Named<'a> {
                 "leads out of a writable folder through the link {}",
                 quoted(&link.to_string_lossy())
             );
-            return Err(self.refuse(&cause, "check where the link points, and name that path instead"));
+            return Err(self.refuse(
+                &cause,
+                "check where the link points, and name that path instead",
+            ));
         }
         Ok(())
     }
@@ -216,7 +295,10 @@ impl Role {
             Self::Read => "the readable path",
             Self::Implicit => "the interpreter's folder",
         };
-        Refusal::invalid(format!("{noun} {} {cause}", quoted(&given.to_string_lossy())), remedy)
+        Refusal::invalid(
+            format!("{noun} {} {cause}", quoted(&given.to_string_lossy())),
+            remedy,
+        )
     }
 }
 
@@ -224,7 +306,13 @@ impl Grant {
     /// A link swapped in since the source was resolved is an error.
     pub(crate) fn open_source(&self) -> io::Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
-        Ok(rustix::fs::openat2(CWD, &self.source, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+        Ok(rustix::fs::openat2(
+            CWD,
+            &self.source,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        )?)
     }
 
     /// A detached copy of the mounts at the source.
@@ -238,7 +326,11 @@ impl Grant {
     }
 
     pub(crate) fn attributes(&self) -> u64 {
-        let read_only = if self.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
+        let read_only = if self.writable {
+            0
+        } else {
+            libc::MOUNT_ATTR_RDONLY
+        };
         libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | read_only
     }
 

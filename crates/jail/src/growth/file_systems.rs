@@ -37,7 +37,10 @@ pub(super) struct Sample {
 
 impl FileSystems {
     pub fn holding(grants: &[PathBuf]) -> io::Result<Self> {
-        let mut file_systems = Self { by_device: HashMap::new(), counts_writes: true };
+        let mut file_systems = Self {
+            by_device: HashMap::new(),
+            counts_writes: true,
+        };
         for grant in grants {
             file_systems.add(grant)?;
         }
@@ -59,8 +62,11 @@ impl FileSystems {
         let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let device = rustix::fs::fstat(&handle)?.st_dev;
         let used = used(&rustix::fs::fstatvfs(&handle)?);
-        self.counts_writes &= COUNTING_TYPES.contains(&(rustix::fs::fstatfs(&handle)?.f_type as u32));
-        self.by_device.entry(device).or_insert(FileSystem { handle, used });
+        self.counts_writes &=
+            COUNTING_TYPES.contains(&(rustix::fs::fstatfs(&handle)?.f_type as u32));
+        self.by_device
+            .entry(device)
+            .or_insert(FileSystem { handle, used });
         Ok(())
     }
 
@@ -69,7 +75,11 @@ impl FileSystems {
     }
 
     pub fn sample(&mut self) -> io::Result<Sample> {
-        let mut sample = Sample { gained: 0, freed: 0, headroom: i64::MAX };
+        let mut sample = Sample {
+            gained: 0,
+            freed: 0,
+            headroom: i64::MAX,
+        };
         for file_system in self.by_device.values_mut() {
             let status = rustix::fs::fstatvfs(&file_system.handle)?;
             let used = used(&status);
@@ -86,7 +96,10 @@ impl FileSystems {
 
 /// The bytes in blocks, and what the files count as however empty they are.
 fn used(status: &StatVfs) -> [u64; 2] {
-    let bytes = status.f_blocks.saturating_sub(status.f_bfree).saturating_mul(status.f_frsize);
+    let bytes = status
+        .f_blocks
+        .saturating_sub(status.f_bfree)
+        .saturating_mul(status.f_frsize);
     let files = status.f_files.saturating_sub(status.f_ffree);
     [bytes, files.saturating_mul(MIN_FILE_BYTES)]
 }
@@ -101,7 +114,17 @@ fn headroom(status: &StatVfs) -> i64 {
         i64::try_from(spare * i128::from(unit)).unwrap_or(i64::MAX)
     };
     let block = status.f_frsize.max(1);
-    let by_blocks = above_reserve(status.f_bavail, status.f_blocks, RESERVE_BYTES / block, block);
-    let by_files = above_reserve(status.f_favail, status.f_files, RESERVE_FILES, MIN_FILE_BYTES);
+    let by_blocks = above_reserve(
+        status.f_bavail,
+        status.f_blocks,
+        RESERVE_BYTES / block,
+        block,
+    );
+    let by_files = above_reserve(
+        status.f_favail,
+        status.f_files,
+        RESERVE_FILES,
+        MIN_FILE_BYTES,
+    );
     by_blocks.min(by_files)
 }

@@ -31,7 +31,10 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub fn new(recent_since: Timestamp) -> Self {
-        Self { recent_since, ..Self::default() }
+        Self {
+            recent_since,
+            ..Self::default()
+        }
     }
 
     pub fn has(&self, id: FileId) -> bool {
@@ -64,7 +67,9 @@ impl Ledger {
     /// Takes the unexplained files to have grown by `bytes` in all, as far as their sizes allow.
     pub fn attribute(&mut self, mut bytes: u64) {
         for (id, changed_at) in std::mem::take(&mut self.unexplained) {
-            let Some(entry) = self.entries.get_mut(&id) else { continue };
+            let Some(entry) = self.entries.get_mut(&id) else {
+                continue;
+            };
             let share = entry.size.min(bytes);
             entry.added = share;
             bytes -= share;

@@ -132,7 +132,11 @@ impl GrantMeter {
             is_written_complete: false,
             net_growth: 0,
             headroom,
-            reserve_mark: ReserveMark { time: file_clock(), headroom: headroom.min(0), written: 0 },
+            reserve_mark: ReserveMark {
+                time: file_clock(),
+                headroom: headroom.min(0),
+                written: 0,
+            },
             ledger: Ledger::default(),
             scan: None,
             totals_at_scan: Totals::default(),
@@ -177,12 +181,23 @@ impl GrantMeter {
             return Ok(());
         }
         self.timeline.note_active();
-        self.totals.changed = self.totals.changed.saturating_add(sample.gained).saturating_add(sample.freed);
-        self.net_growth = self.net_growth.saturating_add(sample.gained).saturating_sub(sample.freed);
+        self.totals.changed = self
+            .totals
+            .changed
+            .saturating_add(sample.gained)
+            .saturating_add(sample.freed);
+        self.net_growth = self
+            .net_growth
+            .saturating_add(sample.gained)
+            .saturating_sub(sample.freed);
         let written = inside.map(Meter::written).transpose()?.flatten();
         self.is_written_complete = written.is_some() && self.file_systems.counts_writes;
         if let Some(written) = written {
-            let bytes = if self.is_written_complete { written.to_storage } else { written.anywhere };
+            let bytes = if self.is_written_complete {
+                written.to_storage
+            } else {
+                written.anywhere
+            };
             self.totals.written = self.totals.written.max(bytes);
         }
         if self.headroom >= self.reserve_mark.headroom {
@@ -207,7 +222,11 @@ impl GrantMeter {
 
     fn move_reserve_mark(&mut self) {
         let headroom = self.headroom.min(0);
-        self.reserve_mark = ReserveMark { time: file_clock(), headroom, written: self.totals.written };
+        self.reserve_mark = ReserveMark {
+            time: file_clock(),
+            headroom,
+            written: self.totals.written,
+        };
     }
 
     fn is_reserve_shrinking(&self) -> bool {
@@ -219,7 +238,9 @@ impl GrantMeter {
         if !self.is_reserve_shrinking() {
             return Ok(false);
         }
-        let Some(inside) = inside else { return Ok(true) };
+        let Some(inside) = inside else {
+            return Ok(true);
+        };
         Ok(self.totals.written > self.reserve_mark.written + SLACK
             || inside.has_undumpable_workload()?
             || inside.has_workload_ignoring_children()?)
@@ -231,7 +252,11 @@ impl GrantMeter {
     }
 
     fn private_share(&self, private: PrivateUse) -> u64 {
-        if self.is_limit_shared { private.bytes } else { 0 }
+        if self.is_limit_shared {
+            private.bytes
+        } else {
+            0
+        }
     }
 
     /// The most that the sandbox can have added, as far as the cheap totals tell.
@@ -264,10 +289,19 @@ impl GrantMeter {
     }
 
     /// A walk sees each file once. Through a long one, the files that are being written are looked at again.
-    fn open_files_overtake_scan(&mut self, inside: Option<&Meter>, private: PrivateUse) -> io::Result<bool> {
-        let is_waiting = self.scan.as_ref().is_some_and(|progress| !progress.has_reported);
+    fn open_files_overtake_scan(
+        &mut self,
+        inside: Option<&Meter>,
+        private: PrivateUse,
+    ) -> io::Result<bool> {
+        let is_waiting = self
+            .scan
+            .as_ref()
+            .is_some_and(|progress| !progress.has_reported);
         let has_written = self.totals.written > self.totals_at_scan.written + SLACK;
-        let Some(inside) = inside.filter(|_| is_waiting && has_written) else { return Ok(false) };
+        let Some(inside) = inside.filter(|_| is_waiting && has_written) else {
+            return Ok(false);
+        };
         let mut open = Ledger::default();
         inside.as_workload(|| self.record_open_files(inside, private, &mut open))?;
         let is_over_limit = open.added > self.room(private);
@@ -278,10 +312,18 @@ impl GrantMeter {
     }
 
     fn limit_reached(&self) -> Check {
-        if self.is_limit_shared { Check::OutOfDisk } else { Check::OutOfGrantAllowance }
+        if self.is_limit_shared {
+            Check::OutOfDisk
+        } else {
+            Check::OutOfGrantAllowance
+        }
     }
 
-    fn check_after_job(&mut self, inside: Option<&Meter>, private: PrivateUse) -> io::Result<Option<Check>> {
+    fn check_after_job(
+        &mut self,
+        inside: Option<&Meter>,
+        private: PrivateUse,
+    ) -> io::Result<Option<Check>> {
         let earlier = self.advance_scan(None, private)?;
         let wrote_much = self.totals.written - self.written_at_final_scan > self.room(private);
         // The job may have made room for the upload that follows it.
@@ -303,7 +345,8 @@ impl GrantMeter {
         let mut met_undumpable = false;
         let mut is_written_complete = self.is_written_complete;
         if let Some(inside) = inside {
-            met_mapped_file = inside.as_workload(|| self.record_open_files(inside, private, &mut ledger))?;
+            met_mapped_file =
+                inside.as_workload(|| self.record_open_files(inside, private, &mut ledger))?;
             met_undumpable = inside.has_undumpable_workload()?;
             is_written_complete &= !met_undumpable && !inside.has_workload_ignoring_children()?;
         }
@@ -343,13 +386,25 @@ impl GrantMeter {
             }
             mapped.extend(hidden_is_empty(open_files::nameless_mappings(proc, &task))?);
         }
-        Ok(mapped.iter().any(|mapping| devices.contains(&mapping.file.0) && !ledger.has(mapping.file)))
+        Ok(mapped
+            .iter()
+            .any(|mapping| devices.contains(&mapping.file.0) && !ledger.has(mapping.file)))
     }
 
-    fn advance_scan(&mut self, deadline: Option<Instant>, private: PrivateUse) -> io::Result<Option<Check>> {
-        let Some(mut progress) = self.scan.take() else { return Ok(None) };
+    fn advance_scan(
+        &mut self,
+        deadline: Option<Instant>,
+        private: PrivateUse,
+    ) -> io::Result<Option<Check>> {
+        let Some(mut progress) = self.scan.take() else {
+            return Ok(None);
+        };
         let started = Instant::now();
-        let context = Context { grants: &self.handles, previous: &self.ledger, timeline: &self.timeline };
+        let context = Context {
+            grants: &self.handles,
+            previous: &self.ledger,
+            timeline: &self.timeline,
+        };
         let is_complete = progress.scan.advance(&context, deadline)?;
         progress.cost += started.elapsed();
         if is_complete {
@@ -379,7 +434,11 @@ impl GrantMeter {
         let elsewhere = if private.is_on_host { private.bytes } else { 0 };
         let by_growth = self.net_growth.saturating_sub(elsewhere);
         let written = self.totals.written.saturating_sub(elsewhere);
-        let by_both = if progress.is_written_complete { by_growth.min(written) } else { by_growth };
+        let by_both = if progress.is_written_complete {
+            by_growth.min(written)
+        } else {
+            by_growth
+        };
         let ledger = &mut progress.scan.ledger;
         ledger.attribute(by_both.saturating_sub(ledger.added));
         // Empty files take no writes, so only the growth bounds a closed folder.
@@ -431,15 +490,19 @@ impl ContainerGrantMeter {
 
     /// `guest` is the host's id for the container's first process, if the host can see its processes.
     pub fn new(policy: &Policy, visible: &Visible, guest: Option<i32>) -> io::Result<Option<Self>> {
-        let Some(grants) = GrantMeter::new(policy, visible)? else { return Ok(None) };
+        let Some(grants) = GrantMeter::new(policy, visible)? else {
+            return Ok(None);
+        };
         let inside = guest.map(Meter::of_container).transpose()?;
         Ok(Some(Self { grants, inside }))
     }
 
     /// `workspace_bytes` is what a lasting workspace holds, if the container has one.
     pub fn check(&mut self, occasion: Occasion, workspace_bytes: Option<u64>) -> io::Result<Check> {
-        let private =
-            PrivateUse { bytes: workspace_bytes.unwrap_or(0), is_on_host: workspace_bytes.is_some() };
+        let private = PrivateUse {
+            bytes: workspace_bytes.unwrap_or(0),
+            is_on_host: workspace_bytes.is_some(),
+        };
         self.grants.check(self.inside.as_ref(), occasion, private)
     }
 

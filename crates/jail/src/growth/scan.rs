@@ -36,7 +36,12 @@ pub(super) struct Context<'a> {
 
 impl Scan {
     pub fn new(ledger: Ledger) -> Self {
-        Self { ledger, met_closed_folder: false, next_grant: 0, stack: Vec::new() }
+        Self {
+            ledger,
+            met_closed_folder: false,
+            next_grant: 0,
+            stack: Vec::new(),
+        }
     }
 
     /// Returns true when the walk is complete, and false if the deadline came first.
@@ -84,7 +89,8 @@ impl Scan {
             Ok(file) => file,
             Err(errno) => return self.skip(errno.into(), is_parent_changed).map(|()| None),
         };
-        self.ledger.record(&file, context.previous, context.timeline);
+        self.ledger
+            .record(&file, context.previous, context.timeline);
         if !FileType::from_raw_mode(file.stx_mode.into()).is_dir() {
             return Ok(None);
         }
@@ -96,7 +102,10 @@ impl Scan {
         let name = if name.is_empty() { c"." } else { name };
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         match rustix::fs::openat(parent, name, flags, Mode::empty()) {
-            Ok(handle) => Ok(Some(Folder { entries: Dir::new(handle)?, is_changed })),
+            Ok(handle) => Ok(Some(Folder {
+                entries: Dir::new(handle)?,
+                is_changed,
+            })),
             Err(errno) => self.skip(errno.into(), is_changed).map(|()| None),
         }
     }
@@ -105,7 +114,8 @@ impl Scan {
         if !is_out_of_reach(&error) {
             return Err(error);
         }
-        self.met_closed_folder |= is_folder_changed && error.kind() == io::ErrorKind::PermissionDenied;
+        self.met_closed_folder |=
+            is_folder_changed && error.kind() == io::ErrorKind::PermissionDenied;
         Ok(())
     }
 }
@@ -113,5 +123,8 @@ impl Scan {
 /// The file has gone, has been replaced, is locked, or is on a file system that has lost its server.
 pub(super) fn is_out_of_reach(error: &io::Error) -> bool {
     use libc::{EACCES, ELOOP, ENOENT, ENOTCONN, ENOTDIR, EPERM, ESTALE};
-    matches!(error.raw_os_error(), Some(ENOENT | ENOTDIR | ELOOP | EACCES | EPERM | ENOTCONN | ESTALE))
+    matches!(
+        error.raw_os_error(),
+        Some(ENOENT | ENOTDIR | ELOOP | EACCES | EPERM | ENOTCONN | ESTALE)
+    )
 }

@@ -26,7 +26,11 @@ pub(super) struct Timeline {
 impl Timeline {
     pub fn new() -> Self {
         let created = file_clock();
-        Self { created, idle_spans: VecDeque::new(), last_active: created - 1 }
+        Self {
+            created,
+            idle_spans: VecDeque::new(),
+            last_active: created - 1,
+        }
     }
 
     pub fn note_active(&mut self) {
@@ -35,7 +39,11 @@ impl Timeline {
 
     /// The sandbox has done nothing from the last call of [`Self::note_active`] until `end`.
     pub fn note_idle_until(&mut self, end: Timestamp) {
-        if self.idle_spans.back().is_some_and(|(start, _)| *start == self.last_active) {
+        if self
+            .idle_spans
+            .back()
+            .is_some_and(|(start, _)| *start == self.last_active)
+        {
             self.idle_spans.pop_back();
         }
         if self.idle_spans.len() == MAX_IDLE_SPANS {

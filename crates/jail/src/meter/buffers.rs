@@ -59,7 +59,10 @@ pub(super) fn measure(
     negligible: u64,
 ) -> io::Result<Buffered> {
     let descriptors = list_descriptors(proc, workloads)?;
-    let mut buffered = Buffered { measured: 0, assumed: descriptors.hidden_bytes };
+    let mut buffered = Buffered {
+        measured: 0,
+        assumed: descriptors.hidden_bytes,
+    };
     let are_pipes_negligible = descriptors.pipes.len() as u64 * full_pipe_bytes() <= negligible;
     for pipe in descriptors.pipes.values() {
         if !are_pipes_negligible && is_empty_pipe(proc, pipe) == Ok(true) {
@@ -75,7 +78,10 @@ pub(super) fn measure(
         buffered.measured += EMPTY_SOCKET_BYTES + socket.bytes;
         full_sockets += socket.unlisted_senders;
     }
-    let is_unix: HashMap<_, _> = listed.iter().map(|socket| (socket.inode, socket.is_unix)).collect();
+    let is_unix: HashMap<_, _> = listed
+        .iter()
+        .map(|socket| (socket.inode, socket.is_unix))
+        .collect();
     for (inode, socket) in &descriptors.sockets {
         let is_unix = is_unix.get(inode);
         if is_unix.is_none() {
@@ -94,9 +100,11 @@ pub(super) fn measure(
 /// What the TCP and UDP sockets of a private network hold.
 pub(super) fn loopback_bytes(proc: BorrowedFd, network: &Network) -> io::Result<u64> {
     match network {
-        Network::Private(Some(table)) if has_internet_sockets(proc)? => {
-            Ok(table.internet_sockets()?.iter().map(|socket| socket.bytes).sum())
-        }
+        Network::Private(Some(table)) if has_internet_sockets(proc)? => Ok(table
+            .internet_sockets()?
+            .iter()
+            .map(|socket| socket.bytes)
+            .sum()),
         _ => Ok(0),
     }
 }
@@ -131,7 +139,11 @@ fn list_descriptors(proc: BorrowedFd, workloads: &[&Size]) -> io::Result<Descrip
 fn hidden_bytes(proc: BorrowedFd, process: &Size) -> io::Result<u64> {
     let folder = rustix::fs::statat(proc, format!("{}/fd", process.folder), AtFlags::empty());
     // From Linux 6.2 the folder's size is the number of descriptors. Before, only the table's size is known.
-    match gone_is_empty(folder.map(|folder| folder.st_size as u64).map_err(Into::into))? {
+    match gone_is_empty(
+        folder
+            .map(|folder| folder.st_size as u64)
+            .map_err(Into::into),
+    )? {
         0 => Ok(process.descriptor_slots * full_pipe_bytes()),
         count => Ok(count * full_socket_bytes()),
     }
@@ -155,10 +167,15 @@ fn list_sockets(
             }
         }
         Network::Host { .. } if descriptors.sockets.is_empty() => {}
-        Network::Host { has_internet_sockets: false }
-            if descriptors.sockets.len() as u64 * full_socket_bytes() <= negligible => {}
-        Network::Host { has_internet_sockets } => {
-            let Some(table) = SocketTable::open()? else { return Ok(sockets) };
+        Network::Host {
+            has_internet_sockets: false,
+        } if descriptors.sockets.len() as u64 * full_socket_bytes() <= negligible => {}
+        Network::Host {
+            has_internet_sockets,
+        } => {
+            let Some(table) = SocketTable::open()? else {
+                return Ok(sockets);
+            };
             sockets.extend(table.unix_sockets()?);
             if *has_internet_sockets {
                 sockets.extend(table.internet_sockets()?);
@@ -177,7 +194,9 @@ fn has_internet_sockets(proc: BorrowedFd) -> io::Result<bool> {
     let mut counts = gone_is_empty(sys::read_at(proc, "1/net/sockstat"))?;
     counts += &gone_is_empty(sys::read_at(proc, "1/net/sockstat6"))?;
     let keys = ["TCP: inuse", "UDP: inuse", "TCP6: inuse", "UDP6: inuse"];
-    Ok(keys.into_iter().any(|key| sys::number(&counts, key) > Some(0)))
+    Ok(keys
+        .into_iter()
+        .any(|key| sys::number(&counts, key) > Some(0)))
 }
 
 /// Descriptors that were sent to this socket and have not been received. Each could be a pipe or a socket.
@@ -190,13 +209,22 @@ fn descriptors_in_flight(proc: BorrowedFd, socket: &OpenFile) -> io::Result<u64>
 fn is_empty_pipe(proc: BorrowedFd, pipe: &OpenFile) -> rustix::io::Result<bool> {
     const PIPEFS: u32 = 0x5049_5045;
     // The workload may have replaced the descriptor, and opening a FIFO or a device has effects.
-    let handle = rustix::fs::openat(proc, &pipe.link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let handle = rustix::fs::openat(
+        proc,
+        &pipe.link,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
     let is_unnamed = rustix::fs::fstatfs(&handle)?.f_type as u32 == PIPEFS;
     if !is_unnamed || rustix::fs::fstat(&handle)?.st_ino != pipe.status.stx_ino {
         return Ok(false);
     }
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let reader = rustix::fs::open(format!("/proc/self/fd/{}", handle.as_raw_fd()), flags, Mode::empty())?;
+    let reader = rustix::fs::open(
+        format!("/proc/self/fd/{}", handle.as_raw_fd()),
+        flags,
+        Mode::empty(),
+    )?;
     Ok(rustix::io::ioctl_fionread(reader)? == 0)
 }
 
@@ -206,10 +234,16 @@ fn full_pipe_bytes() -> u64 {
 
 fn full_socket_bytes() -> u64 {
     static BYTES: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| {
-        let setting =
-            |name| sys::read_at(CWD, format!("/proc/sys/net/core/{name}")).ok()?.trim().parse().ok();
+        let setting = |name| {
+            sys::read_at(CWD, format!("/proc/sys/net/core/{name}"))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        };
         let buffer = setting("wmem_default").max(setting("rmem_default"));
-        (buffer.unwrap_or(DEFAULT_SOCKET_BUFFER_BYTES) + SOCKET_OVERRUN_BYTES).max(full_pipe_bytes())
+        (buffer.unwrap_or(DEFAULT_SOCKET_BUFFER_BYTES) + SOCKET_OVERRUN_BYTES)
+            .max(full_pipe_bytes())
     });
     *BYTES
 }

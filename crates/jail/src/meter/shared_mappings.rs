@@ -60,9 +60,15 @@ impl SharedMappings {
         workloads: &[&Size],
         stored: u64,
     ) -> io::Result<()> {
-        let host_shared = kilobytes(&sys::read_at(CWD, "/proc/meminfo")?, "Shmem:") as i64 - stored as i64;
+        let host_shared =
+            kilobytes(&sys::read_at(CWD, "/proc/meminfo")?, "Shmem:") as i64 - stored as i64;
         let faulted = faulted_bytes(proc, guest, workloads)?;
-        let Some(last) = self.last.replace(Totals { host_shared, faulted }) else { return Ok(()) };
+        let Some(last) = self.last.replace(Totals {
+            host_shared,
+            faulted,
+        }) else {
+            return Ok(());
+        };
         let mut rise = host_shared - last.host_shared;
         let mut new_objects = Vec::new();
         if rise > 0 || !self.objects.is_empty() {
@@ -129,7 +135,10 @@ fn faulted_bytes(proc: BorrowedFd, guest: i32, workloads: &[&Size]) -> io::Resul
     let mut faults = 0;
     for pid in workloads.iter().map(|process| process.pid).chain([guest]) {
         let stat = gone_is_empty(sys::read_at(proc, format!("{pid}/stat")))?;
-        faults += FAULT_FIELDS.into_iter().map(|position| stat_field(&stat, position)).sum::<u64>();
+        faults += FAULT_FIELDS
+            .into_iter()
+            .map(|position| stat_field(&stat, position))
+            .sum::<u64>();
     }
     Ok(faults * rustix::param::page_size() as u64)
 }

@@ -58,7 +58,9 @@ impl SocketTable {
             protocol,
         ) {
             Ok(socket) => Ok(Some(Self(socket))),
-            Err(Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT | Errno::PERM | Errno::ACCESS) => Ok(None),
+            Err(Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT | Errno::PERM | Errno::ACCESS) => {
+                Ok(None)
+            }
             Err(errno) => Err(errno.into()),
         }
     }
@@ -135,17 +137,29 @@ fn parse_unix(body: &[u8]) -> Option<Socket> {
         u64::from(is_peer_closed && (queued > 0 || kind != libc::SOCK_STREAM))
     };
     let bytes = memory_figure(attribute(attributes, UNIX_MEMORY)?, SENT)?;
-    Some(Socket { inode: u32_at(body, 4)?.into(), is_unix: true, bytes, unlisted_senders })
+    Some(Socket {
+        inode: u32_at(body, 4)?.into(),
+        is_unix: true,
+        bytes,
+        unlisted_senders,
+    })
 }
 
 fn parse_internet(body: &[u8]) -> Option<Socket> {
     // A connection that is still being made has no figures.
     let bytes = match attribute(body.get(INET_REPLY_BYTES..)?, INET_MEMORY) {
-        Some(figures) => memory_figure(figures, RECEIVED)? + memory_figure(figures, QUEUED_TO_SEND)?,
+        Some(figures) => {
+            memory_figure(figures, RECEIVED)? + memory_figure(figures, QUEUED_TO_SEND)?
+        }
         None => 0,
     };
     let inode = u32_at(body, INET_INODE_OFFSET)?.into();
-    Some(Socket { inode, is_unix: false, bytes, unlisted_senders: 0 })
+    Some(Socket {
+        inode,
+        is_unix: false,
+        bytes,
+        unlisted_senders: 0,
+    })
 }
 
 fn attribute(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {

@@ -74,15 +74,23 @@ impl Backwards {
     }
 
     fn branch(&mut self, condition: u32, k: u32, then: usize, otherwise: usize) -> usize {
-        let (then, otherwise) = (self.within(Self::REACH, then), self.within(Self::REACH, otherwise));
+        let (then, otherwise) = (
+            self.within(Self::REACH, then),
+            self.within(Self::REACH, otherwise),
+        );
         let (jt, jf) = ((self.here() - then) as u8, (self.here() - otherwise) as u8);
-        self.push(sock_filter { jt, jf, ..statement(BPF_JMP | condition, k) })
+        self.push(sock_filter {
+            jt,
+            jf,
+            ..statement(BPF_JMP | condition, k)
+        })
     }
 
     /// Answers are shared, because the kernel's time to compile a filter grows with its length.
     fn answer(&mut self, verdict: Verdict) -> usize {
-        let near =
-            |(given, label): &&(Verdict, usize)| *given == verdict && self.here() - label < Self::REACH;
+        let near = |(given, label): &&(Verdict, usize)| {
+            *given == verdict && self.here() - label < Self::REACH
+        };
         if let Some((_, label)) = self.answers.iter().rfind(near) {
             return *label;
         }
@@ -106,14 +114,20 @@ impl Backwards {
             let mut next = self.answer(*verdict);
             for test in tests.iter().rev() {
                 match *test {
-                    Test { mask: u32::MAX, value, .. } => self.branch(BPF_JEQ, value, next, next_case),
+                    Test {
+                        mask: u32::MAX,
+                        value,
+                        ..
+                    } => self.branch(BPF_JEQ, value, next, next_case),
                     Test { mask, value: 0, .. } => self.branch(BPF_JSET, mask, next_case, next),
                     Test { mask, value, .. } => {
                         self.branch(BPF_JEQ, value, next, next_case);
                         self.push(statement(BPF_ALU | BPF_AND, mask))
                     }
                 };
-                next = self.push(load(ARGUMENTS + 8 * test.argument + 4 * u32::from(test.high)));
+                next = self.push(load(
+                    ARGUMENTS + 8 * test.argument + 4 * u32::from(test.high),
+                ));
             }
             next_case = next;
         }
@@ -122,7 +136,12 @@ impl Backwards {
 }
 
 fn statement(code: u32, k: u32) -> sock_filter {
-    sock_filter { code: code as u16, jt: 0, jf: 0, k }
+    sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: 0,
+        k,
+    }
 }
 
 fn load(offset: u32) -> sock_filter {
@@ -147,7 +166,12 @@ mod tests {
     fn interpret(code: &[sock_filter], abi: u32, call: u32, arguments: [u32; 6]) -> u32 {
         let (mut at, mut value) = (0, 0);
         loop {
-            let sock_filter { code: operation, jt, jf, k } = code[at];
+            let sock_filter {
+                code: operation,
+                jt,
+                jf,
+                k,
+            } = code[at];
             at += 1;
             match u32::from(operation) {
                 BPF_RET => return k,
@@ -187,11 +211,17 @@ mod tests {
             for call in 0..1024 {
                 let rule = table.iter().rfind(|(number, _)| *number == call);
                 let rule = rule.map_or(otherwise.into(), |(_, rule)| rule.clone());
-                let tested = rule.cases.iter().flat_map(|(tests, _)| tests.iter().map(|test| test.value));
+                let tested = rule
+                    .cases
+                    .iter()
+                    .flat_map(|(tests, _)| tests.iter().map(|test| test.value));
                 for value in tested.chain([0, 1, 0o4755, u32::MAX]) {
                     let holds = |tests: &[Test]| tests.iter().all(|t| value & t.mask == t.value);
-                    let verdict =
-                        rule.cases.iter().find(|case| holds(&case.0)).map_or(rule.otherwise, |case| case.1);
+                    let verdict = rule
+                        .cases
+                        .iter()
+                        .find(|case| holds(&case.0))
+                        .map_or(rule.otherwise, |case| case.1);
                     assert_eq!(
                         interpret(&code, NATIVE_ABI, call as u32, [value; 6]),
                         answer(verdict).k,
@@ -201,7 +231,10 @@ mod tests {
             }
             let foreign = answer(Verdict::Fail(libc::ENOSYS)).k;
             assert_eq!(interpret(&code, 0x4000_0003, 1, [0; 6]), foreign);
-            assert_eq!(interpret(&code, NATIVE_ABI, FIRST_X32_CALL + 1, [0; 6]), foreign);
+            assert_eq!(
+                interpret(&code, NATIVE_ABI, FIRST_X32_CALL + 1, [0; 6]),
+                foreign
+            );
         }
     }
 }

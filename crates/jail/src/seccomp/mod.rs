@@ -76,7 +76,10 @@ struct Rule {
 
 impl From<Verdict> for Rule {
     fn from(otherwise: Verdict) -> Self {
-        Self { cases: Vec::new(), otherwise }
+        Self {
+            cases: Vec::new(),
+            otherwise,
+        }
     }
 }
 
@@ -89,14 +92,23 @@ impl Filter {
     pub fn compile(options: Options) -> Self {
         Self {
             options,
-            code: code(options, if options.count_memfds { Verdict::AskGuest } else { Verdict::Allow }),
+            code: code(
+                options,
+                if options.count_memfds {
+                    Verdict::AskGuest
+                } else {
+                    Verdict::Allow
+                },
+            ),
         }
     }
 
     pub fn install(self) -> io::Result<Option<MemfdRequests>> {
         match load(self.code, self.options.count_memfds) {
             // A container manager holds the one listener that a process may have, so there are no memfds.
-            Err(error) if self.options.count_memfds && error.raw_os_error() == Some(libc::EBUSY) => {
+            Err(error)
+                if self.options.count_memfds && error.raw_os_error() == Some(libc::EBUSY) =>
+            {
                 load(code(self.options, Verdict::Fail(libc::ENOSYS)), false).map(|_| None)
             }
             listener => Ok(listener?.map(MemfdRequests::new)),
@@ -112,7 +124,11 @@ pub(crate) fn describe_for_fork(options: Options, listen: bool) -> String {
         (true, false) => Verdict::Fail(libc::ENOSYS),
     };
     let bytes = code(options, memfd).into_iter().flat_map(|step| {
-        step.code.to_ne_bytes().into_iter().chain([step.jt, step.jf]).chain(step.k.to_ne_bytes())
+        step.code
+            .to_ne_bytes()
+            .into_iter()
+            .chain([step.jt, step.jf])
+            .chain(step.k.to_ne_bytes())
     });
     let (filter, call) = (hex::encode(bytes.collect::<Vec<_>>()), libc::SYS_seccomp);
     format!(
@@ -123,7 +139,11 @@ pub(crate) fn describe_for_fork(options: Options, listen: bool) -> String {
 fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verdict) {
     let (mut rules, otherwise) = rules::table(options, memfd);
     if let Some(ward) = options.ward {
-        ward::amend(&mut |calls, rule| rules::append(&mut rules, calls, rule), options, ward);
+        ward::amend(
+            &mut |calls, rule| rules::append(&mut rules, calls, rule),
+            options,
+            ward,
+        );
     }
     if options.bound_buffers {
         for (call, tests, verdict) in memory::cases().into_iter().rev() {
@@ -142,12 +162,28 @@ fn code(options: Options, memfd: Verdict) -> Vec<libc::sock_filter> {
 }
 
 fn load(mut code: Vec<libc::sock_filter>, listen: bool) -> io::Result<Option<OwnedFd>> {
-    let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
-    let flags = if listen { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER } else { 0 };
+    let program = libc::sock_fprog {
+        len: code.len() as u16,
+        filter: code.as_mut_ptr(),
+    };
+    let flags = if listen {
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
+    } else {
+        0
+    };
     // SAFETY: `program` points at `code`, which the kernel copies. With a listener it returns a new descriptor.
     unsafe {
-        let result = libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program);
-        if listen { sys::new_descriptor(result).map(Some) } else { sys::check(result).map(|_| None) }
+        let result = libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            flags,
+            &program,
+        );
+        if listen {
+            sys::new_descriptor(result).map(Some)
+        } else {
+            sys::check(result).map(|_| None)
+        }
     }
 }
 

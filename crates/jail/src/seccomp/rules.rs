@@ -141,8 +141,13 @@ const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[
 const IOPRIO_WHO_USER: u32 = 3;
 /// These type into a terminal, or load a line discipline.
 pub(super) const TERMINAL_ATTACKS: [u32; 3] = [TIOCSTI as u32, TIOCLINUX as u32, TIOCSETD as u32];
-pub(super) const NAMESPACES: c_int =
-    CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+pub(super) const NAMESPACES: c_int = CLONE_NEWUSER
+    | CLONE_NEWNS
+    | CLONE_NEWPID
+    | CLONE_NEWNET
+    | CLONE_NEWIPC
+    | CLONE_NEWUTS
+    | CLONE_NEWCGROUP;
 
 /// The rules, of which a later one replaces an earlier, and the verdict for calls that have none.
 pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verdict) {
@@ -153,41 +158,85 @@ pub(super) fn table(options: Options, memfd: Verdict) -> (Vec<(i64, Rule)>, Verd
     if listed {
         set(ALLOWED, Verdict::Allow.into());
         set(ALLOWED_HERE, Verdict::Allow.into());
-        set(RISKY, if options.allow_list { DENY } else { Verdict::Allow }.into());
+        set(
+            RISKY,
+            if options.allow_list {
+                DENY
+            } else {
+                Verdict::Allow
+            }
+            .into(),
+        );
         set(&[SYS_personality], Verdict::Allow.into());
     }
     if options.allow_list {
         // Plain Linux, or a question. Other values switch off address randomisation and more.
-        set(&[SYS_personality], only_if([vec![is(0, 0)], vec![is(0, u32::MAX)]], DENY));
+        set(
+            &[SYS_personality],
+            only_if([vec![is(0, 0)], vec![is(0, u32::MAX)]], DENY),
+        );
     }
     set(ALWAYS_DENIED, DENY.into());
     set(ALWAYS_ABSENT, ABSENT.into());
     set(&[PROBE_CALL], Verdict::Fail(PROBE_ERRNO).into());
     set(&[SYS_memfd_create], memfd.into());
     set(&[SYS_clone], only_if([vec![lacks(0, NAMESPACES)]], DENY));
-    set(&[SYS_unshare], only_if([vec![lacks(0, NAMESPACES | CLONE_NEWTIME)]], DENY));
-    let socket_kinds = [vec![is(0, AF_UNIX as u32)]].into_iter().chain(network_kinds());
-    set(&[SYS_socket, SYS_socketpair], only_if(socket_kinds, Verdict::Fail(EAFNOSUPPORT)));
-    set(&[SYS_ioctl], unless(TERMINAL_ATTACKS.map(|request| is(1, request))));
+    set(
+        &[SYS_unshare],
+        only_if([vec![lacks(0, NAMESPACES | CLONE_NEWTIME)]], DENY),
+    );
+    let socket_kinds = [vec![is(0, AF_UNIX as u32)]]
+        .into_iter()
+        .chain(network_kinds());
+    set(
+        &[SYS_socket, SYS_socketpair],
+        only_if(socket_kinds, Verdict::Fail(EAFNOSUPPORT)),
+    );
+    set(
+        &[SYS_ioctl],
+        unless(TERMINAL_ATTACKS.map(|request| is(1, request))),
+    );
     // The guest has the workload's uid, which is all that the kernel asks for.
-    let scheduling = [SYS_sched_setaffinity, SYS_sched_setattr, SYS_sched_setparam, SYS_sched_setscheduler];
+    let scheduling = [
+        SYS_sched_setaffinity,
+        SYS_sched_setattr,
+        SYS_sched_setparam,
+        SYS_sched_setscheduler,
+    ];
     set(&scheduling, unless([is(0, 1)]));
     set(&[SYS_prlimit64], keeping_core_limit(unless([is(0, 1)])));
-    set(&[SETRLIMIT], Rule { cases: vec![(vec![is(0, CORE)], PRETEND)], otherwise: Verdict::Allow });
+    set(
+        &[SETRLIMIT],
+        Rule {
+            cases: vec![(vec![is(0, CORE)], PRETEND)],
+            otherwise: Verdict::Allow,
+        },
+    );
     set(&[SYS_setpriority], unless([is(1, 1), is(0, PRIO_USER)]));
-    set(&[SYS_ioprio_set], unless([is(1, 1), is(0, IOPRIO_WHO_USER)]));
+    set(
+        &[SYS_ioprio_set],
+        unless([is(1, 1), is(0, IOPRIO_WHO_USER)]),
+    );
     if options.deny_affinity {
         set(&[SYS_sched_setaffinity], DENY.into());
     }
     if options.deny_reserving {
         // The C library then writes the blocks instead.
         let punches_a_hole = vec![is(1, (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE) as u32)];
-        set(&[SYS_fallocate], only_if([punches_a_hole], Verdict::Fail(EOPNOTSUPP)));
+        set(
+            &[SYS_fallocate],
+            only_if([punches_a_hole], Verdict::Fail(EOPNOTSUPP)),
+        );
         // The same, as requests that began in XFS: reserve, reserve, and zero a range.
         let reserving = [0x4030_5828, 0x4030_582A, 0x4030_5839];
         set(
             &[SYS_ioctl],
-            unless(TERMINAL_ATTACKS.into_iter().chain(reserving).map(|request| is(1, request))),
+            unless(
+                TERMINAL_ATTACKS
+                    .into_iter()
+                    .chain(reserving)
+                    .map(|request| is(1, request)),
+            ),
         );
     }
     if options.deny_setid_bits {
@@ -204,14 +253,26 @@ pub(super) fn append(rules: &mut Vec<(i64, Rule)>, calls: &[i64], rule: Rule) {
 
 /// For `prlimit64`. Only a limit of one byte keeps a crash from the host's handler, and `ulimit -c 0` would undo that.
 pub(super) fn keeping_core_limit(mut rule: Rule) -> Rule {
-    let reads = vec![is(1, CORE), is(2, 0), Test { high: true, ..is(2, 0) }];
-    let first = [(reads, Verdict::Allow), (vec![is(1, CORE), is(0, 0)], PRETEND), (vec![is(1, CORE)], DENY)];
+    let reads = vec![
+        is(1, CORE),
+        is(2, 0),
+        Test {
+            high: true,
+            ..is(2, 0)
+        },
+    ];
+    let first = [
+        (reads, Verdict::Allow),
+        (vec![is(1, CORE), is(0, 0)], PRETEND),
+        (vec![is(1, CORE)], DENY),
+    ];
     rule.cases.splice(..0, first);
     rule
 }
 
 pub(super) fn without_setid_bits(mode: u32, flags: Option<u32>) -> Rule {
-    let creates_nothing = flags.map(|flags| vec![lacks(flags, O_CREAT | (O_TMPFILE & !O_DIRECTORY))]);
+    let creates_nothing =
+        flags.map(|flags| vec![lacks(flags, O_CREAT | (O_TMPFILE & !O_DIRECTORY))]);
     let plain_mode = vec![lacks(mode, (S_ISUID | S_ISGID) as c_int)];
     only_if(creates_nothing.into_iter().chain([plain_mode]), DENY)
 }
@@ -224,23 +285,44 @@ pub(super) fn network_kinds() -> impl Iterator<Item = Vec<Test>> {
         let protocols = [0, IPPROTO_TCP, IPPROTO_UDP];
         // A sequenced-packet socket with the default protocol is SCTP.
         let plain = lacks(1, SOCK_SEQPACKET & !SOCK_STREAM);
-        kinds.extend(protocols.map(|protocol| vec![family(internet), plain, is(2, protocol as u32)]));
+        kinds.extend(
+            protocols.map(|protocol| vec![family(internet), plain, is(2, protocol as u32)]),
+        );
     }
     kinds.into_iter()
 }
 
 pub(super) fn is(argument: u32, value: u32) -> Test {
-    Test { argument, high: false, mask: u32::MAX, value }
+    Test {
+        argument,
+        high: false,
+        mask: u32::MAX,
+        value,
+    }
 }
 
 pub(super) fn lacks(argument: u32, bits: c_int) -> Test {
-    Test { argument, high: false, mask: bits as u32, value: 0 }
+    Test {
+        argument,
+        high: false,
+        mask: bits as u32,
+        value: 0,
+    }
 }
 
 pub(super) fn only_if(cases: impl IntoIterator<Item = Vec<Test>>, otherwise: Verdict) -> Rule {
-    Rule { cases: cases.into_iter().map(|tests| (tests, Verdict::Allow)).collect(), otherwise }
+    Rule {
+        cases: cases
+            .into_iter()
+            .map(|tests| (tests, Verdict::Allow))
+            .collect(),
+        otherwise,
+    }
 }
 
 pub(super) fn unless(denied: impl IntoIterator<Item = Test>) -> Rule {
-    Rule { cases: denied.into_iter().map(|test| (vec![test], DENY)).collect(), otherwise: Verdict::Allow }
+    Rule {
+        cases: denied.into_iter().map(|test| (vec![test], DENY)).collect(),
+        otherwise: Verdict::Allow,
+    }
 }

@@ -42,62 +42,142 @@ pub(super) fn amend(set: &mut impl FnMut(&[i64], Rule), options: Options, ward: 
     #[cfg(target_arch = "x86_64")]
     {
         set(&[SYS_chmod, SYS_chown, SYS_lchown], ASK.into());
-        set(&[SYS_utime, SYS_utimes, SYS_futimesat, SYS_inotify_init], ABSENT.into());
+        set(
+            &[SYS_utime, SYS_utimes, SYS_futimesat, SYS_inotify_init],
+            ABSENT.into(),
+        );
         set(&[SYS_open], opening(1, 2, ward));
     }
     set(&[SYS_openat], opening(2, 3, ward));
     // Landlock would let any file's attributes be read by path. By descriptor they still can be.
-    set(&[SYS_getxattr, SYS_lgetxattr, SYS_listxattr, SYS_llistxattr], Verdict::Fail(EOPNOTSUPP).into());
+    set(
+        &[SYS_getxattr, SYS_lgetxattr, SYS_listxattr, SYS_llistxattr],
+        Verdict::Fail(EOPNOTSUPP).into(),
+    );
     set(&[SYS_ioctl], requests(ward.open_network));
     amend_processes(set, options, ward);
     if ward.deny_memfds {
         set(&[SYS_memfd_create], ABSENT.into());
     }
     // A Unix socket reaches any of the host's by name, and so does one of a pair of datagram sockets.
-    let connected = [SOCK_STREAM, SOCK_SEQPACKET]
-        .map(|kind| vec![is(0, AF_UNIX as u32), Test { mask: 0xF, ..is(1, kind as u32) }]);
+    let connected = [SOCK_STREAM, SOCK_SEQPACKET].map(|kind| {
+        vec![
+            is(0, AF_UNIX as u32),
+            Test {
+                mask: 0xF,
+                ..is(1, kind as u32)
+            },
+        ]
+    });
     set(&[SYS_socketpair], only_if(connected, Verdict::Fail(EACCES)));
-    set(&[SYS_socket], only_if(rules::network_kinds().filter(|_| ward.open_network), Verdict::Fail(EACCES)));
+    set(
+        &[SYS_socket],
+        only_if(
+            rules::network_kinds().filter(|_| ward.open_network),
+            Verdict::Fail(EACCES),
+        ),
+    );
     if !ward.open_network {
-        set(&[SYS_bind, SYS_connect, SYS_listen], Verdict::Fail(EACCES).into());
+        set(
+            &[SYS_bind, SYS_connect, SYS_listen],
+            Verdict::Fail(EACCES).into(),
+        );
     }
 }
 
 fn amend_processes(set: &mut impl FnMut(&[i64], Rule), options: Options, ward: WardOptions) {
     // 0 is the caller or its group, and no group reaches beyond the sandbox's sessions.
     let unless_own = |argument| only_if([vec![is(argument, 0)]], ASK);
-    set(&[SYS_kill, SYS_sched_setattr, SYS_sched_setparam, SYS_sched_setscheduler], unless_own(0));
+    set(
+        &[
+            SYS_kill,
+            SYS_sched_setattr,
+            SYS_sched_setparam,
+            SYS_sched_setscheduler,
+        ],
+        unless_own(0),
+    );
     if !options.deny_affinity {
         set(&[SYS_sched_setaffinity], unless_own(0));
     }
-    let only_reads = vec![is(2, 0), Test { high: true, ..is(2, 0) }];
-    set(&[SYS_prlimit64], rules::keeping_core_limit(only_if([vec![is(0, 0)], only_reads], ASK)));
-    for (call, one_process) in [(SYS_setpriority, PRIO_PROCESS), (SYS_ioprio_set, IOPRIO_WHO_PROCESS)] {
-        let cases =
-            vec![(vec![is(0, one_process), is(1, 0)], Verdict::Allow), (vec![is(0, one_process)], ASK)];
-        set(&[call], Rule { cases, otherwise: DENY });
+    let only_reads = vec![
+        is(2, 0),
+        Test {
+            high: true,
+            ..is(2, 0)
+        },
+    ];
+    set(
+        &[SYS_prlimit64],
+        rules::keeping_core_limit(only_if([vec![is(0, 0)], only_reads], ASK)),
+    );
+    for (call, one_process) in [
+        (SYS_setpriority, PRIO_PROCESS),
+        (SYS_ioprio_set, IOPRIO_WHO_PROCESS),
+    ] {
+        let cases = vec![
+            (vec![is(0, one_process), is(1, 0)], Verdict::Allow),
+            (vec![is(0, one_process)], ASK),
+        ];
+        set(
+            &[call],
+            Rule {
+                cases,
+                otherwise: DENY,
+            },
+        );
     }
     // An owner is sent signals. A lease holds up whoever opens the file.
-    let mut control = unless([is(1, F_SETOWN_EX), is(1, F_SETLEASE as u32), is(1, F_SETDELEG)]);
-    control.cases.push((vec![is(1, F_SETOWN as u32), is(2, 0)], Verdict::Allow));
+    let mut control = unless([
+        is(1, F_SETOWN_EX),
+        is(1, F_SETLEASE as u32),
+        is(1, F_SETDELEG),
+    ]);
+    control
+        .cases
+        .push((vec![is(1, F_SETOWN as u32), is(2, 0)], Verdict::Allow));
     control.cases.push((vec![is(1, F_SETOWN as u32)], ASK));
     set(&[SYS_fcntl], control);
-    let fork = if ward.count_forks { ASK } else { Verdict::Allow };
+    let fork = if ward.count_forks {
+        ASK
+    } else {
+        Verdict::Allow
+    };
     set(FORKS, fork.into());
     set(
         &[SYS_clone],
-        Rule { cases: vec![(vec![lacks(0, NAMESPACES | CLONE_UNTRACED)], fork)], otherwise: DENY },
+        Rule {
+            cases: vec![(vec![lacks(0, NAMESPACES | CLONE_UNTRACED)], fork)],
+            otherwise: DENY,
+        },
     );
     // A listener is asked before a tracer, and could let a call go on in the warden's place.
-    set(&[SYS_seccomp], only_if([vec![lacks(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int)]], DENY));
+    set(
+        &[SYS_seccomp],
+        only_if(
+            [vec![lacks(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int)]],
+            DENY,
+        ),
+    );
 }
 
 /// Landlock checks an open by its access mode, and mode 3 not at all.
 fn opening(flags: u32, mode: u32, ward: WardOptions) -> Rule {
-    let has = |mask: c_int, value: c_int| (vec![Test { mask: mask as u32, ..is(flags, value as u32) }], DENY);
+    let has = |mask: c_int, value: c_int| {
+        (
+            vec![Test {
+                mask: mask as u32,
+                ..is(flags, value as u32)
+            }],
+            DENY,
+        )
+    };
     let mut rule = rules::without_setid_bits(mode, Some(flags));
-    let truncating = ward.deny_truncating_reads.then(|| has(3 | O_TRUNC, O_RDONLY | O_TRUNC));
-    rule.cases.splice(..0, [has(3, 3)].into_iter().chain(truncating));
+    let truncating = ward
+        .deny_truncating_reads
+        .then(|| has(3 | O_TRUNC, O_RDONLY | O_TRUNC));
+    rule.cases
+        .splice(..0, [has(3, 3)].into_iter().chain(truncating));
     rule
 }
 
@@ -105,10 +185,23 @@ fn opening(flags: u32, mode: u32, ward: WardOptions) -> Rule {
 /// terminals, a few for files, and questions about network interfaces.
 fn requests(open_network: bool) -> Rule {
     let mut rule = unless(rules::TERMINAL_ATTACKS.map(|request| is(1, request)));
-    let terminal = Test { mask: 0xFF00, ..is(1, 0x5400) };
-    let interfaces = (0x8910..0x8940).step_by(16).map(|first| Test { mask: !0xF, ..is(1, first) });
-    let known = FILE_REQUESTS.map(|request| is(1, request)).into_iter().chain([terminal]);
+    let terminal = Test {
+        mask: 0xFF00,
+        ..is(1, 0x5400)
+    };
+    let interfaces = (0x8910..0x8940).step_by(16).map(|first| Test {
+        mask: !0xF,
+        ..is(1, first)
+    });
+    let known = FILE_REQUESTS
+        .map(|request| is(1, request))
+        .into_iter()
+        .chain([terminal]);
     let known = known.chain(interfaces.filter(|_| open_network));
-    rule.cases.extend(known.map(|test| (vec![test], Verdict::Allow)));
-    Rule { otherwise: Verdict::Fail(ENOTTY), ..rule }
+    rule.cases
+        .extend(known.map(|test| (vec![test], Verdict::Allow)));
+    Rule {
+        otherwise: Verdict::Fail(ENOTTY),
+        ..rule
+    }
 }

@@ -48,9 +48,12 @@ pub(super) struct Confirmed {
 /// Called in a fresh fork, which becomes the warden.
 pub(crate) fn run(channel: UnixStream, guest: Guest) -> ! {
     let plan = receive_plan(&channel).unwrap_or_else(|refusal| give_up(&channel, refusal));
-    let mut warden = start_guest(&channel, &plan, guest).unwrap_or_else(|refusal| give_up(&channel, refusal));
+    let mut warden =
+        start_guest(&channel, &plan, guest).unwrap_or_else(|refusal| give_up(&channel, refusal));
     let watched = warden.watch(&channel);
-    let ended = warden.end_everything().and_then(|()| tree::remove_tree(Path::new(&plan.scratch)));
+    let ended = warden
+        .end_everything()
+        .and_then(|()| tree::remove_tree(Path::new(&plan.scratch)));
     sys::exit(watched.and(ended).is_err().into())
 }
 
@@ -62,11 +65,20 @@ fn receive_plan(channel: &UnixStream) -> Result<Plan, Refusal> {
 
 fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden, Refusal> {
     plan.user.assume().map_err(|error| {
-        Refusal::unavailable(format_args!("could not drop privileges: {error}"), ROOTS_REMEDY)
+        Refusal::unavailable(
+            format_args!("could not drop privileges: {error}"),
+            ROOTS_REMEDY,
+        )
     })?;
     adopt_orphans()?;
-    let own_bounds = Bounds { most_file_bytes: None, ..plan.bounds };
-    own_bounds.set().step("set the warden's limits").and_then(|()| own_bounds.confirm())?;
+    let own_bounds = Bounds {
+        most_file_bytes: None,
+        ..plan.bounds
+    };
+    own_bounds
+        .set()
+        .step("set the warden's limits")
+        .and_then(|()| own_bounds.confirm())?;
     let roster = Roster::new().step("make the list of processes")?;
     let (guest_line, warden_line) = UnixStream::pair().step("connect the warden and the guest")?;
     // A change of user has made this process undumpable, and a fork of it could not be traced.
@@ -74,10 +86,15 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
     let Some(pid) = sys::fork(0, None).step("start the guest")? else {
         drop(guest_line);
         // The line stays open until a refusal has been sent, since closing it has the warden kill us.
-        let (own_channel, processes) =
-            confine(channel, plan, &warden_line, roster).unwrap_or_else(|refusal| give_up(channel, refusal));
-        let terminals = Terminals { warden: Some(warden_line) };
-        let surroundings = Surroundings { terminals, ..Surroundings::new(processes) };
+        let (own_channel, processes) = confine(channel, plan, &warden_line, roster)
+            .unwrap_or_else(|refusal| give_up(channel, refusal));
+        let terminals = Terminals {
+            warden: Some(warden_line),
+        };
+        let surroundings = Surroundings {
+            terminals,
+            ..Surroundings::new(processes)
+        };
         sys::exit(guest(own_channel, surroundings))
     };
     drop(warden_line);
@@ -88,28 +105,47 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
             "allow ptrace of a child (kernel.yama.ptrace_scope at most 1), and run shutfast outside any debugger",
         )
     })?;
-    confirm(tracee::is_ours(pid) && tracee::is_thread_of(pid, pid), "the warden knows its processes")?;
+    confirm(
+        tracee::is_ours(pid) && tracee::is_thread_of(pid, pid),
+        "the warden knows its processes",
+    )?;
     set_dumpable(DumpableBehavior::NotDumpable)?;
-    let (parts, mut files): (Parts, _) = wire::receive(channel).step("receive the sandbox's parts")?;
+    let (parts, mut files): (Parts, _) =
+        wire::receive(channel).step("receive the sandbox's parts")?;
     let writable = files.split_off(files.len().min(1 + parts.cgroup_doors));
     join_cgroups(files.get(1..).unwrap_or_default())?;
     let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
     wire::send(&guest_line, &(), &files).step("send the guest its parts")?;
-    Ok(Warden { tasks: Tasks::new(pid, roster, plan.most_tasks), writable, guest_line, children })
+    Ok(Warden {
+        tasks: Tasks::new(pid, roster, plan.most_tasks),
+        writable,
+        guest_line,
+        children,
+    })
 }
 
 fn join_cgroups(doors: &[OwnedFd]) -> Result<(), Refusal> {
-    doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop)).step("join the cgroup")
+    doors
+        .iter()
+        .try_for_each(|door| rustix::io::write(door, b"0").map(drop))
+        .step("join the cgroup")
 }
 
 fn adopt_orphans() -> Result<(), Refusal> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("adopt orphans")?;
-    confirm(rustix::process::child_subreaper().is_ok_and(|set| set.is_some()), "orphans are adopted")
+    confirm(
+        rustix::process::child_subreaper().is_ok_and(|set| set.is_some()),
+        "orphans are adopted",
+    )
 }
 
 fn set_dumpable(behavior: DumpableBehavior) -> Result<(), Refusal> {
-    rustix::process::set_dumpable_behavior(behavior).step("set who may read the sandbox's memory")?;
-    confirm(rustix::process::dumpable_behavior() == Ok(behavior), "the guest's memory is private")
+    rustix::process::set_dumpable_behavior(behavior)
+        .step("set who may read the sandbox's memory")?;
+    confirm(
+        rustix::process::dumpable_behavior() == Ok(behavior),
+        "the guest's memory is private",
+    )
 }
 
 fn confine(
@@ -121,19 +157,30 @@ fn confine(
     adopt_orphans()?;
     plan.bounds.set().step("set resource limits")?;
     // Early, while the launcher makes the rules.
-    seccomp::Filter::compile(plan.filter).install().step("install the system-call filter")?;
+    seccomp::Filter::compile(plan.filter)
+        .install()
+        .step("install the system-call filter")?;
     // If the warden has given up, the reason is its to tell.
-    let Ok(((), parts)) = wire::receive(warden_line) else { sys::exit(1) };
-    let (ruleset, doors) = parts.split_first().ok_or(Errno::BADF).step("receive Landlock's rules")?;
+    let Ok(((), parts)) = wire::receive(warden_line) else {
+        sys::exit(1)
+    };
+    let (ruleset, doors) = parts
+        .split_first()
+        .ok_or(Errno::BADF)
+        .step("receive Landlock's rules")?;
     join_cgroups(doors)?;
     sys::landlock_restrict(ruleset.as_fd()).step("apply Landlock")?;
-    let roster = roster.as_fd().try_clone_to_owned().step("open the list of processes")?;
+    let roster = roster
+        .as_fd()
+        .try_clone_to_owned()
+        .step("open the list of processes")?;
     let confirmed = try_walls(plan, &roster)?;
     set_dumpable(DumpableBehavior::NotDumpable)?;
     let processes = Census::on_host(Some(roster.try_clone().step("open the list of processes")?));
     let processes = processes.step("open /proc")?;
     let own_channel = channel.try_clone().step("keep the channel")?;
-    wire::send(channel, &Ok::<_, Refusal>(confirmed), &[roster.as_fd()]).step("report to the launcher")?;
+    wire::send(channel, &Ok::<_, Refusal>(confirmed), &[roster.as_fd()])
+        .step("report to the launcher")?;
     Ok((own_channel, processes))
 }
 
@@ -142,18 +189,40 @@ fn try_walls(plan: &Plan, canary: &OwnedFd) -> Result<Confirmed, Refusal> {
     // First, since the probes below are harmless only under it.
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
     plan.bounds.confirm()?;
-    plan.grants.iter().filter(|_| plan.user.changed).try_for_each(user::check_usable)?;
-    let list =
-        |path: &Path| rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).map(drop);
+    plan.grants
+        .iter()
+        .filter(|_| plan.user.changed)
+        .try_for_each(user::check_usable)?;
+    let list = |path: &Path| {
+        rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).map(drop)
+    };
     if let Err(errno) = list(Path::new(&plan.scratch)) {
-        let cause = format!("the sandbox cannot use its private folder: {}", io::Error::from(errno));
-        return Err(Refusal::unavailable(cause, "set TMPDIR to a folder that every user can enter"));
+        let cause = format!(
+            "the sandbox cannot use its private folder: {}",
+            io::Error::from(errno)
+        );
+        return Err(Refusal::unavailable(
+            cause,
+            "set TMPDIR to a folder that every user can enter",
+        ));
     }
-    confirm(list(Path::new("/")) == Err(Errno::ACCESS), "Landlock is in force")?;
-    confirm(rustix::fs::fchmod(canary, Mode::RUSR) == Err(Errno::PERM), "the warden guards files")?;
+    confirm(
+        list(Path::new("/")) == Err(Errno::ACCESS),
+        "Landlock is in force",
+    )?;
+    confirm(
+        rustix::fs::fchmod(canary, Mode::RUSR) == Err(Errno::PERM),
+        "the warden guards files",
+    )?;
     // The kernel would say that it exists, or that Landlock denies it.
     let hidden = |warden: Pid| rustix::process::test_kill_process(warden) == Err(Errno::SRCH);
-    confirm(rustix::process::getppid().is_some_and(hidden), "the warden guards processes")?;
+    confirm(
+        rustix::process::getppid().is_some_and(hidden),
+        "the warden guards processes",
+    )?;
     let is_hosts_root = user::is_hosts_root().step("find out who the host's root is")?;
-    Ok(Confirmed { guest: rustix::process::getpid().as_raw_pid(), is_hosts_root })
+    Ok(Confirmed {
+        guest: rustix::process::getpid().as_raw_pid(),
+        is_hosts_root,
+    })
 }

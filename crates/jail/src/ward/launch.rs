@@ -62,7 +62,11 @@ impl Ward {
 
     /// Only the warden can wait for every task, so it is given time to.
     pub fn close(&self, warden: &Child) {
-        if !self.hang_up().and_then(|()| warden.ends_within(TIDYING_PATIENCE)).is_ok_and(|ended| ended) {
+        if !self
+            .hang_up()
+            .and_then(|()| warden.ends_within(TIDYING_PATIENCE))
+            .is_ok_and(|ended| ended)
+        {
             eprintln!("shutfast: a sandbox was slow to end, so its warden is being killed");
         }
     }
@@ -81,11 +85,34 @@ pub fn launch<'a>(
     // The warden works for the workload, so it shares its limits.
     group.make(cgroups, Version::V2, policy, 2)?;
     let (warden, channel) = start(&group, birth, Kind::Warded, None)?;
-    let ward = Ward { channel: channel.try_clone().step("keep the channel")?, scratch };
+    let ward = Ward {
+        channel: channel.try_clone().step("keep the channel")?,
+        scratch,
+    };
     let user = User::choose(warden.id(), policy, visible).step("choose the sandbox's user")?;
-    let plan = plan(policy, visible, cgroups, user, &ward.scratch.0, pinned_cpus, abi);
-    let mut warded = Warded { warden, ward, group, channel, policy, visible, cgroups, plan, abi };
-    warded.supply().map_err(|own| explain(&warded.channel, own))?;
+    let plan = plan(
+        policy,
+        visible,
+        cgroups,
+        user,
+        &ward.scratch.0,
+        pinned_cpus,
+        abi,
+    );
+    let mut warded = Warded {
+        warden,
+        ward,
+        group,
+        channel,
+        policy,
+        visible,
+        cgroups,
+        plan,
+        abi,
+    };
+    warded
+        .supply()
+        .map_err(|own| explain(&warded.channel, own))?;
     Ok(warded)
 }
 
@@ -100,7 +127,8 @@ fn plan(
 ) -> Plan {
     let measured = policy.requires(Guarantee::Disk);
     // It would apply in the operator's folders too.
-    let most_file_bytes = (measured && visible.listed.write.is_empty()).then_some(policy.limits.disk.0);
+    let most_file_bytes =
+        (measured && visible.listed.write.is_empty()).then_some(policy.limits.disk.0);
     let count_forks = cgroups.lacks(policy, Guarantee::Pids, Controller::Pids);
     let supervises_memory = cgroups.lacks(policy, Guarantee::Memory, Controller::Memory);
     let supervised_memory = supervises_memory.then_some(policy.limits.memory.0);
@@ -108,7 +136,12 @@ fn plan(
         user,
         grants: visible.grants.clone(),
         scratch: places.home.clone().into(),
-        bounds: Bounds { most_file_bytes, most_tasks: None, pinned_cpus, supervised_memory },
+        bounds: Bounds {
+            most_file_bytes,
+            most_tasks: None,
+            pinned_cpus,
+            supervised_memory,
+        },
         most_tasks: count_forks.then_some(policy.limits.pids.0 as usize),
         filter: seccomp::Options {
             allow_list: policy.requires(Guarantee::Syscalls),
@@ -137,20 +170,38 @@ impl Warded<'_> {
             Refusal::unavailable(cause, "set TMPDIR to a writable folder")
         })?;
         if let Some(workspace) = &self.visible.lasting_workspace {
-            scratch::lend(Path::new(workspace), plan.user).step("give the sandbox its workspace")?;
+            scratch::lend(Path::new(workspace), plan.user)
+                .step("give the sandbox its workspace")?;
         }
-        let (ruleset, writable) = rules::make(self.abi, &plan.grants, &scratch.0.home, open_network)?;
+        let (ruleset, writable) =
+            rules::make(self.abi, &plan.grants, &scratch.0.home, open_network)?;
         self.group.make(self.cgroups, Version::V1, policy, 2)?;
         let doors = self.group.doors().step("open the cgroup")?;
-        let files: Vec<_> = [&ruleset].into_iter().chain(&doors).chain(&writable).map(AsFd::as_fd).collect();
-        wire::send(channel, &Parts { cgroup_doors: doors.len() }, &files).step("send the sandbox its parts")
+        let files: Vec<_> = [&ruleset]
+            .into_iter()
+            .chain(&doors)
+            .chain(&writable)
+            .map(AsFd::as_fd)
+            .collect();
+        wire::send(
+            channel,
+            &Parts {
+                cgroup_doors: doors.len(),
+            },
+            &files,
+        )
+        .step("send the sandbox its parts")
     }
 
     pub fn prove(self) -> Result<(Jail, UnixStream, Places), Refusal> {
         self.cgroups.sweep();
         let (confirmed, files): (Confirmed, Vec<OwnedFd>) = hear(&self.channel)?;
         let proof = self.confirm(&confirmed)?;
-        let roster = files.into_iter().next().ok_or(Errno::BADF).step("open the list of processes")?;
+        let roster = files
+            .into_iter()
+            .next()
+            .ok_or(Errno::BADF)
+            .step("open the list of processes")?;
         let census = Census::on_host(Some(roster)).step("open /proc")?;
         let (user, places) = (self.plan.user, self.ward.scratch.0.clone());
         let traced = Traced {
@@ -158,30 +209,55 @@ impl Warded<'_> {
             guest: confirmed.guest,
             user: user.changed.then(|| user.ids()),
         };
-        let network = Network::Host { has_internet_sockets: !proof.private_network };
+        let network = Network::Host {
+            has_internet_sockets: !proof.private_network,
+        };
         let mut meter = Meter::traced(census, traced, network);
         let limits = &self.policy.limits;
         if proof.memory == Some(Holder::Supervisor) {
-            meter.room(limits.memory.0).step("measure the sandbox's memory")?;
+            meter
+                .room(limits.memory.0)
+                .step("measure the sandbox's memory")?;
         }
         let lasting = self.visible.lasting_workspace.iter().map(Into::into);
         let folders = lasting.chain([places.home.clone()]).collect();
-        let disk =
-            proof.disk.map(|_| DiskMeter::new(folders, &self.visible.writable, limits.disk.0, Some(&meter)));
+        let disk = proof
+            .disk
+            .map(|_| DiskMeter::new(folders, &self.visible.writable, limits.disk.0, Some(&meter)));
         let disk = disk.transpose().step("measure the workspace")?;
-        let grants = GrantMeter::new(self.policy, self.visible).step("measure the granted folders")?;
-        let Self { warden: init, ward, group, channel, .. } = self;
+        let grants =
+            GrantMeter::new(self.policy, self.visible).step("measure the granted folders")?;
+        let Self {
+            warden: init,
+            ward,
+            group,
+            channel,
+            ..
+        } = self;
         let (ward, memory_limit) = (Some(ward), limits.memory.0);
-        let jail = Jail { init, ward, group, meter, disk, grants, memory_limit, memory_kills: 0, proof };
+        let jail = Jail {
+            init,
+            ward,
+            group,
+            meter,
+            disk,
+            grants,
+            memory_limit,
+            memory_kills: 0,
+            proof,
+        };
         Ok((jail, channel, places))
     }
 
     /// The guest is undumpable by now, so this also shows that no workload can hide from the meter.
     fn confirm(&self, inside: &Confirmed) -> Result<Proof, Refusal> {
-        let (policy, user, warden) = (self.policy, self.plan.user, self.warden.id().as_raw_pid().to_string());
+        let (policy, user, warden) = (
+            self.policy,
+            self.plan.user,
+            self.warden.id().as_raw_pid().to_string(),
+        );
         if inside.is_hosts_root && policy.requires(Guarantee::Privileges) {
-            let cause =
-                "the `landlock` back end cannot hold `privileges`: there is no user but the host's root";
+            let cause = "the `landlock` back end cannot hold `privileges`: there is no user but the host's root";
             return Err(Refusal::unavailable(cause, ROOTS_REMEDY));
         }
         let open = |name| {
@@ -189,24 +265,34 @@ impl Warded<'_> {
             rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
                 .step(format_args!("open the sandbox's {name} in /proc"))
         };
-        let status = Status(sys::reread(open("status")?.as_fd()).step("read the sandbox's status")?);
+        let status =
+            Status(sys::reread(open("status")?.as_fd()).step("read the sandbox's status")?);
         confirm(
             status.all("PPid:", &warden) && status.all("TracerPid:", &warden),
             "the warden traces the guest",
         )?;
         status.confirm_unprivileged(user.uid, user.gid, user.changed)?;
         let session = sys::number(&status.0, "NSsid:").map(|id| id.to_string());
-        confirm(session == Some(warden), "the sandbox has left the caller's session and terminal")?;
+        confirm(
+            session == Some(warden),
+            "the sandbox has left the caller's session and terminal",
+        )?;
         self.group.confirm_holds(open("cgroup")?.as_fd())?;
-        let wardens = std::fs::File::open(format!("/proc/{}/cgroup", self.warden.id().as_raw_pid()));
-        self.group.confirm_holds(wardens.step("open the warden's cgroups")?.as_fd())?;
-        let holder =
-            |guarantee, controller, otherwise| self.cgroups.holder(policy, guarantee, controller, otherwise);
+        let wardens =
+            std::fs::File::open(format!("/proc/{}/cgroup", self.warden.id().as_raw_pid()));
+        self.group
+            .confirm_holds(wardens.step("open the warden's cgroups")?.as_fd())?;
+        let holder = |guarantee, controller, otherwise| {
+            self.cgroups
+                .holder(policy, guarantee, controller, otherwise)
+        };
         Ok(Proof {
             landlock_abi: Some(self.abi),
             private_network: policy.requires(Guarantee::Network),
             allow_list: self.plan.filter.allow_list,
-            disk: policy.requires(Guarantee::Disk).then_some(Holder::Supervisor),
+            disk: policy
+                .requires(Guarantee::Disk)
+                .then_some(Holder::Supervisor),
             memory: holder(Guarantee::Memory, Controller::Memory, Holder::Supervisor),
             pids: holder(Guarantee::Pids, Controller::Pids, Holder::Warden),
             cpu: holder(Guarantee::Cpu, Controller::Cpu, Holder::Affinity),

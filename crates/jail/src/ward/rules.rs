@@ -42,13 +42,20 @@ const ALSO_READ: [&str; 15] = [
     "/proc/stat",
     "/proc/uptime",
 ];
-const FOR_NETWORK: [&str; 4] = ["/etc/gai.conf", "/etc/host.conf", "/etc/hosts", "/etc/resolv.conf"];
+const FOR_NETWORK: [&str; 4] = [
+    "/etc/gai.conf",
+    "/etc/host.conf",
+    "/etc/hosts",
+    "/etc/resolv.conf",
+];
 /// Debian's Python imports its sitecustomize from a folder in /etc whose name ends in a version.
 const PYTHON: &str = "python3";
 
 /// Whether every sandbox with a warden may read this path, though one with its own root may not.
 pub(crate) fn also_shows(real: &Path) -> bool {
-    let in_python = real.strip_prefix("/etc").is_ok_and(|rest| rest.to_string_lossy().starts_with(PYTHON));
+    let in_python = real
+        .strip_prefix("/etc")
+        .is_ok_and(|rest| rest.to_string_lossy().starts_with(PYTHON));
     in_python || ALSO_READ.iter().any(|shown| real.starts_with(shown))
 }
 
@@ -71,8 +78,15 @@ pub(super) fn abi() -> Result<u32, Refusal> {
 /// Refuses what Landlock cannot express. Its rights only add up, from a folder down.
 pub(super) fn check(visible: &Visible, scratch: &Path) -> Result<(), Refusal> {
     let name = |path: &Path| quoted(&path.to_string_lossy());
-    if let Some(grant) = visible.grants.iter().find(|grant| scratch.starts_with(&grant.source)) {
-        let cause = format!("{} holds the private folders of this and other sandboxes", grant.name());
+    if let Some(grant) = visible
+        .grants
+        .iter()
+        .find(|grant| scratch.starts_with(&grant.source))
+    {
+        let cause = format!(
+            "{} holds the private folders of this and other sandboxes",
+            grant.name()
+        );
         return Err(Refusal::unavailable(
             cause,
             "grant a folder beneath it, or set TMPDIR to one outside it",
@@ -98,29 +112,53 @@ pub(super) fn make(
     open_network: bool,
 ) -> Result<(OwnedFd, Vec<OwnedFd>), Refusal> {
     let mut rules = Rules::new(abi).step("make Landlock's rules")?;
-    let (read, all) = (AccessFs::from_read(rules.abi), AccessFs::from_all(rules.abi));
-    let extra = ALSO_READ.iter().chain(FOR_NETWORK.iter().filter(|_| open_network)).map(PathBuf::from);
-    let system = system_paths(&[PYTHON]).step("list /etc")?.into_iter().chain(extra).map(|path| (path, read));
+    let (read, all) = (
+        AccessFs::from_read(rules.abi),
+        AccessFs::from_all(rules.abi),
+    );
+    let extra = ALSO_READ
+        .iter()
+        .chain(FOR_NETWORK.iter().filter(|_| open_network))
+        .map(PathBuf::from);
+    let system = system_paths(&[PYTHON])
+        .step("list /etc")?
+        .into_iter()
+        .chain(extra)
+        .map(|path| (path, read));
     let on_devices = all & (AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev);
-    for (path, rights) in system.chain(DEVICES.map(|name| (Path::new("/dev").join(name), on_devices))) {
+    for (path, rights) in
+        system.chain(DEVICES.map(|name| (Path::new("/dev").join(name), on_devices)))
+    {
         match rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
             // With no rule, it is denied.
             Err(Errno::NOENT | Errno::ACCESS) => Ok(()),
-            file => file.map_err(Into::into).and_then(|file| rules.allow(&file, rights)),
+            file => file
+                .map_err(Into::into)
+                .and_then(|file| rules.allow(&file, rights)),
         }
         .step(format_args!("let the sandbox use {}", path.display()))?;
     }
-    let write =
-        all & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix);
-    let scratch = Grant { source: scratch.into(), target: scratch.into(), writable: true };
+    let write = all
+        & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix);
+    let scratch = Grant {
+        source: scratch.into(),
+        target: scratch.into(),
+        writable: true,
+    };
     let mut writable = Vec::new();
     for grant in grants.iter().chain([&scratch]) {
-        let file = grant.open_source().step(format_args!("open {}", grant.name()))?;
+        let file = grant
+            .open_source()
+            .step(format_args!("open {}", grant.name()))?;
         let rights = if grant.writable { write } else { read };
-        rules.allow(&file, rights).step(format_args!("grant {}", grant.name()))?;
+        rules
+            .allow(&file, rights)
+            .step(format_args!("grant {}", grant.name()))?;
         writable.extend(grant.writable.then_some(file));
     }
-    let ruleset = Option::<OwnedFd>::from(rules.ruleset).ok_or(Errno::BADF).step("make Landlock's rules")?;
+    let ruleset = Option::<OwnedFd>::from(rules.ruleset)
+        .ok_or(Errno::BADF)
+        .step("make Landlock's rules")?;
     Ok((ruleset, writable))
 }
 
@@ -141,7 +179,10 @@ impl Rules {
             }
             rules.create()
         };
-        Ok(Self { abi, ruleset: create().map_err(io::Error::other)? })
+        Ok(Self {
+            abi,
+            ruleset: create().map_err(io::Error::other)?,
+        })
     }
 
     fn allow(&mut self, file: &OwnedFd, mut rights: BitFlags<AccessFs>) -> io::Result<()> {

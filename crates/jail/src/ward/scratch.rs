@@ -32,8 +32,12 @@ impl Scratch {
     pub fn name(workspace: Option<&Path>) -> io::Result<Self> {
         let mut random = [0; 8];
         rustix::rand::getrandom(&mut random, GetRandomFlags::empty())?;
-        let base = Some(std::env::temp_dir()).filter(|base| base.is_absolute()).unwrap_or("/tmp".into());
-        let home = base.canonicalize()?.join(format!("shutfast-{:016x}", u64::from_ne_bytes(random)));
+        let base = Some(std::env::temp_dir())
+            .filter(|base| base.is_absolute())
+            .unwrap_or("/tmp".into());
+        let home = base
+            .canonicalize()?
+            .join(format!("shutfast-{:016x}", u64::from_ne_bytes(random)));
         Ok(Self(Places {
             workspace: workspace.map_or(home.join("workspace"), Into::into),
             temporary: home.join("tmp"),
@@ -44,11 +48,21 @@ impl Scratch {
     }
 
     pub fn make(&self, user: User) -> io::Result<()> {
-        let Places { home, workspace, temporary, bin, .. } = &self.0;
+        let Places {
+            home,
+            workspace,
+            temporary,
+            bin,
+            ..
+        } = &self.0;
         let own_workspace = workspace.starts_with(home).then_some(workspace);
-        let mut made: Vec<PathBuf> =
-            [home, temporary, bin].into_iter().chain(own_workspace).cloned().collect();
-        made.iter().try_for_each(|folder| fs::DirBuilder::new().mode(0o700).create(folder))?;
+        let mut made: Vec<PathBuf> = [home, temporary, bin]
+            .into_iter()
+            .chain(own_workspace)
+            .cloned()
+            .collect();
+        made.iter()
+            .try_for_each(|folder| fs::DirBuilder::new().mode(0o700).create(folder))?;
         if let Some(python3) = system_python() {
             symlink(python3, bin.join("python"))?;
         }
@@ -63,7 +77,10 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if let Err(error) = tree::remove_tree(&self.0.home) {
-            eprintln!("shutfast: could not remove {}: {error}", self.0.home.display());
+            eprintln!(
+                "shutfast: could not remove {}: {error}",
+                self.0.home.display()
+            );
         }
     }
 }
@@ -78,7 +95,10 @@ pub(super) fn lend(workspace: &Path, user: User) -> io::Result<()> {
     if user.changed {
         fs::set_permissions(workspace, fs::Permissions::from_mode(0o700))?;
         for folder in workspace.ancestors().skip(1).take(2) {
-            fs::set_permissions(folder, fs::Permissions::from_mode(folder.metadata()?.mode() | 0o011))?;
+            fs::set_permissions(
+                folder,
+                fs::Permissions::from_mode(folder.metadata()?.mode() | 0o011),
+            )?;
         }
     }
     Ok(())

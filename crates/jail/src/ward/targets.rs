@@ -14,17 +14,26 @@ pub(super) fn answer(call: &Call, tasks: &Tasks) -> Option<Answer> {
     let task = |index| Pid::from_raw(call.int(index).max(0));
     // These ids cannot come to mean another process while the caller lives.
     let is_caller = |index| {
-        task(index).is_some_and(|named| named == call.caller || tracee::is_thread_of(named, call.caller))
+        task(index)
+            .is_some_and(|named| named == call.caller || tracee::is_thread_of(named, call.caller))
     };
     let is_workload = |index| task(index).is_some_and(|named| tasks.holds(named));
-    let only_if = |allowed| if allowed { Answer::Proceed } else { Answer::Return(Err(Errno::PERM)) };
+    let only_if = |allowed| {
+        if allowed {
+            Answer::Proceed
+        } else {
+            Answer::Return(Err(Errno::PERM))
+        }
+    };
     Some(match call.number {
         SYS_kill | SYS_tkill | SYS_tgkill if is_caller(0) => Answer::Proceed,
         // Any other id could be reused before the call went on, so the warden sends the signal itself.
         SYS_kill if call.int(0) < 0 => Answer::Return(signal_many(call, tasks)),
         SYS_kill => Answer::Return(signal(tasks, task(0), None, call.int(1))),
         SYS_tkill => {
-            let process = task(0).filter(|_| is_workload(0)).and_then(|thread| relative(thread, "Tgid:"));
+            let process = task(0)
+                .filter(|_| is_workload(0))
+                .and_then(|thread| relative(thread, "Tgid:"));
             Answer::Return(signal(tasks, process, task(0), call.int(1)))
         }
         SYS_tgkill => Answer::Return(signal(tasks, task(1).and(task(0)), task(1), call.int(2))),
@@ -41,7 +50,12 @@ pub(super) fn answer(call: &Call, tasks: &Tasks) -> Option<Answer> {
     })
 }
 
-fn signal(tasks: &Tasks, process: Option<Pid>, thread: Option<Pid>, number: i32) -> Result<(), Errno> {
+fn signal(
+    tasks: &Tasks,
+    process: Option<Pid>,
+    thread: Option<Pid>,
+    number: i32,
+) -> Result<(), Errno> {
     match process {
         Some(process) if tasks.roster.has(process) => tracee::signal(process, thread, number),
         Some(process) if is_our_zombie(process) => Ok(()),
@@ -53,8 +67,14 @@ fn signal(tasks: &Tasks, process: Option<Pid>, thread: Option<Pid>, number: i32)
 fn signal_many(call: &Call, tasks: &Tasks) -> Result<(), Errno> {
     let is_meant = |process: &Pid| match call.int(0) {
         -1 => !tracee::is_thread_of(*process, call.caller),
-        group => rustix::process::getpgid(Some(*process)).is_ok_and(|found| -found.as_raw_pid() == group),
+        group => {
+            rustix::process::getpgid(Some(*process)).is_ok_and(|found| -found.as_raw_pid() == group)
+        }
     };
-    let sent = tasks.roster.ids().filter(is_meant).map(|process| tracee::signal(process, None, call.int(1)));
+    let sent = tasks
+        .roster
+        .ids()
+        .filter(is_meant)
+        .map(|process| tracee::signal(process, None, call.int(1)));
     sent.reduce(Result::or).unwrap_or(Err(Errno::SRCH))
 }

@@ -25,7 +25,14 @@ pub(super) struct Tasks {
 
 impl Tasks {
     pub fn new(guest: Pid, roster: Roster, most: Option<usize>) -> Self {
-        Self { guest, roster, most, living: HashSet::new(), counted: HashSet::new(), forking: HashSet::new() }
+        Self {
+            guest,
+            roster,
+            most,
+            living: HashSet::new(),
+            counted: HashSet::new(),
+            forking: HashSet::new(),
+        }
     }
 
     /// A new task and its parent both report it, in either order, and it may have ended in between.
@@ -36,13 +43,18 @@ impl Tasks {
         }
         self.living.insert(task);
         self.counted.extend(self.most.map(|_| task));
-        if tracee::is_thread_of(task, task) { self.roster.add(task) } else { Ok(()) }
+        if tracee::is_thread_of(task, task) {
+            self.roster.add(task)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn note_end(&mut self, task: Pid) -> io::Result<()> {
         self.forking.remove(&task);
         self.living.remove(&task);
-        self.counted.extend(self.most.filter(|_| task != self.guest).map(|_| task));
+        self.counted
+            .extend(self.most.filter(|_| task != self.guest).map(|_| task));
         self.roster.remove(task)
     }
 
@@ -54,7 +66,8 @@ impl Tasks {
     pub fn admit_fork(&mut self, parent: Pid) -> bool {
         let Some(most) = self.most else { return true };
         if self.counted.len() + self.forking.len() >= most {
-            self.counted.retain(|task| tracee::is_ours(*task) || is_our_zombie(*task));
+            self.counted
+                .retain(|task| tracee::is_ours(*task) || is_our_zombie(*task));
         }
         self.counted.len() + self.forking.len() < most && self.forking.insert(parent)
     }

@@ -48,7 +48,13 @@ pub(super) enum Event {
 unsafe fn ptrace(request: c_long, task: Pid, address: usize, data: usize) -> io::Result<c_long> {
     // SAFETY: the caller's promise.
     sys::check(unsafe {
-        libc::syscall(libc::SYS_ptrace, request, task.as_raw_pid() as c_long, address, data)
+        libc::syscall(
+            libc::SYS_ptrace,
+            request,
+            task.as_raw_pid() as c_long,
+            address,
+            data,
+        )
     })
 }
 
@@ -77,7 +83,9 @@ pub(super) fn next_event(wait: bool) -> io::Result<Option<(Pid, Event)>> {
     let event = match (status >> 16, libc::WSTOPSIG(status)) {
         _ if !libc::WIFSTOPPED(status) => Event::Ended,
         (libc::PTRACE_EVENT_SECCOMP, _) => Event::Asked,
-        (libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE, _) => Event::Forked,
+        (libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE, _) => {
+            Event::Forked
+        }
         (libc::PTRACE_EVENT_EXEC, _) => Event::Executed,
         (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Event::Stopped,
         (0, signal) => Event::Paused(signal),
@@ -90,7 +98,14 @@ pub(super) fn next_event(wait: bool) -> io::Result<Option<(Pid, Event)>> {
 pub(super) fn is_ours(task: Pid) -> bool {
     let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
     // SAFETY: all zeroes is a valid `siginfo_t`, which the call only fills.
-    unsafe { libc::waitid(libc::P_PID, task.as_raw_pid() as u32, &mut std::mem::zeroed(), peek) == 0 }
+    unsafe {
+        libc::waitid(
+            libc::P_PID,
+            task.as_raw_pid() as u32,
+            &mut std::mem::zeroed(),
+            peek,
+        ) == 0
+    }
 }
 
 pub(super) fn is_thread_of(process: Pid, task: Pid) -> bool {
@@ -106,9 +121,12 @@ pub(super) fn signal(process: Pid, thread: Option<Pid>, signal: c_int) -> Result
     // SAFETY: both calls take numbers.
     let sent = sys::check(unsafe {
         match thread {
-            Some(thread) => {
-                libc::syscall(libc::SYS_tgkill, process.as_raw_pid(), thread.as_raw_pid(), signal)
-            }
+            Some(thread) => libc::syscall(
+                libc::SYS_tgkill,
+                process.as_raw_pid(),
+                thread.as_raw_pid(),
+                signal,
+            ),
             None => libc::syscall(libc::SYS_kill, process.as_raw_pid(), signal),
         }
     });
@@ -140,12 +158,23 @@ impl Call {
         // `struct ptrace_syscall_info`: the kind of stop in the first byte, the number in the fourth word.
         let mut info = [0u64; 11];
         // SAFETY: the request fills no more than the size that it is given.
-        unsafe { ptrace(GET_SYSCALL_INFO, caller, size_of_val(&info), info.as_mut_ptr() as usize) }?;
+        unsafe {
+            ptrace(
+                GET_SYSCALL_INFO,
+                caller,
+                size_of_val(&info),
+                info.as_mut_ptr() as usize,
+            )
+        }?;
         let [kind, _, _, number, arguments @ .., _] = info;
         if kind & 0xFF != AT_SECCOMP_STOP {
             return Err(Errno::SRCH.into());
         }
-        Ok(Self { caller, number: number as i64, arguments })
+        Ok(Self {
+            caller,
+            number: number as i64,
+            arguments,
+        })
     }
 
     /// An argument that the kernel takes as an `int`.
@@ -155,7 +184,10 @@ impl Call {
 
     pub fn finish(self, answer: Answer) -> io::Result<()> {
         if let Answer::Return(result) = answer {
-            skip(self.caller, result.map_or_else(|errno| -i64::from(errno.raw_os_error()), |()| 0))?;
+            skip(
+                self.caller,
+                result.map_or_else(|errno| -i64::from(errno.raw_os_error()), |()| 0),
+            )?;
         }
         resume(self.caller, 0)
     }
@@ -178,7 +210,10 @@ fn skip(task: Pid, result: i64) -> io::Result<()> {
     const CALL_NUMBER: usize = 0x404;
     // A short set changes only the first register.
     for (set, mut value, length) in [(CALL_NUMBER, -1, 4), (GENERAL, result, 8)] {
-        let mut bytes = libc::iovec { iov_base: (&raw mut value).cast(), iov_len: length };
+        let mut bytes = libc::iovec {
+            iov_base: (&raw mut value).cast(),
+            iov_len: length,
+        };
         // SAFETY: the request reads the vector and the bytes that it points at, which outlive the call.
         unsafe { ptrace(SET_REGISTERS, task, set, &raw mut bytes as usize) }?;
     }

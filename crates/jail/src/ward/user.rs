@@ -50,13 +50,27 @@ impl User {
         let owner = first.map(|real| real.symlink_metadata()).transpose()?;
         Ok(match owner {
             Some(owner) if owner.uid() != 0 => {
-                let gid = if owner.gid() == 0 { unused.gid } else { owner.gid() };
-                Self { uid: owner.uid(), gid, changed: true, own: false }
+                let gid = if owner.gid() == 0 {
+                    unused.gid
+                } else {
+                    owner.gid()
+                };
+                Self {
+                    uid: owner.uid(),
+                    gid,
+                    changed: true,
+                    own: false,
+                }
             }
             _ if !policy.requires(Guarantee::Privileges) => caller,
             // The root of a rootless container is an ordinary user of the host.
             Some(_) if !is_hosts_root()? => caller,
-            _ => Self { uid: unused.uid, gid: unused.gid, changed: true, own: unused.is_unique() },
+            _ => Self {
+                uid: unused.uid,
+                gid: unused.gid,
+                changed: true,
+                own: unused.is_unique(),
+            },
         })
     }
 
@@ -67,7 +81,10 @@ impl User {
     /// Leaves this process with no capability, and no way to gain one.
     pub fn assume(self) -> io::Result<()> {
         // An ordinary user cannot change the bounding set, and under no_new_privs it grants nothing.
-        if rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::SETPCAP) {
+        if rustix::thread::capabilities(None)?
+            .effective
+            .contains(CapabilitySet::SETPCAP)
+        {
             sys::drop_bounding_set()?;
         }
         if self.changed {
@@ -79,7 +96,11 @@ impl User {
 
 /// Whatever ids are called in this user namespace. Only a file's owner may open it with `O_NOATIME`.
 pub(super) fn is_hosts_root() -> io::Result<bool> {
-    match rustix::fs::open("/proc/filesystems", OFlags::NOATIME | OFlags::CLOEXEC, Mode::empty()) {
+    match rustix::fs::open(
+        "/proc/filesystems",
+        OFlags::NOATIME | OFlags::CLOEXEC,
+        Mode::empty(),
+    ) {
         Err(Errno::PERM) => Ok(false),
         opened => Ok(opened.map(|_| true)?),
     }
@@ -88,7 +109,11 @@ pub(super) fn is_hosts_root() -> io::Result<bool> {
 /// Run as the workload's user, so that a grant which it could not use is a refusal and not a puzzle.
 pub(super) fn check_usable(grant: &Grant) -> Result<(), Refusal> {
     let path = Path::new(&grant.source);
-    let (rights, verb) = if grant.writable { (Access::WRITE_OK, "write") } else { (Access::READ_OK, "read") };
+    let (rights, verb) = if grant.writable {
+        (Access::WRITE_OK, "write")
+    } else {
+        (Access::READ_OK, "read")
+    };
     rustix::fs::access(path, rights).map_err(|errno| {
         let cause = format!(
             "the `landlock` back end cannot hold `privileges` and let the workload {verb} {}, which is \

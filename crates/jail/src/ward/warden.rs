@@ -70,9 +70,13 @@ impl Warden {
             }
             Event::Stopped => return tracee::leave_stopped(task),
             Event::Paused(signal) => return tracee::resume(task, signal),
-            Event::Forked => tracee::other_id(task)?.map_or(Ok(()), |child| self.tasks.note(child))?,
+            Event::Forked => {
+                tracee::other_id(task)?.map_or(Ok(()), |child| self.tasks.note(child))?
+            }
             Event::Executed => {
-                tracee::other_id(task)?.filter(|id| *id != task).inspect(|id| self.tasks.forget(*id));
+                tracee::other_id(task)?
+                    .filter(|id| *id != task)
+                    .inspect(|id| self.tasks.forget(*id));
             }
             Event::Ended => {}
         }
@@ -82,7 +86,11 @@ impl Warden {
     fn answer(&mut self, call: &Call) -> Answer {
         if crate::seccomp::FORKS.contains(&call.number) {
             let admitted = self.tasks.admit_fork(call.caller);
-            return if admitted { Answer::Proceed } else { Answer::Return(Err(Errno::AGAIN)) };
+            return if admitted {
+                Answer::Proceed
+            } else {
+                Answer::Return(Err(Errno::AGAIN))
+            };
         }
         targets::answer(call, &self.tasks)
             .or_else(|| metadata::perform(call, &self.writable).map(Answer::Return))
@@ -96,7 +104,11 @@ impl Warden {
             Err(Errno::SRCH) => Ok(()),
             sent => sent,
         };
-        self.tasks.roster.ids().chain([self.tasks.guest]).try_for_each(kill)?;
+        self.tasks
+            .roster
+            .ids()
+            .chain([self.tasks.guest])
+            .try_for_each(kill)?;
         while let Some((task, event)) = tracee::next_event(true)? {
             if !matches!(event, Event::Ended) {
                 kill(task)?;

@@ -37,8 +37,16 @@ const OPEN_FILES: usize = 4;
 
 /// In the guest, before it is sealed: the namespaces that a fork must join.
 pub(crate) fn entrances(private_network: bool) -> io::Result<Vec<OwnedFd>> {
-    let names = NAMESPACES.into_iter().filter(|name| *name != "net" || private_network);
-    let open = |name| rustix::fs::open(format!("/proc/self/ns/{name}"), OFlags::CLOEXEC, Mode::empty());
+    let names = NAMESPACES
+        .into_iter()
+        .filter(|name| *name != "net" || private_network);
+    let open = |name| {
+        rustix::fs::open(
+            format!("/proc/self/ns/{name}"),
+            OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+    };
     Ok(names.map(open).collect::<Result<_, _>>()?)
 }
 
@@ -53,8 +61,18 @@ pub(crate) fn await_child(
     wire::send(channel, &Ok::<_, Refusal>(()), &files)?;
     let (pid, files) = wire::receive(channel)?;
     let mut files = files.into_iter();
-    let (pid, line) = Pid::from_raw(pid).zip(files.next()).ok_or(io::ErrorKind::InvalidData)?;
-    Ok((WarmChild { pid, line: line.into(), company, rules }, files.next().map(MemfdRequests::new)))
+    let (pid, line) = Pid::from_raw(pid)
+        .zip(files.next())
+        .ok_or(io::ErrorKind::InvalidData)?;
+    Ok((
+        WarmChild {
+            pid,
+            line: line.into(),
+            company,
+            rules,
+        },
+        files.next().map(MemfdRequests::new),
+    ))
 }
 
 /// In the launcher. `processes` is the sandbox's /proc, in which the guest is 1.
@@ -75,23 +93,36 @@ pub(crate) fn adopt(
         plan.separate_user,
         seccomp::describe_for_fork(plan.filter, confirmed.answers_memfds),
     );
-    let files: Vec<_> =
-        [theirs.as_fd()].into_iter().chain(doors.iter().chain(&entrances).map(AsFd::as_fd)).collect();
+    let files: Vec<_> = [theirs.as_fd()]
+        .into_iter()
+        .chain(doors.iter().chain(&entrances).map(AsFd::as_fd))
+        .collect();
     let ordered = template.order_fork(&order, &files);
     drop(theirs);
     let answer = ordered.and_then(|()| listen_to_fork(&line));
-    if answer.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-        template.discard().step("end a template that does not answer")?;
+    if answer
+        .as_ref()
+        .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    {
+        template
+            .discard()
+            .step("end a template that does not answer")?;
     }
     let (said, listener) = answer.step("hear from the forked Python")?;
-    let pid: i32 = said.parse().map_err(|_| io::Error::other(said)).step("confine the forked Python")?;
+    let pid: i32 = said
+        .parse()
+        .map_err(|_| io::Error::other(said))
+        .step("confine the forked Python")?;
     prove(processes, pid)?;
     prove_place(processes, pid, &confirmed.namespaces, root)?;
     confirm(
         listener.len() == usize::from(confirmed.answers_memfds),
         "the forked Python's memory is counted",
     )?;
-    let files: Vec<_> = [line.as_fd()].into_iter().chain(listener.iter().map(AsFd::as_fd)).collect();
+    let files: Vec<_> = [line.as_fd()]
+        .into_iter()
+        .chain(listener.iter().map(AsFd::as_fd))
+        .collect();
     wire::send(channel, &pid, &files).step("give the guest the forked Python")
 }
 
@@ -99,26 +130,48 @@ fn prove(processes: BorrowedFd, pid: i32) -> Result<(), Refusal> {
     confirm(pid > 1, "the forked Python is in the sandbox")?;
     let read = |file: &str| {
         let of = |pid| {
-            sys::read_at(processes, format!("{pid}/{file}")).step(format_args!("read the sandbox's {file}"))
+            sys::read_at(processes, format!("{pid}/{file}"))
+                .step(format_args!("read the sandbox's {file}"))
         };
         Ok::<_, Refusal>((of(1)?, of(pid)?))
     };
     let (guests, status) = read("status")?;
     for key in SAME_STATUS {
-        let is_same = sys::field(&status, key).is_some_and(|value| sys::field(&guests, key) == Some(value));
-        confirm(is_same, format_args!("the forked Python has the guest's {}", key.trim_end_matches(':')))?;
+        let is_same =
+            sys::field(&status, key).is_some_and(|value| sys::field(&guests, key) == Some(value));
+        confirm(
+            is_same,
+            format_args!(
+                "the forked Python has the guest's {}",
+                key.trim_end_matches(':')
+            ),
+        )?;
     }
-    confirm(sys::number(&status, "Threads:") == Some(1), "the forked Python has one thread")?;
+    confirm(
+        sys::number(&status, "Threads:") == Some(1),
+        "the forked Python has one thread",
+    )?;
     for file in ["cgroup", "limits"] {
         let (guests, own) = read(file)?;
-        confirm(guests == own, format_args!("the forked Python has the guest's {file}"))?;
+        confirm(
+            guests == own,
+            format_args!("the forked Python has the guest's {file}"),
+        )?;
     }
     let open = ids_in(processes, &format!("{pid}/fd")).step("list the forked Python's files")?;
-    confirm(open.len() == OPEN_FILES, "the forked Python holds no file of the template's")
+    confirm(
+        open.len() == OPEN_FILES,
+        "the forked Python holds no file of the template's",
+    )
 }
 
 /// What the guest's own report said is compared here, since its links cannot be read from outside.
-fn prove_place(processes: BorrowedFd, pid: i32, namespaces: &[u64], root: BorrowedFd) -> Result<(), Refusal> {
+fn prove_place(
+    processes: BorrowedFd,
+    pid: i32,
+    namespaces: &[u64],
+    root: BorrowedFd,
+) -> Result<(), Refusal> {
     let identity = |link: &str| {
         let found = rustix::fs::statat(processes, format!("{pid}/{link}"), AtFlags::empty());
         found
@@ -127,7 +180,10 @@ fn prove_place(processes: BorrowedFd, pid: i32, namespaces: &[u64], root: Borrow
     };
     for (name, guests) in NAMESPACES.into_iter().zip(namespaces) {
         let is_same = identity(&format!("ns/{name}"))?.1 == *guests;
-        confirm(is_same, format_args!("the forked Python is in the sandbox's {name} namespace"))?;
+        confirm(
+            is_same,
+            format_args!("the forked Python is in the sandbox's {name} namespace"),
+        )?;
     }
     let root = rustix::fs::fstat(root).step("inspect the sandbox's root")?;
     let is_inside = [identity("root")?, identity("cwd")?] == [(root.st_dev, root.st_ino); 2];

@@ -51,11 +51,20 @@ impl Template {
         cgroups: &Cgroups,
         preload: Preload,
     ) -> Result<Self, Refusal> {
-        let writable: Vec<_> =
-            preload.writable.iter().map(|path| path.canonicalize().unwrap_or(path.clone())).collect();
-        let overlapped =
-            |path: &Path| writable.iter().find(|each| each.starts_with(path) || path.starts_with(each));
-        let own = [preload.python.canonicalize().unwrap_or_default(), preload.python.into()];
+        let writable: Vec<_> = preload
+            .writable
+            .iter()
+            .map(|path| path.canonicalize().unwrap_or(path.clone()))
+            .collect();
+        let overlapped = |path: &Path| {
+            writable
+                .iter()
+                .find(|each| each.starts_with(path) || path.starts_with(each))
+        };
+        let own = [
+            preload.python.canonicalize().unwrap_or_default(),
+            preload.python.into(),
+        ];
         let own = own.iter().filter_map(|python| python.parent()?.parent());
         if let Some(path) = own
             .chain(SYSTEM_FOLDERS.map(Path::new))
@@ -77,7 +86,10 @@ impl Template {
         let pinned_cpus = bounds::pinned_cpus(policy, cgroups)?;
         let mut orders = Orders {
             own_user: None,
-            bounds: Bounds { pinned_cpus, ..Bounds::default() },
+            bounds: Bounds {
+                pinned_cpus,
+                ..Bounds::default()
+            },
             grants: grants.cloned().collect(),
             links: visible.links.clone(),
             private_network: policy.requires(Guarantee::Network),
@@ -90,23 +102,33 @@ impl Template {
             started.map_err(|error| namespaces_denied("make the template's namespaces", error))?;
         let identity = Identity::choose(process.id()).step("choose the template's user")?;
         orders.own_user = identity.is_separate().then_some(identity.uid);
-        let mounts =
-            orders.own_user.map(|_| identity.open_as_owner(&orders.grants, &mut Vec::new())).transpose()?;
+        let mounts = orders
+            .own_user
+            .map(|_| identity.open_as_owner(&orders.grants, &mut Vec::new()))
+            .transpose()?;
         let mounts: Vec<_> = mounts.iter().flatten().map(AsFd::as_fd).collect();
         let supply = || {
             let folder = format!("/proc/{}", process.id().as_raw_pid());
             let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             identity::map_unchanged(folder.as_fd())?;
-            let users =
-                rustix::fs::openat(&folder, "ns/user", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+            let users = rustix::fs::openat(
+                &folder,
+                "ns/user",
+                OFlags::RDONLY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
             line.set_write_timeout(Some(FORK_PATIENCE))?;
             wire::send(&line, &orders, &mounts).map(|()| users)
         };
-        let users = supply().step("set up the template").map_err(|own| explain(&line, own))?;
+        let users = supply()
+            .step("set up the template")
+            .map_err(|own| explain(&line, own))?;
         hear::<()>(&line)?;
         let complaint = match listen(&line, IMPORT_PATIENCE) {
             Ok((complaint, _)) => complaint,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => "it took over two minutes".into(),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                "it took over two minutes".into()
+            }
             Err(_) => "Python ended during an import, or is not 3.9 or later with ctypes".into(),
         };
         if !complaint.is_empty() {
@@ -115,7 +137,12 @@ impl Template {
                 "name only modules that python.interpreter can import, from folders that code cannot write",
             ));
         }
-        Ok(Self { process, line, ordering: ().into(), users })
+        Ok(Self {
+            process,
+            line,
+            ordering: ().into(),
+            users,
+        })
     }
 
     /// It says nothing once it is ready, so anything to read is its end.
@@ -133,7 +160,10 @@ impl Template {
     }
 
     pub(super) fn order_fork(&self, order: &str, files: &[BorrowedFd]) -> io::Result<()> {
-        let _whole_order = self.ordering.lock().map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let _whole_order = self
+            .ordering
+            .lock()
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
         let length = (order.len() as u32).to_le_bytes();
         wire::send_bytes(&self.line, &[&length, order.as_bytes()].concat(), files)
     }
@@ -150,5 +180,12 @@ pub(super) fn listen(line: &UnixStream, patience: Duration) -> io::Result<(Strin
 /// A fork sends its filter's listener first, so that it has closed that by the time it says who it is.
 pub(super) fn listen_to_fork(line: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
     let (complaint, listener) = listen(line, FORK_PATIENCE)?;
-    Ok((if complaint.is_empty() { listen(line, FORK_PATIENCE)?.0 } else { complaint }, listener))
+    Ok((
+        if complaint.is_empty() {
+            listen(line, FORK_PATIENCE)?.0
+        } else {
+            complaint
+        },
+        listener,
+    ))
 }

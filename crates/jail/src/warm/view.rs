@@ -51,19 +51,27 @@ pub(crate) fn run(channel: UnixStream) -> ! {
 
 fn become_python(channel: &UnixStream) -> Result<Infallible, Refusal> {
     crate::process::leave_caller(channel).step("let go of the caller's files and terminal")?;
-    let (orders, mut mounts): (Orders, _) = wire::receive(channel).step("receive the template's orders")?;
+    let (orders, mut mounts): (Orders, _) =
+        wire::receive(channel).step("receive the template's orders")?;
     if orders.private_network {
         sys::unshare(libc::CLONE_NEWNET).step("make a network namespace")?;
     }
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
     match orders.own_user {
         Some(id) => change_user(id).step("change user")?,
-        None => mounts = orders.grants.iter().map(open_grant).collect::<Result<_, _>>()?,
+        None => {
+            mounts = orders
+                .grants
+                .iter()
+                .map(open_grant)
+                .collect::<Result<_, _>>()?
+        }
     }
     orders.bounds.set().step("set resource limits")?;
     // It stays in the host's PID namespace, which alone is above every sandbox's.
-    let copy =
-        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
     let processes = rustix::mount::open_tree(CWD, "/proc", copy).step("open /proc")?;
     Root::enter(Some(DISK_BYTES), orders.private_network, Some(processes))?.finish(
         &orders.grants,
@@ -99,5 +107,8 @@ fn keep_capability() -> io::Result<()> {
     sets.inheritable = CapabilitySet::SYS_ADMIN;
     rustix::thread::set_capabilities(None, sets)?;
     rustix::thread::set_no_new_privs(true)?;
-    Ok(rustix::thread::configure_capability_in_ambient_set(CapabilitySet::SYS_ADMIN, true)?)
+    Ok(rustix::thread::configure_capability_in_ambient_set(
+        CapabilitySet::SYS_ADMIN,
+        true,
+    )?)
 }

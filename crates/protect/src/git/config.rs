@@ -25,7 +25,9 @@ pub(crate) struct Config {
 impl Setting {
     /// `key` is `section.name` or `section.*.name`. A name of `*` stands for any.
     pub fn is(&self, key: &str) -> bool {
-        let Some((section, rest)) = key.split_once('.') else { return false };
+        let Some((section, rest)) = key.split_once('.') else {
+            return false;
+        };
         let name = rest.strip_prefix("*.");
         section == self.section
             && name.is_some() == self.subsection.is_some()
@@ -39,15 +41,23 @@ impl Setting {
 
 impl Config {
     pub fn parse(bytes: &[u8]) -> Self {
-        let mut parser = Parser { rest: bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes) };
+        let mut parser = Parser {
+            rest: bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes),
+        };
         let mut settings = Vec::new();
         // git's own keys end at a NUL, so it would read such a file differently.
         let is_malformed = parser.read_all(&mut settings).is_none() || bytes.contains(&0);
-        Self { settings, is_malformed }
+        Self {
+            settings,
+            is_malformed,
+        }
     }
 
     pub fn last(&self, key: &str) -> Option<&OsStr> {
-        self.settings.iter().rfind(|setting| setting.is(key)).map(Setting::text)
+        self.settings
+            .iter()
+            .rfind(|setting| setting.is(key))
+            .map(Setting::text)
     }
 }
 
@@ -136,7 +146,12 @@ impl Parser<'_> {
                         b'=' => Some(self.value()?),
                         _ => return None,
                     };
-                    settings.push(Setting { section, subsection, name, value });
+                    settings.push(Setting {
+                        section,
+                        subsection,
+                        name,
+                        value,
+                    });
                 }
                 _ => return None,
             }
@@ -146,7 +161,8 @@ impl Parser<'_> {
 
     fn header(&mut self) -> Option<(String, Option<Vec<u8>>)> {
         self.next();
-        let name = self.take_while(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'.');
+        let name =
+            self.take_while(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'.');
         let has_blank = !self.take_while(is_blank).is_empty();
         match (self.next(), name.split_once('.')) {
             (b']', None) if !has_blank => Some((name, None)),
@@ -155,9 +171,10 @@ impl Parser<'_> {
                 Some((section.into(), Some(subsection.into())))
             }
             (b'"', None) if has_blank => Some((name, Some(self.subsection()?))),
-            (b'"', Some((section, start))) if has_blank => {
-                Some((section.into(), Some([start.as_bytes(), b".", &self.subsection()?].concat())))
-            }
+            (b'"', Some((section, start))) if has_blank => Some((
+                section.into(),
+                Some([start.as_bytes(), b".", &self.subsection()?].concat()),
+            )),
             _ => None,
         }
     }
@@ -221,7 +238,9 @@ mod tests {
     fn value_of(text: &str, key: &str) -> Option<String> {
         let config = Config::parse(text.as_bytes());
         assert!(!config.is_malformed, "{text}");
-        config.last(key).map(|value| value.to_string_lossy().into_owned())
+        config
+            .last(key)
+            .map(|value| value.to_string_lossy().into_owned())
     }
 
     #[test]
@@ -232,20 +251,40 @@ mod tests {
             "[user] [core] fsmonitor = \"a b\" # note",
             "[user]\nname = x ; \\\n[core]\nfsmonitor = a \\\nb",
         ] {
-            assert_eq!(value_of(text, "core.fsmonitor").as_deref(), Some("a b"), "{text}");
+            assert_eq!(
+                value_of(text, "core.fsmonitor").as_deref(),
+                Some("a b"),
+                "{text}"
+            );
         }
-        assert_eq!(value_of("[filter.x \"y\"]\nclean = a", "filter.*.clean").as_deref(), Some("a"));
-        assert_eq!(value_of("[filter.x]\nclean = a", "filter.*.clean").as_deref(), Some("a"));
+        assert_eq!(
+            value_of("[filter.x \"y\"]\nclean = a", "filter.*.clean").as_deref(),
+            Some("a")
+        );
+        assert_eq!(
+            value_of("[filter.x]\nclean = a", "filter.*.clean").as_deref(),
+            Some("a")
+        );
     }
 
     #[test]
     fn a_continued_line_is_no_setting() {
-        assert_eq!(value_of("[user]\nname = x\\\n[core] fsmonitor = a", "core.fsmonitor"), None);
+        assert_eq!(
+            value_of("[user]\nname = x\\\n[core] fsmonitor = a", "core.fsmonitor"),
+            None
+        );
     }
 
     #[test]
     fn what_git_refuses_is_malformed() {
-        for text in ["[core", "[a \"b]", "[a]\nb = \"c", "[a]\nb c", "[a]\nb = \\q", "[a \"b\0\"]"] {
+        for text in [
+            "[core",
+            "[a \"b]",
+            "[a]\nb = \"c",
+            "[a]\nb c",
+            "[a]\nb = \\q",
+            "[a \"b\0\"]",
+        ] {
             assert!(Config::parse(text.as_bytes()).is_malformed, "{text}");
         }
     }
@@ -254,6 +293,9 @@ mod tests {
     fn what_is_written_reads_back_the_same() {
         let config = Config::parse(b"[a \"b\\\"]\\\\\"]\nc = \" x\\n[core]\\\\\"\nd\n[e]\nf = 1");
         assert_eq!(config.settings.len(), 3);
-        assert_eq!(Config::parse(&write(&config.settings)).settings, config.settings);
+        assert_eq!(
+            Config::parse(&write(&config.settings)).settings,
+            config.settings
+        );
     }
 }

@@ -10,12 +10,22 @@ pub(crate) fn without_credentials(config: &Config) -> Option<Vec<u8>> {
 
 fn cleaned(setting: &Setting) -> Option<Setting> {
     let is_secret_header = setting.section == "http" && setting.name == "extraheader";
-    let has_secret_key = setting.subsection.as_deref().and_then(without_user).is_some();
+    let has_secret_key = setting
+        .subsection
+        .as_deref()
+        .and_then(without_user)
+        .is_some();
     if is_secret_header || has_secret_key {
         return None;
     }
-    let value = setting.value.as_ref().map(|value| without_user(value).unwrap_or_else(|| value.clone()));
-    Some(Setting { value, ..setting.clone() })
+    let value = setting
+        .value
+        .as_ref()
+        .map(|value| without_user(value).unwrap_or_else(|| value.clone()));
+    Some(Setting {
+        value,
+        ..setting.clone()
+    })
 }
 
 /// An HTTP address without the part before its `@`, if that could be a password or a token.
@@ -25,7 +35,8 @@ fn without_user(address: &[u8]) -> Option<Vec<u8>> {
     let (scheme, rest) = str::from_utf8(address).ok()?.split_once("://")?;
     let authority = rest.split('/').next()?;
     let (user, _) = authority.rsplit_once('@')?;
-    let is_secret = scheme.starts_with("http") && (user.contains(':') || user.len() >= SHORTEST_TOKEN);
+    let is_secret =
+        scheme.starts_with("http") && (user.contains(':') || user.len() >= SHORTEST_TOKEN);
     is_secret.then(|| format!("{scheme}://{}", &rest[user.len() + 1..]).into_bytes())
 }
 
@@ -34,20 +45,32 @@ mod tests {
     use super::*;
 
     fn clean(text: &str) -> Option<String> {
-        without_credentials(&Config::parse(text.as_bytes())).map(|bytes| String::from_utf8(bytes).unwrap())
+        without_credentials(&Config::parse(text.as_bytes()))
+            .map(|bytes| String::from_utf8(bytes).unwrap())
     }
 
     #[test]
     fn a_password_goes_and_its_address_stays() {
-        let cleaned =
-            clean("[remote \"a\"]\nurl = https://me:secret@example.com/a@b\n[http]\nextraHeader = secret");
-        assert_eq!(cleaned.unwrap(), "[remote \"a\"]\n\turl = \"https://example.com/a@b\"\n");
-        assert_eq!(clean("[url \"https://x:secret@example.com/\"]\ninsteadOf = a").unwrap(), "");
+        let cleaned = clean(
+            "[remote \"a\"]\nurl = https://me:secret@example.com/a@b\n[http]\nextraHeader = secret",
+        );
+        assert_eq!(
+            cleaned.unwrap(),
+            "[remote \"a\"]\n\turl = \"https://example.com/a@b\"\n"
+        );
+        assert_eq!(
+            clean("[url \"https://x:secret@example.com/\"]\ninsteadOf = a").unwrap(),
+            ""
+        );
     }
 
     #[test]
     fn a_users_name_is_no_secret() {
-        for address in ["git@example.com:a", "ssh://git@example.com/a", "https://me@example.com/a"] {
+        for address in [
+            "git@example.com:a",
+            "ssh://git@example.com/a",
+            "https://me@example.com/a",
+        ] {
             assert_eq!(clean(&format!("[remote \"a\"]\nurl = {address}")), None);
         }
     }

@@ -33,7 +33,12 @@ pub(crate) struct Location<'a> {
 
 pub(crate) fn is_harmless(setting: &Setting, location: Location) -> bool {
     // git ends a key at a NUL, so a subsection could spell out another key.
-    if setting.subsection.iter().chain(&setting.value).any(|text| text.contains(&0)) {
+    if setting
+        .subsection
+        .iter()
+        .chain(&setting.value)
+        .any(|text| text.contains(&0))
+    {
         return false;
     }
     if ADDRESSES.iter().any(|key| setting.is(key)) {
@@ -43,13 +48,18 @@ pub(crate) fn is_harmless(setting: &Setting, location: Location) -> bool {
     }
     if setting.is("core.worktree") {
         let trail = Trail::follow(&location.git_folder.join(setting.text()));
-        return trail.is_ok_and(|trail| !trail.has_links() && trail.real.starts_with(location.root));
+        return trail
+            .is_ok_and(|trail| !trail.has_links() && trail.real.starts_with(location.root));
     }
     HARMLESS.iter().any(|key| setting.is(key))
 }
 
 pub(crate) fn is_all_harmless(config: &Config, location: Location) -> bool {
-    !config.is_malformed && config.settings.iter().all(|setting| is_harmless(setting, location))
+    !config.is_malformed
+        && config
+            .settings
+            .iter()
+            .all(|setting| is_harmless(setting, location))
 }
 
 /// Whether two versions of a file differ only in harmless settings, with no remote sent elsewhere.
@@ -60,7 +70,11 @@ pub(crate) fn is_harmless_change(old: &Config, new: &Config, location: Location)
         setting.is("remote.*.url") && old.settings.iter().any(is_same_remote)
     };
     let matters = |setting: &&Setting| had_address(setting) || !is_harmless(setting, location);
-    let is_same = old.settings.iter().filter(matters).eq(new.settings.iter().filter(matters));
+    let is_same = old
+        .settings
+        .iter()
+        .filter(matters)
+        .eq(new.settings.iter().filter(matters));
     is_same && !old.is_malformed && !new.is_malformed
 }
 
@@ -73,14 +87,31 @@ pub(crate) fn only_adds(old: &Config, new: &Config) -> bool {
         };
         setting.section != "branch" && old.settings.iter().any(has_same_key)
     };
-    let keeps_the_old = old.settings.iter().filter(is_old_key).eq(new.settings.iter().filter(is_old_key));
-    let remotes: Vec<_> = old.settings.iter().filter(|setting| setting.is("remote.*.url")).collect();
+    let keeps_the_old = old
+        .settings
+        .iter()
+        .filter(is_old_key)
+        .eq(new.settings.iter().filter(is_old_key));
+    let remotes: Vec<_> = old
+        .settings
+        .iter()
+        .filter(|setting| setting.is("remote.*.url"))
+        .collect();
     let follows_old_remote = |setting: &Setting| {
-        let is_old_remote = remotes.iter().any(|remote| remote.subsection == setting.value);
-        remotes.is_empty() || is_old_remote || setting.text() == "." || old.settings.contains(setting)
+        let is_old_remote = remotes
+            .iter()
+            .any(|remote| remote.subsection == setting.value);
+        remotes.is_empty()
+            || is_old_remote
+            || setting.text() == "."
+            || old.settings.contains(setting)
     };
     keeps_the_old
-        && new.settings.iter().filter(|setting| setting.is("branch.*.remote")).all(follows_old_remote)
+        && new
+            .settings
+            .iter()
+            .filter(|setting| setting.is("branch.*.remote"))
+            .all(follows_old_remote)
 }
 
 #[cfg(test)]
@@ -91,21 +122,29 @@ mod tests {
         "[core]\nbare = false\npager = less\n[remote \"origin\"]\nurl = https://example.com/a\n";
 
     fn may_add(text: &str) -> bool {
-        let location = Location { git_folder: Path::new("/no-such/.git"), root: Path::new("/no-such") };
+        let location = Location {
+            git_folder: Path::new("/no-such/.git"),
+            root: Path::new("/no-such"),
+        };
         let new = Config::parse(format!("{OLD}{text}").as_bytes());
         is_harmless_change(&Config::parse(OLD.as_bytes()), &new, location)
     }
 
     #[test]
     fn tracking_a_branch_and_naming_a_user_are_harmless() {
-        assert!(may_add("[branch \"x\"]\nremote = origin\nmerge = refs/heads/x\n[user]\nname = A"));
+        assert!(may_add(
+            "[branch \"x\"]\nremote = origin\nmerge = refs/heads/x\n[user]\nname = A"
+        ));
         assert!(may_add("[remote \"fork\"]\nurl = git@example.com:b"));
     }
 
     #[test]
     fn an_addition_may_not_override_a_setting_or_redirect_a_push() {
         let adds = |text| {
-            only_adds(&Config::parse(OLD.as_bytes()), &Config::parse(format!("{OLD}{text}").as_bytes()))
+            only_adds(
+                &Config::parse(OLD.as_bytes()),
+                &Config::parse(format!("{OLD}{text}").as_bytes()),
+            )
         };
         assert!(adds("[branch \"x\"]\nremote = origin\n[user]\nname = A"));
         assert!(!adds("[core]\nbare = true"));

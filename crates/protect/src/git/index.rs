@@ -29,7 +29,11 @@ impl Tracked {
 }
 
 fn algorithm(is_sha256: bool) -> &'static Algorithm {
-    if is_sha256 { &SHA256 } else { &SHA1_FOR_LEGACY_USE_ONLY }
+    if is_sha256 {
+        &SHA256
+    } else {
+        &SHA1_FOR_LEGACY_USE_ONLY
+    }
 }
 
 /// The tracked files whose paths are `wanted`. `None` if the index is not understood.
@@ -50,7 +54,11 @@ pub(crate) fn tracked(
         let has_more_flags = rest.split_off(..2)?[0] & HAS_MORE_FLAGS != 0;
         let is_skipped = has_more_flags && rest.split_off(..2)?[0] & SKIP_WORKTREE != 0;
         // Version 4 gives a path as a change to the end of the one before, and has no padding.
-        let dropped = if version == 4 { offset(&mut rest)? } else { path.len() };
+        let dropped = if version == 4 {
+            offset(&mut rest)?
+        } else {
+            path.len()
+        };
         path.truncate(path.len().checked_sub(dropped)?);
         let name = std::ffi::CStr::from_bytes_until_nul(rest).ok()?.to_bytes();
         path.extend_from_slice(name);
@@ -64,7 +72,12 @@ pub(crate) fn tracked(
             let modified_seconds = number(&stat[8..12])?;
             files.push((
                 path.clone(),
-                Tracked { size, modified_seconds, is_skipped, object_id: object_id.into() },
+                Tracked {
+                    size,
+                    modified_seconds,
+                    is_skipped,
+                    object_id: object_id.into(),
+                },
             ));
         }
     }

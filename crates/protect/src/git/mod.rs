@@ -34,7 +34,11 @@ impl Repository {
     fn at(git_folder: PathBuf, work_tree: Option<&Path>) -> io::Result<Self> {
         let common = path_in(&git_folder.join("commondir"), b"")?.and_then(|path| real(&path));
         let common_folder = common.unwrap_or_else(|| git_folder.clone());
-        Ok(Self { git_folder, common_folder, work_tree: work_tree.map(Path::to_owned) })
+        Ok(Self {
+            git_folder,
+            common_folder,
+            work_tree: work_tree.map(Path::to_owned),
+        })
     }
 
     /// The repository of the `.git` folder, file or link in `work_tree`.
@@ -42,12 +46,17 @@ impl Repository {
         let pointer = work_tree.join(GIT_POINTER);
         let target = gitfile_target(&pointer)?.unwrap_or(pointer);
         let git_folder = real(&target).filter(|folder| folder.is_dir());
-        git_folder.map(|folder| Self::at(folder, Some(work_tree))).transpose()
+        git_folder
+            .map(|folder| Self::at(folder, Some(work_tree)))
+            .transpose()
     }
 
     /// The repository that git would use in `folder`.
     pub fn around(folder: &Path) -> io::Result<Option<Self>> {
-        folder.ancestors().find_map(|folder| Self::of(folder).transpose()).transpose()
+        folder
+            .ancestors()
+            .find_map(|folder| Self::of(folder).transpose())
+            .transpose()
     }
 
     pub fn config(&self) -> io::Result<Config> {
@@ -56,16 +65,24 @@ impl Repository {
 
     /// The files that the index lists at or beneath these paths.
     pub fn tracked(&self, paths: &[&Path]) -> io::Result<Vec<(PathBuf, Tracked)>> {
-        let Some(work_tree) = &self.work_tree else { return Ok(Vec::new()) };
+        let Some(work_tree) = &self.work_tree else {
+            return Ok(Vec::new());
+        };
         let relative = paths.iter().flat_map(|path| path.strip_prefix(work_tree));
         let prefixes: Vec<_> = relative.map(|path| path.as_os_str().as_bytes()).collect();
         let is_wanted = |name: &[u8]| {
-            prefixes.iter().any(|prefix| matches!(name.strip_prefix(*prefix), Some([] | [b'/', ..])))
+            prefixes
+                .iter()
+                .any(|prefix| matches!(name.strip_prefix(*prefix), Some([] | [b'/', ..])))
         };
-        let is_sha256 = self.config()?.last("extensions.objectformat").is_some_and(|name| name == "sha256");
+        let is_sha256 = self
+            .config()?
+            .last("extensions.objectformat")
+            .is_some_and(|name| name == "sha256");
         let bytes = files::read(&self.git_folder.join("index"), index::MAX_BYTES)?;
         // git cannot use an index that is missing or damaged, so then it tracks nothing.
-        let Some(entries) = bytes.and_then(|bytes| index::tracked(&bytes, is_sha256, is_wanted)) else {
+        let Some(entries) = bytes.and_then(|bytes| index::tracked(&bytes, is_sha256, is_wanted))
+        else {
             return Ok(Vec::new());
         };
         Ok(entries
@@ -76,20 +93,27 @@ impl Repository {
 
     /// The repository that a sandbox's git would use for `path`.
     pub fn visible_at(path: &Path, scope: &Scope) -> io::Result<Option<Self>> {
-        Ok(Self::around(parent(path))?.filter(|repository| scope.is_visible(&repository.git_folder)))
+        Ok(Self::around(parent(path))?
+            .filter(|repository| scope.is_visible(&repository.git_folder)))
     }
 
     /// Whether the repository lists this work tree as its own. A workload can write a `.git` file that names
     /// any repository on the host, but it cannot add itself to that list.
     pub fn points_back(&self) -> io::Result<bool> {
-        let Some(work_tree) = &self.work_tree else { return Ok(false) };
+        let Some(work_tree) = &self.work_tree else {
+            return Ok(false);
+        };
         if self.git_folder != self.common_folder {
             let is_listed = self.git_folder.parent() == Some(&self.common_folder.join("worktrees"));
             let pointer = worktree_pointer(&self.git_folder)?;
-            return Ok(is_listed && pointer.is_some_and(|pointer| pointer == work_tree.join(GIT_POINTER)));
+            return Ok(
+                is_listed && pointer.is_some_and(|pointer| pointer == work_tree.join(GIT_POINTER))
+            );
         }
         let config = self.config()?;
-        let named = config.last("core.worktree").and_then(|path| real(&self.git_folder.join(path)));
+        let named = config
+            .last("core.worktree")
+            .and_then(|path| real(&self.git_folder.join(path)));
         Ok(named.as_ref() == Some(work_tree))
     }
 }
@@ -123,7 +147,8 @@ pub(crate) fn entries_named<'a>(
 ) -> impl Iterator<Item = &'a Path> {
     let paths = found.entries.iter().map(|entry| &*entry.path);
     paths.filter(move |path| {
-        rules::name_matches(name, path.file_name().unwrap_or_default()) && scope.needs_protection(path)
+        rules::name_matches(name, path.file_name().unwrap_or_default())
+            && scope.needs_protection(path)
     })
 }
 
@@ -140,17 +165,25 @@ pub(crate) fn gitfile_target(pointer: &Path) -> io::Result<Option<PathBuf>> {
 
 /// The `.git` file of the linked worktree that `git_folder` belongs to, if that worktree exists.
 pub(crate) fn worktree_pointer(git_folder: &Path) -> io::Result<Option<PathBuf>> {
-    let Some(pointer) = path_in(&git_folder.join("gitdir"), b"")?.and_then(|path| real(&path)) else {
+    let Some(pointer) = path_in(&git_folder.join("gitdir"), b"")?.and_then(|path| real(&path))
+    else {
         return Ok(None);
     };
     let target = gitfile_target(&pointer)?.and_then(|path| real(&path));
-    Ok((pointer.ends_with(GIT_POINTER) && target.as_deref() == Some(git_folder)).then_some(pointer))
+    Ok(
+        (pointer.ends_with(GIT_POINTER) && target.as_deref() == Some(git_folder))
+            .then_some(pointer),
+    )
 }
 
 /// The path that a file holds after `prefix`. A relative one starts from the file's folder.
 pub(crate) fn path_in(file: &Path, prefix: &[u8]) -> io::Result<Option<PathBuf>> {
-    let Some(text) = read_through_links(file, MAX_POINTER_BYTES)? else { return Ok(None) };
-    let Some(mut path) = text.strip_prefix(prefix) else { return Ok(None) };
+    let Some(text) = read_through_links(file, MAX_POINTER_BYTES)? else {
+        return Ok(None);
+    };
+    let Some(mut path) = text.strip_prefix(prefix) else {
+        return Ok(None);
+    };
     while let [rest @ .., b'\n' | b'\r'] = path {
         path = rest;
     }
@@ -160,7 +193,9 @@ pub(crate) fn path_in(file: &Path, prefix: &[u8]) -> io::Result<Option<PathBuf>>
 
 /// A missing file reads as an empty one.
 pub(crate) fn read_config(path: &Path) -> io::Result<Config> {
-    Ok(read_through_links(path, config::MAX_BYTES)?.map(|bytes| Config::parse(&bytes)).unwrap_or_default())
+    Ok(read_through_links(path, config::MAX_BYTES)?
+        .map(|bytes| Config::parse(&bytes))
+        .unwrap_or_default())
 }
 
 fn read_through_links(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {

@@ -28,9 +28,14 @@ pub(crate) struct Settings {
 impl Settings {
     /// The system's and the user's, which apply in every repository.
     pub fn of_user() -> io::Result<Self> {
-        let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let variable = |name| {
+            std::env::var_os(name)
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())
+        };
         let home = std::env::home_dir();
-        let config_home = variable("XDG_CONFIG_HOME").or(home.as_ref().map(|home| home.join(".config")));
+        let config_home =
+            variable("XDG_CONFIG_HOME").or(home.as_ref().map(|home| home.join(".config")));
         let files = [
             Some(variable("GIT_CONFIG_SYSTEM").unwrap_or("/etc/gitconfig".into())),
             config_home.map(|folder| folder.join("git/config")),
@@ -62,17 +67,28 @@ impl Settings {
 
     /// The folders that `core.hooksPath` names. With no repository, only absolute paths mean anything.
     pub fn hook_folders(&self, repository: Option<&Repository>) -> Vec<PathBuf> {
-        let named = self.settings.iter().filter(|setting| setting.is("core.hookspath"));
-        named.map(|setting| resolve(Path::new(setting.text()), start(repository))).collect()
+        let named = self
+            .settings
+            .iter()
+            .filter(|setting| setting.is("core.hookspath"));
+        named
+            .map(|setting| resolve(Path::new(setting.text()), start(repository)))
+            .collect()
     }
 
     /// The files that the words of a command name.
     pub fn scripts(&self, repository: Option<&Repository>) -> Vec<PathBuf> {
         let mut scripts = Vec::new();
-        for setting in self.settings.iter().filter(|setting| COMMANDS.iter().any(|key| setting.is(key))) {
+        for setting in self
+            .settings
+            .iter()
+            .filter(|setting| COMMANDS.iter().any(|key| setting.is(key)))
+        {
             let command = setting.text().to_string_lossy();
             let words = command.split(|c: char| c.is_whitespace() || "!\"';&|()".contains(c));
-            let paths = words.chain([&*command]).map(|word| resolve(Path::new(word), start(repository)));
+            let paths = words
+                .chain([&*command])
+                .map(|word| resolve(Path::new(word), start(repository)));
             scripts.extend(paths.filter(|path| path.is_file()));
         }
         scripts
@@ -82,7 +98,10 @@ impl Settings {
 /// Where git runs hooks and commands.
 fn start(repository: Option<&Repository>) -> &Path {
     match repository {
-        Some(repository) => repository.work_tree.as_ref().unwrap_or(&repository.git_folder),
+        Some(repository) => repository
+            .work_tree
+            .as_ref()
+            .unwrap_or(&repository.git_folder),
         None => Path::new("/"),
     }
 }

@@ -19,7 +19,11 @@ use crate::error::ApiError;
 const METHODS: [(&str, &str, &str); 8] = [
     ("POST", "/api/connect", "Open a session"),
     ("POST", "/api/configure", "Install a session's dependencies"),
-    ("POST", "/api/disconnect", "End a session and remove its files"),
+    (
+        "POST",
+        "/api/disconnect",
+        "End a session and remove its files",
+    ),
     ("POST", "/api/execute", "Run code"),
     ("POST", "/api/status", "Describe a session"),
     ("POST", "/api/get_file", "Read a file"),
@@ -28,7 +32,8 @@ const METHODS: [(&str, &str, &str); 8] = [
 ];
 
 pub(super) fn routes() -> Routes {
-    let greeting = get(|| async { Json(json!({ "message": "shutfast is serving DB-GPT's sandbox API" })) });
+    let greeting =
+        get(|| async { Json(json!({ "message": "shutfast is serving DB-GPT's sandbox API" })) });
     Routes::new()
         .route("/dbgpt", greeting.clone())
         .route("/dbgpt/", greeting)
@@ -71,7 +76,9 @@ pub(super) fn error(refusal: &Refusal, head: &mut response::Parts) -> Value {
 
 fn success(session: &Session, output: impl Into<Value>) -> Reply {
     let (output, enforcement) = (output.into(), &session.info.enforcement);
-    Ok(Json(json!({ "status": "success", "output": output, "error": "", "enforcement": enforcement })))
+    Ok(Json(
+        json!({ "status": "success", "output": output, "error": "", "enforcement": enforcement }),
+    ))
 }
 
 #[derive(Deserialize)]
@@ -101,7 +108,10 @@ impl<More> Task<More> {
     /// `a_b` with `c` has the same session id as `a` with `b_c`, and must not get its files.
     fn check_owns(&self, session: Session) -> Result<Session, Refusal> {
         if session.label.details["user_id"] != *self.user_id {
-            let message = format!("another user and task have the session id {}", quoted(&self.session_id()));
+            let message = format!(
+                "another user and task have the session id {}",
+                quoted(&self.session_id())
+            );
             return Err(Refusal::new(Code::Conflict, message, "use another task_id"));
         }
         Ok(session)
@@ -110,7 +120,13 @@ impl<More> Task<More> {
 
 async fn find(caller: &Caller, id: String) -> Result<Session, Refusal> {
     let message = format!("there is no session {}", quoted(&id));
-    let missing = || Refusal::new(Code::NotFound, message, "connect first; it may have expired");
+    let missing = || {
+        Refusal::new(
+            Code::NotFound,
+            message,
+            "connect first; it may have expired",
+        )
+    };
     caller.named(id).await?.ok_or_else(missing)
 }
 
@@ -120,17 +136,27 @@ fn language_of(session: &Session) -> Result<Language, Refusal> {
 
 async fn health(caller: Caller) -> Json<Value> {
     let runtime = caller.app.service.runtime(&caller.who);
-    let default = runtime.quotas.profiles.first().map(|name| &runtime.profiles[name].sandbox_enforcement);
+    let default = runtime
+        .quotas
+        .profiles
+        .first()
+        .map(|name| &runtime.profiles[name].sandbox_enforcement);
     Json(json!({ "status": "ok", "enforcement": default }))
 }
 
 async fn methods() -> Json<Value> {
-    let describe = |(method, path, does)| json!({ "path": path, "method": method, "description": does });
+    let describe =
+        |(method, path, does)| json!({ "path": path, "method": method, "description": does });
     Json(json!({ "methods": METHODS.map(describe) }))
 }
 
 async fn sessions(caller: Caller) -> Reply {
-    let ids: Vec<_> = caller.sessions().await?.into_iter().map(|session| session.label.name).collect();
+    let ids: Vec<_> = caller
+        .sessions()
+        .await?
+        .into_iter()
+        .map(|session| session.label.name)
+        .collect();
     Ok(Json(json!({ "sessions": ids })))
 }
 
@@ -144,10 +170,20 @@ async fn connect(caller: Caller, Json(task): Json<Task<Image>>) -> Reply {
     let language: Language = image
         .parse()
         .map_err(|cause| Refusal::invalid(format!("`image_type`: {cause}"), "name a language"))?;
-    let (id, details) = (task.session_id(), json!({ "user_id": task.user_id, "language": language }));
-    let session = task.check_owns(caller.open(id.clone(), details, NewSandbox::default()).await?)?;
+    let (id, details) = (
+        task.session_id(),
+        json!({ "user_id": task.user_id, "language": language }),
+    );
+    let session = task.check_owns(
+        caller
+            .open(id.clone(), details, NewSandbox::default())
+            .await?,
+    )?;
     if language_of(&session)? != language {
-        let message = format!("the session {} is connected with another `image_type`", quoted(&id));
+        let message = format!(
+            "the session {} is connected with another `image_type`",
+            quoted(&id)
+        );
         return Err(Refusal::new(Code::Conflict, message, "disconnect it first").into());
     }
     success(&session, format!("session {id} connected"))
@@ -174,13 +210,23 @@ async fn configure(caller: Caller, Json(task): Json<Task<Configuration>>) -> Rep
         Language::JavaScript => PackageManager::Npm,
         other => {
             let message = format!("`dependencies` cannot be installed for {other}");
-            return Err(
-                Refusal::invalid(message, "send an empty list: only pip and npm are supported").into()
-            );
+            return Err(Refusal::invalid(
+                message,
+                "send an empty list: only pip and npm are supported",
+            )
+            .into());
         }
     };
-    let install = Install { packages, manager: Some(manager), timeout: None, extra_gate: None };
-    let request = caller.app.service.plan_install(&caller.who, &session.info.id, install)?;
+    let install = Install {
+        packages,
+        manager: Some(manager),
+        timeout: None,
+        extra_gate: None,
+    };
+    let request = caller
+        .app
+        .service
+        .plan_install(&caller.who, &session.info.id, install)?;
     report(&session.run(request, None, LONG_PATIENCE).await?)
 }
 
@@ -201,7 +247,12 @@ struct Source {
 async fn execute(caller: Caller, Json(Within { session_id, more }): Json<Within<Source>>) -> Reply {
     let session = find(&caller, session_id).await?;
     let (code, language) = (Some(more.code_content), Some(language_of(&session)?));
-    let request = RunRequest { code, language, stateful: Some(false), ..RunRequest::default() };
+    let request = RunRequest {
+        code,
+        language,
+        stateful: Some(false),
+        ..RunRequest::default()
+    };
     report(&session.run(request, None, LONG_PATIENCE).await?)
 }
 
@@ -235,11 +286,23 @@ struct FileName {
     file_name: String,
 }
 
-async fn get_file(caller: Caller, Json(Within { session_id, more }): Json<Within<FileName>>) -> Reply {
+async fn get_file(
+    caller: Caller,
+    Json(Within { session_id, more }): Json<Within<FileName>>,
+) -> Reply {
     let session = find(&caller, session_id).await?;
-    let read = session.files.read(check_path(more.file_name.clone().into_bytes())?, MOST_READ).await;
+    let read = session
+        .files
+        .read(check_path(more.file_name.clone().into_bytes())?, MOST_READ)
+        .await;
     let (status, content, error, exit_code, files) = match read {
-        Ok(bytes) => ("success", BASE64_STANDARD.encode(bytes), String::new(), 0, vec![more.file_name]),
+        Ok(bytes) => (
+            "success",
+            BASE64_STANDARD.encode(bytes),
+            String::new(),
+            0,
+            vec![more.file_name],
+        ),
         Err(refusal) if refusal.code == Code::NotFound => {
             ("error", String::new(), refusal.to_string(), -1, vec![])
         }
@@ -254,5 +317,9 @@ async fn get_file(caller: Caller, Json(Within { session_id, more }): Json<Within
 
 async fn manual(caller: Caller, Json(within): Json<Within<Nothing>>) -> Reply {
     find(&caller, within.session_id).await?;
-    Err(Refusal::invalid("a sandbox has no desktop to operate by hand", "use /api/execute").into())
+    Err(Refusal::invalid(
+        "a sandbox has no desktop to operate by hand",
+        "use /api/execute",
+    )
+    .into())
 }

@@ -29,7 +29,9 @@ pub(crate) enum Protocol {
 impl Protocol {
     pub fn of(path: &str) -> Option<Self> {
         let base = path.split('/').nth(1)?;
-        [Self::DbGpt, Self::Shipyard, Self::Neo, Self::Mcp].into_iter().find(|each| each.name() == base)
+        [Self::DbGpt, Self::Shipyard, Self::Neo, Self::Mcp]
+            .into_iter()
+            .find(|each| each.name() == base)
     }
 
     /// Also its base URL.
@@ -52,13 +54,17 @@ impl Protocol {
 }
 
 pub(crate) fn routes() -> Routes {
-    dbgpt::routes().merge(astrbot::routes()).merge(mcp::routes())
+    dbgpt::routes()
+        .merge(astrbot::routes())
+        .merge(mcp::routes())
 }
 
 /// Gives a refusal the shape that the protocol's clients parse, wherever on the way it was made.
 pub(crate) fn reword(protocol: Option<Protocol>, response: Response) -> Response {
     let refusal = response.extensions().get::<Refusal>();
-    let (Some(protocol), Some(mut refusal)) = (protocol, refusal.cloned()) else { return response };
+    let (Some(protocol), Some(mut refusal)) = (protocol, refusal.cloned()) else {
+        return response;
+    };
     if refusal.remedy.contains("/openapi.json") {
         refusal.remedy = format!("check the request against {}", protocol.manual());
     }

@@ -29,18 +29,29 @@ impl Session {
         patience: Span,
     ) -> Result<RunResult, Refusal> {
         let Files { app, who, sandbox } = &self.files;
-        let timeout = timeout.zip(self.info.limits).map(|(asked, most)| asked.min(most.timeout));
-        request.limits = Some(LimitChanges { timeout, ..LimitChanges::default() });
+        let timeout = timeout
+            .zip(self.info.limits)
+            .map(|(asked, most)| asked.min(most.timeout));
+        request.limits = Some(LimitChanges {
+            timeout,
+            ..LimitChanges::default()
+        });
         let run = RunHandle::new(who.clone(), Some(sandbox.clone()), false)?;
         let (id, _cancel) = (run.id().to_owned(), CancelOnDrop(run.clone()));
         // Made on the same thread as the approval, so that no hang-up falls between them.
-        let started = self.files.blocking(move |files| match files.app.execute(&run, request, &mut ())? {
-            Executed::Ended(ended) => Ok(Ok(ended.result)),
-            Executed::Waiting(approval) => {
-                tracing::info!(approval = approval.id, "a run is waiting for a person");
-                Ok(Err(WithdrawOnDrop(Some(Withdrawal(files.clone(), approval.run)))))
-            }
-        });
+        let started =
+            self.files.blocking(
+                move |files| match files.app.execute(&run, request, &mut ())? {
+                    Executed::Ended(ended) => Ok(Ok(ended.result)),
+                    Executed::Waiting(approval) => {
+                        tracing::info!(approval = approval.id, "a run is waiting for a person");
+                        Ok(Err(WithdrawOnDrop(Some(Withdrawal(
+                            files.clone(),
+                            approval.run,
+                        )))))
+                    }
+                },
+            );
         let mut withdraw = match started.await? {
             Ok(result) => return Ok(result),
             Err(withdraw) => Some(withdraw),
@@ -54,13 +65,23 @@ impl Session {
                 Ok(Lookup::Waiting(_)) if withdraw.take().is_some() => {}
                 Ok(Lookup::Waiting(_)) => return Err(internal()),
                 Err(refusal) if refusal.code == Code::Denied && withdraw.is_none() => {
-                    let message =
-                        format!("nothing ran: it needs a person's approval, and none came in {patience}");
-                    return Err(Refusal::new(Code::Denied, message, "send it again when someone can decide"));
+                    let message = format!(
+                        "nothing ran: it needs a person's approval, and none came in {patience}"
+                    );
+                    return Err(Refusal::new(
+                        Code::Denied,
+                        message,
+                        "send it again when someone can decide",
+                    ));
                 }
                 Err(refusal) => return Err(refusal),
             }
-            deadline = Instant::now() + if withdraw.is_some() { LOOK_AGAIN } else { WITHDRAWN_WITHIN };
+            deadline = Instant::now()
+                + if withdraw.is_some() {
+                    LOOK_AGAIN
+                } else {
+                    WITHDRAWN_WITHIN
+                };
         }
     }
 }
@@ -104,7 +125,9 @@ pub(super) fn complaints(result: &RunResult) -> String {
     result
         .notes
         .iter()
-        .fold(result.stderr.clone(), |text, note| and_line(text, &format!("shutfast: {note}\n")))
+        .fold(result.stderr.clone(), |text, note| {
+            and_line(text, &format!("shutfast: {note}\n"))
+        })
 }
 
 pub(super) fn and_line(mut text: String, line: &str) -> String {
@@ -119,9 +142,21 @@ pub(super) fn clipped(text: &str, most_bytes: usize) -> String {
     if text.len() <= most_bytes {
         return text.into();
     }
-    let boundary = |near: usize| (near..=text.len()).find(|at| text.is_char_boundary(*at)).unwrap_or(near);
-    let (start, end) = (boundary(most_bytes / 2), boundary(text.len() - most_bytes / 2));
-    format!("{}\n[{} bytes are left out]\n{}", &text[..start], end - start, &text[end..])
+    let boundary = |near: usize| {
+        (near..=text.len())
+            .find(|at| text.is_char_boundary(*at))
+            .unwrap_or(near)
+    };
+    let (start, end) = (
+        boundary(most_bytes / 2),
+        boundary(text.len() - most_bytes / 2),
+    );
+    format!(
+        "{}\n[{} bytes are left out]\n{}",
+        &text[..start],
+        end - start,
+        &text[end..]
+    )
 }
 
 #[cfg(test)]

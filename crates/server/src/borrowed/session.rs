@@ -39,8 +39,18 @@ impl FromRequestParts<Arc<App>> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Answer<Self> {
-        let found = request.extensions.get().cloned().zip(Protocol::of(request.uri.path()));
-        found.map(|(who, protocol)| Self { app: app.clone(), who, protocol }).ok_or_else(|| internal().into())
+        let found = request
+            .extensions
+            .get()
+            .cloned()
+            .zip(Protocol::of(request.uri.path()));
+        found
+            .map(|(who, protocol)| Self {
+                app: app.clone(),
+                who,
+                protocol,
+            })
+            .ok_or_else(|| internal().into())
     }
 }
 
@@ -50,39 +60,73 @@ impl Caller {
         question: impl FnOnce(&Service, &Token) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let who = self.who.clone();
-        self.app.blocking(move |app| question(&app.service, &who)).await
+        self.app
+            .blocking(move |app| question(&app.service, &who))
+            .await
     }
 
     /// A sandbox that another protocol made is not this one's to use.
     fn adopt(&self, mut info: SandboxInfo) -> Option<Session> {
-        let label = info.label.take().filter(|label| label.protocol == self.protocol.name())?;
-        let files = Files { app: self.app.clone(), who: self.who.clone(), sandbox: info.id.clone() };
+        let label = info
+            .label
+            .take()
+            .filter(|label| label.protocol == self.protocol.name())?;
+        let files = Files {
+            app: self.app.clone(),
+            who: self.who.clone(),
+            sandbox: info.id.clone(),
+        };
         Some(Session { files, info, label })
     }
 
     /// The session of this name, made now if there is none.
-    pub async fn open(&self, name: String, details: Value, asked: NewSandbox) -> Result<Session, Refusal> {
-        let label = Label { protocol: self.protocol.name().into(), name, details };
-        self.adopt(self.ask(|service, who| service.open_session(who, label, asked)).await?)
-            .ok_or_else(internal)
+    pub async fn open(
+        &self,
+        name: String,
+        details: Value,
+        asked: NewSandbox,
+    ) -> Result<Session, Refusal> {
+        let label = Label {
+            protocol: self.protocol.name().into(),
+            name,
+            details,
+        };
+        self.adopt(
+            self.ask(|service, who| service.open_session(who, label, asked))
+                .await?,
+        )
+        .ok_or_else(internal)
     }
 
     pub async fn named(&self, name: String) -> Result<Option<Session>, Refusal> {
         let protocol = self.protocol.name();
-        let found = self.ask(move |service, who| Ok(service.session(who, protocol, &name))).await?;
+        let found = self
+            .ask(move |service, who| Ok(service.session(who, protocol, &name)))
+            .await?;
         Ok(found.and_then(|info| self.adopt(info)))
     }
 
     pub async fn with_id(&self, id: String) -> Result<Session, Refusal> {
-        self.adopt(self.ask(move |service, who| service.sandbox(who, &id)).await?).ok_or_else(|| {
-            Refusal::new(Code::NotFound, "there is no such sandbox", "use the routes that made it")
+        self.adopt(
+            self.ask(move |service, who| service.sandbox(who, &id))
+                .await?,
+        )
+        .ok_or_else(|| {
+            Refusal::new(
+                Code::NotFound,
+                "there is no such sandbox",
+                "use the routes that made it",
+            )
         })
     }
 
     /// Oldest first.
     pub async fn sessions(&self) -> Result<Vec<Session>, Refusal> {
         let all = self.ask(|service, who| Ok(service.sandboxes(who))).await?;
-        Ok(all.into_iter().filter_map(|info| self.adopt(info)).collect())
+        Ok(all
+            .into_iter()
+            .filter_map(|info| self.adopt(info))
+            .collect())
     }
 }
 
@@ -92,22 +136,37 @@ impl Session {
         &self,
         question: impl FnOnce(&Service, &Token, &str) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        self.files.blocking(|files| question(&files.app.service, &files.who, &files.sandbox)).await
+        self.files
+            .blocking(|files| question(&files.app.service, &files.who, &files.sandbox))
+            .await
     }
 
     pub async fn prolong(&mut self, more: Option<Span>, idle: Option<Span>) -> Result<(), Refusal> {
-        self.info = self.ask(move |service, who, id| service.prolong(who, id, more, idle)).await?;
+        self.info = self
+            .ask(move |service, who, id| service.prolong(who, id, more, idle))
+            .await?;
         Ok(())
     }
 
     /// Returns the file's new size.
-    pub async fn write(&self, path: OsString, mode: Option<u32>, content: Vec<u8>) -> Result<u64, Refusal> {
-        Ok(self.files.entry(Call::Write { path, mode }, content.into()).await?.size)
+    pub async fn write(
+        &self,
+        path: OsString,
+        mode: Option<u32>,
+        content: Vec<u8>,
+    ) -> Result<u64, Refusal> {
+        Ok(self
+            .files
+            .entry(Call::Write { path, mode }, content.into())
+            .await?
+            .size)
     }
 }
 
 /// These protocols say "no limit" with zero or with nothing, and then the operator's holds.
 pub(super) fn seconds(given: Option<f64>) -> Option<Span> {
     let given = given.filter(|seconds| *seconds > 0.0)?;
-    Some(Span(Duration::from_secs_f64(given.clamp(0.001, LONGEST.as_secs_f64()))))
+    Some(Span(Duration::from_secs_f64(
+        given.clamp(0.001, LONGEST.as_secs_f64()),
+    )))
 }

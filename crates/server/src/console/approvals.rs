@@ -26,7 +26,12 @@ const MOST_LISTED_PIECES: usize = 300;
 const MOST_DECIDED: usize = 20;
 
 fn fingerprint(pending: &[Approval]) -> String {
-    digest(pending.iter().map(|approval| &*approval.id).collect::<String>())
+    digest(
+        pending
+            .iter()
+            .map(|approval| &*approval.id)
+            .collect::<String>(),
+    )
 }
 
 /// With `seen`, answers once the pending approvals are no longer those.
@@ -35,19 +40,35 @@ pub(super) async fn list(visitor: Visitor, query: Query) -> Shown {
     if let Some(seen) = query.value::<String>("seen")? {
         let who = visitor.who.clone();
         let look = move |app: &App| {
-            Ok(fingerprint(&app.service.approvals_in_brief(&who, Some(ApprovalStatus::Pending))?))
+            Ok(fingerprint(
+                &app.service
+                    .approvals_in_brief(&who, Some(ApprovalStatus::Pending))?,
+            ))
         };
-        visitor.app.watch_approvals(Instant::now() + LONGEST_WAIT, look, |now| *now != seen).await?;
+        visitor
+            .app
+            .watch_approvals(Instant::now() + LONGEST_WAIT, look, |now| *now != seen)
+            .await?;
     }
     let content = |app: &App, visitor: &Visitor| {
-        let pending = app.service.approvals_in_brief(&visitor.who, Some(ApprovalStatus::Pending))?;
+        let pending = app
+            .service
+            .approvals_in_brief(&visitor.who, Some(ApprovalStatus::Pending))?;
         let all = app.service.approvals_in_brief(&visitor.who, None)?;
-        let mut decided: Vec<_> = all.iter().filter(|each| each.status != ApprovalStatus::Pending).collect();
+        let mut decided: Vec<_> = all
+            .iter()
+            .filter(|each| each.status != ApprovalStatus::Pending)
+            .collect();
         decided.sort_by_key(|each| std::cmp::Reverse(each.decided_at));
         let rows: Vec<_> = decided.into_iter().take(MOST_DECIDED).map(row).collect();
         let (mut shown, mut cards) = (HashMap::new(), Vec::new());
         for brief in &pending {
-            if *shown.entry(&brief.tenant).and_modify(|count| *count += 1).or_insert(1) <= MOST_CARDS {
+            if *shown
+                .entry(&brief.tenant)
+                .and_modify(|count| *count += 1)
+                .or_insert(1)
+                <= MOST_CARDS
+            {
                 match app.service.approval(&visitor.who, &brief.id) {
                     Ok(approval) => cards.push(card(&abridged(approval), visitor)),
                     // Its request cannot be read. That has been logged, and it is about to be voided.
@@ -79,22 +100,40 @@ pub(super) async fn one(visitor: Visitor, Path(id): Path<String>) -> Shown {
     visitor.page("Approvals", content).await
 }
 
-pub(super) async fn decide(visitor: Visitor, Path(id): Path<String>, body: Body) -> Shown<Redirect> {
+pub(super) async fn decide(
+    visitor: Visitor,
+    Path(id): Path<String>,
+    body: Body,
+) -> Shown<Redirect> {
     visitor.require(Role::Approve)?;
     let form = visitor.form(body).await?;
     let approve = match form.value::<String>("decision")?.as_deref() {
         Some("approve") => true,
         Some("deny") => false,
-        _ => return Err(Refusal::invalid("the form has no decision", "press Approve or Deny").into()),
+        _ => {
+            return Err(
+                Refusal::invalid("the form has no decision", "press Approve or Deny").into(),
+            );
+        }
     };
     let reason = form.value::<String>("reason")?;
-    visitor.app.blocking(move |app| app.decide(&visitor.who, &id, approve, reason.as_deref())).await?;
+    visitor
+        .app
+        .blocking(move |app| app.decide(&visitor.who, &id, approve, reason.as_deref()))
+        .await?;
     Ok(Redirect::to("/console/approvals"))
 }
 
 fn abridged(mut approval: Approval) -> Approval {
-    let pieces = |text: &str| text.len() / 200 + text.matches(|c| c == '\n' || is_hidden(c)).count() + 1;
-    if approval.parts().iter().map(|(_, part)| pieces(part)).sum::<usize>() > MOST_LISTED_PIECES {
+    let pieces =
+        |text: &str| text.len() / 200 + text.matches(|c| c == '\n' || is_hidden(c)).count() + 1;
+    if approval
+        .parts()
+        .iter()
+        .map(|(_, part)| pieces(part))
+        .sum::<usize>()
+        > MOST_LISTED_PIECES
+    {
         approval.request = None;
     }
     approval
@@ -121,9 +160,19 @@ fn row(approval: &Approval) -> Markup {
 }
 
 fn card(approval: &Approval, visitor: &Visitor) -> Markup {
-    let Question { source, reason, sandbox, profile, limits, enforcement, .. } = &approval.question;
-    let (address, is_pending) =
-        (format!("/console/approvals/{}", approval.id), approval.status == ApprovalStatus::Pending);
+    let Question {
+        source,
+        reason,
+        sandbox,
+        profile,
+        limits,
+        enforcement,
+        ..
+    } = &approval.question;
+    let (address, is_pending) = (
+        format!("/console/approvals/{}", approval.id),
+        approval.status == ApprovalStatus::Pending,
+    );
     html! { article.card.approval #(approval.id) {
         .heading { h2 { (sentence(reason)) } (status(approval.status)) }
         dl {

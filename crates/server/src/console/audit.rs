@@ -13,17 +13,34 @@ use crate::query::Query;
 
 const PAGE: u32 = 100;
 /// What says most about an entry at a glance.
-const GIST: [&str; 10] =
-    ["kind", "source", "outcome", "exit_code", "route", "code", "role", "reason", "note", "message"];
+const GIST: [&str; 10] = [
+    "kind",
+    "source",
+    "outcome",
+    "exit_code",
+    "route",
+    "code",
+    "role",
+    "reason",
+    "note",
+    "message",
+];
 
 pub(super) async fn list(visitor: Visitor, query: Query) -> Shown {
     let given = |name| {
-        query
-            .value::<String>(name)
-            .map(|value| value.map(|value| value.trim().to_owned()).filter(|value| !value.is_empty()))
+        query.value::<String>(name).map(|value| {
+            value
+                .map(|value| value.trim().to_owned())
+                .filter(|value| !value.is_empty())
+        })
     };
     let after = query.value("before")?.unwrap_or(i64::MAX);
-    let filter = AuditFilter { after, most: PAGE, tenant: given("tenant")?, event: given("event")? };
+    let filter = AuditFilter {
+        after,
+        most: PAGE,
+        tenant: given("tenant")?,
+        event: given("event")?,
+    };
     let content = move |app: &App, _: &Visitor| {
         let store = app.service.store();
         let entries = store.audit_backwards(&filter)?;
@@ -51,8 +68,12 @@ pub(super) async fn list(visitor: Visitor, query: Query) -> Shown {
 
 fn row(entry: &AuditEntry) -> Markup {
     let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
-    let gist =
-        GIST.iter().filter_map(|key| Some((key, entry.details.get(key).filter(|value| !value.is_null())?)));
+    let gist = GIST.iter().filter_map(|key| {
+        Some((
+            key,
+            entry.details.get(key).filter(|value| !value.is_null())?,
+        ))
+    });
     let gist = gist
         .map(|(key, value)| format!("{}: {}", key.replace('_', " "), plain(value)))
         .collect::<Vec<_>>()

@@ -26,7 +26,9 @@ pub(super) async fn show(visitor: Visitor) -> Shown {
 
 fn gate(gate: &GateSettings) -> Markup {
     fn names<T: ToString>(given: &Option<Vec<T>>) -> Option<Vec<String>> {
-        given.as_ref().map(|given| given.iter().map(T::to_string).collect())
+        given
+            .as_ref()
+            .map(|given| given.iter().map(T::to_string).collect())
     }
     let lists = [
         ("Sources", gate.sources.clone()),

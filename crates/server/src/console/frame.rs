@@ -24,8 +24,10 @@ impl Visitor {
         section: &'static str,
         content: impl FnOnce(&App, &Self) -> Result<Markup, Refusal> + Send + 'static,
     ) -> Shown {
-        let needed =
-            SECTIONS.iter().find(|(name, ..)| *name == section).map_or(Some(Role::Admin), |(.., role)| *role);
+        let needed = SECTIONS
+            .iter()
+            .find(|(name, ..)| *name == section)
+            .map_or(Some(Role::Admin), |(.., role)| *role);
         needed.map(|role| self.require(role)).transpose()?;
         let render = move |app: &App, visitor: Self| {
             let content = content(app, &visitor)?;
@@ -34,15 +36,24 @@ impl Visitor {
                 &html! { (visitor.header(section)?) main { (visitor.warning()) (content) } },
             ))
         };
-        Ok(self.app.clone().blocking(move |app| render(app, self)).await?)
+        Ok(self
+            .app
+            .clone()
+            .blocking(move |app| render(app, self))
+            .await?)
     }
 
     fn header(&self, current: &str) -> Result<Markup, Refusal> {
         let may_approve = self.who.has_role(Role::Approve);
-        let pending = may_approve
-            .then(|| self.app.service.approvals_in_brief(&self.who, Some(ApprovalStatus::Pending)));
+        let pending = may_approve.then(|| {
+            self.app
+                .service
+                .approvals_in_brief(&self.who, Some(ApprovalStatus::Pending))
+        });
         let waiting = pending.transpose()?.map_or(0, |pending| pending.len());
-        let sections = SECTIONS.iter().filter(|(.., role)| role.is_none_or(|role| self.who.has_role(role)));
+        let sections = SECTIONS
+            .iter()
+            .filter(|(.., role)| role.is_none_or(|role| self.who.has_role(role)));
         Ok(html! { header {
             a.brand href="/console" { "shutfast" }
             nav { @for (name, address, role) in sections {

@@ -46,35 +46,64 @@ struct Console {
 
 /// The console under `/console`, and `rest` everywhere else.
 pub(crate) fn beside(app: &Arc<App>, rest: Router) -> Router {
-    let console = Arc::new(Console { app: app.clone(), sessions: Sessions::default() });
-    let file = |media_type, text| get(move || async move { ([(header::CONTENT_TYPE, media_type)], text) });
-    let unknown =
-        || async { Failure::from(Refusal::new(Code::NotFound, "there is no such page", "go to /console")) };
+    let console = Arc::new(Console {
+        app: app.clone(),
+        sessions: Sessions::default(),
+    });
+    let file =
+        |media_type, text| get(move || async move { ([(header::CONTENT_TYPE, media_type)], text) });
+    let unknown = || async {
+        Failure::from(Refusal::new(
+            Code::NotFound,
+            "there is no such page",
+            "go to /console",
+        ))
+    };
     Router::new()
         .route("/console", get(session::front_door))
         .route("/console/", get(session::front_door))
-        .route("/console/sign-in", get(session::front_door).post(session::sign_in))
+        .route(
+            "/console/sign-in",
+            get(session::front_door).post(session::sign_in),
+        )
         .route("/console/sign-out", post(session::sign_out))
         .route("/console/approvals", get(approvals::list))
-        .route("/console/approvals/{id}", get(approvals::one).post(approvals::decide))
+        .route(
+            "/console/approvals/{id}",
+            get(approvals::one).post(approvals::decide),
+        )
         .route("/console/sandboxes", get(sandboxes::list))
         .route("/console/runs", get(runs::list))
         .route("/console/runs/{id}", get(runs::one))
         .route("/console/audit", get(audit::list))
         .route("/console/confinement", get(confinement::show))
-        .route("/console/style.css", file("text/css; charset=utf-8", include_str!("style.css")))
-        .route("/console/live.js", file("text/javascript; charset=utf-8", include_str!("live.js")))
+        .route(
+            "/console/style.css",
+            file("text/css; charset=utf-8", include_str!("style.css")),
+        )
+        .route(
+            "/console/live.js",
+            file("text/javascript; charset=utf-8", include_str!("live.js")),
+        )
         .route("/console/{*unknown}", get(unknown))
         .route_layer(middleware::from_fn_with_state(console.clone(), protect))
         .with_state(console)
         .fallback_service(rest)
 }
 
-async fn protect(State(console): State<Arc<Console>>, mut request: Request, next: Next) -> Response {
+async fn protect(
+    State(console): State<Arc<Console>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let is_a_change = ![Method::GET, Method::HEAD].contains(request.method());
     let mut who = None;
     let admitted = if is_a_change && is_from_another_site(&request) {
-        Err(Refusal::new(Code::Denied, "that came from another site", "use the console's own buttons"))
+        Err(Refusal::new(
+            Code::Denied,
+            "that came from another site",
+            "use the console's own buttons",
+        ))
     } else {
         session::admit(&console, &mut request, &mut who).await
     };
@@ -87,10 +116,21 @@ async fn protect(State(console): State<Arc<Console>>, mut request: Request, next
     };
     let mut response = answered.unwrap_or_else(|refusal| Failure::from(refusal).into_response());
     for (name, value) in HEADERS {
-        response.headers_mut().insert(HeaderName::from_static(name), HeaderValue::from_static(value));
+        response.headers_mut().insert(
+            HeaderName::from_static(name),
+            HeaderValue::from_static(value),
+        );
     }
-    if let Some(code) = response.extensions().get::<Code>().copied().filter(|_| is_a_change) {
-        console.app.record_refusal(who, "POST /console".into(), code).await;
+    if let Some(code) = response
+        .extensions()
+        .get::<Code>()
+        .copied()
+        .filter(|_| is_a_change)
+    {
+        console
+            .app
+            .record_refusal(who, "POST /console".into(), code)
+            .await;
     }
     response
 }
@@ -101,7 +141,9 @@ fn is_from_another_site(request: &Request) -> bool {
     match (header("sec-fetch-site"), header("origin")) {
         (Some(site), _) => site != b"same-origin",
         (None, Some(origin)) => {
-            let host = origin.strip_prefix(b"https://").or(origin.strip_prefix(b"http://"));
+            let host = origin
+                .strip_prefix(b"https://")
+                .or(origin.strip_prefix(b"http://"));
             host.is_none() || host != header("host")
         }
         (None, None) => false,

@@ -23,7 +23,11 @@ impl From<Refusal> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let Refusal { code, message, remedy } = &self.0;
+        let Refusal {
+            code,
+            message,
+            remedy,
+        } = &self.0;
         let page = if *code == Code::Unauthorized {
             sign_in_page(Some(message))
         } else {

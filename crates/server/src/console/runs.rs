@@ -19,7 +19,10 @@ const MOST_RESULTS: usize = 100;
 
 pub(super) async fn list(visitor: Visitor) -> Shown {
     let content = |app: &App, visitor: &Visitor| {
-        let runs = app.service.store().recent_runs(visitor.who.oversees(), None, MOST_RUNS)?;
+        let runs = app
+            .service
+            .store()
+            .recent_runs(visitor.who.oversees(), None, MOST_RUNS)?;
         let row = |run: &RunRecord| {
             html! {
                 td { a href={ "/console/runs/" (run.id) } { code { (run.id) } } }
@@ -41,16 +44,27 @@ pub(super) async fn list(visitor: Visitor) -> Shown {
 
 pub(super) async fn one(visitor: Visitor, Path(id): Path<String>) -> Shown {
     let content = move |app: &App, visitor: &Visitor| {
-        let unknown = || Refusal::new(Code::NotFound, "there is no such run", "its result may have expired");
+        let unknown = || {
+            Refusal::new(
+                Code::NotFound,
+                "there is no such run",
+                "its result may have expired",
+            )
+        };
         let run = app
             .service
             .store()
             .recent_runs(visitor.who.oversees(), Some(&id), 1)?
             .pop()
             .ok_or_else(unknown)?;
-        let as_its_tenant = Token { tenant: run.tenant.clone(), ..visitor.who.clone() };
+        let as_its_tenant = Token {
+            tenant: run.tenant.clone(),
+            ..visitor.who.clone()
+        };
         let body = match app.service.find_run(&as_its_tenant, &id) {
-            Ok(Lookup::Waiting(so_far) | Lookup::Running(so_far)) => streams(&so_far.stdout, &so_far.stderr),
+            Ok(Lookup::Waiting(so_far) | Lookup::Running(so_far)) => {
+                streams(&so_far.stdout, &so_far.stderr)
+            }
             Ok(Lookup::Ended(answer)) => result(&answer.into_result()?),
             Err(refusal) => html! { p.notice.bad { (sentence(&refusal.message)) } },
         };
@@ -71,16 +85,18 @@ pub(super) async fn one(visitor: Visitor, Path(id): Path<String>) -> Shown {
 fn ending(run: &RunRecord) -> Markup {
     match (run.outcome.as_deref(), run.exit_code) {
         (None, _) => show::badge("busy", "running"),
-        (Some("exited"), Some(code)) => {
-            show::badge(if code == 0 { "good" } else { "bad" }, format_args!("exit {code}"))
-        }
+        (Some("exited"), Some(code)) => show::badge(
+            if code == 0 { "good" } else { "bad" },
+            format_args!("exit {code}"),
+        ),
         (Some(outcome), _) => show::badge("bad", outcome),
     }
 }
 
 fn output(name: &str, whole: &str) -> Markup {
-    let start =
-        (whole.len().saturating_sub(MOST_OUTPUT_BYTES)..).find(|at| whole.is_char_boundary(*at)).unwrap_or(0);
+    let start = (whole.len().saturating_sub(MOST_OUTPUT_BYTES)..)
+        .find(|at| whole.is_char_boundary(*at))
+        .unwrap_or(0);
     html! { @if !whole.is_empty() {
         h3 { (name) @if start > 0 { ", the last " (Size(MOST_OUTPUT_BYTES as u64)) } }
         pre.output { (text(&whole[start..])) }
@@ -105,9 +121,12 @@ fn result(result: &RunResult) -> Markup {
 
 /// Only a raster image is shown as itself. HTML and SVG could act, so they are shown as their source.
 fn rich(forms: &BTreeMap<String, String>) -> Markup {
-    let image = ["image/png", "image/jpeg"].into_iter().find_map(|form| Some((form, forms.get(form)?)));
-    let as_source =
-        forms.iter().filter(|(form, _)| !["text/plain", "image/png", "image/jpeg"].contains(&form.as_str()));
+    let image = ["image/png", "image/jpeg"]
+        .into_iter()
+        .find_map(|form| Some((form, forms.get(form)?)));
+    let as_source = forms
+        .iter()
+        .filter(|(form, _)| !["text/plain", "image/png", "image/jpeg"].contains(&form.as_str()));
     html! {
         @if let Some((form, base64)) = image {
             h3 { "Chart" } img alt="A chart that the run drew" src={ "data:" (form) ";base64," (base64) };

@@ -14,11 +14,20 @@ pub(super) async fn list(visitor: Visitor) -> Shown {
     let content = |app: &App, visitor: &Visitor| {
         let tenants: BTreeSet<String> = match visitor.who.oversees() {
             Some(tenant) => [tenant.into()].into(),
-            None => app.service.store().tokens()?.into_iter().map(|token| token.tenant).collect(),
+            None => app
+                .service
+                .store()
+                .tokens()?
+                .into_iter()
+                .map(|token| token.tenant)
+                .collect(),
         };
         let mut rows = Vec::new();
         for tenant in tenants {
-            let as_the_tenant = Token { tenant, ..visitor.who.clone() };
+            let as_the_tenant = Token {
+                tenant,
+                ..visitor.who.clone()
+            };
             rows.extend(app.service.sandboxes(&as_the_tenant).iter().map(|sandbox| {
                 html! {
                     td { code { (sandbox.id) } }
@@ -31,8 +40,12 @@ pub(super) async fn list(visitor: Visitor) -> Shown {
                 }
             }));
         }
-        let columns = ["Sandbox", "Status", "Tenant", "Profile", "Held by", "Created", "Expires"];
-        Ok(html! { h1 { "Sandboxes" } (show::table(&columns, &rows, "There is no lasting sandbox.")) })
+        let columns = [
+            "Sandbox", "Status", "Tenant", "Profile", "Held by", "Created", "Expires",
+        ];
+        Ok(
+            html! { h1 { "Sandboxes" } (show::table(&columns, &rows, "There is no lasting sandbox.")) },
+        )
     };
     visitor.page("Sandboxes", content).await
 }

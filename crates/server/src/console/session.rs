@@ -54,25 +54,48 @@ impl Sessions {
     fn begin(&self, token: &str) -> Result<String, Refusal> {
         let secret = || Ok::<_, Refusal>(digest(new_id("a")? + &new_id("b")?));
         let (cookie, form_secret, mut sessions) = (secret()?, secret()?, self.0.lock());
-        let mut own: Vec<_> =
-            sessions.values().filter(|other| other.token == token).map(|other| other.began).collect();
+        let mut own: Vec<_> = sessions
+            .values()
+            .filter(|other| other.token == token)
+            .map(|other| other.began)
+            .collect();
         own.sort();
         let too_old = own.iter().rev().nth(MOST_FOR_A_TOKEN - 1);
         sessions.retain(|_, other| {
-            other.began.elapsed() < LIFETIME && !(other.token == token && Some(&other.began) <= too_old)
+            other.began.elapsed() < LIFETIME
+                && !(other.token == token && Some(&other.began) <= too_old)
         });
-        sessions.insert(digest(&cookie), Session { token: token.into(), form_secret, began: Instant::now() });
+        sessions.insert(
+            digest(&cookie),
+            Session {
+                token: token.into(),
+                form_secret,
+                began: Instant::now(),
+            },
+        );
         Ok(cookie)
     }
 
     fn find(&self, request: &Request) -> Option<(String, Session)> {
-        let lines = request.headers().get_all(header::COOKIE).into_iter().flat_map(|line| line.to_str());
-        let cookies = lines.flat_map(|line| line.split(';')).filter_map(|pair| pair.trim().split_once('='));
+        let lines = request
+            .headers()
+            .get_all(header::COOKIE)
+            .into_iter()
+            .flat_map(|line| line.to_str());
+        let cookies = lines
+            .flat_map(|line| line.split(';'))
+            .filter_map(|pair| pair.trim().split_once('='));
         let sessions = self.0.lock();
-        cookies.filter(|(name, _)| *name == COOKIE).map(|(_, value)| digest(value)).find_map(|key| {
-            let session = sessions.get(&key).filter(|session| session.began.elapsed() < LIFETIME)?.clone();
-            Some((key, session))
-        })
+        cookies
+            .filter(|(name, _)| *name == COOKIE)
+            .map(|(_, value)| digest(value))
+            .find_map(|key| {
+                let session = sessions
+                    .get(&key)
+                    .filter(|session| session.began.elapsed() < LIFETIME)?
+                    .clone();
+                Some((key, session))
+            })
     }
 }
 
@@ -82,19 +105,46 @@ pub(super) async fn admit(
     request: &mut Request,
     who: &mut Option<Token>,
 ) -> Result<Option<((Permit, Option<Busy>), AccessCheck)>, Refusal> {
-    let Some((key, Session { token, form_secret, .. })) = console.sessions.find(request) else {
+    let Some((
+        key,
+        Session {
+            token, form_secret, ..
+        },
+    )) = console.sessions.find(request)
+    else {
         return Ok(None);
     };
-    *who = console.app.blocking(move |app| app.service.store().token(&token)).await?.filter(Token::is_valid);
-    let Some(who) = who.clone() else { return Ok(None) };
+    *who = console
+        .app
+        .blocking(move |app| app.service.store().token(&token))
+        .await?
+        .filter(Token::is_valid);
+    let Some(who) = who.clone() else {
+        return Ok(None);
+    };
     let permit = console.app.service.admit(&who)?;
-    let check = access_check(console.clone(), who.id.clone(), key.clone(), request.method());
-    request.extensions_mut().insert(Visitor { app: console.app.clone(), who, form_secret, session: key });
+    let check = access_check(
+        console.clone(),
+        who.id.clone(),
+        key.clone(),
+        request.method(),
+    );
+    request.extensions_mut().insert(Visitor {
+        app: console.app.clone(),
+        who,
+        form_secret,
+        session: key,
+    });
     let busy = request.extensions().get().map(Connection::mark_busy);
     Ok(Some(((permit, busy), check)))
 }
 
-fn access_check(console: Arc<Console>, token_id: String, session: String, method: &Method) -> AccessCheck {
+fn access_check(
+    console: Arc<Console>,
+    token_id: String,
+    session: String,
+    method: &Method,
+) -> AccessCheck {
     // Signing in or out ends a session, and must still be answered.
     let needs_session = method == Method::GET;
     Arc::new(move || {
@@ -106,7 +156,11 @@ fn access_check(console: Arc<Console>, token_id: String, session: String, method
 }
 
 fn signed_out() -> Refusal {
-    Refusal::new(Code::Unauthorized, "you are not signed in", "sign in to go on")
+    Refusal::new(
+        Code::Unauthorized,
+        "you are not signed in",
+        "sign in to go on",
+    )
 }
 
 impl<S: Sync> FromRequestParts<S> for Visitor {
@@ -119,9 +173,15 @@ impl<S: Sync> FromRequestParts<S> for Visitor {
 
 impl Visitor {
     pub fn require(&self, role: Role) -> Result<(), Refusal> {
-        let message = format!("this page needs the role `{role}`, and your token has `{}`", self.who.role);
-        let refusal =
-            Refusal::new(Code::Denied, message, format!("sign in with a token made with --role {role}"));
+        let message = format!(
+            "this page needs the role `{role}`, and your token has `{}`",
+            self.who.role
+        );
+        let refusal = Refusal::new(
+            Code::Denied,
+            message,
+            format!("sign in with a token made with --role {role}"),
+        );
         self.who.has_role(role).then_some(()).ok_or(refusal)
     }
 
@@ -130,7 +190,11 @@ impl Visitor {
         let form = read_form(body).await?;
         // Digests are compared, so that the time taken tells nothing of the secret.
         if form.value::<String>("csrf")?.map(digest) != Some(digest(&self.form_secret)) {
-            return Err(Refusal::new(Code::Denied, "that form is not from this session", "reload the page"));
+            return Err(Refusal::new(
+                Code::Denied,
+                "that form is not from this session",
+                "reload the page",
+            ));
         }
         Ok(form)
     }
@@ -141,41 +205,71 @@ async fn read_form(mut body: Body) -> Result<Query, Refusal> {
     while let Some(chunk) = next_chunk(&mut body).await? {
         address.extend(chunk);
         if address.len() > MOST_FORM_BYTES || started.elapsed() > FORM_PATIENCE {
-            return Err(Refusal::new(Code::TooLarge, "the form is over 16K, or too slow", "type less"));
+            return Err(Refusal::new(
+                Code::TooLarge,
+                "the form is over 16K, or too slow",
+                "type less",
+            ));
         }
     }
-    let address =
-        Uri::try_from(address).map_err(|_| Refusal::invalid("that is not a form", "reload the page"))?;
+    let address = Uri::try_from(address)
+        .map_err(|_| Refusal::invalid("that is not a form", "reload the page"))?;
     Ok(Query::of(&address))
 }
 
 fn home(who: &Token) -> Redirect {
-    Redirect::to(if who.has_role(Role::Approve) { "/console/approvals" } else { "/console/runs" })
+    Redirect::to(if who.has_role(Role::Approve) {
+        "/console/approvals"
+    } else {
+        "/console/runs"
+    })
 }
 
 fn cookie(app: &App, value: &str, lifetime: Duration) -> [(header::HeaderName, String); 1] {
-    let (seconds, secure) =
-        (lifetime.as_secs(), if app.transport.read().tls.is_some() { "; Secure" } else { "" });
+    let (seconds, secure) = (
+        lifetime.as_secs(),
+        if app.transport.read().tls.is_some() {
+            "; Secure"
+        } else {
+            ""
+        },
+    );
     [(
         header::SET_COOKIE,
-        format!("{COOKIE}={value}; Path=/console; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}"),
+        format!(
+            "{COOKIE}={value}; Path=/console; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}"
+        ),
     )]
 }
 
 pub(super) async fn front_door(visitor: Result<Visitor, Failure>) -> Response {
-    visitor.map_or_else(|_| sign_in_page(None).into_response(), |visitor| home(&visitor.who).into_response())
+    visitor.map_or_else(
+        |_| sign_in_page(None).into_response(),
+        |visitor| home(&visitor.who).into_response(),
+    )
 }
 
 pub(super) async fn sign_in(State(console): State<Arc<Console>>, body: Body) -> Shown<Response> {
-    let secret = read_form(body).await?.value::<String>("token")?.unwrap_or_default();
+    let secret = read_form(body)
+        .await?
+        .value::<String>("token")?
+        .unwrap_or_default();
     let who = console.app.service.authenticate(secret.trim())?;
     let (_permit, signer) = (console.app.service.admit(&who)?, who.clone());
     let details = serde_json::json!({ "role": who.role });
     console
         .app
-        .blocking(move |app| app.service.store().record("console_signed_in", signer.actor(), &details))
+        .blocking(move |app| {
+            app.service
+                .store()
+                .record("console_signed_in", signer.actor(), &details)
+        })
         .await?;
-    Ok((cookie(&console.app, &console.sessions.begin(&who.id)?, LIFETIME), home(&who)).into_response())
+    Ok((
+        cookie(&console.app, &console.sessions.begin(&who.id)?, LIFETIME),
+        home(&who),
+    )
+        .into_response())
 }
 
 pub(super) async fn sign_out(
@@ -185,5 +279,9 @@ pub(super) async fn sign_out(
 ) -> Shown<Response> {
     visitor.form(body).await?;
     console.sessions.0.lock().remove(&visitor.session);
-    Ok((cookie(&console.app, "", Duration::ZERO), Redirect::to("/console")).into_response())
+    Ok((
+        cookie(&console.app, "", Duration::ZERO),
+        Redirect::to("/console"),
+    )
+        .into_response())
 }

@@ -46,7 +46,11 @@ pub(super) fn badge(tone: &str, label: impl std::fmt::Display) -> Markup {
 }
 
 pub(super) fn isolation(enforcement: &Enforcement) -> Markup {
-    let tone = if enforcement.isolation == Isolation::Full { "good" } else { "bad" };
+    let tone = if enforcement.isolation == Isolation::Full {
+        "good"
+    } else {
+        "bad"
+    };
     html! { (badge(tone, format_args!("isolation {}", enforcement.isolation))) " " (enforcement.backend) " back end" }
 }
 

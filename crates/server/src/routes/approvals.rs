@@ -40,14 +40,20 @@ struct Ruling {
     params(("status" = Option<String>, Query, description = "`pending` unless given; or `all`"),
         ("wait" = Option<String>, Query, description = "How long to wait for there to be one, up to 5m")),
     responses((status = 200, description = "The latest thousand, oldest first", body = Approvals)))]
-async fn list_approvals(State(app): Shared, Extension(who): Who, query: Query) -> Answer<Json<Approvals>> {
+async fn list_approvals(
+    State(app): Shared,
+    Extension(who): Who,
+    query: Query,
+) -> Answer<Json<Approvals>> {
     let status = match query.value::<String>("status")? {
         Some(all) if all.eq_ignore_ascii_case("all") => None,
         _ => query.value("status")?.or(Some(ApprovalStatus::Pending)),
     };
     let look = move |app: &App| app.service.approvals(&who, status);
     Ok(Json(Approvals {
-        approvals: app.watch_approvals(query.deadline()?, look, |found| !found.is_empty()).await?,
+        approvals: app
+            .watch_approvals(query.deadline()?, look, |found| !found.is_empty())
+            .await?,
     }))
 }
 
@@ -63,7 +69,10 @@ async fn get_approval(
 ) -> Answer<Json<Approval>> {
     let look = move |app: &App| app.service.approval(&who, &id);
     Ok(Json(
-        app.watch_approvals(query.deadline()?, look, |found| found.status != ApprovalStatus::Pending).await?,
+        app.watch_approvals(query.deadline()?, look, |found| {
+            found.status != ApprovalStatus::Pending
+        })
+        .await?,
     ))
 }
 
@@ -98,5 +107,8 @@ async fn decide(
     approve: bool,
     ruling: Ruling,
 ) -> Answer<Json<Approval>> {
-    Ok(Json(app.blocking(move |app| app.decide(&who, &id, approve, ruling.note.as_deref())).await?))
+    Ok(Json(
+        app.blocking(move |app| app.decide(&who, &id, approve, ruling.note.as_deref()))
+            .await?,
+    ))
 }

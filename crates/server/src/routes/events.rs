@@ -38,7 +38,11 @@ struct Events {
 /// A refusal before the run starts is an ordinary response, as is a wait for approval.
 pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequest) -> Answer {
     let (out, mut pieces) = mpsc::channel(4);
-    let (cancel, quiet, ending) = (CancelOnDrop(run.clone()), out.downgrade(), Arc::<Mutex<bool>>::default());
+    let (cancel, quiet, ending) = (
+        CancelOnDrop(run.clone()),
+        out.downgrade(),
+        Arc::<Mutex<bool>>::default(),
+    );
     let mut events = Events {
         run: run.clone(),
         out,
@@ -48,27 +52,39 @@ pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequ
     };
     let unstarted = app.blocking(move |app| {
         let executed = app.execute(&run, request, &mut events);
-        [Stream::Stdout, Stream::Stderr].into_iter().for_each(|stream| events.flush(stream, 0));
+        [Stream::Stdout, Stream::Stderr]
+            .into_iter()
+            .for_each(|stream| events.flush(stream, 0));
         match executed {
             Ok(Executed::Ended(ended)) => {
                 drop(ended.result);
                 events.send_result(ended.answer);
             }
-            Err(refusal) if events.started => events.send("error", &json!({ "error": refusal }).to_string()),
+            Err(refusal) if events.started => {
+                events.send("error", &json!({ "error": refusal }).to_string())
+            }
             unstarted => return unstarted.map(|executed| Some(respond(executed))),
         }
         Ok(None)
     });
-    let Some(first) = pieces.recv().await else { return Ok(unstarted.await?.ok_or_else(internal)?) };
+    let Some(first) = pieces.recv().await else {
+        return Ok(unstarted.await?.ok_or_else(internal)?);
+    };
     tokio::spawn(keep_alive(quiet, ending));
-    Ok(([(header::CONTENT_TYPE, MEDIA_TYPE)], streamed(first?, pieces, cancel)).into_response())
+    Ok((
+        [(header::CONTENT_TYPE, MEDIA_TYPE)],
+        streamed(first?, pieces, cancel),
+    )
+        .into_response())
 }
 
 async fn keep_alive(out: mpsc::WeakSender<Piece>, ending: Arc<Mutex<bool>>) {
     loop {
         tokio::time::sleep(KEEP_ALIVE).await;
         let ending = ending.lock();
-        let Some(out) = out.upgrade().filter(|_| !*ending) else { return };
+        let Some(out) = out.upgrade().filter(|_| !*ending) else {
+            return;
+        };
         // A full queue is traffic enough.
         drop(out.try_send(Ok(Bytes::from_static(b":\n\n"))));
     }
@@ -77,7 +93,10 @@ async fn keep_alive(out: mpsc::WeakSender<Piece>, ending: Arc<Mutex<bool>>) {
 impl Events {
     fn send(&self, name: &str, json: &str) {
         // With no reader left, the run has been cancelled.
-        drop(self.out.blocking_send(Ok(format!("event: {name}\ndata: {json}\n\n").into())));
+        drop(
+            self.out
+                .blocking_send(Ok(format!("event: {name}\ndata: {json}\n\n").into())),
+        );
     }
 
     fn send_result(&self, answer: StoredAnswer) {
@@ -87,8 +106,10 @@ impl Events {
         };
         *self.ending.lock() = true;
         let json = std::iter::from_fn(|| next_piece(&file).map_err(|_| internal()).transpose());
-        let mut pieces =
-            [Ok("event: result\ndata: ".into())].into_iter().chain(json).chain([Ok("\n\n".into())]);
+        let mut pieces = [Ok("event: result\ndata: ".into())]
+            .into_iter()
+            .chain(json)
+            .chain([Ok("\n\n".into())]);
         drop(pieces.try_for_each(|piece| self.out.blocking_send(piece)));
     }
 
@@ -103,21 +124,34 @@ impl Events {
                 json!({ "text": String::from_utf8_lossy(&bytes), "base64": BASE64_STANDARD.encode(&bytes) })
             }
         };
-        self.send(if stream == Stream::Stderr { "stderr" } else { "stdout" }, &data.to_string());
+        self.send(
+            if stream == Stream::Stderr {
+                "stderr"
+            } else {
+                "stdout"
+            },
+            &data.to_string(),
+        );
     }
 }
 
 impl Observer for Events {
     fn started(&mut self, enforcement: &Enforcement) {
         self.started = true;
-        self.send("started", &json!({ "id": self.run.id(), "enforcement": enforcement }).to_string());
+        self.send(
+            "started",
+            &json!({ "id": self.run.id(), "enforcement": enforcement }).to_string(),
+        );
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
         if stream != Stream::Results {
             let waiting = &mut self.unfinished[usize::from(stream == Stream::Stderr)];
             waiting.extend_from_slice(bytes);
-            let last = waiting.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+            let last = waiting
+                .utf8_chunks()
+                .last()
+                .map_or(&[][..], |chunk| chunk.invalid());
             let is_cut = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
             let kept = if is_cut { last.len() } else { 0 };
             self.flush(stream, kept);

@@ -78,7 +78,9 @@ impl From<Entry> for FileEntry {
             size: entry.size,
             mode: format!("{:03o}", entry.mode),
             modified_at: Time(entry.modified_ms),
-            link_target: entry.link_target.map(|target| target.to_string_lossy().into_owned()),
+            link_target: entry
+                .link_target
+                .map(|target| target.to_string_lossy().into_owned()),
         }
     }
 }
@@ -88,7 +90,11 @@ impl FromRequestParts<Arc<App>> for Files {
 
     async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Answer<Self> {
         let Ids(sandbox, _) = Ids::from_request_parts(request, app).await?;
-        Ok(Self { app: app.clone(), who: request.extensions.remove().ok_or_else(internal)?, sandbox })
+        Ok(Self {
+            app: app.clone(),
+            who: request.extensions.remove().ok_or_else(internal)?,
+            sandbox,
+        })
     }
 }
 
@@ -100,7 +106,9 @@ async fn entry(files: Files, call: Call, input: Body) -> Answer<Json<FileEntry>>
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), At),
     responses((status = 200, description = "Its bytes", body = RawBytes, content_type = "application/octet-stream")))]
 async fn read_file(files: Files, query: Query) -> Answer {
-    files.download(Call::Read(query.path("path")?), "application/octet-stream").await
+    files
+        .download(Call::Read(query.path("path")?), "application/octet-stream")
+        .await
 }
 
 /// Replace a file in one step
@@ -108,8 +116,20 @@ async fn read_file(files: Files, query: Query) -> Answer {
     request_body(content = RawBytes, content_type = "application/octet-stream"),
     responses((status = 200, description = "Written", body = FileEntry)))]
 async fn write_file(files: Files, query: Query, body: Body) -> Answer<Json<FileEntry>> {
-    let mode = query.value::<String>("mode")?.as_deref().map(parse_mode).transpose()?;
-    entry(files, Call::Write { path: query.path("path")?, mode }, body).await
+    let mode = query
+        .value::<String>("mode")?
+        .as_deref()
+        .map(parse_mode)
+        .transpose()?;
+    entry(
+        files,
+        Call::Write {
+            path: query.path("path")?,
+            mode,
+        },
+        body,
+    )
+    .await
 }
 
 /// Delete a file or folder
@@ -117,7 +137,13 @@ async fn write_file(files: Files, query: Query, body: Body) -> Answer<Json<FileE
     responses((status = 204, description = "Gone")))]
 async fn delete_file(files: Files, query: Query) -> Answer<StatusCode> {
     files
-        .ask(Call::Delete { path: query.path("path")?, recursive: query.is_set("recursive")? }, Body::empty())
+        .ask(
+            Call::Delete {
+                path: query.path("path")?,
+                recursive: query.is_set("recursive")?,
+            },
+            Body::empty(),
+        )
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -133,7 +159,10 @@ async fn stat_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
 async fn list_folder(files: Files, query: Query) -> Answer {
     let entries = files.list(query.path_or_workspace()?).await?;
     let listing = move |_: &App| {
-        Ok(Json(Listing { entries: entries.into_iter().map(Into::into).collect() }).into_response())
+        Ok(Json(Listing {
+            entries: entries.into_iter().map(Into::into).collect(),
+        })
+        .into_response())
     };
     Ok(files.app.blocking(listing).await?)
 }
@@ -142,7 +171,15 @@ async fn list_folder(files: Files, query: Query) -> Answer {
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/files/move", params(("id" = String, Path), At, ("to" = String, Query)),
     responses((status = 200, description = "At its new place", body = FileEntry)))]
 async fn move_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    entry(files, Call::Move { from: query.path("path")?, to: query.path("to")? }, Body::empty()).await
+    entry(
+        files,
+        Call::Move {
+            from: query.path("path")?,
+            to: query.path("to")?,
+        },
+        Body::empty(),
+    )
+    .await
 }
 
 /// Make a folder and its parents
@@ -155,13 +192,17 @@ async fn make_folder(files: Files, query: Query) -> Answer<Json<FileEntry>> {
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), At),
     responses((status = 200, description = "Its contents", body = RawBytes, content_type = "application/x-tar")))]
 async fn pack_folder(files: Files, query: Query) -> Answer {
-    files.download(Call::Pack(query.path_or_workspace()?), "application/x-tar").await
+    files
+        .download(Call::Pack(query.path_or_workspace()?), "application/x-tar")
+        .await
 }
 
 /// Unpack a tar archive, gzipped or not, into a folder
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), At), request_body(content = RawBytes, content_type = "application/x-tar"),
     responses((status = 204, description = "Unpacked")))]
 async fn unpack_archive(files: Files, query: Query, body: Body) -> Answer<StatusCode> {
-    files.ask(Call::Unpack(query.path_or_workspace()?), body).await?;
+    files
+        .ask(Call::Unpack(query.path_or_workspace()?), body)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -72,7 +72,10 @@ async fn audit(State(app): Shared, query: Query) -> Answer<Json<AuditPage>> {
     };
     let read = app.blocking(move |app| {
         let store = app.service.store();
-        Ok(AuditPage { entries: store.audit(&filter)?, head: store.audit_head()?.to_string() })
+        Ok(AuditPage {
+            entries: store.audit(&filter)?,
+            head: store.audit_head()?.to_string(),
+        })
     });
     Ok(Json(read.await?))
 }
@@ -89,7 +92,11 @@ async fn reload(State(app): Shared, Extension(who): Who) -> Answer<StatusCode> {
     responses((status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")))]
 async fn metrics(State(app): Shared) -> Response {
     let media_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(header::CONTENT_TYPE, media_type)], app.metrics.render(app.service.load())).into_response()
+    (
+        [(header::CONTENT_TYPE, media_type)],
+        app.metrics.render(app.service.load()),
+    )
+        .into_response()
 }
 
 /// Whether the process serves
@@ -104,7 +111,8 @@ async fn readiness(State(app): Shared) -> Answer<Json<Health>> {
     // Anyone may ask, so they do so one at a time.
     static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     let turn = TURN.lock().await;
-    app.blocking(move |app| (app.service.check_ready(), turn).0).await?;
+    app.blocking(move |app| (app.service.check_ready(), turn).0)
+        .await?;
     Ok(Json(Health { status: "ok" }))
 }
 

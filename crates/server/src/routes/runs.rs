@@ -7,7 +7,9 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use serde::Serialize;
-use shutfast_engine::service::{Install, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary};
+use shutfast_engine::service::{
+    Install, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary,
+};
 use shutfast_policy::{Code, Enforcement, Refusal, RunResult};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
@@ -118,20 +120,29 @@ async fn start(
     request: RunRequest,
 ) -> Answer {
     let background = request.background == Some(true);
-    let accepts_events = headers
-        .get(header::ACCEPT)
-        .is_some_and(|accepted| accepted.as_bytes().starts_with(events::MEDIA_TYPE.as_bytes()));
+    let accepts_events = headers.get(header::ACCEPT).is_some_and(|accepted| {
+        accepted
+            .as_bytes()
+            .starts_with(events::MEDIA_TYPE.as_bytes())
+    });
     let stream = request.stream.unwrap_or(accepts_events && !background);
     if stream && background {
-        return Err(Refusal::invalid("a run cannot be both `stream` and `background`", "keep one").into());
+        return Err(
+            Refusal::invalid("a run cannot be both `stream` and `background`", "keep one").into(),
+        );
     }
     let run = RunHandle::new(who, sandbox, background)?;
     if stream {
         return events::stream(&app, run, request).await;
     }
     let ((tell, started), handle) = (oneshot::channel(), run.clone());
-    let executed = app
-        .blocking(move |app| app.execute(&handle, request, &mut TellWhenStarted(background.then_some(tell))));
+    let executed = app.blocking(move |app| {
+        app.execute(
+            &handle,
+            request,
+            &mut TellWhenStarted(background.then_some(tell)),
+        )
+    });
     if background && started.await.is_ok() {
         return Ok((StatusCode::ACCEPTED, Json(run.pending())).into_response());
     }
@@ -142,14 +153,22 @@ async fn start(
 /// List the runs in progress
 #[utoipa::path(get, path = "/v1/runs", responses((status = 200, description = "Oldest first", body = Runs)))]
 async fn list_runs(State(app): Shared, Extension(who): Who) -> Answer<Json<Runs>> {
-    Ok(Json(Runs { runs: app.service.runs_in_progress(&who, None)? }))
+    Ok(Json(Runs {
+        runs: app.service.runs_in_progress(&who, None)?,
+    }))
 }
 
 /// List a sandbox's runs in progress
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/runs", params(("id" = String, Path)),
     responses((status = 200, description = "Oldest first", body = Runs)))]
-async fn list_sandbox_runs(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer<Json<Runs>> {
-    Ok(Json(Runs { runs: app.service.runs_in_progress(&who, Some(&id))? }))
+async fn list_sandbox_runs(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, _): Ids,
+) -> Answer<Json<Runs>> {
+    Ok(Json(Runs {
+        runs: app.service.runs_in_progress(&who, Some(&id))?,
+    }))
 }
 
 /// Get a run's result, or its output so far
@@ -165,7 +184,8 @@ async fn get_run(State(app): Shared, Extension(who): Who, Ids(id, _): Ids, query
     responses((status = 200, description = "How it ended", body = RunState)))]
 async fn cancel_run(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer {
     let (asker, run) = (who.clone(), id.clone());
-    app.blocking(move |app| app.service.cancel(&asker, &run)).await?;
+    app.blocking(move |app| app.service.cancel(&asker, &run))
+        .await?;
     app.approvals_changed.notify_waiters();
     state_at(&app, &who, &id, Instant::now() + CANCEL_WAIT).await
 }
@@ -182,14 +202,26 @@ async fn write_input(
     query: Query,
     mut body: Body,
 ) -> Answer<StatusCode> {
-    let unknown = || Refusal::new(Code::NotFound, "there is no such run in progress", "check the id");
-    let (input, close) =
-        (app.service.running(&who, &id).ok_or_else(unknown)?.input()?, query.is_set("close")?);
+    let unknown = || {
+        Refusal::new(
+            Code::NotFound,
+            "there is no such run in progress",
+            "check the id",
+        )
+    };
+    let (input, close) = (
+        app.service
+            .running(&who, &id)
+            .ok_or_else(unknown)?
+            .input()?,
+        query.is_set("close")?,
+    );
     while let Some(chunk) = next_chunk(&mut body).await? {
         let input = input.clone();
         app.blocking(move |_| Ok(input.write_input(&chunk))).await?;
     }
-    app.blocking(move |_| Ok(close.then(|| input.close_input()))).await?;
+    app.blocking(move |_| Ok(close.then(|| input.close_input())))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -56,26 +56,48 @@ async fn create_sandbox(
     Extension(who): Who,
     Json(request): Json<NewSandbox>,
 ) -> Created<SandboxInfo> {
-    Ok((StatusCode::CREATED, Json(app.blocking(move |app| app.service.create_sandbox(&who, request)).await?)))
+    Ok((
+        StatusCode::CREATED,
+        Json(
+            app.blocking(move |app| app.service.create_sandbox(&who, request))
+                .await?,
+        ),
+    ))
 }
 
 /// List the tenant's sandboxes
 #[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "Oldest first", body = Sandboxes)))]
 async fn list_sandboxes(State(app): Shared, Extension(who): Who) -> Answer<Json<Sandboxes>> {
-    Ok(Json(Sandboxes { sandboxes: app.blocking(move |app| Ok(app.service.sandboxes(&who))).await? }))
+    Ok(Json(Sandboxes {
+        sandboxes: app
+            .blocking(move |app| Ok(app.service.sandboxes(&who)))
+            .await?,
+    }))
 }
 
 /// Inspect a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "As it stands", body = SandboxInfo)))]
-async fn get_sandbox(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer<Json<SandboxInfo>> {
-    Ok(Json(app.blocking(move |app| app.service.sandbox(&who, &id)).await?))
+async fn get_sandbox(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, _): Ids,
+) -> Answer<Json<SandboxInfo>> {
+    Ok(Json(
+        app.blocking(move |app| app.service.sandbox(&who, &id))
+            .await?,
+    ))
 }
 
 /// End a sandbox and remove its workspace
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204, description = "Gone")))]
-async fn delete_sandbox(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer<StatusCode> {
-    app.blocking(move |app| app.service.delete_sandbox(&who, &id)).await?;
+async fn delete_sandbox(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, _): Ids,
+) -> Answer<StatusCode> {
+    app.blocking(move |app| app.service.delete_sandbox(&who, &id))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -88,28 +110,51 @@ async fn extend_sandbox(
     Ids(id, _): Ids,
     Json(asked): Json<SandboxExtension>,
 ) -> Answer<Json<SandboxInfo>> {
-    Ok(Json(app.blocking(move |app| app.service.extend_sandbox(&who, &id, asked)).await?))
+    Ok(Json(
+        app.blocking(move |app| app.service.extend_sandbox(&who, &id, asked))
+            .await?,
+    ))
 }
 
 /// List a sandbox's processes
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/processes", params(("id" = String, Path)),
     responses((status = 200, description = "Detached ones too", body = Processes)))]
-async fn list_processes(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer<Json<Processes>> {
-    let found = app.blocking(move |app| app.service.ask(&who, &id, Call::Processes, Source::Nothing)).await?;
+async fn list_processes(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, _): Ids,
+) -> Answer<Json<Processes>> {
+    let found = app
+        .blocking(move |app| app.service.ask(&who, &id, Call::Processes, Source::Nothing))
+        .await?;
     Ok(Json(Processes {
-        processes: found.into_iter().map(|Process { pid, command }| ProcessInfo { pid, command }).collect(),
+        processes: found
+            .into_iter()
+            .map(|Process { pid, command }| ProcessInfo { pid, command })
+            .collect(),
     }))
 }
 
 /// Kill a process
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/processes/{pid}", params(("id" = String, Path), ("pid" = i32, Path)),
     responses((status = 204, description = "It was sent SIGKILL")))]
-async fn kill_process(State(app): Shared, Extension(who): Who, Ids(id, pid): Ids) -> Answer<StatusCode> {
+async fn kill_process(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, pid): Ids,
+) -> Answer<StatusCode> {
     let unknown = |_| {
-        Refusal::new(Code::NotFound, "there is no such process", "give a number from the list of processes")
+        Refusal::new(
+            Code::NotFound,
+            "there is no such process",
+            "give a number from the list of processes",
+        )
     };
-    let call = Call::Kill { pid: pid.unwrap_or_default().parse().map_err(unknown)? };
-    app.blocking(move |app| app.service.ask::<()>(&who, &id, call, Source::Nothing)).await?;
+    let call = Call::Kill {
+        pid: pid.unwrap_or_default().parse().map_err(unknown)?,
+    };
+    app.blocking(move |app| app.service.ask::<()>(&who, &id, call, Source::Nothing))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -122,7 +167,13 @@ async fn create_snapshot(
     Ids(id, _): Ids,
     Json(Nothing {}): Json<Nothing>,
 ) -> Created<Snapshot> {
-    Ok((StatusCode::CREATED, Json(app.blocking(move |app| app.service.create_snapshot(&who, &id)).await?)))
+    Ok((
+        StatusCode::CREATED,
+        Json(
+            app.blocking(move |app| app.service.create_snapshot(&who, &id))
+                .await?,
+        ),
+    ))
 }
 
 #[derive(serde::Deserialize)]
@@ -132,12 +183,19 @@ struct Nothing {}
 /// List the tenant's snapshots
 #[utoipa::path(get, path = "/v1/snapshots", responses((status = 200, description = "Oldest first", body = Snapshots)))]
 async fn list_snapshots(State(app): Shared, Extension(who): Who) -> Answer<Json<Snapshots>> {
-    Ok(Json(Snapshots { snapshots: app.blocking(move |app| app.service.snapshots(&who)).await? }))
+    Ok(Json(Snapshots {
+        snapshots: app.blocking(move |app| app.service.snapshots(&who)).await?,
+    }))
 }
 
 /// Remove a snapshot
 #[utoipa::path(delete, path = "/v1/snapshots/{id}", params(("id" = String, Path)), responses((status = 204, description = "Gone")))]
-async fn delete_snapshot(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer<StatusCode> {
-    app.blocking(move |app| app.service.delete_snapshot(&who, &id)).await?;
+async fn delete_snapshot(
+    State(app): Shared,
+    Extension(who): Who,
+    Ids(id, _): Ids,
+) -> Answer<StatusCode> {
+    app.blocking(move |app| app.service.delete_snapshot(&who, &id))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }

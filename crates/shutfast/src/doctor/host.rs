@@ -10,8 +10,10 @@ use super::Gap;
 
 const APPARMOR_SWITCH: &str = "kernel.apparmor_restrict_unprivileged_userns";
 /// Settings that deny user namespaces when they are 0, each with a value that allows them.
-const SWITCHES: [(&str, &str); 2] =
-    [("kernel.unprivileged_userns_clone", "1"), ("user.max_user_namespaces", "15000")];
+const SWITCHES: [(&str, &str); 2] = [
+    ("kernel.unprivileged_userns_clone", "1"),
+    ("user.max_user_namespaces", "15000"),
+];
 const OPEN_CONTAINER: &str = "start the container with --security-opt seccomp=unconfined \
     --security-opt apparmor=unconfined --security-opt systempaths=unconfined, which weakens the container itself";
 
@@ -24,7 +26,10 @@ pub struct Host {
 
 /// Empty where the host has no such file, or hides it.
 fn read(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(path).unwrap_or_default().trim().into()
+    std::fs::read_to_string(path)
+        .unwrap_or_default()
+        .trim()
+        .into()
 }
 
 fn setting(name: &str) -> String {
@@ -41,34 +46,53 @@ fn mounts() -> Vec<(String, String)> {
         let mut words = line.split(' ').skip(4).map(String::from);
         words.next().zip(words.next())
     };
-    read("/proc/self/mountinfo").lines().filter_map(parse).collect()
+    read("/proc/self/mountinfo")
+        .lines()
+        .filter_map(parse)
+        .collect()
 }
 
 impl Host {
     pub fn inspect() -> Self {
-        let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-        Self { kernel, architecture: std::env::consts::ARCH, uid: rustix::process::geteuid().as_raw() }
+        let kernel = rustix::system::uname()
+            .release()
+            .to_string_lossy()
+            .into_owned();
+        Self {
+            kernel,
+            architecture: std::env::consts::ARCH,
+            uid: rustix::process::geteuid().as_raw(),
+        }
     }
 
     /// Why `native` may have failed.
     pub(super) fn namespace_gaps(&self) -> Vec<Gap> {
         let mut gaps = Vec::new();
         if setting(APPARMOR_SWITCH) == "1" {
-            let what =
-                format!("AppArmor restricts user namespaces, as on Ubuntu 24.04: {APPARMOR_SWITCH} is 1");
+            let what = format!(
+                "AppArmor restricts user namespaces, as on Ubuntu 24.04: {APPARMOR_SWITCH} is 1"
+            );
             gaps.push(Gap::new(what, apparmor_fix()));
         }
-        for (name, allows) in SWITCHES.into_iter().filter(|(name, _)| setting(name) == "0") {
-            let fix = format!("sudo sysctl {name}={allows} (this applies to every program on the host)");
-            gaps.push(Gap::new(format!("{name} is 0, which denies user namespaces"), fix));
+        for (name, allows) in SWITCHES
+            .into_iter()
+            .filter(|(name, _)| setting(name) == "0")
+        {
+            let fix =
+                format!("sudo sysctl {name}={allows} (this applies to every program on the host)");
+            gaps.push(Gap::new(
+                format!("{name} is 0, which denies user namespaces"),
+                fix,
+            ));
         }
         if is_filtered() {
-            let what =
-                "shutfast runs under a seccomp filter; Docker's default profile denies namespaces and mounts";
+            let what = "shutfast runs under a seccomp filter; Docker's default profile denies namespaces and mounts";
             gaps.push(Gap::new(what, OPEN_CONTAINER));
         }
         let mut places = mounts().into_iter().map(|(place, _)| place);
-        if let Some(path) = places.find(|path| path.starts_with("/proc/") && !path.contains("binfmt_misc")) {
+        if let Some(path) =
+            places.find(|path| path.starts_with("/proc/") && !path.contains("binfmt_misc"))
+        {
             gaps.push(Gap::new(
                 format!("{path} is covered by a mount, as in a container, so no fresh /proc can be mounted"),
                 "start the container with --security-opt systempaths=unconfined",
@@ -86,19 +110,26 @@ impl Host {
                  and reboot (the kernel needs CONFIG_SECURITY_LANDLOCK)"
             );
         }
-        let hidden =
-            if is_filtered() { ", and let the seccomp filter pass the three landlock_* calls" } else { "" };
+        let hidden = if is_filtered() {
+            ", and let the seccomp filter pass the three landlock_* calls"
+        } else {
+            ""
+        };
         format!("use Linux 5.19 or later with `landlock` in its `lsm=` boot option{hidden}")
     }
 
     /// What it would take to have a cgroup with this controller.
     pub(super) fn cgroup_fix(&self, controller: &str) -> String {
         let scope = "systemd-run --user --scope -p Delegate=yes shutfast ...";
-        let manager =
-            format!("/sys/fs/cgroup/user.slice/user-{0}.slice/user@{0}.service/cgroup.controllers", self.uid);
+        let manager = format!(
+            "/sys/fs/cgroup/user.slice/user-{0}.slice/user@{0}.service/cgroup.controllers",
+            self.uid
+        );
         let delegated = read(manager);
         let controls = ["/sys/fs/cgroup", "/sys/fs/cgroup/memory"];
-        let innermost = mounts().into_iter().rfind(|(place, _)| controls.contains(&&**place));
+        let innermost = mounts()
+            .into_iter()
+            .rfind(|(place, _)| controls.contains(&&**place));
         if innermost.is_some_and(|(_, options)| options.starts_with("ro")) {
             "cgroups are read-only here, as in a container, so limit that too: docker run --memory --pids-limit --cpus".into()
         } else if read("/proc/self/cgroup").contains(":memory:") {
@@ -106,7 +137,10 @@ impl Host {
                 "cgroup v1 is not delegated: run as root, or boot with systemd.unified_cgroup_hierarchy=1 and use {scope}"
             )
         } else if self.uid == 0 {
-            format!("start shutfast in a delegated cgroup of its own: {}", scope.replace(" --user", ""))
+            format!(
+                "start shutfast in a delegated cgroup of its own: {}",
+                scope.replace(" --user", "")
+            )
         } else if !delegated.is_empty() && !delegated.split(' ').any(|name| name == controller) {
             format!(
                 "`sudo systemctl edit user@.service`, add [Service] Delegate=cpu memory pids, log in again, and use {scope}"
@@ -120,14 +154,23 @@ impl Host {
 /// deploy/apparmor/shutfast, for this very binary.
 fn apparmor_fix() -> String {
     let binary = std::env::current_exe().unwrap_or("/usr/local/bin/shutfast".into());
-    let profile =
-        format!("abi <abi/4.0>, profile shutfast \"{}\" flags=(unconfined) {{ userns, }}", binary.display());
+    let profile = format!(
+        "abi <abi/4.0>, profile shutfast \"{}\" flags=(unconfined) {{ userns, }}",
+        binary.display()
+    );
     let file = "/etc/apparmor.d/shutfast";
-    format!("echo {} | sudo tee {file} && sudo apparmor_parser -r {file}", shell_word(&profile))
+    format!(
+        "echo {} | sudo tee {file} && sudo apparmor_parser -r {file}",
+        shell_word(&profile)
+    )
 }
 
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Linux {} on {}, as uid {}", self.kernel, self.architecture, self.uid)
+        write!(
+            f,
+            "Linux {} on {}, as uid {}",
+            self.kernel, self.architecture, self.uid
+        )
     }
 }

@@ -12,7 +12,13 @@ use crate::question;
 
 /// On the controlling terminal and never on standard input, which whoever wrote the code may control.
 pub fn on_terminal(judged: &Judged, policy: &Policy) -> Result<(), Refusal> {
-    let refuse = |what, remedy| Err(Refusal::new(Code::Denied, format!("nothing ran: {what}"), remedy));
+    let refuse = |what, remedy| {
+        Err(Refusal::new(
+            Code::Denied,
+            format!("nothing ran: {what}"),
+            remedy,
+        ))
+    };
     match converse(judged, policy) {
         Ok(answer) if ["y", "yes"].contains(&&*answer.trim().to_lowercase()) => Ok(()),
         Ok(_) => refuse("it was not approved".into(), "answer y to run it"),
@@ -31,7 +37,10 @@ fn converse(judged: &Judged, policy: &Policy) -> io::Result<String> {
     if tcgetpgrp(&terminal)? != rustix::process::getpgrp() {
         return Err(io::ErrorKind::WouldBlock.into());
     }
-    let (code, findings) = (question::code(judged), question::findings(judged, Verdict::Ask));
+    let (code, findings) = (
+        question::code(judged),
+        question::findings(judged, Verdict::Ask),
+    );
     // The reason comes after the code, so that long code cannot scroll it away.
     write!(
         terminal,
@@ -44,7 +53,9 @@ fn converse(judged: &Judged, policy: &Policy) -> io::Result<String> {
     tcflush(&terminal, QueueSelector::IFlush)?;
     write!(terminal, "Run it? [y/N] ")?;
     let mut answer = String::new();
-    BufReader::new(terminal).read_line(&mut answer).map(|_| answer)
+    BufReader::new(terminal)
+        .read_line(&mut answer)
+        .map(|_| answer)
 }
 
 fn reach(policy: &Policy) -> String {
@@ -53,11 +64,37 @@ fn reach(policy: &Policy) -> String {
     };
     let path = |path: &std::path::PathBuf| quoted(&path.to_string_lossy());
     let parts = [
-        list("writes", policy.workspace.iter().chain(&policy.write).map(path).collect()),
+        list(
+            "writes",
+            policy
+                .workspace
+                .iter()
+                .chain(&policy.write)
+                .map(path)
+                .collect(),
+        ),
         list("reads", policy.read.iter().map(path).collect()),
-        list("reaches", policy.network.allow.iter().map(ToString::to_string).collect()),
-        list("WAIVED", policy.waive.iter().map(ToString::to_string).collect()),
+        list(
+            "reaches",
+            policy
+                .network
+                .allow
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
+        ),
+        list(
+            "WAIVED",
+            policy.waive.iter().map(ToString::to_string).collect(),
+        ),
     ];
-    let place = if policy.backend == Backend::Host { "ON THE HOST, unconfined" } else { "in a sandbox" };
-    format!("it would run {place}{}", parts.into_iter().flatten().collect::<String>())
+    let place = if policy.backend == Backend::Host {
+        "ON THE HOST, unconfined"
+    } else {
+        "in a sandbox"
+    };
+    format!(
+        "it would run {place}{}",
+        parts.into_iter().flatten().collect::<String>()
+    )
 }

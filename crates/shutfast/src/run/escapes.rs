@@ -36,9 +36,16 @@ struct Passed {
 
 impl Filter {
     pub fn new(interactive: bool) -> Self {
-        let passed =
-            Passed { bytes: Vec::new(), interactive, queries: VecDeque::new(), undo: BTreeSet::new() };
-        Self { parser: Box::default(), passed }
+        let passed = Passed {
+            bytes: Vec::new(),
+            interactive,
+            queries: VecDeque::new(),
+            undo: BTreeSet::new(),
+        };
+        Self {
+            parser: Box::default(),
+            passed,
+        }
     }
 
     pub fn apply(&mut self, output: &[u8]) -> &[u8] {
@@ -49,12 +56,18 @@ impl Filter {
 
     /// How long the terminal may still be answering the workload's queries.
     pub fn answers_due_within(&self) -> Duration {
-        self.passed.queries.back().map_or(Duration::ZERO, |asked| ANSWER_TIME.saturating_sub(asked.elapsed()))
+        self.passed.queries.back().map_or(Duration::ZERO, |asked| {
+            ANSWER_TIME.saturating_sub(asked.elapsed())
+        })
     }
 
     /// Puts back what the workload left changed, so that what is printed next can be read.
     pub fn undo(&self) -> Vec<u8> {
-        self.passed.undo.iter().flat_map(|sequence| sequence.bytes()).collect()
+        self.passed
+            .undo
+            .iter()
+            .flat_map(|sequence| sequence.bytes())
+            .collect()
     }
 }
 
@@ -79,7 +92,8 @@ impl Passed {
 
     /// A flood of answers would bury the keys that end the run.
     fn may_query(&mut self) -> bool {
-        self.queries.retain(|asked| asked.elapsed() < Duration::from_secs(1));
+        self.queries
+            .retain(|asked| asked.elapsed() < Duration::from_secs(1));
         let allowed = self.interactive && self.queries.len() < MOST_QUERIES_A_SECOND;
         self.queries.extend(allowed.then(Instant::now));
         allowed
@@ -89,7 +103,8 @@ impl Passed {
 impl Perform for Passed {
     fn print(&mut self, character: char) {
         if !character.is_control() {
-            self.bytes.extend(character.encode_utf8(&mut [0; 4]).bytes());
+            self.bytes
+                .extend(character.encode_utf8(&mut [0; 4]).bytes());
         }
     }
 
@@ -122,11 +137,22 @@ impl Perform for Passed {
                 'r' => self.note(!only(0), "\x1b7\x1b[r\x1b8"),
                 _ => {}
             }
-            let group = |numbers: &[u16]| numbers.iter().map(u16::to_string).collect::<Vec<_>>().join(":");
+            let group = |numbers: &[u16]| {
+                numbers
+                    .iter()
+                    .map(u16::to_string)
+                    .collect::<Vec<_>>()
+                    .join(":")
+            };
             let numbers = parameters.iter().map(group).collect::<Vec<_>>().join(";");
             // An absent number is parsed as 0, and a few sequences take none.
-            let numbers = if numbers == "0" && action != 'm' { "" } else { &numbers };
-            write!(self.bytes, "\x1b[{numbers}{}{action}", marks.escape_ascii()).expect("writing to memory");
+            let numbers = if numbers == "0" && action != 'm' {
+                ""
+            } else {
+                &numbers
+            };
+            write!(self.bytes, "\x1b[{numbers}{}{action}", marks.escape_ascii())
+                .expect("writing to memory");
         }
     }
 
@@ -151,19 +177,24 @@ mod tests {
 
     fn shown(interactive: bool, output: &str) -> String {
         let mut filter = Filter::new(interactive);
-        let bytes: Vec<u8> = output.bytes().flat_map(|byte| filter.apply(&[byte]).to_vec()).collect();
+        let bytes: Vec<u8> = output
+            .bytes()
+            .flat_map(|byte| filter.apply(&[byte]).to_vec())
+            .collect();
         String::from_utf8([bytes, filter.undo()].concat()).unwrap()
     }
 
     #[test]
     fn drawing_passes_unchanged() {
-        let drawing = "\x1b[1;38:5:2mé€\x1b[0m\r\n\x1b[2J\x1b[H\x1b[K\x1b[?25l\x1b[?25h\x1b(0q\x1b(B";
+        let drawing =
+            "\x1b[1;38:5:2mé€\x1b[0m\r\n\x1b[2J\x1b[H\x1b[K\x1b[?25l\x1b[?25h\x1b(0q\x1b(B";
         assert_eq!(shown(false, drawing), drawing);
     }
 
     #[test]
     fn clipboard_titles_and_echoed_text_are_dropped() {
-        let hostile = "a\x1b]52;c;aWQ=\x07b\x1b]0;id\x1b\\\x1b[21tc\x1bP$qid\x1b\\d\x05\x1b_Gf\x1b\\e";
+        let hostile =
+            "a\x1b]52;c;aWQ=\x07b\x1b]0;id\x1b\\\x1b[21tc\x1bP$qid\x1b\\d\x05\x1b_Gf\x1b\\e";
         assert_eq!(shown(true, hostile), "abcde");
     }
 
@@ -177,7 +208,10 @@ mod tests {
 
     #[test]
     fn what_was_left_changed_is_put_back() {
-        assert_eq!(shown(false, "\x1b[8m\x1b[?25l"), "\x1b[8m\x1b[?25l\x1b[0m\x1b[?25h");
+        assert_eq!(
+            shown(false, "\x1b[8m\x1b[?25l"),
+            "\x1b[8m\x1b[?25l\x1b[0m\x1b[?25h"
+        );
         assert_eq!(shown(true, "\x1b[?1000h"), "\x1b[?1000h\x1b[?1000l");
     }
 }

@@ -23,13 +23,26 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     let (mut policy, private) = arguments.policy.resolve()?;
     // For one run, a config's template would only cost time.
     policy.preload.retain(|_| wants_template);
-    let (work, input_is_spent) = (arguments.work.submission(&policy)?, arguments.work.spends_input());
+    let (work, input_is_spent) = (
+        arguments.work.submission(&policy)?,
+        arguments.work.spends_input(),
+    );
     // A message's blocks are not talked to, and another server has no terminal to give.
-    let no_keyboard = input_is_spent || arguments.work.message.is_some() || policy.backend == Backend::Remote;
-    let streams = if arguments.json { Streams::Separate } else { terminal::choose_streams(no_keyboard) };
-    let request = Request { work, env: terminal::environment(streams), streams, folder: arguments.cwd };
-    let admitted =
-        Judged::new(&Gate::new(&policy.gate)?, request)?.admit(|judged| ask::on_terminal(judged, &policy))?;
+    let no_keyboard =
+        input_is_spent || arguments.work.message.is_some() || policy.backend == Backend::Remote;
+    let streams = if arguments.json {
+        Streams::Separate
+    } else {
+        terminal::choose_streams(no_keyboard)
+    };
+    let request = Request {
+        work,
+        env: terminal::environment(streams),
+        streams,
+        folder: arguments.cwd,
+    };
+    let admitted = Judged::new(&Gate::new(&policy.gate)?, request)?
+        .admit(|judged| ask::on_terminal(judged, &policy))?;
 
     // From here on a signal must end the run tidily, not this process at once.
     let signals = relay::catch_signals()?;
@@ -39,19 +52,29 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     }
     let mut run = engine.run_once(&policy, admitted)?;
     let raw_mode = relay::start(&run, signals, streams, input_is_spent)?;
-    let passed = if arguments.json { Ok(()) } else { relay::pass_output(&mut run, raw_mode.is_some()) };
+    let passed = if arguments.json {
+        Ok(())
+    } else {
+        relay::pass_output(&mut run, raw_mode.is_some())
+    };
     let result = run.result();
     drop(raw_mode);
     let mut result = result?;
     passed?;
     if result.exit_code != 0 && result.notes.is_empty() && policy.backend != Backend::Host {
-        result.notes.extend(missing_workspace_hint(&policy, &arguments.work.words));
+        result
+            .notes
+            .extend(missing_workspace_hint(&policy, &arguments.work.words));
     }
 
     if arguments.json {
         output::print_json(&result)?;
     } else {
-        result.skipped.iter().flatten().for_each(|block| output::say(&question::skipped(block)));
+        result
+            .skipped
+            .iter()
+            .flatten()
+            .for_each(|block| output::say(&question::skipped(block)));
         result.notes.iter().for_each(|note| output::say(note));
     }
     if arguments.report {
@@ -62,8 +85,13 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
 
 /// The commonest first mistake: naming a file of the caller's without granting its folder.
 fn missing_workspace_hint(policy: &Policy, words: &[OsString]) -> Option<String> {
-    let mut files =
-        words.iter().skip(1).map(Path::new).filter(|path| path.is_relative() && policy.workspace.is_none());
+    let mut files = words
+        .iter()
+        .skip(1)
+        .map(Path::new)
+        .filter(|path| path.is_relative() && policy.workspace.is_none());
     let name = quoted(&files.find(|path| path.is_file())?.to_string_lossy());
-    Some(format!("{name} is in your folder, which the sandbox does not see; work there with --workspace ."))
+    Some(format!(
+        "{name} is in your folder, which the sandbox does not see; work there with --workspace ."
+    ))
 }

@@ -25,12 +25,24 @@ const SMALL_STACK: usize = 128 << 10;
 
 fn cannot_relay(error: io::Error) -> Refusal {
     let remedy = "check ulimit -u and ulimit -n; the code may have run in part";
-    Refusal::new(Code::SandboxLost, format!("could not connect the run to its caller: {error}"), remedy)
+    Refusal::new(
+        Code::SandboxLost,
+        format!("could not connect the run to its caller: {error}"),
+        remedy,
+    )
 }
 
 pub fn catch_signals() -> Result<Signals, Refusal> {
-    let ending = ENDING.into_iter().filter(|signal| *signal != Signal::HUP || !signals::is_ignored(*signal));
-    Signals::catch(&ending.chain(STOPPING).chain([Signal::WINCH]).collect::<Vec<_>>()).map_err(cannot_relay)
+    let ending = ENDING
+        .into_iter()
+        .filter(|signal| *signal != Signal::HUP || !signals::is_ignored(*signal));
+    Signals::catch(
+        &ending
+            .chain(STOPPING)
+            .chain([Signal::WINCH])
+            .collect::<Vec<_>>(),
+    )
+    .map_err(cannot_relay)
 }
 
 /// Starts to pass on signals and input. A terminal stays raw until the returned guard is dropped.
@@ -41,17 +53,27 @@ pub fn start(
     input_is_spent: bool,
 ) -> Result<Option<RawMode>, Refusal> {
     let is_terminal = matches!(streams, Streams::Terminal { .. });
-    let raw_mode = is_terminal.then(RawMode::enter).transpose().map_err(cannot_relay)?;
+    let raw_mode = is_terminal
+        .then(RawMode::enter)
+        .transpose()
+        .map_err(cannot_relay)?;
     let spawn = |work: Box<dyn FnOnce() + Send>| {
-        std::thread::Builder::new().stack_size(SMALL_STACK).spawn(work).map(drop).map_err(cannot_relay)
+        std::thread::Builder::new()
+            .stack_size(SMALL_STACK)
+            .spawn(work)
+            .map(drop)
+            .map_err(cannot_relay)
     };
     let control = run.control();
-    let is_null =
-        |stat: Stat| FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == makedev(1, 3);
+    let is_null = |stat: Stat| {
+        FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == makedev(1, 3)
+    };
     if input_is_spent || rustix::fs::fstat(rustix::stdio::stdin()).is_ok_and(is_null) {
         control.close_input();
     } else {
-        spawn(Box::new(move || pass_input(&control, is_terminal.then(Keys::default))))?;
+        spawn(Box::new(move || {
+            pass_input(&control, is_terminal.then(Keys::default))
+        }))?;
     }
     let control = run.control();
     spawn(Box::new(move || pass_signals(&control, &signals)))?;
@@ -61,7 +83,9 @@ pub fn start(
 fn pass_signals(control: &Control, signals: &Signals) {
     while let Ok(signal) = signals.wait() {
         if signal == Signal::WINCH.as_raw() {
-            terminal::size().into_iter().for_each(|size| control.resize(size));
+            terminal::size()
+                .into_iter()
+                .for_each(|size| control.resize(size));
         } else if ENDING.iter().any(|ending| ending.as_raw() == signal) {
             control.cancel(signal);
             std::thread::sleep(EXIT_PATIENCE);
@@ -77,9 +101,12 @@ fn pass_input(control: &Control, mut keys: Option<Keys>) {
         bytes.clear();
         match rustix::io::read(stdin, rustix::buffer::spare_capacity(&mut bytes)) {
             Err(Errno::INTR) => {}
-            Err(Errno::AGAIN) if shutfast_jail::is_ready(stdin, PollFlags::IN, Duration::MAX).is_ok() => {}
+            Err(Errno::AGAIN)
+                if shutfast_jail::is_ready(stdin, PollFlags::IN, Duration::MAX).is_ok() => {}
             // A job in the background may not read the terminal, until it is brought back.
-            Err(Errno::IO) if terminal::in_background() => std::thread::sleep(Duration::from_millis(200)),
+            Err(Errno::IO) if terminal::in_background() => {
+                std::thread::sleep(Duration::from_millis(200))
+            }
             Ok(0) | Err(_) => return control.close_input(),
             Ok(_) => {
                 keys.iter_mut().for_each(|keys| keys.watch(&bytes, control));
@@ -93,13 +120,19 @@ fn pass_input(control: &Control, mut keys: Option<Keys>) {
 
 /// Copies the run's output as it comes, until the run ends.
 pub fn pass_output(run: &mut Run, interactive: bool) -> Result<(), Refusal> {
-    let mut outlets = [rustix::stdio::stdout(), rustix::stdio::stderr()]
-        .map(|to| Some((Descriptor(to), to.is_terminal().then(|| Filter::new(interactive)))));
+    let mut outlets = [rustix::stdio::stdout(), rustix::stdio::stderr()].map(|to| {
+        Some((
+            Descriptor(to),
+            to.is_terminal().then(|| Filter::new(interactive)),
+        ))
+    });
     let mut failure = Ok(());
     while let Some((stream, bytes)) = run.next_output() {
         let outlet = &mut outlets[usize::from(stream == Stream::Stderr)];
         let Some((to, filter)) = outlet else { continue };
-        let shown = filter.as_mut().map_or(&*bytes, |filter| filter.apply(&bytes));
+        let shown = filter
+            .as_mut()
+            .map_or(&*bytes, |filter| filter.apply(&bytes));
         if let Err(error) = to.write_all(shown) {
             // As a program in a pipeline dies when its reader has gone.
             run.control().cancel(Signal::PIPE.as_raw());

@@ -15,7 +15,10 @@ pub fn choose_streams(no_keyboard: bool) -> Streams {
     let one_place = identity(stdout()).is_ok_and(|file| identity(stderr()) == Ok(file));
     match size() {
         Ok(size) if !no_keyboard && stdin().is_terminal() && !in_background() => {
-            Streams::Terminal { size, with_errors: one_place }
+            Streams::Terminal {
+                size,
+                with_errors: one_place,
+            }
         }
         _ if one_place => Streams::Merged,
         _ => Streams::Separate,
@@ -23,13 +26,20 @@ pub fn choose_streams(no_keyboard: bool) -> Streams {
 }
 
 pub fn environment(streams: Streams) -> Vec<(String, String)> {
-    let names = ["TERM", "COLORTERM"].into_iter().filter(|_| matches!(streams, Streams::Terminal { .. }));
-    names.flat_map(|name| std::env::var(name).map(|value| (name.to_owned(), value))).collect()
+    let names = ["TERM", "COLORTERM"]
+        .into_iter()
+        .filter(|_| matches!(streams, Streams::Terminal { .. }));
+    names
+        .flat_map(|name| std::env::var(name).map(|value| (name.to_owned(), value)))
+        .collect()
 }
 
 pub fn size() -> io::Result<TerminalSize> {
     let size = rustix::termios::tcgetwinsize(stdout())?;
-    Ok(TerminalSize { rows: size.ws_row, columns: size.ws_col })
+    Ok(TerminalSize {
+        rows: size.ws_row,
+        columns: size.ws_col,
+    })
 }
 
 pub fn in_background() -> bool {
@@ -73,7 +83,11 @@ pub struct Keys {
 impl Keys {
     pub fn watch(&mut self, typed: &[u8], control: &Control) {
         for key in typed {
-            self.brackets = if *key == CTRL_BRACKET { self.brackets.saturating_add(1) } else { 0 };
+            self.brackets = if *key == CTRL_BRACKET {
+                self.brackets.saturating_add(1)
+            } else {
+                0
+            };
             match *key {
                 b'\r' | b'\n' => self.conversing = true,
                 CTRL_C if !self.conversing => control.interrupt(),

@@ -22,19 +22,30 @@ pub(super) struct Execution {
 }
 
 pub(super) fn python(code: String) -> RunRequest {
-    RunRequest { code: Some(code), language: Some(Language::Python), ..RunRequest::default() }
+    RunRequest {
+        code: Some(code),
+        language: Some(Language::Python),
+        ..RunRequest::default()
+    }
 }
 
 pub(super) fn shell(command: String, cwd: Option<String>) -> RunRequest {
     // The gate asks about a program named by a variable, which would hold up every boot. Every sandbox
     // has the program that the line looks for, and the gate reads the script as it then runs.
     let code = match command.split_once('\n') {
-        Some((line, rest)) if line.starts_with(PYTHON_FINDER.0) && line.ends_with(PYTHON_FINDER.1) => {
+        Some((line, rest))
+            if line.starts_with(PYTHON_FINDER.0) && line.ends_with(PYTHON_FINDER.1) =>
+        {
             format!("python3 - <<'PY'\n{rest}")
         }
         _ => command,
     };
-    RunRequest { code: Some(code), language: Some(Language::Bash), cwd, ..RunRequest::default() }
+    RunRequest {
+        code: Some(code),
+        language: Some(Language::Bash),
+        cwd,
+        ..RunRequest::default()
+    }
 }
 
 impl Execution {
@@ -52,9 +63,10 @@ impl Execution {
         let success = result.outcome == Outcome::Exited && result.exit_code == 0;
         let (output, error) = match is_python {
             true if success => (kernel_text(&result), String::new()),
-            true if result.stderr.is_empty() && result.notes.is_empty() => {
-                (result.stdout.clone(), format!("the code exited with status {}", result.exit_code))
-            }
+            true if result.stderr.is_empty() && result.notes.is_empty() => (
+                result.stdout.clone(),
+                format!("the code exited with status {}", result.exit_code),
+            ),
             _ => (result.stdout.clone(), complaints(&result)),
         };
         let error = Some(error).filter(|error| !error.is_empty());
@@ -64,18 +76,35 @@ impl Execution {
             "output": clipped(&output, MOST_KEPT_BYTES),
             "error": error.as_deref().map(|error| clipped(error, MOST_KEPT_BYTES)),
         });
-        facts.as_object().into_iter().flatten().for_each(|(name, fact)| remarks[name] = fact.clone());
+        facts
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(name, fact)| remarks[name] = fact.clone());
         let run = result.id.clone();
-        let added =
-            session.ask(move |service, _, id| service.store().add_to_history(id, kind, &run, &remarks));
+        let added = session
+            .ask(move |service, _, id| service.store().add_to_history(id, kind, &run, &remarks));
         // It has run, so the caller is owed its result.
-        let number = added.await.inspect_err(|refusal| tracing::error!("{refusal}")).unwrap_or_default();
-        Ok(Self { result, success, output, error, number })
+        let number = added
+            .await
+            .inspect_err(|refusal| tracing::error!("{refusal}"))
+            .unwrap_or_default();
+        Ok(Self {
+            result,
+            success,
+            output,
+            error,
+            number,
+        })
     }
 
     /// A Python run's text and charts.
     pub fn display(&self) -> Value {
-        let charts = self.result.results.iter().filter_map(|forms| forms.get("image/png"));
+        let charts = self
+            .result
+            .results
+            .iter()
+            .filter_map(|forms| forms.get("image/png"));
         let images: Vec<_> = charts.map(|png| json!({ "image/png": png })).collect();
         json!({ "text": self.output, "images": images })
     }
@@ -84,13 +113,25 @@ impl Execution {
 /// AstrBot parses this as JSON when it reads a file, and takes any `error` for a failure. So warnings go
 /// here, and notes only if the text was cut anyway.
 fn kernel_text(result: &RunResult) -> String {
-    let values = result.results.iter().filter(|forms| !forms.contains_key("image/png"));
-    let warnings = if result.truncated { complaints(result) } else { result.stderr.clone() };
-    let rest = [&warnings].into_iter().chain(values.filter_map(|forms| forms.get("text/plain")));
-    rest.filter(|text| !text.is_empty()).fold(result.stdout.clone(), |all, text| and_line(all, text))
+    let values = result
+        .results
+        .iter()
+        .filter(|forms| !forms.contains_key("image/png"));
+    let warnings = if result.truncated {
+        complaints(result)
+    } else {
+        result.stderr.clone()
+    };
+    let rest = [&warnings]
+        .into_iter()
+        .chain(values.filter_map(|forms| forms.get("text/plain")));
+    rest.filter(|text| !text.is_empty())
+        .fold(result.stdout.clone(), |all, text| and_line(all, text))
 }
 
 /// Newest first.
 pub(super) async fn history(session: &Session) -> Result<Vec<Value>, Refusal> {
-    session.ask(|service, _, id| service.store().history(id)).await
+    session
+        .ask(|service, _, id| service.store().history(id))
+        .await
 }

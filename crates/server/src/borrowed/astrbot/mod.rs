@@ -14,8 +14,9 @@ use super::Routes;
 use crate::body::Json;
 
 pub(super) fn routes() -> Routes {
-    let open =
-        Routes::new().route("/shipyard/health", get(health)).route("/shipyard-neo/health", get(health));
+    let open = Routes::new()
+        .route("/shipyard/health", get(health))
+        .route("/shipyard-neo/health", get(health));
     open.merge(neo::routes()).merge(ship::routes())
 }
 

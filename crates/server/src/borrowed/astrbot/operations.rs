@@ -31,7 +31,10 @@ impl Operation {
         let is_utf8 = |name: &str| ["utf-8", "utf8"].contains(&&*name.to_ascii_lowercase());
         if let Some(encoding) = payload["encoding"].as_str().filter(|name| !is_utf8(name)) {
             let message = format!("the encoding {} is not supported", quoted(encoding));
-            return Err(Refusal::invalid(message, "use utf-8, or convert the file with code"));
+            return Err(Refusal::invalid(
+                message,
+                "use utf-8, or convert the file with code",
+            ));
         }
         match &*self.r#type {
             "shell/exec" => shell(session, from_value(payload)?).await,
@@ -63,11 +66,27 @@ struct Script {
 async fn shell(session: &Session, script: Script) -> Data {
     if script.shell == Some(false) || script.background == Some(true) {
         let message = "`shell: false` and `background: true` are not supported";
-        return Err(Refusal::invalid(message, "send a shell command, and end it with & to detach it"));
+        return Err(Refusal::invalid(
+            message,
+            "send a shell command, and end it with & to detach it",
+        ));
     }
-    let cwd = script.cwd.map(paths::beneath).transpose()?.map(|cwd| cwd.to_string_lossy().into_owned());
-    let request = RunRequest { env: script.env, ..execution::shell(script.command, cwd) };
-    let ran = Execution::of(session, request, (seconds(script.timeout), LONG_PATIENCE), json!({})).await?;
+    let cwd = script
+        .cwd
+        .map(paths::beneath)
+        .transpose()?
+        .map(|cwd| cwd.to_string_lossy().into_owned());
+    let request = RunRequest {
+        env: script.env,
+        ..execution::shell(script.command, cwd)
+    };
+    let ran = Execution::of(
+        session,
+        request,
+        (seconds(script.timeout), LONG_PATIENCE),
+        json!({}),
+    )
+    .await?;
     let stderr = ran.error.as_deref().unwrap_or_default().trim();
     // AstrBot shows `error` in place of `stderr`, so it must hold all of that too.
     Ok(json!({
@@ -98,8 +117,13 @@ async fn python(session: &Session, cell: Cell) -> Data {
 }
 
 async fn save(session: &Session, path: OsString, mode: Option<u32>, content: Vec<u8>) -> Data {
-    let (shown, size) = (joined(WORKSPACE, &path), session.write(path, mode, content).await?);
-    Ok(json!({ "success": true, "message": format!("{shown} was written"), "path": shown, "size": size }))
+    let (shown, size) = (
+        joined(WORKSPACE, &path),
+        session.write(path, mode, content).await?,
+    );
+    Ok(
+        json!({ "success": true, "message": format!("{shown} was written"), "path": shown, "size": size }),
+    )
 }
 
 #[derive(Deserialize)]
@@ -109,9 +133,21 @@ struct Writing<Mode> {
     mode: Option<Mode>,
 }
 
-async fn create(session: &Session, Writing { path, content, mode }: Writing<u32>) -> Data {
-    save(session, paths::beneath(path)?, mode.map(|mode| mode & 0o777), content.unwrap_or_default().into())
-        .await
+async fn create(
+    session: &Session,
+    Writing {
+        path,
+        content,
+        mode,
+    }: Writing<u32>,
+) -> Data {
+    save(
+        session,
+        paths::beneath(path)?,
+        mode.map(|mode| mode & 0o777),
+        content.unwrap_or_default().into(),
+    )
+    .await
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -122,7 +158,14 @@ enum Opening {
     Append,
 }
 
-async fn write(session: &Session, Writing { path, content, mode }: Writing<Opening>) -> Data {
+async fn write(
+    session: &Session,
+    Writing {
+        path,
+        content,
+        mode,
+    }: Writing<Opening>,
+) -> Data {
     let (path, mut whole) = (paths::beneath(path)?, Vec::new());
     if mode == Some(Opening::Append) {
         match session.files.read(path.clone(), MOST_READ).await {
@@ -142,10 +185,19 @@ struct Reading {
     limit: Option<usize>,
 }
 
-async fn read(session: &Session, Reading { path, offset, limit }: Reading) -> Data {
+async fn read(
+    session: &Session,
+    Reading {
+        path,
+        offset,
+        limit,
+    }: Reading,
+) -> Data {
     let path = paths::beneath(path)?;
     let text = read_text(session, path.clone()).await?;
-    let lines = text.split_inclusive('\n').skip(offset.unwrap_or(1).saturating_sub(1));
+    let lines = text
+        .split_inclusive('\n')
+        .skip(offset.unwrap_or(1).saturating_sub(1));
     let content: String = lines.take(limit.unwrap_or(usize::MAX)).collect();
     Ok(json!({ "content": content, "path": joined(WORKSPACE, path), "size": text.len() }))
 }
@@ -158,7 +210,15 @@ struct Edit {
     replace_all: Option<bool>,
 }
 
-async fn edit(session: &Session, Edit { path, old_string: old, new_string: new, replace_all }: Edit) -> Data {
+async fn edit(
+    session: &Session,
+    Edit {
+        path,
+        old_string: old,
+        new_string: new,
+        replace_all,
+    }: Edit,
+) -> Data {
     if old.is_empty() || old == new {
         return Err(Refusal::invalid(
             "`old_string` is empty, or the same as `new_string`",
@@ -170,7 +230,10 @@ async fn edit(session: &Session, Edit { path, old_string: old, new_string: new, 
     let count = text.matches(&old).count();
     if count == 0 || (count > 1 && replace_all != Some(true)) {
         let message = format!("`old_string` is in the file {count} times");
-        return Err(Refusal::invalid(message, "quote text that is there once, or set `replace_all`"));
+        return Err(Refusal::invalid(
+            message,
+            "quote text that is there once, or set `replace_all`",
+        ));
     }
     if (text.len() - count * old.len() + count * new.len()) as u64 > MOST_READ.0 {
         let message = format!("the edited file would be over {MOST_READ}");
@@ -189,7 +252,16 @@ struct Deletion {
 async fn delete(session: &Session, Deletion { path }: Deletion) -> Data {
     let path = paths::beneath(path)?;
     let message = format!("{} was deleted", joined(WORKSPACE, &path));
-    session.files.ask(Call::Delete { path, recursive: true }, Body::empty()).await?;
+    session
+        .files
+        .ask(
+            Call::Delete {
+                path,
+                recursive: true,
+            },
+            Body::empty(),
+        )
+        .await?;
     Ok(json!({ "success": true, "message": message }))
 }
 
@@ -210,6 +282,8 @@ async fn list(session: &Session, Listing { path, show_hidden }: Listing) -> Data
             "size": is_file.then_some(entry.size), "modified_time": entry.modified_ms as f64 / 1000.0,
         })
     };
-    let files: Vec<_> = paths::shown(&entries, show_hidden == Some(true))?.map(describe).collect();
+    let files: Vec<_> = paths::shown(&entries, show_hidden == Some(true))?
+        .map(describe)
+        .collect();
     Ok(json!({ "files": files, "current_path": folder }))
 }

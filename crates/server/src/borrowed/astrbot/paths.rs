@@ -23,19 +23,33 @@ pub(super) fn relative(given: impl Into<OsString>) -> Result<OsString, Refusal> 
             Component::CurDir => {}
             Component::ParentDir if path.pop() => {}
             _ => {
-                let message =
-                    format!("{} is not a path within the workspace", quoted(&given.to_string_lossy()));
-                return Err(Refusal::new(Code::Denied, message, "give one that is relative to /workspace"));
+                let message = format!(
+                    "{} is not a path within the workspace",
+                    quoted(&given.to_string_lossy())
+                );
+                return Err(Refusal::new(
+                    Code::Denied,
+                    message,
+                    "give one that is relative to /workspace",
+                ));
             }
         }
     }
-    Ok(if path.as_os_str().is_empty() { ".".into() } else { path.into() })
+    Ok(if path.as_os_str().is_empty() {
+        ".".into()
+    } else {
+        path.into()
+    })
 }
 
 /// The same, or absolute beneath the workspace.
 pub(super) fn beneath(given: impl Into<OsString>) -> Result<OsString, Refusal> {
     let given = PathBuf::from(given.into());
-    relative(given.strip_prefix(WORKSPACE).map_or(given.clone(), |rest| Path::new(".").join(rest)))
+    relative(
+        given
+            .strip_prefix(WORKSPACE)
+            .map_or(given.clone(), |rest| Path::new(".").join(rest)),
+    )
 }
 
 pub(super) fn joined(folder: impl AsRef<Path>, name: impl AsRef<Path>) -> String {
@@ -45,12 +59,21 @@ pub(super) fn joined(folder: impl AsRef<Path>, name: impl AsRef<Path>) -> String
 }
 
 /// The entries of a listing that are to be answered with.
-pub(super) fn shown(entries: &[Entry], with_hidden: bool) -> Result<impl Iterator<Item = &Entry>, Refusal> {
+pub(super) fn shown(
+    entries: &[Entry],
+    with_hidden: bool,
+) -> Result<impl Iterator<Item = &Entry>, Refusal> {
     if entries.len() > MOST_LISTED {
         let message = format!("the folder has more than {MOST_LISTED} names");
-        return Err(Refusal::new(Code::TooLarge, message, "search it with a shell command"));
+        return Err(Refusal::new(
+            Code::TooLarge,
+            message,
+            "search it with a shell command",
+        ));
     }
-    Ok(entries.iter().filter(move |entry| with_hidden || !entry.name.as_encoded_bytes().starts_with(b".")))
+    Ok(entries
+        .iter()
+        .filter(move |entry| with_hidden || !entry.name.as_encoded_bytes().starts_with(b".")))
 }
 
 pub(super) async fn read_text(session: &Session, path: OsString) -> Result<String, Refusal> {
@@ -65,12 +88,22 @@ mod tests {
 
     #[test]
     fn a_path_stays_beneath_the_workspace() {
-        for (given, path) in
-            [("/workspace", "."), ("/workspace/a/../b", "b"), ("./a//b/", "a/b"), ("a/..", ".")]
-        {
+        for (given, path) in [
+            ("/workspace", "."),
+            ("/workspace/a/../b", "b"),
+            ("./a//b/", "a/b"),
+            ("a/..", "."),
+        ] {
             assert_eq!(beneath(given).unwrap(), path);
         }
-        for given in ["/workspace-other/a", "/workspace/../a", "a/../..", "/", "", "a\0"] {
+        for given in [
+            "/workspace-other/a",
+            "/workspace/../a",
+            "a/../..",
+            "/",
+            "",
+            "a\0",
+        ] {
             assert!(beneath(given).is_err(), "{given}");
         }
     }

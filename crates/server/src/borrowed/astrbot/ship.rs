@@ -50,7 +50,11 @@ impl FromRequestParts<Arc<App>> for Ship {
 
     async fn from_request_parts(request: &mut request::Parts, app: &Arc<App>) -> Answer<Self> {
         let caller = Caller::from_request_parts(request, app).await?;
-        Ok(Self(caller.with_id(Ids::from_request_parts(request, app).await?.0).await?))
+        Ok(Self(
+            caller
+                .with_id(Ids::from_request_parts(request, app).await?.0)
+                .await?,
+        ))
     }
 }
 
@@ -61,16 +65,24 @@ impl FromRequestParts<Arc<App>> for OwnShip {
         let Ship(session) = Ship::from_request_parts(request, app).await?;
         if session_id(&request.headers)? != session.label.name {
             let remedy = "create a ship with this X-SESSION-ID, and use that one";
-            return Err(Refusal::new(Code::Denied, "this ship is another session's", remedy).into());
+            return Err(
+                Refusal::new(Code::Denied, "this ship is another session's", remedy).into(),
+            );
         }
         Ok(Self(session))
     }
 }
 
 fn session_id(headers: &HeaderMap) -> Result<&str, Refusal> {
-    let given = headers.get("x-session-id").and_then(|value| value.to_str().ok()).filter(|id| !id.is_empty());
+    let given = headers
+        .get("x-session-id")
+        .and_then(|value| value.to_str().ok())
+        .filter(|id| !id.is_empty());
     given.ok_or_else(|| {
-        Refusal::invalid("the request has no X-SESSION-ID", "name the session in that header, in ASCII")
+        Refusal::invalid(
+            "the request has no X-SESSION-ID",
+            "name the session in that header, in ASCII",
+        )
     })
 }
 
@@ -103,18 +115,29 @@ async fn create(
     headers: HeaderMap,
     Json(asked): Json<Creation>,
 ) -> Answer<(StatusCode, Json<Value>)> {
-    let limits =
-        asked.spec.map(|Spec { cpus, memory }| LimitChanges { cpus, memory, ..LimitChanges::default() });
-    let wanted = NewSandbox { limits, idle: seconds(Some(asked.ttl)), ..NewSandbox::default() };
+    let limits = asked.spec.map(|Spec { cpus, memory }| LimitChanges {
+        cpus,
+        memory,
+        ..LimitChanges::default()
+    });
+    let wanted = NewSandbox {
+        limits,
+        idle: seconds(Some(asked.ttl)),
+        ..NewSandbox::default()
+    };
     let details = json!({ "max_session_num": asked.max_session_num.unwrap_or(1) });
-    let mut session = caller.open(session_id(&headers)?.into(), details, wanted).await?;
+    let mut session = caller
+        .open(session_id(&headers)?.into(), details, wanted)
+        .await?;
     // A ship that already exists may be close to its end.
     session.prolong(None, seconds(Some(asked.ttl))).await?;
     Ok((StatusCode::CREATED, Json(describe(&session))))
 }
 
 async fn list(caller: Caller) -> Reply {
-    Ok(Json(caller.sessions().await?.iter().map(describe).collect()))
+    Ok(Json(
+        caller.sessions().await?.iter().map(describe).collect(),
+    ))
 }
 
 async fn inspect(Ship(session): Ship) -> Json<Value> {
@@ -128,7 +151,11 @@ async fn delete(Ship(session): Ship) -> Answer<StatusCode> {
 
 /// Its history, oldest first, as a line of JSON for each run.
 async fn logs(Ship(session): Ship) -> Reply {
-    let lines = execution::history(&session).await?.into_iter().rev().map(|entry| format!("{entry}\n"));
+    let lines = execution::history(&session)
+        .await?
+        .into_iter()
+        .rev()
+        .map(|entry| format!("{entry}\n"));
     Ok(Json(json!({ "logs": lines.collect::<String>() })))
 }
 
@@ -147,20 +174,35 @@ async fn exec(
     Json(operation): Json<Operation>,
 ) -> Result<Json<Value>, (StatusCode, ApiError)> {
     // In this protocol a 404 says that the ship has gone.
-    let data = operation.perform(&session).await.map_err(|refusal| match refusal.code {
-        Code::NotFound | Code::Denied | Code::Conflict => (StatusCode::BAD_REQUEST, refusal.into()),
-        code => (crate::error::status(code), refusal.into()),
-    })?;
-    Ok(Json(json!({ "success": true, "data": data, "error": null })))
+    let data = operation
+        .perform(&session)
+        .await
+        .map_err(|refusal| match refusal.code {
+            Code::NotFound | Code::Denied | Code::Conflict => {
+                (StatusCode::BAD_REQUEST, refusal.into())
+            }
+            code => (crate::error::status(code), refusal.into()),
+        })?;
+    Ok(Json(
+        json!({ "success": true, "data": data, "error": null }),
+    ))
 }
 
 async fn receive(OwnShip(session): OwnShip, request: Request) -> Reply {
     let (path, size) = upload::receive(&session, request, "file_path", paths::beneath).await?;
-    let (message, path) = (format!("{size} bytes were written"), paths::joined(paths::WORKSPACE, path));
-    Ok(Json(json!({ "success": true, "message": message, "file_path": path, "error": null })))
+    let (message, path) = (
+        format!("{size} bytes were written"),
+        paths::joined(paths::WORKSPACE, path),
+    );
+    Ok(Json(
+        json!({ "success": true, "message": message, "file_path": path, "error": null }),
+    ))
 }
 
 async fn download(OwnShip(session): OwnShip, query: Query) -> Answer {
     let path = paths::beneath(query.path("file_path")?)?;
-    session.files.download(Call::Read(path), "application/octet-stream").await
+    session
+        .files
+        .download(Call::Read(path), "application/octet-stream")
+        .await
 }

@@ -37,7 +37,13 @@ pub(super) async fn receive<E: From<Refusal> + Send + 'static>(
         let stored = form.store(files, &draft, path_field, check);
         if stored.is_err() {
             // It may never have been made, and the first failure is the one to tell.
-            drop(files.ask_now(Call::Delete { path: draft, recursive: false }, Source::Nothing));
+            drop(files.ask_now(
+                Call::Delete {
+                    path: draft,
+                    recursive: false,
+                },
+                Source::Nothing,
+            ));
         }
         Ok(stored)
     };
@@ -53,21 +59,34 @@ struct Form {
 
 impl Form {
     fn of(request: Request) -> Result<Self, Refusal> {
-        let media_type = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let media_type = request
+            .headers()
+            .get(header::CONTENT_TYPE)
+            .and_then(|value| value.to_str().ok());
         let boundary = multer::parse_boundary(media_type.unwrap_or_default()).map_err(malformed)?;
         let held = Arc::new(AtomicUsize::new(0));
         let next = |(mut body, held): (Body, Arc<AtomicUsize>)| async move {
             // Or the parser would gather chunks for as long as they were ready.
             tokio::task::yield_now().await;
-            let Some(chunk) = next_chunk(&mut body).await? else { return Ok(None) };
+            let Some(chunk) = next_chunk(&mut body).await? else {
+                return Ok(None);
+            };
             if held.fetch_add(chunk.len(), Ordering::Relaxed) > MOST_OTHER_BYTES {
                 let message = "the form has over 1M that is not its file";
-                return Err(Refusal::new(Code::TooLarge, message, "check the boundary and the parts' names"));
+                return Err(Refusal::new(
+                    Code::TooLarge,
+                    message,
+                    "check the boundary and the parts' names",
+                ));
             }
             Ok(Some((chunk, (body, held))))
         };
         let chunks = futures_util::stream::try_unfold((request.into_body(), held.clone()), next);
-        Ok(Self { parts: Multipart::new(chunks, boundary), held, runtime: Handle::current() })
+        Ok(Self {
+            parts: Multipart::new(chunks, boundary),
+            held,
+            runtime: Handle::current(),
+        })
     }
 
     /// Blocks. The file gets its name only once the whole form has been read.
@@ -79,11 +98,19 @@ impl Form {
         check: fn(OsString) -> Result<OsString, E>,
     ) -> Result<(OsString, u64), E> {
         let (mut path, mut size, mut room) = (None, None, 0..MOST_PARTS);
-        while let Some(part) = self.runtime.block_on(self.parts.next_field()).map_err(malformed)? {
-            room.next().ok_or_else(|| wrong(format!("the form has over {MOST_PARTS} parts"), path_field))?;
+        while let Some(part) = self
+            .runtime
+            .block_on(self.parts.next_field())
+            .map_err(malformed)?
+        {
+            room.next().ok_or_else(|| {
+                wrong(format!("the form has over {MOST_PARTS} parts"), path_field)
+            })?;
             if part.name() == Some("file") {
                 if size.is_some() {
-                    return Err(wrong("the form has more than one `file`".into(), path_field).into());
+                    return Err(
+                        wrong("the form has more than one `file`".into(), path_field).into(),
+                    );
                 }
                 size = Some(self.write(files, draft.clone(), part)?);
             } else if part.name() == Some(path_field) {
@@ -91,13 +118,23 @@ impl Form {
                 path = Some(check(OsString::from_vec(given.into()))?);
             }
         }
-        let (path, size) = path.zip(size).ok_or_else(|| wrong("the form lacks a part".into(), path_field))?;
-        files.ask_now(Call::Move { from: draft.clone(), to: path.clone() }, Source::Nothing).map_err(
-            |refusal| {
-                let message = refusal.message.replace(&*draft.to_string_lossy(), &path.to_string_lossy());
+        let (path, size) = path
+            .zip(size)
+            .ok_or_else(|| wrong("the form lacks a part".into(), path_field))?;
+        files
+            .ask_now(
+                Call::Move {
+                    from: draft.clone(),
+                    to: path.clone(),
+                },
+                Source::Nothing,
+            )
+            .map_err(|refusal| {
+                let message = refusal
+                    .message
+                    .replace(&*draft.to_string_lossy(), &path.to_string_lossy());
                 Refusal { message, ..refusal }
-            },
-        )?;
+            })?;
         Ok((path, size))
     }
 
@@ -118,7 +155,12 @@ fn wrong(message: String, path_field: &str) -> Refusal {
 
 fn malformed(error: multer::Error) -> Refusal {
     match &error {
-        multer::Error::StreamReadFailed(cause) => cause.downcast_ref().cloned().unwrap_or_else(internal),
-        _ => Refusal::invalid(format!("the upload is malformed: {error}"), "send multipart/form-data"),
+        multer::Error::StreamReadFailed(cause) => {
+            cause.downcast_ref().cloned().unwrap_or_else(internal)
+        }
+        _ => Refusal::invalid(
+            format!("the upload is malformed: {error}"),
+            "send multipart/form-data",
+        ),
     }
 }

@@ -14,15 +14,19 @@ use crate::files::kind_name;
 const MOST_TEXT_BYTES: usize = 64 << 10;
 const MOST_IMAGES: usize = 20;
 const MOST_LISTED: usize = 1000;
-const IMAGES: [(&str, &[u8]); 3] =
-    [("image/png", b"\x89PNG\r\n"), ("image/jpeg", b"\xFF\xD8\xFF"), ("image/gif", b"GIF8")];
+const IMAGES: [(&str, &[u8]); 3] = [
+    ("image/png", b"\x89PNG\r\n"),
+    ("image/jpeg", b"\xFF\xD8\xFF"),
+    ("image/gif", b"GIF8"),
+];
 
 pub(super) fn of_run(mut result: RunResult) -> CallToolResult {
     let (mut images, mut values) = (Vec::new(), String::new());
     for mut forms in std::mem::take(&mut result.results) {
         // The code chose these, and a client rejects a whole answer for one that is not an image.
-        let image =
-            IMAGES.iter().find_map(|(kind, _)| image(&BASE64_STANDARD.decode(forms.remove(*kind)?).ok()?));
+        let image = IMAGES
+            .iter()
+            .find_map(|(kind, _)| image(&BASE64_STANDARD.decode(forms.remove(*kind)?).ok()?));
         match (image, forms.get("text/plain")) {
             (Some(image), _) => images.push(image),
             (None, Some(value)) => values = and_line(values, value),
@@ -30,7 +34,10 @@ pub(super) fn of_run(mut result: RunResult) -> CallToolResult {
         }
     }
     if images.len() > MOST_IMAGES {
-        result.notes.push(format!("only the first {MOST_IMAGES} of {} images are shown", images.len()));
+        result.notes.push(format!(
+            "only the first {MOST_IMAGES} of {} images are shown",
+            images.len()
+        ));
         images.truncate(MOST_IMAGES);
     }
     for text in [&mut result.stdout, &mut result.stderr, &mut values] {
@@ -38,16 +45,42 @@ pub(super) fn of_run(mut result: RunResult) -> CallToolResult {
         *text = clipped(text, MOST_TEXT_BYTES);
     }
     let failed = result.outcome != Outcome::Exited || result.exit_code != 0;
-    let ending = if failed { format!("exit code {}", result.exit_code) } else { String::new() };
-    let texts = [result.stdout.clone(), values.clone(), complaints(&result), ending];
-    let mut content: Vec<_> =
-        texts.into_iter().filter(|text| !text.is_empty()).map(ContentBlock::text).collect();
+    let ending = if failed {
+        format!("exit code {}", result.exit_code)
+    } else {
+        String::new()
+    };
+    let texts = [
+        result.stdout.clone(),
+        values.clone(),
+        complaints(&result),
+        ending,
+    ];
+    let mut content: Vec<_> = texts
+        .into_iter()
+        .filter(|text| !text.is_empty())
+        .map(ContentBlock::text)
+        .collect();
     content.extend(images);
     if content.is_empty() {
         content.push(ContentBlock::text("it ran, and printed nothing"));
     }
-    let mut answer = if failed { CallToolResult::error(content) } else { CallToolResult::success(content) };
-    let RunResult { id, outcome, exit_code, stdout, stderr, truncated, notes, enforcement, .. } = result;
+    let mut answer = if failed {
+        CallToolResult::error(content)
+    } else {
+        CallToolResult::success(content)
+    };
+    let RunResult {
+        id,
+        outcome,
+        exit_code,
+        stdout,
+        stderr,
+        truncated,
+        notes,
+        enforcement,
+        ..
+    } = result;
     answer.structured_content = Some(json!({
         "id": id, "outcome": outcome, "exit_code": exit_code, "stdout": stdout, "stderr": stderr,
         "value": values, "truncated": truncated, "notes": notes, "enforcement": enforcement,
@@ -61,17 +94,21 @@ fn image(bytes: &[u8]) -> Option<ContentBlock> {
 }
 
 pub(super) fn of_file(path: &str, bytes: Vec<u8>) -> ContentBlock {
-    String::from_utf8(bytes).map(ContentBlock::text).unwrap_or_else(|binary| {
-        image(binary.as_bytes()).unwrap_or_else(|| {
-            let uri = format!("sandbox:{}", utf8_percent_encode(path, NON_ALPHANUMERIC));
-            let blob = ResourceContents::blob(BASE64_STANDARD.encode(binary.as_bytes()), uri);
-            ContentBlock::resource(blob.with_mime_type("application/octet-stream"))
+    String::from_utf8(bytes)
+        .map(ContentBlock::text)
+        .unwrap_or_else(|binary| {
+            image(binary.as_bytes()).unwrap_or_else(|| {
+                let uri = format!("sandbox:{}", utf8_percent_encode(path, NON_ALPHANUMERIC));
+                let blob = ResourceContents::blob(BASE64_STANDARD.encode(binary.as_bytes()), uri);
+                ContentBlock::resource(blob.with_mime_type("application/octet-stream"))
+            })
         })
-    })
 }
 
 pub(super) fn of_folder(entries: &[Entry]) -> CallToolResult {
     let describe = |entry: &Entry| json!({ "name": entry.name.to_string_lossy(), "type": kind_name(entry.kind), "size": entry.size });
     let listed: Vec<_> = entries.iter().take(MOST_LISTED).map(describe).collect();
-    CallToolResult::structured(json!({ "entries": listed, "truncated": entries.len() > MOST_LISTED }))
+    CallToolResult::structured(
+        json!({ "entries": listed, "truncated": entries.len() > MOST_LISTED }),
+    )
 }

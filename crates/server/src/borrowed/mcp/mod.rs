@@ -11,8 +11,8 @@ use axum::extract::Request;
 use axum::http::header;
 use axum::routing::post;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ErrorCode, Implementation,
-    ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ErrorCode,
+    Implementation, ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
@@ -35,7 +35,11 @@ pub(super) fn routes() -> Routes {
 }
 
 pub(super) fn error(refusal: &Refusal) -> Value {
-    let error = ErrorData::new(ErrorCode::INVALID_REQUEST, refusal.to_string(), Some(json!(refusal)));
+    let error = ErrorData::new(
+        ErrorCode::INVALID_REQUEST,
+        refusal.to_string(),
+        Some(json!(refusal)),
+    );
     json!({ "jsonrpc": "2.0", "id": null, "error": error })
 }
 
@@ -57,7 +61,10 @@ async fn over_http(caller: Caller, request: Request) -> Answer {
         .disable_allowed_hosts();
     let sessions = Arc::new(NeverSessionManager::default());
     let service = StreamableHttpService::new(move || Ok(Handler(caller.clone())), sessions, config);
-    Ok(service.handle(Request::from_parts(head, Body::from(message))).await.map(Body::new))
+    Ok(service
+        .handle(Request::from_parts(head, Body::from(message)))
+        .await
+        .map(Body::new))
 }
 
 struct Handler(Caller);
@@ -81,7 +88,11 @@ impl ServerHandler for Handler {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let called = tools::call(&self.0, &request.name, request.arguments.unwrap_or_default().into());
+        let called = tools::call(
+            &self.0,
+            &request.name,
+            request.arguments.unwrap_or_default().into(),
+        );
         // Dropping the call ends its run, or withdraws its approval.
         let refusal = match context.ct.run_until_cancelled(called).await {
             Some(Ok(Some(result))) => return Ok(result.into()),
@@ -96,7 +107,8 @@ impl ServerHandler for Handler {
         };
         // The guard sees only a 200, or on standard input nothing at all.
         let Caller { app, who, .. } = &self.0;
-        app.record_refusal(Some(who.clone()), "MCP tools/call".into(), refusal.code).await;
+        app.record_refusal(Some(who.clone()), "MCP tools/call".into(), refusal.code)
+            .await;
         // As a result and not a protocol error, so that the model reads it.
         let mut result = CallToolResult::error(vec![ContentBlock::text(refusal.to_string())]);
         result.structured_content = Some(json!({ "error": refusal }));

@@ -16,13 +16,26 @@ use crate::private::{TENANT, passing_state};
 use crate::{App, block_on, logging, run};
 
 /// Serves until standard input ends, or a signal. `config` is read for its `[server]` keys.
-pub fn serve_mcp(policy: Policy, config: Option<PathBuf>, unsafe_host: bool) -> Result<(), Refusal> {
+pub fn serve_mcp(
+    policy: Policy,
+    config: Option<PathBuf>,
+    unsafe_host: bool,
+) -> Result<(), Refusal> {
     let (_flush_at_exit, state) = (logging::start(), passing_state()?);
-    let setup =
-        Setup { state: state.path().into(), config, unsafe_host, private: true, only_policy: Some(policy) };
+    let setup = Setup {
+        state: state.path().into(),
+        config,
+        unsafe_host,
+        private: true,
+        only_policy: Some(policy),
+    };
     let app = App::start(setup, None)?;
-    let who =
-        app.service.authenticate(&app.service.store().create_token(TENANT, Role::Run, None, None)?)?;
+    let who = app.service.authenticate(&app.service.store().create_token(
+        TENANT,
+        Role::Run,
+        None,
+        None,
+    )?)?;
     let folder = state.path().to_string_lossy();
     tracing::info!(
         state = &*folder,
@@ -30,20 +43,34 @@ pub fn serve_mcp(policy: Policy, config: Option<PathBuf>, unsafe_host: bool) -> 
         shell_word(&folder)
     );
     let mut talked = Ok(());
-    let talk =
-        async { talked = talk(Handler(Caller { app: app.clone(), who, protocol: Protocol::Mcp })).await };
+    let talk = async {
+        talked = talk(Handler(Caller {
+            app: app.clone(),
+            who,
+            protocol: Protocol::Mcp,
+        }))
+        .await
+    };
     let served = block_on(run(app.clone(), Listener::Deaf, talk));
     served.and(app.service.remove_workspaces()).and(talked)
 }
 
 async fn talk(handler: Handler) -> Result<(), Refusal> {
     let (input, output) = rmcp::transport::io::stdio_pipes();
-    let transport = AsyncRwTransport::new_server(input, output).with_max_line_length(MOST_MESSAGE_BYTES);
+    let transport =
+        AsyncRwTransport::new_server(input, output).with_max_line_length(MOST_MESSAGE_BYTES);
     match rmcp::serve_server(handler, transport).await {
-        Ok(running) => running.waiting().await.map(drop).map_err(|_| crate::error::internal()),
+        Ok(running) => running
+            .waiting()
+            .await
+            .map(drop)
+            .map_err(|_| crate::error::internal()),
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         Err(error) => Err(Refusal::invalid(
-            format!("the MCP handshake failed: {}", shutfast_policy::text::quoted(&error.to_string())),
+            format!(
+                "the MCP handshake failed: {}",
+                shutfast_policy::text::quoted(&error.to_string())
+            ),
             "have an MCP client start this command",
         )),
     }

@@ -28,7 +28,9 @@ pub(super) fn list() -> Vec<Tool> {
         does: &'static str,
     ) -> Tool {
         let hints = ToolAnnotations::new().read_only(reads_only);
-        Tool::new(name, does, JsonObject::new()).with_input_schema::<Arguments>().with_annotations(hints)
+        Tool::new(name, does, JsonObject::new())
+            .with_input_schema::<Arguments>()
+            .with_annotations(hints)
     }
     vec![
         tool::<RunCode>(
@@ -95,7 +97,12 @@ impl Name {
     async fn open(&self, caller: &Caller) -> Result<(Session, bool), Refusal> {
         Ok(match caller.named(self.of(caller)?).await? {
             Some(session) => (session, false),
-            None => (caller.open(self.of(caller)?, Value::Null, NewSandbox::default()).await?, true),
+            None => (
+                caller
+                    .open(self.of(caller)?, Value::Null, NewSandbox::default())
+                    .await?,
+                true,
+            ),
         })
     }
 }
@@ -116,14 +123,29 @@ struct RunCode {
     sandbox: Name,
 }
 
-async fn run_code(caller: &Caller, RunCode { code, language, timeout, sandbox }: RunCode) -> Called {
+async fn run_code(
+    caller: &Caller,
+    RunCode {
+        code,
+        language,
+        timeout,
+        sandbox,
+    }: RunCode,
+) -> Called {
     let language = language.as_deref().map(str::parse).transpose();
-    let language = language.map_err(|cause: String| Refusal::invalid(cause, "correct `language`"))?;
-    let request = RunRequest { code: Some(code), language, ..RunRequest::default() };
+    let language =
+        language.map_err(|cause: String| Refusal::invalid(cause, "correct `language`"))?;
+    let request = RunRequest {
+        code: Some(code),
+        language,
+        ..RunRequest::default()
+    };
     let (session, is_new) = sandbox.open(caller).await?;
     let mut result = session.run(request, seconds(timeout), PATIENCE).await?;
     // Or one that had expired would be replaced unnoticed.
-    result.notes.extend(is_new.then(|| "this was the first use of a new sandbox".into()));
+    result
+        .notes
+        .extend(is_new.then(|| "this was the first use of a new sandbox".into()));
     Ok(content::of_run(result))
 }
 
@@ -138,8 +160,16 @@ struct ReadFile {
 
 async fn read_file(caller: &Caller, ReadFile { path, sandbox }: ReadFile) -> Called {
     let checked = check_path(path.clone().into_bytes())?;
-    let bytes = sandbox.open(caller).await?.0.files.read(checked, MOST_READ).await?;
-    Ok(CallToolResult::success(vec![content::of_file(&path, bytes)]))
+    let bytes = sandbox
+        .open(caller)
+        .await?
+        .0
+        .files
+        .read(checked, MOST_READ)
+        .await?;
+    Ok(CallToolResult::success(vec![content::of_file(
+        &path, bytes,
+    )]))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -156,11 +186,28 @@ struct WriteFile {
 
 async fn write_file(
     caller: &Caller,
-    WriteFile { path, content, content_base64, sandbox }: WriteFile,
+    WriteFile {
+        path,
+        content,
+        content_base64,
+        sandbox,
+    }: WriteFile,
 ) -> Called {
     let name = quoted(&path);
-    let (call, bytes) = NewFile { path, content, content_base64, mode: None }.check()?;
-    let written = sandbox.open(caller).await?.0.files.entry(call, bytes.into()).await?;
+    let (call, bytes) = NewFile {
+        path,
+        content,
+        content_base64,
+        mode: None,
+    }
+    .check()?;
+    let written = sandbox
+        .open(caller)
+        .await?
+        .0
+        .files
+        .entry(call, bytes.into())
+        .await?;
     said(format!("wrote {} bytes to {name}", written.size))
 }
 
@@ -174,8 +221,14 @@ struct ListFiles {
 }
 
 async fn list_files(caller: &Caller, ListFiles { path, sandbox }: ListFiles) -> Called {
-    let path = check_path(path.filter(|path| !path.is_empty()).unwrap_or(".".into()).into_bytes())?;
-    Ok(content::of_folder(&sandbox.open(caller).await?.0.files.list(path).await?))
+    let path = check_path(
+        path.filter(|path| !path.is_empty())
+            .unwrap_or(".".into())
+            .into_bytes(),
+    )?;
+    Ok(content::of_folder(
+        &sandbox.open(caller).await?.0.files.list(path).await?,
+    ))
 }
 
 #[derive(Deserialize, JsonSchema)]

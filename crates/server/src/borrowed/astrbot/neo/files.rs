@@ -19,14 +19,23 @@ use crate::query::Query;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
-        .route(&format!("{SANDBOX}/filesystem/files"), get(read).put(write).delete(delete))
+        .route(
+            &format!("{SANDBOX}/filesystem/files"),
+            get(read).put(write).delete(delete),
+        )
         .route(&format!("{SANDBOX}/filesystem/directories"), get(list))
         .route(&format!("{SANDBOX}/filesystem/upload"), post(receive))
         .route(&format!("{SANDBOX}/filesystem/download"), get(download))
 }
 
 fn bad_path(refusal: Refusal) -> Fault {
-    Fault(Refusal { code: Code::InvalidRequest, ..refusal }, Some(FinerCode("invalid_path")))
+    Fault(
+        Refusal {
+            code: Code::InvalidRequest,
+            ..refusal
+        },
+        Some(FinerCode("invalid_path")),
+    )
 }
 
 fn of_file(refusal: Refusal) -> Fault {
@@ -43,7 +52,9 @@ fn path_in(query: &Query) -> Reply<OsString> {
 }
 
 async fn read(Sandbox(session): Sandbox, query: Query) -> Reply {
-    let content = paths::read_text(&session, path_in(&query)?).await.map_err(of_file)?;
+    let content = paths::read_text(&session, path_in(&query)?)
+        .await
+        .map_err(of_file)?;
     Ok(Json(json!({ "content": content })))
 }
 
@@ -59,8 +70,15 @@ async fn write(Sandbox(session): Sandbox, Json(Text { path, content }): Json<Tex
 }
 
 async fn delete(Sandbox(session): Sandbox, query: Query) -> Reply {
-    let call = Call::Delete { path: path_in(&query)?, recursive: true };
-    session.files.ask(call, Body::empty()).await.map_err(of_file)?;
+    let call = Call::Delete {
+        path: path_in(&query)?,
+        recursive: true,
+    };
+    session
+        .files
+        .ask(call, Body::empty())
+        .await
+        .map_err(of_file)?;
     done()
 }
 
@@ -74,15 +92,22 @@ async fn list(Sandbox(session): Sandbox, query: Query) -> Reply {
             "size": (!is_dir).then_some(entry.size), "modified_at": Time(entry.modified_ms),
         })
     };
-    Ok(Json(json!({ "entries": paths::shown(&entries, false)?.map(describe).collect::<Vec<_>>() })))
+    Ok(Json(
+        json!({ "entries": paths::shown(&entries, false)?.map(describe).collect::<Vec<_>>() }),
+    ))
 }
 
 async fn receive(Sandbox(session): Sandbox, request: Request) -> Reply {
     let (path, size) = upload::receive(&session, request, "path", checked).await?;
-    Ok(Json(json!({ "status": "ok", "path": path.to_string_lossy(), "size": size })))
+    Ok(Json(
+        json!({ "status": "ok", "path": path.to_string_lossy(), "size": size }),
+    ))
 }
 
 async fn download(Sandbox(session): Sandbox, query: Query) -> Reply<Response> {
-    let sent = session.files.download(Call::Read(path_in(&query)?), "application/octet-stream").await;
+    let sent = session
+        .files
+        .download(Call::Read(path_in(&query)?), "application/octet-stream")
+        .await;
     sent.map_err(|failed| of_file(failed.error))
 }

@@ -25,12 +25,23 @@ use crate::routes::Ids;
 const SANDBOX: &str = "/shipyard-neo/v1/sandboxes/{id}";
 
 pub(super) fn routes() -> Routes {
-    let served = sandboxes::routes().merge(runs::routes()).merge(files::routes()).merge(history::routes());
-    ["cargos", "cargos/{*rest}", "skills/{*rest}", "sandboxes/{id}/browser/{*rest}"]
-        .into_iter()
-        .fold(served, |all, path| {
-            all.route(&format!("/shipyard-neo/v1/{path}"), any(|| async { unsupported() }))
-        })
+    let served = sandboxes::routes()
+        .merge(runs::routes())
+        .merge(files::routes())
+        .merge(history::routes());
+    [
+        "cargos",
+        "cargos/{*rest}",
+        "skills/{*rest}",
+        "sandboxes/{id}/browser/{*rest}",
+    ]
+    .into_iter()
+    .fold(served, |all, path| {
+        all.route(
+            &format!("/shipyard-neo/v1/{path}"),
+            any(|| async { unsupported() }),
+        )
+    })
 }
 
 /// A refusal, with the protocol's code where that is finer than ours.
@@ -59,15 +70,22 @@ pub(in crate::borrowed) fn error(refusal: &Refusal, head: &mut response::Parts) 
             "validation_error"
         }
         Code::Denied => "forbidden",
-        Code::IsolationUnavailable | Code::AuditUnavailable | Code::ShuttingDown => "session_not_ready",
+        Code::IsolationUnavailable | Code::AuditUnavailable | Code::ShuttingDown => {
+            "session_not_ready"
+        }
         Code::SandboxLost => {
             head.status = StatusCode::BAD_GATEWAY;
             "ship_error"
         }
         Code::Internal => "internal_error",
-        Code::Unauthorized | Code::NotFound | Code::Conflict | Code::QuotaExceeded => refusal.code.name(),
+        Code::Unauthorized | Code::NotFound | Code::Conflict | Code::QuotaExceeded => {
+            refusal.code.name()
+        }
     };
-    let code = head.extensions.get::<FinerCode>().map_or(usual, |finer| finer.0);
+    let code = head
+        .extensions
+        .get::<FinerCode>()
+        .map_or(usual, |finer| finer.0);
     json!({ "error": { "code": code, "message": refusal.to_string(), "details": refusal } })
 }
 
@@ -83,10 +101,15 @@ struct Sandbox(pub Session);
 impl FromRequestParts<Arc<App>> for Sandbox {
     type Rejection = ApiError;
 
-    async fn from_request_parts(request: &mut request::Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+    async fn from_request_parts(
+        request: &mut request::Parts,
+        app: &Arc<App>,
+    ) -> Result<Self, ApiError> {
         let caller = Caller::from_request_parts(request, app).await?;
         let Ids(id, _) = Ids::from_request_parts(request, app).await?;
-        Ok(Self(caller.with_id(id.replacen("sandbox-", "sbx_", 1)).await?))
+        Ok(Self(
+            caller.with_id(id.replacen("sandbox-", "sbx_", 1)).await?,
+        ))
     }
 }
 

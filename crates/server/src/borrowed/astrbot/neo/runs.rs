@@ -36,10 +36,13 @@ struct Options {
 impl Options {
     /// Also gives the fields that both kinds of run answer with.
     async fn run(self, session: &Session, request: RunRequest) -> Reply<(Execution, Value)> {
-        let timeout = self.timeout.map_or(Some(USUAL_TIMEOUT), |given| seconds(Some(given)));
+        let timeout = self
+            .timeout
+            .map_or(Some(USUAL_TIMEOUT), |given| seconds(Some(given)));
         // The client hangs up ten seconds after its timeout.
         let patience = timeout.map_or(LONG_PATIENCE, |timeout| timeout.min(LONG_PATIENCE));
-        let ran = Execution::of(session, request, (timeout, patience), self.remarks.check()?).await?;
+        let ran =
+            Execution::of(session, request, (timeout, patience), self.remarks.check()?).await?;
         let reply = json!({
             "success": ran.success, "output": ran.output, "error": ran.error,
             "execution_id": ran.result.id, "execution_time_ms": ran.result.duration_ms,
@@ -76,10 +79,22 @@ struct Script {
     options: Options,
 }
 
-async fn shell(Sandbox(session): Sandbox, Json(Script { command, cwd, options }): Json<Script>) -> Reply {
-    let cwd = cwd.map(checked).transpose()?.map(|cwd| cwd.to_string_lossy().into_owned());
+async fn shell(
+    Sandbox(session): Sandbox,
+    Json(Script {
+        command,
+        cwd,
+        options,
+    }): Json<Script>,
+) -> Reply {
+    let cwd = cwd
+        .map(checked)
+        .transpose()?
+        .map(|cwd| cwd.to_string_lossy().into_owned());
     let echo = options.echo(&command);
-    let (ran, mut reply) = options.run(&session, execution::shell(command, cwd)).await?;
+    let (ran, mut reply) = options
+        .run(&session, execution::shell(command, cwd))
+        .await?;
     reply["exit_code"] = ran.result.exit_code.into();
     reply["command"] = echo;
     Ok(Json(reply))

@@ -41,7 +41,10 @@ fn describe(Session { info, label, .. }: &Session) -> Value {
 }
 
 async fn profiles(Caller { app, who, .. }: Caller) -> Json<Value> {
-    let (runtime, idle) = (app.service.runtime(&who), app.service.server_settings().sandbox_idle);
+    let (runtime, idle) = (
+        app.service.runtime(&who),
+        app.service.server_settings().sandbox_idle,
+    );
     // In the tenant's order, since AstrBot takes the first of equals.
     let describe = |name| {
         let proved = &runtime.profiles[name];
@@ -60,17 +63,32 @@ struct Creation {
     ttl: Option<f64>,
 }
 
-async fn create(caller: Caller, headers: HeaderMap, Json(asked): Json<Creation>) -> Reply<Response> {
+async fn create(
+    caller: Caller,
+    headers: HeaderMap,
+    Json(asked): Json<Creation>,
+) -> Reply<Response> {
     if asked.cargo_id.is_some() {
         return Err(unsupported());
     }
     // A request that is sent again with its key finds the sandbox that it made.
-    let name = headers.get("idempotency-key").map_or_else(|| new_id("any"), |key| Ok(digest(key)))?;
+    let name = headers
+        .get("idempotency-key")
+        .map_or_else(|| new_id("any"), |key| Ok(digest(key)))?;
     let profile = asked.profile.unwrap_or(USUAL_PROFILE.into());
     let details = json!({ "profile": profile });
-    let is_given = caller.app.service.runtime(&caller.who).profiles.contains_key(&profile);
+    let is_given = caller
+        .app
+        .service
+        .runtime(&caller.who)
+        .profiles
+        .contains_key(&profile);
     let profile = Some(profile).filter(|profile| is_given || profile != USUAL_PROFILE);
-    let wanted = NewSandbox { profile, ttl: seconds(asked.ttl), ..NewSandbox::default() };
+    let wanted = NewSandbox {
+        profile,
+        ttl: seconds(asked.ttl),
+        ..NewSandbox::default()
+    };
     let mut created = describe(&caller.open(name, details, wanted).await?);
     // The protocol's word for a sandbox that has had no use yet.
     created["status"] = "idle".into();
@@ -78,18 +96,30 @@ async fn create(caller: Caller, headers: HeaderMap, Json(asked): Json<Creation>)
 }
 
 async fn list(caller: Caller, query: Query) -> Reply {
-    let (cursor, status) = (query.value::<String>("cursor")?, query.value::<String>("status")?);
+    let (cursor, status) = (
+        query.value::<String>("cursor")?,
+        query.value::<String>("status")?,
+    );
     let limit = query.value("limit")?.unwrap_or(50).clamp(1, 200);
     // A cursor still has its place in this order when its sandbox has gone.
     let place = |session: &Session| format!("{:015}{}", session.info.created_at.0, session.info.id);
-    let mut rest: Vec<_> =
-        caller.sessions().await?.iter().map(|each| (place(each), describe(each))).collect();
+    let mut rest: Vec<_> = caller
+        .sessions()
+        .await?
+        .iter()
+        .map(|each| (place(each), describe(each)))
+        .collect();
     rest.retain(|(place, each)| {
-        Some(place) > cursor.as_ref() && status.as_ref().is_none_or(|status| each["status"] == **status)
+        Some(place) > cursor.as_ref()
+            && status
+                .as_ref()
+                .is_none_or(|status| each["status"] == **status)
     });
     rest.sort_by(|a, b| a.0.cmp(&b.0));
     let items: Vec<_> = rest.iter().take(limit).map(|(_, each)| each).collect();
-    Ok(Json(json!({ "items": items, "next_cursor": (rest.len() > limit).then(|| &rest[limit - 1].0) })))
+    Ok(Json(
+        json!({ "items": items, "next_cursor": (rest.len() > limit).then(|| &rest[limit - 1].0) }),
+    ))
 }
 
 async fn inspect(Sandbox(session): Sandbox) -> Json<Value> {
@@ -118,6 +148,11 @@ struct Prolongation {
 
 async fn extend(Sandbox(mut session): Sandbox, Json(asked): Json<Prolongation>) -> Reply {
     let nothing = || Refusal::invalid("`extend_by` is not above zero", "give the seconds to add");
-    session.prolong(Some(seconds(Some(asked.extend_by)).ok_or_else(nothing)?), None).await?;
+    session
+        .prolong(
+            Some(seconds(Some(asked.extend_by)).ok_or_else(nothing)?),
+            None,
+        )
+        .await?;
     Ok(Json(describe(&session)))
 }
