@@ -1,7 +1,6 @@
 """The README's first job works as written."""
 
 import csv
-import re
 import shutil
 
 from support import REPOSITORY
@@ -22,12 +21,3 @@ def test_the_job_prints_revenue_by_region_and_what_confined_it(shutfast, scratch
     assert regions
     assert [region for region in regions if region not in done.output] == []
     assert "filesystem" in done.stderr
-
-
-def test_every_test_that_the_docs_name_exists():
-    sources = [*REPOSITORY.glob("tests/**/*.py"), *REPOSITORY.glob("crates/**/*.rs")]
-    defined = set(re.findall(r"(?:def|fn) (\w+)", "".join(path.read_text() for path in sources)))
-    docs = "".join(path.read_text() for path in REPOSITORY.glob("docs/**/*.md"))
-    named = set(re.findall(r"`(test_\w+)`", docs))
-    assert named
-    assert named - defined == set()

@@ -1,4 +1,4 @@
-"""The tests that do not apply to a back end, each with the reason. docs/backends.md tells users the same."""
+"""The tests that do not apply to a back end, each with the reason. docs/evidence.md sends readers here."""
 
 import inspect
 import re
