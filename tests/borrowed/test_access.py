@@ -94,7 +94,7 @@ class Belongings:
 
 
 def test_these_tests_cover_every_borrowed_route(user):
-    source = "".join(path.read_text() for path in REPOSITORY.glob("crates/server/src/borrowed/**/*.rs"))
+    source = "".join(path.read_text() for path in REPOSITORY.glob("crates/server/src/compat/**/*.rs"))
     served = re.findall(r'\.route\(\s*(?:&format!\()?"([^"]+)"', source)
     served = {
         re.sub(r"\{SANDBOX}|/shipyard/ship/\{id}", "{}", path.replace("{{entry}}", "{entry}"))

@@ -1,4 +1,4 @@
-"""Damaged input for parsers that only the binary reaches. crates/engine/tests/fuzz.rs has the rest."""
+"""Damaged input for parsers that only the binary reaches. crates/service/tests/fuzz.rs has the rest."""
 
 import gzip
 import json

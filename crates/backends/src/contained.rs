@@ -5,27 +5,28 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use shutfast_guest::protocol::{Decoder, encode, greeting};
+use shutfast_api::text::quoted;
+use shutfast_api::{
+    BackendName, Enforcement, Error, Feature, Grants, Guarantee, Held, Isolation, Strength,
+};
 use shutfast_jail::WORKSPACE;
 use shutfast_jail::container::{Found, Kernel, Limit, SCRIPTS, Wanted};
-use shutfast_policy::text::quoted;
-use shutfast_policy::{
-    Backend, Enforcement, Feature, Grants, Guarantee, Held, Isolation, Policy, Refusal, Strength,
-};
+use shutfast_policy::Policy;
+use shutfast_protocol::{Decoder, encode, greeting};
 
-use crate::Layout;
+use crate::verified::Layout;
 
-const MOST_FOUND_BYTES: usize = 1 << 20;
+const MAX_FOUND_BYTES: usize = 1 << 20;
 
 pub(crate) enum Failure {
     /// The container did not start, or ended. Whoever made it may know why.
     Silent(io::Error),
-    Refused(Refusal),
+    Refused(Error),
 }
 
-pub(crate) fn random() -> Result<u64, Refusal> {
+pub(crate) fn random() -> Result<u64, Error> {
     getrandom::u64().map_err(|error| {
-        Refusal::unavailable(
+        Error::unavailable(
             format_args!("no random numbers: {error}"),
             "allow getrandom",
         )
@@ -50,11 +51,11 @@ pub(crate) fn most_tasks(policy: &Policy) -> u64 {
     u64::from(policy.limits.pids.0) + 1
 }
 
-pub(crate) fn await_greeting(mut channel: &UnixStream, patience: Duration) -> Result<(), Failure> {
+pub(crate) fn await_greeting(mut channel: &UnixStream, timeout: Duration) -> Result<(), Failure> {
     let expected = greeting();
     let mut heard = vec![0; expected.len()];
     channel
-        .set_read_timeout(Some(patience))
+        .set_read_timeout(Some(timeout))
         .and_then(|()| channel.read_exact(&mut heard))
         .map_err(Failure::Silent)?;
     if heard != expected.as_bytes() {
@@ -64,7 +65,7 @@ pub(crate) fn await_greeting(mut channel: &UnixStream, patience: Duration) -> Re
         );
         let cause =
             format!("what started is not this version's guest: it said {heard}, not {expected}");
-        return Err(Failure::Refused(Refusal::unavailable(
+        return Err(Failure::Refused(Error::unavailable(
             cause,
             "use a real engine, and a guest image of this version",
         )));
@@ -75,11 +76,11 @@ pub(crate) fn await_greeting(mut channel: &UnixStream, patience: Duration) -> Re
 /// After the greeting, whose patience it keeps.
 pub(crate) fn question(mut channel: &UnixStream, wanted: &Wanted) -> Result<Found, Failure> {
     let mut ask = || {
-        let (mut frame, mut answer) = (Vec::new(), Decoder::new(MOST_FOUND_BYTES));
+        let (mut frame, mut answer) = (Vec::new(), Decoder::new(MAX_FOUND_BYTES));
         encode(wanted, &mut frame);
         channel.write_all(&frame)?;
         while answer.fill(channel.as_fd())? {
-            if let Some(found) = answer.next_frame::<Result<Found, Refusal>>()? {
+            if let Some(found) = answer.next_frame::<Result<Found, Error>>()? {
                 return channel.set_read_timeout(None).map(|()| found);
             }
         }
@@ -98,7 +99,7 @@ pub(crate) fn layout(found: &Found) -> Layout {
 
 /// `network` and `disk` are what the back end has confirmed to hold them.
 pub(crate) fn report(
-    backend: Backend,
+    backend: BackendName,
     policy: &Policy,
     found: &Found,
     network: Held,

@@ -2,66 +2,79 @@
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
-use shutfast_jail::Birth;
+use shutfast_api::{BackendName, Enforcement, Error, Feature, Grants, Guarantee, Held, Isolation};
 use shutfast_jail::process::Child;
-use shutfast_policy::{
-    Backend, Enforcement, Feature, Grants, Guarantee, Held, Isolation, Policy, Refusal,
-};
+use shutfast_jail::{Check, Occasion, SpawnMode};
 use tempfile::TempDir;
 
-use crate::{Check, Keeper, Layout, Occasion, Proven};
+use crate::backend::{Backend, Launch, Verifier};
+use crate::capabilities::{Capabilities, ProgramSource};
+use crate::spec::{SandboxSpec, Workspace};
+use crate::verified::{InstanceHandle, Layout, Verified};
 
 const INHERITED: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
 
-struct Unconfined {
+struct HostInstance {
     guest: Child,
     channel: UnixStream,
     scratch: TempDir,
 }
 
-pub(crate) fn open(
-    policy: &Policy,
-    lasting: Option<&Path>,
-    birth: Birth,
-) -> Result<Proven, Refusal> {
-    start(policy, lasting, birth).map_err(|error| {
-        Refusal::unavailable(
-            format_args!("could not start a process on the host: {error}"),
-            "check TMPDIR and ulimit",
-        )
-    })
+pub(crate) struct Unconfined;
+
+impl Backend for Unconfined {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            confines: false,
+            programs: ProgramSource::Host,
+            is_local: true,
+            allow_list: false,
+            terminal: true,
+            preload: false,
+            pooled: false,
+            own_generations: None,
+        }
+    }
+
+    fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
+        let verified = spawn(launch.spec, launch.host.spawn_mode()).map_err(|error| {
+            Error::unavailable(
+                format_args!("could not start a process on the host: {error}"),
+                "check TMPDIR and ulimit",
+            )
+        })?;
+        Ok(Box::new(|| Ok(verified)))
+    }
 }
 
-fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Proven> {
+fn spawn(spec: SandboxSpec, spawn_mode: SpawnMode) -> io::Result<Verified> {
     let scratch = tempfile::Builder::new().prefix("shutfast-").tempdir()?;
-    let (guest, channel) = birth.unconfined()?;
-    let keeper = Unconfined {
+    let (guest, channel) = spawn_mode.unconfined()?;
+    let handle = HostInstance {
         guest,
         channel: channel.try_clone()?,
         scratch,
     };
-    let workspace = policy
-        .workspace
-        .clone()
-        .or(lasting.map(Into::into))
-        .unwrap_or_else(|| keeper.scratch.path().join("workspace"));
+    let workspace = match spec.workspace {
+        Workspace::Folder { path, .. } => path.to_owned(),
+        Workspace::Scratch => handle.scratch.path().join("workspace"),
+    };
     fs::create_dir_all(&workspace)?;
     let env = INHERITED
         .into_iter()
         .flat_map(|name| std::env::var(name).map(|value| (name.into(), value)));
     let everything = || vec!["/".to_owned()];
-    Ok(Proven {
+    Ok(Verified {
         channel,
         enforcement: Enforcement {
-            backend: Backend::Host,
+            backend: BackendName::Host,
             isolation: Isolation::None,
             waived: Guarantee::ALL.into(),
             caveats: vec!["the code runs on the host with all of the caller's rights".into()],
-            policy_digest: policy.digest(),
+            policy_digest: spec.policy.digest(),
             guarantees: Guarantee::ALL
                 .iter()
                 .map(|guarantee| (*guarantee, Held::NOT))
@@ -77,15 +90,16 @@ fn start(policy: &Policy, lasting: Option<&Path>, birth: Birth) -> io::Result<Pr
         },
         layout: Layout {
             workspace,
-            scripts: keeper.scratch.path().join("scripts"),
+            scripts: handle.scratch.path().join("scripts"),
             env: env.collect(),
         },
-        keeper: Box::new(keeper),
-        proxy_door: None,
+        handle: Box::new(handle),
+        proxy_listener: None,
+        read_only: Vec::new(),
     })
 }
 
-impl Keeper for Unconfined {
+impl InstanceHandle for HostInstance {
     fn check_limits(&mut self, _: Occasion) -> io::Result<Check> {
         Ok(Check::Within(Duration::from_secs(1)))
     }
@@ -96,7 +110,7 @@ impl Keeper for Unconfined {
     }
 }
 
-impl Drop for Unconfined {
+impl Drop for HostInstance {
     fn drop(&mut self) {
         if !self
             .kill()

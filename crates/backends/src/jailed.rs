@@ -2,10 +2,11 @@
 
 use std::io;
 
-use shutfast_jail::{CgroupVersion, Holder, Jail, Proof, USER, Visible};
-use shutfast_policy::{Backend, Enforcement, Guarantee, Held, Isolation, Policy, Strength};
+use shutfast_api::{BackendName, Enforcement, Guarantee, Held, Isolation, Strength};
+use shutfast_jail::{CgroupVersion, Check, Holder, Jail, Occasion, Proof, ResolvedGrants, USER};
+use shutfast_policy::Policy;
 
-use crate::{Check, Keeper, Layout, Occasion};
+use crate::verified::{InstanceHandle, Layout};
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub(crate) const MEASURED_DISK_CAVEAT: &str = "disk use in host folders is measured from outside: a workload can \
@@ -24,9 +25,9 @@ pub(crate) fn environment(home: &str, private_bin: &str) -> Vec<(String, String)
 
 /// It claims no feature. `walls` says how the back end holds what is not a limit or the allow-list.
 pub(crate) fn report(
-    backend: Backend,
+    backend: BackendName,
     policy: &Policy,
-    visible: &Visible,
+    visible: &ResolvedGrants,
     proof: &Proof,
     layout: &Layout,
     walls: fn(Guarantee, &Proof) -> Held,
@@ -112,7 +113,7 @@ fn limit(holder: Option<Holder>) -> Held {
     }
 }
 
-impl Keeper for Jail {
+impl InstanceHandle for Jail {
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
         Jail::check_limits(self, occasion)
     }

@@ -2,30 +2,52 @@
 
 use std::path::PathBuf;
 
-use shutfast_jail::{Birth, Cgroups, Holder, Proof, Visible, ward};
-use shutfast_policy::text::{quoted, shell_word};
-use shutfast_policy::{Backend, Enforcement, Feature, Guarantee, Held, Overlays, Policy, Refusal};
+use shutfast_api::text::{quoted, shell_word};
+use shutfast_api::{BackendName, Enforcement, Error, Feature, Guarantee, Held};
+use shutfast_jail::{Holder, Proof, ResolvedGrants, ward};
+use shutfast_policy::Policy;
 
+use crate::backend::{Backend, Launch, Verifier};
+use crate::capabilities::{Capabilities, ProgramSource};
 use crate::jailed::{self, kernel};
-use crate::{Layout, Proven};
+use crate::verified::{Layout, Verified};
 
-pub(crate) fn open(
+pub(crate) struct Landlock;
+
+impl Backend for Landlock {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            confines: true,
+            programs: ProgramSource::Host,
+            is_local: true,
+            allow_list: false,
+            terminal: true,
+            preload: false,
+            pooled: true,
+            own_generations: Some(2),
+        }
+    }
+
+    fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
+        let policy = launch.spec.policy;
+        let cgroups = launch.host.cgroups()?;
+        if !launch.overlays.hidden.is_empty() {
+            return Err(cannot_hide(&launch.overlays.hidden));
+        }
+        let grants = launch
+            .grants
+            .clone()
+            .without_reads_in(&launch.overlays.protected);
+        let warded = ward::launch(policy, &grants, cgroups, launch.host.spawn_mode())?;
+        Ok(Box::new(move || verify(warded, policy, &grants)))
+    }
+}
+
+fn verify(
+    warded: ward::Warded,
     policy: &Policy,
-    visible: &Visible,
-    overlays: &Overlays,
-    cgroups: &Cgroups,
-    birth: Birth,
-    meanwhile: impl FnOnce(),
-) -> Result<Proven, Refusal> {
-    if !policy.network.allow.is_empty() {
-        return Err(crate::no_allow_list(Backend::Landlock));
-    }
-    if !overlays.hidden.is_empty() {
-        return Err(cannot_hide(&overlays.hidden));
-    }
-    let visible = &visible.clone().without_reads_in(&overlays.protected);
-    let warded = ward::launch(policy, visible, cgroups, birth)?;
-    meanwhile();
+    visible: &ResolvedGrants,
+) -> Result<Verified, Error> {
     let (jail, channel, places) = warded.prove()?;
     let mut env = jailed::environment(
         &places.home.to_string_lossy(),
@@ -45,7 +67,14 @@ pub(crate) fn open(
         },
         jail.proof(),
     );
-    let mut enforcement = jailed::report(Backend::Landlock, policy, visible, proof, &layout, walls);
+    let mut enforcement = jailed::report(
+        BackendName::Landlock,
+        policy,
+        visible,
+        proof,
+        &layout,
+        walls,
+    );
     enforcement
         .features
         .extend((!proof.private_network).then_some(Feature::Loopback));
@@ -61,17 +90,18 @@ pub(crate) fn open(
             quoted(&path)
         ));
     }
-    Ok(Proven {
+    Ok(Verified {
         channel,
         enforcement,
         layout,
-        keeper: Box::new(jail),
-        proxy_door: None,
+        handle: Box::new(jail),
+        proxy_listener: None,
+        read_only: Vec::new(),
     })
 }
 
 /// Landlock's rights only add up, from a folder down.
-fn cannot_hide(hidden: &[PathBuf]) -> Refusal {
+fn cannot_hide(hidden: &[PathBuf]) -> Error {
     const MAX_NAMED: usize = 10;
     let paths: Vec<_> = hidden
         .iter()
@@ -88,7 +118,7 @@ fn cannot_hide(hidden: &[PathBuf]) -> Refusal {
     } else {
         ""
     };
-    Refusal::unavailable(
+    Error::unavailable(
         format_args!(
             "the `landlock` back end cannot hide {}{more}, which may hold secrets",
             names.join(", ")

@@ -1,43 +1,68 @@
 //! Namespaces, a fresh root, Landlock, seccomp and no capabilities, on the host's own kernel.
 
+use shutfast_api::{BackendName, Enforcement, Error, Feature, Guarantee, Held};
 use shutfast_jail::warm::{Company, Template};
-use shutfast_jail::{Birth, Cgroups, HOME, PRIVATE_BIN, Proof, SCRIPTS, Visible, WORKSPACE};
-use shutfast_policy::{Backend, Enforcement, Feature, Guarantee, Held, Policy, Refusal};
+use shutfast_jail::{HOME, PRIVATE_BIN, Proof, ResolvedGrants, SCRIPTS, Unverified, WORKSPACE};
+use shutfast_policy::Policy;
 
+use crate::backend::{Backend, Launch, Verifier};
+use crate::capabilities::{Capabilities, ProgramSource};
 use crate::jailed::{self, kernel};
-use crate::{Layout, Proven};
+use crate::spec::SandboxSpec;
+use crate::verified::{Layout, Verified};
 
 const SIGNAL_SCOPE_ABI: u32 = 6;
 const UNIX_SOCKET_ABI: u32 = 9;
 
-impl Layout {
-    pub fn of_native() -> Self {
-        Self {
-            workspace: WORKSPACE.into(),
-            scripts: SCRIPTS.into(),
-            env: jailed::environment(HOME, PRIVATE_BIN),
+pub(crate) struct Native;
+
+impl Backend for Native {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            confines: true,
+            programs: ProgramSource::Host,
+            is_local: true,
+            allow_list: true,
+            terminal: true,
+            preload: true,
+            pooled: true,
+            own_generations: Some(1),
         }
+    }
+
+    fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
+        let SandboxSpec { policy, warm, .. } = launch.spec;
+        let cgroups = launch.host.cgroups()?;
+        let grants = launch.grants.mounted_natively(launch.overlays)?;
+        let unverified =
+            shutfast_jail::launch(policy, &grants, cgroups, launch.host.spawn_mode(), warm)?;
+        Ok(Box::new(move || verify(unverified, policy, &grants, warm)))
     }
 }
 
-pub(crate) fn open(
+pub(crate) fn layout() -> Layout {
+    Layout {
+        workspace: WORKSPACE.into(),
+        scripts: SCRIPTS.into(),
+        env: jailed::environment(HOME, PRIVATE_BIN),
+    }
+}
+
+fn verify(
+    mut unverified: Unverified,
     policy: &Policy,
-    visible: &Visible,
-    cgroups: &Cgroups,
-    birth: Birth,
+    visible: &ResolvedGrants,
     warm: Option<(&Template, Company)>,
-    meanwhile: impl FnOnce(),
-) -> Result<Proven, Refusal> {
-    let mut parked = shutfast_jail::launch(policy, visible, cgroups, birth, warm)?;
-    meanwhile();
-    let proxy_door = parked.take_proxy_door();
-    let (jail, channel) = parked.prove()?;
+) -> Result<Verified, Error> {
+    let proxy_listener = unverified.take_proxy_listener();
+    let (jail, channel) = unverified.prove(visible)?;
     let layout = Layout {
         workspace: visible.workspace_inside.clone(),
-        ..Layout::of_native()
+        ..layout()
     };
     let proof = jail.proof();
-    let mut enforcement = jailed::report(Backend::Native, policy, visible, proof, &layout, walls);
+    let mut enforcement =
+        jailed::report(BackendName::Native, policy, visible, proof, &layout, walls);
     enforcement.features = Feature::ALL.into();
     if let Some((_, Company::Shared)) = warm {
         // Its jobs must be able to signal each other across Landlock's domains.
@@ -60,12 +85,13 @@ pub(crate) fn open(
     enforcement
         .caveats
         .extend(jailed::those_that_apply(caveats));
-    Ok(Proven {
+    Ok(Verified {
         channel,
         enforcement,
         layout,
-        keeper: Box::new(jail),
-        proxy_door,
+        handle: Box::new(jail),
+        proxy_listener,
+        read_only: visible.read_only.clone(),
     })
 }
 

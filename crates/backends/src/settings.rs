@@ -1,14 +1,15 @@
 //! Which settings each back end can take.
 
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Backend, Guarantee, Policy, Refusal};
+use shutfast_api::text::quoted;
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
 
-use crate::ENGINES;
+use crate::capabilities::{Capabilities, ProgramSource};
 
 /// Refuses a setting that its back end would have to ignore.
-pub(crate) fn check_settings(policy: &Policy) -> Result<(), Refusal> {
+pub(crate) fn check_settings(policy: &Policy, capabilities: Capabilities) -> Result<(), Error> {
     let backend = policy.backend;
-    let needs_image = ENGINES.contains(&backend) || backend == Backend::Kubernetes;
+    let needs_image = capabilities.programs == ProgramSource::Image;
     let is_a_name = |name: &String| {
         !name.starts_with('-')
             && !name.is_empty()
@@ -22,7 +23,7 @@ pub(crate) fn check_settings(policy: &Policy) -> Result<(), Refusal> {
             "needs an image".into(),
             "name one with --image, or `image` in the config",
         )
-    } else if policy.image.is_some() && !needs_image && backend != Backend::Auto {
+    } else if policy.image.is_some() && !needs_image {
         (
             "takes no image".into(),
             "remove the image, or choose docker, podman, nerdctl or kubernetes",
@@ -37,12 +38,12 @@ pub(crate) fn check_settings(policy: &Policy) -> Result<(), Refusal> {
             format!("cannot use the name {}", quoted(name)),
             "write one such as python:3.12-slim",
         )
-    } else if has_grants && !policy.keeps_workspaces() {
+    } else if has_grants && !capabilities.is_local {
         (
             "runs on another machine, so it cannot be given this one's folders".into(),
             "remove them, and send the files with the request",
         )
-    } else if backend == Backend::Remote && policy.python.is_some() {
+    } else if capabilities.programs == ProgramSource::Server && policy.python.is_some() {
         (
             "uses the other server's Python".into(),
             "set python.interpreter there instead",
@@ -61,12 +62,10 @@ pub(crate) fn check_settings(policy: &Policy) -> Result<(), Refusal> {
             "nothing ran: {} is both a secret and a plain variable",
             quoted(name)
         );
-        return Err(Refusal::invalid(
+        return Err(Error::invalid(
             message,
             "remove it from `env`, where code could read it",
         ));
-    } else if has_hosts && matches!(backend, Backend::Host | Backend::Remote) {
-        return Err(no_allow_list(backend));
     } else {
         return Ok(());
     };
@@ -75,15 +74,8 @@ pub(crate) fn check_settings(policy: &Policy) -> Result<(), Refusal> {
     } else {
         "a runtime".into()
     };
-    Err(Refusal::invalid(
+    Err(Error::invalid(
         format!("nothing ran: {subject} {fault}"),
         remedy,
     ))
-}
-
-pub(crate) fn no_allow_list(backend: Backend) -> Refusal {
-    Refusal::unavailable(
-        format_args!("the `{backend}` back end cannot keep code to an allow-list"),
-        "use `native`, a container engine or `kubernetes`, or remove the allowed hosts",
-    )
 }

@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::Serialize;
-use shutfast_policy::{BlockedHost, Refusal};
+use shutfast_api::{BlockedHost, Error};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Each decision is an audit entry, so a box gets 200 a second once it has used its burst.
 const TURN: Duration = Duration::from_millis(5);
 const BURST: Duration = Duration::from_secs(10);
 /// A decision has a thread while its name is looked up, and the threads are every box's.
-const MOST_AT_ONCE: usize = 8;
-const MOST_REMEMBERED: usize = 32;
+const MAX_AT_ONCE: usize = 8;
+const MAX_REMEMBERED: usize = 32;
 
 /// It holds no path, query or header of the request.
 #[derive(Serialize)]
@@ -32,7 +32,7 @@ pub struct Decision {
 }
 
 /// It may block.
-pub type Recorder = Arc<dyn Fn(&Decision) -> Result<(), Refusal> + Send + Sync>;
+pub type Recorder = Arc<dyn Fn(&Decision) -> Result<(), Error> + Send + Sync>;
 
 impl From<&BlockedHost> for Decision {
     fn from(
@@ -62,7 +62,7 @@ pub(crate) struct Decisions {
 
 impl Decisions {
     pub fn new() -> Self {
-        let at_once = Arc::new(Semaphore::new(MOST_AT_ONCE));
+        let at_once = Arc::new(Semaphore::new(MAX_AT_ONCE));
         Self {
             at_once,
             recorder: Mutex::default(),
@@ -93,7 +93,7 @@ impl Decisions {
     }
 
     /// It blocks.
-    pub fn record(&self, decision: &Decision) -> Result<(), Refusal> {
+    pub fn record(&self, decision: &Decision) -> Result<(), Error> {
         let recorder = self.recorder.lock().clone();
         recorder.map_or(Ok(()), |record| record(decision))
     }
@@ -105,7 +105,7 @@ impl Decisions {
         let is_new = !latest.iter().any(|(_, earlier)| *earlier == blocked);
         latest.retain(|(_, earlier)| *earlier != blocked);
         latest.push_back((*count, blocked));
-        if latest.len() > MOST_REMEMBERED {
+        if latest.len() > MAX_REMEMBERED {
             latest.pop_front();
         }
         is_new

@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use shutfast_policy::{BlockedHost, Destination, Host};
+use shutfast_api::BlockedHost;
+use shutfast_policy::{Destination, Host};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
@@ -17,10 +18,10 @@ use tokio::time::{Instant, Sleep};
 use crate::upstream::Hop;
 use crate::{Shared, addresses};
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one address has before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
-const MOST_ADDRESSES: usize = 8;
+const MAX_ADDRESSES: usize = 8;
 
 /// A destination that is allowed, with the addresses that were checked. Its name is never looked up again.
 #[derive(Clone)]
@@ -117,7 +118,7 @@ impl Route {
                     blocked(&destination, reason, Some(&private))
                 },
             )?;
-        addresses.truncate(MOST_ADDRESSES);
+        addresses.truncate(MAX_ADDRESSES);
         let hop = shared
             .upstream
             .hop(&destination, is_tls)
@@ -229,7 +230,7 @@ impl AsyncRead for Metered {
         }
         self.abandoned
             .iter_mut()
-            .for_each(|timer| timer.as_mut().reset(Instant::now() + PATIENCE));
+            .for_each(|timer| timer.as_mut().reset(Instant::now() + TIMEOUT));
         Poll::Ready(
             self.count(into.filled().len() - before)
                 .inspect_err(|_| into.set_filled(before)),
@@ -254,7 +255,7 @@ impl AsyncWrite for Metered {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         self.abandoned
-            .get_or_insert_with(|| Box::pin(tokio::time::sleep(PATIENCE)));
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep(TIMEOUT)));
         Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

@@ -21,7 +21,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 pub use decisions::{Decision, Recorder};
-use shutfast_policy::{BlockedHost, Host, Network, Refusal};
+use shutfast_api::{BlockedHost, Error};
+use shutfast_policy::{Host, Network};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
@@ -31,15 +32,15 @@ use crate::secrets::Secrets;
 use crate::upstream::Upstream;
 
 /// For one box.
-pub const MOST_CONNECTIONS: usize = 256;
+pub const MAX_CONNECTIONS: usize = 256;
 /// For all of this process's boxes, so that they cannot use up its descriptors.
 static ALL_CONNECTIONS: Semaphore = Semaphore::const_new(8192);
-const MOST_THREADS: usize = 4;
+const MAX_THREADS: usize = 4;
 const ACCEPT_AGAIN: Duration = Duration::from_millis(50);
 
 static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
     let threads =
-        std::thread::available_parallelism().map_or(1, |count| count.get().min(MOST_THREADS));
+        std::thread::available_parallelism().map_or(1, |count| count.get().min(MAX_THREADS));
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
         .enable_all()
@@ -68,7 +69,7 @@ struct Shared {
 
 impl Proxy {
     /// It reads the secrets and starts threads, so call it only after the sandbox has been forked.
-    pub fn new(network: &Network) -> Result<Self, Refusal> {
+    pub fn new(network: &Network) -> Result<Self, Error> {
         Self::with(
             network,
             Upstream::from_environment()?,
@@ -76,9 +77,9 @@ impl Proxy {
         )
     }
 
-    fn with(network: &Network, upstream: Upstream, resolver: Resolver) -> Result<Self, Refusal> {
+    fn with(network: &Network, upstream: Upstream, resolver: Resolver) -> Result<Self, Error> {
         let runtime = RUNTIME.as_ref().map_err(|error| {
-            Refusal::unavailable(
+            Error::unavailable(
                 format_args!("could not start the proxy: {error}"),
                 "check ulimit -u",
             )
@@ -90,7 +91,7 @@ impl Proxy {
             upstream,
             resolver,
             decisions: Decisions::new(),
-            connections: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             transferred: 0.into(),
             runtime,
             closed,

@@ -12,19 +12,20 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use shutfast_policy::{BlockedHost, Destination};
+use shutfast_api::BlockedHost;
+use shutfast_policy::Destination;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, SemaphorePermit};
 use tokio_rustls::TlsAcceptor;
 
-use crate::dial::{PATIENCE, Route, blocked};
+use crate::dial::{Route, TIMEOUT, blocked};
 use crate::forward::{self, Request, Response, Sender};
 use crate::{ALL_CONNECTIONS, Decision, Shared};
 
-const MOST_HEAD_BYTES: usize = 64 << 10;
-const MOST_SHOWN_CHARACTERS: usize = 260;
-const HEAD_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_HEAD_BYTES: usize = 64 << 10;
+const MAX_SHOWN_CHARACTERS: usize = 260;
+const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 const UPLOAD_BUFFER: usize = 32 << 10;
 const DOWNLOAD_BUFFER: usize = 256 << 10;
 const TOO_MANY: &[u8] = b"HTTP/1.1 429 shutfast: this sandbox has too many connections open\r\n\
@@ -66,8 +67,8 @@ fn server() -> http1::Builder {
     let mut builder = http1::Builder::new();
     builder
         .timer(TokioTimer::new())
-        .header_read_timeout(HEAD_PATIENCE)
-        .max_buf_size(MOST_HEAD_BYTES);
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES);
     builder.preserve_header_case(true).auto_date_header(false);
     builder
 }
@@ -108,7 +109,7 @@ async fn patiently<T>(
     route: &Route,
     work: impl Future<Output = io::Result<T>>,
 ) -> Result<T, Failure> {
-    let done = tokio::time::timeout(PATIENCE, work)
+    let done = tokio::time::timeout(TIMEOUT, work)
         .await
         .unwrap_or(Err(io::ErrorKind::TimedOut.into()));
     done.map_err(|error| unreachable(&route.destination, error))
@@ -160,7 +161,7 @@ impl Client {
                 host: authority
                     .host()
                     .chars()
-                    .take(MOST_SHOWN_CHARACTERS)
+                    .take(MAX_SHOWN_CHARACTERS)
                     .collect(),
                 port: authority.port_u16().unwrap_or(usual_port),
                 reason: cause.into(),
@@ -292,7 +293,7 @@ impl Client {
                 .await
                 .map_err(io::Error::other)?,
         );
-        let inside = tokio::time::timeout(HEAD_PATIENCE, acceptor.accept(upgraded)).await??;
+        let inside = tokio::time::timeout(HEAD_TIMEOUT, acceptor.accept(upgraded)).await??;
         let session = Arc::new((route, Mutex::new(None)));
         let service = service_fn(move |request| {
             let (client, session) = (self.clone(), session.clone());

@@ -1,19 +1,21 @@
 //! Secrets' values, and the placeholders that code has instead. No error here quotes a value.
 
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
-use shutfast_policy::text::{quoted, without_bom};
-use shutfast_policy::{Destination, Network, Refusal, Secret, SecretSource};
+use shutfast_api::Error;
+use shutfast_api::decoding::read_text;
+use shutfast_api::text::quoted;
+use shutfast_policy::{Destination, Network, Secret, SecretSource};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 
 use crate::tls::{self, Authority};
 
-const MOST_VALUE_BYTES: usize = 16 << 10;
+const MAX_VALUE_BYTES: usize = 16 << 10;
 /// Where OpenSSL, requests, curl, git, pip, Node.js and the AWS clients look for authorities.
 const TRUST_VARIABLES: [&str; 7] = [
     "SSL_CERT_FILE",
@@ -39,61 +41,55 @@ struct Held {
     acceptor: TlsAcceptor,
 }
 
-fn read_value(name: &str, source: &SecretSource) -> Result<String, Refusal> {
-    let mut bytes = Vec::new();
-    let (place, read) = match source {
-        SecretSource::File(path) => (
-            format!("the file {}", quoted(&path.to_string_lossy())),
-            std::fs::File::open(path).and_then(|file| {
-                file.take(4 * MOST_VALUE_BYTES as u64)
-                    .read_to_end(&mut bytes)
-            }),
-        ),
+fn is_variable_name(text: &str) -> bool {
+    text.bytes()
+        .all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'))
+}
+
+fn read_value(name: &str, source: &SecretSource) -> Result<String, Error> {
+    let place = match source {
+        SecretSource::File(path) => format!("the file {}", quoted(&path.to_string_lossy())),
+        SecretSource::Variable(variable) if is_variable_name(variable) => {
+            format!("the variable {}", quoted(variable))
+        }
+        // It may be the value, given by mistake.
+        SecretSource::Variable(_) => "the variable".into(),
+    };
+    let text = match source {
+        // UTF-16 and line ends make a file larger than its value.
+        SecretSource::File(path) => read_text(path, 4 * MAX_VALUE_BYTES),
         SecretSource::Variable(variable) => {
-            bytes = std::env::var_os(variable)
-                .unwrap_or_default()
-                .into_encoded_bytes();
-            // It may be the value, given by mistake.
-            let is_a_name = variable
-                .bytes()
-                .all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
-            (
-                if is_a_name {
-                    format!("the variable {}", quoted(variable))
-                } else {
-                    "the variable".into()
-                },
-                Ok(0),
-            )
+            let value = std::env::var_os(variable).unwrap_or_default();
+            Ok(value.to_string_lossy().into_owned())
         }
     };
-    let text = without_bom(&bytes);
-    let cause = match (read, text.trim_ascii()) {
-        (Err(error), _) => format!("cannot be read: {error}"),
-        (_, []) => "is empty or not set".into(),
-        (_, value) if value.len() > MOST_VALUE_BYTES => "is over 16K".into(),
-        (_, value) if !value.iter().all(|byte| (b' '..=b'~').contains(byte)) => {
+    let cause = match text.as_deref().map(str::trim_ascii) {
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => "is over 16K".into(),
+        Err(error) => format!("cannot be read: {error}"),
+        Ok("") => "is empty or not set".into(),
+        Ok(value) if value.len() > MAX_VALUE_BYTES => "is over 16K".into(),
+        Ok(value) if !value.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => {
             "is not one line of ASCII".into()
         }
-        (_, value) => return Ok(String::from_utf8_lossy(value).into_owned()),
+        Ok(value) => return Ok(value.to_owned()),
     };
     let message = format!(
         "nothing ran: {place}, for the secret {}, {cause}",
         quoted(name)
     );
-    Err(Refusal::invalid(
+    Err(Error::invalid(
         message,
         "put the secret's value there, and nothing else",
     ))
 }
 
 impl Secrets {
-    pub fn read(network: &Network) -> Result<Self, Refusal> {
+    pub fn read(network: &Network) -> Result<Self, Error> {
         if network.secrets.is_empty() {
             return Ok(Self::default());
         }
         let failed = |error: io::Error| {
-            Refusal::unavailable(
+            Error::unavailable(
                 format_args!("could not make the secrets' certificates: {error}"),
                 "try again",
             )

@@ -90,7 +90,7 @@ fn a_decision_that_cannot_be_recorded_lets_nothing_through() {
     let port = server();
     let (proxy, _) = proxy(port, &["127.0.0.1"]);
     assert!(get(&proxy, "a.test", port).starts_with("HTTP/1.1 200"));
-    proxy.report_to(Arc::new(|_| Err(Refusal::invalid("full", "empty it"))));
+    proxy.report_to(Arc::new(|_| Err(Error::invalid("full", "empty it"))));
     assert!(get(&proxy, "a.test", port).starts_with("HTTP/1.1 503"));
 }
 

@@ -6,11 +6,12 @@ use std::net::IpAddr;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::HeaderValue;
 use percent_encoding::percent_decode_str;
-use shutfast_policy::{Destination, Host, Refusal};
+use shutfast_api::Error;
+use shutfast_policy::{Destination, Host};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-const MOST_ANSWER_BYTES: usize = 16 << 10;
+const MAX_ANSWER_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
 pub(crate) struct Upstream {
@@ -26,7 +27,7 @@ pub(crate) struct Hop {
 }
 
 impl Upstream {
-    pub fn from_environment() -> Result<Self, Refusal> {
+    pub fn from_environment() -> Result<Self, Error> {
         let variable = |name: &str| {
             let values = [name.to_owned(), name.to_ascii_uppercase()]
                 .into_iter()
@@ -97,13 +98,13 @@ fn exempts(entry: &str, destination: &Destination) -> bool {
 
 impl Hop {
     /// The error does not quote the URL, which may hold a password.
-    fn parse(variable: &str, url: &str) -> Result<Self, Refusal> {
+    fn parse(variable: &str, url: &str) -> Result<Self, Error> {
         let refuse = |cause| {
             let message = format!(
                 "the upstream proxy in {} cannot be used: {cause}",
                 variable.to_ascii_uppercase()
             );
-            Refusal::invalid(
+            Error::invalid(
                 message,
                 "write http://[USER:PASSWORD@]HOST:PORT, or unset it",
             )
@@ -141,7 +142,7 @@ impl Hop {
         socket.write_all(&request).await?;
         // A byte at a time, since what follows the blank line is the server's.
         let mut answer = Vec::new();
-        while !answer.ends_with(b"\r\n\r\n") && answer.len() < MOST_ANSWER_BYTES {
+        while !answer.ends_with(b"\r\n\r\n") && answer.len() < MAX_ANSWER_BYTES {
             answer.push(socket.read_u8().await?);
         }
         let status = String::from_utf8_lossy(&answer)

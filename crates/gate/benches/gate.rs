@@ -3,8 +3,9 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
+use shutfast_api::Language;
 use shutfast_gate::{Gate, Message};
-use shutfast_policy::{GateSettings, Language, Preset, Verdict};
+use shutfast_policy::{GateSettings, Preset, Verdict};
 
 const TEN_LINES: &str = r#"out="build/$(date +%F)"; mkdir -p "$out"
 for file in data/*.csv; do

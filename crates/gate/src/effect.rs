@@ -1,6 +1,6 @@
 //! What reading a command finds it to do.
 
-use shutfast_policy::Language;
+use shutfast_api::Language;
 
 use crate::word::Word;
 

@@ -1,7 +1,8 @@
 //! The gate: an operator's settings, checked once and then applied to requests.
 
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, GateSettings, Language, Refusal, Verdict};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error, Language};
+use shutfast_policy::{GateSettings, Verdict};
 
 use crate::Decision;
 use crate::inspection::Inspection;
@@ -16,7 +17,7 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn new(settings: &GateSettings) -> Result<Self, Refusal> {
+    pub fn new(settings: &GateSettings) -> Result<Self, Error> {
         Ok(Self {
             sources: settings.sources.clone().unwrap_or_default(),
             languages: settings.languages.clone(),
@@ -25,7 +26,7 @@ impl Gate {
     }
 
     /// Whether messages from this sender may run.
-    pub fn source(&self, source: &str) -> Result<(), Refusal> {
+    pub fn source(&self, source: &str) -> Result<(), Error> {
         if self
             .sources
             .iter()
@@ -33,7 +34,7 @@ impl Gate {
         {
             return Ok(());
         }
-        Err(Refusal::new(
+        Err(Error::new(
             Code::Denied,
             format!("nothing ran: the source {} is not listed", quoted(source)),
             "to run its messages, add it to `gate.sources` in the config file",

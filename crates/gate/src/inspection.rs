@@ -2,7 +2,8 @@
 
 use std::iter::once;
 
-use shutfast_policy::{Language, Verdict};
+use shutfast_api::Language;
+use shutfast_policy::Verdict;
 
 use crate::Decision;
 use crate::effect::Effect;

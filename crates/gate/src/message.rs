@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag, TagEnd};
 use serde::Serialize;
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Language, Refusal};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error, Language};
 
 use crate::unclosed;
 
@@ -47,7 +47,7 @@ pub struct Skipped {
 }
 
 impl Message {
-    pub fn parse(markdown: &str) -> Result<Self, Refusal> {
+    pub fn parse(markdown: &str) -> Result<Self, Error> {
         let markdown = markdown.strip_prefix('\u{feff}').unwrap_or(markdown);
         check_size(markdown)?;
         let markdown = &*with_line_feeds(markdown);
@@ -90,14 +90,14 @@ impl Message {
         Ok(message)
     }
 
-    fn next_index(&self) -> Result<usize, Refusal> {
+    fn next_index(&self) -> Result<usize, Error> {
         match self.blocks.len() + self.skipped.len() {
             MAX_BLOCKS.. => Err(too_large("has more than 100 code blocks")),
             count => Ok(count + 1),
         }
     }
 
-    fn add(&mut self, index: usize, info: &str, code: String) -> Result<(), Refusal> {
+    fn add(&mut self, index: usize, info: &str, code: String) -> Result<(), Error> {
         let tag = tag_of(info);
         let reason = match tag.parse() {
             Ok(language) => {
@@ -153,7 +153,7 @@ fn after_fence(line: &str) -> Option<&str> {
 
 /// The Markdown parser has no limits of its own. It makes a node for each mark, and visits every
 /// open list on every line.
-fn check_size(markdown: &str) -> Result<(), Refusal> {
+fn check_size(markdown: &str) -> Result<(), Error> {
     if markdown.len() > MAX_BYTES {
         return Err(too_large("is larger than 16 MiB"));
     }
@@ -203,8 +203,8 @@ fn nests_too_deeply(mut line: &str) -> bool {
     }
 }
 
-fn too_large(fault: &str) -> Refusal {
-    Refusal::new(
+fn too_large(fault: &str) -> Error {
+    Error::new(
         Code::TooLarge,
         format!("nothing ran: the message {fault}"),
         "send it as several messages",
@@ -237,9 +237,9 @@ fn unquoted(name: &str) -> &str {
     QUOTES.iter().find_map(inside).unwrap_or(name)
 }
 
-fn inside_workspace(index: usize, name: &str) -> Result<String, Refusal> {
+fn inside_workspace(index: usize, name: &str) -> Result<String, Error> {
     let refuse = |fault| {
-        Refusal::invalid(
+        Error::invalid(
             format!(
                 "nothing ran: the filename {} of code block {index} {fault}",
                 quoted(name)

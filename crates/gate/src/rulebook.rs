@@ -1,7 +1,8 @@
 //! An operator's command rules, with the preset's.
 
-use shutfast_policy::text::quoted;
-use shutfast_policy::{GateSettings, Preset, Refusal, Verdict};
+use shutfast_api::Error;
+use shutfast_api::text::quoted;
+use shutfast_policy::{GateSettings, Preset, Verdict};
 
 use crate::Decision;
 use crate::rule::Rule;
@@ -37,7 +38,7 @@ pub struct Rulebook {
 }
 
 impl Rulebook {
-    pub fn new(settings: &GateSettings) -> Result<Self, Refusal> {
+    pub fn new(settings: &GateSettings) -> Result<Self, Error> {
         let listed = |texts: &Option<Vec<String>>, kind| {
             texts
                 .iter()
@@ -87,10 +88,10 @@ impl Rulebook {
     }
 }
 
-fn rule(text: &str, kind: &str) -> Result<Rule, Refusal> {
+fn rule(text: &str, kind: &str) -> Result<Rule, Error> {
     let name = format!("the {kind} rule {}", quoted(text));
     Rule::new(text, format!("matches {name}")).map_err(|fault| {
-        Refusal::invalid(
+        Error::invalid(
             format!("{name} {fault}"),
             "write one program, then any flags and words, as in `rm -r`, `git push` or `dd of=/dev/*`",
         )

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 
 const OWN_LINE: &str = "put the closing fence alone on a line, with nothing before or after it";
 
 /// `whole` is the block, from its opening fence.
-pub fn refusal(markdown: &str, whole: Range<usize>, index: usize) -> Refusal {
+pub fn refusal(markdown: &str, whole: Range<usize>, index: usize) -> Error {
     let opened = 1 + markdown[..whole.start].matches('\n').count();
     let (cause, advice) = cause(markdown, whole, opened, index);
-    Refusal::invalid(
+    Error::invalid(
         format!(
             "nothing ran: the message is cut off inside code block {index} (line {opened}), or {cause}"
         ),

@@ -1,6 +1,6 @@
 //! Programs that run other programs, and what each would run.
 
-use shutfast_policy::Language;
+use shutfast_api::Language;
 
 use crate::effect::Effect::{self, Doubt, Runs, RunsInput, Script, Sets, StartsShell, Unknown};
 use crate::find::{self, ACTIONS};

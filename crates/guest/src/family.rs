@@ -5,20 +5,19 @@ use std::ops::RangeInclusive;
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
-use shutfast_jail::Census;
+use shutfast_jail::ProcessTable;
 use shutfast_jail::process::tag_of;
-
-use crate::protocol::JobId;
+use shutfast_protocol::ProcessId;
 
 pub(crate) struct Families {
-    processes: Census,
+    processes: ProcessTable,
     /// Tags count down from here, since a hard limit can only be lowered.
     top: u64,
     is_init: bool,
 }
 
 impl Families {
-    pub fn new(processes: Census) -> Self {
+    pub fn new(processes: ProcessTable) -> Self {
         let own = rustix::process::getpid();
         let inherited = rustix::process::getrlimit(shutfast_jail::process::tag_resource())
             .maximum
@@ -27,7 +26,7 @@ impl Families {
         let apart = if own.is_init() {
             0
         } else {
-            (own.as_raw_pid() as u64) << JobId::BITS
+            (own.as_raw_pid() as u64) << ProcessId::BITS
         };
         Self {
             processes,
@@ -36,20 +35,29 @@ impl Families {
         }
     }
 
-    pub fn tag(&self, job: JobId) -> io::Result<u64> {
+    pub fn tag(&self, job: ProcessId) -> io::Result<u64> {
         self.top
             .checked_sub(job.into())
             .ok_or_else(|| Errno::NOLCK.into())
     }
 
-    pub fn job(&self, tag: u64) -> Option<JobId> {
+    pub fn job(&self, tag: u64) -> Option<ProcessId> {
         self.top.checked_sub(tag)?.try_into().ok()
     }
 
     /// Signals the job's processes, and says whether there were any.
-    pub fn kill(&self, job: JobId, spared: Option<Pid>) -> io::Result<bool> {
+    pub fn kill(&self, job: ProcessId, spared: Option<Pid>) -> io::Result<bool> {
         let tag = self.tag(job)?;
         self.kill_tagged(tag..=tag, spared)
+    }
+
+    /// A number that names no signal is ignored.
+    pub fn signal(&self, job: ProcessId, number: i32) -> io::Result<()> {
+        if let Some(signal) = Signal::from_named_raw(number) {
+            let tag = self.tag(job)?;
+            self.signal_tagged(tag..=tag, None, signal)?;
+        }
+        Ok(())
     }
 
     /// The processes of every job.
@@ -74,7 +82,10 @@ impl Families {
             return self.kill_tagged(0..=u64::MAX, None);
         }
         if !self.is_init {
-            return self.kill_tagged(self.top.saturating_sub(JobId::MAX.into())..=self.top, None);
+            return self.kill_tagged(
+                self.top.saturating_sub(ProcessId::MAX.into())..=self.top,
+                None,
+            );
         }
         // To init, group 1 means every other process in its namespace.
         match rustix::process::kill_process_group(Pid::INIT, Signal::KILL) {
@@ -104,13 +115,22 @@ impl Families {
     }
 
     fn kill_tagged(&self, tags: RangeInclusive<u64>, spared: Option<Pid>) -> io::Result<bool> {
+        self.signal_tagged(tags, spared, Signal::KILL)
+    }
+
+    fn signal_tagged(
+        &self,
+        tags: RangeInclusive<u64>,
+        spared: Option<Pid>,
+        signal: Signal,
+    ) -> io::Result<bool> {
         let mut found = false;
         for pid in self.processes.ids()?.into_iter().filter_map(Pid::from_raw) {
             if Some(pid) != spared
                 && tag_of(pid).is_ok_and(|tag| tags.contains(&tag))
                 && !self.is_zombie(pid)
             {
-                found |= rustix::process::kill_process(pid, Signal::KILL).is_ok();
+                found |= rustix::process::kill_process(pid, signal).is_ok();
             }
         }
         Ok(found)

@@ -11,14 +11,14 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Pid, Rlimit, Signal};
+use shutfast_protocol::{ProcessId, Program};
 
-use crate::protocol::{JobId, Program};
 use crate::setting::Setting;
 use crate::start::start;
 use crate::warm::Spare;
 
 /// How long a cell has to give way to an interrupt before its interpreter is killed.
-const INTERRUPT_PATIENCE: Duration = Duration::from_secs(1);
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Libraries swallow some interrupts, and one that comes before the cell has begun is ignored.
 const INTERRUPT_AGAIN: Duration = Duration::from_millis(250);
 const ANSWER_BYTES: usize = 17;
@@ -26,7 +26,7 @@ const ANSWER_BYTES: usize = 17;
 pub(crate) struct Interpreter {
     pub pid: Pid,
     pub warm: bool,
-    pub cell: Option<JobId>,
+    pub cell: Option<ProcessId>,
     socket: UnixStream,
     unsent: VecDeque<u8>,
     answer: Vec<u8>,
@@ -36,7 +36,7 @@ pub(crate) struct Interpreter {
 }
 
 pub(crate) struct Answer {
-    pub cell: JobId,
+    pub cell: ProcessId,
     pub exit_code: u8,
     pub cpu: Duration,
     pub peak_memory_bytes: u64,
@@ -79,7 +79,7 @@ impl Interpreter {
     /// From here on, what the interpreter starts belongs to this cell.
     pub fn give(
         &mut self,
-        cell: JobId,
+        cell: ProcessId,
         message: &[u8],
         setting: Setting,
         results: BorrowedFd,
@@ -144,7 +144,7 @@ impl Interpreter {
     pub fn interrupt(&mut self) -> io::Result<()> {
         let now = Instant::now();
         let (signal, first) = match self.interrupted {
-            Some((first, _)) if now - first >= INTERRUPT_PATIENCE => (Signal::KILL, first),
+            Some((first, _)) if now - first >= INTERRUPT_TIMEOUT => (Signal::KILL, first),
             Some((_, last)) if now - last < INTERRUPT_AGAIN => return Ok(()),
             Some((first, _)) => (Signal::INT, first),
             None => (Signal::INT, now),

@@ -13,13 +13,13 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::termios::LocalModes;
 use shutfast_jail::process::Reaped;
+use shutfast_protocol::{
+    CHUNK, Ending, ExitStatus, GuestMessage, HostMessage, MAX_IN_A_PIPE, Program, Start, Stream,
+    Streams, Task, WINDOW,
+};
 
 use crate::interpreter::Answer;
 use crate::pace::Pace;
-use crate::protocol::{
-    CHUNK, Ending, Event, MOST_IN_A_PIPE, Order, Program, Start, Status, Stream, Streams, Task,
-    WINDOW,
-};
 use crate::streams::{self, Ours};
 
 const END_OF_INPUT: u8 = 4;
@@ -43,7 +43,7 @@ pub(crate) struct Job {
     /// Output that the host has yet to take.
     untaken: usize,
     pace: Pace,
-    status: Option<Status>,
+    status: Option<ExitStatus>,
     cpu: Duration,
     peak_memory_bytes: u64,
 }
@@ -78,19 +78,25 @@ impl Job {
         }
     }
 
-    pub fn obey(&mut self, order: Order, tell: &mut impl FnMut(Event)) -> io::Result<()> {
+    pub fn obey(
+        &mut self,
+        order: HostMessage,
+        tell: &mut impl FnMut(GuestMessage),
+    ) -> io::Result<()> {
         match (order, &self.input) {
-            (Order::Input(bytes), Some(_)) => self.unwritten.extend(bytes),
-            (Order::CloseInput, Some(_)) if self.terminal => self.unwritten.push_back(END_OF_INPUT),
-            (Order::CloseInput, _) => self.input_closed = true,
-            (Order::Took(bytes), _) => self.untaken = self.untaken.saturating_sub(bytes),
-            (Order::Resize(size), Some(terminal)) if self.terminal => {
+            (HostMessage::Input(bytes), Some(_)) => self.unwritten.extend(bytes),
+            (HostMessage::CloseInput, Some(_)) if self.terminal => {
+                self.unwritten.push_back(END_OF_INPUT)
+            }
+            (HostMessage::CloseInput, _) => self.input_closed = true,
+            (HostMessage::Ack(bytes), _) => self.untaken = self.untaken.saturating_sub(bytes),
+            (HostMessage::Resize(size), Some(terminal)) if self.terminal => {
                 streams::resize(terminal, size)?
             }
-            (Order::Interrupt, Some(terminal)) if !self.manages(terminal) => {
-                tell(Event::Interrupted)
+            (HostMessage::Interrupt, Some(terminal)) if !self.manages(terminal) => {
+                tell(GuestMessage::Interrupted)
             }
-            (Order::Kill, _) => self.dying = true,
+            (HostMessage::Kill, _) => self.dying = true,
             _ => {}
         }
         Ok(())
@@ -107,17 +113,20 @@ impl Job {
         self.cpu += child.cpu;
         self.peak_memory_bytes = self.peak_memory_bytes.max(child.peak_memory_bytes);
         if child.pid == self.pid && self.status.is_none() {
-            let exited = child.status.code().map(|code| Status::Exited(code as u8));
+            let exited = child
+                .status
+                .code()
+                .map(|code| ExitStatus::Exited(code as u8));
             self.status = exited.or(child
                 .status
                 .signal()
-                .map(|signal| Status::Signaled(signal as u8)));
+                .map(|signal| ExitStatus::Signaled(signal as u8)));
             self.dying |= self.sole;
         }
     }
 
     pub fn answered(&mut self, answer: &Answer) {
-        self.status = Some(Status::Exited(answer.exit_code));
+        self.status = Some(ExitStatus::Exited(answer.exit_code));
         (self.cpu, self.peak_memory_bytes) = (answer.cpu, answer.peak_memory_bytes);
     }
 
@@ -145,13 +154,13 @@ impl Job {
     }
 
     /// Moves what bytes it can without waiting, and reports the end if it has come.
-    pub fn advance(&mut self, tell: &mut impl FnMut(Event)) {
+    pub fn advance(&mut self, tell: &mut impl FnMut(GuestMessage)) {
         self.write_input(tell);
         let ended = self.status.filter(|_| !self.dying && !self.reported);
         self.outputs.retain(|(stream, pipe)| {
             // What is left at the end goes out at once, so a slow reader cannot make a run time out.
             let mut room = match (ended, self.reported) {
-                (Some(_), _) => MOST_IN_A_PIPE,
+                (Some(_), _) => MAX_IN_A_PIPE,
                 (None, true) => CHUNK,
                 (None, false) => CHUNK.min(WINDOW.saturating_sub(self.untaken)),
             };
@@ -166,7 +175,7 @@ impl Job {
                 if !self.reported {
                     self.pace.note_read(bytes.len());
                     self.untaken += bytes.len();
-                    tell(Event::Output(*stream, bytes));
+                    tell(GuestMessage::Output(*stream, bytes));
                 }
             }
             true
@@ -175,7 +184,7 @@ impl Job {
             (self.reported, self.input) = (true, None);
             let (cpu_ms, peak_memory_bytes) = (self.cpu.as_millis() as u64, self.peak_memory_bytes);
             let (disk_full, state_lost) = (disk_is_full(), self.state_lost);
-            tell(Event::Ended(Ending {
+            tell(GuestMessage::Ended(Ending {
                 status,
                 cpu_ms,
                 peak_memory_bytes,
@@ -188,12 +197,12 @@ impl Job {
         }
     }
 
-    fn write_input(&mut self, tell: &mut impl FnMut(Event)) {
+    fn write_input(&mut self, tell: &mut impl FnMut(GuestMessage)) {
         if let Some(pipe) = self.input.as_ref().filter(|_| !self.unwritten.is_empty()) {
             match rustix::io::write(pipe, self.unwritten.as_slices().0) {
                 Ok(count) => {
                     self.unwritten.drain(..count);
-                    tell(Event::Took(count));
+                    tell(GuestMessage::Ack(count));
                 }
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 // The program has closed its input. With no more taken, the host sends no more.

@@ -8,7 +8,6 @@ mod files;
 mod interpreter;
 mod job;
 mod pace;
-pub mod protocol;
 mod serve;
 mod setting;
 mod start;
@@ -21,8 +20,8 @@ pub use tunnels::Tunnels;
 
 /// Serves as a container's first process.
 pub fn serve_in_container(in_pod: bool) -> std::io::Result<i32> {
-    let entered = shutfast_jail::container::enter(&protocol::greeting(), in_pod)?;
-    Ok(entered.map_or(1, |([input, output], surroundings)| {
-        serve::serve_on(input, Some(output), surroundings)
+    let entered = shutfast_jail::container::enter(&shutfast_protocol::greeting(), in_pod)?;
+    Ok(entered.map_or(1, |([input, output], context)| {
+        serve::serve_on(input, Some(output), context)
     }))
 }

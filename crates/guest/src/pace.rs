@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::protocol::CHUNK;
+use shutfast_protocol::CHUNK;
 
 pub(crate) const REST: Duration = Duration::from_millis(1);
 /// How long not to rest after a writer came near to filling its pipe during one.

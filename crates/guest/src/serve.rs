@@ -11,23 +11,22 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal};
 use shutfast_jail::container::MemoryKills;
-use shutfast_jail::process::{self, Surroundings};
+use shutfast_jail::process::{self, GuestContext};
 use shutfast_jail::signals::Signals;
-use shutfast_jail::wire::{self, Decoder};
 use shutfast_jail::{MemfdRequests, Terminals};
+use shutfast_protocol::wire::Decoder;
+use shutfast_protocol::{
+    EVERY_PROCESS, Ending, Exceeded, ExitStatus, FileOp, GuestMessage, HostMessage,
+    MAX_ORDER_BYTES, ProcessId, Program, Start, Stream, Streams, Task, TunnelFrame, TunnelId, wire,
+};
 
 use crate::family::Families;
 use crate::interpreter::Interpreter;
 use crate::job::{Job, disk_is_full};
 use crate::pace::REST;
-use crate::protocol::{
-    Call, EVERY_JOB, Ending, Event, Exceeded, JobId, MOST_ORDER_BYTES, Order, Passage, Program,
-    Start, Status, Stream, Streams, Task, TunnelId,
-};
 use crate::setting::Setting;
-use crate::start;
 use crate::warm::Spare;
-use crate::{Tunnels, files, streams};
+use crate::{Tunnels, files, start, streams};
 
 /// How often to look for survivors of a job that is being killed, or for gathered output.
 const SOON: Timespec = Timespec {
@@ -47,7 +46,7 @@ struct Guest {
     memory_kills: Option<MemoryKills>,
     orders: Decoder,
     unsent: Vec<u8>,
-    jobs: BTreeMap<JobId, Job>,
+    jobs: BTreeMap<ProcessId, Job>,
     families: Families,
     terminals: Terminals,
     interpreter: Option<Interpreter>,
@@ -55,7 +54,7 @@ struct Guest {
     interpreter_lost: bool,
     memfd_requests: Vec<MemfdRequests>,
     spare: Spare,
-    proxy_door: Option<TcpListener>,
+    proxy_listener: Option<TcpListener>,
     tunnels: Tunnels,
     last_tunnel: TunnelId,
     through_shell: bool,
@@ -64,30 +63,26 @@ struct Guest {
 }
 
 /// Obeys the host until it closes the channel, and then ends every workload.
-pub fn serve(channel: UnixStream, surroundings: Surroundings) -> i32 {
-    serve_on(channel.into(), None, surroundings)
+pub fn serve(channel: UnixStream, context: GuestContext) -> i32 {
+    serve_on(channel.into(), None, context)
 }
 
-pub(crate) fn serve_on(
-    channel: OwnedFd,
-    way_back: Option<OwnedFd>,
-    surroundings: Surroundings,
-) -> i32 {
+pub(crate) fn serve_on(channel: OwnedFd, way_back: Option<OwnedFd>, context: GuestContext) -> i32 {
     let mut guest = Guest {
         channel,
         way_back,
-        memory_kills: surroundings.memory_kills,
-        orders: Decoder::new(MOST_ORDER_BYTES),
+        memory_kills: context.memory_kills,
+        orders: Decoder::new(MAX_ORDER_BYTES),
         unsent: Vec::new(),
         jobs: BTreeMap::new(),
-        families: Families::new(surroundings.processes),
-        terminals: surroundings.terminals,
-        memfd_requests: surroundings.memfd_requests,
-        spare: Spare::new(surroundings.warm_child),
-        proxy_door: surroundings.proxy_door,
+        families: Families::new(context.processes),
+        terminals: context.terminals,
+        memfd_requests: context.memfd_requests,
+        spare: Spare::new(context.warm_child),
+        proxy_listener: context.proxy_listener,
         tunnels: Tunnels::default(),
         last_tunnel: 0,
-        through_shell: surroundings.own_binary_exposed,
+        through_shell: context.own_binary_exposed,
         spent: false,
         interpreter: None,
         interpreter_lost: false,
@@ -103,17 +98,17 @@ impl Guest {
             .iter()
             .chain([&self.channel])
             .try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
-        self.proxy_door
+        self.proxy_listener
             .iter()
             .try_for_each(|door| door.set_nonblocking(true))?;
         loop {
             let mut ready = self.wait(&children)?.into_iter();
-            let [ordered, bereaved] =
+            let [ordered, got_sigchld] =
                 [(); 2].map(|()| ready.next().is_some_and(|events| !events.is_empty()));
             if ordered && !self.take_orders()? {
                 return Ok(());
             }
-            if bereaved {
+            if got_sigchld {
                 children.wait()?;
                 self.reap()?;
             }
@@ -137,7 +132,7 @@ impl Guest {
                 == Some(true)
             {
                 wire::encode(
-                    &(EVERY_JOB, Event::Exceeded(Exceeded::Memory)),
+                    &(EVERY_PROCESS, GuestMessage::Exceeded(Exceeded::Memory)),
                     &mut self.unsent,
                 );
             }
@@ -166,19 +161,22 @@ impl Guest {
             .extend((!self.unsent.is_empty()).then(|| PollFd::new(self.outlet(), PollFlags::OUT)));
         let interests = self.jobs.values().flat_map(|job| job.interests(now));
         let interests = interests.chain(self.interpreter.as_ref().and_then(Interpreter::interest));
-        let door = self.proxy_door.iter().filter(|_| self.tunnels.has_room());
+        let door = self
+            .proxy_listener
+            .iter()
+            .filter(|_| self.tunnels.has_room());
         let interests = interests
             .chain(self.tunnels.interests())
             .chain(door.map(|door| (door.as_fd(), PollFlags::IN)));
         watched.extend(interests.map(|(pipe, flags)| PollFd::from_borrowed_fd(pipe, flags)));
-        let patience = self
+        let timeout = self
             .jobs
             .values()
             .any(|job| job.is_impatient(now))
             .then_some(&SOON);
-        let patience = patience
+        let timeout = timeout
             .or((self.memory_kills.is_some() && !self.jobs.is_empty()).then_some(&MEMORY_PAUSE));
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience))?;
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout))?;
         Ok(watched[..own].iter().map(PollFd::revents).collect())
     }
 
@@ -191,11 +189,12 @@ impl Guest {
         if !self.orders.fill(self.channel.as_fd())? {
             return Ok(false);
         }
-        while let Some((id, order)) = self.orders.next_frame::<(JobId, Order)>()? {
+        while let Some((id, order)) = self.orders.next_frame::<(ProcessId, HostMessage)>()? {
             match (order, self.jobs.get_mut(&id)) {
-                (Order::Start(job), _) => self.start(id, &job),
-                (Order::Ping, _) => wire::encode(&(id, Event::Pong), &mut self.unsent),
-                (Order::Tunnel(passage), _) => self.tunnels.receive(id, passage)?,
+                (HostMessage::Start(job), _) => self.start(id, &job),
+                (HostMessage::Ping, _) => wire::encode(&(id, GuestMessage::Pong), &mut self.unsent),
+                (HostMessage::Tunnel(passage), _) => self.tunnels.receive(id, passage)?,
+                (HostMessage::Signal(number), Some(_)) => self.families.signal(id, number)?,
                 (order, Some(job)) => job.obey(order, &mut |event| {
                     wire::encode(&(id, event), &mut self.unsent)
                 })?,
@@ -205,11 +204,11 @@ impl Guest {
         Ok(true)
     }
 
-    fn start(&mut self, id: JobId, start: &Start) {
+    fn start(&mut self, id: ProcessId, start: &Start) {
         let status = match self.spawn(id, start) {
             Ok(Some(job)) => return drop(self.jobs.insert(id, job)),
-            Ok(None) => Status::NotFound,
-            Err(error) => Status::NotStarted {
+            Ok(None) => ExitStatus::NotFound,
+            Err(error) => ExitStatus::NotStarted {
                 errno: error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()),
             },
         };
@@ -221,10 +220,10 @@ impl Guest {
             state_lost: false,
             warm: false,
         };
-        wire::encode(&(id, Event::Ended(ending)), &mut self.unsent);
+        wire::encode(&(id, GuestMessage::Ended(ending)), &mut self.unsent);
     }
 
-    fn spawn(&mut self, id: JobId, start: &Start) -> io::Result<Option<Job>> {
+    fn spawn(&mut self, id: ProcessId, start: &Start) -> io::Result<Option<Job>> {
         let (mut ours, theirs) = streams::make(start.streams, &self.terminals)?;
         let (stdio, tag) = (theirs.borrow(), self.families.tag(id)?);
         let terminal = matches!(start.streams, Streams::Terminal { .. });
@@ -254,8 +253,8 @@ impl Guest {
                 })?
             }
             Task::Request(_) => return Err(Errno::INVAL.into()),
-            Task::Call { folder, call } => {
-                let about_processes = matches!(call, Call::Processes | Call::Kill { .. });
+            Task::FileOp { folder, call } => {
+                let about_processes = matches!(call, FileOp::Processes | FileOp::Kill { .. });
                 let mut members = if about_processes {
                     self.families.members()?
                 } else {
@@ -336,17 +335,18 @@ impl Guest {
     }
 
     fn advance_tunnels(&mut self) -> io::Result<()> {
-        let Some(door) = &self.proxy_door else {
+        let Some(door) = &self.proxy_listener else {
             return Ok(());
         };
-        let mut tell = |id, passage| wire::encode(&(id, Event::Tunnel(passage)), &mut self.unsent);
+        let mut tell =
+            |id, passage| wire::encode(&(id, GuestMessage::Tunnel(passage)), &mut self.unsent);
         while self.tunnels.has_room()
             && let Ok((socket, _)) = door.accept()
         {
             self.last_tunnel = self.last_tunnel.wrapping_add(1);
             socket.set_nodelay(true)?;
             self.tunnels.add(self.last_tunnel, socket.into())?;
-            tell(self.last_tunnel, Passage::Open);
+            tell(self.last_tunnel, TunnelFrame::Open);
         }
         self.tunnels.advance(tell);
         Ok(())

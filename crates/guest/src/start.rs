@@ -10,8 +10,8 @@ use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::process::Pid;
 use shutfast_jail::process;
+use shutfast_protocol::{Program, Script};
 
-use crate::protocol::{Program, Script};
 use crate::setting::Setting;
 use crate::warm::Spare;
 

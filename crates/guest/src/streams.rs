@@ -7,8 +7,7 @@ use rustix::fs::OFlags;
 use rustix::pipe::PipeFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
 use shutfast_jail::Terminals;
-
-use crate::protocol::{Stream, Streams, TerminalSize};
+use shutfast_protocol::{Stream, Streams, TerminalSize};
 
 /// The guest's ends, which do not block.
 pub(crate) struct Ours {

@@ -7,13 +7,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
-
-use crate::protocol::{CHUNK, Passage, TunnelId};
+use shutfast_protocol::{CHUNK, TunnelFrame, TunnelId};
 
 /// Each way, for each connection.
 const WINDOW: usize = 4 * CHUNK;
 /// A little over what the proxy serves, so that it can tell the excess why they are refused.
-const MOST_OPEN: usize = 288;
+const MAX_OPEN: usize = 288;
 
 #[derive(Default)]
 pub struct Tunnels {
@@ -33,7 +32,7 @@ struct Tunnel {
 
 impl Tunnels {
     pub fn has_room(&self) -> bool {
-        self.open.len() < MOST_OPEN
+        self.open.len() < MAX_OPEN
     }
 
     pub fn add(&mut self, id: TunnelId, socket: OwnedFd) -> io::Result<()> {
@@ -50,21 +49,21 @@ impl Tunnels {
     }
 
     /// The error is that the other end has broken the protocol.
-    pub fn receive(&mut self, id: TunnelId, passage: Passage) -> io::Result<()> {
+    pub fn receive(&mut self, id: TunnelId, passage: TunnelFrame) -> io::Result<()> {
         // It may have been closed here while this was on its way.
         let Some(tunnel) = self.open.get_mut(&id) else {
             return Ok(());
         };
         match passage {
-            Passage::Data(bytes) if tunnel.unwritten.len() + bytes.len() <= WINDOW => {
+            TunnelFrame::Data(bytes) if tunnel.unwritten.len() + bytes.len() <= WINDOW => {
                 tunnel.unwritten.extend(bytes)
             }
-            Passage::Data(_) | Passage::Open => {
+            TunnelFrame::Data(_) | TunnelFrame::Open => {
                 return Err(io::Error::other("a tunnel's protocol was broken"));
             }
-            Passage::Took(bytes) => tunnel.untaken = tunnel.untaken.saturating_sub(bytes),
-            Passage::End => drop(tunnel.their_end.get_or_insert(false)),
-            Passage::Reset => drop(self.open.remove(&id)),
+            TunnelFrame::Ack(bytes) => tunnel.untaken = tunnel.untaken.saturating_sub(bytes),
+            TunnelFrame::End => drop(tunnel.their_end.get_or_insert(false)),
+            TunnelFrame::Reset => drop(self.open.remove(&id)),
         }
         Ok(())
     }
@@ -80,7 +79,7 @@ impl Tunnels {
     }
 
     /// Moves what bytes it can without waiting.
-    pub fn advance(&mut self, mut tell: impl FnMut(TunnelId, Passage)) {
+    pub fn advance(&mut self, mut tell: impl FnMut(TunnelId, TunnelFrame)) {
         self.open.retain(|id, tunnel| {
             let mut tell = |passage| tell(*id, passage);
             // Reading first, since a peer that has answered and hung up makes a write fail.
@@ -88,7 +87,7 @@ impl Tunnels {
             match tunnel.write(&mut tell) {
                 Ok(()) => !(tunnel.is_drained && tunnel.their_end == Some(true)),
                 Err(_) => {
-                    tell(Passage::Reset);
+                    tell(TunnelFrame::Reset);
                     false
                 }
             }
@@ -97,7 +96,7 @@ impl Tunnels {
 }
 
 impl Tunnel {
-    fn read(&mut self, tell: &mut impl FnMut(Passage)) {
+    fn read(&mut self, tell: &mut impl FnMut(TunnelFrame)) {
         while !self.is_drained && self.untaken < WINDOW {
             let mut bytes = Vec::with_capacity(CHUNK.min(WINDOW - self.untaken));
             match rustix::io::read(&self.socket, rustix::buffer::spare_capacity(&mut bytes)) {
@@ -105,17 +104,17 @@ impl Tunnel {
                 // Ending in order, so that what was read before a reset is still delivered.
                 Ok(0) | Err(_) => {
                     self.is_drained = true;
-                    tell(Passage::End);
+                    tell(TunnelFrame::End);
                 }
                 Ok(count) => {
                     self.untaken += count;
-                    tell(Passage::Data(bytes));
+                    tell(TunnelFrame::Data(bytes));
                 }
             }
         }
     }
 
-    fn write(&mut self, tell: &mut impl FnMut(Passage)) -> Result<(), Errno> {
+    fn write(&mut self, tell: &mut impl FnMut(TunnelFrame)) -> Result<(), Errno> {
         if !self.unwritten.is_empty() {
             match rustix::net::send(
                 &self.socket,
@@ -125,7 +124,7 @@ impl Tunnel {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 sent => {
                     self.unwritten.drain(..sent?);
-                    tell(Passage::Took(sent?));
+                    tell(TunnelFrame::Ack(sent?));
                 }
             }
         }

@@ -8,13 +8,13 @@ use std::path::Path;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Pid, Signal};
 use shutfast_jail::warm::{Company, WarmChild, take_on_rules};
+use shutfast_protocol::Program;
 
-use crate::protocol::Program;
 use crate::setting::Setting;
 
 /// It goes in one write. A larger job starts cold.
-const MOST_JOB_BYTES: usize = 100 << 10;
-const MOST_NOTICES: usize = 64;
+const MAX_JOB_BYTES: usize = 100 << 10;
+const MAX_NOTICES: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Spare {
@@ -38,7 +38,7 @@ impl Spare {
     fn listen(&mut self) {
         let Some(child) = &mut self.child else { return };
         let mut id = [0; 4];
-        for _ in 0..MOST_NOTICES {
+        for _ in 0..MAX_NOTICES {
             if rustix::net::recv(&child.line, &mut id, RecvFlags::DONTWAIT) != Ok((4, 4)) {
                 return;
             }
@@ -46,7 +46,7 @@ impl Spare {
             match Pid::from_raw(id.saturating_abs()).filter(|pid| !pid.is_init()) {
                 Some(pid) if id > 0 => (child.pid, self.is_awaited) = (pid, false),
                 gone_cold => {
-                    self.gone_cold.truncate(MOST_NOTICES);
+                    self.gone_cold.truncate(MAX_NOTICES);
                     self.gone_cold.splice(..0, gone_cold);
                 }
             }
@@ -124,7 +124,7 @@ impl Spare {
             .chain(env.iter().map(String::as_bytes))
             .collect::<Vec<_>>()
             .join(&0);
-        if message.len() > MOST_JOB_BYTES {
+        if message.len() > MAX_JOB_BYTES {
             return false;
         }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];

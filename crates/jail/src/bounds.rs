@@ -5,7 +5,8 @@ use std::io;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
 
 use crate::cgroup::{Cgroups, Controller};
 use crate::step::{Step, confirm};
@@ -27,13 +28,13 @@ pub(crate) struct Bounds {
     pub supervised_memory: Option<u64>,
 }
 
-pub(crate) fn pinned_cpus(policy: &Policy, cgroups: &Cgroups) -> Result<Option<u32>, Refusal> {
+pub(crate) fn pinned_cpus(policy: &Policy, cgroups: &Cgroups) -> Result<Option<u32>, Error> {
     let cpus = policy
         .limits
         .cpus
         .filter(|_| cgroups.lacks(policy, Guarantee::Cpu, Controller::Cpu));
     match cpus.map(|cpus| cpus.0 / 1000) {
-        Some(0) => Err(Refusal::unavailable(
+        Some(0) => Err(Error::unavailable(
             "a cpu limit below 1 needs a cgroup, and none can be made here",
             "give --cpus 1 or more, or start shutfast with `systemd-run --user --scope -p Delegate=yes`",
         )),
@@ -100,7 +101,7 @@ impl Bounds {
         Ok(())
     }
 
-    pub fn confirm(&self) -> Result<(), Refusal> {
+    pub fn confirm(&self) -> Result<(), Error> {
         if let Some(most) = self.most_tasks {
             confirm(
                 (1..=most).contains(&hard_limit(Resource::Nproc)),

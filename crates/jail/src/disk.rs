@@ -15,7 +15,7 @@ use crate::open_files::{self, file_id, hidden_is_empty};
 use crate::tree;
 
 /// How far past its limit a workspace may be, at the least, before code can no longer run in it.
-const LEAST_EXCESS: u64 = 512 << 20;
+const MIN_EXCESS: u64 = 512 << 20;
 /// What a workload that is over the limit may still write, so that it can run at all to make room.
 const SLACK: u64 = 1 << 20;
 /// What workloads must leave of the workspace's disk, so that the server's log can still be written.
@@ -25,7 +25,7 @@ const BYTES_PER_MS: u64 = 2 << 20;
 
 /// Use at or above this is not measured further.
 pub fn disk_ceiling(limit: u64) -> u64 {
-    limit.saturating_add(limit.max(LEAST_EXCESS))
+    limit.saturating_add(limit.max(MIN_EXCESS))
 }
 
 pub struct DiskMeter {

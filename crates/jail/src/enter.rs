@@ -9,31 +9,32 @@ use rustix::fs::{Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::process::DumpableBehavior;
 use rustix::thread::LinkNameSpaceType;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_protocol::wire;
 
 use crate::landlock::Leeway;
 use crate::meter::{IpcTables, SocketTable};
 use crate::plan::{Grant, HOME, INSIDE_ID, Parts, Plan, WORKSPACE};
-use crate::process::{Guest, Surroundings};
+use crate::process::{Guest, GuestContext};
 use crate::rootfs::{HOSTNAME, Root};
 use crate::step::{Step, confirm};
 use crate::warm::{self, Company};
-use crate::{Census, identity, landlock, mounts, proof, seccomp, sys, wire};
+use crate::{ProcessTable, identity, landlock, mounts, proof, seccomp, sys};
 
 /// Called in new user, mount, PID, IPC and UTS namespaces.
 pub(crate) fn run(channel: UnixStream, guest: Guest) -> ! {
     match confine(&channel) {
-        Ok(surroundings) => sys::exit(guest(channel, surroundings)),
+        Ok(context) => sys::exit(guest(channel, context)),
         Err(refusal) => give_up(&channel, refusal),
     }
 }
 
-pub(crate) fn give_up(channel: &UnixStream, refusal: Refusal) -> ! {
-    let told = wire::send(channel, &Err::<(), _>(refusal), &[]);
+pub(crate) fn give_up(channel: &UnixStream, refusal: Error) -> ! {
+    let told = wire::send(channel, &Err::<(), _>((refusal.cause, refusal)), &[]);
     sys::exit(if told.is_ok() { 1 } else { 2 })
 }
 
-fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
+fn confine(channel: &UnixStream) -> Result<GuestContext, Error> {
     crate::process::leave_caller(channel).step("let go of the caller's files and terminal")?;
     let (plan, _): (Plan, _) = wire::receive(channel).step("receive the plan")?;
     // Capabilities in the new namespace survive this, because it has no root to change from.
@@ -45,10 +46,10 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     let root = Root::enter(plan.disk_bytes, plan.private_network, None)?;
     let filter = seccomp::Filter::compile(plan.filter);
 
-    let (Parts { cgroup_doors }, parts) =
+    let (Parts { cgroup_join_fds }, parts) =
         wire::receive(channel).step("receive the sandbox's parts")?;
     let mut parts = parts.into_iter();
-    for door in parts.by_ref().take(cgroup_doors) {
+    for door in parts.by_ref().take(cgroup_join_fds) {
         rustix::io::write(door, b"0").step("join the cgroup")?;
     }
     sys::unshare(libc::CLONE_NEWCGROUP).step("make a cgroup namespace")?;
@@ -66,15 +67,15 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
     )?;
     let mounted = root.finish(&plan.grants, &plan.links, grant_mounts)?;
     let table = mounts::open().step("open the table of mounts")?;
-    wire::send(channel, &Ok::<_, Refusal>(mounted), &[table.as_fd()])
+    wire::send(channel, &Ok::<_, Error>(mounted), &[table.as_fd()])
         .step("report to the launcher")?;
     let metered = open_for_meter(&plan).step("open the sandbox's meter")?;
     plan.bounds.set().step("set resource limits")?;
     shed_privileges().step("drop privileges")?;
     let landlock_abi = sys::landlock_abi().step("ask for Landlock's version")?;
-    let entrances = plan
+    let namespace_fds = plan
         .warm
-        .map(|_| warm::entrances(plan.private_network))
+        .map(|_| warm::namespace_fds(plan.private_network))
         .transpose()
         .step("open the namespaces")?;
     let forks_rules = landlock_abi
@@ -90,21 +91,24 @@ fn confine(channel: &UnixStream) -> Result<Surroundings, Refusal> {
         .chain(&metered)
         .map(AsFd::as_fd)
         .collect();
-    wire::send(channel, &Ok::<_, Refusal>(confirmed), &files).step("report to the launcher")?;
+    wire::send(channel, &Ok::<_, Error>(confirmed), &files).step("report to the launcher")?;
     let own_binary_exposed = landlock_abi.is_none();
-    let adopted = plan.warm.zip(entrances).map(|(company, entrances)| {
-        warm::await_child(channel, company, entrances, forks_rules.flatten())
-    });
+    let adopted = plan
+        .warm
+        .zip(namespace_fds)
+        .map(|(company, namespace_fds)| {
+            warm::await_child(channel, company, namespace_fds, forks_rules.flatten())
+        });
     let (warm_child, its_requests) = adopted
         .transpose()
         .step("receive the forked Python")?
         .unzip();
     memfd_requests.extend(its_requests.flatten());
-    Ok(Surroundings {
+    Ok(GuestContext {
         memfd_requests,
         warm_child,
         own_binary_exposed,
-        ..Surroundings::new(Census::of(processes))
+        ..GuestContext::new(ProcessTable::of(processes))
     })
 }
 
@@ -147,7 +151,7 @@ fn apply_landlock(abi: u32, plan: &Plan, processes: &OwnedFd) -> io::Result<Opti
     Ok(rules.transpose()?.and_then(Into::into))
 }
 
-pub(crate) fn open_grant(grant: &Grant) -> Result<OwnedFd, Refusal> {
+pub(crate) fn open_grant(grant: &Grant) -> Result<OwnedFd, Error> {
     let mount = grant.open().step(format_args!("open {}", grant.name()))?;
     sys::restrict_mount(mount.as_fd(), c"", grant.attributes(), true, None)
         .step(format_args!("restrict the mount of {}", grant.name()))?;

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::process::{Gid, Pid, Uid, WaitOptions};
 use rustix::thread::{CapabilitySet, CapabilitySets};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 
 use crate::plan::{Grant, INSIDE_ID};
 use crate::step::Step;
@@ -85,7 +85,7 @@ impl Identity {
         &self,
         grants: &[Grant],
         caveats: &mut Vec<String>,
-    ) -> Result<Vec<OwnedFd>, Refusal> {
+    ) -> Result<Vec<OwnedFd>, Error> {
         let mut maps = HashMap::new();
         let open = |grant: &Grant| {
             let name = grant.name();
@@ -104,7 +104,7 @@ impl Identity {
                 // The file system has no idmapped mounts. Without one the workload has fewer rights.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPERM)) => {
                     if grant.writable && stat.st_mode & 0o002 == 0 {
-                        return Err(Refusal::unavailable(
+                        return Err(Error::unavailable(
                             format_args!(
                                 "could not make {name} writable by an idmapped mount: {error}"
                             ),

@@ -8,36 +8,37 @@ use std::time::Duration;
 
 use rustix::fs::{FileType, Mode, OFlags};
 use serde::de::DeserializeOwned;
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_api::{Cause, Error, Guarantee};
+use shutfast_policy::Policy;
+use shutfast_protocol::wire;
 
-use crate::birth::{Birth, Kind};
 use crate::bounds::{self, Bounds};
-use crate::census::Census;
 use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::disk::DiskMeter;
-use crate::grants::Visible;
+use crate::grants::ResolvedGrants;
 use crate::growth::GrantMeter;
 use crate::identity::Identity;
 use crate::jail::Jail;
 use crate::meter::{IpcTables, Meter, Network, SocketTable};
 use crate::plan::{Parts, Plan};
 use crate::process::Child;
+use crate::process_table::ProcessTable;
 use crate::proof::{self, Made, Watch};
+use crate::spawn_mode::{Kind, SpawnMode};
 use crate::step::{Step, failed};
 use crate::warm::{self, Company, Template};
-use crate::{network, seccomp, sys, wire};
+use crate::{network, seccomp, sys};
 
 /// Set-up takes milliseconds, but a grant may be on a slow network file system.
-const SETUP_PATIENCE: Duration = Duration::from_secs(30);
+const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A sandbox that is still confining itself. Its channel can be had only by proving it.
-pub struct Parked<'a> {
+pub struct Unverified<'a> {
     // Dropped in this order, as in `Jail`.
     init: Child,
     group: Group,
     channel: UnixStream,
     policy: &'a Policy,
-    visible: &'a Visible,
     cgroups: &'a Cgroups,
     plan: Plan,
     supplied: Supplied,
@@ -48,17 +49,17 @@ struct Supplied {
     identity: Identity,
     watch: Watch,
     caveats: Vec<String>,
-    proxy_door: Option<OwnedFd>,
+    proxy_listener: Option<OwnedFd>,
 }
 
 /// Starts a sandbox whose first process will become the guest.
 pub fn launch<'a>(
     policy: &'a Policy,
-    visible: &'a Visible,
+    visible: &ResolvedGrants,
     cgroups: &'a Cgroups,
-    birth: Birth,
+    spawn_mode: SpawnMode,
     warm: Option<(&'a Template, Company)>,
-) -> Result<Parked<'a>, Refusal> {
+) -> Result<Unverified<'a>, Error> {
     let mut plan = Plan {
         warm: warm.map(|(_, company)| company),
         ..plan(policy, visible, cgroups)?
@@ -67,17 +68,16 @@ pub fn launch<'a>(
     let mut group = Group::new();
     group.make(cgroups, Version::V2, policy, 1)?;
     let (init, channel) = match template {
-        Some(template) => start(&group, birth, Kind::Nested, Some(template.users())),
-        None => start(&group, birth, Kind::Namespaced, None),
+        Some(template) => start(&group, spawn_mode, Kind::Nested, Some(template.users())),
+        None => start(&group, spawn_mode, Kind::Namespaced, None),
     }?;
     let supplied = supply(&init, &channel, &mut plan, &mut group, cgroups, policy);
     let supplied = supplied.map_err(|own| explain(&channel, own))?;
-    Ok(Parked {
+    Ok(Unverified {
         init,
         group,
         channel,
         policy,
-        visible,
         cgroups,
         plan,
         supplied,
@@ -85,20 +85,19 @@ pub fn launch<'a>(
     })
 }
 
-impl Parked<'_> {
+impl Unverified<'_> {
     /// The socket that listens for the proxy inside, if the policy has an allow-list.
-    pub fn take_proxy_door(&mut self) -> Option<TcpListener> {
-        self.supplied.proxy_door.take().map(Into::into)
+    pub fn take_proxy_listener(&mut self) -> Option<TcpListener> {
+        self.supplied.proxy_listener.take().map(Into::into)
     }
 
-    pub fn prove(self) -> Result<(Jail, UnixStream), Refusal> {
+    pub fn prove(self, visible: &ResolvedGrants) -> Result<(Jail, UnixStream), Error> {
         // Bound in this order so that, on a refusal, the process goes before its cgroup.
         let Self {
             group,
             init,
             channel,
             policy,
-            visible,
             cgroups,
             plan,
             supplied,
@@ -110,10 +109,10 @@ impl Parked<'_> {
             caveats,
             ..
         } = supplied;
-        let (mounted, table): (Vec<_>, _) = hear(&channel)?;
+        let (mounted, table): (Vec<_>, _) = recv_reply(&channel)?;
         proof::confirm_mounts(&mounted, table.into_iter().next())?;
         cgroups.sweep();
-        let (confirmed, metered) = hear(&channel)?;
+        let (confirmed, metered) = recv_reply(&channel)?;
         let made = Made {
             policy,
             plan: &plan,
@@ -164,7 +163,7 @@ impl Parked<'_> {
     }
 }
 
-fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, Refusal> {
+fn plan(policy: &Policy, visible: &ResolvedGrants, cgroups: &Cgroups) -> Result<Plan, Error> {
     let limits = &policy.limits;
     let pinned_cpus = bounds::pinned_cpus(policy, cgroups)?;
     let measured_workspace = visible
@@ -214,22 +213,22 @@ fn plan(policy: &Policy, visible: &Visible, cgroups: &Cgroups) -> Result<Plan, R
 
 pub(crate) fn start(
     group: &Group,
-    birth: Birth,
+    spawn_mode: SpawnMode,
     kind: Kind,
     users: Option<BorrowedFd>,
-) -> Result<(Child, UnixStream), Refusal> {
-    let birthplace = group.birthplace().step("open the cgroup")?;
+) -> Result<(Child, UnixStream), Error> {
+    let cgroup_fd = group.cgroup_fd().step("open the cgroup")?;
     let refuse = |error| match kind {
         Kind::Namespaced | Kind::Nested => namespaces_denied("make the namespaces", error),
         _ => failed("start the warden", error),
     };
     match (
-        birth.start(kind, birthplace.as_ref().map(AsFd::as_fd), users),
-        birthplace,
+        spawn_mode.start(kind, cgroup_fd.as_ref().map(AsFd::as_fd), users),
+        cgroup_fd,
     ) {
         // Container engines hide clone3.
         (Err(error), Some(folder)) if error.raw_os_error() == Some(libc::ENOSYS) => {
-            let (init, channel) = birth.start(kind, None, users).map_err(refuse)?;
+            let (init, channel) = spawn_mode.start(kind, None, users).map_err(refuse)?;
             sys::write_at(
                 folder.as_fd(),
                 "cgroup.procs",
@@ -250,7 +249,7 @@ fn supply(
     group: &mut Group,
     cgroups: &Cgroups,
     policy: &Policy,
-) -> Result<Supplied, Refusal> {
+) -> Result<Supplied, Error> {
     let process = format!("/proc/{}", init.id().as_raw_pid());
     let process = rustix::fs::open(process, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let process = process.step("find the sandbox in /proc")?;
@@ -276,14 +275,14 @@ fn supply(
         .private_network
         .then(|| network::make(users.as_fd(), with_proxy))
         .transpose();
-    let (network, proxy_door) = network
+    let (network, proxy_listener) = network
         .map_err(|error| namespaces_denied("make a network namespace", error))?
         .unzip();
     let watch = Watch::open(process.as_fd())?;
     group.make(cgroups, Version::V1, policy, 1)?;
     let mut files = group.doors().step("open the cgroup")?;
     let parts = Parts {
-        cgroup_doors: files.len(),
+        cgroup_join_fds: files.len(),
     };
     files.extend(network);
     let mut caveats = group.caveats();
@@ -296,38 +295,43 @@ fn supply(
         identity,
         watch,
         caveats,
-        proxy_door: proxy_door.flatten(),
+        proxy_listener: proxy_listener.flatten(),
     })
 }
 
-pub(crate) fn namespaces_denied(action: &str, error: io::Error) -> Refusal {
+pub(crate) fn namespaces_denied(action: &str, error: io::Error) -> Error {
     let remedy = "allow unprivileged user namespaces: `shutfast doctor` says how on this host";
-    Refusal::unavailable(format_args!("could not {action}: {error}"), remedy)
+    let cause = match error.raw_os_error() {
+        Some(libc::ENOSPC) => Cause::NamespacesUsedUp,
+        _ => Cause::HostUnsuitable,
+    };
+    Error::unavailable(format_args!("could not {action}: {error}"), remedy).caused_by(cause)
 }
 
 /// The first process's next answer, or its reason for giving up.
-pub(crate) fn hear<T: DeserializeOwned>(
+pub(crate) fn recv_reply<T: DeserializeOwned>(
     channel: &UnixStream,
-) -> Result<(T, Vec<OwnedFd>), Refusal> {
+) -> Result<(T, Vec<OwnedFd>), Error> {
     let listen = || {
-        channel.set_read_timeout(Some(SETUP_PATIENCE))?;
-        let answer: (Result<T, Refusal>, _) = wire::receive(channel)?;
+        channel.set_read_timeout(Some(SETUP_TIMEOUT))?;
+        let answer: (Result<T, (Cause, Error)>, _) = wire::receive(channel)?;
         channel.set_read_timeout(None).map(|()| answer)
     };
     let (answer, files) = listen().step("hear from the sandbox's first process")?;
-    Ok((answer?, files))
+    let answer = answer.map_err(|(cause, error)| error.caused_by(cause))?;
+    Ok((answer, files))
 }
 
 /// If the first process has already given up, its reason is the cause of ours.
-pub(crate) fn explain(channel: &UnixStream, own: Refusal) -> Refusal {
+pub(crate) fn explain(channel: &UnixStream, own: Error) -> Error {
     let waiting = rustix::io::ioctl_fionread(channel).is_ok_and(|bytes| bytes > 0);
     waiting
-        .then(|| hear::<()>(channel).err())
+        .then(|| recv_reply::<()>(channel).err())
         .flatten()
         .unwrap_or(own)
 }
 
-fn meter(files: Vec<OwnedFd>, private_network: bool) -> Result<Meter, Refusal> {
+fn meter(files: Vec<OwnedFd>, private_network: bool) -> Result<Meter, Error> {
     let mut files = files.into_iter().peekable();
     let opened = files
         .next()
@@ -347,5 +351,5 @@ fn meter(files: Vec<OwnedFd>, private_network: bool) -> Result<Meter, Refusal> {
         }
     };
     let ipc = files.collect::<Vec<_>>().try_into().ok().map(IpcTables);
-    Ok(Meter::new(Census::of(processes), root, ipc, network))
+    Ok(Meter::new(ProcessTable::of(processes), root, ipc, network))
 }

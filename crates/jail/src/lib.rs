@@ -4,9 +4,7 @@
 //! Both sides read the result back from the kernel (`proof`), and only that yields a [`Jail`].
 //! [`ward`] does the same with no namespace.
 
-mod birth;
 mod bounds;
-mod census;
 mod cgroup;
 mod check;
 pub mod container;
@@ -25,10 +23,12 @@ mod network;
 mod open_files;
 mod plan;
 pub mod process;
+mod process_table;
 mod proof;
 mod rootfs;
 mod seccomp;
 pub mod signals;
+mod spawn_mode;
 mod step;
 mod sys;
 mod terminals;
@@ -37,23 +37,22 @@ mod tree;
 mod waiting;
 pub mod ward;
 pub mod warm;
-pub mod wire;
 mod write_counter;
 
-pub use birth::{Birth, MIDWIFE, midwife};
-pub use census::Census;
 pub use cgroup::{Cgroups, Version as CgroupVersion};
 pub use check::{Check, Occasion};
 pub use disk::{DiskMeter, disk_ceiling};
-pub use grants::Visible;
+pub use grants::ResolvedGrants;
 pub use growth::ContainerGrantMeter;
 pub use jail::Jail;
-pub use launch::{Parked, launch};
+pub use launch::{Unverified, launch};
 pub use name_service::use_built_in_name_service;
 pub use plan::{HOME, PRIVATE_BIN, PROXY, SCRIPTS, USER, WORKSPACE};
+pub use process_table::ProcessTable;
 pub use proof::{Holder, Proof};
 pub use rootfs::is_shown_to_all;
 pub use seccomp::MemfdRequests;
+pub use spawn_mode::{LAUNCHER_COMMAND, SpawnMode, launcher_main};
 pub use terminals::Terminals;
 pub use trail::Trail;
 pub use tree::remove_tree;

@@ -17,7 +17,7 @@ pub(crate) use self::buffers::Network;
 pub(crate) use self::ipc::IpcTables;
 use self::shared_mappings::SharedMappings;
 pub(crate) use self::sockets::SocketTable;
-use crate::census::Census;
+use crate::process_table::ProcessTable;
 use crate::sys::{self, gone_is_empty};
 use crate::write_counter::{self, Written};
 
@@ -37,7 +37,7 @@ pub(crate) type Activity = HashMap<i32, u64>;
 
 pub(crate) struct Meter {
     /// The sandbox's processes, none hidden.
-    pub processes: Census,
+    pub processes: ProcessTable,
     /// Its own file system, if it has one.
     pub root: Option<OwnedFd>,
     traced: Option<Traced>,
@@ -109,7 +109,7 @@ impl Count {
 
     /// Between vfork and exec, a child shows all of its parent's memory as its own. So this leaves out a child
     /// of its parent's size if it is new since the first count, or if the kernel shows that they are one.
-    fn again(&self, sizes: HashMap<i32, Size>, processes: &Census) -> Self {
+    fn again(&self, sizes: HashMap<i32, Size>, processes: &ProcessTable) -> Self {
         let is_alike = |size: &Size| {
             sizes
                 .get(&size.parent)
@@ -155,7 +155,7 @@ impl Count {
 }
 
 /// A thread that cannot be looked at is not among them.
-fn threads_in_vfork(processes: &Census, pid: i32) -> usize {
+fn threads_in_vfork(processes: &ProcessTable, pid: i32) -> usize {
     let is_in_vfork = |thread: &i32| {
         let place = sys::read_at(processes.folder(), format!("{pid}/task/{thread}/wchan"))
             .unwrap_or_default();
@@ -170,7 +170,7 @@ fn threads_in_vfork(processes: &Census, pid: i32) -> usize {
 }
 
 impl Meter {
-    fn of(processes: Census, guest: i32, network: Network) -> Self {
+    fn of(processes: ProcessTable, guest: i32, network: Network) -> Self {
         let kernel = KernelMemory::default();
         Self {
             processes,
@@ -184,7 +184,12 @@ impl Meter {
         }
     }
 
-    pub fn new(processes: Census, root: OwnedFd, ipc: Option<IpcTables>, network: Network) -> Self {
+    pub fn new(
+        processes: ProcessTable,
+        root: OwnedFd,
+        ipc: Option<IpcTables>,
+        network: Network,
+    ) -> Self {
         Self {
             root: Some(root),
             ipc,
@@ -192,7 +197,7 @@ impl Meter {
         }
     }
 
-    pub fn traced(processes: Census, traced: Traced, network: Network) -> Self {
+    pub fn traced(processes: ProcessTable, traced: Traced, network: Network) -> Self {
         let guest = traced.guest;
         Self {
             traced: Some(traced),
@@ -203,7 +208,7 @@ impl Meter {
     /// Only for looking at processes. The container's cgroup holds its memory.
     pub fn of_container(guest: i32) -> io::Result<Self> {
         Ok(Self::of(
-            Census::descendants_of(guest)?,
+            ProcessTable::descendants_of(guest)?,
             guest,
             Network::Private(None),
         ))

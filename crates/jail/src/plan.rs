@@ -64,7 +64,7 @@ pub(crate) struct Plan {
 /// and a mount for each grant if the launcher opened them.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Parts {
-    pub cgroup_doors: usize,
+    pub cgroup_join_fds: usize,
 }
 
 /// A mount that was made, for the proof to find again. The first process's first answer lists

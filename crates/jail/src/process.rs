@@ -13,15 +13,15 @@ use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
 
-use crate::{Census, MemfdRequests, Terminals, is_ready, signals, sys, write_counter};
+use crate::{MemfdRequests, ProcessTable, Terminals, is_ready, signals, sys, write_counter};
 
 /// The guest's main function. It returns an exit status.
-pub type Guest = fn(UnixStream, Surroundings) -> i32;
+pub type Guest = fn(UnixStream, GuestContext) -> i32;
 
 /// What a guest needs to know of the place it runs in.
-pub struct Surroundings {
+pub struct GuestContext {
     /// No workload can hide from it.
-    pub processes: Census,
+    pub processes: ProcessTable,
     pub terminals: Terminals,
     /// One for each filter in the sandbox that asks.
     pub memfd_requests: Vec<MemfdRequests>,
@@ -31,11 +31,11 @@ pub struct Surroundings {
     /// Where the host cannot read them itself.
     pub memory_kills: Option<crate::container::MemoryKills>,
     /// Where the host cannot listen for the proxy itself.
-    pub proxy_door: Option<std::net::TcpListener>,
+    pub proxy_listener: Option<std::net::TcpListener>,
 }
 
-impl Surroundings {
-    pub(crate) fn new(processes: Census) -> Self {
+impl GuestContext {
+    pub(crate) fn new(processes: ProcessTable) -> Self {
         Self {
             processes,
             terminals: Terminals { warden: None },
@@ -43,7 +43,7 @@ impl Surroundings {
             warm_child: None,
             own_binary_exposed: false,
             memory_kills: None,
-            proxy_door: None,
+            proxy_listener: None,
         }
     }
 }
@@ -61,9 +61,9 @@ impl Child {
     }
 
     /// Waits a while for it to end by itself, and says whether it did.
-    pub fn ends_within(&self, patience: Duration) -> io::Result<bool> {
+    pub fn ends_within(&self, timeout: Duration) -> io::Result<bool> {
         let handle = rustix::process::pidfd_open(self.0, PidfdFlags::empty())?;
-        is_ready(handle, PollFlags::IN, patience)
+        is_ready(handle, PollFlags::IN, timeout)
     }
 
     pub fn kill(&self) -> io::Result<()> {

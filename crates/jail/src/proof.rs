@@ -10,7 +10,8 @@ use std::path::Path;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::DumpableBehavior;
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
 
 use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::identity::Identity;
@@ -53,7 +54,7 @@ pub struct Proof {
     pub caveats: Vec<String>,
 }
 
-pub(crate) fn namespaces() -> Result<Vec<u64>, Refusal> {
+pub(crate) fn namespaces() -> Result<Vec<u64>, Error> {
     let folder = rustix::fs::open(
         "/proc/self/ns",
         OFlags::PATH | OFlags::CLOEXEC,
@@ -74,7 +75,7 @@ pub(crate) fn confirm_inside(
     plan: &Plan,
     landlock_abi: Option<u32>,
     answers_memfds: bool,
-) -> Result<Confirmed, Refusal> {
+) -> Result<Confirmed, Error> {
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
     if landlock_abi.is_some() {
         // Without Landlock this fails too, but later and with EPERM.
@@ -126,7 +127,7 @@ pub(crate) fn confirm_inside(
 }
 
 /// Every mount that was made is there, and every mount that is there is as its nearest one should be.
-pub(crate) fn confirm_mounts(mounted: &[Mounted], table: Option<OwnedFd>) -> Result<(), Refusal> {
+pub(crate) fn confirm_mounts(mounted: &[Mounted], table: Option<OwnedFd>) -> Result<(), Error> {
     let table = table
         .ok_or(Errno::BADF.into())
         .and_then(mounts::table)
@@ -181,7 +182,7 @@ impl Status {
         uid: u32,
         gid: u32,
         groups_dropped: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         let sets = ["CapInh:", "CapPrm:", "CapEff:", "CapAmb:"];
         confirm(
             sets.iter().all(|set| self.all(set, NO_CAPABILITIES)),
@@ -208,7 +209,7 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub fn open(process: BorrowedFd) -> Result<Self, Refusal> {
+    pub fn open(process: BorrowedFd) -> Result<Self, Error> {
         let open = |name| {
             rustix::fs::openat(
                 process,
@@ -225,7 +226,7 @@ impl Watch {
         })
     }
 
-    pub fn prove(self, made: Made, inside: &Confirmed) -> Result<Proof, Refusal> {
+    pub fn prove(self, made: Made, inside: &Confirmed) -> Result<Proof, Error> {
         let Made {
             policy,
             plan,

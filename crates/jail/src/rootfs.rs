@@ -1,19 +1,18 @@
 //! The sandbox's file system: a fresh tmpfs, the host's system read-only, and the grants.
 
 use std::ffi::CString;
-use std::fs;
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::mount::{
     MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags,
 };
-use shutfast_policy::Refusal;
-use shutfast_policy::text::quoted;
+use shutfast_api::Error;
+use shutfast_api::text::quoted;
 
 use crate::plan::{Grant, HOME, INSIDE_ID, Link, Mounted, PRIVATE_BIN, USER, WORKSPACE};
 use crate::step::{Step, confirm};
@@ -72,7 +71,7 @@ impl Root {
         disk_bytes: Option<u64>,
         private_network: bool,
         hosts_proc: Option<OwnedFd>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         rustix::mount::mount_change(
             "/",
             MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
@@ -112,7 +111,7 @@ impl Root {
         });
     }
 
-    fn show_system(&mut self, private_network: bool) -> Result<(), Refusal> {
+    fn show_system(&mut self, private_network: bool) -> Result<(), Error> {
         for path in system_paths(&[]).step("list /etc")? {
             self.show(&path)
                 .step(format_args!("show {} read-only", path.display()))?;
@@ -201,7 +200,7 @@ impl Root {
         grants: &[Grant],
         links: &[Link],
         grant_mounts: Vec<OwnedFd>,
-    ) -> Result<Vec<Mounted>, Refusal> {
+    ) -> Result<Vec<Mounted>, Error> {
         let scratch = self.device;
         for (grant, mount) in grants.iter().zip(grant_mounts) {
             attach(grant, &mount, scratch)?;
@@ -388,7 +387,7 @@ pub(crate) fn proc_access_times() -> io::Result<(MountFlags, MountAttrFlags)> {
     Ok((old, new))
 }
 
-fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Refusal> {
+fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Error> {
     let target = Path::new(&grant.target);
     let action = format!("show {} in the sandbox", grant.name());
     if fs::symlink_metadata(target).is_err() {
@@ -397,7 +396,7 @@ fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Refusal> {
                 "{} has no place in the sandbox: another grant covers it",
                 grant.name()
             );
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 message,
                 "move it, or grant only one of the two",
             ));

@@ -3,27 +3,24 @@
 use std::fmt::Display;
 use std::io;
 
-use shutfast_policy::Refusal;
+use shutfast_api::{Cause, Error};
 
 const ASK_DOCTOR: &str = "run `shutfast doctor` to see what this host lacks and how to fix it";
 
 pub(crate) trait Step<T> {
     /// `action` completes "could not ...".
-    fn step(self, action: impl Display) -> Result<T, Refusal>;
+    fn step(self, action: impl Display) -> Result<T, Error>;
 }
 
 impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
-    fn step(self, action: impl Display) -> Result<T, Refusal> {
+    fn step(self, action: impl Display) -> Result<T, Error> {
         self.map_err(|error| failed(action, error.into()))
     }
 }
 
-pub(crate) fn failed(action: impl Display, error: io::Error) -> Refusal {
-    Refusal::unavailable(format_args!("could not {action}: {error}"), remedy(&error))
-}
-
-fn remedy(error: &io::Error) -> &'static str {
-    match error.raw_os_error() {
+pub(crate) fn failed(action: impl Display, error: io::Error) -> Error {
+    let reason = format!("could not {action}: {error}");
+    let remedy = match error.raw_os_error() {
         Some(libc::ENOSYS) => {
             "use Linux 5.14 or later, with no seccomp filter that hides this call"
         }
@@ -31,17 +28,19 @@ fn remedy(error: &io::Error) -> &'static str {
         Some(libc::ENOMEM | libc::EAGAIN) => {
             "free some memory or processes on the host, and try again"
         }
-        _ => ASK_DOCTOR,
-    }
+        _ => return host_unsuitable(reason),
+    };
+    Error::unavailable(reason, remedy)
+}
+
+fn host_unsuitable(reason: String) -> Error {
+    Error::unavailable(reason, ASK_DOCTOR).caused_by(Cause::HostUnsuitable)
 }
 
 /// Refuses unless a fact that was read back from the kernel holds.
-pub(crate) fn confirm(holds: bool, fact: impl Display) -> Result<(), Refusal> {
+pub(crate) fn confirm(holds: bool, fact: impl Display) -> Result<(), Error> {
     if holds {
         return Ok(());
     }
-    Err(Refusal::unavailable(
-        format_args!("could not confirm that {fact}"),
-        ASK_DOCTOR,
-    ))
+    Err(host_unsuitable(format!("could not confirm that {fact}")))
 }

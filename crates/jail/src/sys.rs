@@ -122,8 +122,8 @@ pub(crate) fn fork(flags: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Optio
             // SAFETY: no memory is shared, and with one thread no lock is held in the child's copy.
             check(unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) })?
         }
-        // SAFETY: as above.
         None => {
+            // SAFETY: as above.
             check(unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) })?
         }
     };

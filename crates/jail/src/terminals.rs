@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::pty::OpenptFlags;
+use shutfast_protocol::wire;
 
-use crate::{sys, wire};
+use crate::sys;
 
 pub struct Terminals {
     pub(crate) warden: Option<UnixStream>,

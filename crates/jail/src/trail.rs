@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use crate::plan::Link;
 
 /// The kernel's own limit.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 pub struct Trail {
     pub real: PathBuf,
@@ -52,7 +52,7 @@ impl Trail {
                     match std::fs::read_link(&self.real) {
                         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
                         Err(error) => return Err(error),
-                        Ok(_) if self.links.len() == MOST_LINKS => {
+                        Ok(_) if self.links.len() == MAX_LINKS => {
                             return Err(rustix::io::Errno::LOOP.into());
                         }
                         Ok(points_to) => {

@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 /// A walk holds a descriptor for each level.
-const MOST_DEPTH: usize = 128;
+const MAX_DEPTH: usize = 128;
 /// So that empty files are bounded too.
 pub(crate) const MIN_FILE_BYTES: u64 = 4096;
 const FOLDER: OFlags = OFlags::DIRECTORY
@@ -37,7 +37,7 @@ struct Count {
 
 impl Count {
     fn add(&mut self, parent: BorrowedFd, name: &CStr, depth: usize) -> io::Result<()> {
-        if depth > MOST_DEPTH {
+        if depth > MAX_DEPTH {
             self.bytes = self.enough;
             return Ok(());
         }
@@ -82,7 +82,7 @@ pub(crate) fn give(folder: &Path, owner: (Uid, Gid)) -> io::Result<()> {
         depth: usize,
     ) -> io::Result<()> {
         if let Some(folder) =
-            Unlocked::open(parent, name, Mode::RWXU)?.filter(|_| depth <= MOST_DEPTH)
+            Unlocked::open(parent, name, Mode::RWXU)?.filter(|_| depth <= MAX_DEPTH)
         {
             folder.names()?.try_for_each(|name| {
                 give_at(folder.handle.as_fd(), &name?, (uid, gid), depth + 1)
@@ -120,7 +120,7 @@ fn empty(folder: &Unlocked, top: &Unlocked, depth: usize, lifted: &mut u64) -> i
         let name = name?;
         match Unlocked::open(folder.handle.as_fd(), &name, Mode::RWXU)? {
             None => rustix::fs::unlinkat(&folder.handle, &name, AtFlags::empty())?,
-            Some(_) if depth == MOST_DEPTH => {
+            Some(_) if depth == MAX_DEPTH => {
                 *lifted += 1;
                 let new_name = format!(
                     "{:?}-{lifted}",

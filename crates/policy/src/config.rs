@@ -5,11 +5,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error, HumanDuration};
 use toml::{Table, Value};
 
 use crate::profile::{PathBase, Profile};
-use crate::text::{quoted, without_bom};
-use crate::{Code, Policy, Refusal, ServerSettings, Span, Tenant, check_tenant};
+use crate::{Policy, ServerSettings, Tenant, check_tenant};
 
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
 pub(crate) const DEFAULT_PROFILE: &str = "default";
@@ -37,19 +38,19 @@ impl Default for Config {
 
 impl Config {
     /// Relative paths start from the folder of `file`, and `~` is `home`.
-    pub fn parse(bytes: &[u8], file: &Path, home: Option<&Path>) -> Result<Self, Refusal> {
+    pub fn parse(text: &str, file: &Path, home: Option<&Path>) -> Result<Self, Error> {
         let paths = PathBase {
             folder: file.parent().unwrap_or(file),
             home,
         };
-        Self::from_bytes(bytes, &paths).map_err(|refusal| Refusal {
+        Self::from_text(text, &paths).map_err(|refusal| Error {
             message: format!("{}: {}", file.display(), refusal.message),
             ..refusal
         })
     }
 
-    fn from_bytes(bytes: &[u8], paths: &PathBase) -> Result<Self, Refusal> {
-        let mut top = fold_keys(parse_toml(bytes)?, false)?;
+    fn from_text(text: &str, paths: &PathBase) -> Result<Self, Error> {
+        let mut top = fold_keys(parse_toml(text)?, false)?;
         let named: BTreeMap<String, Profile> = take_section(&mut top, "profiles")?;
         let tenants: BTreeMap<String, Tenant> = take_section(&mut top, "tenants")?;
         let mut server: ServerSettings = take_section(&mut top, "server")?;
@@ -63,7 +64,7 @@ impl Config {
         }
         if named.contains_key(DEFAULT_PROFILE) {
             let remedy = "the top-level keys are the default profile: move its keys there";
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 "`profiles.default` cannot be defined",
                 remedy,
             ));
@@ -74,7 +75,7 @@ impl Config {
         for (name, profile) in named {
             let policy = profile
                 .over(default.clone(), paths)
-                .map_err(|refusal| Refusal {
+                .map_err(|refusal| Error {
                     message: format!("profile {}: {}", quoted(&name), refusal.message),
                     ..refusal
                 })?;
@@ -89,7 +90,7 @@ impl Config {
         };
         for (name, tenant) in &config.tenants {
             check_tenant(name)?;
-            let whose = |refusal: Refusal| Refusal {
+            let whose = |refusal: Error| Error {
                 message: format!("tenant {}: {}", quoted(name), refusal.message),
                 ..refusal
             };
@@ -125,7 +126,7 @@ impl Config {
     /// For a server that has one client, for whose whole session the operator chose the policy.
     pub fn keep_only(&mut self, policy: Policy) {
         let (lasting, server) = (
-            Span(Duration::from_secs(3650 * 86_400)),
+            HumanDuration(Duration::from_secs(3650 * 86_400)),
             self.server.clone(),
         );
         *self = Self {
@@ -140,11 +141,7 @@ impl Config {
     }
 
     /// A profile that the operator gave this tenant. Others are denied alike, whether they exist or not.
-    pub fn profile_for(
-        &self,
-        tenant: &str,
-        name: Option<&str>,
-    ) -> Result<(&str, &Policy), Refusal> {
+    pub fn profile_for(&self, tenant: &str, name: Option<&str>) -> Result<(&str, &Policy), Error> {
         let given = &self.tenant(tenant).profiles;
         let chosen = given
             .iter()
@@ -154,7 +151,7 @@ impl Config {
                     "this tenant has no profile {}",
                     name.map_or("at all".into(), quoted)
                 );
-                Refusal::new(
+                Error::new(
                     Code::Denied,
                     message,
                     "GET /v1/runtime lists the profiles that the operator has given it",
@@ -163,11 +160,11 @@ impl Config {
         Ok((chosen, self.profile(Some(chosen))?))
     }
 
-    pub fn profile(&self, name: Option<&str>) -> Result<&Policy, Refusal> {
+    pub fn profile(&self, name: Option<&str>) -> Result<&Policy, Error> {
         let name = name.unwrap_or(DEFAULT_PROFILE);
         self.profiles.get(name).ok_or_else(|| {
             let known: Vec<&str> = self.profiles.keys().map(String::as_str).collect();
-            Refusal::invalid(
+            Error::invalid(
                 format!("there is no profile named {}", quoted(name)),
                 format!(
                     "choose one of {}, or define it in the file given to --config",
@@ -178,33 +175,13 @@ impl Config {
     }
 }
 
-fn parse_toml(bytes: &[u8]) -> Result<Table, Refusal> {
-    if bytes.len() > MAX_CONFIG_BYTES {
-        return Err(Refusal::new(
-            Code::TooLarge,
-            "the file is over 1M",
-            "check that it is the config file",
-        ));
-    }
-    let bytes = without_bom(bytes);
-    let line_of = |offset: usize| {
-        bytes[..offset]
-            .iter()
-            .filter(|byte| **byte == b'\n')
-            .count()
-            + 1
-    };
-    let text = str::from_utf8(&bytes).map_err(|error| {
-        Refusal::invalid(
-            format!("line {} is not UTF-8", line_of(error.valid_up_to())),
-            "save the file as UTF-8",
-        )
-    })?;
+fn parse_toml(text: &str) -> Result<Table, Error> {
     text.parse().map_err(|error: toml::de::Error| {
-        let line = line_of(error.span().map_or(0, |span| span.start.min(bytes.len())));
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
         // Only the key is shown: a value may be a secret.
         let key = text.lines().nth(line - 1).and_then(|line| line.split('=').next()).unwrap_or_default();
-        Refusal::invalid(
+        Error::invalid(
             format!("line {line}, at {}: {}", quoted(key.trim()), error.message()),
             "write TOML: one `key = value` a line, with text in straight quotes, as in memory = \"512M\"",
         )
@@ -212,7 +189,7 @@ fn parse_toml(bytes: &[u8]) -> Result<Table, Refusal> {
 }
 
 /// Lower-cases keys at every depth, except the names that users chose.
-fn fold_keys(table: Table, keys_are_names: bool) -> Result<Table, Refusal> {
+fn fold_keys(table: Table, keys_are_names: bool) -> Result<Table, Error> {
     let mut folded = Table::new();
     for (key, value) in table {
         let key = if keys_are_names {
@@ -232,18 +209,18 @@ fn fold_keys(table: Table, keys_are_names: bool) -> Result<Table, Refusal> {
                 "the key {} is given twice, in different letter case",
                 quoted(&key)
             );
-            return Err(Refusal::invalid(message, "keep one of them"));
+            return Err(Error::invalid(message, "keep one of them"));
         }
     }
     Ok(folded)
 }
 
-fn take_section<T: DeserializeOwned + Default>(top: &mut Table, name: &str) -> Result<T, Refusal> {
+fn take_section<T: DeserializeOwned + Default>(top: &mut Table, name: &str) -> Result<T, Error> {
     top.remove(name)
         .map_or(Ok(T::default()), |section| read_keys(section, name))
 }
 
-fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Refusal> {
+fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Error> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let key = format!("{section}.{}", error.path());
         let mut cause = error
@@ -256,7 +233,7 @@ fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Refu
         } else if key.split('.').any(|step| step == "secrets") && !cause.contains("unknown key") {
             cause = "expected a table with host, and file or variable".into();
         }
-        Refusal::invalid(
+        Error::invalid(
             format!("{}: {cause}", quoted(key.trim_matches('.'))),
             "correct or remove it",
         )
@@ -267,12 +244,13 @@ fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Refu
 mod tests {
     use std::path::PathBuf;
 
-    use super::*;
-    use crate::{Backend, Count, Size};
+    use shutfast_api::{BackendName, Count, Size};
 
-    fn parse(text: &str) -> Result<Config, Refusal> {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, Error> {
         Config::parse(
-            text.as_bytes(),
+            text,
             Path::new("/etc/box/policy.toml"),
             Some(Path::new("/home/ada")),
         )
@@ -299,11 +277,11 @@ mod tests {
 
     #[test]
     fn letter_case_matters_only_in_names() {
-        let config = parse("\u{feff}Backend = 'NATIVE'\r\n[Env]\r\nMixed = 'Case'\r\n").unwrap();
+        let config = parse("Backend = 'NATIVE'\r\n[Env]\r\nMixed = 'Case'\r\n").unwrap();
         let policy = config.profile(None).unwrap();
         assert_eq!(
             (policy.backend, policy.env["Mixed"].as_str()),
-            (Backend::Native, "Case")
+            (BackendName::Native, "Case")
         );
     }
 

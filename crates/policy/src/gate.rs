@@ -1,9 +1,7 @@
 //! What the operator tells the gate. The decisions are the gate crate's.
 
 use serde::{Deserialize, Serialize};
-
-use crate::Language;
-use crate::names::named_enum;
+use shutfast_api::{Language, named_enum};
 
 named_enum! {
     /// Whether code may be tried. The greater verdict is the stricter.

@@ -5,12 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-use crate::text::quoted;
+use shutfast_api::text::quoted;
 
 const USUAL_PORTS: [u16; 2] = [80, 443];
-const MOST_NAME_BYTES: usize = 253;
-const MOST_LABEL_BYTES: usize = 63;
+const MAX_NAME_BYTES: usize = 253;
+const MAX_LABEL_BYTES: usize = 63;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Host {
@@ -51,7 +50,7 @@ impl FromStr for Host {
         }
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let is_label = |label: &str| {
-            (1..=MOST_LABEL_BYTES).contains(&label.len())
+            (1..=MAX_LABEL_BYTES).contains(&label.len())
                 && label
                     .bytes()
                     .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
@@ -59,7 +58,7 @@ impl FromStr for Host {
         let last = name.rsplit('.').next().unwrap_or_default();
         if !name.is_ascii() {
             Err("a name that is not ASCII must be written in punycode")
-        } else if name.len() > MOST_NAME_BYTES || !name.split('.').all(is_label) {
+        } else if name.len() > MAX_NAME_BYTES || !name.split('.').all(is_label) {
             Err("it is not a host's name or address")
         } else if last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit()) {
             // Resolvers read 2130706433, 127.1 and 0x7f.0.0.1 as addresses.

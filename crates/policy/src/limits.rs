@@ -2,23 +2,22 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-
-use crate::{Count, Cpus, Refusal, Size, Span};
+use shutfast_api::{Count, Cpus, Error, HumanDuration, Size};
 
 /// Below this the sandbox's own set-up would be what runs out of memory.
-const LEAST_MEMORY: Size = Size(8 << 20);
+const MIN_MEMORY: Size = Size(8 << 20);
 /// Room for the few files that every sandbox starts with.
-const LEAST_DISK: Size = Size(1 << 20);
+const MIN_DISK: Size = Size(1 << 20);
 /// The kernel's shortest quota is 1 ms in each 100 ms.
-const LEAST_CPUS: Cpus = Cpus(10);
+const MIN_CPUS: Cpus = Cpus(10);
 /// Captured output is held in memory.
-const MOST_OUTPUT: Size = Size(4 << 30);
+const MAX_OUTPUT: Size = Size(4 << 30);
 /// What a sandbox may add to granted host folders when no disk limit is set.
 const GRANT_ALLOWANCE: Size = Size(32 << 30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Limits {
-    pub timeout: Span,
+    pub timeout: HumanDuration,
     pub memory: Size,
     pub pids: Count,
     pub disk: Size,
@@ -50,7 +49,7 @@ impl Display for Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            timeout: Span(Duration::from_secs(60)),
+            timeout: HumanDuration(Duration::from_secs(60)),
             memory: Size(1 << 30),
             pids: Count(256),
             disk: Size(512 << 20),
@@ -65,7 +64,7 @@ impl Default for Limits {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LimitChanges {
-    pub timeout: Option<Span>,
+    pub timeout: Option<HumanDuration>,
     pub memory: Option<Size>,
     pub pids: Option<Count>,
     pub disk: Option<Size>,
@@ -84,7 +83,7 @@ impl Limits {
     }
 
     /// The operator's changes: any value that a sandbox can run under.
-    pub fn with(self, changes: LimitChanges) -> Result<Self, Refusal> {
+    pub fn with(self, changes: LimitChanges) -> Result<Self, Error> {
         let limits = Self {
             timeout: changes.timeout.unwrap_or(self.timeout),
             memory: changes.memory.unwrap_or(self.memory),
@@ -95,45 +94,42 @@ impl Limits {
             is_disk_set: self.is_disk_set || changes.disk.is_some(),
         };
         for (name, size, least) in [
-            ("memory", limits.memory, LEAST_MEMORY),
-            ("disk", limits.disk, LEAST_DISK),
+            ("memory", limits.memory, MIN_MEMORY),
+            ("disk", limits.disk, MIN_DISK),
         ] {
             if size < least {
-                return Err(Refusal::invalid(
+                return Err(Error::invalid(
                     format!("the {name} limit of {size} is too small to start a sandbox"),
                     format!("give at least {least}, with a unit: a bare number is bytes"),
                 ));
             }
         }
-        if let Some(cpus) = limits.cpus.filter(|cpus| *cpus < LEAST_CPUS) {
+        if let Some(cpus) = limits.cpus.filter(|cpus| *cpus < MIN_CPUS) {
             let message = format!("the cpus limit of {cpus} is less than the kernel can share out");
-            return Err(Refusal::invalid(
-                message,
-                format!("give at least {LEAST_CPUS}"),
-            ));
+            return Err(Error::invalid(message, format!("give at least {MIN_CPUS}")));
         }
-        if limits.output > MOST_OUTPUT {
+        if limits.output > MAX_OUTPUT {
             let message = format!(
                 "the output limit of {} is more than can be captured",
                 limits.output
             );
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 message,
-                format!("give at most {MOST_OUTPUT}, or stream the output"),
+                format!("give at most {MAX_OUTPUT}, or stream the output"),
             ));
         }
         Ok(limits)
     }
 
     /// A caller's changes, which may only lower a limit.
-    pub fn narrowed(self, changes: LimitChanges) -> Result<Self, Refusal> {
+    pub fn narrowed(self, changes: LimitChanges) -> Result<Self, Error> {
         fn check<T: PartialOrd + Display>(
             name: &str,
             asked: Option<T>,
             most: Option<T>,
-        ) -> Result<(), Refusal> {
+        ) -> Result<(), Error> {
             match asked.zip(most) {
-                Some((asked, most)) if asked > most => Err(Refusal::invalid(
+                Some((asked, most)) if asked > most => Err(Error::invalid(
                     format!("the {name} limit of {asked} is above the {most} that is allowed"),
                     "a request can only lower a limit: ask for less, or ask the operator for another profile",
                 )),

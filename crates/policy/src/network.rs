@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use shutfast_api::text::quoted;
+use shutfast_api::{Error, Size, named_enum};
 
-use crate::names::named_enum;
-use crate::text::quoted;
-use crate::{Destination, HostRule, Refusal, Size, check_variable};
+use crate::{Destination, HostRule, check_variable};
 
-const MOST_RULES: usize = 10_000;
-const MOST_SECRETS: usize = 100;
+const MAX_RULES: usize = 10_000;
+const MAX_SECRETS: usize = 100;
 /// The proxy sets or removes these itself.
 const NOT_FOR_SECRETS: [&str; 9] = [
     "host",
@@ -67,16 +67,6 @@ pub struct Packages {
     pub npm_registry: Option<String>,
 }
 
-/// A request that the proxy refused.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-pub struct BlockedHost {
-    pub host: String,
-    pub port: u16,
-    pub reason: String,
-    /// The entry of the allow-list that would let it through, if one would.
-    pub grant: Option<String>,
-}
-
 impl Default for Network {
     fn default() -> Self {
         Self {
@@ -113,12 +103,11 @@ impl Network {
         )
     }
 
-    pub(crate) fn check(&self) -> Result<(), Refusal> {
-        if self.allow.len() > MOST_RULES || self.secrets.len() > MOST_SECRETS {
-            let message = format!(
-                "there are over {MOST_RULES} allowed hosts, or over {MOST_SECRETS} secrets"
-            );
-            return Err(Refusal::invalid(
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.allow.len() > MAX_RULES || self.secrets.len() > MAX_SECRETS {
+            let message =
+                format!("there are over {MAX_RULES} allowed hosts, or over {MAX_SECRETS} secrets");
+            return Err(Error::invalid(
                 message,
                 "use wildcards, or several profiles",
             ));
@@ -132,12 +121,12 @@ impl Network {
     }
 
     /// Naming a host elsewhere never allows it, so that the allow-list says all that can be reached.
-    pub(crate) fn require(&self, destination: &Destination, subject: &str) -> Result<(), Refusal> {
+    pub(crate) fn require(&self, destination: &Destination, subject: &str) -> Result<(), Error> {
         if self.allows(destination) {
             return Ok(());
         }
         let remedy = format!("add \"{}\" to network.allow", destination.grant());
-        Err(Refusal::invalid(
+        Err(Error::invalid(
             format!("{subject} is not on the allow-list"),
             remedy,
         ))
@@ -151,10 +140,10 @@ impl Secret {
         host: &str,
         header: Option<&str>,
         source: SecretSource,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         check_variable(name, "")?;
         let refuse = |what: &str, cause: &str, remedy: &str| {
-            Refusal::invalid(
+            Error::invalid(
                 format!(
                     "the {what} of the secret {} cannot be used: {cause}",
                     quoted(name)

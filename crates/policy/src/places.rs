@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-
-use crate::Span;
+use shutfast_api::HumanDuration;
 
 /// A profile's `remote` table replaces the inherited one whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,12 +33,12 @@ pub struct KubernetesSettings {
     pub canary_address: Option<IpAddr>,
     /// How many proved pods a server keeps ready.
     pub pool: u8,
-    pub start_timeout: Span,
+    pub start_timeout: HumanDuration,
 }
 
 impl Default for KubernetesSettings {
     fn default() -> Self {
-        let start_timeout = Span(Duration::from_secs(120));
+        let start_timeout = HumanDuration(Duration::from_secs(120));
         Self {
             namespace: None,
             guest_image: None,

@@ -3,35 +3,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 use sha2::{Digest, Sha256};
+use shutfast_api::text::quoted;
+use shutfast_api::{BackendName, Error, Guarantee};
 
-use crate::names::named_enum;
-use crate::text::quoted;
-use crate::{
-    GateSettings, Guarantee, KubernetesSettings, Limits, Network, Packages, Refusal, RemoteSettings,
-};
-
-named_enum! {
-    /// What makes the box.
-    #[derive(Default)]
-    Backend, "back end" {
-        /// The first back end that proves everything required. Never `Host`.
-        #[default]
-        Auto = "auto",
-        Native = "native",
-        Landlock = "landlock",
-        Docker = "docker",
-        Podman = "podman",
-        Nerdctl = "nerdctl",
-        Kubernetes = "kubernetes" | "k8s",
-        Remote = "remote",
-        Host = "host",
-    }
-}
+use crate::{GateSettings, KubernetesSettings, Limits, Network, Packages, RemoteSettings};
 
 /// What code may touch. Paths are the host's, and absolute.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Policy {
-    pub backend: Backend,
+    pub backend: BackendName,
     pub waive: BTreeSet<Guarantee>,
     #[serde(serialize_with = "paths")]
     pub workspace: Option<PathBuf>,
@@ -68,14 +48,9 @@ impl Policy {
             && (guarantee != Guarantee::Cpu || self.limits.cpus.is_some())
     }
 
-    /// Whether programs come from an image or another machine, and not from this host.
-    pub fn has_own_system(&self) -> bool {
-        self.image.is_some() || self.backend == Backend::Remote
-    }
-
-    /// Whether a lasting sandbox's workspace outlives its box.
-    pub fn keeps_workspaces(&self) -> bool {
-        !matches!(self.backend, Backend::Kubernetes | Backend::Remote)
+    /// The host folders that code may write to.
+    pub fn writable_paths(&self) -> Vec<PathBuf> {
+        self.workspace.iter().chain(&self.write).cloned().collect()
     }
 
     /// Names this policy in reports: SHA-256 of its JSON form.
@@ -102,7 +77,7 @@ pub fn hide_patterns(
     given: &str,
     folder: &Path,
     home: Option<&Path>,
-) -> Result<Vec<String>, Refusal> {
+) -> Result<Vec<String>, Error> {
     // A stray space or carriage return would keep the pattern from matching, and the file would be seen.
     let given = given.trim();
     let (sign, pattern) = given
@@ -120,7 +95,7 @@ pub fn hide_patterns(
     if let Some(rest) = pattern.strip_prefix("~/") {
         let message = format!("{} starts with ~ but HOME is not set", quoted(given));
         return Ok(vec![from(
-            home.ok_or(Refusal::invalid(message, "write the full path"))?,
+            home.ok_or(Error::invalid(message, "write the full path"))?,
             rest,
         )]);
     }
@@ -134,12 +109,12 @@ pub fn hide_patterns(
 }
 
 /// The module's name, if it is one.
-pub fn check_module(name: &str) -> Result<String, Refusal> {
+pub fn check_module(name: &str) -> Result<String, Error> {
     let is_word =
         |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || c == '_');
     if !name.trim().split('.').all(is_word) {
         let remedy = "name it as `import` would, such as sklearn or matplotlib.pyplot";
-        return Err(Refusal::invalid(
+        return Err(Error::invalid(
             format!("{} is not a module to preload", quoted(name)),
             remedy,
         ));
@@ -148,17 +123,17 @@ pub fn check_module(name: &str) -> Result<String, Refusal> {
 }
 
 /// Refuses an environment variable that `execve` could not carry.
-pub fn check_variable(name: &str, value: &str) -> Result<(), Refusal> {
+pub fn check_variable(name: &str, value: &str) -> Result<(), Error> {
     if name.is_empty() || name.contains(['=', '\0']) {
         let message = format!("{} is not a name for an environment variable", quoted(name));
-        return Err(Refusal::invalid(
+        return Err(Error::invalid(
             message,
             "use a name that is not empty and has no `=` or NUL",
         ));
     }
     if value.contains('\0') {
         let message = format!("the value of the variable {} has a NUL in it", quoted(name));
-        return Err(Refusal::invalid(
+        return Err(Error::invalid(
             message,
             "pass binary data in a file instead",
         ));
@@ -168,8 +143,9 @@ pub fn check_variable(name: &str, value: &str) -> Result<(), Refusal> {
 
 #[cfg(test)]
 mod tests {
+    use shutfast_api::Cpus;
+
     use super::*;
-    use crate::Cpus;
 
     #[test]
     fn cpu_is_required_only_where_set() {

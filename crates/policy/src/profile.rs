@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use shutfast_api::text::quoted;
+use shutfast_api::{BackendName, Error, Guarantee, Size};
 
-use crate::text::quoted;
 use crate::{
-    Backend, Destination, GateSettings, Guarantee, HostRule, KubernetesSettings, LimitChanges,
-    Network, Packages, Policy, Refusal, RemoteSettings, Secret, SecretSource, Size, check_module,
-    check_variable, hide_patterns,
+    Destination, GateSettings, HostRule, KubernetesSettings, LimitChanges, Network, Packages,
+    Policy, RemoteSettings, Secret, SecretSource, check_module, check_variable, hide_patterns,
 };
 
 pub(crate) struct PathBase<'a> {
@@ -18,13 +18,13 @@ pub(crate) struct PathBase<'a> {
 }
 
 impl PathBase<'_> {
-    pub fn absolute(&self, path: PathBuf) -> Result<PathBuf, Refusal> {
+    pub fn absolute(&self, path: PathBuf) -> Result<PathBuf, Error> {
         match (path.strip_prefix("~"), self.home) {
             _ if path.as_os_str().is_empty() => {
-                Err(Refusal::invalid("a path is empty", "name it or remove it"))
+                Err(Error::invalid("a path is empty", "name it or remove it"))
             }
             (Ok(rest), Some(home)) => Ok(home.join(rest)),
-            (Ok(_), None) => Err(Refusal::invalid(
+            (Ok(_), None) => Err(Error::invalid(
                 format!("{} starts with ~ but HOME is not set", path.display()),
                 "write the full path",
             )),
@@ -36,7 +36,7 @@ impl PathBase<'_> {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default, expecting = "a table of policy keys")]
 pub(crate) struct Profile {
-    backend: Option<Backend>,
+    backend: Option<BackendName>,
     waive: Option<BTreeSet<Guarantee>>,
     filesystem: Filesystem,
     network: NetworkKeys,
@@ -93,7 +93,7 @@ struct Python {
 
 impl Profile {
     /// A key that the profile gives replaces the inherited one, lists included, so a profile can narrow.
-    pub fn over(self, mut base: Policy, paths: &PathBase) -> Result<Policy, Refusal> {
+    pub fn over(self, mut base: Policy, paths: &PathBase) -> Result<Policy, Error> {
         let one = |path: Option<PathBuf>| path.map(|path| paths.absolute(path)).transpose();
         let list = |given: Option<Vec<PathBuf>>, inherited| match given {
             Some(given) => given.into_iter().map(|path| paths.absolute(path)).collect(),
@@ -137,12 +137,12 @@ impl Profile {
             }
             let host = Destination::of_url(&url).map_err(|cause| {
                 let remedy = "write https://HOST/PATH, and give a password as a secret";
-                Refusal::invalid(format!("packages.{key} cannot be used: {cause}"), remedy)
+                Error::invalid(format!("packages.{key} cannot be used: {cause}"), remedy)
             })?;
             if !waive.contains(&Guarantee::Network) {
                 network.require(&host, &format!("the host of packages.{key}"))?;
             }
-            Ok::<_, Refusal>(Some(url))
+            Ok::<_, Error>(Some(url))
         };
         let packages = Packages {
             pip_index: index(
@@ -186,7 +186,7 @@ impl Profile {
 }
 
 impl NetworkKeys {
-    fn over(self, base: Network, paths: &PathBase) -> Result<Network, Refusal> {
+    fn over(self, base: Network, paths: &PathBase) -> Result<Network, Error> {
         let (allow, transfer) = (
             self.allow.unwrap_or(base.allow),
             self.transfer.unwrap_or(base.transfer),
@@ -213,7 +213,7 @@ impl NetworkKeys {
 }
 
 impl SecretKeys {
-    fn resolve(self, name: &str, paths: &PathBase) -> Result<Secret, Refusal> {
+    fn resolve(self, name: &str, paths: &PathBase) -> Result<Secret, Error> {
         let source = match (self.file, self.variable) {
             (Some(file), None) => SecretSource::File(paths.absolute(file)?),
             (None, Some(variable)) => {
@@ -224,7 +224,7 @@ impl SecretKeys {
                     "the secret {} needs exactly one of `file` and `variable`",
                     quoted(name)
                 );
-                return Err(Refusal::invalid(message, "say where its value is kept"));
+                return Err(Error::invalid(message, "say where its value is kept"));
             }
         };
         Secret::new(name, &self.host, self.header.as_deref(), source)

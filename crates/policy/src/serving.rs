@@ -5,13 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize};
-
-use crate::names::named_enum;
-use crate::text::quoted;
-use crate::{Count, Refusal, Size, Span};
+use shutfast_api::text::quoted;
+use shutfast_api::{Count, Error, HumanDuration, Size, named_enum};
 
 const HOUR: Duration = Duration::from_secs(3600);
-const MOST_NAME_BYTES: usize = 64;
+const MAX_NAME_BYTES: usize = 64;
 
 named_enum! {
     /// What a token may do.
@@ -50,18 +48,18 @@ pub struct ServerSettings {
     /// Serve without TLS on an address that is not loopback.
     pub allow_plain_http: bool,
     /// The longest that a sandbox may live, and the default.
-    pub sandbox_ttl: Span,
-    pub sandbox_idle: Span,
-    pub result_retention: Span,
+    pub sandbox_ttl: HumanDuration,
+    pub sandbox_idle: HumanDuration,
+    pub result_retention: HumanDuration,
     /// For each tenant.
     pub result_storage: Size,
     /// Wait for the disk before each run.
     pub flush_audit: bool,
-    pub shutdown_grace: Span,
+    pub shutdown_grace: HumanDuration,
     /// The most boxes to keep ready for each tenant, profile and set of limits.
     pub pool: u8,
     /// How long a run waits for a person.
-    pub approval_timeout: Span,
+    pub approval_timeout: HumanDuration,
     /// Told of each new approval. Such addresses often hold a secret.
     #[serde(skip_serializing)]
     pub webhook_url: Option<String>,
@@ -75,14 +73,14 @@ impl Default for ServerSettings {
             tls_certificate: None,
             tls_key: None,
             allow_plain_http: false,
-            sandbox_ttl: Span(24 * HOUR),
-            sandbox_idle: Span(HOUR),
-            result_retention: Span(24 * HOUR),
+            sandbox_ttl: HumanDuration(24 * HOUR),
+            sandbox_idle: HumanDuration(HOUR),
+            result_retention: HumanDuration(24 * HOUR),
             result_storage: Size(256 << 20),
             flush_audit: false,
-            shutdown_grace: Span(Duration::from_secs(10)),
+            shutdown_grace: HumanDuration(Duration::from_secs(10)),
             pool: 4,
-            approval_timeout: Span(HOUR / 4),
+            approval_timeout: HumanDuration(HOUR / 4),
             webhook_url: None,
             webhook_secret_file: None,
         }
@@ -138,11 +136,11 @@ impl Default for Tenant {
     }
 }
 
-pub fn check_tenant(name: &str) -> Result<(), Refusal> {
+pub fn check_tenant(name: &str) -> Result<(), Error> {
     let plain = |c: char| c.is_alphanumeric() || "._-@".contains(c);
-    if name.is_empty() || name.len() > MOST_NAME_BYTES || !name.chars().all(plain) {
-        let remedy = format!("use 1 to {MOST_NAME_BYTES} letters, digits and . _ - @");
-        return Err(Refusal::invalid(
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || !name.chars().all(plain) {
+        let remedy = format!("use 1 to {MAX_NAME_BYTES} letters, digits and . _ - @");
+        return Err(Error::invalid(
             format!("{} is not a name for a tenant", quoted(name)),
             remedy,
         ));

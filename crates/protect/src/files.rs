@@ -15,7 +15,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use shutfast_policy::text::quoted;
+use shutfast_api::text::quoted;
 
 /// Longer than the kernel's clock tick.
 const FINE_CLOCK_MARGIN: Duration = Duration::from_millis(20);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shutfast_policy::{Code, Refusal, SetAside};
+use shutfast_api::{Code, Error, SetAside};
 
 use crate::baseline::{Baseline, Entry};
 use crate::files::{self, Identity, Kind, Version};
@@ -91,7 +91,7 @@ impl Guard {
     }
 
     /// False if the host has added or replaced a secret, which only a new sandbox can hide.
-    pub fn hides_every_secret(&mut self) -> Result<bool, Refusal> {
+    pub fn hides_every_secret(&mut self) -> Result<bool, Error> {
         self.check_secrets().map_err(survey::refusal)
     }
 
@@ -111,7 +111,7 @@ impl Guard {
     }
 
     /// Call before each job that can change files, and [`Self::end_job`] after it.
-    pub fn begin_job(&mut self) -> Result<(), Refusal> {
+    pub fn begin_job(&mut self) -> Result<(), Error> {
         if self.inspector.scope.has_writable_folder() {
             self.renew_baseline().map_err(survey::refusal)?;
         }
@@ -120,7 +120,7 @@ impl Guard {
     }
 
     /// Returns what this check undid, which [`Self::take_findings`] also gives.
-    pub fn end_job(&mut self) -> Result<Vec<SetAside>, Refusal> {
+    pub fn end_job(&mut self) -> Result<Vec<SetAside>, Error> {
         self.jobs -= 1;
         let undone_before = self.findings.undone.len();
         let timeout = if self.was_busy {
@@ -135,7 +135,7 @@ impl Guard {
     }
 
     /// Call a few times a second. Undoes what processes that outlived their jobs have planted since.
-    pub fn recheck(&mut self) -> Result<(), Refusal> {
+    pub fn recheck(&mut self) -> Result<(), Error> {
         if self.baseline.is_none() || self.jobs > 0 || Instant::now() < self.next_recheck {
             return Ok(());
         }
@@ -149,7 +149,7 @@ impl Guard {
     }
 
     /// Call before the sandbox is told to end, which may wake its processes.
-    pub fn prepare_to_close(&mut self) -> Result<(), Refusal> {
+    pub fn prepare_to_close(&mut self) -> Result<(), Error> {
         if self.baseline.is_some() {
             self.renew_baseline().map_err(failed_undo)?;
         }
@@ -157,7 +157,7 @@ impl Guard {
     }
 
     /// Call once every process has ended.
-    pub fn close(&mut self) -> Result<(), Refusal> {
+    pub fn close(&mut self) -> Result<(), Error> {
         self.check()
             .and_then(|_| self.drop_baseline())
             .map_err(failed_undo)
@@ -387,8 +387,8 @@ impl Guard {
     }
 }
 
-fn failed_undo(error: io::Error) -> Refusal {
-    Refusal::new(
+fn failed_undo(error: io::Error) -> Error {
+    Error::new(
         Code::Internal,
         format!(
             "the code ran, but what it left in the granted folders could not all be undone: {error}"

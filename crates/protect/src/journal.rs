@@ -8,15 +8,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use shutfast_policy::SetAside;
+use shutfast_api::SetAside;
 
 use crate::baseline::Baseline;
-use crate::files;
 use crate::private::{self, PrivateFolder};
 use crate::processes::Asleep;
 use crate::scan::Scanner;
 use crate::scope::{Grant, Scope};
-use crate::undo;
+use crate::{files, undo};
 
 /// The number changes with the format of a baseline.
 const JOURNAL: &str = "journal-1";

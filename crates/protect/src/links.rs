@@ -7,8 +7,8 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use shutfast_api::Error;
 use shutfast_jail::Trail;
-use shutfast_policy::Refusal;
 
 use crate::files;
 use crate::private::PrivateFolder;
@@ -30,7 +30,7 @@ pub(crate) fn record_run(private: &PrivateFolder, root: &Path, began: Duration) 
 }
 
 /// Refuses an absolute path that leaves a folder through a link that an earlier run made there.
-pub fn check_links(path: &Path) -> Result<(), Refusal> {
+pub fn check_links(path: &Path) -> Result<(), Error> {
     let (trail, exists) = Trail::follow_while_it_exists(path);
     if !exists || !trail.has_links() {
         return Ok(());
@@ -40,11 +40,11 @@ pub fn check_links(path: &Path) -> Result<(), Refusal> {
             "could not tell who made the links in {}: {error}",
             files::shown(path)
         );
-        Refusal::unavailable(cause, "name the path that they lead to")
+        Error::unavailable(cause, "name the path that they lead to")
     })?;
     match planted {
         None => Ok(()),
-        Some(link) => Err(Refusal::invalid(
+        Some(link) => Err(Error::invalid(
             format!(
                 "nothing ran: {} is a link that an earlier run made, and it leads out of that run's folder to {}",
                 files::shown(link),

@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
-use shutfast_policy::Refusal;
-use shutfast_policy::text::quoted;
+use shutfast_api::Error;
+use shutfast_api::text::quoted;
 
 use crate::rules;
 
@@ -35,10 +35,10 @@ struct Glob {
 }
 
 impl Patterns {
-    pub fn parse(texts: &[String]) -> Result<Self, Refusal> {
+    pub fn parse(texts: &[String]) -> Result<Self, Error> {
         if texts.len() > MAX_PATTERNS {
             let message = format!("there are more than {MAX_PATTERNS} patterns to hide");
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 message,
                 "use wildcards, or hide the folders that hold the files",
             ));
@@ -81,9 +81,9 @@ impl Patterns {
 }
 
 impl Rule {
-    fn parse(given: &str) -> Result<Self, Refusal> {
+    fn parse(given: &str) -> Result<Self, Error> {
         let refuse = |cause: &str| {
-            Refusal::invalid(
+            Error::invalid(
                 format!(
                     "the pattern {} cannot be used to hide files: {cause}",
                     quoted(given)

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
-use shutfast_policy::SetAside;
+use shutfast_api::SetAside;
 
 use crate::files::{self, Unlocked};
 use crate::scope::Scope;

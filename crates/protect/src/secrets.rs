@@ -14,8 +14,7 @@ use shutfast_jail::Trail;
 
 use crate::files::{self, Kind};
 use crate::git::config::{self, Config};
-use crate::git::credentials;
-use crate::git::{self, Repository};
+use crate::git::{self, Repository, credentials};
 use crate::inventory;
 use crate::patterns::Patterns;
 use crate::rules::{self, GIT_HEAD, SAMPLE_WORDS, SECRETS};

@@ -4,8 +4,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shutfast_jail::{Visible, WORKSPACE, is_shown_to_all};
-use shutfast_policy::{Backend, Code, Guarantee, Overlays, Policy, Refusal};
+use shutfast_api::{Code, Error, Guarantee};
+use shutfast_backends::capabilities_for;
+use shutfast_jail::{ResolvedGrants, WORKSPACE, is_shown_to_all};
+use shutfast_policy::{Overlays, Policy};
 
 use crate::files::{self, Identity};
 use crate::git::Repository;
@@ -40,25 +42,26 @@ pub struct Survey {
 
 impl Survey {
     /// `None` if the sandbox is given nothing of this host's. No grant may overlap a path in `private`.
-    pub fn take(policy: &Policy, private: &[PathBuf]) -> Result<Option<Self>, Refusal> {
+    pub fn take(policy: &Policy, private: &[PathBuf]) -> Result<Option<Self>, Error> {
         let patterns = Patterns::parse(&policy.hide)?;
-        if policy.backend == Backend::Host
+        if !capabilities_for(policy).confines
             && policy.hide.iter().any(|pattern| !pattern.starts_with('!'))
         {
             let remedy = "choose another back end, or remove --hide and `filesystem.hide`";
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 "nothing ran: the `host` back end cannot hide a file",
                 remedy,
             ));
         }
         let has_grants =
             policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
-        let is_on_this_host = policy.backend != Backend::Host && policy.keeps_workspaces();
+        let is_on_this_host =
+            capabilities_for(policy).confines && capabilities_for(policy).is_local;
         if !is_on_this_host || (!has_grants && patterns.absolute_paths().next().is_none()) {
             return Ok(None);
         }
         // A grant that is refused, such as `/`, is not scanned first.
-        Visible::resolve(policy, &[], private)?;
+        ResolvedGrants::resolve(policy, &[], private)?;
         for path in policy
             .workspace
             .iter()
@@ -117,7 +120,7 @@ impl Survey {
             .flat_map(Path::canonicalize)
             .filter(|real| is_shown_to_all(real));
         let hidden_system = in_system
-            .filter(|real| !policy.has_own_system() && !scope.is_visible(real))
+            .filter(|real| capabilities_for(policy).uses_host_programs() && !scope.is_visible(real))
             .collect();
         let scanner = Scanner::new(private.clone());
         let mut inspector = Inspector {
@@ -141,7 +144,7 @@ impl Survey {
     }
 
     /// The first job would do this, but it takes a moment that a launch can hide.
-    pub fn start_watchdog(&mut self) -> Result<(), Refusal> {
+    pub fn start_watchdog(&mut self) -> Result<(), Error> {
         if self.inspector.scope.has_writable_folder() {
             self.watchdog = Some(Watchdog::get(&self.inspector.private).map_err(refusal)?);
         }
@@ -186,10 +189,7 @@ impl Survey {
     }
 
     /// `implicit_reads` are the interpreters' folders. Also returns the variables that workloads need.
-    pub fn overlays(
-        &mut self,
-        implicit_reads: &[PathBuf],
-    ) -> Result<(Overlays, Variables), Refusal> {
+    pub fn overlays(&mut self, implicit_reads: &[PathBuf]) -> Result<(Overlays, Variables), Error> {
         self.make_overlays(implicit_reads).map_err(refusal)
     }
 
@@ -310,21 +310,21 @@ fn repository_elsewhere(workspace: &Path, scope: &Scope) -> io::Result<Option<Pa
     Ok((is_needed && repository.points_back()?).then_some(repository.common_folder))
 }
 
-pub(crate) fn refusal(error: io::Error) -> Refusal {
+pub(crate) fn refusal(error: io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::QuotaExceeded => Refusal::new(
+        io::ErrorKind::QuotaExceeded => Error::new(
             Code::TooLarge,
             format!("nothing ran: the grants cannot be searched for secrets: {error}"),
             "grant a smaller folder, or --hide the part that is not needed; --hide '!*' skips a read grant's search",
         ),
         io::ErrorKind::InvalidInput => {
-            Refusal::invalid(format!("nothing ran: {error}"), "grant another folder")
+            Error::invalid(format!("nothing ran: {error}"), "grant another folder")
         }
-        io::ErrorKind::StorageFull => Refusal::unavailable(
+        io::ErrorKind::StorageFull => Error::unavailable(
             format_args!("could not record the protected files: {error}"),
             "free some space there, or name the project's venv in --write to leave it unprotected",
         ),
-        _ => Refusal::unavailable(
+        _ => Error::unavailable(
             format_args!("could not protect the granted folders: {error}"),
             "check that /var/tmp, or else TMPDIR, is writable, and try again",
         ),

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use rustix::fs::OFlags;
+use shutfast_api::SetAside;
 use shutfast_jail::is_shown_to_all;
-use shutfast_policy::SetAside;
 
 use crate::baseline::{Baseline, Entry};
 use crate::files::{self, Kind};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 use shutfast_store::{Approval, Token};
 use tokio::time::{Instant, timeout_at};
 
@@ -45,7 +45,7 @@ impl App {
         id: &str,
         approve: bool,
         note: Option<&str>,
-    ) -> Result<Approval, Refusal> {
+    ) -> Result<Approval, Error> {
         let decided = self.service.decide(who, id, approve, note);
         self.approvals_changed.notify_waiters();
         decided
@@ -55,9 +55,9 @@ impl App {
     pub(crate) async fn watch_approvals<T: Send + 'static>(
         self: &Arc<Self>,
         deadline: Instant,
-        look: impl Fn(&Self) -> Result<T, Refusal> + Clone + Send + 'static,
+        look: impl Fn(&Self) -> Result<T, Error> + Clone + Send + 'static,
         is_enough: impl Fn(&T) -> bool,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, Error> {
         loop {
             let changed = self.approvals_changed.notified();
             let seen = self.blocking(look.clone()).await?;

@@ -14,23 +14,24 @@ use http_body_util::BodyExt;
 use hyper::body::{Frame, SizeHint};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use shutfast_policy::text::{visible, without_bom};
-use shutfast_policy::{Code, Refusal, Size};
+use shutfast_api::decoding::decode;
+use shutfast_api::text::visible;
+use shutfast_api::{Cause, Code, Error, Size};
 use shutfast_store::StoredAnswer;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::error::ApiError;
 
-const MOST_JSON_BYTES: usize = 64 << 20;
+const MAX_JSON_BYTES: usize = 64 << 20;
 /// A tiny value costs many times its bytes once parsed.
-const MOST_JSON_VALUES: usize = 200_000;
+const MAX_JSON_VALUES: usize = 200_000;
 /// Anything larger is parsed where it holds up no other request.
 const QUICK_JSON_BYTES: usize = 64 << 10;
-const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
-const JSON_PATIENCE: Duration = Duration::from_secs(120);
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(10);
+const JSON_TIMEOUT: Duration = Duration::from_secs(120);
 const PIECE_BYTES: usize = 256 << 10;
-const MOST_CAUSE_CHARS: usize = 400;
+const MAX_CAUSE_CHARS: usize = 400;
 
 pub(crate) struct Json<T>(pub T);
 
@@ -72,7 +73,7 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let bytes = whole(request.into_body(), MOST_JSON_BYTES).await?;
+        let bytes = whole(request.into_body(), MAX_JSON_BYTES).await?;
         let parsed = if bytes.len() <= QUICK_JSON_BYTES {
             parse(&bytes)
         } else {
@@ -84,15 +85,15 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Json<T> {
     }
 }
 
-fn too_large(what: &str) -> Refusal {
-    Refusal::new(
+fn too_large(what: &str) -> Error {
+    Error::new(
         Code::TooLarge,
         format!("the body {what}"),
         "upload large data to a lasting sandbox with PUT .../files",
     )
 }
 
-pub(crate) async fn whole(mut body: Body, most: usize) -> Result<Vec<u8>, Refusal> {
+pub(crate) async fn whole(mut body: Body, most: usize) -> Result<Vec<u8>, Error> {
     let gather = async {
         let mut bytes = Vec::new();
         while bytes.len() as u64 + body.size_hint().lower() <= most as u64 {
@@ -106,50 +107,55 @@ pub(crate) async fn whole(mut body: Body, most: usize) -> Result<Vec<u8>, Refusa
             Size(most as u64)
         )))
     };
-    timeout(JSON_PATIENCE, gather)
-        .await
-        .map_err(|_| stalled())?
+    timeout(JSON_TIMEOUT, gather).await.map_err(|_| stalled())?
 }
 
-pub(crate) fn check_value_count(json: &[u8]) -> Result<(), Refusal> {
-    if count_commas(json) > MOST_JSON_VALUES {
+pub(crate) fn check_value_count(json: &[u8]) -> Result<(), Error> {
+    if count_commas(json) > MAX_JSON_VALUES {
         return Err(too_large(&format!(
-            "has more than {MOST_JSON_VALUES} values"
+            "has more than {MAX_JSON_VALUES} values"
         )));
     }
     Ok(())
 }
 
 /// For the part of a request whose shape depends on the rest.
-pub(crate) fn from_value<T: DeserializeOwned>(value: serde_json::Value) -> Result<T, Refusal> {
+pub(crate) fn from_value<T: DeserializeOwned>(value: serde_json::Value) -> Result<T, Error> {
     serde_path_to_error::deserialize(value).map_err(|error| {
-        let Refusal { message, .. } = invalid_json(error.path().to_string(), error.into_inner());
-        Refusal::invalid(message, "correct it")
+        let Error { message, .. } = invalid_json(error.path().to_string(), error.into_inner());
+        Error::invalid(message, "correct it")
     })
 }
 
-fn invalid_json(place: String, error: serde_json::Error) -> Refusal {
-    let cause: String = error.to_string().chars().take(MOST_CAUSE_CHARS).collect();
-    let message = match place.chars().take(MOST_CAUSE_CHARS).collect::<String>() {
+fn invalid_json(place: String, error: serde_json::Error) -> Error {
+    let cause: String = error.to_string().chars().take(MAX_CAUSE_CHARS).collect();
+    let message = match place.chars().take(MAX_CAUSE_CHARS).collect::<String>() {
         _ if !error.is_data() => format!("the body is not valid JSON: {cause}"),
         place => format!("`{place}`: {cause}"),
     };
-    Refusal::invalid(
+    Error::invalid(
         visible(&message),
         "correct or remove it; /openapi.json lists every field",
     )
+    .caused_by(Cause::SchemaMismatch)
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
-    let bytes = without_bom(bytes);
-    let text = match bytes.trim_ascii() {
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    let decoded = decode(bytes).map_err(|error| {
+        Error::invalid(
+            format!("the body is not valid JSON: {error}"),
+            "send it as UTF-8",
+        )
+    })?;
+    let text = match decoded.as_bytes().trim_ascii() {
         [] => b"{}",
         text @ [b'{', ..] => text,
         _ => {
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 "the body is not a JSON object",
                 "send one, as /openapi.json describes",
-            ));
+            )
+            .caused_by(Cause::SchemaMismatch));
         }
     };
     check_value_count(text)?;
@@ -176,29 +182,29 @@ fn count_commas(text: &[u8]) -> usize {
     commas
 }
 
-fn stalled() -> Refusal {
-    Refusal::new(
+fn stalled() -> Error {
+    Error::new(
         Code::RequestTimeout,
         "the request's body stalled",
         "send it without a pause of 10 seconds",
     )
 }
 
-pub(crate) async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>, Refusal> {
-    match timeout(PAUSE_PATIENCE, body.frame())
+pub(crate) async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>, Error> {
+    match timeout(PAUSE_TIMEOUT, body.frame())
         .await
         .map_err(|_| stalled())?
     {
         None => Ok(None),
         Some(Ok(frame)) => Ok(Some(frame.into_data().unwrap_or_default())),
-        Some(Err(error)) => Err(Refusal::invalid(
+        Some(Err(error)) => Err(Error::invalid(
             format!("the request's body was cut off: {error}"),
             "send it again",
         )),
     }
 }
 
-pub(crate) type Piece = Result<Bytes, Refusal>;
+pub(crate) type Piece = Result<Bytes, Error>;
 
 /// A response body that a blocking thread fills. An error in it cuts the connection, so that the client
 /// cannot take a part for the whole. `held` is dropped when the body is.

@@ -10,7 +10,7 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{Notify, watch};
@@ -21,11 +21,11 @@ use tower_service::Service;
 use crate::App;
 use crate::transport::Transport;
 
-const MOST_CONNECTIONS: usize = 8192;
-pub(crate) const MOST_HEADER_BYTES: usize = 64 << 10;
+const MAX_CONNECTIONS: usize = 8192;
+pub(crate) const MAX_HEADER_BYTES: usize = 64 << 10;
 /// Also how long an idle connection is kept.
-const HEADER_PATIENCE: Duration = Duration::from_secs(10);
-const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Closing on a client that is still sending would reset the connection before it has read our error.
 const LINGER: Duration = Duration::from_secs(3);
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
@@ -92,9 +92,9 @@ trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 impl Listener {
-    pub async fn tcp(transport: &Transport) -> Result<Self, Refusal> {
+    pub async fn tcp(transport: &Transport) -> Result<Self, Error> {
         let refuse = |error| {
-            Refusal::invalid(
+            Error::invalid(
                 format!("cannot listen on {}: {error}", transport.address),
                 "give another with --listen",
             )
@@ -130,12 +130,12 @@ pub(crate) async fn serve(
     app: &App,
     listener: Listener,
     router: Router,
-    stopped: impl Future<Output = Result<(), Refusal>>,
-) -> Result<(), Refusal> {
+    stopped: impl Future<Output = Result<(), Error>>,
+) -> Result<(), Error> {
     // The rest of the descriptors are for sandboxes.
     let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    let most = open_files.map_or(MOST_CONNECTIONS, |files| {
-        MOST_CONNECTIONS.min(files as usize / 3)
+    let most = open_files.map_or(MAX_CONNECTIONS, |files| {
+        MAX_CONNECTIONS.min(files as usize / 3)
     });
     let (closing, idle, mut stopped) = (
         watch::Sender::new(()),
@@ -199,12 +199,12 @@ impl Talk {
     /// A connection's failures are its client's to see, so none is reported.
     async fn over(mut self, mut socket: Box<dyn Socket>, tls: Option<tokio_rustls::TlsAcceptor>) {
         let mut stream = TimeoutWriter::new(&mut socket);
-        stream.set_timeout(Some(WRITE_PATIENCE));
+        stream.set_timeout(Some(WRITE_TIMEOUT));
         let stream = Box::pin(stream);
         match tls {
             None => self.http(stream).await,
             Some(tls) => {
-                if let Ok(Ok(stream)) = timeout(HEADER_PATIENCE, tls.accept(stream)).await {
+                if let Ok(Ok(stream)) = timeout(HEADER_TIMEOUT, tls.accept(stream)).await {
                     self.http(stream).await;
                 }
             }
@@ -224,8 +224,8 @@ impl Talk {
         let mut builder = http1::Builder::new();
         builder
             .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_PATIENCE)
-            .max_buf_size(MOST_HEADER_BYTES);
+            .header_read_timeout(HEADER_TIMEOUT)
+            .max_buf_size(MAX_HEADER_BYTES);
         let mut talking = pin!(builder.serve_connection(TokioIo::new(stream), answer));
         tokio::select! {
             _ = talking.as_mut() => return,

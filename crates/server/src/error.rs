@@ -3,24 +3,24 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::{Code, Error};
 use utoipa::ToSchema;
 
 pub(crate) type Answer<T = Response> = Result<T, ApiError>;
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct ApiError {
-    pub error: Refusal,
+    pub error: Error,
 }
 
-impl From<Refusal> for ApiError {
-    fn from(error: Refusal) -> Self {
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
         Self { error }
     }
 }
 
-pub(crate) fn internal() -> Refusal {
-    Refusal::new(
+pub(crate) fn internal() -> Error {
+    Error::new(
         Code::Internal,
         "the server failed in the middle of this request",
         "the operator's log has the cause",

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::IntoResponse;
-use shutfast_engine::service::Source;
-use shutfast_engine::{Call, Entry, Kind};
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Refusal, Size};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error, Size};
+use shutfast_runtime::{FileKind, FileOp, FileStatus};
+use shutfast_service::Source;
 use shutfast_store::Token;
 use tokio::sync::mpsc;
 
@@ -29,18 +29,18 @@ impl Files {
     /// Runs `work` on a thread that may block, to its end even if the caller hangs up.
     pub async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Self) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let files = self.clone();
         self.app.blocking(move |_| work(&files)).await
     }
 
     /// Blocks.
-    pub fn ask_now(&self, call: Call, source: Source) -> Result<Vec<Entry>, Refusal> {
+    pub fn ask_now(&self, call: FileOp, source: Source) -> Result<Vec<FileStatus>, Error> {
         self.app.service.ask(&self.who, &self.sandbox, call, source)
     }
 
-    pub async fn ask(&self, call: Call, mut input: Body) -> Result<Vec<Entry>, Refusal> {
+    pub async fn ask(&self, call: FileOp, mut input: Body) -> Result<Vec<FileStatus>, Error> {
         let runtime = tokio::runtime::Handle::current();
         self.blocking(move |files| {
             let mut next = || Ok(runtime.block_on(next_chunk(&mut input))?.map(Vec::from));
@@ -49,14 +49,14 @@ impl Files {
         .await
     }
 
-    pub async fn entry(&self, call: Call, input: Body) -> Result<Entry, Refusal> {
+    pub async fn entry(&self, call: FileOp, input: Body) -> Result<FileStatus, Error> {
         self.ask(call, input).await?.pop().ok_or_else(internal)
     }
 
     /// By name.
-    pub async fn list(&self, path: OsString) -> Result<Vec<Entry>, Refusal> {
+    pub async fn list(&self, path: OsString) -> Result<Vec<FileStatus>, Error> {
         self.blocking(|files| {
-            let mut entries = files.ask_now(Call::List(path), Source::Nothing)?;
+            let mut entries = files.ask_now(FileOp::List(path), Source::Nothing)?;
             entries.sort_by(|a, b| a.name.cmp(&b.name));
             Ok(entries)
         })
@@ -64,7 +64,7 @@ impl Files {
     }
 
     /// For a protocol that answers with the whole file inside JSON.
-    pub async fn read(&self, path: OsString, most: Size) -> Result<Vec<u8>, Refusal> {
+    pub async fn read(&self, path: OsString, most: Size) -> Result<Vec<u8>, Error> {
         let message = format!(
             "{} is over the {most} that this call reads",
             quoted(&path.to_string_lossy())
@@ -74,11 +74,11 @@ impl Files {
             app.service.call(
                 who,
                 sandbox,
-                Call::Read(path),
+                FileOp::Read(path),
                 Source::Nothing,
                 &mut |chunk| {
                     if (content.len() + chunk.len()) as u64 > most.0 {
-                        return Err(Refusal::new(
+                        return Err(Error::new(
                             Code::TooLarge,
                             &message,
                             "read it in parts, with code",
@@ -93,10 +93,10 @@ impl Files {
         .await
     }
 
-    pub async fn download(self, call: Call, media_type: &'static str) -> Answer {
+    pub async fn download(self, call: FileOp, media_type: &'static str) -> Answer {
         let (out, mut pieces) = mpsc::channel(4);
         let done = self.app.blocking(move |app| {
-            let hung_up = |_| Refusal::invalid("the caller hung up", "read the whole answer");
+            let hung_up = |_| Error::invalid("the caller hung up", "read the whole answer");
             let mut sink = |bytes: Vec<u8>| out.blocking_send(Ok(bytes.into())).map_err(hung_up);
             let read = app
                 .service
@@ -115,11 +115,11 @@ impl Files {
     }
 }
 
-pub(crate) fn kind_name(kind: Kind) -> &'static str {
+pub(crate) fn kind_name(kind: FileKind) -> &'static str {
     match kind {
-        Kind::File => "file",
-        Kind::Directory => "directory",
-        Kind::Symlink => "symlink",
-        Kind::Other => "other",
+        FileKind::File => "file",
+        FileKind::Directory => "directory",
+        FileKind::Symlink => "symlink",
+        FileKind::Other => "other",
     }
 }

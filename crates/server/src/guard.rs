@@ -9,13 +9,14 @@ use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use shutfast_engine::service::Permit;
-use shutfast_policy::{Code, Refusal, Role};
+use shutfast_api::{Code, Error};
+use shutfast_policy::Role;
+use shutfast_service::Permit;
 use shutfast_store::Token;
 
 use crate::App;
-use crate::borrowed::{Protocol, reword};
-use crate::connections::{Busy, Connection, MOST_HEADER_BYTES};
+use crate::compat::{Protocol, reword};
+use crate::connections::{Busy, Connection, MAX_HEADER_BYTES};
 use crate::error::ApiError;
 use crate::query::Query;
 use crate::revocation::answer_while_valid;
@@ -149,14 +150,14 @@ impl Guard {
         route: &str,
         access: Access,
         who: &mut Option<Token>,
-    ) -> Result<Option<(Permit, Option<Busy>)>, Refusal> {
+    ) -> Result<Option<(Permit, Option<Busy>)>, Error> {
         // The parser's own limit is looser than this by as much as one read brings.
         let header_bytes = request
             .headers()
             .iter()
             .map(|(name, value)| name.as_str().len() + value.len());
-        if header_bytes.sum::<usize>() > MOST_HEADER_BYTES {
-            return Err(Refusal::new(
+        if header_bytes.sum::<usize>() > MAX_HEADER_BYTES {
+            return Err(Error::new(
                 Code::TooLarge,
                 "the headers are over 64K",
                 "send less in them",
@@ -174,7 +175,7 @@ impl Guard {
                 "this route needs the role `{needed}`, and the token has `{}`",
                 token.role
             );
-            return Err(Refusal::new(
+            return Err(Error::new(
                 Code::Denied,
                 message,
                 format!("use a token made with --role {needed}"),
@@ -192,7 +193,7 @@ impl Guard {
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Result<&str, Refusal> {
+fn bearer(headers: &HeaderMap) -> Result<&str, Error> {
     let given = headers
         .get(header::AUTHORIZATION)
         .into_iter()
@@ -203,6 +204,6 @@ fn bearer(headers: &HeaderMap) -> Result<&str, Refusal> {
     given.next().map(|(_, token)| token.trim()).ok_or_else(|| {
         let remedy =
             "send `Authorization: Bearer TOKEN`; the operator makes one with `shutfast token create`";
-        Refusal::new(Code::Unauthorized, "the request has no token", remedy)
+        Error::new(Code::Unauthorized, "the request has no token", remedy)
     })
 }

@@ -2,7 +2,7 @@
 
 mod approvals;
 mod body;
-mod borrowed;
+mod compat;
 mod connections;
 mod console;
 mod error;
@@ -25,23 +25,23 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use rustix::process::{Resource, Rlimit};
-use shutfast_engine::service::{Service, Setup};
-use shutfast_policy::text::shell_word;
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::text::shell_word;
+use shutfast_api::{Code, Error};
+use shutfast_service::{Service, Setup};
 use shutfast_store::Token;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
-pub use crate::borrowed::serve_mcp;
+pub use crate::compat::serve_mcp;
 use crate::connections::Listener;
 use crate::metrics::Metrics;
 pub use crate::private::serve_privately;
 use crate::transport::Transport;
 
 /// Each run and file call in progress has a thread. Tenants' quotas are the real limit.
-const MOST_BLOCKING_THREADS: usize = 16_384;
+const MAX_BLOCKING_THREADS: usize = 16_384;
 /// A sandbox takes four, and a connection one. Workloads inherit the limit, and some loop up to it.
-const MOST_OPEN_FILES: u64 = 65_536;
+const MAX_OPEN_FILES: u64 = 65_536;
 const TIDY_EVERY: Duration = Duration::from_millis(500);
 const EXPIRE_RESULTS_EVERY: Duration = Duration::from_secs(3);
 
@@ -64,7 +64,7 @@ struct App {
 }
 
 /// Serves until SIGTERM or SIGINT.
-pub fn serve(options: &Options) -> Result<(), Refusal> {
+pub fn serve(options: &Options) -> Result<(), Error> {
     let _flush_at_exit = logging::start();
     let Options {
         state,
@@ -97,10 +97,10 @@ pub fn serve(options: &Options) -> Result<(), Refusal> {
     })
 }
 
-fn block_on(serving: impl Future<Output = Result<(), Refusal>>) -> Result<(), Refusal> {
+fn block_on(serving: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     let runtime = builder
-        .max_blocking_threads(MOST_BLOCKING_THREADS)
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
         .enable_all()
         .build()
         .map_err(cannot_start)?;
@@ -114,7 +114,7 @@ async fn run(
     app: Arc<App>,
     listener: Listener,
     abandoned: impl Future<Output = ()>,
-) -> Result<(), Refusal> {
+) -> Result<(), Error> {
     let [terminate, interrupt, hang_up] = [
         SignalKind::terminate(),
         SignalKind::interrupt(),
@@ -169,11 +169,11 @@ async fn run(
 }
 
 impl App {
-    fn start(setup: Setup, listen: Option<SocketAddr>) -> Result<Arc<Self>, Refusal> {
+    fn start(setup: Setup, listen: Option<SocketAddr>) -> Result<Arc<Self>, Error> {
         let limit = rustix::process::getrlimit(Resource::Nofile);
         let wanted = limit
             .maximum
-            .map_or(MOST_OPEN_FILES, |hard| hard.min(MOST_OPEN_FILES));
+            .map_or(MAX_OPEN_FILES, |hard| hard.min(MAX_OPEN_FILES));
         rustix::process::setrlimit(
             Resource::Nofile,
             Rlimit {
@@ -198,10 +198,10 @@ impl App {
     }
 
     /// Runs `work` on a thread that may block. It starts at once, and goes on even if no one waits for it.
-    fn blocking<T: Send + 'static, F: FnOnce(&Self) -> Result<T, Refusal> + Send + 'static>(
+    fn blocking<T: Send + 'static, F: FnOnce(&Self) -> Result<T, Error> + Send + 'static>(
         self: &Arc<Self>,
         work: F,
-    ) -> impl Future<Output = Result<T, Refusal>> + use<T, F> {
+    ) -> impl Future<Output = Result<T, Error>> + use<T, F> {
         let app = self.clone();
         let task = tokio::task::spawn_blocking(move || work(&app));
         async { task.await.unwrap_or_else(|_| Err(error::internal())) }
@@ -219,7 +219,7 @@ impl App {
         }
     }
 
-    fn reload(&self, who: Option<&Token>) -> Result<(), Refusal> {
+    fn reload(&self, who: Option<&Token>) -> Result<(), Error> {
         let transport = self.service.reload(who, |settings| {
             self.transport.read().successor(settings, self.listen)
         })?;
@@ -228,8 +228,8 @@ impl App {
     }
 }
 
-fn cannot_start(error: impl Into<std::io::Error>) -> Refusal {
-    Refusal::new(
+fn cannot_start(error: impl Into<std::io::Error>) -> Error {
+    Error::new(
         Code::Internal,
         format!("the server could not start: {}", error.into()),
         "check ulimit -n and ulimit -u",

@@ -9,7 +9,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 /// Lines past this are dropped. The audit log is the record; this is not.
-const MOST_WAITING_LINES: usize = 4096;
+const MAX_WAITING_LINES: usize = 4096;
 
 enum Message {
     Line(Vec<u8>),
@@ -44,7 +44,7 @@ impl Drop for Flusher {
 }
 
 pub(crate) fn start() -> Flusher {
-    let (sender, messages) = mpsc::sync_channel(MOST_WAITING_LINES);
+    let (sender, messages) = mpsc::sync_channel(MAX_WAITING_LINES);
     std::thread::spawn(move || {
         for message in messages {
             match message {

@@ -7,7 +7,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use shutfast_policy::{Code, Outcome};
+use shutfast_api::{Code, Outcome};
 
 type Labelled<const N: usize, M> = Family<[(&'static str, String); N], M>;
 

@@ -7,8 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use shutfast_engine::service::Setup;
-use shutfast_policy::{Refusal, Role};
+use shutfast_api::Error;
+use shutfast_policy::Role;
+use shutfast_service::Setup;
 use tokio::net::UnixListener;
 
 use crate::connections::Listener;
@@ -16,15 +17,15 @@ use crate::{App, block_on, cannot_start, run};
 
 pub(crate) const TENANT: &str = "private";
 /// A socket's whole path must fit in 108 bytes.
-const MOST_FOLDER_BYTES: usize = 70;
+const MAX_FOLDER_BYTES: usize = 70;
 
 /// A state folder that is removed when this is dropped.
-pub(crate) fn passing_state() -> Result<tempfile::TempDir, Refusal> {
+pub(crate) fn passing_state() -> Result<tempfile::TempDir, Error> {
     let usual = std::env::temp_dir();
     let fits = usual.is_absolute()
         && usual
             .to_str()
-            .is_some_and(|path| path.len() <= MOST_FOLDER_BYTES);
+            .is_some_and(|path| path.len() <= MAX_FOLDER_BYTES);
     let mut folder = tempfile::Builder::new();
     folder
         .prefix("shutfast-")
@@ -38,8 +39,8 @@ pub(crate) fn passing_state() -> Result<tempfile::TempDir, Refusal> {
 pub fn serve_privately(
     config: Option<PathBuf>,
     unsafe_host: bool,
-    announce: impl FnOnce(&Value) -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
+    announce: impl FnOnce(&Value) -> Result<(), Error>,
+) -> Result<(), Error> {
     let state = passing_state()?;
     let app = App::start(
         Setup {

@@ -8,12 +8,12 @@ use std::time::Duration;
 use axum::extract::FromRequestParts;
 use axum::http::Uri;
 use axum::http::request::Parts;
-use shutfast_engine::service::check_path;
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Refusal, Span};
+use shutfast_api::text::quoted;
+use shutfast_api::{Error, HumanDuration};
+use shutfast_service::check_path;
 use tokio::time::Instant;
 
-const LONGEST_WAIT: Span = Span(Duration::from_secs(300));
+const LONGEST_WAIT: HumanDuration = HumanDuration(Duration::from_secs(300));
 
 pub(crate) struct Query(Vec<(String, Vec<u8>)>);
 
@@ -49,7 +49,7 @@ impl Query {
         )
     }
 
-    pub fn check(&self, known: &[String]) -> Result<(), Refusal> {
+    pub fn check(&self, known: &[String]) -> Result<(), Error> {
         for (at, (name, _)) in self.0.iter().enumerate() {
             if !known.contains(name) {
                 let remedy = if known.is_empty() {
@@ -57,13 +57,13 @@ impl Query {
                 } else {
                     format!("use {}", known.join(", "))
                 };
-                return Err(Refusal::invalid(
+                return Err(Error::invalid(
                     format!("unknown query parameter {}", quoted(name)),
                     remedy,
                 ));
             }
             if self.0[..at].iter().any(|(earlier, _)| earlier == name) {
-                return Err(Refusal::invalid(
+                return Err(Error::invalid(
                     format!("the query parameter `{name}` is given twice"),
                     "keep one",
                 ));
@@ -79,9 +79,9 @@ impl Query {
             .map(|(_, value)| &**value)
     }
 
-    pub fn value<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Refusal> {
+    pub fn value<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Error> {
         let invalid = |error| {
-            Refusal::invalid(
+            Error::invalid(
                 format!("the query parameter `{name}`: {error}"),
                 "correct it",
             )
@@ -92,33 +92,33 @@ impl Query {
     }
 
     /// Until when the caller is willing to `wait`.
-    pub fn deadline(&self) -> Result<Instant, Refusal> {
+    pub fn deadline(&self) -> Result<Instant, Error> {
         let wait = if self.bytes("wait") == Some(b"0") {
             None
         } else {
-            self.value::<Span>("wait")?
+            self.value::<HumanDuration>("wait")?
         };
         if wait > Some(LONGEST_WAIT) {
             let message = format!("`wait` is above the limit of {LONGEST_WAIT}");
-            return Err(Refusal::invalid(message, "wait again when it runs out"));
+            return Err(Error::invalid(message, "wait again when it runs out"));
         }
         Ok(Instant::now() + wait.map_or(Duration::ZERO, |wait| wait.0))
     }
 
-    pub fn is_set(&self, name: &str) -> Result<bool, Refusal> {
+    pub fn is_set(&self, name: &str) -> Result<bool, Error> {
         match self.bytes(name).map(<[u8]>::to_ascii_lowercase).as_deref() {
             None | Some(b"false" | b"0") => Ok(false),
             Some(b"true" | b"1") => Ok(true),
-            Some(_) => Err(Refusal::invalid(
+            Some(_) => Err(Error::invalid(
                 format!("the query parameter `{name}` is neither true nor false"),
                 "correct it",
             )),
         }
     }
 
-    pub fn path(&self, name: &str) -> Result<OsString, Refusal> {
+    pub fn path(&self, name: &str) -> Result<OsString, Error> {
         let missing = || {
-            Refusal::invalid(
+            Error::invalid(
                 format!("the query parameter `{name}` is missing"),
                 format!("add ?{name}=..."),
             )
@@ -126,7 +126,7 @@ impl Query {
         check_path(self.bytes(name).ok_or_else(missing)?.into())
     }
 
-    pub fn path_or_workspace(&self) -> Result<OsString, Refusal> {
+    pub fn path_or_workspace(&self) -> Result<OsString, Error> {
         check_path(
             self.bytes("path")
                 .filter(|path| !path.is_empty())

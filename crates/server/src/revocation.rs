@@ -11,7 +11,7 @@ use axum::http::header;
 use axum::response::Response;
 use hyper::body::{Frame, SizeHint};
 use serde_json::json;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::body::holding;
@@ -23,7 +23,7 @@ const MAX_UNCHECKED_BYTES: u64 = 64 << 10;
 const EVENT_STREAM: &str = "text/event-stream";
 
 /// Fails once the caller may no longer be served. It must be quick enough for any thread.
-pub(crate) type AccessCheck = Arc<dyn Fn() -> Result<(), Refusal> + Send + Sync>;
+pub(crate) type AccessCheck = Arc<dyn Fn() -> Result<(), Error> + Send + Sync>;
 
 /// Answers a request, and passes no data in either direction once `check` fails. The handler is then
 /// dropped, just as if its caller had hung up. `held` is kept until the answer has been taken.
@@ -32,7 +32,7 @@ pub(crate) async fn answer_while_valid<F: Future<Output = Response>>(
     request: Request,
     handler: impl FnOnce(Request) -> F,
     held: impl Send + Unpin + 'static,
-) -> Result<Response, Refusal> {
+) -> Result<Response, Error> {
     let request = request.map(|body| CheckedBody::wrap(body, check.clone(), false));
     let response = tokio::select! {
         response = handler(request) => response,
@@ -49,7 +49,7 @@ pub(crate) async fn answer_while_valid<F: Future<Output = Response>>(
     }))
 }
 
-async fn first_failure(check: &AccessCheck) -> Refusal {
+async fn first_failure(check: &AccessCheck) -> Error {
     loop {
         sleep(CHECK_EVERY).await;
         if let Err(refusal) = check() {
@@ -79,7 +79,7 @@ impl CheckedBody {
     }
 
     /// An event stream is told why it ends. Any other body fails, so that a part cannot pass for the whole.
-    fn cut(&mut self, refusal: Refusal) -> Result<Frame<Bytes>, axum::Error> {
+    fn cut(&mut self, refusal: Error) -> Result<Frame<Bytes>, axum::Error> {
         self.body = Body::empty();
         if !self.is_between_events {
             return Err(axum::Error::new(refusal));

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use shutfast_engine::service::{Executed, Lookup, Observer, RunHandle, RunRequest};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_service::{Executed, Lookup, Observer, RunHandle, RunRequest};
 use shutfast_store::Token;
 use tokio::time::{Instant, timeout_at};
 
@@ -25,7 +25,7 @@ impl App {
         run: &Arc<RunHandle>,
         request: RunRequest,
         observer: &mut dyn Observer,
-    ) -> Result<Executed, Refusal> {
+    ) -> Result<Executed, Error> {
         let executed = self.service.execute(run, request, observer);
         self.run_ended.notify_waiters();
         match &executed {
@@ -49,7 +49,7 @@ impl App {
         who: &Token,
         id: &str,
         deadline: Instant,
-    ) -> Result<Lookup, Refusal> {
+    ) -> Result<Lookup, Error> {
         let (asker, run) = (who.clone(), id.to_owned());
         let look = move |app: &Self| app.service.find_run(&asker, &run);
         loop {

@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Refusal, ServerSettings};
+use shutfast_api::Error;
+use shutfast_api::decoding::read_text;
+use shutfast_api::text::quoted;
+use shutfast_policy::ServerSettings;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -22,7 +24,7 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
-    pub fn new(settings: &ServerSettings, flag: Option<SocketAddr>) -> Result<Self, Refusal> {
+    pub fn new(settings: &ServerSettings, flag: Option<SocketAddr>) -> Result<Self, Error> {
         let address = flag.unwrap_or(settings.listen);
         let tls = match (&settings.tls_certificate, &settings.tls_key) {
             (Some(chain), Some(key)) => Some(acceptor(chain, key)?),
@@ -32,7 +34,7 @@ impl Transport {
                 None
             }
             (None, None) => {
-                return Err(Refusal::invalid(
+                return Err(Error::invalid(
                     format!(
                         "{address} is not loopback, and without TLS tokens would cross the network in the clear"
                     ),
@@ -40,7 +42,7 @@ impl Transport {
                 ));
             }
             _ => {
-                return Err(Refusal::invalid(
+                return Err(Error::invalid(
                     "only one of server.tls_certificate and server.tls_key is set",
                     "set both",
                 ));
@@ -58,10 +60,10 @@ impl Transport {
         &self,
         settings: &ServerSettings,
         flag: Option<SocketAddr>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         let next = Self::new(settings, flag)?;
         if (next.address, next.tls.is_some()) != (self.address, self.tls.is_some()) {
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 "a reload cannot change server.listen, or turn TLS on or off",
                 "restart the server",
             ));
@@ -70,20 +72,23 @@ impl Transport {
     }
 }
 
-fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Refusal> {
-    fn unusable(setting: &str, file: &Path, cause: impl Display) -> Refusal {
+const MAX_PEM_BYTES: usize = 1 << 20;
+
+fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Error> {
+    fn unusable(setting: &str, file: &Path, cause: impl Display) -> Error {
         let message = format!(
             "server.{setting}: {} cannot be used: {cause}",
             quoted(&file.to_string_lossy())
         );
-        Refusal::invalid(
+        Error::invalid(
             message,
             "give a PEM certificate chain, and its PEM key with no passphrase",
         )
     }
     let read = |setting, file| {
-        let bytes = std::fs::read(file).map_err(|error| unusable(setting, file, error))?;
-        Ok(shutfast_policy::text::without_bom(&bytes).into_owned())
+        let text =
+            read_text(file, MAX_PEM_BYTES).map_err(|error| unusable(setting, file, error))?;
+        Ok(text.into_bytes())
     };
     let chain = CertificateDer::pem_slice_iter(&read("tls_certificate", chain_file)?)
         .collect::<Result<Vec<_>, _>>();

@@ -1,7 +1,5 @@
 //! Announces a pending approval to the operator's address, signed as Standard Webhooks describes.
 
-use std::error::Error;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +9,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper_util::rt::TokioIo;
 use ring::hmac;
 use serde_json::json;
-use shutfast_policy::text::{quoted, without_bom};
-use shutfast_policy::{Refusal, ServerSettings, Time};
+use shutfast_api::decoding::read_text;
+use shutfast_api::text::quoted;
+use shutfast_api::{Error, Time};
+use shutfast_policy::ServerSettings;
 use shutfast_store::{Approval, Question};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -20,18 +20,18 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause before each attempt.
 const ATTEMPTS: [Duration; 3] = [
     Duration::ZERO,
     Duration::from_secs(1),
     Duration::from_secs(10),
 ];
-const MOST_UNDELIVERED: usize = 256;
-const LEAST_SECRET_BYTES: usize = 16;
-const MOST_SECRET_BYTES: u64 = 4096;
+const MAX_UNDELIVERED: usize = 256;
+const MIN_SECRET_BYTES: usize = 16;
+const MAX_SECRET_BYTES: u64 = 4096;
 
-type Failure = Box<dyn Error + Send + Sync>;
+type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) struct Webhook {
     url: Uri,
@@ -41,14 +41,14 @@ pub(crate) struct Webhook {
 }
 
 impl Webhook {
-    pub fn new(settings: &ServerSettings) -> Result<Option<Arc<Self>>, Refusal> {
+    pub fn new(settings: &ServerSettings) -> Result<Option<Arc<Self>>, Error> {
         let (url, secret_file) = match (&settings.webhook_url, &settings.webhook_secret_file) {
             (None, None) => return Ok(None),
             (Some(url), Some(file)) => (url, file),
             _ => {
                 let message =
                     "only one of server.webhook_url and server.webhook_secret_file is set";
-                return Err(Refusal::invalid(message, "set both"));
+                return Err(Error::invalid(message, "set both"));
             }
         };
         let is_web = |url: &Uri| {
@@ -58,7 +58,7 @@ impl Webhook {
                     .is_some_and(|authority| !authority.as_str().contains('@'))
         };
         let url = url.trim().parse().into_iter().find(is_web).ok_or_else(|| {
-            Refusal::invalid(
+            Error::invalid(
                 "server.webhook_url cannot be used",
                 "write https://HOST/PATH, with no user name",
             )
@@ -68,7 +68,7 @@ impl Webhook {
             .transpose()?;
         let (key, room) = (
             read_key(secret_file)?,
-            Arc::new(Semaphore::new(MOST_UNDELIVERED)),
+            Arc::new(Semaphore::new(MAX_UNDELIVERED)),
         );
         Ok(Some(Arc::new(Self {
             url,
@@ -111,7 +111,7 @@ impl Webhook {
             let _place = place;
             for pause in ATTEMPTS {
                 tokio::time::sleep(pause).await;
-                let cause = match tokio::time::timeout(PATIENCE, self.deliver(&id, &body)).await {
+                let cause = match tokio::time::timeout(TIMEOUT, self.deliver(&id, &body)).await {
                     Ok(Ok(status)) if status.is_success() => return,
                     Ok(Ok(status)) => status.to_string(),
                     Ok(Err(error)) => error.to_string(),
@@ -175,39 +175,36 @@ async fn exchange(
     Ok(answer?.status())
 }
 
-fn connector() -> Result<TlsConnector, Refusal> {
+fn connector() -> Result<TlsConnector, Error> {
     shutfast_egress::tls::connector().ok_or_else(|| {
         let message = "server.webhook_url needs TLS, and this host trusts no certificate authority";
-        Refusal::invalid(message, "install ca-certificates, or set SSL_CERT_FILE")
+        Error::invalid(message, "install ca-certificates, or set SSL_CERT_FILE")
     })
 }
 
 /// The file's text, or for `whsec_` and base64 the bytes that those stand for.
-fn read_key(file: &Path) -> Result<hmac::Key, Refusal> {
+fn read_key(file: &Path) -> Result<hmac::Key, Error> {
     let unusable = |cause: String| {
         let message = format!(
             "server.webhook_secret_file: {} {cause}",
             quoted(&file.to_string_lossy())
         );
-        Refusal::invalid(
+        Error::invalid(
             message,
             "make one with: echo whsec_$(openssl rand -base64 32) > FILE",
         )
     };
-    let mut bytes = Vec::new();
-    std::fs::File::open(file)
-        .and_then(|file| file.take(MOST_SECRET_BYTES + 1).read_to_end(&mut bytes))
+    let text = read_text(file, MAX_SECRET_BYTES as usize)
         .map_err(|error| unusable(format!("cannot be read: {error}")))?;
-    let text = without_bom(&bytes);
-    let secret = match text.trim_ascii().strip_prefix(b"whsec_") {
+    let secret = match text.trim_ascii().strip_prefix("whsec_") {
         Some(encoded) => BASE64_STANDARD
             .decode(encoded)
             .map_err(|_| unusable("is not base64 after whsec_".into()))?,
         None => text.trim_ascii().into(),
     };
-    if secret.len() < LEAST_SECRET_BYTES || bytes.len() as u64 > MOST_SECRET_BYTES {
+    if secret.len() < MIN_SECRET_BYTES {
         return Err(unusable(format!(
-            "must hold {LEAST_SECRET_BYTES} to {MOST_SECRET_BYTES} bytes"
+            "must hold {MIN_SECRET_BYTES} to {MAX_SECRET_BYTES} bytes"
         )));
     }
     Ok(hmac::Key::new(hmac::HMAC_SHA256, &secret))

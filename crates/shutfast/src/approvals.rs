@@ -1,8 +1,9 @@
 //! `shutfast approvals`: the operator decides through the state folder, and the server notices.
 
 use clap::{Args, Subcommand};
-use shutfast_policy::text::{quoted, visible};
-use shutfast_policy::{ApprovalStatus, Code, Refusal};
+use shutfast_api::text::{quoted, visible};
+use shutfast_api::{Code, Error};
+use shutfast_policy::ApprovalStatus;
 use shutfast_store::{Approval, ApprovalFilter, Question};
 
 use crate::output;
@@ -41,7 +42,7 @@ pub struct Ruling {
     note: Option<String>,
 }
 
-pub fn approvals(command: ApprovalsCommand) -> Result<u8, Refusal> {
+pub fn approvals(command: ApprovalsCommand) -> Result<u8, Error> {
     let decide = |Ruling { state, id, note }, status| {
         let Approval { id, run, .. } =
             state

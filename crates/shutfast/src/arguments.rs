@@ -2,7 +2,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
-use shutfast_policy::Language;
+use shutfast_api::Language;
 
 use crate::approvals::ApprovalsCommand;
 use crate::audit::AuditCommand;

@@ -1,7 +1,7 @@
 //! `shutfast audit`.
 
 use clap::Subcommand;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 use shutfast_store::{AuditEntry, AuditFilter, Head, Verified};
 
 use crate::output::{self, print_line};
@@ -40,7 +40,7 @@ pub enum AuditCommand {
     },
 }
 
-pub fn audit(command: AuditCommand) -> Result<u8, Refusal> {
+pub fn audit(command: AuditCommand) -> Result<u8, Error> {
     match command {
         AuditCommand::List {
             state,

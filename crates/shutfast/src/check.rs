@@ -1,15 +1,16 @@
 //! `shutfast check`
 
 use serde_json::json;
-use shutfast_engine::{Judged, Request, Step, Streams, Work};
+use shutfast_api::text::visible;
+use shutfast_api::{Error, Language};
 use shutfast_gate::Gate;
-use shutfast_policy::text::visible;
-use shutfast_policy::{Language, Refusal, Verdict};
+use shutfast_policy::Verdict;
+use shutfast_runtime::{Judged, Request, Step, Streams, Work};
 
 use crate::arguments::CheckArguments;
 use crate::{output, question};
 
-pub fn check(arguments: CheckArguments) -> Result<u8, Refusal> {
+pub fn check(arguments: CheckArguments) -> Result<u8, Error> {
     let (policy, _) = arguments.policy.resolve()?;
     let work = arguments.work.submission(&policy)?;
     let request = Request {

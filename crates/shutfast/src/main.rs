@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 
 use crate::arguments::{Arguments, Command};
 
@@ -34,7 +34,7 @@ fn main() -> ExitCode {
         return done.map_or_else(
             |error| {
                 ExitCode::from(refuse(
-                    &Refusal::unavailable(error, "start it through shutfast"),
+                    &Error::unavailable(error, "start it through shutfast"),
                     false,
                 ))
             },
@@ -66,13 +66,13 @@ fn main() -> ExitCode {
 
 /// shutfast starts copies of itself for these. `None` if the word names none of them.
 fn run_internal_command(word: &std::ffi::OsStr) -> Option<std::io::Result<u8>> {
-    if word == shutfast_engine::WATCHDOG {
-        return Some(shutfast_engine::run_watchdog().map(|()| 0));
+    if word == shutfast_runtime::WATCHDOG {
+        return Some(shutfast_runtime::run_watchdog().map(|()| 0));
     }
-    shutfast_backends::play_part(word)
+    shutfast_backends::run_internal_command(word)
 }
 
-fn refuse(refusal: &Refusal, json: bool) -> u8 {
+fn refuse(refusal: &Error, json: bool) -> u8 {
     if !json || output::print_json(&serde_json::json!({ "error": refusal })).is_err() {
         output::say(&format!("{}\n  fix: {}", refusal.message, refusal.remedy));
     }
@@ -104,7 +104,7 @@ fn bad_usage(error: &clap::Error) -> u8 {
     let tip =
         paragraphs.find_map(|paragraph| paragraph.trim().strip_prefix("tip: ")?.lines().next());
     refuse(
-        &Refusal::invalid(message, tip.unwrap_or("add --help to see the options")),
+        &Error::invalid(message, tip.unwrap_or("add --help to see the options")),
         json,
     )
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use serde::Serialize;
-use shutfast_policy::text::visible;
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::text::visible;
+use shutfast_api::{Code, Error};
 
 /// Unbuffered, and patient with a descriptor that another program has made non-blocking.
 pub struct Descriptor(pub BorrowedFd<'static>);
@@ -30,23 +30,23 @@ impl Write for Descriptor {
     }
 }
 
-pub fn cannot_write(error: io::Error) -> Refusal {
+pub fn cannot_write(error: io::Error) -> Error {
     let remedy = "check where it is sent; the command itself may have been carried out";
-    Refusal::new(
+    Error::new(
         Code::Internal,
         format!("the output could not be written: {error}"),
         remedy,
     )
 }
 
-pub fn print(bytes: &[u8]) -> Result<(), Refusal> {
+pub fn print(bytes: &[u8]) -> Result<(), Error> {
     Descriptor(rustix::stdio::stdout())
         .write_all(bytes)
         .map_err(cannot_write)
 }
 
 /// One line for a program; laid out, and with nothing that could drive it, for a terminal.
-pub fn print_json(value: &impl Serialize) -> Result<(), Refusal> {
+pub fn print_json(value: &impl Serialize) -> Result<(), Error> {
     if io::stdout().is_terminal() {
         let text =
             serde_json::to_string_pretty(value).map_err(|error| cannot_write(error.into()))?;
@@ -77,6 +77,6 @@ pub fn say(text: &str) {
     );
 }
 
-pub fn print_line(text: &str) -> Result<(), Refusal> {
+pub fn print_line(text: &str) -> Result<(), Error> {
     print((visible(text) + "\n").as_bytes())
 }

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
-use shutfast_engine::load_config;
-use shutfast_policy::text::quoted;
+use shutfast_api::text::quoted;
+use shutfast_api::{BackendName, Count, Cpus, Error, Guarantee, HumanDuration, Size};
 use shutfast_policy::{
-    Backend, Count, Cpus, Guarantee, HostRule, LimitChanges, Policy, Refusal, Secret, SecretSource,
-    Size, Span, check_module, check_variable, hide_patterns,
+    HostRule, LimitChanges, Policy, Secret, SecretSource, check_module, check_variable,
+    hide_patterns,
 };
+use shutfast_runtime::load_config;
 
 const ACCESS: &str = "What the code may touch";
 const LIMITS: &str = "Limits, for the whole process tree";
@@ -46,7 +47,7 @@ pub struct PolicyFlags {
 
     /// Wall-clock time [default: 60s]
     #[arg(long, value_name = "TIME", allow_negative_numbers = true, help_heading = LIMITS)]
-    timeout: Option<Span>,
+    timeout: Option<HumanDuration>,
     /// Memory, with files outside the granted folders [default: 1G]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = LIMITS)]
     memory: Option<Size>,
@@ -71,7 +72,7 @@ pub struct PolicyFlags {
     profile: Option<String>,
     /// auto, native, landlock, docker, podman, nerdctl, kubernetes, remote or host [default: auto]
     #[arg(long, value_name = "NAME", help_heading = POLICY)]
-    backend: Option<Backend>,
+    backend: Option<BackendName>,
     /// Run in this container image
     #[arg(long, value_name = "REF", help_heading = POLICY)]
     image: Option<String>,
@@ -88,7 +89,7 @@ pub struct PolicyFlags {
 
 impl PolicyFlags {
     /// The policy, and the files that must stay out of every sandbox's reach.
-    pub fn resolve(self) -> Result<(Policy, Vec<PathBuf>), Refusal> {
+    pub fn resolve(self) -> Result<(Policy, Vec<PathBuf>), Error> {
         if self.config.is_none()
             && self
                 .profile
@@ -99,7 +100,7 @@ impl PolicyFlags {
                 "the profile {} needs a config file",
                 quoted(&self.profile.unwrap_or_default())
             );
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 message,
                 "name the file that defines it with --config",
             ));
@@ -173,7 +174,7 @@ impl PolicyFlags {
                 .is_some()
             {
                 let message = format!("the secret {} is given twice", quoted(&name));
-                return Err(Refusal::invalid(
+                return Err(Error::invalid(
                     message,
                     "a secret has one host: give the other its own name",
                 ));
@@ -206,9 +207,9 @@ impl PolicyFlags {
     }
 }
 
-fn absolute(path: &Path) -> Result<PathBuf, Refusal> {
+fn absolute(path: &Path) -> Result<PathBuf, Error> {
     std::path::absolute(path).map_err(|error| {
-        Refusal::invalid(
+        Error::invalid(
             format!(
                 "{} cannot be used: {error}",
                 quoted(&path.to_string_lossy())
@@ -219,12 +220,12 @@ fn absolute(path: &Path) -> Result<PathBuf, Refusal> {
 }
 
 /// The error does not quote it, in case the value was typed in by mistake.
-fn secret(given: &str) -> Result<(String, Secret), Refusal> {
+fn secret(given: &str) -> Result<(String, Secret), Error> {
     let (name, host) = given
         .rsplit_once('@')
         .filter(|(name, _)| !name.contains('='))
         .ok_or_else(|| {
-            Refusal::invalid(
+            Error::invalid(
                 "--secret takes a variable's name and a host",
                 "write --secret API_KEY@api.example.com",
             )
@@ -235,7 +236,7 @@ fn secret(given: &str) -> Result<(String, Secret), Refusal> {
     ))
 }
 
-fn variable(given: &str) -> Result<(String, String), Refusal> {
+fn variable(given: &str) -> Result<(String, String), Error> {
     let (name, value) = given
         .split_once('=')
         .map_or((given, None), |(name, value)| (name, Some(value)));
@@ -248,7 +249,7 @@ fn variable(given: &str) -> Result<(String, String), Refusal> {
             } else {
                 "is not UTF-8"
             };
-            Refusal::invalid(
+            Error::invalid(
                 format!("the variable {} {cause}", quoted(name)),
                 "export it, or write --env NAME=VALUE",
             )

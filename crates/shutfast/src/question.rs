@@ -1,9 +1,10 @@
 //! What a person is shown of code and of the gate's decision. Every line of someone else's text is
 //! marked at its start, so that it cannot pass for ours.
 
-use shutfast_engine::{Judged, Step, Work};
-use shutfast_policy::text::{command_line, quoted, spelt_out, visible, without_bom};
-use shutfast_policy::{SkippedBlock, Verdict};
+use shutfast_api::SkippedBlock;
+use shutfast_api::text::{command_line, quoted, spelt_out, visible};
+use shutfast_policy::Verdict;
+use shutfast_runtime::{Judged, Step, Work};
 
 pub fn marked(text: &str) -> String {
     let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
@@ -39,7 +40,7 @@ pub fn code(judged: &Judged) -> String {
             };
             format!(
                 "{block}{language}{saved}\n{}{given}",
-                marked(&spelt_out(&without_bom(source)).replace("\r\n", "\n"))
+                marked(&spelt_out(source).replace("\r\n", "\n"))
             )
         }
     };

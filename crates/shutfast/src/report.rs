@@ -1,6 +1,6 @@
 //! An enforcement report as a table for people.
 
-use shutfast_policy::{Enforcement, Feature, Guarantee};
+use shutfast_api::{Enforcement, Feature, Guarantee};
 
 pub fn table(enforcement: &Enforcement) -> String {
     let mut lines = vec![format!(

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
-use shutfast_policy::{Refusal, parse_address};
+use shutfast_api::Error;
+use shutfast_policy::parse_address;
 
 use crate::output;
 use crate::policy_flags::PolicyFlags;
@@ -29,7 +30,7 @@ pub struct ServeArguments {
     pub private: bool,
 }
 
-pub fn serve(arguments: ServeArguments) -> Result<u8, Refusal> {
+pub fn serve(arguments: ServeArguments) -> Result<u8, Error> {
     let ServeArguments {
         state,
         listen,
@@ -50,7 +51,7 @@ pub fn serve(arguments: ServeArguments) -> Result<u8, Refusal> {
     .map(|()| 0)
 }
 
-pub fn mcp(flags: PolicyFlags) -> Result<u8, Refusal> {
+pub fn mcp(flags: PolicyFlags) -> Result<u8, Error> {
     let (config, unsafe_host) = (flags.config.clone(), flags.unsafe_host);
     shutfast_server::serve_mcp(flags.resolve()?.0, config, unsafe_host).map(|()| 0)
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 use shutfast_store::Store;
 
 #[derive(Args)]
@@ -14,7 +14,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn folder(&self) -> Result<PathBuf, Refusal> {
+    pub fn folder(&self) -> Result<PathBuf, Error> {
         let chosen = std::env::var_os("XDG_STATE_HOME")
             .map(PathBuf::from)
             .filter(|folder| folder.is_absolute());
@@ -28,10 +28,10 @@ impl State {
         self.state
             .clone()
             .or_else(usual)
-            .ok_or_else(|| Refusal::invalid("there is no home folder", "give --state DIR"))
+            .ok_or_else(|| Error::invalid("there is no home folder", "give --state DIR"))
     }
 
-    pub fn open(&self) -> Result<Store, Refusal> {
+    pub fn open(&self) -> Result<Store, Error> {
         Store::open(&self.folder()?)
     }
 }

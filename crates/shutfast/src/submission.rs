@@ -5,10 +5,12 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
-use shutfast_engine::{MOST_SCRIPT_BYTES, Submission, Work};
+use shutfast_api::decoding::{decode, read_bytes, source_code};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error, Language, Size};
 use shutfast_jail::Trail;
-use shutfast_policy::text::{quoted, without_bom};
-use shutfast_policy::{Code, Language, Policy, Refusal, Size};
+use shutfast_policy::Policy;
+use shutfast_runtime::{MAX_SCRIPT_BYTES, Submission, Work};
 
 use crate::arguments::WorkArguments;
 
@@ -20,13 +22,17 @@ impl WorkArguments {
             .any(|file| file == Path::new("-"))
     }
 
-    pub fn submission(&self, policy: &Policy) -> Result<Submission, Refusal> {
+    pub fn submission(&self, policy: &Policy) -> Result<Submission, Error> {
         if let (Some(file), Some(source)) = (&self.message, &self.source) {
-            let text = String::from_utf8(without_bom(&read("message", file, policy)?).into_owned());
-            let text =
-                text.map_err(|_| Refusal::invalid("the message is not UTF-8", "save it as UTF-8"))?;
+            let bytes = read("message", file, policy)?;
+            let text = decode(&bytes).map_err(|error| {
+                Error::invalid(
+                    format!("the message is not UTF-8: {error}"),
+                    "save it as UTF-8",
+                )
+            })?;
             return Ok(Submission::Message {
-                text,
+                text: text.into_owned(),
                 source: source.clone(),
             });
         }
@@ -34,11 +40,11 @@ impl WorkArguments {
             if self.words.is_empty() {
                 let remedy =
                     "name a program, as in `shutfast run -- python3 -V`, or a file with --code";
-                return Err(Refusal::invalid("there is nothing to run", remedy));
+                return Err(Error::invalid("there is nothing to run", remedy));
             }
             return Ok(Submission::Work(Work::Command(self.words.clone())));
         };
-        let source = read("code", file, policy)?;
+        let source = source_code(&read("code", file, policy)?);
         let language = self.lang.unwrap_or_else(|| language(file, &source));
         Ok(Submission::Work(Work::Code {
             language,
@@ -49,34 +55,26 @@ impl WorkArguments {
     }
 }
 
-fn read(kind: &str, path: &Path, policy: &Policy) -> Result<Vec<u8>, Refusal> {
+fn read(kind: &str, path: &Path, policy: &Policy) -> Result<Vec<u8>, Error> {
     let name = quoted(&path.to_string_lossy());
-    let mut bytes = Vec::new();
     if let Ok(absolute) = std::path::absolute(path) {
-        shutfast_engine::check_links(&absolute)?;
+        shutfast_runtime::check_links(&absolute)?;
     }
-    let read = open(path, policy).and_then(|file| {
-        file.take(MOST_SCRIPT_BYTES as u64 + 1)
-            .read_to_end(&mut bytes)
-    });
-    match read {
-        Ok(length) if length > MOST_SCRIPT_BYTES => {
-            let message = format!(
+    let read = open(path, policy).and_then(|file| read_bytes(file, MAX_SCRIPT_BYTES));
+    read.map_err(|error| match error.kind() {
+        io::ErrorKind::FileTooLarge => Error::new(
+            Code::TooLarge,
+            format!(
                 "the {kind} file {name} is over the limit of {}",
-                Size(MOST_SCRIPT_BYTES as u64)
-            );
-            Err(Refusal::new(
-                Code::TooLarge,
-                message,
-                "check that it is the right file, and keep data in other files",
-            ))
-        }
-        Ok(_) => Ok(bytes),
-        Err(error) => Err(Refusal::invalid(
+                Size(MAX_SCRIPT_BYTES as u64)
+            ),
+            "check that it is the right file, and keep data in other files",
+        ),
+        _ => Error::invalid(
             format!("the {kind} file {name} cannot be read: {error}"),
             "check the path",
-        )),
-    }
+        ),
+    })
 }
 
 /// In a writable grant, an earlier workload may have replaced the file with a link to a secret, or a FIFO.
@@ -127,7 +125,6 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
 
 /// By the `#!` line, else the extension, else Python. Most `.sh` files are written for bash.
 fn language(path: &Path, source: &[u8]) -> Language {
-    let source = without_bom(source);
     let first_line = String::from_utf8_lossy(
         source
             .split(|byte| *byte == b'\n')

@@ -1,7 +1,8 @@
 //! `shutfast token`.
 
 use clap::Subcommand;
-use shutfast_policy::{Refusal, Role, Span};
+use shutfast_api::{Error, HumanDuration};
+use shutfast_policy::Role;
 use shutfast_store::{Store, Token};
 
 use crate::output::{self, print_line};
@@ -20,7 +21,7 @@ pub enum TokenCommand {
         role: Role,
         /// How long it is valid, such as 30d [default: until revoked]
         #[arg(long, value_name = "TIME")]
-        expires: Option<Span>,
+        expires: Option<HumanDuration>,
         /// A source that it may claim; repeat for more [default: any]
         #[arg(long = "source", value_name = "NAME")]
         sources: Option<Vec<String>>,
@@ -42,7 +43,7 @@ pub enum TokenCommand {
     },
 }
 
-pub fn token(command: TokenCommand) -> Result<u8, Refusal> {
+pub fn token(command: TokenCommand) -> Result<u8, Error> {
     match command {
         TokenCommand::Create {
             state,
@@ -94,7 +95,7 @@ pub fn token(command: TokenCommand) -> Result<u8, Refusal> {
 }
 
 /// Names the others on standard error.
-fn readable_tokens(state: &State) -> Result<Vec<Token>, Refusal> {
+fn readable_tokens(state: &State) -> Result<Vec<Token>, Error> {
     let store = state.open()?;
     let tokens = store.tokens()?;
     for message in store.unreadable_rows() {

@@ -10,13 +10,13 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use shutfast_policy::{Code, Refusal, RunResult, Span, Time};
+use shutfast_api::{Code, Error, HumanDuration, RunResult, Time};
 
 use crate::rows::{Table, lossy_text};
 use crate::{Flush, Store, damaged, unwritable};
 
 /// Of output. As JSON it can be six times as long.
-const MOST_INLINE_BYTES: usize = 64 << 10;
+const MAX_INLINE_BYTES: usize = 64 << 10;
 const SAVE: &str =
     "UPDATE runs SET ended = ?, outcome = ?, exit_code = ?, bytes = ?, answer = ? WHERE id = ?";
 
@@ -29,12 +29,12 @@ pub enum StoredAnswer {
 
 #[derive(Deserialize)]
 struct Failure {
-    error: Refusal,
+    error: Error,
 }
 
 /// What the row of a run that has ended says of its answer.
 enum AnswerRow {
-    Error(Refusal),
+    Error(Error),
     Text(String),
     /// With the file's length.
     File(u64),
@@ -82,7 +82,7 @@ impl StoredAnswer {
     }
 
     /// Blocks.
-    pub fn into_result(self) -> Result<RunResult, Refusal> {
+    pub fn into_result(self) -> Result<RunResult, Error> {
         match self {
             Self::Text(text) => serde_json::from_str(&text),
             Self::File(file, _) => serde_json::from_reader(io::BufReader::new(file)),
@@ -94,7 +94,7 @@ impl StoredAnswer {
 pub(crate) fn save_error(
     connection: &Connection,
     run: &str,
-    error: &Refusal,
+    error: &Error,
 ) -> rusqlite::Result<()> {
     let text = json!({ "error": error }).to_string();
     let values = params![
@@ -113,13 +113,13 @@ impl Store {
         self.path.with_file_name("results")
     }
 
-    pub(crate) fn make_answer(&self, result: &RunResult) -> Result<StoredAnswer, Refusal> {
+    pub(crate) fn make_answer(&self, result: &RunResult) -> Result<StoredAnswer, Error> {
         let rich = result
             .results
             .iter()
             .flatten()
             .map(|(form, value)| form.len() + value.len());
-        if result.stdout.len() + result.stderr.len() + rich.sum::<usize>() <= MOST_INLINE_BYTES {
+        if result.stdout.len() + result.stderr.len() + rich.sum::<usize>() <= MAX_INLINE_BYTES {
             return Ok(StoredAnswer::text_of(result));
         }
         let path = self.answer_files().join(&result.id);
@@ -133,7 +133,7 @@ impl Store {
                 .create_new(true)
                 .mode(0o600)
                 .open(&path)?;
-            let mut out = BufWriter::with_capacity(MOST_INLINE_BYTES, &file);
+            let mut out = BufWriter::with_capacity(MAX_INLINE_BYTES, &file);
             serde_json::to_writer(&mut out, result)?;
             out.flush()?;
             io::Result::Ok(StoredAnswer::File(
@@ -148,7 +148,7 @@ impl Store {
     }
 
     /// The error is also how a run that gave no result ended.
-    pub fn run_answer(&self, id: &str, tenant: &str) -> Result<Option<StoredAnswer>, Refusal> {
+    pub fn run_answer(&self, id: &str, tenant: &str) -> Result<Option<StoredAnswer>, Error> {
         let query = "SELECT id, answer, bytes, rowid AS row FROM runs WHERE id = ? AND tenant = ? AND ended IS NOT NULL";
         let read = |row: &Row| self.decode(Table::Runs, row, AnswerRow::read);
         match self.read(|reader| {
@@ -164,7 +164,7 @@ impl Store {
                 Ok(file) if file.metadata().is_ok_and(|found| found.len() == bytes) => {
                     Ok(Some(StoredAnswer::File(file, bytes)))
                 }
-                _ => Err(Refusal::new(
+                _ => Err(Error::new(
                     Code::NotFound,
                     "the run's result is no longer kept",
                     "run it again",
@@ -174,7 +174,7 @@ impl Store {
     }
 
     /// Drops answers that are older than `retention`, and each tenant's oldest beyond `most_bytes`.
-    pub fn expire_runs(&self, retention: Span, most_bytes: u64) -> Result<(), Refusal> {
+    pub fn expire_runs(&self, retention: HumanDuration, most_bytes: u64) -> Result<(), Error> {
         let oldest = Time::now().0 - retention.0.as_millis() as i64;
         // Found by reading, so that runs are not held up while the index is walked.
         let query = "SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
@@ -210,7 +210,7 @@ impl Store {
     }
 
     /// Removes the files that a crash left without a run.
-    pub(crate) fn remove_stray_answers(&self) -> Result<(), Refusal> {
+    pub(crate) fn remove_stray_answers(&self) -> Result<(), Error> {
         let query = "SELECT 1 FROM runs WHERE id = ? AND ended IS NOT NULL AND answer IS NULL";
         for file in fs::read_dir(self.answer_files())
             .into_iter()

@@ -3,7 +3,8 @@
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shutfast_policy::{ApprovalStatus, Code, Enforcement, Limits, Refusal, Time};
+use shutfast_api::{Code, Enforcement, Error, Time};
+use shutfast_policy::{ApprovalStatus, Limits};
 use utoipa::ToSchema;
 
 use crate::answers::save_error;
@@ -12,11 +13,11 @@ use crate::rows::{Table, lossy_text};
 use crate::{Flush, Store, damaged, runs};
 
 /// A larger request is left out of lists, and dropped once it is settled.
-const MOST_LISTED_BYTES: i64 = 64 << 10;
+const MAX_LISTED_BYTES: i64 = 64 << 10;
 /// Settled approvals that are kept for each tenant. The audit log has them all.
-const MOST_KEPT: i64 = 1000;
-const MOST_LISTED: u32 = 1000;
-const MOST_NOTE_BYTES: usize = 1000;
+const MAX_KEPT: i64 = 1000;
+const MAX_LISTED: u32 = 1000;
+const MAX_NOTE_BYTES: usize = 1000;
 /// How long an approved run may wait for a server, or for room in its tenant's quota.
 const START_WITHIN_MS: i64 = 300_000;
 const UNREADABLE: &str = "its record cannot be read";
@@ -181,7 +182,7 @@ fn void_unreadable(connection: &Connection, rowid: i64) -> rusqlite::Result<()> 
 fn settle(connection: &Connection, approval: &Approval) -> rusqlite::Result<()> {
     let update = "UPDATE approvals SET settled = 1, \
                   request = CASE WHEN octet_length(request) <= ? THEN request END WHERE id = ?";
-    connection.execute(update, params![MOST_LISTED_BYTES, approval.id])?;
+    connection.execute(update, params![MAX_LISTED_BYTES, approval.id])?;
     let Question {
         sandbox, source, ..
     } = &approval.question;
@@ -195,7 +196,7 @@ fn settle(connection: &Connection, approval: &Approval) -> rusqlite::Result<()> 
 }
 
 /// What the caller is told.
-fn denial(status: ApprovalStatus, note: Option<&str>) -> Refusal {
+fn denial(status: ApprovalStatus, note: Option<&str>) -> Error {
     let (what, remedy) = match status {
         ApprovalStatus::Denied => ("a person denied it", "do not send it again unchanged"),
         ApprovalStatus::Expired => (
@@ -209,13 +210,13 @@ fn denial(status: ApprovalStatus, note: Option<&str>) -> Refusal {
         _ => ("its approval is void", "send it again, for a new approval"),
     };
     let why = note
-        .map(|note| format!(": {}", shutfast_policy::text::visible(note)))
+        .map(|note| format!(": {}", shutfast_api::text::visible(note)))
         .unwrap_or_default();
-    Refusal::new(Code::Denied, format!("nothing ran: {what}{why}"), remedy)
+    Error::new(Code::Denied, format!("nothing ran: {what}{why}"), remedy)
 }
 
-fn no_such_approval() -> Refusal {
-    Refusal::new(
+fn no_such_approval() -> Error {
+    Error::new(
         Code::NotFound,
         "there is no such approval",
         "check the id against the list of approvals",
@@ -240,7 +241,7 @@ impl Store {
     }
 
     /// False if its tenant already has `most` waiting.
-    pub fn add_approval(&self, approval: &Approval, most: u32) -> Result<bool, Refusal> {
+    pub fn add_approval(&self, approval: &Approval, most: u32) -> Result<bool, Error> {
         let Approval {
             id,
             run,
@@ -271,13 +272,13 @@ impl Store {
     }
 
     /// By its id or its run's, with the whole request. With `tenant`, another's is not found.
-    pub fn approval(&self, id: &str, tenant: Option<&str>) -> Result<Approval, Refusal> {
+    pub fn approval(&self, id: &str, tenant: Option<&str>) -> Result<Approval, Error> {
         self.read(|reader| self.find_approval(reader, id, tenant, i64::MAX))?
             .ok_or_else(no_such_approval)
     }
 
     /// Without its request.
-    pub fn unsettled_approval(&self, run: &str, tenant: &str) -> Result<Option<Approval>, Refusal> {
+    pub fn unsettled_approval(&self, run: &str, tenant: &str) -> Result<Option<Approval>, Error> {
         let query = format!("{SELECT} WHERE run = ?2 AND tenant = ?3 AND settled = 0");
         let read = |row: &Row| self.decode(Table::Approvals, row, Approval::read);
         self.read(|reader| {
@@ -289,7 +290,7 @@ impl Store {
     }
 
     /// Without their requests.
-    pub fn unsettled_approvals(&self) -> Result<Vec<Approval>, Refusal> {
+    pub fn unsettled_approvals(&self) -> Result<Vec<Approval>, Error> {
         let query = format!("{SELECT} WHERE settled = 0");
         self.read(|reader| {
             self.decode_all(
@@ -301,7 +302,7 @@ impl Store {
     }
 
     /// Voids those that were found unreadable. No one could decide them, so their callers would wait for ever.
-    pub fn void_unreadable_approvals(&self) -> Result<(), Refusal> {
+    pub fn void_unreadable_approvals(&self) -> Result<(), Error> {
         let query = format!("{SELECT} WHERE rowid = ?2 AND settled = 0");
         for rowid in self.unreadable.rowids(Table::Approvals) {
             // It is read again, since it may have been repaired, or its rowid given to a new row.
@@ -322,7 +323,7 @@ impl Store {
     }
 
     /// The latest thousand, oldest first.
-    pub fn approvals(&self, filter: ApprovalFilter) -> Result<Vec<Approval>, Refusal> {
+    pub fn approvals(&self, filter: ApprovalFilter) -> Result<Vec<Approval>, Error> {
         let query = format!(
             "{SELECT} WHERE (?2 IS NULL OR tenant = ?2) AND (?3 IS NULL OR \
              ?3 = CASE WHEN status = 'pending' AND expires <= ?4 THEN 'expired' ELSE status END) \
@@ -330,11 +331,11 @@ impl Store {
         );
         let status = filter.status.map(ApprovalStatus::name);
         let values = params![
-            MOST_LISTED_BYTES * i64::from(filter.with_requests),
+            MAX_LISTED_BYTES * i64::from(filter.with_requests),
             filter.tenant,
             status,
             Time::now().0,
-            MOST_LISTED
+            MAX_LISTED
         ];
         let newest_first: Vec<_> = self.read(|reader| {
             self.decode_all(
@@ -353,11 +354,11 @@ impl Store {
         status: ApprovalStatus,
         token: Option<&str>,
         note: Option<&str>,
-    ) -> Result<Approval, Refusal> {
+    ) -> Result<Approval, Error> {
         let note = note.map(str::trim).filter(|note| !note.is_empty());
-        if note.is_some_and(|note| note.len() > MOST_NOTE_BYTES) {
-            return Err(Refusal::invalid(
-                format!("the note is over {MOST_NOTE_BYTES} bytes"),
+        if note.is_some_and(|note| note.len() > MAX_NOTE_BYTES) {
+            return Err(Error::invalid(
+                format!("the note is over {MAX_NOTE_BYTES} bytes"),
                 "shorten it",
             ));
         }
@@ -368,7 +369,7 @@ impl Store {
             let by_a_person = matches!(status, ApprovalStatus::Approved | ApprovalStatus::Denied);
             if found.settled || (by_a_person && found.status != ApprovalStatus::Pending) {
                 let message = format!("this approval is already {}", found.status);
-                return Ok(Err(Refusal::new(
+                return Ok(Err(Error::new(
                     Code::Conflict,
                     message,
                     "nothing was changed; look at the list again",
@@ -376,7 +377,7 @@ impl Store {
             }
             if status == ApprovalStatus::Approved && token == Some(&found.asked_by) {
                 let message = "the token that asked cannot approve";
-                return Ok(Err(Refusal::new(Code::Denied, message, "use another, made with --role approve")));
+                return Ok(Err(Error::new(Code::Denied, message, "use another, made with --role approve")));
             }
             let update =
                 "UPDATE approvals SET status = ?, decided = ?, decided_by = ?, note = ? WHERE id = ?";
@@ -388,7 +389,7 @@ impl Store {
             let details = json!({ "approval": found.id, "run": found.run, "note": note });
             let actor = Actor { tenant: Some(&found.tenant), token };
             append(transaction, &format!("approval_{status}"), actor, &details)?;
-            Ok(self.find_approval(transaction, id, None, MOST_LISTED_BYTES)?.ok_or_else(no_such_approval))
+            Ok(self.find_approval(transaction, id, None, MAX_LISTED_BYTES)?.ok_or_else(no_such_approval))
         })?
     }
 
@@ -398,7 +399,7 @@ impl Store {
         id: &str,
         actor: Actor,
         details: &Value,
-    ) -> Result<bool, Refusal> {
+    ) -> Result<bool, Error> {
         self.write(Flush::Now, |transaction| {
             let usable =
                 |found: &Approval| found.status == ApprovalStatus::Approved && !found.settled;
@@ -410,15 +411,15 @@ impl Store {
         })
     }
 
-    pub(crate) fn forget_approvals(&self, oldest: i64) -> Result<(), Refusal> {
+    pub(crate) fn forget_approvals(&self, oldest: i64) -> Result<(), Error> {
         let old = "SELECT id FROM (SELECT id, created, row_number() OVER (PARTITION BY tenant ORDER BY created DESC) \
                    AS place FROM approvals WHERE settled = 1) WHERE created < ? OR place > ?";
-        if !self.read(|reader| reader.prepare_cached(old)?.exists([oldest, MOST_KEPT]))? {
+        if !self.read(|reader| reader.prepare_cached(old)?.exists([oldest, MAX_KEPT]))? {
             return Ok(());
         }
         let delete = format!("DELETE FROM approvals WHERE id IN ({old})");
         self.write(Flush::AtCheckpoint, |transaction| {
-            transaction.execute(&delete, [oldest, MOST_KEPT]).map(drop)
+            transaction.execute(&delete, [oldest, MAX_KEPT]).map(drop)
         })
     }
 }

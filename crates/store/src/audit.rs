@@ -8,7 +8,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use shutfast_policy::{Refusal, Time};
+use shutfast_api::{Error, Time};
 use utoipa::ToSchema;
 
 use crate::rows::{Table, lossy_text};
@@ -156,23 +156,23 @@ pub(crate) fn append(
 }
 
 impl Store {
-    pub fn record(&self, event: &str, actor: Actor, details: &Value) -> Result<(), Refusal> {
+    pub fn record(&self, event: &str, actor: Actor, details: &Value) -> Result<(), Error> {
         self.write(Flush::AtCheckpoint, |transaction| {
             append(transaction, event, actor, details)
         })
     }
 
-    pub fn audit_head(&self) -> Result<Head, Refusal> {
+    pub fn audit_head(&self) -> Result<Head, Error> {
         self.read(head)
     }
 
     /// Oldest first.
-    pub fn audit(&self, filter: &AuditFilter) -> Result<Vec<AuditEntry>, Refusal> {
+    pub fn audit(&self, filter: &AuditFilter) -> Result<Vec<AuditEntry>, Error> {
         self.entries(filter, ">", "ASC")
     }
 
     /// Newest first, so `after` is an entry that these are older than.
-    pub fn audit_backwards(&self, filter: &AuditFilter) -> Result<Vec<AuditEntry>, Refusal> {
+    pub fn audit_backwards(&self, filter: &AuditFilter) -> Result<Vec<AuditEntry>, Error> {
         self.entries(filter, "<", "DESC")
     }
 
@@ -181,7 +181,7 @@ impl Store {
         filter: &AuditFilter,
         beyond: &str,
         order: &str,
-    ) -> Result<Vec<AuditEntry>, Refusal> {
+    ) -> Result<Vec<AuditEntry>, Error> {
         let query = format!(
             "SELECT {COLUMNS} FROM audit WHERE seq {beyond} ?1 AND (?2 IS NULL OR tenant = ?2) \
              AND (?3 IS NULL OR event = ?3) ORDER BY seq {order} LIMIT ?4"
@@ -227,7 +227,7 @@ impl Store {
         })
     }
 
-    pub fn verify_audit(&self, saved: Option<&Head>) -> Result<Verified, Refusal> {
+    pub fn verify_audit(&self, saved: Option<&Head>) -> Result<Verified, Error> {
         self.read(|reader| {
             let mut query = reader.prepare(&format!("SELECT {COLUMNS} FROM audit ORDER BY seq"))?;
             let mut head = Head::of_empty_log();

@@ -2,13 +2,13 @@
 
 use rusqlite::{OptionalExtension, Row, params};
 use serde_json::Value;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 
 use crate::rows::Table;
 use crate::{Flush, Store, damaged};
 
 /// Of each kind, in each sandbox.
-const MOST_ENTRIES: i64 = 100;
+const MAX_ENTRIES: i64 = 100;
 
 impl Store {
     /// Returns its number among the sandbox's runs of that kind, or nothing if the sandbox has gone.
@@ -18,7 +18,7 @@ impl Store {
         kind: &str,
         run: &str,
         entry: &Value,
-    ) -> Result<Option<i64>, Refusal> {
+    ) -> Result<Option<i64>, Error> {
         let insert = "INSERT INTO history SELECT id, ?2, \
                       1 + (SELECT coalesce(max(number), 0) FROM history WHERE sandbox = ?1 AND kind = ?2), \
                       ?3, ?4 FROM sandboxes WHERE id = ?1 RETURNING number";
@@ -33,14 +33,14 @@ impl Store {
                 sandbox,
                 kind,
                 number,
-                MOST_ENTRIES
+                MAX_ENTRIES
             ])?;
             Ok(number)
         })
     }
 
     /// Newest first.
-    pub fn history(&self, sandbox: &str) -> Result<Vec<Value>, Refusal> {
+    pub fn history(&self, sandbox: &str) -> Result<Vec<Value>, Error> {
         let query =
             "SELECT run, entry, rowid AS row FROM history WHERE sandbox = ? ORDER BY rowid DESC";
         let entry = |row: &Row| {
@@ -57,7 +57,7 @@ impl Store {
     }
 
     /// Lays the fields of `changes` over the entry's.
-    pub fn amend_history(&self, sandbox: &str, run: &str, changes: &Value) -> Result<(), Refusal> {
+    pub fn amend_history(&self, sandbox: &str, run: &str, changes: &Value) -> Result<(), Error> {
         let update = "UPDATE history SET entry = json_patch(entry, ?) \
                       WHERE sandbox = ? AND run = ? AND json_valid(entry)";
         self.write(Flush::AtCheckpoint, |transaction| {

@@ -25,8 +25,8 @@ pub use runs::RunRecord;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior};
 use rusqlite_migration::{M, Migrations};
 pub use sandboxes::{Label, Lifetime, SandboxRecord, Snapshot};
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error};
 pub use tokens::Token;
 
 use crate::rows::{UnreadableRows, refusal_or};
@@ -36,7 +36,7 @@ const LOG_FILE: &str = "shutfast.db-wal";
 /// The schema's version is the number of these. A released one never changes.
 const MIGRATIONS: &[M] = &[M::up(include_str!("migrations/1.sql"))];
 /// How long to wait for another process, such as `shutfast token create`.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Store {
     path: PathBuf,
@@ -57,7 +57,7 @@ enum Flush {
 
 impl Store {
     /// Makes the folder and the database if they are missing.
-    pub fn create(state: &Path) -> Result<Self, Refusal> {
+    pub fn create(state: &Path) -> Result<Self, Error> {
         check_log_has_database(state)?;
         let make = || {
             fs::DirBuilder::new()
@@ -79,7 +79,7 @@ impl Store {
     }
 
     /// Opens an existing database, and brings its schema up to date.
-    pub fn open(state: &Path) -> Result<Self, Refusal> {
+    pub fn open(state: &Path) -> Result<Self, Error> {
         check_log_has_database(state)?;
         let path = std::path::absolute(state.join(FILE)).map_err(|error| unusable(state, error))?;
         let inode = fs::metadata(&path)
@@ -90,7 +90,7 @@ impl Store {
                 &path,
                 OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
             )?;
-            connection.busy_timeout(LOCK_PATIENCE)?;
+            connection.busy_timeout(LOCK_TIMEOUT)?;
             connection.pragma_update(None, "synchronous", "NORMAL")?;
             connection.pragma_update(None, "journal_size_limit", 16 << 20)?;
             Ok(connection)
@@ -112,14 +112,14 @@ impl Store {
         &self,
         flush: Flush,
         change: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, Error> {
         // SQLite would go on writing to a file that no longer has a name.
         if !fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
             return Err(unwritable("the database was removed or replaced"));
         }
         let mut writer = self
             .writer
-            .try_lock_for(2 * LOCK_PATIENCE)
+            .try_lock_for(2 * LOCK_TIMEOUT)
             .ok_or_else(|| unwritable("it is locked"))?;
         let durability = |writer: &Connection, level| match flush {
             Flush::Now => writer.pragma_update(None, "synchronous", level),
@@ -137,15 +137,12 @@ impl Store {
             .map_err(|error| refusal_or(error, unwritable))
     }
 
-    fn read<T>(
-        &self,
-        query: impl FnOnce(&Connection) -> rusqlite::Result<T>,
-    ) -> Result<T, Refusal> {
+    fn read<T>(&self, query: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Error> {
         query(&self.reader.lock()).map_err(|error| refusal_or(error, unreadable))
     }
 
     /// Puts every write so far on the disk.
-    pub fn checkpoint(&self) -> Result<(), Refusal> {
+    pub fn checkpoint(&self) -> Result<(), Error> {
         let copy = |row: &rusqlite::Row| {
             Ok(row.get::<_, i64>(0)? == 0 && row.get::<_, i64>(1)? == row.get::<_, i64>(2)?)
         };
@@ -168,7 +165,7 @@ impl Store {
     }
 
     /// Reads every page. A damaged table can look like one with fewer rows.
-    pub fn check_whole(&self) -> Result<(), Refusal> {
+    pub fn check_whole(&self) -> Result<(), Error> {
         let state = self.path.parent().unwrap_or(&self.path);
         // The slower check also compares rows with their index. These rows decide which files are kept.
         [
@@ -191,12 +188,12 @@ impl Store {
         })
     }
 
-    pub fn has_served(&self) -> Result<bool, Refusal> {
+    pub fn has_served(&self) -> Result<bool, Error> {
         let query = "SELECT EXISTS (SELECT 1 FROM audit WHERE event = 'server_started')";
         self.read(|reader| reader.query_row(query, [], |row| row.get(0)))
     }
 
-    pub fn check_writable(&self) -> Result<(), Refusal> {
+    pub fn check_writable(&self) -> Result<(), Error> {
         self.write(Flush::AtCheckpoint, |transaction| {
             transaction.execute_batch("SAVEPOINT trial")?;
             audit::append(
@@ -211,7 +208,7 @@ impl Store {
 }
 
 /// SQLite would delete a write-ahead log whose database is missing or empty, and it may hold every row.
-fn check_log_has_database(state: &Path) -> Result<(), Refusal> {
+fn check_log_has_database(state: &Path) -> Result<(), Error> {
     let has_content = |name: &str| fs::metadata(state.join(name)).is_ok_and(|file| file.len() > 0);
     if has_content(LOG_FILE) && !has_content(FILE) {
         return Err(damaged_state(
@@ -222,7 +219,7 @@ fn check_log_has_database(state: &Path) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Refusal> {
+fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Error> {
     let version = |writer: &Connection| {
         writer.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
     };
@@ -232,7 +229,7 @@ fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Refusal> {
             "{} was written by a newer shutfast (schema {found})",
             quoted(&state.to_string_lossy())
         );
-        return Err(Refusal::invalid(
+        return Err(Error::invalid(
             message,
             "upgrade shutfast; the folder was not changed",
         ));
@@ -255,18 +252,18 @@ fn upgrade(writer: &mut Connection) -> Result<(), rusqlite_migration::Error> {
     Migrations::from_slice(MIGRATIONS).to_latest(writer)
 }
 
-fn unusable(state: &Path, cause: impl Display) -> Refusal {
+fn unusable(state: &Path, cause: impl Display) -> Error {
     let message = format!(
         "the state folder {} cannot be used: {cause}",
         quoted(&state.to_string_lossy())
     );
-    Refusal::invalid(
+    Error::invalid(
         message,
         "give --state the folder that `shutfast serve` uses, and run as its owner",
     )
 }
 
-fn unopened(state: &Path, error: rusqlite::Error) -> Refusal {
+fn unopened(state: &Path, error: rusqlite::Error) -> Error {
     match error.sqlite_error_code() {
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => damaged_state(state, error),
         Some(ErrorCode::DiskFull) => unwritable(error),
@@ -274,12 +271,12 @@ fn unopened(state: &Path, error: rusqlite::Error) -> Refusal {
     }
 }
 
-pub fn damaged_state(state: &Path, cause: impl Display) -> Refusal {
+pub fn damaged_state(state: &Path, cause: impl Display) -> Error {
     let message = format!(
         "the database in {} is damaged: {cause}",
         quoted(&state.to_string_lossy())
     );
-    Refusal::invalid(
+    Error::invalid(
         message,
         "move the folder aside and put a backup in its place, or give another --state; nothing was removed",
     )
@@ -288,16 +285,16 @@ pub fn damaged_state(state: &Path, cause: impl Display) -> Refusal {
 const STORE_REMEDY: &str =
     "the server's operator must check the state folder's disk and permissions";
 
-fn unwritable(cause: impl Display) -> Refusal {
-    Refusal::new(
+fn unwritable(cause: impl Display) -> Error {
+    Error::new(
         Code::AuditUnavailable,
         format!("the audit log cannot be written: {cause}"),
         STORE_REMEDY,
     )
 }
 
-fn unreadable(cause: impl Display) -> Refusal {
-    Refusal::new(
+fn unreadable(cause: impl Display) -> Error {
+    Error::new(
         Code::AuditUnavailable,
         format!("the server's records cannot be read: {cause}"),
         STORE_REMEDY,
@@ -305,14 +302,14 @@ fn unreadable(cause: impl Display) -> Refusal {
 }
 
 /// An id such as `run_` and 24 random hex digits.
-pub fn new_id(kind: &str) -> Result<String, Refusal> {
+pub fn new_id(kind: &str) -> Result<String, Error> {
     Ok(format!("{kind}_{}", random_hex::<12>()?))
 }
 
-fn random_hex<const BYTES: usize>() -> Result<String, Refusal> {
+fn random_hex<const BYTES: usize>() -> Result<String, Error> {
     let mut random = [0; BYTES];
     getrandom::fill(&mut random).map_err(|error| {
-        Refusal::unavailable(
+        Error::unavailable(
             format_args!("no random numbers: {error}"),
             "allow getrandom",
         )

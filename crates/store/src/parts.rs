@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
-use shutfast_policy::text::{command_line, quoted, spelt_out};
+use shutfast_api::text::{command_line, quoted, spelt_out};
 
 use crate::Approval;
 
@@ -81,7 +81,7 @@ fn file(file: &Value) -> (String, String) {
         .map(|mode| format!(", mode {}", quoted(&text(mode))))
         .unwrap_or_default();
     // In full: the end of a long path is what says where the file goes.
-    let path = shutfast_policy::text::visible(&text(&file["path"])).replace('\n', "\\n");
+    let path = shutfast_api::text::visible(&text(&file["path"])).replace('\n', "\\n");
     (
         format!("file `{path}`{mode}"),
         file.get("content")

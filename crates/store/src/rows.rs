@@ -8,8 +8,8 @@ use std::fmt::Display;
 use parking_lot::Mutex;
 use rusqlite::types::ValueRef;
 use rusqlite::{Row, Rows};
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error};
 
 use crate::{Store, damaged};
 
@@ -96,7 +96,7 @@ impl Store {
             let message = self.report_row(table, row, cause)?;
             let remedy =
                 "make a new one, or ask the operator to repair it; the server's log has the cause";
-            Err(damaged(Refusal::new(Code::Internal, message, remedy)))
+            Err(damaged(Error::new(Code::Internal, message, remedy)))
         })
     }
 
@@ -121,12 +121,9 @@ impl Store {
 }
 
 /// The refusal for an unreadable row if `error` carries one, or else what `otherwise` makes of it.
-pub(crate) fn refusal_or(
-    error: rusqlite::Error,
-    otherwise: fn(rusqlite::Error) -> Refusal,
-) -> Refusal {
+pub(crate) fn refusal_or(error: rusqlite::Error, otherwise: fn(rusqlite::Error) -> Error) -> Error {
     if let rusqlite::Error::ToSqlConversionFailure(cause) = &error
-        && let Some(refusal) = cause.downcast_ref::<Refusal>()
+        && let Some(refusal) = cause.downcast_ref::<Error>()
     {
         return refusal.clone();
     }

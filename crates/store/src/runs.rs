@@ -2,7 +2,7 @@
 
 use rusqlite::{Connection, params};
 use serde_json::{Value, json};
-use shutfast_policy::{Code, Refusal, RunResult, Time};
+use shutfast_api::{Code, Error, RunResult, Time};
 
 use crate::answers::save_error;
 use crate::audit::{Actor, append};
@@ -37,7 +37,7 @@ pub(crate) fn insert(
         .map(drop)
 }
 
-fn fail(connection: &Connection, id: &str, error: &Refusal, actor: Actor) -> rusqlite::Result<()> {
+fn fail(connection: &Connection, id: &str, error: &Error, actor: Actor) -> rusqlite::Result<()> {
     save_error(connection, id, error)?;
     // Other messages may quote a file's name.
     let is_ours = matches!(error.code, Code::IsolationUnavailable | Code::SandboxLost);
@@ -63,7 +63,7 @@ impl Store {
         actor: Actor,
         details: &Value,
         flush: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         self.write(
             if flush {
                 Flush::Now
@@ -83,7 +83,7 @@ impl Store {
         )
     }
 
-    pub fn finish_run(&self, result: &RunResult, actor: Actor) -> Result<StoredAnswer, Refusal> {
+    pub fn finish_run(&self, result: &RunResult, actor: Actor) -> Result<StoredAnswer, Error> {
         let RunResult {
             id,
             outcome,
@@ -108,7 +108,7 @@ impl Store {
         answer
     }
 
-    pub fn fail_run(&self, id: &str, error: &Refusal, actor: Actor) -> Result<(), Refusal> {
+    pub fn fail_run(&self, id: &str, error: &Error, actor: Actor) -> Result<(), Error> {
         self.write(Flush::AtCheckpoint, |transaction| {
             fail(transaction, id, error, actor)
         })
@@ -120,7 +120,7 @@ impl Store {
         tenant: Option<&str>,
         id: Option<&str>,
         most: u32,
-    ) -> Result<Vec<RunRecord>, Refusal> {
+    ) -> Result<Vec<RunRecord>, Error> {
         let record = |row: &rusqlite::Row| {
             let (id, tenant, sandbox, source, started, ended, outcome, exit_code) =
                 row.try_into()?;
@@ -157,7 +157,7 @@ impl Store {
     }
 
     /// Closes the record of runs that a crash cut short.
-    pub fn end_unfinished_runs(&self, error: &Refusal) -> Result<(), Refusal> {
+    pub fn end_unfinished_runs(&self, error: &Error) -> Result<(), Error> {
         self.write(Flush::Now, |transaction| {
             let mut query = transaction
                 .prepare("SELECT id, tenant, rowid AS row FROM runs WHERE ended IS NULL")?;

@@ -6,7 +6,8 @@ use std::time::Duration;
 use rusqlite::{OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shutfast_policy::{LimitChanges, Refusal, Span, Time};
+use shutfast_api::{Error, HumanDuration, Time};
+use shutfast_policy::LimitChanges;
 use utoipa::ToSchema;
 
 use crate::audit::{Actor, append};
@@ -40,7 +41,7 @@ pub struct Label {
 pub struct Lifetime {
     pub expires: Time,
     /// How long its processes run on while it is unused.
-    pub idle: Span,
+    pub idle: HumanDuration,
 }
 
 impl Lifetime {
@@ -70,7 +71,7 @@ fn read_sandbox(row: &Row) -> rusqlite::Result<(SandboxRecord, Lifetime)> {
     let idle_ms = row.get::<_, i64>("idle_ms")?.try_into().map_err(damaged)?;
     let lifetime = Lifetime {
         expires: Time(row.get("expires")?),
-        idle: Span(Duration::from_millis(idle_ms)),
+        idle: HumanDuration(Duration::from_millis(idle_ms)),
     };
     Ok((record, lifetime))
 }
@@ -91,7 +92,7 @@ impl Store {
         lifetime: Lifetime,
         actor: Actor,
         details: &Value,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         let SandboxRecord {
             id,
             tenant,
@@ -112,7 +113,7 @@ impl Store {
         })
     }
 
-    pub fn set_lifetime(&self, id: &str, lifetime: Lifetime, actor: Actor) -> Result<(), Refusal> {
+    pub fn set_lifetime(&self, id: &str, lifetime: Lifetime, actor: Actor) -> Result<(), Error> {
         let (expires, idle) = lifetime.columns();
         let details =
             json!({ "sandbox": id, "expires_at": lifetime.expires, "idle": lifetime.idle });
@@ -124,7 +125,7 @@ impl Store {
         })
     }
 
-    pub fn remove_sandbox(&self, id: &str, actor: Actor, reason: &str) -> Result<(), Refusal> {
+    pub fn remove_sandbox(&self, id: &str, actor: Actor, reason: &str) -> Result<(), Error> {
         self.write(Flush::AtCheckpoint, |transaction| {
             transaction.execute("DELETE FROM sandboxes WHERE id = ?", [id])?;
             transaction.execute("DELETE FROM history WHERE sandbox = ?", [id])?;
@@ -138,7 +139,7 @@ impl Store {
     }
 
     /// Those whose rows can be read.
-    pub fn sandboxes(&self) -> Result<Vec<(SandboxRecord, Lifetime)>, Refusal> {
+    pub fn sandboxes(&self) -> Result<Vec<(SandboxRecord, Lifetime)>, Error> {
         self.read(|reader| {
             self.decode_all(
                 Table::Sandboxes,
@@ -149,7 +150,7 @@ impl Store {
     }
 
     /// Fails if the tenant has this sandbox, and [`Self::sandboxes`] had to leave it out.
-    pub fn check_sandbox_readable(&self, id: &str, tenant: &str) -> Result<(), Refusal> {
+    pub fn check_sandbox_readable(&self, id: &str, tenant: &str) -> Result<(), Error> {
         if self.unreadable.rowids(Table::Sandboxes).is_empty() {
             return Ok(());
         }
@@ -161,7 +162,7 @@ impl Store {
 
     /// The id of every sandbox and snapshot, whether or not the rest of its row can be read.
     /// `None` if an id is itself unreadable, since any file could then be that row's.
-    pub fn ids_with_files(&self) -> Result<Option<HashSet<String>>, Refusal> {
+    pub fn ids_with_files(&self) -> Result<Option<HashSet<String>>, Error> {
         let query = "SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots";
         self.read(|reader| {
             reader
@@ -177,7 +178,7 @@ impl Store {
         snapshot: &Snapshot,
         most: u32,
         actor: Actor,
-    ) -> Result<bool, Refusal> {
+    ) -> Result<bool, Error> {
         let Snapshot {
             id,
             sandbox,
@@ -195,7 +196,7 @@ impl Store {
     }
 
     /// False if the actor's tenant has no such snapshot.
-    pub fn remove_snapshot(&self, id: &str, actor: Actor) -> Result<bool, Refusal> {
+    pub fn remove_snapshot(&self, id: &str, actor: Actor) -> Result<bool, Error> {
         self.write(Flush::AtCheckpoint, |transaction| {
             let found = transaction.execute(
                 "DELETE FROM snapshots WHERE id = ? AND tenant = ?",
@@ -214,7 +215,7 @@ impl Store {
     }
 
     /// Those whose rows can be read.
-    pub fn snapshots(&self, tenant: &str) -> Result<Vec<Snapshot>, Refusal> {
+    pub fn snapshots(&self, tenant: &str) -> Result<Vec<Snapshot>, Error> {
         let query = format!("{SELECT_SNAPSHOTS} WHERE tenant = ? ORDER BY rowid");
         self.read(|reader| {
             self.decode_all(
@@ -225,7 +226,7 @@ impl Store {
         })
     }
 
-    pub fn snapshot(&self, id: &str, tenant: &str) -> Result<Option<Snapshot>, Refusal> {
+    pub fn snapshot(&self, id: &str, tenant: &str) -> Result<Option<Snapshot>, Error> {
         let query = format!("{SELECT_SNAPSHOTS} WHERE id = ? AND tenant = ?");
         let read = |row: &Row| self.decode(Table::Snapshots, row, read_snapshot);
         self.read(|reader| {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rusqlite::{Row, params};
 use serde_json::{Value, json};
-use shutfast_policy::{Refusal, Setting};
+use shutfast_api::Error;
+use shutfast_policy::Setting;
 
 use crate::audit::{Actor, append};
 use crate::rows::lossy_text;
@@ -20,7 +21,7 @@ impl Store {
         settings: &BTreeMap<String, Setting>,
         occasion: &str,
         actor: Actor,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         let fresh_salt = random_hex::<16>()?;
         self.write(Flush::Now, |transaction| {
             let mut query = transaction.prepare("SELECT key, value FROM settings")?;

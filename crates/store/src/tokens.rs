@@ -3,8 +3,9 @@
 use rusqlite::{OptionalExtension, Row, params};
 use serde::Serialize;
 use serde_json::json;
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Refusal, Role, Span, Time, check_tenant};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error, HumanDuration, Time};
+use shutfast_policy::{Role, check_tenant};
 
 use crate::audit::{Actor, append};
 use crate::rows::Table;
@@ -63,7 +64,7 @@ impl Token {
         (self.role != Role::Admin).then_some(&*self.tenant)
     }
 
-    pub fn check_claim(&self, source: &str) -> Result<(), Refusal> {
+    pub fn check_claim(&self, source: &str) -> Result<(), Error> {
         if self
             .sources
             .as_ref()
@@ -73,7 +74,7 @@ impl Token {
                 "nothing ran: this token may not claim the source {}",
                 quoted(source)
             );
-            return Err(Refusal::new(
+            return Err(Error::new(
                 Code::Denied,
                 message,
                 "use a token that was made with that --source",
@@ -93,9 +94,9 @@ impl Store {
         &self,
         tenant: &str,
         role: Role,
-        lifetime: Option<Span>,
+        lifetime: Option<HumanDuration>,
         sources: Option<&[String]>,
-    ) -> Result<String, Refusal> {
+    ) -> Result<String, Error> {
         check_tenant(tenant)?;
         let (id, secret, now) = (
             new_id("tok")?,
@@ -117,16 +118,16 @@ impl Store {
     }
 
     /// Asks the database every time, so that a revocation holds at once.
-    pub fn find_token(&self, secret: &str) -> Result<Option<Token>, Refusal> {
+    pub fn find_token(&self, secret: &str) -> Result<Option<Token>, Error> {
         self.token_where("hash", &digest(secret))
     }
 
-    pub fn token(&self, id: &str) -> Result<Option<Token>, Refusal> {
+    pub fn token(&self, id: &str) -> Result<Option<Token>, Error> {
         self.token_where("id", id)
     }
 
     /// A token whose row cannot be read is not found, and so grants nothing.
-    fn token_where(&self, column: &str, value: &str) -> Result<Option<Token>, Refusal> {
+    fn token_where(&self, column: &str, value: &str) -> Result<Option<Token>, Error> {
         let reader = self.token_reader.lock();
         let mut query = reader
             .prepare_cached(&format!("{SELECT} WHERE {column} = ?"))
@@ -139,7 +140,7 @@ impl Store {
     }
 
     /// Those whose rows can be read.
-    pub fn tokens(&self) -> Result<Vec<Token>, Refusal> {
+    pub fn tokens(&self) -> Result<Vec<Token>, Error> {
         let query = format!("{SELECT} ORDER BY rowid");
         self.read(|reader| {
             self.decode_all(
@@ -151,7 +152,7 @@ impl Store {
     }
 
     /// Takes a token's id, or the token itself.
-    pub fn revoke_token(&self, id_or_secret: &str) -> Result<Token, Refusal> {
+    pub fn revoke_token(&self, id_or_secret: &str) -> Result<Token, Error> {
         let revoked = self.write(Flush::Now, |transaction| {
             let query = format!("{SELECT} WHERE id = ? OR hash = ?");
             let found = transaction
@@ -183,7 +184,7 @@ impl Store {
             } else {
                 quoted(id_or_secret)
             };
-            Refusal::new(
+            Error::new(
                 Code::NotFound,
                 format!("there is no token {name}"),
                 "`shutfast token list` shows the ids",

@@ -3,10 +3,11 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
+use shutfast_api::text::quoted;
+use shutfast_api::{BackendName, Error, Guarantee, Size};
 use shutfast_jail::WORKSPACE;
 use shutfast_jail::container::{OWN_FOLDER, Staged};
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Backend, Guarantee, Policy, Refusal, Size};
+use shutfast_policy::Policy;
 
 use super::client::{Client, owner_label};
 use crate::contained::most_tasks;
@@ -76,7 +77,7 @@ pub(super) fn run(
     staged: &Staged,
     shares: &Shares,
     own: &OwnBinary,
-) -> Result<Vec<OsString>, Refusal> {
+) -> Result<Vec<OsString>, Error> {
     let (engine, limits, Staged { uid, gid, .. }) = (client.engine, &policy.limits, staged);
     let always = "run --rm --interactive --pull=never --read-only --cap-drop=ALL --security-opt=no-new-privileges \
                   --log-driver=none --ipc=private --workdir=/ --env=LD_PRELOAD= --env=LD_AUDIT=";
@@ -87,8 +88,8 @@ pub(super) fn run(
         format!("--user={uid}:{gid}"),
     ]);
     let own_flags: &[&str] = match engine {
-        Backend::Docker => &["--no-healthcheck", "--init=false"],
-        Backend::Podman => &[
+        BackendName::Docker => &["--no-healthcheck", "--init=false"],
+        BackendName::Podman => &[
             "--no-healthcheck",
             "--read-only-tmpfs=false",
             "--http-proxy=false",
@@ -98,18 +99,18 @@ pub(super) fn run(
     };
     words.extend(own_flags.iter().map(|flag| (*flag).into()));
     words.extend(
-        (engine == Backend::Podman && !rustix::process::geteuid().is_root())
+        (engine == BackendName::Podman && !rustix::process::geteuid().is_root())
             .then(|| "--userns=keep-id".into()),
     );
     // nerdctl runs any other name under runc's shim, and its record then says runc.
-    if engine == Backend::Nerdctl
+    if engine == BackendName::Nerdctl
         && policy
             .runtime
             .as_ref()
             .is_some_and(|name| !name.starts_with("io.containerd."))
     {
         let remedy = "give the shim's name, such as io.containerd.runsc.v1";
-        return Err(Refusal::unavailable(
+        return Err(Error::unavailable(
             "nerdctl's record cannot confirm a runtime of that name",
             remedy,
         ));
@@ -139,7 +140,7 @@ pub(super) fn run(
             .map(|cpus| format!("--cpus={cpus}")),
     );
     for (path, bytes) in &shares.scratch {
-        let owner = if engine == Backend::Podman {
+        let owner = if engine == BackendName::Podman {
             "U".into()
         } else {
             format!("uid={uid},gid={gid}")
@@ -174,7 +175,7 @@ pub(super) fn run(
         .into_iter()
         .map(Into::into)
         .chain(rest.iter().cloned())
-        .chain([crate::GUEST.into()])
+        .chain([crate::internal_commands::GUEST.into()])
         .collect())
 }
 
@@ -190,19 +191,20 @@ fn engine_tasks(policy: &Policy) -> u64 {
 
 /// The option's value is a line of CSV, but to nerdctl, which has no quoting.
 fn bind(
-    engine: Backend,
+    engine: BackendName,
     source: &OsStr,
     target: &OsStr,
     writable: bool,
-) -> Result<String, Refusal> {
-    let is_unsayable = |c: char| c.is_control() || engine == Backend::Nerdctl && ",\":".contains(c);
+) -> Result<String, Error> {
+    let is_unsayable =
+        |c: char| c.is_control() || engine == BackendName::Nerdctl && ",\":".contains(c);
     let field = |key, path: &OsStr| match path.to_str().filter(|path| !path.contains(is_unsayable))
     {
         Some(path) if path.contains([',', '"']) => {
             Ok(format!("\"{key}={}\"", path.replace('"', "\"\"")))
         }
         Some(path) => Ok(format!("{key}={path}")),
-        None => Err(Refusal::invalid(
+        None => Err(Error::invalid(
             format!(
                 "a container cannot be given {}",
                 quoted(&path.to_string_lossy())

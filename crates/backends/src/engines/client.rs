@@ -13,20 +13,20 @@ use rustix::event::PollFlags;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::process::{Pid, PidfdFlags};
 use serde_json::Value;
+use shutfast_api::text::quoted;
+use shutfast_api::{BackendName, Error};
 use shutfast_jail::is_ready;
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Backend, Refusal};
 
 use crate::contained::Failure;
 
 const LABEL: &str = "shutfast.owner";
-const PATIENCE: Duration = Duration::from_secs(30);
-const PULL_PATIENCE: Duration = Duration::from_secs(3600);
-const MOST_ANSWER_BYTES: u64 = 4 << 20;
+const TIMEOUT: Duration = Duration::from_secs(30);
+const PULL_TIMEOUT: Duration = Duration::from_secs(3600);
+const MAX_ANSWER_BYTES: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub(super) struct Client {
-    pub engine: Backend,
+    pub engine: BackendName,
     program: PathBuf,
 }
 
@@ -42,12 +42,12 @@ fn memory_file() -> io::Result<File> {
         c"engine",
         MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
     )?);
-    file.set_len(MOST_ANSWER_BYTES)?;
+    file.set_len(MAX_ANSWER_BYTES)?;
     Ok(rustix::fs::fcntl_add_seals(&file, SealFlags::GROW).map(|()| file)?)
 }
 
 fn contents(mut file: &File) -> io::Result<String> {
-    let mut bytes = vec![0; file.stream_position()?.min(MOST_ANSWER_BYTES) as usize];
+    let mut bytes = vec![0; file.stream_position()?.min(MAX_ANSWER_BYTES) as usize];
     file.read_exact_at(&mut bytes, 0)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
@@ -96,11 +96,11 @@ impl Started {
     }
 
     /// `None` if it is still running.
-    pub fn wait(&mut self, patience: Duration) -> io::Result<Option<ExitStatus>> {
+    pub fn wait(&mut self, timeout: Duration) -> io::Result<Option<ExitStatus>> {
         if self.child.try_wait()?.is_none() {
             let handle =
                 rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
-            is_ready(handle, PollFlags::IN, patience)?;
+            is_ready(handle, PollFlags::IN, timeout)?;
         }
         self.child.try_wait()
     }
@@ -128,7 +128,7 @@ impl Drop for Started {
 }
 
 impl Client {
-    pub fn find(engine: Backend) -> Result<Self, Refusal> {
+    pub fn find(engine: BackendName) -> Result<Self, Error> {
         let path = std::env::var_os("PATH").unwrap_or_default();
         // A relative entry could lead into a folder that a workload has written.
         let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute());
@@ -136,7 +136,7 @@ impl Client {
             .map(|folder| folder.join(engine.name()))
             .find(|program| program.is_file());
         let missing = || {
-            Refusal::unavailable(
+            Error::unavailable(
                 format_args!("`{engine}` is not on the PATH"),
                 "install it, or choose another back end",
             )
@@ -172,7 +172,7 @@ impl Client {
     fn begin(&self, words: &[&str]) -> io::Result<impl FnOnce() -> io::Result<String> + use<>> {
         let output = memory_file()?;
         let mut started = self.start(words, Stdio::null(), output.try_clone()?.into())?;
-        Ok(move || match started.wait(PATIENCE)? {
+        Ok(move || match started.wait(TIMEOUT)? {
             Some(status) if status.success() => contents(&output),
             Some(_) => Err(started.complaint()),
             None => Err(io::Error::other("it did not answer in 30 seconds")),
@@ -183,18 +183,18 @@ impl Client {
         self.begin(words)?()
     }
 
-    fn failed(&self, action: &str, error: io::Error) -> Refusal {
+    fn failed(&self, action: &str, error: io::Error) -> Error {
         let remedy = format!(
             "check that `{} run --rm IMAGE true` works for this user, with your image and runtime",
             self.engine
         );
-        Refusal::unavailable(
+        Error::unavailable(
             format_args!("{} could not {action}: {error}", self.engine),
             remedy,
         )
     }
 
-    pub fn explain(&self, failure: Failure) -> Refusal {
+    pub fn explain(&self, failure: Failure) -> Error {
         match failure {
             Failure::Silent(error) => self.failed("start the container", error),
             Failure::Refused(refusal) => refusal,
@@ -202,9 +202,9 @@ impl Client {
     }
 
     /// Starts to ask for a container's record. Calling what is returned waits for it.
-    pub fn inspect(&self, name: &str) -> Result<impl FnOnce() -> Result<Value, Refusal>, Refusal> {
+    pub fn inspect(&self, name: &str) -> Result<impl FnOnce() -> Result<Value, Error>, Error> {
         // nerdctl's imitation of Docker's record leaves out most of what matters.
-        let native = (self.engine == Backend::Nerdctl).then_some("--mode=native");
+        let native = (self.engine == BackendName::Nerdctl).then_some("--mode=native");
         let words: Vec<_> = ["container", "inspect"]
             .into_iter()
             .chain(native)
@@ -219,22 +219,22 @@ impl Client {
         })
     }
 
-    pub fn reach(&self) -> Result<(), Refusal> {
+    pub fn reach(&self) -> Result<(), Error> {
         self.ask(&["ps", "--quiet"])
             .map(drop)
             .map_err(|error| self.failed("be reached", error))
     }
 
-    pub fn lacks(&self, image: &str) -> Result<bool, Refusal> {
+    pub fn lacks(&self, image: &str) -> Result<bool, Error> {
         self.reach()
             .map(|()| self.ask(&["image", "inspect", image]).is_err())
     }
 
     /// The engine shows its own progress, on standard error.
-    pub fn pull(&self, image: &str, allowed: bool) -> Result<(), Refusal> {
+    pub fn pull(&self, image: &str, allowed: bool) -> Result<(), Error> {
         let missing = |why: &str| {
             let remedy = format!("check its name, or fetch it with `{} pull`", self.engine);
-            Refusal::unavailable(
+            Error::unavailable(
                 format_args!(
                     "{} does not have the image {}{why}",
                     self.engine,
@@ -256,7 +256,7 @@ impl Client {
                 child: command.spawn()?,
                 errors: memory_file()?,
             }
-            .wait(PULL_PATIENCE)
+            .wait(PULL_TIMEOUT)
         };
         match pull().map_err(|error| self.failed("pull", error))? {
             Some(status) if status.success() => Ok(()),
@@ -265,7 +265,7 @@ impl Client {
     }
 
     /// A container removes itself when its channel closes. These are the ones that never started.
-    pub fn remove_orphans(&self) -> Result<(), Refusal> {
+    pub fn remove_orphans(&self) -> Result<(), Error> {
         let sweep = || {
             let listed =
                 self.ask(&["ps", "--all", "--quiet", &format!("--filter=label={LABEL}")])?;
@@ -285,7 +285,7 @@ impl Client {
     }
 
     pub fn remove(&self, name: &str) -> io::Result<()> {
-        let at_once = (self.engine == Backend::Podman).then_some("--time=0");
+        let at_once = (self.engine == BackendName::Podman).then_some("--time=0");
         let words: Vec<_> = ["rm", "--force", "--volumes"]
             .into_iter()
             .chain(at_once)

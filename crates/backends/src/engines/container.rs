@@ -8,16 +8,16 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, SystemTime};
 
 use rustix::event::PollFlags;
-use shutfast_jail::{ContainerGrantMeter, DiskMeter, is_ready};
-use shutfast_policy::Backend;
+use shutfast_api::BackendName;
+use shutfast_jail::{Check, ContainerGrantMeter, DiskMeter, Occasion, is_ready};
 
 use super::client::{Client, Started};
 use crate::contained::{Failure, await_greeting};
-use crate::{Check, Keeper, Occasion};
+use crate::verified::InstanceHandle;
 
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the engine has to end and remove the container before it is told to.
-const END_PATIENCE: Duration = Duration::from_secs(5);
+const END_TIMEOUT: Duration = Duration::from_secs(5);
 const KILLED: i32 = 137;
 
 pub(super) struct Container {
@@ -52,11 +52,11 @@ impl Container {
             })
         };
         let mut container = start().map_err(Failure::Silent)?;
-        match await_greeting(&container.channel, START_PATIENCE) {
+        match await_greeting(&container.channel, START_TIMEOUT) {
             Err(Failure::Silent(_))
                 if container
                     .attached
-                    .wait(END_PATIENCE)
+                    .wait(END_TIMEOUT)
                     .is_ok_and(|ended| ended.is_some()) =>
             {
                 Err(Failure::Silent(container.attached.complaint()))
@@ -71,10 +71,10 @@ impl Container {
 
     /// Under gVisor the memory limit kills the guest with everything else, and only the engine knows why.
     fn ran_out_of_memory(&mut self) -> io::Result<bool> {
-        let status = self.attached.wait(END_PATIENCE)?;
+        let status = self.attached.wait(END_TIMEOUT)?;
         match status.map(|status| status.code()) {
             None | Some(Some(0)) => return Ok(false),
-            Some(Some(KILLED)) if self.client.engine == Backend::Docker => {}
+            Some(Some(KILLED)) if self.client.engine == BackendName::Docker => {}
             Some(Some(KILLED)) => {
                 return Err(io::Error::other("it was killed, perhaps for its memory"));
             }
@@ -98,7 +98,7 @@ impl Container {
     }
 }
 
-impl Keeper for Container {
+impl InstanceHandle for Container {
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
         if occasion == Occasion::RunEnded && self.has_hung_up()? && self.ran_out_of_memory()? {
             return Ok(Check::OutOfMemory);
@@ -155,7 +155,7 @@ impl Keeper for Container {
 
 impl Drop for Container {
     fn drop(&mut self) {
-        let ended = self.kill().and_then(|()| self.attached.wait(END_PATIENCE));
+        let ended = self.kill().and_then(|()| self.attached.wait(END_TIMEOUT));
         if !ended.is_ok_and(|status| status.is_some_and(|status| status.success()))
             && let Err(error) = self.client.remove(&self.name)
         {

@@ -5,48 +5,92 @@ mod client;
 mod container;
 mod record;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use parking_lot::Mutex;
+use shutfast_api::{BackendName, Error, Guarantee, Held, Strength};
 use shutfast_jail::container::{Found, Staged, Wanted};
-use shutfast_jail::{ContainerGrantMeter, DiskMeter, Visible};
-use shutfast_policy::{Backend, Guarantee, Held, Policy, Refusal, Strength};
+use shutfast_jail::{ContainerGrantMeter, DiskMeter, ResolvedGrants};
+use shutfast_policy::Policy;
 
 use self::arguments::Shares;
 use self::client::Client;
 use self::container::Container;
+use crate::backend::{Backend, Launch, Verifier};
+use crate::capabilities::{Capabilities, ProgramSource};
 use crate::contained::{self, Failure};
+use crate::jailed;
 use crate::own_binary::OwnBinary;
-use crate::{Proven, jailed};
+use crate::verified::Verified;
 
-#[derive(Default)]
-pub(crate) struct Engines {
-    swept: Mutex<BTreeSet<Backend>>,
+pub(crate) struct ContainerEngine {
+    name: BackendName,
+    /// Whether this server has removed the containers that an earlier one left.
+    is_swept: Mutex<bool>,
 }
 
-pub(crate) fn reach(engine: Backend) -> Result<(), Refusal> {
+/// Whether an engine is installed and answers.
+pub fn reach_engine(engine: BackendName) -> Result<(), Error> {
     Client::find(engine)?.reach()
 }
 
-impl Engines {
-    pub fn open(
+impl Backend for ContainerEngine {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            confines: true,
+            programs: ProgramSource::Image,
+            is_local: true,
+            allow_list: true,
+            terminal: true,
+            preload: false,
+            pooled: true,
+            own_generations: None,
+        }
+    }
+
+    fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
+        let spec = launch.spec;
+        let is_server = launch.host.is_server;
+        let grants = launch.grants.clone().mounted_by_engine(launch.overlays)?;
+        Ok(Box::new(move || {
+            let mut verified =
+                self.open(spec.policy, &grants, spec.workspace.stored(), is_server)?;
+            if spec.policy.workspace.is_some() {
+                verified.enforcement.workspace =
+                    grants.workspace_inside.to_string_lossy().into_owned();
+                verified.layout.workspace = grants.workspace_inside;
+            }
+            verified.read_only = grants.read_only;
+            Ok(verified)
+        }))
+    }
+}
+
+impl ContainerEngine {
+    pub fn new(name: BackendName) -> Self {
+        Self {
+            name,
+            is_swept: Mutex::new(false),
+        }
+    }
+
+    fn open(
         &self,
-        engine: Backend,
         policy: &Policy,
-        visible: &Visible,
+        visible: &ResolvedGrants,
         lasting: Option<&Path>,
         is_server: bool,
-    ) -> Result<Proven, Refusal> {
+    ) -> Result<Verified, Error> {
+        let engine = self.name;
         let client = Client::find(engine)?;
-        if is_server && !self.swept.lock().contains(&engine) {
+        if is_server && !*self.is_swept.lock() {
             client.remove_orphans()?;
-            self.swept.lock().insert(engine);
+            *self.is_swept.lock() = true;
         }
         let (random, shares) = (contained::random()?, Shares::of(policy, lasting.is_some()));
         let staged = Staged::new(visible, random as u32)?;
         let own = OwnBinary::find().map_err(|error| {
-            Refusal::unavailable(
+            Error::unavailable(
                 format_args!("could not find shutfast's own binary: {error}"),
                 "restart shutfast",
             )
@@ -82,7 +126,7 @@ impl Engines {
         check_runtime(policy, &found)?;
 
         let unmeasurable = |error| {
-            Refusal::unavailable(
+            Error::unavailable(
                 format_args!("could not measure the workspace: {error}"),
                 "check the state folder",
             )
@@ -94,7 +138,7 @@ impl Engines {
             .map(|meter| (meter, policy.limits.disk.0 - shares.measured));
         let guest = record::first_process(&record).filter(|_| found.is_hosts_kernel);
         container.grants = ContainerGrantMeter::new(policy, visible, guest).map_err(|error| {
-            Refusal::unavailable(
+            Error::unavailable(
                 format_args!("could not measure the granted folders: {error}"),
                 "check that they are still there and can be read",
             )
@@ -124,25 +168,26 @@ impl Engines {
             .channel
             .try_clone()
             .map_err(|error| client.explain(Failure::Silent(error)))?;
-        Ok(Proven {
+        Ok(Verified {
             channel,
             enforcement,
             layout: contained::layout(&found),
-            keeper: Box::new(container),
-            proxy_door: None,
+            handle: Box::new(container),
+            proxy_listener: None,
+            read_only: Vec::new(),
         })
     }
 }
 
 /// Whoever names one of these wants a second kernel, whatever the engine has under that name.
-fn check_runtime(policy: &Policy, found: &Found) -> Result<(), Refusal> {
+fn check_runtime(policy: &Policy, found: &Found) -> Result<(), Error> {
     let promises_a_kernel = |runtime: &&String| {
         ["runsc", "gvisor", "kata"]
             .iter()
             .any(|name| runtime.contains(name))
     };
     match policy.runtime.as_ref().filter(promises_a_kernel) {
-        Some(runtime) if found.is_hosts_kernel => Err(Refusal::unavailable(
+        Some(runtime) if found.is_hosts_kernel => Err(Error::unavailable(
             format_args!("the runtime `{runtime}` left the container on the host's own kernel"),
             "check what the engine has registered under that name",
         )),

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use serde_json::Value;
+use shutfast_api::{BackendName, Error, Guarantee};
 use shutfast_jail::container::Staged;
-use shutfast_policy::{Backend, Guarantee, Policy, Refusal};
+use shutfast_policy::Policy;
 
 use crate::own_binary::OwnBinary;
 
@@ -89,13 +90,13 @@ impl<'a> Record<'a> {
 
 /// Returns the guarantees that the record does not contradict.
 pub(super) fn check(
-    engine: Backend,
+    engine: BackendName,
     record: &Value,
     policy: &Policy,
     staged: &Staged,
     own: &OwnBinary,
-) -> Result<Vec<Guarantee>, Refusal> {
-    let record = if engine == Backend::Nerdctl {
+) -> Result<Vec<Guarantee>, Error> {
+    let record = if engine == BackendName::Nerdctl {
         Record::of_nerdctl(record)
     } else {
         Record::of_docker_or_podman(record)
@@ -124,7 +125,7 @@ pub(super) fn check(
     ];
     if let Some((_, fact)) = facts.iter().find(|(holds, _)| !holds) {
         let cause = format!("{engine}'s record does not say that the container is {fact}");
-        return Err(Refusal::unavailable(
+        return Err(Error::unavailable(
             cause,
             "check the engine's defaults, which have overridden what shutfast asked for",
         ));

@@ -8,13 +8,13 @@ use kube::api::AttachParams;
 use kube::core::Status;
 use kube::{Client, Config};
 use serde_json::Value;
-use shutfast_policy::Refusal;
-use shutfast_policy::text::visible;
+use shutfast_api::Error;
+use shutfast_api::text::visible;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::runtime::Runtime;
 use ureq::http::{Method, Request};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub(super) struct Api {
@@ -25,15 +25,15 @@ pub(super) struct Api {
     runtime: Option<Runtime>,
 }
 
-fn failed(action: impl std::fmt::Display, cause: impl std::fmt::Display) -> Refusal {
+fn failed(action: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
     let remedy =
         "check KUBECONFIG or the service account, and that it has the rights in deploy/helm";
-    Refusal::unavailable(visible(&format!("could not {action}: {cause}")), remedy)
+    Error::unavailable(visible(&format!("could not {action}: {cause}")), remedy)
 }
 
 impl Api {
     /// From KUBECONFIG, or else as the pod that it runs in.
-    pub fn connect(namespace: Option<String>) -> Result<Self, Refusal> {
+    pub fn connect(namespace: Option<String>) -> Result<Self, Error> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .enable_all()
@@ -51,7 +51,7 @@ impl Api {
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
         {
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 "kubernetes.namespace is not a namespace's name",
                 "use letters, digits and -",
             ));
@@ -84,12 +84,12 @@ impl Api {
         call: impl Future<Output = kube::Result<T>>,
     ) -> Result<kube::Result<T>, &'static str> {
         self.runtime()
-            .block_on(async { tokio::time::timeout(PATIENCE, call).await })
+            .block_on(async { tokio::time::timeout(TIMEOUT, call).await })
             .map_err(|_| "no answer in 20 seconds")
     }
 
     /// `path` follows the namespace, as in `pods/NAME`. `None` if it is not there, or on POST if it already is.
-    pub fn call(&self, method: Method, path: &str, body: &Value) -> Result<Option<Value>, Refusal> {
+    pub fn call(&self, method: Method, path: &str, body: &Value) -> Result<Option<Value>, Error> {
         let group = if path.starts_with("pods") {
             "api/v1"
         } else {
@@ -130,7 +130,7 @@ impl Api {
         }
     }
 
-    pub fn list(&self, path: &str) -> Result<Vec<Value>, Refusal> {
+    pub fn list(&self, path: &str) -> Result<Vec<Value>, Error> {
         match self
             .call(Method::GET, path, &Value::Null)?
             .map(|mut list| list["items"].take())
@@ -149,7 +149,7 @@ impl Api {
         pod: &str,
         container: &str,
         command: [&str; 2],
-    ) -> Result<UnixStream, Refusal> {
+    ) -> Result<UnixStream, Error> {
         let fail = |cause: &dyn std::fmt::Display| failed("connect to the pod", cause);
         let streams = AttachParams::default()
             .container(container)

@@ -1,8 +1,9 @@
 //! What the cluster is asked for, and the check that its record still says so.
 
 use serde_json::{Value, json};
+use shutfast_api::{Error, Guarantee};
 use shutfast_jail::container::OWN_FOLDER;
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_policy::Policy;
 
 pub(super) const MANAGED: (&str, &str) = ("app.kubernetes.io/managed-by", "shutfast");
 pub(super) const NETWORK: &str = "shutfast/network";
@@ -86,7 +87,11 @@ pub(super) fn pod(name: &str, uid: u32, policy: &Policy, purpose: Purpose) -> Va
     let size = policy
         .requires(Guarantee::Disk)
         .then(|| (limits.disk.0 / PAGE * PAGE).to_string());
-    let guest = [&*format!("{OWN_FOLDER}/shutfast"), crate::POD_GUEST].map(str::to_owned);
+    let guest = [
+        &*format!("{OWN_FOLDER}/shutfast"),
+        crate::internal_commands::POD_GUEST,
+    ]
+    .map(str::to_owned);
     json!({
         "apiVersion": "v1", "kind": "Pod",
         "metadata": { "name": name, "labels": { MANAGED.0: MANAGED.1, NETWORK: purpose.label() } },
@@ -100,17 +105,17 @@ pub(super) fn pod(name: &str, uid: u32, policy: &Policy, purpose: Purpose) -> Va
                 { "name": "guest", "emptyDir": {} },
                 { "name": "scratch", "emptyDir": { "medium": "Memory", "sizeLimit": size } },
             ],
-            "initContainers": [helper("install", crate::POD_INSTALL, json!([{ "name": "guest", "mountPath": OWN_FOLDER }]))],
+            "initContainers": [helper("install", crate::internal_commands::POD_INSTALL, json!([{ "name": "guest", "mountPath": OWN_FOLDER }]))],
             "containers": [
                 container(SANDBOX, &policy.image, [&guest[0], &guest[1]], resources, mounts),
-                helper(RELAY, crate::POD_HOLD, Value::Null),
+                helper(RELAY, crate::internal_commands::POD_HOLD, Value::Null),
             ],
         },
     })
 }
 
 /// An admission webhook can change a pod. A sidecar, for one, would share the sandbox's loopback.
-pub(super) fn check(record: &Value, asked: &Value) -> Result<(), Refusal> {
+pub(super) fn check(record: &Value, asked: &Value) -> Result<(), Error> {
     let count = |pod: &Value, list: &str| pod["spec"][list].as_array().map(Vec::len);
     let is_same = |place: &str| {
         record.pointer(place).unwrap_or(&Value::Null)
@@ -143,7 +148,7 @@ pub(super) fn check(record: &Value, asked: &Value) -> Result<(), Refusal> {
     ];
     match facts.iter().find(|(holds, _)| !holds) {
         None => Ok(()),
-        Some((_, what)) => Err(Refusal::unavailable(
+        Some((_, what)) => Err(Error::unavailable(
             format_args!("the cluster changed the sandbox's pod: {what}"),
             "exempt the sandboxes' namespace from admission webhooks that add to pods",
         )),

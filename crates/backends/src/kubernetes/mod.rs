@@ -11,18 +11,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use shutfast_api::{BackendName, Error, Guarantee, Held};
 use shutfast_jail::container::{Canary, Found, Wanted};
-use shutfast_policy::{Backend, Guarantee, Held, Policy, Refusal};
+use shutfast_policy::Policy;
 
 use self::api::Api;
 use self::manifest::Purpose;
 use self::pod::Pod;
 use self::pool::Pools;
+use crate::backend::{Backend, Launch, Verifier};
+use crate::capabilities::{Capabilities, ProgramSource};
 use crate::contained::{self, Failure};
-use crate::{Proven, jailed};
+use crate::jailed;
+use crate::verified::Verified;
 
 /// How long a cluster's rules for a new pod may take to arrive.
-const RULES_PATIENCE: Duration = Duration::from_secs(5);
+const RULES_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long it stands that the canary can be reached, and that no pod has been left behind.
 const CONTROL_LASTS: Duration = Duration::from_secs(600);
 
@@ -48,8 +52,29 @@ struct Ready {
     node: String,
 }
 
+impl Backend for Cluster {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            confines: true,
+            programs: ProgramSource::Image,
+            is_local: false,
+            allow_list: true,
+            terminal: true,
+            preload: false,
+            pooled: false,
+            own_generations: None,
+        }
+    }
+
+    fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
+        let policy = launch.spec.policy;
+        let is_server = launch.host.is_server;
+        Ok(Box::new(move || self.open(policy, is_server)))
+    }
+}
+
 impl Cluster {
-    pub fn open(&self, policy: &Policy, is_server: bool) -> Result<Proven, Refusal> {
+    fn open(&self, policy: &Policy, is_server: bool) -> Result<Verified, Error> {
         let place = self.place(policy)?;
         // The policies may have changed since a pooled pod was proved.
         if is_server && policy.requires(Guarantee::Network) && !network::check_policies(&place.api)?
@@ -71,7 +96,8 @@ impl Cluster {
         } else {
             Held::NOT
         };
-        let mut enforcement = contained::report(Backend::Kubernetes, policy, &found, network, disk);
+        let mut enforcement =
+            contained::report(BackendName::Kubernetes, policy, &found, network, disk);
         enforcement.caveats.extend(jailed::those_that_apply([(
             found.canary_answered.is_some(),
             "the network was tried by outgoing TCP to one address; the rest is the cluster's reading of the same policy",
@@ -80,16 +106,17 @@ impl Cluster {
             .channel
             .try_clone()
             .map_err(|error| pod.explain(Failure::Silent(error)))?;
-        Ok(Proven {
+        Ok(Verified {
             channel,
             enforcement,
             layout: contained::layout(&found),
-            keeper: Box::new(pod),
-            proxy_door: None,
+            handle: Box::new(pod),
+            proxy_listener: None,
+            read_only: Vec::new(),
         })
     }
 
-    fn place(&self, policy: &Policy) -> Result<Arc<Place>, Refusal> {
+    fn place(&self, policy: &Policy) -> Result<Arc<Place>, Error> {
         let mut places = self.places.lock();
         if let Some(known) = places
             .iter()
@@ -99,7 +126,7 @@ impl Cluster {
         }
         if policy.kubernetes.guest_image.is_none() {
             let message = "nothing ran: the `kubernetes` back end needs kubernetes.guest_image";
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 message,
                 "name an image that was built from deploy/Dockerfile",
             ));
@@ -117,7 +144,7 @@ impl Cluster {
 }
 
 impl Place {
-    fn sweep(&self) -> Result<(), Refusal> {
+    fn sweep(&self) -> Result<(), Error> {
         let mut swept = self.swept.lock();
         if swept.is_none_or(|when| when.elapsed() > CONTROL_LASTS) {
             *swept = pod::remove_orphans(&self.api).map(|()| Some(Instant::now()))?;
@@ -125,7 +152,7 @@ impl Place {
         Ok(())
     }
 
-    fn prove(&self, policy: &Policy) -> Result<Ready, Refusal> {
+    fn prove(&self, policy: &Policy) -> Result<Ready, Error> {
         self.sweep()?;
         if !policy.requires(Guarantee::Network) {
             return self.start(policy, Purpose::Open, None, None);
@@ -136,7 +163,7 @@ impl Place {
             Some(Canary {
                 address: listener.address,
                 should_answer,
-                patience: RULES_PATIENCE,
+                timeout: RULES_TIMEOUT,
             })
         };
         // Silence proves nothing unless a pod with no policy, on the same node, is answered.
@@ -163,7 +190,7 @@ impl Place {
         });
         let ready = ready?;
         if ready.found.canary_answered != Some(false) {
-            return Err(Refusal::unavailable(
+            return Err(Error::unavailable(
                 "this cluster does not enforce its NetworkPolicy: a pod that it denies all traffic reached shutfast's canary",
                 "install a network plugin that enforces policies, such as Calico or Cilium",
             ));
@@ -172,7 +199,7 @@ impl Place {
             Ok(Ok(controlled)) => controlled
                 .and_then(|()| control(Some(&ready.node)))
                 .map(|()| ready),
-            _ => Err(Refusal::unavailable(
+            _ => Err(Error::unavailable(
                 "the canary's control could not be run",
                 "check ulimit -u",
             )),
@@ -185,7 +212,7 @@ impl Place {
         purpose: Purpose,
         canary: Option<Canary>,
         node: Option<&str>,
-    ) -> Result<Ready, Refusal> {
+    ) -> Result<Ready, Error> {
         let random = contained::random()?;
         let (name, uid) = (format!("shutfast-{random:016x}"), manifest::uid(random));
         let mut asked = manifest::pod(&name, uid, policy, purpose);

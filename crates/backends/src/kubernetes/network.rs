@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Value, json};
-use shutfast_policy::Refusal;
-use shutfast_policy::text::quoted;
+use shutfast_api::Error;
+use shutfast_api::text::quoted;
 use ureq::http::Method;
 
 use super::api::Api;
@@ -36,7 +36,7 @@ impl Drop for Listener {
     }
 }
 
-pub(super) fn listen(api: &Api, address: Option<IpAddr>) -> Result<Listener, Refusal> {
+pub(super) fn listen(api: &Api, address: Option<IpAddr>) -> Result<Listener, Error> {
     // Choosing a route sends nothing.
     let facing_the_cluster = || {
         let server = api
@@ -77,7 +77,7 @@ pub(super) fn listen(api: &Api, address: Option<IpAddr>) -> Result<Listener, Ref
         std::thread::Builder::new().spawn(accept).map(|_| listener)
     };
     listen().map_err(|error| {
-        Refusal::unavailable(
+        Error::unavailable(
             format_args!("could not listen for the network's canary: {error}"),
             ADDRESS_REMEDY,
         )
@@ -87,20 +87,20 @@ pub(super) fn listen(api: &Api, address: Option<IpAddr>) -> Result<Listener, Ref
 const ADDRESS_REMEDY: &str =
     "set kubernetes.canary_address to an address of this machine that pods can reach";
 
-pub(super) fn unreachable(canary: SocketAddr) -> Refusal {
+pub(super) fn unreachable(canary: SocketAddr) -> Error {
     let cause = format!(
         "a pod with no NetworkPolicy could not reach the canary at {canary}, so a pod's silence would prove nothing"
     );
-    Refusal::unavailable(cause, ADDRESS_REMEDY)
+    Error::unavailable(cause, ADDRESS_REMEDY)
 }
 
 /// Makes the deny-all policy if it is missing, and says whether it was there. Policies only add up, so any other
 /// that allows is a hole.
-pub(super) fn check_policies(api: &Api) -> Result<bool, Refusal> {
+pub(super) fn check_policies(api: &Api) -> Result<bool, Error> {
     let wanted = json!({ "podSelector": { "matchLabels": { NETWORK: Purpose::Shut.label() } }, "policyTypes": ["Ingress", "Egress"] });
     let policies = api.list("networkpolicies")?;
     if let Some(hole) = policies.iter().find(|policy| may_allow(&policy["spec"])) {
-        return Err(Refusal::unavailable(
+        return Err(Error::unavailable(
             format_args!(
                 "the NetworkPolicy {} may allow the sandboxes traffic",
                 quoted(hole["metadata"]["name"].as_str().unwrap_or_default())
@@ -118,7 +118,7 @@ pub(super) fn check_policies(api: &Api) -> Result<bool, Refusal> {
         let cause = format!(
             "the NetworkPolicy `{POLICY}` has been changed, and no longer denies all traffic"
         );
-        return Err(Refusal::unavailable(
+        return Err(Error::unavailable(
             cause,
             "delete it, or upgrade the chart, so that it is made again",
         ));

@@ -8,20 +8,20 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use serde_json::Value;
-use shutfast_jail::is_ready;
-use shutfast_policy::Refusal;
-use shutfast_policy::text::quoted;
+use shutfast_api::Error;
+use shutfast_api::text::quoted;
+use shutfast_jail::{Check, Occasion, is_ready};
 use ureq::http::Method;
 
 use super::api::Api;
 use super::manifest::{MANAGED, RELAY, SANDBOX};
 use crate::contained::{Failure, await_greeting};
-use crate::{Check, Keeper, Occasion};
+use crate::verified::InstanceHandle;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-const GREETING_PATIENCE: Duration = Duration::from_secs(30);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the kubelet has to say why a guest has gone.
-const STATUS_PATIENCE: Duration = Duration::from_secs(3);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 /// Reasons for waiting that waiting will not mend.
 const HOPELESS: [&str; 6] = [
     "ErrImagePull",
@@ -62,21 +62,21 @@ fn describe(state: &Value) -> String {
     quoted(&said.collect::<Vec<_>>().join(": "))
 }
 
-fn cannot_start(cause: impl std::fmt::Display) -> Refusal {
+fn cannot_start(cause: impl std::fmt::Display) -> Error {
     let remedy = "check `image`, kubernetes.guest_image, and the namespace's events and quota";
-    Refusal::unavailable(
+    Error::unavailable(
         format_args!("the sandbox's pod did not start: {cause}"),
         remedy,
     )
 }
 
 impl Claim {
-    fn record(&self) -> Result<Option<Value>, Refusal> {
+    fn record(&self) -> Result<Option<Value>, Error> {
         let record = self.api.call(Method::GET, &self.path, &Value::Null)?;
         Ok(record.filter(|record| record["metadata"]["deletionTimestamp"].is_null()))
     }
 
-    fn await_running(&self, patience: Duration) -> Result<Value, Refusal> {
+    fn await_running(&self, timeout: Duration) -> Result<Value, Error> {
         let started = Instant::now();
         loop {
             let record = self
@@ -108,7 +108,7 @@ impl Claim {
                     )));
                 }
             }
-            if record["status"]["phase"] == "Failed" || started.elapsed() > patience {
+            if record["status"]["phase"] == "Failed" || started.elapsed() > timeout {
                 let conditions = record["status"]["conditions"]
                     .as_array()
                     .into_iter()
@@ -131,7 +131,7 @@ impl Drop for Claim {
         if let Err(refusal) = self.api.call(Method::DELETE, &self.path, &Value::Null) {
             eprintln!(
                 "shutfast: a pod is left for a later start to collect: {}",
-                refusal.cause()
+                refusal.reason()
             );
         }
     }
@@ -143,25 +143,29 @@ impl Pod {
         api: &Arc<Api>,
         name: &str,
         manifest: &Value,
-        patience: Duration,
-    ) -> Result<(Self, Value), Refusal> {
+        timeout: Duration,
+    ) -> Result<(Self, Value), Error> {
         api.call(Method::POST, "pods", manifest)?
             .ok_or_else(|| cannot_start("its name is taken"))?;
         let claim = Claim {
             api: api.clone(),
             path: format!("pods/{name}"),
         };
-        let record = claim.await_running(patience)?;
+        let record = claim.await_running(timeout)?;
         let pod = Self {
-            channel: api.exec(name, RELAY, ["shutfast", crate::POD_RELAY])?,
+            channel: api.exec(
+                name,
+                RELAY,
+                ["shutfast", crate::internal_commands::POD_RELAY],
+            )?,
             claim,
             was_lost: false.into(),
         };
-        await_greeting(&pod.channel, GREETING_PATIENCE).map_err(|failure| pod.explain(failure))?;
+        await_greeting(&pod.channel, GREETING_TIMEOUT).map_err(|failure| pod.explain(failure))?;
         Ok((pod, record))
     }
 
-    pub fn explain(&self, failure: Failure) -> Refusal {
+    pub fn explain(&self, failure: Failure) -> Error {
         match failure {
             Failure::Silent(error) => cannot_start(format_args!(
                 "the guest in {} did not answer: {error}",
@@ -178,11 +182,11 @@ impl Pod {
     /// Under cgroup v2 the memory limit kills the guest with everything else.
     fn ran_out_of_memory(&self) -> io::Result<bool> {
         let started = Instant::now();
-        while started.elapsed() < STATUS_PATIENCE {
+        while started.elapsed() < STATUS_TIMEOUT {
             let record = self
                 .claim
                 .record()
-                .map_err(|refusal| io::Error::other(refusal.cause().to_owned()))?;
+                .map_err(|refusal| io::Error::other(refusal.reason().to_owned()))?;
             let record = record.ok_or_else(|| io::Error::other("its pod was deleted"))?;
             match states(&record)
                 .find(|(name, _)| **name == SANDBOX)
@@ -203,7 +207,7 @@ impl Pod {
     }
 }
 
-impl Keeper for Pod {
+impl InstanceHandle for Pod {
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
         if occasion == Occasion::RunEnded && self.was_lost.get() && self.ran_out_of_memory()? {
             return Ok(Check::OutOfMemory);
@@ -218,7 +222,7 @@ impl Keeper for Pod {
 }
 
 /// A pod ends when its channel does, so those that a crash left behind are the ones that have ended.
-pub(super) fn remove_orphans(api: &Api) -> Result<(), Refusal> {
+pub(super) fn remove_orphans(api: &Api) -> Result<(), Error> {
     let ours = format!("pods?labelSelector={}%3D{}", MANAGED.0, MANAGED.1);
     let is_over = |pod: &&Value| {
         let created = pod["metadata"]["creationTimestamp"]

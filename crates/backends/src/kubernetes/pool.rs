@@ -11,7 +11,7 @@ use super::{Place, Ready};
 /// So that a proof is never old, and an idle server holds no pods.
 const LIFETIME: Duration = Duration::from_secs(300);
 /// Requests choose their own limits, and each choice would get a pool.
-const MOST_POOLS: usize = 8;
+const MAX_POOLS: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Pools(Mutex<Vec<Arc<Pool>>>);
@@ -75,7 +75,7 @@ impl Pools {
             })
         });
         pools.push(pool.clone());
-        let _least_used = (pools.len() > MOST_POOLS).then(|| pools.remove(0));
+        let _least_used = (pools.len() > MAX_POOLS).then(|| pools.remove(0));
         drop(pools);
         let (ready, coming) = &mut *pool.pods.lock();
         for _ in ready.len() + *coming..policy.kubernetes.pool.into() {

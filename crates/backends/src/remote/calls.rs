@@ -7,30 +7,30 @@ use std::time::UNIX_EPOCH;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
-use shutfast_guest::protocol::{CHUNK, Call, Entry, Kind, Process, Stream, encode};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_protocol::{CHUNK, FileKind, FileOp, FileStatus, ListedProcess, Stream, encode};
 use ureq::SendBody;
 
 use super::http::encoded;
 use super::job::Job;
 
-pub(super) fn perform(mut job: &Job, call: Call) -> Result<(), Refusal> {
+pub(super) fn perform(mut job: &Job, call: FileOp) -> Result<(), Error> {
     let (lease, at) = (job.lease.clone(), |route: &str, path: &OsString| {
         format!("/{route}?path={}", encoded(path.as_encoded_bytes()))
     });
     let (method, route) = match &call {
-        Call::Read(path) => ("GET", at("files", path)),
-        Call::Write { path, mode } => (
+        FileOp::Read(path) => ("GET", at("files", path)),
+        FileOp::Write { path, mode } => (
             "PUT",
             at("files", path)
                 + &mode
                     .map(|mode| format!("&mode={mode:o}"))
                     .unwrap_or_default(),
         ),
-        Call::Stat(path) => ("GET", at("files/stat", path)),
-        Call::List(path) => ("GET", at("files/list", path)),
-        Call::MakeFolder(path) => ("PUT", at("folders", path)),
-        Call::Move { from, to } => (
+        FileOp::Stat(path) => ("GET", at("files/stat", path)),
+        FileOp::List(path) => ("GET", at("files/list", path)),
+        FileOp::MakeFolder(path) => ("PUT", at("folders", path)),
+        FileOp::Move { from, to } => (
             "POST",
             format!(
                 "{}&to={}",
@@ -38,24 +38,24 @@ pub(super) fn perform(mut job: &Job, call: Call) -> Result<(), Refusal> {
                 encoded(to.as_encoded_bytes())
             ),
         ),
-        Call::Delete { path, recursive } => (
+        FileOp::Delete { path, recursive } => (
             "DELETE",
             format!("{}&recursive={recursive}", at("files", path)),
         ),
-        Call::Pack(path) => ("GET", at("archive", path)),
-        Call::Unpack(path) => ("PUT", at("archive", path)),
-        Call::Processes => ("GET", "/processes".into()),
-        Call::Kill { pid } => ("DELETE", format!("/processes/{pid}")),
+        FileOp::Pack(path) => ("GET", at("archive", path)),
+        FileOp::Unpack(path) => ("PUT", at("archive", path)),
+        FileOp::Processes => ("GET", "/processes".into()),
+        FileOp::Kill { pid } => ("DELETE", format!("/processes/{pid}")),
     };
     let (server, route) = (&lease.server, format!("{}{route}", lease.route));
     let response = match (&call, method) {
-        (Call::Write { .. } | Call::Unpack(_), _) => {
+        (FileOp::Write { .. } | FileOp::Unpack(_), _) => {
             server.call(method, &route, SendBody::from_reader(&mut job), None)
         }
         (_, "PUT" | "POST") => server.call(method, &route, "", None),
         _ => server.call(method, &route, (), None),
     }?;
-    if matches!(call, Call::Read(_) | Call::Pack(_)) {
+    if matches!(call, FileOp::Read(_) | FileOp::Pack(_)) {
         let (mut body, mut chunk) = (response.into_body().into_reader(), vec![0; CHUNK]);
         while let count @ 1.. = body
             .read(&mut chunk)
@@ -78,19 +78,19 @@ pub(super) fn perform(mut job: &Job, call: Call) -> Result<(), Refusal> {
         .ok_or_else(|| server.unreachable("the call was abandoned"))
 }
 
-fn process(found: &Value) -> Process {
+fn process(found: &Value) -> ListedProcess {
     let command = found["command"]
         .as_array()
         .into_iter()
         .flatten()
         .filter_map(Value::as_str);
-    Process {
+    ListedProcess {
         pid: found["pid"].as_i64().unwrap_or(0) as i32,
         command: command.map(Into::into).collect(),
     }
 }
 
-fn entry(found: &Value) -> Entry {
+fn entry(found: &Value) -> FileStatus {
     let text = |key: &str| found[key].as_str().unwrap_or_default();
     let raw_name = found["name_base64"]
         .as_str()
@@ -98,13 +98,13 @@ fn entry(found: &Value) -> Entry {
         .flat_map(|name| BASE64_STANDARD.decode(name))
         .next();
     let modified = humantime::parse_rfc3339(text("modified_at")).unwrap_or(UNIX_EPOCH);
-    Entry {
+    FileStatus {
         name: raw_name.map_or(text("name").into(), OsString::from_vec),
         kind: match text("type") {
-            "file" => Kind::File,
-            "directory" => Kind::Directory,
-            "symlink" => Kind::Symlink,
-            _ => Kind::Other,
+            "file" => FileKind::File,
+            "directory" => FileKind::Directory,
+            "symlink" => FileKind::Symlink,
+            _ => FileKind::Other,
         },
         size: found["size"].as_u64().unwrap_or(0),
         mode: u32::from_str_radix(text("mode"), 8).unwrap_or(0),

@@ -7,20 +7,22 @@ use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde_json::Value;
+use shutfast_api::decoding::read_text;
+use shutfast_api::text::{quoted, visible};
+use shutfast_api::{Code, Error};
 use shutfast_egress::tls::cryptography;
-use shutfast_policy::text::{quoted, visible, without_bom};
-use shutfast_policy::{Code, Refusal, RemoteSettings};
+use shutfast_policy::RemoteSettings;
 use ureq::http::{Request, Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, AsSendBody, Body};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For a call that does no work of a workload's, but may have to start a pod.
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);
 /// Under the ten seconds for which the other server keeps an idle connection.
 const KEEP_IDLE: Duration = Duration::from_secs(5);
-const MOST_ANSWER_BYTES: u64 = 256 << 20;
-const MOST_TOKEN_BYTES: u64 = 4096;
+const MAX_ANSWER_BYTES: u64 = 256 << 20;
+const MAX_TOKEN_BYTES: u64 = 4096;
 
 pub(super) struct Server {
     pub url: String,
@@ -32,30 +34,25 @@ pub(super) fn encoded(bytes: &[u8]) -> String {
     percent_encode(bytes, NON_ALPHANUMERIC).to_string()
 }
 
-fn token(settings: &RemoteSettings) -> Result<String, Refusal> {
+fn token(settings: &RemoteSettings) -> Result<String, Error> {
     let refuse = |cause: String| {
-        Refusal::invalid(
+        Error::invalid(
             cause,
             "put a token of the other server's in remote.token_file, or in SHUTFAST_TOKEN",
         )
     };
-    let mut bytes = std::env::var("SHUTFAST_TOKEN")
-        .unwrap_or_default()
-        .into_bytes();
-    if let Some(file) = &settings.token_file {
-        bytes.clear();
-        std::fs::File::open(file)
-            .and_then(|file| file.take(MOST_TOKEN_BYTES).read_to_end(&mut bytes))
-            .map_err(|error| {
-                refuse(format!(
-                    "remote.token_file: {} cannot be read: {error}",
-                    quoted(&file.to_string_lossy())
-                ))
-            })?;
-    }
-    match without_bom(&bytes).trim_ascii() {
-        token @ [_, ..] if token.iter().all(u8::is_ascii_graphic) => {
-            Ok(String::from_utf8_lossy(token).into_owned())
+    let text = match &settings.token_file {
+        Some(file) => read_text(file, MAX_TOKEN_BYTES as usize).map_err(|error| {
+            refuse(format!(
+                "remote.token_file: {} cannot be read: {error}",
+                quoted(&file.to_string_lossy())
+            ))
+        })?,
+        None => std::env::var("SHUTFAST_TOKEN").unwrap_or_default(),
+    };
+    match text.trim_ascii() {
+        token if !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            Ok(token.to_owned())
         }
         _ => Err(refuse(
             "nothing ran: the `remote` back end has no token, or one that is not a single word"
@@ -65,7 +62,7 @@ fn token(settings: &RemoteSettings) -> Result<String, Refusal> {
 }
 
 impl Server {
-    pub fn new(settings: &RemoteSettings) -> Result<Self, Refusal> {
+    pub fn new(settings: &RemoteSettings) -> Result<Self, Error> {
         let url = settings
             .url
             .clone()
@@ -88,7 +85,7 @@ impl Server {
             Some("http") if is_near || settings.allow_plain_http => Vec::new(),
             Some("http") => {
                 let message = "nothing ran: without TLS, the token and the code would cross the network in the clear";
-                return Err(Refusal::invalid(
+                return Err(Error::invalid(
                     message,
                     "use an https URL, or set remote.allow_plain_http",
                 ));
@@ -96,7 +93,7 @@ impl Server {
             _ => {
                 let message =
                     "nothing ran: the `remote` back end has no URL, or one that cannot be used";
-                return Err(Refusal::invalid(
+                return Err(Error::invalid(
                     message,
                     "set remote.url or SHUTFAST_URL to https://HOST:PORT, with no user name",
                 ));
@@ -116,7 +113,7 @@ impl Server {
             .max_redirects(0)
             .proxy(None)
             .max_idle_age(KEEP_IDLE)
-            .timeout_connect(Some(CONNECT_PATIENCE));
+            .timeout_connect(Some(CONNECT_TIMEOUT));
         Ok(Self {
             url,
             authorization: format!("Bearer {}", token(settings)?),
@@ -124,22 +121,22 @@ impl Server {
         })
     }
 
-    pub fn unreachable(&self, cause: impl std::fmt::Display) -> Refusal {
+    pub fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
         let cause = visible(&format!(
             "the remote server {} could not be reached: {cause}",
             self.url
         ));
-        Refusal::unavailable(cause, "check that it is running, and remote.url")
+        Error::unavailable(cause, "check that it is running, and remote.url")
     }
 
-    /// An answer that is not a success is the refusal that it holds. With no `patience`, it may take any time.
+    /// An answer that is not a success is the refusal that it holds. With no `timeout`, it may take any time.
     pub fn call(
         &self,
         method: &str,
         route: &str,
         body: impl AsSendBody,
-        patience: Option<Duration>,
-    ) -> Result<Response<Body>, Refusal> {
+        timeout: Option<Duration>,
+    ) -> Result<Response<Body>, Error> {
         let request = Request::builder()
             .method(method)
             .uri(format!("{}{route}", self.url));
@@ -150,7 +147,7 @@ impl Server {
         let request = self
             .agent
             .configure_request(request)
-            .timeout_global(patience)
+            .timeout_global(timeout)
             .build();
         let response = self
             .agent
@@ -166,12 +163,12 @@ impl Server {
             .unwrap_or_else(|| self.unreachable(format_args!("it answered {status}"))))
     }
 
-    pub fn read(&self, response: Response<Body>) -> Result<Value, Refusal> {
+    pub fn read(&self, response: Response<Body>) -> Result<Value, Error> {
         let mut bytes = Vec::new();
         let read = response
             .into_body()
             .into_reader()
-            .take(MOST_ANSWER_BYTES)
+            .take(MAX_ANSWER_BYTES)
             .read_to_end(&mut bytes);
         match read.map_err(|error| self.unreachable(error))? {
             0 => Ok(Value::Null),
@@ -181,20 +178,20 @@ impl Server {
     }
 
     /// For a call that a healthy server answers at once, and that a caller waits for.
-    pub fn promptly(&self, method: &str, route: &str) -> Result<Value, Refusal> {
-        self.read(self.call(method, route, (), Some(CONNECT_PATIENCE))?)
+    pub fn promptly(&self, method: &str, route: &str) -> Result<Value, Error> {
+        self.read(self.call(method, route, (), Some(CONNECT_TIMEOUT))?)
     }
 
-    pub fn json(&self, method: &str, route: &str, body: &Value) -> Result<Value, Refusal> {
+    pub fn json(&self, method: &str, route: &str, body: &Value) -> Result<Value, Error> {
         self.read(match body {
-            Value::Null => self.call(method, route, (), Some(PATIENCE)),
-            body => self.call(method, route, body.to_string(), Some(PATIENCE)),
+            Value::Null => self.call(method, route, (), Some(TIMEOUT)),
+            body => self.call(method, route, body.to_string(), Some(TIMEOUT)),
         }?)
     }
 }
 
 /// The other server's, bounded, and with none of the codes that would blame our own caller's token.
-pub(super) fn refusal(answer: &Value) -> Option<Refusal> {
+pub(super) fn refusal(answer: &Value) -> Option<Error> {
     let text = |key: &str| {
         answer["error"][key]
             .as_str()
@@ -205,7 +202,7 @@ pub(super) fn refusal(answer: &Value) -> Option<Refusal> {
         .into_iter()
         .find(|code| *code != Code::Unauthorized)
         .unwrap_or(Code::IsolationUnavailable);
-    Some(Refusal::new(
+    Some(Error::new(
         code,
         format!("the remote server says: {}", text("message")?),
         text("remedy")?,

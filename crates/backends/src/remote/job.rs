@@ -7,16 +7,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use shutfast_guest::protocol::{
-    CHUNK, Ending, Event, JobId, Order, Status, Stream, WINDOW, encode,
+use shutfast_api::Error;
+use shutfast_protocol::{
+    CHUNK, Ending, ExitStatus, GuestMessage, HostMessage, ProcessId, Stream, WINDOW, encode,
 };
-use shutfast_policy::Refusal;
 
 use super::Lease;
 
 pub(super) struct Job {
     pub lease: Arc<Lease>,
-    id: JobId,
+    id: ProcessId,
     channel: Arc<Mutex<UnixStream>>,
     state: Mutex<State>,
     changed: Condvar,
@@ -31,7 +31,7 @@ struct State {
     ended: bool,
 }
 
-pub(super) fn ending(status: Status) -> Ending {
+pub(super) fn ending(status: ExitStatus) -> Ending {
     Ending {
         status,
         cpu_ms: 0,
@@ -42,7 +42,7 @@ pub(super) fn ending(status: Status) -> Ending {
     }
 }
 
-pub(super) fn tell(channel: &Mutex<UnixStream>, id: JobId, event: Event) {
+pub(super) fn tell(channel: &Mutex<UnixStream>, id: ProcessId, event: GuestMessage) {
     let mut frame = Vec::new();
     encode(&(id, event), &mut frame);
     // If the host has gone, the loop that reads its orders ends every job.
@@ -50,7 +50,7 @@ pub(super) fn tell(channel: &Mutex<UnixStream>, id: JobId, event: Event) {
 }
 
 impl Job {
-    pub fn new(lease: Arc<Lease>, id: JobId, channel: Arc<Mutex<UnixStream>>) -> Self {
+    pub fn new(lease: Arc<Lease>, id: ProcessId, channel: Arc<Mutex<UnixStream>>) -> Self {
         Self {
             lease,
             id,
@@ -60,19 +60,22 @@ impl Job {
         }
     }
 
-    pub fn obey(&self, order: Order) {
+    pub fn obey(&self, order: HostMessage) {
         self.change(|state| match order {
-            Order::Input(bytes) => state.input.extend(bytes),
-            Order::CloseInput => state.input_closed = true,
-            Order::Took(bytes) => state.untaken_output -= bytes,
-            Order::Kill => state.killed = true,
+            HostMessage::Input(bytes) => state.input.extend(bytes),
+            HostMessage::CloseInput => state.input_closed = true,
+            HostMessage::Ack(bytes) => state.untaken_output -= bytes,
+            HostMessage::Kill => state.killed = true,
             _ => {}
         });
     }
 
-    pub fn end(&self, ended: Result<Ending, Refusal>) {
+    pub fn end(&self, ended: Result<Ending, Error>) {
         self.change(|state| state.ended = true);
-        self.tell(ended.map_or_else(|refusal| Event::Refused(refusal.into()), Event::Ended));
+        self.tell(ended.map_or_else(
+            |refusal| GuestMessage::Refused(refusal.into()),
+            GuestMessage::Ended,
+        ));
     }
 
     pub fn has_ended(&self) -> bool {
@@ -84,7 +87,7 @@ impl Job {
         self.changed.notify_all();
     }
 
-    pub fn tell(&self, event: Event) {
+    pub fn tell(&self, event: GuestMessage) {
         tell(&self.channel, self.id, event);
     }
 
@@ -105,7 +108,7 @@ impl Job {
             state.untaken_output += chunk.len() * usize::from(has_room);
             drop(state);
             has_room
-                .then(|| self.tell(Event::Output(stream, chunk.into())))
+                .then(|| self.tell(GuestMessage::Output(stream, chunk.into())))
                 .is_some()
         })
     }
@@ -118,13 +121,13 @@ impl Job {
         !state.ended
     }
 
-    /// All of its input, if that ends within `patience`.
-    pub fn whole_input(&self, patience: Duration) -> Option<Vec<u8>> {
+    /// All of its input, if that ends within `timeout`.
+    pub fn whole_input(&self, timeout: Duration) -> Option<Vec<u8>> {
         let mut state = self.state.lock();
         self.changed.wait_while_until(
             &mut state,
             |state| !state.input_closed,
-            Instant::now() + patience,
+            Instant::now() + timeout,
         );
         state.input_closed.then(|| std::mem::take(&mut state.input))
     }
@@ -139,7 +142,7 @@ impl Job {
         let bytes: Vec<u8> = state.input.drain(..count).collect();
         drop(state);
         (!is_over)
-            .then(|| self.tell(Event::Took(count)))
+            .then(|| self.tell(GuestMessage::Ack(count)))
             .map(|()| bytes)
     }
 }

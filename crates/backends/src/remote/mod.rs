@@ -15,13 +15,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use shutfast_policy::text::quoted;
-use shutfast_policy::{
-    Backend, Enforcement, Feature, Guarantee, Isolation, Limits, Policy, Refusal,
-};
+use shutfast_api::text::quoted;
+use shutfast_api::{BackendName, Enforcement, Error, Feature, Guarantee, Isolation};
+use shutfast_jail::{Check, Occasion};
+use shutfast_policy::{Limits, Policy};
 
 use self::http::Server;
-use crate::{Check, Keeper, Layout, Occasion, Proven};
+use crate::backend::{Backend, Launch, Verifier};
+use crate::capabilities::{Capabilities, ProgramSource};
+use crate::verified::{InstanceHandle, Layout, Verified};
 
 /// How soon the other server removes a sandbox that we have stopped tending, as after a crash.
 const LEASE: &str = "2m";
@@ -32,7 +34,7 @@ struct Lease {
     route: String,
     /// Its report when it was made, which every later one must equal.
     proved: Value,
-    timeout: shutfast_policy::Span,
+    timeout: shutfast_api::HumanDuration,
     /// Why it was given up.
     fault: Mutex<Option<String>>,
 }
@@ -43,7 +45,7 @@ struct Tenancy {
 }
 
 impl Lease {
-    fn renew(&self) -> Result<Value, Refusal> {
+    fn renew(&self) -> Result<Value, Error> {
         self.server.json(
             "POST",
             &format!("{}/extend", self.route),
@@ -65,12 +67,34 @@ impl Lease {
     }
 }
 
-fn wanting(cause: impl std::fmt::Display) -> Refusal {
+fn wanting(cause: impl std::fmt::Display) -> Error {
     let remedy = "correct the other server's profile, or choose another with remote.profile";
-    Refusal::unavailable(format_args!("the remote server {cause}"), remedy)
+    Error::unavailable(format_args!("the remote server {cause}"), remedy)
 }
 
-pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
+pub(crate) struct Remote;
+
+impl Backend for Remote {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            confines: true,
+            programs: ProgramSource::Server,
+            is_local: false,
+            allow_list: false,
+            terminal: false,
+            preload: false,
+            pooled: false,
+            own_generations: None,
+        }
+    }
+
+    fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
+        let policy = launch.spec.policy;
+        Ok(Box::new(|| open(policy)))
+    }
+}
+
+fn open(policy: &Policy) -> Result<Verified, Error> {
     let server = Server::new(&policy.remote)?;
     let mut limits = json!(policy.limits);
     for waived in policy.waive.iter().map(|waived| {
@@ -87,10 +111,8 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
     let made = server
         .json("POST", "/v1/sandboxes", &asked)
         .map_err(|refusal| match refusal.code {
-            shutfast_policy::Code::IsolationUnavailable | shutfast_policy::Code::QuotaExceeded => {
-                refusal
-            }
-            _ => Refusal::unavailable(refusal.message, refusal.remedy),
+            shutfast_api::Code::IsolationUnavailable | shutfast_api::Code::QuotaExceeded => refusal,
+            _ => Error::unavailable(refusal.message, refusal.remedy),
         })?;
     let route = format!(
         "/v1/sandboxes/{}",
@@ -109,11 +131,11 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
             "the remote server cannot extend a sandbox's life: {}",
             refusal.message
         );
-        Refusal::unavailable(message, "upgrade shutfast on the other server")
+        Error::unavailable(message, "upgrade shutfast on the other server")
     })?;
     let start = || {
         let (channel, theirs) = UnixStream::pair()?;
-        let (keeper, tended) = (
+        let (handle, tended) = (
             Tenancy {
                 lease: lease.clone(),
                 channel: channel.try_clone()?,
@@ -121,13 +143,13 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
             lease.clone(),
         );
         std::thread::Builder::new().spawn(move || stand_in::serve(&tended, theirs))?;
-        io::Result::Ok((channel, keeper))
+        io::Result::Ok((channel, handle))
     };
-    let (channel, keeper) =
-        start().map_err(|error| Refusal::unavailable(error, "check ulimit -u and ulimit -n"))?;
+    let (channel, handle) =
+        start().map_err(|error| Error::unavailable(error, "check ulimit -u and ulimit -n"))?;
     let enforcement = judge(&made, policy, &lease.server.url)?;
     let workspace = enforcement.workspace.clone().into();
-    Ok(Proven {
+    Ok(Verified {
         channel,
         enforcement,
         layout: Layout {
@@ -135,13 +157,14 @@ pub(crate) fn open(policy: &Policy) -> Result<Proven, Refusal> {
             scripts: "/".into(),
             env: Vec::new(),
         },
-        keeper: Box::new(keeper),
-        proxy_door: None,
+        handle: Box::new(handle),
+        proxy_listener: None,
+        read_only: Vec::new(),
     })
 }
 
 /// Its report, as ours. It is that server's word, so the server must be one that the operator trusts.
-fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Refusal> {
+fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Error> {
     let unreadable = |error| wanting(format_args!("gave a report that cannot be read: {error}"));
     let theirs: Enforcement =
         serde_json::from_value(sandbox["enforcement"].clone()).map_err(unreadable)?;
@@ -187,7 +210,7 @@ fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Ref
         theirs.backend
     );
     Ok(Enforcement {
-        backend: Backend::Remote,
+        backend: BackendName::Remote,
         isolation: if policy.waive.is_empty() {
             Isolation::Full
         } else {
@@ -205,7 +228,7 @@ fn judge(sandbox: &Value, policy: &Policy, url: &str) -> Result<Enforcement, Ref
     })
 }
 
-impl Keeper for Tenancy {
+impl InstanceHandle for Tenancy {
     fn check_limits(&mut self, _: Occasion) -> io::Result<Check> {
         self.lease
             .fault

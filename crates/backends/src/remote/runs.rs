@@ -6,19 +6,19 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use shutfast_guest::protocol::{Ending, Event, Exceeded, Status, Stream, WINDOW};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_protocol::{Ending, Exceeded, ExitStatus, GuestMessage, Stream, WINDOW};
 
 use super::http::{encoded, refusal};
 use super::job::{Job, ending};
 
 /// Input that has ended by now goes with the request, which saves a call.
-const INPUT_PATIENCE: Duration = Duration::from_millis(5);
-const MOST_EVENT_BYTES: u64 = 256 << 20;
+const INPUT_TIMEOUT: Duration = Duration::from_millis(5);
+const MAX_EVENT_BYTES: u64 = 256 << 20;
 const SIGKILL: u8 = 9;
 
-pub(super) fn perform(job: &Arc<Job>, body: &str) -> Result<Ending, Refusal> {
-    let (lease, input) = (&job.lease, job.whole_input(INPUT_PATIENCE));
+pub(super) fn perform(job: &Arc<Job>, body: &str) -> Result<Ending, Error> {
+    let (lease, input) = (&job.lease, job.whole_input(INPUT_TIMEOUT));
     let mut body: Value = serde_json::from_str(body).expect("the engine wrote it");
     match &input {
         Some(input) => body["stdin_base64"] = BASE64_STANDARD.encode(input).into(),
@@ -46,7 +46,7 @@ pub(super) fn perform(job: &Arc<Job>, body: &str) -> Result<Ending, Refusal> {
         let mut line = String::new();
         if !events
             .by_ref()
-            .take(MOST_EVENT_BYTES)
+            .take(MAX_EVENT_BYTES)
             .read_line(&mut line)
             .is_ok_and(|_| line.ends_with('\n'))
         {
@@ -122,7 +122,7 @@ fn attend(job: &Arc<Job>, run: &Value, has_input: bool) -> std::io::Result<()> {
 }
 
 /// The other server's gate has asked a person. Our own timeout goes on running.
-fn await_approval(job: &Arc<Job>, pending: &Value) -> Result<Ending, Refusal> {
+fn await_approval(job: &Arc<Job>, pending: &Value) -> Result<Ending, Error> {
     let server = &job.lease.server;
     attend(job, pending, false).map_err(|error| server.unreachable(error))?;
     loop {
@@ -158,11 +158,11 @@ fn conclude(job: &Job, result: &Value) -> Ending {
     };
     exceeded
         .into_iter()
-        .for_each(|limit| job.tell(Event::Exceeded(limit)));
+        .for_each(|limit| job.tell(GuestMessage::Exceeded(limit)));
     let status = match (byte("exit_code"), byte("signal")) {
-        (Some(127), _) if noted("was not found") => Status::NotFound,
-        (Some(code), None) => Status::Exited(code),
-        (_, signal) => Status::Signaled(signal.unwrap_or(SIGKILL)),
+        (Some(127), _) if noted("was not found") => ExitStatus::NotFound,
+        (Some(code), None) => ExitStatus::Exited(code),
+        (_, signal) => ExitStatus::Signaled(signal.unwrap_or(SIGKILL)),
     };
     let used = |key: &str| result["usage"][key].as_u64().unwrap_or(0);
     let (disk_full, state_lost) = (noted("disk limit"), result["state_lost"] == true);

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use shutfast_guest::protocol::{
-    Decoder, Event, JobId, MOST_ORDER_BYTES, Order, Start, Status, Task,
+use shutfast_api::Error;
+use shutfast_protocol::{
+    Decoder, ExitStatus, GuestMessage, HostMessage, MAX_ORDER_BYTES, ProcessId, Start, Task,
 };
-use shutfast_policy::Refusal;
 
 use super::job::{Job, ending, tell};
 use super::{Lease, calls, runs};
@@ -25,19 +25,19 @@ pub(super) fn serve(lease: &Arc<Lease>, channel: UnixStream) {
         lease.fault.lock().get_or_insert(error.to_string());
     }
     drop(channel.shutdown(Shutdown::Both));
-    jobs.values().for_each(|job| job.obey(Order::Kill));
+    jobs.values().for_each(|job| job.obey(HostMessage::Kill));
 }
 
 fn obey(
     lease: &Arc<Lease>,
     channel: &UnixStream,
-    jobs: &mut HashMap<JobId, Arc<Job>>,
+    jobs: &mut HashMap<ProcessId, Arc<Job>>,
 ) -> io::Result<()> {
     let (mut orders, outlet) = (
-        Decoder::new(MOST_ORDER_BYTES),
+        Decoder::new(MAX_ORDER_BYTES),
         Arc::new(Mutex::new(channel.try_clone()?)),
     );
-    let lost = |refusal: Refusal| io::Error::other(refusal.cause().to_owned());
+    let lost = |refusal: Error| io::Error::other(refusal.reason().to_owned());
     channel.set_read_timeout(Some(TEND_EVERY))?;
     let mut renewed = Instant::now();
     loop {
@@ -50,15 +50,15 @@ fn obey(
             lease.renew().map_err(lost)?;
             renewed = Instant::now();
         }
-        while let Some((id, order)) = orders.next_frame::<(JobId, Order)>()? {
+        while let Some((id, order)) = orders.next_frame::<(ProcessId, HostMessage)>()? {
             match (order, jobs.get(&id)) {
-                (Order::Start(start), _) => {
+                (HostMessage::Start(start), _) => {
                     jobs.retain(|_, job| !job.has_ended());
                     let job = Arc::new(Job::new(lease.clone(), id, outlet.clone()));
                     jobs.insert(id, job.clone());
                     std::thread::Builder::new().spawn(move || perform(&job, *start))?;
                 }
-                (Order::Ping, _) => {
+                (HostMessage::Ping, _) => {
                     if lease.server.promptly("GET", &lease.route).map_err(lost)?["enforcement"]
                         != lease.proved
                     {
@@ -66,7 +66,7 @@ fn obey(
                             "the remote sandbox has stopped, or its report has changed",
                         ));
                     }
-                    tell(&outlet, id, Event::Pong);
+                    tell(&outlet, id, GuestMessage::Pong);
                 }
                 (order, Some(job)) => job.obey(order),
                 (_, None) => {}
@@ -78,8 +78,10 @@ fn obey(
 fn perform(job: &Arc<Job>, start: Start) {
     job.end(match start.task {
         Task::Request(body) => runs::perform(job, &body),
-        Task::Call { call, .. } => calls::perform(job, call).map(|()| ending(Status::Exited(0))),
-        _ => Err(Refusal::unavailable(
+        Task::FileOp { call, .. } => {
+            calls::perform(job, call).map(|()| ending(ExitStatus::Exited(0)))
+        }
+        _ => Err(Error::unavailable(
             "the `remote` back end cannot do that",
             "use another",
         )),

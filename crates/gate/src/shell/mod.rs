@@ -10,9 +10,9 @@ mod input;
 mod redirects;
 mod words;
 
-pub use input::Input;
-
 use std::borrow::Cow;
+
+pub use input::Input;
 
 use crate::variables::plants_command;
 use crate::word::Word;

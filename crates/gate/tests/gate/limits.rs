@@ -2,9 +2,9 @@
 
 use std::thread;
 
+use shutfast_api::{Code, Language};
 use shutfast_gate::Message;
 use shutfast_policy::Verdict::{Allow, Deny};
-use shutfast_policy::{Code, Language};
 
 use crate::support::{denying, gate};
 

@@ -1,8 +1,8 @@
 //! Code blocks in Markdown.
 
+use shutfast_api::Code;
+use shutfast_api::Language::{Bash, Python};
 use shutfast_gate::Message;
-use shutfast_policy::Code;
-use shutfast_policy::Language::{Bash, Python};
 
 #[test]
 fn test_every_usual_fence_is_found() {

@@ -1,7 +1,7 @@
 //! Seeded properties of both parsers. A failure names the seed that repeats it.
 
+use shutfast_api::Language;
 use shutfast_gate::Message;
-use shutfast_policy::Language;
 use shutfast_policy::Verdict::{Allow, Deny};
 
 use crate::support::{denying, gate, preset};

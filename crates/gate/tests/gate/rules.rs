@@ -1,6 +1,6 @@
 //! What a rule matches, and what it leaves alone.
 
-use shutfast_policy::Language;
+use shutfast_api::Language;
 use shutfast_policy::Verdict::{Allow, Ask, Deny};
 
 use crate::support::{denying, expect, gate, preset, strings};

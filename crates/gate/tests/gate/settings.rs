@@ -2,9 +2,10 @@
 
 use serde::Deserialize;
 use serde::de::value::{Error, MapDeserializer};
+use shutfast_api::{Code, Language};
 use shutfast_gate::Gate;
+use shutfast_policy::GateSettings;
 use shutfast_policy::Verdict::{Allow, Ask, Deny};
-use shutfast_policy::{Code, GateSettings, Language};
 
 use crate::support::{denying, gate, strings};
 

@@ -1,7 +1,8 @@
 //! Gates to test, and a way to check a table against one.
 
+use shutfast_api::Language;
 use shutfast_gate::Gate;
-use shutfast_policy::{GateSettings, Language, Preset, Verdict};
+use shutfast_policy::{GateSettings, Preset, Verdict};
 
 pub fn strings(texts: &[&str]) -> Vec<String> {
     texts.iter().map(|text| text.to_string()).collect()

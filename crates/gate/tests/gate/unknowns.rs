@@ -1,6 +1,6 @@
 //! What cannot be known is asked about, and ordinary scripts are not.
 
-use shutfast_policy::Language;
+use shutfast_api::Language;
 use shutfast_policy::Verdict::{Allow, Ask, Deny};
 
 use crate::support::{denying, expect, gate, preset};

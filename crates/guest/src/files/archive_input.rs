@@ -5,8 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 
 use flate2::bufread::GzDecoder;
-
-use crate::protocol::CHUNK;
+use shutfast_protocol::CHUNK;
 
 const GZIP: u8 = 0x1F;
 

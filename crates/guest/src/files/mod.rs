@@ -14,15 +14,14 @@ use std::path::Path;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
+use shutfast_protocol::{CHUNK, FileKind, FileOp, FileStatus, ListedProcess, encode};
 
-use crate::protocol::{CHUNK, Call, Entry, Kind, Process, encode};
-
-const MOST_COMMAND_BYTES: usize = 4096;
+const MAX_COMMAND_BYTES: usize = 4096;
 
 /// Returns 0 or an errno. `members` are the sandbox's processes.
 pub(crate) fn answer(
     folder: &OsStr,
-    call: &Call,
+    call: &FileOp,
     members: &[Pid],
     [input, output, mut errors]: [File; 3],
 ) -> i32 {
@@ -53,14 +52,14 @@ fn errno(error: &io::Error) -> Errno {
     })
 }
 
-fn perform(call: &Call, members: &[Pid], input: File, output: &mut impl Write) -> io::Result<()> {
+fn perform(call: &FileOp, members: &[Pid], input: File, output: &mut impl Write) -> io::Result<()> {
     match call {
-        Call::Read(path) => io::copy(&mut open_plain(path.as_ref())?, output).map(drop),
-        Call::Write { path, mode } => {
+        FileOp::Read(path) => io::copy(&mut open_plain(path.as_ref())?, output).map(drop),
+        FileOp::Write { path, mode } => {
             describe(&write::replace(path.as_ref(), *mode, input)?, output)
         }
-        Call::Stat(path) => describe(path.as_ref(), output),
-        Call::List(path) => {
+        FileOp::Stat(path) => describe(path.as_ref(), output),
+        FileOp::List(path) => {
             refuse_procfs(
                 &File::options()
                     .read(true)
@@ -69,21 +68,21 @@ fn perform(call: &Call, members: &[Pid], input: File, output: &mut impl Write) -
             )?;
             fs::read_dir(path)?.try_for_each(|entry| unless_gone(describe(&entry?.path(), output)))
         }
-        Call::MakeFolder(path) => {
+        FileOp::MakeFolder(path) => {
             fs::create_dir_all(path).and_then(|()| describe(path.as_ref(), output))
         }
-        Call::Move { from, to } => {
+        FileOp::Move { from, to } => {
             fs::symlink_metadata(from)?;
             write::make_parents(to.as_ref())?;
             write::rename(from.as_ref(), to.as_ref()).and_then(|()| describe(to.as_ref(), output))
         }
-        Call::Delete { path, recursive } => delete(path.as_ref(), *recursive),
-        Call::Pack(path) => archive::pack(path.as_ref(), output),
-        Call::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
-        Call::Processes => members
+        FileOp::Delete { path, recursive } => delete(path.as_ref(), *recursive),
+        FileOp::Pack(path) => archive::pack(path.as_ref(), output),
+        FileOp::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
+        FileOp::Processes => members
             .iter()
             .try_for_each(|pid| send(&process(*pid), output)),
-        Call::Kill { pid } => {
+        FileOp::Kill { pid } => {
             let member = members
                 .iter()
                 .find(|member| member.as_raw_pid() == *pid)
@@ -165,18 +164,18 @@ fn send(value: &impl serde::Serialize, output: &mut impl Write) -> io::Result<()
 fn describe(path: &Path, output: &mut impl Write) -> io::Result<()> {
     let found = fs::symlink_metadata(path)?;
     let kinds = [
-        (found.is_file(), Kind::File),
-        (found.is_dir(), Kind::Directory),
-        (found.is_symlink(), Kind::Symlink),
+        (found.is_file(), FileKind::File),
+        (found.is_dir(), FileKind::Directory),
+        (found.is_symlink(), FileKind::Symlink),
     ];
     // The links in /proc name the guest's binary and files.
     let in_proc = || fs::metadata("/proc").is_ok_and(|proc| proc.dev() == found.dev());
-    let entry = Entry {
+    let entry = FileStatus {
         name: path.file_name().unwrap_or(path.as_os_str()).into(),
         kind: kinds
             .into_iter()
             .find(|(is, _)| *is)
-            .map_or(Kind::Other, |(_, kind)| kind),
+            .map_or(FileKind::Other, |(_, kind)| kind),
         size: found.len(),
         mode: found.mode() & 0o7777,
         modified_ms: found
@@ -191,10 +190,10 @@ fn describe(path: &Path, output: &mut impl Write) -> io::Result<()> {
 }
 
 /// A process that hides from /proc, or has just ended, has no command.
-fn process(pid: Pid) -> Process {
+fn process(pid: Pid) -> ListedProcess {
     let mut line = fs::read(format!("/proc/{}/cmdline", pid.as_raw_pid())).unwrap_or_default();
-    line.truncate(MOST_COMMAND_BYTES);
-    Process {
+    line.truncate(MAX_COMMAND_BYTES);
+    ListedProcess {
         pid: pid.as_raw_pid(),
         command: String::from_utf8_lossy(&line)
             .split_terminator('\0')

@@ -8,10 +8,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
+use shutfast_protocol::CHUNK;
 
-use crate::protocol::CHUNK;
-
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 const USUAL_MODE: u32 = 0o644;
 
 /// Returns the file that was written, which a symbolic link may have led to.
@@ -65,7 +64,7 @@ pub(super) fn draft_in(folder: &Path) -> PathBuf {
 /// As `open` would, even to a file that is not there yet.
 fn follow(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
-    for _ in 0..MOST_LINKS {
+    for _ in 0..MAX_LINKS {
         let Ok(target) = fs::read_link(&path) else {
             return Ok(path);
         };

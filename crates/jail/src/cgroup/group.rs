@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
 
 use super::{Cgroups, Controller, PREFIX, Version};
 use crate::step::{Step, confirm};
@@ -52,7 +53,7 @@ impl Group {
         version: Version,
         policy: &Policy,
         own_tasks: u64,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         for home in cgroups.homes.iter().filter(|home| home.version == version) {
             let controllers: Vec<_> = home
                 .controllers
@@ -93,7 +94,7 @@ impl Group {
     }
 
     /// The v2 folder, for a process to be born in.
-    pub fn birthplace(&self) -> io::Result<Option<OwnedFd>> {
+    pub fn cgroup_fd(&self) -> io::Result<Option<OwnedFd>> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         let part = self.parts.iter().find(|part| part.version == Version::V2);
         Ok(part
@@ -131,7 +132,7 @@ impl Group {
     }
 
     /// `membership` is the `cgroup` file of a process in /proc.
-    pub fn confirm_holds(&self, membership: BorrowedFd) -> Result<(), Refusal> {
+    pub fn confirm_holds(&self, membership: BorrowedFd) -> Result<(), Error> {
         if self.parts.is_empty() {
             return Ok(());
         }
@@ -187,7 +188,7 @@ fn is_needed(controller: Controller, policy: &Policy) -> bool {
 
 impl Part {
     /// Returns false if memory is limited but swap could not be.
-    fn limit(&self, policy: &Policy, own_tasks: u64) -> Result<bool, Refusal> {
+    fn limit(&self, policy: &Policy, own_tasks: u64) -> Result<bool, Error> {
         let limits = &policy.limits;
         let (memory, mut swap_counted) = (limits.memory.0, true);
         let quota = limits
@@ -223,7 +224,7 @@ impl Part {
         Ok(swap_counted)
     }
 
-    fn set(&self, file: &str, most: u64) -> Result<(), Refusal> {
+    fn set(&self, file: &str, most: u64) -> Result<(), Error> {
         let write_and_read = || {
             let control = rustix::fs::open(
                 self.folder.join(file),

@@ -1,13 +1,13 @@
 //! Finds out where, if anywhere, this process may make cgroups.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 use rustix::process::Pid;
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
 
 use super::{Controller, PREFIX, Version, delegation};
 use crate::mounts::{self, Mount};
@@ -33,7 +33,7 @@ pub struct Cgroups {
 }
 
 impl Cgroups {
-    pub fn find() -> Result<Self, Refusal> {
+    pub fn find() -> Result<Self, Error> {
         let membership = match sys::read_at(CWD, "/proc/self/cgroup") {
             Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
             text => text.step("read /proc/self/cgroup")?,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Canary;
 
-const CONNECT_PATIENCE: Duration = Duration::from_millis(250);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
 /// Lost packets are not a wall. This outlasts the kernel's second try to find a neighbour.
 const SILENCE: Duration = Duration::from_millis(1500);
 const PAUSE: Duration = Duration::from_millis(50);
@@ -28,19 +28,19 @@ pub(super) fn answers(
     Canary {
         address,
         should_answer,
-        patience,
+        timeout,
     }: Canary,
 ) -> bool {
     let (started, mut last_answer) = (Instant::now(), None);
     loop {
         let attempted = Instant::now();
-        if TcpStream::connect_timeout(&address, CONNECT_PATIENCE).is_ok() {
-            if should_answer || started.elapsed() >= patience {
+        if TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).is_ok() {
+            if should_answer || started.elapsed() >= timeout {
                 return true;
             }
             last_answer = Some(Instant::now());
         } else if attempted - last_answer.unwrap_or(started)
-            >= if should_answer { patience } else { SILENCE }
+            >= if should_answer { timeout } else { SILENCE }
         {
             return false;
         }

@@ -9,17 +9,18 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::DumpableBehavior;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_protocol::wire;
 
 use super::{Found, HOME, Kernel, SCRIPTS, Wanted, canary, confirm, files, limits, pod};
 use crate::bounds::Bounds;
-use crate::census::Census;
 use crate::plan::{PROXY, USER};
-use crate::process::Surroundings;
+use crate::process::GuestContext;
+use crate::process_table::ProcessTable;
 use crate::step::Step;
-use crate::{landlock, seccomp, signals, sys, wire};
+use crate::{landlock, seccomp, signals, sys};
 
-const MOST_WANTED_BYTES: usize = 4 << 20;
+const MAX_WANTED_BYTES: usize = 4 << 20;
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The kernel's fixed number for the first IPC namespace, which is the node's.
 const FIRST_IPC: &str = "ipc:[4026531839]";
@@ -27,7 +28,7 @@ const UNIX_SOCKET_ABI: u32 = 9;
 
 /// Greets the host, and answers its [`Wanted`]. Unless it refused, returns the channel's two ends.
 /// The channel is the standard streams, or `in_pod` a relay's socket.
-pub fn enter(greeting: &str, in_pod: bool) -> io::Result<Option<([OwnedFd; 2], Surroundings)>> {
+pub fn enter(greeting: &str, in_pod: bool) -> io::Result<Option<([OwnedFd; 2], GuestContext)>> {
     let (input, output) = if in_pod {
         let channel = OwnedFd::from(pod::await_relay()?);
         (channel.try_clone()?, channel)
@@ -37,7 +38,7 @@ pub fn enter(greeting: &str, in_pod: bool) -> io::Result<Option<([OwnedFd; 2], S
             rustix::stdio::stdout().try_clone_to_owned()?,
         )
     };
-    let (mut output, mut frames) = (File::from(output), wire::Decoder::new(MOST_WANTED_BYTES));
+    let (mut output, mut frames) = (File::from(output), wire::Decoder::new(MAX_WANTED_BYTES));
     output.write_all(greeting.as_bytes())?;
     let wanted: Wanted = loop {
         match frames.next_frame()? {
@@ -46,20 +47,20 @@ pub fn enter(greeting: &str, in_pod: bool) -> io::Result<Option<([OwnedFd; 2], S
             None => return Ok(None),
         }
     };
-    let (found, surroundings) = match confine(&wanted) {
-        Ok((found, surroundings)) => (Ok(found), Some(surroundings)),
+    let (found, context) = match confine(&wanted) {
+        Ok((found, context)) => (Ok(found), Some(context)),
         Err(refusal) => (Err(refusal), None),
     };
     let mut answer = Vec::new();
     wire::encode(&found, &mut answer);
     output.write_all(&answer)?;
-    Ok(surroundings.map(|surroundings| ([input, output.into()], surroundings)))
+    Ok(context.map(|context| ([input, output.into()], context)))
 }
 
-fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
+fn confine(wanted: &Wanted) -> Result<(Found, GuestContext), Error> {
     // First, since what follows would change a host that only pretended to make a container.
     let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    let processes = Census::of(processes.step("open /proc")?);
+    let processes = ProcessTable::of(processes.step("open /proc")?);
     let is_alone =
         rustix::process::getpid().is_init() && processes.ids().step("list /proc")? == [1];
     confirm(is_alone, "the container has a PID namespace of its own")?;
@@ -83,7 +84,7 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
     let (memory, memory_kills) = limits::memory(&mut caveats);
     let pids = wanted.most_tasks.map(limits::pids).transpose()?.flatten();
     let canary_answered = wanted.canary.map(canary::answers);
-    let env = furnish().step("make the home folder")?;
+    let env = add_package_env().step("make the home folder")?;
     let no_route_out = !kernel.shares(&wanted.host, "net")
         && canary::has_only_loopback().step("list interfaces")?;
     let is_hosts_root = fs::metadata("/proc/version")
@@ -91,7 +92,7 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
         .uid()
         == wanted.uid;
     let cpu = limits::cpu();
-    let proxy_door = wanted
+    let proxy_listener = wanted
         .with_proxy
         .then(|| TcpListener::bind(PROXY))
         .transpose()
@@ -113,15 +114,15 @@ fn confine(wanted: &Wanted) -> Result<(Found, Surroundings), Refusal> {
     };
     Ok((
         found,
-        Surroundings {
+        GuestContext {
             memory_kills,
-            proxy_door,
-            ..Surroundings::new(processes)
+            proxy_listener,
+            ..GuestContext::new(processes)
         },
     ))
 }
 
-fn confirm_powerless(uid: u32) -> Result<(), Refusal> {
+fn confirm_powerless(uid: u32) -> Result<(), Error> {
     let status = fs::read_to_string("/proc/self/status").step("read its own status")?;
     let is_empty = |set| {
         sys::field(&status, set).is_some_and(|bits| bits.trim().bytes().all(|bit| bit == b'0'))
@@ -145,7 +146,7 @@ fn confirm_powerless(uid: u32) -> Result<(), Refusal> {
 }
 
 /// Returns the workloads' environment.
-fn furnish() -> io::Result<Vec<(String, String)>> {
+fn add_package_env() -> io::Result<Vec<(String, String)>> {
     // An engine passes on its own proxies, which may hold passwords, and a cluster its API's address.
     let is_the_images = |name: &str| {
         let is_replaced = [
@@ -198,7 +199,7 @@ fn furnish() -> io::Result<Vec<(String, String)>> {
 }
 
 /// Adds our own walls inside the engine's. Returns Landlock's ABI, if the container may use it.
-fn seal(wanted: &Wanted, processes: &Census) -> Result<Option<u32>, Refusal> {
+fn seal(wanted: &Wanted, processes: &ProcessTable) -> Result<Option<u32>, Error> {
     let nothing = File::options()
         .read(true)
         .write(true)

@@ -6,8 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::Access;
-use shutfast_policy::Refusal;
-use shutfast_policy::text::quoted;
+use shutfast_api::Error;
+use shutfast_api::text::quoted;
 
 use super::{Bind, OWN_FOLDER, Wanted, confirm};
 use crate::mounts::{self, Mount};
@@ -29,7 +29,7 @@ pub(super) fn check(
     wanted: &Wanted,
     is_hosts_kernel: bool,
     caveats: &mut Vec<String>,
-) -> Result<u64, Refusal> {
+) -> Result<u64, Error> {
     let table = mounts::open()
         .and_then(mounts::table)
         .step("read the table of mounts")?;
@@ -72,7 +72,7 @@ fn name(path: &Path) -> String {
     quoted(&path.to_string_lossy())
 }
 
-fn check_mount(mount: &Mount, wanted: &Wanted, caveats: &mut Vec<String>) -> Result<(), Refusal> {
+fn check_mount(mount: &Mount, wanted: &Wanted, caveats: &mut Vec<String>) -> Result<(), Error> {
     let (path, is_read_only) = (&*mount.path, mount.has("ro"));
     let within = wanted
         .binds
@@ -111,7 +111,7 @@ fn check_mount(mount: &Mount, wanted: &Wanted, caveats: &mut Vec<String>) -> Res
         ));
         return Ok(());
     }
-    Err(Refusal::unavailable(
+    Err(Error::unavailable(
         format_args!(
             "the container has a mount that was not asked for, at {}",
             name(path)
@@ -120,7 +120,7 @@ fn check_mount(mount: &Mount, wanted: &Wanted, caveats: &mut Vec<String>) -> Res
     ))
 }
 
-fn check_bind(bind: &Bind, is_hosts_kernel: bool) -> Result<(), Refusal> {
+fn check_bind(bind: &Bind, is_hosts_kernel: bool) -> Result<(), Error> {
     let path = Path::new(&bind.target);
     let found = fs::metadata(path).step(format_args!("inspect {}", name(path)))?;
     // The engine found it again by name. Another kernel numbers files in its own way.
@@ -140,7 +140,7 @@ fn check_bind(bind: &Bind, is_hosts_kernel: bool) -> Result<(), Refusal> {
             name(path),
             std::io::Error::from(errno)
         );
-        Refusal::unavailable(
+        Error::unavailable(
             cause,
             "grant a path that you own, and use a rootful engine or rootless Podman",
         )

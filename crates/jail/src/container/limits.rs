@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, Rlimit, WaitOptions};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 
 use super::Limit;
 use crate::bounds::Bounds;
@@ -141,7 +141,7 @@ pub(super) fn cpu() -> Option<Limit> {
 }
 
 /// The engine's limit if that is low enough, or else one that the guest sets and tries.
-pub(super) fn pids(most: u64) -> Result<Option<Limit>, Refusal> {
+pub(super) fn pids(most: u64) -> Result<Option<Limit>, Error> {
     let own = Group::of("pids")
         .and_then(|group| Some(group.limit(*group.numbers("pids.max", "pids.max").first()?)));
     if let Some(own) = own.filter(|own| own.most <= most) {

@@ -16,7 +16,7 @@ pub use enter::enter;
 pub use limits::MemoryKills;
 pub use pod::{hold, relay};
 use serde::{Deserialize, Serialize};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 pub use staging::Staged;
 
 /// Where shutfast's binary is, inside.
@@ -59,7 +59,7 @@ pub struct Canary {
     pub address: SocketAddr,
     /// For the control. A network's rules take time to arrive, so the guest tries until it gets this.
     pub should_answer: bool,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// A running kernel, and a process's namespaces in it.
@@ -116,10 +116,10 @@ impl Kernel {
     }
 }
 
-fn confirm(holds: bool, fact: impl std::fmt::Display) -> Result<(), Refusal> {
+fn confirm(holds: bool, fact: impl std::fmt::Display) -> Result<(), Error> {
     let remedy = "check the engine's or the cluster's defaults, which have overridden what shutfast asked for";
     let refuse = || {
-        Refusal::unavailable(
+        Error::unavailable(
             format_args!("could not confirm from inside that {fact}"),
             remedy,
         )

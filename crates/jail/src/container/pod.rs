@@ -16,8 +16,8 @@ const NAME: &str = "shutfast";
 const HOLDER: u8 = b'h';
 const RELAY: u8 = b'r';
 /// A pod that no server comes for ends by itself.
-const RELAY_PATIENCE: Duration = Duration::from_secs(300);
-const GUEST_PATIENCE: Duration = Duration::from_secs(300);
+const RELAY_TIMEOUT: Duration = Duration::from_secs(300);
+const GUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// In the guest. It stops listening before any workload exists.
 pub(super) fn await_relay() -> io::Result<UnixStream> {
@@ -27,7 +27,7 @@ pub(super) fn await_relay() -> io::Result<UnixStream> {
         if let Some(relay) = relay.take_if(|_| is_held) {
             return Ok(relay);
         }
-        if !is_ready(&listener, PollFlags::IN, RELAY_PATIENCE)? {
+        if !is_ready(&listener, PollFlags::IN, RELAY_TIMEOUT)? {
             return Err(io::ErrorKind::TimedOut.into());
         }
         let (mut stream, mut role) = (listener.accept()?.0, [0]);
@@ -44,7 +44,7 @@ fn connect(role: u8) -> io::Result<UnixStream> {
     let (address, started) = (SocketAddr::from_abstract_name(NAME)?, Instant::now());
     loop {
         match UnixStream::connect_addr(&address) {
-            Err(_) if started.elapsed() < GUEST_PATIENCE => {
+            Err(_) if started.elapsed() < GUEST_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(20))
             }
             stream => {

@@ -13,10 +13,10 @@ use rustix::fs::{CWD, FileType};
 use rustix::io::Errno;
 use rustix::mount::{MoveMountFlags, UnmountFlags};
 use rustix::process::Pid;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
 
 use super::Bind;
-use crate::grants::Visible;
+use crate::grants::ResolvedGrants;
 use crate::identity::Identity;
 use crate::plan::Grant;
 use crate::step::Step;
@@ -39,7 +39,7 @@ pub struct Staged {
 
 impl Staged {
     /// `random` chooses the uid.
-    pub fn new(visible: &Visible, random: u32) -> Result<Self, Refusal> {
+    pub fn new(visible: &ResolvedGrants, random: u32) -> Result<Self, Error> {
         let number =
             Pid::from_raw((FIRST_NUMBER + random % NUMBERS) as i32).expect("it is above zero");
         let identity = Identity::choose(number).step("choose the workload's user")?;
@@ -85,7 +85,7 @@ impl Staged {
             .iter()
             .zip(sources)
             .map(bind)
-            .collect::<Result<_, Refusal>>()?;
+            .collect::<Result<_, Error>>()?;
         Ok(staged)
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Overlays, Refusal};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error};
+use shutfast_policy::Overlays;
 
-use super::{MOST_GRANTS, Visible};
+use super::{MAX_GRANTS, ResolvedGrants};
 use crate::plan::{Grant, HOME, Link, SCRIPTS, WORKSPACE};
 
 /// A workspace at one of these would cover a folder of the sandbox's own.
@@ -67,9 +68,9 @@ impl Mounts {
     }
 }
 
-impl Visible {
+impl ResolvedGrants {
     /// The mounts of a sandbox whose root we make ourselves. There, `/workspace` is a link.
-    pub fn mounted_natively(&self, overlays: &Overlays) -> Result<Self, Refusal> {
+    pub fn mounted_natively(&self, overlays: &Overlays) -> Result<Self, Error> {
         let mut visible = self.mounted(overlays, false)?;
         // The name is the sandbox's own, even if the host has a link of that name.
         visible.links.retain(|link| link.path != WORKSPACE);
@@ -84,17 +85,17 @@ impl Visible {
     }
 
     /// The mounts to ask of a container engine, which can make no link and stack no mounts.
-    pub fn mounted_by_engine(&self, overlays: &Overlays) -> Result<Self, Refusal> {
+    pub fn mounted_by_engine(&self, overlays: &Overlays) -> Result<Self, Error> {
         self.mounted(overlays, true)
     }
 
-    fn mounted(&self, overlays: &Overlays, is_engine: bool) -> Result<Self, Refusal> {
+    fn mounted(&self, overlays: &Overlays, is_engine: bool) -> Result<Self, Error> {
         let mut visible = self.clone();
         let inside = self.place_workspace(overlays, &mut visible.caveats);
         let is_also_at_alias = is_engine && !inside.starts_with(WORKSPACE);
         let mut mounts = self.required_mounts(overlays);
         // A pin may take a second mount, and so may anything in a workspace that is mounted twice.
-        let spare = MOST_GRANTS.saturating_sub(2 * mounts.0.len() + 2 * overlays.pinned.len()) / 2;
+        let spare = MAX_GRANTS.saturating_sub(2 * mounts.0.len() + 2 * overlays.pinned.len()) / 2;
         for path in overlays.read_only.iter().take(spare) {
             let is_named = mounts.0.get(path).is_some_and(|mount| !mount.is_pin);
             if !is_named && mounts.is_in_writable(path) {
@@ -140,12 +141,12 @@ impl Visible {
         }
         // Other grants may lie beneath it.
         visible.grants.splice(..0, at_alias);
-        if visible.grants.len() > MOST_GRANTS {
+        if visible.grants.len() > MAX_GRANTS {
             let count = overlays.hidden.len();
-            return Err(Refusal::new(
+            return Err(Error::new(
                 Code::TooLarge,
                 format!(
-                    "the granted paths, and {count} hidden ones in them, need more than {MOST_GRANTS} mounts"
+                    "the granted paths, and {count} hidden ones in them, need more than {MAX_GRANTS} mounts"
                 ),
                 "grant or --hide a folder that holds several of them; --hide '!NAME' shows those that are no secret",
             ));

@@ -10,19 +10,20 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::OpenTreeFlags;
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Code, Grants, Policy, Refusal};
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error, Grants};
+use shutfast_policy::Policy;
 
 use crate::plan::{Grant, HOME, Link, SCRIPTS, WORKSPACE};
 use crate::rootfs::SYSTEM_FOLDERS;
 use crate::trail::Trail;
 
 /// Each grant is a descriptor in one message, which holds 253.
-const MOST_GRANTS: usize = 200;
+const MAX_GRANTS: usize = 200;
 
 /// The host paths that a sandbox will see, checked and resolved.
 #[derive(Clone, Debug, Default)]
-pub struct Visible {
+pub struct ResolvedGrants {
     pub(crate) grants: Vec<Grant>,
     pub(crate) links: Vec<Link>,
     pub(crate) lasting_workspace: Option<OsString>,
@@ -54,20 +55,20 @@ enum Role {
     Implicit,
 }
 
-impl Visible {
+impl ResolvedGrants {
     /// `implicit` are an interpreter's folders. No grant may overlap a path in `private`.
     pub fn resolve(
         policy: &Policy,
         implicit: &[PathBuf],
         private: &[PathBuf],
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         let given = (policy.workspace.iter().map(|path| (path, Role::Workspace)))
             .chain(policy.write.iter().map(|path| (path, Role::Write)))
             .chain(policy.read.iter().map(|path| (path, Role::Read)))
             .chain(implicit.iter().map(|path| (path, Role::Implicit)));
-        if given.clone().count() > MOST_GRANTS {
-            let message = format!("the granted paths need more than {MOST_GRANTS} mounts");
-            return Err(Refusal::new(
+        if given.clone().count() > MAX_GRANTS {
+            let message = format!("the granted paths need more than {MAX_GRANTS} mounts");
+            return Err(Error::new(
                 Code::TooLarge,
                 message,
                 "grant a folder that holds several of them",
@@ -186,7 +187,7 @@ impl Visible {
 }
 
 impl<'a> Named<'a> {
-    fn resolve(given: &'a Path, role: Role) -> Result<Self, Refusal> {
+    fn resolve(given: &'a Path, role: Role) -> Result<Self, Error> {
         let trail = Trail::follow(given).and_then(|trail| {
             match role == Role::Workspace && !trail.real.is_dir() {
                 true => Err(io::ErrorKind::NotADirectory.into()),
@@ -212,7 +213,7 @@ impl<'a> Named<'a> {
         matches!(self.role, Role::Workspace | Role::Write)
     }
 
-    fn refuse(&self, cause: &str, remedy: &str) -> Refusal {
+    fn refuse(&self, cause: &str, remedy: &str) -> Error {
         self.role.refuse(self.given, cause, remedy)
     }
 
@@ -240,7 +241,7 @@ impl<'a> Named<'a> {
         caveats.into_iter().flatten()
     }
 
-    fn check(&self, writable: &[&Path], private: &[PathBuf]) -> Result<(), Refusal> {
+    fn check(&self, writable: &[&Path], private: &[PathBuf]) -> Result<(), Error> {
         let real = &self.trail.real;
         let shared_memory = real
             .parent()
@@ -288,14 +289,14 @@ impl<'a> Named<'a> {
 }
 
 impl Role {
-    fn refuse(self, given: &Path, cause: &str, remedy: &str) -> Refusal {
+    fn refuse(self, given: &Path, cause: &str, remedy: &str) -> Error {
         let noun = match self {
             Self::Workspace => "the workspace",
             Self::Write => "the writable path",
             Self::Read => "the readable path",
             Self::Implicit => "the interpreter's folder",
         };
-        Refusal::invalid(
+        Error::invalid(
             format!("{noun} {} {cause}", quoted(&given.to_string_lossy())),
             remedy,
         )

@@ -15,14 +15,15 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
-use shutfast_policy::{Guarantee, Policy};
+use shutfast_api::Guarantee;
+use shutfast_policy::Policy;
 
 use self::file_systems::FileSystems;
 use self::ledger::Ledger;
 use self::scan::{Context, Scan};
 use self::timeline::{Timeline, Timestamp, file_clock};
 use crate::check::{Check, Occasion};
-use crate::grants::Visible;
+use crate::grants::ResolvedGrants;
 use crate::meter::{Activity, Meter};
 use crate::open_files::{self, hidden_is_empty};
 
@@ -102,11 +103,11 @@ pub(crate) struct GrantMeter {
 
 impl GrantMeter {
     /// Whether a sandbox with this policy has a meter.
-    pub fn is_needed(policy: &Policy, visible: &Visible) -> bool {
+    pub fn is_needed(policy: &Policy, visible: &ResolvedGrants) -> bool {
         policy.requires(Guarantee::Disk) && !visible.writable.is_empty()
     }
 
-    pub fn new(policy: &Policy, visible: &Visible) -> io::Result<Option<Self>> {
+    pub fn new(policy: &Policy, visible: &ResolvedGrants) -> io::Result<Option<Self>> {
         if !Self::is_needed(policy, visible) {
             return Ok(None);
         }
@@ -484,12 +485,16 @@ pub struct ContainerGrantMeter {
 }
 
 impl ContainerGrantMeter {
-    pub fn is_needed(policy: &Policy, visible: &Visible) -> bool {
+    pub fn is_needed(policy: &Policy, visible: &ResolvedGrants) -> bool {
         GrantMeter::is_needed(policy, visible)
     }
 
     /// `guest` is the host's id for the container's first process, if the host can see its processes.
-    pub fn new(policy: &Policy, visible: &Visible, guest: Option<i32>) -> io::Result<Option<Self>> {
+    pub fn new(
+        policy: &Policy,
+        visible: &ResolvedGrants,
+        guest: Option<i32>,
+    ) -> io::Result<Option<Self>> {
         let Some(grants) = GrantMeter::new(policy, visible)? else {
             return Ok(None);
         };

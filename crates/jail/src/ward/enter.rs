@@ -10,21 +10,22 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal};
 use serde::{Deserialize, Serialize};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_protocol::wire;
 
 use super::tasks::Tasks;
 use super::tracee;
 use super::user::{self, ROOTS_REMEDY, User};
 use super::warden::Warden;
 use crate::bounds::Bounds;
-use crate::census::{Census, Roster};
 use crate::enter::give_up;
 use crate::plan::{Grant, Parts};
-use crate::process::{Guest, Surroundings};
+use crate::process::{Guest, GuestContext};
+use crate::process_table::{ProcessTable, Roster};
 use crate::signals::Signals;
 use crate::step::{Step, confirm};
 use crate::terminals::Terminals;
-use crate::{seccomp, sys, tree, wire};
+use crate::{seccomp, sys, tree};
 
 /// The first message. The second is [`Parts`], with the ruleset, the cgroup's doors and the writable places.
 #[derive(Debug, Serialize, Deserialize)]
@@ -57,15 +58,15 @@ pub(crate) fn run(channel: UnixStream, guest: Guest) -> ! {
     sys::exit(watched.and(ended).is_err().into())
 }
 
-fn receive_plan(channel: &UnixStream) -> Result<Plan, Refusal> {
+fn receive_plan(channel: &UnixStream) -> Result<Plan, Error> {
     crate::process::leave_caller(channel).step("let go of the caller's files and terminal")?;
     rustix::process::chdir("/").step("leave the caller's folder")?;
     Ok(wire::receive(channel).step("receive the plan")?.0)
 }
 
-fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden, Refusal> {
+fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden, Error> {
     plan.user.assume().map_err(|error| {
-        Refusal::unavailable(
+        Error::unavailable(
             format_args!("could not drop privileges: {error}"),
             ROOTS_REMEDY,
         )
@@ -91,16 +92,16 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
         let terminals = Terminals {
             warden: Some(warden_line),
         };
-        let surroundings = Surroundings {
+        let context = GuestContext {
             terminals,
-            ..Surroundings::new(processes)
+            ..GuestContext::new(processes)
         };
-        sys::exit(guest(own_channel, surroundings))
+        sys::exit(guest(own_channel, context))
     };
     drop(warden_line);
     let children = Signals::catch(&[Signal::CHILD]).step("watch the guest")?;
     tracee::seize(pid).map_err(|error| {
-        Refusal::unavailable(
+        Error::unavailable(
             format_args!("could not trace the sandbox: {error}"),
             "allow ptrace of a child (kernel.yama.ptrace_scope at most 1), and run shutfast outside any debugger",
         )
@@ -112,7 +113,7 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
     set_dumpable(DumpableBehavior::NotDumpable)?;
     let (parts, mut files): (Parts, _) =
         wire::receive(channel).step("receive the sandbox's parts")?;
-    let writable = files.split_off(files.len().min(1 + parts.cgroup_doors));
+    let writable = files.split_off(files.len().min(1 + parts.cgroup_join_fds));
     join_cgroups(files.get(1..).unwrap_or_default())?;
     let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
     wire::send(&guest_line, &(), &files).step("send the guest its parts")?;
@@ -124,14 +125,14 @@ fn start_guest(channel: &UnixStream, plan: &Plan, guest: Guest) -> Result<Warden
     })
 }
 
-fn join_cgroups(doors: &[OwnedFd]) -> Result<(), Refusal> {
+fn join_cgroups(doors: &[OwnedFd]) -> Result<(), Error> {
     doors
         .iter()
         .try_for_each(|door| rustix::io::write(door, b"0").map(drop))
         .step("join the cgroup")
 }
 
-fn adopt_orphans() -> Result<(), Refusal> {
+fn adopt_orphans() -> Result<(), Error> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("adopt orphans")?;
     confirm(
         rustix::process::child_subreaper().is_ok_and(|set| set.is_some()),
@@ -139,7 +140,7 @@ fn adopt_orphans() -> Result<(), Refusal> {
     )
 }
 
-fn set_dumpable(behavior: DumpableBehavior) -> Result<(), Refusal> {
+fn set_dumpable(behavior: DumpableBehavior) -> Result<(), Error> {
     rustix::process::set_dumpable_behavior(behavior)
         .step("set who may read the sandbox's memory")?;
     confirm(
@@ -153,7 +154,7 @@ fn confine(
     plan: &Plan,
     warden_line: &UnixStream,
     roster: Roster,
-) -> Result<(UnixStream, Census), Refusal> {
+) -> Result<(UnixStream, ProcessTable), Error> {
     adopt_orphans()?;
     plan.bounds.set().step("set resource limits")?;
     // Early, while the launcher makes the rules.
@@ -176,16 +177,17 @@ fn confine(
         .step("open the list of processes")?;
     let confirmed = try_walls(plan, &roster)?;
     set_dumpable(DumpableBehavior::NotDumpable)?;
-    let processes = Census::on_host(Some(roster.try_clone().step("open the list of processes")?));
+    let processes =
+        ProcessTable::on_host(Some(roster.try_clone().step("open the list of processes")?));
     let processes = processes.step("open /proc")?;
     let own_channel = channel.try_clone().step("keep the channel")?;
-    wire::send(channel, &Ok::<_, Refusal>(confirmed), &[roster.as_fd()])
+    wire::send(channel, &Ok::<_, Error>(confirmed), &[roster.as_fd()])
         .step("report to the launcher")?;
     Ok((own_channel, processes))
 }
 
 /// `canary` is a file of ours in no writable place.
-fn try_walls(plan: &Plan, canary: &OwnedFd) -> Result<Confirmed, Refusal> {
+fn try_walls(plan: &Plan, canary: &OwnedFd) -> Result<Confirmed, Error> {
     // First, since the probes below are harmless only under it.
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
     plan.bounds.confirm()?;
@@ -201,7 +203,7 @@ fn try_walls(plan: &Plan, canary: &OwnedFd) -> Result<Confirmed, Refusal> {
             "the sandbox cannot use its private folder: {}",
             io::Error::from(errno)
         );
-        return Err(Refusal::unavailable(
+        return Err(Error::unavailable(
             cause,
             "set TMPDIR to a folder that every user can enter",
         ));

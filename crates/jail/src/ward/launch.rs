@@ -9,30 +9,32 @@ use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
+use shutfast_protocol::wire;
 
 use super::enter::{Confirmed, Plan};
 use super::rules;
 use super::scratch::{self, Places, Scratch};
 use super::user::{ROOTS_REMEDY, User};
-use crate::birth::{Birth, Kind};
 use crate::bounds::{self, Bounds};
-use crate::census::Census;
 use crate::cgroup::{Cgroups, Controller, Group, Version};
 use crate::disk::DiskMeter;
-use crate::grants::Visible;
+use crate::grants::ResolvedGrants;
 use crate::growth::GrantMeter;
 use crate::jail::Jail;
-use crate::launch::{explain, hear, start};
+use crate::launch::{explain, recv_reply, start};
 use crate::meter::{Meter, Network, Traced};
 use crate::plan::Parts;
 use crate::process::Child;
+use crate::process_table::ProcessTable;
 use crate::proof::{Holder, Proof, Status};
+use crate::spawn_mode::{Kind, SpawnMode};
 use crate::step::{Step, confirm};
-use crate::{seccomp, sys, wire};
+use crate::{seccomp, sys};
 
 /// After this the warden is killed, and the kernel kills the rest.
-const TIDYING_PATIENCE: Duration = Duration::from_secs(5);
+const TIDYING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A sandbox that is still confining itself. Its channel can be had only by proving it.
 pub struct Warded<'a> {
@@ -42,7 +44,7 @@ pub struct Warded<'a> {
     group: Group,
     channel: UnixStream,
     policy: &'a Policy,
-    visible: &'a Visible,
+    visible: ResolvedGrants,
     cgroups: &'a Cgroups,
     plan: Plan,
     abi: u32,
@@ -64,7 +66,7 @@ impl Ward {
     pub fn close(&self, warden: &Child) {
         if !self
             .hang_up()
-            .and_then(|()| warden.ends_within(TIDYING_PATIENCE))
+            .and_then(|()| warden.ends_within(TIDYING_TIMEOUT))
             .is_ok_and(|ended| ended)
         {
             eprintln!("shutfast: a sandbox was slow to end, so its warden is being killed");
@@ -74,17 +76,17 @@ impl Ward {
 
 pub fn launch<'a>(
     policy: &'a Policy,
-    visible: &'a Visible,
+    visible: &ResolvedGrants,
     cgroups: &'a Cgroups,
-    birth: Birth,
-) -> Result<Warded<'a>, Refusal> {
+    spawn_mode: SpawnMode,
+) -> Result<Warded<'a>, Error> {
     let (abi, pinned_cpus) = (rules::abi()?, bounds::pinned_cpus(policy, cgroups)?);
     let scratch = Scratch::name(visible.workspace()).step("find the temporary folder")?;
     rules::check(visible, &scratch.0.home)?;
     let mut group = Group::new();
     // The warden works for the workload, so it shares its limits.
     group.make(cgroups, Version::V2, policy, 2)?;
-    let (warden, channel) = start(&group, birth, Kind::Warded, None)?;
+    let (warden, channel) = start(&group, spawn_mode, Kind::Warded, None)?;
     let ward = Ward {
         channel: channel.try_clone().step("keep the channel")?,
         scratch,
@@ -105,7 +107,7 @@ pub fn launch<'a>(
         group,
         channel,
         policy,
-        visible,
+        visible: visible.clone(),
         cgroups,
         plan,
         abi,
@@ -118,7 +120,7 @@ pub fn launch<'a>(
 
 fn plan(
     policy: &Policy,
-    visible: &Visible,
+    visible: &ResolvedGrants,
     cgroups: &Cgroups,
     user: User,
     places: &Places,
@@ -161,13 +163,13 @@ fn plan(
 }
 
 impl Warded<'_> {
-    fn supply(&mut self) -> Result<(), Refusal> {
+    fn supply(&mut self) -> Result<(), Error> {
         let (channel, plan, policy) = (&self.channel, &self.plan, self.policy);
         wire::send(channel, plan, &[]).step("send the plan to the sandbox")?;
         let (scratch, open_network) = (&self.ward.scratch, !policy.requires(Guarantee::Network));
         scratch.make(plan.user).map_err(|error| {
             let cause = format!("could not make {}: {error}", scratch.0.home.display());
-            Refusal::unavailable(cause, "set TMPDIR to a writable folder")
+            Error::unavailable(cause, "set TMPDIR to a writable folder")
         })?;
         if let Some(workspace) = &self.visible.lasting_workspace {
             scratch::lend(Path::new(workspace), plan.user)
@@ -186,23 +188,23 @@ impl Warded<'_> {
         wire::send(
             channel,
             &Parts {
-                cgroup_doors: doors.len(),
+                cgroup_join_fds: doors.len(),
             },
             &files,
         )
         .step("send the sandbox its parts")
     }
 
-    pub fn prove(self) -> Result<(Jail, UnixStream, Places), Refusal> {
+    pub fn prove(self) -> Result<(Jail, UnixStream, Places), Error> {
         self.cgroups.sweep();
-        let (confirmed, files): (Confirmed, Vec<OwnedFd>) = hear(&self.channel)?;
+        let (confirmed, files): (Confirmed, Vec<OwnedFd>) = recv_reply(&self.channel)?;
         let proof = self.confirm(&confirmed)?;
         let roster = files
             .into_iter()
             .next()
             .ok_or(Errno::BADF)
             .step("open the list of processes")?;
-        let census = Census::on_host(Some(roster)).step("open /proc")?;
+        let process_table = ProcessTable::on_host(Some(roster)).step("open /proc")?;
         let (user, places) = (self.plan.user, self.ward.scratch.0.clone());
         let traced = Traced {
             warden: self.warden.id(),
@@ -212,7 +214,7 @@ impl Warded<'_> {
         let network = Network::Host {
             has_internet_sockets: !proof.private_network,
         };
-        let mut meter = Meter::traced(census, traced, network);
+        let mut meter = Meter::traced(process_table, traced, network);
         let limits = &self.policy.limits;
         if proof.memory == Some(Holder::Supervisor) {
             meter
@@ -226,7 +228,7 @@ impl Warded<'_> {
             .map(|_| DiskMeter::new(folders, &self.visible.writable, limits.disk.0, Some(&meter)));
         let disk = disk.transpose().step("measure the workspace")?;
         let grants =
-            GrantMeter::new(self.policy, self.visible).step("measure the granted folders")?;
+            GrantMeter::new(self.policy, &self.visible).step("measure the granted folders")?;
         let Self {
             warden: init,
             ward,
@@ -250,7 +252,7 @@ impl Warded<'_> {
     }
 
     /// The guest is undumpable by now, so this also shows that no workload can hide from the meter.
-    fn confirm(&self, inside: &Confirmed) -> Result<Proof, Refusal> {
+    fn confirm(&self, inside: &Confirmed) -> Result<Proof, Error> {
         let (policy, user, warden) = (
             self.policy,
             self.plan.user,
@@ -258,7 +260,7 @@ impl Warded<'_> {
         );
         if inside.is_hosts_root && policy.requires(Guarantee::Privileges) {
             let cause = "the `landlock` back end cannot hold `privileges`: there is no user but the host's root";
-            return Err(Refusal::unavailable(cause, ROOTS_REMEDY));
+            return Err(Error::unavailable(cause, ROOTS_REMEDY));
         }
         let open = |name| {
             let path = format!("/proc/{}/{name}", inside.guest);

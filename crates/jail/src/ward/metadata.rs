@@ -20,8 +20,8 @@ use super::tracee::Call;
 use crate::seccomp::FCHMODAT2;
 use crate::sys;
 
-const MOST_ATTRIBUTE_BYTES: u64 = 64 << 10;
-const MOST_ACL_BYTES: u64 = 1024;
+const MAX_ATTRIBUTE_BYTES: u64 = 64 << 10;
+const MAX_ACL_BYTES: u64 = 1024;
 /// Others are labels and capabilities, which mean something to the host.
 const ATTRIBUTES: [&[u8]; 2] = [b"user.", b"system.posix_acl_"];
 
@@ -151,12 +151,12 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &Caller) -> 
                 arguments[0],
             )
         }
-        Change::SetAttribute if arguments[2] > MOST_ATTRIBUTE_BYTES => Err(Errno::TOOBIG),
+        Change::SetAttribute if arguments[2] > MAX_ATTRIBUTE_BYTES => Err(Errno::TOOBIG),
         // There they take memory that neither a file's size nor any process shows. A short ACL is harmless.
         Change::SetAttribute
             if rustix::fs::fstatfs(file)?.f_type == TMPFS_MAGIC
                 && (attribute()?.as_bytes().starts_with(b"user.")
-                    || arguments[2] > MOST_ACL_BYTES) =>
+                    || arguments[2] > MAX_ACL_BYTES) =>
         {
             Err(Errno::OPNOTSUPP)
         }

@@ -10,10 +10,10 @@ use landlock::{
 };
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
-use shutfast_policy::Refusal;
-use shutfast_policy::text::quoted;
+use shutfast_api::text::quoted;
+use shutfast_api::{Cause, Error};
 
-use crate::grants::Visible;
+use crate::grants::ResolvedGrants;
 use crate::landlock::{NEWEST_ABI, SCOPES_ABI};
 use crate::plan::Grant;
 use crate::rootfs::{DEVICES, system_paths};
@@ -59,24 +59,24 @@ pub(crate) fn also_shows(real: &Path) -> bool {
     in_python || ALSO_READ.iter().any(|shown| real.starts_with(shown))
 }
 
-pub(super) fn abi() -> Result<u32, Refusal> {
+pub(super) fn abi() -> Result<u32, Error> {
     match sys::landlock_abi().step("ask for Landlock's version")? {
         Some(abi @ OLDEST_ABI..) => Ok(abi),
-        Some(abi) => Err(Refusal::unavailable(
+        Some(abi) => Err(Error::unavailable(
             format_args!(
                 "the `landlock` back end needs Landlock ABI {OLDEST_ABI}, and this kernel has {abi}"
             ),
             "use Linux 5.19 or later",
         )),
-        None => Err(Refusal::unavailable(
+        None => Err(Error::unavailable(
             "Landlock is switched off, not built into this kernel, or hidden by a seccomp filter",
             "add `landlock` to the kernel's `lsm=` boot option; `shutfast doctor` says how on this host",
-        )),
+        ).caused_by(Cause::LandlockMissing)),
     }
 }
 
 /// Refuses what Landlock cannot express. Its rights only add up, from a folder down.
-pub(super) fn check(visible: &Visible, scratch: &Path) -> Result<(), Refusal> {
+pub(super) fn check(visible: &ResolvedGrants, scratch: &Path) -> Result<(), Error> {
     let name = |path: &Path| quoted(&path.to_string_lossy());
     if let Some(grant) = visible
         .grants
@@ -87,14 +87,14 @@ pub(super) fn check(visible: &Visible, scratch: &Path) -> Result<(), Refusal> {
             "{} holds the private folders of this and other sandboxes",
             grant.name()
         );
-        return Err(Refusal::unavailable(
+        return Err(Error::unavailable(
             cause,
             "grant a folder beneath it, or set TMPDIR to one outside it",
         ));
     }
     match visible.nested_reads().find(|(_, asked)| *asked) {
         None => Ok(()),
-        Some((path, _)) => Err(Refusal::unavailable(
+        Some((path, _)) => Err(Error::unavailable(
             format_args!(
                 "the `landlock` back end cannot hold `filesystem`: {} is to be read-only inside a writable folder",
                 name(path)
@@ -110,7 +110,7 @@ pub(super) fn make(
     grants: &[Grant],
     scratch: &Path,
     open_network: bool,
-) -> Result<(OwnedFd, Vec<OwnedFd>), Refusal> {
+) -> Result<(OwnedFd, Vec<OwnedFd>), Error> {
     let mut rules = Rules::new(abi).step("make Landlock's rules")?;
     let (read, all) = (
         AccessFs::from_read(rules.abi),

@@ -1,9 +1,8 @@
 //! The sandbox's private folder on the host. It stands in for a root of its own, and goes with the sandbox.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::rand::GetRandomFlags;
 

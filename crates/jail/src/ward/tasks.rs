@@ -7,7 +7,7 @@ use rustix::fs::CWD;
 use rustix::process::Pid;
 
 use super::tracee;
-use crate::census::Roster;
+use crate::process_table::Roster;
 use crate::sys;
 
 pub(super) struct Tasks {

@@ -9,10 +9,11 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_api::text::quoted;
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
 
-use crate::grants::Visible;
+use crate::grants::ResolvedGrants;
 use crate::identity::{self, Identity};
 use crate::plan::Grant;
 use crate::sys;
@@ -32,7 +33,7 @@ pub(super) struct User {
 
 impl User {
     /// Root's workload is the owner of its first writable grant or, if that is root, a user of its own.
-    pub fn choose(warden: Pid, policy: &Policy, visible: &Visible) -> io::Result<Self> {
+    pub fn choose(warden: Pid, policy: &Policy, visible: &ResolvedGrants) -> io::Result<Self> {
         let unused = Identity::choose(warden)?;
         let caller = Self {
             uid: rustix::process::geteuid().as_raw(),
@@ -107,7 +108,7 @@ pub(super) fn is_hosts_root() -> io::Result<bool> {
 }
 
 /// Run as the workload's user, so that a grant which it could not use is a refusal and not a puzzle.
-pub(super) fn check_usable(grant: &Grant) -> Result<(), Refusal> {
+pub(super) fn check_usable(grant: &Grant) -> Result<(), Error> {
     let path = Path::new(&grant.source);
     let (rights, verb) = if grant.writable {
         (Access::WRITE_OK, "write")
@@ -126,6 +127,6 @@ pub(super) fn check_usable(grant: &Grant) -> Result<(), Refusal> {
         } else {
             "if it is an interpreter's, name another, as in --python /usr/bin/python3; else "
         };
-        Refusal::unavailable(cause, format!("{other}{ROOTS_REMEDY}"))
+        Error::unavailable(cause, format!("{other}{ROOTS_REMEDY}"))
     })
 }

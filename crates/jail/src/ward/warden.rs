@@ -35,8 +35,8 @@ impl Warden {
                 PollFd::new(&self.guest_line, PollFlags::IN),
                 PollFd::new(&self.children, PollFlags::IN),
             ];
-            let patience = busy.then(Timespec::default);
-            rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience.as_ref()))?;
+            let timeout = busy.then(Timespec::default);
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
             let [hung_up, asked, signalled] = watched.map(|each| !each.revents().is_empty());
             if hung_up || (asked && !terminals::supply(&self.guest_line)?) {
                 return Ok(());

@@ -6,7 +6,8 @@ use std::os::unix::net::UnixStream;
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::Pid;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_protocol::wire;
 
 use super::template::listen_to_fork;
 use super::{Company, Template, WarmChild};
@@ -15,7 +16,7 @@ use crate::plan::{Confirmed, INSIDE_ID, Plan};
 use crate::process::ids_in;
 use crate::proof::NAMESPACES;
 use crate::step::{Step, confirm};
-use crate::{MemfdRequests, seccomp, sys, wire};
+use crate::{MemfdRequests, seccomp, sys};
 
 /// The lines of `status` in which the fork must equal the guest.
 const SAME_STATUS: [&str; 12] = [
@@ -36,7 +37,7 @@ const SAME_STATUS: [&str; 12] = [
 const OPEN_FILES: usize = 4;
 
 /// In the guest, before it is sealed: the namespaces that a fork must join.
-pub(crate) fn entrances(private_network: bool) -> io::Result<Vec<OwnedFd>> {
+pub(crate) fn namespace_fds(private_network: bool) -> io::Result<Vec<OwnedFd>> {
     let names = NAMESPACES
         .into_iter()
         .filter(|name| *name != "net" || private_network);
@@ -50,15 +51,19 @@ pub(crate) fn entrances(private_network: bool) -> io::Result<Vec<OwnedFd>> {
     Ok(names.map(open).collect::<Result<_, _>>()?)
 }
 
-/// In the guest, once it is sealed. `entrances` are its namespaces.
+/// In the guest, once it is sealed. `namespace_fds` are its namespaces.
 pub(crate) fn await_child(
     channel: &UnixStream,
     company: Company,
-    entrances: Vec<OwnedFd>,
+    namespace_fds: Vec<OwnedFd>,
     rules: Option<OwnedFd>,
 ) -> io::Result<(WarmChild, Option<MemfdRequests>)> {
-    let files: Vec<_> = rules.iter().chain(&entrances).map(AsFd::as_fd).collect();
-    wire::send(channel, &Ok::<_, Refusal>(()), &files)?;
+    let files: Vec<_> = rules
+        .iter()
+        .chain(&namespace_fds)
+        .map(AsFd::as_fd)
+        .collect();
+    wire::send(channel, &Ok::<_, Error>(()), &files)?;
     let (pid, files) = wire::receive(channel)?;
     let mut files = files.into_iter();
     let (pid, line) = Pid::from_raw(pid)
@@ -82,8 +87,8 @@ pub(crate) fn adopt(
     (plan, confirmed): (&Plan, &Confirmed),
     group: &Group,
     (processes, root): (BorrowedFd, BorrowedFd),
-) -> Result<(), Refusal> {
-    let ((), entrances) = crate::launch::hear(channel)?;
+) -> Result<(), Error> {
+    let ((), namespace_fds) = crate::launch::recv_reply(channel)?;
     let doors = group.doors_for_latecomer().step("open the cgroup")?;
     let (line, theirs) = UnixStream::pair().step("make a line to the forked Python")?;
     let order = format!(
@@ -95,7 +100,7 @@ pub(crate) fn adopt(
     );
     let files: Vec<_> = [theirs.as_fd()]
         .into_iter()
-        .chain(doors.iter().chain(&entrances).map(AsFd::as_fd))
+        .chain(doors.iter().chain(&namespace_fds).map(AsFd::as_fd))
         .collect();
     let ordered = template.order_fork(&order, &files);
     drop(theirs);
@@ -126,14 +131,14 @@ pub(crate) fn adopt(
     wire::send(channel, &pid, &files).step("give the guest the forked Python")
 }
 
-fn prove(processes: BorrowedFd, pid: i32) -> Result<(), Refusal> {
+fn prove(processes: BorrowedFd, pid: i32) -> Result<(), Error> {
     confirm(pid > 1, "the forked Python is in the sandbox")?;
     let read = |file: &str| {
         let of = |pid| {
             sys::read_at(processes, format!("{pid}/{file}"))
                 .step(format_args!("read the sandbox's {file}"))
         };
-        Ok::<_, Refusal>((of(1)?, of(pid)?))
+        Ok::<_, Error>((of(1)?, of(pid)?))
     };
     let (guests, status) = read("status")?;
     for key in SAME_STATUS {
@@ -171,7 +176,7 @@ fn prove_place(
     pid: i32,
     namespaces: &[u64],
     root: BorrowedFd,
-) -> Result<(), Refusal> {
+) -> Result<(), Error> {
     let identity = |link: &str| {
         let found = rustix::fs::statat(processes, format!("{pid}/{link}"), AtFlags::empty());
         found

@@ -10,7 +10,7 @@ pub(crate) mod view;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-pub(crate) use adopt::{adopt, await_child, entrances};
+pub(crate) use adopt::{adopt, await_child, namespace_fds};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 pub use template::{Preload, Template};

@@ -8,24 +8,26 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::fs::{Mode, OFlags};
-use shutfast_policy::text::{quoted, visible};
-use shutfast_policy::{Guarantee, Policy, Refusal};
+use shutfast_api::text::{quoted, visible};
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
+use shutfast_protocol::wire;
 
 use super::view::Orders;
-use crate::birth::{Birth, Kind};
 use crate::bounds::{self, Bounds};
 use crate::cgroup::Cgroups;
-use crate::grants::Visible;
+use crate::grants::ResolvedGrants;
 use crate::identity::{self, Identity};
-use crate::launch::{explain, hear, namespaces_denied};
+use crate::is_ready;
+use crate::launch::{explain, namespaces_denied, recv_reply};
 use crate::process::Child;
 use crate::rootfs::SYSTEM_FOLDERS;
+use crate::spawn_mode::{Kind, SpawnMode};
 use crate::step::Step;
-use crate::{is_ready, wire};
 
-const IMPORT_PATIENCE: Duration = Duration::from_secs(120);
-const FORK_PATIENCE: Duration = Duration::from_secs(10);
-const MOST_COMPLAINT_BYTES: usize = 4096;
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(120);
+const FORK_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_COMPLAINT_BYTES: usize = 4096;
 
 pub struct Preload<'a> {
     pub python: &'a Path,
@@ -47,10 +49,10 @@ impl Template {
     /// Returns once it has imported the policy's `preload`.
     pub fn start(
         policy: &Policy,
-        visible: &Visible,
+        visible: &ResolvedGrants,
         cgroups: &Cgroups,
         preload: Preload,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         let writable: Vec<_> = preload
             .writable
             .iter()
@@ -71,7 +73,7 @@ impl Template {
             .filter(|path| path.parent().is_some())
             .find_map(overlapped)
         {
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 format!(
                     "nothing ran: python.preload would import from {}, which code can write",
                     quoted(&path.to_string_lossy())
@@ -97,7 +99,7 @@ impl Template {
             modules: policy.preload.clone(),
             env: preload.env,
         };
-        let started = Birth::Exec.start(Kind::Template, None, None);
+        let started = SpawnMode::Exec.start(Kind::Template, None, None);
         let (process, line) =
             started.map_err(|error| namespaces_denied("make the template's namespaces", error))?;
         let identity = Identity::choose(process.id()).step("choose the template's user")?;
@@ -117,14 +119,14 @@ impl Template {
                 OFlags::RDONLY | OFlags::CLOEXEC,
                 Mode::empty(),
             )?;
-            line.set_write_timeout(Some(FORK_PATIENCE))?;
+            line.set_write_timeout(Some(FORK_TIMEOUT))?;
             wire::send(&line, &orders, &mounts).map(|()| users)
         };
         let users = supply()
             .step("set up the template")
             .map_err(|own| explain(&line, own))?;
-        hear::<()>(&line)?;
-        let complaint = match listen(&line, IMPORT_PATIENCE) {
+        recv_reply::<()>(&line)?;
+        let complaint = match listen(&line, IMPORT_TIMEOUT) {
             Ok((complaint, _)) => complaint,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 "it took over two minutes".into()
@@ -132,7 +134,7 @@ impl Template {
             Err(_) => "Python ended during an import, or is not 3.9 or later with ctypes".into(),
         };
         if !complaint.is_empty() {
-            return Err(Refusal::invalid(
+            return Err(Error::invalid(
                 format!("nothing ran: python.preload failed: {complaint}"),
                 "name only modules that python.interpreter can import, from folders that code cannot write",
             ));
@@ -170,19 +172,19 @@ impl Template {
 }
 
 /// One message of text from the template or a fork of it, which no workload has yet touched.
-pub(super) fn listen(line: &UnixStream, patience: Duration) -> io::Result<(String, Vec<OwnedFd>)> {
-    line.set_read_timeout(Some(patience))?;
-    let (text, files) = wire::receive_bytes(line, MOST_COMPLAINT_BYTES)?;
+pub(super) fn listen(line: &UnixStream, timeout: Duration) -> io::Result<(String, Vec<OwnedFd>)> {
+    line.set_read_timeout(Some(timeout))?;
+    let (text, files) = wire::receive_bytes(line, MAX_COMPLAINT_BYTES)?;
     line.set_read_timeout(None)?;
     Ok((visible(&String::from_utf8_lossy(&text)), files))
 }
 
 /// A fork sends its filter's listener first, so that it has closed that by the time it says who it is.
 pub(super) fn listen_to_fork(line: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
-    let (complaint, listener) = listen(line, FORK_PATIENCE)?;
+    let (complaint, listener) = listen(line, FORK_TIMEOUT)?;
     Ok((
         if complaint.is_empty() {
-            listen(line, FORK_PATIENCE)?.0
+            listen(line, FORK_TIMEOUT)?.0
         } else {
             complaint
         },

@@ -15,14 +15,15 @@ use rustix::fs::CWD;
 use rustix::mount::OpenTreeFlags;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_protocol::wire;
 
 use crate::bounds::Bounds;
 use crate::enter::{give_up, open_grant};
 use crate::plan::{Grant, Link, SCRIPTS, WORKSPACE};
 use crate::rootfs::{HOSTNAME, Root};
 use crate::step::{Step, failed};
-use crate::{identity, sys, wire};
+use crate::{identity, sys};
 
 const TEMPLATE: (&str, &str) = ("template.py", include_str!("template.py"));
 const JOB: (&str, &str) = ("_shutfast_job.py", include_str!("_shutfast_job.py"));
@@ -49,7 +50,7 @@ pub(crate) fn run(channel: UnixStream) -> ! {
     give_up(&channel, refusal)
 }
 
-fn become_python(channel: &UnixStream) -> Result<Infallible, Refusal> {
+fn become_python(channel: &UnixStream) -> Result<Infallible, Error> {
     crate::process::leave_caller(channel).step("let go of the caller's files and terminal")?;
     let (orders, mut mounts): (Orders, _) =
         wire::receive(channel).step("receive the template's orders")?;
@@ -83,7 +84,7 @@ fn become_python(channel: &UnixStream) -> Result<Infallible, Refusal> {
     }
     keep_capability().step("keep the capability to join sandboxes")?;
     rustix::stdio::dup2_stdin(channel.as_fd()).step("pass on the channel")?;
-    wire::send(channel, &Ok::<_, Refusal>(()), &[]).step("report to the launcher")?;
+    wire::send(channel, &Ok::<_, Error>(()), &[]).step("report to the launcher")?;
     let mut python = Command::new(&orders.python);
     python
         .arg(Path::new(SCRIPTS).join(TEMPLATE.0))

@@ -7,8 +7,9 @@ use axum::body::Body;
 use axum::extract::Path;
 use axum::response::Redirect;
 use maud::{Markup, html};
-use shutfast_policy::text::is_hidden;
-use shutfast_policy::{ApprovalStatus, Code, Refusal, Role};
+use shutfast_api::text::is_hidden;
+use shutfast_api::{Code, Error};
+use shutfast_policy::{ApprovalStatus, Role};
 use shutfast_store::{Approval, Question, digest};
 use tokio::time::Instant;
 
@@ -20,10 +21,10 @@ use crate::query::Query;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(25);
 /// For each tenant, so that none can crowd out another.
-const MOST_CARDS: usize = 20;
+const MAX_CARDS: usize = 20;
 /// Lines and marks. In a list, a request with more gets a link to its own page.
-const MOST_LISTED_PIECES: usize = 300;
-const MOST_DECIDED: usize = 20;
+const MAX_LISTED_PIECES: usize = 300;
+const MAX_DECIDED: usize = 20;
 
 fn fingerprint(pending: &[Approval]) -> String {
     digest(
@@ -60,14 +61,14 @@ pub(super) async fn list(visitor: Visitor, query: Query) -> Shown {
             .filter(|each| each.status != ApprovalStatus::Pending)
             .collect();
         decided.sort_by_key(|each| std::cmp::Reverse(each.decided_at));
-        let rows: Vec<_> = decided.into_iter().take(MOST_DECIDED).map(row).collect();
+        let rows: Vec<_> = decided.into_iter().take(MAX_DECIDED).map(row).collect();
         let (mut shown, mut cards) = (HashMap::new(), Vec::new());
         for brief in &pending {
             if *shown
                 .entry(&brief.tenant)
                 .and_modify(|count| *count += 1)
                 .or_insert(1)
-                <= MOST_CARDS
+                <= MAX_CARDS
             {
                 match app.service.approval(&visitor.who, &brief.id) {
                     Ok(approval) => cards.push(card(&abridged(approval), visitor)),
@@ -111,9 +112,7 @@ pub(super) async fn decide(
         Some("approve") => true,
         Some("deny") => false,
         _ => {
-            return Err(
-                Refusal::invalid("the form has no decision", "press Approve or Deny").into(),
-            );
+            return Err(Error::invalid("the form has no decision", "press Approve or Deny").into());
         }
     };
     let reason = form.value::<String>("reason")?;
@@ -132,7 +131,7 @@ fn abridged(mut approval: Approval) -> Approval {
         .iter()
         .map(|(_, part)| pieces(part))
         .sum::<usize>()
-        > MOST_LISTED_PIECES
+        > MAX_LISTED_PIECES
     {
         approval.request = None;
     }
@@ -180,7 +179,7 @@ fn card(approval: &Approval, visitor: &Visitor) -> Markup {
             dd {
                 @if let Some(source) = source { strong { (text(source)) } ", of " } "tenant " strong { (text(&approval.tenant)) }
             }
-            @for (command, why) in approval.concerns().filter(|(command, _)| !command.is_empty()).take(MOST_CARDS) {
+            @for (command, why) in approval.concerns().filter(|(command, _)| !command.is_empty()).take(MAX_CARDS) {
                 dt { "Matched" } dd { code { (text(command)) } @if why != reason { " " span.quiet { (show::prose(why)) } } }
             }
             dt { "Held by" } dd { (show::isolation(enforcement)) ", profile " code { (text(profile)) } }

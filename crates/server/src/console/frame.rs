@@ -1,7 +1,8 @@
 //! What a visitor who has signed in sees around each page.
 
 use maud::{Markup, html};
-use shutfast_policy::{ApprovalStatus, Isolation, Refusal, Role};
+use shutfast_api::{Error, Isolation};
+use shutfast_policy::{ApprovalStatus, Role};
 
 use super::page::{Shown, document};
 use super::session::Visitor;
@@ -22,7 +23,7 @@ impl Visitor {
     pub async fn page(
         self,
         section: &'static str,
-        content: impl FnOnce(&App, &Self) -> Result<Markup, Refusal> + Send + 'static,
+        content: impl FnOnce(&App, &Self) -> Result<Markup, Error> + Send + 'static,
     ) -> Shown {
         let needed = SECTIONS
             .iter()
@@ -43,7 +44,7 @@ impl Visitor {
             .await?)
     }
 
-    fn header(&self, current: &str) -> Result<Markup, Refusal> {
+    fn header(&self, current: &str) -> Result<Markup, Error> {
         let may_approve = self.who.has_role(Role::Approve);
         let pending = may_approve.then(|| {
             self.app

@@ -18,7 +18,7 @@ use axum::http::{HeaderName, HeaderValue, Method, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::{Code, Error};
 
 use self::page::Failure;
 use self::session::Sessions;
@@ -53,7 +53,7 @@ pub(crate) fn beside(app: &Arc<App>, rest: Router) -> Router {
     let file =
         |media_type, text| get(move || async move { ([(header::CONTENT_TYPE, media_type)], text) });
     let unknown = || async {
-        Failure::from(Refusal::new(
+        Failure::from(Error::new(
             Code::NotFound,
             "there is no such page",
             "go to /console",
@@ -99,7 +99,7 @@ async fn protect(
     let is_a_change = ![Method::GET, Method::HEAD].contains(request.method());
     let mut who = None;
     let admitted = if is_a_change && is_from_another_site(&request) {
-        Err(Refusal::new(
+        Err(Error::new(
             Code::Denied,
             "that came from another site",
             "use the console's own buttons",

@@ -2,7 +2,7 @@
 
 use axum::response::{Html, IntoResponse, Response};
 use maud::{DOCTYPE, Markup, html};
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::{Code, Error};
 
 use super::show::prose;
 use crate::error::ApiError;
@@ -13,20 +13,21 @@ const ICON: &str = "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg'
                     %3Crect x='2' y='2' width='12' height='12' rx='3' fill='none' stroke='%232459c9' stroke-width='3'/%3E%3C/svg%3E";
 
 /// A refusal as a page.
-pub(super) struct Failure(Refusal);
+pub(super) struct Failure(Error);
 
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
+impl From<Error> for Failure {
+    fn from(refusal: Error) -> Self {
         Self(refusal)
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let Refusal {
+        let Error {
             code,
             message,
             remedy,
+            ..
         } = &self.0;
         let page = if *code == Code::Unauthorized {
             sign_in_page(Some(message))

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use axum::extract::Path;
 use maud::{Markup, html};
-use shutfast_engine::service::Lookup;
-use shutfast_policy::{Code, Refusal, RunResult, Size};
+use shutfast_api::{Code, Error, RunResult, Size};
+use shutfast_service::Lookup;
 use shutfast_store::{RunRecord, Token};
 
 use super::page::{Shown, sentence};
@@ -13,16 +13,16 @@ use super::session::Visitor;
 use super::show::{self, text};
 use crate::App;
 
-const MOST_RUNS: u32 = 200;
-const MOST_OUTPUT_BYTES: usize = 256 << 10;
-const MOST_RESULTS: usize = 100;
+const MAX_RUNS: u32 = 200;
+const MAX_OUTPUT_BYTES: usize = 256 << 10;
+const MAX_RESULTS: usize = 100;
 
 pub(super) async fn list(visitor: Visitor) -> Shown {
     let content = |app: &App, visitor: &Visitor| {
         let runs = app
             .service
             .store()
-            .recent_runs(visitor.who.oversees(), None, MOST_RUNS)?;
+            .recent_runs(visitor.who.oversees(), None, MAX_RUNS)?;
         let row = |run: &RunRecord| {
             html! {
                 td { a href={ "/console/runs/" (run.id) } { code { (run.id) } } }
@@ -45,7 +45,7 @@ pub(super) async fn list(visitor: Visitor) -> Shown {
 pub(super) async fn one(visitor: Visitor, Path(id): Path<String>) -> Shown {
     let content = move |app: &App, visitor: &Visitor| {
         let unknown = || {
-            Refusal::new(
+            Error::new(
                 Code::NotFound,
                 "there is no such run",
                 "its result may have expired",
@@ -94,11 +94,11 @@ fn ending(run: &RunRecord) -> Markup {
 }
 
 fn output(name: &str, whole: &str) -> Markup {
-    let start = (whole.len().saturating_sub(MOST_OUTPUT_BYTES)..)
+    let start = (whole.len().saturating_sub(MAX_OUTPUT_BYTES)..)
         .find(|at| whole.is_char_boundary(*at))
         .unwrap_or(0);
     html! { @if !whole.is_empty() {
-        h3 { (name) @if start > 0 { ", the last " (Size(MOST_OUTPUT_BYTES as u64)) } }
+        h3 { (name) @if start > 0 { ", the last " (Size(MAX_OUTPUT_BYTES as u64)) } }
         pre.output { (text(&whole[start..])) }
     } }
 }
@@ -112,7 +112,7 @@ fn result(result: &RunResult) -> Markup {
         @for note in &result.notes { p.notice { (sentence(note)) } }
         @for block in result.skipped.iter().flatten() { p.notice { "Block " (block.index) " was skipped: " (text(&block.reason)) "." } }
         (streams(&result.stdout, &result.stderr))
-        @for forms in result.results.iter().take(MOST_RESULTS) { (rich(forms)) }
+        @for forms in result.results.iter().take(MAX_RESULTS) { (rich(forms)) }
         h3 { "What held it" }
         p { (show::isolation(&result.enforcement)) "; " (result.duration_ms) " ms, " (result.usage.cpu_ms) " ms of CPU" }
         details { summary { "Each guarantee" } dl { (show::grants(&result.enforcement)) } (show::guarantees(&result.enforcement)) }

@@ -10,8 +10,9 @@ use axum::http::request::Parts;
 use axum::http::{Method, Uri, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use parking_lot::Mutex;
-use shutfast_engine::service::Permit;
-use shutfast_policy::{Code, Refusal, Role};
+use shutfast_api::{Code, Error};
+use shutfast_policy::Role;
+use shutfast_service::Permit;
 use shutfast_store::{Token, digest, new_id};
 
 use super::Console;
@@ -24,9 +25,9 @@ use crate::revocation::AccessCheck;
 
 const COOKIE: &str = "shutfast_console";
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
-const MOST_FOR_A_TOKEN: usize = 32;
-const MOST_FORM_BYTES: usize = 16 << 10;
-const FORM_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_FOR_A_TOKEN: usize = 32;
+const MAX_FORM_BYTES: usize = 16 << 10;
+const FORM_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// By the digest of their cookie.
 #[derive(Default)]
@@ -51,8 +52,8 @@ pub(super) struct Visitor {
 
 impl Sessions {
     /// Returns the cookie's value.
-    fn begin(&self, token: &str) -> Result<String, Refusal> {
-        let secret = || Ok::<_, Refusal>(digest(new_id("a")? + &new_id("b")?));
+    fn begin(&self, token: &str) -> Result<String, Error> {
+        let secret = || Ok::<_, Error>(digest(new_id("a")? + &new_id("b")?));
         let (cookie, form_secret, mut sessions) = (secret()?, secret()?, self.0.lock());
         let mut own: Vec<_> = sessions
             .values()
@@ -60,7 +61,7 @@ impl Sessions {
             .map(|other| other.began)
             .collect();
         own.sort();
-        let too_old = own.iter().rev().nth(MOST_FOR_A_TOKEN - 1);
+        let too_old = own.iter().rev().nth(MAX_FOR_A_TOKEN - 1);
         sessions.retain(|_, other| {
             other.began.elapsed() < LIFETIME
                 && !(other.token == token && Some(&other.began) <= too_old)
@@ -104,7 +105,7 @@ pub(super) async fn admit(
     console: &Arc<Console>,
     request: &mut Request,
     who: &mut Option<Token>,
-) -> Result<Option<((Permit, Option<Busy>), AccessCheck)>, Refusal> {
+) -> Result<Option<((Permit, Option<Busy>), AccessCheck)>, Error> {
     let Some((
         key,
         Session {
@@ -155,8 +156,8 @@ fn access_check(
     })
 }
 
-fn signed_out() -> Refusal {
-    Refusal::new(
+fn signed_out() -> Error {
+    Error::new(
         Code::Unauthorized,
         "you are not signed in",
         "sign in to go on",
@@ -172,12 +173,12 @@ impl<S: Sync> FromRequestParts<S> for Visitor {
 }
 
 impl Visitor {
-    pub fn require(&self, role: Role) -> Result<(), Refusal> {
+    pub fn require(&self, role: Role) -> Result<(), Error> {
         let message = format!(
             "this page needs the role `{role}`, and your token has `{}`",
             self.who.role
         );
-        let refusal = Refusal::new(
+        let refusal = Error::new(
             Code::Denied,
             message,
             format!("sign in with a token made with --role {role}"),
@@ -186,11 +187,11 @@ impl Visitor {
     }
 
     /// The fields of one of this visitor's own forms.
-    pub async fn form(&self, body: Body) -> Result<Query, Refusal> {
+    pub async fn form(&self, body: Body) -> Result<Query, Error> {
         let form = read_form(body).await?;
         // Digests are compared, so that the time taken tells nothing of the secret.
         if form.value::<String>("csrf")?.map(digest) != Some(digest(&self.form_secret)) {
-            return Err(Refusal::new(
+            return Err(Error::new(
                 Code::Denied,
                 "that form is not from this session",
                 "reload the page",
@@ -200,12 +201,12 @@ impl Visitor {
     }
 }
 
-async fn read_form(mut body: Body) -> Result<Query, Refusal> {
+async fn read_form(mut body: Body) -> Result<Query, Error> {
     let (mut address, started) = (b"/?".to_vec(), Instant::now());
     while let Some(chunk) = next_chunk(&mut body).await? {
         address.extend(chunk);
-        if address.len() > MOST_FORM_BYTES || started.elapsed() > FORM_PATIENCE {
-            return Err(Refusal::new(
+        if address.len() > MAX_FORM_BYTES || started.elapsed() > FORM_TIMEOUT {
+            return Err(Error::new(
                 Code::TooLarge,
                 "the form is over 16K, or too slow",
                 "type less",
@@ -213,7 +214,7 @@ async fn read_form(mut body: Body) -> Result<Query, Refusal> {
         }
     }
     let address = Uri::try_from(address)
-        .map_err(|_| Refusal::invalid("that is not a form", "reload the page"))?;
+        .map_err(|_| Error::invalid("that is not a form", "reload the page"))?;
     Ok(Query::of(&address))
 }
 

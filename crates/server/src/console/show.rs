@@ -1,11 +1,11 @@
 //! Values as HTML. Anyone else's text goes through [`text`] or [`code`].
 
 use maud::{Markup, html};
-use shutfast_policy::text::{is_hidden, visible};
-use shutfast_policy::{Enforcement, Isolation, Time};
+use shutfast_api::text::{is_hidden, visible};
+use shutfast_api::{Enforcement, Isolation, Time};
 
 /// Past this, an element for each line or mark would stall a browser.
-const MOST_MARKED_BYTES: usize = 64 << 10;
+const MAX_MARKED_BYTES: usize = 64 << 10;
 
 /// With each control, bidirectional or zero-width character spelt out in a mark that text cannot imitate.
 pub(super) fn text(raw: &str) -> Markup {
@@ -26,7 +26,7 @@ pub(super) fn prose(message: &str) -> Markup {
 /// Numbered and wrapped, so that nothing can lie out of sight.
 pub(super) fn code(raw: &str) -> Markup {
     let lines = raw.strip_suffix('\n').unwrap_or(raw).split('\n');
-    if raw.len() > MOST_MARKED_BYTES {
+    if raw.len() > MAX_MARKED_BYTES {
         return html! { pre { (visible(raw)) } };
     }
     html! { pre.code { @for line in lines { span { (text(line)) "\n" } } } }

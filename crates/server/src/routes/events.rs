@@ -9,9 +9,9 @@ use axum::response::IntoResponse;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use serde_json::json;
-use shutfast_engine::Stream;
-use shutfast_engine::service::{Executed, Observer, RunHandle, RunRequest};
-use shutfast_policy::Enforcement;
+use shutfast_api::Enforcement;
+use shutfast_runtime::Stream;
+use shutfast_service::{Executed, Observer, RunHandle, RunRequest};
 use shutfast_store::StoredAnswer;
 use tokio::sync::mpsc;
 

@@ -7,9 +7,9 @@ use axum::http::request::Parts;
 use axum::response::IntoResponse;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
-use shutfast_engine::service::parse_mode;
-use shutfast_engine::{Call, Entry};
-use shutfast_policy::Time;
+use shutfast_api::Time;
+use shutfast_runtime::{FileOp, FileStatus};
+use shutfast_service::parse_mode;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
@@ -65,8 +65,8 @@ struct Listing {
     entries: Vec<FileEntry>,
 }
 
-impl From<Entry> for FileEntry {
-    fn from(entry: Entry) -> Self {
+impl From<FileStatus> for FileEntry {
+    fn from(entry: FileStatus) -> Self {
         Self {
             name: entry.name.to_string_lossy().into_owned(),
             name_base64: entry
@@ -98,7 +98,7 @@ impl FromRequestParts<Arc<App>> for Files {
     }
 }
 
-async fn entry(files: Files, call: Call, input: Body) -> Answer<Json<FileEntry>> {
+async fn entry(files: Files, call: FileOp, input: Body) -> Answer<Json<FileEntry>> {
     Ok(Json(files.entry(call, input).await?.into()))
 }
 
@@ -107,7 +107,10 @@ async fn entry(files: Files, call: Call, input: Body) -> Answer<Json<FileEntry>>
     responses((status = 200, description = "Its bytes", body = RawBytes, content_type = "application/octet-stream")))]
 async fn read_file(files: Files, query: Query) -> Answer {
     files
-        .download(Call::Read(query.path("path")?), "application/octet-stream")
+        .download(
+            FileOp::Read(query.path("path")?),
+            "application/octet-stream",
+        )
         .await
 }
 
@@ -123,7 +126,7 @@ async fn write_file(files: Files, query: Query, body: Body) -> Answer<Json<FileE
         .transpose()?;
     entry(
         files,
-        Call::Write {
+        FileOp::Write {
             path: query.path("path")?,
             mode,
         },
@@ -138,7 +141,7 @@ async fn write_file(files: Files, query: Query, body: Body) -> Answer<Json<FileE
 async fn delete_file(files: Files, query: Query) -> Answer<StatusCode> {
     files
         .ask(
-            Call::Delete {
+            FileOp::Delete {
                 path: query.path("path")?,
                 recursive: query.is_set("recursive")?,
             },
@@ -151,7 +154,7 @@ async fn delete_file(files: Files, query: Query) -> Answer<StatusCode> {
 /// Describe a file, without following a last link
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", params(("id" = String, Path), At), responses((status = 200, description = "Found", body = FileEntry)))]
 async fn stat_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    entry(files, Call::Stat(query.path("path")?), Body::empty()).await
+    entry(files, FileOp::Stat(query.path("path")?), Body::empty()).await
 }
 
 /// List a folder
@@ -173,7 +176,7 @@ async fn list_folder(files: Files, query: Query) -> Answer {
 async fn move_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
     entry(
         files,
-        Call::Move {
+        FileOp::Move {
             from: query.path("path")?,
             to: query.path("to")?,
         },
@@ -185,7 +188,12 @@ async fn move_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
 /// Make a folder and its parents
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/folders", params(("id" = String, Path), At), responses((status = 200, description = "It exists", body = FileEntry)))]
 async fn make_folder(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    entry(files, Call::MakeFolder(query.path("path")?), Body::empty()).await
+    entry(
+        files,
+        FileOp::MakeFolder(query.path("path")?),
+        Body::empty(),
+    )
+    .await
 }
 
 /// Get a folder as a tar archive
@@ -193,7 +201,10 @@ async fn make_folder(files: Files, query: Query) -> Answer<Json<FileEntry>> {
     responses((status = 200, description = "Its contents", body = RawBytes, content_type = "application/x-tar")))]
 async fn pack_folder(files: Files, query: Query) -> Answer {
     files
-        .download(Call::Pack(query.path_or_workspace()?), "application/x-tar")
+        .download(
+            FileOp::Pack(query.path_or_workspace()?),
+            "application/x-tar",
+        )
         .await
 }
 
@@ -202,7 +213,7 @@ async fn pack_folder(files: Files, query: Query) -> Answer {
     responses((status = 204, description = "Unpacked")))]
 async fn unpack_archive(files: Files, query: Query, body: Body) -> Answer<StatusCode> {
     files
-        .ask(Call::Unpack(query.path_or_workspace()?), body)
+        .ask(FileOp::Unpack(query.path_or_workspace()?), body)
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -15,8 +15,8 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router, middleware};
-use shutfast_engine::service::{Executed, PendingRun};
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::{Cause, Code, Error};
+use shutfast_service::{Executed, PendingRun};
 use shutfast_store::Token;
 use utoipa::openapi::path::ParameterIn;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
@@ -64,14 +64,13 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
             .into(),
     );
     let refuse = |code, message| async move {
-        ApiError::from(Refusal::new(
-            code,
-            message,
-            "/openapi.json lists the routes",
-        ))
+        ApiError::from(
+            Error::new(code, message, "/openapi.json lists the routes")
+                .caused_by(Cause::SchemaMismatch),
+        )
     };
     router
-        .merge(crate::borrowed::routes())
+        .merge(crate::compat::routes())
         .fallback(move || refuse(Code::NotFound, "there is no such route"))
         .method_not_allowed_fallback(move || {
             refuse(
@@ -143,7 +142,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Ids {
     type Rejection = ApiError;
 
     async fn from_request_parts(request: &mut Parts, state: &S) -> Result<Self, ApiError> {
-        let malformed = || Refusal::new(Code::NotFound, "the id is not text", "check the URL");
+        let malformed = || Error::new(Code::NotFound, "the id is not text", "check the URL");
         let given = RawPathParams::from_request_parts(request, state)
             .await
             .map_err(|_| malformed())?;

@@ -5,8 +5,8 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use shutfast_engine::service::Runtime;
-use shutfast_policy::Refusal;
+use shutfast_api::Error;
+use shutfast_service::Runtime;
 use shutfast_store::{AuditEntry, AuditFilter};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -16,7 +16,7 @@ use crate::body::{Json, json_text};
 use crate::error::Answer;
 use crate::query::Query;
 
-const MOST_ENTRIES: u32 = 1000;
+const MAX_ENTRIES: u32 = 1000;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
@@ -56,10 +56,10 @@ async fn runtime(State(app): Shared, Extension(who): Who) -> Json<Runtime> {
         ("tenant" = Option<String>, Query), ("event" = Option<String>, Query)),
     responses((status = 200, description = "Oldest first", body = AuditPage)))]
 async fn audit(State(app): Shared, query: Query) -> Answer<Json<AuditPage>> {
-    let most = query.value("limit")?.unwrap_or(MOST_ENTRIES);
-    if !(1..=MOST_ENTRIES).contains(&most) {
-        return Err(Refusal::invalid(
-            format!("`limit` is not from 1 to {MOST_ENTRIES}"),
+    let most = query.value("limit")?.unwrap_or(MAX_ENTRIES);
+    if !(1..=MAX_ENTRIES).contains(&most) {
+        return Err(Error::invalid(
+            format!("`limit` is not from 1 to {MAX_ENTRIES}"),
             "read further with `after`",
         )
         .into());

@@ -7,10 +7,8 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use serde::Serialize;
-use shutfast_engine::service::{
-    Install, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary,
-};
-use shutfast_policy::{Code, Enforcement, Refusal, RunResult};
+use shutfast_api::{Code, Enforcement, Error, RunResult};
+use shutfast_service::{Install, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -128,7 +126,7 @@ async fn start(
     let stream = request.stream.unwrap_or(accepts_events && !background);
     if stream && background {
         return Err(
-            Refusal::invalid("a run cannot be both `stream` and `background`", "keep one").into(),
+            Error::invalid("a run cannot be both `stream` and `background`", "keep one").into(),
         );
     }
     let run = RunHandle::new(who, sandbox, background)?;
@@ -203,7 +201,7 @@ async fn write_input(
     mut body: Body,
 ) -> Answer<StatusCode> {
     let unknown = || {
-        Refusal::new(
+        Error::new(
             Code::NotFound,
             "there is no such run in progress",
             "check the id",

@@ -2,9 +2,9 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Serialize;
-use shutfast_engine::service::{NewSandbox, SandboxExtension, SandboxInfo, Source};
-use shutfast_engine::{Call, Process};
-use shutfast_policy::{Code, Refusal};
+use shutfast_api::{Code, Error};
+use shutfast_runtime::{FileOp, ListedProcess};
+use shutfast_service::{NewSandbox, SandboxExtension, SandboxInfo, Source};
 use shutfast_store::Snapshot;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -125,12 +125,15 @@ async fn list_processes(
     Ids(id, _): Ids,
 ) -> Answer<Json<Processes>> {
     let found = app
-        .blocking(move |app| app.service.ask(&who, &id, Call::Processes, Source::Nothing))
+        .blocking(move |app| {
+            app.service
+                .ask(&who, &id, FileOp::Processes, Source::Nothing)
+        })
         .await?;
     Ok(Json(Processes {
         processes: found
             .into_iter()
-            .map(|Process { pid, command }| ProcessInfo { pid, command })
+            .map(|ListedProcess { pid, command }| ProcessInfo { pid, command })
             .collect(),
     }))
 }
@@ -144,13 +147,13 @@ async fn kill_process(
     Ids(id, pid): Ids,
 ) -> Answer<StatusCode> {
     let unknown = |_| {
-        Refusal::new(
+        Error::new(
             Code::NotFound,
             "there is no such process",
             "give a number from the list of processes",
         )
     };
-    let call = Call::Kill {
+    let call = FileOp::Kill {
         pid: pid.unwrap_or_default().parse().map_err(unknown)?,
     };
     app.blocking(move |app| app.service.ask::<()>(&who, &id, call, Source::Nothing))

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use serde::Serialize;
-use shutfast_policy::text::shell_word;
+use shutfast_api::text::shell_word;
 
 use super::Gap;
 

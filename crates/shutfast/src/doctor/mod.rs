@@ -5,11 +5,12 @@ mod host;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use shutfast_backends::{ENGINES, reach_engine};
-use shutfast_engine::{Engine, Judged, Request, Streams, Submission, Work};
+use shutfast_api::text::visible;
+use shutfast_api::{BackendName, Cause, Cpus, Enforcement, Error, Guarantee, Language, Strength};
+use shutfast_backends::{Root, auto_order, reach_engine};
 use shutfast_gate::Gate;
-use shutfast_policy::text::visible;
-use shutfast_policy::{Backend, Cpus, Enforcement, Guarantee, Language, Policy, Refusal, Strength};
+use shutfast_policy::Policy;
+use shutfast_runtime::{Engine, Judged, Request, Streams, Submission, Work};
 
 use self::host::Host;
 use crate::{output, report};
@@ -17,7 +18,7 @@ use crate::{output, report};
 #[derive(Serialize)]
 struct Findings {
     /// What `--backend auto` would choose.
-    auto: Option<Backend>,
+    auto: Option<BackendName>,
     host: Host,
     backends: Vec<Trial>,
     engines: Vec<EngineState>,
@@ -27,20 +28,20 @@ struct Findings {
 
 #[derive(Serialize)]
 struct EngineState {
-    name: Backend,
+    name: BackendName,
     reachable: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<Refusal>,
+    error: Option<Error>,
 }
 
 #[derive(Serialize)]
 struct Trial {
-    name: Backend,
+    name: BackendName,
     usable: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     enforcement: Option<Enforcement>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<Refusal>,
+    error: Option<Error>,
     gaps: Vec<Gap>,
 }
 
@@ -60,13 +61,9 @@ impl Gap {
 }
 
 /// With an image, it is the container engines that are tried.
-pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Refusal> {
+pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Error> {
     let (engine, host) = (Engine::new(false, Vec::new()), Host::inspect());
-    let names = if image.is_some() {
-        &ENGINES[..]
-    } else {
-        &[Backend::Native, Backend::Landlock]
-    };
+    let names = auto_order(image.as_deref().map_or(Root::Host, Root::Image));
     let backends: Vec<_> = names
         .iter()
         .map(|name| try_backend(&engine, *name, image.clone(), &host))
@@ -83,14 +80,15 @@ pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Refusal> {
             .map(|trial| trial.name),
         host,
         backends,
-        engines: ENGINES
-            .map(|name| (name, reach_engine(name).err()))
+        engines: auto_order(Root::Image(""))
+            .iter()
+            .map(|name| (*name, reach_engine(*name).err()))
             .map(|(name, error)| EngineState {
                 name,
                 reachable: error.is_none(),
                 error,
             })
-            .into(),
+            .collect(),
         // An image brings its own.
         languages: Language::ALL
             .iter()
@@ -106,7 +104,7 @@ pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Refusal> {
     Ok(u8::from(findings.auto.is_none()))
 }
 
-fn try_policy(engine: &Engine, policy: &Policy) -> Result<Enforcement, Refusal> {
+fn try_policy(engine: &Engine, policy: &Policy) -> Result<Enforcement, Error> {
     let work = Submission::Work(Work::Command(vec!["true".into()]));
     let request = Request {
         work,
@@ -122,12 +120,12 @@ fn try_policy(engine: &Engine, policy: &Policy) -> Result<Enforcement, Refusal> 
             result.stdout,
             result.notes.join("; ")
         );
-        return Err(Refusal::unavailable(cause, "install coreutils under /usr"));
+        return Err(Error::unavailable(cause, "install coreutils under /usr"));
     }
     Ok(result.enforcement)
 }
 
-fn try_backend(engine: &Engine, name: Backend, image: Option<String>, host: &Host) -> Trial {
+fn try_backend(engine: &Engine, name: BackendName, image: Option<String>, host: &Host) -> Trial {
     let mut policy = Policy {
         backend: name,
         image,
@@ -137,9 +135,9 @@ fn try_backend(engine: &Engine, name: Backend, image: Option<String>, host: &Hos
         Ok(enforcement) => enforcement,
         Err(error) => {
             let mut gaps = match name {
-                Backend::Native
+                BackendName::Native
                     if host.namespace_gaps().is_empty()
-                        && error.cause().contains("(os error 28)") =>
+                        && error.cause == Cause::NamespacesUsedUp =>
                 {
                     let what = "user namespaces are used up, or an enclosing sandbox has switched them off";
                     vec![Gap::new(
@@ -147,20 +145,21 @@ fn try_backend(engine: &Engine, name: Backend, image: Option<String>, host: &Hos
                         "run shutfast outside that sandbox, or raise user.max_user_namespaces",
                     )]
                 }
-                Backend::Native => host.namespace_gaps(),
-                _ if error.cause().starts_with("Landlock is") => {
-                    vec![Gap::new(error.cause(), host.landlock_fix())]
+                BackendName::Native => host.namespace_gaps(),
+                _ if error.cause == Cause::LandlockMissing => {
+                    vec![Gap::new(error.reason(), host.landlock_fix())]
                 }
                 _ => Vec::new(),
             };
             if gaps.is_empty() {
                 let elsewhere = "run shutfast on Linux 5.19 or later, outside any other sandbox";
-                let fix = if error.remedy.contains("shutfast doctor") {
+                let fix = if matches!(error.cause, Cause::HostUnsuitable | Cause::NamespacesUsedUp)
+                {
                     elsewhere
                 } else {
                     &error.remedy
                 };
-                gaps.push(Gap::new(error.cause(), fix));
+                gaps.push(Gap::new(error.reason(), fix));
             }
             return Trial {
                 name,
@@ -191,7 +190,7 @@ fn try_backend(engine: &Engine, name: Backend, image: Option<String>, host: &Hos
             "Landlock is off, so files have one wall, not two",
             host.landlock_fix(),
         ));
-    } else if name == Backend::Native
+    } else if name == BackendName::Native
         && !held(Guarantee::Network)
             .by
             .iter()
@@ -268,7 +267,7 @@ fn describe(findings: &Findings) -> String {
     for EngineState { name, error, .. } in &findings.engines {
         text += &format!(
             "  {name:<11} {}\n",
-            error.as_ref().map_or("answers", Refusal::cause)
+            error.as_ref().map_or("answers", Error::reason)
         );
     }
     if !findings.languages.is_empty() {

@@ -4,16 +4,18 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 
 use rustix::termios::{QueueSelector, tcflush, tcgetpgrp};
-use shutfast_engine::Judged;
-use shutfast_policy::text::{quoted, visible};
-use shutfast_policy::{Backend, Code, Policy, Refusal, Verdict};
+use shutfast_api::text::{quoted, visible};
+use shutfast_api::{Code, Error};
+use shutfast_backends::capabilities_for;
+use shutfast_policy::{Policy, Verdict};
+use shutfast_runtime::Judged;
 
 use crate::question;
 
 /// On the controlling terminal and never on standard input, which whoever wrote the code may control.
-pub fn on_terminal(judged: &Judged, policy: &Policy) -> Result<(), Refusal> {
+pub fn on_terminal(judged: &Judged, policy: &Policy) -> Result<(), Error> {
     let refuse = |what, remedy| {
-        Err(Refusal::new(
+        Err(Error::new(
             Code::Denied,
             format!("nothing ran: {what}"),
             remedy,
@@ -88,7 +90,7 @@ fn reach(policy: &Policy) -> String {
             policy.waive.iter().map(ToString::to_string).collect(),
         ),
     ];
-    let place = if policy.backend == Backend::Host {
+    let place = if !capabilities_for(policy).confines {
         "ON THE HOST, unconfined"
     } else {
         "in a sandbox"

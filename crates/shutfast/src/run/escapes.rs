@@ -18,7 +18,7 @@ const SENDING_MODES: [u16; 9] = [9, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 20
 /// Cursor keys, wrapping, the cursor, and the alternate screen.
 const DRAWING_MODES: [u16; 8] = [1, 7, 12, 25, 47, 1047, 1049, 2026];
 const USUALLY_ON: [u16; 2] = [7, 25];
-const MOST_QUERIES_A_SECOND: usize = 60;
+const MAX_QUERIES_A_SECOND: usize = 60;
 const ANSWER_TIME: Duration = Duration::from_millis(200);
 
 pub struct Filter {
@@ -94,7 +94,7 @@ impl Passed {
     fn may_query(&mut self) -> bool {
         self.queries
             .retain(|asked| asked.elapsed() < Duration::from_secs(1));
-        let allowed = self.interactive && self.queries.len() < MOST_QUERIES_A_SECOND;
+        let allowed = self.interactive && self.queries.len() < MAX_QUERIES_A_SECOND;
         self.queries.extend(allowed.then(Instant::now));
         allowed
     }

@@ -8,15 +8,17 @@ mod terminal;
 use std::ffi::OsString;
 use std::path::Path;
 
-use shutfast_engine::{Engine, Judged, Request, Streams};
+use shutfast_api::Error;
+use shutfast_api::text::quoted;
+use shutfast_backends::capabilities_for;
 use shutfast_gate::Gate;
-use shutfast_policy::text::quoted;
-use shutfast_policy::{Backend, Policy, Refusal};
+use shutfast_policy::Policy;
+use shutfast_runtime::{Engine, Judged, Request, Streams};
 
 use crate::arguments::RunArguments;
 use crate::{output, question, report};
 
-pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
+pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     shutfast_jail::process::share_one_heap();
     let unsafe_host = arguments.policy.unsafe_host;
     let wants_template = !arguments.policy.preload.is_empty();
@@ -29,7 +31,7 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     );
     // A message's blocks are not talked to, and another server has no terminal to give.
     let no_keyboard =
-        input_is_spent || arguments.work.message.is_some() || policy.backend == Backend::Remote;
+        input_is_spent || arguments.work.message.is_some() || !capabilities_for(&policy).terminal;
     let streams = if arguments.json {
         Streams::Separate
     } else {
@@ -47,7 +49,7 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     // From here on a signal must end the run tidily, not this process at once.
     let signals = relay::catch_signals()?;
     let engine = Engine::new(unsafe_host, private);
-    if policy.backend == Backend::Host && unsafe_host {
+    if !capabilities_for(&policy).confines && unsafe_host {
         output::say("warning: no isolation: this code runs on the host with all of your rights");
     }
     let mut run = engine.run_once(&policy, admitted)?;
@@ -61,7 +63,7 @@ pub fn run(arguments: RunArguments) -> Result<u8, Refusal> {
     drop(raw_mode);
     let mut result = result?;
     passed?;
-    if result.exit_code != 0 && result.notes.is_empty() && policy.backend != Backend::Host {
+    if result.exit_code != 0 && result.notes.is_empty() && capabilities_for(&policy).confines {
         result
             .notes
             .extend(missing_workspace_hint(&policy, &arguments.work.words));

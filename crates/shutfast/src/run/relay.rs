@@ -8,9 +8,9 @@ use rustix::event::PollFlags;
 use rustix::fs::{FileType, Stat, makedev};
 use rustix::io::Errno;
 use rustix::process::Signal;
-use shutfast_engine::{Control, Run, Stream, Streams};
+use shutfast_api::{Code, Error};
 use shutfast_jail::signals::{self, Signals};
-use shutfast_policy::{Code, Refusal};
+use shutfast_runtime::{Control, Run, Stream, Streams};
 
 use super::escapes::Filter;
 use super::terminal::{self, Keys, RawMode};
@@ -20,19 +20,19 @@ const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUI
 /// Caught so that they do not stop this process, which would stop it keeping the limits.
 const STOPPING: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU];
 /// The sandbox is gone well before this. What is left is a reader that does not read.
-const EXIT_PATIENCE: Duration = Duration::from_secs(4);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(4);
 const SMALL_STACK: usize = 128 << 10;
 
-fn cannot_relay(error: io::Error) -> Refusal {
+fn cannot_relay(error: io::Error) -> Error {
     let remedy = "check ulimit -u and ulimit -n; the code may have run in part";
-    Refusal::new(
+    Error::new(
         Code::SandboxLost,
         format!("could not connect the run to its caller: {error}"),
         remedy,
     )
 }
 
-pub fn catch_signals() -> Result<Signals, Refusal> {
+pub fn catch_signals() -> Result<Signals, Error> {
     let ending = ENDING
         .into_iter()
         .filter(|signal| *signal != Signal::HUP || !signals::is_ignored(*signal));
@@ -51,7 +51,7 @@ pub fn start(
     signals: Signals,
     streams: Streams,
     input_is_spent: bool,
-) -> Result<Option<RawMode>, Refusal> {
+) -> Result<Option<RawMode>, Error> {
     let is_terminal = matches!(streams, Streams::Terminal { .. });
     let raw_mode = is_terminal
         .then(RawMode::enter)
@@ -88,7 +88,7 @@ fn pass_signals(control: &Control, signals: &Signals) {
                 .for_each(|size| control.resize(size));
         } else if ENDING.iter().any(|ending| ending.as_raw() == signal) {
             control.cancel(signal);
-            std::thread::sleep(EXIT_PATIENCE);
+            std::thread::sleep(EXIT_TIMEOUT);
             std::process::exit(128 + signal);
         }
     }
@@ -119,7 +119,7 @@ fn pass_input(control: &Control, mut keys: Option<Keys>) {
 }
 
 /// Copies the run's output as it comes, until the run ends.
-pub fn pass_output(run: &mut Run, interactive: bool) -> Result<(), Refusal> {
+pub fn pass_output(run: &mut Run, interactive: bool) -> Result<(), Error> {
     let mut outlets = [rustix::stdio::stdout(), rustix::stdio::stderr()].map(|to| {
         Some((
             Descriptor(to),

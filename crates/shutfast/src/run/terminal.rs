@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use rustix::process::Signal;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{OptionalActions, QueueSelector, Termios};
-use shutfast_engine::{Control, Streams, TerminalSize};
+use shutfast_runtime::{Control, Streams, TerminalSize};
 
 const CTRL_C: u8 = 0x03;
 const CTRL_BRACKET: u8 = 0x1D;

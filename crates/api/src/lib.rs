@@ -1,0 +1,22 @@
+//! The values that callers see: results, reports, errors and units, with their OpenAPI schemas.
+
+mod backend;
+pub mod decoding;
+mod error;
+mod guarantee;
+mod language;
+mod names;
+mod report;
+mod result;
+pub mod text;
+mod time;
+mod units;
+
+pub use backend::BackendName;
+pub use error::{Cause, Code, Error};
+pub use guarantee::Guarantee;
+pub use language::Language;
+pub use report::{Enforcement, Feature, Grants, Held, Isolation, Strength};
+pub use result::{BlockRun, BlockedHost, Outcome, RunResult, SetAside, SkippedBlock, Usage};
+pub use time::Time;
+pub use units::{Count, Cpus, HumanDuration, Size};

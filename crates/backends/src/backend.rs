@@ -1,0 +1,70 @@
+//! The trait that every back end implements, and what it is given.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use shutfast_api::Error;
+use shutfast_jail::{Cgroups, ResolvedGrants, SpawnMode};
+use shutfast_policy::Overlays;
+
+use crate::capabilities::Capabilities;
+use crate::spec::SandboxSpec;
+use crate::verified::Verified;
+
+pub(crate) trait Backend: Send + Sync {
+    fn capabilities(&self) -> Capabilities;
+
+    /// Begins to build a sandbox. A back end that forks does so here, while the process may still have
+    /// one thread. Everything that waits belongs in the verifier.
+    fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error>;
+}
+
+/// Finishes building a sandbox, and reads its confinement back.
+pub(crate) type Verifier<'a> = Box<dyn FnOnce() -> Result<Verified, Error> + 'a>;
+
+/// One request for a sandbox, checked and resolved.
+pub(crate) struct Launch<'a> {
+    pub spec: SandboxSpec<'a>,
+    pub grants: ResolvedGrants,
+    pub overlays: &'a Overlays,
+    pub host: &'a HostContext,
+}
+
+/// What is the same for every sandbox of this process.
+pub(crate) struct HostContext {
+    pub is_server: bool,
+    /// The operator allows a back end that does not confine.
+    pub unsafe_host: bool,
+    may_have_threads: AtomicBool,
+    cgroups: OnceLock<Result<Cgroups, Error>>,
+}
+
+impl HostContext {
+    pub fn new(is_server: bool, unsafe_host: bool) -> Self {
+        Self {
+            is_server,
+            unsafe_host,
+            may_have_threads: is_server.into(),
+            cgroups: OnceLock::new(),
+        }
+    }
+
+    /// Under cgroup v2, this process must have no child when it first calls this.
+    pub fn cgroups(&self) -> Result<&Cgroups, Error> {
+        let found = self.cgroups.get_or_init(Cgroups::find);
+        found.as_ref().map_err(Error::clone)
+    }
+
+    pub fn spawn_mode(&self) -> SpawnMode {
+        if self.may_have_threads.load(Ordering::Relaxed) {
+            SpawnMode::Exec
+        } else {
+            SpawnMode::Fork(shutfast_guest::serve)
+        }
+    }
+
+    /// A process that may have threads cannot safely fork.
+    pub fn stop_forking(&self) {
+        self.may_have_threads.store(true, Ordering::Relaxed);
+    }
+}

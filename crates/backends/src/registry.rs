@@ -1,0 +1,145 @@
+//! The list of back ends, and which of them a policy may use.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use shutfast_api::{BackendName, Error};
+use shutfast_jail::ResolvedGrants;
+use shutfast_jail::warm::{Preload, Template};
+use shutfast_policy::{Overlays, Policy};
+
+use crate::backend::{Backend, HostContext, Launch};
+use crate::capabilities::Capabilities;
+use crate::engines::ContainerEngine;
+use crate::host::Unconfined;
+use crate::kubernetes::Cluster;
+use crate::landlock::Landlock;
+use crate::native::Native;
+use crate::remote::Remote;
+use crate::settings::check_settings;
+use crate::spec::{Root, SandboxSpec};
+use crate::starting::Starting;
+use crate::verified::Layout;
+
+static NO_OVERLAYS: std::sync::LazyLock<Overlays> = std::sync::LazyLock::new(Overlays::default);
+
+/// A new back end gets a line here, and a name in [`BackendName`].
+fn construct(name: BackendName) -> Box<dyn Backend> {
+    match name {
+        // `auto` promises what its first choice does.
+        BackendName::Auto | BackendName::Native => Box::new(Native),
+        BackendName::Landlock => Box::new(Landlock),
+        BackendName::Docker | BackendName::Podman | BackendName::Nerdctl => {
+            Box::new(ContainerEngine::new(name))
+        }
+        BackendName::Kubernetes => Box::new(Cluster::default()),
+        BackendName::Remote => Box::new(Remote),
+        BackendName::Host => Box::new(Unconfined),
+    }
+}
+
+/// The back ends that `auto` tries for a root, strongest first.
+pub fn auto_order(root: Root) -> &'static [BackendName] {
+    match root {
+        Root::Host => &[BackendName::Native, BackendName::Landlock],
+        Root::Image(_) => &[
+            BackendName::Docker,
+            BackendName::Podman,
+            BackendName::Nerdctl,
+        ],
+    }
+}
+
+/// What the back end that a report names can do.
+pub fn capabilities_of(name: BackendName) -> Capabilities {
+    construct(name).capabilities()
+}
+
+/// What the first back end that would be tried for a policy can do.
+pub fn capabilities_for(policy: &Policy) -> Capabilities {
+    capabilities_of(candidates(&SandboxSpec::new(policy))[0])
+}
+
+fn candidates<'a>(spec: &SandboxSpec<'a>) -> &'a [BackendName] {
+    if spec.policy.backend != BackendName::Auto {
+        return std::slice::from_ref(&spec.policy.backend);
+    }
+    let order = auto_order(spec.root);
+    // Once `native` has held a policy, its failure is a fault to report and no reason to step down.
+    let was_native = spec.previous_backend == Some(BackendName::Native);
+    if was_native || spec.warm.is_some() {
+        &order[..1]
+    } else {
+        order
+    }
+}
+
+/// Every back end, with what it remembers between sandboxes.
+pub struct Backends {
+    by_name: BTreeMap<BackendName, Box<dyn Backend>>,
+    host: HostContext,
+}
+
+impl Backends {
+    /// For a process that has one thread until its first sandbox has started. To start a second, its binary
+    /// must call `run_internal_command`.
+    pub fn for_one_run(unsafe_host: bool) -> Self {
+        Self::new(HostContext::new(false, unsafe_host))
+    }
+
+    /// For a process that has threads. Its binary must call `run_internal_command`.
+    pub fn for_server(unsafe_host: bool) -> Self {
+        Self::new(HostContext::new(true, unsafe_host))
+    }
+
+    fn new(host: HostContext) -> Self {
+        let by_name = BackendName::ALL
+            .iter()
+            .map(|name| (*name, construct(*name)))
+            .collect();
+        Self { by_name, host }
+    }
+
+    /// Begins to build a sandbox. Nothing can run in it until [`Starting::verify`] has succeeded.
+    pub fn start<'a>(&'a self, spec: SandboxSpec<'a>) -> Result<Starting<'a>, Error> {
+        let names = candidates(&spec);
+        check_settings(spec.policy, self.by_name[&names[0]].capabilities())?;
+        let launch = Launch {
+            spec,
+            grants: resolve_grants(&spec)?,
+            overlays: spec.overlays.unwrap_or(&NO_OVERLAYS),
+            host: &self.host,
+        };
+        let backends = names.iter().map(|name| (*name, &*self.by_name[name]));
+        Starting::new(launch, backends.collect())
+    }
+
+    /// Starts a Python that has done its imports, for sandboxes to be given forks of.
+    pub fn start_template(&self, spec: SandboxSpec, preload: Preload) -> Result<Template, Error> {
+        if !capabilities_for(spec.policy).preload {
+            return Err(Error::invalid(
+                "nothing ran: only the `native` back end can preload",
+                "remove --preload",
+            ));
+        }
+        let cgroups = self.host.cgroups()?;
+        let grants = ResolvedGrants::resolve(spec.policy, spec.implicit_reads, spec.private)?;
+        let mounted = grants.mounted_natively(spec.overlays.unwrap_or(&NO_OVERLAYS))?;
+        Template::start(spec.policy, &mounted, cgroups, preload)
+    }
+
+    /// Where things are for a template, and for the sandboxes that its forks join.
+    pub fn template_layout(&self) -> Layout {
+        crate::native::layout()
+    }
+}
+
+fn resolve_grants(spec: &SandboxSpec) -> Result<ResolvedGrants, Error> {
+    let mut policy = spec.policy.clone();
+    policy.write.extend(spec.repository.map(Path::to_owned));
+    let grants = ResolvedGrants::resolve(&policy, spec.implicit_reads, spec.private)?;
+    Ok(match spec.workspace.stored() {
+        Some(folder) => grants.with_lasting_workspace(folder),
+        None => grants,
+    })
+}

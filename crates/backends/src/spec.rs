@@ -1,0 +1,111 @@
+//! What a sandbox is to be made of, whichever back end makes it.
+
+use std::path::{Path, PathBuf};
+
+use shutfast_api::BackendName;
+use shutfast_jail::warm::{Company, Template};
+use shutfast_policy::{Overlays, Policy};
+
+/// All of it comes from the operator or from shutfast, and none from a request.
+#[derive(Clone, Copy)]
+pub struct SandboxSpec<'a> {
+    pub policy: &'a Policy,
+    pub root: Root<'a>,
+    pub workspace: Workspace<'a>,
+    /// The folders of interpreters that the operator named.
+    pub implicit_reads: &'a [PathBuf],
+    /// The repository of a workspace that is a linked worktree. It is writable.
+    pub repository: Option<&'a Path>,
+    /// What is hidden and protected in the grants.
+    pub overlays: Option<&'a Overlays>,
+    /// The config file and the like, which no grant may overlap.
+    pub private: &'a [PathBuf],
+    /// A fork of this template is to wait in the sandbox.
+    pub warm: Option<(&'a Template, Company)>,
+    /// The back end that held this policy before. `auto` does not step down from the strongest one.
+    pub previous_backend: Option<BackendName>,
+}
+
+/// Where the sandbox's system folders come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Root<'a> {
+    /// Those of the machine that runs it, read-only.
+    Host,
+    Image(&'a str),
+}
+
+/// The sandbox's working folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Workspace<'a> {
+    /// An empty folder that ends with the instance.
+    Scratch,
+    Folder {
+        path: &'a Path,
+        owner: FolderOwner,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FolderOwner {
+    /// The policy grants the folder.
+    Operator,
+    /// The folder is in the state folder, and counts toward the disk limit. A back end may change the
+    /// owner or mode of it and of the two folders above it.
+    Server,
+}
+
+impl<'a> SandboxSpec<'a> {
+    pub fn new(policy: &'a Policy) -> Self {
+        let workspace = match &policy.workspace {
+            Some(path) => Workspace::Folder {
+                path,
+                owner: FolderOwner::Operator,
+            },
+            None => Workspace::Scratch,
+        };
+        Self {
+            policy,
+            root: Root::of(policy),
+            workspace,
+            implicit_reads: &[],
+            repository: None,
+            overlays: None,
+            private: &[],
+            warm: None,
+            previous_backend: None,
+        }
+    }
+
+    /// Keeps the workspace in a folder of the server's, unless the policy grants one.
+    pub fn stored_in(self, folder: Option<&'a Path>) -> Self {
+        let (Workspace::Scratch, Some(path)) = (self.workspace, folder) else {
+            return self;
+        };
+        Self {
+            workspace: Workspace::Folder {
+                path,
+                owner: FolderOwner::Server,
+            },
+            ..self
+        }
+    }
+}
+
+impl<'a> Root<'a> {
+    pub fn of(policy: &'a Policy) -> Self {
+        policy.image.as_deref().map_or(Self::Host, Self::Image)
+    }
+}
+
+impl<'a> Workspace<'a> {
+    /// The folder, if it is the server's own.
+    pub fn stored(self) -> Option<&'a Path> {
+        match self {
+            Self::Folder {
+                path,
+                owner: FolderOwner::Server,
+            } => Some(path),
+            _ => None,
+        }
+    }
+}

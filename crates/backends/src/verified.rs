@@ -1,0 +1,54 @@
+//! What a back end returns once it has verified a sandbox.
+
+use std::io;
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use shutfast_api::Enforcement;
+use shutfast_jail::{Check, Occasion};
+
+/// An instance whose guest waits for work. Other crates get one only from `Starting::verify`, and only if the
+/// back end confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.
+#[non_exhaustive]
+pub struct Verified {
+    pub channel: UnixStream,
+    pub enforcement: Enforcement,
+    pub layout: Layout,
+    pub handle: Box<dyn InstanceHandle>,
+    /// A socket that listens at `PROXY` inside. Without one, connections come through the channel.
+    pub proxy_listener: Option<TcpListener>,
+    /// The protected paths that read-only mounts hold.
+    pub read_only: Vec<PathBuf>,
+}
+
+/// Where things are, as the workload sees them.
+pub struct Layout {
+    pub workspace: PathBuf,
+    /// A private folder for source code.
+    pub scripts: PathBuf,
+    pub env: Vec<(String, String)>,
+}
+
+/// An instance from outside. Dropping it ends everything in the instance and waits for that.
+pub trait InstanceHandle: Send {
+    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check>;
+    /// As last measured, where the disk limit is supervised.
+    fn disk_used(&self) -> Option<u64> {
+        None
+    }
+    /// False only if nothing can use more until the guest is sent a message.
+    fn needs_watching(&self) -> io::Result<bool> {
+        Ok(false)
+    }
+    /// A host process that lives as long as anything in the instance does, if there is one.
+    fn process_id(&self) -> Option<u32> {
+        None
+    }
+    /// How many forks the process limit has refused, as far as is known.
+    fn refused_forks(&self) -> io::Result<u64> {
+        Ok(0)
+    }
+    /// Starts to end everything in the instance.
+    fn kill(&self) -> io::Result<()>;
+}

@@ -1,0 +1,274 @@
+//! What a tenant may ask for. There is no field for a back end, a path, a host or a waiver.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use shutfast_api::decoding::source_code;
+use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error, HumanDuration, Language};
+use shutfast_policy::{GateSettings, LimitChanges, Policy};
+use shutfast_protocol::{FileOp, Streams};
+use shutfast_runtime::{Request, Submission, Work};
+use shutfast_store::digest;
+use utoipa::ToSchema;
+
+use crate::calls::{check_path, parse_mode};
+
+const MAX_FILES: usize = 1000;
+const MAX_SOURCE_BYTES: usize = 256;
+
+/// Give `command`, `code` or `message`.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RunRequest {
+    /// A program and its arguments. No shell is involved.
+    pub command: Option<Vec<String>>,
+    pub code: Option<String>,
+    /// Markdown, whose code blocks run in order. It needs `source`.
+    pub message: Option<String>,
+    /// Of `code`. Python unless given.
+    pub language: Option<Language>,
+    /// The arguments of `code`.
+    pub args: Option<Vec<String>>,
+    /// Save `code` at this path in the workspace, and run it from there.
+    pub filename: Option<String>,
+    /// False runs Python `code` in a lasting sandbox as a new process.
+    pub stateful: Option<bool>,
+    /// The working folder, if it is not the workspace.
+    pub cwd: Option<String>,
+    pub stdin: Option<String>,
+    pub stdin_base64: Option<String>,
+    /// Keep input open for `POST /v1/runs/{id}/stdin`, in place of `stdin`.
+    pub open_stdin: Option<bool>,
+    /// Send standard error to standard output, which keeps their order.
+    pub merge_stderr: Option<bool>,
+    pub env: Option<BTreeMap<String, String>>,
+    /// Written before the run.
+    pub files: Option<Vec<NewFile>>,
+    /// None above the profile's.
+    pub limits: Option<LimitChanges>,
+    pub profile: Option<String>,
+    /// Who wrote the code.
+    pub source: Option<String>,
+    /// A gate that must agree as well as the profile's.
+    pub extra_gate: Option<GateSettings>,
+    /// Answer with server-sent events.
+    pub stream: Option<bool>,
+    /// Answer at once with the pending run.
+    pub background: Option<bool>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewFile {
+    pub path: String,
+    pub content: Option<String>,
+    pub content_base64: Option<String>,
+    /// In octal, such as `755`.
+    pub mode: Option<String>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewSandbox {
+    pub profile: Option<String>,
+    /// None above the profile's.
+    pub limits: Option<LimitChanges>,
+    /// How long it lives, unless it is extended.
+    pub ttl: Option<HumanDuration>,
+    /// How long it may go unused before its processes are stopped. Its files stay.
+    pub idle: Option<HumanDuration>,
+    /// The id of a snapshot to fill the workspace from.
+    pub snapshot: Option<String>,
+}
+
+/// A run request with everything decoded and checked.
+pub(crate) struct Checked {
+    pub request: Request,
+    pub stdin: Vec<u8>,
+    pub files: Vec<(FileOp, Vec<u8>)>,
+}
+
+impl RunRequest {
+    pub(crate) fn check(&self, policy: &Policy) -> Result<Checked, Error> {
+        let work = self.submission()?;
+        let env = self.env.clone().unwrap_or_default();
+        if let Some(name) = env.keys().find(|name| policy.env.contains_key(*name)) {
+            return Err(Error::invalid(
+                format!("the variable {} is set by the profile", quoted(name)),
+                "remove it from `env`",
+            ));
+        }
+        if self
+            .source
+            .as_ref()
+            .is_some_and(|source| source.len() > MAX_SOURCE_BYTES)
+        {
+            return Err(Error::invalid(
+                format!("`source` is over {MAX_SOURCE_BYTES} bytes"),
+                "give a short name",
+            ));
+        }
+        let files = self.files.as_deref().unwrap_or_default();
+        if files.len() > MAX_FILES {
+            let remedy = "upload them to a lasting sandbox as an archive";
+            return Err(Error::new(
+                Code::TooLarge,
+                format!("there are more than {MAX_FILES} `files`"),
+                remedy,
+            ));
+        }
+        if self.open_stdin == Some(true) && (self.stdin.is_some() || self.stdin_base64.is_some()) {
+            return Err(Error::invalid(
+                "both `open_stdin` and `stdin` are given",
+                "keep one",
+            ));
+        }
+        let streams = if self.merge_stderr == Some(true) {
+            Streams::Merged
+        } else {
+            Streams::Separate
+        };
+        let folder = self
+            .cwd
+            .clone()
+            .map(|cwd| check_path(cwd.into_bytes()))
+            .transpose()?;
+        Ok(Checked {
+            request: Request {
+                work,
+                env: env.into_iter().collect(),
+                streams,
+                folder,
+            },
+            stdin: bytes("stdin", self.stdin.clone(), self.stdin_base64.clone())?
+                .unwrap_or_default(),
+            files: files.iter().map(NewFile::check).collect::<Result<_, _>>()?,
+        })
+    }
+
+    fn submission(&self) -> Result<Submission, Error> {
+        let for_code = self.language.is_some() || self.args.is_some() || self.filename.is_some();
+        match (&self.command, &self.code, &self.message) {
+            (Some(_), None, None) | (None, None, Some(_)) if for_code => Err(Error::invalid(
+                "`language`, `args` and `filename` go with `code`",
+                "remove them",
+            )),
+            (Some(argv), None, None) => Ok(Submission::Work(Work::Command(words(argv)?))),
+            (None, Some(code), None) => {
+                self.filename
+                    .clone()
+                    .map(|name| check_path(name.into_bytes()))
+                    .transpose()?;
+                Ok(Submission::Work(Work::Code {
+                    language: self.language.unwrap_or(Language::Python),
+                    source: source_code(code.as_bytes()),
+                    arguments: words(self.args.as_deref().unwrap_or_default())?,
+                    filename: self.filename.clone(),
+                }))
+            }
+            (None, None, Some(text)) => {
+                let missing = || Error::invalid("a `message` needs a `source`", "say who wrote it");
+                Ok(Submission::Message {
+                    text: text.clone(),
+                    source: self.source.clone().ok_or_else(missing)?,
+                })
+            }
+            _ => {
+                let remedy = r#"send {"command": ["ls", "-l"]} or {"code": "print(1)"}"#;
+                Err(Error::invalid(
+                    "a run needs exactly one of `command`, `code` and `message`",
+                    remedy,
+                ))
+            }
+        }
+    }
+
+    /// Whether it is for a lasting sandbox's interpreter.
+    pub(crate) fn is_cell(&self) -> bool {
+        self.code.is_some()
+            && self
+                .language
+                .is_none_or(|language| language == Language::Python)
+            && self.args.as_ref().is_none_or(Vec::is_empty)
+            && self.filename.is_none()
+            && self.stateful != Some(false)
+            && self.background != Some(true)
+    }
+
+    /// Its kind, and SHA-256 of the code or message, or of the command's words with a NUL after each.
+    pub(crate) fn identify(&self) -> (&'static str, String) {
+        match (&self.code, &self.message) {
+            (Some(code), _) => (
+                self.language.unwrap_or(Language::Python).name(),
+                digest(code),
+            ),
+            (_, Some(message)) => ("message", digest(message)),
+            _ => (
+                "command",
+                digest(
+                    self.command
+                        .iter()
+                        .flatten()
+                        .flat_map(|word| [word, "\0"])
+                        .collect::<String>(),
+                ),
+            ),
+        }
+    }
+}
+
+impl NewFile {
+    pub fn check(&self) -> Result<(FileOp, Vec<u8>), Error> {
+        let missing = || {
+            Error::invalid(
+                format!("the file {} has no `content`", quoted(&self.path)),
+                "give `content` or `content_base64`",
+            )
+        };
+        let content = bytes("content", self.content.clone(), self.content_base64.clone())?
+            .ok_or_else(missing)?;
+        let (path, mode) = (
+            check_path(self.path.clone().into_bytes())?,
+            self.mode.as_deref().map(parse_mode).transpose()?,
+        );
+        Ok((FileOp::Write { path, mode }, content))
+    }
+}
+
+fn words(words: &[String]) -> Result<Vec<OsString>, Error> {
+    if words.iter().any(|word| word.contains('\0')) {
+        return Err(Error::invalid(
+            "an argument has a NUL in it",
+            "pass binary data as input or in a file",
+        ));
+    }
+    Ok(words.iter().map(Into::into).collect())
+}
+
+fn bytes(
+    field: &str,
+    text: Option<String>,
+    base64: Option<String>,
+) -> Result<Option<Vec<u8>>, Error> {
+    match (text, base64) {
+        (Some(_), Some(_)) => Err(Error::invalid(
+            format!("both `{field}` and `{field}_base64` are given"),
+            "keep one",
+        )),
+        (None, Some(mut encoded)) => {
+            // `base64` on the command line wraps its lines.
+            encoded.retain(|c| !c.is_ascii_whitespace());
+            let invalid = |_| {
+                Error::invalid(
+                    format!("`{field}_base64` is not base64"),
+                    "use the standard alphabet, with padding",
+                )
+            };
+            BASE64_STANDARD.decode(encoded).map(Some).map_err(invalid)
+        }
+        (text, None) => Ok(text.map(String::into_bytes)),
+    }
+}

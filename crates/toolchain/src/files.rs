@@ -1,0 +1,156 @@
+//! Looks at files that may be links, FIFOs or huge, without being led astray or held up.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+
+pub(crate) const SYSTEM_BINS: [&str; 6] = [
+    "/usr/local/sbin",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/usr/bin",
+    "/sbin",
+    "/bin",
+];
+const SYSTEM: [&str; 8] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/etc/alternatives",
+];
+/// The kernel's own limit.
+pub(crate) const MAX_LINKS: usize = 40;
+const MAX_BYTES: u64 = 16 << 10;
+
+/// Whether every sandbox shows this path.
+pub(crate) fn is_system(path: &Path) -> bool {
+    SYSTEM.iter().any(|folder| path.starts_with(folder))
+}
+
+pub(crate) fn in_system_bin(program: &Path) -> bool {
+    SYSTEM_BINS
+        .iter()
+        .any(|bin| program.parent() == Some(Path::new(bin)))
+}
+
+pub(crate) fn is_executable(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+}
+
+/// Whether `relative` exists under `prefix` with no symlink on the way.
+pub(crate) fn holds(prefix: &Path, relative: &str) -> bool {
+    let mut path = prefix.to_owned();
+    relative.split('/').all(|part| {
+        path.push(part);
+        fs::symlink_metadata(&path).is_ok_and(|meta| meta.is_dir() || meta.is_file())
+    })
+}
+
+pub(crate) fn name(path: &Path) -> &str {
+    path.file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default()
+}
+
+pub(crate) fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+}
+
+/// The start of a regular file.
+pub(crate) fn head(path: &Path) -> Option<Vec<u8>> {
+    // Opening a device can have effects, so look first; the flags cover a swap in between.
+    fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
+    let mut bytes = Vec::with_capacity(MAX_BYTES as usize);
+    file.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+pub(crate) fn text(path: &Path) -> Option<String> {
+    head(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The value of a `key = value` line, without quotes. Enough for pyvenv.cfg and rustup's TOML.
+pub(crate) fn setting<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    let unquoted = |word: &'a str| match word.trim() {
+        word if word.starts_with(['"', '\'']) => {
+            word[1..].split(&word[..1]).next().unwrap_or_default()
+        }
+        word => word,
+    };
+    let mut pairs = text.lines().filter_map(|line| line.split_once('='));
+    pairs
+        .find(|(name, _)| unquoted(name) == key)
+        .map(|(_, value)| unquoted(value))
+}
+
+/// The same place without `.` or `..`. Links after the last `..` stay as they are.
+pub(crate) fn without_dots(path: &Path) -> Option<PathBuf> {
+    let parts: Vec<_> = path.components().collect();
+    let Some(last) = parts.iter().rposition(|part| *part == Component::ParentDir) else {
+        return Some(parts.iter().collect());
+    };
+    let mut plain = parts[..=last]
+        .iter()
+        .collect::<PathBuf>()
+        .canonicalize()
+        .ok()?;
+    plain.extend(&parts[last + 1..]);
+    Some(plain)
+}
+
+/// The path, then each path that its links lead to. Links among the folders are kept, because the
+/// program will go through them too.
+pub(crate) fn hops(path: &Path) -> Vec<PathBuf> {
+    let next = |hop: &PathBuf| without_dots(&hop.parent()?.join(fs::read_link(hop).ok()?));
+    std::iter::successors(Some(path.to_owned()), next)
+        .take(MAX_LINKS)
+        .collect()
+}
+
+/// The folder above the `bin` that holds this program.
+pub(crate) fn prefix_of(program: &Path) -> Option<&Path> {
+    program
+        .parent()
+        .filter(|bin| bin.ends_with("bin"))?
+        .parent()
+        .filter(|prefix| holds(prefix, "bin"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixture::Host;
+    use super::*;
+
+    #[test]
+    fn a_fifo_is_not_waited_for() {
+        let host = Host::new();
+        rustix::fs::mkfifoat(rustix::fs::CWD, host.at("fifo"), Mode::RWXU).unwrap();
+        assert_eq!(text(&host.at("fifo")), None);
+    }
+
+    #[test]
+    fn a_loop_of_links_ends() {
+        let host = Host::new();
+        assert_eq!(hops(&host.link("a", "a")).len(), MAX_LINKS);
+    }
+
+    #[test]
+    fn settings_lose_their_quotes_and_comments() {
+        let text = "home = /a b\nchannel = \"1.80\" # pinned\n\"/p\" = 'beta'";
+        assert_eq!(setting(text, "home"), Some("/a b"));
+        assert_eq!(setting(text, "channel"), Some("1.80"));
+        assert_eq!(setting(text, "/p"), Some("beta"));
+    }
+}

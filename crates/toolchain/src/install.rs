@@ -1,0 +1,143 @@
+//! The landmarks that prove a folder to be an install.
+
+use std::fs;
+use std::path::Path;
+
+use super::files::{self, holds};
+use super::layout::{COMMON, Layout};
+use super::{Caller, Toolchain, python};
+
+const NODE: [&str; 4] = ["node", "npm", "npx", "corepack"];
+const JAVA: [&str; 6] = ["java", "javac", "jar", "javadoc", "javap", "jshell"];
+const GO: [&str; 2] = ["go", "gofmt"];
+pub(crate) const RUST: [&str; 7] = [
+    "rustc",
+    "cargo",
+    "rustdoc",
+    "rustfmt",
+    "cargo-fmt",
+    "cargo-clippy",
+    "clippy-driver",
+];
+
+pub(crate) fn is_known(name: &str) -> bool {
+    python::is_interpreter(name)
+        || [&NODE[..], &JAVA, &GO, &RUST]
+            .iter()
+            .any(|names| names.contains(&name))
+}
+
+/// The install that this very path lies in. A venv is not one: it borrows another's interpreter.
+pub(crate) fn around(caller: &Caller, program: &Path) -> Option<Toolchain> {
+    let prefix = files::prefix_of(program)?;
+    let layout = layout(prefix, program)?;
+    let real = program.canonicalize().ok()?;
+    let inside = real.strip_prefix(prefix.canonicalize().ok()?).ok()?;
+    // A link from `bin` to anything else under the prefix says nothing about this install.
+    COMMON
+        .iter()
+        .any(|part| inside.starts_with(part))
+        .then_some(())?;
+    // In a shared prefix the program is granted singly, so it must not lead to a stranger.
+    let stranger =
+        !is_known(files::name(&real)) && !layout.own.iter().any(|own| inside.starts_with(own));
+    if stranger && program.is_symlink() && caller.is_shared(&prefix.canonicalize().ok()?) {
+        return None;
+    }
+    layout.grant(caller, prefix, program)
+}
+
+fn layout(prefix: &Path, program: &Path) -> Option<Layout> {
+    let name = files::name(program);
+    let has = |landmark| holds(prefix, landmark);
+    if JAVA.contains(&name) {
+        // Java 8 keeps its runtime in `jre`.
+        let proved =
+            has("release") && (has("lib/modules") || has("jre/lib/rt.jar") || has("lib/rt.jar"));
+        let extra = &["conf", "release", "jmods", "jre"];
+        proved.then(|| Layout {
+            extra,
+            variable: Some("JAVA_HOME"),
+            ..Layout::default()
+        })
+    } else if GO.contains(&name) {
+        let extra = &["src", "pkg", "api", "misc", "VERSION", "go.env"];
+        (has("src/runtime") && has("pkg/tool")).then(|| Layout {
+            extra,
+            variable: Some("GOROOT"),
+            ..Layout::default()
+        })
+    } else if RUST.contains(&name) {
+        (has("bin/rustc") && has("lib/rustlib")).then(Layout::default)
+    } else if has("bin/node") && (NODE.contains(&name) || is_node_script(program)) {
+        let own = [
+            "bin/node",
+            "lib/node_modules/npm",
+            "lib/node_modules/corepack",
+            "include/node",
+        ];
+        (has("include/node/node.h") || has("lib/node_modules/npm")).then(|| Layout {
+            own: own.map(String::from).into(),
+            ..Layout::default()
+        })
+    } else {
+        python::layout(prefix, program)
+    }
+}
+
+/// What `npm install --global` puts beside `node`.
+fn is_node_script(program: &Path) -> bool {
+    fs::read_link(program).is_ok_and(|target| target.starts_with("../lib/node_modules"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixture::Host;
+
+    #[test]
+    fn npm_brings_its_node() {
+        let host = Host::new();
+        host.program("nvm/bin/node", "");
+        host.program("nvm/lib/node_modules/npm/bin/npm-cli.js", "");
+        host.link("nvm/bin/npm", "../lib/node_modules/npm/bin/npm-cli.js");
+        host.file("nvm/etc/npmrc", "token");
+        let tool = host.find(&["nvm/bin"], "npm").unwrap().unwrap();
+        assert_eq!(host.read(&tool), ["nvm/bin", "nvm/lib"]);
+        assert_eq!(tool.bin, [host.at("nvm/bin")]);
+    }
+
+    #[test]
+    fn a_jdk_and_a_goroot_are_found_through_links() {
+        let host = Host::new();
+        for file in [
+            "jdk/release",
+            "jdk/lib/modules",
+            "jdk/conf/x",
+            "go/src/runtime/x",
+            "go/pkg/tool/x",
+        ] {
+            host.file(file, "");
+        }
+        host.link("links/java", host.program("jdk/bin/java", ""));
+        host.link("links/go", host.program("go/bin/go", ""));
+        let java = host.find(&["links"], "java").unwrap().unwrap();
+        assert_eq!(
+            host.read(&java),
+            ["jdk/bin", "jdk/conf", "jdk/lib", "jdk/release"]
+        );
+        assert_eq!(java.program, host.at("jdk/bin/java"));
+        let go = host.find(&["links"], "go").unwrap().unwrap();
+        assert_eq!(host.read(&go), ["go/bin", "go/pkg", "go/src"]);
+        assert_eq!(go.env[0].0, "GOROOT");
+    }
+
+    #[test]
+    fn a_name_without_landmarks_gets_nothing() {
+        let host = Host::new();
+        host.file("x/lib/secret", "");
+        for name in ["python3", "node", "java", "go", "rustc", "other"] {
+            host.program(&format!("x/bin/{name}"), "");
+            assert!(host.find(&["x/bin"], name).unwrap().is_none(), "{name}");
+        }
+    }
+}

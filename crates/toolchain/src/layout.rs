@@ -1,0 +1,64 @@
+//! The parts of an install that a sandbox is shown.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::files::holds;
+use super::{Caller, Toolchain};
+
+pub(crate) const COMMON: [&str; 5] = ["bin", "lib", "lib64", "libexec", "include"];
+
+/// What an install holds, relative to its prefix.
+#[derive(Default)]
+pub(crate) struct Layout {
+    /// Shown beside the common folders.
+    pub extra: &'static [&'static str],
+    /// All that is shown where the prefix is shared, as a home is.
+    pub own: Vec<String>,
+    /// The variable that names the prefix.
+    pub variable: Option<&'static str>,
+}
+
+impl Layout {
+    pub(crate) fn grant(self, caller: &Caller, prefix: &Path, program: &Path) -> Option<Toolchain> {
+        let mut parts = self.own;
+        if !caller.is_shared(&prefix.canonicalize().ok()?) {
+            parts = COMMON
+                .iter()
+                .chain(self.extra)
+                .map(|part| part.to_string())
+                .collect();
+            if holds(prefix, "conda-meta") {
+                parts.extend(["share".into(), "ssl".into()]);
+            }
+        } else if parts.is_empty() {
+            return None;
+        }
+        let shown = parts
+            .iter()
+            .filter(|part| holds(prefix, part) || is_alias_of_lib(prefix, part));
+        let mut read: Vec<PathBuf> = shown.map(|part| prefix.join(part)).collect();
+        if !read.iter().any(|part| program.starts_with(part)) {
+            read.push(program.to_owned());
+        }
+        let env = self
+            .variable
+            .zip(prefix.to_str())
+            .map(|(name, value)| (name.into(), value.into()));
+        let bin = vec![prefix.join("bin")];
+        Some(Toolchain {
+            program: program.to_owned(),
+            read,
+            bin,
+            env: env.into_iter().collect(),
+            venv_library: None,
+        })
+    }
+}
+
+/// Venvs link `lib64` to `lib`, and Fedora's Python imports through that link.
+fn is_alias_of_lib(prefix: &Path, part: &str) -> bool {
+    part == "lib64"
+        && fs::read_link(prefix.join(part)).is_ok_and(|target| target == Path::new("lib"))
+        && holds(prefix, "lib")
+}

@@ -1,0 +1,100 @@
+//! The landmarks of a Python install.
+
+use std::path::Path;
+
+use super::files::{self, holds};
+use super::layout::Layout;
+
+/// `python`, `python3.13t`, `pypy3` and the like. Standard libraries are named the same way.
+pub(crate) fn is_interpreter(name: &str) -> bool {
+    let version = name
+        .strip_prefix("python")
+        .or_else(|| name.strip_prefix("pypy"));
+    version.is_some_and(|version| {
+        version
+            .trim_end_matches(['t', 'd', 'm'])
+            .chars()
+            .all(|c| c.is_ascii_digit() || c == '.')
+    })
+}
+
+/// The layout of a full install, for its interpreter or one of its scripts.
+pub(crate) fn layout(prefix: &Path, program: &Path) -> Option<Layout> {
+    if !is_interpreter(files::name(program)) && !is_script(program) {
+        return None;
+    }
+    let stdlib =
+        libraries(prefix, is_interpreter).find(|lib| holds(prefix, &format!("{lib}/os.py")))?;
+    let version = files::name(Path::new(&stdlib));
+    let mut own = vec![format!("bin/{version}"), format!("include/{version}")];
+    own.extend(["so", "so.1.0"].map(|suffix| format!("lib/lib{version}.{suffix}")));
+    own.push(stdlib);
+    Some(Layout {
+        own,
+        ..Layout::default()
+    })
+}
+
+pub(crate) fn libraries(prefix: &Path, wanted: fn(&str) -> bool) -> impl Iterator<Item = String> {
+    ["lib", "lib64"]
+        .into_iter()
+        .filter(|lib| holds(prefix, lib))
+        .flat_map(move |lib| {
+            files::names_in(&prefix.join(lib))
+                .filter(move |name| wanted(name))
+                .map(move |name| format!("{lib}/{name}"))
+        })
+}
+
+/// pip moves an interpreter's path to the second line when it is too long for the first.
+fn is_script(program: &Path) -> bool {
+    files::text(program).is_some_and(|text| {
+        text.starts_with("#!")
+            && text
+                .lines()
+                .take(2)
+                .any(|line| line.contains("python") || line.contains("pypy"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixture::Host;
+
+    #[test]
+    fn conda_adds_its_data_but_not_its_other_environments() {
+        let host = Host::new();
+        host.python("conda");
+        for file in [
+            "conda-meta/history",
+            "share/x",
+            "ssl/cert.pem",
+            "envs/x",
+            ".condarc",
+        ] {
+            host.file(&format!("conda/{file}"), "");
+        }
+        host.program("conda/bin/pip", "#!/conda/bin/python\n");
+        host.program("conda/bin/clear", "\x7fELF");
+        let tool = host.find(&["conda/bin"], "pip").unwrap().unwrap();
+        assert_eq!(
+            host.read(&tool),
+            ["conda/bin", "conda/lib", "conda/share", "conda/ssl"]
+        );
+        assert!(host.find(&["conda/bin"], "clear").unwrap().is_none());
+    }
+
+    #[test]
+    fn an_install_in_a_home_shows_only_its_own_files() {
+        let host = Host::new();
+        for prefix in ["home", "home/.local"] {
+            host.python(prefix);
+            let tool = host
+                .find(&[&format!("{prefix}/bin")], "python3")
+                .unwrap()
+                .unwrap();
+            let own = ["bin/python3", "bin/python3.12", "lib/python3.12"];
+            assert_eq!(host.read(&tool), own.map(|part| format!("{prefix}/{part}")));
+        }
+    }
+}

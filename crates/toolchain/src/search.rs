@@ -1,0 +1,308 @@
+//! From a program's name, or a language, to a toolchain.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use shutfast_api::text::quoted;
+use shutfast_api::{Error, Language};
+
+use super::caller::has_slash;
+use super::writable::Writable;
+use super::{Caller, Toolchain, files, install, pyenv, rustup, venv};
+
+impl Caller {
+    /// What `run -- PROGRAM` needs. `None` means that it runs as given, with no grant.
+    pub fn interpreter(
+        &self,
+        program: &OsStr,
+        writable: &[PathBuf],
+    ) -> Result<Option<Toolchain>, Error> {
+        // A relative path means a file in the sandbox's working folder, not in ours.
+        if has_slash(program) && Path::new(program).is_relative() {
+            return Ok(None);
+        }
+        let writable = Writable(writable);
+        let Some(found) = self.behind_shims(program, &writable)? else {
+            return Ok(None);
+        };
+        Ok(self.prove(&found, &writable)?.filter(|tool| {
+            let as_given = if has_slash(program) {
+                tool.program == found && found == program && files::is_system(&found)
+            } else {
+                files::in_system_bin(&tool.program) && tool.program.ends_with(program)
+            };
+            let known = !tool.bin.is_empty() || install::is_known(files::name(&found));
+            !tool.read.is_empty() || (known && !as_given)
+        }))
+    }
+
+    /// What runs source code in this language. `python` is the operator's choice of interpreter.
+    pub fn toolchain(
+        &self,
+        language: Language,
+        python: Option<&Path>,
+        writable: &[PathBuf],
+    ) -> Result<Toolchain, Error> {
+        let writable = Writable(writable);
+        if let (Language::Python, Some(python)) = (language, python) {
+            return self.named_python(python, &writable);
+        }
+        let (names, package) = programs(language);
+        // A program that cannot be shown, such as another manager's shim, gives way to the system's.
+        let usual = self.java_home.iter().map(|home| home.join("bin"));
+        let usual = usual.chain(
+            files::SYSTEM_BINS
+                .iter()
+                .chain(&["/usr/local/go/bin"])
+                .map(PathBuf::from),
+        );
+        let on_path = names.iter().map(PathBuf::from);
+        let elsewhere = usual.flat_map(|bin| names.iter().map(move |name| bin.join(name)));
+        for candidate in on_path.chain(elsewhere) {
+            let Some(found) = self.behind_shims(candidate.as_os_str(), &writable)? else {
+                continue;
+            };
+            let Some(tool) = self.prove(&found, &writable)? else {
+                continue;
+            };
+            match language {
+                Language::Java if !has_compiler(&tool.program) => continue,
+                Language::Rust if !has_linker(&tool) => {
+                    return Err(Error::invalid(
+                        "rustc links with `cc`, which is not installed on this host",
+                        "install it, for example with `apt install gcc`",
+                    ));
+                }
+                _ => return Ok(tool),
+            }
+        }
+        let name = if language == Language::Java {
+            "javac"
+        } else {
+            names[0]
+        };
+        let remedy = format!("install it, for example with `apt install {package}`");
+        Err(match self.locate(name.as_ref()) {
+            Some(path) => Error::invalid(
+                format!(
+                    "cannot run {language}: {} is in no install that can be shown to a sandbox",
+                    quoted(&path.to_string_lossy())
+                ),
+                format!("put the real install's bin folder first on PATH, or {remedy}"),
+            ),
+            None => Error::invalid(
+                format!("cannot run {language}: `{name}` is not installed on this host"),
+                remedy,
+            ),
+        })
+    }
+
+    /// What a project's venv needs from outside itself. A venv that is broken, or whose base is no proved
+    /// install, gets nothing, and fails inside if it is used.
+    pub fn base_of_venv(&self, folder: &Path, writable: &[PathBuf]) -> Vec<PathBuf> {
+        let Ok(Some(tool)) = venv::around(self, &folder.join("bin/python"), &Writable(writable))
+        else {
+            return Vec::new();
+        };
+        tool.read
+            .into_iter()
+            .filter(|path| !path.starts_with(folder) && !files::is_system(path))
+            .collect()
+    }
+
+    fn named_python(&self, python: &Path, writable: &Writable) -> Result<Toolchain, Error> {
+        let refuse = |problem| {
+            Error::invalid(
+                format!(
+                    "the Python interpreter {} {problem}",
+                    quoted(&python.to_string_lossy())
+                ),
+                "name the bin/python of a venv or an install, as `sys.executable` gives it",
+            )
+        };
+        let found = self.behind_shims(python.as_os_str(), writable)?;
+        let found = found.ok_or_else(|| refuse("is missing or not executable"))?;
+        self.prove(&found, writable)?
+            .ok_or_else(|| refuse("is in no venv or Python install"))
+    }
+
+    /// The program that the host would end up running.
+    fn behind_shims(&self, program: &OsStr, writable: &Writable) -> Result<Option<PathBuf>, Error> {
+        let mut matches = self.matches(program);
+        let Some(first) = matches.next() else {
+            return Ok(None);
+        };
+        // A shim that was named by its path also falls back on PATH.
+        let name = first.file_name().unwrap_or_default().to_owned();
+        let rest = matches.chain(self.matches(&name).take(if has_slash(program) {
+            usize::MAX
+        } else {
+            0
+        }));
+        for found in std::iter::once(first).chain(rest) {
+            if rustup::is_proxy(&found) {
+                return rustup::target(self, files::name(&found), writable).map(Some);
+            }
+            let Some(root) = pyenv::root_of(&found) else {
+                return Ok(Some(found));
+            };
+            if let Some(target) = pyenv::target(self, root, files::name(&found), writable)? {
+                return Ok(Some(target));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Follows the program's links as far as the system, a venv or an install.
+    fn prove(&self, program: &Path, writable: &Writable) -> Result<Option<Toolchain>, Error> {
+        let hops = files::hops(program);
+        for (at, hop) in hops.iter().enumerate() {
+            let in_system = || {
+                hops[at..].iter().all(|hop| files::is_system(hop))
+                    && hop.canonicalize().is_ok_and(|real| files::is_system(&real))
+            };
+            if files::in_system_bin(hop) && in_system() {
+                return Ok(Some(Toolchain::system(hop.clone())));
+            }
+            // A link that a workload could have aimed may lead to an install, but not into a venv,
+            // which may hold private code.
+            let aimed = hops[..at].iter().any(|link| writable.holds(link));
+            let venv = if aimed {
+                None
+            } else {
+                venv::around(self, hop, writable)?
+            };
+            if let Some(mut tool) = venv.or_else(|| install::around(self, hop)) {
+                for folder in hops[..=at].iter().filter_map(|hop| hop.parent()) {
+                    writable.check_route(folder)?;
+                }
+                tool.read = least(tool.read);
+                return Ok(Some(tool));
+            }
+            if in_system() {
+                return Ok(Some(Toolchain::system(hop.clone())));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Drops what the system or another of the paths already shows.
+fn least(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    paths.retain(|path| {
+        !(files::is_system(path)
+            && path
+                .canonicalize()
+                .is_ok_and(|real| files::is_system(&real)))
+    });
+    paths.sort();
+    paths.dedup_by(|later, earlier| later.starts_with(earlier));
+    paths
+}
+
+/// The programs that can run a language, best first, and the Debian package that has one.
+fn programs(language: Language) -> (&'static [&'static str], &'static str) {
+    match language {
+        Language::Python => (&["python3", "python"], "python3"),
+        Language::Bash => (&["bash"], "bash"),
+        Language::Sh => (&["sh"], "dash"),
+        Language::JavaScript => (&["node", "nodejs"], "nodejs"),
+        Language::C => (&["cc", "gcc", "clang"], "gcc"),
+        Language::Cpp => (&["c++", "g++", "clang++"], "g++"),
+        Language::Java => (&["java"], "default-jdk-headless"),
+        Language::Go => (&["go"], "golang-go"),
+        Language::Rust => (&["rustc"], "rustc"),
+    }
+}
+
+/// A bare runtime cannot run source files.
+fn has_compiler(java: &Path) -> bool {
+    java.canonicalize()
+        .is_ok_and(|java| java.with_file_name("javac").exists())
+}
+
+fn has_linker(rust: &Toolchain) -> bool {
+    let system = files::SYSTEM_BINS.iter().map(Path::new);
+    rust.bin
+        .iter()
+        .map(PathBuf::as_path)
+        .chain(system)
+        .any(|bin| files::is_executable(&bin.join("cc")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixture::Host;
+    use super::*;
+
+    #[test]
+    fn system_programs_and_relative_paths_need_nothing() {
+        let host = Host::new();
+        host.python("work/py");
+        let caller = host.caller(&["/usr/bin", "/bin"]);
+        for program in ["/bin/sh", "sh", "py/bin/python3", "no-such-program", "/"] {
+            assert!(
+                caller.interpreter(program.as_ref(), &[]).unwrap().is_none(),
+                "{program}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_link_into_a_venv_is_followed_unless_a_workload_could_have_made_it() {
+        let host = Host::new();
+        host.venv("pipx/black", host.python("base"));
+        let script = host.program("pipx/black/bin/black", "");
+        host.link("home/.local/bin/black", &script);
+        host.link("work/bin/black", &script);
+        assert_eq!(
+            host.find(&["home/.local/bin"], "black")
+                .unwrap()
+                .unwrap()
+                .program,
+            script
+        );
+        assert!(host.find(&["work/bin"], "black").unwrap().is_none());
+        host.link("work/venv", host.at("pipx/black"));
+        assert!(host.find(&["work/venv/bin"], "python").is_err());
+    }
+
+    #[test]
+    fn a_program_that_cannot_be_shown_gives_way_to_the_systems() {
+        let host = Host::new();
+        host.program("shims/sh", "");
+        let tool = host
+            .caller(&["shims"])
+            .toolchain(Language::Sh, None, &[])
+            .unwrap();
+        assert!(
+            files::in_system_bin(&tool.program) && tool.read.is_empty(),
+            "{tool:?}"
+        );
+    }
+
+    #[test]
+    fn a_named_python_is_never_swapped_for_another() {
+        let host = Host::new();
+        host.python("base");
+        host.program("work/wrapper", "");
+        let caller = host.caller(&["base/bin"]);
+        let named = |python| caller.toolchain(Language::Python, Some(Path::new(python)), &[]);
+        assert_eq!(
+            named("../base/bin/python3").unwrap().program,
+            host.at("base/bin/python3")
+        );
+        assert!(
+            named("./missing")
+                .unwrap_err()
+                .message
+                .contains("is missing")
+        );
+        assert!(
+            named("./wrapper")
+                .unwrap_err()
+                .message
+                .contains("in no venv")
+        );
+    }
+}
