@@ -4,6 +4,7 @@
 mod backend;
 mod capabilities;
 mod contained;
+mod container;
 mod engines;
 mod host;
 mod internal_commands;

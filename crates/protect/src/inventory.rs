@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use shutfast_jail::Trail;
+use shutfast_launcher::Trail;
 
 use crate::files::{self, Kind};
 use crate::git::config::{self, Config};

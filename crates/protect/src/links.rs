@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use shutfast_api::Error;
-use shutfast_jail::Trail;
+use shutfast_launcher::Trail;
 
 use crate::files;
 use crate::private::PrivateFolder;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use shutfast_jail::Trail;
+use shutfast_launcher::Trail;
 
 use crate::files::{self, Kind};
 use crate::git::config::{self, Config};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use shutfast_api::{Code, Error, Guarantee};
 use shutfast_backends::capabilities_for;
-use shutfast_jail::{ResolvedGrants, WORKSPACE, is_shown_to_all};
+use shutfast_launcher::{ResolvedGrants, WORKSPACE, is_shown_to_all};
 use shutfast_policy::{Overlays, Policy};
 
 use crate::files::{self, Identity};

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 use shutfast_api::SetAside;
-use shutfast_jail::is_shown_to_all;
+use shutfast_launcher::is_shown_to_all;
 
 use crate::baseline::{Baseline, Entry};
 use crate::files::{self, Kind};

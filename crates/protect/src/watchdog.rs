@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
-use shutfast_jail::signals::Signals;
+use shutfast_sys::signals::Signals;
 
 use crate::journal::Journal;
 use crate::private::PrivateFolder;
@@ -90,7 +90,7 @@ pub fn run_watchdog() -> io::Result<()> {
     rustix::process::chdir("/")?;
     let handle = rustix::process::pidfd_open(owner, PidfdFlags::empty());
     if rustix::process::getppid() == Some(owner) {
-        shutfast_jail::is_ready(handle?, PollFlags::IN, Duration::MAX)?;
+        shutfast_sys::is_ready(handle?, PollFlags::IN, Duration::MAX)?;
     }
 
     let private = PrivateFolder::open_in(Path::new(private_parent))?;

@@ -17,9 +17,7 @@ impl Write for Descriptor {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
             match rustix::io::write(self.0, bytes) {
-                Err(Errno::AGAIN) => {
-                    shutfast_jail::is_ready(self.0, PollFlags::OUT, Duration::MAX)?
-                }
+                Err(Errno::AGAIN) => shutfast_sys::is_ready(self.0, PollFlags::OUT, Duration::MAX)?,
                 written => return Ok(written?),
             };
         }

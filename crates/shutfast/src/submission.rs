@@ -8,7 +8,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use shutfast_api::decoding::{decode, read_bytes, source_code};
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Language, Size};
-use shutfast_jail::Trail;
+use shutfast_launcher::Trail;
 use shutfast_policy::Policy;
 use shutfast_runtime::{MAX_SCRIPT_BYTES, Submission, Work};
 

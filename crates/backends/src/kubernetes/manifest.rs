@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 use shutfast_api::{Error, Guarantee};
-use shutfast_jail::container::OWN_FOLDER;
 use shutfast_policy::Policy;
+
+use crate::container::OWN_FOLDER;
 
 pub(super) const MANAGED: (&str, &str) = ("app.kubernetes.io/managed-by", "shutfast");
 pub(super) const NETWORK: &str = "shutfast/network";

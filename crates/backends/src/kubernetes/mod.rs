@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use shutfast_api::{BackendName, Error, Guarantee, Held};
-use shutfast_jail::container::{Canary, Found, Wanted};
 use shutfast_policy::Policy;
 
 use self::api::Api;
@@ -22,6 +21,7 @@ use self::pool::Pools;
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::contained::{self, Failure};
+use crate::container::{Canary, Found, Wanted};
 use crate::jailed;
 use crate::verified::Verified;
 

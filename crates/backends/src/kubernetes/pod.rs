@@ -10,7 +10,8 @@ use rustix::event::PollFlags;
 use serde_json::Value;
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
-use shutfast_jail::{Check, Occasion, is_ready};
+use shutfast_meter::{Check, Occasion};
+use shutfast_sys::is_ready;
 use ureq::http::Method;
 
 use super::api::Api;

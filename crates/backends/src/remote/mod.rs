@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shutfast_api::text::quoted;
 use shutfast_api::{BackendName, Enforcement, Error, Feature, Guarantee, Isolation};
-use shutfast_jail::{Check, Occasion};
+use shutfast_meter::{Check, Occasion};
 use shutfast_policy::{Limits, Policy};
 
 use self::http::Server;

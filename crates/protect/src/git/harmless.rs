@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use shutfast_jail::Trail;
+use shutfast_launcher::Trail;
 
 use super::config::{Config, Setting};
 

@@ -19,7 +19,7 @@ use crate::arguments::RunArguments;
 use crate::{output, question, report};
 
 pub fn run(arguments: RunArguments) -> Result<u8, Error> {
-    shutfast_jail::process::share_one_heap();
+    shutfast_sys::share_one_heap();
     let unsafe_host = arguments.policy.unsafe_host;
     let wants_template = !arguments.policy.preload.is_empty();
     let (mut policy, private) = arguments.policy.resolve()?;

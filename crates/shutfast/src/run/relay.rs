@@ -9,8 +9,9 @@ use rustix::fs::{FileType, Stat, makedev};
 use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_api::{Code, Error};
-use shutfast_jail::signals::{self, Signals};
 use shutfast_runtime::{Control, Run, Stream, Streams};
+use shutfast_sys::signals;
+use shutfast_sys::signals::Signals;
 
 use super::escapes::Filter;
 use super::terminal::{self, Keys, RawMode};
@@ -102,7 +103,7 @@ fn pass_input(control: &Control, mut keys: Option<Keys>) {
         match rustix::io::read(stdin, rustix::buffer::spare_capacity(&mut bytes)) {
             Err(Errno::INTR) => {}
             Err(Errno::AGAIN)
-                if shutfast_jail::is_ready(stdin, PollFlags::IN, Duration::MAX).is_ok() => {}
+                if shutfast_sys::is_ready(stdin, PollFlags::IN, Duration::MAX).is_ok() => {}
             // A job in the background may not read the terminal, until it is brought back.
             Err(Errno::IO) if terminal::in_background() => {
                 std::thread::sleep(Duration::from_millis(200))

@@ -1,0 +1,3 @@
+//! Supervised memory and disk.
+
+pub use shutfast_jail::{Check, Occasion};
