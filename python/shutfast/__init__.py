@@ -17,9 +17,10 @@ from shutfast._errors import (
     TooLargeError,
     UnauthorizedError,
 )
+from shutfast._one_shot import run
 from shutfast._options import Gate, Options, RunOptions
 from shutfast._results import Approval, Enforcement, FileEntry, Result, SetAside
-from shutfast._sandbox import Sandbox, run
+from shutfast._sandbox import Sandbox
 
 __version__ = "0.1.0"
 

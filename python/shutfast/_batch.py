@@ -6,21 +6,21 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import InvalidRequestError, QuotaExceededError, ShutfastError
-from shutfast._options import RunOptions, checked, wrong_type
+from shutfast._one_shot import OneShotOptions, run_once
+from shutfast._options import RunOptions, check_options, wrong_type
 from shutfast._results import Result
-from shutfast._runs import execute
-from shutfast._sandbox import OneShotOptions
 from shutfast._server import Server
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_MOST_AT_ONCE = 1024
-_QUOTA_PAUSES = (0.05, 0.2, 1, 2, 5, 10)
+_MAX_CONCURRENCY = 1024
+_QUOTA_RETRY_DELAYS = (0.05, 0.2, 1, 2, 5, 10)
 _BAR_WIDTH = 30
 _REDRAW_SECONDS = 0.1
 
@@ -39,38 +39,45 @@ def run_batch(
     """
     if isinstance(programs, str | bytes | Mapping):
         raise wrong_type("programs", programs, "a list of programs")
-    at_once = 2 * (os.cpu_count() or 1) if concurrency is None else concurrency
-    if not isinstance(at_once, int) or not 1 <= at_once <= _MOST_AT_ONCE:
-        raise InvalidRequestError(f"`concurrency` is {at_once!r}", f"give 1 to {_MOST_AT_ONCE}")
-    shared = checked(options, OneShotOptions.__optional_keys__)
-    jobs = [shared | _checked_program(program) for program in programs]
-    # Made first, so that a policy that cannot be proved is one error and not thousands.
+    worker_count = concurrency
+    if worker_count is None:
+        worker_count = 2 * (os.cpu_count() or 1)
+    if not isinstance(worker_count, int) or not 1 <= worker_count <= _MAX_CONCURRENCY:
+        raise InvalidRequestError(f"`concurrency` is {worker_count!r}", f"give 1 to {_MAX_CONCURRENCY}")
+    shared = check_options(options, OneShotOptions.__optional_keys__)
+    jobs = [shared | _check_program(program) for program in programs]
     server = Server(shared)
-    _ = server.profile
+    # The profile is fetched first, so that a policy that cannot be proved is one error and not thousands.
+    server.profile()
     if concurrency is None and not server.is_operator:
-        at_once = min(at_once, server.endpoint.call("GET", "/v1/runtime")["quotas"]["concurrent_runs"])
-    return _Batch(server, jobs).complete(at_once, sys.stderr.isatty() if progress is None else progress)
+        quotas = server.endpoint.call("GET", "/v1/runtime")["quotas"]
+        worker_count = min(worker_count, quotas["concurrent_runs"])
+    if progress is None:
+        progress = sys.stderr.isatty()
+    return _Batch(server, jobs).complete(worker_count, progress)
 
 
-def _checked_program(program: object) -> dict[str, Any]:
+def _check_program(program: object) -> dict[str, Any]:
     if isinstance(program, str):
         return {"code": program}
     if not isinstance(program, Mapping):
         raise wrong_type("programs", program, "source text, or a dict, for each program")
-    return checked(program, {"code", *RunOptions.__optional_keys__})
+    return check_options(program, {"code", *RunOptions.__optional_keys__})
 
 
 class _Batch:
     def __init__(self, server: Server, jobs: list[dict[str, Any]]) -> None:
         self.server = server
         self.total = len(jobs)
-        self.waiting = list(enumerate(jobs))[::-1]
+        self.waiting = deque(enumerate(jobs))
         self.results: dict[int, Result | ShutfastError] = {}
-        self.faults: list[BaseException] = []
+        self.errors: list[BaseException] = []
         self.lock = threading.Lock()
 
-    def complete(self, at_once: int, with_bar: bool) -> list[Result | ShutfastError]:
-        workers = [threading.Thread(target=self.work, daemon=True) for _ in range(min(at_once, self.total))]
+    def complete(self, worker_count: int, show_progress: bool) -> list[Result | ShutfastError]:
+        workers = [
+            threading.Thread(target=self.work, daemon=True) for _ in range(min(worker_count, self.total))
+        ]
         started = time.monotonic()
         try:
             for worker in workers:
@@ -78,15 +85,15 @@ class _Batch:
             for worker in workers:
                 while worker.is_alive():
                     worker.join(_REDRAW_SECONDS)
-                    if with_bar:
+                    if show_progress:
                         self.draw(time.monotonic() - started)
         finally:
-            # After Ctrl-C no more begin.
+            # After Ctrl-C, no more runs start.
             self.stop()
-            if with_bar and self.total:
+            if show_progress and self.total:
                 self.draw(time.monotonic() - started, end="\n")
-        if self.faults:
-            raise self.faults[0]
+        if self.errors:
+            raise self.errors[0]
         return [self.results[index] for index in range(self.total)]
 
     def stop(self) -> None:
@@ -99,22 +106,26 @@ class _Batch:
                 with self.lock:
                     if not self.waiting:
                         return
-                    index, job = self.waiting.pop()
-                self.results[index] = self.attempt(job)
-        except BaseException as fault:
-            # Such as one from the caller's own callback.
-            self.faults.append(fault)
+                    index, job = self.waiting.popleft()
+                self.results[index] = self.run_with_retries(job)
+        except BaseException as error:
+            # The caller's own callback may have raised it.
+            self.errors.append(error)
             self.stop()
 
-    def attempt(self, job: dict[str, Any]) -> Result | ShutfastError:
-        pauses = iter(_QUOTA_PAUSES)
-        while True:
-            try:
-                return execute(self.server, None, job.get("code"), job)
-            except ShutfastError as error:
-                if not isinstance(error, QuotaExceededError) or (pause := next(pauses, None)) is None:
-                    return error
-            time.sleep(pause)
+    def run_with_retries(self, job: dict[str, Any]) -> Result | ShutfastError:
+        for delay in _QUOTA_RETRY_DELAYS:
+            outcome = self.run_job(job)
+            if not isinstance(outcome, QuotaExceededError):
+                return outcome
+            time.sleep(delay)
+        return self.run_job(job)
+
+    def run_job(self, job: dict[str, Any]) -> Result | ShutfastError:
+        try:
+            return run_once(self.server, job.get("code"), job)
+        except ShutfastError as error:
+            return error
 
     def draw(self, seconds: float, end: str = "") -> None:
         done = list(self.results.values())

@@ -85,7 +85,7 @@ def error_from(body: Mapping[str, Any]) -> ShutfastError:
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around an adapter's imports of its framework."""
+    """Names the extra to install when an adapter cannot import its framework."""
     try:
         yield
     except ImportError as error:

@@ -10,7 +10,7 @@ from typing import IO, Literal
 
 from shutfast._errors import DeniedError
 
-# As for the kernel.
+# The kernel follows no more links than this.
 _MAX_LINKS = 40
 
 
@@ -23,20 +23,20 @@ def resolve(path: str) -> tuple[str, list[str]]:
     """The real path, and the real place of each link on the way to it. The path need not exist."""
     if not os.path.isabs(path):
         path = os.path.join(os.getcwd(), path)
-    here = "/"
-    ahead = path.split("/")
+    current = "/"
+    remaining = path.split("/")
     links: list[str] = []
-    while ahead:
-        step = os.path.normpath(os.path.join(here, ahead.pop(0)))
+    while remaining:
+        step = os.path.normpath(os.path.join(current, remaining.pop(0)))
         if len(links) > _MAX_LINKS or not os.path.islink(step):
-            here = step
+            current = step
             continue
         links.append(step)
         target = os.readlink(step)
-        ahead[:0] = target.split("/")
+        remaining[:0] = target.split("/")
         if os.path.isabs(target):
-            here = "/"
-    return here, links
+            current = "/"
+    return current, links
 
 
 def open_on_host(path: str, mode: Literal["rb", "wb"], writable: Iterable[str]) -> IO[bytes]:
@@ -57,7 +57,7 @@ def open_on_host(path: str, mode: Literal["rb", "wb"], writable: Iterable[str]) 
 
 
 def _open_without_links(path: str, flags: int) -> int:
-    """One name at a time, because code that is still running can swap any of them for a link."""
+    """Opens one name at a time, because code that is still running can swap any of them for a link."""
     *parents, name = path.split("/")[1:]
     folder_flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
     folder = os.open("/", folder_flags)

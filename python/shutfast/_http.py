@@ -1,138 +1,175 @@
-"""Calls to a server. A run's only deadline is the one that its policy gives it."""
+"""Calls to a server. A run's only deadline is the one that its policy gives it. No call is sent twice."""
 
 from __future__ import annotations
 
-# Or the first host name would load it, and by then code may have left a module in its way.
+# The first host name would otherwise load this, and by then code may have left a module in its way.
 import encodings.idna  # noqa: F401
-import http.client
 import json
-import socket
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import IO, Any
 from urllib.parse import urlencode, urlsplit
 
+# httpx imports this at its first use. Here, it loads while a private server starts.
+import httpcore  # noqa: F401
+import httpx
+
+from shutfast._connections import NETWORK_ERRORS, Connection, ConnectionPool, Request
 from shutfast._errors import InvalidRequestError, ServerUnavailableError, ShutfastError, error_from
-from shutfast._options import without_credentials
-from shutfast._threads import interrupted_by
+from shutfast._modes import BLOCKING, Mode, run_blocking
+from shutfast._options import refuse_credentials
 
-_BLOCK_BYTES = 1 << 18
+Body = Mapping[str, Any] | bytes | IO[bytes] | None
 
-
-class _UnixConnection(http.client.HTTPConnection):
-    def __init__(self, path: str) -> None:
-        super().__init__("localhost", blocksize=_BLOCK_BYTES)
-        self._path = path
-
-    def connect(self) -> None:
-        self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.settimeout(self.timeout)
-        self.sock.connect(self._path)
+_MAX_SHARED_POOLS = 16
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A server, and the token to show it. Each call has its own connection: hanging up cancels one run."""
+    """A server, and the token to send it. A call has a connection to itself, and ending that cancels it."""
 
     name: str
     remedy: str
-    connection: Callable[[], http.client.HTTPConnection]
+    pool: ConnectionPool
+    origin: str
     prefix: str
     token: str = field(repr=False)
-    patience: float | None = None
+    timeout: float | None = None
 
-    def impatient(self, seconds: float) -> Endpoint:
-        """For tidying up, where giving up does no harm."""
-        return replace(self, patience=seconds)
+    def with_timeout(self, seconds: float) -> Endpoint:
+        """For calls that may be given up without harm, such as clean-up."""
+        return replace(self, timeout=seconds)
 
-    def call(self, method: str, route: str, body: Any = None, **query: str) -> Any:
-        with self.open(method, route, body, **query) as reply:
-            return reply.json()
+    def call(self, method: str, route: str, body: Body = None, **query: str) -> Any:
+        """Blocks until the server has answered, and returns its JSON."""
+        return run_blocking(self.request(BLOCKING, method, route, body, **query))
 
-    @contextmanager
-    def open(
-        self, method: str, route: str, body: Mapping[str, Any] | bytes | IO[bytes] | None = None, **query: str
-    ) -> Iterator[Reply]:
-        headers = {"Authorization": f"Bearer {self.token}"}
-        if isinstance(body, Mapping):
-            body, headers["Content-Type"] = _encoded(body), "application/json"
-        # File names need not be UTF-8.
-        target = self.prefix + route + (f"?{urlencode(query, errors='surrogateescape')}" if query else "")
-        with closing(self.connection()) as connection:
-            # Always set, or `socket.setdefaulttimeout` would decide.
-            connection.timeout = self.patience
-            with self.reporting("could not be reached"):
-                connection.connect()
-            wire = connection.sock
-            with interrupted_by(lambda: _hang_up(wire)):
-                with self.reporting():
-                    # A server that refuses a large body stops reading it, and has still said why.
-                    with suppress(ConnectionError):
-                        connection.request(method, target, body, headers)
-                    response = connection.getresponse()
-                with response:
-                    reply = Reply(self, response)
-                    if response.status >= 300:
-                        reply.json()
-                        raise reply.foreign()
-                    yield reply
+    async def request(self, mode: Mode, method: str, route: str, body: Body = None, /, **query: str) -> Any:
+        async with self.stream(mode, method, route, body, **query) as reply:
+            return await reply.json()
 
-    @contextmanager
-    def reporting(self, what: str = "went away during a call") -> Iterator[None]:
+    @asynccontextmanager
+    async def stream(
+        self, mode: Mode, method: str, route: str, body: Body = None, /, **query: str
+    ) -> AsyncIterator[Reply]:
+        """Gives a successful reply whose body is still to be read. Raises the server's error otherwise."""
+        request = self._build_request(method, route, body, query)
+        connection = await self.pool.acquire(mode)
+        is_reusable = False
         try:
-            yield
-        except (OSError, http.client.HTTPException) as error:
-            raise ServerUnavailableError(f"{self.name} {what}: {error!r}", self.remedy) from error
+            try:
+                response = await connection.send(request)
+            except NETWORK_ERRORS as error:
+                raise self.unavailable(error) from error
+            reply = Reply(self, connection, response)
+            if response.status_code >= 300:
+                await reply.json()
+                raise reply.not_shutfast()
+            yield reply
+            is_reusable = reply.is_complete
+        finally:
+            # After an error the server may be about to close the connection, so that one is not kept.
+            if is_reusable:
+                await connection.release()
+            else:
+                await connection.abort()
+
+    def unavailable(self, error: Exception) -> ServerUnavailableError:
+        never_connected = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+        what = "could not be reached" if never_connected else "went away during a call"
+        return ServerUnavailableError(f"{self.name} {what}: {error!r}", self.remedy)
+
+    def _build_request(self, method: str, route: str, body: Body, query: Mapping[str, str]) -> Request:
+        headers = {"Authorization": f"Bearer {self.token}".rstrip()}
+        if isinstance(body, Mapping):
+            headers["Content-Type"] = "application/json"
+            body = _encode_json(body)
+        target = self.prefix + route
+        if query:
+            # File names need not be UTF-8.
+            target += "?" + urlencode(query, errors="surrogateescape")
+        return Request(method, self.origin + route, target.encode(), headers, body, self.timeout)
 
 
-@dataclass(frozen=True)
 class Reply:
-    endpoint: Endpoint
-    response: http.client.HTTPResponse
+    def __init__(self, endpoint: Endpoint, connection: Connection, response: httpx.Response) -> None:
+        self._endpoint = endpoint
+        self._connection = connection
+        self._response = response
+        self._unparsed = bytearray()
+        self.is_complete = False
 
     @property
-    def is_stream(self) -> bool:
-        return self.response.headers.get_content_type() == "text/event-stream"
+    def is_event_stream(self) -> bool:
+        content_type: str = self._response.headers.get("Content-Type", "")
+        return content_type.lower().startswith("text/event-stream")
 
-    def blocks(self) -> Iterator[bytes]:
-        with self.endpoint.reporting():
-            while block := self.response.read(_BLOCK_BYTES):
-                yield block
-            if self.response.length:
-                raise http.client.IncompleteRead(b"", self.response.length)
+    async def read_block(self) -> bytes:
+        """The next part of the body, or nothing at its end."""
+        try:
+            block = await self._connection.read()
+        except NETWORK_ERRORS as error:
+            raise self._endpoint.unavailable(error) from error
+        self.is_complete = not block
+        return block
 
-    def json(self) -> Any:
-        return None if self.response.status == 204 else self._parsed(b"".join(self.blocks()))
+    async def json(self) -> Any:
+        blocks = []
+        while block := await self.read_block():
+            blocks.append(block)
+        return None if self._response.status_code == 204 else self._parse(b"".join(blocks))
 
-    def events(self) -> Iterator[tuple[str, Any]]:
-        """Never ends quietly: the reader stops at the event that it was waiting for."""
+    async def next_event(self) -> tuple[str, Any]:
+        """The name and data of a server-sent event. Raises at the end of the stream."""
         name = ""
-        with self.endpoint.reporting():
-            for line in self.response:
-                if line.startswith(b"event:"):
-                    name = line[6:].strip().decode()
-                elif line.startswith(b"data:") and line.endswith(b"\n"):
-                    yield name, self._parsed(line[5:])
-            raise http.client.IncompleteRead(b"")
+        while True:
+            line = await self._read_line()
+            if line.startswith(b"event:"):
+                name = line.removeprefix(b"event:").strip().decode()
+            elif line.startswith(b"data:"):
+                return name, self._parse(line.removeprefix(b"data:"))
 
-    def foreign(self) -> ShutfastError:
-        status = f"{self.response.status} {self.response.reason}"
-        message = f"{self.endpoint.name} answered {status}, but not as shutfast does"
-        return ServerUnavailableError(message, self.endpoint.remedy)
+    async def discard_rest(self) -> None:
+        """Reads to the end, so that the connection can be kept."""
+        # The caller has its answer, and a connection that fails now is merely not kept.
+        with suppress(ServerUnavailableError):
+            while await self.read_block():
+                pass
 
-    def _parsed(self, text: bytes) -> Any:
+    def not_shutfast(self) -> ShutfastError:
+        status = f"{self._response.status_code} {self._response.reason_phrase}"
+        message = f"{self._endpoint.name} answered {status}, but not as shutfast does"
+        return ServerUnavailableError(message, self._endpoint.remedy)
+
+    async def _read_line(self) -> bytes:
+        """httpx's own lines also end at characters such as U+2028, which JSON may hold unescaped."""
+        searched = 0
+        while (end := self._unparsed.find(b"\n", searched)) < 0:
+            searched = len(self._unparsed)
+            block = await self.read_block()
+            if not block:
+                raise self._endpoint.unavailable(EOFError("the stream ended before the result"))
+            self._unparsed += block
+        line = bytes(self._unparsed[:end])
+        del self._unparsed[: end + 1]
+        return line
+
+    def _parse(self, text: bytes) -> Any:
         try:
             body = json.loads(text)
             error = error_from(body["error"]) if "error" in body else None
         except (ValueError, TypeError, KeyError):
-            raise self.foreign() from None
+            raise self.not_shutfast() from None
         if error:
             raise error
         return body
 
 
-def _encoded(body: Mapping[str, Any]) -> bytes:
+def _encode_json(body: Mapping[str, Any]) -> bytes:
     try:
         return json.dumps(body, ensure_ascii=False).encode()
     except TypeError as error:
@@ -142,38 +179,54 @@ def _encoded(body: Mapping[str, Any]) -> bytes:
         raise InvalidRequestError(message, "pass binary data as bytes, in `stdin` or `files`") from None
 
 
-def _hang_up(wire: socket.socket) -> None:
-    with suppress(OSError):
-        # Beneath TLS, whose own shutdown is not safe beside a thread that is reading.
-        socket.socket.shutdown(wire, socket.SHUT_RDWR)
+def socket_endpoint(path: str, token: str) -> Endpoint:
+    return Endpoint(
+        name="the private server",
+        remedy="make a new sandbox, which starts another",
+        pool=ConnectionPool(socket_path=path),
+        origin="http://localhost",
+        prefix="",
+        token=token,
+    )
 
 
-def at_socket(path: str, token: str) -> Endpoint:
-    remedy = "make a new sandbox, which starts another"
-    return Endpoint("the private server", remedy, lambda: _UnixConnection(path), "", token)
-
-
-def at_url(url: str, token: str) -> Endpoint:
-    example = "write it like http://127.0.0.1:7878"
-    without_credentials("url", url)
-    try:
-        parts = urlsplit(url.strip())
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        # The parser's message quotes part of the URL, which could be a password.
-        raise InvalidRequestError("the host or port in the server's URL is malformed", example) from None
-    if parts.scheme not in ("http", "https") or not host:
-        raise InvalidRequestError("the server's URL must start with http:// or https:// and a host", example)
-    if "@" in parts.netloc or parts.fragment:
-        raise InvalidRequestError("the server's URL has a user or a fragment", "give the token as `token`")
+def url_endpoint(url: str, token: str) -> Endpoint:
+    parsed = _parse_url(url.strip())
     token = token.strip()
     if not (token.isascii() and token.isprintable()):
         raise InvalidRequestError("the token has characters that no token has", "copy it again")
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    origin = f"{parsed.scheme}://{parsed.netloc.decode()}"
     return Endpoint(
-        f"the server at {parts.geturl()}",
-        "check the URL, and that `shutfast serve` is running there",
-        lambda: kind(host, port or kind.default_port, blocksize=_BLOCK_BYTES),
-        parts.path.rstrip("/").removesuffix("/v1"),
-        token,
+        name=f"the server at {url.strip()}",
+        remedy="check the URL, and that `shutfast serve` is running there",
+        pool=_shared_pool(origin, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
+        origin=origin,
+        prefix=parsed.raw_path.decode().rstrip("/").removesuffix("/v1"),
+        token=token,
     )
+
+
+def _parse_url(url: str) -> httpx.URL:
+    example = "write it like http://127.0.0.1:7878"
+    refuse_credentials("url", url)
+    try:
+        parts = urlsplit(url)
+        # Unlike httpx, this property checks the port's range.
+        _ = parts.port
+        parsed = httpx.URL(url)
+    except (ValueError, httpx.InvalidURL):
+        # The parser's message quotes part of the URL, which could be a password.
+        raise InvalidRequestError("the host or port in the server's URL is malformed", example) from None
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise InvalidRequestError("the server's URL must start with http:// or https:// and a host", example)
+    if "@" in parts.netloc or parts.fragment:
+        raise InvalidRequestError("the server's URL has a user or a fragment", "give the token as `token`")
+    return parsed
+
+
+@lru_cache(_MAX_SHARED_POOLS)
+def _shared_pool(origin: str, certificate_file: str | None, certificate_folder: str | None) -> ConnectionPool:
+    """Keeps connections between one-shot runs. A change of trusted certificates gets a new pool."""
+    # This trusts the system's certificates, where httpx's default is the bundle in certifi.
+    tls = ssl.create_default_context() if origin.startswith("https:") else None
+    return ConnectionPool(tls=tls)

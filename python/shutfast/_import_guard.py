@@ -17,7 +17,7 @@ _IMPLICIT_NAMES = ("__pycache__", "__init__", "sitecustomize", "usercustomize")
 
 
 class WritableImportError(InvalidRequestError):
-    """`path` is the grant at fault. Each entrance words the remedy in its own terms."""
+    """Code could write what this program imports. `path` is the grant, for an adapter's own remedy."""
 
     path: str
 
@@ -27,22 +27,22 @@ def folders_to_protect(
 ) -> list[str]:
     """The real paths inside `writable` that must be made read-only. Raises where that would not be enough.
 
-    Nothing is asked of a place that is within one of the `consented` folders.
+    A path within one of the `consented` folders is not checked.
     """
-    settled = [os.path.realpath(path) for path in consented]
-    grants = [path for path in map(os.path.realpath, writable) if not is_within(path, *settled)]
+    accepted = [os.path.realpath(path) for path in consented]
+    grants = [path for path in map(os.path.realpath, writable) if not is_within(path, *accepted)]
     if not grants:
         return []
     # A read-only folder does not protect a writable one inside it.
-    kept = [path for path in map(os.path.realpath, read_only) if path not in grants]
+    read_only_paths = [path for path in map(os.path.realpath, read_only) if path not in grants]
     entries = _import_places.search_path()
     roots = [*_import_places.installation(), *entries, *_import_places.editable_sources(entries)]
     roots += _linked_modules(entries)
     loaded = _import_places.loaded_code()
     protected: list[str] = []
     for grant in grants:
-        inner = [path for path in kept if is_within(path, grant)]
-        protected += _check_grant(grant, roots, loaded, [*settled, *inner])
+        inner = [path for path in read_only_paths if is_within(path, grant)]
+        protected += _check_grant(grant, roots, loaded, [*accepted, *inner])
         _check_name(grant, entries)
     return list(dict.fromkeys(protected))
 
@@ -53,7 +53,7 @@ def _check_grant(grant: str, roots: list[str], loaded: list[str], safe: list[str
     def is_exposed(path: str) -> bool:
         return is_within(path, grant) and not is_within(path, *safe, *protected) and not _in_venv(path, grant)
 
-    # Outer folders first, since each covers what is inside it.
+    # Outer folders come first, since each covers what is inside it.
     for root in sorted({_archive_or_self(os.path.realpath(root)) for root in roots}):
         if not is_exposed(root):
             continue
@@ -67,8 +67,11 @@ def _check_grant(grant: str, roots: list[str], loaded: list[str], safe: list[str
         real, links = resolve(place)
         if is_exposed(real):
             raise _refusal(grant, f"this program has loaded {place}")
-        for link in filter(is_exposed, links):
-            raise _refusal(grant, f"this program imports through the link {link}, which code could replace")
+        for link in links:
+            if is_exposed(link):
+                raise _refusal(
+                    grant, f"this program imports through the link {link}, which code could replace"
+                )
     return protected
 
 
@@ -107,7 +110,8 @@ def _check_name(grant: str, entries: list[str]) -> None:
     for position, entry in enumerate(entries):
         for child in _import_places.children(entry):
             path = os.path.realpath(child.path) if child.is_symlink() else child.path
-            is_the_grant = (real_entries[position], child.name) == (parent, name) or path == grant
+            has_grants_name = real_entries[position] == parent and child.name == name
+            is_the_grant = has_grants_name or path == grant
             is_linked_inside = child.is_symlink() and is_within(path, grant)
             if (is_the_grant or is_linked_inside) and _would_replace(child.name, entries, position):
                 raise _refusal(grant, f"code could make {child.path} replace the module `{child.name}`")

@@ -1,4 +1,4 @@
-"""The keyword arguments of every entry point, checked and made plain. The server judges their values."""
+"""The keyword arguments of every entry point, checked and normalised. The server checks their values."""
 
 from __future__ import annotations
 
@@ -84,79 +84,94 @@ class RunOptions(TypedDict, total=False):
 
 
 # Only a server's operator may give these.
-GRANTS: tuple[str, ...] = ("workspace", "read", "write", "hide", "waive", "backend", "python", "preload")
-GRANTS += ("allow_hosts", "secrets", "pip_index", "npm_registry")
+GRANTS = (
+    "workspace",
+    "read",
+    "write",
+    "hide",
+    "waive",
+    "backend",
+    "python",
+    "preload",
+    "allow_hosts",
+    "secrets",
+    "pip_index",
+    "npm_registry",
+)
+PYTHON_NAMES = ("python", "python3", "py")
 
 _HOST_PATHS = {"config_file", "workspace", "read", "write", "python", "file"}
 _LISTS = {"read", "write", "waive", "preload", "command", "args"}
 _TEXTS = _HOST_PATHS | {"token", "approver_token", "profile", "backend", "filename", "cwd"}
 _URLS = {"url", "pip_index", "npm_registry"}
 _SECRET_KEYS = ("host", "header", "file", "variable")
-_ELSEWHERE = {"docker", "podman", "nerdctl", "kubernetes", "remote"}
+_CONFIG_FILE_BACKENDS = {"docker", "podman", "nerdctl", "kubernetes", "remote"}
 _MAPPINGS = {"env", "gate", "files", "secrets"}
 _CALLBACKS = {"approve", "on_stdout", "on_stderr"}
 _AMOUNTS = {"timeout", "ttl", "memory", "pids", "disk", "output_limit", "cpus"}
 
 
-def checked(given: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__) -> dict[str, Any]:
-    """A copy that JSON can hold, but for callbacks and bytes. Host paths are made absolute."""
+def check_options(
+    given: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__
+) -> dict[str, Any]:
+    """Returns a copy that JSON can hold, apart from callbacks and bytes. Host paths become absolute."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             remedy = f"did you mean `{close[0]}`?" if close else f"use one of {', '.join(sorted(known))}"
             raise InvalidRequestError(f"there is no option `{name}` here", remedy)
-    return {name: _plain(name, value) for name, value in given.items() if value is not None}
+    return {name: _normalize(name, value) for name, value in given.items() if value is not None}
 
 
-def _plain(name: str, value: Any) -> Any:
+def _normalize(name: str, value: Any) -> Any:
     if name == "hide":
-        return _hide_patterns([_text(name, item) for item in listed(name, value)])
+        return _hide_patterns([_check_text(name, item) for item in check_list(name, value)])
     if name == "allow_hosts":
-        return [without_credentials(name, _text(name, item)) for item in listed(name, value)]
+        return [refuse_credentials(name, _check_text(name, item)) for item in check_list(name, value)]
     if name in _URLS:
-        return without_credentials(name, _text(name, value))
+        return refuse_credentials(name, _check_text(name, value))
     if name in _LISTS:
-        return [_text(name, item) for item in listed(name, value)]
-    if name == "backend" and str(value).lower() in _ELSEWHERE:
+        return [_check_text(name, item) for item in check_list(name, value)]
+    if name == "backend" and str(value).lower() in _CONFIG_FILE_BACKENDS:
         raise InvalidRequestError(f"the `{value}` back end needs more settings", "put it in a `config_file`")
     if name in _TEXTS:
-        return _text(name, value)
+        return _check_text(name, value)
     if name in _MAPPINGS:
         if not isinstance(value, Mapping):
             raise wrong_type(name, value, "a dict")
         if name == "secrets":
-            return {_text(name, key): _secret(each) for key, each in value.items()}
+            return {_check_text(name, key): _check_secret(each) for key, each in value.items()}
         if name == "gate":
             return {
-                key: each if isinstance(each, str | bool) else listed(f"gate.{key}", each)
+                key: each if isinstance(each, str | bool) else check_list(f"gate.{key}", each)
                 for key, each in value.items()
             }
         if name == "env":
-            return {_variable_name(key): _text(name, each) for key, each in value.items()}
-        return {_text(name, key): each for key, each in value.items()}
+            return {_variable_name(key): _check_text(name, each) for key, each in value.items()}
+        return {_check_text(name, key): each for key, each in value.items()}
     if name in _CALLBACKS and not callable(value):
         raise wrong_type(name, value, "a function")
     if name == "download_limit":
-        return _bytes(name, value)
+        return _parse_size(name, value)
     if name in _AMOUNTS and (isinstance(value, bool) or not isinstance(value, int | float | str)):
         raise wrong_type(name, value, "a number, or text with a unit")
     return value
 
 
-def _secret(keys: object) -> dict[str, str]:
+def _check_secret(keys: object) -> dict[str, str]:
     if not isinstance(keys, Mapping):
         raise wrong_type("secrets", keys, 'a dict of dicts, each with "host", and "variable" or "file"')
     for key in keys:
         if key not in _SECRET_KEYS:
             remedy = f"use {', '.join(_SECRET_KEYS)}: a secret says where its value is, and never holds it"
             raise InvalidRequestError(f"a secret has no key `{key}`", remedy)
-    plain = {key: _text(key, value) for key, value in keys.items()}
-    without_credentials("secrets", plain.get("host", ""))
+    plain = {key: _check_text(key, value) for key, value in keys.items()}
+    refuse_credentials("secrets", plain.get("host", ""))
     return plain
 
 
 def _variable_name(key: object) -> str:
-    name, separator, _ = _text("env", key).partition("=")
+    name, separator, _ = _check_text("env", key).partition("=")
     if separator:
         # What follows the sign is a value, which may be a secret.
         raise InvalidRequestError(
@@ -165,7 +180,7 @@ def _variable_name(key: object) -> str:
     return name
 
 
-def without_credentials(name: str, address: str) -> str:
+def refuse_credentials(name: str, address: str) -> str:
     """Refuses a URL or host that could carry a password, before an error or a saved config can repeat it."""
     # `/@` starts an npm scope. A password with `/` in it would get past a URL parser.
     if re.search(r"(?<!/)@|\?", address):
@@ -198,15 +213,16 @@ def _from_working_folder(pattern: str) -> str | None:
     return None
 
 
-def _bytes(name: str, value: Any) -> int:
-    """For a size that no server sees."""
+def _parse_size(name: str, value: Any) -> int:
+    """Parses a size that only the client uses. The server parses the others."""
     size = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])I?)?B?", str(value).strip().upper())
     if size is None:
         raise InvalidRequestError(f"`{name}` is not a size", 'give bytes, or text such as "1G"')
-    return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
+    exponent = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}[size[2]]
+    return int(float(size[1]) * 1024**exponent)
 
 
-def listed(name: str, value: Any) -> list[Any]:
+def check_list(name: str, value: Any) -> list[Any]:
     # A string would be taken letter by letter, and "/" is one of the letters.
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
         hint = '; for a shell line use code="...", language="bash"' if name == "command" else ""
@@ -214,7 +230,7 @@ def listed(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _text(name: str, value: Any) -> str:
+def _check_text(name: str, value: Any) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise wrong_type(name, value, "text")
@@ -223,12 +239,12 @@ def _text(name: str, value: Any) -> str:
     if not text:
         raise InvalidRequestError(f"`{name}` has an empty path", "name it or remove it")
     if name == "python" and isinstance(value, str) and "/" not in text:
-        return _on_path(text)
+        return _find_on_path(text)
     # Links are kept: a venv's interpreter is one.
     return os.path.abspath(os.path.expanduser(text))
 
 
-def _on_path(program: str) -> str:
+def _find_on_path(program: str) -> str:
     # A relative folder could be a workspace.
     for folder in filter(os.path.isabs, os.get_exec_path()):
         path = os.path.join(folder, program)
@@ -241,15 +257,21 @@ def wrong_type(name: str, value: object, wanted: str) -> InvalidRequestError:
     return InvalidRequestError(f"`{name}` was given {type(value).__name__}", f"give {wanted}")
 
 
+def gate_sources(options: Mapping[str, Any]) -> list[str]:
+    """The senders that the `gate` option admits. `*` means any."""
+    gate = options.get("gate", {})
+    return check_list("gate.sources", gate.get("sources", ["*"]))
+
+
 def refuse_sources(
     options: Mapping[str, Any], remedy: str = "remove it: this adapter sends no messages"
 ) -> None:
-    """For work that is not a message, which the gate would let past the list."""
-    if "*" not in listed("gate.sources", options.get("gate", {}).get("sources", ["*"])):
+    """Refuses a `gate.sources` list for work that is not a message, which the list would not filter."""
+    if "*" not in gate_sources(options):
         raise InvalidRequestError("nothing ran: `gate.sources` filters only messages", remedy)
 
 
 def sandbox_limits(options: Mapping[str, Any]) -> dict[str, str]:
     """The limits that belong to a sandbox, in the API's words. The timeout belongs to each run."""
     names = {"memory": "memory", "pids": "pids", "disk": "disk", "output_limit": "output", "cpus": "cpus"}
-    return {theirs: str(options[ours]) for ours, theirs in names.items() if ours in options}
+    return {field: str(options[option]) for option, field in names.items() if option in options}

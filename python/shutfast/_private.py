@@ -15,29 +15,30 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from shutfast._errors import InvalidRequestError, ServerUnavailableError, error_from
-from shutfast._http import at_socket
 from shutfast._options import sandbox_limits
 
 _USE_A_SERVER = "set SHUTFAST_URL and SHUTFAST_TOKEN to use a server on a Linux host"
-_NEVER = "3650d"
+_TEN_YEARS = "3650d"
+_STOP_TIMEOUT = 5
 
 
 class PrivateServer:
-    """It stops when the pipe to its input closes, which the kernel sees to however this process ends."""
+    """A server process. It stops when its standard input closes, which happens however this process ends."""
 
     def __init__(self, config_file: str) -> None:
         binary = find_binary()
-        with tempfile.TemporaryFile() as complaints:
+        with tempfile.TemporaryFile() as stderr_file:
             try:
                 self.process = subprocess.Popen(
                     [binary, "serve", "--private", "--config", config_file],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=complaints,
+                    stderr=stderr_file,
                     bufsize=0,
                     cwd="/",
                     # Ctrl-C is for the caller, which may carry on.
@@ -47,20 +48,23 @@ class PrivateServer:
                 message = f"{binary} cannot be started: {error.strerror}"
                 raise ServerUnavailableError(message, "install shutfast again, or set SHUTFAST_BIN") from None
             self.stop = weakref.finalize(self, _stop, self.process, os.getpid())
+            # httpx is slow to import, so the import overlaps the server's start.
+            from shutfast._http import socket_endpoint
+
             assert self.process.stdout
             try:
-                greeting = json.loads(self.process.stdout.readline())
+                startup = json.loads(self.process.stdout.readline())
             except ValueError:
                 self.stop()
-                complaints.seek(0)
-                said = complaints.read(2000).decode(errors="replace").strip()
-                message = f"{binary} did not start a server (exit status {self.process.returncode}): {said}"
+                stderr_file.seek(0)
+                stderr = stderr_file.read(2000).decode(errors="replace").strip()
+                message = f"{binary} did not start a server (exit status {self.process.returncode}): {stderr}"
                 raise ServerUnavailableError(message, "use the binary of this package's version") from None
-        if "error" in greeting:
+        if "error" in startup:
             self.stop()
-            raise error_from(greeting["error"])
-        self.endpoint = at_socket(greeting["socket"], greeting["token"])
-        self.approver = at_socket(greeting["socket"], greeting["approver_token"])
+            raise error_from(startup["error"])
+        self.endpoint = socket_endpoint(startup["socket"], startup["token"])
+        self.approver = replace(self.endpoint, token=startup["approver_token"])
 
 
 def _stop(process: subprocess.Popen[bytes], parent: int) -> None:
@@ -68,9 +72,9 @@ def _stop(process: subprocess.Popen[bytes], parent: int) -> None:
         assert pipe
         pipe.close()
     if os.getpid() == parent:
-        # So that its state is gone when this process is. It needs no help to finish.
+        # Waiting lets it remove its state before this process exits. If it is slow, it finishes alone.
         with suppress(subprocess.TimeoutExpired):
-            process.wait(5)
+            process.wait(_STOP_TIMEOUT)
     else:
         # In a forked copy this only marks the process as not ours to wait for.
         process.poll()
@@ -78,7 +82,7 @@ def _stop(process: subprocess.Popen[bytes], parent: int) -> None:
 
 _lock = threading.Lock()
 _in_use: weakref.WeakValueDictionary[object, PrivateServer] = weakref.WeakValueDictionary()
-# Kept between one-shot runs. The bound is for callers who use each policy once.
+# These stay alive between one-shot runs. The bound is for callers who use each policy once.
 _recent: deque[PrivateServer] = deque(maxlen=4)
 
 
@@ -103,7 +107,7 @@ def private_server(options: Mapping[str, Any]) -> PrivateServer:
             changed = os.stat(file).st_mtime_ns
         except OSError as error:
             raise InvalidRequestError(f"{file}: {error.strerror}", "check the `config_file` option") from None
-        return _shared((file, changed), lambda: PrivateServer(file))
+        return _reuse_or_start((file, changed), lambda: PrivateServer(file))
 
     text = "".join(f"{key} = {_toml(value)}\n" for key, value in _config(options).items())
 
@@ -115,14 +119,15 @@ def private_server(options: Mapping[str, Any]) -> PrivateServer:
 
     # A server keeps the environment that it started with.
     variables = [secret.get("variable", "") for secret in options.get("secrets", {}).values()]
-    return _shared((text, *map(os.environ.get, variables)), start)
+    return _reuse_or_start((text, *map(os.environ.get, variables)), start)
 
 
-def _shared(key: object, start: Callable[[], PrivateServer]) -> PrivateServer:
+def _reuse_or_start(key: object, start: Callable[[], PrivateServer]) -> PrivateServer:
     with _lock:
         server = _in_use.get(key)
         if server is None or server.process.poll() is not None:
-            server = _in_use[key] = start()
+            server = start()
+            _in_use[key] = server
         if server in _recent:
             _recent.remove(server)
         _recent.append(server)
@@ -141,9 +146,9 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
             "interpreter": options.get("python", sys.executable),
             "preload": options.get("preload", []),
         },
-        "limits": {**sandbox_limits(options), "timeout": _NEVER},
+        "limits": {**sandbox_limits(options), "timeout": _TEN_YEARS},
         "gate": {"sources": ["*"]},
-        "server": {"sandbox_ttl": _NEVER, "sandbox_idle": _NEVER, "shutdown_grace": "1ms"},
+        "server": {"sandbox_ttl": _TEN_YEARS, "sandbox_idle": _TEN_YEARS, "shutdown_grace": "1ms"},
         "tenants": {"private": {"concurrent_runs": 1024, "pending_approvals": 1024}},
     }
     # `pip install --user` puts part of the caller's environment outside its prefix.
@@ -168,9 +173,9 @@ def find_binary() -> str:
     packages = Path(__file__).absolute().parents[1]
     # The binary that came with this package goes first: in PREFIX/bin, or beside it after `pip --target`.
     prefix = packages.parents[2] if packages.name.endswith("-packages") else packages
-    folders = [str(prefix / "bin"), sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
+    folders = [str(prefix / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()]
     # A relative folder could be a workspace, where a workload may have left a program of this name.
-    trusted = filter(os.path.isabs, os.pathsep.join(folders).split(os.pathsep))
+    trusted = [folder for folder in folders if os.path.isabs(folder)]
     if found := shutil.which("shutfast", path=os.pathsep.join(trusted)):
         return found
     remedy = f"install the package on Linux with its binary, set SHUTFAST_BIN, or {_USE_A_SERVER}"

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # A wait does not count the time that the machine is asleep, so none is long.
 _MAX_WAIT_SECONDS = 600
 _MIN_WAIT_SECONDS = 0.25
-_CALL_TIMEOUT_SECONDS = 30
+_CALL_TIMEOUT = 30
 
 
 class Renewal:
@@ -30,7 +30,7 @@ class Renewal:
         lifetime = _seconds(sandbox["expires_at"]) - _seconds(sandbox["created_at"])
         # Two renewals in a row may fail before it expires.
         interval = max(_MIN_WAIT_SECONDS, min(lifetime / 4, _MAX_WAIT_SECONDS))
-        arguments = endpoint.impatient(_CALL_TIMEOUT_SECONDS), sandbox["id"], interval
+        arguments = [endpoint.with_timeout(_CALL_TIMEOUT), sandbox["id"], interval]
         threading.Thread(target=self._renew, args=arguments, name="shutfast-renewal", daemon=True).start()
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""What the server answers with. Its fields may grow, so unknown ones are passed over."""
+"""What the server answers with. Its fields may grow, so unknown ones are ignored."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from shutfast._errors import IsolationUnavailableError
 
 
 class Enforcement(TypedDict):
-    """What was confirmed to hold a run, as the API reports it."""
+    """The isolation that was confirmed for a run, as the API reports it."""
 
     backend: str
     isolation: str
@@ -34,7 +34,7 @@ class SetAside(TypedDict):
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A run that has ended, well or badly."""
+    """A finished run, whether it succeeded or failed."""
 
     id: str
     outcome: str
@@ -110,9 +110,11 @@ def is_offline(enforcement: Enforcement) -> bool:
     return bool(enforcement["guarantees"]["network"]["enforced"]) and not enforcement["grants"].get("hosts")
 
 
-def explained(output: str, result: Result) -> str:
-    """For a framework that shows a model only text: the output, and why it stops where it does."""
-    remarks = result.notes or ([] if result.outcome == "exited" else [f"the run ended: {result.outcome}"])
-    if remarks and output and not output.endswith("\n"):
+def with_notes(output: str, result: Result) -> str:
+    """Appends the result's notes to `output`, for a framework that shows a model only text."""
+    notes = result.notes
+    if not notes and result.outcome != "exited":
+        notes = [f"the run ended: {result.outcome}"]
+    if notes and output and not output.endswith("\n"):
         output += "\n"
-    return output + "".join(f"shutfast: {remark}\n" for remark in remarks)
+    return output + "".join(f"shutfast: {note}\n" for note in notes)

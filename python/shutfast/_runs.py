@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from shutfast._errors import DeniedError, InvalidRequestError, ShutfastError
-from shutfast._options import refuse_sources, wrong_type
+from shutfast._errors import DeniedError, InvalidRequestError, ShutfastError, TooLargeError
+from shutfast._modes import Mode
+from shutfast._options import PYTHON_NAMES, wrong_type
 from shutfast._results import Approval, Result, known_fields, result_from
 from shutfast._server import Server
-from shutfast._threads import awaited, call_back, uninterrupted
 
 if TYPE_CHECKING:
     from shutfast._http import Reply
 
-_AS_GIVEN = (
+_SENT_UNCHANGED = (
     "command",
     "message",
     "source",
@@ -31,56 +31,45 @@ _AS_GIVEN = (
 _STREAMS = ("stdout", "stderr")
 
 
-def execute(server: Server, sandbox: str | None, code: str | None, how: Mapping[str, Any]) -> Result:
-    """`how` holds checked run options."""
-    # A lasting sandbox may take messages, and its owner's own code between them.
-    if "message" not in how and (sandbox is None or "source" in how):
-        refuse_sources(server.options, "send the code as a `message`, or remove `sources`")
-    request = _request(server, code, how)
-    if sandbox is None:
-        policy = server.new_sandbox()
-        request |= {**policy, "limits": policy["limits"] | request["limits"]}
-    route = "/v1/runs" if sandbox is None else f"/v1/sandboxes/{sandbox}/runs"
-    return submit(server, route, request, how)
-
-
-def submit(server: Server, route: str, request: Mapping[str, Any], how: Mapping[str, Any]) -> Result:
-    with server.endpoint.open("POST", route, request) as reply:
-        if reply.is_stream:
-            return _follow(reply, how)
-        answer = reply.json()
-    if answer["outcome"] == "pending":
-        answer = _await_approval(server, answer)
-        # The server does not stream a run that had to wait.
-        for stream in _STREAMS:
-            _deliver(how, stream, answer[stream])
-    return result_from(answer)
-
-
-def _request(server: Server, code: str | None, how: Mapping[str, Any]) -> dict[str, Any]:
-    request = {name: how[name] for name in _AS_GIVEN if name in how}
+def build_request(server: Server, code: str | None, run_options: Mapping[str, Any]) -> dict[str, Any]:
+    """The body of a run's request. `run_options` have been checked."""
+    if run_options.get("stateful"):
+        _require_interpreter(run_options)
+    request = {name: run_options[name] for name in _SENT_UNCHANGED if name in run_options}
     if code is not None:
         if not isinstance(code, str):
             raise wrong_type("code", code, "source text, or a program and its arguments as `command`")
         request["code"] = code
-    if "stdin" in how:
-        request |= _content("stdin", how["stdin"])
-    if "files" in how:
-        request["files"] = [
-            {"path": path, **_content("content", data)} for path, data in how["files"].items()
-        ]
-    if env := {**server.options.get("env", {}), **how.get("env", {})}:
+    if "stdin" in run_options:
+        request |= _content_field("stdin", run_options["stdin"])
+    if "files" in run_options:
+        files = run_options["files"].items()
+        request["files"] = [{"path": path, **_content_field("content", data)} for path, data in files]
+    if env := {**server.options.get("env", {}), **run_options.get("env", {})}:
         request["env"] = env
-    # The private profile leaves sources to the request, so naming none must admit none.
-    nobody: dict[str, Any] = {"sources": []} if server.is_operator and "message" in how else {}
-    if gate := nobody | server.options.get("gate", {}) | how.get("gate", {}):
+    gate = {**server.options.get("gate", {}), **run_options.get("gate", {})}
+    if server.is_operator and "message" in run_options:
+        # The private profile leaves sources to the request, so naming none must admit none.
+        gate.setdefault("sources", [])
+    if gate:
         request["extra_gate"] = gate
-    if any(f"on_{stream}" in how for stream in _STREAMS):
+    if any(f"on_{stream}" in run_options for stream in _STREAMS):
         request["stream"] = True
-    return request | {"limits": server.timeout(how.get("timeout"))}
+    request["limits"] = server.timeout_field(run_options.get("timeout"))
+    return request
 
 
-def _content(field: str, data: object) -> dict[str, str]:
+def _require_interpreter(run_options: Mapping[str, Any]) -> None:
+    """The server starts a new process for each of these, whatever `stateful` says."""
+    conflicts = [name for name in ("command", "message", "args", "filename") if run_options.get(name)]
+    if str(run_options.get("language", "python")).lower() not in PYTHON_NAMES:
+        conflicts.append("language")
+    if conflicts:
+        message = f"`stateful=True` cannot be used with this `{conflicts[0]}`, which needs a new process"
+        raise InvalidRequestError(message, "remove `stateful`: only plain Python `code` keeps its variables")
+
+
+def _content_field(field: str, data: object) -> dict[str, str]:
     if isinstance(data, str):
         return {field: data}
     if isinstance(data, bytes | bytearray | memoryview):
@@ -88,38 +77,76 @@ def _content(field: str, data: object) -> dict[str, str]:
     raise wrong_type("stdin" if field == "stdin" else "files", data, "text or bytes")
 
 
-def _follow(reply: Reply, how: Mapping[str, Any]) -> Result:
-    events = reply.events()
+async def submit(
+    mode: Mode, server: Server, route: str, request: Mapping[str, Any], run_options: Mapping[str, Any]
+) -> Result:
+    """Sends a run's request, and waits for its result."""
+    output = _OutputReceiver(mode, run_options)
+    async with server.endpoint.stream(mode, "POST", route, request) as reply:
+        if reply.is_event_stream:
+            return await _read_events(reply, output)
+        answer = await reply.json()
+    was_pending = answer["outcome"] == "pending"
+    if was_pending:
+        answer = await _await_approval(mode, server, answer)
+    result = result_from(answer)
+    output.check_size(len(result.stdout_bytes) + len(result.stderr_bytes))
+    if was_pending:
+        # The server does not stream a run that had to wait.
+        for stream in _STREAMS:
+            await output.deliver(stream, answer[stream])
+    return result
+
+
+class _OutputReceiver:
+    """Passes a run's output to the callbacks in `run_options`, up to any `download_limit` among them."""
+
+    def __init__(self, mode: Mode, run_options: Mapping[str, Any]) -> None:
+        self._mode = mode
+        self._run_options = run_options
+        self._delivered_bytes = 0
+
+    async def deliver(self, stream: str, text: str) -> None:
+        self._delivered_bytes += len(text.encode())
+        self.check_size(self._delivered_bytes)
+        name = f"on_{stream}"
+        if text and name in self._run_options:
+            await self._mode.call_back(name, self._run_options[name], text)
+
+    def check_size(self, size: int) -> None:
+        limit = self._run_options.get("download_limit")
+        if limit is not None and size > limit:
+            message = f"the code ran, but its output is larger than {limit} bytes"
+            raise TooLargeError(message, "raise `download_limit`, or cut the output with `output_limit`")
+
+
+async def _read_events(reply: Reply, output: _OutputReceiver) -> Result:
     while True:
-        name, event = next(events)
+        name, event = await reply.next_event()
         if name == "result":
+            await reply.discard_rest()
             return result_from(event)
         if name in _STREAMS:
-            _deliver(how, name, event["text"])
+            await output.deliver(name, event["text"])
 
 
-def _deliver(how: Mapping[str, Any], stream: str, text: str) -> None:
-    name = f"on_{stream}"
-    if text and name in how:
-        call_back(name, how[name], text)
-
-
-def _await_approval(server: Server, answer: Any) -> Any:
+async def _await_approval(mode: Mode, server: Server, answer: Any) -> Any:
     route = f"/v1/runs/{answer['id']}"
     try:
-        _decide(server, answer["approval"])
+        await _decide(mode, server, answer["approval"])
         while answer["outcome"] == "pending":
-            answer = server.endpoint.call("GET", route, wait="5m")
+            answer = await server.endpoint.request(mode, "GET", route, wait="5m")
     except BaseException:
-        # Hanging up does not withdraw such a run, and a late yes must not start it.
-        with uninterrupted(), suppress(ShutfastError):
-            server.endpoint.call("POST", f"{route}/cancel")
+        # Ending the connection does not withdraw such a run, and a late approval must not start it.
+        # If the withdrawal fails too, the first error is the one to report.
+        with suppress(ShutfastError):
+            await mode.uninterrupted(lambda: server.endpoint.call("POST", f"{route}/cancel"))
         raise
     return answer
 
 
-def _decide(server: Server, pending: Mapping[str, Any]) -> None:
-    approve, route = server.options.get("approve"), f"/v1/approvals/{pending['id']}"
+async def _decide(mode: Mode, server: Server, pending: Mapping[str, Any]) -> None:
+    approve = server.options.get("approve")
     if approve is None:
         if server.private:
             message = f"nothing ran: it needs approval ({pending['reason']}), and there is nobody to ask"
@@ -127,13 +154,15 @@ def _decide(server: Server, pending: Mapping[str, Any]) -> None:
         logging.getLogger("shutfast").warning("waiting for approval %s: %s", pending["id"], pending["reason"])
         return
     assert server.approver
-    approval = Approval(**known_fields(Approval, server.approver.call("GET", route)))
-    # Not on the event loop: a plain function here may wait for a person.
-    verdict = awaited("approve", approve(approval))
-    if not isinstance(verdict, bool):
-        raise InvalidRequestError(f"`approve` returned {type(verdict).__name__}", "return True or False")
+    route = f"/v1/approvals/{pending['id']}"
+    description = await server.approver.request(mode, "GET", route)
+    approval = Approval(**known_fields(Approval, description))
+    is_approved = await mode.call_back_slow("approve", approve, approval)
+    if not isinstance(is_approved, bool):
+        raise InvalidRequestError(f"`approve` returned {type(is_approved).__name__}", "return True or False")
+    decision = "approve" if is_approved else "deny"
     try:
-        server.approver.call("POST", f"{route}/{'approve' if verdict else 'deny'}")
+        await server.approver.request(mode, "POST", f"{route}/{decision}")
     except ShutfastError as error:
         # Someone else decided first, or it expired. The run's own answer says which.
         if error.code != "conflict":

@@ -4,121 +4,155 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import InvalidRequestError, IsolationUnavailableError, UnauthorizedError
 from shutfast._host_paths import is_within
 from shutfast._import_guard import WritableImportError, folders_to_protect
+from shutfast._modes import BLOCKING, Mode, run_blocking
 from shutfast._options import GRANTS, sandbox_limits
 
 if TYPE_CHECKING:
     from shutfast._http import Endpoint
     from shutfast._private import PrivateServer
 
-DEFAULT_SECONDS = 60
+_DEFAULT_RUN_TIMEOUT = 60
 
-_UNITS: dict[str, float] = {"": 1, "B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
-_UNITS |= {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SIZE_UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+_TIME_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_UNITS: dict[str, float] = {"": 1, **_SIZE_UNITS, **_TIME_UNITS}
 
 
 def url_of(options: Mapping[str, Any]) -> str:
-    """Empty for a private server. `url=""` asks for one whatever the environment says."""
+    """The shared server's URL, or "" for a private server. The option wins over the environment."""
     return str(options.get("url", os.environ.get("SHUTFAST_URL", "")))
 
 
 def is_operator(options: Mapping[str, Any]) -> bool:
-    """Otherwise someone else wrote the profile, and the options can only narrow it."""
+    """Whether the options are the whole policy. If not, they can only narrow a given profile."""
     return not url_of(options) and "config_file" not in options
 
 
-def amount(limit: object) -> float:
-    """In seconds or bytes. The server writes each limit as one number and one unit."""
+def parse_amount(limit: object) -> float:
+    """Returns seconds or bytes. The server writes each limit as one number and one unit."""
     [(number, unit)] = re.findall(r"([\d.]+)(\w*)", str(limit))
     value = float(number) * _UNITS[unit]
     return int(value) if value.is_integer() else value
 
 
 class Server:
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        # Imported late: what these need is half the time of `import shutfast`. No code has run yet.
-        from shutfast._http import at_url
+    """The server that a set of options selects. Making one blocks while a private server starts."""
 
+    endpoint: Endpoint
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
+        self.is_operator = is_operator(options)
         self.private: PrivateServer | None = None
         self.approver: Endpoint | None = None
-        url = url_of(options)
-        self.is_operator = is_operator(options)
-        if url:
-            _refuse(options, [*GRANTS, "config_file"], "a shared server", "ask its operator for a `profile`")
-            token = options.get("token") or os.environ.get("SHUTFAST_TOKEN")
-            if not token:
-                remedy = "set SHUTFAST_TOKEN to one made by `shutfast token create`"
-                raise UnauthorizedError("there is a server's URL but no token", remedy)
-            self.endpoint = at_url(url, token)
-            if approver := options.get("approver_token") or os.environ.get("SHUTFAST_APPROVER_TOKEN"):
-                self.approver = at_url(url, approver)
-            elif "approve" in options:
-                remedy = "set SHUTFAST_APPROVER_TOKEN, or leave decisions to the server's approvers"
-                raise InvalidRequestError("`approve` needs a token with the role `approve`", remedy)
+        self._profile: dict[str, Any] | None = None
+        if url := url_of(options):
+            self._use_shared(url)
         else:
-            _refuse(options, ["token", "approver_token"], "a private server", "give `url` too")
-            if "config_file" in options:
-                _refuse(options, GRANTS, "`config_file`", "put it in the file")
-            self.private = _start_private(options)
-            self.endpoint, self.approver = self.private.endpoint, self.private.approver
-            if "config_file" in options and (grants := self._profile_grants()):
-                _check_config_grants(grants)
+            self._use_private()
+        # A program that has not loaded asyncio is spared the time of these imports.
+        if "asyncio" in sys.modules:
+            from shutfast._connections import import_async_dependencies
+
+            import_async_dependencies()
+
+    def _use_shared(self, url: str) -> None:
+        # httpx is imported late, because it takes longer than all of `import shutfast`. No code has run yet.
+        from shutfast._http import url_endpoint
+
+        options = self.options
+        _refuse(options, [*GRANTS, "config_file"], "a shared server", "ask its operator for a `profile`")
+        token = options.get("token") or os.environ.get("SHUTFAST_TOKEN")
+        if not token:
+            remedy = "set SHUTFAST_TOKEN to one made by `shutfast token create`"
+            raise UnauthorizedError("there is a server's URL but no token", remedy)
+        self.endpoint = url_endpoint(url, token)
+        approver_token = options.get("approver_token") or os.environ.get("SHUTFAST_APPROVER_TOKEN")
+        if approver_token:
+            self.approver = url_endpoint(url, approver_token)
+        elif "approve" in options:
+            remedy = "set SHUTFAST_APPROVER_TOKEN, or leave decisions to the server's approvers"
+            raise InvalidRequestError("`approve` needs a token with the role `approve`", remedy)
+
+    def _use_private(self) -> None:
+        options = self.options
+        _refuse(options, ["token", "approver_token"], "a private server", "give `url` too")
+        if "config_file" in options:
+            _refuse(options, GRANTS, "`config_file`", "put it in the file")
+        self.private = _start_private(options)
+        self.endpoint = self.private.endpoint
+        self.approver = self.private.approver
+        if "config_file" in options and (grants := self._profile_grants()):
+            _check_config_grants(grants)
 
     def _profile_grants(self) -> dict[str, list[str]] | None:
         # A profile that is unknown or was not proved is for the run to report.
         with suppress(InvalidRequestError, KeyError, TypeError):
-            return dict(self.profile["enforcement"]["grants"])
+            return dict(self.profile()["enforcement"]["grants"])
         return None
 
-    def new_sandbox(self) -> dict[str, Any]:
-        """The fields that choose a sandbox's policy, whether it lasts or serves one run."""
-        profile = {"profile": self.options["profile"]} if "profile" in self.options else {}
-        return {**profile, "limits": {} if self.is_operator else sandbox_limits(self.options)}
+    def policy_fields(self) -> dict[str, Any]:
+        """The request fields that choose a sandbox's policy, whether it lasts or serves one run."""
+        fields: dict[str, Any] = {"limits": {} if self.is_operator else sandbox_limits(self.options)}
+        if "profile" in self.options:
+            fields["profile"] = self.options["profile"]
+        return fields
 
-    def timeout(self, asked: float | str | None) -> dict[str, str]:
-        default = self.options.get("timeout", DEFAULT_SECONDS if self.is_operator else None)
-        chosen = default if asked is None else asked
-        return {} if chosen is None else {"timeout": str(chosen)}
+    def timeout_field(self, timeout: float | str | None) -> dict[str, str]:
+        """The request field for a run's own timeout, or else for the default."""
+        if timeout is None:
+            timeout = self.options.get("timeout")
+        if timeout is None and self.is_operator:
+            timeout = _DEFAULT_RUN_TIMEOUT
+        return {} if timeout is None else {"timeout": str(timeout)}
 
-    def timeout_within(self, wanted: float) -> float | str:
-        """For a model's figure, lowered to the `timeout` option and to the server's."""
-        wanted, own = self.at_most("timeout", wanted), self.options.get("timeout")
-        if own is None:
-            return wanted
-        parts = re.fullmatch(r"(\d+(?:\.\d+)?) *(ms|s|m|h|d|)", str(own).strip())
-        # Any other spelling is for the server to read.
-        return min(wanted, amount(parts[1] + parts[2])) if parts else str(own)
+    async def clamp_timeout(self, mode: Mode, seconds: float) -> float | str:
+        """Lowers a timeout that a model chose to the `timeout` option and to the profile's."""
+        profile = self._profile or await self.fetch_profile(mode)
+        seconds = _clamp(seconds, profile["limits"]["timeout"])
+        option = self.options.get("timeout")
+        if option is None:
+            return seconds
+        parts = re.fullmatch(r"(\d+(?:\.\d+)?) *(ms|s|m|h|d|)", str(option).strip())
+        if parts is None:
+            # Any other spelling is for the server to read.
+            return str(option)
+        return _clamp(seconds, parts[1] + parts[2])
 
-    def at_most(self, limit: str, wanted: float) -> float:
-        """For a framework's own figure, in seconds or bytes, which a lower one on the server overrules."""
-        allowed = self.profile["limits"][limit]
-        return wanted if allowed is None else min(wanted, amount(allowed))
-
-    @cached_property
     def profile(self) -> dict[str, Any]:
-        """What `/v1/runtime` says of the chosen profile."""
-        runtime = self.endpoint.call("GET", "/v1/runtime")
+        """What `/v1/runtime` says of the chosen profile. The first call blocks to fetch it."""
+        return self._profile or run_blocking(self.fetch_profile(BLOCKING))
+
+    async def fetch_profile(self, mode: Mode) -> dict[str, Any]:
+        runtime = await self.endpoint.request(mode, "GET", "/v1/runtime")
         name = self.options.get("profile", runtime["default_profile"])
         if name not in runtime["profiles"]:
             remedy = f"use one of: {', '.join(runtime['profiles'])}"
             raise InvalidRequestError(f"this token has no profile `{name}`", remedy)
-        return dict(runtime["profiles"][name])
+        self._profile = dict(runtime["profiles"][name])
+        return self._profile
 
 
-def fitted(options: Mapping[str, Any], **wanted: float) -> dict[str, Any]:
-    """`options` with a framework's own limits, each lowered to what a given profile allows."""
-    if not is_operator(options):
-        server = Server(options)
-        wanted = {name: server.at_most(name.removesuffix("_limit"), each) for name, each in wanted.items()}
-    return {**options, **wanted}
+def profile_limits(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The limits of the profile that `options` can only narrow. There are none for an operator."""
+    return {} if is_operator(options) else Server(options).profile()["limits"]
+
+
+def clamp_limits(wanted: Mapping[str, float], allowed: Mapping[str, Any]) -> dict[str, float]:
+    """Lowers each of a framework's own limits, named as options, to the profile's limit in `allowed`."""
+    return {name: _clamp(value, allowed.get(name.removesuffix("_limit"))) for name, value in wanted.items()}
+
+
+def _clamp(wanted: float, limit: object) -> float:
+    return wanted if limit is None else min(wanted, parse_amount(limit))
 
 
 def _start_private(options: Mapping[str, Any]) -> PrivateServer:
@@ -126,8 +160,9 @@ def _start_private(options: Mapping[str, Any]) -> PrivateServer:
     from shutfast._private import private_server
 
     workspace = [options["workspace"]] if "workspace" in options else []
-    write, read = options.get("write", []), options.get("read", [])
-    consented = [path for path in write if _lies_in(path, workspace)]
+    write = options.get("write", [])
+    read = options.get("read", [])
+    consented = [path for path in write if _resolves_within(path, workspace)]
     protected = folders_to_protect([*workspace, *write], read_only=read, consented=consented)
     if not protected:
         return private_server(options)
@@ -148,7 +183,11 @@ def _check_config_grants(grants: Mapping[str, list[str]]) -> None:
     """A config file holds its own grants, so one that is missing cannot be added."""
     write = grants["write"]
     # The report lists the workspace among the write grants, so a consented folder is in two of them.
-    consented = [path for at, path in enumerate(write) if _lies_in(path, write[:at] + write[at + 1 :])]
+    consented = []
+    for index, path in enumerate(write):
+        others = write[:index] + write[index + 1 :]
+        if _resolves_within(path, others):
+            consented.append(path)
     read_only = [*grants["read"], *grants.get("protected", [])]
     accept = "or, to accept the risk, name it in both `filesystem.workspace` and `filesystem.write`"
     try:
@@ -162,11 +201,11 @@ def _check_config_grants(grants: Mapping[str, list[str]]) -> None:
         raise InvalidRequestError(message, f"add it to `filesystem.read` in the config file; {accept}")
 
 
-def _lies_in(path: str, folders: Iterable[str]) -> bool:
+def _resolves_within(path: str, folders: Iterable[str]) -> bool:
     return is_within(os.path.realpath(path), *map(os.path.realpath, folders))
 
 
-def _refuse(options: Mapping[str, Any], names: Iterable[str], beside: str, remedy: str) -> None:
+def _refuse(options: Mapping[str, Any], names: Iterable[str], conflict: str, remedy: str) -> None:
     for name in names:
         if options.get(name):
-            raise InvalidRequestError(f"`{name}` cannot be used with {beside}", remedy)
+            raise InvalidRequestError(f"`{name}` cannot be used with {conflict}", remedy)

@@ -6,26 +6,27 @@ import asyncio
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import DeniedError, InvalidRequestError, TooLargeError, needs_extra
+from shutfast._lifecycle import Lifecycle
+from shutfast._modes import ASYNC
+from shutfast._operations import Operations
 from shutfast._options import (
     Options,
     StrPath,
-    checked,
-    listed,
+    check_list,
+    check_options,
+    gate_sources,
+    refuse_credentials,
     refuse_sources,
-    without_credentials,
     wrong_type,
 )
-from shutfast._results import Enforcement, Result, explained
-from shutfast._runs import execute
-from shutfast._sandbox import Sandbox
+from shutfast._results import Enforcement, Result, with_notes
 from shutfast._server import url_of
-from shutfast._threads import in_thread
 
 with needs_extra("autogen"):
     from autogen_agentchat.agents import BaseChatAgent
@@ -41,7 +42,8 @@ if TYPE_CHECKING:
 __all__ = ["GatedExecutorAgent", "ShutfastExecutor"]
 
 # The exit codes of AutoGen's own executors.
-_NOT_RUN, _CANCELLED = 1, 125
+_NOT_RUN = 1
+_CANCELLED = 125
 _NEVER_SAVED = ("token", "approver_token", "approve", "env")
 # A loaded executor takes each variable's value from its own process, under this prefix.
 _ENV_PREFIX = "SHUTFAST_ENV_"
@@ -73,18 +75,19 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
             if options.get("workspace") is not None:
                 raise InvalidRequestError("`work_dir` and `workspace` are the same option", "give one")
             options["workspace"] = work_dir
-        self._options = checked(options)
+        self._options = check_options(options)
         if work_dir is not None:
             os.makedirs(self._options["workspace"], exist_ok=True)
-        self._sandbox = Sandbox(**self._options)
+        self._sandbox = Operations(Lifecycle(self._options), ASYNC)
 
     async def start(self) -> None:
-        await in_thread(self._sandbox.start)
+        await self._sandbox.start()
 
     async def stop(self) -> None:
         # AutoGen may use an executor again without starting it.
-        used, self._sandbox = self._sandbox, Sandbox(**self._options)
-        await in_thread(used.close)
+        used = self._sandbox
+        self._sandbox = Operations(Lifecycle(self._options), ASYNC)
+        await used.close()
 
     async def restart(self) -> None:
         await self.stop()
@@ -96,33 +99,37 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
         refuse_sources(self._options, "an executor never learns the sender: use GatedExecutorAgent")
         total = _ExecutorResult(exit_code=0, output="")
         for block in code_blocks:
-            comment = _FILENAME.match(block.code)
-            workspace = await self._workspace() if comment else ""
-            try:
-                filename = _in_workspace(comment[1].strip(), workspace) if comment else None
-            except InvalidRequestError as error:
-                return _ExecutorResult(_NOT_RUN, f"{total.output}{error}\n")
-            how = {"language": block.language.strip().lower(), "filename": filename, "stateful": False}
-            result = await self._run(block.code, how, cancellation_token)
-            total.exit_code, total.output = result.exit_code, total.output + result.output
+            run_options: dict[str, Any] = {"language": block.language.strip().lower(), "stateful": False}
+            filename = None
+            if comment := _FILENAME.match(block.code):
+                running = await self._sandbox.start()
+                try:
+                    filename = _in_workspace(comment[1].strip(), running.enforcement["workspace"])
+                except InvalidRequestError as error:
+                    return _ExecutorResult(_NOT_RUN, f"{total.output}{error}\n")
+                run_options["filename"] = filename
+            result = await self._run(block.code, run_options, cancellation_token)
+            total.exit_code = result.exit_code
+            total.output += result.output
             total.code_file = total.code_file or filename
             total.enforcement = result.enforcement or total.enforcement
             if result.exit_code != 0:
                 break
         return total
 
-    async def _workspace(self) -> str:
+    async def _run(
+        self, code: str | None, run_options: dict[str, Any], token: CancellationToken
+    ) -> _ExecutorResult:
+        """Returns a refusal of this code for the model to read. Raises if there is no sandbox at all."""
         sandbox = self._sandbox
-        return await in_thread(lambda: sandbox.enforcement["workspace"])
+        # An executor reads no files, so `download_limit` bounds the output.
+        limit = self._options.get("download_limit")
+        run_options = {**run_options, "merge_stderr": True, "download_limit": limit}
 
-    async def _run(self, code: str | None, how: dict[str, Any], token: CancellationToken) -> _ExecutorResult:
-        """A refusal of this code is for the model to read. Having no sandbox at all is raised."""
-        sandbox, given = self._sandbox, {name: each for name, each in how.items() if each is not None}
-
-        def work() -> _ExecutorResult:
-            server = sandbox._server
+        async def work() -> _ExecutorResult:
+            await sandbox.start()
             try:
-                result = execute(server, sandbox.id, code, {**given, "merge_stderr": True})
+                result = await sandbox.run_checked(code, run_options)
             except (DeniedError, InvalidRequestError, TooLargeError) as error:
                 return _ExecutorResult(_NOT_RUN, f"shutfast: {error}\n")
             return _ExecutorResult(result.exit_code, _text(result), enforcement=result.enforcement)
@@ -136,20 +143,20 @@ class ShutfastExecutor(CodeExecutor, Component[_ExecutorConfig]):
             saved["env_names"] = names
         # With neither its token nor a URL, the loaded executor would quietly use a private server.
         if "token" in self._options:
-            saved["url"] = without_credentials("url", url_of(self._options))
+            saved["url"] = refuse_credentials("url", url_of(self._options))
         return _ExecutorConfig(**saved)
 
     @classmethod
     def _from_config(cls, config: _ExecutorConfig) -> Self:
         options = config.model_dump()
-        if names := listed("env_names", options.pop("env_names", [])):
-            given = checked({"env": options.get("env") or {}})["env"]
+        if names := check_list("env_names", options.pop("env_names", [])):
+            given = check_options({"env": options.get("env") or {}})["env"]
             options["env"] = {name: _saved_variable(name) for name in names if name not in given} | given
         return cls(**options)
 
 
 def _saved_variable(name: str) -> str:
-    """Not from `name` itself, which the loading process may have for its own use, with another value."""
+    """Reads a prefixed variable, because the loading process may use `name` itself for another value."""
     variable = f"{_ENV_PREFIX}{name}"
     if variable not in os.environ:
         message = f"the saved executor needs the variable `{name}`, whose value is never saved"
@@ -170,14 +177,17 @@ def _text(result: Result) -> str:
     skipped = "".join(
         f"shutfast: skipped a `{each['tag']}` block: {each['reason']}\n" for each in result.skipped
     )
-    return skipped + explained(result.stdout + result.stderr, result)
+    return skipped + with_notes(result.stdout + result.stderr, result)
 
 
-async def _unless_cancelled(work: Callable[[], _ExecutorResult], token: CancellationToken) -> _ExecutorResult:
+async def _unless_cancelled(
+    work: Callable[[], Awaitable[_ExecutorResult]], token: CancellationToken
+) -> _ExecutorResult:
     cancelled = _ExecutorResult(_CANCELLED, "shutfast: cancelled\n")
     if token.is_cancelled():
         return cancelled
-    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(in_thread(work))
+    loop = asyncio.get_running_loop()
+    task = asyncio.ensure_future(work())
 
     def cancel() -> None:
         # A token may be cancelled from any thread, and after this loop has closed.
@@ -222,7 +232,7 @@ class GatedExecutorAgent(BaseChatAgent, Component[_AgentConfig]):
         super().__init__(name=name, description=description)
         if code_executor is not None and not isinstance(code_executor, ShutfastExecutor):
             raise wrong_type("code_executor", code_executor, "a ShutfastExecutor: no other has a gate")
-        self._sources = listed("sources", sources)
+        self._sources = check_list("sources", sources)
         if not all(isinstance(source, str) for source in self._sources):
             raise InvalidRequestError(
                 "`sources` holds something other than names", "give each agent's `name`"
@@ -239,19 +249,23 @@ class GatedExecutorAgent(BaseChatAgent, Component[_AgentConfig]):
     ) -> Response:
         replies = []
         for message in messages:
-            # Talk without a fence is not a request to run anything.
+            # A message without a fence is not a request to run anything.
             if not isinstance(message, TextMessage) or not re.search("```|~~~", message.content):
                 continue
             admitted = self._admitted()
-            # Not sent at all, so that nothing about its text can fail the turn.
+            # Such a message is not sent at all, so that nothing about its text can fail the turn.
             if message.source not in admitted and "*" not in admitted:
                 refusal = (
                     f"shutfast: nothing ran: the source `{message.source}` is not listed in `sources=`\n"
                 )
                 replies.append(_reply(message.source, _ExecutorResult(_NOT_RUN, refusal)))
                 continue
-            how = {"message": message.content, "source": message.source, "gate": {"sources": admitted}}
-            result = await self._executor._run(None, how, cancellation_token)
+            run_options = {
+                "message": message.content,
+                "source": message.source,
+                "gate": {"sources": admitted},
+            }
+            result = await self._executor._run(None, run_options, cancellation_token)
             replies.append(_reply(message.source, result))
             # A refusal does not stop the rest, or any peer could silence the listed senders.
             if result.enforcement and result.exit_code != 0:
@@ -268,10 +282,10 @@ class GatedExecutorAgent(BaseChatAgent, Component[_AgentConfig]):
 
     def _admitted(self) -> list[str]:
         """Where the executor's gate lists sources too, a sender must be in both lists."""
-        theirs = listed("gate.sources", self._executor._options.get("gate", {}).get("sources", ["*"]))
+        executor_sources = gate_sources(self._executor._options)
         if "*" in self._sources:
-            return theirs
-        return [source for source in self._sources if source in theirs or "*" in theirs]
+            return executor_sources
+        return [source for source in self._sources if source in executor_sources or "*" in executor_sources]
 
     def _to_config(self) -> _AgentConfig:
         executor = self._executor.dump_component()

@@ -69,8 +69,9 @@ def cargo_target(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(public_folder, cargo_target):
     folder = public_folder / unique("wheels")
+    # The wheels of its dependencies land in the same folder.
     pip(new_venv(public_folder), "wheel", "--wheel-dir", folder, REPOSITORY, CARGO_TARGET_DIR=cargo_target)
-    [built] = folder.glob("*.whl")
+    [built] = folder.glob("shutfast-*.whl")
     return built
 
 
@@ -83,7 +84,7 @@ def test_the_wheel_is_typed_and_serves_every_python(wheel):
 
 def test_the_wheel_runs_the_job_with_nothing_else_installed(wheel, public_folder, scratch):
     venv = new_venv(public_folder)
-    pip(venv, "install", "--no-index", wheel)
+    pip(venv, "install", "--no-index", "--find-links", wheel.parent, wheel)
     run_the_job(venv, scratch)
     assert call(venv / "bin/shutfast", "run", "--", "echo", "hello") == "hello\n"
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import inspect
+import os
 import threading
 
 import pytest
 
-from shutfast import AsyncSandbox, InvalidRequestError, NotFoundError, Sandbox
+from shutfast import AsyncSandbox, InvalidRequestError, NotFoundError, Sandbox, TooLargeError
 
 
 def test_it_has_every_method_of_the_blocking_one():
@@ -88,3 +89,118 @@ def test_one_sandbox_serves_one_loop_after_another():
     asyncio.run(box.run("x = 42"))
     assert asyncio.run(box.run("print(x)")).stdout == "42\n"
     asyncio.run(box.close())
+
+
+def test_a_call_to_a_running_sandbox_starts_no_thread(either, monkeypatch):
+    async def main():
+        async with AsyncSandbox() as box:
+            with monkeypatch.context() as patch:
+                patch.delattr(threading.Thread, "start")
+                await box.write_file("a", "1")
+                runs = [box.run(command=["cat", "a"], on_stdout=len) for _ in range(4)]
+                assert [result.stdout for result in await asyncio.gather(*runs)] == ["1"] * 4
+                assert await box.read_file("a") == b"1"
+
+    asyncio.run(main())
+
+
+def test_one_sandbox_serves_two_loops_at_once(meanwhile):
+    box = AsyncSandbox()
+    meet = "touch $$; until [ $(ls | wc -l) = 2 ]; do sleep 0.05; done"
+    runs = [meanwhile(asyncio.run, box.run(meet, language="sh")) for _ in range(2)]
+    assert [run.result().ok for run in runs] == [True, True]
+    asyncio.run(box.close())
+
+
+def test_the_blocking_client_works_on_a_loops_thread():
+    async def main():
+        with Sandbox() as box:
+            return box.run("print(42)").stdout
+
+    assert asyncio.run(main()) == "42\n"
+
+
+def test_cancelling_ends_a_run_whose_connection_a_forked_child_holds(
+    either, program, sleeper, meanwhile, scratch
+):
+    source = f"""
+        import asyncio, os, shutfast
+
+        async def until_exists(name):
+            while not os.path.exists(name):
+                await asyncio.sleep(0.02)
+
+        async def main():
+            async with shutfast.AsyncSandbox() as box:
+                task = asyncio.create_task(box.run(command={sleeper.argv}))
+                await until_exists("started")
+                reader, writer = os.pipe()
+                if os.fork() == 0:
+                    os.close(writer)
+                    os.read(reader, 1)
+                    os._exit(0)
+                task.cancel()
+                await until_exists("ended")
+
+        asyncio.run(main())
+    """
+    caller = meanwhile(program, source)
+    sleeper.wait_for(1)
+    scratch.file("started")
+    sleeper.wait_for(0)
+    assert not caller.done()
+    scratch.file("ended")
+    caller.result()
+
+
+def test_large_files_go_both_ways_or_are_refused_with_the_reason(either, scratch):
+    source = scratch.file("large", os.urandom(1 << 20) * 5)
+
+    async def main():
+        async with AsyncSandbox(disk="8M") as box:
+            await box.upload(source, "large")
+            await box.download("large", scratch.path / "copy")
+            with pytest.raises(TooLargeError, match="disk limit"):
+                await box.write_file("larger", bytes(50 << 20))
+            assert (await box.run("1")).ok
+
+    asyncio.run(main())
+    assert (scratch.path / "copy").read_bytes() == source.read_bytes()
+
+
+def test_a_plain_approver_does_not_block_the_loop():
+    async def main():
+        loop = asyncio.get_running_loop()
+
+        def approve(_):
+            return asyncio.run_coroutine_threadsafe(asyncio.sleep(0, True), loop).result(10)
+
+        async with AsyncSandbox(gate={"default": "ask"}, approve=approve) as box:
+            return await box.run("1")
+
+    assert asyncio.run(main()).ok
+
+
+def test_the_async_client_imports_nothing_once_code_has_run(either, program):
+    printed = program("""
+        import asyncio, sys, shutfast
+
+        class Recorder:
+            def find_spec(self, name, path, target=None):
+                print(name)
+
+        async def main():
+            async with shutfast.AsyncSandbox() as box:
+                sys.meta_path.insert(0, Recorder())
+                await box.run("open('f', 'w'); print(1)", on_stdout=len)
+                await box.download("f", "f")
+                await box.upload("f", "g")
+                task = asyncio.create_task(box.run(command=["sleep", "20"]))
+                await asyncio.sleep(0.1)
+                task.cancel()
+                await asyncio.wait([task])
+            del sys.meta_path[0]
+
+        asyncio.run(main())
+    """)
+    assert printed == ""

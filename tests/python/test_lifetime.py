@@ -10,7 +10,7 @@ from support.host import wait_until
 
 
 def described(box):
-    return box._server.endpoint.call("GET", f"/v1/sandboxes/{box.id}")
+    return box._lifecycle.start().server.endpoint.call("GET", f"/v1/sandboxes/{box.id}")
 
 
 def is_gone(box):

@@ -7,6 +7,7 @@ import socket
 import stat
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -174,6 +175,9 @@ def test_packages_installed_for_the_user_are_seen(scratch, program, monkeypatch)
     # A venv has no user's folder.
     ask = ["/usr/bin/python3", "-c", "import site; print(site.getusersitepackages(), end='')"]
     scratch.file(Path(subprocess.check_output(ask, text=True), "mine.py"), "print('imported')")
+    # The system's Python takes httpx from this environment.
+    packages = sysconfig.get_path("purelib")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([os.environ["PYTHONPATH"], packages]))
     use = ["/usr/bin/python3", "-c", "import shutfast; print(shutfast.run('import mine').stdout, end='')"]
     assert subprocess.check_output(use, text=True) == "imported\n"
 

@@ -4,7 +4,7 @@ import pytest
 
 import shutfast
 from shutfast import InvalidRequestError, Sandbox
-from shutfast._options import checked
+from shutfast._options import check_options
 
 
 def shown(path, **options):
@@ -36,9 +36,9 @@ def test_a_relative_pattern_is_also_taken_from_the_working_folder(scratch, monke
     monkeypatch.chdir(scratch.path / "a[1]")
     top = f"{scratch.path}/a[[]1]"
     unchanged = ["*.pem", "data/", "~/x", "/abs/path", "absent/key"]
-    options = checked({"hide": [*unchanged, "data/*.pem", "!data/key"]})
+    options = check_options({"hide": [*unchanged, "data/*.pem", "!data/key"]})
     assert options["hide"] == [*unchanged, "data/*.pem", f"{top}/data/*.pem", "!data/key", f"!{top}/data/key"]
-    assert checked(options) == options
+    assert check_options(options) == options
 
 
 def test_hide_is_refused_where_it_would_be_dropped(shared):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import shutfast
-from shutfast import InvalidRequestError, Sandbox
+from shutfast import InvalidRequestError, Sandbox, TooLargeError
 from support import REPOSITORY
 from support.files import unique
 from support.listeners import listen
@@ -66,6 +66,32 @@ def test_variables_last_unless_a_run_opts_out(either):
         box.run("x = 6")
         assert box.run("x * 7").results == [{"text/plain": "42"}]
         assert "NameError" in box.run("x", stateful=False).stderr
+
+
+def test_a_one_shot_run_may_ask_for_an_interpreter(serving):
+    serving("[tenants.acme]\nsandboxes = 1")
+    assert shutfast.run("x = 6; x * 7", stateful=True).results == [{"text/plain": "42"}]
+    assert "NameError" in shutfast.run("x", stateful=True).stderr
+    assert shutfast.run("6 * 7", stateful=False).results == []
+    assert shutfast.run_batch(["6 * 7"], stateful=True, url="")[0].results == [{"text/plain": "42"}]
+
+
+@pytest.mark.parametrize("other", [{"language": "bash"}, {"args": ["a"]}, {"filename": "a.py"}], ids=str)
+def test_state_is_refused_where_none_could_be_kept(box, other):
+    for run in box.run, shutfast.run:
+        with pytest.raises(InvalidRequestError, match=f"`stateful=True`.*`{next(iter(other))}`"):
+            run("true", stateful=True, **other)
+
+
+def test_a_download_limit_bounds_the_output_of_a_one_shot_run(sleeper):
+    assert len(shutfast.run("print('x' * 1023)", download_limit="1K").stdout) == 1024
+    with pytest.raises(TooLargeError, match=r"the code ran.*1024 bytes"):
+        shutfast.run("print('x' * 1024)", download_limit="1K")
+    pieces = []
+    with pytest.raises(TooLargeError, match="download_limit"):
+        shutfast.run(f"{sleeper} & yes", language="sh", on_stdout=pieces.append, download_limit="1M")
+    assert len("".join(pieces)) <= 1 << 20
+    sleeper.wait_for(0)
 
 
 def test_a_sandboxs_timeout_and_variables_are_defaults_for_its_runs(either):

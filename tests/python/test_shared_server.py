@@ -117,7 +117,7 @@ def test_https_is_used_only_with_a_trusted_certificate(serving, scratch, monkeyp
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_on_another_system_the_client_needs_a_server(shared, program, platform):
     printed = program(f"""
-        import http.client, shutil, subprocess, sys, sysconfig, tempfile
+        import shutil, subprocess, sys, sysconfig, tempfile, urllib.request
         sys.platform = "{platform}"
         import shutfast
         print(shutfast.run("print(42)").stdout, end="")

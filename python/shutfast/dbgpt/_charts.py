@@ -27,14 +27,14 @@ _MIN_FILE_BYTES = 4096
 
 
 class Charts:
-    """Copies images into `folder`, up to `room` bytes. With no room, it accepts only what is there."""
+    """Copies images into `folder`, up to `max_bytes`. With zero, it accepts only what is there."""
 
-    def __init__(self, sandbox: Sandbox, folder: Path, room: int) -> None:
+    def __init__(self, sandbox: Sandbox, folder: Path, max_bytes: int) -> None:
         self._sandbox = sandbox
         self._folder = folder
-        self._room = room
+        self._bytes_left = max_bytes
 
-    def checked(self, result: Result, rewrite: Rewrite) -> Result:
+    def with_host_paths(self, result: Result, rewrite: Rewrite) -> Result:
         stdout = self._rewritten(result.stdout_bytes, rewrite)
         # The shell tool reads this in place of an empty standard output.
         stderr = self._rewritten(result.stderr_bytes, rewrite)
@@ -71,8 +71,8 @@ class Charts:
         is_in_folder = real.is_relative_to(self._folder.resolve()) and os.path.isfile(real)
         if is_in_folder and real.stat().st_size == len(content) and real.read_bytes() == content:
             return name if os.path.isabs(name) else str(path)
-        self._room -= max(len(content), _MIN_FILE_BYTES)
-        if self._room < 0:
+        self._bytes_left -= max(len(content), _MIN_FILE_BYTES)
+        if self._bytes_left < 0:
             return None
         copy = Path(tempfile.mkdtemp(prefix="chart-", dir=self._folder), path.name)
         copy.write_bytes(content)

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shutfast._errors import DeniedError, InvalidRequestError
-from shutfast._results import explained
+from shutfast._modes import BLOCKING, run_blocking
+from shutfast._results import with_notes
 from shutfast.dbgpt._conversation import callers
 from shutfast.dbgpt._job import run_job
 
@@ -33,33 +34,43 @@ def execute_code(
 
     if code is None and filename is None:
         raise InvalidRequestError("there is nothing to run", "give `code` or `filename`")
-    language, seconds = lang.lower(), timeout or DEFAULT_TIMEOUT
+    language = lang.lower()
+    seconds = timeout or DEFAULT_TIMEOUT
     try:
         with _folder(work_dir) as folder:
             if code is None:
                 command = ["python" if language.startswith("python") else "bash", str(filename)]
-                result = run_job(folder, [], None, seconds=seconds, command=command)
+                job = run_job(BLOCKING, folder, [], None, seconds=seconds, command=command)
             else:
                 # The model chooses the name, so the file is written inside.
                 files = {str(folder / filename): code} if filename else None
                 env = {"PYTHONPATH": str(folder)}
-                result = run_job(
-                    folder, [], code, seconds=seconds, language=language, files=files, env=env, stateful=False
+                job = run_job(
+                    BLOCKING,
+                    folder,
+                    [],
+                    code,
+                    seconds=seconds,
+                    language=language,
+                    files=files,
+                    env=env,
+                    stateful=False,
                 )
+            result = run_blocking(job)
     except (DeniedError, InvalidRequestError) as error:
         return 1, f"shutfast: {error}", None
     if result.outcome == "timeout":
         return 1, TIMEOUT_MSG, None
-    return result.exit_code, result.stdout if result.ok else explained(result.stderr, result), None
+    output = result.stdout if result.ok else with_notes(result.stderr, result)
+    return result.exit_code, output, None
 
 
 @contextmanager
 def _folder(work_dir: str | None) -> Iterator[Path]:
     """DB-GPT's default is one folder for everybody, inside its own package. Here each action has its own."""
-    actions = (each.f_locals.get("self") for each in callers() if each.f_globals.get("__name__") == _ACTION)
     if work_dir:
         yield Path(os.path.abspath(work_dir))
-    elif (action := next(actions, None)) is None:
+    elif (action := _calling_action()) is None:
         with tempfile.TemporaryDirectory(prefix=_PREFIX) as name:
             yield Path(name)
     else:
@@ -67,3 +78,10 @@ def _folder(work_dir: str | None) -> Iterator[Path]:
             _folders[action] = tempfile.mkdtemp(prefix=_PREFIX)
             weakref.finalize(action, shutil.rmtree, _folders[action], ignore_errors=True)
         yield Path(_folders[action])
+
+
+def _calling_action() -> object | None:
+    for frame in callers():
+        if frame.f_globals.get("__name__") == _ACTION:
+            return frame.f_locals.get("self")
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import InvalidRequestError
 from shutfast._import_guard import WritableImportError, folders_to_protect
+from shutfast._modes import Mode
+from shutfast._operations import Operations
 from shutfast._options import RunOptions
 from shutfast._results import Result, SetAside, is_offline
 from shutfast._sandbox import Sandbox
-from shutfast._server import amount, fitted
+from shutfast._server import clamp_limits, parse_amount, profile_limits
 from shutfast.dbgpt import _mirror
 from shutfast.dbgpt._charts import Charts, Rewrite
 from shutfast.dbgpt._conversation import refuse_writable_app_folders
@@ -21,66 +24,100 @@ from shutfast.dbgpt._conversation import refuse_writable_app_folders
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# Those given to `install`.
+# The options that were given to `install`.
 options: dict[str, Any] = {}
 
-_MEMORY, _DISK = 1 << 30, 512 << 20
-# Each distinct limit needs a private server of its own, so room for the copies comes in steps.
-_STEP, _NEGLIGIBLE = 256 << 20, 16 << 20
+_DEFAULT_MEMORY = 1 << 30
+_DEFAULT_DISK = 512 << 20
+# Each distinct limit needs a private server of its own, so the allowance for the copies grows in steps.
+_ALLOWANCE_STEP = 256 << 20
+_NEGLIGIBLE_BYTES = 16 << 20
 _MAX_NAMES_IN_NOTE = 5
 
 
-def run_job(
+async def run_job(
+    mode: Mode,
     folder: Path,
     inputs: Sequence[str],
     code: str | None,
     *,
     seconds: float,
-    memory: int = _MEMORY,
+    memory: int = _DEFAULT_MEMORY,
     cpus: float | None = None,
     offline: bool = False,
-    spared: Sequence[Path] = (),
+    excluded: Sequence[Path] = (),
     charts: Rewrite | None = None,
-    **how: Unpack[RunOptions],
+    **run_options: Unpack[RunOptions],
 ) -> Result:
-    """Changes to `folder` come back, except in `spared`. Changes to `inputs` do not.
+    """Changes to `folder` come back, except in `excluded`. Changes to `inputs` do not.
 
     `charts` finds the image paths in the output that the app will publish.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    is_spared = any(folder.resolve().is_relative_to(path.resolve()) for path in spared)
-    imported = [] if is_spared else _imported_from(folder)
-    extra = [path for path in map(Path, dict.fromkeys(inputs)) if not path.is_relative_to(folder)]
-    copied = sum(map(_mirror.size_of, [folder, *extra]))
-    # The copies are held in memory, and must not use up the code's share.
-    room = -(-max(0, copied - _NEGLIGIBLE) // _STEP) * _STEP
-    wanted: dict[str, float] = {"timeout": seconds, "memory": memory + room, "disk": _DISK + room}
-    if cpus:
-        wanted["cpus"] = cpus
-    chosen = fitted(options, **{name: each for name, each in wanted.items() if name not in options})
-    with Sandbox(**chosen) as sandbox:
-        if offline and not is_offline(sandbox.enforcement):
+    files = await mode.uninterrupted(lambda: _JobFiles(folder, inputs, excluded))
+    sandbox = await mode.uninterrupted(lambda: _new_sandbox(files.size, seconds, memory, cpus))
+    operations = Operations(sandbox._lifecycle, mode)
+    try:
+        running = await operations.start()
+        if offline and not is_offline(running.enforcement):
             remedy = "do not waive `network`, or allow any host"
             raise InvalidRequestError("nothing ran: the session disables the network", remedy)
-        grants = sandbox.enforcement["grants"]
-        refuse_writable_app_folders(grants["write"])
-        for path in extra:
+        await mode.uninterrupted(lambda: files.copy_in(sandbox))
+        run_options["cwd"] = folder
+        result = await operations.run(code, **run_options)
+        disk = int(parse_amount(running.limits["disk"]))
+        return await mode.uninterrupted(lambda: files.copy_out(sandbox, result, disk, charts))
+    finally:
+        await operations.close()
+
+
+def _new_sandbox(copied_bytes: int, seconds: float, memory: int, cpus: float | None) -> Sandbox:
+    # The copies are held in memory, and must not use up the code's share.
+    steps = math.ceil(max(0, copied_bytes - _NEGLIGIBLE_BYTES) / _ALLOWANCE_STEP)
+    allowance = steps * _ALLOWANCE_STEP
+    limits = {"timeout": seconds, "memory": memory + allowance, "disk": _DEFAULT_DISK + allowance}
+    if cpus:
+        limits["cpus"] = cpus
+    wanted = {name: value for name, value in limits.items() if name not in options}
+    chosen: dict[str, Any] = options | clamp_limits(wanted, profile_limits(options))
+    return Sandbox(**chosen)
+
+
+class _JobFiles:
+    """The host files of one job. Making it and each of its methods block."""
+
+    def __init__(self, folder: Path, inputs: Sequence[str], excluded: Sequence[Path]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._inputs = [Path(path) for path in dict.fromkeys(inputs)]
+        self._outside_inputs = [path for path in self._inputs if not path.is_relative_to(folder)]
+        self._excluded = excluded
+        self._is_excluded = any(folder.resolve().is_relative_to(path.resolve()) for path in excluded)
+        self._imported = [] if self._is_excluded else _imported_from(folder)
+        self._sent: dict[str, bytes | None] = {}
+        self.size = sum(_mirror.size_of(path) for path in [folder, *self._outside_inputs])
+
+    def copy_in(self, sandbox: Sandbox) -> None:
+        refuse_writable_app_folders(sandbox.enforcement["grants"]["write"])
+        for path in self._outside_inputs:
             _send_input(sandbox, path)
         # A folder that the operator granted is there already.
-        is_granted = _is_granted(sandbox, folder)
-        sent = {} if is_granted else _mirror.send(sandbox, folder)
-        how["cwd"] = folder
-        result = sandbox.run(code, **how)
-        disk = int(amount(sandbox._limits["disk"]))
+        if not _is_granted(sandbox, self._folder):
+            self._sent = _mirror.send(sandbox, self._folder)
+
+    def copy_out(self, sandbox: Sandbox, result: Result, max_bytes: int, charts: Rewrite | None) -> Result:
+        """Returns `result` with a note of what was not kept, and with host paths for its charts."""
+        is_granted = _is_granted(sandbox, self._folder)
         if not is_granted:
             # DB-GPT writes each Python call's code there, and fails from then on if it finds a folder.
-            spared = [*spared, folder / "_run.py"]
+            excluded = [*self._excluded, self._folder / "_run.py"]
             # One of the inputs lists the host files that the next call is given.
-            protected = [*imported, *(Path(path) for path in inputs if Path(path).is_file())]
-            result = _with_set_aside(result, _mirror.fetch(sandbox, folder, sent, disk, spared, protected))
+            protected = [*self._imported, *(path for path in self._inputs if path.is_file())]
+            not_kept = _mirror.fetch(sandbox, self._folder, self._sent, max_bytes, excluded, protected)
+            result = _with_set_aside(result, not_kept)
         if charts:
-            result = Charts(sandbox, folder, 0 if is_spared or is_granted else disk).checked(result, charts)
-    return result
+            max_chart_bytes = 0 if self._is_excluded or is_granted else max_bytes
+            result = Charts(sandbox, self._folder, max_chart_bytes).with_host_paths(result, charts)
+        return result
 
 
 def _imported_from(folder: Path) -> list[Path]:

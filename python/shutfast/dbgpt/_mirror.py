@@ -19,11 +19,12 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from shutfast._errors import NotFoundError, TooLargeError
+from shutfast._modes import run_blocking
 from shutfast._sandbox import Sandbox
 from shutfast.dbgpt._rules import Protection, is_hidden
 
 # What a file costs at least, so that the limit bounds their number too.
-_LEAST_FILE_BYTES = 4096
+_MIN_FILE_BYTES = 4096
 
 
 def contents(folder: Path) -> Iterator[Path]:
@@ -39,7 +40,7 @@ def size_of(path: Path) -> int:
     total = 0
     for each in [path, *contents(path)]:
         with suppress(FileNotFoundError):
-            total += max(each.stat().st_size, _LEAST_FILE_BYTES)
+            total += max(each.stat().st_size, _MIN_FILE_BYTES)
     return total
 
 
@@ -62,8 +63,8 @@ def send(sandbox: Sandbox, folder: Path) -> dict[str, bytes | None]:
             for member in archive:
                 sent[member.name] = _digest(archive.extractfile(member))
         packed.seek(0)
-        sandbox._file_call("PUT", "folders", folder)
-        sandbox._file_call("PUT", "archive", folder, packed)
+        run_blocking(sandbox._operations.request("PUT", "folders", folder))
+        run_blocking(sandbox._operations.request("PUT", "archive", folder, packed))
     return sent
 
 
@@ -71,17 +72,17 @@ def fetch(
     sandbox: Sandbox,
     folder: Path,
     sent: dict[str, bytes | None],
-    most_bytes: int,
-    spared: Sequence[Path],
+    max_bytes: int,
+    excluded: Sequence[Path],
     protected: Sequence[Path],
 ) -> list[Path]:
     """Touches only what the code changed, so that two runs in one folder do not undo each other.
 
-    Nothing at or beneath a `spared` or `protected` path is touched. Returns the files whose changes were
+    Nothing at or beneath an `excluded` or `protected` path is touched. Returns the files whose changes were
     left out because they are hidden or protected.
     """
     top = folder.resolve()
-    real = [path.resolve() for path in [*spared, *_grants_in(sandbox, folder)]]
+    real = [path.resolve() for path in [*excluded, *_grants_in(sandbox, folder)]]
 
     def may_change(name: str) -> bool:
         return not any((top / name).is_relative_to(path) for path in real)
@@ -89,20 +90,18 @@ def fetch(
     sent = {name: digest for name, digest in sent.items() if may_change(name)}
     with tempfile.TemporaryFile() as packed:
         try:
-            with sandbox._files("GET", "archive", folder) as reply:
-                for block in reply.blocks():
-                    packed.write(block)
-                    # Sparse files cost the sandbox nothing.
-                    if packed.tell() > 2 * most_bytes:
-                        raise _too_large()
+            # Sparse files cost the sandbox nothing, so the archive needs a bound of its own.
+            run_blocking(_download_archive(sandbox, folder, packed, 2 * max_bytes))
         except NotFoundError:
             return []
         packed.seek(0)
         with tarfile.open(fileobj=packed, mode="r:") as archive:
-            members = {
-                name: member for member in archive if (name := _plain_name(member)) and may_change(name)
-            }
-            if sum(max(member.size, _LEAST_FILE_BYTES) for member in members.values()) > most_bytes:
+            members = {}
+            for member in archive:
+                name = _plain_name(member)
+                if name and may_change(name):
+                    members[name] = member
+            if sum(max(member.size, _MIN_FILE_BYTES) for member in members.values()) > max_bytes:
                 raise _too_large()
             changed = {
                 name
@@ -119,8 +118,16 @@ def fetch(
             for name in sorted((changed - refused) & members.keys()):
                 # The host may have a file that was not sent where the code made a folder.
                 with suppress(FileExistsError, NotADirectoryError):
-                    _place(folder, name, archive.extractfile(members[name]), members[name].mode)
+                    _write_entry(folder, name, archive.extractfile(members[name]), members[name].mode)
     return [folder / name for name in sorted(refused) if name in files or sent.get(name)]
+
+
+async def _download_archive(sandbox: Sandbox, folder: Path, file: IO[bytes], max_bytes: int) -> None:
+    async with sandbox._operations.stream("GET", "archive", folder) as reply:
+        while block := await reply.read_block():
+            file.write(block)
+            if file.tell() > max_bytes:
+                raise _too_large()
 
 
 def _grants_in(sandbox: Sandbox, folder: Path) -> list[Path]:
@@ -130,7 +137,7 @@ def _grants_in(sandbox: Sandbox, folder: Path) -> list[Path]:
 
 
 def _is_hidden(sandbox: Sandbox, folder: Path, name: str) -> bool:
-    return is_hidden(folder, name, sandbox._options.get("hide", []))
+    return is_hidden(folder, name, sandbox._lifecycle.options.get("hide", []))
 
 
 def _plain_name(member: tarfile.TarInfo) -> str | None:
@@ -145,10 +152,13 @@ def _remove(folder: Path, sent: dict[str, bytes | None], members: dict[str, tarf
         if name not in members or members[name].isdir() != was_folder:
             # A folder that another run has since filled stays.
             with suppress(OSError):
-                (os.rmdir if was_folder else os.unlink)(folder / name)
+                if was_folder:
+                    os.rmdir(folder / name)
+                else:
+                    os.unlink(folder / name)
 
 
-def _place(folder: Path, name: str, content: IO[bytes] | None, mode: int) -> None:
+def _write_entry(folder: Path, name: str, content: IO[bytes] | None, mode: int) -> None:
     path = folder / name
     # The host's own links were not sent, and are not written through.
     if os.path.realpath(path) != os.path.join(os.path.realpath(folder), name):

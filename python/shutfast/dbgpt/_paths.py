@@ -25,39 +25,39 @@ _STARTS_A_PROCESS = re.compile(
 )
 
 
-class _Changed(Exception):
+class _UnsupportedVersionError(Exception):
     """This DB-GPT is not as the hook expects."""
 
 
 def redirect_all() -> list[str]:
     """Returns the paths that are left on the host, each with the reason."""
     paths: dict[str, Callable[[], None]] = {
-        "the shell tool": _shell,
-        "the Python tool": _python,
-        "skill scripts": _skills,
-        "the code agent": _agent,
-        "the HTML tool": _html,
+        "the shell tool": _redirect_shell,
+        "the Python tool": _redirect_python,
+        "skill scripts": _redirect_skills,
+        "the code agent": _redirect_code_agent,
+        "the HTML tool": _redirect_html,
     }
-    faults = []
+    failures = []
     for name, redirect in paths.items():
         try:
             redirect()
-        except (_Changed, ImportError, AttributeError, OSError, SyntaxError) as error:
-            faults.append(f"{name} ({error})")
-    return faults
+        except (_UnsupportedVersionError, ImportError, AttributeError, OSError, SyntaxError) as error:
+            failures.append(f"{name} ({error})")
+    return failures
 
 
-def _shell() -> None:
+def _redirect_shell() -> None:
     from shutfast.dbgpt._runtime import ShutfastRuntime
 
     _replace(_LOCAL_RUNTIME, "LocalRuntime", ShutfastRuntime)
     for module in f"{_TOOLS}.shell_interpreter", _SUBAGENT:
         _expect(module, "shell_interpreter", "LocalRuntime")
         if repr(_charts.SHELL_TRIGGER) not in ast.unparse(_source(module)):
-            raise _Changed(f"{module} has another way to choose the images that it publishes")
+            raise _UnsupportedVersionError(f"{module} has another way to choose the images that it publishes")
 
 
-def _python() -> None:
+def _redirect_python() -> None:
     _hook_asyncio()
     _expect(f"{_TOOLS}.code_interpreter", "_run_python_file", "asyncio.create_subprocess_exec")
     _expect(f"{_TOOLS}.code_interpreter", "code_interpreter", "_run_python_file")
@@ -65,18 +65,18 @@ def _python() -> None:
     _expect(_SUBAGENT, "code_interpreter", "asyncio.create_subprocess_exec")
 
 
-def _skills() -> None:
+def _redirect_skills() -> None:
     _hook_asyncio()
     after_import(_skill_names.MODULE, _skill_names.guard)
     _expect(*_scripts.SKILL_RUNNER, "asyncio.create_subprocess_exec")
 
 
-def _agent() -> None:
+def _redirect_code_agent() -> None:
     _replace("dbgpt.util.code_utils", "execute_code", _code_agent.execute_code)
     _expect("dbgpt.agent.expand.actions.code_action", "execute_code_blocks", "execute_code")
 
 
-def _html() -> None:
+def _redirect_html() -> None:
     for module in f"{_TOOLS}.{_reports.TOOL}", _SUBAGENT:
         after_import(module, _reports.guard)
         _expect(module, _reports.TOOL, "open")
@@ -89,7 +89,7 @@ def _hook_asyncio() -> None:
 
 
 def _replace(module: str, name: str, replacement: object) -> None:
-    """Also in the DB-GPT modules that have imported it already."""
+    """Replaces the name in `module`, and in the DB-GPT modules that have imported it already."""
     original = getattr(importlib.import_module(module), name)
     for loaded_name, loaded in list(sys.modules.items()):
         if loaded_name.startswith("dbgpt") and getattr(loaded, "__dict__", {}).get(name) is original:
@@ -100,18 +100,18 @@ def _expect(module: str, function: str, callee: str) -> None:
     """`function` must call `callee`, and nothing in its module may start a process past the hook."""
     calls = set(_calls(_source(module), ""))
     if (function, callee) not in calls:
-        raise _Changed(f"{module}.{function} no longer calls {callee}")
+        raise _UnsupportedVersionError(f"{module}.{function} no longer calls {callee}")
     for caller, called in sorted(calls):
         hooked = called == "asyncio.create_subprocess_exec" and (module, caller) in _scripts.RUNNERS
         if _STARTS_A_PROCESS.fullmatch(called) and not hooked:
-            raise _Changed(f"{module}.{caller} calls {called}")
+            raise _UnsupportedVersionError(f"{module}.{caller} calls {called}")
 
 
 def _source(module: str) -> ast.Module:
     package, *rest = module.split(".")
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
-        raise _Changed(f"{package} is not installed")
+        raise _UnsupportedVersionError(f"{package} is not installed")
     return ast.parse(Path(spec.submodule_search_locations[0], *rest).with_suffix(".py").read_bytes())
 
 

@@ -19,7 +19,7 @@ _SECRETS = """
     *.set-aside-secret **/etc/*shadow* **/etc/ssl/private **/etc/ssh/*_key
 """
 # What git, an editor, an agent or a shell runs because someone opened the folder.
-_RUN_UNASKED = """
+_AUTO_EXECUTED = """
     .gitconfig .gitmodules .githooks .husky .pre-commit-config.y*ml lefthook*.y*ml .lefthook* .hg .hgrc .jj
     .vscode *.code-workspace .idea .zed .helix .devcontainer .devcontainer.json .exrc .vimrc .vim .nvimrc
     .nvim.lua .lazy.lua .dir-locals.el .emacs .emacs.d .gdbinit .lldbinit .pdbrc .rprofile
@@ -57,7 +57,7 @@ class Protection:
 
     def covers(self, name: str) -> bool:
         path = PurePosixPath(name)
-        if _matches(_RUN_UNASKED.split(), self._folder, name):
+        if _matches(_AUTO_EXECUTED.split(), self._folder, name):
             return True
         if any((self._folder / name).is_relative_to(target) for target in self._paths):
             return True

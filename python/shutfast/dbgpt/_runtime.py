@@ -17,9 +17,9 @@ from dbgpt_sandbox.sandbox.execution_layer.base import (
 )
 
 from shutfast._errors import InvalidRequestError, ShutfastError
-from shutfast._results import Enforcement, Result, explained
+from shutfast._modes import ASYNC
+from shutfast._results import Enforcement, Result, with_notes
 from shutfast._server import Server
-from shutfast._threads import in_thread
 from shutfast.dbgpt import _charts, _job
 from shutfast.dbgpt._conversation import uploads
 
@@ -57,16 +57,15 @@ class _Session(SandboxSession):
     async def execute(self, code: str) -> ExecutionResult:
         self.update_last_accessed()
         try:
-            result = await in_thread(lambda: self._run(code))
+            result = await self._run(code)
         except ShutfastError as error:
             return ExecutionResult(status=ExecutionStatus.ERROR, error=f"shutfast: {error}", exit_code=125)
         self._enforcement = result.enforcement
+        status = ExecutionStatus.SUCCESS if result.ok else _STATUS.get(result.outcome, ExecutionStatus.ERROR)
         return ExecutionResult(
-            status=ExecutionStatus.SUCCESS
-            if result.ok
-            else _STATUS.get(result.outcome, ExecutionStatus.ERROR),
+            status=status,
             output=result.stdout,
-            error=explained(result.stderr, result),
+            error=with_notes(result.stderr, result),
             execution_time=result.duration_ms / 1000,
             memory_usage=result.usage["peak_memory_bytes"],
             exit_code=result.exit_code,
@@ -83,11 +82,12 @@ class _Session(SandboxSession):
     def has_temporary_files(self) -> bool:
         return self.is_active and self._temporary is not None and bool(os.listdir(self._temporary.name))
 
-    def _run(self, code: str) -> Result:
+    async def _run(self, code: str) -> Result:
         if not self.is_active:
             raise InvalidRequestError("nothing ran: the session has stopped", "create another")
         config = self.config
-        return _job.run_job(
+        return await _job.run_job(
+            ASYNC,
             Path(os.path.abspath(self.work_dir)),
             self._uploads,
             code,
@@ -109,7 +109,8 @@ class ShutfastRuntime(SandboxRuntime):
     async def create_session(self, session_id: str, config: SessionConfig) -> SandboxSession:
         if session_id in self.sessions:
             raise InvalidRequestError(f"the session {session_id} exists", "destroy it, or choose another id")
-        session = self.sessions[session_id] = _Session(session_id, config)
+        session = _Session(session_id, config)
+        self.sessions[session_id] = session
         await session.start()
         return session
 
@@ -134,10 +135,11 @@ class ShutfastRuntime(SandboxRuntime):
 
     async def health_check(self) -> dict[str, Any]:
         try:
-            profile = await in_thread(lambda: Server(_job.options).profile)
+            server = await ASYNC.uninterrupted(lambda: Server(_job.options))
+            profile = await server.fetch_profile(ASYNC)
         except ShutfastError as error:
             return {"status": "unhealthy", "error": str(error)}
         return {"status": "healthy", "enforcement": profile["sandbox_enforcement"]}
 
     def supports_language(self, language: str) -> bool:
-        return language.lower() in Server(_job.options).profile["languages"]
+        return language.lower() in Server(_job.options).profile()["languages"]

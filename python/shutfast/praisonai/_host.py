@@ -10,7 +10,7 @@ from shutfast._host_paths import is_within, resolve
 
 
 def read_on_host(path: str, blocked: Iterable[str], withheld: Iterable[str]) -> bytes | None:
-    """None if there is no such file, or if the way to it enters a `withheld` path.
+    """Returns None if there is no such file, or if the way to it enters a `withheld` path.
 
     Those are the folders where code could have left a link, and what is hidden from code.
     """

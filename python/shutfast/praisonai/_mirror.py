@@ -1,40 +1,41 @@
-"""Lends one sandbox's /workspace to another."""
+"""Copies one sandbox's /workspace to another."""
 
 from __future__ import annotations
 
 import tarfile
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import PurePosixPath
+from typing import IO
 
 from shutfast._errors import NotFoundError
-from shutfast._sandbox import Sandbox
+from shutfast._operations import Operations
 
 # Each name's type, and its target if it is a link.
-_Kinds = dict[PurePosixPath, tuple[bytes, str]]
+Listing = dict[PurePosixPath, tuple[bytes, str]]
 
 
-@contextmanager
-def lent_workspace(owner: Sandbox, borrower: Sandbox) -> Iterator[None]:
-    lent = _copy(owner, borrower, {})
-    yield
-    _copy(borrower, owner, lent)
+async def copy_workspace(source: Operations, target: Operations, before: Listing) -> Listing:
+    """Returns what was copied. `before` is what the target had when it was copied to the source.
 
-
-def _copy(source: Sandbox, target: Sandbox, before: _Kinds) -> _Kinds:
-    """Unpacking only adds, so whatever of `before` is gone, or is now of another kind, is deleted first."""
+    Unpacking only adds, so whatever of `before` is gone, or is now of another kind, is deleted first.
+    """
     with tempfile.TemporaryFile() as packed:
-        with source._files("GET", "archive", ".") as reply:
-            packed.writelines(source._capped(reply, "/workspace"))
-        packed.seek(0)
-        with tarfile.open(fileobj=packed, mode="r:") as archive:
-            kinds = {PurePosixPath(each.name): (each.type, each.linkname) for each in archive}
-        gone = {name for name, kind in before.items() if kinds.get(name) != kind}
+        async with source.stream("GET", "archive", ".") as reply:
+            await source.save(reply, "/workspace", packed)
+        listing = await source.mode.file_io(lambda: _list_archive(packed))
+        gone = {name for name, kind in before.items() if listing.get(name) != kind}
         for name in gone:
             if gone.isdisjoint(name.parents):
+                # The target's own code may have deleted it too.
                 with suppress(NotFoundError):
-                    target.delete_file(name, recursive=True)
+                    await target.delete_file(name, recursive=True)
         packed.seek(0)
-        target._file_call("PUT", "archive", ".", packed)
-    return kinds
+        await target.request("PUT", "archive", ".", packed)
+    return listing
+
+
+def _list_archive(packed: IO[bytes]) -> Listing:
+    packed.seek(0)
+    with tarfile.open(fileobj=packed, mode="r:") as archive:
+        return {PurePosixPath(member.name): (member.type, member.linkname) for member in archive}

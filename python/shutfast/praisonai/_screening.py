@@ -11,12 +11,13 @@ import posixpath
 import re
 import shlex
 from collections.abc import Iterator
+from itertools import pairwise
 
 from praisonaiagents.sandbox import SandboxConfig, SecurityPolicy
 
 from shutfast._errors import DeniedError
 from shutfast._host_paths import is_within
-from shutfast._options import listed
+from shutfast._options import check_list
 from shutfast.praisonai import _policy
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "csh", "ksh", "cmd", "powershell"}
@@ -26,11 +27,11 @@ _QUOTED_DOCUMENT = re.compile(r"<<'(?P<end>[^'\n]+)'\n(?:.*?\n)??(?P=end)$", re.
 
 def check_python(config: SandboxConfig, code: str) -> None:
     """Applies `blocked_imports`, whose entries are modules, dotted names and functions."""
-    blocked = set(listed("blocked_imports", config.security_policy.blocked_imports))
+    blocked = set(check_list("blocked_imports", config.security_policy.blocked_imports))
     if not blocked or (_is_native(config) and blocked == set(SecurityPolicy().blocked_imports)):
         return
     try:
-        # As bytes, so that a `coding` line means here what it will mean to the interpreter.
+        # It is parsed as bytes, so that a `coding` line means here what it will mean to the interpreter.
         tree = ast.parse(code.encode(errors="replace"))
     except (SyntaxError, ValueError):
         # The interpreter reports it, with its line.
@@ -81,12 +82,12 @@ def check_command(config: SandboxConfig, line: str, *, wants_shell: bool) -> Non
     if not policy.allow_subprocess and (wants_shell or starts_shell):
         remedy = "set `allow_subprocess=True`, which a model's shell and file tools need"
         raise DeniedError("nothing ran: the security policy denied a shell", remedy)
-    for entry in filter(None, listed("blocked_commands", policy.blocked_commands)):
+    for entry in filter(None, check_list("blocked_commands", policy.blocked_commands)):
         pattern = re.escape(entry)
         if entry in SecurityPolicy().blocked_commands:
             if _is_native(config):
                 continue
-            # Or the default `dd` would stop `git add`.
+            # Without word boundaries, the default `dd` would stop `git add`.
             pattern = rf"\b{pattern}" if " " in entry else rf"\b{pattern}\b"
         if re.search(pattern, text) or re.search(pattern, " ".join(words)):
             raise _denied(f"`{entry}`", "blocked_commands")
@@ -97,7 +98,7 @@ def check_paths(config: SandboxConfig, line: str, cwd: str, own_folders: list[st
     if _is_native(config):
         return
     words = _words(_QUOTED_DOCUMENT.sub("", line))
-    scripts = [words[at + 1] for at, word in enumerate(words[:-1]) if word == "-c"]
+    scripts = [script for flag, script in pairwise(words) if flag == "-c"]
     words += [word for script in scripts for word in _words(script)]
     blocked = [form for path in _policy.blocked(config) for form in (path, os.path.realpath(path))]
     for word in words:

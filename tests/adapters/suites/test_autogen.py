@@ -70,6 +70,13 @@ def test_an_unlisted_members_block_does_not_run(workspace, saved):
     assert "`peer` is not listed" in said
 
 
+def test_a_download_limit_bounds_a_blocks_output():
+    executor = ShutfastExecutor(download_limit=3)
+    assert execute(executor, ("sh", "echo 12")).output == "12\n"
+    over = execute(executor, ("sh", "echo 123"))
+    assert (over.exit_code, "download_limit" in over.output) == (1, True)
+
+
 def test_a_huge_message_does_not_silence_the_others():
     huge = fenced("#" * (65 << 20))
     agent = GatedExecutorAgent(sources=["coder", "wordy"])

@@ -1,0 +1,114 @@
+"""The two ways to wait: by blocking the thread, or on an asyncio event loop.
+
+Each operation is written once, as a coroutine that takes a mode. In the `BLOCKING` mode such a coroutine
+never suspends, so `run_blocking` completes it without an event loop.
+
+asyncio is imported inside functions, because it would double the time of `import shutfast`.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from shutfast._errors import InvalidRequestError
+
+T = TypeVar("T")
+
+# How long a cancelled task waits for its thread. The thread carries on if it needs more.
+_CANCEL_TIMEOUT = 2
+
+
+class BlockingMode:
+    is_async = False
+
+    async def file_io(self, function: Callable[[], T]) -> T:
+        return function()
+
+    async def uninterrupted(self, function: Callable[[], T]) -> T:
+        return function()
+
+    async def call_back(self, name: str, callback: Callable[[Any], Any], argument: object) -> Any:
+        answer = callback(argument)
+        if inspect.isawaitable(answer):
+            if inspect.iscoroutine(answer):
+                answer.close()
+            raise InvalidRequestError(f"`{name}` is async", "give a plain function, or use AsyncSandbox")
+        return answer
+
+    async def call_back_slow(self, name: str, callback: Callable[[Any], Any], argument: object) -> Any:
+        return await self.call_back(name, callback, argument)
+
+
+class AsyncMode:
+    is_async = True
+
+    async def file_io(self, function: Callable[[], T]) -> T:
+        """Does a short piece of work on the host's files, in the loop's executor."""
+        import asyncio
+
+        return await asyncio.to_thread(function)
+
+    async def uninterrupted(self, function: Callable[[], T]) -> T:
+        """Does blocking work that must finish even if the task is cancelled or its loop is closed."""
+        return await _in_new_thread(function, _CANCEL_TIMEOUT)
+
+    async def call_back(self, name: str, callback: Callable[[Any], Any], argument: object) -> Any:
+        """Calls the user's function on the event loop, and awaits its answer if that is awaitable."""
+        answer = callback(argument)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    async def call_back_slow(self, name: str, callback: Callable[[Any], Any], argument: object) -> Any:
+        """Like `call_back`, but a plain function gets a thread, because it may wait for a person."""
+        if inspect.iscoroutinefunction(callback):
+            return await callback(argument)
+        answer = await _in_new_thread(lambda: callback(argument), cancel_timeout=0)
+        return await answer if inspect.isawaitable(answer) else answer
+
+
+Mode = BlockingMode | AsyncMode
+BLOCKING = BlockingMode()
+ASYNC = AsyncMode()
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Completes a coroutine that was given the `BLOCKING` mode. It is safe on an event loop's thread."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        value: T = finished.value
+        return value
+    coroutine.close()
+    raise RuntimeError("a blocking call tried to wait on an event loop")
+
+
+async def _in_new_thread(function: Callable[[], T], cancel_timeout: float) -> T:
+    """Avoids the loop's executor, which has few threads and holds up the loop's exit until they finish."""
+    import asyncio
+    from concurrent.futures import Future
+
+    loop = asyncio.get_running_loop()
+    outcome: Future[T] = Future()
+    finished: asyncio.Future[None] = loop.create_future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+        # The loop may have closed since it cancelled the task.
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(finished.set_result, None)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[work], name="shutfast", daemon=True).start()
+    try:
+        await asyncio.shield(finished)
+    except asyncio.CancelledError:
+        await asyncio.wait([finished], timeout=cancel_timeout)
+        raise
+    return outcome.result()

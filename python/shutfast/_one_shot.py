@@ -1,0 +1,46 @@
+"""A run in a fresh sandbox of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from shutfast._lifecycle import Lifecycle
+from shutfast._modes import BLOCKING, run_blocking
+from shutfast._options import Options, RunOptions, check_options, refuse_sources
+from shutfast._results import Result
+from shutfast._runs import build_request, submit
+from shutfast._server import Server
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class OneShotOptions(Options, RunOptions, total=False):
+    pass
+
+
+def run(code: str | None = None, **options: Unpack[OneShotOptions]) -> Result:
+    """Runs `code`, a `command` or a `message` in a fresh sandbox. Takes `Options` and `RunOptions`.
+
+    With `stateful=True`, Python code runs in an interpreter, so the result has its last value and its charts.
+    Output past a given `download_limit` raises `TooLargeError`.
+    """
+    checked = check_options(options, OneShotOptions.__optional_keys__)
+    return run_once(Server(checked), code, checked)
+
+
+def run_once(server: Server, code: str | None, run_options: Mapping[str, Any]) -> Result:
+    if "message" not in run_options:
+        refuse_sources(server.options, "send the code as a `message`, or remove `sources`")
+    request = build_request(server, code, run_options)
+    if run_options.get("stateful"):
+        # Only a lasting sandbox has an interpreter.
+        with closing(Lifecycle(server.options)) as lifecycle:
+            sandbox = lifecycle.start()
+            route = f"{sandbox.route}/runs"
+            return run_blocking(submit(BLOCKING, sandbox.server, route, request, run_options))
+    policy = server.policy_fields()
+    policy["limits"] |= request["limits"]
+    return run_blocking(submit(BLOCKING, server, "/v1/runs", request | policy, run_options))
