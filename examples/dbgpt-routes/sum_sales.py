@@ -21,7 +21,8 @@ open("{MARKER}", "w")
 
 
 def post(route: str, **fields: str) -> Any:
-    url, token = os.environ["SHUTFAST_URL"], os.environ["SHUTFAST_TOKEN"]
+    url = os.environ["SHUTFAST_URL"]
+    token = os.environ["SHUTFAST_TOKEN"]
     request = Request(
         f"{url}/dbgpt/api/{route}", json.dumps(fields).encode(), {"Authorization": f"Bearer {token}"}
     )

@@ -14,7 +14,8 @@ with tempfile.TemporaryDirectory() as home:
 
     from dbgpt_app.openapi.api_v1.tools import make_code_interpreter
 
-    upload, marker = Path(__file__).resolve().parents[1] / "sales/sales.csv", Path(home, "marker")
+    upload = Path(__file__).resolve().parents[1] / "sales/sales.csv"
+    marker = Path(home, "marker")
     code_interpreter = make_code_interpreter({"conv_id": "example", "file_path": str(upload)})
     code = f"open({str(marker)!r}, 'w'); print(pd.read_csv(FILE_PATH).groupby('region').units.sum())"
     print(json.loads(asyncio.run(code_interpreter(code)))["chunks"][-1]["content"])

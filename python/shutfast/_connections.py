@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import IO, TYPE_CHECKING, Any
 
 import httpx
@@ -41,6 +41,9 @@ _CONNECTED_EVENTS = {
 # With `trust_env`, a proxy from the environment would see the token. `Request.timeout` is the only timeout.
 _CLIENT_SETTINGS: dict[str, Any] = {"trust_env": False, "follow_redirects": False, "timeout": None}
 
+# Most calls repeat a recent URL, and parsing it is a tenth of a call's work.
+_parse_url = lru_cache(maxsize=256)(httpx.URL)
+
 
 @dataclass(frozen=True, repr=False)
 class Request:
@@ -57,7 +60,7 @@ class Request:
         timeout = httpx.Timeout(self.timeout).as_dict()
         extensions = {"target": self.target, "trace": trace, "timeout": timeout}
         return httpx.Request(
-            self.method, self.url, headers=self.headers, content=content, extensions=extensions
+            self.method, _parse_url(self.url), headers=self.headers, content=content, extensions=extensions
         )
 
 

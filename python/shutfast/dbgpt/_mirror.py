@@ -31,6 +31,7 @@ def contents(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
         for name in folders + files:
             path = Path(parent, name)
+            # Another tool may have removed it since the walk.
             with suppress(FileNotFoundError):
                 if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFREG, stat.S_IFDIR):
                     yield path
@@ -39,6 +40,7 @@ def contents(folder: Path) -> Iterator[Path]:
 def size_of(path: Path) -> int:
     total = 0
     for each in [path, *contents(path)]:
+        # A file that has been removed takes no space.
         with suppress(FileNotFoundError):
             total += max(each.stat().st_size, _MIN_FILE_BYTES)
     return total

@@ -89,6 +89,7 @@ def _git_targets(folder: Path) -> Iterator[Path]:
     for top in repositories:
         yield from map(Path.resolve, (top / ".git/hooks").glob("*"))
         yield (top / ".git/hooks").resolve()
+        # Git cannot obey a config file that is missing or unreadable.
         with suppress(OSError):
             for value in _GIT_PATH_SETTING.findall((top / ".git/config").read_text(errors="replace")):
                 # A hooks path starts from the working tree, and an included file from `.git`.
