@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from borrowed.protocols import every_protocol
+from compat.protocols import every_protocol
 from gate.test_console import Session
 from support.client import Reply
 from support.server import one_user

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from borrowed.protocols import PROTOCOLS
+from compat.protocols import PROTOCOLS
 from support.client import Client, Sandbox
 from support.host import wait_until
 from support.server import standing_server

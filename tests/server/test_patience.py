@@ -2,7 +2,7 @@
 
 import pytest
 
-from borrowed.protocols import every_protocol
+from compat.protocols import every_protocol
 from support.client import Reply
 from support.command import printed
 

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from borrowed.protocols import Neo
+from compat.protocols import Neo
 from support.command import printed
 from support.host import wait_until
 from support.server import one_user

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from borrowed.protocols import Mcp
+from compat.protocols import Mcp
 from support.command import REFUSED
 from support.files import unique
 from support.host import WAIT, read_until, wait_until

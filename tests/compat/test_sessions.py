@@ -1,4 +1,4 @@
-"""What holds for a session in every borrowed protocol."""
+"""What holds for a session in every compatibility protocol."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from borrowed.protocols import PROTOCOLS, DbGpt, Neo, Ship, every_protocol
+from compat.protocols import PROTOCOLS, DbGpt, Neo, Ship, every_protocol
 from support.host import wait_until
 from support.server import one_user
 

@@ -1,4 +1,4 @@
-"""Each borrowed protocol over plain HTTP, behind the same few calls."""
+"""Each compatibility protocol over plain HTTP, behind the same few calls."""
 
 import json
 import socket

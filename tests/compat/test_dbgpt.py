@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from borrowed.protocols import DbGpt
+from compat.protocols import DbGpt
 from support import REPOSITORY
 from support.files import unique
 from support.server import one_user

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 from datetime import datetime, timedelta
 
-from borrowed.protocols import BOUNDARY, FORM, Neo, Ship, both_shipyards, form
+from compat.protocols import BOUNDARY, FORM, Neo, Ship, both_shipyards, form
 from support.host import peak_resident_bytes, wait_until
 from support.server import one_user
 

@@ -1,10 +1,10 @@
-"""The gate stands at every borrowed entrance, and a client is kept waiting while a person decides."""
+"""The gate judges runs in every compatibility protocol, and a client waits while a person decides."""
 
 from functools import cache
 
 import pytest
 
-from borrowed.protocols import Neo, every_protocol
+from compat.protocols import Neo, every_protocol
 from support.client import Reply
 from support.host import wait_until
 from support.server import one_user

@@ -1,10 +1,10 @@
-"""Every borrowed route with no token, a wrong role and another tenant's token."""
+"""Every compatibility route with no token, a wrong role and another tenant's token."""
 
 import re
 
 import pytest
 
-from borrowed.protocols import FORM, DbGpt, Mcp, Neo, Ship, every_protocol, form
+from compat.protocols import FORM, DbGpt, Mcp, Neo, Ship, every_protocol, form
 from support import REPOSITORY
 from support.server import one_user
 
