@@ -1,4 +1,4 @@
-//! Starts runs once they are approved, and waits for approvals to change.
+//! Deciding approvals and waiting for them to change, for the API and the console.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,38 +7,13 @@ use shutfast_api::Error;
 use shutfast_store::{Approval, Token};
 use tokio::time::{Instant, timeout_at};
 
-use crate::App;
+use crate::app::App;
 
-/// How soon a decision is noticed that the operator's command wrote to the database, or an expiry.
-const LOOK_EVERY: Duration = Duration::from_millis(250);
-
-pub(crate) async fn start_approved_runs(app: Arc<App>) {
-    let mut is_failing = false;
-    loop {
-        let changed = app.approvals_changed.notified();
-        let due_runs = app.blocking(|app| app.service.due_runs()).await;
-        // It is tried again several times a second, so only the first failure in a row is logged.
-        if !is_failing && let Err(refusal) = &due_runs {
-            tracing::error!(code = %refusal.code, "approved runs cannot be started: {refusal}");
-        }
-        is_failing = due_runs.is_err();
-        for due in due_runs.unwrap_or_default() {
-            // A run's own failure is recorded for its caller.
-            drop(app.blocking(|app| {
-                app.service
-                    .execute_approved(due)
-                    .inspect(|ended| app.metrics.count_run(ended.result.outcome));
-                app.run_ended.notify_waiters();
-                app.approvals_changed.notify_waiters();
-                Ok(())
-            }));
-        }
-        drop(timeout_at(Instant::now() + LOOK_EVERY, changed).await);
-    }
-}
+/// How soon the server notices an expiry, or a decision that `shutfast approvals` wrote to the database.
+pub(crate) const APPROVAL_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 impl App {
-    /// Blocks.
+    /// Approves or denies a run, and wakes whoever waits for it. This blocks.
     pub(crate) fn decide(
         &self,
         who: &Token,
@@ -51,20 +26,23 @@ impl App {
         decided
     }
 
-    /// Looks whenever an approval may have changed, until `is_enough` or the deadline.
+    /// Calls `read` whenever an approval may have changed. Returns the first value that `is_enough`,
+    /// or the latest one at the deadline.
     pub(crate) async fn watch_approvals<T: Send + 'static>(
         self: &Arc<Self>,
         deadline: Instant,
-        look: impl Fn(&Self) -> Result<T, Error> + Clone + Send + 'static,
+        read: impl Fn(&Self) -> Result<T, Error> + Clone + Send + 'static,
         is_enough: impl Fn(&T) -> bool,
     ) -> Result<T, Error> {
         loop {
             let changed = self.approvals_changed.notified();
-            let seen = self.blocking(look.clone()).await?;
+            let seen = self.blocking(read.clone()).await?;
             if is_enough(&seen) || Instant::now() >= deadline {
                 return Ok(seen);
             }
-            drop(timeout_at(deadline.min(Instant::now() + LOOK_EVERY), changed).await);
+            let next_poll = deadline.min(Instant::now() + APPROVAL_POLL_INTERVAL);
+            // A change and a timeout both start the next round.
+            drop(timeout_at(next_poll, changed).await);
         }
     }
 }

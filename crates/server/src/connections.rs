@@ -18,48 +18,61 @@ use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 use tower_service::Service;
 
-use crate::App;
+use crate::app::App;
 use crate::transport::Transport;
 
 const MAX_CONNECTIONS: usize = 8192;
 pub(crate) const MAX_HEADER_BYTES: usize = 64 << 10;
-/// Also how long an idle connection is kept.
+/// This is also how long an idle connection is kept.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Closing on a client that is still sending would reset the connection before it has read our error.
-const LINGER: Duration = Duration::from_secs(3);
-const LAST_ANSWERS: Duration = Duration::from_secs(2);
+const LINGER_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long open connections get to send their last answers at shutdown.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// The connections with no admitted request in progress, longest idle first, each with the means to close it.
 #[derive(Default)]
-struct Idle {
+struct IdleConnections {
     by_age: Mutex<BTreeMap<u64, Arc<Notify>>>,
+    /// A counter that orders the connections.
     clock: AtomicU64,
 }
 
-/// In every request's extensions.
-pub(crate) struct Connection {
-    idle: Arc<Idle>,
+/// The connection that a request came on. It is in every request's extensions.
+pub(crate) struct ClientConnection {
+    idle: Arc<IdleConnections>,
     idle_since: AtomicU64,
     evicted: Arc<Notify>,
 }
 
 /// Until it is dropped, its connection is not closed to make room.
-pub(crate) struct Busy(Arc<Connection>);
+pub(crate) struct BusyConnection(Arc<ClientConnection>);
 
-impl Connection {
-    pub fn mark_busy(self: &Arc<Self>) -> Busy {
-        self.leave_the_idle();
-        Busy(self.clone())
+impl ClientConnection {
+    fn new_idle(idle: Arc<IdleConnections>) -> Arc<Self> {
+        let connection = Arc::new(Self {
+            idle,
+            idle_since: 0.into(),
+            evicted: Arc::new(Notify::new()),
+        });
+        connection.add_to_idle();
+        connection
     }
 
-    fn join_the_idle(&self) {
+    pub fn mark_busy(self: &Arc<Self>) -> BusyConnection {
+        self.remove_from_idle();
+        BusyConnection(self.clone())
+    }
+
+    fn add_to_idle(&self) {
         let now = self.idle.clock.fetch_add(1, Ordering::Relaxed);
         self.idle_since.store(now, Ordering::Relaxed);
         self.idle.by_age.lock().insert(now, self.evicted.clone());
     }
 
-    fn leave_the_idle(&self) {
+    fn remove_from_idle(&self) {
         self.idle
             .by_age
             .lock()
@@ -67,52 +80,57 @@ impl Connection {
     }
 }
 
-impl Drop for Busy {
+impl Drop for BusyConnection {
     fn drop(&mut self) {
-        self.0.leave_the_idle();
-        self.0.join_the_idle();
+        self.0.remove_from_idle();
+        self.0.add_to_idle();
     }
 }
 
-impl Drop for Connection {
+impl Drop for ClientConnection {
     fn drop(&mut self) {
-        self.leave_the_idle();
+        self.remove_from_idle();
     }
 }
 
-pub(crate) enum Listener {
+pub(crate) enum ServerListener {
     Tcp(TcpListener),
     Unix(UnixListener),
-    /// For a server whose one client is on its standard streams.
-    Deaf,
+    /// Accepts nothing, for a server whose one client is on its standard streams.
+    None,
 }
 
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+trait ClientSocket: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> ClientSocket for T {}
 
-impl Listener {
+impl ServerListener {
     pub async fn tcp(transport: &Transport) -> Result<Self, Error> {
-        let refuse = |error| {
+        let cannot_listen = |error| {
             Error::invalid(
                 format!("cannot listen on {}: {error}", transport.address),
                 "give another with --listen",
             )
         };
-        let listener = TcpListener::bind(transport.address).await.map_err(refuse)?;
+        let listener = TcpListener::bind(transport.address)
+            .await
+            .map_err(cannot_listen)?;
         let scheme = if transport.tls.is_some() {
             "https"
         } else {
             "http"
         };
         tracing::info!(
-            url = format!("{scheme}://{}", listener.local_addr().map_err(refuse)?),
+            url = format!(
+                "{scheme}://{}",
+                listener.local_addr().map_err(cannot_listen)?
+            ),
             "listening"
         );
         Ok(Self::Tcp(listener))
     }
 
-    async fn accept(&self) -> std::io::Result<Box<dyn Socket>> {
+    async fn accept(&self) -> std::io::Result<Box<dyn ClientSocket>> {
         Ok(match self {
             Self::Tcp(listener) => {
                 let (socket, _) = listener.accept().await?;
@@ -121,101 +139,116 @@ impl Listener {
                 Box::new(socket)
             }
             Self::Unix(listener) => Box::new(listener.accept().await?.0),
-            Self::Deaf => std::future::pending().await,
+            Self::None => std::future::pending().await,
         })
     }
 }
 
+/// Accepts connections until `stopped` completes. At the limit, a new connection evicts the one that
+/// has been idle longest, and is itself closed if none is idle.
 pub(crate) async fn serve(
     app: &App,
-    listener: Listener,
+    listener: ServerListener,
     router: Router,
     stopped: impl Future<Output = Result<(), Error>>,
 ) -> Result<(), Error> {
-    // The rest of the descriptors are for sandboxes.
-    let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    let most = open_files.map_or(MAX_CONNECTIONS, |files| {
-        MAX_CONNECTIONS.min(files as usize / 3)
-    });
-    let (closing, idle, mut stopped) = (
-        watch::Sender::new(()),
-        Arc::<Idle>::default(),
-        pin!(stopped),
-    );
+    let max_connections = max_connections();
+    // Each connection holds a receiver, so this also counts them.
+    let closing = watch::Sender::new(());
+    let idle = Arc::<IdleConnections>::default();
+    let mut stopped = pin!(stopped);
     let result = loop {
-        let socket = tokio::select! {
+        let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
             result = &mut stopped => break result,
         };
-        let Ok(socket) =
-            socket.inspect_err(|error| tracing::warn!(%error, "could not accept a connection"))
-        else {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
+        let socket = match accepted {
+            Ok(socket) => socket,
+            Err(error) => {
+                tracing::warn!(%error, "could not accept a connection");
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                continue;
+            }
         };
-        if closing.receiver_count() >= most {
+        if closing.receiver_count() >= max_connections {
             let Some((_, oldest)) = idle.by_age.lock().pop_first() else {
                 continue;
             };
             oldest.notify_one();
         }
-        let evicted = Arc::new(Notify::new());
-        let connection = Arc::new(Connection {
-            idle: idle.clone(),
-            idle_since: 0.into(),
-            evicted: evicted.clone(),
-        });
-        connection.join_the_idle();
-        let talk = Talk {
+        let connection = ClientConnection::new_idle(idle.clone());
+        let evicted = connection.evicted.clone();
+        let task = ConnectionTask {
             router: router.clone(),
             connection,
             closing: closing.subscribe(),
         };
-        let tls = app
-            .transport
-            .read()
-            .tls
-            .clone()
-            .filter(|_| matches!(listener, Listener::Tcp(_)));
+        let tls = match listener {
+            ServerListener::Tcp(_) => app.transport.read().tls.clone(),
+            ServerListener::Unix(_) | ServerListener::None => None,
+        };
         tokio::spawn(async move {
-            tokio::select! { () = talk.over(socket, tls) => {}, () = evicted.notified() => {} }
+            tokio::select! {
+                () = task.run(socket, tls) => {}
+                () = evicted.notified() => {}
+            }
         });
     };
     drop(listener);
     closing.send_replace(());
-    if timeout(LAST_ANSWERS, closing.closed()).await.is_err() {
+    if timeout(DRAIN_TIMEOUT, closing.closed()).await.is_err() {
         tracing::warn!("some connections were cut");
     }
     result
 }
 
-struct Talk {
+/// Connections get at most a third of the file descriptors. The rest are for sandboxes.
+fn max_connections() -> usize {
+    let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    open_files.map_or(MAX_CONNECTIONS, |files| {
+        MAX_CONNECTIONS.min(files as usize / 3)
+    })
+}
+
+struct ConnectionTask {
     router: Router,
-    connection: Arc<Connection>,
+    connection: Arc<ClientConnection>,
     closing: watch::Receiver<()>,
 }
 
-impl Talk {
+impl ConnectionTask {
     /// A connection's failures are its client's to see, so none is reported.
-    async fn over(mut self, mut socket: Box<dyn Socket>, tls: Option<tokio_rustls::TlsAcceptor>) {
+    async fn run(
+        mut self,
+        mut socket: Box<dyn ClientSocket>,
+        tls: Option<tokio_rustls::TlsAcceptor>,
+    ) {
         let mut stream = TimeoutWriter::new(&mut socket);
         stream.set_timeout(Some(WRITE_TIMEOUT));
         let stream = Box::pin(stream);
         match tls {
-            None => self.http(stream).await,
+            None => self.serve_http(stream).await,
             Some(tls) => {
                 if let Ok(Ok(stream)) = timeout(HEADER_TIMEOUT, tls.accept(stream)).await {
-                    self.http(stream).await;
+                    self.serve_http(stream).await;
                 }
             }
         }
-        if !self.closing.has_changed().unwrap_or(true) {
+        let is_stopping = self.closing.has_changed().unwrap_or(true);
+        if !is_stopping {
+            // These fail only if the client has gone, or is still sending after the timeout.
             drop(socket.shutdown().await);
-            drop(timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await);
+            drop(
+                timeout(
+                    LINGER_TIMEOUT,
+                    tokio::io::copy(&mut socket, &mut tokio::io::sink()),
+                )
+                .await,
+            );
         }
     }
 
-    async fn http(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+    async fn serve_http(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) {
         let answer =
             hyper::service::service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
                 request.extensions_mut().insert(self.connection.clone());
@@ -226,12 +259,13 @@ impl Talk {
             .timer(TokioTimer::new())
             .header_read_timeout(HEADER_TIMEOUT)
             .max_buf_size(MAX_HEADER_BYTES);
-        let mut talking = pin!(builder.serve_connection(TokioIo::new(stream), answer));
+        let mut serving = pin!(builder.serve_connection(TokioIo::new(stream), answer));
         tokio::select! {
-            _ = talking.as_mut() => return,
+            _ = serving.as_mut() => return,
             _ = self.closing.changed() => self.closing.mark_changed(),
         }
-        talking.as_mut().graceful_shutdown();
-        drop(talking.await);
+        serving.as_mut().graceful_shutdown();
+        // A failure here concerns only this client.
+        drop(serving.await);
     }
 }

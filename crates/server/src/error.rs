@@ -1,4 +1,4 @@
-//! Refusals as HTTP responses.
+//! Errors as HTTP responses.
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -6,7 +6,7 @@ use serde::Serialize;
 use shutfast_api::{Code, Error};
 use utoipa::ToSchema;
 
-pub(crate) type Answer<T = Response> = Result<T, ApiError>;
+pub(crate) type ApiResult<T = Response> = Result<T, ApiError>;
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct ApiError {
@@ -19,7 +19,7 @@ impl From<Error> for ApiError {
     }
 }
 
-pub(crate) fn internal() -> Error {
+pub(crate) fn internal_error() -> Error {
     Error::new(
         Code::Internal,
         "the server failed in the middle of this request",
@@ -27,7 +27,15 @@ pub(crate) fn internal() -> Error {
     )
 }
 
-pub(crate) fn status(code: Code) -> StatusCode {
+pub(crate) fn cannot_start(error: impl Into<std::io::Error>) -> Error {
+    Error::new(
+        Code::Internal,
+        format!("the server could not start: {}", error.into()),
+        "check ulimit -n and ulimit -u",
+    )
+}
+
+pub(crate) fn http_status(code: Code) -> StatusCode {
     match code {
         Code::InvalidRequest => StatusCode::BAD_REQUEST,
         Code::Unauthorized => StatusCode::UNAUTHORIZED,
@@ -48,22 +56,20 @@ pub(crate) fn status(code: Code) -> StatusCode {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let code = self.error.code;
-        let body = serde_json::to_string(&self).expect("a refusal is plain data");
-        let mut response = (
-            status(code),
-            [(header::CONTENT_TYPE, "application/json")],
-            body,
-        )
-            .into_response();
-        let (headers, value) = (response.headers_mut(), HeaderValue::from_static);
+        let body = serde_json::to_string(&self).expect("an error is plain data");
+        let content_type = [(header::CONTENT_TYPE, "application/json")];
+        let mut response = (http_status(code), content_type, body).into_response();
+        let headers = response.headers_mut();
         match code {
-            Code::Unauthorized => headers.insert(header::WWW_AUTHENTICATE, value("Bearer")),
-            Code::QuotaExceeded | Code::ShuttingDown => {
-                headers.insert(header::RETRY_AFTER, value("1"))
+            Code::Unauthorized => {
+                headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
             }
-            _ => None,
-        };
-        // For the guard, which records every refusal and gives it a borrowed protocol's shape.
+            Code::QuotaExceeded | Code::ShuttingDown => {
+                headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            }
+            _ => {}
+        }
+        // The guard reads these, to record the error and to give it a compatibility protocol's shape.
         response.extensions_mut().insert(code);
         response.extensions_mut().insert(self.error);
         response

@@ -13,19 +13,19 @@ use shutfast_service::Source;
 use shutfast_store::Token;
 use tokio::sync::mpsc;
 
-use crate::App;
-use crate::body::{next_chunk, streamed};
-use crate::error::{Answer, internal};
+use crate::app::App;
+use crate::body::{next_chunk, streamed_body};
+use crate::error::{ApiResult, internal_error};
 
 /// The sandbox that a request names, and who is asking.
 #[derive(Clone)]
-pub(crate) struct Files {
+pub(crate) struct SandboxFiles {
     pub app: Arc<App>,
     pub who: Token,
     pub sandbox: String,
 }
 
-impl Files {
+impl SandboxFiles {
     /// Runs `work` on a thread that may block, to its end even if the caller hangs up.
     pub async fn blocking<T: Send + 'static>(
         &self,
@@ -35,83 +35,110 @@ impl Files {
         self.app.blocking(move |_| work(&files)).await
     }
 
-    /// Blocks.
-    pub fn ask_now(&self, call: FileOp, source: Source) -> Result<Vec<FileStatus>, Error> {
-        self.app.service.ask(&self.who, &self.sandbox, call, source)
+    /// Does one operation, with `source` as its input. This blocks.
+    pub fn call_blocking(
+        &self,
+        operation: FileOp,
+        source: Source,
+    ) -> Result<Vec<FileStatus>, Error> {
+        self.app
+            .service
+            .ask(&self.who, &self.sandbox, operation, source)
     }
 
-    pub async fn ask(&self, call: FileOp, mut input: Body) -> Result<Vec<FileStatus>, Error> {
+    /// Does one operation, with a request body as its input.
+    pub async fn call(&self, operation: FileOp, mut input: Body) -> Result<Vec<FileStatus>, Error> {
         let runtime = tokio::runtime::Handle::current();
         self.blocking(move |files| {
             let mut next = || Ok(runtime.block_on(next_chunk(&mut input))?.map(Vec::from));
-            files.ask_now(call, Source::Chunks(&mut next))
+            files.call_blocking(operation, Source::Chunks(&mut next))
         })
         .await
     }
 
-    pub async fn entry(&self, call: FileOp, input: Body) -> Result<FileStatus, Error> {
-        self.ask(call, input).await?.pop().ok_or_else(internal)
+    /// Does an operation that answers with the status of one file.
+    pub async fn call_for_status(
+        &self,
+        operation: FileOp,
+        input: Body,
+    ) -> Result<FileStatus, Error> {
+        self.call(operation, input)
+            .await?
+            .pop()
+            .ok_or_else(internal_error)
     }
 
-    /// By name.
+    /// Lists a folder, sorted by name.
     pub async fn list(&self, path: OsString) -> Result<Vec<FileStatus>, Error> {
         self.blocking(|files| {
-            let mut entries = files.ask_now(FileOp::List(path), Source::Nothing)?;
+            let mut entries = files.call_blocking(FileOp::List(path), Source::Nothing)?;
             entries.sort_by(|a, b| a.name.cmp(&b.name));
             Ok(entries)
         })
         .await
     }
 
-    /// For a protocol that answers with the whole file inside JSON.
-    pub async fn read(&self, path: OsString, most: Size) -> Result<Vec<u8>, Error> {
+    /// Reads a whole file into memory, for a protocol that answers with it inside JSON.
+    pub async fn read(&self, path: OsString, max_size: Size) -> Result<Vec<u8>, Error> {
         let message = format!(
-            "{} is over the {most} that this call reads",
+            "{} is over the {max_size} that this call reads",
             quoted(&path.to_string_lossy())
         );
         self.blocking(move |Self { app, who, sandbox }| {
             let mut content = Vec::new();
+            let mut collect = |chunk: Vec<u8>| {
+                if (content.len() + chunk.len()) as u64 > max_size.0 {
+                    return Err(Error::new(
+                        Code::TooLarge,
+                        &message,
+                        "read it in parts, with code",
+                    ));
+                }
+                content.extend(chunk);
+                Ok(())
+            };
             app.service.call(
                 who,
                 sandbox,
                 FileOp::Read(path),
                 Source::Nothing,
-                &mut |chunk| {
-                    if (content.len() + chunk.len()) as u64 > most.0 {
-                        return Err(Error::new(
-                            Code::TooLarge,
-                            &message,
-                            "read it in parts, with code",
-                        ));
-                    }
-                    content.extend(chunk);
-                    Ok(())
-                },
+                &mut collect,
             )?;
             Ok(content)
         })
         .await
     }
 
-    pub async fn download(self, call: FileOp, media_type: &'static str) -> Answer {
-        let (out, mut pieces) = mpsc::channel(4);
+    /// Streams what an operation reads. An error before the first chunk is an ordinary response.
+    pub async fn download(self, operation: FileOp, media_type: &'static str) -> ApiResult {
+        let (sender, mut chunks) = mpsc::channel(4);
         let done = self.app.blocking(move |app| {
             let hung_up = |_| Error::invalid("the caller hung up", "read the whole answer");
-            let mut sink = |bytes: Vec<u8>| out.blocking_send(Ok(bytes.into())).map_err(hung_up);
-            let read = app
-                .service
-                .call(&self.who, &self.sandbox, call, Source::Nothing, &mut sink);
-            read.or_else(|refusal| out.blocking_send(Err(refusal)).map_err(hung_up))
+            let mut sink = |bytes: Vec<u8>| sender.blocking_send(Ok(bytes.into())).map_err(hung_up);
+            let read = app.service.call(
+                &self.who,
+                &self.sandbox,
+                operation,
+                Source::Nothing,
+                &mut sink,
+            );
+            if let Err(error) = read {
+                sender.blocking_send(Err(error)).map_err(hung_up)?;
+            }
+            Ok(())
         });
-        let first = match pieces.recv().await {
+        let first = match chunks.recv().await {
             Some(first) => first?,
-            None => done.await.map(|()| Bytes::new())?,
+            None => {
+                done.await?;
+                Bytes::new()
+            }
         };
         let headers = [
             (header::CONTENT_TYPE, media_type),
             (header::CONTENT_DISPOSITION, "attachment"),
         ];
-        Ok((headers, streamed(first, pieces, ())).into_response())
+        Ok((headers, streamed_body(first, chunks, ())).into_response())
     }
 }
 

@@ -1,5 +1,5 @@
-//! What every request passes: its token, role, rate and query are checked, and its answer is counted.
-//! A route is closed unless it is listed as open here.
+//! The middleware around every route but the console's. It checks a request's token, rate, role and
+//! query, and then counts and logs its answer.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,102 +11,74 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use shutfast_api::{Code, Error};
 use shutfast_policy::Role;
-use shutfast_service::Permit;
 use shutfast_store::Token;
 
-use crate::App;
-use crate::compat::{Protocol, reword};
-use crate::connections::{Busy, Connection, MAX_HEADER_BYTES};
+use crate::access::{NO_ROUTE, RouteAccess};
+use crate::app::App;
+use crate::compat;
+use crate::connections::MAX_HEADER_BYTES;
 use crate::error::ApiError;
 use crate::query::Query;
-use crate::revocation::answer_while_valid;
+use crate::revocation::{RequestSlot, answer_while_valid};
 
-const NO_ROUTE: &str = "(no route)";
+/// Any other method is counted as `OTHER`, so that a client cannot choose a label or a log field.
+const KNOWN_METHODS: [Method; 5] = [
+    Method::GET,
+    Method::POST,
+    Method::PUT,
+    Method::PATCH,
+    Method::DELETE,
+];
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Access {
-    Open,
-    AnyToken,
-    Role(Role),
-}
-
-impl Access {
-    pub fn of(route: &str) -> Self {
-        let beneath = |prefixes: &[&str]| prefixes.iter().any(|prefix| route.starts_with(prefix));
-        match route {
-            "/healthz" | "/readyz" | "/openapi.json" => Self::Open,
-            // AstrBot sends no token with its health check.
-            "/shipyard/health" | "/shipyard-neo/health" => Self::Open,
-            "/v1/runtime" | NO_ROUTE => Self::AnyToken,
-            _ if beneath(&["/v1/runs", "/v1/sandboxes", "/v1/snapshots"]) => Self::Role(Role::Run),
-            _ if Protocol::of(route).is_some() => Self::Role(Role::Run),
-            _ if beneath(&["/v1/approvals"]) => Self::Role(Role::Approve),
-            _ => Self::Role(Role::Admin),
-        }
-    }
-}
-
-pub(crate) struct Guard {
+pub(crate) struct RequestGuard {
     pub app: Arc<App>,
-    /// The query parameters of each `METHOD /route`.
-    pub parameters: HashMap<String, Vec<String>>,
+    /// The query parameters that each `METHOD /route` takes. A route that is absent takes any.
+    pub query_parameters: HashMap<String, Vec<String>>,
 }
 
 pub(crate) async fn guard(
-    State(guard): State<Arc<Guard>>,
+    State(guard): State<Arc<RequestGuard>>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (app, started) = (&guard.app, Instant::now());
-    let matched = request.extensions().get::<MatchedPath>().cloned();
-    let path = matched.as_ref().map_or(NO_ROUTE, MatchedPath::as_str);
-    // A made-up method must not become a label or a log field.
-    let method = [
-        Method::GET,
-        Method::POST,
-        Method::PUT,
-        Method::PATCH,
-        Method::DELETE,
-    ]
-    .into_iter()
-    .find(|known| known == request.method());
-    let route = format!("{} {path}", method.as_ref().map_or("OTHER", Method::as_str));
+    let app = &guard.app;
+    let started = Instant::now();
+    let matched = request.extensions().get::<MatchedPath>();
+    let path = matched.map_or(NO_ROUTE, MatchedPath::as_str);
+    let route = format!("{} {path}", method_label(request.method()));
+    let access = RouteAccess::of(path);
+    let protocol = compat::protocol_of(request.uri().path());
+    if let Some(protocol) = protocol {
+        request.extensions_mut().insert(protocol);
+    }
 
-    let (mut who, access, protocol) = (None, Access::of(path), Protocol::of(request.uri().path()));
-    let admitted = guard.admit(&mut request, &route, access, &mut who);
-    let answered = match (admitted, &who) {
-        (Ok(admitted), Some(token)) => {
-            let app = app.clone();
-            let token_id = token.id.clone();
-            let check = Arc::new(move || app.service.check_still_valid(&token_id));
-            let answer = |request| async { reword(protocol, next.run(request).await) };
-            // The request counts until its answer has been taken, or a slow reader's answers would pile up.
-            answer_while_valid(check, request, answer, admitted).await
+    let handler = |request| async { compat::reshape_error(protocol, next.run(request).await) };
+    let mut who = None;
+    let answered = match guard.authenticate(request.headers(), access) {
+        Ok(Some(token)) => {
+            who = Some(token.clone());
+            guard.answer(token, &route, access, request, handler).await
         }
-        (Ok(_), None) => Ok(reword(protocol, next.run(request).await)),
-        (Err(refusal), _) => Err(refusal),
+        Ok(None) => Ok(handler(request).await),
+        Err(error) => Err(error),
     };
-    let mut response = answered
-        .unwrap_or_else(|refusal| reword(protocol, ApiError::from(refusal).into_response()));
-    response.headers_mut().insert(
+    let mut response = answered.unwrap_or_else(|error| {
+        compat::reshape_error(protocol, ApiError::from(error).into_response())
+    });
+    let headers = response.headers_mut();
+    headers.insert(
         header::X_CONTENT_TYPE_OPTIONS,
         HeaderValue::from_static("nosniff"),
     );
-    response
-        .headers_mut()
-        .insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
 
-    let (status, code) = (
-        response.status().as_u16(),
-        response.extensions().get::<Code>().copied(),
-    );
+    let status = response.status().as_u16();
+    let code = response.extensions().get::<Code>().copied();
     app.metrics
         .count_request(&route, status, started.elapsed(), code);
-    if access != Access::Open {
-        let (tenant, ms) = (
-            who.as_ref().map(|who| &*who.tenant),
-            started.elapsed().as_millis() as u64,
-        );
+    if access != RouteAccess::Open {
+        let tenant = who.as_ref().map(|who| &*who.tenant);
+        let ms = started.elapsed().as_millis() as u64;
         tracing::info!(
             route,
             status,
@@ -122,88 +94,93 @@ pub(crate) async fn guard(
     response
 }
 
-impl App {
-    pub(crate) async fn record_refusal(
-        self: &Arc<Self>,
-        who: Option<Token>,
-        route: String,
-        code: Code,
-    ) {
-        if code != Code::AuditUnavailable
-            && let Some(skipped) = self.service.refusal_is_due(who.as_ref())
-        {
-            let record = move |app: &App| {
-                app.service
-                    .record_refusal(who.as_ref(), &route, code, skipped);
-                Ok(())
-            };
-            // The refusal stands whether or not it could be recorded.
-            drop(self.blocking(record).await);
-        }
-    }
-}
-
-impl Guard {
-    fn admit(
+impl RequestGuard {
+    /// Returns the request's token, or `None` if the route is open to all.
+    fn authenticate(
         &self,
-        request: &mut Request,
-        route: &str,
-        access: Access,
-        who: &mut Option<Token>,
-    ) -> Result<Option<(Permit, Option<Busy>)>, Error> {
-        // The parser's own limit is looser than this by as much as one read brings.
-        let header_bytes = request
-            .headers()
-            .iter()
-            .map(|(name, value)| name.as_str().len() + value.len());
-        if header_bytes.sum::<usize>() > MAX_HEADER_BYTES {
-            return Err(Error::new(
-                Code::TooLarge,
-                "the headers are over 64K",
-                "send less in them",
-            ));
-        }
-        if access == Access::Open {
+        headers: &HeaderMap,
+        access: RouteAccess,
+    ) -> Result<Option<Token>, Error> {
+        check_header_size(headers)?;
+        if access == RouteAccess::Open {
             return Ok(None);
         }
-        let token = who.insert(self.app.service.authenticate(bearer(request.headers())?)?);
-        let permit = self.app.service.admit(token)?;
-        if let Access::Role(needed) = access
-            && ![needed, Role::Admin].contains(&token.role)
-        {
-            let message = format!(
-                "this route needs the role `{needed}`, and the token has `{}`",
-                token.role
-            );
+        let Some(secret) = bearer_token(headers) else {
+            let remedy = "send `Authorization: Bearer TOKEN`; the operator makes one with `shutfast token create`";
             return Err(Error::new(
-                Code::Denied,
-                message,
-                format!("use a token made with --role {needed}"),
+                Code::Unauthorized,
+                "the request has no token",
+                remedy,
             ));
+        };
+        self.app.service.authenticate(secret).map(Some)
+    }
+
+    /// Checks the rate, the role and the query, and runs the handler for as long as the token is valid.
+    async fn answer<F: Future<Output = Response>>(
+        &self,
+        token: Token,
+        route: &str,
+        access: RouteAccess,
+        mut request: Request,
+        handler: impl FnOnce(Request) -> F,
+    ) -> Result<Response, Error> {
+        let permit = self.app.service.admit(&token)?;
+        if let RouteAccess::Role(needed) = access {
+            check_role(&token, needed)?;
         }
-        self.parameters
-            .get(route)
-            .map(|known| Query::of(request.uri()).check(known))
-            .transpose()?;
-        request.extensions_mut().insert(token.clone());
-        Ok(Some((
-            permit,
-            request.extensions().get().map(Connection::mark_busy),
-        )))
+        if let Some(known) = self.query_parameters.get(route) {
+            Query::of(request.uri()).check(known)?;
+        }
+        let slot = RequestSlot::new(permit, &request);
+        let app = self.app.clone();
+        let token_id = token.id.clone();
+        let check = Arc::new(move || app.service.check_still_valid(&token_id));
+        request.extensions_mut().insert(token);
+        answer_while_valid(check, request, handler, slot).await
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Result<&str, Error> {
-    let given = headers
-        .get(header::AUTHORIZATION)
-        .into_iter()
-        .flat_map(HeaderValue::to_str);
-    let mut given = given
-        .filter_map(|value| value.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    given.next().map(|(_, token)| token.trim()).ok_or_else(|| {
-        let remedy =
-            "send `Authorization: Bearer TOKEN`; the operator makes one with `shutfast token create`";
-        Error::new(Code::Unauthorized, "the request has no token", remedy)
-    })
+fn method_label(method: &Method) -> &str {
+    if KNOWN_METHODS.contains(method) {
+        method.as_str()
+    } else {
+        "OTHER"
+    }
+}
+
+/// The parser's own limit is looser than this one, by as much as one read brings.
+fn check_header_size(headers: &HeaderMap) -> Result<(), Error> {
+    let sizes = headers
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len());
+    if sizes.sum::<usize>() > MAX_HEADER_BYTES {
+        return Err(Error::new(
+            Code::TooLarge,
+            "the headers are over 64K",
+            "send less in them",
+        ));
+    }
+    Ok(())
+}
+
+fn check_role(token: &Token, needed: Role) -> Result<(), Error> {
+    if token.has_role(needed) {
+        return Ok(());
+    }
+    Err(Error::new(
+        Code::Denied,
+        format!(
+            "this route needs the role `{needed}`, and the token has `{}`",
+            token.role
+        ),
+        format!("use a token made with --role {needed}"),
+    ))
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    // A header that is not ASCII cannot hold a token.
+    let value = headers.get(header::AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = value.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }

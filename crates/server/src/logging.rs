@@ -1,26 +1,31 @@
 //! Logs on standard error, written by a thread of their own so that a stalled reader stalls no request.
 
-use std::io::{self, IsTerminal, Write};
-use std::sync::mpsc::{self, SyncSender};
+use std::io;
+use std::io::{IsTerminal, Write};
+use std::sync::mpsc;
+use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// Lines past this are dropped. The audit log is the record; this is not.
+/// Lines past this are dropped. What must not be lost goes to the audit log.
 const MAX_WAITING_LINES: usize = 4096;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-enum Message {
+enum LogMessage {
     Line(Vec<u8>),
+    /// The writing thread drops this sender once it has written all earlier lines.
     Flush(SyncSender<()>),
 }
 
-struct Lines(SyncSender<Message>);
+struct LogWriter(SyncSender<LogMessage>);
 
-impl Write for Lines {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        drop(self.0.try_send(Message::Line(line.into())));
+        // When the queue is full, losing the line is better than stalling a request.
+        drop(self.0.try_send(LogMessage::Line(line.into())));
         Ok(line.len())
     }
 
@@ -30,34 +35,34 @@ impl Write for Lines {
 }
 
 /// When dropped, waits a moment for the last lines to be written.
-pub(crate) struct Flusher(SyncSender<Message>);
+pub(crate) struct FlushOnDrop(SyncSender<LogMessage>);
 
-impl Drop for Flusher {
+impl Drop for FlushOnDrop {
     fn drop(&mut self) {
         let (done, flushed) = mpsc::sync_channel(0);
-        drop(
-            self.0
-                .try_send(Message::Flush(done))
-                .map(|()| flushed.recv_timeout(Duration::from_secs(1))),
-        );
+        // If the queue is full or the wait times out, the reader has stalled and must not hold up the exit.
+        if self.0.try_send(LogMessage::Flush(done)).is_ok() {
+            let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+        }
     }
 }
 
-pub(crate) fn start() -> Flusher {
+pub(crate) fn start() -> FlushOnDrop {
     let (sender, messages) = mpsc::sync_channel(MAX_WAITING_LINES);
     std::thread::spawn(move || {
         for message in messages {
             match message {
-                Message::Line(line) => drop(io::stderr().write_all(&line)),
-                Message::Flush(done) => drop(done),
+                // There is nowhere left to report that standard error failed.
+                LogMessage::Line(line) => drop(io::stderr().write_all(&line)),
+                LogMessage::Flush(done) => drop(done),
             }
         }
     });
     let lines = sender.clone();
     let format = tracing_subscriber::fmt()
         .with_target(false)
-        .with_writer(move || Lines(lines.clone()));
-    // Below that, it writes several lines for each request, and quotes what the client sent.
+        .with_writer(move || LogWriter(lines.clone()));
+    // Below ERROR, rmcp writes several lines for each request, and quotes what the client sent.
     let levels = Targets::new()
         .with_default(Level::INFO)
         .with_target("rmcp", Level::ERROR);
@@ -72,5 +77,5 @@ pub(crate) fn start() -> Flusher {
             .init()
     }
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
-    Flusher(sender)
+    FlushOnDrop(sender)
 }

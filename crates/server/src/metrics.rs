@@ -9,21 +9,21 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use shutfast_api::{Code, Outcome};
 
-type Labelled<const N: usize, M> = Family<[(&'static str, String); N], M>;
+type LabelledMetric<const N: usize, M> = Family<[(&'static str, String); N], M>;
 
 pub(crate) struct Metrics {
     registry: Registry,
-    requests: Labelled<2, Counter>,
-    seconds: Labelled<1, Histogram>,
-    runs: Labelled<1, Counter>,
-    refusals: Labelled<1, Counter>,
+    requests: LabelledMetric<2, Counter>,
+    seconds: LabelledMetric<1, Histogram>,
+    runs: LabelledMetric<1, Counter>,
+    refusals: LabelledMetric<1, Counter>,
     runs_in_progress: Gauge,
     sandboxes: Gauge,
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        let mut own = Self {
+        let mut metrics = Self {
             registry: Registry::with_prefix("shutfast"),
             requests: Family::default(),
             seconds: Family::new_with_constructor(|| {
@@ -34,28 +34,33 @@ impl Metrics {
             runs_in_progress: Gauge::default(),
             sandboxes: Gauge::default(),
         };
-        own.registry
-            .register("http_requests", "Requests answered", own.requests.clone());
-        own.registry.register(
+        metrics.registry.register(
+            "http_requests",
+            "Requests answered",
+            metrics.requests.clone(),
+        );
+        metrics.registry.register(
             "http_request_seconds",
             "Time until an answer began",
-            own.seconds.clone(),
+            metrics.seconds.clone(),
         );
-        own.registry
-            .register("runs", "Runs that ended", own.runs.clone());
-        own.registry.register(
+        metrics
+            .registry
+            .register("runs", "Runs that ended", metrics.runs.clone());
+        metrics.registry.register(
             "refusals",
             "Requests that got an error",
-            own.refusals.clone(),
+            metrics.refusals.clone(),
         );
-        own.registry.register(
+        metrics.registry.register(
             "runs_in_progress",
             "Runs in progress",
-            own.runs_in_progress.clone(),
+            metrics.runs_in_progress.clone(),
         );
-        own.registry
-            .register("sandboxes", "Lasting sandboxes", own.sandboxes.clone());
-        own
+        metrics
+            .registry
+            .register("sandboxes", "Lasting sandboxes", metrics.sandboxes.clone());
+        metrics
     }
 
     pub fn count_request(&self, route: &str, status: u16, took: Duration, refused: Option<Code>) {
@@ -78,7 +83,7 @@ impl Metrics {
             .inc();
     }
 
-    pub fn render(&self, (runs, sandboxes): (usize, usize)) -> String {
+    pub fn render(&self, runs: usize, sandboxes: usize) -> String {
         self.runs_in_progress.set(runs as i64);
         self.sandboxes.set(sandboxes as i64);
         let mut text = String::new();

@@ -1,5 +1,5 @@
-//! A server for the one program that started it: on a socket that no other user can reach, and only
-//! for as long as that program holds its standard input.
+//! Servers for the one program that started them: `shutfast serve --private` and `shutfast mcp`. Each
+//! keeps its state in a temporary folder, and stops when its standard input ends.
 
 use std::fs::Permissions;
 use std::io;
@@ -8,66 +8,115 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use shutfast_api::Error;
-use shutfast_policy::Role;
+use shutfast_api::text::shell_word;
+use shutfast_policy::{Policy, Role};
 use shutfast_service::Setup;
 use tokio::net::UnixListener;
 
-use crate::connections::Listener;
-use crate::{App, block_on, cannot_start, run};
+use crate::app::App;
+use crate::connections::ServerListener;
+use crate::error::cannot_start;
+use crate::{compat, lifecycle, logging};
 
-pub(crate) const TENANT: &str = "private";
+const TENANT: &str = "private";
 /// A socket's whole path must fit in 108 bytes.
 const MAX_FOLDER_BYTES: usize = 70;
 
-/// A state folder that is removed when this is dropped.
-pub(crate) fn passing_state() -> Result<tempfile::TempDir, Error> {
-    let usual = std::env::temp_dir();
-    let fits = usual.is_absolute()
-        && usual
-            .to_str()
-            .is_some_and(|path| path.len() <= MAX_FOLDER_BYTES);
-    let mut folder = tempfile::Builder::new();
-    folder
-        .prefix("shutfast-")
-        .permissions(Permissions::from_mode(0o700));
-    folder
-        .tempdir_in(if fits { &usual } else { Path::new("/tmp") })
-        .map_err(cannot_start)
-}
-
-/// `announce` is given the socket and the tokens, once requests can be made.
+/// Serves on a Unix socket that no other user can reach. `announce` is given the socket and the
+/// tokens, once requests can be made.
 pub fn serve_privately(
     config: Option<PathBuf>,
     unsafe_host: bool,
     announce: impl FnOnce(&Value) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let state = passing_state()?;
-    let app = App::start(
-        Setup {
-            state: state.path().into(),
-            config,
-            unsafe_host,
-            private: true,
-            only_policy: None,
-        },
-        None,
-    )?;
-    let (socket, (hang_up, abandoned)) = (
-        state.path().join("socket"),
-        tokio::sync::oneshot::channel::<()>(),
-    );
-    let token = |role| app.service.store().create_token(TENANT, role, None, None);
-    let access = json!({ "socket": socket, "token": token(Role::Run)?, "approver_token": token(Role::Approve)? });
-    let watch = move || drop((io::copy(&mut io::stdin(), &mut io::sink()), hang_up));
-    std::thread::Builder::new()
-        .spawn(watch)
-        .map_err(cannot_start)?;
-    let served = block_on(async {
-        let listener = Listener::Unix(UnixListener::bind(&socket).map_err(cannot_start)?);
-        // Under `landlock`, root's sandboxes must be able to pass through the folder.
+    let state = temporary_state_folder()?;
+    let setup = Setup {
+        state: state.path().into(),
+        config,
+        unsafe_host,
+        private: true,
+        only_policy: None,
+    };
+    let app = App::start(setup, None)?;
+    let socket = state.path().join("socket");
+    let access = json!({
+        "socket": socket,
+        "token": create_token(&app, Role::Run)?,
+        "approver_token": create_token(&app, Role::Approve)?,
+    });
+    let parent_gone = end_of_stdin()?;
+    let served = lifecycle::block_on(async {
+        let listener = ServerListener::Unix(UnixListener::bind(&socket).map_err(cannot_start)?);
+        // The folder's mode is not enough: under `landlock`, root's sandboxes may pass through it.
         std::fs::set_permissions(&socket, Permissions::from_mode(0o600)).map_err(cannot_start)?;
         announce(&access)?;
-        run(app.clone(), listener, async { drop(abandoned.await) }).await
+        lifecycle::serve_until_stopped(app.clone(), listener, parent_gone).await
     });
-    served.and(app.service.remove_workspaces())
+    let removed = app.service.remove_workspaces();
+    served.and(removed)
+}
+
+/// Serves MCP on standard input and output, and listens on nothing. `config` is read for its
+/// `[server]` keys.
+pub fn serve_mcp(policy: Policy, config: Option<PathBuf>, unsafe_host: bool) -> Result<(), Error> {
+    let _flush_at_exit = logging::start();
+    let state = temporary_state_folder()?;
+    let setup = Setup {
+        state: state.path().into(),
+        config,
+        unsafe_host,
+        private: true,
+        only_policy: Some(policy),
+    };
+    let app = App::start(setup, None)?;
+    let who = app.service.authenticate(&create_token(&app, Role::Run)?)?;
+    let folder = state.path().to_string_lossy();
+    tracing::info!(
+        state = &*folder,
+        "to see what waits for a person: shutfast approvals list --state {}",
+        shell_word(&folder)
+    );
+    let mut mcp_result = Ok(());
+    let parent_gone = async { mcp_result = compat::serve_mcp_on_stdio(app.clone(), who).await };
+    let serving = lifecycle::serve_until_stopped(app.clone(), ServerListener::None, parent_gone);
+    let served = lifecycle::block_on(serving);
+    let removed = app.service.remove_workspaces();
+    served.and(removed).and(mcp_result)
+}
+
+fn create_token(app: &App, role: Role) -> Result<String, Error> {
+    app.service.store().create_token(TENANT, role, None, None)
+}
+
+/// The folder is removed when the returned value is dropped.
+fn temporary_state_folder() -> Result<tempfile::TempDir, Error> {
+    let default = std::env::temp_dir();
+    let is_short = default
+        .to_str()
+        .is_some_and(|path| path.len() <= MAX_FOLDER_BYTES);
+    let parent = if default.is_absolute() && is_short {
+        &default
+    } else {
+        Path::new("/tmp")
+    };
+    tempfile::Builder::new()
+        .prefix("shutfast-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(parent)
+        .map_err(cannot_start)
+}
+
+/// Discards standard input on a thread of its own. The future completes when the input ends.
+fn end_of_stdin() -> Result<impl Future<Output = ()>, Error> {
+    let (sender, receiver) = tokio::sync::oneshot::channel::<()>();
+    let drain = move || {
+        // An input that cannot be read has ended too.
+        drop(io::copy(&mut io::stdin(), &mut io::sink()));
+        drop(sender);
+    };
+    std::thread::Builder::new()
+        .spawn(drain)
+        .map_err(cannot_start)?;
+    // Nothing is ever sent: the error that says that the sender was dropped is the signal.
+    Ok(async { drop(receiver.await) })
 }

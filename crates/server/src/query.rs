@@ -13,7 +13,7 @@ use shutfast_api::{Error, HumanDuration};
 use shutfast_service::check_path;
 use tokio::time::Instant;
 
-const LONGEST_WAIT: HumanDuration = HumanDuration(Duration::from_secs(300));
+const MAX_WAIT: HumanDuration = HumanDuration(Duration::from_secs(300));
 
 pub(crate) struct Query(Vec<(String, Vec<u8>)>);
 
@@ -26,29 +26,24 @@ impl<S: Sync> FromRequestParts<S> for Query {
 }
 
 impl Query {
-    /// Decoded as a form is: `+` is a space.
+    /// Decodes the query as a form is decoded: `+` is a space.
     pub fn of(uri: &Uri) -> Self {
         let decode = |text: &str| {
             percent_encoding::percent_decode_str(&text.replace('+', " ")).collect::<Vec<u8>>()
         };
-        let pairs = uri
-            .query()
-            .unwrap_or_default()
-            .split('&')
-            .filter(|pair| !pair.is_empty());
-        let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-        Self(
-            pairs
-                .map(|(name, value)| {
-                    (
-                        String::from_utf8_lossy(&decode(name)).into_owned(),
-                        decode(value),
-                    )
-                })
-                .collect(),
-        )
+        let mut parameters = Vec::new();
+        for pair in uri.query().unwrap_or_default().split('&') {
+            if pair.is_empty() {
+                continue;
+            }
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            let name = String::from_utf8_lossy(&decode(name)).into_owned();
+            parameters.push((name, decode(value)));
+        }
+        Self(parameters)
     }
 
+    /// Fails if a parameter is not `known`, or is given twice.
     pub fn check(&self, known: &[String]) -> Result<(), Error> {
         for (at, (name, _)) in self.0.iter().enumerate() {
             if !known.contains(name) {
@@ -91,15 +86,15 @@ impl Query {
             .transpose()
     }
 
-    /// Until when the caller is willing to `wait`.
+    /// The moment at which the `wait` parameter runs out.
     pub fn deadline(&self) -> Result<Instant, Error> {
         let wait = if self.bytes("wait") == Some(b"0") {
             None
         } else {
             self.value::<HumanDuration>("wait")?
         };
-        if wait > Some(LONGEST_WAIT) {
-            let message = format!("`wait` is above the limit of {LONGEST_WAIT}");
+        if wait > Some(MAX_WAIT) {
+            let message = format!("`wait` is above the limit of {MAX_WAIT}");
             return Err(Error::invalid(message, "wait again when it runs out"));
         }
         Ok(Instant::now() + wait.map_or(Duration::ZERO, |wait| wait.0))
@@ -127,11 +122,7 @@ impl Query {
     }
 
     pub fn path_or_workspace(&self) -> Result<OsString, Error> {
-        check_path(
-            self.bytes("path")
-                .filter(|path| !path.is_empty())
-                .unwrap_or(b".")
-                .into(),
-        )
+        let given = self.bytes("path").filter(|path| !path.is_empty());
+        check_path(given.unwrap_or(b".").into())
     }
 }

@@ -7,7 +7,7 @@ use shutfast_service::{Executed, Lookup, Observer, RunHandle, RunRequest};
 use shutfast_store::Token;
 use tokio::time::{Instant, timeout_at};
 
-use crate::App;
+use crate::app::App;
 
 /// Cancels a run whose caller has hung up.
 pub(crate) struct CancelOnDrop(pub Arc<RunHandle>);
@@ -19,7 +19,7 @@ impl Drop for CancelOnDrop {
 }
 
 impl App {
-    /// Blocks.
+    /// Gates and runs a request, then wakes those who wait for it. This blocks.
     pub(crate) fn execute(
         &self,
         run: &Arc<RunHandle>,
@@ -32,26 +32,25 @@ impl App {
             Ok(Executed::Ended(ended)) => self.metrics.count_run(ended.result.outcome),
             Ok(Executed::Waiting(approval)) => {
                 self.approvals_changed.notify_waiters();
-                self.transport
-                    .read()
-                    .webhook
-                    .iter()
-                    .for_each(|webhook| webhook.clone().announce(approval));
+                if let Some(webhook) = &self.transport.read().webhook {
+                    webhook.clone().announce(approval);
+                }
             }
             Err(_) => {}
         }
         executed
     }
 
-    /// The run as it stands when it has ended, or at the deadline.
+    /// Returns the run as it stands when it has ended, or at the deadline.
     pub(crate) async fn await_run(
         self: &Arc<Self>,
         who: &Token,
         id: &str,
         deadline: Instant,
     ) -> Result<Lookup, Error> {
-        let (asker, run) = (who.clone(), id.to_owned());
-        let look = move |app: &Self| app.service.find_run(&asker, &run);
+        let token = who.clone();
+        let run_id = id.to_owned();
+        let find = move |app: &Self| app.service.find_run(&token, &run_id);
         loop {
             let any_ended = self.run_ended.notified();
             if self.service.running(who, id).is_some()
@@ -61,7 +60,7 @@ impl App {
             }
             let is_decided = |found: &Lookup| !matches!(found, Lookup::Waiting(_));
             match self
-                .watch_approvals(deadline, look.clone(), is_decided)
+                .watch_approvals(deadline, find.clone(), is_decided)
                 .await?
             {
                 Lookup::Running(_) if Instant::now() < deadline => {}

@@ -1,4 +1,4 @@
-//! Where the server listens, whether with TLS, and whom it calls.
+//! Where the server listens, its TLS certificate, and its webhook.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -16,6 +16,8 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::webhook::Webhook;
 
+const MAX_PEM_BYTES: usize = 1 << 20;
+
 #[derive(Clone)]
 pub(crate) struct Transport {
     pub address: SocketAddr,
@@ -24,8 +26,8 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
-    pub fn new(settings: &ServerSettings, flag: Option<SocketAddr>) -> Result<Self, Error> {
-        let address = flag.unwrap_or(settings.listen);
+    pub fn new(settings: &ServerSettings, listen_flag: Option<SocketAddr>) -> Result<Self, Error> {
+        let address = listen_flag.unwrap_or(settings.listen);
         let tls = match (&settings.tls_certificate, &settings.tls_key) {
             (Some(chain), Some(key)) => Some(acceptor(chain, key)?),
             (None, None)
@@ -55,14 +57,14 @@ impl Transport {
         })
     }
 
-    /// For a reload, which can change all but the address and whether there is TLS.
-    pub fn successor(
+    /// The transport after a reload, which can change all but the address and whether there is TLS.
+    pub fn reloaded(
         &self,
         settings: &ServerSettings,
-        flag: Option<SocketAddr>,
+        listen_flag: Option<SocketAddr>,
     ) -> Result<Self, Error> {
-        let next = Self::new(settings, flag)?;
-        if (next.address, next.tls.is_some()) != (self.address, self.tls.is_some()) {
+        let next = Self::new(settings, listen_flag)?;
+        if next.address != self.address || next.tls.is_some() != self.tls.is_some() {
             return Err(Error::invalid(
                 "a reload cannot change server.listen, or turn TLS on or off",
                 "restart the server",
@@ -71,8 +73,6 @@ impl Transport {
         Ok(next)
     }
 }
-
-const MAX_PEM_BYTES: usize = 1 << 20;
 
 fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Error> {
     fn unusable(setting: &str, file: &Path, cause: impl Display) -> Error {
@@ -93,7 +93,7 @@ fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Error> {
     let chain = CertificateDer::pem_slice_iter(&read("tls_certificate", chain_file)?)
         .collect::<Result<Vec<_>, _>>();
     let chain = chain.map_err(|error| unusable("tls_certificate", chain_file, error))?;
-    // The parser's complaint may quote the key.
+    // The parser's error is left out, because it may quote the key.
     let key = PrivateKeyDer::from_pem_slice(&read("tls_key", key_file)?);
     let key = key.map_err(|_| unusable("tls_key", key_file, "it holds no private key"))?;
     ServerConfig::builder_with_provider(shutfast_egress::tls::cryptography().into())

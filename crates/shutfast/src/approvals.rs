@@ -4,18 +4,18 @@ use clap::{Args, Subcommand};
 use shutfast_api::text::{quoted, visible};
 use shutfast_api::{Code, Error};
 use shutfast_policy::ApprovalStatus;
-use shutfast_store::{Approval, ApprovalFilter, Question};
+use shutfast_store::{Approval, ApprovalFilter, Store};
 
 use crate::output;
 use crate::question::marked;
-use crate::state::State;
+use crate::state::{StateFlag, report_unreadable_rows};
 
 #[derive(Subcommand)]
 pub enum ApprovalsCommand {
     /// Show the pending approvals, oldest first, each with its whole request
     List {
         #[command(flatten)]
-        state: State,
+        state: StateFlag,
         #[arg(long, value_name = "NAME")]
         tenant: Option<String>,
         /// Show recent ones that are no longer pending too
@@ -26,15 +26,15 @@ pub enum ApprovalsCommand {
         json: bool,
     },
     /// Let a run start, once
-    Approve(Ruling),
+    Approve(DecideArguments),
     /// Refuse a run
-    Deny(Ruling),
+    Deny(DecideArguments),
 }
 
 #[derive(Args)]
-pub struct Ruling {
+pub struct DecideArguments {
     #[command(flatten)]
-    state: State,
+    state: StateFlag,
     /// An id from the list
     id: String,
     /// For the audit log. The caller is told the note of a denial
@@ -43,121 +43,109 @@ pub struct Ruling {
 }
 
 pub fn approvals(command: ApprovalsCommand) -> Result<u8, Error> {
-    let decide = |Ruling { state, id, note }, status| {
-        let Approval { id, run, .. } =
-            state
-                .open()?
-                .decide(id.trim(), status, None, note.as_deref())?;
-        output::print(format!("{id} is {status}; its run is {run}\n").as_bytes())
-    };
     match command {
         ApprovalsCommand::List {
             state,
             tenant,
             all,
             json,
-        } => {
-            let (store, status) = (state.open()?, (!all).then_some(ApprovalStatus::Pending));
-            let listed = store.approvals(ApprovalFilter {
-                tenant: tenant.as_deref(),
-                status,
-                with_requests: false,
-            })?;
-            if listed.is_empty() && !json {
-                output::say("no run is waiting for approval");
-            }
-            for approval in listed {
-                let whole = match store.approval(&approval.id, None) {
-                    // Its request cannot be read, which is said below.
-                    Err(refusal) if refusal.code == Code::Internal => continue,
-                    whole => whole?,
-                };
-                if json {
-                    output::print_json(&whole)
-                } else {
-                    output::print(describe(&whole).as_bytes())
-                }?;
-            }
-            for message in store.unreadable_rows() {
-                output::say(&message);
-            }
-        }
-        ApprovalsCommand::Approve(ruling) => decide(ruling, ApprovalStatus::Approved)?,
-        ApprovalsCommand::Deny(ruling) => decide(ruling, ApprovalStatus::Denied)?,
+        } => list(&state.open()?, tenant.as_deref(), all, json)?,
+        ApprovalsCommand::Approve(arguments) => decide(arguments, ApprovalStatus::Approved)?,
+        ApprovalsCommand::Deny(arguments) => decide(arguments, ApprovalStatus::Denied)?,
     }
     Ok(0)
 }
 
-fn describe(approval: &Approval) -> String {
-    let Approval {
-        id,
-        status,
+fn list(store: &Store, tenant: Option<&str>, all: bool, json: bool) -> Result<(), Error> {
+    let status = if all {
+        None
+    } else {
+        Some(ApprovalStatus::Pending)
+    };
+    let listed = store.approvals(ApprovalFilter {
         tenant,
-        expires_at,
-        ..
-    } = approval;
-    let Question {
-        source,
-        reason,
-        profile,
-        enforcement,
-        sandbox,
-        limits,
-        ..
-    } = &approval.question;
+        status,
+        with_requests: false,
+    })?;
+    if listed.is_empty() && !json {
+        output::say("no run is waiting for approval");
+    }
+    // Requests can be large, so they are read one at a time.
+    for brief in listed {
+        let approval = match store.approval(&brief.id, None) {
+            Ok(approval) => approval,
+            // Its request cannot be read, which is reported below.
+            Err(error) if error.code == Code::Internal => continue,
+            Err(error) => return Err(error),
+        };
+        if json {
+            output::print_json(&approval)?;
+        } else {
+            output::print(describe(&approval).as_bytes())?;
+        }
+    }
+    report_unreadable_rows(store);
+    Ok(())
+}
+
+fn decide(arguments: DecideArguments, status: ApprovalStatus) -> Result<(), Error> {
+    let store = arguments.state.open()?;
+    let Approval { id, run, .. } =
+        store.decide(arguments.id.trim(), status, None, arguments.note.as_deref())?;
+    output::print(format!("{id} is {status}; its run is {run}\n").as_bytes())
+}
+
+fn describe(approval: &Approval) -> String {
+    let question = &approval.question;
+    let enforcement = &question.enforcement;
     let mut text = format!(
-        "{id}  {status}  expires {expires_at}\n  from     tenant {}, source {}\n  reason   {}\n  \
-         policy   profile {}, {} back end, isolation {}\n",
-        quoted(tenant),
-        source.as_deref().map_or("not given".into(), quoted),
-        visible(reason),
-        quoted(profile),
-        enforcement.backend,
-        enforcement.isolation,
+        "{}  {}  expires {}\n",
+        approval.id, approval.status, approval.expires_at
     );
     let mut row = |label, value: String| text += &format!("  {label:<8} {value}\n");
+
+    let tenant = quoted(&approval.tenant);
+    let source = question
+        .source
+        .as_deref()
+        .map_or("not given".into(), quoted);
+    row("from", format!("tenant {tenant}, source {source}"));
+    row("reason", visible(&question.reason));
     row(
-        "runs in",
+        "policy",
         format!(
-            "{}: {limits}",
-            sandbox
-                .as_ref()
-                .map_or("a fresh sandbox".into(), |id| format!(
-                    "the lasting sandbox {id}"
-                ))
+            "profile {}, {} back end, isolation {}",
+            quoted(&question.profile),
+            enforcement.backend,
+            enforcement.isolation
         ),
     );
-    enforcement
-        .grants
-        .write
-        .iter()
-        .for_each(|path| row("writes", quoted(path)));
-    enforcement
-        .grants
-        .read
-        .iter()
-        .for_each(|path| row("reads", quoted(path)));
-    approval.concerns().for_each(|(command, why)| {
-        row("matched", format!("{}: {}", quoted(command), visible(why)))
-    });
-    approval.decided_at.iter().for_each(|time| {
+    let sandbox = match &question.sandbox {
+        Some(id) => format!("the lasting sandbox {id}"),
+        None => "a fresh sandbox".into(),
+    };
+    row("runs in", format!("{sandbox}: {}", question.limits));
+    for path in &enforcement.grants.write {
+        row("writes", quoted(path));
+    }
+    for path in &enforcement.grants.read {
+        row("reads", quoted(path));
+    }
+    for (command, reason) in approval.concerns() {
         row(
-            "decided",
-            format!(
-                "{time} {}",
-                approval.decided_by.as_deref().unwrap_or_default()
-            ),
-        )
-    });
-    approval
-        .note
-        .iter()
-        .for_each(|note| row("note", quoted(note)));
-    text.extend(
-        approval
-            .parts()
-            .iter()
-            .map(|(name, part)| format!("  {name}\n{}", marked(part))),
-    );
+            "matched",
+            format!("{}: {}", quoted(command), visible(reason)),
+        );
+    }
+    if let Some(time) = approval.decided_at {
+        let decider = approval.decided_by.as_deref().unwrap_or_default();
+        row("decided", format!("{time} {decider}"));
+    }
+    if let Some(note) = &approval.note {
+        row("note", quoted(note));
+    }
+    for (name, part) in approval.parts() {
+        text += &format!("  {name}\n{}", marked(&part));
+    }
     text + "\n"
 }

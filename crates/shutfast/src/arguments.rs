@@ -1,3 +1,5 @@
+//! The commands, and the arguments of `run` and `check`. The doc comments here are the text of `--help`.
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -26,7 +28,7 @@ pub struct Arguments {
     pub command: Command,
 }
 
-// Deferred, so that `run` does not pay to build the other commands' options.
+// The subcommands are deferred, so that `run` does not pay to build the other commands' options.
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Command {

@@ -1,18 +1,22 @@
-//! `shutfast audit`.
+//! `shutfast audit`: reading and verifying a server's audit log.
 
 use clap::Subcommand;
 use shutfast_api::Error;
-use shutfast_store::{AuditEntry, AuditFilter, Head, Verified};
+use shutfast_store::{AuditEntry, AuditFilter, Head, Store, Verified};
 
 use crate::output::{self, print_line};
-use crate::state::State;
+use crate::state::{StateFlag, report_unreadable_rows};
+
+const PAGE_SIZE: u32 = 1000;
+/// The exit status of `verify` for a log that was changed.
+const BROKEN: u8 = 1;
 
 #[derive(Subcommand)]
 pub enum AuditCommand {
     /// Print entries, oldest first
     List {
         #[command(flatten)]
-        state: State,
+        state: StateFlag,
         #[arg(long, value_name = "NAME")]
         tenant: Option<String>,
         /// Such as run_started or refused
@@ -28,12 +32,12 @@ pub enum AuditCommand {
     /// Print the last entry's number and hash, to be kept somewhere else
     Head {
         #[command(flatten)]
-        state: State,
+        state: StateFlag,
     },
     /// Check that no entry was changed or removed; exits with 1 if one was
     Verify {
         #[command(flatten)]
-        state: State,
+        state: StateFlag,
         /// A head that was saved earlier, to also find a log that was cut or rewritten
         #[arg(long, value_name = "NUMBER:HASH")]
         head: Option<Head>,
@@ -49,38 +53,52 @@ pub fn audit(command: AuditCommand) -> Result<u8, Error> {
             after,
             json,
         } => {
-            let (store, mut filter) = (
-                state.open()?,
-                AuditFilter {
-                    after,
-                    most: 1000,
-                    tenant,
-                    event,
-                },
-            );
-            while let page @ [.., last] = &store.audit(&filter)?[..] {
-                page.iter().try_for_each(|entry| {
-                    if json {
-                        output::print_json(entry)
-                    } else {
-                        print_line(&row(entry))
-                    }
-                })?;
-                filter.after = last.seq;
-            }
-            for message in store.unreadable_rows() {
-                crate::output::say(&message);
+            let filter = AuditFilter {
+                after,
+                most: PAGE_SIZE,
+                tenant,
+                event,
+            };
+            list(&state.open()?, filter, json)?;
+            Ok(0)
+        }
+        AuditCommand::Head { state } => {
+            let head = state.open()?.audit_head()?;
+            print_line(&head.to_string())?;
+            Ok(0)
+        }
+        AuditCommand::Verify { state, head } => verify(&state.open()?, head.as_ref()),
+    }
+}
+
+fn list(store: &Store, mut filter: AuditFilter, json: bool) -> Result<(), Error> {
+    loop {
+        let page = store.audit(&filter)?;
+        let Some(last) = page.last() else { break };
+        filter.after = last.seq;
+        for entry in &page {
+            if json {
+                output::print_json(entry)?;
+            } else {
+                print_line(&row(entry))?;
             }
         }
-        AuditCommand::Head { state } => print_line(&state.open()?.audit_head()?.to_string())?,
-        AuditCommand::Verify { state, head } => match state.open()?.verify_audit(head.as_ref())? {
-            Verified::Intact(head) => {
-                print_line(&format!("intact: {} entries, head {head}", head.entries()))?
-            }
-            Verified::Broken(fault) => return print_line(&format!("broken: {fault}")).map(|()| 1),
-        },
     }
-    Ok(0)
+    report_unreadable_rows(store);
+    Ok(())
+}
+
+fn verify(store: &Store, saved_head: Option<&Head>) -> Result<u8, Error> {
+    match store.verify_audit(saved_head)? {
+        Verified::Intact(head) => {
+            print_line(&format!("intact: {} entries, head {head}", head.entries()))?;
+            Ok(0)
+        }
+        Verified::Broken(fault) => {
+            print_line(&format!("broken: {fault}"))?;
+            Ok(BROKEN)
+        }
+    }
 }
 
 fn row(entry: &AuditEntry) -> String {

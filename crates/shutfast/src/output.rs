@@ -10,7 +10,7 @@ use serde::Serialize;
 use shutfast_api::text::visible;
 use shutfast_api::{Code, Error};
 
-/// Unbuffered, and patient with a descriptor that another program has made non-blocking.
+/// An unbuffered writer. It blocks even if another program has made the descriptor non-blocking.
 pub struct Descriptor(pub BorrowedFd<'static>);
 
 impl Write for Descriptor {
@@ -43,38 +43,44 @@ pub fn print(bytes: &[u8]) -> Result<(), Error> {
         .map_err(cannot_write)
 }
 
-/// One line for a program; laid out, and with nothing that could drive it, for a terminal.
+/// Prints JSON on one line for a program, or indented for a terminal.
 pub fn print_json(value: &impl Serialize) -> Result<(), Error> {
     if io::stdout().is_terminal() {
-        let text =
+        let json =
             serde_json::to_string_pretty(value).map_err(|error| cannot_write(error.into()))?;
-        // JSON escapes only the first 32 control characters.
-        let escape = |c: char| {
-            if c > '~' && c.is_control() {
-                format!("\\u{:04x}", c as u32)
-            } else {
-                c.into()
-            }
-        };
-        return print((text.chars().map(escape).collect::<String>() + "\n").as_bytes());
+        return print((escape_remaining_controls(&json) + "\n").as_bytes());
     }
+    write_json_line(value).map_err(cannot_write)
+}
+
+fn write_json_line(value: &impl Serialize) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, Descriptor(rustix::stdio::stdout()));
-    let written = serde_json::to_writer(&mut out, value).map_err(io::Error::from);
-    written
-        .and_then(|()| out.write_all(b"\n"))
-        .and_then(|()| out.flush())
-        .map_err(cannot_write)
+    serde_json::to_writer(&mut out, value)?;
+    out.write_all(b"\n")?;
+    out.flush()
 }
 
-/// shutfast's own words, on standard error.
+/// JSON escapes only the first 32 control characters, but the others can drive a terminal too.
+fn escape_remaining_controls(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c > '~' && c.is_control() {
+            escaped += &format!("\\u{:04x}", c as u32);
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+/// Prints a message from shutfast itself on standard error.
 pub fn say(text: &str) {
+    let line = format!("shutfast: {}\n", visible(text));
     // There is nowhere left to report that this failed.
-    drop(
-        Descriptor(rustix::stdio::stderr())
-            .write_all(format!("shutfast: {}\n", visible(text)).as_bytes()),
-    );
+    drop(Descriptor(rustix::stdio::stderr()).write_all(line.as_bytes()));
 }
 
+/// Prints a line on standard output, with its control characters made visible.
 pub fn print_line(text: &str) -> Result<(), Error> {
     print((visible(text) + "\n").as_bytes())
 }

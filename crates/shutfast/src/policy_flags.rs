@@ -1,12 +1,13 @@
 //! The operator's policy: a profile of the config file, with the flags laid over it.
 
+use std::env::VarError;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
 use shutfast_api::text::quoted;
 use shutfast_api::{BackendName, Count, Cpus, Error, Guarantee, HumanDuration, Size};
 use shutfast_policy::{
-    HostRule, LimitChanges, Policy, Secret, SecretSource, check_module, check_variable,
+    Config, HostRule, LimitChanges, Policy, Secret, SecretSource, check_module, check_variable,
     hide_patterns,
 };
 use shutfast_runtime::load_config;
@@ -88,122 +89,107 @@ pub struct PolicyFlags {
 }
 
 impl PolicyFlags {
-    /// The policy, and the files that must stay out of every sandbox's reach.
+    /// Returns the policy, and the files that must stay out of every sandbox's reach.
     pub fn resolve(self) -> Result<(Policy, Vec<PathBuf>), Error> {
-        if self.config.is_none()
-            && self
-                .profile
-                .as_deref()
-                .is_some_and(|name| name != "default")
+        let (config, private) = self.read_config()?;
+        let mut policy = config.profile(self.profile.as_deref())?.clone();
+        self.apply_backend(&mut policy);
+        self.apply_paths(&mut policy)?;
+        for name in &self.preload {
+            policy.preload.push(check_module(name)?);
+        }
+        self.apply_network(&mut policy)?;
+        for given in &self.env {
+            let (name, value) = parse_variable(given)?;
+            policy.env.insert(name, value);
+        }
+        policy.limits = policy.limits.with(LimitChanges {
+            timeout: self.timeout,
+            memory: self.memory,
+            pids: self.pids,
+            disk: self.disk,
+            output: self.output_limit,
+            cpus: self.cpus,
+        })?;
+        Ok((policy, private))
+    }
+
+    fn read_config(&self) -> Result<(Config, Vec<PathBuf>), Error> {
+        if let Some(file) = &self.config {
+            return load_config(file);
+        }
+        if let Some(name) = &self.profile
+            && name != "default"
         {
-            let message = format!(
-                "the profile {} needs a config file",
-                quoted(&self.profile.unwrap_or_default())
-            );
+            let message = format!("the profile {} needs a config file", quoted(name));
             return Err(Error::invalid(
                 message,
                 "name the file that defines it with --config",
             ));
         }
-        let (config, private) = self
-            .config
-            .as_deref()
-            .map(load_config)
-            .transpose()?
-            .unwrap_or_default();
-        let mut policy = config.profile(self.profile.as_deref())?.clone();
-        policy.backend = self.backend.unwrap_or(policy.backend);
-        (policy.image, policy.runtime) =
-            (self.image.or(policy.image), self.runtime.or(policy.runtime));
-        policy.waive.extend(self.waive);
-        policy.workspace = self
-            .workspace
-            .as_deref()
-            .map(absolute)
-            .transpose()?
-            .or(policy.workspace);
-        // A bare name is looked up on the PATH.
-        let python = self.python.map(|path| {
-            if path.components().count() > 1 {
-                absolute(&path)
+        Ok((Config::default(), Vec::new()))
+    }
+
+    fn apply_backend(&self, policy: &mut Policy) {
+        if let Some(backend) = self.backend {
+            policy.backend = backend;
+        }
+        if let Some(image) = &self.image {
+            policy.image = Some(image.clone());
+        }
+        if let Some(runtime) = &self.runtime {
+            policy.runtime = Some(runtime.clone());
+        }
+        policy.waive.extend(&self.waive);
+    }
+
+    fn apply_paths(&self, policy: &mut Policy) -> Result<(), Error> {
+        if let Some(workspace) = &self.workspace {
+            policy.workspace = Some(absolute(workspace)?);
+        }
+        if let Some(python) = &self.python {
+            // A bare name is looked up on the PATH.
+            let is_bare_name = python.components().count() <= 1;
+            policy.python = Some(if is_bare_name {
+                python.clone()
             } else {
-                Ok(path)
-            }
-        });
-        policy.python = python.transpose()?.or(policy.python);
-        for (given, granted) in [
-            (self.read, &mut policy.read),
-            (self.write, &mut policy.write),
-        ] {
-            granted.extend(
-                given
-                    .iter()
-                    .map(|path| absolute(path))
-                    .collect::<Result<Vec<_>, _>>()?,
-            );
+                absolute(python)?
+            });
+        }
+        for path in &self.read {
+            policy.read.push(absolute(path)?);
+        }
+        for path in &self.write {
+            policy.write.push(absolute(path)?);
         }
         for pattern in &self.hide {
-            let here = absolute(Path::new("."))?;
-            policy.hide.extend(hide_patterns(
-                pattern,
-                &here,
-                std::env::home_dir().as_deref(),
-            )?);
-        }
-        policy.preload.extend(
-            self.preload
-                .iter()
-                .map(|name| check_module(name))
-                .collect::<Result<Vec<_>, _>>()?,
-        );
-        policy.network.allow.extend(self.allow_host);
-        for (name, secret) in self
-            .secret
-            .iter()
-            .map(|given| secret(given))
-            .collect::<Result<Vec<_>, _>>()?
-        {
+            let current_folder = absolute(Path::new("."))?;
+            let home = std::env::home_dir();
             policy
-                .network
-                .allow
-                .extend((!policy.network.allows(&secret.host)).then(|| secret.host.grant()));
-            if policy
-                .network
-                .secrets
-                .insert(name.clone(), secret)
-                .is_some()
-            {
+                .hide
+                .extend(hide_patterns(pattern, &current_folder, home.as_deref())?);
+        }
+        Ok(())
+    }
+
+    fn apply_network(&self, policy: &mut Policy) -> Result<(), Error> {
+        let network = &mut policy.network;
+        network.allow.extend(self.allow_host.iter().cloned());
+        let secrets = self.secret.iter().map(|given| parse_secret(given));
+        for (name, secret) in secrets.collect::<Result<Vec<_>, _>>()? {
+            if !network.allows(&secret.host) {
+                network.allow.push(secret.host.grant());
+            }
+            if network.secrets.contains_key(&name) {
                 let message = format!("the secret {} is given twice", quoted(&name));
                 return Err(Error::invalid(
                     message,
                     "a secret has one host: give the other its own name",
                 ));
             }
+            network.secrets.insert(name, secret);
         }
-        policy.env.extend(
-            self.env
-                .iter()
-                .map(|given| variable(given))
-                .collect::<Result<Vec<_>, _>>()?,
-        );
-        let Self {
-            timeout,
-            memory,
-            pids,
-            disk,
-            output_limit: output,
-            cpus,
-            ..
-        } = self;
-        policy.limits = policy.limits.with(LimitChanges {
-            timeout,
-            memory,
-            pids,
-            disk,
-            output,
-            cpus,
-        })?;
-        Ok((policy, private))
+        Ok(())
     }
 }
 
@@ -219,8 +205,8 @@ fn absolute(path: &Path) -> Result<PathBuf, Error> {
     })
 }
 
-/// The error does not quote it, in case the value was typed in by mistake.
-fn secret(given: &str) -> Result<(String, Secret), Error> {
+/// Parses `NAME@HOST`. The error does not quote it, in case the secret's value was typed by mistake.
+fn parse_secret(given: &str) -> Result<(String, Secret), Error> {
     let (name, host) = given
         .rsplit_once('@')
         .filter(|(name, _)| !name.contains('='))
@@ -230,29 +216,24 @@ fn secret(given: &str) -> Result<(String, Secret), Error> {
                 "write --secret API_KEY@api.example.com",
             )
         })?;
-    Ok((
-        name.into(),
-        Secret::new(name, host, None, SecretSource::Variable(name.into()))?,
-    ))
+    let secret = Secret::new(name, host, None, SecretSource::Variable(name.into()))?;
+    Ok((name.into(), secret))
 }
 
-fn variable(given: &str) -> Result<(String, String), Error> {
-    let (name, value) = given
-        .split_once('=')
-        .map_or((given, None), |(name, value)| (name, Some(value)));
-    check_variable(name, "")?;
-    let value = value
-        .map_or_else(|| std::env::var(name), |value| Ok(value.to_owned()))
-        .map_err(|error| {
-            let cause = if error == std::env::VarError::NotPresent {
-                "is not set"
-            } else {
-                "is not UTF-8"
-            };
-            Error::invalid(
-                format!("the variable {} {cause}", quoted(name)),
-                "export it, or write --env NAME=VALUE",
-            )
-        })?;
-    Ok((name.to_owned(), value))
+/// Parses `NAME=VALUE`. A bare `NAME` takes its value from this process's environment.
+fn parse_variable(given: &str) -> Result<(String, String), Error> {
+    if let Some((name, value)) = given.split_once('=') {
+        check_variable(name, "")?;
+        return Ok((name.into(), value.into()));
+    }
+    check_variable(given, "")?;
+    let problem = match std::env::var(given) {
+        Ok(value) => return Ok((given.into(), value)),
+        Err(VarError::NotPresent) => "is not set",
+        Err(VarError::NotUnicode(_)) => "is not UTF-8",
+    };
+    Err(Error::invalid(
+        format!("the variable {} {problem}", quoted(given)),
+        "export it, or write --env NAME=VALUE",
+    ))
 }

@@ -3,37 +3,28 @@
 use shutfast_api::{Enforcement, Feature, Guarantee};
 
 pub fn table(enforcement: &Enforcement) -> String {
+    let warm = if enforcement.warm { ", warm" } else { "" };
     let mut lines = vec![format!(
-        "{} back end, isolation {}",
+        "{} back end, isolation {}{warm}",
         enforcement.backend, enforcement.isolation
     )];
-    lines[0] += if enforcement.warm { ", warm" } else { "" };
     for (guarantee, held) in &enforcement.guarantees {
-        lines.push(
-            match (held.enforced, enforcement.waived.contains(guarantee)) {
-                (true, _) => format!(
-                    "  {guarantee:<11} {:<11} {}",
-                    held.strength,
-                    held.by.join(", ")
-                ),
-                (false, false) if *guarantee == Guarantee::Cpu => {
-                    format!("  {guarantee:<11} no limit set")
-                }
-                (false, _) => format!("  {guarantee:<11} NOT HELD    waived"),
-            },
-        );
+        let status = if held.enforced {
+            format!("{:<11} {}", held.strength, held.by.join(", "))
+        } else if *guarantee == Guarantee::Cpu && !enforcement.waived.contains(guarantee) {
+            "no limit set".into()
+        } else {
+            "NOT HELD    waived".into()
+        };
+        lines.push(format!("  {guarantee:<11} {status}"));
     }
     let lacking = Feature::ALL
         .iter()
         .filter(|feature| !enforcement.features.contains(feature));
     let lacking: Vec<_> = lacking.map(|feature| feature.name()).collect();
     if !lacking.is_empty() {
-        lines.push(format!("  {:<11} {}", "lacks", lacking.join(", ")));
-        lines.push(format!(
-            "  {:<11} {}",
-            "workspace",
-            enforcement.workspace.replace('\n', "\\n")
-        ));
+        lines.push(row("lacks", &lacking.join(", ")));
+        lines.push(row("workspace", &enforcement.workspace));
     }
     let grants = &enforcement.grants;
     for (label, items) in [
@@ -44,11 +35,12 @@ pub fn table(enforcement: &Enforcement) -> String {
         ("reaches", &grants.hosts),
         ("caveat", &enforcement.caveats),
     ] {
-        lines.extend(
-            items
-                .iter()
-                .map(|item| format!("  {label:<11} {}", item.replace('\n', "\\n"))),
-        );
+        lines.extend(items.iter().map(|item| row(label, item)));
     }
     lines.join("\n")
+}
+
+/// A line break in a path is escaped, so that it cannot forge a row.
+fn row(label: &str, value: &str) -> String {
+    format!("  {label:<11} {}", value.replace('\n', "\\n"))
 }

@@ -6,15 +6,16 @@ use std::path::PathBuf;
 use clap::{Args, ValueHint};
 use shutfast_api::Error;
 use shutfast_policy::parse_address;
+use shutfast_server::ServeOptions;
 
 use crate::output;
 use crate::policy_flags::PolicyFlags;
-use crate::state::State;
+use crate::state::StateFlag;
 
 #[derive(Args)]
 pub struct ServeArguments {
     #[command(flatten)]
-    state: State,
+    state: StateFlag,
     /// [default: 127.0.0.1:7878]
     #[arg(long, value_name = "ADDRESS", value_parser = parse_address)]
     listen: Option<SocketAddr>,
@@ -39,19 +40,24 @@ pub fn serve(arguments: ServeArguments) -> Result<u8, Error> {
         private,
     } = arguments;
     if private {
-        return shutfast_server::serve_privately(config, unsafe_host, output::print_json)
-            .map(|()| 0);
+        shutfast_server::serve_privately(config, unsafe_host, output::print_json)?;
+    } else {
+        let state = state.folder()?;
+        shutfast_server::serve(&ServeOptions {
+            state,
+            listen,
+            config,
+            unsafe_host,
+        })?;
     }
-    shutfast_server::serve(&shutfast_server::Options {
-        state: state.folder()?,
-        listen,
-        config,
-        unsafe_host,
-    })
-    .map(|()| 0)
+    Ok(0)
 }
 
 pub fn mcp(flags: PolicyFlags) -> Result<u8, Error> {
-    let (config, unsafe_host) = (flags.config.clone(), flags.unsafe_host);
-    shutfast_server::serve_mcp(flags.resolve()?.0, config, unsafe_host).map(|()| 0)
+    let config = flags.config.clone();
+    let unsafe_host = flags.unsafe_host;
+    // The server reads the config file again, and then keeps it out of reach itself.
+    let (policy, _) = flags.resolve()?;
+    shutfast_server::serve_mcp(policy, config, unsafe_host)?;
+    Ok(0)
 }

@@ -1,4 +1,4 @@
-//! The `--state` flag.
+//! The `--state` flag, and the store in the folder that it names.
 
 use std::path::PathBuf;
 
@@ -6,32 +6,42 @@ use clap::{Args, ValueHint};
 use shutfast_api::Error;
 use shutfast_store::Store;
 
+use crate::output;
+
 #[derive(Args)]
-pub struct State {
+pub struct StateFlag {
     /// The server's folder [default: ~/.local/state/shutfast]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     state: Option<PathBuf>,
 }
 
-impl State {
+impl StateFlag {
     pub fn folder(&self) -> Result<PathBuf, Error> {
-        let chosen = std::env::var_os("XDG_STATE_HOME")
-            .map(PathBuf::from)
-            .filter(|folder| folder.is_absolute());
-        let usual = || {
-            Some(
-                chosen
-                    .or(std::env::home_dir().map(|home| home.join(".local/state")))?
-                    .join("shutfast"),
-            )
-        };
-        self.state
-            .clone()
-            .or_else(usual)
-            .ok_or_else(|| Error::invalid("there is no home folder", "give --state DIR"))
+        if let Some(folder) = &self.state {
+            return Ok(folder.clone());
+        }
+        if let Some(state_home) = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from)
+            && state_home.is_absolute()
+        {
+            return Ok(state_home.join("shutfast"));
+        }
+        match std::env::home_dir() {
+            Some(home) => Ok(home.join(".local/state/shutfast")),
+            None => Err(Error::invalid(
+                "there is no home folder",
+                "give --state DIR",
+            )),
+        }
     }
 
     pub fn open(&self) -> Result<Store, Error> {
         Store::open(&self.folder()?)
+    }
+}
+
+/// Names, on standard error, each damaged row that the store has left out of its answers.
+pub fn report_unreadable_rows(store: &Store) {
+    for message in store.unreadable_rows() {
+        output::say(&message);
     }
 }

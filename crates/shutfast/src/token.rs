@@ -1,4 +1,4 @@
-//! `shutfast token`.
+//! `shutfast token`: creating, listing and revoking a server's tokens.
 
 use clap::Subcommand;
 use shutfast_api::{Error, HumanDuration};
@@ -6,14 +6,14 @@ use shutfast_policy::Role;
 use shutfast_store::{Store, Token};
 
 use crate::output::{self, print_line};
-use crate::state::State;
+use crate::state::{StateFlag, report_unreadable_rows};
 
 #[derive(Subcommand)]
 pub enum TokenCommand {
     /// Print a new token. It cannot be shown again
     Create {
         #[command(flatten)]
-        state: State,
+        state: StateFlag,
         #[arg(long, value_name = "NAME")]
         tenant: String,
         /// run, approve, or admin (which also decides every tenant's approvals, and reads the audit log)
@@ -29,7 +29,7 @@ pub enum TokenCommand {
     /// List the tokens, without their secrets
     List {
         #[command(flatten)]
-        state: State,
+        state: StateFlag,
         /// Print one JSON object a line
         #[arg(long)]
         json: bool,
@@ -37,7 +37,7 @@ pub enum TokenCommand {
     /// Make a token invalid at once
     Revoke {
         #[command(flatten)]
-        state: State,
+        state: StateFlag,
         /// An id from the list, or the token itself
         id: String,
     },
@@ -52,69 +52,57 @@ pub fn token(command: TokenCommand) -> Result<u8, Error> {
             expires,
             sources,
         } => {
-            print_line(&Store::create(&state.folder()?)?.create_token(
-                &tenant,
-                role,
-                expires,
-                sources.as_deref(),
-            )?)?;
+            let store = Store::create(&state.folder()?)?;
+            let secret = store.create_token(&tenant, role, expires, sources.as_deref())?;
+            print_line(&secret)?;
         }
-        TokenCommand::List { state, json: true } => readable_tokens(&state)?
-            .iter()
-            .try_for_each(output::print_json)?,
-        TokenCommand::List { state, json: false } => {
-            let tokens = readable_tokens(&state)?;
-            let width = tokens
-                .iter()
-                .map(|token| token.tenant.chars().count())
-                .fold(6, usize::max);
-            print_line(&format!(
-                "{:<28}  {:<width$}  {:<7}  {:<24}  STATUS",
-                "ID", "TENANT", "ROLE", "CREATED"
-            ))?;
-            for token @ Token {
-                id,
-                tenant,
-                role,
-                created_at,
-                ..
-            } in &tokens
-            {
-                print_line(&format!(
-                    "{id:<28}  {tenant:<width$}  {role:<7}  {created_at}  {}",
-                    status(token)
-                ))?;
+        TokenCommand::List { state, json } => {
+            let store = state.open()?;
+            let tokens = store.tokens()?;
+            report_unreadable_rows(&store);
+            // The database is closed first, since a pager may keep this waiting.
+            drop(store);
+            if json {
+                for token in &tokens {
+                    output::print_json(token)?;
+                }
+            } else {
+                print_table(&tokens)?;
             }
         }
-        TokenCommand::Revoke { state, id } => print_line(&format!(
-            "{} is revoked",
-            state.open()?.revoke_token(id.trim())?.id
-        ))?,
+        TokenCommand::Revoke { state, id } => {
+            let token = state.open()?.revoke_token(id.trim())?;
+            print_line(&format!("{} is revoked", token.id))?;
+        }
     }
     Ok(0)
 }
 
-/// Names the others on standard error.
-fn readable_tokens(state: &State) -> Result<Vec<Token>, Error> {
-    let store = state.open()?;
-    let tokens = store.tokens()?;
-    for message in store.unreadable_rows() {
-        output::say(&message);
+fn print_table(tokens: &[Token]) -> Result<(), Error> {
+    let tenant_widths = tokens.iter().map(|token| token.tenant.chars().count());
+    let width = tenant_widths.fold("TENANT".len(), usize::max);
+    print_line(&format!(
+        "{:<28}  {:<width$}  {:<7}  {:<24}  STATUS",
+        "ID", "TENANT", "ROLE", "CREATED"
+    ))?;
+    for token in tokens {
+        print_line(&format!(
+            "{:<28}  {:<width$}  {:<7}  {}  {}",
+            token.id,
+            token.tenant,
+            token.role,
+            token.created_at,
+            status(token)
+        ))?;
     }
-    Ok(tokens)
+    Ok(())
 }
 
 fn status(token: &Token) -> String {
     match (token.revoked_at, token.expires_at) {
         (Some(time), _) => format!("revoked {time}"),
-        (None, Some(time)) => format!(
-            "{} {time}",
-            if token.is_valid() {
-                "valid until"
-            } else {
-                "expired"
-            }
-        ),
+        (None, Some(time)) if token.is_valid() => format!("valid until {time}"),
+        (None, Some(time)) => format!("expired {time}"),
         (None, None) => "valid".into(),
     }
 }

@@ -11,11 +11,20 @@ use shutfast_api::{Code, Error, Language, Outcome, RunResult};
 use shutfast_policy::PackageManager;
 use shutfast_service::{Install, NewSandbox, RunRequest, Service, check_path};
 
-use super::Routes;
-use super::running::{LONG_TIMEOUT, complaints};
-use super::session::{Caller, MAX_READ, Session};
-use crate::body::{Json, from_value};
+use super::protocol::{CompatProtocol, CompatRouter};
+use super::run::DEFAULT_APPROVAL_TIMEOUT;
+use super::session::{CompatCaller, CompatSession, MAX_READ_SIZE};
+use super::text::stderr_with_notes;
 use crate::error::ApiError;
+use crate::json::{Json, from_value};
+
+pub(super) const PROTOCOL: CompatProtocol = CompatProtocol {
+    name: "dbgpt",
+    docs_page: "docs/adapters/dbgpt-routes.md",
+    routes,
+    open_routes: &[],
+    error_body,
+};
 
 const METHODS: [(&str, &str, &str); 8] = [
     ("POST", "/api/connect", "Open a session"),
@@ -32,10 +41,10 @@ const METHODS: [(&str, &str, &str); 8] = [
     ("GET", "/api/methods", "List the routes"),
 ];
 
-pub(super) fn routes() -> Routes {
+fn routes() -> CompatRouter {
     let greeting =
         get(|| async { Json(json!({ "message": "shutfast is serving DB-GPT's sandbox API" })) });
-    Routes::new()
+    CompatRouter::new()
         .route("/dbgpt", greeting.clone())
         .route("/dbgpt/", greeting)
         .route("/dbgpt/api/health", get(health))
@@ -50,64 +59,67 @@ pub(super) fn routes() -> Routes {
         .route("/dbgpt/api/manual", post(manual))
 }
 
-/// A refusal of a well-formed request with a good token, which is an outcome like any other.
-struct Failure(Error);
+/// An error in a well-formed request with a good token. DB-GPT answers those with a 200.
+struct DbGptError(Error);
 
-type Reply = Result<Json<Value>, Failure>;
+type DbGptResult = Result<Json<Value>, DbGptError>;
 
-impl From<Error> for Failure {
-    fn from(refusal: Error) -> Self {
-        Self(refusal)
+impl From<Error> for DbGptError {
+    fn from(error: Error) -> Self {
+        Self(error)
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for DbGptError {
     fn into_response(self) -> Response {
         (StatusCode::OK, ApiError::from(self.0)).into_response()
     }
 }
 
-pub(super) fn error(refusal: &Error, head: &mut response::Parts) -> Value {
+fn error_body(error: &Error, head: &mut response::Parts) -> Value {
     if head.status == StatusCode::BAD_REQUEST {
         head.status = StatusCode::UNPROCESSABLE_ENTITY;
-        return json!({ "detail": [{ "type": "value_error", "loc": ["body"], "msg": refusal.to_string() }] });
+        return json!({ "detail": [{ "type": "value_error", "loc": ["body"], "msg": error.to_string() }] });
     }
-    json!({ "status": "error", "output": "", "error": refusal.to_string(), "code": refusal.code })
+    json!({ "status": "error", "output": "", "error": error.to_string(), "code": error.code })
 }
 
-fn success(session: &Session, output: impl Into<Value>) -> Reply {
-    let (output, enforcement) = (output.into(), &session.info.enforcement);
+fn success(session: &CompatSession, output: impl Into<Value>) -> DbGptResult {
+    let output: Value = output.into();
+    let enforcement = &session.info.enforcement;
     Ok(Json(
         json!({ "status": "success", "output": output, "error": "", "enforcement": enforcement }),
     ))
 }
 
+/// A request that names its session by user and task.
 #[derive(Deserialize)]
-struct Task<More> {
+struct TaskRequest<Fields> {
     user_id: String,
     task_id: String,
     #[serde(flatten)]
-    more: More,
+    fields: Fields,
 }
 
+/// A request that names its session by id.
 #[derive(Deserialize)]
-struct Within<More> {
+struct SessionRequest<Fields> {
     session_id: String,
     #[serde(flatten)]
-    more: More,
+    fields: Fields,
 }
 
 #[derive(Deserialize)]
-struct Nothing {}
+struct NoOtherFields {}
 
-impl<More> Task<More> {
-    /// As the caller computes it.
+impl<Fields> TaskRequest<Fields> {
+    /// DB-GPT's client computes the same id.
     fn session_id(&self) -> String {
         format!("{}_{}", self.user_id, self.task_id)
     }
 
-    /// `a_b` with `c` has the same session id as `a` with `b_c`, and must not get its files.
-    fn check_owns(&self, session: Session) -> Result<Session, Error> {
+    /// User `a_b` with task `c` has the same session id as user `a` with task `b_c`, and must not get its files.
+    fn check_owns(&self, session: &CompatSession) -> Result<(), Error> {
         if session.label.details["user_id"] != *self.user_id {
             let message = format!(
                 "another user and task have the session id {}",
@@ -115,11 +127,11 @@ impl<More> Task<More> {
             );
             return Err(Error::new(Code::Conflict, message, "use another task_id"));
         }
-        Ok(session)
+        Ok(())
     }
 }
 
-async fn find(caller: &Caller, id: String) -> Result<Session, Error> {
+async fn find(caller: &CompatCaller, id: String) -> Result<CompatSession, Error> {
     let message = format!("there is no session {}", quoted(&id));
     let missing = || {
         Error::new(
@@ -128,14 +140,14 @@ async fn find(caller: &Caller, id: String) -> Result<Session, Error> {
             "connect first; it may have expired",
         )
     };
-    caller.named(id).await?.ok_or_else(missing)
+    caller.find_by_name(id).await?.ok_or_else(missing)
 }
 
-fn language_of(session: &Session) -> Result<Language, Error> {
+fn language_of(session: &CompatSession) -> Result<Language, Error> {
     from_value(session.label.details["language"].clone())
 }
 
-async fn health(caller: Caller) -> Json<Value> {
+async fn health(caller: CompatCaller) -> Json<Value> {
     let runtime = caller.app.service.runtime(&caller.who);
     let default = runtime
         .quotas
@@ -146,12 +158,11 @@ async fn health(caller: Caller) -> Json<Value> {
 }
 
 async fn methods() -> Json<Value> {
-    let describe =
-        |(method, path, does)| json!({ "path": path, "method": method, "description": does });
+    let describe = |(method, path, description)| json!({ "path": path, "method": method, "description": description });
     Json(json!({ "methods": METHODS.map(describe) }))
 }
 
-async fn sessions(caller: Caller) -> Reply {
+async fn sessions(caller: CompatCaller) -> DbGptResult {
     let ids: Vec<_> = caller
         .sessions()
         .await?
@@ -162,24 +173,24 @@ async fn sessions(caller: Caller) -> Reply {
 }
 
 #[derive(Deserialize)]
-struct Image {
+struct ConnectFields {
     image_type: String,
 }
 
-async fn connect(caller: Caller, Json(task): Json<Task<Image>>) -> Reply {
-    let image = task.more.image_type.trim_end_matches("-vnc");
+async fn connect(
+    caller: CompatCaller,
+    Json(task): Json<TaskRequest<ConnectFields>>,
+) -> DbGptResult {
+    let image = task.fields.image_type.trim_end_matches("-vnc");
     let language: Language = image
         .parse()
         .map_err(|cause| Error::invalid(format!("`image_type`: {cause}"), "name a language"))?;
-    let (id, details) = (
-        task.session_id(),
-        json!({ "user_id": task.user_id, "language": language }),
-    );
-    let session = task.check_owns(
-        caller
-            .open(id.clone(), details, NewSandbox::default())
-            .await?,
-    )?;
+    let id = task.session_id();
+    let details = json!({ "user_id": task.user_id, "language": language });
+    let session = caller
+        .open(id.clone(), details, NewSandbox::default())
+        .await?;
+    task.check_owns(&session)?;
     if language_of(&session)? != language {
         let message = format!(
             "the session {} is connected with another `image_type`",
@@ -191,7 +202,7 @@ async fn connect(caller: Caller, Json(task): Json<Task<Image>>) -> Reply {
 }
 
 #[derive(Deserialize)]
-struct Configuration {
+struct ConfigureFields {
     config_info: ConfigInfo,
 }
 
@@ -200,9 +211,13 @@ struct ConfigInfo {
     dependencies: Option<Vec<String>>,
 }
 
-async fn configure(caller: Caller, Json(task): Json<Task<Configuration>>) -> Reply {
-    let session = task.check_owns(find(&caller, task.session_id()).await?)?;
-    let packages = task.more.config_info.dependencies.unwrap_or_default();
+async fn configure(
+    caller: CompatCaller,
+    Json(task): Json<TaskRequest<ConfigureFields>>,
+) -> DbGptResult {
+    let session = find(&caller, task.session_id()).await?;
+    task.check_owns(&session)?;
+    let packages = task.fields.config_info.dependencies.unwrap_or_default();
     if packages.is_empty() {
         return success(&session, "there are no dependencies to install");
     }
@@ -228,36 +243,44 @@ async fn configure(caller: Caller, Json(task): Json<Task<Configuration>>) -> Rep
         .app
         .service
         .plan_install(&caller.who, &session.info.id, install)?;
-    report(&session.run(request, None, LONG_TIMEOUT).await?)
+    let result = session.run(request, None, DEFAULT_APPROVAL_TIMEOUT).await?;
+    run_reply(&result)
 }
 
-async fn disconnect(caller: Caller, Json(task): Json<Task<Nothing>>) -> Reply {
-    let session = task.check_owns(find(&caller, task.session_id()).await?)?;
-    session.ask(Service::delete_sandbox).await?;
+async fn disconnect(
+    caller: CompatCaller,
+    Json(task): Json<TaskRequest<NoOtherFields>>,
+) -> DbGptResult {
+    let session = find(&caller, task.session_id()).await?;
+    task.check_owns(&session)?;
+    session.with_service(Service::delete_sandbox).await?;
     success(&session, format!("session {} destroyed", task.session_id()))
 }
 
 #[derive(Deserialize)]
-struct Source {
-    /// Required, and ignored: `image_type` has fixed the language.
+struct ExecuteFields {
+    /// DB-GPT requires this and ignores it, since `image_type` has fixed the language.
     #[serde(rename = "code_type")]
-    _kind: String,
+    _code_type: String,
     code_content: String,
 }
 
-async fn execute(caller: Caller, Json(Within { session_id, more }): Json<Within<Source>>) -> Reply {
+async fn execute(
+    caller: CompatCaller,
+    Json(SessionRequest { session_id, fields }): Json<SessionRequest<ExecuteFields>>,
+) -> DbGptResult {
     let session = find(&caller, session_id).await?;
-    let (code, language) = (Some(more.code_content), Some(language_of(&session)?));
     let request = RunRequest {
-        code,
-        language,
+        code: Some(fields.code_content),
+        language: Some(language_of(&session)?),
         stateful: Some(false),
         ..RunRequest::default()
     };
-    report(&session.run(request, None, LONG_TIMEOUT).await?)
+    let result = session.run(request, None, DEFAULT_APPROVAL_TIMEOUT).await?;
+    run_reply(&result)
 }
 
-fn report(result: &RunResult) -> Reply {
+fn run_reply(result: &RunResult) -> DbGptResult {
     let status = match result.outcome {
         Outcome::Exited if result.exit_code == 0 => "success",
         Outcome::Timeout => "timeout",
@@ -265,16 +288,20 @@ fn report(result: &RunResult) -> Reply {
         _ => "error",
     };
     Ok(Json(json!({
-        "status": status, "output": result.stdout, "error": complaints(result),
+        "status": status, "output": result.stdout, "error": stderr_with_notes(result),
         "exit_code": result.exit_code, "enforcement": result.enforcement,
     })))
 }
 
-async fn status(caller: Caller, Json(within): Json<Within<Nothing>>) -> Reply {
-    let session = find(&caller, within.session_id).await?;
-    let (info, language) = (&session.info, language_of(&session)?);
+async fn status(
+    caller: CompatCaller,
+    Json(request): Json<SessionRequest<NoOtherFields>>,
+) -> DbGptResult {
+    let session = find(&caller, request.session_id).await?;
+    let info = &session.info;
+    let language = language_of(&session)?;
     let [created, used] = [info.created_at, info.used_at].map(|time| time.0 as f64 / 1000.0);
-    // A Python dict, printed.
+    // DB-GPT answers with a printed Python dict.
     let output = format!(
         "{{'status': '{}', 'language': '{language}', 'created_at': {created}, 'last_accessed': {used}}}",
         info.status
@@ -283,41 +310,40 @@ async fn status(caller: Caller, Json(within): Json<Within<Nothing>>) -> Reply {
 }
 
 #[derive(Deserialize)]
-struct FileName {
+struct GetFileFields {
     file_name: String,
 }
 
 async fn get_file(
-    caller: Caller,
-    Json(Within { session_id, more }): Json<Within<FileName>>,
-) -> Reply {
+    caller: CompatCaller,
+    Json(SessionRequest { session_id, fields }): Json<SessionRequest<GetFileFields>>,
+) -> DbGptResult {
     let session = find(&caller, session_id).await?;
-    let read = session
-        .files
-        .read(check_path(more.file_name.clone().into_bytes())?, MAX_READ)
-        .await;
-    let (status, content, error, exit_code, files) = match read {
-        Ok(bytes) => (
-            "success",
-            BASE64_STANDARD.encode(bytes),
-            String::new(),
-            0,
-            vec![more.file_name],
-        ),
-        Err(refusal) if refusal.code == Code::NotFound => {
-            ("error", String::new(), refusal.to_string(), -1, vec![])
-        }
-        Err(refusal) => return Err(refusal.into()),
-    };
-    let file = json!({
-        "status": status, "output": content, "error": error, "execution_time": 0, "exit_code": exit_code,
-        "files": files, "logs": [], "gui_frame": null, "gui_url": null, "screenshots": [],
+    let path = check_path(fields.file_name.clone().into_bytes())?;
+    let mut file = json!({
+        "status": "success", "output": "", "error": "", "execution_time": 0, "exit_code": 0,
+        "files": [], "logs": [], "gui_frame": null, "gui_url": null, "screenshots": [],
     });
+    match session.files.read(path, MAX_READ_SIZE).await {
+        Ok(bytes) => {
+            file["output"] = BASE64_STANDARD.encode(bytes).into();
+            file["files"] = json!([fields.file_name]);
+        }
+        Err(error) if error.code == Code::NotFound => {
+            file["status"] = "error".into();
+            file["error"] = error.to_string().into();
+            file["exit_code"] = json!(-1);
+        }
+        Err(error) => return Err(error.into()),
+    }
     success(&session, file)
 }
 
-async fn manual(caller: Caller, Json(within): Json<Within<Nothing>>) -> Reply {
-    find(&caller, within.session_id).await?;
+async fn manual(
+    caller: CompatCaller,
+    Json(request): Json<SessionRequest<NoOtherFields>>,
+) -> DbGptResult {
+    find(&caller, request.session_id).await?;
     Err(Error::invalid(
         "a sandbox has no desktop to operate by hand",
         "use /api/execute",

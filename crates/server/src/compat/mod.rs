@@ -1,80 +1,58 @@
-//! Other systems' protocols, each under its own base URL. They only translate to and from the service.
+//! Other systems' protocols, each beneath its own base path. They only translate to and from the service.
+//!
+//! To add one, write a module that defines a `CompatProtocol`, and list that in `PROTOCOLS`.
 
 mod astrbot;
 mod dbgpt;
 mod mcp;
-mod running;
+mod protocol;
+mod run;
 mod session;
+mod text;
 
-use std::sync::Arc;
-
-use axum::Router;
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use shutfast_api::{Cause, Error};
 
-pub use self::mcp::serve_mcp;
-use crate::App;
-use crate::body::Json;
+pub(crate) use self::mcp::serve_mcp_on_stdio;
+use self::protocol::{CompatProtocol, CompatRouter};
+use crate::json::Json;
 
-type Routes = Router<Arc<App>>;
+static PROTOCOLS: [CompatProtocol; 4] = [
+    dbgpt::PROTOCOL,
+    astrbot::SHIPYARD,
+    astrbot::SHIPYARD_NEO,
+    mcp::PROTOCOL,
+];
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Protocol {
-    DbGpt,
-    Shipyard,
-    Neo,
-    Mcp,
+/// The protocol that a path or route belongs to.
+pub(crate) fn protocol_of(path: &str) -> Option<&'static CompatProtocol> {
+    let base = path.split('/').nth(1)?;
+    PROTOCOLS.iter().find(|protocol| protocol.name == base)
 }
 
-impl Protocol {
-    pub fn of(path: &str) -> Option<Self> {
-        let base = path.split('/').nth(1)?;
-        [Self::DbGpt, Self::Shipyard, Self::Neo, Self::Mcp]
-            .into_iter()
-            .find(|each| each.name() == base)
+pub(crate) fn routes() -> CompatRouter {
+    let mut router = CompatRouter::new();
+    for protocol in &PROTOCOLS {
+        router = router.merge((protocol.routes)());
     }
-
-    /// Also its base URL.
-    fn name(self) -> &'static str {
-        match self {
-            Self::DbGpt => "dbgpt",
-            Self::Shipyard => "shipyard",
-            Self::Neo => "shipyard-neo",
-            Self::Mcp => "mcp",
-        }
-    }
-
-    fn manual(self) -> &'static str {
-        match self {
-            Self::DbGpt => "docs/adapters/dbgpt-routes.md",
-            Self::Shipyard | Self::Neo => "docs/adapters/astrbot.md",
-            Self::Mcp => "docs/adapters/mcp.md",
-        }
-    }
+    router
 }
 
-pub(crate) fn routes() -> Routes {
-    dbgpt::routes()
-        .merge(astrbot::routes())
-        .merge(mcp::routes())
-}
-
-/// Gives a refusal the shape that the protocol's clients parse, wherever on the way it was made.
-pub(crate) fn reword(protocol: Option<Protocol>, response: Response) -> Response {
-    let refusal = response.extensions().get::<Error>();
-    let (Some(protocol), Some(mut refusal)) = (protocol, refusal.cloned()) else {
+/// Gives an error the shape that the protocol's clients parse, whether a handler or the guard made it.
+pub(crate) fn reshape_error(protocol: Option<&CompatProtocol>, response: Response) -> Response {
+    let Some(protocol) = protocol else {
         return response;
     };
-    if refusal.cause == Cause::SchemaMismatch {
-        refusal.remedy = format!("check the request against {}", protocol.manual());
+    let Some(mut error) = response.extensions().get::<Error>().cloned() else {
+        return response;
+    };
+    // `/openapi.json` does not describe these protocols.
+    if error.cause == Cause::SchemaMismatch {
+        error.remedy = format!("check the request against {}", protocol.docs_page);
     }
     let (mut head, _) = response.into_parts();
-    let body = match protocol {
-        Protocol::DbGpt => dbgpt::error(&refusal, &mut head),
-        Protocol::Shipyard => astrbot::ship::error(&refusal),
-        Protocol::Neo => astrbot::neo::error(&refusal, &mut head),
-        Protocol::Mcp => mcp::error(&refusal),
-    };
-    head.headers.remove(axum::http::header::CONTENT_LENGTH);
+    let body = (protocol.error_body)(&error, &mut head);
+    head.headers.remove(header::CONTENT_LENGTH);
     Response::from_parts(head, Json(body).into_response().into_body())
 }

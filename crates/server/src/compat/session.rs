@@ -1,4 +1,4 @@
-//! Finding and making the lasting sandbox behind a protocol's session.
+//! Finding and making the persistent sandbox behind a protocol's session.
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -12,106 +12,106 @@ use shutfast_runtime::FileOp;
 use shutfast_service::{NewSandbox, SandboxInfo, Service};
 use shutfast_store::{Label, Token};
 
-use super::Protocol;
-use crate::App;
-use crate::error::{Answer, ApiError, internal};
-use crate::files::Files;
+use super::protocol::CompatProtocol;
+use crate::app::App;
+use crate::error::{ApiError, ApiResult, internal_error};
+use crate::files::SandboxFiles;
 
-/// Of a file that is answered inside JSON.
-pub(super) const MAX_READ: Size = Size(16 << 20);
-const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
+/// The largest file that is answered inside JSON.
+pub(super) const MAX_READ_SIZE: Size = Size(16 << 20);
+const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
 
 /// Who is asking, and in which protocol.
 #[derive(Clone)]
-pub(super) struct Caller {
+pub(super) struct CompatCaller {
     pub app: Arc<App>,
     pub who: Token,
-    pub protocol: Protocol,
+    /// The protocol's name.
+    pub protocol: &'static str,
 }
 
-pub(super) struct Session {
-    pub files: Files,
+/// A persistent sandbox, with the label by which its protocol knows it.
+pub(super) struct CompatSession {
+    pub files: SandboxFiles,
     pub info: SandboxInfo,
     pub label: Label,
 }
 
-impl FromRequestParts<Arc<App>> for Caller {
+impl FromRequestParts<Arc<App>> for CompatCaller {
     type Rejection = ApiError;
 
-    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Answer<Self> {
-        let found = request
+    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> ApiResult<Self> {
+        // The guard has put both of these there.
+        let who = request
             .extensions
-            .get()
-            .cloned()
-            .zip(Protocol::of(request.uri.path()));
-        found
-            .map(|(who, protocol)| Self {
-                app: app.clone(),
-                who,
-                protocol,
-            })
-            .ok_or_else(|| internal().into())
+            .get::<Token>()
+            .ok_or_else(internal_error)?;
+        let protocol = request
+            .extensions
+            .get::<&CompatProtocol>()
+            .ok_or_else(internal_error)?;
+        Ok(Self {
+            app: app.clone(),
+            who: who.clone(),
+            protocol: protocol.name,
+        })
     }
 }
 
-impl Caller {
-    async fn ask<T: Send + 'static>(
+impl CompatCaller {
+    async fn with_service<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&Service, &Token) -> Result<T, Error> + Send + 'static,
+        work: impl FnOnce(&Service, &Token) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let who = self.who.clone();
-        self.app
-            .blocking(move |app| question(&app.service, &who))
-            .await
+        self.app.blocking(move |app| work(&app.service, &who)).await
     }
 
-    /// A sandbox that another protocol made is not this one's to use.
-    fn adopt(&self, mut info: SandboxInfo) -> Option<Session> {
+    /// Returns `None` for a sandbox that was not made through this protocol.
+    fn as_session(&self, mut info: SandboxInfo) -> Option<CompatSession> {
         let label = info
             .label
             .take()
-            .filter(|label| label.protocol == self.protocol.name())?;
-        let files = Files {
+            .filter(|label| label.protocol == self.protocol)?;
+        let files = SandboxFiles {
             app: self.app.clone(),
             who: self.who.clone(),
             sandbox: info.id.clone(),
         };
-        Some(Session { files, info, label })
+        Some(CompatSession { files, info, label })
     }
 
-    /// The session of this name, made now if there is none.
+    /// Finds the session with this name, or creates it with `details` and `settings`.
     pub async fn open(
         &self,
         name: String,
         details: Value,
-        asked: NewSandbox,
-    ) -> Result<Session, Error> {
+        settings: NewSandbox,
+    ) -> Result<CompatSession, Error> {
         let label = Label {
-            protocol: self.protocol.name().into(),
+            protocol: self.protocol.into(),
             name,
             details,
         };
-        self.adopt(
-            self.ask(|service, who| service.open_session(who, label, asked))
-                .await?,
-        )
-        .ok_or_else(internal)
-    }
-
-    pub async fn named(&self, name: String) -> Result<Option<Session>, Error> {
-        let protocol = self.protocol.name();
-        let found = self
-            .ask(move |service, who| Ok(service.session(who, protocol, &name)))
+        let info = self
+            .with_service(|service, who| service.open_session(who, label, settings))
             .await?;
-        Ok(found.and_then(|info| self.adopt(info)))
+        self.as_session(info).ok_or_else(internal_error)
     }
 
-    pub async fn with_id(&self, id: String) -> Result<Session, Error> {
-        self.adopt(
-            self.ask(move |service, who| service.sandbox(who, &id))
-                .await?,
-        )
-        .ok_or_else(|| {
+    pub async fn find_by_name(&self, name: String) -> Result<Option<CompatSession>, Error> {
+        let protocol = self.protocol;
+        let found = self
+            .with_service(move |service, who| Ok(service.session(who, protocol, &name)))
+            .await?;
+        Ok(found.and_then(|info| self.as_session(info)))
+    }
+
+    pub async fn find_by_id(&self, id: String) -> Result<CompatSession, Error> {
+        let info = self
+            .with_service(move |service, who| service.sandbox(who, &id))
+            .await?;
+        self.as_session(info).ok_or_else(|| {
             Error::new(
                 Code::NotFound,
                 "there is no such sandbox",
@@ -120,34 +120,37 @@ impl Caller {
         })
     }
 
-    /// Oldest first.
-    pub async fn sessions(&self) -> Result<Vec<Session>, Error> {
-        let all = self.ask(|service, who| Ok(service.sandboxes(who))).await?;
+    /// Lists the tenant's sessions in this protocol, oldest first.
+    pub async fn sessions(&self) -> Result<Vec<CompatSession>, Error> {
+        let all = self
+            .with_service(|service, who| Ok(service.sandboxes(who)))
+            .await?;
         Ok(all
             .into_iter()
-            .filter_map(|info| self.adopt(info))
+            .filter_map(|info| self.as_session(info))
             .collect())
     }
 }
 
-impl Session {
-    /// Asks the service about this sandbox.
-    pub async fn ask<T: Send + 'static>(
+impl CompatSession {
+    /// Calls the service with the token and this sandbox's id, on a thread that may block.
+    pub async fn with_service<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&Service, &Token, &str) -> Result<T, Error> + Send + 'static,
+        work: impl FnOnce(&Service, &Token, &str) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         self.files
-            .blocking(|files| question(&files.app.service, &files.who, &files.sandbox))
+            .blocking(|files| work(&files.app.service, &files.who, &files.sandbox))
             .await
     }
 
+    /// Counts as a use of the sandbox. It can also extend its life, and set its idle timeout.
     pub async fn prolong(
         &mut self,
-        more: Option<HumanDuration>,
+        extend_by: Option<HumanDuration>,
         idle: Option<HumanDuration>,
     ) -> Result<(), Error> {
         self.info = self
-            .ask(move |service, who, id| service.prolong(who, id, more, idle))
+            .with_service(move |service, who, id| service.prolong(who, id, extend_by, idle))
             .await?;
         Ok(())
     }
@@ -159,18 +162,19 @@ impl Session {
         mode: Option<u32>,
         content: Vec<u8>,
     ) -> Result<u64, Error> {
-        Ok(self
+        let operation = FileOp::Write { path, mode };
+        let status = self
             .files
-            .entry(FileOp::Write { path, mode }, content.into())
-            .await?
-            .size)
+            .call_for_status(operation, content.into())
+            .await?;
+        Ok(status.size)
     }
 }
 
-/// These protocols say "no limit" with zero or with nothing, and then the operator's holds.
-pub(super) fn seconds(given: Option<f64>) -> Option<HumanDuration> {
-    let given = given.filter(|seconds| *seconds > 0.0)?;
-    Some(HumanDuration(Duration::from_secs_f64(
-        given.clamp(0.001, LONGEST.as_secs_f64()),
-    )))
+/// Converts seconds to a duration. These protocols say "no limit" with zero or with nothing. That gives
+/// `None`, so the operator's limit holds.
+pub(super) fn positive_seconds(given: Option<f64>) -> Option<HumanDuration> {
+    let seconds = given.filter(|seconds| *seconds > 0.0)?;
+    let seconds = seconds.clamp(0.001, MAX_DURATION.as_secs_f64());
+    Some(HumanDuration(Duration::from_secs_f64(seconds)))
 }

@@ -10,22 +10,28 @@ use maud::{Markup, html};
 use shutfast_api::text::is_hidden;
 use shutfast_api::{Code, Error};
 use shutfast_policy::{ApprovalStatus, Role};
-use shutfast_store::{Approval, Question, digest};
+use shutfast_store::{Approval, Question, Token, digest};
 use tokio::time::Instant;
 
-use super::page::{Shown, sentence};
-use super::session::Visitor;
-use super::show::{self, text};
-use crate::App;
+use super::layout::APPROVALS;
+use super::page::{PageResult, sentence};
+use super::show;
+use super::show::text;
+use super::user::ConsoleUser;
+use crate::app::App;
 use crate::query::Query;
 
-const LONGEST_WAIT: Duration = Duration::from_secs(25);
-/// For each tenant, so that none can crowd out another.
-const MAX_CARDS: usize = 20;
-/// Lines and marks. In a list, a request with more gets a link to its own page.
-const MAX_LISTED_PIECES: usize = 300;
+const MAX_WAIT: Duration = Duration::from_secs(25);
+/// The limit is for each tenant, so that none can crowd out another.
+const MAX_CARDS_PER_TENANT: usize = 20;
+/// In the list, a request with more lines and marks than this gets a link to its own page.
+const MAX_LISTED_ELEMENTS: usize = 300;
 const MAX_DECIDED: usize = 20;
+const MAX_MATCHES_PER_CARD: usize = 20;
+/// A long line wraps, and counts as one line for each this many bytes.
+const BYTES_PER_LINE: usize = 200;
 
+/// A value that changes whenever the set of pending approvals does.
 fn fingerprint(pending: &[Approval]) -> String {
     digest(
         pending
@@ -35,49 +41,27 @@ fn fingerprint(pending: &[Approval]) -> String {
     )
 }
 
-/// With `seen`, answers once the pending approvals are no longer those.
-pub(super) async fn list(visitor: Visitor, query: Query) -> Shown {
-    visitor.require(Role::Approve)?;
+/// Given the fingerprint of an earlier page as `seen`, this waits for the pending approvals to change.
+pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
+    user.require(Role::Approve)?;
     if let Some(seen) = query.value::<String>("seen")? {
-        let who = visitor.who.clone();
-        let look = move |app: &App| {
-            Ok(fingerprint(
-                &app.service
-                    .approvals_in_brief(&who, Some(ApprovalStatus::Pending))?,
-            ))
-        };
-        visitor
-            .app
-            .watch_approvals(Instant::now() + LONGEST_WAIT, look, |now| *now != seen)
+        let who = user.who.clone();
+        let read = move |app: &App| Ok(fingerprint(&pending_approvals(app, &who)?));
+        let deadline = Instant::now() + MAX_WAIT;
+        user.app
+            .watch_approvals(deadline, read, |now| *now != seen)
             .await?;
     }
-    let content = |app: &App, visitor: &Visitor| {
-        let pending = app
-            .service
-            .approvals_in_brief(&visitor.who, Some(ApprovalStatus::Pending))?;
-        let all = app.service.approvals_in_brief(&visitor.who, None)?;
+    let content = |app: &App, user: &ConsoleUser| {
+        let pending = pending_approvals(app, &user.who)?;
+        let all = app.service.approvals_in_brief(&user.who, None)?;
         let mut decided: Vec<_> = all
             .iter()
             .filter(|each| each.status != ApprovalStatus::Pending)
             .collect();
         decided.sort_by_key(|each| std::cmp::Reverse(each.decided_at));
         let rows: Vec<_> = decided.into_iter().take(MAX_DECIDED).map(row).collect();
-        let (mut shown, mut cards) = (HashMap::new(), Vec::new());
-        for brief in &pending {
-            if *shown
-                .entry(&brief.tenant)
-                .and_modify(|count| *count += 1)
-                .or_insert(1)
-                <= MAX_CARDS
-            {
-                match app.service.approval(&visitor.who, &brief.id) {
-                    Ok(approval) => cards.push(card(&abridged(approval), visitor)),
-                    // Its request cannot be read. That has been logged, and it is about to be voided.
-                    Err(refusal) if refusal.code == Code::Internal => {}
-                    Err(refusal) => return Err(refusal),
-                }
-            }
-        }
+        let cards = cards(&pending, user)?;
         let unseen = pending.len() - cards.len();
         Ok(html! {
             h1 { "Waiting for you" }
@@ -91,23 +75,23 @@ pub(super) async fn list(visitor: Visitor, query: Query) -> Shown {
             #decided { (show::table(&["When", "Decision", "Tenant", "Source", "Why it was asked"], &rows, "None yet.")) }
         })
     };
-    visitor.page("Approvals", content).await
+    user.page(&APPROVALS, content).await
 }
 
-pub(super) async fn one(visitor: Visitor, Path(id): Path<String>) -> Shown {
-    let content = move |app: &App, visitor: &Visitor| {
-        Ok(html! { h1 { "Approval" } (card(&app.service.approval(&visitor.who, &id)?, visitor)) })
+pub(super) async fn detail(user: ConsoleUser, Path(id): Path<String>) -> PageResult {
+    let content = move |app: &App, user: &ConsoleUser| {
+        Ok(html! { h1 { "Approval" } (card(&app.service.approval(&user.who, &id)?, user)) })
     };
-    visitor.page("Approvals", content).await
+    user.page(&APPROVALS, content).await
 }
 
 pub(super) async fn decide(
-    visitor: Visitor,
+    user: ConsoleUser,
     Path(id): Path<String>,
     body: Body,
-) -> Shown<Redirect> {
-    visitor.require(Role::Approve)?;
-    let form = visitor.form(body).await?;
+) -> PageResult<Redirect> {
+    user.require(Role::Approve)?;
+    let form = user.read_own_form(body).await?;
     let approve = match form.value::<String>("decision")?.as_deref() {
         Some("approve") => true,
         Some("deny") => false,
@@ -116,29 +100,50 @@ pub(super) async fn decide(
         }
     };
     let reason = form.value::<String>("reason")?;
-    visitor
-        .app
-        .blocking(move |app| app.decide(&visitor.who, &id, approve, reason.as_deref()))
+    user.app
+        .blocking(move |app| app.decide(&user.who, &id, approve, reason.as_deref()))
         .await?;
     Ok(Redirect::to("/console/approvals"))
 }
 
-fn abridged(mut approval: Approval) -> Approval {
-    let pieces =
-        |text: &str| text.len() / 200 + text.matches(|c| c == '\n' || is_hidden(c)).count() + 1;
-    if approval
-        .parts()
-        .iter()
-        .map(|(_, part)| pieces(part))
-        .sum::<usize>()
-        > MAX_LISTED_PIECES
-    {
+fn pending_approvals(app: &App, who: &Token) -> Result<Vec<Approval>, Error> {
+    app.service
+        .approvals_in_brief(who, Some(ApprovalStatus::Pending))
+}
+
+/// Reads the requests of each tenant's oldest pending approvals, and renders them.
+fn cards(pending: &[Approval], user: &ConsoleUser) -> Result<Vec<Markup>, Error> {
+    let mut count_by_tenant = HashMap::new();
+    let mut cards = Vec::new();
+    for brief in pending {
+        let count = count_by_tenant.entry(&brief.tenant).or_insert(0);
+        *count += 1;
+        if *count > MAX_CARDS_PER_TENANT {
+            continue;
+        }
+        match user.app.service.approval(&user.who, &brief.id) {
+            Ok(approval) => cards.push(card(&without_large_request(approval), user)),
+            // Its request cannot be read. That has been logged, and it is about to be voided.
+            Err(error) if error.code == Code::Internal => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(cards)
+}
+
+fn without_large_request(mut approval: Approval) -> Approval {
+    let mut elements = 0;
+    for (_, part) in approval.parts() {
+        let breaks_and_marks = part.matches(|c| c == '\n' || is_hidden(c)).count();
+        elements += 1 + breaks_and_marks + part.len() / BYTES_PER_LINE;
+    }
+    if elements > MAX_LISTED_ELEMENTS {
         approval.request = None;
     }
     approval
 }
 
-fn status(status: ApprovalStatus) -> Markup {
+fn status_badge(status: ApprovalStatus) -> Markup {
     let tone = match status {
         ApprovalStatus::Approved => "good",
         ApprovalStatus::Denied => "bad",
@@ -151,14 +156,14 @@ fn status(status: ApprovalStatus) -> Markup {
 fn row(approval: &Approval) -> Markup {
     html! {
         td { a href={ "/console/approvals/" (approval.id) } { (show::time(approval.decided_at.unwrap_or(approval.expires_at))) } }
-        td { (status(approval.status)) }
+        td { (status_badge(approval.status)) }
         td { (text(&approval.tenant)) }
         td { (show::optional(approval.question.source.as_deref())) }
         td { (show::prose(&approval.question.reason)) }
     }
 }
 
-fn card(approval: &Approval, visitor: &Visitor) -> Markup {
+fn card(approval: &Approval, user: &ConsoleUser) -> Markup {
     let Question {
         source,
         reason,
@@ -168,18 +173,16 @@ fn card(approval: &Approval, visitor: &Visitor) -> Markup {
         enforcement,
         ..
     } = &approval.question;
-    let (address, is_pending) = (
-        format!("/console/approvals/{}", approval.id),
-        approval.status == ApprovalStatus::Pending,
-    );
+    let address = format!("/console/approvals/{}", approval.id);
+    let is_pending = approval.status == ApprovalStatus::Pending;
     html! { article.card.approval #(approval.id) {
-        .heading { h2 { (sentence(reason)) } (status(approval.status)) }
+        .heading { h2 { (sentence(reason)) } (status_badge(approval.status)) }
         dl {
             dt { "From" }
             dd {
                 @if let Some(source) = source { strong { (text(source)) } ", of " } "tenant " strong { (text(&approval.tenant)) }
             }
-            @for (command, why) in approval.concerns().filter(|(command, _)| !command.is_empty()).take(MAX_CARDS) {
+            @for (command, why) in approval.concerns().filter(|(command, _)| !command.is_empty()).take(MAX_MATCHES_PER_CARD) {
                 dt { "Matched" } dd { code { (text(command)) } @if why != reason { " " span.quiet { (show::prose(why)) } } }
             }
             dt { "Held by" } dd { (show::isolation(enforcement)) ", profile " code { (text(profile)) } }
@@ -188,7 +191,7 @@ fn card(approval: &Approval, visitor: &Visitor) -> Markup {
             (show::grants(enforcement))
             dt { "Asked" } dd { (show::time(approval.created_at)) @if is_pending { "; expires " (show::time(approval.expires_at)) } }
             @if let Some(note) = &approval.note { dt { "Note" } dd { (text(note)) } }
-            @if approval.settled && visitor.who.has_role(Role::Run) {
+            @if approval.settled && user.who.has_role(Role::Run) {
                 dt { "Run" } dd { a href={ "/console/runs/" (approval.run) } { (approval.run) } }
             }
         }
@@ -196,10 +199,10 @@ fn card(approval: &Approval, visitor: &Visitor) -> Markup {
         @if approval.request.is_none() && is_pending {
             p { a href=(address) { "This request is large. Open it to read it and decide." } }
         } @else if is_pending {
-            @let is_own = approval.asked_by == visitor.who.id;
+            @let is_own = approval.asked_by == user.who.id;
             // Deny comes first, so that it is what Enter does.
             form.decide method="post" action=(address) {
-                input type="hidden" name="csrf" value=(visitor.form_secret);
+                input type="hidden" name="csrf" value=(user.csrf_secret);
                 input name="reason" maxlength="250" placeholder="Reason (optional)" aria-label="Reason" autocomplete="off";
                 button.danger name="decision" value="deny" { "Deny" }
                 button.primary name="decision" value="approve" disabled[is_own] { "Approve and run" }

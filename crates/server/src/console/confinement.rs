@@ -1,27 +1,29 @@
-//! What confines this server's code: each profile, as it was last proved.
+//! What confines this server's code: each profile, as it was last verified.
 
 use maud::{Markup, html};
 use shutfast_policy::{GateSettings, Verdict};
 
-use super::page::Shown;
-use super::session::Visitor;
-use super::show::{self, text};
-use crate::App;
+use super::layout::CONFINEMENT;
+use super::page::PageResult;
+use super::show;
+use super::show::text;
+use super::user::ConsoleUser;
+use crate::app::App;
 
-pub(super) async fn show(visitor: Visitor) -> Shown {
-    let content = |app: &App, visitor: &Visitor| {
+pub(super) async fn show(user: ConsoleUser) -> PageResult {
+    let content = |app: &App, user: &ConsoleUser| {
         Ok(html! {
             h1 { "What confines this server" }
             p.quiet { "Read back from a trial of each profile. Every sandbox is proved again before it gets code." }
-            @for (name, proved) in app.service.profiles(&visitor.who) { article.card {
-                .heading { h2 { "Profile " code { (text(&name)) } } span { (show::isolation(&proved.enforcement)) } }
-                dl { dt { "Limits" } dd { (proved.limits) } (show::grants(&proved.enforcement)) (gate(&proved.gate)) }
-                (show::guarantees(&proved.enforcement))
-                details { summary { "In a lasting sandbox" } (show::guarantees(&proved.sandbox_enforcement)) }
+            @for (name, verified) in app.service.profiles(&user.who) { article.card {
+                .heading { h2 { "Profile " code { (text(&name)) } } span { (show::isolation(&verified.enforcement)) } }
+                dl { dt { "Limits" } dd { (verified.limits) } (show::grants(&verified.enforcement)) (gate(&verified.gate)) }
+                (show::guarantees(&verified.enforcement))
+                details { summary { "In a lasting sandbox" } (show::guarantees(&verified.sandbox_enforcement)) }
             } }
         })
     };
-    visitor.page("Confinement", content).await
+    user.page(&CONFINEMENT, content).await
 }
 
 fn gate(gate: &GateSettings) -> Markup {

@@ -1,4 +1,4 @@
-//! The bare document, and the pages that need no visitor.
+//! The bare document, and the pages that need no signed-in user.
 
 use axum::response::{Html, IntoResponse, Response};
 use maud::{DOCTYPE, Markup, html};
@@ -7,21 +7,21 @@ use shutfast_api::{Code, Error};
 use super::show::prose;
 use crate::error::ApiError;
 
-pub(super) type Shown<T = Html<String>> = Result<T, Failure>;
+pub(super) type PageResult<T = Html<String>> = Result<T, ErrorPage>;
 
 const ICON: &str = "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16'%3E\
                     %3Crect x='2' y='2' width='12' height='12' rx='3' fill='none' stroke='%232459c9' stroke-width='3'/%3E%3C/svg%3E";
 
-/// A refusal as a page.
-pub(super) struct Failure(Error);
+/// An error as a page, with the status and headers that the API would give it.
+pub(super) struct ErrorPage(Error);
 
-impl From<Error> for Failure {
-    fn from(refusal: Error) -> Self {
-        Self(refusal)
+impl From<Error> for ErrorPage {
+    fn from(error: Error) -> Self {
+        Self(error)
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ErrorPage {
     fn into_response(self) -> Response {
         let Error {
             code,
@@ -43,10 +43,14 @@ impl IntoResponse for Failure {
     }
 }
 
+/// Gives one of shutfast's own messages a capital letter and a full stop.
 pub(super) fn sentence(words: &str) -> Markup {
     let mut letters = words.chars();
-    let first = letters.next().into_iter().flat_map(char::to_uppercase);
-    prose(&first.chain(letters).chain(['.']).collect::<String>())
+    let capital = match letters.next() {
+        Some(first) => first.to_uppercase().to_string(),
+        None => String::new(),
+    };
+    prose(&format!("{capital}{}.", letters.as_str()))
 }
 
 pub(super) fn document(title: &str, body: &Markup) -> Html<String> {
@@ -64,10 +68,10 @@ pub(super) fn document(title: &str, body: &Markup) -> Html<String> {
     Html(page.into_string())
 }
 
-pub(super) fn sign_in_page(complaint: Option<&str>) -> Html<String> {
+pub(super) fn sign_in_page(problem: Option<&str>) -> Html<String> {
     let body = html! { main.narrow {
         h1.brand { "shutfast" }
-        @if let Some(complaint) = complaint { p.notice.bad role="alert" { (sentence(complaint)) } }
+        @if let Some(problem) = problem { p.notice.bad role="alert" { (sentence(problem)) } }
         form.card.stack method="post" action="/console/sign-in" {
             label for="token" { "Token" }
             input #token name="token" type="password" autocomplete="current-password" placeholder="sf_…" required autofocus;

@@ -8,25 +8,27 @@ use shutfast_api::{Code, Error, RunResult, Size};
 use shutfast_service::Lookup;
 use shutfast_store::{RunRecord, Token};
 
-use super::page::{Shown, sentence};
-use super::session::Visitor;
-use super::show::{self, text};
-use crate::App;
+use super::layout::RUNS;
+use super::page::{PageResult, sentence};
+use super::show;
+use super::show::text;
+use super::user::ConsoleUser;
+use crate::app::App;
 
 const MAX_RUNS: u32 = 200;
 const MAX_OUTPUT_BYTES: usize = 256 << 10;
 const MAX_RESULTS: usize = 100;
 
-pub(super) async fn list(visitor: Visitor) -> Shown {
-    let content = |app: &App, visitor: &Visitor| {
+pub(super) async fn list(user: ConsoleUser) -> PageResult {
+    let content = |app: &App, user: &ConsoleUser| {
         let runs = app
             .service
             .store()
-            .recent_runs(visitor.who.oversees(), None, MAX_RUNS)?;
+            .recent_runs(user.who.oversees(), None, MAX_RUNS)?;
         let row = |run: &RunRecord| {
             html! {
                 td { a href={ "/console/runs/" (run.id) } { code { (run.id) } } }
-                td { (ending(run)) }
+                td { (outcome_badge(run)) }
                 td { (show::time(run.started)) }
                 td.number { @if let Some(ended) = run.ended { (ended.0 - run.started.0) " ms" } }
                 td { (text(&run.tenant)) }
@@ -39,11 +41,11 @@ pub(super) async fn list(visitor: Visitor) -> Shown {
             html! { h1 { "Latest runs" } (show::table(&columns, &rows, "No run is in progress, and no result is kept.")) },
         )
     };
-    visitor.page("Runs", content).await
+    user.page(&RUNS, content).await
 }
 
-pub(super) async fn one(visitor: Visitor, Path(id): Path<String>) -> Shown {
-    let content = move |app: &App, visitor: &Visitor| {
+pub(super) async fn detail(user: ConsoleUser, Path(id): Path<String>) -> PageResult {
+    let content = move |app: &App, user: &ConsoleUser| {
         let unknown = || {
             Error::new(
                 Code::NotFound,
@@ -54,22 +56,23 @@ pub(super) async fn one(visitor: Visitor, Path(id): Path<String>) -> Shown {
         let run = app
             .service
             .store()
-            .recent_runs(visitor.who.oversees(), Some(&id), 1)?
+            .recent_runs(user.who.oversees(), Some(&id), 1)?
             .pop()
             .ok_or_else(unknown)?;
+        // An admin may see any tenant's run, but the service looks only within the token's tenant.
         let as_its_tenant = Token {
             tenant: run.tenant.clone(),
-            ..visitor.who.clone()
+            ..user.who.clone()
         };
         let body = match app.service.find_run(&as_its_tenant, &id) {
             Ok(Lookup::Waiting(so_far) | Lookup::Running(so_far)) => {
                 streams(&so_far.stdout, &so_far.stderr)
             }
             Ok(Lookup::Ended(answer)) => result(&answer.into_result()?),
-            Err(refusal) => html! { p.notice.bad { (sentence(&refusal.message)) } },
+            Err(error) => html! { p.notice.bad { (sentence(&error.message)) } },
         };
         Ok(html! { h1 { "Run" } article.card {
-            .heading { h2 { code { (run.id) } } (ending(&run)) }
+            .heading { h2 { code { (run.id) } } (outcome_badge(&run)) }
             dl {
                 dt { "Tenant" } dd { (text(&run.tenant)) }
                 dt { "Source" } dd { (show::optional(run.source.as_deref())) }
@@ -79,10 +82,10 @@ pub(super) async fn one(visitor: Visitor, Path(id): Path<String>) -> Shown {
             (body)
         } })
     };
-    visitor.page("Runs", content).await
+    user.page(&RUNS, content).await
 }
 
-fn ending(run: &RunRecord) -> Markup {
+fn outcome_badge(run: &RunRecord) -> Markup {
     match (run.outcome.as_deref(), run.exit_code) {
         (None, _) => show::badge("busy", "running"),
         (Some("exited"), Some(code)) => show::badge(
@@ -112,7 +115,7 @@ fn result(result: &RunResult) -> Markup {
         @for note in &result.notes { p.notice { (sentence(note)) } }
         @for block in result.skipped.iter().flatten() { p.notice { "Block " (block.index) " was skipped: " (text(&block.reason)) "." } }
         (streams(&result.stdout, &result.stderr))
-        @for forms in result.results.iter().take(MAX_RESULTS) { (rich(forms)) }
+        @for by_media_type in result.results.iter().take(MAX_RESULTS) { (rich_result(by_media_type)) }
         h3 { "What held it" }
         p { (show::isolation(&result.enforcement)) "; " (result.duration_ms) " ms, " (result.usage.cpu_ms) " ms of CPU" }
         details { summary { "Each guarantee" } dl { (show::grants(&result.enforcement)) } (show::guarantees(&result.enforcement)) }
@@ -120,17 +123,17 @@ fn result(result: &RunResult) -> Markup {
 }
 
 /// Only a raster image is shown as itself. HTML and SVG could act, so they are shown as their source.
-fn rich(forms: &BTreeMap<String, String>) -> Markup {
+fn rich_result(by_media_type: &BTreeMap<String, String>) -> Markup {
     let image = ["image/png", "image/jpeg"]
         .into_iter()
-        .find_map(|form| Some((form, forms.get(form)?)));
-    let as_source = forms
-        .iter()
-        .filter(|(form, _)| !["text/plain", "image/png", "image/jpeg"].contains(&form.as_str()));
+        .find_map(|media_type| Some((media_type, by_media_type.get(media_type)?)));
+    let as_source = by_media_type.iter().filter(|(media_type, _)| {
+        !["text/plain", "image/png", "image/jpeg"].contains(&media_type.as_str())
+    });
     html! {
-        @if let Some((form, base64)) = image {
-            h3 { "Chart" } img alt="A chart that the run drew" src={ "data:" (form) ";base64," (base64) };
-        } @else if let Some(plain) = forms.get("text/plain") { (output("Value", plain)) }
-        @for (form, source) in as_source { details { summary { "As " (text(form)) } (output("Source", source)) } }
+        @if let Some((media_type, base64)) = image {
+            h3 { "Chart" } img alt="A chart that the run drew" src={ "data:" (media_type) ";base64," (base64) };
+        } @else if let Some(plain) = by_media_type.get("text/plain") { (output("Value", plain)) }
+        @for (media_type, source) in as_source { details { summary { "As " (text(media_type)) } (output("Source", source)) } }
     }
 }

@@ -1,18 +1,20 @@
-//! Lasting sandboxes.
+//! Persistent sandboxes.
 
 use std::collections::BTreeSet;
 
 use maud::html;
 use shutfast_store::Token;
 
-use super::page::Shown;
-use super::session::Visitor;
-use super::show::{self, text};
-use crate::App;
+use super::layout::SANDBOXES;
+use super::page::PageResult;
+use super::show;
+use super::show::text;
+use super::user::ConsoleUser;
+use crate::app::App;
 
-pub(super) async fn list(visitor: Visitor) -> Shown {
-    let content = |app: &App, visitor: &Visitor| {
-        let tenants: BTreeSet<String> = match visitor.who.oversees() {
+pub(super) async fn list(user: ConsoleUser) -> PageResult {
+    let content = |app: &App, user: &ConsoleUser| {
+        let tenants: BTreeSet<String> = match user.who.oversees() {
             Some(tenant) => [tenant.into()].into(),
             None => app
                 .service
@@ -24,9 +26,10 @@ pub(super) async fn list(visitor: Visitor) -> Shown {
         };
         let mut rows = Vec::new();
         for tenant in tenants {
+            // An admin may see every tenant, but the service looks only within the token's tenant.
             let as_the_tenant = Token {
                 tenant,
-                ..visitor.who.clone()
+                ..user.who.clone()
             };
             rows.extend(app.service.sandboxes(&as_the_tenant).iter().map(|sandbox| {
                 html! {
@@ -47,5 +50,5 @@ pub(super) async fn list(visitor: Visitor) -> Shown {
             html! { h1 { "Sandboxes" } (show::table(&columns, &rows, "There is no lasting sandbox.")) },
         )
     };
-    visitor.page("Sandboxes", content).await
+    user.page(&SANDBOXES, content).await
 }

@@ -1,288 +1,99 @@
-//! Signing in. A session stands for a token, which is looked up again at every request.
+//! The console's sessions, which are kept in memory. A session stands for a token, which is looked up
+//! again at every request.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Body;
-use axum::extract::{FromRequestParts, Request, State};
-use axum::http::request::Parts;
-use axum::http::{Method, Uri, header};
-use axum::response::{IntoResponse, Redirect, Response};
+use axum::http::{HeaderMap, header};
 use parking_lot::Mutex;
-use shutfast_api::{Code, Error};
-use shutfast_policy::Role;
-use shutfast_service::Permit;
-use shutfast_store::{Token, digest, new_id};
+use shutfast_api::Error;
+use shutfast_store::{digest, new_id};
 
-use super::Console;
-use super::page::{Failure, Shown, sign_in_page};
-use crate::App;
-use crate::body::next_chunk;
-use crate::connections::{Busy, Connection};
-use crate::query::Query;
-use crate::revocation::AccessCheck;
+use crate::app::App;
 
-const COOKIE: &str = "shutfast_console";
-const LIFETIME: Duration = Duration::from_secs(12 * 3600);
-const MAX_FOR_A_TOKEN: usize = 32;
-const MAX_FORM_BYTES: usize = 16 << 10;
-const FORM_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const COOKIE_NAME: &str = "shutfast_console";
+pub(super) const SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
+const MAX_SESSIONS_PER_TOKEN: usize = 32;
 
-/// By the digest of their cookie.
+/// The state of the console's router.
+pub(super) struct ConsoleState {
+    pub app: Arc<App>,
+    pub sessions: SessionTable,
+}
+
+/// Every session, by its key.
 #[derive(Default)]
-pub(super) struct Sessions(Mutex<HashMap<String, Session>>);
+pub(super) struct SessionTable(Mutex<HashMap<String, ConsoleSession>>);
 
 #[derive(Clone)]
-struct Session {
-    token: String,
-    form_secret: String,
+pub(super) struct ConsoleSession {
+    /// The digest of the cookie's value.
+    pub key: String,
+    pub token_id: String,
+    pub csrf_secret: String,
     began: Instant,
 }
 
-/// Someone who has signed in.
-#[derive(Clone)]
-pub(super) struct Visitor {
-    pub app: Arc<App>,
-    pub who: Token,
-    /// In each of their forms, where another site cannot read it.
-    pub form_secret: String,
-    session: String,
+impl ConsoleSession {
+    fn has_expired(&self) -> bool {
+        self.began.elapsed() >= SESSION_LIFETIME
+    }
 }
 
-impl Sessions {
-    /// Returns the cookie's value.
-    fn begin(&self, token: &str) -> Result<String, Error> {
-        let secret = || Ok::<_, Error>(digest(new_id("a")? + &new_id("b")?));
-        let (cookie, form_secret, mut sessions) = (secret()?, secret()?, self.0.lock());
-        let mut own: Vec<_> = sessions
+impl SessionTable {
+    /// Starts a session, and returns the cookie's value. A token that is at its limit loses its oldest.
+    pub fn begin(&self, token_id: &str) -> Result<String, Error> {
+        let cookie = new_secret()?;
+        let csrf_secret = new_secret()?;
+        let mut sessions = self.0.lock();
+        let mut start_times: Vec<_> = sessions
             .values()
-            .filter(|other| other.token == token)
-            .map(|other| other.began)
+            .filter(|session| session.token_id == token_id)
+            .map(|session| session.began)
             .collect();
-        own.sort();
-        let too_old = own.iter().rev().nth(MAX_FOR_A_TOKEN - 1);
-        sessions.retain(|_, other| {
-            other.began.elapsed() < LIFETIME
-                && !(other.token == token && Some(&other.began) <= too_old)
-        });
-        sessions.insert(
-            digest(&cookie),
-            Session {
-                token: token.into(),
-                form_secret,
-                began: Instant::now(),
-            },
-        );
+        start_times.sort();
+        if let Some(&cutoff) = start_times.iter().rev().nth(MAX_SESSIONS_PER_TOKEN - 1) {
+            sessions.retain(|_, session| session.token_id != token_id || session.began > cutoff);
+        }
+        sessions.retain(|_, session| !session.has_expired());
+        let session = ConsoleSession {
+            key: digest(&cookie),
+            token_id: token_id.into(),
+            csrf_secret,
+            began: Instant::now(),
+        };
+        sessions.insert(session.key.clone(), session);
         Ok(cookie)
     }
 
-    fn find(&self, request: &Request) -> Option<(String, Session)> {
-        let lines = request
-            .headers()
-            .get_all(header::COOKIE)
-            .into_iter()
-            .flat_map(|line| line.to_str());
-        let cookies = lines
-            .flat_map(|line| line.split(';'))
-            .filter_map(|pair| pair.trim().split_once('='));
+    /// Returns the first live session that one of the request's cookies names.
+    pub fn find(&self, headers: &HeaderMap) -> Option<ConsoleSession> {
         let sessions = self.0.lock();
-        cookies
-            .filter(|(name, _)| *name == COOKIE)
-            .map(|(_, value)| digest(value))
-            .find_map(|key| {
-                let session = sessions
-                    .get(&key)
-                    .filter(|session| session.began.elapsed() < LIFETIME)?
-                    .clone();
-                Some((key, session))
-            })
-    }
-}
-
-/// Gives the request its [`Visitor`] if it has one, and counts it against their tenant.
-pub(super) async fn admit(
-    console: &Arc<Console>,
-    request: &mut Request,
-    who: &mut Option<Token>,
-) -> Result<Option<((Permit, Option<Busy>), AccessCheck)>, Error> {
-    let Some((
-        key,
-        Session {
-            token, form_secret, ..
-        },
-    )) = console.sessions.find(request)
-    else {
-        return Ok(None);
-    };
-    *who = console
-        .app
-        .blocking(move |app| app.service.store().token(&token))
-        .await?
-        .filter(Token::is_valid);
-    let Some(who) = who.clone() else {
-        return Ok(None);
-    };
-    let permit = console.app.service.admit(&who)?;
-    let check = access_check(
-        console.clone(),
-        who.id.clone(),
-        key.clone(),
-        request.method(),
-    );
-    request.extensions_mut().insert(Visitor {
-        app: console.app.clone(),
-        who,
-        form_secret,
-        session: key,
-    });
-    let busy = request.extensions().get().map(Connection::mark_busy);
-    Ok(Some(((permit, busy), check)))
-}
-
-fn access_check(
-    console: Arc<Console>,
-    token_id: String,
-    session: String,
-    method: &Method,
-) -> AccessCheck {
-    // Signing in or out ends a session, and must still be answered.
-    let needs_session = method == Method::GET;
-    Arc::new(move || {
-        if needs_session && !console.sessions.0.lock().contains_key(&session) {
-            return Err(signed_out());
+        for line in headers.get_all(header::COOKIE) {
+            let Ok(line) = line.to_str() else { continue };
+            for cookie in line.split(';') {
+                if let Some((COOKIE_NAME, value)) = cookie.trim().split_once('=')
+                    && let Some(session) = sessions.get(&digest(value))
+                    && !session.has_expired()
+                {
+                    return Some(session.clone());
+                }
+            }
         }
-        console.app.service.check_still_valid(&token_id)
-    })
-}
+        None
+    }
 
-fn signed_out() -> Error {
-    Error::new(
-        Code::Unauthorized,
-        "you are not signed in",
-        "sign in to go on",
-    )
-}
+    pub fn contains(&self, key: &str) -> bool {
+        self.0.lock().contains_key(key)
+    }
 
-impl<S: Sync> FromRequestParts<S> for Visitor {
-    type Rejection = Failure;
-
-    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Failure> {
-        Ok(request.extensions.remove().ok_or_else(signed_out)?)
+    pub fn end(&self, key: &str) {
+        self.0.lock().remove(key);
     }
 }
 
-impl Visitor {
-    pub fn require(&self, role: Role) -> Result<(), Error> {
-        let message = format!(
-            "this page needs the role `{role}`, and your token has `{}`",
-            self.who.role
-        );
-        let refusal = Error::new(
-            Code::Denied,
-            message,
-            format!("sign in with a token made with --role {role}"),
-        );
-        self.who.has_role(role).then_some(()).ok_or(refusal)
-    }
-
-    /// The fields of one of this visitor's own forms.
-    pub async fn form(&self, body: Body) -> Result<Query, Error> {
-        let form = read_form(body).await?;
-        // Digests are compared, so that the time taken tells nothing of the secret.
-        if form.value::<String>("csrf")?.map(digest) != Some(digest(&self.form_secret)) {
-            return Err(Error::new(
-                Code::Denied,
-                "that form is not from this session",
-                "reload the page",
-            ));
-        }
-        Ok(form)
-    }
-}
-
-async fn read_form(mut body: Body) -> Result<Query, Error> {
-    let (mut address, started) = (b"/?".to_vec(), Instant::now());
-    while let Some(chunk) = next_chunk(&mut body).await? {
-        address.extend(chunk);
-        if address.len() > MAX_FORM_BYTES || started.elapsed() > FORM_TIMEOUT {
-            return Err(Error::new(
-                Code::TooLarge,
-                "the form is over 16K, or too slow",
-                "type less",
-            ));
-        }
-    }
-    let address = Uri::try_from(address)
-        .map_err(|_| Error::invalid("that is not a form", "reload the page"))?;
-    Ok(Query::of(&address))
-}
-
-fn home(who: &Token) -> Redirect {
-    Redirect::to(if who.has_role(Role::Approve) {
-        "/console/approvals"
-    } else {
-        "/console/runs"
-    })
-}
-
-fn cookie(app: &App, value: &str, lifetime: Duration) -> [(header::HeaderName, String); 1] {
-    let (seconds, secure) = (
-        lifetime.as_secs(),
-        if app.transport.read().tls.is_some() {
-            "; Secure"
-        } else {
-            ""
-        },
-    );
-    [(
-        header::SET_COOKIE,
-        format!(
-            "{COOKIE}={value}; Path=/console; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}"
-        ),
-    )]
-}
-
-pub(super) async fn front_door(visitor: Result<Visitor, Failure>) -> Response {
-    visitor.map_or_else(
-        |_| sign_in_page(None).into_response(),
-        |visitor| home(&visitor.who).into_response(),
-    )
-}
-
-pub(super) async fn sign_in(State(console): State<Arc<Console>>, body: Body) -> Shown<Response> {
-    let secret = read_form(body)
-        .await?
-        .value::<String>("token")?
-        .unwrap_or_default();
-    let who = console.app.service.authenticate(secret.trim())?;
-    let (_permit, signer) = (console.app.service.admit(&who)?, who.clone());
-    let details = serde_json::json!({ "role": who.role });
-    console
-        .app
-        .blocking(move |app| {
-            app.service
-                .store()
-                .record("console_signed_in", signer.actor(), &details)
-        })
-        .await?;
-    Ok((
-        cookie(&console.app, &console.sessions.begin(&who.id)?, LIFETIME),
-        home(&who),
-    )
-        .into_response())
-}
-
-pub(super) async fn sign_out(
-    State(console): State<Arc<Console>>,
-    visitor: Visitor,
-    body: Body,
-) -> Shown<Response> {
-    visitor.form(body).await?;
-    console.sessions.0.lock().remove(&visitor.session);
-    Ok((
-        cookie(&console.app, "", Duration::ZERO),
-        Redirect::to("/console"),
-    )
-        .into_response())
+/// A secret with the randomness of two ids.
+fn new_secret() -> Result<String, Error> {
+    Ok(digest(new_id("a")? + &new_id("b")?))
 }

@@ -1,4 +1,4 @@
-//! Values as HTML. Anyone else's text goes through [`text`] or [`code`].
+//! Values as HTML. Untrusted text must go through [`text`] or [`code`].
 
 use maud::{Markup, html};
 use shutfast_api::text::{is_hidden, visible};
@@ -7,7 +7,8 @@ use shutfast_api::{Enforcement, Isolation, Time};
 /// Past this, an element for each line or mark would stall a browser.
 const MAX_MARKED_BYTES: usize = 64 << 10;
 
-/// With each control, bidirectional or zero-width character spelt out in a mark that text cannot imitate.
+/// Shows untrusted text. Each control, bidirectional or zero-width character is spelt out in a mark
+/// that text cannot imitate.
 pub(super) fn text(raw: &str) -> Markup {
     html! { @for piece in raw.split_inclusive(is_hidden) {
         @let hidden = piece.chars().next_back().filter(|last| is_hidden(*last));
@@ -16,14 +17,14 @@ pub(super) fn text(raw: &str) -> Markup {
     } }
 }
 
-/// One of our own messages, in which backticks mark code.
+/// Shows one of shutfast's own messages, in which backticks mark code.
 pub(super) fn prose(message: &str) -> Markup {
-    html! { @for (place, piece) in message.split('`').enumerate() {
-        @if place % 2 == 1 { code { (text(piece)) } } @else { (text(piece)) }
+    html! { @for (index, piece) in message.split('`').enumerate() {
+        @if index % 2 == 1 { code { (text(piece)) } } @else { (text(piece)) }
     } }
 }
 
-/// Numbered and wrapped, so that nothing can lie out of sight.
+/// Shows untrusted code with its lines numbered and wrapped, so that nothing can lie out of sight.
 pub(super) fn code(raw: &str) -> Markup {
     let lines = raw.strip_suffix('\n').unwrap_or(raw).split('\n');
     if raw.len() > MAX_MARKED_BYTES {
@@ -32,7 +33,7 @@ pub(super) fn code(raw: &str) -> Markup {
     html! { pre.code { @for line in lines { span { (text(line)) "\n" } } } }
 }
 
-/// The page's script puts it in the reader's own time.
+/// `live.js` changes this to the reader's time zone.
 pub(super) fn time(moment: Time) -> Markup {
     html! { time datetime=(moment) { (moment) } }
 }
@@ -54,7 +55,7 @@ pub(super) fn isolation(enforcement: &Enforcement) -> Markup {
     html! { (badge(tone, format_args!("isolation {}", enforcement.isolation))) " " (enforcement.backend) " back end" }
 }
 
-/// Rows for a list of facts.
+/// Shows the granted host paths, as rows of a `dl`.
 pub(super) fn grants(enforcement: &Enforcement) -> Markup {
     html! { @for (label, paths) in [("Host writes", &enforcement.grants.write), ("Host reads", &enforcement.grants.read)] {
         @if !paths.is_empty() { dt { (label) } dd { @for path in paths { code { (text(path)) } " " } } }

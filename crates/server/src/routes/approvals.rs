@@ -1,3 +1,5 @@
+//! `/v1/approvals`: listing and deciding the runs that wait for a person.
+
 use std::sync::Arc;
 
 use axum::Extension;
@@ -8,14 +10,14 @@ use shutfast_store::{Approval, Token};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{Ids, Routes, Shared, Who};
-use crate::App;
-use crate::body::Json;
-use crate::error::Answer;
+use crate::app::App;
+use crate::error::ApiResult;
+use crate::extract::{ApiRouter, AppState, CallerToken, PathId};
+use crate::json::Json;
 use crate::query::Query;
 
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(super) fn routes() -> ApiRouter {
+    ApiRouter::new()
         .routes(routes!(list_approvals))
         .routes(routes!(get_approval))
         .routes(routes!(approve))
@@ -23,14 +25,14 @@ pub(super) fn routes() -> Routes {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Approvals {
+#[schema(as = Approvals)]
+struct ApprovalList {
     approvals: Vec<Approval>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-#[schema(as = ApprovalDecision)]
-struct Ruling {
+struct ApprovalDecision {
     /// For the audit log. The caller is told the note of a denial.
     note: Option<String>,
 }
@@ -39,22 +41,21 @@ struct Ruling {
 #[utoipa::path(get, path = "/v1/approvals",
     params(("status" = Option<String>, Query, description = "`pending` unless given; or `all`"),
         ("wait" = Option<String>, Query, description = "How long to wait for there to be one, up to 5m")),
-    responses((status = 200, description = "The latest thousand, oldest first", body = Approvals)))]
+    responses((status = 200, description = "The latest thousand, oldest first", body = ApprovalList)))]
 async fn list_approvals(
-    State(app): Shared,
-    Extension(who): Who,
+    State(app): AppState,
+    Extension(who): CallerToken,
     query: Query,
-) -> Answer<Json<Approvals>> {
+) -> ApiResult<Json<ApprovalList>> {
     let status = match query.value::<String>("status")? {
         Some(all) if all.eq_ignore_ascii_case("all") => None,
         _ => query.value("status")?.or(Some(ApprovalStatus::Pending)),
     };
-    let look = move |app: &App| app.service.approvals(&who, status);
-    Ok(Json(Approvals {
-        approvals: app
-            .watch_approvals(query.deadline()?, look, |found| !found.is_empty())
-            .await?,
-    }))
+    let list = move |app: &App| app.service.approvals(&who, status);
+    let approvals = app
+        .watch_approvals(query.deadline()?, list, |found| !found.is_empty())
+        .await?;
+    Ok(Json(ApprovalList { approvals }))
 }
 
 /// Get an approval, with its whole request (approve)
@@ -62,42 +63,41 @@ async fn list_approvals(
     params(("id" = String, Path), ("wait" = Option<String>, Query, description = "How long to wait for a decision, up to 5m")),
     responses((status = 200, description = "As it stands", body = Approval)))]
 async fn get_approval(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
     query: Query,
-) -> Answer<Json<Approval>> {
-    let look = move |app: &App| app.service.approval(&who, &id);
-    Ok(Json(
-        app.watch_approvals(query.deadline()?, look, |found| {
-            found.status != ApprovalStatus::Pending
-        })
-        .await?,
-    ))
+) -> ApiResult<Json<Approval>> {
+    let find = move |app: &App| app.service.approval(&who, &id);
+    let is_decided = |found: &Approval| found.status != ApprovalStatus::Pending;
+    let approval = app
+        .watch_approvals(query.deadline()?, find, is_decided)
+        .await?;
+    Ok(Json(approval))
 }
 
 /// Let a run start, once (approve)
-#[utoipa::path(post, path = "/v1/approvals/{id}/approve", params(("id" = String, Path)), request_body = Option<Ruling>,
+#[utoipa::path(post, path = "/v1/approvals/{id}/approve", params(("id" = String, Path)), request_body = Option<ApprovalDecision>,
     responses((status = 200, description = "Its run is about to start", body = Approval)))]
 async fn approve(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-    Json(ruling): Json<Ruling>,
-) -> Answer<Json<Approval>> {
-    decide(&app, who, id, true, ruling).await
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    Json(decision): Json<ApprovalDecision>,
+) -> ApiResult<Json<Approval>> {
+    decide(&app, who, id, true, decision).await
 }
 
 /// Refuse a run (approve)
-#[utoipa::path(post, path = "/v1/approvals/{id}/deny", params(("id" = String, Path)), request_body = Option<Ruling>,
+#[utoipa::path(post, path = "/v1/approvals/{id}/deny", params(("id" = String, Path)), request_body = Option<ApprovalDecision>,
     responses((status = 200, description = "Its run never starts", body = Approval)))]
 async fn deny(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-    Json(ruling): Json<Ruling>,
-) -> Answer<Json<Approval>> {
-    decide(&app, who, id, false, ruling).await
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    Json(decision): Json<ApprovalDecision>,
+) -> ApiResult<Json<Approval>> {
+    decide(&app, who, id, false, decision).await
 }
 
 async fn decide(
@@ -105,10 +105,8 @@ async fn decide(
     who: Token,
     id: String,
     approve: bool,
-    ruling: Ruling,
-) -> Answer<Json<Approval>> {
-    Ok(Json(
-        app.blocking(move |app| app.decide(&who, &id, approve, ruling.note.as_deref()))
-            .await?,
-    ))
+    decision: ApprovalDecision,
+) -> ApiResult<Json<Approval>> {
+    let decided = app.blocking(move |app| app.decide(&who, &id, approve, decision.note.as_deref()));
+    Ok(Json(decided.await?))
 }

@@ -1,5 +1,6 @@
 //! A run as server-sent events.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,147 +15,172 @@ use shutfast_runtime::Stream;
 use shutfast_service::{Executed, Observer, RunHandle, RunRequest};
 use shutfast_store::StoredAnswer;
 use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::SendError;
 
-use super::respond;
-use crate::App;
-use crate::body::{Piece, next_piece, streamed};
-use crate::error::{Answer, internal};
+use super::run_response::run_response;
+use crate::app::App;
+use crate::body::{BodyChunk, EVENT_STREAM, read_file_chunk, streamed_body};
+use crate::error::{ApiResult, internal_error};
 use crate::runs::CancelOnDrop;
 
-pub(super) const MEDIA_TYPE: &str = "text/event-stream";
-/// So that a proxy or client does not give up on a quiet run.
-const KEEP_ALIVE: Duration = Duration::from_secs(4);
+/// A comment is sent this often, so that a proxy or client does not give up on a quiet run.
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(4);
 
-struct Events {
+/// Turns what a run reports into events. It is used on the run's blocking thread.
+struct EventSender {
     run: Arc<RunHandle>,
-    out: mpsc::Sender<Piece>,
-    started: bool,
-    /// Stops the keep-alive, which must not land inside an event that is sent in pieces.
-    ending: Arc<Mutex<bool>>,
-    /// For each stream, the start of a character whose end has not come.
-    unfinished: [Vec<u8>; 2],
+    sender: mpsc::Sender<BodyChunk>,
+    has_started: bool,
+    /// Stops the keep-alive, which must not land inside an event that is sent in several chunks.
+    is_ending: Arc<Mutex<bool>>,
+    /// The start of a character on standard output whose end has not come yet.
+    unsent_stdout: Vec<u8>,
+    unsent_stderr: Vec<u8>,
 }
 
-/// A refusal before the run starts is an ordinary response, as is a wait for approval.
-pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequest) -> Answer {
-    let (out, mut pieces) = mpsc::channel(4);
-    let (cancel, quiet, ending) = (
-        CancelOnDrop(run.clone()),
-        out.downgrade(),
-        Arc::<Mutex<bool>>::default(),
-    );
-    let mut events = Events {
+/// An error before the run starts is an ordinary response, as is a wait for approval.
+pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequest) -> ApiResult {
+    let (sender, mut chunks) = mpsc::channel(4);
+    let cancel = CancelOnDrop(run.clone());
+    let keep_alive_sender = sender.downgrade();
+    let is_ending = Arc::new(Mutex::new(false));
+    let mut events = EventSender {
         run: run.clone(),
-        out,
-        started: false,
-        ending: ending.clone(),
-        unfinished: Default::default(),
+        sender,
+        has_started: false,
+        is_ending: is_ending.clone(),
+        unsent_stdout: Vec::new(),
+        unsent_stderr: Vec::new(),
     };
-    let unstarted = app.blocking(move |app| {
+    // This gives a response only if no event was sent.
+    let ordinary_response = app.blocking(move |app| {
         let executed = app.execute(&run, request, &mut events);
-        [Stream::Stdout, Stream::Stderr]
-            .into_iter()
-            .for_each(|stream| events.flush(stream, 0));
+        events.flush(Stream::Stdout, 0);
+        events.flush(Stream::Stderr, 0);
         match executed {
             Ok(Executed::Ended(ended)) => {
+                // The parsed result may be large, and the client may be slow.
                 drop(ended.result);
                 events.send_result(ended.answer);
             }
-            Err(refusal) if events.started => {
-                events.send("error", &json!({ "error": refusal }).to_string())
+            Ok(waiting @ Executed::Waiting(_)) => return Ok(Some(run_response(waiting))),
+            Err(error) if events.has_started => {
+                events.send("error", &json!({ "error": error }).to_string())
             }
-            unstarted => return unstarted.map(|executed| Some(respond(executed))),
+            Err(error) => return Err(error),
         }
         Ok(None)
     });
-    let Some(first) = pieces.recv().await else {
-        return Ok(unstarted.await?.ok_or_else(internal)?);
+    let Some(first) = chunks.recv().await else {
+        return Ok(ordinary_response.await?.ok_or_else(internal_error)?);
     };
-    tokio::spawn(keep_alive(quiet, ending));
-    Ok((
-        [(header::CONTENT_TYPE, MEDIA_TYPE)],
-        streamed(first?, pieces, cancel),
-    )
-        .into_response())
+    tokio::spawn(keep_alive(keep_alive_sender, is_ending));
+    let body = streamed_body(first?, chunks, cancel);
+    Ok(([(header::CONTENT_TYPE, EVENT_STREAM)], body).into_response())
 }
 
-async fn keep_alive(out: mpsc::WeakSender<Piece>, ending: Arc<Mutex<bool>>) {
+async fn keep_alive(sender: mpsc::WeakSender<BodyChunk>, is_ending: Arc<Mutex<bool>>) {
     loop {
-        tokio::time::sleep(KEEP_ALIVE).await;
-        let ending = ending.lock();
-        let Some(out) = out.upgrade().filter(|_| !*ending) else {
+        tokio::time::sleep(KEEP_ALIVE_INTERVAL).await;
+        let is_ending = is_ending.lock();
+        if *is_ending {
+            return;
+        }
+        let Some(sender) = sender.upgrade() else {
             return;
         };
         // A full queue is traffic enough.
-        drop(out.try_send(Ok(Bytes::from_static(b":\n\n"))));
+        drop(sender.try_send(Ok(Bytes::from_static(b":\n\n"))));
     }
 }
 
-impl Events {
+impl EventSender {
     fn send(&self, name: &str, json: &str) {
-        // With no reader left, the run has been cancelled.
-        drop(
-            self.out
-                .blocking_send(Ok(format!("event: {name}\ndata: {json}\n\n").into())),
-        );
+        let event = format!("event: {name}\ndata: {json}\n\n");
+        // The send fails only if the client has gone, which has cancelled the run.
+        drop(self.sender.blocking_send(Ok(event.into())));
     }
 
     fn send_result(&self, answer: StoredAnswer) {
-        let file = match answer {
-            StoredAnswer::Text(text) => return self.send("result", &text),
-            StoredAnswer::File(file, _) => file,
-        };
-        *self.ending.lock() = true;
-        let json = std::iter::from_fn(|| next_piece(&file).map_err(|_| internal()).transpose());
-        let mut pieces = [Ok("event: result\ndata: ".into())]
-            .into_iter()
-            .chain(json)
-            .chain([Ok("\n\n".into())]);
-        drop(pieces.try_for_each(|piece| self.out.blocking_send(piece)));
+        match answer {
+            StoredAnswer::Text(text) => self.send("result", &text),
+            StoredAnswer::File(file, _) => {
+                *self.is_ending.lock() = true;
+                // This fails only if the client has gone, and the result stays stored for it.
+                drop(self.send_result_file(&file));
+            }
+        }
     }
 
-    /// Sends what has gathered, but for the last `kept` bytes.
+    fn send_result_file(&self, file: &File) -> Result<(), SendError<BodyChunk>> {
+        self.sender
+            .blocking_send(Ok("event: result\ndata: ".into()))?;
+        loop {
+            match read_file_chunk(file) {
+                Ok(Some(chunk)) => self.sender.blocking_send(Ok(chunk))?,
+                Ok(None) => return self.sender.blocking_send(Ok("\n\n".into())),
+                Err(error) => {
+                    tracing::error!(%error, "a stored result cannot be read");
+                    return self.sender.blocking_send(Err(internal_error()));
+                }
+            }
+        }
+    }
+
+    fn unsent(&mut self, stream: Stream) -> &mut Vec<u8> {
+        if stream == Stream::Stderr {
+            &mut self.unsent_stderr
+        } else {
+            &mut self.unsent_stdout
+        }
+    }
+
+    /// Sends a stream's unsent output, but for the last `kept` bytes.
     fn flush(&mut self, stream: Stream, kept: usize) {
-        let waiting = &mut self.unfinished[usize::from(stream == Stream::Stderr)];
-        let bytes: Vec<u8> = waiting.drain(..waiting.len() - kept).collect();
+        let unsent = self.unsent(stream);
+        let bytes: Vec<u8> = unsent.drain(..unsent.len() - kept).collect();
         let data = match str::from_utf8(&bytes) {
             Ok("") => return,
             Ok(text) => json!({ "text": text }),
-            Err(_) => {
-                json!({ "text": String::from_utf8_lossy(&bytes), "base64": BASE64_STANDARD.encode(&bytes) })
-            }
+            Err(_) => json!({
+                "text": String::from_utf8_lossy(&bytes),
+                "base64": BASE64_STANDARD.encode(&bytes),
+            }),
         };
-        self.send(
-            if stream == Stream::Stderr {
-                "stderr"
-            } else {
-                "stdout"
-            },
-            &data.to_string(),
-        );
+        let name = if stream == Stream::Stderr {
+            "stderr"
+        } else {
+            "stdout"
+        };
+        self.send(name, &data.to_string());
     }
 }
 
-impl Observer for Events {
+impl Observer for EventSender {
     fn started(&mut self, enforcement: &Enforcement) {
-        self.started = true;
-        self.send(
-            "started",
-            &json!({ "id": self.run.id(), "enforcement": enforcement }).to_string(),
-        );
+        self.has_started = true;
+        let data = json!({ "id": self.run.id(), "enforcement": enforcement });
+        self.send("started", &data.to_string());
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        if stream != Stream::Results {
-            let waiting = &mut self.unfinished[usize::from(stream == Stream::Stderr)];
-            waiting.extend_from_slice(bytes);
-            let last = waiting
-                .utf8_chunks()
-                .last()
-                .map_or(&[][..], |chunk| chunk.invalid());
-            let is_cut = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
-            let kept = if is_cut { last.len() } else { 0 };
-            self.flush(stream, kept);
+        if stream == Stream::Results {
+            return;
         }
+        let unsent = self.unsent(stream);
+        unsent.extend_from_slice(bytes);
+        let kept = incomplete_character_length(unsent);
+        self.flush(stream, kept);
+    }
+}
+
+/// How many bytes at the end are the start of a UTF-8 character that more bytes could complete.
+fn incomplete_character_length(bytes: &[u8]) -> usize {
+    let Some(last) = bytes.utf8_chunks().last() else {
+        return 0;
+    };
+    match str::from_utf8(last.invalid()) {
+        Err(error) if error.error_len().is_none() => last.invalid().len(),
+        _ => 0,
     }
 }

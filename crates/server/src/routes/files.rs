@@ -1,3 +1,5 @@
+//! The routes for a sandbox's files, folders and archives.
+
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -13,15 +15,15 @@ use shutfast_service::parse_mode;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::{Ids, Routes};
-use crate::App;
-use crate::body::Json;
-use crate::error::{Answer, ApiError, internal};
-use crate::files::{Files, kind_name};
+use crate::app::App;
+use crate::error::{ApiError, ApiResult, internal_error};
+use crate::extract::{ApiRouter, PathId};
+use crate::files::{SandboxFiles, kind_name};
+use crate::json::Json;
 use crate::query::Query;
 
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(super) fn routes() -> ApiRouter {
+    ApiRouter::new()
         .routes(routes!(read_file, write_file, delete_file))
         .routes(routes!(stat_file))
         .routes(routes!(list_folder))
@@ -30,11 +32,11 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(pack_folder, unpack_archive))
 }
 
-/// Only for the document.
+/// This type only describes the parameter in the OpenAPI document.
 #[derive(IntoParams)]
 #[expect(dead_code)]
 #[into_params(parameter_in = Query)]
-struct At {
+struct PathParameter {
     /// Relative to the workspace, or absolute as the sandbox sees it. A folder's defaults to the workspace.
     path: Option<String>,
 }
@@ -61,7 +63,8 @@ struct FileEntry {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Listing {
+#[schema(as = Listing)]
+struct FolderListing {
     entries: Vec<FileEntry>,
 }
 
@@ -85,135 +88,111 @@ impl From<FileStatus> for FileEntry {
     }
 }
 
-impl FromRequestParts<Arc<App>> for Files {
+impl FromRequestParts<Arc<App>> for SandboxFiles {
     type Rejection = ApiError;
 
-    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Answer<Self> {
-        let Ids(sandbox, _) = Ids::from_request_parts(request, app).await?;
+    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> ApiResult<Self> {
+        let PathId(sandbox) = PathId::from_request_parts(request, app).await?;
         Ok(Self {
             app: app.clone(),
-            who: request.extensions.remove().ok_or_else(internal)?,
+            who: request.extensions.remove().ok_or_else(internal_error)?,
             sandbox,
         })
     }
 }
 
-async fn entry(files: Files, call: FileOp, input: Body) -> Answer<Json<FileEntry>> {
-    Ok(Json(files.entry(call, input).await?.into()))
+async fn call_for_entry(
+    files: SandboxFiles,
+    operation: FileOp,
+    input: Body,
+) -> ApiResult<Json<FileEntry>> {
+    let status = files.call_for_status(operation, input).await?;
+    Ok(Json(status.into()))
 }
 
 /// Read a file
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), At),
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), PathParameter),
     responses((status = 200, description = "Its bytes", body = RawBytes, content_type = "application/octet-stream")))]
-async fn read_file(files: Files, query: Query) -> Answer {
+async fn read_file(files: SandboxFiles, query: Query) -> ApiResult {
+    let path = query.path("path")?;
     files
-        .download(
-            FileOp::Read(query.path("path")?),
-            "application/octet-stream",
-        )
+        .download(FileOp::Read(path), "application/octet-stream")
         .await
 }
 
 /// Replace a file in one step
-#[utoipa::path(put, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), At, ("mode" = Option<String>, Query, description = "In octal")),
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), PathParameter, ("mode" = Option<String>, Query, description = "In octal")),
     request_body(content = RawBytes, content_type = "application/octet-stream"),
     responses((status = 200, description = "Written", body = FileEntry)))]
-async fn write_file(files: Files, query: Query, body: Body) -> Answer<Json<FileEntry>> {
-    let mode = query
-        .value::<String>("mode")?
-        .as_deref()
-        .map(parse_mode)
-        .transpose()?;
-    entry(
-        files,
-        FileOp::Write {
-            path: query.path("path")?,
-            mode,
-        },
-        body,
-    )
-    .await
+async fn write_file(files: SandboxFiles, query: Query, body: Body) -> ApiResult<Json<FileEntry>> {
+    let mode = query.value::<String>("mode")?;
+    let mode = mode.as_deref().map(parse_mode).transpose()?;
+    let path = query.path("path")?;
+    call_for_entry(files, FileOp::Write { path, mode }, body).await
 }
 
 /// Delete a file or folder
-#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), At, ("recursive" = Option<bool>, Query)),
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), PathParameter, ("recursive" = Option<bool>, Query)),
     responses((status = 204, description = "Gone")))]
-async fn delete_file(files: Files, query: Query) -> Answer<StatusCode> {
+async fn delete_file(files: SandboxFiles, query: Query) -> ApiResult<StatusCode> {
+    let path = query.path("path")?;
+    let recursive = query.is_set("recursive")?;
     files
-        .ask(
-            FileOp::Delete {
-                path: query.path("path")?,
-                recursive: query.is_set("recursive")?,
-            },
-            Body::empty(),
-        )
+        .call(FileOp::Delete { path, recursive }, Body::empty())
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Describe a file, without following a last link
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", params(("id" = String, Path), At), responses((status = 200, description = "Found", body = FileEntry)))]
-async fn stat_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    entry(files, FileOp::Stat(query.path("path")?), Body::empty()).await
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", params(("id" = String, Path), PathParameter), responses((status = 200, description = "Found", body = FileEntry)))]
+async fn stat_file(files: SandboxFiles, query: Query) -> ApiResult<Json<FileEntry>> {
+    let path = query.path("path")?;
+    call_for_entry(files, FileOp::Stat(path), Body::empty()).await
 }
 
 /// List a folder
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), At), responses((status = 200, description = "By name", body = Listing)))]
-async fn list_folder(files: Files, query: Query) -> Answer {
-    let entries = files.list(query.path_or_workspace()?).await?;
-    let listing = move |_: &App| {
-        Ok(Json(Listing {
-            entries: entries.into_iter().map(Into::into).collect(),
-        })
-        .into_response())
-    };
-    Ok(files.app.blocking(listing).await?)
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), PathParameter), responses((status = 200, description = "By name", body = FolderListing)))]
+async fn list_folder(files: SandboxFiles, query: Query) -> ApiResult {
+    let statuses = files.list(query.path_or_workspace()?).await?;
+    // A large listing is slow to serialize, so that is done on a blocking thread.
+    let response = files.app.blocking(move |_| {
+        let entries = statuses.into_iter().map(FileEntry::from).collect();
+        Ok(Json(FolderListing { entries }).into_response())
+    });
+    Ok(response.await?)
 }
 
 /// Move a file or folder
-#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/move", params(("id" = String, Path), At, ("to" = String, Query)),
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/move", params(("id" = String, Path), PathParameter, ("to" = String, Query)),
     responses((status = 200, description = "At its new place", body = FileEntry)))]
-async fn move_file(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    entry(
-        files,
-        FileOp::Move {
-            from: query.path("path")?,
-            to: query.path("to")?,
-        },
-        Body::empty(),
-    )
-    .await
+async fn move_file(files: SandboxFiles, query: Query) -> ApiResult<Json<FileEntry>> {
+    let from = query.path("path")?;
+    let to = query.path("to")?;
+    call_for_entry(files, FileOp::Move { from, to }, Body::empty()).await
 }
 
 /// Make a folder and its parents
-#[utoipa::path(put, path = "/v1/sandboxes/{id}/folders", params(("id" = String, Path), At), responses((status = 200, description = "It exists", body = FileEntry)))]
-async fn make_folder(files: Files, query: Query) -> Answer<Json<FileEntry>> {
-    entry(
-        files,
-        FileOp::MakeFolder(query.path("path")?),
-        Body::empty(),
-    )
-    .await
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/folders", params(("id" = String, Path), PathParameter), responses((status = 200, description = "It exists", body = FileEntry)))]
+async fn make_folder(files: SandboxFiles, query: Query) -> ApiResult<Json<FileEntry>> {
+    let path = query.path("path")?;
+    call_for_entry(files, FileOp::MakeFolder(path), Body::empty()).await
 }
 
 /// Get a folder as a tar archive
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), At),
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), PathParameter),
     responses((status = 200, description = "Its contents", body = RawBytes, content_type = "application/x-tar")))]
-async fn pack_folder(files: Files, query: Query) -> Answer {
+async fn pack_folder(files: SandboxFiles, query: Query) -> ApiResult {
+    let path = query.path_or_workspace()?;
     files
-        .download(
-            FileOp::Pack(query.path_or_workspace()?),
-            "application/x-tar",
-        )
+        .download(FileOp::Pack(path), "application/x-tar")
         .await
 }
 
 /// Unpack a tar archive, gzipped or not, into a folder
-#[utoipa::path(put, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), At), request_body(content = RawBytes, content_type = "application/x-tar"),
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), PathParameter), request_body(content = RawBytes, content_type = "application/x-tar"),
     responses((status = 204, description = "Unpacked")))]
-async fn unpack_archive(files: Files, query: Query, body: Body) -> Answer<StatusCode> {
-    files
-        .ask(FileOp::Unpack(query.path_or_workspace()?), body)
-        .await?;
+async fn unpack_archive(files: SandboxFiles, query: Query, body: Body) -> ApiResult<StatusCode> {
+    let path = query.path_or_workspace()?;
+    files.call(FileOp::Unpack(path), body).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+//! Routes about the server itself: its profiles, audit log, config, metrics and health.
 
 use axum::Extension;
 use axum::extract::State;
@@ -11,15 +11,16 @@ use shutfast_store::{AuditEntry, AuditFilter};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{Routes, Shared, Who};
-use crate::body::{Json, json_text};
-use crate::error::Answer;
+use super::openapi::OpenApiJson;
+use crate::error::ApiResult;
+use crate::extract::{ApiRouter, AppState, CallerToken};
+use crate::json::{Json, json_text};
 use crate::query::Query;
 
 const MAX_ENTRIES: u32 = 1000;
 
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(super) fn routes() -> ApiRouter {
+    ApiRouter::new()
         .routes(routes!(runtime))
         .routes(routes!(audit))
         .routes(routes!(reload))
@@ -28,9 +29,6 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(readiness))
         .routes(routes!(openapi))
 }
-
-#[derive(Clone)]
-pub(super) struct Document(pub Arc<str>);
 
 #[derive(Serialize, ToSchema)]
 struct AuditPage {
@@ -46,7 +44,7 @@ struct Health {
 
 /// What would hold a run
 #[utoipa::path(get, path = "/v1/runtime", responses((status = 200, description = "For the token's tenant", body = Runtime)))]
-async fn runtime(State(app): Shared, Extension(who): Who) -> Json<Runtime> {
+async fn runtime(State(app): AppState, Extension(who): CallerToken) -> Json<Runtime> {
     Json(app.service.runtime(&who))
 }
 
@@ -55,9 +53,9 @@ async fn runtime(State(app): Shared, Extension(who): Who) -> Json<Runtime> {
     params(("after" = Option<i64>, Query, description = "An entry's seq"), ("limit" = Option<u32>, Query),
         ("tenant" = Option<String>, Query), ("event" = Option<String>, Query)),
     responses((status = 200, description = "Oldest first", body = AuditPage)))]
-async fn audit(State(app): Shared, query: Query) -> Answer<Json<AuditPage>> {
-    let most = query.value("limit")?.unwrap_or(MAX_ENTRIES);
-    if !(1..=MAX_ENTRIES).contains(&most) {
+async fn audit(State(app): AppState, query: Query) -> ApiResult<Json<AuditPage>> {
+    let limit = query.value("limit")?.unwrap_or(MAX_ENTRIES);
+    if !(1..=MAX_ENTRIES).contains(&limit) {
         return Err(Error::invalid(
             format!("`limit` is not from 1 to {MAX_ENTRIES}"),
             "read further with `after`",
@@ -66,7 +64,7 @@ async fn audit(State(app): Shared, query: Query) -> Answer<Json<AuditPage>> {
     }
     let filter = AuditFilter {
         after: query.value("after")?.unwrap_or(0),
-        most,
+        most: limit,
         tenant: query.value("tenant")?,
         event: query.value("event")?,
     };
@@ -82,7 +80,7 @@ async fn audit(State(app): Shared, query: Query) -> Answer<Json<AuditPage>> {
 
 /// Read the config file again (admin)
 #[utoipa::path(post, path = "/v1/config/reload", responses((status = 204, description = "Proved and in force")))]
-async fn reload(State(app): Shared, Extension(who): Who) -> Answer<StatusCode> {
+async fn reload(State(app): AppState, Extension(who): CallerToken) -> ApiResult<StatusCode> {
     app.blocking(move |app| app.reload(Some(&who))).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -90,13 +88,11 @@ async fn reload(State(app): Shared, Extension(who): Who) -> Answer<StatusCode> {
 /// Prometheus metrics (admin)
 #[utoipa::path(get, path = "/metrics",
     responses((status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")))]
-async fn metrics(State(app): Shared) -> Response {
+async fn metrics(State(app): AppState) -> Response {
     let media_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    (
-        [(header::CONTENT_TYPE, media_type)],
-        app.metrics.render(app.service.load()),
-    )
-        .into_response()
+    let (runs, sandboxes) = app.service.load();
+    let text = app.metrics.render(runs, sandboxes);
+    ([(header::CONTENT_TYPE, media_type)], text).into_response()
 }
 
 /// Whether the process serves
@@ -107,17 +103,20 @@ async fn health() -> Json<Health> {
 
 /// Whether it is taking runs
 #[utoipa::path(get, path = "/readyz", responses((status = 200, description = "It is", body = Health)))]
-async fn readiness(State(app): Shared) -> Answer<Json<Health>> {
-    // Anyone may ask, so they do so one at a time.
+async fn readiness(State(app): AppState) -> ApiResult<Json<Health>> {
+    // This route needs no token, so it may occupy only one blocking thread at a time.
     static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     let turn = TURN.lock().await;
-    app.blocking(move |app| (app.service.check_ready(), turn).0)
-        .await?;
+    app.blocking(move |app| {
+        let _turn = turn;
+        app.service.check_ready()
+    })
+    .await?;
     Ok(Json(Health { status: "ok" }))
 }
 
 /// This document
 #[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
-async fn openapi(Extension(document): Extension<Document>) -> Response {
+async fn openapi(Extension(document): Extension<OpenApiJson>) -> Response {
     json_text(document.0.to_string())
 }

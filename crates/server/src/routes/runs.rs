@@ -1,3 +1,5 @@
+//! The routes that start, list, await and cancel runs.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,18 +17,21 @@ use tokio::time::Instant;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{Ids, Routes, Shared, Who, events, respond};
-use crate::App;
-use crate::body::{Json, next_chunk, stored};
-use crate::error::Answer;
+use super::events;
+use super::run_response::run_response;
+use crate::app::App;
+use crate::body::{EVENT_STREAM, next_chunk};
+use crate::error::ApiResult;
+use crate::extract::{ApiRouter, AppState, CallerToken, PathId};
+use crate::json::{Json, stored_json};
 use crate::query::Query;
 use crate::runs::CancelOnDrop;
 
-/// Longer than a sandbox is given to end a run.
-const CANCEL_WAIT: Duration = Duration::from_secs(6);
+/// How long a cancel waits for the result. It is longer than a sandbox is given to end a run.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(6);
 
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(super) fn routes() -> ApiRouter {
+    ApiRouter::new()
         .routes(routes!(run_once, list_runs))
         .routes(routes!(run_in_sandbox, list_sandbox_runs))
         .routes(routes!(install_packages))
@@ -36,16 +41,18 @@ pub(super) fn routes() -> Routes {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Runs {
+#[schema(as = Runs)]
+struct RunList {
     runs: Vec<RunSummary>,
 }
 
 /// A run's result, or its output so far.
-// Only for the document: the stored answer is passed on as it is.
+// This type only describes the answer in the OpenAPI document. The stored JSON is sent as it is.
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 #[expect(dead_code)]
-enum RunState {
+#[schema(as = RunState)]
+enum RunStateSchema {
     Ended(Box<RunResult>),
     Pending(PendingRun),
 }
@@ -53,7 +60,8 @@ enum RunState {
 /// One server-sent event.
 #[derive(ToSchema)]
 #[expect(dead_code)]
-struct RunEvent {
+#[schema(as = RunEvent)]
+struct ServerSentEvent {
     /// `started`, then `stdout` and `stderr`, and last `result` or `error`.
     event: String,
     /// A JSON object.
@@ -62,51 +70,54 @@ struct RunEvent {
 
 /// Run in a fresh sandbox
 #[utoipa::path(post, path = "/v1/runs", request_body = RunRequest, responses(
-    (status = 200, description = "It ran", content((RunResult = "application/json"), (RunEvent = "text/event-stream"))),
+    (status = 200, description = "It ran", content((RunResult = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = 202, description = "It is running in the background, or waiting for a person's approval", body = PendingRun)))]
 async fn run_once(
-    State(app): Shared,
-    Extension(who): Who,
+    State(app): AppState,
+    Extension(who): CallerToken,
     headers: HeaderMap,
     Json(request): Json<RunRequest>,
-) -> Answer {
+) -> ApiResult {
     start(app, who, None, &headers, request).await
 }
 
 /// Run in a lasting sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/runs", params(("id" = String, Path)), request_body = RunRequest, responses(
-    (status = 200, description = "It ran", content((RunResult = "application/json"), (RunEvent = "text/event-stream"))),
+    (status = 200, description = "It ran", content((RunResult = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = 202, description = "It is running in the background, or waiting for a person's approval", body = PendingRun)))]
 async fn run_in_sandbox(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
     headers: HeaderMap,
     Json(request): Json<RunRequest>,
-) -> Answer {
+) -> ApiResult {
     start(app, who, Some(id), &headers, request).await
 }
 
 /// Install packages in a lasting sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/packages", params(("id" = String, Path)), request_body = Install, responses(
-    (status = 200, description = "The package manager ran", content((RunResult = "application/json"), (RunEvent = "text/event-stream"))),
+    (status = 200, description = "The package manager ran", content((RunResult = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = 202, description = "It is waiting for a person's approval", body = PendingRun)))]
 async fn install_packages(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
     headers: HeaderMap,
     Json(install): Json<Install>,
-) -> Answer {
+) -> ApiResult {
     let request = app.service.plan_install(&who, &id, install)?;
     start(app, who, Some(id), &headers, request).await
 }
 
-struct TellWhenStarted(Option<oneshot::Sender<()>>);
+struct StartNotifier(Option<oneshot::Sender<()>>);
 
-impl Observer for TellWhenStarted {
+impl Observer for StartNotifier {
     fn started(&mut self, _: &Enforcement) {
-        self.0.take().map(|started| started.send(()));
+        if let Some(sender) = self.0.take() {
+            // The send fails only if the caller has hung up, and a background run goes on without it.
+            let _ = sender.send(());
+        }
     }
 }
 
@@ -116,13 +127,11 @@ async fn start(
     sandbox: Option<String>,
     headers: &HeaderMap,
     request: RunRequest,
-) -> Answer {
+) -> ApiResult {
     let background = request.background == Some(true);
-    let accepts_events = headers.get(header::ACCEPT).is_some_and(|accepted| {
-        accepted
-            .as_bytes()
-            .starts_with(events::MEDIA_TYPE.as_bytes())
-    });
+    let accepts_events = headers
+        .get(header::ACCEPT)
+        .is_some_and(|accepted| accepted.as_bytes().starts_with(EVENT_STREAM.as_bytes()));
     let stream = request.stream.unwrap_or(accepts_events && !background);
     if stream && background {
         return Err(
@@ -133,38 +142,35 @@ async fn start(
     if stream {
         return events::stream(&app, run, request).await;
     }
-    let ((tell, started), handle) = (oneshot::channel(), run.clone());
-    let executed = app.blocking(move |app| {
-        app.execute(
-            &handle,
-            request,
-            &mut TellWhenStarted(background.then_some(tell)),
-        )
-    });
+    let (sender, started) = oneshot::channel();
+    let mut notifier = StartNotifier(background.then_some(sender));
+    let handle = run.clone();
+    let executed = app.blocking(move |app| app.execute(&handle, request, &mut notifier));
+    // The sender is dropped unused if the run is refused or waits for approval. `executed` then says which.
     if background && started.await.is_ok() {
         return Ok((StatusCode::ACCEPTED, Json(run.pending())).into_response());
     }
     let _cancel = CancelOnDrop(run);
-    Ok(respond(executed.await?))
+    Ok(run_response(executed.await?))
 }
 
 /// List the runs in progress
-#[utoipa::path(get, path = "/v1/runs", responses((status = 200, description = "Oldest first", body = Runs)))]
-async fn list_runs(State(app): Shared, Extension(who): Who) -> Answer<Json<Runs>> {
-    Ok(Json(Runs {
+#[utoipa::path(get, path = "/v1/runs", responses((status = 200, description = "Oldest first", body = RunList)))]
+async fn list_runs(State(app): AppState, Extension(who): CallerToken) -> ApiResult<Json<RunList>> {
+    Ok(Json(RunList {
         runs: app.service.runs_in_progress(&who, None)?,
     }))
 }
 
 /// List a sandbox's runs in progress
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/runs", params(("id" = String, Path)),
-    responses((status = 200, description = "Oldest first", body = Runs)))]
+    responses((status = 200, description = "Oldest first", body = RunList)))]
 async fn list_sandbox_runs(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-) -> Answer<Json<Runs>> {
-    Ok(Json(Runs {
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+) -> ApiResult<Json<RunList>> {
+    Ok(Json(RunList {
         runs: app.service.runs_in_progress(&who, Some(&id))?,
     }))
 }
@@ -172,20 +178,30 @@ async fn list_sandbox_runs(
 /// Get a run's result, or its output so far
 #[utoipa::path(get, path = "/v1/runs/{id}",
     params(("id" = String, Path), ("wait" = Option<String>, Query, description = "How long to wait for its end, up to 5m")),
-    responses((status = 200, description = "As it stands", body = RunState)))]
-async fn get_run(State(app): Shared, Extension(who): Who, Ids(id, _): Ids, query: Query) -> Answer {
-    state_at(&app, &who, &id, query.deadline()?).await
+    responses((status = 200, description = "As it stands", body = RunStateSchema)))]
+async fn get_run(
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    query: Query,
+) -> ApiResult {
+    await_run_state(&app, &who, &id, query.deadline()?).await
 }
 
 /// End a run's processes
 #[utoipa::path(post, path = "/v1/runs/{id}/cancel", params(("id" = String, Path)),
-    responses((status = 200, description = "How it ended", body = RunState)))]
-async fn cancel_run(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) -> Answer {
-    let (asker, run) = (who.clone(), id.clone());
-    app.blocking(move |app| app.service.cancel(&asker, &run))
+    responses((status = 200, description = "How it ended", body = RunStateSchema)))]
+async fn cancel_run(
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+) -> ApiResult {
+    let token = who.clone();
+    let run_id = id.clone();
+    app.blocking(move |app| app.service.cancel(&token, &run_id))
         .await?;
     app.approvals_changed.notify_waiters();
-    state_at(&app, &who, &id, Instant::now() + CANCEL_WAIT).await
+    await_run_state(&app, &who, &id, Instant::now() + CANCEL_TIMEOUT).await
 }
 
 /// Write to the input of a run that has `open_stdin`
@@ -194,12 +210,12 @@ async fn cancel_run(State(app): Shared, Extension(who): Who, Ids(id, _): Ids) ->
     request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 204, description = "It was passed on, or the run has ended")))]
 async fn write_input(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
     query: Query,
     mut body: Body,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     let unknown = || {
         Error::new(
             Code::NotFound,
@@ -207,25 +223,30 @@ async fn write_input(
             "check the id",
         )
     };
-    let (input, close) = (
-        app.service
-            .running(&who, &id)
-            .ok_or_else(unknown)?
-            .input()?,
-        query.is_set("close")?,
-    );
+    let input = app
+        .service
+        .running(&who, &id)
+        .ok_or_else(unknown)?
+        .input()?;
+    let close = query.is_set("close")?;
     while let Some(chunk) = next_chunk(&mut body).await? {
         let input = input.clone();
+        // Input for a run that has just ended is discarded, which is not an error.
         app.blocking(move |_| Ok(input.write_input(&chunk))).await?;
     }
-    app.blocking(move |_| Ok(close.then(|| input.close_input())))
+    if close {
+        app.blocking(move |_| {
+            input.close_input();
+            Ok(())
+        })
         .await?;
+    }
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn state_at(app: &Arc<App>, who: &Token, id: &str, deadline: Instant) -> Answer {
+async fn await_run_state(app: &Arc<App>, who: &Token, id: &str, deadline: Instant) -> ApiResult {
     Ok(match app.await_run(who, id, deadline).await? {
         Lookup::Waiting(run) | Lookup::Running(run) => Json(run).into_response(),
-        Lookup::Ended(answer) => stored(answer),
+        Lookup::Ended(answer) => stored_json(answer),
     })
 }

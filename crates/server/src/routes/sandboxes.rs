@@ -1,3 +1,5 @@
+//! `/v1/sandboxes` and `/v1/snapshots`: persistent sandboxes, their processes and their snapshots.
+
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -9,14 +11,12 @@ use shutfast_store::Snapshot;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{Ids, Routes, Shared, Who};
-use crate::body::Json;
-use crate::error::Answer;
+use crate::error::ApiResult;
+use crate::extract::{ApiRouter, AppState, CallerToken, InnerPathId, PathId};
+use crate::json::Json;
 
-type Created<T> = Answer<(StatusCode, Json<T>)>;
-
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(super) fn routes() -> ApiRouter {
+    ApiRouter::new()
         .routes(routes!(create_sandbox, list_sandboxes))
         .routes(routes!(get_sandbox, delete_sandbox))
         .routes(routes!(extend_sandbox))
@@ -28,22 +28,26 @@ pub(super) fn routes() -> Routes {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Sandboxes {
+#[schema(as = Sandboxes)]
+struct SandboxList {
     sandboxes: Vec<SandboxInfo>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Snapshots {
+#[schema(as = Snapshots)]
+struct SnapshotList {
     snapshots: Vec<Snapshot>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Processes {
-    processes: Vec<ProcessInfo>,
+#[schema(as = Processes)]
+struct ProcessList {
+    processes: Vec<ProcessListEntry>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct ProcessInfo {
+#[schema(as = ProcessInfo)]
+struct ProcessListEntry {
     pid: i32,
     command: Vec<String>,
 }
@@ -52,50 +56,49 @@ struct ProcessInfo {
 #[utoipa::path(post, path = "/v1/sandboxes", request_body = Option<NewSandbox>,
     responses((status = 201, description = "Proved and ready", body = SandboxInfo)))]
 async fn create_sandbox(
-    State(app): Shared,
-    Extension(who): Who,
+    State(app): AppState,
+    Extension(who): CallerToken,
     Json(request): Json<NewSandbox>,
-) -> Created<SandboxInfo> {
-    Ok((
-        StatusCode::CREATED,
-        Json(
-            app.blocking(move |app| app.service.create_sandbox(&who, request))
-                .await?,
-        ),
-    ))
+) -> ApiResult<(StatusCode, Json<SandboxInfo>)> {
+    let sandbox = app
+        .blocking(move |app| app.service.create_sandbox(&who, request))
+        .await?;
+    Ok((StatusCode::CREATED, Json(sandbox)))
 }
 
 /// List the tenant's sandboxes
-#[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "Oldest first", body = Sandboxes)))]
-async fn list_sandboxes(State(app): Shared, Extension(who): Who) -> Answer<Json<Sandboxes>> {
-    Ok(Json(Sandboxes {
-        sandboxes: app
-            .blocking(move |app| Ok(app.service.sandboxes(&who)))
-            .await?,
-    }))
+#[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "Oldest first", body = SandboxList)))]
+async fn list_sandboxes(
+    State(app): AppState,
+    Extension(who): CallerToken,
+) -> ApiResult<Json<SandboxList>> {
+    let sandboxes = app
+        .blocking(move |app| Ok(app.service.sandboxes(&who)))
+        .await?;
+    Ok(Json(SandboxList { sandboxes }))
 }
 
 /// Inspect a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "As it stands", body = SandboxInfo)))]
 async fn get_sandbox(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-) -> Answer<Json<SandboxInfo>> {
-    Ok(Json(
-        app.blocking(move |app| app.service.sandbox(&who, &id))
-            .await?,
-    ))
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+) -> ApiResult<Json<SandboxInfo>> {
+    let sandbox = app
+        .blocking(move |app| app.service.sandbox(&who, &id))
+        .await?;
+    Ok(Json(sandbox))
 }
 
 /// End a sandbox and remove its workspace
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204, description = "Gone")))]
 async fn delete_sandbox(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-) -> Answer<StatusCode> {
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+) -> ApiResult<StatusCode> {
     app.blocking(move |app| app.service.delete_sandbox(&who, &id))
         .await?;
     Ok(StatusCode::NO_CONTENT)
@@ -105,35 +108,35 @@ async fn delete_sandbox(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/extend", params(("id" = String, Path)), request_body = Option<SandboxExtension>,
     responses((status = 200, description = "With its new `expires_at`, which is never earlier than before", body = SandboxInfo)))]
 async fn extend_sandbox(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-    Json(asked): Json<SandboxExtension>,
-) -> Answer<Json<SandboxInfo>> {
-    Ok(Json(
-        app.blocking(move |app| app.service.extend_sandbox(&who, &id, asked))
-            .await?,
-    ))
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    Json(extension): Json<SandboxExtension>,
+) -> ApiResult<Json<SandboxInfo>> {
+    let sandbox = app
+        .blocking(move |app| app.service.extend_sandbox(&who, &id, extension))
+        .await?;
+    Ok(Json(sandbox))
 }
 
 /// List a sandbox's processes
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/processes", params(("id" = String, Path)),
-    responses((status = 200, description = "Detached ones too", body = Processes)))]
+    responses((status = 200, description = "Detached ones too", body = ProcessList)))]
 async fn list_processes(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-) -> Answer<Json<Processes>> {
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+) -> ApiResult<Json<ProcessList>> {
     let found = app
         .blocking(move |app| {
             app.service
                 .ask(&who, &id, FileOp::Processes, Source::Nothing)
         })
         .await?;
-    Ok(Json(Processes {
+    Ok(Json(ProcessList {
         processes: found
             .into_iter()
-            .map(|ListedProcess { pid, command }| ProcessInfo { pid, command })
+            .map(|ListedProcess { pid, command }| ProcessListEntry { pid, command })
             .collect(),
     }))
 }
@@ -142,10 +145,11 @@ async fn list_processes(
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/processes/{pid}", params(("id" = String, Path), ("pid" = i32, Path)),
     responses((status = 204, description = "It was sent SIGKILL")))]
 async fn kill_process(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, pid): Ids,
-) -> Answer<StatusCode> {
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    InnerPathId(pid): InnerPathId,
+) -> ApiResult<StatusCode> {
     let unknown = |_| {
         Error::new(
             Code::NotFound,
@@ -153,10 +157,10 @@ async fn kill_process(
             "give a number from the list of processes",
         )
     };
-    let call = FileOp::Kill {
-        pid: pid.unwrap_or_default().parse().map_err(unknown)?,
+    let kill = FileOp::Kill {
+        pid: pid.parse().map_err(unknown)?,
     };
-    app.blocking(move |app| app.service.ask::<()>(&who, &id, call, Source::Nothing))
+    app.blocking(move |app| app.service.ask::<()>(&who, &id, kill, Source::Nothing))
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -165,39 +169,39 @@ async fn kill_process(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/snapshots", params(("id" = String, Path)),
     responses((status = 201, description = "Stored", body = Snapshot)))]
 async fn create_snapshot(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-    Json(Nothing {}): Json<Nothing>,
-) -> Created<Snapshot> {
-    Ok((
-        StatusCode::CREATED,
-        Json(
-            app.blocking(move |app| app.service.create_snapshot(&who, &id))
-                .await?,
-        ),
-    ))
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    Json(NoFields {}): Json<NoFields>,
+) -> ApiResult<(StatusCode, Json<Snapshot>)> {
+    let snapshot = app
+        .blocking(move |app| app.service.create_snapshot(&who, &id))
+        .await?;
+    Ok((StatusCode::CREATED, Json(snapshot)))
 }
 
+/// A body that must be empty, or `{}`.
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Nothing {}
+struct NoFields {}
 
 /// List the tenant's snapshots
-#[utoipa::path(get, path = "/v1/snapshots", responses((status = 200, description = "Oldest first", body = Snapshots)))]
-async fn list_snapshots(State(app): Shared, Extension(who): Who) -> Answer<Json<Snapshots>> {
-    Ok(Json(Snapshots {
-        snapshots: app.blocking(move |app| app.service.snapshots(&who)).await?,
-    }))
+#[utoipa::path(get, path = "/v1/snapshots", responses((status = 200, description = "Oldest first", body = SnapshotList)))]
+async fn list_snapshots(
+    State(app): AppState,
+    Extension(who): CallerToken,
+) -> ApiResult<Json<SnapshotList>> {
+    let snapshots = app.blocking(move |app| app.service.snapshots(&who)).await?;
+    Ok(Json(SnapshotList { snapshots }))
 }
 
 /// Remove a snapshot
 #[utoipa::path(delete, path = "/v1/snapshots/{id}", params(("id" = String, Path)), responses((status = 204, description = "Gone")))]
 async fn delete_snapshot(
-    State(app): Shared,
-    Extension(who): Who,
-    Ids(id, _): Ids,
-) -> Answer<StatusCode> {
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+) -> ApiResult<StatusCode> {
     app.blocking(move |app| app.service.delete_snapshot(&who, &id))
         .await?;
     Ok(StatusCode::NO_CONTENT)

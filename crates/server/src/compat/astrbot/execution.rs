@@ -1,18 +1,20 @@
 //! Shell and Python runs as AstrBot reads them, and their place in the sandbox's history.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use shutfast_api::{Error, HumanDuration, Language, Outcome, RunResult, Time};
 use shutfast_service::RunRequest;
 
-use crate::compat::running::{and_line, clipped, complaints};
-use crate::compat::session::Session;
+use crate::compat::session::CompatSession;
+use crate::compat::text::{append_line, clip_middle, stderr_with_notes};
 
-/// Of each of an entry's code, output and error.
-const MAX_KEPT_BYTES: usize = 16 << 10;
-/// AstrBot syncs skills through a line that starts and ends so.
-const PYTHON_FINDER: (&str, &str) = ("if command -v python3 ", "; fi; $PYBIN - <<'PY'");
+/// The limit for each of a history entry's code, output and error.
+const MAX_HISTORY_TEXT_BYTES: usize = 16 << 10;
+/// AstrBot syncs skills through a script whose first line looks for Python, and starts and ends like this.
+const SKILL_SYNC_PREFIX: &str = "if command -v python3 ";
+const SKILL_SYNC_SUFFIX: &str = "; fi; $PYBIN - <<'PY'";
 
-pub(super) struct Execution {
+/// A run that has ended, in the terms that AstrBot uses.
+pub(super) struct AstrBotRun {
     pub result: RunResult,
     pub success: bool,
     pub output: String,
@@ -21,7 +23,7 @@ pub(super) struct Execution {
     pub number: Option<i64>,
 }
 
-pub(super) fn python(code: String) -> RunRequest {
+pub(super) fn python_request(code: String) -> RunRequest {
     RunRequest {
         code: Some(code),
         language: Some(Language::Python),
@@ -29,12 +31,12 @@ pub(super) fn python(code: String) -> RunRequest {
     }
 }
 
-pub(super) fn shell(command: String, cwd: Option<String>) -> RunRequest {
+pub(super) fn shell_request(command: String, cwd: Option<String>) -> RunRequest {
     // The gate asks about a program named by a variable, which would hold up every boot. Every sandbox
     // has the program that the line looks for, and the gate reads the script as it then runs.
     let code = match command.split_once('\n') {
         Some((line, rest))
-            if line.starts_with(PYTHON_FINDER.0) && line.ends_with(PYTHON_FINDER.1) =>
+            if line.starts_with(SKILL_SYNC_PREFIX) && line.ends_with(SKILL_SYNC_SUFFIX) =>
         {
             format!("python3 - <<'PY'\n{rest}")
         }
@@ -48,47 +50,56 @@ pub(super) fn shell(command: String, cwd: Option<String>) -> RunRequest {
     }
 }
 
-impl Execution {
-    /// `remarks` are added to its entry in the history.
-    pub async fn of(
-        session: &Session,
+impl AstrBotRun {
+    /// Runs a request, and adds it to the sandbox's history with the fields of `annotations`.
+    pub async fn execute(
+        session: &CompatSession,
         request: RunRequest,
-        (timeout, approval_wait): (Option<HumanDuration>, HumanDuration),
-        mut remarks: Value,
+        timeout: Option<HumanDuration>,
+        approval_timeout: HumanDuration,
+        annotations: Map<String, Value>,
     ) -> Result<Self, Error> {
         let is_python = request.language == Some(Language::Python);
-        let (kind, started) = (if is_python { "python" } else { "shell" }, Time::now());
-        let code = clipped(request.code.as_deref().unwrap_or_default(), MAX_KEPT_BYTES);
-        let result = session.run(request, timeout, approval_wait).await?;
+        let kind = if is_python { "python" } else { "shell" };
+        let started = Time::now();
+        let code = clip_middle(
+            request.code.as_deref().unwrap_or_default(),
+            MAX_HISTORY_TEXT_BYTES,
+        );
+        let result = session.run(request, timeout, approval_timeout).await?;
         let success = result.outcome == Outcome::Exited && result.exit_code == 0;
-        let (output, error) = match is_python {
-            true if success => (kernel_text(&result), String::new()),
-            true if result.stderr.is_empty() && result.notes.is_empty() => (
-                result.stdout.clone(),
-                format!("the code exited with status {}", result.exit_code),
-            ),
-            _ => (result.stdout.clone(), complaints(&result)),
+        let is_unexplained = result.stderr.is_empty() && result.notes.is_empty();
+        let output = if is_python && success {
+            kernel_text(&result)
+        } else {
+            result.stdout.clone()
+        };
+        let error = if is_python && success {
+            String::new()
+        } else if is_python && is_unexplained {
+            format!("the code exited with status {}", result.exit_code)
+        } else {
+            stderr_with_notes(&result)
         };
         let error = Some(error).filter(|error| !error.is_empty());
-        let facts = json!({
+        let mut entry = json!({
             "id": result.id, "exec_type": kind, "code": code, "success": success,
             "execution_time_ms": result.duration_ms, "created_at": started,
-            "output": clipped(&output, MAX_KEPT_BYTES),
-            "error": error.as_deref().map(|error| clipped(error, MAX_KEPT_BYTES)),
+            "output": clip_middle(&output, MAX_HISTORY_TEXT_BYTES),
+            "error": error.as_deref().map(|error| clip_middle(error, MAX_HISTORY_TEXT_BYTES)),
         });
-        facts
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(name, fact)| remarks[name] = fact.clone());
-        let run = result.id.clone();
-        let added = session
-            .ask(move |service, _, id| service.store().add_to_history(id, kind, &run, &remarks));
-        // It has run, so the caller is owed its result.
-        let number = added
-            .await
-            .inspect_err(|refusal| tracing::error!("{refusal}"))
-            .unwrap_or_default();
+        for (name, value) in annotations {
+            entry[name] = value;
+        }
+        let run_id = result.id.clone();
+        let added = session.with_service(move |service, _, id| {
+            service.store().add_to_history(id, kind, &run_id, &entry)
+        });
+        let number = added.await.unwrap_or_else(|error| {
+            // The code has run, so the caller gets its result even if the history cannot be written.
+            tracing::error!("{error}");
+            None
+        });
         Ok(Self {
             result,
             success,
@@ -104,34 +115,38 @@ impl Execution {
             .result
             .results
             .iter()
-            .filter_map(|forms| forms.get("image/png"));
+            .filter_map(|by_media_type| by_media_type.get("image/png"));
         let images: Vec<_> = charts.map(|png| json!({ "image/png": png })).collect();
         json!({ "text": self.output, "images": images })
     }
 }
 
-/// AstrBot parses this as JSON when it reads a file, and takes any `error` for a failure. So warnings go
-/// here, and notes only if the text was cut anyway.
+/// The output of a Python run that succeeded. AstrBot takes any `error` for a failure, so warnings go
+/// here. It parses this text as JSON when it reads a file, so notes are added only if it was cut anyway.
 fn kernel_text(result: &RunResult) -> String {
-    let values = result
-        .results
-        .iter()
-        .filter(|forms| !forms.contains_key("image/png"));
     let warnings = if result.truncated {
-        complaints(result)
+        stderr_with_notes(result)
     } else {
         result.stderr.clone()
     };
-    let rest = [&warnings]
-        .into_iter()
-        .chain(values.filter_map(|forms| forms.get("text/plain")));
-    rest.filter(|text| !text.is_empty())
-        .fold(result.stdout.clone(), |all, text| and_line(all, text))
+    let mut text = result.stdout.clone();
+    if !warnings.is_empty() {
+        text = append_line(text, &warnings);
+    }
+    for by_media_type in &result.results {
+        if !by_media_type.contains_key("image/png")
+            && let Some(value) = by_media_type.get("text/plain")
+            && !value.is_empty()
+        {
+            text = append_line(text, value);
+        }
+    }
+    text
 }
 
-/// Newest first.
-pub(super) async fn history(session: &Session) -> Result<Vec<Value>, Error> {
+/// The sandbox's history, newest first.
+pub(super) async fn history(session: &CompatSession) -> Result<Vec<Value>, Error> {
     session
-        .ask(|service, _, id| service.store().history(id))
+        .with_service(|service, _, id| service.store().history(id))
         .await
 }

@@ -1,4 +1,5 @@
-//! Both protocols name only files beneath the workspace. This is their rule; the sandbox is the boundary.
+//! Paths in both protocols, which name only files beneath the workspace. These checks follow the
+//! protocols' rules, and are not a security boundary: the sandbox is.
 
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
@@ -8,13 +9,13 @@ use shutfast_api::{Code, Error};
 use shutfast_runtime::FileStatus;
 use shutfast_service::check_path;
 
-use crate::compat::session::{MAX_READ, Session};
+use crate::compat::session::{CompatSession, MAX_READ_SIZE};
 
 pub(super) const WORKSPACE: &str = "/workspace";
-const MAX_LISTED: usize = 10_000;
+const MAX_LISTED_ENTRIES: usize = 10_000;
 
-/// With `.` and `..` resolved.
-pub(super) fn relative(given: impl Into<OsString>) -> Result<OsString, Error> {
+/// Resolves `.` and `..` in a relative path, which may not leave the workspace.
+pub(super) fn resolve_relative(given: impl Into<OsString>) -> Result<OsString, Error> {
     let given = PathBuf::from(check_path(given.into().into_encoded_bytes())?);
     let mut path = PathBuf::new();
     for step in given.components() {
@@ -42,29 +43,28 @@ pub(super) fn relative(given: impl Into<OsString>) -> Result<OsString, Error> {
     })
 }
 
-/// The same, or absolute beneath the workspace.
-pub(super) fn beneath(given: impl Into<OsString>) -> Result<OsString, Error> {
+/// Like `resolve_relative`, but also takes an absolute path beneath the workspace.
+pub(super) fn resolve_in_workspace(given: impl Into<OsString>) -> Result<OsString, Error> {
     let given = PathBuf::from(given.into());
-    relative(
-        given
-            .strip_prefix(WORKSPACE)
-            .map_or(given.clone(), |rest| Path::new(".").join(rest)),
-    )
+    match given.strip_prefix(WORKSPACE) {
+        Ok(rest) => resolve_relative(Path::new(".").join(rest)),
+        Err(_) => resolve_relative(given),
+    }
 }
 
-pub(super) fn joined(folder: impl AsRef<Path>, name: impl AsRef<Path>) -> String {
+pub(super) fn join(folder: impl AsRef<Path>, name: impl AsRef<Path>) -> String {
     let path = folder.as_ref().join(name);
     let steps = path.components().filter(|step| *step != Component::CurDir);
     steps.collect::<PathBuf>().to_string_lossy().into_owned()
 }
 
-/// The entries of a listing that are to be answered with.
-pub(super) fn shown(
+/// Refuses a listing that is too long, and leaves out hidden files unless they are asked for.
+pub(super) fn listed_entries(
     entries: &[FileStatus],
     with_hidden: bool,
 ) -> Result<impl Iterator<Item = &FileStatus>, Error> {
-    if entries.len() > MAX_LISTED {
-        let message = format!("the folder has more than {MAX_LISTED} names");
+    if entries.len() > MAX_LISTED_ENTRIES {
+        let message = format!("the folder has more than {MAX_LISTED_ENTRIES} names");
         return Err(Error::new(
             Code::TooLarge,
             message,
@@ -76,9 +76,9 @@ pub(super) fn shown(
         .filter(move |entry| with_hidden || !entry.name.as_encoded_bytes().starts_with(b".")))
 }
 
-pub(super) async fn read_text(session: &Session, path: OsString) -> Result<String, Error> {
+pub(super) async fn read_text(session: &CompatSession, path: OsString) -> Result<String, Error> {
     let message = format!("{} is not UTF-8 text", quoted(&path.to_string_lossy()));
-    String::from_utf8(session.files.read(path, MAX_READ).await?)
+    String::from_utf8(session.files.read(path, MAX_READ_SIZE).await?)
         .map_err(|_| Error::invalid(message, "download it, or read it with code"))
 }
 
@@ -94,7 +94,7 @@ mod tests {
             ("./a//b/", "a/b"),
             ("a/..", "."),
         ] {
-            assert_eq!(beneath(given).unwrap(), path);
+            assert_eq!(resolve_in_workspace(given).unwrap(), path);
         }
         for given in [
             "/workspace-other/a",
@@ -104,7 +104,7 @@ mod tests {
             "",
             "a\0",
         ] {
-            assert!(beneath(given).is_err(), "{given}");
+            assert!(resolve_in_workspace(given).is_err(), "{given}");
         }
     }
 }

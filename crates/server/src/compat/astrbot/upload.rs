@@ -16,62 +16,61 @@ use shutfast_store::new_id;
 use tokio::runtime::Handle;
 
 use crate::body::next_chunk;
-use crate::compat::session::Session;
-use crate::error::internal;
-use crate::files::Files;
+use crate::compat::session::CompatSession;
+use crate::error::internal_error;
+use crate::files::SandboxFiles;
 
 const MAX_PARTS: usize = 16;
-/// For all that is not the file's content: the parser holds it in memory.
-const MAX_OTHER_BYTES: usize = 1 << 20;
+/// The limit for all that is not the file's content, which the parser holds in memory.
+const MAX_BUFFERED_BYTES: usize = 1 << 20;
 
-/// Returns the file's path, as `check` gave it, and its size.
+/// Stores the uploaded file. Returns its path, as `check_path` gave it, and its size.
 pub(super) async fn receive<E: From<Error> + Send + 'static>(
-    session: &Session,
+    session: &CompatSession,
     request: Request,
     path_field: &'static str,
-    check: fn(OsString) -> Result<OsString, E>,
+    check_path: fn(OsString) -> Result<OsString, E>,
 ) -> Result<(OsString, u64), E> {
-    let mut form = Form::of(request)?;
-    let store = move |files: &Files| {
-        let draft = OsString::from(new_id(".shutfast-upload")?);
-        let stored = form.store(files, &draft, path_field, check);
+    let mut form = UploadForm::of(request)?;
+    let store = move |files: &SandboxFiles| {
+        let temporary_name = OsString::from(new_id(".shutfast-upload")?);
+        let stored = form.store(files, &temporary_name, path_field, check_path);
         if stored.is_err() {
-            // It may never have been made, and the first failure is the one to tell.
-            drop(files.ask_now(
-                FileOp::Delete {
-                    path: draft,
-                    recursive: false,
-                },
-                Source::Nothing,
-            ));
+            // The temporary file may never have been made, and the first error is the one to report.
+            let delete = FileOp::Delete {
+                path: temporary_name,
+                recursive: false,
+            };
+            drop(files.call_blocking(delete, Source::Nothing));
         }
         Ok(stored)
     };
     session.files.blocking(store).await?
 }
 
-struct Form {
+struct UploadForm {
     parts: Multipart<'static>,
-    /// Bytes that were received since the file last had any.
-    held: Arc<AtomicUsize>,
+    /// How much has been received since the last chunk of the file was passed on.
+    buffered_bytes: Arc<AtomicUsize>,
     runtime: Handle,
 }
 
-impl Form {
+impl UploadForm {
     fn of(request: Request) -> Result<Self, Error> {
+        // A header that is not ASCII is refused as a missing one is.
         let media_type = request
             .headers()
             .get(header::CONTENT_TYPE)
             .and_then(|value| value.to_str().ok());
         let boundary = multer::parse_boundary(media_type.unwrap_or_default()).map_err(malformed)?;
-        let held = Arc::new(AtomicUsize::new(0));
-        let next = |(mut body, held): (Body, Arc<AtomicUsize>)| async move {
-            // Or the parser would gather chunks for as long as they were ready.
+        let buffered_bytes = Arc::new(AtomicUsize::new(0));
+        let next = |(mut body, buffered_bytes): (Body, Arc<AtomicUsize>)| async move {
+            // Without this, the parser would gather chunks for as long as they were ready.
             tokio::task::yield_now().await;
             let Some(chunk) = next_chunk(&mut body).await? else {
                 return Ok(None);
             };
-            if held.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_OTHER_BYTES {
+            if buffered_bytes.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_BUFFERED_BYTES {
                 let message = "the form has over 1M that is not its file";
                 return Err(Error::new(
                     Code::TooLarge,
@@ -79,86 +78,96 @@ impl Form {
                     "check the boundary and the parts' names",
                 ));
             }
-            Ok(Some((chunk, (body, held))))
+            Ok(Some((chunk, (body, buffered_bytes))))
         };
-        let chunks = futures_util::stream::try_unfold((request.into_body(), held.clone()), next);
+        let chunks =
+            futures_util::stream::try_unfold((request.into_body(), buffered_bytes.clone()), next);
         Ok(Self {
             parts: Multipart::new(chunks, boundary),
-            held,
+            buffered_bytes,
             runtime: Handle::current(),
         })
     }
 
-    /// Blocks. The file gets its name only once the whole form has been read.
+    /// The file gets its name only once the whole form has been read. This blocks.
     fn store<E: From<Error>>(
         &mut self,
-        files: &Files,
-        draft: &OsString,
+        files: &SandboxFiles,
+        temporary_name: &OsString,
         path_field: &str,
-        check: fn(OsString) -> Result<OsString, E>,
+        check_path: fn(OsString) -> Result<OsString, E>,
     ) -> Result<(OsString, u64), E> {
-        let (mut path, mut size, mut room) = (None, None, 0..MAX_PARTS);
+        let mut path = None;
+        let mut size = None;
+        let mut part_count = 0;
         while let Some(part) = self
             .runtime
             .block_on(self.parts.next_field())
             .map_err(malformed)?
         {
-            room.next()
-                .ok_or_else(|| wrong(format!("the form has over {MAX_PARTS} parts"), path_field))?;
+            part_count += 1;
+            if part_count > MAX_PARTS {
+                let message = format!("the form has over {MAX_PARTS} parts");
+                return Err(invalid_form(message, path_field).into());
+            }
             if part.name() == Some("file") {
                 if size.is_some() {
-                    return Err(
-                        wrong("the form has more than one `file`".into(), path_field).into(),
-                    );
+                    return Err(invalid_form(
+                        "the form has more than one `file`".into(),
+                        path_field,
+                    )
+                    .into());
                 }
-                size = Some(self.write(files, draft.clone(), part)?);
+                size = Some(self.write(files, temporary_name.clone(), part)?);
             } else if part.name() == Some(path_field) {
                 let given = self.runtime.block_on(part.bytes()).map_err(malformed)?;
-                path = Some(check(OsString::from_vec(given.into()))?);
+                path = Some(check_path(OsString::from_vec(given.into()))?);
             }
         }
-        let (path, size) = path
-            .zip(size)
-            .ok_or_else(|| wrong("the form lacks a part".into(), path_field))?;
+        let (Some(path), Some(size)) = (path, size) else {
+            return Err(invalid_form("the form lacks a part".into(), path_field).into());
+        };
+        let rename = FileOp::Move {
+            from: temporary_name.clone(),
+            to: path.clone(),
+        };
         files
-            .ask_now(
-                FileOp::Move {
-                    from: draft.clone(),
-                    to: path.clone(),
-                },
-                Source::Nothing,
-            )
-            .map_err(|refusal| {
-                let message = refusal
+            .call_blocking(rename, Source::Nothing)
+            .map_err(|error| {
+                // The caller has never heard of the temporary name.
+                let message = error
                     .message
-                    .replace(&*draft.to_string_lossy(), &path.to_string_lossy());
-                Error { message, ..refusal }
+                    .replace(&*temporary_name.to_string_lossy(), &path.to_string_lossy());
+                Error { message, ..error }
             })?;
         Ok((path, size))
     }
 
-    fn write(&self, files: &Files, path: OsString, mut part: Field) -> Result<u64, Error> {
+    fn write(&self, files: &SandboxFiles, path: OsString, mut part: Field) -> Result<u64, Error> {
         let mut next = || {
             let chunk = self.runtime.block_on(part.chunk()).map_err(malformed)?;
-            self.held.store(0, Ordering::Relaxed);
+            self.buffered_bytes.store(0, Ordering::Relaxed);
             Ok(chunk.map(Vec::from))
         };
-        let written = files.ask_now(
+        let written = files.call_blocking(
             FileOp::Write { path, mode: None },
             Source::Chunks(&mut next),
         )?;
-        written.first().map(|entry| entry.size).ok_or_else(internal)
+        written
+            .first()
+            .map(|entry| entry.size)
+            .ok_or_else(internal_error)
     }
 }
 
-fn wrong(message: String, path_field: &str) -> Error {
+fn invalid_form(message: String, path_field: &str) -> Error {
     Error::invalid(message, format!("send the parts `file` and `{path_field}`"))
 }
 
 fn malformed(error: multer::Error) -> Error {
     match &error {
         multer::Error::StreamReadFailed(cause) => {
-            cause.downcast_ref().cloned().unwrap_or_else(internal)
+            cause.downcast_ref().cloned().unwrap_or_else(internal_error)
         }
         _ => Error::invalid(
             format!("the upload is malformed: {error}"),

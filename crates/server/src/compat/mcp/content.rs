@@ -1,5 +1,7 @@
 //! Results, files and folders as a model is shown them.
 
+use std::collections::BTreeMap;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rmcp::model::{CallToolResult, ContentBlock, ResourceContents};
@@ -7,30 +9,27 @@ use serde_json::json;
 use shutfast_api::{Outcome, RunResult};
 use shutfast_runtime::FileStatus;
 
-use crate::compat::running::{and_line, clipped, complaints};
+use crate::compat::text::{append_line, clip_middle, stderr_with_notes};
 use crate::files::kind_name;
 
-/// Of each of a run's output, errors and values. More would only fill the model's context.
+/// The limit for each of a run's output, errors and values. More would only fill the model's context.
 const MAX_TEXT_BYTES: usize = 64 << 10;
 const MAX_IMAGES: usize = 20;
-const MAX_LISTED: usize = 1000;
-const IMAGES: [(&str, &[u8]); 3] = [
+const MAX_LISTED_ENTRIES: usize = 1000;
+const IMAGE_SIGNATURES: [(&str, &[u8]); 3] = [
     ("image/png", b"\x89PNG\r\n"),
     ("image/jpeg", b"\xFF\xD8\xFF"),
     ("image/gif", b"GIF8"),
 ];
 
 pub(super) fn of_run(mut result: RunResult) -> CallToolResult {
-    let (mut images, mut values) = (Vec::new(), String::new());
-    for mut forms in std::mem::take(&mut result.results) {
-        // The code chose these, and a client rejects a whole answer for one that is not an image.
-        let image = IMAGES
-            .iter()
-            .find_map(|(kind, _)| image(&BASE64_STANDARD.decode(forms.remove(*kind)?).ok()?));
-        match (image, forms.get("text/plain")) {
-            (Some(image), _) => images.push(image),
-            (None, Some(value)) => values = and_line(values, value),
-            (None, None) => {}
+    let mut images = Vec::new();
+    let mut values = String::new();
+    for by_media_type in std::mem::take(&mut result.results) {
+        if let Some(image) = first_image(&by_media_type) {
+            images.push(image);
+        } else if let Some(value) = by_media_type.get("text/plain") {
+            values = append_line(values, value);
         }
     }
     if images.len() > MAX_IMAGES {
@@ -42,7 +41,7 @@ pub(super) fn of_run(mut result: RunResult) -> CallToolResult {
     }
     for text in [&mut result.stdout, &mut result.stderr, &mut values] {
         result.truncated |= text.len() > MAX_TEXT_BYTES;
-        *text = clipped(text, MAX_TEXT_BYTES);
+        *text = clip_middle(text, MAX_TEXT_BYTES);
     }
     let failed = result.outcome != Outcome::Exited || result.exit_code != 0;
     let ending = if failed {
@@ -53,7 +52,7 @@ pub(super) fn of_run(mut result: RunResult) -> CallToolResult {
     let texts = [
         result.stdout.clone(),
         values.clone(),
-        complaints(&result),
+        stderr_with_notes(&result),
         ending,
     ];
     let mut content: Vec<_> = texts
@@ -88,27 +87,46 @@ pub(super) fn of_run(mut result: RunResult) -> CallToolResult {
     answer
 }
 
-fn image(bytes: &[u8]) -> Option<ContentBlock> {
-    let (kind, _) = IMAGES.iter().find(|(_, start)| bytes.starts_with(start))?;
+/// The code chose these bytes, and a client rejects a whole answer for one bad image. So what is not
+/// base64, or not an image, is skipped.
+fn first_image(by_media_type: &BTreeMap<String, String>) -> Option<ContentBlock> {
+    IMAGE_SIGNATURES.iter().find_map(|(media_type, _)| {
+        let bytes = BASE64_STANDARD
+            .decode(by_media_type.get(*media_type)?)
+            .ok()?;
+        image_block(&bytes)
+    })
+}
+
+/// Returns `None` unless the bytes start as an image does.
+fn image_block(bytes: &[u8]) -> Option<ContentBlock> {
+    let (kind, _) = IMAGE_SIGNATURES
+        .iter()
+        .find(|(_, start)| bytes.starts_with(start))?;
     Some(ContentBlock::image(BASE64_STANDARD.encode(bytes), *kind))
 }
 
 pub(super) fn of_file(path: &str, bytes: Vec<u8>) -> ContentBlock {
-    String::from_utf8(bytes)
-        .map(ContentBlock::text)
-        .unwrap_or_else(|binary| {
-            image(binary.as_bytes()).unwrap_or_else(|| {
-                let uri = format!("sandbox:{}", utf8_percent_encode(path, NON_ALPHANUMERIC));
-                let blob = ResourceContents::blob(BASE64_STANDARD.encode(binary.as_bytes()), uri);
-                ContentBlock::resource(blob.with_mime_type("application/octet-stream"))
-            })
-        })
+    let bytes = match String::from_utf8(bytes) {
+        Ok(text) => return ContentBlock::text(text),
+        Err(not_text) => not_text.into_bytes(),
+    };
+    if let Some(image) = image_block(&bytes) {
+        return image;
+    }
+    let uri = format!("sandbox:{}", utf8_percent_encode(path, NON_ALPHANUMERIC));
+    let blob = ResourceContents::blob(BASE64_STANDARD.encode(&bytes), uri);
+    ContentBlock::resource(blob.with_mime_type("application/octet-stream"))
 }
 
 pub(super) fn of_folder(entries: &[FileStatus]) -> CallToolResult {
     let describe = |entry: &FileStatus| json!({ "name": entry.name.to_string_lossy(), "type": kind_name(entry.kind), "size": entry.size });
-    let listed: Vec<_> = entries.iter().take(MAX_LISTED).map(describe).collect();
+    let listed: Vec<_> = entries
+        .iter()
+        .take(MAX_LISTED_ENTRIES)
+        .map(describe)
+        .collect();
     CallToolResult::structured(
-        json!({ "entries": listed, "truncated": entries.len() > MAX_LISTED }),
+        json!({ "entries": listed, "truncated": entries.len() > MAX_LISTED_ENTRIES }),
     )
 }

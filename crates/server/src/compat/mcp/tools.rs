@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use rmcp::model::{CallToolResult, ContentBlock, JsonObject, Tool, ToolAnnotations};
-use rmcp::schemars::{self, JsonSchema};
+use rmcp::schemars;
+use rmcp::schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use shutfast_api::text::quoted;
@@ -11,24 +12,24 @@ use shutfast_api::{Error, HumanDuration, Size};
 use shutfast_service::{NewFile, NewSandbox, RunRequest, Service, check_path};
 
 use super::content;
-use crate::body::from_value;
-use crate::compat::session::{Caller, Session, seconds};
+use crate::compat::session::{CompatCaller, CompatSession, positive_seconds};
+use crate::json::from_value;
 
 /// Many clients give up on a call after a minute.
-const TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(50));
-const MAX_READ: Size = Size(4 << 20);
+const APPROVAL_TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(50));
+const MAX_READ_SIZE: Size = Size(4 << 20);
 const MAX_NAME_BYTES: usize = 128;
 
-type Called = Result<CallToolResult, Error>;
+type ToolResult = Result<CallToolResult, Error>;
 
 pub(super) fn list() -> Vec<Tool> {
     fn tool<Arguments: JsonSchema + 'static>(
         name: &'static str,
-        reads_only: bool,
-        does: &'static str,
+        read_only: bool,
+        description: &'static str,
     ) -> Tool {
-        let hints = ToolAnnotations::new().read_only(reads_only);
-        Tool::new(name, does, JsonObject::new())
+        let hints = ToolAnnotations::new().read_only(read_only);
+        Tool::new(name, description, JsonObject::new())
             .with_input_schema::<Arguments>()
             .with_annotations(hints)
     }
@@ -59,9 +60,9 @@ pub(super) fn list() -> Vec<Tool> {
     ]
 }
 
-/// Nothing if there is no such tool.
+/// Returns `None` if there is no such tool.
 pub(super) async fn call(
-    caller: &Caller,
+    caller: &CompatCaller,
     tool: &str,
     arguments: Value,
 ) -> Result<Option<CallToolResult>, Error> {
@@ -79,11 +80,11 @@ pub(super) async fn call(
 /// Any name. Each name is a separate sandbox, made at its first use. Leave it out for the default one.
 #[derive(Default, Deserialize, JsonSchema)]
 #[schemars(inline)]
-struct Name(Option<String>);
+struct SandboxName(Option<String>);
 
-impl Name {
+impl SandboxName {
     /// Each token has its own names, or a tenant's clients would all meet in the default sandbox.
-    fn of(&self, caller: &Caller) -> Result<String, Error> {
+    fn qualified(&self, caller: &CompatCaller) -> Result<String, Error> {
         match self.0.as_deref().unwrap_or("default") {
             name if name.len() <= MAX_NAME_BYTES => Ok(format!("{}/{name}", caller.who.id)),
             _ => Err(Error::invalid(
@@ -93,21 +94,20 @@ impl Name {
         }
     }
 
-    /// Also whether it had to be made.
-    async fn open(&self, caller: &Caller) -> Result<(Session, bool), Error> {
-        Ok(match caller.named(self.of(caller)?).await? {
-            Some(session) => (session, false),
-            None => (
-                caller
-                    .open(self.of(caller)?, Value::Null, NewSandbox::default())
-                    .await?,
-                true,
-            ),
-        })
+    /// Finds or creates the sandbox, and says whether it is new.
+    async fn open(&self, caller: &CompatCaller) -> Result<(CompatSession, bool), Error> {
+        let name = self.qualified(caller)?;
+        if let Some(session) = caller.find_by_name(name.clone()).await? {
+            return Ok((session, false));
+        }
+        let session = caller
+            .open(name, Value::Null, NewSandbox::default())
+            .await?;
+        Ok((session, true))
     }
 }
 
-fn said(text: String) -> Called {
+fn text_result(text: String) -> ToolResult {
     Ok(CallToolResult::success(vec![ContentBlock::text(text)]))
 }
 
@@ -120,31 +120,31 @@ struct RunCode {
     /// In seconds. It cannot raise the sandbox's own limit.
     timeout: Option<f64>,
     #[serde(default)]
-    sandbox: Name,
+    sandbox: SandboxName,
 }
 
-async fn run_code(
-    caller: &Caller,
-    RunCode {
-        code,
-        language,
-        timeout,
-        sandbox,
-    }: RunCode,
-) -> Called {
-    let language = language.as_deref().map(str::parse).transpose();
+async fn run_code(caller: &CompatCaller, arguments: RunCode) -> ToolResult {
+    let language = arguments.language.as_deref().map(str::parse).transpose();
     let language = language.map_err(|cause: String| Error::invalid(cause, "correct `language`"))?;
     let request = RunRequest {
-        code: Some(code),
+        code: Some(arguments.code),
         language,
         ..RunRequest::default()
     };
-    let (session, is_new) = sandbox.open(caller).await?;
-    let mut result = session.run(request, seconds(timeout), TIMEOUT).await?;
-    // Or one that had expired would be replaced unnoticed.
-    result
-        .notes
-        .extend(is_new.then(|| "this was the first use of a new sandbox".into()));
+    let (session, is_new) = arguments.sandbox.open(caller).await?;
+    let mut result = session
+        .run(
+            request,
+            positive_seconds(arguments.timeout),
+            APPROVAL_TIMEOUT,
+        )
+        .await?;
+    if is_new {
+        // Without this note, a sandbox that had expired would be replaced unnoticed.
+        result
+            .notes
+            .push("this was the first use of a new sandbox".into());
+    }
     Ok(content::of_run(result))
 }
 
@@ -154,21 +154,15 @@ struct ReadFile {
     /// Relative to the workspace, or absolute.
     path: String,
     #[serde(default)]
-    sandbox: Name,
+    sandbox: SandboxName,
 }
 
-async fn read_file(caller: &Caller, ReadFile { path, sandbox }: ReadFile) -> Called {
-    let checked = check_path(path.clone().into_bytes())?;
-    let bytes = sandbox
-        .open(caller)
-        .await?
-        .0
-        .files
-        .read(checked, MAX_READ)
-        .await?;
-    Ok(CallToolResult::success(vec![content::of_file(
-        &path, bytes,
-    )]))
+async fn read_file(caller: &CompatCaller, arguments: ReadFile) -> ToolResult {
+    let path = check_path(arguments.path.clone().into_bytes())?;
+    let (session, _) = arguments.sandbox.open(caller).await?;
+    let bytes = session.files.read(path, MAX_READ_SIZE).await?;
+    let block = content::of_file(&arguments.path, bytes);
+    Ok(CallToolResult::success(vec![block]))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -180,34 +174,24 @@ struct WriteFile {
     content: Option<String>,
     content_base64: Option<String>,
     #[serde(default)]
-    sandbox: Name,
+    sandbox: SandboxName,
 }
 
-async fn write_file(
-    caller: &Caller,
-    WriteFile {
-        path,
-        content,
-        content_base64,
-        sandbox,
-    }: WriteFile,
-) -> Called {
-    let name = quoted(&path);
-    let (call, bytes) = NewFile {
-        path,
-        content,
-        content_base64,
+async fn write_file(caller: &CompatCaller, arguments: WriteFile) -> ToolResult {
+    let name = quoted(&arguments.path);
+    let file = NewFile {
+        path: arguments.path,
+        content: arguments.content,
+        content_base64: arguments.content_base64,
         mode: None,
-    }
-    .check()?;
-    let written = sandbox
-        .open(caller)
-        .await?
-        .0
+    };
+    let (operation, bytes) = file.check()?;
+    let (session, _) = arguments.sandbox.open(caller).await?;
+    let written = session
         .files
-        .entry(call, bytes.into())
+        .call_for_status(operation, bytes.into())
         .await?;
-    said(format!("wrote {} bytes to {name}", written.size))
+    text_result(format!("wrote {} bytes to {name}", written.size))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -216,31 +200,31 @@ struct ListFiles {
     /// The workspace, unless given.
     path: Option<String>,
     #[serde(default)]
-    sandbox: Name,
+    sandbox: SandboxName,
 }
 
-async fn list_files(caller: &Caller, ListFiles { path, sandbox }: ListFiles) -> Called {
-    let path = check_path(
-        path.filter(|path| !path.is_empty())
-            .unwrap_or(".".into())
-            .into_bytes(),
-    )?;
-    Ok(content::of_folder(
-        &sandbox.open(caller).await?.0.files.list(path).await?,
-    ))
+async fn list_files(caller: &CompatCaller, arguments: ListFiles) -> ToolResult {
+    let given = arguments.path.filter(|path| !path.is_empty());
+    let path = check_path(given.unwrap_or(".".into()).into_bytes())?;
+    let (session, _) = arguments.sandbox.open(caller).await?;
+    let entries = session.files.list(path).await?;
+    Ok(content::of_folder(&entries))
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct DeleteSandbox {
     #[serde(default)]
-    sandbox: Name,
+    sandbox: SandboxName,
 }
 
-async fn delete_sandbox(caller: &Caller, DeleteSandbox { sandbox }: DeleteSandbox) -> Called {
-    let Some(session) = caller.named(sandbox.of(caller)?).await? else {
-        return said("there was no such sandbox".into());
+async fn delete_sandbox(caller: &CompatCaller, arguments: DeleteSandbox) -> ToolResult {
+    let Some(session) = caller
+        .find_by_name(arguments.sandbox.qualified(caller)?)
+        .await?
+    else {
+        return text_result("there was no such sandbox".into());
     };
-    session.ask(Service::delete_sandbox).await?;
-    said("the sandbox is gone".into())
+    session.with_service(Service::delete_sandbox).await?;
+    text_result("the sandbox is gone".into())
 }

@@ -2,76 +2,78 @@
 
 use axum::routing::get;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use shutfast_api::{Code, Error};
 
-use super::{Reply, SANDBOX, Sandbox};
-use crate::body::Json;
-use crate::compat::Routes;
+use super::extract::{NeoSandbox, SANDBOX};
+use super::reply::NeoResult;
 use crate::compat::astrbot::execution::history;
-use crate::compat::session::Session;
+use crate::compat::protocol::CompatRouter;
+use crate::compat::session::CompatSession;
+use crate::extract::InnerPathId;
+use crate::json::Json;
 use crate::query::Query;
-use crate::routes::Ids;
 
-const MAX_REMARK_BYTES: usize = 4096;
+const MAX_ANNOTATION_BYTES: usize = 4096;
 
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(super) fn routes() -> CompatRouter {
+    CompatRouter::new()
         .route(&format!("{SANDBOX}/history"), get(list))
         .route(&format!("{SANDBOX}/history/last"), get(last))
         .route(
             &format!("{SANDBOX}/history/{{entry}}"),
-            get(one).patch(annotate),
+            get(get_entry).patch(annotate),
         )
 }
 
 /// What a caller says about a run.
 #[derive(Deserialize)]
-pub(super) struct Remarks {
+pub(super) struct RunAnnotations {
     description: Option<String>,
-    /// Separated by commas.
+    /// The tags are separated by commas.
     tags: Option<String>,
     notes: Option<String>,
 }
 
-impl Remarks {
-    /// Those that were given.
-    pub fn check(self) -> Result<Value, Error> {
+impl RunAnnotations {
+    /// Checks their lengths, and returns those that were given as fields of a history entry.
+    pub fn into_fields(self) -> Result<Map<String, Value>, Error> {
         let all = [
             ("description", self.description),
             ("tags", self.tags),
             ("notes", self.notes),
         ];
-        let given = all
-            .into_iter()
-            .filter_map(|(name, text)| Some((name, text?)));
-        let check = |(name, text): (&str, String)| match text.len() {
-            ..=MAX_REMARK_BYTES => Ok((name.to_owned(), Value::from(text))),
-            _ => Err(Error::invalid(
-                format!("`{name}` is over {MAX_REMARK_BYTES} bytes"),
-                "shorten it",
-            )),
-        };
-        given.map(check).collect()
+        let mut fields = Map::new();
+        for (name, text) in all {
+            let Some(text) = text else { continue };
+            if text.len() > MAX_ANNOTATION_BYTES {
+                let message = format!("`{name}` is over {MAX_ANNOTATION_BYTES} bytes");
+                return Err(Error::invalid(message, "shorten it"));
+            }
+            fields.insert(name.into(), text.into());
+        }
+        Ok(fields)
     }
 }
 
-fn tags(text: &str) -> impl Iterator<Item = &str> {
+fn split_tags(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim).filter(|tag| !tag.is_empty())
 }
 
-async fn matching(session: &Session, query: &Query) -> Result<Vec<Value>, Error> {
-    let (kind, wanted) = (
-        query.value::<String>("exec_type")?,
-        query.value::<String>("tags")?,
-    );
+/// The entries that pass the query's filters, newest first.
+async fn matching_entries(session: &CompatSession, query: &Query) -> Result<Vec<Value>, Error> {
+    let kind = query.value::<String>("exec_type")?;
+    let wanted_tags = query.value::<String>("tags")?.unwrap_or_default();
     let mut entries = history(session).await?;
-    entries.retain(|entry| {
-        let has = |tag| tags(entry["tags"].as_str().unwrap_or_default()).any(|own| own == tag);
-        kind.as_ref()
-            .is_none_or(|kind| entry["exec_type"] == **kind)
-            && tags(wanted.as_deref().unwrap_or_default()).all(has)
-    });
+    if let Some(kind) = kind {
+        entries.retain(|entry| entry["exec_type"] == kind);
+    }
+    for wanted in split_tags(&wanted_tags) {
+        entries.retain(|entry| {
+            let tags = entry["tags"].as_str().unwrap_or_default();
+            split_tags(tags).any(|tag| tag == wanted)
+        });
+    }
     for (filter, field) in [
         ("success_only", "success"),
         ("has_notes", "notes"),
@@ -86,7 +88,7 @@ async fn matching(session: &Session, query: &Query) -> Result<Vec<Value>, Error>
     Ok(entries)
 }
 
-fn found(entry: Option<Value>) -> Reply {
+fn entry_or_not_found(entry: Option<Value>) -> NeoResult {
     let missing = || {
         Error::new(
             Code::NotFound,
@@ -97,34 +99,36 @@ fn found(entry: Option<Value>) -> Reply {
     Ok(Json(entry.ok_or_else(missing)?))
 }
 
-async fn list(Sandbox(session): Sandbox, query: Query) -> Reply {
-    let (offset, limit) = (
-        query.value("offset")?.unwrap_or(0),
-        query.value("limit")?.unwrap_or(100),
-    );
-    let entries = matching(&session, &query).await?;
+async fn list(NeoSandbox(session): NeoSandbox, query: Query) -> NeoResult {
+    let offset = query.value("offset")?.unwrap_or(0);
+    let limit = query.value("limit")?.unwrap_or(100);
+    let entries = matching_entries(&session, &query).await?;
     let page: Vec<_> = entries.iter().skip(offset).take(limit).collect();
     Ok(Json(json!({ "entries": page, "total": entries.len() })))
 }
 
-async fn last(Sandbox(session): Sandbox, query: Query) -> Reply {
-    found(matching(&session, &query).await?.into_iter().next())
+async fn last(NeoSandbox(session): NeoSandbox, query: Query) -> NeoResult {
+    entry_or_not_found(matching_entries(&session, &query).await?.into_iter().next())
 }
 
-async fn one(Sandbox(session): Sandbox, Ids(_, run): Ids) -> Reply {
-    found(
-        history(&session)
-            .await?
-            .into_iter()
-            .find(|entry| entry["id"].as_str() == run.as_deref()),
-    )
+async fn get_entry(NeoSandbox(session): NeoSandbox, InnerPathId(run_id): InnerPathId) -> NeoResult {
+    find_entry(&session, &run_id).await
 }
 
-async fn annotate(sandbox: Sandbox, ids: Ids, Json(remarks): Json<Remarks>) -> Reply {
-    let (run, changes) = (ids.1.clone().unwrap_or_default(), remarks.check()?);
-    sandbox
-        .0
-        .ask(move |service, _, id| service.store().amend_history(id, &run, &changes))
+async fn annotate(
+    NeoSandbox(session): NeoSandbox,
+    InnerPathId(run_id): InnerPathId,
+    Json(annotations): Json<RunAnnotations>,
+) -> NeoResult {
+    let changes = Value::Object(annotations.into_fields()?);
+    let entry_id = run_id.clone();
+    session
+        .with_service(move |service, _, id| service.store().amend_history(id, &entry_id, &changes))
         .await?;
-    one(sandbox, ids).await
+    find_entry(&session, &run_id).await
+}
+
+async fn find_entry(session: &CompatSession, run_id: &str) -> NeoResult {
+    let entries = history(session).await?;
+    entry_or_not_found(entries.into_iter().find(|entry| entry["id"] == run_id))
 }

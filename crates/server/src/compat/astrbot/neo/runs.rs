@@ -8,99 +8,108 @@ use serde_json::{Value, json};
 use shutfast_api::HumanDuration;
 use shutfast_service::RunRequest;
 
-use super::files::checked;
-use super::history::Remarks;
-use super::{Reply, SANDBOX, Sandbox};
-use crate::body::Json;
-use crate::compat::Routes;
-use crate::compat::astrbot::execution::{self, Execution};
-use crate::compat::running::LONG_TIMEOUT;
-use crate::compat::session::{Session, seconds};
+use super::extract::{NeoSandbox, SANDBOX};
+use super::files::checked_path;
+use super::history::RunAnnotations;
+use super::reply::NeoResult;
+use crate::compat::astrbot::execution;
+use crate::compat::astrbot::execution::AstrBotRun;
+use crate::compat::protocol::CompatRouter;
+use crate::compat::run::DEFAULT_APPROVAL_TIMEOUT;
+use crate::compat::session::{CompatSession, positive_seconds};
+use crate::json::Json;
 
-const USUAL_TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(30));
+const DEFAULT_TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(30));
 
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(super) fn routes() -> CompatRouter {
+    CompatRouter::new()
         .route(&format!("{SANDBOX}/python/exec"), post(python))
         .route(&format!("{SANDBOX}/shell/exec"), post(shell))
 }
 
 #[derive(Deserialize)]
-struct Options {
+struct NeoRunOptions {
     timeout: Option<f64>,
     include_code: Option<bool>,
     #[serde(flatten)]
-    remarks: Remarks,
+    annotations: RunAnnotations,
 }
 
-impl Options {
-    /// Also gives the fields that both kinds of run answer with.
-    async fn run(self, session: &Session, request: RunRequest) -> Reply<(Execution, Value)> {
+impl NeoRunOptions {
+    /// Returns the run, and the fields that both kinds of run answer with.
+    async fn run(
+        self,
+        session: &CompatSession,
+        request: RunRequest,
+    ) -> NeoResult<(AstrBotRun, Value)> {
         let timeout = self
             .timeout
-            .map_or(Some(USUAL_TIMEOUT), |given| seconds(Some(given)));
+            .map_or(Some(DEFAULT_TIMEOUT), |given| positive_seconds(Some(given)));
         // The client hangs up ten seconds after its timeout.
-        let approval_wait = timeout.map_or(LONG_TIMEOUT, |timeout| timeout.min(LONG_TIMEOUT));
-        let ran = Execution::of(
-            session,
-            request,
-            (timeout, approval_wait),
-            self.remarks.check()?,
-        )
-        .await?;
-        let reply = json!({
-            "success": ran.success, "output": ran.output, "error": ran.error,
-            "execution_id": ran.result.id, "execution_time_ms": ran.result.duration_ms,
-            "enforcement": ran.result.enforcement,
+        let approval_timeout = timeout.map_or(DEFAULT_APPROVAL_TIMEOUT, |timeout| {
+            timeout.min(DEFAULT_APPROVAL_TIMEOUT)
         });
-        Ok((ran, reply))
+        let annotations = self.annotations.into_fields()?;
+        let run =
+            AstrBotRun::execute(session, request, timeout, approval_timeout, annotations).await?;
+        let reply = json!({
+            "success": run.success, "output": run.output, "error": run.error,
+            "execution_id": run.result.id, "execution_time_ms": run.result.duration_ms,
+            "enforcement": run.result.enforcement,
+        });
+        Ok((run, reply))
     }
 
+    /// The code, if the caller asked to have it in the answer, or else null.
     fn echo(&self, code: &str) -> Value {
         (self.include_code == Some(true)).then_some(code).into()
     }
 }
 
 #[derive(Deserialize)]
-struct Cell {
+struct NeoPythonRequest {
     code: String,
     #[serde(flatten)]
-    options: Options,
+    options: NeoRunOptions,
 }
 
-async fn python(Sandbox(session): Sandbox, Json(Cell { code, options }): Json<Cell>) -> Reply {
+async fn python(
+    NeoSandbox(session): NeoSandbox,
+    Json(request): Json<NeoPythonRequest>,
+) -> NeoResult {
+    let NeoPythonRequest { code, options } = request;
     let echo = options.echo(&code);
-    let (ran, mut reply) = options.run(&session, execution::python(code)).await?;
-    reply["data"] = json!({ "execution_count": ran.number, "output": ran.display() });
+    let (run, mut reply) = options
+        .run(&session, execution::python_request(code))
+        .await?;
+    reply["data"] = json!({ "execution_count": run.number, "output": run.display() });
     reply["code"] = echo;
     Ok(Json(reply))
 }
 
 #[derive(Deserialize)]
-struct Script {
+struct NeoShellRequest {
     command: String,
     cwd: Option<String>,
     #[serde(flatten)]
-    options: Options,
+    options: NeoRunOptions,
 }
 
-async fn shell(
-    Sandbox(session): Sandbox,
-    Json(Script {
+async fn shell(NeoSandbox(session): NeoSandbox, Json(request): Json<NeoShellRequest>) -> NeoResult {
+    let NeoShellRequest {
         command,
         cwd,
         options,
-    }): Json<Script>,
-) -> Reply {
+    } = request;
     let cwd = cwd
-        .map(checked)
+        .map(checked_path)
         .transpose()?
         .map(|cwd| cwd.to_string_lossy().into_owned());
     let echo = options.echo(&command);
-    let (ran, mut reply) = options
-        .run(&session, execution::shell(command, cwd))
+    let (run, mut reply) = options
+        .run(&session, execution::shell_request(command, cwd))
         .await?;
-    reply["exit_code"] = ran.result.exit_code.into();
+    reply["exit_code"] = run.result.exit_code.into();
     reply["command"] = echo;
     Ok(Json(reply))
 }

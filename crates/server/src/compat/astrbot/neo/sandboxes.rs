@@ -1,5 +1,7 @@
 //! Shipyard Neo's profiles and sandboxes.
 
+use std::collections::BTreeMap;
+
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -9,18 +11,19 @@ use shutfast_api::Error;
 use shutfast_service::{NewSandbox, Service};
 use shutfast_store::{digest, new_id};
 
-use super::{Reply, SANDBOX, Sandbox, done, unsupported};
-use crate::body::Json;
-use crate::compat::Routes;
-use crate::compat::session::{Caller, Session, seconds};
+use super::extract::{NeoSandbox, SANDBOX};
+use super::reply::{NeoResult, status_ok, unsupported};
+use crate::compat::protocol::CompatRouter;
+use crate::compat::session::{CompatCaller, CompatSession, positive_seconds};
+use crate::json::Json;
 use crate::query::Query;
 
 /// The profile that clients ask for unless told otherwise. It stands for the tenant's first.
-const USUAL_PROFILE: &str = "python-default";
+const DEFAULT_PROFILE: &str = "python-default";
 const CAPABILITIES: [&str; 3] = ["filesystem", "python", "shell"];
 
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(super) fn routes() -> CompatRouter {
+    CompatRouter::new()
         .route("/shipyard-neo/v1/profiles", get(profiles))
         .route("/shipyard-neo/v1/sandboxes", post(create).get(list))
         .route(SANDBOX, get(inspect).delete(delete))
@@ -29,7 +32,7 @@ pub(super) fn routes() -> Routes {
         .route(&format!("{SANDBOX}/extend_ttl"), post(extend))
 }
 
-fn describe(Session { info, label, .. }: &Session) -> Value {
+fn describe(CompatSession { info, label, .. }: &CompatSession) -> Value {
     json!({
         "id": info.id.replacen("sbx_", "sandbox-", 1),
         "cargo_id": info.id.replacen("sbx_", "ws-", 1),
@@ -40,119 +43,121 @@ fn describe(Session { info, label, .. }: &Session) -> Value {
     })
 }
 
-async fn profiles(Caller { app, who, .. }: Caller) -> Json<Value> {
-    let (runtime, idle) = (
-        app.service.runtime(&who),
-        app.service.server_settings().sandbox_idle,
-    );
-    // In the tenant's order, since AstrBot takes the first of equals.
+async fn profiles(CompatCaller { app, who, .. }: CompatCaller) -> Json<Value> {
+    let runtime = app.service.runtime(&who);
+    let idle = app.service.server_settings().sandbox_idle;
     let describe = |name| {
-        let proved = &runtime.profiles[name];
+        let verified = &runtime.profiles[name];
         json!({
-            "id": name, "image": proved.sandbox_enforcement.backend, "resources": proved.limits,
+            "id": name, "image": verified.sandbox_enforcement.backend, "resources": verified.limits,
             "capabilities": CAPABILITIES, "idle_timeout": idle.0.as_secs(),
         })
     };
-    Json(json!({ "items": runtime.quotas.profiles.iter().map(describe).collect::<Vec<_>>() }))
+    // They are listed in the tenant's order, since AstrBot takes the first of equals.
+    let items: Vec<_> = runtime.quotas.profiles.iter().map(describe).collect();
+    Json(json!({ "items": items }))
 }
 
 #[derive(Deserialize)]
-struct Creation {
+struct CreateNeoSandbox {
     profile: Option<String>,
     cargo_id: Option<String>,
     ttl: Option<f64>,
 }
 
 async fn create(
-    caller: Caller,
+    caller: CompatCaller,
     headers: HeaderMap,
-    Json(asked): Json<Creation>,
-) -> Reply<Response> {
-    if asked.cargo_id.is_some() {
+    Json(request): Json<CreateNeoSandbox>,
+) -> NeoResult<Response> {
+    if request.cargo_id.is_some() {
         return Err(unsupported());
     }
     // A request that is sent again with its key finds the sandbox that it made.
-    let name = headers
-        .get("idempotency-key")
-        .map_or_else(|| new_id("any"), |key| Ok(digest(key)))?;
-    let profile = asked.profile.unwrap_or(USUAL_PROFILE.into());
+    let name = match headers.get("idempotency-key") {
+        Some(key) => digest(key),
+        None => new_id("any")?,
+    };
+    let profile = request.profile.unwrap_or(DEFAULT_PROFILE.into());
     let details = json!({ "profile": profile });
-    let is_given = caller
-        .app
-        .service
-        .runtime(&caller.who)
-        .profiles
-        .contains_key(&profile);
-    let profile = Some(profile).filter(|profile| is_given || profile != USUAL_PROFILE);
-    let wanted = NewSandbox {
+    let runtime = caller.app.service.runtime(&caller.who);
+    let means_first_profile =
+        profile == DEFAULT_PROFILE && !runtime.profiles.contains_key(&profile);
+    let profile = if means_first_profile {
+        None
+    } else {
+        Some(profile)
+    };
+    let settings = NewSandbox {
         profile,
-        ttl: seconds(asked.ttl),
+        ttl: positive_seconds(request.ttl),
         ..NewSandbox::default()
     };
-    let mut created = describe(&caller.open(name, details, wanted).await?);
-    // The protocol's word for a sandbox that has had no use yet.
+    let mut created = describe(&caller.open(name, details, settings).await?);
+    // This is the protocol's word for a sandbox that has had no use yet.
     created["status"] = "idle".into();
     Ok((StatusCode::CREATED, Json(created)).into_response())
 }
 
-async fn list(caller: Caller, query: Query) -> Reply {
-    let (cursor, status) = (
-        query.value::<String>("cursor")?,
-        query.value::<String>("status")?,
-    );
+async fn list(caller: CompatCaller, query: Query) -> NeoResult {
+    let cursor = query.value::<String>("cursor")?;
+    let status = query.value::<String>("status")?;
     let limit = query.value("limit")?.unwrap_or(50).clamp(1, 200);
-    // A cursor still has its place in this order when its sandbox has gone.
-    let place = |session: &Session| format!("{:015}{}", session.info.created_at.0, session.info.id);
-    let mut rest: Vec<_> = caller
-        .sessions()
-        .await?
-        .iter()
-        .map(|each| (place(each), describe(each)))
-        .collect();
-    rest.retain(|(place, each)| {
-        Some(place) > cursor.as_ref()
-            && status
-                .as_ref()
-                .is_none_or(|status| each["status"] == **status)
-    });
-    rest.sort_by(|a, b| a.0.cmp(&b.0));
-    let items: Vec<_> = rest.iter().take(limit).map(|(_, each)| each).collect();
-    Ok(Json(
-        json!({ "items": items, "next_cursor": (rest.len() > limit).then(|| &rest[limit - 1].0) }),
-    ))
+    let mut remaining = BTreeMap::new();
+    for session in caller.sessions().await? {
+        // A cursor is one of these sort keys, so it keeps its place when its sandbox has gone.
+        let key = format!("{:015}{}", session.info.created_at.0, session.info.id);
+        let item = describe(&session);
+        let is_after_cursor = cursor.as_ref().is_none_or(|cursor| key > *cursor);
+        let has_status = status
+            .as_ref()
+            .is_none_or(|status| item["status"] == *status);
+        if is_after_cursor && has_status {
+            remaining.insert(key, item);
+        }
+    }
+    let items: Vec<_> = remaining.values().take(limit).collect();
+    let next_cursor = if remaining.len() > limit {
+        remaining.keys().nth(limit - 1)
+    } else {
+        None
+    };
+    Ok(Json(json!({ "items": items, "next_cursor": next_cursor })))
 }
 
-async fn inspect(Sandbox(session): Sandbox) -> Json<Value> {
+async fn inspect(NeoSandbox(session): NeoSandbox) -> Json<Value> {
     Json(describe(&session))
 }
 
-async fn delete(Sandbox(session): Sandbox) -> Reply<StatusCode> {
-    session.ask(Service::delete_sandbox).await?;
+async fn delete(NeoSandbox(session): NeoSandbox) -> NeoResult<StatusCode> {
+    session.with_service(Service::delete_sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn stop(Sandbox(session): Sandbox) -> Reply {
-    session.ask(Service::stop_sandbox).await?;
+async fn stop(NeoSandbox(session): NeoSandbox) -> NeoResult {
+    session.with_service(Service::stop_sandbox).await?;
     Ok(Json(json!({ "status": "stopped" })))
 }
 
-async fn keep_alive(Sandbox(mut session): Sandbox) -> Reply {
+async fn keep_alive(NeoSandbox(mut session): NeoSandbox) -> NeoResult {
     session.prolong(None, None).await?;
-    done()
+    status_ok()
 }
 
 #[derive(Deserialize)]
-struct Prolongation {
+struct ExtendNeoSandbox {
     extend_by: f64,
 }
 
-async fn extend(Sandbox(mut session): Sandbox, Json(asked): Json<Prolongation>) -> Reply {
-    let nothing = || Error::invalid("`extend_by` is not above zero", "give the seconds to add");
-    session
-        .prolong(
-            Some(seconds(Some(asked.extend_by)).ok_or_else(nothing)?),
-            None,
-        )
-        .await?;
+async fn extend(
+    NeoSandbox(mut session): NeoSandbox,
+    Json(request): Json<ExtendNeoSandbox>,
+) -> NeoResult {
+    let Some(extend_by) = positive_seconds(Some(request.extend_by)) else {
+        return Err(
+            Error::invalid("`extend_by` is not above zero", "give the seconds to add").into(),
+        );
+    };
+    session.prolong(Some(extend_by), None).await?;
     Ok(Json(describe(&session)))
 }

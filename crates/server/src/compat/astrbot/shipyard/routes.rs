@@ -1,9 +1,9 @@
-//! Shipyard v1. Each session has a ship of its own, whose `ttl` is how long its processes run on unused.
+//! Shipyard v1's routes. Each session has a ship of its own, whose `ttl` is its idle timeout.
 
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Request};
-use axum::http::{HeaderMap, StatusCode, request};
+use axum::http::{HeaderMap, StatusCode, request, response};
 use axum::routing::{get, post};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -12,20 +12,30 @@ use shutfast_policy::LimitChanges;
 use shutfast_runtime::FileOp;
 use shutfast_service::{NewSandbox, Service};
 
-use super::operations::Operation;
-use super::{execution, paths, upload};
-use crate::App;
-use crate::body::Json;
-use crate::compat::Routes;
-use crate::compat::session::{Caller, Session, seconds};
-use crate::error::{Answer, ApiError};
+use super::operations::ShipOperation;
+use crate::app::App;
+use crate::compat::astrbot::health::health;
+use crate::compat::astrbot::{execution, paths, upload};
+use crate::compat::protocol::{CompatProtocol, CompatRouter};
+use crate::compat::session::{CompatCaller, CompatSession, positive_seconds};
+use crate::error::{ApiError, ApiResult, http_status};
+use crate::extract::PathId;
+use crate::json::Json;
 use crate::query::Query;
-use crate::routes::Ids;
 
-type Reply = Answer<Json<Value>>;
+type ShipResult = ApiResult<Json<Value>>;
 
-pub(super) fn routes() -> Routes {
-    Routes::new()
+pub(crate) const SHIPYARD: CompatProtocol = CompatProtocol {
+    name: "shipyard",
+    docs_page: "docs/adapters/astrbot.md",
+    routes,
+    open_routes: &["/shipyard/health"],
+    error_body,
+};
+
+fn routes() -> CompatRouter {
+    CompatRouter::new()
+        .route("/shipyard/health", get(health))
         .route("/shipyard/ship", post(create))
         .route("/shipyard/ships", get(list))
         .route("/shipyard/ship/{id}", get(inspect).delete(delete))
@@ -36,33 +46,30 @@ pub(super) fn routes() -> Routes {
         .route("/shipyard/ship/{id}/download", get(download))
 }
 
-pub(in crate::compat) fn error(refusal: &Error) -> Value {
-    json!({ "detail": refusal.to_string(), "code": refusal.code })
+fn error_body(error: &Error, _: &mut response::Parts) -> Value {
+    json!({ "detail": error.to_string(), "code": error.code })
 }
 
 /// The ship that the route names.
-struct Ship(Session);
+struct Ship(CompatSession);
 
-/// The same, for the session that it belongs to.
-struct OwnShip(Session);
+/// The ship that the route names, which must belong to the request's `X-SESSION-ID`.
+struct OwnShip(CompatSession);
 
 impl FromRequestParts<Arc<App>> for Ship {
     type Rejection = ApiError;
 
-    async fn from_request_parts(request: &mut request::Parts, app: &Arc<App>) -> Answer<Self> {
-        let caller = Caller::from_request_parts(request, app).await?;
-        Ok(Self(
-            caller
-                .with_id(Ids::from_request_parts(request, app).await?.0)
-                .await?,
-        ))
+    async fn from_request_parts(request: &mut request::Parts, app: &Arc<App>) -> ApiResult<Self> {
+        let caller = CompatCaller::from_request_parts(request, app).await?;
+        let PathId(id) = PathId::from_request_parts(request, app).await?;
+        Ok(Self(caller.find_by_id(id).await?))
     }
 }
 
 impl FromRequestParts<Arc<App>> for OwnShip {
     type Rejection = ApiError;
 
-    async fn from_request_parts(request: &mut request::Parts, app: &Arc<App>) -> Answer<Self> {
+    async fn from_request_parts(request: &mut request::Parts, app: &Arc<App>) -> ApiResult<Self> {
         let Ship(session) = Ship::from_request_parts(request, app).await?;
         if session_id(&request.headers)? != session.label.name {
             let remedy = "create a ship with this X-SESSION-ID, and use that one";
@@ -73,6 +80,7 @@ impl FromRequestParts<Arc<App>> for OwnShip {
 }
 
 fn session_id(headers: &HeaderMap) -> Result<&str, Error> {
+    // A header that is not ASCII is refused as a missing one is.
     let given = headers
         .get("x-session-id")
         .and_then(|value| value.to_str().ok())
@@ -85,7 +93,7 @@ fn session_id(headers: &HeaderMap) -> Result<&str, Error> {
     })
 }
 
-fn describe(Session { info, label, .. }: &Session) -> Value {
+fn describe(CompatSession { info, label, .. }: &CompatSession) -> Value {
     // A sandbox that is stopped starts again at its next use, so the client may count it as running.
     json!({
         "id": info.id, "status": 1, "container_id": null, "ip_address": null,
@@ -97,43 +105,45 @@ fn describe(Session { info, label, .. }: &Session) -> Value {
 }
 
 #[derive(Deserialize)]
-struct Creation {
+struct CreateShip {
     ttl: f64,
     max_session_num: Option<u32>,
-    spec: Option<Spec>,
+    spec: Option<ShipSpec>,
 }
 
 #[derive(Deserialize)]
-struct Spec {
+#[serde(expecting = "struct Spec")]
+struct ShipSpec {
     cpus: Option<Cpus>,
     memory: Option<Size>,
 }
 
 async fn create(
-    caller: Caller,
+    caller: CompatCaller,
     headers: HeaderMap,
-    Json(asked): Json<Creation>,
-) -> Answer<(StatusCode, Json<Value>)> {
-    let limits = asked.spec.map(|Spec { cpus, memory }| LimitChanges {
+    Json(request): Json<CreateShip>,
+) -> ApiResult<(StatusCode, Json<Value>)> {
+    let limits = request.spec.map(|ShipSpec { cpus, memory }| LimitChanges {
         cpus,
         memory,
         ..LimitChanges::default()
     });
-    let wanted = NewSandbox {
+    let idle = positive_seconds(Some(request.ttl));
+    let settings = NewSandbox {
         limits,
-        idle: seconds(Some(asked.ttl)),
+        idle,
         ..NewSandbox::default()
     };
-    let details = json!({ "max_session_num": asked.max_session_num.unwrap_or(1) });
+    let details = json!({ "max_session_num": request.max_session_num.unwrap_or(1) });
     let mut session = caller
-        .open(session_id(&headers)?.into(), details, wanted)
+        .open(session_id(&headers)?.into(), details, settings)
         .await?;
     // A ship that already exists may be close to its end.
-    session.prolong(None, seconds(Some(asked.ttl))).await?;
+    session.prolong(None, idle).await?;
     Ok((StatusCode::CREATED, Json(describe(&session))))
 }
 
-async fn list(caller: Caller) -> Reply {
+async fn list(caller: CompatCaller) -> ShipResult {
     Ok(Json(
         caller.sessions().await?.iter().map(describe).collect(),
     ))
@@ -143,13 +153,13 @@ async fn inspect(Ship(session): Ship) -> Json<Value> {
     Json(describe(&session))
 }
 
-async fn delete(Ship(session): Ship) -> Answer<StatusCode> {
-    session.ask(Service::delete_sandbox).await?;
+async fn delete(Ship(session): Ship) -> ApiResult<StatusCode> {
+    session.with_service(Service::delete_sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Its history, oldest first, as a line of JSON for each run.
-async fn logs(Ship(session): Ship) -> Reply {
+/// The ship's history, oldest first, as a line of JSON for each run.
+async fn logs(Ship(session): Ship) -> ShipResult {
     let lines = execution::history(&session)
         .await?
         .into_iter()
@@ -159,47 +169,48 @@ async fn logs(Ship(session): Ship) -> Reply {
 }
 
 #[derive(Deserialize)]
-struct Prolongation {
+struct ExtendShip {
     ttl: f64,
 }
 
-async fn extend(Ship(mut session): Ship, Json(asked): Json<Prolongation>) -> Reply {
-    session.prolong(None, seconds(Some(asked.ttl))).await?;
+async fn extend(Ship(mut session): Ship, Json(request): Json<ExtendShip>) -> ShipResult {
+    session
+        .prolong(None, positive_seconds(Some(request.ttl)))
+        .await?;
     Ok(Json(describe(&session)))
 }
 
 async fn exec(
     OwnShip(session): OwnShip,
-    Json(operation): Json<Operation>,
+    Json(operation): Json<ShipOperation>,
 ) -> Result<Json<Value>, (StatusCode, ApiError)> {
     // In this protocol a 404 says that the ship has gone.
     let data = operation
         .perform(&session)
         .await
-        .map_err(|refusal| match refusal.code {
+        .map_err(|error| match error.code {
             Code::NotFound | Code::Denied | Code::Conflict => {
-                (StatusCode::BAD_REQUEST, refusal.into())
+                (StatusCode::BAD_REQUEST, error.into())
             }
-            code => (crate::error::status(code), refusal.into()),
+            code => (http_status(code), error.into()),
         })?;
     Ok(Json(
         json!({ "success": true, "data": data, "error": null }),
     ))
 }
 
-async fn receive(OwnShip(session): OwnShip, request: Request) -> Reply {
-    let (path, size) = upload::receive(&session, request, "file_path", paths::beneath).await?;
-    let (message, path) = (
-        format!("{size} bytes were written"),
-        paths::joined(paths::WORKSPACE, path),
-    );
+async fn receive(OwnShip(session): OwnShip, request: Request) -> ShipResult {
+    let (path, size) =
+        upload::receive(&session, request, "file_path", paths::resolve_in_workspace).await?;
+    let message = format!("{size} bytes were written");
+    let path = paths::join(paths::WORKSPACE, path);
     Ok(Json(
         json!({ "success": true, "message": message, "file_path": path, "error": null }),
     ))
 }
 
-async fn download(OwnShip(session): OwnShip, query: Query) -> Answer {
-    let path = paths::beneath(query.path("file_path")?)?;
+async fn download(OwnShip(session): OwnShip, query: Query) -> ApiResult {
+    let path = paths::resolve_in_workspace(query.path("file_path")?)?;
     session
         .files
         .download(FileOp::Read(path), "application/octet-stream")

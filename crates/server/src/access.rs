@@ -1,0 +1,36 @@
+//! Which token each route needs. A route needs an admin's unless it is listed here.
+
+use shutfast_policy::Role;
+
+use crate::compat;
+
+/// Stands for the route of a request that matched none.
+pub(crate) const NO_ROUTE: &str = "(no route)";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RouteAccess {
+    Open,
+    AnyToken,
+    Role(Role),
+}
+
+impl RouteAccess {
+    pub fn of(route: &str) -> Self {
+        if let Some(protocol) = compat::protocol_of(route) {
+            let is_open = protocol.open_routes.contains(&route);
+            return if is_open {
+                Self::Open
+            } else {
+                Self::Role(Role::Run)
+            };
+        }
+        let beneath = |prefixes: &[&str]| prefixes.iter().any(|prefix| route.starts_with(prefix));
+        match route {
+            "/healthz" | "/readyz" | "/openapi.json" => Self::Open,
+            "/v1/runtime" | NO_ROUTE => Self::AnyToken,
+            _ if beneath(&["/v1/runs", "/v1/sandboxes", "/v1/snapshots"]) => Self::Role(Role::Run),
+            _ if beneath(&["/v1/approvals"]) => Self::Role(Role::Approve),
+            _ => Self::Role(Role::Admin),
+        }
+    }
+}

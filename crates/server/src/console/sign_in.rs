@@ -1,0 +1,76 @@
+//! Signing in and out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderName, header};
+use axum::response::{IntoResponse, Redirect, Response};
+use shutfast_policy::Role;
+use shutfast_store::Token;
+
+use super::form::read_form;
+use super::page::{ErrorPage, PageResult, sign_in_page};
+use super::session::{COOKIE_NAME, ConsoleState, SESSION_LIFETIME};
+use super::user::ConsoleUser;
+use crate::app::App;
+
+/// Sends a signed-in user to their first page, and shows anyone else the sign-in form.
+pub(super) async fn index(user: Result<ConsoleUser, ErrorPage>) -> Response {
+    match user {
+        Ok(user) => first_page(&user.who).into_response(),
+        Err(_) => sign_in_page(None).into_response(),
+    }
+}
+
+pub(super) async fn sign_in(
+    State(console): State<Arc<ConsoleState>>,
+    body: Body,
+) -> PageResult<Response> {
+    let app = &console.app;
+    let form = read_form(body).await?;
+    let secret = form.value::<String>("token")?.unwrap_or_default();
+    let who = app.service.authenticate(secret.trim())?;
+    let _permit = app.service.admit(&who)?;
+    let token = who.clone();
+    app.blocking(move |app| {
+        let details = serde_json::json!({ "role": token.role });
+        app.service
+            .store()
+            .record("console_signed_in", token.actor(), &details)
+    })
+    .await?;
+    let cookie = console.sessions.begin(&who.id)?;
+    Ok((set_cookie(app, &cookie, SESSION_LIFETIME), first_page(&who)).into_response())
+}
+
+pub(super) async fn sign_out(
+    State(console): State<Arc<ConsoleState>>,
+    user: ConsoleUser,
+    body: Body,
+) -> PageResult<Response> {
+    user.read_own_form(body).await?;
+    console.sessions.end(&user.session_key);
+    let remove_cookie = set_cookie(&console.app, "", Duration::ZERO);
+    Ok((remove_cookie, Redirect::to("/console")).into_response())
+}
+
+fn first_page(who: &Token) -> Redirect {
+    if who.has_role(Role::Approve) {
+        Redirect::to("/console/approvals")
+    } else {
+        Redirect::to("/console/runs")
+    }
+}
+
+fn set_cookie(app: &App, value: &str, lifetime: Duration) -> [(HeaderName, String); 1] {
+    let seconds = lifetime.as_secs();
+    let mut cookie = format!(
+        "{COOKIE_NAME}={value}; Path=/console; Max-Age={seconds}; HttpOnly; SameSite=Strict"
+    );
+    if app.transport.read().tls.is_some() {
+        cookie.push_str("; Secure");
+    }
+    [(header::SET_COOKIE, cookie)]
+}

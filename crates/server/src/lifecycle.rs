@@ -1,0 +1,64 @@
+//! What every kind of server does from start to stop: its async runtime, signals and shutdown.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shutfast_api::Error;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::app::App;
+use crate::connections::ServerListener;
+use crate::error::cannot_start;
+use crate::router::router;
+use crate::{chores, connections};
+
+/// Each run and file call in progress has a thread. Tenants' quotas are the real limit.
+const MAX_BLOCKING_THREADS: usize = 16_384;
+const RUNTIME_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(crate) fn block_on(serving: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build()
+        .map_err(cannot_start)?;
+    let served = runtime.block_on(serving);
+    runtime.shutdown_timeout(RUNTIME_SHUTDOWN_TIMEOUT);
+    served
+}
+
+/// Serves until SIGTERM or SIGINT, or until `parent_gone` completes. Only after a signal are the runs
+/// in progress given time to end, since otherwise no one is left to read their results.
+pub(crate) async fn serve_until_stopped(
+    app: Arc<App>,
+    listener: ServerListener,
+    parent_gone: impl Future<Output = ()>,
+) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
+    let hang_up = signal(SignalKind::hangup()).map_err(cannot_start)?;
+    tokio::spawn(reload_on(hang_up, app.clone()));
+    chores::start(&app);
+
+    let stopped = async {
+        let with_grace = tokio::select! {
+            _ = terminate.recv() => true,
+            _ = interrupt.recv() => true,
+            () = parent_gone => false,
+        };
+        tracing::info!("shutting down");
+        app.blocking(move |app| {
+            app.service.shut_down(with_grace);
+            Ok(())
+        })
+        .await
+    };
+    connections::serve(&app, listener, router(&app), stopped).await
+}
+
+async fn reload_on(mut signal: Signal, app: Arc<App>) {
+    while signal.recv().await.is_some() {
+        // The service logs and records a failure, and keeps the config that it had.
+        drop(app.blocking(|app| app.reload(None)).await);
+    }
+}
