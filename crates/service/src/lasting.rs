@@ -1,39 +1,50 @@
-//! A sandbox that outlives its runs. Its box comes and goes; its record and workspace stay.
+//! A persistent sandbox. It has one instance after another, and keeps its record and its workspace.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use shutfast_api::{Error, HumanDuration, Time};
-use shutfast_backends::capabilities_for;
 use shutfast_policy::Policy;
 use shutfast_runtime::instance::Instance;
-use shutfast_store::{Lifetime, SandboxRecord};
+use shutfast_store::{Lifetime, SandboxRecord, StopReason};
 
+use crate::lifecycle::{Closable, Lifecycle};
 use crate::profiles::Profile;
-use crate::settings::Settings;
+use crate::settings::VerifiedSettings;
 use crate::turns::Turns;
 
 pub(crate) struct Sandbox {
     pub record: SandboxRecord,
-    pub lifetime: Mutex<Lifetime>,
-    /// Held while the box is checked, built or stopped.
-    pub state: Mutex<State>,
+    pub state: Lifecycle<Arc<SandboxInstance>>,
     pub interpreter: Turns,
-    /// How many calls are using it, and when the last one ended.
-    activity: Mutex<(usize, Instant)>,
+    /// Held while its stored row is changed, so that the writes land in order. No reader takes it.
+    pub recording: Mutex<()>,
+    lifetime: Mutex<Lifetime>,
+    activity: Mutex<SandboxActivity>,
 }
 
-#[derive(Default)]
-pub(crate) struct State {
-    /// With the policy that it was proved under.
-    pub running: Option<(Arc<Instance>, Policy)>,
-    /// Why the last box went, until a result has said so.
-    pub loss: Option<&'static str>,
-    pub removed: bool,
+/// A sandbox's instance, with the policy that it was verified under.
+pub(crate) struct SandboxInstance {
+    pub instance: Arc<Instance>,
+    pub policy: Policy,
 }
 
-/// Why a sandbox's runs are being ended.
+impl Closable for Arc<SandboxInstance> {
+    fn close(&self) {
+        self.instance.close();
+    }
+}
+
+struct SandboxActivity {
+    calls_in_progress: usize,
+    last_call_ended: Instant,
+}
+
+/// Keeps a sandbox from counting as idle until it is dropped.
+pub(crate) struct InUse<'a>(&'a Sandbox);
+
+/// The stops that cancel a sandbox's runs, each of which is told which it was.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Halt {
     Stopped,
@@ -42,134 +53,118 @@ pub(crate) enum Halt {
 }
 
 impl Halt {
-    pub fn reason(self) -> &'static str {
+    pub fn stop_reason(self) -> StopReason {
         match self {
-            Self::Stopped => "the sandbox was stopped",
-            Self::Deleted => "the sandbox was deleted",
-            Self::Expired => "the sandbox expired",
+            Self::Stopped => StopReason::Requested,
+            Self::Deleted => StopReason::Deleted,
+            Self::Expired => StopReason::Expired,
         }
+    }
+
+    pub fn reason(self) -> &'static str {
+        explain(self.stop_reason())
     }
 }
 
-pub(crate) struct InUse<'a>(&'a Sandbox);
+/// The reason as a clause, for a note or an error.
+pub(crate) fn explain(reason: StopReason) -> &'static str {
+    match reason {
+        StopReason::Requested => "the sandbox was stopped",
+        StopReason::Deleted => "the sandbox was deleted",
+        StopReason::Expired => "the sandbox expired",
+        StopReason::Idle => "the sandbox was stopped while it was idle",
+        StopReason::ProfileChanged => "its profile was changed",
+        StopReason::SecretAppeared => "a secret in its granted folders had to be hidden",
+        StopReason::Unhealthy => "the sandbox failed its health check",
+        StopReason::StartFailed => "the sandbox could not be started",
+        StopReason::ServerStopped => "the server stopped",
+        StopReason::ServerRestarted => "the server restarted",
+    }
+}
 
 impl Sandbox {
-    pub fn new(record: SandboxRecord, lifetime: Lifetime) -> Self {
+    pub fn new(
+        record: SandboxRecord,
+        lifetime: Lifetime,
+        state: Lifecycle<Arc<SandboxInstance>>,
+    ) -> Self {
         Self {
             record,
-            lifetime: lifetime.into(),
-            state: Mutex::default(),
+            state,
             interpreter: Turns::default(),
-            activity: Mutex::new((0, Instant::now())),
-        }
-    }
-
-    pub fn restored(record: SandboxRecord, lifetime: Lifetime) -> Self {
-        Self {
-            state: Mutex::new(State {
-                loss: Some("the server restarted"),
-                ..State::default()
+            recording: Mutex::new(()),
+            lifetime: Mutex::new(lifetime),
+            activity: Mutex::new(SandboxActivity {
+                calls_in_progress: 0,
+                last_call_ended: Instant::now(),
             }),
-            ..Self::new(record, lifetime)
         }
     }
 
-    /// Under today's config, which may have lowered its limits or taken its profile away.
-    pub fn policy(&self, settings: &Settings) -> Result<(Arc<Profile>, Policy), Error> {
+    /// Its profile and policy under `settings`, which may have lowered its limits or taken its profile away.
+    pub fn policy(&self, settings: &VerifiedSettings) -> Result<(Arc<Profile>, Policy), Error> {
         let profile = settings.profile(&self.record.tenant, Some(&self.record.profile))?;
         let policy = profile.with(profile.policy.limits.clamped(self.record.limits));
         Ok((profile, policy))
     }
 
-    pub fn stop(&self, cause: &'static str) -> Option<Arc<Instance>> {
-        self.state.lock().stop(cause)
-    }
-
-    pub fn stop_if_outdated(&self, settings: &Settings) {
-        let mut state = self.state.lock();
-        let current = self.policy(settings);
-        if state
-            .running
-            .as_ref()
-            .is_some_and(|(_, proved)| !current.is_ok_and(|(_, policy)| policy == *proved))
-        {
-            state
-                .stop("its profile was changed")
-                .inspect(|sandbox| sandbox.close());
-        }
-    }
-
+    /// Why its last instance went, unless a result has already said so.
     pub fn loss(&self) -> Option<&'static str> {
-        self.state.lock().loss
+        self.state.loss().map(explain)
     }
 
+    /// The same, for the one result that is to say so.
     pub fn take_loss(&self) -> Option<&'static str> {
-        self.state.lock().loss.take()
+        self.state.take_loss().map(explain)
     }
 
-    pub fn mark_in_use(&self) -> InUse<'_> {
-        self.activity.lock().0 += 1;
-        InUse(self)
+    pub fn lifetime(&self) -> Lifetime {
+        *self.lifetime.lock()
+    }
+
+    pub fn set_lifetime(&self, lifetime: Lifetime) {
+        *self.lifetime.lock() = lifetime;
     }
 
     pub fn has_expired(&self) -> bool {
-        Time::now() >= self.lifetime.lock().expires
+        Time::now() >= self.lifetime().expires
     }
 
-    /// Says whether it did. A box that holds the only copy of its workspace is left running.
-    pub fn stop_if_idle(&self) -> bool {
-        // Whoever holds the lock is using it. Whoever comes later waits, and then rebuilds it.
-        let Some(mut state) = self.state.try_lock() else {
+    pub fn mark_in_use(&self) -> InUse<'_> {
+        self.activity.lock().calls_in_progress += 1;
+        InUse(self)
+    }
+
+    /// How long it has gone unused, or `None` while it is in use.
+    pub fn unused_for(&self) -> Option<HumanDuration> {
+        let activity = self.activity.lock();
+        if activity.calls_in_progress > 0 {
+            return None;
+        }
+        Some(HumanDuration(activity.last_call_ended.elapsed()))
+    }
+
+    pub fn last_used(&self) -> Time {
+        let unused = self.unused_for().map_or(Duration::ZERO, |unused| unused.0);
+        Time(Time::now().0 - unused.as_millis() as i64)
+    }
+
+    /// Whether it is the unexpired sandbox that this tenant knows by this name.
+    pub fn has_label(&self, tenant: &str, protocol: &str, name: &str) -> bool {
+        let Some(label) = &self.record.label else {
             return false;
         };
-        let idle = self.lifetime.lock().idle;
-        let keeps_files = state
-            .running
-            .as_ref()
-            .is_some_and(|(_, policy)| capabilities_for(policy).is_local);
-        if !keeps_files || self.unused_for() < idle {
-            return false;
-        }
-        if let Some(sandbox) = state.stop("the sandbox was stopped while it was idle") {
-            sandbox.close();
-        }
-        true
-    }
-
-    pub fn unused_for(&self) -> HumanDuration {
-        let (users, last_used) = *self.activity.lock();
-        HumanDuration(if users == 0 {
-            last_used.elapsed()
-        } else {
-            Duration::ZERO
-        })
-    }
-
-    /// Whether it is the live sandbox that this tenant knows by this name.
-    pub fn answers_to(&self, tenant: &str, protocol: &str, name: &str) -> bool {
         self.record.tenant == tenant
-            && self
-                .record
-                .label
-                .as_ref()
-                .is_some_and(|label| label.protocol == protocol && label.name == name)
+            && label.protocol == protocol
+            && label.name == name
             && !self.has_expired()
-    }
-}
-
-impl State {
-    /// Starts to end the box. Closing what is returned waits for that.
-    pub fn stop(&mut self, cause: &'static str) -> Option<Arc<Instance>> {
-        let (sandbox, _) = self.running.take()?;
-        sandbox.hang_up();
-        self.loss = Some(cause);
-        Some(sandbox)
     }
 }
 
 impl Drop for InUse<'_> {
     fn drop(&mut self) {
         let mut activity = self.0.activity.lock();
-        *activity = (activity.0 - 1, Instant::now());
+        activity.calls_in_progress -= 1;
+        activity.last_call_ended = Instant::now();
     }
 }

@@ -1,144 +1,195 @@
-//! How much each tenant has in use, and how fast it is asking.
+//! Admits requests and work, by how much each tenant has in use and how fast it is asking.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use shutfast_api::{Code, Error};
-use shutfast_policy::Tenant;
+use shutfast_store::Token;
 
-/// So that a flood of bad requests cannot fill the disk through the audit log.
-const RECORDED_REFUSALS_A_SECOND: u32 = 20;
+use crate::errors::shutting_down;
+use crate::settings::CurrentSettings;
+
+/// This keeps a flood of bad requests from filling the disk through the audit log.
+const MAX_RECORDED_REFUSALS_PER_SECOND: u32 = 20;
 const REFUSAL_BURST: u32 = 200;
-/// Room to cancel or look at runs while every run is waited for.
+/// This leaves room to cancel or look at runs while every run is waited for.
 const SPARE_REQUESTS: u64 = 64;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Use {
-    Request,
-    /// A run, a file call, or the making of a sandbox.
-    Work,
+pub(crate) struct Quotas {
+    settings: Arc<CurrentSettings>,
+    accounts: Arc<TenantAccounts>,
+    is_draining: AtomicBool,
 }
 
-/// By tenant. Callers without a valid token share the empty name, which no tenant can have.
-#[derive(Default)]
-pub(crate) struct Quotas(Mutex<HashMap<String, Account>>);
+/// Callers without a valid token share the empty name, which no tenant can have.
+type TenantAccounts = Mutex<HashMap<String, Account>>;
 
 #[derive(Default)]
 struct Account {
-    in_use: [u64; 2],
-    requests: Bucket,
-    refusals: Bucket,
-    skipped_refusals: u64,
-    denials: Bucket,
+    open_requests: u64,
+    work_in_progress: u64,
+    requests: LeakyBucket,
+    refusals: LeakyBucket,
+    denials: LeakyBucket,
+    unrecorded_refusals: u64,
 }
 
-/// A leaky bucket.
 #[derive(Default)]
-struct Bucket {
+struct LeakyBucket {
     level: f64,
-    last_filled: Option<Instant>,
+    last_checked: Option<Instant>,
 }
 
-impl Bucket {
-    fn admits(&mut self, rate: u32, burst: u32) -> bool {
-        let since = self
-            .last_filled
-            .replace(Instant::now())
-            .map_or(0.0, |last| last.elapsed().as_secs_f64());
-        self.level = (self.level - since * f64::from(rate)).max(0.0);
-        let admits = self.level + 1.0 <= f64::from(burst);
-        self.level += f64::from(admits);
-        admits
-    }
-}
-
-/// Given back when dropped.
+/// A share of a tenant's quota, which is given back when this is dropped.
 pub struct Permit {
-    quotas: Arc<Quotas>,
+    accounts: Arc<TenantAccounts>,
     tenant: String,
-    kind: Use,
+    kind: PermitKind,
+}
+
+enum PermitKind {
+    Request,
+    Work,
+}
+
+impl LeakyBucket {
+    fn admit(&mut self, rate: u32, burst: u32) -> bool {
+        let now = Instant::now();
+        if let Some(last_checked) = self.last_checked {
+            let leaked = (now - last_checked).as_secs_f64() * f64::from(rate);
+            self.level = (self.level - leaked).max(0.0);
+        }
+        self.last_checked = Some(now);
+        let has_room = self.level + 1.0 <= f64::from(burst);
+        if has_room {
+            self.level += 1.0;
+        }
+        has_room
+    }
 }
 
 impl Quotas {
-    pub fn take(
-        self: &Arc<Self>,
-        tenant: &str,
-        allowed: &Tenant,
-        kind: Use,
-    ) -> Result<Permit, Error> {
-        let mut accounts = self.0.lock();
-        let account = accounts.entry(tenant.into()).or_default();
-        let (runs, rate) = (
-            u64::from(allowed.concurrent_runs.0),
-            allowed.requests_per_second.0,
-        );
-        let (most, what) = match kind {
-            Use::Request if !account.requests.admits(rate, rate) => {
+    pub fn new(settings: Arc<CurrentSettings>) -> Self {
+        Self {
+            settings,
+            accounts: Arc::default(),
+            is_draining: AtomicBool::new(false),
+        }
+    }
+
+    /// Counts a request against its tenant's rate, and against its open requests.
+    pub fn admit_request(&self, who: &Token) -> Result<Permit, Error> {
+        let settings = self.settings.get();
+        let allowed = settings.config.tenant(&who.tenant);
+        let rate = allowed.requests_per_second.0;
+        let max_open = 4 * u64::from(allowed.concurrent_runs.0) + SPARE_REQUESTS;
+        self.with_account(&who.tenant, |account| {
+            if !account.requests.admit(rate, rate) {
                 return Err(exceeded(rate.into(), "requests a second", "slow down"));
             }
-            Use::Request => (4 * runs + SPARE_REQUESTS, "open requests"),
-            Use::Work => (runs, "concurrent runs"),
-        };
-        if account.in_use[kind as usize] >= most {
-            return Err(exceeded(most, what, "wait for one to end"));
+            if account.open_requests >= max_open {
+                return Err(exceeded(max_open, "open requests", "wait for one to end"));
+            }
+            account.open_requests += 1;
+            Ok(())
+        })?;
+        Ok(self.permit(who, PermitKind::Request))
+    }
+
+    /// Counts a run, a file call or the creation of a sandbox against its tenant's concurrent runs.
+    pub fn begin_work(&self, who: &Token) -> Result<Permit, Error> {
+        self.check_open()?;
+        let max_runs = u64::from(
+            self.settings
+                .get()
+                .config
+                .tenant(&who.tenant)
+                .concurrent_runs
+                .0,
+        );
+        self.with_account(&who.tenant, |account| {
+            if account.work_in_progress >= max_runs {
+                return Err(exceeded(max_runs, "concurrent runs", "wait for one to end"));
+            }
+            account.work_in_progress += 1;
+            Ok(())
+        })?;
+        Ok(self.permit(who, PermitKind::Work))
+    }
+
+    /// Refuses all work from now on.
+    pub fn start_draining(&self) {
+        self.is_draining.store(true, Ordering::SeqCst);
+    }
+
+    pub fn check_open(&self) -> Result<(), Error> {
+        if self.is_draining.load(Ordering::SeqCst) {
+            return Err(shutting_down());
         }
-        account.in_use[kind as usize] += 1;
-        Ok(Permit {
-            quotas: self.clone(),
-            tenant: tenant.into(),
-            kind,
+        Ok(())
+    }
+
+    pub fn has_work_in_progress(&self) -> bool {
+        self.accounts
+            .lock()
+            .values()
+            .any(|account| account.work_in_progress > 0)
+    }
+
+    /// Whether to record why the gate denied a run. That it did so is recorded like any other refusal.
+    pub fn denial_is_due(&self, tenant: &str) -> bool {
+        self.with_account(tenant, |account| {
+            account
+                .denials
+                .admit(MAX_RECORDED_REFUSALS_PER_SECOND, REFUSAL_BURST)
         })
     }
 
-    pub fn work_in_progress(&self) -> u64 {
-        self.0
-            .lock()
-            .values()
-            .map(|account| account.in_use[Use::Work as usize])
-            .sum()
-    }
-
-    /// Whether to record why the gate denied a run. That it did is a refusal like any other.
-    pub fn denial_is_due(&self, tenant: &str) -> bool {
-        self.0
-            .lock()
-            .entry(tenant.into())
-            .or_default()
-            .denials
-            .admits(RECORDED_REFUSALS_A_SECOND, REFUSAL_BURST)
-    }
-
+    /// If a refusal is to be recorded, this gives the number that were only counted since the last one.
     pub fn refusal_is_due(&self, tenant: Option<&str>) -> Option<u64> {
-        let mut accounts = self.0.lock();
-        let account = accounts
-            .entry(tenant.unwrap_or_default().into())
-            .or_default();
-        if account
-            .refusals
-            .admits(RECORDED_REFUSALS_A_SECOND, REFUSAL_BURST)
-        {
-            return Some(std::mem::take(&mut account.skipped_refusals));
+        self.with_account(tenant.unwrap_or_default(), |account| {
+            if account
+                .refusals
+                .admit(MAX_RECORDED_REFUSALS_PER_SECOND, REFUSAL_BURST)
+            {
+                return Some(std::mem::take(&mut account.unrecorded_refusals));
+            }
+            account.unrecorded_refusals += 1;
+            None
+        })
+    }
+
+    fn with_account<T>(&self, tenant: &str, change: impl FnOnce(&mut Account) -> T) -> T {
+        change(self.accounts.lock().entry(tenant.into()).or_default())
+    }
+
+    fn permit(&self, who: &Token, kind: PermitKind) -> Permit {
+        Permit {
+            accounts: self.accounts.clone(),
+            tenant: who.tenant.clone(),
+            kind,
         }
-        account.skipped_refusals += 1;
-        None
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if let Some(account) = self.quotas.0.lock().get_mut(&self.tenant) {
-            account.in_use[self.kind as usize] -= 1;
+        if let Some(account) = self.accounts.lock().get_mut(&self.tenant) {
+            match self.kind {
+                PermitKind::Request => account.open_requests -= 1,
+                PermitKind::Work => account.work_in_progress -= 1,
+            }
         }
     }
 }
 
-pub(crate) fn exceeded(most: u64, what: &str, remedy: &str) -> Error {
-    let message = format!("this tenant is at its quota of {most} {what}");
+pub(crate) fn exceeded(quota: u64, what: &str, remedy: &str) -> Error {
     Error::new(
         Code::QuotaExceeded,
-        message,
+        format!("this tenant is at its quota of {quota} {what}"),
         format!("{remedy}, or ask the operator to raise it"),
     )
 }

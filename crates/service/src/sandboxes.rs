@@ -1,19 +1,38 @@
-//! Creating, finding and rebuilding lasting sandboxes.
+//! The persistent sandboxes that this server owns, and how they are found and described.
+//!
+//! `starts.rs` gives them instances, `stops.rs` takes those away, and `lifetimes.rs` extends and expires them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
-use serde_json::json;
-use shutfast_api::{Code, Enforcement, Error, HumanDuration, Time};
-use shutfast_policy::{Limits, Policy};
-use shutfast_runtime::instance::Instance;
-use shutfast_store::{Label, Lifetime, SandboxRecord, Token, new_id};
+use shutfast_api::{Enforcement, Error, HumanDuration, Time};
+use shutfast_backends::Backends;
+use shutfast_policy::Limits;
+use shutfast_store::{AuditEvent, Label, SandboxState, ServerId, StopReason, Store, Token};
 use utoipa::ToSchema;
 
+use crate::errors::not_found;
 use crate::lasting::Sandbox;
-use crate::pools::Purpose;
-use crate::request::NewSandbox;
-use crate::{Service, not_found, quota, report};
+use crate::lifecycle::Lifecycle;
+use crate::quota::Quotas;
+use crate::run_table::RunTable;
+use crate::settings::CurrentSettings;
+use crate::state::StateFolder;
+
+pub(crate) struct Sandboxes {
+    // This is dropped before the back ends, because the instances' cgroups are beneath theirs.
+    pub by_id: Mutex<HashMap<String, Arc<Sandbox>>>,
+    /// This server's id, which the store has as the owner of each of these sandboxes.
+    pub owner: ServerId,
+    pub store: Arc<Store>,
+    pub settings: Arc<CurrentSettings>,
+    pub quotas: Arc<Quotas>,
+    pub runs: Arc<RunTable>,
+    pub backends: Arc<Backends>,
+    pub folder: Arc<StateFolder>,
+}
 
 #[derive(Serialize, ToSchema)]
 pub struct SandboxInfo {
@@ -35,238 +54,115 @@ pub struct SandboxInfo {
     pub used_at: Time,
 }
 
-impl Service {
-    pub fn create_sandbox(&self, who: &Token, request: NewSandbox) -> Result<SandboxInfo, Error> {
-        self.create(who, request, None)
+impl Sandboxes {
+    /// Takes over what earlier servers left. They have ended, since this one holds the state folder's lock.
+    pub fn take_over(&self) -> Result<(), Error> {
+        self.store.take_over_sandboxes(&self.owner)?;
+        for stored in self.store.sandboxes()? {
+            let reason = stored.state.stop_reason();
+            let state = Lifecycle::stopped(reason.unwrap_or(StopReason::ServerRestarted));
+            let sandbox = Sandbox::new(stored.record, stored.lifetime, state);
+            self.lock()
+                .insert(sandbox.record.id.clone(), Arc::new(sandbox));
+        }
+        Ok(())
     }
 
-    /// If the tenant already has a sandbox with this label, that one is returned as it is.
-    pub(crate) fn create(
-        &self,
-        who: &Token,
-        request: NewSandbox,
-        label: Option<Label>,
-    ) -> Result<SandboxInfo, Error> {
-        let (settings, now) = (self.settings(), Time::now());
-        let (profile, limits) = (
-            settings.profile(&who.tenant, request.profile.as_deref())?,
-            request.limits.unwrap_or_default(),
-        );
-        profile.policy.limits.narrowed(limits)?;
-        let record = SandboxRecord {
-            id: new_id("sbx")?,
-            tenant: who.tenant.clone(),
-            profile: profile.name.clone(),
-            limits,
-            created: now,
-            label,
-        };
-        let lifetime = Lifetime {
-            expires: now.plus(at_most(
-                "ttl",
-                request.ttl,
-                settings.config.server.sandbox_ttl,
-            )?),
-            idle: at_most("idle", request.idle, settings.config.server.sandbox_idle)?,
-        };
-        let snapshot = request
-            .snapshot
-            .as_deref()
-            .map(|id| self.open_snapshot(who, id))
-            .transpose()?;
-        let _permit = self.begin_work(who)?;
-        self.expire_sandboxes(Some(&who.tenant));
-        let lasting = Arc::new(Sandbox::new(record, lifetime));
-        let _in_use = lasting.mark_in_use();
-        // Held until it is recorded, so that no other request can use it sooner.
-        let mut state = lasting.state.lock();
-        if let Some(earlier) =
-            self.reserve(&lasting, settings.config.tenant(&who.tenant).sandboxes.0)?
-        {
-            return Ok(self.describe(&earlier));
-        }
-        self.make_room_for_lasting(&who.tenant);
-        let (id, protocol) = (
-            &lasting.record.id,
-            lasting.record.label.as_ref().map(|label| &label.protocol),
-        );
-        let build = || {
-            let (profile, policy) = lasting.policy(&self.settings())?;
-            if snapshot.is_some() {
-                crate::snapshots::check_own_workspace(&profile.name, &policy)?;
-            }
-            let sandbox = profile.open(
-                &self.backends,
-                &who.tenant,
-                &policy,
-                Some(&self.state.workspace(id)?),
-                Purpose::Sandbox,
-            )?;
-            self.check_tenancy(&sandbox.enforcement)?;
-            self.record_network(&sandbox, &who.tenant, "sandbox", id);
-            snapshot
-                .map(|archive| crate::snapshots::restore(&sandbox, archive))
-                .transpose()?;
-            let details = json!({
-                "sandbox": id, "profile": profile.name, "snapshot": request.snapshot, "protocol": protocol,
-                "enforcement": sandbox.enforcement,
-            });
-            self.store
-                .add_sandbox(&lasting.record, lifetime, who.actor(), &details)?;
-            Ok((sandbox, policy))
-        };
-        state.running = Some(build().inspect_err(|_: &Error| {
-            state.removed = true;
-            self.sandboxes.lock().remove(id);
-            report(self.state.remove_workspace(id));
-        })?);
-        drop(state);
-        Ok(self.describe(&lasting))
+    /// The sandboxes by id, with those that are still being created.
+    pub fn lock(&self) -> MutexGuard<'_, HashMap<String, Arc<Sandbox>>> {
+        self.by_id.lock()
     }
 
-    /// Returns the sandbox that already has its label, if one does.
-    fn reserve(&self, lasting: &Arc<Sandbox>, most: u32) -> Result<Option<Arc<Sandbox>>, Error> {
-        let mut sandboxes = self.sandboxes.lock();
-        if let SandboxRecord {
-            tenant,
-            label: Some(Label { protocol, name, .. }),
-            ..
-        } = &lasting.record
-            && let Some(earlier) = sandboxes
-                .values()
-                .find(|other| other.answers_to(tenant, protocol, name))
-        {
-            return Ok(Some(earlier.clone()));
-        }
-        let counts = |other: &&Arc<Sandbox>| other.record.tenant == lasting.record.tenant;
-        if sandboxes.values().filter(counts).count() >= most as usize {
-            return Err(quota::exceeded(most.into(), "sandboxes", "delete one"));
-        }
-        sandboxes.insert(lasting.record.id.clone(), lasting.clone());
-        Ok(None)
+    pub fn all(&self) -> Vec<Arc<Sandbox>> {
+        self.matching(|_| true)
     }
 
-    pub(crate) fn find(&self, who: &Token, id: &str) -> Result<Arc<Sandbox>, Error> {
-        let found = self.sandboxes.lock().get(id).cloned();
-        if found.is_none() {
+    /// The table is not locked while the caller acts on these.
+    pub fn matching(&self, is_wanted: impl Fn(&Sandbox) -> bool) -> Vec<Arc<Sandbox>> {
+        self.lock()
+            .values()
+            .filter(|sandbox| is_wanted(sandbox))
+            .cloned()
+            .collect()
+    }
+
+    pub fn contains(&self, id: &str) -> bool {
+        self.lock().contains_key(id)
+    }
+
+    /// Another tenant's sandbox is not found, and nor is an expired one.
+    pub fn find(&self, who: &Token, id: &str) -> Result<Arc<Sandbox>, Error> {
+        let found = self.lock().get(id).cloned();
+        let Some(sandbox) = found else {
             self.store.check_sandbox_readable(id, &who.tenant)?;
+            return Err(not_found("sandbox"));
+        };
+        if sandbox.record.tenant != who.tenant || sandbox.has_expired() {
+            return Err(not_found("sandbox"));
         }
-        found
-            .filter(|found| found.record.tenant == who.tenant && !found.has_expired())
-            .ok_or_else(|| not_found("sandbox"))
+        Ok(sandbox)
     }
 
-    pub fn sandbox(&self, who: &Token, id: &str) -> Result<SandboxInfo, Error> {
-        Ok(self.describe(&*self.find(who, id)?))
-    }
-
-    pub fn sandboxes(&self, who: &Token) -> Vec<SandboxInfo> {
-        let own = self
-            .lasting()
+    /// If the sandbox with this label is still being created, this waits to see whether it will exist.
+    pub fn find_by_label(&self, who: &Token, protocol: &str, name: &str) -> Option<Arc<Sandbox>> {
+        self.matching(|sandbox| sandbox.has_label(&who.tenant, protocol, name))
             .into_iter()
-            .filter(|each| each.record.tenant == who.tenant && !each.has_expired());
-        let mut described: Vec<_> = own.map(|each| self.describe(&each)).collect();
-        described.sort_by_key(|each| each.created_at);
-        described
+            .find(|sandbox| sandbox.state.wait_until_created())
     }
 
-    pub(crate) fn describe(&self, lasting: &Sandbox) -> SandboxInfo {
-        let running = lasting
+    /// The tenant's sandboxes, oldest first.
+    pub fn list(&self, who: &Token) -> Vec<SandboxInfo> {
+        let own = self.matching(|sandbox| sandbox.record.tenant == who.tenant);
+        let mut listed: Vec<_> = own
+            .iter()
+            .filter(|sandbox| sandbox.state.is_created() && !sandbox.has_expired())
+            .map(|sandbox| self.describe(sandbox))
+            .collect();
+        listed.sort_by_key(|info| info.created_at);
+        listed
+    }
+
+    /// A sandbox that is starting is shown as stopped, since it has no verified instance yet.
+    pub fn describe(&self, sandbox: &Sandbox) -> SandboxInfo {
+        let enforcement = sandbox
             .state
-            .lock()
-            .running
-            .as_ref()
-            .map(|(sandbox, _)| sandbox.clone())
-            .filter(|sandbox| sandbox.is_alive());
-        let SandboxRecord {
-            id,
-            profile,
-            created,
-            label,
-            ..
-        } = lasting.record.clone();
-        let Lifetime { expires, idle } = *lasting.lifetime.lock();
+            .instance()
+            .filter(|current| current.instance.is_alive())
+            .map(|current| current.instance.enforcement.clone());
+        let limits = match sandbox.policy(&self.settings.get()) {
+            Ok((_, policy)) => Some(policy.limits),
+            // Its profile has been taken away, which any use of the sandbox reports.
+            Err(_) => None,
+        };
+        let lifetime = sandbox.lifetime();
         SandboxInfo {
-            id,
-            profile,
-            limits: lasting
-                .policy(&self.settings())
-                .map_or(None, |(_, policy)| Some(policy.limits)),
-            status: if running.is_some() {
+            id: sandbox.record.id.clone(),
+            profile: sandbox.record.profile.clone(),
+            limits,
+            status: if enforcement.is_some() {
                 "running"
             } else {
                 "stopped"
             },
-            created_at: created,
-            expires_at: expires,
-            enforcement: running.map(|sandbox| sandbox.enforcement.clone()),
-            label,
-            idle,
-            used_at: Time(Time::now().0 - lasting.unused_for().0.as_millis() as i64),
+            created_at: sandbox.record.created,
+            expires_at: lifetime.expires,
+            enforcement,
+            label: sandbox.record.label.clone(),
+            idle: lifetime.idle,
+            used_at: sandbox.last_used(),
         }
     }
 
-    /// Its box, if that answers and was proved under today's policy. Otherwise a new one, freshly proved.
-    /// The work was planned under `planned`, and is refused if that is no longer the policy.
-    pub(crate) fn ready(
-        &self,
-        lasting: &Sandbox,
-        who: &Token,
-        planned: &Policy,
-    ) -> Result<Arc<Instance>, Error> {
-        let mut state = lasting.state.lock();
-        if state.removed {
-            return Err(not_found("sandbox"));
+    /// Writes the sandbox's present state to the store. The caller holds a start or stop ticket, so the
+    /// write cannot land after that of a later start.
+    pub fn record_state(&self, sandbox: &Sandbox, event: Option<AuditEvent>) -> Result<(), Error> {
+        let _recording = sandbox.recording.lock();
+        match sandbox.state.state() {
+            // It has no row.
+            SandboxState::Removed => Ok(()),
+            state => self
+                .store
+                .set_sandbox_state(&sandbox.record.id, &self.owner, state, event),
         }
-        let (profile, policy) = lasting.policy(&self.settings())?;
-        if policy != *planned {
-            let message = "nothing ran: the sandbox's profile was changed while this waited";
-            return Err(Error::new(Code::Conflict, message, "send it again"));
-        }
-        let id = &lasting.record.id;
-        let workspace = self.state.workspace(id)?;
-        let stale = match &state.running {
-            Some((_, proved)) if *proved != policy => state.stop("its profile was changed"),
-            Some((sandbox, _)) if !sandbox.hides_every_secret() => {
-                state.stop("a secret in its granted folders had to be hidden")
-            }
-            Some((sandbox, _)) if sandbox.answers() => {
-                return self
-                    .check_tenancy(&sandbox.enforcement)
-                    .map(|()| sandbox.clone());
-            }
-            _ => state.stop("the sandbox failed its health check"),
-        };
-        stale.inspect(|sandbox| sandbox.close());
-        self.check_open()?;
-        let sandbox = profile.open(
-            &self.backends,
-            &who.tenant,
-            &policy,
-            Some(&workspace),
-            Purpose::Sandbox,
-        )?;
-        self.check_tenancy(&sandbox.enforcement)?;
-        self.record_network(&sandbox, &who.tenant, "sandbox", id);
-        let details =
-            json!({ "sandbox": id, "reason": state.loss, "enforcement": sandbox.enforcement });
-        self.store
-            .record("sandbox_rebuilt", who.actor(), &details)?;
-        state.running = Some((sandbox.clone(), policy));
-        Ok(sandbox)
-    }
-}
-
-pub(crate) fn at_most(
-    field: &str,
-    asked: Option<HumanDuration>,
-    most: HumanDuration,
-) -> Result<HumanDuration, Error> {
-    match asked {
-        Some(asked) if asked > most => Err(Error::invalid(
-            format!("the `{field}` of {asked} is above the {most} that is allowed"),
-            "ask for less",
-        )),
-        asked => Ok(asked.unwrap_or(most)),
     }
 }

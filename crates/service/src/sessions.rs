@@ -1,12 +1,13 @@
-//! Lasting sandboxes as borrowed protocols want them: found by name, with limits clamped and not refused.
+//! Persistent sandboxes as compatibility protocols want them: found by name, and with limits that are
+//! clamped instead of refused.
 
-use shutfast_api::{Code, Error, HumanDuration, Time};
+use shutfast_api::{Code, Error};
 use shutfast_policy::LimitChanges;
-use shutfast_store::{Label, Lifetime, Token};
+use shutfast_store::{Label, Token};
 
-use crate::Service;
 use crate::request::NewSandbox;
 use crate::sandboxes::SandboxInfo;
+use crate::service::Service;
 
 const MAX_NAME_BYTES: usize = 1024;
 
@@ -23,18 +24,20 @@ impl Service {
             return Err(Error::new(Code::TooLarge, message, "use a shorter one"));
         }
         let settings = self.settings();
-        let (server, wished) = (&settings.config.server, asked.limits.unwrap_or_default());
-        let most = settings
+        let server = &settings.config.server;
+        let wanted = asked.limits.unwrap_or_default();
+        let allowed = settings
             .profile(&who.tenant, asked.profile.as_deref())?
             .policy
             .limits;
         let limits = LimitChanges {
-            memory: wished.memory.map(|memory| memory.min(most.memory)),
-            // AstrBot always asks, and only a profile that sets it has proved that this host can hold it.
-            cpus: wished
-                .cpus
-                .zip(most.cpus)
-                .map(|(wished, most)| wished.min(most)),
+            memory: wanted.memory.map(|memory| memory.min(allowed.memory)),
+            // AstrBot always asks for a CPU limit. Only a profile that sets one has verified that this
+            // host can enforce it.
+            cpus: match (wanted.cpus, allowed.cpus) {
+                (Some(wanted), Some(allowed)) => Some(wanted.min(allowed)),
+                _ => None,
+            },
             ..LimitChanges::default()
         };
         let clamped = NewSandbox {
@@ -43,39 +46,11 @@ impl Service {
             idle: asked.idle.map(|idle| idle.min(server.sandbox_idle)),
             ..asked
         };
-        self.create(who, clamped, Some(label))
+        self.create_with_label(who, clamped, Some(label))
     }
 
     pub fn session(&self, who: &Token, protocol: &str, name: &str) -> Option<SandboxInfo> {
-        let found = self
-            .sandboxes
-            .lock()
-            .values()
-            .find(|each| each.answers_to(&who.tenant, protocol, name))
-            .cloned();
-        found.map(|lasting| self.describe(&lasting))
-    }
-
-    /// Counts as a use. Adds `more` to its life and sets how long it may idle, as far as the operator allows.
-    /// With `idle`, it also lives for at least that long from now.
-    pub fn prolong(
-        &self,
-        who: &Token,
-        id: &str,
-        more: Option<HumanDuration>,
-        idle: Option<HumanDuration>,
-    ) -> Result<SandboxInfo, Error> {
-        let server = self.server_settings();
-        self.change_lifetime(who, id, |old| {
-            let now = Time::now();
-            let mut wanted = more.map_or(old.expires, |more| old.expires.plus(more));
-            if let Some(idle) = idle {
-                wanted = wanted.max(now.plus(idle));
-            }
-            Lifetime {
-                expires: wanted.min(now.plus(server.sandbox_ttl)).max(old.expires),
-                idle: idle.map_or(old.idle, |idle| idle.min(server.sandbox_idle)),
-            }
-        })
+        let sandbox = self.sandboxes.find_by_label(who, protocol, name)?;
+        Some(self.sandboxes.describe(&sandbox))
     }
 }

@@ -1,27 +1,30 @@
-//! The config in force, and reloading it.
+//! The config in force, with its verified profiles.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use parking_lot::RwLock;
 use serde::Serialize;
-use serde_json::json;
 use shutfast_api::text::quoted;
 use shutfast_api::{Enforcement, Error, Isolation};
 use shutfast_backends::Backends;
-use shutfast_policy::{Config, Role, ServerSettings, Tenant};
-use shutfast_runtime::config::check_hidden;
+use shutfast_policy::{Config, Role, Tenant};
+use shutfast_runtime::config::{check_hidden, ways_to};
 use shutfast_store::Token;
 use utoipa::ToSchema;
 
 use crate::profiles::{Profile, ProfileInfo};
 use crate::state::StateFolder;
-use crate::{Service, report};
 
-pub(crate) struct Settings {
+/// A config, each of whose profiles has held a trial instance.
+pub(crate) struct VerifiedSettings {
     pub config: Config,
     profiles: BTreeMap<String, Arc<Profile>>,
 }
+
+/// The settings in force. A reload replaces them whole, and work in progress keeps those it began with.
+pub(crate) struct CurrentSettings(RwLock<Arc<VerifiedSettings>>);
 
 #[derive(Serialize, ToSchema)]
 pub struct Runtime {
@@ -35,58 +38,56 @@ pub struct Runtime {
     pub profiles: BTreeMap<String, ProfileInfo>,
 }
 
-impl Settings {
-    pub fn prove(
+impl CurrentSettings {
+    pub fn new(settings: VerifiedSettings) -> Self {
+        Self(RwLock::new(Arc::new(settings)))
+    }
+
+    pub fn get(&self) -> Arc<VerifiedSettings> {
+        self.0.read().clone()
+    }
+
+    /// Returns the old settings.
+    pub fn replace(&self, settings: VerifiedSettings) -> Arc<VerifiedSettings> {
+        std::mem::replace(&mut self.0.write(), Arc::new(settings))
+    }
+}
+
+impl VerifiedSettings {
+    /// Verifies every profile. `config_paths` are the config file and each link that leads to it.
+    pub fn verify(
         config: Config,
-        mut private: Vec<PathBuf>,
+        config_paths: Vec<PathBuf>,
         backends: &Backends,
-        state: &StateFolder,
-        before: Option<&Self>,
+        folder: &StateFolder,
+        previous: Option<&Self>,
     ) -> Result<Self, Error> {
-        let keys = config
-            .server
-            .tls_key
-            .iter()
-            .chain(&config.server.webhook_secret_file);
-        let secrets: Vec<_> = state
-            .ways
-            .iter()
-            .cloned()
-            .chain(keys.flat_map(|key| shutfast_runtime::config::ways_to(key)))
-            .collect();
-        let file_has_secrets = config.server.webhook_url.is_some()
-            || config
-                .profiles()
-                .any(|(_, policy)| !policy.env.is_empty() || policy.remote.token_file.is_some());
-        secrets
-            .iter()
-            .chain(private.iter().filter(|_| file_has_secrets))
-            .try_for_each(|path| check_hidden(path))?;
-        private.extend(secrets);
-        let writable = config
-            .profiles()
-            .flat_map(|(_, policy)| policy.workspace.iter().chain(&policy.write));
-        let (writable, mut profiles) = (writable.cloned().collect::<Vec<_>>(), BTreeMap::new());
+        let private = private_paths(&config, config_paths, folder)?;
+        let mut writable = Vec::new();
+        for (_, policy) in config.profiles() {
+            if let Some(workspace) = &policy.workspace {
+                writable.push(workspace.clone());
+            }
+            writable.extend(policy.write.iter().cloned());
+        }
+        let mut profiles = BTreeMap::new();
         for (name, policy) in config.profiles() {
-            let before = before
+            let previous = previous
                 .and_then(|settings| settings.profiles.get(name))
                 .map(Arc::as_ref);
-            let profile =
-                Profile::prove(name, policy, (&private, &writable), backends, state, before)
-                    .map_err(|refusal| Error {
-                        message: format!("profile {}: {}", quoted(name), refusal.message),
-                        ..refusal
-                    })?;
-            let Enforcement {
-                backend,
-                isolation,
-                caveats,
-                ..
-            } = &profile.proved.enforcement;
-            tracing::info!(profile = name, %backend, %isolation, caveats = caveats.join("; "), "proved");
-            if *isolation != Isolation::Full {
-                tracing::warn!(profile = name, %isolation, "isolation is not full");
-            }
+            let profile = Profile::prove(
+                name,
+                policy,
+                (&private, &writable),
+                backends,
+                folder,
+                previous,
+            )
+            .map_err(|error| Error {
+                message: format!("profile {}: {}", quoted(name), error.message),
+                ..error
+            })?;
+            log_verified(name, &profile.proved.enforcement);
             profiles.insert(name.to_owned(), profile);
         }
         Ok(Self { config, profiles })
@@ -96,34 +97,40 @@ impl Settings {
         self.profiles.values()
     }
 
-    pub fn enforcements(&self) -> impl Iterator<Item = &Enforcement> {
-        self.profiles
-            .values()
-            .map(|profile| &profile.proved.enforcement)
-    }
-
+    /// The profile that the tenant knows by this name, or its default one.
     pub fn profile(&self, tenant: &str, name: Option<&str>) -> Result<Arc<Profile>, Error> {
-        Ok(self.profiles[self.config.profile_for(tenant, name)?.0].clone())
+        let (name, _) = self.config.profile_for(tenant, name)?;
+        Ok(self.profiles[name].clone())
     }
-}
 
-impl Service {
+    /// The profiles of the token's tenant, or every profile for an admin.
+    pub fn profiles_for(&self, who: &Token) -> Vec<(String, ProfileInfo)> {
+        let is_visible = |name| match who.oversees() {
+            Some(tenant) => self.config.tenant(tenant).profiles.contains(name),
+            None => true,
+        };
+        self.profiles
+            .iter()
+            .filter(|(name, _)| is_visible(name))
+            .map(|(name, profile)| (name.clone(), profile.proved.clone()))
+            .collect()
+    }
+
+    /// What the server offers this token.
     pub fn runtime(&self, who: &Token) -> Runtime {
-        let settings = self.settings();
-        let quotas = settings.config.tenant(&who.tenant).clone();
+        let quotas = self.config.tenant(&who.tenant).clone();
         let profiles: BTreeMap<_, _> = quotas
             .profiles
             .iter()
-            .map(|name| (name.clone(), settings.profiles[name].proved.clone()))
+            .map(|name| (name.clone(), self.profiles[name].proved.clone()))
             .collect();
         let default_profile = quotas.profiles.first().cloned();
         let enforcement = default_profile
             .as_ref()
             .map(|name| profiles[name].enforcement.clone());
-        let (version, tenant) = (env!("CARGO_PKG_VERSION"), who.tenant.clone());
         Runtime {
-            version,
-            tenant,
+            version: env!("CARGO_PKG_VERSION"),
+            tenant: who.tenant.clone(),
             role: who.role,
             quotas,
             default_profile,
@@ -131,86 +138,45 @@ impl Service {
             profiles,
         }
     }
-
-    /// Those of the token's tenant; for an admin, all.
-    pub fn profiles(&self, who: &Token) -> Vec<(String, ProfileInfo)> {
-        let settings = self.settings();
-        let is_given = |name| {
-            who.oversees()
-                .is_none_or(|tenant| settings.config.tenant(tenant).profiles.contains(name))
-        };
-        let given = settings.profiles.iter().filter(|(name, _)| is_given(name));
-        given
-            .map(|(name, profile)| (name.clone(), profile.proved.clone()))
-            .collect()
-    }
-
-    /// Changes nothing unless `check` accepts the new config, every profile is proved, and the change is recorded.
-    pub fn reload<T>(
-        &self,
-        who: Option<&Token>,
-        check: impl FnOnce(&ServerSettings) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let _one_at_a_time = self.reloading.lock();
-        let actor = who.map(Token::actor).unwrap_or_default();
-        let load = || {
-            let (config, private) = self.setup.load()?;
-            let checked = check(&config.server)?;
-            let settings = Settings::prove(
-                config,
-                private,
-                &self.backends,
-                &self.state,
-                Some(&self.settings()),
-            )?;
-            self.store
-                .record_config(&settings.config.settings(), "reload", actor)?;
-            Ok((Arc::new(settings), checked))
-        };
-        let (settings, checked) = load().inspect_err(|refusal: &Error| {
-            let message = without_values(&refusal.message);
-            tracing::error!("the old config stays: {message}");
-            report(
-                self.store
-                    .record("config_rejected", actor, &json!({ "message": message })),
-            );
-        })?;
-        let old = std::mem::replace(&mut *self.settings.write(), settings.clone());
-        old.all_profiles().for_each(|profile| profile.pools.close());
-        for sandbox in self.lasting() {
-            sandbox.stop_if_outdated(&settings);
-        }
-        report(
-            self.void_outdated_approvals()
-                .and_then(|()| self.warn_of_overlooked_tenants()),
-        );
-        tracing::info!("reloaded");
-        Ok(checked)
-    }
-
-    /// A name that is misspelt in the file would leave its tenant with the default profile, unnoticed.
-    pub(crate) fn warn_of_overlooked_tenants(&self) -> Result<(), Error> {
-        let (settings, tokens) = (self.settings(), self.store.tokens()?);
-        let tenants = tokens
-            .iter()
-            .filter(|token| token.is_valid() && token.role == Role::Run);
-        let tenants: BTreeSet<_> = tenants.map(|token| &*token.tenant).collect();
-        for tenant in tenants
-            .into_iter()
-            .filter(|tenant| settings.config.overlooks(tenant))
-        {
-            tracing::warn!(
-                tenant,
-                "this tenant has a token but is not in the config, so it gets the defaults"
-            );
-        }
-        Ok(())
-    }
 }
 
-/// A syntax error quotes its line, which may be part of a secret.
-fn without_values(message: &str) -> &str {
-    message
-        .split_once(", at `")
-        .map_or(message, |(place, _)| place)
+/// The paths that no profile may grant. Fails if one that holds a secret is open to every sandbox.
+fn private_paths(
+    config: &Config,
+    config_paths: Vec<PathBuf>,
+    folder: &StateFolder,
+) -> Result<Vec<PathBuf>, Error> {
+    let mut secret_paths = folder.private_paths.clone();
+    if let Some(key) = &config.server.tls_key {
+        secret_paths.extend(ways_to(key));
+    }
+    if let Some(secret) = &config.server.webhook_secret_file {
+        secret_paths.extend(ways_to(secret));
+    }
+    for path in &secret_paths {
+        check_hidden(path)?;
+    }
+    if has_secrets(config) {
+        for path in &config_paths {
+            check_hidden(path)?;
+        }
+    }
+    Ok([config_paths, secret_paths].concat())
+}
+
+fn has_secrets(config: &Config) -> bool {
+    config.server.webhook_url.is_some()
+        || config
+            .profiles()
+            .any(|(_, policy)| !policy.env.is_empty() || policy.remote.token_file.is_some())
+}
+
+fn log_verified(name: &str, enforcement: &Enforcement) {
+    let backend = enforcement.backend;
+    let isolation = enforcement.isolation;
+    let caveats = enforcement.caveats.join("; ");
+    tracing::info!(profile = name, %backend, %isolation, caveats, "proved");
+    if isolation != Isolation::Full {
+        tracing::warn!(profile = name, %isolation, "isolation is not full");
+    }
 }

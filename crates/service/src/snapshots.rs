@@ -1,89 +1,123 @@
 //! Copies of a workspace. They are packed and unpacked inside a sandbox; to the host they are only bytes.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
+use std::path::Path;
 use std::sync::Arc;
 
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Time};
 use shutfast_policy::Policy;
 use shutfast_protocol::{CHUNK, FileOp};
-use shutfast_runtime::call;
-use shutfast_runtime::call::Source;
+use shutfast_runtime::call::{self, Sink, Source};
 use shutfast_runtime::instance::Instance;
-use shutfast_store::{Snapshot, Token, new_id};
+use shutfast_store::{Snapshot, Store, Token, new_id};
 
-use crate::state::failed;
-use crate::{Service, not_found, quota};
+use crate::errors::{disk_error, not_found};
+use crate::lasting::Sandbox;
+use crate::quota;
+use crate::settings::CurrentSettings;
+use crate::state::StateFolder;
 
-impl Service {
-    pub fn create_snapshot(&self, who: &Token, sandbox: &str) -> Result<Snapshot, Error> {
-        let most = self.settings().config.tenant(&who.tenant).snapshots.0;
-        let full = || quota::exceeded(most.into(), "snapshots", "delete one");
-        let (lasting, id) = (self.find(who, sandbox)?, new_id("snap")?);
-        if self.snapshots(who)?.len() >= most as usize {
-            return Err(full());
+pub(crate) struct Snapshots {
+    pub store: Arc<Store>,
+    pub settings: Arc<CurrentSettings>,
+    pub folder: Arc<StateFolder>,
+}
+
+impl Snapshots {
+    /// `pack` sends an archive of the sandbox's workspace to the sink that it is given.
+    pub fn create(
+        &self,
+        who: &Token,
+        sandbox: &Sandbox,
+        pack: impl FnOnce(Sink) -> Result<(), Error>,
+    ) -> Result<Snapshot, Error> {
+        let settings = self.settings.get();
+        let quota = settings.config.tenant(&who.tenant).snapshots.0;
+        // The store checks this too, but only after the work of packing.
+        if self.list(who)?.len() >= quota as usize {
+            return Err(over_quota(quota));
         }
-        // A larger one could not be restored under the same limit.
-        let most_bytes = lasting.policy(&self.settings())?.1.limits.disk.0;
-        let path = self.state.snapshot(&id);
-        let unwritable = failed("write the snapshot");
-        let take = || {
-            let (mut file, mut bytes) = (File::create_new(&path).map_err(&unwritable)?, 0);
-            self.call(
-                who,
-                sandbox,
-                FileOp::Pack(".".into()),
-                Source::Nothing,
-                &mut |chunk| {
-                    bytes += chunk.len() as u64;
-                    if bytes > most_bytes {
-                        let remedy =
-                            "delete files, above all sparse ones, which a snapshot stores in full";
-                        return Err(Error::new(
-                            Code::TooLarge,
-                            "the snapshot would be over the disk limit",
-                            remedy,
-                        ));
-                    }
-                    file.write_all(&chunk).map_err(&unwritable)
-                },
-            )?;
-            file.sync_all()
-                .and_then(|()| File::open(path.parent().unwrap_or(&path))?.sync_all())
-                .map_err(&unwritable)?;
+        // A snapshot that is larger than the disk limit could not be restored under it.
+        let (_, policy) = sandbox.policy(&settings)?;
+        let id = new_id("snap")?;
+        let path = self.folder.snapshot(&id);
+        let created = write_archive(&path, policy.limits.disk.0, pack).and_then(|size| {
             let snapshot = Snapshot {
                 id,
-                sandbox: sandbox.into(),
-                size: bytes,
+                sandbox: sandbox.record.id.clone(),
+                size,
                 created_at: Time::now(),
             };
-            self.store
-                .add_snapshot(&snapshot, most, who.actor())?
-                .then_some(snapshot)
-                .ok_or_else(full)
-        };
-        // One that cannot be removed now is removed at the next start.
-        take().inspect_err(|_| drop(fs::remove_file(&path)))
+            if !self.store.add_snapshot(&snapshot, quota, who.actor())? {
+                return Err(over_quota(quota));
+            }
+            Ok(snapshot)
+        });
+        if created.is_err() {
+            discard_archive(&path);
+        }
+        created
     }
 
-    pub fn snapshots(&self, who: &Token) -> Result<Vec<Snapshot>, Error> {
+    pub fn list(&self, who: &Token) -> Result<Vec<Snapshot>, Error> {
         self.store.snapshots(&who.tenant)
     }
 
-    pub fn delete_snapshot(&self, who: &Token, id: &str) -> Result<(), Error> {
+    pub fn delete(&self, who: &Token, id: &str) -> Result<(), Error> {
         if !self.store.remove_snapshot(id, who.actor())? {
             return Err(not_found("snapshot"));
         }
-        fs::remove_file(self.state.snapshot(id)).map_err(failed("remove the snapshot"))
+        fs::remove_file(self.folder.snapshot(id)).map_err(disk_error("remove the snapshot"))
     }
 
-    pub(crate) fn open_snapshot(&self, who: &Token, id: &str) -> Result<File, Error> {
+    /// Opens the archive of one of the tenant's snapshots.
+    pub fn open(&self, who: &Token, id: &str) -> Result<File, Error> {
         let snapshot = self
             .store
             .snapshot(id, &who.tenant)?
             .ok_or_else(|| not_found("snapshot"))?;
-        File::open(self.state.snapshot(&snapshot.id)).map_err(failed("read the snapshot"))
+        File::open(self.folder.snapshot(&snapshot.id)).map_err(disk_error("read the snapshot"))
+    }
+}
+
+fn over_quota(quota: u32) -> Error {
+    quota::exceeded(quota.into(), "snapshots", "delete one")
+}
+
+/// Returns the archive's size, once it is on the disk.
+fn write_archive(
+    path: &Path,
+    max_bytes: u64,
+    pack: impl FnOnce(Sink) -> Result<(), Error>,
+) -> Result<u64, Error> {
+    let cannot_write = disk_error("write the snapshot");
+    let mut file = File::create_new(path).map_err(&cannot_write)?;
+    let mut size = 0;
+    pack(&mut |chunk| {
+        size += chunk.len() as u64;
+        if size > max_bytes {
+            return Err(Error::new(
+                Code::TooLarge,
+                "the snapshot would be over the disk limit",
+                "delete files, above all sparse ones, which a snapshot stores in full",
+            ));
+        }
+        file.write_all(&chunk).map_err(&cannot_write)
+    })?;
+    file.sync_all().map_err(&cannot_write)?;
+    let folder = File::open(path.parent().unwrap_or(path)).map_err(&cannot_write)?;
+    folder.sync_all().map_err(&cannot_write)?;
+    Ok(size)
+}
+
+/// An archive that cannot be removed now is removed at the server's next start.
+fn discard_archive(path: &Path) {
+    if let Err(error) = fs::remove_file(path)
+        && error.kind() != io::ErrorKind::NotFound
+    {
+        tracing::warn!("could not remove {}: {error}", path.display());
     }
 }
 
@@ -101,19 +135,20 @@ pub(crate) fn check_own_workspace(profile: &str, policy: &Policy) -> Result<(), 
     ))
 }
 
-pub(crate) fn restore(sandbox: &Arc<Instance>, archive: File) -> Result<(), Error> {
-    let mut next = || {
+/// Unpacks the archive into the workspace of a new instance.
+pub(crate) fn restore(instance: &Arc<Instance>, archive: &File) -> Result<(), Error> {
+    let mut next_chunk = || {
         let mut chunk = Vec::with_capacity(CHUNK);
-        (&archive)
+        archive
             .take(CHUNK as u64)
             .read_to_end(&mut chunk)
-            .map_err(failed("read the snapshot"))?;
+            .map_err(disk_error("read the snapshot"))?;
         Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
     };
     call::perform(
-        sandbox,
+        instance,
         FileOp::Unpack(".".into()),
-        Source::Chunks(&mut next),
+        Source::Chunks(&mut next_chunk),
         &mut |_| Ok(()),
     )
 }

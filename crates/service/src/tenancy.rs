@@ -1,34 +1,39 @@
-//! Tenants are never parted by Landlock alone: without namespaces, each sandbox needs a uid of its own.
+//! Tenants are never separated by Landlock alone: without namespaces, each sandbox needs a uid of its own.
 
 use std::collections::BTreeSet;
 
 use shutfast_api::{Enforcement, Error};
 use shutfast_store::Token;
 
-use crate::Service;
+use crate::sandboxes::Sandboxes;
 
-impl Service {
-    /// Asked before every use of a box, since a token can be made at any time.
-    pub(crate) fn check_tenancy(&self, enforcement: &Enforcement) -> Result<(), Error> {
+impl Sandboxes {
+    /// Checks every profile of the settings in force.
+    pub fn check_tenancy_of_profiles(&self) -> Result<(), Error> {
+        for profile in self.settings.get().all_profiles() {
+            self.check_tenancy(&profile.proved.enforcement)?;
+        }
+        Ok(())
+    }
+
+    /// This is checked before every use of an instance, since a token can be made at any time.
+    pub fn check_tenancy(&self, enforcement: &Enforcement) -> Result<(), Error> {
         if !enforcement.shares_its_user() {
             return Ok(());
         }
-        let with_tokens = self
+        let mut tenants: BTreeSet<_> = self
             .store
             .tokens()?
             .into_iter()
             .filter(Token::is_valid)
-            .map(|token| token.tenant);
-        let with_sandboxes = self
-            .lasting()
-            .into_iter()
-            .map(|lasting| lasting.record.tenant.clone());
-        if with_tokens
-            .chain(with_sandboxes)
-            .collect::<BTreeSet<_>>()
-            .len()
-            <= 1
-        {
+            .map(|token| token.tenant)
+            .collect();
+        tenants.extend(
+            self.all()
+                .iter()
+                .map(|sandbox| sandbox.record.tenant.clone()),
+        );
+        if tenants.len() <= 1 {
             return Ok(());
         }
         Err(Error::unavailable(

@@ -1,4 +1,4 @@
-//! The line for a sandbox's interpreter, which takes one run at a time.
+//! The queue for a sandbox's interpreter, which takes one run at a time.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -6,61 +6,78 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use shutfast_api::{Code, Error, HumanDuration};
 
-const CANCEL_NOTICED_WITHIN: Duration = Duration::from_millis(50);
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(crate) struct Turns {
-    /// The tickets in line, and the last one given out.
-    line: Mutex<(VecDeque<u64>, u64)>,
+    queue: Mutex<TurnQueue>,
     moved: Condvar,
 }
 
-/// Dropping it leaves the line.
-pub(crate) struct Turn<'a>(&'a Turns, u64);
+#[derive(Default)]
+struct TurnQueue {
+    /// The run with the first number has the interpreter.
+    numbers: VecDeque<u64>,
+    last_number: u64,
+}
+
+/// A place in the queue. Dropping it leaves the queue.
+pub(crate) struct Turn<'a> {
+    turns: &'a Turns,
+    number: u64,
+}
 
 impl Turns {
+    /// Joins the queue, and returns at its front.
     pub fn wait(
         &self,
         timeout: HumanDuration,
         is_cancelled: impl Fn() -> bool,
     ) -> Result<Turn<'_>, Error> {
         let turn = self.join();
-        let (started, mut line) = (Instant::now(), self.line.lock());
-        while line.0.front() != Some(&turn.1) {
-            let (what, remedy) = match is_cancelled() {
-                true => (
-                    "the run was cancelled while it waited its turn".into(),
+        let started = Instant::now();
+        let mut queue = self.queue.lock();
+        while queue.numbers.front() != Some(&turn.number) {
+            if is_cancelled() {
+                return Err(Error::new(
+                    Code::Conflict,
+                    "nothing ran: the run was cancelled while it waited its turn",
                     "send it again",
-                ),
-                false if started.elapsed() >= timeout.0 => (
-                    format!("the interpreter was busy for all of this run's timeout of {timeout}"),
+                ));
+            }
+            if started.elapsed() >= timeout.0 {
+                return Err(Error::new(
+                    Code::Conflict,
+                    format!(
+                        "nothing ran: the interpreter was busy for all of this run's timeout of {timeout}"
+                    ),
                     "wait for the earlier run, cancel it, or set `stateful` to false",
-                ),
-                false => {
-                    self.moved.wait_for(&mut line, CANCEL_NOTICED_WITHIN);
-                    continue;
-                }
-            };
-            return Err(Error::new(
-                Code::Conflict,
-                format!("nothing ran: {what}"),
-                remedy,
-            ));
+                ));
+            }
+            self.moved.wait_for(&mut queue, CANCEL_POLL_INTERVAL);
         }
         Ok(turn)
     }
 
     fn join(&self) -> Turn<'_> {
-        let (tickets, last) = &mut *self.line.lock();
-        *last += 1;
-        tickets.push_back(*last);
-        Turn(self, *last)
+        let mut queue = self.queue.lock();
+        queue.last_number += 1;
+        let number = queue.last_number;
+        queue.numbers.push_back(number);
+        Turn {
+            turns: self,
+            number,
+        }
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.0.line.lock().0.retain(|ticket| *ticket != self.1);
-        self.0.moved.notify_all();
+        self.turns
+            .queue
+            .lock()
+            .numbers
+            .retain(|number| *number != self.number);
+        self.turns.moved.notify_all();
     }
 }

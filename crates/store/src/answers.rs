@@ -4,59 +4,62 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{Connection, Row, params};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::json;
 use shutfast_api::{Code, Error, HumanDuration, RunResult, Time};
 
-use crate::rows::{Table, lossy_text};
-use crate::{Flush, Store, damaged, unwritable};
+use crate::database::{Flush, Store};
+use crate::errors::{QueryResult, unreadable, unwritable};
+use crate::rows::{Table, bad_value, lossy_text, unsigned_column};
 
-/// Of output. As JSON it can be six times as long.
+/// The most output that is kept in a row. As JSON it can be six times as long.
 const MAX_INLINE_BYTES: usize = 64 << 10;
+/// Expired runs are deleted in batches, so that new runs can be recorded in between.
+const MAX_DELETED_AT_ONCE: usize = 256;
 const SAVE: &str =
     "UPDATE runs SET ended = ?, outcome = ?, exit_code = ?, bytes = ?, answer = ? WHERE id = ?";
 
 /// A result as JSON.
 pub enum StoredAnswer {
     Text(String),
-    /// With its length.
+    /// An open file, and its length.
     File(File, u64),
 }
 
+/// The one field that tells a stored error from a stored result, which does not have it.
 #[derive(Deserialize)]
-struct Failure {
-    error: Error,
+struct ErrorField {
+    error: Option<Error>,
 }
 
 /// What the row of a run that has ended says of its answer.
 enum AnswerRow {
     Error(Error),
     Text(String),
-    /// With the file's length.
-    File(u64),
+    File { length: u64 },
+}
+
+struct ExpiredRun {
+    rowid: i64,
+    id: String,
+    has_file: bool,
 }
 
 impl AnswerRow {
     fn read(row: &Row) -> rusqlite::Result<Self> {
         let Some(text) = row.get::<_, Option<String>>("answer")? else {
-            return Ok(Self::File(
-                row.get::<_, i64>("bytes")?.try_into().map_err(damaged)?,
-            ));
+            let length = unsigned_column(row, "bytes")?;
+            return Ok(Self::File { length });
         };
-        if text.starts_with(r#"{"error""#) {
-            return Ok(Self::Error(
-                serde_json::from_str::<Failure>(&text)
-                    .map_err(damaged)?
-                    .error,
-            ));
-        }
-        // The text is sent as it is, so nothing later would notice damage.
-        serde_json::from_str::<IgnoredAny>(&text).map_err(damaged)?;
-        Ok(Self::Text(text))
+        // This also checks the syntax of a result, which is sent as it is.
+        let ErrorField { error } = serde_json::from_str(&text).map_err(bad_value)?;
+        Ok(match error {
+            Some(error) => Self::Error(error),
+            None => Self::Text(text),
+        })
     }
 }
 
@@ -65,10 +68,10 @@ impl StoredAnswer {
         Self::Text(serde_json::to_string(result).expect("a result is plain data"))
     }
 
-    pub(crate) fn save(&self, connection: &Connection, result: &RunResult) -> rusqlite::Result<()> {
+    pub(crate) fn save(&self, connection: &Connection, result: &RunResult) -> QueryResult<()> {
         let (bytes, text) = match self {
             Self::Text(text) => (text.len() as i64, Some(text)),
-            Self::File(_, bytes) => (*bytes as i64, None),
+            Self::File(_, length) => (*length as i64, None),
         };
         let values = params![
             Time::now().0,
@@ -78,24 +81,21 @@ impl StoredAnswer {
             text,
             result.id
         ];
-        connection.prepare_cached(SAVE)?.execute(values).map(drop)
+        connection.prepare_cached(SAVE)?.execute(values)?;
+        Ok(())
     }
 
-    /// Blocks.
+    /// Parses the answer. This blocks if it is a file.
     pub fn into_result(self) -> Result<RunResult, Error> {
-        match self {
+        let parsed = match self {
             Self::Text(text) => serde_json::from_str(&text),
             Self::File(file, _) => serde_json::from_reader(io::BufReader::new(file)),
-        }
-        .map_err(crate::unreadable)
+        };
+        parsed.map_err(unreadable)
     }
 }
 
-pub(crate) fn save_error(
-    connection: &Connection,
-    run: &str,
-    error: &Error,
-) -> rusqlite::Result<()> {
+pub(crate) fn save_error(connection: &Connection, run: &str, error: &Error) -> QueryResult<()> {
     let text = json!({ "error": error }).to_string();
     let values = params![
         Time::now().0,
@@ -105,125 +105,161 @@ pub(crate) fn save_error(
         text,
         run
     ];
-    connection.prepare_cached(SAVE)?.execute(values).map(drop)
+    connection.prepare_cached(SAVE)?.execute(values)?;
+    Ok(())
 }
 
 impl Store {
-    fn answer_files(&self) -> PathBuf {
-        self.path.with_file_name("results")
+    fn answer_folder(&self) -> PathBuf {
+        self.folder().join("results")
     }
 
     pub(crate) fn make_answer(&self, result: &RunResult) -> Result<StoredAnswer, Error> {
-        let rich = result
-            .results
-            .iter()
-            .flatten()
-            .map(|(form, value)| form.len() + value.len());
-        if result.stdout.len() + result.stderr.len() + rich.sum::<usize>() <= MAX_INLINE_BYTES {
+        if output_bytes(result) <= MAX_INLINE_BYTES {
             return Ok(StoredAnswer::text_of(result));
         }
-        let path = self.answer_files().join(&result.id);
-        let write = || {
-            fs::DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(self.answer_files())?;
-            let file = File::options()
-                .write(true)
-                .create_new(true)
-                .mode(0o600)
-                .open(&path)?;
-            let mut out = BufWriter::with_capacity(MAX_INLINE_BYTES, &file);
-            serde_json::to_writer(&mut out, result)?;
-            out.flush()?;
-            io::Result::Ok(StoredAnswer::File(
-                File::open(&path)?,
-                file.metadata()?.len(),
-            ))
-        };
-        // One that cannot be removed now is removed at the next start.
-        write()
-            .inspect_err(|_| drop(fs::remove_file(&path)))
-            .map_err(unwritable)
+        let folder = self.answer_folder();
+        write_answer_file(&folder, result).map_err(|error| {
+            discard_file(&folder.join(&result.id));
+            unwritable(error)
+        })
     }
 
-    /// The error is also how a run that gave no result ended.
+    /// The answer to one of the tenant's runs, or `None` if no such run has ended.
+    /// For a run that gave no result, the error is the one that it ended with.
     pub fn run_answer(&self, id: &str, tenant: &str) -> Result<Option<StoredAnswer>, Error> {
-        let query = "SELECT id, answer, bytes, rowid AS row FROM runs WHERE id = ? AND tenant = ? AND ended IS NOT NULL";
-        let read = |row: &Row| self.decode(Table::Runs, row, AnswerRow::read);
-        match self.read(|reader| {
-            reader
-                .prepare_cached(query)?
-                .query_row([id, tenant], read)
-                .optional()
-        })? {
+        let sql = "SELECT id, answer, bytes, rowid AS row FROM runs \
+                   WHERE id = ? AND tenant = ? AND ended IS NOT NULL";
+        let row = self.read(|reader| {
+            let mut query = reader.prepare_cached(sql)?;
+            self.decoder
+                .first(Table::Runs, query.query([id, tenant])?, AnswerRow::read)
+        })?;
+        match row {
             None => Ok(None),
-            Some(AnswerRow::Error(refusal)) => Err(refusal),
+            Some(AnswerRow::Error(error)) => Err(error),
             Some(AnswerRow::Text(text)) => Ok(Some(StoredAnswer::Text(text))),
-            Some(AnswerRow::File(bytes)) => match File::open(self.answer_files().join(id)) {
-                Ok(file) if file.metadata().is_ok_and(|found| found.len() == bytes) => {
-                    Ok(Some(StoredAnswer::File(file, bytes)))
-                }
-                _ => Err(Error::new(
-                    Code::NotFound,
-                    "the run's result is no longer kept",
-                    "run it again",
-                )),
-            },
+            Some(AnswerRow::File { length }) => self.open_answer_file(id, length).map(Some),
         }
     }
 
-    /// Drops answers that are older than `retention`, and each tenant's oldest beyond `most_bytes`.
-    pub fn expire_runs(&self, retention: HumanDuration, most_bytes: u64) -> Result<(), Error> {
-        let oldest = Time::now().0 - retention.0.as_millis() as i64;
-        // Found by reading, so that runs are not held up while the index is walked.
-        let query = "SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
-                     (SELECT row FROM (SELECT rowid AS row, ended, total(bytes) OVER \
-                     (PARTITION BY tenant ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
-                     FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?)";
-        let expired: Vec<(i64, String, bool)> = self.read(|reader| {
-            reader
-                .prepare_cached(query)?
-                .query_map([oldest, most_bytes as i64], |row| {
-                    Ok((
-                        row.get(0)?,
-                        lossy_text(row, 1)?.unwrap_or_default(),
-                        row.get(2)?,
-                    ))
-                })?
-                .collect()
-        })?;
-        // First, since on a full disk not even a row can be deleted.
-        for (_, id, _) in expired.iter().filter(|(.., is_file)| *is_file) {
-            // One that cannot be removed now is removed at the next start.
-            drop(fs::remove_file(self.answer_files().join(id)));
+    /// The file may have just expired, or have been cut short by a power cut.
+    fn open_answer_file(&self, id: &str, length: u64) -> Result<StoredAnswer, Error> {
+        match File::open(self.answer_folder().join(id)) {
+            Ok(file) if file.metadata().is_ok_and(|found| found.len() == length) => {
+                Ok(StoredAnswer::File(file, length))
+            }
+            _ => Err(Error::new(
+                Code::NotFound,
+                "the run's result is no longer kept",
+                "run it again",
+            )),
         }
-        for rows in expired.chunks(256) {
+    }
+
+    /// Drops answers that are older than `retention`, and each tenant's oldest beyond `max_bytes`.
+    /// Settled approvals that are older than `retention` go too.
+    pub fn expire_runs(&self, retention: HumanDuration, max_bytes: u64) -> Result<(), Error> {
+        let oldest = Time(Time::now().0 - retention.0.as_millis() as i64);
+        let expired = self.expired_runs(oldest, max_bytes)?;
+        // The files go first, since on a full disk not even a row can be deleted.
+        for run in expired.iter().filter(|run| run.has_file) {
+            discard_file(&self.answer_folder().join(&run.id));
+        }
+        for batch in expired.chunks(MAX_DELETED_AT_ONCE) {
             self.write(Flush::AtCheckpoint, |transaction| {
                 let mut delete = transaction.prepare_cached("DELETE FROM runs WHERE rowid = ?")?;
-                rows.iter()
-                    .try_for_each(|(row, ..)| delete.execute([row]).map(drop))?;
-                transaction.pragma_query(None, "incremental_vacuum", |_| Ok(()))
+                for run in batch {
+                    delete.execute([run.rowid])?;
+                }
+                transaction.pragma_query(None, "incremental_vacuum", |_| Ok(()))?;
+                Ok(())
             })?;
         }
-        self.forget_approvals(oldest)
+        self.expire_approvals(oldest)
+    }
+
+    /// This is a read, so that runs are not held up while the index is walked.
+    fn expired_runs(&self, oldest: Time, max_bytes: u64) -> Result<Vec<ExpiredRun>, Error> {
+        let sql = "SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
+                   (SELECT row FROM (SELECT rowid AS row, ended, total(bytes) OVER \
+                   (PARTITION BY tenant ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
+                   FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?)";
+        self.read(|reader| {
+            let mut query = reader.prepare_cached(sql)?;
+            let runs = query.query_map([oldest.0, max_bytes as i64], |row| {
+                Ok(ExpiredRun {
+                    rowid: row.get(0)?,
+                    id: lossy_text(row, 1)?.unwrap_or_default(),
+                    has_file: row.get(2)?,
+                })
+            })?;
+            Ok(runs.collect::<Result<_, _>>()?)
+        })
     }
 
     /// Removes the files that a crash left without a run.
     pub(crate) fn remove_stray_answers(&self) -> Result<(), Error> {
-        let query = "SELECT 1 FROM runs WHERE id = ? AND ended IS NOT NULL AND answer IS NULL";
-        for file in fs::read_dir(self.answer_files())
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            let id = file.file_name().to_string_lossy().into_owned();
-            if id.starts_with("run_")
-                && !self.read(|reader| reader.prepare_cached(query)?.exists([&id]))?
-            {
-                fs::remove_file(file.path()).map_err(unwritable)?;
+        let sql = "SELECT 1 FROM runs WHERE id = ? AND ended IS NOT NULL AND answer IS NULL";
+        let entries = match fs::read_dir(self.answer_folder()) {
+            Ok(entries) => entries,
+            // The folder is made for the first large answer.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            Err(error) => {
+                tracing::warn!("could not look for stray result files: {error}");
+                return Ok(());
+            }
+        };
+        for entry in entries {
+            let entry = entry.map_err(unreadable)?;
+            let id = entry.file_name().to_string_lossy().into_owned();
+            if !id.starts_with("run_") {
+                continue;
+            }
+            let has_run = self.read(|reader| Ok(reader.prepare_cached(sql)?.exists([&id])?))?;
+            if !has_run {
+                fs::remove_file(entry.path()).map_err(unwritable)?;
             }
         }
         Ok(())
+    }
+}
+
+fn output_bytes(result: &RunResult) -> usize {
+    let rich_bytes: usize = result
+        .results
+        .iter()
+        .flatten()
+        .map(|(media_type, value)| media_type.len() + value.len())
+        .sum();
+    result.stdout.len() + result.stderr.len() + rich_bytes
+}
+
+fn write_answer_file(folder: &Path, result: &RunResult) -> io::Result<StoredAnswer> {
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
+    let path = folder.join(&result.id);
+    let file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&path)?;
+    let mut writer = BufWriter::with_capacity(MAX_INLINE_BYTES, &file);
+    serde_json::to_writer(&mut writer, result)?;
+    writer.flush()?;
+    Ok(StoredAnswer::File(
+        File::open(&path)?,
+        file.metadata()?.len(),
+    ))
+}
+
+/// A file that cannot be removed now is removed at the server's next start.
+fn discard_file(path: &Path) {
+    if let Err(error) = fs::remove_file(path)
+        && error.kind() != io::ErrorKind::NotFound
+    {
+        tracing::warn!("could not remove {}: {error}", path.display());
     }
 }

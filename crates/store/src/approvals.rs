@@ -1,4 +1,4 @@
-//! Runs that wait for a person. Each step is one conditional update, so none can happen twice.
+//! Runs that wait for a person. Each step checks and changes in one transaction, so none can happen twice.
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
@@ -9,18 +9,22 @@ use utoipa::ToSchema;
 
 use crate::answers::save_error;
 use crate::audit::{Actor, append};
-use crate::rows::{Table, lossy_text};
-use crate::{Flush, Store, damaged, runs};
+use crate::database::{Flush, Store};
+use crate::errors::QueryResult;
+use crate::rows::{
+    Table, bad_value, json_column, lossy_text, optional_json_column, optional_time_column,
+};
+use crate::runs;
 
 /// A larger request is left out of lists, and dropped once it is settled.
 const MAX_LISTED_BYTES: i64 = 64 << 10;
-/// Settled approvals that are kept for each tenant. The audit log has them all.
+/// How many settled approvals are kept for each tenant. The audit log has them all.
 const MAX_KEPT: i64 = 1000;
 const MAX_LISTED: u32 = 1000;
 const MAX_NOTE_BYTES: usize = 1000;
 /// How long an approved run may wait for a server, or for room in its tenant's quota.
-const START_WITHIN_MS: i64 = 300_000;
-const UNREADABLE: &str = "its record cannot be read";
+const START_TIMEOUT_MS: i64 = 300_000;
+const UNREADABLE_NOTE: &str = "its record cannot be read";
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Approval {
@@ -42,7 +46,8 @@ pub struct Approval {
     /// The body of the run's request. Null in a list, and once settled, if it is over 64 KiB.
     #[schema(value_type = Option<Object>)]
     pub request: Option<Value>,
-    /// Not shown, because it depends on the values of the profile's variables.
+    /// A digest of the profile that it was asked under. It is not shown, because it depends on the
+    /// values of the profile's variables.
     #[serde(skip)]
     pub binding: String,
     /// Its run has started, or never will.
@@ -77,72 +82,84 @@ pub struct ApprovalFilter<'a> {
     pub with_requests: bool,
 }
 
-const SELECT: &str = "SELECT id, run, status, tenant, token, created, expires, decided, decided_by, note, question, \
-                      CASE WHEN octet_length(request) <= ?1 THEN request END, binding, settled, rowid AS row \
-                      FROM approvals";
+/// The first parameter is the size above which a request is left out.
+const SELECT: &str = "SELECT id, run, status, tenant, token, created, expires, decided, decided_by, \
+                      note, question, binding, settled, rowid AS row, \
+                      CASE WHEN octet_length(request) <= ?1 THEN request END AS request FROM approvals";
+const NO_REQUEST: i64 = 0;
+const WHOLE_REQUEST: i64 = i64::MAX;
 
 impl Approval {
     fn read(row: &Row) -> rusqlite::Result<Self> {
-        let (status, expires_at) = (
-            row.get::<_, String>(2)?.parse().map_err(damaged)?,
-            Time(row.get(6)?),
-        );
-        let overdue = status == ApprovalStatus::Pending && expires_at <= Time::now();
-        let request = row.get::<_, Option<String>>(11)?;
+        let expires_at = Time(row.get("expires")?);
+        let stored_status: String = row.get("status")?;
+        let status = match stored_status.parse().map_err(bad_value)? {
+            ApprovalStatus::Pending if expires_at <= Time::now() => ApprovalStatus::Expired,
+            status => status,
+        };
         Ok(Self {
-            id: row.get(0)?,
-            run: row.get(1)?,
-            status: if overdue {
-                ApprovalStatus::Expired
-            } else {
-                status
-            },
-            tenant: row.get(3)?,
-            asked_by: row.get(4)?,
-            created_at: Time(row.get(5)?),
+            id: row.get("id")?,
+            run: row.get("run")?,
+            status,
+            tenant: row.get("tenant")?,
+            asked_by: row.get("token")?,
+            created_at: Time(row.get("created")?),
             expires_at,
-            decided_at: row.get::<_, Option<i64>>(7)?.map(Time),
-            decided_by: row.get(8)?,
-            note: row.get(9)?,
-            question: serde_json::from_str(&row.get::<_, String>(10)?).map_err(damaged)?,
-            request: request
-                .as_deref()
-                .map(serde_json::from_str)
-                .transpose()
-                .map_err(damaged)?,
-            binding: row.get(12)?,
-            settled: row.get(13)?,
+            decided_at: optional_time_column(row, "decided")?,
+            decided_by: row.get("decided_by")?,
+            note: row.get("note")?,
+            question: json_column(row, "question")?,
+            request: optional_json_column(row, "request")?,
+            binding: row.get("binding")?,
+            settled: row.get("settled")?,
         })
     }
 
-    /// Approved so long ago that it is no longer to start.
+    /// Whether it was decided so long ago that its run is no longer to start.
     pub fn is_stale(&self) -> bool {
         self.decided_at
-            .is_some_and(|decided| decided.0.saturating_add(START_WITHIN_MS) < Time::now().0)
+            .is_some_and(|decided| decided.0.saturating_add(START_TIMEOUT_MS) < Time::now().0)
     }
 
-    fn details(&self) -> Value {
-        let Question {
-            source,
-            reason,
-            sandbox,
-            profile,
-            policy_digest,
-            request_digest,
-            ..
-        } = &self.question;
+    fn audit_details(&self) -> Value {
         json!({
-            "approval": self.id, "run": self.run, "source": source, "reason": reason, "sandbox": sandbox,
-            "profile": profile, "policy_digest": policy_digest, "request_digest": request_digest,
+            "approval": self.id,
+            "run": self.run,
+            "source": self.question.source,
+            "reason": self.question.reason,
+            "sandbox": self.question.sandbox,
+            "profile": self.question.profile,
+            "policy_digest": self.question.policy_digest,
+            "request_digest": self.question.request_digest,
             "expires_at": self.expires_at,
         })
     }
+
+    /// Fails unless the holder of `token` may give it the status `next`.
+    fn check_decision(&self, next: ApprovalStatus, token: Option<&str>) -> Result<(), Error> {
+        let is_by_a_person = matches!(next, ApprovalStatus::Approved | ApprovalStatus::Denied);
+        if self.settled || (is_by_a_person && self.status != ApprovalStatus::Pending) {
+            return Err(Error::new(
+                Code::Conflict,
+                format!("this approval is already {}", self.status),
+                "nothing was changed; look at the list again",
+            ));
+        }
+        if next == ApprovalStatus::Approved && token == Some(&self.asked_by) {
+            return Err(Error::new(
+                Code::Denied,
+                "the token that asked cannot approve",
+                "use another, made with --role approve",
+            ));
+        }
+        Ok(())
+    }
 }
 
-fn void_unreadable(connection: &Connection, rowid: i64) -> rusqlite::Result<()> {
+fn void_unreadable(connection: &Connection, rowid: i64) -> QueryResult<()> {
     let update = "UPDATE approvals SET status = 'voided', settled = 1, decided = ?, note = ? \
                   WHERE rowid = ? AND settled = 0 RETURNING id, run, tenant";
-    let names = |row: &Row| {
+    let read_names = |row: &Row| {
         Ok([
             lossy_text(row, 0)?,
             lossy_text(row, 1)?,
@@ -150,52 +167,48 @@ fn void_unreadable(connection: &Connection, rowid: i64) -> rusqlite::Result<()> 
         ])
     };
     let voided = connection
-        .query_row(update, params![Time::now().0, UNREADABLE, rowid], names)
+        .query_row(
+            update,
+            params![Time::now().0, UNREADABLE_NOTE, rowid],
+            read_names,
+        )
         .optional()?;
     let Some([Some(id), Some(run), Some(tenant)]) = voided else {
         return Ok(());
     };
     // A damaged row can look unsettled although its run has been recorded.
-    if !connection
+    let has_run = connection
         .prepare("SELECT 1 FROM runs WHERE id = ?")?
-        .exists([&run])?
-    {
+        .exists([&run])?;
+    if !has_run {
         runs::insert(connection, &run, Some(&tenant), None, None)?;
-        save_error(
-            connection,
-            &run,
-            &denial(ApprovalStatus::Voided, Some(UNREADABLE)),
-        )?;
+        let error = denial(ApprovalStatus::Voided, Some(UNREADABLE_NOTE));
+        save_error(connection, &run, &error)?;
     }
-    let details = json!({ "approval": id, "run": run, "note": UNREADABLE });
+    let details = json!({ "approval": id, "run": run, "note": UNREADABLE_NOTE });
     append(
         connection,
         "approval_voided",
-        Actor {
-            tenant: Some(&tenant),
-            token: None,
-        },
+        Actor::server_for(&tenant),
         &details,
     )
 }
 
-fn settle(connection: &Connection, approval: &Approval) -> rusqlite::Result<()> {
+/// Marks the approval as used up, and gives its run a record.
+fn settle(connection: &Connection, approval: &Approval) -> QueryResult<()> {
     let update = "UPDATE approvals SET settled = 1, \
                   request = CASE WHEN octet_length(request) <= ? THEN request END WHERE id = ?";
     connection.execute(update, params![MAX_LISTED_BYTES, approval.id])?;
-    let Question {
-        sandbox, source, ..
-    } = &approval.question;
     runs::insert(
         connection,
         &approval.run,
         Some(&approval.tenant),
-        sandbox.as_deref(),
-        source.as_deref(),
+        approval.question.sandbox.as_deref(),
+        approval.question.source.as_deref(),
     )
 }
 
-/// What the caller is told.
+/// The error that ends a run which was not approved.
 fn denial(status: ApprovalStatus, note: Option<&str>) -> Error {
     let (what, remedy) = match status {
         ApprovalStatus::Denied => ("a person denied it", "do not send it again unchanged"),
@@ -224,96 +237,94 @@ fn no_such_approval() -> Error {
 }
 
 impl Store {
-    /// By its id or its run's. A request over `most_bytes` is left out.
+    /// Finds an approval by its id or its run's. A request over `max_request_bytes` is left out.
     fn find_approval(
         &self,
         connection: &Connection,
         id: &str,
         tenant: Option<&str>,
-        most_bytes: i64,
-    ) -> rusqlite::Result<Option<Approval>> {
-        let query = format!("{SELECT} WHERE (id = ?2 OR run = ?2) AND (?3 IS NULL OR tenant = ?3)");
-        let read = |row: &Row| self.decode(Table::Approvals, row, Approval::read);
-        connection
-            .prepare_cached(&query)?
-            .query_row(params![most_bytes, id, tenant], read)
-            .optional()
+        max_request_bytes: i64,
+    ) -> QueryResult<Option<Approval>> {
+        let sql = format!("{SELECT} WHERE (id = ?2 OR run = ?2) AND (?3 IS NULL OR tenant = ?3)");
+        let mut query = connection.prepare_cached(&sql)?;
+        let rows = query.query(params![max_request_bytes, id, tenant])?;
+        self.decoder.first(Table::Approvals, rows, Approval::read)
     }
 
-    /// False if its tenant already has `most` waiting.
-    pub fn add_approval(&self, approval: &Approval, most: u32) -> Result<bool, Error> {
-        let Approval {
-            id,
-            run,
-            tenant,
-            asked_by,
-            created_at,
-            expires_at,
-            binding,
-            ..
-        } = approval;
-        let (question, request) = (
+    /// Returns false, and adds nothing, if its tenant already has `quota` unsettled approvals.
+    pub fn add_approval(&self, approval: &Approval, quota: u32) -> Result<bool, Error> {
+        let insert = "INSERT INTO approvals (id, run, tenant, token, status, settled, created, expires, \
+                      binding, question, request) SELECT ?1, ?2, ?3, ?4, 'pending', 0, ?5, ?6, ?7, ?8, ?9 \
+                      WHERE (SELECT count(*) FROM approvals WHERE settled = 0 AND tenant = ?3) < ?10";
+        let values = params![
+            approval.id,
+            approval.run,
+            approval.tenant,
+            approval.asked_by,
+            approval.created_at.0,
+            approval.expires_at.0,
+            approval.binding,
             json!(approval.question).to_string(),
             json!(approval.request).to_string(),
-        );
+            quota,
+        ];
+        let actor = Actor {
+            tenant: Some(&approval.tenant),
+            token: Some(&approval.asked_by),
+        };
         self.write(Flush::Now, |transaction| {
-            let insert = "INSERT INTO approvals (id, run, tenant, token, status, settled, created, expires, \
-                          binding, question, request) SELECT ?1, ?2, ?3, ?4, 'pending', 0, ?5, ?6, ?7, ?8, ?9 \
-                          WHERE (SELECT count(*) FROM approvals WHERE settled = 0 AND tenant = ?3) < ?10";
-            let values =
-                params![id, run, tenant, asked_by, created_at.0, expires_at.0, binding, question, request, most];
-            let added = transaction.execute(insert, values)? > 0;
-            if added {
-                let actor = Actor { tenant: Some(tenant), token: Some(asked_by) };
-                append(transaction, "approval_requested", actor, &approval.details())?;
+            let was_added = transaction.execute(insert, values)? > 0;
+            if was_added {
+                append(
+                    transaction,
+                    "approval_requested",
+                    actor,
+                    &approval.audit_details(),
+                )?;
             }
-            Ok(added)
+            Ok(was_added)
         })
     }
 
-    /// By its id or its run's, with the whole request. With `tenant`, another's is not found.
+    /// Finds an approval by its id or its run's, with the whole request.
+    /// With `tenant`, another tenant's is not found.
     pub fn approval(&self, id: &str, tenant: Option<&str>) -> Result<Approval, Error> {
-        self.read(|reader| self.find_approval(reader, id, tenant, i64::MAX))?
+        self.read(|reader| self.find_approval(reader, id, tenant, WHOLE_REQUEST))?
             .ok_or_else(no_such_approval)
     }
 
-    /// Without its request.
+    /// The approval that this run is waiting for, without its request.
     pub fn unsettled_approval(&self, run: &str, tenant: &str) -> Result<Option<Approval>, Error> {
-        let query = format!("{SELECT} WHERE run = ?2 AND tenant = ?3 AND settled = 0");
-        let read = |row: &Row| self.decode(Table::Approvals, row, Approval::read);
+        let sql = format!("{SELECT} WHERE run = ?2 AND tenant = ?3 AND settled = 0");
         self.read(|reader| {
-            reader
-                .prepare_cached(&query)?
-                .query_row(params![0, run, tenant], read)
-                .optional()
+            let mut query = reader.prepare_cached(&sql)?;
+            let rows = query.query(params![NO_REQUEST, run, tenant])?;
+            self.decoder.first(Table::Approvals, rows, Approval::read)
         })
     }
 
-    /// Without their requests.
+    /// Every approval that a run is waiting for, without its request.
     pub fn unsettled_approvals(&self) -> Result<Vec<Approval>, Error> {
-        let query = format!("{SELECT} WHERE settled = 0");
+        let sql = format!("{SELECT} WHERE settled = 0");
         self.read(|reader| {
-            self.decode_all(
-                Table::Approvals,
-                reader.prepare_cached(&query)?.query([0])?,
-                Approval::read,
-            )
+            let mut query = reader.prepare_cached(&sql)?;
+            self.decoder
+                .all(Table::Approvals, query.query([NO_REQUEST])?, Approval::read)
         })
     }
 
-    /// Voids those that were found unreadable. No one could decide them, so their callers would wait for ever.
+    /// Voids the approvals that were found unreadable. No one could decide them, so their callers
+    /// would wait for ever.
     pub fn void_unreadable_approvals(&self) -> Result<(), Error> {
-        let query = format!("{SELECT} WHERE rowid = ?2 AND settled = 0");
-        for rowid in self.unreadable.rowids(Table::Approvals) {
+        let sql = format!("{SELECT} WHERE rowid = ?2 AND settled = 0");
+        for rowid in self.decoder.unreadable_rowids(Table::Approvals) {
             // It is read again, since it may have been repaired, or its rowid given to a new row.
-            let check = |row: &Row| Ok(Approval::read(row).is_err());
             let is_unreadable = self.read(|reader| {
-                reader
-                    .prepare_cached(&query)?
-                    .query_row([i64::MAX, rowid], check)
-                    .optional()
+                let mut query = reader.prepare_cached(&sql)?;
+                let mut rows = query.query([WHOLE_REQUEST, rowid])?;
+                Ok(rows.next()?.is_some_and(|row| Approval::read(row).is_err()))
             })?;
-            if is_unreadable == Some(true) {
+            if is_unreadable {
                 self.write(Flush::Now, |transaction| {
                     void_unreadable(transaction, rowid)
                 })?;
@@ -322,29 +333,32 @@ impl Store {
         Ok(())
     }
 
-    /// The latest thousand, oldest first.
+    /// The latest thousand approvals, oldest first.
     pub fn approvals(&self, filter: ApprovalFilter) -> Result<Vec<Approval>, Error> {
-        let query = format!(
+        let sql = format!(
             "{SELECT} WHERE (?2 IS NULL OR tenant = ?2) AND (?3 IS NULL OR \
              ?3 = CASE WHEN status = 'pending' AND expires <= ?4 THEN 'expired' ELSE status END) \
              ORDER BY rowid DESC LIMIT ?5"
         );
-        let status = filter.status.map(ApprovalStatus::name);
+        let max_request_bytes = if filter.with_requests {
+            MAX_LISTED_BYTES
+        } else {
+            NO_REQUEST
+        };
         let values = params![
-            MAX_LISTED_BYTES * i64::from(filter.with_requests),
+            max_request_bytes,
             filter.tenant,
-            status,
+            filter.status.map(ApprovalStatus::name),
             Time::now().0,
             MAX_LISTED
         ];
-        let newest_first: Vec<_> = self.read(|reader| {
-            self.decode_all(
-                Table::Approvals,
-                reader.prepare_cached(&query)?.query(values)?,
-                Approval::read,
-            )
+        let mut approvals = self.read(|reader| {
+            let mut query = reader.prepare_cached(&sql)?;
+            self.decoder
+                .all(Table::Approvals, query.query(values)?, Approval::read)
         })?;
-        Ok(newest_first.into_iter().rev().collect())
+        approvals.reverse();
+        Ok(approvals)
     }
 
     /// Gives an approval its next status. `token` is whoever decided, if anyone with a token did.
@@ -362,38 +376,32 @@ impl Store {
                 "shorten it",
             ));
         }
+        let update =
+            "UPDATE approvals SET status = ?, decided = ?, decided_by = ?, note = ? WHERE id = ?";
         self.write(Flush::Now, |transaction| {
-            let Some(found) = self.find_approval(transaction, id, None, 0)? else {
-                return Ok(Err(no_such_approval()));
-            };
-            let by_a_person = matches!(status, ApprovalStatus::Approved | ApprovalStatus::Denied);
-            if found.settled || (by_a_person && found.status != ApprovalStatus::Pending) {
-                let message = format!("this approval is already {}", found.status);
-                return Ok(Err(Error::new(
-                    Code::Conflict,
-                    message,
-                    "nothing was changed; look at the list again",
-                )));
-            }
-            if status == ApprovalStatus::Approved && token == Some(&found.asked_by) {
-                let message = "the token that asked cannot approve";
-                return Ok(Err(Error::new(Code::Denied, message, "use another, made with --role approve")));
-            }
-            let update =
-                "UPDATE approvals SET status = ?, decided = ?, decided_by = ?, note = ? WHERE id = ?";
-            transaction.execute(update, params![status.name(), Time::now().0, token, note, found.id])?;
+            let found = self
+                .find_approval(transaction, id, None, NO_REQUEST)?
+                .ok_or_else(no_such_approval)?;
+            found.check_decision(status, token)?;
+            let values = params![status.name(), Time::now().0, token, note, found.id];
+            transaction.execute(update, values)?;
             if status != ApprovalStatus::Approved {
                 settle(transaction, &found)?;
                 save_error(transaction, &found.run, &denial(status, note))?;
             }
             let details = json!({ "approval": found.id, "run": found.run, "note": note });
-            let actor = Actor { tenant: Some(&found.tenant), token };
+            let actor = Actor {
+                tenant: Some(&found.tenant),
+                token,
+            };
             append(transaction, &format!("approval_{status}"), actor, &details)?;
-            Ok(self.find_approval(transaction, id, None, MAX_LISTED_BYTES)?.ok_or_else(no_such_approval))
-        })?
+            let decided = self.find_approval(transaction, id, None, MAX_LISTED_BYTES)?;
+            Ok(decided.ok_or_else(no_such_approval)?)
+        })
     }
 
-    /// Uses the approval up, and records its run's start. False if it is not there to be used.
+    /// Uses the approval up, and records its run's start.
+    /// Returns false if it is not approved, or has been used.
     pub fn start_approved_run(
         &self,
         id: &str,
@@ -401,25 +409,33 @@ impl Store {
         details: &Value,
     ) -> Result<bool, Error> {
         self.write(Flush::Now, |transaction| {
-            let usable =
-                |found: &Approval| found.status == ApprovalStatus::Approved && !found.settled;
-            let Some(found) = self.find_approval(transaction, id, None, 0)?.filter(usable) else {
+            let Some(found) = self.find_approval(transaction, id, None, NO_REQUEST)? else {
                 return Ok(false);
             };
+            if found.status != ApprovalStatus::Approved || found.settled {
+                return Ok(false);
+            }
             settle(transaction, &found)?;
-            append(transaction, "run_started", actor, details).map(|()| true)
+            append(transaction, "run_started", actor, details)?;
+            Ok(true)
         })
     }
 
-    pub(crate) fn forget_approvals(&self, oldest: i64) -> Result<(), Error> {
-        let old = "SELECT id FROM (SELECT id, created, row_number() OVER (PARTITION BY tenant ORDER BY created DESC) \
-                   AS place FROM approvals WHERE settled = 1) WHERE created < ? OR place > ?";
-        if !self.read(|reader| reader.prepare_cached(old)?.exists([oldest, MAX_KEPT]))? {
+    /// Deletes the settled approvals from before `oldest`, and each tenant's beyond [`MAX_KEPT`].
+    pub(crate) fn expire_approvals(&self, oldest: Time) -> Result<(), Error> {
+        let expired = "SELECT id FROM (SELECT id, created, row_number() OVER \
+                       (PARTITION BY tenant ORDER BY created DESC) AS place \
+                       FROM approvals WHERE settled = 1) WHERE created < ? OR place > ?";
+        let values = [oldest.0, MAX_KEPT];
+        let has_expired =
+            self.read(|reader| Ok(reader.prepare_cached(expired)?.exists(values)?))?;
+        if !has_expired {
             return Ok(());
         }
-        let delete = format!("DELETE FROM approvals WHERE id IN ({old})");
+        let delete = format!("DELETE FROM approvals WHERE id IN ({expired})");
         self.write(Flush::AtCheckpoint, |transaction| {
-            transaction.execute(&delete, [oldest, MAX_KEPT]).map(drop)
+            transaction.execute(&delete, values)?;
+            Ok(())
         })
     }
 }

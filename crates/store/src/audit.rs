@@ -11,8 +11,12 @@ use serde_json::{Value, json};
 use shutfast_api::{Error, Time};
 use utoipa::ToSchema;
 
-use crate::rows::{Table, lossy_text};
-use crate::{Flush, Store, damaged, digest};
+use crate::database::{Flush, Store};
+use crate::errors::QueryResult;
+use crate::ids::digest;
+use crate::rows::{Table, bad_value, lossy_text};
+
+const SELECT: &str = "SELECT seq, time, event, tenant, token, details, hash, seq AS row FROM audit";
 
 /// Who did something. Both are absent for the operator, and for a caller without a valid token.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,6 +24,23 @@ pub struct Actor<'a> {
     pub tenant: Option<&'a str>,
     /// The token's id, never the token.
     pub token: Option<&'a str>,
+}
+
+impl<'a> Actor<'a> {
+    /// The server or its operator, acting on something of this tenant's.
+    pub fn server_for(tenant: &'a str) -> Self {
+        Self {
+            tenant: Some(tenant),
+            token: None,
+        }
+    }
+}
+
+/// An entry that is to be appended together with a change.
+pub struct AuditEvent<'a> {
+    pub name: &'static str,
+    pub actor: Actor<'a>,
+    pub details: Value,
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
@@ -37,7 +58,9 @@ pub struct AuditEntry {
 
 #[derive(Clone, Debug, Default)]
 pub struct AuditFilter {
+    /// The list starts next to the entry with this `seq`, and leaves that one out.
     pub after: i64,
+    /// How many entries to list at most.
     pub most: u32,
     pub tenant: Option<String>,
     pub event: Option<String>,
@@ -50,65 +73,78 @@ pub struct Head {
     hash: String,
 }
 
+/// What a check of the hash chain found.
 pub enum Verified {
     Intact(Head),
+    /// A description of the first fault.
     Broken(String),
 }
 
-/// An entry as it is stored and hashed.
-struct Stored {
+/// An entry as it is stored.
+struct AuditRow {
     seq: i64,
     time: i64,
     event: String,
     tenant: Option<String>,
     token: Option<String>,
     details: String,
+    hash: String,
 }
 
-const COLUMNS: &str = "seq, time, event, tenant, token, details, hash, seq AS row";
-
-impl Stored {
+impl AuditRow {
     /// Damaged text is read as well as it can be. It then no longer matches its hash.
-    fn read(row: &Row) -> rusqlite::Result<(Self, String)> {
-        let entry = Self {
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        Ok(Self {
             seq: row.get(0)?,
             time: row.get(1)?,
             event: lossy_text(row, 2)?.unwrap_or_default(),
             tenant: lossy_text(row, 3)?,
             token: lossy_text(row, 4)?,
             details: lossy_text(row, 5)?.unwrap_or_default(),
-        };
-        Ok((entry, lossy_text(row, 6)?.unwrap_or_default()))
+            hash: lossy_text(row, 6)?.unwrap_or_default(),
+        })
     }
 
     fn check_readable(row: &Row) -> rusqlite::Result<()> {
         for text_column in 2..=6 {
             row.get_ref(text_column)?.as_str_or_null()?;
         }
-        serde_json::from_str::<IgnoredAny>(row.get_ref("details")?.as_str()?).map_err(damaged)?;
+        let details = row.get_ref("details")?.as_str()?;
+        serde_json::from_str::<IgnoredAny>(details).map_err(bad_value)?;
         Ok(())
     }
 
+    /// The hash that this entry must have if it follows one with the hash `previous`.
     fn hash_after(&self, previous: &str) -> String {
-        digest(
-            json!([
-                previous,
-                self.seq,
-                self.time,
-                self.event,
-                self.tenant,
-                self.token,
-                self.details
-            ])
-            .to_string(),
-        )
+        let covered = json!([
+            previous,
+            self.seq,
+            self.time,
+            self.event,
+            self.tenant,
+            self.token,
+            self.details
+        ]);
+        digest(covered.to_string())
+    }
+
+    fn into_entry(self) -> AuditEntry {
+        AuditEntry {
+            seq: self.seq,
+            time: Time(self.time),
+            event: self.event,
+            tenant: self.tenant,
+            token: self.token,
+            details: serde_json::from_str(&self.details).unwrap_or(Value::String(self.details)),
+            hash: self.hash,
+        }
     }
 }
 
-pub(crate) fn head(connection: &Connection) -> rusqlite::Result<Head> {
-    let mut last =
+fn head(connection: &Connection) -> QueryResult<Head> {
+    let mut query =
         connection.prepare_cached("SELECT seq, hash FROM audit ORDER BY seq DESC LIMIT 1")?;
-    let last = last.query_row([], |row| {
+    let last = query.query_row([], |row| {
         Ok(Head {
             seq: row.get(0)?,
             hash: lossy_text(row, 1)?.unwrap_or_default(),
@@ -122,56 +158,68 @@ pub(crate) fn append(
     event: &str,
     actor: Actor,
     details: &Value,
-) -> rusqlite::Result<()> {
+) -> QueryResult<()> {
     let previous = head(connection)?;
-    let entry = Stored {
+    let mut row = AuditRow {
         seq: previous.seq + 1,
         time: Time::now().0,
         event: event.into(),
         tenant: actor.tenant.map(Into::into),
         token: actor.token.map(Into::into),
         details: details.to_string(),
+        hash: String::new(),
     };
-    let Stored {
-        seq,
-        time,
-        event,
-        tenant,
-        token,
-        details,
-    } = &entry;
-    let mut insert = connection.prepare_cached("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?, ?)")?;
-    // A trigger could swallow the row without an error.
-    insert
-        .insert(params![
-            seq,
-            time,
-            event,
-            tenant,
-            token,
-            details,
-            entry.hash_after(&previous.hash)
-        ])
-        .map(drop)
+    row.hash = row.hash_after(&previous.hash);
+    let values = params![
+        row.seq,
+        row.time,
+        row.event,
+        row.tenant,
+        row.token,
+        row.details,
+        row.hash
+    ];
+    // Unlike `execute`, `insert` fails if a trigger swallows the row.
+    connection
+        .prepare_cached("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?, ?)")?
+        .insert(values)?;
+    Ok(())
 }
 
 impl Store {
+    /// Appends an entry that goes with no other change.
     pub fn record(&self, event: &str, actor: Actor, details: &Value) -> Result<(), Error> {
         self.write(Flush::AtCheckpoint, |transaction| {
             append(transaction, event, actor, details)
         })
     }
 
+    /// Appends an entry and rolls it back.
+    pub fn check_writable(&self) -> Result<(), Error> {
+        self.write(Flush::AtCheckpoint, |transaction| {
+            transaction.execute_batch("SAVEPOINT trial")?;
+            append(transaction, "trial", Actor::default(), &Value::Null)?;
+            transaction.execute_batch("ROLLBACK TO trial")?;
+            Ok(())
+        })
+    }
+
+    /// Whether a server has ever started on this store.
+    pub fn has_served(&self) -> Result<bool, Error> {
+        let sql = "SELECT 1 FROM audit WHERE event = 'server_started'";
+        self.read(|reader| Ok(reader.prepare(sql)?.exists([])?))
+    }
+
     pub fn audit_head(&self) -> Result<Head, Error> {
         self.read(head)
     }
 
-    /// Oldest first.
+    /// The entries that are newer than `filter.after`, oldest first.
     pub fn audit(&self, filter: &AuditFilter) -> Result<Vec<AuditEntry>, Error> {
         self.entries(filter, ">", "ASC")
     }
 
-    /// Newest first, so `after` is an entry that these are older than.
+    /// The entries that are older than `filter.after`, newest first.
     pub fn audit_backwards(&self, filter: &AuditFilter) -> Result<Vec<AuditEntry>, Error> {
         self.entries(filter, "<", "DESC")
     }
@@ -179,81 +227,62 @@ impl Store {
     fn entries(
         &self,
         filter: &AuditFilter,
-        beyond: &str,
+        comparison: &str,
         order: &str,
     ) -> Result<Vec<AuditEntry>, Error> {
-        let query = format!(
-            "SELECT {COLUMNS} FROM audit WHERE seq {beyond} ?1 AND (?2 IS NULL OR tenant = ?2) \
+        let sql = format!(
+            "{SELECT} WHERE seq {comparison} ?1 AND (?2 IS NULL OR tenant = ?2) \
              AND (?3 IS NULL OR event = ?3) ORDER BY seq {order} LIMIT ?4"
         );
-        let entry = |row: &Row| {
-            let (
-                Stored {
-                    seq,
-                    time,
-                    event,
-                    tenant,
-                    token,
-                    details,
-                },
-                hash,
-            ) = Stored::read(row)?;
-            // A damaged entry is still shown, since leaving it out would hide part of the record.
-            if let Err(cause) = Stored::check_readable(row) {
-                self.report_row(Table::Audit, row, cause)?;
-            }
-            let details = serde_json::from_str(&details).unwrap_or(Value::String(details));
-            Ok(AuditEntry {
-                seq,
-                time: Time(time),
-                event,
-                tenant,
-                token,
-                details,
-                hash,
-            })
-        };
-        let AuditFilter {
-            after,
-            most,
-            tenant,
-            event,
-        } = filter;
+        let values = params![filter.after, filter.tenant, filter.event, filter.most];
         self.read(|reader| {
-            reader
-                .prepare_cached(&query)?
-                .query_map(params![after, tenant, event, most], entry)?
-                .collect()
+            let mut query = reader.prepare_cached(&sql)?;
+            let mut rows = query.query(values)?;
+            let mut entries = Vec::new();
+            while let Some(row) = rows.next()? {
+                // A damaged entry is still shown, since leaving it out would hide part of the record.
+                entries.push(AuditRow::read(row)?.into_entry());
+                if let Err(cause) = AuditRow::check_readable(row) {
+                    self.decoder.report(Table::Audit, row, cause)?;
+                }
+            }
+            Ok(entries)
         })
     }
 
+    /// Checks every hash, and that the log still holds the `saved` head.
     pub fn verify_audit(&self, saved: Option<&Head>) -> Result<Verified, Error> {
         self.read(|reader| {
-            let mut query = reader.prepare(&format!("SELECT {COLUMNS} FROM audit ORDER BY seq"))?;
+            let mut query = reader.prepare(&format!("{SELECT} ORDER BY seq"))?;
             let mut head = Head::of_empty_log();
-            for row in query.query_map([], Stored::read)? {
-                let (entry, hash) = row?;
+            for row in query.query_map([], AuditRow::read)? {
+                let row = row?;
                 let seq = head.seq + 1;
-                if entry.seq != seq {
+                if row.seq != seq {
                     return Ok(Verified::Broken(format!("entry {seq} was removed")));
                 }
-                if entry.hash_after(&head.hash) != hash {
+                if row.hash_after(&head.hash) != row.hash {
                     return Ok(Verified::Broken(format!("entry {seq} was changed")));
                 }
-                head = Head { seq, hash };
+                head = Head {
+                    seq,
+                    hash: row.hash,
+                };
                 if saved.is_some_and(|saved| saved.seq == seq && *saved != head) {
                     return Ok(Verified::Broken(format!(
                         "entry {seq} is not the saved head: the log was rewritten"
                     )));
                 }
             }
-            Ok(match saved.filter(|saved| saved.seq > head.seq) {
-                Some(saved) => Verified::Broken(format!(
+            if let Some(saved) = saved
+                && saved.seq > head.seq
+            {
+                return Ok(Verified::Broken(format!(
                     "the log was cut: it ends at entry {}, and the saved head is {}",
                     head.seq, saved.seq
-                )),
-                None => Verified::Intact(head),
-            })
+                )));
+            }
+            Ok(Verified::Intact(head))
         })
     }
 }
@@ -281,15 +310,16 @@ impl FromStr for Head {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse = || {
-            let (seq, hash) = text.trim().split_once(':')?;
-            let is_hash = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-            let seq = seq.parse().into_iter().find(|seq| *seq >= 0 && is_hash)?;
-            Some(Self {
-                seq,
-                hash: hash.to_ascii_lowercase(),
-            })
-        };
-        parse().ok_or("give NUMBER:HASH, as `shutfast audit head` prints it")
+        const EXPECTED: &str = "give NUMBER:HASH, as `shutfast audit head` prints it";
+        let (seq, hash) = text.trim().split_once(':').ok_or(EXPECTED)?;
+        let seq: i64 = seq.parse().map_err(|_| EXPECTED)?;
+        let is_hash = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if seq < 0 || !is_hash {
+            return Err(EXPECTED);
+        }
+        Ok(Self {
+            seq,
+            hash: hash.to_ascii_lowercase(),
+        })
     }
 }

@@ -1,17 +1,17 @@
-//! A sandbox's latest runs, for the protocols that list and annotate them.
+//! A sandbox's latest runs, for the compatibility protocols that list and annotate them.
 
 use rusqlite::{OptionalExtension, Row, params};
 use serde_json::Value;
 use shutfast_api::Error;
 
-use crate::rows::Table;
-use crate::{Flush, Store, damaged};
+use crate::database::{Flush, Store};
+use crate::rows::{Table, json_column};
 
-/// Of each kind, in each sandbox.
+/// How many entries of each kind a sandbox keeps.
 const MAX_ENTRIES: i64 = 100;
 
 impl Store {
-    /// Returns its number among the sandbox's runs of that kind, or nothing if the sandbox has gone.
+    /// Returns the run's number among the sandbox's runs of that kind, or `None` if the sandbox has gone.
     pub fn add_to_history(
         &self,
         sandbox: &str,
@@ -25,45 +25,35 @@ impl Store {
         let trim = "DELETE FROM history WHERE sandbox = ? AND kind = ? AND number <= ? - ?";
         let entry = entry.to_string();
         self.write(Flush::AtCheckpoint, |transaction| {
-            let mut insert = transaction.prepare_cached(insert)?;
-            let number = insert
+            let number = transaction
+                .prepare_cached(insert)?
                 .query_row([sandbox, kind, run, &entry], |row| row.get(0))
                 .optional()?;
-            transaction.prepare_cached(trim)?.execute(params![
-                sandbox,
-                kind,
-                number,
-                MAX_ENTRIES
-            ])?;
+            let values = params![sandbox, kind, number, MAX_ENTRIES];
+            transaction.prepare_cached(trim)?.execute(values)?;
             Ok(number)
         })
     }
 
-    /// Newest first.
+    /// The sandbox's entries, newest first.
     pub fn history(&self, sandbox: &str) -> Result<Vec<Value>, Error> {
-        let query =
+        let sql =
             "SELECT run, entry, rowid AS row FROM history WHERE sandbox = ? ORDER BY rowid DESC";
-        let entry = |row: &Row| {
-            let fields = serde_json::from_str(&row.get::<_, String>("entry")?).map_err(damaged)?;
-            Ok(Value::Object(fields))
-        };
+        let read_entry = |row: &Row| json_column(row, "entry").map(Value::Object);
         self.read(|reader| {
-            self.decode_all(
-                Table::History,
-                reader.prepare_cached(query)?.query([sandbox])?,
-                entry,
-            )
+            let mut query = reader.prepare_cached(sql)?;
+            self.decoder
+                .all(Table::History, query.query([sandbox])?, read_entry)
         })
     }
 
-    /// Lays the fields of `changes` over the entry's.
+    /// Applies `changes` to the run's entry, as a JSON merge patch.
     pub fn amend_history(&self, sandbox: &str, run: &str, changes: &Value) -> Result<(), Error> {
         let update = "UPDATE history SET entry = json_patch(entry, ?) \
                       WHERE sandbox = ? AND run = ? AND json_valid(entry)";
         self.write(Flush::AtCheckpoint, |transaction| {
-            transaction
-                .execute(update, [&changes.to_string(), sandbox, run])
-                .map(drop)
+            transaction.execute(update, [&changes.to_string(), sandbox, run])?;
+            Ok(())
         })
     }
 }

@@ -1,13 +1,14 @@
-//! Runs: recorded before they start, and again when they end.
+//! Runs, which are recorded before they start and again when they end.
 
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, Row, params};
 use serde_json::{Value, json};
 use shutfast_api::{Code, Error, RunResult, Time};
 
-use crate::answers::save_error;
+use crate::answers::{StoredAnswer, save_error};
 use crate::audit::{Actor, append};
-use crate::rows::Table;
-use crate::{Flush, Store, StoredAnswer};
+use crate::database::{Flush, Store};
+use crate::errors::QueryResult;
+use crate::rows::{Table, optional_time_column};
 
 /// A run that is in progress, or whose answer is still kept.
 pub struct RunRecord {
@@ -17,9 +18,24 @@ pub struct RunRecord {
     pub source: Option<String>,
     pub started: Time,
     pub ended: Option<Time>,
-    /// Or the code of its error.
+    /// The outcome of its result, or the code of its error.
     pub outcome: Option<String>,
     pub exit_code: Option<i32>,
+}
+
+impl RunRecord {
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        Ok(Self {
+            id: row.get("id")?,
+            tenant: row.get("tenant")?,
+            sandbox: row.get("sandbox")?,
+            source: row.get("source")?,
+            started: Time(row.get("started")?),
+            ended: optional_time_column(row, "ended")?,
+            outcome: row.get("outcome")?,
+            exit_code: row.get("exit_code")?,
+        })
+    }
 }
 
 pub(crate) fn insert(
@@ -28,30 +44,22 @@ pub(crate) fn insert(
     tenant: Option<&str>,
     sandbox: Option<&str>,
     source: Option<&str>,
-) -> rusqlite::Result<()> {
-    let mut insert = connection.prepare_cached(
-        "INSERT INTO runs (id, tenant, sandbox, source, started) VALUES (?, ?, ?, ?, ?)",
-    )?;
-    insert
-        .execute(params![id, tenant, sandbox, source, Time::now().0])
-        .map(drop)
+) -> QueryResult<()> {
+    let sql = "INSERT INTO runs (id, tenant, sandbox, source, started) VALUES (?, ?, ?, ?, ?)";
+    let values = params![id, tenant, sandbox, source, Time::now().0];
+    connection.prepare_cached(sql)?.execute(values)?;
+    Ok(())
 }
 
-fn fail(connection: &Connection, id: &str, error: &Error, actor: Actor) -> rusqlite::Result<()> {
+fn fail(connection: &Connection, id: &str, error: &Error, actor: Actor) -> QueryResult<()> {
     save_error(connection, id, error)?;
-    // Other messages may quote a file's name.
-    let is_ours = matches!(error.code, Code::IsolationUnavailable | Code::SandboxLost);
-    let message = if is_ours {
-        &error.message
-    } else {
-        error.code.name()
+    let message = match error.code {
+        Code::IsolationUnavailable | Code::SandboxLost => &error.message,
+        // Other messages may quote a file's name, which the audit log must not hold.
+        code => code.name(),
     };
-    append(
-        connection,
-        "run_failed",
-        actor,
-        &json!({ "run": id, "code": error.code, "message": message }),
-    )
+    let details = json!({ "run": id, "code": error.code, "message": message });
+    append(connection, "run_failed", actor, &details)
 }
 
 impl Store {
@@ -64,116 +72,83 @@ impl Store {
         details: &Value,
         flush: bool,
     ) -> Result<(), Error> {
-        self.write(
-            if flush {
-                Flush::Now
-            } else {
-                Flush::AtCheckpoint
-            },
-            |transaction| {
-                insert(
-                    transaction,
-                    id,
-                    actor.tenant,
-                    sandbox,
-                    details["source"].as_str(),
-                )?;
-                append(transaction, "run_started", actor, details)
-            },
-        )
+        let flush = if flush {
+            Flush::Now
+        } else {
+            Flush::AtCheckpoint
+        };
+        let source = details["source"].as_str();
+        self.write(flush, |transaction| {
+            insert(transaction, id, actor.tenant, sandbox, source)?;
+            append(transaction, "run_started", actor, details)
+        })
     }
 
+    /// Keeps the result. If its file cannot be written, the run's end is still audited.
     pub fn finish_run(&self, result: &RunResult, actor: Actor) -> Result<StoredAnswer, Error> {
-        let RunResult {
-            id,
-            outcome,
-            exit_code,
-            duration_ms,
-            usage,
-            enforcement,
-            ..
-        } = result;
         let details = json!({
-            "run": id, "outcome": outcome, "exit_code": exit_code, "duration_ms": duration_ms,
-            "usage": usage, "enforcement": enforcement,
+            "run": result.id,
+            "outcome": result.outcome,
+            "exit_code": result.exit_code,
+            "duration_ms": result.duration_ms,
+            "usage": result.usage,
+            "enforcement": result.enforcement,
         });
         let answer = self.make_answer(result);
         self.write(Flush::AtCheckpoint, |transaction| {
             match &answer {
-                Ok(answer) => answer.save(transaction, result),
-                Err(error) => save_error(transaction, id, error),
-            }?;
+                Ok(answer) => answer.save(transaction, result)?,
+                Err(error) => save_error(transaction, &result.id, error)?,
+            }
             append(transaction, "run_finished", actor, &details)
         })?;
         answer
     }
 
+    /// Ends a run that gave no result.
     pub fn fail_run(&self, id: &str, error: &Error, actor: Actor) -> Result<(), Error> {
         self.write(Flush::AtCheckpoint, |transaction| {
             fail(transaction, id, error, actor)
         })
     }
 
-    /// Newest first; one tenant's or everyone's; all, or the one with this id.
+    /// Up to `limit` runs, newest first. `tenant` and `id` each narrow the list.
     pub fn recent_runs(
         &self,
         tenant: Option<&str>,
         id: Option<&str>,
-        most: u32,
+        limit: u32,
     ) -> Result<Vec<RunRecord>, Error> {
-        let record = |row: &rusqlite::Row| {
-            let (id, tenant, sandbox, source, started, ended, outcome, exit_code) =
-                row.try_into()?;
-            let (started, ended) = (Time(started), Option::map(ended, Time));
-            Ok(RunRecord {
-                id,
-                tenant,
-                sandbox,
-                source,
-                started,
-                ended,
-                outcome,
-                exit_code,
-            })
+        // SQLite would not use the index for one condition that covers both cases.
+        let id_condition = if id.is_some() {
+            "id = ?2"
+        } else {
+            "?2 IS NULL"
         };
-        let query = format!(
-            "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code, rowid AS row FROM runs \
-             WHERE (?1 IS NULL OR tenant = ?1) AND {} ORDER BY rowid DESC LIMIT ?3",
-            if id.is_some() {
-                "id = ?2"
-            } else {
-                "?2 IS NULL"
-            }
+        let sql = format!(
+            "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code, rowid AS row \
+             FROM runs WHERE (?1 IS NULL OR tenant = ?1) AND {id_condition} \
+             ORDER BY rowid DESC LIMIT ?3"
         );
         self.read(|reader| {
-            self.decode_all(
-                Table::Runs,
-                reader
-                    .prepare_cached(&query)?
-                    .query(params![tenant, id, most])?,
-                record,
-            )
+            let mut query = reader.prepare_cached(&sql)?;
+            let rows = query.query(params![tenant, id, limit])?;
+            self.decoder.all(Table::Runs, rows, RunRecord::read)
         })
     }
 
-    /// Closes the record of runs that a crash cut short.
+    /// Ends the runs that a crash cut short, each with `error`.
     pub fn end_unfinished_runs(&self, error: &Error) -> Result<(), Error> {
+        let sql = "SELECT id, tenant, rowid AS row FROM runs WHERE ended IS NULL";
         self.write(Flush::Now, |transaction| {
-            let mut query = transaction
-                .prepare("SELECT id, tenant, rowid AS row FROM runs WHERE ended IS NULL")?;
+            let mut query = transaction.prepare(sql)?;
             let unfinished: Vec<(String, String)> =
-                self.decode_all(Table::Runs, query.query([])?, |row| row.try_into())?;
-            unfinished.iter().try_for_each(|(id, tenant)| {
-                fail(
-                    transaction,
-                    id,
-                    error,
-                    Actor {
-                        tenant: Some(tenant),
-                        token: None,
-                    },
-                )
-            })
+                self.decoder
+                    .all(Table::Runs, query.query([])?, |row| row.try_into())?;
+            for (id, tenant) in &unfinished {
+                fail(transaction, id, error, Actor::server_for(tenant))?;
+            }
+            Ok(())
         })?;
         self.remove_stray_answers()
     }

@@ -1,33 +1,37 @@
-//! Lasting sandboxes and snapshots: enough to find their files and rebuild them after a restart.
+//! Persistent sandboxes: what is needed to start one again, its state, and the server that owns it.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
-use rusqlite::{OptionalExtension, Row, params};
+use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shutfast_api::{Error, HumanDuration, Time};
+use shutfast_api::{Code, Error, HumanDuration, Time};
 use shutfast_policy::LimitChanges;
-use utoipa::ToSchema;
 
-use crate::audit::{Actor, append};
-use crate::rows::Table;
-use crate::{Flush, Store, damaged};
+use crate::audit::{Actor, AuditEvent, append};
+use crate::database::{Flush, Store};
+use crate::errors::QueryResult;
+use crate::ids::new_id;
+use crate::rows::{Table, bad_value, json_column, unsigned_column};
+use crate::sandbox_state::{SandboxState, StopReason};
 
-const SELECT_SANDBOXES: &str = "SELECT id, tenant, profile, limits, created, expires, idle_ms, label, rowid AS row FROM sandboxes";
-const SELECT_SNAPSHOTS: &str = "SELECT id, sandbox, bytes, created, rowid AS row FROM snapshots";
+const SELECT: &str = "SELECT id, tenant, profile, limits, created, expires, idle_ms, label, \
+                      state, stop_reason, owner, rowid AS row FROM sandboxes";
 
+/// What never changes about a sandbox.
 #[derive(Clone, Debug)]
 pub struct SandboxRecord {
     pub id: String,
     pub tenant: String,
     pub profile: String,
+    /// The limits that its creator lowered.
     pub limits: LimitChanges,
     pub created: Time,
     pub label: Option<Label>,
 }
 
-/// What a borrowed protocol knows a sandbox by.
+/// What a compatibility protocol knows a sandbox by.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Label {
     pub protocol: String,
@@ -37,6 +41,7 @@ pub struct Label {
     pub details: Value,
 }
 
+/// When a sandbox is removed, and when it is stopped.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lifetime {
     pub expires: Time,
@@ -45,195 +50,215 @@ pub struct Lifetime {
 }
 
 impl Lifetime {
-    fn columns(self) -> (i64, i64) {
-        (self.expires.0, self.idle.0.as_millis() as i64)
+    fn idle_ms(self) -> i64 {
+        self.idle.0.as_millis() as i64
     }
 }
 
-#[derive(Clone, Debug, Serialize, ToSchema)]
-pub struct Snapshot {
-    pub id: String,
-    /// The sandbox that it was taken from, which may be gone.
-    pub sandbox: String,
-    pub size: u64,
-    pub created_at: Time,
+/// Names one server process, from its start to its exit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct ServerId(String);
+
+impl ServerId {
+    pub fn random() -> Result<Self, Error> {
+        new_id("srv").map(Self)
+    }
 }
 
-fn read_sandbox(row: &Row) -> rusqlite::Result<(SandboxRecord, Lifetime)> {
-    let record = SandboxRecord {
-        id: row.get("id")?,
-        tenant: row.get("tenant")?,
-        profile: row.get("profile")?,
-        limits: serde_json::from_str(&row.get::<_, String>("limits")?).map_err(damaged)?,
-        created: Time(row.get("created")?),
-        label: serde_json::from_str(&row.get::<_, String>("label")?).map_err(damaged)?,
-    };
-    let idle_ms = row.get::<_, i64>("idle_ms")?.try_into().map_err(damaged)?;
-    let lifetime = Lifetime {
-        expires: Time(row.get("expires")?),
-        idle: HumanDuration(Duration::from_millis(idle_ms)),
-    };
-    Ok((record, lifetime))
+/// All that the store holds of a sandbox.
+#[derive(Clone, Debug)]
+pub struct StoredSandbox {
+    pub record: SandboxRecord,
+    pub lifetime: Lifetime,
+    pub state: SandboxState,
+    /// The only server that may change it. A sandbox from schema 1 has none until it is taken over.
+    pub owner: Option<ServerId>,
 }
 
-fn read_snapshot(row: &Row) -> rusqlite::Result<Snapshot> {
-    Ok(Snapshot {
-        id: row.get("id")?,
-        sandbox: row.get("sandbox")?,
-        size: row.get::<_, i64>("bytes")?.try_into().map_err(damaged)?,
-        created_at: Time(row.get("created")?),
-    })
+impl StoredSandbox {
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        let state: String = row.get("state")?;
+        let stop_reason: Option<String> = row.get("stop_reason")?;
+        let owner: Option<String> = row.get("owner")?;
+        Ok(Self {
+            record: SandboxRecord {
+                id: row.get("id")?,
+                tenant: row.get("tenant")?,
+                profile: row.get("profile")?,
+                limits: json_column(row, "limits")?,
+                created: Time(row.get("created")?),
+                label: json_column(row, "label")?,
+            },
+            lifetime: Lifetime {
+                expires: Time(row.get("expires")?),
+                idle: HumanDuration(Duration::from_millis(unsigned_column(row, "idle_ms")?)),
+            },
+            state: SandboxState::from_names(&state, stop_reason.as_deref()).map_err(bad_value)?,
+            owner: owner.map(ServerId),
+        })
+    }
 }
 
 impl Store {
+    /// Adds a sandbox whose first instance is running.
     pub fn add_sandbox(
         &self,
         record: &SandboxRecord,
         lifetime: Lifetime,
+        owner: &ServerId,
         actor: Actor,
         details: &Value,
     ) -> Result<(), Error> {
-        let SandboxRecord {
-            id,
-            tenant,
-            profile,
-            limits,
-            created,
-            label,
-        } = record;
-        let (limits, label) = (json!(limits).to_string(), json!(label).to_string());
-        let (expires, idle) = lifetime.columns();
+        let insert = "INSERT INTO sandboxes (id, tenant, profile, limits, created, expires, idle_ms, \
+                      label, state, owner) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        let values = params![
+            record.id,
+            record.tenant,
+            record.profile,
+            json!(record.limits).to_string(),
+            record.created.0,
+            lifetime.expires.0,
+            lifetime.idle_ms(),
+            json!(record.label).to_string(),
+            SandboxState::Running.name(),
+            owner.0,
+        ];
         self.write(Flush::AtCheckpoint, |transaction| {
-            let mut insert = transaction
-                .prepare_cached("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
-            insert.execute(params![
-                id, tenant, profile, limits, created.0, expires, idle, label
-            ])?;
+            transaction.prepare_cached(insert)?.execute(values)?;
             append(transaction, "sandbox_created", actor, details)
         })
     }
 
-    pub fn set_lifetime(&self, id: &str, lifetime: Lifetime, actor: Actor) -> Result<(), Error> {
-        let (expires, idle) = lifetime.columns();
+    /// Records a transition of one of `owner`'s sandboxes, with its audit entry if it has one.
+    /// [`SandboxState::Removed`] deletes the sandbox and its history, and keeps its snapshots.
+    pub fn set_sandbox_state(
+        &self,
+        id: &str,
+        owner: &ServerId,
+        state: SandboxState,
+        event: Option<AuditEvent>,
+    ) -> Result<(), Error> {
+        self.write(Flush::AtCheckpoint, |transaction| {
+            match state {
+                SandboxState::Removed => delete(transaction, id, owner)?,
+                _ => update_state(transaction, id, owner, state)?,
+            }
+            if let Some(event) = event {
+                append(transaction, event.name, event.actor, &event.details)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Changes the lifetime of one of `owner`'s sandboxes.
+    pub fn set_lifetime(
+        &self,
+        id: &str,
+        owner: &ServerId,
+        lifetime: Lifetime,
+        actor: Actor,
+    ) -> Result<(), Error> {
+        let update = "UPDATE sandboxes SET expires = ?, idle_ms = ? WHERE id = ? AND owner = ?";
+        let values = params![lifetime.expires.0, lifetime.idle_ms(), id, owner.0];
         let details =
             json!({ "sandbox": id, "expires_at": lifetime.expires, "idle": lifetime.idle });
         // If a power cut lost this, the workspace would be removed before the time that was promised.
         self.write(Flush::Now, |transaction| {
-            let update = "UPDATE sandboxes SET expires = ?, idle_ms = ? WHERE id = ?";
-            transaction.execute(update, params![expires, idle, id])?;
+            if transaction.execute(update, values)? == 0 {
+                return Err(not_owned().into());
+            }
             append(transaction, "sandbox_extended", actor, &details)
         })
     }
 
-    pub fn remove_sandbox(&self, id: &str, actor: Actor, reason: &str) -> Result<(), Error> {
+    /// Gives `owner` every other server's sandboxes, and marks them stopped.
+    /// The caller must know that those servers have ended, and their instances with them.
+    pub fn take_over_sandboxes(&self, owner: &ServerId) -> Result<(), Error> {
+        let update = "UPDATE sandboxes SET owner = ?1, state = ?2, stop_reason = ?3 \
+                      WHERE owner IS NOT ?1";
+        let reason = StopReason::ServerRestarted;
+        let values = params![owner.0, SandboxState::Stopped(reason).name(), reason.name()];
         self.write(Flush::AtCheckpoint, |transaction| {
-            transaction.execute("DELETE FROM sandboxes WHERE id = ?", [id])?;
-            transaction.execute("DELETE FROM history WHERE sandbox = ?", [id])?;
-            append(
-                transaction,
-                "sandbox_removed",
-                actor,
-                &json!({ "sandbox": id, "reason": reason }),
-            )
+            transaction.execute(update, values)?;
+            Ok(())
         })
     }
 
-    /// Those whose rows can be read.
-    pub fn sandboxes(&self) -> Result<Vec<(SandboxRecord, Lifetime)>, Error> {
+    /// Every tenant's sandboxes, apart from those whose rows cannot be read.
+    pub fn sandboxes(&self) -> Result<Vec<StoredSandbox>, Error> {
         self.read(|reader| {
-            self.decode_all(
-                Table::Sandboxes,
-                reader.prepare(SELECT_SANDBOXES)?.query([])?,
-                read_sandbox,
-            )
+            let mut query = reader.prepare(SELECT)?;
+            self.decoder
+                .all(Table::Sandboxes, query.query([])?, StoredSandbox::read)
         })
     }
 
     /// Fails if the tenant has this sandbox, and [`Self::sandboxes`] had to leave it out.
     pub fn check_sandbox_readable(&self, id: &str, tenant: &str) -> Result<(), Error> {
-        if self.unreadable.rowids(Table::Sandboxes).is_empty() {
+        if self.decoder.unreadable_rowids(Table::Sandboxes).is_empty() {
             return Ok(());
         }
-        let query = format!("{SELECT_SANDBOXES} WHERE id = ? AND tenant = ?");
-        let read = |row: &Row| self.decode(Table::Sandboxes, row, read_sandbox);
-        self.read(|reader| reader.query_row(&query, [id, tenant], read).optional())?;
-        Ok(())
+        self.read(|reader| {
+            let mut query = reader.prepare(&format!("{SELECT} WHERE id = ? AND tenant = ?"))?;
+            let rows = query.query([id, tenant])?;
+            self.decoder
+                .first(Table::Sandboxes, rows, StoredSandbox::read)?;
+            Ok(())
+        })
     }
 
     /// The id of every sandbox and snapshot, whether or not the rest of its row can be read.
     /// `None` if an id is itself unreadable, since any file could then be that row's.
     pub fn ids_with_files(&self) -> Result<Option<HashSet<String>>, Error> {
-        let query = "SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots";
         self.read(|reader| {
-            reader
-                .prepare(query)?
-                .query_map([], |row| Ok(row.get(0).ok()))?
-                .collect()
-        })
-    }
-
-    /// False if the actor's tenant already has `most`.
-    pub fn add_snapshot(
-        &self,
-        snapshot: &Snapshot,
-        most: u32,
-        actor: Actor,
-    ) -> Result<bool, Error> {
-        let Snapshot {
-            id,
-            sandbox,
-            size,
-            created_at,
-        } = snapshot;
-        self.write(Flush::Now, |transaction| {
-            let insert = "INSERT INTO snapshots SELECT ?1, ?2, ?3, ?4, ?5 WHERE (SELECT count(*) FROM snapshots WHERE tenant = ?2) < ?6";
-            let added = transaction.execute(insert, params![id, actor.tenant, sandbox, *size as i64, created_at.0, most])? > 0;
-            if added {
-                append(transaction, "snapshot_created", actor, &json!({ "snapshot": id, "sandbox": sandbox, "size": size }))?;
+            let mut query =
+                reader.prepare("SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots")?;
+            let mut rows = query.query([])?;
+            let mut ids = HashSet::new();
+            while let Some(row) = rows.next()? {
+                let Ok(id) = row.get(0) else {
+                    return Ok(None);
+                };
+                ids.insert(id);
             }
-            Ok(added)
+            Ok(Some(ids))
         })
     }
+}
 
-    /// False if the actor's tenant has no such snapshot.
-    pub fn remove_snapshot(&self, id: &str, actor: Actor) -> Result<bool, Error> {
-        self.write(Flush::AtCheckpoint, |transaction| {
-            let found = transaction.execute(
-                "DELETE FROM snapshots WHERE id = ? AND tenant = ?",
-                params![id, actor.tenant],
-            )? > 0;
-            if found {
-                append(
-                    transaction,
-                    "snapshot_removed",
-                    actor,
-                    &json!({ "snapshot": id }),
-                )?;
-            }
-            Ok(found)
-        })
+fn update_state(
+    connection: &Connection,
+    id: &str,
+    owner: &ServerId,
+    state: SandboxState,
+) -> QueryResult<()> {
+    let update = "UPDATE sandboxes SET state = ?, stop_reason = ? WHERE id = ? AND owner = ?";
+    let reason = state.stop_reason().map(StopReason::name);
+    let values = params![state.name(), reason, id, owner.0];
+    if connection.prepare_cached(update)?.execute(values)? == 0 {
+        return Err(not_owned().into());
     }
+    Ok(())
+}
 
-    /// Those whose rows can be read.
-    pub fn snapshots(&self, tenant: &str) -> Result<Vec<Snapshot>, Error> {
-        let query = format!("{SELECT_SNAPSHOTS} WHERE tenant = ? ORDER BY rowid");
-        self.read(|reader| {
-            self.decode_all(
-                Table::Snapshots,
-                reader.prepare_cached(&query)?.query([tenant])?,
-                read_snapshot,
-            )
-        })
+/// A row that is already missing is no error, so that the sandbox's files can still be removed.
+fn delete(connection: &Connection, id: &str, owner: &ServerId) -> QueryResult<()> {
+    let is_owner: Option<bool> = connection
+        .prepare_cached("SELECT owner IS ? FROM sandboxes WHERE id = ?")?
+        .query_row([&owner.0, id], |row| row.get(0))
+        .optional()?;
+    if is_owner == Some(false) {
+        return Err(not_owned().into());
     }
+    connection.execute("DELETE FROM sandboxes WHERE id = ?", [id])?;
+    connection.execute("DELETE FROM history WHERE sandbox = ?", [id])?;
+    Ok(())
+}
 
-    pub fn snapshot(&self, id: &str, tenant: &str) -> Result<Option<Snapshot>, Error> {
-        let query = format!("{SELECT_SNAPSHOTS} WHERE id = ? AND tenant = ?");
-        let read = |row: &Row| self.decode(Table::Snapshots, row, read_snapshot);
-        self.read(|reader| {
-            reader
-                .prepare_cached(&query)?
-                .query_row([id, tenant], read)
-                .optional()
-        })
-    }
+fn not_owned() -> Error {
+    Error::new(
+        Code::Conflict,
+        "the records do not show this server as the sandbox's owner",
+        "create another sandbox, or ask the operator to restart the server",
+    )
 }

@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rusqlite::{Row, params};
+use rusqlite::Connection;
 use serde_json::{Value, json};
 use shutfast_api::Error;
 use shutfast_policy::Setting;
 
 use crate::audit::{Actor, append};
+use crate::database::{Flush, Store};
+use crate::ids::{digest, random_hex};
 use crate::rows::lossy_text;
-use crate::{Flush, Store, digest, random_hex};
 
-/// Starts a stored secret, which no JSON value does. A salt and a digest follow.
-const SECRET: &str = "secret ";
+/// A stored secret starts with this, which no JSON value does. A salt and a digest follow.
+const SECRET_PREFIX: &str = "secret ";
 
 impl Store {
     /// Makes `settings` the ones in force, and audits each difference with its old and new value.
@@ -24,37 +25,66 @@ impl Store {
     ) -> Result<(), Error> {
         let fresh_salt = random_hex::<16>()?;
         self.write(Flush::Now, |transaction| {
-            let mut query = transaction.prepare("SELECT key, value FROM settings")?;
-            // A damaged value counts as one that has changed, and is replaced.
-            let setting = |row: &Row| Ok((lossy_text(row, 0)?.unwrap_or_default(), lossy_text(row, 1)?.unwrap_or_default()));
-            let before: BTreeMap<String, String> =
-                query.query_map([], setting)?.collect::<Result<_, _>>()?;
+            let before = stored_settings(transaction)?;
+            let keys: BTreeSet<_> = before.keys().chain(settings.keys()).collect();
             let mut changes = Vec::new();
-            for key in before.keys().chain(settings.keys()).collect::<BTreeSet<_>>() {
-                let old = before.get(key);
-                let salt =
-                    old.and_then(|old| old.strip_prefix(SECRET)?.split(' ').next()).unwrap_or(&fresh_salt);
-                let new = settings.get(key).map(|setting| match setting {
-                    Setting::Plain(value) => value.to_string(),
-                    Setting::Secret(value) => format!("{SECRET}{salt} {}", digest(format!("{salt}{value}"))),
-                });
-                if old != new.as_ref() {
-                    match &new {
-                        Some(new) => {
-                            transaction.execute("REPLACE INTO settings VALUES (?, ?)", params![key, new])
-                        }
-                        None => transaction.execute("DELETE FROM settings WHERE key = ?", [key]),
-                    }?;
+            for key in keys {
+                let old = before.get(key).map(String::as_str);
+                // A secret keeps its salt, so that the same value gives the same digest.
+                let salt = old.and_then(salt_of).unwrap_or(&fresh_salt);
+                let new = settings.get(key).map(|setting| encode(setting, salt));
+                let new = new.as_deref();
+                if old != new {
+                    save(transaction, key, new)?;
                     changes
-                        .push(json!({ "key": key, "old": old.map(|old| shown(old)), "new": new.as_deref().map(shown) }));
+                        .push(json!({ "key": key, "old": old.map(shown), "new": new.map(shown) }));
                 }
             }
-            let event = if changes.is_empty() { "config_unchanged" } else { "config_changed" };
-            append(transaction, event, actor, &json!({ "on": occasion, "changes": changes }))
+            let event = if changes.is_empty() {
+                "config_unchanged"
+            } else {
+                "config_changed"
+            };
+            let details = json!({ "on": occasion, "changes": changes });
+            append(transaction, event, actor, &details)
         })
     }
 }
 
+/// A damaged value is read as well as it can be. It then counts as changed, and is replaced.
+fn stored_settings(connection: &Connection) -> rusqlite::Result<BTreeMap<String, String>> {
+    let mut query = connection.prepare("SELECT key, value FROM settings")?;
+    let settings = query.query_map([], |row| {
+        let key = lossy_text(row, 0)?.unwrap_or_default();
+        let value = lossy_text(row, 1)?.unwrap_or_default();
+        Ok((key, value))
+    })?;
+    settings.collect()
+}
+
+fn save(connection: &Connection, key: &str, value: Option<&str>) -> rusqlite::Result<()> {
+    match value {
+        Some(value) => connection.execute("REPLACE INTO settings VALUES (?, ?)", [key, value])?,
+        None => connection.execute("DELETE FROM settings WHERE key = ?", [key])?,
+    };
+    Ok(())
+}
+
+fn encode(setting: &Setting, salt: &str) -> String {
+    match setting {
+        Setting::Plain(value) => value.to_string(),
+        Setting::Secret(value) => {
+            let salted_digest = digest(format!("{salt}{value}"));
+            format!("{SECRET_PREFIX}{salt} {salted_digest}")
+        }
+    }
+}
+
+fn salt_of(stored: &str) -> Option<&str> {
+    stored.strip_prefix(SECRET_PREFIX)?.split(' ').next()
+}
+
+/// A stored value as the audit log shows it. Whatever is not JSON may be a secret.
 fn shown(stored: &str) -> Value {
     serde_json::from_str(stored).unwrap_or_else(|_| "(secret)".into())
 }

@@ -1,6 +1,6 @@
 //! Bearer tokens. Only a hash is stored; a token has 256 random bits, so the hash need not be slow.
 
-use rusqlite::{OptionalExtension, Row, params};
+use rusqlite::{Row, params};
 use serde::Serialize;
 use serde_json::json;
 use shutfast_api::text::quoted;
@@ -8,12 +8,15 @@ use shutfast_api::{Code, Error, HumanDuration, Time};
 use shutfast_policy::{Role, check_tenant};
 
 use crate::audit::{Actor, append};
-use crate::rows::Table;
-use crate::{Flush, Store, damaged, digest, new_id, random_hex, unreadable};
+use crate::database::{Flush, Store};
+use crate::ids::{digest, new_id, random_hex};
+use crate::rows::{Table, bad_value, optional_json_column, optional_time_column};
 
+const SECRET_PREFIX: &str = "sf_";
 const SELECT: &str =
     "SELECT id, tenant, role, created, expires, revoked, sources, rowid AS row FROM tokens";
 
+/// What a bearer token grants. It does not hold the secret.
 #[derive(Clone, Debug, Serialize)]
 pub struct Token {
     pub id: String,
@@ -28,23 +31,15 @@ pub struct Token {
 
 impl Token {
     fn read(row: &Row) -> rusqlite::Result<Self> {
-        let time = |column| row.get::<_, Option<i64>>(column).map(|time| time.map(Time));
-        let role = row.get::<_, String>(2)?.parse().map_err(damaged)?;
-        let (id, tenant, created_at) = (row.get(0)?, row.get(1)?, Time(row.get(3)?));
-        let sources = row.get::<_, Option<String>>(6)?;
-        let sources = sources
-            .as_deref()
-            .map(serde_json::from_str)
-            .transpose()
-            .map_err(damaged)?;
+        let role: String = row.get("role")?;
         Ok(Self {
-            id,
-            tenant,
-            role,
-            created_at,
-            expires_at: time(4)?,
-            revoked_at: time(5)?,
-            sources,
+            id: row.get("id")?,
+            tenant: row.get("tenant")?,
+            role: role.parse().map_err(bad_value)?,
+            created_at: Time(row.get("created")?),
+            expires_at: optional_time_column(row, "expires")?,
+            revoked_at: optional_time_column(row, "revoked")?,
+            sources: optional_json_column(row, "sources")?,
         })
     }
 
@@ -56,7 +51,7 @@ impl Token {
     }
 
     pub fn has_role(&self, role: Role) -> bool {
-        [role, Role::Admin].contains(&self.role)
+        self.role == role || self.role == Role::Admin
     }
 
     /// The tenant that it oversees, or `None` for an admin, who oversees them all.
@@ -65,10 +60,8 @@ impl Token {
     }
 
     pub fn check_claim(&self, source: &str) -> Result<(), Error> {
-        if self
-            .sources
-            .as_ref()
-            .is_some_and(|sources| !sources.iter().any(|own| own == source))
+        if let Some(sources) = &self.sources
+            && !sources.iter().any(|own| own == source)
         {
             let message = format!(
                 "nothing ran: this token may not claim the source {}",
@@ -98,21 +91,30 @@ impl Store {
         sources: Option<&[String]>,
     ) -> Result<String, Error> {
         check_tenant(tenant)?;
-        let (id, secret, now) = (
-            new_id("tok")?,
-            format!("sf_{}", random_hex::<32>()?),
-            Time::now(),
-        );
+        let id = new_id("tok")?;
+        let secret = format!("{SECRET_PREFIX}{}", random_hex::<32>()?);
+        let now = Time::now();
         let expires = lifetime.map(|lifetime| now.plus(lifetime));
+        let insert = "INSERT INTO tokens (id, hash, tenant, role, created, expires, sources) \
+                      VALUES (?, ?, ?, ?, ?, ?, ?)";
+        let values = params![
+            id,
+            digest(&secret),
+            tenant,
+            role.name(),
+            now.0,
+            expires.map(|time| time.0),
+            sources.map(|sources| json!(sources).to_string()),
+        ];
+        let details = json!({ "id": id, "role": role, "expires_at": expires, "sources": sources });
         self.write(Flush::Now, |transaction| {
-            let bound = sources.map(|sources| json!(sources).to_string());
-            let values = params![id, digest(&secret), tenant, role.name(), now.0, expires.map(|time| time.0), bound];
-            transaction.execute(
-                "INSERT INTO tokens (id, hash, tenant, role, created, expires, sources) VALUES (?, ?, ?, ?, ?, ?, ?)",
-                values,
-            )?;
-            let details = json!({ "id": id, "role": role, "expires_at": expires, "sources": sources });
-            append(transaction, "token_created", Actor { tenant: Some(tenant), token: None }, &details)
+            transaction.execute(insert, values)?;
+            append(
+                transaction,
+                "token_created",
+                Actor::server_for(tenant),
+                &details,
+            )
         })?;
         Ok(secret)
     }
@@ -128,47 +130,37 @@ impl Store {
 
     /// A token whose row cannot be read is not found, and so grants nothing.
     fn token_where(&self, column: &str, value: &str) -> Result<Option<Token>, Error> {
-        let reader = self.token_reader.lock();
-        let mut query = reader
-            .prepare_cached(&format!("{SELECT} WHERE {column} = ?"))
-            .map_err(unreadable)?;
-        let rows = query.query([value]).map_err(unreadable)?;
-        Ok(self
-            .decode_all(Table::Tokens, rows, Token::read)
-            .map_err(unreadable)?
-            .pop())
-    }
-
-    /// Those whose rows can be read.
-    pub fn tokens(&self) -> Result<Vec<Token>, Error> {
-        let query = format!("{SELECT} ORDER BY rowid");
-        self.read(|reader| {
-            self.decode_all(
-                Table::Tokens,
-                reader.prepare(&query)?.query([])?,
-                Token::read,
-            )
+        let sql = format!("{SELECT} WHERE {column} = ?");
+        self.read_tokens(|reader| {
+            let mut query = reader.prepare_cached(&sql)?;
+            let mut readable =
+                self.decoder
+                    .all(Table::Tokens, query.query([value])?, Token::read)?;
+            Ok(readable.pop())
         })
     }
 
-    /// Takes a token's id, or the token itself.
+    /// Every token, oldest first, apart from those whose rows cannot be read.
+    pub fn tokens(&self) -> Result<Vec<Token>, Error> {
+        self.read(|reader| {
+            let mut query = reader.prepare(&format!("{SELECT} ORDER BY rowid"))?;
+            self.decoder
+                .all(Table::Tokens, query.query([])?, Token::read)
+        })
+    }
+
+    /// Takes a token's id or its secret, and returns the token as it was before.
     pub fn revoke_token(&self, id_or_secret: &str) -> Result<Token, Error> {
-        let revoked = self.write(Flush::Now, |transaction| {
-            let query = format!("{SELECT} WHERE id = ? OR hash = ?");
-            let found = transaction
-                .query_row(&query, [id_or_secret, &digest(id_or_secret)], |row| {
-                    self.decode(Table::Tokens, row, Token::read)
-                })
-                .optional()?;
-            if let Some(token) = found.as_ref().filter(|token| token.revoked_at.is_none()) {
-                transaction.execute(
-                    "UPDATE tokens SET revoked = ? WHERE id = ?",
-                    params![Time::now().0, token.id],
-                )?;
-                let actor = Actor {
-                    tenant: Some(&token.tenant),
-                    token: None,
-                };
+        self.write(Flush::Now, |transaction| {
+            let mut query = transaction.prepare(&format!("{SELECT} WHERE id = ? OR hash = ?"))?;
+            let rows = query.query([id_or_secret, &digest(id_or_secret)])?;
+            let Some(token) = self.decoder.first(Table::Tokens, rows, Token::read)? else {
+                return Err(no_such_token(id_or_secret).into());
+            };
+            if token.revoked_at.is_none() {
+                let update = "UPDATE tokens SET revoked = ? WHERE id = ?";
+                transaction.execute(update, params![Time::now().0, token.id])?;
+                let actor = Actor::server_for(&token.tenant);
                 append(
                     transaction,
                     "token_revoked",
@@ -176,19 +168,21 @@ impl Store {
                     &json!({ "id": token.id }),
                 )?;
             }
-            Ok(found)
-        })?;
-        revoked.ok_or_else(|| {
-            let name = if id_or_secret.starts_with("sf_") {
-                "like that".into()
-            } else {
-                quoted(id_or_secret)
-            };
-            Error::new(
-                Code::NotFound,
-                format!("there is no token {name}"),
-                "`shutfast token list` shows the ids",
-            )
+            Ok(token)
         })
     }
+}
+
+fn no_such_token(id_or_secret: &str) -> Error {
+    // A secret is never repeated in a message.
+    let name = if id_or_secret.starts_with(SECRET_PREFIX) {
+        "like that".into()
+    } else {
+        quoted(id_or_secret)
+    };
+    Error::new(
+        Code::NotFound,
+        format!("there is no token {name}"),
+        "`shutfast token list` shows the ids",
+    )
 }

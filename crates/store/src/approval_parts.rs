@@ -4,20 +4,16 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 use shutfast_api::text::{command_line, quoted, spelt_out};
 
-use crate::Approval;
+use crate::approvals::Approval;
 
-/// These have their place beside the request, or do not bear on what it does.
-const SHOWN_ELSEWHERE: [&str; 4] = ["source", "profile", "limits", "stream"];
+/// These fields have their place beside the request, or do not bear on what it does.
+const SHOWN_ELSEWHERE: [&str; 5] = ["language", "source", "profile", "limits", "stream"];
 
 impl Approval {
     /// Each command that a rule asks about, with why. The commands are raw.
     pub fn concerns(&self) -> impl Iterator<Item = (&str, &str)> {
-        let asked = self
-            .question
-            .findings
-            .as_array()
-            .into_iter()
-            .flatten()
+        let asked = items(&self.question.findings)
+            .iter()
             .filter(|finding| finding["verdict"] == "ask");
         asked.filter_map(|finding| finding["command"].as_str().zip(finding["reason"].as_str()))
     }
@@ -27,36 +23,40 @@ impl Approval {
         let Some(request) = self.request.as_ref().and_then(Value::as_object) else {
             return Vec::new();
         };
-        let (mut parts, mut settings) = (Vec::new(), Vec::new());
-        for (field, value) in request
-            .iter()
-            .filter(|(field, _)| !SHOWN_ELSEWHERE.contains(&field.as_str()))
-        {
-            let items = || value.as_array().into_iter().flatten();
-            let words = || command_line(items().filter_map(Value::as_str));
+        let mut parts = Vec::new();
+        let mut settings = Vec::new();
+        for (field, value) in request {
             match field.as_str() {
-                "command" => parts.insert(0, ("command".into(), words())),
-                "message" => parts.insert(0, ("message".into(), lines(value))),
-                "code" => parts.insert(
-                    0,
-                    (
-                        request.get("language").map_or("python".into(), text),
-                        lines(value),
-                    ),
-                ),
-                "language" => {}
-                "args" => parts.push(("arguments".into(), words())),
+                "command" => parts.insert(0, ("command".into(), words(value))),
+                "message" => parts.insert(0, ("message".into(), source_code(value))),
+                "code" => {
+                    let language = request.get("language").map_or("python".into(), text);
+                    parts.insert(0, (language, source_code(value)));
+                }
+                "args" => parts.push(("arguments".into(), words(value))),
                 "stdin" => parts.push(("input".into(), text(value))),
                 "stdin_base64" => parts.push(("input".into(), decoded(value))),
-                "files" => parts.extend(items().map(file)),
+                "files" => parts.extend(items(value).iter().map(file)),
+                field if SHOWN_ELSEWHERE.contains(&field) => {}
                 _ => settings.push(format!("{field} = {value}")),
             }
         }
-        let outline = &self.question.outline;
-        parts.extend((!outline.is_empty()).then(|| ("what runs".into(), outline.join("\n"))));
-        parts.extend((!settings.is_empty()).then(|| ("settings".into(), settings.join("\n"))));
+        if !self.question.outline.is_empty() {
+            parts.push(("what runs".into(), self.question.outline.join("\n")));
+        }
+        if !settings.is_empty() {
+            parts.push(("settings".into(), settings.join("\n")));
+        }
         parts
     }
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn words(value: &Value) -> String {
+    command_line(items(value).iter().filter_map(Value::as_str))
 }
 
 fn text(value: &Value) -> String {
@@ -64,7 +64,7 @@ fn text(value: &Value) -> String {
 }
 
 /// In source code CRLF is a line's end, and marking each would teach people to ignore marks.
-fn lines(value: &Value) -> String {
+fn source_code(value: &Value) -> String {
     text(value).replace("\r\n", "\n")
 }
 
@@ -80,11 +80,11 @@ fn file(file: &Value) -> (String, String) {
         .get("mode")
         .map(|mode| format!(", mode {}", quoted(&text(mode))))
         .unwrap_or_default();
-    // In full: the end of a long path is what says where the file goes.
+    // The path is shown in full, because its end says where the file goes.
     let path = shutfast_api::text::visible(&text(&file["path"])).replace('\n', "\\n");
-    (
-        format!("file `{path}`{mode}"),
-        file.get("content")
-            .map_or_else(|| decoded(&file["content_base64"]), text),
-    )
+    let content = match file.get("content") {
+        Some(content) => text(content),
+        None => decoded(&file["content_base64"]),
+    };
+    (format!("file `{path}`{mode}"), content)
 }

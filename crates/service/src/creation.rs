@@ -1,0 +1,78 @@
+//! Takes a request for a persistent sandbox through its checks and quotas to its first start.
+
+use std::sync::Arc;
+
+use shutfast_api::{Error, Time};
+use shutfast_store::{Label, Lifetime, SandboxRecord, Token, new_id};
+
+use crate::lasting::Sandbox;
+use crate::lifecycle::Lifecycle;
+use crate::lifetimes::at_most;
+use crate::request::NewSandbox;
+use crate::sandboxes::SandboxInfo;
+use crate::service::Service;
+use crate::settings::VerifiedSettings;
+use crate::starts::{Reservation, SnapshotArchive};
+
+impl Service {
+    pub fn create_sandbox(&self, who: &Token, request: NewSandbox) -> Result<SandboxInfo, Error> {
+        self.create_with_label(who, request, None)
+    }
+
+    /// If the tenant already has a sandbox with this label, that one is returned as it is.
+    pub(crate) fn create_with_label(
+        &self,
+        who: &Token,
+        request: NewSandbox,
+        label: Option<Label>,
+    ) -> Result<SandboxInfo, Error> {
+        let settings = self.settings();
+        let sandbox = Arc::new(new_sandbox(&settings, who, &request, label)?);
+        let ticket = sandbox.state.first_start();
+        let snapshot = match request.snapshot.as_deref() {
+            Some(id) => Some(SnapshotArchive {
+                id,
+                file: self.snapshots.open(who, id)?,
+            }),
+            None => None,
+        };
+        let _permit = self.quotas.begin_work(who)?;
+        let _in_use = sandbox.mark_in_use();
+        // The tenant's expired sandboxes must not count against its quota.
+        self.sandboxes.expire(Some(&who.tenant));
+        let quota = settings.config.tenant(&who.tenant).sandboxes.0;
+        if let Reservation::Existing(earlier) = self.sandboxes.reserve(&sandbox, quota)? {
+            return Ok(self.sandboxes.describe(&earlier));
+        }
+        self.make_room_for_lasting(&who.tenant);
+        self.sandboxes.create(who, &sandbox, ticket, snapshot)?;
+        Ok(self.sandboxes.describe(&sandbox))
+    }
+}
+
+/// Fails if the request asks for more than the tenant may have.
+fn new_sandbox(
+    settings: &VerifiedSettings,
+    who: &Token,
+    request: &NewSandbox,
+    label: Option<Label>,
+) -> Result<Sandbox, Error> {
+    let profile = settings.profile(&who.tenant, request.profile.as_deref())?;
+    let limits = request.limits.unwrap_or_default();
+    profile.policy.limits.narrowed(limits)?;
+    let server = &settings.config.server;
+    let now = Time::now();
+    let lifetime = Lifetime {
+        expires: now.plus(at_most("ttl", request.ttl, server.sandbox_ttl)?),
+        idle: at_most("idle", request.idle, server.sandbox_idle)?,
+    };
+    let record = SandboxRecord {
+        id: new_id("sbx")?,
+        tenant: who.tenant.clone(),
+        profile: profile.name.clone(),
+        limits,
+        created: now,
+        label,
+    };
+    Ok(Sandbox::new(record, lifetime, Lifecycle::starting()))
+}

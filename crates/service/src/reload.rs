@@ -1,0 +1,92 @@
+//! Replaces the config of a running server.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+use shutfast_api::Error;
+use shutfast_policy::{Role, ServerSettings};
+use shutfast_store::{Actor, Token};
+
+use crate::errors::report;
+use crate::service::Service;
+use crate::settings::VerifiedSettings;
+
+impl Service {
+    /// Changes nothing unless `check` accepts the new config, every profile is verified, and the change
+    /// is recorded.
+    pub fn reload<T>(
+        &self,
+        who: Option<&Token>,
+        check: impl FnOnce(&ServerSettings) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let _one_at_a_time = self.reloading.lock();
+        let actor = who.map(Token::actor).unwrap_or_default();
+        let (settings, checked) = self
+            .load_settings(actor, check)
+            .inspect_err(|error| self.record_rejection(actor, error))?;
+        let old = self.settings.replace(settings);
+        for profile in old.all_profiles() {
+            profile.pools.close();
+        }
+        self.sandboxes.stop_outdated();
+        report(self.approvals.void_outdated());
+        report(self.warn_of_overlooked_tenants());
+        tracing::info!("reloaded");
+        Ok(checked)
+    }
+
+    fn load_settings<T>(
+        &self,
+        actor: Actor,
+        check: impl FnOnce(&ServerSettings) -> Result<T, Error>,
+    ) -> Result<(VerifiedSettings, T), Error> {
+        let (config, config_paths) = self.setup.load_config()?;
+        let checked = check(&config.server)?;
+        let previous = self.settings();
+        let settings = VerifiedSettings::verify(
+            config,
+            config_paths,
+            &self.backends,
+            &self.folder,
+            Some(&previous),
+        )?;
+        self.store
+            .record_config(&settings.config.settings(), "reload", actor)?;
+        Ok((settings, checked))
+    }
+
+    fn record_rejection(&self, actor: Actor, error: &Error) {
+        let message = without_quoted_line(&error.message);
+        tracing::error!("the old config stays: {message}");
+        report(
+            self.store
+                .record("config_rejected", actor, &json!({ "message": message })),
+        );
+    }
+
+    /// A name that is misspelt in the file would leave its tenant with the default profile, unnoticed.
+    pub(crate) fn warn_of_overlooked_tenants(&self) -> Result<(), Error> {
+        let settings = self.settings();
+        let tokens = self.store.tokens()?;
+        let overlooked: BTreeSet<_> = tokens
+            .iter()
+            .filter(|token| token.is_valid() && token.role == Role::Run)
+            .map(|token| token.tenant.as_str())
+            .filter(|tenant| settings.config.overlooks(tenant))
+            .collect();
+        for tenant in overlooked {
+            tracing::warn!(
+                tenant,
+                "this tenant has a token but is not in the config, so it gets the defaults"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// A syntax error quotes the start of its line, which may be part of a secret.
+fn without_quoted_line(message: &str) -> &str {
+    message
+        .split_once(", at `")
+        .map_or(message, |(place, _)| place)
+}

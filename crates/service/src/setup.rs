@@ -1,0 +1,35 @@
+//! What the operator started the server with.
+
+use std::path::PathBuf;
+
+use shutfast_api::Error;
+use shutfast_policy::{Config, Policy};
+
+pub struct Setup {
+    /// The state folder.
+    pub state: PathBuf,
+    pub config: Option<PathBuf>,
+    /// Profiles may use the `host` back end, which confines nothing.
+    pub unsafe_host: bool,
+    /// The server's only tenant is its operator, who may use every profile.
+    pub private: bool,
+    /// This takes the place of the config's profiles.
+    pub only_policy: Option<Policy>,
+}
+
+impl Setup {
+    /// Reads the config. The paths are its file, and each link that leads there.
+    pub(crate) fn load_config(&self) -> Result<(Config, Vec<PathBuf>), Error> {
+        let (mut config, paths) = match &self.config {
+            Some(file) => shutfast_runtime::load_config(file)?,
+            None => (Config::default(), Vec::new()),
+        };
+        if let Some(policy) = &self.only_policy {
+            config.keep_only(policy.clone());
+        }
+        if self.private {
+            config.give_every_profile();
+        }
+        Ok((config, paths))
+    }
+}

@@ -1,0 +1,66 @@
+//! Stops the service.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use shutfast_api::Error;
+use shutfast_store::{Actor, StopReason};
+
+use crate::errors::report;
+use crate::handle::RunHandle;
+use crate::service::Service;
+use crate::stops::PendingStop;
+
+/// How long cancelled runs have to end and be recorded.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(3);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+impl Service {
+    /// Refuses new work, and stops every sandbox. `with_grace` gives what is in progress time to end.
+    pub fn shut_down(&self, with_grace: bool) {
+        self.quotas.start_draining();
+        if with_grace {
+            self.drain(
+                self.server_settings().shutdown_grace.0,
+                RunHandle::is_background,
+            );
+        }
+        self.drain(CANCEL_TIMEOUT, |_| true);
+
+        // Every instance is told first, so that they end together.
+        let sandboxes = self.sandboxes.all();
+        let stops: Vec<_> = sandboxes
+            .iter()
+            .map(|sandbox| PendingStop::begin(sandbox, StopReason::ServerStopped))
+            .collect();
+        for stop in &stops {
+            stop.hang_up();
+        }
+        self.close_pools();
+        self.sandboxes.finish_stops(stops);
+        report(self.record_shutdown());
+    }
+
+    /// Waits up to `timeout` for all work to end, and meanwhile cancels the runs that `should_cancel` picks.
+    fn drain(&self, timeout: Duration, should_cancel: fn(&RunHandle) -> bool) {
+        let deadline = Instant::now() + timeout;
+        while self.quotas.has_work_in_progress() && Instant::now() < deadline {
+            for run in self.runs.matching(should_cancel) {
+                run.cancel();
+            }
+            std::thread::sleep(DRAIN_POLL_INTERVAL);
+        }
+    }
+
+    fn record_shutdown(&self) -> Result<(), Error> {
+        self.store
+            .record("server_stopped", Actor::default(), &json!({}))?;
+        self.store.checkpoint()
+    }
+
+    /// Empties a state folder that is about to be thrown away, after [`Self::shut_down`]. A plain
+    /// recursive removal could not remove all that workloads can leave.
+    pub fn remove_workspaces(&self) -> Result<(), Error> {
+        self.folder.remove_strays(|_| false)
+    }
+}

@@ -1,0 +1,259 @@
+//! Gives a sandbox an instance: its first, or the next after a stop.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use serde_json::json;
+use shutfast_api::{Code, Error};
+use shutfast_policy::Policy;
+use shutfast_runtime::instance::Instance;
+use shutfast_store::{AuditEvent, SandboxState, StopReason, Token};
+
+use crate::errors::{not_found, report, shutting_down};
+use crate::lasting::{Sandbox, SandboxInstance, explain};
+use crate::lifecycle::{Acquired, StartTicket};
+use crate::network_audit::record_network;
+use crate::pools::Purpose;
+use crate::profiles::Profile;
+use crate::quota::exceeded;
+use crate::sandboxes::Sandboxes;
+use crate::snapshots::{check_own_workspace, restore};
+
+/// The snapshot that a new sandbox's workspace is filled from.
+pub(crate) struct SnapshotArchive<'a> {
+    pub id: &'a str,
+    pub file: File,
+}
+
+/// What became of a request for a place among the tenant's sandboxes.
+pub(crate) enum Reservation {
+    Made,
+    /// This sandbox already has the label.
+    Existing(Arc<Sandbox>),
+}
+
+impl Sandboxes {
+    /// Counts a new sandbox against its tenant's quota, and claims its label.
+    pub fn reserve(&self, sandbox: &Arc<Sandbox>, quota: u32) -> Result<Reservation, Error> {
+        let tenant = &sandbox.record.tenant;
+        let has_same_label = |other: &Sandbox| {
+            let label = sandbox.record.label.as_ref();
+            label.is_some_and(|label| other.has_label(tenant, &label.protocol, &label.name))
+                && other.state.state() != SandboxState::Removed
+        };
+        loop {
+            let mut by_id = self.lock();
+            if let Some(earlier) = by_id.values().find(|other| has_same_label(other)).cloned() {
+                drop(by_id);
+                if earlier.state.wait_until_created() {
+                    return Ok(Reservation::Existing(earlier));
+                }
+                continue;
+            }
+            let own = by_id
+                .values()
+                .filter(|other| other.record.tenant == *tenant);
+            if own.count() >= quota as usize {
+                return Err(exceeded(quota.into(), "sandboxes", "delete one"));
+            }
+            by_id.insert(sandbox.record.id.clone(), sandbox.clone());
+            return Ok(Reservation::Made);
+        }
+    }
+
+    /// Starts a reserved sandbox and adds it to the store. If that fails, nothing of it is left.
+    pub fn create(
+        &self,
+        who: &Token,
+        sandbox: &Sandbox,
+        ticket: StartTicket<Arc<SandboxInstance>>,
+        snapshot: Option<SnapshotArchive>,
+    ) -> Result<(), Error> {
+        match self.build_first(who, sandbox, snapshot) {
+            Ok(built) => {
+                // If a stop came first, the sandbox still exists, and is stopped like any other.
+                if ticket.finish(built).is_err() {
+                    report(self.record_state(sandbox, None));
+                }
+                Ok(())
+            }
+            Err(error) => {
+                self.lock().remove(&sandbox.record.id);
+                report(self.folder.remove_workspace(&sandbox.record.id));
+                Err(error)
+            }
+        }
+    }
+
+    fn build_first(
+        &self,
+        who: &Token,
+        sandbox: &Sandbox,
+        snapshot: Option<SnapshotArchive>,
+    ) -> Result<Arc<SandboxInstance>, Error> {
+        let (profile, policy) = sandbox.policy(&self.settings.get())?;
+        if snapshot.is_some() {
+            check_own_workspace(&profile.name, &policy)?;
+        }
+        let built = self.build(sandbox, &profile, policy)?;
+        if let Some(snapshot) = &snapshot {
+            restore(&built.instance, &snapshot.file)?;
+        }
+        let record = &sandbox.record;
+        let details = json!({
+            "sandbox": record.id,
+            "profile": profile.name,
+            "snapshot": snapshot.map(|snapshot| snapshot.id),
+            "protocol": record.label.as_ref().map(|label| &label.protocol),
+            "enforcement": built.instance.enforcement,
+        });
+        // The row is added last, so that a crash cannot leave a sandbox with half of its snapshot.
+        self.store.add_sandbox(
+            record,
+            sandbox.lifetime(),
+            &self.owner,
+            who.actor(),
+            &details,
+        )?;
+        Ok(built)
+    }
+
+    /// The sandbox's instance, if that is healthy and was verified under the present policy. Otherwise
+    /// a new one. The work was planned under `planned`, and is refused if that is no longer the policy.
+    pub fn ready(
+        &self,
+        sandbox: &Sandbox,
+        who: &Token,
+        planned: &Policy,
+    ) -> Result<Arc<Instance>, Error> {
+        loop {
+            let current = match sandbox.state.acquire() {
+                Acquired::Running(current) => current,
+                Acquired::MustStart(ticket) => return self.restart(sandbox, &ticket, who, planned),
+                Acquired::Paused => {
+                    let message = "nothing ran: the sandbox is paused";
+                    return Err(Error::new(Code::Conflict, message, "resume it"));
+                }
+                Acquired::Removed => return Err(not_found("sandbox")),
+            };
+            self.profile_if_unchanged(sandbox, planned)?;
+            // This gives the owner access again, if a workload has taken that away.
+            self.folder.workspace(&sandbox.record.id)?;
+            let Some(fault) = fault_of(&current, planned) else {
+                self.check_tenancy(&current.instance.enforcement)?;
+                return Ok(current.instance.clone());
+            };
+            self.stop_faulty(sandbox, &current, fault);
+        }
+    }
+
+    fn restart(
+        &self,
+        sandbox: &Sandbox,
+        ticket: &StartTicket<Arc<SandboxInstance>>,
+        who: &Token,
+        planned: &Policy,
+    ) -> Result<Arc<Instance>, Error> {
+        let started = self.rebuild(sandbox, ticket, who, planned);
+        if started.is_err() {
+            ticket.give_up();
+            report(self.record_state(sandbox, None));
+        }
+        started
+    }
+
+    /// An error drops the new instance, which closes it.
+    fn rebuild(
+        &self,
+        sandbox: &Sandbox,
+        ticket: &StartTicket<Arc<SandboxInstance>>,
+        who: &Token,
+        planned: &Policy,
+    ) -> Result<Arc<Instance>, Error> {
+        if sandbox.has_expired() {
+            return Err(not_found("sandbox"));
+        }
+        let profile = self.profile_if_unchanged(sandbox, planned)?;
+        self.record_state(sandbox, None)?;
+        let built = self.build(sandbox, &profile, planned.clone())?;
+        // An instance that is no longer wanted must not wait for the store.
+        if let Some(reason) = ticket.interruption() {
+            return Err(interrupted(reason));
+        }
+        let id = &sandbox.record.id;
+        let instance = built.instance.clone();
+        let event = AuditEvent {
+            name: "sandbox_rebuilt",
+            actor: who.actor(),
+            details: json!({ "sandbox": id, "reason": sandbox.loss(), "enforcement": instance.enforcement }),
+        };
+        self.store
+            .set_sandbox_state(id, &self.owner, SandboxState::Running, Some(event))?;
+        ticket.finish(built).map_err(interrupted)?;
+        Ok(instance)
+    }
+
+    /// Builds and verifies an instance. The caller holds the start ticket and no lock.
+    fn build(
+        &self,
+        sandbox: &Sandbox,
+        profile: &Profile,
+        policy: Policy,
+    ) -> Result<Arc<SandboxInstance>, Error> {
+        // A shutdown refuses new work, and then stops every sandbox. So a start that it has not
+        // interrupted is refused here.
+        self.quotas.check_open()?;
+        let id = &sandbox.record.id;
+        let tenant = &sandbox.record.tenant;
+        let workspace = self.folder.workspace(id)?;
+        let instance = profile.open(
+            &self.backends,
+            tenant,
+            &policy,
+            Some(&workspace),
+            Purpose::Sandbox,
+        )?;
+        self.check_tenancy(&instance.enforcement)?;
+        record_network(&self.store, &instance, tenant, "sandbox", id);
+        Ok(Arc::new(SandboxInstance { instance, policy }))
+    }
+
+    fn profile_if_unchanged(
+        &self,
+        sandbox: &Sandbox,
+        planned: &Policy,
+    ) -> Result<Arc<Profile>, Error> {
+        let (profile, policy) = sandbox.policy(&self.settings.get())?;
+        if policy != *planned {
+            let message = "nothing ran: the sandbox's profile was changed while this waited";
+            return Err(Error::new(Code::Conflict, message, "send it again"));
+        }
+        Ok(profile)
+    }
+}
+
+/// Why this instance must be replaced before it is used under `policy`, if it must.
+fn fault_of(current: &SandboxInstance, policy: &Policy) -> Option<StopReason> {
+    if current.policy != *policy {
+        Some(StopReason::ProfileChanged)
+    } else if !current.instance.hides_every_secret() {
+        Some(StopReason::SecretAppeared)
+    } else if !current.instance.answers() {
+        Some(StopReason::Unhealthy)
+    } else {
+        None
+    }
+}
+
+/// The error for the caller whose start was interrupted by a stop.
+fn interrupted(reason: StopReason) -> Error {
+    match reason {
+        StopReason::Deleted | StopReason::Expired => not_found("sandbox"),
+        StopReason::ServerStopped => shutting_down(),
+        _ => Error::new(
+            Code::Conflict,
+            format!("nothing ran: {} while it was starting", explain(reason)),
+            "send it again",
+        ),
+    }
+}

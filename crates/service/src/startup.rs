@@ -1,0 +1,127 @@
+//! Starts the service, and takes over what an earlier server left.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde_json::json;
+use shutfast_api::Error;
+use shutfast_backends::Backends;
+use shutfast_policy::ServerSettings;
+use shutfast_runtime::job::lost;
+use shutfast_store::{Actor, ServerId, Store, damaged_state};
+
+use crate::approvals::Approvals;
+use crate::quota::Quotas;
+use crate::run_table::RunTable;
+use crate::sandboxes::Sandboxes;
+use crate::service::Service;
+use crate::settings::{CurrentSettings, VerifiedSettings};
+use crate::setup::Setup;
+use crate::snapshots::Snapshots;
+use crate::state::StateFolder;
+
+impl Service {
+    /// Fails unless every profile is verified. `check` may refuse the config first.
+    pub fn start(
+        setup: Setup,
+        check: impl FnOnce(&ServerSettings) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
+        let (config, config_paths) = setup.load_config()?;
+        check(&config.server)?;
+        let store = Store::create(&setup.state)?;
+        let folder = StateFolder::claim(&setup.state)?;
+        // Whatever the database does not know of is about to be removed, so it must be whole.
+        store.check_integrity()?;
+        if !store.has_served()? && folder.has_workspaces_or_snapshots()? {
+            return Err(damaged_state(
+                &setup.state,
+                "it is new, but the folder has workspaces or snapshots",
+            ));
+        }
+        let backends = Arc::new(Backends::for_server(setup.unsafe_host));
+        let settings = VerifiedSettings::verify(config, config_paths, &backends, &folder, None)?;
+        let id = ServerId::random()?;
+        let service = Self::assemble(id, setup, store, settings, backends, folder);
+        service.record_start()?;
+        service.recover()?;
+        service.sandboxes.check_tenancy_of_profiles()?;
+        service.approvals.void_outdated()?;
+        service.warn_of_overlooked_tenants()?;
+        Ok(service)
+    }
+
+    fn assemble(
+        id: ServerId,
+        setup: Setup,
+        store: Store,
+        settings: VerifiedSettings,
+        backends: Arc<Backends>,
+        folder: StateFolder,
+    ) -> Self {
+        let store = Arc::new(store);
+        let folder = Arc::new(folder);
+        let settings = Arc::new(CurrentSettings::new(settings));
+        let quotas = Arc::new(Quotas::new(settings.clone()));
+        let runs = Arc::new(RunTable::default());
+        let sandboxes = Arc::new(Sandboxes {
+            by_id: Mutex::default(),
+            owner: id,
+            store: store.clone(),
+            settings: settings.clone(),
+            quotas: quotas.clone(),
+            runs: runs.clone(),
+            backends: backends.clone(),
+            folder: folder.clone(),
+        });
+        let approvals = Approvals {
+            store: store.clone(),
+            settings: settings.clone(),
+            quotas: quotas.clone(),
+            runs: runs.clone(),
+            sandboxes: sandboxes.clone(),
+        };
+        let snapshots = Snapshots {
+            store: store.clone(),
+            settings: settings.clone(),
+            folder: folder.clone(),
+        };
+        Self {
+            store,
+            setup,
+            settings,
+            reloading: Mutex::new(()),
+            quotas,
+            runs,
+            approvals,
+            snapshots,
+            sandboxes,
+            spent: Mutex::default(),
+            backends,
+            folder,
+        }
+    }
+
+    fn record_start(&self) -> Result<(), Error> {
+        let details =
+            json!({ "version": env!("CARGO_PKG_VERSION"), "server": self.sandboxes.owner });
+        self.store
+            .record("server_started", Actor::default(), &details)?;
+        self.store.record_config(
+            &self.settings().config.settings(),
+            "start",
+            Actor::default(),
+        )
+    }
+
+    /// Ends the earlier server's runs, takes over its sandboxes, and removes the files that it left
+    /// without a record.
+    fn recover(&self) -> Result<(), Error> {
+        self.store
+            .end_unfinished_runs(&lost("the server stopped during the run"))?;
+        self.sandboxes.take_over()?;
+        if let Some(known) = self.store.ids_with_files()? {
+            self.folder.remove_strays(|id| known.contains(id))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! The list of snapshots. Their archives are files that the service keeps.
+
+use rusqlite::{Row, params};
+use serde::Serialize;
+use serde_json::json;
+use shutfast_api::{Error, Time};
+use utoipa::ToSchema;
+
+use crate::audit::{Actor, append};
+use crate::database::{Flush, Store};
+use crate::rows::{Table, unsigned_column};
+
+const SELECT: &str = "SELECT id, sandbox, bytes, created, rowid AS row FROM snapshots";
+
+#[derive(Clone, Debug, Serialize, ToSchema)]
+pub struct Snapshot {
+    pub id: String,
+    /// The sandbox that it was taken from, which may be gone.
+    pub sandbox: String,
+    pub size: u64,
+    pub created_at: Time,
+}
+
+impl Snapshot {
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        Ok(Self {
+            id: row.get("id")?,
+            sandbox: row.get("sandbox")?,
+            size: unsigned_column(row, "bytes")?,
+            created_at: Time(row.get("created")?),
+        })
+    }
+}
+
+impl Store {
+    /// Returns false, and adds nothing, if the actor's tenant already has `quota` snapshots.
+    pub fn add_snapshot(
+        &self,
+        snapshot: &Snapshot,
+        quota: u32,
+        actor: Actor,
+    ) -> Result<bool, Error> {
+        let Snapshot {
+            id,
+            sandbox,
+            size,
+            created_at,
+        } = snapshot;
+        let insert = "INSERT INTO snapshots SELECT ?1, ?2, ?3, ?4, ?5 \
+                      WHERE (SELECT count(*) FROM snapshots WHERE tenant = ?2) < ?6";
+        let values = params![id, actor.tenant, sandbox, *size as i64, created_at.0, quota];
+        let details = json!({ "snapshot": id, "sandbox": sandbox, "size": size });
+        self.write(Flush::Now, |transaction| {
+            let was_added = transaction.execute(insert, values)? > 0;
+            if was_added {
+                append(transaction, "snapshot_created", actor, &details)?;
+            }
+            Ok(was_added)
+        })
+    }
+
+    /// Returns false if the actor's tenant has no such snapshot.
+    pub fn remove_snapshot(&self, id: &str, actor: Actor) -> Result<bool, Error> {
+        let delete = "DELETE FROM snapshots WHERE id = ? AND tenant = ?";
+        let details = json!({ "snapshot": id });
+        self.write(Flush::AtCheckpoint, |transaction| {
+            let was_found = transaction.execute(delete, params![id, actor.tenant])? > 0;
+            if was_found {
+                append(transaction, "snapshot_removed", actor, &details)?;
+            }
+            Ok(was_found)
+        })
+    }
+
+    /// The tenant's snapshots, oldest first, apart from those whose rows cannot be read.
+    pub fn snapshots(&self, tenant: &str) -> Result<Vec<Snapshot>, Error> {
+        let sql = format!("{SELECT} WHERE tenant = ? ORDER BY rowid");
+        self.read(|reader| {
+            let mut query = reader.prepare_cached(&sql)?;
+            self.decoder
+                .all(Table::Snapshots, query.query([tenant])?, Snapshot::read)
+        })
+    }
+
+    pub fn snapshot(&self, id: &str, tenant: &str) -> Result<Option<Snapshot>, Error> {
+        let sql = format!("{SELECT} WHERE id = ? AND tenant = ?");
+        self.read(|reader| {
+            let mut query = reader.prepare_cached(&sql)?;
+            self.decoder
+                .first(Table::Snapshots, query.query([id, tenant])?, Snapshot::read)
+        })
+    }
+}
