@@ -4,7 +4,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use shutfast_api::Error;
-use shutfast_jail::{Cgroups, ResolvedGrants, SpawnMode};
+use shutfast_launcher::cgroup::HostCgroups;
+use shutfast_launcher::{ResolvedGrants, SpawnMode};
 use shutfast_policy::Overlays;
 
 use crate::capabilities::Capabilities;
@@ -36,7 +37,7 @@ pub(crate) struct HostContext {
     /// The operator allows a back end that does not confine.
     pub unsafe_host: bool,
     may_have_threads: AtomicBool,
-    cgroups: OnceLock<Result<Cgroups, Error>>,
+    cgroups: OnceLock<Result<HostCgroups, Error>>,
 }
 
 impl HostContext {
@@ -50,8 +51,8 @@ impl HostContext {
     }
 
     /// Under cgroup v2, this process must have no child when it first calls this.
-    pub fn cgroups(&self) -> Result<&Cgroups, Error> {
-        let found = self.cgroups.get_or_init(Cgroups::find);
+    pub fn cgroups(&self) -> Result<&HostCgroups, Error> {
+        let found = self.cgroups.get_or_init(HostCgroups::find);
         found.as_ref().map_err(Error::clone)
     }
 
@@ -59,7 +60,7 @@ impl HostContext {
         if self.may_have_threads.load(Ordering::Relaxed) {
             SpawnMode::Exec
         } else {
-            SpawnMode::Fork(shutfast_guest::serve)
+            SpawnMode::Fork
         }
     }
 

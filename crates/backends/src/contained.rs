@@ -9,11 +9,11 @@ use shutfast_api::text::quoted;
 use shutfast_api::{
     BackendName, Enforcement, Error, Feature, Grants, Guarantee, Held, Isolation, Strength,
 };
-use shutfast_jail::WORKSPACE;
-use shutfast_jail::container::{Found, Kernel, Limit, SCRIPTS, Wanted};
+use shutfast_launcher::WORKSPACE;
 use shutfast_policy::Policy;
 use shutfast_protocol::{Decoder, encode, greeting};
 
+use crate::container::{Found, Kernel, Limit, SCRIPTS, Wanted};
 use crate::verified::Layout;
 
 const MAX_FOUND_BYTES: usize = 1 << 20;

@@ -6,8 +6,10 @@ use std::time::Duration;
 use std::{fs, io};
 
 use shutfast_api::{BackendName, Enforcement, Error, Feature, Grants, Guarantee, Held, Isolation};
-use shutfast_jail::process::Child;
-use shutfast_jail::{Check, Occasion, SpawnMode};
+use shutfast_guest::GuestContext;
+use shutfast_launcher::{EntryPoint, SpawnMode, SpawnRequest};
+use shutfast_meter::{Check, Occasion, ProcessTable};
+use shutfast_sys::process::Child;
 use tempfile::TempDir;
 
 use crate::backend::{Backend, Launch, Verifier};
@@ -16,6 +18,26 @@ use crate::spec::{SandboxSpec, Workspace};
 use crate::verified::{InstanceHandle, Layout, Verified};
 
 const INHERITED: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
+
+pub(crate) const ENTRY_POINT: EntryPoint = EntryPoint {
+    name: "host",
+    namespaces: 0,
+    main: run_guest,
+};
+
+/// The guest ends its workloads when the channel closes.
+fn run_guest(channel: UnixStream, detached: io::Result<()>) -> i32 {
+    match detached.and_then(|()| guest_context()) {
+        Ok(context) => shutfast_guest::serve(channel, context),
+        // The host sees the channel close, and reports that.
+        Err(_) => 1,
+    }
+}
+
+fn guest_context() -> io::Result<GuestContext> {
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    ProcessTable::on_host(None).map(GuestContext::new)
+}
 
 struct HostInstance {
     guest: Child,
@@ -52,7 +74,7 @@ impl Backend for Unconfined {
 
 fn spawn(spec: SandboxSpec, spawn_mode: SpawnMode) -> io::Result<Verified> {
     let scratch = tempfile::Builder::new().prefix("shutfast-").tempdir()?;
-    let (guest, channel) = spawn_mode.unconfined()?;
+    let (guest, channel) = SpawnRequest::new(spawn_mode, ENTRY_POINT).spawn()?;
     let handle = HostInstance {
         guest,
         channel: channel.try_clone()?,

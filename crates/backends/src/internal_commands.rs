@@ -3,9 +3,9 @@
 use std::ffi::OsStr;
 use std::io;
 
-use shutfast_jail::{LAUNCHER_COMMAND, container};
+use shutfast_launcher::LAUNCHER_COMMAND;
 
-use crate::own_binary;
+use crate::{container, host, landlock, native, own_binary, warm};
 
 /// The first arguments with which shutfast starts itself inside a container or a pod.
 pub(crate) const GUEST: &str = "__guest";
@@ -17,14 +17,17 @@ pub(crate) const POD_RELAY: &str = "__pod-relay";
 /// If the binary's first argument is one of these commands, runs it and returns the exit status.
 pub fn run_internal_command(first_argument: &OsStr) -> Option<io::Result<u8>> {
     let done = match first_argument.to_str()? {
-        LAUNCHER_COMMAND => shutfast_jail::launcher_main(shutfast_guest::serve),
+        LAUNCHER_COMMAND => shutfast_launcher::launcher_main(&[
+            native::ENTRY_POINT,
+            landlock::ENTRY_POINT,
+            host::ENTRY_POINT,
+            warm::ENTRY_POINT,
+        ]),
         POD_INSTALL => own_binary::install(),
         POD_HOLD => container::hold(),
         POD_RELAY => container::relay(),
         part @ (GUEST | POD_GUEST) => {
-            return Some(
-                shutfast_guest::serve_in_container(part == POD_GUEST).map(|status| status as u8),
-            );
+            return Some(container::serve(part == POD_GUEST).map(|status| status as u8));
         }
         _ => return None,
     };

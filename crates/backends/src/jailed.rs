@@ -1,12 +1,12 @@
 //! What `native` and `landlock` share: the limits, the environment and the shape of the report.
 
-use std::io;
-
 use shutfast_api::{BackendName, Enforcement, Guarantee, Held, Isolation, Strength};
-use shutfast_jail::{CgroupVersion, Check, Holder, Jail, Occasion, Proof, ResolvedGrants, USER};
+use shutfast_launcher::cgroup::CgroupVersion;
+use shutfast_launcher::{ResolvedGrants, USER};
 use shutfast_policy::Policy;
 
-use crate::verified::{InstanceHandle, Layout};
+use crate::proof::{LimitMechanism, Proof};
+use crate::verified::Layout;
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub(crate) const MEASURED_DISK_CAVEAT: &str = "disk use in host folders is measured from outside: a workload can \
@@ -34,10 +34,13 @@ pub(crate) fn report(
 ) -> Enforcement {
     let of_limits = [
         (
-            proof.memory == Some(Holder::Supervisor),
+            proof.memory == Some(LimitMechanism::Supervisor),
             "memory is measured from outside: a workload can overshoot briefly",
         ),
-        (proof.disk == Some(Holder::Supervisor), MEASURED_DISK_CAVEAT),
+        (
+            proof.disk == Some(LimitMechanism::Supervisor),
+            MEASURED_DISK_CAVEAT,
+        ),
     ];
     let held = |guarantee| match guarantee {
         Guarantee::Syscalls if proof.allow_list => kernel(&["seccomp"], None),
@@ -100,42 +103,16 @@ pub(crate) fn kernel(mechanisms: &[&'static str], more: Option<&'static str>) ->
     Held::by(Strength::Kernel, mechanisms.iter().copied().chain(more))
 }
 
-fn limit(holder: Option<Holder>) -> Held {
+fn limit(holder: Option<LimitMechanism>) -> Held {
     match holder {
-        Some(Holder::Cgroup(CgroupVersion::V1)) => kernel(&["cgroup v1"], None),
-        Some(Holder::Cgroup(CgroupVersion::V2)) => kernel(&["cgroup v2"], None),
-        Some(Holder::Rlimit) => kernel(&["RLIMIT_NPROC"], None),
-        Some(Holder::Tmpfs) => kernel(&["tmpfs size"], None),
-        Some(Holder::Affinity) => kernel(&["CPU affinity", "seccomp"], None),
-        Some(Holder::Supervisor) => Held::by(Strength::Supervised, ["supervisor"]),
-        Some(Holder::Warden) => Held::by(Strength::Supervised, ["seccomp", "warden"]),
+        Some(LimitMechanism::Cgroup(CgroupVersion::V1)) => kernel(&["cgroup v1"], None),
+        Some(LimitMechanism::Cgroup(CgroupVersion::V2)) => kernel(&["cgroup v2"], None),
+        Some(LimitMechanism::Rlimit) => kernel(&["RLIMIT_NPROC"], None),
+        Some(LimitMechanism::Tmpfs) => kernel(&["tmpfs size"], None),
+        Some(LimitMechanism::Affinity) => kernel(&["CPU affinity", "seccomp"], None),
+        Some(LimitMechanism::Supervisor) => Held::by(Strength::Supervised, ["supervisor"]),
+        Some(LimitMechanism::Tracer) => Held::by(Strength::Supervised, ["seccomp", "warden"]),
         None => Held::NOT,
-    }
-}
-
-impl InstanceHandle for Jail {
-    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
-        Jail::check_limits(self, occasion)
-    }
-
-    fn disk_used(&self) -> Option<u64> {
-        Jail::disk_used(self)
-    }
-
-    fn needs_watching(&self) -> io::Result<bool> {
-        self.has_workloads()
-    }
-
-    fn process_id(&self) -> Option<u32> {
-        Some(Jail::process_id(self))
-    }
-
-    fn refused_forks(&self) -> io::Result<u64> {
-        Jail::refused_forks(self)
-    }
-
-    fn kill(&self) -> io::Result<()> {
-        Jail::kill(self)
     }
 }
 

@@ -1,18 +1,33 @@
 //! Namespaces, a fresh root, Landlock, seccomp and no capabilities, on the host's own kernel.
 
+use std::os::unix::net::UnixStream;
+
 use shutfast_api::{BackendName, Enforcement, Error, Feature, Guarantee, Held};
-use shutfast_jail::warm::{Company, Template};
-use shutfast_jail::{HOME, PRIVATE_BIN, Proof, ResolvedGrants, SCRIPTS, Unverified, WORKSPACE};
+use shutfast_guest::{GuestContext, MemfdRequests};
+use shutfast_launcher::cgroup::{Controller, HostCgroups};
+use shutfast_launcher::error::SetupContext;
+use shutfast_launcher::reply::exit_with_error;
+use shutfast_launcher::{
+    Company, ConfinedInit, EntryPoint, HOME, LaunchRequest, MeterFiles, NativeSandbox, PRIVATE_BIN,
+    ResolvedGrants, SCRIPTS, Unverified, WORKSPACE, WarmParent, init_entry_point, run_init,
+};
+use shutfast_meter::{DiskMeter, GrantMeter, IpcTables, Meter, Network, ProcessTable, SocketTable};
 use shutfast_policy::Policy;
 
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::jailed::{self, kernel};
+use crate::metered::MeteredInstance;
+use crate::proof::{LimitMechanism, Proof};
 use crate::spec::SandboxSpec;
 use crate::verified::{Layout, Verified};
+use crate::warm::{self, Template};
 
 const SIGNAL_SCOPE_ABI: u32 = 6;
 const UNIX_SOCKET_ABI: u32 = 9;
+
+pub(crate) const ENTRY_POINT: EntryPoint =
+    init_entry_point(|channel, detached| run_init(channel, detached, become_guest));
 
 pub(crate) struct Native;
 
@@ -34,10 +49,37 @@ impl Backend for Native {
         let SandboxSpec { policy, warm, .. } = launch.spec;
         let cgroups = launch.host.cgroups()?;
         let grants = launch.grants.mounted_natively(launch.overlays)?;
-        let unverified =
-            shutfast_jail::launch(policy, &grants, cgroups, launch.host.spawn_mode(), warm)?;
-        Ok(Box::new(move || verify(unverified, policy, &grants, warm)))
+        let unverified = shutfast_launcher::launch(LaunchRequest {
+            policy,
+            cgroups,
+            grants: &grants,
+            spawn_mode: launch.host.spawn_mode(),
+            entry: ENTRY_POINT,
+            warm: warm.map(|(template, company)| WarmParent {
+                user_namespace: template.users(),
+                company,
+            }),
+        })?;
+        Ok(Box::new(move || {
+            verify(unverified, policy, cgroups, &grants, warm)
+        }))
     }
+}
+
+/// Runs in the sandbox's init, once that is confined.
+fn become_guest(channel: UnixStream, init: ConfinedInit) -> i32 {
+    let mut context = GuestContext::new(ProcessTable::of(init.proc));
+    context.own_binary_exposed = !init.has_landlock;
+    if let Some(listener) = init.memfd_listener {
+        context.memfd_requests.push(MemfdRequests::new(listener));
+    }
+    if let Some(join) = init.warm
+        && let Err(error) =
+            warm::await_child(&channel, join, &mut context).context("receive the forked Python")
+    {
+        exit_with_error(&channel, error);
+    }
+    shutfast_guest::serve(channel, context)
 }
 
 pub(crate) fn layout() -> Layout {
@@ -49,18 +91,51 @@ pub(crate) fn layout() -> Layout {
 }
 
 fn verify(
-    mut unverified: Unverified,
+    unverified: Unverified,
     policy: &Policy,
+    cgroups: &HostCgroups,
     visible: &ResolvedGrants,
     warm: Option<(&Template, Company)>,
 ) -> Result<Verified, Error> {
-    let proxy_listener = unverified.take_proxy_listener();
-    let (jail, channel) = unverified.prove(visible)?;
+    let sandbox = unverified.verify()?;
+    if let Some((template, _)) = warm {
+        warm::adopt(template, &sandbox)?;
+    }
+    let proof = &proof(&sandbox, policy, cgroups);
+    let mut meter = meter(sandbox.meter_files, proof.private_network);
+    let memory_limit = policy.limits.memory.0;
+    if proof.memory == Some(LimitMechanism::Supervisor) {
+        meter
+            .room(memory_limit)
+            .context("measure the sandbox's memory")?;
+    }
+    let mut disk = None;
+    if sandbox.plan.measures_workspace
+        && let Some(folder) = &sandbox.plan.persistent_workspace
+    {
+        let measured = DiskMeter::new(
+            vec![folder.into()],
+            &visible.writable,
+            policy.limits.disk.0,
+            Some(&meter),
+        );
+        disk = Some(measured.context("measure the workspace")?);
+    }
+    let grants = GrantMeter::new(policy, visible).context("measure the granted folders")?;
+    let instance = MeteredInstance {
+        first_process: Box::new(sandbox.init),
+        cgroup: sandbox.cgroup,
+        meter,
+        disk,
+        grants,
+        memory_mechanism: proof.memory,
+        memory_limit,
+        memory_kills: 0,
+    };
     let layout = Layout {
         workspace: visible.workspace_inside.clone(),
         ..layout()
     };
-    let proof = jail.proof();
     let mut enforcement =
         jailed::report(BackendName::Native, policy, visible, proof, &layout, walls);
     enforcement.features = Feature::ALL.into();
@@ -86,13 +161,48 @@ fn verify(
         .caveats
         .extend(jailed::those_that_apply(caveats));
     Ok(Verified {
-        channel,
+        channel: sandbox.channel,
         enforcement,
         layout,
-        handle: Box::new(jail),
-        proxy_listener,
+        handle: Box::new(instance),
+        proxy_listener: sandbox.proxy_listener,
         read_only: visible.read_only.clone(),
     })
+}
+
+fn proof(sandbox: &NativeSandbox, policy: &Policy, cgroups: &HostCgroups) -> Proof {
+    let plan = &sandbox.plan;
+    let disk = if plan.measures_workspace || plan.measures_grants {
+        LimitMechanism::Supervisor
+    } else {
+        LimitMechanism::Tmpfs
+    };
+    let mechanism =
+        |controller, otherwise| LimitMechanism::of(controller, policy, cgroups, otherwise);
+    Proof {
+        landlock_abi: sandbox.readback.landlock_abi,
+        private_network: plan.private_network,
+        allow_list: plan.filter.deny_unlisted && plan.filter.deny_risky,
+        disk: plan.disk_bytes.map(|_| disk),
+        memory: mechanism(Controller::Memory, LimitMechanism::Supervisor),
+        pids: mechanism(Controller::Pids, LimitMechanism::Rlimit),
+        cpu: mechanism(Controller::Cpu, LimitMechanism::Affinity),
+        separate_user: plan.separate_user,
+        hosts_root: false,
+        caveats: sandbox.caveats.clone(),
+    }
+}
+
+fn meter(files: MeterFiles, private_network: bool) -> Meter {
+    let network = if private_network {
+        Network::Private(files.socket_table.map(SocketTable))
+    } else {
+        Network::Host {
+            has_internet_sockets: true,
+        }
+    };
+    let ipc = files.ipc_tables.map(IpcTables);
+    Meter::new(ProcessTable::of(files.proc), files.root, ipc, network)
 }
 
 fn walls(guarantee: Guarantee, proof: &Proof) -> Held {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use shutfast_jail::container::OWN_FOLDER;
+use crate::container::OWN_FOLDER;
 
 pub(crate) struct OwnBinary {
     /// Each file on the host, with its name in [`OWN_FOLDER`].

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use shutfast_api::{BackendName, Error};
-use shutfast_jail::ResolvedGrants;
-use shutfast_jail::warm::{Preload, Template};
+use shutfast_launcher::ResolvedGrants;
 use shutfast_policy::{Overlays, Policy};
 
 use crate::backend::{Backend, HostContext, Launch};
@@ -20,6 +19,7 @@ use crate::settings::check_settings;
 use crate::spec::{Root, SandboxSpec};
 use crate::starting::Starting;
 use crate::verified::Layout;
+use crate::warm::{Preload, Template};
 
 static NO_OVERLAYS: std::sync::LazyLock<Overlays> = std::sync::LazyLock::new(Overlays::default);
 
@@ -139,7 +139,7 @@ fn resolve_grants(spec: &SandboxSpec) -> Result<ResolvedGrants, Error> {
     policy.write.extend(spec.repository.map(Path::to_owned));
     let grants = ResolvedGrants::resolve(&policy, spec.implicit_reads, spec.private)?;
     Ok(match spec.workspace.stored() {
-        Some(folder) => grants.with_lasting_workspace(folder),
+        Some(folder) => grants.with_persistent_workspace(folder),
         None => grants,
     })
 }

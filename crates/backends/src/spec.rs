@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use shutfast_api::BackendName;
-use shutfast_jail::warm::{Company, Template};
+use shutfast_launcher::Company;
 use shutfast_policy::{Overlays, Policy};
+
+use crate::warm::Template;
 
 /// All of it comes from the operator or from shutfast, and none from a request.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use shutfast_api::Enforcement;
-use shutfast_jail::{Check, Occasion};
+use shutfast_meter::{Check, Occasion};
 
 /// An instance whose guest waits for work. Other crates get one only from `Starting::verify`, and only if the
 /// back end confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.

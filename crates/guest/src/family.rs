@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
-use shutfast_jail::ProcessTable;
-use shutfast_jail::process::tag_of;
+use shutfast_meter::ProcessTable;
 use shutfast_protocol::ProcessId;
+use shutfast_sys::exec::tag_of;
 
 pub(crate) struct Families {
     processes: ProcessTable,
@@ -19,7 +19,7 @@ pub(crate) struct Families {
 impl Families {
     pub fn new(processes: ProcessTable) -> Self {
         let own = rustix::process::getpid();
-        let inherited = rustix::process::getrlimit(shutfast_jail::process::tag_resource())
+        let inherited = rustix::process::getrlimit(shutfast_sys::exec::tag_resource())
             .maximum
             .unwrap_or(u64::MAX);
         // Guests that share the host's /proc must not share tags.
@@ -74,7 +74,7 @@ impl Families {
     }
 
     pub fn is_warded(&self) -> bool {
-        self.processes.is_wardens()
+        self.processes.is_tracers()
     }
 
     pub fn kill_all(&self) -> io::Result<bool> {
@@ -95,9 +95,9 @@ impl Families {
     }
 
     fn status(&self, pid: Pid) -> io::Result<String> {
-        shutfast_jail::process::read_in(
+        shutfast_sys::procfs::read_at(
             self.processes.folder(),
-            &format!("{}/status", pid.as_raw_pid()),
+            format!("{}/status", pid.as_raw_pid()),
         )
     }
 

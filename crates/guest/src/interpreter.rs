@@ -91,7 +91,7 @@ impl Interpreter {
             current: Some(setting.tag),
             maximum: Some(setting.tag),
         };
-        rustix::process::prlimit(Some(self.pid), shutfast_jail::process::tag_resource(), tag)?;
+        rustix::process::prlimit(Some(self.pid), shutfast_sys::exec::tag_resource(), tag)?;
         let [input, output, errors] = setting.stdio;
         let streams = [input, output, errors, results];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];

@@ -12,11 +12,11 @@ use rustix::fs::{FsWord, StatFs};
 use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::termios::LocalModes;
-use shutfast_jail::process::Reaped;
 use shutfast_protocol::{
     CHUNK, Ending, ExitStatus, GuestMessage, HostMessage, MAX_IN_A_PIPE, Program, Start, Stream,
     Streams, Task, WINDOW,
 };
+use shutfast_sys::exec::Reaped;
 
 use crate::interpreter::Answer;
 use crate::pace::Pace;

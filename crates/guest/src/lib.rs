@@ -3,25 +3,23 @@
 //! It has one thread and never blocks on a workload. It enforces nothing: the host keeps the
 //! deadlines and limits, and would end the sandbox if the guest stopped answering.
 
+mod context;
 mod family;
 mod files;
 mod interpreter;
 mod job;
+mod memfd;
 mod pace;
 mod serve;
 mod setting;
 mod start;
 mod streams;
+mod terminals;
 mod tunnels;
 mod warm;
 
-pub use serve::serve;
+pub use context::{GuestContext, WarmChild};
+pub use memfd::MemfdRequests;
+pub use serve::{serve, serve_on};
+pub use terminals::{Terminals, supply_terminal};
 pub use tunnels::Tunnels;
-
-/// Serves as a container's first process.
-pub fn serve_in_container(in_pod: bool) -> std::io::Result<i32> {
-    let entered = shutfast_jail::container::enter(&shutfast_protocol::greeting(), in_pod)?;
-    Ok(entered.map_or(1, |([input, output], context)| {
-        serve::serve_on(input, Some(output), context)
-    }))
-}

@@ -10,21 +10,23 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal};
-use shutfast_jail::container::MemoryKills;
-use shutfast_jail::process::{self, GuestContext};
-use shutfast_jail::signals::Signals;
-use shutfast_jail::{MemfdRequests, Terminals};
+use shutfast_meter::{MemoryKills, write_counter};
 use shutfast_protocol::wire::Decoder;
 use shutfast_protocol::{
     EVERY_PROCESS, Ending, Exceeded, ExitStatus, FileOp, GuestMessage, HostMessage,
     MAX_ORDER_BYTES, ProcessId, Program, Start, Stream, Streams, Task, TunnelFrame, TunnelId, wire,
 };
+use shutfast_sys::exec;
+use shutfast_sys::signals::Signals;
 
+use crate::context::GuestContext;
 use crate::family::Families;
 use crate::interpreter::Interpreter;
 use crate::job::{Job, disk_is_full};
+use crate::memfd::MemfdRequests;
 use crate::pace::REST;
 use crate::setting::Setting;
+use crate::terminals::Terminals;
 use crate::warm::Spare;
 use crate::{Tunnels, files, start, streams};
 
@@ -67,7 +69,7 @@ pub fn serve(channel: UnixStream, context: GuestContext) -> i32 {
     serve_on(channel.into(), None, context)
 }
 
-pub(crate) fn serve_on(channel: OwnedFd, way_back: Option<OwnedFd>, context: GuestContext) -> i32 {
+pub fn serve_on(channel: OwnedFd, way_back: Option<OwnedFd>, context: GuestContext) -> i32 {
     let mut guest = Guest {
         channel,
         way_back,
@@ -261,8 +263,8 @@ impl Guest {
                     Vec::new()
                 };
                 members.retain(|pid| Some(*pid) != self.spare.pid());
-                Some(process::fork_helper(stdio, tag, |streams| {
-                    // The warden must read it to set a file's mode. It has closed the guest's files by now.
+                Some(exec::fork_helper(stdio, tag, |streams| {
+                    // The tracer must read it to set a file's mode. It has closed the guest's files by now.
                     if self.families.is_warded()
                         && let Err(errno) =
                             rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)
@@ -312,7 +314,8 @@ impl Guest {
     }
 
     fn reap(&mut self) -> io::Result<()> {
-        while let Some(child) = process::reap()? {
+        while let Some(child) = exec::reap()? {
+            write_counter::publish(child.written_bytes)?;
             if let Some(interpreter) = self
                 .interpreter
                 .take_if(|interpreter| interpreter.pid == child.pid)

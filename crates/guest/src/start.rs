@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::process::Pid;
-use shutfast_jail::process;
 use shutfast_protocol::{Program, Script};
+use shutfast_sys::exec::ExecSpec;
 
 use crate::setting::Setting;
 use crate::warm::Spare;
@@ -46,7 +46,7 @@ pub(crate) fn start(job: &Program, setting: Setting, spare: &mut Spare) -> io::R
             .iter()
             .copied()
             .chain(arguments.iter().map(OsString::as_os_str));
-        process::Program {
+        ExecSpec {
             path: &CString::new(program.as_bytes())?,
             argv: &argv
                 .map(|word| CString::new(word.as_bytes()))

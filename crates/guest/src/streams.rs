@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::OFlags;
 use rustix::pipe::PipeFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
-use shutfast_jail::Terminals;
 use shutfast_protocol::{Stream, Streams, TerminalSize};
+
+use crate::terminals::Terminals;
 
 /// The guest's ends, which do not block.
 pub(crate) struct Ours {

@@ -2,14 +2,16 @@
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Pid, Signal};
-use shutfast_jail::warm::{Company, WarmChild, take_on_rules};
+use shutfast_launcher::Company;
 use shutfast_protocol::Program;
 
+use crate::context::WarmChild;
 use crate::setting::Setting;
 
 /// It goes in one write. A larger job starts cold.
@@ -90,7 +92,7 @@ impl Spare {
             .filter(|child| child.company == Company::Alone && pid.is_none());
         sole.and_then(|child| child.rules.take())
             .as_ref()
-            .map(take_on_rules)
+            .map(|rules| shutfast_sys::landlock::restrict_self(rules.as_fd()))
             .transpose()?;
         Ok(pid)
     }

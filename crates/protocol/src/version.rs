@@ -2,7 +2,7 @@
 pub fn greeting() -> String {
     let definitions = [
         include_str!("messages.rs"),
-        include_str!("../../jail/src/container/mod.rs"),
+        include_str!("../../backends/src/container/messages.rs"),
     ];
     let mut checksum = flate2::Crc::new();
     definitions

@@ -5,12 +5,12 @@ use std::path::Path;
 
 use shutfast_api::text::quoted;
 use shutfast_api::{BackendName, Error, Guarantee, Size};
-use shutfast_jail::WORKSPACE;
-use shutfast_jail::container::{OWN_FOLDER, Staged};
+use shutfast_launcher::WORKSPACE;
 use shutfast_policy::Policy;
 
 use super::client::{Client, owner_label};
 use crate::contained::most_tasks;
+use crate::container::{OWN_FOLDER, Staged};
 use crate::own_binary::OwnBinary;
 
 /// The largest page size, so that no kernel rounds a share up.

@@ -15,7 +15,7 @@ use rustix::process::{Pid, PidfdFlags};
 use serde_json::Value;
 use shutfast_api::text::quoted;
 use shutfast_api::{BackendName, Error};
-use shutfast_jail::is_ready;
+use shutfast_sys::is_ready;
 
 use crate::contained::Failure;
 

@@ -9,7 +9,8 @@ use std::time::{Duration, SystemTime};
 
 use rustix::event::PollFlags;
 use shutfast_api::BackendName;
-use shutfast_jail::{Check, ContainerGrantMeter, DiskMeter, Occasion, is_ready};
+use shutfast_meter::{Check, ContainerGrantMeter, DiskMeter, Occasion};
+use shutfast_sys::is_ready;
 
 use super::client::{Client, Started};
 use crate::contained::{Failure, await_greeting};

@@ -9,9 +9,9 @@ use std::path::Path;
 
 use parking_lot::Mutex;
 use shutfast_api::{BackendName, Error, Guarantee, Held, Strength};
-use shutfast_jail::container::{Found, Staged, Wanted};
-use shutfast_jail::{ContainerGrantMeter, DiskMeter, ResolvedGrants};
-use shutfast_policy::Policy;
+use shutfast_launcher::{MountTree, ResolvedGrants, WORKSPACE};
+use shutfast_meter::{ContainerGrantMeter, DiskMeter};
+use shutfast_policy::{Overlays, Policy};
 
 use self::arguments::Shares;
 use self::client::Client;
@@ -19,6 +19,7 @@ use self::container::Container;
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::contained::{self, Failure};
+use crate::container::{Found, Staged, Wanted};
 use crate::jailed;
 use crate::own_binary::OwnBinary;
 use crate::verified::Verified;
@@ -51,7 +52,7 @@ impl Backend for ContainerEngine {
     fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
         let spec = launch.spec;
         let is_server = launch.host.is_server;
-        let grants = launch.grants.clone().mounted_by_engine(launch.overlays)?;
+        let grants = mounted_by_engine(&launch.grants, launch.overlays)?;
         Ok(Box::new(move || {
             let mut verified =
                 self.open(spec.policy, &grants, spec.workspace.stored(), is_server)?;
@@ -212,4 +213,14 @@ fn disk(policy: &Policy, found: &Found, shares: &Shares, is_measured: bool) -> H
     } else {
         jailed::kernel(&["tmpfs size"], None)
     }
+}
+
+/// The mounts to ask of an engine. It can stack no mounts and make no link, so the workspace is mounted twice.
+fn mounted_by_engine(
+    grants: &ResolvedGrants,
+    overlays: &Overlays,
+) -> Result<ResolvedGrants, Error> {
+    grants.mounted(overlays, MountTree::in_path_order, |place| {
+        place.as_os_str() == WORKSPACE || !place.starts_with(WORKSPACE)
+    })
 }

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use serde_json::Value;
 use shutfast_api::{BackendName, Error, Guarantee};
-use shutfast_jail::container::Staged;
 use shutfast_policy::Policy;
 
+use crate::container::Staged;
 use crate::own_binary::OwnBinary;
 
 /// What the record says, whatever its form.

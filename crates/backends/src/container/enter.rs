@@ -1,0 +1,254 @@
+//! The guest's first steps in a container, top to bottom.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::DumpableBehavior;
+use shutfast_api::Error;
+use shutfast_guest::GuestContext;
+use shutfast_launcher::error::SetupContext;
+use shutfast_launcher::resource_limits::ResourceLimits;
+use shutfast_launcher::{PROXY, USER, landlock, seccomp};
+use shutfast_meter::ProcessTable;
+use shutfast_protocol::wire;
+use shutfast_sys::{procfs, signals};
+
+use super::messages::{Found, HOME, Kernel, SCRIPTS, Wanted, confirm};
+use super::{canary, files, limits, pod};
+
+const MAX_WANTED_BYTES: usize = 4 << 20;
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The kernel's fixed number for the first IPC namespace, which is the node's.
+const FIRST_IPC: &str = "ipc:[4026531839]";
+const UNIX_SOCKET_ABI: u32 = 9;
+
+/// Serves as a container's first process, and returns the exit status.
+pub fn serve(in_pod: bool) -> io::Result<i32> {
+    match enter(&shutfast_protocol::greeting(), in_pod)? {
+        Some(([input, output], context)) => {
+            Ok(shutfast_guest::serve_on(input, Some(output), context))
+        }
+        None => Ok(1),
+    }
+}
+
+/// Greets the host, and answers its [`Wanted`]. Unless it refused, returns the channel's two ends.
+/// The channel is the standard streams, or `in_pod` a relay's socket.
+fn enter(greeting: &str, in_pod: bool) -> io::Result<Option<([OwnedFd; 2], GuestContext)>> {
+    let (input, output) = if in_pod {
+        let channel = OwnedFd::from(pod::await_relay()?);
+        (channel.try_clone()?, channel)
+    } else {
+        (
+            rustix::stdio::stdin().try_clone_to_owned()?,
+            rustix::stdio::stdout().try_clone_to_owned()?,
+        )
+    };
+    let (mut output, mut frames) = (File::from(output), wire::Decoder::new(MAX_WANTED_BYTES));
+    output.write_all(greeting.as_bytes())?;
+    let wanted: Wanted = loop {
+        match frames.next_frame()? {
+            Some(wanted) => break wanted,
+            None if frames.fill(input.as_fd())? => {}
+            None => return Ok(None),
+        }
+    };
+    let (found, context) = match confine(&wanted) {
+        Ok((found, context)) => (Ok(found), Some(context)),
+        Err(refusal) => (Err(refusal), None),
+    };
+    let mut answer = Vec::new();
+    wire::encode(&found, &mut answer);
+    output.write_all(&answer)?;
+    Ok(context.map(|context| ([input, output.into()], context)))
+}
+
+fn confine(wanted: &Wanted) -> Result<(Found, GuestContext), Error> {
+    // First, since what follows would change a host that only pretended to make a container.
+    let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let processes = ProcessTable::of(processes.context("open /proc")?);
+    let is_alone =
+        rustix::process::getpid().is_init() && processes.ids().context("list /proc")? == [1];
+    confirm(is_alone, "the container has a PID namespace of its own")?;
+    let kernel = Kernel::seen_from_here();
+    let has_first_ipc = kernel.namespaces.iter().any(|(_, link)| link == FIRST_IPC);
+    confirm(
+        !kernel.shares(&wanted.host, "ipc") && !has_first_ipc,
+        "the container's IPC namespace is its own",
+    )?;
+    let is_hosts_kernel = kernel.boot == wanted.host.boot;
+    confirm_powerless(wanted.uid)?;
+    let mut caveats = Vec::new();
+    let scratch_bytes = files::check(wanted, is_hosts_kernel, &mut caveats)?;
+
+    let bounds = ResourceLimits {
+        max_file_bytes: wanted.most_file_bytes,
+        ..ResourceLimits::default()
+    };
+    bounds.apply().context("set resource limits")?;
+    bounds.verify()?;
+    let (memory, memory_kills) = limits::memory(&mut caveats);
+    let pids = wanted.most_tasks.map(limits::pids).transpose()?.flatten();
+    let canary_answered = wanted.canary.map(canary::answers);
+    let env = add_package_env().context("make the home folder")?;
+    let no_route_out = !kernel.shares(&wanted.host, "net")
+        && canary::has_only_loopback().context("list interfaces")?;
+    let is_hosts_root = fs::metadata("/proc/version")
+        .context("inspect /proc/version")?
+        .uid()
+        == wanted.uid;
+    let cpu = limits::cpu();
+    let proxy_listener = wanted
+        .with_proxy
+        .then(|| TcpListener::bind(PROXY))
+        .transpose()
+        .context("listen for the proxy")?;
+
+    let landlock_abi = seal(wanted, &processes)?;
+    let found = Found {
+        is_hosts_kernel,
+        is_hosts_root,
+        no_route_out,
+        canary_answered,
+        denies_outside_sockets: wanted.private_network && landlock_abi >= Some(UNIX_SOCKET_ABI),
+        memory,
+        pids,
+        cpu,
+        scratch_bytes,
+        caveats,
+        env,
+    };
+    Ok((
+        found,
+        GuestContext {
+            memory_kills,
+            proxy_listener,
+            ..GuestContext::new(processes)
+        },
+    ))
+}
+
+fn confirm_powerless(uid: u32) -> Result<(), Error> {
+    let status = fs::read_to_string("/proc/self/status").context("read its own status")?;
+    let is_empty = |set| {
+        procfs::field(&status, set).is_some_and(|bits| bits.trim().bytes().all(|bit| bit == b'0'))
+    };
+    confirm(
+        ["CapPrm:", "CapEff:", "CapInh:", "CapBnd:"]
+            .into_iter()
+            .all(is_empty),
+        "it has no capabilities",
+    )?;
+    let uids = [rustix::process::getuid(), rustix::process::geteuid()];
+    confirm(
+        uids.iter().all(|own| own.as_raw() == uid),
+        format_args!("its user is {uid}"),
+    )?;
+    rustix::thread::set_no_new_privs(true).context("forbid new privileges")?;
+    confirm(
+        rustix::thread::no_new_privs() == Ok(true),
+        "it can gain no privileges",
+    )
+}
+
+/// Returns the workloads' environment.
+fn add_package_env() -> io::Result<Vec<(String, String)>> {
+    // An engine passes on its own proxies, which may hold passwords, and a cluster its API's address.
+    let is_the_images = |name: &str| {
+        let is_replaced = [
+            "PATH",
+            "HOME",
+            "USER",
+            "LOGNAME",
+            "HOSTNAME",
+            "TERM",
+            "container",
+        ]
+        .contains(&name);
+        !(is_replaced
+            || name.to_ascii_lowercase().ends_with("_proxy")
+            || name.starts_with("KUBERNETES_"))
+    };
+    let inherited = std::env::vars_os().filter_map(|(name, value)| {
+        name.to_str()
+            .zip(value.to_str())
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+    });
+    let mut env: Vec<_> = inherited
+        .filter(|(name, value)| is_the_images(name) && !value.is_empty())
+        .collect();
+    let (path, bin) = (
+        std::env::var("PATH").unwrap_or(SYSTEM_PATH.into()),
+        Path::new(SCRIPTS).join("bin"),
+    );
+    fs::create_dir_all(&bin).and_then(|()| fs::create_dir_all(HOME))?;
+    if let Some(python3) = std::env::split_paths(&path)
+        .map(|folder| folder.join("python3"))
+        .find(|file| file.exists())
+    {
+        symlink(python3, bin.join("python"))?;
+    }
+    // The workspace's owner may be the engine's.
+    fs::write(
+        Path::new(HOME).join(".gitconfig"),
+        shutfast_launcher::git_identity() + "[safe]\n\tdirectory = *\n",
+    )?;
+    let path = format!("{path}:{}", bin.display());
+    let own = [
+        ("PATH", &*path),
+        ("HOME", HOME),
+        ("USER", USER),
+        ("LOGNAME", USER),
+    ];
+    env.extend(own.map(|(name, value)| (name.into(), value.into())));
+    Ok(env)
+}
+
+/// Adds our own walls inside the engine's. Returns Landlock's ABI, if the container may use it.
+fn seal(wanted: &Wanted, processes: &ProcessTable) -> Result<Option<u32>, Error> {
+    let nothing = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/null")
+        .context("open /dev/null")?;
+    rustix::stdio::dup2_stdin(&nothing)
+        .and_then(|()| rustix::stdio::dup2_stdout(&nothing))
+        .context("hide the channel")?;
+    signals::restore_defaults();
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
+        .context("hide the guest's memory")?;
+    confirm(
+        rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable),
+        "the guest's memory is private",
+    )?;
+    // Only a granted folder could hold another's socket, and an engine's filter may deny the question.
+    let abi = shutfast_sys::landlock::abi_version()
+        .unwrap_or(None)
+        .filter(|_| !wanted.binds.is_empty());
+    abi.map(|abi| {
+        landlock::enforce(
+            abi,
+            wanted.private_network,
+            processes.folder(),
+            &Default::default(),
+        )
+    })
+    .transpose()
+    .context("apply Landlock")?;
+    let options = seccomp::FilterOptions {
+        deny_unlisted: wanted.allow_list,
+        deny_risky: wanted.allow_list,
+        deny_setid_bits: wanted.binds.iter().any(|bind| bind.writable),
+        deny_reserving: wanted.measured,
+        ..seccomp::FilterOptions::default()
+    };
+    seccomp::SyscallFilter::compile(options)
+        .install()
+        .context("install the system-call filter")?;
+    confirm(seccomp::is_in_force(), "the system-call filter is in force").map(|()| abi)
+}

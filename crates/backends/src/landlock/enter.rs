@@ -1,0 +1,236 @@
+//! The tracer and the guest set themselves up, top to bottom, and the guest tries each wall.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, Pid, Signal};
+use serde::{Deserialize, Serialize};
+use shutfast_api::Error;
+use shutfast_guest::{GuestContext, Terminals};
+use shutfast_launcher::error::{SetupContext, confirm};
+use shutfast_launcher::reply::{exit_with_error, send_reply};
+use shutfast_launcher::resource_limits::ResourceLimits;
+use shutfast_launcher::{EntryPoint, Grant, cgroup, seccomp};
+use shutfast_meter::{ProcessTable, Roster, tree};
+use shutfast_protocol::wire;
+use shutfast_sys::signals::Signals;
+use shutfast_sys::{process, ptrace};
+
+use super::filter::{self, TracedCallOptions};
+use super::tasks::Tasks;
+use super::tracer::Tracer;
+use super::user::{self, ROOTS_REMEDY, User};
+
+/// The first message.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct TracerPlan {
+    pub user: User,
+    pub grants: Vec<Grant>,
+    pub scratch: OsString,
+    pub bounds: ResourceLimits,
+    /// Where no cgroup holds the limit.
+    pub most_tasks: Option<usize>,
+    pub filter: seccomp::FilterOptions,
+    pub traced_calls: TracedCallOptions,
+}
+
+/// The guest's answer. Comes with the roster.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct GuestReadback {
+    pub guest: i32,
+    pub is_hosts_root: bool,
+}
+
+/// The second message. It comes with the ruleset, the files to join cgroups by, and the writable places.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct TracerResources {
+    pub cgroup_join_fds: usize,
+}
+
+pub(crate) const ENTRY_POINT: EntryPoint = EntryPoint {
+    name: "landlock",
+    namespaces: 0,
+    main: run,
+};
+
+/// Called in a fresh fork, which becomes the tracer.
+fn run(channel: UnixStream, detached: io::Result<()>) -> i32 {
+    let plan = receive_plan(&channel, detached)
+        .unwrap_or_else(|refusal| exit_with_error(&channel, refusal));
+    let mut tracer =
+        start_guest(&channel, &plan).unwrap_or_else(|refusal| exit_with_error(&channel, refusal));
+    let watched = tracer.watch(&channel);
+    let ended = tracer
+        .end_everything()
+        .and_then(|()| tree::remove_tree(Path::new(&plan.scratch)));
+    process::exit(watched.and(ended).is_err().into())
+}
+
+fn receive_plan(channel: &UnixStream, detached: io::Result<()>) -> Result<TracerPlan, Error> {
+    detached.context("let go of the caller's files and terminal")?;
+    rustix::process::chdir("/").context("leave the caller's folder")?;
+    Ok(wire::receive(channel).context("receive the plan")?.0)
+}
+
+fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error> {
+    plan.user.assume().map_err(|error| {
+        Error::unavailable(
+            format_args!("could not drop privileges: {error}"),
+            ROOTS_REMEDY,
+        )
+    })?;
+    adopt_orphans()?;
+    let own_bounds = ResourceLimits {
+        max_file_bytes: None,
+        ..plan.bounds
+    };
+    own_bounds
+        .apply()
+        .context("set the warden's limits")
+        .and_then(|()| own_bounds.verify())?;
+    let roster = Roster::new().context("make the list of processes")?;
+    let (guest_line, tracer_line) =
+        UnixStream::pair().context("connect the warden and the guest")?;
+    // A change of user has made this process undumpable, and a fork of it could not be traced.
+    set_dumpable(DumpableBehavior::Dumpable)?;
+    let Some(pid) = process::fork(0, None).context("start the guest")? else {
+        drop(guest_line);
+        // The line stays open until a refusal has been sent, since closing it has the tracer kill us.
+        let (own_channel, processes) = confine(channel, plan, &tracer_line, roster)
+            .unwrap_or_else(|refusal| exit_with_error(channel, refusal));
+        let terminals = Terminals {
+            tracer: Some(tracer_line),
+        };
+        let context = GuestContext {
+            terminals,
+            ..GuestContext::new(processes)
+        };
+        process::exit(shutfast_guest::serve(own_channel, context))
+    };
+    drop(tracer_line);
+    let children = Signals::catch(&[Signal::CHILD]).context("watch the guest")?;
+    ptrace::seize(pid).map_err(|error| {
+        Error::unavailable(
+            format_args!("could not trace the sandbox: {error}"),
+            "allow ptrace of a child (kernel.yama.ptrace_scope at most 1), and run shutfast outside any debugger",
+        )
+    })?;
+    confirm(
+        ptrace::is_ours(pid) && ptrace::is_thread_of(pid, pid),
+        "the warden knows its processes",
+    )?;
+    set_dumpable(DumpableBehavior::NotDumpable)?;
+    let (parts, mut files): (TracerResources, _) =
+        wire::receive(channel).context("receive the sandbox's parts")?;
+    let writable = files.split_off(files.len().min(1 + parts.cgroup_join_fds));
+    cgroup::join(files.get(1..).unwrap_or_default())?;
+    let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+    wire::send(&guest_line, &(), &files).context("send the guest its parts")?;
+    Ok(Tracer {
+        tasks: Tasks::new(pid, roster, plan.most_tasks),
+        writable,
+        guest_line,
+        children,
+    })
+}
+
+fn adopt_orphans() -> Result<(), Error> {
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
+        .context("adopt orphans")?;
+    confirm(
+        rustix::process::child_subreaper().is_ok_and(|set| set.is_some()),
+        "orphans are adopted",
+    )
+}
+
+fn set_dumpable(behavior: DumpableBehavior) -> Result<(), Error> {
+    rustix::process::set_dumpable_behavior(behavior)
+        .context("set who may read the sandbox's memory")?;
+    confirm(
+        rustix::process::dumpable_behavior() == Ok(behavior),
+        "the guest's memory is private",
+    )
+}
+
+fn confine(
+    channel: &UnixStream,
+    plan: &TracerPlan,
+    tracer_line: &UnixStream,
+    roster: Roster,
+) -> Result<(UnixStream, ProcessTable), Error> {
+    adopt_orphans()?;
+    plan.bounds.apply().context("set resource limits")?;
+    // Early, while the launcher makes the rules.
+    filter::install(plan.filter, plan.traced_calls).context("install the system-call filter")?;
+    // If the tracer has given up, the reason is its to tell.
+    let Ok(((), parts)) = wire::receive(tracer_line) else {
+        process::exit(1)
+    };
+    let (ruleset, doors) = parts
+        .split_first()
+        .ok_or(Errno::BADF)
+        .context("receive Landlock's rules")?;
+    cgroup::join(doors)?;
+    shutfast_sys::landlock::restrict_self(ruleset.as_fd()).context("apply Landlock")?;
+    let roster = roster
+        .as_fd()
+        .try_clone_to_owned()
+        .context("open the list of processes")?;
+    let confirmed = try_walls(plan, &roster)?;
+    set_dumpable(DumpableBehavior::NotDumpable)?;
+    let processes = ProcessTable::on_host(Some(
+        roster.try_clone().context("open the list of processes")?,
+    ));
+    let processes = processes.context("open /proc")?;
+    let own_channel = channel.try_clone().context("keep the channel")?;
+    send_reply(channel, confirmed, &[roster.as_fd()]).context("report to the launcher")?;
+    Ok((own_channel, processes))
+}
+
+/// `canary` is a file of ours in no writable place.
+fn try_walls(plan: &TracerPlan, canary: &OwnedFd) -> Result<GuestReadback, Error> {
+    // First, since the probes below are harmless only under it.
+    confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
+    plan.bounds.verify()?;
+    plan.grants
+        .iter()
+        .filter(|_| plan.user.changed)
+        .try_for_each(user::check_usable)?;
+    let list = |path: &Path| {
+        rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).map(drop)
+    };
+    if let Err(errno) = list(Path::new(&plan.scratch)) {
+        let cause = format!(
+            "the sandbox cannot use its private folder: {}",
+            io::Error::from(errno)
+        );
+        return Err(Error::unavailable(
+            cause,
+            "set TMPDIR to a folder that every user can enter",
+        ));
+    }
+    confirm(
+        list(Path::new("/")) == Err(Errno::ACCESS),
+        "Landlock is in force",
+    )?;
+    confirm(
+        rustix::fs::fchmod(canary, Mode::RUSR) == Err(Errno::PERM),
+        "the warden guards files",
+    )?;
+    // The kernel would say that it exists, or that Landlock denies it.
+    let hidden = |tracer: Pid| rustix::process::test_kill_process(tracer) == Err(Errno::SRCH);
+    confirm(
+        rustix::process::getppid().is_some_and(hidden),
+        "the warden guards processes",
+    )?;
+    let is_hosts_root = user::is_hosts_root().context("find out who the host's root is")?;
+    Ok(GuestReadback {
+        guest: rustix::process::getpid().as_raw_pid(),
+        is_hosts_root,
+    })
+}

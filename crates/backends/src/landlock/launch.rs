@@ -1,0 +1,330 @@
+//! The host's side of a launch under a tracer: start it, supply it, and prove the guest.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::Pid;
+use shutfast_api::{Error, Guarantee};
+use shutfast_launcher::cgroup::{Cgroup, CgroupVersion, Controller, HostCgroups};
+use shutfast_launcher::error::{SetupContext, confirm, setup_error};
+use shutfast_launcher::reply::{first_error, recv_reply};
+use shutfast_launcher::resource_limits::ResourceLimits;
+use shutfast_launcher::{
+    ProcessStatus, ResolvedGrants, SpawnMode, SpawnRequest, resource_limits, seccomp,
+};
+use shutfast_meter::{DiskMeter, GrantMeter, Meter, Network, ProcessTable, Traced};
+use shutfast_policy::Policy;
+use shutfast_protocol::wire;
+use shutfast_sys::process::Child;
+use shutfast_sys::procfs;
+
+use super::enter::{ENTRY_POINT, GuestReadback, TracerPlan, TracerResources};
+use super::filter::TracedCallOptions;
+use super::scratch::{self, Places, Scratch};
+use super::user::{ROOTS_REMEDY, User};
+use super::{grants, rules};
+use crate::metered::{FirstProcess, MeteredInstance};
+use crate::proof::{LimitMechanism, Proof};
+
+/// After this the tracer is killed, and the kernel kills the rest.
+const TIDYING_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A sandbox that is still confining itself. Its channel can be had only by proving it.
+pub struct UnverifiedTraced<'a> {
+    // Dropped in this order, as in `MeteredInstance`.
+    tracer: Child,
+    link: TracerLink,
+    group: Cgroup,
+    channel: UnixStream,
+    policy: &'a Policy,
+    visible: ResolvedGrants,
+    cgroups: &'a HostCgroups,
+    plan: TracerPlan,
+    abi: u32,
+}
+
+/// What the launcher keeps of a sandbox that has a tracer.
+pub(crate) struct TracerLink {
+    channel: UnixStream,
+    scratch: Scratch,
+}
+
+impl TracerLink {
+    /// Tells the tracer to end everything.
+    pub fn hang_up(&self) -> io::Result<()> {
+        self.channel.shutdown(Shutdown::Both)
+    }
+
+    /// Only the tracer can wait for every task, so it is given time to.
+    pub fn close(&self, tracer: &Child) {
+        if !self
+            .hang_up()
+            .and_then(|()| tracer.ends_within(TIDYING_TIMEOUT))
+            .is_ok_and(|ended| ended)
+        {
+            eprintln!("shutfast: a sandbox was slow to end, so its warden is being killed");
+        }
+    }
+}
+
+/// The tracer of a verified sandbox. It ends every task itself, so it is asked to before it is killed.
+struct TracerProcess {
+    process: Child,
+    link: TracerLink,
+}
+
+impl FirstProcess for TracerProcess {
+    fn id(&self) -> Pid {
+        self.process.id()
+    }
+
+    fn kill_all(&self) -> io::Result<()> {
+        self.link.hang_up()
+    }
+}
+
+impl Drop for TracerProcess {
+    fn drop(&mut self) {
+        self.link.close(&self.process);
+    }
+}
+
+pub fn launch<'a>(
+    policy: &'a Policy,
+    visible: &ResolvedGrants,
+    cgroups: &'a HostCgroups,
+    spawn_mode: SpawnMode,
+) -> Result<UnverifiedTraced<'a>, Error> {
+    let (abi, pinned_cpus) = (
+        rules::abi()?,
+        resource_limits::pinned_cpus(policy, cgroups)?,
+    );
+    let scratch = Scratch::name(grants::workspace(visible)).context("find the temporary folder")?;
+    rules::check(visible, &scratch.0.home)?;
+    let mut group = Cgroup::with_unique_name();
+    // The tracer works for the workload, so it shares its limits.
+    group.create(cgroups, CgroupVersion::V2, policy, 2)?;
+    let (tracer, channel) = SpawnRequest::new(spawn_mode, ENTRY_POINT)
+        .spawn_in_cgroup(&group, |error| setup_error("start the warden", error))?;
+    let link = TracerLink {
+        channel: channel.try_clone().context("keep the channel")?,
+        scratch,
+    };
+    let user = User::choose(tracer.id(), policy, visible).context("choose the sandbox's user")?;
+    let plan = plan(
+        policy,
+        visible,
+        cgroups,
+        user,
+        &link.scratch.0,
+        pinned_cpus,
+        abi,
+    );
+    let mut unverified = UnverifiedTraced {
+        tracer,
+        link,
+        group,
+        channel,
+        policy,
+        visible: visible.clone(),
+        cgroups,
+        plan,
+        abi,
+    };
+    unverified
+        .supply()
+        .map_err(|own| first_error(&unverified.channel, own))?;
+    Ok(unverified)
+}
+
+fn plan(
+    policy: &Policy,
+    visible: &ResolvedGrants,
+    cgroups: &HostCgroups,
+    user: User,
+    places: &Places,
+    pinned_cpus: Option<u32>,
+    abi: u32,
+) -> TracerPlan {
+    let measured = policy.requires(Guarantee::Disk);
+    // It would apply in the operator's folders too.
+    let max_file_bytes =
+        (measured && visible.listed.write.is_empty()).then_some(policy.limits.disk.0);
+    let count_forks = cgroups.lacks(policy, Controller::Pids);
+    let supervises_memory = cgroups.lacks(policy, Controller::Memory);
+    let supervised_memory = supervises_memory.then_some(policy.limits.memory.0);
+    TracerPlan {
+        user,
+        grants: visible.grants.clone(),
+        scratch: places.home.clone().into(),
+        bounds: ResourceLimits {
+            max_file_bytes,
+            max_tasks: None,
+            pinned_cpus,
+            supervised_memory,
+        },
+        most_tasks: count_forks.then_some(policy.limits.pids.0 as usize),
+        filter: seccomp::FilterOptions {
+            // With no namespace, a call that is unknown today could change the host's files tomorrow.
+            deny_unlisted: true,
+            deny_risky: policy.requires(Guarantee::Syscalls),
+            deny_setid_bits: true,
+            deny_affinity: pinned_cpus.is_some(),
+            deny_reserving: measured,
+            count_memfds: false,
+            bound_buffers: supervises_memory,
+        },
+        traced_calls: TracedCallOptions {
+            count_forks,
+            deny_memfds: supervises_memory,
+            deny_truncating_reads: abi < rules::TRUNCATE_ABI,
+            open_network: !policy.requires(Guarantee::Network),
+        },
+    }
+}
+
+impl UnverifiedTraced<'_> {
+    fn supply(&mut self) -> Result<(), Error> {
+        let (channel, plan, policy) = (&self.channel, &self.plan, self.policy);
+        wire::send(channel, plan, &[]).context("send the plan to the sandbox")?;
+        let (scratch, open_network) = (&self.link.scratch, !policy.requires(Guarantee::Network));
+        scratch.make(plan.user).map_err(|error| {
+            let cause = format!("could not make {}: {error}", scratch.0.home.display());
+            Error::unavailable(cause, "set TMPDIR to a writable folder")
+        })?;
+        if let Some(workspace) = &self.visible.persistent_workspace {
+            scratch::lend(Path::new(workspace), plan.user)
+                .context("give the sandbox its workspace")?;
+        }
+        let (ruleset, writable) =
+            rules::make(self.abi, &plan.grants, &scratch.0.home, open_network)?;
+        self.group
+            .create(self.cgroups, CgroupVersion::V1, policy, 2)?;
+        let doors = self
+            .group
+            .open_join_files(CgroupVersion::V1)
+            .context("open the cgroup")?;
+        let files: Vec<_> = [&ruleset]
+            .into_iter()
+            .chain(&doors)
+            .chain(&writable)
+            .map(AsFd::as_fd)
+            .collect();
+        wire::send(
+            channel,
+            &TracerResources {
+                cgroup_join_fds: doors.len(),
+            },
+            &files,
+        )
+        .context("send the sandbox its parts")
+    }
+
+    pub fn verify(self) -> Result<(MeteredInstance, Proof, UnixStream, Places), Error> {
+        self.cgroups.remove_abandoned();
+        let (confirmed, files): (GuestReadback, Vec<OwnedFd>) = recv_reply(&self.channel)?;
+        let proof = self.confirm(&confirmed)?;
+        let roster = files
+            .into_iter()
+            .next()
+            .ok_or(Errno::BADF)
+            .context("open the list of processes")?;
+        let process_table = ProcessTable::on_host(Some(roster)).context("open /proc")?;
+        let (user, places) = (self.plan.user, self.link.scratch.0.clone());
+        let traced = Traced {
+            tracer: self.tracer.id(),
+            guest: confirmed.guest,
+            user: user.changed.then(|| user.ids()),
+        };
+        let network = Network::Host {
+            has_internet_sockets: !proof.private_network,
+        };
+        let mut meter = Meter::traced(process_table, traced, network);
+        let limits = &self.policy.limits;
+        if proof.memory == Some(LimitMechanism::Supervisor) {
+            meter
+                .room(limits.memory.0)
+                .context("measure the sandbox's memory")?;
+        }
+        let lasting = self.visible.persistent_workspace.iter().map(Into::into);
+        let folders = lasting.chain([places.home.clone()]).collect();
+        let disk = proof
+            .disk
+            .map(|_| DiskMeter::new(folders, &self.visible.writable, limits.disk.0, Some(&meter)));
+        let disk = disk.transpose().context("measure the workspace")?;
+        let grants =
+            GrantMeter::new(self.policy, &self.visible).context("measure the granted folders")?;
+        let instance = MeteredInstance {
+            first_process: Box::new(TracerProcess {
+                process: self.tracer,
+                link: self.link,
+            }),
+            cgroup: self.group,
+            meter,
+            disk,
+            grants,
+            memory_mechanism: proof.memory,
+            memory_limit: limits.memory.0,
+            memory_kills: 0,
+        };
+        Ok((instance, proof, self.channel, places))
+    }
+
+    /// The guest is undumpable by now, so this also shows that no workload can hide from the meter.
+    fn confirm(&self, inside: &GuestReadback) -> Result<Proof, Error> {
+        let (policy, user, tracer) = (
+            self.policy,
+            self.plan.user,
+            self.tracer.id().as_raw_pid().to_string(),
+        );
+        if inside.is_hosts_root && policy.requires(Guarantee::Privileges) {
+            let cause = "the `landlock` back end cannot hold `privileges`: there is no user but the host's root";
+            return Err(Error::unavailable(cause, ROOTS_REMEDY));
+        }
+        let open = |name| {
+            let path = format!("/proc/{}/{name}", inside.guest);
+            rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+                .context(format_args!("open the sandbox's {name} in /proc"))
+        };
+        let status = ProcessStatus(
+            procfs::reread(open("status")?.as_fd()).context("read the sandbox's status")?,
+        );
+        confirm(
+            status.all("PPid:", &tracer) && status.all("TracerPid:", &tracer),
+            "the warden traces the guest",
+        )?;
+        status.verify_unprivileged(user.uid, user.gid, user.changed)?;
+        let session = procfs::number(&status.0, "NSsid:").map(|id| id.to_string());
+        confirm(
+            session == Some(tracer),
+            "the sandbox has left the caller's session and terminal",
+        )?;
+        self.group.verify_member(open("cgroup")?.as_fd())?;
+        let tracers =
+            std::fs::File::open(format!("/proc/{}/cgroup", self.tracer.id().as_raw_pid()));
+        self.group
+            .verify_member(tracers.context("open the warden's cgroups")?.as_fd())?;
+        let holder =
+            |controller, otherwise| LimitMechanism::of(controller, policy, self.cgroups, otherwise);
+        Ok(Proof {
+            landlock_abi: Some(self.abi),
+            private_network: policy.requires(Guarantee::Network),
+            allow_list: self.plan.filter.deny_risky,
+            disk: policy
+                .requires(Guarantee::Disk)
+                .then_some(LimitMechanism::Supervisor),
+            memory: holder(Controller::Memory, LimitMechanism::Supervisor),
+            pids: holder(Controller::Pids, LimitMechanism::Tracer),
+            cpu: holder(Controller::Cpu, LimitMechanism::Affinity),
+            separate_user: user.own,
+            hosts_root: inside.is_hosts_root,
+            caveats: self.group.caveats(),
+        })
+    }
+}

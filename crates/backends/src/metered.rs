@@ -1,0 +1,143 @@
+//! A verified instance joined with its meters: watching its limits, and ending it.
+
+use std::io;
+use std::time::Duration;
+
+use rustix::process::Pid;
+use shutfast_launcher::cgroup::{Cgroup, CgroupVersion};
+use shutfast_meter::{Check, DiskMeter, GrantMeter, Meter, Occasion, PrivateUse, cgroup_counters};
+use shutfast_sys::process::Child;
+
+use crate::proof::LimitMechanism;
+use crate::verified::InstanceHandle;
+
+/// Where the kernel holds a limit, looking only finds out why a process died.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// About what a few cores can fault in.
+const MEMORY_BYTES_PER_MS: u64 = 8 << 20;
+
+/// The process of an instance that ends last. Dropping it ends every process in the instance.
+pub(crate) trait FirstProcess: Send {
+    fn id(&self) -> Pid;
+    /// Starts to end every process in the instance.
+    fn kill_all(&self) -> io::Result<()>;
+}
+
+/// The kernel kills every other process in a PID namespace when the first one dies.
+impl FirstProcess for Child {
+    fn id(&self) -> Pid {
+        Child::id(self)
+    }
+
+    fn kill_all(&self) -> io::Result<()> {
+        self.kill()
+    }
+}
+
+/// Dropping it ends every process in the instance and removes its cgroup.
+pub(crate) struct MeteredInstance {
+    // Fields are dropped in order, and a cgroup must be empty to be removed.
+    pub first_process: Box<dyn FirstProcess>,
+    pub cgroup: Cgroup,
+    pub meter: Meter,
+    pub disk: Option<DiskMeter>,
+    pub grants: Option<GrantMeter>,
+    pub memory_mechanism: Option<LimitMechanism>,
+    pub memory_limit: u64,
+    /// How many processes the cgroup had killed at the last check.
+    pub memory_kills: u64,
+}
+
+impl MeteredInstance {
+    fn check_memory(&mut self, occasion: Occasion) -> io::Result<Check> {
+        let mut pause = LONGEST_PAUSE;
+        if occasion == Occasion::Waking {
+            return Ok(Check::Within(pause));
+        }
+        if occasion.is_periodic() {
+            let Some(room) = self.memory_room()? else {
+                return self.meter.kill_largest().map(|()| Check::OutOfMemory);
+            };
+            pause = pause.min(Duration::from_millis((room / MEMORY_BYTES_PER_MS).max(2)));
+        }
+        if std::mem::replace(
+            &mut self.memory_kills,
+            cgroup_counters::memory_kills(&self.cgroup)?,
+        ) < self.memory_kills
+        {
+            return Ok(Check::OutOfMemory);
+        }
+        Ok(Check::Within(pause))
+    }
+
+    /// How much more memory can be taken before the kernel would act, or `None` if the limit is passed.
+    fn memory_room(&mut self) -> io::Result<Option<u64>> {
+        match self.memory_mechanism {
+            Some(LimitMechanism::Supervisor) => self.meter.room(self.memory_limit),
+            // cgroup v1 is not charged for TCP and UDP buffers.
+            Some(LimitMechanism::Cgroup(CgroupVersion::V1)) => match self.meter.loopback_bytes()? {
+                0 => Ok(Some(u64::MAX)),
+                buffered => Ok(self
+                    .memory_limit
+                    .checked_sub(buffered + cgroup_counters::resident_bytes(&self.cgroup)?)),
+            },
+            _ => Ok(Some(u64::MAX)),
+        }
+    }
+
+    fn check_disk(&mut self, occasion: Occasion) -> io::Result<Check> {
+        let mut check = Check::Within(LONGEST_PAUSE);
+        if let Some(disk) = &mut self.disk {
+            check = check.or(disk.check(Some(&self.meter), occasion)?);
+        }
+        if let Some(grants) = &mut self.grants {
+            let private = match &self.disk {
+                Some(disk) => PrivateUse {
+                    bytes: disk.used,
+                    is_on_host: true,
+                },
+                None => PrivateUse {
+                    bytes: self.meter.root_bytes()?,
+                    is_on_host: false,
+                },
+            };
+            check = check.or(grants.check(Some(&self.meter), occasion, private)?);
+        }
+        Ok(check)
+    }
+}
+
+impl InstanceHandle for MeteredInstance {
+    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
+        let memory = self.check_memory(occasion)?;
+        if let Check::OutOfMemory = memory {
+            return Ok(memory);
+        }
+        Ok(memory.or(self.check_disk(occasion)?))
+    }
+
+    fn disk_used(&self) -> Option<u64> {
+        let private = self.disk.as_ref().map(|disk| disk.used);
+        let granted = self.grants.as_ref().and_then(GrantMeter::shared_use);
+        match (private, granted) {
+            (Some(private), Some(granted)) => Some(private.saturating_add(granted)),
+            _ => private.or(granted),
+        }
+    }
+
+    fn needs_watching(&self) -> io::Result<bool> {
+        self.meter.has_workloads()
+    }
+
+    fn process_id(&self) -> Option<u32> {
+        Some(self.first_process.id().as_raw_pid() as u32)
+    }
+
+    fn refused_forks(&self) -> io::Result<u64> {
+        cgroup_counters::refused_forks(&self.cgroup)
+    }
+
+    fn kill(&self) -> io::Result<()> {
+        self.first_process.kill_all()
+    }
+}

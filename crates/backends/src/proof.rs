@@ -1,0 +1,48 @@
+//! What was verified of a `native` or `landlock` instance, in the terms that its report needs.
+
+use shutfast_launcher::cgroup::{CgroupVersion, Controller, HostCgroups};
+use shutfast_policy::Policy;
+
+/// What holds a limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LimitMechanism {
+    Cgroup(CgroupVersion),
+    /// The launcher measures and kills.
+    Supervisor,
+    /// It refuses the fork that would pass the limit.
+    Tracer,
+    Rlimit,
+    Tmpfs,
+    Affinity,
+}
+
+/// What was confirmed of a sandbox, beyond what every one of its kind has.
+#[derive(Clone, Debug)]
+pub(crate) struct Proof {
+    pub landlock_abi: Option<u32>,
+    pub private_network: bool,
+    pub allow_list: bool,
+    pub disk: Option<LimitMechanism>,
+    pub memory: Option<LimitMechanism>,
+    pub pids: Option<LimitMechanism>,
+    pub cpu: Option<LimitMechanism>,
+    /// The workload has a host uid that nothing else has, not the caller's.
+    pub separate_user: bool,
+    /// Only where `privileges` is waived.
+    pub hosts_root: bool,
+    pub caveats: Vec<String>,
+}
+
+impl LimitMechanism {
+    /// What holds a controller's limit: a cgroup if the host offers one, and else `otherwise`. Returns `None`
+    /// if the policy does not require the limit.
+    pub fn of(
+        controller: Controller,
+        policy: &Policy,
+        cgroups: &HostCgroups,
+        otherwise: Self,
+    ) -> Option<Self> {
+        let mechanism = cgroups.offers(controller).map_or(otherwise, Self::Cgroup);
+        policy.requires(controller.guarantee()).then_some(mechanism)
+    }
+}

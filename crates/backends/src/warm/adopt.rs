@@ -1,0 +1,203 @@
+//! Has the template fork into a proved sandbox, proves the fork, and hands it to the guest.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::fs::AtFlags;
+use rustix::process::Pid;
+use shutfast_api::Error;
+use shutfast_guest::{GuestContext, MemfdRequests, WarmChild};
+use shutfast_launcher::cgroup::CgroupVersion;
+use shutfast_launcher::error::{SetupContext, confirm};
+use shutfast_launcher::reply::{recv_reply, send_reply};
+use shutfast_launcher::seccomp::{self, FilterOptions, PROBE_ERRNO};
+use shutfast_launcher::{INSIDE_ID, NAMESPACES, NativeSandbox, WarmJoin};
+use shutfast_protocol::wire;
+use shutfast_sys::procfs;
+use shutfast_sys::procfs::ids_in;
+use shutfast_sys::seccomp::UNASSIGNED_CALL;
+
+use super::template::{Template, listen_to_fork};
+
+/// The lines of `status` in which the fork must equal the guest.
+const SAME_STATUS: [&str; 12] = [
+    "Uid:",
+    "Gid:",
+    "Groups:",
+    "CapInh:",
+    "CapPrm:",
+    "CapEff:",
+    "CapBnd:",
+    "CapAmb:",
+    "NoNewPrivs:",
+    "Seccomp:",
+    "Seccomp_filters:",
+    "Cpus_allowed:",
+];
+/// The standard three, and its line to the guest.
+const OPEN_FILES: usize = 4;
+
+/// Runs in the guest, once it is confined. Sends the host what the fork needs, and adds the fork to `context`.
+pub(crate) fn await_child(
+    channel: &UnixStream,
+    join: WarmJoin,
+    context: &mut GuestContext,
+) -> io::Result<()> {
+    let mut files = Vec::new();
+    if let Some(rules) = &join.landlock_rules {
+        files.push(rules.as_fd());
+    }
+    files.extend(join.namespaces.iter().map(AsFd::as_fd));
+    send_reply(channel, (), &files)?;
+    let (pid, files) = wire::receive(channel)?;
+    let mut files = files.into_iter();
+    context.warm_child = Some(WarmChild {
+        pid: Pid::from_raw(pid).ok_or(io::ErrorKind::InvalidData)?,
+        line: files.next().ok_or(io::ErrorKind::InvalidData)?.into(),
+        company: join.company,
+        rules: join.landlock_rules,
+    });
+    if let Some(listener) = files.next() {
+        context.memfd_requests.push(MemfdRequests::new(listener));
+    }
+    Ok(())
+}
+
+/// The sandbox's filter, as fields of a JSON object for `template.py`.
+fn describe_filter(options: FilterOptions, listen: bool) -> String {
+    let mut bytes = Vec::new();
+    for instruction in seccomp::program(options, listen) {
+        bytes.extend(instruction.code.to_ne_bytes());
+        bytes.extend([instruction.jt, instruction.jf]);
+        bytes.extend(instruction.k.to_ne_bytes());
+    }
+    let filter = hex::encode(bytes);
+    let call = libc::SYS_seccomp;
+    format!(
+        r#""filter": "{filter}", "listen": {listen}, "seccomp": {call}, "probe_call": {UNASSIGNED_CALL}, "probe_errno": {PROBE_ERRNO}"#
+    )
+}
+
+/// Runs on the host. Has the template fork into the sandbox, verifies the fork, and hands it to the guest.
+pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), Error> {
+    let NativeSandbox {
+        channel,
+        cgroup,
+        plan,
+        readback: confirmed,
+        meter_files,
+        ..
+    } = sandbox;
+    // In the sandbox's /proc, the guest is 1.
+    let processes = meter_files.proc.as_fd();
+    let root = meter_files.root.as_fd();
+    let ((), namespace_fds) = recv_reply(channel)?;
+    let mut doors = Vec::new();
+    for version in [CgroupVersion::V1, CgroupVersion::V2] {
+        doors.extend(cgroup.open_join_files(version).context("open the cgroup")?);
+    }
+    let (line, theirs) = UnixStream::pair().context("make a line to the forked Python")?;
+    let order = format!(
+        r#"{{"doors": {}, "landlock": {}, "drop_groups": {}, "user": {INSIDE_ID}, {}}}"#,
+        doors.len(),
+        confirmed.landlock_abi.is_some(),
+        plan.separate_user,
+        describe_filter(plan.filter, confirmed.answers_memfds),
+    );
+    let files: Vec<_> = [theirs.as_fd()]
+        .into_iter()
+        .chain(doors.iter().chain(&namespace_fds).map(AsFd::as_fd))
+        .collect();
+    let ordered = template.order_fork(&order, &files);
+    drop(theirs);
+    let answer = ordered.and_then(|()| listen_to_fork(&line));
+    if answer
+        .as_ref()
+        .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    {
+        template
+            .discard()
+            .context("end a template that does not answer")?;
+    }
+    let (said, listener) = answer.context("hear from the forked Python")?;
+    let pid: i32 = said
+        .parse()
+        .map_err(|_| io::Error::other(said))
+        .context("confine the forked Python")?;
+    prove(processes, pid)?;
+    prove_place(processes, pid, &confirmed.namespaces, root)?;
+    confirm(
+        listener.len() == usize::from(confirmed.answers_memfds),
+        "the forked Python's memory is counted",
+    )?;
+    let files: Vec<_> = [line.as_fd()]
+        .into_iter()
+        .chain(listener.iter().map(AsFd::as_fd))
+        .collect();
+    wire::send(channel, &pid, &files).context("give the guest the forked Python")
+}
+
+fn prove(processes: BorrowedFd, pid: i32) -> Result<(), Error> {
+    confirm(pid > 1, "the forked Python is in the sandbox")?;
+    let read = |file: &str| {
+        let of = |pid| {
+            procfs::read_at(processes, format!("{pid}/{file}"))
+                .context(format_args!("read the sandbox's {file}"))
+        };
+        Ok::<_, Error>((of(1)?, of(pid)?))
+    };
+    let (guests, status) = read("status")?;
+    for key in SAME_STATUS {
+        let is_same = procfs::field(&status, key)
+            .is_some_and(|value| procfs::field(&guests, key) == Some(value));
+        confirm(
+            is_same,
+            format_args!(
+                "the forked Python has the guest's {}",
+                key.trim_end_matches(':')
+            ),
+        )?;
+    }
+    confirm(
+        procfs::number(&status, "Threads:") == Some(1),
+        "the forked Python has one thread",
+    )?;
+    for file in ["cgroup", "limits"] {
+        let (guests, own) = read(file)?;
+        confirm(
+            guests == own,
+            format_args!("the forked Python has the guest's {file}"),
+        )?;
+    }
+    let open = ids_in(processes, &format!("{pid}/fd")).context("list the forked Python's files")?;
+    confirm(
+        open.len() == OPEN_FILES,
+        "the forked Python holds no file of the template's",
+    )
+}
+
+/// What the guest's own report said is compared here, since its links cannot be read from outside.
+fn prove_place(
+    processes: BorrowedFd,
+    pid: i32,
+    namespaces: &[u64],
+    root: BorrowedFd,
+) -> Result<(), Error> {
+    let identity = |link: &str| {
+        let found = rustix::fs::statat(processes, format!("{pid}/{link}"), AtFlags::empty());
+        found
+            .map(|found| (found.st_dev, found.st_ino))
+            .context(format_args!("inspect the forked Python's {link}"))
+    };
+    for (name, guests) in NAMESPACES.into_iter().zip(namespaces) {
+        let is_same = identity(&format!("ns/{name}"))?.1 == *guests;
+        confirm(
+            is_same,
+            format_args!("the forked Python is in the sandbox's {name} namespace"),
+        )?;
+    }
+    let root = rustix::fs::fstat(root).context("inspect the sandbox's root")?;
+    let is_inside = [identity("root")?, identity("cwd")?] == [(root.st_dev, root.st_ino); 2];
+    confirm(is_inside, "the forked Python has the sandbox's root")
+}

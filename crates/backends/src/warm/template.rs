@@ -1,0 +1,210 @@
+//! A template from outside.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::fs::{Mode, OFlags};
+use shutfast_api::text::{quoted, visible};
+use shutfast_api::{Error, Guarantee};
+use shutfast_launcher::cgroup::HostCgroups;
+use shutfast_launcher::error::{SetupContext, namespaces_denied};
+use shutfast_launcher::identity::Identity;
+use shutfast_launcher::reply::{first_error, recv_reply};
+use shutfast_launcher::resource_limits::ResourceLimits;
+use shutfast_launcher::system_paths::SYSTEM_FOLDERS;
+use shutfast_launcher::{ResolvedGrants, SpawnMode, SpawnRequest, resource_limits};
+use shutfast_policy::Policy;
+use shutfast_protocol::wire;
+use shutfast_sys::process::Child;
+use shutfast_sys::{is_ready, procfs};
+
+use super::view::{ENTRY_POINT, Orders};
+
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(120);
+const FORK_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_COMPLAINT_BYTES: usize = 4096;
+
+pub struct Preload<'a> {
+    pub python: &'a Path,
+    pub env: Vec<(String, String)>,
+    /// Every host path that any sandbox can write. The template is shown none of them.
+    pub writable: &'a [PathBuf],
+}
+
+/// Dropping it ends it. The sandboxes that it has forked into go on.
+pub struct Template {
+    process: Child,
+    line: UnixStream,
+    /// Held for the whole of an order.
+    ordering: std::sync::Mutex<()>,
+    users: OwnedFd,
+}
+
+impl Template {
+    /// Returns once it has imported the policy's `preload`.
+    pub fn start(
+        policy: &Policy,
+        visible: &ResolvedGrants,
+        cgroups: &HostCgroups,
+        preload: Preload,
+    ) -> Result<Self, Error> {
+        let writable: Vec<_> = preload
+            .writable
+            .iter()
+            .map(|path| path.canonicalize().unwrap_or(path.clone()))
+            .collect();
+        let overlapped = |path: &Path| {
+            writable
+                .iter()
+                .find(|each| each.starts_with(path) || path.starts_with(each))
+        };
+        let own = [
+            preload.python.canonicalize().unwrap_or_default(),
+            preload.python.into(),
+        ];
+        let own = own.iter().filter_map(|python| python.parent()?.parent());
+        if let Some(path) = own
+            .chain(SYSTEM_FOLDERS.map(Path::new))
+            .filter(|path| path.parent().is_some())
+            .find_map(overlapped)
+        {
+            return Err(Error::invalid(
+                format!(
+                    "nothing ran: python.preload would import from {}, which code can write",
+                    quoted(&path.to_string_lossy())
+                ),
+                "keep the interpreter and its packages outside every writable folder",
+            ));
+        }
+        let grants = visible
+            .grants
+            .iter()
+            .filter(|grant| !grant.writable && overlapped(grant.source.as_ref()).is_none());
+        let pinned_cpus = resource_limits::pinned_cpus(policy, cgroups)?;
+        let mut orders = Orders {
+            own_user: None,
+            bounds: ResourceLimits {
+                pinned_cpus,
+                ..ResourceLimits::default()
+            },
+            grants: grants.cloned().collect(),
+            links: visible.links.clone(),
+            private_network: policy.requires(Guarantee::Network),
+            python: preload.python.into(),
+            modules: policy.preload.clone(),
+            env: preload.env,
+        };
+        let started = SpawnRequest::new(SpawnMode::Exec, ENTRY_POINT).spawn();
+        let (process, line) =
+            started.map_err(|error| namespaces_denied("make the template's namespaces", error))?;
+        let identity = Identity::choose(process.id()).context("choose the template's user")?;
+        orders.own_user = identity.is_separate().then_some(identity.uid);
+        let mounts = orders
+            .own_user
+            .map(|_| identity.open_as_owner(&orders.grants, &mut Vec::new()))
+            .transpose()?;
+        let mounts: Vec<_> = mounts.iter().flatten().map(AsFd::as_fd).collect();
+        let supply = || {
+            let folder = format!("/proc/{}", process.id().as_raw_pid());
+            let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            map_unchanged(folder.as_fd())?;
+            let users = rustix::fs::openat(
+                &folder,
+                "ns/user",
+                OFlags::RDONLY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
+            line.set_write_timeout(Some(FORK_TIMEOUT))?;
+            wire::send(&line, &orders, &mounts).map(|()| users)
+        };
+        let users = supply()
+            .context("set up the template")
+            .map_err(|own| first_error(&line, own))?;
+        recv_reply::<()>(&line)?;
+        let complaint = match listen(&line, IMPORT_TIMEOUT) {
+            Ok((complaint, _)) => complaint,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                "it took over two minutes".into()
+            }
+            Err(_) => "Python ended during an import, or is not 3.9 or later with ctypes".into(),
+        };
+        if !complaint.is_empty() {
+            return Err(Error::invalid(
+                format!("nothing ran: python.preload failed: {complaint}"),
+                "name only modules that python.interpreter can import, from folders that code cannot write",
+            ));
+        }
+        Ok(Self {
+            process,
+            line,
+            ordering: ().into(),
+            users,
+        })
+    }
+
+    /// It says nothing once it is ready, so anything to read is its end.
+    pub fn is_alive(&self) -> bool {
+        is_ready(&self.line, PollFlags::IN, Duration::ZERO).is_ok_and(|ready| !ready)
+    }
+
+    /// Ends it, so that it is replaced.
+    pub(super) fn discard(&self) -> io::Result<()> {
+        self.process.kill()
+    }
+
+    pub(crate) fn users(&self) -> BorrowedFd<'_> {
+        self.users.as_fd()
+    }
+
+    pub(super) fn order_fork(&self, order: &str, files: &[BorrowedFd]) -> io::Result<()> {
+        let _whole_order = self
+            .ordering
+            .lock()
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let length = (order.len() as u32).to_le_bytes();
+        wire::send_bytes(&self.line, &[&length, order.as_bytes()].concat(), files)
+    }
+}
+
+/// One message of text from the template or a fork of it, which no workload has yet touched.
+pub(super) fn listen(line: &UnixStream, timeout: Duration) -> io::Result<(String, Vec<OwnedFd>)> {
+    line.set_read_timeout(Some(timeout))?;
+    let (text, files) = wire::receive_bytes(line, MAX_COMPLAINT_BYTES)?;
+    line.set_read_timeout(None)?;
+    Ok((visible(&String::from_utf8_lossy(&text)), files))
+}
+
+/// A fork sends its filter's listener first, so that it has closed that by the time it says who it is.
+pub(super) fn listen_to_fork(line: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
+    let (complaint, listener) = listen(line, FORK_TIMEOUT)?;
+    Ok((
+        if complaint.is_empty() {
+            listen(line, FORK_TIMEOUT)?.0
+        } else {
+            complaint
+        },
+        listener,
+    ))
+}
+
+/// Gives a new user namespace every id that a sandbox could get, each as itself.
+fn map_unchanged(process: BorrowedFd) -> io::Result<()> {
+    let own = Identity::choose(rustix::process::getpid())?;
+    let map = |id| match own.is_separate() {
+        true => own
+            .ranges
+            .iter()
+            .map(|(first, count)| format!("{first} {first} {count}\n"))
+            .collect(),
+        false => format!("{id} {id} 1"),
+    };
+    if !own.is_separate() {
+        procfs::write_at(process, "setgroups", "deny")?;
+    }
+    procfs::write_at(process, "uid_map", &map(own.uid))?;
+    procfs::write_at(process, "gid_map", &map(own.gid))
+}

@@ -1,0 +1,120 @@
+//! The template's first steps. It gets the files that a sandbox would see, less the writable ones, so that its
+//! imports find what a cold start's would and leave nothing on the host. That is not containment: it keeps the
+//! capability to join sandboxes.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::{fs, io};
+
+use rustix::fs::CWD;
+use rustix::mount::OpenTreeFlags;
+use rustix::thread::CapabilitySet;
+use serde::{Deserialize, Serialize};
+use shutfast_api::Error;
+use shutfast_launcher::error::{SetupContext, setup_error};
+use shutfast_launcher::reply::{exit_with_error, send_reply};
+use shutfast_launcher::resource_limits::ResourceLimits;
+use shutfast_launcher::{
+    EntryPoint, Grant, HOSTNAME, RootBuilder, SCRIPTS, Symlink, WORKSPACE, identity,
+};
+use shutfast_protocol::wire;
+use shutfast_sys::process;
+
+const TEMPLATE: (&str, &str) = ("template.py", include_str!("template.py"));
+const JOB: (&str, &str) = ("_shutfast_job.py", include_str!("_shutfast_job.py"));
+/// For the caches that imports write.
+const DISK_BYTES: u64 = 256 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Orders {
+    pub grants: Vec<Grant>,
+    pub links: Vec<Symlink>,
+    pub private_network: bool,
+    /// The launcher is root: it opens the grants, and the template gets this uid, which nothing else has.
+    pub own_user: Option<u32>,
+    /// So that numerical libraries count the CPUs that a sandbox will have.
+    pub bounds: ResourceLimits,
+    pub python: OsString,
+    pub modules: Vec<String>,
+    pub env: Vec<(String, String)>,
+}
+
+/// The template stays in the host's PID namespace, which alone is above every sandbox's.
+pub(crate) const ENTRY_POINT: EntryPoint = EntryPoint {
+    name: "template",
+    namespaces: libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS,
+    main: run,
+};
+
+fn run(channel: UnixStream, detached: io::Result<()>) -> i32 {
+    let Err(error) = become_python(&channel, detached);
+    exit_with_error(&channel, error)
+}
+
+fn become_python(channel: &UnixStream, detached: io::Result<()>) -> Result<Infallible, Error> {
+    detached.context("let go of the caller's files and terminal")?;
+    let (orders, mut mounts): (Orders, _) =
+        wire::receive(channel).context("receive the template's orders")?;
+    if orders.private_network {
+        process::unshare(libc::CLONE_NEWNET).context("make a network namespace")?;
+    }
+    rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
+    match orders.own_user {
+        Some(id) => change_user(id).context("change user")?,
+        None => {
+            mounts = orders
+                .grants
+                .iter()
+                .map(Grant::open_restricted_mount)
+                .collect::<Result<_, _>>()?
+        }
+    }
+    orders.bounds.apply().context("set resource limits")?;
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
+    let processes = rustix::mount::open_tree(CWD, "/proc", copy).context("open /proc")?;
+    RootBuilder::enter(Some(DISK_BYTES), orders.private_network, Some(processes))?.finish(
+        &orders.grants,
+        &orders.links,
+        mounts,
+    )?;
+    for (name, source) in [TEMPLATE, JOB] {
+        fs::write(Path::new(SCRIPTS).join(name), source).context("write the template's code")?;
+    }
+    keep_capability().context("keep the capability to join sandboxes")?;
+    rustix::stdio::dup2_stdin(channel.as_fd()).context("pass on the channel")?;
+    send_reply(channel, (), &[]).context("report to the launcher")?;
+    let mut python = Command::new(&orders.python);
+    python
+        .arg(Path::new(SCRIPTS).join(TEMPLATE.0))
+        .args(orders.modules)
+        .current_dir(WORKSPACE)
+        .env_clear()
+        .envs(orders.env);
+    Err(setup_error("start Python", python.exec()))
+}
+
+/// Capabilities last until Python starts, which gets only the one.
+fn change_user(id: u32) -> io::Result<()> {
+    let sets = rustix::thread::capabilities(None)?;
+    rustix::thread::set_keep_capabilities(true)?;
+    identity::become_user(id, id, true)?;
+    Ok(rustix::thread::set_capabilities(None, sets)?)
+}
+
+fn keep_capability() -> io::Result<()> {
+    let mut sets = rustix::thread::capabilities(None)?;
+    sets.inheritable = CapabilitySet::SYS_ADMIN;
+    rustix::thread::set_capabilities(None, sets)?;
+    rustix::thread::set_no_new_privs(true)?;
+    Ok(rustix::thread::configure_capability_in_ambient_set(
+        CapabilitySet::SYS_ADMIN,
+        true,
+    )?)
+}

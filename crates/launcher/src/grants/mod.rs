@@ -1,0 +1,9 @@
+//! From the paths that an operator names (`resolve`) to the mounts and links that show them inside (`layout`).
+
+mod grant;
+mod layout;
+mod resolve;
+
+pub use grant::Grant;
+pub use layout::MountTree;
+pub use resolve::ResolvedGrants;

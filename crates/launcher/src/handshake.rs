@@ -1,0 +1,155 @@
+//! The messages between the launcher and a sandbox's init, before any workload exists.
+//!
+//! ```text
+//! launcher                         init
+//!            ---- Plan ------->    changes user, builds the root
+//! makes the network and cgroups
+//!            ---- Resources -->    joins them, mounts the grants
+//!            <--- RootBuilt ---
+//! verifies the mounts              drops privileges, applies Landlock and seccomp
+//!            <--- Confined ----
+//! verifies the rest
+//! ```
+//!
+//! In place of either reply, init can send the error that stopped it. Each descriptor travels with its name.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use serde::{Deserialize, Serialize};
+use shutfast_api::Error;
+use shutfast_protocol::wire;
+
+use crate::error::{SetupContext, setup_error};
+use crate::plan::LaunchPlan;
+use crate::reply::{recv_reply, send_reply};
+use crate::rootfs::ExpectedMount;
+use crate::verify::InitReadback;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum LauncherMessage {
+    Plan(Box<LaunchPlan>),
+    /// Comes with any `CgroupJoin`, `NetworkNamespace` and `GrantMount` descriptors.
+    Resources,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum InitMessage {
+    /// Comes with the `MountTable`.
+    RootBuilt(Vec<ExpectedMount>),
+    /// Comes with `Proc` and `Root`, and any `SocketTable` and `IpcTable` descriptors.
+    Confined(InitReadback),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum FdName {
+    /// A cgroup v1 `tasks` file, one for each hierarchy.
+    CgroupJoin,
+    NetworkNamespace,
+    /// A detached mount, one for each grant, if the launcher opened them.
+    GrantMount,
+    /// Init's /proc/self/mountinfo.
+    MountTable,
+    Proc,
+    Root,
+    SocketTable,
+    IpcTable,
+}
+
+impl LauncherMessage {
+    pub fn send(self, channel: &UnixStream, fds: &[(FdName, BorrowedFd)]) -> io::Result<()> {
+        let (names, fds): (Vec<_>, Vec<_>) = fds.iter().copied().unzip();
+        wire::send(channel, &(self, names), &fds)
+    }
+
+    pub fn receive(channel: &UnixStream) -> io::Result<(Self, NamedFds)> {
+        let ((message, names), fds) = wire::receive(channel)?;
+        Ok((message, NamedFds::new(names, fds)?))
+    }
+}
+
+impl InitMessage {
+    pub fn send(self, channel: &UnixStream, fds: &[(FdName, BorrowedFd)]) -> Result<(), Error> {
+        let (names, fds): (Vec<_>, Vec<_>) = fds.iter().copied().unzip();
+        send_reply(channel, (self, names), &fds).context("report to the launcher")
+    }
+
+    pub fn receive(channel: &UnixStream) -> Result<(Self, NamedFds), Error> {
+        let ((message, names), fds) = recv_reply(channel)?;
+        let fds = NamedFds::new(names, fds).context("hear from the sandbox's first process")?;
+        Ok((message, fds))
+    }
+}
+
+/// The error for a message that came out of turn.
+pub(crate) fn unexpected_message() -> Error {
+    setup_error(
+        "set up the sandbox",
+        io::Error::other("a message came out of turn"),
+    )
+}
+
+/// The descriptors that came with a message.
+pub(crate) struct NamedFds(Vec<(FdName, OwnedFd)>);
+
+impl NamedFds {
+    fn new(names: Vec<FdName>, fds: Vec<OwnedFd>) -> io::Result<Self> {
+        if names.len() != fds.len() {
+            return Err(io::Error::other(
+                "descriptors and their names differ in number",
+            ));
+        }
+        Ok(Self(names.into_iter().zip(fds).collect()))
+    }
+
+    /// Takes every descriptor of this name, in the order in which they were sent.
+    pub fn take_all(&mut self, wanted: FdName) -> Vec<OwnedFd> {
+        let taken = self.0.extract_if(.., |(name, _)| *name == wanted);
+        taken.map(|(_, fd)| fd).collect()
+    }
+
+    /// Takes the one descriptor of this name.
+    pub fn take(&mut self, name: FdName) -> io::Result<OwnedFd> {
+        match <[OwnedFd; 1]>::try_from(self.take_all(name)) {
+            Ok([fd]) => Ok(fd),
+            Err(_) => Err(io::Error::other(format!(
+                "not exactly one {name:?} was sent"
+            ))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn descriptors_are_found_by_name_in_any_order() {
+        let (launcher, init) = UnixStream::pair().unwrap();
+        let (pipe, _writer) = io::pipe().unwrap();
+        let sent = [
+            (FdName::GrantMount, launcher.as_fd()),
+            (FdName::NetworkNamespace, pipe.as_fd()),
+            (FdName::GrantMount, launcher.as_fd()),
+        ];
+        LauncherMessage::Resources.send(&launcher, &sent).unwrap();
+        let (message, mut fds) = LauncherMessage::receive(&init).unwrap();
+        assert!(matches!(message, LauncherMessage::Resources));
+        let inode = |fd: BorrowedFd| rustix::fs::fstat(fd).unwrap().st_ino;
+        let network = fds.take(FdName::NetworkNamespace).unwrap();
+        assert_eq!(inode(network.as_fd()), inode(pipe.as_fd()));
+        assert!(fds.take(FdName::MountTable).is_err());
+        assert_eq!(fds.take_all(FdName::GrantMount).len(), 2);
+    }
+
+    #[test]
+    fn a_descriptor_without_a_name_is_refused() {
+        let (launcher, init) = UnixStream::pair().unwrap();
+        let message = (LauncherMessage::Resources, Vec::<FdName>::new());
+        wire::send(&launcher, &message, &[launcher.as_fd()]).unwrap();
+        assert!(LauncherMessage::receive(&init).is_err());
+    }
+}

@@ -1,0 +1,229 @@
+//! The launcher's side of a launch: start init, give it what it cannot make itself, and verify it.
+
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::fs::{Mode, OFlags};
+use shutfast_api::Error;
+use shutfast_policy::Policy;
+use shutfast_sys::network;
+use shutfast_sys::process::{Child, DetachedMain};
+
+use crate::cgroup::{Cgroup, CgroupVersion, HostCgroups};
+use crate::error::{SetupContext, namespaces_denied};
+use crate::grants::ResolvedGrants;
+use crate::handshake::{FdName, InitMessage, LauncherMessage, unexpected_message};
+use crate::identity::Identity;
+use crate::inside::PROXY;
+use crate::meter_files::MeterFiles;
+use crate::plan::LaunchPlan;
+use crate::reply::first_error;
+use crate::spawn::{EntryPoint, SpawnMode, SpawnRequest};
+use crate::verify::{InitObserver, InitReadback, verify_mounts};
+use crate::warm::WarmParent;
+
+/// Init is the only task of shutfast's own in the sandbox's cgroup.
+const OWN_TASKS: u64 = 1;
+
+/// The entry point of a sandbox's init. `main` must call `run_init`. Init gets its network and cgroup namespaces later.
+pub const fn init_entry_point(main: DetachedMain) -> EntryPoint {
+    EntryPoint {
+        name: "native",
+        namespaces: libc::CLONE_NEWUSER
+            | libc::CLONE_NEWNS
+            | libc::CLONE_NEWPID
+            | libc::CLONE_NEWIPC
+            | libc::CLONE_NEWUTS,
+        main,
+    }
+}
+
+pub struct LaunchRequest<'a, 'b> {
+    pub policy: &'a Policy,
+    pub cgroups: &'a HostCgroups,
+    /// The result of [`ResolvedGrants::mounted_natively`].
+    pub grants: &'b ResolvedGrants,
+    pub spawn_mode: SpawnMode,
+    /// The result of [`init_entry_point`].
+    pub entry: EntryPoint,
+    pub warm: Option<WarmParent<'b>>,
+}
+
+/// A sandbox that is still confining itself. Only [`Unverified::verify`] gives out its channel.
+pub struct Unverified<'a> {
+    // Fields are dropped in order, and a cgroup must be empty to be removed.
+    init: Child,
+    cgroup: Cgroup,
+    channel: UnixStream,
+    cgroups: &'a HostCgroups,
+    plan: LaunchPlan,
+    provisioned: Provisioned,
+}
+
+/// What the launcher keeps from provisioning init.
+struct Provisioned {
+    identity: Identity,
+    observer: InitObserver,
+    caveats: Vec<String>,
+    proxy_listener: Option<OwnedFd>,
+}
+
+/// A sandbox that the kernel has shown to be as its plan says. No other crate can make one. Dropping it ends
+/// every process in the sandbox and removes its cgroup.
+#[non_exhaustive]
+pub struct NativeSandbox {
+    // Fields are dropped in order, and a cgroup must be empty to be removed.
+    /// When init dies, the kernel kills every other process in the sandbox.
+    pub init: Child,
+    pub cgroup: Cgroup,
+    pub channel: UnixStream,
+    pub plan: LaunchPlan,
+    pub readback: InitReadback,
+    pub meter_files: MeterFiles,
+    /// A socket that listens at [`PROXY`] inside, if the policy has an allow-list.
+    pub proxy_listener: Option<TcpListener>,
+    pub caveats: Vec<String>,
+}
+
+/// Starts a sandbox, and returns without waiting for it to be confined.
+pub fn launch<'a>(request: LaunchRequest<'a, '_>) -> Result<Unverified<'a>, Error> {
+    let LaunchRequest {
+        policy,
+        cgroups,
+        warm,
+        ..
+    } = request;
+    let company = warm.map(|parent| parent.company);
+    let mut plan = LaunchPlan::new(policy, request.grants, cgroups, company)?;
+    let mut cgroup = Cgroup::with_unique_name();
+    cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
+    let spawn = SpawnRequest {
+        mode: request.spawn_mode,
+        entry: request.entry,
+        parent_user_namespace: warm.map(|parent| parent.user_namespace),
+    };
+    let (init, channel) = spawn.spawn_in_cgroup(&cgroup, |error| {
+        namespaces_denied("make the namespaces", error)
+    })?;
+    let provisioned = provision(&request, &init, &channel, &mut plan, &mut cgroup)
+        .map_err(|own| first_error(&channel, own))?;
+    Ok(Unverified {
+        init,
+        cgroup,
+        channel,
+        cgroups,
+        plan,
+        provisioned,
+    })
+}
+
+/// Does for init what it cannot do itself, and what can be done while it builds its root.
+fn provision(
+    request: &LaunchRequest,
+    init: &Child,
+    channel: &UnixStream,
+    plan: &mut LaunchPlan,
+    cgroup: &mut Cgroup,
+) -> Result<Provisioned, Error> {
+    let path = format!("/proc/{}", init.id().as_raw_pid());
+    let process = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        .context("find the sandbox in /proc")?;
+    let identity = Identity::choose(init.id()).context("choose the sandbox's user")?;
+    // Beneath a template's user namespace, spawning has mapped the ids already.
+    if request.warm.is_none() {
+        let mapped = identity.map(process.as_fd());
+        mapped.map_err(|error| namespaces_denied("map the sandbox's user", error))?;
+    }
+    // Once init has changed its user, only root could open this.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let user_namespace = rustix::fs::openat(&process, "ns/user", flags, Mode::empty())
+        .context("open the user namespace")?;
+    plan.separate_user = identity.is_separate();
+    let message = LauncherMessage::Plan(Box::new(plan.clone()));
+    message
+        .send(channel, &[])
+        .context("send the plan to the sandbox")?;
+
+    // The network namespace is the slowest thing to make, so it is made here while init builds its root.
+    let mut resources = Vec::new();
+    let mut proxy_listener = None;
+    if plan.private_network {
+        let has_proxy = !request.policy.network.allow.is_empty();
+        let (namespace, listener) =
+            network::make_namespace(user_namespace.as_fd(), has_proxy.then_some(PROXY))
+                .map_err(|error| namespaces_denied("make a network namespace", error))?;
+        resources.push((FdName::NetworkNamespace, namespace));
+        proxy_listener = listener;
+    }
+    let observer = InitObserver::open(process.as_fd())?;
+    cgroup.create(
+        request.cgroups,
+        CgroupVersion::V1,
+        request.policy,
+        OWN_TASKS,
+    )?;
+    for file in cgroup
+        .open_join_files(CgroupVersion::V1)
+        .context("open the cgroup")?
+    {
+        resources.push((FdName::CgroupJoin, file));
+    }
+    let mut caveats = cgroup.caveats();
+    if plan.separate_user {
+        for mount in identity.open_as_owner(&plan.grants, &mut caveats)? {
+            resources.push((FdName::GrantMount, mount));
+        }
+    }
+    let fds: Vec<(FdName, BorrowedFd)> = resources
+        .iter()
+        .map(|(name, fd)| (*name, fd.as_fd()))
+        .collect();
+    LauncherMessage::Resources
+        .send(channel, &fds)
+        .context("send the sandbox its parts")?;
+    Ok(Provisioned {
+        identity,
+        observer,
+        caveats,
+        proxy_listener,
+    })
+}
+
+impl Unverified<'_> {
+    /// Waits for init to confine itself, and checks the result against the plan.
+    pub fn verify(self) -> Result<NativeSandbox, Error> {
+        let (InitMessage::RootBuilt(expected), mut fds) = InitMessage::receive(&self.channel)?
+        else {
+            return Err(unexpected_message());
+        };
+        let table = fds
+            .take(FdName::MountTable)
+            .context("read the sandbox's mounts")?;
+        verify_mounts(&expected, table)?;
+        // Init is still busy, so this takes no time from the launch.
+        self.cgroups.remove_abandoned();
+
+        let (InitMessage::Confined(readback), fds) = InitMessage::receive(&self.channel)? else {
+            return Err(unexpected_message());
+        };
+        let Provisioned {
+            identity,
+            observer,
+            caveats,
+            proxy_listener,
+        } = self.provisioned;
+        observer.verify(&self.plan, &identity, &self.cgroup, &readback)?;
+        let meter_files = MeterFiles::from_named(fds).context("open the sandbox's meter")?;
+        Ok(NativeSandbox {
+            init: self.init,
+            cgroup: self.cgroup,
+            channel: self.channel,
+            plan: self.plan,
+            readback,
+            meter_files,
+            proxy_listener: proxy_listener.map(TcpListener::from),
+            caveats,
+        })
+    }
+}

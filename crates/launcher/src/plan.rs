@@ -1,0 +1,98 @@
+//! Decides how a sandbox is to be built, from the policy and from what the host offers.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+use shutfast_api::{Error, Guarantee};
+use shutfast_policy::Policy;
+
+use crate::cgroup::{CgroupVersion, Controller, HostCgroups};
+use crate::grants::{Grant, ResolvedGrants};
+use crate::resource_limits::{self, ResourceLimits};
+use crate::seccomp::FilterOptions;
+use crate::trail::Symlink;
+
+/// Whether the fork of a warm template will have other processes beside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Company {
+    Alone,
+    Shared,
+}
+
+/// All that init needs to know, as plain data. The launcher verifies the sandbox against the same value.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LaunchPlan {
+    /// The mounts of host paths, parents before their children.
+    pub grants: Vec<Grant>,
+    pub links: Vec<Symlink>,
+    /// The launcher is root, so it opens the grants, and the workload gets a host uid of its own.
+    pub separate_user: bool,
+    pub private_network: bool,
+    /// The size of the root's tmpfs.
+    pub disk_bytes: Option<u64>,
+    /// The host folder that a server keeps as the workspace.
+    pub persistent_workspace: Option<OsString>,
+    /// That folder counts toward the disk limit.
+    pub measures_workspace: bool,
+    /// The operator's writable grants count toward a disk limit.
+    pub measures_grants: bool,
+    /// No cgroup is charged for the buffers of the sandbox's TCP and UDP sockets.
+    pub measures_sockets: bool,
+    pub limits: ResourceLimits,
+    pub filter: FilterOptions,
+    /// The fork of a warm template will join the sandbox.
+    pub warm: Option<Company>,
+}
+
+impl LaunchPlan {
+    /// `separate_user` is left false, since the user is chosen once init has started.
+    pub(crate) fn new(
+        policy: &Policy,
+        grants: &ResolvedGrants,
+        cgroups: &HostCgroups,
+        warm: Option<Company>,
+    ) -> Result<Self, Error> {
+        let limits = &policy.limits;
+        let pinned_cpus = resource_limits::pinned_cpus(policy, cgroups)?;
+        let private_network = policy.requires(Guarantee::Network);
+        let limits_disk = policy.requires(Guarantee::Disk);
+        let measures_workspace = limits_disk && grants.persistent_workspace.is_some();
+        let measures_grants = grants.need_disk_meter(policy);
+        let supervises_memory = cgroups.lacks(policy, Controller::Memory);
+        let measures_sockets = private_network
+            && policy.requires(Guarantee::Memory)
+            && cgroups.offers(Controller::Memory) != Some(CgroupVersion::V2);
+        // A limit on the size of a file would apply in the operator's folders too.
+        let limits_file_size = measures_workspace && policy.write.is_empty();
+        // One more task is for init. Another lets the cgroup's limit, which counts refusals, be met first.
+        let has_pids_cgroup = cgroups.offers(Controller::Pids).is_some();
+        let max_tasks = u64::from(limits.pids.0) + 1 + u64::from(has_pids_cgroup);
+        Ok(Self {
+            grants: grants.grants.clone(),
+            links: grants.links.clone(),
+            separate_user: false,
+            private_network,
+            disk_bytes: limits_disk.then_some(limits.disk.0),
+            persistent_workspace: grants.persistent_workspace.clone(),
+            measures_workspace,
+            measures_grants,
+            measures_sockets,
+            limits: ResourceLimits {
+                max_file_bytes: limits_file_size.then_some(limits.disk.0),
+                max_tasks: policy.requires(Guarantee::Pids).then_some(max_tasks),
+                pinned_cpus,
+                supervised_memory: supervises_memory.then_some(limits.memory.0),
+            },
+            filter: FilterOptions {
+                deny_unlisted: policy.requires(Guarantee::Syscalls),
+                deny_risky: policy.requires(Guarantee::Syscalls),
+                deny_setid_bits: grants.grants.iter().any(|grant| grant.writable),
+                deny_reserving: measures_workspace || measures_grants,
+                deny_affinity: pinned_cpus.is_some(),
+                count_memfds: supervises_memory,
+                bound_buffers: supervises_memory,
+            },
+            warm,
+        })
+    }
+}

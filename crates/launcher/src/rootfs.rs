@@ -1,0 +1,406 @@
+//! The sandbox's file system: a fresh tmpfs, the host's system read-only, and the grants.
+
+use std::ffi::{CString, OsString};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
+    UnmountFlags,
+};
+use serde::{Deserialize, Serialize};
+use shutfast_api::Error;
+use shutfast_api::text::quoted;
+use shutfast_sys::mounts;
+
+use crate::error::{SetupContext, confirm};
+use crate::grants::Grant;
+use crate::inside::{HOME, HOSTNAME, INSIDE_ID, PRIVATE_BIN, USER, WORKSPACE, git_identity};
+use crate::system_paths::{DEVICES, system_paths, system_python};
+use crate::trail::Symlink;
+
+/// These tell of the host, even in a private /proc.
+const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];
+/// The new root is put together here, over a folder that is sure to exist and is never granted.
+const STAGE: &str = "/proc";
+const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
+
+/// A mount that was made, for the launcher to find again in the kernel's table.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ExpectedMount {
+    pub path: OsString,
+    pub writable: bool,
+}
+
+/// The root under construction. Until the pivot, relative paths are inside it and absolute ones on the host.
+pub struct RootBuilder {
+    mounted: Vec<ExpectedMount>,
+    etc: OwnedFd,
+    /// The tmpfs.
+    device: u64,
+}
+
+impl RootBuilder {
+    /// With `hosts_proc`, that is shown read-only in place of a /proc of its own.
+    pub fn enter(
+        disk_bytes: Option<u64>,
+        private_network: bool,
+        hosts_proc: Option<OwnedFd>,
+    ) -> Result<Self, Error> {
+        rustix::mount::mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )
+        .context("make the mounts private")?;
+        let (access_times, _) = proc_access_times().context("inspect /proc")?;
+        mount_scratch(disk_bytes).context("mount the sandbox's root")?;
+        let etc = make_skeleton().context("make the sandbox's folders")?;
+        let device = |path| {
+            Ok(fs::metadata(path)
+                .context("inspect the sandbox's root")?
+                .dev())
+        };
+        let mut root = Self {
+            mounted: Vec::new(),
+            etc,
+            device: device(".")?,
+        };
+        root.note("", true);
+        root.note("etc", false);
+        root.show_system(private_network)?;
+        root.show_devices().context("make the sandbox's /dev")?;
+        hosts_proc
+            .map_or_else(|| root.mount_proc(access_times), show_hosts_proc)
+            .context("mount a private /proc")?;
+        rustix::process::pivot_root(".", ".").context("switch to the sandbox's root")?;
+        rustix::mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
+        rustix::process::chdir("/").context("enter the sandbox's root")?;
+        confirm(
+            device("/")? == root.device && device("/..")? == root.device,
+            "the host's root is out of reach",
+        )?;
+        alias_python().context("make the `python` link")?;
+        Ok(root)
+    }
+
+    fn note(&mut self, inside: impl AsRef<Path>, writable: bool) {
+        self.mounted.push(ExpectedMount {
+            path: Path::new("/").join(inside).into(),
+            writable,
+        });
+    }
+
+    fn show_system(&mut self, private_network: bool) -> Result<(), Error> {
+        for path in system_paths(&[]).context("list /etc")? {
+            self.show(&path)
+                .context(format_args!("show {} read-only", path.display()))?;
+        }
+        if !private_network {
+            match fs::read("/etc/resolv.conf") {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                text => text.and_then(|text| fs::write("etc/resolv.conf", text)),
+            }
+            .context("copy /etc/resolv.conf")?;
+        }
+        Ok(())
+    }
+
+    /// Shows a system path at its own place, if this host has it and lets everyone see it.
+    fn show(&mut self, host: &Path) -> io::Result<()> {
+        let inside = host.strip_prefix("/").expect("system paths are absolute");
+        let kind = match fs::symlink_metadata(host) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EACCES)) => {
+                return Ok(());
+            }
+            metadata => metadata?.file_type(),
+        };
+        if inside.components().count() > 1 {
+            fs::create_dir_all(inside.parent().expect("it has two components"))?;
+        }
+        if kind.is_symlink() {
+            return symlink(fs::read_link(host)?, inside);
+        }
+        make_mount_point(inside, kind.is_dir())?;
+        self.bind(host, inside, READ_ONLY | libc::MOUNT_ATTR_NODEV)
+    }
+
+    fn bind(&mut self, host: &Path, inside: &Path, attributes: u64) -> io::Result<()> {
+        rustix::mount::mount_bind_recursive(host, inside)?;
+        self.note(inside, false);
+        mounts::restrict_mount(
+            CWD,
+            &CString::new(inside.as_os_str().as_bytes())?,
+            attributes,
+            true,
+            None,
+        )
+    }
+
+    fn show_devices(&mut self) -> io::Result<()> {
+        for name in DEVICES {
+            let inside = Path::new("dev").join(name);
+            make_mount_point(&inside, false)?;
+            // A read-only mount lets the device be written, but not its mode or times.
+            self.bind(&Path::new("/dev").join(name), &inside, READ_ONLY)?;
+        }
+        // Terminals come from one pool for the whole host.
+        let options = c"newinstance,ptmxmode=0666,mode=0620,max=64";
+        rustix::mount::mount(
+            "devpts",
+            "dev/pts",
+            "devpts",
+            MountFlags::NOSUID | MountFlags::NOEXEC,
+            options,
+        )?;
+        self.note("dev/pts", true);
+        symlink("pts/ptmx", "dev/ptmx")?;
+        symlink("/proc/self/fd", "dev/fd")?;
+        symlink("/proc/self/fd/0", "dev/stdin")?;
+        symlink("/proc/self/fd/1", "dev/stdout")?;
+        symlink("/proc/self/fd/2", "dev/stderr")
+    }
+
+    fn mount_proc(&mut self, access_times: MountFlags) -> io::Result<()> {
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC | access_times;
+        // Hides the first process, whose command line is the host's.
+        rustix::mount::mount("proc", "proc", "proc", flags, c"hidepid=ptraceable")?;
+        self.note("proc", true);
+        for path in MASKED.map(Path::new) {
+            if path.try_exists()? {
+                self.bind(Path::new("/dev/null"), path, READ_ONLY)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Grants are attached after the pivot, when a link that is swapped into one can only lead inside.
+    pub fn finish(
+        mut self,
+        grants: &[Grant],
+        links: &[Symlink],
+        grant_mounts: Vec<OwnedFd>,
+    ) -> Result<Vec<ExpectedMount>, Error> {
+        let scratch = self.device;
+        for (grant, mount) in grants.iter().zip(grant_mounts) {
+            attach(grant, &mount, scratch)?;
+            let target = Path::new(&grant.target);
+            // A grant of /etc, say, covers what was mounted there.
+            self.mounted
+                .retain(|mounted| !Path::new(&mounted.path).starts_with(target));
+            self.note(target, grant.writable);
+        }
+        for link in links {
+            relink(link, scratch).context(format_args!(
+                "make the link {}",
+                quoted(&link.path.to_string_lossy())
+            ))?;
+        }
+        mounts::restrict_mount(self.etc.as_fd(), c"", READ_ONLY, false, None)
+            .context("make /etc read-only")?;
+        Ok(self.mounted)
+    }
+}
+
+fn show_hosts_proc(mount: OwnedFd) -> io::Result<()> {
+    mounts::restrict_mount(mount.as_fd(), c"", READ_ONLY, true, None)?;
+    Ok(rustix::mount::move_mount(
+        mount,
+        "",
+        CWD,
+        "proc",
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )?)
+}
+
+fn mount_scratch(disk_bytes: Option<u64>) -> io::Result<()> {
+    // An empty file takes no block, so files are bounded too. Zero means no limit.
+    let (size, files) = disk_bytes.map_or((0, 0), |bytes| {
+        (bytes / 4096 * 4096, (bytes / 4096).max(1024))
+    });
+    let options = CString::new(format!("mode=0755,size={size},nr_inodes={files}"))?;
+    rustix::mount::mount(
+        "shutfast",
+        STAGE,
+        "tmpfs",
+        MountFlags::NOSUID | MountFlags::NODEV,
+        &*options,
+    )?;
+    rustix::process::chdir(STAGE)?;
+    // Everything after this writes to relative paths, which must not be the host's.
+    let here = rustix::fs::stat(".")?;
+    if rustix::fs::statfs(".")?.f_type != libc::TMPFS_MAGIC
+        || here.st_dev != rustix::fs::stat(STAGE)?.st_dev
+    {
+        return Err(io::Error::other(
+            "the kernel reported success but mounted nothing",
+        ));
+    }
+    Ok(())
+}
+
+/// Returns /etc, as a mount of its own that can be made read-only.
+fn make_skeleton() -> io::Result<OwnedFd> {
+    let inherited = rustix::process::umask(Mode::empty());
+    let private = [
+        "etc",
+        "dev",
+        "dev/pts",
+        "proc",
+        "home",
+        "run",
+        "run/shutfast",
+        "var",
+        "workspace",
+    ];
+    for folder in private.into_iter().chain([&HOME[1..], &PRIVATE_BIN[1..]]) {
+        rustix::fs::mkdir(folder, Mode::from(0o755))?;
+    }
+    for folder in ["tmp", "var/tmp", "dev/shm"] {
+        rustix::fs::mkdir(folder, Mode::from(0o1777))?;
+    }
+    // The workload keeps the caller's umask for files that reach the host, but never locks itself out.
+    rustix::process::umask(inherited & Mode::from(0o077));
+    let nobody = "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin";
+    let passwd = format!(
+        "root:x:0:0::/root:/bin/sh\n{USER}:x:{INSIDE_ID}:{INSIDE_ID}::{HOME}:/bin/sh\n{nobody}\n"
+    );
+    fs::write("etc/passwd", passwd)?;
+    fs::write(
+        "etc/group",
+        format!("root:x:0:\n{USER}:x:{INSIDE_ID}:\nnogroup:x:65534:\n"),
+    )?;
+    fs::write(
+        "etc/hosts",
+        format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n"),
+    )?;
+    fs::write("etc/hostname", format!("{HOSTNAME}\n"))?;
+    fs::write(
+        "etc/nsswitch.conf",
+        "passwd: files\ngroup: files\nhosts: files dns\n",
+    )?;
+    fs::write("etc/gitconfig", git_identity())?;
+    // A git outside /usr/bin has its own system folder.
+    fs::write(Path::new(&HOME[1..]).join(".gitconfig"), git_identity())?;
+    symlink("/proc/self/mounts", "etc/mtab")?;
+    rustix::mount::mount_bind("etc", "etc")?;
+    Ok(rustix::fs::open(
+        "etc",
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
+}
+
+fn make_mount_point(path: &Path, folder: bool) -> io::Result<()> {
+    if folder {
+        return fs::create_dir(path);
+    }
+    Ok(rustix::fs::mknodat(
+        CWD,
+        path,
+        FileType::RegularFile,
+        Mode::from(0o644),
+        0,
+    )?)
+}
+
+/// Makes the folders above a missing `path`. False if they would be in a host's folder, not our own.
+fn make_room(path: &Path, scratch: u64) -> io::Result<bool> {
+    let nearest = path
+        .ancestors()
+        .skip(1)
+        .find_map(|folder| fs::metadata(folder).ok());
+    let ours = nearest.is_some_and(|folder| folder.dev() == scratch);
+    if let Some(parent) = path.parent().filter(|_| ours) {
+        fs::create_dir_all(parent)?;
+    }
+    Ok(ours)
+}
+
+/// In a user namespace, a new /proc must keep access times as the visible one does. As flags for each call.
+fn proc_access_times() -> io::Result<(MountFlags, MountAttrFlags)> {
+    // Not in every C library's headers.
+    const ST_RELATIME: u64 = 0x1000;
+    let found = rustix::fs::statvfs("/proc")?.f_flag.bits();
+    let has = |flag| found & flag != 0;
+    let (mut old, mut new) = match (has(libc::ST_NOATIME), has(ST_RELATIME)) {
+        (true, _) => (MountFlags::NOATIME, MountAttrFlags::MOUNT_ATTR_NOATIME),
+        (_, true) => (MountFlags::RELATIME, MountAttrFlags::MOUNT_ATTR_RELATIME),
+        _ => (
+            MountFlags::STRICTATIME,
+            MountAttrFlags::MOUNT_ATTR_STRICTATIME,
+        ),
+    };
+    old.set(MountFlags::NODIRATIME, has(libc::ST_NODIRATIME));
+    new.set(
+        MountAttrFlags::MOUNT_ATTR_NODIRATIME,
+        has(libc::ST_NODIRATIME),
+    );
+    Ok((old, new))
+}
+
+fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Error> {
+    let target = Path::new(&grant.target);
+    let action = format!("show {} in the sandbox", grant.name());
+    if fs::symlink_metadata(target).is_err() {
+        if !make_room(target, scratch).context(&action)? {
+            let message = format!(
+                "{} has no place in the sandbox: another grant covers it",
+                grant.name()
+            );
+            return Err(Error::invalid(
+                message,
+                "move it, or grant only one of the two",
+            ));
+        }
+        let kind = FileType::from_raw_mode(rustix::fs::fstat(mount).context(&action)?.st_mode);
+        make_mount_point(target, kind.is_dir()).context(&action)?;
+    }
+    rustix::mount::move_mount(
+        mount,
+        "",
+        CWD,
+        target,
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )
+    .context(&action)
+}
+
+fn relink(link: &Symlink, scratch: u64) -> io::Result<()> {
+    let path = Path::new(&link.path);
+    if path == Path::new(WORKSPACE) {
+        fs::remove_dir(path)?;
+    }
+    if fs::symlink_metadata(path).is_err() && make_room(path, scratch)? {
+        symlink(&link.points_to, path)?;
+    }
+    Ok(())
+}
+
+fn alias_python() -> io::Result<()> {
+    system_python().map_or(Ok(()), |python3| {
+        symlink(python3, Path::new(PRIVATE_BIN).join("python"))
+    })
+}
+
+/// A workload can hide from the /proc that it sees. This one is for the guest and the meter.
+pub(crate) fn mount_unhidden_proc() -> io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_set_string(&context, "subset", "pid")?;
+    rustix::mount::fsconfig_create(&context)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY
+        | MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC
+        | proc_access_times()?.1;
+    let mount = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
+    if rustix::fs::readlinkat(&mount, "self", Vec::new())?.as_bytes() != b"1" {
+        return Err(io::Error::other(
+            "it shows other processes than the sandbox's",
+        ));
+    }
+    Ok(mount)
+}

@@ -1,0 +1,307 @@
+//! Which system calls a workload may make.
+//!
+//! A call that is known and denied fails with EPERM. One that is not listed fails with ENOSYS, which
+//! makes libraries use the older call that it replaces.
+
+use libc::*;
+use serde::{Deserialize, Serialize};
+use shutfast_sys::seccomp::UNASSIGNED_CALL;
+
+use super::table::{
+    ABSENT, ArgumentTest, CallRule, DENY, FilterAction, PRETEND, RuleTable, is, lacks, only_if,
+    unless,
+};
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct FilterOptions {
+    /// A call that no rule names fails. Without this and the next, only what other guarantees rest on is denied.
+    pub deny_unlisted: bool,
+    /// The calls that open large or much-exploited parts of the kernel fail.
+    pub deny_risky: bool,
+    /// A host folder is writable, where a setuid file would outlive the sandbox.
+    pub deny_setid_bits: bool,
+    /// The CPU limit is an affinity mask.
+    pub deny_affinity: bool,
+    /// The disk is measured, and `fallocate` could fill it between two looks.
+    pub deny_reserving: bool,
+    /// Memory is supervised, and a memfd would be invisible to the meter.
+    pub count_memfds: bool,
+    /// Memory is supervised, and the meter takes pipes and sockets to be of their default size.
+    pub bound_buffers: bool,
+}
+
+/// Only our filter answers [`UNASSIGNED_CALL`] with this error.
+pub const PROBE_ERRNO: i32 = 0xBAD;
+
+/// RLIMIT_CORE.
+const CORE: u32 = 4;
+
+#[cfg(target_arch = "x86_64")]
+const SETRLIMIT: i64 = SYS_setrlimit;
+#[cfg(target_arch = "aarch64")]
+const SETRLIMIT: i64 = 164;
+// Calls that the libc crate lacks on some architecture. From 424 on, all share their numbers.
+const CACHESTAT: i64 = 451;
+pub const FCHMODAT2: i64 = 452;
+const MAP_SHADOW_STACK: i64 = 453;
+const FUTEX_WAKE: i64 = 454;
+const FUTEX_WAIT: i64 = 455;
+const FUTEX_REQUEUE: i64 = 456;
+const MSEAL: i64 = 462;
+const OPEN_TREE_ATTR: i64 = 467;
+
+#[rustfmt::skip]
+const ALLOWED: &[i64] = &[
+    // Files
+    SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev,
+    SYS_preadv2, SYS_pwritev2, SYS_openat, SYS_close, SYS_close_range, SYS_lseek, SYS_dup, SYS_dup3,
+    SYS_fcntl, SYS_flock, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs, SYS_faccessat,
+    SYS_faccessat2, SYS_getdents64, SYS_getcwd, SYS_chdir, SYS_fchdir, SYS_mkdirat, SYS_mknodat,
+    SYS_unlinkat, SYS_renameat2, SYS_linkat, SYS_symlinkat, SYS_readlinkat, SYS_fchmod, SYS_fchmodat,
+    FCHMODAT2, SYS_fchown, SYS_fchownat, SYS_utimensat, SYS_umask, SYS_truncate, SYS_ftruncate,
+    SYS_fallocate, SYS_fsync, SYS_fdatasync, SYS_sync, SYS_syncfs, SYS_readahead, SYS_copy_file_range,
+    SYS_splice, SYS_tee, SYS_pipe2, SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_listxattr,
+    SYS_llistxattr, SYS_flistxattr, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr, SYS_removexattr,
+    SYS_lremovexattr, SYS_fremovexattr, SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
+    // Memory
+    SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mincore,
+    SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_membarrier, SYS_get_mempolicy,
+    SYS_set_mempolicy, SYS_mbind, SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect, MAP_SHADOW_STACK, MSEAL,
+    // Processes and threads
+    SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_wait4, SYS_waitid, SYS_getpid, SYS_getppid,
+    SYS_gettid, SYS_getpgid, SYS_setpgid, SYS_getsid, SYS_setsid, SYS_set_tid_address, SYS_futex,
+    SYS_futex_waitv, FUTEX_WAKE, FUTEX_WAIT, FUTEX_REQUEUE, SYS_set_robust_list, SYS_get_robust_list,
+    SYS_rseq, SYS_prctl, SYS_getrusage, SYS_times, SYS_pidfd_open, SYS_getpriority, SYS_setpriority,
+    SYS_ioprio_get, SYS_ioprio_set, SYS_sched_yield, SYS_sched_getaffinity, SYS_sched_setaffinity,
+    SYS_sched_getattr, SYS_sched_setattr, SYS_sched_getparam, SYS_sched_setparam, SYS_sched_getscheduler,
+    SYS_sched_setscheduler, SYS_sched_get_priority_max, SYS_sched_get_priority_min,
+    SYS_sched_rr_get_interval, SYS_getcpu,
+    // Identity: there is only one id to change to
+    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid, SYS_getresgid, SYS_getgroups,
+    SYS_setuid, SYS_setgid, SYS_setreuid, SYS_setregid, SYS_setresuid, SYS_setresgid, SYS_setfsuid,
+    SYS_setfsgid, SYS_setgroups, SYS_capget, SYS_capset,
+    // Signals
+    SYS_kill, SYS_tkill, SYS_tgkill, SYS_pidfd_send_signal, SYS_rt_sigaction, SYS_rt_sigprocmask,
+    SYS_rt_sigreturn, SYS_rt_sigpending, SYS_rt_sigsuspend, SYS_rt_sigtimedwait, SYS_rt_sigqueueinfo,
+    SYS_rt_tgsigqueueinfo, SYS_sigaltstack, SYS_signalfd4, SYS_restart_syscall,
+    // Time and waiting
+    SYS_clock_gettime, SYS_clock_getres, SYS_clock_nanosleep, SYS_gettimeofday, SYS_nanosleep,
+    SYS_getitimer, SYS_setitimer, SYS_timer_create, SYS_timer_delete, SYS_timer_settime, SYS_timer_gettime,
+    SYS_timer_getoverrun, SYS_timerfd_create, SYS_timerfd_settime, SYS_timerfd_gettime, SYS_ppoll,
+    SYS_pselect6, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2,
+    // Sockets
+    SYS_bind, SYS_listen, SYS_accept, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname,
+    SYS_getpeername, SYS_getsockopt, SYS_setsockopt, SYS_sendto, SYS_recvfrom, SYS_sendmsg, SYS_recvmsg,
+    SYS_sendmmsg, SYS_recvmmsg,
+    // System V and POSIX IPC, in the sandbox's own namespace
+    SYS_shmget, SYS_shmat, SYS_shmdt, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl,
+    SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink, SYS_mq_timedsend,
+    SYS_mq_timedreceive, SYS_mq_notify, SYS_mq_getsetattr,
+    // The machine
+    SYS_uname, SYS_sysinfo, SYS_getrandom,
+    // A workload may confine itself further
+    SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self,
+];
+
+#[cfg(target_arch = "x86_64")]
+#[rustfmt::skip]
+const ALLOWED_HERE: &[i64] = &[
+    SYS_open, SYS_creat, SYS_stat, SYS_lstat, SYS_access, SYS_getdents, SYS_mkdir, SYS_rmdir, SYS_mknod,
+    SYS_unlink, SYS_rename, SYS_renameat, SYS_link, SYS_symlink, SYS_readlink, SYS_chmod, SYS_chown,
+    SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat, SYS_dup2, SYS_pipe, SYS_poll, SYS_select,
+    SYS_epoll_create, SYS_epoll_wait, SYS_eventfd, SYS_signalfd, SYS_inotify_init, SYS_sendfile,
+    SYS_fadvise64, SYS_sync_file_range, SYS_fork, SYS_vfork, SYS_getpgrp, SYS_getrlimit, SYS_setrlimit,
+    SYS_arch_prctl, SYS_alarm, SYS_pause, SYS_time,
+];
+/// renameat, sendfile, sync_file_range, getrlimit, setrlimit and fadvise64.
+#[cfg(target_arch = "aarch64")]
+const ALLOWED_HERE: &[i64] = &[38, 71, 84, 163, 164, 223];
+
+/// Large or much-exploited kernel surface. Waiving `syscalls` opens these.
+#[rustfmt::skip]
+const RISKY: &[i64] = &[
+    SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev, SYS_process_madvise, SYS_pidfd_getfd, SYS_kcmp,
+    SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_vmsplice, SYS_fanotify_init, SYS_move_pages,
+    SYS_migrate_pages, SYS_syslog, SYS_acct, SYS_quotactl, SYS_swapon, SYS_swapoff, SYS_reboot,
+    SYS_kexec_load, SYS_init_module, SYS_finit_module, SYS_delete_module, SYS_settimeofday,
+    SYS_clock_settime, SYS_clock_adjtime, SYS_adjtimex, SYS_sethostname, SYS_setdomainname, SYS_vhangup,
+    SYS_name_to_handle_at, CACHESTAT,
+];
+
+/// Denied even when `syscalls` is waived, because other guarantees rest on it.
+#[rustfmt::skip]
+const ALWAYS_DENIED: &[i64] = &[
+    // A new namespace brings capabilities, and mounts could undo the file system
+    SYS_setns, SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_open_tree, OPEN_TREE_ATTR,
+    SYS_move_mount, SYS_fsopen, SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr,
+    SYS_open_by_handle_at,
+    // The session keyring is the caller's
+    SYS_keyctl, SYS_add_key, SYS_request_key,
+    // Its operations pass no filter
+    SYS_io_uring_setup, SYS_io_uring_enter, SYS_io_uring_register,
+];
+
+/// A filter cannot read the arguments of the first two, and no meter sees the memory of the third.
+const ALWAYS_ABSENT: &[i64] = &[SYS_clone3, SYS_openat2, SYS_memfd_secret];
+
+/// Calls that give a file a mode: (call, the mode's argument, the open flags' argument).
+const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[
+    (SYS_fchmod, 1, None),
+    (SYS_fchmodat, 2, None),
+    (FCHMODAT2, 2, None),
+    (SYS_mknodat, 2, None),
+    (SYS_openat, 3, Some(2)),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_chmod, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_creat, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_mknod, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_open, 2, Some(1)),
+];
+
+const IOPRIO_WHO_USER: u32 = 3;
+/// These type into a terminal, or load a line discipline.
+pub const TERMINAL_ATTACKS: [u32; 3] = [TIOCSTI as u32, TIOCLINUX as u32, TIOCSETD as u32];
+pub const NAMESPACES: c_int = CLONE_NEWUSER
+    | CLONE_NEWNS
+    | CLONE_NEWPID
+    | CLONE_NEWNET
+    | CLONE_NEWIPC
+    | CLONE_NEWUTS
+    | CLONE_NEWCGROUP;
+
+/// The rules for a workload. `memfd` is the action for `memfd_create`. They lack those of `bound_buffers`.
+pub fn base_rules(options: FilterOptions, memfd: FilterAction) -> RuleTable {
+    let mut table = RuleTable::new(if options.deny_unlisted {
+        ABSENT
+    } else {
+        FilterAction::Allow
+    });
+    let mut set = |calls: &[i64], rule: CallRule| table.set(calls, rule);
+    if options.deny_unlisted {
+        set(ALLOWED, FilterAction::Allow.into());
+        set(ALLOWED_HERE, FilterAction::Allow.into());
+        set(RISKY, FilterAction::Allow.into());
+        set(&[SYS_personality], FilterAction::Allow.into());
+    }
+    if options.deny_risky {
+        set(RISKY, DENY.into());
+        // Plain Linux, or a question. Other values switch off address randomisation and more.
+        set(
+            &[SYS_personality],
+            only_if([vec![is(0, 0)], vec![is(0, u32::MAX)]], DENY),
+        );
+    }
+    set(ALWAYS_DENIED, DENY.into());
+    set(ALWAYS_ABSENT, ABSENT.into());
+    set(&[UNASSIGNED_CALL], FilterAction::Fail(PROBE_ERRNO).into());
+    set(&[SYS_memfd_create], memfd.into());
+    set(&[SYS_clone], only_if([vec![lacks(0, NAMESPACES)]], DENY));
+    set(
+        &[SYS_unshare],
+        only_if([vec![lacks(0, NAMESPACES | CLONE_NEWTIME)]], DENY),
+    );
+    let socket_kinds = [vec![is(0, AF_UNIX as u32)]]
+        .into_iter()
+        .chain(network_kinds());
+    set(
+        &[SYS_socket, SYS_socketpair],
+        only_if(socket_kinds, FilterAction::Fail(EAFNOSUPPORT)),
+    );
+    set(
+        &[SYS_ioctl],
+        unless(TERMINAL_ATTACKS.map(|request| is(1, request))),
+    );
+    // The guest has the workload's uid, which is all that the kernel asks for.
+    let scheduling = [
+        SYS_sched_setaffinity,
+        SYS_sched_setattr,
+        SYS_sched_setparam,
+        SYS_sched_setscheduler,
+    ];
+    set(&scheduling, unless([is(0, 1)]));
+    set(&[SYS_prlimit64], keeping_core_limit(unless([is(0, 1)])));
+    set(
+        &[SETRLIMIT],
+        CallRule {
+            cases: vec![(vec![is(0, CORE)], PRETEND)],
+            otherwise: FilterAction::Allow,
+        },
+    );
+    set(&[SYS_setpriority], unless([is(1, 1), is(0, PRIO_USER)]));
+    set(
+        &[SYS_ioprio_set],
+        unless([is(1, 1), is(0, IOPRIO_WHO_USER)]),
+    );
+    if options.deny_affinity {
+        set(&[SYS_sched_setaffinity], DENY.into());
+    }
+    if options.deny_reserving {
+        // The C library then writes the blocks instead.
+        let punches_a_hole = vec![is(1, (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE) as u32)];
+        set(
+            &[SYS_fallocate],
+            only_if([punches_a_hole], FilterAction::Fail(EOPNOTSUPP)),
+        );
+        // The same, as requests that began in XFS: reserve, reserve, and zero a range.
+        let reserving = [0x4030_5828, 0x4030_582A, 0x4030_5839];
+        set(
+            &[SYS_ioctl],
+            unless(
+                TERMINAL_ATTACKS
+                    .into_iter()
+                    .chain(reserving)
+                    .map(|request| is(1, request)),
+            ),
+        );
+    }
+    if options.deny_setid_bits {
+        for &(call, mode, flags) in MODE_SETTERS {
+            set(&[call], without_setid_bits(mode, flags));
+        }
+    }
+    table
+}
+
+/// For `prlimit64`. Only a limit of one byte keeps a crash from the host's handler, and `ulimit -c 0` would undo that.
+pub fn keeping_core_limit(mut rule: CallRule) -> CallRule {
+    let reads = vec![
+        is(1, CORE),
+        is(2, 0),
+        ArgumentTest {
+            high: true,
+            ..is(2, 0)
+        },
+    ];
+    let first = [
+        (reads, FilterAction::Allow),
+        (vec![is(1, CORE), is(0, 0)], PRETEND),
+        (vec![is(1, CORE)], DENY),
+    ];
+    rule.cases.splice(..0, first);
+    rule
+}
+
+pub fn without_setid_bits(mode: u32, flags: Option<u32>) -> CallRule {
+    let creates_nothing =
+        flags.map(|flags| vec![lacks(flags, O_CREAT | (O_TMPFILE & !O_DIRECTORY))]);
+    let plain_mode = vec![lacks(mode, (S_ISUID | S_ISGID) as c_int)];
+    only_if(creates_nothing.into_iter().chain([plain_mode]), DENY)
+}
+
+/// Other families, such as vsock, ignore network namespaces or load rarely used kernel code.
+pub fn network_kinds() -> impl Iterator<Item = Vec<ArgumentTest>> {
+    let family = |family: c_int| is(0, family as u32);
+    let mut kinds = vec![vec![family(AF_NETLINK), is(2, NETLINK_ROUTE as u32)]];
+    for internet in [AF_INET, AF_INET6] {
+        let protocols = [0, IPPROTO_TCP, IPPROTO_UDP];
+        // A sequenced-packet socket with the default protocol is SCTP.
+        let plain = lacks(1, SOCK_SEQPACKET & !SOCK_STREAM);
+        kinds.extend(
+            protocols.map(|protocol| vec![family(internet), plain, is(2, protocol as u32)]),
+        );
+    }
+    kinds.into_iter()
+}

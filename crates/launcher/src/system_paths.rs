@@ -1,0 +1,100 @@
+//! The paths of the host's system that a sandbox may read with no grant.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+pub const SYSTEM_FOLDERS: [&str; 8] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/nix/store",
+];
+/// What ordinary programs read from /etc, and what holds no secret or fact about the host's users.
+const ETC: [&str; 16] = [
+    "alternatives",
+    "crypto-policies",
+    "fonts",
+    "ld.so.cache",
+    "matplotlibrc",
+    "mime.types",
+    "os-release",
+    "protocols",
+    "services",
+    "ca-certificates/extracted",
+    "pki/ca-trust",
+    "pki/java",
+    "pki/tls/cert.pem",
+    "pki/tls/certs",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+];
+/// Java cannot start without its folder in /etc, whose name ends in a version.
+const JAVA: &str = "java";
+pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+/// What a root of its own has in another form, or lacks. Here these files are seen to exist, and
+/// programs complain if they cannot read them.
+pub const ALSO_READ: [&str; 15] = [
+    "/etc/bash.bashrc",
+    "/etc/debian_version",
+    "/etc/group",
+    "/etc/inputrc",
+    "/etc/localtime",
+    "/etc/nsswitch.conf",
+    "/etc/passwd",
+    "/etc/perl",
+    "/etc/profile",
+    "/proc/cpuinfo",
+    "/proc/filesystems",
+    "/proc/loadavg",
+    "/proc/meminfo",
+    "/proc/stat",
+    "/proc/uptime",
+];
+/// Debian's Python imports its sitecustomize from a folder in /etc whose name ends in a version.
+pub const PYTHON: &str = "python3";
+
+/// What every sandbox may read, where the host has it. `prefixes` begin the names of more in /etc.
+pub fn system_paths(prefixes: &[&str]) -> io::Result<Vec<PathBuf>> {
+    let mut paths: Vec<PathBuf> = SYSTEM_FOLDERS.iter().map(PathBuf::from).collect();
+    paths.extend(ETC.iter().map(|name| Path::new("/etc").join(name)));
+    paths.push("/sys/devices/system/cpu".into());
+    for entry in fs::read_dir("/etc")? {
+        let name = entry?.file_name();
+        if prefixes
+            .iter()
+            .chain([&JAVA])
+            .any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+        {
+            paths.push(Path::new("/etc").join(name));
+        }
+    }
+    Ok(paths)
+}
+
+pub fn system_python() -> Option<&'static str> {
+    ["/usr/local/bin/python3", "/usr/bin/python3"]
+        .into_iter()
+        .find(|path| Path::new(path).exists())
+}
+
+/// Whether every sandbox is shown this path, which must be free of symbolic links.
+pub fn is_shown_to_all(real: &Path) -> bool {
+    let in_etc = real.strip_prefix("/etc").is_ok_and(|rest| {
+        rest.as_os_str().as_bytes().starts_with(JAVA.as_bytes())
+            || ETC.iter().any(|shown| rest.starts_with(shown))
+    });
+    in_etc || also_shows(real) || SYSTEM_FOLDERS.iter().any(|folder| real.starts_with(folder))
+}
+
+/// Whether every sandbox on the host's root may read this path, though one with its own root may not.
+fn also_shows(real: &Path) -> bool {
+    let in_python = real
+        .strip_prefix("/etc")
+        .is_ok_and(|rest| rest.to_string_lossy().starts_with(PYTHON));
+    in_python || ALSO_READ.iter().any(|shown| real.starts_with(shown))
+}

@@ -1,0 +1,102 @@
+//! The one seam through which the fork of a warm template joins a sandbox.
+//!
+//! The sandbox is built and verified as any other, with two differences. Its user namespace is made beneath
+//! the template's ([`WarmParent`]). Init keeps what the fork needs to confine itself ([`WarmJoin`]). Making
+//! the fork, and verifying that it equals init, is the caller's work.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
+use shutfast_api::Error;
+
+use crate::error::SetupContext;
+use crate::inside::{HOME, WORKSPACE};
+use crate::landlock::{self, ScopeExceptions};
+use crate::plan::{Company, LaunchPlan};
+use crate::verify::NAMESPACES;
+
+/// The template from which a fork will come.
+#[derive(Clone, Copy)]
+pub struct WarmParent<'a> {
+    /// A process can join a sandbox only from a user namespace above the sandbox's own.
+    pub user_namespace: BorrowedFd<'a>,
+    pub company: Company,
+}
+
+/// What init passes on to the fork.
+pub struct WarmJoin {
+    pub company: Company,
+    /// The sandbox's own namespaces, in the order of [`NAMESPACES`].
+    pub namespaces: Vec<OwnedFd>,
+    /// The Landlock ruleset that the fork must apply, if the kernel has Landlock.
+    pub landlock_rules: Option<OwnedFd>,
+}
+
+impl WarmJoin {
+    /// Returns `None` if no fork is to come. Init calls this before it applies Landlock to itself.
+    pub(crate) fn prepare(
+        plan: &LaunchPlan,
+        landlock_abi: Option<u32>,
+        proc: BorrowedFd,
+    ) -> Result<Option<Self>, Error> {
+        let Some(company) = plan.warm else {
+            return Ok(None);
+        };
+        let namespaces = open_namespaces(plan.private_network).context("open the namespaces")?;
+        let exceptions = match company {
+            Company::Alone => ScopeExceptions::default(),
+            Company::Shared => shared_exceptions(plan),
+        };
+        let landlock_rules = landlock_abi
+            .map(|abi| landlock::ruleset_fd(abi, plan.private_network, proc, &exceptions))
+            .transpose()
+            .context("apply Landlock")?;
+        Ok(Some(Self {
+            company,
+            namespaces,
+            landlock_rules,
+        }))
+    }
+
+    /// The fork is in another Landlock domain than init, which must still be able to signal it.
+    pub(crate) fn init_exceptions(&self, plan: &LaunchPlan) -> ScopeExceptions {
+        match self.company {
+            Company::Alone => ScopeExceptions {
+                signals: true,
+                socket_folders: None,
+            },
+            Company::Shared => shared_exceptions(plan),
+        }
+    }
+}
+
+fn open_namespaces(private_network: bool) -> io::Result<Vec<OwnedFd>> {
+    let mut namespaces = Vec::new();
+    for name in NAMESPACES {
+        if name != "net" || private_network {
+            let path = format!("/proc/self/ns/{name}");
+            namespaces.push(rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?);
+        }
+    }
+    Ok(namespaces)
+}
+
+/// Processes that init starts and those that the fork starts must reach each other, by signals and by sockets
+/// in the folders that hold nothing of the host's.
+fn shared_exceptions(plan: &LaunchPlan) -> ScopeExceptions {
+    let overlaps_a_grant = |folder: &str| {
+        plan.grants.iter().any(|grant| {
+            let target = Path::new(&grant.target);
+            let overlaps = target.starts_with(folder) || Path::new(folder).starts_with(target);
+            overlaps && Some(&grant.source) != plan.persistent_workspace.as_ref()
+        })
+    };
+    let mut folders = vec!["/tmp", "/var/tmp", "/dev/shm", "/run", HOME, WORKSPACE];
+    folders.retain(|folder| !overlaps_a_grant(folder));
+    ScopeExceptions {
+        signals: true,
+        socket_folders: Some(folders),
+    }
+}

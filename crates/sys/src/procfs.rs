@@ -1,0 +1,89 @@
+//! Reads and writes the kernel's small text files, in /proc and in cgroups.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{Dir, Mode, OFlags};
+
+/// Reads a small kernel file from its start, whatever was read before.
+pub fn reread(file: BorrowedFd) -> io::Result<String> {
+    let mut text = Vec::new();
+    let mut block = [0; 4096];
+    loop {
+        match rustix::io::pread(file, &mut block, text.len() as u64)? {
+            0 => return Ok(String::from_utf8_lossy(&text).into_owned()),
+            count => text.extend_from_slice(&block[..count]),
+        }
+    }
+}
+
+pub fn read_at(folder: BorrowedFd, path: impl AsRef<Path>) -> io::Result<String> {
+    let file = rustix::fs::openat(
+        folder,
+        path.as_ref(),
+        OFlags::RDONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    reread(std::os::fd::AsFd::as_fd(&file))
+}
+
+/// Writes a kernel control file, which takes its value in one call.
+pub fn write_at(folder: BorrowedFd, path: impl AsRef<Path>, value: &str) -> io::Result<()> {
+    let file = rustix::fs::openat(
+        folder,
+        path.as_ref(),
+        OFlags::WRONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    rustix::io::write(file, value.as_bytes())?;
+    Ok(())
+}
+
+/// A process that has just ended uses nothing.
+pub fn gone_is_empty<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    match result {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
+            Ok(T::default())
+        }
+        result => result,
+    }
+}
+
+/// The value after `key` in a kernel file of `key value` lines.
+pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    let value = |line: &'a str| {
+        line.strip_prefix(key)
+            .filter(|rest| rest.starts_with([' ', '\t']))
+    };
+    text.lines().find_map(value).map(str::trim)
+}
+
+pub fn number(text: &str, key: &str) -> Option<u64> {
+    field(text, key)?.split_whitespace().next()?.parse().ok()
+}
+
+/// The numbers among the names in a folder of /proc.
+pub fn ids_in(base: BorrowedFd, folder: &str) -> io::Result<Vec<i32>> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let mut ids = Vec::new();
+    for entry in Dir::new(rustix::fs::openat(base, folder, flags, Mode::empty())?)? {
+        ids.extend(entry?.file_name().to_string_lossy().parse::<i32>());
+    }
+    Ok(ids)
+}
+
+/// Opens the tables of System V segments, message queues and semaphores, in that order. They show the IPC
+/// namespace in which they were opened. Returns `None` on a kernel without System V IPC.
+pub fn open_ipc_tables() -> io::Result<Option<[OwnedFd; 3]>> {
+    let tables = [
+        "/proc/sysvipc/shm",
+        "/proc/sysvipc/msg",
+        "/proc/sysvipc/sem",
+    ];
+    let open = |path| rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    match tables.map(open) {
+        [Err(rustix::io::Errno::NOENT), ..] => Ok(None),
+        [segments, queues, semaphores] => Ok(Some([segments?, queues?, semaphores?])),
+    }
+}

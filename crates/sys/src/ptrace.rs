@@ -1,0 +1,221 @@
+//! `ptrace`, as far as the tracer uses it.
+//!
+//! A seccomp listener would do for single calls, but a signal makes a call that waits on one fail with
+//! EINTR, which shells do not expect of `fork`. And only a tracer's death takes every tracee with it.
+
+use std::ffi::{c_int, c_long};
+use std::io;
+
+use rustix::io::Errno;
+use rustix::process::Pid;
+
+use crate::result::{check, errno_of};
+
+const CONTINUE: c_long = 7;
+const GET_EVENT_MESSAGE: c_long = 0x4201;
+const SEIZE: c_long = 0x4206;
+const LISTEN: c_long = 0x4208;
+const GET_SYSCALL_INFO: c_long = 0x420E;
+const AT_SECCOMP_STOP: u64 = 3;
+
+/// A system call that waits for the tracer's answer.
+pub struct TracedCall {
+    pub caller: Pid,
+    pub number: i64,
+    pub arguments: [u64; 6],
+}
+
+pub enum CallAnswer {
+    /// Only ever decided from registers, which the caller cannot change while it is stopped.
+    Proceed,
+    /// The call is not made, and returns this.
+    Return(Result<(), Errno>),
+}
+
+pub enum TraceEvent {
+    Ended,
+    Asked,
+    Forked,
+    Executed,
+    /// By job control.
+    Stopped,
+    /// To be resumed with this signal, or with none if it is 0.
+    Paused(c_int),
+}
+
+/// # Safety
+/// `address` and `data` must be what `request` takes.
+unsafe fn ptrace(request: c_long, task: Pid, address: usize, data: usize) -> io::Result<c_long> {
+    // SAFETY: the caller's promise.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_ptrace,
+            request,
+            task.as_raw_pid() as c_long,
+            address,
+            data,
+        )
+    })
+}
+
+/// Traces `task` and all that descend from it, and has the kernel kill them when this process ends.
+pub fn seize(task: Pid) -> io::Result<()> {
+    // A thread that calls exec takes over its leader's id. It must stop there, or an answer meant for
+    // the dead leader could release a later call that was never read.
+    let options = libc::PTRACE_O_TRACEEXEC
+        | libc::PTRACE_O_EXITKILL
+        | libc::PTRACE_O_TRACESECCOMP
+        | libc::PTRACE_O_TRACEFORK
+        | libc::PTRACE_O_TRACEVFORK
+        | libc::PTRACE_O_TRACECLONE;
+    // SAFETY: the request takes a number.
+    unsafe { ptrace(SEIZE, task, 0, options as usize) }.map(drop)
+}
+
+/// What has happened to a task. `None` if nothing has and `wait` is false, or if no task is left.
+pub fn next_event(wait: bool) -> io::Result<Option<(Pid, TraceEvent)>> {
+    let (mut status, flags) = (0, libc::__WALL | if wait { 0 } else { libc::WNOHANG });
+    // SAFETY: the call only fills `status`.
+    let task = match check(unsafe { libc::waitpid(-1, &mut status, flags) }) {
+        Err(error) if error.raw_os_error() == Some(libc::ECHILD) => return Ok(None),
+        task => Pid::from_raw(task? as i32),
+    };
+    let event = match (status >> 16, libc::WSTOPSIG(status)) {
+        _ if !libc::WIFSTOPPED(status) => TraceEvent::Ended,
+        (libc::PTRACE_EVENT_SECCOMP, _) => TraceEvent::Asked,
+        (libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE, _) => {
+            TraceEvent::Forked
+        }
+        (libc::PTRACE_EVENT_EXEC, _) => TraceEvent::Executed,
+        (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => TraceEvent::Stopped,
+        (0, signal) => TraceEvent::Paused(signal),
+        _ => TraceEvent::Paused(0),
+    };
+    Ok(task.map(|task| (task, event)))
+}
+
+/// The kernel's word that we trace `task` or are its parent. If so, its id stays its own until we wait for it.
+pub fn is_ours(task: Pid) -> bool {
+    let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    // SAFETY: all zeroes is a valid `siginfo_t`, which the call only fills.
+    unsafe {
+        libc::waitid(
+            libc::P_PID,
+            task.as_raw_pid() as u32,
+            &mut std::mem::zeroed(),
+            peek,
+        ) == 0
+    }
+}
+
+pub fn is_thread_of(process: Pid, task: Pid) -> bool {
+    // SAFETY: the call takes numbers, and signal 0 is not sent.
+    unsafe { libc::syscall(libc::SYS_tgkill, process.as_raw_pid(), task.as_raw_pid(), 0) == 0 }
+}
+
+/// The only way in which the tracer sends a signal, so that none can reach a process that is not ours.
+pub fn signal(process: Pid, thread: Option<Pid>, signal: c_int) -> Result<(), Errno> {
+    if !is_ours(process) {
+        return Err(Errno::SRCH);
+    }
+    // SAFETY: both calls take numbers.
+    let sent = check(unsafe {
+        match thread {
+            Some(thread) => libc::syscall(
+                libc::SYS_tgkill,
+                process.as_raw_pid(),
+                thread.as_raw_pid(),
+                signal,
+            ),
+            None => libc::syscall(libc::SYS_kill, process.as_raw_pid(), signal),
+        }
+    });
+    sent.map(drop).map_err(|error| errno_of(&error))
+}
+
+pub fn resume(task: Pid, signal: c_int) -> io::Result<()> {
+    // SAFETY: the request takes a number.
+    unsafe { ptrace(CONTINUE, task, 0, signal as usize) }.map(drop)
+}
+
+/// Leaves it stopped until it is sent SIGCONT, as if it were not traced.
+pub fn leave_stopped(task: Pid) -> io::Result<()> {
+    // SAFETY: the request takes nothing.
+    unsafe { ptrace(LISTEN, task, 0, 0) }.map(drop)
+}
+
+/// The new task after [`TraceEvent::Forked`], and the former id after [`TraceEvent::Executed`].
+pub fn other_id(task: Pid) -> io::Result<Option<Pid>> {
+    let mut id = 0u64;
+    // SAFETY: the request fills one word.
+    unsafe { ptrace(GET_EVENT_MESSAGE, task, 0, &raw mut id as usize) }?;
+    Ok(Pid::from_raw((id as i32).max(0)))
+}
+
+impl TracedCall {
+    /// After [`TraceEvent::Asked`]. ESRCH if the caller has been killed since.
+    pub fn read(caller: Pid) -> io::Result<Self> {
+        // `struct ptrace_syscall_info`: the kind of stop in the first byte, the number in the fourth word.
+        let mut info = [0u64; 11];
+        // SAFETY: the request fills no more than the size that it is given.
+        unsafe {
+            ptrace(
+                GET_SYSCALL_INFO,
+                caller,
+                size_of_val(&info),
+                info.as_mut_ptr() as usize,
+            )
+        }?;
+        let [kind, _, _, number, arguments @ .., _] = info;
+        if kind & 0xFF != AT_SECCOMP_STOP {
+            return Err(Errno::SRCH.into());
+        }
+        Ok(Self {
+            caller,
+            number: number as i64,
+            arguments,
+        })
+    }
+
+    /// An argument that the kernel takes as an `int`.
+    pub fn int(&self, index: usize) -> i32 {
+        self.arguments[index] as i32
+    }
+
+    pub fn finish(self, answer: CallAnswer) -> io::Result<()> {
+        if let CallAnswer::Return(result) = answer {
+            skip(
+                self.caller,
+                result.map_or_else(|errno| -i64::from(errno.raw_os_error()), |()| 0),
+            )?;
+        }
+        resume(self.caller, 0)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn skip(task: Pid, result: i64) -> io::Result<()> {
+    const POKE_USER: c_long = 6;
+    for (register, value) in [(libc::ORIG_RAX, -1), (libc::RAX, result)] {
+        // SAFETY: the request takes an offset among the tracee's registers, and a number.
+        unsafe { ptrace(POKE_USER, task, register as usize * 8, value as usize) }?;
+    }
+    Ok(())
+}
+
+#[cfg(target_arch = "aarch64")]
+fn skip(task: Pid, result: i64) -> io::Result<()> {
+    const SET_REGISTERS: c_long = 0x4205;
+    const GENERAL: usize = 1;
+    const CALL_NUMBER: usize = 0x404;
+    // A short set changes only the first register.
+    for (set, mut value, length) in [(CALL_NUMBER, -1, 4), (GENERAL, result, 8)] {
+        let mut bytes = libc::iovec {
+            iov_base: (&raw mut value).cast(),
+            iov_len: length,
+        };
+        // SAFETY: the request reads the vector and the bytes that it points at, which outlive the call.
+        unsafe { ptrace(SET_REGISTERS, task, set, &raw mut bytes as usize) }?;
+    }
+    Ok(())
+}
