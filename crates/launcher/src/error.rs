@@ -1,4 +1,4 @@
-//! Turns a failed set-up step into a refusal that names it.
+//! Turns a failed set-up step into a refusal that names the step.
 
 use std::fmt::Display;
 use std::io;
@@ -8,7 +8,7 @@ use shutfast_api::{Cause, Error};
 const ASK_DOCTOR: &str = "run `shutfast doctor` to see what this host lacks and how to fix it";
 
 pub trait SetupContext<T> {
-    /// `action` completes "could not ...".
+    /// Names the step that failed. `action` completes "could not ...".
     fn context(self, action: impl Display) -> Result<T, Error>;
 }
 
@@ -45,6 +45,7 @@ pub fn confirm(holds: bool, fact: impl Display) -> Result<(), Error> {
     Err(host_unsuitable(format!("could not confirm that {fact}")))
 }
 
+/// The refusal for a step that fails where the host restricts namespaces.
 pub fn namespaces_denied(action: &str, error: io::Error) -> Error {
     let remedy = "allow unprivileged user namespaces: `shutfast doctor` says how on this host";
     let cause = match error.raw_os_error() {

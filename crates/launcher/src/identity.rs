@@ -1,25 +1,26 @@
-//! Who the workload is on the host. Never root: root's sandboxes each get an id that nothing else has.
+//! Who the workload is on the host. It is never root: each of root's sandboxes gets an id that nothing else has.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{CWD, OFlags};
 use rustix::process::{Gid, Pid, Uid, WaitOptions};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use shutfast_api::Error;
-use shutfast_sys::{mounts, procfs};
+use shutfast_sys::{process, procfs};
 
 use crate::error::SetupContext;
 use crate::grants::Grant;
 use crate::inside::INSIDE_ID;
 
-/// Plus a process id. systemd leaves this range unassigned, and it is above any usual subordinate range.
+/// A sandbox's id is this plus its init's process id. systemd leaves this range unassigned, and it is above any usual subordinate range.
 const FIRST_SANDBOX_ID: u32 = 0x7000_0000;
-/// For a root whose own user namespace has few ids, as in a system container.
+/// The id for a root whose own user namespace has few ids, as in a system container.
 const NOBODY: u32 = 65534;
 
+/// The host's ids for a sandbox's workload.
 pub struct Identity {
     pub uid: u32,
     pub gid: u32,
@@ -28,51 +29,42 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// An ordinary user's workload keeps that user's ids. Root's gets an id that is made from `init`.
     pub fn choose(init: Pid) -> io::Result<Self> {
-        let (uid, gid) = (
-            rustix::process::geteuid().as_raw(),
-            rustix::process::getegid().as_raw(),
-        );
-        let own = Self {
-            uid,
-            gid,
+        let caller = Self {
+            uid: rustix::process::geteuid().as_raw(),
+            gid: rustix::process::getegid().as_raw(),
             ranges: Vec::new(),
         };
-        if uid != 0 {
-            return Ok(own);
+        if caller.uid != 0 {
+            return Ok(caller);
         }
         let ranges = own_ranges()?;
-        let exists = |id: &u32| {
-            ranges
-                .iter()
-                .any(|(first, count)| id.wrapping_sub(*first) < *count)
-        };
-        // With neither, this root is one mapped user. The proof refuses if that is the host's root.
-        Ok(
-            match [FIRST_SANDBOX_ID + init.as_raw_pid() as u32, NOBODY]
-                .into_iter()
-                .find(exists)
-            {
-                Some(id) => Self {
+        for id in [FIRST_SANDBOX_ID + init.as_raw_pid() as u32, NOBODY] {
+            let holds_id = |(first, count): &(u32, u32)| id.wrapping_sub(*first) < *count;
+            if ranges.iter().any(holds_id) {
+                return Ok(Self {
                     uid: id,
                     gid: id,
                     ranges,
-                },
-                None => own,
-            },
-        )
+                });
+            }
+        }
+        // This root is the only mapped user. Verification refuses if it is the host's root.
+        Ok(caller)
     }
 
+    /// Whether the workload has another id than the caller's.
     pub fn is_separate(&self) -> bool {
         !self.ranges.is_empty()
     }
 
-    /// No other sandbox has the same id.
+    /// Whether no other sandbox has the same id.
     pub fn is_unique(&self) -> bool {
         self.is_separate() && self.uid != NOBODY
     }
 
-    /// `process` is the first process's folder in /proc.
+    /// Maps the one id of a new user namespace. `process` is the folder in /proc of a process in it.
     pub fn map(&self, process: BorrowedFd) -> io::Result<()> {
         if !self.is_separate() {
             procfs::write_at(process, "setgroups", "deny")?;
@@ -87,86 +79,75 @@ impl Identity {
         grants: &[Grant],
         caveats: &mut Vec<String>,
     ) -> Result<Vec<OwnedFd>, Error> {
-        let mut maps = HashMap::new();
-        let open = |grant: &Grant| {
+        let mut idmaps = HashMap::new();
+        let mut opened = Vec::new();
+        for grant in grants {
             let name = grant.name();
             let mount = grant.open_mount().context(format_args!("open {name}"))?;
             let stat =
                 rustix::fs::fstat(&mount).context(format_args!("find the owner of {name}"))?;
-            let map = match maps.entry((stat.st_uid, stat.st_gid)) {
+            let idmap: &OwnedFd = match idmaps.entry((stat.st_uid, stat.st_gid)) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(
-                    self.owner_map(stat.st_uid, stat.st_gid)
-                        .context("make a user namespace to map a grant's owner")?,
-                ),
-            };
-            let restrict =
-                |map| mounts::restrict_mount(mount.as_fd(), c"", grant.attributes(), true, map);
-            match restrict(Some(OwnedFd::as_fd(map))) {
-                // The file system has no idmapped mounts. Without one the workload has fewer rights.
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPERM)) => {
-                    if grant.writable && stat.st_mode & 0o002 == 0 {
-                        return Err(Error::unavailable(
-                            format_args!(
-                                "could not make {name} writable by an idmapped mount: {error}"
-                            ),
-                            "run shutfast as the folder's owner rather than as root, \
-                             or use a folder on ext4, XFS, Btrfs or tmpfs",
-                        ));
-                    }
-                    caveats.push(format!(
-                        "{name} cannot be idmapped, so the workload has only others' rights there"
-                    ));
-                    restrict(None)
+                Entry::Vacant(new) => {
+                    let idmap = self.owner_map(stat.st_uid, stat.st_gid);
+                    new.insert(idmap.context("make a user namespace to map a grant's owner")?)
                 }
-                result => result,
+            };
+            let mut restricted = grant.restrict(mount.as_fd(), Some(idmap.as_fd()));
+            // The file system has no idmapped mounts. Without one the workload has fewer rights.
+            if let Err(error) = &restricted
+                && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPERM))
+            {
+                if grant.writable && stat.st_mode & libc::S_IWOTH == 0 {
+                    return Err(Error::unavailable(
+                        format!("could not make {name} writable by an idmapped mount: {error}"),
+                        "run shutfast as the folder's owner rather than as root, \
+                         or use a folder on ext4, XFS, Btrfs or tmpfs",
+                    ));
+                }
+                caveats.push(format!(
+                    "{name} cannot be idmapped, so the workload has only others' rights there"
+                ));
+                restricted = grant.restrict(mount.as_fd(), None);
             }
-            .context(format_args!("restrict the mount of {name}"))?;
-            Ok(mount)
-        };
-        grants.iter().map(open).collect()
+            restricted.context(format_args!("restrict the mount of {name}"))?;
+            opened.push(mount);
+        }
+        Ok(opened)
     }
 
-    /// A user namespace that turns one owner into the workload and leaves other ids as they are.
+    /// Makes a user namespace that turns one owner into the workload and leaves other ids as they are.
     fn owner_map(&self, uid: u32, gid: u32) -> io::Result<OwnedFd> {
-        let holder = shutfast_sys::process::new_user_namespace()?;
-        let open = || {
-            let folder = format!("/proc/{}", holder.as_raw_pid());
-            procfs::write_at(
-                CWD,
-                format!("{folder}/uid_map"),
-                &swap(&self.ranges, uid, self.uid),
-            )?;
-            procfs::write_at(
-                CWD,
-                format!("{folder}/gid_map"),
-                &swap(&self.ranges, gid, self.gid),
-            )?;
-            Ok(rustix::fs::open(
-                format!("{folder}/ns/user"),
-                OFlags::RDONLY | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?)
+        let zombie = process::new_user_namespace()?;
+        let path = |name| format!("/proc/{}/{name}", zombie.as_raw_pid());
+        let map_and_open = || {
+            procfs::write_at(CWD, path("uid_map"), &swap(&self.ranges, uid, self.uid))?;
+            procfs::write_at(CWD, path("gid_map"), &swap(&self.ranges, gid, self.gid))?;
+            procfs::open(path("ns/user"), OFlags::RDONLY)
         };
-        let namespace = open();
-        rustix::process::waitpid(Some(holder), WaitOptions::empty())?;
+        let namespace = map_and_open();
+        rustix::process::waitpid(Some(zombie), WaitOptions::empty())?;
         namespace
     }
 }
 
+/// The ids that exist in this process's user namespace, as (first, count).
 fn own_ranges() -> io::Result<Vec<(u32, u32)>> {
-    let range = |line: &str| {
-        let mut words = line.split_whitespace().map(str::parse);
-        Some((words.next()?.ok()?, words.nth(1)?.ok()?))
-    };
-    Ok(procfs::read_at(CWD, "/proc/self/uid_map")?
-        .lines()
-        .filter_map(range)
-        .collect())
+    let mut ranges = Vec::new();
+    for line in procfs::read_at(CWD, "/proc/self/uid_map")?.lines() {
+        let numbers: Result<Vec<u32>, _> = line.split_whitespace().map(str::parse).collect();
+        let Ok(&[first, _outside, count]) = numbers.as_deref() else {
+            return Err(io::Error::other("a line of uid_map is not understood"));
+        };
+        ranges.push((first, count));
+    }
+    Ok(ranges)
 }
 
+/// Changes the real, effective and saved ids of this thread.
 pub fn become_user(uid: u32, gid: u32, drop_groups: bool) -> io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let uid = Uid::from_raw(uid);
+    let gid = Gid::from_raw(gid);
     if drop_groups {
         rustix::thread::set_thread_groups(&[])?;
     }
@@ -174,6 +155,7 @@ pub fn become_user(uid: u32, gid: u32, drop_groups: bool) -> io::Result<()> {
     Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
 }
 
+/// Empties the capability sets, and keeps `execve` from giving any privilege back.
 pub fn drop_capabilities() -> io::Result<()> {
     let none = CapabilitySet::empty();
     rustix::thread::set_capabilities(
@@ -195,7 +177,8 @@ fn swap(ranges: &[(u32, u32)], owner: u32, workload: u32) -> String {
         map += &format!("{workload} {owner} 1\n");
     }
     for &(first, count) in ranges {
-        let (mut next, end) = (u64::from(first), u64::from(first) + u64::from(count));
+        let mut next = u64::from(first);
+        let end = next + u64::from(count);
         for gap in [owner.min(workload).into(), owner.max(workload).into(), end] {
             if (next..=end).contains(&gap) {
                 if gap > next {

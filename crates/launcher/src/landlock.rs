@@ -1,6 +1,7 @@
 //! Landlock as a second wall. The mounts decide what is read-only; this denies whatever is not
 //! beneath the sandbox's root, and sockets and signals that lead out of the sandbox.
 
+use std::error::Error;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -11,6 +12,7 @@ use landlock::{
 
 /// The newest ABI whose rights were reviewed, so that a dependency update never changes a policy.
 pub const NEWEST_ABI: u32 = 9;
+/// The first ABI that can keep signals and abstract sockets inside a domain.
 pub const SCOPES_ABI: u32 = 6;
 
 /// What a ruleset lets cross from its own domain to another in the same sandbox. Processes that were confined
@@ -22,23 +24,21 @@ pub struct ScopeExceptions {
     pub socket_folders: Option<Vec<&'static str>>,
 }
 
-/// `processes` is the guest's own view of /proc, which is mounted nowhere.
+/// Puts this process under the ruleset. `proc` is the guest's own /proc, which is attached nowhere.
 pub fn enforce(
     abi: u32,
     private_network: bool,
-    processes: BorrowedFd,
+    proc: BorrowedFd,
     exceptions: &ScopeExceptions,
 ) -> io::Result<()> {
-    match rules(abi, private_network, processes, exceptions)?
-        .restrict_self()
-        .map_err(io::Error::other)?
-        .ruleset
-    {
-        RulesetStatus::FullyEnforced => Ok(()),
-        _ => Err(io::Error::other(
+    let rules = rules(abi, private_network, proc, exceptions).map_err(io::Error::other)?;
+    let status = rules.restrict_self().map_err(io::Error::other)?;
+    if status.ruleset != RulesetStatus::FullyEnforced {
+        return Err(io::Error::other(
             "the kernel enforced only part of the rules",
-        )),
+        ));
     }
+    Ok(())
 }
 
 /// Makes the same ruleset as [`enforce`], for another process to apply.
@@ -48,54 +48,42 @@ pub(crate) fn ruleset_fd(
     proc: BorrowedFd,
     exceptions: &ScopeExceptions,
 ) -> io::Result<OwnedFd> {
-    let fd: Option<OwnedFd> = rules(abi, private_network, proc, exceptions)?.into();
-    fd.ok_or_else(|| io::Error::other("the kernel made no ruleset"))
+    let rules = rules(abi, private_network, proc, exceptions).map_err(io::Error::other)?;
+    Option::<OwnedFd>::from(rules).ok_or_else(|| io::Error::other("the kernel made no ruleset"))
 }
 
 fn rules(
     abi: u32,
     private_network: bool,
-    processes: BorrowedFd,
+    proc: BorrowedFd,
     exceptions: &ScopeExceptions,
-) -> io::Result<RulesetCreated> {
-    let rights = ABI::from(abi.min(NEWEST_ABI) as i32);
-    let mut handled = AccessFs::from_all(rights);
+) -> Result<RulesetCreated, Box<dyn Error + Send + Sync>> {
+    let mut handled = AccessFs::from_all(ABI::from(abi.min(NEWEST_ABI) as i32));
     if !private_network {
         handled.remove(AccessFs::ResolveUnix);
     }
-    // Sockets that the sandbox made need no right, so ResolveUnix is granted nowhere.
-    let granted = handled & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix);
-    let root = PathFd::new("/").map_err(io::Error::other)?;
-    let socket_folders = exceptions
-        .socket_folders
-        .as_deref()
-        .filter(|_| handled.contains(AccessFs::ResolveUnix))
-        .unwrap_or_default();
-    let socket_folders: Vec<_> = socket_folders
-        .iter()
-        .map(PathFd::new)
-        .collect::<Result<_, _>>()
-        .map_err(io::Error::other)?;
-    let build = || {
-        let mut rules = Ruleset::default()
-            .set_compatibility(CompatLevel::HardRequirement)
-            .handle_access(handled)?;
-        if abi >= SCOPES_ABI && !exceptions.signals {
-            rules = rules.scope(Scope::Signal)?;
+    let mut rules = Ruleset::default()
+        .set_compatibility(CompatLevel::HardRequirement)
+        .handle_access(handled)?;
+    if abi >= SCOPES_ABI && !exceptions.signals {
+        rules = rules.scope(Scope::Signal)?;
+    }
+    if abi >= SCOPES_ABI && private_network && exceptions.socket_folders.is_none() {
+        rules = rules.scope(Scope::AbstractUnixSocket)?;
+    }
+    // Sockets that the sandbox made need no right, so ResolveUnix is not granted on the root.
+    let on_root = handled & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix);
+    let on_proc = AccessFs::ReadDir | AccessFs::ReadFile;
+    let mut rules = rules.create()?;
+    rules = rules.add_rule(PathBeneath::new(PathFd::new("/")?, on_root))?;
+    rules = rules.add_rule(PathBeneath::new(proc, on_proc))?;
+    if let Some(folders) = &exceptions.socket_folders
+        && handled.contains(AccessFs::ResolveUnix)
+    {
+        for folder in folders {
+            let folder = PathFd::new(folder)?;
+            rules = rules.add_rule(PathBeneath::new(folder, AccessFs::ResolveUnix))?;
         }
-        if abi >= SCOPES_ABI && private_network && exceptions.socket_folders.is_none() {
-            rules = rules.scope(Scope::AbstractUnixSocket)?;
-        }
-        let rules = rules
-            .create()?
-            .add_rule(PathBeneath::new(root, granted))?
-            .add_rule(PathBeneath::new(
-                processes,
-                AccessFs::ReadDir | AccessFs::ReadFile,
-            ))?;
-        socket_folders.into_iter().try_fold(rules, |rules, folder| {
-            rules.add_rule(PathBeneath::new(folder, AccessFs::ResolveUnix))
-        })
-    };
-    build().map_err(io::Error::other)
+    }
+    Ok(rules)
 }

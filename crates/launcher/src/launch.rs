@@ -4,11 +4,11 @@ use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 use shutfast_api::Error;
 use shutfast_policy::Policy;
-use shutfast_sys::network;
 use shutfast_sys::process::{Child, DetachedMain};
+use shutfast_sys::{network, procfs};
 
 use crate::cgroup::{Cgroup, CgroupVersion, HostCgroups};
 use crate::error::{SetupContext, namespaces_denied};
@@ -127,8 +127,7 @@ fn provision(
     cgroup: &mut Cgroup,
 ) -> Result<Provisioned, Error> {
     let path = format!("/proc/{}", init.id().as_raw_pid());
-    let process = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-        .context("find the sandbox in /proc")?;
+    let process = procfs::open(path, OFlags::PATH).context("find the sandbox in /proc")?;
     let identity = Identity::choose(init.id()).context("choose the sandbox's user")?;
     // Beneath a template's user namespace, spawning has mapped the ids already.
     if request.warm.is_none() {
@@ -136,9 +135,8 @@ fn provision(
         mapped.map_err(|error| namespaces_denied("map the sandbox's user", error))?;
     }
     // Once init has changed its user, only root could open this.
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    let user_namespace = rustix::fs::openat(&process, "ns/user", flags, Mode::empty())
-        .context("open the user namespace")?;
+    let user_namespace =
+        procfs::open_at(&process, "ns/user", OFlags::RDONLY).context("open the user namespace")?;
     plan.separate_user = identity.is_separate();
     let message = LauncherMessage::Plan(Box::new(plan.clone()));
     message

@@ -1,4 +1,22 @@
-//! Builds and verifies a `native` sandbox.
+//! Builds and verifies a `native` sandbox. This crate is the trusted core.
+//!
+//! Two processes do the work. The *launcher* is the caller, on the host. *Init* is the sandbox's first process,
+//! which confines itself and then becomes the guest. No workload can be sent before [`Unverified::verify`] has
+//! read the confinement back from the kernel, since nothing else gives out the sandbox's channel.
+//!
+//! Read in this order:
+//!
+//! 1. `plan`: what is to be built. `inside` has the names that a workload sees.
+//! 2. `handshake`: the four messages between the two processes.
+//! 3. `launch`: the launcher's side, top to bottom. `init`: the other side, top to bottom.
+//! 4. `verify`: what is read back, from inside and from outside.
+//! 5. Each wall, in the order in which it goes up: `grants` (with `trail`), `spawn`, [`identity`], `rootfs`
+//!    (with [`system_paths`]), [`cgroup`], [`resource_limits`], [`landlock`] and [`seccomp`].
+//! 6. `warm`: the seam for the fork of a warm template. `meter_files`: what the host measures through.
+//! 7. [`error`] and [`reply`]: how a failed step becomes a refusal, and reaches the launcher.
+//!
+//! The raw system calls, and the making of the network namespace, are in the crate `sys`. Other back ends
+//! compose the public pieces, and nothing here asks which back end is calling.
 
 pub mod cgroup;
 pub mod error;

@@ -4,7 +4,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 use shutfast_sys::{network, procfs};
 
 use crate::handshake::{FdName, NamedFds};
@@ -23,7 +23,7 @@ impl MeterFiles {
     pub(crate) fn open(plan: &LaunchPlan, proc: OwnedFd) -> io::Result<Self> {
         let mut files = Self {
             proc,
-            root: rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
+            root: procfs::open("/", OFlags::PATH)?,
             socket_table: None,
             ipc_tables: None,
         };

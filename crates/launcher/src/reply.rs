@@ -32,10 +32,14 @@ pub fn send_reply(
     wire::send(channel, &SetupReply::Done(value), files)
 }
 
+fn send_error(channel: &UnixStream, error: Error) -> io::Result<()> {
+    let cause = error.cause;
+    wire::send(channel, &SetupReply::<()>::Failed(error, cause), &[])
+}
+
 /// Tells the parent why set-up failed, and ends this process.
 pub fn exit_with_error(channel: &UnixStream, error: Error) -> ! {
-    let cause = error.cause;
-    match wire::send(channel, &SetupReply::<()>::Failed(error, cause), &[]) {
+    match send_error(channel, error) {
         Ok(()) => process::exit(1),
         // The parent sees the channel close, and refuses.
         Err(_) => process::exit(2),
@@ -63,4 +67,22 @@ pub fn first_error(channel: &UnixStream, own: Error) -> Error {
         return childs;
     }
     own
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_childs_error_arrives_with_its_cause_and_takes_precedence() {
+        let (parent, child) = UnixStream::pair().unwrap();
+        let own = || Error::unavailable("a broken pipe", "retry");
+        assert_eq!(first_error(&parent, own()), own());
+
+        let sent = Error::unavailable("no namespace", "wait").caused_by(Cause::NamespacesUsedUp);
+        send_error(&child, sent.clone()).unwrap();
+        let received = first_error(&parent, own());
+        assert_eq!(received.cause, Cause::NamespacesUsedUp);
+        assert_eq!(received.message, sent.message);
+    }
 }

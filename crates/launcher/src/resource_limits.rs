@@ -1,4 +1,4 @@
-//! The limits that a sandbox's first process puts on itself, and reads back.
+//! The rlimits and the CPU affinity that a process puts on itself, and reads back.
 
 use std::io;
 
@@ -28,12 +28,12 @@ pub struct ResourceLimits {
     pub supervised_memory: Option<u64>,
 }
 
+/// How many CPUs a sandbox must be pinned to, if the policy limits them and no cgroup can.
 pub fn pinned_cpus(policy: &Policy, cgroups: &HostCgroups) -> Result<Option<u32>, Error> {
-    let cpus = policy
-        .limits
-        .cpus
-        .filter(|_| cgroups.lacks(policy, Controller::Cpu));
-    match cpus.map(|cpus| cpus.0 / 1000) {
+    if !cgroups.lacks(policy, Controller::Cpu) {
+        return Ok(None);
+    }
+    match policy.limits.cpus.map(|thousandths| thousandths.0 / 1000) {
         Some(0) => Err(Error::unavailable(
             "a cpu limit below 1 needs a cgroup, and none can be made here",
             "give --cpus 1 or more, or start shutfast with `systemd-run --user --scope -p Delegate=yes`",
@@ -55,75 +55,44 @@ impl ResourceLimits {
         ]
     }
 
+    /// Lowers this process's limits. None is ever raised above its present hard limit.
     pub fn apply(&self) -> io::Result<()> {
-        let lower = |resource, most: u64| {
-            let most = Some(hard_limit(resource).min(most));
-            rustix::process::setrlimit(
-                resource,
-                Rlimit {
-                    current: most,
-                    maximum: most,
-                },
-            )
-        };
-        // One byte, unlike none, also keeps a dump from the host's crash handler.
-        lower(Resource::Core, 1)?;
-        if let Some(most) = self.max_file_bytes {
-            lower(Resource::Fsize, most)?;
+        // A limit of one byte, unlike zero, also keeps a dump from the host's crash handler.
+        set_limit(Resource::Core, u64::MAX, 1)?;
+        if let Some(max) = self.max_file_bytes {
+            set_limit(Resource::Fsize, u64::MAX, max)?;
         }
-        if let Some(most) = self.max_tasks {
-            lower(Resource::Nproc, most)?;
+        if let Some(max) = self.max_tasks {
+            set_limit(Resource::Nproc, u64::MAX, max)?;
         }
-        for (resource, most) in self.kernel_memory_limits() {
-            let current = rustix::process::getrlimit(resource)
-                .current
-                .unwrap_or(u64::MAX)
-                .min(most);
-            let maximum = hard_limit(resource).min(most);
-            rustix::process::setrlimit(
-                resource,
-                Rlimit {
-                    current: Some(current),
-                    maximum: Some(maximum),
-                },
-            )?;
+        for (resource, max) in self.kernel_memory_limits() {
+            let soft = rustix::process::getrlimit(resource).current;
+            set_limit(resource, soft.unwrap_or(u64::MAX), max)?;
         }
         if let Some(count) = self.pinned_cpus {
-            let (allowed, mut chosen) = (rustix::thread::sched_getaffinity(None)?, CpuSet::new());
-            // Starting from the present CPU spreads sandboxes out.
-            let here = rustix::thread::sched_getcpu();
-            let cpus = (here..CpuSet::MAX_CPU)
-                .chain(0..here)
-                .filter(|cpu| allowed.is_set(*cpu));
-            cpus.take(count as usize).for_each(|cpu| chosen.set(cpu));
-            rustix::thread::sched_setaffinity(None, &chosen)?;
+            pin_to_cpus(count)?;
         }
         Ok(())
     }
 
+    /// Reads each limit back.
     pub fn verify(&self) -> Result<(), Error> {
-        if let Some(most) = self.max_tasks {
-            confirm(
-                (1..=most).contains(&hard_limit(Resource::Nproc)),
-                "the process limit is set",
-            )?;
+        if let Some(max) = self.max_tasks {
+            let is_set = (1..=max).contains(&hard_limit(Resource::Nproc));
+            confirm(is_set, "the process limit is set")?;
         }
-        if let Some(most) = self.max_file_bytes {
-            confirm(
-                hard_limit(Resource::Fsize) <= most,
-                "the limit on a file's size is set",
-            )?;
+        if let Some(max) = self.max_file_bytes {
+            let is_set = hard_limit(Resource::Fsize) <= max;
+            confirm(is_set, "the limit on a file's size is set")?;
         }
-        for (resource, most) in self.kernel_memory_limits() {
-            confirm(
-                hard_limit(resource) <= most,
-                "the limits on open files and message queues are set",
-            )?;
+        for (resource, max) in self.kernel_memory_limits() {
+            let fact = "the limits on open files and message queues are set";
+            confirm(hard_limit(resource) <= max, fact)?;
         }
         confirm(hard_limit(Resource::Core) <= 1, "core dumps are off")?;
-        if let Some(most) = self.pinned_cpus {
+        if let Some(max) = self.pinned_cpus {
             let cpus = rustix::thread::sched_getaffinity(None).context("read the CPU mask")?;
-            confirm((1..=most).contains(&cpus.count()), "the CPU limit is set")?;
+            confirm((1..=max).contains(&cpus.count()), "the CPU limit is set")?;
         }
         Ok(())
     }
@@ -133,4 +102,26 @@ fn hard_limit(resource: Resource) -> u64 {
     rustix::process::getrlimit(resource)
         .maximum
         .unwrap_or(u64::MAX)
+}
+
+/// Lowers the hard limit to `max`, and sets the soft limit to `soft` or the hard limit, whichever is lower.
+fn set_limit(resource: Resource, soft: u64, max: u64) -> io::Result<()> {
+    let hard = hard_limit(resource).min(max);
+    let limit = Rlimit {
+        current: Some(soft.min(hard)),
+        maximum: Some(hard),
+    };
+    Ok(rustix::process::setrlimit(resource, limit)?)
+}
+
+fn pin_to_cpus(count: u32) -> io::Result<()> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    // Starting from the present CPU spreads sandboxes out.
+    let here = rustix::thread::sched_getcpu();
+    let all = (here..CpuSet::MAX_CPU).chain(0..here);
+    let mut chosen = CpuSet::new();
+    for cpu in all.filter(|cpu| allowed.is_set(*cpu)).take(count as usize) {
+        chosen.set(cpu);
+    }
+    Ok(rustix::thread::sched_setaffinity(None, &chosen)?)
 }

@@ -15,7 +15,7 @@ use rustix::mount::{
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
-use shutfast_sys::mounts;
+use shutfast_sys::{mounts, procfs};
 
 use crate::error::{SetupContext, confirm};
 use crate::grants::Grant;
@@ -40,16 +40,17 @@ pub struct ExpectedMount {
 pub struct RootBuilder {
     mounted: Vec<ExpectedMount>,
     etc: OwnedFd,
-    /// The tmpfs.
+    /// The device number of the tmpfs.
     device: u64,
 }
 
 impl RootBuilder {
-    /// With `hosts_proc`, that is shown read-only in place of a /proc of its own.
+    /// Builds all of the root but the grants, and pivots into it. With `proc`, that mount is shown read-only in
+    /// place of a new /proc.
     pub fn enter(
         disk_bytes: Option<u64>,
         private_network: bool,
-        hosts_proc: Option<OwnedFd>,
+        proc: Option<OwnedFd>,
     ) -> Result<Self, Error> {
         rustix::mount::mount_change(
             "/",
@@ -57,7 +58,7 @@ impl RootBuilder {
         )
         .context("make the mounts private")?;
         let (access_times, _) = proc_access_times().context("inspect /proc")?;
-        mount_scratch(disk_bytes).context("mount the sandbox's root")?;
+        mount_tmpfs(disk_bytes).context("mount the sandbox's root")?;
         let etc = make_skeleton().context("make the sandbox's folders")?;
         let device = |path| {
             Ok(fs::metadata(path)
@@ -69,13 +70,15 @@ impl RootBuilder {
             etc,
             device: device(".")?,
         };
-        root.note("", true);
-        root.note("etc", false);
+        root.record("", true);
+        root.record("etc", false);
         root.show_system(private_network)?;
         root.show_devices().context("make the sandbox's /dev")?;
-        hosts_proc
-            .map_or_else(|| root.mount_proc(access_times), show_hosts_proc)
-            .context("mount a private /proc")?;
+        let mounted = match proc {
+            Some(mount) => attach_proc(mount),
+            None => root.mount_proc(access_times),
+        };
+        mounted.context("mount a private /proc")?;
         rustix::process::pivot_root(".", ".").context("switch to the sandbox's root")?;
         rustix::mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
         rustix::process::chdir("/").context("enter the sandbox's root")?;
@@ -87,7 +90,7 @@ impl RootBuilder {
         Ok(root)
     }
 
-    fn note(&mut self, inside: impl AsRef<Path>, writable: bool) {
+    fn record(&mut self, inside: impl AsRef<Path>, writable: bool) {
         self.mounted.push(ExpectedMount {
             path: Path::new("/").join(inside).into(),
             writable,
@@ -100,11 +103,7 @@ impl RootBuilder {
                 .context(format_args!("show {} read-only", path.display()))?;
         }
         if !private_network {
-            match fs::read("/etc/resolv.conf") {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                text => text.and_then(|text| fs::write("etc/resolv.conf", text)),
-            }
-            .context("copy /etc/resolv.conf")?;
+            copy_resolver_config().context("copy /etc/resolv.conf")?;
         }
         Ok(())
     }
@@ -130,14 +129,9 @@ impl RootBuilder {
 
     fn bind(&mut self, host: &Path, inside: &Path, attributes: u64) -> io::Result<()> {
         rustix::mount::mount_bind_recursive(host, inside)?;
-        self.note(inside, false);
-        mounts::restrict_mount(
-            CWD,
-            &CString::new(inside.as_os_str().as_bytes())?,
-            attributes,
-            true,
-            None,
-        )
+        self.record(inside, false);
+        let inside = CString::new(inside.as_os_str().as_bytes())?;
+        mounts::restrict_mount(CWD, &inside, attributes, true, None)
     }
 
     fn show_devices(&mut self) -> io::Result<()> {
@@ -156,7 +150,7 @@ impl RootBuilder {
             MountFlags::NOSUID | MountFlags::NOEXEC,
             options,
         )?;
-        self.note("dev/pts", true);
+        self.record("dev/pts", true);
         symlink("pts/ptmx", "dev/ptmx")?;
         symlink("/proc/self/fd", "dev/fd")?;
         symlink("/proc/self/fd/0", "dev/stdin")?;
@@ -168,7 +162,7 @@ impl RootBuilder {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC | access_times;
         // Hides the first process, whose command line is the host's.
         rustix::mount::mount("proc", "proc", "proc", flags, c"hidepid=ptraceable")?;
-        self.note("proc", true);
+        self.record("proc", true);
         for path in MASKED.map(Path::new) {
             if path.try_exists()? {
                 self.bind(Path::new("/dev/null"), path, READ_ONLY)?;
@@ -177,24 +171,24 @@ impl RootBuilder {
         Ok(())
     }
 
-    /// Grants are attached after the pivot, when a link that is swapped into one can only lead inside.
+    /// Attaches the grants, and returns every mount that was made. This comes after the pivot,
+    /// when a link that is swapped into one can only lead inside.
     pub fn finish(
         mut self,
         grants: &[Grant],
         links: &[Symlink],
         grant_mounts: Vec<OwnedFd>,
     ) -> Result<Vec<ExpectedMount>, Error> {
-        let scratch = self.device;
         for (grant, mount) in grants.iter().zip(grant_mounts) {
-            attach(grant, &mount, scratch)?;
+            attach_grant(grant, &mount, self.device)?;
             let target = Path::new(&grant.target);
             // A grant of /etc, say, covers what was mounted there.
             self.mounted
                 .retain(|mounted| !Path::new(&mounted.path).starts_with(target));
-            self.note(target, grant.writable);
+            self.record(target, grant.writable);
         }
         for link in links {
-            relink(link, scratch).context(format_args!(
+            recreate_link(link, self.device).context(format_args!(
                 "make the link {}",
                 quoted(&link.path.to_string_lossy())
             ))?;
@@ -205,36 +199,36 @@ impl RootBuilder {
     }
 }
 
-fn show_hosts_proc(mount: OwnedFd) -> io::Result<()> {
+fn attach_proc(mount: OwnedFd) -> io::Result<()> {
     mounts::restrict_mount(mount.as_fd(), c"", READ_ONLY, true, None)?;
-    Ok(rustix::mount::move_mount(
-        mount,
-        "",
-        CWD,
-        "proc",
-        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-    )?)
+    attach_mount(&mount, Path::new("proc"))
 }
 
-fn mount_scratch(disk_bytes: Option<u64>) -> io::Result<()> {
-    // An empty file takes no block, so files are bounded too. Zero means no limit.
-    let (size, files) = disk_bytes.map_or((0, 0), |bytes| {
-        (bytes / 4096 * 4096, (bytes / 4096).max(1024))
-    });
+fn attach_mount(mount: &OwnedFd, place: &Path) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+    Ok(rustix::mount::move_mount(mount, "", CWD, place, flags)?)
+}
+
+fn copy_resolver_config() -> io::Result<()> {
+    match fs::read("/etc/resolv.conf") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        text => fs::write("etc/resolv.conf", text?),
+    }
+}
+
+/// Mounts the tmpfs that will be the root, and makes it the working folder.
+fn mount_tmpfs(disk_bytes: Option<u64>) -> io::Result<()> {
+    // Zero means no limit. An empty file takes no block, so the number of files is limited too.
+    let size = disk_bytes.map_or(0, |bytes| bytes / 4096 * 4096);
+    let files = disk_bytes.map_or(0, |bytes| (bytes / 4096).max(1024));
     let options = CString::new(format!("mode=0755,size={size},nr_inodes={files}"))?;
-    rustix::mount::mount(
-        "shutfast",
-        STAGE,
-        "tmpfs",
-        MountFlags::NOSUID | MountFlags::NODEV,
-        &*options,
-    )?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    rustix::mount::mount("shutfast", STAGE, "tmpfs", flags, &*options)?;
     rustix::process::chdir(STAGE)?;
     // Everything after this writes to relative paths, which must not be the host's.
     let here = rustix::fs::stat(".")?;
-    if rustix::fs::statfs(".")?.f_type != libc::TMPFS_MAGIC
-        || here.st_dev != rustix::fs::stat(STAGE)?.st_dev
-    {
+    let is_tmpfs = rustix::fs::statfs(".")?.f_type == libc::TMPFS_MAGIC;
+    if !is_tmpfs || here.st_dev != rustix::fs::stat(STAGE)?.st_dev {
         return Err(io::Error::other(
             "the kernel reported success but mounted nothing",
         ));
@@ -242,7 +236,7 @@ fn mount_scratch(disk_bytes: Option<u64>) -> io::Result<()> {
     Ok(())
 }
 
-/// Returns /etc, as a mount of its own that can be made read-only.
+/// Makes the sandbox's own folders and files. Returns /etc, as a mount that can later be made read-only.
 fn make_skeleton() -> io::Result<OwnedFd> {
     let inherited = rustix::process::umask(Mode::empty());
     let private = [
@@ -287,40 +281,33 @@ fn make_skeleton() -> io::Result<OwnedFd> {
     fs::write(Path::new(&HOME[1..]).join(".gitconfig"), git_identity())?;
     symlink("/proc/self/mounts", "etc/mtab")?;
     rustix::mount::mount_bind("etc", "etc")?;
-    Ok(rustix::fs::open(
-        "etc",
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?)
+    procfs::open("etc", OFlags::PATH)
 }
 
-fn make_mount_point(path: &Path, folder: bool) -> io::Result<()> {
-    if folder {
+fn make_mount_point(path: &Path, is_folder: bool) -> io::Result<()> {
+    if is_folder {
         return fs::create_dir(path);
     }
-    Ok(rustix::fs::mknodat(
-        CWD,
-        path,
-        FileType::RegularFile,
-        Mode::from(0o644),
-        0,
-    )?)
+    rustix::fs::mknodat(CWD, path, FileType::RegularFile, Mode::from(0o644), 0)?;
+    Ok(())
 }
 
-/// Makes the folders above a missing `path`. False if they would be in a host's folder, not our own.
-fn make_room(path: &Path, scratch: u64) -> io::Result<bool> {
-    let nearest = path
+/// Makes the folders above a missing `path`. Returns false, and makes none, if they would not be on our tmpfs.
+fn make_parents(path: &Path, tmpfs: u64) -> io::Result<bool> {
+    // A folder that cannot be inspected is taken as missing. If it is not, making it fails.
+    let mut existing = path
         .ancestors()
         .skip(1)
-        .find_map(|folder| fs::metadata(folder).ok());
-    let ours = nearest.is_some_and(|folder| folder.dev() == scratch);
-    if let Some(parent) = path.parent().filter(|_| ours) {
+        .filter_map(|folder| fs::metadata(folder).ok());
+    let is_ours = existing.next().is_some_and(|folder| folder.dev() == tmpfs);
+    if is_ours && let Some(parent) = path.parent() {
         fs::create_dir_all(parent)?;
     }
-    Ok(ours)
+    Ok(is_ours)
 }
 
-/// In a user namespace, a new /proc must keep access times as the visible one does. As flags for each call.
+/// In a user namespace, a new /proc must keep access times as the visible one does. Returns the flags for
+/// `mount`, and those for `fsmount`.
 fn proc_access_times() -> io::Result<(MountFlags, MountAttrFlags)> {
     // Not in every C library's headers.
     const ST_RELATIME: u64 = 0x1000;
@@ -342,11 +329,11 @@ fn proc_access_times() -> io::Result<(MountFlags, MountAttrFlags)> {
     Ok((old, new))
 }
 
-fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Error> {
+fn attach_grant(grant: &Grant, mount: &OwnedFd, tmpfs: u64) -> Result<(), Error> {
     let target = Path::new(&grant.target);
     let action = format!("show {} in the sandbox", grant.name());
     if fs::symlink_metadata(target).is_err() {
-        if !make_room(target, scratch).context(&action)? {
+        if !make_parents(target, tmpfs).context(&action)? {
             let message = format!(
                 "{} has no place in the sandbox: another grant covers it",
                 grant.name()
@@ -359,34 +346,28 @@ fn attach(grant: &Grant, mount: &OwnedFd, scratch: u64) -> Result<(), Error> {
         let kind = FileType::from_raw_mode(rustix::fs::fstat(mount).context(&action)?.st_mode);
         make_mount_point(target, kind.is_dir()).context(&action)?;
     }
-    rustix::mount::move_mount(
-        mount,
-        "",
-        CWD,
-        target,
-        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-    )
-    .context(&action)
+    attach_mount(mount, target).context(&action)
 }
 
-fn relink(link: &Symlink, scratch: u64) -> io::Result<()> {
+fn recreate_link(link: &Symlink, tmpfs: u64) -> io::Result<()> {
     let path = Path::new(&link.path);
     if path == Path::new(WORKSPACE) {
         fs::remove_dir(path)?;
     }
-    if fs::symlink_metadata(path).is_err() && make_room(path, scratch)? {
+    if fs::symlink_metadata(path).is_err() && make_parents(path, tmpfs)? {
         symlink(&link.points_to, path)?;
     }
     Ok(())
 }
 
 fn alias_python() -> io::Result<()> {
-    system_python().map_or(Ok(()), |python3| {
-        symlink(python3, Path::new(PRIVATE_BIN).join("python"))
-    })
+    if let Some(python3) = system_python() {
+        symlink(python3, Path::new(PRIVATE_BIN).join("python"))?;
+    }
+    Ok(())
 }
 
-/// A workload can hide from the /proc that it sees. This one is for the guest and the meter.
+/// Makes a /proc that is attached nowhere, for the guest and the meter. A workload can hide from the other one.
 pub(crate) fn mount_unhidden_proc() -> io::Result<OwnedFd> {
     let context = rustix::mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
     rustix::mount::fsconfig_set_string(&context, "subset", "pid")?;

@@ -35,9 +35,10 @@ const ETC: [&str; 16] = [
 ];
 /// Java cannot start without its folder in /etc, whose name ends in a version.
 const JAVA: &str = "java";
+/// The devices in /dev that a sandbox may use.
 pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-/// What a root of its own has in another form, or lacks. Here these files are seen to exist, and
-/// programs complain if they cannot read them.
+/// A `native` sandbox gets neither these nor [`PYTHON`]. One that stays on the host's root sees that they exist,
+/// and its programs complain if they cannot read them.
 pub const ALSO_READ: [&str; 15] = [
     "/etc/bash.bashrc",
     "/etc/debian_version",
@@ -82,19 +83,12 @@ pub fn system_python() -> Option<&'static str> {
         .find(|path| Path::new(path).exists())
 }
 
-/// Whether every sandbox is shown this path, which must be free of symbolic links.
+/// Whether a sandbox on some back end may read this path with no grant. It must be free of symbolic links.
 pub fn is_shown_to_all(real: &Path) -> bool {
-    let in_etc = real.strip_prefix("/etc").is_ok_and(|rest| {
-        rest.as_os_str().as_bytes().starts_with(JAVA.as_bytes())
-            || ETC.iter().any(|shown| rest.starts_with(shown))
+    let is_in_etc = real.strip_prefix("/etc").is_ok_and(|rest| {
+        let has_prefix = |prefix: &str| rest.as_os_str().as_bytes().starts_with(prefix.as_bytes());
+        has_prefix(JAVA) || has_prefix(PYTHON) || ETC.iter().any(|shown| rest.starts_with(shown))
     });
-    in_etc || also_shows(real) || SYSTEM_FOLDERS.iter().any(|folder| real.starts_with(folder))
-}
-
-/// Whether every sandbox on the host's root may read this path, though one with its own root may not.
-fn also_shows(real: &Path) -> bool {
-    let in_python = real
-        .strip_prefix("/etc")
-        .is_ok_and(|rest| rest.to_string_lossy().starts_with(PYTHON));
-    in_python || ALSO_READ.iter().any(|shown| real.starts_with(shown))
+    let mut others = SYSTEM_FOLDERS.iter().chain(&ALSO_READ);
+    is_in_etc || others.any(|shown| real.starts_with(shown))
 }

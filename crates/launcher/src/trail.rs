@@ -1,6 +1,6 @@
 //! Where a host path really leads, and through which symbolic links.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
@@ -16,6 +16,7 @@ pub struct Symlink {
     pub points_to: OsString,
 }
 
+/// A resolved path, with the symbolic links that were followed to reach it.
 pub struct Trail {
     pub real: PathBuf,
     pub(crate) links: Vec<Symlink>,
@@ -28,10 +29,11 @@ impl Trail {
             real: "/".into(),
             links: Vec::new(),
         };
-        trail.walk(path).map(|()| trail)
+        trail.walk(path)?;
+        Ok(trail)
     }
 
-    /// Also says whether the end was reached. If not, the links are those before the first missing name.
+    /// Walks as far as it can, and says whether the end was reached. If not, the links are those before the first missing name.
     pub fn follow_while_it_exists(path: &Path) -> (Self, bool) {
         let mut trail = Self {
             real: "/".into(),
@@ -54,28 +56,31 @@ impl Trail {
             match component {
                 Component::CurDir | Component::Prefix(_) => {}
                 Component::RootDir => self.real = "/".into(),
-                Component::ParentDir => drop(self.real.pop()),
-                Component::Normal(name) => {
-                    self.real.push(name);
-                    match std::fs::read_link(&self.real) {
-                        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
-                        Err(error) => return Err(error),
-                        Ok(_) if self.links.len() == MAX_LINKS => {
-                            return Err(rustix::io::Errno::LOOP.into());
-                        }
-                        Ok(points_to) => {
-                            self.links.push(Symlink {
-                                path: self.real.clone().into(),
-                                points_to: points_to.clone().into(),
-                            });
-                            self.real.pop();
-                            self.walk(&points_to)?;
-                        }
-                    }
+                Component::ParentDir => {
+                    self.real.pop();
                 }
+                Component::Normal(name) => self.enter(name)?,
             }
         }
         Ok(())
+    }
+
+    fn enter(&mut self, name: &OsStr) -> io::Result<()> {
+        self.real.push(name);
+        let points_to = match std::fs::read_link(&self.real) {
+            // The name exists, and is not a link.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => return Ok(()),
+            points_to => points_to?,
+        };
+        if self.links.len() == MAX_LINKS {
+            return Err(rustix::io::Errno::LOOP.into());
+        }
+        self.links.push(Symlink {
+            path: self.real.clone().into(),
+            points_to: points_to.clone().into(),
+        });
+        self.real.pop();
+        self.walk(&points_to)
     }
 
     /// Each link on the way, and the end. Whoever can replace one of them chooses the file.

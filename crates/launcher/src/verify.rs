@@ -1,13 +1,12 @@
 //! Reads the confinement back from the kernel. A call that returned success is not evidence.
 //!
-//! The first process checks what only it can see, and the launcher checks the rest from outside.
+//! Init checks what only it can see, and the launcher checks the rest from outside.
 //! Both happen before any byte of a workload is sent.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::DumpableBehavior;
 use serde::{Deserialize, Serialize};
@@ -35,23 +34,20 @@ pub struct InitReadback {
     pub answers_memfds: bool,
 }
 
+/// The inode of each of this process's namespaces.
 fn namespaces() -> Result<Vec<u64>, Error> {
-    let folder = rustix::fs::open(
-        "/proc/self/ns",
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-    );
-    let folder = folder.context("open /proc/self/ns")?;
-    let number = |name| {
-        let link = rustix::fs::readlinkat(&folder, name, Vec::new());
-        let link = link.context(format_args!("identify the {name} namespace"))?;
+    let folder = procfs::open("/proc/self/ns", OFlags::PATH).context("open /proc/self/ns")?;
+    let inode = |name| {
+        // A link reads like `mnt:[4026531841]`.
+        let link = rustix::fs::readlinkat(&folder, name, Vec::new())
+            .context(format_args!("identify the {name} namespace"))?;
         let digits = link.as_bytes().iter().filter(|byte| byte.is_ascii_digit());
         Ok(digits.fold(0, |number, digit| number * 10 + u64::from(digit - b'0')))
     };
-    NAMESPACES.into_iter().map(number).collect()
+    NAMESPACES.into_iter().map(inode).collect()
 }
 
-/// Run by the first process, once it is confined.
+/// Init's checks of itself, once it is confined.
 pub(crate) fn verify_inside(
     plan: &LaunchPlan,
     landlock_abi: Option<u32>,
@@ -59,47 +55,30 @@ pub(crate) fn verify_inside(
 ) -> Result<InitReadback, Error> {
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
     if landlock_abi.is_some() {
-        // Without Landlock this fails too, but later and with EPERM.
-        let probe = rustix::fs::mknodat(
-            rustix::fs::CWD,
-            "/probe",
-            FileType::BlockDevice,
-            Mode::empty(),
-            1,
-        );
-        let control = rustix::fs::open("/", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-        confirm(
-            probe == Err(Errno::ACCESS) && control.is_ok(),
-            "Landlock is in force",
-        )?;
+        // Landlock denies this with EACCES. Without Landlock it fails later, with EPERM.
+        let probe = rustix::fs::mknodat(CWD, "/probe", FileType::BlockDevice, Mode::empty(), 1);
+        let control = procfs::open("/", OFlags::DIRECTORY);
+        let is_in_force = probe == Err(Errno::ACCESS) && control.is_ok();
+        confirm(is_in_force, "Landlock is in force")?;
     }
-    if let Some(most) = plan.disk_bytes {
+    if let Some(max) = plan.disk_bytes {
         let root = rustix::fs::statvfs("/").context("measure the sandbox's root")?;
-        confirm(
-            (1..=most).contains(&(root.f_blocks * root.f_frsize)),
-            "the disk limit is set",
-        )?;
+        let size = root.f_blocks * root.f_frsize;
+        confirm((1..=max).contains(&size), "the disk limit is set")?;
     }
     plan.limits.verify()?;
-    // The kernel gives an undumpable process's files to root, who is unknown in here.
-    let owner = |path| {
-        Ok(rustix::fs::stat(path)
-            .context(format_args!("inspect {path}"))?
-            .st_uid)
+    // The host's root owns /proc/version, and the files of an undumpable process.
+    let is_ours = |path| -> Result<bool, Error> {
+        let status = rustix::fs::stat(path).context(format_args!("inspect {path}"))?;
+        Ok(status.st_uid == INSIDE_ID)
     };
-    let undumpable = rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable);
-    confirm(
-        owner("/proc/version")? != INSIDE_ID,
-        "the workload is not the host's root",
-    )?;
-    confirm(
-        undumpable && owner("/proc/self/mem")? != INSIDE_ID,
-        "the guest's memory is private",
-    )?;
-    confirm(
-        rustix::system::uname().nodename().to_bytes() == HOSTNAME.as_bytes(),
-        "the host's name is hidden",
-    )?;
+    let is_undumpable = rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable);
+    let is_hosts_root = is_ours("/proc/version")?;
+    confirm(!is_hosts_root, "the workload is not the host's root")?;
+    let is_private = is_undumpable && !is_ours("/proc/self/mem")?;
+    confirm(is_private, "the guest's memory is private")?;
+    let is_renamed = rustix::system::uname().nodename().to_bytes() == HOSTNAME.as_bytes();
+    confirm(is_renamed, "the host's name is hidden")?;
     Ok(InitReadback {
         namespaces: namespaces()?,
         landlock_abi,
@@ -107,24 +86,18 @@ pub(crate) fn verify_inside(
     })
 }
 
-/// Every mount that was made is there, and every mount that is there is as its nearest one should be.
-pub(crate) fn verify_mounts(mounted: &[ExpectedMount], table: OwnedFd) -> Result<(), Error> {
+/// Checks that every mount that was made is in the kernel's table, and that no other one there is writable.
+pub(crate) fn verify_mounts(expected: &[ExpectedMount], table: OwnedFd) -> Result<(), Error> {
     let table = mounts::table(table).context("read the sandbox's mounts")?;
-    let roots = table
-        .iter()
-        .filter(|mount| mount.path.as_os_str().as_bytes() == b"/")
-        .count();
-    confirm(roots == 1, "the host's root is detached")?;
-    for made in mounted {
+    let roots = table.iter().filter(|mount| mount.path.as_os_str() == "/");
+    confirm(roots.count() == 1, "the host's root is detached")?;
+    for made in expected {
         let path = Path::new(&made.path).display();
-        let top = table
-            .iter()
-            .rfind(|mount| mount.path.as_os_str() == made.path.as_os_str());
+        // Of several mounts at one place, the last is on top.
+        let top = table.iter().rfind(|top| top.path.as_os_str() == made.path);
         confirm(top.is_some(), format_args!("{path} is mounted"))?;
-        confirm(
-            made.writable || top.is_some_and(|mount| mount.has("ro")),
-            format_args!("{path} is read-only"),
-        )?;
+        let is_as_made = made.writable || top.is_some_and(|mount| mount.has("ro"));
+        confirm(is_as_made, format_args!("{path} is read-only"))?;
     }
     for mount in &table {
         let path = mount.path.display();
@@ -132,54 +105,50 @@ pub(crate) fn verify_mounts(mounted: &[ExpectedMount], table: OwnedFd) -> Result
             mount.has("nosuid"),
             format_args!("setuid files have no effect in {path}"),
         )?;
-        if !mount.has("ro") {
-            // What a host has mounted inside a writable grant comes with it.
-            let nearest = mounted
-                .iter()
-                .filter(|made| mount.path.starts_with(&made.path));
-            let nearest = nearest.max_by_key(|made| made.path.len());
-            let granted = nearest
-                .is_some_and(|made| made.writable && (made.path == mount.path || made.path != "/"));
-            confirm(granted, format_args!("{path} is read-only"))?;
-        }
+        let is_allowed = mount.has("ro") || may_be_writable(&mount.path, expected);
+        confirm(is_allowed, format_args!("{path} is read-only"))?;
     }
     Ok(())
+}
+
+/// What the host has mounted inside a writable grant comes with it. The writable root covers only itself.
+fn may_be_writable(path: &Path, expected: &[ExpectedMount]) -> bool {
+    let around = expected.iter().filter(|made| path.starts_with(&made.path));
+    let nearest = around.max_by_key(|made| made.path.len());
+    nearest.is_some_and(|made| made.writable && (made.path == path || made.path != "/"))
 }
 
 /// A process's `status` in /proc.
 pub struct ProcessStatus(pub String);
 
 impl ProcessStatus {
+    /// Whether the line `key` exists, and every value on it is `wanted`.
     pub fn all(&self, key: &str, wanted: &str) -> bool {
         procfs::field(&self.0, key)
             .is_some_and(|values| values.split_whitespace().all(|value| value == wanted))
     }
 
+    /// Checks that the process has these ids, no capability, no way to gain one, and a seccomp filter.
     pub fn verify_unprivileged(
         &self,
         uid: u32,
         gid: u32,
         groups_dropped: bool,
     ) -> Result<(), Error> {
-        let sets = ["CapInh:", "CapPrm:", "CapEff:", "CapAmb:"];
-        confirm(
-            sets.iter().all(|set| self.all(set, NO_CAPABILITIES)),
-            "every capability is dropped",
-        )?;
+        for set in ["CapInh:", "CapPrm:", "CapEff:", "CapAmb:"] {
+            let is_empty = self.all(set, NO_CAPABILITIES);
+            confirm(is_empty, "every capability is dropped")?;
+        }
         confirm(self.all("NoNewPrivs:", "1"), "no privilege can be gained")?;
-        confirm(
-            self.all("Seccomp:", "2"),
-            "the system-call filter is in force",
-        )?;
-        let ids = self.all("Uid:", &uid.to_string()) && self.all("Gid:", &gid.to_string());
-        confirm(
-            ids && (!groups_dropped || self.all("Groups:", "")),
-            "the sandbox has changed its user",
-        )
+        let has_filter = self.all("Seccomp:", "2");
+        confirm(has_filter, "the system-call filter is in force")?;
+        let has_ids = self.all("Uid:", &uid.to_string()) && self.all("Gid:", &gid.to_string());
+        let has_groups = !groups_dropped || self.all("Groups:", "");
+        confirm(has_ids && has_groups, "the sandbox has changed its user")
     }
 }
 
-/// The launcher's view of the first process. Opened early, since /proc may hide it once it is undumpable.
+/// The launcher's view of init. It is opened early, since /proc may hide init once that is undumpable.
 pub(crate) struct InitObserver {
     status: OwnedFd,
     membership: OwnedFd,
@@ -187,15 +156,11 @@ pub(crate) struct InitObserver {
 }
 
 impl InitObserver {
+    /// `process` is init's folder in /proc.
     pub fn open(process: BorrowedFd) -> Result<Self, Error> {
         let open = |name| {
-            rustix::fs::openat(
-                process,
-                name,
-                OFlags::RDONLY | OFlags::CLOEXEC,
-                Mode::empty(),
-            )
-            .context(format_args!("open the sandbox's {name} in /proc"))
+            procfs::open_at(process, name, OFlags::RDONLY)
+                .context(format_args!("open the sandbox's {name} in /proc"))
         };
         Ok(Self {
             status: open("status")?,
@@ -204,38 +169,36 @@ impl InitObserver {
         })
     }
 
+    /// The launcher's checks of init, once that is confined.
     pub fn verify(
         self,
         plan: &LaunchPlan,
         identity: &Identity,
-        group: &Cgroup,
-        inside: &InitReadback,
+        cgroup: &Cgroup,
+        readback: &InitReadback,
     ) -> Result<(), Error> {
         for (index, name) in NAMESPACES.into_iter().enumerate() {
-            let own = inside
-                .namespaces
-                .get(index)
-                .is_some_and(|id| *id != self.own_namespaces[index]);
-            let shared_by_waiver = name == "net" && !plan.private_network;
+            let inode = readback.namespaces.get(index);
+            let is_own = inode.is_some_and(|inode| *inode != self.own_namespaces[index]);
+            let is_waived = name == "net" && !plan.private_network;
             confirm(
-                own || shared_by_waiver,
+                is_own || is_waived,
                 format_args!("the sandbox has its own {name} namespace"),
             )?;
         }
-        let status = ProcessStatus(
-            procfs::reread(self.status.as_fd()).context("read the sandbox's status")?,
-        );
-        confirm(
-            status.all("CapBnd:", NO_CAPABILITIES),
-            "every capability is dropped",
-        )?;
+        let status = procfs::reread(self.status.as_fd()).context("read the sandbox's status")?;
+        let status = ProcessStatus(status);
+        let is_empty = status.all("CapBnd:", NO_CAPABILITIES);
+        confirm(is_empty, "every capability is dropped")?;
         status.verify_unprivileged(identity.uid, identity.gid, plan.separate_user)?;
-        let first = procfs::field(&status.0, "NSsid:").is_some_and(|ids| ids.ends_with("\t1"));
+        // The last id is the session's in the sandbox's own PID namespace, where init is 1.
+        let leads_session =
+            procfs::field(&status.0, "NSsid:").is_some_and(|ids| ids.ends_with("\t1"));
         confirm(
-            first,
+            leads_session,
             "the sandbox has left the caller's session and terminal",
         )?;
-        group.verify_member(self.membership.as_fd())
+        cgroup.verify_member(self.membership.as_fd())
     }
 }
 
@@ -259,7 +222,7 @@ mod tests {
         drop(writer);
         verify_mounts(&made, reader.into())
             .err()
-            .map(|refusal| refusal.message)
+            .map(|error| error.message)
     }
 
     #[test]

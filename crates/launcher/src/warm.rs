@@ -8,8 +8,9 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 use shutfast_api::Error;
+use shutfast_sys::procfs;
 
 use crate::error::SetupContext;
 use crate::inside::{HOME, WORKSPACE};
@@ -77,7 +78,7 @@ fn open_namespaces(private_network: bool) -> io::Result<Vec<OwnedFd>> {
     for name in NAMESPACES {
         if name != "net" || private_network {
             let path = format!("/proc/self/ns/{name}");
-            namespaces.push(rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?);
+            namespaces.push(procfs::open(path, OFlags::RDONLY)?);
         }
     }
     Ok(namespaces)

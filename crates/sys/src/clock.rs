@@ -1,5 +1,6 @@
 //! Clocks that the standard library does not offer.
 
+/// Reads a clock, such as `CLOCK_REALTIME_COARSE`.
 pub fn nanoseconds(clock: libc::clockid_t) -> i128 {
     let mut time = libc::timespec {
         tv_sec: 0,

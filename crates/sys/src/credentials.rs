@@ -21,16 +21,17 @@ pub fn drop_bounding_set() -> io::Result<()> {
 
 /// Sets the ids with which this thread opens files, and returns those that it had.
 pub fn swap_file_ids((uid, gid): (Uid, Gid)) -> io::Result<(Uid, Gid)> {
-    // SAFETY: the calls take numbers. Each returns the id that it found, and never an error.
-    let swap = || unsafe {
-        (
-            libc::setfsuid(uid.as_raw()) as u32,
-            libc::setfsgid(gid.as_raw()) as u32,
-        )
+    let set = || {
+        // SAFETY: the call takes a number.
+        let former_uid = unsafe { libc::setfsuid(uid.as_raw()) };
+        // SAFETY: the call takes a number.
+        let former_gid = unsafe { libc::setfsgid(gid.as_raw()) };
+        (former_uid as u32, former_gid as u32)
     };
-    let (before, after) = (swap(), swap());
-    if after != (uid.as_raw(), gid.as_raw()) {
+    let (former_uid, former_gid) = set();
+    // The calls never report an error, so they are made again to see whether the ids were taken.
+    if set() != (uid.as_raw(), gid.as_raw()) {
         return Err(Errno::PERM.into());
     }
-    Ok((Uid::from_raw(before.0), Gid::from_raw(before.1)))
+    Ok((Uid::from_raw(former_uid), Gid::from_raw(former_gid)))
 }

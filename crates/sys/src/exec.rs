@@ -4,6 +4,8 @@ use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, FromRawFd};
+use std::os::unix::process::ExitStatusExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -13,6 +15,8 @@ use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 use crate::process::{close_all_but, exit, fork, vfork};
 use crate::result::{check, errno_of};
 use crate::signals;
+
+const EXEC_FAILED: i32 = 127;
 
 /// A program to start in a session of its own.
 pub struct ExecSpec<'a> {
@@ -28,60 +32,63 @@ pub struct ExecSpec<'a> {
 }
 
 impl ExecSpec<'_> {
+    /// Returns once the program is running, or with the reason that it could not be started.
     pub fn spawn(&self) -> io::Result<Pid> {
-        let pointers = |words: &[CString]| -> Vec<_> {
-            words
-                .iter()
-                .map(|word| word.as_ptr())
-                .chain([std::ptr::null()])
-                .collect()
-        };
-        let (argv, env, no_signals) = (
-            pointers(self.argv),
-            pointers(self.env),
-            signals::set_of(&[]),
-        );
+        let argv = null_terminated(self.argv);
+        let env = null_terminated(self.env);
+        let no_signals = signals::set_of(&[]);
+        // The child shares our memory, so it reports a failure through this.
         let mut failure = None;
         let mut body = || {
-            failure = self.prepare().err().or_else(|| {
-                signals::restore_default(libc::SIGPIPE);
-                // SAFETY: the set is initialised, and both lists end in null and outlive the call.
-                unsafe {
-                    libc::sigprocmask(libc::SIG_SETMASK, &no_signals, std::ptr::null_mut());
-                    libc::execve(self.path.as_ptr(), argv.as_ptr(), env.as_ptr());
-                }
-                Errno::from_io_error(&io::Error::last_os_error())
-            });
-            127
+            if let Err(errno) = prepare_child(self.stdio, self.terminal, self.folder, self.tag) {
+                failure = Some(errno);
+                return EXEC_FAILED;
+            }
+            signals::restore_default(libc::SIGPIPE);
+            // SAFETY: the set is initialised, and both lists end in null and outlive the call.
+            unsafe {
+                libc::sigprocmask(libc::SIG_SETMASK, &no_signals, std::ptr::null_mut());
+                libc::execve(self.path.as_ptr(), argv.as_ptr(), env.as_ptr());
+            }
+            failure = Errno::from_io_error(&io::Error::last_os_error());
+            EXEC_FAILED
         };
         // SAFETY: the body makes system calls only.
         let pid = unsafe { vfork(0, &mut body) }?;
-        match failure {
-            None => Ok(pid),
-            Some(errno) => {
-                rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
-                Err(errno.into())
-            }
+        if let Some(errno) = failure {
+            rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
+            return Err(errno.into());
         }
+        Ok(pid)
     }
+}
 
-    fn prepare(&self) -> Result<(), Errno> {
-        rustix::process::setsid()?;
-        rustix::stdio::dup2_stdin(self.stdio[0])?;
-        rustix::stdio::dup2_stdout(self.stdio[1])?;
-        rustix::stdio::dup2_stderr(self.stdio[2])?;
-        if self.terminal {
-            rustix::process::ioctl_tiocsctty(self.stdio[0])?;
-        }
-        rustix::process::chdir(self.folder)?;
-        rustix::process::setrlimit(
-            tag_resource(),
-            Rlimit {
-                current: Some(self.tag),
-                maximum: Some(self.tag),
-            },
-        )
+fn null_terminated(words: &[CString]) -> Vec<*const libc::c_char> {
+    let mut pointers: Vec<_> = words.iter().map(|word| word.as_ptr()).collect();
+    pointers.push(std::ptr::null());
+    pointers
+}
+
+/// This runs in the child of a `vfork`, so it must not allocate.
+fn prepare_child(
+    stdio: [BorrowedFd; 3],
+    terminal: bool,
+    folder: &CStr,
+    tag: u64,
+) -> Result<(), Errno> {
+    rustix::process::setsid()?;
+    rustix::stdio::dup2_stdin(stdio[0])?;
+    rustix::stdio::dup2_stdout(stdio[1])?;
+    rustix::stdio::dup2_stderr(stdio[2])?;
+    if terminal {
+        rustix::process::ioctl_tiocsctty(stdio[0])?;
     }
+    rustix::process::chdir(folder)?;
+    let limit = Rlimit {
+        current: Some(tag),
+        maximum: Some(tag),
+    };
+    rustix::process::setrlimit(tag_resource(), limit)
 }
 
 /// Runs `work` in a fork that has `stdio` and no other descriptor. Its result is the exit status.
@@ -94,16 +101,7 @@ pub fn fork_helper(
         return Ok(pid);
     }
     let prepare = || {
-        ExecSpec {
-            path: c"",
-            argv: &[],
-            env: &[],
-            folder: c"/",
-            stdio,
-            terminal: false,
-            tag,
-        }
-        .prepare()?;
+        prepare_child(stdio, false, c"/", tag)?;
         // SAFETY: this fork exits below, so the frames that own other descriptors never run again,
         // and nothing else in it uses the standard three.
         unsafe {
@@ -111,14 +109,16 @@ pub fn fork_helper(
             io::Result::Ok([0, 1, 2].map(|descriptor| File::from_raw_fd(descriptor)))
         }
     };
-    // Unwinding would return into the parent's loop.
-    let work = |files| {
-        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(files))).unwrap_or(libc::EIO)
+    let status = match prepare() {
+        // Unwinding would return into the parent's loop.
+        Ok(files) => catch_unwind(AssertUnwindSafe(|| work(files))).unwrap_or(libc::EIO),
+        Err(error) => errno_of(&error).raw_os_error(),
     };
-    exit(prepare().map_or_else(|error| errno_of(&error).raw_os_error(), work))
+    exit(status)
 }
 
-/// A limit that Linux inherits, never enforces, and lets no one raise. gVisor lets only the second be set.
+/// The resource whose limit holds a process's tag. Linux passes it to children, never enforces it, and lets no
+/// one raise it. It is `RLIMIT_LOCKS`, except under gVisor, where only `RLIMIT_RSS` can be set.
 pub fn tag_resource() -> Resource {
     static CHOSEN: OnceLock<Resource> = OnceLock::new();
     let can_be_set = |resource| {
@@ -164,35 +164,38 @@ pub struct Reaped {
 
 /// Reaps one child, if any has ended.
 pub fn reap() -> io::Result<Option<Reaped>> {
-    // SAFETY: all zeroes is valid for both structures, which the calls only fill.
-    unsafe {
-        let mut ended: libc::siginfo_t = std::mem::zeroed();
-        let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
-        match check(libc::waitid(libc::P_ALL, 0, &mut ended, peek)) {
-            Err(error) if error.raw_os_error() == Some(libc::ECHILD) => return Ok(None),
-            result => result?,
-        };
-        let Some(pid) = Pid::from_raw(ended.si_pid()) else {
-            return Ok(None);
-        };
-        // Without confinement a child may have become another user, whose limits cannot be read.
-        let tag = tag_of(pid).unwrap_or(u64::MAX);
-        let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
-        check(libc::wait4(
-            pid.as_raw_pid(),
-            &mut status,
-            libc::__WALL,
-            &mut usage,
-        ))?;
-        let time =
-            |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-        Ok(Some(Reaped {
-            pid,
-            tag,
-            status: std::os::unix::process::ExitStatusExt::from_raw(status),
-            cpu: time(usage.ru_utime) + time(usage.ru_stime),
-            peak_memory_bytes: usage.ru_maxrss as u64 * 1024,
-            written_bytes: usage.ru_oublock as u64 * 512,
-        }))
+    let Some(pid) = peek_ended_child()? else {
+        return Ok(None);
+    };
+    // Without confinement a child may have become another user, whose limits cannot be read.
+    let tag = tag_of(pid).unwrap_or(u64::MAX);
+    let mut status = 0;
+    // SAFETY: all zeroes is a valid `rusage`.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: the call only fills `status` and `usage`.
+    check(unsafe { libc::wait4(pid.as_raw_pid(), &mut status, libc::__WALL, &mut usage) })?;
+    let duration =
+        |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    Ok(Some(Reaped {
+        pid,
+        tag,
+        status: ExitStatusExt::from_raw(status),
+        cpu: duration(usage.ru_utime) + duration(usage.ru_stime),
+        peak_memory_bytes: usage.ru_maxrss as u64 * 1024,
+        written_bytes: usage.ru_oublock as u64 * 512,
+    }))
+}
+
+/// Finds a child that has ended, and leaves it unreaped so that its tag can still be read.
+fn peek_ended_child() -> io::Result<Option<Pid>> {
+    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    // SAFETY: all zeroes is a valid `siginfo_t`.
+    let mut ended: libc::siginfo_t = unsafe { std::mem::zeroed() };
+    // SAFETY: the call only fills `ended`.
+    match check(unsafe { libc::waitid(libc::P_ALL, 0, &mut ended, options) }) {
+        // SAFETY: `waitid` fills the field for a child's id, or leaves it zero.
+        Ok(_) => Ok(Pid::from_raw(unsafe { ended.si_pid() })),
+        Err(error) if error.raw_os_error() == Some(libc::ECHILD) => Ok(None),
+        Err(error) => Err(error),
     }
 }

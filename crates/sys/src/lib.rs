@@ -1,4 +1,14 @@
-//! All `unsafe` code, as thin safe wrappers, and readers for the kernel's small files.
+//! All of shutfast's `unsafe` code, as thin safe wrappers. Nothing here decides a policy.
+//!
+//! Read in this order:
+//!
+//! 1. `result` turns a raw return value into a `Result`.
+//! 2. [`process`] forks. [`exec`] and [`network`] are the only other users of its `vfork`.
+//! 3. [`credentials`], [`mounts`], [`landlock`] and [`seccomp`] are the calls that confine a process.
+//! 4. [`ptrace`] serves the `landlock` back end only.
+//! 5. [`signals`], [`clock`], `waiting` and `name_service` are small and stand alone.
+//!
+//! [`procfs`] has no `unsafe`. It reads and writes the kernel's small text files.
 
 pub mod clock;
 pub mod credentials;

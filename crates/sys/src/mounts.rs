@@ -1,4 +1,4 @@
-//! The kernel's table of mounts, /proc/self/mountinfo.
+//! Reads the kernel's table of mounts, /proc/self/mountinfo, and sets a mount's attributes.
 
 use std::ffi::{CStr, OsString};
 use std::fs::File;
@@ -9,26 +9,31 @@ use std::path::PathBuf;
 
 use crate::result::check;
 
+/// One line of the table.
 #[derive(Debug, PartialEq)]
 pub struct MountEntry {
     /// The part of its file system that the mount shows.
     pub root: PathBuf,
     pub path: PathBuf,
     options: String,
+    /// The type of the file system.
     pub kind: String,
     kind_options: String,
 }
 
 impl MountEntry {
+    /// Whether the mount has an option, such as `ro`.
     pub fn has(&self, option: &str) -> bool {
         self.options.split(',').any(|given| given == option)
     }
 
+    /// Whether the file system has an option, such as the name of a cgroup controller.
     pub fn kind_has(&self, option: &str) -> bool {
         self.kind_options.split(',').any(|given| given == option)
     }
 }
 
+/// Opens the table of the caller's mount namespace.
 pub fn open() -> io::Result<OwnedFd> {
     File::open("/proc/self/mountinfo").map(Into::into)
 }
@@ -36,6 +41,7 @@ pub fn open() -> io::Result<OwnedFd> {
 /// The mounts as the process that opened `file` saw them.
 pub fn table(file: OwnedFd) -> io::Result<Vec<MountEntry>> {
     let mut text = Vec::with_capacity(8192);
+    // `take` spares the calls that ask for the size of the file, which /proc does not know.
     File::from(file).take(u64::MAX).read_to_end(&mut text)?;
     let lines = text
         .split(|byte| *byte == b'\n')
@@ -47,19 +53,21 @@ pub fn table(file: OwnedFd) -> io::Result<Vec<MountEntry>> {
 
 fn parse(line: &[u8]) -> Option<MountEntry> {
     let text = |word| String::from_utf8_lossy(word).into_owned();
+    // The first three words are ids.
     let mut words = line.split(|byte| *byte == b' ').skip(3);
-    let (root, path, options) = (
-        unescape(words.next()?),
-        unescape(words.next()?),
-        text(words.next()?),
-    );
+    let root = unescape(words.next()?);
+    let path = unescape(words.next()?);
+    let options = text(words.next()?);
+    // A dash ends the optional fields. After it come the type, the source and the file system's options.
     words.find(|word| *word == b"-")?;
+    let kind = text(words.next()?);
+    let kind_options = text(words.nth(1)?);
     Some(MountEntry {
         root,
         path,
         options,
-        kind: text(words.next()?),
-        kind_options: text(words.nth(1)?),
+        kind,
+        kind_options,
     })
 }
 
@@ -102,7 +110,8 @@ pub fn restrict_mount(
         userns_fd: idmap.map_or(0, |namespace| namespace.as_raw_fd() as u64),
     };
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
-    let (folder, size) = (folder.as_raw_fd(), size_of_val(&change));
+    let folder = folder.as_raw_fd();
+    let size = size_of_val(&change);
     // SAFETY: the path and the structure are valid for the call, and the size is the structure's.
     check(unsafe {
         libc::syscall(
@@ -113,8 +122,8 @@ pub fn restrict_mount(
             &change,
             size,
         )
-    })
-    .map(drop)
+    })?;
+    Ok(())
 }
 
 #[cfg(test)]

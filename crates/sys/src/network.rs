@@ -1,12 +1,12 @@
-//! A network namespace with nothing but loopback. It is the slowest thing to make, so the launcher
-//! makes it on another CPU while the first process builds its root.
+//! Network namespaces: making one that has only loopback, and listing the sockets in one.
 
 use std::ffi::c_int;
 use std::io;
 use std::net::SocketAddrV4;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, netlink};
 use rustix::process::WaitOptions;
 use rustix::thread::LinkNameSpaceType;
 
@@ -15,16 +15,26 @@ use crate::result::{check, new_descriptor};
 
 const BACKLOG: i32 = 256;
 
-/// `owner` is the sandbox's user namespace, so that its first process may move in. Also returns a socket that
-/// listens inside, if there is to be a proxy.
+/// Makes a network namespace in which loopback is up and nothing else exists. Returns it and, with
+/// `listen_at`, a TCP socket that listens inside it.
+///
+/// The namespace belongs to the user namespace `owner`, so that a process there may enter it. A helper that
+/// shares our descriptors does the work, since a process cannot leave a user namespace that it has entered.
 pub fn make_namespace(
     owner: BorrowedFd,
     listen_at: Option<SocketAddrV4>,
 ) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
+    let make = || {
+        rustix::thread::move_into_link_name_space(owner, Some(LinkNameSpaceType::User))?;
+        unshare(libc::CLONE_NEWNET)?;
+        let namespace = raise_loopback()?;
+        let listener = listen_at.map(listen).transpose()?;
+        Ok((namespace, listener))
+    };
+    // This error stands if the helper is killed.
     let mut made = Err(io::ErrorKind::Interrupted.into());
     let mut body = || {
-        made = enter_and_make(owner)
-            .and_then(|network| Ok((network, listen_at.map(listen).transpose()?)));
+        made = make();
         0
     };
     // SAFETY: the body makes system calls only, and its errors are plain numbers.
@@ -33,63 +43,50 @@ pub fn make_namespace(
     made
 }
 
-fn listen(address: SocketAddrV4) -> io::Result<OwnedFd> {
-    let socket = rustix::net::socket_with(
-        AddressFamily::INET,
-        SocketType::STREAM,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
-    rustix::net::bind(&socket, &address)?;
-    Ok(rustix::net::listen(&socket, BACKLOG).map(|()| socket)?)
-}
-
-fn enter_and_make(owner: BorrowedFd) -> io::Result<OwnedFd> {
-    rustix::thread::move_into_link_name_space(owner, Some(LinkNameSpaceType::User))?;
-    unshare(libc::CLONE_NEWNET)?;
-    let socket = rustix::net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::DGRAM,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
-    // SAFETY: all zeroes is a valid `ifreq`, of which the first two requests use the name and flags.
-    // The third returns a new descriptor.
-    unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-        check(libc::ioctl(
-            socket.as_raw_fd(),
-            libc::SIOCGIFFLAGS as _,
-            &mut request,
-        ))?;
-        // In a new namespace it is down. One that is up is the host's, and not ours to change.
-        if c_int::from(request.ifr_ifru.ifru_flags) != libc::IFF_LOOPBACK {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        request.ifr_ifru.ifru_flags |= libc::IFF_UP as libc::c_short;
-        check(libc::ioctl(
-            socket.as_raw_fd(),
-            libc::SIOCSIFFLAGS as _,
-            &request,
-        ))?;
-        new_descriptor(libc::ioctl(socket.as_raw_fd(), libc::SIOCGSKNS as _))
+/// Brings up loopback in the caller's new network namespace, and returns that namespace.
+fn raise_loopback() -> io::Result<OwnedFd> {
+    let socket = open_socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
+    let fd = socket.as_raw_fd();
+    // SAFETY: all zeroes is a valid `ifreq`.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    // SAFETY: the request reads the name and fills the flags.
+    check(unsafe { libc::ioctl(fd, libc::SIOCGIFFLAGS as _, &mut request) })?;
+    // SAFETY: the union holds the flags, as filled above.
+    let flags = unsafe { request.ifr_ifru.ifru_flags };
+    // In a new namespace loopback is down. One that is up is the host's, and not ours to change.
+    if c_int::from(flags) != libc::IFF_LOOPBACK {
+        return Err(io::ErrorKind::InvalidData.into());
     }
+    request.ifr_ifru.ifru_flags = flags | libc::IFF_UP as libc::c_short;
+    // SAFETY: the request reads the name and the flags.
+    check(unsafe { libc::ioctl(fd, libc::SIOCSIFFLAGS as _, &request) })?;
+    // SAFETY: the request takes nothing, and returns a new descriptor.
+    unsafe { new_descriptor(libc::ioctl(fd, libc::SIOCGSKNS as _)) }
 }
 
-/// Opens a sock_diag(7) socket, which lists the sockets of the caller's network namespace.
-/// `None` where the kernel or a filter does not offer it.
+fn listen(address: SocketAddrV4) -> io::Result<OwnedFd> {
+    let socket = open_socket(AddressFamily::INET, SocketType::STREAM, None)?;
+    rustix::net::bind(&socket, &address)?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    Ok(socket)
+}
+
+/// Opens a sock_diag(7) socket, which lists the sockets of the caller's network namespace. Returns `None` where
+/// the kernel or a filter does not offer it.
 pub fn open_socket_table() -> io::Result<Option<OwnedFd>> {
-    use rustix::io::Errno;
     let protocol = Some(netlink::SOCK_DIAG);
-    match rustix::net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        protocol,
-    ) {
+    match open_socket(AddressFamily::NETLINK, SocketType::RAW, protocol) {
         Ok(socket) => Ok(Some(socket)),
         Err(Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT | Errno::PERM | Errno::ACCESS) => Ok(None),
         Err(errno) => Err(errno.into()),
     }
+}
+
+fn open_socket(
+    family: AddressFamily,
+    kind: SocketType,
+    protocol: Option<Protocol>,
+) -> Result<OwnedFd, Errno> {
+    rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol)
 }

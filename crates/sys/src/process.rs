@@ -18,6 +18,17 @@ use crate::{procfs, signals};
 /// The exit status with which Rust ends a program that panics.
 const PANIC_STATUS: i32 = 101;
 
+/// The `clone` flags that share neither memory nor descriptors, and so are safe.
+const NAMESPACE_FLAGS: c_int = libc::CLONE_NEWUSER
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWCGROUP;
+/// A detached fork has the standard three, its channel, /dev/null, and the listing that counts them.
+const MAX_DETACHED_FILES: usize = 6;
+
 /// The main function of a detached fork, which returns the exit status. It is given the channel to its parent,
 /// and the result of letting go of everything else. It must do no work if that is an error.
 pub type DetachedMain = fn(UnixStream, io::Result<()>) -> i32;
@@ -41,6 +52,12 @@ impl Child {
         is_ready(handle, PollFlags::IN, timeout)
     }
 
+    fn kill_and_reap(&self) -> io::Result<()> {
+        self.kill()?;
+        rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.0), WaitOptions::empty()))?;
+        Ok(())
+    }
+
     pub fn kill(&self) -> io::Result<()> {
         Ok(rustix::process::kill_process(self.0, Signal::KILL)?)
     }
@@ -48,57 +65,58 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let reap = || {
-            rustix::io::retry_on_intr(|| {
-                rustix::process::waitpid(Some(self.0), WaitOptions::empty())
-            })
-        };
-        if let Err(error) = self.kill().and_then(|()| Ok(reap()?)) {
-            eprintln!(
-                "shutfast: could not end process {}: {error}",
-                self.0.as_raw_pid()
-            );
+        if let Err(error) = self.kill_and_reap() {
+            let pid = self.0.as_raw_pid();
+            eprintln!("shutfast: could not end process {pid}: {error}");
         }
     }
 }
 
-/// Forks with `clone` flags. Returns the child's id in the parent and `None` in the child.
-/// With `cgroup`, the child is born in that cgroup v2 folder, which needs `clone3`.
+/// Forks a process that has one thread. Returns the child's id in the parent, and `None` in the child.
+///
+/// `flags` may hold namespace flags and `CLONE_PARENT`. With `cgroup`, the child starts in that cgroup v2
+/// folder, which needs `clone3`.
 pub fn fork(flags: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>> {
-    // The task folder has two links, and one more for each thread. Under gVisor they must be counted.
-    if rustix::fs::stat("/proc/self/task")?.st_nlink != 3
-        && std::fs::read_dir("/proc/self/task")?.count() != 1
-    {
+    if flags & !(NAMESPACE_FLAGS | libc::CLONE_PARENT) != 0 {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    if !has_one_thread()? {
         return Err(io::Error::other("the launcher has more than one thread"));
     }
-    let family = || (rustix::process::getpid(), rustix::process::getppid());
-    let before = family();
+    let own_and_parent_ids = || (rustix::process::getpid(), rustix::process::getppid());
+    let ids_before = own_and_parent_ids();
     let pid = match cgroup {
         Some(cgroup) => {
             const CLONE_INTO_CGROUP: u64 = 1 << 33;
-            // `struct clone_args`: flags first, the exit signal fifth, the cgroup last.
+            // In `struct clone_args` the flags come first, the exit signal fifth and the cgroup last.
             let mut args = [0u64; 11];
             args[0] = flags as u64 | CLONE_INTO_CGROUP;
-            args[4] = if flags & libc::CLONE_PARENT == 0 {
-                libc::SIGCHLD as u64
-            } else {
-                0
-            };
+            // A sibling takes its exit signal from the caller.
+            if flags & libc::CLONE_PARENT == 0 {
+                args[4] = libc::SIGCHLD as u64;
+            }
             args[10] = cgroup.as_raw_fd() as u64;
-            // SAFETY: no memory is shared, and with one thread no lock is held in the child's copy.
+            // SAFETY: the flags share no memory, and with one thread no lock is held in the child's copy.
             check(unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) })?
         }
         None => {
-            // SAFETY: as above.
+            // SAFETY: the flags share no memory, and with one thread no lock is held in the child's copy.
             check(unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) })?
         }
     };
-    if pid == 0 && family() == before {
+    // A seccomp filter can make the call return 0 without making it.
+    if pid == 0 && own_and_parent_ids() == ids_before {
         return Err(io::Error::other(
             "the kernel reported success but made no process",
         ));
     }
     Ok(Pid::from_raw(pid as i32))
+}
+
+fn has_one_thread() -> io::Result<bool> {
+    // The task folder has two links, and one more for each thread. Under gVisor the threads must be listed.
+    Ok(rustix::fs::stat("/proc/self/task")?.st_nlink == 3
+        || std::fs::read_dir("/proc/self/task")?.count() == 1)
 }
 
 /// Forks as [`fork`] does. The child lets go of all that it inherited but `channel`, runs `main` and exits.
@@ -132,8 +150,7 @@ unsafe fn detach(channel: &UnixStream) -> io::Result<()> {
     rustix::stdio::dup2_stdout(&nothing)?;
     rustix::stdio::dup2_stderr(&nothing)?;
     let open: Vec<i32> = procfs::ids_in(rustix::fs::CWD, "/proc/self/fd")?;
-    // The standard three, the channel, /dev/null and the listing itself.
-    if open.len() > 6 {
+    if open.len() > MAX_DETACHED_FILES {
         return Err(io::Error::other(
             "the kernel reported success but left files open",
         ));
@@ -204,30 +221,56 @@ pub fn new_user_namespace() -> io::Result<Pid> {
     unsafe { vfork(libc::CLONE_NEWUSER | libc::CLONE_FILES, &mut || 0) }
 }
 
+/// Ends the process at once, without the exit handlers that a fork copied from its parent.
 pub fn exit(status: c_int) -> ! {
-    // SAFETY: ends the process without running the parent's exit handlers a second time.
+    // SAFETY: the call takes a number, and does not return.
     unsafe { libc::_exit(status) }
 }
 
-pub fn unshare(namespace: c_int) -> io::Result<()> {
-    // SAFETY: callers pass namespace flags only, which leave the descriptor table alone.
-    check(unsafe { libc::unshare(namespace) }).map(drop)
+/// Moves the caller into new namespaces. It does not allocate, so the child of a `vfork` may call it.
+pub fn unshare(namespaces: c_int) -> io::Result<()> {
+    if namespaces & !NAMESPACE_FLAGS != 0 {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    // SAFETY: namespace flags leave the descriptor table alone.
+    check(unsafe { libc::unshare(namespaces) })?;
+    Ok(())
 }
 
-/// Whether two processes use one address space. `None` where the kernel or a filter does not answer.
+/// Whether two processes use one address space. Returns `None` where the kernel or a filter does not answer.
 pub fn share_memory(one: i32, other: i32) -> Option<bool> {
     const KCMP_VM: c_int = 1;
     // SAFETY: the call takes only numbers.
-    let order =
-        check(unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) });
-    order.ok().map(|order| order == 0)
+    match unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) } {
+        -1 => None,
+        order => Some(order == 0),
+    }
 }
 
-/// For a short-lived process: a heap for each thread costs more to make than it saves.
+/// Has all threads use one heap. In a short-lived process, a heap for each costs more than it saves.
 pub fn share_one_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it sets a number in the allocator.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1)
     };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_that_share_memory_or_descriptors_are_refused() {
+        for flag in [libc::CLONE_VM, libc::CLONE_FILES] {
+            assert_eq!(
+                fork(flag, None).unwrap_err().kind(),
+                io::ErrorKind::InvalidInput
+            );
+            assert_eq!(
+                unshare(flag).unwrap_err().kind(),
+                io::ErrorKind::InvalidInput
+            );
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! Reads and writes the kernel's small text files, in /proc and in cgroups.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Dir, Mode, OFlags};
@@ -18,29 +18,39 @@ pub fn reread(file: BorrowedFd) -> io::Result<String> {
     }
 }
 
-pub fn read_at(folder: BorrowedFd, path: impl AsRef<Path>) -> io::Result<String> {
-    let file = rustix::fs::openat(
+/// Opens a file in `folder`, to be closed on exec.
+pub fn open_at(folder: impl AsFd, path: impl AsRef<Path>, flags: OFlags) -> io::Result<OwnedFd> {
+    let flags = flags | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(
         folder,
         path.as_ref(),
-        OFlags::RDONLY | OFlags::CLOEXEC,
+        flags,
         Mode::empty(),
-    )?;
-    reread(std::os::fd::AsFd::as_fd(&file))
+    )?)
+}
+
+/// Opens a file, to be closed on exec.
+pub fn open(path: impl AsRef<Path>, flags: OFlags) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(
+        path.as_ref(),
+        flags | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
+}
+
+/// Reads the whole of a small kernel file.
+pub fn read_at(folder: BorrowedFd, path: impl AsRef<Path>) -> io::Result<String> {
+    reread(open_at(folder, path, OFlags::RDONLY)?.as_fd())
 }
 
 /// Writes a kernel control file, which takes its value in one call.
 pub fn write_at(folder: BorrowedFd, path: impl AsRef<Path>, value: &str) -> io::Result<()> {
-    let file = rustix::fs::openat(
-        folder,
-        path.as_ref(),
-        OFlags::WRONLY | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?;
+    let file = open_at(folder, path, OFlags::WRONLY)?;
     rustix::io::write(file, value.as_bytes())?;
     Ok(())
 }
 
-/// A process that has just ended uses nothing.
+/// Turns the error for a process that has just ended into an empty value.
 pub fn gone_is_empty<T: Default>(result: io::Result<T>) -> io::Result<T> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
@@ -59,16 +69,18 @@ pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(value).map(str::trim)
 }
 
+/// The number that the value after `key` begins with.
 pub fn number(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.split_whitespace().next()?.parse().ok()
 }
 
-/// The numbers among the names in a folder of /proc.
+/// Lists the names in a folder of /proc that are numbers: processes, threads or descriptors.
 pub fn ids_in(base: BorrowedFd, folder: &str) -> io::Result<Vec<i32>> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let mut ids = Vec::new();
-    for entry in Dir::new(rustix::fs::openat(base, folder, flags, Mode::empty())?)? {
-        ids.extend(entry?.file_name().to_string_lossy().parse::<i32>());
+    for entry in Dir::new(open_at(base, folder, OFlags::RDONLY | OFlags::DIRECTORY)?)? {
+        if let Ok(id) = entry?.file_name().to_string_lossy().parse() {
+            ids.push(id);
+        }
     }
     Ok(ids)
 }

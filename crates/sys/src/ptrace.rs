@@ -26,7 +26,7 @@ pub struct TracedCall {
 }
 
 pub enum CallAnswer {
-    /// Only ever decided from registers, which the caller cannot change while it is stopped.
+    /// The call is made. This is only ever decided from registers, which the caller cannot change while it is stopped.
     Proceed,
     /// The call is not made, and returns this.
     Return(Result<(), Errno>),
@@ -34,12 +34,13 @@ pub enum CallAnswer {
 
 pub enum TraceEvent {
     Ended,
+    /// The filter has passed a call of the task to the tracer.
     Asked,
     Forked,
     Executed,
-    /// By job control.
+    /// The task was stopped by job control.
     Stopped,
-    /// To be resumed with this signal, or with none if it is 0.
+    /// The task is to be resumed with this signal, or with none if it is 0.
     Paused(c_int),
 }
 
@@ -74,7 +75,8 @@ pub fn seize(task: Pid) -> io::Result<()> {
 
 /// What has happened to a task. `None` if nothing has and `wait` is false, or if no task is left.
 pub fn next_event(wait: bool) -> io::Result<Option<(Pid, TraceEvent)>> {
-    let (mut status, flags) = (0, libc::__WALL | if wait { 0 } else { libc::WNOHANG });
+    let flags = libc::__WALL | if wait { 0 } else { libc::WNOHANG };
+    let mut status = 0;
     // SAFETY: the call only fills `status`.
     let task = match check(unsafe { libc::waitpid(-1, &mut status, flags) }) {
         Err(error) if error.raw_os_error() == Some(libc::ECHILD) => return Ok(None),
@@ -94,7 +96,7 @@ pub fn next_event(wait: bool) -> io::Result<Option<(Pid, TraceEvent)>> {
     Ok(task.map(|task| (task, event)))
 }
 
-/// The kernel's word that we trace `task` or are its parent. If so, its id stays its own until we wait for it.
+/// Whether we trace `task` or are its parent. If so, its id stays its own until we wait for it.
 pub fn is_ours(task: Pid) -> bool {
     let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
     // SAFETY: all zeroes is a valid `siginfo_t`, which the call only fills.
@@ -108,12 +110,13 @@ pub fn is_ours(task: Pid) -> bool {
     }
 }
 
+/// Whether `task` is a thread of `process`.
 pub fn is_thread_of(process: Pid, task: Pid) -> bool {
     // SAFETY: the call takes numbers, and signal 0 is not sent.
     unsafe { libc::syscall(libc::SYS_tgkill, process.as_raw_pid(), task.as_raw_pid(), 0) == 0 }
 }
 
-/// The only way in which the tracer sends a signal, so that none can reach a process that is not ours.
+/// Sends a signal, but only to a process of which [`is_ours`] holds.
 pub fn signal(process: Pid, thread: Option<Pid>, signal: c_int) -> Result<(), Errno> {
     if !is_ours(process) {
         return Err(Errno::SRCH);
@@ -133,6 +136,7 @@ pub fn signal(process: Pid, thread: Option<Pid>, signal: c_int) -> Result<(), Er
     sent.map(drop).map_err(|error| errno_of(&error))
 }
 
+/// Lets a stopped task go on, with `signal` unless that is 0.
 pub fn resume(task: Pid, signal: c_int) -> io::Result<()> {
     // SAFETY: the request takes a number.
     unsafe { ptrace(CONTINUE, task, 0, signal as usize) }.map(drop)
@@ -153,7 +157,7 @@ pub fn other_id(task: Pid) -> io::Result<Option<Pid>> {
 }
 
 impl TracedCall {
-    /// After [`TraceEvent::Asked`]. ESRCH if the caller has been killed since.
+    /// Reads the call after [`TraceEvent::Asked`]. Gives ESRCH if the caller has been killed since.
     pub fn read(caller: Pid) -> io::Result<Self> {
         // `struct ptrace_syscall_info`: the kind of stop in the first byte, the number in the fourth word.
         let mut info = [0u64; 11];
@@ -182,6 +186,7 @@ impl TracedCall {
         self.arguments[index] as i32
     }
 
+    /// Answers the call, and lets its caller go on.
     pub fn finish(self, answer: CallAnswer) -> io::Result<()> {
         if let CallAnswer::Return(result) = answer {
             skip(

@@ -6,6 +6,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use rustix::io::Errno;
 
+/// Reads the C convention, in which -1 means that `errno` holds an error.
 pub(crate) fn check(result: impl Into<c_long>) -> io::Result<c_long> {
     match result.into() {
         -1 => Err(io::Error::last_os_error()),

@@ -8,6 +8,7 @@ use rustix::process::Signal;
 
 use crate::result::{check, new_descriptor};
 
+/// A signalfd, which is readable while one of its signals is pending.
 pub struct Signals(OwnedFd);
 
 impl Signals {
@@ -63,6 +64,7 @@ pub(crate) fn set_of(signals: &[Signal]) -> libc::sigset_t {
     }
 }
 
+/// Gives a signal its default action.
 pub fn restore_default(signal: i32) {
     // SAFETY: no handler is installed. It fails only for signals that cannot be changed at all.
     unsafe { libc::signal(signal, libc::SIG_DFL) };

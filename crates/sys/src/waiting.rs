@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 pub fn is_ready(file: impl AsFd, events: PollFlags, timeout: Duration) -> io::Result<bool> {
     let began = Instant::now();
     let ready = rustix::io::retry_on_intr(|| {
-        // Too long to count is for ever.
+        // A timeout that is too long to convert becomes no timeout.
         let left = Timespec::try_from(timeout.saturating_sub(began.elapsed()));
         rustix::event::poll(&mut [PollFd::new(&file, events)], left.as_ref().ok())
     });

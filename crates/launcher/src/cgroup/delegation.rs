@@ -17,25 +17,25 @@ const SYSTEMCTL_PATHS: [&str; 3] = [
 
 /// The systemd instance that a unit belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Manager {
+enum SystemdManager {
     System,
     User,
 }
 
 /// What the decision needs to know about the host.
-trait Host {
+trait SystemdHost {
     fn runs_systemd(&self) -> bool;
     fn has_delegation_attribute(&self, folder: &Path) -> bool;
     fn owner(&self, folder: &Path) -> Option<u32>;
-    fn reports_delegation(&self, manager: Manager, unit: &str) -> bool;
+    fn reports_delegation(&self, manager: SystemdManager, unit: &str) -> bool;
 }
 
 /// `cgroup` is the folder's path in the hierarchy, as /proc/self/cgroup gives it.
 pub(super) fn is_delegated(folder: &Path, cgroup: &Path) -> bool {
-    decide(&ThisHost, folder, cgroup)
+    decide(&RealSystemdHost, folder, cgroup)
 }
 
-fn decide(host: &impl Host, folder: &Path, cgroup: &Path) -> bool {
+fn decide(host: &impl SystemdHost, folder: &Path, cgroup: &Path) -> bool {
     // Only the nearest unit counts: `user@1000.service` is delegated, but to another systemd.
     for (folder, cgroup) in folder.ancestors().zip(cgroup.ancestors()) {
         if let Some(unit) = unit_name(cgroup) {
@@ -48,7 +48,7 @@ fn decide(host: &impl Host, folder: &Path, cgroup: &Path) -> bool {
     !is_top || !host.runs_systemd() || host.has_delegation_attribute(folder)
 }
 
-fn is_unit_delegated(host: &impl Host, folder: &Path, cgroup: &Path, unit: &str) -> bool {
+fn is_unit_delegated(host: &impl SystemdHost, folder: &Path, cgroup: &Path, unit: &str) -> bool {
     if unit.ends_with(".slice") {
         return false;
     }
@@ -61,13 +61,13 @@ fn is_unit_delegated(host: &impl Host, folder: &Path, cgroup: &Path, unit: &str)
         .ancestors()
         .skip(1)
         .filter_map(unit_name)
-        .any(|u| u.starts_with("user@"));
+        .any(|unit| unit.starts_with("user@"));
     if is_in_user_service || parent_owner.is_some_and(|owner| owner != 0) {
-        return host.reports_delegation(Manager::User, unit);
+        return host.reports_delegation(SystemdManager::User, unit);
     }
     // The system's manager gives a cgroup to the unit's user only to delegate it.
     host.owner(folder).is_some_and(|owner| owner != 0)
-        || host.reports_delegation(Manager::System, unit)
+        || host.reports_delegation(SystemdManager::System, unit)
 }
 
 fn unit_name(cgroup: &Path) -> Option<&str> {
@@ -81,9 +81,9 @@ fn unit_name(cgroup: &Path) -> Option<&str> {
 }
 
 /// What cannot be read or asked is no evidence of delegation.
-struct ThisHost;
+struct RealSystemdHost;
 
-impl Host for ThisHost {
+impl SystemdHost for RealSystemdHost {
     fn runs_systemd(&self) -> bool {
         Path::new("/run/systemd/system").exists()
     }
@@ -101,7 +101,7 @@ impl Host for ThisHost {
         folder.metadata().ok().map(|metadata| metadata.uid())
     }
 
-    fn reports_delegation(&self, manager: Manager, unit: &str) -> bool {
+    fn reports_delegation(&self, manager: SystemdManager, unit: &str) -> bool {
         let Some(systemctl) = SYSTEMCTL_PATHS
             .into_iter()
             .find(|path| Path::new(path).exists())
@@ -109,8 +109,8 @@ impl Host for ThisHost {
             return false;
         };
         let manager = match manager {
-            Manager::System => "--system",
-            Manager::User => "--user",
+            SystemdManager::System => "--system",
+            SystemdManager::User => "--user",
         };
         let answer = Command::new(systemctl)
             .args([manager, "show", "--property=Delegate", "--", unit])
@@ -139,14 +139,14 @@ mod tests {
         marked: Option<&'static str>,
         /// This cgroup and all beneath it belong to an ordinary user.
         given_away: Option<&'static str>,
-        reported: Option<(Manager, &'static str)>,
+        reported: Option<(SystemdManager, &'static str)>,
     }
 
     fn folder_of(cgroup: &str) -> std::path::PathBuf {
         format!("{TOP}{cgroup}").into()
     }
 
-    impl Host for Described {
+    impl SystemdHost for Described {
         fn runs_systemd(&self) -> bool {
             !self.without_systemd
         }
@@ -163,7 +163,7 @@ mod tests {
             Some(if is_users { 1000 } else { 0 })
         }
 
-        fn reports_delegation(&self, manager: Manager, unit: &str) -> bool {
+        fn reports_delegation(&self, manager: SystemdManager, unit: &str) -> bool {
             self.reported == Some((manager, unit))
         }
     }
@@ -193,7 +193,7 @@ mod tests {
             .delegates(SERVICE)
         );
         let reported = Described {
-            reported: Some((Manager::System, "app.service")),
+            reported: Some((SystemdManager::System, "app.service")),
             ..Described::default()
         };
         assert!(reported.delegates(SERVICE));
@@ -208,9 +208,9 @@ mod tests {
             ..Described::default()
         };
         assert!(!host.delegates(&scope));
-        host.reported = Some((Manager::System, "run-1.scope"));
+        host.reported = Some((SystemdManager::System, "run-1.scope"));
         assert!(!host.delegates(&scope));
-        host.reported = Some((Manager::User, "run-1.scope"));
+        host.reported = Some((SystemdManager::User, "run-1.scope"));
         assert!(host.delegates(&scope));
     }
 

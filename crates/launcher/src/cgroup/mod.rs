@@ -1,10 +1,12 @@
 //! Cgroups for sandboxes, only ever beneath the one that shutfast was started in.
+//!
+//! `host` finds where cgroups may be made, asking `delegation` under v2. `sandbox` makes one and sets its limits.
 
 mod controller;
 mod delegation;
-mod group;
-mod home;
+mod host;
+mod sandbox;
 
 pub use controller::{CgroupVersion, Controller};
-pub use group::{Cgroup, join};
-pub use home::HostCgroups;
+pub use host::HostCgroups;
+pub use sandbox::{Cgroup, join};

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::OpenTreeFlags;
@@ -16,26 +16,22 @@ use crate::error::SetupContext;
 /// A host path and where the sandbox sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
-    /// Free of symbolic links.
+    /// This path has no symbolic link in it.
     pub source: OsString,
     pub target: OsString,
     pub writable: bool,
 }
 
 impl Grant {
-    /// A link swapped in since the source was resolved is an error.
+    /// Opens the host path. It fails if a symbolic link was swapped in since the path was resolved.
     pub fn open_source(&self) -> io::Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
-        Ok(rustix::fs::openat2(
-            CWD,
-            &self.source,
-            flags,
-            Mode::empty(),
-            ResolveFlags::NO_SYMLINKS,
-        )?)
+        let resolve = ResolveFlags::NO_SYMLINKS;
+        let source = rustix::fs::openat2(CWD, &self.source, flags, Mode::empty(), resolve)?;
+        Ok(source)
     }
 
-    /// A detached copy of the mounts at the source.
+    /// Makes a detached copy of the mounts at the source.
     pub(crate) fn open_mount(&self) -> io::Result<OwnedFd> {
         let source = self.open_source()?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE
@@ -49,20 +45,21 @@ impl Grant {
     pub fn open_restricted_mount(&self) -> Result<OwnedFd, Error> {
         let name = self.name();
         let mount = self.open_mount().context(format_args!("open {name}"))?;
-        mounts::restrict_mount(mount.as_fd(), c"", self.attributes(), true, None)
+        self.restrict(mount.as_fd(), None)
             .context(format_args!("restrict the mount of {name}"))?;
         Ok(mount)
     }
 
-    pub(crate) fn attributes(&self) -> u64 {
-        let read_only = if self.writable {
-            0
-        } else {
-            libc::MOUNT_ATTR_RDONLY
-        };
-        libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | read_only
+    /// Sets the attributes of the grant's mount, and of every mount beneath it.
+    pub(crate) fn restrict(&self, mount: BorrowedFd, idmap: Option<BorrowedFd>) -> io::Result<()> {
+        let mut attributes = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+        if !self.writable {
+            attributes |= libc::MOUNT_ATTR_RDONLY;
+        }
+        mounts::restrict_mount(mount, c"", attributes, true, idmap)
     }
 
+    /// The host path, quoted for a message.
     pub fn name(&self) -> String {
         quoted(&self.source.to_string_lossy())
     }

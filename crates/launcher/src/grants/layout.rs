@@ -19,7 +19,7 @@ const PRIVATE_FOLDERS: [&str; 4] = [HOME, SCRIPTS, "/tmp", "/var/tmp"];
 struct PlannedMount {
     source: PathBuf,
     writable: bool,
-    /// It is there only to keep a folder from being renamed.
+    /// A pin mounts a folder on itself, only so that the folder cannot be renamed.
     is_pin: bool,
 }
 
@@ -52,14 +52,12 @@ impl MountTree {
     }
 
     fn add(&mut self, target: &Path, source: &Path, writable: bool) {
-        self.0.insert(
-            target.into(),
-            PlannedMount {
-                source: source.into(),
-                writable,
-                is_pin: false,
-            },
-        );
+        let mount = PlannedMount {
+            source: source.into(),
+            writable,
+            is_pin: false,
+        };
+        self.0.insert(target.into(), mount);
     }
 
     fn pin(&mut self, folder: &Path) {
@@ -74,26 +72,28 @@ impl MountTree {
 
     /// Without this, a workload could move a path to where the next run does not look for it.
     fn pin_folders_above(&mut self, path: &Path) {
-        path.ancestors().skip(1).for_each(|folder| self.pin(folder));
+        for folder in path.ancestors().skip(1) {
+            self.pin(folder);
+        }
     }
 }
 
 impl ResolvedGrants {
     /// The mounts of a sandbox whose root we make ourselves. There, `/workspace` is a link.
     pub fn mounted_natively(&self, overlays: &Overlays) -> Result<Self, Error> {
-        let mut visible = self.mounted(overlays, with_pins_covered, |place| {
+        let mut resolved = self.mounted(overlays, with_pins_covered, |place| {
             place == Path::new(WORKSPACE)
         })?;
         // The name is the sandbox's own, even if the host has a link of that name.
-        visible.links.retain(|link| link.path != WORKSPACE);
-        if !visible.workspace_inside.starts_with(WORKSPACE) {
-            let points_to = visible.workspace_inside.clone().into();
-            visible.links.push(Symlink {
+        resolved.links.retain(|link| link.path != WORKSPACE);
+        if !resolved.workspace_inside.starts_with(WORKSPACE) {
+            let points_to = resolved.workspace_inside.clone().into();
+            resolved.links.push(Symlink {
                 path: WORKSPACE.into(),
                 points_to,
             });
         }
-        Ok(visible)
+        Ok(resolved)
     }
 
     /// Replaces the grants with the mounts that show them under `overlays`. `order` lists the mounts as they are
@@ -104,8 +104,8 @@ impl ResolvedGrants {
         order: fn(&MountTree) -> Vec<Grant>,
         needs_alias: fn(&Path) -> bool,
     ) -> Result<Self, Error> {
-        let mut visible = self.clone();
-        let inside = self.place_workspace(overlays, &mut visible.caveats);
+        let mut resolved = self.clone();
+        let inside = self.place_workspace(overlays, &mut resolved.caveats);
         let mut mounts = self.required_mounts(overlays);
         // A pin may take a second mount, and so may anything in a workspace that is mounted twice.
         let spare = MAX_GRANTS.saturating_sub(2 * mounts.0.len() + 2 * overlays.pinned.len()) / 2;
@@ -114,11 +114,13 @@ impl ResolvedGrants {
             if !is_named && mounts.is_in_writable(path) {
                 mounts.add(path, path, false);
             }
-            visible.read_only.push(path.clone());
+            resolved.read_only.push(path.clone());
         }
-        overlays.pinned.iter().for_each(|folder| mounts.pin(folder));
+        for folder in &overlays.pinned {
+            mounts.pin(folder);
+        }
 
-        visible
+        resolved
             .grants
             .retain(|grant| Some(&grant.source) == self.persistent_workspace.as_ref());
         let mut at_alias = Vec::new();
@@ -128,7 +130,7 @@ impl ResolvedGrants {
                 .as_ref()
                 .and_then(|top| Path::new(&grant.target).strip_prefix(top).ok());
             let Some(relative) = relative else {
-                visible.grants.push(grant);
+                resolved.grants.push(grant);
                 continue;
             };
             if needs_alias(&inside) {
@@ -144,12 +146,12 @@ impl ResolvedGrants {
             if inside != Path::new(WORKSPACE)
                 || self.is_granted_beside_workspace(grant.target.as_ref())
             {
-                visible.grants.push(grant);
+                resolved.grants.push(grant);
             }
         }
         // Other grants may lie beneath it.
-        visible.grants.splice(..0, at_alias);
-        if visible.grants.len() > MAX_GRANTS {
+        resolved.grants.splice(..0, at_alias);
+        if resolved.grants.len() > MAX_GRANTS {
             let count = overlays.hidden.len();
             return Err(Error::new(
                 Code::TooLarge,
@@ -159,8 +161,8 @@ impl ResolvedGrants {
                 "grant or --hide a folder that holds several of them; --hide '!NAME' shows those that are no secret",
             ));
         }
-        visible.workspace_inside = inside;
-        Ok(visible)
+        resolved.workspace_inside = inside;
+        Ok(resolved)
     }
 
     /// Where the sandbox works: the workspace's real path, unless that conflicts with the sandbox's own folders.
@@ -193,13 +195,11 @@ impl ResolvedGrants {
 
     /// Whether a path in the workspace is also in a grant that keeps its own place.
     fn is_granted_beside_workspace(&self, path: &Path) -> bool {
-        let others = self.grants.iter().filter(|grant| grant.target != WORKSPACE);
-        !path.starts_with(WORKSPACE)
-            && others
-                .into_iter()
-                .any(|grant| path.starts_with(&grant.source))
+        let mut others = self.grants.iter().filter(|grant| grant.target != WORKSPACE);
+        !path.starts_with(WORKSPACE) && others.any(|grant| path.starts_with(&grant.source))
     }
 
+    /// The mounts that the grants and the hidden paths need. Protected paths get what room is left.
     fn required_mounts(&self, overlays: &Overlays) -> MountTree {
         let mut mounts = MountTree::default();
         let mut granted: Vec<_> = self

@@ -1,6 +1,7 @@
-//! From the paths that an operator names to the mounts and links that show them inside.
+//! Resolves the paths that an operator names, and refuses those that must not be granted.
 
 use std::ffi::OsString;
+use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -25,8 +26,9 @@ pub struct ResolvedGrants {
     pub persistent_workspace: Option<OsString>,
     /// The real path of the operator's workspace.
     pub(super) host_workspace: Option<PathBuf>,
-    /// Once the mounts are laid out: the working folder inside, and the protected paths that they hold.
+    /// The working folder inside. It is set when the mounts are laid out.
     pub workspace_inside: PathBuf,
+    /// The protected paths that read-only mounts hold. It is set when the mounts are laid out.
     pub read_only: Vec<PathBuf>,
     /// The real paths of the read grants, and whether the operator named each.
     pub reads: Vec<(PathBuf, bool)>,
@@ -37,17 +39,19 @@ pub struct ResolvedGrants {
     pub caveats: Vec<String>,
 }
 
-struct Named<'a> {
+/// A path as it was given, with where it leads.
+struct NamedPath<'a> {
     given: &'a Path,
     trail: Trail,
-    role: Role,
+    role: GrantRole,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+enum GrantRole {
     Workspace,
     Write,
     Read,
+    /// An interpreter's folder, which the operator did not name.
     Implicit,
 }
 
@@ -58,10 +62,13 @@ impl ResolvedGrants {
         implicit: &[PathBuf],
         private: &[PathBuf],
     ) -> Result<Self, Error> {
-        let given = (policy.workspace.iter().map(|path| (path, Role::Workspace)))
-            .chain(policy.write.iter().map(|path| (path, Role::Write)))
-            .chain(policy.read.iter().map(|path| (path, Role::Read)))
-            .chain(implicit.iter().map(|path| (path, Role::Implicit)));
+        let given = (policy
+            .workspace
+            .iter()
+            .map(|path| (path, GrantRole::Workspace)))
+        .chain(policy.write.iter().map(|path| (path, GrantRole::Write)))
+        .chain(policy.read.iter().map(|path| (path, GrantRole::Read)))
+        .chain(implicit.iter().map(|path| (path, GrantRole::Implicit)));
         if given.clone().count() > MAX_GRANTS {
             let message = format!("the granted paths need more than {MAX_GRANTS} mounts");
             return Err(Error::new(
@@ -71,39 +78,35 @@ impl ResolvedGrants {
             ));
         }
         let named = given
-            .map(|(path, role)| Named::resolve(path, role))
+            .map(|(path, role)| NamedPath::resolve(path, role))
             .collect::<Result<Vec<_>, _>>()?;
         let writable: Vec<&Path> = named
             .iter()
             .filter(|path| path.writable())
             .map(|path| &*path.trail.real)
             .collect();
-        let mut visible = Self {
+        let mut resolved = Self {
             writable: writable.iter().map(Into::into).collect(),
             ..Self::default()
         };
         for path in &named {
             path.check(&writable, private)?;
-            visible.add(path);
-            visible.caveats.extend(path.caveats());
+            resolved.add(path);
+            resolved.caveats.extend(path.caveats());
         }
-        Ok(visible)
+        Ok(resolved)
     }
 
     /// Adds the workspace that a server keeps for a sandbox. The path must be free of symbolic links.
     pub fn with_persistent_workspace(mut self, folder: &Path) -> Self {
-        self.grants.insert(
-            0,
-            Grant {
-                source: folder.into(),
-                target: WORKSPACE.into(),
-                writable: true,
-            },
-        );
-        Self {
-            persistent_workspace: Some(folder.into()),
-            ..self
-        }
+        let grant = Grant {
+            source: folder.into(),
+            target: WORKSPACE.into(),
+            writable: true,
+        };
+        self.grants.insert(0, grant);
+        self.persistent_workspace = Some(folder.into());
+        self
     }
 
     /// Whether what the sandbox writes to the operator's grants must be measured.
@@ -111,110 +114,93 @@ impl ResolvedGrants {
         policy.requires(Guarantee::Disk) && !self.writable.is_empty()
     }
 
-    fn add(&mut self, path: &Named) {
+    fn add(&mut self, path: &NamedPath) {
         for link in &path.trail.links {
             if !self.links.contains(link) {
                 self.links.push(link.clone());
             }
         }
-        let target = if path.role == Role::Workspace {
-            Path::new(WORKSPACE)
+        let real = &path.trail.real;
+        let mut target = real.as_path();
+        if path.role == GrantRole::Workspace {
+            self.host_workspace = Some(real.clone());
+            target = Path::new(WORKSPACE);
+        }
+        if self.already_shows(target, path.role) {
+            return;
+        }
+        let name = real.to_string_lossy().into_owned();
+        if path.writable() {
+            self.listed.write.push(name);
         } else {
-            &path.trail.real
-        };
-        if path.role == Role::Workspace {
-            self.host_workspace = Some(path.trail.real.clone());
+            self.listed.read.push(name);
+            self.reads
+                .push((real.clone(), path.role == GrantRole::Read));
         }
-        let in_place = || {
-            self.grants
-                .iter()
-                .filter(|grant| grant.source == grant.target)
-        };
-        let shown = match path.role {
-            Role::Implicit => {
-                in_place().any(|grant| target.starts_with(&grant.target))
-                    || SYSTEM_FOLDERS
-                        .iter()
-                        .any(|folder| target.starts_with(folder))
-            }
-            // Writable grants come first, so a path that is named both ways is writable.
-            _ => in_place().any(|grant| target == grant.target),
-        };
-        if !shown {
-            let (source, target) = (path.trail.real.clone().into(), target.into());
-            let list = if path.writable() {
-                &mut self.listed.write
-            } else {
-                &mut self.listed.read
-            };
-            list.push(path.trail.real.to_string_lossy().into_owned());
-            self.grants.push(Grant {
-                source,
-                target,
-                writable: path.writable(),
-            });
-            self.reads.extend(
-                (!path.writable()).then(|| (path.trail.real.clone(), path.role == Role::Read)),
-            );
+        self.grants.push(Grant {
+            source: real.into(),
+            target: target.into(),
+            writable: path.writable(),
+        });
+    }
+
+    fn already_shows(&self, target: &Path, role: GrantRole) -> bool {
+        let mut in_place = self.grants.iter().filter(|each| each.source == each.target);
+        if role == GrantRole::Implicit {
+            let is_in_system = SYSTEM_FOLDERS.iter().any(|top| target.starts_with(top));
+            return is_in_system || in_place.any(|grant| target.starts_with(&grant.target));
         }
+        // Writable grants come first, so a path that is named both ways is writable.
+        in_place.any(|grant| target == grant.target)
     }
 }
 
-impl<'a> Named<'a> {
-    fn resolve(given: &'a Path, role: Role) -> Result<Self, Error> {
-        let trail = Trail::follow(given).and_then(|trail| {
-            match role == Role::Workspace && !trail.real.is_dir() {
-                true => Err(io::ErrorKind::NotADirectory.into()),
-                false => Ok(trail),
+impl<'a> NamedPath<'a> {
+    fn resolve(given: &'a Path, role: GrantRole) -> Result<Self, Error> {
+        let error = match Trail::follow(given) {
+            Ok(trail) if role == GrantRole::Workspace && !trail.real.is_dir() => {
+                io::ErrorKind::NotADirectory.into()
             }
-        });
-        match trail {
-            Ok(trail) => Ok(Self { given, trail, role }),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(role.refuse(
-                given,
-                "does not exist",
-                "create it first, or correct the path",
-            )),
-            Err(error) => Err(role.refuse(
-                given,
-                &format!("cannot be used: {error}"),
-                "correct the path",
-            )),
+            Ok(trail) => return Ok(Self { given, trail, role }),
+            Err(error) => error,
+        };
+        if error.kind() == io::ErrorKind::NotFound {
+            let remedy = "create it first, or correct the path";
+            return Err(role.refuse(given, "does not exist", remedy));
         }
+        let reason = format!("cannot be used: {error}");
+        Err(role.refuse(given, &reason, "correct the path"))
     }
 
     fn writable(&self) -> bool {
-        matches!(self.role, Role::Workspace | Role::Write)
+        matches!(self.role, GrantRole::Workspace | GrantRole::Write)
     }
 
-    fn refuse(&self, cause: &str, remedy: &str) -> Error {
-        self.role.refuse(self.given, cause, remedy)
+    fn refuse(&self, reason: &str, remedy: &str) -> Error {
+        self.role.refuse(self.given, reason, remedy)
     }
 
-    fn caveats(&self) -> impl Iterator<Item = String> {
-        let (given, real) = (quoted(&self.given.to_string_lossy()), &self.trail.real);
-        let named_by_link =
-            self.role != Role::Implicit && !self.trail.links.is_empty() && self.given.is_symlink();
-        let setgid = self.writable()
-            && real
-                .metadata()
-                .is_ok_and(|found| found.mode() & libc::S_ISGID != 0);
-        let caveats = [
-            named_by_link.then(|| {
-                format!(
-                    "{given} is a link, so the grant is {}",
-                    quoted(&real.to_string_lossy())
-                )
-            }),
-            setgid.then(|| {
-                format!("{given} is setgid: a chmod that keeps that bit fails, as in `cp -a`")
-            }),
-            (self.role == Role::Read && real == Path::new("/tmp"))
-                .then(|| "the host's /tmp covers the sandbox's, read-only".into()),
-        ];
-        caveats.into_iter().flatten()
+    fn caveats(&self) -> Vec<String> {
+        let given = quoted(&self.given.to_string_lossy());
+        let real = &self.trail.real;
+        let mut caveats = Vec::new();
+        if self.role != GrantRole::Implicit && self.trail.has_links() && self.given.is_symlink() {
+            let real = quoted(&real.to_string_lossy());
+            caveats.push(format!("{given} is a link, so the grant is {real}"));
+        }
+        let is_setgid = |found: Metadata| found.mode() & libc::S_ISGID != 0;
+        if self.writable() && real.metadata().is_ok_and(is_setgid) {
+            caveats.push(format!(
+                "{given} is setgid: a chmod that keeps that bit fails, as in `cp -a`"
+            ));
+        }
+        if self.role == GrantRole::Read && real == Path::new("/tmp") {
+            caveats.push("the host's /tmp covers the sandbox's, read-only".into());
+        }
+        caveats
     }
 
+    /// Refuses a path that would open the host, cover a private folder, or be chosen by an earlier workload.
     fn check(&self, writable: &[&Path], private: &[PathBuf]) -> Result<(), Error> {
         let real = &self.trail.real;
         let shared_memory = real
@@ -225,36 +211,36 @@ impl<'a> Named<'a> {
             || (real.starts_with("/dev") && !shared_memory)
             || (real.starts_with("/sys") && self.writable())
         {
-            let cause = "would open the host's kernel or devices to the workload";
-            return Err(self.refuse(cause, "grant only the folders that hold the data"));
+            let reason = "would open the host's kernel or devices to the workload";
+            return Err(self.refuse(reason, "grant only the folders that hold the data"));
         }
         let covered = [HOME, SCRIPTS]
             .into_iter()
             .find(|own| Path::new(own).starts_with(real));
-        if let Some(own) = covered.filter(|_| self.role != Role::Workspace) {
-            let cause = format!("would cover the sandbox's own {own}");
-            return Err(self.refuse(&cause, "grant a folder beneath it"));
+        if let Some(own) = covered.filter(|_| self.role != GrantRole::Workspace) {
+            let reason = format!("would cover the sandbox's own {own}");
+            return Err(self.refuse(&reason, "grant a folder beneath it"));
         }
         if let Some(path) = private
             .iter()
             .find(|path| path.starts_with(real) || real.starts_with(path))
         {
-            let cause = format!(
+            let reason = format!(
                 "overlaps {}, which holds a secret or controls sandboxes",
                 quoted(&path.to_string_lossy())
             );
             return Err(self.refuse(
-                &cause,
+                &reason,
                 "keep the config file, secrets, and a server's state folder outside every grant",
             ));
         }
         if let Some(link) = self.trail.way_out_of(writable) {
-            let cause = format!(
+            let reason = format!(
                 "leads out of a writable folder through the link {}",
                 quoted(&link.to_string_lossy())
             );
             return Err(self.refuse(
-                &cause,
+                &reason,
                 "check where the link points, and name that path instead",
             ));
         }
@@ -262,8 +248,8 @@ impl<'a> Named<'a> {
     }
 }
 
-impl Role {
-    fn refuse(self, given: &Path, cause: &str, remedy: &str) -> Error {
+impl GrantRole {
+    fn refuse(self, given: &Path, reason: &str, remedy: &str) -> Error {
         let noun = match self {
             Self::Workspace => "the workspace",
             Self::Write => "the writable path",
@@ -271,7 +257,7 @@ impl Role {
             Self::Implicit => "the interpreter's folder",
         };
         Error::invalid(
-            format!("{noun} {} {cause}", quoted(&given.to_string_lossy())),
+            format!("{noun} {} {reason}", quoted(&given.to_string_lossy())),
             remedy,
         )
     }

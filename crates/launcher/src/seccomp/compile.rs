@@ -27,6 +27,7 @@ pub fn compile(table: RuleTable) -> Vec<sock_filter> {
     } = table;
     let foreign = FilterAction::Fail(libc::ENOSYS);
     rules.sort_by_key(|(call, _)| *call);
+    // A range is its first call number, and the rule for all numbers up to the next range.
     let mut ranges: Vec<(u32, CallRule)> = vec![(0, otherwise.into())];
     for (call, rule) in rules {
         let call = call as u32;
@@ -35,10 +36,11 @@ pub fn compile(table: RuleTable) -> Vec<sock_filter> {
     }
     ranges.push((FIRST_X32_CALL, foreign.into()));
     ranges.dedup_by(|later, earlier| later.1 == earlier.1);
-    let mut code = Backwards::default();
+    let mut code = ReversedProgram::default();
     let search = code.search(&ranges);
     code.fall_into(search, load(NUMBER));
-    let (native, foreign) = (code.here(), code.answer(foreign));
+    let native = code.here();
+    let foreign = code.answer(foreign);
     let check = code.branch(BPF_JEQ, NATIVE_ABI, native, foreign);
     code.fall_into(check, load(ABI));
     code.instructions.reverse();
@@ -47,12 +49,12 @@ pub fn compile(table: RuleTable) -> Vec<sock_filter> {
 
 /// A program written from its end, since jumps only go forward. A label is a distance from the end.
 #[derive(Default)]
-struct Backwards {
+struct ReversedProgram {
     instructions: Vec<sock_filter>,
     answers: Vec<(FilterAction, usize)>,
 }
 
-impl Backwards {
+impl ReversedProgram {
     /// How far a conditional jump reaches, less room for the two long jumps that it may need.
     const REACH: usize = u8::MAX as usize - 2;
 
@@ -65,6 +67,7 @@ impl Backwards {
         self.here()
     }
 
+    /// Returns `label` if it is within `reach`, and else the label of a new long jump to it.
     fn within(&mut self, reach: usize, label: usize) -> usize {
         match self.here() - label {
             distance if distance > reach => self.push(statement(BPF_JMP | BPF_JA, distance as u32)),
@@ -72,34 +75,31 @@ impl Backwards {
         }
     }
 
+    /// Adds an instruction after which the program goes on at `label`.
     fn fall_into(&mut self, label: usize, instruction: sock_filter) -> usize {
         self.within(0, label);
         self.push(instruction)
     }
 
     fn branch(&mut self, condition: u32, k: u32, then: usize, otherwise: usize) -> usize {
-        let (then, otherwise) = (
-            self.within(Self::REACH, then),
-            self.within(Self::REACH, otherwise),
-        );
-        let (jt, jf) = ((self.here() - then) as u8, (self.here() - otherwise) as u8);
-        self.push(sock_filter {
-            jt,
-            jf,
-            ..statement(BPF_JMP | condition, k)
-        })
+        let then = self.within(Self::REACH, then);
+        let otherwise = self.within(Self::REACH, otherwise);
+        let mut jump = statement(BPF_JMP | condition, k);
+        jump.jt = (self.here() - then) as u8;
+        jump.jf = (self.here() - otherwise) as u8;
+        self.push(jump)
     }
 
     /// Answers are shared, because the kernel's time to compile a filter grows with its length.
-    fn answer(&mut self, verdict: FilterAction) -> usize {
+    fn answer(&mut self, action: FilterAction) -> usize {
         let near = |(given, label): &&(FilterAction, usize)| {
-            *given == verdict && self.here() - label < Self::REACH
+            *given == action && self.here() - label < Self::REACH
         };
         if let Some((_, label)) = self.answers.iter().rfind(near) {
             return *label;
         }
-        let label = self.push(answer(verdict));
-        self.answers.push((verdict, label));
+        let label = self.push(answer(action));
+        self.answers.push((action, label));
         label
     }
 
@@ -108,14 +108,15 @@ impl Backwards {
             return self.decide(rule);
         }
         let (low, high) = ranges.split_at(ranges.len() / 2);
-        let (above, below) = (self.search(high), self.search(low));
+        let above = self.search(high);
+        let below = self.search(low);
         self.branch(BPF_JGE, high[0].0, above, below)
     }
 
     fn decide(&mut self, rule: &CallRule) -> usize {
         let mut next_case = self.answer(rule.otherwise);
-        for (tests, verdict) in rule.cases.iter().rev() {
-            let mut next = self.answer(*verdict);
+        for (tests, action) in rule.cases.iter().rev() {
+            let mut next = self.answer(*action);
             for test in tests.iter().rev() {
                 match *test {
                     ArgumentTest {
@@ -154,8 +155,8 @@ fn load(offset: u32) -> sock_filter {
     statement(BPF_LD | BPF_W | BPF_ABS, offset)
 }
 
-fn answer(verdict: FilterAction) -> sock_filter {
-    let action = match verdict {
+fn answer(action: FilterAction) -> sock_filter {
+    let action = match action {
         FilterAction::Allow => libc::SECCOMP_RET_ALLOW,
         FilterAction::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
         FilterAction::Notify => libc::SECCOMP_RET_USER_NOTIF,
@@ -232,14 +233,14 @@ mod tests {
                 for value in tested.chain([0, 1, 0o4755, u32::MAX]) {
                     let holds =
                         |tests: &[ArgumentTest]| tests.iter().all(|t| value & t.mask == t.value);
-                    let verdict = rule
+                    let action = rule
                         .cases
                         .iter()
                         .find(|case| holds(&case.0))
                         .map_or(rule.otherwise, |case| case.1);
                     assert_eq!(
                         interpret(&code, NATIVE_ABI, call as u32, [value; 6]),
-                        answer(verdict).k,
+                        answer(action).k,
                         "{call}"
                     );
                 }

@@ -7,6 +7,7 @@ use libc::*;
 use serde::{Deserialize, Serialize};
 use shutfast_sys::seccomp::UNASSIGNED_CALL;
 
+use super::table::FilterAction::{Allow, Fail};
 use super::table::{
     ABSENT, ArgumentTest, CallRule, DENY, FilterAction, PRETEND, RuleTable, is, lacks, only_if,
     unless,
@@ -164,6 +165,8 @@ const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[
 const IOPRIO_WHO_USER: u32 = 3;
 /// These type into a terminal, or load a line discipline.
 pub const TERMINAL_ATTACKS: [u32; 3] = [TIOCSTI as u32, TIOCLINUX as u32, TIOCSETD as u32];
+/// These do as `fallocate` does, and began in XFS. Two reserve a range, and the third zeroes one.
+const RESERVING_REQUESTS: [u32; 3] = [0x4030_5828, 0x4030_582A, 0x4030_5839];
 pub const NAMESPACES: c_int = CLONE_NEWUSER
     | CLONE_NEWNS
     | CLONE_NEWPID
@@ -172,100 +175,76 @@ pub const NAMESPACES: c_int = CLONE_NEWUSER
     | CLONE_NEWUTS
     | CLONE_NEWCGROUP;
 
-/// The rules for a workload. `memfd` is the action for `memfd_create`. They lack those of `bound_buffers`.
+/// The rules for a workload. `memfd` is the action for `memfd_create`. `bound_buffers` must follow if it is asked for.
 pub fn base_rules(options: FilterOptions, memfd: FilterAction) -> RuleTable {
-    let mut table = RuleTable::new(if options.deny_unlisted {
-        ABSENT
-    } else {
-        FilterAction::Allow
-    });
-    let mut set = |calls: &[i64], rule: CallRule| table.set(calls, rule);
+    let mut table = RuleTable::new(Allow);
     if options.deny_unlisted {
-        set(ALLOWED, FilterAction::Allow.into());
-        set(ALLOWED_HERE, FilterAction::Allow.into());
-        set(RISKY, FilterAction::Allow.into());
-        set(&[SYS_personality], FilterAction::Allow.into());
+        table.otherwise = ABSENT;
+        for calls in [ALLOWED, ALLOWED_HERE, RISKY, &[SYS_personality]] {
+            table.set(calls, Allow);
+        }
     }
     if options.deny_risky {
-        set(RISKY, DENY.into());
-        // Plain Linux, or a question. Other values switch off address randomisation and more.
-        set(
-            &[SYS_personality],
-            only_if([vec![is(0, 0)], vec![is(0, u32::MAX)]], DENY),
-        );
+        table.set(RISKY, DENY);
+        // These select plain Linux, or only ask. Other values switch off address randomisation and more.
+        let harmless = [vec![is(0, 0)], vec![is(0, u32::MAX)]];
+        table.set(&[SYS_personality], only_if(harmless, DENY));
     }
-    set(ALWAYS_DENIED, DENY.into());
-    set(ALWAYS_ABSENT, ABSENT.into());
-    set(&[UNASSIGNED_CALL], FilterAction::Fail(PROBE_ERRNO).into());
-    set(&[SYS_memfd_create], memfd.into());
-    set(&[SYS_clone], only_if([vec![lacks(0, NAMESPACES)]], DENY));
-    set(
-        &[SYS_unshare],
-        only_if([vec![lacks(0, NAMESPACES | CLONE_NEWTIME)]], DENY),
-    );
-    let socket_kinds = [vec![is(0, AF_UNIX as u32)]]
-        .into_iter()
-        .chain(network_kinds());
-    set(
-        &[SYS_socket, SYS_socketpair],
-        only_if(socket_kinds, FilterAction::Fail(EAFNOSUPPORT)),
-    );
-    set(
-        &[SYS_ioctl],
-        unless(TERMINAL_ATTACKS.map(|request| is(1, request))),
-    );
-    // The guest has the workload's uid, which is all that the kernel asks for.
+    table.set(ALWAYS_DENIED, DENY);
+    table.set(ALWAYS_ABSENT, ABSENT);
+    table.set(&[UNASSIGNED_CALL], Fail(PROBE_ERRNO));
+    table.set(&[SYS_memfd_create], memfd);
+    table.set(&[SYS_clone], only_if([vec![lacks(0, NAMESPACES)]], DENY));
+    let no_namespace = vec![lacks(0, NAMESPACES | CLONE_NEWTIME)];
+    table.set(&[SYS_unshare], only_if([no_namespace], DENY));
+    let mut socket_kinds = vec![vec![is(0, AF_UNIX as u32)]];
+    socket_kinds.extend(network_kinds());
+    let sockets = only_if(socket_kinds, Fail(EAFNOSUPPORT));
+    table.set(&[SYS_socket, SYS_socketpair], sockets);
+    protect_init(&mut table);
+    let core_limit = CallRule {
+        cases: vec![(vec![is(0, CORE)], PRETEND)],
+        otherwise: Allow,
+    };
+    table.set(&[SETRLIMIT], core_limit);
+    if options.deny_affinity {
+        table.set(&[SYS_sched_setaffinity], DENY);
+    }
+    let mut denied_requests = TERMINAL_ATTACKS.to_vec();
+    if options.deny_reserving {
+        // The C library then writes the blocks instead.
+        let punches_a_hole = vec![is(1, (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE) as u32)];
+        let rule = only_if([punches_a_hole], Fail(EOPNOTSUPP));
+        table.set(&[SYS_fallocate], rule);
+        denied_requests.extend(RESERVING_REQUESTS);
+    }
+    let denied_requests = denied_requests.into_iter().map(|request| is(1, request));
+    table.set(&[SYS_ioctl], unless(denied_requests));
+    if options.deny_setid_bits {
+        for &(call, mode, flags) in MODE_SETTERS {
+            table.set(&[call], without_setid_bits(mode, flags));
+        }
+    }
+    table
+}
+
+/// Denies changes to the scheduling and limits of process 1. The kernel asks only for the same uid.
+fn protect_init(table: &mut RuleTable) {
     let scheduling = [
         SYS_sched_setaffinity,
         SYS_sched_setattr,
         SYS_sched_setparam,
         SYS_sched_setscheduler,
     ];
-    set(&scheduling, unless([is(0, 1)]));
-    set(&[SYS_prlimit64], keeping_core_limit(unless([is(0, 1)])));
-    set(
-        &[SETRLIMIT],
-        CallRule {
-            cases: vec![(vec![is(0, CORE)], PRETEND)],
-            otherwise: FilterAction::Allow,
-        },
-    );
-    set(&[SYS_setpriority], unless([is(1, 1), is(0, PRIO_USER)]));
-    set(
-        &[SYS_ioprio_set],
-        unless([is(1, 1), is(0, IOPRIO_WHO_USER)]),
-    );
-    if options.deny_affinity {
-        set(&[SYS_sched_setaffinity], DENY.into());
-    }
-    if options.deny_reserving {
-        // The C library then writes the blocks instead.
-        let punches_a_hole = vec![is(1, (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE) as u32)];
-        set(
-            &[SYS_fallocate],
-            only_if([punches_a_hole], FilterAction::Fail(EOPNOTSUPP)),
-        );
-        // The same, as requests that began in XFS: reserve, reserve, and zero a range.
-        let reserving = [0x4030_5828, 0x4030_582A, 0x4030_5839];
-        set(
-            &[SYS_ioctl],
-            unless(
-                TERMINAL_ATTACKS
-                    .into_iter()
-                    .chain(reserving)
-                    .map(|request| is(1, request)),
-            ),
-        );
-    }
-    if options.deny_setid_bits {
-        for &(call, mode, flags) in MODE_SETTERS {
-            set(&[call], without_setid_bits(mode, flags));
-        }
-    }
-    table
+    table.set(&scheduling, unless([is(0, 1)]));
+    table.set(&[SYS_prlimit64], keeping_core_limit(unless([is(0, 1)])));
+    table.set(&[SYS_setpriority], unless([is(1, 1), is(0, PRIO_USER)]));
+    let names_init = [is(1, 1), is(0, IOPRIO_WHO_USER)];
+    table.set(&[SYS_ioprio_set], unless(names_init));
 }
 
-/// For `prlimit64`. Only a limit of one byte keeps a crash from the host's handler, and `ulimit -c 0` would undo that.
+/// Amends a rule for `prlimit64` so that the core limit cannot be changed.
+/// Only a limit of one byte keeps a crash from the host's handler, and `ulimit -c 0` would undo that.
 pub fn keeping_core_limit(mut rule: CallRule) -> CallRule {
     let reads = vec![
         is(1, CORE),
@@ -276,7 +255,7 @@ pub fn keeping_core_limit(mut rule: CallRule) -> CallRule {
         },
     ];
     let first = [
-        (reads, FilterAction::Allow),
+        (reads, Allow),
         (vec![is(1, CORE), is(0, 0)], PRETEND),
         (vec![is(1, CORE)], DENY),
     ];
@@ -284,13 +263,18 @@ pub fn keeping_core_limit(mut rule: CallRule) -> CallRule {
     rule
 }
 
+/// Denies a call that would set a setuid or setgid bit. `mode` and `flags` are the positions of its arguments.
 pub fn without_setid_bits(mode: u32, flags: Option<u32>) -> CallRule {
-    let creates_nothing =
-        flags.map(|flags| vec![lacks(flags, O_CREAT | (O_TMPFILE & !O_DIRECTORY))]);
-    let plain_mode = vec![lacks(mode, (S_ISUID | S_ISGID) as c_int)];
-    only_if(creates_nothing.into_iter().chain([plain_mode]), DENY)
+    let mut allowed = Vec::new();
+    if let Some(flags) = flags {
+        // An open that creates nothing ignores its mode.
+        allowed.push(vec![lacks(flags, O_CREAT | (O_TMPFILE & !O_DIRECTORY))]);
+    }
+    allowed.push(vec![lacks(mode, (S_ISUID | S_ISGID) as c_int)]);
+    only_if(allowed, DENY)
 }
 
+/// The arguments of `socket` that are allowed, beside `AF_UNIX`.
 /// Other families, such as vsock, ignore network namespaces or load rarely used kernel code.
 pub fn network_kinds() -> impl Iterator<Item = Vec<ArgumentTest>> {
     let family = |family: c_int| is(0, family as u32);

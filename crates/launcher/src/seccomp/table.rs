@@ -3,7 +3,9 @@
 use libc::{ENOSYS, EPERM, c_int};
 
 pub const DENY: FilterAction = FilterAction::Fail(EPERM);
+/// The call seems not to exist, so libraries use an older one.
 pub const ABSENT: FilterAction = FilterAction::Fail(ENOSYS);
+/// The call is not made, and returns 0.
 pub const PRETEND: FilterAction = FilterAction::Fail(0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +23,7 @@ pub enum FilterAction {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ArgumentTest {
     pub argument: u32,
-    /// The high 32 bits instead.
+    /// The high 32 bits are tested instead.
     pub high: bool,
     pub mask: u32,
     pub value: u32,
@@ -74,6 +76,7 @@ impl RuleTable {
     }
 }
 
+/// Holds when an argument equals `value`.
 pub fn is(argument: u32, value: u32) -> ArgumentTest {
     ArgumentTest {
         argument,
@@ -83,6 +86,7 @@ pub fn is(argument: u32, value: u32) -> ArgumentTest {
     }
 }
 
+/// Holds when an argument has none of `bits`.
 pub fn lacks(argument: u32, bits: c_int) -> ArgumentTest {
     ArgumentTest {
         argument,
@@ -92,6 +96,7 @@ pub fn lacks(argument: u32, bits: c_int) -> ArgumentTest {
     }
 }
 
+/// Allows a call when all the tests of any one case hold.
 pub fn only_if(
     cases: impl IntoIterator<Item = Vec<ArgumentTest>>,
     otherwise: FilterAction,
@@ -105,6 +110,7 @@ pub fn only_if(
     }
 }
 
+/// Denies a call when any one test holds.
 pub fn unless(denied: impl IntoIterator<Item = ArgumentTest>) -> CallRule {
     CallRule {
         cases: denied.into_iter().map(|test| (vec![test], DENY)).collect(),

@@ -1,0 +1,217 @@
+//! Finds out where, if anywhere, this process may make cgroups.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use rustix::fs::{Access, AtFlags, CWD};
+use rustix::io::Errno;
+use rustix::process::Pid;
+use shutfast_api::Error;
+use shutfast_policy::Policy;
+use shutfast_sys::mounts::{self, MountEntry};
+use shutfast_sys::procfs;
+
+use super::controller::{CgroupVersion, Controller, PREFIX};
+use super::delegation;
+use crate::error::SetupContext;
+
+/// Under v2 a cgroup has either processes or children with limits, so shutfast moves into this child.
+const OWN_LEAF: &str = "shutfast-host";
+
+/// This process's own cgroup in one hierarchy.
+#[derive(Debug)]
+pub(super) struct ParentCgroup {
+    pub folder: PathBuf,
+    pub version: CgroupVersion,
+    pub controllers: Vec<Controller>,
+    /// This process has moved into [`OWN_LEAF`], and must move back.
+    moved_to_leaf: bool,
+}
+
+/// The cgroups that sandboxes can be made beneath. Dropping it undoes what finding them changed.
+#[derive(Debug)]
+pub struct HostCgroups {
+    pub(super) parents: Vec<ParentCgroup>,
+}
+
+impl HostCgroups {
+    /// Under cgroup v2 this may move the process into a child of its own cgroup.
+    pub fn find() -> Result<Self, Error> {
+        let membership = match procfs::read_at(CWD, "/proc/self/cgroup") {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+            text => text.context("read /proc/self/cgroup")?,
+        };
+        let mounts = mounts::open()
+            .and_then(mounts::table)
+            .context("read the host's mounts")?;
+        let has_v1_memory = membership.contains(":memory:");
+        let mut parents = Vec::new();
+        // Each line is `id:controllers:path`. The v2 hierarchy has no controllers on its line.
+        for line in membership.lines() {
+            let mut fields = line.splitn(3, ':').skip(1);
+            let (Some(names), Some(path)) = (fields.next(), fields.next()) else {
+                continue;
+            };
+            let parent = if !names.is_empty() {
+                ParentCgroup::v1(&mounts, names, path)
+            } else if has_v1_memory {
+                None
+            } else {
+                ParentCgroup::v2(&mounts, path)?
+            };
+            if let Some(parent) = parent {
+                parents.push(parent);
+            }
+        }
+        Ok(Self { parents })
+    }
+
+    /// The version of the hierarchy in which this controller can be used, if there is one.
+    pub fn offers(&self, controller: Controller) -> Option<CgroupVersion> {
+        self.parents
+            .iter()
+            .find(|parent| parent.controllers.contains(&controller))
+            .map(|parent| parent.version)
+    }
+
+    /// Whether the policy requires this controller's limit, and something other than a cgroup must hold it.
+    pub fn lacks(&self, policy: &Policy, controller: Controller) -> bool {
+        policy.requires(controller.guarantee()) && self.offers(controller).is_none()
+    }
+
+    /// Removes the empty cgroups of launchers that were killed before they could. No guarantee rests on this,
+    /// and the next launch tries again, so errors are passed over.
+    pub fn remove_abandoned(&self) {
+        for parent in &self.parents {
+            let Ok(entries) = fs::read_dir(&parent.folder) else {
+                continue;
+            };
+            for entry in entries {
+                if let Ok(entry) = entry
+                    && let Some(pid) = launcher_of(&entry.file_name())
+                    && rustix::process::test_kill_process(pid) == Err(Errno::SRCH)
+                {
+                    // This fails while the cgroup still has a process.
+                    let _ = fs::remove_dir(entry.path());
+                }
+            }
+        }
+    }
+}
+
+/// The process that made the cgroup of this name, or `None` if the name is not one of ours.
+fn launcher_of(name: &OsStr) -> Option<Pid> {
+    let (pid, _count) = name.to_str()?.strip_prefix(PREFIX)?.split_once('-')?;
+    Pid::from_raw(pid.parse::<i32>().ok()?.max(0))
+}
+
+fn controllers_in(names: &str) -> Vec<Controller> {
+    let has = |controller: &Controller| {
+        names
+            .split_whitespace()
+            .any(|name| name == controller.name())
+    };
+    Controller::ALL.into_iter().filter(has).collect()
+}
+
+fn writable_folder<'a>(
+    mounts: impl Iterator<Item = &'a MountEntry>,
+    cgroup: &str,
+) -> Option<PathBuf> {
+    // A cgroup outside our cgroup namespace is written with `..`, and is not ours.
+    let cgroup = Path::new(cgroup);
+    if cgroup.starts_with("/..") {
+        return None;
+    }
+    // A mount that shows another part of the hierarchy is passed over.
+    mounts
+        .filter_map(|mount| Some(mount.path.join(cgroup.strip_prefix(&mount.root).ok()?)))
+        .find(|folder| {
+            rustix::fs::accessat(CWD, folder, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+        })
+}
+
+impl ParentCgroup {
+    fn v1(mounts: &[MountEntry], names: &str, cgroup: &str) -> Option<Self> {
+        let controllers = controllers_in(&names.replace(',', " "));
+        let name = controllers.first()?.name();
+        let is_hierarchy = |mount: &&MountEntry| mount.kind == "cgroup" && mount.kind_has(name);
+        Some(Self {
+            folder: writable_folder(mounts.iter().filter(is_hierarchy), cgroup)?,
+            version: CgroupVersion::V1,
+            controllers,
+            moved_to_leaf: false,
+        })
+    }
+
+    fn v2(mounts: &[MountEntry], cgroup: &str) -> Result<Option<Self>, Error> {
+        let unified = mounts.iter().filter(|mount| mount.kind == "cgroup2");
+        let Some(folder) = writable_folder(unified, cgroup) else {
+            return Ok(None);
+        };
+        let action = format!("prepare the cgroup {}", folder.display());
+        Self::prepare_v2(folder, Path::new(cgroup)).context(action)
+    }
+
+    /// A v2 cgroup is usable if it is delegated, and its children already get the memory controller or we are alone in it.
+    fn prepare_v2(folder: PathBuf, cgroup: &Path) -> io::Result<Option<Self>> {
+        let read = |name| procfs::read_at(CWD, folder.join(name));
+        let mut controllers = controllers_in(&read("cgroup.subtree_control")?);
+        let moved_to_leaf = !controllers.contains(&Controller::Memory);
+        if moved_to_leaf {
+            controllers = controllers_in(&read("cgroup.controllers")?);
+            // Only the machine's root cgroup has no type, and its settings are not ours to change.
+            if !controllers.contains(&Controller::Memory)
+                || !folder.join("cgroup.type").exists()
+                || read("cgroup.procs")?.trim() != std::process::id().to_string()
+            {
+                return Ok(None);
+            }
+        }
+        if !delegation::is_delegated(&folder, cgroup) {
+            return Ok(None);
+        }
+        let parent = Self {
+            folder,
+            version: CgroupVersion::V2,
+            controllers,
+            moved_to_leaf,
+        };
+        if moved_to_leaf {
+            fs::create_dir_all(parent.folder.join(OWN_LEAF))?;
+            procfs::write_at(CWD, parent.folder.join(OWN_LEAF).join("cgroup.procs"), "0")?;
+            parent.set_subtree_control('+')?;
+        }
+        Ok(Some(parent))
+    }
+
+    /// Turns the controllers on (`+`) or off (`-`) for the children.
+    fn set_subtree_control(&self, sign: char) -> io::Result<()> {
+        let changes: String = self
+            .controllers
+            .iter()
+            .map(|each| format!("{sign}{} ", each.name()))
+            .collect();
+        procfs::write_at(CWD, self.folder.join("cgroup.subtree_control"), &changes)
+    }
+
+    fn leave_leaf(&self) -> io::Result<()> {
+        self.set_subtree_control('-')?;
+        procfs::write_at(CWD, self.folder.join("cgroup.procs"), "0")?;
+        fs::remove_dir(self.folder.join(OWN_LEAF))
+    }
+}
+
+impl Drop for ParentCgroup {
+    fn drop(&mut self) {
+        if self.moved_to_leaf
+            && let Err(error) = self.leave_leaf()
+        {
+            eprintln!(
+                "shutfast: could not restore the cgroup {}: {error}",
+                self.folder.display()
+            );
+        }
+    }
+}
