@@ -1,4 +1,4 @@
-//! Which addresses a listed name may lead to. Pure.
+//! Which addresses a listed name may lead to. Nothing here does I/O.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -45,7 +45,7 @@ fn is_public_v6(address: Ipv6Addr) -> bool {
     }
 }
 
-/// Of the addresses that a listed destination has, those that may be dialled. If it has some and none may be,
+/// Returns those of a listed destination's addresses that may be dialled. If it has addresses and none may be dialled,
 /// the error is the first of them.
 pub(crate) fn permitted(
     network: &Network,
@@ -90,7 +90,8 @@ mod tests {
             let IpAddr::V4(inner) = address else {
                 unreachable!()
             };
-            let (high, low) = (inner.to_bits() >> 16, inner.to_bits() & 0xFFFF);
+            let high = inner.to_bits() >> 16;
+            let low = inner.to_bits() & 0xFFFF;
             let wrapped = format!(
                 "::ffff:{inner} ::{inner} ::ffff:0:{inner} 64:ff9b::{inner} 64:ff9b:1::{inner} \
                  2002:{high:x}:{low:x}:: 2001::{inner} 2a00::5efe:{inner}"
@@ -118,15 +119,13 @@ mod tests {
     fn a_private_answer_needs_a_grant_of_its_own() {
         let judge = |rules: &str, found: &str| {
             let allow = rules.split(' ').map(|rule| rule.parse().unwrap()).collect();
-            let (network, asked) = (
-                Network {
-                    allow,
-                    ..Network::default()
-                },
-                Destination::parse("a.test", 443),
-            );
+            let network = Network {
+                allow,
+                ..Network::default()
+            };
+            let requested = Destination::parse("a.test", 443).unwrap();
             let own = addresses("11.0.0.9");
-            permitted(&network, &asked.unwrap(), &addresses(found), |address| {
+            permitted(&network, &requested, &addresses(found), |address| {
                 own.contains(&address)
             })
             .map_err(|blocked| blocked.grant().to_string())

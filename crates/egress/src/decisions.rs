@@ -8,99 +8,115 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::Serialize;
 use shutfast_api::{BlockedHost, Error};
+use shutfast_policy::Destination;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// Each decision is an audit entry, so a box gets 200 a second once it has used its burst.
-const TURN: Duration = Duration::from_millis(5);
-const BURST: Duration = Duration::from_secs(10);
-/// A decision has a thread while its name is looked up, and the threads are every box's.
-const MAX_AT_ONCE: usize = 8;
+/// Each decision is an audit entry, so an instance gets 200 a second once it has used its burst.
+const DECISION_INTERVAL: Duration = Duration::from_millis(5);
+/// How far an instance may get ahead of that rate.
+const MAX_BURST: Duration = Duration::from_secs(10);
+/// A decision holds a thread while its name is looked up, and all instances share the threads.
+const MAX_CONCURRENT_DECISIONS: usize = 8;
 const MAX_REMEMBERED: usize = 32;
 
-/// It holds no path, query or header of the request.
+/// The audit record of one request. It holds no path, query or header.
 #[derive(Serialize)]
-pub struct Decision {
+pub struct ProxyDecision {
     pub host: String,
     pub port: u16,
     pub allowed: bool,
-    /// Why it was blocked.
+    /// Why the request was blocked.
     pub reason: Option<String>,
-    /// Those that may be dialled.
+    /// The addresses that may be dialled.
     pub addresses: Vec<IpAddr>,
-    /// The names of those that the connection may carry.
+    /// The names of the secrets that the connection may carry.
     pub secrets: Vec<String>,
 }
 
-/// It may block.
-pub type Recorder = Arc<dyn Fn(&Decision) -> Result<(), Error> + Send + Sync>;
+/// Writes a decision to the audit log. It may block.
+pub type DecisionRecorder = Arc<dyn Fn(&ProxyDecision) -> Result<(), Error> + Send + Sync>;
 
-impl From<&BlockedHost> for Decision {
-    fn from(
-        BlockedHost {
-            host, port, reason, ..
-        }: &BlockedHost,
-    ) -> Self {
-        let (host, reason) = (host.clone(), Some(reason.clone()));
+impl From<&BlockedHost> for ProxyDecision {
+    fn from(blocked: &BlockedHost) -> Self {
         Self {
-            host,
-            port: *port,
+            host: blocked.host.clone(),
+            port: blocked.port,
             allowed: false,
-            reason,
+            reason: Some(blocked.reason.clone()),
             addresses: Vec::new(),
             secrets: Vec::new(),
         }
     }
 }
 
-pub(crate) struct Decisions {
-    at_once: Arc<Semaphore>,
-    recorder: Mutex<Option<Recorder>>,
-    booked_until: Mutex<Option<Instant>>,
-    /// How many requests have been blocked, and the latest that differ, each with that count at the time.
-    blocked: Mutex<(u64, VecDeque<(u64, BlockedHost)>)>,
+/// A blocked request that no entry of the allow-list would let through.
+pub(crate) fn blocked(destination: &Destination, reason: impl Into<String>) -> BlockedHost {
+    BlockedHost {
+        host: destination.host.to_string(),
+        port: destination.port,
+        reason: reason.into(),
+        grant: None,
+    }
 }
 
-impl Decisions {
+/// Paces one proxy's decisions, records them, and remembers the latest blocked requests.
+pub(crate) struct DecisionLog {
+    concurrent: Arc<Semaphore>,
+    recorder: Mutex<Option<DecisionRecorder>>,
+    /// When the decisions so far would be over, at one for each [`DECISION_INTERVAL`].
+    booked_until: Mutex<Instant>,
+    history: Mutex<BlockedHistory>,
+}
+
+#[derive(Default)]
+struct BlockedHistory {
+    /// How many requests have been blocked in all.
+    count: u64,
+    /// The latest distinct ones, each with the value of `count` when it last happened.
+    latest: VecDeque<(u64, BlockedHost)>,
+}
+
+impl DecisionLog {
     pub fn new() -> Self {
-        let at_once = Arc::new(Semaphore::new(MAX_AT_ONCE));
         Self {
-            at_once,
+            concurrent: Arc::new(Semaphore::new(MAX_CONCURRENT_DECISIONS)),
             recorder: Mutex::default(),
-            booked_until: Mutex::default(),
-            blocked: Mutex::default(),
+            booked_until: Mutex::new(Instant::now()),
+            history: Mutex::default(),
         }
     }
 
-    pub fn report_to(&self, recorder: Recorder) {
+    pub fn report_to(&self, recorder: DecisionRecorder) {
         *self.recorder.lock() = Some(recorder);
     }
 
-    pub async fn await_turn(&self) -> OwnedSemaphorePermit {
+    /// Waits until the rate and concurrency limits allow another decision. Hold the permit while making it.
+    pub async fn wait_for_turn(&self) -> OwnedSemaphorePermit {
         let now = Instant::now();
-        let turn = {
-            let mut booked = self.booked_until.lock();
-            let turn = booked.map_or(now, |until| until.max(now)) + TURN;
-            *booked.insert(turn)
+        let lead = {
+            let mut booked_until = self.booked_until.lock();
+            *booked_until = now.max(*booked_until) + DECISION_INTERVAL;
+            *booked_until - now
         };
-        if let Some(pause) = (turn - now).checked_sub(BURST) {
+        if let Some(pause) = lead.checked_sub(MAX_BURST) {
             tokio::time::sleep(pause).await;
         }
-        self.at_once
-            .clone()
-            .acquire_owned()
-            .await
-            .expect("it is never closed")
+        let permit = self.concurrent.clone().acquire_owned().await;
+        permit.expect("the semaphore is never closed")
     }
 
-    /// It blocks.
-    pub fn record(&self, decision: &Decision) -> Result<(), Error> {
+    /// Passes the decision to the recorder, if there is one. This blocks.
+    pub fn record(&self, decision: &ProxyDecision) -> Result<(), Error> {
         let recorder = self.recorder.lock().clone();
-        recorder.map_or(Ok(()), |record| record(decision))
+        match recorder {
+            Some(record) => record(decision),
+            None => Ok(()),
+        }
     }
 
-    /// Says whether it differs from those that are remembered.
+    /// Keeps a blocked request for the run's result. Returns whether it differs from those already kept.
     pub fn remember(&self, blocked: BlockedHost) -> bool {
-        let (count, latest) = &mut *self.blocked.lock();
+        let BlockedHistory { count, latest } = &mut *self.history.lock();
         *count += 1;
         let is_new = !latest.iter().any(|(_, earlier)| *earlier == blocked);
         latest.retain(|(_, earlier)| *earlier != blocked);
@@ -112,15 +128,12 @@ impl Decisions {
     }
 
     pub fn mark(&self) -> u64 {
-        self.blocked.lock().0
+        self.history.lock().count
     }
 
     pub fn blocked_since(&self, mark: u64) -> Vec<BlockedHost> {
-        let (_, latest) = &*self.blocked.lock();
-        latest
-            .iter()
-            .filter(|(count, _)| *count > mark)
-            .map(|(_, blocked)| blocked.clone())
-            .collect()
+        let history = self.history.lock();
+        let recent = history.latest.iter().filter(|(count, _)| *count > mark);
+        recent.map(|(_, blocked)| blocked.clone()).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Sends a request that was allowed on to its server. Redirects go back to the client, which must ask again.
+//! Sends an allowed request on to its server. A redirect goes back to the client, whose next request is checked too.
 
 use std::io;
 use std::sync::Arc;
@@ -6,15 +6,16 @@ use std::sync::Arc;
 use http_body_util::{Either, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
-use hyper::header::{self, HeaderValue};
+use hyper::header;
 use hyper::{HeaderMap, Method, Version};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::dial::Route;
-use crate::{Shared, tls};
+use crate::route::Route;
+use crate::state::ProxyState;
+use crate::{dial, tls};
 
-const HOP_BY_HOP: [&str; 8] = [
+const HOP_BY_HOP_HEADERS: [&str; 8] = [
     "connection",
     "expect",
     "keep-alive",
@@ -25,107 +26,104 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-pub(crate) type Request = hyper::Request<Incoming>;
-pub(crate) type Response = hyper::Response<Either<Incoming, Full<Bytes>>>;
+pub(crate) type ProxyRequest = hyper::Request<Incoming>;
+/// The body is either a server's or the proxy's own.
+pub(crate) type ProxyResponse = hyper::Response<Either<Incoming, Full<Bytes>>>;
 
-pub(crate) struct Sender {
-    requests: http1::SendRequest<Incoming>,
-    /// The server has proved who it is.
+pub(crate) fn default_port(is_tls: bool) -> u16 {
+    if is_tls { 443 } else { 80 }
+}
+
+/// An HTTP connection along a route.
+pub(crate) struct OutboundConnection {
+    sender: http1::SendRequest<Incoming>,
+    /// If so, the server's certificate has been verified.
     is_tls: bool,
 }
 
-pub(crate) async fn if_still_open(sender: Option<Sender>) -> Option<Sender> {
-    let mut sender = sender?;
-    sender.requests.ready().await.is_ok().then_some(sender)
-}
-
-fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    let listed = headers
-        .get_all(header::CONNECTION)
-        .iter()
-        .flat_map(HeaderValue::to_str);
-    let listed: Vec<String> = listed
-        .flat_map(|names| names.split(','))
-        .map(|name| name.trim().into())
-        .collect();
-    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP) {
-        headers.remove(name);
-    }
-}
-
-async fn handshake(
-    shared: &Shared,
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> io::Result<http1::SendRequest<Incoming>> {
-    let shaken = http1::Builder::new()
-        .preserve_header_case(true)
-        .handshake(TokioIo::new(stream))
-        .await;
-    let (requests, connection) = shaken.map_err(io::Error::other)?;
-    shared.spawn(connection);
-    Ok(requests)
-}
-
-impl Sender {
-    pub async fn open(shared: &Arc<Shared>, route: &Route, is_tls: bool) -> io::Result<Self> {
-        let requests = if is_tls {
-            let connector = tls::connector()
-                .ok_or(io::Error::other("the host trusts no certificate authority"))?;
+impl OutboundConnection {
+    pub async fn open(state: &Arc<ProxyState>, route: &Route, is_tls: bool) -> io::Result<Self> {
+        let sender = if is_tls {
+            let connector = tls::connector()?;
             let name = tls::server_name(&route.destination.host)?;
-            handshake(
-                shared,
-                connector.connect(name, route.tunnel(shared).await?).await?,
-            )
-            .await
+            let stream = dial::tunnel(state, route).await?;
+            handshake(state, connector.connect(name, stream).await?).await?
         } else {
-            handshake(shared, route.connect(shared).await?).await
-        }?;
-        Ok(Self { requests, is_tls })
+            handshake(state, dial::connect(state, route).await?).await?
+        };
+        Ok(Self { sender, is_tls })
+    }
+
+    /// Waits until the connection can take another request. Returns false if it has closed.
+    pub async fn is_reusable(&mut self) -> bool {
+        self.sender.ready().await.is_ok()
     }
 
     pub async fn send(
         &mut self,
-        shared: &Shared,
+        state: &ProxyState,
         route: &Route,
-        mut request: Request,
-    ) -> io::Result<Response> {
+        mut request: ProxyRequest,
+    ) -> io::Result<ProxyResponse> {
         let destination = &route.destination;
-        let is_usual = destination.port == if self.is_tls { 443 } else { 80 };
-        let host = if is_usual {
+        let host = if destination.port == default_port(self.is_tls) {
             destination.host.to_string()
         } else {
             destination.to_string()
         };
-        let query = request
-            .uri()
-            .query()
-            .map(|query| format!("?{query}"))
-            .unwrap_or_default();
-        let mut target = format!("{}{query}", request.uri().path());
-        // TRACE answers with the request's own headers.
+        let mut target = request.uri().path().to_owned();
+        if let Some(query) = request.uri().query() {
+            target = format!("{target}?{query}");
+        }
+        // The response to TRACE repeats the request's headers.
         let may_carry_secrets = self.is_tls && request.method() != Method::TRACE;
         let headers = request.headers_mut();
         remove_hop_by_hop(headers);
         headers.insert(header::HOST, host.parse().map_err(io::Error::other)?);
         if may_carry_secrets {
-            shared.secrets.put_in(headers, destination);
+            state.secrets.substitute(headers, destination);
         }
-        if let Some(hop) = route.hop.as_ref().filter(|_| !self.is_tls) {
+        // Without TLS there is no tunnel, so the request is addressed to the upstream proxy.
+        if !self.is_tls
+            && let Some(upstream) = &route.upstream
+        {
             target = format!("http://{host}{target}");
-            headers.extend(
-                hop.authorization
-                    .clone()
-                    .map(|value| (header::PROXY_AUTHORIZATION, value)),
-            );
+            if let Some(authorization) = &upstream.authorization {
+                headers.append(header::PROXY_AUTHORIZATION, authorization.clone());
+            }
         }
         *request.uri_mut() = target.parse().map_err(io::Error::other)?;
         *request.version_mut() = Version::HTTP_11;
-        let mut response = self
-            .requests
-            .send_request(request)
-            .await
-            .map_err(io::Error::other)?;
+        let response = self.sender.send_request(request).await;
+        let mut response = response.map_err(io::Error::other)?;
         remove_hop_by_hop(response.headers_mut());
         Ok(response.map(Either::Left))
+    }
+}
+
+async fn handshake(
+    state: &ProxyState,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> io::Result<http1::SendRequest<Incoming>> {
+    let (sender, connection) = http1::Builder::new()
+        .preserve_header_case(true)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(io::Error::other)?;
+    state.spawn(connection);
+    Ok(sender)
+}
+
+/// Removes the standard hop-by-hop headers, and those that `Connection` names.
+fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let mut listed = Vec::new();
+    for value in headers.get_all(header::CONNECTION) {
+        // A value that is not ASCII is not a list of header names.
+        if let Ok(names) = value.to_str() {
+            listed.extend(names.split(',').map(|name| name.trim().to_owned()));
+        }
+    }
+    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP_HEADERS) {
+        headers.remove(name);
     }
 }

@@ -1,4 +1,4 @@
-//! Secrets' values, and the placeholders that code has instead. No error here quotes a value.
+//! Secrets' values, and the placeholders that the workload has instead. No error here quotes a value.
 
 use std::io;
 use std::path::Path;
@@ -13,7 +13,7 @@ use shutfast_policy::{Destination, Network, Secret, SecretSource};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 
-use crate::tls::{self, Authority};
+use crate::tls::{self, InstanceAuthority};
 
 const MAX_VALUE_BYTES: usize = 16 << 10;
 /// Where OpenSSL, requests, curl, git, pip, Node.js and the AWS clients look for authorities.
@@ -28,16 +28,18 @@ const TRUST_VARIABLES: [&str; 7] = [
 ];
 
 #[derive(Default)]
-pub(crate) struct Secrets {
-    held: Vec<Held>,
+pub(crate) struct ProxySecrets {
+    loaded: Vec<LoadedSecret>,
+    /// The certificate of the authority behind each `acceptor`. There is none if there are no secrets.
     authority: Option<CertificateDer<'static>>,
 }
 
-struct Held {
+struct LoadedSecret {
     name: String,
     secret: Secret,
     placeholder: String,
     value: String,
+    /// The TLS server that the workload meets in origin of the secret's host.
     acceptor: TlsAcceptor,
 }
 
@@ -47,12 +49,12 @@ fn is_variable_name(text: &str) -> bool {
 }
 
 fn read_value(name: &str, source: &SecretSource) -> Result<String, Error> {
-    let place = match source {
+    let origin = match source {
         SecretSource::File(path) => format!("the file {}", quoted(&path.to_string_lossy())),
         SecretSource::Variable(variable) if is_variable_name(variable) => {
             format!("the variable {}", quoted(variable))
         }
-        // It may be the value, given by mistake.
+        // The name is not quoted, because it may be the value, given by mistake.
         SecretSource::Variable(_) => "the variable".into(),
     };
     let text = match source {
@@ -74,7 +76,7 @@ fn read_value(name: &str, source: &SecretSource) -> Result<String, Error> {
         Ok(value) => return Ok(value.to_owned()),
     };
     let message = format!(
-        "nothing ran: {place}, for the secret {}, {cause}",
+        "nothing ran: {origin}, for the secret {}, {cause}",
         quoted(name)
     );
     Err(Error::invalid(
@@ -83,7 +85,7 @@ fn read_value(name: &str, source: &SecretSource) -> Result<String, Error> {
     ))
 }
 
-impl Secrets {
+impl ProxySecrets {
     pub fn read(network: &Network) -> Result<Self, Error> {
         if network.secrets.is_empty() {
             return Ok(Self::default());
@@ -94,20 +96,21 @@ impl Secrets {
                 "try again",
             )
         };
-        let (authority, mut held) = (Authority::new().map_err(failed)?, Vec::new());
+        let authority = InstanceAuthority::new().map_err(failed)?;
+        let mut loaded = Vec::new();
         for (name, secret) in &network.secrets {
             let random =
                 getrandom::u64().map_err(|error| failed(io::Error::other(error.to_string())))?;
-            held.push(Held {
+            loaded.push(LoadedSecret {
                 name: name.clone(),
                 secret: secret.clone(),
                 placeholder: format!("shutfast-placeholder-{random:016x}"),
                 value: read_value(name, &secret.source)?,
-                acceptor: authority.impersonate(&secret.host.host).map_err(failed)?,
+                acceptor: authority.acceptor_for(&secret.host.host).map_err(failed)?,
             });
         }
         Ok(Self {
-            held,
+            loaded,
             authority: Some(authority.certificate()),
         })
     }
@@ -116,54 +119,50 @@ impl Secrets {
         self.authority.as_ref().map(tls::bundle)
     }
 
-    pub fn environment(&self, authorities: &Path) -> impl Iterator<Item = (String, String)> {
-        let trust = TRUST_VARIABLES
-            .into_iter()
-            .filter(|_| self.authority.is_some());
-        let trust = trust.map(|name| (name.into(), authorities.to_string_lossy().into_owned()));
-        trust.chain(
-            self.held
-                .iter()
-                .map(|held| (held.name.clone(), held.placeholder.clone())),
-        )
+    /// The variables that hold the placeholders, and those that make clients trust the file `authorities`.
+    pub fn environment(&self, authorities: &Path) -> Vec<(String, String)> {
+        let mut variables = Vec::new();
+        if self.authority.is_some() {
+            for name in TRUST_VARIABLES {
+                variables.push((name.into(), authorities.to_string_lossy().into_owned()));
+            }
+        }
+        for loaded in &self.loaded {
+            variables.push((loaded.name.clone(), loaded.placeholder.clone()));
+        }
+        variables
     }
 
-    fn bound_to(&self, destination: &Destination) -> impl Iterator<Item = &Held> {
-        self.held
+    fn bound_to(&self, destination: &Destination) -> impl Iterator<Item = &LoadedSecret> {
+        self.loaded
             .iter()
-            .filter(move |held| held.secret.host == *destination)
+            .filter(move |loaded| loaded.secret.host == *destination)
     }
 
     pub fn names_for(&self, destination: &Destination) -> Vec<String> {
         self.bound_to(destination)
-            .map(|held| held.name.clone())
+            .map(|loaded| loaded.name.clone())
             .collect()
     }
 
-    /// Present only for a host that a secret is bound to.
+    /// Returns `None` unless a secret is bound to the destination.
     pub fn acceptor_for(&self, destination: &Destination) -> Option<TlsAcceptor> {
         self.bound_to(destination)
             .next()
-            .map(|held| held.acceptor.clone())
+            .map(|loaded| loaded.acceptor.clone())
     }
 
-    /// For a request that is about to go down a verified TLS connection to `destination`.
-    pub fn put_in(&self, headers: &mut HeaderMap, destination: &Destination) {
-        for held in self.bound_to(destination) {
-            // Once, so that a request cannot be made to grow.
-            let Some(header) = headers.get_mut(&held.secret.header) else {
+    /// Replaces placeholders with values, in a request that is about to go down a verified TLS connection to
+    /// `destination`.
+    pub fn substitute(&self, headers: &mut HeaderMap, destination: &Destination) {
+        for loaded in self.bound_to(destination) {
+            // Only the first placeholder of the first header is replaced, so that a request cannot be made to grow.
+            let Some(header) = headers.get_mut(&loaded.secret.header) else {
                 continue;
             };
-            let replace = |text: &str| text.replacen(&held.placeholder, &held.value, 1);
+            let replace = |text: &str| text.replacen(&loaded.placeholder, &loaded.value, 1);
             let given = String::from_utf8_lossy(header.as_bytes());
-            // As git and pip send a password.
-            let basic = given
-                .split_at_checked(6)
-                .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic "));
-            let decoded = basic
-                .into_iter()
-                .flat_map(|(_, encoded)| BASE64_STANDARD.decode(encoded.trim()));
-            let filled = match decoded.flat_map(String::from_utf8).next() {
+            let filled = match basic_credentials(&given) {
                 Some(credentials) => {
                     format!("Basic {}", BASE64_STANDARD.encode(replace(&credentials)))
                 }
@@ -174,4 +173,15 @@ impl Secrets {
             header.set_sensitive(true);
         }
     }
+}
+
+/// Decodes a header of the Basic scheme, in which git and pip send a password.
+fn basic_credentials(header: &str) -> Option<String> {
+    let (scheme, encoded) = header.split_once(' ')?;
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return None;
+    }
+    // A header that does not decode is treated as any other text.
+    let decoded = BASE64_STANDARD.decode(encoded.trim()).ok()?;
+    String::from_utf8(decoded).ok()
 }

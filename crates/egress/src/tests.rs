@@ -2,21 +2,28 @@
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use super::*;
+use shutfast_api::Error;
+use shutfast_policy::Network;
+
+use crate::lookup;
+use crate::proxy::Proxy;
+use crate::upstream::UpstreamProxies;
 
 fn server() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
-        for mut client in listener.incoming().flatten() {
-            let answer = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
-            drop(
-                client
-                    .read(&mut [0; 4096])
-                    .and_then(|_| client.write_all(answer)),
-            );
+        for client in listener.incoming() {
+            let mut client = client.unwrap();
+            assert_ne!(client.read(&mut [0; 4096]).unwrap(), 0);
+            client
+                .write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+                .unwrap();
         }
     });
     port
@@ -30,24 +37,20 @@ fn proxy(port: u16, answers: &'static [&str]) -> (Proxy, Arc<AtomicUsize>) {
     let lookups = Arc::new(AtomicUsize::new(0));
     let counted = lookups.clone();
     let resolver = move |_: &str| {
-        Ok(vec![
-            answers[counted.fetch_add(1, Ordering::SeqCst) % answers.len()]
-                .parse()
-                .unwrap(),
-        ])
+        let lookup = counted.fetch_add(1, Ordering::SeqCst);
+        Ok(vec![answers[lookup % answers.len()].parse().unwrap()])
     };
     let network = Network {
         allow,
         ..Network::default()
     };
-    (
-        Proxy::with(&network, Upstream::default(), Box::new(resolver)).unwrap(),
-        lookups,
-    )
+    let proxy = Proxy::with(&network, UpstreamProxies::default(), Box::new(resolver)).unwrap();
+    (proxy, lookups)
 }
 
 fn ask(proxy: &Proxy, request: &[u8]) -> String {
-    let (mut socket, mut answer) = (UnixStream::from(proxy.connect().unwrap()), Vec::new());
+    let mut socket = UnixStream::from(proxy.connect().unwrap());
+    let mut answer = Vec::new();
     socket
         .set_read_timeout(Some(Duration::from_secs(60)))
         .unwrap();
@@ -96,7 +99,7 @@ fn a_decision_that_cannot_be_recorded_lets_nothing_through() {
 
 #[test]
 fn a_second_address_in_a_subnet_is_this_machines_too() {
-    let is_ours = |address: &str| dial::is_this_machine(address.parse().unwrap());
+    let is_ours = |address: &str| lookup::is_this_machine(address.parse().unwrap());
     assert!(is_ours("127.0.0.1") && is_ours("127.0.0.2"));
     // Reserved for documents. Only the routing table is asked.
     assert!(!is_ours("203.0.113.77"));

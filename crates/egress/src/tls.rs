@@ -8,40 +8,22 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
 };
+pub use shutfast_http::tls::cryptography;
+use shutfast_http::tls::{client_config, host_roots};
 use shutfast_policy::Host;
-use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{ClientConfig, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-/// The host's, or those in `SSL_CERT_FILE`.
-static ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
-    LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
+static ROOTS: LazyLock<Vec<CertificateDer<'static>>> = LazyLock::new(host_roots);
+static CLIENT: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| client_config(&ROOTS).into());
 
-static CLIENT: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(ROOTS.iter().cloned());
-    let config = ClientConfig::builder_with_provider(cryptography().into());
-    let config = config
-        .with_safe_default_protocol_versions()
-        .expect("the provider has the default versions");
-    config
-        .with_root_certificates(roots)
-        .with_no_client_auth()
-        .into()
-});
-
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but builds in seconds with only cc"
-)]
-pub fn cryptography() -> CryptoProvider {
-    ring::default_provider()
-}
-
-/// It verifies servers against this host's authorities. `None` if there are none.
-pub fn connector() -> Option<TlsConnector> {
-    (!ROOTS.is_empty()).then(|| CLIENT.clone().into())
+/// A connector that verifies servers against this host's certificate authorities.
+pub(crate) fn connector() -> io::Result<TlsConnector> {
+    if ROOTS.is_empty() {
+        return Err(io::Error::other("the host trusts no certificate authority"));
+    }
+    Ok(CLIENT.clone().into())
 }
 
 pub(crate) fn server_name(host: &Host) -> io::Result<ServerName<'static>> {
@@ -51,10 +33,10 @@ pub(crate) fn server_name(host: &Host) -> io::Result<ServerName<'static>> {
     }
 }
 
-/// Made for one box. Its key is dropped once the hosts' certificates are signed.
-pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
+/// A certificate authority for one instance. Its key is dropped once the hosts' certificates are signed.
+pub(crate) struct InstanceAuthority(CertifiedIssuer<'static, KeyPair>);
 
-impl Authority {
+impl InstanceAuthority {
     pub fn new() -> io::Result<Self> {
         let mut params = CertificateParams::default();
         params
@@ -72,7 +54,8 @@ impl Authority {
         self.0.der().clone()
     }
 
-    pub fn impersonate(&self, host: &Host) -> io::Result<TlsAcceptor> {
+    /// Returns a TLS server whose certificate, signed by this authority, names `host`.
+    pub fn acceptor_for(&self, host: &Host) -> io::Result<TlsAcceptor> {
         let sign = || {
             let mut params = CertificateParams::new([host.to_string().replace(['[', ']'], "")])?;
             params
@@ -85,10 +68,8 @@ impl Authority {
             Ok::<_, rcgen::Error>((params.signed_by(&key, &self.0)?, key))
         };
         let (certificate, key) = sign().map_err(io::Error::other)?;
-        let (chain, key) = (
-            vec![certificate.der().clone()],
-            PrivatePkcs8KeyDer::from(key.serialize_der()),
-        );
+        let chain = vec![certificate.der().clone()];
+        let key = PrivatePkcs8KeyDer::from(key.serialize_der());
         let config = ServerConfig::builder_with_provider(cryptography().into())
             .with_safe_default_protocol_versions()
             .and_then(|config| {
@@ -100,7 +81,7 @@ impl Authority {
     }
 }
 
-/// `own` and the host's authorities, as PEM.
+/// Returns `own` and the host's authorities as one PEM file.
 pub(crate) fn bundle(own: &CertificateDer) -> String {
     let mut text = String::new();
     for certificate in [own].into_iter().chain(ROOTS.iter()) {

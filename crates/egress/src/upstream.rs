@@ -1,4 +1,4 @@
-//! The operator's own proxy, from the variables that curl reads.
+//! The operator's own proxies, from the variables that curl reads.
 
 use std::io;
 use std::net::IpAddr;
@@ -11,95 +11,115 @@ use shutfast_policy::{Destination, Host};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-const MAX_ANSWER_BYTES: usize = 16 << 10;
+const MAX_HEAD_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
-pub(crate) struct Upstream {
-    plain: Option<Hop>,
-    tls: Option<Hop>,
+pub(crate) struct UpstreamProxies {
+    http: Option<UpstreamProxy>,
+    https: Option<UpstreamProxy>,
+    /// The entries of `no_proxy`.
     exempt: Vec<String>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Hop {
+pub(crate) struct UpstreamProxy {
     address: Destination,
     pub authorization: Option<HeaderValue>,
 }
 
-impl Upstream {
+impl UpstreamProxies {
     pub fn from_environment() -> Result<Self, Error> {
-        let variable = |name: &str| {
-            let values = [name.to_owned(), name.to_ascii_uppercase()]
-                .into_iter()
-                .flat_map(std::env::var);
-            values.into_iter().find(|value| !value.trim().is_empty())
-        };
-        let hop = |name| {
-            let found = [name, "all_proxy"]
-                .into_iter()
-                .find_map(|name| Some((name, variable(name)?)));
-            found
-                .map(|(name, url)| Hop::parse(name, url.trim()))
-                .transpose()
-        };
-        let exempt = variable("no_proxy")
-            .unwrap_or_default()
-            .to_ascii_lowercase();
-        let exempt = exempt
+        let no_proxy = read_variable("no_proxy").unwrap_or_default();
+        let exempt = no_proxy
             .split([',', ' '])
             .filter(|entry| !entry.is_empty())
-            .map(Into::into)
+            .map(str::to_ascii_lowercase)
             .collect();
         Ok(Self {
-            plain: hop("http_proxy")?,
-            tls: hop("https_proxy")?,
+            http: UpstreamProxy::from_variable("http_proxy")?,
+            https: UpstreamProxy::from_variable("https_proxy")?,
             exempt,
         })
     }
 
     pub fn is_used(&self) -> bool {
-        self.plain.is_some() || self.tls.is_some()
+        self.http.is_some() || self.https.is_some()
     }
 
-    pub fn hop(&self, destination: &Destination, is_tls: bool) -> Option<Hop> {
-        let is_exempt = self.exempt.iter().any(|entry| exempts(entry, destination));
-        if is_tls { &self.tls } else { &self.plain }
-            .clone()
-            .filter(|_| !is_exempt)
+    pub fn proxy_for(&self, destination: &Destination, is_tls: bool) -> Option<UpstreamProxy> {
+        if self.exempt.iter().any(|entry| exempts(entry, destination)) {
+            return None;
+        }
+        if is_tls {
+            self.https.clone()
+        } else {
+            self.http.clone()
+        }
     }
 }
 
-fn exempts(entry: &str, destination: &Destination) -> bool {
-    if let (Some((first, bits)), Host::Address(address)) =
-        (entry.split_once('/'), &destination.host)
-    {
-        let differing = match (first.parse(), address) {
-            (Ok(IpAddr::V4(first)), IpAddr::V4(address)) => {
-                u128::from(first.to_bits() ^ address.to_bits()) << 96
-            }
-            (Ok(IpAddr::V6(first)), IpAddr::V6(address)) => first.to_bits() ^ address.to_bits(),
-            _ => return false,
-        };
-        return bits
-            .parse()
-            .is_ok_and(|bits| differing.leading_zeros() >= bits);
+/// Reads a variable by its lower-case name, or else its upper-case one. A value that is blank or not UTF-8 is skipped.
+fn read_variable(name: &str) -> Option<String> {
+    for name in [name.to_owned(), name.to_ascii_uppercase()] {
+        if let Ok(value) = std::env::var(name)
+            && !value.trim().is_empty()
+        {
+            return Some(value);
+        }
     }
-    let covers = |named: Destination| match (&named.host, &destination.host) {
-        _ if named.port != destination.port => false,
+    None
+}
+
+/// Whether an entry of `no_proxy` covers the destination. An entry that cannot be parsed covers nothing.
+fn exempts(entry: &str, destination: &Destination) -> bool {
+    if entry == "*" {
+        return true;
+    }
+    if let Some((network, prefix_length)) = entry.split_once('/')
+        && let Host::Address(address) = &destination.host
+    {
+        return is_in_subnet(*address, network, prefix_length);
+    }
+    let entry = entry.trim_start_matches(['*', '.']);
+    let Ok(exempt) = Destination::parse(entry, destination.port) else {
+        return false;
+    };
+    let covers_host = match (&exempt.host, &destination.host) {
         (Host::Name(parent), Host::Name(name)) => {
             format!(".{name}").ends_with(&format!(".{parent}"))
         }
-        (named, asked) => named == asked,
+        (exempt, requested) => exempt == requested,
     };
-    entry == "*"
-        || Destination::parse(entry.trim_start_matches(['*', '.']), destination.port)
-            .is_ok_and(covers)
+    covers_host && exempt.port == destination.port
 }
 
-impl Hop {
+fn is_in_subnet(address: IpAddr, network: &str, prefix_length: &str) -> bool {
+    let differing_bits = match (network.parse(), address) {
+        (Ok(IpAddr::V4(network)), IpAddr::V4(address)) => {
+            u128::from(network.to_bits() ^ address.to_bits()) << 96
+        }
+        (Ok(IpAddr::V6(network)), IpAddr::V6(address)) => network.to_bits() ^ address.to_bits(),
+        _ => return false,
+    };
+    prefix_length
+        .parse()
+        .is_ok_and(|length| differing_bits.leading_zeros() >= length)
+}
+
+impl UpstreamProxy {
+    /// The proxy in `variable`, or else in `all_proxy`.
+    fn from_variable(variable: &str) -> Result<Option<Self>, Error> {
+        for name in [variable, "all_proxy"] {
+            if let Some(url) = read_variable(name) {
+                return Self::parse(name, url.trim()).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
     /// The error does not quote the URL, which may hold a password.
     fn parse(variable: &str, url: &str) -> Result<Self, Error> {
-        let refuse = |cause| {
+        let unusable = |cause| {
             let message = format!(
                 "the upstream proxy in {} cannot be used: {cause}",
                 variable.to_ascii_uppercase()
@@ -111,17 +131,18 @@ impl Hop {
         };
         let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
         if !scheme.eq_ignore_ascii_case("http") {
-            return Err(refuse("only an http:// proxy is supported"));
+            return Err(unusable("only an http:// proxy is supported"));
         }
-        let (user, authority) = rest
-            .rsplit_once('@')
-            .map_or((None, rest), |(user, rest)| (Some(user), rest));
+        let (user, authority) = match rest.rsplit_once('@') {
+            Some((user, authority)) => (Some(user), authority),
+            None => (None, rest),
+        };
         let authorization = user.map(|user| {
             let encoded = BASE64_STANDARD.encode(percent_decode_str(user).collect::<Vec<_>>());
             HeaderValue::try_from(format!("Basic {encoded}")).expect("base64 is fit for a header")
         });
         Ok(Self {
-            address: Destination::parse(authority.trim_end_matches('/'), 80).map_err(refuse)?,
+            address: Destination::parse(authority.trim_end_matches('/'), 80).map_err(unusable)?,
             authorization,
         })
     }
@@ -133,6 +154,7 @@ impl Hop {
         })
     }
 
+    /// Sends CONNECT on a new connection to this proxy, and reads the response's head.
     pub async fn open_tunnel(&self, socket: &mut TcpStream, to: &Destination) -> io::Result<()> {
         let mut request = format!("CONNECT {to} HTTP/1.1\r\nHost: {to}\r\n").into_bytes();
         if let Some(authorization) = &self.authorization {
@@ -140,17 +162,17 @@ impl Hop {
         }
         request.extend(b"\r\n");
         socket.write_all(&request).await?;
-        // A byte at a time, since what follows the blank line is the server's.
-        let mut answer = Vec::new();
-        while !answer.ends_with(b"\r\n\r\n") && answer.len() < MAX_ANSWER_BYTES {
-            answer.push(socket.read_u8().await?);
+        // The head is read a byte at a time, since what follows the blank line is the server's.
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_HEAD_BYTES {
+            head.push(socket.read_u8().await?);
         }
-        let status = String::from_utf8_lossy(&answer)
+        let status = String::from_utf8_lossy(&head)
             .split([' ', '\r'])
             .nth(1)
             .map(str::parse::<u16>);
         match status {
-            Some(Ok(200..300)) if answer.ends_with(b"\r\n\r\n") => Ok(()),
+            Some(Ok(200..300)) if head.ends_with(b"\r\n\r\n") => Ok(()),
             Some(Ok(status)) => Err(io::Error::other(format!(
                 "the upstream proxy answered {status}"
             ))),

@@ -1,30 +1,35 @@
-//! A pod from outside.
+//! A pod's life: starting it, connecting to its guest, learning why it ended, and deleting it.
 
+use std::cell::Cell;
+use std::fmt::Display;
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodStatus};
 use rustix::event::PollFlags;
-use serde_json::Value;
-use shutfast_api::Error;
 use shutfast_api::text::quoted;
+use shutfast_api::{Error, Time};
 use shutfast_meter::{Check, Occasion};
 use shutfast_sys::is_ready;
-use ureq::http::Method;
 
-use super::api::Api;
-use super::manifest::{MANAGED, RELAY, SANDBOX};
+use super::client::ClusterClient;
+use super::lossless::Lossless;
+use super::manifest::{self, RELAY_CONTAINER, SANDBOX_CONTAINER};
 use crate::contained::{Failure, await_greeting};
+use crate::internal_commands::POD_RELAY;
 use crate::verified::InstanceHandle;
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the kubelet has to say why a guest has gone.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
-/// Reasons for waiting that waiting will not mend.
-const HOPELESS: [&str; 6] = [
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A pod that has been pending for longer than this is taken to have no owner.
+const MAX_PENDING_SECONDS: i64 = 3600;
+/// The reasons for which a waiting container will never start.
+const FATAL_WAITING_REASONS: [&str; 6] = [
     "ErrImagePull",
     "ImagePullBackOff",
     "ErrImageNeverPull",
@@ -33,187 +38,95 @@ const HOPELESS: [&str; 6] = [
     "CreateContainerError",
 ];
 
-/// Dropping it deletes the pod.
-struct Claim {
-    api: Arc<Api>,
-    path: String,
+/// A pod that this process created. Dropping it deletes the pod.
+struct OwnedPod {
+    client: Arc<ClusterClient>,
+    name: String,
 }
 
-pub(super) struct Pod {
-    pub channel: UnixStream,
-    claim: Claim,
-    /// The guest's end of the channel closed before ours did.
-    was_lost: std::cell::Cell<bool>,
-}
-
-fn states(record: &Value) -> impl Iterator<Item = (&Value, &Value)> {
-    let lists = ["initContainerStatuses", "containerStatuses"]
-        .map(|list| record["status"][list].as_array());
-    lists
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|container| (&container["name"], &container["state"]))
-}
-
-fn describe(state: &Value) -> String {
-    let said = ["reason", "message"]
-        .iter()
-        .filter_map(|key| state[key].as_str());
-    quoted(&said.collect::<Vec<_>>().join(": "))
-}
-
-fn cannot_start(cause: impl std::fmt::Display) -> Error {
-    let remedy = "check `image`, kubernetes.guest_image, and the namespace's events and quota";
-    Error::unavailable(
-        format_args!("the sandbox's pod did not start: {cause}"),
-        remedy,
-    )
-}
-
-impl Claim {
-    fn record(&self) -> Result<Option<Value>, Error> {
-        let record = self.api.call(Method::GET, &self.path, &Value::Null)?;
-        Ok(record.filter(|record| record["metadata"]["deletionTimestamp"].is_null()))
-    }
-
-    fn await_running(&self, timeout: Duration) -> Result<Value, Error> {
-        let started = Instant::now();
-        loop {
-            let record = self
-                .record()?
-                .ok_or_else(|| cannot_start("it was deleted"))?;
-            if states(&record)
-                .filter(|(_, state)| state["running"].is_object())
-                .count()
-                == 2
-            {
-                return Ok(record);
-            }
-            for (name, state) in states(&record) {
-                if state["waiting"]["reason"]
-                    .as_str()
-                    .is_some_and(|reason| HOPELESS.contains(&reason))
-                {
-                    return Err(cannot_start(format_args!(
-                        "{name} is at {}",
-                        describe(&state["waiting"])
-                    )));
-                } else if state["terminated"]["exitCode"]
-                    .as_i64()
-                    .is_some_and(|code| code != 0)
-                {
-                    return Err(cannot_start(format_args!(
-                        "{name} ended with {}",
-                        describe(&state["terminated"])
-                    )));
-                }
-            }
-            if record["status"]["phase"] == "Failed" || started.elapsed() > timeout {
-                let conditions = record["status"]["conditions"]
-                    .as_array()
-                    .into_iter()
-                    .flatten();
-                let unmet = conditions
-                    .filter(|condition| condition["status"] == "False")
-                    .map(describe)
-                    .next();
-                return Err(cannot_start(
-                    unmet.unwrap_or_else(|| describe(&record["status"])),
-                ));
-            }
-            std::thread::sleep(LOOK_EVERY);
-        }
-    }
-}
-
-impl Drop for Claim {
+impl Drop for OwnedPod {
     fn drop(&mut self) {
-        if let Err(refusal) = self.api.call(Method::DELETE, &self.path, &Value::Null) {
+        if let Err(error) = self.client.delete_pod(&self.name) {
             eprintln!(
                 "shutfast: a pod is left for a later start to collect: {}",
-                refusal.reason()
+                error.reason()
             );
         }
     }
 }
 
-impl Pod {
-    /// Returns once the guest has spoken, with the cluster's record.
+/// A running pod, with the channel to its guest.
+pub(super) struct PodHandle {
+    pub channel: UnixStream,
+    pod: OwnedPod,
+    /// Whether the guest's end of the channel closed before ours did.
+    was_lost: Cell<bool>,
+}
+
+impl PodHandle {
+    /// Creates the pod and waits for its guest's greeting. Also returns the pod as the cluster has stored it.
     pub fn start(
-        api: &Arc<Api>,
+        client: &Arc<ClusterClient>,
         name: &str,
-        manifest: &Value,
+        manifest: &Lossless<Pod>,
         timeout: Duration,
-    ) -> Result<(Self, Value), Error> {
-        api.call(Method::POST, "pods", manifest)?
-            .ok_or_else(|| cannot_start("its name is taken"))?;
-        let claim = Claim {
-            api: api.clone(),
-            path: format!("pods/{name}"),
+    ) -> Result<(Self, Lossless<Pod>), Error> {
+        client.create_pod(manifest)?;
+        let pod = OwnedPod {
+            client: client.clone(),
+            name: name.into(),
         };
-        let record = claim.await_running(timeout)?;
-        let pod = Self {
-            channel: api.exec(
-                name,
-                RELAY,
-                ["shutfast", crate::internal_commands::POD_RELAY],
-            )?,
-            claim,
-            was_lost: false.into(),
+        let stored = wait_until_running(&pod, timeout)?;
+        let handle = Self {
+            channel: client.exec(name, RELAY_CONTAINER, ["shutfast", POD_RELAY])?,
+            pod,
+            was_lost: Cell::new(false),
         };
-        await_greeting(&pod.channel, GREETING_TIMEOUT).map_err(|failure| pod.explain(failure))?;
-        Ok((pod, record))
+        await_greeting(&handle.channel, GREETING_TIMEOUT)
+            .map_err(|failure| handle.explain(failure))?;
+        Ok((handle, stored))
     }
 
     pub fn explain(&self, failure: Failure) -> Error {
         match failure {
             Failure::Silent(error) => cannot_start(format_args!(
-                "the guest in {} did not answer: {error}",
-                self.claim.path
+                "the guest in pods/{} did not answer: {error}",
+                self.pod.name
             )),
-            Failure::Refused(refusal) => refusal,
+            Failure::Refused(error) => error,
         }
     }
 
+    /// A channel that cannot be polled counts as closed.
     pub fn is_connected(&self) -> bool {
         is_ready(&self.channel, PollFlags::RDHUP, Duration::ZERO).is_ok_and(|hung_up| !hung_up)
     }
 
-    /// Under cgroup v2 the memory limit kills the guest with everything else.
+    /// Under cgroup v2 the memory limit kills the guest with everything else, so only the kubelet can tell.
     fn ran_out_of_memory(&self) -> io::Result<bool> {
-        let started = Instant::now();
-        while started.elapsed() < STATUS_TIMEOUT {
-            let record = self
-                .claim
-                .record()
-                .map_err(|refusal| io::Error::other(refusal.reason().to_owned()))?;
-            let record = record.ok_or_else(|| io::Error::other("its pod was deleted"))?;
-            match states(&record)
-                .find(|(name, _)| **name == SANDBOX)
-                .map(|(_, state)| &state["terminated"])
-            {
-                Some(ended) if ended["exitCode"] == 0 => return Ok(false),
-                Some(ended) if ended["reason"] == "OOMKilled" => return Ok(true),
-                Some(ended) if ended.is_object() => {
-                    return Err(io::Error::other(format!(
-                        "its pod ended: {}",
-                        describe(ended)
-                    )));
-                }
-                _ => std::thread::sleep(LOOK_EVERY),
-            }
+        let OwnedPod { client, name } = &self.pod;
+        let pod = client
+            .wait_for_pod(name, STATUS_TIMEOUT, |pod| sandbox_exit(pod).is_some())
+            .map_err(|error| io::Error::other(error.reason().to_owned()))?
+            .ok_or_else(|| io::Error::other("its pod was deleted"))?;
+        match sandbox_exit(&pod) {
+            None => Ok(false),
+            Some(exit) if exit.exit_code == 0 => Ok(false),
+            Some(exit) if exit.reason.as_deref() == Some("OOMKilled") => Ok(true),
+            Some(exit) => Err(io::Error::other(format!(
+                "its pod ended: {}",
+                describe(&exit.reason, &exit.message)
+            ))),
         }
-        Ok(false)
     }
 }
 
-impl InstanceHandle for Pod {
+impl InstanceHandle for PodHandle {
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
         if occasion == Occasion::RunEnded && self.was_lost.get() && self.ran_out_of_memory()? {
             return Ok(Check::OutOfMemory);
         }
-        Ok(Check::Within(Duration::from_secs(1)))
+        Ok(Check::Within(CHECK_INTERVAL))
     }
 
     fn kill(&self) -> io::Result<()> {
@@ -222,32 +135,128 @@ impl InstanceHandle for Pod {
     }
 }
 
-/// A pod ends when its channel does, so those that a crash left behind are the ones that have ended.
-pub(super) fn remove_orphans(api: &Api) -> Result<(), Error> {
-    let ours = format!("pods?labelSelector={}%3D{}", MANAGED.0, MANAGED.1);
-    let is_over = |pod: &&Value| {
-        let created = pod["metadata"]["creationTimestamp"]
-            .as_str()
-            .into_iter()
-            .flat_map(humantime::parse_rfc3339)
-            .next();
-        let is_stuck = created.is_some_and(|created| {
-            created
-                .elapsed()
-                .is_ok_and(|age| age > Duration::from_secs(3600))
-        });
-        match pod["status"]["phase"].as_str() {
-            Some("Succeeded" | "Failed") => true,
-            phase => phase == Some("Pending") && is_stuck,
-        }
+fn wait_until_running(pod: &OwnedPod, timeout: Duration) -> Result<Lossless<Pod>, Error> {
+    let is_settled = |pod: &Pod| {
+        is_running(pod) || container_failure(pod).is_some() || phase(pod) == Some("Failed")
     };
-    for name in api
-        .list(&ours)?
+    let stored = pod
+        .client
+        .wait_for_pod(&pod.name, timeout, is_settled)?
+        .ok_or_else(|| cannot_start("it was deleted"))?;
+    if is_running(&stored) {
+        return Ok(stored);
+    }
+    let cause = container_failure(&stored).or_else(|| stored.status.as_ref().map(describe_status));
+    Err(cannot_start(cause.unwrap_or_default()))
+}
+
+fn phase(pod: &Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
+}
+
+/// The statuses of all the pod's containers, with the init containers first.
+fn container_statuses(pod: &Pod) -> Vec<&ContainerStatus> {
+    let Some(status) = &pod.status else {
+        return Vec::new();
+    };
+    let init = status
+        .init_container_statuses
+        .as_deref()
+        .unwrap_or_default();
+    let main = status.container_statuses.as_deref().unwrap_or_default();
+    init.iter().chain(main).collect()
+}
+
+/// Whether the sandbox's container and the relay's are both running.
+fn is_running(pod: &Pod) -> bool {
+    let running: Vec<&str> = container_statuses(pod)
+        .into_iter()
+        .filter(|status| {
+            status
+                .state
+                .as_ref()
+                .is_some_and(|state| state.running.is_some())
+        })
+        .map(|status| status.name.as_str())
+        .collect();
+    running.contains(&SANDBOX_CONTAINER) && running.contains(&RELAY_CONTAINER)
+}
+
+/// Describes the first container that has failed or will never start.
+fn container_failure(pod: &Pod) -> Option<String> {
+    for status in container_statuses(pod) {
+        let name = &status.name;
+        let Some(state) = &status.state else { continue };
+        if let Some(waiting) = &state.waiting
+            && let Some(reason) = &waiting.reason
+            && FATAL_WAITING_REASONS.contains(&reason.as_str())
+        {
+            let cause = describe(&waiting.reason, &waiting.message);
+            return Some(format!("{name:?} is at {cause}"));
+        }
+        if let Some(exit) = &state.terminated
+            && exit.exit_code != 0
+        {
+            let cause = describe(&exit.reason, &exit.message);
+            return Some(format!("{name:?} ended with {cause}"));
+        }
+    }
+    None
+}
+
+fn sandbox_exit(pod: &Pod) -> Option<&ContainerStateTerminated> {
+    let sandbox = container_statuses(pod)
+        .into_iter()
+        .find(|status| status.name == SANDBOX_CONTAINER)?;
+    sandbox.state.as_ref()?.terminated.as_ref()
+}
+
+/// Describes the pod's first unmet condition, or else the pod as a whole.
+fn describe_status(status: &PodStatus) -> String {
+    let conditions = status.conditions.as_deref().unwrap_or_default();
+    match conditions
         .iter()
-        .filter(is_over)
-        .filter_map(|pod| pod["metadata"]["name"].as_str())
+        .find(|condition| condition.status == "False")
     {
-        api.call(Method::DELETE, &format!("pods/{name}"), &Value::Null)?;
+        Some(unmet) => describe(&unmet.reason, &unmet.message),
+        None => describe(&status.reason, &status.message),
+    }
+}
+
+fn describe(reason: &Option<String>, message: &Option<String>) -> String {
+    match (reason, message) {
+        (Some(reason), Some(message)) => quoted(&format!("{reason}: {message}")),
+        (Some(text), None) | (None, Some(text)) => quoted(text),
+        (None, None) => quoted(""),
+    }
+}
+
+fn cannot_start(cause: impl Display) -> Error {
+    let remedy = "check `image`, kubernetes.guest_image, and the namespace's events and quota";
+    Error::unavailable(
+        format_args!("the sandbox's pod did not start: {cause}"),
+        remedy,
+    )
+}
+
+/// Deletes the pods that a crash left behind.
+pub(super) fn remove_orphans(client: &ClusterClient) -> Result<(), Error> {
+    for pod in client.list_pods(&manifest::our_pods())? {
+        if is_orphan(&pod)
+            && let Some(name) = &pod.metadata.name
+        {
+            client.delete_pod(name)?;
+        }
     }
     Ok(())
+}
+
+/// A pod ends when its channel closes, so one whose owner has gone has either ended or never started.
+fn is_orphan(pod: &Pod) -> bool {
+    let now = Time::now().0 / 1000;
+    match (phase(pod), &pod.metadata.creation_timestamp) {
+        (Some("Succeeded" | "Failed"), _) => true,
+        (Some("Pending"), Some(created)) => now - created.0.as_second() > MAX_PENDING_SECONDS,
+        _ => false,
+    }
 }

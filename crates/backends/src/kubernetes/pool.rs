@@ -1,111 +1,135 @@
-//! Pods that were proved ahead of the request. Each is used once; with none ready, one is started cold.
+//! Pods that a server verifies ahead of requests. Each is used once.
+//!
+//! Dropping a pod calls the cluster, so pods are taken out from under a lock before they are dropped.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use shutfast_policy::{Limits, Policy};
 
-use super::{Place, Ready};
+use super::verify::{PodFactory, ReadyPod};
 
-/// So that a proof is never old, and an idle server holds no pods.
-const LIFETIME: Duration = Duration::from_secs(300);
-/// Requests choose their own limits, and each choice would get a pool.
+/// A pod is deleted after this, so that a verification is never old and an idle server holds no pods.
+const MAX_POD_AGE: Duration = Duration::from_secs(300);
+/// Requests choose their own limits, and each choice gets a pool.
 const MAX_POOLS: usize = 8;
 
+/// The pools, with the least recently used first.
 #[derive(Default)]
-pub(super) struct Pools(Mutex<Vec<Arc<Pool>>>);
+pub(super) struct PodPools(Mutex<Vec<Arc<PodPool>>>);
 
-struct Pool {
-    shape: Policy,
-    /// Oldest first, with how many more are on their way.
-    pods: Mutex<(Vec<(Instant, Ready)>, usize)>,
+struct PodPool {
+    key: Policy,
+    stock: Mutex<PodStock>,
 }
 
-/// The policy without what has no bearing on a pod.
-fn shape(policy: &Policy) -> Policy {
-    let usual = Policy::default();
+#[derive(Default)]
+struct PodStock {
+    /// The oldest is first.
+    ready: VecDeque<PooledPod>,
+    starting: usize,
+}
+
+struct PooledPod {
+    pod: ReadyPod,
+    verified_at: Instant,
+}
+
+/// The policy with everything reset that has no bearing on a pod.
+fn pool_key(policy: &Policy) -> Policy {
+    let default = Policy::default();
     let limits = Limits {
-        timeout: usual.limits.timeout,
-        output: usual.limits.output,
+        timeout: default.limits.timeout,
+        output: default.limits.output,
         ..policy.limits
     };
     Policy {
         limits,
-        env: usual.env,
-        gate: usual.gate,
+        env: default.env,
+        gate: default.gate,
         python: None,
         preload: Vec::new(),
         ..policy.clone()
     }
 }
 
-impl Pools {
-    pub fn take(&self, policy: &Policy) -> Option<Ready> {
-        let shape = shape(policy);
-        let pool = self
-            .0
-            .lock()
-            .iter()
-            .find(|pool| pool.shape == shape)?
-            .clone();
-        let next = || {
-            Some(&mut pool.pods.lock().0)
-                .filter(|ready| !ready.is_empty())
-                .map(|ready| ready.remove(0).1)
-        };
-        std::iter::from_fn(next).find(|ready| ready.pod.is_connected())
+impl PodPools {
+    /// Takes the oldest pod for this policy whose guest is still connected.
+    pub fn take(&self, policy: &Policy) -> Option<ReadyPod> {
+        let key = pool_key(policy);
+        let pool = self.0.lock().iter().find(|pool| pool.key == key)?.clone();
+        loop {
+            let pooled = pool.stock.lock().ready.pop_front()?;
+            if pooled.pod.handle.is_connected() {
+                return Some(pooled.pod);
+            }
+        }
     }
 
-    pub fn empty(&self) {
+    pub fn clear(&self) {
         let pools = std::mem::take(&mut *self.0.lock());
         drop(pools);
     }
 
-    pub fn refill(&self, place: &Arc<Place>, policy: &Policy) {
-        let (shape, mut pools) = (shape(policy), self.0.lock());
-        let known = pools
-            .iter()
-            .position(|pool| pool.shape == shape)
-            .map(|place| pools.remove(place));
-        let pool = known.unwrap_or_else(|| {
-            Arc::new(Pool {
-                shape,
-                pods: Mutex::default(),
-            })
-        });
+    /// Starts as many pods as this policy's pool lacks, each on a thread of its own.
+    pub fn refill(&self, factory: &Arc<PodFactory>, policy: &Policy) {
+        let key = pool_key(policy);
+        let mut pools = self.0.lock();
+        let pool = match pools.iter().position(|pool| pool.key == key) {
+            Some(index) => pools.remove(index),
+            None => Arc::new(PodPool {
+                key,
+                stock: Mutex::default(),
+            }),
+        };
         pools.push(pool.clone());
-        let _least_used = (pools.len() > MAX_POOLS).then(|| pools.remove(0));
+        let evicted = (pools.len() > MAX_POOLS).then(|| pools.remove(0));
         drop(pools);
-        let (ready, coming) = &mut *pool.pods.lock();
-        for _ in ready.len() + *coming..policy.kubernetes.pool.into() {
-            let (place, shape, pool) = (place.clone(), pool.shape.clone(), Arc::downgrade(&pool));
-            *coming += usize::from(
-                std::thread::Builder::new()
-                    .spawn(move || keep_one(&place, &shape, &pool))
-                    .is_ok(),
-            );
+
+        let mut stock = pool.stock.lock();
+        for _ in stock.ready.len() + stock.starting..policy.kubernetes.pool.into() {
+            let factory = factory.clone();
+            let key = pool.key.clone();
+            let pool = Arc::downgrade(&pool);
+            match std::thread::Builder::new().spawn(move || keep_one_pod(&factory, &key, &pool)) {
+                Ok(_) => stock.starting += 1,
+                Err(error) => tracing::debug!(%error, "a pod for the pool was not started"),
+            }
         }
+        drop(stock);
+        drop(evicted);
     }
 }
 
-/// A failure here is met again, and reported, by the request that finds the pool empty.
-fn keep_one(place: &Place, shape: &Policy, pool: &Weak<Pool>) {
-    let proved = place.prove(shape);
-    let Some(held) = pool.upgrade() else { return };
-    let mut pods = held.pods.lock();
-    pods.1 -= 1;
-    pods.0.extend(proved.map(|ready| (Instant::now(), ready)));
-    drop(pods);
-    drop(held);
-    std::thread::sleep(LIFETIME);
+/// Adds a pod to the pool, and later deletes those that are too old. It does not keep the pool alive meanwhile.
+fn keep_one_pod(factory: &PodFactory, key: &Policy, pool: &Weak<PodPool>) {
+    let verified = factory.verified_pod(key);
+    let Some(live_pool) = pool.upgrade() else {
+        return;
+    };
+    let mut stock = live_pool.stock.lock();
+    stock.starting -= 1;
+    match verified {
+        Ok(pod) => stock.ready.push_back(PooledPod {
+            pod,
+            verified_at: Instant::now(),
+        }),
+        // The request that finds the pool empty meets the same failure, and reports it.
+        Err(error) => tracing::debug!(%error, "a pod for the pool did not start"),
+    }
+    drop(stock);
+    drop(live_pool);
+
+    std::thread::sleep(MAX_POD_AGE);
     if let Some(pool) = pool.upgrade() {
-        let expired: Vec<_> = pool
-            .pods
-            .lock()
-            .0
-            .extract_if(.., |(proved, _)| proved.elapsed() >= LIFETIME)
-            .collect();
+        let mut stock = pool.stock.lock();
+        let count = stock
+            .ready
+            .partition_point(|pooled| pooled.verified_at.elapsed() >= MAX_POD_AGE);
+        let expired: Vec<_> = stock.ready.drain(..count).collect();
+        drop(stock);
         drop(expired);
     }
 }

@@ -1,0 +1,248 @@
+//! The calls that the back end makes to one namespace of a cluster. They block.
+
+use std::fmt::Display;
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::api::{AttachParams, AttachedProcess, DeleteParams, ListParams, PostParams};
+use kube::{Api, Client, Config};
+use shutfast_api::Error;
+use shutfast_api::text::visible;
+use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::runtime::Runtime;
+
+use super::lossless::Lossless;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_CONFLICT_RETRIES: u32 = 5;
+const CONFLICT_BACKOFF: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const EXEC_BUFFER_BYTES: usize = 256 << 10;
+
+pub(super) struct ClusterClient {
+    pub server_host: String,
+    pub server_port: u16,
+    pods: Api<Lossless<Pod>>,
+    policies: Api<Lossless<NetworkPolicy>>,
+    /// It is `None` only while the client is dropped.
+    runtime: Option<Runtime>,
+}
+
+impl ClusterClient {
+    /// Finds the cluster from KUBECONFIG, or else from the service account of the pod that this process runs in.
+    pub fn connect(namespace: Option<&str>) -> Result<Self, Error> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .map_err(|error| failed("start a thread", error))?;
+        // kube uses the process's default provider. This fails only if one is installed already, which will do.
+        drop(shutfast_http::tls::cryptography().install_default());
+        let mut config = runtime
+            .block_on(Config::infer())
+            .map_err(|error| failed("find the cluster", error))?;
+        // An instance's channel may be silent for hours.
+        config.read_timeout = None;
+        config.write_timeout = None;
+        let namespace = namespace.unwrap_or(&config.default_namespace).to_owned();
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
+        if !namespace.bytes().all(is_allowed) {
+            return Err(Error::invalid(
+                "kubernetes.namespace is not a namespace's name",
+                "use letters, digits and -",
+            ));
+        }
+        let host = config.cluster_url.host().unwrap_or_default();
+        let server_host = host.trim_matches(['[', ']']).to_owned();
+        let server_port = config.cluster_url.port_u16().unwrap_or(443);
+        let client = runtime
+            .block_on(async { Client::try_from(config) })
+            .map_err(|error| failed("use the cluster's config", error))?;
+        Ok(Self {
+            server_host,
+            server_port,
+            pods: Api::namespaced(client.clone(), &namespace),
+            policies: Api::namespaced(client, &namespace),
+            runtime: Some(runtime),
+        })
+    }
+
+    pub fn list_policies(&self) -> Result<Vec<Lossless<NetworkPolicy>>, Error> {
+        match self.wait(self.policies.list(&ListParams::default())) {
+            Ok(list) => Ok(list.items),
+            Err(error) => Err(api_failed("list networkpolicies", error)),
+        }
+    }
+
+    /// It is no error if a policy of that name exists.
+    pub fn create_policy(&self, policy: &Lossless<NetworkPolicy>) -> Result<(), Error> {
+        let params = PostParams::default();
+        match self.retry_conflicts(|| self.policies.create(&params, policy)) {
+            Ok(_) => Ok(()),
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+            Err(error) => Err(api_failed("create a NetworkPolicy", error)),
+        }
+    }
+
+    pub fn list_pods(&self, label_selector: &str) -> Result<Vec<Lossless<Pod>>, Error> {
+        let params = ListParams::default().labels(label_selector);
+        match self.wait(self.pods.list(&params)) {
+            Ok(list) => Ok(list.items),
+            Err(error) => Err(api_failed("list pods", error)),
+        }
+    }
+
+    pub fn create_pod(&self, pod: &Lossless<Pod>) -> Result<(), Error> {
+        let params = PostParams::default();
+        match self.retry_conflicts(|| self.pods.create(&params, pod)) {
+            Ok(_) => Ok(()),
+            Err(error) => Err(api_failed("create a pod", error)),
+        }
+    }
+
+    /// It is no error if the pod is gone already.
+    pub fn delete_pod(&self, name: &str) -> Result<(), Error> {
+        let params = DeleteParams::default();
+        match self.retry_conflicts(|| self.pods.delete(name, &params)) {
+            Ok(_) => Ok(()),
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+            Err(error) => Err(api_failed(format_args!("delete pods/{name}"), error)),
+        }
+    }
+
+    /// Waits until `is_settled` holds for the pod, or `timeout` has passed, and returns the pod as it then is.
+    /// Returns `None` as soon as the pod is deleted or marked for deletion.
+    pub fn wait_for_pod(
+        &self,
+        name: &str,
+        timeout: Duration,
+        is_settled: fn(&Pod) -> bool,
+    ) -> Result<Option<Lossless<Pod>>, Error> {
+        let deadline = Instant::now() + timeout;
+        loop {
+            let pod = self
+                .wait(self.pods.get_opt(name))
+                .map_err(|error| api_failed(format_args!("get pods/{name}"), error))?;
+            let Some(pod) = pod.filter(|pod| pod.metadata.deletion_timestamp.is_none()) else {
+                return Ok(None);
+            };
+            if is_settled(&pod) || Instant::now() >= deadline {
+                return Ok(Some(pod));
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    /// Runs a command in a pod, and returns a socket that is the command's standard input and output.
+    pub fn exec(
+        &self,
+        pod: &str,
+        container: &str,
+        command: [&str; 2],
+    ) -> Result<UnixStream, Error> {
+        const ACTION: &str = "connect to the pod";
+        let params = AttachParams::default()
+            .container(container)
+            .stdin(true)
+            .stderr(false)
+            .max_stdin_buf_size(EXEC_BUFFER_BYTES)
+            .max_stdout_buf_size(EXEC_BUFFER_BYTES);
+        let pods: Api<Pod> = Api::namespaced(self.pods.clone().into_client(), self.namespace());
+        let process = self
+            .wait(pods.exec(pod, command, &params))
+            .map_err(|error| api_failed(ACTION, error))?;
+        let _context = self.runtime().enter();
+        relay_to_socket(process).map_err(|error| failed(ACTION, error))
+    }
+
+    fn namespace(&self) -> &str {
+        self.pods.namespace().expect("the API is namespaced")
+    }
+
+    fn runtime(&self) -> &Runtime {
+        self.runtime.as_ref().expect("it is there until the drop")
+    }
+
+    fn wait<T>(&self, request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+        self.runtime().block_on(async {
+            match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
+                Ok(response) => response,
+                Err(_elapsed) => Err(kube::Error::Service("no answer in 20 seconds".into())),
+            }
+        })
+    }
+
+    /// Pods that are created together race to update a ResourceQuota, and the loser must ask again.
+    fn retry_conflicts<T, F>(&self, request: impl Fn() -> F) -> kube::Result<T>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        let mut retries = 0;
+        loop {
+            let response = self.wait(request());
+            let is_conflict =
+                matches!(&response, Err(kube::Error::Api(status)) if status.reason == "Conflict");
+            if !is_conflict || retries == MAX_CONFLICT_RETRIES {
+                return response;
+            }
+            retries += 1;
+            std::thread::sleep(CONFLICT_BACKOFF * retries);
+        }
+    }
+}
+
+impl Drop for ClusterClient {
+    fn drop(&mut self) {
+        // The last owner may be an asynchronous task, which must not wait for the runtime's threads.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+/// Starts a task that copies between `process` and the socket that is returned.
+fn relay_to_socket(mut process: AttachedProcess) -> io::Result<UnixStream> {
+    let (Some(mut stdin), Some(stdout)) = (process.stdin(), process.stdout()) else {
+        return Err(io::Error::other("it has no streams"));
+    };
+    let (host_end, relay_end) = UnixStream::pair()?;
+    relay_end.set_nonblocking(true)?;
+    let mut relay_end = tokio::net::UnixStream::from_std(relay_end)?;
+    tokio::spawn(async move {
+        let (from_host, mut to_host) = relay_end.split();
+        let mut from_host = BufReader::with_capacity(EXEC_BUFFER_BYTES, from_host);
+        let mut stdout = BufReader::with_capacity(EXEC_BUFFER_BYTES, stdout);
+        let copy_input = async {
+            let copied = tokio::io::copy_buf(&mut from_host, &mut stdin).await;
+            let closed = stdin.shutdown().await;
+            closed.and(copied)
+        };
+        let copied = tokio::select! {
+            copied = copy_input => copied,
+            copied = tokio::io::copy_buf(&mut stdout, &mut to_host) => copied,
+        };
+        // However the copy ends, both the host and the guest see their channel close.
+        if let Err(error) = copied {
+            tracing::debug!(%error, "a pod's channel broke");
+        }
+        process.abort();
+    });
+    Ok(host_end)
+}
+
+fn failed(action: impl Display, cause: impl Display) -> Error {
+    let remedy =
+        "check KUBECONFIG or the service account, and that it has the rights in deploy/helm";
+    Error::unavailable(visible(&format!("could not {action}: {cause}")), remedy)
+}
+
+fn api_failed(action: impl Display, error: kube::Error) -> Error {
+    match error {
+        kube::Error::Api(status) => failed(action, &status.message),
+        kube::Error::Service(cause) => failed(action, cause),
+        error => failed(action, error),
+    }
+}

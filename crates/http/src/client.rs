@@ -1,0 +1,105 @@
+//! The asynchronous client.
+
+use std::io;
+use std::time::Duration;
+
+use http_body_util::{Either, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{self, HeaderValue};
+use hyper::{Method, Request, Response, Uri};
+use hyper_rustls::HttpsConnector;
+use hyper_timeout::TimeoutConnector;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+
+use crate::tls;
+use crate::upload::UploadBody;
+
+const USER_AGENT: &str = concat!("shutfast/", env!("CARGO_PKG_VERSION"));
+/// The most that a connection reads at once. A response's head must fit in it.
+const MAX_BUFFER_BYTES: usize = 256 << 10;
+const MAX_IDLE_CONNECTIONS: usize = 3;
+
+pub(crate) type RequestBody = Either<Full<Bytes>, UploadBody>;
+
+#[derive(Clone, Copy)]
+pub struct ConnectionSettings {
+    /// Covers the name's lookup, the TCP connection and the TLS handshake.
+    pub connect_timeout: Duration,
+    /// How long an unused connection is kept for the next request. With `None`, each request has its own.
+    pub keep_idle: Option<Duration>,
+}
+
+/// A client of one server. Its connections are tasks of the Tokio runtime that it is called in.
+pub struct HttpClient(Client<TimeoutConnector<HttpsConnector<HttpConnector>>, RequestBody>);
+
+/// Parses an `http` or `https` URL that has a host and no user name.
+pub fn parse_url(text: &str) -> Option<Uri> {
+    // Callers say what a URL must look like, which helps more than the parser's error.
+    let url: Uri = text.parse().ok()?;
+    let is_http = matches!(url.scheme_str(), Some("http" | "https"));
+    let has_user = url.authority()?.as_str().contains('@');
+    (is_http && !has_user).then_some(url)
+}
+
+impl HttpClient {
+    /// Fails if `server` needs TLS and this host trusts no certificate authority.
+    pub fn new(server: &Uri, settings: ConnectionSettings) -> io::Result<Self> {
+        let mut roots = Vec::new();
+        if server.scheme_str() == Some("https") {
+            roots = tls::host_roots();
+            if roots.is_empty() {
+                return Err(io::Error::other(
+                    "this host trusts no certificate authority",
+                ));
+            }
+        }
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let https = HttpsConnector::from((tcp, tls::client_config(&roots)));
+        let mut connector = TimeoutConnector::new(https);
+        connector.set_connect_timeout(Some(settings.connect_timeout));
+
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder.http1_max_buf_size(MAX_BUFFER_BYTES);
+        match settings.keep_idle {
+            Some(keep_idle) => builder
+                .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
+                .pool_idle_timeout(keep_idle)
+                .pool_timer(TokioTimer::new()),
+            None => builder.pool_max_idle_per_host(0),
+        };
+        Ok(Self(builder.build(connector)))
+    }
+
+    /// Returns once the response's head has come, whatever its status. An error does not quote the URL.
+    pub async fn send(&self, mut request: Request<Vec<u8>>) -> io::Result<Response<Incoming>> {
+        // hyper leaves out a length of zero, and some reverse proxies insist on it.
+        if matches!(*request.method(), Method::POST | Method::PUT) {
+            let length = request.body().len().into();
+            request.headers_mut().insert(header::CONTENT_LENGTH, length);
+        }
+        self.send_body(request.map(|bytes| Either::Left(bytes.into())))
+            .await
+    }
+
+    pub(crate) fn send_body(
+        &self,
+        mut request: Request<RequestBody>,
+    ) -> impl Future<Output = io::Result<Response<Incoming>>> + use<> {
+        let user_agent = HeaderValue::from_static(USER_AGENT);
+        request.headers_mut().insert(header::USER_AGENT, user_agent);
+        let response = self.0.request(request);
+        async { response.await.map_err(|error| root_cause(&error)) }
+    }
+}
+
+/// hyper's own errors name only the step that failed, such as "client error (Connect)".
+pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> io::Error {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    io::Error::other(error.to_string())
+}
