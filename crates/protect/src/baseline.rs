@@ -7,25 +7,26 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, Identity, Kind, raw_path, raw_paths};
+use crate::errors::DeferredError;
+use crate::files::{self, FileId, FileKind, raw_path, raw_paths};
 use crate::git::{self, Repository};
-use crate::inventory::{self, Candidate, Role};
+use crate::inventory::{self, CandidatePath, PathRole};
 use crate::processes::ProcessTree;
 use crate::rules::{GIT_POINTER, SET_ASIDE_FOLDERS};
-use crate::scan::Found;
+use crate::scan::ScanResult;
 use crate::scope::Scope;
-use crate::secrets::Secrets;
-use crate::snapshot::Snapshot;
-use crate::venv::{self, Environment};
+use crate::secrets::SecretPaths;
+use crate::snapshot::FileSnapshot;
+use crate::venv::{self, PackageEnvironment};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Baseline {
     /// By the clock that stamps files.
     pub taken: Duration,
     pub scope: Scope,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<BaselineEntry>,
     /// Every Python environment, protected or not.
-    pub environments: Vec<Environment>,
+    pub environments: Vec<PackageEnvironment>,
     /// The host paths that the sandbox sees beyond the system's.
     #[serde(with = "raw_paths")]
     pub visible: Vec<PathBuf>,
@@ -35,15 +36,15 @@ pub(crate) struct Baseline {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct BaselineEntry {
     #[serde(with = "raw_path")]
     pub path: PathBuf,
-    pub role: Role,
-    pub identity: Identity,
+    pub role: PathRole,
+    pub identity: FileId,
     /// A read-only mount holds it, so only the host can have changed it while it has the same identity.
     pub is_mounted: bool,
     /// A mounted folder needs none.
-    pub snapshot: Option<Snapshot>,
+    pub snapshot: Option<FileSnapshot>,
 }
 
 impl Baseline {
@@ -62,39 +63,46 @@ impl Baseline {
 
 /// What there is to protect now. All paths are real, and none lies in another.
 #[derive(Default)]
-pub(crate) struct Protected {
+pub(crate) struct ProtectedPaths {
     /// The shallowest come first, since there may not be a mount for all.
-    pub paths: Vec<Candidate>,
+    pub paths: Vec<CandidatePath>,
     /// Git folders that must keep their names.
     pub pinned: Vec<PathBuf>,
     /// The `.git` files of worktrees elsewhere. git unregisters a worktree whose file it cannot see.
     pub worktree_pointers: Vec<PathBuf>,
 }
 
-impl Protected {
+impl ProtectedPaths {
     pub fn find(
         scope: &Scope,
-        found: &Found,
-        secrets: &Secrets,
-        environments: &[Environment],
+        found: &ScanResult,
+        secrets: &SecretPaths,
+        environments: &[PackageEnvironment],
     ) -> io::Result<Self> {
         let mut protected = Self::default();
         if !scope.has_writable_folder() {
             return Ok(protected);
         }
-        let repositories = git::repositories(scope, found)?;
+        let mut errors = DeferredError::default();
+        let repositories = git::repositories(scope, found, &mut errors);
         let mut candidates = inventory::by_name(scope, found)?;
         let of_python = venv::protected_paths(environments, scope, found);
-        candidates.extend(of_python.into_iter().map(Candidate::program));
+        candidates.extend(of_python.into_iter().map(CandidatePath::program));
         for repository in &repositories {
             candidates.extend(protected.add_repository(repository, scope)?);
         }
         let mut of_git = inventory::git_settings(scope, found, &repositories);
-        of_git.extend(inventory::git_programs(&repositories, |_| true)?);
+        of_git.extend(inventory::git_programs(
+            &repositories,
+            |_| true,
+            &mut errors,
+        ));
+        // What an unreadable file names is not known, and so could not be protected.
+        errors.into_result()?;
         for candidate in of_git {
             // A hook is often a link to a script among the project's files.
             let hooks = inventory::hooks_in(&candidate, scope)?;
-            if !hooks.is_empty() || is_worth_keeping(&candidate, scope)? {
+            if !hooks.is_empty() || needs_protection(&candidate, scope)? {
                 candidates.push(candidate);
             }
             candidates.extend(hooks.into_iter().filter(|hook| hook.path.is_symlink()));
@@ -111,14 +119,18 @@ impl Protected {
             .shown
             .iter()
             .filter(|path| scope.writable_root(path).is_some());
-        paths.extend(links.cloned().map(Candidate::program));
-        paths.extend(shown.map(|path| Candidate {
+        paths.extend(links.cloned().map(CandidatePath::program));
+        paths.extend(shown.map(|path| CandidatePath {
             path: path.clone(),
-            role: Role::ShownSecret,
+            role: PathRole::ShownSecret,
         }));
         // These may hold the only copy of an edit that the user made during a run.
         let set_aside: Vec<_> = git::entries_named(SET_ASIDE_FOLDERS, scope, found).collect();
-        paths.extend(set_aside.iter().map(|path| Candidate::program(path.into())));
+        paths.extend(
+            set_aside
+                .iter()
+                .map(|path| CandidatePath::program(path.into())),
+        );
         paths.sort();
         paths.dedup_by(|inner, outer| inner.path.starts_with(&outer.path));
         paths.sort_by_key(|each| {
@@ -139,7 +151,7 @@ impl Protected {
         &mut self,
         repository: &Repository,
         scope: &Scope,
-    ) -> io::Result<Vec<Candidate>> {
+    ) -> io::Result<Vec<CandidatePath>> {
         let git_folder = &repository.git_folder;
         if scope.writable_root(git_folder).is_none() {
             return Ok(Vec::new());
@@ -164,14 +176,14 @@ impl Protected {
             self.worktree_pointers.push(pointer);
         }
         Ok(["gitdir", "commondir"]
-            .map(|name| Candidate::program(git_folder.join(name)))
+            .map(|name| CandidatePath::program(git_folder.join(name)))
             .into())
     }
 }
 
-/// A plain clone beneath the project is left unprotected, so that a workload can remove it. It is checked
-/// after each run as a new one would be.
-fn is_worth_keeping(candidate: &Candidate, scope: &Scope) -> io::Result<bool> {
+/// Whether one of git's files is protected. A plain clone beneath the project is not, so that a workload can
+/// remove it. It is checked after each run as a new one would be.
+fn needs_protection(candidate: &CandidatePath, scope: &Scope) -> io::Result<bool> {
     let Some(kind) = files::kind(&candidate.path)? else {
         return Ok(true);
     };
@@ -179,17 +191,17 @@ fn is_worth_keeping(candidate: &Candidate, scope: &Scope) -> io::Result<bool> {
         return Ok(true);
     };
     let is_the_projects_own = match candidate.role {
-        Role::GitPointer => {
+        PathRole::GitPointer => {
             let target = git::gitfile_target(&candidate.path)?;
             let is_submodule =
                 target.is_some_and(|target| target.iter().any(|name| name == "modules"));
             is_submodule || scope.is_named(git::parent(&candidate.path))
         }
-        Role::GitCommonFolder => false,
-        Role::GitHooksPath => true,
+        PathRole::GitCommonFolder => false,
+        PathRole::GitHooksPath => true,
         _ => root.is_repository || is_in_own_git_folder(&candidate.path, scope),
     };
-    Ok(is_the_projects_own || kind == Kind::Link || !candidate.is_harmless(scope)?)
+    Ok(is_the_projects_own || kind == FileKind::Link || !candidate.is_harmless(scope)?)
 }
 
 /// Whether `path` is beneath a granted folder's `.git`, or directly in a granted bare repository.

@@ -15,14 +15,15 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use shutfast_api::text::quoted;
 
-/// Longer than the kernel's clock tick.
+use crate::errors::{UnreadableFile, quoted_path, unless_unreadable};
+
+/// This is longer than the kernel's clock tick.
 const FINE_CLOCK_MARGIN: Duration = Duration::from_millis(20);
-/// For file systems that keep whole seconds.
+/// The margin on file systems that keep whole seconds.
 const COARSE_CLOCK_MARGIN: Duration = Duration::from_secs(2);
 /// ext4, XFS, Btrfs, overlayfs, F2FS and ZFS. On these no program can change a file and keep its ctime.
-const KEEP_CHANGE_TIMES: [u32; 6] = [
+const RELIABLE_CTIME_FILE_SYSTEMS: [u32; 6] = [
     0xEF53,
     0x5846_5342,
     0x9123_683E,
@@ -31,9 +32,11 @@ const KEEP_CHANGE_TIMES: [u32; 6] = [
     0x2FC1_2FC1,
 ];
 const TMPFS: u32 = 0x0102_1994;
+/// These keep an open harmless if the file has just been swapped for a FIFO or a terminal.
+const READ_FLAGS: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Kind {
+pub(crate) enum FileKind {
     File,
     Folder,
     Link,
@@ -41,25 +44,25 @@ pub(crate) enum Kind {
     Other,
 }
 
-/// Names one file for good. The birth time tells it from a later file with the same inode number.
+/// Identifies a file. The birth time tells it from a later file with the same inode number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Identity {
+pub(crate) struct FileId {
     pub device: u64,
     pub inode: u64,
     born: Duration,
 }
 
-/// Differs after any change to a file, or to the names in a folder.
+/// A value that differs after any change to a file, or to the names in a folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Version {
+pub(crate) struct FileVersion {
     pub inode: u64,
     pub changed: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Status {
-    pub kind: Kind,
-    pub identity: Identity,
+pub(crate) struct FileStatus {
+    pub kind: FileKind,
+    pub identity: FileId,
     pub permissions: u32,
     pub uid: u32,
     pub gid: u32,
@@ -69,7 +72,7 @@ pub(crate) struct Status {
     changed: Duration,
 }
 
-impl Kind {
+impl FileKind {
     fn of(file_type: FileType) -> Self {
         match file_type {
             FileType::RegularFile => Self::File,
@@ -81,16 +84,16 @@ impl Kind {
     }
 }
 
-impl Identity {
-    /// A disk may have another device number after a reboot.
+impl FileId {
+    /// Compares without the device number, which may change in a reboot.
     pub fn is_same_after_reboot(self, other: Self) -> bool {
         self.inode == other.inode && self.born == other.born
     }
 }
 
-impl Status {
-    pub fn version(&self) -> Version {
-        Version {
+impl FileStatus {
+    pub fn version(&self) -> FileVersion {
+        FileVersion {
             inode: self.identity.inode,
             changed: self.changed,
         }
@@ -106,7 +109,7 @@ impl Status {
     }
 
     /// The version, unless it is so new that a change after `now` could get the same one.
-    pub fn settled_version(&self, now: SystemTime) -> Option<Version> {
+    pub fn settled_version(&self, now: SystemTime) -> Option<FileVersion> {
         let margin = if self.changed.subsec_nanos() == 0 {
             COARSE_CLOCK_MARGIN
         } else {
@@ -126,20 +129,20 @@ pub(crate) fn now() -> Duration {
 /// Whether a folder's version shows every change to its names, on the file system of `path`.
 pub(crate) fn versions_track_names(path: &Path) -> io::Result<bool> {
     let file_system = rustix::fs::statfs(path)?.f_type as u32;
-    Ok(file_system == TMPFS || KEEP_CHANGE_TIMES.contains(&file_system))
+    Ok(file_system == TMPFS || RELIABLE_CTIME_FILE_SYSTEMS.contains(&file_system))
 }
 
-/// The same for a file's content. On a tmpfs, a write through a mapping changes no time.
+/// Whether a file's version shows every change to its content. On a tmpfs, a write through a mapping does not.
 pub(crate) fn versions_track_content(path: &Path) -> io::Result<bool> {
-    Ok(KEEP_CHANGE_TIMES.contains(&(rustix::fs::statfs(path)?.f_type as u32)))
+    Ok(RELIABLE_CTIME_FILE_SYSTEMS.contains(&(rustix::fs::statfs(path)?.f_type as u32)))
 }
 
-/// `None` if there is no such file, or it is closed to this user.
-pub(crate) fn status(path: &Path) -> io::Result<Option<Status>> {
+/// Describes a file without following a link. `None` if there is no such file, or it is closed to this user.
+pub(crate) fn status(path: &Path) -> io::Result<Option<FileStatus>> {
     status_at(CWD, path)
 }
 
-pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<Status>> {
+pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<FileStatus>> {
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
     let Some(found) = unless_absent(rustix::fs::statx(folder, path, flags, wanted))? else {
@@ -147,9 +150,9 @@ pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<Sta
     };
     let time = |time: StatxTimestamp| Duration::new(time.tv_sec.max(0) as u64, time.tv_nsec);
     let device = rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor);
-    Ok(Some(Status {
-        kind: Kind::of(FileType::from_raw_mode(found.stx_mode.into())),
-        identity: Identity {
+    Ok(Some(FileStatus {
+        kind: FileKind::of(FileType::from_raw_mode(found.stx_mode.into())),
+        identity: FileId {
             device,
             inode: found.stx_ino,
             born: time(found.stx_btime),
@@ -164,11 +167,11 @@ pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<Sta
     }))
 }
 
-pub(crate) fn kind(path: &Path) -> io::Result<Option<Kind>> {
+pub(crate) fn kind(path: &Path) -> io::Result<Option<FileKind>> {
     Ok(status(path)?.map(|status| status.kind))
 }
 
-pub(crate) fn identity(path: &Path) -> io::Result<Option<Identity>> {
+pub(crate) fn identity(path: &Path) -> io::Result<Option<FileId>> {
     Ok(status(path)?.map(|status| status.identity))
 }
 
@@ -184,39 +187,58 @@ fn unless_absent<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// `None` if it is absent, closed to this user, or reached through a link.
+/// Opens a file. `None` if it is absent, closed to this user, or reached through a link.
 pub(crate) fn open(path: &Path, flags: OFlags) -> io::Result<Option<OwnedFd>> {
+    unless_absent(open_without_links(path, flags))
+}
+
+fn open_without_links(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC;
-    unless_absent(rustix::fs::openat2(
-        CWD,
-        path,
-        flags,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    ))
+    rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
 /// Opens a regular file for reading.
 pub(crate) fn open_file(path: &Path) -> io::Result<Option<File>> {
-    // Opening a device can have effects, so look first. The flags cover a swap in between.
-    if kind(path)? != Some(Kind::File) {
+    // Opening a device can have effects, so look first.
+    if kind(path)? != Some(FileKind::File) {
         return Ok(None);
     }
-    Ok(open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?.map(File::from))
+    Ok(open(path, READ_FLAGS)?.map(File::from))
 }
 
-/// A regular file's bytes, unless it has more than `limit`.
-pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
-    let Some(file) = open_file(path)? else {
-        return Ok(None);
-    };
-    let size = file.metadata()?.len();
-    if size > limit {
+/// A regular file's bytes, or `None` if there is no such file.
+///
+/// A file that is over `max_bytes`, or is closed to this user, is an [`UnreadableFile`] error.
+pub(crate) fn read(path: &Path, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
+    if kind(path)? != Some(FileKind::File) {
         return Ok(None);
     }
+    let opened = open_without_links(path, READ_FLAGS);
+    if matches!(opened, Err(Errno::ACCESS | Errno::PERM)) {
+        return Err(UnreadableFile::PermissionDenied { path: path.into() }.into());
+    }
+    let Some(file) = unless_absent(opened)?.map(File::from) else {
+        return Ok(None);
+    };
+    let too_large = || UnreadableFile::TooLarge {
+        path: path.into(),
+        max_bytes,
+    };
+    let size = file.metadata()?.len();
+    if size > max_bytes {
+        return Err(too_large().into());
+    }
     let mut bytes = Vec::with_capacity(size as usize + 1);
-    file.take(limit + 1).read_to_end(&mut bytes)?;
-    Ok((bytes.len() as u64 <= limit).then_some(bytes))
+    file.take(max_bytes + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > max_bytes {
+        return Err(too_large().into());
+    }
+    Ok(Some(bytes))
+}
+
+/// As [`read`], but an unreadable file is `None` too. Use it only where `None` leads to the stricter outcome.
+pub(crate) fn read_if_readable(path: &Path, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
+    Ok(unless_unreadable(read(path, max_bytes))?.flatten())
 }
 
 /// The folder that holds `path`, and the name in it. Changes go through these, so no link redirects them.
@@ -242,7 +264,7 @@ pub(crate) fn create_folder(path: &Path) -> io::Result<()> {
 }
 
 /// Root gives what it makes in another user's folder to that user.
-pub(crate) fn set_owner(path: &Path, like: &Status) -> io::Result<()> {
+pub(crate) fn set_owner(path: &Path, like: &FileStatus) -> io::Result<()> {
     if !rustix::process::geteuid().is_root() {
         return Ok(());
     }
@@ -258,7 +280,7 @@ pub(crate) fn set_owner(path: &Path, like: &Status) -> io::Result<()> {
     )?)
 }
 
-/// Does nothing if the file has gone.
+/// Sets a file's mode, unless the file has gone.
 pub(crate) fn set_permissions(path: &Path, permissions: u32) -> io::Result<()> {
     let Some(handle) = open(path, OFlags::PATH)? else {
         return Ok(());
@@ -269,7 +291,10 @@ pub(crate) fn set_permissions(path: &Path, permissions: u32) -> io::Result<()> {
 }
 
 /// Calls `visit` with each name in a folder. A folder that cannot be opened has none.
-pub(crate) fn for_each_name(path: &Path, mut visit: impl FnMut(&OsStr, Kind)) -> io::Result<()> {
+pub(crate) fn for_each_name(
+    path: &Path,
+    mut visit: impl FnMut(&OsStr, FileKind),
+) -> io::Result<()> {
     let Some(folder) = open(path, OFlags::RDONLY | OFlags::DIRECTORY)? else {
         return Ok(());
     };
@@ -284,7 +309,7 @@ pub(crate) fn for_each_name(path: &Path, mut visit: impl FnMut(&OsStr, Kind)) ->
             continue;
         }
         if entry.file_type() != FileType::Unknown {
-            visit(name, Kind::of(entry.file_type()));
+            visit(name, FileKind::of(entry.file_type()));
         } else if let Some(status) = status_at(&folder, Path::new(name))? {
             visit(name, status.kind);
         }
@@ -292,22 +317,22 @@ pub(crate) fn for_each_name(path: &Path, mut visit: impl FnMut(&OsStr, Kind)) ->
     Ok(())
 }
 
-pub(crate) fn names(path: &Path) -> io::Result<Vec<(OsString, Kind)>> {
+pub(crate) fn names(path: &Path) -> io::Result<Vec<(OsString, FileKind)>> {
     let mut names = Vec::new();
     for_each_name(path, |name, kind| names.push((name.to_owned(), kind)))?;
     Ok(names)
 }
 
-/// Folders that their owner had closed to itself, opened for now. Dropping this closes them again.
+/// Folders whose mode denied their own owner, and has been widened. Dropping this restores each mode.
 #[derive(Default)]
-pub(crate) struct Unlocked(Vec<(PathBuf, u32)>);
+pub(crate) struct UnlockedFolders(Vec<(PathBuf, u32)>);
 
-impl Unlocked {
+impl UnlockedFolders {
     pub const LIST: u32 = 0o500;
     pub const CHANGE: u32 = 0o700;
 
-    pub fn unlock(&mut self, path: &Path, status: &Status, rights: u32) -> io::Result<()> {
-        if status.kind != Kind::Folder || status.permissions & rights == rights {
+    pub fn unlock(&mut self, path: &Path, status: &FileStatus, rights: u32) -> io::Result<()> {
+        if status.kind != FileKind::Folder || status.permissions & rights == rights {
             return Ok(());
         }
         let user = rustix::process::geteuid();
@@ -338,7 +363,7 @@ impl Unlocked {
     }
 }
 
-impl Drop for Unlocked {
+impl Drop for UnlockedFolders {
     fn drop(&mut self) {
         // Inner folders go first, while they can be reached. For one folder, its first mode goes last.
         self.0.sort_by(|a, b| a.0.cmp(&b.0));
@@ -346,16 +371,11 @@ impl Drop for Unlocked {
             if let Err(error) = set_permissions(path, *permissions) {
                 eprintln!(
                     "shutfast: could not give {} its mode back: {error}",
-                    shown(path)
+                    quoted_path(path)
                 );
             }
         }
     }
-}
-
-/// A path for a message.
-pub(crate) fn shown(path: &Path) -> String {
-    quoted(&path.to_string_lossy())
 }
 
 pub(crate) fn random_name() -> io::Result<String> {

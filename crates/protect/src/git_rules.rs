@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::files::{self, Kind};
+use crate::files::{self, FileKind};
 use crate::git::Repository;
 use crate::scope::Scope;
 
@@ -100,18 +100,22 @@ fn make_mount_points(info: &Path, scope: &Scope) -> io::Result<bool> {
         return Ok(false);
     };
     for (path, kind) in [
-        (info.into(), Kind::Folder),
-        (info.join("exclude"), Kind::File),
-        (info.join("attributes"), Kind::File),
+        (info.into(), FileKind::Folder),
+        (info.join("exclude"), FileKind::File),
+        (info.join("attributes"), FileKind::File),
     ] {
-        let made = if kind == Kind::Folder {
+        let made = if kind == FileKind::Folder {
             files::create_folder(&path)
         } else {
             files::create(&path).map(drop)
         };
         match made {
             Ok(()) => {
-                let rights = if kind == Kind::Folder { 0o777 } else { 0o666 };
+                let rights = if kind == FileKind::Folder {
+                    0o777
+                } else {
+                    0o666
+                };
                 files::set_permissions(&path, owner.permissions & rights)?;
                 files::set_owner(&path, &owner)?;
             }

@@ -6,29 +6,30 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shutfast_api::{Code, Error, SetAside};
+use shutfast_api::{Error, SetAside};
 
-use crate::baseline::{Baseline, Entry};
-use crate::files::{self, Identity, Kind, Version};
+use crate::baseline::{Baseline, BaselineEntry};
+use crate::errors::{failed_undo, refusal};
+use crate::files::{self, FileId, FileKind, FileVersion};
 use crate::inspection::{Inspection, Inspector};
-use crate::inventory::Role;
-use crate::journal::{Journal, Neighbour, Record};
-use crate::processes::{Asleep, ProcessTree};
-use crate::scan::Found;
-use crate::snapshot::Recorder;
-use crate::survey::{self, Survey};
+use crate::inventory::PathRole;
+use crate::journal::{Journal, JournalRecord, Neighbour};
+use crate::processes::{ProcessTree, SleepingTasks};
+use crate::scan::ScanResult;
+use crate::snapshot::SnapshotRecorder;
+use crate::survey::Survey;
 use crate::watchdog::Watchdog;
 use crate::{stale, undo, venv};
 
 /// An inspection this recent is used again. A change since then counts as one made during the run.
-const FRESH: Duration = Duration::from_millis(100);
+const MAX_INSPECTION_AGE: Duration = Duration::from_millis(100);
 
-/// How long a job's end waits for the processes that it left to go to sleep.
+/// How long a run's end waits for the processes that it left to go to sleep.
 const SETTLE_TIMEOUT: Duration = Duration::from_millis(250);
 /// The least time between two checks of what those processes do.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What the back end made of the overlays.
+/// How the back end applied the overlays.
 pub struct Confinement {
     /// The protected paths that read-only mounts hold.
     pub read_only: Vec<PathBuf>,
@@ -37,36 +38,37 @@ pub struct Confinement {
     pub processes: Option<ProcessTree>,
 }
 
-/// What the next result has to say.
+/// What the checks found, for the next result to report.
 #[derive(Default)]
 pub struct Findings {
     pub undone: Vec<SetAside>,
     /// Protected files that git failed to update.
     pub stale: BTreeSet<PathBuf>,
-    /// Secrets that appeared during a job, and stay visible for as long as they are unchanged.
+    /// Secrets that appeared during a run, and stay visible for as long as they are unchanged.
     pub visible_secrets: BTreeSet<PathBuf>,
 }
 
+/// Undoes one instance's changes to protected paths.
 pub struct Guard {
     inspector: Inspector,
     confinement: Confinement,
     latest: Option<Inspection>,
     /// What each mount covered when it was made. The kernel drops a mount if the host replaces that file.
-    covered: BTreeMap<PathBuf, Identity>,
+    covered: BTreeMap<PathBuf, FileId>,
     /// Secrets that appeared while the sandbox was at work, and that it has therefore seen.
-    own_secrets: BTreeMap<PathBuf, Version>,
+    own_secrets: BTreeMap<PathBuf, FileVersion>,
     /// Venvs that the sandbox made, and may go on filling.
     own_environments: BTreeSet<PathBuf>,
-    /// Present from the start of a job until nothing is left that could change a file.
+    /// Present from the start of a run until nothing is left that could change a file.
     baseline: Option<Baseline>,
     /// The processes that were left at the last check, if all were asleep.
-    asleep: Option<Asleep>,
+    asleep: Option<SleepingTasks>,
     /// At the last check some would not sleep, so the next one does not wait for that.
     was_busy: bool,
     next_recheck: Instant,
-    jobs: usize,
+    active_runs: usize,
     findings: Findings,
-    record: Option<Record>,
+    record: Option<JournalRecord>,
     watchdog: Option<Arc<Watchdog>>,
 }
 
@@ -75,7 +77,7 @@ impl Guard {
         Self {
             inspector: survey.inspector,
             confinement,
-            latest: survey.inspection.worth_keeping(),
+            latest: survey.inspection.if_reusable(),
             covered: survey.covered.into_iter().collect(),
             own_secrets: BTreeMap::new(),
             own_environments: BTreeSet::new(),
@@ -83,16 +85,16 @@ impl Guard {
             asleep: None,
             was_busy: false,
             next_recheck: Instant::now(),
-            jobs: 0,
+            active_runs: 0,
             findings: Findings::default(),
             record: survey.record,
             watchdog: survey.watchdog,
         }
     }
 
-    /// False if the host has added or replaced a secret, which only a new sandbox can hide.
+    /// Whether every secret is still hidden. One that the host has added or replaced needs a new instance.
     pub fn hides_every_secret(&mut self) -> Result<bool, Error> {
-        self.check_secrets().map_err(survey::refusal)
+        self.check_secrets().map_err(refusal)
     }
 
     fn check_secrets(&mut self) -> io::Result<bool> {
@@ -106,44 +108,44 @@ impl Guard {
                 return Ok(false);
             }
         }
-        self.latest = inspection.worth_keeping();
+        self.latest = inspection.if_reusable();
         Ok(true)
     }
 
-    /// Call before each job that can change files, and [`Self::end_job`] after it.
+    /// Call before each run that can change files, and [`Self::end_job`] after it.
     pub fn begin_job(&mut self) -> Result<(), Error> {
         if self.inspector.scope.has_writable_folder() {
-            self.renew_baseline().map_err(survey::refusal)?;
+            self.renew_baseline().map_err(refusal)?;
         }
-        self.jobs += 1;
+        self.active_runs += 1;
         Ok(())
     }
 
-    /// Returns what this check undid, which [`Self::take_findings`] also gives.
+    /// Checks the grants after a run. Returns what this check undid, which [`Self::take_findings`] also gives.
     pub fn end_job(&mut self) -> Result<Vec<SetAside>, Error> {
-        self.jobs -= 1;
+        self.active_runs -= 1;
         let undone_before = self.findings.undone.len();
         let timeout = if self.was_busy {
             Duration::ZERO
         } else {
             SETTLE_TIMEOUT
         };
-        if let Some(found) = self.check_between_jobs(timeout).map_err(failed_undo)? {
+        if let Some(found) = self.check_between_runs(timeout).map_err(failed_undo)? {
             self.remember_own_secrets(&found).map_err(failed_undo)?;
         }
         Ok(self.findings.undone[undone_before..].to_vec())
     }
 
-    /// Call a few times a second. Undoes what processes that outlived their jobs have planted since.
+    /// Call a few times a second. Undoes what processes that outlived their runs have planted since.
     pub fn recheck(&mut self) -> Result<(), Error> {
-        if self.baseline.is_none() || self.jobs > 0 || Instant::now() < self.next_recheck {
+        if self.baseline.is_none() || self.active_runs > 0 || Instant::now() < self.next_recheck {
             return Ok(());
         }
         if self.asleep.is_some() && self.now_asleep() == self.asleep {
             self.next_recheck = Instant::now() + RECHECK_INTERVAL;
             return Ok(());
         }
-        self.check_between_jobs(Duration::ZERO)
+        self.check_between_runs(Duration::ZERO)
             .map(drop)
             .map_err(failed_undo)
     }
@@ -158,9 +160,8 @@ impl Guard {
 
     /// Call once every process has ended.
     pub fn close(&mut self) -> Result<(), Error> {
-        self.check()
-            .and_then(|_| self.drop_baseline())
-            .map_err(failed_undo)
+        self.check().map_err(failed_undo)?;
+        self.drop_baseline().map_err(failed_undo)
     }
 
     pub fn take_findings(&mut self) -> Findings {
@@ -170,24 +171,27 @@ impl Guard {
     /// For a sandbox that has closed. Leaves what no result has named for the next run in its folders to name.
     pub fn hand_on(&mut self) -> io::Result<Vec<SetAside>> {
         let undone = self.take_findings().undone;
-        if let Some(record) = self.record.take().filter(|_| !undone.is_empty()) {
+        if let Some(record) = self.record.take()
+            && !undone.is_empty()
+        {
             record.save_undone(&undone)?;
         }
         Ok(undone)
     }
 
-    fn now_asleep(&self) -> Option<Asleep> {
+    fn now_asleep(&self) -> Option<SleepingTasks> {
         self.confinement.processes.as_ref()?.asleep()
     }
 
-    fn forget_asleep(&mut self) -> io::Result<Option<Asleep>> {
+    fn forget_asleep(&mut self) -> io::Result<Option<SleepingTasks>> {
         if let (Some(_), Some(record)) = (&self.asleep, &self.record) {
             record.remove_asleep()?;
         }
         Ok(self.asleep.take())
     }
 
-    /// If no process has run since the last check, every change since then is the host's, and is accepted.
+    /// Takes a new baseline, unless a process has run since the last check. If none has, every change since then
+    /// is the host's, and is accepted.
     fn renew_baseline(&mut self) -> io::Result<()> {
         let was_asleep = self.forget_asleep()?;
         let has_not_run = |guard: &Self| was_asleep.is_some() && guard.now_asleep() == was_asleep;
@@ -196,7 +200,7 @@ impl Guard {
         }
         self.watchdog = Some(Watchdog::get(&self.inspector.private)?);
         let inspection = match self.latest.take() {
-            Some(inspection) if inspection.taken.elapsed() < FRESH => inspection,
+            Some(inspection) if inspection.taken.elapsed() < MAX_INSPECTION_AGE => inspection,
             _ => self.inspector.inspect()?,
         };
         let journal = Journal::lock(&self.inspector.private)?;
@@ -219,7 +223,8 @@ impl Guard {
         Ok(())
     }
 
-    /// Where another sandbox is at work, the files cannot be believed, so its baseline is used.
+    /// Records the protected paths. Where another sandbox is running, the files may hold its changes, so its
+    /// baseline is used instead.
     fn take_baseline(
         &self,
         inspection: Inspection,
@@ -260,19 +265,18 @@ impl Guard {
             };
             if owner(&candidate.path).is_none() && !self.own_environments.contains(&candidate.path)
             {
-                let (path, role) = (candidate.path, candidate.role);
-                entries.push(Entry {
-                    path,
-                    role,
+                entries.push(BaselineEntry {
+                    path: candidate.path,
+                    role: candidate.role,
                     identity,
                     is_mounted: false,
                     snapshot: None,
                 });
             }
         }
-        // Its folder cannot be renamed either, so a change to it is the user's own.
+        // A workload can neither change nor move a read-only secret, so a change to one is the user's own.
         entries.retain(|entry| {
-            entry.role != Role::ShownSecret || !self.confinement.read_only.contains(&entry.path)
+            entry.role != PathRole::ShownSecret || !self.confinement.read_only.contains(&entry.path)
         });
         for entry in &mut entries {
             let is_shared = neighbours
@@ -299,17 +303,23 @@ impl Guard {
         })
     }
 
-    /// Says whether a mount holds the entry, and gives it a snapshot if it needs one.
-    fn complete(&self, entry: &mut Entry, is_environment: bool, is_shared: bool) -> io::Result<()> {
+    /// Records whether a mount holds the entry, and gives it a snapshot if it needs one.
+    fn complete(
+        &self,
+        entry: &mut BaselineEntry,
+        is_environment: bool,
+        is_shared: bool,
+    ) -> io::Result<()> {
         let has_mount = self.confinement.read_only.contains(&entry.path);
         entry.is_mounted = has_mount && self.covered.get(&entry.path) == Some(&entry.identity);
-        let is_mounted_folder = entry.is_mounted && files::kind(&entry.path)? == Some(Kind::Folder);
+        let is_mounted_folder =
+            entry.is_mounted && files::kind(&entry.path)? == Some(FileKind::Folder);
         if is_mounted_folder || entry.snapshot.is_some() {
             return Ok(());
         }
         let mut recorder =
-            Recorder::new(&self.inspector.private, &self.inspector.scope, &entry.path)?;
-        recorder.unshares = is_environment && !entry.is_mounted;
+            SnapshotRecorder::new(&self.inspector.private, &self.inspector.scope, &entry.path)?;
+        recorder.breaks_hard_links = is_environment && !entry.is_mounted;
         let snapshot = recorder.record()?;
         if !is_shared && self.baseline.is_none() {
             recorder.remove_unused_copies()?;
@@ -318,17 +328,17 @@ impl Guard {
         Ok(())
     }
 
-    fn check_between_jobs(&mut self, settle_timeout: Duration) -> io::Result<Option<Found>> {
+    fn check_between_runs(&mut self, settle_timeout: Duration) -> io::Result<Option<ScanResult>> {
         if self.baseline.is_none() {
             return Ok(None);
         }
         self.forget_asleep()?;
-        // Taken first, so that whatever those processes did is seen by the check.
+        // The processes are sampled first, so that whatever those processes did is seen by the check.
         let processes = self
             .confinement
             .processes
             .as_ref()
-            .filter(|_| self.jobs == 0);
+            .filter(|_| self.active_runs == 0);
         let asleep = processes.and_then(|processes| processes.asleep_within(settle_timeout));
         self.was_busy = asleep.is_none();
         let began = Instant::now();
@@ -350,7 +360,7 @@ impl Guard {
         Ok(Some(found))
     }
 
-    fn check(&mut self) -> io::Result<Option<Found>> {
+    fn check(&mut self) -> io::Result<Option<ScanResult>> {
         let Some(baseline) = &self.baseline else {
             return Ok(None);
         };
@@ -364,7 +374,7 @@ impl Guard {
         Ok(Some(outcome.found))
     }
 
-    fn remember_own_secrets(&mut self, found: &Found) -> io::Result<()> {
+    fn remember_own_secrets(&mut self, found: &ScanResult) -> io::Result<()> {
         let before = std::mem::take(&mut self.own_secrets);
         for path in self.inspector.secrets(found)?.hidden {
             if !self.covered.contains_key(&path)
@@ -385,14 +395,4 @@ impl Guard {
             _ => Ok(()),
         }
     }
-}
-
-fn failed_undo(error: io::Error) -> Error {
-    Error::new(
-        Code::Internal,
-        format!(
-            "the code ran, but what it left in the granted folders could not all be undone: {error}"
-        ),
-        "open that folder with no editor, agent or git until the cause is gone; the next run there tries again",
-    )
 }

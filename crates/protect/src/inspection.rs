@@ -3,16 +3,17 @@
 use std::io;
 use std::time::Instant;
 
-use crate::baseline::Protected;
-use crate::files::{self, Unlocked};
+use crate::baseline::ProtectedPaths;
+use crate::errors::quoted_path;
+use crate::files::UnlockedFolders;
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
-use crate::scan::{Entry, Found, MAX_DEPTH, ScanOptions, Scanner};
+use crate::scan::{MAX_DEPTH, ScanEntry, ScanOptions, ScanResult, Scanner};
 use crate::scope::Scope;
-use crate::secrets::{self, Secrets};
-use crate::venv::{self, Environment};
+use crate::secrets::{self, SecretPaths};
+use crate::venv::{self, PackageEnvironment};
 
-/// In one grant.
+/// The most folders that are scanned in one grant.
 const MAX_FOLDERS: usize = 500_000;
 
 pub(crate) struct Inspector {
@@ -24,16 +25,16 @@ pub(crate) struct Inspector {
 
 pub(crate) struct Inspection {
     pub taken: Instant,
-    pub secrets: Secrets,
-    pub environments: Vec<Environment>,
-    pub protected: Protected,
+    pub secrets: SecretPaths,
+    pub environments: Vec<PackageEnvironment>,
+    pub protected: ProtectedPaths,
     /// Locked folders stay open until this is dropped, so that the paths in them can be used.
-    unlocked: Unlocked,
+    unlocked: UnlockedFolders,
 }
 
 impl Inspection {
-    /// `None` if keeping it would keep folders unlocked.
-    pub fn worth_keeping(self) -> Option<Self> {
+    /// The inspection, unless keeping it would keep folders unlocked.
+    pub fn if_reusable(self) -> Option<Self> {
         self.unlocked.is_empty().then_some(self)
     }
 }
@@ -46,24 +47,24 @@ impl Inspector {
             scanner,
             ..
         } = self;
-        let skips = |entry: &Entry| secrets::is_hidden_whole(entry, scope, patterns);
+        let skips = |entry: &ScanEntry| secrets::is_hidden_whole(entry, scope, patterns);
         let options = ScanOptions {
             only_writable: patterns.show_everything(),
             max_folders: MAX_FOLDERS,
             skips: &skips,
         };
-        let mut unlocked = Unlocked::default();
+        let mut unlocked = UnlockedFolders::default();
         let found = scanner.scan(scope, patterns, &options, &mut unlocked)?;
         if let Some(folder) = found.too_deep.first() {
             let cause = format!(
                 "{} lies over {MAX_DEPTH} folders deep, or its path is too long",
-                files::shown(folder)
+                quoted_path(folder)
             );
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
         }
         let secrets = self.secrets(&found)?;
         let environments = venv::environments(&found)?;
-        let protected = Protected::find(&self.scope, &found, &secrets, &environments)?;
+        let protected = ProtectedPaths::find(&self.scope, &found, &secrets, &environments)?;
         Ok(Inspection {
             taken: Instant::now(),
             secrets,
@@ -73,7 +74,7 @@ impl Inspector {
         })
     }
 
-    pub fn secrets(&self, found: &Found) -> io::Result<Secrets> {
+    pub fn secrets(&self, found: &ScanResult) -> io::Result<SecretPaths> {
         let mut secrets = secrets::find(&self.scope, &self.patterns, found)?;
         let private = self.private.path();
         if self.scope.is_visible(private)

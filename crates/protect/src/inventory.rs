@@ -6,19 +6,20 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use shutfast_launcher::Trail;
 
-use crate::files::{self, Kind};
-use crate::git::config::{self, Config};
-use crate::git::harmless::{self, Location};
-use crate::git::programs::Settings;
+use crate::errors::{DeferredError, unless_unreadable};
+use crate::files::{self, FileKind};
+use crate::git::config::{self, GitConfig};
+use crate::git::harmless::{self, ConfigLocation};
+use crate::git::programs::ExpandedGitConfig;
 use crate::git::{self, Repository};
 use crate::rules::{self, GIT_POINTER, PROTECTED};
-use crate::scan::Found;
-use crate::scope::Scope;
+use crate::scan::ScanResult;
+use crate::scope::{GrantedPath, Scope};
 
 const AGENT_WORKTREES: &str = "worktrees";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Role {
+pub(crate) enum PathRole {
     /// No new or changed one is harmless.
     Program,
     /// A secret that a read grant shows, inside a writable one.
@@ -36,16 +37,16 @@ pub(crate) enum Role {
 
 /// A path that need not exist, and may lead through links.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Candidate {
+pub(crate) struct CandidatePath {
     pub path: PathBuf,
-    pub role: Role,
+    pub role: PathRole,
 }
 
-impl Candidate {
+impl CandidatePath {
     pub fn program(path: PathBuf) -> Self {
         Self {
             path,
-            role: Role::Program,
+            role: PathRole::Program,
         }
     }
 
@@ -85,48 +86,60 @@ impl Candidate {
         };
         let folder = git::parent(&self.path);
         Ok(match self.role {
-            Role::Program | Role::ShownSecret => false,
-            Role::GitHooks | Role::GitHooksPath => files::kind(&self.path)? == Some(Kind::Folder),
-            Role::GitConfig => {
-                let location = Location {
+            PathRole::Program | PathRole::ShownSecret => false,
+            PathRole::GitHooks | PathRole::GitHooksPath => {
+                files::kind(&self.path)? == Some(FileKind::Folder)
+            }
+            PathRole::GitConfig => {
+                let location = ConfigLocation {
                     git_folder: folder,
                     root: &root.path,
                 };
-                let text = files::read(&self.path, config::MAX_BYTES)?;
-                text.is_some_and(|text| harmless::is_all_harmless(&Config::parse(&text), location))
+                let text = files::read_if_readable(&self.path, config::MAX_BYTES)?;
+                text.is_some_and(|text| {
+                    harmless::is_all_harmless(&GitConfig::parse(&text), location)
+                })
             }
             // This is what `git worktree add` writes.
-            Role::GitCommonFolder => {
-                let text = files::read(&self.path, 16)?;
+            PathRole::GitCommonFolder => {
+                let text = files::read_if_readable(&self.path, 16)?;
                 git::parent(folder).ends_with("worktrees")
                     && text.is_some_and(|text| text == b"../..\n")
             }
-            // Its repository is in the same folder, where that is checked too.
-            Role::GitPointer => match git::gitfile_target(&self.path)? {
-                Some(target) => Trail::follow(&target).is_ok_and(|trail| {
-                    let holder = scope
-                        .writable_root(&trail.real)
-                        .filter(|_| !trail.has_links());
-                    holder.is_some_and(|holder| holder.path == root.path || holder.is_repository)
-                }),
-                None => files::read(&self.path, 4096)?.is_some(),
-            },
+            PathRole::GitPointer => is_harmless_pointer(&self.path, root, scope)?,
         })
     }
+}
+
+/// Whether a `.git` file names no repository, or one in the same grant, where that repository is checked too.
+fn is_harmless_pointer(pointer: &Path, root: &GrantedPath, scope: &Scope) -> io::Result<bool> {
+    let Some(target) = unless_unreadable(git::gitfile_target(pointer))? else {
+        return Ok(false);
+    };
+    let Some(target) = target else {
+        return Ok(files::read_if_readable(pointer, 4096)?.is_some());
+    };
+    // A target that leads nowhere now could be made later.
+    let Ok(trail) = Trail::follow(&target) else {
+        return Ok(false);
+    };
+    let holder = scope.writable_root(&trail.real);
+    Ok(!trail.has_links()
+        && holder.is_some_and(|holder| holder.path == root.path || holder.is_repository))
 }
 
 /// The files that say where a repository is and how it is set up.
 pub(crate) fn git_settings(
     scope: &Scope,
-    found: &Found,
+    found: &ScanResult,
     repositories: &[Repository],
-) -> Vec<Candidate> {
+) -> Vec<CandidatePath> {
     let pointers = git::entries_named(GIT_POINTER, scope, found)
         .filter(|path| path.is_symlink() || !path.is_dir());
     let mut all: Vec<_> = pointers
-        .map(|path| Candidate {
+        .map(|path| CandidatePath {
             path: path.into(),
-            role: Role::GitPointer,
+            role: PathRole::GitPointer,
         })
         .collect();
     for repository in repositories {
@@ -135,9 +148,9 @@ pub(crate) fn git_settings(
             common_folder,
             ..
         } = repository;
-        all.push(Candidate {
+        all.push(CandidatePath {
             path: git_folder.join("commondir"),
-            role: Role::GitCommonFolder,
+            role: PathRole::GitCommonFolder,
         });
         // A git folder's own config counts too: it would apply if `commondir` went.
         for path in [
@@ -145,9 +158,9 @@ pub(crate) fn git_settings(
             common_folder.join("config"),
             git_folder.join("config.worktree"),
         ] {
-            all.push(Candidate {
+            all.push(CandidatePath {
                 path,
-                role: Role::GitConfig,
+                role: PathRole::GitConfig,
             });
         }
     }
@@ -160,8 +173,9 @@ pub(crate) fn git_settings(
 pub(crate) fn git_programs(
     repositories: &[Repository],
     is_trusted: impl Fn(&Path) -> bool,
-) -> io::Result<Vec<Candidate>> {
-    let of_user = Settings::of_user()?;
+    errors: &mut DeferredError,
+) -> Vec<CandidatePath> {
+    let of_user = ExpandedGitConfig::of_user(errors);
     let mut all = named_by(&of_user, None);
     for repository in repositories {
         let Repository {
@@ -175,42 +189,42 @@ pub(crate) fn git_programs(
             git_folder.join("config.worktree"),
         ] {
             if is_trusted(&file) {
-                settings.add(&file, 0)?;
+                settings.add(&file, errors);
             }
         }
         all.extend(named_by(&settings, Some(repository)));
-        all.extend([git_folder, common_folder].map(|folder| Candidate {
+        all.extend([git_folder, common_folder].map(|folder| CandidatePath {
             path: folder.join("hooks"),
-            role: Role::GitHooks,
+            role: PathRole::GitHooks,
         }));
     }
     all.sort();
     all.dedup();
-    Ok(all)
+    all
 }
 
-fn named_by(settings: &Settings, repository: Option<&Repository>) -> Vec<Candidate> {
+fn named_by(settings: &ExpandedGitConfig, repository: Option<&Repository>) -> Vec<CandidatePath> {
     let files = settings
         .files
         .iter()
         .cloned()
         .chain(settings.scripts(repository));
     let folders = settings.hook_folders(repository).into_iter();
-    let folders = folders.map(|path| Candidate {
+    let folders = folders.map(|path| CandidatePath {
         path,
-        role: Role::GitHooksPath,
+        role: PathRole::GitHooksPath,
     });
-    files.map(Candidate::program).chain(folders).collect()
+    files.map(CandidatePath::program).chain(folders).collect()
 }
 
 /// The files in a hooks folder that git or a hook manager could run.
-pub(crate) fn hooks_in(folder: &Candidate, scope: &Scope) -> io::Result<Vec<Candidate>> {
+pub(crate) fn hooks_in(folder: &CandidatePath, scope: &Scope) -> io::Result<Vec<CandidatePath>> {
     let is_hook = |name: &[u8], kind| match folder.role {
-        Role::GitHooks => !name.ends_with(b".sample"),
-        Role::GitHooksPath => !name.contains(&b'.') && kind != Kind::Folder,
+        PathRole::GitHooks => !name.ends_with(b".sample"),
+        PathRole::GitHooksPath => !name.contains(&b'.') && kind != FileKind::Folder,
         _ => false,
     };
-    if !matches!(folder.role, Role::GitHooks | Role::GitHooksPath) {
+    if !matches!(folder.role, PathRole::GitHooks | PathRole::GitHooksPath) {
         return Ok(Vec::new());
     }
     let Ok(real) = folder.path.canonicalize() else {
@@ -223,16 +237,17 @@ pub(crate) fn hooks_in(folder: &Candidate, scope: &Scope) -> io::Result<Vec<Cand
         .into_iter()
         .filter(|(name, kind)| is_hook(name.as_encoded_bytes(), *kind));
     Ok(hooks
-        .map(|(name, _)| Candidate::program(real.join(name)))
+        .map(|(name, _)| CandidatePath::program(real.join(name)))
         .collect())
 }
 
 /// What editors, agents and shells run.
-pub(crate) fn by_name(scope: &Scope, found: &Found) -> io::Result<Vec<Candidate>> {
+pub(crate) fn by_name(scope: &Scope, found: &ScanResult) -> io::Result<Vec<CandidatePath>> {
     let mut paths = Vec::new();
     for (path, _) in named_by_rules(PROTECTED, scope, found) {
         // Agents keep checkouts of the project in their own folders, and those are ordinary files.
-        if files::kind(&path.join(AGENT_WORKTREES))? == Some(Kind::Folder) && !path.is_symlink() {
+        if files::kind(&path.join(AGENT_WORKTREES))? == Some(FileKind::Folder) && !path.is_symlink()
+        {
             if !scope.is_named_writable(&path) {
                 let others = files::names(&path)?
                     .into_iter()
@@ -252,7 +267,7 @@ pub(crate) fn by_name(scope: &Scope, found: &Found) -> io::Result<Vec<Candidate>
     Ok(paths
         .into_iter()
         .chain(links)
-        .map(Candidate::program)
+        .map(CandidatePath::program)
         .collect())
 }
 
@@ -260,7 +275,7 @@ pub(crate) fn by_name(scope: &Scope, found: &Found) -> io::Result<Vec<Candidate>
 pub(crate) fn named_by_rules<'a>(
     rules: &[&str],
     scope: &'a Scope,
-    found: &'a Found,
+    found: &'a ScanResult,
 ) -> Vec<(PathBuf, &'a Path)> {
     let mut all = Vec::new();
     for entry in &found.entries {

@@ -11,10 +11,11 @@ use std::time::Duration;
 use shutfast_api::SetAside;
 
 use crate::baseline::Baseline;
+use crate::errors::quoted_path;
 use crate::private::{self, PrivateFolder};
-use crate::processes::Asleep;
+use crate::processes::SleepingTasks;
 use crate::scan::Scanner;
-use crate::scope::{Grant, Scope};
+use crate::scope::{GrantedPath, Scope};
 use crate::{files, undo};
 
 /// The number changes with the format of a baseline.
@@ -32,7 +33,7 @@ pub(crate) struct Journal {
 }
 
 /// A sandbox's own folder. Dropping it removes it, unless a later run has yet to read something in it.
-pub(crate) struct Record {
+pub(crate) struct JournalRecord {
     path: PathBuf,
     _lock: File,
 }
@@ -57,19 +58,19 @@ impl Journal {
         })
     }
 
-    pub fn new_record(&self) -> io::Result<Record> {
+    pub fn new_record(&self) -> io::Result<JournalRecord> {
         let path = self.path.join(files::random_name()?);
         private::make_folder(&path)?;
         let lock = File::open(&path)?;
         retry_interrupted(|| lock.lock())?;
-        Ok(Record { path, _lock: lock })
+        Ok(JournalRecord { path, _lock: lock })
     }
 
     /// The other sandboxes that share a folder with `scope`, oldest first. Those whose owners were killed are
     /// recovered on the way. With no scope, that is done for all.
     pub fn neighbours(
         &self,
-        own: Option<&Record>,
+        own: Option<&JournalRecord>,
         scope: Option<&Scope>,
     ) -> io::Result<Vec<Neighbour>> {
         let mut neighbours: Vec<Neighbour> = Vec::new();
@@ -84,7 +85,8 @@ impl Journal {
                 continue;
             };
             if scope.is_some_and(|scope| !scope.overlaps(&baseline.scope)) {
-                let has_gone = |root: &Grant| root.path.try_exists().is_ok_and(|exists| !exists);
+                let has_gone =
+                    |root: &GrantedPath| root.path.try_exists().is_ok_and(|exists| !exists);
                 if is_abandoned
                     && baseline
                         .scope
@@ -107,7 +109,7 @@ impl Journal {
                 }
                 continue;
             }
-            let last_seen = private::load::<Asleep>(&path.join(ASLEEP))?;
+            let last_seen = private::load::<SleepingTasks>(&path.join(ASLEEP))?;
             let is_dormant = last_seen.is_some()
                 && processes.and_then(|processes| processes.asleep()) == last_seen;
             neighbours.push(Neighbour {
@@ -122,12 +124,10 @@ impl Journal {
     /// The baselines whose owners were killed.
     pub fn abandoned(&self) -> io::Result<Vec<Baseline>> {
         let mut baselines = Vec::new();
-        for (path, _) in self
-            .records()?
-            .into_iter()
-            .filter(|(_, is_abandoned)| *is_abandoned)
-        {
-            baselines.extend(private::load::<Baseline>(&path.join(BASELINE))?);
+        for path in self.abandoned_records()? {
+            if let Some(baseline) = private::load::<Baseline>(&path.join(BASELINE))? {
+                baselines.push(baseline);
+            }
         }
         Ok(baselines)
     }
@@ -135,11 +135,7 @@ impl Journal {
     /// What ended sandboxes left unreported in the folders that `is_ours` accepts. Each is given out once.
     pub fn take_undone(&self, is_ours: impl Fn(&Path) -> bool) -> io::Result<Vec<SetAside>> {
         let mut all = Vec::new();
-        for (path, _) in self
-            .records()?
-            .into_iter()
-            .filter(|(_, is_abandoned)| *is_abandoned)
-        {
+        for path in self.abandoned_records()? {
             let Some(undone) = private::load::<Vec<SetAside>>(&path.join(UNDONE))? else {
                 continue;
             };
@@ -161,6 +157,12 @@ impl Journal {
             }
         }
         Ok(all)
+    }
+
+    fn abandoned_records(&self) -> io::Result<Vec<PathBuf>> {
+        let records = self.records()?.into_iter();
+        let abandoned = records.filter(|(_, is_abandoned)| *is_abandoned);
+        Ok(abandoned.map(|(path, _)| path).collect())
     }
 
     /// Each record's folder, and whether its owner has gone.
@@ -205,7 +207,7 @@ impl Journal {
     }
 }
 
-impl Record {
+impl JournalRecord {
     pub fn folder(&self) -> &Path {
         &self.path
     }
@@ -222,7 +224,7 @@ impl Record {
         private::save(&self.path.join(UNDONE), &undone)
     }
 
-    pub fn save_asleep(&self, asleep: &Asleep) -> io::Result<()> {
+    pub fn save_asleep(&self, asleep: &SleepingTasks) -> io::Result<()> {
         private::save(&self.path.join(ASLEEP), asleep)
     }
 
@@ -231,7 +233,7 @@ impl Record {
     }
 }
 
-impl Drop for Record {
+impl Drop for JournalRecord {
     fn drop(&mut self) {
         if ![BASELINE, UNDONE]
             .iter()
@@ -240,7 +242,7 @@ impl Drop for Record {
         {
             eprintln!(
                 "shutfast: could not remove {}: {error}",
-                files::shown(&self.path)
+                quoted_path(&self.path)
             );
         }
     }

@@ -5,6 +5,7 @@
 //! each run and undoes the rest after it. If shutfast is killed, a watchdog process does that.
 
 mod baseline;
+mod errors;
 mod files;
 mod git;
 mod git_rules;

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 use shutfast_api::Error;
 use shutfast_launcher::Trail;
 
+use crate::errors::quoted_path;
 use crate::files;
 use crate::private::PrivateFolder;
 
@@ -38,7 +39,7 @@ pub fn check_links(path: &Path) -> Result<(), Error> {
     let planted = find_planted(&trail).map_err(|error| {
         let cause = format!(
             "could not tell who made the links in {}: {error}",
-            files::shown(path)
+            quoted_path(path)
         );
         Error::unavailable(cause, "name the path that they lead to")
     })?;
@@ -47,8 +48,8 @@ pub fn check_links(path: &Path) -> Result<(), Error> {
         Some(link) => Err(Error::invalid(
             format!(
                 "nothing ran: {} is a link that an earlier run made, and it leads out of that run's folder to {}",
-                files::shown(link),
-                files::shown(&trail.real)
+                quoted_path(link),
+                quoted_path(&trail.real)
             ),
             "if that is the path you mean, name it instead",
         )),

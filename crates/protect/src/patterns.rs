@@ -16,9 +16,9 @@ const OPTIONS: MatchOptions = MatchOptions {
     require_literal_leading_dot: false,
 };
 
-pub(crate) struct Patterns(Vec<Rule>);
+pub(crate) struct Patterns(Vec<HidePattern>);
 
-struct Rule {
+struct HidePattern {
     /// False after `!`.
     hides: bool,
     only_folders: bool,
@@ -45,7 +45,7 @@ impl Patterns {
         }
         texts
             .iter()
-            .map(|text| Rule::parse(text))
+            .map(|text| HidePattern::parse(text))
             .collect::<Result<_, _>>()
             .map(Self)
     }
@@ -59,7 +59,8 @@ impl Patterns {
 
     /// Whether the last pattern that matches hides the path or shows it. `None` if none matches.
     pub fn hides(&self, path: &Path, grant: &Path, is_folder: bool) -> Option<bool> {
-        let matches = |rule: &&Rule| (is_folder || !rule.only_folders) && rule.matches(path, grant);
+        let matches =
+            |rule: &&HidePattern| (is_folder || !rule.only_folders) && rule.matches(path, grant);
         self.0.iter().rev().find(matches).map(|rule| rule.hides)
     }
 
@@ -80,7 +81,7 @@ impl Patterns {
     }
 }
 
-impl Rule {
+impl HidePattern {
     fn parse(given: &str) -> Result<Self, Error> {
         let refuse = |cause: &str| {
             Error::invalid(

@@ -5,10 +5,11 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::files::{self, Kind};
+use crate::errors::quoted_path;
+use crate::files::{self, FileKind};
 
-/// It outlasts a reboot, needs no home folder, and is the same for every process of a user.
-const USUAL_PARENT: &str = "/var/tmp";
+/// This folder outlasts a reboot, needs no home folder, and is the same for every process of a user.
+const DEFAULT_PARENT: &str = "/var/tmp";
 /// In each cache folder, a link to the grant that the cache is for.
 const GRANT_LINK: &str = "grant";
 
@@ -16,9 +17,9 @@ const GRANT_LINK: &str = "grant";
 pub(crate) struct PrivateFolder(PathBuf);
 
 impl PrivateFolder {
-    /// Makes it in the first place that allows it. A container's /var/tmp may be read-only.
+    /// Makes the folder in the first place that allows it. A container's /var/tmp may be read-only.
     pub fn open() -> io::Result<Self> {
-        Self::open_in(Path::new(USUAL_PARENT)).or_else(|_| Self::open_in(&std::env::temp_dir()))
+        Self::open_in(Path::new(DEFAULT_PARENT)).or_else(|_| Self::open_in(&std::env::temp_dir()))
     }
 
     pub fn open_in(parent: &Path) -> io::Result<Self> {
@@ -27,12 +28,13 @@ impl PrivateFolder {
         Self::checked(path)
     }
 
-    /// Those that an earlier run has made. This makes none, so it works where nothing is writable.
+    /// The private folders that an earlier run has made. This makes none, so it works where nothing is writable.
     pub fn existing() -> Vec<Self> {
-        let parents = [PathBuf::from(USUAL_PARENT), std::env::temp_dir()];
+        let parents = [PathBuf::from(DEFAULT_PARENT), std::env::temp_dir()];
+        // A folder that is missing, or is not private, was never used by a run.
         parents
             .iter()
-            .flat_map(|parent| path_in(parent).and_then(Self::checked))
+            .filter_map(|parent| path_in(parent).and_then(Self::checked).ok())
             .collect()
     }
 
@@ -40,7 +42,7 @@ impl PrivateFolder {
         let user = rustix::process::geteuid().as_raw();
         match files::status(&path)? {
             Some(found)
-                if found.kind == Kind::Folder
+                if found.kind == FileKind::Folder
                     && found.uid == user
                     && found.permissions & 0o077 == 0 =>
             {
@@ -48,7 +50,7 @@ impl PrivateFolder {
             }
             _ => Err(io::Error::other(format!(
                 "{} is not private to this user",
-                files::shown(&path)
+                quoted_path(&path)
             ))),
         }
     }
@@ -89,7 +91,7 @@ fn path_in(parent: &Path) -> io::Result<PathBuf> {
         .join(format!("shutfast-{}", rustix::process::geteuid().as_raw())))
 }
 
-/// Returns whether the folder is new.
+/// Makes a folder that only its owner can use, and returns whether it is new.
 pub(crate) fn make_folder(path: &Path) -> io::Result<bool> {
     match fs::DirBuilder::new().mode(0o700).create(path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
@@ -97,7 +99,7 @@ pub(crate) fn make_folder(path: &Path) -> io::Result<bool> {
     }
 }
 
-/// Another process may be removing the same folder.
+/// Removes a folder. It may already be gone, since another process may be removing it too.
 pub(crate) fn remove_all(folder: &Path) -> io::Result<()> {
     match fs::remove_dir_all(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -115,7 +117,7 @@ pub(crate) fn save(path: &Path, value: &impl serde::Serialize) -> io::Result<()>
     fs::rename(draft, path)
 }
 
-/// `None` if the file is absent, or was cut short by a power cut.
+/// Reads what [`save`] wrote. `None` if the file is absent, or was cut short by a power cut.
 pub(crate) fn load<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// An engine's command can be killed a moment before its container ends.
 const CONTAINER_GRACE: Duration = Duration::from_millis(500);
-/// A sandbox with more is taken to be busy.
+/// A sandbox with more tasks is taken to be busy.
 const MAX_TASKS: usize = 4096;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,9 +23,9 @@ pub struct ProcessTree {
 
 /// Each sleeping task's id, and how often it has left a CPU.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Asleep(Vec<(u32, u64)>);
+pub(crate) struct SleepingTasks(Vec<(u32, u64)>);
 
-impl Asleep {
+impl SleepingTasks {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -62,14 +62,14 @@ impl ProcessTree {
     }
 
     /// The workloads' tasks, if all are known to be asleep. Two equal answers prove that none ran in between.
-    pub(crate) fn asleep(&self) -> Option<Asleep> {
+    pub(crate) fn asleep(&self) -> Option<SleepingTasks> {
         // A list of children can skip one while another exits, so it is read twice.
         let first = self.sample()?;
         (self.sample()? == first).then_some(first)
     }
 
-    /// The same, waiting for an interpreter that has just answered to go back to sleep.
-    pub(crate) fn asleep_within(&self, timeout: Duration) -> Option<Asleep> {
+    /// As [`Self::asleep`], but waits for an interpreter that has just answered to go back to sleep.
+    pub(crate) fn asleep_within(&self, timeout: Duration) -> Option<SleepingTasks> {
         let deadline = Instant::now() + timeout;
         loop {
             let asleep = self.asleep();
@@ -80,7 +80,9 @@ impl ProcessTree {
         }
     }
 
-    fn sample(&self) -> Option<Asleep> {
+    /// Reads every task's state once. Any error, such as from a task that exits meanwhile, gives `None`, which
+    /// callers take to mean that the sandbox is busy.
+    fn sample(&self) -> Option<SleepingTasks> {
         let own_generations = self.own_generations?;
         let mut tasks = Vec::new();
         let mut pending = vec![(self.top, 1u8)];
@@ -101,11 +103,11 @@ impl ProcessTree {
                 return None;
             }
         }
-        Some(Asleep(tasks))
+        Some(SleepingTasks(tasks))
     }
 }
 
-/// `None` once the process has ended, even if nobody has reaped it.
+/// When a process started, in clock ticks. `None` once it has ended, even if nobody has reaped it.
 fn start_time(process: u32) -> Option<String> {
     let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
@@ -130,12 +132,12 @@ fn sleeping_task(task: &Path) -> io::Result<Option<(u32, u64)>> {
     if !field("State:").is_some_and(|state| state.starts_with(['S', 'Z'])) {
         return Ok(None);
     }
-    let counts = (
-        number("Pid:"),
-        number("voluntary_ctxt_switches:"),
-        number("nonvoluntary_ctxt_switches:"),
-    );
-    let (Some(id), Some(voluntary), Some(forced)) = counts else {
+    let Some(id) = number("Pid:") else {
+        return Ok(None);
+    };
+    let voluntary = number("voluntary_ctxt_switches:");
+    let forced = number("nonvoluntary_ctxt_switches:");
+    let (Some(voluntary), Some(forced)) = (voluntary, forced) else {
         return Ok(None);
     };
     Ok(Some((id as u32, voluntary + forced)))

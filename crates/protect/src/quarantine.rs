@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use shutfast_api::SetAside;
 
-use crate::files::{self, Unlocked};
+use crate::files::{self, UnlockedFolders};
 use crate::scope::Scope;
 use crate::secrets;
 
@@ -16,7 +16,7 @@ const MAX_NAME_CHARS: usize = 50;
 
 pub(crate) struct Quarantine<'a> {
     pub scope: &'a Scope,
-    pub unlocked: Unlocked,
+    pub unlocked: UnlockedFolders,
     /// What the sandbox was not to see, which no later one may see either.
     hidden: &'a [PathBuf],
     /// Each has a random name, so that no workload can have prepared it.
@@ -29,13 +29,13 @@ impl<'a> Quarantine<'a> {
         Self {
             scope,
             hidden,
-            unlocked: Unlocked::default(),
+            unlocked: UnlockedFolders::default(),
             folders: Vec::new(),
             undone: Vec::new(),
         }
     }
 
-    /// Returns where it went.
+    /// Moves a file or folder out of the way, and returns where it went.
     pub fn set_aside(&mut self, path: &Path) -> io::Result<PathBuf> {
         let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
         let root = self

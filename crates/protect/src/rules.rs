@@ -68,7 +68,7 @@ pub(crate) const CONDA_RECORDS: &str = "conda-meta";
 pub(crate) const PNPM_PACKAGES: &str = ".pnpm";
 pub(crate) const SET_ASIDE_FOLDERS: &str = ".shutfast-set-aside-*";
 /// Other names that a scan looks for. A venv may be a link by one of the last three.
-pub(crate) const LANDMARKS: &[&str] = &[
+pub(crate) const MARKER_NAMES: &[&str] = &[
     GIT_POINTER,
     GIT_HEAD,
     VENV_CONFIG,

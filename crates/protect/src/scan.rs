@@ -15,11 +15,12 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, Kind, Unlocked, Version, raw_path};
+use crate::errors::quoted_path;
+use crate::files::{self, FileKind, FileVersion, UnlockedFolders, raw_path};
 use crate::patterns::Patterns;
 use crate::private::{self, PrivateFolder};
-use crate::rules::{self, LANDMARKS, PROTECTED, SECRETS};
-use crate::scope::{Grant, Scope};
+use crate::rules::{self, MARKER_NAMES, PROTECTED, SECRETS};
+use crate::scope::{GrantedPath, Scope};
 use crate::threads::on_several_cores;
 
 pub(crate) const MAX_DEPTH: usize = 128;
@@ -38,21 +39,21 @@ static FIRST_NAMES: LazyLock<(Vec<&str>, Vec<&str>)> = LazyLock::new(|| {
     let all = PROTECTED
         .iter()
         .chain(SECRETS)
-        .chain(LANDMARKS)
+        .chain(MARKER_NAMES)
         .map(|rule| rules::split(rule).0);
     all.partition(|name| name.starts_with('.'))
 });
 
 /// A name that a rule or a pattern may match.
-pub(crate) struct Entry {
+pub(crate) struct ScanEntry {
     pub path: PathBuf,
     /// The granted folder in which it was found.
     pub root: PathBuf,
 }
 
 #[derive(Default)]
-pub(crate) struct Found {
-    pub entries: Vec<Entry>,
+pub(crate) struct ScanResult {
+    pub entries: Vec<ScanEntry>,
     /// Folders that lie too deep to be scanned.
     pub too_deep: Vec<PathBuf>,
     pub sockets: Vec<PathBuf>,
@@ -61,7 +62,7 @@ pub(crate) struct Found {
     pub links_changed: HashMap<PathBuf, Duration>,
 }
 
-impl Found {
+impl ScanResult {
     /// The symbolic links at any depth of a folder.
     pub fn links_in(&self, top: &Path) -> io::Result<Vec<PathBuf>> {
         let mut links = Vec::new();
@@ -79,7 +80,7 @@ impl Found {
         {
             let names = files::names(folder)?
                 .into_iter()
-                .filter(|(_, kind)| *kind == Kind::Link);
+                .filter(|(_, kind)| *kind == FileKind::Link);
             links.extend(names.map(|(name, _)| folder.join(name)));
         }
         Ok(links)
@@ -91,35 +92,35 @@ pub(crate) struct ScanOptions<'a> {
     /// A folder past this count is an error.
     pub max_folders: usize,
     /// Says whether a folder that a rule or a pattern matched is left unread.
-    pub skips: &'a dyn Fn(&Entry) -> bool,
+    pub skips: &'a dyn Fn(&ScanEntry) -> bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Folder {
+struct FolderListing {
     #[serde(with = "raw_path")]
     name: PathBuf,
     /// `None` if it must be read again.
-    version: Option<Version>,
+    version: Option<FileVersion>,
     /// This scan has already found it to have that version.
     #[serde(skip)]
     is_unchanged: bool,
     /// When it last changed, if it holds a link.
     links_changed: Option<Duration>,
-    matches: Vec<Match>,
-    subfolders: Vec<Folder>,
+    matches: Vec<MatchedName>,
+    subfolders: Vec<FolderListing>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Match {
+struct MatchedName {
     #[serde(with = "raw_path")]
     name: PathBuf,
-    kind: Kind,
+    kind: FileKind,
 }
 
 /// Keeps the listings of one sandbox's grants between scans.
 pub(crate) struct Scanner {
     pub private: PrivateFolder,
-    listings: HashMap<PathBuf, Folder>,
+    listings: HashMap<PathBuf, FolderListing>,
 }
 
 impl Scanner {
@@ -135,9 +136,9 @@ impl Scanner {
         scope: &Scope,
         patterns: &Patterns,
         options: &ScanOptions,
-        unlocked: &mut Unlocked,
-    ) -> io::Result<Found> {
-        let mut found = Found::default();
+        unlocked: &mut UnlockedFolders,
+    ) -> io::Result<ScanResult> {
+        let mut found = ScanResult::default();
         for root in scope
             .roots()
             .filter(|root| root.writable || !options.only_writable)
@@ -147,7 +148,7 @@ impl Scanner {
             };
             let cache =
                 self.private
-                    .cache((&root.path, &scope.hide, PROTECTED, SECRETS, LANDMARKS));
+                    .cache((&root.path, &scope.hide, PROTECTED, SECRETS, MARKER_NAMES));
             let stored = cache.join(LISTING_FILE);
             let mut top = match self.listings.remove(&root.path) {
                 Some(top) => top,
@@ -182,7 +183,7 @@ impl Scanner {
                 if let Err(error) = saved {
                     eprintln!(
                         "shutfast: could not store {}: {error}",
-                        files::shown(&stored)
+                        quoted_path(&stored)
                     );
                 }
             }
@@ -193,14 +194,14 @@ impl Scanner {
 }
 
 struct Walk<'a> {
-    root: &'a Grant,
+    root: &'a GrantedPath,
     handle: OwnedFd,
     patterns: &'a Patterns,
     options: &'a ScanOptions<'a>,
     trusts_versions: bool,
     began: SystemTime,
-    unlocked: &'a mut Unlocked,
-    found: &'a mut Found,
+    unlocked: &'a mut UnlockedFolders,
+    found: &'a mut ScanResult,
     folders: usize,
     links_changed: Option<Duration>,
     /// In folders that the listing can now remember.
@@ -210,7 +211,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn visit(
         &mut self,
-        folder: &mut Folder,
+        folder: &mut FolderListing,
         relative: &mut PathBuf,
         depth: usize,
     ) -> io::Result<()> {
@@ -218,7 +219,7 @@ impl Walk<'_> {
         if self.folders > self.options.max_folders {
             let cause = format!(
                 "{} has over {} folders",
-                files::shown(&self.root.path),
+                quoted_path(&self.root.path),
                 self.options.max_folders
             );
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
@@ -234,14 +235,14 @@ impl Walk<'_> {
         let mut skipped = Vec::new();
         for each in &folder.matches {
             let path = self.absolute(relative).join(&each.name);
-            if each.kind == Kind::Socket {
+            if each.kind == FileKind::Socket {
                 self.found.sockets.push(path.clone());
             }
-            let entry = Entry {
+            let entry = ScanEntry {
                 path,
                 root: self.root.path.clone(),
             };
-            if each.kind == Kind::Folder && (self.options.skips)(&entry) {
+            if each.kind == FileKind::Folder && (self.options.skips)(&entry) {
                 skipped.push(&each.name);
             }
             self.found.entries.push(entry);
@@ -258,9 +259,14 @@ impl Walk<'_> {
     }
 
     /// Reads the folder again if it has changed. Returns whether it is still there to be scanned.
-    fn refresh(&mut self, folder: &mut Folder, relative: &Path, depth: usize) -> io::Result<bool> {
+    fn refresh(
+        &mut self,
+        folder: &mut FolderListing,
+        relative: &Path,
+        depth: usize,
+    ) -> io::Result<bool> {
         let status = files::status_at(&self.handle, relative)?;
-        let Some(status) = status.filter(|status| status.kind == Kind::Folder) else {
+        let Some(status) = status.filter(|status| status.kind == FileKind::Folder) else {
             return Ok(false);
         };
         if depth > MAX_DEPTH
@@ -270,9 +276,10 @@ impl Walk<'_> {
             return Ok(false);
         }
         // A workload can open a folder that it owns, so a locked one must not keep the scan out.
-        if self.root.writable && status.permissions & Unlocked::LIST != Unlocked::LIST {
+        if self.root.writable && status.permissions & UnlockedFolders::LIST != UnlockedFolders::LIST
+        {
             self.unlocked
-                .unlock(&self.absolute(relative), &status, Unlocked::LIST)?;
+                .unlock(&self.absolute(relative), &status, UnlockedFolders::LIST)?;
         }
         let is_trusted =
             self.trusts_versions && status.identity.device == self.root.identity.device;
@@ -290,7 +297,12 @@ impl Walk<'_> {
     }
 
     /// Returns how many names the folder has.
-    fn read(&self, folder: &mut Folder, relative: &Path, changed: Duration) -> io::Result<usize> {
+    fn read(
+        &self,
+        folder: &mut FolderListing,
+        relative: &Path,
+        changed: Duration,
+    ) -> io::Result<usize> {
         let mut known: HashMap<_, _> = folder
             .subfolders
             .drain(..)
@@ -301,19 +313,19 @@ impl Walk<'_> {
         let mut count = 0;
         files::for_each_name(&self.absolute(relative), |name, kind| {
             count += 1;
-            if kind == Kind::Link {
+            if kind == FileKind::Link {
                 folder.links_changed = Some(changed);
             }
-            if kind == Kind::Socket || is_built_in(name) || self.patterns.may_match(name) {
-                folder.matches.push(Match {
+            if kind == FileKind::Socket || is_built_in(name) || self.patterns.may_match(name) {
+                folder.matches.push(MatchedName {
                     name: name.into(),
                     kind,
                 });
             }
-            if kind == Kind::Folder {
-                let unread = || Folder {
+            if kind == FileKind::Folder {
+                let unread = || FolderListing {
                     name: name.into(),
-                    ..Folder::default()
+                    ..FolderListing::default()
                 };
                 folder
                     .subfolders
@@ -334,11 +346,11 @@ impl Walk<'_> {
 
 /// Asking for each folder's version is most of a scan, so it is shared among the cores. A folder that this
 /// leaves unmarked, for whatever reason, is looked at by the walk.
-fn mark_unchanged(top: &mut Folder, root: &Grant, handle: &OwnedFd) {
+fn mark_unchanged(top: &mut FolderListing, root: &GrantedPath, handle: &OwnedFd) {
     let mut known = Vec::new();
     let mut pending = vec![(top, PathBuf::new())];
     while let Some((
-        Folder {
+        FolderListing {
             version,
             is_unchanged,
             subfolders,

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, Identity, Kind, raw_path};
+use crate::files::{self, FileId, FileKind, raw_path};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Grant {
+pub(crate) struct GrantedPath {
     #[serde(with = "raw_path")]
     pub path: PathBuf,
     pub writable: bool,
@@ -16,19 +16,19 @@ pub(crate) struct Grant {
     pub is_workspace: bool,
     /// It is the repository of a worktree, which came with the workspace.
     pub is_repository: bool,
-    pub identity: Identity,
+    pub identity: FileId,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Scope {
-    pub grants: Vec<Grant>,
+    pub grants: Vec<GrantedPath>,
     pub hide: Vec<String>,
 }
 
-impl Grant {
+impl GrantedPath {
     pub fn new(real: PathBuf, writable: bool) -> io::Result<Self> {
         let status = files::status(&real)?.ok_or(io::ErrorKind::NotFound)?;
-        let is_folder = status.kind == Kind::Folder;
+        let is_folder = status.kind == FileKind::Folder;
         Ok(Self {
             path: real,
             writable,
@@ -42,9 +42,9 @@ impl Grant {
 
 impl Scope {
     /// The folders to scan. One that lies in another is left out, unless only the inner one is writable.
-    pub fn roots(&self) -> impl Iterator<Item = &Grant> {
+    pub fn roots(&self) -> impl Iterator<Item = &GrantedPath> {
         self.grants.iter().enumerate().filter_map(|(place, grant)| {
-            let covers = |(other_place, other): (usize, &Grant)| {
+            let covers = |(other_place, other): (usize, &GrantedPath)| {
                 let is_outer = if other.path == grant.path {
                     other_place < place
                 } else {
@@ -59,7 +59,7 @@ impl Scope {
     }
 
     /// The writable root that holds `path`, or is it.
-    pub fn writable_root(&self, path: &Path) -> Option<&Grant> {
+    pub fn writable_root(&self, path: &Path) -> Option<&GrantedPath> {
         self.roots()
             .find(|root| root.writable && path.starts_with(&root.path))
     }
@@ -76,7 +76,7 @@ impl Scope {
             .any(|grant| path.starts_with(&grant.path))
     }
 
-    /// Whether both can write one folder.
+    /// Whether some folder is writable in both scopes.
     pub fn overlaps(&self, other: &Self) -> bool {
         let is_in = |inner: &Self, outer: &Self| {
             inner
@@ -93,12 +93,12 @@ impl Scope {
             .any(|grant| grant.path.starts_with(folder))
     }
 
-    /// Naming a path in a grant shows it.
+    /// Whether `path` is itself a grant. That shows it, even if it is a secret.
     pub fn is_named(&self, path: &Path) -> bool {
         self.grants.iter().any(|grant| grant.path == path)
     }
 
-    /// Naming a path in a writable grant lifts its protection.
+    /// Whether `path` is itself a writable grant. That lifts its protection.
     pub fn is_named_writable(&self, path: &Path) -> bool {
         self.grants
             .iter()

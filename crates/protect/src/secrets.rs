@@ -12,13 +12,14 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shutfast_launcher::Trail;
 
-use crate::files::{self, Kind};
-use crate::git::config::{self, Config};
+use crate::errors::unless_unreadable;
+use crate::files::{self, FileKind};
+use crate::git::config::{self, GitConfig};
 use crate::git::{self, Repository, credentials};
 use crate::inventory;
 use crate::patterns::Patterns;
 use crate::rules::{self, GIT_HEAD, SAMPLE_WORDS, SECRETS};
-use crate::scan::{Entry, Found};
+use crate::scan::{ScanEntry, ScanResult};
 use crate::scope::Scope;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
@@ -35,7 +36,7 @@ const FIXTURE_FOLDERS: [&str; 8] = [
 
 /// All paths are real.
 #[derive(Default)]
-pub(crate) struct Secrets {
+pub(crate) struct SecretPaths {
     /// None lies in another.
     pub hidden: BTreeSet<PathBuf>,
     /// Secrets that a read grant names, and so shows.
@@ -48,50 +49,32 @@ pub(crate) struct Secrets {
     pub links: BTreeSet<PathBuf>,
 }
 
-pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Result<Secrets> {
-    let mut matched = Vec::new();
-    for (path, root) in inventory::named_by_rules(SECRETS, scope, found) {
-        let is_excepted = patterns.hides(&path, root, path.is_dir()) == Some(false);
-        if !is_excepted && may_hold_secret(&path)? && !is_committed_fixture(&path, scope)? {
-            matched.push(path);
-        }
-    }
-    for folder in matched.clone() {
-        if !folder
-            .canonicalize()
-            .is_ok_and(|real| scope.is_named(&real))
-        {
-            matched.extend(
-                found
-                    .links_in(&folder)?
-                    .into_iter()
-                    .filter(|link| link.is_file()),
-            );
-        }
-    }
+pub(crate) fn find(
+    scope: &Scope,
+    patterns: &Patterns,
+    found: &ScanResult,
+) -> io::Result<SecretPaths> {
+    let mut matched = matched_by_rules(scope, patterns, found)?;
     for entry in &found.entries {
         if patterns.hides(&entry.path, &entry.root, entry.path.is_dir()) == Some(true) {
             matched.push(entry.path.clone());
         }
     }
-    let mut secrets = Secrets::default();
-    for head in found
-        .entries
-        .iter()
-        .filter(|entry| entry.path.ends_with(GIT_HEAD))
-    {
-        let folder = git::parent(&head.path);
-        let path = folder.join("config");
-        if git::is_git_folder(folder)
-            && patterns.hides(&path, &head.root, false).is_none()
-            && let Some(text) = files::read(&path, config::MAX_BYTES)?
-            && let Some(cleaned) = credentials::without_credentials(&Config::parse(&text))
-        {
-            secrets.cleaned.insert(path.clone(), cleaned);
-            matched.push(path);
+    let mut secrets = SecretPaths::default();
+    for path in git_configs(patterns, found) {
+        match unless_unreadable(cleaned_git_config(&path))? {
+            Some(Some(cleaned)) => {
+                secrets.cleaned.insert(path.clone(), cleaned);
+                matched.push(path);
+            }
+            Some(None) => {}
+            // An unreadable config may hold a password, so all of it is hidden.
+            None if may_hold_secret(&path)? => matched.push(path),
+            None => {}
         }
     }
     for path in matched {
+        // A path that leads nowhere shows nothing.
         let Ok(trail) = Trail::follow(&path) else {
             continue;
         };
@@ -118,7 +101,57 @@ pub(crate) fn find(scope: &Scope, patterns: &Patterns, found: &Found) -> io::Res
     Ok(secrets)
 }
 
-/// A datagram socket makes no connection, so the listener does not notice the question.
+/// The paths that the built-in list names, and the links to files inside them.
+fn matched_by_rules(
+    scope: &Scope,
+    patterns: &Patterns,
+    found: &ScanResult,
+) -> io::Result<Vec<PathBuf>> {
+    let mut matched = Vec::new();
+    for (path, root) in inventory::named_by_rules(SECRETS, scope, found) {
+        let is_excepted = patterns.hides(&path, root, path.is_dir()) == Some(false);
+        if !is_excepted && may_hold_secret(&path)? && !is_committed_fixture(&path, scope)? {
+            matched.push(path);
+        }
+    }
+    for folder in matched.clone() {
+        let is_granted = folder
+            .canonicalize()
+            .is_ok_and(|real| scope.is_named(&real));
+        if !is_granted {
+            let links = found.links_in(&folder)?;
+            matched.extend(links.into_iter().filter(|link| link.is_file()));
+        }
+    }
+    Ok(matched)
+}
+
+/// The repositories' config files that no pattern hides or shows.
+fn git_configs(patterns: &Patterns, found: &ScanResult) -> Vec<PathBuf> {
+    let mut configs = Vec::new();
+    for head in found
+        .entries
+        .iter()
+        .filter(|entry| entry.path.ends_with(GIT_HEAD))
+    {
+        let folder = git::parent(&head.path);
+        let path = folder.join("config");
+        if git::is_git_folder(folder) && patterns.hides(&path, &head.root, false).is_none() {
+            configs.push(path);
+        }
+    }
+    configs
+}
+
+/// The text of a git config without its passwords, if it has any.
+fn cleaned_git_config(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let Some(text) = files::read(path, config::MAX_BYTES)? else {
+        return Ok(None);
+    };
+    Ok(credentials::without_credentials(&GitConfig::parse(&text)))
+}
+
+/// Whether a program listens on the socket. The probe is a datagram socket, which the listener does not notice.
 fn has_listener(socket: &Path) -> io::Result<bool> {
     let Some(handle) = files::open(socket, OFlags::PATH)? else {
         return Ok(false);
@@ -136,9 +169,10 @@ fn has_listener(socket: &Path) -> io::Result<bool> {
 
 /// Whether `path` is or holds a secret that would not be recognised under another name.
 pub(crate) fn holds_secret(path: &Path) -> io::Result<bool> {
-    let config = files::read(path, config::MAX_BYTES)?.map(|text| Config::parse(&text));
-    let has_password =
-        config.is_some_and(|config| credentials::without_credentials(&config).is_some());
+    let has_password = match unless_unreadable(cleaned_git_config(path))? {
+        Some(cleaned) => cleaned.is_some(),
+        None => path.ends_with("config"),
+    };
     let mut by_rule = path
         .ancestors()
         .flat_map(|folder| rules::paths_from(SECRETS, folder));
@@ -158,7 +192,7 @@ fn is_covered(path: &Path, hidden: &BTreeSet<PathBuf>, scope: &Scope) -> bool {
 }
 
 /// Whether a scan may leave a folder unread, since a pattern hides all of it.
-pub(crate) fn is_hidden_whole(entry: &Entry, scope: &Scope, patterns: &Patterns) -> bool {
+pub(crate) fn is_hidden_whole(entry: &ScanEntry, scope: &Scope, patterns: &Patterns) -> bool {
     !scope.has_grant_in(&entry.path) && patterns.hides(&entry.path, &entry.root, true) == Some(true)
 }
 
@@ -189,9 +223,9 @@ fn may_hold_secret(path: &Path) -> io::Result<bool> {
                 .split(['.', '-', '_'])
                 .any(|part| SAMPLE_WORDS.contains(&part)));
     }
-    if rules::name_matches(".npmrc", name) && files::kind(path)? == Some(Kind::File) {
+    if rules::name_matches(".npmrc", name) && files::kind(path)? == Some(FileKind::File) {
         // Most hold only a project's settings.
-        let text = files::read(path, MAX_TEXT_BYTES)?;
+        let text = files::read_if_readable(path, MAX_TEXT_BYTES)?;
         return Ok(text.is_none_or(|text| {
             String::from_utf8_lossy(&text)
                 .lines()
@@ -211,6 +245,8 @@ fn has_npm_credential(line: &str) -> bool {
         && (key.contains("_auth") || key.contains("_password") || has_password_in_url)
 }
 
+/// Whether the file is a test fixture that git holds with the same content.
+///
 /// A project's tests need their fixtures, and git would give the workload the same bytes. A workload can edit
 /// the index, but cannot know the hash of a file that it has not seen.
 fn is_committed_fixture(path: &Path, scope: &Scope) -> io::Result<bool> {
@@ -228,7 +264,7 @@ fn is_committed_fixture(path: &Path, scope: &Scope) -> io::Result<bool> {
     if !relative.is_some_and(|relative| relative.iter().any(is_fixture_folder)) {
         return Ok(false);
     }
-    let Some(content) = files::read(path, MAX_TEXT_BYTES)? else {
+    let Some(content) = files::read_if_readable(path, MAX_TEXT_BYTES)? else {
         return Ok(false);
     };
     Ok(repository

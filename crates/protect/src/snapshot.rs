@@ -10,7 +10,8 @@ use std::time::SystemTime;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, Kind, Status, Version, raw_path};
+use crate::errors::quoted_path;
+use crate::files::{self, FileKind, FileStatus, FileVersion, raw_path};
 use crate::private::PrivateFolder;
 use crate::quarantine::Quarantine;
 use crate::scan::MAX_DEPTH;
@@ -22,28 +23,28 @@ const MAX_INLINE_BYTES: u64 = 256 << 10;
 const DISK_RESERVE: u64 = 512 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Snapshot {
-    status: Status,
-    content: Content,
+pub(crate) struct FileSnapshot {
+    status: FileStatus,
+    content: SnapshotContent,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-enum Content {
+enum SnapshotContent {
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
     Copy {
         #[serde(with = "raw_path")]
         path: PathBuf,
         /// While the file has this version, its content need not be compared.
-        version: Option<Version>,
+        version: Option<FileVersion>,
     },
     Link(#[serde(with = "raw_path")] PathBuf),
-    Folder(BTreeMap<OsString, Snapshot>),
+    Folder(BTreeMap<OsString, FileSnapshot>),
     /// A special file, or one that is closed to this user.
     Unreadable,
 }
 
 /// Takes one snapshot.
-pub(crate) struct Recorder<'a> {
+pub(crate) struct SnapshotRecorder<'a> {
     private: &'a PrivateFolder,
     scope: &'a Scope,
     top: &'a Path,
@@ -51,17 +52,17 @@ pub(crate) struct Recorder<'a> {
     /// The copies in the cache that this snapshot has not used so far.
     unused: HashSet<OsString>,
     /// Files that have other names are first replaced by copies.
-    pub unshares: bool,
+    pub breaks_hard_links: bool,
     inline_bytes: u64,
     began: SystemTime,
 }
 
-impl<'a> Recorder<'a> {
+impl<'a> SnapshotRecorder<'a> {
     pub fn new(private: &'a PrivateFolder, scope: &'a Scope, top: &'a Path) -> io::Result<Self> {
         let cache = private.cache(("copies", top));
         let copies = files::names(&cache)?
             .into_iter()
-            .filter(|(_, kind)| *kind == Kind::File);
+            .filter(|(_, kind)| *kind == FileKind::File);
         let unused = copies.map(|(name, _)| name).collect();
         Ok(Self {
             private,
@@ -69,18 +70,18 @@ impl<'a> Recorder<'a> {
             top,
             cache,
             unused,
-            unshares: false,
+            breaks_hard_links: false,
             inline_bytes: 0,
             began: SystemTime::now(),
         })
     }
 
-    pub fn record(&mut self) -> io::Result<Option<Snapshot>> {
+    pub fn record(&mut self) -> io::Result<Option<FileSnapshot>> {
         let trusts_versions = files::versions_track_content(self.top.parent().unwrap_or(self.top))?;
         self.record_at(self.top, trusts_versions, 0)
     }
 
-    /// Only for when no other sandbox's snapshot can need them.
+    /// Removes the cached copies that this snapshot did not use. No other sandbox's snapshot may need them.
     pub fn remove_unused_copies(self) -> io::Result<()> {
         self.unused
             .iter()
@@ -92,17 +93,17 @@ impl<'a> Recorder<'a> {
         path: &Path,
         trusts_versions: bool,
         depth: usize,
-    ) -> io::Result<Option<Snapshot>> {
+    ) -> io::Result<Option<FileSnapshot>> {
         let Some(mut status) = files::status(path)? else {
             return Ok(None);
         };
-        if self.unshares && status.kind == Kind::File && status.links > 1 {
-            status = replace_with_copy(path, status)?;
+        if self.breaks_hard_links && status.kind == FileKind::File && status.links > 1 {
+            status = break_hard_link(path, status)?;
         }
         let content = match status.kind {
-            Kind::File => self.record_file(path, &status, trusts_versions)?,
-            Kind::Link => Content::Link(fs::read_link(path)?),
-            Kind::Folder if depth <= MAX_DEPTH => {
+            FileKind::File => self.record_file(path, &status, trusts_versions)?,
+            FileKind::Link => SnapshotContent::Link(fs::read_link(path)?),
+            FileKind::Folder if depth <= MAX_DEPTH => {
                 let mut children = BTreeMap::new();
                 for (name, _) in files::names(path)? {
                     let child = path.join(&name);
@@ -113,38 +114,37 @@ impl<'a> Recorder<'a> {
                         children.insert(name, snapshot);
                     }
                 }
-                Content::Folder(children)
+                SnapshotContent::Folder(children)
             }
-            Kind::Folder | Kind::Socket | Kind::Other => Content::Unreadable,
+            FileKind::Folder | FileKind::Socket | FileKind::Other => SnapshotContent::Unreadable,
         };
-        Ok(Some(Snapshot { status, content }))
+        Ok(Some(FileSnapshot { status, content }))
     }
 
     fn record_file(
         &mut self,
         path: &Path,
-        status: &Status,
+        status: &FileStatus,
         trusts_versions: bool,
-    ) -> io::Result<Content> {
+    ) -> io::Result<SnapshotContent> {
         // An empty file counts too, so that a large folder is soon past the limit.
         let cost = status.size.max(4096);
         if self.inline_bytes + cost <= MAX_INLINE_BYTES {
             self.inline_bytes += cost;
-            return Ok(
-                files::read(path, MAX_INLINE_BYTES)?.map_or(Content::Unreadable, Content::Bytes)
-            );
+            return Ok(files::read_if_readable(path, MAX_INLINE_BYTES)?
+                .map_or(SnapshotContent::Unreadable, SnapshotContent::Bytes));
         }
         let version = status
             .settled_version(self.began)
             .filter(|_| trusts_versions);
-        let Version { inode, changed } = status.version();
+        let FileVersion { inode, changed } = status.version();
         let mut name = OsString::from(format!("{inode}-{}", changed.as_nanos()));
         let mut copy = self.cache.join(&name);
         let is_cached = files::status(&copy)?.is_some_and(|cached| cached.size == status.size);
         if is_cached && (version.is_some() || is_same(files::open_file(path)?, File::open(&copy)?)?)
         {
             self.unused.remove(&name);
-            return Ok(Content::Copy {
+            return Ok(SnapshotContent::Copy {
                 path: copy,
                 version,
             });
@@ -154,12 +154,12 @@ impl<'a> Recorder<'a> {
             copy = self.cache.join(&name);
         }
         let Some(mut original) = files::open_file(path)? else {
-            return Ok(Content::Unreadable);
+            return Ok(SnapshotContent::Unreadable);
         };
         self.make_room(status.size)?;
         io::copy(&mut original, &mut File::create(&copy)?)?;
         self.unused.remove(&name);
-        Ok(Content::Copy {
+        Ok(SnapshotContent::Copy {
             path: copy,
             version,
         })
@@ -175,7 +175,7 @@ impl<'a> Recorder<'a> {
         if disk.f_bavail * disk.f_frsize < bytes + DISK_RESERVE {
             let cause = format!(
                 "{} has no room for a copy",
-                files::shown(self.private.path())
+                quoted_path(self.private.path())
             );
             return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
         }
@@ -183,11 +183,11 @@ impl<'a> Recorder<'a> {
     }
 }
 
-impl Snapshot {
+impl FileSnapshot {
     /// The content of a small file.
     pub fn bytes(&self) -> Option<&[u8]> {
         match &self.content {
-            Content::Bytes(bytes) => Some(bytes),
+            SnapshotContent::Bytes(bytes) => Some(bytes),
             _ => None,
         }
     }
@@ -195,7 +195,7 @@ impl Snapshot {
     /// Makes `path` as it was. Whatever differs is set aside.
     pub fn put_back(&self, path: &Path, quarantine: &mut Quarantine) -> io::Result<()> {
         let Some(now) = files::status(path)? else {
-            if !matches!(self.content, Content::Unreadable) {
+            if !matches!(self.content, SnapshotContent::Unreadable) {
                 self.create(path, quarantine)?;
                 quarantine.note_restored(path);
             }
@@ -203,16 +203,16 @@ impl Snapshot {
         };
         if !self.is_same_as(path, &now)? {
             let moved_to = quarantine.set_aside(path)?;
-            if self.status.kind == Kind::File
+            if self.status.kind == FileKind::File
                 && self.status.links > 1
                 && now.identity == self.status.identity
             {
-                self.repair_other_names(&moved_to)?;
+                self.restore_shared_inode(&moved_to)?;
             }
             return self.create(path, quarantine);
         }
         match &self.content {
-            Content::Folder(children) => {
+            SnapshotContent::Folder(children) => {
                 put_back_children(children, path, quarantine)?;
                 if now.permissions != self.status.permissions {
                     quarantine
@@ -221,7 +221,7 @@ impl Snapshot {
                 }
             }
             // A hook that was switched off is one that is not executable.
-            Content::Bytes(_) | Content::Copy { .. }
+            SnapshotContent::Bytes(_) | SnapshotContent::Copy { .. }
                 if now.permissions != self.status.permissions =>
             {
                 files::set_permissions(path, self.status.permissions)?;
@@ -232,18 +232,19 @@ impl Snapshot {
         Ok(())
     }
 
-    /// A folder's children are not compared here.
-    fn is_same_as(&self, path: &Path, now: &Status) -> io::Result<bool> {
-        if now.kind != self.status.kind || (now.kind == Kind::File && now.size != self.status.size)
+    /// Whether the file is unchanged. A folder's children are not compared here.
+    fn is_same_as(&self, path: &Path, now: &FileStatus) -> io::Result<bool> {
+        if now.kind != self.status.kind
+            || (now.kind == FileKind::File && now.size != self.status.size)
         {
             return Ok(false);
         }
         Ok(match &self.content {
-            Content::Folder(_) => true,
-            Content::Link(target) => fs::read_link(path)?.as_os_str() == target.as_os_str(),
-            Content::Unreadable => now.version() == self.status.version(),
-            Content::Copy { version, .. } if *version == Some(now.version()) => true,
-            Content::Copy { .. } | Content::Bytes(_) => {
+            SnapshotContent::Folder(_) => true,
+            SnapshotContent::Link(target) => fs::read_link(path)?.as_os_str() == target.as_os_str(),
+            SnapshotContent::Unreadable => now.version() == self.status.version(),
+            SnapshotContent::Copy { version, .. } if *version == Some(now.version()) => true,
+            SnapshotContent::Copy { .. } | SnapshotContent::Bytes(_) => {
                 is_same(files::open_file(path)?, self.reader()?)?
             }
         })
@@ -251,14 +252,15 @@ impl Snapshot {
 
     fn reader(&self) -> io::Result<Box<dyn Read + '_>> {
         match &self.content {
-            Content::Bytes(bytes) => Ok(Box::new(&bytes[..])),
-            Content::Copy { path, .. } => Ok(Box::new(File::open(path)?)),
+            SnapshotContent::Bytes(bytes) => Ok(Box::new(&bytes[..])),
+            SnapshotContent::Copy { path, .. } => Ok(Box::new(File::open(path)?)),
             _ => Err(io::Error::other("it could not be read before the run")),
         }
     }
 
-    /// A change in place reaches the file's other hard links too.
-    fn repair_other_names(&self, changed: &Path) -> io::Result<()> {
+    /// After a run: writes the old content back into a file that has other hard links, since a change in place
+    /// reached those too. `changed` becomes a separate file that keeps the new content.
+    fn restore_shared_inode(&self, changed: &Path) -> io::Result<()> {
         files::set_permissions(changed, 0o600)?;
         let shared = files::open(changed, OFlags::RDWR | OFlags::NONBLOCK)?;
         let mut shared = File::from(shared.ok_or(io::ErrorKind::NotFound)?);
@@ -281,13 +283,15 @@ impl Snapshot {
             .unlocked
             .allow_changes(path.parent().unwrap_or(path))?;
         match &self.content {
-            Content::Unreadable => return Ok(()),
-            Content::Bytes(_) | Content::Copy { .. } => self.fill(files::create(path)?)?,
-            Content::Link(target) => {
+            SnapshotContent::Unreadable => return Ok(()),
+            SnapshotContent::Bytes(_) | SnapshotContent::Copy { .. } => {
+                self.fill(files::create(path)?)?
+            }
+            SnapshotContent::Link(target) => {
                 let (folder, name) = files::open_parent(path)?;
                 rustix::fs::symlinkat(target, folder, name)?;
             }
-            Content::Folder(children) => {
+            SnapshotContent::Folder(children) => {
                 files::create_folder(path)?;
                 for (name, child) in children {
                     child.create(&path.join(name), quarantine)?;
@@ -301,9 +305,11 @@ impl Snapshot {
     }
 }
 
+/// Before a run: replaces a file that has other hard links with a copy, and returns the copy's status.
+///
 /// uv, conda and pnpm make hard links to a cache that all projects share. A workload that changed such a file
-/// and then removed it would leave the change in the cache, out of our reach. Returns the file's new status.
-fn replace_with_copy(path: &Path, status: Status) -> io::Result<Status> {
+/// and then removed it would leave the change in the cache, out of our reach.
+fn break_hard_link(path: &Path, status: FileStatus) -> io::Result<FileStatus> {
     let user = rustix::process::geteuid();
     let is_closed_to_workloads =
         !user.is_root() && status.uid != user.as_raw() && status.permissions & 0o022 == 0;
@@ -331,7 +337,7 @@ fn replace_with_copy(path: &Path, status: Status) -> io::Result<Status> {
     files::status(path)?.ok_or(io::ErrorKind::NotFound.into())
 }
 
-fn set_mode_and_time(file: &File, status: &Status) -> io::Result<()> {
+fn set_mode_and_time(file: &File, status: &FileStatus) -> io::Result<()> {
     // Python checks a module's time against its compiled form.
     file.set_modified(SystemTime::UNIX_EPOCH + status.modified)?;
     Ok(rustix::fs::fchmod(
@@ -340,9 +346,9 @@ fn set_mode_and_time(file: &File, status: &Status) -> io::Result<()> {
     )?)
 }
 
-/// One child that fails does not spare the others.
+/// Puts back every child of a folder, even after one has failed, and returns the first error.
 fn put_back_children(
-    children: &BTreeMap<OsString, Snapshot>,
+    children: &BTreeMap<OsString, FileSnapshot>,
     folder: &Path,
     quarantine: &mut Quarantine,
 ) -> io::Result<()> {
@@ -368,15 +374,17 @@ pub(crate) fn is_copy(copy: &Path, original: &Path) -> io::Result<bool> {
         return Ok(false);
     }
     match ours.kind {
-        Kind::Link => Ok(fs::read_link(copy)?.as_os_str() == fs::read_link(original)?.as_os_str()),
-        Kind::File => {
+        FileKind::Link => {
+            Ok(fs::read_link(copy)?.as_os_str() == fs::read_link(original)?.as_os_str())
+        }
+        FileKind::File => {
             let gained_execution = ours.permissions & !theirs.permissions & 0o100 != 0;
             let Some(expected) = files::open_file(original)? else {
                 return Ok(false);
             };
             Ok(!gained_execution && is_same(files::open_file(copy)?, expected)?)
         }
-        Kind::Folder => {
+        FileKind::Folder => {
             for (name, _) in files::names(copy)? {
                 if !is_copy(&copy.join(&name), &original.join(&name))? {
                     return Ok(false);
@@ -384,7 +392,7 @@ pub(crate) fn is_copy(copy: &Path, original: &Path) -> io::Result<bool> {
             }
             Ok(true)
         }
-        Kind::Socket | Kind::Other => Ok(false),
+        FileKind::Socket | FileKind::Other => Ok(false),
     }
 }
 
@@ -393,7 +401,8 @@ fn is_same(file: Option<File>, expected: impl Read) -> io::Result<bool> {
     let mut file = BufReader::new(file);
     let mut expected = BufReader::new(expected);
     loop {
-        let (ours, theirs) = (file.fill_buf()?, expected.fill_buf()?);
+        let ours = file.fill_buf()?;
+        let theirs = expected.fill_buf()?;
         let length = ours.len().min(theirs.len());
         if length == 0 || ours[..length] != theirs[..length] {
             return Ok(ours.is_empty() && theirs.is_empty());

@@ -6,9 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::baseline::Baseline;
-use crate::files::{self, Kind};
+use crate::errors::unless_unreadable;
+use crate::files::{self, FileKind};
 use crate::git::Repository;
-use crate::inventory::Role;
+use crate::inventory::PathRole;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -18,7 +19,7 @@ pub(crate) fn find(baseline: &Baseline) -> io::Result<Vec<PathBuf>> {
         let entries = baseline
             .entries
             .iter()
-            .filter(|entry| entry.role == Role::Program);
+            .filter(|entry| entry.role == PathRole::Program);
         let paths: Vec<&Path> = entries
             .map(|entry| &*entry.path)
             .filter(|path| path.starts_with(&root.path))
@@ -26,7 +27,8 @@ pub(crate) fn find(baseline: &Baseline) -> io::Result<Vec<PathBuf>> {
         if paths.is_empty() {
             continue;
         }
-        let Some(repository) = Repository::of(&root.path)? else {
+        // git cannot have updated a file in a repository that it could not read.
+        let Some(repository) = unless_unreadable(Repository::of(&root.path))?.flatten() else {
             continue;
         };
         let index = files::status(&repository.git_folder.join("index"))?;
@@ -37,8 +39,8 @@ pub(crate) fn find(baseline: &Baseline) -> io::Result<Vec<PathBuf>> {
             // git records no time for a file that it failed to write.
             let was_written = tracked.modified_seconds == 0
                 || u64::from(tracked.modified_seconds) >= baseline.taken.as_secs();
-            if was_written && !tracked.is_skipped && files::kind(&path)? != Some(Kind::Link) {
-                let content = files::read(&path, MAX_FILE_BYTES)?;
+            if was_written && !tracked.is_skipped && files::kind(&path)? != Some(FileKind::Link) {
+                let content = files::read_if_readable(&path, MAX_FILE_BYTES)?;
                 if !content.is_some_and(|content| tracked.has_content(&content)) {
                     stale.push(path);
                 }

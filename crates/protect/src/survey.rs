@@ -4,34 +4,36 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shutfast_api::{Code, Error, Guarantee};
+use shutfast_api::{Error, Guarantee};
 use shutfast_backends::capabilities_for;
 use shutfast_launcher::{ResolvedGrants, WORKSPACE, is_shown_to_all};
 use shutfast_policy::{Overlays, Policy};
 
-use crate::files::{self, Identity};
+use crate::errors::{quoted_path, refusal};
+use crate::files::{self, FileId};
 use crate::git::Repository;
 use crate::git_rules::Variables;
 use crate::inspection::{Inspection, Inspector};
-use crate::journal::{Journal, Neighbour, Record};
+use crate::journal::{Journal, JournalRecord, Neighbour};
 use crate::links::check_links;
 use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
 use crate::scan::Scanner;
-use crate::scope::{Grant, Scope};
+use crate::scope::{GrantedPath, Scope};
 use crate::stand_ins::StandIns;
 use crate::watchdog::Watchdog;
 
-/// Each brings the folders of its base interpreter, which take mounts.
+/// Each venv brings the folders of its base interpreter, which take mounts.
 const MAX_VENVS: usize = 8;
 
+/// What to hide and protect in a policy's grants, found before a launch.
 pub struct Survey {
     pub(crate) inspector: Inspector,
     pub(crate) inspection: Inspection,
     /// Made once there is something to keep in it.
-    pub(crate) record: Option<Record>,
+    pub(crate) record: Option<JournalRecord>,
     /// The files that are to be covered by a mount, as they were before it was made.
-    pub(crate) covered: Vec<(PathBuf, Identity)>,
+    pub(crate) covered: Vec<(PathBuf, FileId)>,
     pub(crate) watchdog: Option<Arc<Watchdog>>,
     neighbours: Vec<Neighbour>,
     workspace: Option<PathBuf>,
@@ -41,7 +43,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// `None` if the sandbox is given nothing of this host's. No grant may overlap a path in `private`.
+    /// Scans the grants. `None` if the sandbox is given nothing of this host's. No grant may overlap a path in `private`.
     pub fn take(policy: &Policy, private: &[PathBuf]) -> Result<Option<Self>, Error> {
         let patterns = Patterns::parse(&policy.hide)?;
         if !capabilities_for(policy).confines
@@ -80,21 +82,25 @@ impl Survey {
             hide: policy.hide.clone(),
         };
         if let Some(path) = &policy.workspace {
-            scope.grants.push(Grant {
+            scope.grants.push(GrantedPath {
                 is_workspace: true,
-                ..Grant::new(path.canonicalize()?, true)?
+                ..GrantedPath::new(path.canonicalize()?, true)?
             });
         }
         for path in &policy.write {
-            scope.grants.push(Grant::new(path.canonicalize()?, true)?);
+            scope
+                .grants
+                .push(GrantedPath::new(path.canonicalize()?, true)?);
         }
         for path in &policy.read {
-            scope.grants.push(Grant::new(path.canonicalize()?, false)?);
+            scope
+                .grants
+                .push(GrantedPath::new(path.canonicalize()?, false)?);
         }
         if scope.has_grant_in(private.path()) {
             let cause = format!(
                 "{} is shutfast's own, and cannot be granted",
-                files::shown(private.path())
+                quoted_path(private.path())
             );
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
@@ -110,14 +116,15 @@ impl Survey {
         if let Some(workspace) = &workspace
             && let Some(folder) = repository_elsewhere(workspace, &scope)?
         {
-            scope.grants.push(Grant {
+            scope.grants.push(GrantedPath {
                 is_repository: true,
-                ..Grant::new(folder, true)?
+                ..GrantedPath::new(folder, true)?
             });
         }
+        // A path that does not exist needs no hiding.
         let in_system = patterns
             .absolute_paths()
-            .flat_map(Path::canonicalize)
+            .filter_map(|path| path.canonicalize().ok())
             .filter(|real| is_shown_to_all(real));
         let hidden_system = in_system
             .filter(|real| capabilities_for(policy).uses_host_programs() && !scope.is_visible(real))
@@ -143,7 +150,7 @@ impl Survey {
         })
     }
 
-    /// The first job would do this, but it takes a moment that a launch can hide.
+    /// Starts the watchdog early, so that its start overlaps the launch and not the first run.
     pub fn start_watchdog(&mut self) -> Result<(), Error> {
         if self.inspector.scope.has_writable_folder() {
             self.watchdog = Some(Watchdog::get(&self.inspector.private).map_err(refusal)?);
@@ -188,7 +195,7 @@ impl Survey {
         venvs
     }
 
-    /// `implicit_reads` are the interpreters' folders. Also returns the variables that workloads need.
+    /// Makes the overlays, and the variables that workloads need. `implicit_reads` are the interpreters' folders.
     pub fn overlays(&mut self, implicit_reads: &[PathBuf]) -> Result<(Overlays, Variables), Error> {
         self.make_overlays(implicit_reads).map_err(refusal)
     }
@@ -256,7 +263,12 @@ impl Survey {
             .iter()
             .map(|grant| grant.path.clone())
             .collect();
-        mount_points.extend(implicit_reads.iter().flat_map(|path| path.canonicalize()));
+        // A path that does not exist gets no mount.
+        mount_points.extend(
+            implicit_reads
+                .iter()
+                .filter_map(|path| path.canonicalize().ok()),
+        );
         mount_points.extend(overlays.worktree_pointers.iter().cloned());
         let mut stand_ins = StandIns::new(record.folder(), scope, &mount_points);
         for path in &overlays.hidden {
@@ -272,14 +284,9 @@ impl Survey {
             // It cannot lead to the project, so a file that is written there must fail and not be lost.
             stand_ins.empty_folder(Path::new(WORKSPACE))?;
         }
-        let (stand_ins, env) = stand_ins.finish()?;
-        Ok((
-            Overlays {
-                stand_ins,
-                ..overlays
-            },
-            env,
-        ))
+        let (mounts, env) = stand_ins.finish()?;
+        overlays.stand_ins = mounts;
+        Ok((overlays, env))
     }
 
     fn is_beneath_alias(&self) -> bool {
@@ -308,25 +315,4 @@ fn repository_elsewhere(workspace: &Path, scope: &Scope) -> io::Result<Option<Pa
     let is_needed =
         !scope.is_visible(&repository.common_folder) && (is_named_as_one || !holds_the_workspace);
     Ok((is_needed && repository.points_back()?).then_some(repository.common_folder))
-}
-
-pub(crate) fn refusal(error: io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::QuotaExceeded => Error::new(
-            Code::TooLarge,
-            format!("nothing ran: the grants cannot be searched for secrets: {error}"),
-            "grant a smaller folder, or --hide the part that is not needed; --hide '!*' skips a read grant's search",
-        ),
-        io::ErrorKind::InvalidInput => {
-            Error::invalid(format!("nothing ran: {error}"), "grant another folder")
-        }
-        io::ErrorKind::StorageFull => Error::unavailable(
-            format_args!("could not record the protected files: {error}"),
-            "free some space there, or name the project's venv in --write to leave it unprotected",
-        ),
-        _ => Error::unavailable(
-            format_args!("could not protect the granted folders: {error}"),
-            "check that /var/tmp, or else TMPDIR, is writable, and try again",
-        ),
-    }
 }

@@ -10,14 +10,14 @@ use rustix::thread::{Pid, gettid, sched_getaffinity, sched_getcpu, sched_setaffi
 /// Past this, a launch that still finds a second thread refuses.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Calls `work` on up to `most` threads at once, this one included. Each call must take tasks until none is left.
+/// Calls `work` on up to `max_threads` threads at once, this one included. Each call must take tasks until none is left.
 ///
 /// When this returns the other threads are gone, so a process that had one thread can still fork.
-pub(crate) fn on_several_cores(most: usize, work: impl Fn() + Sync) {
+pub(crate) fn on_several_cores(max_threads: usize, work: impl Fn() + Sync) {
     let cores = sched_getaffinity(None).map_or(1, |allowed| allowed.count() as usize);
     let mut started = Vec::new();
     thread::scope(|scope| {
-        for _ in 1..most.min(cores) {
+        for _ in 1..max_threads.min(cores) {
             let (send_id, id) = mpsc::channel();
             let (release, released) = mpsc::channel::<()>();
             let work = &work;
@@ -28,7 +28,11 @@ pub(crate) fn on_several_cores(most: usize, work: impl Fn() + Sync) {
                     work();
                 }
             });
-            let (Ok(_), Ok(id)) = (spawned, id.recv()) else {
+            // Without another thread, this one does the rest of the work.
+            if spawned.is_err() {
+                break;
+            }
+            let Ok(id) = id.recv() else {
                 break;
             };
             started.push(id);

@@ -7,35 +7,36 @@ use rustix::fs::OFlags;
 use shutfast_api::SetAside;
 use shutfast_launcher::is_shown_to_all;
 
-use crate::baseline::{Baseline, Entry};
-use crate::files::{self, Kind};
-use crate::git::config::{self, Config};
-use crate::git::harmless::{self, Location};
-use crate::inventory::{self, Candidate, Role};
+use crate::baseline::{Baseline, BaselineEntry};
+use crate::errors::{DeferredError, quoted_path};
+use crate::files::{self, FileKind};
+use crate::git::config::{self, GitConfig};
+use crate::git::harmless::{self, ConfigLocation};
+use crate::inventory::{self, CandidatePath, PathRole};
 use crate::patterns::Patterns;
 use crate::quarantine::Quarantine;
 use crate::rules::VENV_CONFIG;
-use crate::scan::{self, Found, ScanOptions, Scanner};
+use crate::scan::{ScanEntry, ScanOptions, ScanResult, Scanner};
 use crate::{git, links, snapshot, venv};
 
 /// What is set aside is checked too, in the next round. Only a running workload or a very deep tree needs many.
 const MAX_ROUNDS: usize = 16;
 
-pub(crate) struct Outcome {
+pub(crate) struct UndoOutcome {
     pub undone: Vec<SetAside>,
     /// The first step that failed. The others were still tried.
     pub failure: Option<io::Error>,
     /// The last scan.
-    pub found: Found,
+    pub found: ScanResult,
 }
 
-pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> Outcome {
+pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> UndoOutcome {
     let mut undo = Undo {
         baseline,
         quarantine: Quarantine::new(&baseline.scope, &baseline.hidden),
         failure: None,
     };
-    let mut found = Found::default();
+    let mut found = ScanResult::default();
     for _ in 0..MAX_ROUNDS {
         let undone_before = undo.quarantine.undone.len();
         // Each round tries again whatever failed in the one before.
@@ -56,7 +57,7 @@ pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> Outcome {
             links::record_run(&scanner.private, root, baseline.taken)
         });
     }
-    Outcome {
+    UndoOutcome {
         undone: std::mem::take(&mut undo.quarantine.undone),
         failure: undo.failure,
         found,
@@ -70,11 +71,11 @@ struct Undo<'a> {
 }
 
 impl Undo<'_> {
-    fn round(&mut self, scanner: &mut Scanner, found: &mut Found) -> io::Result<()> {
+    fn round(&mut self, scanner: &mut Scanner, found: &mut ScanResult) -> io::Result<()> {
         let baseline = self.baseline;
         let scope = &baseline.scope;
         let patterns = Patterns::parse(&scope.hide).map_err(io::Error::other)?;
-        let skips = |entry: &scan::Entry| {
+        let skips = |entry: &ScanEntry| {
             baseline.hidden.contains(&entry.path) && !scope.has_grant_in(&entry.path)
         };
         let options = ScanOptions {
@@ -97,24 +98,28 @@ impl Undo<'_> {
         of_git.and(by_name).and(of_python)
     }
 
-    /// git's settings go before what they name. Otherwise a planted setting could have any file set aside.
-    fn check_repositories(&mut self, found: &Found) -> io::Result<()> {
+    /// Checks git's settings before what they name. Otherwise a planted setting could have any file set aside.
+    ///
+    /// An unreadable file fails this round. If the workload made it, it is set aside, and the next round passes.
+    fn check_repositories(&mut self, found: &ScanResult) -> io::Result<()> {
         let scope = &self.baseline.scope;
-        let mut repositories = git::repositories(scope, found)?;
+        let mut errors = DeferredError::default();
+        let mut repositories = git::repositories(scope, found, &mut errors);
         let undone_before = self.quarantine.undone.len();
         self.check_all(inventory::git_settings(scope, found, &repositories));
         if self.quarantine.undone.len() > undone_before {
-            repositories = git::repositories(scope, found)?;
+            repositories = git::repositories(scope, found, &mut errors);
         }
-        self.check_all(inventory::git_programs(&repositories, |file| {
-            !scope.is_named_writable(file)
-        })?);
-        Ok(())
+        let is_trusted = |file: &Path| !scope.is_named_writable(file);
+        let programs = inventory::git_programs(&repositories, is_trusted, &mut errors);
+        self.check_all(programs);
+        errors.into_result()
     }
 
+    /// Runs one step. Its failure is kept, and does not stop the other steps.
     fn attempt(&mut self, path: &Path, step: impl FnOnce(&mut Self) -> io::Result<()>) {
         if let Err(error) = step(self) {
-            let error = io::Error::new(error.kind(), format!("{}: {error}", files::shown(path)));
+            let error = io::Error::new(error.kind(), format!("{}: {error}", quoted_path(path)));
             self.failure.get_or_insert(error);
         }
     }
@@ -127,8 +132,8 @@ impl Undo<'_> {
         }
     }
 
-    /// `path` is where the entry was, or where a move of its folder has taken it.
-    fn put_back(&mut self, entry: &Entry, path: &Path) -> io::Result<()> {
+    /// Restores an entry. `path` is where it was, or where a move of its folder has taken it.
+    fn put_back(&mut self, entry: &BaselineEntry, path: &Path) -> io::Result<()> {
         // A project that was removed or moved whole is not made again, but no link may stand in for it.
         if files::open(git::parent(path), OFlags::PATH | OFlags::DIRECTORY)?.is_none() {
             let folders = path
@@ -144,7 +149,7 @@ impl Undo<'_> {
         }
         match &entry.snapshot {
             Some(snapshot)
-                if entry.role == Role::GitConfig
+                if entry.role == PathRole::GitConfig
                     && self.is_harmless_change(entry, snapshot.bytes(), path)? =>
             {
                 Ok(())
@@ -156,14 +161,16 @@ impl Undo<'_> {
 
     fn is_harmless_change(
         &self,
-        entry: &Entry,
+        entry: &BaselineEntry,
         old: Option<&[u8]>,
         path: &Path,
     ) -> io::Result<bool> {
-        let (Some(old), Some(new)) = (old, files::read(path, config::MAX_BYTES)?) else {
+        let new = files::read_if_readable(path, config::MAX_BYTES)?;
+        let (Some(old), Some(new)) = (old, new) else {
             return Ok(false);
         };
-        let (old, new) = (Config::parse(old), Config::parse(&new));
+        let old = GitConfig::parse(old);
+        let new = GitConfig::parse(&new);
         // Only the host can have replaced a file that a mount held, and its user may change a preference.
         let may_be_a_workloads = !entry.is_mounted;
         if may_be_a_workloads && !harmless::only_adds(&old, &new) {
@@ -176,39 +183,39 @@ impl Undo<'_> {
         ))
     }
 
-    fn location<'p>(&'p self, config: &'p Path) -> io::Result<Location<'p>> {
+    fn location<'p>(&'p self, config: &'p Path) -> io::Result<ConfigLocation<'p>> {
         let root = self
             .baseline
             .scope
             .writable_root(config)
             .ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(Location {
+        Ok(ConfigLocation {
             git_folder: git::parent(config),
             root: &root.path,
         })
     }
 
-    /// The deepest go first, so that none is carried off inside another.
-    fn check_all(&mut self, mut candidates: Vec<Candidate>) {
+    /// Checks the deepest paths first, so that none is carried off inside another.
+    fn check_all(&mut self, mut candidates: Vec<CandidatePath>) {
         candidates.sort();
         for candidate in candidates.iter().rev() {
             self.attempt(&candidate.path, |undo| undo.check(candidate));
         }
     }
 
-    fn check(&mut self, candidate: &Candidate) -> io::Result<()> {
+    fn check(&mut self, candidate: &CandidatePath) -> io::Result<()> {
         let scope = &self.baseline.scope;
         for step in candidate.links_and_target(scope) {
             if self.baseline.holds(&step.path)
                 || self.put_back_if_moved(&step.path)?
                 || step.is_harmless(scope)?
-                || (step.role == Role::Program && self.is_copy_of_the_users(&step.path)?)
+                || (step.role == PathRole::Program && self.is_copy_of_the_users(&step.path)?)
             {
                 continue;
             }
             // What a new link leads to is left alone.
             return match step.role {
-                Role::GitConfig => self.keep_harmless_settings(&step.path),
+                PathRole::GitConfig => self.keep_harmless_settings(&step.path),
                 _ => self.set_aside(&step.path),
             };
         }
@@ -235,7 +242,7 @@ impl Undo<'_> {
         Ok(false)
     }
 
-    /// A clone or a worktree of the project has the project's own protected files, at the same relative paths.
+    /// Whether `path` is a copy of one of the project's protected files, as a clone or a worktree has.
     fn is_copy_of_the_users(&self, path: &Path) -> io::Result<bool> {
         let Some(root) = self.baseline.scope.writable_root(path) else {
             return Ok(false);
@@ -251,24 +258,25 @@ impl Undo<'_> {
         Ok(false)
     }
 
-    /// A repository cannot do without its config, so it gets one with the harmless settings alone.
+    /// Sets a config aside and writes one with its harmless settings alone, since a repository needs a config.
     fn keep_harmless_settings(&mut self, path: &Path) -> io::Result<()> {
-        let status = files::status(path)?.filter(|status| status.kind == Kind::File);
-        let text = files::read(path, config::MAX_BYTES)?;
+        let status = files::status(path)?.filter(|status| status.kind == FileKind::File);
+        let text = files::read_if_readable(path, config::MAX_BYTES)?;
         self.set_aside(path)?;
         let (Some(status), Some(text)) = (status, text) else {
             return Ok(());
         };
         let location = self.location(path)?;
-        let mut settings = Config::parse(&text).settings;
+        let mut settings = GitConfig::parse(&text).settings;
         settings.retain(|setting| harmless::is_harmless(setting, location));
         files::create(path)?.write_all(&config::write(&settings))?;
         files::set_permissions(path, status.permissions & 0o666)?;
         files::set_owner(path, &status)
     }
 
-    /// A later sandbox is shown a venv's base, so a workload may not aim one at what it could not see itself.
-    fn check_environments(&mut self, found: &Found) -> io::Result<()> {
+    /// Checks where venvs lead. A later sandbox is shown a venv's base, so a workload may not point one at what
+    /// it could not see itself.
+    fn check_environments(&mut self, found: &ScanResult) -> io::Result<()> {
         let baseline = self.baseline;
         for environment in venv::environments(found)? {
             if !baseline.holds(&environment.path) {

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, Kind, raw_path, raw_paths};
+use crate::files::{self, FileKind, raw_path, raw_paths};
 use crate::rules::{self, CONDA_RECORDS, PNPM_PACKAGES, VENV_CONFIG};
-use crate::scan::Found;
+use crate::scan::ScanResult;
 use crate::scope::Scope;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 const OWN_PARTS: [&str; 4] = ["bin", "lib", "lib64", VENV_CONFIG];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Environment {
+pub(crate) struct PackageEnvironment {
     #[serde(with = "raw_path")]
     pub path: PathBuf,
     /// Tools such as tox make it again whenever they like.
@@ -24,7 +24,7 @@ pub(crate) struct Environment {
     pub bases: Vec<PathBuf>,
 }
 
-pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
+pub(crate) fn environments(found: &ScanResult) -> io::Result<Vec<PackageEnvironment>> {
     let mut all = Vec::new();
     for entry in &found.entries {
         // Its files are hard links into a store that the user's other projects run from.
@@ -32,23 +32,23 @@ pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
             .path
             .ends_with(Path::new("node_modules").join(PNPM_PACKAGES))
         {
-            all.push(Environment {
+            all.push(PackageEnvironment {
                 path: entry.path.clone(),
                 is_disposable: false,
                 bases: Vec::new(),
             });
         }
-        let is_landmark = entry.path.ends_with(VENV_CONFIG) || entry.path.ends_with(CONDA_RECORDS);
-        let Some(path) = entry.path.parent().filter(|_| is_landmark) else {
+        let is_marker = entry.path.ends_with(VENV_CONFIG) || entry.path.ends_with(CONDA_RECORDS);
+        let Some(path) = entry.path.parent().filter(|_| is_marker) else {
             continue;
         };
         let has_folder =
-            |name| files::kind(&path.join(name)).map(|kind| kind == Some(Kind::Folder));
+            |name| files::kind(&path.join(name)).map(|kind| kind == Some(FileKind::Folder));
         if has_folder("bin")? || has_folder("lib")? {
             let is_disposable = path
                 .strip_prefix(&entry.root)
                 .is_ok_and(rules::is_in_dependencies);
-            all.push(Environment {
+            all.push(PackageEnvironment {
                 path: path.to_owned(),
                 is_disposable,
                 bases: bases(path)?,
@@ -62,12 +62,12 @@ pub(crate) fn environments(found: &Found) -> io::Result<Vec<Environment>> {
 
 /// The environments that last, and the links by which the project names one.
 pub(crate) fn protected_paths(
-    environments: &[Environment],
+    environments: &[PackageEnvironment],
     scope: &Scope,
-    found: &Found,
+    found: &ScanResult,
 ) -> Vec<PathBuf> {
     let mut paths = Vec::new();
-    for Environment { path, .. } in environments
+    for PackageEnvironment { path, .. } in environments
         .iter()
         .filter(|environment| !environment.is_disposable)
     {
@@ -104,7 +104,7 @@ fn bases(environment: &Path) -> io::Result<Vec<PathBuf>> {
         return Ok(vec![interpreter]);
     }
     // A copied interpreter is traced to its install by `home`.
-    let config = files::read(&environment.join(VENV_CONFIG), MAX_CONFIG_BYTES)?;
+    let config = files::read_if_readable(&environment.join(VENV_CONFIG), MAX_CONFIG_BYTES)?;
     let Some(config) = config else {
         let is_unreadable = files::kind(&environment.join(VENV_CONFIG))?.is_some();
         return Ok(if is_unreadable {

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 pub(crate) const MAX_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Setting {
+pub(crate) struct GitSetting {
     /// In lower case, as is `name`.
     pub section: String,
     pub subsection: Option<Vec<u8>>,
@@ -16,13 +16,13 @@ pub(crate) struct Setting {
 }
 
 #[derive(Default)]
-pub(crate) struct Config {
-    pub settings: Vec<Setting>,
+pub(crate) struct GitConfig {
+    pub settings: Vec<GitSetting>,
     /// The text after the last setting is not understood.
     pub is_malformed: bool,
 }
 
-impl Setting {
+impl GitSetting {
     /// `key` is `section.name` or `section.*.name`. A name of `*` stands for any.
     pub fn is(&self, key: &str) -> bool {
         let Some((section, rest)) = key.split_once('.') else {
@@ -39,9 +39,9 @@ impl Setting {
     }
 }
 
-impl Config {
+impl GitConfig {
     pub fn parse(bytes: &[u8]) -> Self {
-        let mut parser = Parser {
+        let mut parser = GitConfigParser {
             rest: bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes),
         };
         let mut settings = Vec::new();
@@ -57,12 +57,12 @@ impl Config {
         self.settings
             .iter()
             .rfind(|setting| setting.is(key))
-            .map(Setting::text)
+            .map(GitSetting::text)
     }
 }
 
 /// A file that holds just these settings.
-pub(crate) fn write<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> Vec<u8> {
+pub(crate) fn write<'a>(settings: impl IntoIterator<Item = &'a GitSetting>) -> Vec<u8> {
     let mut text = Vec::new();
     let mut open_section = None;
     for setting in settings {
@@ -99,7 +99,7 @@ fn push_quoted(text: &mut Vec<u8>, word: &[u8]) {
 }
 
 /// Each method returns `None` where git would report a bad line.
-struct Parser<'a> {
+struct GitConfigParser<'a> {
     rest: &'a [u8],
 }
 
@@ -107,7 +107,7 @@ fn is_blank(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\r')
 }
 
-impl Parser<'_> {
+impl GitConfigParser<'_> {
     /// CRLF, and the end of the text, read as a newline.
     fn next(&mut self) -> u8 {
         let (byte, rest) = match self.rest {
@@ -130,7 +130,7 @@ impl Parser<'_> {
         while self.next() != b'\n' {}
     }
 
-    fn read_all(&mut self, settings: &mut Vec<Setting>) -> Option<()> {
+    fn read_all(&mut self, settings: &mut Vec<GitSetting>) -> Option<()> {
         let mut header = (String::new(), None);
         while let Some(first) = self.rest.first() {
             match first {
@@ -146,7 +146,7 @@ impl Parser<'_> {
                         b'=' => Some(self.value()?),
                         _ => return None,
                     };
-                    settings.push(Setting {
+                    settings.push(GitSetting {
                         section,
                         subsection,
                         name,
@@ -236,7 +236,7 @@ mod tests {
     use super::*;
 
     fn value_of(text: &str, key: &str) -> Option<String> {
-        let config = Config::parse(text.as_bytes());
+        let config = GitConfig::parse(text.as_bytes());
         assert!(!config.is_malformed, "{text}");
         config
             .last(key)
@@ -285,16 +285,17 @@ mod tests {
             "[a]\nb = \\q",
             "[a \"b\0\"]",
         ] {
-            assert!(Config::parse(text.as_bytes()).is_malformed, "{text}");
+            assert!(GitConfig::parse(text.as_bytes()).is_malformed, "{text}");
         }
     }
 
     #[test]
     fn what_is_written_reads_back_the_same() {
-        let config = Config::parse(b"[a \"b\\\"]\\\\\"]\nc = \" x\\n[core]\\\\\"\nd\n[e]\nf = 1");
+        let config =
+            GitConfig::parse(b"[a \"b\\\"]\\\\\"]\nc = \" x\\n[core]\\\\\"\nd\n[e]\nf = 1");
         assert_eq!(config.settings.len(), 3);
         assert_eq!(
-            Config::parse(&write(&config.settings)).settings,
+            GitConfig::parse(&write(&config.settings)).settings,
             config.settings
         );
     }

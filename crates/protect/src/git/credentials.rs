@@ -1,14 +1,14 @@
 //! Passwords in a repository's config, where a clone by token or a CI checkout leaves them.
 
-use super::config::{self, Config, Setting};
+use super::config::{self, GitConfig, GitSetting};
 
 /// The config without them, if it has any.
-pub(crate) fn without_credentials(config: &Config) -> Option<Vec<u8>> {
+pub(crate) fn without_credentials(config: &GitConfig) -> Option<Vec<u8>> {
     let kept: Vec<_> = config.settings.iter().filter_map(cleaned).collect();
     (kept != config.settings).then(|| config::write(&kept))
 }
 
-fn cleaned(setting: &Setting) -> Option<Setting> {
+fn cleaned(setting: &GitSetting) -> Option<GitSetting> {
     let is_secret_header = setting.section == "http" && setting.name == "extraheader";
     let has_secret_key = setting
         .subsection
@@ -22,7 +22,7 @@ fn cleaned(setting: &Setting) -> Option<Setting> {
         .value
         .as_ref()
         .map(|value| without_user(value).unwrap_or_else(|| value.clone()));
-    Some(Setting {
+    Some(GitSetting {
         value,
         ..setting.clone()
     })
@@ -31,12 +31,12 @@ fn cleaned(setting: &Setting) -> Option<Setting> {
 /// An HTTP address without the part before its `@`, if that could be a password or a token.
 fn without_user(address: &[u8]) -> Option<Vec<u8>> {
     /// A token given as the user is longer than people's names are.
-    const SHORTEST_TOKEN: usize = 30;
+    const MIN_TOKEN_BYTES: usize = 30;
     let (scheme, rest) = str::from_utf8(address).ok()?.split_once("://")?;
     let authority = rest.split('/').next()?;
     let (user, _) = authority.rsplit_once('@')?;
     let is_secret =
-        scheme.starts_with("http") && (user.contains(':') || user.len() >= SHORTEST_TOKEN);
+        scheme.starts_with("http") && (user.contains(':') || user.len() >= MIN_TOKEN_BYTES);
     is_secret.then(|| format!("{scheme}://{}", &rest[user.len() + 1..]).into_bytes())
 }
 
@@ -45,7 +45,7 @@ mod tests {
     use super::*;
 
     fn clean(text: &str) -> Option<String> {
-        without_credentials(&Config::parse(text.as_bytes()))
+        without_credentials(&GitConfig::parse(text.as_bytes()))
             .map(|bytes| String::from_utf8(bytes).unwrap())
     }
 

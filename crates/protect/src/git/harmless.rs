@@ -4,7 +4,7 @@ use std::path::Path;
 
 use shutfast_launcher::Trail;
 
-use super::config::{Config, Setting};
+use super::config::{GitConfig, GitSetting};
 
 /// What `git init`, `clone`, `submodule` and `switch` write, and preferences that name no program or file.
 #[rustfmt::skip]
@@ -25,13 +25,13 @@ const ADDRESSES: [&str; 3] = ["remote.*.url", "submodule.*.url", "branch.*.remot
 
 /// Where a config file is.
 #[derive(Clone, Copy)]
-pub(crate) struct Location<'a> {
+pub(crate) struct ConfigLocation<'a> {
     pub git_folder: &'a Path,
     /// The writable grant that holds it.
     pub root: &'a Path,
 }
 
-pub(crate) fn is_harmless(setting: &Setting, location: Location) -> bool {
+pub(crate) fn is_harmless(setting: &GitSetting, location: ConfigLocation) -> bool {
     // git ends a key at a NUL, so a subsection could spell out another key.
     if setting
         .subsection
@@ -54,7 +54,7 @@ pub(crate) fn is_harmless(setting: &Setting, location: Location) -> bool {
     HARMLESS.iter().any(|key| setting.is(key))
 }
 
-pub(crate) fn is_all_harmless(config: &Config, location: Location) -> bool {
+pub(crate) fn is_all_harmless(config: &GitConfig, location: ConfigLocation) -> bool {
     !config.is_malformed
         && config
             .settings
@@ -63,13 +63,17 @@ pub(crate) fn is_all_harmless(config: &Config, location: Location) -> bool {
 }
 
 /// Whether two versions of a file differ only in harmless settings, with no remote sent elsewhere.
-pub(crate) fn is_harmless_change(old: &Config, new: &Config, location: Location) -> bool {
-    let had_address = |setting: &Setting| {
+pub(crate) fn is_harmless_change(
+    old: &GitConfig,
+    new: &GitConfig,
+    location: ConfigLocation,
+) -> bool {
+    let had_address = |setting: &GitSetting| {
         let is_same_remote =
-            |other: &Setting| other.is("remote.*.url") && other.subsection == setting.subsection;
+            |other: &GitSetting| other.is("remote.*.url") && other.subsection == setting.subsection;
         setting.is("remote.*.url") && old.settings.iter().any(is_same_remote)
     };
-    let matters = |setting: &&Setting| had_address(setting) || !is_harmless(setting, location);
+    let matters = |setting: &&GitSetting| had_address(setting) || !is_harmless(setting, location);
     let is_same = old
         .settings
         .iter()
@@ -79,9 +83,9 @@ pub(crate) fn is_harmless_change(old: &Config, new: &Config, location: Location)
 }
 
 /// Whether `new` keeps every setting of `old` but those of branches, and has no branch follow a new remote.
-pub(crate) fn only_adds(old: &Config, new: &Config) -> bool {
-    let is_old_key = |setting: &&Setting| {
-        let has_same_key = |other: &Setting| {
+pub(crate) fn only_adds(old: &GitConfig, new: &GitConfig) -> bool {
+    let is_old_key = |setting: &&GitSetting| {
+        let has_same_key = |other: &GitSetting| {
             (&other.section, &other.subsection, &other.name)
                 == (&setting.section, &setting.subsection, &setting.name)
         };
@@ -97,7 +101,7 @@ pub(crate) fn only_adds(old: &Config, new: &Config) -> bool {
         .iter()
         .filter(|setting| setting.is("remote.*.url"))
         .collect();
-    let follows_old_remote = |setting: &Setting| {
+    let follows_old_remote = |setting: &GitSetting| {
         let is_old_remote = remotes
             .iter()
             .any(|remote| remote.subsection == setting.value);
@@ -122,12 +126,12 @@ mod tests {
         "[core]\nbare = false\npager = less\n[remote \"origin\"]\nurl = https://example.com/a\n";
 
     fn may_add(text: &str) -> bool {
-        let location = Location {
+        let location = ConfigLocation {
             git_folder: Path::new("/no-such/.git"),
             root: Path::new("/no-such"),
         };
-        let new = Config::parse(format!("{OLD}{text}").as_bytes());
-        is_harmless_change(&Config::parse(OLD.as_bytes()), &new, location)
+        let new = GitConfig::parse(format!("{OLD}{text}").as_bytes());
+        is_harmless_change(&GitConfig::parse(OLD.as_bytes()), &new, location)
     }
 
     #[test]
@@ -142,8 +146,8 @@ mod tests {
     fn an_addition_may_not_override_a_setting_or_redirect_a_push() {
         let adds = |text| {
             only_adds(
-                &Config::parse(OLD.as_bytes()),
-                &Config::parse(format!("{OLD}{text}").as_bytes()),
+                &GitConfig::parse(OLD.as_bytes()),
+                &GitConfig::parse(format!("{OLD}{text}").as_bytes()),
             )
         };
         assert!(adds("[branch \"x\"]\nremote = origin\n[user]\nname = A"));

@@ -9,7 +9,7 @@ const HAS_MORE_FLAGS: u8 = 0x40;
 const SKIP_WORKTREE: u8 = 0x40;
 
 #[derive(Clone)]
-pub(crate) struct Tracked {
+pub(crate) struct IndexEntry {
     pub size: u32,
     /// The file's time when git last wrote or added it.
     pub modified_seconds: u32,
@@ -18,7 +18,7 @@ pub(crate) struct Tracked {
     object_id: Vec<u8>,
 }
 
-impl Tracked {
+impl IndexEntry {
     /// Whether git holds exactly this content for the file.
     pub fn has_content(&self, content: &[u8]) -> bool {
         let mut hash = Context::new(algorithm(self.object_id.len() == SHA256.output_len()));
@@ -41,7 +41,7 @@ pub(crate) fn tracked(
     index: &[u8],
     is_sha256: bool,
     wanted: impl Fn(&[u8]) -> bool,
-) -> Option<Vec<(Vec<u8>, Tracked)>> {
+) -> Option<Vec<(Vec<u8>, IndexEntry)>> {
     let mut rest = index.strip_prefix(b"DIRC")?;
     let version = number(rest.split_off(..4)?)?;
     let count = number(rest.split_off(..4)?)?;
@@ -72,7 +72,7 @@ pub(crate) fn tracked(
             let modified_seconds = number(&stat[8..12])?;
             files.push((
                 path.clone(),
-                Tracked {
+                IndexEntry {
                     size,
                     modified_seconds,
                     is_skipped,

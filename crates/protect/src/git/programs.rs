@@ -1,10 +1,10 @@
 //! The files that git's settings lead to: included settings, a hooks folder, and scripts that it runs.
 
-use std::io;
 use std::path::{Path, PathBuf};
 
-use super::config::Setting;
-use super::{Repository, parent, read_config};
+use super::config::GitSetting;
+use super::repository::{Repository, parent, read_config};
+use crate::errors::DeferredError;
 
 /// git's own limit.
 const MAX_INCLUDE_DEPTH: usize = 10;
@@ -19,15 +19,15 @@ const COMMANDS: &[&str] = &[
 
 /// Settings with their includes expanded, whatever an include's condition.
 #[derive(Clone, Default)]
-pub(crate) struct Settings {
-    settings: Vec<Setting>,
+pub(crate) struct ExpandedGitConfig {
+    settings: Vec<GitSetting>,
     /// The files that were included, and for the user's own settings the first ones too. They need not exist.
     pub files: Vec<PathBuf>,
 }
 
-impl Settings {
-    /// The system's and the user's, which apply in every repository.
-    pub fn of_user() -> io::Result<Self> {
+impl ExpandedGitConfig {
+    /// The system's and the user's settings, which apply in every repository.
+    pub fn of_user(errors: &mut DeferredError) -> Self {
         let variable = |name| {
             std::env::var_os(name)
                 .map(PathBuf::from)
@@ -44,25 +44,30 @@ impl Settings {
         ];
         let mut all = Self::default();
         for file in files.into_iter().flatten() {
-            all.add(&file, 0)?;
+            all.add(&file, errors);
             all.files.push(file);
         }
-        Ok(all)
+        all
     }
 
-    pub fn add(&mut self, file: &Path, depth: usize) -> io::Result<()> {
-        for setting in read_config(file)?.settings {
+    /// Adds the settings of a file, and of the files that it includes.
+    pub fn add(&mut self, file: &Path, errors: &mut DeferredError) {
+        self.add_at_depth(file, 0, errors);
+    }
+
+    fn add_at_depth(&mut self, file: &Path, depth: usize, errors: &mut DeferredError) {
+        let config = errors.or_default(read_config(file));
+        for setting in config.settings {
             if setting.is("include.path") || setting.is("includeif.*.path") {
                 let included = resolve(Path::new(setting.text()), parent(file));
                 if depth < MAX_INCLUDE_DEPTH && !self.files.contains(&included) {
                     self.files.push(included.clone());
-                    self.add(&included, depth + 1)?;
+                    self.add_at_depth(&included, depth + 1, errors);
                 }
             } else {
                 self.settings.push(setting);
             }
         }
-        Ok(())
     }
 
     /// The folders that `core.hooksPath` names. With no repository, only absolute paths mean anything.
@@ -72,7 +77,7 @@ impl Settings {
             .iter()
             .filter(|setting| setting.is("core.hookspath"));
         named
-            .map(|setting| resolve(Path::new(setting.text()), start(repository)))
+            .map(|setting| resolve(Path::new(setting.text()), working_folder(repository)))
             .collect()
     }
 
@@ -88,7 +93,7 @@ impl Settings {
             let words = command.split(|c: char| c.is_whitespace() || "!\"';&|()".contains(c));
             let paths = words
                 .chain([&*command])
-                .map(|word| resolve(Path::new(word), start(repository)));
+                .map(|word| resolve(Path::new(word), working_folder(repository)));
             scripts.extend(paths.filter(|path| path.is_file()));
         }
         scripts
@@ -96,7 +101,7 @@ impl Settings {
 }
 
 /// Where git runs hooks and commands.
-fn start(repository: Option<&Repository>) -> &Path {
+fn working_folder(repository: Option<&Repository>) -> &Path {
     match repository {
         Some(repository) => repository
             .work_tree
