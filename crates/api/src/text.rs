@@ -38,8 +38,8 @@ pub fn spelt_out(bytes: &[u8]) -> String {
 
 /// A user's word for a message: in backticks, on one line, and cut if it is very long.
 pub fn quoted(text: &str) -> String {
-    const MOST: usize = 300;
-    let head: String = text.chars().take(MOST).collect();
+    const MAX_CHARS: usize = 300;
+    let head: String = text.chars().take(MAX_CHARS).collect();
     let cut = if head.len() < text.len() { "..." } else { "" };
     format!("`{}{cut}`", visible(&head).replace('\n', "\\n"))
 }

@@ -23,8 +23,8 @@ impl Time {
         )
     }
 
-    pub fn plus(self, span: HumanDuration) -> Self {
-        Self(self.0.saturating_add(span.0.as_millis() as i64))
+    pub fn plus(self, duration: HumanDuration) -> Self {
+        Self(self.0.saturating_add(duration.0.as_millis() as i64))
     }
 }
 

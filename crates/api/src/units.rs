@@ -38,30 +38,38 @@ fn leading_number(text: &str) -> Option<(f64, &str)> {
     let end = text
         .find(|c: char| !c.is_ascii_digit() && c != '.' && c != '_')
         .unwrap_or(text.len());
-    Some((
-        text[..end].replace('_', "").parse().ok()?,
-        text[end..].trim_start(),
-    ))
+    let number = text[..end].replace('_', "").parse().ok()?;
+    Some((number, text[end..].trim_start()))
 }
 
-/// Rounds a parsed amount and checks that it lies between 1 and `most`.
-fn amount(
-    text: &str,
-    parsed: Option<f64>,
-    noun: &str,
-    example: &str,
-    most: (u64, &str),
-) -> Result<u64, String> {
-    let text = quoted(text);
-    match parsed.map(f64::round) {
-        None => Err(format!("{text} is not {noun}; write it like {example}")),
-        Some(value) if value < 1.0 => Err(format!(
-            "{text} is zero, which allows nothing; write a larger value, like {example}"
-        )),
-        Some(value) if value > most.0 as f64 => {
-            Err(format!("{text} is too large; the most is {}", most.1))
+/// Describes one unit's values, to check them and to explain a mistake.
+struct UnitRange {
+    noun: &'static str,
+    example: &'static str,
+    max: u64,
+    max_text: &'static str,
+}
+
+impl UnitRange {
+    /// Rounds the amount that was parsed from `text`, and checks that it lies between 1 and the maximum.
+    fn check(&self, text: &str, parsed: Option<f64>) -> Result<u64, String> {
+        let Self {
+            noun,
+            example,
+            max,
+            max_text,
+        } = self;
+        let text = quoted(text);
+        match parsed.map(f64::round) {
+            None => Err(format!("{text} is not {noun}; write it like {example}")),
+            Some(value) if value < 1.0 => Err(format!(
+                "{text} is zero, which allows nothing; write a larger value, like {example}"
+            )),
+            Some(value) if value > *max as f64 => {
+                Err(format!("{text} is too large; the most is {max_text}"))
+            }
+            Some(value) => Ok(value as u64),
         }
-        Some(value) => Ok(value as u64),
     }
 }
 
@@ -80,7 +88,13 @@ impl FromStr for Size {
             matches!(&unit[letter.len_utf8()..], "" | "B" | "I" | "IB")
                 .then(|| number * (1u64 << shift) as f64)
         });
-        amount(text, bytes, "a size", "512M or 1.5G", (1 << 50, "1024T")).map(Size)
+        let range = UnitRange {
+            noun: "a size",
+            example: "512M or 1.5G",
+            max: 1 << 50,
+            max_text: "1024T",
+        };
+        range.check(text, bytes).map(Size)
     }
 }
 
@@ -106,15 +120,15 @@ fn milliseconds(text: &str) -> Option<f64> {
         let end = rest
             .find(|c: char| !c.is_ascii_alphabetic())
             .unwrap_or(rest.len());
-        total += number
-            * match &rest[..end] {
-                "ms" | "msec" | "millisecond" | "milliseconds" => 1.0,
-                "s" | "sec" | "secs" | "second" | "seconds" => 1e3,
-                "m" | "min" | "mins" | "minute" | "minutes" => 60e3,
-                "h" | "hr" | "hrs" | "hour" | "hours" => 3600e3,
-                "d" | "day" | "days" => 86400e3,
-                _ => return None,
-            };
+        let unit_ms = match &rest[..end] {
+            "ms" | "msec" | "millisecond" | "milliseconds" => 1.0,
+            "s" | "sec" | "secs" | "second" | "seconds" => 1e3,
+            "m" | "min" | "mins" | "minute" | "minutes" => 60e3,
+            "h" | "hr" | "hrs" | "hour" | "hours" => 3600e3,
+            "d" | "day" | "days" => 86400e3,
+            _ => return None,
+        };
+        total += number * unit_ms;
         if end == rest.len() {
             return Some(total);
         }
@@ -132,14 +146,14 @@ impl FromStr for HumanDuration {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parsed = milliseconds(&text.trim().to_ascii_lowercase());
-        amount(
-            text,
-            parsed,
-            "a length of time",
-            "30s, 5m or 1h30m",
-            (Self::MAX.0.as_millis() as u64, "36500d"),
-        )
-        .map(|ms| HumanDuration(Duration::from_millis(ms)))
+        let range = UnitRange {
+            noun: "a length of time",
+            example: "30s, 5m or 1h30m",
+            max: Self::MAX.0.as_millis() as u64,
+            max_text: "36500d",
+        };
+        let ms = range.check(text, parsed)?;
+        Ok(Self(Duration::from_millis(ms)))
     }
 }
 
@@ -167,8 +181,13 @@ impl FromStr for Count {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let whole = bare_number(text).filter(|number| number.fract() == 0.0);
-        amount(text, whole, "a whole number", "256", (4_000_000, "4000000"))
-            .map(|count| Count(count as u32))
+        let range = UnitRange {
+            noun: "a whole number",
+            example: "256",
+            max: 4_000_000,
+            max_text: "4000000",
+        };
+        Ok(Self(range.check(text, whole)? as u32))
     }
 }
 
@@ -183,14 +202,13 @@ impl FromStr for Cpus {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let thousandths = bare_number(text).map(|number| number * 1000.0);
-        amount(
-            text,
-            thousandths,
-            "a number of CPUs",
-            "2 or 0.5",
-            (4_096_000, "4096"),
-        )
-        .map(|n| Cpus(n as u32))
+        let range = UnitRange {
+            noun: "a number of CPUs",
+            example: "2 or 0.5",
+            max: 4_096_000,
+            max_text: "4096",
+        };
+        Ok(Self(range.check(text, thousandths)? as u32))
     }
 }
 

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, HumanDuration};
-use toml::{Table, Value};
+use toml::Value;
 
-use crate::profile::{PathBase, Profile};
-use crate::{Policy, ServerSettings, Tenant, check_tenant};
+use crate::policy::Policy;
+use crate::profile::{DEFAULT_PROFILE, PathBase, ProfileKeys};
+use crate::server::{ServerSettings, Tenant, check_tenant};
+use crate::toml_file::{self, read_keys, take_section};
 
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
-pub(crate) const DEFAULT_PROFILE: &str = "default";
-/// Tables whose keys are the user's own names, and so keep their letter case.
-const NAME_TABLES: [&str; 4] = ["env", "profiles", "secrets", "tenants"];
+/// A time that no session of one client outlasts.
+const TEN_YEARS: HumanDuration = HumanDuration(Duration::from_secs(3650 * 86_400));
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -37,21 +37,18 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Relative paths start from the folder of `file`, and `~` is `home`.
+    /// Parses a config file. Relative paths start from the folder of `file`, and `~` is `home`.
     pub fn parse(text: &str, file: &Path, home: Option<&Path>) -> Result<Self, Error> {
         let paths = PathBase {
             folder: file.parent().unwrap_or(file),
             home,
         };
-        Self::from_text(text, &paths).map_err(|refusal| Error {
-            message: format!("{}: {}", file.display(), refusal.message),
-            ..refusal
-        })
+        Self::from_text(text, &paths).map_err(|error| prefixed(&file.display().to_string(), error))
     }
 
     fn from_text(text: &str, paths: &PathBase) -> Result<Self, Error> {
-        let mut top = fold_keys(parse_toml(text)?, false)?;
-        let named: BTreeMap<String, Profile> = take_section(&mut top, "profiles")?;
+        let mut top = toml_file::parse(text)?;
+        let named: BTreeMap<String, ProfileKeys> = take_section(&mut top, "profiles")?;
         let tenants: BTreeMap<String, Tenant> = take_section(&mut top, "tenants")?;
         let mut server: ServerSettings = take_section(&mut top, "server")?;
         let files = [
@@ -69,16 +66,13 @@ impl Config {
                 remedy,
             ));
         }
-        let default =
-            read_keys::<Profile>(Value::Table(top), "")?.over(Policy::default(), paths)?;
+        let top_level: ProfileKeys = read_keys(Value::Table(top), "")?;
+        let default = top_level.over(Policy::default(), paths)?;
         let mut profiles = BTreeMap::new();
         for (name, profile) in named {
             let policy = profile
                 .over(default.clone(), paths)
-                .map_err(|refusal| Error {
-                    message: format!("profile {}: {}", quoted(&name), refusal.message),
-                    ..refusal
-                })?;
+                .map_err(|error| prefixed(&format!("profile {}", quoted(&name)), error))?;
             profiles.insert(name, policy);
         }
         profiles.insert(DEFAULT_PROFILE.into(), default);
@@ -90,14 +84,11 @@ impl Config {
         };
         for (name, tenant) in &config.tenants {
             check_tenant(name)?;
-            let whose = |refusal: Error| Error {
-                message: format!("tenant {}: {}", quoted(name), refusal.message),
-                ..refusal
-            };
-            tenant
-                .profiles
-                .iter()
-                .try_for_each(|profile| config.profile(Some(profile)).map(drop).map_err(whose))?;
+            for profile in &tenant.profiles {
+                config
+                    .profile(Some(profile))
+                    .map_err(|error| prefixed(&format!("tenant {}", quoted(name)), error))?;
+            }
         }
         Ok(config)
     }
@@ -117,25 +108,22 @@ impl Config {
         !self.tenants.is_empty() && !self.tenants.contains_key(tenant)
     }
 
-    /// For a private server, whose only tenant is its operator.
+    /// Lets tenants that the file does not name use every profile. A private server's only tenant is its operator.
     pub fn give_every_profile(&mut self) {
         let named = self.profiles.keys().filter(|name| *name != DEFAULT_PROFILE);
         self.unnamed_tenant.profiles.extend(named.cloned());
     }
 
-    /// For a server that has one client, for whose whole session the operator chose the policy.
+    /// Makes `policy` the only profile, with sandboxes that never expire. This suits a server with one client.
     pub fn keep_only(&mut self, policy: Policy) {
-        let (lasting, server) = (
-            HumanDuration(Duration::from_secs(3650 * 86_400)),
-            self.server.clone(),
-        );
+        let server = ServerSettings {
+            sandbox_ttl: TEN_YEARS,
+            sandbox_idle: TEN_YEARS,
+            ..self.server.clone()
+        };
         *self = Self {
             profiles: [(DEFAULT_PROFILE.into(), policy)].into(),
-            server: ServerSettings {
-                sandbox_ttl: lasting,
-                sandbox_idle: lasting,
-                ..server
-            },
+            server,
             ..Self::default()
         };
     }
@@ -175,69 +163,12 @@ impl Config {
     }
 }
 
-fn parse_toml(text: &str) -> Result<Table, Error> {
-    text.parse().map_err(|error: toml::de::Error| {
-        let offset = error.span().map_or(0, |span| span.start);
-        let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
-        // Only the key is shown: a value may be a secret.
-        let key = text.lines().nth(line - 1).and_then(|line| line.split('=').next()).unwrap_or_default();
-        Error::invalid(
-            format!("line {line}, at {}: {}", quoted(key.trim()), error.message()),
-            "write TOML: one `key = value` a line, with text in straight quotes, as in memory = \"512M\"",
-        )
-    })
-}
-
-/// Lower-cases keys at every depth, except the names that users chose.
-fn fold_keys(table: Table, keys_are_names: bool) -> Result<Table, Error> {
-    let mut folded = Table::new();
-    for (key, value) in table {
-        let key = if keys_are_names {
-            key
-        } else {
-            key.to_ascii_lowercase()
-        };
-        let value = match value {
-            Value::Table(inner) => Value::Table(fold_keys(
-                inner,
-                !keys_are_names && NAME_TABLES.contains(&key.as_str()),
-            )?),
-            other => other,
-        };
-        if folded.insert(key.clone(), value).is_some() {
-            let message = format!(
-                "the key {} is given twice, in different letter case",
-                quoted(&key)
-            );
-            return Err(Error::invalid(message, "keep one of them"));
-        }
+/// Says which file, profile or tenant an error is about.
+fn prefixed(subject: &str, error: Error) -> Error {
+    Error {
+        message: format!("{subject}: {}", error.message),
+        ..error
     }
-    Ok(folded)
-}
-
-fn take_section<T: DeserializeOwned + Default>(top: &mut Table, name: &str) -> Result<T, Error> {
-    top.remove(name)
-        .map_or(Ok(T::default()), |section| read_keys(section, name))
-}
-
-fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Error> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let key = format!("{section}.{}", error.path());
-        let mut cause = error
-            .inner()
-            .message()
-            .replace("unknown field", "unknown key");
-        // The usual message quotes the value, which may be a secret.
-        if key.split('.').any(|step| step == "env") {
-            cause = "expected a table of text, as in env = { NAME = \"value\" }".into();
-        } else if key.split('.').any(|step| step == "secrets") && !cause.contains("unknown key") {
-            cause = "expected a table with host, and file or variable".into();
-        }
-        Error::invalid(
-            format!("{}: {cause}", quoted(key.trim_matches('.'))),
-            "correct or remove it",
-        )
-    })
 }
 
 #[cfg(test)]
@@ -296,8 +227,25 @@ mod tests {
             ("\nlimits.memory = 1G", "line 2"),
             ("backend = 'auto'\nBACKEND = 'host'", "given twice"),
         ] {
-            let refusal = parse(text).unwrap_err();
-            assert!(refusal.message.contains(named), "{text}: {refusal}");
+            let error = parse(text).unwrap_err();
+            assert!(error.message.contains(named), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_a_secret_names_its_key_and_never_its_value() {
+        for table in ["network.secrets", "profiles.a.network.secrets"] {
+            let message = |text| parse(&format!("{table}{text}")).unwrap_err().message;
+            assert!(message(".KEY.valeu = '12345'").contains("unknown key `valeu`"));
+            for text in [
+                " = '12345'",
+                ".KEY = '12345'",
+                ".KEY = [12345]",
+                ".KEY.host = 12345",
+                ".KEY = 'unknown key 12345'",
+            ] {
+                assert!(!message(text).contains("12345"), "{text}");
+            }
         }
     }
 

@@ -7,15 +7,15 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use shutfast_api::text::quoted;
 
-const USUAL_PORTS: [u16; 2] = [80, 443];
+const DEFAULT_PORTS: [u16; 2] = [80, 443];
 const MAX_NAME_BYTES: usize = 253;
 const MAX_LABEL_BYTES: usize = 63;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Host {
-    /// In lower case, with no final dot.
+    /// A DNS name, in lower case and with no final dot.
     Name(String),
-    /// Never an IPv4 address dressed as IPv6.
+    /// An IP address. An IPv4-mapped IPv6 address is held as IPv4.
     Address(IpAddr),
 }
 
@@ -29,7 +29,7 @@ pub struct Destination {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostRule {
     pub host: Host,
-    /// It means every name beneath `host`, and not `host` itself.
+    /// The rule allows every name beneath `host`, and not `host` itself.
     pub is_wildcard: bool,
     port: Option<u16>,
 }
@@ -86,10 +86,10 @@ fn host_and_port(text: &str) -> Result<(Host, Option<u16>), &'static str> {
 }
 
 impl Destination {
-    pub fn parse(authority: &str, usual_port: u16) -> Result<Self, &'static str> {
+    pub fn parse(authority: &str, default_port: u16) -> Result<Self, &'static str> {
         host_and_port(authority).map(|(host, port)| Self {
             host,
-            port: port.unwrap_or(usual_port),
+            port: port.unwrap_or(default_port),
         })
     }
 
@@ -107,13 +107,14 @@ impl Destination {
         }
     }
 
-    /// The rule that would allow it.
+    /// The rule that would allow this destination.
     pub fn grant(&self) -> HostRule {
-        let is_usual = matches!(self.host, Host::Name(_)) && USUAL_PORTS.contains(&self.port);
+        let is_default_port =
+            matches!(self.host, Host::Name(_)) && DEFAULT_PORTS.contains(&self.port);
         HostRule {
             host: self.host.clone(),
             is_wildcard: false,
-            port: (!is_usual).then_some(self.port),
+            port: (!is_default_port).then_some(self.port),
         }
     }
 }
@@ -126,12 +127,11 @@ impl HostRule {
                 .is_some_and(|rest| rest.ends_with('.')),
             (own, asked) => own == asked,
         };
-        is_host
-            && self
-                .port
-                .map_or(USUAL_PORTS.contains(&destination.port), |port| {
-                    port == destination.port
-                })
+        let is_port = match self.port {
+            Some(port) => port == destination.port,
+            None => DEFAULT_PORTS.contains(&destination.port),
+        };
+        is_host && is_port
     }
 }
 
@@ -180,13 +180,12 @@ impl fmt::Display for Destination {
 
 impl fmt::Display for HostRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}{}",
-            if self.is_wildcard { "*." } else { "" },
-            self.host
-        )?;
-        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+        let wildcard = if self.is_wildcard { "*." } else { "" };
+        write!(f, "{wildcard}{}", self.host)?;
+        if let Some(port) = self.port {
+            write!(f, ":{port}")?;
+        }
+        Ok(())
     }
 }
 

@@ -13,7 +13,7 @@ const MIN_CPUS: Cpus = Cpus(10);
 /// Captured output is held in memory.
 const MAX_OUTPUT: Size = Size(4 << 30);
 /// What a sandbox may add to granted host folders when no disk limit is set.
-const GRANT_ALLOWANCE: Size = Size(32 << 30);
+const DEFAULT_DISK_IN_GRANTS: Size = Size(32 << 30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Limits {
@@ -42,7 +42,10 @@ impl Display for Limits {
             f,
             "{timeout}, {memory} of memory, {disk} of disk, {pids} processes"
         )?;
-        cpus.map_or(Ok(()), |cpus| write!(f, ", {cpus} CPUs"))
+        if let Some(cpus) = cpus {
+            write!(f, ", {cpus} CPUs")?;
+        }
+        Ok(())
     }
 }
 
@@ -78,11 +81,11 @@ impl Limits {
         if self.is_disk_set {
             self.disk
         } else {
-            GRANT_ALLOWANCE
+            DEFAULT_DISK_IN_GRANTS
         }
     }
 
-    /// The operator's changes: any value that a sandbox can run under.
+    /// Applies the operator's changes, which may be any value that a sandbox can run under.
     pub fn with(self, changes: LimitChanges) -> Result<Self, Error> {
         let limits = Self {
             timeout: changes.timeout.unwrap_or(self.timeout),
@@ -93,14 +96,14 @@ impl Limits {
             cpus: changes.cpus.or(self.cpus),
             is_disk_set: self.is_disk_set || changes.disk.is_some(),
         };
-        for (name, size, least) in [
+        for (name, size, min) in [
             ("memory", limits.memory, MIN_MEMORY),
             ("disk", limits.disk, MIN_DISK),
         ] {
-            if size < least {
+            if size < min {
                 return Err(Error::invalid(
                     format!("the {name} limit of {size} is too small to start a sandbox"),
-                    format!("give at least {least}, with a unit: a bare number is bytes"),
+                    format!("give at least {min}, with a unit: a bare number is bytes"),
                 ));
             }
         }
@@ -121,16 +124,16 @@ impl Limits {
         Ok(limits)
     }
 
-    /// A caller's changes, which may only lower a limit.
+    /// Applies a caller's changes, which may only lower a limit.
     pub fn narrowed(self, changes: LimitChanges) -> Result<Self, Error> {
         fn check<T: PartialOrd + Display>(
             name: &str,
             asked: Option<T>,
-            most: Option<T>,
+            max: Option<T>,
         ) -> Result<(), Error> {
-            match asked.zip(most) {
-                Some((asked, most)) if asked > most => Err(Error::invalid(
-                    format!("the {name} limit of {asked} is above the {most} that is allowed"),
+            match asked.zip(max) {
+                Some((asked, max)) if asked > max => Err(Error::invalid(
+                    format!("the {name} limit of {asked} is above the {max} that is allowed"),
                     "a request can only lower a limit: ask for less, or ask the operator for another profile",
                 )),
                 _ => Ok(()),
@@ -145,18 +148,21 @@ impl Limits {
         self.with(changes)
     }
 
-    /// Changes that were allowed once, under limits that may since have been lowered.
+    /// Applies changes that were allowed once, as far as these limits allow. The limits may since have been lowered.
     pub fn clamped(self, changes: LimitChanges) -> Self {
-        fn least<T: Ord + Copy>(asked: Option<T>, most: T) -> T {
-            asked.map_or(most, |asked| asked.min(most))
+        fn at_most<T: Ord + Copy>(asked: Option<T>, max: T) -> T {
+            asked.map_or(max, |asked| asked.min(max))
         }
         Self {
-            timeout: least(changes.timeout, self.timeout),
-            memory: least(changes.memory, self.memory),
-            pids: least(changes.pids, self.pids),
-            disk: least(changes.disk, self.disk),
-            output: least(changes.output, self.output),
-            cpus: changes.cpus.into_iter().chain(self.cpus).min(),
+            timeout: at_most(changes.timeout, self.timeout),
+            memory: at_most(changes.memory, self.memory),
+            pids: at_most(changes.pids, self.pids),
+            disk: at_most(changes.disk, self.disk),
+            output: at_most(changes.output, self.output),
+            cpus: match self.cpus {
+                Some(max) => Some(at_most(changes.cpus, max)),
+                None => changes.cpus,
+            },
             is_disk_set: self.is_disk_set || changes.disk.is_some(),
         }
     }
@@ -172,10 +178,7 @@ mod tests {
             memory: Some(Size(512)),
             ..LimitChanges::default()
         };
-        let refusal = Limits::default().with(changes).unwrap_err();
-        assert!(
-            refusal.message.contains("memory limit of 512B"),
-            "{refusal}"
-        );
+        let error = Limits::default().with(changes).unwrap_err();
+        assert!(error.message.contains("memory limit of 512B"), "{error}");
     }
 }

@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use shutfast_api::text::quoted;
 use shutfast_api::{Error, Size, named_enum};
 
-use crate::{Destination, HostRule, check_variable};
+use crate::hosts::{Destination, HostRule};
+use crate::validation::check_variable;
 
 const MAX_RULES: usize = 10_000;
 const MAX_SECRETS: usize = 100;
-/// The proxy sets or removes these itself.
+/// The proxy sets or removes these headers itself.
 const NOT_FOR_SECRETS: [&str; 9] = [
     "host",
     "connection",
@@ -34,17 +35,17 @@ named_enum! {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Network {
     pub allow: Vec<HostRule>,
-    /// By the variable in which code finds the placeholder.
+    /// The secrets, by the variable in which code finds the placeholder.
     pub secrets: BTreeMap<String, Secret>,
-    /// Both ways together, in one box's life.
+    /// The most bytes that one instance may send and receive, added together.
     pub transfer: Size,
 }
 
-/// It says where the value is. A policy never holds the value.
+/// A credential that the proxy adds to requests. It says where the value is, since a policy never holds the value.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Secret {
     pub host: Destination,
-    /// In lower case.
+    /// The header's name, in lower case.
     pub header: String,
     #[serde(skip)]
     pub source: SecretSource,
@@ -91,16 +92,16 @@ impl Network {
             })
     }
 
-    /// Those that hold a placeholder inside, or a value outside.
+    /// The variables that hold a placeholder inside, or a value outside.
     pub fn secret_variables(&self) -> impl Iterator<Item = &String> {
-        self.secrets.keys().chain(
-            self.secrets
-                .values()
-                .filter_map(|secret| match &secret.source {
-                    SecretSource::Variable(name) => Some(name),
-                    SecretSource::File(_) => None,
-                }),
-        )
+        let sources = self
+            .secrets
+            .values()
+            .filter_map(|secret| match &secret.source {
+                SecretSource::Variable(name) => Some(name),
+                SecretSource::File(_) => None,
+            });
+        self.secrets.keys().chain(sources)
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
@@ -112,15 +113,17 @@ impl Network {
                 "use wildcards, or several profiles",
             ));
         }
-        self.secrets.iter().try_for_each(|(name, secret)| {
+        for (name, secret) in &self.secrets {
             self.require(
                 &secret.host,
                 &format!("the host of the secret {}", quoted(name)),
-            )
-        })
+            )?;
+        }
+        Ok(())
     }
 
-    /// Naming a host elsewhere never allows it, so that the allow-list says all that can be reached.
+    /// Refuses a destination that is not on the allow-list. Naming a host elsewhere never allows it, so that the
+    /// list says all that can be reached.
     pub(crate) fn require(&self, destination: &Destination, subject: &str) -> Result<(), Error> {
         if self.allows(destination) {
             return Ok(());

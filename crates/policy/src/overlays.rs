@@ -5,12 +5,12 @@ use std::path::PathBuf;
 /// All paths are the host's, and real.
 #[derive(Clone, Debug, Default)]
 pub struct Overlays {
-    /// A back end that cannot hide these refuses.
+    /// The paths that code must not see. A back end that cannot hide them refuses.
     pub hidden: Vec<PathBuf>,
     pub stand_ins: Vec<StandIn>,
     /// Changes to these are undone when a run ends.
     pub protected: Vec<PathBuf>,
-    /// Those of them to mount read-only, in order, for as long as there are mounts to spare.
+    /// The protected paths to mount read-only, in order, for as long as there are mounts to spare.
     pub read_only: Vec<PathBuf>,
     /// Folders to keep from being renamed.
     pub pinned: Vec<PathBuf>,

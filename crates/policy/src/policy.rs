@@ -3,10 +3,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 use sha2::{Digest, Sha256};
-use shutfast_api::text::quoted;
-use shutfast_api::{BackendName, Error, Guarantee};
+use shutfast_api::{BackendName, Guarantee};
 
-use crate::{GateSettings, KubernetesSettings, Limits, Network, Packages, RemoteSettings};
+use crate::backends::{KubernetesSettings, RemoteSettings};
+use crate::gate::GateSettings;
+use crate::limits::Limits;
+use crate::network::{Network, Packages};
 
 /// What code may touch. Paths are the host's, and absolute.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -70,75 +72,6 @@ fn paths<'a, S: Serializer>(
 
 fn names_only<S: Serializer>(env: &BTreeMap<String, String>, out: S) -> Result<S::Ok, S::Error> {
     out.collect_seq(env.keys())
-}
-
-/// A `hide` pattern as it was given, and also from `folder` if it is a relative path, since it may mean either.
-pub fn hide_patterns(
-    given: &str,
-    folder: &Path,
-    home: Option<&Path>,
-) -> Result<Vec<String>, Error> {
-    // A stray space or carriage return would keep the pattern from matching, and the file would be seen.
-    let given = given.trim();
-    let (sign, pattern) = given
-        .strip_prefix('!')
-        .map_or(("", given), |pattern| ("!", pattern));
-    let from = |start: &Path, rest: &str| {
-        // Brackets keep the characters of a folder's name from acting as wildcards.
-        let start = start
-            .to_string_lossy()
-            .replace('[', "[[]")
-            .replace('*', "[*]")
-            .replace('?', "[?]");
-        format!("{sign}{start}/{rest}")
-    };
-    if let Some(rest) = pattern.strip_prefix("~/") {
-        let message = format!("{} starts with ~ but HOME is not set", quoted(given));
-        return Ok(vec![from(
-            home.ok_or(Error::invalid(message, "write the full path"))?,
-            rest,
-        )]);
-    }
-    let is_relative_path =
-        !pattern.starts_with(['/', '*']) && pattern.trim_end_matches('/').contains('/');
-    let mut patterns = vec![given.to_owned()];
-    if is_relative_path {
-        patterns.push(from(folder, pattern));
-    }
-    Ok(patterns)
-}
-
-/// The module's name, if it is one.
-pub fn check_module(name: &str) -> Result<String, Error> {
-    let is_word =
-        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || c == '_');
-    if !name.trim().split('.').all(is_word) {
-        let remedy = "name it as `import` would, such as sklearn or matplotlib.pyplot";
-        return Err(Error::invalid(
-            format!("{} is not a module to preload", quoted(name)),
-            remedy,
-        ));
-    }
-    Ok(name.trim().into())
-}
-
-/// Refuses an environment variable that `execve` could not carry.
-pub fn check_variable(name: &str, value: &str) -> Result<(), Error> {
-    if name.is_empty() || name.contains(['=', '\0']) {
-        let message = format!("{} is not a name for an environment variable", quoted(name));
-        return Err(Error::invalid(
-            message,
-            "use a name that is not empty and has no `=` or NUL",
-        ));
-    }
-    if value.contains('\0') {
-        let message = format!("the value of the variable {} has a NUL in it", quoted(name));
-        return Err(Error::invalid(
-            message,
-            "pass binary data in a file instead",
-        ));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

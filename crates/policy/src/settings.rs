@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::Config;
+use crate::config::Config;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Setting {
     Plain(Value),
-    /// Never to be shown.
+    /// A value that may be compared, but never shown.
     Secret(String),
 }
 
@@ -23,8 +23,9 @@ impl Config {
             serde_json::to_value(&self.server).unwrap_or_default(),
             &mut settings,
         );
-        let webhook = self.server.webhook_url.clone();
-        settings.extend(webhook.map(|url| ("server.webhook_url".into(), Setting::Secret(url))));
+        if let Some(url) = &self.server.webhook_url {
+            settings.insert("server.webhook_url".into(), Setting::Secret(url.clone()));
+        }
         flatten(
             "tenants".into(),
             serde_json::json!(self.tenants),
@@ -50,10 +51,14 @@ impl Config {
 
 fn flatten(key: String, value: Value, settings: &mut BTreeMap<String, Setting>) {
     match value {
-        Value::Object(table) => table
-            .into_iter()
-            .for_each(|(name, value)| flatten(format!("{key}.{name}"), value, settings)),
+        Value::Object(table) => {
+            for (name, value) in table {
+                flatten(format!("{key}.{name}"), value, settings);
+            }
+        }
         Value::Null => {}
-        value => drop(settings.insert(key, Setting::Plain(value))),
+        value => {
+            settings.insert(key, Setting::Plain(value));
+        }
     }
 }

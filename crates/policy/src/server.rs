@@ -8,6 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use shutfast_api::text::quoted;
 use shutfast_api::{Count, Error, HumanDuration, Size, named_enum};
 
+use crate::profile::DEFAULT_PROFILE;
+
 const HOUR: Duration = Duration::from_secs(3600);
 const MAX_NAME_BYTES: usize = 64;
 
@@ -51,16 +53,16 @@ pub struct ServerSettings {
     pub sandbox_ttl: HumanDuration,
     pub sandbox_idle: HumanDuration,
     pub result_retention: HumanDuration,
-    /// For each tenant.
+    /// The most that the stored results of each tenant may take.
     pub result_storage: Size,
     /// Wait for the disk before each run.
     pub flush_audit: bool,
     pub shutdown_grace: HumanDuration,
-    /// The most boxes to keep ready for each tenant, profile and set of limits.
+    /// The most instances to keep ready for each tenant, profile and set of limits.
     pub pool: u8,
     /// How long a run waits for a person.
     pub approval_timeout: HumanDuration,
-    /// Told of each new approval. Such addresses often hold a secret.
+    /// The address that is told of each new approval. Such addresses often hold a secret.
     #[serde(skip_serializing)]
     pub webhook_url: Option<String>,
     pub webhook_secret_file: Option<PathBuf>,
@@ -90,18 +92,16 @@ impl Default for ServerSettings {
 /// An address as people type it: `127.0.0.1:7878`, `localhost:7878`, `[::1]:7878`, or a port on loopback.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let given = text.trim().to_ascii_lowercase();
-    let port = given
-        .strip_prefix("localhost:")
-        .unwrap_or(&given)
-        .parse::<u16>();
-    port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
-        .or_else(|_| given.parse())
-        .map_err(|_| {
-            format!(
-                "{} is not an address; write one like 127.0.0.1:7878",
-                quoted(text)
-            )
-        })
+    let port = given.strip_prefix("localhost:").unwrap_or(&given);
+    if let Ok(port) = port.parse::<u16>() {
+        return Ok((Ipv4Addr::LOCALHOST, port).into());
+    }
+    given.parse().map_err(|_| {
+        format!(
+            "{} is not an address; write one like 127.0.0.1:7878",
+            quoted(text)
+        )
+    })
 }
 
 fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
@@ -126,7 +126,7 @@ pub struct Tenant {
 impl Default for Tenant {
     fn default() -> Self {
         Self {
-            profiles: vec![crate::config::DEFAULT_PROFILE.into()],
+            profiles: vec![DEFAULT_PROFILE.into()],
             sandboxes: Count(1024),
             snapshots: Count(32),
             concurrent_runs: Count(64),

@@ -1,4 +1,4 @@
-//! The settings of the back ends that make their boxes somewhere else.
+//! The settings of the back ends that make their instances somewhere else.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -31,7 +31,7 @@ pub struct KubernetesSettings {
     pub guest_image: Option<String>,
     /// An address of this machine that pods could reach, were it not for their policy.
     pub canary_address: Option<IpAddr>,
-    /// How many proved pods a server keeps ready.
+    /// How many verified pods a server keeps ready.
     pub pool: u8,
     pub start_timeout: HumanDuration,
 }

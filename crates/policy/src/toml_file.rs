@@ -1,0 +1,116 @@
+//! Turns the config file's text into typed sections. No error quotes a value that may be a secret.
+
+use serde::de::DeserializeOwned;
+use serde_path_to_error::Segment;
+use shutfast_api::Error;
+use shutfast_api::text::{is_hidden, quoted};
+use toml::{Table, Value};
+
+use crate::profile::SECRET_KEYS;
+
+/// Tables whose keys are the user's own names, and so keep their letter case.
+const NAME_TABLES: [&str; 4] = ["env", "profiles", "secrets", "tenants"];
+
+/// Parses the text, with its keys in lower case.
+pub(crate) fn parse(text: &str) -> Result<Table, Error> {
+    let table = text.parse().map_err(|error| syntax_error(text, &error))?;
+    lower_case_keys(table, false)
+}
+
+fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
+    let offset = error.span().map_or(0, |span| span.start);
+    let before = text.bytes().take(offset);
+    let line_number = before.filter(|byte| *byte == b'\n').count() + 1;
+    let line = text.lines().nth(line_number - 1).unwrap_or_default();
+    // Only the key is shown: a value may be a secret.
+    let key = quoted(line.split('=').next().unwrap_or_default().trim());
+    let mut message = format!("line {line_number}, at {key}: {}", error.message());
+    let mut remedy = String::from(
+        "write TOML: one `key = value` a line, with text in straight quotes, as in memory = \"512M\"",
+    );
+    // Text that is pasted from a web page often has a no-break space, which looks like a plain one.
+    if let Some(invisible) = line.chars().find(|c| is_hidden(*c)) {
+        let invisible = quoted(&invisible.to_string());
+        message.push_str(&format!(
+            "; the line has the invisible character {invisible}"
+        ));
+        remedy.insert_str(0, "replace that with a plain space or remove it, and ");
+    }
+    Error::invalid(message, remedy)
+}
+
+/// Lower-cases keys at every depth, except the names that users chose.
+fn lower_case_keys(table: Table, keys_are_names: bool) -> Result<Table, Error> {
+    let mut folded = Table::new();
+    for (key, value) in table {
+        let key = if keys_are_names {
+            key
+        } else {
+            key.to_ascii_lowercase()
+        };
+        let value = match value {
+            Value::Table(inner) => Value::Table(lower_case_keys(
+                inner,
+                !keys_are_names && NAME_TABLES.contains(&key.as_str()),
+            )?),
+            other => other,
+        };
+        if folded.insert(key.clone(), value).is_some() {
+            let message = format!(
+                "the key {} is given twice, in different letter case",
+                quoted(&key)
+            );
+            return Err(Error::invalid(message, "keep one of them"));
+        }
+    }
+    Ok(folded)
+}
+
+/// Removes a section from the top-level table and reads it. A missing section gives the defaults.
+pub(crate) fn take_section<T: DeserializeOwned + Default>(
+    top: &mut Table,
+    name: &str,
+) -> Result<T, Error> {
+    match top.remove(name) {
+        Some(section) => read_keys(section, name),
+        None => Ok(T::default()),
+    }
+}
+
+/// Reads a table. `section` is its name, or empty for the top level.
+pub(crate) fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Result<T, Error> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let key = format!("{section}.{}", error.path());
+        // The usual message quotes the value, which under `env` and `secrets` may be a secret.
+        let cause = if key.split('.').any(|step| step == "env") {
+            "expected a table of text, as in env = { NAME = \"value\" }".into()
+        } else if is_value_in_secrets(section, error.path()) {
+            "expected a table with host, and file or variable".into()
+        } else {
+            error
+                .inner()
+                .message()
+                .replace("unknown field", "unknown key")
+        };
+        let message = format!("{}: {cause}", quoted(key.trim_matches('.')));
+        Error::invalid(message, "correct or remove it")
+    })
+}
+
+/// Whether the mistake at `path` is a value under `network.secrets`, and not a key that is unknown there.
+fn is_value_in_secrets(section: &str, path: &serde_path_to_error::Path) -> bool {
+    let mut keys = Vec::new();
+    for segment in path {
+        let Segment::Map { key } = segment else { break };
+        keys.push(key.as_str());
+    }
+    let in_profile = match (section, &keys[..]) {
+        ("", keys) | ("profiles", [_, keys @ ..]) => keys,
+        _ => return false,
+    };
+    match in_profile {
+        ["network", "secrets", _name, key, ..] => SECRET_KEYS.contains(key),
+        ["network", "secrets", ..] => true,
+        _ => false,
+    }
+}
