@@ -3,7 +3,7 @@
 use serde::Serialize;
 use shutfast_policy::Verdict;
 
-use crate::word::HOLE;
+use crate::word::EXPANSION_MARK;
 
 const MAX_FINDINGS: usize = 100;
 const MAX_COMMAND_CHARS: usize = 200;
@@ -11,15 +11,15 @@ const MAX_COMMAND_CHARS: usize = 200;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Decision {
     pub verdict: Verdict,
-    /// Names a rule or a construct and never quotes the code, so it is safe to log.
+    /// It names a rule or a construct and never quotes the code, so it is safe to log.
     pub reason: String,
-    /// At most 100. The strictest are kept.
+    /// The strictest 100 findings.
     pub findings: Vec<Finding>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Finding {
-    /// Taken from the code, so it may hold secrets and control characters. `…` is an expansion.
+    /// This is taken from the code, so it may hold secrets and control characters. `…` is an expansion.
     pub command: String,
     pub verdict: Verdict,
     pub reason: String,
@@ -37,12 +37,12 @@ impl Decision {
     /// The decision on doing both: the stricter one, or the first of equals.
     pub fn and(mut self, other: Self) -> Self {
         if other.verdict > self.verdict {
-            (self.verdict, self.reason) = (other.verdict, other.reason);
+            self.verdict = other.verdict;
+            self.reason = other.reason;
         }
-        other
-            .findings
-            .into_iter()
-            .for_each(|finding| self.keep(finding));
+        for finding in other.findings {
+            self.keep(finding);
+        }
         self
     }
 
@@ -54,24 +54,15 @@ impl Decision {
         reason: &str,
     ) {
         if self.findings.is_empty() || verdict > self.verdict {
-            (self.verdict, self.reason) = (verdict, reason.into());
+            self.verdict = verdict;
+            self.reason = reason.into();
         }
         let displaces =
             || verdict > Verdict::Allow && self.findings.iter().any(|kept| kept.verdict < verdict);
         if self.findings.len() == MAX_FINDINGS && !displaces() {
             return;
         }
-        let mut shown = words
-            .flat_map(|word| " ".chars().chain(word.chars()))
-            .skip(1);
-        let mut command = String::with_capacity(64);
-        command.extend(
-            shown
-                .by_ref()
-                .take(MAX_COMMAND_CHARS)
-                .map(|c| if c == HOLE { '…' } else { c }),
-        );
-        command.extend(shown.next().map(|_| '…'));
+        let command = command_text(words);
         self.keep(Finding {
             command,
             verdict,
@@ -79,6 +70,7 @@ impl Decision {
         });
     }
 
+    /// Adds a finding. Past the limit, the last of the mildest is dropped.
     fn keep(&mut self, finding: Finding) {
         self.findings.push(finding);
         if self.findings.len() > MAX_FINDINGS {
@@ -91,4 +83,18 @@ impl Decision {
             self.findings.remove(mildest.map_or(0, |(index, _)| index));
         }
     }
+}
+
+/// The words as one line, cut if it is long.
+fn command_text<'a>(words: impl Iterator<Item = &'a str>) -> String {
+    let spaced = words.flat_map(|word| " ".chars().chain(word.chars()));
+    let mut command = String::with_capacity(64);
+    for (index, c) in spaced.skip(1).enumerate() {
+        if index == MAX_COMMAND_CHARS {
+            command.push('…');
+            break;
+        }
+        command.push(if c == EXPANSION_MARK { '…' } else { c });
+    }
+    command
 }

@@ -5,19 +5,22 @@ use shutfast_api::Language;
 use crate::word::Word;
 
 /// Something that a command does besides being itself.
-pub enum Effect {
+pub enum CommandEffect {
+    /// Runs another command.
     Runs(Vec<Word>),
-    /// Shell code, with holes where it is not known. With no language, it is the current shell's.
+    /// Shell code, with expansion marks where it is not known. With no language, it is the current shell's.
     Script(String, Option<Language>),
     /// Runs its standard input as shell code.
     RunsInput(Language),
     StartsShell,
     Sets {
         name: String,
-        number: bool,
+        is_number: bool,
     },
+    /// Has bash evaluate this text as arithmetic.
     Arithmetic(String),
+    /// Something whose effect cannot be known before it runs.
     Unknown(&'static str),
-    /// Hides no more than running any file does, so it counts only where the default is not allow.
-    Doubt(&'static str),
+    /// Something that hides no more than running any file does, so it counts only where the default is not allow.
+    UnknownIfStrict(&'static str),
 }

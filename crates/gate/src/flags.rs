@@ -1,7 +1,7 @@
 //! Whether a rule's flag is among a command's arguments, in any usual spelling.
 
 use crate::find;
-use crate::word::{HOLE, Match, Word, matches};
+use crate::word::{EXPANSION_MARK, Match, Word, matches};
 
 /// Flags that mean the same to a program, or to a subcommand of git.
 const SYNONYMS: &[(&[&str], &[&str])] = &[
@@ -38,13 +38,14 @@ const SYNONYMS: &[(&[&str], &[&str])] = &[
 /// Programs whose short flags take no value, so that a word with a dot or slash is not a cluster.
 const VALUELESS: &[&str] = &["rm", "chmod", "chown", "chgrp"];
 
-/// In the order of their numbers, from 1.
+/// The signals, in the order of their numbers, from 1.
 const SIGNALS: &[&str] = &[
     "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2",
     "PIPE", "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG",
     "XCPU", "XFSZ", "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS",
 ];
 
+/// A flag in a rule.
 pub struct Flag<'a> {
     program: &'a str,
     text: &'a str,
@@ -55,63 +56,58 @@ impl<'a> Flag<'a> {
         Self { program, text }
     }
 
+    /// Whether the flag is among a command's arguments.
     pub fn among(&self, arguments: &[Word]) -> Match {
         if self.program == "find" {
             return self.among_tests(arguments);
         }
-        let valueless = VALUELESS.contains(&self.program);
-        // After another flag, `--` may be that flag's value.
-        let ends = |at: &usize| {
-            let follows_flag = |word: &Word| word.text.starts_with('-') || word.may_hide_option();
-            arguments[*at].text == "--"
-                && (valueless || *at == 0 || !follows_flag(&arguments[at - 1]))
-        };
-        let options = &arguments[..(0..arguments.len()).find(ends).unwrap_or(arguments.len())];
-        // A lone operand that turned out to be a flag would leave nothing to act on.
-        let mut operands = arguments
-            .iter()
-            .filter(|word| word.known().is_none_or(|text| !text.starts_with('-')));
-        let lone = valueless
-            && options.len() == arguments.len()
-            && operands
-                .next()
-                .is_some_and(|word| !word.splits && !word.many && word.text.starts_with(HOLE))
-            && operands.next().is_none();
-        if let ("kill" | "pkill" | "killall", Some(number)) =
-            (self.program, signal(&self.text[1..]))
+        let is_valueless = VALUELESS.contains(&self.program);
+        let options = before_double_dash(arguments, is_valueless);
+        if matches!(self.program, "kill" | "pkill" | "killall")
+            && let Some(number) = signal(&self.text[1..])
         {
-            return sends(
-                number,
-                if self.program == "kill" {
-                    without_targets(options)
-                } else {
-                    options
-                },
-            );
-        }
-        let spelled = |flag: &str| {
-            self.spelled(flag, options) || self.by_refspec(flag, arguments) == Match::Yes
-        };
-        let present = options.iter().any(|word| matches(self.text, &word.text))
-            || match self.text.strip_prefix("--") {
-                Some(_) => spelled(self.text),
-                None if self.text.contains('=') => self.spelled(self.text, options),
-                None => self.text[1..]
-                    .chars()
-                    .all(|letter| spelled(&format!("-{letter}"))),
+            let options = if self.program == "kill" {
+                without_targets(options)
+            } else {
+                options
             };
-        let hides = |word: &Word| {
-            word.splits
-                || (word.may_hide_option() && !(valueless && word.text.contains(['/', '.'])))
+            return sends(number, options);
+        }
+        if self.is_present(options, arguments) {
+            return Match::Yes;
+        }
+        // A lone operand that turned out to be a flag would leave nothing to act on.
+        let has_lone_operand =
+            is_valueless && options.len() == arguments.len() && has_one_unknown_operand(arguments);
+        let may_hide_flag = |word: &Word| {
+            let is_path = is_valueless && word.text.contains(['/', '.']);
+            word.may_split || (word.may_hide_option() && !is_path)
         };
-        match (present, !lone && options.iter().any(hides)) {
-            (true, _) => Match::Yes,
-            (false, true) => Match::Maybe,
-            (false, false) => self.by_refspec(self.text, arguments),
+        if !has_lone_operand && options.iter().any(may_hide_flag) {
+            return Match::Maybe;
+        }
+        self.by_refspec(self.text, arguments)
+    }
+
+    /// Whether the flag is given for certain. Each letter of a cluster such as `-rf` may be given apart.
+    fn is_present(&self, options: &[Word], arguments: &[Word]) -> bool {
+        let is_given = |flag: &str| {
+            self.is_spelled(flag, options) || self.by_refspec(flag, arguments) == Match::Yes
+        };
+        if options.iter().any(|word| matches(self.text, &word.text)) {
+            true
+        } else if self.text.starts_with("--") {
+            is_given(self.text)
+        } else if self.text.contains('=') {
+            self.is_spelled(self.text, options)
+        } else {
+            self.text[1..]
+                .chars()
+                .all(|letter| is_given(&format!("-{letter}")))
         }
     }
 
-    /// To git push, `+main` forces and `:main` deletes with no flag, and `--mirror` does both.
+    /// Whether a refspec implies the flag. To git push, `+main` forces, `:main` deletes, and `--mirror` does both.
     fn by_refspec(&self, flag: &str, arguments: &[Word]) -> Match {
         let mark = match (self.program, flag) {
             ("git push", "-f" | "--force") => '+',
@@ -121,13 +117,13 @@ impl<'a> Flag<'a> {
         let implies = |word: &Word| match word.text.strip_prefix(mark) {
             Some(rest) if !rest.is_empty() => Match::Yes,
             _ if spells(&word.text, "--mirror") => Match::Yes,
-            _ if word.splits || word.text.starts_with(HOLE) => Match::Maybe,
+            _ if word.may_split || word.text.starts_with(EXPANSION_MARK) => Match::Maybe,
             _ => Match::No,
         };
         arguments.iter().map(implies).max().unwrap_or(Match::No)
     }
 
-    /// Find's flags are whole words, not clusters, and go on after `--`.
+    /// Looks among find's arguments, whose flags are whole words, not clusters, and go on after `--`.
     fn among_tests(&self, arguments: &[Word]) -> Match {
         if arguments.iter().any(|word| matches(self.text, &word.text)) {
             return Match::Yes;
@@ -136,43 +132,78 @@ impl<'a> Flag<'a> {
         let hidden = arguments.iter().any(may_be)
             && arguments
                 .iter()
-                .zip(find::data(arguments))
+                .zip(find::data_arguments(arguments))
                 .any(|(word, is_data)| !is_data && may_be(word));
         if hidden { Match::Maybe } else { Match::No }
     }
 
-    fn spelled(&self, flag: &str, options: &[Word]) -> bool {
-        let (name, value) = flag
-            .split_once('=')
-            .map_or((flag, None), |(name, value)| (name, Some(value)));
+    /// Whether one flag, or a synonym, is among the options. A flag such as `-X=POST` needs that value too.
+    fn is_spelled(&self, flag: &str, options: &[Word]) -> bool {
+        let (name, wanted_value) = split_value(flag);
         let own = [name];
         let group = SYNONYMS
             .iter()
-            .find(|(users, same)| users.contains(&self.program) && same.contains(&name));
-        let spellings = group.map_or(&own[..], |(_, same)| same);
-        options.iter().enumerate().any(|(at, word)| {
-            let (given, attached) = word
-                .text
-                .split_once('=')
-                .map_or((&*word.text, None), |(a, b)| (a, Some(b)));
-            let next = options.get(at + 1).map_or("", |next| &next.text);
-            spellings
-                .iter()
-                .filter(|spelling| spells(given, spelling))
-                .any(|spelling| {
-                    // A short flag's value is the rest of its word, as in `-XPOST`.
-                    let rest = word
-                        .text
-                        .split_once(&spelling[1..])
-                        .filter(|_| !spelling.starts_with("--"));
-                    let rest = rest.map(|(_, rest)| rest).filter(|rest| !rest.is_empty());
-                    let given_value = rest.or(attached).unwrap_or(next);
-                    value.is_none_or(|value| {
-                        matches(value, given_value) || given_value.contains(HOLE)
-                    })
-                })
-        })
+            .find(|(programs, flags)| programs.contains(&self.program) && flags.contains(&name));
+        let spellings = group.map_or(&own[..], |(_, flags)| flags);
+        for (at, word) in options.iter().enumerate() {
+            let (given, after_equals) = split_value(&word.text);
+            for spelling in spellings.iter().filter(|spelling| spells(given, spelling)) {
+                let Some(wanted_value) = wanted_value else {
+                    return true;
+                };
+                let next_word = options.get(at + 1).map_or("", |next| &next.text);
+                let value = short_flag_value(&word.text, spelling)
+                    .or(after_equals)
+                    .unwrap_or(next_word);
+                if matches(wanted_value, value) || value.contains(EXPANSION_MARK) {
+                    return true;
+                }
+            }
+        }
+        false
     }
+}
+
+/// The arguments before the `--` that ends the options.
+fn before_double_dash(arguments: &[Word], is_valueless: bool) -> &[Word] {
+    let may_be_flag = |word: &Word| word.text.starts_with('-') || word.may_hide_option();
+    for (at, word) in arguments.iter().enumerate() {
+        // After another flag, `--` may be that flag's value.
+        if word.text == "--" && (is_valueless || at == 0 || !may_be_flag(&arguments[at - 1])) {
+            return &arguments[..at];
+        }
+    }
+    arguments
+}
+
+/// Whether there is just one operand, and it is a single word that begins with an expansion.
+fn has_one_unknown_operand(arguments: &[Word]) -> bool {
+    let mut operands = arguments
+        .iter()
+        .filter(|word| word.known().is_none_or(|text| !text.starts_with('-')));
+    let Some(first) = operands.next() else {
+        return false;
+    };
+    !first.may_be_several_words()
+        && first.text.starts_with(EXPANSION_MARK)
+        && operands.next().is_none()
+}
+
+/// Splits `--name=value` at its `=`, if it has one.
+fn split_value(flag: &str) -> (&str, Option<&str>) {
+    match flag.split_once('=') {
+        Some((name, value)) => (name, Some(value)),
+        None => (flag, None),
+    }
+}
+
+/// The rest of a word after a short flag's letter, as `POST` in `-XPOST`.
+fn short_flag_value<'a>(word: &'a str, flag: &str) -> Option<&'a str> {
+    if flag.starts_with("--") {
+        return None;
+    }
+    let (_, value) = word.split_once(&flag[1..])?;
+    (!value.is_empty()).then_some(value)
 }
 
 /// Whether `given` is the long flag or an abbreviation of it, or a cluster that holds the short one.
@@ -186,6 +217,7 @@ fn spells(given: &str, flag: &str) -> bool {
     }
 }
 
+/// The number of a signal that is given by name or number.
 fn signal(text: &str) -> Option<usize> {
     let name = text.trim().to_ascii_uppercase();
     let name = name.strip_prefix("SIG").unwrap_or(&name);
@@ -217,14 +249,17 @@ fn without_targets(arguments: &[Word]) -> &[Word] {
     match &arguments[chosen..] {
         [first, ..] if first.text == "--" => &arguments[..chosen],
         // If it turned out to be a flag, there would be nothing to kill.
-        [only] if only.text.starts_with(HOLE) && !only.splits && !only.many => &arguments[..chosen],
+        [only] if only.text.starts_with(EXPANSION_MARK) && !only.may_be_several_words() => {
+            &arguments[..chosen]
+        }
         _ => arguments,
     }
 }
 
 /// Matches `-9`, `-KILL`, `-SIGKILL`, `-s KILL`, `-sKILL`, `-n 9` and `--signal=9` alike.
 fn sends(number: usize, options: &[Word]) -> Match {
-    let (mut found, mut is_value) = (Match::No, false);
+    let mut found = Match::No;
+    let mut is_value = false;
     for word in options {
         let text = &*word.text;
         let (flag, attached) = match text.split_once('=') {
@@ -232,23 +267,18 @@ fn sends(number: usize, options: &[Word]) -> Match {
             None if text.starts_with("--") => (text, ""),
             None => text.split_at_checked(2).unwrap_or((text, "")),
         };
-        let names = matches!(flag, "-s" | "-n") || spells(flag, "--signal");
-        let spellings = [
-            is_value.then_some(text),
-            text.strip_prefix('-'),
-            names.then_some(attached),
-        ];
-        if spellings
-            .into_iter()
-            .flatten()
-            .any(|text| signal(text) == Some(number))
+        let takes_signal = matches!(flag, "-s" | "-n") || spells(flag, "--signal");
+        let is_it = |text: &str| signal(text) == Some(number);
+        if (is_value && is_it(text))
+            || text.strip_prefix('-').is_some_and(is_it)
+            || (takes_signal && is_it(attached))
         {
             return Match::Yes;
         }
         if word.may_hide_option() || (is_value && word.known().is_none()) {
             found = Match::Maybe;
         }
-        is_value = names && attached.is_empty();
+        is_value = takes_signal && attached.is_empty();
     }
     found
 }

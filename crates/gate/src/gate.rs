@@ -4,16 +4,16 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Language};
 use shutfast_policy::{GateSettings, Verdict};
 
-use crate::Decision;
-use crate::inspection::Inspection;
-use crate::rulebook::{NO_SHELL, Rulebook};
+use crate::checker::RuleChecker;
+use crate::decision::Decision;
+use crate::rule_set::{NO_SHELL, RuleSet};
 
 /// Decides whether code may be tried. It confines nothing.
 #[derive(Debug)]
 pub struct Gate {
     sources: Vec<String>,
     languages: Option<Vec<Language>>,
-    rules: Rulebook,
+    rules: RuleSet,
 }
 
 impl Gate {
@@ -21,7 +21,7 @@ impl Gate {
         Ok(Self {
             sources: settings.sources.clone().unwrap_or_default(),
             languages: settings.languages.clone(),
-            rules: Rulebook::new(settings)?,
+            rules: RuleSet::new(settings)?,
         })
     }
 
@@ -46,7 +46,7 @@ impl Gate {
         if self.rules.shell && !self.has_rules() {
             return self.rules.by_default();
         }
-        Inspection::new(&self.rules, self.rules.by_default()).of_argv(argv)
+        RuleChecker::new(&self.rules, self.rules.by_default()).of_argv(argv)
     }
 
     /// Judges source code. Only shell code is read.
@@ -66,7 +66,7 @@ impl Gate {
                 Decision::new(Verdict::Deny, NO_SHELL)
             }
             Language::Bash | Language::Sh if self.has_rules() => {
-                Inspection::new(&self.rules, self.rules.by_default()).of_script(language, code)
+                RuleChecker::new(&self.rules, self.rules.by_default()).of_script(language, code)
             }
             _ => self.rules.by_default(),
         }
@@ -76,7 +76,7 @@ impl Gate {
     /// is, so that joining this to another decision with `and` adds only objections.
     pub fn environment(&self, names: &[&str]) -> Decision {
         let ordinary = Decision::new(Verdict::Allow, "no rule objects to the environment");
-        Inspection::new(&self.rules, ordinary).of_environment(names)
+        RuleChecker::new(&self.rules, ordinary).of_environment(names)
     }
 
     pub fn has_rules(&self) -> bool {

@@ -1,20 +1,21 @@
 //! Decides whether code may be tried: code blocks, sources and command rules. No I/O.
 
 mod builtins;
+mod checker;
 mod decision;
 mod effect;
 mod find;
 mod flags;
 mod gate;
-mod inspection;
 mod message;
 mod options;
 mod rule;
-mod rulebook;
+mod rule_set;
 mod shell;
-mod unclosed;
+mod unclosed_fence;
 mod variables;
 mod word;
+mod wrapper_table;
 mod wrappers;
 
 pub use decision::{Decision, Finding};

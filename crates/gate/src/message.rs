@@ -8,7 +8,7 @@ use serde::Serialize;
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Language};
 
-use crate::unclosed;
+use crate::unclosed_fence;
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_BLOCKS: usize = 100;
@@ -71,7 +71,8 @@ impl Message {
                 _ => continue,
             };
             let index = message.next_index()?;
-            let (mut code, mut code_end) = (String::new(), whole.start);
+            let mut code = String::new();
+            let mut code_end = whole.start;
             for (event, range) in events.by_ref() {
                 match event {
                     Event::End(TagEnd::CodeBlock) => break,
@@ -83,7 +84,7 @@ impl Message {
                 }
             }
             if !is_closed(markdown, whole.clone(), code_end) {
-                return Err(unclosed::refusal(markdown, whole, index));
+                return Err(unclosed_fence::refusal(markdown, whole, index));
             }
             message.add(index, &info, code)?;
         }
@@ -129,8 +130,8 @@ impl Message {
     }
 }
 
-/// Among line feeds, a lone carriage return may be part of the code, and a new line there would
-/// turn the rest of a comment into a command.
+/// Turns carriage returns into line feeds, if the message has none of those. Among line feeds, a lone carriage
+/// return may be part of the code, and a new line there would turn the rest of a comment into a command.
 fn with_line_feeds(markdown: &str) -> Cow<'_, str> {
     if markdown.trim_end().contains('\n') {
         return markdown.into();
@@ -151,8 +152,8 @@ fn after_fence(line: &str) -> Option<&str> {
         .then(|| line.trim_start_matches(['`', '~']))
 }
 
-/// The Markdown parser has no limits of its own. It makes a node for each mark, and visits every
-/// open list on every line.
+/// Refuses a message that would cost too much to parse. The Markdown parser has no limits of its own: it
+/// makes a node for each mark, and visits every open list on every line.
 fn check_size(markdown: &str) -> Result<(), Error> {
     if markdown.len() > MAX_BYTES {
         return Err(too_large("is larger than 16 MiB"));
@@ -160,14 +161,8 @@ fn check_size(markdown: &str) -> Result<(), Error> {
     let is_mark = |pair: &&[u8]| {
         matches!(pair, [b'.' | b')', b' ' | b'\t']) || b"\n\r*_&\\[]<>`!-+".contains(&pair[0])
     };
-    if markdown.len() > MAX_MARKS
-        && markdown
-            .as_bytes()
-            .windows(2)
-            .filter(is_mark)
-            .nth(MAX_MARKS)
-            .is_some()
-    {
+    let mut marks = markdown.as_bytes().windows(2).filter(is_mark);
+    if markdown.len() > MAX_MARKS && marks.nth(MAX_MARKS).is_some() {
         return Err(too_large(
             "has more than 1,000,000 line ends and Markdown marks",
         ));
@@ -211,7 +206,7 @@ fn too_large(fault: &str) -> Error {
     )
 }
 
-/// CommonMark accepts a block that is never closed, so look for a fence after the last of its code.
+/// Whether a fence follows the last of the code. CommonMark itself accepts a block that is never closed.
 fn is_closed(markdown: &str, whole: Range<usize>, code_end: usize) -> bool {
     let Some(opening) = markdown[whole.clone()].find(['\n', '\r']) else {
         return false;
@@ -222,6 +217,7 @@ fn is_closed(markdown: &str, whole: Range<usize>, code_end: usize) -> bool {
     after.contains("```") || after.contains("~~~")
 }
 
+/// The name in a first line such as `# filename: main.py`.
 fn filename(code: &str) -> Option<&str> {
     let line = code.lines().next()?.trim();
     let comment = (line.strip_prefix('#').or_else(|| line.strip_prefix("//")))
@@ -266,7 +262,11 @@ fn inside_workspace(index: usize, name: &str) -> Result<String, Error> {
     for step in name.split('/') {
         match step {
             "" | "." => {}
-            ".." => _ = steps.pop().ok_or_else(|| refuse("leaves the workspace"))?,
+            ".." => {
+                if steps.pop().is_none() {
+                    return Err(refuse("leaves the workspace"));
+                }
+            }
             _ => steps.push(step),
         }
     }

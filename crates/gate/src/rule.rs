@@ -1,5 +1,7 @@
 //! One rule, and whether a command matches it.
 
+use std::borrow::Cow;
+
 use crate::flags::Flag;
 use crate::word::{Match, Word, base_name, matches};
 
@@ -8,7 +10,7 @@ const MAX_RULE_BYTES: usize = 256;
 const WORD_COST: usize = 8;
 
 #[derive(Debug)]
-pub struct Rule {
+pub struct CommandRule {
     /// The program, then its flags and words as written.
     parts: Vec<String>,
     /// The first part without its folder.
@@ -17,12 +19,12 @@ pub struct Rule {
     passes: usize,
     bytes: usize,
     /// Patterns for arguments that do not count, though they fit.
-    pub spares: &'static [&'static str],
+    pub exceptions: &'static [&'static str],
     pub reason: String,
 }
 
-impl Rule {
-    /// The error says what is wrong with it.
+impl CommandRule {
+    /// Parses a rule. The error says what is wrong with it.
     pub fn new(text: &str, reason: String) -> Result<Self, &'static str> {
         let parts: Vec<String> = text.split_whitespace().map(String::from).collect();
         let Some(program) = parts.first() else {
@@ -51,22 +53,22 @@ impl Rule {
             passes,
             bytes: text.len(),
             parts,
-            spares: &[],
+            exceptions: &[],
             reason,
         })
     }
 
-    /// The most that `covers` does for a command of this size.
+    /// The most work that [`Self::covers`] does for a command of this size.
     pub fn cost(&self, words: usize, bytes: usize) -> usize {
         self.passes * (bytes + WORD_COST * words) + self.bytes * words
     }
 
-    /// The most that `names` does.
+    /// The most work that [`Self::names`] does.
     pub fn name_cost(&self, program: &str) -> usize {
         WORD_COST + self.name.len() + program.len()
     }
 
-    /// The most that `begins` does.
+    /// The most work that [`Self::begins`] does.
     pub fn begin_cost(&self, words: &[Word]) -> usize {
         self.bytes
             + words
@@ -76,16 +78,17 @@ impl Rule {
                 .sum::<usize>()
     }
 
-    /// Every command meets every rule, and the first byte settles most.
+    /// A quick test before [`Self::names`]. Every command meets every rule, and the first byte settles most.
     pub fn may_name(&self, program: &str) -> bool {
         starts_alike(&self.name, program)
     }
 
+    /// A quick test before [`Self::begins`].
     pub fn may_begin(&self, words: &[Word]) -> bool {
         starts_alike(&self.parts[0], &words[0].text)
     }
 
-    /// For allow rules: the command begins with exactly these words.
+    /// For allow rules: whether the command begins with exactly the rule's words.
     pub fn begins(&self, words: &[Word]) -> bool {
         // A `*` must not reach into another folder.
         let slashes = |text: &str| text.matches('/').count();
@@ -99,33 +102,30 @@ impl Rule {
             && slashes(&self.parts[0]) == slashes(&words[0].text)
     }
 
-    /// Whether it is about this program, which has no folder.
+    /// Whether the rule is about this program, which has no folder.
     pub fn names(&self, program: &str) -> bool {
         matches(&self.name, program)
     }
 
-    /// For deny and ask rules: a command that it names is this one, in any spelling.
-    pub fn covers(&self, program: &str, mut arguments: &[Word]) -> Match {
+    /// For deny and ask rules: whether a command whose program the rule names matches it, in any spelling.
+    pub fn covers(&self, program: &str, arguments: &[Word]) -> Match {
         let is_flag = |part: &&str| part.starts_with('-') && !matches!(*part, "-" | "--");
         let parts = self.parts[1..].iter().map(String::as_str);
-        let mut wanted = parts.clone().filter(|part| !is_flag(part));
-        let mut scope = program;
-        let (all, mut found) = (arguments, Match::Yes);
-        let with_subcommand;
+        let mut wanted_words = parts.clone().filter(|part| !is_flag(part));
+        let mut flags_of = Cow::Borrowed(program);
+        let mut operands = arguments;
+        let mut result = Match::Yes;
         // In git's case the subcommand's place is known, so `git log --grep push` is no push.
         if program == "git" && self.parts.get(1).is_some_and(|part| !part.starts_with('-')) {
-            let subcommand = wanted.next().unwrap_or_default();
-            (found, arguments) = git_subcommand(subcommand, arguments);
-            with_subcommand = format!("git {subcommand}");
-            scope = &with_subcommand;
+            let subcommand = wanted_words.next().unwrap_or_default();
+            (result, operands) = git_subcommand(subcommand, arguments);
+            flags_of = Cow::Owned(format!("git {subcommand}"));
         }
-        let flags = parts
-            .filter(is_flag)
-            .map(|part| Flag::new(scope, part).among(all));
-        flags.fold(
-            found.min(in_order(wanted, arguments, self.spares)),
-            Match::min,
-        )
+        result = result.min(in_order(wanted_words, operands, self.exceptions));
+        for flag in parts.filter(is_flag) {
+            result = result.min(Flag::new(&flags_of, flag).among(arguments));
+        }
+        result
     }
 }
 
@@ -138,36 +138,39 @@ fn starts_alike(pattern: &str, text: &str) -> bool {
 fn in_order<'a>(
     patterns: impl Iterator<Item = &'a str> + Clone,
     arguments: &[Word],
-    spares: &[&str],
+    exceptions: &[&str],
 ) -> Match {
-    let spared = |word: &Word| {
-        spares.iter().any(|spare| matches(spare, &word.text))
+    let is_excepted = |word: &Word| {
+        exceptions
+            .iter()
+            .any(|exception| matches(exception, &word.text))
             && word.known().is_some_and(|text| !text.contains(".."))
     };
-    let is = |word: &Word, pattern: &str| {
-        (matches(pattern, &word.text) || matches(pattern, &tidy(&word.text))) && !spared(word)
+    let fits = |word: &Word, pattern: &str| {
+        (matches(pattern, &word.text) || matches(pattern, &normalize_path(&word.text)))
+            && !is_excepted(word)
     };
     let mut left = arguments.iter();
     if patterns
         .clone()
-        .all(|pattern| left.any(|word| is(word, pattern)))
+        .all(|pattern| left.any(|word| fits(word, pattern)))
     {
         return Match::Yes;
     }
     let mut at = 0;
     for pattern in patterns {
-        let may = |word: &Word| is(word, pattern) || (word.may_be(pattern) && !spared(word));
+        let may = |word: &Word| fits(word, pattern) || (word.may_be(pattern) && !is_excepted(word));
         let Some(skipped) = arguments[at..].iter().position(may) else {
             return Match::No;
         };
         at += skipped;
-        at += usize::from(!arguments[at].splits && !arguments[at].many);
+        at += usize::from(!arguments[at].may_be_several_words());
     }
     Match::Maybe
 }
 
 /// Drops the `//`, `/./` and `x/../` from an absolute path, which may follow a `key=`.
-fn tidy(text: &str) -> String {
+fn normalize_path(text: &str) -> String {
     let Some((key, path)) = text
         .split_once('/')
         .filter(|(key, _)| key.is_empty() || key.ends_with('='))
@@ -178,7 +181,9 @@ fn tidy(text: &str) -> String {
     for step in path.split('/') {
         match step {
             "" | "." => {}
-            ".." => _ = steps.pop(),
+            ".." => {
+                steps.pop();
+            }
             _ => steps.push(step),
         }
     }
@@ -196,34 +201,35 @@ fn git_subcommand<'a>(wanted: &str, arguments: &'a [Word]) -> (Match, &'a [Word]
         "--config-env",
         "--attr-source",
     ];
-    let (mut otherwise, mut value_of) = (Match::No, "");
+    // This is the answer if no word is the subcommand for certain.
+    let mut otherwise = Match::No;
+    let mut awaiting_value = None;
     for (at, word) in arguments.iter().enumerate() {
-        let sets =
-            matches!(value_of, "-c" | "--config-env") || word.text.starts_with("--config-env=");
-        let aliases =
+        let value_of = awaiting_value.take();
+        let is_setting = matches!(value_of, Some("-c" | "--config-env"))
+            || word.text.starts_with("--config-env=");
+        let may_be_alias =
             word.text.to_ascii_lowercase().contains("alias.") || !word.head().contains('=');
-        if word.splits
-            || word.many
-            || (sets && aliases)
-            || (value_of.is_empty() && word.may_hide_option())
+        if word.may_be_several_words()
+            || (is_setting && may_be_alias)
+            || (value_of.is_none() && word.may_hide_option())
         {
             otherwise = Match::Maybe;
         }
-        if !value_of.is_empty() {
-            value_of = "";
-        } else if VALUED.contains(&&*word.text) {
-            value_of = &word.text;
+        if value_of.is_some() {
+            continue;
+        }
+        if VALUED.contains(&&*word.text) {
+            awaiting_value = Some(&*word.text);
         } else if matches(wanted, &word.text) {
             return (Match::Yes, &arguments[at + 1..]);
         } else if !word.text.starts_with('-') {
-            return (
-                if word.may_be(wanted) {
-                    Match::Maybe
-                } else {
-                    otherwise
-                },
-                &arguments[at..],
-            );
+            let result = if word.may_be(wanted) {
+                Match::Maybe
+            } else {
+                otherwise
+            };
+            return (result, &arguments[at..]);
         }
     }
     (otherwise, arguments)

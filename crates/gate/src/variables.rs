@@ -37,9 +37,10 @@ const ALWAYS_TEXT: &[&str] = &[
 ];
 
 /// Bash evaluates whatever is assigned to these.
-const ALWAYS_COUNTED: &[&str] = &["RANDOM", "SRANDOM", "OPTIND", "HISTCMD", "SECONDS"];
+const ALWAYS_EVALUATED: &[&str] = &["RANDOM", "SRANDOM", "OPTIND", "HISTCMD", "SECONDS"];
 
-/// The entry in our own list, so that a reason need not quote the request.
+/// The pattern that this variable matches, if setting it makes other code run. A reason quotes the pattern, so
+/// that it need not quote the request.
 pub fn hook(name: &str, strict: bool) -> Option<&'static str> {
     let everyday = if strict { EVERYDAY_HOOKS } else { &[] };
     HOOKS
@@ -50,7 +51,7 @@ pub fn hook(name: &str, strict: bool) -> Option<&'static str> {
 }
 
 /// Whether literal text has the shape `a[$(x)]`.
-pub fn plants_command(text: &str) -> bool {
+pub fn has_command_in_subscript(text: &str) -> bool {
     let opens = |pair: &[u8]| {
         pair[1] == b'[' && (pair[0].is_ascii_alphanumeric() || b"_\0".contains(&pair[0]))
     };
@@ -65,32 +66,34 @@ pub fn plants_command(text: &str) -> bool {
 /// Bash's arithmetic evaluates a variable's value, and runs the commands in a value like `a[$(x)]`.
 /// This tracks, in no order, which variables are used as numbers and which may hold text.
 #[derive(Default)]
-pub struct Numbers {
-    counted: BTreeSet<String>,
-    texts: BTreeSet<String>,
+pub struct ArithmeticTracker {
+    evaluated: BTreeSet<String>,
+    holding_text: BTreeSet<String>,
     /// An expression takes text from somewhere other than a named variable.
-    open: bool,
+    evaluates_unnamed_text: bool,
     /// The request spells out such a value.
-    pub planted: bool,
+    pub has_command_in_subscript: bool,
 }
 
-impl Numbers {
+impl ArithmeticTracker {
     pub fn holds_text(&mut self, name: &str) {
-        self.texts.insert(name.into());
+        self.holding_text.insert(name.into());
     }
 
     pub fn evaluates(&mut self, expression: &str) {
         let expression = expression.replace("\\\n", "").replace("$((", "(");
-        self.open |= expression.contains(['`', '\0']) || expression.contains("$'");
+        self.evaluates_unnamed_text |=
+            expression.contains(['`', '\0']) || expression.contains("$'");
         let mut rest = &*expression;
         while let Some(c) = rest.chars().next() {
             let mut length = name_length(rest);
             if length > 0 && !c.is_ascii_digit() {
-                self.counted.insert(rest[..length].into());
+                self.evaluated.insert(rest[..length].into());
             } else if let Some(after) = rest.strip_prefix("${#") {
                 length = 3 + name_length(after);
             } else if let Some(after) = rest.strip_prefix("${").or(rest.strip_prefix('$')) {
-                self.open |= after.starts_with(|c: char| c.is_ascii_digit() || "(@*".contains(c));
+                self.evaluates_unnamed_text |=
+                    after.starts_with(|c: char| c.is_ascii_digit() || "(@*".contains(c));
             }
             rest = &rest[length.max(c.len_utf8())..];
         }
@@ -98,9 +101,11 @@ impl Numbers {
 
     pub fn may_run_code(&self) -> bool {
         let always_text = |name: &String| ALWAYS_TEXT.iter().any(|pattern| matches(pattern, name));
-        self.open
-            || !self.counted.is_disjoint(&self.texts)
-            || self.counted.iter().any(always_text)
-            || ALWAYS_COUNTED.iter().any(|name| self.texts.contains(*name))
+        self.evaluates_unnamed_text
+            || !self.evaluated.is_disjoint(&self.holding_text)
+            || self.evaluated.iter().any(always_text)
+            || ALWAYS_EVALUATED
+                .iter()
+                .any(|name| self.holding_text.contains(*name))
     }
 }

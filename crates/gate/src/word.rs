@@ -1,8 +1,9 @@
 //! An argument, as far as it can be known before anything runs.
 
-/// Stands for text that only running would reveal. No real argument can hold this character.
-pub const HOLE: char = '\0';
+/// An expansion mark stands for text that only running would reveal. No real argument can hold this character.
+pub const EXPANSION_MARK: char = '\0';
 
+/// Whether a command matches a rule. The greater value is the closer match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Match {
     No,
@@ -13,14 +14,14 @@ pub enum Match {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Word {
-    /// With quotes and escapes removed, and a `HOLE` for each expansion.
+    /// The text with quotes and escapes removed, and an `EXPANSION_MARK` for each expansion.
     pub text: String,
-    /// May become any number of words that each fit `text`, as a glob does.
-    pub many: bool,
-    /// May become any words at all, as an unquoted variable does.
-    pub splits: bool,
-    /// Cannot begin with a dash, whatever fills its holes.
-    pub operand: bool,
+    /// It may become any number of words that each fit `text`, as a glob does.
+    pub may_repeat: bool,
+    /// It may become any words at all, as an unquoted variable does.
+    pub may_split: bool,
+    /// It cannot begin with a dash, whatever its expansions give.
+    pub is_operand: bool,
 }
 
 impl Word {
@@ -31,28 +32,36 @@ impl Word {
         }
     }
 
+    /// A word that may become any words at all.
     pub fn anything() -> Self {
         Self {
-            text: HOLE.into(),
-            many: true,
-            splits: true,
-            operand: false,
+            text: EXPANSION_MARK.into(),
+            may_repeat: true,
+            may_split: true,
+            is_operand: false,
         }
     }
 
+    /// The text, if the word has no expansion.
     pub fn known(&self) -> Option<&str> {
-        (!self.text.contains(HOLE)).then_some(&self.text)
+        (!self.text.contains(EXPANSION_MARK)).then_some(&self.text)
     }
 
-    /// The text before the first hole.
+    pub fn may_be_several_words(&self) -> bool {
+        self.may_split || self.may_repeat
+    }
+
+    /// The text before the first expansion mark.
     pub fn head(&self) -> &str {
-        self.text.split(HOLE).next().unwrap_or_default()
+        self.text.split(EXPANSION_MARK).next().unwrap_or_default()
     }
 
     /// Whether an expansion could make an option of it.
     pub fn may_hide_option(&self) -> bool {
-        self.splits
-            || (self.known().is_none() && !self.operand && self.text.starts_with([HOLE, '-']))
+        self.may_split
+            || (self.known().is_none()
+                && !self.is_operand
+                && self.text.starts_with([EXPANSION_MARK, '-']))
     }
 
     /// Whether it could come to match `pattern`. Errs towards yes.
@@ -60,17 +69,15 @@ impl Word {
         if let Some(text) = self.known() {
             return matches(pattern, text);
         }
-        let (head, tail) = (
-            self.head(),
-            self.text.rsplit(HOLE).next().unwrap_or_default(),
-        );
+        let head = self.head();
+        let tail = self.text.rsplit(EXPANSION_MARK).next().unwrap_or_default();
         let first = pattern.split('*').next().unwrap_or_default();
         let last = pattern.rsplit('*').next().unwrap_or_default();
-        let open = pattern.contains('*');
-        self.splits
-            || ((first.starts_with(head) || (open && head.starts_with(first)))
-                && (last.ends_with(tail) || (open && tail.ends_with(last)))
-                && !(self.operand && pattern.starts_with('-')))
+        let has_star = pattern.contains('*');
+        let start_fits = first.starts_with(head) || (has_star && head.starts_with(first));
+        let end_fits = last.ends_with(tail) || (has_star && tail.ends_with(last));
+        let is_ruled_out = self.is_operand && pattern.starts_with('-');
+        self.may_split || (start_fits && end_fits && !is_ruled_out)
     }
 }
 
@@ -79,18 +86,22 @@ pub fn matches(pattern: &str, text: &str) -> bool {
     let Some(star) = pattern.bytes().position(|b| b == b'*') else {
         return pattern == text;
     };
-    let (first, rest) = (&pattern[..star], &pattern[star + 1..]);
-    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = text
+    let first = &pattern[..star];
+    let after_star = &pattern[star + 1..];
+    let (middle, last) = after_star.rsplit_once('*').unwrap_or(("", after_star));
+    let Some(mut rest) = text
         .strip_prefix(first)
-        .and_then(|text| text.strip_suffix(last));
-    inner
-        .and_then(|inner| {
-            middle
-                .split('*')
-                .try_fold(inner, |left, part| Some(left.split_once(part)?.1))
-        })
-        .is_some()
+        .and_then(|text| text.strip_suffix(last))
+    else {
+        return false;
+    };
+    for part in middle.split('*') {
+        let Some((_, after)) = rest.split_once(part) else {
+            return false;
+        };
+        rest = after;
+    }
+    true
 }
 
 pub fn joined(words: &[Word]) -> String {

@@ -1,31 +1,65 @@
 //! Lists, pipelines and commands.
 
-use super::words::Token;
-use super::{Fork, Input, Item, Parser, Read, Stop, ends_word};
+use std::borrow::Cow;
+
+use super::input::StdinText;
+use super::parser::{ShellParser, ends_word};
+use super::script::{Dialect, ForkKind, ParseError, ParseResult, ParsedScript, ScriptItem};
+use super::words::WordToken;
 use crate::word::{Word, name_length};
 
-const CLOSERS: &[&str] = &["then", "elif", "else", "fi", "do", "done", "esac", "}"];
-const OPENERS: &[&str] = &["if", "while", "until", "for", "case", "{", "!", "in"];
-const BASH_OPENERS: &[&str] = &["[[", "function", "select", "time", "coproc"];
+const CLOSING_KEYWORDS: &[&str] = &["then", "elif", "else", "fi", "do", "done", "esac", "}"];
+const OPENING_KEYWORDS: &[&str] = &["if", "while", "until", "for", "case", "{", "!", "in"];
+const BASH_OPENING_KEYWORDS: &[&str] = &["[[", "function", "select", "time", "coproc"];
 
-impl Parser<'_> {
-    /// Commands, up to whatever cannot begin one.
-    pub(super) fn list(&mut self) -> Read {
+/// Parses a script. `depth` is the nesting already used, and `steps` the words and operators still allowed.
+pub fn parse(text: &str, dialect: Dialect, depth: usize, steps: &mut usize) -> ParsedScript {
+    // Shells differ on whether a NUL is dropped or ends the text. Dropping it finds more.
+    let syntax_error_at = text.find('\0');
+    let text = match syntax_error_at {
+        Some(_) => Cow::Owned(text.replace('\0', "")),
+        None => Cow::Borrowed(text),
+    };
+    let mut script = ParsedScript {
+        items: Vec::new(),
+        stop: None,
+        syntax_error_at,
+        has_bash_syntax: false,
+    };
+    let mut parser = ShellParser {
+        text: &text,
+        at: 0,
+        origin: 0,
+        dialect,
+        depth,
+        steps,
+        script: &mut script,
+        pending_here_documents: Vec::new(),
+        in_substitution: false,
+    };
+    script.stop = parser.commands(None).err();
+    script
+}
+
+impl ShellParser<'_> {
+    /// Reads commands, up to whatever cannot begin one.
+    pub(super) fn list(&mut self) -> ParseResult {
         loop {
-            self.newlines()?;
+            self.skip_newlines()?;
             if self.ends_list() {
                 return Ok(());
             }
-            let (start, first) = (self.at, self.script.items.len());
-            let read = self.pipelines();
-            if self.faulted(start, read)? {
+            let start = self.at;
+            let first = self.script.items.len();
+            let read = self.and_or_list();
+            if self.recover(start, read)? {
                 self.skip_command()?;
             } else if self.eat("&") {
-                self.forked(first, Fork::Background);
+                self.mark_forked(first, ForkKind::Background);
             } else if self.sees(";;") || self.sees(";&") {
                 return Ok(());
             } else if !(self.eat(";") || self.sees("\n") || self.ends_list()) {
-                self.fault(self.at);
+                self.record_syntax_error(self.at);
                 self.skip_command()?;
             }
         }
@@ -36,19 +70,19 @@ impl Parser<'_> {
     }
 
     pub(super) fn at_closer(&mut self) -> Option<&'static str> {
-        self.sees_any(CLOSERS)
+        self.sees_any(CLOSING_KEYWORDS)
     }
 
-    fn pipelines(&mut self) -> Read {
+    fn and_or_list(&mut self) -> ParseResult {
         self.pipeline()?;
         while self.eat("&&") || self.eat("||") {
-            self.newlines()?;
+            self.skip_newlines()?;
             self.pipeline()?;
         }
         Ok(())
     }
 
-    fn pipeline(&mut self) -> Read {
+    fn pipeline(&mut self) -> ParseResult {
         let first = self.script.items.len();
         let mut piped = false;
         self.command()?;
@@ -56,11 +90,11 @@ impl Parser<'_> {
             piped = true;
             let written = self.script.items[first..]
                 .last()
-                .and_then(Input::piped_from);
-            self.newlines()?;
+                .and_then(ScriptItem::piped_output);
+            self.skip_newlines()?;
             let next = self.script.items.len();
             self.command()?;
-            if let Some(Item::Command {
+            if let Some(ScriptItem::Command {
                 input: input @ None,
                 ..
             }) = self.script.items[next..].last_mut()
@@ -69,109 +103,123 @@ impl Parser<'_> {
             }
         }
         if piped {
-            self.forked(first, Fork::Pipeline);
+            self.mark_forked(first, ForkKind::Pipeline);
         }
         Ok(())
     }
 
-    fn forked(&mut self, first: usize, how: Fork) {
+    /// Marks the commands from item `first` on as running beside others.
+    fn mark_forked(&mut self, first: usize, how: ForkKind) {
         for item in &mut self.script.items[first..] {
-            if let Item::Command { fork, .. } = item {
+            if let ScriptItem::Command { fork, .. } = item {
                 *fork = how.max(*fork);
             }
         }
     }
 
-    fn keyword(&mut self, word: &str) -> bool {
-        self.blanks();
+    fn eat_keyword(&mut self, word: &str) -> bool {
+        self.skip_blanks();
         let start = self.at;
-        let found = self.eat(word) && self.peek().is_none_or(ends_word) && !self.sees_process();
+        let found = self.eat(word)
+            && self.peek().is_none_or(ends_word)
+            && !self.sees_process_substitution();
         if !found {
             self.at = start;
         }
         found
     }
 
+    /// The one of these keywords that is next, if any.
     fn sees_any(&mut self, words: &[&'static str]) -> Option<&'static str> {
-        self.blanks();
-        let (next, start) = (self.peek()?, self.at);
+        self.skip_blanks();
+        let next = self.peek()?;
+        let start = self.at;
         let begins = |word: &&str| char::from(word.as_bytes()[0]) == next;
         let found = words
             .iter()
             .copied()
             .filter(begins)
-            .find(|word| self.keyword(word));
+            .find(|word| self.eat_keyword(word));
         self.at = start;
         found
     }
 
-    fn body(&mut self, end: &str) -> Read {
+    fn list_until(&mut self, end: &str) -> ParseResult {
         self.list()?;
-        if self.keyword(end) {
+        if self.eat_keyword(end) {
             Ok(())
         } else {
-            Err(Stop::Syntax)
+            Err(ParseError::Syntax)
         }
     }
 
     fn opener(&mut self) -> Option<&'static str> {
-        self.sees_any(OPENERS)
-            .or_else(|| self.sees_any(BASH_OPENERS).filter(|_| self.bash()))
+        self.sees_any(OPENING_KEYWORDS)
+            .or_else(|| {
+                self.sees_any(BASH_OPENING_KEYWORDS)
+                    .filter(|_| self.allows_bash_syntax())
+            })
             .or_else(|| self.sees("(").then_some("("))
     }
 
-    fn command(&mut self) -> Read {
-        self.step()?;
+    fn command(&mut self) -> ParseResult {
+        self.count_step()?;
         match self.opener() {
-            Some(opener) => self.nested(|parser| parser.compound(opener))?,
-            None if self.at_closer().is_some() => return Err(Stop::Syntax),
-            None => self.simple()?,
+            Some(opener) => self.nested(|parser| parser.compound_command(opener))?,
+            None if self.at_closer().is_some() => return Err(ParseError::Syntax),
+            None => self.simple_command()?,
         }
-        self.blanks();
+        self.skip_blanks();
         while self.redirect(&mut None)? {
-            self.blanks();
+            self.skip_blanks();
         }
         Ok(())
     }
 
-    fn compound(&mut self, opener: &str) -> Read {
+    fn compound_command(&mut self, opener: &str) -> ParseResult {
         if self.eat_bash("((") {
             return self.arithmetic("))");
         }
         self.expect(opener)?;
         match opener {
-            "(" => self.list().and_then(|()| self.expect(")")),
-            "{" => self.body("}"),
+            "(" => {
+                self.list()?;
+                self.expect(")")
+            }
+            "{" => self.list_until("}"),
             "!" => self.command(),
-            "if" => self.conditional(),
-            "while" | "until" => self.body("do").and_then(|()| self.body("done")),
-            "for" | "select" => self.each(),
-            "case" => self.case(),
-            "[[" => self.test(),
-            "time" => self.timed(),
+            "if" => self.if_clause(),
+            "while" | "until" => {
+                self.list_until("do")?;
+                self.list_until("done")
+            }
+            "for" | "select" => self.for_loop(),
+            "case" => self.case_clause(),
+            "[[" => self.double_brackets(),
+            "time" => self.time_clause(),
             "function" => {
-                self.blanks();
+                self.skip_blanks();
                 let name = self.token()?.word.text;
-                self.blanks();
+                self.skip_blanks();
                 let start = self.at;
                 // A parenthesis here may instead open the body.
                 if !self.empty_parentheses() {
                     self.at = start;
                 }
-                self.function(name)
+                self.function_body(name)
             }
             "coproc" => {
-                self.found(Item::Unknown("a coprocess"));
+                self.record(ScriptItem::Unknown("a coprocess"));
                 self.command()
             }
-            _ => Err(Stop::Syntax),
+            _ => Err(ParseError::Syntax),
         }
     }
 
-    fn timed(&mut self) -> Read {
-        self.keyword("-p");
-        self.keyword("--");
-        self.blanks();
+    fn time_clause(&mut self) -> ParseResult {
+        self.eat_keyword("-p");
+        self.eat_keyword("--");
+        self.skip_blanks();
         if self.peek() != Some('-') {
             return self.command();
         }
@@ -179,62 +227,65 @@ impl Parser<'_> {
         self.arguments(vec![Word::new("time")], None)
     }
 
-    fn conditional(&mut self) -> Read {
+    fn if_clause(&mut self) -> ParseResult {
         loop {
-            self.body("then")?;
+            self.list_until("then")?;
             self.list()?;
-            if !self.keyword("elif") {
-                self.keyword("else");
-                return self.body("fi");
+            if !self.eat_keyword("elif") {
+                self.eat_keyword("else");
+                return self.list_until("fi");
             }
         }
     }
 
-    fn each(&mut self) -> Read {
-        self.blanks();
+    fn for_loop(&mut self) -> ParseResult {
+        self.skip_blanks();
         if self.eat_bash("((") {
             self.arithmetic("))")?;
         } else {
             let name = self.token()?.word.text;
-            self.newlines()?;
-            let listed = self.keyword("in");
-            let mut number = listed;
-            self.blanks();
+            self.skip_newlines()?;
+            let listed = self.eat_keyword("in");
+            let mut all_numbers = listed;
+            self.skip_blanks();
             while listed && self.sees_word() {
-                number &= is_number(self.token()?.source);
-                self.blanks();
+                all_numbers &= is_number(self.token()?.source);
+                self.skip_blanks();
             }
-            self.found(Item::Assignment { name, number });
+            self.record(ScriptItem::Assignment {
+                name,
+                is_number: all_numbers,
+            });
         }
-        self.blanks();
+        self.skip_blanks();
         self.eat(";");
-        self.newlines()?;
-        if self.keyword("do") {
-            self.body("done")
-        } else if self.keyword("{") {
-            self.body("}")
+        self.skip_newlines()?;
+        if self.eat_keyword("do") {
+            self.list_until("done")
+        } else if self.eat_keyword("{") {
+            self.list_until("}")
         } else {
-            Err(Stop::Syntax)
+            Err(ParseError::Syntax)
         }
     }
 
-    fn case(&mut self) -> Read {
-        self.blanks();
+    fn case_clause(&mut self) -> ParseResult {
+        self.skip_blanks();
         self.token()?;
-        self.newlines()?;
-        if !self.keyword("in") {
-            return Err(Stop::Syntax);
+        self.skip_newlines()?;
+        if !self.eat_keyword("in") {
+            return Err(ParseError::Syntax);
         }
         loop {
-            self.newlines()?;
-            if self.keyword("esac") {
+            self.skip_newlines()?;
+            if self.eat_keyword("esac") {
                 return Ok(());
             }
             self.eat("(");
             loop {
-                self.blanks();
+                self.skip_blanks();
                 self.token()?;
-                self.blanks();
+                self.skip_blanks();
                 if !self.eat("|") {
                     break;
                 }
@@ -242,138 +293,153 @@ impl Parser<'_> {
             self.expect(")")?;
             self.list()?;
             if !(self.eat(";;&") || self.eat(";;") || self.eat(";&")) {
-                return if self.keyword("esac") {
+                return if self.eat_keyword("esac") {
                     Ok(())
                 } else {
-                    Err(Stop::Syntax)
+                    Err(ParseError::Syntax)
                 };
             }
         }
     }
 
     /// The inside of `[[ ]]`.
-    fn test(&mut self) -> Read {
-        let (mut previous, mut numeric) = ("", false);
+    fn double_brackets(&mut self) -> ParseResult {
+        let mut previous = "";
+        let mut numeric = false;
         loop {
-            self.newlines()?;
-            if self.keyword("]]") {
+            self.skip_newlines()?;
+            if self.eat_keyword("]]") {
                 return Ok(());
             }
             if previous == "=~" {
                 self.regular_expression()?;
                 previous = "";
             } else if self.sees_word() {
-                let Token { source, word, .. } = self.token()?;
+                let WordToken { source, word, .. } = self.token()?;
                 if numeric || (previous == "-v" && name_length(source) < source.len()) {
-                    self.found(Item::Arithmetic(source.into()));
+                    self.record(ScriptItem::Arithmetic(source.into()));
                 }
                 numeric = matches!(&*word.text, "-eq" | "-ne" | "-lt" | "-le" | "-gt" | "-ge");
                 if numeric {
-                    self.found(Item::Arithmetic(previous.into()));
+                    self.record(ScriptItem::Arithmetic(previous.into()));
                 }
                 previous = source;
             } else if !["&&", "||", "(", ")", "<", ">"]
                 .iter()
                 .any(|operator| self.eat(operator))
             {
-                return Err(Stop::Syntax);
+                return Err(ParseError::Syntax);
             }
         }
     }
 
     fn empty_parentheses(&mut self) -> bool {
-        self.eat("(") && {
-            self.blanks();
-            self.eat(")")
+        if !self.eat("(") {
+            return false;
         }
+        self.skip_blanks();
+        self.eat(")")
     }
 
-    fn function(&mut self, name: String) -> Read {
-        self.newlines()?;
+    /// Reads a function's body, and records a fork bomb if it is one.
+    fn function_body(&mut self, name: String) -> ParseResult {
+        self.skip_newlines()?;
         let first = self.script.items.len();
         self.command()?;
-        let own_call = |item: &Item| match item {
-            Item::Command { words, fork, .. } if words[0].text == name => Some(*fork),
+        let own_call = |item: &ScriptItem| match item {
+            ScriptItem::Command { words, fork, .. } if words[0].text == name => Some(*fork),
             _ => None,
         };
-        let calls: Vec<Fork> = self.script.items[first..]
+        let calls: Vec<ForkKind> = self.script.items[first..]
             .iter()
             .filter_map(own_call)
             .collect();
         // One call in a pipeline is plain recursion, as in walking a tree.
-        let piped = calls.iter().filter(|fork| **fork == Fork::Pipeline).count();
-        if piped > 1 || calls.contains(&Fork::Background) {
-            self.found(Item::ForkBomb(name));
+        let piped = calls
+            .iter()
+            .filter(|fork| **fork == ForkKind::Pipeline)
+            .count();
+        if piped > 1 || calls.contains(&ForkKind::Background) {
+            self.record(ScriptItem::ForkBomb(name));
         }
         Ok(())
     }
 
-    fn simple(&mut self) -> Read {
-        let (start, mut input) = (self.at, None);
+    fn simple_command(&mut self) -> ParseResult {
+        let start = self.at;
+        let mut input = None;
         loop {
-            self.blanks();
+            self.skip_blanks();
             if !(self.redirect(&mut input)? || self.assignment()?) {
                 break;
             }
         }
         if !self.sees_word() {
             return if self.at == start {
-                Err(Stop::Syntax)
+                Err(ParseError::Syntax)
             } else {
                 Ok(())
             };
         }
         let program = self.token()?.word;
-        self.blanks();
+        self.skip_blanks();
         if !self.sees("(") {
             self.arguments(vec![program], input)
         } else if self.empty_parentheses() {
-            self.nested(|parser| parser.function(program.text))
+            self.nested(|parser| parser.function_body(program.text))
         } else {
-            Err(Stop::Syntax)
+            Err(ParseError::Syntax)
         }
     }
 
-    fn arguments(&mut self, mut words: Vec<Word>, mut input: Option<Input>) -> Read {
+    /// Reads the rest of a simple command, whose first words are given, and records it.
+    fn arguments(&mut self, mut words: Vec<Word>, mut input: Option<StdinText>) -> ParseResult {
+        words.reserve(7);
+        let result = self.read_arguments(&mut words, &mut input);
+        // Even half a command may show enough to deny it.
+        self.record(ScriptItem::Command {
+            words,
+            input,
+            fork: ForkKind::No,
+        });
+        result
+    }
+
+    fn read_arguments(
+        &mut self,
+        words: &mut Vec<Word>,
+        input: &mut Option<StdinText>,
+    ) -> ParseResult {
         let declares = matches!(
             &*words[0].text,
             "declare" | "typeset" | "local" | "export" | "readonly"
         );
-        words.reserve(7);
-        let result = (|| loop {
-            self.blanks();
-            if self.redirect(&mut input)? {
+        loop {
+            self.skip_blanks();
+            if self.redirect(input)? {
                 continue;
             }
             if !self.sees_word() {
                 return Ok(());
             }
-            let Token {
-                mut word, source, ..
-            } = self.token()?;
+            let WordToken { mut word, source } = self.token()?;
             let value = &source[name_length(source)..];
             if declares && (value.starts_with('=') || value.starts_with("+=")) {
-                // An assignment, so neither split nor globbed.
-                (word.splits, word.many) = (false, false);
+                // The shell neither splits nor globs an assignment.
+                word.may_split = false;
+                word.may_repeat = false;
                 if source.ends_with('=') && self.eat_bash("(") {
                     self.array()?;
-                    // Its elements have been read, and this stands for them.
+                    // The array's elements have been read, and this text stands for them.
                     word.text.push_str("array");
                 }
             }
             words.push(word);
-        })();
-        // Even half a command may show enough to deny it.
-        self.found(Item::Command {
-            words,
-            input,
-            fork: Fork::No,
-        });
-        result
+        }
     }
 
     /// Reads `NAME=value`, `NAME+=value`, `NAME[index]=value` or `NAME=(...)`, if that is next.
-    fn assignment(&mut self) -> Read<bool> {
+    fn assignment(&mut self) -> ParseResult<bool> {
         let start = self.at;
         let name = self.name();
         if name.starts_with(|c: char| !c.is_ascii_digit()) {
@@ -382,19 +448,19 @@ impl Parser<'_> {
                 self.nested(|parser| parser.arithmetic("]"))?;
             }
             if self.eat("=") || self.eat_bash("+=") {
-                let number = if self.eat_bash("(") {
+                let is_number = if self.eat_bash("(") {
                     self.array()?
                 } else {
                     !self.sees_word() || is_number(self.token()?.source)
                 };
-                self.found(Item::Assignment {
+                self.record(ScriptItem::Assignment {
                     name: name.into(),
-                    number,
+                    is_number,
                 });
                 return Ok(true);
             }
             if indexed {
-                return Err(Stop::Syntax);
+                return Err(ParseError::Syntax);
             }
         }
         self.at = start;
@@ -402,14 +468,14 @@ impl Parser<'_> {
     }
 
     /// Reads the elements after `(`, and tells whether all are numbers.
-    fn array(&mut self) -> Read<bool> {
+    fn array(&mut self) -> ParseResult<bool> {
         let mut numbers = true;
         loop {
-            self.newlines()?;
+            self.skip_newlines()?;
             if self.eat(")") {
                 // With text straight after it, bash takes the whole for one word.
                 return if self.sees_word() {
-                    Err(Stop::Syntax)
+                    Err(ParseError::Syntax)
                 } else {
                     Ok(numbers)
                 };

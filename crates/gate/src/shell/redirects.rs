@@ -2,19 +2,14 @@
 
 use std::mem;
 
-use super::{Input, Item, Parser, Read, Stop};
+use super::input::{HereDocument, StdinText};
+use super::parser::ShellParser;
+use super::script::{ParseError, ParseResult, ScriptItem};
 use crate::word::Word;
 
-pub struct HereDocument {
-    end: String,
-    expands: bool,
-    strips_tabs: bool,
-    body: Input,
-}
-
-impl Parser<'_> {
+impl ShellParser<'_> {
     /// Reads a redirection, if one is next, and keeps `input` up to date. From a file, it has no text.
-    pub(super) fn redirect(&mut self, input: &mut Option<Input>) -> Read<bool> {
+    pub(super) fn redirect(&mut self, input: &mut Option<StdinText>) -> ParseResult<bool> {
         if !self
             .peek()
             .is_some_and(|c| c.is_ascii_digit() || "<>&{".contains(c))
@@ -23,35 +18,36 @@ impl Parser<'_> {
         }
         let start = self.at;
         if self.eat_bash("&>>") || self.eat_bash("&>") {
-            self.target()?;
+            self.redirect_target()?;
         } else {
-            let braced = self.eat("{");
+            let is_braced = self.eat("{");
             let name = self.name();
-            let descriptor = if braced {
+            let is_descriptor = if is_braced {
                 name.starts_with(|c: char| !c.is_ascii_digit()) && self.eat("}")
             } else {
                 name.bytes().all(|b| b.is_ascii_digit())
             };
-            let operator =
-                descriptor && matches!(self.peek(), Some('<' | '>')) && !self.sees_process();
+            let operator = is_descriptor
+                && matches!(self.peek(), Some('<' | '>'))
+                && !self.sees_process_substitution();
             // To dash, a descriptor is one digit.
-            if !operator || ((braced || name.len() > 1) && !self.bash()) {
+            if !operator || ((is_braced || name.len() > 1) && !self.allows_bash_syntax()) {
                 self.at = start;
                 return Ok(false);
             }
-            let standard = if name.is_empty() {
+            let is_stdin = if name.is_empty() {
                 self.sees("<")
             } else {
                 name.bytes().all(|b| b == b'0')
             };
-            if braced {
-                self.found(Item::Assignment {
+            if is_braced {
+                self.record(ScriptItem::Assignment {
                     name: name.into(),
-                    number: true,
+                    is_number: true,
                 });
             }
-            let text = self.operation()?;
-            if standard {
+            let text = self.redirect_operator()?;
+            if is_stdin {
                 *input = Some(text.unwrap_or_default());
             }
         }
@@ -59,28 +55,34 @@ impl Parser<'_> {
     }
 
     /// An operator and its word. Gives the text, if it is a here-string or a here-document.
-    fn operation(&mut self) -> Read<Option<Input>> {
+    fn redirect_operator(&mut self) -> ParseResult<Option<StdinText>> {
         if self.eat_bash("<<<") {
-            self.target().map(|word| Some(Input::of(word.text)))
-        } else if self.eat("<<") {
-            self.announce().map(Some)
-        } else if self.eat(">&") || self.eat("<&") {
-            self.duplicate().map(|()| None)
-        } else {
-            [">>", ">|", "<>", "<", ">"]
-                .iter()
-                .any(|operator| self.eat(operator));
-            self.target().map(|_| None)
+            let word = self.redirect_target()?;
+            return Ok(Some(StdinText::of(word.text)));
         }
+        if self.eat("<<") {
+            return self.here_document_operator().map(Some);
+        }
+        if self.eat(">&") || self.eat("<&") {
+            self.duplicate_descriptor()?;
+            return Ok(None);
+        }
+        for operator in [">>", ">|", "<>", "<", ">"] {
+            if self.eat(operator) {
+                break;
+            }
+        }
+        self.redirect_target()?;
+        Ok(None)
     }
 
-    fn target(&mut self) -> Read<Word> {
-        self.blanks();
+    fn redirect_target(&mut self) -> ParseResult<Word> {
+        self.skip_blanks();
         Ok(self.token()?.word)
     }
 
-    fn duplicate(&mut self) -> Read {
-        self.blanks();
+    fn duplicate_descriptor(&mut self) -> ParseResult {
+        self.skip_blanks();
         // The dash is a token of its own to bash, so a word may follow with no space.
         if !self.eat("-") {
             let target = self.token()?.word;
@@ -89,22 +91,24 @@ impl Parser<'_> {
                 .known()
                 .is_none_or(|text| text.contains(['$', '`', '(']))
             {
-                self.found(Item::Unknown("a descriptor that comes from an expansion"));
+                self.record(ScriptItem::Unknown(
+                    "a descriptor that comes from an expansion",
+                ));
             }
         }
         Ok(())
     }
 
-    fn announce(&mut self) -> Read<Input> {
+    fn here_document_operator(&mut self) -> ParseResult<StdinText> {
         let strips_tabs = self.eat("-");
-        self.blanks();
+        self.skip_blanks();
         let token = self.token()?;
         if token.word.known().is_none() || token.source.contains(['$', '`', '\n']) {
-            return Err(Stop::Syntax);
+            return Err(ParseError::Syntax);
         }
         let expands = !token.source.contains(['\'', '"', '\\']);
-        let body = Input::default();
-        self.pending.push(HereDocument {
+        let body = StdinText::default();
+        self.pending_here_documents.push(HereDocument {
             end: token.word.text,
             expands,
             strips_tabs,
@@ -113,14 +117,14 @@ impl Parser<'_> {
         Ok(body)
     }
 
-    pub(super) fn here_documents(&mut self) -> Read {
-        for document in mem::take(&mut self.pending) {
+    pub(super) fn here_documents(&mut self) -> ParseResult {
+        for document in mem::take(&mut self.pending_here_documents) {
             let start = self.at;
             let mut body = self.here_body(&document);
             if document.expands {
-                body = self.apart(&body, start).expand_body()?;
+                body = self.sub_parser(&body, start).expand_body()?;
             }
-            self.literal(&body);
+            self.check_literal(&body);
             document.body.fill(body);
         }
         Ok(())
@@ -129,7 +133,8 @@ impl Parser<'_> {
     fn here_body(&mut self, document: &HereDocument) -> String {
         let mut body = String::new();
         // Where the line began in `body`, which continuations make earlier than the last newline.
-        let (mut begun, mut continued) = (0, false);
+        let mut begun = 0;
+        let mut continued = false;
         for whole in self.rest().split_inclusive('\n') {
             self.at += whole.len();
             let line = whole.strip_suffix('\n').unwrap_or(whole);
@@ -150,31 +155,36 @@ impl Parser<'_> {
             // Shells disagree on an end made by a continuation, or followed by a substitution's `)`.
             let joined = body[begun..].trim_start_matches('\t');
             if (continued && (joined == document.end || bare == document.end))
-                || (self.inner && joined.starts_with(&document.end) && joined.contains(')'))
+                || (self.in_substitution
+                    && joined.starts_with(&document.end)
+                    && joined.contains(')'))
             {
-                self.fault(self.at - 1);
+                self.record_syntax_error(self.at - 1);
                 body.truncate(begun);
                 break;
             }
             body.push('\n');
-            (begun, continued) = (body.len(), false);
+            begun = body.len();
+            continued = false;
         }
         body
     }
 
-    fn expand_body(&mut self) -> Read<String> {
+    fn expand_body(&mut self) -> ParseResult<String> {
         let mut word = Word::default();
-        while let Ok(c) = self.take() {
+        while let Ok(c) = self.next_char() {
             match c {
-                '\\' => match self.take_raw() {
+                '\\' => match self.next_raw_char() {
                     Ok(c @ ('$' | '`' | '\\')) => word.text.push(c),
-                    other => word.text.extend(['\\'].into_iter().chain(other)),
+                    Ok(c) => word.text.extend(['\\', c]),
+                    // The body ends with this backslash.
+                    Err(_) => word.text.push('\\'),
                 },
                 '$' => self.quoted_dollar(&mut word)?,
                 '`' => {
                     let start = self.at;
                     let read = self.backquoted(&mut word, true);
-                    self.faulted(start, read)?;
+                    self.recover(start, read)?;
                 }
                 c => word.text.push(c),
             }

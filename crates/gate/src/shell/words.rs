@@ -1,34 +1,36 @@
 //! Words: quotes, escapes and patterns.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
-use super::{Parser, Read, Stop, ends_word};
-use crate::word::{HOLE, Word};
+use super::parser::{ShellParser, ends_word};
+use super::script::{ParseError, ParseResult};
+use crate::word::{EXPANSION_MARK, Word};
 
-pub struct Token<'a> {
+pub struct WordToken<'a> {
     pub word: Word,
-    /// As it was written.
+    /// The word as it was written.
     pub source: &'a str,
 }
 
-/// Means nothing to the shell inside a word.
+/// Whether a byte means nothing to the shell inside a word.
 fn is_plain(b: u8) -> bool {
     b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_' | b'/' | b'=')
 }
 
-impl<'a> Parser<'a> {
-    pub(super) fn sees_process(&mut self) -> bool {
+impl<'a> ShellParser<'a> {
+    pub(super) fn sees_process_substitution(&mut self) -> bool {
         matches!(self.peek(), Some('<' | '>'))
             && (self.sees("<(") || self.sees(">("))
-            && self.bash()
+            && self.allows_bash_syntax()
     }
 
     pub(super) fn sees_word(&mut self) -> bool {
-        self.peek().is_some_and(|c| !ends_word(c)) || self.sees_process()
+        self.peek().is_some_and(|c| !ends_word(c)) || self.sees_process_substitution()
     }
 
     /// Takes a stretch of ASCII at once, which is much quicker than a character at a time.
-    fn run(&mut self, belongs: impl Fn(u8) -> bool) -> &'a str {
+    fn take_ascii(&mut self, belongs: impl Fn(u8) -> bool) -> &'a str {
         let rest = self.rest();
         let length = rest.bytes().take_while(|b| belongs(*b)).count();
         self.at += length;
@@ -36,7 +38,7 @@ impl<'a> Parser<'a> {
     }
 
     pub(super) fn name(&mut self) -> Cow<'a, str> {
-        let mut name = Cow::from(self.run(|b| b.is_ascii_alphanumeric() || b == b'_'));
+        let mut name = Cow::from(self.take_ascii(|b| b.is_ascii_alphanumeric() || b == b'_'));
         // More follows only after a line continuation.
         while let Some(c) = self
             .peek()
@@ -48,74 +50,75 @@ impl<'a> Parser<'a> {
         name
     }
 
-    pub(super) fn token(&mut self) -> Read<Token<'a>> {
-        self.step()?;
+    pub(super) fn token(&mut self) -> ParseResult<WordToken<'a>> {
+        self.count_step()?;
         if !self.sees_word() {
-            return Err(Stop::Syntax);
+            return Err(ParseError::Syntax);
         }
         let start = self.at;
-        let mut word = Word::new(self.run(is_plain));
+        let mut word = Word::new(self.take_ascii(is_plain));
         if self.peek().is_none_or(|c| matches!(c, ' ' | '\n' | ';')) {
-            return Ok(Token {
+            return Ok(WordToken {
                 word,
                 source: &self.text[start..self.at],
             });
         }
-        // Where the first bracket and brace opened, and the stretch that patterns cover.
-        let (mut bracket, mut brace, mut listed) = (None, None, false);
-        let mut pattern: Option<(usize, usize)> = None;
+        // These are offsets in the word's text.
+        let mut first_bracket = None;
+        let mut first_brace = None;
+        let mut pattern: Option<Range<usize>> = None;
+        let mut is_brace_list = false;
         while self.sees_word() {
-            let plain = self.run(is_plain);
+            let plain = self.take_ascii(is_plain);
             if !plain.is_empty() {
                 word.text.push_str(plain);
                 continue;
             }
             let here = word.text.len();
-            let c = self.take()?;
-            if self.special(c, &mut word)? {
+            let c = self.next_char()?;
+            if self.quoting_or_expansion(c, &mut word)? {
                 continue;
             }
             word.text.push(c);
             let from = match c {
                 '*' | '?' => Some(here),
-                ']' => bracket,
-                '}' if listed => brace,
+                ']' => first_bracket,
+                '}' if is_brace_list => first_brace,
                 _ => None,
             };
             if let Some(from) = from {
-                pattern = Some((
-                    pattern.map_or(from, |(old, _)| old.min(from)),
-                    word.text.len(),
-                ));
+                let start = pattern.map_or(from, |earlier| earlier.start.min(from));
+                pattern = Some(start..word.text.len());
             }
             match c {
-                '[' => bracket = bracket.or(Some(here)),
-                '{' => brace = brace.or(Some(here)),
-                ',' => listed |= brace.is_some(),
-                '.' => listed |= brace.is_some() && self.peek() == Some('.'),
+                '[' => first_bracket = first_bracket.or(Some(here)),
+                '{' => first_brace = first_brace.or(Some(here)),
+                ',' => is_brace_list |= first_brace.is_some(),
+                '.' => is_brace_list |= first_brace.is_some() && self.peek() == Some('.'),
                 _ => {}
             }
         }
         let source = &self.text[start..self.at];
-        self.literal(&word.text);
-        if let Some((from, to)) = pattern {
-            word.text.replace_range(from..to, "\0");
-            word.many = true;
+        self.check_literal(&word.text);
+        if let Some(pattern) = pattern {
+            word.text.replace_range(pattern, "\0");
+            word.may_repeat = true;
         }
         // A bare tilde is the value of a variable. With a slash after it, it is at least a path.
         if source.starts_with('~') && !word.text.contains('/') {
-            word.text = HOLE.into();
+            word.text = EXPANSION_MARK.into();
         }
         if matches!(source.trim_matches('"'), "$!" | "$$" | "$?" | "$#") {
-            (word.operand, word.splits) = (true, false);
+            word.is_operand = true;
+            word.may_split = false;
         }
-        Ok(Token { word, source })
+        Ok(WordToken { word, source })
     }
 
     /// Reads what `c` begins outside quotes, unless it is an ordinary character.
-    pub(super) fn special(&mut self, c: char, word: &mut Word) -> Read<bool> {
+    pub(super) fn quoting_or_expansion(&mut self, c: char, word: &mut Word) -> ParseResult<bool> {
         match c {
-            '\\' => word.text.push(self.take_raw().unwrap_or('\\')),
+            '\\' => word.text.push(self.next_raw_char().unwrap_or('\\')),
             '\'' => word.text.push_str(self.single_quoted()?),
             '"' => self.double_quoted(word)?,
             '$' => self.dollar(word, false)?,
@@ -129,19 +132,19 @@ impl<'a> Parser<'a> {
         Ok(true)
     }
 
-    pub(super) fn single_quoted(&mut self) -> Read<&'a str> {
-        let (inside, _) = self.rest().split_once('\'').ok_or(Stop::Syntax)?;
+    pub(super) fn single_quoted(&mut self) -> ParseResult<&'a str> {
+        let (inside, _) = self.rest().split_once('\'').ok_or(ParseError::Syntax)?;
         self.at += inside.len() + 1;
         Ok(inside)
     }
 
-    pub(super) fn double_quoted(&mut self, word: &mut Word) -> Read {
+    pub(super) fn double_quoted(&mut self, word: &mut Word) -> ParseResult {
         loop {
-            match self.take()? {
+            match self.next_char()? {
                 '"' => return Ok(()),
                 '$' => self.quoted_dollar(word)?,
                 '`' => self.backquoted(word, true)?,
-                '\\' => match self.take_raw()? {
+                '\\' => match self.next_raw_char()? {
                     c @ ('$' | '`' | '"' | '\\') => word.text.push(c),
                     c => word.text.extend(['\\', c]),
                 },
@@ -151,11 +154,11 @@ impl<'a> Parser<'a> {
     }
 
     /// The inside of `$'...'`.
-    pub(super) fn ansi_quoted(&mut self, word: &mut Word) -> Read {
+    pub(super) fn ansi_quoted(&mut self, word: &mut Word) -> ParseResult {
         loop {
-            let c = match self.take_raw()? {
+            let c = match self.next_raw_char()? {
                 '\'' => return Ok(()),
-                '\\' => match self.take_raw()? {
+                '\\' => match self.next_raw_char()? {
                     'a' => '\x07',
                     'b' => '\x08',
                     'e' | 'E' => '\x1b',
@@ -164,14 +167,14 @@ impl<'a> Parser<'a> {
                     'r' => '\r',
                     't' => '\t',
                     'v' => '\x0b',
-                    'x' => self.numbered(16, 2),
-                    'u' => self.numbered(16, 4),
-                    'U' => self.numbered(16, 8),
+                    'x' => self.numeric_escape(16, 2),
+                    'u' => self.numeric_escape(16, 4),
+                    'U' => self.numeric_escape(16, 8),
                     '0'..='7' => {
                         self.at -= 1;
-                        self.numbered(8, 3)
+                        self.numeric_escape(8, 3)
                     }
-                    'c' => self.unreadable(),
+                    'c' => self.ambiguous_escape(),
                     c @ ('\\' | '\'' | '"' | '?') => c,
                     c => {
                         word.text.push('\\');
@@ -185,39 +188,42 @@ impl<'a> Parser<'a> {
     }
 
     /// An escape that shells read differently.
-    fn unreadable(&mut self) -> char {
-        self.fault(self.at);
-        HOLE
+    fn ambiguous_escape(&mut self) -> char {
+        self.record_syntax_error(self.at);
+        EXPANSION_MARK
     }
 
-    fn numbered(&mut self, radix: u32, most: usize) -> char {
+    fn numeric_escape(&mut self, radix: u32, max_digits: usize) -> char {
         let length = self
             .rest()
             .chars()
-            .take(most)
+            .take(max_digits)
             .take_while(|c| c.is_digit(radix))
             .count();
         let Ok(code) = u32::from_str_radix(&self.rest()[..length], radix) else {
-            return self.unreadable();
+            return self.ambiguous_escape();
         };
         self.at += length;
         let code = if radix == 8 { code & 0xff } else { code };
         match char::from_u32(code) {
             // A NUL cuts the string short in bash, so nothing after it can be trusted.
-            Some('\0') if self.rest().starts_with('\'') => HOLE,
-            Some('\0') | None => self.unreadable(),
+            Some('\0') if self.rest().starts_with('\'') => EXPANSION_MARK,
+            Some('\0') | None => self.ambiguous_escape(),
             Some(c) => c,
         }
     }
 
     /// The word after `=~`, in which parentheses and bars are ordinary.
-    pub(super) fn regular_expression(&mut self) -> Read {
-        let (mut open, mut word) = (0_usize, Word::default());
+    pub(super) fn regular_expression(&mut self) -> ParseResult {
+        let mut open = 0_usize;
+        let mut word = Word::default();
         while open > 0 || self.sees_word() || matches!(self.peek(), Some('(' | '|')) {
-            match self.take()? {
+            match self.next_char()? {
                 '(' => open += 1,
                 ')' => open -= 1,
-                c => _ = self.special(c, &mut word)?,
+                c => {
+                    self.quoting_or_expansion(c, &mut word)?;
+                }
             }
         }
         Ok(())

@@ -6,7 +6,7 @@ use shutfast_api::Error;
 
 const OWN_LINE: &str = "put the closing fence alone on a line, with nothing before or after it";
 
-/// `whole` is the block, from its opening fence.
+/// The error for a block with no closing fence. `whole` is the block, from its opening fence.
 pub fn refusal(markdown: &str, whole: Range<usize>, index: usize) -> Error {
     let opened = 1 + markdown[..whole.start].matches('\n').count();
     let (cause, advice) = cause(markdown, whole, opened, index);
@@ -18,6 +18,7 @@ pub fn refusal(markdown: &str, whole: Range<usize>, index: usize) -> Error {
     )
 }
 
+/// The likeliest cause, and its remedy. `opened` is the number of the line that opens the block.
 fn cause(
     markdown: &str,
     whole: Range<usize>,
@@ -68,14 +69,13 @@ fn cause(
 /// What keeps a line from closing the block, if it seems meant to.
 fn near_miss(line: &str, fence: &str) -> Option<(&'static str, &'static str)> {
     let at = line.find("```").or_else(|| line.find("~~~"))?;
-    let (before, after) = (&line[..at], line[at..].trim_start_matches(['`', '~']));
+    let before = &line[..at];
+    let after = line[at..].trim_start_matches(['`', '~']);
     let is_blank = |c: char| c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}');
     let is_odd = |c: char| is_blank(c) && !matches!(c, ' ' | '\t');
-    let (starts, ends) = (
-        before.chars().all(|c| c == '>' || is_blank(c)),
-        after.chars().all(is_blank),
-    );
-    Some(match (starts, ends) {
+    let starts_line = before.chars().all(|c| c == '>' || is_blank(c));
+    let ends_line = after.chars().all(is_blank);
+    Some(match (starts_line, ends_line) {
         (false, false) => return None,
         _ if before.ends_with('\r') || after.starts_with('\r') => (
             "is beside a lone carriage return",

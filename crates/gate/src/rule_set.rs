@@ -4,8 +4,8 @@ use shutfast_api::Error;
 use shutfast_api::text::quoted;
 use shutfast_policy::{GateSettings, Preset, Verdict};
 
-use crate::Decision;
-use crate::rule::Rule;
+use crate::decision::Decision;
+use crate::rule::CommandRule;
 
 pub const NO_SHELL: &str = "the gate forbids shells (`shell = false`)";
 pub const FORK_BOMB: &str = "matches the destructive preset's rule against fork bombs";
@@ -15,7 +15,7 @@ const DESTRUCTIVE: &str = "rm -r, find -delete, mkfs*, mke2fs, mkswap, wipefs, d
     init 0, init 6, telinit, systemctl poweroff, systemctl reboot, systemctl halt, systemctl kexec, \
     systemctl suspend, systemctl hibernate, sudo, doas, su, pkexec, kill -9, pkill -9, killall, killall5";
 
-/// Under `/dev`, but no storage device.
+/// Outputs of `dd` that are under `/dev`, but are no storage device.
 const HARMLESS_OUTPUTS: &[&str] = &[
     "of=/dev/null",
     "of=/dev/zero",
@@ -28,35 +28,35 @@ const HARMLESS_OUTPUTS: &[&str] = &[
 ];
 
 #[derive(Debug)]
-pub struct Rulebook {
+pub struct RuleSet {
     pub default: Verdict,
-    pub deny: Vec<Rule>,
-    pub ask: Vec<Rule>,
-    pub allow: Vec<Rule>,
+    pub deny: Vec<CommandRule>,
+    pub ask: Vec<CommandRule>,
+    pub allow: Vec<CommandRule>,
     pub destructive: bool,
     pub shell: bool,
 }
 
-impl Rulebook {
+impl RuleSet {
     pub fn new(settings: &GateSettings) -> Result<Self, Error> {
         let listed = |texts: &Option<Vec<String>>, kind| {
             texts
+                .as_deref()
+                .unwrap_or_default()
                 .iter()
-                .flatten()
                 .map(|text| rule(text, kind))
                 .collect::<Result<Vec<_>, _>>()
         };
         let destructive = settings
             .presets
-            .iter()
-            .flatten()
-            .any(|preset| *preset == Preset::Destructive);
+            .as_ref()
+            .is_some_and(|presets| presets.contains(&Preset::Destructive));
         let mut deny = listed(&settings.deny, "deny")?;
         if destructive {
             for text in DESTRUCTIVE.split(", ") {
                 let mut rule = rule(text, "destructive preset's")?;
                 if text == "dd of=/dev/*" {
-                    rule.spares = HARMLESS_OUTPUTS;
+                    rule.exceptions = HARMLESS_OUTPUTS;
                 }
                 deny.push(rule);
             }
@@ -88,9 +88,9 @@ impl Rulebook {
     }
 }
 
-fn rule(text: &str, kind: &str) -> Result<Rule, Error> {
+fn rule(text: &str, kind: &str) -> Result<CommandRule, Error> {
     let name = format!("the {kind} rule {}", quoted(text));
-    Rule::new(text, format!("matches {name}")).map_err(|fault| {
+    CommandRule::new(text, format!("matches {name}")).map_err(|fault| {
         Error::invalid(
             format!("{name} {fault}"),
             "write one program, then any flags and words, as in `rm -r`, `git push` or `dd of=/dev/*`",
