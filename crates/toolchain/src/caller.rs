@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use super::files;
+use crate::files;
 
 #[derive(Clone, Debug, Default)]
 pub struct Caller {
@@ -33,6 +33,7 @@ impl Caller {
                 .filter(|entry| entry.is_absolute())
                 .collect(),
             home: folder("HOME"),
+            // A working folder that was removed has no version files to find.
             cwd: env::current_dir().ok(),
             pyenv_version: text("PYENV_VERSION"),
             rustup_home: folder("RUSTUP_HOME"),
@@ -48,21 +49,30 @@ impl Caller {
 
     /// Every executable that the name could mean, best first, each as an absolute path.
     pub(crate) fn matches<'a>(&'a self, program: &'a OsStr) -> impl Iterator<Item = PathBuf> + 'a {
-        let (named, folders) = match Path::new(program) {
-            path if path.is_absolute() => (Some(path.to_owned()), &[][..]),
-            path if has_slash(program) => (self.cwd.as_ref().map(|cwd| cwd.join(path)), &[][..]),
-            _ => (None, &self.path[..]),
+        let candidates: Vec<PathBuf> = if Path::new(program).is_absolute() {
+            vec![program.into()]
+        } else if !has_slash(program) {
+            self.path
+                .iter()
+                .map(|folder| folder.join(program))
+                .collect()
+        } else if let Some(cwd) = &self.cwd {
+            vec![cwd.join(program)]
+        } else {
+            Vec::new()
         };
-        named
+        candidates
             .into_iter()
-            .chain(folders.iter().map(move |folder| folder.join(program)))
             .filter(|path| files::is_executable(path))
             .filter_map(|path| files::without_dots(&path))
     }
 
     /// The working folder and those above it, where version files are looked for.
-    pub(crate) fn folders_upward(&self) -> impl Iterator<Item = &Path> {
-        self.cwd.iter().flat_map(|cwd| cwd.ancestors())
+    pub(crate) fn folders_upward(&self) -> Vec<&Path> {
+        match &self.cwd {
+            Some(cwd) => cwd.ancestors().collect(),
+            None => Vec::new(),
+        }
     }
 
     /// Whether a prefix, given as a real path, holds more than one install: its `bin` and `lib`
@@ -84,11 +94,11 @@ pub(crate) fn has_slash(program: &OsStr) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
+    use crate::fixture::FakeHost;
 
     #[test]
     fn locate_skips_what_cannot_be_run() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.file("a/tool", "");
         host.file("b/tool/inner", "");
         let tool = host.program("c/tool", "");

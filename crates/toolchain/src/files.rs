@@ -1,4 +1,6 @@
-//! Looks at files that may be links, FIFOs or huge, without being led astray or held up.
+//! Looks at files that may be links, FIFOs or huge, without following or waiting on them.
+//!
+//! A file that cannot be read counts as absent. That can only keep an install from being found and shown.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -15,7 +17,7 @@ pub(crate) const SYSTEM_BINS: [&str; 6] = [
     "/sbin",
     "/bin",
 ];
-const SYSTEM: [&str; 8] = [
+const SYSTEM_FOLDERS: [&str; 8] = [
     "/usr",
     "/bin",
     "/sbin",
@@ -25,13 +27,18 @@ const SYSTEM: [&str; 8] = [
     "/libx32",
     "/etc/alternatives",
 ];
-/// The kernel's own limit.
+/// The kernel's own limit on the links in one path.
 pub(crate) const MAX_LINKS: usize = 40;
 const MAX_BYTES: u64 = 16 << 10;
 
 /// Whether every sandbox shows this path.
 pub(crate) fn is_system(path: &Path) -> bool {
-    SYSTEM.iter().any(|folder| path.starts_with(folder))
+    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
+}
+
+/// Whether every sandbox shows the file that this path leads to.
+pub(crate) fn leads_into_system(path: &Path) -> bool {
+    path.canonicalize().is_ok_and(|real| is_system(&real))
 }
 
 pub(crate) fn in_system_bin(program: &Path) -> bool {
@@ -45,7 +52,7 @@ pub(crate) fn is_executable(path: &Path) -> bool {
 }
 
 /// Whether `relative` exists under `prefix` with no symlink on the way.
-pub(crate) fn holds(prefix: &Path, relative: &str) -> bool {
+pub(crate) fn has_real_entry(prefix: &Path, relative: &str) -> bool {
     let mut path = prefix.to_owned();
     relative.split('/').all(|part| {
         path.push(part);
@@ -53,23 +60,29 @@ pub(crate) fn holds(prefix: &Path, relative: &str) -> bool {
     })
 }
 
+/// The last component of a path, or an empty string if that is not UTF-8.
 pub(crate) fn name(path: &Path) -> &str {
     path.file_name()
         .and_then(|name| name.to_str())
         .unwrap_or_default()
 }
 
-pub(crate) fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
+/// The names in a folder that can be read and are UTF-8.
+pub(crate) fn names_in(folder: &Path) -> Vec<String> {
+    let Ok(entries) = fs::read_dir(folder) else {
+        return Vec::new();
+    };
+    entries
         .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+        .collect()
 }
 
 /// The start of a regular file.
 pub(crate) fn head(path: &Path) -> Option<Vec<u8>> {
     // Opening a device can have effects, so look first; the flags cover a swap in between.
-    fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+    if !path.is_file() {
+        return None;
+    }
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
     let mut bytes = Vec::with_capacity(MAX_BYTES as usize);
@@ -112,8 +125,8 @@ pub(crate) fn without_dots(path: &Path) -> Option<PathBuf> {
 
 /// The path, then each path that its links lead to. Links among the folders are kept, because the
 /// program will go through them too.
-pub(crate) fn hops(path: &Path) -> Vec<PathBuf> {
-    let next = |hop: &PathBuf| without_dots(&hop.parent()?.join(fs::read_link(hop).ok()?));
+pub(crate) fn link_chain(path: &Path) -> Vec<PathBuf> {
+    let next = |step: &PathBuf| without_dots(&step.parent()?.join(fs::read_link(step).ok()?));
     std::iter::successors(Some(path.to_owned()), next)
         .take(MAX_LINKS)
         .collect()
@@ -125,25 +138,25 @@ pub(crate) fn prefix_of(program: &Path) -> Option<&Path> {
         .parent()
         .filter(|bin| bin.ends_with("bin"))?
         .parent()
-        .filter(|prefix| holds(prefix, "bin"))
+        .filter(|prefix| has_real_entry(prefix, "bin"))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
     use super::*;
+    use crate::fixture::FakeHost;
 
     #[test]
     fn a_fifo_is_not_waited_for() {
-        let host = Host::new();
+        let host = FakeHost::new();
         rustix::fs::mkfifoat(rustix::fs::CWD, host.at("fifo"), Mode::RWXU).unwrap();
         assert_eq!(text(&host.at("fifo")), None);
     }
 
     #[test]
     fn a_loop_of_links_ends() {
-        let host = Host::new();
-        assert_eq!(hops(&host.link("a", "a")).len(), MAX_LINKS);
+        let host = FakeHost::new();
+        assert_eq!(link_chain(&host.link("a", "a")).len(), MAX_LINKS);
     }
 
     #[test]

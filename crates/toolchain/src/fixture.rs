@@ -1,4 +1,4 @@
-//! A make-believe host in a temporary folder. `work` is its working folder and its writable grant.
+//! A fake host in a temporary folder. `work` is its working folder and its writable grant.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 
 use shutfast_api::Error;
 
-use super::{Caller, Toolchain};
+use crate::caller::Caller;
+use crate::toolchain::Toolchain;
 
-pub(crate) struct Host {
+pub(crate) struct FakeHost {
     root: PathBuf,
     _folder: tempfile::TempDir,
 }
 
-impl Host {
+impl FakeHost {
     pub(crate) fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         for name in ["home", "work"] {

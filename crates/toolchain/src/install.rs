@@ -1,11 +1,13 @@
-//! The landmarks that prove a folder to be an install.
+//! The marker files that show a folder to be an install.
 
 use std::fs;
 use std::path::Path;
 
-use super::files::{self, holds};
-use super::layout::{COMMON, Layout};
-use super::{Caller, Toolchain, python};
+use crate::caller::Caller;
+use crate::files::has_real_entry;
+use crate::layout::{COMMON_FOLDERS, InstallLayout};
+use crate::toolchain::Toolchain;
+use crate::{files, python};
 
 const NODE: [&str; 4] = ["node", "npm", "npx", "corepack"];
 const JAVA: [&str; 6] = ["java", "javac", "jar", "javadoc", "javap", "jshell"];
@@ -20,6 +22,7 @@ pub(crate) const RUST: [&str; 7] = [
     "clippy-driver",
 ];
 
+/// Whether this is the name of an interpreter, a compiler or one of their tools.
 pub(crate) fn is_known(name: &str) -> bool {
     python::is_interpreter(name)
         || [&NODE[..], &JAVA, &GO, &RUST]
@@ -27,48 +30,48 @@ pub(crate) fn is_known(name: &str) -> bool {
             .any(|names| names.contains(&name))
 }
 
-/// The install that this very path lies in. A venv is not one: it borrows another's interpreter.
-pub(crate) fn around(caller: &Caller, program: &Path) -> Option<Toolchain> {
+/// The install that holds this path, whose own link is not followed. A venv is not an install.
+pub(crate) fn containing(caller: &Caller, program: &Path) -> Option<Toolchain> {
     let prefix = files::prefix_of(program)?;
     let layout = layout(prefix, program)?;
     let real = program.canonicalize().ok()?;
     let inside = real.strip_prefix(prefix.canonicalize().ok()?).ok()?;
     // A link from `bin` to anything else under the prefix says nothing about this install.
-    COMMON
-        .iter()
-        .any(|part| inside.starts_with(part))
-        .then_some(())?;
-    // In a shared prefix the program is granted singly, so it must not lead to a stranger.
-    let stranger =
+    if !COMMON_FOLDERS.iter().any(|part| inside.starts_with(part)) {
+        return None;
+    }
+    // In a shared prefix the program is granted singly, so it must not lead to an unrelated file.
+    let is_unrelated =
         !is_known(files::name(&real)) && !layout.own.iter().any(|own| inside.starts_with(own));
-    if stranger && program.is_symlink() && caller.is_shared(&prefix.canonicalize().ok()?) {
+    if is_unrelated && program.is_symlink() && caller.is_shared(&prefix.canonicalize().ok()?) {
         return None;
     }
     layout.grant(caller, prefix, program)
 }
 
-fn layout(prefix: &Path, program: &Path) -> Option<Layout> {
+/// The layout of the install at `prefix`, if its marker files are there.
+fn layout(prefix: &Path, program: &Path) -> Option<InstallLayout> {
     let name = files::name(program);
-    let has = |landmark| holds(prefix, landmark);
+    let has = |marker| has_real_entry(prefix, marker);
     if JAVA.contains(&name) {
         // Java 8 keeps its runtime in `jre`.
-        let proved =
+        let is_install =
             has("release") && (has("lib/modules") || has("jre/lib/rt.jar") || has("lib/rt.jar"));
         let extra = &["conf", "release", "jmods", "jre"];
-        proved.then(|| Layout {
+        is_install.then(|| InstallLayout {
             extra,
             variable: Some("JAVA_HOME"),
-            ..Layout::default()
+            ..InstallLayout::default()
         })
     } else if GO.contains(&name) {
         let extra = &["src", "pkg", "api", "misc", "VERSION", "go.env"];
-        (has("src/runtime") && has("pkg/tool")).then(|| Layout {
+        (has("src/runtime") && has("pkg/tool")).then(|| InstallLayout {
             extra,
             variable: Some("GOROOT"),
-            ..Layout::default()
+            ..InstallLayout::default()
         })
     } else if RUST.contains(&name) {
-        (has("bin/rustc") && has("lib/rustlib")).then(Layout::default)
+        (has("bin/rustc") && has("lib/rustlib")).then(InstallLayout::default)
     } else if has("bin/node") && (NODE.contains(&name) || is_node_script(program)) {
         let own = [
             "bin/node",
@@ -76,27 +79,27 @@ fn layout(prefix: &Path, program: &Path) -> Option<Layout> {
             "lib/node_modules/corepack",
             "include/node",
         ];
-        (has("include/node/node.h") || has("lib/node_modules/npm")).then(|| Layout {
+        (has("include/node/node.h") || has("lib/node_modules/npm")).then(|| InstallLayout {
             own: own.map(String::from).into(),
-            ..Layout::default()
+            ..InstallLayout::default()
         })
     } else {
         python::layout(prefix, program)
     }
 }
 
-/// What `npm install --global` puts beside `node`.
+/// Whether this is a link that `npm install --global` put beside `node`.
 fn is_node_script(program: &Path) -> bool {
     fs::read_link(program).is_ok_and(|target| target.starts_with("../lib/node_modules"))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
+    use crate::fixture::FakeHost;
 
     #[test]
     fn npm_brings_its_node() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.program("nvm/bin/node", "");
         host.program("nvm/lib/node_modules/npm/bin/npm-cli.js", "");
         host.link("nvm/bin/npm", "../lib/node_modules/npm/bin/npm-cli.js");
@@ -108,7 +111,7 @@ mod tests {
 
     #[test]
     fn a_jdk_and_a_goroot_are_found_through_links() {
-        let host = Host::new();
+        let host = FakeHost::new();
         for file in [
             "jdk/release",
             "jdk/lib/modules",
@@ -133,7 +136,7 @@ mod tests {
 
     #[test]
     fn a_name_without_landmarks_gets_nothing() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.file("x/lib/secret", "");
         for name in ["python3", "node", "java", "go", "rustc", "other"] {
             host.program(&format!("x/bin/{name}"), "");

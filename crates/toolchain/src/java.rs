@@ -14,13 +14,16 @@ pub(crate) fn with_main_first(source: Vec<u8>) -> Vec<u8> {
 /// Where the first class begins, and the name of the later class that has `main`.
 fn later_main(source: &[u8]) -> Option<(usize, &str)> {
     let tokens = tokens(source);
-    let word = |index: usize| tokens.get(index).map_or(&[][..], |token| token.1);
-    let (mut depth, mut classes, mut start, mut class) = (0, 0, 0, &[][..]);
-    for (index, &(at, token)) in tokens.iter().enumerate() {
-        match token {
+    let word = |index: usize| tokens.get(index).map_or(&[][..], |token| token.text);
+    let mut depth = 0;
+    let mut classes = 0;
+    let mut start = 0;
+    let mut class = &[][..];
+    for (index, token) in tokens.iter().enumerate() {
+        match token.text {
             b"{" | b"(" => depth += 1,
             b"}" | b")" => depth -= 1,
-            b";" if depth == 0 && classes == 0 => start = at + 1,
+            b";" if depth == 0 && classes == 0 => start = token.offset + 1,
             b"class" | b"interface" | b"enum" | b"record" if depth == 0 => {
                 classes += 1;
                 class = word(index + 1);
@@ -28,10 +31,9 @@ fn later_main(source: &[u8]) -> Option<(usize, &str)> {
             // A method outside any class makes the whole file one class.
             b"void" if depth == 0 => return None,
             b"void" if depth == 1 && word(index + 1) == b"main" && word(index + 3) != b")" => {
-                return str::from_utf8(class)
-                    .ok()
-                    .filter(|_| classes > 1)
-                    .map(|class| (start, class));
+                // A name that is not UTF-8 is left for the compiler to report.
+                let class = str::from_utf8(class).ok()?;
+                return (classes > 1).then_some((start, class));
             }
             _ => {}
         }
@@ -39,8 +41,13 @@ fn later_main(source: &[u8]) -> Option<(usize, &str)> {
     None
 }
 
-/// Words and punctuation with their offsets, without comments and literals.
-fn tokens(source: &[u8]) -> Vec<(usize, &[u8])> {
+struct JavaToken<'a> {
+    offset: usize,
+    text: &'a [u8],
+}
+
+/// Words and punctuation, without comments and literals.
+fn tokens(source: &[u8]) -> Vec<JavaToken<'_>> {
     let is_word =
         |byte: &u8| byte.is_ascii_alphanumeric() || b"_$".contains(byte) || !byte.is_ascii();
     let past = |mut at: usize, end: &[u8], escapes: bool| {
@@ -49,7 +56,8 @@ fn tokens(source: &[u8]) -> Vec<(usize, &[u8])> {
         }
         at + end.len()
     };
-    let (mut tokens, mut at) = (Vec::new(), 0);
+    let mut tokens = Vec::new();
+    let mut at = 0;
     while at < source.len() {
         at = match &source[at..] {
             [b'/', b'/', ..] => past(at + 2, b"\n", false),
@@ -59,7 +67,10 @@ fn tokens(source: &[u8]) -> Vec<(usize, &[u8])> {
             [space, ..] if space.is_ascii_whitespace() => at + 1,
             rest => {
                 let length = rest.iter().take_while(|byte| is_word(byte)).count().max(1);
-                tokens.push((at, &rest[..length]));
+                tokens.push(JavaToken {
+                    offset: at,
+                    text: &rest[..length],
+                });
                 at + length
             }
         };

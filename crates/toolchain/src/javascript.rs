@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 /// The kernel takes 128 KiB in one argument.
-const MAX_INLINE: usize = 120 << 10;
+const MAX_INLINE_BYTES: usize = 120 << 10;
 
 /// Runs the file as the main module, with its relative `require`s taken from the working folder.
 const LOADER: &str = "{const M=require('module'),P=require('path'),cwd=process.cwd(),find=M._resolveFilename;\
@@ -15,36 +15,42 @@ return find.call(this,id,from,...rest)};process.execArgv=[];M.runMain()}";
 const BUILT_IN: &str = "assert buffer child_process cluster crypto dns events fs http https module net os path \
     perf_hooks process readline stream timers url util vm worker_threads zlib";
 
-/// The file's name, and the options that go before its path.
-pub(crate) fn start(source: &[u8]) -> (&'static str, Vec<OsString>) {
-    let text = String::from_utf8_lossy(source);
-    if !is_module(&text) {
-        let relative = ["'.", "\".", "`."].iter().any(|start| text.contains(start))
-            && text.contains("require");
-        // Recent Node retries a `.js` file as a module, which covers what `is_module` misses.
-        return (
-            "snippet.js",
-            if relative {
-                vec!["-e".into(), LOADER.into(), "--".into()]
-            } else {
-                Vec::new()
-            },
-        );
-    }
-    // Modules ignore NODE_PATH, but one given as an argument resolves from the working folder.
-    if imports_from_outside(&text) && text.len() <= MAX_INLINE && !text.contains('\0') {
-        return (
-            "snippet.mjs",
-            vec![
-                "--input-type=module".into(),
-                format!("--eval={text}").into(),
-                "--".into(),
-            ],
-        );
-    }
-    ("snippet.mjs", Vec::new())
+/// How Node is started on one source file.
+pub(crate) struct NodeInvocation {
+    pub file_name: &'static str,
+    /// The options that go before the file's path.
+    pub options: Vec<OsString>,
 }
 
+pub(crate) fn invocation(source: &[u8]) -> NodeInvocation {
+    let text = String::from_utf8_lossy(source);
+    let mut options = Vec::new();
+    if !is_module(&text) {
+        let has_relative_path = ["'.", "\".", "`."].iter().any(|start| text.contains(start));
+        if has_relative_path && text.contains("require") {
+            options = vec!["-e".into(), LOADER.into(), "--".into()];
+        }
+        // Recent Node retries a `.js` file as a module, which covers what `is_module` misses.
+        return NodeInvocation {
+            file_name: "snippet.js",
+            options,
+        };
+    }
+    // Modules ignore NODE_PATH, but one given as an argument resolves from the working folder.
+    if imports_from_outside(&text) && text.len() <= MAX_INLINE_BYTES && !text.contains('\0') {
+        options = vec![
+            "--input-type=module".into(),
+            format!("--eval={text}").into(),
+            "--".into(),
+        ];
+    }
+    NodeInvocation {
+        file_name: "snippet.mjs",
+        options,
+    }
+}
+
+/// Whether the source looks like an ES module.
 fn is_module(text: &str) -> bool {
     const EXPORTS: [&str; 8] = [
         "default ", "const ", "let ", "var ", "function", "async ", "class ", "{",
@@ -70,6 +76,7 @@ fn is_module(text: &str) -> bool {
             && (text.contains("import.meta") || text.lines().any(awaits)))
 }
 
+/// Whether a module imports anything but Node's own modules.
 fn imports_from_outside(text: &str) -> bool {
     let after = ["from", "import"]
         .into_iter()
@@ -114,11 +121,11 @@ mod tests {
     #[test]
     fn a_module_runs_from_its_file_unless_it_needs_the_workspace() {
         assert!(
-            start(b"import fs from 'fs/promises'; import 'node:test'")
-                .1
+            invocation(b"import fs from 'fs/promises'; import 'node:test'")
+                .options
                 .is_empty()
         );
-        assert!(!start(b"import a from './a.mjs'").1.is_empty());
-        assert!(!start(b"import a from \"lodash\"").1.is_empty());
+        assert!(!invocation(b"import a from './a.mjs'").options.is_empty());
+        assert!(!invocation(b"import a from \"lodash\"").options.is_empty());
     }
 }

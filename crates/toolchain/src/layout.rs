@@ -3,15 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::files::holds;
-use super::{Caller, Toolchain};
+use crate::caller::Caller;
+use crate::files::has_real_entry;
+use crate::toolchain::Toolchain;
 
-pub(crate) const COMMON: [&str; 5] = ["bin", "lib", "lib64", "libexec", "include"];
+pub(crate) const COMMON_FOLDERS: [&str; 5] = ["bin", "lib", "lib64", "libexec", "include"];
 
 /// What an install holds, relative to its prefix.
 #[derive(Default)]
-pub(crate) struct Layout {
-    /// Shown beside the common folders.
+pub(crate) struct InstallLayout {
+    /// What is shown beside the common folders.
     pub extra: &'static [&'static str],
     /// All that is shown where the prefix is shared, as a home is.
     pub own: Vec<String>,
@@ -19,16 +20,18 @@ pub(crate) struct Layout {
     pub variable: Option<&'static str>,
 }
 
-impl Layout {
+impl InstallLayout {
+    /// The toolchain that shows these parts of the install at `prefix`. `None` if its files cannot be told from
+    /// the user's.
     pub(crate) fn grant(self, caller: &Caller, prefix: &Path, program: &Path) -> Option<Toolchain> {
         let mut parts = self.own;
         if !caller.is_shared(&prefix.canonicalize().ok()?) {
-            parts = COMMON
+            parts = COMMON_FOLDERS
                 .iter()
                 .chain(self.extra)
                 .map(|part| part.to_string())
                 .collect();
-            if holds(prefix, "conda-meta") {
+            if has_real_entry(prefix, "conda-meta") {
                 parts.extend(["share".into(), "ssl".into()]);
             }
         } else if parts.is_empty() {
@@ -36,29 +39,31 @@ impl Layout {
         }
         let shown = parts
             .iter()
-            .filter(|part| holds(prefix, part) || is_alias_of_lib(prefix, part));
+            .filter(|part| has_real_entry(prefix, part) || is_alias_of_lib(prefix, part));
         let mut read: Vec<PathBuf> = shown.map(|part| prefix.join(part)).collect();
         if !read.iter().any(|part| program.starts_with(part)) {
             read.push(program.to_owned());
         }
-        let env = self
-            .variable
-            .zip(prefix.to_str())
-            .map(|(name, value)| (name.into(), value.into()));
+        let mut env = Vec::new();
+        if let Some(name) = self.variable
+            && let Some(value) = prefix.to_str()
+        {
+            env.push((name.into(), value.into()));
+        }
         let bin = vec![prefix.join("bin")];
         Some(Toolchain {
             program: program.to_owned(),
             read,
             bin,
-            env: env.into_iter().collect(),
+            env,
             venv_library: None,
         })
     }
 }
 
-/// Venvs link `lib64` to `lib`, and Fedora's Python imports through that link.
+/// Whether `part` is a venv's link from `lib64` to `lib`. Fedora's Python imports through that link.
 fn is_alias_of_lib(prefix: &Path, part: &str) -> bool {
     part == "lib64"
         && fs::read_link(prefix.join(part)).is_ok_and(|target| target == Path::new("lib"))
-        && holds(prefix, "lib")
+        && has_real_entry(prefix, "lib")
 }

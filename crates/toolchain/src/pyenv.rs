@@ -5,8 +5,9 @@ use std::path::{Component, Path, PathBuf};
 use shutfast_api::Error;
 use shutfast_api::text::{quoted, shell_word, visible};
 
-use super::writable::Writable;
-use super::{Caller, files};
+use crate::caller::Caller;
+use crate::files;
+use crate::writable::WritableFolders;
 
 /// pyenv's root, if this program is one of its shims.
 pub(crate) fn root_of(program: &Path) -> Option<&Path> {
@@ -23,11 +24,11 @@ pub(crate) fn target(
     caller: &Caller,
     root: &Path,
     name: &str,
-    writable: &Writable,
+    writable: &WritableFolders,
 ) -> Result<Option<PathBuf>, Error> {
-    let (versions, planted) = chosen(caller, root, writable);
+    let choice = chosen(caller, root, writable);
     let mut missing = None;
-    for version in &versions {
+    for version in &choice.versions {
         if version == "system" {
             return Ok(None);
         }
@@ -36,7 +37,9 @@ pub(crate) fn target(
             continue;
         };
         // A plain version holds what anyone can download; an environment may hold private code.
-        if planted && (prefix.join("pyvenv.cfg").exists() || prefix.join("conda-meta").exists()) {
+        if choice.is_from_writable_file
+            && (prefix.join("pyvenv.cfg").exists() || prefix.join("conda-meta").exists())
+        {
             return Err(Error::invalid(
                 format!(
                     "a .python-version in a writable folder picks the environment {}, and an earlier run \
@@ -54,27 +57,41 @@ pub(crate) fn target(
             return Ok(Some(program));
         }
     }
-    missing.map_or(Ok(None), |version| {
-        Err(Error::invalid(
-            format!(
-                "pyenv is set to version {}, which is not installed",
-                quoted(version)
-            ),
-            "install it with `pyenv install`, or set PYENV_VERSION to one of `pyenv versions`",
-        ))
-    })
+    let Some(version) = missing else {
+        return Ok(None);
+    };
+    Err(Error::invalid(
+        format!(
+            "pyenv is set to version {}, which is not installed",
+            quoted(version)
+        ),
+        "install it with `pyenv install`, or set PYENV_VERSION to one of `pyenv versions`",
+    ))
 }
 
-/// The versions in force, and whether a workload could have chosen them.
-fn chosen(caller: &Caller, root: &Path, writable: &Writable) -> (Vec<String>, bool) {
-    if let Some(versions) = &caller.pyenv_version {
-        return (versions.split(':').map(String::from).collect(), false);
+/// The versions that pyenv would try, in order.
+#[derive(Default)]
+struct VersionChoice {
+    versions: Vec<String>,
+    /// A workload could have written the file that names them.
+    is_from_writable_file: bool,
+}
+
+fn chosen(caller: &Caller, root: &Path, writable: &WritableFolders) -> VersionChoice {
+    if let Some(variable) = &caller.pyenv_version {
+        return VersionChoice {
+            versions: variable.split(':').map(String::from).collect(),
+            is_from_writable_file: false,
+        };
     }
     let local = caller
         .folders_upward()
+        .into_iter()
         .map(|folder| folder.join(".python-version"));
-    let found = local.chain([root.join("version")]).find_map(|file| {
-        let text = writable.text(&file)?;
+    for file in local.chain([root.join("version")]) {
+        let Some(text) = writable.text(&file) else {
+            continue;
+        };
         let words = text
             .lines()
             .filter_map(|line| line.split_whitespace().next());
@@ -82,9 +99,14 @@ fn chosen(caller: &Caller, root: &Path, writable: &Writable) -> (Vec<String>, bo
             .filter(|word| !word.starts_with('#'))
             .map(String::from)
             .collect();
-        (!versions.is_empty()).then(|| (versions, writable.holds(&file)))
-    });
-    found.unwrap_or_default()
+        if !versions.is_empty() {
+            return VersionChoice {
+                versions,
+                is_from_writable_file: writable.contains_entry(&file),
+            };
+        }
+    }
+    VersionChoice::default()
 }
 
 /// The version of that name, or else the newest release that starts with it, as 3.12.4 does with 3.12.
@@ -103,7 +125,7 @@ fn installed(versions: &Path, version: &str) -> Option<PathBuf> {
     if versions.join(version).is_dir() {
         return Some(versions.join(version));
     }
-    let releases = files::names_in(versions).filter_map(|name| {
+    let releases = files::names_in(versions).into_iter().filter_map(|name| {
         let rest = name.strip_prefix(version)?.strip_prefix('.')?;
         let numbers: Vec<u32> = rest
             .split('.')
@@ -116,11 +138,11 @@ fn installed(versions: &Path, version: &str) -> Option<PathBuf> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
     use super::*;
+    use crate::fixture::FakeHost;
 
-    fn host() -> Host {
-        let host = Host::new();
+    fn host() -> FakeHost {
+        let host = FakeHost::new();
         host.program("pyenv/shims/python3", "#!/bin/sh\nexport PYENV_ROOT=x");
         for prefix in [
             "pyenv/versions/3.9.1",
@@ -133,7 +155,7 @@ mod tests {
         host
     }
 
-    fn python(host: &Host, variable: Option<&str>) -> Result<PathBuf, Error> {
+    fn python(host: &FakeHost, variable: Option<&str>) -> Result<PathBuf, Error> {
         let mut caller = host.caller(&["pyenv/shims", "later/bin"]);
         caller.pyenv_version = variable.map(String::from);
         Ok(caller

@@ -1,11 +1,12 @@
-//! The landmarks of a Python install.
+//! The marker files of a Python install.
 
 use std::path::Path;
 
-use super::files::{self, holds};
-use super::layout::Layout;
+use crate::files;
+use crate::files::has_real_entry;
+use crate::layout::InstallLayout;
 
-/// `python`, `python3.13t`, `pypy3` and the like. Standard libraries are named the same way.
+/// Whether the name is `python`, `python3.13t`, `pypy3` or the like. Standard libraries are named the same way.
 pub(crate) fn is_interpreter(name: &str) -> bool {
     let version = name
         .strip_prefix("python")
@@ -19,34 +20,36 @@ pub(crate) fn is_interpreter(name: &str) -> bool {
 }
 
 /// The layout of a full install, for its interpreter or one of its scripts.
-pub(crate) fn layout(prefix: &Path, program: &Path) -> Option<Layout> {
+pub(crate) fn layout(prefix: &Path, program: &Path) -> Option<InstallLayout> {
     if !is_interpreter(files::name(program)) && !is_script(program) {
         return None;
     }
-    let stdlib =
-        libraries(prefix, is_interpreter).find(|lib| holds(prefix, &format!("{lib}/os.py")))?;
+    let stdlib = libraries(prefix).find(|lib| has_real_entry(prefix, &format!("{lib}/os.py")))?;
     let version = files::name(Path::new(&stdlib));
     let mut own = vec![format!("bin/{version}"), format!("include/{version}")];
     own.extend(["so", "so.1.0"].map(|suffix| format!("lib/lib{version}.{suffix}")));
     own.push(stdlib);
-    Some(Layout {
+    Some(InstallLayout {
         own,
-        ..Layout::default()
+        ..InstallLayout::default()
     })
 }
 
-pub(crate) fn libraries(prefix: &Path, wanted: fn(&str) -> bool) -> impl Iterator<Item = String> {
+/// The folders in `lib` and `lib64` that are named for a Python version, such as `lib/python3.12`.
+pub(crate) fn libraries(prefix: &Path) -> impl Iterator<Item = String> {
     ["lib", "lib64"]
         .into_iter()
-        .filter(|lib| holds(prefix, lib))
+        .filter(|lib| has_real_entry(prefix, lib))
         .flat_map(move |lib| {
             files::names_in(&prefix.join(lib))
-                .filter(move |name| wanted(name))
+                .into_iter()
+                .filter(|name| is_interpreter(name))
                 .map(move |name| format!("{lib}/{name}"))
         })
 }
 
-/// pip moves an interpreter's path to the second line when it is too long for the first.
+/// Whether the file is a Python script. pip moves an interpreter's path to the second line when it is too long
+/// for the first.
 fn is_script(program: &Path) -> bool {
     files::text(program).is_some_and(|text| {
         text.starts_with("#!")
@@ -59,11 +62,11 @@ fn is_script(program: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
+    use crate::fixture::FakeHost;
 
     #[test]
     fn conda_adds_its_data_but_not_its_other_environments() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.python("conda");
         for file in [
             "conda-meta/history",
@@ -86,7 +89,7 @@ mod tests {
 
     #[test]
     fn an_install_in_a_home_shows_only_its_own_files() {
-        let host = Host::new();
+        let host = FakeHost::new();
         for prefix in ["home", "home/.local"] {
             host.python(prefix);
             let tool = host

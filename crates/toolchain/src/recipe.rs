@@ -6,23 +6,24 @@ use std::path::Path;
 use shutfast_api::Language;
 use shutfast_policy::Limits;
 
-use super::{Toolchain, java, javascript};
+use crate::toolchain::Toolchain;
+use crate::{java, javascript};
 
-/// Write `source` to `file_name` in the private folder, then run `argv` from the workspace.
+/// How to run source code: write `source` to `file_name` in the private folder, then run `argv` from the workspace.
 #[derive(Clone, Debug)]
 pub struct Recipe {
     pub file_name: String,
     pub source: Vec<u8>,
     /// The program's own arguments may be appended.
     pub argv: Vec<OsString>,
-    /// In addition to the toolchain's.
+    /// The variables to set besides the toolchain's.
     pub env: Vec<(String, String)>,
 }
 
 const C: &str = r#""$tool" -O2 -pthread -iquote . -o "$out" "$src" -lm"#;
 /// `2a` is C++20 to compilers both older and newer than that standard.
 const CPP: &str = r#""$tool" -std=gnu++2a -O2 -pthread -iquote . -o "$out" "$src" -lm"#;
-/// Built from its own folder, so that a go.mod in the workspace has no say. Go would otherwise start a
+/// Go builds from the file's own folder, so that a go.mod in the workspace has no say. Go would otherwise start a
 /// compiler for each processor, each with as many threads.
 const GO: &str = r#"cd "${src%/*}" && GOMAXPROCS=4 GOPROXY=off GOTOOLCHAIN=local "$tool" build -o "$out" "$src""#;
 /// Edition 2021 came with Rust 1.56, and 2024 with 1.85.
@@ -33,6 +34,7 @@ const RUST: &str = r#"case $("$tool" -V) in
 esac
 "$tool" --edition $edition -C opt-level=1 -C debug-assertions -C codegen-units=4 -o "$out" "$src""#;
 
+/// The recipe for one source file. `folder` is the sandbox's private folder.
 pub fn recipe(
     language: Language,
     tool: &Toolchain,
@@ -44,15 +46,10 @@ pub fn recipe(
     let mut source = source.to_vec();
     let mut env = Vec::new();
     let run = |name: &'static str, options: Vec<OsString>| {
-        (
-            name,
-            [
-                vec![tool.program.clone().into()],
-                options,
-                vec![folder.join(name).into()],
-            ]
-            .concat(),
-        )
+        let mut argv = vec![tool.program.clone().into()];
+        argv.extend(options);
+        argv.push(folder.join(name).into());
+        (name, argv)
     };
     let build = |name: &'static str, command: &str| {
         // The compiler must leave standard input and output to the program.
@@ -84,8 +81,8 @@ pub fn recipe(
                 "NODE_PATH".into(),
                 format!("{imports}/node_modules:{imports}"),
             ));
-            let (name, options) = javascript::start(&source);
-            run(name, options)
+            let node = javascript::invocation(&source);
+            run(node.file_name, node.options)
         }
         Language::Java => {
             source = java::with_main_first(source);
@@ -113,7 +110,7 @@ pub fn shell_text(source: &[u8]) -> Vec<u8> {
     kept.map(|(_, byte)| *byte).collect()
 }
 
-/// A JVM cannot see the sandbox's cgroup, so it would size its heap and its pools for the whole host.
+/// The options that size a JVM. It cannot see the sandbox's cgroup, so it would size itself for the whole host.
 fn jvm_options(limits: &Limits) -> Vec<OsString> {
     let host = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
     let share = limits.cpus.map_or(host, |cpus| cpus.0.div_ceil(1000));
@@ -137,8 +134,8 @@ fn jvm_options(limits: &Limits) -> Vec<OsString> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
     use super::*;
+    use crate::fixture::FakeHost;
 
     fn made(language: Language, program: &Path, source: &[u8], folder: &Path) -> Recipe {
         let tool = Toolchain::system(program.to_owned());
@@ -179,7 +176,7 @@ mod tests {
 
     #[test]
     fn paths_and_arguments_pass_through_the_shell_untouched() {
-        let host = Host::new();
+        let host = FakeHost::new();
         let folder = "it's $(a) folder";
         host.link(
             &format!("{folder}/main"),

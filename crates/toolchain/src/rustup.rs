@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
 
-use super::writable::Writable;
-use super::{Caller, files, install};
+use crate::caller::Caller;
+use crate::writable::WritableFolders;
+use crate::{files, install};
 
-/// Proxies are hard or symbolic links to `rustup`.
+/// Whether the program is a proxy, which is a hard or symbolic link to `rustup`.
 pub(crate) fn is_proxy(program: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|meta| (meta.dev(), meta.ino()));
     install::RUST.contains(&files::name(program))
@@ -18,7 +19,12 @@ pub(crate) fn is_proxy(program: &Path) -> bool {
             .is_some_and(|rustup| identity(program) == Some(rustup))
 }
 
-pub(crate) fn target(caller: &Caller, name: &str, writable: &Writable) -> Result<PathBuf, Error> {
+/// The program that the proxy of this name would run.
+pub(crate) fn target(
+    caller: &Caller,
+    name: &str,
+    writable: &WritableFolders,
+) -> Result<PathBuf, Error> {
     let home = caller
         .rustup_home
         .clone()
@@ -51,44 +57,57 @@ pub(crate) fn target(caller: &Caller, name: &str, writable: &Writable) -> Result
         })
 }
 
-fn chosen(caller: &Caller, home: &Path, writable: &Writable) -> Option<String> {
+/// The name of the toolchain that rustup would choose.
+fn chosen(caller: &Caller, home: &Path, writable: &WritableFolders) -> Option<String> {
     if caller.rustup_toolchain.is_some() {
         return caller.rustup_toolchain.clone();
     }
     let settings = files::text(&home.join("settings.toml")).unwrap_or_default();
-    let pinned = |file: PathBuf| {
-        let text = writable.text(&file)?;
-        // The older form of the file is the bare name.
-        let bare = Some(text.trim()).filter(|name| !name.is_empty() && !name.contains(['\n', '[']));
-        files::setting(&text, "channel").or(bare).map(String::from)
-    };
-    let local = caller.folders_upward().find_map(|folder| {
-        let overridden = folder
+    for folder in caller.folders_upward() {
+        // `rustup override` keeps its choices under each folder's path.
+        if let Some(name) = folder
             .to_str()
-            .and_then(|folder| files::setting(&settings, folder))
-            .map(String::from);
-        overridden
-            .or_else(|| pinned(folder.join("rust-toolchain")))
-            .or_else(|| pinned(folder.join("rust-toolchain.toml")))
-    });
-    local.or_else(|| files::setting(&settings, "default_toolchain").map(String::from))
+            .and_then(|key| files::setting(&settings, key))
+        {
+            return Some(name.into());
+        }
+        for file in ["rust-toolchain", "rust-toolchain.toml"] {
+            if let Some(name) = pinned_in(&folder.join(file), writable) {
+                return Some(name);
+            }
+        }
+    }
+    files::setting(&settings, "default_toolchain").map(String::from)
 }
 
-/// A toolchain's folder carries the host's triple, which its name usually leaves out.
+/// The toolchain that a `rust-toolchain` file names.
+fn pinned_in(file: &Path, writable: &WritableFolders) -> Option<String> {
+    let text = writable.text(file)?;
+    if let Some(channel) = files::setting(&text, "channel") {
+        return Some(channel.into());
+    }
+    // The older form of the file is the bare name.
+    let name = text.trim();
+    let is_bare_name = !name.is_empty() && !name.contains(['\n', '[']);
+    is_bare_name.then(|| name.into())
+}
+
+/// A toolchain's folder. Its name ends with the host's triple, which the toolchain's name usually leaves out.
 fn installed(toolchains: &Path, toolchain: &str) -> Option<PathBuf> {
     let with_host = format!("{toolchain}-{}", std::env::consts::ARCH);
     let names = files::names_in(toolchains)
+        .into_iter()
         .filter(|name| name == toolchain || name.starts_with(&with_host));
     names.min().map(|name| toolchains.join(name))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
+    use crate::fixture::FakeHost;
 
     #[test]
     fn a_proxy_leads_to_the_chosen_toolchain_alone() {
-        let host = Host::new();
+        let host = FakeHost::new();
         let prefix = |name| {
             format!(
                 "home/.rustup/toolchains/{name}-{}-linux",

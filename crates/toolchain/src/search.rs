@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use shutfast_api::text::quoted;
 use shutfast_api::{Error, Language};
 
-use super::caller::has_slash;
-use super::writable::Writable;
-use super::{Caller, Toolchain, files, install, pyenv, rustup, venv};
+use crate::caller::{Caller, has_slash};
+use crate::toolchain::Toolchain;
+use crate::writable::WritableFolders;
+use crate::{files, install, pyenv, rustup, venv};
 
 impl Caller {
     /// What `run -- PROGRAM` needs. `None` means that it runs as given, with no grant.
@@ -21,19 +22,21 @@ impl Caller {
         if has_slash(program) && Path::new(program).is_relative() {
             return Ok(None);
         }
-        let writable = Writable(writable);
-        let Some(found) = self.behind_shims(program, &writable)? else {
+        let writable = WritableFolders(writable);
+        let Some(found) = self.resolve_shims(program, &writable)? else {
             return Ok(None);
         };
-        Ok(self.prove(&found, &writable)?.filter(|tool| {
-            let as_given = if has_slash(program) {
-                tool.program == found && found == program && files::is_system(&found)
-            } else {
-                files::in_system_bin(&tool.program) && tool.program.ends_with(program)
-            };
-            let known = !tool.bin.is_empty() || install::is_known(files::name(&found));
-            !tool.read.is_empty() || (known && !as_given)
-        }))
+        let Some(tool) = self.find_toolchain(&found, &writable)? else {
+            return Ok(None);
+        };
+        let sandbox_finds_the_same = if has_slash(program) {
+            tool.program == found && found == program && files::is_system(&found)
+        } else {
+            files::in_system_bin(&tool.program) && tool.program.ends_with(program)
+        };
+        let is_known = !tool.bin.is_empty() || install::is_known(files::name(&found));
+        let is_needed = !tool.read.is_empty() || (is_known && !sandbox_finds_the_same);
+        Ok(is_needed.then_some(tool))
     }
 
     /// What runs source code in this language. `python` is the operator's choice of interpreter.
@@ -43,26 +46,27 @@ impl Caller {
         python: Option<&Path>,
         writable: &[PathBuf],
     ) -> Result<Toolchain, Error> {
-        let writable = Writable(writable);
+        let writable = WritableFolders(writable);
         if let (Language::Python, Some(python)) = (language, python) {
             return self.named_python(python, &writable);
         }
-        let (names, package) = programs(language);
+        let names = program_names(language);
         // A program that cannot be shown, such as another manager's shim, gives way to the system's.
-        let usual = self.java_home.iter().map(|home| home.join("bin"));
-        let usual = usual.chain(
-            files::SYSTEM_BINS
-                .iter()
-                .chain(&["/usr/local/go/bin"])
-                .map(PathBuf::from),
-        );
+        let mut usual_bins = Vec::new();
+        if let Some(java_home) = &self.java_home {
+            usual_bins.push(java_home.join("bin"));
+        }
+        usual_bins.extend(files::SYSTEM_BINS.map(PathBuf::from));
+        usual_bins.push("/usr/local/go/bin".into());
         let on_path = names.iter().map(PathBuf::from);
-        let elsewhere = usual.flat_map(|bin| names.iter().map(move |name| bin.join(name)));
+        let elsewhere = usual_bins
+            .iter()
+            .flat_map(|bin| names.iter().map(move |name| bin.join(name)));
         for candidate in on_path.chain(elsewhere) {
-            let Some(found) = self.behind_shims(candidate.as_os_str(), &writable)? else {
+            let Some(found) = self.resolve_shims(candidate.as_os_str(), &writable)? else {
                 continue;
             };
-            let Some(tool) = self.prove(&found, &writable)? else {
+            let Some(tool) = self.find_toolchain(&found, &writable)? else {
                 continue;
             };
             match language {
@@ -76,13 +80,19 @@ impl Caller {
                 _ => return Ok(tool),
             }
         }
+        Err(self.not_found(language))
+    }
+
+    /// Explains why no program runs this language.
+    fn not_found(&self, language: Language) -> Error {
         let name = if language == Language::Java {
             "javac"
         } else {
-            names[0]
+            program_names(language)[0]
         };
+        let package = debian_package(language);
         let remedy = format!("install it, for example with `apt install {package}`");
-        Err(match self.locate(name.as_ref()) {
+        match self.locate(name.as_ref()) {
             Some(path) => Error::invalid(
                 format!(
                     "cannot run {language}: {} is in no install that can be shown to a sandbox",
@@ -94,13 +104,14 @@ impl Caller {
                 format!("cannot run {language}: `{name}` is not installed on this host"),
                 remedy,
             ),
-        })
+        }
     }
 
-    /// What a project's venv needs from outside itself. A venv that is broken, or whose base is no proved
+    /// What a project's venv needs from outside itself. A venv that is broken, or whose base is no recognised
     /// install, gets nothing, and fails inside if it is used.
     pub fn base_of_venv(&self, folder: &Path, writable: &[PathBuf]) -> Vec<PathBuf> {
-        let Ok(Some(tool)) = venv::around(self, &folder.join("bin/python"), &Writable(writable))
+        let Ok(Some(tool)) =
+            venv::containing(self, &folder.join("bin/python"), &WritableFolders(writable))
         else {
             return Vec::new();
         };
@@ -110,7 +121,7 @@ impl Caller {
             .collect()
     }
 
-    fn named_python(&self, python: &Path, writable: &Writable) -> Result<Toolchain, Error> {
+    fn named_python(&self, python: &Path, writable: &WritableFolders) -> Result<Toolchain, Error> {
         let refuse = |problem| {
             Error::invalid(
                 format!(
@@ -120,26 +131,26 @@ impl Caller {
                 "name the bin/python of a venv or an install, as `sys.executable` gives it",
             )
         };
-        let found = self.behind_shims(python.as_os_str(), writable)?;
+        let found = self.resolve_shims(python.as_os_str(), writable)?;
         let found = found.ok_or_else(|| refuse("is missing or not executable"))?;
-        self.prove(&found, writable)?
+        self.find_toolchain(&found, writable)?
             .ok_or_else(|| refuse("is in no venv or Python install"))
     }
 
     /// The program that the host would end up running.
-    fn behind_shims(&self, program: &OsStr, writable: &Writable) -> Result<Option<PathBuf>, Error> {
+    fn resolve_shims(
+        &self,
+        program: &OsStr,
+        writable: &WritableFolders,
+    ) -> Result<Option<PathBuf>, Error> {
         let mut matches = self.matches(program);
         let Some(first) = matches.next() else {
             return Ok(None);
         };
         // A shim that was named by its path also falls back on PATH.
         let name = first.file_name().unwrap_or_default().to_owned();
-        let rest = matches.chain(self.matches(&name).take(if has_slash(program) {
-            usize::MAX
-        } else {
-            0
-        }));
-        for found in std::iter::once(first).chain(rest) {
+        let on_path = self.matches(&name).take_while(|_| has_slash(program));
+        for found in std::iter::once(first).chain(matches).chain(on_path) {
             if rustup::is_proxy(&found) {
                 return rustup::target(self, files::name(&found), writable).map(Some);
             }
@@ -154,33 +165,38 @@ impl Caller {
     }
 
     /// Follows the program's links as far as the system, a venv or an install.
-    fn prove(&self, program: &Path, writable: &Writable) -> Result<Option<Toolchain>, Error> {
-        let hops = files::hops(program);
-        for (at, hop) in hops.iter().enumerate() {
+    fn find_toolchain(
+        &self,
+        program: &Path,
+        writable: &WritableFolders,
+    ) -> Result<Option<Toolchain>, Error> {
+        let chain = files::link_chain(program);
+        for (at, step) in chain.iter().enumerate() {
             let in_system = || {
-                hops[at..].iter().all(|hop| files::is_system(hop))
-                    && hop.canonicalize().is_ok_and(|real| files::is_system(&real))
+                chain[at..].iter().all(|step| files::is_system(step))
+                    && files::leads_into_system(step)
             };
-            if files::in_system_bin(hop) && in_system() {
-                return Ok(Some(Toolchain::system(hop.clone())));
+            if files::in_system_bin(step) && in_system() {
+                return Ok(Some(Toolchain::system(step.clone())));
             }
-            // A link that a workload could have aimed may lead to an install, but not into a venv,
+            // A link that a workload could have made may lead to an install, but not into a venv,
             // which may hold private code.
-            let aimed = hops[..at].iter().any(|link| writable.holds(link));
-            let venv = if aimed {
+            let is_through_writable_link =
+                chain[..at].iter().any(|link| writable.contains_entry(link));
+            let venv = if is_through_writable_link {
                 None
             } else {
-                venv::around(self, hop, writable)?
+                venv::containing(self, step, writable)?
             };
-            if let Some(mut tool) = venv.or_else(|| install::around(self, hop)) {
-                for folder in hops[..=at].iter().filter_map(|hop| hop.parent()) {
-                    writable.check_route(folder)?;
+            if let Some(mut tool) = venv.or_else(|| install::containing(self, step)) {
+                for folder in chain[..=at].iter().filter_map(|step| step.parent()) {
+                    writable.check_links_to(folder)?;
                 }
-                tool.read = least(tool.read);
+                tool.read = without_redundant(tool.read);
                 return Ok(Some(tool));
             }
             if in_system() {
-                return Ok(Some(Toolchain::system(hop.clone())));
+                return Ok(Some(Toolchain::system(step.clone())));
             }
         }
         Ok(None)
@@ -188,34 +204,43 @@ impl Caller {
 }
 
 /// Drops what the system or another of the paths already shows.
-fn least(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
-    paths.retain(|path| {
-        !(files::is_system(path)
-            && path
-                .canonicalize()
-                .is_ok_and(|real| files::is_system(&real)))
-    });
+fn without_redundant(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    paths.retain(|path| !(files::is_system(path) && files::leads_into_system(path)));
     paths.sort();
     paths.dedup_by(|later, earlier| later.starts_with(earlier));
     paths
 }
 
-/// The programs that can run a language, best first, and the Debian package that has one.
-fn programs(language: Language) -> (&'static [&'static str], &'static str) {
+/// The programs that can run a language, best first.
+fn program_names(language: Language) -> &'static [&'static str] {
     match language {
-        Language::Python => (&["python3", "python"], "python3"),
-        Language::Bash => (&["bash"], "bash"),
-        Language::Sh => (&["sh"], "dash"),
-        Language::JavaScript => (&["node", "nodejs"], "nodejs"),
-        Language::C => (&["cc", "gcc", "clang"], "gcc"),
-        Language::Cpp => (&["c++", "g++", "clang++"], "g++"),
-        Language::Java => (&["java"], "default-jdk-headless"),
-        Language::Go => (&["go"], "golang-go"),
-        Language::Rust => (&["rustc"], "rustc"),
+        Language::Python => &["python3", "python"],
+        Language::Bash => &["bash"],
+        Language::Sh => &["sh"],
+        Language::JavaScript => &["node", "nodejs"],
+        Language::C => &["cc", "gcc", "clang"],
+        Language::Cpp => &["c++", "g++", "clang++"],
+        Language::Java => &["java"],
+        Language::Go => &["go"],
+        Language::Rust => &["rustc"],
     }
 }
 
-/// A bare runtime cannot run source files.
+fn debian_package(language: Language) -> &'static str {
+    match language {
+        Language::Python => "python3",
+        Language::Bash => "bash",
+        Language::Sh => "dash",
+        Language::JavaScript => "nodejs",
+        Language::C => "gcc",
+        Language::Cpp => "g++",
+        Language::Java => "default-jdk-headless",
+        Language::Go => "golang-go",
+        Language::Rust => "rustc",
+    }
+}
+
+/// Whether `javac` is beside this `java`. A bare runtime cannot run source files.
 fn has_compiler(java: &Path) -> bool {
     java.canonicalize()
         .is_ok_and(|java| java.with_file_name("javac").exists())
@@ -232,12 +257,12 @@ fn has_linker(rust: &Toolchain) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
     use super::*;
+    use crate::fixture::FakeHost;
 
     #[test]
     fn system_programs_and_relative_paths_need_nothing() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.python("work/py");
         let caller = host.caller(&["/usr/bin", "/bin"]);
         for program in ["/bin/sh", "sh", "py/bin/python3", "no-such-program", "/"] {
@@ -250,7 +275,7 @@ mod tests {
 
     #[test]
     fn a_link_into_a_venv_is_followed_unless_a_workload_could_have_made_it() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.venv("pipx/black", host.python("base"));
         let script = host.program("pipx/black/bin/black", "");
         host.link("home/.local/bin/black", &script);
@@ -269,7 +294,7 @@ mod tests {
 
     #[test]
     fn a_program_that_cannot_be_shown_gives_way_to_the_systems() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.program("shims/sh", "");
         let tool = host
             .caller(&["shims"])
@@ -283,7 +308,7 @@ mod tests {
 
     #[test]
     fn a_named_python_is_never_swapped_for_another() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.python("base");
         host.program("work/wrapper", "");
         let caller = host.caller(&["base/bin"]);

@@ -6,19 +6,22 @@ use std::path::{Path, PathBuf};
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
 
-use super::files::{self, holds};
-use super::layout::Layout;
-use super::python::{is_interpreter, libraries};
-use super::writable::Writable;
-use super::{Caller, Toolchain, install};
+use crate::caller::Caller;
+use crate::files::has_real_entry;
+use crate::layout::InstallLayout;
+use crate::python::{is_interpreter, libraries};
+use crate::toolchain::Toolchain;
+use crate::writable::WritableFolders;
+use crate::{files, install};
 
-/// The venv that this very path lies in, with the install that it borrows from.
-pub(crate) fn around(
+/// The venv that holds this path, together with its base install.
+pub(crate) fn containing(
     caller: &Caller,
     program: &Path,
-    writable: &Writable,
+    writable: &WritableFolders,
 ) -> Result<Option<Toolchain>, Error> {
-    let Some(prefix) = files::prefix_of(program).filter(|prefix| holds(prefix, "pyvenv.cfg"))
+    let Some(prefix) =
+        files::prefix_of(program).filter(|prefix| has_real_entry(prefix, "pyvenv.cfg"))
     else {
         return Ok(None);
     };
@@ -37,33 +40,32 @@ pub(crate) fn around(
         )
     })?;
     // `own` stays empty: in a shared prefix nothing tells a venv's files from the user's.
-    let layout = Layout {
+    let layout = InstallLayout {
         extra: &["pyvenv.cfg"],
         variable: Some("VIRTUAL_ENV"),
-        ..Layout::default()
+        ..InstallLayout::default()
     };
-    Ok(layout.grant(caller, prefix, program).map(|mut tool| {
-        for path in base {
-            if !tool.read.iter().any(|part| path.starts_with(part)) {
-                tool.read.push(path);
-            }
+    let Some(mut tool) = layout.grant(caller, prefix, program) else {
+        return Ok(None);
+    };
+    for path in base {
+        if !tool.read.iter().any(|part| path.starts_with(part)) {
+            tool.read.push(path);
         }
-        Toolchain {
-            venv_library: libraries(prefix, is_interpreter).next(),
-            ..tool
-        }
-    }))
+    }
+    tool.venv_library = libraries(prefix).next();
+    Ok(Some(tool))
 }
 
-/// What a venv's interpreter needs from outside the venv, if that is proved to be a Python.
+/// What a venv's interpreter needs from outside the venv, if that is recognised as a Python.
 fn base(
     caller: &Caller,
     prefix: &Path,
     python: &Path,
-    writable: &Writable,
+    writable: &WritableFolders,
 ) -> Result<Option<Vec<PathBuf>>, Error> {
-    let mut hops = files::hops(python);
-    if let Some(copy) = hops
+    let mut chain = files::link_chain(python);
+    if let Some(copy) = chain
         .last()
         .filter(|last| last.starts_with(prefix) && !last.is_symlink())
     {
@@ -71,55 +73,56 @@ fn base(
             // It runs if its standard library is the system's, or is granted by hand.
             return Ok(files::is_executable(copy).then(Vec::new));
         };
-        hops = files::hops(&original);
+        chain = files::link_chain(&original);
     }
-    let Some(last) = hops.last().filter(|last| is_interpreter(files::name(last))) else {
+    let Some(last) = chain
+        .last()
+        .filter(|last| is_interpreter(files::name(last)))
+    else {
         return Ok(None);
     };
-    let mut read = if last
-        .canonicalize()
-        .is_ok_and(|real| files::is_system(&real))
-    {
+    let mut read = if files::leads_into_system(last) {
         Vec::new()
     } else {
-        let Some(install) = install::around(caller, last) else {
+        let Some(install) = install::containing(caller, last) else {
             return Ok(None);
         };
         install.read
     };
-    for folder in hops.iter().filter_map(|hop| hop.parent()) {
-        writable.check_route(folder)?;
+    for folder in chain.iter().filter_map(|step| step.parent()) {
+        writable.check_links_to(folder)?;
     }
     // The links on the way must exist too. Each ends at the interpreter, so they show nothing more.
-    read.extend(hops);
+    read.extend(chain);
     Ok(Some(read))
 }
 
 /// The interpreter that `venv --copies` copied. `home` only says where to look: the file there must
-/// match the copy in size and in its headers, which hold the build ID, and is then proved as any other.
+/// match the copy in size and in its headers, which hold the build ID, and is then checked as any other.
 fn original_of(copy: &Path, prefix: &Path) -> Option<PathBuf> {
     let config = files::text(&prefix.join("pyvenv.cfg"))?;
     let home = files::setting(&config, "home")
         .map(Path::new)
         .filter(|home| home.is_absolute())?;
     let home = files::without_dots(home)?;
-    let print = |path: &Path| Some((fs::metadata(path).ok()?.len(), files::head(path)?));
-    let wanted = print(copy)?;
+    let fingerprint = |path: &Path| Some((fs::metadata(path).ok()?.len(), files::head(path)?));
+    let wanted = fingerprint(copy)?;
     let mut candidates = files::names_in(&home)
+        .into_iter()
         .filter(|name| is_interpreter(name))
         .map(|name| home.join(name));
-    candidates.find(|path| print(path).as_ref() == Some(&wanted))
+    candidates.find(|path| fingerprint(path).as_ref() == Some(&wanted))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::Host;
+    use crate::fixture::FakeHost;
 
     const VENV: [&str; 3] = ["work/venv/bin", "work/venv/lib", "work/venv/pyvenv.cfg"];
 
     #[test]
     fn a_venv_brings_its_base_and_the_links_to_it() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.link("home/.local/bin/python3", host.python("base"));
         host.venv("work/venv", host.at("home/.local/bin/python3"));
         host.link("work/venv/lib64", "lib");
@@ -135,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_rewritten_config_and_linked_folders_widen_nothing() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.python("other");
         host.venv("work/venv", host.python("base"));
         host.file(
@@ -154,24 +157,22 @@ mod tests {
 
     #[test]
     fn a_link_to_what_is_no_python_is_refused() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.venv("work/venv", host.program("private/bin/python3", ""));
         host.link(
             "private/lib",
             host.python("base").parent().unwrap().with_file_name("lib"),
         );
-        let refusal = host.find(&["work/venv/bin"], "python").unwrap_err();
+        let error = host.find(&["work/venv/bin"], "python").unwrap_err();
         assert!(
-            refusal
-                .message
-                .contains("does not lead to a Python install"),
-            "{refusal}"
+            error.message.contains("does not lead to a Python install"),
+            "{error}"
         );
     }
 
     #[test]
     fn a_copy_gets_only_the_install_it_was_copied_from() {
-        let host = Host::new();
+        let host = FakeHost::new();
         host.python("other");
         let original = std::fs::read_to_string(host.python("base")).unwrap();
         host.program("work/venv/bin/python", &original);
