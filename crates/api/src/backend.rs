@@ -1,4 +1,4 @@
-use crate::named_enum;
+use crate::names::named_enum;
 
 named_enum! {
     /// What builds the sandbox.

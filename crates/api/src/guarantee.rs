@@ -1,4 +1,4 @@
-use crate::named_enum;
+use crate::names::named_enum;
 
 named_enum! {
     /// An outcome that a sandbox promises. Each is required unless the operator waives it by name.

@@ -1,4 +1,4 @@
-use crate::named_enum;
+use crate::names::named_enum;
 
 named_enum! {
     /// A language that source code can be given in. The aliases double as file extensions.

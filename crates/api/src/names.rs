@@ -71,3 +71,5 @@ macro_rules! named_enum {
         }
     };
 }
+
+pub(crate) use named_enum;

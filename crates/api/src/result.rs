@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
 use crate::language::Language;
-use crate::named_enum;
+use crate::names::named_enum;
 use crate::report::Enforcement;
 
 named_enum! {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::errors::DeferredError;
-use crate::files::{self, FileId, FileKind, raw_path, raw_paths};
+use crate::files::{self, InodeId, InodeKind, raw_path, raw_paths};
 use crate::git::{self, Repository};
 use crate::inventory::{self, CandidatePath, PathRole};
 use crate::processes::ProcessTree;
@@ -40,7 +40,7 @@ pub(crate) struct BaselineEntry {
     #[serde(with = "raw_path")]
     pub path: PathBuf,
     pub role: PathRole,
-    pub identity: FileId,
+    pub identity: InodeId,
     /// A read-only mount holds it, so only the host can have changed it while it has the same identity.
     pub is_mounted: bool,
     /// A mounted folder needs none.
@@ -201,7 +201,7 @@ fn needs_protection(candidate: &CandidatePath, scope: &Scope) -> io::Result<bool
         PathRole::GitHooksPath => true,
         _ => root.is_repository || is_in_own_git_folder(&candidate.path, scope),
     };
-    Ok(is_the_projects_own || kind == FileKind::Link || !candidate.is_harmless(scope)?)
+    Ok(is_the_projects_own || kind == InodeKind::Link || !candidate.is_harmless(scope)?)
 }
 
 /// Whether `path` is beneath a granted folder's `.git`, or directly in a granted bare repository.

@@ -36,7 +36,7 @@ const TMPFS: u32 = 0x0102_1994;
 const READ_FLAGS: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum FileKind {
+pub(crate) enum InodeKind {
     File,
     Folder,
     Link,
@@ -46,7 +46,7 @@ pub(crate) enum FileKind {
 
 /// Identifies a file. The birth time tells it from a later file with the same inode number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct FileId {
+pub(crate) struct InodeId {
     pub device: u64,
     pub inode: u64,
     born: Duration,
@@ -54,15 +54,15 @@ pub(crate) struct FileId {
 
 /// A value that differs after any change to a file, or to the names in a folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct FileVersion {
+pub(crate) struct InodeVersion {
     pub inode: u64,
     pub changed: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct FileStatus {
-    pub kind: FileKind,
-    pub identity: FileId,
+pub(crate) struct InodeStatus {
+    pub kind: InodeKind,
+    pub identity: InodeId,
     pub permissions: u32,
     pub uid: u32,
     pub gid: u32,
@@ -72,7 +72,7 @@ pub(crate) struct FileStatus {
     changed: Duration,
 }
 
-impl FileKind {
+impl InodeKind {
     fn of(file_type: FileType) -> Self {
         match file_type {
             FileType::RegularFile => Self::File,
@@ -84,16 +84,16 @@ impl FileKind {
     }
 }
 
-impl FileId {
+impl InodeId {
     /// Compares without the device number, which may change in a reboot.
     pub fn is_same_after_reboot(self, other: Self) -> bool {
         self.inode == other.inode && self.born == other.born
     }
 }
 
-impl FileStatus {
-    pub fn version(&self) -> FileVersion {
-        FileVersion {
+impl InodeStatus {
+    pub fn version(&self) -> InodeVersion {
+        InodeVersion {
             inode: self.identity.inode,
             changed: self.changed,
         }
@@ -109,7 +109,7 @@ impl FileStatus {
     }
 
     /// The version, unless it is so new that a change after `now` could get the same one.
-    pub fn settled_version(&self, now: SystemTime) -> Option<FileVersion> {
+    pub fn settled_version(&self, now: SystemTime) -> Option<InodeVersion> {
         let margin = if self.changed.subsec_nanos() == 0 {
             COARSE_CLOCK_MARGIN
         } else {
@@ -138,11 +138,11 @@ pub(crate) fn versions_track_content(path: &Path) -> io::Result<bool> {
 }
 
 /// Describes a file without following a link. `None` if there is no such file, or it is closed to this user.
-pub(crate) fn status(path: &Path) -> io::Result<Option<FileStatus>> {
+pub(crate) fn status(path: &Path) -> io::Result<Option<InodeStatus>> {
     status_at(CWD, path)
 }
 
-pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<FileStatus>> {
+pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<InodeStatus>> {
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
     let Some(found) = unless_absent(rustix::fs::statx(folder, path, flags, wanted))? else {
@@ -150,9 +150,9 @@ pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<Fil
     };
     let time = |time: StatxTimestamp| Duration::new(time.tv_sec.max(0) as u64, time.tv_nsec);
     let device = rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor);
-    Ok(Some(FileStatus {
-        kind: FileKind::of(FileType::from_raw_mode(found.stx_mode.into())),
-        identity: FileId {
+    Ok(Some(InodeStatus {
+        kind: InodeKind::of(FileType::from_raw_mode(found.stx_mode.into())),
+        identity: InodeId {
             device,
             inode: found.stx_ino,
             born: time(found.stx_btime),
@@ -167,11 +167,11 @@ pub(crate) fn status_at(folder: impl AsFd, path: &Path) -> io::Result<Option<Fil
     }))
 }
 
-pub(crate) fn kind(path: &Path) -> io::Result<Option<FileKind>> {
+pub(crate) fn kind(path: &Path) -> io::Result<Option<InodeKind>> {
     Ok(status(path)?.map(|status| status.kind))
 }
 
-pub(crate) fn identity(path: &Path) -> io::Result<Option<FileId>> {
+pub(crate) fn identity(path: &Path) -> io::Result<Option<InodeId>> {
     Ok(status(path)?.map(|status| status.identity))
 }
 
@@ -200,7 +200,7 @@ fn open_without_links(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd>
 /// Opens a regular file for reading.
 pub(crate) fn open_file(path: &Path) -> io::Result<Option<File>> {
     // Opening a device can have effects, so look first.
-    if kind(path)? != Some(FileKind::File) {
+    if kind(path)? != Some(InodeKind::File) {
         return Ok(None);
     }
     Ok(open(path, READ_FLAGS)?.map(File::from))
@@ -210,7 +210,7 @@ pub(crate) fn open_file(path: &Path) -> io::Result<Option<File>> {
 ///
 /// A file that is over `max_bytes`, or is closed to this user, is an [`UnreadableFile`] error.
 pub(crate) fn read(path: &Path, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
-    if kind(path)? != Some(FileKind::File) {
+    if kind(path)? != Some(InodeKind::File) {
         return Ok(None);
     }
     let opened = open_without_links(path, READ_FLAGS);
@@ -264,7 +264,7 @@ pub(crate) fn create_folder(path: &Path) -> io::Result<()> {
 }
 
 /// Root gives what it makes in another user's folder to that user.
-pub(crate) fn set_owner(path: &Path, like: &FileStatus) -> io::Result<()> {
+pub(crate) fn set_owner(path: &Path, like: &InodeStatus) -> io::Result<()> {
     if !rustix::process::geteuid().is_root() {
         return Ok(());
     }
@@ -293,7 +293,7 @@ pub(crate) fn set_permissions(path: &Path, permissions: u32) -> io::Result<()> {
 /// Calls `visit` with each name in a folder. A folder that cannot be opened has none.
 pub(crate) fn for_each_name(
     path: &Path,
-    mut visit: impl FnMut(&OsStr, FileKind),
+    mut visit: impl FnMut(&OsStr, InodeKind),
 ) -> io::Result<()> {
     let Some(folder) = open(path, OFlags::RDONLY | OFlags::DIRECTORY)? else {
         return Ok(());
@@ -309,7 +309,7 @@ pub(crate) fn for_each_name(
             continue;
         }
         if entry.file_type() != FileType::Unknown {
-            visit(name, FileKind::of(entry.file_type()));
+            visit(name, InodeKind::of(entry.file_type()));
         } else if let Some(status) = status_at(&folder, Path::new(name))? {
             visit(name, status.kind);
         }
@@ -317,7 +317,7 @@ pub(crate) fn for_each_name(
     Ok(())
 }
 
-pub(crate) fn names(path: &Path) -> io::Result<Vec<(OsString, FileKind)>> {
+pub(crate) fn names(path: &Path) -> io::Result<Vec<(OsString, InodeKind)>> {
     let mut names = Vec::new();
     for_each_name(path, |name, kind| names.push((name.to_owned(), kind)))?;
     Ok(names)
@@ -331,8 +331,8 @@ impl UnlockedFolders {
     pub const LIST: u32 = 0o500;
     pub const CHANGE: u32 = 0o700;
 
-    pub fn unlock(&mut self, path: &Path, status: &FileStatus, rights: u32) -> io::Result<()> {
-        if status.kind != FileKind::Folder || status.permissions & rights == rights {
+    pub fn unlock(&mut self, path: &Path, status: &InodeStatus, rights: u32) -> io::Result<()> {
+        if status.kind != InodeKind::Folder || status.permissions & rights == rights {
             return Ok(());
         }
         let user = rustix::process::geteuid();

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::files::{self, FileKind};
+use crate::files::{self, InodeKind};
 use crate::git::Repository;
 use crate::scope::Scope;
 
@@ -100,18 +100,18 @@ fn make_mount_points(info: &Path, scope: &Scope) -> io::Result<bool> {
         return Ok(false);
     };
     for (path, kind) in [
-        (info.into(), FileKind::Folder),
-        (info.join("exclude"), FileKind::File),
-        (info.join("attributes"), FileKind::File),
+        (info.into(), InodeKind::Folder),
+        (info.join("exclude"), InodeKind::File),
+        (info.join("attributes"), InodeKind::File),
     ] {
-        let made = if kind == FileKind::Folder {
+        let made = if kind == InodeKind::Folder {
             files::create_folder(&path)
         } else {
             files::create(&path).map(drop)
         };
         match made {
             Ok(()) => {
-                let rights = if kind == FileKind::Folder {
+                let rights = if kind == InodeKind::Folder {
                     0o777
                 } else {
                     0o666

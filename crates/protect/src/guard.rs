@@ -10,7 +10,7 @@ use shutfast_api::{Error, SetAside};
 
 use crate::baseline::{Baseline, BaselineEntry};
 use crate::errors::{failed_undo, refusal};
-use crate::files::{self, FileId, FileKind, FileVersion};
+use crate::files::{self, InodeId, InodeKind, InodeVersion};
 use crate::inspection::{Inspection, Inspector};
 use crate::inventory::PathRole;
 use crate::journal::{Journal, JournalRecord, Neighbour};
@@ -54,9 +54,9 @@ pub struct Guard {
     confinement: Confinement,
     latest: Option<Inspection>,
     /// What each mount covered when it was made. The kernel drops a mount if the host replaces that file.
-    covered: BTreeMap<PathBuf, FileId>,
+    covered: BTreeMap<PathBuf, InodeId>,
     /// Secrets that appeared while the sandbox was at work, and that it has therefore seen.
-    own_secrets: BTreeMap<PathBuf, FileVersion>,
+    own_secrets: BTreeMap<PathBuf, InodeVersion>,
     /// Venvs that the sandbox made, and may go on filling.
     own_environments: BTreeSet<PathBuf>,
     /// Present from the start of a run until nothing is left that could change a file.
@@ -313,7 +313,7 @@ impl Guard {
         let has_mount = self.confinement.read_only.contains(&entry.path);
         entry.is_mounted = has_mount && self.covered.get(&entry.path) == Some(&entry.identity);
         let is_mounted_folder =
-            entry.is_mounted && files::kind(&entry.path)? == Some(FileKind::Folder);
+            entry.is_mounted && files::kind(&entry.path)? == Some(InodeKind::Folder);
         if is_mounted_folder || entry.snapshot.is_some() {
             return Ok(());
         }

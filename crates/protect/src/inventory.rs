@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use shutfast_launcher::Trail;
 
 use crate::errors::{DeferredError, unless_unreadable};
-use crate::files::{self, FileKind};
+use crate::files::{self, InodeKind};
 use crate::git::config::{self, GitConfig};
 use crate::git::harmless::{self, ConfigLocation};
 use crate::git::programs::ExpandedGitConfig;
@@ -88,7 +88,7 @@ impl CandidatePath {
         Ok(match self.role {
             PathRole::Program | PathRole::ShownSecret => false,
             PathRole::GitHooks | PathRole::GitHooksPath => {
-                files::kind(&self.path)? == Some(FileKind::Folder)
+                files::kind(&self.path)? == Some(InodeKind::Folder)
             }
             PathRole::GitConfig => {
                 let location = ConfigLocation {
@@ -221,7 +221,7 @@ fn named_by(settings: &ExpandedGitConfig, repository: Option<&Repository>) -> Ve
 pub(crate) fn hooks_in(folder: &CandidatePath, scope: &Scope) -> io::Result<Vec<CandidatePath>> {
     let is_hook = |name: &[u8], kind| match folder.role {
         PathRole::GitHooks => !name.ends_with(b".sample"),
-        PathRole::GitHooksPath => !name.contains(&b'.') && kind != FileKind::Folder,
+        PathRole::GitHooksPath => !name.contains(&b'.') && kind != InodeKind::Folder,
         _ => false,
     };
     if !matches!(folder.role, PathRole::GitHooks | PathRole::GitHooksPath) {
@@ -246,7 +246,8 @@ pub(crate) fn by_name(scope: &Scope, found: &ScanResult) -> io::Result<Vec<Candi
     let mut paths = Vec::new();
     for (path, _) in named_by_rules(PROTECTED, scope, found) {
         // Agents keep checkouts of the project in their own folders, and those are ordinary files.
-        if files::kind(&path.join(AGENT_WORKTREES))? == Some(FileKind::Folder) && !path.is_symlink()
+        if files::kind(&path.join(AGENT_WORKTREES))? == Some(InodeKind::Folder)
+            && !path.is_symlink()
         {
             if !scope.is_named_writable(&path) {
                 let others = files::names(&path)?

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::errors::quoted_path;
-use crate::files::{self, FileKind};
+use crate::files::{self, InodeKind};
 
 /// This folder outlasts a reboot, needs no home folder, and is the same for every process of a user.
 const DEFAULT_PARENT: &str = "/var/tmp";
@@ -42,7 +42,7 @@ impl PrivateFolder {
         let user = rustix::process::geteuid().as_raw();
         match files::status(&path)? {
             Some(found)
-                if found.kind == FileKind::Folder
+                if found.kind == InodeKind::Folder
                     && found.uid == user
                     && found.permissions & 0o077 == 0 =>
             {

@@ -16,7 +16,7 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::errors::quoted_path;
-use crate::files::{self, FileKind, FileVersion, UnlockedFolders, raw_path};
+use crate::files::{self, InodeKind, InodeVersion, UnlockedFolders, raw_path};
 use crate::patterns::Patterns;
 use crate::private::{self, PrivateFolder};
 use crate::rules::{self, MARKER_NAMES, PROTECTED, SECRETS};
@@ -80,7 +80,7 @@ impl ScanResult {
         {
             let names = files::names(folder)?
                 .into_iter()
-                .filter(|(_, kind)| *kind == FileKind::Link);
+                .filter(|(_, kind)| *kind == InodeKind::Link);
             links.extend(names.map(|(name, _)| folder.join(name)));
         }
         Ok(links)
@@ -100,7 +100,7 @@ struct FolderListing {
     #[serde(with = "raw_path")]
     name: PathBuf,
     /// `None` if it must be read again.
-    version: Option<FileVersion>,
+    version: Option<InodeVersion>,
     /// This scan has already found it to have that version.
     #[serde(skip)]
     is_unchanged: bool,
@@ -114,7 +114,7 @@ struct FolderListing {
 struct MatchedName {
     #[serde(with = "raw_path")]
     name: PathBuf,
-    kind: FileKind,
+    kind: InodeKind,
 }
 
 /// Keeps the listings of one sandbox's grants between scans.
@@ -235,14 +235,14 @@ impl Walk<'_> {
         let mut skipped = Vec::new();
         for each in &folder.matches {
             let path = self.absolute(relative).join(&each.name);
-            if each.kind == FileKind::Socket {
+            if each.kind == InodeKind::Socket {
                 self.found.sockets.push(path.clone());
             }
             let entry = ScanEntry {
                 path,
                 root: self.root.path.clone(),
             };
-            if each.kind == FileKind::Folder && (self.options.skips)(&entry) {
+            if each.kind == InodeKind::Folder && (self.options.skips)(&entry) {
                 skipped.push(&each.name);
             }
             self.found.entries.push(entry);
@@ -266,7 +266,7 @@ impl Walk<'_> {
         depth: usize,
     ) -> io::Result<bool> {
         let status = files::status_at(&self.handle, relative)?;
-        let Some(status) = status.filter(|status| status.kind == FileKind::Folder) else {
+        let Some(status) = status.filter(|status| status.kind == InodeKind::Folder) else {
             return Ok(false);
         };
         if depth > MAX_DEPTH
@@ -313,16 +313,16 @@ impl Walk<'_> {
         let mut count = 0;
         files::for_each_name(&self.absolute(relative), |name, kind| {
             count += 1;
-            if kind == FileKind::Link {
+            if kind == InodeKind::Link {
                 folder.links_changed = Some(changed);
             }
-            if kind == FileKind::Socket || is_built_in(name) || self.patterns.may_match(name) {
+            if kind == InodeKind::Socket || is_built_in(name) || self.patterns.may_match(name) {
                 folder.matches.push(MatchedName {
                     name: name.into(),
                     kind,
                 });
             }
-            if kind == FileKind::Folder {
+            if kind == InodeKind::Folder {
                 let unread = || FolderListing {
                     name: name.into(),
                     ..FolderListing::default()

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, FileId, FileKind, raw_path};
+use crate::files::{self, InodeId, InodeKind, raw_path};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct GrantedPath {
@@ -16,7 +16,7 @@ pub(crate) struct GrantedPath {
     pub is_workspace: bool,
     /// It is the repository of a worktree, which came with the workspace.
     pub is_repository: bool,
-    pub identity: FileId,
+    pub identity: InodeId,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub(crate) struct Scope {
 impl GrantedPath {
     pub fn new(real: PathBuf, writable: bool) -> io::Result<Self> {
         let status = files::status(&real)?.ok_or(io::ErrorKind::NotFound)?;
-        let is_folder = status.kind == FileKind::Folder;
+        let is_folder = status.kind == InodeKind::Folder;
         Ok(Self {
             path: real,
             writable,

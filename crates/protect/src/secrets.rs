@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shutfast_launcher::Trail;
 
 use crate::errors::unless_unreadable;
-use crate::files::{self, FileKind};
+use crate::files::{self, InodeKind};
 use crate::git::config::{self, GitConfig};
 use crate::git::{self, Repository, credentials};
 use crate::inventory;
@@ -223,7 +223,7 @@ fn may_hold_secret(path: &Path) -> io::Result<bool> {
                 .split(['.', '-', '_'])
                 .any(|part| SAMPLE_WORDS.contains(&part)));
     }
-    if rules::name_matches(".npmrc", name) && files::kind(path)? == Some(FileKind::File) {
+    if rules::name_matches(".npmrc", name) && files::kind(path)? == Some(InodeKind::File) {
         // Most hold only a project's settings.
         let text = files::read_if_readable(path, MAX_TEXT_BYTES)?;
         return Ok(text.is_none_or(|text| {

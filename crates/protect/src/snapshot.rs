@@ -11,7 +11,7 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::errors::quoted_path;
-use crate::files::{self, FileKind, FileStatus, FileVersion, raw_path};
+use crate::files::{self, InodeKind, InodeStatus, InodeVersion, raw_path};
 use crate::private::PrivateFolder;
 use crate::quarantine::Quarantine;
 use crate::scan::MAX_DEPTH;
@@ -24,7 +24,7 @@ const DISK_RESERVE: u64 = 512 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct FileSnapshot {
-    status: FileStatus,
+    status: InodeStatus,
     content: SnapshotContent,
 }
 
@@ -35,7 +35,7 @@ enum SnapshotContent {
         #[serde(with = "raw_path")]
         path: PathBuf,
         /// While the file has this version, its content need not be compared.
-        version: Option<FileVersion>,
+        version: Option<InodeVersion>,
     },
     Link(#[serde(with = "raw_path")] PathBuf),
     Folder(BTreeMap<OsString, FileSnapshot>),
@@ -62,7 +62,7 @@ impl<'a> SnapshotRecorder<'a> {
         let cache = private.cache(("copies", top));
         let copies = files::names(&cache)?
             .into_iter()
-            .filter(|(_, kind)| *kind == FileKind::File);
+            .filter(|(_, kind)| *kind == InodeKind::File);
         let unused = copies.map(|(name, _)| name).collect();
         Ok(Self {
             private,
@@ -97,13 +97,13 @@ impl<'a> SnapshotRecorder<'a> {
         let Some(mut status) = files::status(path)? else {
             return Ok(None);
         };
-        if self.breaks_hard_links && status.kind == FileKind::File && status.links > 1 {
+        if self.breaks_hard_links && status.kind == InodeKind::File && status.links > 1 {
             status = break_hard_link(path, status)?;
         }
         let content = match status.kind {
-            FileKind::File => self.record_file(path, &status, trusts_versions)?,
-            FileKind::Link => SnapshotContent::Link(fs::read_link(path)?),
-            FileKind::Folder if depth <= MAX_DEPTH => {
+            InodeKind::File => self.record_file(path, &status, trusts_versions)?,
+            InodeKind::Link => SnapshotContent::Link(fs::read_link(path)?),
+            InodeKind::Folder if depth <= MAX_DEPTH => {
                 let mut children = BTreeMap::new();
                 for (name, _) in files::names(path)? {
                     let child = path.join(&name);
@@ -116,7 +116,7 @@ impl<'a> SnapshotRecorder<'a> {
                 }
                 SnapshotContent::Folder(children)
             }
-            FileKind::Folder | FileKind::Socket | FileKind::Other => SnapshotContent::Unreadable,
+            InodeKind::Folder | InodeKind::Socket | InodeKind::Other => SnapshotContent::Unreadable,
         };
         Ok(Some(FileSnapshot { status, content }))
     }
@@ -124,7 +124,7 @@ impl<'a> SnapshotRecorder<'a> {
     fn record_file(
         &mut self,
         path: &Path,
-        status: &FileStatus,
+        status: &InodeStatus,
         trusts_versions: bool,
     ) -> io::Result<SnapshotContent> {
         // An empty file counts too, so that a large folder is soon past the limit.
@@ -137,7 +137,7 @@ impl<'a> SnapshotRecorder<'a> {
         let version = status
             .settled_version(self.began)
             .filter(|_| trusts_versions);
-        let FileVersion { inode, changed } = status.version();
+        let InodeVersion { inode, changed } = status.version();
         let mut name = OsString::from(format!("{inode}-{}", changed.as_nanos()));
         let mut copy = self.cache.join(&name);
         let is_cached = files::status(&copy)?.is_some_and(|cached| cached.size == status.size);
@@ -203,7 +203,7 @@ impl FileSnapshot {
         };
         if !self.is_same_as(path, &now)? {
             let moved_to = quarantine.set_aside(path)?;
-            if self.status.kind == FileKind::File
+            if self.status.kind == InodeKind::File
                 && self.status.links > 1
                 && now.identity == self.status.identity
             {
@@ -233,9 +233,9 @@ impl FileSnapshot {
     }
 
     /// Whether the file is unchanged. A folder's children are not compared here.
-    fn is_same_as(&self, path: &Path, now: &FileStatus) -> io::Result<bool> {
+    fn is_same_as(&self, path: &Path, now: &InodeStatus) -> io::Result<bool> {
         if now.kind != self.status.kind
-            || (now.kind == FileKind::File && now.size != self.status.size)
+            || (now.kind == InodeKind::File && now.size != self.status.size)
         {
             return Ok(false);
         }
@@ -309,7 +309,7 @@ impl FileSnapshot {
 ///
 /// uv, conda and pnpm make hard links to a cache that all projects share. A workload that changed such a file
 /// and then removed it would leave the change in the cache, out of our reach.
-fn break_hard_link(path: &Path, status: FileStatus) -> io::Result<FileStatus> {
+fn break_hard_link(path: &Path, status: InodeStatus) -> io::Result<InodeStatus> {
     let user = rustix::process::geteuid();
     let is_closed_to_workloads =
         !user.is_root() && status.uid != user.as_raw() && status.permissions & 0o022 == 0;
@@ -337,7 +337,7 @@ fn break_hard_link(path: &Path, status: FileStatus) -> io::Result<FileStatus> {
     files::status(path)?.ok_or(io::ErrorKind::NotFound.into())
 }
 
-fn set_mode_and_time(file: &File, status: &FileStatus) -> io::Result<()> {
+fn set_mode_and_time(file: &File, status: &InodeStatus) -> io::Result<()> {
     // Python checks a module's time against its compiled form.
     file.set_modified(SystemTime::UNIX_EPOCH + status.modified)?;
     Ok(rustix::fs::fchmod(
@@ -374,17 +374,17 @@ pub(crate) fn is_copy(copy: &Path, original: &Path) -> io::Result<bool> {
         return Ok(false);
     }
     match ours.kind {
-        FileKind::Link => {
+        InodeKind::Link => {
             Ok(fs::read_link(copy)?.as_os_str() == fs::read_link(original)?.as_os_str())
         }
-        FileKind::File => {
+        InodeKind::File => {
             let gained_execution = ours.permissions & !theirs.permissions & 0o100 != 0;
             let Some(expected) = files::open_file(original)? else {
                 return Ok(false);
             };
             Ok(!gained_execution && is_same(files::open_file(copy)?, expected)?)
         }
-        FileKind::Folder => {
+        InodeKind::Folder => {
             for (name, _) in files::names(copy)? {
                 if !is_copy(&copy.join(&name), &original.join(&name))? {
                     return Ok(false);
@@ -392,7 +392,7 @@ pub(crate) fn is_copy(copy: &Path, original: &Path) -> io::Result<bool> {
             }
             Ok(true)
         }
-        FileKind::Socket | FileKind::Other => Ok(false),
+        InodeKind::Socket | InodeKind::Other => Ok(false),
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::baseline::Baseline;
 use crate::errors::unless_unreadable;
-use crate::files::{self, FileKind};
+use crate::files::{self, InodeKind};
 use crate::git::Repository;
 use crate::inventory::PathRole;
 
@@ -39,7 +39,7 @@ pub(crate) fn find(baseline: &Baseline) -> io::Result<Vec<PathBuf>> {
             // git records no time for a file that it failed to write.
             let was_written = tracked.modified_seconds == 0
                 || u64::from(tracked.modified_seconds) >= baseline.taken.as_secs();
-            if was_written && !tracked.is_skipped && files::kind(&path)? != Some(FileKind::Link) {
+            if was_written && !tracked.is_skipped && files::kind(&path)? != Some(InodeKind::Link) {
                 let content = files::read_if_readable(&path, MAX_FILE_BYTES)?;
                 if !content.is_some_and(|content| tracked.has_content(&content)) {
                     stale.push(path);

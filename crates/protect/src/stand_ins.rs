@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 
 use shutfast_policy::StandIn;
 
-use crate::files::{self, FileKind};
+use crate::files::{self, InodeKind};
 use crate::git::Repository;
 use crate::git_rules::{GitRules, Variables};
 use crate::scope::Scope;
@@ -46,7 +46,7 @@ impl<'a> StandIns<'a> {
             Some(repository) => repository.tracked(&[path])?,
             None => Vec::new(),
         };
-        if files::kind(path)? != Some(FileKind::Folder) {
+        if files::kind(path)? != Some(InodeKind::Folder) {
             let source = self.next_source(path);
             return write_stand_in(&source, path, tracked.first().map(|(_, entry)| entry.size));
         }
@@ -114,12 +114,12 @@ impl<'a> StandIns<'a> {
 
 /// Whether it is a link with no other link above it.
 fn is_plain_link(path: &Path) -> io::Result<bool> {
-    Ok(files::kind(path)? == Some(FileKind::Link) && files::open_parent(path).is_ok())
+    Ok(files::kind(path)? == Some(InodeKind::Link) && files::open_parent(path).is_ok())
 }
 
 fn write_stand_in(place: &Path, original: &Path, tracked_size: Option<u32>) -> io::Result<()> {
     let status = files::status(original)?.ok_or(io::ErrorKind::NotFound)?;
-    if status.kind == FileKind::Link {
+    if status.kind == InodeKind::Link {
         return symlink(fs::read_link(original)?, place);
     }
     let size = tracked_size.map_or(NOTICE.len(), |size| size as usize);

@@ -10,7 +10,7 @@ use shutfast_launcher::{ResolvedGrants, WORKSPACE, is_shown_to_all};
 use shutfast_policy::{Overlays, Policy};
 
 use crate::errors::{quoted_path, refusal};
-use crate::files::{self, FileId};
+use crate::files::{self, InodeId};
 use crate::git::Repository;
 use crate::git_rules::Variables;
 use crate::inspection::{Inspection, Inspector};
@@ -33,7 +33,7 @@ pub struct Survey {
     /// Made once there is something to keep in it.
     pub(crate) record: Option<JournalRecord>,
     /// The files that are to be covered by a mount, as they were before it was made.
-    pub(crate) covered: Vec<(PathBuf, FileId)>,
+    pub(crate) covered: Vec<(PathBuf, InodeId)>,
     pub(crate) watchdog: Option<Arc<Watchdog>>,
     neighbours: Vec<Neighbour>,
     workspace: Option<PathBuf>,

@@ -9,7 +9,7 @@ use shutfast_launcher::is_shown_to_all;
 
 use crate::baseline::{Baseline, BaselineEntry};
 use crate::errors::{DeferredError, quoted_path};
-use crate::files::{self, FileKind};
+use crate::files::{self, InodeKind};
 use crate::git::config::{self, GitConfig};
 use crate::git::harmless::{self, ConfigLocation};
 use crate::inventory::{self, CandidatePath, PathRole};
@@ -260,7 +260,7 @@ impl Undo<'_> {
 
     /// Sets a config aside and writes one with its harmless settings alone, since a repository needs a config.
     fn keep_harmless_settings(&mut self, path: &Path) -> io::Result<()> {
-        let status = files::status(path)?.filter(|status| status.kind == FileKind::File);
+        let status = files::status(path)?.filter(|status| status.kind == InodeKind::File);
         let text = files::read_if_readable(path, config::MAX_BYTES)?;
         self.set_aside(path)?;
         let (Some(status), Some(text)) = (status, text) else {

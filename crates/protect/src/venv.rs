@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, FileKind, raw_path, raw_paths};
+use crate::files::{self, InodeKind, raw_path, raw_paths};
 use crate::rules::{self, CONDA_RECORDS, PNPM_PACKAGES, VENV_CONFIG};
 use crate::scan::ScanResult;
 use crate::scope::Scope;
@@ -43,7 +43,7 @@ pub(crate) fn environments(found: &ScanResult) -> io::Result<Vec<PackageEnvironm
             continue;
         };
         let has_folder =
-            |name| files::kind(&path.join(name)).map(|kind| kind == Some(FileKind::Folder));
+            |name| files::kind(&path.join(name)).map(|kind| kind == Some(InodeKind::Folder));
         if has_folder("bin")? || has_folder("lib")? {
             let is_disposable = path
                 .strip_prefix(&entry.root)
