@@ -96,7 +96,7 @@ pub(crate) struct ScanOptions<'a> {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct FolderListing {
+struct CachedListing {
     #[serde(with = "raw_path")]
     name: PathBuf,
     /// `None` if it must be read again.
@@ -107,7 +107,7 @@ struct FolderListing {
     /// When it last changed, if it holds a link.
     links_changed: Option<Duration>,
     matches: Vec<MatchedName>,
-    subfolders: Vec<FolderListing>,
+    subfolders: Vec<CachedListing>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -120,7 +120,7 @@ struct MatchedName {
 /// Keeps the listings of one sandbox's grants between scans.
 pub(crate) struct Scanner {
     pub private: PrivateFolder,
-    listings: HashMap<PathBuf, FolderListing>,
+    listings: HashMap<PathBuf, CachedListing>,
 }
 
 impl Scanner {
@@ -211,7 +211,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn visit(
         &mut self,
-        folder: &mut FolderListing,
+        folder: &mut CachedListing,
         relative: &mut PathBuf,
         depth: usize,
     ) -> io::Result<()> {
@@ -261,7 +261,7 @@ impl Walk<'_> {
     /// Reads the folder again if it has changed. Returns whether it is still there to be scanned.
     fn refresh(
         &mut self,
-        folder: &mut FolderListing,
+        folder: &mut CachedListing,
         relative: &Path,
         depth: usize,
     ) -> io::Result<bool> {
@@ -299,7 +299,7 @@ impl Walk<'_> {
     /// Returns how many names the folder has.
     fn read(
         &self,
-        folder: &mut FolderListing,
+        folder: &mut CachedListing,
         relative: &Path,
         changed: Duration,
     ) -> io::Result<usize> {
@@ -323,9 +323,9 @@ impl Walk<'_> {
                 });
             }
             if kind == InodeKind::Folder {
-                let unread = || FolderListing {
+                let unread = || CachedListing {
                     name: name.into(),
-                    ..FolderListing::default()
+                    ..CachedListing::default()
                 };
                 folder
                     .subfolders
@@ -346,11 +346,11 @@ impl Walk<'_> {
 
 /// Asking for each folder's version is most of a scan, so it is shared among the cores. A folder that this
 /// leaves unmarked, for whatever reason, is looked at by the walk.
-fn mark_unchanged(top: &mut FolderListing, root: &GrantedPath, handle: &OwnedFd) {
+fn mark_unchanged(top: &mut CachedListing, root: &GrantedPath, handle: &OwnedFd) {
     let mut known = Vec::new();
     let mut pending = vec![(top, PathBuf::new())];
     while let Some((
-        FolderListing {
+        CachedListing {
             version,
             is_unchanged,
             subfolders,
