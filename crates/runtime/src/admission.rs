@@ -1,4 +1,4 @@
-//! The gate's place on the path. Work can be prepared only from what has been admitted here.
+//! Puts a request before the gate. A run can be planned only from what has been admitted here.
 
 use std::collections::BTreeMap;
 
@@ -8,225 +8,225 @@ use shutfast_gate::{Decision, Gate, Message};
 use shutfast_policy::{GateSettings, Verdict};
 use shutfast_toolchain::shell_text;
 
-use crate::{Request, Submission, Work};
+use crate::request::{ProcessOptions, RunStep, Submission, Work, WorkRequest};
 
 const MAX_EXTRA_RULES: usize = 100;
-/// Of all a message's blocks together, as the gate has it for one.
-const MAX_READ_BYTES: usize = 1 << 20;
-const EXTRA_OBJECTS: &str = "the request's own gate objects";
+/// The most shell code that the gate reads of all a message's blocks together, as it has for one block.
+const MAX_SHELL_BYTES: usize = 1 << 20;
+/// The most skipped blocks that an error names.
+const MAX_NAMED_BLOCKS: usize = 5;
+const EXTRA_GATE_REASON: &str = "the request's own gate objects";
 
-/// A request, and what the gate makes of it.
+/// A request that has been split into steps, and what the gate makes of them.
 pub struct Judged {
     pub decision: Decision,
-    pub steps: Vec<Step>,
-    /// Present for a message.
-    pub skipped: Option<Vec<SkippedBlock>>,
+    decided_by: DecidedBy,
+    pub(crate) steps: Vec<RunStep>,
+    /// The blocks of a message that cannot run.
+    pub(crate) skipped: Vec<SkippedBlock>,
+    pub(crate) options: ProcessOptions,
+    /// Rules allowed the work with no one asked, so a script must not be able to add to itself.
+    pub(crate) seals_scripts: bool,
 }
 
-/// One program to start.
-pub struct Step {
-    /// For a message, its place among the fenced blocks.
-    pub block: Option<usize>,
-    /// Rules allowed it unasked, so a script must not be able to add to itself.
-    pub sealed: bool,
-    pub request: Request<Work>,
+/// Which check gave the verdict, and so what would change it.
+#[derive(Clone, Copy)]
+enum DecidedBy {
+    /// The list of those whose messages may run.
+    Sources,
+    OperatorsGate,
+    CallersGate,
 }
 
-/// Allowed by the gate, or by the person whom the gate asked for.
-pub struct Admitted(pub Judged);
+/// A request that the gate allowed, or that the person whom the gate asked for approved.
+pub struct Admitted(Judged);
+
+impl Admitted {
+    pub(crate) fn into_judged(self) -> Judged {
+        self.0
+    }
+}
 
 impl Judged {
-    pub fn decision(&self) -> &Decision {
-        &self.decision
-    }
-
-    pub fn new(gate: &Gate, request: Request) -> Result<Self, Error> {
-        Self::with_extra(gate, None, request)
-    }
-
     /// `extra` is the caller's own gate, which can only make the verdict stricter.
-    pub fn with_extra(
+    pub fn new(
         gate: &Gate,
         extra: Option<&GateSettings>,
-        request: Request,
+        request: WorkRequest,
     ) -> Result<Self, Error> {
-        let extra_gate = extra.map(bounded).transpose()?;
-        let Request {
-            work,
-            env,
-            streams,
-            folder,
-        } = request;
-        let step = |block, work| Step {
-            block,
-            sealed: false,
-            request: Request {
-                work,
-                env: env.clone(),
-                streams,
-                folder: folder.clone(),
-            },
+        let extra_gate = extra.map(bounded_gate).transpose()?;
+        let mut judged = Self {
+            decision: plain_decision(Verdict::Deny, String::new()),
+            decided_by: DecidedBy::OperatorsGate,
+            steps: Vec::new(),
+            skipped: Vec::new(),
+            options: request.options,
+            seals_scripts: false,
         };
-        let (mut steps, skipped) = match work {
-            Submission::Work(work) => (vec![step(None, work)], None),
+        match request.submission {
+            Submission::Work(work) => judged.steps.push(RunStep { block: None, work }),
             Submission::Message { text, source } => {
-                let listing = extra_gate
-                    .as_ref()
-                    .filter(|_| extra.is_some_and(|extra| extra.sources.is_some()));
-                if let Err(refusal) = [gate]
-                    .into_iter()
-                    .chain(listing)
-                    .try_for_each(|gate| gate.source(&source))
+                let mut listed = gate.source(&source);
+                if let Some(extra_gate) = &extra_gate
+                    && extra.is_some_and(|extra| extra.sources.is_some())
                 {
-                    let reason = refusal.message.trim_start_matches("nothing ran: ").into();
-                    return Ok(Self {
-                        decision: plain(Verdict::Deny, reason),
-                        steps: Vec::new(),
-                        skipped: None,
-                    });
+                    listed = listed.and_then(|()| extra_gate.source(&source));
                 }
-                let Message { blocks, skipped } = Message::parse(&text)?;
-                let steps = blocks.into_iter().map(|block| {
-                    let (language, source, filename) =
-                        (block.language, block.code.into_bytes(), block.filename);
-                    step(
-                        Some(block.index),
-                        Work::Code {
-                            language,
-                            source,
-                            arguments: Vec::new(),
-                            filename,
-                        },
-                    )
-                });
-                let skipped = skipped.into_iter().map(|block| SkippedBlock {
-                    index: block.index,
-                    tag: block.tag,
-                    reason: block.reason,
-                });
-                (steps.collect(), Some(skipped.collect::<Vec<_>>()))
+                if let Err(error) = listed {
+                    judged.decision.reason = error.reason().into();
+                    judged.decided_by = DecidedBy::Sources;
+                    return Ok(judged);
+                }
+                judged.add_blocks(Message::parse(&text)?);
             }
-        };
-        let names: Vec<&str> = env.iter().map(|(name, _)| &**name).collect();
-        let mut decision =
-            decide_all(gate, &steps, &names).ok_or_else(|| nothing_to_run(skipped.as_deref()))?;
-        if let Some(mut own) = extra_gate
-            .as_ref()
-            .and_then(|extra| decide_all(extra, &steps, &names))
-        {
-            // Its rules are the caller's text, which must not pass for the operator's, or reach the log.
-            own.findings
-                .retain(|finding| finding.verdict != Verdict::Allow);
-            let for_a_person = own
-                .findings
-                .iter_mut()
-                .filter(|finding| finding.verdict == Verdict::Ask);
-            for_a_person.for_each(|finding| finding.reason = EXTRA_OBJECTS.into());
-            decision = decision.and(Decision {
-                reason: EXTRA_OBJECTS.into(),
-                ..own
-            });
         }
-        let sealed = decision.verdict == Verdict::Allow
-            && extra_gate.iter().chain([gate]).any(Gate::has_rules);
-        steps.iter_mut().for_each(|step| step.sealed = sealed);
-        Ok(Self {
-            decision,
-            steps,
-            skipped,
-        })
+        judged.decision = judged.decide(gate)?;
+        if let Some(extra_gate) = &extra_gate {
+            judged.narrow(extra_gate)?;
+        }
+        let has_rules = gate.has_rules() || extra_gate.as_ref().is_some_and(Gate::has_rules);
+        judged.seals_scripts = has_rules && judged.decision.verdict == Verdict::Allow;
+        Ok(judged)
     }
 
-    /// Whatever the rules allow, a person decides.
-    pub fn ask_anyway(&mut self, why: &str) {
-        self.decision.reason = match self.decision.verdict {
-            Verdict::Deny => return,
-            _ if self
-                .decision
-                .findings
-                .iter()
-                .all(|finding| finding.verdict == Verdict::Allow) =>
-            {
-                why.into()
-            }
-            _ => format!("{why}, and {}", self.decision.reason),
+    fn add_blocks(&mut self, message: Message) {
+        for block in message.blocks {
+            self.steps.push(RunStep {
+                block: Some(block.index),
+                work: Work::Code {
+                    language: block.language,
+                    source: block.code.into_bytes(),
+                    arguments: Vec::new(),
+                    filename: block.filename,
+                },
+            });
+        }
+        for block in message.skipped {
+            self.skipped.push(SkippedBlock {
+                index: block.index,
+                tag: block.tag,
+                reason: block.reason,
+            });
+        }
+    }
+
+    /// One gate's decision on all of the steps and the environment.
+    fn decide(&self, gate: &Gate) -> Result<Decision, Error> {
+        let shell_bytes: usize = self.steps.iter().map(shell_bytes_of).sum();
+        if self.steps.len() > 1 && gate.has_rules() && shell_bytes > MAX_SHELL_BYTES {
+            let reason = "the message has over 1 MiB of shell code";
+            return Ok(plain_decision(Verdict::Deny, reason.into()));
+        }
+        let decisions = self.steps.iter().map(|step| decide_work(gate, &step.work));
+        let Some(decision) = decisions.reduce(Decision::and) else {
+            return Err(nothing_to_run(&self.skipped));
         };
-        self.decision.verdict = Verdict::Ask;
+        let variables: Vec<&str> = self.options.env.iter().map(|(name, _)| &**name).collect();
+        Ok(decision.and(gate.environment(&variables)))
+    }
+
+    /// Adds the decision of the caller's own gate.
+    fn narrow(&mut self, extra_gate: &Gate) -> Result<(), Error> {
+        let mut own = self.decide(extra_gate)?;
+        // Its rules are the caller's text, which must not pass for the operator's, or reach the log.
+        own.reason = EXTRA_GATE_REASON.into();
+        own.findings
+            .retain(|finding| finding.verdict != Verdict::Allow);
+        for finding in &mut own.findings {
+            if finding.verdict == Verdict::Ask {
+                finding.reason = EXTRA_GATE_REASON.into();
+            }
+        }
+        if own.verdict > self.decision.verdict {
+            self.decided_by = DecidedBy::CallersGate;
+        }
+        self.decision = self.decision.clone().and(own);
+        Ok(())
+    }
+
+    /// Leaves the decision to a person, whatever the rules allow.
+    pub fn ask_anyway(&mut self, why: &str) {
+        let decision = &mut self.decision;
+        if decision.verdict == Verdict::Deny {
+            return;
+        }
+        let mut findings = decision.findings.iter();
+        decision.reason = if findings.all(|finding| finding.verdict == Verdict::Allow) {
+            why.into()
+        } else {
+            format!("{why}, and {}", decision.reason)
+        };
+        decision.verdict = Verdict::Ask;
     }
 
     /// For a message: what becomes of each block, in order.
     pub fn outline(&self) -> Vec<String> {
-        let running = self
-            .steps
-            .iter()
-            .filter_map(|step| match &step.request.work {
-                Work::Code {
+        let mut fates = BTreeMap::new();
+        for step in &self.steps {
+            if let Some(index) = step.block
+                && let Work::Code {
                     language, filename, ..
-                } => {
-                    let saved = filename
-                        .as_deref()
-                        .map(|name| format!(", saved as {}", quoted(name)));
-                    Some((
-                        step.block?,
-                        format!("is {language}{}", saved.unwrap_or_default()),
-                    ))
-                }
-                Work::Command(_) => None,
-            });
-        let skipped = self
-            .skipped()
+                } = &step.work
+            {
+                let fate = match filename {
+                    Some(name) => format!("is {language}, saved as {}", quoted(name)),
+                    None => format!("is {language}"),
+                };
+                fates.insert(index, fate);
+            }
+        }
+        for block in &self.skipped {
+            fates.insert(block.index, format!("is skipped: {}", block.reason));
+        }
+        fates
             .iter()
-            .map(|block| (block.index, format!("is skipped: {}", block.reason)));
-        let all: BTreeMap<_, _> = running.chain(skipped).collect();
-        all.iter()
             .map(|(index, fate)| format!("block {index} {fate}"))
             .collect()
     }
 
-    pub fn steps(&self) -> &[Step] {
+    pub fn steps(&self) -> &[RunStep] {
         &self.steps
     }
 
     pub fn skipped(&self) -> &[SkippedBlock] {
-        self.skipped.as_deref().unwrap_or_default()
+        &self.skipped
     }
 
     /// `ask` is called if a person must decide, and succeeds only if one has approved.
     pub fn admit(self, ask: impl FnOnce(&Self) -> Result<(), Error>) -> Result<Admitted, Error> {
         match self.decision.verdict {
-            Verdict::Allow => Ok(()),
-            Verdict::Ask => ask(&self),
-            Verdict::Deny => Err(self.denial()),
+            Verdict::Allow => {}
+            Verdict::Ask => ask(&self)?,
+            Verdict::Deny => return Err(self.denial()),
         }
-        .map(|()| Admitted(self))
+        Ok(Admitted(self))
     }
 
     fn denial(&self) -> Error {
-        let Decision {
-            reason, findings, ..
-        } = &self.decision;
-        let culprit = findings
-            .iter()
-            .find(|found| found.verdict == Verdict::Deny && !found.command.is_empty());
-        let (what, why) = culprit.map_or(("it".into(), reason), |found| {
-            (quoted(&found.command), &found.reason)
-        });
-        let remedy = if self.steps.is_empty() {
-            "to run its messages, the operator must add it to `gate.sources` in the config file"
-        } else if reason == EXTRA_OBJECTS {
-            "do it another way, or change the gate that was sent with the request"
-        } else {
-            "do it another way, or ask the operator to change `gate` in the config file"
+        let mut findings = self.decision.findings.iter();
+        let culprit =
+            findings.find(|found| found.verdict == Verdict::Deny && !found.command.is_empty());
+        let denied = match culprit {
+            Some(found) => format!("{}: {}", quoted(&found.command), found.reason),
+            None => format!("it: {}", self.decision.reason),
         };
-        Error::new(
-            Code::Denied,
-            format!("nothing ran: the gate denied {what}: {why}"),
-            remedy,
-        )
+        let remedy = match self.decided_by {
+            DecidedBy::Sources => {
+                "to run its messages, the operator must add it to `gate.sources` in the config file"
+            }
+            DecidedBy::OperatorsGate => {
+                "do it another way, or ask the operator to change `gate` in the config file"
+            }
+            DecidedBy::CallersGate => {
+                "do it another way, or change the gate that was sent with the request"
+            }
+        };
+        let message = format!("nothing ran: the gate denied {denied}");
+        Error::new(Code::Denied, message, remedy)
     }
 }
 
-fn plain(verdict: Verdict, reason: String) -> Decision {
+fn plain_decision(verdict: Verdict, reason: String) -> Decision {
     Decision {
         verdict,
         reason,
@@ -234,14 +234,10 @@ fn plain(verdict: Verdict, reason: String) -> Decision {
     }
 }
 
-fn bounded(settings: &GateSettings) -> Result<Gate, Error> {
-    if [&settings.deny, &settings.ask, &settings.allow]
-        .into_iter()
-        .flatten()
-        .flatten()
-        .count()
-        > MAX_EXTRA_RULES
-    {
+fn bounded_gate(settings: &GateSettings) -> Result<Gate, Error> {
+    let lists = [&settings.deny, &settings.ask, &settings.allow];
+    let counts = lists.map(|rules| rules.as_ref().map_or(0, Vec::len));
+    if counts.iter().sum::<usize>() > MAX_EXTRA_RULES {
         let message = format!("`extra_gate` has more than {MAX_EXTRA_RULES} rules");
         return Err(Error::new(
             Code::TooLarge,
@@ -252,51 +248,37 @@ fn bounded(settings: &GateSettings) -> Result<Gate, Error> {
     Gate::new(settings)
 }
 
-fn decide_all(gate: &Gate, steps: &[Step], variables: &[&str]) -> Option<Decision> {
-    let shell_bytes = steps.iter().map(|step| match &step.request.work {
+fn shell_bytes_of(step: &RunStep) -> usize {
+    match &step.work {
         Work::Code {
             language: Language::Bash | Language::Sh,
             source,
             ..
         } => source.len(),
         _ => 0,
-    });
-    if steps.len() > 1 && gate.has_rules() && shell_bytes.sum::<usize>() > MAX_READ_BYTES {
-        return Some(plain(
-            Verdict::Deny,
-            "the message has over 1 MiB of shell code".into(),
-        ));
     }
-    let decision = steps
-        .iter()
-        .map(|step| decide(gate, &step.request.work))
-        .reduce(Decision::and)?;
-    Some(decision.and(gate.environment(variables)))
 }
 
-fn decide(gate: &Gate, work: &Work) -> Decision {
+fn decide_work(gate: &Gate, work: &Work) -> Decision {
     match work {
-        Work::Command(argv) => gate.command(
-            &argv
-                .iter()
-                .map(|word| word.to_string_lossy().into_owned())
-                .collect::<Vec<_>>(),
-        ),
+        Work::Command(argv) => {
+            let words = argv.iter().map(|word| word.to_string_lossy().into_owned());
+            gate.command(&words.collect::<Vec<_>>())
+        }
         Work::Code {
             language: language @ (Language::Bash | Language::Sh),
             source,
             ..
         } => gate.code(*language, &String::from_utf8_lossy(&shell_text(source))),
-        // No other language is read.
+        // The gate reads no other language.
         Work::Code { language, .. } => gate.code(*language, ""),
     }
 }
 
-fn nothing_to_run(skipped: Option<&[SkippedBlock]>) -> Error {
+fn nothing_to_run(skipped: &[SkippedBlock]) -> Error {
     let why = skipped
-        .into_iter()
-        .flatten()
-        .take(5)
+        .iter()
+        .take(MAX_NAMED_BLOCKS)
         .map(|block| format!("; block {}: {}", block.index, block.reason));
     Error::invalid(
         format!(

@@ -1,4 +1,5 @@
-//! One file or process call. The host only passes bytes: the guest's child does the work, inside.
+//! One operation on an instance's files or processes. The host only passes bytes, and a child of the guest does
+//! the work inside.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -11,13 +12,13 @@ use shutfast_api::text::{quoted, visible};
 use shutfast_api::{Code, Error, Size};
 use shutfast_protocol::{ExitStatus, FileOp, Start, Stream, Streams, Task};
 
+use crate::exit::{ProcessExit, StopReason, lost};
 use crate::instance::Instance;
-use crate::job::{Job, lost};
-use crate::link::{Finish, Stop};
+use crate::process::{Process, Subscriber};
 
 const MAX_COMPLAINT_BYTES: usize = 1024;
 const MAX_STAGING_PATH_BYTES: usize = 8192;
-const TIMEOUT: Duration = Duration::from_secs(3600);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// A call's input.
 pub enum Source<'a> {
@@ -27,24 +28,26 @@ pub enum Source<'a> {
     Chunks(&'a mut dyn FnMut() -> Result<Option<Vec<u8>>, Error>),
 }
 
+/// Takes a call's output, a chunk at a time. An error abandons the call.
 pub type Sink<'a> = &'a mut dyn FnMut(Vec<u8>) -> Result<(), Error>;
 
+/// Does the operation, and blocks until it has ended.
 pub fn perform(
-    sandbox: &Arc<Instance>,
-    call: FileOp,
+    instance: &Arc<Instance>,
+    operation: FileOp,
     source: Source,
     sink: Sink,
 ) -> Result<(), Error> {
-    match call {
-        FileOp::Unpack(_) => unpack(sandbox, call, source),
-        _ => perform_within(TIMEOUT, sandbox, call, source, sink),
+    match operation {
+        FileOp::Unpack(_) => unpack(instance, operation, source),
+        _ => FileCall::new(operation).exchange(instance, source, sink),
     }
 }
 
-/// A call that is killed cannot remove its staging folder, which would go on using the sandbox's disk.
-fn unpack(sandbox: &Arc<Instance>, call: FileOp, source: Source) -> Result<(), Error> {
+/// An unpacking that is killed cannot remove its staging folder, which would go on using the instance's disk.
+fn unpack(instance: &Arc<Instance>, operation: FileOp, source: Source) -> Result<(), Error> {
     let mut staging = Vec::new();
-    let unpacked = perform_within(TIMEOUT, sandbox, call, source, &mut |bytes| {
+    let unpacked = FileCall::new(operation).exchange(instance, source, &mut |bytes| {
         staging.extend(bytes);
         staging.truncate(MAX_STAGING_PATH_BYTES);
         Ok(())
@@ -54,75 +57,99 @@ fn unpack(sandbox: &Arc<Instance>, call: FileOp, source: Source) -> Result<(), E
             path: OsString::from_vec(staging),
             recursive: true,
         };
-        if let Err(refusal) = perform(sandbox, delete, Source::Nothing, &mut |_| Ok(()))
-            && refusal.code != Code::NotFound
+        if let Err(error) = FileCall::new(delete).send(instance, Source::Nothing)
+            && error.code != Code::NotFound
         {
-            tracing::warn!(code = %refusal.code, "a failed upload's staging folder could not be removed");
+            tracing::warn!(code = %error.code, "a failed upload's staging folder could not be removed");
         }
     }
     unpacked
 }
 
-pub fn perform_within(
+/// An operation with its time limit, and the name that an error gives to its subject.
+pub(crate) struct FileCall {
+    operation: FileOp,
+    subject: String,
     timeout: Duration,
-    sandbox: &Arc<Instance>,
-    call: FileOp,
-    source: Source,
-    sink: Sink,
-) -> Result<(), Error> {
-    let subject = subject(&call);
-    let writes = call.stores_content();
-    // Counted here, so that an upload that cannot fit fails alone and ends no run.
-    let used = sandbox.disk_used().filter(|_| writes);
-    let mut room = used.map_or(u64::MAX, |used| sandbox.disk_limit.0.saturating_sub(used));
-    if room == 0 {
-        return Err(no_room(&subject, sandbox.disk_limit));
-    }
-    let task = Task::FileOp {
-        folder: sandbox.layout.workspace.clone().into(),
-        call,
-    };
-    let start = Start {
-        task,
-        streams: Streams::Separate,
-        sole: false,
-    };
-    let mut job = Job::start(sandbox.clone(), sandbox.next_job(), start, timeout)?;
-    let mut write = |chunk: &[u8]| {
-        room = room
-            .checked_sub(chunk.len() as u64)
-            .ok_or_else(|| no_room(&subject, sandbox.disk_limit))?;
-        Ok::<_, Error>(job.control.write_input(chunk))
-    };
-    let fed = feed(source, &mut write);
-    match fed {
-        Ok(()) => job.control.close_input(),
-        // Its input stays open, so that it cannot take a part for the whole.
-        Err(_) => job.control.kill(),
-    }
-    let mut complaint = Vec::new();
-    while let Some((stream, bytes)) = job.next_output() {
-        match stream {
-            Stream::Stdout => sink(bytes)?,
-            _ => complaint.extend(
-                bytes
-                    .into_iter()
-                    .take(MAX_COMPLAINT_BYTES - complaint.len()),
-            ),
+}
+
+impl FileCall {
+    pub fn new(operation: FileOp) -> Self {
+        Self {
+            subject: subject(&operation),
+            operation,
+            timeout: DEFAULT_TIMEOUT,
         }
     }
-    fed?;
-    let mut finish = job.take_finish()?;
-    // It only happened to be there when something else filled the disk.
-    finish
-        .stop
-        .take_if(|stop| *stop == Stop::OutOfDisk && !writes);
-    judge(
-        &finish,
-        &subject,
-        &visible(&String::from_utf8_lossy(&complaint)),
-        sandbox.disk_limit,
-    )
+
+    pub fn about(self, subject: String) -> Self {
+        Self { subject, ..self }
+    }
+
+    pub fn within(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Does the operation, for a caller who has no use for its output.
+    pub fn send(self, instance: &Arc<Instance>, source: Source) -> Result<(), Error> {
+        self.exchange(instance, source, &mut |_| Ok(()))
+    }
+
+    fn exchange(self, instance: &Arc<Instance>, source: Source, sink: Sink) -> Result<(), Error> {
+        let disk_limit = instance.disk_limit;
+        let stores_content = self.operation.stores_content();
+        // The room is counted here, so that an upload that cannot fit fails alone and ends no run.
+        let mut room = match instance.disk_used() {
+            Some(used) if stores_content => disk_limit.0.saturating_sub(used),
+            _ => u64::MAX,
+        };
+        if room == 0 {
+            return Err(no_room(&self.subject, disk_limit));
+        }
+        let start = Start {
+            task: Task::FileOp {
+                folder: instance.layout.workspace.clone().into(),
+                call: self.operation,
+            },
+            streams: Streams::Separate,
+            sole: false,
+        };
+        let id = instance.next_process_id();
+        let (mut process, output) = Process::start(instance.clone(), id, start, self.timeout)?;
+        let fed = feed(source, &mut |chunk| {
+            room = room
+                .checked_sub(chunk.len() as u64)
+                .ok_or_else(|| no_room(&self.subject, disk_limit))?;
+            Ok(process.control().write_input(chunk))
+        });
+        match fed {
+            Ok(()) => process.control().close_input(),
+            // The input stays open, so that the guest cannot take a part for the whole.
+            Err(_) => process.control().kill(),
+        }
+        let complaint = drain(output, sink)?;
+        fed?;
+        let mut exit = pollster::block_on(process.wait())?;
+        if exit.stop == Some(StopReason::OutOfDisk) && !stores_content {
+            // The operation only happened to be there when something else filled the disk.
+            exit.stop = None;
+        }
+        check_exit(&exit, &self.subject, &complaint, disk_limit)
+    }
+}
+
+/// Passes standard output to the sink, and returns the start of standard error.
+fn drain(mut output: Subscriber, sink: Sink) -> Result<String, Error> {
+    let mut complaint = Vec::new();
+    while let Some(chunk) = pollster::block_on(output.read()) {
+        if chunk.stream == Stream::Stdout {
+            sink(Arc::unwrap_or_clone(chunk.bytes))?;
+        } else {
+            let room = MAX_COMPLAINT_BYTES - complaint.len();
+            complaint.extend(chunk.bytes.iter().take(room));
+        }
+    }
+    Ok(visible(&String::from_utf8_lossy(&complaint)).to_string())
 }
 
 /// `write` returns false once the call has ended.
@@ -144,8 +171,8 @@ fn feed(source: Source, write: &mut dyn FnMut(&[u8]) -> Result<bool, Error>) -> 
     Ok(())
 }
 
-fn subject(call: &FileOp) -> String {
-    match call {
+fn subject(operation: &FileOp) -> String {
+    match operation {
         FileOp::Read(path)
         | FileOp::Stat(path)
         | FileOp::List(path)
@@ -169,21 +196,24 @@ fn no_room(subject: &str, limit: Size) -> Error {
     )
 }
 
-fn judge(finish: &Finish, subject: &str, complaint: &str, disk_limit: Size) -> Result<(), Error> {
-    let errno = match (
-        finish.ending.as_ref().map(|ending| ending.status),
-        finish.stop,
-    ) {
-        (_, Some(Stop::OutOfDisk)) => Errno::NOSPC,
+/// Turns a failure into an error for the caller. The guest's child exits with an errno as its status.
+fn check_exit(
+    exit: &ProcessExit,
+    subject: &str,
+    complaint: &str,
+    disk_limit: Size,
+) -> Result<(), Error> {
+    let errno = match (exit.status(), exit.stop) {
+        (_, Some(StopReason::OutOfDisk)) => Errno::NOSPC,
         (Ok(ExitStatus::Exited(0)), _) => return Ok(()),
         (Ok(ExitStatus::Exited(errno)), _) => Errno::from_raw_os_error(errno.into()),
-        (_, Some(Stop::OutOfMemory)) => Errno::NOMEM,
+        (_, Some(StopReason::OutOfMemory)) => Errno::NOMEM,
         (Ok(ExitStatus::Signaled(signal)), _) if i32::from(signal) == Signal::XFSZ.as_raw() => {
             Errno::NOSPC
         }
         (Ok(ExitStatus::NotStarted { .. }), _) => Errno::AGAIN,
         (Ok(_), _) => Errno::INTR,
-        (Err(cause), _) => return Err(lost(cause)),
+        (Err(loss), _) => return Err(lost(loss)),
     };
     let (code, remedy) = match errno {
         Errno::NOSPC | Errno::FBIG | Errno::DQUOT => return Err(no_room(subject, disk_limit)),

@@ -5,9 +5,13 @@ use std::collections::BTreeMap;
 use shutfast_api::Size;
 use shutfast_protocol::Stream;
 
+const MAX_RESULTS: usize = 10_000;
+/// The most media types that one rich value may have.
+const MAX_FORMS: usize = 16;
+
 #[derive(Clone, Default)]
 pub struct Capture {
-    most: usize,
+    max_bytes: usize,
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
     /// Rich values have the limit to themselves, so that a flood of text does not cost a chart.
@@ -16,20 +20,20 @@ pub struct Capture {
 }
 
 impl Capture {
-    pub fn new(most: Size) -> Self {
+    pub(crate) fn new(max_bytes: Size) -> Self {
         Self {
-            most: most.0 as usize,
+            max_bytes: max_bytes.0 as usize,
             ..Self::default()
         }
     }
 
-    pub fn push(&mut self, stream: Stream, bytes: &[u8]) {
-        let mut room = self.most - self.stdout.len() - self.stderr.len();
+    pub(crate) fn push(&mut self, stream: Stream, bytes: &[u8]) {
+        let mut room = self.max_bytes - self.stdout.len() - self.stderr.len();
         let kept = match stream {
             Stream::Stdout => &mut self.stdout,
             Stream::Stderr => {
                 // A flood on standard output must not crowd out the traceback that follows it.
-                let share = (self.most / 2)
+                let share = (self.max_bytes / 2)
                     .saturating_sub(self.stderr.len())
                     .min(bytes.len());
                 self.truncated |= bytes.len() > room;
@@ -39,7 +43,7 @@ impl Capture {
                 &mut self.stderr
             }
             Stream::Results => {
-                room = self.most - self.results.len();
+                room = self.max_bytes - self.results.len();
                 &mut self.results
             }
         };
@@ -47,26 +51,25 @@ impl Capture {
         kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
     }
 
-    /// The whole, well-formed ones. The workload wrote them, and tiny ones would cost far more than their bytes.
-    pub fn results(&mut self) -> Vec<BTreeMap<String, String>> {
-        const MAX_RESULTS: usize = 10_000;
-        const MAX_FORMS: usize = 16;
-        // Outside text, a quote starts or ends each name and form.
-        let quotes = |line: &[u8]| {
-            line.windows(2)
-                .filter(|pair| pair[1] == b'"' && pair[0] != b'\\')
-                .count()
-        };
-        let mut lines = self
-            .results
-            .split(|byte| *byte == b'\n')
-            .filter(|line| !line.is_empty() && quotes(line) <= 4 * MAX_FORMS);
-        let results = lines
-            .by_ref()
-            .take(MAX_RESULTS)
-            .flat_map(serde_json::from_slice)
-            .collect();
+    /// The rich values that are whole and well-formed. Their number is limited, because the workload wrote
+    /// them, and tiny ones would cost far more than their bytes.
+    pub(crate) fn results(&mut self) -> Vec<BTreeMap<String, String>> {
+        let lines = self.results.split(|byte| *byte == b'\n');
+        let mut lines = lines.filter(|line| !line.is_empty() && has_few_forms(line));
+        let mut results = Vec::new();
+        for line in lines.by_ref().take(MAX_RESULTS) {
+            // A line that does not parse was cut by the output limit, or is the workload's own invention.
+            if let Ok(result) = serde_json::from_slice(line) {
+                results.push(result);
+            }
+        }
         self.truncated |= lines.next().is_some();
         results
     }
+}
+
+/// Counts without parsing: each form has four unescaped quotes, two around its name and two around its value.
+fn has_few_forms(line: &[u8]) -> bool {
+    let is_quote = |pair: &&[u8]| pair[1] == b'"' && pair[0] != b'\\';
+    line.windows(2).filter(is_quote).count() <= 4 * MAX_FORMS
 }

@@ -1,4 +1,6 @@
-use std::io::{self};
+//! Loads the config file, and finds the paths that no sandbox may reach.
+
+use std::io;
 use std::path::{Path, PathBuf};
 
 use shutfast_api::decoding::read_text;
@@ -26,14 +28,14 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Error> {
     shutfast_protect::check_links(&path)?;
     let config = Config::parse(&text, &path, std::env::home_dir().as_deref())?;
     for (name, policy) in config.profiles() {
-        Gate::new(&policy.gate).map_err(|refusal| Error {
+        Gate::new(&policy.gate).map_err(|error| Error {
             message: format!(
                 "{}: profile {}: {}",
                 path.display(),
                 quoted(name),
-                refusal.message
+                error.message
             ),
-            ..refusal
+            ..error
         })?;
     }
     let token_files = config
@@ -44,10 +46,9 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Error> {
         .flat_map(|(_, policy)| policy.network.secret_files())
         .map(PathBuf::as_path);
     let secret_files: Vec<_> = secret_files.collect();
-    secret_files
-        .iter()
-        .flat_map(|file| ways_to(file))
-        .try_for_each(|path| check_hidden(&path))?;
+    for path in secret_files.iter().flat_map(|file| ways_to(file)) {
+        check_hidden(&path)?;
+    }
     let private = token_files
         .chain(secret_files)
         .chain([&*path])
@@ -56,15 +57,16 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Error> {
     Ok((config, private))
 }
 
-/// An absolute path's end, and each link that leads there. A pipe has neither.
+/// The file that an absolute path leads to, and each link on the way.
 pub fn ways_to(path: &Path) -> Vec<PathBuf> {
-    Trail::follow(path)
-        .iter()
-        .flat_map(Trail::stops)
-        .map(Path::to_owned)
-        .collect()
+    match Trail::follow(path) {
+        Ok(trail) => trail.stops().map(Path::to_owned).collect(),
+        // A path that cannot be followed, such as a pipe's, names no file that a grant could overlap.
+        Err(_) => Vec::new(),
+    }
 }
 
+/// Refuses a file that every sandbox would see.
 pub fn check_hidden(path: &Path) -> Result<(), Error> {
     if !path.is_symlink() && is_shown_to_all(path) {
         let message = format!(

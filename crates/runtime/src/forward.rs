@@ -6,41 +6,50 @@ use std::ffi::OsString;
 use serde_json::json;
 use shutfast_api::Error;
 use shutfast_policy::Policy;
+use shutfast_protocol::Streams;
 
-use crate::prepare::Manner;
-use crate::{Request, Streams, Work};
+use crate::request::{ExecMode, ProcessOptions, Work};
 
-impl Request<Work> {
-    pub fn as_api_body(&self, policy: &Policy, manner: Manner) -> Result<String, Error> {
-        let not_text = || {
-            Error::invalid(
-                "nothing ran: the `remote` back end takes only UTF-8 code and arguments",
-                "convert them",
-            )
-        };
-        let text = |word: &OsString| word.to_str().map(str::to_owned).ok_or_else(not_text);
-        let words = |words: &[OsString]| words.iter().map(text).collect::<Result<Vec<_>, _>>();
-        let mut body = match &self.work {
-            Work::Command(argv) => json!({ "command": words(argv)? }),
-            Work::Code {
-                language,
-                source,
-                arguments,
-                filename,
-            } => json!({
-                "code": str::from_utf8(source).map_err(|_| not_text())?, "language": language,
-                "args": words(arguments)?, "filename": filename, "stateful": manner == Manner::Cell,
-            }),
-        };
-        body["env"] = json!(
-            self.env
-                .iter()
-                .cloned()
-                .chain(policy.env.clone())
-                .collect::<BTreeMap<_, _>>()
-        );
-        body["cwd"] = json!(self.folder.as_ref().map(text).transpose()?);
-        body["merge_stderr"] = (self.streams != Streams::Separate).into();
-        Ok(body.to_string())
-    }
+pub fn api_body(
+    work: &Work,
+    options: &ProcessOptions,
+    policy: &Policy,
+    mode: ExecMode,
+) -> Result<String, Error> {
+    let mut body = match work {
+        Work::Command(argv) => json!({ "command": texts(argv)? }),
+        Work::Code {
+            language,
+            source,
+            arguments,
+            filename,
+        } => json!({
+            "code": text(source)?,
+            "language": language,
+            "args": texts(arguments)?,
+            "filename": filename,
+            "stateful": mode == ExecMode::Cell,
+        }),
+    };
+    let mut env: BTreeMap<_, _> = options.env.iter().cloned().collect();
+    env.extend(policy.env.clone());
+    body["env"] = json!(env);
+    let folder = options.folder.as_ref();
+    body["cwd"] = json!(folder.map(|it| text(it.as_encoded_bytes())).transpose()?);
+    body["merge_stderr"] = json!(options.streams != Streams::Separate);
+    Ok(body.to_string())
+}
+
+fn text(bytes: &[u8]) -> Result<&str, Error> {
+    str::from_utf8(bytes).map_err(|_| {
+        Error::invalid(
+            "nothing ran: the `remote` back end takes only UTF-8 code and arguments",
+            "convert them",
+        )
+    })
+}
+
+fn texts(words: &[OsString]) -> Result<Vec<&str>, Error> {
+    let words = words.iter();
+    words.map(|word| text(word.as_encoded_bytes())).collect()
 }

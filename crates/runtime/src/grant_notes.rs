@@ -61,7 +61,7 @@ fn of_change(SetAside { path, moved_to }: &SetAside) -> String {
 }
 
 pub fn hidden(hidden: &[String], audience: &Audience) -> Option<String> {
-    // A lasting sandbox's report still lists what the host has since removed.
+    // A persistent sandbox's report still lists what the host has since removed.
     let hidden: Vec<_> = hidden
         .iter()
         .filter(|path| Path::new(path).exists())
@@ -86,7 +86,7 @@ pub fn hidden(hidden: &[String], audience: &Audience) -> Option<String> {
 /// The protected path that a line of this output names in a complaint about a read-only mount.
 pub fn denied_path<'a>(output: &[u8], report: &'a Enforcement) -> Option<&'a str> {
     let output = String::from_utf8_lossy(output);
-    let complaints = output
+    let mut complaints = output
         .lines()
         .filter(|line| MOUNT_ERRORS.iter().any(|error| line.contains(error)));
     let is_named = |line: &str, path: &str| {
@@ -96,9 +96,7 @@ pub fn denied_path<'a>(output: &[u8], report: &'a Enforcement) -> Option<&'a str
         line.contains(relative.unwrap_or(path))
     };
     let protected = || report.grants.protected.iter().map(String::as_str);
-    complaints
-        .into_iter()
-        .find_map(|line| protected().find(|path| is_named(line, path)))
+    complaints.find_map(|line| protected().find(|path| is_named(line, path)))
 }
 
 pub fn denied(path: &str, audience: &Audience) -> String {

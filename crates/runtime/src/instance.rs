@@ -1,77 +1,98 @@
-//! A proven box with its monitor running.
+//! A verified set of confined processes, with its monitor running.
 
 use std::net::Shutdown;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
+use serde::Serialize;
 use shutfast_api::{Enforcement, Error, SetAside, Size};
 use shutfast_backends::Layout;
 use shutfast_egress::Proxy;
 use shutfast_protect::Guard;
 use shutfast_protocol::{HostMessage, ProcessId};
 
-use crate::link::Link;
+use crate::link::GuestLink;
 
-/// Long, because the guest shares its CPU limit with the workload and a wrong verdict loses state.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// Long, because the guest shares its CPU limit with the workload, and a wrong verdict loses state.
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Dropping it ends everything inside, and waits until nothing is left.
+/// The finished report of what holds an instance. It can be read and copied, but not changed.
+#[derive(Serialize)]
+#[serde(transparent)]
+pub struct SealedReport(Enforcement);
+
+impl SealedReport {
+    pub(crate) fn new(enforcement: Enforcement) -> Self {
+        Self(enforcement)
+    }
+}
+
+impl Deref for SealedReport {
+    type Target = Enforcement;
+
+    fn deref(&self) -> &Enforcement {
+        &self.0
+    }
+}
+
+/// Dropping an instance ends everything inside it, and waits until nothing is left.
 pub struct Instance {
-    pub link: Arc<Link>,
-    pub enforcement: Enforcement,
+    pub link: Arc<GuestLink>,
+    pub enforcement: SealedReport,
     pub layout: Layout,
     /// Present if the policy has an allow-list.
     pub proxy: Option<Arc<Proxy>>,
-    jobs_started: AtomicU32,
+    processes_started: AtomicU32,
     hung_up: AtomicBool,
     pub disk_limit: Size,
     monitor: Mutex<Option<JoinHandle<()>>>,
-    /// Present if it has host grants.
+    /// Protects the granted host folders, if there are any.
     guard: OnceLock<Mutex<Guard>>,
 }
 
 impl Instance {
-    pub fn new(
-        link: Arc<Link>,
-        enforcement: Enforcement,
+    pub(crate) fn new(
+        link: Arc<GuestLink>,
+        enforcement: SealedReport,
         layout: Layout,
         proxy: Option<Arc<Proxy>>,
         disk_limit: Size,
         monitor: JoinHandle<()>,
     ) -> Self {
-        let monitor = Mutex::new(Some(monitor));
         Self {
             link,
             enforcement,
             layout,
             proxy,
-            jobs_started: 0.into(),
+            processes_started: 0.into(),
             hung_up: false.into(),
             disk_limit,
-            monitor,
+            monitor: Mutex::new(Some(monitor)),
             guard: OnceLock::new(),
         }
     }
 
-    pub fn set_guard(&self, guard: Guard) {
+    pub(crate) fn set_guard(&self, guard: Guard) {
         self.guard.get_or_init(|| Mutex::new(guard));
     }
 
-    pub fn guard(&self) -> Option<MutexGuard<'_, Guard>> {
+    pub(crate) fn guard(&self) -> Option<MutexGuard<'_, Guard>> {
         self.guard.get().map(Mutex::lock)
     }
 
-    /// False if its grants now hold a secret that it would see, so that it must be built again.
+    /// False if the grants now hold a secret that the instance would see, so that it must be built again.
     pub fn hides_every_secret(&self) -> bool {
-        // If the grants cannot be searched, building it again is what reports that.
+        // If the grants cannot be searched, the attempt to build a new instance reports that.
         self.guard()
             .is_none_or(|mut guard| guard.hides_every_secret() == Ok(true))
     }
 
-    /// Does nothing while a job's own check is under way.
+    /// Undoes what detached processes have planted in the granted folders. It does nothing while the check
+    /// after a process is under way.
     pub fn recheck_grants(&self) -> Result<(), Error> {
         match self.guard.get().and_then(Mutex::try_lock) {
             Some(mut guard) if !self.was_hung_up() => guard.recheck(),
@@ -79,72 +100,89 @@ impl Instance {
         }
     }
 
-    pub fn next_job(&self) -> ProcessId {
-        self.jobs_started.fetch_add(1, Ordering::Relaxed) + 1
+    pub fn next_process_id(&self) -> ProcessId {
+        self.processes_started.fetch_add(1, Ordering::Relaxed) + 1
     }
 
     pub fn is_alive(&self) -> bool {
         self.link.jobs.lock().is_some()
     }
 
-    /// Whether nothing is left of it, so that dropping it takes no time.
+    /// Whether nothing is left of the instance, so that dropping it takes no time.
     pub fn is_gone(&self) -> bool {
-        self.monitor
-            .lock()
-            .as_ref()
-            .is_none_or(JoinHandle::is_finished)
+        let monitor = self.monitor.lock();
+        monitor.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
-    /// The health check: the guest answers in good time.
+    /// The health check: whether the guest answers a ping in good time.
     pub fn answers(&self) -> bool {
-        let (before, deadline) = (
-            self.link.pongs.load(Ordering::Relaxed),
-            Instant::now() + ANSWER_TIMEOUT,
-        );
+        let pongs_before = self.link.pongs.load(Ordering::Relaxed);
+        let has_answered = || self.link.pongs.load(Ordering::Relaxed) != pongs_before;
+        let deadline = Instant::now() + PING_TIMEOUT;
         self.link.send(0, &HostMessage::Ping);
-        let mut jobs = self.link.jobs.lock();
-        let unanswered = || self.link.pongs.load(Ordering::Relaxed) == before;
+        let mut processes = self.link.jobs.lock();
         self.link.changed.wait_while_until(
-            &mut jobs,
-            |jobs| jobs.is_some() && unanswered(),
+            &mut processes,
+            |processes| processes.is_some() && !has_answered(),
             deadline,
         );
-        jobs.is_some() && !unanswered()
+        processes.is_some() && has_answered()
     }
 
-    /// As last measured, where the disk limit is supervised.
+    /// Waits until no process of a run is left, or for `timeout`. File operations are not waited for.
+    pub fn wait_for_runs(&self, timeout: Duration) {
+        let mut processes = self.link.jobs.lock();
+        self.link.changed.wait_while_for(
+            &mut processes,
+            |processes| {
+                processes
+                    .as_ref()
+                    .is_some_and(|all| all.values().any(|entry| !entry.is_call))
+            },
+            timeout,
+        );
+    }
+
+    /// The disk space in use when it was last measured, where the disk limit is supervised.
     pub fn disk_used(&self) -> Option<u64> {
         *self.link.disk_used.lock()
     }
 
     /// Starts to end everything inside.
     pub fn hang_up(&self) {
-        if !self.hung_up.swap(true, Ordering::SeqCst)
-            && let Some(Err(refusal)) = self.guard().map(|mut guard| guard.prepare_to_close())
+        let was_hung_up = self.hung_up.swap(true, Ordering::SeqCst);
+        if !was_hung_up
+            && let Some(mut guard) = self.guard()
+            && let Err(error) = guard.prepare_to_close()
         {
-            tracing::error!("{refusal}");
+            tracing::error!("{error}");
         }
         self.link.close(Shutdown::Both);
     }
 
-    /// Whether it was the host that ended it.
+    /// Whether it was the host that ended the instance.
     pub fn was_hung_up(&self) -> bool {
         self.hung_up.load(Ordering::SeqCst)
     }
 
     /// Ends everything inside, and waits until nothing is left.
     pub fn close(&self) {
-        if let Err(refusal) = self.close_and_undo() {
-            tracing::error!("{refusal}");
+        if let Err(error) = self.close_and_undo() {
+            tracing::error!("{error}");
         }
     }
 
-    /// The same, for a caller who can report that the granted folders were not put right.
-    pub fn close_and_undo(&self) -> Result<(), Error> {
+    /// Like [`Self::close`], for a caller who can report that the granted folders were not put right.
+    pub(crate) fn close_and_undo(&self) -> Result<(), Error> {
         self.hang_up();
+        // The lock is held during the join, so that a second caller also waits.
         let mut monitor = self.monitor.lock();
-        // A monitor that panicked has printed why, and has dropped the box as it unwound.
-        drop(monitor.take().map(JoinHandle::join));
+        if let Some(thread) = monitor.take()
+            && thread.join().is_err()
+        {
+            // The monitor dropped the instance's handle as it unwound, so nothing is left running.
+            tracing::error!("the monitor of a sandbox panicked");
+        }
         drop(monitor);
         self.guard().map_or(Ok(()), |mut guard| guard.close())
     }
@@ -153,10 +191,10 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         self.close();
-        match self
-            .guard()
-            .map_or(Ok(Vec::new()), |mut guard| guard.hand_on())
-        {
+        let Some(mut guard) = self.guard() else {
+            return;
+        };
+        match guard.hand_on() {
             Ok(undone) => {
                 for SetAside { path, moved_to } in undone {
                     tracing::warn!(path, moved_to, "a change to a protected file was undone");

@@ -1,150 +1,201 @@
-//! What the threads that use one sandbox share: its channel, and the state of its jobs.
+//! What the threads that use one instance share: the channel to its guest, and the state of its processes.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::mpsc::Sender;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rustix::event::EventfdFlags;
 use shutfast_api::Error;
-use shutfast_backends::Check;
-use shutfast_protocol::{self, Ending, HostMessage, ProcessId, Stream};
+use shutfast_protocol::{self, HostMessage, ProcessId, Stream};
+
+use crate::exit::{ProcessExit, StopReason};
+use crate::output::{FlowViolation, OutputBuffer};
+use crate::request::Lifetime;
 
 /// The guest never blocks, so one that takes nothing for this long is dead or starved.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
-/// A rest that is shorter than this is not worth a wait for the monitor.
-const MIN_NOTED_REST: Duration = Duration::from_millis(2);
+/// An idle period that is shorter than this is not worth a wait for the monitor.
+const MIN_NOTED_IDLE_TIME: Duration = Duration::from_millis(2);
 
-pub struct Link {
-    pub channel: UnixStream,
+pub struct GuestLink {
+    pub(crate) channel: UnixStream,
     /// Held for the whole of a frame.
     sending: Mutex<()>,
-    /// `None` once the sandbox has ended.
-    pub jobs: Mutex<Option<HashMap<ProcessId, Tracked>>>,
-    /// Signalled when a job's input window opens, a job or the sandbox ends, or a ping is answered.
+    /// The processes that have not ended. `None` once the instance has ended.
+    pub jobs: Mutex<Option<HashMap<ProcessId, ProcessEntry>>>,
+    /// Signalled when a process's input window opens, a process or the instance ends, or a ping is answered.
     pub changed: Condvar,
-    /// Changed only while `jobs` is held.
-    pub pongs: AtomicU64,
-    pub disk_used: Mutex<Option<u64>>,
-    /// Since when no job has been in progress. No job starts while this is held.
-    pub resting_since: Mutex<Option<Instant>>,
-    pub rest_ended: Condvar,
-    /// Tells the monitor that an alarm has changed.
-    pub bell: OwnedFd,
+    /// Changed only while the table of processes is locked.
+    pub(crate) pongs: AtomicU64,
+    pub(crate) disk_used: Mutex<Option<u64>>,
+    /// Since when no process has been in progress. No process starts while this is locked.
+    pub(crate) idle_since: Mutex<Option<Instant>>,
+    pub(crate) idle_ended: Condvar,
+    /// An eventfd that tells the monitor that a deadline has changed.
+    pub(crate) monitor_wakeup: OwnedFd,
 }
 
-/// Why the host ended a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    Timeout,
-    OutOfMemory,
-    OutOfDisk,
-    Cancelled { signal: i32 },
-}
-
-pub struct Tracked {
-    pub updates: Sender<Update>,
-    /// When the job is killed or, if that has been ordered, when the whole sandbox is.
-    pub alarm: Instant,
-    pub kill_ordered: bool,
-    pub stop: Option<Stop>,
-    pub sole: bool,
+/// What the monitor knows of a process that has not ended.
+pub struct ProcessEntry {
+    pub(crate) events: Arc<Mutex<ProcessEvents>>,
+    /// When the process is killed or, once that has been ordered, when the whole instance is.
+    pub(crate) deadline: Instant,
+    pub(crate) kill_ordered: bool,
+    pub(crate) stop: Option<StopReason>,
+    pub(crate) lifetime: Lifetime,
+    /// Whether it is a file operation, and not part of a run.
     pub is_call: bool,
-    /// False only for a call that stores no content.
-    pub may_fill_disk: bool,
-    pub untaken_input: usize,
-    pub untaken_output: usize,
+    /// False only for a file operation that stores no content.
+    pub(crate) may_fill_disk: bool,
+    pub(crate) unacknowledged_input: usize,
 }
 
-pub enum Update {
-    Output(Stream, Vec<u8>),
-    Finished(Finish),
+/// A process's output and its end. The monitor adds to them, and wakes whoever waits.
+///
+/// No one blocks while holding the lock around this, so the monitor never waits for a subscriber.
+pub struct ProcessEvents {
+    pub output: OutputBuffer,
+    /// The error is that of another server, which would not start the process.
+    pub end: Option<Result<ProcessExit, Error>>,
+    waiting: Vec<Waker>,
 }
 
-pub struct Finish {
-    /// The guest's account, or why there is none.
-    pub ending: Result<Ending, String>,
-    pub stop: Option<Stop>,
-    /// Another server's, in place of an ending.
-    pub refusal: Option<Box<Error>>,
-    pub refused_forks: u64,
-    /// Explains a stop for want of disk space.
-    pub disk_shortage: Check,
-    pub at: Instant,
-}
+impl ProcessEvents {
+    pub fn new(output: OutputBuffer) -> Self {
+        Self {
+            output,
+            end: None,
+            waiting: Vec::new(),
+        }
+    }
 
-impl Link {
-    pub fn new(channel: UnixStream) -> io::Result<Self> {
-        channel.set_write_timeout(Some(SEND_TIMEOUT))?;
-        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let jobs = Mutex::new(Some(HashMap::new()));
-        Ok(Self {
-            channel,
-            sending: Mutex::new(()),
-            jobs,
-            changed: Condvar::new(),
-            pongs: 0.into(),
-            disk_used: Mutex::new(None),
-            resting_since: Mutex::new(Some(Instant::now())),
-            rest_ended: Condvar::new(),
-            bell,
+    pub fn wake_at_next_event(&mut self, waker: &Waker) {
+        if !self.waiting.iter().any(|known| known.will_wake(waker)) {
+            self.waiting.push(waker.clone());
+        }
+    }
+
+    /// Returns how many bytes to acknowledge. Some are due here only if the process has no subscriber.
+    pub fn publish_output(
+        events: &Mutex<Self>,
+        stream: Stream,
+        bytes: Vec<u8>,
+    ) -> Result<Option<usize>, FlowViolation> {
+        Self::publish(events, |events| {
+            events.output.push(stream, bytes)?;
+            Ok(events.output.take_acknowledgement())
         })
     }
 
-    /// A failure ends the sandbox, which is how every job hears of it.
-    pub fn send(&self, job: ProcessId, order: &HostMessage) {
-        if let HostMessage::Start(_) = order {
-            self.end_rest();
+    pub fn publish_end(events: &Mutex<Self>, end: Result<ProcessExit, Error>) {
+        Self::publish(events, |events| events.end = Some(end));
+    }
+
+    fn publish<T>(events: &Mutex<Self>, change: impl FnOnce(&mut Self) -> T) -> T {
+        let mut events = events.lock();
+        let answer = change(&mut events);
+        let waiting = std::mem::take(&mut events.waiting);
+        drop(events);
+        waiting.into_iter().for_each(Waker::wake);
+        answer
+    }
+}
+
+impl GuestLink {
+    pub(crate) fn new(channel: UnixStream) -> io::Result<Self> {
+        channel.set_write_timeout(Some(SEND_TIMEOUT))?;
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        Ok(Self {
+            channel,
+            sending: Mutex::new(()),
+            jobs: Mutex::new(Some(HashMap::new())),
+            changed: Condvar::new(),
+            pongs: 0.into(),
+            disk_used: Mutex::new(None),
+            idle_since: Mutex::new(Some(Instant::now())),
+            idle_ended: Condvar::new(),
+            monitor_wakeup: rustix::event::eventfd(0, flags)?,
+        })
+    }
+
+    /// A failure to send ends the instance, which is how every process hears of it.
+    pub(crate) fn send(&self, id: ProcessId, message: &HostMessage) {
+        if let HostMessage::Start(_) = message {
+            self.end_idle_period();
         }
         let mut frame = Vec::new();
-        shutfast_protocol::encode(&(job, order), &mut frame);
+        shutfast_protocol::encode(&(id, message), &mut frame);
         let _whole_frame = self.sending.lock();
         if (&self.channel).write_all(&frame).is_err() {
-            // Only our half: what the guest has already said is still read.
+            // Only our half closes, so that what the guest has already said is still read.
             self.close(Shutdown::Write);
         }
     }
 
-    /// Lets the monitor take note first, so that the job is not charged for what the host wrote during the rest.
-    fn end_rest(&self) {
-        let mut resting_since = self.resting_since.lock();
-        if resting_since.is_some_and(|since| since.elapsed() >= MIN_NOTED_REST) {
-            self.ring();
-            self.rest_ended.wait_while_for(
-                &mut resting_since,
-                |since| since.is_some(),
-                SEND_TIMEOUT,
-            );
+    /// Lets the monitor measure first, so that the new process is not charged for what the host wrote meanwhile.
+    fn end_idle_period(&self) {
+        let mut idle_since = self.idle_since.lock();
+        if idle_since.is_some_and(|since| since.elapsed() >= MIN_NOTED_IDLE_TIME) {
+            self.wake_monitor();
+            self.idle_ended
+                .wait_while_for(&mut idle_since, |since| since.is_some(), SEND_TIMEOUT);
         }
-        *resting_since = None;
+        *idle_since = None;
     }
 
-    pub fn close(&self, half: Shutdown) {
+    pub(crate) fn close(&self, half: Shutdown) {
         self.channel
             .shutdown(half)
             .expect("a Unix socket can always be shut down");
     }
 
-    pub fn ring(&self) {
-        rustix::io::write(&self.bell, &1u64.to_ne_bytes()).expect("the monitor empties the bell");
+    pub(crate) fn wake_monitor(&self) {
+        rustix::io::write(&self.monitor_wakeup, &1u64.to_ne_bytes())
+            .expect("the monitor empties the eventfd");
     }
 
-    pub fn with_job<T>(&self, id: ProcessId, change: impl FnOnce(&mut Tracked) -> T) -> Option<T> {
+    /// Returns false if the instance has ended.
+    pub(crate) fn add_process(&self, id: ProcessId, entry: ProcessEntry) -> bool {
+        let mut processes = self.jobs.lock();
+        let Some(processes) = processes.as_mut() else {
+            return false;
+        };
+        processes.insert(id, entry);
+        true
+    }
+
+    pub(crate) fn remove_process(&self, id: ProcessId) -> Option<ProcessEntry> {
+        self.jobs.lock().as_mut()?.remove(&id)
+    }
+
+    /// `None` if the process has ended.
+    pub(crate) fn with_process<T>(
+        &self,
+        id: ProcessId,
+        change: impl FnOnce(&mut ProcessEntry) -> T,
+    ) -> Option<T> {
         self.jobs.lock().as_mut()?.get_mut(&id).map(change)
+    }
+
+    pub(crate) fn has_processes(&self) -> bool {
+        let processes = self.jobs.lock();
+        processes.as_ref().is_some_and(|all| !all.is_empty())
     }
 }
 
-impl Tracked {
-    /// The first reason stands, and the earliest time.
-    pub fn stop(&mut self, reason: Stop, at: Instant) {
+impl ProcessEntry {
+    /// Asks for the process to be killed at a time. The first reason stands, and the earliest time.
+    pub(crate) fn stop(&mut self, reason: StopReason, at: Instant) {
         self.stop.get_or_insert(reason);
         if !self.kill_ordered {
-            self.alarm = self.alarm.min(at);
+            self.deadline = self.deadline.min(at);
         }
     }
 }

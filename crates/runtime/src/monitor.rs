@@ -1,8 +1,7 @@
-//! One thread for each sandbox, which reads the guest and keeps its deadlines and limits.
+//! One thread for each instance, which reads the guest's messages and keeps the deadlines and limits.
 //!
-//! It never waits for a run's reader, and it takes nothing that the guest says on trust.
+//! The monitor never waits for a subscriber, and it takes nothing that the guest says on trust.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
@@ -15,371 +14,398 @@ use rustix::process::Signal;
 use shutfast_api::Error;
 use shutfast_backends::{Check, InstanceHandle, Occasion};
 use shutfast_protocol::{
-    CHUNK, Decoder, EVERY_PROCESS, Ending, Exceeded, GuestMessage, HostMessage, MAX_EVENT_BYTES,
-    MAX_IN_A_PIPE, ProcessId, WINDOW,
+    Decoder, EVERY_PROCESS, Ending, Exceeded, GuestMessage, HostMessage, MAX_EVENT_BYTES,
+    ProcessId, Stream,
 };
 
-use crate::link::{Finish, Link, Stop, Tracked, Update};
+use crate::exit::InstanceLossCause::{self, ProtocolViolation};
+use crate::exit::{InstanceLoss, ProcessExit, StopReason};
+use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
+use crate::output::FlowViolation;
+use crate::request::Lifetime;
 use crate::tunnels::ProxyTunnels;
 
-/// How long the guest has to end a job before the whole sandbox is killed instead.
-const KILL_GRACE: Duration = Duration::from_secs(3);
-/// How long a sandbox may stay over a limit while its jobs are being killed.
-const LIMIT_GRACE: Duration = Duration::from_millis(250);
+/// How long the guest has to end a process before the whole instance is killed instead.
+const KILL_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long an instance may stay over a limit while its processes are being killed.
+const OVER_LIMIT_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a program has to tidy up after Ctrl-C.
-const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Nothing can fill the least memory limit sooner.
-const FIRST_CHECK: Duration = Duration::from_millis(4);
-/// The longest between two checks during a run, so that it ends soon after the kernel has killed for it.
-const BUSY_PAUSE: Duration = Duration::from_millis(50);
-const MAX_UNTAKEN_OUTPUT: usize = WINDOW + 3 * (MAX_IN_A_PIPE + 2 * CHUNK);
+const FIRST_CHECK_DELAY: Duration = Duration::from_millis(4);
+/// The longest between two checks during a run, so that a run ends soon after the kernel has killed for it.
+const BUSY_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Monitor {
-    link: Arc<Link>,
+    link: Arc<GuestLink>,
     handle: Box<dyn InstanceHandle>,
-    passages: Option<ProxyTunnels>,
+    tunnels: Option<ProxyTunnels>,
     next_check: Option<Instant>,
     over_limit_since: Option<Instant>,
-    /// When a job last ended, something else was still running.
+    /// Whether something else was still running when a process last ended.
     has_leftovers: bool,
     refused_forks: u64,
     disk_shortage: Check,
-    spent: bool,
+    /// Whether the instance is one-shot and its run has ended.
+    is_spent: bool,
 }
 
 impl Monitor {
     pub fn new(
-        link: Arc<Link>,
+        link: Arc<GuestLink>,
         handle: Box<dyn InstanceHandle>,
-        passages: Option<ProxyTunnels>,
+        tunnels: Option<ProxyTunnels>,
     ) -> Self {
         *link.disk_used.lock() = handle.disk_used();
         Self {
             link,
             handle,
-            passages,
+            tunnels,
             next_check: None,
             over_limit_since: None,
             has_leftovers: false,
             refused_forks: 0,
             disk_shortage: Check::OutOfDisk,
-            spent: false,
+            is_spent: false,
         }
     }
 
-    /// Returns when the sandbox has ended and nothing of it is left.
+    /// Returns when the instance has ended and nothing of it is left.
     pub fn run(mut self) {
-        let cause = self
-            .watch()
-            .err()
-            .map_or("it was closed".into(), |error| error.to_string());
-        let running = self.has_jobs();
-        // The kernel may have chosen the guest itself to kill.
-        let cause = match self.handle.kill().and_then(|()| {
-            if running {
-                self.check_limits(Occasion::RunEnded)
-            } else {
-                Ok(())
-            }
-        }) {
-            Err(error) => format!("{cause} ({error})"),
-            Ok(()) => cause,
+        let cause = match self.watch() {
+            Ok(()) => InstanceLossCause::Closed,
+            Err(cause) => cause,
         };
-        self.link.close(Shutdown::Both);
-        let jobs = self.link.jobs.lock().take();
-        self.link.changed.notify_all();
-        *self.link.resting_since.lock() = None;
-        self.link.rest_ended.notify_all();
-        for job in jobs.into_iter().flat_map(|jobs| jobs.into_values()) {
-            self.finish(job, Err(cause.clone()), None, 0);
-        }
+        let cleanup_failure = self.kill_instance().err();
+        self.announce_loss(&InstanceLoss {
+            cause,
+            cleanup_failure: cleanup_failure.map(|failure| failure.to_string()),
+        });
     }
 
-    fn watch(&mut self) -> io::Result<()> {
-        let mut events = Decoder::new(MAX_EVENT_BYTES);
-        while !self.spent {
-            self.end_rest_for_job()?;
-            let next_alarm = self.sound_alarms()?;
-            if next_alarm.is_some() {
-                self.check_within(if self.next_check.is_none() {
-                    FIRST_CHECK
-                } else {
-                    BUSY_PAUSE
+    fn watch(&mut self) -> Result<(), InstanceLossCause> {
+        let mut messages = Decoder::new(MAX_EVENT_BYTES);
+        while !self.is_spent {
+            self.end_idle_period()?;
+            let next_deadline = self.enforce_deadlines()?;
+            if next_deadline.is_some() {
+                self.check_within(match self.next_check {
+                    None => FIRST_CHECK_DELAY,
+                    Some(_) => BUSY_CHECK_INTERVAL,
                 });
             }
-            if self.wait(next_alarm.into_iter().chain(self.next_check).min())? {
-                if !events.fill(self.link.channel.as_fd())? {
-                    return Err(io::Error::other("its first process ended"));
+            let has_messages = self.wait(earliest(next_deadline, self.next_check))?;
+            if has_messages {
+                let is_open = messages.fill(self.link.channel.as_fd())?;
+                if !is_open {
+                    return Err(InstanceLossCause::GuestEnded);
                 }
-                while let Some((id, event)) = events.next_frame()? {
-                    self.handle(id, event)?;
+                while let Some((id, message)) = messages.next_frame()? {
+                    self.receive(id, message)?;
                 }
             }
-            self.passages.iter_mut().for_each(ProxyTunnels::advance);
-            if !self.spent && self.next_check.is_some_and(|due| due <= Instant::now()) {
+            if let Some(tunnels) = &mut self.tunnels {
+                tunnels.advance();
+            }
+            if !self.is_spent && self.next_check.is_some_and(|due| due <= Instant::now()) {
                 self.check_periodically()?;
             }
         }
         Ok(())
     }
 
-    /// Tells the keeper that a rest is over, and lets the job that waits for that start.
-    fn end_rest_for_job(&mut self) -> io::Result<()> {
-        let mut resting_since = self.link.resting_since.lock();
-        if resting_since.is_some() && self.has_jobs() {
-            self.handle.check_limits(Occasion::Waking)?;
-            *resting_since = None;
-            self.link.rest_ended.notify_all();
+    fn kill_instance(&mut self) -> Result<(), InstanceLossCause> {
+        let was_busy = self.link.has_processes();
+        self.handle.kill()?;
+        if was_busy {
+            // A limit may explain the loss, since the kernel may have chosen the guest itself to kill.
+            self.check_limits(Occasion::RunEnded)?;
         }
         Ok(())
     }
 
-    fn check_periodically(&mut self) -> io::Result<()> {
+    /// Wakes everyone who waits on the instance, and ends the processes that were still in it.
+    fn announce_loss(&self, loss: &InstanceLoss) {
+        self.link.close(Shutdown::Both);
+        let processes = self.link.jobs.lock().take();
+        self.link.changed.notify_all();
+        *self.link.idle_since.lock() = None;
+        self.link.idle_ended.notify_all();
+        for entry in processes.unwrap_or_default().into_values() {
+            let exit = self.exit_of(&entry, Err(loss.clone()), 0);
+            self.announce_end(&entry, Ok(exit));
+        }
+    }
+
+    /// Tells the back end that a process is about to start after an idle period, and lets that process start.
+    fn end_idle_period(&mut self) -> io::Result<()> {
+        let mut idle_since = self.link.idle_since.lock();
+        if idle_since.is_some() && self.link.has_processes() {
+            self.handle.check_limits(Occasion::Waking)?;
+            *idle_since = None;
+            self.link.idle_ended.notify_all();
+        }
+        Ok(())
+    }
+
+    fn begin_idle_period_if_empty(&self) {
+        let mut idle_since = self.link.idle_since.lock();
+        if !self.link.has_processes() {
+            *idle_since = Some(Instant::now());
+        }
+    }
+
+    fn check_periodically(&mut self) -> Result<(), InstanceLossCause> {
         let link = self.link.clone();
-        let resting_since = link.resting_since.lock();
-        if resting_since.is_some() {
+        let idle_since = link.idle_since.lock();
+        if idle_since.is_some() {
+            // The lock stays held, so that no process starts during this check.
             return self.check_limits(Occasion::Resting);
         }
-        drop(resting_since);
+        drop(idle_since);
         self.check_limits(Occasion::Timer)
     }
 
-    fn begin_rest_if_jobless(&self) {
-        let mut resting_since = self.link.resting_since.lock();
-        if !self.has_jobs() {
-            *resting_since = Some(Instant::now());
-        }
+    fn check_within(&mut self, delay: Duration) {
+        self.next_check = earliest(self.next_check, Some(Instant::now() + delay));
     }
 
-    fn check_within(&mut self, pause: Duration) {
-        self.next_check = self
-            .next_check
-            .into_iter()
-            .chain([Instant::now() + pause])
-            .min();
-    }
-
-    /// Says whether the channel has something.
+    /// Sleeps until something happens, and says whether the channel can be read.
     fn wait(&self, until: Option<Instant>) -> io::Result<bool> {
-        let left =
-            until.map(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())));
-        let left = left.transpose().map_err(io::Error::other)?;
+        let timeout = until
+            .map(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())))
+            .transpose()
+            .map_err(io::Error::other)?;
         let mut watched = vec![
             PollFd::new(&self.link.channel, PollFlags::IN),
-            PollFd::new(&self.link.bell, PollFlags::IN),
+            PollFd::new(&self.link.monitor_wakeup, PollFlags::IN),
         ];
-        watched.extend(
-            self.passages
-                .iter()
-                .flat_map(ProxyTunnels::interests)
-                .map(|(socket, flags)| PollFd::from_borrowed_fd(socket, flags)),
-        );
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, left.as_ref()))?;
+        if let Some(tunnels) = &self.tunnels {
+            for (socket, flags) in tunnels.interests() {
+                watched.push(PollFd::from_borrowed_fd(socket, flags));
+            }
+        }
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
         if !watched[1].revents().is_empty() {
-            rustix::io::read(&self.link.bell, &mut [0; 8])?;
+            rustix::io::read(&self.link.monitor_wakeup, &mut [0; 8])?;
         }
         Ok(!watched[0].revents().is_empty())
     }
 
-    /// Orders overdue jobs killed, and returns the next alarm.
-    fn sound_alarms(&self) -> io::Result<Option<Instant>> {
-        let (now, mut overdue, mut alarms) = (Instant::now(), Vec::new(), Vec::new());
-        for (id, job) in self.link.jobs.lock().iter_mut().flatten() {
-            if job.alarm <= now {
-                if job.kill_ordered {
-                    return Err(io::Error::other("a run's processes would not end"));
-                }
-                job.stop.get_or_insert(Stop::Timeout);
-                (job.kill_ordered, job.alarm) = (true, now + KILL_GRACE);
-                overdue.push(*id);
-            }
-            alarms.push(job.alarm);
+    fn send(&self, id: ProcessId, message: HostMessage) {
+        match &self.tunnels {
+            Some(tunnels) => tunnels.send(id, message),
+            None => self.link.send(id, &message),
         }
-        overdue.into_iter().for_each(|id| match &self.passages {
-            Some(passages) => passages.send(id, HostMessage::Kill),
-            None => self.link.send(id, &HostMessage::Kill),
-        });
-        Ok(alarms.into_iter().min())
     }
 
-    fn check_limits(&mut self, occasion: Occasion) -> io::Result<()> {
-        let check = match self.handle.check_limits(occasion)? {
-            // The meter takes a call's helper for a workload, and a call is the only way to make room.
-            check if check.is_disk_shortage() && self.has_only_harmless_calls() => {
-                Check::Within(BUSY_PAUSE)
+    /// Orders overdue processes killed, and returns the next deadline.
+    fn enforce_deadlines(&self) -> Result<Option<Instant>, InstanceLossCause> {
+        let now = Instant::now();
+        let mut overdue = Vec::new();
+        let mut next_deadline = None;
+        if let Some(processes) = self.link.jobs.lock().as_mut() {
+            for (id, entry) in processes {
+                if entry.deadline <= now {
+                    if entry.kill_ordered {
+                        return Err(InstanceLossCause::KillIgnored);
+                    }
+                    entry.stop.get_or_insert(StopReason::Timeout);
+                    entry.kill_ordered = true;
+                    entry.deadline = now + KILL_TIMEOUT;
+                    overdue.push(*id);
+                }
+                next_deadline = earliest(next_deadline, Some(entry.deadline));
             }
-            check => check,
-        };
+        }
+        for id in overdue {
+            self.send(id, HostMessage::Kill);
+        }
+        Ok(next_deadline)
+    }
+
+    fn check_limits(&mut self, occasion: Occasion) -> Result<(), InstanceLossCause> {
+        let mut check = self.handle.check_limits(occasion)?;
+        // The meter takes a file operation for a workload, yet such an operation is the only way to make room.
+        if check.is_disk_shortage() && self.has_only_harmless_file_ops() {
+            check = Check::Within(BUSY_CHECK_INTERVAL);
+        }
         *self.link.disk_used.lock() = self.handle.disk_used();
-        let (now, busy) = (Instant::now(), self.has_jobs());
+        let now = Instant::now();
+        let is_busy = self.link.has_processes();
         let reason = match check {
-            Check::Within(pause) if occasion.is_periodic() => {
+            Check::Within(delay) if occasion.is_periodic() => {
                 self.over_limit_since = None;
-                let watched = busy || self.handle.needs_watching()?;
-                self.next_check =
-                    watched.then(|| now + if busy { pause.min(BUSY_PAUSE) } else { pause });
+                self.next_check = if is_busy {
+                    Some(now + delay.min(BUSY_CHECK_INTERVAL))
+                } else {
+                    self.handle.needs_watching()?.then(|| now + delay)
+                };
                 return Ok(());
             }
             Check::Within(_) => return Ok(()),
-            Check::OutOfMemory => Stop::OutOfMemory,
+            Check::OutOfMemory => StopReason::OutOfMemory,
             // With no run to end, it is a detached process that is writing.
-            _ if !busy && self.handle.needs_watching()? => {
-                return Err(io::Error::other("it passed its disk limit"));
+            _ if !is_busy && self.handle.needs_watching()? => {
+                return Err(InstanceLossCause::DiskLimitPassed);
             }
             shortage => {
                 self.disk_shortage = shortage;
-                Stop::OutOfDisk
+                StopReason::OutOfDisk
             }
         };
-        self.stop_jobs(EVERY_PROCESS, reason);
-        if now - *self.over_limit_since.get_or_insert(now) > LIMIT_GRACE {
-            return Err(io::Error::other("it stayed over its memory or disk limit"));
+        self.stop_processes(EVERY_PROCESS, reason);
+        let over_limit_since = *self.over_limit_since.get_or_insert(now);
+        if now - over_limit_since > OVER_LIMIT_TIMEOUT {
+            return Err(InstanceLossCause::StayedOverLimit);
         }
-        self.next_check = Some(now + LIMIT_GRACE / 10);
+        self.next_check = Some(now + OVER_LIMIT_TIMEOUT / 10);
         Ok(())
     }
 
-    fn stop_jobs(&self, which: ProcessId, reason: Stop) {
-        let mut jobs = self.link.jobs.lock();
-        for (_, job) in jobs
-            .iter_mut()
-            .flatten()
-            .filter(|(id, _)| [**id, EVERY_PROCESS].contains(&which))
-        {
-            // A file call takes little memory, so it is left to finish if it can.
-            job.stop(
-                reason,
-                if job.is_call && reason == Stop::OutOfMemory {
-                    job.alarm
-                } else {
-                    Instant::now()
-                },
-            );
+    /// `which` is one process's id, or [`EVERY_PROCESS`].
+    fn stop_processes(&self, which: ProcessId, reason: StopReason) {
+        let mut processes = self.link.jobs.lock();
+        let Some(processes) = processes.as_mut() else {
+            return;
+        };
+        for (id, entry) in processes {
+            if which != EVERY_PROCESS && which != *id {
+                continue;
+            }
+            // A file operation takes little memory, so it is left to finish if it can.
+            let at = if entry.is_call && reason == StopReason::OutOfMemory {
+                entry.deadline
+            } else {
+                Instant::now()
+            };
+            entry.stop(reason, at);
         }
     }
 
-    fn has_only_harmless_calls(&self) -> bool {
-        let jobs = self.link.jobs.lock();
-        let harmless = |jobs: &HashMap<_, Tracked>| {
-            !jobs.is_empty() && !jobs.values().any(|job| job.may_fill_disk)
+    fn has_only_harmless_file_ops(&self) -> bool {
+        let processes = self.link.jobs.lock();
+        let Some(processes) = processes.as_ref() else {
+            return false;
         };
-        !self.has_leftovers && jobs.as_ref().is_some_and(harmless)
+        !self.has_leftovers
+            && !processes.is_empty()
+            && !processes.values().any(|entry| entry.may_fill_disk)
     }
 
-    fn has_jobs(&self) -> bool {
-        self.link
-            .jobs
-            .lock()
-            .as_ref()
-            .is_some_and(|jobs| !jobs.is_empty())
-    }
-
-    fn handle(&mut self, id: ProcessId, event: GuestMessage) -> io::Result<()> {
-        let broken = || io::Error::other("its first process broke the protocol");
-        match event {
-            GuestMessage::Output(stream, bytes) => {
-                let deliver = |job: &mut Tracked| {
-                    job.untaken_output += bytes.len();
-                    let fits = !bytes.is_empty() && job.untaken_output <= MAX_UNTAKEN_OUTPUT;
-                    // With no reader left, the window closes and the job waits for its alarm.
-                    fits.then(|| drop(job.updates.send(Update::Output(stream, bytes))))
-                };
-                self.link.with_job(id, deliver).flatten().ok_or_else(broken)
-            }
+    fn receive(&mut self, id: ProcessId, message: GuestMessage) -> Result<(), InstanceLossCause> {
+        match message {
+            GuestMessage::Output(stream, bytes) => self.receive_output(id, stream, bytes)?,
             GuestMessage::Ack(bytes) => {
-                self.link.with_job(id, |job| {
-                    job.untaken_input = job.untaken_input.saturating_sub(bytes)
+                self.link.with_process(id, |entry| {
+                    entry.unacknowledged_input = entry.unacknowledged_input.saturating_sub(bytes);
                 });
                 self.link.changed.notify_all();
-                Ok(())
             }
-            GuestMessage::Tunnel(passage) => self
-                .passages
-                .as_mut()
-                .ok_or_else(broken)?
-                .receive(id, passage),
+            GuestMessage::Tunnel(frame) => {
+                let tunnels = self.tunnels.as_mut().ok_or(ProtocolViolation)?;
+                tunnels.receive(id, frame)?;
+            }
             GuestMessage::Pong => {
                 let _waiters = self.link.jobs.lock();
                 self.link.pongs.fetch_add(1, Ordering::Relaxed);
                 self.link.changed.notify_all();
-                Ok(())
             }
             GuestMessage::Interrupted => {
-                let reason = Stop::Cancelled {
-                    signal: Signal::INT.as_raw(),
-                };
+                let signal = Signal::INT.as_raw();
+                let at = Instant::now() + INTERRUPT_TIMEOUT;
                 self.link
-                    .with_job(id, |job| job.stop(reason, Instant::now() + INTERRUPT_GRACE));
-                Ok(())
+                    .with_process(id, |entry| entry.stop(StopReason::Cancelled { signal }, at));
             }
             GuestMessage::Exceeded(limit) => {
                 let reason = match limit {
-                    Exceeded::Memory => Stop::OutOfMemory,
-                    Exceeded::Disk => Stop::OutOfDisk,
-                    Exceeded::Time => Stop::Timeout,
+                    Exceeded::Memory => StopReason::OutOfMemory,
+                    Exceeded::Disk => StopReason::OutOfDisk,
+                    Exceeded::Time => StopReason::Timeout,
                 };
-                self.stop_jobs(id, reason);
-                Ok(())
+                self.stop_processes(id, reason);
             }
-            GuestMessage::Refused(refusal) => {
-                let job = self
-                    .link
-                    .jobs
-                    .lock()
-                    .as_mut()
-                    .and_then(|jobs| jobs.remove(&id))
-                    .ok_or_else(broken)?;
-                self.finish(job, Err(String::new()), Some(refusal), 0);
-                Ok(())
+            GuestMessage::Refused(error) => {
+                let entry = self.link.remove_process(id).ok_or(ProtocolViolation)?;
+                self.announce_end(&entry, Err(*error));
             }
-            GuestMessage::Ended(ending) => {
-                let is_call = self
-                    .link
-                    .with_job(id, |job| job.is_call)
-                    .ok_or_else(broken)?;
-                self.check_limits(if is_call {
-                    Occasion::FilesChanged
-                } else {
-                    Occasion::RunEnded
-                })?;
-                // However short the job was, it may have left something running.
-                self.has_leftovers =
-                    self.handle.disk_used().is_none() || self.handle.needs_watching()?;
-                self.check_within(BUSY_PAUSE);
-                let before =
-                    std::mem::replace(&mut self.refused_forks, self.handle.refused_forks()?);
-                let job = self
-                    .link
-                    .jobs
-                    .lock()
-                    .as_mut()
-                    .and_then(|jobs| jobs.remove(&id))
-                    .ok_or_else(broken)?;
-                self.spent |= job.sole;
-                self.begin_rest_if_jobless();
-                self.finish(job, Ok(ending), None, self.refused_forks - before);
-                Ok(())
-            }
+            GuestMessage::Ended(ending) => self.receive_ending(id, ending)?,
         }
+        Ok(())
     }
 
-    fn finish(
+    fn receive_output(
         &self,
-        job: Tracked,
-        ending: Result<Ending, String>,
-        refusal: Option<Box<Error>>,
+        id: ProcessId,
+        stream: Stream,
+        bytes: Vec<u8>,
+    ) -> Result<(), InstanceLossCause> {
+        let events = self.link.with_process(id, |entry| entry.events.clone());
+        let events = events.ok_or(ProtocolViolation)?;
+        match ProcessEvents::publish_output(&events, stream, bytes) {
+            Ok(None) => {}
+            Ok(Some(due)) => self.send(id, HostMessage::Ack(due)),
+            Err(FlowViolation) => return Err(ProtocolViolation),
+        }
+        Ok(())
+    }
+
+    fn receive_ending(&mut self, id: ProcessId, ending: Ending) -> Result<(), InstanceLossCause> {
+        let is_file_op = self.link.with_process(id, |entry| entry.is_call);
+        let occasion = match is_file_op.ok_or(ProtocolViolation)? {
+            true => Occasion::FilesChanged,
+            false => Occasion::RunEnded,
+        };
+        self.check_limits(occasion)?;
+        // However short the process was, it may have left something running.
+        self.has_leftovers = self.handle.disk_used().is_none() || self.handle.needs_watching()?;
+        self.check_within(BUSY_CHECK_INTERVAL);
+        let refused_before = self.refused_forks;
+        self.refused_forks = self.handle.refused_forks()?;
+        let entry = self.link.remove_process(id).ok_or(ProtocolViolation)?;
+        self.is_spent |= entry.lifetime == Lifetime::OneShot;
+        self.begin_idle_period_if_empty();
+        let exit = self.exit_of(&entry, Ok(ending), self.refused_forks - refused_before);
+        self.announce_end(&entry, Ok(exit));
+        Ok(())
+    }
+
+    fn exit_of(
+        &self,
+        entry: &ProcessEntry,
+        ending: Result<Ending, InstanceLoss>,
         refused_forks: u64,
-    ) {
-        let finish = Finish {
+    ) -> ProcessExit {
+        ProcessExit {
             ending,
-            stop: job.stop,
-            refusal,
+            stop: entry.stop,
             refused_forks,
             disk_shortage: self.disk_shortage,
             at: Instant::now(),
-        };
-        // No one may be waiting for it.
-        drop(job.updates.send(Update::Finished(finish)));
+        }
+    }
+
+    fn announce_end(&self, entry: &ProcessEntry, end: Result<ProcessExit, Error>) {
+        ProcessEvents::publish_end(&entry.events, end);
         self.link.changed.notify_all();
+    }
+}
+
+impl Drop for Monitor {
+    /// Without this, whoever waits for a process would wait for ever after a panic.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.announce_loss(&InstanceLoss {
+                cause: InstanceLossCause::MonitorPanicked,
+                cleanup_failure: None,
+            });
+        }
+    }
+}
+
+fn earliest(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
     }
 }

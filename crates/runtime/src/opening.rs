@@ -1,25 +1,30 @@
-//! From a policy to a sandbox that is ready for work: the proved box, its monitor and its proxy.
+//! From a spec to an instance that is ready for work: verified, with its report sealed and its monitor running.
 
 use std::io;
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 
-use shutfast_api::{Error, Guarantee};
-use shutfast_backends::{Backends, PROXY, SandboxSpec, Verified};
+use shutfast_api::{Enforcement, Error, Guarantee};
+use shutfast_backends::{Backends, InstanceHandle, Layout, PROXY, SandboxSpec, Verified};
 use shutfast_egress::Proxy;
+use shutfast_policy::Policy;
 use shutfast_protocol::FileOp;
 
-use crate::call::{self, Source};
-use crate::instance::Instance;
-use crate::link::Link;
+use crate::call::{FileCall, Source};
+use crate::instance::{Instance, SealedReport};
+use crate::link::GuestLink;
 use crate::monitor::Monitor;
-use crate::protection::Protection;
+use crate::protection::{ProtectedPaths, Protection};
 use crate::tunnels::ProxyTunnels;
 
-const AUTHORITIES: &str = "authorities.pem";
-/// It walks a workspace to the greatest depth that is allowed. Only what it touches takes memory.
-const MONITOR_STACK: usize = 2 << 20;
+/// The monitor walks a workspace to the greatest depth that is allowed. Only what it touches takes memory.
+const MONITOR_STACK_BYTES: usize = 2 << 20;
 
 impl Instance {
+    /// Builds and verifies an instance. There is no other way to get one.
     pub fn open(backends: &Backends, spec: SandboxSpec) -> Result<Arc<Self>, Error> {
         let policy = spec.policy;
         let mut protection = Protection::plan(&spec)?;
@@ -28,87 +33,140 @@ impl Instance {
             None => (spec, None),
         };
         let starting = backends.start(spec)?;
-        // The thread and the watchdog start while the sandbox is still confining itself.
-        let (hand_over, handed) = mpsc::channel::<Monitor>();
-        let thread = std::thread::Builder::new().stack_size(MONITOR_STACK);
-        let monitor = thread.spawn(move || {
-            if let Ok(monitor) = handed.recv() {
-                monitor.run();
-            }
-        });
+        // The thread and the watchdog start while the instance is still confining itself.
+        let monitor = MonitorThread::spawn();
         if let Some(survey) = survey {
             survey.start_watchdog()?;
         }
         let mut verified = starting.verify()?;
-        let guard = protection.map(|protection| protection.into_guard(&mut verified));
+        let protected = protection.map(|protection| protection.apply(&mut verified));
         let Verified {
             channel,
-            mut enforcement,
+            enforcement,
             mut layout,
             handle,
             proxy_listener,
             ..
         } = verified;
-        // Only now, so that no secret is in the memory that the guest was forked from.
-        let proxy =
-            (!policy.network.allow.is_empty()).then(|| Proxy::new(&policy.network).map(Arc::new));
-        let (proxy, authorities) = (proxy.transpose()?, layout.scripts.join(AUTHORITIES));
-        if let Some(proxy) = &proxy {
-            layout
-                .env
-                .extend(proxy.environment(PROXY.into(), &authorities));
-            enforcement.caveats.extend(proxy.caveats());
-            enforcement.grants.hosts = policy
-                .network
-                .allow
-                .iter()
-                .map(ToString::to_string)
-                .collect();
-            enforcement
-                .guarantees
-                .entry(Guarantee::Network)
-                .and_modify(|held| held.by.push("proxy".into()));
-        }
-        let watch = || {
-            let tunnelled = proxy.clone().filter(|_| proxy_listener.is_none());
-            proxy
-                .iter()
-                .zip(proxy_listener)
-                .try_for_each(|(proxy, door)| proxy.listen(door))?;
-            let (monitor, link) = (monitor?, Arc::new(Link::new(channel)?));
-            let passages = tunnelled
-                .map(|proxy| ProxyTunnels::new(proxy, link.clone()))
-                .transpose()?;
-            let watcher = Monitor::new(link.clone(), handle, passages);
-            hand_over
-                .send(watcher)
-                .map_err(|_| io::ErrorKind::BrokenPipe)?;
-            io::Result::Ok(Arc::new(Self::new(
-                link,
-                enforcement,
-                layout,
-                proxy,
-                policy.limits.disk,
-                monitor,
-            )))
-        };
-        let sandbox = watch().map_err(|error| {
-            let cause = format!("could not start the thread that keeps the limits: {error}");
-            Error::unavailable(
-                cause,
-                "raise the limits on processes and open files (ulimit -u, ulimit -n)",
-            )
-        })?;
-        if let Some(text) = sandbox.proxy.as_ref().and_then(|proxy| proxy.authorities()) {
-            let write = FileOp::Write {
-                path: authorities.into(),
-                mode: None,
-            };
-            call::perform(&sandbox, write, Source::Bytes(text.into()), &mut |_| Ok(()))?;
-        }
+        // The proxy is made only now, so that no secret is in the memory that the guest was forked from.
+        let proxy = make_proxy(policy, &mut layout)?;
+        let (guard, paths) = protected.unzip();
+        let report = seal_report(enforcement, paths, proxy.as_deref(), policy);
+
+        let (link, thread) = monitor
+            .and_then(|monitor| monitor.begin(channel, handle, proxy.as_ref(), proxy_listener))
+            .map_err(cannot_monitor)?;
+        let instance = Self::new(link, report, layout, proxy, policy.limits.disk, thread);
+        let instance = Arc::new(instance);
+        write_authorities(&instance)?;
         if let Some(guard) = guard {
-            sandbox.set_guard(guard);
+            instance.set_guard(guard);
         }
-        Ok(sandbox)
+        Ok(instance)
     }
+}
+
+/// Adds what the runtime enforces to what the back end verified. Nothing changes the report after this.
+fn seal_report(
+    mut report: Enforcement,
+    paths: Option<ProtectedPaths>,
+    proxy: Option<&Proxy>,
+    policy: &Policy,
+) -> SealedReport {
+    if let Some(paths) = paths {
+        report.grants.hidden = paths.hidden;
+        report.grants.protected = paths.protected;
+        if let Some(caveat) = paths.caveat {
+            report.caveats.push(caveat);
+        }
+    }
+    if let Some(proxy) = proxy {
+        report.caveats.extend(proxy.caveats());
+        let allowed = policy.network.allow.iter();
+        report.grants.hosts = allowed.map(ToString::to_string).collect();
+        if let Some(network) = report.guarantees.get_mut(&Guarantee::Network) {
+            network.by.push("proxy".into());
+        }
+    }
+    SealedReport::new(report)
+}
+
+/// Makes the proxy, if the policy has an allow-list, and points the workload's environment at it.
+fn make_proxy(policy: &Policy, layout: &mut Layout) -> Result<Option<Arc<Proxy>>, Error> {
+    if policy.network.allow.is_empty() {
+        return Ok(None);
+    }
+    let proxy = Proxy::new(&policy.network)?;
+    let env = proxy.environment(PROXY.into(), &authorities_path(layout));
+    layout.env.extend(env);
+    Ok(Some(Arc::new(proxy)))
+}
+
+fn authorities_path(layout: &Layout) -> PathBuf {
+    layout.scripts.join("authorities.pem")
+}
+
+/// Gives the instance the certificates that it needs to trust the proxy, if it needs any.
+fn write_authorities(instance: &Arc<Instance>) -> Result<(), Error> {
+    let Some(text) = instance
+        .proxy
+        .as_ref()
+        .and_then(|proxy| proxy.authorities())
+    else {
+        return Ok(());
+    };
+    let write = FileOp::Write {
+        path: authorities_path(&instance.layout).into(),
+        mode: None,
+    };
+    FileCall::new(write).send(instance, Source::Bytes(text.into()))
+}
+
+/// A thread that waits to be given its monitor, and ends if it is given none.
+struct MonitorThread {
+    sender: mpsc::Sender<Monitor>,
+    thread: JoinHandle<()>,
+}
+
+impl MonitorThread {
+    fn spawn() -> io::Result<Self> {
+        let (sender, receiver) = mpsc::channel::<Monitor>();
+        let thread = std::thread::Builder::new()
+            .stack_size(MONITOR_STACK_BYTES)
+            .spawn(move || {
+                if let Ok(monitor) = receiver.recv() {
+                    monitor.run();
+                }
+            })?;
+        Ok(Self { sender, thread })
+    }
+
+    /// Connects the proxy to the instance, and starts the monitor.
+    fn begin(
+        self,
+        channel: UnixStream,
+        handle: Box<dyn InstanceHandle>,
+        proxy: Option<&Arc<Proxy>>,
+        proxy_listener: Option<TcpListener>,
+    ) -> io::Result<(Arc<GuestLink>, JoinHandle<()>)> {
+        let link = Arc::new(GuestLink::new(channel)?);
+        let mut tunnels = None;
+        match (proxy, proxy_listener) {
+            (Some(proxy), Some(listener)) => proxy.listen(listener)?,
+            (Some(proxy), None) => tunnels = Some(ProxyTunnels::new(proxy.clone(), link.clone())?),
+            (None, _) => {}
+        }
+        let monitor = Monitor::new(link.clone(), handle, tunnels);
+        self.sender
+            .send(monitor)
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok((link, self.thread))
+    }
+}
+
+fn cannot_monitor(error: io::Error) -> Error {
+    Error::unavailable(
+        format!("could not start the thread that keeps the limits: {error}"),
+        "raise the limits on processes and open files (ulimit -u, ulimit -n)",
+    )
 }

@@ -13,7 +13,7 @@ use shutfast_policy::Limits;
 use shutfast_protocol::ExitStatus;
 use shutfast_toolchain::Caller;
 
-use crate::link::{Finish, Stop};
+use crate::exit::{InstanceLoss, ProcessExit, StopReason};
 
 const TIMED_OUT: i32 = 124;
 const CANNOT_RUN: i32 = 126;
@@ -21,7 +21,8 @@ const NOT_FOUND: i32 = 127;
 const SIGNALED: i32 = 128;
 const MAX_BLOCKED_NOTES: usize = 5;
 
-pub struct Circumstances<'a> {
+/// What the notes about a run's end may refer to.
+pub struct NoteContext<'a> {
     pub program: &'a OsStr,
     pub limits: &'a Limits,
     pub audience: &'a Audience,
@@ -31,124 +32,160 @@ pub struct Circumstances<'a> {
 
 /// Who reads the notes. A tenant is told nothing of the host's files.
 pub enum Audience {
-    /// With the means to find a missing program on the host, if that could be of use.
+    /// Holds the means to find a missing program on the host, if that could be of use.
     Operator(Option<Caller>),
     Tenant,
 }
 
-impl Circumstances<'_> {
-    fn raise(&self, flag: &str) -> String {
-        match self.audience {
-            Audience::Operator(_) => format!("raise it with --{flag}"),
-            Audience::Tenant => {
-                format!(
-                    "it is `limits.{}`, in the request or the profile",
-                    flag.trim_end_matches("-limit")
-                )
-            }
+/// What a limit is called on the command line and in a request.
+struct LimitName {
+    flag: &'static str,
+    key: &'static str,
+}
+
+impl LimitName {
+    const TIMEOUT: Self = Self::new("--timeout", "limits.timeout");
+    const MEMORY: Self = Self::new("--memory", "limits.memory");
+    const DISK: Self = Self::new("--disk", "limits.disk");
+    const PIDS: Self = Self::new("--pids", "limits.pids");
+    const OUTPUT: Self = Self::new("--output-limit", "limits.output");
+
+    const fn new(flag: &'static str, key: &'static str) -> Self {
+        Self { flag, key }
+    }
+
+    fn how_to_raise(&self, audience: &Audience) -> String {
+        match audience {
+            Audience::Operator(_) => format!("raise it with {}", self.flag),
+            Audience::Tenant => format!("it is `{}`, in the request or the profile", self.key),
         }
     }
 }
 
-pub struct Verdict {
+/// The end of a run, as its result states it.
+pub struct Conclusion {
     pub outcome: Outcome,
     pub exit_code: i32,
     pub signal: Option<i32>,
     pub notes: Vec<String>,
 }
 
-/// The error is why the sandbox was lost, when no limit explains it.
-pub fn judge<'a>(finish: &'a Finish, run: &Circumstances) -> Result<Verdict, &'a str> {
-    let limits = run.limits;
-    let killed = Signal::KILL.as_raw();
-    let status = finish.ending.as_ref().map(|ending| ending.status);
-    let (outcome, exit_code, signal, note) = match (finish.stop, status) {
-        (Some(Stop::Timeout), _) => {
-            let note = format!(
-                "the run reached its time limit of {}; {}",
+impl Conclusion {
+    /// The error is the loss of the instance, when no limit or cancel explains it.
+    pub fn of<'a>(exit: &'a ProcessExit, run: &NoteContext) -> Result<Self, &'a InstanceLoss> {
+        let mut conclusion = match exit.stop {
+            Some(reason) => Self::of_stop(reason),
+            None => Self::of_status(exit.status()?, run),
+        };
+        conclusion.notes.extend(limit_notes(exit, run));
+        for blocked in run.blocked.iter().take(MAX_BLOCKED_NOTES) {
+            conclusion.notes.push(blocked_note(blocked, run.audience));
+        }
+        Ok(conclusion)
+    }
+
+    /// For a run that timed out or was cancelled before its first program started.
+    pub fn of_unstarted(reason: StopReason, limits: &Limits, audience: &Audience) -> Self {
+        let cause = match reason {
+            StopReason::Timeout => format!(
+                "setting it up took all of the time limit of {}; {}",
                 limits.timeout,
-                run.raise("timeout")
-            );
-            (Outcome::Timeout, TIMED_OUT, None, Some(note))
+                LimitName::TIMEOUT.how_to_raise(audience)
+            ),
+            _ => "the run was cancelled while it was being set up".into(),
+        };
+        Self::of_stop(reason).with_note(format!("the program never started: {cause}"))
+    }
+
+    fn of_stop(reason: StopReason) -> Self {
+        let killed = Signal::KILL.as_raw();
+        match reason {
+            StopReason::Timeout => Self::with_code(Outcome::Timeout, TIMED_OUT),
+            StopReason::OutOfMemory => Self::with_signal(Outcome::OutOfMemory, killed),
+            StopReason::OutOfDisk => Self::with_signal(Outcome::OutOfDisk, killed),
+            StopReason::Cancelled { signal } => Self::with_signal(Outcome::Cancelled, signal),
         }
-        (Some(Stop::OutOfMemory), _) => {
-            let note = format!(
-                "the run reached its memory limit of {}; {}",
-                limits.memory,
-                run.raise("memory")
-            );
-            (
-                Outcome::OutOfMemory,
-                SIGNALED + killed,
-                Some(killed),
-                Some(note),
-            )
+    }
+
+    fn of_status(status: ExitStatus, run: &NoteContext) -> Self {
+        let exited = |code| Self::with_code(Outcome::Exited, code);
+        match status {
+            ExitStatus::Exited(code) => exited(code.into()),
+            ExitStatus::Signaled(signal) => Self::with_signal(Outcome::Signaled, signal.into()),
+            ExitStatus::NotFound => exited(NOT_FOUND).with_note(not_found(run)),
+            ExitStatus::NotStarted { errno } => {
+                let is_missing = errno == Errno::NOENT.raw_os_error();
+                let code = if is_missing { NOT_FOUND } else { CANNOT_RUN };
+                exited(code).with_note(not_started(run, io::Error::from_raw_os_error(errno)))
+            }
         }
-        (Some(Stop::OutOfDisk), _) => (Outcome::OutOfDisk, SIGNALED + killed, Some(killed), None),
-        (Some(Stop::Cancelled { signal }), _) => {
-            (Outcome::Cancelled, SIGNALED + signal, Some(signal), None)
+    }
+
+    fn with_code(outcome: Outcome, exit_code: i32) -> Self {
+        Self {
+            outcome,
+            exit_code,
+            signal: None,
+            notes: Vec::new(),
         }
-        (None, Err(cause)) => return Err(cause),
-        (None, Ok(ExitStatus::Exited(code))) => (Outcome::Exited, code.into(), None, None),
-        (None, Ok(ExitStatus::Signaled(signal))) => (
-            Outcome::Signaled,
-            SIGNALED + i32::from(signal),
-            Some(signal.into()),
-            None,
-        ),
-        (None, Ok(ExitStatus::NotFound)) => {
-            (Outcome::Exited, NOT_FOUND, None, Some(not_found(run)))
+    }
+
+    fn with_signal(outcome: Outcome, signal: i32) -> Self {
+        Self {
+            signal: Some(signal),
+            ..Self::with_code(outcome, SIGNALED + signal)
         }
-        (None, Ok(ExitStatus::NotStarted { errno })) => {
-            let code = if errno == Errno::NOENT.raw_os_error() {
-                NOT_FOUND
-            } else {
-                CANNOT_RUN
-            };
-            (
-                Outcome::Exited,
-                code,
-                None,
-                Some(not_started(run, io::Error::from_raw_os_error(errno))),
-            )
-        }
-    };
-    let mut notes = Vec::from_iter(note);
-    if outcome == Outcome::OutOfDisk {
-        notes.push(disk_note(finish.disk_shortage, run));
-    } else if finish.ending.as_ref().is_ok_and(|ending| ending.disk_full) {
+    }
+
+    fn with_note(mut self, note: String) -> Self {
+        self.notes.push(note);
+        self
+    }
+}
+
+/// A note for each limit that the run reached.
+fn limit_notes(exit: &ProcessExit, run: &NoteContext) -> Vec<String> {
+    let limits = run.limits;
+    let raise = |limit: LimitName| limit.how_to_raise(run.audience);
+    let mut notes = Vec::new();
+    if exit.stop == Some(StopReason::Timeout) {
+        notes.push(format!(
+            "the run reached its time limit of {}; {}",
+            limits.timeout,
+            raise(LimitName::TIMEOUT)
+        ));
+    }
+    if exit.stop == Some(StopReason::OutOfMemory) {
+        notes.push(format!(
+            "the run reached its memory limit of {}; {}",
+            limits.memory,
+            raise(LimitName::MEMORY)
+        ));
+    }
+    if exit.stop == Some(StopReason::OutOfDisk) {
+        notes.push(disk_note(exit.disk_shortage, run));
+    } else if exit.ending.as_ref().is_ok_and(|ending| ending.disk_full) {
         notes.push(disk_note(Check::OutOfDisk, run));
     }
-    if finish.refused_forks > 0 {
+    if exit.refused_forks > 0 {
         notes.push(format!(
             "the run reached its limit of {} processes and threads; {}",
             limits.pids,
-            run.raise("pids")
+            raise(LimitName::PIDS)
         ));
     }
     if run.truncated {
         notes.push(format!(
             "output past the limit of {} was dropped; {}",
             limits.output,
-            run.raise("output-limit")
+            raise(LimitName::OUTPUT)
         ));
     }
-    notes.extend(
-        run.blocked
-            .iter()
-            .take(MAX_BLOCKED_NOTES)
-            .map(|blocked| blocked_note(blocked, run.audience)),
-    );
-    Ok(Verdict {
-        outcome,
-        exit_code,
-        signal,
-        notes,
-    })
+    notes
 }
 
-fn disk_note(shortage: Check, run: &Circumstances) -> String {
-    let raise = run.raise("disk");
+fn disk_note(shortage: Check, run: &NoteContext) -> String {
+    let raise = LimitName::DISK.how_to_raise(run.audience);
     match shortage {
         Check::OutOfGrantAllowance => {
             let allowance = run.limits.disk_in_grants();
@@ -187,11 +224,9 @@ fn blocked_note(
     )
 }
 
-fn not_found(run: &Circumstances) -> String {
-    let (program, name) = (
-        Path::new(run.program),
-        quoted(&run.program.to_string_lossy()),
-    );
+fn not_found(run: &NoteContext) -> String {
+    let program = Path::new(run.program);
+    let name = quoted(&run.program.to_string_lossy());
     let on_host = match run.audience {
         Audience::Operator(Some(caller)) => caller.locate(run.program),
         _ => None,
@@ -212,17 +247,16 @@ fn not_found(run: &Circumstances) -> String {
         );
     }
     let mut grants = format!("--read {}", folder(&on_host));
-    if let Some(real) = on_host
-        .canonicalize()
-        .into_iter()
-        .find(|real| real.parent() != on_host.parent())
+    // A link into another folder needs that folder too. One that cannot be followed gets no such advice.
+    if let Ok(real) = on_host.canonicalize()
+        && real.parent() != on_host.parent()
     {
         grants += &format!(" --read {}", folder(&real));
     }
     format!("{name} is on the host but not in the sandbox; show it with {grants}")
 }
 
-fn not_started(run: &Circumstances, error: io::Error) -> String {
+fn not_started(run: &NoteContext, error: io::Error) -> String {
     let name = quoted(&run.program.to_string_lossy());
     match Errno::from_io_error(&error) {
         Some(Errno::NOENT) => format!(

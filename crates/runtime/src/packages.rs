@@ -39,18 +39,17 @@ pub fn add_package_env(
     if let Some(library) = library {
         append("PYTHONPATH", format!("{folder}/{library}/site-packages"));
     }
-    let mut set = |name: &str, value: &str| drop(env.insert(name.into(), value.into()));
+    let mut set = |name: &str, value: &str| {
+        env.insert(name.into(), value.into());
+    };
     set("PYTHONUSERBASE", &folder);
     if !has_network(policy) {
         return;
     }
-    for name in library
-        .map(|_| "PIP_PREFIX")
-        .into_iter()
-        .chain(["NPM_CONFIG_PREFIX"])
-    {
-        set(name, &folder);
+    if library.is_some() {
+        set("PIP_PREFIX", &folder);
     }
+    set("NPM_CONFIG_PREFIX", &folder);
     // The system is read-only, so pip cannot break it.
     for name in [
         "PIP_BREAK_SYSTEM_PACKAGES",
@@ -66,17 +65,15 @@ pub fn add_package_env(
     ] {
         set(name, "false");
     }
-    policy
-        .packages
-        .npm_registry
-        .iter()
-        .for_each(|url| set("NPM_CONFIG_REGISTRY", url));
+    if let Some(url) = &policy.packages.npm_registry {
+        set("NPM_CONFIG_REGISTRY", url);
+    }
     if let Some(url) = &policy.packages.pip_index {
         set("PIP_INDEX_URL", url);
         let is_plain = url.to_ascii_lowercase().starts_with("http:");
-        Destination::of_url(url)
-            .iter()
-            .filter(|_| is_plain)
-            .for_each(|index| set("PIP_TRUSTED_HOST", &index.host.to_string()));
+        // The config was checked when it was loaded, so the URL has a host.
+        if is_plain && let Ok(index) = Destination::of_url(url) {
+            set("PIP_TRUSTED_HOST", &index.host.to_string());
+        }
     }
 }

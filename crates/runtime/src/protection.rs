@@ -1,4 +1,4 @@
-//! Ties a sandbox to the protection of its granted folders.
+//! Ties an instance to the protection of its granted folders.
 
 use std::path::{Path, PathBuf};
 
@@ -12,8 +12,8 @@ use shutfast_policy::{Overlays, Policy};
 use shutfast_protect::{Confinement, Guard, ProcessTree, Survey};
 use shutfast_toolchain::Caller;
 
-/// What a sandbox gets beyond its policy because of what its grants hold.
-pub struct Extras {
+/// What an instance gets beyond its policy because of what its grants hold.
+pub struct GrantExtras {
     overlays: Overlays,
     /// The operator's interpreters, and the bases of the project's venvs.
     implicit_reads: Vec<PathBuf>,
@@ -21,30 +21,71 @@ pub struct Extras {
     env: Vec<(String, String)>,
 }
 
-/// The protection of a sandbox's granted folders, from before it is built until it is verified.
+/// The protection of an instance's granted folders, from before the instance is built until it is verified.
 pub struct Protection {
     pub survey: Survey,
-    pub extras: Extras,
+    pub extras: GrantExtras,
+}
+
+/// What the protection adds to an instance's report.
+pub struct ProtectedPaths {
+    pub hidden: Vec<String>,
+    pub protected: Vec<String>,
+    /// Present if some protected path is put back after a run, because no mount holds it.
+    pub caveat: Option<String>,
 }
 
 impl Protection {
-    /// `None` if the sandbox is given no host path.
+    /// `None` if the instance is given no host path.
     pub fn plan(spec: &SandboxSpec) -> Result<Option<Self>, Error> {
         let Some(mut survey) = Survey::take(spec.policy, spec.private)? else {
             return Ok(None);
         };
-        let extras = Extras::of(&mut survey, spec.policy, spec.implicit_reads)?;
+        let extras = GrantExtras::of(&mut survey, spec.policy, spec.implicit_reads)?;
         Ok(Some(Self { survey, extras }))
     }
 
-    /// Completes the report, and returns what guards the folders from now on.
-    pub fn into_guard(self, verified: &mut Verified) -> Guard {
-        let confinement = self.extras.report(verified);
-        Guard::new(self.survey, confinement)
+    /// Adds to the workload's environment. Returns what guards the folders from now on, and what to report.
+    pub fn apply(self, verified: &mut Verified) -> (Guard, ProtectedPaths) {
+        let overlays = self.extras.overlays;
+        let read_only = std::mem::take(&mut verified.read_only);
+        let is_unmounted = |path: &&PathBuf| !read_only.contains(path) && !path.is_symlink();
+        let unmounted: Vec<_> = overlays.protected.iter().filter(is_unmounted).collect();
+
+        let env = &mut verified.layout.env;
+        env.extend(self.extras.env);
+        // Python would otherwise add compiled modules to the venv, and each run would have some set aside.
+        if unmounted
+            .iter()
+            .any(|path| path.join("bin/python").exists())
+        {
+            env.push(("PYTHONDONTWRITEBYTECODE".into(), "1".into()));
+        }
+
+        let paths = ProtectedPaths {
+            hidden: texts(&overlays.hidden),
+            protected: texts(&overlays.protected),
+            caveat: unmounted.first().map(|first| {
+                format!(
+                    "protected paths such as {} can change during a run, and are put back when it ends",
+                    quoted(&first.to_string_lossy())
+                )
+            }),
+        };
+        let own_generations = capabilities_of(verified.enforcement.backend).own_generations;
+        let grants = &verified.enforcement.grants;
+        let granted = grants.read.iter().chain(&grants.write);
+        let top_process = verified.handle.process_id();
+        let confinement = Confinement {
+            read_only,
+            visible: granted.map(PathBuf::from).collect(),
+            processes: top_process.map(|top| ProcessTree::new(top, own_generations)),
+        };
+        (Guard::new(self.survey, confinement), paths)
     }
 }
 
-/// The template sees no writable folder, and none of the secrets in the others.
+/// Starts a Python template that sees no writable folder, and none of the secrets in the others.
 pub fn start_template(
     backends: &Backends,
     spec: SandboxSpec,
@@ -63,11 +104,11 @@ pub fn start_template(
     let Some(mut survey) = Survey::take(&policy, spec.private)? else {
         return backends.start_template(spec, preload);
     };
-    let extras = Extras::of(&mut survey, &policy, spec.implicit_reads)?;
+    let extras = GrantExtras::of(&mut survey, &policy, spec.implicit_reads)?;
     backends.start_template(extras.added_to(spec), preload)
 }
 
-impl Extras {
+impl GrantExtras {
     fn of(survey: &mut Survey, policy: &Policy, implicit_reads: &[PathBuf]) -> Result<Self, Error> {
         let mut implicit_reads = implicit_reads.to_vec();
         // An image has its own interpreters.
@@ -100,60 +141,9 @@ impl Extras {
             ..spec
         }
     }
+}
 
-    /// Adds what is hidden and protected to the box's report and environment.
-    fn report(self, verified: &mut Verified) -> Confinement {
-        let read_only = std::mem::take(&mut verified.read_only);
-        let Verified {
-            enforcement,
-            layout,
-            handle,
-            ..
-        } = verified;
-        let text = |paths: &[PathBuf]| {
-            paths
-                .iter()
-                .map(|path| path.to_string_lossy().into_owned())
-                .collect()
-        };
-        enforcement.grants.hidden = text(&self.overlays.hidden);
-        enforcement.grants.protected = text(&self.overlays.protected);
-        layout.env.extend(self.env);
-        let is_unmounted = |path: &&PathBuf| !read_only.contains(path) && !path.is_symlink();
-        let unmounted: Vec<_> = self
-            .overlays
-            .protected
-            .iter()
-            .filter(is_unmounted)
-            .collect();
-        if let Some(first) = unmounted.first() {
-            enforcement.caveats.push(format!(
-                "protected paths such as {} can change during a run, and are put back when it ends",
-                quoted(&first.to_string_lossy())
-            ));
-        }
-        // Python would otherwise add compiled modules to the venv, and each run would have some set aside.
-        if unmounted
-            .iter()
-            .any(|path| path.join("bin/python").exists())
-        {
-            layout
-                .env
-                .push(("PYTHONDONTWRITEBYTECODE".into(), "1".into()));
-        }
-        let own_generations = capabilities_of(enforcement.backend).own_generations;
-        let grants = &enforcement.grants;
-        Confinement {
-            read_only,
-            visible: grants
-                .read
-                .iter()
-                .chain(&grants.write)
-                .map(PathBuf::from)
-                .collect(),
-            processes: handle
-                .process_id()
-                .map(|top| ProcessTree::new(top, own_generations)),
-        }
-    }
+fn texts(paths: &[PathBuf]) -> Vec<String> {
+    let texts = paths.iter().map(|path| path.to_string_lossy().into_owned());
+    texts.collect()
 }

@@ -1,365 +1,178 @@
-//! A run in progress, and at last its result. A message's run is several jobs, one after another.
+//! The one sequence of a run, for the command line and the server alike.
 
-use std::collections::VecDeque;
-use std::ffi::OsString;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rustix::process::Signal;
-use shutfast_api::{BlockRun, Enforcement, Error, Outcome, RunResult, SkippedBlock, Usage};
-use shutfast_policy::{Limits, Policy};
-use shutfast_protocol::{ExitStatus, Stream, TerminalSize};
+use shutfast_api::{Code, Enforcement, Error, RunResult};
+use shutfast_protocol::{CHUNK, ExitStatus, FileOp, Stream, WINDOW};
 
-use crate::admission::{Admitted, Step};
+use crate::call::{FileCall, Source};
 use crate::capture::Capture;
-use crate::grant_notes;
+use crate::control::RunControl;
+use crate::exit::{StopReason, lost};
 use crate::instance::Instance;
-use crate::job::{Job, JobControl, lost};
-use crate::link::{Finish, Stop};
-use crate::outcome::{self, Audience, Circumstances};
-use crate::prepare::{Manner, Prepared};
+pub use crate::plan::RunPlan as Plan;
+use crate::plan::{RunPlan, StartedStep};
+use crate::process::ProcessControl;
+use crate::progress::RunProgress;
+use crate::request::RunInput;
 
-/// In one result. The rest are in the same folder.
-const MAX_SET_ASIDE: usize = 1000;
-const MAX_COMPLAINT_BYTES: usize = 16 << 10;
+/// Hears of a run as it goes. It may block, which slows the run but does not delay its deadline.
+pub trait Observer: Send {
+    /// Called once, before any output, for every run that gives a result.
+    fn started(&mut self, _: &Enforcement) {}
 
-/// Everything about a run that is settled before it has a sandbox.
-pub struct Plan {
-    steps: VecDeque<Prepared>,
-    skipped: Option<Vec<SkippedBlock>>,
-    pub policy: Policy,
-    pub limits: Limits,
-    pub manner: Manner,
-    audience: Audience,
+    fn output(&mut self, _: Stream, _: &[u8]) {}
+
+    /// False if the observer delivers the output itself, so that the result need not hold it.
+    fn wants_output_in_result(&self) -> bool {
+        true
+    }
 }
 
-pub struct Run {
-    id: String,
-    plan: Plan,
-    job: Job,
-    program: OsString,
-    control: Control,
+impl Observer for () {}
+
+/// Carries out a plan in an instance: writes the files, runs each step in turn, and makes the result.
+///
+/// The future holds no thread while it waits for a process. Its other work blocks (the observer, the files, the
+/// checks of granted folders), so it must be polled on a thread that may block. Dropping it kills the run.
+pub async fn run(
+    id: &str,
+    mut plan: RunPlan,
+    instance: Arc<Instance>,
+    input: RunInput,
+    control: &RunControl,
+    observer: &mut dyn Observer,
+) -> Result<RunResult, Error> {
+    let mut progress = RunProgress::begin(id, &plan, &instance);
+    let budget = RunBudget {
+        control,
+        started: progress.started,
+        timeout: plan.limits.timeout.0,
+    };
+    *control.capture() = Capture::new(plan.limits.output);
+
+    let first_step = write_files(&instance, input.files, &budget)
+        .and_then(|()| plan.start_next_step(&instance, || budget.check()));
+    let mut step = match (first_step, budget.exhausted()) {
+        (Ok(step), _) => step,
+        (Err(error), None) => return Err(error),
+        (Err(_), Some(reason)) => {
+            // A stream still begins with `started`, and a background run is still answered with 202.
+            observer.started(&progress.report);
+            return Ok(progress.finish_unstarted(reason, &plan));
+        }
+    };
+    control.attach(step.process.control(), input.open_stdin);
+    feed_stdin(step.process.control(), input.stdin, input.open_stdin)?;
+    observer.started(&progress.report);
+
+    let exit = loop {
+        relay_output(&mut step, &mut progress, control, observer).await;
+        let mut exit = step.process.wait().await?;
+        progress.add_step(step.block.take(), &exit);
+        if !plan.has_more_steps() || exit.status() != Ok(ExitStatus::Exited(0)) {
+            break exit;
+        }
+        exit.stop = exit.stop.or(budget.cancellation());
+        if exit.stop.is_some() {
+            break exit;
+        }
+        step = plan.start_next_step(&instance, || Ok(budget.time_left()))?;
+        step.process.control().close_input();
+        control.attach(step.process.control(), false);
+    };
+    // It is copied, because others may look at the output so far until the result is stored.
+    let capture = control.capture().clone();
+    progress.finish(&exit, &step.program, capture, plan, &instance)
+}
+
+/// What ends a run early: its time limit, which covers the set-up and all steps together, and a cancel.
+struct RunBudget<'a> {
+    control: &'a RunControl,
     started: Instant,
-    /// The proxy's mark when the run began.
-    blocked_before: u64,
-    /// The blocks begun so far, and what those that have ended used.
-    blocks: Vec<BlockRun>,
-    usage: Usage,
-    /// The first protected path that the program complained of.
-    denied_path: Option<String>,
-    ended: Option<Result<Finish, Error>>,
+    timeout: Duration,
 }
 
-/// Steers a run from any thread. After the run has ended it does nothing.
-#[derive(Clone)]
-pub struct Control {
-    /// Input is the first job's.
-    first: JobControl,
-    /// The job in progress, and the signal that the run was cancelled with.
-    current: Arc<Mutex<(JobControl, Option<i32>)>>,
-}
-
-impl Plan {
-    pub fn new(
-        Admitted(judged): Admitted,
-        prepare: impl Fn(Step) -> Result<Prepared, Error>,
-        policy: Policy,
-        limits: Limits,
-        manner: Manner,
-        audience: Audience,
-    ) -> Result<Self, Error> {
-        let steps = judged
-            .steps
-            .into_iter()
-            .map(prepare)
-            .collect::<Result<_, _>>()?;
-        Ok(Self {
-            steps,
-            skipped: judged.skipped,
-            policy,
-            limits,
-            manner,
-            audience,
-        })
+impl RunBudget<'_> {
+    fn time_left(&self) -> Duration {
+        self.timeout.saturating_sub(self.started.elapsed())
     }
 
-    pub fn implicit_reads(&self) -> Vec<PathBuf> {
-        let mut paths: Vec<_> = self
-            .steps
-            .iter()
-            .flat_map(Prepared::implicit_reads)
-            .collect();
-        paths.sort();
-        paths.dedup();
-        paths
+    fn cancellation(&self) -> Option<StopReason> {
+        let signal = self.control.cancelled_by()?;
+        Some(StopReason::Cancelled { signal })
     }
 
-    /// Whether it is one job, which a fork of the Python template could do.
-    pub fn may_fork(&self) -> bool {
-        self.steps.len() == 1 && self.steps[0].may_fork(&self.policy)
+    fn exhausted(&self) -> Option<StopReason> {
+        let is_late = self.time_left().is_zero();
+        self.cancellation()
+            .or(is_late.then_some(StopReason::Timeout))
     }
 
-    pub fn start(self, id: String, sandbox: Arc<Instance>) -> Result<Run, Error> {
-        self.start_after_setup(id, sandbox, Instant::now(), &|| Ok(()))
-    }
-
-    /// The time limit counts from `started`. `check` is the last chance to keep the program from starting.
-    pub fn start_after_setup(
-        mut self,
-        id: String,
-        sandbox: Arc<Instance>,
-        started: Instant,
-        check: &dyn Fn() -> Result<(), Error>,
-    ) -> Result<Run, Error> {
-        let mut blocks = Vec::new();
-        let blocked_before = sandbox.proxy.as_ref().map_or(0, |proxy| proxy.mark());
-        let (job, program) = self.start_next(sandbox, started, &mut blocks, check)?;
-        let current = Arc::new(Mutex::new((job.control.clone(), None)));
-        let control = Control {
-            first: job.control.clone(),
-            current,
-        };
-        Ok(Run {
-            id,
-            plan: self,
-            job,
-            program,
-            control,
-            started,
-            blocked_before,
-            blocks,
-            usage: Usage::default(),
-            denied_path: None,
-            ended: None,
-        })
-    }
-
-    /// The time limit is for the steps together.
-    fn start_next(
-        &mut self,
-        sandbox: Arc<Instance>,
-        started: Instant,
-        blocks: &mut Vec<BlockRun>,
-        check: &dyn Fn() -> Result<(), Error>,
-    ) -> Result<(Job, OsString), Error> {
-        let step = self
-            .steps
-            .pop_front()
-            .expect("the gate admits nothing without a step");
-        blocks.extend(step.block());
-        let manner = if self.steps.is_empty() {
-            self.manner
-        } else {
-            Manner::Shared
-        };
-        let time_left =
-            || check().map(|()| self.limits.timeout.0.saturating_sub(started.elapsed()));
-        step.start(sandbox, &self.policy, time_left, manner)
+    /// Returns the time that is left, or an error that stops the set-up. [`run`] turns that into a result.
+    fn check(&self) -> Result<Duration, Error> {
+        match self.exhausted() {
+            None => Ok(self.time_left()),
+            Some(_) => Err(Error::new(
+                Code::Conflict,
+                "nothing ran: the run was stopped while it was being set up",
+                "send it again",
+            )),
+        }
     }
 }
 
-impl Run {
-    pub fn control(&self) -> Control {
-        self.control.clone()
-    }
-
-    /// Waits for more output. `None` when the run has ended.
-    pub fn next_output(&mut self) -> Option<(Stream, Vec<u8>)> {
-        while self.ended.is_none() {
-            match self.job.next_output() {
-                None => self.ended = self.go_on().transpose(),
-                Some((stream, bytes)) => {
-                    self.look_for_denial(&bytes);
-                    return Some((stream, bytes));
-                }
-            }
-        }
-        None
-    }
-
-    /// A complaint comes in a write of its own, so bulk output is not searched.
-    fn look_for_denial(&mut self, output: &[u8]) {
-        let report = &self.job.sandbox.enforcement;
-        if self.denied_path.is_none()
-            && !report.grants.protected.is_empty()
-            && output.len() <= MAX_COMPLAINT_BYTES
-        {
-            self.denied_path = grant_notes::denied_path(output, report).map(Into::into);
-        }
-    }
-
-    /// Starts the next step, or says how the last one finished.
-    fn go_on(&mut self) -> Result<Option<Finish>, Error> {
-        let mut finish = self.job.take_finish()?;
-        let Ok(ending) = finish.ending else {
-            return Ok(Some(finish));
+fn write_files(
+    instance: &Arc<Instance>,
+    files: Vec<(FileOp, Vec<u8>)>,
+    budget: &RunBudget,
+) -> Result<(), Error> {
+    budget.check()?;
+    for (write, content) in files {
+        let mut chunks = content.chunks(CHUNK);
+        let mut next_chunk = || {
+            budget.check()?;
+            Ok(chunks.next().map(Vec::from))
         };
-        self.usage.cpu_ms += ending.cpu_ms;
-        self.usage.peak_memory_bytes = self.usage.peak_memory_bytes.max(ending.peak_memory_bytes);
-        if self.plan.steps.is_empty() || ending.status != ExitStatus::Exited(0) {
-            return Ok(Some(finish));
-        }
-        let mut current = self.control.current.lock();
-        finish.stop = finish
-            .stop
-            .or(current.1.map(|signal| Stop::Cancelled { signal }));
-        if finish.stop.is_some() {
-            return Ok(Some(finish));
-        }
-        (self.job, self.program) = self.plan.start_next(
-            self.job.sandbox.clone(),
-            self.started,
-            &mut self.blocks,
-            &|| Ok(()),
-        )?;
-        self.job.control.close_input();
-        current.0 = self.job.control.clone();
-        Ok(None)
+        FileCall::new(write)
+            .within(budget.time_left())
+            .send(instance, Source::Chunks(&mut next_chunk))?;
     }
-
-    /// Waits for the end. The result holds the output not yet taken, up to the output limit.
-    pub fn result(mut self) -> Result<RunResult, Error> {
-        let mut capture = Capture::new(self.plan.limits.output);
-        while let Some((stream, bytes)) = self.next_output() {
-            capture.push(stream, &bytes);
-        }
-        self.result_with(capture)
-    }
-
-    /// Once [`Self::next_output`] has returned `None`.
-    pub fn result_with(mut self, mut capture: Capture) -> Result<RunResult, Error> {
-        let (finish, results) = (
-            self.ended
-                .take()
-                .ok_or_else(|| lost("it has not ended"))??,
-            capture.results(),
-        );
-        let Capture {
-            stdout,
-            stderr,
-            truncated,
-            ..
-        } = capture;
-        let Plan {
-            limits,
-            audience,
-            mut skipped,
-            steps,
-            ..
-        } = self.plan;
-        let proxy = self.job.sandbox.proxy.as_ref();
-        let blocked_hosts = proxy
-            .map(|proxy| proxy.blocked_since(self.blocked_before))
-            .unwrap_or_default();
-        let circumstances = Circumstances {
-            program: &self.program,
-            limits: &limits,
-            audience: &audience,
-            truncated,
-            blocked: &blocked_hosts,
-        };
-        let findings = self
-            .job
-            .sandbox
-            .guard()
-            .map(|mut guard| guard.take_findings())
-            .unwrap_or_default();
-        let undo_notes = grant_notes::of_findings(&findings, &audience);
-        let mut set_aside = findings.undone;
-        set_aside.truncate(MAX_SET_ASIDE);
-        let mut verdict = outcome::judge(&finish, &circumstances)
-            .map_err(|cause| lost(&[&[cause.to_owned()], &undo_notes[..]].concat().join("; ")))?;
-        verdict.notes.extend(undo_notes);
-        verdict.notes.extend(
-            self.denied_path
-                .map(|path| grant_notes::denied(&path, &audience)),
-        );
-        verdict.notes.extend(grant_notes::hidden(
-            &self.job.sandbox.enforcement.grants.hidden,
-            &audience,
-        ));
-        if let (Some(last), Some(skipped)) = (self.blocks.last_mut(), &mut skipped) {
-            (last.outcome, last.exit_code) = (verdict.outcome, verdict.exit_code);
-            let how = if last.outcome == Outcome::Exited {
-                "failed"
-            } else {
-                "was stopped"
-            };
-            skipped.extend(
-                steps
-                    .iter()
-                    .filter_map(Prepared::block)
-                    .map(|block| SkippedBlock {
-                        index: block.index,
-                        tag: block.language.to_string(),
-                        reason: format!("block {} {how}", last.index),
-                    }),
-            );
-            skipped.sort_by_key(|block| block.index);
-        }
-        let ending = finish.ending.iter().next();
-        let mut result = RunResult {
-            id: self.id,
-            outcome: verdict.outcome,
-            exit_code: verdict.exit_code,
-            signal: verdict.signal,
-            stdout: String::new(),
-            stderr: String::new(),
-            stdout_base64: None,
-            stderr_base64: None,
-            truncated,
-            duration_ms: finish
-                .at
-                .saturating_duration_since(self.started)
-                .as_millis() as u64,
-            usage: self.usage,
-            results,
-            state_lost: ending.is_some_and(|ending| ending.state_lost),
-            pooled: false,
-            notes: verdict.notes,
-            blocked_hosts,
-            set_aside,
-            blocks: skipped.is_some().then_some(self.blocks),
-            skipped,
-            enforcement: Enforcement {
-                warm: ending.is_some_and(|ending| ending.warm),
-                ..self.job.sandbox.enforcement.clone()
-            },
-        };
-        result.set_output(stdout, stderr, truncated);
-        Ok(result)
-    }
+    Ok(())
 }
 
-impl Control {
-    /// Waits while the program is not reading. Returns false once it has ended.
-    pub fn write_input(&self, bytes: &[u8]) -> bool {
-        self.first.write_input(bytes)
+fn feed_stdin(process: &ProcessControl, stdin: Vec<u8>, keep_open: bool) -> Result<(), Error> {
+    let fits_the_window = stdin.len() <= WINDOW;
+    let process = process.clone();
+    let feed = move || {
+        // A program may end without reading all of its input.
+        process.write_input(&stdin);
+        if !keep_open {
+            process.close_input();
+        }
+    };
+    if fits_the_window {
+        feed();
+    } else {
+        // The program may not read the rest until its output has been taken.
+        std::thread::Builder::new().spawn(feed).map_err(lost)?;
     }
+    Ok(())
+}
 
-    pub fn close_input(&self) {
-        self.first.close_input();
-    }
-
-    pub fn resize(&self, size: TerminalSize) {
-        self.first.resize(size);
-    }
-
-    /// Ctrl-C was typed: the run is soon cancelled, unless its program manages the terminal itself.
-    pub fn interrupt(&self) {
-        self.first.interrupt();
-    }
-
-    pub fn kill(&self) {
-        self.cancel(Signal::KILL.as_raw());
-    }
-
-    /// Kills every process of the run. Its exit code will be 128 plus `signal`.
-    pub fn cancel(&self, signal: i32) {
-        let mut current = self.current.lock();
-        current.1.get_or_insert(signal);
-        current.0.cancel(signal);
+/// Passes on a step's output until its process has ended.
+async fn relay_output(
+    step: &mut StartedStep,
+    progress: &mut RunProgress,
+    control: &RunControl,
+    observer: &mut dyn Observer,
+) {
+    while let Some(chunk) = step.output.read().await {
+        progress.look_for_denial(&chunk.bytes);
+        if observer.wants_output_in_result() {
+            control.capture().push(chunk.stream, &chunk.bytes);
+        }
+        observer.output(chunk.stream, &chunk.bytes);
     }
 }

@@ -10,7 +10,7 @@ use shutfast_egress::Proxy;
 use shutfast_guest::Tunnels;
 use shutfast_protocol::{HostMessage, ProcessId, TunnelFrame, TunnelId};
 
-use crate::link::Link;
+use crate::link::GuestLink;
 
 pub struct ProxyTunnels {
     proxy: Arc<Proxy>,
@@ -20,10 +20,13 @@ pub struct ProxyTunnels {
 }
 
 impl ProxyTunnels {
-    pub fn new(proxy: Arc<Proxy>, link: Arc<Link>) -> io::Result<Self> {
+    pub fn new(proxy: Arc<Proxy>, link: Arc<GuestLink>) -> io::Result<Self> {
         let (outbox, queued) = mpsc::channel();
-        std::thread::Builder::new()
-            .spawn(move || queued.iter().for_each(|(id, order)| link.send(id, &order)))?;
+        std::thread::Builder::new().spawn(move || {
+            for (id, message) in queued {
+                link.send(id, &message);
+            }
+        })?;
         Ok(Self {
             proxy,
             tunnels: Tunnels::default(),
@@ -31,19 +34,20 @@ impl ProxyTunnels {
         })
     }
 
-    pub fn send(&self, id: ProcessId, order: HostMessage) {
+    pub fn send(&self, id: ProcessId, message: HostMessage) {
         self.outbox
-            .send((id, order))
+            .send((id, message))
             .expect("the thread lasts as long as its sender");
     }
 
-    pub fn receive(&mut self, id: TunnelId, passage: TunnelFrame) -> io::Result<()> {
-        if !matches!(passage, TunnelFrame::Open) {
-            return self.tunnels.receive(id, passage);
+    pub fn receive(&mut self, id: TunnelId, frame: TunnelFrame) -> io::Result<()> {
+        if !matches!(frame, TunnelFrame::Open) {
+            return self.tunnels.receive(id, frame);
         }
         match self.tunnels.has_room().then(|| self.proxy.connect()) {
             Some(Ok(socket)) => self.tunnels.add(id, socket)?,
-            _ => self.send(id, HostMessage::Tunnel(TunnelFrame::Reset)),
+            // The workload sees the failure as a reset connection.
+            Some(Err(_)) | None => self.send(id, HostMessage::Tunnel(TunnelFrame::Reset)),
         }
         Ok(())
     }
@@ -53,10 +57,11 @@ impl ProxyTunnels {
     }
 
     pub fn advance(&mut self) {
-        let mut told = Vec::new();
+        let mut frames = Vec::new();
         self.tunnels
-            .advance(|id, passage| told.push((id, HostMessage::Tunnel(passage))));
-        told.into_iter()
-            .for_each(|(id, order)| self.send(id, order));
+            .advance(|id, frame| frames.push((id, HostMessage::Tunnel(frame))));
+        for (id, message) in frames {
+            self.send(id, message);
+        }
     }
 }

@@ -10,8 +10,7 @@ use shutfast_backends::{capabilities_for, disk_ceiling};
 use shutfast_policy::Verdict;
 use shutfast_protocol::{Decoder, FileOp, MAX_EVENT_BYTES};
 use shutfast_runtime::call::{Sink, Source, perform};
-use shutfast_runtime::instance::Instance;
-use shutfast_runtime::job::lost;
+use shutfast_runtime::{Instance, lost};
 use shutfast_store::Token;
 
 use crate::{Service, not_found};
@@ -20,6 +19,7 @@ const MAX_PATH_BYTES: usize = 4096;
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 impl Service {
+    /// Does a file or process operation in a persistent sandbox.
     pub fn call(
         &self,
         who: &Token,
@@ -30,11 +30,11 @@ impl Service {
     ) -> Result<(), Error> {
         let lasting = self.find(who, sandbox)?;
         let (_, policy) = lasting.policy(&self.settings())?;
-        // These are how a tenant at its quota finds and ends what is using it.
-        let is_brief = matches!(call, FileOp::Processes | FileOp::Kill { .. });
+        // These take no quota, since they are how a tenant at its quota finds and ends what is using it.
+        let is_about_processes = matches!(call, FileOp::Processes | FileOp::Kill { .. });
         let is_gated_host =
             !capabilities_for(&policy).confines && policy.gate.default != Some(Verdict::Allow);
-        if is_gated_host && !is_brief {
+        if is_gated_host && !is_about_processes {
             let message = "on the `host` back end a file call has the server's rights, and no one can approve it";
             return Err(Error::new(
                 Code::Denied,
@@ -42,23 +42,23 @@ impl Service {
                 "use a run, or have the operator set gate.default = \"allow\"",
             ));
         }
-        let _permit = if is_brief {
+        let _permit = if is_about_processes {
             None
         } else {
             Some(self.begin_work(who)?)
         };
         let _in_use = lasting.mark_in_use();
-        perform(&self.ready(&lasting, who, &policy)?, call, source, sink).map_err(|refusal| {
-            let was_removed = refusal.code == Code::SandboxLost && lasting.state.lock().removed;
+        perform(&self.ready(&lasting, who, &policy)?, call, source, sink).map_err(|error| {
+            let was_removed = error.code == Code::SandboxLost && lasting.state.lock().removed;
             if was_removed {
                 not_found("sandbox")
             } else {
-                refusal
+                error
             }
         })
     }
 
-    /// For a call that answers with descriptions.
+    /// Does an operation that answers with descriptions of files or processes, and decodes them.
     pub fn ask<T: DeserializeOwned>(
         &self,
         who: &Token,
@@ -66,7 +66,9 @@ impl Service {
         call: FileOp,
         source: Source,
     ) -> Result<Vec<T>, Error> {
-        let (mut frames, mut answers, mut bytes) = (Decoder::new(MAX_EVENT_BYTES), Vec::new(), 0);
+        let mut frames = Decoder::new(MAX_EVENT_BYTES);
+        let mut answers = Vec::new();
+        let mut bytes = 0;
         self.call(who, sandbox, call, source, &mut |chunk| {
             bytes += chunk.len();
             if bytes > MAX_ANSWER_BYTES {
@@ -77,10 +79,7 @@ impl Service {
                 ));
             }
             frames.push(&chunk);
-            while let Some(answer) = frames
-                .next_frame()
-                .map_err(|error| lost(&error.to_string()))?
-            {
+            while let Some(answer) = frames.next_frame().map_err(lost)? {
                 answers.push(answer);
             }
             Ok(())
@@ -101,25 +100,23 @@ pub fn check_path(path: Vec<u8>) -> Result<OsString, Error> {
 }
 
 pub fn parse_mode(text: &str) -> Result<u32, Error> {
-    let mode = u32::from_str_radix(text.trim_start_matches("0o"), 8)
-        .into_iter()
-        .find(|mode| *mode <= 0o777);
-    mode.ok_or_else(|| {
-        Error::invalid(
+    match u32::from_str_radix(text.trim_start_matches("0o"), 8) {
+        Ok(mode) if mode <= 0o777 => Ok(mode),
+        _ => Err(Error::invalid(
             format!("{} is not a file's mode", quoted(text)),
             "give up to 777 in octal, such as 644",
-        )
-    })
+        )),
+    }
 }
 
-pub(crate) fn check_room_to_run(sandbox: &Instance) -> Result<(), Error> {
-    if sandbox
+pub(crate) fn check_room_to_run(instance: &Instance) -> Result<(), Error> {
+    if instance
         .disk_used()
-        .is_some_and(|used| used >= disk_ceiling(sandbox.disk_limit.0))
+        .is_some_and(|used| used >= disk_ceiling(instance.disk_limit.0))
     {
         let message = format!(
             "nothing ran: the workspace is far over its disk limit of {}, or has folders nested over 128 deep",
-            sandbox.disk_limit
+            instance.disk_limit
         );
         return Err(Error::new(
             Code::Conflict,

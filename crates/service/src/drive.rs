@@ -1,177 +1,149 @@
-//! Takes a run through its sandbox: its files, its program, its input and its output.
+//! Finds the instance for a tenant's run, and hands both to the runtime.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use rustix::process::Signal;
-use shutfast_api::{Code, Enforcement, Error, HumanDuration, Outcome, RunResult, Usage};
-use shutfast_protocol::{CHUNK, FileOp, Stream, WINDOW};
-use shutfast_runtime::call;
-use shutfast_runtime::call::Source;
-use shutfast_runtime::capture::Capture;
-use shutfast_runtime::instance::Instance;
-use shutfast_runtime::job::lost;
-use shutfast_runtime::run::Plan;
+use shutfast_api::{Code, Error, Outcome, RunResult};
+use shutfast_backends::capabilities_for;
+use shutfast_policy::Policy;
+pub use shutfast_runtime::Observer;
+use shutfast_runtime::{ExecMode, Instance, PoolKey, RunInput, RunPlan, lost, run};
 
 use crate::handle::RunHandle;
-use crate::planning::Placement;
+use crate::lasting::{Halt, Sandbox};
+use crate::profiles::Profile;
+use crate::{Service, calls, not_found};
 
-const TIMED_OUT: i32 = 124;
-const SIGNALED: i32 = 128;
-
-/// Hears of a run as it goes. It may block, which slows the run but not its deadline.
-pub trait Observer {
-    fn started(&mut self, _: &Enforcement) {}
-    fn output(&mut self, _: Stream, _: &[u8]) {}
-}
-
-impl Observer for () {}
-
-pub(crate) fn drive(
-    handle: &RunHandle,
-    sandbox: Arc<Instance>,
-    Placement {
-        stdin,
-        open_stdin,
-        files,
-        ..
-    }: Placement,
-    plan: Plan,
-    observer: &mut dyn Observer,
-) -> Result<RunResult, Error> {
-    let setup = RunSetup {
-        handle,
-        started: Instant::now(),
-        timeout: plan.limits.timeout,
-    };
-    let enforcement = sandbox.enforcement.clone();
-    *handle.capture.lock() = Capture::new(plan.limits.output);
-    let started = setup.write_files(&sandbox, files).and_then(|()| {
-        plan.start_after_setup(handle.id().into(), sandbox, setup.started, &|| {
-            setup.check()
-        })
-    });
-    let mut run = match (started, setup.interruption()) {
-        (Ok(run), _) => run,
-        (Err(_), Some(outcome)) => {
-            // A stream still begins with `started`, and a background run is still answered with 202.
-            observer.started(&enforcement);
-            return Ok(setup.unstarted_result(outcome, enforcement));
-        }
-        (Err(refusal), None) => return Err(refusal),
-    };
-    let control = run.control();
-    handle.attach(control.clone(), open_stdin);
-    let fits_the_window = stdin.len() <= WINDOW;
-    let feed = move || {
-        control.write_input(&stdin);
-        if !open_stdin {
-            control.close_input();
-        }
-    };
-    if fits_the_window {
-        feed();
-    } else {
-        std::thread::Builder::new()
-            .spawn(feed)
-            .map_err(|error| lost(&error.to_string()))?;
-    }
-    observer.started(&enforcement);
-    while let Some((stream, bytes)) = run.next_output() {
-        handle.capture.lock().push(stream, &bytes);
-        observer.output(stream, &bytes);
-    }
-    let capture = handle.capture.lock().clone();
-    run.result_with(capture)
-}
-
-/// What a run does in its sandbox before its program starts. The timeout and a cancel both apply to it.
-struct RunSetup<'a> {
-    handle: &'a RunHandle,
-    started: Instant,
-    timeout: HumanDuration,
-}
-
-impl RunSetup<'_> {
-    fn time_left(&self) -> Duration {
-        self.timeout.0.saturating_sub(self.started.elapsed())
-    }
-
-    fn interruption(&self) -> Option<Outcome> {
-        if self.handle.is_cancelled() {
-            return Some(Outcome::Cancelled);
-        }
-        self.time_left().is_zero().then_some(Outcome::Timeout)
-    }
-
-    fn check(&self) -> Result<(), Error> {
-        match self.interruption() {
-            Some(outcome) => Err(Error::new(
-                Code::Conflict,
-                format!("nothing ran: {outcome}"),
-                "send it again",
-            )),
-            None => Ok(()),
-        }
-    }
-
-    fn write_files(
+impl Service {
+    /// Runs in an instance of its own, which comes from the profile's pool if one is ready there.
+    pub(crate) async fn run_one_shot(
         &self,
-        sandbox: &Arc<Instance>,
-        files: Vec<(FileOp, Vec<u8>)>,
-    ) -> Result<(), Error> {
-        self.check()?;
-        for (call, content) in files {
-            let mut chunks = content.chunks(CHUNK);
-            let mut next = || self.check().map(|()| chunks.next().map(Vec::from));
-            call::perform_within(
-                self.time_left(),
-                sandbox,
-                call,
-                Source::Chunks(&mut next),
-                &mut |_| Ok(()),
-            )?;
+        handle: &RunHandle,
+        profile: &Arc<Profile>,
+        mut plan: RunPlan,
+        input: RunInput,
+        observer: &mut dyn Observer,
+    ) -> Result<RunResult, Error> {
+        let tenant = &handle.who.tenant;
+        let key = PoolKey::new(tenant, plan.policy.limits, plan.may_fork());
+        let pooled = profile.take_pooled(&key);
+        plan.is_pooled = pooled.is_some();
+        let instance = match pooled {
+            Some(instance) => instance,
+            None => profile.open_one_shot(&self.backends, &key, &plan.policy)?,
+        };
+        self.check_tenancy(&instance.enforcement)?;
+        self.record_network(&instance, tenant, "run", handle.id());
+
+        let control = &handle.control;
+        let result = run(
+            handle.id(),
+            plan,
+            instance.clone(),
+            input,
+            control,
+            observer,
+        )
+        .await?;
+
+        self.refill_pool(profile, &key, &instance);
+        // After an exit the guest has reaped every process. Otherwise the answer waits until all are gone.
+        if result.outcome == Outcome::Exited {
+            self.remove_later(instance);
         }
-        Ok(())
+        Ok(result)
     }
 
-    fn unstarted_result(&self, outcome: Outcome, enforcement: Enforcement) -> RunResult {
-        let killed = Signal::KILL.as_raw();
-        let (exit_code, signal, cause) = match outcome {
-            Outcome::Timeout => {
-                let cause = format!(
-                    "setting it up took all of the time limit of {}; it is `limits.timeout`, in the request or the profile",
-                    self.timeout
-                );
-                (TIMED_OUT, None, cause)
+    /// Runs in a persistent sandbox's instance, which is rebuilt first if need be.
+    pub(crate) async fn run_in_sandbox(
+        &self,
+        handle: &RunHandle,
+        sandbox: &Arc<Sandbox>,
+        plan: RunPlan,
+        input: RunInput,
+        observer: &mut dyn Observer,
+    ) -> Result<RunResult, Error> {
+        let _in_use = sandbox.mark_in_use();
+        let _turn = match plan.mode {
+            ExecMode::Process => None,
+            ExecMode::Cell => {
+                let timeout = plan.limits.timeout;
+                let turn = sandbox.interpreter.wait(timeout, || handle.is_cancelled());
+                Some(turn.map_err(|error| match handle.halted() {
+                    Some(Halt::Deleted | Halt::Expired) => not_found("sandbox"),
+                    _ => error,
+                })?)
             }
-            _ => (
-                SIGNALED + killed,
-                Some(killed),
-                "the run was cancelled while it was being set up".into(),
-            ),
         };
-        RunResult {
-            id: self.handle.id().into(),
-            outcome,
-            exit_code,
-            signal,
-            stdout: String::new(),
-            stderr: String::new(),
-            stdout_base64: None,
-            stderr_base64: None,
-            truncated: false,
-            duration_ms: self.started.elapsed().as_millis() as u64,
-            usage: Usage::default(),
-            results: Vec::new(),
-            state_lost: false,
-            pooled: false,
-            notes: vec![format!("the program never started: {cause}")],
-            blocked_hosts: Vec::new(),
-            set_aside: Vec::new(),
-            blocks: None,
-            skipped: None,
-            enforcement,
-        }
+        let policy = plan.policy.clone();
+        let instance = self.ready(sandbox, &handle.who, &policy)?;
+        calls::check_room_to_run(&instance)?;
+
+        let control = &handle.control;
+        let ran = run(
+            handle.id(),
+            plan,
+            instance.clone(),
+            input,
+            control,
+            observer,
+        )
+        .await;
+
+        let mut result = ran.map_err(|error| explain_loss(error, sandbox, &instance))?;
+        note_lost_state(&mut result, handle.halted(), sandbox, &instance, &policy);
+        Ok(result)
     }
+}
+
+/// If the server itself ended the instance, its reason says more than the monitor's.
+fn explain_loss(error: Error, sandbox: &Sandbox, instance: &Instance) -> Error {
+    let was_ended_here = error.code == Code::SandboxLost && instance.was_hung_up();
+    match sandbox.loss() {
+        Some(cause) if was_ended_here => lost(cause),
+        _ => error,
+    }
+}
+
+/// Says what the sandbox lost before or during the run, if anything.
+fn note_lost_state(
+    result: &mut RunResult,
+    halted: Option<Halt>,
+    sandbox: &Sandbox,
+    instance: &Instance,
+    policy: &Policy,
+) {
+    let note = match (halted, sandbox.take_loss()) {
+        (Some(why @ (Halt::Deleted | Halt::Expired)), _) => removal_note(why, policy),
+        (Some(why), _) => loss_note(why.reason(), policy),
+        (None, Some(cause)) => loss_note(cause, policy),
+        (None, None) if !instance.is_alive() => loss_note("the sandbox ended", policy),
+        (None, None) if result.state_lost => {
+            "state was lost, because the interpreter ended: files are kept, but not variables"
+                .into()
+        }
+        (None, None) => return,
+    };
+    result.state_lost = true;
+    result.notes.push(note);
+    if halted.is_some() && result.usage.peak_memory_bytes == 0 {
+        let note = "`usage` is zero because the sandbox reported none before it ended";
+        result.notes.push(note.into());
+    }
+}
+
+fn loss_note(cause: &str, policy: &Policy) -> String {
+    let kept = if capabilities_for(policy).is_local {
+        "the workspace is kept, but not"
+    } else {
+        "so were the workspace,"
+    };
+    format!("state was lost, because {cause}: {kept} processes, variables and /tmp")
+}
+
+fn removal_note(why: Halt, policy: &Policy) -> String {
+    let files = match policy.workspace {
+        Some(_) => "its processes are gone, and the host folder that was its workspace remains",
+        None => "its processes and its workspace are gone",
+    };
+    format!("{} during the run: {files}", why.reason())
 }

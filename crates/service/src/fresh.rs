@@ -1,118 +1,83 @@
-//! The box for a run that has one to itself: where it comes from, and its removal after the answer has gone.
+//! Looks after one-shot instances: refills their pools within quota, and removes them after the answer has gone.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use shutfast_api::Error;
 use shutfast_backends::capabilities_of;
-use shutfast_runtime::instance::Instance;
-use shutfast_runtime::run::Plan;
+use shutfast_runtime::{Instance, PoolKey};
 
 use crate::Service;
-use crate::pools::{Kind, Purpose};
 use crate::profiles::Profile;
 
-/// Past this many, a request waits for the oldest.
+/// Past this many, a request waits until the oldest is gone.
 const MAX_BEING_REMOVED: usize = 32;
 
-pub(crate) struct Fresh {
-    pub sandbox: Arc<Instance>,
-    pub was_pooled: bool,
-    kind: Kind,
-}
-
 impl Service {
-    pub(crate) fn fresh_box(
-        &self,
-        profile: &Arc<Profile>,
-        tenant: &str,
-        plan: &Plan,
-    ) -> Result<Fresh, Error> {
-        let purpose = if plan.may_fork() {
-            Purpose::Python
-        } else {
-            Purpose::Other
-        };
-        let kind = Kind::new(tenant, plan.policy.limits, purpose);
-        let pooled = profile.take_pooled(&kind, &plan.policy);
-        let was_pooled = pooled.is_some();
-        let sandbox = pooled.map_or_else(
-            || profile.open(&self.backends, tenant, &plan.policy, None, purpose),
-            Ok,
-        )?;
-        Ok(Fresh {
-            sandbox,
-            was_pooled,
-            kind,
-        })
+    /// Starts to build instances for the next runs like the one that has just used `used`.
+    pub(crate) fn refill_pool(&self, profile: &Arc<Profile>, key: &PoolKey, used: &Instance) {
+        if !capabilities_of(used.enforcement.backend).pooled {
+            return;
+        }
+        let room = self.room_for_pooled(&key.tenant, Some(key)).unwrap_or(0);
+        let max_ready = room.min(self.settings().config.server.pool.into());
+        profile.refill(&self.backends, key, max_ready);
     }
 
-    /// A waiting box takes the place of one of the tenant's `sandboxes`.
-    fn room_for_pooled(&self, tenant: &str, except: Option<&Kind>) -> Option<usize> {
+    /// A pooled instance counts as one of its tenant's `sandboxes`. `None` if the tenant is over that quota.
+    fn room_for_pooled(&self, tenant: &str, except: Option<&PoolKey>) -> Option<usize> {
         let settings = self.settings();
-        let lasting = self
+        let persistent = self
             .sandboxes
             .lock()
             .values()
             .filter(|each| each.record.tenant == tenant)
             .count();
-        let waiting: usize = settings
+        let pooled: usize = settings
             .all_profiles()
             .map(|profile| profile.pools.count(tenant, except))
             .sum();
-        (settings.config.tenant(tenant).sandboxes.0 as usize).checked_sub(lasting + waiting)
+        let quota = settings.config.tenant(tenant).sandboxes.0 as usize;
+        quota.checked_sub(persistent + pooled)
     }
 
+    /// Empties the tenant's pools if a new persistent sandbox has put it over its quota.
     pub(crate) fn make_room_for_lasting(&self, tenant: &str) {
         if self.room_for_pooled(tenant, None).is_none() {
-            self.settings()
-                .all_profiles()
-                .for_each(|profile| profile.pools.empty_for(tenant));
+            for profile in self.settings().all_profiles() {
+                profile.pools.empty_for(tenant);
+            }
         }
     }
 
-    /// `has_ended_well` means that its guest has reaped every process, so only the empty box is left.
-    pub(crate) fn retire(
-        &self,
-        profile: &Arc<Profile>,
-        tenant: &str,
-        fresh: Fresh,
-        has_ended_well: bool,
-    ) {
-        if capabilities_of(fresh.sandbox.enforcement.backend).pooled {
-            let room = self.room_for_pooled(tenant, Some(&fresh.kind)).unwrap_or(0);
-            profile.refill(
-                &self.backends,
-                &fresh.kind,
-                room.min(self.settings().config.server.pool.into()),
-            );
-        }
-        if has_ended_well {
-            fresh.sandbox.hang_up();
-            let mut spent = self.spent.lock();
-            spent.retain(|sandbox| !sandbox.is_gone());
-            spent.push_back(fresh.sandbox);
-            let oldest = (spent.len() > MAX_BEING_REMOVED).then(|| spent.pop_front());
+    /// Starts to end an instance that has no process left, without waiting until it is gone.
+    pub(crate) fn remove_later(&self, instance: Arc<Instance>) {
+        instance.hang_up();
+        let mut spent = self.spent.lock();
+        spent.retain(|instance| !instance.is_gone());
+        spent.push_back(instance);
+        if spent.len() > MAX_BEING_REMOVED {
+            let oldest = spent.pop_front();
             drop(spent);
             drop(oldest);
         }
     }
 
-    /// Call a few times a second.
+    /// Drops spent instances, old pooled ones and idle templates. Call it a few times a second.
     pub fn expire_pools(&self) {
-        self.spent.lock().retain(|sandbox| !sandbox.is_gone());
+        self.spent.lock().retain(|instance| !instance.is_gone());
         for profile in self.settings().all_profiles() {
-            profile.pools.expire();
-            profile
-                .templates
-                .iter()
-                .for_each(|templates| templates.expire());
+            profile.pools.expire(Instant::now());
+            if let Some(templates) = &profile.templates {
+                templates.expire();
+            }
         }
     }
 
+    /// Returns when no pooled or spent instance is left.
     pub(crate) fn close_pools(&self) {
-        self.settings()
-            .all_profiles()
-            .for_each(|profile| profile.pools.close());
+        for profile in self.settings().all_profiles() {
+            profile.pools.close();
+        }
         let spent = std::mem::take(&mut *self.spent.lock());
         drop(spent);
     }

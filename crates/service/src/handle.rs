@@ -5,29 +5,21 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::Serialize;
 use shutfast_api::{Code, Error, Outcome, Time};
-use shutfast_runtime::capture::Capture;
-use shutfast_runtime::run::Control;
+use shutfast_runtime::RunControl;
 use shutfast_store::{Approval, Token, new_id};
 use utoipa::ToSchema;
 
 use crate::lasting::Halt;
 
-/// Of each stream, so that looking at a run costs little however much it has printed.
+/// How much of each stream a pending run shows, so that a look costs little however much it has printed.
 const MAX_PENDING_BYTES: usize = 1 << 20;
 
 pub struct RunHandle {
     pub(crate) who: Token,
     pub(crate) summary: RunSummary,
-    pub(crate) capture: Mutex<Capture>,
-    steering: Mutex<Steering>,
-}
-
-#[derive(Default)]
-struct Steering {
-    control: Option<Control>,
-    cancelled: bool,
-    halted: Option<Halt>,
-    takes_input: bool,
+    pub(crate) control: RunControl,
+    /// Present if the run was cancelled because its whole sandbox was being ended.
+    halted: Mutex<Option<Halt>>,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -62,7 +54,6 @@ struct PendingApproval {
 
 impl PendingRun {
     pub fn waiting_for(approval: &Approval) -> Self {
-        let (id, reason) = (approval.id.clone(), approval.question.reason.clone());
         Self {
             id: approval.run.clone(),
             outcome: Outcome::Pending,
@@ -70,8 +61,8 @@ impl PendingRun {
             stderr: String::new(),
             truncated: false,
             approval: Some(PendingApproval {
-                id,
-                reason,
+                id: approval.id.clone(),
+                reason: approval.question.reason.clone(),
                 expires_at: approval.expires_at,
             }),
         }
@@ -79,7 +70,7 @@ impl PendingRun {
 }
 
 impl RunHandle {
-    /// Made before the run, so that a caller who hangs up at any point can cancel it.
+    /// A handle is made before its run, so that a caller who hangs up at any point can cancel it.
     pub fn new(who: Token, sandbox: Option<String>, background: bool) -> Result<Arc<Self>, Error> {
         Ok(Self::with_id(new_id("run")?, who, sandbox, background))
     }
@@ -99,8 +90,8 @@ impl RunHandle {
         Arc::new(Self {
             who,
             summary,
-            capture: Mutex::default(),
-            steering: Mutex::default(),
+            control: RunControl::default(),
+            halted: Mutex::default(),
         })
     }
 
@@ -113,63 +104,49 @@ impl RunHandle {
     }
 
     pub fn cancel(&self) {
-        let mut steering = self.steering.lock();
-        steering.cancelled = true;
-        steering.control.iter().for_each(Control::kill);
+        self.control.kill();
     }
 
-    /// Cancels it because its whole sandbox is being ended.
+    /// Cancels the run because its whole sandbox is being ended.
     pub(crate) fn halt(&self, why: Halt) {
-        self.steering.lock().halted.get_or_insert(why);
+        self.halted.lock().get_or_insert(why);
         self.cancel();
     }
 
     pub(crate) fn halted(&self) -> Option<Halt> {
-        self.steering.lock().halted
+        *self.halted.lock()
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
-        self.steering.lock().cancelled
+        self.control.cancelled_by().is_some()
     }
 
-    pub(crate) fn attach(&self, control: Control, takes_input: bool) {
-        let mut steering = self.steering.lock();
-        if steering.cancelled {
-            control.kill();
+    /// The way to write to a run that has started, and that asked for its input to be kept open.
+    pub fn input(&self) -> Result<RunControl, Error> {
+        if !self.control.takes_input() {
+            return Err(Error::new(
+                Code::Conflict,
+                "this run's input is not open",
+                "start it with `open_stdin`, and wait until it has begun",
+            ));
         }
-        (steering.control, steering.takes_input) = (Some(control), takes_input);
+        Ok(self.control.clone())
     }
 
-    /// For a run that has started, and that asked for its input to be kept open.
-    pub fn input(&self) -> Result<Control, Error> {
-        let steering = self.steering.lock();
-        steering
-            .control
-            .clone()
-            .filter(|_| steering.takes_input)
-            .ok_or_else(|| {
-                Error::new(
-                    Code::Conflict,
-                    "this run's input is not open",
-                    "start it with `open_stdin`, and wait until it has begun",
-                )
-            })
-    }
-
+    /// The run with the end of its output so far.
     pub fn pending(&self) -> PendingRun {
-        let capture = self.capture.lock();
-        let text = |bytes: &[u8]| {
-            String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MAX_PENDING_BYTES)..])
-                .into_owned()
+        let capture = self.control.capture();
+        let tail = |bytes: &[u8]| {
+            let start = bytes.len().saturating_sub(MAX_PENDING_BYTES);
+            String::from_utf8_lossy(&bytes[start..]).into_owned()
         };
-        let (stdout, stderr) = (text(&capture.stdout), text(&capture.stderr));
+        let longest = capture.stdout.len().max(capture.stderr.len());
         PendingRun {
             id: self.id().into(),
             outcome: Outcome::Pending,
-            stdout,
-            stderr,
-            truncated: capture.truncated
-                || capture.stdout.len().max(capture.stderr.len()) > MAX_PENDING_BYTES,
+            stdout: tail(&capture.stdout),
+            stderr: tail(&capture.stderr),
+            truncated: capture.truncated || longest > MAX_PENDING_BYTES,
             approval: None,
         }
     }

@@ -8,7 +8,8 @@ use shutfast_policy::{GateSettings, LimitChanges, PackageManager};
 use shutfast_store::Token;
 use utoipa::ToSchema;
 
-use crate::{RunRequest, Service};
+use crate::Service;
+use crate::request::RunRequest;
 
 const MAX_PACKAGES: usize = 200;
 
@@ -26,6 +27,7 @@ pub struct Install {
 }
 
 impl Service {
+    /// The run that installs these packages in a persistent sandbox.
     pub fn plan_install(
         &self,
         who: &Token,
@@ -44,10 +46,10 @@ impl Service {
             return Err(Error::invalid(message, format!("name 1 to {MAX_PACKAGES}")));
         }
         let packages: Vec<&str> = packages.iter().map(|package| package.trim()).collect();
-        let is_odd = |name: &&&str| {
+        let is_malformed = |name: &&&str| {
             name.is_empty() || name.starts_with('-') || name.contains(char::is_control)
         };
-        if let Some(name) = packages.iter().find(is_odd) {
+        if let Some(name) = packages.iter().find(is_malformed) {
             let remedy = "write a name such as requests==2.32.3, with no option";
             return Err(Error::invalid(
                 format!("{} is not a package", quoted(name)),

@@ -5,136 +5,134 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use shutfast_api::{Error, HumanDuration};
 use shutfast_policy::{LimitChanges, Limits, Policy};
-use shutfast_protocol::FileOp;
-use shutfast_runtime::outcome::Audience;
-use shutfast_runtime::prepare::{Manner, Prepared};
-use shutfast_runtime::run::Plan;
-use shutfast_runtime::{Admitted, Judged};
+use shutfast_runtime::{Admitted, ExecMode, Judged, Lifetime, RunInput, RunPlan};
 
 use crate::Service;
 use crate::handle::RunHandle;
 use crate::lasting::Sandbox;
 use crate::profiles::Profile;
-use crate::request::{Checked, RunRequest};
+use crate::request::RunRequest;
 
-/// Where a run would go, under what, and what it brings.
+/// Where a run would go, under which policy, and what it brings.
 pub(crate) struct Placement {
+    /// The persistent sandbox, unless the run is one-shot.
     pub lasting: Option<Arc<Sandbox>>,
     pub profile: Arc<Profile>,
     pub policy: Policy,
+    /// The policy's limits, with the run's own timeout and output limit.
     pub limits: Limits,
-    manner: Manner,
-    pub stdin: Vec<u8>,
+    mode: ExecMode,
+    pub input: RunInput,
     pub open_stdin: bool,
-    pub files: Vec<(FileOp, Vec<u8>)>,
-    /// For the audit log.
+    /// What the audit log says of the run.
     pub details: Value,
 }
 
 impl Placement {
-    pub fn plan(&self, admitted: Admitted) -> Result<Plan, Error> {
-        let prepare = |step| Prepared::with_tools(&self.profile.tools, &self.policy, step);
-        Plan::new(
+    pub fn plan(&self, admitted: Admitted) -> Result<RunPlan, Error> {
+        let lifetime = match self.lasting {
+            Some(_) => Lifetime::Persistent,
+            None => Lifetime::OneShot,
+        };
+        let tools = &self.profile.tools;
+        RunPlan::for_tenant(
             admitted,
-            prepare,
-            self.policy.clone(),
+            &self.policy,
+            tools,
             self.limits,
-            self.manner,
-            Audience::Tenant,
+            lifetime,
+            self.mode,
         )
     }
 }
 
 impl Service {
+    /// Finds the request's sandbox, profile and limits, checks the request, and puts it before the gate.
     pub(crate) fn place(
         &self,
         handle: &RunHandle,
         request: &RunRequest,
     ) -> Result<(Placement, Judged), Error> {
-        let (who, settings, asked) = (
-            &handle.who,
-            self.settings(),
-            request.limits.unwrap_or_default(),
-        );
-        let lasting = handle
-            .summary
-            .sandbox
-            .as_deref()
-            .map(|id| self.find(who, id))
-            .transpose()?;
-        let (profile, policy, mut limits, manner);
-        if let Some(lasting) = &lasting {
-            (profile, policy) = lasting.policy(&settings)?;
-            limits = policy.limits.narrowed(asked)?;
-            let fixed = LimitChanges {
-                timeout: None,
-                output: None,
-                ..asked
-            };
-            // Repeating the default disk limit changes nothing, unless there are grants for it to cover.
-            let has_write_grants = policy.workspace.is_some() || !policy.write.is_empty();
-            let mut changed = policy.limits.clamped(fixed);
-            changed.is_disk_set &= has_write_grants || policy.limits.is_disk_set;
-            if changed != policy.limits
-                || request
-                    .profile
-                    .as_ref()
-                    .is_some_and(|name| *name != profile.name)
-            {
-                let message = "a run cannot change its sandbox's profile, or its limits other than timeout and output";
-                return Err(Error::invalid(
-                    message,
-                    "set them when you create the sandbox",
-                ));
+        let who = &handle.who;
+        let settings = self.settings();
+        let asked = request.limits.unwrap_or_default();
+        let sandbox = match &handle.summary.sandbox {
+            Some(id) => Some(self.find(who, id)?),
+            None => None,
+        };
+        let (profile, policy) = match &sandbox {
+            Some(sandbox) => sandbox.policy(&settings)?,
+            None => {
+                let profile = settings.profile(&who.tenant, request.profile.as_deref())?;
+                let policy = profile.with(profile.policy.limits.narrowed(asked)?);
+                (profile, policy)
             }
+        };
+        let mut limits = policy.limits;
+        let mut mode = ExecMode::Process;
+        if sandbox.is_some() {
+            limits = policy.limits.narrowed(asked)?;
+            check_sandbox_unchanged(request, &profile, &policy)?;
             if handle.is_background() && asked.timeout.is_none() {
                 limits.timeout = HumanDuration::MAX;
             }
-            manner = if request.is_cell() {
-                Manner::Cell
-            } else {
-                Manner::Shared
-            };
-        } else {
-            profile = settings.profile(&who.tenant, request.profile.as_deref())?;
-            limits = profile.policy.limits.narrowed(asked)?;
-            (policy, manner) = (profile.with(limits), Manner::Sole);
+            mode = request.mode_in_sandbox();
         }
-        let Checked {
-            request: checked,
-            stdin,
-            files,
-        } = request.check(&policy)?;
-        request
-            .source
-            .as_deref()
-            .map(|source| who.check_claim(source))
-            .transpose()?;
 
-        let mut judged = Judged::with_extra(&profile.gate, request.extra_gate.as_ref(), checked)?;
+        let (work, input) = request.decode(&policy)?;
+        if let Some(source) = &request.source {
+            who.check_claim(source)?;
+        }
+        let mut judged = Judged::new(&profile.gate, request.extra_gate.as_ref(), work)?;
         if profile.asks_for_everything() {
             judged.ask_anyway("it would run on the host, unconfined");
         }
 
         let (kind, code_digest) = request.identify();
         let details = json!({
-            "run": handle.id(), "sandbox": handle.summary.sandbox, "source": request.source, "kind": kind,
-            "code_digest": code_digest, "profile": profile.name, "policy_digest": policy.digest(),
+            "run": handle.id(),
+            "sandbox": handle.summary.sandbox,
+            "source": request.source,
+            "kind": kind,
+            "code_digest": code_digest,
+            "profile": profile.name,
+            "policy_digest": policy.digest(),
         });
-        let open_stdin = request.open_stdin == Some(true);
-        Ok((
-            Placement {
-                lasting,
-                profile,
-                policy,
-                limits,
-                manner,
-                stdin,
-                open_stdin,
-                files,
-                details,
-            },
-            judged,
-        ))
+        let placement = Placement {
+            lasting: sandbox,
+            profile,
+            policy,
+            limits,
+            mode,
+            open_stdin: input.open_stdin,
+            input,
+            details,
+        };
+        Ok((placement, judged))
     }
+}
+
+/// Refuses a run that asks for something that was fixed when its sandbox was created.
+fn check_sandbox_unchanged(
+    request: &RunRequest,
+    profile: &Profile,
+    policy: &Policy,
+) -> Result<(), Error> {
+    let fixed = LimitChanges {
+        timeout: None,
+        output: None,
+        ..request.limits.unwrap_or_default()
+    };
+    let mut limits = policy.limits.clamped(fixed);
+    // Repeating the default disk limit changes nothing, unless there are grants for it to cover.
+    let has_write_grants = policy.workspace.is_some() || !policy.write.is_empty();
+    limits.is_disk_set &= has_write_grants || policy.limits.is_disk_set;
+    let named_profile = request.profile.as_ref().unwrap_or(&profile.name);
+    if limits != policy.limits || *named_profile != profile.name {
+        return Err(Error::invalid(
+            "a run cannot change its sandbox's profile, or its limits other than timeout and output",
+            "set them when you create the sandbox",
+        ));
+    }
+    Ok(())
 }

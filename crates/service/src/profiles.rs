@@ -1,6 +1,5 @@
-//! A profile that has been proved, and the boxes made from it.
+//! A profile that has been verified, and the instances that are made from it.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,12 +10,11 @@ use shutfast_backends::{
 };
 use shutfast_gate::Gate;
 use shutfast_policy::{GateSettings, Limits, Policy, Verdict};
-use shutfast_runtime::instance::Instance;
-use shutfast_runtime::tools::Tools;
+use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools};
 use shutfast_store::new_id;
 use utoipa::ToSchema;
 
-use crate::pools::{GrantIds, Kind, Pools, Purpose};
+use crate::pools::{GrantIds, PooledInstance, Purpose};
 use crate::state::StateFolder;
 use crate::templates::Templates;
 
@@ -26,11 +24,12 @@ pub(crate) struct Profile {
     pub tools: Tools,
     pub gate: Gate,
     pub proved: ProfileInfo,
+    /// The files that no grant may overlap.
     private: Vec<PathBuf>,
-    /// What any profile lets code write.
+    /// The host paths that any profile lets code write.
     writable: Vec<PathBuf>,
-    pub pools: Arc<Pools>,
-    /// Present if it preloads.
+    pub pools: Arc<InstancePool<PooledInstance>>,
+    /// Present if the profile preloads Python modules.
     pub templates: Option<Templates>,
 }
 
@@ -48,8 +47,8 @@ pub struct ProfileInfo {
 }
 
 impl ProfileInfo {
-    pub(crate) fn enforcement_of(&self, lasting: bool) -> &Enforcement {
-        if lasting {
+    pub(crate) fn enforcement_of(&self, is_persistent: bool) -> &Enforcement {
+        if is_persistent {
             &self.sandbox_enforcement
         } else {
             &self.enforcement
@@ -67,6 +66,7 @@ impl Profile {
         asks_for_everything(&self.policy)
     }
 
+    /// The profile's policy with other limits.
     pub fn with(&self, limits: Limits) -> Policy {
         Policy {
             limits,
@@ -75,99 +75,107 @@ impl Profile {
     }
 
     /// The back end that held the profile when it was first verified.
-    fn backend(&self, lasting_workspace: Option<&Path>) -> BackendName {
+    fn backend(&self, stored_workspace: Option<&Path>) -> BackendName {
         self.proved
-            .enforcement_of(lasting_workspace.is_some())
+            .enforcement_of(stored_workspace.is_some())
             .backend
     }
 
+    /// Opens an instance for a persistent sandbox, whose files are in `stored_workspace`.
     pub fn open(
         &self,
         backends: &Backends,
         tenant: &str,
         policy: &Policy,
-        lasting_workspace: Option<&Path>,
-        purpose: Purpose,
+        stored_workspace: Option<&Path>,
+        _: Purpose,
     ) -> Result<Arc<Instance>, Error> {
-        let spec = SandboxSpec {
+        let spec = self.spec(policy, stored_workspace);
+        self.open_warm_or_cold(backends, tenant, spec, Company::Shared)
+    }
+
+    /// Opens an instance for one run.
+    pub fn open_one_shot(
+        &self,
+        backends: &Backends,
+        key: &PoolKey,
+        policy: &Policy,
+    ) -> Result<Arc<Instance>, Error> {
+        let spec = self.spec(policy, None);
+        if key.with_fork {
+            self.open_warm_or_cold(backends, &key.tenant, spec, Company::Alone)
+        } else {
+            open_cold(backends, spec)
+        }
+    }
+
+    fn spec<'a>(
+        &'a self,
+        policy: &'a Policy,
+        stored_workspace: Option<&'a Path>,
+    ) -> SandboxSpec<'a> {
+        SandboxSpec {
             implicit_reads: &self.tools.implicit_reads,
             private: &self.private,
-            previous_backend: Some(self.backend(lasting_workspace)),
-            ..SandboxSpec::new(policy).stored_in(lasting_workspace)
-        };
+            previous_backend: Some(self.backend(stored_workspace)),
+            ..SandboxSpec::new(policy).stored_in(stored_workspace)
+        }
+    }
+
+    /// Opens an instance in which a fork of the tenant's template waits, if that can be done.
+    fn open_warm_or_cold(
+        &self,
+        backends: &Backends,
+        tenant: &str,
+        spec: SandboxSpec,
+        company: Company,
+    ) -> Result<Arc<Instance>, Error> {
         let start = || start_template(backends, &self.policy, &self.tools, spec, &self.writable);
-        let company = purpose.company().zip(self.templates.as_ref());
-        // Numerical libraries have counted the profile's CPUs.
-        let company = company.filter(|_| policy.limits.cpus == self.policy.limits.cpus);
-        if let Some((company, templates)) = company
+        // Numerical libraries in the template have counted the profile's CPUs.
+        let has_same_cpus = spec.policy.limits.cpus == self.policy.limits.cpus;
+        if has_same_cpus
+            && let Some(templates) = &self.templates
             && let Some(template) = templates.of(tenant, start)
         {
-            match Instance::open(
-                backends,
-                SandboxSpec {
-                    warm: Some((&template, company)),
-                    ..spec
-                },
-            ) {
-                Ok(sandbox) => return Ok(sandbox),
-                // That box is gone, and the one below is proved from nothing.
-                Err(refusal) => tracing::warn!(tenant, "a run starts cold: {}", refusal.reason()),
+            let warm = Some((&*template, company));
+            match Instance::open(backends, SandboxSpec { warm, ..spec }) {
+                Ok(instance) => return Ok(instance),
+                // That instance is gone, and the cold one is verified from nothing.
+                Err(error) => tracing::warn!(tenant, "a run starts cold: {}", error.reason()),
             }
         }
-        // The policy was proved once, so a fault in it now is the host's and not the caller's.
-        let of_host = |refusal: Error| match refusal.code {
-            Code::InvalidRequest => Error::unavailable(refusal.message, refusal.remedy),
-            _ => refusal,
-        };
-        Instance::open(backends, spec).map_err(of_host)
+        open_cold(backends, spec)
     }
 
-    /// A box holds the folders that it was built with, which the operator may since have moved or replaced.
     fn identify_grants(&self) -> GrantIds {
-        let Policy {
-            workspace,
-            read,
-            write,
-            ..
-        } = &self.policy;
-        let paths = workspace
-            .iter()
-            .chain(read)
-            .chain(write)
-            .chain(&self.tools.implicit_reads);
-        paths
-            .map(|path| {
-                path.metadata()
-                    .map_or(None, |found| Some((found.dev(), found.ino())))
-            })
-            .collect()
+        let policy = &self.policy;
+        let granted = [
+            policy.workspace.as_slice(),
+            &policy.read,
+            &policy.write,
+            &self.tools.implicit_reads,
+        ];
+        GrantIds::of(granted.into_iter().flatten().map(PathBuf::as_path))
     }
 
-    pub fn take_pooled(&self, kind: &Kind, policy: &Policy) -> Option<Arc<Instance>> {
-        let mut sandbox = self.pools.take(kind, || self.identify_grants())?;
-        Arc::get_mut(&mut sandbox)?.enforcement.policy_digest = policy.digest();
-        Some(sandbox)
+    pub fn take_pooled(&self, key: &PoolKey) -> Option<Arc<Instance>> {
+        let is_fit = |pooled: &PooledInstance| pooled.is_fit(&self.identify_grants());
+        Some(self.pools.take(key, is_fit)?.instance)
     }
 
-    pub fn refill(self: &Arc<Self>, backends: &Arc<Backends>, kind: &Kind, most: usize) {
-        let (profile, backends) = (self.clone(), backends.clone());
-        self.pools.refill(
-            kind,
-            most,
-            move |Kind {
-                      tenant,
-                      limits,
-                      purpose,
-                  }| {
-                let grants = profile.identify_grants();
-                Ok((
-                    profile.open(&backends, tenant, &profile.with(*limits), None, *purpose)?,
-                    grants,
-                ))
-            },
-        );
+    /// Starts to build instances for this key, until at most `max_ready` are waiting.
+    pub fn refill(self: &Arc<Self>, backends: &Arc<Backends>, key: &PoolKey, max_ready: usize) {
+        let profile = self.clone();
+        let backends = backends.clone();
+        self.pools.refill(key, max_ready, move |key| {
+            let grants = profile.identify_grants();
+            let instance = profile.open_one_shot(&backends, key, &profile.with(key.limits))?;
+            Ok(PooledInstance { instance, grants })
+        });
     }
 
+    /// Verifies a policy by opening a one-shot instance and a persistent one. `before` is the profile of the
+    /// same name in the config that is being replaced.
     pub fn prove(
         name: &str,
         policy: &Policy,
@@ -176,56 +184,54 @@ impl Profile {
         state: &StateFolder,
         before: Option<&Self>,
     ) -> Result<Arc<Self>, Error> {
-        let mut gate = policy.gate.clone();
-        gate.default = gate
-            .default
-            .or(asks_for_everything(policy).then_some(Verdict::Ask));
         let tools = Tools::find(policy)?;
         let spec = SandboxSpec {
             implicit_reads: &tools.implicit_reads,
             private,
             ..SandboxSpec::new(policy)
         };
-        let trial = |lasting_workspace, warm| {
-            let previous_backend = before.map(|before| before.backend(lasting_workspace));
+        let trial = |stored_workspace, warm| {
             let spec = SandboxSpec {
                 warm,
-                previous_backend,
-                ..spec.stored_in(lasting_workspace)
+                previous_backend: before.map(|before| before.backend(stored_workspace)),
+                ..spec.stored_in(stored_workspace)
             };
-            Instance::open(backends, spec).map(|sandbox| sandbox.enforcement.clone())
+            Instance::open(backends, spec).map(|instance| instance.enforcement.clone())
         };
-        let (enforcement, id) = (trial(None, None)?, new_id("sbx")?);
-        let can_fork = capabilities_of(enforcement.backend).preload;
-        if !policy.preload.is_empty() && !can_fork {
-            tracing::warn!(
-                profile = name,
-                "runs start cold: only the `native` back end can preload"
-            );
+        let enforcement = trial(None, None)?;
+
+        let mut template = None;
+        if !policy.preload.is_empty() {
+            if capabilities_of(enforcement.backend).preload {
+                let started = start_template(backends, policy, &tools, spec, writable)?;
+                template = Some(Arc::new(started));
+            } else {
+                tracing::warn!(
+                    profile = name,
+                    "runs start cold: only the `native` back end can preload"
+                );
+            }
         }
-        let start = || start_template(backends, policy, &tools, spec, writable).map(Arc::new);
-        let template = (!policy.preload.is_empty() && can_fork)
-            .then(start)
-            .transpose()?;
+        let id = new_id("sbx")?;
         let workspace = state.workspace(&id)?;
-        let lasting = trial(
-            Some(&workspace),
-            template
-                .as_deref()
-                .map(|template| (template, Company::Shared)),
-        );
+        let warm = template.as_deref().map(|it| (it, Company::Shared));
+        let sandbox_enforcement = trial(Some(&workspace), warm);
         state.remove_workspace(&id)?;
-        let (limits, languages) = (policy.limits, tools.languages());
+
+        let mut shown_gate = policy.gate.clone();
+        if asks_for_everything(policy) {
+            shown_gate.default = Some(Verdict::Ask);
+        }
         Ok(Arc::new(Self {
             name: name.into(),
             policy: policy.clone(),
             gate: Gate::new(&policy.gate)?,
             proved: ProfileInfo {
-                limits,
-                languages,
-                gate,
+                limits: policy.limits,
+                languages: tools.languages(),
+                gate: shown_gate,
                 enforcement,
-                sandbox_enforcement: lasting?,
+                sandbox_enforcement: sandbox_enforcement?,
             },
             tools,
             private: private.into(),
@@ -236,6 +242,14 @@ impl Profile {
     }
 }
 
+fn open_cold(backends: &Backends, spec: SandboxSpec) -> Result<Arc<Instance>, Error> {
+    Instance::open(backends, spec).map_err(|error| match error.code {
+        // The policy was verified once, so a fault in it now is the host's and not the caller's.
+        Code::InvalidRequest => Error::unavailable(error.message, error.remedy),
+        _ => error,
+    })
+}
+
 fn start_template(
     backends: &Backends,
     policy: &Policy,
@@ -243,7 +257,7 @@ fn start_template(
     spec: SandboxSpec,
     writable: &[PathBuf],
 ) -> Result<Template, Error> {
-    shutfast_runtime::forking::start_template(
+    shutfast_runtime::start_template(
         backends,
         SandboxSpec { policy, ..spec },
         &tools.for_language(Language::Python)?,

@@ -10,7 +10,7 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, HumanDuration, Language};
 use shutfast_policy::{GateSettings, LimitChanges, Policy};
 use shutfast_protocol::{FileOp, Streams};
-use shutfast_runtime::{Request, Submission, Work};
+use shutfast_runtime::{ExecMode, ProcessOptions, RunInput, Submission, Work, WorkRequest};
 use shutfast_store::digest;
 use utoipa::ToSchema;
 
@@ -84,16 +84,10 @@ pub struct NewSandbox {
     pub snapshot: Option<String>,
 }
 
-/// A run request with everything decoded and checked.
-pub(crate) struct Checked {
-    pub request: Request,
-    pub stdin: Vec<u8>,
-    pub files: Vec<(FileOp, Vec<u8>)>,
-}
-
 impl RunRequest {
-    pub(crate) fn check(&self, policy: &Policy) -> Result<Checked, Error> {
-        let work = self.submission()?;
+    /// Checks every field, and returns what the gate is to judge and the data that goes with it.
+    pub(crate) fn decode(&self, policy: &Policy) -> Result<(WorkRequest, RunInput), Error> {
+        let submission = self.submission()?;
         let env = self.env.clone().unwrap_or_default();
         if let Some(name) = env.keys().find(|name| policy.env.contains_key(*name)) {
             return Err(Error::invalid(
@@ -131,22 +125,28 @@ impl RunRequest {
         } else {
             Streams::Separate
         };
-        let folder = self
-            .cwd
-            .clone()
-            .map(|cwd| check_path(cwd.into_bytes()))
-            .transpose()?;
-        Ok(Checked {
-            request: Request {
-                work,
-                env: env.into_iter().collect(),
-                streams,
-                folder,
-            },
-            stdin: bytes("stdin", self.stdin.clone(), self.stdin_base64.clone())?
-                .unwrap_or_default(),
+        let folder = match &self.cwd {
+            Some(cwd) => Some(check_path(cwd.clone().into_bytes())?),
+            None => None,
+        };
+        let options = ProcessOptions {
+            env: env.into_iter().collect(),
+            streams,
+            folder,
+        };
+        let stdin = bytes("stdin", self.stdin.clone(), self.stdin_base64.clone())?;
+        let input = RunInput {
             files: files.iter().map(NewFile::check).collect::<Result<_, _>>()?,
-        })
+            stdin: stdin.unwrap_or_default(),
+            open_stdin: self.open_stdin == Some(true),
+        };
+        Ok((
+            WorkRequest {
+                submission,
+                options,
+            },
+            input,
+        ))
     }
 
     fn submission(&self) -> Result<Submission, Error> {
@@ -158,10 +158,9 @@ impl RunRequest {
             )),
             (Some(argv), None, None) => Ok(Submission::Work(Work::Command(words(argv)?))),
             (None, Some(code), None) => {
-                self.filename
-                    .clone()
-                    .map(|name| check_path(name.into_bytes()))
-                    .transpose()?;
+                if let Some(name) = &self.filename {
+                    check_path(name.clone().into_bytes())?;
+                }
                 Ok(Submission::Work(Work::Code {
                     language: self.language.unwrap_or(Language::Python),
                     source: source_code(code.as_bytes()),
@@ -186,19 +185,24 @@ impl RunRequest {
         }
     }
 
-    /// Whether it is for a lasting sandbox's interpreter.
-    pub(crate) fn is_cell(&self) -> bool {
-        self.code.is_some()
+    /// In a persistent sandbox, plain Python code goes to the interpreter that keeps state.
+    pub(crate) fn mode_in_sandbox(&self) -> ExecMode {
+        let is_cell = self.code.is_some()
             && self
                 .language
                 .is_none_or(|language| language == Language::Python)
             && self.args.as_ref().is_none_or(Vec::is_empty)
             && self.filename.is_none()
             && self.stateful != Some(false)
-            && self.background != Some(true)
+            && self.background != Some(true);
+        if is_cell {
+            ExecMode::Cell
+        } else {
+            ExecMode::Process
+        }
     }
 
-    /// Its kind, and SHA-256 of the code or message, or of the command's words with a NUL after each.
+    /// For the audit log: the kind of request, and the SHA-256 of the code or message, or of the command's words with a NUL after each.
     pub(crate) fn identify(&self) -> (&'static str, String) {
         match (&self.code, &self.message) {
             (Some(code), _) => (
@@ -230,10 +234,8 @@ impl NewFile {
         };
         let content = bytes("content", self.content.clone(), self.content_base64.clone())?
             .ok_or_else(missing)?;
-        let (path, mode) = (
-            check_path(self.path.clone().into_bytes())?,
-            self.mode.as_deref().map(parse_mode).transpose()?,
-        );
+        let path = check_path(self.path.clone().into_bytes())?;
+        let mode = self.mode.as_deref().map(parse_mode).transpose()?;
         Ok((FileOp::Write { path, mode }, content))
     }
 }

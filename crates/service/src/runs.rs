@@ -1,25 +1,21 @@
-//! A tenant's run: gate, record, prove, run, record.
+//! A tenant's run: gate, record, verify, run, record.
 
 use std::sync::Arc;
 
-use shutfast_api::{Code, Error, Outcome, RunResult};
-use shutfast_backends::capabilities_for;
-use shutfast_policy::{Policy, Verdict};
-use shutfast_runtime::job::lost;
-use shutfast_runtime::prepare::Manner;
-use shutfast_runtime::run::Plan;
+use shutfast_api::{Error, RunResult};
+use shutfast_policy::Verdict;
+use shutfast_runtime::{Observer, RunInput, RunPlan, lost};
 use shutfast_store::{Approval, StoredAnswer, Token};
 
-use crate::drive::{Observer, drive};
 use crate::handle::{PendingRun, RunHandle, RunSummary};
-use crate::lasting::Halt;
 use crate::planning::Placement;
+use crate::quota::Permit;
 use crate::request::RunRequest;
-use crate::{Permit, Service, calls, not_found, report};
+use crate::{Service, not_found, report};
 
 pub struct Ended {
     pub result: RunResult,
-    /// The same, as JSON.
+    /// The result as JSON, as it was stored.
     pub answer: StoredAnswer,
 }
 
@@ -37,137 +33,103 @@ pub enum Lookup {
 }
 
 impl Service {
+    /// Does [`Self::run`], and blocks until that has ended.
     pub fn execute(
         &self,
         handle: &Arc<RunHandle>,
         request: RunRequest,
         observer: &mut dyn Observer,
     ) -> Result<Executed, Error> {
-        let (who, id) = (&handle.who, handle.id());
-        // First, since the gate's work can be long.
+        pollster::block_on(self.run(handle, request, observer))
+    }
+
+    /// Takes a request through the gate, and runs and records it unless a person must decide first.
+    ///
+    /// The future holds no thread while the program runs. Its other work blocks, so it must be polled on a
+    /// thread that may block. It must be polled to its end, which [`RunHandle::cancel`] brings forward.
+    pub async fn run(
+        &self,
+        handle: &Arc<RunHandle>,
+        request: RunRequest,
+        observer: &mut dyn Observer,
+    ) -> Result<Executed, Error> {
+        let who = &handle.who;
+        // The quota is taken first, since the gate's work can be long.
         let permit = self.begin_work(who)?;
         let (mut placement, judged) = self.place(handle, &request)?;
         match judged.decision.verdict {
             Verdict::Ask => {
-                return Ok(Executed::Waiting(
-                    self.request_approval(handle, &request, &placement, judged)?
-                        .into(),
-                ));
+                let approval = self.request_approval(handle, &request, &placement, judged)?;
+                return Ok(Executed::Waiting(approval.into()));
             }
             Verdict::Deny if self.quotas.denial_is_due(&who.tenant) => {
                 placement.details["reason"] = judged.decision.reason.clone().into();
-                report(
-                    self.store
-                        .record("run_denied", who.actor(), &placement.details),
-                );
+                let details = &placement.details;
+                report(self.store.record("run_denied", who.actor(), details));
             }
-            _ => {}
+            Verdict::Deny | Verdict::Allow => {}
         }
+        // The request may be large, and the placement has its own copy of what is needed.
         drop(request);
-        let plan = placement.plan(judged.admit(|_| Err(lost("no one was asked")))?)?;
-        let flush = self.settings().config.server.flush_audit;
-        self.store.start_run(
-            id,
-            handle.summary.sandbox.as_deref(),
-            who.actor(),
-            &placement.details,
-            flush,
-        )?;
-        self.runs.lock().insert(id.into(), handle.clone());
-        Ok(Executed::Ended(
-            self.complete(handle, placement, plan, permit, observer)?
-                .into(),
-        ))
+        let admitted = judged.admit(|_| Err(lost("no one was asked")))?;
+        let plan = placement.plan(admitted)?;
+        self.record_start(handle, &placement)?;
+        let ended = self.run_and_record(handle, placement, plan, permit, observer);
+        Ok(Executed::Ended(ended.await?.into()))
     }
 
-    /// For a run whose start has been recorded.
+    fn record_start(&self, handle: &Arc<RunHandle>, placement: &Placement) -> Result<(), Error> {
+        self.store.start_run(
+            handle.id(),
+            handle.summary.sandbox.as_deref(),
+            handle.who.actor(),
+            &placement.details,
+            self.settings().config.server.flush_audit,
+        )?;
+        self.runs.lock().insert(handle.id().into(), handle.clone());
+        Ok(())
+    }
+
+    /// Does [`Self::run_and_record`], and blocks until that has ended.
     pub(crate) fn complete(
         &self,
         handle: &RunHandle,
         placement: Placement,
-        plan: Plan,
+        plan: RunPlan,
         permit: Permit,
         observer: &mut dyn Observer,
     ) -> Result<Ended, Error> {
-        let ran = self.perform(handle, placement, plan, observer);
+        pollster::block_on(self.run_and_record(handle, placement, plan, permit, observer))
+    }
+
+    /// Runs a plan whose start has been recorded, and records its end.
+    pub(crate) async fn run_and_record(
+        &self,
+        handle: &RunHandle,
+        placement: Placement,
+        plan: RunPlan,
+        permit: Permit,
+        observer: &mut dyn Observer,
+    ) -> Result<Ended, Error> {
+        let input = RunInput {
+            open_stdin: placement.open_stdin,
+            ..placement.input
+        };
+        let ran = match placement.lasting {
+            Some(sandbox) => {
+                self.run_in_sandbox(handle, &sandbox, plan, input, observer)
+                    .await
+            }
+            None => {
+                let profile = placement.profile;
+                self.run_one_shot(handle, &profile, plan, input, observer)
+                    .await
+            }
+        };
         let ended = self.record_end(handle, ran);
         drop(permit);
         self.runs.lock().remove(handle.id());
         ended
-    }
-
-    fn perform(
-        &self,
-        handle: &RunHandle,
-        placement: Placement,
-        plan: Plan,
-        observer: &mut dyn Observer,
-    ) -> Result<RunResult, Error> {
-        let Some(lasting) = placement.lasting.clone() else {
-            return self.perform_alone(handle, placement, plan, observer);
-        };
-        let _in_use = lasting.mark_in_use();
-        let turn = || {
-            lasting
-                .interpreter
-                .wait(plan.limits.timeout, || handle.is_cancelled())
-        };
-        let _turn = (plan.manner == Manner::Cell)
-            .then(turn)
-            .transpose()
-            .map_err(|refusal| match handle.halted() {
-                Some(Halt::Deleted | Halt::Expired) => not_found("sandbox"),
-                _ => refusal,
-            })?;
-        let sandbox = self.ready(&lasting, &handle.who, &plan.policy)?;
-        calls::check_room_to_run(&sandbox)?;
-        let policy = plan.policy.clone();
-        let mut result =
-            drive(handle, sandbox.clone(), placement, plan, observer).map_err(|error| {
-                lasting
-                    .loss()
-                    .filter(|_| error.code == Code::SandboxLost && sandbox.was_hung_up())
-                    .map_or(error, lost)
-            })?;
-        let loss = lasting.take_loss();
-        let halted = handle.halted();
-        let note = if let Some(why @ (Halt::Deleted | Halt::Expired)) = halted {
-            removal_note(why, &policy)
-        } else if let Some(cause) = halted.map(Halt::reason).or(loss) {
-            loss_note(cause, &policy)
-        } else if !sandbox.is_alive() {
-            loss_note("the sandbox ended", &policy)
-        } else if result.state_lost {
-            "state was lost, because the interpreter ended: files are kept, but not variables"
-                .into()
-        } else {
-            return Ok(result);
-        };
-        result.state_lost = true;
-        result.notes.push(note);
-        if halted.is_some() && result.usage.peak_memory_bytes == 0 {
-            result
-                .notes
-                .push("`usage` is zero because the sandbox reported none before it ended".into());
-        }
-        Ok(result)
-    }
-
-    fn perform_alone(
-        &self,
-        handle: &RunHandle,
-        placement: Placement,
-        plan: Plan,
-        observer: &mut dyn Observer,
-    ) -> Result<RunResult, Error> {
-        let (profile, tenant) = (placement.profile.clone(), &handle.who.tenant);
-        let fresh = self.fresh_box(&profile, tenant, &plan)?;
-        self.check_tenancy(&fresh.sandbox.enforcement)?;
-        self.record_network(&fresh.sandbox, tenant, "run", handle.id());
-        let result = drive(handle, fresh.sandbox.clone(), placement, plan, observer)?;
-        let pooled = fresh.was_pooled;
-        self.retire(&profile, tenant, fresh, result.outcome == Outcome::Exited);
-        Ok(RunResult { pooled, ..result })
     }
 
     fn record_end(
@@ -176,26 +138,29 @@ impl Service {
         ran: Result<RunResult, Error>,
     ) -> Result<Ended, Error> {
         let actor = handle.who.actor();
-        let mut result =
-            ran.inspect_err(|error| report(self.store.fail_run(handle.id(), error, actor)))?;
-        let answer = self
-            .store
-            .finish_run(&result, actor)
-            .unwrap_or_else(|refusal| {
-                // It has run, so the caller is owed its result.
-                result.notes.push(format!(
-                    "the end of this run was not recorded: {}",
-                    refusal.message
-                ));
-                report(Err(refusal));
+        let mut result = match ran {
+            Ok(result) => result,
+            Err(error) => {
+                report(self.store.fail_run(handle.id(), &error, actor));
+                return Err(error);
+            }
+        };
+        let answer = match self.store.finish_run(&result, actor) {
+            Ok(answer) => answer,
+            Err(error) => {
+                // The code has run, so the caller is owed its result.
+                let note = format!("the end of this run was not recorded: {}", error.message);
+                result.notes.push(note);
+                report(Err(error));
                 StoredAnswer::text_of(&result)
-            });
+            }
+        };
         Ok(Ended { result, answer })
     }
 
-    /// The error is also how a run that gave no result ended.
+    /// Looks a run up. For a run that ended with an error, that error is returned.
     pub fn find_run(&self, who: &Token, id: &str) -> Result<Lookup, Error> {
-        // In the order that a run passes through them, so that it cannot be missed.
+        // The places are searched in the order that a run passes through them, so that it cannot be missed.
         if let Some(approval) = self.store.unsettled_approval(id, &who.tenant)? {
             return Ok(Lookup::Waiting(PendingRun::waiting_for(&approval)));
         }
@@ -208,7 +173,7 @@ impl Service {
             .ok_or_else(|| not_found("run"))
     }
 
-    /// Quick enough for any thread.
+    /// The tenant's run, if it is in progress. This is quick enough for any thread.
     pub fn running(&self, who: &Token, id: &str) -> Option<Arc<RunHandle>> {
         self.runs
             .lock()
@@ -222,7 +187,9 @@ impl Service {
         who: &Token,
         sandbox: Option<&str>,
     ) -> Result<Vec<RunSummary>, Error> {
-        sandbox.map(|id| self.find(who, id)).transpose()?;
+        if let Some(id) = sandbox {
+            self.find(who, id)?;
+        }
         let wanted = |run: &&Arc<RunHandle>| {
             run.who.tenant == who.tenant
                 && sandbox.is_none_or(|id| run.summary.sandbox.as_deref() == Some(id))
@@ -239,19 +206,13 @@ impl Service {
     }
 }
 
-fn loss_note(cause: &str, policy: &Policy) -> String {
-    let kept = if capabilities_for(policy).is_local {
-        "the workspace is kept, but not"
-    } else {
-        "so were the workspace,"
-    };
-    format!("state was lost, because {cause}: {kept} processes, variables and /tmp")
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn removal_note(why: Halt, policy: &Policy) -> String {
-    let files = match policy.workspace {
-        Some(_) => "its processes are gone, and the host folder that was its workspace remains",
-        None => "its processes and its workspace are gone",
+    /// This fails to compile if a lock is held across an `await`, which would tie a run to one thread.
+    const _: fn(&Service, &Arc<RunHandle>) = |service, handle| {
+        fn require_send(_: impl Send) {}
+        require_send(service.run(handle, RunRequest::default(), &mut ()));
     };
-    format!("{} during the run: {files}", why.reason())
 }

@@ -8,94 +8,96 @@ use parking_lot::Mutex;
 use shutfast_api::Error;
 use shutfast_backends::Template;
 
-const IDLE: Duration = Duration::from_secs(15 * 60);
-/// One that cannot be started again is not tried for every request.
-const RETRY: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+/// A template that failed to start is not tried again for every request.
+const RETRY_DELAY: Duration = Duration::from_secs(10);
+/// The template that was started to verify the profile is kept under this name, until a tenant claims it.
+const UNCLAIMED: &str = "";
 
-/// By tenant. Under the empty name is the one that proved the profile, until a tenant claims it.
-pub(crate) struct Templates(Mutex<HashMap<String, Slot>>);
+/// The templates by tenant.
+pub(crate) struct Templates(Mutex<HashMap<String, TemplateSlot>>);
 
-struct Slot {
-    used: Instant,
-    state: State,
+struct TemplateSlot {
+    last_used: Instant,
+    state: TemplateState,
 }
 
-enum State {
+enum TemplateState {
     Ready(Arc<Template>),
     Starting,
     Failed(Instant),
 }
 
-impl Templates {
-    pub fn new(first: Arc<Template>) -> Self {
-        Self(Mutex::new(
-            [(
-                String::new(),
-                Slot {
-                    used: Instant::now(),
-                    state: State::Ready(first),
-                },
-            )]
-            .into(),
-        ))
+impl TemplateSlot {
+    fn new(state: TemplateState) -> Self {
+        Self {
+            last_used: Instant::now(),
+            state,
+        }
+    }
+}
+
+impl TemplateState {
+    fn needs_start(&self) -> bool {
+        match self {
+            Self::Ready(template) => !template.is_alive(),
+            Self::Starting => false,
+            Self::Failed(when) => when.elapsed() >= RETRY_DELAY,
+        }
     }
 
-    /// The tenant's, which is started if it has none that lives. `None` means a cold start.
+    fn template(&self) -> Option<Arc<Template>> {
+        match self {
+            Self::Ready(template) => Some(template.clone()),
+            Self::Starting | Self::Failed(_) => None,
+        }
+    }
+}
+
+impl Templates {
+    pub fn new(first: Arc<Template>) -> Self {
+        let slot = TemplateSlot::new(TemplateState::Ready(first));
+        Self(Mutex::new(HashMap::from([(UNCLAIMED.into(), slot)])))
+    }
+
+    /// The tenant's template, which is started if it has none that lives. `None` means a cold start.
     pub fn of(
         &self,
         tenant: &str,
         start: impl FnOnce() -> Result<Template, Error>,
     ) -> Option<Arc<Template>> {
-        let mut all = self.0.lock();
-        let known = all
-            .remove(tenant)
-            .or_else(|| all.remove(""))
-            .map(|slot| slot.state);
-        let usable = known.filter(|state| match state {
-            State::Ready(template) => template.is_alive(),
-            State::Starting => true,
-            State::Failed(when) => when.elapsed() < RETRY,
-        });
-        let keep = |all: &mut HashMap<_, _>, state| {
-            let template = if let State::Ready(template) = &state {
-                Some(Arc::clone(template))
-            } else {
-                None
-            };
-            all.insert(
-                tenant.to_owned(),
-                Slot {
-                    used: Instant::now(),
-                    state,
-                },
-            );
-            template
-        };
-        if let Some(state) = usable {
-            return keep(&mut all, state);
+        let mut slots = self.0.lock();
+        let known = slots.remove(tenant).or_else(|| slots.remove(UNCLAIMED));
+        if let Some(slot) = known.filter(|slot| !slot.state.needs_start()) {
+            let template = slot.state.template();
+            slots.insert(tenant.into(), TemplateSlot::new(slot.state));
+            return template;
         }
-        keep(&mut all, State::Starting);
-        drop(all);
-        let state = start()
-            .map(Arc::new)
-            .map(State::Ready)
-            .unwrap_or_else(|refusal| {
-                tracing::error!(
-                    tenant,
-                    "runs start cold, for want of a template: {}",
-                    refusal.reason()
-                );
-                State::Failed(Instant::now())
-            });
-        keep(&mut self.0.lock(), state)
+        // Starting takes long, so the lock is released, and the tenant's other runs start cold meanwhile.
+        slots.insert(tenant.into(), TemplateSlot::new(TemplateState::Starting));
+        drop(slots);
+        let state = match start() {
+            Ok(template) => TemplateState::Ready(Arc::new(template)),
+            Err(error) => {
+                let reason = error.reason();
+                tracing::error!(tenant, "runs start cold, for want of a template: {reason}");
+                TemplateState::Failed(Instant::now())
+            }
+        };
+        let template = state.template();
+        let slot = TemplateSlot::new(state);
+        self.0.lock().insert(tenant.into(), slot);
+        template
     }
 
+    /// Ends the templates that have long gone unused.
     pub fn expire(&self) {
-        let idle: Vec<_> = self
-            .0
-            .lock()
-            .extract_if(|_, slot| slot.used.elapsed() > IDLE)
+        let mut slots = self.0.lock();
+        let idle: Vec<_> = slots
+            .extract_if(|_, slot| slot.last_used.elapsed() > IDLE_TIMEOUT)
             .collect();
+        // Ending a template blocks, so the lock is released first.
+        drop(slots);
         drop(idle);
     }
 }

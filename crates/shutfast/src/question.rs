@@ -4,7 +4,7 @@
 use shutfast_api::SkippedBlock;
 use shutfast_api::text::{command_line, quoted, spelt_out, visible};
 use shutfast_policy::Verdict;
-use shutfast_runtime::{Judged, Step, Work};
+use shutfast_runtime::{Judged, RunStep, Work};
 
 pub fn marked(text: &str) -> String {
     let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
@@ -13,11 +13,12 @@ pub fn marked(text: &str) -> String {
         .collect()
 }
 
+/// The code and arguments of every step.
 pub fn code(judged: &Judged) -> String {
     let line = |words: &[std::ffi::OsString]| {
         command_line(words.iter().map(|word| word.to_string_lossy()))
     };
-    let show = |step: &Step| match &step.request.work {
+    let show = |step: &RunStep| match &step.work {
         Work::Command(argv) => format!("command\n{}", marked(&line(argv))),
         Work::Code {
             language,
@@ -47,10 +48,10 @@ pub fn code(judged: &Judged) -> String {
     judged.steps().iter().map(show).collect()
 }
 
-/// Those that are at least as strict as `least`, one a line.
+/// The gate's findings that are at least as strict as `least`, one a line.
 pub fn findings(judged: &Judged, least: Verdict) -> String {
     let wanted = judged
-        .decision()
+        .decision
         .findings
         .iter()
         .filter(|finding| finding.verdict >= least);

@@ -15,11 +15,10 @@ use shutfast_runtime::{MAX_SCRIPT_BYTES, Submission, Work};
 use crate::arguments::WorkArguments;
 
 impl WorkArguments {
-    pub fn spends_input(&self) -> bool {
-        self.code
-            .iter()
-            .chain(&self.message)
-            .any(|file| file == Path::new("-"))
+    /// Whether the code or message comes from standard input, which leaves none for the program.
+    pub fn reads_stdin(&self) -> bool {
+        let stdin = Some(Path::new("-"));
+        self.code.as_deref() == stdin || self.message.as_deref() == stdin
     }
 
     pub fn submission(&self, policy: &Policy) -> Result<Submission, Error> {
@@ -57,6 +56,7 @@ impl WorkArguments {
 
 fn read(kind: &str, path: &Path, policy: &Policy) -> Result<Vec<u8>, Error> {
     let name = quoted(&path.to_string_lossy());
+    // If the path cannot be made absolute, opening it fails below.
     if let Ok(absolute) = std::path::absolute(path) {
         shutfast_runtime::check_links(&absolute)?;
     }
@@ -82,6 +82,7 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
     if path == Path::new("-") {
         return Ok(Box::new(io::stdin()));
     }
+    // A grant that cannot be resolved holds no file, and is refused when the instance is built.
     let writable: Vec<PathBuf> = policy
         .workspace
         .iter()
@@ -123,35 +124,31 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
     }
 }
 
-/// By the `#!` line, else the extension, else Python. Most `.sh` files are written for bash.
+/// Guesses the language by the `#!` line, or else by the extension. The default is Python.
 fn language(path: &Path, source: &[u8]) -> Language {
-    let first_line = String::from_utf8_lossy(
-        source
-            .split(|byte| *byte == b'\n')
-            .next()
-            .unwrap_or_default(),
-    );
-    let named = |word: &str| {
-        word.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.')
-            .parse::<Language>()
-    };
-    let by_line = first_line
-        .strip_prefix("#!")
-        .into_iter()
-        .flat_map(str::split_whitespace)
-        .flat_map(|word| word.rsplit('/').next());
-    let by_extension = path
-        .extension()
-        .and_then(|extension| extension.to_str())
-        .into_iter()
-        .flat_map(named);
-    let by_extension = by_extension.map(|language| match language {
-        Language::Sh if Path::new("/bin/bash").exists() => Language::Bash,
-        language => language,
-    });
-    by_line
-        .flat_map(named)
-        .chain(by_extension)
-        .next()
+    language_of_shebang(source)
+        .or_else(|| language_of_extension(path))
         .unwrap_or(Language::Python)
+}
+
+fn language_of_shebang(source: &[u8]) -> Option<Language> {
+    let first_line = source.split(|byte| *byte == b'\n').next()?;
+    let command = String::from_utf8_lossy(first_line.strip_prefix(b"#!")?);
+    let mut words = command.split_whitespace();
+    words.find_map(|word| language_named(word.rsplit('/').next()?))
+}
+
+fn language_of_extension(path: &Path) -> Option<Language> {
+    match language_named(path.extension()?.to_str()?)? {
+        // Most `.sh` files are written for bash.
+        Language::Sh if Path::new("/bin/bash").exists() => Some(Language::Bash),
+        language => Some(language),
+    }
+}
+
+/// A version at the end, as in `python3.12`, is ignored.
+fn language_named(word: &str) -> Option<Language> {
+    let name = word.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    // A word that names no language is not an error here.
+    name.parse().ok()
 }

@@ -6,8 +6,6 @@ use std::path::Path;
 use serde::Serialize;
 use shutfast_api::text::shell_word;
 
-use super::Gap;
-
 const APPARMOR_SWITCH: &str = "kernel.apparmor_restrict_unprivileged_userns";
 /// Settings that deny user namespaces when they are 0, each with a value that allows them.
 const SWITCHES: [(&str, &str); 2] = [
@@ -17,14 +15,30 @@ const SWITCHES: [(&str, &str); 2] = [
 const OPEN_CONTAINER: &str = "start the container with --security-opt seccomp=unconfined \
     --security-opt apparmor=unconfined --security-opt systempaths=unconfined, which weakens the container itself";
 
+/// Something that the host lacks, and how to supply it.
+#[derive(PartialEq, Serialize)]
+pub struct Gap {
+    pub what: String,
+    pub fix: String,
+}
+
+impl Gap {
+    pub fn new(what: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self {
+            what: what.into(),
+            fix: fix.into(),
+        }
+    }
+}
+
 #[derive(Serialize)]
-pub struct Host {
+pub struct HostFacts {
     kernel: String,
     architecture: &'static str,
     uid: u32,
 }
 
-/// Empty where the host has no such file, or hides it.
+/// The file's text, which is empty where the host has no such file, or hides it.
 fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path)
         .unwrap_or_default()
@@ -52,7 +66,7 @@ fn mounts() -> Vec<(String, String)> {
         .collect()
 }
 
-impl Host {
+impl HostFacts {
     pub fn inspect() -> Self {
         let kernel = rustix::system::uname()
             .release()
@@ -151,7 +165,7 @@ impl Host {
     }
 }
 
-/// deploy/apparmor/shutfast, for this very binary.
+/// A command that installs the profile in deploy/apparmor/shutfast for this very binary.
 fn apparmor_fix() -> String {
     let binary = std::env::current_exe().unwrap_or("/usr/local/bin/shutfast".into());
     let profile = format!(
@@ -165,7 +179,7 @@ fn apparmor_fix() -> String {
     )
 }
 
-impl fmt::Display for Host {
+impl fmt::Display for HostFacts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,

@@ -19,14 +19,14 @@ const SENDING_MODES: [u16; 9] = [9, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 20
 const DRAWING_MODES: [u16; 8] = [1, 7, 12, 25, 47, 1047, 1049, 2026];
 const USUALLY_ON: [u16; 2] = [7, 25];
 const MAX_QUERIES_A_SECOND: usize = 60;
-const ANSWER_TIME: Duration = Duration::from_millis(200);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
 
-pub struct Filter {
+pub struct EscapeFilter {
     parser: Box<Parser>,
-    passed: Passed,
+    passed: FilteredOutput,
 }
 
-struct Passed {
+struct FilteredOutput {
     bytes: Vec<u8>,
     /// The terminal's input goes to the workload, so answers to queries do not reach a shell.
     interactive: bool,
@@ -34,9 +34,9 @@ struct Passed {
     undo: BTreeSet<String>,
 }
 
-impl Filter {
+impl EscapeFilter {
     pub fn new(interactive: bool) -> Self {
-        let passed = Passed {
+        let passed = FilteredOutput {
             bytes: Vec::new(),
             interactive,
             queries: VecDeque::new(),
@@ -57,7 +57,7 @@ impl Filter {
     /// How long the terminal may still be answering the workload's queries.
     pub fn answers_due_within(&self) -> Duration {
         self.passed.queries.back().map_or(Duration::ZERO, |asked| {
-            ANSWER_TIME.saturating_sub(asked.elapsed())
+            ANSWER_TIMEOUT.saturating_sub(asked.elapsed())
         })
     }
 
@@ -71,7 +71,7 @@ impl Filter {
     }
 }
 
-impl Passed {
+impl FilteredOutput {
     fn set_modes(&mut self, parameters: &Params, action: char) {
         for mode in parameters.iter().flatten() {
             if DRAWING_MODES.contains(mode) || (self.interactive && SENDING_MODES.contains(mode)) {
@@ -95,12 +95,14 @@ impl Passed {
         self.queries
             .retain(|asked| asked.elapsed() < Duration::from_secs(1));
         let allowed = self.interactive && self.queries.len() < MAX_QUERIES_A_SECOND;
-        self.queries.extend(allowed.then(Instant::now));
+        if allowed {
+            self.queries.push_back(Instant::now());
+        }
         allowed
     }
 }
 
-impl Perform for Passed {
+impl Perform for FilteredOutput {
     fn print(&mut self, character: char) {
         if !character.is_control() {
             self.bytes
@@ -176,7 +178,7 @@ mod tests {
     use super::*;
 
     fn shown(interactive: bool, output: &str) -> String {
-        let mut filter = Filter::new(interactive);
+        let mut filter = EscapeFilter::new(interactive);
         let bytes: Vec<u8> = output
             .bytes()
             .flat_map(|byte| filter.apply(&[byte]).to_vec())

@@ -2,27 +2,29 @@
 //! the caller's own descriptors: through one it could reopen, rewind or type into what is behind it.
 
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::fs::{FileType, Stat, makedev};
 use rustix::io::Errno;
 use rustix::process::Signal;
-use shutfast_api::{Code, Error};
-use shutfast_runtime::{Control, Run, Stream, Streams};
+use shutfast_api::{Code, Enforcement, Error};
+use shutfast_runtime::{Observer, RunControl, Stream, Streams};
 use shutfast_sys::signals;
 use shutfast_sys::signals::Signals;
 
-use super::escapes::Filter;
+use super::escapes::EscapeFilter;
 use super::terminal::{self, Keys, RawMode};
 use crate::output::{Descriptor, cannot_write};
 
-const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
-/// Caught so that they do not stop this process, which would stop it keeping the limits.
-const STOPPING: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU];
-/// The sandbox is gone well before this. What is left is a reader that does not read.
+const ENDING_SIGNALS: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+/// These are caught so that they do not stop this process, which must go on keeping the limits.
+const STOPPING_SIGNALS: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU];
+/// How long after an ending signal this process exits anyway. The instance is gone well before that, so only a
+/// reader that does not read can be holding things up.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(4);
-const SMALL_STACK: usize = 128 << 10;
+const THREAD_STACK_BYTES: usize = 128 << 10;
 
 fn cannot_relay(error: io::Error) -> Error {
     let remedy = "check ulimit -u and ulimit -n; the code may have run in part";
@@ -33,61 +35,177 @@ fn cannot_relay(error: io::Error) -> Error {
     )
 }
 
-pub fn catch_signals() -> Result<Signals, Error> {
-    let ending = ENDING
-        .into_iter()
-        .filter(|signal| *signal != Signal::HUP || !signals::is_ignored(*signal));
-    Signals::catch(
-        &ending
-            .chain(STOPPING)
-            .chain([Signal::WINCH])
-            .collect::<Vec<_>>(),
-    )
-    .map_err(cannot_relay)
+/// Observes a run for the command line. It begins to pass on input and signals once the run has started.
+pub struct Relay {
+    control: RunControl,
+    /// The caught signals, until their thread takes them.
+    signals: Option<Signals>,
+    has_terminal: bool,
+    stdin_is_used_up: bool,
+    /// False if the output is to go into the result instead.
+    passes_output: bool,
+    /// Each is `None` once a write to it has failed.
+    stdout: Option<Outlet>,
+    stderr: Option<Outlet>,
+    raw_mode: Option<RawMode>,
+    failure: Option<Error>,
 }
 
-/// Starts to pass on signals and input. A terminal stays raw until the returned guard is dropped.
-pub fn start(
-    run: &Run,
-    signals: Signals,
-    streams: Streams,
-    input_is_spent: bool,
-) -> Result<Option<RawMode>, Error> {
-    let is_terminal = matches!(streams, Streams::Terminal { .. });
-    let raw_mode = is_terminal
-        .then(RawMode::enter)
-        .transpose()
-        .map_err(cannot_relay)?;
-    let spawn = |work: Box<dyn FnOnce() + Send>| {
-        std::thread::Builder::new()
-            .stack_size(SMALL_STACK)
-            .spawn(work)
-            .map(drop)
-            .map_err(cannot_relay)
-    };
-    let control = run.control();
+/// One of the caller's output streams.
+struct Outlet {
+    descriptor: Descriptor,
+    /// Present if the stream is a terminal.
+    filter: Option<EscapeFilter>,
+}
+
+impl Relay {
+    /// Catches signals from now on. It starts no thread yet, because the first instance is forked.
+    pub fn new(
+        control: &RunControl,
+        streams: Streams,
+        stdin_is_used_up: bool,
+        passes_output: bool,
+    ) -> Result<Self, Error> {
+        let has_terminal = matches!(streams, Streams::Terminal { .. });
+        Ok(Self {
+            control: control.clone(),
+            signals: Some(catch_signals().map_err(cannot_relay)?),
+            has_terminal,
+            stdin_is_used_up,
+            passes_output,
+            stdout: Some(Outlet::new(rustix::stdio::stdout(), has_terminal)),
+            stderr: Some(Outlet::new(rustix::stdio::stderr(), has_terminal)),
+            raw_mode: None,
+            failure: None,
+        })
+    }
+
+    fn connect(&mut self) -> io::Result<()> {
+        if self.has_terminal {
+            self.raw_mode = Some(RawMode::enter()?);
+        }
+        if self.stdin_is_used_up || stdin_is_null() {
+            self.control.close_input();
+        } else {
+            let control = self.control.clone();
+            let keys = self.has_terminal.then(Keys::default);
+            spawn(move || pass_input(&control, keys))?;
+        }
+        if let Some(signals) = self.signals.take() {
+            let control = self.control.clone();
+            spawn(move || pass_signals(&control, &signals))?;
+        }
+        Ok(())
+    }
+
+    /// Puts the terminal back as it was, and reports any failure to relay.
+    pub fn finish(mut self) -> Result<(), Error> {
+        for outlet in [&mut self.stdout, &mut self.stderr] {
+            if let Some(outlet) = outlet
+                && let Err(error) = outlet.reset_terminal()
+            {
+                self.failure.get_or_insert(cannot_write(error));
+            }
+        }
+        drop(self.raw_mode);
+        self.failure.map_or(Ok(()), Err)
+    }
+}
+
+impl Observer for Relay {
+    fn started(&mut self, _: &Enforcement) {
+        if let Err(error) = self.connect() {
+            self.failure = Some(cannot_relay(error));
+            self.control.kill();
+        }
+    }
+
+    fn output(&mut self, stream: Stream, bytes: &[u8]) {
+        if !self.passes_output {
+            return;
+        }
+        let slot = match stream {
+            Stream::Stderr => &mut self.stderr,
+            Stream::Stdout | Stream::Results => &mut self.stdout,
+        };
+        let Some(outlet) = slot else { return };
+        if let Err(error) = outlet.write(bytes) {
+            // The run ends as a program in a pipeline does when its reader has gone.
+            self.control.cancel(Signal::PIPE.as_raw());
+            *slot = None;
+            if error.kind() != io::ErrorKind::BrokenPipe {
+                self.failure = Some(cannot_write(error));
+            }
+        }
+    }
+
+    fn wants_output_in_result(&self) -> bool {
+        !self.passes_output
+    }
+}
+
+impl Outlet {
+    fn new(descriptor: BorrowedFd<'static>, interactive: bool) -> Self {
+        let is_terminal = descriptor.is_terminal();
+        Self {
+            descriptor: Descriptor(descriptor),
+            filter: is_terminal.then(|| EscapeFilter::new(interactive)),
+        }
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match &mut self.filter {
+            Some(filter) => self.descriptor.write_all(filter.apply(bytes)),
+            None => self.descriptor.write_all(bytes),
+        }
+    }
+
+    /// Waits for the terminal's answers to the workload's queries, and undoes the modes that the workload set.
+    fn reset_terminal(&mut self) -> io::Result<()> {
+        let Some(filter) = &self.filter else {
+            return Ok(());
+        };
+        std::thread::sleep(filter.answers_due_within());
+        self.descriptor.write_all(&filter.undo())
+    }
+}
+
+fn catch_signals() -> io::Result<Signals> {
+    let mut caught = Vec::from(ENDING_SIGNALS);
+    // Under `nohup`, a hang-up stays ignored.
+    if signals::is_ignored(Signal::HUP) {
+        caught.retain(|signal| *signal != Signal::HUP);
+    }
+    caught.extend(STOPPING_SIGNALS);
+    caught.push(Signal::WINCH);
+    Signals::catch(&caught)
+}
+
+fn stdin_is_null() -> bool {
     let is_null = |stat: Stat| {
         FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == makedev(1, 3)
     };
-    if input_is_spent || rustix::fs::fstat(rustix::stdio::stdin()).is_ok_and(is_null) {
-        control.close_input();
-    } else {
-        spawn(Box::new(move || {
-            pass_input(&control, is_terminal.then(Keys::default))
-        }))?;
-    }
-    let control = run.control();
-    spawn(Box::new(move || pass_signals(&control, &signals)))?;
-    Ok(raw_mode)
+    rustix::fs::fstat(rustix::stdio::stdin()).is_ok_and(is_null)
 }
 
-fn pass_signals(control: &Control, signals: &Signals) {
+/// The thread is never joined: it ends with this process.
+fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let builder = std::thread::Builder::new().stack_size(THREAD_STACK_BYTES);
+    builder.spawn(work)?;
+    Ok(())
+}
+
+fn pass_signals(control: &RunControl, signals: &Signals) {
     while let Ok(signal) = signals.wait() {
         if signal == Signal::WINCH.as_raw() {
-            terminal::size()
-                .into_iter()
-                .for_each(|size| control.resize(size));
-        } else if ENDING.iter().any(|ending| ending.as_raw() == signal) {
+            // With no terminal there is no size to pass on.
+            if let Ok(size) = terminal::size() {
+                control.resize(size);
+            }
+        } else if ENDING_SIGNALS
+            .iter()
+            .any(|ending| ending.as_raw() == signal)
+        {
             control.cancel(signal);
             std::thread::sleep(EXIT_TIMEOUT);
             std::process::exit(128 + signal);
@@ -95,7 +213,7 @@ fn pass_signals(control: &Control, signals: &Signals) {
     }
 }
 
-fn pass_input(control: &Control, mut keys: Option<Keys>) {
+fn pass_input(control: &RunControl, mut keys: Option<Keys>) {
     let stdin = rustix::stdio::stdin();
     let mut bytes = Vec::with_capacity(64 << 10);
     loop {
@@ -108,46 +226,16 @@ fn pass_input(control: &Control, mut keys: Option<Keys>) {
             Err(Errno::IO) if terminal::in_background() => {
                 std::thread::sleep(Duration::from_millis(200))
             }
+            // Input that cannot be read has ended, as far as the workload can tell.
             Ok(0) | Err(_) => return control.close_input(),
             Ok(_) => {
-                keys.iter_mut().for_each(|keys| keys.watch(&bytes, control));
+                if let Some(keys) = &mut keys {
+                    keys.watch(&bytes, control);
+                }
                 if !control.write_input(&bytes) {
                     return;
                 }
             }
         }
     }
-}
-
-/// Copies the run's output as it comes, until the run ends.
-pub fn pass_output(run: &mut Run, interactive: bool) -> Result<(), Error> {
-    let mut outlets = [rustix::stdio::stdout(), rustix::stdio::stderr()].map(|to| {
-        Some((
-            Descriptor(to),
-            to.is_terminal().then(|| Filter::new(interactive)),
-        ))
-    });
-    let mut failure = Ok(());
-    while let Some((stream, bytes)) = run.next_output() {
-        let outlet = &mut outlets[usize::from(stream == Stream::Stderr)];
-        let Some((to, filter)) = outlet else { continue };
-        let shown = filter
-            .as_mut()
-            .map_or(&*bytes, |filter| filter.apply(&bytes));
-        if let Err(error) = to.write_all(shown) {
-            // As a program in a pipeline dies when its reader has gone.
-            run.control().cancel(Signal::PIPE.as_raw());
-            *outlet = None;
-            if error.kind() != io::ErrorKind::BrokenPipe {
-                failure = Err(cannot_write(error));
-            }
-        }
-    }
-    for (to, filter) in outlets.iter_mut().flatten() {
-        if let Some(filter) = filter {
-            std::thread::sleep(filter.answers_due_within());
-            failure = failure.and(to.write_all(&filter.undo()).map_err(cannot_write));
-        }
-    }
-    failure
 }

@@ -5,33 +5,39 @@ use std::io::{self, IsTerminal};
 use rustix::process::Signal;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{OptionalActions, QueueSelector, Termios};
-use shutfast_runtime::{Control, Streams, TerminalSize};
+use shutfast_runtime::{RunControl, Streams, TerminalSize};
 
 const CTRL_C: u8 = 0x03;
 const CTRL_BRACKET: u8 = 0x1D;
 
+/// Gives the workload a terminal or pipes, to match the caller's own streams.
 pub fn choose_streams(no_keyboard: bool) -> Streams {
     let identity = |stream| rustix::fs::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino));
-    let one_place = identity(stdout()).is_ok_and(|file| identity(stderr()) == Ok(file));
+    let is_same_file = identity(stdout()).is_ok_and(|file| identity(stderr()) == Ok(file));
     match size() {
         Ok(size) if !no_keyboard && stdin().is_terminal() && !in_background() => {
             Streams::Terminal {
                 size,
-                with_errors: one_place,
+                with_errors: is_same_file,
             }
         }
-        _ if one_place => Streams::Merged,
+        _ if is_same_file => Streams::Merged,
         _ => Streams::Separate,
     }
 }
 
+/// The variables that describe the terminal, if the workload gets one.
 pub fn environment(streams: Streams) -> Vec<(String, String)> {
-    let names = ["TERM", "COLORTERM"]
-        .into_iter()
-        .filter(|_| matches!(streams, Streams::Terminal { .. }));
-    names
-        .flat_map(|name| std::env::var(name).map(|value| (name.to_owned(), value)))
-        .collect()
+    let mut env = Vec::new();
+    if let Streams::Terminal { .. } = streams {
+        for name in ["TERM", "COLORTERM"] {
+            // A variable that is unset, or is not text, is not passed on.
+            if let Ok(value) = std::env::var(name) {
+                env.push((name.to_owned(), value));
+            }
+        }
+    }
+    env
 }
 
 pub fn size() -> io::Result<TerminalSize> {
@@ -57,18 +63,19 @@ impl RawMode {
         rustix::termios::tcsetattr(stdin(), OptionalActions::Now, &raw)?;
         Ok(Self(usual))
     }
+
+    fn restore(&self) -> io::Result<()> {
+        rustix::termios::tcsetattr(stdin(), OptionalActions::Drain, &self.0)?;
+        // Answers to the workload's queries must not reach the caller's shell.
+        rustix::termios::tcflush(stdin(), QueueSelector::IFlush)?;
+        Ok(())
+    }
 }
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        // Answers to the workload's queries must not reach the caller's shell. This fails only once
-        // the terminal has gone.
-        let restore = || rustix::termios::tcsetattr(stdin(), OptionalActions::Drain, &self.0);
-        drop(
-            restore()
-                .and_then(|()| rustix::termios::tcflush(stdin(), QueueSelector::IFlush))
-                .map_err(io::Error::from),
-        );
+        // This fails only once the terminal has gone, when there is nothing to restore and no one to tell.
+        let _ = self.restore();
     }
 }
 
@@ -81,7 +88,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub fn watch(&mut self, typed: &[u8], control: &Control) {
+    pub fn watch(&mut self, typed: &[u8], control: &RunControl) {
         for key in typed {
             self.brackets = if *key == CTRL_BRACKET {
                 self.brackets.saturating_add(1)

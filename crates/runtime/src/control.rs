@@ -1,0 +1,115 @@
+//! The handle with which other threads steer a run and look at its output so far.
+
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use rustix::process::Signal;
+use shutfast_protocol::TerminalSize;
+
+use crate::capture::Capture;
+use crate::process::{ProcessControl, Subscriber};
+
+/// Steers a run from any thread. It is made before the run, so that a cancel can come at any point.
+#[derive(Clone, Default)]
+pub struct RunControl(Arc<SharedRunState>);
+
+#[derive(Default)]
+struct SharedRunState {
+    processes: Mutex<RunProcesses>,
+    capture: Mutex<Capture>,
+}
+
+#[derive(Default)]
+struct RunProcesses {
+    /// Input and the terminal belong to the first process.
+    first: Option<ProcessControl>,
+    current: Option<ProcessControl>,
+    takes_input: bool,
+    /// The signal that the run was cancelled with.
+    cancelled_by: Option<i32>,
+}
+
+impl RunControl {
+    /// Makes this the process in progress, and kills it if the run has been cancelled.
+    pub(crate) fn attach(&self, process: &ProcessControl, takes_input: bool) {
+        let mut processes = self.0.processes.lock();
+        if let Some(signal) = processes.cancelled_by {
+            process.cancel(signal);
+        }
+        processes.first.get_or_insert_with(|| process.clone());
+        processes.current = Some(process.clone());
+        processes.takes_input |= takes_input;
+    }
+
+    fn first(&self) -> Option<ProcessControl> {
+        self.0.processes.lock().first.clone()
+    }
+
+    fn current(&self) -> Option<ProcessControl> {
+        self.0.processes.lock().current.clone()
+    }
+
+    /// The output so far, up to the output limit. The run waits while this is held.
+    pub fn capture(&self) -> MutexGuard<'_, Capture> {
+        self.0.capture.lock()
+    }
+
+    /// Subscribes to the process in progress. `None` until the run has started one.
+    pub fn subscribe(&self) -> Option<Subscriber> {
+        Some(self.current()?.subscribe())
+    }
+
+    /// Whether the run has started, with its standard input left open.
+    pub fn takes_input(&self) -> bool {
+        self.0.processes.lock().takes_input
+    }
+
+    /// Blocks while the program is not reading. Returns false if the program is not running.
+    pub fn write_input(&self, bytes: &[u8]) -> bool {
+        self.first().is_some_and(|first| first.write_input(bytes))
+    }
+
+    pub fn close_input(&self) {
+        if let Some(first) = self.first() {
+            first.close_input();
+        }
+    }
+
+    pub fn resize(&self, size: TerminalSize) {
+        if let Some(first) = self.first() {
+            first.resize(size);
+        }
+    }
+
+    /// Reports that Ctrl-C was typed. The run is soon cancelled, unless its program manages the terminal itself.
+    pub fn interrupt(&self) {
+        if let Some(first) = self.first() {
+            first.interrupt();
+        }
+    }
+
+    /// Sends a signal to the process in progress, which may handle it and go on.
+    pub fn signal(&self, signal: i32) {
+        if let Some(current) = self.current() {
+            current.signal(signal);
+        }
+    }
+
+    pub fn kill(&self) {
+        self.cancel(Signal::KILL.as_raw());
+    }
+
+    /// Kills every process of the run, and lets no more start. The exit code will be 128 plus `signal`.
+    pub fn cancel(&self, signal: i32) {
+        let mut processes = self.0.processes.lock();
+        processes.cancelled_by.get_or_insert(signal);
+        if let Some(current) = &processes.current {
+            current.cancel(signal);
+        }
+    }
+
+    /// The signal that the run was first cancelled with, if it was cancelled.
+    pub fn cancelled_by(&self) -> Option<i32> {
+        self.0.processes.lock().cancelled_by
+    }
+}

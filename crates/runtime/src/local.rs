@@ -1,0 +1,72 @@
+//! Gives a one-shot instance to a run that the operator starts from the command line.
+
+use std::path::PathBuf;
+
+use shutfast_api::{Error, Language, RunResult};
+use shutfast_backends::{Backends, Company, SandboxSpec, Template};
+use shutfast_policy::Policy;
+use shutfast_toolchain::Caller;
+
+use crate::admission::Admitted;
+use crate::control::RunControl;
+use crate::forking;
+use crate::instance::Instance;
+use crate::plan::RunPlan;
+use crate::request::RunInput;
+use crate::run::{Observer, run};
+
+/// Runs work for a caller who is the operator, and who has one thread until the first instance has started.
+pub struct LocalRunner {
+    private: Vec<PathBuf>,
+    backends: Backends,
+    caller: Caller,
+}
+
+impl LocalRunner {
+    /// `private` are files that no grant may overlap, such as the config file.
+    pub fn new(unsafe_host: bool, private: Vec<PathBuf>) -> Self {
+        Self {
+            backends: Backends::for_one_run(unsafe_host),
+            private,
+            caller: Caller::from_process(),
+        }
+    }
+
+    /// Verifies a new instance, runs the work in it, and blocks until both have ended.
+    pub fn run_once(
+        &self,
+        policy: &Policy,
+        admitted: Admitted,
+        input: RunInput,
+        control: &RunControl,
+        observer: &mut dyn Observer,
+    ) -> Result<RunResult, Error> {
+        let id = shutfast_store::new_id("run")?;
+        let plan = RunPlan::for_operator(admitted, policy, &self.caller)?;
+        let implicit_reads = plan.implicit_reads();
+        let spec = SandboxSpec {
+            implicit_reads: &implicit_reads,
+            private: &self.private,
+            ..SandboxSpec::new(policy)
+        };
+        let template = match plan.may_fork() {
+            true => Some(self.start_template(spec)?),
+            false => None,
+        };
+        let warm = template.as_ref().map(|template| (template, Company::Alone));
+        let instance = Instance::open(&self.backends, SandboxSpec { warm, ..spec })?;
+        pollster::block_on(run(&id, plan, instance, input, control, observer))
+    }
+
+    fn start_template(&self, spec: SandboxSpec) -> Result<Template, Error> {
+        let writable = spec.policy.writable_paths();
+        let named = spec.policy.python.as_deref();
+        let python = self.caller.toolchain(Language::Python, named, &writable)?;
+        forking::start_template(&self.backends, spec, &python, &writable)
+    }
+
+    /// The program that would run code in this language.
+    pub fn program_for(&self, language: Language) -> Result<PathBuf, Error> {
+        Ok(self.caller.toolchain(language, None, &[])?.program)
+    }
+}

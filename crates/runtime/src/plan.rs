@@ -1,0 +1,269 @@
+//! Everything about a run that is settled before it has an instance, and the starting of its steps.
+
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use shutfast_api::text::quoted;
+use shutfast_api::{BlockRun, Code, Error, Outcome, Size, SkippedBlock};
+use shutfast_backends::{ProgramSource, capabilities_for, capabilities_of};
+use shutfast_policy::{Limits, Policy, check_variable};
+use shutfast_protocol::{FileOp, MAX_SCRIPT_BYTES, Script, Start, Task};
+use shutfast_toolchain::Caller;
+
+use crate::admission::Admitted;
+use crate::call::{FileCall, Source};
+use crate::instance::Instance;
+use crate::outcome::Audience;
+use crate::prepare::TaskBuilder;
+use crate::process::{Process, Subscriber};
+use crate::request::{ExecMode, Lifetime, ProcessOptions, RunStep, Work};
+use crate::tools::{StepTools, Tools};
+use crate::{forking, forward};
+
+/// Arguments and environment together. Linux takes a quarter of the stack limit, usually 2 MiB.
+const MAX_ARGUMENT_BYTES: usize = 6 << 20;
+
+pub struct RunPlan {
+    /// The steps that have not started.
+    steps: VecDeque<(RunStep, StepTools)>,
+    options: ProcessOptions,
+    seals_scripts: bool,
+    /// The blocks of a message that cannot run.
+    pub(crate) skipped: Vec<SkippedBlock>,
+    /// The policy of the run's instance.
+    pub policy: Policy,
+    /// The policy's limits, with the run's own timeout and output limit.
+    pub limits: Limits,
+    lifetime: Lifetime,
+    pub mode: ExecMode,
+    /// Whether the run's instance was built before the request came.
+    pub is_pooled: bool,
+    pub(crate) audience: Audience,
+}
+
+pub(crate) struct StartedStep {
+    // The subscriber is dropped first, so that it cannot hold up a process whose end is being waited for.
+    pub output: Subscriber,
+    pub process: Process,
+    pub program: OsString,
+    /// For a message, the block as it is reported if it succeeds.
+    pub block: Option<BlockRun>,
+}
+
+impl RunPlan {
+    /// Plans a one-shot run for the operator, whose own PATH decides which interpreters it gets.
+    pub fn for_operator(
+        admitted: Admitted,
+        policy: &Policy,
+        caller: &Caller,
+    ) -> Result<Self, Error> {
+        if !capabilities_for(policy).uses_host_programs() {
+            let tools = Tools::find(policy)?;
+            let audience = Audience::Operator(None);
+            return Self::new(admitted, policy, audience, |work| tools.for_work(work));
+        }
+        let mut searcher = caller.clone();
+        if policy.workspace.is_some() {
+            // No note should advise a workspace for a missing program when there is one already.
+            searcher.cwd = None;
+        }
+        Self::new(
+            admitted,
+            policy,
+            Audience::Operator(Some(searcher)),
+            |work| StepTools::on_callers_path(caller, policy, work),
+        )
+    }
+
+    /// Plans a run for a server's tenant, who gets only the interpreters of a profile.
+    pub fn for_tenant(
+        admitted: Admitted,
+        policy: &Policy,
+        tools: &Tools,
+        limits: Limits,
+        lifetime: Lifetime,
+        mode: ExecMode,
+    ) -> Result<Self, Error> {
+        let plan = Self::new(admitted, policy, Audience::Tenant, |work| {
+            tools.for_work(work)
+        })?;
+        Ok(Self {
+            limits,
+            lifetime,
+            mode,
+            ..plan
+        })
+    }
+
+    fn new(
+        admitted: Admitted,
+        policy: &Policy,
+        audience: Audience,
+        find_tools: impl Fn(&Work) -> Result<StepTools, Error>,
+    ) -> Result<Self, Error> {
+        let judged = admitted.into_judged();
+        let mut steps = VecDeque::new();
+        for step in judged.steps {
+            check_sizes(&step.work, &judged.options, policy)?;
+            let tools = find_tools(&step.work)?;
+            steps.push_back((step, tools));
+        }
+        Ok(Self {
+            steps,
+            options: judged.options,
+            seals_scripts: judged.seals_scripts,
+            skipped: judged.skipped,
+            policy: policy.clone(),
+            limits: policy.limits,
+            lifetime: Lifetime::OneShot,
+            mode: ExecMode::Process,
+            is_pooled: false,
+            audience,
+        })
+    }
+
+    /// The host folders that the steps' interpreters need.
+    pub fn implicit_reads(&self) -> Vec<PathBuf> {
+        let tools = self.steps.iter().flat_map(|(_, tools)| tools.all());
+        let mut paths: Vec<_> = tools.flat_map(|tool| tool.read.clone()).collect();
+        paths.sort();
+        paths.dedup();
+        paths
+    }
+
+    /// Whether the run is one step, which a fork of the Python template could do.
+    pub fn may_fork(&self) -> bool {
+        self.steps.len() == 1
+            && forking::may_fork(&self.steps[0].0.work, &self.options, &self.policy)
+    }
+
+    pub(crate) fn has_more_steps(&self) -> bool {
+        !self.steps.is_empty()
+    }
+
+    pub(crate) fn remaining_blocks(&self) -> impl Iterator<Item = BlockRun> {
+        self.steps.iter().filter_map(|(step, _)| block_of(step))
+    }
+
+    /// `time_left` is called last, so its error is the final chance to keep the program from starting.
+    pub(crate) fn start_next_step(
+        &mut self,
+        instance: &Arc<Instance>,
+        time_left: impl FnOnce() -> Result<Duration, Error>,
+    ) -> Result<StartedStep, Error> {
+        let (step, tools) = self
+            .steps
+            .pop_front()
+            .expect("the gate admits nothing without a step");
+        let block = block_of(&step);
+        let is_forwarded =
+            capabilities_of(instance.enforcement.backend).programs == ProgramSource::Server;
+        if !is_forwarded && let Some(folder) = &self.options.folder {
+            check_folder(instance, folder)?;
+        }
+        let id = instance.next_process_id();
+        let (task, program) = if is_forwarded {
+            let body = forward::api_body(&step.work, &self.options, &self.policy, self.mode)?;
+            (Task::Request(body), tools.program_name(&step.work))
+        } else {
+            let builder = TaskBuilder {
+                id,
+                tools: &tools,
+                options: &self.options,
+                policy: &self.policy,
+                layout: &instance.layout,
+                seals_scripts: self.seals_scripts,
+            };
+            let built = builder.build(step.work, self.mode);
+            if let Some(script) = built.file_to_save {
+                save_script(instance, script)?;
+            }
+            (built.task, built.program)
+        };
+        let start = Start {
+            task,
+            streams: self.options.streams,
+            sole: self.lifetime == Lifetime::OneShot && !self.has_more_steps(),
+        };
+        let (process, output) = Process::start(instance.clone(), id, start, time_left()?)?;
+        Ok(StartedStep {
+            output,
+            process,
+            program,
+            block,
+        })
+    }
+}
+
+fn block_of(step: &RunStep) -> Option<BlockRun> {
+    let Work::Code {
+        language, filename, ..
+    } = &step.work
+    else {
+        return None;
+    };
+    Some(BlockRun {
+        index: step.block?,
+        language: *language,
+        filename: filename.clone(),
+        outcome: Outcome::Exited,
+        exit_code: 0,
+    })
+}
+
+fn save_script(instance: &Arc<Instance>, Script { path, source }: Script) -> Result<(), Error> {
+    // A script is made executable, so that a later block can start it by its name.
+    let is_shell_script = Path::new(&path).extension() == Some(OsStr::new("sh"));
+    let mode = (is_shell_script || source.starts_with(b"#!")).then_some(0o755);
+    FileCall::new(FileOp::Write { path, mode }).send(instance, Source::Bytes(source))
+}
+
+fn check_folder(instance: &Arc<Instance>, folder: &OsStr) -> Result<(), Error> {
+    // Only a folder that can be entered has a `.` to describe.
+    let stat = FileOp::Stat(Path::new(folder).join(".").into());
+    FileCall::new(stat)
+        .about(quoted(&folder.to_string_lossy()))
+        .send(instance, Source::Nothing)
+        .map_err(|error| match error.code {
+            Code::NotFound | Code::Denied | Code::InvalidRequest => Error::invalid(
+                format!("nothing ran: `cwd` {}", error.message),
+                "name a folder in the sandbox",
+            ),
+            _ => error,
+        })
+}
+
+fn check_sizes(work: &Work, options: &ProcessOptions, policy: &Policy) -> Result<(), Error> {
+    let too_large = |what, max_bytes: usize| {
+        Error::new(
+            Code::TooLarge,
+            format!("{what} over the limit of {}", Size(max_bytes as u64)),
+            "put the data in a file in the workspace",
+        )
+    };
+    let words = match work {
+        Work::Code { source, .. } if source.len() > MAX_SCRIPT_BYTES => {
+            return Err(too_large("the code is", MAX_SCRIPT_BYTES));
+        }
+        Work::Code { arguments, .. } => arguments,
+        Work::Command(argv) => argv,
+    };
+    // Each string also costs a pointer.
+    let pointer = size_of::<usize>();
+    let mut bytes: usize = words.iter().map(|word| word.len() + pointer).sum();
+    let requested = options.env.iter().map(|(name, value)| (name, value));
+    for (name, value) in requested.chain(&policy.env) {
+        check_variable(name, value)?;
+        bytes += name.len() + value.len() + pointer;
+    }
+    if bytes > MAX_ARGUMENT_BYTES {
+        return Err(too_large(
+            "the arguments and environment are",
+            MAX_ARGUMENT_BYTES,
+        ));
+    }
+    Ok(())
+}

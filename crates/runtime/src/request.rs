@@ -1,0 +1,89 @@
+//! What a caller asks to have run, whichever entrance it came through.
+
+use std::ffi::OsString;
+
+use shutfast_api::Language;
+use shutfast_protocol::{FileOp, Streams};
+
+/// The part of a request that the gate judges.
+pub struct WorkRequest {
+    pub submission: Submission,
+    pub options: ProcessOptions,
+}
+
+pub enum Submission {
+    Work(Work),
+    /// Markdown, whose code blocks run in order.
+    Message {
+        text: String,
+        source: String,
+    },
+}
+
+/// What one process is to do.
+pub enum Work {
+    /// A program and its arguments. No shell is involved.
+    Command(Vec<OsString>),
+    Code {
+        language: Language,
+        source: Vec<u8>,
+        arguments: Vec<OsString>,
+        /// Where in the workspace to save the code before it runs.
+        filename: Option<String>,
+    },
+}
+
+/// One process of a run. A message has a step for each code block, and any other run has one step.
+pub struct RunStep {
+    /// For a message, the step's place among the fenced blocks.
+    pub block: Option<usize>,
+    pub work: Work,
+}
+
+/// The settings that every process of a run shares.
+pub struct ProcessOptions {
+    /// Added to the environment, unless the policy sets the same name.
+    pub env: Vec<(String, String)>,
+    /// Pipes or a terminal.
+    pub streams: Streams,
+    /// The working folder, if it is not the workspace. It may be relative to the workspace.
+    pub folder: Option<OsString>,
+}
+
+impl ProcessOptions {
+    pub fn new(streams: Streams) -> Self {
+        Self {
+            env: Vec::new(),
+            streams,
+            folder: None,
+        }
+    }
+}
+
+/// The data that a run is given. The default is no files and an empty standard input.
+#[derive(Default)]
+pub struct RunInput {
+    /// Writes to make before the first program starts, each with its content.
+    pub files: Vec<(FileOp, Vec<u8>)>,
+    pub stdin: Vec<u8>,
+    /// Leaves standard input open after `stdin`, for the caller to write to and close.
+    pub open_stdin: bool,
+}
+
+/// How long the instance of a run lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lifetime {
+    /// The instance ends with the run.
+    OneShot,
+    /// The instance goes on, with whatever the run left running.
+    Persistent,
+}
+
+/// What executes a run's code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExecMode {
+    /// A new process.
+    Process,
+    /// The instance's Python interpreter, which keeps its variables between runs.
+    Cell,
+}
