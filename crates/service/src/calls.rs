@@ -13,7 +13,8 @@ use shutfast_runtime::call::{Sink, Source, perform};
 use shutfast_runtime::{Instance, lost};
 use shutfast_store::Token;
 
-use crate::{Service, not_found};
+use crate::errors::not_found;
+use crate::service::Service;
 
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_ANSWER_BYTES: usize = 16 << 20;

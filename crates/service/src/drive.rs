@@ -8,10 +8,12 @@ use shutfast_policy::Policy;
 pub use shutfast_runtime::Observer;
 use shutfast_runtime::{ExecMode, Instance, PoolKey, RunInput, RunPlan, lost, run};
 
+use crate::calls;
+use crate::errors::not_found;
 use crate::handle::RunHandle;
 use crate::lasting::{Halt, Sandbox};
 use crate::profiles::Profile;
-use crate::{Service, calls, not_found};
+use crate::service::Service;
 
 impl Service {
     /// Runs in an instance of its own, which comes from the profile's pool if one is ready there.

@@ -6,8 +6,8 @@ use std::time::Instant;
 use shutfast_backends::capabilities_of;
 use shutfast_runtime::{Instance, PoolKey};
 
-use crate::Service;
 use crate::profiles::Profile;
+use crate::service::Service;
 
 /// Past this many, a request waits until the oldest is gone.
 const MAX_BEING_REMOVED: usize = 32;

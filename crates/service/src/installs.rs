@@ -8,8 +8,8 @@ use shutfast_policy::{GateSettings, LimitChanges, PackageManager};
 use shutfast_store::Token;
 use utoipa::ToSchema;
 
-use crate::Service;
 use crate::request::RunRequest;
+use crate::service::Service;
 
 const MAX_PACKAGES: usize = 200;
 

@@ -7,11 +7,11 @@ use shutfast_api::{Error, HumanDuration};
 use shutfast_policy::{LimitChanges, Limits, Policy};
 use shutfast_runtime::{Admitted, ExecMode, Judged, Lifetime, RunInput, RunPlan};
 
-use crate::Service;
 use crate::handle::RunHandle;
 use crate::lasting::Sandbox;
 use crate::profiles::Profile;
 use crate::request::RunRequest;
+use crate::service::Service;
 
 /// Where a run would go, under which policy, and what it brings.
 pub(crate) struct Placement {

@@ -11,7 +11,8 @@ use crate::handle::{PendingRun, RunHandle, RunSummary};
 use crate::planning::Placement;
 use crate::quota::Permit;
 use crate::request::RunRequest;
-use crate::{Service, not_found, report};
+use crate::service::Service;
+use crate::{not_found, report};
 
 pub struct Ended {
     pub result: RunResult,
@@ -73,12 +74,16 @@ impl Service {
         drop(request);
         let admitted = judged.admit(|_| Err(lost("no one was asked")))?;
         let plan = placement.plan(admitted)?;
-        self.record_start(handle, &placement)?;
+        self.record_run_start(handle, &placement)?;
         let ended = self.run_and_record(handle, placement, plan, permit, observer);
         Ok(Executed::Ended(ended.await?.into()))
     }
 
-    fn record_start(&self, handle: &Arc<RunHandle>, placement: &Placement) -> Result<(), Error> {
+    fn record_run_start(
+        &self,
+        handle: &Arc<RunHandle>,
+        placement: &Placement,
+    ) -> Result<(), Error> {
         self.store.start_run(
             handle.id(),
             handle.summary.sandbox.as_deref(),
