@@ -41,7 +41,6 @@ fn main() -> ExitCode {
             ExitCode::from,
         );
     }
-    shutfast_sys::use_built_in_name_service();
     let command = match Arguments::try_parse() {
         Ok(arguments) => arguments.command,
         Err(error) => return ExitCode::from(bad_usage(&error)),

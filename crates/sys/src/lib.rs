@@ -25,7 +25,6 @@ pub mod seccomp;
 pub mod signals;
 mod waiting;
 
-pub use name_service::use_built_in_name_service;
 pub use process::share_one_heap;
 pub use result::errno_of;
 pub use waiting::is_ready;
