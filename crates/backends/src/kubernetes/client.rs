@@ -3,23 +3,28 @@
 use std::fmt::Display;
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::api::{AttachParams, AttachedProcess, DeleteParams, ListParams, PostParams};
+use kube::api::{
+    AttachParams, AttachedProcess, DeleteParams, ListParams, PostParams, WatchEvent, WatchParams,
+};
 use kube::{Api, Client, Config};
 use shutfast_api::Error;
 use shutfast_api::text::visible;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::runtime::Runtime;
+use tokio::time::timeout_at;
 
 use super::lossless::Lossless;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_CONFLICT_RETRIES: u32 = 5;
 const CONFLICT_BACKOFF: Duration = Duration::from_millis(50);
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const REWATCH_DELAY: Duration = Duration::from_millis(100);
 const EXEC_BUFFER_BYTES: usize = 256 << 10;
 
 pub(super) struct ClusterClient {
@@ -113,26 +118,58 @@ impl ClusterClient {
         }
     }
 
-    /// Waits until `is_settled` holds for the pod, or `timeout` has passed, and returns the pod as it then is.
+    /// Watches the pod until `is_settled` holds for it, or `timeout` has passed, and returns the pod as it then is.
     /// Returns `None` as soon as the pod is deleted or marked for deletion.
-    pub fn wait_for_pod(
+    pub fn watch_pod(
         &self,
         name: &str,
         timeout: Duration,
         is_settled: fn(&Pod) -> bool,
     ) -> Result<Option<Lossless<Pod>>, Error> {
         let deadline = Instant::now() + timeout;
+        let selector = format!("metadata.name={name}");
+        let fail = |error| api_failed(format_args!("watch pods/{name}"), error);
         loop {
-            let pod = self
-                .wait(self.pods.get_opt(name))
-                .map_err(|error| api_failed(format_args!("get pods/{name}"), error))?;
-            let Some(pod) = pod.filter(|pod| pod.metadata.deletion_timestamp.is_none()) else {
+            // A watch starts from a list's version, so that no change is missed between the two.
+            let params = ListParams::default().fields(&selector);
+            let mut list = self.wait(self.pods.list(&params)).map_err(fail)?;
+            let Some(mut pod) = list.items.pop().filter(is_live) else {
                 return Ok(None);
             };
             if is_settled(&pod) || Instant::now() >= deadline {
                 return Ok(Some(pod));
             }
-            std::thread::sleep(POLL_INTERVAL);
+            let params = WatchParams::default().fields(&selector);
+            let version = list.metadata.resource_version.unwrap_or_default();
+            let mut events = pin!(
+                self.wait(self.pods.watch(&params, &version))
+                    .map_err(fail)?
+            );
+            let cause = loop {
+                let next = async { timeout_at(deadline.into(), events.next()).await };
+                let Ok(event) = self.runtime().block_on(next) else {
+                    return Ok(Some(pod));
+                };
+                match event {
+                    Some(Ok(WatchEvent::Added(changed) | WatchEvent::Modified(changed))) => {
+                        pod = changed;
+                    }
+                    Some(Ok(WatchEvent::Deleted(_))) => return Ok(None),
+                    Some(Ok(WatchEvent::Bookmark(_))) => continue,
+                    Some(Ok(WatchEvent::Error(status))) => break status.message,
+                    Some(Err(error)) => break error.to_string(),
+                    None => break "the server closed it".into(),
+                }
+                if !is_live(&pod) {
+                    return Ok(None);
+                }
+                if is_settled(&pod) {
+                    return Ok(Some(pod));
+                }
+            };
+            // A watch may end at any time. If the cause persists, the next list reports it.
+            tracing::debug!(cause, "a pod's watch ended");
+            std::thread::sleep(REWATCH_DELAY);
         }
     }
 
@@ -201,6 +238,10 @@ impl Drop for ClusterClient {
             runtime.shutdown_background();
         }
     }
+}
+
+fn is_live(pod: &Lossless<Pod>) -> bool {
+    pod.metadata.deletion_timestamp.is_none()
 }
 
 /// Starts a task that copies between `process` and the socket that is returned.

@@ -106,7 +106,7 @@ impl PodHandle {
     fn ran_out_of_memory(&self) -> io::Result<bool> {
         let OwnedPod { client, name } = &self.pod;
         let pod = client
-            .wait_for_pod(name, STATUS_TIMEOUT, |pod| sandbox_exit(pod).is_some())
+            .watch_pod(name, STATUS_TIMEOUT, |pod| sandbox_exit(pod).is_some())
             .map_err(|error| io::Error::other(error.reason().to_owned()))?
             .ok_or_else(|| io::Error::other("its pod was deleted"))?;
         match sandbox_exit(&pod) {
@@ -141,7 +141,7 @@ fn wait_until_running(pod: &OwnedPod, timeout: Duration) -> Result<Lossless<Pod>
     };
     let stored = pod
         .client
-        .wait_for_pod(&pod.name, timeout, is_settled)?
+        .watch_pod(&pod.name, timeout, is_settled)?
         .ok_or_else(|| cannot_start("it was deleted"))?;
     if is_running(&stored) {
         return Ok(stored);
