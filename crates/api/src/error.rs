@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::named_enum;
+use crate::names::named_enum;
 
 const NOTHING_RAN: &str = "nothing ran: ";
 

@@ -96,7 +96,7 @@ fn acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor, Error> {
     // The parser's error is left out, because it may quote the key.
     let key = PrivateKeyDer::from_pem_slice(&read("tls_key", key_file)?);
     let key = key.map_err(|_| unusable("tls_key", key_file, "it holds no private key"))?;
-    ServerConfig::builder_with_provider(shutfast_egress::tls::cryptography().into())
+    ServerConfig::builder_with_provider(shutfast_http::tls::cryptography().into())
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
         .map(|config| Arc::new(config).into())

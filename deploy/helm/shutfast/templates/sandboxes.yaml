@@ -23,7 +23,7 @@ metadata:
   name: shutfast
   namespace: {{ include "shutfast.sandboxes" . }}
 rules:
-  - { apiGroups: [""], resources: [pods], verbs: [create, get, list, delete] }
+  - { apiGroups: [""], resources: [pods], verbs: [create, get, list, watch, delete] }
   - { apiGroups: [""], resources: [pods/exec], verbs: [get, create] }
   - { apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list] }
 ---
