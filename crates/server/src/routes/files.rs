@@ -64,7 +64,7 @@ struct FileEntry {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Listing)]
-struct FolderListing {
+struct FileEntryList {
     entries: Vec<FileEntry>,
 }
 
@@ -151,13 +151,13 @@ async fn stat_file(files: SandboxFiles, query: Query) -> ApiResult<Json<FileEntr
 }
 
 /// List a folder
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), PathParameter), responses((status = 200, description = "By name", body = FolderListing)))]
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), PathParameter), responses((status = 200, description = "By name", body = FileEntryList)))]
 async fn list_folder(files: SandboxFiles, query: Query) -> ApiResult {
     let statuses = files.list(query.path_or_workspace()?).await?;
     // A large listing is slow to serialize, so that is done on a blocking thread.
     let response = files.app.blocking(move |_| {
         let entries = statuses.into_iter().map(FileEntry::from).collect();
-        Ok(Json(FolderListing { entries }).into_response())
+        Ok(Json(FileEntryList { entries }).into_response())
     });
     Ok(response.await?)
 }
