@@ -48,7 +48,7 @@ pub use plan::RunPlan;
 pub use pool::{InstancePool, PoolKey};
 pub use process::{Process, ProcessControl, Subscriber};
 pub use request::{
-    ExecMode, Lifetime, ProcessOptions, RunInput, RunStep, Submission, Work, WorkRequest,
+    ExecMode, Lifetime, ProcessOptions, RunData, RunStep, Submission, Work, WorkRequest,
 };
 pub use run::{Observer, run};
 pub use shutfast_protect::{WATCHDOG, check_links, run_watchdog};

@@ -12,7 +12,7 @@ use crate::control::RunControl;
 use crate::forking;
 use crate::instance::Instance;
 use crate::plan::RunPlan;
-use crate::request::RunInput;
+use crate::request::RunData;
 use crate::run::{Observer, run};
 
 /// Runs work for a caller who is the operator, and who has one thread until the first instance has started.
@@ -37,7 +37,7 @@ impl LocalRunner {
         &self,
         policy: &Policy,
         admitted: Admitted,
-        input: RunInput,
+        input: RunData,
         control: &RunControl,
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Error> {

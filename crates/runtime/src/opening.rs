@@ -17,7 +17,7 @@ use crate::call::{FileCall, Source};
 use crate::instance::{Instance, SealedReport};
 use crate::link::GuestLink;
 use crate::monitor::Monitor;
-use crate::protection::{ProtectedPaths, Protection};
+use crate::protection::{Protection, ReportedPaths};
 use crate::tunnels::ProxyTunnels;
 
 /// The monitor walks a workspace to the greatest depth that is allowed. Only what it touches takes memory.
@@ -69,7 +69,7 @@ impl Instance {
 /// Adds what the runtime enforces to what the back end verified. Nothing changes the report after this.
 fn seal_report(
     mut report: Enforcement,
-    paths: Option<ProtectedPaths>,
+    paths: Option<ReportedPaths>,
     proxy: Option<&Proxy>,
     policy: &Policy,
 ) -> SealedReport {

@@ -28,7 +28,7 @@ pub struct Protection {
 }
 
 /// What the protection adds to an instance's report.
-pub struct ProtectedPaths {
+pub struct ReportedPaths {
     pub hidden: Vec<String>,
     pub protected: Vec<String>,
     /// Present if some protected path is put back after a run, because no mount holds it.
@@ -46,7 +46,7 @@ impl Protection {
     }
 
     /// Adds to the workload's environment. Returns what guards the folders from now on, and what to report.
-    pub fn apply(self, verified: &mut Verified) -> (Guard, ProtectedPaths) {
+    pub fn apply(self, verified: &mut Verified) -> (Guard, ReportedPaths) {
         let overlays = self.extras.overlays;
         let read_only = std::mem::take(&mut verified.read_only);
         let is_unmounted = |path: &&PathBuf| !read_only.contains(path) && !path.is_symlink();
@@ -62,7 +62,7 @@ impl Protection {
             env.push(("PYTHONDONTWRITEBYTECODE".into(), "1".into()));
         }
 
-        let paths = ProtectedPaths {
+        let paths = ReportedPaths {
             hidden: texts(&overlays.hidden),
             protected: texts(&overlays.protected),
             caveat: unmounted.first().map(|first| {

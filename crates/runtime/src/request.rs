@@ -62,7 +62,7 @@ impl ProcessOptions {
 
 /// The data that a run is given. The default is no files and an empty standard input.
 #[derive(Default)]
-pub struct RunInput {
+pub struct RunData {
     /// Writes to make before the first program starts, each with its content.
     pub files: Vec<(FileOp, Vec<u8>)>,
     pub stdin: Vec<u8>,

@@ -15,7 +15,7 @@ pub use crate::plan::RunPlan as Plan;
 use crate::plan::{RunPlan, StartedStep};
 use crate::process::ProcessControl;
 use crate::progress::RunProgress;
-use crate::request::RunInput;
+use crate::request::RunData;
 
 /// Hears of a run as it goes. It may block, which slows the run but does not delay its deadline.
 pub trait Observer: Send {
@@ -40,7 +40,7 @@ pub async fn run(
     id: &str,
     mut plan: RunPlan,
     instance: Arc<Instance>,
-    input: RunInput,
+    input: RunData,
     control: &RunControl,
     observer: &mut dyn Observer,
 ) -> Result<RunResult, Error> {

@@ -15,7 +15,7 @@ use shutfast_policy::Policy;
 use shutfast_protocol::{ExitStatus, Program, Start, Task, WINDOW};
 use shutfast_runtime::{
     ExecMode, Instance, InstanceLossCause, Judged, Lifetime, Process, ProcessOptions, RunControl,
-    RunInput, RunPlan, StopReason, Streams, Submission, Subscriber, TerminalSize, Tools, Work,
+    RunData, RunPlan, StopReason, Streams, Submission, Subscriber, TerminalSize, Tools, Work,
     WorkRequest, run,
 };
 
@@ -208,9 +208,9 @@ fn a_run_goes_on_while_no_thread_waits_for_it(instance: &Arc<Instance>) {
         ExecMode::Process,
     )
     .unwrap();
-    let input = RunInput {
+    let input = RunData {
         open_stdin: true,
-        ..RunInput::default()
+        ..RunData::default()
     };
     let control = RunControl::default();
     let mut observer = ();

@@ -6,7 +6,7 @@ use shutfast_api::{Code, Error, Outcome, RunResult};
 use shutfast_backends::capabilities_for;
 use shutfast_policy::Policy;
 pub use shutfast_runtime::Observer;
-use shutfast_runtime::{ExecMode, Instance, PoolKey, RunInput, RunPlan, lost, run};
+use shutfast_runtime::{ExecMode, Instance, PoolKey, RunData, RunPlan, lost, run};
 
 use crate::calls;
 use crate::errors::not_found;
@@ -22,7 +22,7 @@ impl Service {
         handle: &RunHandle,
         profile: &Arc<Profile>,
         mut plan: RunPlan,
-        input: RunInput,
+        input: RunData,
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Error> {
         let tenant = &handle.who.tenant;
@@ -61,7 +61,7 @@ impl Service {
         handle: &RunHandle,
         sandbox: &Arc<Sandbox>,
         plan: RunPlan,
-        input: RunInput,
+        input: RunData,
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Error> {
         let _in_use = sandbox.mark_in_use();

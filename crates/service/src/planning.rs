@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use shutfast_api::{Error, HumanDuration};
 use shutfast_policy::{LimitChanges, Limits, Policy};
-use shutfast_runtime::{Admitted, ExecMode, Judged, Lifetime, RunInput, RunPlan};
+use shutfast_runtime::{Admitted, ExecMode, Judged, Lifetime, RunData, RunPlan};
 
 use crate::handle::RunHandle;
 use crate::lasting::Sandbox;
@@ -22,7 +22,7 @@ pub(crate) struct Placement {
     /// The policy's limits, with the run's own timeout and output limit.
     pub limits: Limits,
     mode: ExecMode,
-    pub input: RunInput,
+    pub input: RunData,
     pub open_stdin: bool,
     /// What the audit log says of the run.
     pub details: Value,

@@ -10,7 +10,7 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, HumanDuration, Language};
 use shutfast_policy::{GateSettings, LimitChanges, Policy};
 use shutfast_protocol::{FileOp, Streams};
-use shutfast_runtime::{ExecMode, ProcessOptions, RunInput, Submission, Work, WorkRequest};
+use shutfast_runtime::{ExecMode, ProcessOptions, RunData, Submission, Work, WorkRequest};
 use shutfast_store::digest;
 use utoipa::ToSchema;
 
@@ -86,7 +86,7 @@ pub struct NewSandbox {
 
 impl RunRequest {
     /// Checks every field, and returns what the gate is to judge and the data that goes with it.
-    pub(crate) fn decode(&self, policy: &Policy) -> Result<(WorkRequest, RunInput), Error> {
+    pub(crate) fn decode(&self, policy: &Policy) -> Result<(WorkRequest, RunData), Error> {
         let submission = self.submission()?;
         let env = self.env.clone().unwrap_or_default();
         if let Some(name) = env.keys().find(|name| policy.env.contains_key(*name)) {
@@ -135,7 +135,7 @@ impl RunRequest {
             folder,
         };
         let stdin = bytes("stdin", self.stdin.clone(), self.stdin_base64.clone())?;
-        let input = RunInput {
+        let input = RunData {
             files: files.iter().map(NewFile::check).collect::<Result<_, _>>()?,
             stdin: stdin.unwrap_or_default(),
             open_stdin: self.open_stdin == Some(true),

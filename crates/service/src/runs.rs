@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shutfast_api::{Error, RunResult};
 use shutfast_policy::Verdict;
-use shutfast_runtime::{Observer, RunInput, RunPlan, lost};
+use shutfast_runtime::{Observer, RunData, RunPlan, lost};
 use shutfast_store::{Approval, StoredAnswer, Token};
 
 use crate::handle::{PendingRun, RunHandle, RunSummary};
@@ -116,7 +116,7 @@ impl Service {
         permit: Permit,
         observer: &mut dyn Observer,
     ) -> Result<Ended, Error> {
-        let input = RunInput {
+        let input = RunData {
             open_stdin: placement.open_stdin,
             ..placement.input
         };

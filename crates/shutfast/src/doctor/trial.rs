@@ -5,7 +5,7 @@ use shutfast_api::{BackendName, Cause, Cpus, Enforcement, Error, Guarantee, Stre
 use shutfast_gate::Gate;
 use shutfast_policy::Policy;
 use shutfast_runtime::{
-    Judged, LocalRunner, ProcessOptions, RunControl, RunInput, Streams, Submission, Work,
+    Judged, LocalRunner, ProcessOptions, RunControl, RunData, Streams, Submission, Work,
     WorkRequest,
 };
 
@@ -69,7 +69,7 @@ fn try_policy(runner: &LocalRunner, policy: &Policy) -> Result<Enforcement, Erro
     };
     let admitted = Judged::new(&Gate::new(&policy.gate)?, None, request)?.admit(|_| Ok(()))?;
     let control = RunControl::default();
-    let result = runner.run_once(policy, admitted, RunInput::default(), &control, &mut ())?;
+    let result = runner.run_once(policy, admitted, RunData::default(), &control, &mut ())?;
     if result.exit_code != 0 {
         let cause = format!(
             "`true` failed in the sandbox: {}{}",

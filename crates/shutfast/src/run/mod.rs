@@ -14,7 +14,7 @@ use shutfast_backends::capabilities_for;
 use shutfast_gate::Gate;
 use shutfast_policy::Policy;
 use shutfast_runtime::{
-    Judged, LocalRunner, ProcessOptions, RunControl, RunInput, Streams, WorkRequest,
+    Judged, LocalRunner, ProcessOptions, RunControl, RunData, Streams, WorkRequest,
 };
 
 use self::relay::Relay;
@@ -60,9 +60,9 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     if !capabilities.confines && unsafe_host {
         output::say("warning: no isolation: this code runs on the host with all of your rights");
     }
-    let input = RunInput {
+    let input = RunData {
         open_stdin: true,
-        ..RunInput::default()
+        ..RunData::default()
     };
     let result = runner.run_once(&policy, admitted, input, &control, &mut relay);
     let relayed = relay.finish();
