@@ -180,6 +180,15 @@ def test_a_password_in_gits_config_is_hidden_and_git_still_works(hiding, project
     assert project.host("git config http.extraHeader") == SECRET
 
 
+def test_a_password_is_hidden_where_gits_config_is_a_link(hiding, project):
+    project.host(f"""
+        git remote add origin https://me:{SECRET}@example.com/a
+        mv .git/config .git/shared-config; ln -s shared-config .git/config""")
+    script = "git remote get-url origin; grep -R secret .git; true"
+    assert printed(hiding.sh(script, "--workspace", project.path)) == "https://example.com/a"
+    assert shows_secret(hiding, script, "--workspace", project.path, "--read", project.path / ".git/config")
+
+
 def test_a_projects_own_filter_and_ignore_rules_still_work(hiding, project):
     project.file(".env", SECRET)
     project.host("""

@@ -62,9 +62,14 @@ pub(crate) fn find(
     }
     let mut secrets = SecretPaths::default();
     for path in git_configs(patterns, found) {
-        match unless_unreadable(cleaned_git_config(&path))? {
+        // The config may be a link. One that leads nowhere, or out of the grants, shows nothing.
+        let real = match Trail::follow(&path) {
+            Ok(trail) if scope.is_visible(&trail.real) => trail.real,
+            _ => continue,
+        };
+        match unless_unreadable(cleaned_git_config(&real))? {
             Some(Some(cleaned)) => {
-                secrets.cleaned.insert(path.clone(), cleaned);
+                secrets.cleaned.insert(real, cleaned);
                 matched.push(path);
             }
             Some(None) => {}
