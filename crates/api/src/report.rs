@@ -1,5 +1,6 @@
-//! What was confirmed to hold a run. Never what was requested.
+//! The report of how a run was confined. It lists what was verified, never what was only requested.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -38,13 +39,106 @@ named_enum! {
     }
 }
 
+/// Declares [`Mechanism`] from one table of variants and their names in a report.
+macro_rules! mechanisms {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)+) => {
+        /// Something that enforces a guarantee. In JSON it is its name.
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(from = "String", into = "String")]
+        pub enum Mechanism {
+            $($(#[$doc])* $variant,)+
+            /// A container runtime, or a mechanism that only another version knows. Its name is kept as it is.
+            Other(String),
+        }
+
+        impl Mechanism {
+            pub fn name(&self) -> &str {
+                match self {
+                    $(Self::$variant => $name,)+
+                    Self::Other(name) => name,
+                }
+            }
+        }
+
+        impl From<&str> for Mechanism {
+            fn from(name: &str) -> Self {
+                match name {
+                    $($name => Self::$variant,)+
+                    _ => Self::Other(name.to_owned()),
+                }
+            }
+        }
+    };
+}
+
+mechanisms! {
+    MountNamespace = "mount namespace",
+    ReadOnlyMounts = "read-only mounts",
+    NetworkNamespace = "network namespace",
+    PidNamespace = "PID namespace",
+    IpcNamespace = "IPC namespace",
+    UserNamespace = "user namespace",
+    NoCapabilities = "no capabilities",
+    NoNewPrivs = "no_new_privs",
+    /// No other sandbox or host process has the workload's uid.
+    OwnHostUid = "own host uid",
+    Landlock = "landlock",
+    Seccomp = "seccomp",
+    /// The process that traces a `landlock` instance and answers the calls that Landlock does not see.
+    Tracer = "warden",
+    /// shutfast measures use from outside, and kills what passes the limit.
+    Supervisor = "supervisor",
+    Proxy = "proxy",
+    NetworkPolicy = "NetworkPolicy",
+    CgroupV1 = "cgroup v1",
+    CgroupV2 = "cgroup v2",
+    RlimitNproc = "RLIMIT_NPROC",
+    TmpfsSize = "tmpfs size",
+    CpuAffinity = "CPU affinity",
+    /// The container has a kernel of its own, which was given no more memory than the limit.
+    KernelMemory = "its kernel's whole memory",
+}
+
+impl Mechanism {
+    /// The container runtime or RuntimeClass that a policy names.
+    pub fn runtime(name: &str) -> Self {
+        Self::Other(format!("runtime {name}"))
+    }
+}
+
+impl From<String> for Mechanism {
+    fn from(name: String) -> Self {
+        name.as_str().into()
+    }
+}
+
+impl From<Mechanism> for String {
+    fn from(mechanism: Mechanism) -> Self {
+        mechanism.name().to_owned()
+    }
+}
+
+/// This lets a list of mechanisms be joined for display.
+impl Borrow<str> for Mechanism {
+    fn borrow(&self) -> &str {
+        self.name()
+    }
+}
+
+impl PartialEq<str> for Mechanism {
+    fn eq(&self, name: &str) -> bool {
+        self.name() == name
+    }
+}
+
 /// How one guarantee is held.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[schema(as = GuaranteeReport)]
 pub struct Held {
     pub enforced: bool,
     pub strength: Strength,
-    pub by: Vec<String>,
+    #[schema(value_type = Vec<String>)]
+    pub by: Vec<Mechanism>,
 }
 
 impl Held {
@@ -54,7 +148,7 @@ impl Held {
         by: Vec::new(),
     };
 
-    pub fn by<T: Into<String>>(
+    pub fn by<T: Into<Mechanism>>(
         strength: Strength,
         mechanisms: impl IntoIterator<Item = T>,
     ) -> Self {
@@ -63,6 +157,18 @@ impl Held {
             strength,
             by: mechanisms.into_iter().map(Into::into).collect(),
         }
+    }
+
+    pub fn by_kernel(mechanisms: impl IntoIterator<Item = Mechanism>) -> Self {
+        Self::by(Strength::Kernel, mechanisms)
+    }
+
+    /// Adds a mechanism that only some instances have.
+    pub fn and_if(mut self, applies: bool, mechanism: Mechanism) -> Self {
+        if applies {
+            self.by.push(mechanism);
+        }
+        self
     }
 }
 
@@ -101,13 +207,15 @@ pub struct Enforcement {
 }
 
 impl Enforcement {
-    /// How the report says that no other sandbox or host process has the workload's uid.
-    pub const OWN_UID: &str = "own host uid";
+    pub fn is_held_by(&self, guarantee: Guarantee, mechanism: &Mechanism) -> bool {
+        self.guarantees
+            .get(&guarantee)
+            .is_some_and(|held| held.by.contains(mechanism))
+    }
 
-    /// Nothing but Landlock and the warden parts this sandbox from others of the same user.
+    /// Whether only Landlock and the tracer separate this sandbox from others that have the same uid.
     pub fn shares_its_user(&self) -> bool {
-        let own = |held: &Held| held.by.iter().any(|by| by == Self::OWN_UID);
-        self.backend == BackendName::Landlock
-            && !self.guarantees.get(&Guarantee::Privileges).is_some_and(own)
+        self.is_held_by(Guarantee::Processes, &Mechanism::Tracer)
+            && !self.is_held_by(Guarantee::Privileges, &Mechanism::OwnHostUid)
     }
 }

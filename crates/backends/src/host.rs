@@ -17,6 +17,7 @@ use crate::capabilities::{Capabilities, ProgramSource};
 use crate::spec::{SandboxSpec, Workspace};
 use crate::verified::{InstanceHandle, Layout, Verified};
 
+const END_TIMEOUT: Duration = Duration::from_secs(2);
 const INHERITED: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
 
 pub(crate) const ENTRY_POINT: EntryPoint = EntryPoint {
@@ -85,9 +86,13 @@ fn spawn(spec: SandboxSpec, spawn_mode: SpawnMode) -> io::Result<Verified> {
         Workspace::Scratch => handle.scratch.path().join("workspace"),
     };
     fs::create_dir_all(&workspace)?;
-    let env = INHERITED
-        .into_iter()
-        .flat_map(|name| std::env::var(name).map(|value| (name.into(), value)));
+    let mut env = Vec::new();
+    for name in INHERITED {
+        // A variable that is unset, or is not UTF-8, is not passed on.
+        if let Ok(value) = std::env::var(name) {
+            env.push((name.to_owned(), value));
+        }
+    }
     let everything = || vec!["/".to_owned()];
     Ok(Verified {
         channel,
@@ -113,7 +118,7 @@ fn spawn(spec: SandboxSpec, spawn_mode: SpawnMode) -> io::Result<Verified> {
         layout: Layout {
             workspace,
             scripts: handle.scratch.path().join("scripts"),
-            env: env.collect(),
+            env,
         },
         handle: Box::new(handle),
         proxy_listener: None,
@@ -134,11 +139,10 @@ impl InstanceHandle for HostInstance {
 
 impl Drop for HostInstance {
     fn drop(&mut self) {
-        if !self
+        let ended = self
             .kill()
-            .and_then(|()| self.guest.ends_within(Duration::from_secs(2)))
-            .is_ok_and(|ended| ended)
-        {
+            .and_then(|()| self.guest.ends_within(END_TIMEOUT));
+        if !matches!(ended, Ok(true)) {
             eprintln!(
                 "shutfast: some of the workload's processes may still be running on the host"
             );

@@ -5,7 +5,7 @@ use std::io;
 
 use shutfast_launcher::LAUNCHER_COMMAND;
 
-use crate::{container, host, landlock, native, own_binary, warm};
+use crate::{container, host, landlock, native, warm};
 
 /// The first arguments with which shutfast starts itself inside a container or a pod.
 pub(crate) const GUEST: &str = "__guest";
@@ -23,11 +23,11 @@ pub fn run_internal_command(first_argument: &OsStr) -> Option<io::Result<u8>> {
             host::ENTRY_POINT,
             warm::ENTRY_POINT,
         ]),
-        POD_INSTALL => own_binary::install(),
+        POD_INSTALL => container::install(),
         POD_HOLD => container::hold(),
         POD_RELAY => container::relay(),
-        part @ (GUEST | POD_GUEST) => {
-            return Some(container::serve(part == POD_GUEST).map(|status| status as u8));
+        command @ (GUEST | POD_GUEST) => {
+            return Some(container::serve(command == POD_GUEST).map(|status| status as u8));
         }
         _ => return None,
     };

@@ -1,8 +1,18 @@
-//! Back ends, one module each, behind the trait in `backend.rs`. A back end builds a sandbox, verifies it,
-//! and returns its report and a channel to its guest.
+//! The back ends, behind the trait in `backend`. A back end builds an instance, verifies it, and returns
+//! its report and a channel to its guest. `registry` lists them, and `starting` tries them in turn.
+//!
+//! | Back end | Module | Shared code that it uses |
+//! |---|---|---|
+//! | `native` | `native`, with `warm` for preloaded Pythons | `confined_process` |
+//! | `landlock` | `landlock` | `confined_process` |
+//! | `docker`, `podman`, `nerdctl` | `engines` | `container` |
+//! | `kubernetes` | `kubernetes` | `container` |
+//! | `remote` | `remote` | |
+//! | `host` | `host` | |
 
 mod backend;
 mod capabilities;
+mod confined_process;
 mod contained;
 mod container;
 mod engines;
@@ -11,12 +21,10 @@ mod internal_commands;
 mod jailed;
 mod kubernetes;
 mod landlock;
-mod metered;
 mod native;
-mod own_binary;
-mod proof;
 mod registry;
 mod remote;
+mod report;
 mod settings;
 mod spec;
 mod starting;

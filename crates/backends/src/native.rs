@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 
-use shutfast_api::{BackendName, Enforcement, Error, Feature, Guarantee, Held};
+use shutfast_api::{BackendName, Error, Feature, Guarantee, Held, Mechanism};
 use shutfast_guest::{GuestContext, MemfdRequests};
 use shutfast_launcher::cgroup::{Controller, HostCgroups};
 use shutfast_launcher::error::SetupContext;
@@ -16,9 +16,8 @@ use shutfast_policy::Policy;
 
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
-use crate::jailed::{self, kernel};
-use crate::metered::MeteredInstance;
-use crate::proof::{LimitMechanism, Proof};
+use crate::confined_process;
+use crate::confined_process::{LimitMechanism, MeteredInstance, VerifiedConfinement};
 use crate::spec::SandboxSpec;
 use crate::verified::{Layout, Verified};
 use crate::warm::{self, Template};
@@ -56,7 +55,7 @@ impl Backend for Native {
             spawn_mode: launch.host.spawn_mode(),
             entry: ENTRY_POINT,
             warm: warm.map(|(template, company)| WarmParent {
-                user_namespace: template.users(),
+                user_namespace: template.user_namespace(),
                 company,
             }),
         })?;
@@ -86,7 +85,7 @@ pub(crate) fn layout() -> Layout {
     Layout {
         workspace: WORKSPACE.into(),
         scripts: SCRIPTS.into(),
-        env: jailed::environment(HOME, PRIVATE_BIN),
+        env: confined_process::environment(HOME, PRIVATE_BIN),
     }
 }
 
@@ -94,17 +93,17 @@ fn verify(
     unverified: Unverified,
     policy: &Policy,
     cgroups: &HostCgroups,
-    visible: &ResolvedGrants,
+    grants: &ResolvedGrants,
     warm: Option<(&Template, Company)>,
 ) -> Result<Verified, Error> {
     let sandbox = unverified.verify()?;
     if let Some((template, _)) = warm {
         warm::adopt(template, &sandbox)?;
     }
-    let proof = &proof(&sandbox, policy, cgroups);
-    let mut meter = meter(sandbox.meter_files, proof.private_network);
+    let confinement = &confinement_of(&sandbox, policy, cgroups);
+    let mut meter = meter(sandbox.meter_files, confinement.private_network);
     let memory_limit = policy.limits.memory.0;
-    if proof.memory == Some(LimitMechanism::Supervisor) {
+    if confinement.memory == Some(LimitMechanism::Supervisor) {
         meter
             .room(memory_limit)
             .context("measure the sandbox's memory")?;
@@ -115,62 +114,68 @@ fn verify(
     {
         let measured = DiskMeter::new(
             vec![folder.into()],
-            &visible.writable,
+            &grants.writable,
             policy.limits.disk.0,
             Some(&meter),
         );
         disk = Some(measured.context("measure the workspace")?);
     }
-    let grants = GrantMeter::new(policy, visible).context("measure the granted folders")?;
+    let grant_meter = GrantMeter::new(policy, grants).context("measure the granted folders")?;
     let instance = MeteredInstance {
         first_process: Box::new(sandbox.init),
         cgroup: sandbox.cgroup,
         meter,
         disk,
-        grants,
-        memory_mechanism: proof.memory,
+        grants: grant_meter,
+        memory_mechanism: confinement.memory,
         memory_limit,
         memory_kills: 0,
     };
     let layout = Layout {
-        workspace: visible.workspace_inside.clone(),
+        workspace: grants.workspace_inside.clone(),
         ..layout()
     };
-    let mut enforcement =
-        jailed::report(BackendName::Native, policy, visible, proof, &layout, walls);
+    let mut enforcement = confined_process::report(
+        BackendName::Native,
+        policy,
+        grants,
+        confinement,
+        &layout,
+        isolation,
+    );
     enforcement.features = Feature::ALL.into();
     if let Some((_, Company::Shared)) = warm {
-        // Its jobs must be able to signal each other across Landlock's domains.
+        // Its processes must be able to signal each other across Landlock's domains.
         enforcement
             .guarantees
             .entry(Guarantee::Processes)
-            .and_modify(|held| held.by.retain(|by| by != "landlock"));
+            .and_modify(|held| held.by.retain(|by| *by != Mechanism::Landlock));
     }
-    let granted = !(visible.listed.read.is_empty() && visible.listed.write.is_empty());
-    let caveats = [
-        (
-            proof.landlock_abi.is_none(),
-            "Landlock is not available, so the namespaces are the only wall around files",
-        ),
-        (
-            proof.private_network && proof.landlock_abi < Some(UNIX_SOCKET_ABI) && granted,
-            "below Landlock ABI 9, a Unix socket that is named in a grant, or that the host makes in one during the run, can be reached",
-        ),
-    ];
-    enforcement
-        .caveats
-        .extend(jailed::those_that_apply(caveats));
+    let granted = !(grants.listed.read.is_empty() && grants.listed.write.is_empty());
+    if confinement.landlock_abi.is_none() {
+        let caveat = "Landlock is not available, so the namespaces are the only wall around files";
+        enforcement.caveats.push(caveat.into());
+    }
+    if confinement.private_network && confinement.landlock_abi < Some(UNIX_SOCKET_ABI) && granted {
+        let caveat = "below Landlock ABI 9, a Unix socket that is named in a grant, or that the host \
+                      makes in one during the run, can be reached";
+        enforcement.caveats.push(caveat.into());
+    }
     Ok(Verified {
         channel: sandbox.channel,
         enforcement,
         layout,
         handle: Box::new(instance),
         proxy_listener: sandbox.proxy_listener,
-        read_only: visible.read_only.clone(),
+        read_only: grants.read_only.clone(),
     })
 }
 
-fn proof(sandbox: &NativeSandbox, policy: &Policy, cgroups: &HostCgroups) -> Proof {
+fn confinement_of(
+    sandbox: &NativeSandbox,
+    policy: &Policy,
+    cgroups: &HostCgroups,
+) -> VerifiedConfinement {
     let plan = &sandbox.plan;
     let disk = if plan.measures_workspace || plan.measures_grants {
         LimitMechanism::Supervisor
@@ -179,7 +184,7 @@ fn proof(sandbox: &NativeSandbox, policy: &Policy, cgroups: &HostCgroups) -> Pro
     };
     let mechanism =
         |controller, otherwise| LimitMechanism::of(controller, policy, cgroups, otherwise);
-    Proof {
+    VerifiedConfinement {
         landlock_abi: sandbox.readback.landlock_abi,
         private_network: plan.private_network,
         allow_list: plan.filter.deny_unlisted && plan.filter.deny_risky,
@@ -188,7 +193,7 @@ fn proof(sandbox: &NativeSandbox, policy: &Policy, cgroups: &HostCgroups) -> Pro
         pids: mechanism(Controller::Pids, LimitMechanism::Rlimit),
         cpu: mechanism(Controller::Cpu, LimitMechanism::Affinity),
         separate_user: plan.separate_user,
-        hosts_root: false,
+        is_host_root: false,
         caveats: sandbox.caveats.clone(),
     }
 }
@@ -205,24 +210,21 @@ fn meter(files: MeterFiles, private_network: bool) -> Meter {
     Meter::new(ProcessTable::of(files.proc), files.root, ipc, network)
 }
 
-fn walls(guarantee: Guarantee, proof: &Proof) -> Held {
-    let landlock = |least| (proof.landlock_abi >= Some(least)).then_some("landlock");
+fn isolation(guarantee: Guarantee, confinement: &VerifiedConfinement) -> Held {
+    use Mechanism::*;
+    let has_landlock = |abi| confinement.landlock_abi >= Some(abi);
     match guarantee {
-        Guarantee::Filesystem => kernel(&["mount namespace", "read-only mounts"], landlock(1)),
-        Guarantee::Network if proof.private_network => {
-            kernel(&["network namespace", "seccomp"], landlock(UNIX_SOCKET_ABI))
+        Guarantee::Filesystem => {
+            Held::by_kernel([MountNamespace, ReadOnlyMounts]).and_if(has_landlock(1), Landlock)
         }
-        Guarantee::Processes => kernel(
-            &["PID namespace", "IPC namespace"],
-            landlock(SIGNAL_SCOPE_ABI),
-        ),
-        Guarantee::Privileges => {
-            let own_user = proof.separate_user.then_some(Enforcement::OWN_UID);
-            kernel(
-                &["user namespace", "no capabilities", "no_new_privs"],
-                own_user,
-            )
+        Guarantee::Network if confinement.private_network => {
+            Held::by_kernel([NetworkNamespace, Seccomp])
+                .and_if(has_landlock(UNIX_SOCKET_ABI), Landlock)
         }
+        Guarantee::Processes => Held::by_kernel([PidNamespace, IpcNamespace])
+            .and_if(has_landlock(SIGNAL_SCOPE_ABI), Landlock),
+        Guarantee::Privileges => Held::by_kernel([UserNamespace, NoCapabilities, NoNewPrivs])
+            .and_if(confinement.separate_user, OwnHostUid),
         _ => Held::NOT,
     }
 }

@@ -143,3 +143,32 @@ fn resolve_grants(spec: &SandboxSpec) -> Result<ResolvedGrants, Error> {
         None => grants,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn auto_does_not_step_down_once_native_has_held_the_policy() {
+        let policy = Policy::default();
+        let mut spec = SandboxSpec::new(&policy);
+        assert_eq!(
+            candidates(&spec),
+            [BackendName::Native, BackendName::Landlock]
+        );
+        spec.previous_backend = Some(BackendName::Native);
+        assert_eq!(candidates(&spec), [BackendName::Native]);
+    }
+
+    #[test]
+    fn a_named_back_end_is_the_only_candidate() {
+        let policy = Policy {
+            backend: BackendName::Landlock,
+            ..Policy::default()
+        };
+        assert_eq!(
+            candidates(&SandboxSpec::new(&policy)),
+            [BackendName::Landlock]
+        );
+    }
+}

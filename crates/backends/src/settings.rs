@@ -8,74 +8,105 @@ use crate::capabilities::{Capabilities, ProgramSource};
 
 /// Refuses a setting that its back end would have to ignore.
 pub(crate) fn check_settings(policy: &Policy, capabilities: Capabilities) -> Result<(), Error> {
-    let backend = policy.backend;
+    check_image(policy, capabilities)?;
+    check_names(policy)?;
+    check_grants(policy, capabilities)?;
+    check_interpreter(policy, capabilities)?;
+    check_allowed_hosts(policy)?;
+    check_secrets(policy)
+}
+
+fn check_image(policy: &Policy, capabilities: Capabilities) -> Result<(), Error> {
+    const NAME_AN_IMAGE: &str = "name one with --image, or `image` in the config";
     let needs_image = capabilities.programs == ProgramSource::Image;
-    let is_a_name = |name: &String| {
-        !name.starts_with('-')
-            && !name.is_empty()
-            && name.bytes().all(|byte| byte.is_ascii_graphic())
-    };
+    let has_image = policy.image.is_some();
+    if needs_image && !has_image {
+        return Err(unsupported(policy, "needs an image", NAME_AN_IMAGE));
+    }
+    if policy.runtime.is_some() && !has_image {
+        return Err(Error::invalid(
+            "nothing ran: a runtime needs an image",
+            NAME_AN_IMAGE,
+        ));
+    }
+    if has_image && !needs_image {
+        return Err(unsupported(
+            policy,
+            "takes no image",
+            "remove the image, or choose docker, podman, nerdctl or kubernetes",
+        ));
+    }
+    Ok(())
+}
+
+/// The names of an image and a runtime go on an engine's command line, so they must not look like options.
+fn check_names(policy: &Policy) -> Result<(), Error> {
+    for name in [&policy.image, &policy.runtime] {
+        let Some(name) = name else { continue };
+        let is_printable = name.bytes().all(|byte| byte.is_ascii_graphic());
+        if name.is_empty() || name.starts_with('-') || !is_printable {
+            return Err(unsupported(
+                policy,
+                &format!("cannot use the name {}", quoted(name)),
+                "write one such as python:3.12-slim",
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn check_grants(policy: &Policy, capabilities: Capabilities) -> Result<(), Error> {
     let has_grants =
         policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty();
-    let has_hosts = !policy.network.allow.is_empty();
-    let (fault, remedy) = if policy.image.is_none() && (needs_image || policy.runtime.is_some()) {
-        (
-            "needs an image".into(),
-            "name one with --image, or `image` in the config",
-        )
-    } else if policy.image.is_some() && !needs_image {
-        (
-            "takes no image".into(),
-            "remove the image, or choose docker, podman, nerdctl or kubernetes",
-        )
-    } else if let Some(name) = policy
-        .image
-        .iter()
-        .chain(&policy.runtime)
-        .find(|name| !is_a_name(name))
-    {
-        (
-            format!("cannot use the name {}", quoted(name)),
-            "write one such as python:3.12-slim",
-        )
-    } else if has_grants && !capabilities.is_local {
-        (
-            "runs on another machine, so it cannot be given this one's folders".into(),
+    if has_grants && !capabilities.is_local {
+        return Err(unsupported(
+            policy,
+            "runs on another machine, so it cannot be given this one's folders",
             "remove them, and send the files with the request",
-        )
-    } else if capabilities.programs == ProgramSource::Server && policy.python.is_some() {
-        (
-            "uses the other server's Python".into(),
-            "set python.interpreter there instead",
-        )
-    } else if has_hosts && !policy.requires(Guarantee::Network) {
-        (
-            "cannot keep to an allow-list while `network` is waived".into(),
-            "remove the waiver, or the allowed hosts",
-        )
-    } else if let Some(name) = policy
-        .network
-        .secret_variables()
-        .find(|name| policy.env.contains_key(*name))
-    {
-        let message = format!(
-            "nothing ran: {} is both a secret and a plain variable",
-            quoted(name)
-        );
-        return Err(Error::invalid(
-            message,
-            "remove it from `env`, where code could read it",
         ));
-    } else {
-        return Ok(());
-    };
-    let subject = if needs_image || policy.runtime.is_none() || policy.image.is_some() {
-        format!("the `{backend}` back end")
-    } else {
-        "a runtime".into()
-    };
-    Err(Error::invalid(
-        format!("nothing ran: {subject} {fault}"),
+    }
+    Ok(())
+}
+
+fn check_interpreter(policy: &Policy, capabilities: Capabilities) -> Result<(), Error> {
+    if capabilities.programs == ProgramSource::Server && policy.python.is_some() {
+        return Err(unsupported(
+            policy,
+            "uses the other server's Python",
+            "set python.interpreter there instead",
+        ));
+    }
+    Ok(())
+}
+
+fn check_allowed_hosts(policy: &Policy) -> Result<(), Error> {
+    if !policy.network.allow.is_empty() && !policy.requires(Guarantee::Network) {
+        return Err(unsupported(
+            policy,
+            "cannot keep to an allow-list while `network` is waived",
+            "remove the waiver, or the allowed hosts",
+        ));
+    }
+    Ok(())
+}
+
+fn check_secrets(policy: &Policy) -> Result<(), Error> {
+    for name in policy.network.secret_variables() {
+        if policy.env.contains_key(name) {
+            let name = quoted(name);
+            return Err(Error::invalid(
+                format!("nothing ran: {name} is both a secret and a plain variable"),
+                "remove it from `env`, where code could read it",
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn unsupported(policy: &Policy, fault: &str, remedy: &str) -> Error {
+    let backend = policy.backend;
+    Error::invalid(
+        format!("nothing ran: the `{backend}` back end {fault}"),
         remedy,
-    ))
+    )
 }

@@ -8,7 +8,7 @@ use shutfast_policy::{Overlays, Policy};
 
 use crate::warm::Template;
 
-/// All of it comes from the operator or from shutfast, and none from a request.
+/// The description of one instance. All of it comes from the operator or from shutfast, none from a request.
 #[derive(Clone, Copy)]
 pub struct SandboxSpec<'a> {
     pub policy: &'a Policy,
@@ -31,7 +31,7 @@ pub struct SandboxSpec<'a> {
 /// Where the sandbox's system folders come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Root<'a> {
-    /// Those of the machine that runs it, read-only.
+    /// The folders of the machine that runs the sandbox, read-only.
     Host,
     Image(&'a str),
 }

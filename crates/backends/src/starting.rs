@@ -9,7 +9,7 @@ use crate::backend::{Backend, Launch, Verifier};
 use crate::spec::Root;
 use crate::verified::Verified;
 
-pub(crate) type Candidate<'a> = (BackendName, &'a dyn Backend);
+pub(crate) type NamedBackend<'a> = (BackendName, &'a dyn Backend);
 
 /// A sandbox that is being built. Its caller may start threads and do other work before it verifies.
 pub struct Starting<'a> {
@@ -25,12 +25,15 @@ struct Attempt<'a> {
 
 struct Selection<'a> {
     launch: Launch<'a>,
-    untried: VecDeque<Candidate<'a>>,
+    untried: VecDeque<NamedBackend<'a>>,
     passed_over: Vec<(BackendName, Error)>,
 }
 
 impl<'a> Starting<'a> {
-    pub(crate) fn new(launch: Launch<'a>, untried: VecDeque<Candidate<'a>>) -> Result<Self, Error> {
+    pub(crate) fn new(
+        launch: Launch<'a>,
+        untried: VecDeque<NamedBackend<'a>>,
+    ) -> Result<Self, Error> {
         let mut selection = Selection {
             launch,
             untried,
@@ -41,7 +44,7 @@ impl<'a> Starting<'a> {
         Ok(Self { attempt, selection })
     }
 
-    /// This is the only way to a sandbox's channel.
+    /// Verifies the instance, or steps down to the next back end. This is the only way to get a sandbox's channel.
     pub fn verify(self) -> Result<Verified, Error> {
         let Self {
             mut attempt,
@@ -148,6 +151,7 @@ impl<'a> Selection<'a> {
     }
 }
 
+/// Refuses a report that lacks a guarantee which the policy requires.
 fn check_complete(policy: &Policy, enforcement: &Enforcement) -> Result<(), Error> {
     let held = |guarantee| {
         enforcement
@@ -170,5 +174,210 @@ fn check_complete(policy: &Policy, enforcement: &Enforcement) -> Result<(), Erro
             ),
         )
         .caused_by(Cause::HostUnsuitable)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+    use std::os::unix::net::UnixStream;
+    use std::time::Duration;
+
+    use parking_lot::Mutex;
+    use shutfast_api::BackendName::{Docker, Host, Landlock, Native, Podman};
+    use shutfast_api::{Held, Mechanism};
+    use shutfast_meter::{Check, Occasion};
+    use shutfast_policy::Overlays;
+
+    use super::*;
+    use crate::backend::HostContext;
+    use crate::capabilities::{Capabilities, ProgramSource};
+    use crate::report::base_report;
+    use crate::spec::SandboxSpec;
+    use crate::verified::{InstanceHandle, Layout};
+
+    #[derive(Clone)]
+    enum FakeBehavior {
+        Works,
+        FailsToStart(Error),
+        FailsToVerify(Error),
+        Lacks(Guarantee),
+        Omits(Guarantee),
+    }
+    use FakeBehavior::*;
+
+    struct FakeBackend<'a> {
+        name: BackendName,
+        behavior: FakeBehavior,
+        started: &'a Mutex<Vec<BackendName>>,
+    }
+
+    struct FakeInstance;
+
+    impl InstanceHandle for FakeInstance {
+        fn check_limits(&mut self, _: Occasion) -> io::Result<Check> {
+            Ok(Check::Within(Duration::ZERO))
+        }
+
+        fn kill(&self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    impl Backend for FakeBackend<'_> {
+        fn capabilities(&self) -> Capabilities {
+            Capabilities {
+                confines: self.name != Host,
+                programs: ProgramSource::Host,
+                is_local: true,
+                allow_list: self.name != Landlock,
+                terminal: false,
+                preload: false,
+                pooled: false,
+                own_generations: None,
+            }
+        }
+
+        fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
+            self.started.lock().push(self.name);
+            let mut enforcement = base_report(self.name, launch.spec.policy, |_| {
+                Held::by_kernel([Mechanism::Seccomp])
+            });
+            match self.behavior.clone() {
+                Works => {}
+                FailsToStart(error) => return Err(error),
+                FailsToVerify(error) => return Ok(Box::new(|| Err(error))),
+                Lacks(guarantee) => {
+                    enforcement.guarantees.insert(guarantee, Held::NOT);
+                }
+                Omits(guarantee) => {
+                    enforcement.guarantees.remove(&guarantee);
+                }
+            }
+            let verified = Verified {
+                channel: UnixStream::pair().unwrap().0,
+                enforcement,
+                layout: Layout {
+                    workspace: "/workspace".into(),
+                    scripts: "/scripts".into(),
+                    env: Vec::new(),
+                },
+                handle: Box::new(FakeInstance),
+                proxy_listener: None,
+                read_only: Vec::new(),
+            };
+            Ok(Box::new(|| Ok(verified)))
+        }
+    }
+
+    /// Returns the outcome, and the back ends that were started, in order.
+    fn select(
+        policy: &Policy,
+        behaviors: &[(BackendName, FakeBehavior)],
+    ) -> (Result<Enforcement, Error>, Vec<BackendName>) {
+        let started = Mutex::default();
+        let mut fakes = Vec::new();
+        for (name, behavior) in behaviors.iter().cloned() {
+            fakes.push(FakeBackend {
+                name,
+                behavior,
+                started: &started,
+            });
+        }
+        let launch = Launch {
+            spec: SandboxSpec::new(policy),
+            grants: Default::default(),
+            overlays: &Overlays::default(),
+            host: &HostContext::new(false, false),
+        };
+        let backends = fakes.iter().map(|fake| (fake.name, fake as &dyn Backend));
+        let verified = Starting::new(launch, backends.collect()).and_then(Starting::verify);
+        let started = started.lock().clone();
+        (verified.map(|verified| verified.enforcement), started)
+    }
+
+    fn unavailable(reason: &str) -> Error {
+        Error::unavailable(reason, format!("fix {reason}"))
+    }
+
+    #[test]
+    fn the_first_back_end_that_works_is_the_only_one_started() {
+        let (report, started) = select(&Policy::default(), &[(Native, Works), (Landlock, Works)]);
+        assert_eq!(started, [Native]);
+        assert!(report.unwrap().caveats.is_empty());
+    }
+
+    #[test]
+    fn back_ends_are_tried_in_order_and_each_failure_is_a_caveat() {
+        let behaviors = [
+            (Docker, FailsToStart(unavailable("a"))),
+            (Podman, FailsToVerify(unavailable("b"))),
+            (Native, Works),
+        ];
+        let (report, started) = select(&Policy::default(), &behaviors);
+        let report = report.unwrap();
+        assert_eq!(started, [Docker, Podman, Native]);
+        assert_eq!(report.backend, Native);
+        assert_eq!(
+            report.caveats,
+            ["`docker` was passed over: a", "`podman` was passed over: b"]
+        );
+    }
+
+    #[test]
+    fn a_fault_in_the_request_does_not_step_down() {
+        let fault = Error::invalid("a bad path", "fix it");
+        for behavior in [FailsToStart(fault.clone()), FailsToVerify(fault.clone())] {
+            let (report, started) =
+                select(&Policy::default(), &[(Native, behavior), (Landlock, Works)]);
+            assert_eq!(report.unwrap_err(), fault);
+            assert_eq!(started, [Native]);
+        }
+    }
+
+    #[test]
+    fn an_incomplete_report_is_refused_unless_the_guarantee_is_waived() {
+        for behavior in [Lacks(Guarantee::Memory), Omits(Guarantee::Memory)] {
+            let behaviors = [(Native, behavior)];
+            let mut policy = Policy::default();
+            let error = select(&policy, &behaviors).0.unwrap_err();
+            assert_eq!(error.cause, Cause::HostUnsuitable);
+            assert_eq!(
+                error.reason(),
+                "the `native` back end cannot hold `memory` here"
+            );
+            policy.waive.insert(Guarantee::Memory);
+            assert!(select(&policy, &behaviors).0.is_ok());
+        }
+    }
+
+    #[test]
+    fn a_back_end_that_confines_nothing_is_not_started_without_consent() {
+        let (report, started) = select(&Policy::default(), &[(Host, Works)]);
+        assert_eq!(report.unwrap_err().code, Code::InvalidRequest);
+        assert!(started.is_empty());
+    }
+
+    #[test]
+    fn different_failures_are_combined_in_order() {
+        let behaviors = [
+            (Native, FailsToStart(unavailable("a"))),
+            (Landlock, FailsToVerify(unavailable("b"))),
+        ];
+        let error = select(&Policy::default(), &behaviors).0.unwrap_err();
+        assert_eq!(error.code, Code::IsolationUnavailable);
+        assert_eq!(
+            error.reason(),
+            "no back end could prove the policy. native: a. landlock: b"
+        );
+        assert_eq!(error.remedy, "for native, fix a. For landlock, fix b");
+    }
+
+    #[test]
+    fn the_same_failure_is_reported_once() {
+        let behavior = FailsToStart(unavailable("a"));
+        let behaviors = [(Native, behavior.clone()), (Landlock, behavior)];
+        let (report, _) = select(&Policy::default(), &behaviors);
+        assert_eq!(report.unwrap_err(), unavailable("a"));
     }
 }

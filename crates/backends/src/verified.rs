@@ -33,7 +33,7 @@ pub struct Layout {
 /// An instance from outside. Dropping it ends everything in the instance and waits for that.
 pub trait InstanceHandle: Send {
     fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check>;
-    /// As last measured, where the disk limit is supervised.
+    /// The bytes in use when last measured, where the disk limit is supervised.
     fn disk_used(&self) -> Option<u64> {
         None
     }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shutfast_api::Error;
+use shutfast_api::{Error, Mechanism};
 
 /// Where shutfast's binary is, inside.
 pub const OWN_FOLDER: &str = "/.shutfast";
@@ -13,7 +13,7 @@ pub const OWN_FOLDER: &str = "/.shutfast";
 pub const HOME: &str = "/tmp/.home";
 pub const SCRIPTS: &str = "/tmp/.shutfast";
 
-/// From the host, before any workload.
+/// What the host asks the guest to set up and verify, before any workload.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Wanted {
     pub uid: u32,
@@ -26,8 +26,8 @@ pub struct Wanted {
     pub most_file_bytes: Option<u64>,
     /// The workspace or a writable grant is a host folder that is measured.
     pub measured: bool,
-    /// With the guest.
-    pub most_tasks: Option<u64>,
+    /// The limit on tasks, which counts the guest.
+    pub max_tasks: Option<u64>,
     pub host: Kernel,
     pub canary: Option<Canary>,
 }
@@ -45,7 +45,8 @@ pub struct Bind {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Canary {
     pub address: SocketAddr,
-    /// For the control. A network's rules take time to arrive, so the guest tries until it gets this.
+    /// True in a control, which shows that the listener can be reached at all.
+    /// A network's rules take time to arrive, so the guest tries until it gets this.
     pub should_answer: bool,
     pub timeout: Duration,
 }
@@ -57,12 +58,13 @@ pub struct Kernel {
     pub(super) namespaces: Vec<(String, String)>,
 }
 
-/// The guest's answer. What every container must have is not in it: lacking that is a refusal.
+/// What the guest read back. It leaves out what every container must have, since the guest answers with an
+/// error if any of that is missing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Found {
-    pub is_hosts_kernel: bool,
-    pub is_hosts_root: bool,
-    /// It has no interface but loopback.
+    pub is_host_kernel: bool,
+    pub is_host_root: bool,
+    /// The container has no interface but loopback.
     pub no_route_out: bool,
     pub canary_answered: Option<bool>,
     pub denies_outside_sockets: bool,
@@ -72,14 +74,14 @@ pub struct Found {
     pub cpu: Option<Limit>,
     pub scratch_bytes: u64,
     pub caveats: Vec<String>,
-    /// The image's, with what a workload needs added.
+    /// The image's environment, with what a workload needs added.
     pub env: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Limit {
-    pub most: u64,
-    pub by: String,
+    pub max: u64,
+    pub by: Mechanism,
 }
 
 impl Kernel {
@@ -106,11 +108,11 @@ impl Kernel {
 
 pub(super) fn confirm(holds: bool, fact: impl std::fmt::Display) -> Result<(), Error> {
     let remedy = "check the engine's or the cluster's defaults, which have overridden what shutfast asked for";
-    let refuse = || {
-        Error::unavailable(
-            format_args!("could not confirm from inside that {fact}"),
-            remedy,
-        )
-    };
-    holds.then_some(()).ok_or_else(refuse)
+    if holds {
+        return Ok(());
+    }
+    Err(Error::unavailable(
+        format_args!("could not confirm from inside that {fact}"),
+        remedy,
+    ))
 }

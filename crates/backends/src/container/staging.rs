@@ -14,9 +14,9 @@ use rustix::io::Errno;
 use rustix::mount::{MoveMountFlags, UnmountFlags};
 use rustix::process::Pid;
 use shutfast_api::Error;
+use shutfast_launcher::ResolvedGrants;
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::identity::Identity;
-use shutfast_launcher::{Grant, ResolvedGrants};
 
 use super::messages::Bind;
 
@@ -32,13 +32,13 @@ pub struct Staged {
     pub gid: u32,
     pub binds: Vec<Bind>,
     pub caveats: Vec<String>,
-    /// With the lock that says that it is in use.
+    /// The folder that holds the mounts, and the lock that marks it as in use.
     stage: Option<(PathBuf, File)>,
 }
 
 impl Staged {
     /// `random` chooses the uid.
-    pub fn new(visible: &ResolvedGrants, random: u32) -> Result<Self, Error> {
+    pub fn new(grants: &ResolvedGrants, random: u32) -> Result<Self, Error> {
         let number =
             Pid::from_raw((FIRST_NUMBER + random % NUMBERS) as i32).expect("it is above zero");
         let identity = Identity::choose(number).context("choose the workload's user")?;
@@ -49,42 +49,32 @@ impl Staged {
             caveats: Vec::new(),
             stage: None,
         };
-        let mut sources: Vec<PathBuf> = visible
+        let mut sources: Vec<PathBuf> = grants
             .grants
             .iter()
             .map(|grant| grant.source.clone().into())
             .collect();
         if identity.is_separate() && !sources.is_empty() {
-            let mounts = identity.open_as_owner(&visible.grants, &mut staged.caveats)?;
+            let mounts = identity.open_as_owner(&grants.grants, &mut staged.caveats)?;
             let (folder, _) = staged
                 .stage
                 .insert(make_stage(identity.uid).context(format_args!("make {STAGES}"))?);
-            let attach =
-                |(place, mount): (usize, OwnedFd)| attach(&mount, folder.join(place.to_string()));
-            sources = mounts
-                .into_iter()
-                .enumerate()
-                .map(attach)
-                .collect::<Result<_, _>>()
-                .context("stage a grant")?;
+            sources.clear();
+            for (index, mount) in mounts.into_iter().enumerate() {
+                let place = folder.join(index.to_string());
+                sources.push(attach(&mount, place).context("stage a grant")?);
+            }
         }
-        let bind = |(grant, source): (&Grant, PathBuf)| {
+        for (grant, source) in grants.grants.iter().zip(sources) {
             let found =
                 rustix::fs::lstat(&source).context(format_args!("inspect {}", grant.name()))?;
-            let (target, identity) = (grant.target.clone(), (found.st_dev, found.st_ino));
-            Ok(Bind {
+            staged.binds.push(Bind {
                 source: source.into(),
-                target,
+                target: grant.target.clone(),
                 writable: grant.writable,
-                identity,
-            })
-        };
-        staged.binds = visible
-            .grants
-            .iter()
-            .zip(sources)
-            .map(bind)
-            .collect::<Result<_, Error>>()?;
+                identity: (found.st_dev, found.st_ino),
+            });
+        }
         Ok(staged)
     }
 }
@@ -99,21 +89,28 @@ fn make_stage(name: u32) -> io::Result<(PathBuf, File)> {
     all.lock()?;
     for stray in fs::read_dir(STAGES)? {
         let stray = stray?.path();
-        if File::open(&stray).is_ok_and(|folder| folder.try_lock().is_ok()) {
-            clear(&stray).or_else(|error| if stray.exists() { Err(error) } else { Ok(()) })?;
+        let is_unused = File::open(&stray).is_ok_and(|folder| folder.try_lock().is_ok());
+        // Its owner may have removed it meanwhile, which is no failure.
+        if is_unused
+            && let Err(error) = clear(&stray)
+            && stray.exists()
+        {
+            return Err(error);
         }
     }
     let folder = Path::new(STAGES).join(name.to_string());
     fs::create_dir(&folder)?;
     let lock = File::open(&folder)?;
-    lock.lock().map(|()| (folder, lock))
+    lock.lock()?;
+    Ok((folder, lock))
 }
 
 fn attach(mount: &OwnedFd, place: PathBuf) -> io::Result<PathBuf> {
-    match FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir() {
-        true => fs::create_dir(&place),
-        false => File::create_new(&place).map(drop),
-    }?;
+    if FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir() {
+        fs::create_dir(&place)?;
+    } else {
+        File::create_new(&place)?;
+    }
     rustix::mount::move_mount(
         mount,
         "",
@@ -121,7 +118,7 @@ fn attach(mount: &OwnedFd, place: PathBuf) -> io::Result<PathBuf> {
         &place,
         MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
     )?;
-    // Or taking it away would also unmount what lies beneath the grant itself.
+    // Otherwise, removing this mount would also unmount what lies beneath the grant itself.
     rustix::mount::mount_change(
         &place,
         rustix::mount::MountPropagationFlags::PRIVATE | rustix::mount::MountPropagationFlags::REC,
@@ -129,7 +126,7 @@ fn attach(mount: &OwnedFd, place: PathBuf) -> io::Result<PathBuf> {
     Ok(place)
 }
 
-/// Never recursive: what is mounted here is the operator's data.
+/// Unmounts and removes a stage. It never recurses, since what is mounted here is the operator's data.
 fn clear(stage: &Path) -> io::Result<()> {
     for place in fs::read_dir(stage)? {
         let place = place?.path();
@@ -149,10 +146,8 @@ fn clear(stage: &Path) -> io::Result<()> {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        if let Some((folder, Err(error))) = self
-            .stage
-            .as_ref()
-            .map(|(folder, _)| (folder, clear(folder)))
+        if let Some((folder, _lock)) = &self.stage
+            && let Err(error) = clear(folder)
         {
             eprintln!("shutfast: could not clear {}: {error}", folder.display());
         }

@@ -1,4 +1,4 @@
-//! A container from outside.
+//! The host's handle on a running container.
 
 use std::ffi::OsString;
 use std::io;
@@ -12,8 +12,9 @@ use shutfast_api::BackendName;
 use shutfast_meter::{Check, ContainerGrantMeter, DiskMeter, Occasion};
 use shutfast_sys::is_ready;
 
-use super::client::{Client, Started};
-use crate::contained::{Failure, await_greeting};
+use super::client::EngineClient;
+use super::command::RunningCommand;
+use crate::container::{Failure, await_greeting};
 use crate::verified::InstanceHandle;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -23,20 +24,21 @@ const KILLED: i32 = 137;
 
 pub(super) struct Container {
     pub channel: UnixStream,
-    /// For a lasting workspace, with the part of the disk limit that is not its own.
+    /// The meter of a stored workspace, and the part of the disk limit that the other folders have.
     pub disk: Option<(DiskMeter, u64)>,
     pub grants: Option<ContainerGrantMeter>,
-    client: Client,
+    client: EngineClient,
     name: String,
-    attached: Started,
+    attached: RunningCommand,
     began: SystemTime,
 }
 
 impl Container {
-    /// Returns once the guest has spoken.
-    pub fn start(client: &Client, name: &str, words: &[OsString]) -> Result<Self, Failure> {
+    /// Returns once the guest has sent its greeting.
+    pub fn start(client: &EngineClient, name: &str, words: &[OsString]) -> Result<Self, Failure> {
         let start = || {
-            let ((channel, theirs), began) = (UnixStream::pair()?, SystemTime::now());
+            let (channel, theirs) = UnixStream::pair()?;
+            let began = SystemTime::now();
             let attached = client.start(
                 words,
                 OwnedFd::from(theirs.try_clone()?).into(),
@@ -60,7 +62,7 @@ impl Container {
                     .wait(END_TIMEOUT)
                     .is_ok_and(|ended| ended.is_some()) =>
             {
-                Err(Failure::Silent(container.attached.complaint()))
+                Err(Failure::Silent(container.attached.error_text()))
             }
             greeted => greeted.map(|()| container),
         }
@@ -83,19 +85,19 @@ impl Container {
                 return Err(io::Error::other(format!(
                     "{} stopped: {}",
                     self.client.engine,
-                    self.attached.complaint()
+                    self.attached.error_text()
                 )));
             }
         }
         let time =
             |flag, time: SystemTime| format!("--{flag}={}", humantime::format_rfc3339_nanos(time));
-        let (since, until) = (time("since", self.began), time("until", SystemTime::now()));
+        let since = time("since", self.began);
+        let until = time("until", SystemTime::now());
         let own = format!("--filter=container={}", self.name);
-        Ok(!self
+        let events = self
             .client
-            .ask(&["events", &since, &until, &own, "--filter=event=oom"])?
-            .trim()
-            .is_empty())
+            .ask(&["events", &since, &until, &own, "--filter=event=oom"])?;
+        Ok(!events.trim().is_empty())
     }
 }
 
@@ -124,10 +126,10 @@ impl InstanceHandle for Container {
             .grants
             .as_ref()
             .and_then(ContainerGrantMeter::shared_use);
-        workspace
-            .into_iter()
-            .chain(granted)
-            .reduce(u64::saturating_add)
+        match (workspace, granted) {
+            (Some(workspace), Some(granted)) => Some(workspace.saturating_add(granted)),
+            _ => workspace.or(granted),
+        }
     }
 
     fn needs_watching(&self) -> io::Result<bool> {
@@ -142,10 +144,6 @@ impl InstanceHandle for Container {
     /// The engine's command stays attached until the container has ended.
     fn process_id(&self) -> Option<u32> {
         Some(self.attached.id())
-    }
-
-    fn refused_forks(&self) -> io::Result<u64> {
-        Ok(0)
     }
 
     /// The guest ends when its input does, and the container with it.

@@ -6,11 +6,10 @@ use serde_json::Value;
 use shutfast_api::{BackendName, Error, Guarantee};
 use shutfast_policy::Policy;
 
-use crate::container::Staged;
-use crate::own_binary::OwnBinary;
+use crate::container::{OwnBinary, Staged};
 
 /// What the record says, whatever its form.
-struct Record<'a> {
+struct ContainerRecord<'a> {
     is_locked_down: bool,
     has_no_network: bool,
     runtime: &'a str,
@@ -24,6 +23,7 @@ struct Record<'a> {
 pub(super) fn first_process(record: &Value) -> Option<i32> {
     let pid = positive(&record["State"]["Pid"]).or(positive(&record["Process"]["Pid"]))?;
     let container = record["Id"].as_str().or(record["ID"].as_str())?;
+    // If no such process is here, the id is from another machine.
     let cgroups = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
     let lists_children = Path::new(&format!("/proc/{pid}/task/{pid}/children")).exists();
     (cgroups.contains(container) && lists_children).then_some(pid as i32)
@@ -37,7 +37,7 @@ fn positive(value: &Value) -> Option<u64> {
     value.as_u64().filter(|number| *number > 0)
 }
 
-impl<'a> Record<'a> {
+impl<'a> ContainerRecord<'a> {
     fn of_docker_or_podman(record: &'a Value) -> Self {
         let host = &record["HostConfig"];
         let is_own = |mode: &Value| matches!(mode.as_str(), Some("" | "private" | "shareable"));
@@ -64,14 +64,17 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// containerd's own, which holds the OCI specification.
+    /// nerdctl shows containerd's record, which holds the OCI specification.
     fn of_nerdctl(record: &'a Value) -> Self {
-        let (spec, runtime) = (&record["Spec"], &record["Runtime"]["Name"]);
-        let (linux, capabilities) = (&spec["linux"], &spec["process"]["capabilities"]);
+        let spec = &record["Spec"];
+        let runtime = &record["Runtime"]["Name"];
+        let linux = &spec["linux"];
+        let capabilities = &spec["process"]["capabilities"];
         let is_new = |kind: &str| {
             list(&linux["namespaces"]).any(|each| each["type"] == kind && each["path"].is_null())
         };
-        let (cpu, resources) = (&linux["resources"]["cpu"], &linux["resources"]);
+        let resources = &linux["resources"];
+        let cpu = &resources["cpu"];
         Self {
             is_locked_down: spec["root"]["readonly"] == true
                 && ["pid", "ipc", "mount"].into_iter().all(is_new)
@@ -97,9 +100,9 @@ pub(super) fn check(
     own: &OwnBinary,
 ) -> Result<Vec<Guarantee>, Error> {
     let record = if engine == BackendName::Nerdctl {
-        Record::of_nerdctl(record)
+        ContainerRecord::of_nerdctl(record)
     } else {
-        Record::of_docker_or_podman(record)
+        ContainerRecord::of_docker_or_podman(record)
     };
     let is_ours = |source: &&str| {
         staged.binds.iter().any(|bind| bind.source == **source)
@@ -130,7 +133,7 @@ pub(super) fn check(
             "check the engine's defaults, which have overridden what shutfast asked for",
         ));
     }
-    let within = |found: Option<u64>, most: u64| found.is_some_and(|found| found <= most);
+    let within = |found: Option<u64>, max: u64| found.is_some_and(|found| found <= max);
     let agrees = |guarantee: &Guarantee| match guarantee {
         Guarantee::Network => record.has_no_network,
         Guarantee::Memory => within(record.memory, policy.limits.memory.0),

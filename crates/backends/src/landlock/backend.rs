@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 
 use shutfast_api::text::{quoted, shell_word};
-use shutfast_api::{BackendName, Enforcement, Error, Feature, Guarantee, Held};
+use shutfast_api::{BackendName, Error, Feature, Guarantee, Held, Mechanism};
 use shutfast_launcher::ResolvedGrants;
 use shutfast_policy::Policy;
 
 use super::grants::{nested_reads, without_reads_in};
-use super::launch::{self, UnverifiedTraced};
+use super::launch::{self, UnverifiedTraced, VerifiedTraced};
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
-use crate::jailed::{self, kernel};
-use crate::proof::{LimitMechanism, Proof};
+use crate::confined_process;
+use crate::confined_process::{LimitMechanism, VerifiedConfinement};
 use crate::verified::{Layout, Verified};
 
 pub(crate) struct Landlock;
@@ -46,43 +46,46 @@ impl Backend for Landlock {
 fn verify(
     unverified: UnverifiedTraced,
     policy: &Policy,
-    visible: &ResolvedGrants,
+    grants: &ResolvedGrants,
 ) -> Result<Verified, Error> {
-    let (instance, proof, channel, places) = unverified.verify()?;
-    let mut env = jailed::environment(
-        &places.home.to_string_lossy(),
-        &places.bin.to_string_lossy(),
-    );
+    let VerifiedTraced {
+        instance,
+        confinement,
+        channel,
+        paths,
+    } = unverified.verify()?;
+    let mut env =
+        confined_process::environment(&paths.home.to_string_lossy(), &paths.bin.to_string_lossy());
     env.push((
         "TMPDIR".into(),
-        places.temporary.to_string_lossy().into_owned(),
+        paths.temporary.to_string_lossy().into_owned(),
     ));
     // git stops at a file in /etc that it can see but not read.
     env.extend(["GIT_CONFIG_NOSYSTEM", "GIT_ATTR_NOSYSTEM"].map(|name| (name.into(), "1".into())));
-    let (layout, proof) = (
-        Layout {
-            workspace: places.workspace,
-            scripts: places.scripts,
-            env,
-        },
-        &proof,
-    );
-    let mut enforcement = jailed::report(
+    let layout = Layout {
+        workspace: paths.workspace,
+        scripts: paths.scripts,
+        env,
+    };
+    let mut enforcement = confined_process::report(
         BackendName::Landlock,
         policy,
-        visible,
-        proof,
+        grants,
+        &confinement,
         &layout,
-        walls,
+        isolation,
     );
-    enforcement
-        .features
-        .extend((!proof.private_network).then_some(Feature::Loopback));
-    enforcement.caveats.extend(jailed::those_that_apply([
-        (true, "a host path that is not granted cannot be read or listed, but its size, owner and times can be seen"),
-        (proof.memory == Some(LimitMechanism::Supervisor), "memfd_create fails, since its memory could not be measured"),
-    ]));
-    for (path, _) in nested_reads(visible) {
+    if !confinement.private_network {
+        enforcement.features.push(Feature::Loopback);
+    }
+    let caveat = "a host path that is not granted cannot be read or listed, but its size, owner and times \
+                  can be seen";
+    enforcement.caveats.push(caveat.into());
+    if confinement.memory == Some(LimitMechanism::Supervisor) {
+        let caveat = "memfd_create fails, since its memory could not be measured";
+        enforcement.caveats.push(caveat.into());
+    }
+    for (path, _) in nested_reads(grants) {
         let path = path.to_string_lossy();
         enforcement.grants.read.retain(|listed| *listed != path);
         enforcement.caveats.push(format!(
@@ -100,7 +103,7 @@ fn verify(
     })
 }
 
-/// Landlock's rights only add up, from a folder down.
+/// Landlock cannot hide a path inside a grant, since a folder's rights apply to everything beneath it.
 fn cannot_hide(hidden: &[PathBuf]) -> Error {
     const MAX_NAMED: usize = 10;
     let paths: Vec<_> = hidden
@@ -130,16 +133,16 @@ fn cannot_hide(hidden: &[PathBuf]) -> Error {
     )
 }
 
-fn walls(guarantee: Guarantee, proof: &Proof) -> Held {
+fn isolation(guarantee: Guarantee, confinement: &VerifiedConfinement) -> Held {
     match guarantee {
         Guarantee::Filesystem | Guarantee::Processes => {
-            kernel(&["landlock", "seccomp", "warden"], None)
+            Held::by_kernel([Mechanism::Landlock, Mechanism::Seccomp, Mechanism::Tracer])
         }
-        Guarantee::Network if proof.private_network => kernel(&["seccomp"], None),
-        Guarantee::Privileges if !proof.hosts_root => kernel(
-            &["no capabilities", "no_new_privs"],
-            proof.separate_user.then_some(Enforcement::OWN_UID),
-        ),
+        Guarantee::Network if confinement.private_network => Held::by_kernel([Mechanism::Seccomp]),
+        Guarantee::Privileges if !confinement.is_host_root => {
+            Held::by_kernel([Mechanism::NoCapabilities, Mechanism::NoNewPrivs])
+                .and_if(confinement.separate_user, Mechanism::OwnHostUid)
+        }
         _ => Held::NOT,
     }
 }

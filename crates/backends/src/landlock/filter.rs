@@ -1,4 +1,4 @@
-//! What changes in the rules when no namespace stands behind them, only Landlock and the tracer.
+//! The changes to the seccomp filter for an instance that has Landlock and a tracer, but no namespaces.
 
 use libc::*;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use shutfast_launcher::seccomp::table::{
 };
 use shutfast_launcher::seccomp::{self, FilterOptions};
 
-/// For a sandbox that has a tracer and no namespaces.
+/// The parts of this filter that depend on the policy and the kernel.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct TracedCallOptions {
     pub count_forks: bool,
@@ -19,7 +19,7 @@ pub(super) struct TracedCallOptions {
     pub deny_truncating_reads: bool,
 }
 
-const ASK: FilterAction = FilterAction::Trace;
+const TRACE: FilterAction = FilterAction::Trace;
 const F_SETOWN_EX: u32 = 15;
 const F_SETDELEG: u32 = 1040;
 const IOPRIO_WHO_PROCESS: u32 = 1;
@@ -32,14 +32,14 @@ pub(super) const FORKS: &[i64] = &[SYS_clone, SYS_fork, SYS_vfork];
 pub(super) const FORKS: &[i64] = &[SYS_clone];
 
 #[rustfmt::skip]
-const ALWAYS_ASKED: &[i64] = &[
+const ALWAYS_TRACED: &[i64] = &[
     SYS_fchmod, SYS_fchmodat, FCHMODAT2, SYS_fchown, SYS_fchownat, SYS_utimensat, SYS_truncate, SYS_setxattr,
     SYS_lsetxattr, SYS_fsetxattr, SYS_removexattr, SYS_lremovexattr, SYS_fremovexattr,
     SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo,
 ];
 
 #[rustfmt::skip]
-const LEFT_OUT: &[i64] = &[
+const UNAVAILABLE: &[i64] = &[
     // The host's own queues and segments
     SYS_shmget, SYS_shmat, SYS_shmdt, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl,
     SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink, SYS_mq_timedsend,
@@ -64,11 +64,11 @@ fn amend(
     options: FilterOptions,
     traced: TracedCallOptions,
 ) {
-    set(ALWAYS_ASKED, ASK.into());
-    set(LEFT_OUT, ABSENT.into());
+    set(ALWAYS_TRACED, TRACE.into());
+    set(UNAVAILABLE, ABSENT.into());
     #[cfg(target_arch = "x86_64")]
     {
-        set(&[SYS_chmod, SYS_chown, SYS_lchown], ASK.into());
+        set(&[SYS_chmod, SYS_chown, SYS_lchown], TRACE.into());
         set(
             &[SYS_utime, SYS_utimes, SYS_futimesat, SYS_inotify_init],
             ABSENT.into(),
@@ -121,7 +121,7 @@ fn amend_processes(
     traced: TracedCallOptions,
 ) {
     // 0 is the caller or its group, and no group reaches beyond the sandbox's sessions.
-    let unless_own = |argument| only_if([vec![is(argument, 0)]], ASK);
+    let unless_own = |argument| only_if([vec![is(argument, 0)]], TRACE);
     set(
         &[
             SYS_kill,
@@ -143,7 +143,7 @@ fn amend_processes(
     ];
     set(
         &[SYS_prlimit64],
-        rules::keeping_core_limit(only_if([vec![is(0, 0)], only_reads], ASK)),
+        rules::keeping_core_limit(only_if([vec![is(0, 0)], only_reads], TRACE)),
     );
     for (call, one_process) in [
         (SYS_setpriority, PRIO_PROCESS),
@@ -151,7 +151,7 @@ fn amend_processes(
     ] {
         let cases = vec![
             (vec![is(0, one_process), is(1, 0)], FilterAction::Allow),
-            (vec![is(0, one_process)], ASK),
+            (vec![is(0, one_process)], TRACE),
         ];
         set(
             &[call],
@@ -170,10 +170,10 @@ fn amend_processes(
     control
         .cases
         .push((vec![is(1, F_SETOWN as u32), is(2, 0)], FilterAction::Allow));
-    control.cases.push((vec![is(1, F_SETOWN as u32)], ASK));
+    control.cases.push((vec![is(1, F_SETOWN as u32)], TRACE));
     set(&[SYS_fcntl], control);
     let fork = if traced.count_forks {
-        ASK
+        TRACE
     } else {
         FilterAction::Allow
     };
@@ -207,11 +207,10 @@ fn opening(flags: u32, mode: u32, traced: TracedCallOptions) -> CallRule {
         )
     };
     let mut rule = rules::without_setid_bits(mode, Some(flags));
-    let truncating = traced
-        .deny_truncating_reads
-        .then(|| has(3 | O_TRUNC, O_RDONLY | O_TRUNC));
-    rule.cases
-        .splice(..0, [has(3, 3)].into_iter().chain(truncating));
+    if traced.deny_truncating_reads {
+        rule.cases.insert(0, has(3 | O_TRUNC, O_RDONLY | O_TRUNC));
+    }
+    rule.cases.insert(0, has(3, 3));
     rule
 }
 

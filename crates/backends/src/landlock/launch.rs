@@ -1,4 +1,4 @@
-//! The host's side of a launch under a tracer: start it, supply it, and prove the guest.
+//! The host's side of a launch under a tracer: start the tracer, send it its plan, and verify the guest.
 
 use std::io;
 use std::net::Shutdown;
@@ -24,18 +24,17 @@ use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
 use shutfast_sys::procfs;
 
-use super::enter::{ENTRY_POINT, GuestReadback, TracerPlan, TracerResources};
 use super::filter::TracedCallOptions;
-use super::scratch::{self, Places, Scratch};
-use super::user::{ROOTS_REMEDY, User};
+use super::scratch::{self, Scratch, ScratchPaths};
+use super::setup::{ENTRY_POINT, GuestReadback, TracerPlan, TracerResources};
+use super::user::{ROOT_USER_REMEDY, User};
 use super::{grants, rules};
-use crate::metered::{FirstProcess, MeteredInstance};
-use crate::proof::{LimitMechanism, Proof};
+use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
 
-/// After this the tracer is killed, and the kernel kills the rest.
-const TIDYING_TIMEOUT: Duration = Duration::from_secs(5);
+/// After this time the tracer is killed, and the kernel kills the rest.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A sandbox that is still confining itself. Its channel can be had only by proving it.
+/// A sandbox that is still confining itself. Only `verify` gives out its channel.
 pub struct UnverifiedTraced<'a> {
     // Dropped in this order, as in `MeteredInstance`.
     tracer: Child,
@@ -43,13 +42,20 @@ pub struct UnverifiedTraced<'a> {
     group: Cgroup,
     channel: UnixStream,
     policy: &'a Policy,
-    visible: ResolvedGrants,
+    grants: ResolvedGrants,
     cgroups: &'a HostCgroups,
     plan: TracerPlan,
     abi: u32,
 }
 
-/// What the launcher keeps of a sandbox that has a tracer.
+pub(super) struct VerifiedTraced {
+    pub instance: MeteredInstance,
+    pub confinement: VerifiedConfinement,
+    pub channel: UnixStream,
+    pub paths: ScratchPaths,
+}
+
+/// What the host keeps of a sandbox that has a tracer.
 pub(crate) struct TracerLink {
     channel: UnixStream,
     scratch: Scratch,
@@ -63,11 +69,10 @@ impl TracerLink {
 
     /// Only the tracer can wait for every task, so it is given time to.
     pub fn close(&self, tracer: &Child) {
-        if !self
+        let ended = self
             .hang_up()
-            .and_then(|()| tracer.ends_within(TIDYING_TIMEOUT))
-            .is_ok_and(|ended| ended)
-        {
+            .and_then(|()| tracer.ends_within(CLEANUP_TIMEOUT));
+        if !matches!(ended, Ok(true)) {
             eprintln!("shutfast: a sandbox was slow to end, so its warden is being killed");
         }
     }
@@ -97,16 +102,14 @@ impl Drop for TracerProcess {
 
 pub fn launch<'a>(
     policy: &'a Policy,
-    visible: &ResolvedGrants,
+    grants: &ResolvedGrants,
     cgroups: &'a HostCgroups,
     spawn_mode: SpawnMode,
 ) -> Result<UnverifiedTraced<'a>, Error> {
-    let (abi, pinned_cpus) = (
-        rules::abi()?,
-        resource_limits::pinned_cpus(policy, cgroups)?,
-    );
-    let scratch = Scratch::name(grants::workspace(visible)).context("find the temporary folder")?;
-    rules::check(visible, &scratch.0.home)?;
+    let abi = rules::abi()?;
+    let pinned_cpus = resource_limits::pinned_cpus(policy, cgroups)?;
+    let scratch = Scratch::name(grants::workspace(grants)).context("find the temporary folder")?;
+    rules::check(grants, &scratch.paths.home)?;
     let mut group = Cgroup::with_unique_name();
     // The tracer works for the workload, so it shares its limits.
     group.create(cgroups, CgroupVersion::V2, policy, 2)?;
@@ -116,13 +119,13 @@ pub fn launch<'a>(
         channel: channel.try_clone().context("keep the channel")?,
         scratch,
     };
-    let user = User::choose(tracer.id(), policy, visible).context("choose the sandbox's user")?;
+    let user = User::choose(tracer.id(), policy, grants).context("choose the sandbox's user")?;
     let plan = plan(
         policy,
-        visible,
+        grants,
         cgroups,
         user,
-        &link.scratch.0,
+        &link.scratch.paths,
         pinned_cpus,
         abi,
     );
@@ -132,44 +135,44 @@ pub fn launch<'a>(
         group,
         channel,
         policy,
-        visible: visible.clone(),
+        grants: grants.clone(),
         cgroups,
         plan,
         abi,
     };
     unverified
-        .supply()
+        .send_plan_and_resources()
         .map_err(|own| first_error(&unverified.channel, own))?;
     Ok(unverified)
 }
 
 fn plan(
     policy: &Policy,
-    visible: &ResolvedGrants,
+    grants: &ResolvedGrants,
     cgroups: &HostCgroups,
     user: User,
-    places: &Places,
+    paths: &ScratchPaths,
     pinned_cpus: Option<u32>,
     abi: u32,
 ) -> TracerPlan {
     let measured = policy.requires(Guarantee::Disk);
-    // It would apply in the operator's folders too.
+    // A limit on file size would apply in the operator's folders too.
     let max_file_bytes =
-        (measured && visible.listed.write.is_empty()).then_some(policy.limits.disk.0);
+        (measured && grants.listed.write.is_empty()).then_some(policy.limits.disk.0);
     let count_forks = cgroups.lacks(policy, Controller::Pids);
     let supervises_memory = cgroups.lacks(policy, Controller::Memory);
     let supervised_memory = supervises_memory.then_some(policy.limits.memory.0);
     TracerPlan {
         user,
-        grants: visible.grants.clone(),
-        scratch: places.home.clone().into(),
-        bounds: ResourceLimits {
+        grants: grants.grants.clone(),
+        scratch: paths.home.clone().into(),
+        rlimits: ResourceLimits {
             max_file_bytes,
             max_tasks: None,
             pinned_cpus,
             supervised_memory,
         },
-        most_tasks: count_forks.then_some(policy.limits.pids.0 as usize),
+        max_tasks: count_forks.then_some(policy.limits.pids.0 as usize),
         filter: seccomp::FilterOptions {
             // With no namespace, a call that is unknown today could change the host's files tomorrow.
             deny_unlisted: true,
@@ -190,76 +193,85 @@ fn plan(
 }
 
 impl UnverifiedTraced<'_> {
-    fn supply(&mut self) -> Result<(), Error> {
-        let (channel, plan, policy) = (&self.channel, &self.plan, self.policy);
+    fn send_plan_and_resources(&mut self) -> Result<(), Error> {
+        let channel = &self.channel;
+        let plan = &self.plan;
+        let policy = self.policy;
         wire::send(channel, plan, &[]).context("send the plan to the sandbox")?;
-        let (scratch, open_network) = (&self.link.scratch, !policy.requires(Guarantee::Network));
+        let scratch = &self.link.scratch;
+        let open_network = !policy.requires(Guarantee::Network);
         scratch.make(plan.user).map_err(|error| {
-            let cause = format!("could not make {}: {error}", scratch.0.home.display());
+            let cause = format!("could not make {}: {error}", scratch.paths.home.display());
             Error::unavailable(cause, "set TMPDIR to a writable folder")
         })?;
-        if let Some(workspace) = &self.visible.persistent_workspace {
+        if let Some(workspace) = &self.grants.persistent_workspace {
             scratch::lend(Path::new(workspace), plan.user)
                 .context("give the sandbox its workspace")?;
         }
         let (ruleset, writable) =
-            rules::make(self.abi, &plan.grants, &scratch.0.home, open_network)?;
+            rules::make(self.abi, &plan.grants, &scratch.paths.home, open_network)?;
         self.group
             .create(self.cgroups, CgroupVersion::V1, policy, 2)?;
-        let doors = self
+        let cgroup_join_fds = self
             .group
             .open_join_files(CgroupVersion::V1)
             .context("open the cgroup")?;
         let files: Vec<_> = [&ruleset]
             .into_iter()
-            .chain(&doors)
+            .chain(&cgroup_join_fds)
             .chain(&writable)
             .map(AsFd::as_fd)
             .collect();
         wire::send(
             channel,
             &TracerResources {
-                cgroup_join_fds: doors.len(),
+                cgroup_join_fds: cgroup_join_fds.len(),
             },
             &files,
         )
         .context("send the sandbox its parts")
     }
 
-    pub fn verify(self) -> Result<(MeteredInstance, Proof, UnixStream, Places), Error> {
+    pub(super) fn verify(self) -> Result<VerifiedTraced, Error> {
         self.cgroups.remove_abandoned();
         let (confirmed, files): (GuestReadback, Vec<OwnedFd>) = recv_reply(&self.channel)?;
-        let proof = self.confirm(&confirmed)?;
+        let confinement = self.confirm(&confirmed)?;
         let roster = files
             .into_iter()
             .next()
             .ok_or(Errno::BADF)
             .context("open the list of processes")?;
         let process_table = ProcessTable::on_host(Some(roster)).context("open /proc")?;
-        let (user, places) = (self.plan.user, self.link.scratch.0.clone());
+        let user = self.plan.user;
+        let paths = self.link.scratch.paths.clone();
         let traced = Traced {
             tracer: self.tracer.id(),
             guest: confirmed.guest,
             user: user.changed.then(|| user.ids()),
         };
         let network = Network::Host {
-            has_internet_sockets: !proof.private_network,
+            has_internet_sockets: !confinement.private_network,
         };
         let mut meter = Meter::traced(process_table, traced, network);
         let limits = &self.policy.limits;
-        if proof.memory == Some(LimitMechanism::Supervisor) {
+        if confinement.memory == Some(LimitMechanism::Supervisor) {
             meter
                 .room(limits.memory.0)
                 .context("measure the sandbox's memory")?;
         }
-        let lasting = self.visible.persistent_workspace.iter().map(Into::into);
-        let folders = lasting.chain([places.home.clone()]).collect();
-        let disk = proof
-            .disk
-            .map(|_| DiskMeter::new(folders, &self.visible.writable, limits.disk.0, Some(&meter)));
-        let disk = disk.transpose().context("measure the workspace")?;
+        let mut disk = None;
+        if confinement.disk.is_some() {
+            let mut folders = Vec::new();
+            if let Some(workspace) = &self.grants.persistent_workspace {
+                folders.push(workspace.into());
+            }
+            folders.push(paths.home.clone());
+            let measured =
+                DiskMeter::new(folders, &self.grants.writable, limits.disk.0, Some(&meter));
+            disk = Some(measured.context("measure the workspace")?);
+        }
         let grants =
-            GrantMeter::new(self.policy, &self.visible).context("measure the granted folders")?;
+            GrantMeter::new(self.policy, &self.grants).context("measure the granted folders")?;
         let instance = MeteredInstance {
             first_process: Box::new(TracerProcess {
                 process: self.tracer,
@@ -269,23 +281,26 @@ impl UnverifiedTraced<'_> {
             meter,
             disk,
             grants,
-            memory_mechanism: proof.memory,
+            memory_mechanism: confinement.memory,
             memory_limit: limits.memory.0,
             memory_kills: 0,
         };
-        Ok((instance, proof, self.channel, places))
+        Ok(VerifiedTraced {
+            instance,
+            confinement,
+            channel: self.channel,
+            paths,
+        })
     }
 
     /// The guest is undumpable by now, so this also shows that no workload can hide from the meter.
-    fn confirm(&self, inside: &GuestReadback) -> Result<Proof, Error> {
-        let (policy, user, tracer) = (
-            self.policy,
-            self.plan.user,
-            self.tracer.id().as_raw_pid().to_string(),
-        );
-        if inside.is_hosts_root && policy.requires(Guarantee::Privileges) {
+    fn confirm(&self, inside: &GuestReadback) -> Result<VerifiedConfinement, Error> {
+        let policy = self.policy;
+        let user = self.plan.user;
+        let tracer = self.tracer.id().as_raw_pid().to_string();
+        if inside.is_host_root && policy.requires(Guarantee::Privileges) {
             let cause = "the `landlock` back end cannot hold `privileges`: there is no user but the host's root";
-            return Err(Error::unavailable(cause, ROOTS_REMEDY));
+            return Err(Error::unavailable(cause, ROOT_USER_REMEDY));
         }
         let open = |name| {
             let path = format!("/proc/{}/{name}", inside.guest);
@@ -310,20 +325,20 @@ impl UnverifiedTraced<'_> {
             std::fs::File::open(format!("/proc/{}/cgroup", self.tracer.id().as_raw_pid()));
         self.group
             .verify_member(tracers.context("open the warden's cgroups")?.as_fd())?;
-        let holder =
+        let mechanism =
             |controller, otherwise| LimitMechanism::of(controller, policy, self.cgroups, otherwise);
-        Ok(Proof {
+        Ok(VerifiedConfinement {
             landlock_abi: Some(self.abi),
             private_network: policy.requires(Guarantee::Network),
             allow_list: self.plan.filter.deny_risky,
             disk: policy
                 .requires(Guarantee::Disk)
                 .then_some(LimitMechanism::Supervisor),
-            memory: holder(Controller::Memory, LimitMechanism::Supervisor),
-            pids: holder(Controller::Pids, LimitMechanism::Tracer),
-            cpu: holder(Controller::Cpu, LimitMechanism::Affinity),
+            memory: mechanism(Controller::Memory, LimitMechanism::Supervisor),
+            pids: mechanism(Controller::Pids, LimitMechanism::Tracer),
+            cpu: mechanism(Controller::Cpu, LimitMechanism::Affinity),
             separate_user: user.own,
-            hosts_root: inside.is_hosts_root,
+            is_host_root: inside.is_host_root,
             caveats: self.group.caveats(),
         })
     }

@@ -20,11 +20,11 @@ use shutfast_sys::ptrace::TracedCall;
 
 const MAX_ATTRIBUTE_BYTES: u64 = 64 << 10;
 const MAX_ACL_BYTES: u64 = 1024;
-/// Others are labels and capabilities, which mean something to the host.
+/// The attributes that may change. Others are labels and capabilities, which mean something to the host.
 const ATTRIBUTES: [&[u8]; 2] = [b"user.", b"system.posix_acl_"];
 
 /// How a call names its file.
-struct Name {
+struct FileArgument {
     folder: i32,
     /// The address of a path. Without one, `folder` is the file.
     path: Option<u64>,
@@ -43,19 +43,19 @@ enum Change {
 
 /// The file, the change, and the index of the change's first argument.
 #[allow(non_upper_case_globals)]
-fn decode(call: &TracedCall) -> Option<(Name, Change, usize)> {
-    let path = |flags| Name {
+fn decode(call: &TracedCall) -> Option<(FileArgument, Change, usize)> {
+    let path = |flags| FileArgument {
         folder: AT_FDCWD,
         path: Some(call.arguments[0]),
         flags,
     };
-    let at = |flags| Name {
+    let at = |flags| FileArgument {
         folder: call.int(0),
         path: Some(call.arguments[1]),
         flags,
     };
     // -100 is no descriptor, though it is AT_FDCWD.
-    let open = || Name {
+    let open = || FileArgument {
         folder: call.int(0).max(-1),
         path: None,
         flags: 0,
@@ -88,7 +88,7 @@ fn decode(call: &TracedCall) -> Option<(Name, Change, usize)> {
 /// `None` if the call is of another kind.
 pub(super) fn perform(call: &TracedCall, writable: &[OwnedFd]) -> Option<Result<()>> {
     let (name, change, first) = decode(call)?;
-    let caller = Caller(format!("/proc/{}", call.caller.as_raw_pid()));
+    let caller = CallingTask(format!("/proc/{}", call.caller.as_raw_pid()));
     Some(caller.open(&name).and_then(|file| {
         // Only the kernel's names for open files are compared, so no link or `..` is left in them.
         let place = place_of(&file)?;
@@ -114,7 +114,7 @@ fn place_of(file: &OwnedFd) -> Result<PathBuf> {
     )
 }
 
-fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &Caller) -> Result<()> {
+fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &CallingTask) -> Result<()> {
     let attribute = || {
         let name = caller.string(arguments[0])?;
         ATTRIBUTES
@@ -128,7 +128,8 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &Caller) -> 
         Change::Mode => rustix::fs::chmod(handle(file), Mode::from_raw_mode(arguments[0] as u32)),
         Change::Owner => {
             let id = |index: usize| Some(arguments[index] as u32).filter(|id| *id != u32::MAX);
-            let (uid, gid) = (id(0).map(Uid::from_raw), id(1).map(Gid::from_raw));
+            let uid = id(0).map(Uid::from_raw);
+            let gid = id(1).map(Gid::from_raw);
             rustix::fs::chownat(file, c"", uid, gid, AtFlags::EMPTY_PATH)
         }
         Change::Times => rustix::fs::utimensat(
@@ -150,7 +151,7 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &Caller) -> 
             )
         }
         Change::SetAttribute if arguments[2] > MAX_ATTRIBUTE_BYTES => Err(Errno::TOOBIG),
-        // There they take memory that neither a file's size nor any process shows. A short ACL is harmless.
+        // On a tmpfs, attributes take memory that neither a file's size nor any process shows. A short ACL is harmless.
         Change::SetAttribute
             if rustix::fs::fstatfs(file)?.f_type == TMPFS_MAGIC
                 && (attribute()?.as_bytes().starts_with(b"user.")
@@ -159,10 +160,8 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &Caller) -> 
             Err(Errno::OPNOTSUPP)
         }
         Change::SetAttribute => {
-            let (value, flags) = (
-                caller.bytes(arguments[1], arguments[2] as usize)?,
-                arguments[3] as u32,
-            );
+            let value = caller.bytes(arguments[1], arguments[2] as usize)?;
+            let flags = arguments[3] as u32;
             rustix::fs::setxattr(
                 handle(file),
                 attribute()?,
@@ -174,29 +173,31 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &Caller) -> 
     }
 }
 
-/// Its folder in /proc.
-struct Caller(String);
+/// The descriptor that a path such as `/proc/self/fd/3` names. This is how the C library changes a file
+/// without following a link.
+fn named_descriptor(path: &CString) -> Option<u32> {
+    // A path that is not text, or does not end in a number, is an ordinary path.
+    let path = path.to_str().ok()?;
+    let number = path
+        .strip_prefix("/proc/self/fd/")
+        .or_else(|| path.strip_prefix("/dev/fd/"))?;
+    number.parse().ok()
+}
 
-impl Caller {
-    fn open(&self, name: &Name) -> Result<OwnedFd> {
+/// The task that made the call, by its folder in /proc.
+struct CallingTask(String);
+
+impl CallingTask {
+    fn open(&self, name: &FileArgument) -> Result<OwnedFd> {
         if name.flags & !(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) != 0 {
             return Err(Errno::INVAL);
         }
         let Some(address) = name.path else {
             return self.descriptor(name.folder);
         };
-        let (path, follow) = (self.string(address)?, name.flags & AT_SYMLINK_NOFOLLOW == 0);
-        // This is how the C library changes a file without following a link.
-        let number = |prefix| {
-            path.to_str()
-                .into_iter()
-                .find_map(|path| path.strip_prefix(prefix))
-        };
-        let own = ["/proc/self/fd/", "/dev/fd/"]
-            .into_iter()
-            .filter_map(number)
-            .flat_map(str::parse::<u32>)
-            .next();
+        let path = self.string(address)?;
+        let follow = name.flags & AT_SYMLINK_NOFOLLOW == 0;
+        let own = named_descriptor(&path);
         let folder = match (path.as_bytes(), own) {
             (_, Some(own)) if follow => return self.descriptor(own as i32),
             ([], _) if name.flags & AT_EMPTY_PATH != 0 => return self.descriptor(name.folder),
@@ -237,10 +238,10 @@ impl Caller {
     }
 
     /// Fewer bytes if the memory ends sooner.
-    fn read(&self, address: u64, most: usize) -> Result<Vec<u8>> {
+    fn read(&self, address: u64, max: usize) -> Result<Vec<u8>> {
         let memory = File::open(format!("{}/mem", self.0))
             .map_err(|error| shutfast_sys::errno_of(&error))?;
-        let mut bytes = vec![0; most];
+        let mut bytes = vec![0; max];
         let count = memory
             .read_at(&mut bytes, address)
             .map_err(|_| Errno::FAULT)?;

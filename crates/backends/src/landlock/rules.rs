@@ -1,4 +1,4 @@
-//! Landlock as the only wall around files: a rule for each system path, device and grant.
+//! The Landlock ruleset, which alone restricts files here: a rule for each system path, device and grant.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -43,10 +43,10 @@ pub(super) fn abi() -> Result<u32, Error> {
     }
 }
 
-/// Refuses what Landlock cannot express. Its rights only add up, from a folder down.
-pub(super) fn check(visible: &ResolvedGrants, scratch: &Path) -> Result<(), Error> {
+/// Refuses what Landlock cannot express. A folder's rights apply to everything beneath it.
+pub(super) fn check(grants: &ResolvedGrants, scratch: &Path) -> Result<(), Error> {
     let name = |path: &Path| quoted(&path.to_string_lossy());
-    if let Some(grant) = visible
+    if let Some(grant) = grants
         .grants
         .iter()
         .find(|grant| scratch.starts_with(&grant.source))
@@ -60,7 +60,7 @@ pub(super) fn check(visible: &ResolvedGrants, scratch: &Path) -> Result<(), Erro
             "grant a folder beneath it, or set TMPDIR to one outside it",
         ));
     }
-    match super::grants::nested_reads(visible).find(|(_, asked)| *asked) {
+    match super::grants::nested_reads(grants).find(|(_, asked)| *asked) {
         None => Ok(()),
         Some((path, _)) => Err(Error::unavailable(
             format_args!(
@@ -80,10 +80,8 @@ pub(super) fn make(
     open_network: bool,
 ) -> Result<(OwnedFd, Vec<OwnedFd>), Error> {
     let mut rules = Rules::new(abi).context("make Landlock's rules")?;
-    let (read, all) = (
-        AccessFs::from_read(rules.abi),
-        AccessFs::from_all(rules.abi),
-    );
+    let read = AccessFs::from_read(rules.abi);
+    let all = AccessFs::from_all(rules.abi);
     let extra = ALSO_READ
         .iter()
         .chain(FOR_NETWORK.iter().filter(|_| open_network))
@@ -122,7 +120,9 @@ pub(super) fn make(
         rules
             .allow(&file, rights)
             .context(format_args!("grant {}", grant.name()))?;
-        writable.extend(grant.writable.then_some(file));
+        if grant.writable {
+            writable.push(file);
+        }
     }
     let ruleset = Option::<OwnedFd>::from(rules.ruleset)
         .ok_or(Errno::BADF)

@@ -13,19 +13,20 @@ use super::user::User;
 
 /// Where things are for the workload, which are their real places.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Places {
-    /// It holds the others, but for a workspace that was granted or lasts.
+pub struct ScratchPaths {
+    /// This folder holds the others, except a granted or stored workspace.
     pub home: PathBuf,
     pub workspace: PathBuf,
     pub temporary: PathBuf,
     pub scripts: PathBuf,
-    /// Last on the PATH.
+    /// This folder is last on the PATH.
     pub bin: PathBuf,
 }
 
-/// Removed when dropped, if the tracer has not done that.
-pub(super) struct Scratch(pub Places);
+/// The private folder. It is removed when this is dropped, if the tracer has not done that.
+pub(super) struct Scratch {
+    pub paths: ScratchPaths,
+}
 
 impl Scratch {
     /// Chooses the names, and makes nothing yet.
@@ -38,54 +39,59 @@ impl Scratch {
         let home = base
             .canonicalize()?
             .join(format!("shutfast-{:016x}", u64::from_ne_bytes(random)));
-        Ok(Self(Places {
-            workspace: workspace.map_or(home.join("workspace"), Into::into),
-            temporary: home.join("tmp"),
-            scripts: home.join(".scripts"),
-            bin: home.join("bin"),
-            home,
-        }))
+        Ok(Self {
+            paths: ScratchPaths {
+                workspace: workspace.map_or(home.join("workspace"), Into::into),
+                temporary: home.join("tmp"),
+                scripts: home.join(".scripts"),
+                bin: home.join("bin"),
+                home,
+            },
+        })
     }
 
     pub fn make(&self, user: User) -> io::Result<()> {
-        let Places {
+        let ScratchPaths {
             home,
             workspace,
             temporary,
             bin,
             ..
-        } = &self.0;
-        let own_workspace = workspace.starts_with(home).then_some(workspace);
-        let mut made: Vec<PathBuf> = [home, temporary, bin]
-            .into_iter()
-            .chain(own_workspace)
-            .cloned()
-            .collect();
-        made.iter()
-            .try_for_each(|folder| fs::DirBuilder::new().mode(0o700).create(folder))?;
+        } = &self.paths;
+        let mut made = vec![home.clone(), temporary.clone(), bin.clone()];
+        if workspace.starts_with(home) {
+            made.push(workspace.clone());
+        }
+        for folder in &made {
+            fs::DirBuilder::new().mode(0o700).create(folder)?;
+        }
         if let Some(python3) = system_python() {
             symlink(python3, bin.join("python"))?;
         }
         made.push(home.join(".gitconfig"));
         fs::write(home.join(".gitconfig"), git_identity())?;
-        // The top last: until then no one else can swap what is beneath it.
-        let mut to_give = made.iter().rev().filter(|_| user.changed);
-        to_give.try_for_each(|path| lchown(path, Some(user.uid), Some(user.gid)))
+        if user.changed {
+            // The top folder changes owner last. Until then, no one else can swap what is beneath it.
+            for path in made.iter().rev() {
+                lchown(path, Some(user.uid), Some(user.gid))?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if let Err(error) = tree::remove_tree(&self.0.home) {
+        if let Err(error) = tree::remove_tree(&self.paths.home) {
             eprintln!(
                 "shutfast: could not remove {}: {error}",
-                self.0.home.display()
+                self.paths.home.display()
             );
         }
     }
 }
 
-/// Gives a workspace that root's server keeps to this box's user, and lets that user pass through the two
+/// Gives a workspace that root's server keeps to this instance's user, and lets that user pass through the two
 /// folders above it, which are the server's too. They still cannot be listed.
 pub(super) fn lend(workspace: &Path, user: User) -> io::Result<()> {
     let found = workspace.metadata()?;

@@ -12,9 +12,9 @@ pub(super) struct Tasks {
     pub guest: Pid,
     /// The workloads' processes.
     pub roster: Roster,
-    /// Their threads too.
+    /// The workloads' processes and threads.
     living: HashSet<Pid>,
-    most: Option<usize>,
+    max: Option<usize>,
     /// Tasks that may still hold an id: one that has ended keeps it until its parent has waited for it.
     counted: HashSet<Pid>,
     /// Tasks that were allowed a fork of which nothing has been heard yet.
@@ -22,11 +22,11 @@ pub(super) struct Tasks {
 }
 
 impl Tasks {
-    pub fn new(guest: Pid, roster: Roster, most: Option<usize>) -> Self {
+    pub fn new(guest: Pid, roster: Roster, max: Option<usize>) -> Self {
         Self {
             guest,
             roster,
-            most,
+            max,
             living: HashSet::new(),
             counted: HashSet::new(),
             forking: HashSet::new(),
@@ -40,7 +40,9 @@ impl Tasks {
             return Ok(());
         }
         self.living.insert(task);
-        self.counted.extend(self.most.map(|_| task));
+        if self.max.is_some() {
+            self.counted.insert(task);
+        }
         if ptrace::is_thread_of(task, task) {
             self.roster.add(task)
         } else {
@@ -51,8 +53,9 @@ impl Tasks {
     pub fn note_end(&mut self, task: Pid) -> io::Result<()> {
         self.forking.remove(&task);
         self.living.remove(&task);
-        self.counted
-            .extend(self.most.filter(|_| task != self.guest).map(|_| task));
+        if self.max.is_some() && task != self.guest {
+            self.counted.insert(task);
+        }
         self.roster.remove(task)
     }
 
@@ -62,15 +65,15 @@ impl Tasks {
     }
 
     pub fn admit_fork(&mut self, parent: Pid) -> bool {
-        let Some(most) = self.most else { return true };
-        if self.counted.len() + self.forking.len() >= most {
+        let Some(max) = self.max else { return true };
+        if self.counted.len() + self.forking.len() >= max {
             self.counted
                 .retain(|task| ptrace::is_ours(*task) || is_our_zombie(*task));
         }
-        self.counted.len() + self.forking.len() < most && self.forking.insert(parent)
+        self.counted.len() + self.forking.len() < max && self.forking.insert(parent)
     }
 
-    /// A living task of a workload.
+    /// Whether this is a living task of a workload.
     pub fn holds(&self, task: Pid) -> bool {
         self.living.contains(&task)
     }

@@ -15,14 +15,14 @@ use super::filter::FORKS;
 use super::tasks::Tasks;
 use super::{metadata, targets};
 
-/// So that a busy workload cannot keep the tracer from noticing that the launcher has gone.
-const EVENTS_BETWEEN_LOOKS: usize = 64;
+/// Without this bound, a busy workload could keep the tracer from noticing that the host process has gone.
+const MAX_EVENTS_BETWEEN_POLLS: usize = 64;
 
 pub(super) struct Tracer {
     pub tasks: Tasks,
     pub writable: Vec<OwnedFd>,
     /// The guest asks here for terminals.
-    pub guest_line: UnixStream,
+    pub guest_socket: UnixStream,
     pub children: Signals,
 }
 
@@ -33,19 +33,19 @@ impl Tracer {
         loop {
             let mut watched = [
                 PollFd::new(channel, PollFlags::RDHUP),
-                PollFd::new(&self.guest_line, PollFlags::IN),
+                PollFd::new(&self.guest_socket, PollFlags::IN),
                 PollFd::new(&self.children, PollFlags::IN),
             ];
             let timeout = busy.then(Timespec::default);
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
             let [hung_up, asked, signalled] = watched.map(|each| !each.revents().is_empty());
-            if hung_up || (asked && !shutfast_guest::supply_terminal(&self.guest_line)?) {
+            if hung_up || (asked && !shutfast_guest::supply_terminal(&self.guest_socket)?) {
                 return Ok(());
             }
             if signalled {
                 self.children.wait()?;
             }
-            for _ in 0..EVENTS_BETWEEN_LOOKS {
+            for _ in 0..MAX_EVENTS_BETWEEN_POLLS {
                 let event = ptrace::next_event(false)?;
                 busy = event.is_some();
                 let Some((task, event)) = event else { break };
@@ -72,12 +72,16 @@ impl Tracer {
             TraceEvent::Stopped => return ptrace::leave_stopped(task),
             TraceEvent::Paused(signal) => return ptrace::resume(task, signal),
             TraceEvent::Forked => {
-                ptrace::other_id(task)?.map_or(Ok(()), |child| self.tasks.note(child))?
+                if let Some(child) = ptrace::other_id(task)? {
+                    self.tasks.note(child)?;
+                }
             }
             TraceEvent::Executed => {
-                ptrace::other_id(task)?
-                    .filter(|id| *id != task)
-                    .inspect(|id| self.tasks.forget(*id));
+                if let Some(former) = ptrace::other_id(task)?
+                    && former != task
+                {
+                    self.tasks.forget(former);
+                }
             }
             TraceEvent::Ended => {}
         }

@@ -1,4 +1,4 @@
-//! Who the workload is. With no user namespace and no idmapped mount, an id is all the rights there are.
+//! The workload's user. With no user namespace and no idmapped mount, its ids alone decide its file permissions.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -16,22 +16,22 @@ use shutfast_launcher::{Grant, ResolvedGrants, identity};
 use shutfast_policy::Policy;
 use shutfast_sys::credentials;
 
-pub(super) const ROOTS_REMEDY: &str = "run shutfast as an ordinary user, or give the folders to one; or \
+pub(super) const ROOT_USER_REMEDY: &str = "run shutfast as an ordinary user, or give the folders to one; or \
     let the workload be root, without capabilities, with `--waive privileges`";
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct User {
     pub uid: u32,
     pub gid: u32,
-    /// It is not the launcher's.
+    /// The user is not the one that started shutfast.
     pub changed: bool,
-    /// Nothing else has it.
+    /// No other sandbox or host process has this uid.
     pub own: bool,
 }
 
 impl User {
     /// Root's workload is the owner of its first writable grant or, if that is root, a user of its own.
-    pub fn choose(tracer: Pid, policy: &Policy, visible: &ResolvedGrants) -> io::Result<Self> {
+    pub fn choose(tracer: Pid, policy: &Policy, grants: &ResolvedGrants) -> io::Result<Self> {
         let unused = Identity::choose(tracer)?;
         let caller = Self {
             uid: rustix::process::geteuid().as_raw(),
@@ -43,9 +43,9 @@ impl User {
             return Ok(caller);
         }
         let first = policy.workspace.iter().chain(&policy.write).next();
-        // By its real path, which has no link that could be swapped.
+        // The owner is read by the real path, which has no link that could be swapped.
         let first = first.map(|path| path.canonicalize()).transpose()?;
-        let first = first.filter(|real| visible.grants.iter().any(|grant| *real == grant.source));
+        let first = first.filter(|real| grants.grants.iter().any(|grant| *real == grant.source));
         let owner = first.map(|real| real.symlink_metadata()).transpose()?;
         Ok(match owner {
             Some(owner) if owner.uid() != 0 => {
@@ -63,7 +63,7 @@ impl User {
             }
             _ if !policy.requires(Guarantee::Privileges) => caller,
             // The root of a rootless container is an ordinary user of the host.
-            Some(_) if !is_hosts_root()? => caller,
+            Some(_) if !is_host_root()? => caller,
             _ => Self {
                 uid: unused.uid,
                 gid: unused.gid,
@@ -93,8 +93,9 @@ impl User {
     }
 }
 
-/// Whatever ids are called in this user namespace. Only a file's owner may open it with `O_NOATIME`.
-pub(super) fn is_hosts_root() -> io::Result<bool> {
+/// Whether this process is the host's root, whatever its uid is in this user namespace.
+/// Only a file's owner may open it with `O_NOATIME`.
+pub(super) fn is_host_root() -> io::Result<bool> {
     match rustix::fs::open(
         "/proc/filesystems",
         OFlags::NOATIME | OFlags::CLOEXEC,
@@ -105,7 +106,7 @@ pub(super) fn is_hosts_root() -> io::Result<bool> {
     }
 }
 
-/// Run as the workload's user, so that a grant which it could not use is a refusal and not a puzzle.
+/// Runs as the workload's user, so that a grant which it could not use is refused with a reason.
 pub(super) fn check_usable(grant: &Grant) -> Result<(), Error> {
     let path = Path::new(&grant.source);
     let (rights, verb) = if grant.writable {
@@ -125,6 +126,6 @@ pub(super) fn check_usable(grant: &Grant) -> Result<(), Error> {
         } else {
             "if it is an interpreter's, name another, as in --python /usr/bin/python3; else "
         };
-        Error::unavailable(cause, format!("{other}{ROOTS_REMEDY}"))
+        Error::unavailable(cause, format!("{other}{ROOT_USER_REMEDY}"))
     })
 }

@@ -1,4 +1,4 @@
-//! Has the template fork into a proved sandbox, proves the fork, and hands it to the guest.
+//! Has the template fork into a verified instance, verifies the fork, and hands it to the guest.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,7 +18,7 @@ use shutfast_sys::procfs;
 use shutfast_sys::procfs::ids_in;
 use shutfast_sys::seccomp::UNASSIGNED_CALL;
 
-use super::template::{Template, listen_to_fork};
+use super::template::{Template, receive_from_fork};
 
 /// The lines of `status` in which the fork must equal the guest.
 const SAME_STATUS: [&str; 12] = [
@@ -35,7 +35,7 @@ const SAME_STATUS: [&str; 12] = [
     "Seccomp_filters:",
     "Cpus_allowed:",
 ];
-/// The standard three, and its line to the guest.
+/// The standard three, and its socket to the guest.
 const OPEN_FILES: usize = 4;
 
 /// Runs in the guest, once it is confined. Sends the host what the fork needs, and adds the fork to `context`.
@@ -85,7 +85,7 @@ pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), 
         channel,
         cgroup,
         plan,
-        readback: confirmed,
+        readback,
         meter_files,
         ..
     } = sandbox;
@@ -93,25 +93,30 @@ pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), 
     let processes = meter_files.proc.as_fd();
     let root = meter_files.root.as_fd();
     let ((), namespace_fds) = recv_reply(channel)?;
-    let mut doors = Vec::new();
+    let mut cgroup_join_fds = Vec::new();
     for version in [CgroupVersion::V1, CgroupVersion::V2] {
-        doors.extend(cgroup.open_join_files(version).context("open the cgroup")?);
+        cgroup_join_fds.extend(cgroup.open_join_files(version).context("open the cgroup")?);
     }
-    let (line, theirs) = UnixStream::pair().context("make a line to the forked Python")?;
-    let order = format!(
-        r#"{{"doors": {}, "landlock": {}, "drop_groups": {}, "user": {INSIDE_ID}, {}}}"#,
-        doors.len(),
-        confirmed.landlock_abi.is_some(),
+    let (socket, theirs) = UnixStream::pair().context("make a line to the forked Python")?;
+    let request = format!(
+        r#"{{"cgroups": {}, "landlock": {}, "drop_groups": {}, "user": {INSIDE_ID}, {}}}"#,
+        cgroup_join_fds.len(),
+        readback.landlock_abi.is_some(),
         plan.separate_user,
-        describe_filter(plan.filter, confirmed.answers_memfds),
+        describe_filter(plan.filter, readback.answers_memfds),
     );
     let files: Vec<_> = [theirs.as_fd()]
         .into_iter()
-        .chain(doors.iter().chain(&namespace_fds).map(AsFd::as_fd))
+        .chain(
+            cgroup_join_fds
+                .iter()
+                .chain(&namespace_fds)
+                .map(AsFd::as_fd),
+        )
         .collect();
-    let ordered = template.order_fork(&order, &files);
+    let requested = template.request_fork(&request, &files);
     drop(theirs);
-    let answer = ordered.and_then(|()| listen_to_fork(&line));
+    let answer = requested.and_then(|()| receive_from_fork(&socket));
     if answer
         .as_ref()
         .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
@@ -125,20 +130,20 @@ pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), 
         .parse()
         .map_err(|_| io::Error::other(said))
         .context("confine the forked Python")?;
-    prove(processes, pid)?;
-    prove_place(processes, pid, &confirmed.namespaces, root)?;
+    verify_fork(processes, pid)?;
+    verify_namespaces_and_root(processes, pid, &readback.namespaces, root)?;
     confirm(
-        listener.len() == usize::from(confirmed.answers_memfds),
+        listener.len() == usize::from(readback.answers_memfds),
         "the forked Python's memory is counted",
     )?;
-    let files: Vec<_> = [line.as_fd()]
+    let files: Vec<_> = [socket.as_fd()]
         .into_iter()
         .chain(listener.iter().map(AsFd::as_fd))
         .collect();
     wire::send(channel, &pid, &files).context("give the guest the forked Python")
 }
 
-fn prove(processes: BorrowedFd, pid: i32) -> Result<(), Error> {
+fn verify_fork(processes: BorrowedFd, pid: i32) -> Result<(), Error> {
     confirm(pid > 1, "the forked Python is in the sandbox")?;
     let read = |file: &str| {
         let of = |pid| {
@@ -178,7 +183,7 @@ fn prove(processes: BorrowedFd, pid: i32) -> Result<(), Error> {
 }
 
 /// What the guest's own report said is compared here, since its links cannot be read from outside.
-fn prove_place(
+fn verify_namespaces_and_root(
     processes: BorrowedFd,
     pid: i32,
     namespaces: &[u64],

@@ -1,12 +1,14 @@
-//! Warm starts. A template is a Python that has done its imports. Its fork joins a sandbox that was made and
-//! proved as any other, gives up all that the guest has given up, and is then proved equal to the guest.
+//! Warm starts on the `native` back end. A template is a Python process that has done its imports.
 //!
-//! To join a sandbox it must be in a user namespace above that one's, so those are made beneath the template's.
+//! An instance is built and verified as usual. A fork of the template then joins it and takes on the same
+//! restrictions as its guest. The host verifies that the two are equal before the fork is given any work.
+//!
+//! A process can join only user namespaces beneath its own, so such instances are made beneath the template's.
 
 mod adopt;
+mod setup;
 mod template;
-mod view;
 
 pub(crate) use adopt::{adopt, await_child};
+pub(crate) use setup::ENTRY_POINT;
 pub use template::{Preload, Template};
-pub(crate) use view::ENTRY_POINT;

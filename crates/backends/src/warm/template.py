@@ -1,7 +1,7 @@
 """The template: imports the modules that it is given, and then forks into sandboxes. Standard library only.
 
 Standard input starts as a socket to the launcher. It sees no request: a fork gets its job from its own
-sandbox's guest, after the launcher has proved it. Nothing here is trusted to have worked; see adopt.rs.
+sandbox's guest, after the launcher has verified it. Nothing here is trusted to have worked; see adopt.rs.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from contextlib import suppress
 import _shutfast_job as job
 
 LIBC = ctypes.CDLL(None, use_errno=True)
-MOST_COMPLAINT_CHARACTERS = 1000
+MAX_MESSAGE_CHARACTERS = 1000
 RESOURCE_LIMITS = 16
 CAPABILITY_VERSION = 0x20080522
 SET_DUMPABLE, DROP_BOUNDING, SET_NO_NEW_PRIVS = 4, 24, 38
@@ -55,7 +55,7 @@ def error_of(name: str, *arguments: object) -> int | None:
 
 
 def say(line: _socket.socket, text: str, *files: int) -> None:
-    body = text[:MOST_COMPLAINT_CHARACTERS].encode(errors="replace")
+    body = text[:MAX_MESSAGE_CHARACTERS].encode(errors="replace")
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, bytes(ctypes.c_int(file))) for file in files]
     line.sendmsg([len(body).to_bytes(4, "little"), body], rights)
 
@@ -89,10 +89,10 @@ def preload(modules: list[str]) -> None:
 
 def confine(order: dict[str, int], code: bytes, files: list[int], line: int) -> list[int]:
     """Returns the filter's listener, if it has one."""
-    for door in files[: order["doors"]]:
-        os.write(door, b"0")
-    rules = files[order["doors"] :][: order["landlock"]]
-    for place, namespace in enumerate(files[order["doors"] + len(rules) :]):
+    for cgroup in files[: order["cgroups"]]:
+        os.write(cgroup, b"0")
+    rules = files[order["cgroups"] :][: order["landlock"]]
+    for place, namespace in enumerate(files[order["cgroups"] + len(rules) :]):
         if place != PID:
             call("setns", namespace, 0)
     if order["drop_groups"]:
@@ -119,7 +119,7 @@ def confine(order: dict[str, int], code: bytes, files: list[int], line: int) -> 
     return [listener] * order["listen"]
 
 
-def try_walls(order: dict[str, int]) -> None:
+def probe_confinement(order: dict[str, int]) -> None:
     """What only the process itself can find out."""
     if error_of("syscall", order["probe_call"]) != order["probe_errno"]:
         raise RuntimeError("the system-call filter is not in force")
@@ -141,7 +141,7 @@ def become_child(message: bytes, files: list[int]) -> None:
         if os.fork():
             os._exit(0)
         os.setsid()
-        try_walls(order)
+        probe_confinement(order)
         job.freshen()
         say(line, "", *listener)
         for file in listener:
@@ -181,7 +181,7 @@ def main() -> None:
         message, files = received
         order = json.loads(message)
         try:
-            call("setns", files[1 + order["doors"] + order["landlock"] + PID], 0)
+            call("setns", files[1 + order["cgroups"] + order["landlock"] + PID], 0)
             is_child = os.fork() == 0
         except OSError:
             # The sandbox has ended, or there is no room for a process. The launcher sees the line close.

@@ -1,4 +1,4 @@
-//! A template from outside.
+//! The host's handle on a template.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -22,11 +22,11 @@ use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
 use shutfast_sys::{is_ready, procfs};
 
-use super::view::{ENTRY_POINT, Orders};
+use super::setup::{ENTRY_POINT, TemplatePlan};
 
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(120);
 const FORK_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_COMPLAINT_BYTES: usize = 4096;
+const MAX_MESSAGE_BYTES: usize = 4096;
 
 pub struct Preload<'a> {
     pub python: &'a Path,
@@ -35,23 +35,24 @@ pub struct Preload<'a> {
     pub writable: &'a [PathBuf],
 }
 
-/// Dropping it ends it. The sandboxes that it has forked into go on.
+/// A Python process that has done its imports. Dropping this ends it, but the sandboxes that it has forked into go on.
 pub struct Template {
     process: Child,
-    line: UnixStream,
-    /// Held for the whole of an order.
-    ordering: std::sync::Mutex<()>,
-    users: OwnedFd,
+    socket: UnixStream,
+    /// This is held while a request is written, so that two cannot interleave.
+    request_lock: std::sync::Mutex<()>,
+    user_namespace: OwnedFd,
 }
 
 impl Template {
     /// Returns once it has imported the policy's `preload`.
     pub fn start(
         policy: &Policy,
-        visible: &ResolvedGrants,
+        grants: &ResolvedGrants,
         cgroups: &HostCgroups,
         preload: Preload,
     ) -> Result<Self, Error> {
+        // A path that does not exist yet cannot be resolved, and is compared as it is written.
         let writable: Vec<_> = preload
             .writable
             .iter()
@@ -80,75 +81,77 @@ impl Template {
                 "keep the interpreter and its packages outside every writable folder",
             ));
         }
-        let grants = visible
+        let read_only_grants = grants
             .grants
             .iter()
             .filter(|grant| !grant.writable && overlapped(grant.source.as_ref()).is_none());
         let pinned_cpus = resource_limits::pinned_cpus(policy, cgroups)?;
-        let mut orders = Orders {
+        let mut plan = TemplatePlan {
             own_user: None,
-            bounds: ResourceLimits {
+            rlimits: ResourceLimits {
                 pinned_cpus,
                 ..ResourceLimits::default()
             },
-            grants: grants.cloned().collect(),
-            links: visible.links.clone(),
+            grants: read_only_grants.cloned().collect(),
+            links: grants.links.clone(),
             private_network: policy.requires(Guarantee::Network),
             python: preload.python.into(),
             modules: policy.preload.clone(),
             env: preload.env,
         };
         let started = SpawnRequest::new(SpawnMode::Exec, ENTRY_POINT).spawn();
-        let (process, line) =
+        let (process, socket) =
             started.map_err(|error| namespaces_denied("make the template's namespaces", error))?;
         let identity = Identity::choose(process.id()).context("choose the template's user")?;
-        orders.own_user = identity.is_separate().then_some(identity.uid);
-        let mounts = orders
-            .own_user
-            .map(|_| identity.open_as_owner(&orders.grants, &mut Vec::new()))
-            .transpose()?;
-        let mounts: Vec<_> = mounts.iter().flatten().map(AsFd::as_fd).collect();
+        plan.own_user = identity.is_separate().then_some(identity.uid);
+        let mut mounts = Vec::new();
+        if identity.is_separate() {
+            // Each instance reports the caveats of its own grants, so the template's are not kept.
+            mounts = identity.open_as_owner(&plan.grants, &mut Vec::new())?;
+        }
+        let mounts: Vec<_> = mounts.iter().map(AsFd::as_fd).collect();
         let supply = || {
             let folder = format!("/proc/{}", process.id().as_raw_pid());
             let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             map_unchanged(folder.as_fd())?;
-            let users = rustix::fs::openat(
+            let user_namespace = rustix::fs::openat(
                 &folder,
                 "ns/user",
                 OFlags::RDONLY | OFlags::CLOEXEC,
                 Mode::empty(),
             )?;
-            line.set_write_timeout(Some(FORK_TIMEOUT))?;
-            wire::send(&line, &orders, &mounts).map(|()| users)
+            socket.set_write_timeout(Some(FORK_TIMEOUT))?;
+            wire::send(&socket, &plan, &mounts)?;
+            Ok::<_, io::Error>(user_namespace)
         };
-        let users = supply()
+        let user_namespace = supply()
             .context("set up the template")
-            .map_err(|own| first_error(&line, own))?;
-        recv_reply::<()>(&line)?;
-        let complaint = match listen(&line, IMPORT_TIMEOUT) {
-            Ok((complaint, _)) => complaint,
+            .map_err(|own| first_error(&socket, own))?;
+        recv_reply::<()>(&socket)?;
+        let error_text = match receive_text(&socket, IMPORT_TIMEOUT) {
+            Ok((error_text, _)) => error_text,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 "it took over two minutes".into()
             }
             Err(_) => "Python ended during an import, or is not 3.9 or later with ctypes".into(),
         };
-        if !complaint.is_empty() {
+        if !error_text.is_empty() {
             return Err(Error::invalid(
-                format!("nothing ran: python.preload failed: {complaint}"),
+                format!("nothing ran: python.preload failed: {error_text}"),
                 "name only modules that python.interpreter can import, from folders that code cannot write",
             ));
         }
         Ok(Self {
             process,
-            line,
-            ordering: ().into(),
-            users,
+            socket,
+            request_lock: ().into(),
+            user_namespace,
         })
     }
 
-    /// It says nothing once it is ready, so anything to read is its end.
+    /// A template sends nothing once it is ready, so a readable socket means that it has ended.
     pub fn is_alive(&self) -> bool {
-        is_ready(&self.line, PollFlags::IN, Duration::ZERO).is_ok_and(|ready| !ready)
+        is_ready(&self.socket, PollFlags::IN, Duration::ZERO).is_ok_and(|ready| !ready)
     }
 
     /// Ends it, so that it is replaced.
@@ -156,39 +159,39 @@ impl Template {
         self.process.kill()
     }
 
-    pub(crate) fn users(&self) -> BorrowedFd<'_> {
-        self.users.as_fd()
+    pub(crate) fn user_namespace(&self) -> BorrowedFd<'_> {
+        self.user_namespace.as_fd()
     }
 
-    pub(super) fn order_fork(&self, order: &str, files: &[BorrowedFd]) -> io::Result<()> {
-        let _whole_order = self
-            .ordering
+    pub(super) fn request_fork(&self, request: &str, files: &[BorrowedFd]) -> io::Result<()> {
+        let _guard = self
+            .request_lock
             .lock()
             .map_err(|_| io::ErrorKind::BrokenPipe)?;
-        let length = (order.len() as u32).to_le_bytes();
-        wire::send_bytes(&self.line, &[&length, order.as_bytes()].concat(), files)
+        let length = (request.len() as u32).to_le_bytes();
+        wire::send_bytes(&self.socket, &[&length, request.as_bytes()].concat(), files)
     }
 }
 
 /// One message of text from the template or a fork of it, which no workload has yet touched.
-pub(super) fn listen(line: &UnixStream, timeout: Duration) -> io::Result<(String, Vec<OwnedFd>)> {
-    line.set_read_timeout(Some(timeout))?;
-    let (text, files) = wire::receive_bytes(line, MAX_COMPLAINT_BYTES)?;
-    line.set_read_timeout(None)?;
+pub(super) fn receive_text(
+    socket: &UnixStream,
+    timeout: Duration,
+) -> io::Result<(String, Vec<OwnedFd>)> {
+    socket.set_read_timeout(Some(timeout))?;
+    let (text, files) = wire::receive_bytes(socket, MAX_MESSAGE_BYTES)?;
+    socket.set_read_timeout(None)?;
     Ok((visible(&String::from_utf8_lossy(&text)), files))
 }
 
 /// A fork sends its filter's listener first, so that it has closed that by the time it says who it is.
-pub(super) fn listen_to_fork(line: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
-    let (complaint, listener) = listen(line, FORK_TIMEOUT)?;
-    Ok((
-        if complaint.is_empty() {
-            listen(line, FORK_TIMEOUT)?.0
-        } else {
-            complaint
-        },
-        listener,
-    ))
+pub(super) fn receive_from_fork(socket: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
+    let (error_text, listener) = receive_text(socket, FORK_TIMEOUT)?;
+    if !error_text.is_empty() {
+        return Ok((error_text, listener));
+    }
+    let (pid, _) = receive_text(socket, FORK_TIMEOUT)?;
+    Ok((pid, listener))
 }
 
 /// Gives a new user namespace every id that a sandbox could get, each as itself.

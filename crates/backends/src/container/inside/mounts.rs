@@ -12,10 +12,10 @@ use shutfast_launcher::error::SetupContext;
 use shutfast_sys::mounts;
 use shutfast_sys::mounts::MountEntry;
 
-use super::messages::{Bind, OWN_FOLDER, Wanted, confirm};
+use crate::container::messages::{Bind, OWN_FOLDER, Wanted, confirm};
 
 /// Files that engines make for each container.
-const ENGINES_FILES: [&str; 6] = [
+const ENGINE_FILES: [&str; 6] = [
     "/etc/hosts",
     "/etc/hostname",
     "/etc/resolv.conf",
@@ -25,10 +25,11 @@ const ENGINES_FILES: [&str; 6] = [
 ];
 const TERMINATION_LOG: &str = "/dev/termination-log";
 
+/// Refuses a mount that was not asked for, and a missing one.
 /// Returns the size of the scratch mounts together.
 pub(super) fn check(
     wanted: &Wanted,
-    is_hosts_kernel: bool,
+    is_host_kernel: bool,
     caveats: &mut Vec<String>,
 ) -> Result<u64, Error> {
     let table = mounts::open()
@@ -52,8 +53,13 @@ pub(super) fn check(
     wanted
         .binds
         .iter()
-        .try_for_each(|bind| check_bind(bind, is_hosts_kernel))?;
-    let (mut devices, mut bytes) = (HashSet::new(), 0u64);
+        .try_for_each(|bind| check_bind(bind, is_host_kernel))?;
+    scratch_bytes(wanted)
+}
+
+fn scratch_bytes(wanted: &Wanted) -> Result<u64, Error> {
+    let mut devices = HashSet::new();
+    let mut bytes = 0u64;
     for path in &wanted.scratch {
         let size = rustix::fs::statvfs(path).context("measure a private folder")?;
         if devices.insert(
@@ -82,7 +88,8 @@ fn check_mount(
     wanted: &Wanted,
     caveats: &mut Vec<String>,
 ) -> Result<(), Error> {
-    let (path, is_read_only) = (&*mount.path, mount.has("ro"));
+    let path = &*mount.path;
+    let is_read_only = mount.has("ro");
     let within = wanted
         .binds
         .iter()
@@ -97,7 +104,7 @@ fn check_mount(
         return confirm(is_read_only, format_args!("{} is read-only", name(path)));
     }
     let found = fs::metadata(path);
-    let is_closed = is_read_only || rustix::fs::access(path, Access::WRITE_OK).is_err();
+    let is_unwritable = is_read_only || rustix::fs::access(path, Access::WRITE_OK).is_err();
     let is_the_kernels = ["/proc", "/sys", "/dev"]
         .iter()
         .any(|top| path.starts_with(top));
@@ -106,12 +113,14 @@ fn check_mount(
             .as_ref()
             .is_ok_and(|found| !found.is_dir() && !found.is_file());
     let is_empty = || fs::read_dir(path).is_ok_and(|mut names| names.next().is_none());
-    if is_the_kernels && (is_closed || holds_no_data)
-        || is_closed
-            && (ENGINES_FILES.iter().any(|file| path == Path::new(file))
-                || is_read_only && is_empty())
-        || path == Path::new("/run/secrets") && is_closed && is_empty()
-    {
+    if is_the_kernels && (is_unwritable || holds_no_data) {
+        return Ok(());
+    }
+    if is_unwritable && ENGINE_FILES.iter().any(|file| path == Path::new(file)) {
+        return Ok(());
+    }
+    let stays_empty = is_read_only || (is_unwritable && path == Path::new("/run/secrets"));
+    if stays_empty && is_empty() {
         return Ok(());
     }
     if path == Path::new(TERMINATION_LOG) {
@@ -129,11 +138,11 @@ fn check_mount(
     ))
 }
 
-fn check_bind(bind: &Bind, is_hosts_kernel: bool) -> Result<(), Error> {
+fn check_bind(bind: &Bind, is_host_kernel: bool) -> Result<(), Error> {
     let path = Path::new(&bind.target);
     let found = fs::metadata(path).context(format_args!("inspect {}", name(path)))?;
     // The engine found it again by name. Another kernel numbers files in its own way.
-    let is_the_same = !is_hosts_kernel || (found.dev(), found.ino()) == bind.identity;
+    let is_the_same = !is_host_kernel || (found.dev(), found.ino()) == bind.identity;
     confirm(
         is_the_same,
         format_args!("{} is the path that was granted", name(path)),

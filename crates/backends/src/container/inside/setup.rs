@@ -18,58 +18,70 @@ use shutfast_meter::ProcessTable;
 use shutfast_protocol::wire;
 use shutfast_sys::{procfs, signals};
 
-use super::messages::{Found, HOME, Kernel, SCRIPTS, Wanted, confirm};
-use super::{canary, files, limits, pod};
+use super::{limits, mounts, network, relay};
+use crate::container::messages::{Found, HOME, Kernel, SCRIPTS, Wanted, confirm};
 
-const MAX_WANTED_BYTES: usize = 4 << 20;
+const MAX_PLAN_BYTES: usize = 4 << 20;
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The kernel's fixed number for the first IPC namespace, which is the node's.
 const FIRST_IPC: &str = "ipc:[4026531839]";
 const UNIX_SOCKET_ABI: u32 = 9;
 
-/// Serves as a container's first process, and returns the exit status.
+/// Serves as a container's first process, and returns the exit status. It greets the host, confines itself as
+/// the host's plan says, answers, and then becomes the guest.
 pub fn serve(in_pod: bool) -> io::Result<i32> {
-    match enter(&shutfast_protocol::greeting(), in_pod)? {
-        Some(([input, output], context)) => {
-            Ok(shutfast_guest::serve_on(input, Some(output), context))
+    let (input, output) = open_channel(in_pod)?;
+    let mut output = File::from(output);
+    output.write_all(shutfast_protocol::greeting().as_bytes())?;
+    let Some(wanted) = receive_plan(&input)? else {
+        return Ok(1);
+    };
+    match confine(&wanted) {
+        Ok((found, context)) => {
+            answer(&mut output, Ok(found))?;
+            Ok(shutfast_guest::serve_on(
+                input,
+                Some(output.into()),
+                context,
+            ))
         }
-        None => Ok(1),
+        Err(error) => {
+            answer(&mut output, Err(error))?;
+            Ok(1)
+        }
     }
 }
 
-/// Greets the host, and answers its [`Wanted`]. Unless it refused, returns the channel's two ends.
-/// The channel is the standard streams, or `in_pod` a relay's socket.
-fn enter(greeting: &str, in_pod: bool) -> io::Result<Option<([OwnedFd; 2], GuestContext)>> {
-    let (input, output) = if in_pod {
-        let channel = OwnedFd::from(pod::await_relay()?);
-        (channel.try_clone()?, channel)
-    } else {
-        (
-            rustix::stdio::stdin().try_clone_to_owned()?,
-            rustix::stdio::stdout().try_clone_to_owned()?,
-        )
-    };
-    let (mut output, mut frames) = (File::from(output), wire::Decoder::new(MAX_WANTED_BYTES));
-    output.write_all(greeting.as_bytes())?;
-    let wanted: Wanted = loop {
-        match frames.next_frame()? {
-            Some(wanted) => break wanted,
-            None if frames.fill(input.as_fd())? => {}
-            None => return Ok(None),
+/// Returns the channel's input and output: the standard streams or, in a pod, the relay's socket.
+fn open_channel(in_pod: bool) -> io::Result<(OwnedFd, OwnedFd)> {
+    if in_pod {
+        let socket = OwnedFd::from(relay::await_relay()?);
+        return Ok((socket.try_clone()?, socket));
+    }
+    let input = rustix::stdio::stdin().try_clone_to_owned()?;
+    let output = rustix::stdio::stdout().try_clone_to_owned()?;
+    Ok((input, output))
+}
+
+/// Returns `None` if the host hangs up first.
+fn receive_plan(input: &OwnedFd) -> io::Result<Option<Wanted>> {
+    let mut frames = wire::Decoder::new(MAX_PLAN_BYTES);
+    while frames.fill(input.as_fd())? {
+        if let Some(wanted) = frames.next_frame()? {
+            return Ok(Some(wanted));
         }
-    };
-    let (found, context) = match confine(&wanted) {
-        Ok((found, context)) => (Ok(found), Some(context)),
-        Err(refusal) => (Err(refusal), None),
-    };
-    let mut answer = Vec::new();
-    wire::encode(&found, &mut answer);
-    output.write_all(&answer)?;
-    Ok(context.map(|context| ([input, output.into()], context)))
+    }
+    Ok(None)
+}
+
+fn answer(output: &mut File, found: Result<Found, Error>) -> io::Result<()> {
+    let mut frame = Vec::new();
+    wire::encode(&found, &mut frame);
+    output.write_all(&frame)
 }
 
 fn confine(wanted: &Wanted) -> Result<(Found, GuestContext), Error> {
-    // First, since what follows would change a host that only pretended to make a container.
+    // This comes first, since what follows would change a host that only pretended to make a container.
     let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let processes = ProcessTable::of(processes.context("open /proc")?);
     let is_alone =
@@ -81,24 +93,27 @@ fn confine(wanted: &Wanted) -> Result<(Found, GuestContext), Error> {
         !kernel.shares(&wanted.host, "ipc") && !has_first_ipc,
         "the container's IPC namespace is its own",
     )?;
-    let is_hosts_kernel = kernel.boot == wanted.host.boot;
-    confirm_powerless(wanted.uid)?;
+    let is_host_kernel = kernel.boot == wanted.host.boot;
+    verify_unprivileged(wanted.uid)?;
     let mut caveats = Vec::new();
-    let scratch_bytes = files::check(wanted, is_hosts_kernel, &mut caveats)?;
+    let scratch_bytes = mounts::check(wanted, is_host_kernel, &mut caveats)?;
 
-    let bounds = ResourceLimits {
+    let rlimits = ResourceLimits {
         max_file_bytes: wanted.most_file_bytes,
         ..ResourceLimits::default()
     };
-    bounds.apply().context("set resource limits")?;
-    bounds.verify()?;
+    rlimits.apply().context("set resource limits")?;
+    rlimits.verify()?;
     let (memory, memory_kills) = limits::memory(&mut caveats);
-    let pids = wanted.most_tasks.map(limits::pids).transpose()?.flatten();
-    let canary_answered = wanted.canary.map(canary::answers);
-    let env = add_package_env().context("make the home folder")?;
+    let pids = match wanted.max_tasks {
+        Some(max) => limits::pids(max)?,
+        None => None,
+    };
+    let canary_answered = wanted.canary.map(network::answers);
+    let env = prepare_environment().context("make the home folder")?;
     let no_route_out = !kernel.shares(&wanted.host, "net")
-        && canary::has_only_loopback().context("list interfaces")?;
-    let is_hosts_root = fs::metadata("/proc/version")
+        && network::has_only_loopback().context("list interfaces")?;
+    let is_host_root = fs::metadata("/proc/version")
         .context("inspect /proc/version")?
         .uid()
         == wanted.uid;
@@ -109,10 +124,10 @@ fn confine(wanted: &Wanted) -> Result<(Found, GuestContext), Error> {
         .transpose()
         .context("listen for the proxy")?;
 
-    let landlock_abi = seal(wanted, &processes)?;
+    let landlock_abi = restrict_self(wanted, &processes)?;
     let found = Found {
-        is_hosts_kernel,
-        is_hosts_root,
+        is_host_kernel,
+        is_host_root,
         no_route_out,
         canary_answered,
         denies_outside_sockets: wanted.private_network && landlock_abi >= Some(UNIX_SOCKET_ABI),
@@ -133,7 +148,7 @@ fn confine(wanted: &Wanted) -> Result<(Found, GuestContext), Error> {
     ))
 }
 
-fn confirm_powerless(uid: u32) -> Result<(), Error> {
+fn verify_unprivileged(uid: u32) -> Result<(), Error> {
     let status = fs::read_to_string("/proc/self/status").context("read its own status")?;
     let is_empty = |set| {
         procfs::field(&status, set).is_some_and(|bits| bits.trim().bytes().all(|bit| bit == b'0'))
@@ -156,8 +171,8 @@ fn confirm_powerless(uid: u32) -> Result<(), Error> {
     )
 }
 
-/// Returns the workloads' environment.
-fn add_package_env() -> io::Result<Vec<(String, String)>> {
+/// Makes the home folder, and returns the workloads' environment.
+fn prepare_environment() -> io::Result<Vec<(String, String)>> {
     // An engine passes on its own proxies, which may hold passwords, and a cluster its API's address.
     let is_the_images = |name: &str| {
         let is_replaced = [
@@ -174,19 +189,20 @@ fn add_package_env() -> io::Result<Vec<(String, String)>> {
             || name.to_ascii_lowercase().ends_with("_proxy")
             || name.starts_with("KUBERNETES_"))
     };
-    let inherited = std::env::vars_os().filter_map(|(name, value)| {
-        name.to_str()
-            .zip(value.to_str())
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-    });
-    let mut env: Vec<_> = inherited
-        .filter(|(name, value)| is_the_images(name) && !value.is_empty())
-        .collect();
-    let (path, bin) = (
-        std::env::var("PATH").unwrap_or(SYSTEM_PATH.into()),
-        Path::new(SCRIPTS).join("bin"),
-    );
-    fs::create_dir_all(&bin).and_then(|()| fs::create_dir_all(HOME))?;
+    let mut env = Vec::new();
+    for (name, value) in std::env::vars_os() {
+        if let Some(name) = name.to_str()
+            && let Some(value) = value.to_str()
+            && is_the_images(name)
+            && !value.is_empty()
+        {
+            env.push((name.to_owned(), value.to_owned()));
+        }
+    }
+    let path = std::env::var("PATH").unwrap_or(SYSTEM_PATH.into());
+    let bin = Path::new(SCRIPTS).join("bin");
+    fs::create_dir_all(&bin)?;
+    fs::create_dir_all(HOME)?;
     if let Some(python3) = std::env::split_paths(&path)
         .map(|folder| folder.join("python3"))
         .find(|file| file.exists())
@@ -209,8 +225,8 @@ fn add_package_env() -> io::Result<Vec<(String, String)>> {
     Ok(env)
 }
 
-/// Adds our own walls inside the engine's. Returns Landlock's ABI, if the container may use it.
-fn seal(wanted: &Wanted, processes: &ProcessTable) -> Result<Option<u32>, Error> {
+/// Adds shutfast's own restrictions to the engine's. Returns Landlock's ABI, if the container may use it.
+fn restrict_self(wanted: &Wanted, processes: &ProcessTable) -> Result<Option<u32>, Error> {
     let nothing = File::options()
         .read(true)
         .write(true)
@@ -230,16 +246,15 @@ fn seal(wanted: &Wanted, processes: &ProcessTable) -> Result<Option<u32>, Error>
     let abi = shutfast_sys::landlock::abi_version()
         .unwrap_or(None)
         .filter(|_| !wanted.binds.is_empty());
-    abi.map(|abi| {
+    if let Some(abi) = abi {
         landlock::enforce(
             abi,
             wanted.private_network,
             processes.folder(),
             &Default::default(),
         )
-    })
-    .transpose()
-    .context("apply Landlock")?;
+        .context("apply Landlock")?;
+    }
     let options = seccomp::FilterOptions {
         deny_unlisted: wanted.allow_list,
         deny_risky: wanted.allow_list,
@@ -250,5 +265,6 @@ fn seal(wanted: &Wanted, processes: &ProcessTable) -> Result<Option<u32>, Error>
     seccomp::SyscallFilter::compile(options)
         .install()
         .context("install the system-call filter")?;
-    confirm(seccomp::is_in_force(), "the system-call filter is in force").map(|()| abi)
+    confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
+    Ok(abi)
 }

@@ -25,20 +25,20 @@ use shutfast_launcher::{
 use shutfast_protocol::wire;
 use shutfast_sys::process;
 
-const TEMPLATE: (&str, &str) = ("template.py", include_str!("template.py"));
-const JOB: (&str, &str) = ("_shutfast_job.py", include_str!("_shutfast_job.py"));
+const TEMPLATE_SCRIPT: (&str, &str) = ("template.py", include_str!("template.py"));
+const FORK_MODULE: (&str, &str) = ("_shutfast_job.py", include_str!("_shutfast_job.py"));
 /// For the caches that imports write.
 const DISK_BYTES: u64 = 256 << 20;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Orders {
+pub(super) struct TemplatePlan {
     pub grants: Vec<Grant>,
     pub links: Vec<Symlink>,
     pub private_network: bool,
     /// The launcher is root: it opens the grants, and the template gets this uid, which nothing else has.
     pub own_user: Option<u32>,
-    /// So that numerical libraries count the CPUs that a sandbox will have.
-    pub bounds: ResourceLimits,
+    /// These make numerical libraries count the CPUs that a sandbox will have.
+    pub rlimits: ResourceLimits,
     pub python: OsString,
     pub modules: Vec<String>,
     pub env: Vec<(String, String)>,
@@ -58,45 +58,45 @@ fn run(channel: UnixStream, detached: io::Result<()>) -> i32 {
 
 fn become_python(channel: &UnixStream, detached: io::Result<()>) -> Result<Infallible, Error> {
     detached.context("let go of the caller's files and terminal")?;
-    let (orders, mut mounts): (Orders, _) =
+    let (plan, mut mounts): (TemplatePlan, _) =
         wire::receive(channel).context("receive the template's orders")?;
-    if orders.private_network {
+    if plan.private_network {
         process::unshare(libc::CLONE_NEWNET).context("make a network namespace")?;
     }
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
-    match orders.own_user {
+    match plan.own_user {
         Some(id) => change_user(id).context("change user")?,
         None => {
-            mounts = orders
+            mounts = plan
                 .grants
                 .iter()
                 .map(Grant::open_restricted_mount)
                 .collect::<Result<_, _>>()?
         }
     }
-    orders.bounds.apply().context("set resource limits")?;
+    plan.rlimits.apply().context("set resource limits")?;
     let copy = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE;
     let processes = rustix::mount::open_tree(CWD, "/proc", copy).context("open /proc")?;
-    RootBuilder::enter(Some(DISK_BYTES), orders.private_network, Some(processes))?.finish(
-        &orders.grants,
-        &orders.links,
+    RootBuilder::enter(Some(DISK_BYTES), plan.private_network, Some(processes))?.finish(
+        &plan.grants,
+        &plan.links,
         mounts,
     )?;
-    for (name, source) in [TEMPLATE, JOB] {
+    for (name, source) in [TEMPLATE_SCRIPT, FORK_MODULE] {
         fs::write(Path::new(SCRIPTS).join(name), source).context("write the template's code")?;
     }
     keep_capability().context("keep the capability to join sandboxes")?;
     rustix::stdio::dup2_stdin(channel.as_fd()).context("pass on the channel")?;
     send_reply(channel, (), &[]).context("report to the launcher")?;
-    let mut python = Command::new(&orders.python);
+    let mut python = Command::new(&plan.python);
     python
-        .arg(Path::new(SCRIPTS).join(TEMPLATE.0))
-        .args(orders.modules)
+        .arg(Path::new(SCRIPTS).join(TEMPLATE_SCRIPT.0))
+        .args(plan.modules)
         .current_dir(WORKSPACE)
         .env_clear()
-        .envs(orders.env);
+        .envs(plan.env);
     Err(setup_error("start Python", python.exec()))
 }
 

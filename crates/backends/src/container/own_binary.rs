@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::container::OWN_FOLDER;
+use super::messages::OWN_FOLDER;
 
 pub(crate) struct OwnBinary {
     /// Each file on the host, with its name in [`OWN_FOLDER`].
     pub files: Vec<(PathBuf, String)>,
-    /// What starts it there.
+    /// The command that starts shutfast in the container.
     pub command: Vec<OsString>,
 }
 
@@ -20,31 +20,37 @@ impl OwnBinary {
         if !own.exists() {
             return Err(io::Error::other("it has been replaced since it started"));
         }
-        let maps = fs::read_to_string("/proc/self/maps")?;
-        let code = maps.lines().filter(|line| {
-            line.split(' ')
-                .nth(1)
-                .is_some_and(|rights| rights.contains('x'))
-        });
-        let mapped =
-            code.filter_map(|line| line.find('/').map(|start| PathBuf::from(&line[start..])));
-        let mut files: Vec<_> = mapped
-            .filter(|file| *file != own)
-            .map(|file| (file.clone(), needed_as(&file)))
-            .collect();
+        let mut files = Vec::new();
+        for file in mapped_code()? {
+            if file != own {
+                let name = needed_as(&file);
+                files.push((file, name));
+            }
+        }
         files.dedup();
         let inside = |name: &str| OsString::from(Path::new(OWN_FOLDER).join(name));
-        let loader = files.iter().find(|(_, name)| name.starts_with("ld-"));
-        let through =
-            loader.map(|(_, name)| [inside(name), "--library-path".into(), OWN_FOLDER.into()]);
-        let command = through
-            .into_iter()
-            .flatten()
-            .chain([inside("shutfast")])
-            .collect();
+        let mut command = Vec::new();
+        if let Some((_, loader)) = files.iter().find(|(_, name)| name.starts_with("ld-")) {
+            command.extend([inside(loader), "--library-path".into(), OWN_FOLDER.into()]);
+        }
+        command.push(inside("shutfast"));
         files.push((own, "shutfast".into()));
         Ok(Self { files, command })
     }
+}
+
+/// The files that this process has mapped as executable.
+fn mapped_code() -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for line in fs::read_to_string("/proc/self/maps")?.lines() {
+        let rights = line.split(' ').nth(1).unwrap_or_default();
+        if rights.contains('x')
+            && let Some(start) = line.find('/')
+        {
+            files.push(PathBuf::from(&line[start..]));
+        }
+    }
+    Ok(files)
 }
 
 /// `libz.so.1.3` is asked for as `libz.so.1`.

@@ -8,12 +8,12 @@ use shutfast_launcher::cgroup::{Cgroup, CgroupVersion};
 use shutfast_meter::{Check, DiskMeter, GrantMeter, Meter, Occasion, PrivateUse, cgroup_counters};
 use shutfast_sys::process::Child;
 
-use crate::proof::LimitMechanism;
+use super::confinement::LimitMechanism;
 use crate::verified::InstanceHandle;
 
-/// Where the kernel holds a limit, looking only finds out why a process died.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// About what a few cores can fault in.
+/// Where the kernel holds a limit, a check only finds out why a process died.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// This is about as much memory as a few cores can fault in. It sets the pause between checks.
 const MEMORY_BYTES_PER_MS: u64 = 8 << 20;
 
 /// The process of an instance that ends last. Dropping it ends every process in the instance.
@@ -50,21 +50,20 @@ pub(crate) struct MeteredInstance {
 
 impl MeteredInstance {
     fn check_memory(&mut self, occasion: Occasion) -> io::Result<Check> {
-        let mut pause = LONGEST_PAUSE;
+        let mut pause = MAX_PAUSE;
         if occasion == Occasion::Waking {
             return Ok(Check::Within(pause));
         }
         if occasion.is_periodic() {
             let Some(room) = self.memory_room()? else {
-                return self.meter.kill_largest().map(|()| Check::OutOfMemory);
+                self.meter.kill_largest()?;
+                return Ok(Check::OutOfMemory);
             };
             pause = pause.min(Duration::from_millis((room / MEMORY_BYTES_PER_MS).max(2)));
         }
-        if std::mem::replace(
-            &mut self.memory_kills,
-            cgroup_counters::memory_kills(&self.cgroup)?,
-        ) < self.memory_kills
-        {
+        let earlier_kills = self.memory_kills;
+        self.memory_kills = cgroup_counters::memory_kills(&self.cgroup)?;
+        if self.memory_kills > earlier_kills {
             return Ok(Check::OutOfMemory);
         }
         Ok(Check::Within(pause))
@@ -86,7 +85,7 @@ impl MeteredInstance {
     }
 
     fn check_disk(&mut self, occasion: Occasion) -> io::Result<Check> {
-        let mut check = Check::Within(LONGEST_PAUSE);
+        let mut check = Check::Within(MAX_PAUSE);
         if let Some(disk) = &mut self.disk {
             check = check.or(disk.check(Some(&self.meter), occasion)?);
         }

@@ -1,4 +1,4 @@
-//! The tracer and the guest set themselves up, top to bottom, and the guest tries each wall.
+//! The tracer and the guest set themselves up, top to bottom, and the guest tests each restriction.
 
 use std::ffi::OsString;
 use std::io;
@@ -24,26 +24,26 @@ use shutfast_sys::{process, ptrace};
 use super::filter::{self, TracedCallOptions};
 use super::tasks::Tasks;
 use super::tracer::Tracer;
-use super::user::{self, ROOTS_REMEDY, User};
+use super::user::{self, ROOT_USER_REMEDY, User};
 
-/// The first message.
+/// The host's first message to the tracer.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct TracerPlan {
     pub user: User,
     pub grants: Vec<Grant>,
     pub scratch: OsString,
-    pub bounds: ResourceLimits,
-    /// Where no cgroup holds the limit.
-    pub most_tasks: Option<usize>,
+    pub rlimits: ResourceLimits,
+    /// The limit on tasks, if no cgroup holds it.
+    pub max_tasks: Option<usize>,
     pub filter: seccomp::FilterOptions,
     pub traced_calls: TracedCallOptions,
 }
 
-/// The guest's answer. Comes with the roster.
+/// The guest's answer. It comes with the descriptor of the list of processes.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct GuestReadback {
     pub guest: i32,
-    pub is_hosts_root: bool,
+    pub is_host_root: bool,
 }
 
 /// The second message. It comes with the ruleset, the files to join cgroups by, and the writable places.
@@ -60,10 +60,10 @@ pub(crate) const ENTRY_POINT: EntryPoint = EntryPoint {
 
 /// Called in a fresh fork, which becomes the tracer.
 fn run(channel: UnixStream, detached: io::Result<()>) -> i32 {
-    let plan = receive_plan(&channel, detached)
-        .unwrap_or_else(|refusal| exit_with_error(&channel, refusal));
+    let plan =
+        receive_plan(&channel, detached).unwrap_or_else(|error| exit_with_error(&channel, error));
     let mut tracer =
-        start_guest(&channel, &plan).unwrap_or_else(|refusal| exit_with_error(&channel, refusal));
+        start_guest(&channel, &plan).unwrap_or_else(|error| exit_with_error(&channel, error));
     let watched = tracer.watch(&channel);
     let ended = tracer
         .end_everything()
@@ -81,30 +81,30 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
     plan.user.assume().map_err(|error| {
         Error::unavailable(
             format_args!("could not drop privileges: {error}"),
-            ROOTS_REMEDY,
+            ROOT_USER_REMEDY,
         )
     })?;
     adopt_orphans()?;
-    let own_bounds = ResourceLimits {
+    let tracer_rlimits = ResourceLimits {
         max_file_bytes: None,
-        ..plan.bounds
+        ..plan.rlimits
     };
-    own_bounds
+    tracer_rlimits
         .apply()
         .context("set the warden's limits")
-        .and_then(|()| own_bounds.verify())?;
+        .and_then(|()| tracer_rlimits.verify())?;
     let roster = Roster::new().context("make the list of processes")?;
-    let (guest_line, tracer_line) =
+    let (guest_socket, tracer_socket) =
         UnixStream::pair().context("connect the warden and the guest")?;
     // A change of user has made this process undumpable, and a fork of it could not be traced.
     set_dumpable(DumpableBehavior::Dumpable)?;
     let Some(pid) = process::fork(0, None).context("start the guest")? else {
-        drop(guest_line);
-        // The line stays open until a refusal has been sent, since closing it has the tracer kill us.
-        let (own_channel, processes) = confine(channel, plan, &tracer_line, roster)
-            .unwrap_or_else(|refusal| exit_with_error(channel, refusal));
+        drop(guest_socket);
+        // The socket stays open until any error has been sent, since closing it has the tracer kill us.
+        let (own_channel, processes) = confine(channel, plan, &tracer_socket, roster)
+            .unwrap_or_else(|error| exit_with_error(channel, error));
         let terminals = Terminals {
-            tracer: Some(tracer_line),
+            tracer: Some(tracer_socket),
         };
         let context = GuestContext {
             terminals,
@@ -112,7 +112,7 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
         };
         process::exit(shutfast_guest::serve(own_channel, context))
     };
-    drop(tracer_line);
+    drop(tracer_socket);
     let children = Signals::catch(&[Signal::CHILD]).context("watch the guest")?;
     ptrace::seize(pid).map_err(|error| {
         Error::unavailable(
@@ -130,11 +130,11 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
     let writable = files.split_off(files.len().min(1 + parts.cgroup_join_fds));
     cgroup::join(files.get(1..).unwrap_or_default())?;
     let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
-    wire::send(&guest_line, &(), &files).context("send the guest its parts")?;
+    wire::send(&guest_socket, &(), &files).context("send the guest its parts")?;
     Ok(Tracer {
-        tasks: Tasks::new(pid, roster, plan.most_tasks),
+        tasks: Tasks::new(pid, roster, plan.max_tasks),
         writable,
-        guest_line,
+        guest_socket,
         children,
     })
 }
@@ -160,28 +160,28 @@ fn set_dumpable(behavior: DumpableBehavior) -> Result<(), Error> {
 fn confine(
     channel: &UnixStream,
     plan: &TracerPlan,
-    tracer_line: &UnixStream,
+    tracer_socket: &UnixStream,
     roster: Roster,
 ) -> Result<(UnixStream, ProcessTable), Error> {
     adopt_orphans()?;
-    plan.bounds.apply().context("set resource limits")?;
-    // Early, while the launcher makes the rules.
+    plan.rlimits.apply().context("set resource limits")?;
+    // The filter goes on early, while the host makes the rules.
     filter::install(plan.filter, plan.traced_calls).context("install the system-call filter")?;
-    // If the tracer has given up, the reason is its to tell.
-    let Ok(((), parts)) = wire::receive(tracer_line) else {
+    // If the tracer has given up, it reports the reason itself.
+    let Ok(((), parts)) = wire::receive(tracer_socket) else {
         process::exit(1)
     };
-    let (ruleset, doors) = parts
+    let (ruleset, cgroup_join_fds) = parts
         .split_first()
         .ok_or(Errno::BADF)
         .context("receive Landlock's rules")?;
-    cgroup::join(doors)?;
+    cgroup::join(cgroup_join_fds)?;
     shutfast_sys::landlock::restrict_self(ruleset.as_fd()).context("apply Landlock")?;
     let roster = roster
         .as_fd()
         .try_clone_to_owned()
         .context("open the list of processes")?;
-    let confirmed = try_walls(plan, &roster)?;
+    let confirmed = probe_confinement(plan, &roster)?;
     set_dumpable(DumpableBehavior::NotDumpable)?;
     let processes = ProcessTable::on_host(Some(
         roster.try_clone().context("open the list of processes")?,
@@ -192,15 +192,16 @@ fn confine(
     Ok((own_channel, processes))
 }
 
-/// `canary` is a file of ours in no writable place.
-fn try_walls(plan: &TracerPlan, canary: &OwnedFd) -> Result<GuestReadback, Error> {
-    // First, since the probes below are harmless only under it.
+/// Tries what must be denied. `canary` is a file that the guest owns, outside every writable place.
+fn probe_confinement(plan: &TracerPlan, canary: &OwnedFd) -> Result<GuestReadback, Error> {
+    // This comes first, since the probes below are harmless only under it.
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
-    plan.bounds.verify()?;
-    plan.grants
-        .iter()
-        .filter(|_| plan.user.changed)
-        .try_for_each(user::check_usable)?;
+    plan.rlimits.verify()?;
+    if plan.user.changed {
+        for grant in &plan.grants {
+            user::check_usable(grant)?;
+        }
+    }
     let list = |path: &Path| {
         rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).map(drop)
     };
@@ -228,9 +229,9 @@ fn try_walls(plan: &TracerPlan, canary: &OwnedFd) -> Result<GuestReadback, Error
         rustix::process::getppid().is_some_and(hidden),
         "the warden guards processes",
     )?;
-    let is_hosts_root = user::is_hosts_root().context("find out who the host's root is")?;
+    let is_host_root = user::is_host_root().context("find out who the host's root is")?;
     Ok(GuestReadback {
         guest: rustix::process::getpid().as_raw_pid(),
-        is_hosts_root,
+        is_host_root,
     })
 }

@@ -3,7 +3,6 @@
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::IntoRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
@@ -18,36 +17,44 @@ const RELAY: u8 = b'r';
 const RELAY_TIMEOUT: Duration = Duration::from_secs(300);
 const GUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// In the guest. It stops listening before any workload exists.
+/// Runs in the guest, and returns the channel. It stops listening before any workload exists.
 pub(super) fn await_relay() -> io::Result<UnixStream> {
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(NAME)?)?;
-    let (mut relay, mut is_held) = (None, false);
+    let mut relay = None;
+    let mut is_held = false;
     loop {
-        if let Some(relay) = relay.take_if(|_| is_held) {
+        if is_held && let Some(relay) = relay.take() {
             return Ok(relay);
         }
         if !is_ready(&listener, PollFlags::IN, RELAY_TIMEOUT)? {
             return Err(io::ErrorKind::TimedOut.into());
         }
-        let (mut stream, mut role) = (listener.accept()?.0, [0]);
+        let (mut stream, _) = listener.accept()?;
+        let mut role = [0];
         stream.read_exact(&mut role)?;
         match role {
             [RELAY] => relay = Some(stream),
-            // Left open until the guest ends, which is how the holder knows.
-            _ => is_held = stream.into_raw_fd() >= 0,
+            // The socket stays open until the guest ends, so its closing tells the holder to end.
+            _ => {
+                std::mem::forget(stream);
+                is_held = true;
+            }
         }
     }
 }
 
 fn connect(role: u8) -> io::Result<UnixStream> {
-    let (address, started) = (SocketAddr::from_abstract_name(NAME)?, Instant::now());
+    let address = SocketAddr::from_abstract_name(NAME)?;
+    let started = Instant::now();
     loop {
         match UnixStream::connect_addr(&address) {
             Err(_) if started.elapsed() < GUEST_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(20))
             }
             stream => {
-                return stream.and_then(|mut stream| stream.write_all(&[role]).map(|()| stream));
+                let mut stream = stream?;
+                stream.write_all(&[role])?;
+                return Ok(stream);
             }
         }
     }
@@ -70,7 +77,8 @@ pub fn relay() -> io::Result<()> {
 fn pass(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut bytes = vec![0; 64 << 10];
     while let count @ 1.. = from.read(&mut bytes)? {
-        to.write_all(&bytes[..count]).and_then(|()| to.flush())?;
+        to.write_all(&bytes[..count])?;
+        to.flush()?;
     }
     Ok(())
 }

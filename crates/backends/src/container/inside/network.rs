@@ -4,10 +4,10 @@ use std::io;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use super::messages::Canary;
+use crate::container::messages::Canary;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
-/// Lost packets are not a wall. This outlasts the kernel's second try to find a neighbour.
+/// A lost packet does not show isolation. This outlasts the kernel's second try to find a neighbour.
 const SILENCE: Duration = Duration::from_millis(1500);
 const PAUSE: Duration = Duration::from_millis(50);
 /// Devices that some kernels put in every network namespace. They are down, and lead nowhere.
@@ -24,24 +24,24 @@ pub(super) fn has_only_loopback() -> io::Result<bool> {
         .all(|(name, _)| PLACEHOLDERS.contains(&name.trim())))
 }
 
-pub(super) fn answers(
-    Canary {
+/// Tries the canary until it answers as expected or the time is up. Returns whether it answered.
+pub(super) fn answers(canary: Canary) -> bool {
+    let Canary {
         address,
         should_answer,
         timeout,
-    }: Canary,
-) -> bool {
-    let (started, mut last_answer) = (Instant::now(), None);
+    } = canary;
+    let max_silence = if should_answer { timeout } else { SILENCE };
+    let started = Instant::now();
+    let mut silent_since = started;
     loop {
         let attempted = Instant::now();
         if TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).is_ok() {
             if should_answer || started.elapsed() >= timeout {
                 return true;
             }
-            last_answer = Some(Instant::now());
-        } else if attempted - last_answer.unwrap_or(started)
-            >= if should_answer { timeout } else { SILENCE }
-        {
+            silent_since = Instant::now();
+        } else if attempted - silent_since >= max_silence {
             return false;
         }
         std::thread::sleep(PAUSE);

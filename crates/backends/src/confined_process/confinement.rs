@@ -9,18 +9,19 @@ pub(crate) enum LimitMechanism {
     Cgroup(CgroupVersion),
     /// The launcher measures and kills.
     Supervisor,
-    /// It refuses the fork that would pass the limit.
+    /// The tracer refuses the fork that would pass the limit.
     Tracer,
     Rlimit,
     Tmpfs,
     Affinity,
 }
 
-/// What was confirmed of a sandbox, beyond what every one of its kind has.
+/// The verified facts that differ between instances of one back end.
 #[derive(Clone, Debug)]
-pub(crate) struct Proof {
+pub(crate) struct VerifiedConfinement {
     pub landlock_abi: Option<u32>,
     pub private_network: bool,
+    /// The seccomp filter allows only listed system calls.
     pub allow_list: bool,
     pub disk: Option<LimitMechanism>,
     pub memory: Option<LimitMechanism>,
@@ -28,8 +29,8 @@ pub(crate) struct Proof {
     pub cpu: Option<LimitMechanism>,
     /// The workload has a host uid that nothing else has, not the caller's.
     pub separate_user: bool,
-    /// Only where `privileges` is waived.
-    pub hosts_root: bool,
+    /// The workload is the host's root, which is allowed only where `privileges` is waived.
+    pub is_host_root: bool,
     pub caveats: Vec<String>,
 }
 
