@@ -13,12 +13,10 @@
 mod backend;
 mod capabilities;
 mod confined_process;
-mod contained;
 mod container;
 mod engines;
 mod host;
 mod internal_commands;
-mod jailed;
 mod kubernetes;
 mod landlock;
 mod native;

@@ -15,7 +15,7 @@ pub const SCRIPTS: &str = "/tmp/.shutfast";
 
 /// What the host asks the guest to set up and verify, before any workload.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Wanted {
+pub struct ContainerPlan {
     pub uid: u32,
     pub binds: Vec<Bind>,
     /// The private, writable mounts.
@@ -23,7 +23,7 @@ pub struct Wanted {
     pub private_network: bool,
     pub with_proxy: bool,
     pub allow_list: bool,
-    pub most_file_bytes: Option<u64>,
+    pub max_file_bytes: Option<u64>,
     /// The workspace or a writable grant is a host folder that is measured.
     pub measured: bool,
     /// The limit on tasks, which counts the guest.
@@ -61,7 +61,7 @@ pub struct Kernel {
 /// What the guest read back. It leaves out what every container must have, since the guest answers with an
 /// error if any of that is missing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Found {
+pub struct ContainerReadback {
     pub is_host_kernel: bool,
     pub is_host_root: bool,
     /// The container has no interface but loopback.

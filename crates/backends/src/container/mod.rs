@@ -11,9 +11,11 @@ mod own_binary;
 mod report;
 mod staging;
 
-pub(crate) use handshake::{Failure, await_greeting, max_tasks, question, random, wanted};
+pub(crate) use handshake::{
+    HandshakeError, await_greeting, base_plan, exchange_plan, max_tasks, random,
+};
 pub(crate) use inside::{hold, relay, serve};
-pub(crate) use messages::{Canary, Found, OWN_FOLDER, Wanted};
+pub(crate) use messages::{Canary, ContainerPlan, ContainerReadback, OWN_FOLDER};
 pub(crate) use own_binary::{OwnBinary, install};
 pub(crate) use report::{layout, report};
 pub(crate) use staging::Staged;

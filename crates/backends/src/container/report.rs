@@ -5,15 +5,15 @@ use shutfast_launcher::WORKSPACE;
 use shutfast_policy::Policy;
 
 use super::handshake::max_tasks;
-use super::messages::{Found, Limit, SCRIPTS};
+use super::messages::{ContainerReadback, Limit, SCRIPTS};
 use crate::report::base_report;
 use crate::verified::Layout;
 
-pub(crate) fn layout(found: &Found) -> Layout {
+pub(crate) fn layout(readback: &ContainerReadback) -> Layout {
     Layout {
         workspace: WORKSPACE.into(),
         scripts: SCRIPTS.into(),
-        env: found.env.clone(),
+        env: readback.env.clone(),
     }
 }
 
@@ -21,7 +21,7 @@ pub(crate) fn layout(found: &Found) -> Layout {
 pub(crate) fn report(
     backend: BackendName,
     policy: &Policy,
-    found: &Found,
+    readback: &ContainerReadback,
     network: Held,
     disk: Held,
 ) -> Enforcement {
@@ -37,20 +37,20 @@ pub(crate) fn report(
     let held = |guarantee| match guarantee {
         Guarantee::Filesystem => with_runtime(&[MountNamespace, ReadOnlyMounts]),
         Guarantee::Processes => with_runtime(&[PidNamespace, IpcNamespace]),
-        Guarantee::Privileges if found.is_host_root => Held::NOT,
+        Guarantee::Privileges if readback.is_host_root => Held::NOT,
         Guarantee::Privileges => with_runtime(&[NoCapabilities, NoNewPrivs]),
         _ if !policy.requires(guarantee) => Held::NOT,
         Guarantee::Network => network.clone(),
         Guarantee::Syscalls => with_runtime(&[Seccomp]),
-        Guarantee::Memory => within(&found.memory, policy.limits.memory.0),
-        Guarantee::Pids => within(&found.pids, max_tasks(policy)),
-        Guarantee::Cpu => within(&found.cpu, max_millicpus),
+        Guarantee::Memory => within(&readback.memory, policy.limits.memory.0),
+        Guarantee::Pids => within(&readback.pids, max_tasks(policy)),
+        Guarantee::Cpu => within(&readback.cpu, max_millicpus),
         Guarantee::Disk => disk.clone(),
     };
     let mut features = Feature::ALL.to_vec();
     features.retain(|feature| *feature != Feature::PrivateRoot);
     Enforcement {
-        caveats: found.caveats.clone(),
+        caveats: readback.caveats.clone(),
         features,
         workspace: WORKSPACE.into(),
         ..base_report(backend, policy, held)

@@ -16,7 +16,7 @@ use super::{arguments, record};
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::container;
-use crate::container::{Failure, Found, OwnBinary, Staged, Wanted};
+use crate::container::{ContainerPlan, ContainerReadback, HandshakeError, OwnBinary, Staged};
 use crate::report::MEASURED_DISK_CAVEAT;
 use crate::verified::Verified;
 
@@ -95,13 +95,13 @@ impl ContainerEngine {
         })?;
         let measured = stored_workspace.filter(|_| policy.requires(Guarantee::Disk));
         let measures_grants = ContainerGrantMeter::is_needed(policy, grants);
-        let wanted = Wanted {
+        let plan = ContainerPlan {
             binds: staged.binds.clone(),
             scratch: shares.scratch.iter().map(|(path, _)| path.into()).collect(),
             // A limit on file size would apply in the operator's folders too.
-            most_file_bytes: (measured.is_some() && !measures_grants).then_some(shares.measured),
+            max_file_bytes: (measured.is_some() && !measures_grants).then_some(shares.measured),
             measured: measured.is_some() || measures_grants,
-            ..container::wanted(policy, staged.uid)
+            ..container::base_plan(policy, staged.uid)
         };
         let name = format!("shutfast-{random:016x}");
         let words = arguments::run(&client, &name, policy, &staged, &shares, &own)?;
@@ -109,11 +109,11 @@ impl ContainerEngine {
             .map_err(|failure| client.explain(failure))?;
         // The engine fetches its record while the guest verifies itself.
         let await_record = client.inspect(&name)?;
-        let found = container::question(&container.channel, &wanted)
+        let readback = container::exchange_plan(&container.channel, &plan)
             .map_err(|failure| client.explain(failure))?;
         let record = await_record()?;
         let on_record = record::check(engine, &record, policy, &staged, &own)?;
-        check_runtime(policy, &found)?;
+        check_runtime(policy, &readback)?;
 
         let unmeasurable = |error| {
             Error::unavailable(
@@ -126,15 +126,16 @@ impl ContainerEngine {
                 DiskMeter::from_outside(folder.into(), shares.measured).map_err(unmeasurable)?;
             container.disk = Some((meter, policy.limits.disk.0 - shares.measured));
         }
-        let guest = record::first_process(&record).filter(|_| found.is_host_kernel);
+        let guest = record::first_process(&record).filter(|_| readback.is_host_kernel);
         container.grants = ContainerGrantMeter::new(policy, grants, guest).map_err(|error| {
             Error::unavailable(
                 format_args!("could not measure the granted folders: {error}"),
                 "check that they are still there and can be read",
             )
         })?;
-        let disk = disk(policy, &found, &shares, wanted.measured);
-        let mut enforcement = container::report(engine, policy, &found, network(&found), disk);
+        let disk = disk(policy, &readback, &shares, plan.measured);
+        let mut enforcement =
+            container::report(engine, policy, &readback, network(&readback), disk);
         for (guarantee, held) in &mut enforcement.guarantees {
             if !on_record.contains(guarantee) {
                 *held = Held::NOT;
@@ -145,15 +146,15 @@ impl ContainerEngine {
         enforcement.caveats.extend_from_slice(&grants.caveats);
         enforcement
             .caveats
-            .extend(caveats(&shares, &wanted, &found));
+            .extend(caveats(&shares, &plan, &readback));
         let channel = container
             .channel
             .try_clone()
-            .map_err(|error| client.explain(Failure::Silent(error)))?;
+            .map_err(|error| client.explain(HandshakeError::NoAnswer(error)))?;
         Ok(Verified {
             channel,
             enforcement,
-            layout: container::layout(&found),
+            layout: container::layout(&readback),
             handle: Box::new(container),
             proxy_listener: None,
             read_only: Vec::new(),
@@ -167,29 +168,31 @@ fn start_or_pull(
     name: &str,
     words: &[OsString],
     policy: &Policy,
-) -> Result<Container, Failure> {
+) -> Result<Container, HandshakeError> {
     let started = Container::start(client, name, words);
-    if !matches!(started, Err(Failure::Silent(_))) {
+    if !matches!(started, Err(HandshakeError::NoAnswer(_))) {
         return started;
     }
     let image = policy.image.as_deref().unwrap_or_default();
-    if !client.lacks(image).map_err(Failure::Refused)? {
+    if !client.lacks(image).map_err(HandshakeError::Refused)? {
         return started;
     }
     let may_pull = policy.pull != Some(false);
-    client.pull(image, may_pull).map_err(Failure::Refused)?;
+    client
+        .pull(image, may_pull)
+        .map_err(HandshakeError::Refused)?;
     Container::start(client, name, words)
 }
 
 /// Whoever names gVisor or Kata wants a second kernel, whatever the engine has under that name.
-fn check_runtime(policy: &Policy, found: &Found) -> Result<(), Error> {
+fn check_runtime(policy: &Policy, readback: &ContainerReadback) -> Result<(), Error> {
     let promises_a_kernel = |runtime: &&String| {
         ["runsc", "gvisor", "kata"]
             .iter()
             .any(|name| runtime.contains(name))
     };
     match policy.runtime.as_ref().filter(promises_a_kernel) {
-        Some(runtime) if found.is_host_kernel => Err(Error::unavailable(
+        Some(runtime) if readback.is_host_kernel => Err(Error::unavailable(
             format_args!("the runtime `{runtime}` left the container on the host's own kernel"),
             "check what the engine has registered under that name",
         )),
@@ -197,31 +200,36 @@ fn check_runtime(policy: &Policy, found: &Found) -> Result<(), Error> {
     }
 }
 
-fn caveats(shares: &DiskShares, wanted: &Wanted, found: &Found) -> Vec<String> {
+fn caveats(shares: &DiskShares, plan: &ContainerPlan, readback: &ContainerReadback) -> Vec<String> {
     let mut caveats = Vec::new();
     if let Some(caveat) = shares.caveat() {
         caveats.push(caveat);
     }
-    if wanted.measured {
+    if plan.measured {
         caveats.push(MEASURED_DISK_CAVEAT.into());
     }
-    if !wanted.binds.is_empty() && wanted.private_network && !found.denies_outside_sockets {
+    if !plan.binds.is_empty() && plan.private_network && !readback.denies_outside_sockets {
         caveats.push("a Unix socket inside a granted folder may be granted with it".into());
     }
     caveats
 }
 
-fn network(found: &Found) -> Held {
-    if found.no_route_out {
+fn network(readback: &ContainerReadback) -> Held {
+    if readback.no_route_out {
         Held::by_kernel([Mechanism::NetworkNamespace, Mechanism::Seccomp])
-            .and_if(found.denies_outside_sockets, Mechanism::Landlock)
+            .and_if(readback.denies_outside_sockets, Mechanism::Landlock)
     } else {
         Held::NOT
     }
 }
 
-fn disk(policy: &Policy, found: &Found, shares: &DiskShares, is_measured: bool) -> Held {
-    if found.scratch_bytes.saturating_add(shares.measured) > policy.limits.disk.0 {
+fn disk(
+    policy: &Policy,
+    readback: &ContainerReadback,
+    shares: &DiskShares,
+    is_measured: bool,
+) -> Held {
+    if readback.scratch_bytes.saturating_add(shares.measured) > policy.limits.disk.0 {
         Held::NOT
     } else if is_measured {
         Held::by(

@@ -13,7 +13,7 @@ use shutfast_api::{BackendName, Error};
 
 use super::command::{RunningCommand, contents, memory_file};
 use super::owner::{LABEL, has_ended};
-use crate::container::Failure;
+use crate::container::HandshakeError;
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const PULL_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -91,10 +91,10 @@ impl EngineClient {
         )
     }
 
-    pub fn explain(&self, failure: Failure) -> Error {
+    pub fn explain(&self, failure: HandshakeError) -> Error {
         match failure {
-            Failure::Silent(error) => self.failed("start the container", error),
-            Failure::Refused(error) => error,
+            HandshakeError::NoAnswer(error) => self.failed("start the container", error),
+            HandshakeError::Refused(error) => error,
         }
     }
 

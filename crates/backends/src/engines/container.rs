@@ -14,7 +14,7 @@ use shutfast_sys::is_ready;
 
 use super::client::EngineClient;
 use super::command::RunningCommand;
-use crate::container::{Failure, await_greeting};
+use crate::container::{HandshakeError, await_greeting};
 use crate::verified::InstanceHandle;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,7 +35,11 @@ pub(super) struct Container {
 
 impl Container {
     /// Returns once the guest has sent its greeting.
-    pub fn start(client: &EngineClient, name: &str, words: &[OsString]) -> Result<Self, Failure> {
+    pub fn start(
+        client: &EngineClient,
+        name: &str,
+        words: &[OsString],
+    ) -> Result<Self, HandshakeError> {
         let start = || {
             let (channel, theirs) = UnixStream::pair()?;
             let began = SystemTime::now();
@@ -54,15 +58,15 @@ impl Container {
                 began,
             })
         };
-        let mut container = start().map_err(Failure::Silent)?;
+        let mut container = start().map_err(HandshakeError::NoAnswer)?;
         match await_greeting(&container.channel, START_TIMEOUT) {
-            Err(Failure::Silent(_))
+            Err(HandshakeError::NoAnswer(_))
                 if container
                     .attached
                     .wait(END_TIMEOUT)
                     .is_ok_and(|ended| ended.is_some()) =>
             {
-                Err(Failure::Silent(container.attached.error_text()))
+                Err(HandshakeError::NoAnswer(container.attached.error_text()))
             }
             greeted => greeted.map(|()| container),
         }

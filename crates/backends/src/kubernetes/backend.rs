@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use shutfast_api::{BackendName, Enforcement, Error, Guarantee, Held, Strength};
+use shutfast_api::{BackendName, Enforcement, Error, Guarantee, Held, Mechanism};
 use shutfast_policy::{KubernetesSettings, Policy};
 
 use super::network_policy::{DenyAllPolicy, ensure_deny_all};
@@ -11,8 +11,8 @@ use super::pool::PodPools;
 use super::verify::{PodFactory, ReadyPod};
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
-use crate::contained::{self, Failure};
-use crate::container::Found;
+use crate::container;
+use crate::container::{ContainerReadback, HandshakeError};
 use crate::verified::Verified;
 
 #[derive(Default)]
@@ -46,7 +46,9 @@ impl Backend for Cluster {
 impl Cluster {
     fn open(&self, policy: &Policy, is_server: bool) -> Result<Verified, Error> {
         let factory = self.factory(&policy.kubernetes)?;
-        let ReadyPod { handle, found, .. } = if is_server {
+        let ReadyPod {
+            handle, readback, ..
+        } = if is_server {
             self.pooled_or_new_pod(&factory, policy)?
         } else {
             factory.verified_pod(policy)?
@@ -54,11 +56,11 @@ impl Cluster {
         let channel = handle
             .channel
             .try_clone()
-            .map_err(|error| handle.explain(Failure::Silent(error)))?;
+            .map_err(|error| handle.explain(HandshakeError::NoAnswer(error)))?;
         Ok(Verified {
             channel,
-            enforcement: report(policy, &found),
-            layout: contained::layout(&found),
+            enforcement: report(policy, &readback),
+            layout: container::layout(&readback),
             handle: Box::new(handle),
             proxy_listener: None,
             read_only: Vec::new(),
@@ -95,18 +97,18 @@ impl Cluster {
     }
 }
 
-fn report(policy: &Policy, found: &Found) -> Enforcement {
-    let network = match found.canary_answered {
-        Some(false) => Held::by(Strength::Kernel, ["NetworkPolicy", "seccomp"]),
+fn report(policy: &Policy, readback: &ContainerReadback) -> Enforcement {
+    let network = match readback.canary_answered {
+        Some(false) => Held::by_kernel([Mechanism::NetworkPolicy, Mechanism::Seccomp]),
         _ => Held::NOT,
     };
-    let disk = if found.scratch_bytes <= policy.limits.disk.0 {
-        Held::by(Strength::Kernel, ["tmpfs size"])
+    let disk = if readback.scratch_bytes <= policy.limits.disk.0 {
+        Held::by_kernel([Mechanism::TmpfsSize])
     } else {
         Held::NOT
     };
-    let mut report = contained::report(BackendName::Kubernetes, policy, found, network, disk);
-    if found.canary_answered.is_some() {
+    let mut report = container::report(BackendName::Kubernetes, policy, readback, network, disk);
+    if readback.canary_answered.is_some() {
         let caveat = "the network was tried by outgoing TCP to one address; \
                       the rest is the cluster's reading of the same policy";
         report.caveats.push(caveat.into());

@@ -18,7 +18,7 @@ use shutfast_sys::is_ready;
 use super::client::ClusterClient;
 use super::lossless::Lossless;
 use super::manifest::{self, RELAY_CONTAINER, SANDBOX_CONTAINER};
-use crate::contained::{Failure, await_greeting};
+use crate::container::{HandshakeError, await_greeting};
 use crate::internal_commands::POD_RELAY;
 use crate::verified::InstanceHandle;
 
@@ -87,13 +87,13 @@ impl PodHandle {
         Ok((handle, stored))
     }
 
-    pub fn explain(&self, failure: Failure) -> Error {
+    pub fn explain(&self, failure: HandshakeError) -> Error {
         match failure {
-            Failure::Silent(error) => cannot_start(format_args!(
+            HandshakeError::NoAnswer(error) => cannot_start(format_args!(
                 "the guest in pods/{} did not answer: {error}",
                 self.pod.name
             )),
-            Failure::Refused(error) => error,
+            HandshakeError::Refused(error) => error,
         }
     }
 

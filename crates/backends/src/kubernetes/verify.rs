@@ -13,8 +13,8 @@ use super::client::ClusterClient;
 use super::manifest::{self, PodNetwork};
 use super::network_policy::ensure_deny_all;
 use super::pod::{PodHandle, remove_orphans};
-use crate::contained;
-use crate::container::{Canary, Found, Wanted};
+use crate::container;
+use crate::container::{Canary, ContainerPlan, ContainerReadback};
 
 /// How long a cluster may take to apply its network rules to a new pod.
 const RULES_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,7 +34,7 @@ pub(super) struct PodFactory {
 /// A pod whose guest has reported what it found, and that has had no workload.
 pub(super) struct ReadyPod {
     pub handle: PodHandle,
-    pub found: Found,
+    pub readback: ContainerReadback,
     node: String,
 }
 
@@ -70,7 +70,7 @@ impl PodFactory {
             (pod, control.map(|thread| thread.join()))
         });
         let pod = pod?;
-        if pod.found.canary_answered != Some(false) {
+        if pod.readback.canary_answered != Some(false) {
             return Err(Error::unavailable(
                 "this cluster does not enforce its NetworkPolicy: a pod that it denies all traffic reached shutfast's canary",
                 "install a network plugin that enforces policies, such as Calico or Cilium",
@@ -116,9 +116,9 @@ impl PodFactory {
         }
         let canary = canary(listener, true);
         // The control pod is deleted at the end of this statement.
-        let ReadyPod { found, node, .. } =
+        let ReadyPod { readback, node, .. } =
             self.start_pod(policy, PodNetwork::Control, Some(canary), node)?;
-        if found.canary_answered != Some(true) || !listener.was_reached() {
+        if readback.canary_answered != Some(true) || !listener.was_reached() {
             return Err(listener.unreachable());
         }
         controlled_at.insert(node, Instant::now());
@@ -132,27 +132,27 @@ impl PodFactory {
         canary: Option<Canary>,
         node: Option<&str>,
     ) -> Result<ReadyPod, Error> {
-        let random = contained::random()?;
+        let random = container::random()?;
         let name = format!("shutfast-{random:016x}");
         let uid = manifest::uid(random);
         let requested = manifest::pod(&name, uid, policy, network, node);
         let timeout = self.settings.start_timeout.0;
         let (handle, stored) = PodHandle::start(&self.client, &name, &requested, timeout)?;
         manifest::check_stored(&stored, &requested)?;
-        let wanted = Wanted {
+        let plan = ContainerPlan {
             scratch: manifest::SCRATCH_MOUNTS.map(|(path, _)| path.into()).into(),
-            most_file_bytes: policy
+            max_file_bytes: policy
                 .requires(Guarantee::Disk)
                 .then_some(policy.limits.disk.0),
             canary,
-            ..contained::wanted(policy, uid)
+            ..container::base_plan(policy, uid)
         };
-        let found = contained::question(&handle.channel, &wanted)
+        let readback = container::exchange_plan(&handle.channel, &plan)
             .map_err(|failure| handle.explain(failure))?;
         let node = stored.spec.as_ref().and_then(|spec| spec.node_name.clone());
         Ok(ReadyPod {
             handle,
-            found,
+            readback,
             node: node.unwrap_or_default(),
         })
     }

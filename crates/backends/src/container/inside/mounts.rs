@@ -12,7 +12,7 @@ use shutfast_launcher::error::SetupContext;
 use shutfast_sys::mounts;
 use shutfast_sys::mounts::MountEntry;
 
-use crate::container::messages::{Bind, OWN_FOLDER, Wanted, confirm};
+use crate::container::messages::{Bind, ContainerPlan, OWN_FOLDER, confirm};
 
 /// Files that engines make for each container.
 const ENGINE_FILES: [&str; 6] = [
@@ -28,7 +28,7 @@ const TERMINATION_LOG: &str = "/dev/termination-log";
 /// Refuses a mount that was not asked for, and a missing one.
 /// Returns the size of the scratch mounts together.
 pub(super) fn check(
-    wanted: &Wanted,
+    plan: &ContainerPlan,
     is_host_kernel: bool,
     caveats: &mut Vec<String>,
 ) -> Result<u64, Error> {
@@ -38,29 +38,28 @@ pub(super) fn check(
     // A later mount covers an earlier one at the same place.
     let mut seen = HashSet::new();
     for mount in table.iter().rev().filter(|mount| seen.insert(&mount.path)) {
-        check_mount(mount, wanted, caveats)?;
+        check_mount(mount, plan, caveats)?;
     }
     let is_mounted = |path: &Path| table.iter().any(|mount| mount.path == path);
-    for path in wanted
+    for path in plan
         .binds
         .iter()
         .map(|bind| &bind.target)
-        .chain(&wanted.scratch)
+        .chain(&plan.scratch)
         .map(Path::new)
     {
         confirm(is_mounted(path), format_args!("{} is mounted", name(path)))?;
     }
-    wanted
-        .binds
+    plan.binds
         .iter()
         .try_for_each(|bind| check_bind(bind, is_host_kernel))?;
-    scratch_bytes(wanted)
+    scratch_bytes(plan)
 }
 
-fn scratch_bytes(wanted: &Wanted) -> Result<u64, Error> {
+fn scratch_bytes(plan: &ContainerPlan) -> Result<u64, Error> {
     let mut devices = HashSet::new();
     let mut bytes = 0u64;
-    for path in &wanted.scratch {
+    for path in &plan.scratch {
         let size = rustix::fs::statvfs(path).context("measure a private folder")?;
         if devices.insert(
             fs::metadata(path)
@@ -85,17 +84,17 @@ fn name(path: &Path) -> String {
 
 fn check_mount(
     mount: &MountEntry,
-    wanted: &Wanted,
+    plan: &ContainerPlan,
     caveats: &mut Vec<String>,
 ) -> Result<(), Error> {
     let path = &*mount.path;
     let is_read_only = mount.has("ro");
-    let within = wanted
+    let within = plan
         .binds
         .iter()
         .filter(|bind| path.starts_with(&bind.target))
         .max_by_key(|bind| bind.target.len());
-    if wanted.scratch.iter().any(|scratch| path == scratch)
+    if plan.scratch.iter().any(|scratch| path == scratch)
         || within.is_some_and(|bind| bind.writable)
     {
         return Ok(());

@@ -19,7 +19,9 @@ use shutfast_protocol::wire;
 use shutfast_sys::{procfs, signals};
 
 use super::{limits, mounts, network, relay};
-use crate::container::messages::{Found, HOME, Kernel, SCRIPTS, Wanted, confirm};
+use crate::container::messages::{
+    ContainerPlan, ContainerReadback, HOME, Kernel, SCRIPTS, confirm,
+};
 
 const MAX_PLAN_BYTES: usize = 4 << 20;
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -33,10 +35,10 @@ pub fn serve(in_pod: bool) -> io::Result<i32> {
     let (input, output) = open_channel(in_pod)?;
     let mut output = File::from(output);
     output.write_all(shutfast_protocol::greeting().as_bytes())?;
-    let Some(wanted) = receive_plan(&input)? else {
+    let Some(plan) = receive_plan(&input)? else {
         return Ok(1);
     };
-    match confine(&wanted) {
+    match confine(&plan) {
         Ok((found, context)) => {
             answer(&mut output, Ok(found))?;
             Ok(shutfast_guest::serve_on(
@@ -64,23 +66,23 @@ fn open_channel(in_pod: bool) -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 /// Returns `None` if the host hangs up first.
-fn receive_plan(input: &OwnedFd) -> io::Result<Option<Wanted>> {
+fn receive_plan(input: &OwnedFd) -> io::Result<Option<ContainerPlan>> {
     let mut frames = wire::Decoder::new(MAX_PLAN_BYTES);
     while frames.fill(input.as_fd())? {
-        if let Some(wanted) = frames.next_frame()? {
-            return Ok(Some(wanted));
+        if let Some(plan) = frames.next_frame()? {
+            return Ok(Some(plan));
         }
     }
     Ok(None)
 }
 
-fn answer(output: &mut File, found: Result<Found, Error>) -> io::Result<()> {
+fn answer(output: &mut File, found: Result<ContainerReadback, Error>) -> io::Result<()> {
     let mut frame = Vec::new();
     wire::encode(&found, &mut frame);
     output.write_all(&frame)
 }
 
-fn confine(wanted: &Wanted) -> Result<(Found, GuestContext), Error> {
+fn confine(plan: &ContainerPlan) -> Result<(ContainerReadback, GuestContext), Error> {
     // This comes first, since what follows would change a host that only pretended to make a container.
     let processes = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let processes = ProcessTable::of(processes.context("open /proc")?);
@@ -90,47 +92,47 @@ fn confine(wanted: &Wanted) -> Result<(Found, GuestContext), Error> {
     let kernel = Kernel::seen_from_here();
     let has_first_ipc = kernel.namespaces.iter().any(|(_, link)| link == FIRST_IPC);
     confirm(
-        !kernel.shares(&wanted.host, "ipc") && !has_first_ipc,
+        !kernel.shares(&plan.host, "ipc") && !has_first_ipc,
         "the container's IPC namespace is its own",
     )?;
-    let is_host_kernel = kernel.boot == wanted.host.boot;
-    verify_unprivileged(wanted.uid)?;
+    let is_host_kernel = kernel.boot == plan.host.boot;
+    verify_unprivileged(plan.uid)?;
     let mut caveats = Vec::new();
-    let scratch_bytes = mounts::check(wanted, is_host_kernel, &mut caveats)?;
+    let scratch_bytes = mounts::check(plan, is_host_kernel, &mut caveats)?;
 
     let rlimits = ResourceLimits {
-        max_file_bytes: wanted.most_file_bytes,
+        max_file_bytes: plan.max_file_bytes,
         ..ResourceLimits::default()
     };
     rlimits.apply().context("set resource limits")?;
     rlimits.verify()?;
     let (memory, memory_kills) = limits::memory(&mut caveats);
-    let pids = match wanted.max_tasks {
+    let pids = match plan.max_tasks {
         Some(max) => limits::pids(max)?,
         None => None,
     };
-    let canary_answered = wanted.canary.map(network::answers);
+    let canary_answered = plan.canary.map(network::answers);
     let env = prepare_environment().context("make the home folder")?;
-    let no_route_out = !kernel.shares(&wanted.host, "net")
+    let no_route_out = !kernel.shares(&plan.host, "net")
         && network::has_only_loopback().context("list interfaces")?;
     let is_host_root = fs::metadata("/proc/version")
         .context("inspect /proc/version")?
         .uid()
-        == wanted.uid;
+        == plan.uid;
     let cpu = limits::cpu();
-    let proxy_listener = wanted
+    let proxy_listener = plan
         .with_proxy
         .then(|| TcpListener::bind(PROXY))
         .transpose()
         .context("listen for the proxy")?;
 
-    let landlock_abi = restrict_self(wanted, &processes)?;
-    let found = Found {
+    let landlock_abi = restrict_self(plan, &processes)?;
+    let found = ContainerReadback {
         is_host_kernel,
         is_host_root,
         no_route_out,
         canary_answered,
-        denies_outside_sockets: wanted.private_network && landlock_abi >= Some(UNIX_SOCKET_ABI),
+        denies_outside_sockets: plan.private_network && landlock_abi >= Some(UNIX_SOCKET_ABI),
         memory,
         pids,
         cpu,
@@ -226,7 +228,7 @@ fn prepare_environment() -> io::Result<Vec<(String, String)>> {
 }
 
 /// Adds shutfast's own restrictions to the engine's. Returns Landlock's ABI, if the container may use it.
-fn restrict_self(wanted: &Wanted, processes: &ProcessTable) -> Result<Option<u32>, Error> {
+fn restrict_self(plan: &ContainerPlan, processes: &ProcessTable) -> Result<Option<u32>, Error> {
     let nothing = File::options()
         .read(true)
         .write(true)
@@ -245,21 +247,21 @@ fn restrict_self(wanted: &Wanted, processes: &ProcessTable) -> Result<Option<u32
     // Only a granted folder could hold another's socket, and an engine's filter may deny the question.
     let abi = shutfast_sys::landlock::abi_version()
         .unwrap_or(None)
-        .filter(|_| !wanted.binds.is_empty());
+        .filter(|_| !plan.binds.is_empty());
     if let Some(abi) = abi {
         landlock::enforce(
             abi,
-            wanted.private_network,
+            plan.private_network,
             processes.folder(),
             &Default::default(),
         )
         .context("apply Landlock")?;
     }
     let options = seccomp::FilterOptions {
-        deny_unlisted: wanted.allow_list,
-        deny_risky: wanted.allow_list,
-        deny_setid_bits: wanted.binds.iter().any(|bind| bind.writable),
-        deny_reserving: wanted.measured,
+        deny_unlisted: plan.allow_list,
+        deny_risky: plan.allow_list,
+        deny_setid_bits: plan.binds.iter().any(|bind| bind.writable),
+        deny_reserving: plan.measured,
         ..seccomp::FilterOptions::default()
     };
     seccomp::SyscallFilter::compile(options)
