@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::BackendName;
 use crate::guarantee::Guarantee;
-use crate::named_enum;
+use crate::names::named_enum;
 
 named_enum! {
     Isolation, "isolation" {
