@@ -1,9 +1,25 @@
 //! Frames and messages between the host and the guest.
+//!
+//! Both ends are usually the same binary. In a container they may not be, so there the guest first sends a
+//! [`greeting`] with the protocol's [`VERSION`].
 
+mod files;
+mod limits;
 mod messages;
+mod process;
+mod tunnel;
 mod version;
 pub mod wire;
 
-pub use messages::*;
-pub use version::greeting;
+pub use files::{FileKind, FileOp, FileStatus, ListedProcess};
+pub use limits::{
+    CHUNK, MAX_EVENT_BYTES, MAX_IN_A_PIPE, MAX_ORDER_BYTES, MAX_SCRIPT_BYTES, WINDOW,
+};
+pub use messages::{Exceeded, GuestMessage, HostMessage};
+pub use process::{
+    EVERY_PROCESS, Ending, ExitStatus, ProcessId, Program, Script, Start, Stream, Streams, Task,
+    TerminalSize,
+};
+pub use tunnel::{TunnelFrame, TunnelId};
+pub use version::{VERSION, greeting};
 pub use wire::{Decoder, encode};

@@ -1,16 +1,13 @@
-/// A guest in a container says this first. It changes with the version, and with the frames' definitions.
+//! The protocol's version, by which a host recognises a guest that it can talk to.
+
+/// Raise this whenever the encoding or the meaning of a message changes, or a bound on frames does.
+/// That includes the messages with which a back end sets up a container.
+///
+/// `tests/encoding.rs` holds the bytes of this version, and fails when they change.
+pub const VERSION: u32 = 1;
+
+/// The line that a guest in a container sends first. The host refuses a guest whose line differs from its own.
 pub fn greeting() -> String {
-    let definitions = [
-        include_str!("messages.rs"),
-        include_str!("../../backends/src/container/messages.rs"),
-    ];
-    let mut checksum = flate2::Crc::new();
-    definitions
-        .iter()
-        .for_each(|text| checksum.update(text.as_bytes()));
-    format!(
-        "shutfast {} {:08x}\n",
-        env!("CARGO_PKG_VERSION"),
-        checksum.sum()
-    )
+    // The width is fixed because the host reads exactly as many bytes as its own line has.
+    format!("shutfast {} {VERSION:08}\n", env!("CARGO_PKG_VERSION"))
 }

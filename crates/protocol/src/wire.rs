@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const HEADER: usize = 4;
+const HEADER_BYTES: usize = 4;
 /// The kernel's limit on descriptors in one message.
 const MAX_DESCRIPTORS: usize = 253;
 const MAX_SETUP_BYTES: usize = 8 << 20;
@@ -24,17 +24,18 @@ const MAX_SETUP_BYTES: usize = 8 << 20;
 /// Appends `value` to `out` as one frame.
 pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
     let start = out.len();
-    out.extend([0; HEADER]);
+    out.extend([0; HEADER_BYTES]);
     postcard::to_io(value, &mut *out).expect("frames are plain data");
-    let length = u32::try_from(out.len() - start - HEADER).expect("senders bound their frames");
-    out[start..start + HEADER].copy_from_slice(&length.to_le_bytes());
+    let length =
+        u32::try_from(out.len() - start - HEADER_BYTES).expect("senders bound their frames");
+    out[start..start + HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
 }
 
-fn body_length(header: [u8; HEADER], most: usize) -> io::Result<usize> {
+fn body_length(header: [u8; HEADER_BYTES], max_bytes: usize) -> io::Result<usize> {
     match u32::from_le_bytes(header) as usize {
-        length if length <= most => Ok(length),
+        length if length <= max_bytes => Ok(length),
         length => Err(io::Error::other(format!(
-            "a frame of {length} bytes is over the limit of {most}"
+            "a frame of {length} bytes is over the limit of {max_bytes}"
         ))),
     }
 }
@@ -42,46 +43,55 @@ fn body_length(header: [u8; HEADER], most: usize) -> io::Result<usize> {
 /// Cuts a byte stream into frames, holding no more than one frame and one read.
 pub struct Decoder {
     bytes: Vec<u8>,
+    /// How many of `bytes` have been decoded.
     taken: usize,
-    most: usize,
+    max_bytes: usize,
 }
 
 impl Decoder {
-    pub fn new(most_frame_bytes: usize) -> Self {
+    pub fn new(max_bytes: usize) -> Self {
         Self {
             bytes: Vec::new(),
             taken: 0,
-            most: most_frame_bytes,
+            max_bytes,
         }
     }
 
     /// Reads once. Returns false at the end of the stream.
     pub fn fill(&mut self, source: BorrowedFd) -> io::Result<bool> {
-        const READ: usize = 128 << 10;
-        self.bytes.drain(..std::mem::take(&mut self.taken));
+        const READ_BYTES: usize = 128 << 10;
+        self.discard_decoded();
         if self.bytes.is_empty() {
-            self.bytes.shrink_to(2 * READ);
+            self.bytes.shrink_to(2 * READ_BYTES);
         }
-        self.bytes.reserve(READ);
-        Ok(retry_on_intr(|| {
+        self.bytes.reserve(READ_BYTES);
+        let count = retry_on_intr(|| {
             rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.bytes))
-        })? > 0)
+        })?;
+        Ok(count > 0)
     }
 
     /// Adds bytes that came some other way.
     pub fn push(&mut self, bytes: &[u8]) {
-        self.bytes.drain(..std::mem::take(&mut self.taken));
+        self.discard_decoded();
         self.bytes.extend_from_slice(bytes);
     }
 
+    fn discard_decoded(&mut self) {
+        self.bytes.drain(..self.taken);
+        self.taken = 0;
+    }
+
+    /// Decodes the next frame. Returns `None` if it has not all arrived.
     pub fn next_frame<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         let Some((header, rest)) = self.bytes[self.taken..].split_first_chunk() else {
             return Ok(None);
         };
-        let Some(body) = rest.get(..body_length(*header, self.most)?) else {
+        let length = body_length(*header, self.max_bytes)?;
+        let Some(body) = rest.get(..length) else {
             return Ok(None);
         };
-        self.taken += HEADER + body.len();
+        self.taken += HEADER_BYTES + body.len();
         postcard::from_bytes(body)
             .map(Some)
             .map_err(io::Error::other)
@@ -95,6 +105,7 @@ pub fn send(to: &UnixStream, value: &impl Serialize, files: &[BorrowedFd]) -> io
     send_bytes(to, &frame, files)
 }
 
+/// Sends a frame that is already encoded, with descriptors.
 pub fn send_bytes(mut to: &UnixStream, frame: &[u8], files: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
@@ -118,14 +129,16 @@ pub fn send_bytes(mut to: &UnixStream, frame: &[u8], files: &[BorrowedFd]) -> io
 /// Receives one set-up frame and its descriptors, and not a byte more.
 pub fn receive<T: DeserializeOwned>(from: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
     let (body, files) = receive_bytes(from, MAX_SETUP_BYTES)?;
-    Ok((
-        postcard::from_bytes(&body).map_err(io::Error::other)?,
-        files,
-    ))
+    let value = postcard::from_bytes(&body).map_err(io::Error::other)?;
+    Ok((value, files))
 }
 
-pub fn receive_bytes(mut from: &UnixStream, most: usize) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-    let mut header = [0; HEADER];
+/// Receives one frame's body, without decoding it, and its descriptors.
+pub fn receive_bytes(
+    mut from: &UnixStream,
+    max_bytes: usize,
+) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let mut header = [0; HEADER_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let into = &mut [IoSliceMut::new(&mut header)];
@@ -141,8 +154,9 @@ pub fn receive_bytes(mut from: &UnixStream, most: usize) -> io::Result<(Vec<u8>,
         }
     }
     from.read_exact(&mut header[received.bytes..])?;
-    let mut body = vec![0; body_length(header, most)?];
-    from.read_exact(&mut body).map(|()| (body, files))
+    let mut body = vec![0; body_length(header, max_bytes)?];
+    from.read_exact(&mut body)?;
+    Ok((body, files))
 }
 
 #[cfg(test)]
@@ -162,7 +176,9 @@ mod tests {
         for byte in bytes {
             writer.write_all(&[byte]).unwrap();
             assert!(decoder.fill(reader.as_fd()).unwrap());
-            seen.extend(decoder.next_frame().unwrap());
+            if let Some(frame) = decoder.next_frame().unwrap() {
+                seen.push(frame);
+            }
         }
         assert_eq!(seen, ["one", "two"]);
     }

@@ -1,0 +1,70 @@
+//! Operations on the files and processes of an instance, and their replies.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+/// An operation that runs as a process. A file's contents are its input or output, and a reply is a frame in its output.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileOp {
+    Read(OsString),
+    /// Stores all of the input or none of it. Answers with a [`FileStatus`].
+    Write {
+        path: OsString,
+        mode: Option<u32>,
+    },
+    Stat(OsString),
+    /// Answers with a [`FileStatus`] for each name.
+    List(OsString),
+    MakeFolder(OsString),
+    Move {
+        from: OsString,
+        to: OsString,
+    },
+    Delete {
+        path: OsString,
+        recursive: bool,
+    },
+    /// Packs a folder as a tar archive.
+    Pack(OsString),
+    /// Unpacks a tar archive, which may be gzipped, into a folder. Answers with the path of its staging folder.
+    Unpack(OsString),
+    /// Answers with a [`ListedProcess`] for each process of the workloads.
+    Processes,
+    Kill {
+        pid: i32,
+    },
+}
+
+impl FileOp {
+    /// Whether the operation writes its input to disk.
+    pub fn stores_content(&self) -> bool {
+        matches!(self, Self::Write { .. } | Self::Unpack(_))
+    }
+}
+
+/// The metadata of one file. A symbolic link is not followed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileStatus {
+    pub name: OsString,
+    pub kind: FileKind,
+    pub size: u64,
+    pub mode: u32,
+    pub modified_ms: i64,
+    pub link_target: Option<OsString>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    Other,
+}
+
+/// One entry in the reply to [`FileOp::Processes`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListedProcess {
+    pub pid: i32,
+    pub command: Vec<String>,
+}
