@@ -12,17 +12,17 @@ use crate::memfd::MemfdRequests;
 use crate::terminals::Terminals;
 
 pub struct GuestContext {
-    /// No workload can hide from it.
+    /// The instance's processes. No workload can hide from this table.
     pub processes: ProcessTable,
     pub terminals: Terminals,
-    /// One for each filter in the sandbox that asks.
+    /// One listener for each seccomp filter that passes `memfd_create` to the guest.
     pub memfd_requests: Vec<MemfdRequests>,
     pub warm_child: Option<WarmChild>,
     /// Nothing stops a workload that is started as /proc/self/exe from reaching shutfast's binary.
     pub own_binary_exposed: bool,
-    /// Where the host cannot read them itself.
+    /// The kernel's count of out-of-memory kills, if the host cannot read it itself.
     pub memory_kills: Option<MemoryKills>,
-    /// Where the host cannot listen for the proxy itself.
+    /// The socket at the proxy's address, if the host cannot listen there itself.
     pub proxy_listener: Option<TcpListener>,
 }
 
@@ -40,9 +40,10 @@ impl GuestContext {
     }
 }
 
-/// What the guest is given of a fork that waits for a job.
+/// A fork of the Python template that waits in the instance for a program to run.
 pub struct WarmChild {
     pub pid: Pid,
+    /// The socket on which the fork is sent a program.
     pub line: UnixStream,
     pub company: Company,
     /// The Landlock rules that the fork has. The guest lacks one of them, or it could not signal the fork.

@@ -13,14 +13,15 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Pid, Rlimit, Signal};
 use shutfast_protocol::{ProcessId, Program};
 
-use crate::setting::Setting;
+use crate::program_setup::ProgramSetup;
 use crate::start::start;
-use crate::warm::Spare;
+use crate::warm::WarmFork;
 
 /// How long a cell has to give way to an interrupt before its interpreter is killed.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Libraries swallow some interrupts, and one that comes before the cell has begun is ignored.
-const INTERRUPT_AGAIN: Duration = Duration::from_millis(250);
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(250);
+/// The interpreter answers a cell with an exit code of one byte, then its CPU time and peak memory in eight each.
 const ANSWER_BYTES: usize = 17;
 
 pub(crate) struct Interpreter {
@@ -35,7 +36,7 @@ pub(crate) struct Interpreter {
     interrupted: Option<(Instant, Instant)>,
 }
 
-pub(crate) struct Answer {
+pub(crate) struct CellOutcome {
     pub cell: ProcessId,
     pub exit_code: u8,
     pub cpu: Duration,
@@ -43,56 +44,55 @@ pub(crate) struct Answer {
 }
 
 impl Interpreter {
-    /// If it fails to start, it says why on the first cell's streams.
+    /// Returns `None` if there is no such program. An interpreter that fails to start says why on the first cell's streams.
     pub fn start(
         program: &Program,
-        first_cell: Setting,
-        spare: &mut Spare,
+        first_cell: ProgramSetup,
+        warm_fork: &mut WarmFork,
     ) -> io::Result<Option<Self>> {
-        let (socket, theirs) = UnixStream::pair()?;
+        let (socket, program_end) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
-        let stdio = [theirs.as_fd(), first_cell.stdio[1], first_cell.stdio[2]];
-        let Some(pid) = start(
-            program,
-            Setting {
-                stdio,
-                ..first_cell
-            },
-            spare,
-        )?
-        else {
+        let stdio = [
+            program_end.as_fd(),
+            first_cell.stdio[1],
+            first_cell.stdio[2],
+        ];
+        let setup = ProgramSetup {
+            stdio,
+            ..first_cell
+        };
+        let Some(pid) = start(program, setup, warm_fork)? else {
             return Ok(None);
         };
-        let (unsent, answer) = (VecDeque::new(), Vec::new());
         Ok(Some(Self {
             pid,
-            warm: spare.was_used,
+            warm: warm_fork.was_used,
             cell: None,
             socket,
-            unsent,
-            answer,
+            unsent: VecDeque::new(),
+            answer: Vec::new(),
             broken: false,
             interrupted: None,
         }))
     }
 
-    /// From here on, what the interpreter starts belongs to this cell.
-    pub fn give(
+    /// Sends a cell and its streams. From here on, what the interpreter starts belongs to this cell.
+    pub fn send_cell(
         &mut self,
         cell: ProcessId,
         message: &[u8],
-        setting: Setting,
+        setup: ProgramSetup,
         results: BorrowedFd,
     ) -> io::Result<()> {
         if self.broken {
             return Err(Errno::PIPE.into());
         }
         let tag = Rlimit {
-            current: Some(setting.tag),
-            maximum: Some(setting.tag),
+            current: Some(setup.tag),
+            maximum: Some(setup.tag),
         };
         rustix::process::prlimit(Some(self.pid), shutfast_sys::exec::tag_resource(), tag)?;
-        let [input, output, errors] = setting.stdio;
+        let [input, output, errors] = setup.stdio;
         let streams = [input, output, errors, results];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
         let mut attached = SendAncillaryBuffer::new(&mut space);
@@ -101,7 +101,8 @@ impl Interpreter {
         let frame = [IoSlice::new(&length), IoSlice::new(message)];
         let sent = rustix::net::sendmsg(&self.socket, &frame, &mut attached, SendFlags::NOSIGNAL)?;
         self.unsent.extend(length.iter().chain(message).skip(sent));
-        (self.cell, self.interrupted) = (Some(cell), None);
+        self.cell = Some(cell);
+        self.interrupted = None;
         Ok(())
     }
 
@@ -115,24 +116,21 @@ impl Interpreter {
     }
 
     /// Moves what bytes it can without waiting. A broken interpreter ends its cell by being reaped.
-    pub fn advance(&mut self) -> Option<Answer> {
+    pub fn advance(&mut self) -> Option<CellOutcome> {
         let cell = self.cell.filter(|_| !self.broken)?;
         let moved = if self.unsent.is_empty() {
-            let mut bytes = [0; ANSWER_BYTES];
-            let read =
-                rustix::io::read(&self.socket, &mut bytes[..ANSWER_BYTES - self.answer.len()]);
-            read.inspect(|count| self.answer.extend(&bytes[..*count]))
+            self.read_answer()
         } else {
-            let sent =
-                rustix::net::send(&self.socket, self.unsent.as_slices().0, SendFlags::NOSIGNAL);
-            sent.inspect(|count| drop(self.unsent.drain(..*count)))
+            self.write_unsent()
         };
         self.broken = !matches!(moved, Ok(1..) | Err(Errno::AGAIN | Errno::INTR));
-        let answer: [u8; ANSWER_BYTES] = self.answer.as_slice().try_into().ok()?;
-        (self.cell, self.answer, self.unsent) = (None, Vec::new(), VecDeque::new());
+        let answer = *self.answer.first_chunk::<ANSWER_BYTES>()?;
+        self.cell = None;
+        self.answer.clear();
+        self.unsent = VecDeque::new();
         let number =
             |at: usize| u64::from_le_bytes(answer[at..at + 8].try_into().expect("eight bytes"));
-        Some(Answer {
+        Some(CellOutcome {
             cell,
             exit_code: answer[0],
             cpu: Duration::from_millis(number(1)),
@@ -140,12 +138,27 @@ impl Interpreter {
         })
     }
 
-    /// Call until the cell has ended.
+    fn read_answer(&mut self) -> Result<usize, Errno> {
+        let mut bytes = [0; ANSWER_BYTES];
+        let missing = ANSWER_BYTES - self.answer.len();
+        let count = rustix::io::read(&self.socket, &mut bytes[..missing])?;
+        self.answer.extend(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn write_unsent(&mut self) -> Result<usize, Errno> {
+        let (bytes, _) = self.unsent.as_slices();
+        let count = rustix::net::send(&self.socket, bytes, SendFlags::NOSIGNAL)?;
+        self.unsent.drain(..count);
+        Ok(count)
+    }
+
+    /// Interrupts the cell, and in the end kills the interpreter. Call it until the cell has ended.
     pub fn interrupt(&mut self) -> io::Result<()> {
         let now = Instant::now();
         let (signal, first) = match self.interrupted {
             Some((first, _)) if now - first >= INTERRUPT_TIMEOUT => (Signal::KILL, first),
-            Some((_, last)) if now - last < INTERRUPT_AGAIN => return Ok(()),
+            Some((_, last)) if now - last < INTERRUPT_INTERVAL => return Ok(()),
             Some((first, _)) => (Signal::INT, first),
             None => (Signal::INT, now),
         };

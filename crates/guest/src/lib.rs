@@ -1,17 +1,21 @@
-//! The first process inside every sandbox, and the protocol that drives it.
+//! The first process inside every instance. It starts processes for the host, and carries their streams.
 //!
 //! It has one thread and never blocks on a workload. It enforces nothing: the host keeps the
-//! deadlines and limits, and would end the sandbox if the guest stopped answering.
+//! deadlines and limits, and would end the instance if the guest stopped answering.
 
+mod channel;
 mod context;
-mod family;
+mod descendants;
+mod disk;
 mod files;
 mod interpreter;
-mod job;
 mod memfd;
-mod pace;
+mod output_pacer;
+mod process;
+mod process_set;
+mod program_setup;
+mod proxy;
 mod serve;
-mod setting;
 mod start;
 mod streams;
 mod terminals;

@@ -1,4 +1,4 @@
-//! A job's pipes or terminal, of which the guest holds the other end.
+//! A process's pipes or terminal, of which the guest holds the other end.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,48 +11,55 @@ use shutfast_protocol::{Stream, Streams, TerminalSize};
 use crate::terminals::Terminals;
 
 /// The guest's ends, which do not block.
-pub(crate) struct Ours {
+pub(crate) struct GuestEnds {
     pub input: OwnedFd,
     pub outputs: Vec<(Stream, OwnedFd)>,
 }
 
-/// The job's input, output and errors.
-pub(crate) struct Theirs([OwnedFd; 3]);
+/// The program's standard input, output and error.
+pub(crate) struct ProgramEnds([OwnedFd; 3]);
 
-impl Theirs {
+impl ProgramEnds {
     pub fn borrow(&self) -> [BorrowedFd<'_>; 3] {
         self.0.each_ref().map(AsFd::as_fd)
     }
 }
 
-impl Ours {
-    /// Adds an output, and returns the job's end of it.
-    pub fn add(&mut self, stream: Stream) -> io::Result<OwnedFd> {
-        let (ours, theirs) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        rustix::fs::fcntl_setfl(&ours, OFlags::NONBLOCK)?;
-        self.outputs.push((stream, ours));
-        Ok(theirs)
+impl GuestEnds {
+    /// Adds an output, and returns the program's end of it.
+    pub fn add_output(&mut self, stream: Stream) -> io::Result<OwnedFd> {
+        let (guest_end, program_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::fs::fcntl_setfl(&guest_end, OFlags::NONBLOCK)?;
+        self.outputs.push((stream, guest_end));
+        Ok(program_end)
     }
 }
 
-pub(crate) fn make(streams: Streams, terminals: &Terminals) -> io::Result<(Ours, Theirs)> {
-    let (mut ours, stdin, stdout);
+pub(crate) fn make(
+    streams: Streams,
+    terminals: &Terminals,
+) -> io::Result<(GuestEnds, ProgramEnds)> {
+    let mut guest_end;
+    let stdin;
+    let stdout;
     if let Streams::Terminal { size, .. } = streams {
-        let (terminal, theirs) = make_terminal(size, terminals)?;
-        ours = Ours {
+        let (terminal, program_end) = make_terminal(size, terminals)?;
+        guest_end = GuestEnds {
             input: terminal.try_clone()?,
             outputs: vec![(Stream::Stdout, terminal)],
         };
-        (stdin, stdout) = (theirs.try_clone()?, theirs);
+        stdin = program_end.try_clone()?;
+        stdout = program_end;
     } else {
-        let (theirs, input) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        ours = Ours {
+        let (program_end, input) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        guest_end = GuestEnds {
             input,
             outputs: Vec::new(),
         };
-        (stdin, stdout) = (theirs, ours.add(Stream::Stdout)?);
+        stdin = program_end;
+        stdout = guest_end.add_output(Stream::Stdout)?;
     }
-    rustix::fs::fcntl_setfl(&ours.input, OFlags::NONBLOCK)?;
+    rustix::fs::fcntl_setfl(&guest_end.input, OFlags::NONBLOCK)?;
     let merged = matches!(
         streams,
         Streams::Merged
@@ -64,18 +71,18 @@ pub(crate) fn make(streams: Streams, terminals: &Terminals) -> io::Result<(Ours,
     let stderr = if merged {
         stdout.try_clone()?
     } else {
-        ours.add(Stream::Stderr)?
+        guest_end.add_output(Stream::Stderr)?
     };
-    Ok((ours, Theirs([stdin, stdout, stderr])))
+    Ok((guest_end, ProgramEnds([stdin, stdout, stderr])))
 }
 
 fn make_terminal(size: TerminalSize, terminals: &Terminals) -> io::Result<(OwnedFd, OwnedFd)> {
-    let [ours, theirs] = terminals.open()?;
-    let mut modes = rustix::termios::tcgetattr(&theirs)?;
+    let [guest_end, program_end] = terminals.open()?;
+    let mut modes = rustix::termios::tcgetattr(&program_end)?;
     modes.input_modes |= InputModes::IUTF8;
-    rustix::termios::tcsetattr(&theirs, OptionalActions::Now, &modes)?;
-    resize(&ours, size)?;
-    Ok((ours, theirs))
+    rustix::termios::tcsetattr(&program_end, OptionalActions::Now, &modes)?;
+    resize(&guest_end, size)?;
+    Ok((guest_end, program_end))
 }
 
 pub(crate) fn resize(terminal: &OwnedFd, size: TerminalSize) -> io::Result<()> {

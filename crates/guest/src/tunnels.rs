@@ -9,9 +9,9 @@ use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 use shutfast_protocol::{CHUNK, TunnelFrame, TunnelId};
 
-/// Each way, for each connection.
+/// The most unacknowledged bytes in each direction of a connection.
 const WINDOW: usize = 4 * CHUNK;
-/// A little over what the proxy serves, so that it can tell the excess why they are refused.
+/// This is a little over what the proxy serves, so that it can tell the excess why they are refused.
 const MAX_OPEN: usize = 288;
 
 #[derive(Default)]
@@ -22,12 +22,14 @@ pub struct Tunnels {
 struct Tunnel {
     socket: OwnedFd,
     unwritten: VecDeque<u8>,
-    /// Sent, and not yet taken by the other end.
-    untaken: usize,
-    /// The socket has no more to say.
+    /// The bytes that the other end has yet to acknowledge.
+    unacknowledged: usize,
+    /// The socket has reached the end of its input.
     is_drained: bool,
-    /// The other end has no more, and whether the socket has been told.
-    their_end: Option<bool>,
+    /// The other end of the tunnel will send no more data.
+    has_peer_ended: bool,
+    /// All of that data has been written, and the socket is shut down for writing.
+    is_shut_down: bool,
 }
 
 impl Tunnels {
@@ -40,30 +42,35 @@ impl Tunnels {
         let tunnel = Tunnel {
             socket,
             unwritten: VecDeque::new(),
-            untaken: 0,
+            unacknowledged: 0,
             is_drained: false,
-            their_end: None,
+            has_peer_ended: false,
+            is_shut_down: false,
         };
         self.open.insert(id, tunnel);
         Ok(())
     }
 
-    /// The error is that the other end has broken the protocol.
-    pub fn receive(&mut self, id: TunnelId, passage: TunnelFrame) -> io::Result<()> {
-        // It may have been closed here while this was on its way.
+    /// Handles a frame from the other end. An error means that the other end has broken the protocol.
+    pub fn receive(&mut self, id: TunnelId, frame: TunnelFrame) -> io::Result<()> {
+        // The tunnel may have been closed here while the frame was on its way.
         let Some(tunnel) = self.open.get_mut(&id) else {
             return Ok(());
         };
-        match passage {
+        match frame {
             TunnelFrame::Data(bytes) if tunnel.unwritten.len() + bytes.len() <= WINDOW => {
                 tunnel.unwritten.extend(bytes)
             }
             TunnelFrame::Data(_) | TunnelFrame::Open => {
                 return Err(io::Error::other("a tunnel's protocol was broken"));
             }
-            TunnelFrame::Ack(bytes) => tunnel.untaken = tunnel.untaken.saturating_sub(bytes),
-            TunnelFrame::End => drop(tunnel.their_end.get_or_insert(false)),
-            TunnelFrame::Reset => drop(self.open.remove(&id)),
+            TunnelFrame::Ack(bytes) => {
+                tunnel.unacknowledged = tunnel.unacknowledged.saturating_sub(bytes)
+            }
+            TunnelFrame::End => tunnel.has_peer_ended = true,
+            TunnelFrame::Reset => {
+                self.open.remove(&id);
+            }
         }
         Ok(())
     }
@@ -72,22 +79,25 @@ impl Tunnels {
     pub fn interests(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
         self.open.values().filter_map(|tunnel| {
             let mut flags = PollFlags::empty();
-            flags.set(PollFlags::IN, !tunnel.is_drained && tunnel.untaken < WINDOW);
+            flags.set(
+                PollFlags::IN,
+                !tunnel.is_drained && tunnel.unacknowledged < WINDOW,
+            );
             flags.set(PollFlags::OUT, !tunnel.unwritten.is_empty());
             (!flags.is_empty()).then(|| (tunnel.socket.as_fd(), flags))
         })
     }
 
     /// Moves what bytes it can without waiting.
-    pub fn advance(&mut self, mut tell: impl FnMut(TunnelId, TunnelFrame)) {
+    pub fn advance(&mut self, mut send: impl FnMut(TunnelId, TunnelFrame)) {
         self.open.retain(|id, tunnel| {
-            let mut tell = |passage| tell(*id, passage);
-            // Reading first, since a peer that has answered and hung up makes a write fail.
-            tunnel.read(&mut tell);
-            match tunnel.write(&mut tell) {
-                Ok(()) => !(tunnel.is_drained && tunnel.their_end == Some(true)),
+            let mut send = |frame| send(*id, frame);
+            // Reading comes first, since a peer that has answered and hung up makes a write fail.
+            tunnel.read(&mut send);
+            match tunnel.write(&mut send) {
+                Ok(()) => !(tunnel.is_drained && tunnel.is_shut_down),
                 Err(_) => {
-                    tell(TunnelFrame::Reset);
+                    send(TunnelFrame::Reset);
                     false
                 }
             }
@@ -96,25 +106,25 @@ impl Tunnels {
 }
 
 impl Tunnel {
-    fn read(&mut self, tell: &mut impl FnMut(TunnelFrame)) {
-        while !self.is_drained && self.untaken < WINDOW {
-            let mut bytes = Vec::with_capacity(CHUNK.min(WINDOW - self.untaken));
+    fn read(&mut self, send: &mut impl FnMut(TunnelFrame)) {
+        while !self.is_drained && self.unacknowledged < WINDOW {
+            let mut bytes = Vec::with_capacity(CHUNK.min(WINDOW - self.unacknowledged));
             match rustix::io::read(&self.socket, rustix::buffer::spare_capacity(&mut bytes)) {
                 Err(Errno::AGAIN | Errno::INTR) => break,
-                // Ending in order, so that what was read before a reset is still delivered.
+                // A failure ends the stream in order, so that what was read before a reset is still delivered.
                 Ok(0) | Err(_) => {
                     self.is_drained = true;
-                    tell(TunnelFrame::End);
+                    send(TunnelFrame::End);
                 }
                 Ok(count) => {
-                    self.untaken += count;
-                    tell(TunnelFrame::Data(bytes));
+                    self.unacknowledged += count;
+                    send(TunnelFrame::Data(bytes));
                 }
             }
         }
     }
 
-    fn write(&mut self, tell: &mut impl FnMut(TunnelFrame)) -> Result<(), Errno> {
+    fn write(&mut self, send: &mut impl FnMut(TunnelFrame)) -> Result<(), Errno> {
         if !self.unwritten.is_empty() {
             match rustix::net::send(
                 &self.socket,
@@ -123,13 +133,14 @@ impl Tunnel {
             ) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 sent => {
-                    self.unwritten.drain(..sent?);
-                    tell(TunnelFrame::Ack(sent?));
+                    let count = sent?;
+                    self.unwritten.drain(..count);
+                    send(TunnelFrame::Ack(count));
                 }
             }
         }
-        if self.unwritten.is_empty() && self.their_end == Some(false) {
-            self.their_end = Some(true);
+        if self.unwritten.is_empty() && self.has_peer_ended && !self.is_shut_down {
+            self.is_shut_down = true;
             rustix::net::shutdown(&self.socket, Shutdown::Write)?;
         }
         Ok(())

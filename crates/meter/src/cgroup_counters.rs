@@ -50,8 +50,11 @@ impl MemoryKills {
         Self { counts, seen: 0 }
     }
 
+    /// Whether a process has been killed since the last call.
     pub fn any_new(&mut self) -> io::Result<bool> {
         let now = procfs::number(&procfs::reread(self.counts.as_fd())?, "oom_kill").unwrap_or(0);
-        Ok(std::mem::replace(&mut self.seen, now) < now)
+        let has_risen = now > self.seen;
+        self.seen = now;
+        Ok(has_risen)
     }
 }

@@ -1,4 +1,4 @@
-//! A look at a sandbox's limits: why it is taken, and what it found.
+//! A check of an instance's limits: why it is made, and what it found.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ pub enum Occasion {
     Timer,
     RunEnded,
     FilesChanged,
-    /// As `Timer`, when no job has been in progress since the last check.
+    /// As `Timer`, when no process has been in progress since the last check.
     Resting,
-    /// A job is about to start after a rest. This check only takes note, and finds no excess.
+    /// A process is about to start after an idle time. This check only takes note, and finds no excess.
     Waking,
 }
 
@@ -20,9 +20,10 @@ impl Occasion {
     }
 }
 
+/// What a check found.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Check {
-    /// Look again after this long.
+    /// No limit is passed. The next check is due after this long.
     Within(Duration),
     /// The largest process has been killed for it, by the kernel or by the meter.
     OutOfMemory,

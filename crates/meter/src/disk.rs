@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Mode, OFlags};
 
 use crate::check::{Check, Occasion};
-use crate::memory::Meter;
+use crate::meter::{Meter, used_bytes};
 use crate::open_files::{self, file_id, hidden_is_empty};
 use crate::tree;
 
@@ -22,25 +22,31 @@ const SLACK: u64 = 1 << 20;
 const RESERVE: u64 = 256 << 20;
 /// About what a workload can write to the page cache.
 const BYTES_PER_MS: u64 = 2 << 20;
+const MIN_PAUSE: Duration = Duration::from_millis(10);
+const MIN_WALK_INTERVAL: Duration = Duration::from_millis(40);
+/// A walk that takes less than this is made whenever files have changed.
+const CHEAP_WALK: Duration = Duration::from_millis(5);
 
 /// Use at or above this is not measured further.
 pub fn disk_ceiling(limit: u64) -> u64 {
     limit.saturating_add(limit.max(MIN_EXCESS))
 }
 
+/// Measures a sandbox's own folders by walking them.
 pub struct DiskMeter {
-    /// A lasting workspace, a private folder, or both. Each is held open, since a tracer may remove it.
+    /// A persistent workspace, a private folder, or both. Each is held open, since a tracer may remove it.
     folders: Vec<(PathBuf, OwnedFd)>,
     /// The operator's writable grants, which have a meter of their own.
     grants: Vec<PathBuf>,
     limit: u64,
+    /// The bytes in use at the last walk.
     pub used: u64,
     /// Use above this ends the runs: the limit, or a little more than what is already there.
     allowed: u64,
-    /// As of the last walk: the room left on every file system, when it was, and how long it took.
+    /// The free space of all the file systems at the last walk.
     free: u64,
-    walked: Instant,
-    cost: Duration,
+    last_walk: Instant,
+    walk_cost: Duration,
     /// The most room that the workspace's disk has had since it was last found to be filling.
     disk_room: u64,
 }
@@ -85,8 +91,8 @@ impl DiskMeter {
             used: 0,
             allowed: 0,
             free: 0,
-            walked: Instant::now(),
-            cost: Duration::ZERO,
+            last_walk: Instant::now(),
+            walk_cost: Duration::ZERO,
             disk_room: 0,
         };
         meter.find_shortage(inside, true)?;
@@ -94,62 +100,77 @@ impl DiskMeter {
     }
 
     /// A walk is slow, so it waits its turn unless the disks have lost more than the sandbox had room for.
+    /// With `wants_fresh_count`, it is also made if it is cheap or the sandbox is over its limit.
     fn find_shortage(
         &mut self,
         inside: Option<&Meter>,
-        thorough: bool,
+        wants_fresh_count: bool,
     ) -> io::Result<Option<Check>> {
-        let root = inside
-            .and_then(|inside| inside.root.as_ref())
-            .map(rustix::fs::fstatvfs)
-            .transpose()?;
-        let disks = self
-            .folders
-            .iter()
-            .map(|(_, open)| rustix::fs::fstatvfs(open))
-            .collect::<Result<Vec<_>, _>>()?;
-        let free = disks
-            .iter()
-            .chain(&root)
-            .map(|each| each.f_bfree * each.f_frsize)
-            .sum::<u64>();
-        let least_room = disks.iter().map(|disk| disk.f_bavail * disk.f_frsize).min();
-        if self.eats_the_reserve(least_room.unwrap_or(u64::MAX), inside)? {
+        let root = match inside {
+            Some(inside) => inside.root_status()?,
+            None => None,
+        };
+        let mut free = root.as_ref().map_or(0, |root| root.f_bfree * root.f_frsize);
+        let mut least_room = u64::MAX;
+        for (_, handle) in &self.folders {
+            let disk = rustix::fs::fstatvfs(handle)?;
+            free += disk.f_bfree * disk.f_frsize;
+            least_room = least_room.min(disk.f_bavail * disk.f_frsize);
+        }
+        if self.is_filling_reserve(least_room, inside)? {
             return Ok(Some(Check::HostDiskLow));
         }
-        let suspect = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
-        let due = self.walked.elapsed() >= (20 * self.cost).max(Duration::from_millis(40));
-        if !(suspect
-            || due
-            || (thorough && (self.cost < Duration::from_millis(5) || self.used > self.limit)))
-        {
+        let may_be_over = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
+        let is_due = self.last_walk.elapsed() >= (20 * self.walk_cost).max(MIN_WALK_INTERVAL);
+        let is_worth_refreshing =
+            wants_fresh_count && (self.walk_cost < CHEAP_WALK || self.used > self.limit);
+        if !(may_be_over || is_due || is_worth_refreshing) {
             return Ok(None);
         }
-        let started = Instant::now();
-        self.used = root.map_or(0, |root| (root.f_blocks - root.f_bfree) * root.f_frsize)
-            + inside.map_or(Ok(0), |inside| inside.as_workload(|| self.unlinked(inside)))?;
-        for (folder, _) in &self.folders {
-            self.used += tree::size(folder, disk_ceiling(self.limit))?;
-        }
-        (self.free, self.walked, self.cost) = (free, Instant::now(), started.elapsed());
-        let exceeded = self.used > self.allowed
-            || (self.used >= disk_ceiling(self.limit)
-                && inside.map_or(Ok(false), Meter::has_workloads)?);
-        let tolerated = if exceeded {
+        self.walk(root.as_ref().map_or(0, used_bytes), inside)?;
+        self.free = free;
+        let exceeded = self.is_exceeded(inside)?;
+        self.allowed = if self.used <= self.limit {
+            self.limit
+        } else if exceeded {
             self.used + SLACK
         } else {
             self.allowed.min(self.used + SLACK)
         };
-        self.allowed = if self.used > self.limit {
-            tolerated
-        } else {
-            self.limit
-        };
         Ok(exceeded.then_some(Check::OutOfDisk))
     }
 
+    /// Measures `used` afresh.
+    fn walk(&mut self, root_bytes: u64, inside: Option<&Meter>) -> io::Result<()> {
+        let started = Instant::now();
+        let unlinked = match inside {
+            Some(inside) => inside
+                .workloads
+                .as_their_user(|| self.unlinked_bytes(inside))?,
+            None => 0,
+        };
+        self.used = root_bytes + unlinked;
+        for (folder, _) in &self.folders {
+            self.used += tree::size(folder, disk_ceiling(self.limit))?;
+        }
+        self.last_walk = Instant::now();
+        self.walk_cost = started.elapsed();
+        Ok(())
+    }
+
+    fn is_exceeded(&self, inside: Option<&Meter>) -> io::Result<bool> {
+        if self.used > self.allowed {
+            return Ok(true);
+        }
+        // Growth above the ceiling is not measured, so nothing may run there.
+        match inside {
+            Some(inside) if self.used >= disk_ceiling(self.limit) => inside.has_workloads(),
+            _ => Ok(false),
+        }
+    }
+
     /// A workload can hide what it writes from the walk, but not from the disk.
-    fn eats_the_reserve(&mut self, room: u64, inside: Option<&Meter>) -> io::Result<bool> {
+    fn is_filling_reserve(&mut self, room: u64, inside: Option<&Meter>) -> io::Result<bool> {
         let filling = room < RESERVE && room + SLACK < self.disk_room;
         self.disk_room = if filling {
             room
@@ -160,21 +181,22 @@ impl DiskMeter {
     }
 
     fn safe_pause(&self) -> Duration {
-        Duration::from_millis((self.limit.saturating_sub(self.used) / BYTES_PER_MS).max(10))
-            .max(2 * self.cost)
+        let room = self.limit.saturating_sub(self.used);
+        let time_to_fill = Duration::from_millis(room / BYTES_PER_MS);
+        time_to_fill.max(MIN_PAUSE).max(2 * self.walk_cost)
     }
 
-    /// Files that were in the folders, have no name now, and are still open.
-    fn unlinked(&self, inside: &Meter) -> io::Result<u64> {
+    /// The bytes in files that were in the folders, have no name now, and are still open.
+    fn unlinked_bytes(&self, inside: &Meter) -> io::Result<u64> {
         let devices = self
             .folders
             .iter()
             .map(|(_, open)| Ok(rustix::fs::fstat(open)?.st_dev));
         let devices = devices.collect::<io::Result<Vec<_>>>()?;
-        let proc = inside.processes.folder();
+        let proc = inside.workloads.proc();
         let mut seen = HashSet::new();
         let mut bytes = 0;
-        for task in inside.workload_folders()? {
+        for task in inside.workloads.folders()? {
             // A process that hides its files is a caveat in the report.
             for file in hidden_is_empty(open_files::open_in(proc, &task))? {
                 let id = file_id(&file.status);

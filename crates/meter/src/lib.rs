@@ -1,18 +1,25 @@
-//! Supervised memory and disk: limits that are held by measuring a sandbox from outside.
+//! Supervised memory and disk: limits that are held by measuring an instance from outside.
 
 pub mod cgroup_counters;
 mod check;
 mod disk;
 mod growth;
 mod memory;
+mod meter;
 mod open_files;
+mod proc_text;
 mod process_table;
+mod roster;
 pub mod tree;
+mod workloads;
 pub mod write_counter;
 
 pub use cgroup_counters::MemoryKills;
 pub use check::{Check, Occasion};
 pub use disk::{DiskMeter, disk_ceiling};
 pub use growth::{ContainerGrantMeter, GrantMeter, PrivateUse};
-pub use memory::{IpcTables, Meter, Network, SocketTable, Traced};
-pub use process_table::{ProcessTable, Roster};
+pub use memory::{IpcTables, Network, SocketTable};
+pub use meter::Meter;
+pub use process_table::ProcessTable;
+pub use roster::Roster;
+pub use workloads::Traced;

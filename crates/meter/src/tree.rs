@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 /// A walk holds a descriptor for each level.
 const MAX_DEPTH: usize = 128;
-/// So that empty files are bounded too.
+/// Every file counts as at least this much, so that empty files are bounded too.
 pub const MIN_FILE_BYTES: u64 = 4096;
 const FOLDER: OFlags = OFlags::DIRECTORY
     .union(OFlags::NOFOLLOW)
@@ -20,7 +20,7 @@ const FOLDER: OFlags = OFlags::DIRECTORY
 
 /// The bytes beneath `folder`, or `enough` if there are that many or it is too deep.
 pub fn size(folder: &Path, enough: u64) -> io::Result<u64> {
-    let mut count = Count {
+    let mut count = TreeSize {
         bytes: 0,
         enough,
         linked: HashSet::new(),
@@ -29,47 +29,61 @@ pub fn size(folder: &Path, enough: u64) -> io::Result<u64> {
     Ok(count.bytes.min(enough))
 }
 
-struct Count {
+struct TreeSize {
     bytes: u64,
     enough: u64,
+    /// The inodes with several names whose blocks have been counted.
     linked: HashSet<u64>,
 }
 
-impl Count {
+impl TreeSize {
     fn add(&mut self, parent: BorrowedFd, name: &CStr, depth: usize) -> io::Result<()> {
         if depth > MAX_DEPTH {
             self.bytes = self.enough;
             return Ok(());
         }
-        let Some(folder) = Unlocked::open(parent, name, Mode::RUSR | Mode::XUSR)? else {
+        let Some(folder) = UnlockedFolder::open(parent, name, Mode::RUSR | Mode::XUSR)? else {
             return Ok(());
         };
-        let mut names = folder.names()?;
-        let counted = names.try_for_each(|name| {
+        let names = folder.names()?;
+        let counted = self.add_entries(&folder, names, depth);
+        folder.lock_again()?;
+        // Once there is enough, an error cannot change the answer.
+        if self.bytes >= self.enough {
+            return Ok(());
+        }
+        counted
+    }
+
+    fn add_entries(
+        &mut self,
+        folder: &UnlockedFolder,
+        names: impl Iterator<Item = io::Result<CString>>,
+        depth: usize,
+    ) -> io::Result<()> {
+        for name in names {
+            if self.bytes >= self.enough {
+                break;
+            }
             let name = name?;
             let found = match rustix::fs::statat(&folder.handle, &name, AtFlags::SYMLINK_NOFOLLOW) {
-                _ if self.bytes >= self.enough => return Err(io::ErrorKind::QuotaExceeded.into()),
-                Err(Errno::NOENT) => return Ok(()),
+                Err(Errno::NOENT) => continue,
                 found => found?,
             };
             let is_folder = FileType::from_raw_mode(found.st_mode).is_dir();
-            let first_sight = is_folder || found.st_nlink <= 1 || self.linked.insert(found.st_ino);
-            self.bytes +=
-                (found.st_blocks as u64 * 512 * u64::from(first_sight)).max(MIN_FILE_BYTES);
+            let is_first_name =
+                is_folder || found.st_nlink <= 1 || self.linked.insert(found.st_ino);
+            let bytes = if is_first_name {
+                found.st_blocks as u64 * 512
+            } else {
+                0
+            };
+            self.bytes += bytes.max(MIN_FILE_BYTES);
             if is_folder {
-                self.add(folder.handle.as_fd(), &name, depth + 1)
-            } else {
-                Ok(())
+                self.add(folder.handle.as_fd(), &name, depth + 1)?;
             }
-        });
-        folder.lock_again()?;
-        counted.or_else(|error: io::Error| {
-            if self.bytes >= self.enough {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+        }
+        Ok(())
     }
 }
 
@@ -82,7 +96,7 @@ pub fn give(folder: &Path, owner: (Uid, Gid)) -> io::Result<()> {
         depth: usize,
     ) -> io::Result<()> {
         if let Some(folder) =
-            Unlocked::open(parent, name, Mode::RWXU)?.filter(|_| depth <= MAX_DEPTH)
+            UnlockedFolder::open(parent, name, Mode::RWXU)?.filter(|_| depth <= MAX_DEPTH)
         {
             folder.names()?.try_for_each(|name| {
                 give_at(folder.handle.as_fd(), &name?, (uid, gid), depth + 1)
@@ -101,12 +115,12 @@ pub fn give(folder: &Path, owner: (Uid, Gid)) -> io::Result<()> {
 
 /// Removes `folder` and all that it holds. Nothing may be running in it.
 pub fn remove_tree(folder: &Path) -> io::Result<()> {
-    let Some(top) = Unlocked::open(CWD, &c_path(folder)?, Mode::RWXU)? else {
+    let Some(top) = UnlockedFolder::open(CWD, &c_path(folder)?, Mode::RWXU)? else {
         return Ok(());
     };
     let mut lifted = 0;
     loop {
-        empty(&top, &top, 0, &mut lifted)?;
+        remove_contents(&top, &top, 0, &mut lifted)?;
         match rustix::fs::rmdir(folder) {
             Err(Errno::NOTEMPTY) if top.names()?.next().is_some() => {}
             removed => return Ok(removed?),
@@ -115,10 +129,15 @@ pub fn remove_tree(folder: &Path) -> io::Result<()> {
 }
 
 /// What lies too deep is lifted to the top, for the next round.
-fn empty(folder: &Unlocked, top: &Unlocked, depth: usize, lifted: &mut u64) -> io::Result<()> {
+fn remove_contents(
+    folder: &UnlockedFolder,
+    top: &UnlockedFolder,
+    depth: usize,
+    lifted: &mut u64,
+) -> io::Result<()> {
     for name in folder.names()? {
         let name = name?;
-        match Unlocked::open(folder.handle.as_fd(), &name, Mode::RWXU)? {
+        match UnlockedFolder::open(folder.handle.as_fd(), &name, Mode::RWXU)? {
             None => rustix::fs::unlinkat(&folder.handle, &name, AtFlags::empty())?,
             Some(_) if depth == MAX_DEPTH => {
                 *lifted += 1;
@@ -129,7 +148,7 @@ fn empty(folder: &Unlocked, top: &Unlocked, depth: usize, lifted: &mut u64) -> i
                 rustix::fs::renameat(&folder.handle, &name, &top.handle, new_name)?;
             }
             Some(inner) => {
-                empty(&inner, top, depth + 1, lifted)?;
+                remove_contents(&inner, top, depth + 1, lifted)?;
                 rustix::fs::unlinkat(&folder.handle, &name, AtFlags::REMOVEDIR)?;
             }
         }
@@ -138,13 +157,13 @@ fn empty(folder: &Unlocked, top: &Unlocked, depth: usize, lifted: &mut u64) -> i
 }
 
 /// A folder on which its owner has been given the rights that a walk needs.
-struct Unlocked {
+struct UnlockedFolder {
     handle: OwnedFd,
     locked_mode: Option<Mode>,
 }
 
-impl Unlocked {
-    /// `None` if it is gone, or is no folder.
+impl UnlockedFolder {
+    /// Returns `None` if it is gone, or is no folder.
     fn open(parent: BorrowedFd, name: &CStr, rights: Mode) -> io::Result<Option<Self>> {
         let handle = match rustix::fs::openat(parent, name, FOLDER | OFlags::PATH, Mode::empty()) {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok(None),
@@ -174,14 +193,13 @@ impl Unlocked {
     }
 
     fn names(&self) -> io::Result<impl Iterator<Item = io::Result<CString>> + use<>> {
-        let entries = match rustix::fs::openat(&self.handle, c".", FOLDER, Mode::empty()) {
+        let mut entries = match rustix::fs::openat(&self.handle, c".", FOLDER, Mode::empty()) {
+            // A folder that has been removed has no names.
             Err(Errno::NOENT) => None,
             folder => Some(Dir::new(folder?)?),
         };
-        let names = entries
-            .into_iter()
-            .flatten()
-            .map(|entry| Ok(entry?.file_name().to_owned()));
+        let entries = std::iter::from_fn(move || entries.as_mut()?.read());
+        let names = entries.map(|entry| Ok(entry?.file_name().to_owned()));
         Ok(names.filter(|name| !matches!(name, Ok(name) if [c".", c".."].contains(&&**name))))
     }
 }

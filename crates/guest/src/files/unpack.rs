@@ -10,6 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use tar::{Archive, Entry, EntryType};
 
 use super::archive_input::ArchiveInput;
+use super::open::ignore_not_found;
 use super::write;
 
 /// A name this long may have been cut short to fit a tar header.
@@ -28,12 +29,13 @@ pub(super) fn unpack(folder: &Path, input: fs::File, output: &mut impl Write) ->
     } else {
         std::env::current_dir()?
     };
-    let staging = write::draft_in(&parent);
+    let staging = write::temporary_name_in(&parent);
     output.write_all(staging.as_os_str().as_bytes())?;
     output.flush()?;
     fs::create_dir(&staging)?;
     let unpacked = unpack_through(&staging, &folder, &input);
-    unpacked.and(fs::remove_dir_all(&staging))
+    let removed = fs::remove_dir_all(&staging);
+    unpacked.and(removed)
 }
 
 fn unpack_through(staging: &Path, folder: &Path, input: &ArchiveInput) -> io::Result<()> {
@@ -62,7 +64,7 @@ fn unpack_through(staging: &Path, folder: &Path, input: &ArchiveInput) -> io::Re
     merge.check(staging, folder)?;
     merge.move_contents(staging, folder)?;
 
-    // Last, and the deepest first: a folder's mode may forbid filling it.
+    // Folders get their modes last, and the deepest first: a folder's mode may forbid filling it.
     folder_entries.sort_by(|a, b| b.0.cmp(&a.0));
     for (_, mut entry) in folder_entries {
         entry.unpack_in(folder)?;
@@ -79,15 +81,17 @@ fn checked_name(entry: &mut Entry<impl Read>) -> io::Result<PathBuf> {
         return Err(refuse("leads out of the folder"));
     }
     let mut has_unread_record = false;
-    for record in entry.pax_extensions()?.into_iter().flatten() {
-        match record {
-            Ok(record) if record.key_bytes().starts_with(b"GNU.sparse.") => {
-                return Err(refuse(
-                    "is a pax sparse file; pack it with --format=gnu, or not as sparse",
-                ));
+    if let Some(records) = entry.pax_extensions()? {
+        for record in records {
+            match record {
+                Ok(record) if record.key_bytes().starts_with(b"GNU.sparse.") => {
+                    return Err(refuse(
+                        "is a pax sparse file; pack it with --format=gnu, or not as sparse",
+                    ));
+                }
+                Ok(_) => {}
+                Err(_) => has_unread_record = true,
             }
-            Ok(_) => {}
-            Err(_) => has_unread_record = true,
         }
     }
     // The parser skips a pax record that holds a line break, and falls back on the header's shortened name.
@@ -190,7 +194,7 @@ impl Merge<'_> {
     }
 
     fn move_one(&self, staged: &Path, target: &Path, kind: fs::FileType) -> io::Result<()> {
-        // Asked again, since a link that has been moved into place may have changed where this leads.
+        // This is checked again, since a link that has been moved into place may have changed where this leads.
         if kind.is_dir() && is_inside(target, self.top) {
             let mode = target.metadata()?.permissions().mode();
             if mode & 0o300 != 0o300 && self.listed_folders.contains(target) {
@@ -209,7 +213,7 @@ impl Merge<'_> {
                 self.move_contents(staged, target)
             }
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices && kind.is_symlink() => {
-                super::unless_gone(fs::remove_file(target))?;
+                ignore_not_found(fs::remove_file(target))?;
                 std::os::unix::fs::symlink(fs::read_link(staged)?, target)
             }
             moved => moved,

@@ -10,6 +10,8 @@ use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 use shutfast_protocol::CHUNK;
 
+use super::open::open_regular;
+
 const MAX_LINKS: usize = 40;
 const USUAL_MODE: u32 = 0o644;
 
@@ -19,19 +21,22 @@ pub(super) fn replace(path: &Path, mode: Option<u32>, contents: impl Read) -> io
     let kept_mode = match fs::metadata(&path) {
         Ok(old) if old.is_dir() => return Err(Errno::ISDIR.into()),
         Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a regular file")),
-        Ok(old) => rustix::fs::access(&path, Access::WRITE_OK).map(|()| old.mode() & 0o777)?,
+        Ok(old) => {
+            rustix::fs::access(&path, Access::WRITE_OK)?;
+            old.mode() & 0o777
+        }
         Err(error) if error.kind() == io::ErrorKind::NotFound => USUAL_MODE,
         Err(error) => return Err(error),
     };
     let folder = make_parents(&path)?;
-    let draft = draft_in(folder);
+    let temporary = temporary_name_in(folder);
     // With no name until it is whole, an upload that is cut off leaves nothing behind.
     let (mut file, nameless) = match rustix::fs::open(
         folder,
         OFlags::TMPFILE | OFlags::WRONLY,
         Mode::RUSR | Mode::WUSR,
     ) {
-        Err(Errno::OPNOTSUPP) => (File::create_new(&draft)?, false),
+        Err(Errno::OPNOTSUPP) => (File::create_new(&temporary)?, false),
         file => (file?.into(), true),
     };
     let finish = || {
@@ -45,23 +50,27 @@ pub(super) fn replace(path: &Path, mode: Option<u32>, contents: impl Read) -> io
                 CWD,
                 format!("/proc/self/fd/{}", file.as_raw_fd()),
                 CWD,
-                &draft,
+                &temporary,
                 AtFlags::SYMLINK_FOLLOW,
             )?;
         }
-        fs::rename(&draft, &path)
+        fs::rename(&temporary, &path)
     };
-    finish().inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    if let Err(error) = finish() {
+        // The temporary name may not exist yet, and the first error is the one to report.
+        let _ = fs::remove_file(&temporary);
+        return Err(error);
+    }
     Ok(path)
 }
 
-/// A hidden name in `folder` that no other call is using.
-pub(super) fn draft_in(folder: &Path) -> PathBuf {
+/// A hidden name in `folder` that no other operation is using.
+pub(super) fn temporary_name_in(folder: &Path) -> PathBuf {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     folder.join(format!(".shutfast-{}-{now:?}", std::process::id()))
 }
 
-/// As `open` would, even to a file that is not there yet.
+/// Follows symbolic links as `open` would, even to a file that is not there yet.
 fn follow(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..MAX_LINKS {
@@ -77,6 +86,7 @@ fn follow(path: &Path) -> io::Result<PathBuf> {
     Err(Errno::LOOP.into())
 }
 
+/// Makes the folder that is to hold the file `path`, and returns it.
 pub(super) fn make_parents(path: &Path) -> io::Result<&Path> {
     if path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.file_name().is_none() {
         return Err(Errno::ISDIR.into());
@@ -85,17 +95,18 @@ pub(super) fn make_parents(path: &Path) -> io::Result<&Path> {
         .parent()
         .filter(|folder| !folder.as_os_str().is_empty())
         .unwrap_or(Path::new("."));
-    fs::create_dir_all(folder).map(|()| folder)
+    fs::create_dir_all(folder)?;
+    Ok(folder)
 }
 
 pub(super) fn rename(from: &Path, to: &Path) -> io::Result<()> {
     match fs::rename(from, to) {
-        // Such as from /tmp to the workspace.
+        // A file is copied between file systems, such as from /tmp to the workspace.
         Err(error)
             if error.kind() == io::ErrorKind::CrossesDevices
                 && fs::symlink_metadata(from)?.is_file() =>
         {
-            let file = super::open_plain(from)?;
+            let file = open_regular(from)?;
             rustix::fs::access(from.parent().unwrap_or(from).join("."), Access::WRITE_OK)?;
             replace(to, Some(file.metadata()?.mode() & 0o777), file)?;
             fs::remove_file(from)

@@ -110,8 +110,8 @@ fn headroom(status: &StatVfs) -> i64 {
         if total == 0 {
             return i64::MAX;
         }
-        let spare = i128::from(free) - i128::from(reserve.min(total / 4));
-        i64::try_from(spare * i128::from(unit)).unwrap_or(i64::MAX)
+        let surplus = i128::from(free) - i128::from(reserve.min(total / 4));
+        i64::try_from(surplus * i128::from(unit)).unwrap_or(i64::MAX)
     };
     let block = status.f_frsize.max(1);
     let by_blocks = above_reserve(

@@ -12,7 +12,7 @@ use crate::tree::MIN_FILE_BYTES;
 const MIN_REMEMBERED_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
-struct Entry {
+struct LedgerEntry {
     size: u64,
     added: u64,
 }
@@ -20,7 +20,7 @@ struct Entry {
 /// The files that one scan has seen.
 #[derive(Default)]
 pub(super) struct Ledger {
-    entries: HashMap<FileId, Entry>,
+    entries: HashMap<FileId, LedgerEntry>,
     /// Older files that have changed, and whose size before that is not known.
     unexplained: Vec<(FileId, Timestamp)>,
     pub added: u64,
@@ -60,7 +60,7 @@ impl Ledger {
             None if size < MIN_REMEMBERED_BYTES => return,
             None => 0,
         };
-        self.entries.insert(id, Entry { size, added });
+        self.entries.insert(id, LedgerEntry { size, added });
         self.count(added, changed_at);
     }
 

@@ -17,18 +17,18 @@ const WANTED: StatxFlags = StatxFlags::BASIC_STATS.union(StatxFlags::BTIME);
 pub(super) struct Scan {
     pub ledger: Ledger,
     /// A folder that the sandbox changed is locked or nested too deep, so it could hold any amount.
-    pub met_closed_folder: bool,
+    pub met_unreadable_folder: bool,
     next_grant: usize,
-    stack: Vec<Folder>,
+    stack: Vec<OpenFolder>,
 }
 
-struct Folder {
+struct OpenFolder {
     entries: Dir,
     is_changed: bool,
 }
 
 /// What a scan reads but does not change.
-pub(super) struct Context<'a> {
+pub(super) struct ScanInputs<'a> {
     pub grants: &'a [OwnedFd],
     pub previous: &'a Ledger,
     pub timeline: &'a Timeline,
@@ -38,21 +38,23 @@ impl Scan {
     pub fn new(ledger: Ledger) -> Self {
         Self {
             ledger,
-            met_closed_folder: false,
+            met_unreadable_folder: false,
             next_grant: 0,
             stack: Vec::new(),
         }
     }
 
     /// Returns true when the walk is complete, and false if the deadline came first.
-    pub fn advance(&mut self, context: &Context, deadline: Option<Instant>) -> io::Result<bool> {
+    pub fn advance(&mut self, inputs: &ScanInputs, deadline: Option<Instant>) -> io::Result<bool> {
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
             if let Some(folder) = self.stack.pop() {
-                self.visit_next_entry(folder, context)?;
-            } else if let Some(grant) = context.grants.get(self.next_grant) {
+                self.visit_next_entry(folder, inputs)?;
+            } else if let Some(grant) = inputs.grants.get(self.next_grant) {
                 self.next_grant += 1;
-                let inner = self.visit(grant.as_fd(), c"", true, context)?;
-                self.stack.extend(inner);
+                let inner = self.visit(grant.as_fd(), c"", true, inputs)?;
+                if let Some(inner) = inner {
+                    self.stack.push(inner);
+                }
             } else {
                 return Ok(true);
             }
@@ -60,7 +62,7 @@ impl Scan {
         Ok(false)
     }
 
-    fn visit_next_entry(&mut self, mut folder: Folder, context: &Context) -> io::Result<()> {
+    fn visit_next_entry(&mut self, mut folder: OpenFolder, inputs: &ScanInputs) -> io::Result<()> {
         let entry = match folder.entries.read() {
             None => return Ok(()),
             Some(Err(errno)) => return self.skip(errno.into(), folder.is_changed),
@@ -69,10 +71,12 @@ impl Scan {
         let name = entry.file_name();
         let mut inner = None;
         if name != c"." && name != c".." {
-            inner = self.visit(folder.entries.fd()?, name, folder.is_changed, context)?;
+            inner = self.visit(folder.entries.fd()?, name, folder.is_changed, inputs)?;
         }
         self.stack.push(folder);
-        self.stack.extend(inner);
+        if let Some(inner) = inner {
+            self.stack.push(inner);
+        }
         Ok(())
     }
 
@@ -82,31 +86,36 @@ impl Scan {
         parent: BorrowedFd,
         name: &CStr,
         is_parent_changed: bool,
-        context: &Context,
-    ) -> io::Result<Option<Folder>> {
+        inputs: &ScanInputs,
+    ) -> io::Result<Option<OpenFolder>> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
         let file: Statx = match rustix::fs::statx(parent, name, flags, WANTED) {
             Ok(file) => file,
-            Err(errno) => return self.skip(errno.into(), is_parent_changed).map(|()| None),
+            Err(errno) => {
+                self.skip(errno.into(), is_parent_changed)?;
+                return Ok(None);
+            }
         };
-        self.ledger
-            .record(&file, context.previous, context.timeline);
+        self.ledger.record(&file, inputs.previous, inputs.timeline);
         if !FileType::from_raw_mode(file.stx_mode.into()).is_dir() {
             return Ok(None);
         }
         if self.stack.len() >= MAX_DEPTH {
-            self.met_closed_folder = true;
+            self.met_unreadable_folder = true;
             return Ok(None);
         }
-        let is_changed = context.timeline.was_active_at(change_time(&file));
+        let is_changed = inputs.timeline.was_active_at(change_time(&file));
         let name = if name.is_empty() { c"." } else { name };
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         match rustix::fs::openat(parent, name, flags, Mode::empty()) {
-            Ok(handle) => Ok(Some(Folder {
+            Ok(handle) => Ok(Some(OpenFolder {
                 entries: Dir::new(handle)?,
                 is_changed,
             })),
-            Err(errno) => self.skip(errno.into(), is_changed).map(|()| None),
+            Err(errno) => {
+                self.skip(errno.into(), is_changed)?;
+                Ok(None)
+            }
         }
     }
 
@@ -114,7 +123,7 @@ impl Scan {
         if !is_out_of_reach(&error) {
             return Err(error);
         }
-        self.met_closed_folder |=
+        self.met_unreadable_folder |=
             is_folder_changed && error.kind() == io::ErrorKind::PermissionDenied;
         Ok(())
     }

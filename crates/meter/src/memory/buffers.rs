@@ -12,9 +12,9 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use shutfast_sys::procfs;
 use shutfast_sys::procfs::gone_is_empty;
 
-use super::Size;
 use super::sockets::{Socket, SocketTable};
 use crate::open_files::{self, FileId, OpenFile, file_id};
+use crate::workloads::ProcessMemory;
 
 const PAGES_IN_A_PIPE: u64 = 16;
 /// A drained pipe keeps this many for reuse.
@@ -55,7 +55,7 @@ struct Descriptors {
 /// Amounts up to `negligible` are assumed, because measuring them is not worth the time.
 pub(super) fn measure(
     proc: BorrowedFd,
-    workloads: &[&Size],
+    workloads: &[&ProcessMemory],
     network: &Network,
     negligible: u64,
 ) -> io::Result<Buffered> {
@@ -66,6 +66,7 @@ pub(super) fn measure(
     };
     let are_pipes_negligible = descriptors.pipes.len() as u64 * full_pipe_bytes() <= negligible;
     for pipe in descriptors.pipes.values() {
+        // A pipe that cannot be looked at is taken to be full.
         if !are_pipes_negligible && is_empty_pipe(proc, pipe) == Ok(true) {
             buffered.measured += PAGES_IN_AN_EMPTY_PIPE * rustix::param::page_size() as u64;
         } else {
@@ -110,7 +111,7 @@ pub(super) fn loopback_bytes(proc: BorrowedFd, network: &Network) -> io::Result<
     }
 }
 
-fn list_descriptors(proc: BorrowedFd, workloads: &[&Size]) -> io::Result<Descriptors> {
+fn list_descriptors(proc: BorrowedFd, workloads: &[&ProcessMemory]) -> io::Result<Descriptors> {
     let deadline = Instant::now() + MAX_LISTING_TIME;
     let mut descriptors = Descriptors::default();
     for process in workloads {
@@ -128,8 +129,12 @@ fn list_descriptors(proc: BorrowedFd, workloads: &[&Size]) -> io::Result<Descrip
         };
         for file in files {
             match file.kind() {
-                FileType::Fifo => drop(descriptors.pipes.insert(file_id(&file.status), file)),
-                FileType::Socket => drop(descriptors.sockets.insert(file.status.stx_ino, file)),
+                FileType::Fifo => {
+                    descriptors.pipes.insert(file_id(&file.status), file);
+                }
+                FileType::Socket => {
+                    descriptors.sockets.insert(file.status.stx_ino, file);
+                }
                 _ => {}
             }
         }
@@ -137,14 +142,11 @@ fn list_descriptors(proc: BorrowedFd, workloads: &[&Size]) -> io::Result<Descrip
     Ok(descriptors)
 }
 
-fn hidden_bytes(proc: BorrowedFd, process: &Size) -> io::Result<u64> {
+fn hidden_bytes(proc: BorrowedFd, process: &ProcessMemory) -> io::Result<u64> {
     let folder = rustix::fs::statat(proc, format!("{}/fd", process.folder), AtFlags::empty());
+    let size = folder.map(|folder| folder.st_size as u64);
     // From Linux 6.2 the folder's size is the number of descriptors. Before, only the table's size is known.
-    match gone_is_empty(
-        folder
-            .map(|folder| folder.st_size as u64)
-            .map_err(Into::into),
-    )? {
+    match gone_is_empty(size.map_err(Into::into))? {
         0 => Ok(process.descriptor_slots * full_pipe_bytes()),
         count => Ok(count * full_socket_bytes()),
     }

@@ -13,27 +13,28 @@ use rustix::fs::CWD;
 use shutfast_sys::procfs;
 use shutfast_sys::procfs::gone_is_empty;
 
-use super::{Size, kilobytes, stat_field};
 use crate::open_files::{self, FileId};
+use crate::proc_text::{kilobytes, stat_field};
+use crate::workloads::ProcessMemory;
 
 /// Positions in /proc/PID/stat: the minor faults of a process, and of the children that it has reaped.
 const FAULT_FIELDS: [usize; 2] = [10, 11];
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
+enum MappingKey {
     Object(FileId),
     /// All that an undumpable process may have mapped.
     HiddenProcess(i32),
 }
 
 #[derive(Clone, Copy, Default)]
-struct Object {
+struct MappedObject {
     size: u64,
     charged: u64,
 }
 
 #[derive(Clone, Copy)]
-struct Totals {
+struct SharedMemoryTotals {
     /// The host's shared memory, less what the sandbox is charged for in other ways.
     host_shared: i64,
     faulted: u64,
@@ -41,8 +42,8 @@ struct Totals {
 
 #[derive(Default)]
 pub(super) struct SharedMappings {
-    objects: HashMap<Key, Object>,
-    last: Option<Totals>,
+    objects: HashMap<MappingKey, MappedObject>,
+    last: Option<SharedMemoryTotals>,
     /// The two totals are not read at one instant, so a rise that had no match is kept for a while.
     unmatched_shared: u64,
     unmatched_faults: u64,
@@ -58,13 +59,13 @@ impl SharedMappings {
         &mut self,
         proc: BorrowedFd,
         guest: i32,
-        workloads: &[&Size],
+        workloads: &[&ProcessMemory],
         stored: u64,
     ) -> io::Result<()> {
-        let host_shared =
-            kilobytes(&procfs::read_at(CWD, "/proc/meminfo")?, "Shmem:") as i64 - stored as i64;
+        let meminfo = procfs::read_at(CWD, "/proc/meminfo")?;
+        let host_shared = kilobytes(&meminfo, "Shmem:") as i64 - stored as i64;
         let faulted = faulted_bytes(proc, guest, workloads)?;
-        let Some(last) = self.last.replace(Totals {
+        let Some(last) = self.last.replace(SharedMemoryTotals {
             host_shared,
             faulted,
         }) else {
@@ -99,7 +100,7 @@ impl SharedMappings {
         Ok(())
     }
 
-    fn charge(&mut self, mut bytes: u64, new_objects: &[Key]) {
+    fn charge(&mut self, mut bytes: u64, new_objects: &[MappingKey]) {
         for object in self.objects.values_mut() {
             let share = bytes.min(object.size.saturating_sub(object.charged));
             object.charged += share;
@@ -107,32 +108,38 @@ impl SharedMappings {
         }
         // A new object may have been larger, and partly unmapped before it was first seen.
         for key in new_objects {
-            if let (Key::Object(_), Some(object)) = (key, self.objects.get_mut(key)) {
+            if let (MappingKey::Object(_), Some(object)) = (key, self.objects.get_mut(key)) {
                 object.charged += bytes / new_objects.len() as u64;
             }
         }
     }
 }
 
-fn mapped_sizes(proc: BorrowedFd, workloads: &[&Size]) -> io::Result<HashMap<Key, u64>> {
+fn mapped_sizes(
+    proc: BorrowedFd,
+    workloads: &[&ProcessMemory],
+) -> io::Result<HashMap<MappingKey, u64>> {
     let mut sizes = HashMap::new();
     for process in workloads {
         let mappings = match open_files::nameless_mappings(proc, &process.folder) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                sizes.insert(Key::HiddenProcess(process.pid), process.peak_address_space);
+                sizes.insert(
+                    MappingKey::HiddenProcess(process.pid),
+                    process.peak_address_space,
+                );
                 continue;
             }
             mappings => mappings?,
         };
         for mapping in mappings.iter().filter(|mapping| mapping.is_anonymous) {
-            let size = sizes.entry(Key::Object(mapping.file)).or_default();
+            let size = sizes.entry(MappingKey::Object(mapping.file)).or_default();
             *size = mapping.end_offset.max(*size);
         }
     }
     Ok(sizes)
 }
 
-fn faulted_bytes(proc: BorrowedFd, guest: i32, workloads: &[&Size]) -> io::Result<u64> {
+fn faulted_bytes(proc: BorrowedFd, guest: i32, workloads: &[&ProcessMemory]) -> io::Result<u64> {
     let mut faults = 0;
     for pid in workloads.iter().map(|process| process.pid).chain([guest]) {
         let stat = gone_is_empty(procfs::read_at(proc, format!("{pid}/stat")))?;

@@ -1,4 +1,7 @@
-//! Finds and ends the processes that descend from a job, however they have detached.
+//! Finds and ends the processes that descend from one that the host started, however they have detached.
+//!
+//! Each started process has a tag: a number that is stored as the hard value of a resource limit which Linux
+//! does not enforce. Its descendants inherit the tag, even through `setsid` and a double fork.
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -9,88 +12,90 @@ use shutfast_meter::ProcessTable;
 use shutfast_protocol::ProcessId;
 use shutfast_sys::exec::tag_of;
 
-pub(crate) struct Families {
+pub(crate) struct Descendants {
     processes: ProcessTable,
     /// Tags count down from here, since a hard limit can only be lowered.
-    top: u64,
+    highest_tag: u64,
     is_init: bool,
 }
 
-impl Families {
+impl Descendants {
     pub fn new(processes: ProcessTable) -> Self {
         let own = rustix::process::getpid();
         let inherited = rustix::process::getrlimit(shutfast_sys::exec::tag_resource())
             .maximum
             .unwrap_or(u64::MAX);
         // Guests that share the host's /proc must not share tags.
-        let apart = if own.is_init() {
+        let offset = if own.is_init() {
             0
         } else {
             (own.as_raw_pid() as u64) << ProcessId::BITS
         };
         Self {
             processes,
-            top: inherited.saturating_sub(apart + 1),
+            highest_tag: inherited.saturating_sub(offset + 1),
             is_init: own.is_init(),
         }
     }
 
-    pub fn tag(&self, job: ProcessId) -> io::Result<u64> {
-        self.top
-            .checked_sub(job.into())
+    pub fn tag(&self, id: ProcessId) -> io::Result<u64> {
+        self.highest_tag
+            .checked_sub(id.into())
             .ok_or_else(|| Errno::NOLCK.into())
     }
 
-    pub fn job(&self, tag: u64) -> Option<ProcessId> {
-        self.top.checked_sub(tag)?.try_into().ok()
+    pub fn owner_of_tag(&self, tag: u64) -> Option<ProcessId> {
+        self.highest_tag.checked_sub(tag)?.try_into().ok()
     }
 
-    /// Signals the job's processes, and says whether there were any.
-    pub fn kill(&self, job: ProcessId, spared: Option<Pid>) -> io::Result<bool> {
-        let tag = self.tag(job)?;
+    /// Kills what has the tag of process `id`, and says whether there was anything.
+    pub fn kill(&self, id: ProcessId, spared: Option<Pid>) -> io::Result<bool> {
+        let tag = self.tag(id)?;
         self.kill_tagged(tag..=tag, spared)
     }
 
     /// A number that names no signal is ignored.
-    pub fn signal(&self, job: ProcessId, number: i32) -> io::Result<()> {
+    pub fn signal(&self, id: ProcessId, number: i32) -> io::Result<()> {
         if let Some(signal) = Signal::from_named_raw(number) {
-            let tag = self.tag(job)?;
+            let tag = self.tag(id)?;
             self.signal_tagged(tag..=tag, None, signal)?;
         }
         Ok(())
     }
 
-    /// The processes of every job.
-    pub fn members(&self) -> io::Result<Vec<Pid>> {
+    /// Every process of the workloads.
+    pub fn all(&self) -> io::Result<Vec<Pid>> {
         let all = self.processes.ids()?.into_iter().filter_map(Pid::from_raw);
         let belongs = |pid: &Pid| {
-            if self.is_init || self.is_warded() {
+            if self.is_init || self.has_tracer() {
                 !pid.is_init()
             } else {
-                tag_of(*pid).is_ok_and(|tag| self.job(tag).is_some())
+                tag_of(*pid).is_ok_and(|tag| self.owner_of_tag(tag).is_some())
             }
         };
         Ok(all.filter(belongs).collect())
     }
 
-    pub fn is_warded(&self) -> bool {
-        self.processes.is_tracers()
+    pub fn has_tracer(&self) -> bool {
+        self.processes.has_tracer()
     }
 
+    /// Kills every workload, and says whether there was any.
     pub fn kill_all(&self) -> io::Result<bool> {
-        if self.is_warded() {
+        if self.has_tracer() {
             return self.kill_tagged(0..=u64::MAX, None);
         }
         if !self.is_init {
             return self.kill_tagged(
-                self.top.saturating_sub(ProcessId::MAX.into())..=self.top,
+                self.highest_tag.saturating_sub(ProcessId::MAX.into())..=self.highest_tag,
                 None,
             );
         }
         // To init, group 1 means every other process in its namespace.
         match rustix::process::kill_process_group(Pid::INIT, Signal::KILL) {
             Err(Errno::SRCH) => Ok(false),
-            result => Ok(result.map(|()| true)?),
+            Err(errno) => Err(errno.into()),
+            Ok(()) => Ok(true),
         }
     }
 
@@ -108,7 +113,7 @@ impl Families {
         })
     }
 
-    /// A killed process keeps its sockets open until its memory is freed, so a job could still be sent to it.
+    /// A killed process keeps its sockets open until its memory is freed, so a program could still be sent to it.
     pub fn is_dying(&self, pid: Pid) -> bool {
         self.status(pid)
             .is_ok_and(|status| has_fatal_signal(&status))
@@ -130,6 +135,7 @@ impl Families {
                 && tag_of(pid).is_ok_and(|tag| tags.contains(&tag))
                 && !self.is_zombie(pid)
             {
+                // The process may have ended since it was listed.
                 found |= rustix::process::kill_process(pid, signal).is_ok();
             }
         }
@@ -137,17 +143,17 @@ impl Families {
     }
 }
 
+/// Whether a signal that ends the process is pending, going by the text of /proc/PID/status.
 fn has_fatal_signal(status: &str) -> bool {
-    let set = |key| {
-        let masks = status.lines().filter_map(|line| line.strip_prefix(key));
-        masks
-            .flat_map(|mask| u64::from_str_radix(mask.trim(), 16))
-            .next()
-            .unwrap_or(0)
+    // The kernel always prints these masks. One that was missing would hold no signal.
+    let mask = |key| {
+        let digits = shutfast_sys::procfs::field(status, key).unwrap_or("0");
+        u64::from_str_radix(digits, 16).unwrap_or(0)
     };
-    let unhandled =
-        (set("SigPnd:") | set("ShdPnd:")) & !(set("SigBlk:") | set("SigIgn:") | set("SigCgt:"));
+    let pending = mask("SigPnd:") | mask("ShdPnd:");
+    let handled = mask("SigBlk:") | mask("SigIgn:") | mask("SigCgt:");
+    let unhandled = pending & !handled;
     [Signal::KILL, Signal::TERM, Signal::HUP]
         .iter()
-        .any(|signal| unhandled >> (signal.as_raw() - 1) & 1 == 1)
+        .any(|signal| unhandled & (1 << (signal.as_raw() - 1)) != 0)
 }

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use tar::{Builder, EntryType, Header};
 
-use super::{open_plain, refuse_procfs, unless_gone};
+use super::open::{ignore_not_found, open_regular, refuse_procfs};
 
-/// The name under which each file with several was first stored, by device and inode.
-type Stored = HashMap<(u64, u64), PathBuf>;
+/// The name under which each file that has several names was first stored, by device and inode.
+type FirstNames = HashMap<(u64, u64), PathBuf>;
 
 pub(super) fn pack(folder: &Path, output: &mut impl Write) -> io::Result<()> {
     if !fs::metadata(folder)?.is_dir() {
@@ -20,7 +20,7 @@ pub(super) fn pack(folder: &Path, output: &mut impl Write) -> io::Result<()> {
     }
     // A builder that is dropped writes the archive's end, which would make a failure look whole.
     let mut archive = std::mem::ManuallyDrop::new(Builder::new(output));
-    add_contents(&mut archive, folder, Path::new(""), &mut Stored::new())?;
+    add_contents(&mut archive, folder, Path::new(""), &mut FirstNames::new())?;
     archive.finish()
 }
 
@@ -28,7 +28,7 @@ fn add_contents(
     archive: &mut Builder<impl Write>,
     folder: &Path,
     name: &Path,
-    stored: &mut Stored,
+    first_names: &mut FirstNames,
 ) -> io::Result<()> {
     refuse_procfs(&File::open(folder)?)?;
     let mut children = fs::read_dir(folder)?
@@ -36,7 +36,12 @@ fn add_contents(
         .collect::<io::Result<Vec<_>>>()?;
     children.sort();
     children.iter().try_for_each(|child| {
-        unless_gone(add(archive, &folder.join(child), &name.join(child), stored))
+        ignore_not_found(add(
+            archive,
+            &folder.join(child),
+            &name.join(child),
+            first_names,
+        ))
     })
 }
 
@@ -44,7 +49,7 @@ fn add(
     archive: &mut Builder<impl Write>,
     path: &Path,
     name: &Path,
-    stored: &mut Stored,
+    first_names: &mut FirstNames,
 ) -> io::Result<()> {
     let found = fs::symlink_metadata(path)?;
     let mut header = Header::new_gnu();
@@ -56,18 +61,20 @@ fn add(
         archive.append_link(&mut header, name, fs::read_link(path)?)
     } else if found.is_dir() {
         archive.append_data(&mut header, name, io::empty())?;
-        add_contents(archive, path, name, stored)
-    } else if let Some(first) = stored.get(&(found.dev(), found.ino())) {
+        add_contents(archive, path, name, first_names)
+    } else if let Some(first) = first_names.get(&(found.dev(), found.ino())) {
         header.set_entry_type(EntryType::Link);
         header.set_size(0);
         archive.append_link(&mut header, name, first)
     } else if found.is_file() {
-        // Exactly the length in the header, even if the file is being written.
-        let contents = open_plain(path)
+        // The contents have exactly the length in the header, even if the file is being written.
+        let contents = open_regular(path)
             .map_err(named)?
             .chain(io::repeat(0))
             .take(found.len());
-        stored.extend((found.nlink() > 1).then(|| ((found.dev(), found.ino()), name.into())));
+        if found.nlink() > 1 {
+            first_names.insert((found.dev(), found.ino()), name.into());
+        }
         archive.append_data(&mut header, name, contents)
     } else {
         Ok(())

@@ -1,0 +1,164 @@
+//! Performs one file operation, and writes its reply.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal};
+use shutfast_protocol::{CHUNK, FileKind, FileOp, FileStatus, ListedProcess, encode};
+
+use super::delete::delete;
+use super::open::{ignore_not_found, open_regular, refuse_procfs};
+use super::{pack, unpack, write};
+
+const MAX_COMMAND_BYTES: usize = 4096;
+
+/// Returns the child's exit status: 0 or an errno. `workloads` are the processes that may be listed or killed.
+pub(crate) fn run(
+    folder: &OsStr,
+    operation: &FileOp,
+    workloads: &[Pid],
+    [input, output, mut errors]: [File; 3],
+) -> i32 {
+    let mut output = io::BufWriter::with_capacity(CHUNK, output);
+    let attempt = || {
+        std::env::set_current_dir(folder)?;
+        perform(operation, workloads, input, &mut output)?;
+        output.flush()
+    };
+    let Err(error) = attempt() else {
+        return 0;
+    };
+    // The status says enough if this cannot be written.
+    let _ = write!(errors, "{}", with_causes(&error));
+    errno(&error).raw_os_error()
+}
+
+fn with_causes(error: &dyn std::error::Error) -> String {
+    match error.source() {
+        Some(cause) => format!("{error}: {}", with_causes(cause)),
+        None => error.to_string(),
+    }
+}
+
+/// Archives wrap the system's errors in their own, keeping the kind.
+fn errno(error: &io::Error) -> Errno {
+    Errno::from_io_error(error).unwrap_or(match error.kind() {
+        io::ErrorKind::NotFound => Errno::NOENT,
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => Errno::ACCESS,
+        io::ErrorKind::StorageFull | io::ErrorKind::FileTooLarge => Errno::NOSPC,
+        _ => Errno::INVAL,
+    })
+}
+
+fn perform(
+    operation: &FileOp,
+    workloads: &[Pid],
+    input: File,
+    output: &mut impl Write,
+) -> io::Result<()> {
+    match operation {
+        FileOp::Read(path) => {
+            let mut file = open_regular(path.as_ref())?;
+            io::copy(&mut file, output)?;
+            Ok(())
+        }
+        FileOp::Write { path, mode } => {
+            let written = write::replace(path.as_ref(), *mode, input)?;
+            describe(&written, output)
+        }
+        FileOp::Stat(path) => describe(path.as_ref(), output),
+        FileOp::List(path) => list(path.as_ref(), output),
+        FileOp::MakeFolder(path) => {
+            fs::create_dir_all(path)?;
+            describe(path.as_ref(), output)
+        }
+        FileOp::Move { from, to } => {
+            // No folder is made for a file that is not there.
+            fs::symlink_metadata(from)?;
+            write::make_parents(to.as_ref())?;
+            write::rename(from.as_ref(), to.as_ref())?;
+            describe(to.as_ref(), output)
+        }
+        FileOp::Delete { path, recursive } => delete(path.as_ref(), *recursive),
+        FileOp::Pack(path) => pack::pack(path.as_ref(), output),
+        FileOp::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
+        FileOp::Processes => workloads
+            .iter()
+            .try_for_each(|pid| send(&listed_process(*pid), output)),
+        FileOp::Kill { pid } => {
+            let workload = workloads
+                .iter()
+                .find(|workload| workload.as_raw_pid() == *pid)
+                .ok_or(Errno::SRCH)?;
+            Ok(rustix::process::kill_process(*workload, Signal::KILL)?)
+        }
+    }
+}
+
+fn list(path: &Path, output: &mut impl Write) -> io::Result<()> {
+    let folder = File::options()
+        .read(true)
+        .custom_flags(OFlags::DIRECTORY.bits() as i32)
+        .open(path)?;
+    refuse_procfs(&folder)?;
+    for entry in fs::read_dir(path)? {
+        ignore_not_found(describe(&entry?.path(), output))?;
+    }
+    Ok(())
+}
+
+fn send(value: &impl serde::Serialize, output: &mut impl Write) -> io::Result<()> {
+    let mut frame = Vec::new();
+    encode(value, &mut frame);
+    output.write_all(&frame)
+}
+
+fn describe(path: &Path, output: &mut impl Write) -> io::Result<()> {
+    let found = fs::symlink_metadata(path)?;
+    let kind = if found.is_file() {
+        FileKind::File
+    } else if found.is_dir() {
+        FileKind::Directory
+    } else if found.is_symlink() {
+        FileKind::Symlink
+    } else {
+        FileKind::Other
+    };
+    // The links in /proc name the guest's binary and files.
+    let in_proc = || fs::metadata("/proc").is_ok_and(|proc| proc.dev() == found.dev());
+    let link_target = if found.is_symlink() && !in_proc() {
+        Some(fs::read_link(path)?.into())
+    } else {
+        None
+    };
+    let entry = FileStatus {
+        name: path.file_name().unwrap_or(path.as_os_str()).into(),
+        kind,
+        size: found.len(),
+        mode: found.mode() & 0o7777,
+        modified_ms: found
+            .mtime()
+            .saturating_mul(1000)
+            .saturating_add(found.mtime_nsec() / 1_000_000),
+        link_target,
+    };
+    send(&entry, output)
+}
+
+/// A process that hides from /proc, or has just ended, has no command.
+fn listed_process(pid: Pid) -> ListedProcess {
+    let mut line = fs::read(format!("/proc/{}/cmdline", pid.as_raw_pid())).unwrap_or_default();
+    line.truncate(MAX_COMMAND_BYTES);
+    ListedProcess {
+        pid: pid.as_raw_pid(),
+        command: String::from_utf8_lossy(&line)
+            .split_terminator('\0')
+            .map(Into::into)
+            .collect(),
+    }
+}

@@ -1,0 +1,314 @@
+//! Starts, reaps and kills the processes that the host has asked for.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, Pid, Signal};
+use shutfast_meter::write_counter;
+use shutfast_protocol::{
+    Ending, ExitStatus, FileOp, GuestMessage, HostMessage, ProcessId, Program, Start, Stream,
+    Streams, Task,
+};
+use shutfast_sys::exec::{self, Reaped};
+
+use crate::channel::HostChannel;
+use crate::descendants::Descendants;
+use crate::interpreter::Interpreter;
+use crate::process::GuestProcess;
+use crate::program_setup::ProgramSetup;
+use crate::terminals::Terminals;
+use crate::warm::WarmFork;
+use crate::{disk, files, start, streams};
+
+pub(crate) struct ProcessSet {
+    processes: BTreeMap<ProcessId, GuestProcess>,
+    descendants: Descendants,
+    terminals: Terminals,
+    interpreter: Option<Interpreter>,
+    /// The interpreter ended between cells, and the next cell is to report that.
+    interpreter_lost: bool,
+    warm_fork: WarmFork,
+    through_shell: bool,
+    has_one_shot_ended: bool,
+}
+
+impl ProcessSet {
+    pub fn new(
+        descendants: Descendants,
+        terminals: Terminals,
+        warm_fork: WarmFork,
+        through_shell: bool,
+    ) -> Self {
+        Self {
+            processes: BTreeMap::new(),
+            descendants,
+            terminals,
+            interpreter: None,
+            interpreter_lost: false,
+            warm_fork,
+            through_shell,
+            has_one_shot_ended: false,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty()
+    }
+
+    /// Whether the instance is one-shot, and its process has ended.
+    pub fn has_one_shot_ended(&self) -> bool {
+        self.has_one_shot_ended
+    }
+
+    /// Whether to call [`Self::advance`] again soon, even if no descriptor becomes ready.
+    pub fn needs_timer(&self, now: Instant) -> bool {
+        self.processes
+            .values()
+            .any(|process| process.needs_timer(now))
+    }
+
+    /// Adds what to wait for before [`Self::advance`] can do more.
+    pub fn add_interests<'a>(
+        &'a self,
+        now: Instant,
+        interests: &mut Vec<(BorrowedFd<'a>, PollFlags)>,
+    ) {
+        for process in self.processes.values() {
+            process.add_interests(now, interests);
+        }
+        if let Some(interest) = self.interpreter.as_ref().and_then(Interpreter::interest) {
+            interests.push(interest);
+        }
+    }
+
+    /// Handles a message about one process. The process may have ended while the message was on its way.
+    pub fn handle(
+        &mut self,
+        id: ProcessId,
+        message: HostMessage,
+        channel: &mut HostChannel,
+    ) -> io::Result<()> {
+        let Some(process) = self.processes.get_mut(&id) else {
+            return Ok(());
+        };
+        match message {
+            HostMessage::Signal(number) => self.descendants.signal(id, number),
+            message => process.handle(message, &mut |reply| channel.send(id, reply)),
+        }
+    }
+
+    /// Starts a process, or tells the host why it could not.
+    pub fn start(&mut self, id: ProcessId, start: &Start, channel: &mut HostChannel) {
+        let status = match self.spawn(id, start) {
+            Ok(Some(process)) => {
+                self.processes.insert(id, process);
+                return;
+            }
+            Ok(None) => ExitStatus::NotFound,
+            Err(error) => ExitStatus::NotStarted {
+                errno: error.raw_os_error().unwrap_or(libc::EINVAL),
+            },
+        };
+        let ending = Ending {
+            status,
+            cpu_ms: 0,
+            peak_memory_bytes: 0,
+            disk_full: disk::is_full(),
+            state_lost: false,
+            warm: false,
+        };
+        channel.send(id, GuestMessage::Ended(ending));
+    }
+
+    /// Returns `None` if there is no such program.
+    fn spawn(&mut self, id: ProcessId, start: &Start) -> io::Result<Option<GuestProcess>> {
+        let (mut guest_ends, program_ends) = streams::make(start.streams, &self.terminals)?;
+        let setup = ProgramSetup {
+            stdio: program_ends.borrow(),
+            terminal: matches!(start.streams, Streams::Terminal { .. }),
+            tag: self.descendants.tag(id)?,
+            through_shell: self.through_shell,
+        };
+        if !start.sole
+            && let Some(fork) = self.warm_fork.pid()
+            && self.descendants.is_dying(fork)
+        {
+            self.warm_fork.give_up();
+        }
+        let pid = match &start.task {
+            Task::Program(program) => start::start(program, setup, &mut self.warm_fork)?,
+            Task::Cell {
+                interpreter,
+                message,
+            } => {
+                let results = guest_ends.add_output(Stream::Results)?;
+                self.start_cell(interpreter, setup, |interpreter| {
+                    interpreter.send_cell(id, message, setup, results.as_fd())
+                })?
+            }
+            Task::FileOp { folder, call } => Some(self.start_file_operation(folder, call, setup)?),
+            Task::Request(_) => return Err(Errno::INVAL.into()),
+        };
+        let Some(pid) = pid else {
+            return Ok(None);
+        };
+        let mut process = GuestProcess::new(start, pid, guest_ends);
+        match &start.task {
+            Task::Cell { .. } => {
+                process.state_lost = std::mem::take(&mut self.interpreter_lost);
+                process.warm = self
+                    .interpreter
+                    .as_ref()
+                    .is_some_and(|interpreter| interpreter.warm);
+            }
+            Task::Program(_) => process.warm = self.warm_fork.was_used,
+            Task::FileOp { .. } | Task::Request(_) => {}
+        }
+        Ok(Some(process))
+    }
+
+    fn start_file_operation(
+        &mut self,
+        folder: &OsStr,
+        operation: &FileOp,
+        setup: ProgramSetup,
+    ) -> io::Result<Pid> {
+        let mut workloads = match operation {
+            FileOp::Processes | FileOp::Kill { .. } => self.descendants.all()?,
+            _ => Vec::new(),
+        };
+        workloads.retain(|pid| Some(*pid) != self.warm_fork.pid());
+        exec::fork_helper(setup.stdio, setup.tag, |streams| {
+            // A tracer must read this child's memory to set a file's mode. The child has closed the guest's
+            // descriptors by now.
+            if self.descendants.has_tracer()
+                && let Err(errno) =
+                    rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)
+            {
+                return errno.raw_os_error();
+            }
+            files::run(folder, operation, &workloads, streams)
+        })
+    }
+
+    /// Sends a cell to the interpreter, which is started first if none can take it.
+    fn start_cell(
+        &mut self,
+        program: &Program,
+        setup: ProgramSetup,
+        send_cell: impl Fn(&mut Interpreter) -> io::Result<()>,
+    ) -> io::Result<Option<Pid>> {
+        if let Some(interpreter) = &mut self.interpreter {
+            if interpreter.cell.is_some() {
+                return Err(Errno::BUSY.into());
+            }
+            // An interpreter that cannot take the cell is replaced, and the cell reports the lost state.
+            if !self.descendants.is_dying(interpreter.pid) && send_cell(interpreter).is_ok() {
+                return Ok(Some(interpreter.pid));
+            }
+            rustix::process::kill_process(interpreter.pid, Signal::KILL)?;
+            self.interpreter = None;
+            self.interpreter_lost = true;
+        }
+        self.interpreter = Interpreter::start(program, setup, &mut self.warm_fork)?;
+        let Some(interpreter) = &mut self.interpreter else {
+            return Ok(None);
+        };
+        send_cell(interpreter)?;
+        Ok(Some(interpreter.pid))
+    }
+
+    /// Reaps every child that has ended, and charges what it used to its process.
+    pub fn reap(&mut self) -> io::Result<()> {
+        while let Some(child) = exec::reap()? {
+            write_counter::publish(child.written_bytes)?;
+            if let Some(interpreter) = self
+                .interpreter
+                .take_if(|interpreter| interpreter.pid == child.pid)
+            {
+                match interpreter
+                    .cell
+                    .and_then(|cell| self.processes.get_mut(&cell))
+                {
+                    Some(cell) => cell.state_lost = true,
+                    None => self.interpreter_lost = true,
+                }
+            }
+            if let Some(id) = self.owner_of(&child)
+                && let Some(process) = self.processes.get_mut(&id)
+            {
+                process.record_reaped(&child);
+            }
+        }
+        Ok(())
+    }
+
+    /// The process that `child` is, or else the one that it descends from.
+    fn owner_of(&self, child: &Reaped) -> Option<ProcessId> {
+        for (id, process) in &self.processes {
+            if process.pid == child.pid && process.is_running() {
+                return Some(*id);
+            }
+        }
+        self.descendants.owner_of_tag(child.tag)
+    }
+
+    /// Goes on with kills, moves what bytes it can without waiting, and reports the processes that have ended.
+    pub fn advance(&mut self, channel: &mut HostChannel) -> io::Result<()> {
+        if let Some(interpreter) = &mut self.interpreter
+            && let Some(outcome) = interpreter.advance()
+            && let Some(cell) = self.processes.get_mut(&outcome.cell)
+        {
+            cell.record_cell_outcome(&outcome);
+        }
+        for (id, process) in &mut self.processes {
+            if process.dying {
+                continue_kill(*id, process, self.interpreter.as_mut(), &self.descendants)?;
+            }
+            if process.warm && !process.is_running() && self.warm_fork.has_gone_cold(process.pid) {
+                process.warm = false;
+            }
+            process.advance(&mut |message| channel.send(*id, message));
+            self.has_one_shot_ended |= process.is_one_shot && process.is_over();
+        }
+        self.processes.retain(|_, process| !process.is_over());
+        Ok(())
+    }
+
+    /// Kills every workload, and waits until none is left.
+    pub fn kill_all(&mut self) -> io::Result<()> {
+        while self.descendants.kill_all()? {
+            std::thread::sleep(Duration::from_millis(1));
+            self.reap()?;
+        }
+        Ok(())
+    }
+}
+
+/// Signals a dying process and its descendants once more. It stops dying when they are all gone.
+fn continue_kill(
+    id: ProcessId,
+    process: &mut GuestProcess,
+    interpreter: Option<&mut Interpreter>,
+    descendants: &Descendants,
+) -> io::Result<()> {
+    let spared = interpreter.as_ref().map(|interpreter| interpreter.pid);
+    match interpreter {
+        Some(interpreter) if interpreter.cell == Some(id) => interpreter.interrupt()?,
+        // The process may have changed its tag. But it is our child and not yet reaped, so its id is still its own.
+        _ if process.is_running() => rustix::process::kill_process(process.pid, Signal::KILL)?,
+        _ => {}
+    }
+    let found_descendants = if process.is_one_shot {
+        descendants.kill_all()?
+    } else {
+        descendants.kill(id, spared)?
+    };
+    process.dying = found_descendants || process.is_running();
+    Ok(())
+}
