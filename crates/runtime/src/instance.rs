@@ -41,7 +41,7 @@ impl Deref for SealedReport {
 
 /// Dropping an instance ends everything inside it, and waits until nothing is left.
 pub struct Instance {
-    pub link: Arc<GuestLink>,
+    pub(crate) link: Arc<GuestLink>,
     pub enforcement: SealedReport,
     pub layout: Layout,
     /// Present if the policy has an allow-list.
@@ -105,7 +105,7 @@ impl Instance {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.link.jobs.lock().is_some()
+        self.link.processes.lock().is_some()
     }
 
     /// Whether nothing is left of the instance, so that dropping it takes no time.
@@ -120,7 +120,7 @@ impl Instance {
         let has_answered = || self.link.pongs.load(Ordering::Relaxed) != pongs_before;
         let deadline = Instant::now() + PING_TIMEOUT;
         self.link.send(0, &HostMessage::Ping);
-        let mut processes = self.link.jobs.lock();
+        let mut processes = self.link.processes.lock();
         self.link.changed.wait_while_until(
             &mut processes,
             |processes| processes.is_some() && !has_answered(),
@@ -131,13 +131,13 @@ impl Instance {
 
     /// Waits until no process of a run is left, or for `timeout`. File operations are not waited for.
     pub fn wait_for_runs(&self, timeout: Duration) {
-        let mut processes = self.link.jobs.lock();
+        let mut processes = self.link.processes.lock();
         self.link.changed.wait_while_for(
             &mut processes,
             |processes| {
                 processes
                     .as_ref()
-                    .is_some_and(|all| all.values().any(|entry| !entry.is_call))
+                    .is_some_and(|all| all.values().any(|entry| !entry.is_file_op))
             },
             timeout,
         );

@@ -12,7 +12,7 @@ mod exit;
 mod forking;
 mod forward;
 mod grant_notes;
-pub mod instance;
+mod instance;
 mod link;
 mod local;
 mod monitor;
@@ -27,13 +27,9 @@ mod process;
 mod progress;
 mod protection;
 mod request;
-pub mod run;
+mod run;
 mod tools;
 mod tunnels;
-
-pub mod job {
-    pub use crate::exit::lost;
-}
 
 pub use admission::{Admitted, Judged};
 pub use capture::Capture;

@@ -29,7 +29,7 @@ pub struct GuestLink {
     /// Held for the whole of a frame.
     sending: Mutex<()>,
     /// The processes that have not ended. `None` once the instance has ended.
-    pub jobs: Mutex<Option<HashMap<ProcessId, ProcessEntry>>>,
+    pub processes: Mutex<Option<HashMap<ProcessId, ProcessEntry>>>,
     /// Signalled when a process's input window opens, a process or the instance ends, or a ping is answered.
     pub changed: Condvar,
     /// Changed only while the table of processes is locked.
@@ -51,7 +51,7 @@ pub struct ProcessEntry {
     pub(crate) stop: Option<StopReason>,
     pub(crate) lifetime: Lifetime,
     /// Whether it is a file operation, and not part of a run.
-    pub is_call: bool,
+    pub is_file_op: bool,
     /// False only for a file operation that stores no content.
     pub(crate) may_fill_disk: bool,
     pub(crate) unacknowledged_input: usize,
@@ -115,7 +115,7 @@ impl GuestLink {
         Ok(Self {
             channel,
             sending: Mutex::new(()),
-            jobs: Mutex::new(Some(HashMap::new())),
+            processes: Mutex::new(Some(HashMap::new())),
             changed: Condvar::new(),
             pongs: 0.into(),
             disk_used: Mutex::new(None),
@@ -163,7 +163,7 @@ impl GuestLink {
 
     /// Returns false if the instance has ended.
     pub(crate) fn add_process(&self, id: ProcessId, entry: ProcessEntry) -> bool {
-        let mut processes = self.jobs.lock();
+        let mut processes = self.processes.lock();
         let Some(processes) = processes.as_mut() else {
             return false;
         };
@@ -172,7 +172,7 @@ impl GuestLink {
     }
 
     pub(crate) fn remove_process(&self, id: ProcessId) -> Option<ProcessEntry> {
-        self.jobs.lock().as_mut()?.remove(&id)
+        self.processes.lock().as_mut()?.remove(&id)
     }
 
     /// `None` if the process has ended.
@@ -181,11 +181,11 @@ impl GuestLink {
         id: ProcessId,
         change: impl FnOnce(&mut ProcessEntry) -> T,
     ) -> Option<T> {
-        self.jobs.lock().as_mut()?.get_mut(&id).map(change)
+        self.processes.lock().as_mut()?.get_mut(&id).map(change)
     }
 
     pub(crate) fn has_processes(&self) -> bool {
-        let processes = self.jobs.lock();
+        let processes = self.processes.lock();
         processes.as_ref().is_some_and(|all| !all.is_empty())
     }
 }

@@ -127,7 +127,7 @@ impl Monitor {
     /// Wakes everyone who waits on the instance, and ends the processes that were still in it.
     fn announce_loss(&self, loss: &InstanceLoss) {
         self.link.close(Shutdown::Both);
-        let processes = self.link.jobs.lock().take();
+        let processes = self.link.processes.lock().take();
         self.link.changed.notify_all();
         *self.link.idle_since.lock() = None;
         self.link.idle_ended.notify_all();
@@ -204,7 +204,7 @@ impl Monitor {
         let now = Instant::now();
         let mut overdue = Vec::new();
         let mut next_deadline = None;
-        if let Some(processes) = self.link.jobs.lock().as_mut() {
+        if let Some(processes) = self.link.processes.lock().as_mut() {
             for (id, entry) in processes {
                 if entry.deadline <= now {
                     if entry.kill_ordered {
@@ -265,7 +265,7 @@ impl Monitor {
 
     /// `which` is one process's id, or [`EVERY_PROCESS`].
     fn stop_processes(&self, which: ProcessId, reason: StopReason) {
-        let mut processes = self.link.jobs.lock();
+        let mut processes = self.link.processes.lock();
         let Some(processes) = processes.as_mut() else {
             return;
         };
@@ -274,7 +274,7 @@ impl Monitor {
                 continue;
             }
             // A file operation takes little memory, so it is left to finish if it can.
-            let at = if entry.is_call && reason == StopReason::OutOfMemory {
+            let at = if entry.is_file_op && reason == StopReason::OutOfMemory {
                 entry.deadline
             } else {
                 Instant::now()
@@ -284,7 +284,7 @@ impl Monitor {
     }
 
     fn has_only_harmless_file_ops(&self) -> bool {
-        let processes = self.link.jobs.lock();
+        let processes = self.link.processes.lock();
         let Some(processes) = processes.as_ref() else {
             return false;
         };
@@ -307,7 +307,7 @@ impl Monitor {
                 tunnels.receive(id, frame)?;
             }
             GuestMessage::Pong => {
-                let _waiters = self.link.jobs.lock();
+                let _waiters = self.link.processes.lock();
                 self.link.pongs.fetch_add(1, Ordering::Relaxed);
                 self.link.changed.notify_all();
             }
@@ -351,7 +351,7 @@ impl Monitor {
     }
 
     fn receive_ending(&mut self, id: ProcessId, ending: Ending) -> Result<(), InstanceLossCause> {
-        let is_file_op = self.link.with_process(id, |entry| entry.is_call);
+        let is_file_op = self.link.with_process(id, |entry| entry.is_file_op);
         let occasion = match is_file_op.ok_or(ProtocolViolation)? {
             true => Occasion::FilesChanged,
             false => Occasion::RunEnded,

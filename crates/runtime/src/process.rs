@@ -97,7 +97,7 @@ impl Process {
             } else {
                 Lifetime::Persistent
             },
-            is_call: file_op.is_some(),
+            is_file_op: file_op.is_some(),
             may_fill_disk: file_op.is_none_or(FileOp::stores_content),
             unacknowledged_input: 0,
         };
@@ -239,7 +239,7 @@ impl ProcessControl {
 
     /// Waits for room in the input window. Returns false once the process has ended.
     fn reserve_input(&self, bytes: usize) -> bool {
-        let mut processes = self.link.jobs.lock();
+        let mut processes = self.link.processes.lock();
         while let Some(entry) = processes.as_mut().and_then(|all| all.get_mut(&self.id)) {
             if entry.unacknowledged_input < WINDOW {
                 entry.unacknowledged_input += bytes;

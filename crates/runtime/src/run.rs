@@ -11,7 +11,6 @@ use crate::capture::Capture;
 use crate::control::RunControl;
 use crate::exit::{StopReason, lost};
 use crate::instance::Instance;
-pub use crate::plan::RunPlan as Plan;
 use crate::plan::{RunPlan, StartedStep};
 use crate::process::ProcessControl;
 use crate::progress::RunProgress;

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 
 use crate::error::{cannot_start, internal_error};
 use crate::metrics::Metrics;
+use crate::run_tasks::RunTasks;
 use crate::transport::Transport;
 
 /// A sandbox takes four, and a connection one. Workloads inherit the limit, and some loop up to it.
@@ -28,6 +29,8 @@ pub(crate) struct App {
     /// Notified whenever this process creates or decides an approval. `shutfast approvals` writes to
     /// the database instead, so waiters must also poll.
     pub approvals_changed: Notify,
+    /// The background runs and approved runs in progress.
+    pub run_tasks: RunTasks,
 }
 
 impl App {
@@ -45,6 +48,7 @@ impl App {
             metrics: Metrics::new(),
             run_ended: Notify::new(),
             approvals_changed: Notify::new(),
+            run_tasks: RunTasks::default(),
         }))
     }
 
@@ -61,7 +65,7 @@ impl App {
 
     /// Reads the config file again. This blocks.
     pub fn reload(&self, who: Option<&Token>) -> Result<(), Error> {
-        let transport = self.service.reload(who, |settings| {
+        let transport = self.service.profiles().reload(who, |settings| {
             self.transport.read().reloaded(settings, self.listen_flag)
         })?;
         *self.transport.write() = transport;
@@ -73,11 +77,13 @@ impl App {
         if code == Code::AuditUnavailable {
             return;
         }
-        let Some(skipped) = self.service.refusal_is_due(who.as_ref()) else {
+        let tenant = who.as_ref().map(|who| who.tenant.as_str());
+        let Some(skipped) = self.service.quotas().refusal_is_due(tenant) else {
             return;
         };
         let recorded = self.blocking(move |app| {
             app.service
+                .callers()
                 .record_refusal(who.as_ref(), &route, code, skipped);
             Ok(())
         });

@@ -21,7 +21,7 @@ impl App {
         approve: bool,
         note: Option<&str>,
     ) -> Result<Approval, Error> {
-        let decided = self.service.decide(who, id, approve, note);
+        let decided = self.service.approvals().decide(who, id, approve, note);
         self.approvals_changed.notify_waiters();
         decided
     }

@@ -8,8 +8,8 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Size};
+use shutfast_runtime::call::Source;
 use shutfast_runtime::{FileKind, FileOp, FileStatus};
-use shutfast_service::Source;
 use shutfast_store::Token;
 use tokio::sync::mpsc;
 
@@ -43,7 +43,8 @@ impl SandboxFiles {
     ) -> Result<Vec<FileStatus>, Error> {
         self.app
             .service
-            .ask(&self.who, &self.sandbox, operation, source)
+            .sandboxes()
+            .call_and_decode(&self.who, &self.sandbox, operation, source)
     }
 
     /// Does one operation, with a request body as its input.
@@ -97,7 +98,7 @@ impl SandboxFiles {
                 content.extend(chunk);
                 Ok(())
             };
-            app.service.call(
+            app.service.sandboxes().call(
                 who,
                 sandbox,
                 FileOp::Read(path),
@@ -115,7 +116,7 @@ impl SandboxFiles {
         let done = self.app.blocking(move |app| {
             let hung_up = |_| Error::invalid("the caller hung up", "read the whole answer");
             let mut sink = |bytes: Vec<u8>| sender.blocking_send(Ok(bytes.into())).map_err(hung_up);
-            let read = app.service.call(
+            let read = app.service.sandboxes().call(
                 &self.who,
                 &self.sandbox,
                 operation,

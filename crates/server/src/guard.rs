@@ -113,7 +113,7 @@ impl RequestGuard {
                 remedy,
             ));
         };
-        self.app.service.authenticate(secret).map(Some)
+        self.app.service.callers().authenticate(secret).map(Some)
     }
 
     /// Checks the rate, the role and the query, and runs the handler for as long as the token is valid.
@@ -125,7 +125,7 @@ impl RequestGuard {
         mut request: Request,
         handler: impl FnOnce(Request) -> F,
     ) -> Result<Response, Error> {
-        let permit = self.app.service.admit(&token)?;
+        let permit = self.app.service.quotas().admit_request(&token)?;
         if let RouteAccess::Role(needed) = access {
             check_role(&token, needed)?;
         }
@@ -135,7 +135,7 @@ impl RequestGuard {
         let slot = RequestSlot::new(permit, &request);
         let app = self.app.clone();
         let token_id = token.id.clone();
-        let check = Arc::new(move || app.service.check_still_valid(&token_id));
+        let check = Arc::new(move || app.service.callers().check_still_valid(&token_id));
         request.extensions_mut().insert(token);
         answer_while_valid(check, request, handler, slot).await
     }

@@ -5,15 +5,18 @@ use std::time::Duration;
 
 use shutfast_api::Error;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::timeout;
 
 use crate::app::App;
 use crate::connections::ServerListener;
 use crate::error::cannot_start;
 use crate::router::router;
-use crate::{chores, connections};
+use crate::{connections, periodic};
 
-/// Each run and file call in progress has a thread. Tenants' quotas are the real limit.
+/// Each foreground run and file call in progress has a thread. Tenants' quotas are the real limit.
 const MAX_BLOCKING_THREADS: usize = 16_384;
+/// How long runs that outlasted their cancel have to record their end, once their sandboxes are stopped.
+const LAST_RECORDS_TIMEOUT: Duration = Duration::from_secs(2);
 const RUNTIME_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) fn block_on(serving: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
@@ -38,7 +41,7 @@ pub(crate) async fn serve_until_stopped(
     let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
     let hang_up = signal(SignalKind::hangup()).map_err(cannot_start)?;
     tokio::spawn(reload_on(hang_up, app.clone()));
-    chores::start(&app);
+    periodic::start(&app);
 
     let stopped = async {
         let with_grace = tokio::select! {
@@ -53,7 +56,15 @@ pub(crate) async fn serve_until_stopped(
         })
         .await
     };
-    connections::serve(&app, listener, router(&app), stopped).await
+    let served = connections::serve(&app, listener, router(&app), stopped).await;
+    // The async runtime waits for its threads when it stops, but drops its tasks.
+    if timeout(LAST_RECORDS_TIMEOUT, app.run_tasks.all_ended())
+        .await
+        .is_err()
+    {
+        tracing::warn!("some runs have not recorded their end");
+    }
+    served
 }
 
 async fn reload_on(mut signal: Signal, app: Arc<App>) {

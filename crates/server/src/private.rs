@@ -69,7 +69,10 @@ pub fn serve_mcp(policy: Policy, config: Option<PathBuf>, unsafe_host: bool) -> 
         only_policy: Some(policy),
     };
     let app = App::start(setup, None)?;
-    let who = app.service.authenticate(&create_token(&app, Role::Run)?)?;
+    let who = app
+        .service
+        .callers()
+        .authenticate(&create_token(&app, Role::Run)?)?;
     let folder = state.path().to_string_lossy();
     tracing::info!(
         state = &*folder,

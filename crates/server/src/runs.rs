@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use shutfast_api::Error;
-use shutfast_service::{Executed, Lookup, Observer, RunHandle, RunRequest};
+use shutfast_runtime::Observer;
+use shutfast_service::{DueRun, Executed, Lookup, RunHandle, RunRequest};
 use shutfast_store::Token;
 use tokio::time::{Instant, timeout_at};
 
@@ -19,14 +20,51 @@ impl Drop for CancelOnDrop {
 }
 
 impl App {
-    /// Gates and runs a request, then wakes those who wait for it. This blocks.
+    /// Does [`Self::run`] on this thread, and blocks until that has ended.
     pub(crate) fn execute(
         &self,
         run: &Arc<RunHandle>,
         request: RunRequest,
         observer: &mut dyn Observer,
     ) -> Result<Executed, Error> {
-        let executed = self.service.execute(run, request, observer);
+        pollster::block_on(self.run(run, request, observer))
+    }
+
+    /// Starts [`Self::run`] as a task, which holds no thread while the program runs.
+    pub(crate) fn spawn_run<O: Observer + 'static>(
+        self: &Arc<Self>,
+        run: Arc<RunHandle>,
+        request: RunRequest,
+        mut observer: O,
+    ) -> impl Future<Output = Result<Executed, Error>> + use<O> {
+        let app = self.clone();
+        self.run_tasks
+            .spawn(async move { app.run(&run, request, &mut observer).await })
+    }
+
+    /// Starts an approved run as a task, which holds no thread while the program runs.
+    pub(crate) fn spawn_approved_run(self: &Arc<Self>, due: DueRun) {
+        let app = self.clone();
+        let task = self.run_tasks.spawn(async move {
+            if let Some(ended) = app.service.runs().run_approved(due).await {
+                app.metrics.count_run(ended.result.outcome);
+            }
+            app.run_ended.notify_waiters();
+            app.approvals_changed.notify_waiters();
+            Ok(())
+        });
+        // The run goes on by itself, and the service records a failure for its caller.
+        drop(task);
+    }
+
+    /// Gates and runs a request, then wakes those who wait for it. Polling this may block.
+    async fn run(
+        &self,
+        run: &Arc<RunHandle>,
+        request: RunRequest,
+        observer: &mut dyn Observer,
+    ) -> Result<Executed, Error> {
+        let executed = self.service.runs().run(run, request, observer).await;
         self.run_ended.notify_waiters();
         match &executed {
             Ok(Executed::Ended(ended)) => self.metrics.count_run(ended.result.outcome),
@@ -50,10 +88,10 @@ impl App {
     ) -> Result<Lookup, Error> {
         let token = who.clone();
         let run_id = id.to_owned();
-        let find = move |app: &Self| app.service.find_run(&token, &run_id);
+        let find = move |app: &Self| app.service.runs().find(&token, &run_id);
         loop {
             let any_ended = self.run_ended.notified();
-            if self.service.running(who, id).is_some()
+            if self.service.runs().running(who, id).is_some()
                 && timeout_at(deadline, any_ended).await.is_ok()
             {
                 continue;

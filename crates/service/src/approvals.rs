@@ -10,22 +10,23 @@ use shutfast_store::{Approval, ApprovalFilter, Store, Token, digest};
 
 use crate::errors::{log_error, report};
 use crate::handle::RunHandle;
-use crate::profiles::Profile;
+use crate::profile::Profile;
 use crate::quota::{self, Permit, Quotas};
 use crate::run_table::RunTable;
 use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
 
-pub(crate) struct Approvals {
-    pub store: Arc<Store>,
-    pub settings: Arc<CurrentSettings>,
-    pub quotas: Arc<Quotas>,
-    pub runs: Arc<RunTable>,
-    pub sandboxes: Arc<Sandboxes>,
+/// The runs that wait for a person, and the decisions on them.
+pub struct Approvals {
+    pub(crate) store: Arc<Store>,
+    pub(crate) settings: Arc<CurrentSettings>,
+    pub(crate) quotas: Arc<Quotas>,
+    pub(crate) runs: Arc<RunTable>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
 }
 
 /// An approved run that has a place in its tenant's quota.
-pub struct Due {
+pub struct DueRun {
     pub(crate) approval: String,
     pub(crate) handle: Arc<RunHandle>,
     pub(crate) permit: Permit,
@@ -61,7 +62,7 @@ pub(crate) fn profile_binding(approval: &str, profile: &Profile) -> String {
 }
 
 impl Approvals {
-    pub fn add(&self, approval: &Approval) -> Result<(), Error> {
+    pub(crate) fn add(&self, approval: &Approval) -> Result<(), Error> {
         let quota = self
             .settings
             .get()
@@ -131,14 +132,14 @@ impl Approvals {
     }
 
     /// Withdraws the approval that one of the tenant's runs is waiting for, if there is one.
-    pub fn withdraw(&self, who: &Token, run: &str) -> Result<(), Error> {
+    pub(crate) fn withdraw(&self, who: &Token, run: &str) -> Result<(), Error> {
         if let Some(approval) = self.store.unsettled_approval(run, &who.tenant)? {
             self.settle(&approval.id, ApprovalStatus::Withdrawn, Some(&who.id), None);
         }
         Ok(())
     }
 
-    pub fn void(&self, id: &str, reason: VoidReason) {
+    pub(crate) fn void(&self, id: &str, reason: VoidReason) {
         self.settle(id, ApprovalStatus::Voided, None, Some(&reason.note()));
     }
 
@@ -153,7 +154,7 @@ impl Approvals {
     }
 
     /// Call this as soon as the config changes, so that changing it back does not revive an approval.
-    pub fn void_outdated(&self) -> Result<(), Error> {
+    pub(crate) fn void_outdated(&self) -> Result<(), Error> {
         for approval in self.store.unsettled_approvals()? {
             self.void_if_outdated(&approval);
         }
@@ -170,8 +171,9 @@ impl Approvals {
         }
     }
 
-    /// Settles the approvals that have run out of time, and returns the runs that are to start now.
-    pub fn due_runs(&self) -> Result<Vec<Due>, Error> {
+    /// Settles the approvals that have run out of time, and returns the runs that are to start now. This
+    /// must be polled, because the operator's command decides through the database alone.
+    pub fn due_runs(&self) -> Result<Vec<DueRun>, Error> {
         let mut due = Vec::new();
         for approval in self.store.unsettled_approvals()? {
             match approval.status {
@@ -192,7 +194,7 @@ impl Approvals {
     }
 
     /// Returns `None` if the run cannot start now, or has already been claimed.
-    fn claim(&self, approval: Approval) -> Result<Option<Due>, Error> {
+    fn claim(&self, approval: Approval) -> Result<Option<DueRun>, Error> {
         let Some(who) = self
             .store
             .token(&approval.asked_by)?
@@ -213,7 +215,7 @@ impl Approvals {
             return Ok(None);
         };
         entry.insert(handle.clone());
-        Ok(Some(Due {
+        Ok(Some(DueRun {
             approval: approval.id,
             handle,
             permit,

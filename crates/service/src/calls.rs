@@ -11,26 +11,26 @@ use shutfast_policy::Verdict;
 use shutfast_protocol::{Decoder, FileOp, MAX_EVENT_BYTES};
 use shutfast_runtime::call::{Sink, Source, perform};
 use shutfast_runtime::{Instance, lost};
-use shutfast_store::Token;
+use shutfast_store::{Snapshot, Token};
 
 use crate::errors::not_found;
-use crate::service::Service;
+use crate::sandboxes::Sandboxes;
 
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
-impl Service {
+impl Sandboxes {
     /// Does a file or process operation in a persistent sandbox.
     pub fn call(
         &self,
         who: &Token,
-        sandbox: &str,
+        id: &str,
         call: FileOp,
         source: Source,
         sink: Sink,
     ) -> Result<(), Error> {
-        let lasting = self.find(who, sandbox)?;
-        let (_, policy) = lasting.policy(&self.settings())?;
+        let sandbox = self.find(who, id)?;
+        let (_, policy) = sandbox.policy(&self.settings.get())?;
         // These take no quota, since they are how a tenant at its quota finds and ends what is using it.
         let is_about_processes = matches!(call, FileOp::Processes | FileOp::Kill { .. });
         let is_gated_host =
@@ -46,11 +46,11 @@ impl Service {
         let _permit = if is_about_processes {
             None
         } else {
-            Some(self.begin_work(who)?)
+            Some(self.quotas.begin_work(who)?)
         };
-        let _in_use = lasting.mark_in_use();
-        perform(&self.ready(&lasting, who, &policy)?, call, source, sink).map_err(|error| {
-            let was_removed = error.code == Code::SandboxLost && lasting.state.lock().removed;
+        let _in_use = sandbox.mark_in_use();
+        perform(&self.ready(&sandbox, who, &policy)?, call, source, sink).map_err(|error| {
+            let was_removed = error.code == Code::SandboxLost && sandbox.state.was_removed();
             if was_removed {
                 not_found("sandbox")
             } else {
@@ -60,17 +60,17 @@ impl Service {
     }
 
     /// Does an operation that answers with descriptions of files or processes, and decodes them.
-    pub fn ask<T: DeserializeOwned>(
+    pub fn call_and_decode<T: DeserializeOwned>(
         &self,
         who: &Token,
-        sandbox: &str,
+        id: &str,
         call: FileOp,
         source: Source,
     ) -> Result<Vec<T>, Error> {
         let mut frames = Decoder::new(MAX_EVENT_BYTES);
         let mut answers = Vec::new();
         let mut bytes = 0;
-        self.call(who, sandbox, call, source, &mut |chunk| {
+        self.call(who, id, call, source, &mut |chunk| {
             bytes += chunk.len();
             if bytes > MAX_ANSWER_BYTES {
                 return Err(Error::new(
@@ -86,6 +86,14 @@ impl Service {
             Ok(())
         })?;
         Ok(answers)
+    }
+
+    /// Saves a copy of the sandbox's workspace.
+    pub fn create_snapshot(&self, who: &Token, id: &str) -> Result<Snapshot, Error> {
+        let sandbox = self.find(who, id)?;
+        self.snapshots.create(who, &sandbox, |sink| {
+            self.call(who, id, FileOp::Pack(".".into()), Source::Nothing, sink)
+        })
     }
 }
 

@@ -3,19 +3,18 @@
 use std::sync::Arc;
 
 use shutfast_api::{Error, Time};
-use shutfast_store::{Label, Lifetime, SandboxRecord, Token, new_id};
+use shutfast_store::{Label, SandboxExpiry, SandboxRecord, Token, new_id};
 
-use crate::lasting::Sandbox;
 use crate::lifecycle::Lifecycle;
 use crate::lifetimes::at_most;
 use crate::request::NewSandbox;
-use crate::sandboxes::SandboxInfo;
-use crate::service::Service;
+use crate::sandbox::Sandbox;
+use crate::sandboxes::{SandboxInfo, Sandboxes};
 use crate::settings::VerifiedSettings;
 use crate::starts::{Reservation, SnapshotArchive};
 
-impl Service {
-    pub fn create_sandbox(&self, who: &Token, request: NewSandbox) -> Result<SandboxInfo, Error> {
+impl Sandboxes {
+    pub fn create(&self, who: &Token, request: NewSandbox) -> Result<SandboxInfo, Error> {
         self.create_with_label(who, request, None)
     }
 
@@ -26,7 +25,7 @@ impl Service {
         request: NewSandbox,
         label: Option<Label>,
     ) -> Result<SandboxInfo, Error> {
-        let settings = self.settings();
+        let settings = self.settings.get();
         let sandbox = Arc::new(new_sandbox(&settings, who, &request, label)?);
         let ticket = sandbox.state.first_start();
         let snapshot = match request.snapshot.as_deref() {
@@ -39,14 +38,14 @@ impl Service {
         let _permit = self.quotas.begin_work(who)?;
         let _in_use = sandbox.mark_in_use();
         // The tenant's expired sandboxes must not count against its quota.
-        self.sandboxes.expire(Some(&who.tenant));
+        self.expire(Some(&who.tenant));
         let quota = settings.config.tenant(&who.tenant).sandboxes.0;
-        if let Reservation::Existing(earlier) = self.sandboxes.reserve(&sandbox, quota)? {
-            return Ok(self.sandboxes.describe(&earlier));
+        if let Reservation::Existing(earlier) = self.reserve(&sandbox, quota)? {
+            return Ok(self.describe(&earlier));
         }
-        self.make_room_for_lasting(&who.tenant);
-        self.sandboxes.create(who, &sandbox, ticket, snapshot)?;
-        Ok(self.sandboxes.describe(&sandbox))
+        self.make_room_for_persistent(&who.tenant);
+        self.start_first(who, &sandbox, ticket, snapshot)?;
+        Ok(self.describe(&sandbox))
     }
 }
 
@@ -62,7 +61,7 @@ fn new_sandbox(
     profile.policy.limits.narrowed(limits)?;
     let server = &settings.config.server;
     let now = Time::now();
-    let lifetime = Lifetime {
+    let lifetime = SandboxExpiry {
         expires: now.plus(at_most("ttl", request.ttl, server.sandbox_ttl)?),
         idle: at_most("idle", request.idle, server.sandbox_idle)?,
     };

@@ -9,7 +9,7 @@ use shutfast_runtime::RunControl;
 use shutfast_store::{Approval, Token, new_id};
 use utoipa::ToSchema;
 
-use crate::lasting::Halt;
+use crate::sandbox::Halt;
 
 /// How much of each stream a pending run shows, so that a look costs little however much it has printed.
 const MAX_PENDING_BYTES: usize = 1 << 20;

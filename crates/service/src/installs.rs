@@ -9,7 +9,7 @@ use shutfast_store::Token;
 use utoipa::ToSchema;
 
 use crate::request::RunRequest;
-use crate::service::Service;
+use crate::sandboxes::Sandboxes;
 
 const MAX_PACKAGES: usize = 200;
 
@@ -26,7 +26,7 @@ pub struct Install {
     pub extra_gate: Option<GateSettings>,
 }
 
-impl Service {
+impl Sandboxes {
     /// The run that installs these packages in a persistent sandbox.
     pub fn plan_install(
         &self,
@@ -40,7 +40,7 @@ impl Service {
             timeout,
             extra_gate,
         } = install;
-        let (_, policy) = self.find(who, sandbox)?.policy(&self.settings())?;
+        let (_, policy) = self.find(who, sandbox)?.policy(&self.settings.get())?;
         if !(1..=MAX_PACKAGES).contains(&packages.len()) {
             let message = format!("there are {} `packages`", packages.len());
             return Err(Error::invalid(message, format!("name 1 to {MAX_PACKAGES}")));

@@ -1,29 +1,32 @@
 //! What a server does, apart from speaking HTTP: tenants' runs, persistent sandboxes and their records.
-//! Every call blocks, and may be made from any thread.
+//!
+//! [`Service`] owns one part for each job, such as [`Runs`] and [`Sandboxes`]. A call may be made from any
+//! thread, and blocks unless it says otherwise.
 
-mod approval_runs;
+mod approval_requests;
 mod approvals;
+mod approved_runs;
+mod callers;
 mod calls;
 mod creation;
-mod drive;
 mod errors;
-mod facade;
-mod fresh;
 mod handle;
 mod installs;
-mod lasting;
 mod lifecycle;
 mod lifetimes;
 mod network_audit;
+mod one_shot;
 mod periodic;
-mod planning;
+mod placement;
 mod pools;
+mod profile;
 mod profiles;
 mod quota;
-mod reload;
 mod request;
 mod run_table;
 mod runs;
+mod sandbox;
+mod sandbox_runs;
 mod sandboxes;
 mod service;
 mod sessions;
@@ -33,27 +36,28 @@ mod shutdown;
 mod snapshots;
 mod starts;
 mod startup;
-mod state;
+mod state_folder;
 mod stops;
 mod templates;
 mod tenancy;
 mod transitions;
 mod turns;
 
-pub use approvals::Due;
+pub use approvals::{Approvals, DueRun};
+pub use callers::Callers;
 pub use calls::{check_path, parse_mode};
-pub use drive::Observer;
-use errors::{not_found, report};
 pub use handle::{PendingRun, RunHandle, RunSummary};
 pub use installs::Install;
 pub use lifetimes::SandboxExtension;
-pub use profiles::ProfileInfo;
-pub use quota::Permit;
+pub use periodic::{PeriodicTask, PeriodicWork};
+pub use profile::ProfileInfo;
+pub use profiles::Profiles;
+pub use quota::{Permit, Quotas};
 pub use request::{NewFile, NewSandbox, RunRequest};
-pub use runs::{Ended, Executed, Lookup};
-pub use sandboxes::SandboxInfo;
+pub use runs::{Ended, Executed, Lookup, Runs};
+pub use sandboxes::{SandboxInfo, Sandboxes};
 pub use service::Service;
-pub use settings::Runtime;
+pub use settings::RuntimeInfo;
 pub use setup::Setup;
-pub use shutfast_runtime::call::Source;
+pub use snapshots::Snapshots;
 pub use transitions::Transition;

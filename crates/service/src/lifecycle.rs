@@ -56,11 +56,6 @@ pub(crate) struct StopTicket<'a, I: Closable> {
     pub changed_state: bool,
 }
 
-/// The answer of [`Lifecycle::lock`].
-pub(crate) struct Removal {
-    pub removed: bool,
-}
-
 impl<I> LifecycleFields<I> {
     fn in_state(state: SandboxState) -> Self {
         Self {
@@ -151,11 +146,9 @@ impl<I: Closable> Lifecycle<I> {
     }
 
     /// Waits for any stop in progress, and says whether the sandbox has been removed.
-    pub fn lock(&self) -> Removal {
+    pub fn was_removed(&self) -> bool {
         let fields = self.wait_while(|fields| fields.stop_tickets > 0);
-        Removal {
-            removed: fields.state == SandboxState::Removed,
-        }
+        fields.state == SandboxState::Removed
     }
 
     /// Waits for any start or stop in progress. Of the callers that then find the sandbox stopped,
@@ -428,7 +421,7 @@ mod tests {
         stop.wait_until_closed();
         thread::scope(|scope| {
             scope.spawn(|| assert!(matches!(lifecycle.acquire(), Acquired::Removed)));
-            scope.spawn(|| assert!(lifecycle.lock().removed));
+            scope.spawn(|| assert!(lifecycle.was_removed()));
             thread::sleep(PAUSE);
             stop.mark_removed();
             drop(stop);

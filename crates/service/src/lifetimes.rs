@@ -2,11 +2,11 @@
 
 use serde::Deserialize;
 use shutfast_api::{Code, Error, HumanDuration, Time};
-use shutfast_store::{Actor, Lifetime, SandboxState, Token};
+use shutfast_store::{Actor, SandboxExpiry, SandboxState, Token};
 use utoipa::ToSchema;
 
 use crate::errors::{log_error, not_found};
-use crate::lasting::Halt;
+use crate::sandbox::Halt;
 use crate::sandboxes::{SandboxInfo, Sandboxes};
 
 #[derive(Deserialize, ToSchema)]
@@ -29,7 +29,7 @@ impl Sandboxes {
             asked.ttl,
             self.settings.get().config.server.sandbox_ttl,
         )?;
-        self.change_lifetime(who, id, |old| Lifetime {
+        self.change_lifetime(who, id, |old| SandboxExpiry {
             expires: old.expires.max(Time::now().plus(ttl)),
             ..old
         })
@@ -52,7 +52,7 @@ impl Sandboxes {
             if let Some(idle) = idle {
                 wanted = wanted.max(now.plus(idle));
             }
-            Lifetime {
+            SandboxExpiry {
                 expires: wanted.min(now.plus(server.sandbox_ttl)).max(old.expires),
                 idle: idle.map_or(old.idle, |idle| idle.min(server.sandbox_idle)),
             }
@@ -64,7 +64,7 @@ impl Sandboxes {
         &self,
         who: &Token,
         id: &str,
-        change: impl FnOnce(Lifetime) -> Lifetime,
+        change: impl FnOnce(SandboxExpiry) -> SandboxExpiry,
     ) -> Result<SandboxInfo, Error> {
         let sandbox = self.find(who, id)?;
         let _in_use = sandbox.mark_in_use();
@@ -84,7 +84,7 @@ impl Sandboxes {
 
     /// Removes the expired sandboxes of one tenant, or of all. What cannot be removed yet is stopped,
     /// and is removed by a later call.
-    pub fn expire(&self, tenant: Option<&str>) {
+    pub(crate) fn expire(&self, tenant: Option<&str>) {
         let mut expired = self.matching(|sandbox| {
             tenant.is_none_or(|tenant| tenant == sandbox.record.tenant) && sandbox.has_expired()
         });

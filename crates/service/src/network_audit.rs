@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::json;
-use shutfast_runtime::instance::Instance;
+use shutfast_runtime::Instance;
 use shutfast_store::{Actor, Store};
 
 /// Call this before the instance's first workload. Each entry has `id`, a run's or a sandbox's, under `id_key`.

@@ -1,50 +1,76 @@
-//! The work that a server repeats for as long as it runs. Unless a function says otherwise, call it a few
-//! times a second.
+//! The work that a server repeats for as long as it runs.
 
-use shutfast_api::Error;
+use std::sync::Arc;
+use std::time::Duration;
 
-use crate::approvals::Due;
+use shutfast_store::Store;
+
 use crate::errors::report;
-use crate::service::Service;
+use crate::one_shot::OneShotInstances;
+use crate::sandboxes::Sandboxes;
+use crate::settings::CurrentSettings;
 
-impl Service {
+const SHORT_INTERVAL: Duration = Duration::from_millis(500);
+const LONG_INTERVAL: Duration = Duration::from_secs(3);
+
+/// The periodic tasks, and the parts that they work on. It has no timer: its owner repeats each task.
+pub struct PeriodicWork {
+    pub(crate) store: Arc<Store>,
+    pub(crate) settings: Arc<CurrentSettings>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) one_shot: Arc<OneShotInstances>,
+}
+
+/// One of [`PeriodicWork::TASKS`].
+#[derive(Clone, Copy)]
+pub struct PeriodicTask {
+    /// The pause between the end of one round and the start of the next.
+    pub interval: Duration,
+    work: fn(&PeriodicWork),
+}
+
+impl PeriodicTask {
+    const fn every(interval: Duration, work: fn(&PeriodicWork)) -> Self {
+        Self { interval, work }
+    }
+}
+
+impl PeriodicWork {
+    /// Repeat each task independently, so that a slow one delays no other.
+    pub const TASKS: &[PeriodicTask] = &[
+        PeriodicTask::every(SHORT_INTERVAL, Self::flush_store),
+        PeriodicTask::every(SHORT_INTERVAL, |work| work.sandboxes.expire(None)),
+        PeriodicTask::every(SHORT_INTERVAL, |work| work.sandboxes.stop_idle()),
+        PeriodicTask::every(SHORT_INTERVAL, |work| work.one_shot.expire()),
+        PeriodicTask::every(SHORT_INTERVAL, Self::recheck_grants),
+        PeriodicTask::every(LONG_INTERVAL, Self::expire_results),
+    ];
+
+    /// Does one round of a task. This blocks.
+    pub fn run(&self, task: PeriodicTask) {
+        (task.work)(self);
+    }
+
     /// Puts the store's writes on the disk, which bounds what a power cut can lose.
-    pub fn flush(&self) {
+    fn flush_store(&self) {
         report(self.store.checkpoint());
     }
 
-    /// Call this every few seconds.
-    pub fn expire_results(&self) {
-        let server = self.server_settings();
+    fn expire_results(&self) {
+        let server = self.settings.get().config.server.clone();
         report(
             self.store
                 .expire_runs(server.result_retention, server.result_storage.0),
         );
     }
 
-    /// Removes the expired sandboxes of one tenant, or of all.
-    pub fn expire_sandboxes(&self, tenant: Option<&str>) {
-        self.sandboxes.expire(tenant);
-    }
-
-    /// Ends the processes of each idle sandbox, and keeps its files.
-    pub fn stop_idle_sandboxes(&self) {
-        self.sandboxes.stop_idle();
-    }
-
     /// Undoes what detached processes have planted in granted folders.
-    pub fn recheck_grants(&self) {
+    fn recheck_grants(&self) {
         for sandbox in self.sandboxes.all() {
             // Building and closing an instance each make their own check.
             if let Some(current) = sandbox.state.instance() {
                 report(current.instance.recheck_grants());
             }
         }
-    }
-
-    /// The runs to give to [`Self::execute_approved`]. This is polled, because the operator's command
-    /// decides through the database alone.
-    pub fn due_runs(&self) -> Result<Vec<Due>, Error> {
-        self.approvals.due_runs()
     }
 }

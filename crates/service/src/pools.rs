@@ -17,10 +17,6 @@ pub(crate) struct PooledInstance {
 #[derive(PartialEq)]
 pub(crate) struct GrantIds(Vec<Option<(u64, u64)>>);
 
-pub(crate) enum Purpose {
-    Sandbox,
-}
-
 impl GrantIds {
     pub fn of<'a>(paths: impl Iterator<Item = &'a Path>) -> Self {
         let identify = |path: &Path| match path.metadata() {

@@ -18,7 +18,8 @@ const REFUSAL_BURST: u32 = 200;
 /// This leaves room to cancel or look at runs while every run is waited for.
 const SPARE_REQUESTS: u64 = 64;
 
-pub(crate) struct Quotas {
+/// What each tenant has in use.
+pub struct Quotas {
     settings: Arc<CurrentSettings>,
     accounts: Arc<TenantAccounts>,
     is_draining: AtomicBool,
@@ -72,7 +73,7 @@ impl LeakyBucket {
 }
 
 impl Quotas {
-    pub fn new(settings: Arc<CurrentSettings>) -> Self {
+    pub(crate) fn new(settings: Arc<CurrentSettings>) -> Self {
         Self {
             settings,
             accounts: Arc::default(),
@@ -100,7 +101,7 @@ impl Quotas {
     }
 
     /// Counts a run, a file call or the creation of a sandbox against its tenant's concurrent runs.
-    pub fn begin_work(&self, who: &Token) -> Result<Permit, Error> {
+    pub(crate) fn begin_work(&self, who: &Token) -> Result<Permit, Error> {
         self.check_open()?;
         let max_runs = u64::from(
             self.settings
@@ -121,18 +122,18 @@ impl Quotas {
     }
 
     /// Refuses all work from now on.
-    pub fn start_draining(&self) {
+    pub(crate) fn start_draining(&self) {
         self.is_draining.store(true, Ordering::SeqCst);
     }
 
-    pub fn check_open(&self) -> Result<(), Error> {
+    pub(crate) fn check_open(&self) -> Result<(), Error> {
         if self.is_draining.load(Ordering::SeqCst) {
             return Err(shutting_down());
         }
         Ok(())
     }
 
-    pub fn has_work_in_progress(&self) -> bool {
+    pub(crate) fn has_work_in_progress(&self) -> bool {
         self.accounts
             .lock()
             .values()
@@ -140,7 +141,7 @@ impl Quotas {
     }
 
     /// Whether to record why the gate denied a run. That it did so is recorded like any other refusal.
-    pub fn denial_is_due(&self, tenant: &str) -> bool {
+    pub(crate) fn denial_is_due(&self, tenant: &str) -> bool {
         self.with_account(tenant, |account| {
             account
                 .denials

@@ -4,15 +4,19 @@ use std::sync::Arc;
 
 use shutfast_api::{Error, RunResult};
 use shutfast_policy::Verdict;
-use shutfast_runtime::{Observer, RunData, RunPlan, lost};
-use shutfast_store::{Approval, StoredAnswer, Token};
+use shutfast_runtime::{Judged, Observer, RunPlan, lost};
+use shutfast_store::{Approval, Store, StoredAnswer, Token};
 
+use crate::approvals::Approvals;
+use crate::errors::{not_found, report};
 use crate::handle::{PendingRun, RunHandle, RunSummary};
-use crate::planning::Placement;
-use crate::quota::Permit;
+use crate::one_shot::OneShotInstances;
+use crate::placement::Placement;
+use crate::quota::{Permit, Quotas};
 use crate::request::RunRequest;
-use crate::service::Service;
-use crate::{not_found, report};
+use crate::run_table::RunTable;
+use crate::sandboxes::Sandboxes;
+use crate::settings::CurrentSettings;
 
 pub struct Ended {
     pub result: RunResult,
@@ -33,17 +37,18 @@ pub enum Lookup {
     Ended(StoredAnswer),
 }
 
-impl Service {
-    /// Does [`Self::run`], and blocks until that has ended.
-    pub fn execute(
-        &self,
-        handle: &Arc<RunHandle>,
-        request: RunRequest,
-        observer: &mut dyn Observer,
-    ) -> Result<Executed, Error> {
-        pollster::block_on(self.run(handle, request, observer))
-    }
+/// The runs of all tenants.
+pub struct Runs {
+    pub(crate) table: Arc<RunTable>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) settings: Arc<CurrentSettings>,
+    pub(crate) quotas: Arc<Quotas>,
+    pub(crate) approvals: Arc<Approvals>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) one_shot: Arc<OneShotInstances>,
+}
 
+impl Runs {
     /// Takes a request through the gate, and runs and records it unless a person must decide first.
     ///
     /// The future holds no thread while the program runs. Its other work blocks, so it must be polled on a
@@ -56,11 +61,13 @@ impl Service {
     ) -> Result<Executed, Error> {
         let who = &handle.who;
         // The quota is taken first, since the gate's work can be long.
-        let permit = self.begin_work(who)?;
+        let permit = self.quotas.begin_work(who)?;
         let (mut placement, judged) = self.place(handle, &request)?;
         match judged.decision.verdict {
             Verdict::Ask => {
-                let approval = self.request_approval(handle, &request, &placement, judged)?;
+                let approval = self
+                    .approvals
+                    .request(handle, &request, &placement, judged)?;
                 return Ok(Executed::Waiting(approval.into()));
             }
             Verdict::Deny if self.quotas.denial_is_due(&who.tenant) => {
@@ -79,6 +86,14 @@ impl Service {
         Ok(Executed::Ended(ended.await?.into()))
     }
 
+    pub(crate) fn place(
+        &self,
+        handle: &RunHandle,
+        request: &RunRequest,
+    ) -> Result<(Placement, Judged), Error> {
+        Placement::new(&self.settings.get(), &self.sandboxes, handle, request)
+    }
+
     fn record_run_start(
         &self,
         handle: &Arc<RunHandle>,
@@ -89,22 +104,10 @@ impl Service {
             handle.summary.sandbox.as_deref(),
             handle.who.actor(),
             &placement.details,
-            self.settings().config.server.flush_audit,
+            self.settings.get().config.server.flush_audit,
         )?;
-        self.runs.lock().insert(handle.id().into(), handle.clone());
+        self.table.lock().insert(handle.id().into(), handle.clone());
         Ok(())
-    }
-
-    /// Does [`Self::run_and_record`], and blocks until that has ended.
-    pub(crate) fn complete(
-        &self,
-        handle: &RunHandle,
-        placement: Placement,
-        plan: RunPlan,
-        permit: Permit,
-        observer: &mut dyn Observer,
-    ) -> Result<Ended, Error> {
-        pollster::block_on(self.run_and_record(handle, placement, plan, permit, observer))
     }
 
     /// Runs a plan whose start has been recorded, and records its end.
@@ -116,24 +119,23 @@ impl Service {
         permit: Permit,
         observer: &mut dyn Observer,
     ) -> Result<Ended, Error> {
-        let input = RunData {
-            open_stdin: placement.open_stdin,
-            ..placement.input
-        };
-        let ran = match placement.lasting {
+        let input = placement.input;
+        let ran = match placement.sandbox {
             Some(sandbox) => {
-                self.run_in_sandbox(handle, &sandbox, plan, input, observer)
+                self.sandboxes
+                    .run(handle, &sandbox, plan, input, observer)
                     .await
             }
             None => {
                 let profile = placement.profile;
-                self.run_one_shot(handle, &profile, plan, input, observer)
+                self.one_shot
+                    .run(handle, &profile, plan, input, observer)
                     .await
             }
         };
         let ended = self.record_end(handle, ran);
         drop(permit);
-        self.runs.lock().remove(handle.id());
+        self.table.lock().remove(handle.id());
         ended
     }
 
@@ -163,8 +165,17 @@ impl Service {
         Ok(Ended { result, answer })
     }
 
+    /// Ends a run, or withdraws one that is waiting for approval.
+    pub fn cancel(&self, who: &Token, run: &str) -> Result<(), Error> {
+        self.approvals.withdraw(who, run)?;
+        if let Some(run) = self.running(who, run) {
+            run.cancel();
+        }
+        Ok(())
+    }
+
     /// Looks a run up. For a run that ended with an error, that error is returned.
-    pub fn find_run(&self, who: &Token, id: &str) -> Result<Lookup, Error> {
+    pub fn find(&self, who: &Token, id: &str) -> Result<Lookup, Error> {
         // The places are searched in the order that a run passes through them, so that it cannot be missed.
         if let Some(approval) = self.store.unsettled_approval(id, &who.tenant)? {
             return Ok(Lookup::Waiting(PendingRun::waiting_for(&approval)));
@@ -180,27 +191,33 @@ impl Service {
 
     /// The tenant's run, if it is in progress. This is quick enough for any thread.
     pub fn running(&self, who: &Token, id: &str) -> Option<Arc<RunHandle>> {
-        self.runs
+        self.table
             .lock()
             .get(id)
             .filter(|run| run.who.tenant == who.tenant)
             .cloned()
     }
 
-    pub fn runs_in_progress(
+    /// The number of runs in progress, of all tenants.
+    pub fn count(&self) -> usize {
+        self.table.lock().len()
+    }
+
+    /// The tenant's runs in progress, or those in one of its sandboxes, oldest first.
+    pub fn in_progress(
         &self,
         who: &Token,
         sandbox: Option<&str>,
     ) -> Result<Vec<RunSummary>, Error> {
         if let Some(id) = sandbox {
-            self.find(who, id)?;
+            self.sandboxes.find(who, id)?;
         }
         let wanted = |run: &&Arc<RunHandle>| {
             run.who.tenant == who.tenant
                 && sandbox.is_none_or(|id| run.summary.sandbox.as_deref() == Some(id))
         };
         let mut runs: Vec<_> = self
-            .runs
+            .table
             .lock()
             .values()
             .filter(wanted)
@@ -209,15 +226,4 @@ impl Service {
         runs.sort_by_key(|run| run.started_at);
         Ok(runs)
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// This fails to compile if a lock is held across an `await`, which would tie a run to one thread.
-    const _: fn(&Service, &Arc<RunHandle>) = |service, handle| {
-        fn require_send(_: impl Send) {}
-        require_send(service.run(handle, RunRequest::default(), &mut ()));
-    };
 }

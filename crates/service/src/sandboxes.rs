@@ -1,6 +1,7 @@
 //! The persistent sandboxes that this server owns, and how they are found and described.
 //!
-//! `starts.rs` gives them instances, `stops.rs` takes those away, and `lifetimes.rs` extends and expires them.
+//! `creation.rs` and `sessions.rs` create them, `starts.rs` gives them instances, `stops.rs` takes those away,
+//! and `lifetimes.rs` extends and expires them. `calls.rs` does their file and process operations.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,28 +11,32 @@ use serde::Serialize;
 use shutfast_api::{Enforcement, Error, HumanDuration, Time};
 use shutfast_backends::Backends;
 use shutfast_policy::Limits;
+use shutfast_runtime::PoolKey;
 use shutfast_store::{AuditEvent, Label, SandboxState, ServerId, StopReason, Store, Token};
 use utoipa::ToSchema;
 
 use crate::errors::not_found;
-use crate::lasting::Sandbox;
 use crate::lifecycle::Lifecycle;
 use crate::quota::Quotas;
 use crate::run_table::RunTable;
+use crate::sandbox::Sandbox;
 use crate::settings::CurrentSettings;
-use crate::state::StateFolder;
+use crate::snapshots::Snapshots;
+use crate::state_folder::StateFolder;
 
-pub(crate) struct Sandboxes {
+/// The persistent sandboxes of all tenants.
+pub struct Sandboxes {
     // This is dropped before the back ends, because the instances' cgroups are beneath theirs.
-    pub by_id: Mutex<HashMap<String, Arc<Sandbox>>>,
+    pub(crate) by_id: Mutex<HashMap<String, Arc<Sandbox>>>,
     /// This server's id, which the store has as the owner of each of these sandboxes.
-    pub owner: ServerId,
-    pub store: Arc<Store>,
-    pub settings: Arc<CurrentSettings>,
-    pub quotas: Arc<Quotas>,
-    pub runs: Arc<RunTable>,
-    pub backends: Arc<Backends>,
-    pub folder: Arc<StateFolder>,
+    pub(crate) owner: ServerId,
+    pub(crate) store: Arc<Store>,
+    pub(crate) settings: Arc<CurrentSettings>,
+    pub(crate) quotas: Arc<Quotas>,
+    pub(crate) runs: Arc<RunTable>,
+    pub(crate) snapshots: Arc<Snapshots>,
+    pub(crate) backends: Arc<Backends>,
+    pub(crate) folder: Arc<StateFolder>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -56,7 +61,7 @@ pub struct SandboxInfo {
 
 impl Sandboxes {
     /// Takes over what earlier servers left. They have ended, since this one holds the state folder's lock.
-    pub fn take_over(&self) -> Result<(), Error> {
+    pub(crate) fn take_over(&self) -> Result<(), Error> {
         self.store.take_over_sandboxes(&self.owner)?;
         for stored in self.store.sandboxes()? {
             let reason = stored.state.stop_reason();
@@ -69,16 +74,16 @@ impl Sandboxes {
     }
 
     /// The sandboxes by id, with those that are still being created.
-    pub fn lock(&self) -> MutexGuard<'_, HashMap<String, Arc<Sandbox>>> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, HashMap<String, Arc<Sandbox>>> {
         self.by_id.lock()
     }
 
-    pub fn all(&self) -> Vec<Arc<Sandbox>> {
+    pub(crate) fn all(&self) -> Vec<Arc<Sandbox>> {
         self.matching(|_| true)
     }
 
     /// The table is not locked while the caller acts on these.
-    pub fn matching(&self, is_wanted: impl Fn(&Sandbox) -> bool) -> Vec<Arc<Sandbox>> {
+    pub(crate) fn matching(&self, is_wanted: impl Fn(&Sandbox) -> bool) -> Vec<Arc<Sandbox>> {
         self.lock()
             .values()
             .filter(|sandbox| is_wanted(sandbox))
@@ -86,12 +91,12 @@ impl Sandboxes {
             .collect()
     }
 
-    pub fn contains(&self, id: &str) -> bool {
+    pub(crate) fn contains(&self, id: &str) -> bool {
         self.lock().contains_key(id)
     }
 
     /// Another tenant's sandbox is not found, and nor is an expired one.
-    pub fn find(&self, who: &Token, id: &str) -> Result<Arc<Sandbox>, Error> {
+    pub(crate) fn find(&self, who: &Token, id: &str) -> Result<Arc<Sandbox>, Error> {
         let found = self.lock().get(id).cloned();
         let Some(sandbox) = found else {
             self.store.check_sandbox_readable(id, &who.tenant)?;
@@ -104,10 +109,26 @@ impl Sandboxes {
     }
 
     /// If the sandbox with this label is still being created, this waits to see whether it will exist.
-    pub fn find_by_label(&self, who: &Token, protocol: &str, name: &str) -> Option<Arc<Sandbox>> {
+    pub(crate) fn find_by_label(
+        &self,
+        who: &Token,
+        protocol: &str,
+        name: &str,
+    ) -> Option<Arc<Sandbox>> {
         self.matching(|sandbox| sandbox.has_label(&who.tenant, protocol, name))
             .into_iter()
             .find(|sandbox| sandbox.state.wait_until_created())
+    }
+
+    /// Describes one of the tenant's sandboxes.
+    pub fn info(&self, who: &Token, id: &str) -> Result<SandboxInfo, Error> {
+        let sandbox = self.find(who, id)?;
+        Ok(self.describe(&sandbox))
+    }
+
+    /// The number of sandboxes, of all tenants.
+    pub fn count(&self) -> usize {
+        self.lock().len()
     }
 
     /// The tenant's sandboxes, oldest first.
@@ -123,7 +144,7 @@ impl Sandboxes {
     }
 
     /// A sandbox that is starting is shown as stopped, since it has no verified instance yet.
-    pub fn describe(&self, sandbox: &Sandbox) -> SandboxInfo {
+    pub(crate) fn describe(&self, sandbox: &Sandbox) -> SandboxInfo {
         let enforcement = sandbox
             .state
             .instance()
@@ -153,9 +174,38 @@ impl Sandboxes {
         }
     }
 
+    /// A pooled instance counts as one of its tenant's `sandboxes`. `None` if the tenant is over that quota.
+    pub(crate) fn room_for_pooled(&self, tenant: &str, except: Option<&PoolKey>) -> Option<usize> {
+        let settings = self.settings.get();
+        let persistent = self
+            .lock()
+            .values()
+            .filter(|each| each.record.tenant == tenant)
+            .count();
+        let pooled: usize = settings
+            .all_profiles()
+            .map(|profile| profile.pools.count(tenant, except))
+            .sum();
+        let quota = settings.config.tenant(tenant).sandboxes.0 as usize;
+        quota.checked_sub(persistent + pooled)
+    }
+
+    /// Empties the tenant's pools if a new persistent sandbox has put it over its quota.
+    pub(crate) fn make_room_for_persistent(&self, tenant: &str) {
+        if self.room_for_pooled(tenant, None).is_none() {
+            for profile in self.settings.get().all_profiles() {
+                profile.pools.empty_for(tenant);
+            }
+        }
+    }
+
     /// Writes the sandbox's present state to the store. The caller holds a start or stop ticket, so the
     /// write cannot land after that of a later start.
-    pub fn record_state(&self, sandbox: &Sandbox, event: Option<AuditEvent>) -> Result<(), Error> {
+    pub(crate) fn record_state(
+        &self,
+        sandbox: &Sandbox,
+        event: Option<AuditEvent>,
+    ) -> Result<(), Error> {
         let _recording = sandbox.recording.lock();
         match sandbox.state.state() {
             // It has no row.

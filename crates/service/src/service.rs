@@ -1,50 +1,72 @@
-//! The parts of a server, and what every request asks of them.
+//! Owns the parts of a server, and hands them out. `startup.rs` wires them, and `shutdown.rs` stops them.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use serde_json::json;
-use shutfast_api::{Code, Error};
+use shutfast_api::Error;
 use shutfast_backends::Backends;
 use shutfast_policy::ServerSettings;
-use shutfast_runtime::instance::Instance;
-use shutfast_store::{Store, Token};
+use shutfast_store::Store;
 
 use crate::approvals::Approvals;
-use crate::errors::report;
+use crate::callers::Callers;
+use crate::one_shot::OneShotInstances;
+use crate::periodic::PeriodicWork;
+use crate::profiles::Profiles;
 use crate::quota::Quotas;
-use crate::run_table::RunTable;
+use crate::runs::Runs;
 use crate::sandboxes::Sandboxes;
-use crate::settings::{CurrentSettings, VerifiedSettings};
-use crate::setup::Setup;
+use crate::settings::CurrentSettings;
 use crate::snapshots::Snapshots;
-use crate::state::StateFolder;
+use crate::state_folder::StateFolder;
 
 pub struct Service {
     pub(crate) store: Arc<Store>,
-    pub(crate) setup: Setup,
     pub(crate) settings: Arc<CurrentSettings>,
-    pub(crate) reloading: Mutex<()>,
+    pub(crate) callers: Callers,
+    pub(crate) profiles: Profiles,
     pub(crate) quotas: Arc<Quotas>,
-    pub(crate) runs: Arc<RunTable>,
-    pub(crate) approvals: Approvals,
-    pub(crate) snapshots: Snapshots,
+    pub(crate) runs: Runs,
+    pub(crate) approvals: Arc<Approvals>,
+    pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) sandboxes: Arc<Sandboxes>,
-    /// One-shot instances whose run has been answered, and which are still being removed.
-    pub(crate) spent: Mutex<VecDeque<Arc<Instance>>>,
-    // This is dropped after every instance, because their cgroups are beneath its own.
-    pub(crate) backends: Arc<Backends>,
+    pub(crate) periodic_work: PeriodicWork,
+    pub(crate) one_shot: Arc<OneShotInstances>,
+    /// This is held so that it is dropped after every instance, whose cgroups are beneath its own.
+    pub(crate) _backends: Arc<Backends>,
     pub(crate) folder: Arc<StateFolder>,
 }
 
 impl Service {
-    pub(crate) fn settings(&self) -> Arc<VerifiedSettings> {
-        self.settings.get()
+    pub fn callers(&self) -> &Callers {
+        &self.callers
     }
 
-    pub fn server_settings(&self) -> ServerSettings {
-        self.settings().config.server.clone()
+    pub fn profiles(&self) -> &Profiles {
+        &self.profiles
+    }
+
+    pub fn quotas(&self) -> &Quotas {
+        &self.quotas
+    }
+
+    pub fn runs(&self) -> &Runs {
+        &self.runs
+    }
+
+    pub fn approvals(&self) -> &Approvals {
+        &self.approvals
+    }
+
+    pub fn snapshots(&self) -> &Snapshots {
+        &self.snapshots
+    }
+
+    pub fn sandboxes(&self) -> &Sandboxes {
+        &self.sandboxes
+    }
+
+    pub fn periodic_work(&self) -> &PeriodicWork {
+        &self.periodic_work
     }
 
     /// The store, for reading the audit log, tokens and history.
@@ -52,15 +74,9 @@ impl Service {
         &self.store
     }
 
-    /// This is quick enough for any thread.
-    pub fn authenticate(&self, secret: &str) -> Result<Token, Error> {
-        require_valid(self.store.find_token(secret)?)
-    }
-
-    /// Checks the token of a request that was authenticated earlier. This is quick enough for any thread.
-    pub fn check_still_valid(&self, token_id: &str) -> Result<(), Error> {
-        require_valid(self.store.token(token_id)?)?;
-        Ok(())
+    /// The `[server]` keys of the config in force.
+    pub fn server_settings(&self) -> ServerSettings {
+        self.settings.get().config.server.clone()
     }
 
     /// Fails if the server would refuse every run.
@@ -69,28 +85,4 @@ impl Service {
         self.sandboxes.check_tenancy_of_profiles()?;
         self.store.check_writable()
     }
-
-    /// The refusal's message is left out, since it may quote what the caller sent.
-    pub fn record_refusal(&self, who: Option<&Token>, route: &str, code: Code, skipped: u64) {
-        let actor = who.map(Token::actor).unwrap_or_default();
-        let details = json!({ "route": route, "code": code, "skipped": skipped });
-        report(self.store.record("refused", actor, &details));
-    }
-
-    /// The number of runs in progress, and the number of persistent sandboxes.
-    pub fn load(&self) -> (usize, usize) {
-        let runs = self.runs.lock().len();
-        let sandboxes = self.sandboxes.lock().len();
-        (runs, sandboxes)
-    }
-}
-
-fn require_valid(token: Option<Token>) -> Result<Token, Error> {
-    token.filter(Token::is_valid).ok_or_else(|| {
-        Error::new(
-            Code::Unauthorized,
-            "the token is unknown, expired or revoked",
-            "ask the operator for one: shutfast token create --state DIR --tenant NAME",
-        )
-    })
 }

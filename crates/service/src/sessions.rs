@@ -6,12 +6,11 @@ use shutfast_policy::LimitChanges;
 use shutfast_store::{Label, Token};
 
 use crate::request::NewSandbox;
-use crate::sandboxes::SandboxInfo;
-use crate::service::Service;
+use crate::sandboxes::{SandboxInfo, Sandboxes};
 
 const MAX_NAME_BYTES: usize = 1024;
 
-impl Service {
+impl Sandboxes {
     /// Makes the sandbox, unless the tenant has one with this label.
     pub fn open_session(
         &self,
@@ -23,7 +22,7 @@ impl Service {
             let message = format!("the session's name is over {MAX_NAME_BYTES} bytes");
             return Err(Error::new(Code::TooLarge, message, "use a shorter one"));
         }
-        let settings = self.settings();
+        let settings = self.settings.get();
         let server = &settings.config.server;
         let wanted = asked.limits.unwrap_or_default();
         let allowed = settings
@@ -50,7 +49,7 @@ impl Service {
     }
 
     pub fn session(&self, who: &Token, protocol: &str, name: &str) -> Option<SandboxInfo> {
-        let sandbox = self.sandboxes.find_by_label(who, protocol, name)?;
-        Some(self.sandboxes.describe(&sandbox))
+        let sandbox = self.find_by_label(who, protocol, name)?;
+        Some(self.describe(&sandbox))
     }
 }

@@ -14,8 +14,8 @@ use shutfast_runtime::config::{check_hidden, ways_to};
 use shutfast_store::Token;
 use utoipa::ToSchema;
 
-use crate::profiles::{Profile, ProfileInfo};
-use crate::state::StateFolder;
+use crate::profile::{Profile, ProfileInfo};
+use crate::state_folder::StateFolder;
 
 /// A config, each of whose profiles has held a trial instance.
 pub(crate) struct VerifiedSettings {
@@ -27,7 +27,8 @@ pub(crate) struct VerifiedSettings {
 pub(crate) struct CurrentSettings(RwLock<Arc<VerifiedSettings>>);
 
 #[derive(Serialize, ToSchema)]
-pub struct Runtime {
+#[schema(as = Runtime)]
+pub struct RuntimeInfo {
     version: &'static str,
     tenant: String,
     role: Role,
@@ -75,7 +76,7 @@ impl VerifiedSettings {
             let previous = previous
                 .and_then(|settings| settings.profiles.get(name))
                 .map(Arc::as_ref);
-            let profile = Profile::prove(
+            let profile = Profile::verify(
                 name,
                 policy,
                 (&private, &writable),
@@ -87,7 +88,7 @@ impl VerifiedSettings {
                 message: format!("profile {}: {}", quoted(name), error.message),
                 ..error
             })?;
-            log_verified(name, &profile.proved.enforcement);
+            log_verified(name, &profile.info.enforcement);
             profiles.insert(name.to_owned(), profile);
         }
         Ok(Self { config, profiles })
@@ -112,23 +113,23 @@ impl VerifiedSettings {
         self.profiles
             .iter()
             .filter(|(name, _)| is_visible(name))
-            .map(|(name, profile)| (name.clone(), profile.proved.clone()))
+            .map(|(name, profile)| (name.clone(), profile.info.clone()))
             .collect()
     }
 
     /// What the server offers this token.
-    pub fn runtime(&self, who: &Token) -> Runtime {
+    pub fn runtime_info(&self, who: &Token) -> RuntimeInfo {
         let quotas = self.config.tenant(&who.tenant).clone();
         let profiles: BTreeMap<_, _> = quotas
             .profiles
             .iter()
-            .map(|name| (name.clone(), self.profiles[name].proved.clone()))
+            .map(|name| (name.clone(), self.profiles[name].info.clone()))
             .collect();
         let default_profile = quotas.profiles.first().cloned();
         let enforcement = default_profile
             .as_ref()
             .map(|name| profiles[name].enforcement.clone());
-        Runtime {
+        RuntimeInfo {
             version: env!("CARGO_PKG_VERSION"),
             tenant: who.tenant.clone(),
             role: who.role,

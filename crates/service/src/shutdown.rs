@@ -36,7 +36,7 @@ impl Service {
         for stop in &stops {
             stop.hang_up();
         }
-        self.close_pools();
+        self.one_shot.close();
         self.sandboxes.finish_stops(stops);
         report(self.record_shutdown());
     }
@@ -45,7 +45,7 @@ impl Service {
     fn drain(&self, timeout: Duration, should_cancel: fn(&RunHandle) -> bool) {
         let deadline = Instant::now() + timeout;
         while self.quotas.has_work_in_progress() && Instant::now() < deadline {
-            for run in self.runs.matching(should_cancel) {
+            for run in self.runs.table.matching(should_cancel) {
                 run.cancel();
             }
             std::thread::sleep(DRAIN_POLL_INTERVAL);

@@ -9,25 +9,26 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Time};
 use shutfast_policy::Policy;
 use shutfast_protocol::{CHUNK, FileOp};
+use shutfast_runtime::Instance;
 use shutfast_runtime::call::{self, Sink, Source};
-use shutfast_runtime::instance::Instance;
 use shutfast_store::{Snapshot, Store, Token, new_id};
 
 use crate::errors::{disk_error, not_found};
-use crate::lasting::Sandbox;
 use crate::quota;
+use crate::sandbox::Sandbox;
 use crate::settings::CurrentSettings;
-use crate::state::StateFolder;
+use crate::state_folder::StateFolder;
 
-pub(crate) struct Snapshots {
-    pub store: Arc<Store>,
-    pub settings: Arc<CurrentSettings>,
-    pub folder: Arc<StateFolder>,
+/// The snapshots of all tenants.
+pub struct Snapshots {
+    pub(crate) store: Arc<Store>,
+    pub(crate) settings: Arc<CurrentSettings>,
+    pub(crate) folder: Arc<StateFolder>,
 }
 
 impl Snapshots {
     /// `pack` sends an archive of the sandbox's workspace to the sink that it is given.
-    pub fn create(
+    pub(crate) fn create(
         &self,
         who: &Token,
         sandbox: &Sandbox,
@@ -73,7 +74,7 @@ impl Snapshots {
     }
 
     /// Opens the archive of one of the tenant's snapshots.
-    pub fn open(&self, who: &Token, id: &str) -> Result<File, Error> {
+    pub(crate) fn open(&self, who: &Token, id: &str) -> Result<File, Error> {
         let snapshot = self
             .store
             .snapshot(id, &who.tenant)?

@@ -6,16 +6,15 @@ use std::sync::Arc;
 use serde_json::json;
 use shutfast_api::{Code, Error};
 use shutfast_policy::Policy;
-use shutfast_runtime::instance::Instance;
+use shutfast_runtime::Instance;
 use shutfast_store::{AuditEvent, SandboxState, StopReason, Token};
 
 use crate::errors::{not_found, report, shutting_down};
-use crate::lasting::{Sandbox, SandboxInstance, explain};
 use crate::lifecycle::{Acquired, StartTicket};
 use crate::network_audit::record_network;
-use crate::pools::Purpose;
-use crate::profiles::Profile;
+use crate::profile::Profile;
 use crate::quota::exceeded;
+use crate::sandbox::{Sandbox, SandboxInstance, explain};
 use crate::sandboxes::Sandboxes;
 use crate::snapshots::{check_own_workspace, restore};
 
@@ -34,7 +33,7 @@ pub(crate) enum Reservation {
 
 impl Sandboxes {
     /// Counts a new sandbox against its tenant's quota, and claims its label.
-    pub fn reserve(&self, sandbox: &Arc<Sandbox>, quota: u32) -> Result<Reservation, Error> {
+    pub(crate) fn reserve(&self, sandbox: &Arc<Sandbox>, quota: u32) -> Result<Reservation, Error> {
         let tenant = &sandbox.record.tenant;
         let has_same_label = |other: &Sandbox| {
             let label = sandbox.record.label.as_ref();
@@ -62,7 +61,7 @@ impl Sandboxes {
     }
 
     /// Starts a reserved sandbox and adds it to the store. If that fails, nothing of it is left.
-    pub fn create(
+    pub(crate) fn start_first(
         &self,
         who: &Token,
         sandbox: &Sandbox,
@@ -120,7 +119,7 @@ impl Sandboxes {
 
     /// The sandbox's instance, if that is healthy and was verified under the present policy. Otherwise
     /// a new one. The work was planned under `planned`, and is refused if that is no longer the policy.
-    pub fn ready(
+    pub(crate) fn ready(
         &self,
         sandbox: &Sandbox,
         who: &Token,
@@ -206,13 +205,8 @@ impl Sandboxes {
         let id = &sandbox.record.id;
         let tenant = &sandbox.record.tenant;
         let workspace = self.folder.workspace(id)?;
-        let instance = profile.open(
-            &self.backends,
-            tenant,
-            &policy,
-            Some(&workspace),
-            Purpose::Sandbox,
-        )?;
+        let instance =
+            profile.open_persistent(&self.backends, tenant, &policy, Some(&workspace))?;
         self.check_tenancy(&instance.enforcement)?;
         record_network(&self.store, &instance, tenant, "sandbox", id);
         Ok(Arc::new(SandboxInstance { instance, policy }))

@@ -7,18 +7,23 @@ use serde_json::json;
 use shutfast_api::Error;
 use shutfast_backends::Backends;
 use shutfast_policy::ServerSettings;
-use shutfast_runtime::job::lost;
+use shutfast_runtime::lost;
 use shutfast_store::{Actor, ServerId, Store, damaged_state};
 
 use crate::approvals::Approvals;
+use crate::callers::Callers;
+use crate::one_shot::OneShotInstances;
+use crate::periodic::PeriodicWork;
+use crate::profiles::Profiles;
 use crate::quota::Quotas;
 use crate::run_table::RunTable;
+use crate::runs::Runs;
 use crate::sandboxes::Sandboxes;
 use crate::service::Service;
 use crate::settings::{CurrentSettings, VerifiedSettings};
 use crate::setup::Setup;
 use crate::snapshots::Snapshots;
-use crate::state::StateFolder;
+use crate::state_folder::StateFolder;
 
 impl Service {
     /// Fails unless every profile is verified. `check` may refuse the config first.
@@ -46,7 +51,7 @@ impl Service {
         service.recover()?;
         service.sandboxes.check_tenancy_of_profiles()?;
         service.approvals.void_outdated()?;
-        service.warn_of_overlooked_tenants()?;
+        service.profiles.warn_of_overlooked_tenants()?;
         Ok(service)
     }
 
@@ -62,41 +67,78 @@ impl Service {
         let folder = Arc::new(folder);
         let settings = Arc::new(CurrentSettings::new(settings));
         let quotas = Arc::new(Quotas::new(settings.clone()));
-        let runs = Arc::new(RunTable::default());
+        let run_table = Arc::new(RunTable::default());
+        let snapshots = Arc::new(Snapshots {
+            store: store.clone(),
+            settings: settings.clone(),
+            folder: folder.clone(),
+        });
         let sandboxes = Arc::new(Sandboxes {
             by_id: Mutex::default(),
             owner: id,
             store: store.clone(),
             settings: settings.clone(),
             quotas: quotas.clone(),
-            runs: runs.clone(),
+            runs: run_table.clone(),
+            snapshots: snapshots.clone(),
             backends: backends.clone(),
             folder: folder.clone(),
         });
-        let approvals = Approvals {
+        let approvals = Arc::new(Approvals {
             store: store.clone(),
             settings: settings.clone(),
             quotas: quotas.clone(),
-            runs: runs.clone(),
+            runs: run_table.clone(),
             sandboxes: sandboxes.clone(),
-        };
-        let snapshots = Snapshots {
+        });
+        let one_shot = Arc::new(OneShotInstances {
+            spent: Mutex::default(),
             store: store.clone(),
             settings: settings.clone(),
+            sandboxes: sandboxes.clone(),
+            backends: backends.clone(),
+        });
+        let runs = Runs {
+            table: run_table,
+            store: store.clone(),
+            settings: settings.clone(),
+            quotas: quotas.clone(),
+            approvals: approvals.clone(),
+            sandboxes: sandboxes.clone(),
+            one_shot: one_shot.clone(),
+        };
+        let profiles = Profiles {
+            setup,
+            reloading: Mutex::default(),
+            store: store.clone(),
+            settings: settings.clone(),
+            approvals: approvals.clone(),
+            sandboxes: sandboxes.clone(),
+            backends: backends.clone(),
             folder: folder.clone(),
+        };
+        let periodic_work = PeriodicWork {
+            store: store.clone(),
+            settings: settings.clone(),
+            sandboxes: sandboxes.clone(),
+            one_shot: one_shot.clone(),
+        };
+        let callers = Callers {
+            store: store.clone(),
         };
         Self {
             store,
-            setup,
             settings,
-            reloading: Mutex::new(()),
+            callers,
+            profiles,
             quotas,
             runs,
             approvals,
             snapshots,
             sandboxes,
-            spent: Mutex::default(),
-            backends,
+            periodic_work,
+            one_shot,
+            _backends: backends,
             folder,
         }
     }
@@ -107,7 +149,7 @@ impl Service {
         self.store
             .record("server_started", Actor::default(), &details)?;
         self.store.record_config(
-            &self.settings().config.settings(),
+            &self.settings.get().config.settings(),
             "start",
             Actor::default(),
         )

@@ -9,12 +9,11 @@ use std::time::Duration;
 use serde_json::json;
 use shutfast_api::{Code, Error};
 use shutfast_backends::capabilities_for;
-use shutfast_runtime::instance::Instance;
 use shutfast_store::{Actor, AuditEvent, SandboxState, StopReason, Token};
 
 use crate::errors::{log_error, report};
-use crate::lasting::{Halt, Sandbox, SandboxInstance};
 use crate::lifecycle::StopTicket;
+use crate::sandbox::{Halt, Sandbox, SandboxInstance};
 use crate::sandboxes::Sandboxes;
 
 /// How long cancelled runs have to report what they used. A Python cell may take a second to give way.
@@ -41,9 +40,10 @@ impl<'a> PendingStop<'a> {
         }
     }
 
+    /// Only the guest knows what a run has used, and it cannot say so once the instance is gone.
     pub fn hang_up_after_cancelled_runs(&self) {
         if let Some(current) = self.ticket.instance() {
-            wait_for_cancelled_runs(&current.instance);
+            current.instance.wait_for_runs(USAGE_REPORT_TIMEOUT);
         }
         self.hang_up();
     }
@@ -67,7 +67,7 @@ impl Sandboxes {
     }
 
     /// Stops each sandbox that has been unused for too long, and each unused one whose instance has died.
-    pub fn stop_idle(&self) {
+    pub(crate) fn stop_idle(&self) {
         self.stop_each(&self.all(), |sandbox, current| {
             let unused_for = sandbox.unused_for()?;
             if !current.instance.is_alive() {
@@ -81,7 +81,7 @@ impl Sandboxes {
     }
 
     /// Stops each sandbox whose instance was verified under a policy that it no longer has.
-    pub fn stop_outdated(&self) {
+    pub(crate) fn stop_outdated(&self) {
         let settings = self.settings.get();
         let outdated =
             |sandbox: &Sandbox, current: &SandboxInstance| match sandbox.policy(&settings) {
@@ -98,7 +98,12 @@ impl Sandboxes {
     }
 
     /// Stops the sandbox, unless another caller has already replaced the `faulty` instance.
-    pub fn stop_faulty(&self, sandbox: &Sandbox, faulty: &Arc<SandboxInstance>, fault: StopReason) {
+    pub(crate) fn stop_faulty(
+        &self,
+        sandbox: &Sandbox,
+        faulty: &Arc<SandboxInstance>,
+        fault: StopReason,
+    ) {
         let ticket = sandbox
             .state
             .stop_if(|current| Arc::ptr_eq(current, faulty).then_some(fault));
@@ -125,7 +130,7 @@ impl Sandboxes {
     }
 
     /// Marks the sandbox stopped, and cancels its runs.
-    pub fn halt<'a>(&self, sandbox: &'a Sandbox, why: Halt) -> PendingStop<'a> {
+    pub(crate) fn halt<'a>(&self, sandbox: &'a Sandbox, why: Halt) -> PendingStop<'a> {
         let stop = PendingStop::begin(sandbox, why.stop_reason());
         let id = Some(&sandbox.record.id);
         for run in self.runs.matching(|run| run.summary.sandbox.as_ref() == id) {
@@ -135,7 +140,7 @@ impl Sandboxes {
     }
 
     /// Waits until every instance is closed, and then records the stops.
-    pub fn finish_stops(&self, stops: Vec<PendingStop>) {
+    pub(crate) fn finish_stops(&self, stops: Vec<PendingStop>) {
         for stop in &stops {
             stop.ticket.wait_until_closed();
         }
@@ -167,7 +172,7 @@ impl Sandboxes {
     }
 
     /// Its files go only once its removal is recorded. If that fails, the sandbox is left stopped.
-    pub fn remove(
+    pub(crate) fn remove(
         &self,
         stop: &PendingStop,
         actor: Actor,
@@ -197,18 +202,4 @@ impl Sandboxes {
         self.lock().remove(id);
         self.folder.remove_workspace(id)
     }
-}
-
-/// Only the guest knows what a run has used, and it cannot say so once the instance is gone.
-fn wait_for_cancelled_runs(instance: &Instance) {
-    let mut processes = instance.link.jobs.lock();
-    instance.link.changed.wait_while_for(
-        &mut processes,
-        |processes| {
-            processes
-                .as_ref()
-                .is_some_and(|by_id| by_id.values().any(|process| !process.is_call))
-        },
-        USAGE_REPORT_TIMEOUT,
-    );
 }

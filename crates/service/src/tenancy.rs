@@ -9,15 +9,15 @@ use crate::sandboxes::Sandboxes;
 
 impl Sandboxes {
     /// Checks every profile of the settings in force.
-    pub fn check_tenancy_of_profiles(&self) -> Result<(), Error> {
+    pub(crate) fn check_tenancy_of_profiles(&self) -> Result<(), Error> {
         for profile in self.settings.get().all_profiles() {
-            self.check_tenancy(&profile.proved.enforcement)?;
+            self.check_tenancy(&profile.info.enforcement)?;
         }
         Ok(())
     }
 
     /// This is checked before every use of an instance, since a token can be made at any time.
-    pub fn check_tenancy(&self, enforcement: &Enforcement) -> Result<(), Error> {
+    pub(crate) fn check_tenancy(&self, enforcement: &Enforcement) -> Result<(), Error> {
         if !enforcement.shares_its_user() {
             return Ok(());
         }

@@ -2,7 +2,7 @@
 
 use clap::Subcommand;
 use shutfast_api::Error;
-use shutfast_store::{AuditEntry, AuditFilter, Head, Store, Verified};
+use shutfast_store::{AuditEntry, AuditFilter, AuditHead, AuditVerdict, Store};
 
 use crate::output::{self, print_line};
 use crate::state::{StateFlag, report_unreadable_rows};
@@ -40,7 +40,7 @@ pub enum AuditCommand {
         state: StateFlag,
         /// A head that was saved earlier, to also find a log that was cut or rewritten
         #[arg(long, value_name = "NUMBER:HASH")]
-        head: Option<Head>,
+        head: Option<AuditHead>,
     },
 }
 
@@ -55,7 +55,7 @@ pub fn audit(command: AuditCommand) -> Result<u8, Error> {
         } => {
             let filter = AuditFilter {
                 after,
-                most: PAGE_SIZE,
+                limit: PAGE_SIZE,
                 tenant,
                 event,
             };
@@ -88,13 +88,13 @@ fn list(store: &Store, mut filter: AuditFilter, json: bool) -> Result<(), Error>
     Ok(())
 }
 
-fn verify(store: &Store, saved_head: Option<&Head>) -> Result<u8, Error> {
+fn verify(store: &Store, saved_head: Option<&AuditHead>) -> Result<u8, Error> {
     match store.verify_audit(saved_head)? {
-        Verified::Intact(head) => {
+        AuditVerdict::Intact(head) => {
             print_line(&format!("intact: {} entries, head {head}", head.entries()))?;
             Ok(0)
         }
-        Verified::Broken(fault) => {
+        AuditVerdict::Broken(fault) => {
             print_line(&format!("broken: {fault}"))?;
             Ok(BROKEN)
         }

@@ -11,9 +11,9 @@ use shutfast_api::text::visible;
 use shutfast_api::{Code, Error};
 
 /// An unbuffered writer. It blocks even if another program has made the descriptor non-blocking.
-pub struct Descriptor(pub BorrowedFd<'static>);
+pub struct BlockingWriter(pub BorrowedFd<'static>);
 
-impl Write for Descriptor {
+impl Write for BlockingWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
             match rustix::io::write(self.0, bytes) {
@@ -38,7 +38,7 @@ pub fn cannot_write(error: io::Error) -> Error {
 }
 
 pub fn print(bytes: &[u8]) -> Result<(), Error> {
-    Descriptor(rustix::stdio::stdout())
+    BlockingWriter(rustix::stdio::stdout())
         .write_all(bytes)
         .map_err(cannot_write)
 }
@@ -54,7 +54,7 @@ pub fn print_json(value: &impl Serialize) -> Result<(), Error> {
 }
 
 fn write_json_line(value: &impl Serialize) -> io::Result<()> {
-    let mut out = BufWriter::with_capacity(64 << 10, Descriptor(rustix::stdio::stdout()));
+    let mut out = BufWriter::with_capacity(64 << 10, BlockingWriter(rustix::stdio::stdout()));
     serde_json::to_writer(&mut out, value)?;
     out.write_all(b"\n")?;
     out.flush()
@@ -77,7 +77,7 @@ fn escape_remaining_controls(json: &str) -> String {
 pub fn say(text: &str) {
     let line = format!("shutfast: {}\n", visible(text));
     // There is nowhere left to report that this failed.
-    drop(Descriptor(rustix::stdio::stderr()).write_all(line.as_bytes()));
+    drop(BlockingWriter(rustix::stdio::stderr()).write_all(line.as_bytes()));
 }
 
 /// Prints a line on standard output, with its control characters made visible.

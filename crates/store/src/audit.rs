@@ -61,21 +61,21 @@ pub struct AuditFilter {
     /// The list starts next to the entry with this `seq`, and leaves that one out.
     pub after: i64,
     /// How many entries to list at most.
-    pub most: u32,
+    pub limit: u32,
     pub tenant: Option<String>,
     pub event: Option<String>,
 }
 
 /// The last entry at some moment. Kept elsewhere, it shows whether the log was later cut or rewritten.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Head {
+pub struct AuditHead {
     seq: i64,
     hash: String,
 }
 
 /// What a check of the hash chain found.
-pub enum Verified {
-    Intact(Head),
+pub enum AuditVerdict {
+    Intact(AuditHead),
     /// A description of the first fault.
     Broken(String),
 }
@@ -141,16 +141,16 @@ impl AuditRow {
     }
 }
 
-fn head(connection: &Connection) -> QueryResult<Head> {
+fn head(connection: &Connection) -> QueryResult<AuditHead> {
     let mut query =
         connection.prepare_cached("SELECT seq, hash FROM audit ORDER BY seq DESC LIMIT 1")?;
     let last = query.query_row([], |row| {
-        Ok(Head {
+        Ok(AuditHead {
             seq: row.get(0)?,
             hash: lossy_text(row, 1)?.unwrap_or_default(),
         })
     });
-    Ok(last.optional()?.unwrap_or_else(Head::of_empty_log))
+    Ok(last.optional()?.unwrap_or_else(AuditHead::of_empty_log))
 }
 
 pub(crate) fn append(
@@ -210,7 +210,7 @@ impl Store {
         self.read(|reader| Ok(reader.prepare(sql)?.exists([])?))
     }
 
-    pub fn audit_head(&self) -> Result<Head, Error> {
+    pub fn audit_head(&self) -> Result<AuditHead, Error> {
         self.read(head)
     }
 
@@ -234,7 +234,7 @@ impl Store {
             "{SELECT} WHERE seq {comparison} ?1 AND (?2 IS NULL OR tenant = ?2) \
              AND (?3 IS NULL OR event = ?3) ORDER BY seq {order} LIMIT ?4"
         );
-        let values = params![filter.after, filter.tenant, filter.event, filter.most];
+        let values = params![filter.after, filter.tenant, filter.event, filter.limit];
         self.read(|reader| {
             let mut query = reader.prepare_cached(&sql)?;
             let mut rows = query.query(values)?;
@@ -251,25 +251,25 @@ impl Store {
     }
 
     /// Checks every hash, and that the log still holds the `saved` head.
-    pub fn verify_audit(&self, saved: Option<&Head>) -> Result<Verified, Error> {
+    pub fn verify_audit(&self, saved: Option<&AuditHead>) -> Result<AuditVerdict, Error> {
         self.read(|reader| {
             let mut query = reader.prepare(&format!("{SELECT} ORDER BY seq"))?;
-            let mut head = Head::of_empty_log();
+            let mut head = AuditHead::of_empty_log();
             for row in query.query_map([], AuditRow::read)? {
                 let row = row?;
                 let seq = head.seq + 1;
                 if row.seq != seq {
-                    return Ok(Verified::Broken(format!("entry {seq} was removed")));
+                    return Ok(AuditVerdict::Broken(format!("entry {seq} was removed")));
                 }
                 if row.hash_after(&head.hash) != row.hash {
-                    return Ok(Verified::Broken(format!("entry {seq} was changed")));
+                    return Ok(AuditVerdict::Broken(format!("entry {seq} was changed")));
                 }
-                head = Head {
+                head = AuditHead {
                     seq,
                     hash: row.hash,
                 };
                 if saved.is_some_and(|saved| saved.seq == seq && *saved != head) {
-                    return Ok(Verified::Broken(format!(
+                    return Ok(AuditVerdict::Broken(format!(
                         "entry {seq} is not the saved head: the log was rewritten"
                     )));
                 }
@@ -277,17 +277,17 @@ impl Store {
             if let Some(saved) = saved
                 && saved.seq > head.seq
             {
-                return Ok(Verified::Broken(format!(
+                return Ok(AuditVerdict::Broken(format!(
                     "the log was cut: it ends at entry {}, and the saved head is {}",
                     head.seq, saved.seq
                 )));
             }
-            Ok(Verified::Intact(head))
+            Ok(AuditVerdict::Intact(head))
         })
     }
 }
 
-impl Head {
+impl AuditHead {
     fn of_empty_log() -> Self {
         Self {
             seq: 0,
@@ -300,13 +300,13 @@ impl Head {
     }
 }
 
-impl fmt::Display for Head {
+impl fmt::Display for AuditHead {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.seq, self.hash)
     }
 }
 
-impl FromStr for Head {
+impl FromStr for AuditHead {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {

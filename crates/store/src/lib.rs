@@ -21,12 +21,12 @@ mod tokens;
 
 pub use answers::StoredAnswer;
 pub use approvals::{Approval, ApprovalFilter, Question};
-pub use audit::{Actor, AuditEntry, AuditEvent, AuditFilter, Head, Verified};
+pub use audit::{Actor, AuditEntry, AuditEvent, AuditFilter, AuditHead, AuditVerdict};
 pub use database::Store;
 pub use errors::damaged_state;
 pub use ids::{digest, new_id};
 pub use runs::RunRecord;
 pub use sandbox_state::{SandboxState, StopReason};
-pub use sandboxes::{Label, Lifetime, SandboxRecord, ServerId, StoredSandbox};
+pub use sandboxes::{Label, SandboxExpiry, SandboxRecord, ServerId, StoredSandbox};
 pub use snapshots::Snapshot;
 pub use tokens::Token;

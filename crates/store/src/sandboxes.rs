@@ -43,13 +43,13 @@ pub struct Label {
 
 /// When a sandbox is removed, and when it is stopped.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Lifetime {
+pub struct SandboxExpiry {
     pub expires: Time,
     /// How long its processes run on while it is unused.
     pub idle: HumanDuration,
 }
 
-impl Lifetime {
+impl SandboxExpiry {
     fn idle_ms(self) -> i64 {
         self.idle.0.as_millis() as i64
     }
@@ -69,7 +69,7 @@ impl ServerId {
 #[derive(Clone, Debug)]
 pub struct StoredSandbox {
     pub record: SandboxRecord,
-    pub lifetime: Lifetime,
+    pub lifetime: SandboxExpiry,
     pub state: SandboxState,
     /// The only server that may change it. A sandbox from schema 1 has none until it is taken over.
     pub owner: Option<ServerId>,
@@ -89,7 +89,7 @@ impl StoredSandbox {
                 created: Time(row.get("created")?),
                 label: json_column(row, "label")?,
             },
-            lifetime: Lifetime {
+            lifetime: SandboxExpiry {
                 expires: Time(row.get("expires")?),
                 idle: HumanDuration(Duration::from_millis(unsigned_column(row, "idle_ms")?)),
             },
@@ -104,7 +104,7 @@ impl Store {
     pub fn add_sandbox(
         &self,
         record: &SandboxRecord,
-        lifetime: Lifetime,
+        lifetime: SandboxExpiry,
         owner: &ServerId,
         actor: Actor,
         details: &Value,
@@ -155,7 +155,7 @@ impl Store {
         &self,
         id: &str,
         owner: &ServerId,
-        lifetime: Lifetime,
+        lifetime: SandboxExpiry,
         actor: Actor,
     ) -> Result<(), Error> {
         let update = "UPDATE sandboxes SET expires = ?, idle_ms = ? WHERE id = ? AND owner = ?";

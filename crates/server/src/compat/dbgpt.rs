@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Language, Outcome, RunResult};
 use shutfast_policy::PackageManager;
-use shutfast_service::{Install, NewSandbox, RunRequest, Service, check_path};
+use shutfast_service::{Install, NewSandbox, RunRequest, check_path};
 
 use super::protocol::{CompatProtocol, CompatRouter};
 use super::run::DEFAULT_APPROVAL_TIMEOUT;
@@ -148,7 +148,7 @@ fn language_of(session: &CompatSession) -> Result<Language, Error> {
 }
 
 async fn health(caller: CompatCaller) -> Json<Value> {
-    let runtime = caller.app.service.runtime(&caller.who);
+    let runtime = caller.app.service.profiles().runtime_info(&caller.who);
     let default = runtime
         .quotas
         .profiles
@@ -239,10 +239,12 @@ async fn configure(
         timeout: None,
         extra_gate: None,
     };
-    let request = caller
-        .app
-        .service
-        .plan_install(&caller.who, &session.info.id, install)?;
+    let request =
+        caller
+            .app
+            .service
+            .sandboxes()
+            .plan_install(&caller.who, &session.info.id, install)?;
     let result = session.run(request, None, DEFAULT_APPROVAL_TIMEOUT).await?;
     run_reply(&result)
 }
@@ -253,7 +255,7 @@ async fn disconnect(
 ) -> DbGptResult {
     let session = find(&caller, task.session_id()).await?;
     task.check_owns(&session)?;
-    session.with_service(Service::delete_sandbox).await?;
+    session.delete().await?;
     success(&session, format!("session {} destroyed", task.session_id()))
 }
 

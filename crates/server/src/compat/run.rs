@@ -130,7 +130,7 @@ struct BlockingWithdrawal {
 
 impl Drop for BlockingWithdrawal {
     fn drop(&mut self) {
-        if let Err(error) = self.app.service.cancel(&self.who, &self.run) {
+        if let Err(error) = self.app.service.runs().cancel(&self.who, &self.run) {
             tracing::error!(
                 run = self.run,
                 "an approval could not be withdrawn: {error}"

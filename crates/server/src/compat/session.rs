@@ -94,7 +94,7 @@ impl CompatCaller {
             details,
         };
         let info = self
-            .with_service(|service, who| service.open_session(who, label, settings))
+            .with_service(|service, who| service.sandboxes().open_session(who, label, settings))
             .await?;
         self.as_session(info).ok_or_else(internal_error)
     }
@@ -102,14 +102,14 @@ impl CompatCaller {
     pub async fn find_by_name(&self, name: String) -> Result<Option<CompatSession>, Error> {
         let protocol = self.protocol;
         let found = self
-            .with_service(move |service, who| Ok(service.session(who, protocol, &name)))
+            .with_service(move |service, who| Ok(service.sandboxes().session(who, protocol, &name)))
             .await?;
         Ok(found.and_then(|info| self.as_session(info)))
     }
 
     pub async fn find_by_id(&self, id: String) -> Result<CompatSession, Error> {
         let info = self
-            .with_service(move |service, who| service.sandbox(who, &id))
+            .with_service(move |service, who| service.sandboxes().info(who, &id))
             .await?;
         self.as_session(info).ok_or_else(|| {
             Error::new(
@@ -123,7 +123,7 @@ impl CompatCaller {
     /// Lists the tenant's sessions in this protocol, oldest first.
     pub async fn sessions(&self) -> Result<Vec<CompatSession>, Error> {
         let all = self
-            .with_service(|service, who| Ok(service.sandboxes(who)))
+            .with_service(|service, who| Ok(service.sandboxes().list(who)))
             .await?;
         Ok(all
             .into_iter()
@@ -143,6 +143,17 @@ impl CompatSession {
             .await
     }
 
+    /// Ends the sandbox's processes, and keeps its files.
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.with_service(|service, who, id| service.sandboxes().stop(who, id))
+            .await
+    }
+
+    pub async fn delete(&self) -> Result<(), Error> {
+        self.with_service(|service, who, id| service.sandboxes().delete(who, id))
+            .await
+    }
+
     /// Counts as a use of the sandbox. It can also extend its life, and set its idle timeout.
     pub async fn prolong(
         &mut self,
@@ -150,7 +161,9 @@ impl CompatSession {
         idle: Option<HumanDuration>,
     ) -> Result<(), Error> {
         self.info = self
-            .with_service(move |service, who, id| service.prolong(who, id, extend_by, idle))
+            .with_service(move |service, who, id| {
+                service.sandboxes().prolong(who, id, extend_by, idle)
+            })
             .await?;
         Ok(())
     }

@@ -54,7 +54,10 @@ pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
     }
     let content = |app: &App, user: &ConsoleUser| {
         let pending = pending_approvals(app, &user.who)?;
-        let all = app.service.approvals_in_brief(&user.who, None)?;
+        let all = app
+            .service
+            .approvals()
+            .list_without_requests(&user.who, None)?;
         let mut decided: Vec<_> = all
             .iter()
             .filter(|each| each.status != ApprovalStatus::Pending)
@@ -80,7 +83,7 @@ pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
 
 pub(super) async fn detail(user: ConsoleUser, Path(id): Path<String>) -> PageResult {
     let content = move |app: &App, user: &ConsoleUser| {
-        Ok(html! { h1 { "Approval" } (card(&app.service.approval(&user.who, &id)?, user)) })
+        Ok(html! { h1 { "Approval" } (card(&app.service.approvals().find(&user.who, &id)?, user)) })
     };
     user.page(&APPROVALS, content).await
 }
@@ -108,7 +111,8 @@ pub(super) async fn decide(
 
 fn pending_approvals(app: &App, who: &Token) -> Result<Vec<Approval>, Error> {
     app.service
-        .approvals_in_brief(who, Some(ApprovalStatus::Pending))
+        .approvals()
+        .list_without_requests(who, Some(ApprovalStatus::Pending))
 }
 
 /// Reads the requests of each tenant's oldest pending approvals, and renders them.
@@ -121,7 +125,7 @@ fn cards(pending: &[Approval], user: &ConsoleUser) -> Result<Vec<Markup>, Error>
         if *count > MAX_CARDS_PER_TENANT {
             continue;
         }
-        match user.app.service.approval(&user.who, &brief.id) {
+        match user.app.service.approvals().find(&user.who, &brief.id) {
             Ok(approval) => cards.push(card(&without_large_request(approval), user)),
             // Its request cannot be read. That has been logged, and it is about to be voided.
             Err(error) if error.code == Code::Internal => {}

@@ -38,7 +38,7 @@ pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
     let after = query.value("before")?.unwrap_or(i64::MAX);
     let filter = AuditFilter {
         after,
-        most: PAGE_SIZE,
+        limit: PAGE_SIZE,
         tenant: given("tenant")?,
         event: given("event")?,
     };

@@ -15,7 +15,7 @@ pub(super) async fn show(user: ConsoleUser) -> PageResult {
         Ok(html! {
             h1 { "What confines this server" }
             p.quiet { "Read back from a trial of each profile. Every sandbox is proved again before it gets code." }
-            @for (name, verified) in app.service.profiles(&user.who) { article.card {
+            @for (name, verified) in app.service.profiles().list(&user.who) { article.card {
                 .heading { h2 { "Profile " code { (text(&name)) } } span { (show::isolation(&verified.enforcement)) } }
                 dl { dt { "Limits" } dd { (verified.limits) } (show::grants(&verified.enforcement)) (gate(&verified.gate)) }
                 (show::guarantees(&verified.enforcement))

@@ -99,7 +99,7 @@ async fn answer_user(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Error> {
-    let permit = console.app.service.admit(&user.who)?;
+    let permit = console.app.service.quotas().admit_request(&user.who)?;
     let slot = RequestSlot::new(permit, &request);
     let check = access_check(console.clone(), &user, request.method());
     request.extensions_mut().insert(user);
@@ -115,7 +115,7 @@ fn access_check(console: Arc<ConsoleState>, user: &ConsoleUser, method: &Method)
         if needs_session && !console.sessions.contains(&session_key) {
             return Err(signed_out());
         }
-        console.app.service.check_still_valid(&token_id)
+        console.app.service.callers().check_still_valid(&token_id)
     })
 }
 

@@ -69,7 +69,8 @@ impl ConsoleUser {
             let pending = Some(ApprovalStatus::Pending);
             self.app
                 .service
-                .approvals_in_brief(&self.who, pending)?
+                .approvals()
+                .list_without_requests(&self.who, pending)?
                 .len()
         } else {
             0
@@ -94,7 +95,7 @@ impl ConsoleUser {
     }
 
     fn isolation_warnings(&self) -> Markup {
-        html! { @for (name, verified) in self.app.service.profiles(&self.who) {
+        html! { @for (name, verified) in self.app.service.profiles().list(&self.who) {
             @let enforcement = &verified.enforcement;
             @if enforcement.isolation != Isolation::Full {
                 p.notice.bad.isolation role="alert" {

@@ -64,7 +64,7 @@ pub(super) async fn detail(user: ConsoleUser, Path(id): Path<String>) -> PageRes
             tenant: run.tenant.clone(),
             ..user.who.clone()
         };
-        let body = match app.service.find_run(&as_its_tenant, &id) {
+        let body = match app.service.runs().find(&as_its_tenant, &id) {
             Ok(Lookup::Waiting(so_far) | Lookup::Running(so_far)) => {
                 streams(&so_far.stdout, &so_far.stderr)
             }

@@ -31,7 +31,7 @@ pub(super) async fn list(user: ConsoleUser) -> PageResult {
                 tenant,
                 ..user.who.clone()
             };
-            rows.extend(app.service.sandboxes(&as_the_tenant).iter().map(|sandbox| {
+            rows.extend(app.service.sandboxes().list(&as_the_tenant).iter().map(|sandbox| {
                 html! {
                     td { code { (sandbox.id) } }
                     td { (show::badge(if sandbox.enforcement.is_some() { "good" } else { "plain" }, sandbox.status)) }

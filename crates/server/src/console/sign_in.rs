@@ -31,8 +31,8 @@ pub(super) async fn sign_in(
     let app = &console.app;
     let form = read_form(body).await?;
     let secret = form.value::<String>("token")?.unwrap_or_default();
-    let who = app.service.authenticate(secret.trim())?;
-    let _permit = app.service.admit(&who)?;
+    let who = app.service.callers().authenticate(secret.trim())?;
+    let _permit = app.service.quotas().admit_request(&who)?;
     let token = who.clone();
     app.blocking(move |app| {
         let details = serde_json::json!({ "role": token.role });

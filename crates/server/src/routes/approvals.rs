@@ -51,7 +51,7 @@ async fn list_approvals(
         Some(all) if all.eq_ignore_ascii_case("all") => None,
         _ => query.value("status")?.or(Some(ApprovalStatus::Pending)),
     };
-    let list = move |app: &App| app.service.approvals(&who, status);
+    let list = move |app: &App| app.service.approvals().list(&who, status);
     let approvals = app
         .watch_approvals(query.deadline()?, list, |found| !found.is_empty())
         .await?;
@@ -68,7 +68,7 @@ async fn get_approval(
     PathId(id): PathId,
     query: Query,
 ) -> ApiResult<Json<Approval>> {
-    let find = move |app: &App| app.service.approval(&who, &id);
+    let find = move |app: &App| app.service.approvals().find(&who, &id);
     let is_decided = |found: &Approval| found.status != ApprovalStatus::Pending;
     let approval = app
         .watch_approvals(query.deadline()?, find, is_decided)

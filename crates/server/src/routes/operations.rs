@@ -6,7 +6,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use shutfast_api::Error;
-use shutfast_service::Runtime;
+use shutfast_service::RuntimeInfo;
 use shutfast_store::{AuditEntry, AuditFilter};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -43,9 +43,9 @@ struct Health {
 }
 
 /// What would hold a run
-#[utoipa::path(get, path = "/v1/runtime", responses((status = 200, description = "For the token's tenant", body = Runtime)))]
-async fn runtime(State(app): AppState, Extension(who): CallerToken) -> Json<Runtime> {
-    Json(app.service.runtime(&who))
+#[utoipa::path(get, path = "/v1/runtime", responses((status = 200, description = "For the token's tenant", body = RuntimeInfo)))]
+async fn runtime(State(app): AppState, Extension(who): CallerToken) -> Json<RuntimeInfo> {
+    Json(app.service.profiles().runtime_info(&who))
 }
 
 /// Read the audit log (admin)
@@ -64,7 +64,7 @@ async fn audit(State(app): AppState, query: Query) -> ApiResult<Json<AuditPage>>
     }
     let filter = AuditFilter {
         after: query.value("after")?.unwrap_or(0),
-        most: limit,
+        limit,
         tenant: query.value("tenant")?,
         event: query.value("event")?,
     };
@@ -90,7 +90,8 @@ async fn reload(State(app): AppState, Extension(who): CallerToken) -> ApiResult<
     responses((status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")))]
 async fn metrics(State(app): AppState) -> Response {
     let media_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    let (runs, sandboxes) = app.service.load();
+    let runs = app.service.runs().count();
+    let sandboxes = app.service.sandboxes().count();
     let text = app.metrics.render(runs, sandboxes);
     ([(header::CONTENT_TYPE, media_type)], text).into_response()
 }

@@ -10,7 +10,8 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use serde::Serialize;
 use shutfast_api::{Code, Enforcement, Error, RunResult};
-use shutfast_service::{Install, Lookup, Observer, PendingRun, RunHandle, RunRequest, RunSummary};
+use shutfast_runtime::Observer;
+use shutfast_service::{Install, Lookup, PendingRun, RunHandle, RunRequest, RunSummary};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -106,7 +107,7 @@ async fn install_packages(
     headers: HeaderMap,
     Json(install): Json<Install>,
 ) -> ApiResult {
-    let request = app.service.plan_install(&who, &id, install)?;
+    let request = app.service.sandboxes().plan_install(&who, &id, install)?;
     start(app, who, Some(id), &headers, request).await
 }
 
@@ -142,15 +143,26 @@ async fn start(
     if stream {
         return events::stream(&app, run, request).await;
     }
+    if background {
+        return start_in_background(&app, run, request).await;
+    }
+    let _cancel = CancelOnDrop(run.clone());
+    let executed = app.blocking(move |app| app.execute(&run, request, &mut ()));
+    Ok(run_response(executed.await?))
+}
+
+/// Answers as soon as the program has started.
+async fn start_in_background(
+    app: &Arc<App>,
+    run: Arc<RunHandle>,
+    request: RunRequest,
+) -> ApiResult {
     let (sender, started) = oneshot::channel();
-    let mut notifier = StartNotifier(background.then_some(sender));
-    let handle = run.clone();
-    let executed = app.blocking(move |app| app.execute(&handle, request, &mut notifier));
+    let executed = app.spawn_run(run.clone(), request, StartNotifier(Some(sender)));
     // The sender is dropped unused if the run is refused or waits for approval. `executed` then says which.
-    if background && started.await.is_ok() {
+    if started.await.is_ok() {
         return Ok((StatusCode::ACCEPTED, Json(run.pending())).into_response());
     }
-    let _cancel = CancelOnDrop(run);
     Ok(run_response(executed.await?))
 }
 
@@ -158,7 +170,7 @@ async fn start(
 #[utoipa::path(get, path = "/v1/runs", responses((status = 200, description = "Oldest first", body = RunList)))]
 async fn list_runs(State(app): AppState, Extension(who): CallerToken) -> ApiResult<Json<RunList>> {
     Ok(Json(RunList {
-        runs: app.service.runs_in_progress(&who, None)?,
+        runs: app.service.runs().in_progress(&who, None)?,
     }))
 }
 
@@ -171,7 +183,7 @@ async fn list_sandbox_runs(
     PathId(id): PathId,
 ) -> ApiResult<Json<RunList>> {
     Ok(Json(RunList {
-        runs: app.service.runs_in_progress(&who, Some(&id))?,
+        runs: app.service.runs().in_progress(&who, Some(&id))?,
     }))
 }
 
@@ -198,7 +210,7 @@ async fn cancel_run(
 ) -> ApiResult {
     let token = who.clone();
     let run_id = id.clone();
-    app.blocking(move |app| app.service.cancel(&token, &run_id))
+    app.blocking(move |app| app.service.runs().cancel(&token, &run_id))
         .await?;
     app.approvals_changed.notify_waiters();
     await_run_state(&app, &who, &id, Instant::now() + CANCEL_TIMEOUT).await
@@ -225,6 +237,7 @@ async fn write_input(
     };
     let input = app
         .service
+        .runs()
         .running(&who, &id)
         .ok_or_else(unknown)?
         .input()?;

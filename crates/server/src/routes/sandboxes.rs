@@ -5,8 +5,9 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Serialize;
 use shutfast_api::{Code, Error};
+use shutfast_runtime::call::Source;
 use shutfast_runtime::{FileOp, ListedProcess};
-use shutfast_service::{NewSandbox, SandboxExtension, SandboxInfo, Source};
+use shutfast_service::{NewSandbox, SandboxExtension, SandboxInfo};
 use shutfast_store::Snapshot;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -61,7 +62,7 @@ async fn create_sandbox(
     Json(request): Json<NewSandbox>,
 ) -> ApiResult<(StatusCode, Json<SandboxInfo>)> {
     let sandbox = app
-        .blocking(move |app| app.service.create_sandbox(&who, request))
+        .blocking(move |app| app.service.sandboxes().create(&who, request))
         .await?;
     Ok((StatusCode::CREATED, Json(sandbox)))
 }
@@ -73,7 +74,7 @@ async fn list_sandboxes(
     Extension(who): CallerToken,
 ) -> ApiResult<Json<SandboxList>> {
     let sandboxes = app
-        .blocking(move |app| Ok(app.service.sandboxes(&who)))
+        .blocking(move |app| Ok(app.service.sandboxes().list(&who)))
         .await?;
     Ok(Json(SandboxList { sandboxes }))
 }
@@ -87,7 +88,7 @@ async fn get_sandbox(
     PathId(id): PathId,
 ) -> ApiResult<Json<SandboxInfo>> {
     let sandbox = app
-        .blocking(move |app| app.service.sandbox(&who, &id))
+        .blocking(move |app| app.service.sandboxes().info(&who, &id))
         .await?;
     Ok(Json(sandbox))
 }
@@ -99,7 +100,7 @@ async fn delete_sandbox(
     Extension(who): CallerToken,
     PathId(id): PathId,
 ) -> ApiResult<StatusCode> {
-    app.blocking(move |app| app.service.delete_sandbox(&who, &id))
+    app.blocking(move |app| app.service.sandboxes().delete(&who, &id))
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -114,7 +115,7 @@ async fn extend_sandbox(
     Json(extension): Json<SandboxExtension>,
 ) -> ApiResult<Json<SandboxInfo>> {
     let sandbox = app
-        .blocking(move |app| app.service.extend_sandbox(&who, &id, extension))
+        .blocking(move |app| app.service.sandboxes().extend(&who, &id, extension))
         .await?;
     Ok(Json(sandbox))
 }
@@ -130,7 +131,8 @@ async fn list_processes(
     let found = app
         .blocking(move |app| {
             app.service
-                .ask(&who, &id, FileOp::Processes, Source::Nothing)
+                .sandboxes()
+                .call_and_decode(&who, &id, FileOp::Processes, Source::Nothing)
         })
         .await?;
     Ok(Json(ProcessList {
@@ -160,8 +162,12 @@ async fn kill_process(
     let kill = FileOp::Kill {
         pid: pid.parse().map_err(unknown)?,
     };
-    app.blocking(move |app| app.service.ask::<()>(&who, &id, kill, Source::Nothing))
-        .await?;
+    app.blocking(move |app| {
+        app.service
+            .sandboxes()
+            .call_and_decode::<()>(&who, &id, kill, Source::Nothing)
+    })
+    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -175,7 +181,7 @@ async fn create_snapshot(
     Json(NoFields {}): Json<NoFields>,
 ) -> ApiResult<(StatusCode, Json<Snapshot>)> {
     let snapshot = app
-        .blocking(move |app| app.service.create_snapshot(&who, &id))
+        .blocking(move |app| app.service.sandboxes().create_snapshot(&who, &id))
         .await?;
     Ok((StatusCode::CREATED, Json(snapshot)))
 }
@@ -191,7 +197,9 @@ async fn list_snapshots(
     State(app): AppState,
     Extension(who): CallerToken,
 ) -> ApiResult<Json<SnapshotList>> {
-    let snapshots = app.blocking(move |app| app.service.snapshots(&who)).await?;
+    let snapshots = app
+        .blocking(move |app| app.service.snapshots().list(&who))
+        .await?;
     Ok(Json(SnapshotList { snapshots }))
 }
 
@@ -202,7 +210,7 @@ async fn delete_snapshot(
     Extension(who): CallerToken,
     PathId(id): PathId,
 ) -> ApiResult<StatusCode> {
-    app.blocking(move |app| app.service.delete_snapshot(&who, &id))
+    app.blocking(move |app| app.service.snapshots().delete(&who, &id))
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -16,7 +16,7 @@ use shutfast_sys::signals::Signals;
 
 use super::escapes::EscapeFilter;
 use super::terminal::{self, Keys, RawMode};
-use crate::output::{Descriptor, cannot_write};
+use crate::output::{BlockingWriter, cannot_write};
 
 const ENDING_SIGNALS: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 /// These are caught so that they do not stop this process, which must go on keeping the limits.
@@ -53,7 +53,7 @@ pub struct Relay {
 
 /// One of the caller's output streams.
 struct Outlet {
-    descriptor: Descriptor,
+    descriptor: BlockingWriter,
     /// Present if the stream is a terminal.
     filter: Option<EscapeFilter>,
 }
@@ -148,7 +148,7 @@ impl Outlet {
     fn new(descriptor: BorrowedFd<'static>, interactive: bool) -> Self {
         let is_terminal = descriptor.is_terminal();
         Self {
-            descriptor: Descriptor(descriptor),
+            descriptor: BlockingWriter(descriptor),
             filter: is_terminal.then(|| EscapeFilter::new(interactive)),
         }
     }

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use shutfast_policy::Setting;
-use shutfast_store::{Actor, AuditEntry, AuditFilter, Head, Verified, digest};
+use shutfast_store::{Actor, AuditEntry, AuditFilter, AuditHead, AuditVerdict, digest};
 
 use crate::samples::{ACME, OTHER, Open, entries, events, everything};
 
@@ -46,12 +46,12 @@ pub fn a_saved_head_must_still_be_in_the_log(open: Open) {
     let saved = store.audit_head().unwrap();
     store.record("second", ACME, &Value::Null).unwrap();
     let verdict = store.verify_audit(Some(&saved)).unwrap();
-    assert!(matches!(verdict, Verified::Intact(head) if head.entries() == 2));
+    assert!(matches!(verdict, AuditVerdict::Intact(head) if head.entries() == 2));
     for seq in [1, 3] {
-        let foreign: Head = format!("{seq}:{}", "a".repeat(64)).parse().unwrap();
+        let foreign: AuditHead = format!("{seq}:{}", "a".repeat(64)).parse().unwrap();
         assert!(matches!(
             store.verify_audit(Some(&foreign)).unwrap(),
-            Verified::Broken(_)
+            AuditVerdict::Broken(_)
         ));
     }
 }
@@ -63,13 +63,13 @@ pub fn the_log_is_paged_and_filtered(open: Open) {
     }
     let page = AuditFilter {
         after: 1,
-        most: 2,
+        limit: 2,
         ..everything()
     };
     assert_eq!(numbers(store.audit(&page).unwrap()), [2, 3]);
     let older = AuditFilter {
         after: 4,
-        most: 2,
+        limit: 2,
         ..everything()
     };
     assert_eq!(numbers(store.audit_backwards(&older).unwrap()), [3, 2]);

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use shutfast_api::{Code, Error, HumanDuration, RunResult, Time};
 use shutfast_policy::{ApprovalStatus, Limits};
 use shutfast_store::{
-    Actor, Approval, AuditEntry, AuditFilter, Label, Lifetime, SandboxRecord, ServerId, Snapshot,
-    Store, StoredSandbox, Verified, new_id,
+    Actor, Approval, AuditEntry, AuditFilter, AuditVerdict, Label, SandboxExpiry, SandboxRecord,
+    ServerId, Snapshot, Store, StoredSandbox, new_id,
 };
 
 /// Opens one database, which is empty at first. Each call connects to it anew, as another process would.
@@ -94,8 +94,8 @@ pub fn add_approval(store: &Store, actor: Actor) -> Approval {
     approval
 }
 
-pub fn lifetime() -> Lifetime {
-    Lifetime {
+pub fn lifetime() -> SandboxExpiry {
+    SandboxExpiry {
         expires: Time(2_000),
         idle: HOUR,
     }
@@ -143,7 +143,7 @@ pub fn snapshot(sandbox: &str) -> Snapshot {
 
 pub fn everything() -> AuditFilter {
     AuditFilter {
-        most: 1000,
+        limit: 1000,
         ..AuditFilter::default()
     }
 }
@@ -160,7 +160,7 @@ pub fn events(store: &Store) -> Vec<String> {
 }
 
 pub fn is_intact(store: &Store) -> bool {
-    matches!(store.verify_audit(None).unwrap(), Verified::Intact(_))
+    matches!(store.verify_audit(None).unwrap(), AuditVerdict::Intact(_))
 }
 
 #[track_caller]

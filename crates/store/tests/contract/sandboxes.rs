@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 use shutfast_api::{Code, Time};
 use shutfast_store::SandboxState::{Paused, Removed, Running, Starting, Stopped};
-use shutfast_store::{AuditEvent, Lifetime, StopReason};
+use shutfast_store::{AuditEvent, SandboxExpiry, StopReason};
 
 use crate::samples::{ACME, Open, add_sandbox, code_of, events, lifetime, server, stored_sandbox};
 
@@ -61,7 +61,7 @@ pub fn a_lifetime_is_changed_and_audited(open: Open) {
     let store = open();
     let owner = server();
     let id = add_sandbox(&store, ACME, &owner).id;
-    let longer = Lifetime {
+    let longer = SandboxExpiry {
         expires: Time(9_000),
         ..lifetime()
     };

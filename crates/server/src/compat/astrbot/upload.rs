@@ -11,7 +11,7 @@ use axum::http::header;
 use multer::{Field, Multipart};
 use shutfast_api::{Code, Error};
 use shutfast_runtime::FileOp;
-use shutfast_service::Source;
+use shutfast_runtime::call::Source;
 use shutfast_store::new_id;
 use tokio::runtime::Handle;
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use shutfast_api::text::quoted;
 use shutfast_api::{Error, HumanDuration, Size};
-use shutfast_service::{NewFile, NewSandbox, RunRequest, Service, check_path};
+use shutfast_service::{NewFile, NewSandbox, RunRequest, check_path};
 
 use super::content;
 use crate::compat::session::{CompatCaller, CompatSession, positive_seconds};
@@ -225,6 +225,6 @@ async fn delete_sandbox(caller: &CompatCaller, arguments: DeleteSandbox) -> Tool
     else {
         return text_result("there was no such sandbox".into());
     };
-    session.with_service(Service::delete_sandbox).await?;
+    session.delete().await?;
     text_result("the sandbox is gone".into())
 }

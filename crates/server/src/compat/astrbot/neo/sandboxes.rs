@@ -8,7 +8,7 @@ use axum::routing::{get, post};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shutfast_api::Error;
-use shutfast_service::{NewSandbox, Service};
+use shutfast_service::NewSandbox;
 use shutfast_store::{digest, new_id};
 
 use super::extract::{NeoSandbox, SANDBOX};
@@ -44,7 +44,7 @@ fn describe(CompatSession { info, label, .. }: &CompatSession) -> Value {
 }
 
 async fn profiles(CompatCaller { app, who, .. }: CompatCaller) -> Json<Value> {
-    let runtime = app.service.runtime(&who);
+    let runtime = app.service.profiles().runtime_info(&who);
     let idle = app.service.server_settings().sandbox_idle;
     let describe = |name| {
         let verified = &runtime.profiles[name];
@@ -80,7 +80,7 @@ async fn create(
     };
     let profile = request.profile.unwrap_or(DEFAULT_PROFILE.into());
     let details = json!({ "profile": profile });
-    let runtime = caller.app.service.runtime(&caller.who);
+    let runtime = caller.app.service.profiles().runtime_info(&caller.who);
     let means_first_profile =
         profile == DEFAULT_PROFILE && !runtime.profiles.contains_key(&profile);
     let profile = if means_first_profile {
@@ -130,12 +130,12 @@ async fn inspect(NeoSandbox(session): NeoSandbox) -> Json<Value> {
 }
 
 async fn delete(NeoSandbox(session): NeoSandbox) -> NeoResult<StatusCode> {
-    session.with_service(Service::delete_sandbox).await?;
+    session.delete().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn stop(NeoSandbox(session): NeoSandbox) -> NeoResult {
-    session.with_service(Service::stop_sandbox).await?;
+    session.stop().await?;
     Ok(Json(json!({ "status": "stopped" })))
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use shutfast_api::{Code, Cpus, Error, Size};
 use shutfast_policy::LimitChanges;
 use shutfast_runtime::FileOp;
-use shutfast_service::{NewSandbox, Service};
+use shutfast_service::NewSandbox;
 
 use super::operations::ShipOperation;
 use crate::app::App;
@@ -154,7 +154,7 @@ async fn inspect(Ship(session): Ship) -> Json<Value> {
 }
 
 async fn delete(Ship(session): Ship) -> ApiResult<StatusCode> {
-    session.with_service(Service::delete_sandbox).await?;
+    session.delete().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

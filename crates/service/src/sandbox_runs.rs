@@ -1,62 +1,21 @@
-//! Finds the instance for a tenant's run, and hands both to the runtime.
+//! Runs in a persistent sandbox, and says what state the sandbox has lost.
 
 use std::sync::Arc;
 
-use shutfast_api::{Code, Error, Outcome, RunResult};
+use shutfast_api::{Code, Error, RunResult};
 use shutfast_backends::capabilities_for;
 use shutfast_policy::Policy;
-pub use shutfast_runtime::Observer;
-use shutfast_runtime::{ExecMode, Instance, PoolKey, RunData, RunPlan, lost, run};
+use shutfast_runtime::{ExecMode, Instance, Observer, RunData, RunPlan, lost, run};
 
 use crate::calls;
 use crate::errors::not_found;
 use crate::handle::RunHandle;
-use crate::lasting::{Halt, Sandbox};
-use crate::profiles::Profile;
-use crate::service::Service;
+use crate::sandbox::{Halt, Sandbox};
+use crate::sandboxes::Sandboxes;
 
-impl Service {
-    /// Runs in an instance of its own, which comes from the profile's pool if one is ready there.
-    pub(crate) async fn run_one_shot(
-        &self,
-        handle: &RunHandle,
-        profile: &Arc<Profile>,
-        mut plan: RunPlan,
-        input: RunData,
-        observer: &mut dyn Observer,
-    ) -> Result<RunResult, Error> {
-        let tenant = &handle.who.tenant;
-        let key = PoolKey::new(tenant, plan.policy.limits, plan.may_fork());
-        let pooled = profile.take_pooled(&key);
-        plan.is_pooled = pooled.is_some();
-        let instance = match pooled {
-            Some(instance) => instance,
-            None => profile.open_one_shot(&self.backends, &key, &plan.policy)?,
-        };
-        self.check_tenancy(&instance.enforcement)?;
-        self.record_network(&instance, tenant, "run", handle.id());
-
-        let control = &handle.control;
-        let result = run(
-            handle.id(),
-            plan,
-            instance.clone(),
-            input,
-            control,
-            observer,
-        )
-        .await?;
-
-        self.refill_pool(profile, &key, &instance);
-        // After an exit the guest has reaped every process. Otherwise the answer waits until all are gone.
-        if result.outcome == Outcome::Exited {
-            self.remove_later(instance);
-        }
-        Ok(result)
-    }
-
+impl Sandboxes {
     /// Runs in a persistent sandbox's instance, which is rebuilt first if need be.
-    pub(crate) async fn run_in_sandbox(
+    pub(crate) async fn run(
         &self,
         handle: &RunHandle,
         sandbox: &Arc<Sandbox>,

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use shutfast_api::{Error, HumanDuration, Time};
 use shutfast_policy::Policy;
-use shutfast_runtime::instance::Instance;
-use shutfast_store::{Lifetime, SandboxRecord, StopReason};
+use shutfast_runtime::Instance;
+use shutfast_store::{SandboxExpiry, SandboxRecord, StopReason};
 
 use crate::lifecycle::{Closable, Lifecycle};
-use crate::profiles::Profile;
+use crate::profile::Profile;
 use crate::settings::VerifiedSettings;
 use crate::turns::Turns;
 
@@ -20,7 +20,7 @@ pub(crate) struct Sandbox {
     pub interpreter: Turns,
     /// Held while its stored row is changed, so that the writes land in order. No reader takes it.
     pub recording: Mutex<()>,
-    lifetime: Mutex<Lifetime>,
+    lifetime: Mutex<SandboxExpiry>,
     activity: Mutex<SandboxActivity>,
 }
 
@@ -85,7 +85,7 @@ pub(crate) fn explain(reason: StopReason) -> &'static str {
 impl Sandbox {
     pub fn new(
         record: SandboxRecord,
-        lifetime: Lifetime,
+        lifetime: SandboxExpiry,
         state: Lifecycle<Arc<SandboxInstance>>,
     ) -> Self {
         Self {
@@ -118,11 +118,11 @@ impl Sandbox {
         self.state.take_loss().map(explain)
     }
 
-    pub fn lifetime(&self) -> Lifetime {
+    pub fn lifetime(&self) -> SandboxExpiry {
         *self.lifetime.lock()
     }
 
-    pub fn set_lifetime(&self, lifetime: Lifetime) {
+    pub fn set_lifetime(&self, lifetime: SandboxExpiry) {
         *self.lifetime.lock() = lifetime;
     }
 

@@ -8,60 +8,42 @@ use shutfast_policy::{LimitChanges, Limits, Policy};
 use shutfast_runtime::{Admitted, ExecMode, Judged, Lifetime, RunData, RunPlan};
 
 use crate::handle::RunHandle;
-use crate::lasting::Sandbox;
-use crate::profiles::Profile;
+use crate::profile::Profile;
 use crate::request::RunRequest;
-use crate::service::Service;
+use crate::sandbox::Sandbox;
+use crate::sandboxes::Sandboxes;
+use crate::settings::VerifiedSettings;
 
 /// Where a run would go, under which policy, and what it brings.
 pub(crate) struct Placement {
     /// The persistent sandbox, unless the run is one-shot.
-    pub lasting: Option<Arc<Sandbox>>,
+    pub sandbox: Option<Arc<Sandbox>>,
     pub profile: Arc<Profile>,
     pub policy: Policy,
     /// The policy's limits, with the run's own timeout and output limit.
     pub limits: Limits,
     mode: ExecMode,
     pub input: RunData,
-    pub open_stdin: bool,
     /// What the audit log says of the run.
     pub details: Value,
 }
 
 impl Placement {
-    pub fn plan(&self, admitted: Admitted) -> Result<RunPlan, Error> {
-        let lifetime = match self.lasting {
-            Some(_) => Lifetime::Persistent,
-            None => Lifetime::OneShot,
-        };
-        let tools = &self.profile.tools;
-        RunPlan::for_tenant(
-            admitted,
-            &self.policy,
-            tools,
-            self.limits,
-            lifetime,
-            self.mode,
-        )
-    }
-}
-
-impl Service {
     /// Finds the request's sandbox, profile and limits, checks the request, and puts it before the gate.
-    pub(crate) fn place(
-        &self,
+    pub fn new(
+        settings: &VerifiedSettings,
+        sandboxes: &Sandboxes,
         handle: &RunHandle,
         request: &RunRequest,
-    ) -> Result<(Placement, Judged), Error> {
+    ) -> Result<(Self, Judged), Error> {
         let who = &handle.who;
-        let settings = self.settings();
         let asked = request.limits.unwrap_or_default();
         let sandbox = match &handle.summary.sandbox {
-            Some(id) => Some(self.find(who, id)?),
+            Some(id) => Some(sandboxes.find(who, id)?),
             None => None,
         };
         let (profile, policy) = match &sandbox {
-            Some(sandbox) => sandbox.policy(&settings)?,
+            Some(sandbox) => sandbox.policy(settings)?,
             None => {
                 let profile = settings.profile(&who.tenant, request.profile.as_deref())?;
                 let policy = profile.with(profile.policy.limits.narrowed(asked)?);
@@ -98,17 +80,32 @@ impl Service {
             "profile": profile.name,
             "policy_digest": policy.digest(),
         });
-        let placement = Placement {
-            lasting: sandbox,
+        let placement = Self {
+            sandbox,
             profile,
             policy,
             limits,
             mode,
-            open_stdin: input.open_stdin,
             input,
             details,
         };
         Ok((placement, judged))
+    }
+
+    pub fn plan(&self, admitted: Admitted) -> Result<RunPlan, Error> {
+        let lifetime = match self.sandbox {
+            Some(_) => Lifetime::Persistent,
+            None => Lifetime::OneShot,
+        };
+        let tools = &self.profile.tools;
+        RunPlan::for_tenant(
+            admitted,
+            &self.policy,
+            tools,
+            self.limits,
+            lifetime,
+            self.mode,
+        )
     }
 }
 

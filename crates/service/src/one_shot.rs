@@ -1,0 +1,116 @@
+//! Runs in one-shot instances, refills their pools within quota, and removes them after the answer has gone.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use shutfast_api::{Error, Outcome, RunResult};
+use shutfast_backends::{Backends, capabilities_of};
+use shutfast_runtime::{Instance, Observer, PoolKey, RunData, RunPlan, run};
+use shutfast_store::Store;
+
+use crate::handle::RunHandle;
+use crate::network_audit::record_network;
+use crate::profile::Profile;
+use crate::sandboxes::Sandboxes;
+use crate::settings::CurrentSettings;
+
+/// Past this many, a request waits until the oldest is gone.
+const MAX_BEING_REMOVED: usize = 32;
+
+pub(crate) struct OneShotInstances {
+    /// Instances whose run has been answered, and which are still being removed.
+    pub spent: Mutex<VecDeque<Arc<Instance>>>,
+    pub store: Arc<Store>,
+    pub settings: Arc<CurrentSettings>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub backends: Arc<Backends>,
+}
+
+impl OneShotInstances {
+    /// Runs in an instance of its own, which comes from the profile's pool if one is ready there.
+    pub async fn run(
+        &self,
+        handle: &RunHandle,
+        profile: &Arc<Profile>,
+        mut plan: RunPlan,
+        input: RunData,
+        observer: &mut dyn Observer,
+    ) -> Result<RunResult, Error> {
+        let tenant = &handle.who.tenant;
+        let key = PoolKey::new(tenant, plan.policy.limits, plan.may_fork());
+        let pooled = profile.take_pooled(&key);
+        plan.is_pooled = pooled.is_some();
+        let instance = match pooled {
+            Some(instance) => instance,
+            None => profile.open_one_shot(&self.backends, &key, &plan.policy)?,
+        };
+        self.sandboxes.check_tenancy(&instance.enforcement)?;
+        record_network(&self.store, &instance, tenant, "run", handle.id());
+
+        let control = &handle.control;
+        let result = run(
+            handle.id(),
+            plan,
+            instance.clone(),
+            input,
+            control,
+            observer,
+        )
+        .await?;
+
+        self.refill_pool(profile, &key, &instance);
+        // After an exit the guest has reaped every process. Otherwise the answer waits until all are gone.
+        if result.outcome == Outcome::Exited {
+            self.remove_later(instance);
+        }
+        Ok(result)
+    }
+
+    /// Starts to build instances for the next runs like the one that has just used `used`.
+    fn refill_pool(&self, profile: &Arc<Profile>, key: &PoolKey, used: &Instance) {
+        if !capabilities_of(used.enforcement.backend).pooled {
+            return;
+        }
+        let room = self
+            .sandboxes
+            .room_for_pooled(&key.tenant, Some(key))
+            .unwrap_or(0);
+        let max_ready = room.min(self.settings.get().config.server.pool.into());
+        profile.refill(&self.backends, key, max_ready);
+    }
+
+    /// Starts to end an instance that has no process left, without waiting until it is gone.
+    fn remove_later(&self, instance: Arc<Instance>) {
+        instance.hang_up();
+        let mut spent = self.spent.lock();
+        spent.retain(|instance| !instance.is_gone());
+        spent.push_back(instance);
+        if spent.len() > MAX_BEING_REMOVED {
+            let oldest = spent.pop_front();
+            drop(spent);
+            drop(oldest);
+        }
+    }
+
+    /// Drops spent instances, old pooled ones and idle templates.
+    pub fn expire(&self) {
+        self.spent.lock().retain(|instance| !instance.is_gone());
+        for profile in self.settings.get().all_profiles() {
+            profile.pools.expire(Instant::now());
+            if let Some(templates) = &profile.templates {
+                templates.expire();
+            }
+        }
+    }
+
+    /// Returns when no pooled or spent instance is left.
+    pub fn close(&self) {
+        for profile in self.settings.get().all_profiles() {
+            profile.pools.close();
+        }
+        let spent = std::mem::take(&mut *self.spent.lock());
+        drop(spent);
+    }
+}

@@ -1,0 +1,263 @@
+//! A profile that has been verified, and the instances that are made from it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
+use shutfast_api::{BackendName, Code, Enforcement, Error, Language};
+use shutfast_backends::{
+    Backends, Company, SandboxSpec, Template, capabilities_for, capabilities_of,
+};
+use shutfast_gate::Gate;
+use shutfast_policy::{GateSettings, Limits, Policy, Verdict};
+use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools};
+use shutfast_store::new_id;
+use utoipa::ToSchema;
+
+use crate::pools::{GrantIds, PooledInstance};
+use crate::state_folder::StateFolder;
+use crate::templates::Templates;
+
+pub(crate) struct Profile {
+    pub name: String,
+    pub policy: Policy,
+    pub tools: Tools,
+    pub gate: Gate,
+    pub info: ProfileInfo,
+    /// The files that no grant may overlap.
+    private: Vec<PathBuf>,
+    /// The host paths that any profile lets code write.
+    writable: Vec<PathBuf>,
+    pub pools: Arc<InstancePool<PooledInstance>>,
+    /// Present if the profile preloads Python modules.
+    pub templates: Option<Templates>,
+}
+
+/// What held a trial of the profile.
+#[derive(Clone, Serialize, ToSchema)]
+#[schema(as = Profile)]
+pub struct ProfileInfo {
+    pub limits: Limits,
+    languages: Vec<Language>,
+    pub gate: GateSettings,
+    /// For a run in a fresh sandbox.
+    pub enforcement: Enforcement,
+    /// For a lasting sandbox.
+    pub sandbox_enforcement: Enforcement,
+}
+
+impl ProfileInfo {
+    pub(crate) fn enforcement_of(&self, is_persistent: bool) -> &Enforcement {
+        if is_persistent {
+            &self.sandbox_enforcement
+        } else {
+            &self.enforcement
+        }
+    }
+}
+
+/// Nothing confines a run on the host, so a person decides each one unless the operator has said otherwise.
+fn asks_for_everything(policy: &Policy) -> bool {
+    !capabilities_for(policy).confines && policy.gate.default.is_none()
+}
+
+impl Profile {
+    pub fn asks_for_everything(&self) -> bool {
+        asks_for_everything(&self.policy)
+    }
+
+    /// The profile's policy with other limits.
+    pub fn with(&self, limits: Limits) -> Policy {
+        Policy {
+            limits,
+            ..self.policy.clone()
+        }
+    }
+
+    /// The back end that held the profile when it was first verified.
+    fn backend(&self, stored_workspace: Option<&Path>) -> BackendName {
+        self.info.enforcement_of(stored_workspace.is_some()).backend
+    }
+
+    /// Opens an instance for a persistent sandbox, whose files are in `stored_workspace`.
+    pub fn open_persistent(
+        &self,
+        backends: &Backends,
+        tenant: &str,
+        policy: &Policy,
+        stored_workspace: Option<&Path>,
+    ) -> Result<Arc<Instance>, Error> {
+        let spec = self.spec(policy, stored_workspace);
+        self.open_warm_or_cold(backends, tenant, spec, Company::Shared)
+    }
+
+    /// Opens an instance for one run.
+    pub fn open_one_shot(
+        &self,
+        backends: &Backends,
+        key: &PoolKey,
+        policy: &Policy,
+    ) -> Result<Arc<Instance>, Error> {
+        let spec = self.spec(policy, None);
+        if key.with_fork {
+            self.open_warm_or_cold(backends, &key.tenant, spec, Company::Alone)
+        } else {
+            open_cold(backends, spec)
+        }
+    }
+
+    fn spec<'a>(
+        &'a self,
+        policy: &'a Policy,
+        stored_workspace: Option<&'a Path>,
+    ) -> SandboxSpec<'a> {
+        SandboxSpec {
+            implicit_reads: &self.tools.implicit_reads,
+            private: &self.private,
+            previous_backend: Some(self.backend(stored_workspace)),
+            ..SandboxSpec::new(policy).stored_in(stored_workspace)
+        }
+    }
+
+    /// Opens an instance in which a fork of the tenant's template waits, if that can be done.
+    fn open_warm_or_cold(
+        &self,
+        backends: &Backends,
+        tenant: &str,
+        spec: SandboxSpec,
+        company: Company,
+    ) -> Result<Arc<Instance>, Error> {
+        let start = || start_template(backends, &self.policy, &self.tools, spec, &self.writable);
+        // Numerical libraries in the template have counted the profile's CPUs.
+        let has_same_cpus = spec.policy.limits.cpus == self.policy.limits.cpus;
+        if has_same_cpus
+            && let Some(templates) = &self.templates
+            && let Some(template) = templates.of(tenant, start)
+        {
+            let warm = Some((&*template, company));
+            match Instance::open(backends, SandboxSpec { warm, ..spec }) {
+                Ok(instance) => return Ok(instance),
+                // That instance is gone, and the cold one is verified from nothing.
+                Err(error) => tracing::warn!(tenant, "a run starts cold: {}", error.reason()),
+            }
+        }
+        open_cold(backends, spec)
+    }
+
+    fn identify_grants(&self) -> GrantIds {
+        let policy = &self.policy;
+        let granted = [
+            policy.workspace.as_slice(),
+            &policy.read,
+            &policy.write,
+            &self.tools.implicit_reads,
+        ];
+        GrantIds::of(granted.into_iter().flatten().map(PathBuf::as_path))
+    }
+
+    pub fn take_pooled(&self, key: &PoolKey) -> Option<Arc<Instance>> {
+        let is_fit = |pooled: &PooledInstance| pooled.is_fit(&self.identify_grants());
+        Some(self.pools.take(key, is_fit)?.instance)
+    }
+
+    /// Starts to build instances for this key, until at most `max_ready` are waiting.
+    pub fn refill(self: &Arc<Self>, backends: &Arc<Backends>, key: &PoolKey, max_ready: usize) {
+        let profile = self.clone();
+        let backends = backends.clone();
+        self.pools.refill(key, max_ready, move |key| {
+            let grants = profile.identify_grants();
+            let instance = profile.open_one_shot(&backends, key, &profile.with(key.limits))?;
+            Ok(PooledInstance { instance, grants })
+        });
+    }
+
+    /// Verifies a policy by opening a one-shot instance and a persistent one. `before` is the profile of the
+    /// same name in the config that is being replaced.
+    pub fn verify(
+        name: &str,
+        policy: &Policy,
+        (private, writable): (&[PathBuf], &[PathBuf]),
+        backends: &Backends,
+        state: &StateFolder,
+        before: Option<&Self>,
+    ) -> Result<Arc<Self>, Error> {
+        let tools = Tools::find(policy)?;
+        let spec = SandboxSpec {
+            implicit_reads: &tools.implicit_reads,
+            private,
+            ..SandboxSpec::new(policy)
+        };
+        let trial = |stored_workspace, warm| {
+            let spec = SandboxSpec {
+                warm,
+                previous_backend: before.map(|before| before.backend(stored_workspace)),
+                ..spec.stored_in(stored_workspace)
+            };
+            Instance::open(backends, spec).map(|instance| instance.enforcement.clone())
+        };
+        let enforcement = trial(None, None)?;
+
+        let mut template = None;
+        if !policy.preload.is_empty() {
+            if capabilities_of(enforcement.backend).preload {
+                let started = start_template(backends, policy, &tools, spec, writable)?;
+                template = Some(Arc::new(started));
+            } else {
+                tracing::warn!(
+                    profile = name,
+                    "runs start cold: only the `native` back end can preload"
+                );
+            }
+        }
+        let id = new_id("sbx")?;
+        let workspace = state.workspace(&id)?;
+        let warm = template.as_deref().map(|it| (it, Company::Shared));
+        let sandbox_enforcement = trial(Some(&workspace), warm);
+        state.remove_workspace(&id)?;
+
+        let mut shown_gate = policy.gate.clone();
+        if asks_for_everything(policy) {
+            shown_gate.default = Some(Verdict::Ask);
+        }
+        Ok(Arc::new(Self {
+            name: name.into(),
+            policy: policy.clone(),
+            gate: Gate::new(&policy.gate)?,
+            info: ProfileInfo {
+                limits: policy.limits,
+                languages: tools.languages(),
+                gate: shown_gate,
+                enforcement,
+                sandbox_enforcement: sandbox_enforcement?,
+            },
+            tools,
+            private: private.into(),
+            writable: writable.into(),
+            pools: Arc::default(),
+            templates: template.map(Templates::new),
+        }))
+    }
+}
+
+fn open_cold(backends: &Backends, spec: SandboxSpec) -> Result<Arc<Instance>, Error> {
+    Instance::open(backends, spec).map_err(|error| match error.code {
+        // The policy was verified once, so a fault in it now is the host's and not the caller's.
+        Code::InvalidRequest => Error::unavailable(error.message, error.remedy),
+        _ => error,
+    })
+}
+
+fn start_template(
+    backends: &Backends,
+    policy: &Policy,
+    tools: &Tools,
+    spec: SandboxSpec,
+    writable: &[PathBuf],
+) -> Result<Template, Error> {
+    shutfast_runtime::start_template(
+        backends,
+        SandboxSpec { policy, ..spec },
+        &tools.for_language(Language::Python)?,
+        writable,
+    )
+}
