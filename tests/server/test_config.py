@@ -31,6 +31,15 @@ def test_each_change_is_recorded_with_its_old_and_new_value(own_server):
 
 
 @one_user
+def test_a_syntax_error_is_recorded_by_its_line_number_alone(own_server):
+    server = own_server.start("")
+    server.reload("\nhunter2 is not toml").refusal("invalid_request")
+    (rejected,) = server.details("config_rejected")
+    assert rejected["message"].endswith(": line 2")
+    assert "hunter2" not in str(server.log())
+
+
+@one_user
 def test_sighup_reloads(own_server):
     server = own_server.start("tenants.acme = { sandboxes = 1 }")
     api = server.client("acme")

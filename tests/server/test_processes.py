@@ -1,5 +1,7 @@
 """Cancels, hang-ups, background runs and detached processes."""
 
+import os
+
 import pytest
 
 from support.client import Reply
@@ -57,6 +59,25 @@ def test_a_background_run_has_no_timeout_only_in_a_lasting_sandbox(own_server):
     box, script = api.sandbox(), "sleep 1.2"
     runs = [box.start(script), box.start(script, limits={"timeout": "300ms"}), api.fresh.start(script)]
     assert [api.wait(run)["outcome"] for run in runs] == ["exited", "timeout", "timeout"]
+
+
+@one_user
+@pytest.mark.parametrize("needs_approval", [False, True], ids=["background", "approved"])
+def test_sleeping_runs_do_not_hold_a_thread_each(own_server, sleeper, needs_approval):
+    server = own_server.start('gate = { default = "ask" }' if needs_approval else "")
+    api = server.client()
+    approver = server.client(api.tenant, "--role", "approve")
+    box, count = api.sandbox(), 40
+    tasks = f"/proc/{server.process.pid}/task"
+    before = len(os.listdir(tasks))
+    for started in range(1, count + 1):
+        pending = box.submit(command=sleeper.argv, background=not needs_approval).ok(202)
+        if needs_approval:
+            approver.post(f"/v1/approvals/{pending['approval']['id']}/approve", {}).ok()
+        sleeper.wait_for(started)
+    assert len(os.listdir(tasks)) - before < count / 2
+    assert server.stop() == 0
+    assert len(server.details("run_finished")) == count
 
 
 def test_a_detached_process_outlives_its_run_and_can_be_killed(box, sleeper):

@@ -39,6 +39,8 @@ pub enum Cause {
     HostUnsuitable,
     /// A request does not fit the OpenAPI schema, and the remedy points to that schema.
     SchemaMismatch,
+    /// The config file is not TOML. The message quotes the start of this line, which may be part of a secret.
+    ConfigSyntax { line: usize },
 }
 
 /// What did not happen, why, and what to do about it. Never a workload's own failure.

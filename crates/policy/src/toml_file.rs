@@ -2,8 +2,8 @@
 
 use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
-use shutfast_api::Error;
 use shutfast_api::text::{is_hidden, quoted};
+use shutfast_api::{Cause, Error};
 use toml::{Table, Value};
 
 use crate::profile::SECRET_KEYS;
@@ -36,7 +36,7 @@ fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
         ));
         remedy.insert_str(0, "replace that with a plain space or remove it, and ");
     }
-    Error::invalid(message, remedy)
+    Error::invalid(message, remedy).caused_by(Cause::ConfigSyntax { line: line_number })
 }
 
 /// Lower-cases keys at every depth, except the names that users chose.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::json;
-use shutfast_api::Error;
+use shutfast_api::{Cause, Error};
 use shutfast_backends::Backends;
 use shutfast_policy::{Role, ServerSettings};
 use shutfast_store::{Actor, Store, Token};
@@ -85,7 +85,13 @@ impl Profiles {
     }
 
     fn record_rejection(&self, actor: Actor, error: &Error) {
-        let message = without_quoted_line(&error.message);
+        let message = match (error.cause, &self.setup.config) {
+            // The error's own message quotes the start of the line, which may be part of a secret.
+            (Cause::ConfigSyntax { line }, Some(file)) => {
+                format!("{}: line {line}", file.display())
+            }
+            _ => error.message.clone(),
+        };
         tracing::error!("the old config stays: {message}");
         report(
             self.store
@@ -111,11 +117,4 @@ impl Profiles {
         }
         Ok(())
     }
-}
-
-/// A syntax error quotes the start of its line, which may be part of a secret.
-fn without_quoted_line(message: &str) -> &str {
-    message
-        .split_once(", at `")
-        .map_or(message, |(place, _)| place)
 }
