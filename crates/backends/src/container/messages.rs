@@ -116,3 +116,77 @@ pub(super) fn confirm(holds: bool, fact: impl std::fmt::Display) -> Result<(), E
         remedy,
     ))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A pod's guest may be another build, which is told apart only by the protocol's version.
+    fn pin(value: &impl Serialize, expected: &[&[u8]]) {
+        let remedy = "the protocol has changed: raise its VERSION, then update this test";
+        let mut frame = Vec::new();
+        shutfast_protocol::encode(value, &mut frame);
+        assert_eq!(shutfast_protocol::VERSION, 1, "{remedy}");
+        assert_eq!(frame[4..], expected.concat(), "{remedy}");
+    }
+
+    #[test]
+    fn the_plans_bytes_change_only_with_the_protocols_version() {
+        let plan = ContainerPlan {
+            uid: 7,
+            binds: vec![Bind {
+                source: "a".into(),
+                target: "b".into(),
+                writable: true,
+                identity: (2, 3),
+            }],
+            scratch: vec!["c".into()],
+            private_network: true,
+            with_proxy: false,
+            allow_list: true,
+            max_file_bytes: Some(4),
+            measured: false,
+            max_tasks: Some(5),
+            host: Kernel {
+                boot: "d".into(),
+                namespaces: vec![("e".into(), "f".into())],
+            },
+            canary: Some(Canary {
+                address: ([127, 0, 0, 1], 6).into(),
+                should_answer: true,
+                timeout: Duration::from_secs(8),
+            }),
+        };
+        let mounts = b"\x01\0\x01a\0\x01b\x01\x02\x03\x01\0\x01c";
+        let settings = [1, 0, 1, 1, 4, 0, 1, 5];
+        let kernel = b"\x01d\x01\x01e\x01f";
+        let canary = [1, 0, 127, 0, 0, 1, 6, 1, 8, 0];
+        pin(&plan, &[&[7], mounts, &settings, kernel, &canary]);
+    }
+
+    #[test]
+    fn the_readbacks_bytes_change_only_with_the_protocols_version() {
+        let limit = |max| {
+            Some(Limit {
+                max,
+                by: Mechanism::Other("x".into()),
+            })
+        };
+        let readback = ContainerReadback {
+            is_host_kernel: true,
+            is_host_root: false,
+            no_route_out: true,
+            canary_answered: Some(false),
+            denies_outside_sockets: true,
+            memory: limit(2),
+            pids: limit(3),
+            cpu: limit(4),
+            scratch_bytes: 5,
+            caveats: vec!["y".into()],
+            env: vec![("k".into(), "v".into())],
+        };
+        let limits = b"\x01\x02\x01x\x01\x03\x01x\x01\x04\x01x\x05";
+        let texts = b"\x01\x01y\x01\x01k\x01v";
+        pin(&readback, &[&[1, 0, 1, 1, 0, 1], limits, texts]);
+    }
+}
