@@ -36,7 +36,7 @@ def run_once(server: Server, code: str | None, run_options: Mapping[str, Any]) -
         refuse_sources(server.options, "send the code as a `message`, or remove `sources`")
     request = build_request(server, code, run_options)
     if run_options.get("stateful"):
-        # Only a lasting sandbox has an interpreter.
+        # Only a persistent sandbox has an interpreter.
         with closing(Lifecycle(server.options)) as lifecycle:
             sandbox = lifecycle.start()
             route = f"{sandbox.route}/runs"

@@ -59,7 +59,7 @@ class Operations:
     async def run_checked(self, code: str | None, run_options: Mapping[str, Any]) -> Result:
         """`run_options` have been checked, and may also hold a `gate` and a `download_limit`."""
         sandbox = await self.start()
-        # A lasting sandbox may take messages, and its owner's own code between them.
+        # A persistent sandbox may take messages, and its owner's own code between them.
         if "source" in run_options and "message" not in run_options:
             refuse_sources(self.lifecycle.options, "send the code as a `message`, or remove `sources`")
         request = build_request(sandbox.server, code, run_options)

@@ -36,7 +36,7 @@ class Round:
     def run_fresh(self, _: random.Random) -> None:
         self.results.append(self.desk.api.fresh.sh(f"echo {unique()}"))
 
-    def run_lasting(self, _: random.Random) -> None:
+    def run_persistent(self, _: random.Random) -> None:
         self.results.append(self.box.sh(f"echo {unique()}"))
 
     def write(self, chance: random.Random) -> None:
@@ -67,7 +67,7 @@ class Round:
                 while True:
                     job(own)
 
-        jobs = self.run_fresh, self.run_lasting, self.write, self.come_and_go, self.approve
+        jobs = self.run_fresh, self.run_persistent, self.write, self.come_and_go, self.approve
         with ThreadPoolExecutor(len(jobs)) as pool:
             workers = [pool.submit(repeat, job, chance.random()) for job in jobs]
             time.sleep(chance.uniform(0.02, 0.6))

@@ -193,7 +193,7 @@ def test_a_server_collects_containers_whose_owner_has_died(own_server):
 
 
 @pytest.mark.parametrize("name", ["docker", "gvisor"])
-def test_a_lasting_sandbox_keeps_its_state_and_its_workspace(own_server, name):
+def test_a_persistent_sandbox_keeps_its_state_and_its_workspace(own_server, name):
     own_server.shutfast = beside_engines(own_server.shutfast)
     api = own_server.start(config_for(name)).client()
     box = api.sandbox(limits={"disk": "16M"})

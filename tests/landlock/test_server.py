@@ -1,4 +1,4 @@
-"""Lasting sandboxes under `landlock`, and what a server with several tenants needs of it."""
+"""Persistent sandboxes under `landlock`, and what a server with several tenants needs of it."""
 
 import io
 import tarfile
@@ -16,7 +16,7 @@ def server(own_server):
     return own_server
 
 
-def test_ordinary_work_in_a_lasting_sandbox(server, venv_python):
+def test_ordinary_work_in_a_persistent_sandbox(server, venv_python):
     api = server.start(f'python = {{ interpreter = "{venv_python}" }}').client("acme")
     box = api.sandbox()
     report = box.info()["enforcement"]
@@ -40,7 +40,7 @@ def test_ordinary_work_in_a_lasting_sandbox(server, venv_python):
     assert printed(box.sh("echo 0 >> data/sales.csv && git diff --name-only")) == "data/sales.csv"
 
 
-def test_jobs_in_a_lasting_sandbox(server, scratch, sleeper):
+def test_jobs_in_a_persistent_sandbox(server, scratch, sleeper):
     box, canary = server.start("").client().sandbox(), scratch.canary()
     pid = int(printed(box.sh(f"{sleeper} >/dev/null 2>&1 & echo $!")))
     assert [process["pid"] for process in box.processes()] == [pid]

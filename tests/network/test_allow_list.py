@@ -220,9 +220,9 @@ def test_a_bad_entry_is_named(shutfast, scratch):
 def test_the_audit_log_has_every_decision_and_each_result_its_own(own_server, site, other_site):
     api = own_server.start(f'network.allow = ["{site.host}"]').client("acme")
     box, code = api.sandbox(), fetching(f"{site.url}/private?key=1", other_site.url)
-    fresh, lasting = api.fresh.python(code), box.python(code)
-    assert fresh["blocked_hosts"] == lasting["blocked_hosts"] != box.python("1")["blocked_hosts"] == []
-    assert "network.allow" in notes(lasting)
+    fresh, persistent = api.fresh.python(code), box.python(code)
+    assert fresh["blocked_hosts"] == persistent["blocked_hosts"] != box.python("1")["blocked_hosts"] == []
+    assert "network.allow" in notes(persistent)
     for event, port in ("network_allowed", site.port), ("network_blocked", other_site.port):
         of_run, of_box = own_server.details(event, "--tenant", "acme")
         assert (of_run["run"], of_box["sandbox"], of_run["port"], of_box["port"]) == (

@@ -1,4 +1,4 @@
-"""The Python interpreter that a lasting sandbox keeps."""
+"""The Python interpreter that a persistent sandbox keeps."""
 
 import base64
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""Limits in a lasting sandbox. Every workload here stops at a harmless size if they do not hold."""
+"""Limits in a persistent sandbox. Every workload here stops at a harmless size if they do not hold."""
 
 import time
 

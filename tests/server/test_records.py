@@ -98,8 +98,8 @@ class Requests:
             {"message": f"{text}\n```sh\ntrue\n```\n```\nskipped\n```", "source": text},
         ]
 
-    def run(self, is_lasting: bool) -> dict:
-        limits = {key: LIMITS[key] for key in ("timeout", "output")} if is_lasting else LIMITS
+    def run(self, is_persistent: bool) -> dict:
+        limits = {key: LIMITS[key] for key in ("timeout", "output")} if is_persistent else LIMITS
         return self.some(self.run_fields(limits)) | self.random.choice(self.works())
 
 
@@ -130,7 +130,7 @@ def test_every_accepted_request_is_stored_listed_and_read_after_a_restart(own_se
     runs = []
     for number in range(200):
         runner = requests.random.choice([api.fresh, boxes[0], requests.random.choice(boxes)])
-        fields = requests.run(is_lasting=runner.route != "/v1")
+        fields = requests.run(is_persistent=runner.route != "/v1")
         reply = runner.submit(**fields, **(ASK if number % 2 else {}))
         assert reply.status != 500, (fields, reply)
         if reply.status < 300:

@@ -1,4 +1,4 @@
-"""A run's request and result, in a fresh sandbox and in a lasting one."""
+"""A run's request and result, in a fresh sandbox and in a persistent one."""
 
 import base64
 from concurrent.futures import ThreadPoolExecutor

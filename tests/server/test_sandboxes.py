@@ -1,4 +1,4 @@
-"""A lasting sandbox from creation to removal: expiry, health and snapshots."""
+"""A persistent sandbox from creation to removal: expiry, health and snapshots."""
 
 import os
 import signal

@@ -51,7 +51,7 @@ def test_a_limit_can_be_lowered_and_not_raised(api, box, limit):
 
 
 @one_user
-def test_in_a_lasting_sandbox_only_timeout_and_output_can_differ(api):
+def test_in_a_persistent_sandbox_only_timeout_and_output_can_differ(api):
     box = api.sandbox(limits={"timeout": "30s"})
     for limits in {"memory": "64M"}, {"pids": 32}, {"disk": "16M"}, {"timeout": "40s"}:
         box.submit(command=["true"], limits=limits).refusal("invalid_request")

@@ -53,11 +53,11 @@ def test_revocation_holds_from_the_next_request(server, by):
 
 
 def test_a_token_expires(server):
-    brief, lasting = server.client(None, "--expires", "1s"), server.client(None, "--expires", "30d")
+    brief, persistent = server.client(None, "--expires", "1s"), server.client(None, "--expires", "30d")
     wait_until(lambda: brief.get("/v1/runtime").status != 200, "the token has expired")
     brief.get("/v1/runtime").refusal("unauthorized")
-    lasting.get("/v1/runtime").ok()
-    (created,) = server.details("token_created", "--tenant", lasting.tenant)
+    persistent.get("/v1/runtime").ok()
+    (created,) = server.details("token_created", "--tenant", persistent.tenant)
     assert created["role"] == "run"
     assert created["expires_at"]
 

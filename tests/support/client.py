@@ -221,7 +221,7 @@ class Runner:
 
 @dataclass(frozen=True)
 class Sandbox(Runner):
-    """A lasting sandbox."""
+    """A persistent sandbox."""
 
     @property
     def id(self) -> str:

@@ -61,6 +61,6 @@ def box(api: Client) -> Sandbox:
     return api.sandbox()
 
 
-@pytest.fixture(params=["fresh", "lasting"])
+@pytest.fixture(params=["fresh", "persistent"])
 def runner(request: pytest.FixtureRequest, api: Client) -> Runner:
     return api.fresh if request.param == "fresh" else api.sandbox()

@@ -95,7 +95,7 @@ def test_what_only_a_real_start_can_do_gets_one(api):
     assert (printed(seeded), seeded["enforcement"]["warm"]) == ("0", False)
 
 
-def test_a_lasting_sandbox_forks_its_interpreter_and_its_scripts(api):
+def test_a_persistent_sandbox_forks_its_interpreter_and_its_scripts(api):
     box, loaded = api.sandbox(), "import sys; print('pandas' in sys.modules)"
     assert box.processes() == []
     cell = box.python(

@@ -125,12 +125,6 @@ impl Borrow<str> for Mechanism {
     }
 }
 
-impl PartialEq<str> for Mechanism {
-    fn eq(&self, name: &str) -> bool {
-        self.name() == name
-    }
-}
-
 /// How one guarantee is held.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[schema(as = GuaranteeReport)]

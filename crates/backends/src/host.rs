@@ -8,7 +8,7 @@ use std::{fs, io};
 use shutfast_api::{BackendName, Enforcement, Error, Feature, Grants, Guarantee, Held, Isolation};
 use shutfast_guest::GuestContext;
 use shutfast_launcher::{EntryPoint, SpawnMode, SpawnRequest};
-use shutfast_meter::{Check, Occasion, ProcessTable};
+use shutfast_meter::{CheckReason, LimitStatus, ProcessTable};
 use shutfast_sys::process::Child;
 use tempfile::TempDir;
 
@@ -127,8 +127,8 @@ fn spawn(spec: SandboxSpec, spawn_mode: SpawnMode) -> io::Result<Verified> {
 }
 
 impl InstanceHandle for HostInstance {
-    fn check_limits(&mut self, _: Occasion) -> io::Result<Check> {
-        Ok(Check::Within(Duration::from_secs(1)))
+    fn check_limits(&mut self, _: CheckReason) -> io::Result<LimitStatus> {
+        Ok(LimitStatus::Within(Duration::from_secs(1)))
     }
 
     /// Only the guest knows its workloads, and it ends them when its channel closes.

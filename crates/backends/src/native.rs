@@ -8,11 +8,14 @@ use shutfast_launcher::cgroup::{Controller, HostCgroups};
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::reply::exit_with_error;
 use shutfast_launcher::{
-    Company, ConfinedInit, EntryPoint, HOME, LaunchRequest, MeterFiles, NativeSandbox, PRIVATE_BIN,
+    ConfinedInit, EntryPoint, HOME, LaunchRequest, MeterFiles, NativeSandbox, PRIVATE_BIN,
     ResolvedGrants, SCRIPTS, Unverified, WORKSPACE, WarmParent, init_entry_point, run_init,
 };
-use shutfast_meter::{DiskMeter, GrantMeter, IpcTables, Meter, Network, ProcessTable, SocketTable};
+use shutfast_meter::{
+    DiskMeter, GrantMeter, IpcTables, Meter, ProcessTable, SocketScope, SocketTable,
+};
 use shutfast_policy::Policy;
+use shutfast_protocol::Lifetime;
 
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
@@ -54,9 +57,9 @@ impl Backend for Native {
             grants: &grants,
             spawn_mode: launch.host.spawn_mode(),
             entry: ENTRY_POINT,
-            warm: warm.map(|(template, company)| WarmParent {
+            warm: warm.map(|(template, lifetime)| WarmParent {
                 user_namespace: template.user_namespace(),
-                company,
+                lifetime,
             }),
         })?;
         Ok(Box::new(move || {
@@ -94,7 +97,7 @@ fn verify(
     policy: &Policy,
     cgroups: &HostCgroups,
     grants: &ResolvedGrants,
-    warm: Option<(&Template, Company)>,
+    warm: Option<(&Template, Lifetime)>,
 ) -> Result<Verified, Error> {
     let sandbox = unverified.verify()?;
     if let Some((template, _)) = warm {
@@ -144,7 +147,7 @@ fn verify(
         isolation,
     );
     enforcement.features = Feature::ALL.into();
-    if let Some((_, Company::Shared)) = warm {
+    if let Some((_, Lifetime::Persistent)) = warm {
         // Its processes must be able to signal each other across Landlock's domains.
         enforcement
             .guarantees
@@ -200,9 +203,9 @@ fn confinement_of(
 
 fn meter(files: MeterFiles, private_network: bool) -> Meter {
     let network = if private_network {
-        Network::Private(files.socket_table.map(SocketTable))
+        SocketScope::Private(files.socket_table.map(SocketTable))
     } else {
-        Network::Host {
+        SocketScope::Host {
             has_internet_sockets: true,
         }
     };

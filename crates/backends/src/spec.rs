@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use shutfast_api::BackendName;
-use shutfast_launcher::Company;
 use shutfast_policy::{Overlays, Policy};
+use shutfast_protocol::Lifetime;
 
 use crate::warm::Template;
 
@@ -23,7 +23,7 @@ pub struct SandboxSpec<'a> {
     /// The config file and the like, which no grant may overlap.
     pub private: &'a [PathBuf],
     /// A fork of this template is to wait in the sandbox.
-    pub warm: Option<(&'a Template, Company)>,
+    pub warm: Option<(&'a Template, Lifetime)>,
     /// The back end that held this policy before. `auto` does not step down from the strongest one.
     pub previous_backend: Option<BackendName>,
 }

@@ -186,7 +186,7 @@ mod tests {
     use parking_lot::Mutex;
     use shutfast_api::BackendName::{Docker, Host, Landlock, Native, Podman};
     use shutfast_api::{Held, Mechanism};
-    use shutfast_meter::{Check, Occasion};
+    use shutfast_meter::{CheckReason, LimitStatus};
     use shutfast_policy::Overlays;
 
     use super::*;
@@ -215,8 +215,8 @@ mod tests {
     struct FakeInstance;
 
     impl InstanceHandle for FakeInstance {
-        fn check_limits(&mut self, _: Occasion) -> io::Result<Check> {
-            Ok(Check::Within(Duration::ZERO))
+        fn check_limits(&mut self, _: CheckReason) -> io::Result<LimitStatus> {
+            Ok(LimitStatus::Within(Duration::ZERO))
         }
 
         fn kill(&self) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use shutfast_api::Enforcement;
-use shutfast_meter::{Check, Occasion};
+use shutfast_meter::{CheckReason, LimitStatus};
 
 /// An instance whose guest waits for work. Other crates get one only from `Starting::verify`, and only if the
 /// back end confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.
@@ -32,7 +32,7 @@ pub struct Layout {
 
 /// An instance from outside. Dropping it ends everything in the instance and waits for that.
 pub trait InstanceHandle: Send {
-    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check>;
+    fn check_limits(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus>;
     /// The bytes in use when last measured, where the disk limit is supervised.
     fn disk_used(&self) -> Option<u64> {
         None

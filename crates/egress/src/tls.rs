@@ -8,8 +8,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
 };
-use shutfast_http::tls::cryptography;
-use shutfast_http::tls::{client_config, host_roots};
+use shutfast_http::tls::{client_config, cryptography, host_roots};
 use shutfast_policy::Host;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, ServerConfig};

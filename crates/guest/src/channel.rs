@@ -4,7 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
-use shutfast_protocol::{Decoder, GuestMessage, HostMessage, MAX_ORDER_BYTES, ProcessId, encode};
+use shutfast_protocol::{
+    Decoder, GuestMessage, HostMessage, MAX_HOST_MESSAGE_BYTES, ProcessId, encode,
+};
 
 pub(crate) struct HostChannel {
     input: OwnedFd,
@@ -19,7 +21,7 @@ impl HostChannel {
         Self {
             input,
             output,
-            decoder: Decoder::new(MAX_ORDER_BYTES),
+            decoder: Decoder::new(MAX_HOST_MESSAGE_BYTES),
             unsent: Vec::new(),
         }
     }

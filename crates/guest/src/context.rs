@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use rustix::process::Pid;
-use shutfast_launcher::Company;
 use shutfast_meter::{MemoryKills, ProcessTable};
+use shutfast_protocol::Lifetime;
 
 use crate::memfd::MemfdRequests;
 use crate::terminals::Terminals;
@@ -45,7 +45,7 @@ pub struct WarmChild {
     pub pid: Pid,
     /// The socket on which the fork is sent a program.
     pub line: UnixStream,
-    pub company: Company,
+    pub lifetime: Lifetime,
     /// The Landlock rules that the fork has. The guest lacks one of them, or it could not signal the fork.
     pub rules: Option<OwnedFd>,
 }

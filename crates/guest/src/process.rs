@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::termios::LocalModes;
 use shutfast_protocol::{
-    CHUNK, Ending, ExitStatus, GuestMessage, HostMessage, MAX_IN_A_PIPE, Program, Start, Stream,
+    CHUNK, Ending, ExitStatus, GuestMessage, HostMessage, MAX_PIPE_BYTES, Program, Start, Stream,
     Streams, Task, WINDOW,
 };
 use shutfast_sys::exec::Reaped;
@@ -54,7 +54,7 @@ impl GuestProcess {
             Task::Program(Program {
                 script: Some(script),
                 ..
-            }) if !start.sole => Path::new(&script.path).parent(),
+            }) if !start.is_one_shot => Path::new(&script.path).parent(),
             _ => None,
         };
         Self {
@@ -62,7 +62,7 @@ impl GuestProcess {
             state_lost: false,
             warm: false,
             pid,
-            is_one_shot: start.sole,
+            is_one_shot: start.is_one_shot,
             dying: false,
             reported: false,
             terminal: matches!(start.streams, Streams::Terminal { .. }),
@@ -180,7 +180,7 @@ impl GuestProcess {
         self.outputs.retain(|(stream, pipe)| {
             // What is left at the end goes out at once, so a slow reader cannot make a run time out.
             let mut room = if is_last_read {
-                MAX_IN_A_PIPE
+                MAX_PIPE_BYTES
             } else if self.reported {
                 CHUNK
             } else {

@@ -134,7 +134,7 @@ impl ProcessSet {
             tag: self.descendants.tag(id)?,
             through_shell: self.through_shell,
         };
-        if !start.sole
+        if !start.is_one_shot
             && let Some(fork) = self.warm_fork.pid()
             && self.descendants.is_dying(fork)
         {

@@ -8,8 +8,7 @@ use std::path::Path;
 
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Pid, Signal};
-use shutfast_launcher::Company;
-use shutfast_protocol::Program;
+use shutfast_protocol::{Lifetime, Program};
 
 use crate::context::WarmChild;
 use crate::program_setup::ProgramSetup;
@@ -99,7 +98,7 @@ impl WarmFork {
         }
         // The guest takes on the fork's rules, so that the program inherits them.
         if let Some(child) = &mut self.child
-            && child.company == Company::Alone
+            && child.lifetime == Lifetime::OneShot
             && let Some(rules) = child.rules.take()
         {
             shutfast_sys::landlock::restrict_self(rules.as_fd())?;
@@ -114,7 +113,7 @@ impl WarmFork {
         };
         let tag = setup.tag.to_string();
         let count = program.argv.len().to_string();
-        let has_successor: &[u8] = if child.company == Company::Shared {
+        let has_successor: &[u8] = if child.lifetime == Lifetime::Persistent {
             b"yes"
         } else {
             b""

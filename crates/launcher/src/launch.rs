@@ -94,8 +94,8 @@ pub fn launch<'a>(request: LaunchRequest<'a, '_>) -> Result<Unverified<'a>, Erro
         warm,
         ..
     } = request;
-    let company = warm.map(|parent| parent.company);
-    let mut plan = LaunchPlan::new(policy, request.grants, cgroups, company)?;
+    let lifetime = warm.map(|parent| parent.lifetime);
+    let mut plan = LaunchPlan::new(policy, request.grants, cgroups, lifetime)?;
     let mut cgroup = Cgroup::with_unique_name();
     cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
     let spawn = SpawnRequest {

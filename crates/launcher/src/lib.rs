@@ -10,7 +10,7 @@
 //! 2. `handshake`: the four messages between the two processes.
 //! 3. `launch`: the launcher's side, top to bottom. `init`: the other side, top to bottom.
 //! 4. `verify`: what is read back, from inside and from outside.
-//! 5. Each wall, in the order in which it goes up: `grants` (with `trail`), `spawn`, [`identity`], `rootfs`
+//! 5. Each wall, in the order in which it goes up: `grants` (with `resolved_path`), `spawn`, [`identity`], `rootfs`
 //!    (with [`system_paths`]), [`cgroup`], [`resource_limits`], [`landlock`] and [`seccomp`].
 //! 6. `warm`: the seam for the fork of a warm template. `meter_files`: what the host measures through.
 //! 7. [`error`] and [`reply`]: how a failed step becomes a refusal, and reaches the launcher.
@@ -30,12 +30,12 @@ mod launch;
 mod meter_files;
 mod plan;
 pub mod reply;
+mod resolved_path;
 pub mod resource_limits;
 mod rootfs;
 pub mod seccomp;
 mod spawn;
 pub mod system_paths;
-mod trail;
 mod verify;
 mod warm;
 
@@ -46,10 +46,10 @@ pub use inside::{
 };
 pub use launch::{LaunchRequest, NativeSandbox, Unverified, init_entry_point, launch};
 pub use meter_files::MeterFiles;
-pub use plan::{Company, LaunchPlan};
+pub use plan::LaunchPlan;
+pub use resolved_path::{ResolvedPath, Symlink};
 pub use rootfs::RootBuilder;
 pub use spawn::{EntryPoint, LAUNCHER_COMMAND, SpawnMode, SpawnRequest, launcher_main};
-pub use system_paths::is_shown_to_all;
-pub use trail::{Symlink, Trail};
+pub use system_paths::is_system_path;
 pub use verify::{InitReadback, NAMESPACES, ProcessStatus};
 pub use warm::{WarmJoin, WarmParent};

@@ -5,19 +5,13 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 use shutfast_api::{Error, Guarantee};
 use shutfast_policy::Policy;
+use shutfast_protocol::Lifetime;
 
 use crate::cgroup::{CgroupVersion, Controller, HostCgroups};
 use crate::grants::{Grant, ResolvedGrants};
+use crate::resolved_path::Symlink;
 use crate::resource_limits::{self, ResourceLimits};
 use crate::seccomp::FilterOptions;
-use crate::trail::Symlink;
-
-/// Whether the fork of a warm template will have other processes beside it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Company {
-    Alone,
-    Shared,
-}
 
 /// All that init needs to know, as plain data. The launcher verifies the sandbox against the same value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,7 +35,7 @@ pub struct LaunchPlan {
     pub limits: ResourceLimits,
     pub filter: FilterOptions,
     /// The fork of a warm template will join the sandbox.
-    pub warm: Option<Company>,
+    pub warm: Option<Lifetime>,
 }
 
 impl LaunchPlan {
@@ -50,7 +44,7 @@ impl LaunchPlan {
         policy: &Policy,
         grants: &ResolvedGrants,
         cgroups: &HostCgroups,
-        warm: Option<Company>,
+        warm: Option<Lifetime>,
     ) -> Result<Self, Error> {
         let limits = &policy.limits;
         let pinned_cpus = resource_limits::pinned_cpus(policy, cgroups)?;

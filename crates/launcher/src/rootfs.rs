@@ -20,8 +20,8 @@ use shutfast_sys::{mounts, procfs};
 use crate::error::{SetupContext, confirm};
 use crate::grants::Grant;
 use crate::inside::{HOME, HOSTNAME, INSIDE_ID, PRIVATE_BIN, USER, WORKSPACE, git_identity};
+use crate::resolved_path::Symlink;
 use crate::system_paths::{DEVICES, system_paths, system_python};
-use crate::trail::Symlink;
 
 /// These tell of the host, even in a private /proc.
 const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];

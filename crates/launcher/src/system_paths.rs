@@ -39,7 +39,7 @@ const JAVA: &str = "java";
 pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// A `native` sandbox gets neither these nor [`PYTHON`]. One that stays on the host's root sees that they exist,
 /// and its programs complain if they cannot read them.
-pub const ALSO_READ: [&str; 15] = [
+pub const HOST_ROOT_PATHS: [&str; 15] = [
     "/etc/bash.bashrc",
     "/etc/debian_version",
     "/etc/group",
@@ -84,11 +84,11 @@ pub fn system_python() -> Option<&'static str> {
 }
 
 /// Whether a sandbox on some back end may read this path with no grant. It must be free of symbolic links.
-pub fn is_shown_to_all(real: &Path) -> bool {
+pub fn is_system_path(real: &Path) -> bool {
     let is_in_etc = real.strip_prefix("/etc").is_ok_and(|rest| {
         let has_prefix = |prefix: &str| rest.as_os_str().as_bytes().starts_with(prefix.as_bytes());
         has_prefix(JAVA) || has_prefix(PYTHON) || ETC.iter().any(|shown| rest.starts_with(shown))
     });
-    let mut others = SYSTEM_FOLDERS.iter().chain(&ALSO_READ);
+    let mut others = SYSTEM_FOLDERS.iter().chain(&HOST_ROOT_PATHS);
     is_in_etc || others.any(|shown| real.starts_with(shown))
 }

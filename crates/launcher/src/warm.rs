@@ -10,12 +10,13 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 use shutfast_api::Error;
+use shutfast_protocol::Lifetime;
 use shutfast_sys::procfs;
 
 use crate::error::SetupContext;
 use crate::inside::{HOME, WORKSPACE};
 use crate::landlock::{self, ScopeExceptions};
-use crate::plan::{Company, LaunchPlan};
+use crate::plan::LaunchPlan;
 use crate::verify::NAMESPACES;
 
 /// The template from which a fork will come.
@@ -23,12 +24,12 @@ use crate::verify::NAMESPACES;
 pub struct WarmParent<'a> {
     /// A process can join a sandbox only from a user namespace above the sandbox's own.
     pub user_namespace: BorrowedFd<'a>,
-    pub company: Company,
+    pub lifetime: Lifetime,
 }
 
 /// What init passes on to the fork.
 pub struct WarmJoin {
-    pub company: Company,
+    pub lifetime: Lifetime,
     /// The sandbox's own namespaces, in the order of [`NAMESPACES`].
     pub namespaces: Vec<OwnedFd>,
     /// The Landlock ruleset that the fork must apply, if the kernel has Landlock.
@@ -42,20 +43,20 @@ impl WarmJoin {
         landlock_abi: Option<u32>,
         proc: BorrowedFd,
     ) -> Result<Option<Self>, Error> {
-        let Some(company) = plan.warm else {
+        let Some(lifetime) = plan.warm else {
             return Ok(None);
         };
         let namespaces = open_namespaces(plan.private_network).context("open the namespaces")?;
-        let exceptions = match company {
-            Company::Alone => ScopeExceptions::default(),
-            Company::Shared => shared_exceptions(plan),
+        let exceptions = match lifetime {
+            Lifetime::OneShot => ScopeExceptions::default(),
+            Lifetime::Persistent => shared_exceptions(plan),
         };
         let landlock_rules = landlock_abi
             .map(|abi| landlock::ruleset_fd(abi, plan.private_network, proc, &exceptions))
             .transpose()
             .context("apply Landlock")?;
         Ok(Some(Self {
-            company,
+            lifetime,
             namespaces,
             landlock_rules,
         }))
@@ -63,12 +64,12 @@ impl WarmJoin {
 
     /// The fork is in another Landlock domain than init, which must still be able to signal it.
     pub(crate) fn init_exceptions(&self, plan: &LaunchPlan) -> ScopeExceptions {
-        match self.company {
-            Company::Alone => ScopeExceptions {
+        match self.lifetime {
+            Lifetime::OneShot => ScopeExceptions {
                 signals: true,
                 socket_folders: None,
             },
-            Company::Shared => shared_exceptions(plan),
+            Lifetime::Persistent => shared_exceptions(plan),
         }
     }
 }

@@ -4,25 +4,25 @@ use std::time::Duration;
 
 /// Why the limits are being checked, which decides what is worth the time.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Occasion {
+pub enum CheckReason {
     Timer,
     RunEnded,
     FilesChanged,
     /// As `Timer`, when no process has been in progress since the last check.
-    Resting,
+    Idle,
     /// A process is about to start after an idle time. This check only takes note, and finds no excess.
-    Waking,
+    Resuming,
 }
 
-impl Occasion {
+impl CheckReason {
     pub fn is_periodic(self) -> bool {
-        matches!(self, Self::Timer | Self::Resting)
+        matches!(self, Self::Timer | Self::Idle)
     }
 }
 
 /// What a check found.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Check {
+pub enum LimitStatus {
     /// No limit is passed. The next check is due after this long.
     Within(Duration),
     /// The largest process has been killed for it, by the kernel or by the meter.
@@ -34,7 +34,7 @@ pub enum Check {
     HostDiskLow,
 }
 
-impl Check {
+impl LimitStatus {
     pub fn is_disk_shortage(self) -> bool {
         matches!(
             self,

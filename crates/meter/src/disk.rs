@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::check::{Check, Occasion};
+use crate::check::{CheckReason, LimitStatus};
 use crate::meter::{Meter, used_bytes};
 use crate::open_files::{self, file_id, hidden_is_empty};
 use crate::tree;
@@ -57,21 +57,26 @@ impl DiskMeter {
         Self::new(vec![folder], &[], limit, None)
     }
 
-    pub fn check_from_outside(&mut self, occasion: Occasion) -> io::Result<Check> {
-        self.check(None, occasion)
+    pub fn check_from_outside(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
+        self.check(None, check_reason)
     }
 
-    pub fn check(&mut self, inside: Option<&Meter>, occasion: Occasion) -> io::Result<Check> {
+    pub fn check(
+        &mut self,
+        inside: Option<&Meter>,
+        check_reason: CheckReason,
+    ) -> io::Result<LimitStatus> {
         // A run may have made room for the upload that follows it.
-        let may_have_made_room = occasion == Occasion::RunEnded && self.used > self.limit / 2;
-        let shortage = match occasion {
-            Occasion::Waking => None,
+        let may_have_made_room =
+            check_reason == CheckReason::RunEnded && self.used > self.limit / 2;
+        let shortage = match check_reason {
+            CheckReason::Resuming => None,
             _ => self.find_shortage(
                 inside,
-                occasion == Occasion::FilesChanged || may_have_made_room,
+                check_reason == CheckReason::FilesChanged || may_have_made_room,
             )?,
         };
-        Ok(shortage.unwrap_or_else(|| Check::Within(self.safe_pause())))
+        Ok(shortage.unwrap_or_else(|| LimitStatus::Within(self.safe_pause())))
     }
 
     pub fn new(
@@ -105,7 +110,7 @@ impl DiskMeter {
         &mut self,
         inside: Option<&Meter>,
         wants_fresh_count: bool,
-    ) -> io::Result<Option<Check>> {
+    ) -> io::Result<Option<LimitStatus>> {
         let root = match inside {
             Some(inside) => inside.root_status()?,
             None => None,
@@ -118,7 +123,7 @@ impl DiskMeter {
             least_room = least_room.min(disk.f_bavail * disk.f_frsize);
         }
         if self.is_filling_reserve(least_room, inside)? {
-            return Ok(Some(Check::HostDiskLow));
+            return Ok(Some(LimitStatus::HostDiskLow));
         }
         let may_be_over = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
         let is_due = self.last_walk.elapsed() >= (20 * self.walk_cost).max(MIN_WALK_INTERVAL);
@@ -137,7 +142,7 @@ impl DiskMeter {
         } else {
             self.allowed.min(self.used + SLACK)
         };
-        Ok(exceeded.then_some(Check::OutOfDisk))
+        Ok(exceeded.then_some(LimitStatus::OutOfDisk))
     }
 
     /// Measures `used` afresh.

@@ -15,11 +15,11 @@ mod workloads;
 pub mod write_counter;
 
 pub use cgroup_counters::MemoryKills;
-pub use check::{Check, Occasion};
+pub use check::{CheckReason, LimitStatus};
 pub use disk::{DiskMeter, disk_ceiling};
 pub use growth::{ContainerGrantMeter, GrantMeter, PrivateUse};
-pub use memory::{IpcTables, Network, SocketTable};
+pub use memory::{IpcTables, SocketScope, SocketTable};
 pub use meter::Meter;
 pub use process_table::ProcessTable;
 pub use roster::Roster;
-pub use workloads::Traced;
+pub use workloads::TracedInstance;

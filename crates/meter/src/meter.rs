@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::StatVfs;
 
-use crate::memory::{IpcTables, KernelMemory, Network, ProportionalCount};
+use crate::memory::{IpcTables, KernelMemory, ProportionalCount, SocketScope};
 use crate::process_table::ProcessTable;
-use crate::workloads::{Traced, Workloads};
+use crate::workloads::{TracedInstance, Workloads};
 
 /// What the kernel keeps for each file, however empty.
 const BYTES_PER_FILE: u64 = 1024;
@@ -32,7 +32,7 @@ impl Meter {
         processes: ProcessTable,
         root: OwnedFd,
         ipc: Option<IpcTables>,
-        network: Network,
+        network: SocketScope,
     ) -> Self {
         Self {
             workloads: Workloads {
@@ -47,7 +47,7 @@ impl Meter {
     }
 
     /// For an instance that has a tracer.
-    pub fn traced(processes: ProcessTable, traced: Traced, network: Network) -> Self {
+    pub fn traced(processes: ProcessTable, traced: TracedInstance, network: SocketScope) -> Self {
         Self {
             workloads: Workloads {
                 table: processes,
@@ -70,7 +70,7 @@ impl Meter {
                 traced: None,
             },
             root: None,
-            kernel: KernelMemory::new(Network::Private(None), None),
+            kernel: KernelMemory::new(SocketScope::Private(None), None),
             count: None,
         })
     }

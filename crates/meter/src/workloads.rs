@@ -22,7 +22,7 @@ const FOLDER_FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 pub(crate) type Activity = HashMap<i32, u64>;
 
 /// Identifies an instance that has a tracer, and whose processes are in the host's /proc.
-pub struct Traced {
+pub struct TracedInstance {
     pub tracer: Pid,
     pub guest: i32,
     /// The workload's ids, where they are not ours.
@@ -51,7 +51,7 @@ pub(crate) struct Workloads {
     pub table: ProcessTable,
     /// The guest's id in `table`.
     pub guest: i32,
-    pub traced: Option<Traced>,
+    pub traced: Option<TracedInstance>,
 }
 
 impl Workloads {

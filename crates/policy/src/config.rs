@@ -104,7 +104,7 @@ impl Config {
     }
 
     /// Whether the file names some tenants, but not this one.
-    pub fn overlooks(&self, tenant: &str) -> bool {
+    pub fn omits_tenant(&self, tenant: &str) -> bool {
         !self.tenants.is_empty() && !self.tenants.contains_key(tenant)
     }
 

@@ -112,8 +112,8 @@ impl Guard {
         Ok(true)
     }
 
-    /// Call before each run that can change files, and [`Self::end_job`] after it.
-    pub fn begin_job(&mut self) -> Result<(), Error> {
+    /// Call before each run that can change files, and [`Self::end_run`] after it.
+    pub fn begin_run(&mut self) -> Result<(), Error> {
         if self.inspector.scope.has_writable_folder() {
             self.renew_baseline().map_err(refusal)?;
         }
@@ -122,7 +122,7 @@ impl Guard {
     }
 
     /// Checks the grants after a run. Returns what this check undid, which [`Self::take_findings`] also gives.
-    pub fn end_job(&mut self) -> Result<Vec<SetAside>, Error> {
+    pub fn end_run(&mut self) -> Result<Vec<SetAside>, Error> {
         self.active_runs -= 1;
         let undone_before = self.findings.undone.len();
         let timeout = if self.was_busy {
@@ -169,7 +169,7 @@ impl Guard {
     }
 
     /// For a sandbox that has closed. Leaves what no result has named for the next run in its folders to name.
-    pub fn hand_on(&mut self) -> io::Result<Vec<SetAside>> {
+    pub fn save_unreported(&mut self) -> io::Result<Vec<SetAside>> {
         let undone = self.take_findings().undone;
         if let Some(record) = self.record.take()
             && !undone.is_empty()

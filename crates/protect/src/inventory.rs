@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use shutfast_launcher::Trail;
+use shutfast_launcher::ResolvedPath;
 
 use crate::errors::{DeferredError, unless_unreadable};
 use crate::files::{self, InodeKind};
@@ -56,14 +56,14 @@ impl CandidatePath {
         if self.path.symlink_metadata().is_err() && !self.has_link_above(scope) {
             return Vec::new();
         }
-        let (trail, exists) = Trail::follow_while_it_exists(&self.path);
-        let mut steps: Vec<_> = trail
+        let (resolved_path, exists) = ResolvedPath::follow_while_it_exists(&self.path);
+        let mut steps: Vec<_> = resolved_path
             .links()
             .map(|link| Self::program(link.to_owned()))
             .collect();
         if exists {
             steps.push(Self {
-                path: trail.real,
+                path: resolved_path.real,
                 role: self.role,
             });
         }
@@ -120,11 +120,11 @@ fn is_harmless_pointer(pointer: &Path, root: &GrantedPath, scope: &Scope) -> io:
         return Ok(files::read_if_readable(pointer, 4096)?.is_some());
     };
     // A target that leads nowhere now could be made later.
-    let Ok(trail) = Trail::follow(&target) else {
+    let Ok(resolved_path) = ResolvedPath::follow(&target) else {
         return Ok(false);
     };
-    let holder = scope.writable_root(&trail.real);
-    Ok(!trail.has_links()
+    let holder = scope.writable_root(&resolved_path.real);
+    Ok(!resolved_path.has_links()
         && holder.is_some_and(|holder| holder.path == root.path || holder.is_repository))
 }
 

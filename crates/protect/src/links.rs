@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use shutfast_api::Error;
-use shutfast_launcher::Trail;
+use shutfast_launcher::ResolvedPath;
 
 use crate::errors::quoted_path;
 use crate::files;
@@ -32,11 +32,11 @@ pub(crate) fn record_run(private: &PrivateFolder, root: &Path, began: Duration) 
 
 /// Refuses an absolute path that leaves a folder through a link that an earlier run made there.
 pub fn check_links(path: &Path) -> Result<(), Error> {
-    let (trail, exists) = Trail::follow_while_it_exists(path);
-    if !exists || !trail.has_links() {
+    let (resolved_path, exists) = ResolvedPath::follow_while_it_exists(path);
+    if !exists || !resolved_path.has_links() {
         return Ok(());
     }
-    let planted = find_planted(&trail).map_err(|error| {
+    let planted = find_planted(&resolved_path).map_err(|error| {
         let cause = format!(
             "could not tell who made the links in {}: {error}",
             quoted_path(path)
@@ -49,23 +49,23 @@ pub fn check_links(path: &Path) -> Result<(), Error> {
             format!(
                 "nothing ran: {} is a link that an earlier run made, and it leads out of that run's folder to {}",
                 quoted_path(link),
-                quoted_path(&trail.real)
+                quoted_path(&resolved_path.real)
             ),
             "if that is the path you mean, name it instead",
         )),
     }
 }
 
-fn find_planted(trail: &Trail) -> io::Result<Option<&Path>> {
+fn find_planted(resolved_path: &ResolvedPath) -> io::Result<Option<&Path>> {
     for private in PrivateFolder::existing() {
-        for link in trail.links() {
+        for link in resolved_path.links() {
             let Some(status) = files::status(link)? else {
                 continue;
             };
             for folder in link
                 .ancestors()
                 .skip(1)
-                .take_while(|folder| !trail.real.starts_with(folder))
+                .take_while(|folder| !resolved_path.real.starts_with(folder))
             {
                 if had_run_at(&private, folder, status.made())? {
                     return Ok(Some(link));

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use shutfast_launcher::Trail;
+use shutfast_launcher::ResolvedPath;
 
 use crate::errors::unless_unreadable;
 use crate::files::{self, InodeKind};
@@ -63,8 +63,8 @@ pub(crate) fn find(
     let mut secrets = SecretPaths::default();
     for path in git_configs(patterns, found) {
         // The config may be a link. One that leads nowhere, or out of the grants, shows nothing.
-        let real = match Trail::follow(&path) {
-            Ok(trail) if scope.is_visible(&trail.real) => trail.real,
+        let real = match ResolvedPath::follow(&path) {
+            Ok(resolved_path) if scope.is_visible(&resolved_path.real) => resolved_path.real,
             _ => continue,
         };
         match unless_unreadable(cleaned_git_config(&real))? {
@@ -80,16 +80,18 @@ pub(crate) fn find(
     }
     for path in matched {
         // A path that leads nowhere shows nothing.
-        let Ok(trail) = Trail::follow(&path) else {
+        let Ok(resolved_path) = ResolvedPath::follow(&path) else {
             continue;
         };
-        if scope.is_named(&trail.real) {
-            if !scope.is_named_writable(&trail.real) {
-                secrets.shown.insert(trail.real);
+        if scope.is_named(&resolved_path.real) {
+            if !scope.is_named_writable(&resolved_path.real) {
+                secrets.shown.insert(resolved_path.real);
             }
-        } else if scope.is_visible(&trail.real) {
-            secrets.links.extend(trail.links().map(Path::to_owned));
-            secrets.hidden.insert(trail.real);
+        } else if scope.is_visible(&resolved_path.real) {
+            secrets
+                .links
+                .extend(resolved_path.links().map(Path::to_owned));
+            secrets.hidden.insert(resolved_path.real);
         }
     }
     let all = secrets.hidden.clone();

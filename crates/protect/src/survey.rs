@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use shutfast_api::{Error, Guarantee};
 use shutfast_backends::capabilities_for;
-use shutfast_launcher::{ResolvedGrants, WORKSPACE, is_shown_to_all};
+use shutfast_launcher::{ResolvedGrants, WORKSPACE, is_system_path};
 use shutfast_policy::{Overlays, Policy};
 
 use crate::errors::{quoted_path, refusal};
@@ -125,7 +125,7 @@ impl Survey {
         let in_system = patterns
             .absolute_paths()
             .filter_map(|path| path.canonicalize().ok())
-            .filter(|real| is_shown_to_all(real));
+            .filter(|real| is_system_path(real));
         let hidden_system = in_system
             .filter(|real| capabilities_for(policy).uses_host_programs() && !scope.is_visible(real))
             .collect();

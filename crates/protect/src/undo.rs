@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 use shutfast_api::SetAside;
-use shutfast_launcher::is_shown_to_all;
+use shutfast_launcher::is_system_path;
 
 use crate::baseline::{Baseline, BaselineEntry};
 use crate::errors::{DeferredError, quoted_path};
@@ -290,7 +290,7 @@ impl Undo<'_> {
                 .filter(|known| known.path == environment.path);
             let bases_before: Vec<_> = before.flat_map(|known| &known.bases).collect();
             let was_visible = |base: &Path| {
-                is_shown_to_all(base)
+                is_system_path(base)
                     || baseline
                         .visible
                         .iter()

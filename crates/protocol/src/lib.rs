@@ -4,6 +4,7 @@
 //! [`greeting`] with the protocol's [`VERSION`].
 
 mod files;
+mod lifetime;
 mod limits;
 mod messages;
 mod process;
@@ -12,8 +13,10 @@ mod version;
 pub mod wire;
 
 pub use files::{FileKind, FileOp, FileStatus, ListedProcess};
+pub use lifetime::Lifetime;
 pub use limits::{
-    CHUNK, MAX_EVENT_BYTES, MAX_IN_A_PIPE, MAX_ORDER_BYTES, MAX_SCRIPT_BYTES, WINDOW,
+    CHUNK, MAX_GUEST_MESSAGE_BYTES, MAX_HOST_MESSAGE_BYTES, MAX_PIPE_BYTES, MAX_SCRIPT_BYTES,
+    WINDOW,
 };
 pub use messages::{Exceeded, GuestMessage, HostMessage};
 pub use process::{

@@ -17,7 +17,7 @@ pub struct Start {
     pub task: Task,
     pub streams: Streams,
     /// The instance is one-shot, so nothing is left running when this process ends.
-    pub sole: bool,
+    pub is_one_shot: bool,
 }
 
 /// What a process runs.

@@ -74,10 +74,10 @@ fn the_greeting_carries_the_pinned_version() {
 fn bounds_are_unchanged() {
     assert_eq!(CHUNK, 65_536, "{REMEDY}");
     assert_eq!(WINDOW, 524_288, "{REMEDY}");
-    assert_eq!(MAX_IN_A_PIPE, 1_048_576, "{REMEDY}");
-    assert_eq!(MAX_EVENT_BYTES, 66_560, "{REMEDY}");
+    assert_eq!(MAX_PIPE_BYTES, 1_048_576, "{REMEDY}");
+    assert_eq!(MAX_GUEST_MESSAGE_BYTES, 66_560, "{REMEDY}");
     assert_eq!(MAX_SCRIPT_BYTES, 67_108_864, "{REMEDY}");
-    assert_eq!(MAX_ORDER_BYTES, 83_886_080, "{REMEDY}");
+    assert_eq!(MAX_HOST_MESSAGE_BYTES, 83_886_080, "{REMEDY}");
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn host_messages_are_unchanged() {
     let start = Start {
         task: Task::Request("r".into()),
         streams: Streams::Separate,
-        sole: true,
+        is_one_shot: true,
     };
     pin_enum(&[
         (

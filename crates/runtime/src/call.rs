@@ -112,7 +112,7 @@ impl FileCall {
                 call: self.operation,
             },
             streams: Streams::Separate,
-            sole: false,
+            is_one_shot: false,
         };
         let id = instance.next_process_id();
         let (mut process, output) = Process::start(instance.clone(), id, start, self.timeout)?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use shutfast_api::decoding::read_text;
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error};
-use shutfast_backends::{Trail, is_shown_to_all};
+use shutfast_backends::{ResolvedPath, is_system_path};
 use shutfast_gate::Gate;
 use shutfast_policy::{Config, MAX_CONFIG_BYTES};
 
@@ -59,8 +59,8 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Error> {
 
 /// The file that an absolute path leads to, and each link on the way.
 pub fn ways_to(path: &Path) -> Vec<PathBuf> {
-    match Trail::follow(path) {
-        Ok(trail) => trail.stops().map(Path::to_owned).collect(),
+    match ResolvedPath::follow(path) {
+        Ok(resolved_path) => resolved_path.stops().map(Path::to_owned).collect(),
         // A path that cannot be followed, such as a pipe's, names no file that a grant could overlap.
         Err(_) => Vec::new(),
     }
@@ -68,7 +68,7 @@ pub fn ways_to(path: &Path) -> Vec<PathBuf> {
 
 /// Refuses a file that every sandbox would see.
 pub fn check_hidden(path: &Path) -> Result<(), Error> {
-    if !path.is_symlink() && is_shown_to_all(path) {
+    if !path.is_symlink() && is_system_path(path) {
         let message = format!(
             "{} is in a system folder, which every sandbox sees",
             quoted(&path.to_string_lossy())

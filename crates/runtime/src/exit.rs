@@ -4,7 +4,7 @@ use std::time::Instant;
 use std::{fmt, io};
 
 use shutfast_api::{Code, Error};
-use shutfast_backends::Check;
+use shutfast_backends::LimitStatus;
 use shutfast_protocol::{Ending, ExitStatus};
 
 #[derive(Clone)]
@@ -15,7 +15,7 @@ pub struct ProcessExit {
     pub stop: Option<StopReason>,
     pub refused_forks: u64,
     /// Which disk limit was reached, if `stop` is [`StopReason::OutOfDisk`].
-    pub disk_shortage: Check,
+    pub disk_shortage: LimitStatus,
     pub at: Instant,
 }
 

@@ -194,7 +194,7 @@ impl Drop for Instance {
         let Some(mut guard) = self.guard() else {
             return;
         };
-        match guard.hand_on() {
+        match guard.save_unreported() {
             Ok(undone) => {
                 for SetAside { path, moved_to } in undone {
                     tracing::warn!(path, moved_to, "a change to a protected file was undone");

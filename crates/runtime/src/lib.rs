@@ -43,12 +43,11 @@ pub use output::OutputChunk;
 pub use plan::RunPlan;
 pub use pool::{InstancePool, PoolKey};
 pub use process::{Process, ProcessControl, Subscriber};
-pub use request::{
-    ExecMode, Lifetime, ProcessOptions, RunData, RunStep, Submission, Work, WorkRequest,
-};
+pub use request::{ExecMode, ProcessOptions, RunData, RunStep, Submission, Work, WorkRequest};
 pub use run::{Observer, run};
 pub use shutfast_protect::{WATCHDOG, check_links, run_watchdog};
 pub use shutfast_protocol::{
-    FileKind, FileOp, FileStatus, ListedProcess, MAX_SCRIPT_BYTES, Stream, Streams, TerminalSize,
+    FileKind, FileOp, FileStatus, Lifetime, ListedProcess, MAX_SCRIPT_BYTES, Stream, Streams,
+    TerminalSize,
 };
 pub use tools::Tools;

@@ -13,11 +13,10 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::EventfdFlags;
 use shutfast_api::Error;
-use shutfast_protocol::{self, HostMessage, ProcessId, Stream};
+use shutfast_protocol::{self, HostMessage, Lifetime, ProcessId, Stream};
 
 use crate::exit::{ProcessExit, StopReason};
 use crate::output::{FlowViolation, OutputBuffer};
-use crate::request::Lifetime;
 
 /// The guest never blocks, so one that takes nothing for this long is dead or starved.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use shutfast_api::{Error, Language, RunResult};
-use shutfast_backends::{Backends, Company, SandboxSpec, Template};
+use shutfast_backends::{Backends, SandboxSpec, Template};
 use shutfast_policy::Policy;
-use shutfast_toolchain::Caller;
+use shutfast_protocol::Lifetime;
+use shutfast_toolchain::HostEnvironment;
 
 use crate::admission::Admitted;
 use crate::control::RunControl;
@@ -19,7 +20,7 @@ use crate::run::{Observer, run};
 pub struct LocalRunner {
     private: Vec<PathBuf>,
     backends: Backends,
-    caller: Caller,
+    caller: HostEnvironment,
 }
 
 impl LocalRunner {
@@ -28,7 +29,7 @@ impl LocalRunner {
         Self {
             backends: Backends::for_one_run(unsafe_host),
             private,
-            caller: Caller::from_process(),
+            caller: HostEnvironment::from_process(),
         }
     }
 
@@ -53,7 +54,9 @@ impl LocalRunner {
             true => Some(self.start_template(spec)?),
             false => None,
         };
-        let warm = template.as_ref().map(|template| (template, Company::Alone));
+        let warm = template
+            .as_ref()
+            .map(|template| (template, Lifetime::OneShot));
         let instance = Instance::open(&self.backends, SandboxSpec { warm, ..spec })?;
         pollster::block_on(run(&id, plan, instance, input, control, observer))
     }

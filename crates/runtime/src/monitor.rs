@@ -12,17 +12,16 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
 use shutfast_api::Error;
-use shutfast_backends::{Check, InstanceHandle, Occasion};
+use shutfast_backends::{CheckReason, InstanceHandle, LimitStatus};
 use shutfast_protocol::{
-    Decoder, EVERY_PROCESS, Ending, Exceeded, GuestMessage, HostMessage, MAX_EVENT_BYTES,
-    ProcessId, Stream,
+    Decoder, EVERY_PROCESS, Ending, Exceeded, GuestMessage, HostMessage, Lifetime,
+    MAX_GUEST_MESSAGE_BYTES, ProcessId, Stream,
 };
 
 use crate::exit::InstanceLossCause::{self, ProtocolViolation};
 use crate::exit::{InstanceLoss, ProcessExit, StopReason};
 use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
 use crate::output::FlowViolation;
-use crate::request::Lifetime;
 use crate::tunnels::ProxyTunnels;
 
 /// How long the guest has to end a process before the whole instance is killed instead.
@@ -45,7 +44,7 @@ pub struct Monitor {
     /// Whether something else was still running when a process last ended.
     has_leftovers: bool,
     refused_forks: u64,
-    disk_shortage: Check,
+    disk_shortage: LimitStatus,
     /// Whether the instance is one-shot and its run has ended.
     is_spent: bool,
 }
@@ -65,7 +64,7 @@ impl Monitor {
             over_limit_since: None,
             has_leftovers: false,
             refused_forks: 0,
-            disk_shortage: Check::OutOfDisk,
+            disk_shortage: LimitStatus::OutOfDisk,
             is_spent: false,
         }
     }
@@ -84,7 +83,7 @@ impl Monitor {
     }
 
     fn watch(&mut self) -> Result<(), InstanceLossCause> {
-        let mut messages = Decoder::new(MAX_EVENT_BYTES);
+        let mut messages = Decoder::new(MAX_GUEST_MESSAGE_BYTES);
         while !self.is_spent {
             self.end_idle_period()?;
             let next_deadline = self.enforce_deadlines()?;
@@ -119,7 +118,7 @@ impl Monitor {
         self.handle.kill()?;
         if was_busy {
             // A limit may explain the loss, since the kernel may have chosen the guest itself to kill.
-            self.check_limits(Occasion::RunEnded)?;
+            self.check_limits(CheckReason::RunEnded)?;
         }
         Ok(())
     }
@@ -141,7 +140,7 @@ impl Monitor {
     fn end_idle_period(&mut self) -> io::Result<()> {
         let mut idle_since = self.link.idle_since.lock();
         if idle_since.is_some() && self.link.has_processes() {
-            self.handle.check_limits(Occasion::Waking)?;
+            self.handle.check_limits(CheckReason::Resuming)?;
             *idle_since = None;
             self.link.idle_ended.notify_all();
         }
@@ -160,10 +159,10 @@ impl Monitor {
         let idle_since = link.idle_since.lock();
         if idle_since.is_some() {
             // The lock stays held, so that no process starts during this check.
-            return self.check_limits(Occasion::Resting);
+            return self.check_limits(CheckReason::Idle);
         }
         drop(idle_since);
-        self.check_limits(Occasion::Timer)
+        self.check_limits(CheckReason::Timer)
     }
 
     fn check_within(&mut self, delay: Duration) {
@@ -224,17 +223,17 @@ impl Monitor {
         Ok(next_deadline)
     }
 
-    fn check_limits(&mut self, occasion: Occasion) -> Result<(), InstanceLossCause> {
-        let mut check = self.handle.check_limits(occasion)?;
+    fn check_limits(&mut self, check_reason: CheckReason) -> Result<(), InstanceLossCause> {
+        let mut check = self.handle.check_limits(check_reason)?;
         // The meter takes a file operation for a workload, yet such an operation is the only way to make room.
         if check.is_disk_shortage() && self.has_only_harmless_file_ops() {
-            check = Check::Within(BUSY_CHECK_INTERVAL);
+            check = LimitStatus::Within(BUSY_CHECK_INTERVAL);
         }
         *self.link.disk_used.lock() = self.handle.disk_used();
         let now = Instant::now();
         let is_busy = self.link.has_processes();
         let reason = match check {
-            Check::Within(delay) if occasion.is_periodic() => {
+            LimitStatus::Within(delay) if check_reason.is_periodic() => {
                 self.over_limit_since = None;
                 self.next_check = if is_busy {
                     Some(now + delay.min(BUSY_CHECK_INTERVAL))
@@ -243,8 +242,8 @@ impl Monitor {
                 };
                 return Ok(());
             }
-            Check::Within(_) => return Ok(()),
-            Check::OutOfMemory => StopReason::OutOfMemory,
+            LimitStatus::Within(_) => return Ok(()),
+            LimitStatus::OutOfMemory => StopReason::OutOfMemory,
             // With no run to end, it is a detached process that is writing.
             _ if !is_busy && self.handle.needs_watching()? => {
                 return Err(InstanceLossCause::DiskLimitPassed);
@@ -352,11 +351,11 @@ impl Monitor {
 
     fn receive_ending(&mut self, id: ProcessId, ending: Ending) -> Result<(), InstanceLossCause> {
         let is_file_op = self.link.with_process(id, |entry| entry.is_file_op);
-        let occasion = match is_file_op.ok_or(ProtocolViolation)? {
-            true => Occasion::FilesChanged,
-            false => Occasion::RunEnded,
+        let check_reason = match is_file_op.ok_or(ProtocolViolation)? {
+            true => CheckReason::FilesChanged,
+            false => CheckReason::RunEnded,
         };
-        self.check_limits(occasion)?;
+        self.check_limits(check_reason)?;
         // However short the process was, it may have left something running.
         self.has_leftovers = self.handle.disk_used().is_none() || self.handle.needs_watching()?;
         self.check_within(BUSY_CHECK_INTERVAL);

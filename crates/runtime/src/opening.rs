@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use shutfast_api::{Enforcement, Error, Guarantee};
+use shutfast_api::{Enforcement, Error, Guarantee, Mechanism};
 use shutfast_backends::{Backends, InstanceHandle, Layout, PROXY, SandboxSpec, Verified};
 use shutfast_egress::Proxy;
 use shutfast_policy::Policy;
@@ -85,7 +85,7 @@ fn seal_report(
         let allowed = policy.network.allow.iter();
         report.grants.hosts = allowed.map(ToString::to_string).collect();
         if let Some(network) = report.guarantees.get_mut(&Guarantee::Network) {
-            network.by.push("proxy".into());
+            network.by.push(Mechanism::Proxy);
         }
     }
     SealedReport::new(report)

@@ -8,10 +8,10 @@ use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_api::text::{quoted, shell_word};
 use shutfast_api::{BlockedHost, Outcome};
-use shutfast_backends::Check;
+use shutfast_backends::LimitStatus;
 use shutfast_policy::Limits;
 use shutfast_protocol::ExitStatus;
-use shutfast_toolchain::Caller;
+use shutfast_toolchain::HostEnvironment;
 
 use crate::exit::{InstanceLoss, ProcessExit, StopReason};
 
@@ -33,7 +33,7 @@ pub struct NoteContext<'a> {
 /// Who reads the notes. A tenant is told nothing of the host's files.
 pub enum Audience {
     /// Holds the means to find a missing program on the host, if that could be of use.
-    Operator(Option<Caller>),
+    Operator(Option<HostEnvironment>),
     Tenant,
 }
 
@@ -165,7 +165,7 @@ fn limit_notes(exit: &ProcessExit, run: &NoteContext) -> Vec<String> {
     if exit.stop == Some(StopReason::OutOfDisk) {
         notes.push(disk_note(exit.disk_shortage, run));
     } else if exit.ending.as_ref().is_ok_and(|ending| ending.disk_full) {
-        notes.push(disk_note(Check::OutOfDisk, run));
+        notes.push(disk_note(LimitStatus::OutOfDisk, run));
     }
     if exit.refused_forks > 0 {
         notes.push(format!(
@@ -184,16 +184,16 @@ fn limit_notes(exit: &ProcessExit, run: &NoteContext) -> Vec<String> {
     notes
 }
 
-fn disk_note(shortage: Check, run: &NoteContext) -> String {
+fn disk_note(shortage: LimitStatus, run: &NoteContext) -> String {
     let raise = LimitName::DISK.how_to_raise(run.audience);
     match shortage {
-        Check::OutOfGrantAllowance => {
+        LimitStatus::OutOfGrantAllowance => {
             let allowance = run.limits.disk_in_grants();
             format!(
                 "the run reached the default disk limit of {allowance} for granted folders; {raise}"
             )
         }
-        Check::HostDiskLow => {
+        LimitStatus::HostDiskLow => {
             "the run was stopped because the host's disk is nearly full; free some space there"
                 .into()
         }

@@ -7,10 +7,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use shutfast_protocol::{CHUNK, MAX_IN_A_PIPE, Stream, WINDOW};
+use shutfast_protocol::{CHUNK, MAX_PIPE_BYTES, Stream, WINDOW};
 
 /// The window, and what the guest may send beyond it from each of three streams when a program ends.
-const MAX_UNACKNOWLEDGED_BYTES: u64 = (WINDOW + 3 * (MAX_IN_A_PIPE + 2 * CHUNK)) as u64;
+const MAX_UNACKNOWLEDGED_BYTES: u64 = (WINDOW + 3 * (MAX_PIPE_BYTES + 2 * CHUNK)) as u64;
 /// Less than this is not worth a message to the guest.
 const MIN_ACKNOWLEDGED_BYTES: u64 = WINDOW as u64 / 4;
 /// About what a chunk costs beyond its bytes. It is counted so that tiny chunks cannot inflate the history.

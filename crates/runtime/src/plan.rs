@@ -10,8 +10,8 @@ use shutfast_api::text::quoted;
 use shutfast_api::{BlockRun, Code, Error, Outcome, Size, SkippedBlock};
 use shutfast_backends::{ProgramSource, capabilities_for, capabilities_of};
 use shutfast_policy::{Limits, Policy, check_variable};
-use shutfast_protocol::{FileOp, MAX_SCRIPT_BYTES, Script, Start, Task};
-use shutfast_toolchain::Caller;
+use shutfast_protocol::{FileOp, Lifetime, MAX_SCRIPT_BYTES, Script, Start, Task};
+use shutfast_toolchain::HostEnvironment;
 
 use crate::admission::Admitted;
 use crate::call::{FileCall, Source};
@@ -19,7 +19,7 @@ use crate::instance::Instance;
 use crate::outcome::Audience;
 use crate::prepare::TaskBuilder;
 use crate::process::{Process, Subscriber};
-use crate::request::{ExecMode, Lifetime, ProcessOptions, RunStep, Work};
+use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
 use crate::tools::{StepTools, Tools};
 use crate::{forking, forward};
 
@@ -58,7 +58,7 @@ impl RunPlan {
     pub fn for_operator(
         admitted: Admitted,
         policy: &Policy,
-        caller: &Caller,
+        caller: &HostEnvironment,
     ) -> Result<Self, Error> {
         if !capabilities_for(policy).uses_host_programs() {
             let tools = Tools::find(policy)?;
@@ -186,7 +186,7 @@ impl RunPlan {
         let start = Start {
             task,
             streams: self.options.streams,
-            sole: self.lifetime == Lifetime::OneShot && !self.has_more_steps(),
+            is_one_shot: self.lifetime == Lifetime::OneShot && !self.has_more_steps(),
         };
         let (process, output) = Process::start(instance.clone(), id, start, time_left()?)?;
         Ok(StartedStep {

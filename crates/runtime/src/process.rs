@@ -14,13 +14,14 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error};
-use shutfast_protocol::{CHUNK, FileOp, HostMessage, ProcessId, Start, Task, TerminalSize, WINDOW};
+use shutfast_protocol::{
+    CHUNK, FileOp, HostMessage, Lifetime, ProcessId, Start, Task, TerminalSize, WINDOW,
+};
 
 use crate::exit::{ProcessExit, StopReason};
 use crate::instance::Instance;
 use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
 use crate::output::{OutputBuffer, OutputChunk, ReaderId};
-use crate::request::Lifetime;
 
 /// How much of a program's output is kept for subscribers that attach late.
 const MAX_HISTORY_BYTES: usize = 256 << 10;
@@ -72,7 +73,7 @@ impl Process {
         if let Some(check) = GrantCheck::of(&start)
             && let Some(mut guard) = instance.guard()
         {
-            guard.begin_job()?;
+            guard.begin_run()?;
             pending_check = Some(check);
         }
         let file_op = match &start.task {
@@ -92,7 +93,7 @@ impl Process {
             deadline: Instant::now() + timeout,
             kill_ordered: false,
             stop: None,
-            lifetime: if start.sole {
+            lifetime: if start.is_one_shot {
                 Lifetime::OneShot
             } else {
                 Lifetime::Persistent
@@ -142,7 +143,7 @@ impl Process {
         let Some(mut guard) = self.instance.guard() else {
             return Ok(());
         };
-        let undone = guard.end_job()?;
+        let undone = guard.end_run()?;
         let GrantCheck::AfterFileOp(named) = check else {
             return Ok(());
         };
@@ -183,7 +184,7 @@ impl GrantCheck {
     /// `None` for an operation that changes no file.
     fn of(start: &Start) -> Option<Self> {
         let Task::FileOp { call, folder } = &start.task else {
-            return Some(if start.sole {
+            return Some(if start.is_one_shot {
                 Self::CloseInstance
             } else {
                 Self::AfterProgram

@@ -10,7 +10,7 @@ use shutfast_backends::{
 };
 use shutfast_policy::{Overlays, Policy};
 use shutfast_protect::{Confinement, Guard, ProcessTree, Survey};
-use shutfast_toolchain::Caller;
+use shutfast_toolchain::HostEnvironment;
 
 /// What an instance gets beyond its policy because of what its grants hold.
 pub struct GrantExtras {
@@ -115,7 +115,7 @@ impl GrantExtras {
         if capabilities_for(policy).uses_host_programs() {
             let writable: Vec<_> = policy.writable_paths();
             for venv in survey.venvs() {
-                let base = Caller::from_process().base_of_venv(venv, &writable);
+                let base = HostEnvironment::from_process().base_of_venv(venv, &writable);
                 let new: Vec<_> = base
                     .into_iter()
                     .filter(|path| !implicit_reads.contains(path))

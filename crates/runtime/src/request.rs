@@ -70,15 +70,6 @@ pub struct RunData {
     pub open_stdin: bool,
 }
 
-/// How long the instance of a run lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lifetime {
-    /// The instance ends with the run.
-    OneShot,
-    /// The instance goes on, with whatever the run left running.
-    Persistent,
-}
-
 /// What executes a run's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExecMode {

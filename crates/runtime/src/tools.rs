@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use shutfast_api::{Error, Language};
 use shutfast_backends::{Layout, capabilities_for};
 use shutfast_policy::Policy;
-use shutfast_toolchain::{Caller, Toolchain};
+use shutfast_toolchain::{HostEnvironment, Toolchain};
 
 use crate::request::Work;
 
@@ -45,11 +45,11 @@ impl Tools {
         }
         let path =
             std::env::split_paths(policy.env.get("PATH").map_or(SYSTEM_PATH, String::as_str));
-        let caller = Caller {
+        let caller = HostEnvironment {
             path: path.filter(|entry| entry.is_absolute()).collect(),
             cwd: None,
             java_home: None,
-            ..Caller::from_process()
+            ..HostEnvironment::from_process()
         };
         let writable = policy.writable_paths();
         let mut by_language = BTreeMap::new();
@@ -107,7 +107,11 @@ impl Tools {
 
 impl StepTools {
     /// Finds what the caller's own shell would run, unless the policy names a Python.
-    pub fn on_callers_path(caller: &Caller, policy: &Policy, work: &Work) -> Result<Self, Error> {
+    pub fn on_callers_path(
+        caller: &HostEnvironment,
+        policy: &Policy,
+        work: &Work,
+    ) -> Result<Self, Error> {
         let writable = policy.writable_paths();
         let mut others = Vec::new();
         if let Some(named) = policy.python.as_deref() {
@@ -193,7 +197,7 @@ fn program_of(argv: &[OsString]) -> Result<&OsString, Error> {
     program.ok_or_else(|| Error::invalid("the command is empty", "name a program"))
 }
 
-fn granted_folder(caller: &Caller, policy: &Policy, program: &OsStr) -> Option<PathBuf> {
+fn granted_folder(caller: &HostEnvironment, policy: &Policy, program: &OsStr) -> Option<PathBuf> {
     if policy.read.is_empty() && policy.write.is_empty() {
         return None;
     }

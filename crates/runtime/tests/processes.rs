@@ -64,7 +64,7 @@ fn start_with(instance: &Arc<Instance>, script: &str, streams: Streams) -> (Proc
     let start = Start {
         task: Task::Program(program),
         streams,
-        sole: false,
+        is_one_shot: false,
     };
     Process::start(instance.clone(), instance.next_process_id(), start, TIMEOUT).unwrap()
 }

@@ -31,7 +31,7 @@ pub(crate) fn too_large(what: &str) -> Error {
     Error::new(
         Code::TooLarge,
         format!("the body {what}"),
-        "upload large data to a lasting sandbox with PUT .../files",
+        "upload large data to a persistent sandbox with PUT .../files",
     )
 }
 

@@ -57,9 +57,11 @@ impl Metrics {
             "Runs in progress",
             metrics.runs_in_progress.clone(),
         );
-        metrics
-            .registry
-            .register("sandboxes", "Lasting sandboxes", metrics.sandboxes.clone());
+        metrics.registry.register(
+            "sandboxes",
+            "Persistent sandboxes",
+            metrics.sandboxes.clone(),
+        );
         metrics
     }
 

@@ -73,7 +73,7 @@ fn to_stored(request: &RunRequest) -> Result<Value, Error> {
                 "a request that needs approval is over {}",
                 Size(MAX_REQUEST_BYTES as u64)
             ),
-            "upload the data to a lasting sandbox first",
+            "upload the data to a persistent sandbox first",
         ));
     }
     Ok(stored)

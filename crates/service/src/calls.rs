@@ -8,7 +8,7 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error};
 use shutfast_backends::{capabilities_for, disk_ceiling};
 use shutfast_policy::Verdict;
-use shutfast_protocol::{Decoder, FileOp, MAX_EVENT_BYTES};
+use shutfast_protocol::{Decoder, FileOp, MAX_GUEST_MESSAGE_BYTES};
 use shutfast_runtime::call::{Sink, Source, perform};
 use shutfast_runtime::{Instance, lost};
 use shutfast_store::{Snapshot, Token};
@@ -67,7 +67,7 @@ impl Sandboxes {
         call: FileOp,
         source: Source,
     ) -> Result<Vec<T>, Error> {
-        let mut frames = Decoder::new(MAX_EVENT_BYTES);
+        let mut frames = Decoder::new(MAX_GUEST_MESSAGE_BYTES);
         let mut answers = Vec::new();
         let mut bytes = 0;
         self.call(who, id, call, source, &mut |chunk| {

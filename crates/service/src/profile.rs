@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use shutfast_api::{BackendName, Code, Enforcement, Error, Language};
-use shutfast_backends::{
-    Backends, Company, SandboxSpec, Template, capabilities_for, capabilities_of,
-};
+use shutfast_backends::{Backends, SandboxSpec, Template, capabilities_for, capabilities_of};
 use shutfast_gate::Gate;
 use shutfast_policy::{GateSettings, Limits, Policy, Verdict};
+use shutfast_protocol::Lifetime;
 use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools};
 use shutfast_store::new_id;
 use utoipa::ToSchema;
@@ -42,7 +41,7 @@ pub struct ProfileInfo {
     pub gate: GateSettings,
     /// For a run in a fresh sandbox.
     pub enforcement: Enforcement,
-    /// For a lasting sandbox.
+    /// For a persistent sandbox.
     pub sandbox_enforcement: Enforcement,
 }
 
@@ -88,7 +87,7 @@ impl Profile {
         stored_workspace: Option<&Path>,
     ) -> Result<Arc<Instance>, Error> {
         let spec = self.spec(policy, stored_workspace);
-        self.open_warm_or_cold(backends, tenant, spec, Company::Shared)
+        self.open_warm_or_cold(backends, tenant, spec, Lifetime::Persistent)
     }
 
     /// Opens an instance for one run.
@@ -100,7 +99,7 @@ impl Profile {
     ) -> Result<Arc<Instance>, Error> {
         let spec = self.spec(policy, None);
         if key.with_fork {
-            self.open_warm_or_cold(backends, &key.tenant, spec, Company::Alone)
+            self.open_warm_or_cold(backends, &key.tenant, spec, Lifetime::OneShot)
         } else {
             open_cold(backends, spec)
         }
@@ -125,7 +124,7 @@ impl Profile {
         backends: &Backends,
         tenant: &str,
         spec: SandboxSpec,
-        company: Company,
+        lifetime: Lifetime,
     ) -> Result<Arc<Instance>, Error> {
         let start = || start_template(backends, &self.policy, &self.tools, spec, &self.writable);
         // Numerical libraries in the template have counted the profile's CPUs.
@@ -134,7 +133,7 @@ impl Profile {
             && let Some(templates) = &self.templates
             && let Some(template) = templates.of(tenant, start)
         {
-            let warm = Some((&*template, company));
+            let warm = Some((&*template, lifetime));
             match Instance::open(backends, SandboxSpec { warm, ..spec }) {
                 Ok(instance) => return Ok(instance),
                 // That instance is gone, and the cold one is verified from nothing.
@@ -211,7 +210,7 @@ impl Profile {
         }
         let id = new_id("sbx")?;
         let workspace = state.workspace(&id)?;
-        let warm = template.as_deref().map(|it| (it, Company::Shared));
+        let warm = template.as_deref().map(|it| (it, Lifetime::Persistent));
         let sandbox_enforcement = trial(Some(&workspace), warm);
         state.remove_workspace(&id)?;
 

@@ -107,7 +107,7 @@ impl Profiles {
             .iter()
             .filter(|token| token.is_valid() && token.role == Role::Run)
             .map(|token| token.tenant.as_str())
-            .filter(|tenant| settings.config.overlooks(tenant))
+            .filter(|tenant| settings.config.omits_tenant(tenant))
             .collect();
         for tenant in overlooked {
             tracing::warn!(

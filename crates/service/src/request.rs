@@ -34,7 +34,7 @@ pub struct RunRequest {
     pub args: Option<Vec<String>>,
     /// Save `code` at this path in the workspace, and run it from there.
     pub filename: Option<String>,
-    /// False runs Python `code` in a lasting sandbox as a new process.
+    /// False runs Python `code` in a persistent sandbox as a new process.
     pub stateful: Option<bool>,
     /// The working folder, if it is not the workspace.
     pub cwd: Option<String>,
@@ -107,7 +107,7 @@ impl RunRequest {
         }
         let files = self.files.as_deref().unwrap_or_default();
         if files.len() > MAX_FILES {
-            let remedy = "upload them to a lasting sandbox as an archive";
+            let remedy = "upload them to a persistent sandbox as an archive";
             return Err(Error::new(
                 Code::TooLarge,
                 format!("there are more than {MAX_FILES} `files`"),

@@ -49,7 +49,7 @@ pub struct SandboxInfo {
     pub status: &'static str,
     pub created_at: Time,
     pub expires_at: Time,
-    /// Absent while it is stopped: nothing has been proved of its next box.
+    /// Absent while it is stopped: nothing has been proved of its next instance.
     pub enforcement: Option<Enforcement>,
     #[serde(skip)]
     pub label: Option<Label>,

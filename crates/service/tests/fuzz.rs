@@ -7,7 +7,7 @@ use shutfast_api::{Error, Language};
 use shutfast_gate::{Gate, Message};
 use shutfast_policy::{Config, GateSettings, HostRule, Preset, Verdict};
 use shutfast_protocol::{
-    Decoder, GuestMessage, MAX_EVENT_BYTES, ProcessId, Stream, TunnelFrame, encode,
+    Decoder, GuestMessage, MAX_GUEST_MESSAGE_BYTES, ProcessId, Stream, TunnelFrame, encode,
 };
 
 /// Inputs here cost far less than those sent through the binary.
@@ -91,7 +91,7 @@ fn test_damaged_frames_read_the_same_however_they_arrive() {
         &mut sample,
     );
     let read = |input: &[u8], piece: usize| {
-        let (mut decoder, mut frames) = (Decoder::new(MAX_EVENT_BYTES), Vec::new());
+        let (mut decoder, mut frames) = (Decoder::new(MAX_GUEST_MESSAGE_BYTES), Vec::new());
         for bytes in input.chunks(piece) {
             decoder.push(bytes);
             while let Some(frame) = decoder.next_frame::<(ProcessId, GuestMessage)>().ok()? {

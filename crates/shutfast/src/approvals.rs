@@ -121,7 +121,7 @@ fn describe(approval: &Approval) -> String {
         ),
     );
     let sandbox = match &question.sandbox {
-        Some(id) => format!("the lasting sandbox {id}"),
+        Some(id) => format!("the persistent sandbox {id}"),
         None => "a fresh sandbox".into(),
     };
     row("runs in", format!("{sandbox}: {}", question.limits));

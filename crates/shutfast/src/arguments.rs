@@ -50,7 +50,7 @@ pub enum Command {
         #[arg(long, value_name = "REF")]
         image: Option<String>,
     },
-    /// Serve runs and lasting sandboxes to tenants over HTTP
+    /// Serve runs and persistent sandboxes to tenants over HTTP
     Serve(ServeArguments),
     /// Give an MCP client on standard input and output tools that run code in a sandbox
     #[command(args_override_self = true)]

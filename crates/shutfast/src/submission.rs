@@ -8,7 +8,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use shutfast_api::decoding::{decode, read_bytes, source_code};
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Language, Size};
-use shutfast_launcher::Trail;
+use shutfast_launcher::ResolvedPath;
 use shutfast_policy::Policy;
 use shutfast_runtime::{MAX_SCRIPT_BYTES, Submission, Work};
 
@@ -89,21 +89,21 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
         .chain(&policy.write)
         .flat_map(|path| path.canonicalize())
         .collect();
-    let trail = match Trail::follow(&std::path::absolute(path)?) {
-        Ok(trail)
-            if trail
+    let resolved_path = match ResolvedPath::follow(&std::path::absolute(path)?) {
+        Ok(resolved_path)
+            if resolved_path
                 .stops()
                 .any(|stop| writable.iter().any(|folder| stop.starts_with(folder))) =>
         {
-            trail
+            resolved_path
         }
         // The caller's own pipe, as from `<(...)`, leads to no path.
         Err(_) if path.starts_with("/dev") || path.starts_with("/proc") => {
             return Ok(Box::new(File::open(path)?));
         }
-        trail => return Ok(Box::new(File::open(trail?.real)?)),
+        resolved_path => return Ok(Box::new(File::open(resolved_path?.real)?)),
     };
-    if let Some(link) = trail.way_out_of(&writable) {
+    if let Some(link) = resolved_path.link_out_of(&writable) {
         let link = quoted(&link.to_string_lossy());
         return Err(io::Error::other(format!(
             "it leads out of a writable folder through the link {link}"
@@ -112,7 +112,7 @@ fn open(path: &Path, policy: &Policy) -> io::Result<Box<dyn Read>> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::openat2(
         CWD,
-        &trail.real,
+        &resolved_path.real,
         flags,
         Mode::empty(),
         ResolveFlags::NO_SYMLINKS,

@@ -20,7 +20,7 @@ impl Store {
     pub fn record_config(
         &self,
         settings: &BTreeMap<String, Setting>,
-        occasion: &str,
+        check_reason: &str,
         actor: Actor,
     ) -> Result<(), Error> {
         let fresh_salt = random_hex::<16>()?;
@@ -45,7 +45,7 @@ impl Store {
             } else {
                 "config_changed"
             };
-            let details = json!({ "on": occasion, "changes": changes });
+            let details = json!({ "on": check_reason, "changes": changes });
             append(transaction, event, actor, &details)
         })
     }

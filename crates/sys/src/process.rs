@@ -238,7 +238,7 @@ pub fn unshare(namespaces: c_int) -> io::Result<()> {
 }
 
 /// Whether two processes use one address space. Returns `None` where the kernel or a filter does not answer.
-pub fn share_memory(one: i32, other: i32) -> Option<bool> {
+pub fn shares_address_space(one: i32, other: i32) -> Option<bool> {
     const KCMP_VM: c_int = 1;
     // SAFETY: the call takes only numbers.
     match unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) } {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::files;
 
 #[derive(Clone, Debug, Default)]
-pub struct Caller {
+pub struct HostEnvironment {
     pub path: Vec<PathBuf>,
     pub home: Option<PathBuf>,
     pub cwd: Option<PathBuf>,
@@ -17,7 +17,7 @@ pub struct Caller {
     pub java_home: Option<PathBuf>,
 }
 
-impl Caller {
+impl HostEnvironment {
     pub fn from_process() -> Self {
         let folder = |name| {
             env::var_os(name)

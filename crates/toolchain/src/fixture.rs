@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use shutfast_api::Error;
 
-use crate::caller::Caller;
+use crate::caller::HostEnvironment;
 use crate::toolchain::Toolchain;
 
 pub(crate) struct FakeHost {
@@ -67,13 +67,13 @@ impl FakeHost {
         self.link(&format!("{prefix}/bin/python"), python);
     }
 
-    pub(crate) fn caller(&self, path: &[&str]) -> Caller {
+    pub(crate) fn caller(&self, path: &[&str]) -> HostEnvironment {
         let path = path.iter().map(|folder| self.at(folder)).collect();
-        Caller {
+        HostEnvironment {
             path,
             home: Some(self.at("home")),
             cwd: Some(self.at("work")),
-            ..Caller::default()
+            ..HostEnvironment::default()
         }
     }
 

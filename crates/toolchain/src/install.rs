@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::caller::Caller;
+use crate::caller::HostEnvironment;
 use crate::files::has_real_entry;
 use crate::layout::{COMMON_FOLDERS, InstallLayout};
 use crate::toolchain::Toolchain;
@@ -31,7 +31,7 @@ pub(crate) fn is_known(name: &str) -> bool {
 }
 
 /// The install that holds this path, whose own link is not followed. A venv is not an install.
-pub(crate) fn containing(caller: &Caller, program: &Path) -> Option<Toolchain> {
+pub(crate) fn containing(caller: &HostEnvironment, program: &Path) -> Option<Toolchain> {
     let prefix = files::prefix_of(program)?;
     let layout = layout(prefix, program)?;
     let real = program.canonicalize().ok()?;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::caller::Caller;
+use crate::caller::HostEnvironment;
 use crate::files::has_real_entry;
 use crate::toolchain::Toolchain;
 
@@ -23,7 +23,12 @@ pub(crate) struct InstallLayout {
 impl InstallLayout {
     /// The toolchain that shows these parts of the install at `prefix`. `None` if its files cannot be told from
     /// the user's.
-    pub(crate) fn grant(self, caller: &Caller, prefix: &Path, program: &Path) -> Option<Toolchain> {
+    pub(crate) fn grant(
+        self,
+        caller: &HostEnvironment,
+        prefix: &Path,
+        program: &Path,
+    ) -> Option<Toolchain> {
         let mut parts = self.own;
         if !caller.is_shared(&prefix.canonicalize().ok()?) {
             parts = COMMON_FOLDERS

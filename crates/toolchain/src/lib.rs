@@ -20,6 +20,6 @@ mod toolchain;
 mod venv;
 mod writable;
 
-pub use caller::Caller;
+pub use caller::HostEnvironment;
 pub use recipe::{recipe, shell_text};
 pub use toolchain::Toolchain;

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use shutfast_api::Error;
 use shutfast_api::text::{quoted, shell_word, visible};
 
-use crate::caller::Caller;
+use crate::caller::HostEnvironment;
 use crate::files;
 use crate::writable::WritableFolders;
 
@@ -21,7 +21,7 @@ pub(crate) fn root_of(program: &Path) -> Option<&Path> {
 
 /// The chosen version's program, or `None` where pyenv would go on along PATH.
 pub(crate) fn target(
-    caller: &Caller,
+    caller: &HostEnvironment,
     root: &Path,
     name: &str,
     writable: &WritableFolders,
@@ -77,7 +77,7 @@ struct VersionChoice {
     is_from_writable_file: bool,
 }
 
-fn chosen(caller: &Caller, root: &Path, writable: &WritableFolders) -> VersionChoice {
+fn chosen(caller: &HostEnvironment, root: &Path, writable: &WritableFolders) -> VersionChoice {
     if let Some(variable) = &caller.pyenv_version {
         return VersionChoice {
             versions: variable.split(':').map(String::from).collect(),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
 
-use crate::caller::Caller;
+use crate::caller::HostEnvironment;
 use crate::writable::WritableFolders;
 use crate::{files, install};
 
@@ -21,7 +21,7 @@ pub(crate) fn is_proxy(program: &Path) -> bool {
 
 /// The program that the proxy of this name would run.
 pub(crate) fn target(
-    caller: &Caller,
+    caller: &HostEnvironment,
     name: &str,
     writable: &WritableFolders,
 ) -> Result<PathBuf, Error> {
@@ -58,7 +58,7 @@ pub(crate) fn target(
 }
 
 /// The name of the toolchain that rustup would choose.
-fn chosen(caller: &Caller, home: &Path, writable: &WritableFolders) -> Option<String> {
+fn chosen(caller: &HostEnvironment, home: &Path, writable: &WritableFolders) -> Option<String> {
     if caller.rustup_toolchain.is_some() {
         return caller.rustup_toolchain.clone();
     }

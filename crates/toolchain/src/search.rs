@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use shutfast_api::text::quoted;
 use shutfast_api::{Error, Language};
 
-use crate::caller::{Caller, has_slash};
+use crate::caller::{HostEnvironment, has_slash};
 use crate::toolchain::Toolchain;
 use crate::writable::WritableFolders;
 use crate::{files, install, pyenv, rustup, venv};
 
-impl Caller {
+impl HostEnvironment {
     /// What `run -- PROGRAM` needs. `None` means that it runs as given, with no grant.
     pub fn interpreter(
         &self,

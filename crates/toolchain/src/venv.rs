@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
 
-use crate::caller::Caller;
+use crate::caller::HostEnvironment;
 use crate::files::has_real_entry;
 use crate::layout::InstallLayout;
 use crate::python::{is_interpreter, libraries};
@@ -16,7 +16,7 @@ use crate::{files, install};
 
 /// The venv that holds this path, together with its base install.
 pub(crate) fn containing(
-    caller: &Caller,
+    caller: &HostEnvironment,
     program: &Path,
     writable: &WritableFolders,
 ) -> Result<Option<Toolchain>, Error> {
@@ -59,7 +59,7 @@ pub(crate) fn containing(
 
 /// What a venv's interpreter needs from outside the venv, if that is recognised as a Python.
 fn base(
-    caller: &Caller,
+    caller: &HostEnvironment,
     prefix: &Path,
     python: &Path,
     writable: &WritableFolders,

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use rustix::process::Pid;
 use shutfast_launcher::cgroup::{Cgroup, CgroupVersion};
-use shutfast_meter::{Check, DiskMeter, GrantMeter, Meter, Occasion, PrivateUse, cgroup_counters};
+use shutfast_meter::{
+    CheckReason, DiskMeter, GrantMeter, LimitStatus, Meter, PrivateUse, cgroup_counters,
+};
 use shutfast_sys::process::Child;
 
 use super::confinement::LimitMechanism;
@@ -49,24 +51,24 @@ pub(crate) struct MeteredInstance {
 }
 
 impl MeteredInstance {
-    fn check_memory(&mut self, occasion: Occasion) -> io::Result<Check> {
+    fn check_memory(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
         let mut pause = MAX_PAUSE;
-        if occasion == Occasion::Waking {
-            return Ok(Check::Within(pause));
+        if check_reason == CheckReason::Resuming {
+            return Ok(LimitStatus::Within(pause));
         }
-        if occasion.is_periodic() {
+        if check_reason.is_periodic() {
             let Some(room) = self.memory_room()? else {
                 self.meter.kill_largest()?;
-                return Ok(Check::OutOfMemory);
+                return Ok(LimitStatus::OutOfMemory);
             };
             pause = pause.min(Duration::from_millis((room / MEMORY_BYTES_PER_MS).max(2)));
         }
         let earlier_kills = self.memory_kills;
         self.memory_kills = cgroup_counters::memory_kills(&self.cgroup)?;
         if self.memory_kills > earlier_kills {
-            return Ok(Check::OutOfMemory);
+            return Ok(LimitStatus::OutOfMemory);
         }
-        Ok(Check::Within(pause))
+        Ok(LimitStatus::Within(pause))
     }
 
     /// How much more memory can be taken before the kernel would act, or `None` if the limit is passed.
@@ -84,10 +86,10 @@ impl MeteredInstance {
         }
     }
 
-    fn check_disk(&mut self, occasion: Occasion) -> io::Result<Check> {
-        let mut check = Check::Within(MAX_PAUSE);
+    fn check_disk(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
+        let mut check = LimitStatus::Within(MAX_PAUSE);
         if let Some(disk) = &mut self.disk {
-            check = check.or(disk.check(Some(&self.meter), occasion)?);
+            check = check.or(disk.check(Some(&self.meter), check_reason)?);
         }
         if let Some(grants) = &mut self.grants {
             let private = match &self.disk {
@@ -100,19 +102,19 @@ impl MeteredInstance {
                     is_on_host: false,
                 },
             };
-            check = check.or(grants.check(Some(&self.meter), occasion, private)?);
+            check = check.or(grants.check(Some(&self.meter), check_reason, private)?);
         }
         Ok(check)
     }
 }
 
 impl InstanceHandle for MeteredInstance {
-    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
-        let memory = self.check_memory(occasion)?;
-        if let Check::OutOfMemory = memory {
+    fn check_limits(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
+        let memory = self.check_memory(check_reason)?;
+        if let LimitStatus::OutOfMemory = memory {
             return Ok(memory);
         }
-        Ok(memory.or(self.check_disk(occasion)?))
+        Ok(memory.or(self.check_disk(check_reason)?))
     }
 
     fn disk_used(&self) -> Option<u64> {

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::event::PollFlags;
 use shutfast_api::BackendName;
-use shutfast_meter::{Check, ContainerGrantMeter, DiskMeter, Occasion};
+use shutfast_meter::{CheckReason, ContainerGrantMeter, DiskMeter, LimitStatus};
 use shutfast_sys::is_ready;
 
 use super::client::EngineClient;
@@ -106,17 +106,20 @@ impl Container {
 }
 
 impl InstanceHandle for Container {
-    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
-        if occasion == Occasion::RunEnded && self.has_hung_up()? && self.ran_out_of_memory()? {
-            return Ok(Check::OutOfMemory);
+    fn check_limits(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
+        if check_reason == CheckReason::RunEnded
+            && self.has_hung_up()?
+            && self.ran_out_of_memory()?
+        {
+            return Ok(LimitStatus::OutOfMemory);
         }
-        let mut check = Check::Within(Duration::from_secs(1));
+        let mut check = LimitStatus::Within(Duration::from_secs(1));
         if let Some((disk, _)) = &mut self.disk {
-            check = check.or(disk.check_from_outside(occasion)?);
+            check = check.or(disk.check_from_outside(check_reason)?);
         }
         if let Some(grants) = &mut self.grants {
             let workspace_bytes = self.disk.as_ref().map(|(disk, _)| disk.used);
-            check = check.or(grants.check(occasion, workspace_bytes)?);
+            check = check.or(grants.check(check_reason, workspace_bytes)?);
         }
         Ok(check)
     }

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod,
 use rustix::event::PollFlags;
 use shutfast_api::text::quoted;
 use shutfast_api::{Error, Time};
-use shutfast_meter::{Check, Occasion};
+use shutfast_meter::{CheckReason, LimitStatus};
 use shutfast_sys::is_ready;
 
 use super::client::ClusterClient;
@@ -122,11 +122,14 @@ impl PodHandle {
 }
 
 impl InstanceHandle for PodHandle {
-    fn check_limits(&mut self, occasion: Occasion) -> io::Result<Check> {
-        if occasion == Occasion::RunEnded && self.was_lost.get() && self.ran_out_of_memory()? {
-            return Ok(Check::OutOfMemory);
+    fn check_limits(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
+        if check_reason == CheckReason::RunEnded
+            && self.was_lost.get()
+            && self.ran_out_of_memory()?
+        {
+            return Ok(LimitStatus::OutOfMemory);
         }
-        Ok(Check::Within(CHECK_INTERVAL))
+        Ok(LimitStatus::Within(CHECK_INTERVAL))
     }
 
     fn kill(&self) -> io::Result<()> {

@@ -18,7 +18,7 @@ use shutfast_launcher::resource_limits::ResourceLimits;
 use shutfast_launcher::{
     ProcessStatus, ResolvedGrants, SpawnMode, SpawnRequest, resource_limits, seccomp,
 };
-use shutfast_meter::{DiskMeter, GrantMeter, Meter, Network, ProcessTable, Traced};
+use shutfast_meter::{DiskMeter, GrantMeter, Meter, ProcessTable, SocketScope, TracedInstance};
 use shutfast_policy::Policy;
 use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
@@ -244,12 +244,12 @@ impl UnverifiedTraced<'_> {
         let process_table = ProcessTable::on_host(Some(roster)).context("open /proc")?;
         let user = self.plan.user;
         let paths = self.link.scratch.paths.clone();
-        let traced = Traced {
+        let traced = TracedInstance {
             tracer: self.tracer.id(),
             guest: confirmed.guest,
             user: user.changed.then(|| user.ids()),
         };
-        let network = Network::Host {
+        let network = SocketScope::Host {
             has_internet_sockets: !confinement.private_network,
         };
         let mut meter = Meter::traced(process_table, traced, network);

@@ -14,7 +14,7 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Cause, Error};
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::landlock::{NEWEST_ABI, SCOPES_ABI};
-use shutfast_launcher::system_paths::{ALSO_READ, DEVICES, PYTHON, system_paths};
+use shutfast_launcher::system_paths::{DEVICES, HOST_ROOT_PATHS, PYTHON, system_paths};
 use shutfast_launcher::{Grant, ResolvedGrants};
 
 /// Under ABI 1 no file can be moved to another folder.
@@ -82,7 +82,7 @@ pub(super) fn make(
     let mut rules = Rules::new(abi).context("make Landlock's rules")?;
     let read = AccessFs::from_read(rules.abi);
     let all = AccessFs::from_all(rules.abi);
-    let extra = ALSO_READ
+    let extra = HOST_ROOT_PATHS
         .iter()
         .chain(FOR_NETWORK.iter().filter(|_| open_network))
         .map(PathBuf::from);

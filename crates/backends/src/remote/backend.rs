@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use shutfast_api::{Code, Enforcement, Error, Guarantee};
-use shutfast_meter::{Check, Occasion};
+use shutfast_meter::{CheckReason, LimitStatus};
 use shutfast_policy::{LimitChanges, Policy};
 
 use super::client::{RemoteClient, SandboxTerms};
@@ -144,10 +144,10 @@ fn delete_sandbox(client: &RemoteClient, sandbox: &str) {
 }
 
 impl InstanceHandle for RemoteHandle {
-    fn check_limits(&mut self, _: Occasion) -> io::Result<Check> {
+    fn check_limits(&mut self, _: CheckReason) -> io::Result<LimitStatus> {
         match &*self.lease.fault.lock() {
             Some(fault) => Err(io::Error::other(fault.clone())),
-            None => Ok(Check::Within(CHECK_INTERVAL)),
+            None => Ok(LimitStatus::Within(CHECK_INTERVAL)),
         }
     }
 

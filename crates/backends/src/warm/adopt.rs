@@ -55,7 +55,7 @@ pub(crate) fn await_child(
     context.warm_child = Some(WarmChild {
         pid: Pid::from_raw(pid).ok_or(io::ErrorKind::InvalidData)?,
         line: files.next().ok_or(io::ErrorKind::InvalidData)?.into(),
-        company: join.company,
+        lifetime: join.lifetime,
         rules: join.landlock_rules,
     });
     if let Some(listener) = files.next() {

@@ -87,18 +87,18 @@ def preload(modules: list[str]) -> None:
             raise RuntimeError("a module maps shared memory, through which forks could reach each other")
 
 
-def confine(order: dict[str, int], code: bytes, files: list[int], line: int) -> list[int]:
+def confine(plan: dict[str, int], code: bytes, files: list[int], line: int) -> list[int]:
     """Returns the filter's listener, if it has one."""
-    for cgroup in files[: order["cgroups"]]:
+    for cgroup in files[: plan["cgroups"]]:
         os.write(cgroup, b"0")
-    rules = files[order["cgroups"] :][: order["landlock"]]
-    for place, namespace in enumerate(files[order["cgroups"] + len(rules) :]):
+    rules = files[plan["cgroups"] :][: plan["landlock"]]
+    for place, namespace in enumerate(files[plan["cgroups"] + len(rules) :]):
         if place != PID:
             call("setns", namespace, 0)
-    if order["drop_groups"]:
+    if plan["drop_groups"]:
         os.setgroups([])
-    os.setresgid(*[order["user"]] * 3)
-    os.setresuid(*[order["user"]] * 3)
+    os.setresgid(*[plan["user"]] * 3)
+    os.setresuid(*[plan["user"]] * 3)
     for limit in range(RESOURCE_LIMITS):
         resource.setrlimit(limit, resource.prlimit(GUEST, limit))
     os.sched_setaffinity(0, os.sched_getaffinity(GUEST))
@@ -113,17 +113,17 @@ def confine(order: dict[str, int], code: bytes, files: list[int], line: int) -> 
     os.closerange(line + 1, max(files) + 1)
     program = Filter(len(code) // 8, code)
     listener = call(
-        "syscall", order["seccomp"], SET_FILTER, NEW_LISTENER * order["listen"], ctypes.byref(program)
+        "syscall", plan["seccomp"], SET_FILTER, NEW_LISTENER * plan["listen"], ctypes.byref(program)
     )
     call("prctl", SET_DUMPABLE, 1, 0, 0, 0)
-    return [listener] * order["listen"]
+    return [listener] * plan["listen"]
 
 
-def probe_confinement(order: dict[str, int]) -> None:
+def probe_confinement(plan: dict[str, int]) -> None:
     """What only the process itself can find out."""
-    if error_of("syscall", order["probe_call"]) != order["probe_errno"]:
+    if error_of("syscall", plan["probe_call"]) != plan["probe_errno"]:
         raise RuntimeError("the system-call filter is not in force")
-    if order["landlock"]:
+    if plan["landlock"]:
         try:
             os.mknod("/probe", stat.S_IFBLK, 1)
         except OSError as error:
@@ -135,13 +135,13 @@ def probe_confinement(order: dict[str, int]) -> None:
 def become_child(message: bytes, files: list[int]) -> None:
     line = _socket.socket(fileno=files[0])
     try:
-        order = json.loads(message)
-        listener = confine(order, bytes.fromhex(order["filter"]), files[1:], files[0])
+        plan = json.loads(message)
+        listener = confine(plan, bytes.fromhex(plan["filter"]), files[1:], files[0])
         # Orphaned inside the sandbox, it becomes the guest's child.
         if os.fork():
             os._exit(0)
         os.setsid()
-        probe_confinement(order)
+        probe_confinement(plan)
         job.freshen()
         say(line, "", *listener)
         for file in listener:
@@ -179,9 +179,9 @@ def main() -> None:
     say(launcher, "")
     while received := job.receive(launcher):
         message, files = received
-        order = json.loads(message)
+        plan = json.loads(message)
         try:
-            call("setns", files[1 + order["cgroups"] + order["landlock"] + PID], 0)
+            call("setns", files[1 + plan["cgroups"] + plan["landlock"] + PID], 0)
             is_child = os.fork() == 0
         except OSError:
             # The sandbox has ended, or there is no room for a process. The launcher sees the line close.

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use shutfast_guest::GuestContext;
 use shutfast_meter::ProcessTable;
 use shutfast_protocol::{
-    Decoder, ExitStatus, GuestMessage, HostMessage, MAX_EVENT_BYTES, ProcessId, Program, Start,
-    Stream, Streams, Task, encode,
+    Decoder, ExitStatus, GuestMessage, HostMessage, MAX_GUEST_MESSAGE_BYTES, ProcessId, Program,
+    Start, Stream, Streams, Task, encode,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -59,7 +59,7 @@ impl TestHost {
         Self {
             guest,
             channel,
-            decoder: Decoder::new(MAX_EVENT_BYTES),
+            decoder: Decoder::new(MAX_GUEST_MESSAGE_BYTES),
         }
     }
 
@@ -77,7 +77,7 @@ impl TestHost {
         let start = Start {
             task,
             streams: Streams::Separate,
-            sole: false,
+            is_one_shot: false,
         };
         self.send(id, HostMessage::Start(Box::new(start)));
     }

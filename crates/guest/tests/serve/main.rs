@@ -8,7 +8,7 @@ mod host;
 use std::time::Duration;
 
 use shutfast_protocol::{
-    CHUNK, Decoder, ExitStatus, FileKind, FileOp, FileStatus, HostMessage, MAX_ORDER_BYTES,
+    CHUNK, Decoder, ExitStatus, FileKind, FileOp, FileStatus, HostMessage, MAX_HOST_MESSAGE_BYTES,
     ProcessId, Start, Streams, Task, WINDOW,
 };
 
@@ -229,7 +229,7 @@ fn assert_bytes_end_the_guest(bytes: &[u8]) {
 }
 
 fn the_header_of_an_oversized_frame_ends_the_guest_and_its_processes() {
-    assert_bytes_end_the_guest(&(MAX_ORDER_BYTES as u32 + 1).to_le_bytes());
+    assert_bytes_end_the_guest(&(MAX_HOST_MESSAGE_BYTES as u32 + 1).to_le_bytes());
 }
 
 fn a_garbled_frame_ends_the_guest_and_its_processes() {
@@ -251,7 +251,7 @@ fn a_one_shot_guest_exits_with_its_process_and_leaves_nothing_running() {
     let start = Start {
         task: program(&["sh", "-c", "sleep 60 & printf $!"]),
         streams: Streams::Separate,
-        sole: true,
+        is_one_shot: true,
     };
     host.send(1, HostMessage::Start(Box::new(start)));
     let seen = host.read_to_end(1);

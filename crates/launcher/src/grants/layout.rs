@@ -10,7 +10,7 @@ use shutfast_policy::Overlays;
 use super::grant::Grant;
 use super::resolve::{MAX_GRANTS, ResolvedGrants};
 use crate::inside::{HOME, SCRIPTS, WORKSPACE};
-use crate::trail::Symlink;
+use crate::resolved_path::Symlink;
 
 /// A workspace at one of these would cover a folder of the sandbox's own.
 const PRIVATE_FOLDERS: [&str; 4] = [HOME, SCRIPTS, "/tmp", "/var/tmp"];

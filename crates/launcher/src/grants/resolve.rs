@@ -12,8 +12,8 @@ use shutfast_policy::Policy;
 
 use super::grant::Grant;
 use crate::inside::{HOME, SCRIPTS, WORKSPACE};
+use crate::resolved_path::{ResolvedPath, Symlink};
 use crate::system_paths::SYSTEM_FOLDERS;
-use crate::trail::{Symlink, Trail};
 
 /// Each grant is a descriptor in one message, which holds 253.
 pub(super) const MAX_GRANTS: usize = 200;
@@ -42,7 +42,7 @@ pub struct ResolvedGrants {
 /// A path as it was given, with where it leads.
 struct NamedPath<'a> {
     given: &'a Path,
-    trail: Trail,
+    resolved_path: ResolvedPath,
     role: GrantRole,
 }
 
@@ -83,7 +83,7 @@ impl ResolvedGrants {
         let writable: Vec<&Path> = named
             .iter()
             .filter(|path| path.writable())
-            .map(|path| &*path.trail.real)
+            .map(|path| &*path.resolved_path.real)
             .collect();
         let mut resolved = Self {
             writable: writable.iter().map(Into::into).collect(),
@@ -115,12 +115,12 @@ impl ResolvedGrants {
     }
 
     fn add(&mut self, path: &NamedPath) {
-        for link in &path.trail.links {
+        for link in &path.resolved_path.links {
             if !self.links.contains(link) {
                 self.links.push(link.clone());
             }
         }
-        let real = &path.trail.real;
+        let real = &path.resolved_path.real;
         let mut target = real.as_path();
         if path.role == GrantRole::Workspace {
             self.host_workspace = Some(real.clone());
@@ -157,11 +157,17 @@ impl ResolvedGrants {
 
 impl<'a> NamedPath<'a> {
     fn resolve(given: &'a Path, role: GrantRole) -> Result<Self, Error> {
-        let error = match Trail::follow(given) {
-            Ok(trail) if role == GrantRole::Workspace && !trail.real.is_dir() => {
+        let error = match ResolvedPath::follow(given) {
+            Ok(resolved_path) if role == GrantRole::Workspace && !resolved_path.real.is_dir() => {
                 io::ErrorKind::NotADirectory.into()
             }
-            Ok(trail) => return Ok(Self { given, trail, role }),
+            Ok(resolved_path) => {
+                return Ok(Self {
+                    given,
+                    resolved_path,
+                    role,
+                });
+            }
             Err(error) => error,
         };
         if error.kind() == io::ErrorKind::NotFound {
@@ -182,9 +188,12 @@ impl<'a> NamedPath<'a> {
 
     fn caveats(&self) -> Vec<String> {
         let given = quoted(&self.given.to_string_lossy());
-        let real = &self.trail.real;
+        let real = &self.resolved_path.real;
         let mut caveats = Vec::new();
-        if self.role != GrantRole::Implicit && self.trail.has_links() && self.given.is_symlink() {
+        if self.role != GrantRole::Implicit
+            && self.resolved_path.has_links()
+            && self.given.is_symlink()
+        {
             let real = quoted(&real.to_string_lossy());
             caveats.push(format!("{given} is a link, so the grant is {real}"));
         }
@@ -202,7 +211,7 @@ impl<'a> NamedPath<'a> {
 
     /// Refuses a path that would open the host, cover a private folder, or be chosen by an earlier workload.
     fn check(&self, writable: &[&Path], private: &[PathBuf]) -> Result<(), Error> {
-        let real = &self.trail.real;
+        let real = &self.resolved_path.real;
         let shared_memory = real
             .parent()
             .is_some_and(|parent| parent.starts_with("/dev/shm"));
@@ -234,7 +243,7 @@ impl<'a> NamedPath<'a> {
                 "keep the config file, secrets, and a server's state folder outside every grant",
             ));
         }
-        if let Some(link) = self.trail.way_out_of(writable) {
+        if let Some(link) = self.resolved_path.link_out_of(writable) {
             let reason = format!(
                 "leads out of a writable folder through the link {}",
                 quoted(&link.to_string_lossy())

@@ -6,7 +6,7 @@ use shutfast_launcher::ResolvedGrants;
 use shutfast_policy::Policy;
 
 use super::grant_meter::{GrantMeter, PrivateUse};
-use crate::check::{Check, Occasion};
+use crate::check::{CheckReason, LimitStatus};
 use crate::meter::Meter;
 
 /// The meter for the grants of a container.
@@ -34,12 +34,17 @@ impl ContainerGrantMeter {
     }
 
     /// `workspace_bytes` is what a persistent workspace holds, if the container has one.
-    pub fn check(&mut self, occasion: Occasion, workspace_bytes: Option<u64>) -> io::Result<Check> {
+    pub fn check(
+        &mut self,
+        check_reason: CheckReason,
+        workspace_bytes: Option<u64>,
+    ) -> io::Result<LimitStatus> {
         let private = PrivateUse {
             bytes: workspace_bytes.unwrap_or(0),
             is_on_host: workspace_bytes.is_some(),
         };
-        self.grants.check(self.inside.as_ref(), occasion, private)
+        self.grants
+            .check(self.inside.as_ref(), check_reason, private)
     }
 
     pub fn shared_use(&self) -> Option<u64> {

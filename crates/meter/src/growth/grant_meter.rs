@@ -13,7 +13,7 @@ use super::ledger::Ledger;
 use super::sampler::{GrowthSampler, GrowthTotals, SLACK};
 use super::scan::{Scan, ScanInputs};
 use super::timeline::file_clock;
-use crate::check::{Check, Occasion};
+use crate::check::{CheckReason, LimitStatus};
 use crate::meter::Meter;
 use crate::open_files::{self, hidden_is_empty};
 
@@ -104,22 +104,22 @@ impl GrantMeter {
     pub fn check(
         &mut self,
         inside: Option<&Meter>,
-        occasion: Occasion,
+        check_reason: CheckReason,
         private: PrivateUse,
-    ) -> io::Result<Check> {
-        self.sampler.sample(inside, occasion)?;
-        let shortage = match occasion {
-            Occasion::Waking => None,
-            _ if self.sampler.is_writing_into_reserve(inside)? => Some(Check::HostDiskLow),
-            Occasion::Timer | Occasion::Resting => self.check_periodically(inside, private)?,
-            Occasion::RunEnded | Occasion::FilesChanged => {
+    ) -> io::Result<LimitStatus> {
+        self.sampler.sample(inside, check_reason)?;
+        let shortage = match check_reason {
+            CheckReason::Resuming => None,
+            _ if self.sampler.is_writing_into_reserve(inside)? => Some(LimitStatus::HostDiskLow),
+            CheckReason::Timer | CheckReason::Idle => self.check_periodically(inside, private)?,
+            CheckReason::RunEnded | CheckReason::FilesChanged => {
                 self.check_after_process(inside, private)?
             }
         };
-        if shortage == Some(Check::HostDiskLow) {
+        if shortage == Some(LimitStatus::HostDiskLow) {
             self.sampler.move_reserve_mark();
         }
-        Ok(shortage.unwrap_or_else(|| Check::Within(self.safe_pause(private))))
+        Ok(shortage.unwrap_or_else(|| LimitStatus::Within(self.safe_pause(private))))
     }
 
     /// What the grants may hold of the sandbox's.
@@ -150,7 +150,7 @@ impl GrantMeter {
         &mut self,
         inside: Option<&Meter>,
         private: PrivateUse,
-    ) -> io::Result<Option<Check>> {
+    ) -> io::Result<Option<LimitStatus>> {
         // Another program that fills the file system must not keep this one scanning all the time.
         let is_writing = self.sampler.totals.written > self.totals_at_scan.written + SLACK;
         let rest = self.scan_cost * if is_writing { 1 } else { 8 };
@@ -189,11 +189,11 @@ impl GrantMeter {
         Ok(is_over_limit)
     }
 
-    fn limit_reached(&self) -> Check {
+    fn limit_reached(&self) -> LimitStatus {
         if self.is_limit_shared {
-            Check::OutOfDisk
+            LimitStatus::OutOfDisk
         } else {
-            Check::OutOfGrantAllowance
+            LimitStatus::OutOfGrantAllowance
         }
     }
 
@@ -201,7 +201,7 @@ impl GrantMeter {
         &mut self,
         inside: Option<&Meter>,
         private: PrivateUse,
-    ) -> io::Result<Option<Check>> {
+    ) -> io::Result<Option<LimitStatus>> {
         let earlier = self.advance_scan(None, private)?;
         let wrote_much =
             self.sampler.totals.written - self.written_at_final_scan > self.room(private);
@@ -275,7 +275,7 @@ impl GrantMeter {
         &mut self,
         deadline: Option<Instant>,
         private: PrivateUse,
-    ) -> io::Result<Option<Check>> {
+    ) -> io::Result<Option<LimitStatus>> {
         let Some(mut progress) = self.scan.take() else {
             return Ok(None);
         };
@@ -297,7 +297,8 @@ impl GrantMeter {
         } else if is_over_limit {
             Some(self.limit_reached())
         } else {
-            (progress.is_for_reserve && ledger.added_recently > SLACK).then_some(Check::HostDiskLow)
+            (progress.is_for_reserve && ledger.added_recently > SLACK)
+                .then_some(LimitStatus::HostDiskLow)
         };
         progress.has_reported |= shortage.is_some();
         if is_complete {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::file_systems::FileSystems;
 use super::timeline::{Timeline, Timestamp, file_clock};
-use crate::check::Occasion;
+use crate::check::CheckReason;
 use crate::meter::Meter;
 use crate::workloads::Activity;
 
@@ -66,11 +66,11 @@ impl GrowthSampler {
         })
     }
 
-    pub fn sample(&mut self, inside: Option<&Meter>, occasion: Occasion) -> io::Result<()> {
+    pub fn sample(&mut self, inside: Option<&Meter>, check_reason: CheckReason) -> io::Result<()> {
         let now = file_clock();
         let sample = self.file_systems.sample()?;
         self.headroom = sample.headroom;
-        if self.has_been_idle(inside, occasion)? {
+        if self.has_been_idle(inside, check_reason)? {
             self.timeline.note_idle_until(now);
             self.move_reserve_mark();
             return Ok(());
@@ -105,8 +105,12 @@ impl GrowthSampler {
     }
 
     /// Whether nothing in the sandbox has run since the last check.
-    fn has_been_idle(&mut self, inside: Option<&Meter>, occasion: Occasion) -> io::Result<bool> {
-        if occasion == Occasion::Timer {
+    fn has_been_idle(
+        &mut self,
+        inside: Option<&Meter>,
+        check_reason: CheckReason,
+    ) -> io::Result<bool> {
+        if check_reason == CheckReason::Timer {
             self.has_had_work = true;
             return Ok(false);
         }
@@ -116,7 +120,7 @@ impl GrowthSampler {
         };
         let is_unchanged = activity.is_some() && activity == self.activity_at_rest;
         self.activity_at_rest = activity;
-        let is_unused = matches!(occasion, Occasion::Resting | Occasion::Waking);
+        let is_unused = matches!(check_reason, CheckReason::Idle | CheckReason::Resuming);
         self.has_had_work |= !is_unused;
         Ok(is_unused && (is_unchanged || !self.has_had_work))
     }

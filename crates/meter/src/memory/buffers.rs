@@ -28,7 +28,7 @@ const DEFAULT_SOCKET_BUFFER_BYTES: u64 = 212_992;
 const MAX_LISTING_TIME: Duration = Duration::from_secs(1);
 
 /// Where a sandbox's sockets are.
-pub enum Network {
+pub enum SocketScope {
     /// In a namespace of its own, which also shows those that no process has open.
     Private(Option<SocketTable>),
     Host {
@@ -56,7 +56,7 @@ struct Descriptors {
 pub(super) fn measure(
     proc: BorrowedFd,
     workloads: &[&ProcessMemory],
-    network: &Network,
+    network: &SocketScope,
     negligible: u64,
 ) -> io::Result<Buffered> {
     let descriptors = list_descriptors(proc, workloads)?;
@@ -100,9 +100,9 @@ pub(super) fn measure(
 }
 
 /// What the TCP and UDP sockets of a private network hold.
-pub(super) fn loopback_bytes(proc: BorrowedFd, network: &Network) -> io::Result<u64> {
+pub(super) fn loopback_bytes(proc: BorrowedFd, network: &SocketScope) -> io::Result<u64> {
     match network {
-        Network::Private(Some(table)) if has_internet_sockets(proc)? => Ok(table
+        SocketScope::Private(Some(table)) if has_internet_sockets(proc)? => Ok(table
             .internet_sockets()?
             .iter()
             .map(|socket| socket.bytes)
@@ -155,13 +155,13 @@ fn hidden_bytes(proc: BorrowedFd, process: &ProcessMemory) -> io::Result<u64> {
 fn list_sockets(
     proc: BorrowedFd,
     descriptors: &Descriptors,
-    network: &Network,
+    network: &SocketScope,
     negligible: u64,
 ) -> io::Result<Vec<Socket>> {
     let mut sockets = Vec::new();
     match network {
-        Network::Private(None) => {}
-        Network::Private(Some(table)) => {
+        SocketScope::Private(None) => {}
+        SocketScope::Private(Some(table)) => {
             if !descriptors.sockets.is_empty() || descriptors.hidden_bytes > 0 {
                 sockets.extend(table.unix_sockets()?);
             }
@@ -169,11 +169,11 @@ fn list_sockets(
                 sockets.extend(table.internet_sockets()?);
             }
         }
-        Network::Host { .. } if descriptors.sockets.is_empty() => {}
-        Network::Host {
+        SocketScope::Host { .. } if descriptors.sockets.is_empty() => {}
+        SocketScope::Host {
             has_internet_sockets: false,
         } if descriptors.sockets.len() as u64 * full_socket_bytes() <= negligible => {}
-        Network::Host {
+        SocketScope::Host {
             has_internet_sockets,
         } => {
             let Some(table) = shutfast_sys::network::open_socket_table()?.map(SocketTable) else {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::buffers::{self, Network};
+use super::buffers::{self, SocketScope};
 use super::ipc::IpcTables;
 use super::shared_mappings::SharedMappings;
 use crate::workloads::{Activity, ProcessMemory, Workloads};
@@ -14,7 +14,7 @@ const USUAL_WAIT: Duration = Duration::from_millis(100);
 
 /// The last measurement. It is slower to take than the processes' sizes, so it is taken less often.
 pub(crate) struct KernelMemory {
-    network: Network,
+    network: SocketScope,
     ipc: Option<IpcTables>,
     buffer_bytes: u64,
     /// What the last measurement could not read, and took to be full.
@@ -26,7 +26,7 @@ pub(crate) struct KernelMemory {
 }
 
 impl KernelMemory {
-    pub fn new(network: Network, ipc: Option<IpcTables>) -> Self {
+    pub fn new(network: SocketScope, ipc: Option<IpcTables>) -> Self {
         Self {
             network,
             ipc,

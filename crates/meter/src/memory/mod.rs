@@ -7,7 +7,7 @@ mod proportional;
 mod shared_mappings;
 mod sockets;
 
-pub use buffers::Network;
+pub use buffers::SocketScope;
 pub use ipc::IpcTables;
 pub(crate) use kernel::KernelMemory;
 pub(crate) use proportional::ProportionalCount;

@@ -131,7 +131,7 @@ impl VforkDetector<'_> {
         }
         if let Some(own) = self.host_ids.get(&child.pid)
             && let Some(parent) = self.host_ids.get(&child.parent)
-            && let Some(answer) = process::share_memory(*own, *parent)
+            && let Some(answer) = process::shares_address_space(*own, *parent)
         {
             return answer;
         }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use shutfast_launcher::Trail;
+use shutfast_launcher::ResolvedPath;
 
 use super::config::{GitConfig, GitSetting};
 
@@ -47,9 +47,10 @@ pub(crate) fn is_harmless(setting: &GitSetting, location: ConfigLocation) -> boo
         return !address.starts_with('-') && !address.contains("::");
     }
     if setting.is("core.worktree") {
-        let trail = Trail::follow(&location.git_folder.join(setting.text()));
-        return trail
-            .is_ok_and(|trail| !trail.has_links() && trail.real.starts_with(location.root));
+        let resolved_path = ResolvedPath::follow(&location.git_folder.join(setting.text()));
+        return resolved_path.is_ok_and(|resolved_path| {
+            !resolved_path.has_links() && resolved_path.real.starts_with(location.root)
+        });
     }
     HARMLESS.iter().any(|key| setting.is(key))
 }

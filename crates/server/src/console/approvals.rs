@@ -191,7 +191,7 @@ fn card(approval: &Approval, user: &ConsoleUser) -> Markup {
             }
             dt { "Held by" } dd { (show::isolation(enforcement)) ", profile " code { (text(profile)) } }
             dt { "Runs in" }
-            dd { @if let Some(sandbox) = sandbox { "the lasting sandbox " code { (sandbox) } } @else { "a fresh sandbox" } ": " (limits) }
+            dd { @if let Some(sandbox) = sandbox { "the persistent sandbox " code { (sandbox) } } @else { "a fresh sandbox" } ": " (limits) }
             (show::grants(enforcement))
             dt { "Asked" } dd { (show::time(approval.created_at)) @if is_pending { "; expires " (show::time(approval.expires_at)) } }
             @if let Some(note) = &approval.note { dt { "Note" } dd { (text(note)) } }

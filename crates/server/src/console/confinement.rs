@@ -19,7 +19,7 @@ pub(super) async fn show(user: ConsoleUser) -> PageResult {
                 .heading { h2 { "Profile " code { (text(&name)) } } span { (show::isolation(&verified.enforcement)) } }
                 dl { dt { "Limits" } dd { (verified.limits) } (show::grants(&verified.enforcement)) (gate(&verified.gate)) }
                 (show::guarantees(&verified.enforcement))
-                details { summary { "In a lasting sandbox" } (show::guarantees(&verified.sandbox_enforcement)) }
+                details { summary { "In a persistent sandbox" } (show::guarantees(&verified.sandbox_enforcement)) }
             } }
         })
     };

@@ -47,7 +47,7 @@ pub(super) async fn list(user: ConsoleUser) -> PageResult {
             "Sandbox", "Status", "Tenant", "Profile", "Held by", "Created", "Expires",
         ];
         Ok(
-            html! { h1 { "Sandboxes" } (show::table(&columns, &rows, "There is no lasting sandbox.")) },
+            html! { h1 { "Sandboxes" } (show::table(&columns, &rows, "There is no persistent sandbox.")) },
         )
     };
     user.page(&SANDBOXES, content).await

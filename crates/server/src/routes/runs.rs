@@ -82,7 +82,7 @@ async fn run_once(
     start(app, who, None, &headers, request).await
 }
 
-/// Run in a lasting sandbox
+/// Run in a persistent sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/runs", params(("id" = String, Path)), request_body = RunRequest, responses(
     (status = 200, description = "It ran", content((RunResult = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = 202, description = "It is running in the background, or waiting for a person's approval", body = PendingRun)))]
@@ -96,7 +96,7 @@ async fn run_in_sandbox(
     start(app, who, Some(id), &headers, request).await
 }
 
-/// Install packages in a lasting sandbox
+/// Install packages in a persistent sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/packages", params(("id" = String, Path)), request_body = Install, responses(
     (status = 200, description = "The package manager ran", content((RunResult = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = 202, description = "It is waiting for a person's approval", body = PendingRun)))]

@@ -53,7 +53,7 @@ struct ProcessListEntry {
     command: Vec<String>,
 }
 
-/// Create a lasting sandbox
+/// Create a persistent sandbox
 #[utoipa::path(post, path = "/v1/sandboxes", request_body = Option<NewSandbox>,
     responses((status = 201, description = "Proved and ready", body = SandboxInfo)))]
 async fn create_sandbox(

@@ -1,7 +1,7 @@
 //! Tries one back end by running `true` in it, and explains what it lacks.
 
 use serde::Serialize;
-use shutfast_api::{BackendName, Cause, Cpus, Enforcement, Error, Guarantee, Strength};
+use shutfast_api::{BackendName, Cause, Cpus, Enforcement, Error, Guarantee, Mechanism, Strength};
 use shutfast_gate::Gate;
 use shutfast_policy::Policy;
 use shutfast_runtime::{
@@ -108,7 +108,7 @@ fn explain_failure(name: BackendName, error: &Error, host: &HostFacts) -> Vec<Ga
 /// Where a usable back end is weaker on this host than it could be.
 fn weaknesses(name: BackendName, enforcement: &Enforcement, host: &HostFacts) -> Vec<Gap> {
     let held = |guarantee| &enforcement.guarantees[&guarantee];
-    let has_landlock = |guarantee| held(guarantee).by.iter().any(|by| by == "landlock");
+    let has_landlock = |guarantee| enforcement.is_held_by(guarantee, &Mechanism::Landlock);
     let mut gaps = Vec::new();
     if !has_landlock(Guarantee::Filesystem) {
         gaps.push(Gap::new(

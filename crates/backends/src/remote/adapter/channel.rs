@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use shutfast_api::Error;
 use shutfast_protocol::{
-    Decoder, GuestMessage, HostMessage, MAX_ORDER_BYTES, ProcessId, Start, Task,
+    Decoder, GuestMessage, HostMessage, MAX_HOST_MESSAGE_BYTES, ProcessId, Start, Task,
 };
 
 use super::process::{ChannelWriter, RelayedProcess, shut_down};
@@ -35,7 +35,7 @@ fn read_messages(
     channel: &UnixStream,
     processes: &mut HashMap<ProcessId, Arc<RelayedProcess>>,
 ) -> io::Result<()> {
-    let mut decoder = Decoder::new(MAX_ORDER_BYTES);
+    let mut decoder = Decoder::new(MAX_HOST_MESSAGE_BYTES);
     let writer = ChannelWriter::new(channel.try_clone()?);
     channel.set_read_timeout(Some(RENEW_INTERVAL))?;
     let mut renewed_at = Instant::now();

@@ -17,30 +17,30 @@ pub struct Symlink {
 }
 
 /// A resolved path, with the symbolic links that were followed to reach it.
-pub struct Trail {
+pub struct ResolvedPath {
     pub real: PathBuf,
     pub(crate) links: Vec<Symlink>,
 }
 
-impl Trail {
+impl ResolvedPath {
     /// Walks an absolute path as the kernel would.
     pub fn follow(path: &Path) -> io::Result<Self> {
-        let mut trail = Self {
+        let mut resolved_path = Self {
             real: "/".into(),
             links: Vec::new(),
         };
-        trail.walk(path)?;
-        Ok(trail)
+        resolved_path.walk(path)?;
+        Ok(resolved_path)
     }
 
     /// Walks as far as it can, and says whether the end was reached. If not, the links are those before the first missing name.
     pub fn follow_while_it_exists(path: &Path) -> (Self, bool) {
-        let mut trail = Self {
+        let mut resolved_path = Self {
             real: "/".into(),
             links: Vec::new(),
         };
-        let exists = trail.walk(path).is_ok();
-        (trail, exists)
+        let exists = resolved_path.walk(path).is_ok();
+        (resolved_path, exists)
     }
 
     pub fn links(&self) -> impl Iterator<Item = &Path> {
@@ -89,7 +89,7 @@ impl Trail {
     }
 
     /// A link by which the path leaves one of these real folders. An earlier workload could have made it.
-    pub fn way_out_of(&self, writable: &[impl AsRef<Path>]) -> Option<&Path> {
+    pub fn link_out_of(&self, writable: &[impl AsRef<Path>]) -> Option<&Path> {
         let leaves =
             |stop: &Path, folder| stop.starts_with(folder) && !self.real.starts_with(folder);
         self.stops()
