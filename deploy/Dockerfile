@@ -3,6 +3,7 @@
 FROM rust:1-bookworm AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
+COPY .cargo .cargo
 COPY crates crates
 # A pod's guest is this one file, so it must need no library.
 RUN cargo build --release --locked && ! readelf -l target/release/shutfast | grep -q INTERP \

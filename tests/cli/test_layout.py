@@ -99,3 +99,23 @@ def test_only_sys_may_use_unsafe():
         if "[lints]\nworkspace = true" not in (crate / "Cargo.toml").read_text()
     ]
     assert exempt == ["sys"]
+
+
+def test_the_architecture_page_names_real_files_and_functions():
+    root = Path(__file__).parents[2]
+    page = (root / "docs/architecture.md").read_text()
+    for path in re.findall(r"`(?:crates/)?(\w+/src/[\w/.]+)`", page):
+        assert (root / "crates" / path).exists()
+    steps = re.findall(r"^\| \d+ \| `(?:\w+::)?(\w+)` \| `([^`]+)` \|", page, re.M)
+    assert 0 < len(steps) <= 12
+    for function, path in steps:
+        assert re.search(rf"\bfn {function}\b", (root / "crates" / path).read_text()), function
+
+
+def test_each_crate_uses_only_those_listed_above_it():
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    listed = re.findall(r"^\| `(\w+)` \|", page, re.M)
+    assert sorted(listed) == [crate.name for crate in CRATES]
+    for crate in CRATES:
+        used = re.findall(r"^shutfast-(\w+)\.workspace", (crate / "Cargo.toml").read_text(), re.M)
+        assert set(used) <= set(listed[: listed.index(crate.name)]), crate.name
