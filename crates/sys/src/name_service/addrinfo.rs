@@ -28,9 +28,10 @@ unsafe extern "C" fn __wrap_getaddrinfo(
     }
     // SAFETY: the caller passes a string.
     let name = unsafe { CStr::from_ptr(name) };
-    let addresses = match hosts::addresses_of(name) {
+    let addresses = match hosts::addresses_of(&name.to_string_lossy()) {
         Ok(addresses) if addresses.is_empty() => return libc::EAI_NONAME,
         Ok(addresses) => addresses,
+        Err(error) if error.kind() == std::io::ErrorKind::TimedOut => return libc::EAI_AGAIN,
         Err(_) => return libc::EAI_FAIL,
     };
     let mut first = ptr::null_mut();

@@ -1,42 +1,41 @@
 //! Finds a host's addresses in `/etc/hosts`, or else in DNS.
 
-use std::ffi::{CStr, c_char, c_int};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
-use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Packet, TYPE};
+use super::dns;
 
-/// The most that a DNS message over TCP can hold.
-const MAX_ANSWER_BYTES: usize = 65_535;
-
-unsafe extern "C" {
-    /// Asks the servers in `/etc/resolv.conf`, with its search list and timeouts. It loads no module.
-    fn res_search(
-        name: *const c_char,
-        class: c_int,
-        kind: c_int,
-        answer: *mut u8,
-        size: c_int,
-    ) -> c_int;
-}
-
-/// Empty if the name is unknown, or no server answered.
-pub(super) fn addresses_of(name: &CStr) -> io::Result<Vec<IpAddr>> {
-    let text = name.to_string_lossy();
-    if let Ok(literal) = text.parse() {
+/// Empty if the name is unknown. Addresses to which there is a route come first.
+pub(super) fn addresses_of(name: &str) -> io::Result<Vec<IpAddr>> {
+    if let Ok(literal) = name.parse() {
         return Ok(vec![literal]);
     }
-    let table = match std::fs::read("/etc/hosts") {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        read => read?,
-    };
-    let mut found = listed_in(&String::from_utf8_lossy(&table), &text);
+    let table = read_settings("/etc/hosts")?;
+    let mut found = listed_in(&String::from_utf8_lossy(&table), name);
     if found.is_empty() {
-        found = ask_dns(name, TYPE::A)?;
-        found.extend(ask_dns(name, TYPE::AAAA)?);
+        found = dns::search(name, &read_settings("/etc/resolv.conf")?)?;
     }
+    found.sort_by_cached_key(|address| !has_route(*address));
     Ok(found)
+}
+
+/// As for the C library, a file that is missing or closed to this user has no settings.
+fn read_settings(path: &str) -> io::Result<Vec<u8>> {
+    use io::ErrorKind::{NotFound, PermissionDenied};
+    match std::fs::read(path) {
+        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(Vec::new()),
+        read => read,
+    }
+}
+
+/// Connecting a datagram socket chooses a route, and sends nothing.
+fn has_route(address: IpAddr) -> bool {
+    const DISCARD_PORT: u16 = 9;
+    let any: IpAddr = match address {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    UdpSocket::bind((any, 0)).is_ok_and(|socket| socket.connect((address, DISCARD_PORT)).is_ok())
 }
 
 fn listed_in(table: &str, name: &str) -> Vec<IpAddr> {
@@ -52,34 +51,6 @@ fn listed_in(table: &str, name: &str) -> Vec<IpAddr> {
         }
     }
     found
-}
-
-fn ask_dns(name: &CStr, kind: TYPE) -> io::Result<Vec<IpAddr>> {
-    let mut answer = vec![0; MAX_ANSWER_BYTES];
-    // SAFETY: the name ends in a NUL, and the buffer has the size that is passed. Each thread has its own resolver.
-    let length = unsafe {
-        res_search(
-            name.as_ptr(),
-            CLASS::IN as c_int,
-            u16::from(kind).into(),
-            answer.as_mut_ptr(),
-            answer.len() as c_int,
-        )
-    };
-    let Ok(length) = usize::try_from(length) else {
-        return Ok(Vec::new());
-    };
-    answer.truncate(length);
-    let packet = Packet::parse(&answer).map_err(|_| io::ErrorKind::InvalidData)?;
-    let addresses = packet
-        .answers
-        .iter()
-        .filter_map(|record| match &record.rdata {
-            RData::A(record) => Some(Ipv4Addr::from(record.address).into()),
-            RData::AAAA(record) => Some(Ipv6Addr::from(record.address).into()),
-            _ => None,
-        });
-    Ok(addresses.collect())
 }
 
 #[cfg(test)]

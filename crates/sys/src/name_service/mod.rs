@@ -5,5 +5,6 @@
 //! crate's build script). That covers the standard library and every dependency. A dynamic binary uses none of this.
 
 mod addrinfo;
+mod dns;
 mod hosts;
 mod users;
