@@ -67,7 +67,7 @@ fn candidates<'a>(spec: &SandboxSpec<'a>) -> &'a [BackendName] {
     let order = auto_order(spec.root);
     // Once `native` has held a policy, its failure is a fault to report and no reason to step down.
     let was_native = spec.previous_backend == Some(BackendName::Native);
-    if was_native || spec.warm.is_some() {
+    if spec.root == Root::Host && (was_native || spec.warm.is_some()) {
         &order[..1]
     } else {
         order
@@ -122,6 +122,7 @@ impl Backends {
                 "remove --preload",
             ));
         }
+        check_settings(spec.policy, capabilities_for(spec.policy))?;
         let cgroups = self.host.cgroups()?;
         let grants = ResolvedGrants::resolve(spec.policy, spec.implicit_reads, spec.private)?;
         let mounted = grants.mounted_natively(spec.overlays.unwrap_or(&NO_OVERLAYS))?;
@@ -158,6 +159,34 @@ mod tests {
         );
         spec.previous_backend = Some(BackendName::Native);
         assert_eq!(candidates(&spec), [BackendName::Native]);
+    }
+
+    #[test]
+    fn every_engine_is_tried_for_an_image_that_replaces_the_hosts_root() {
+        let policy = Policy {
+            image: Some("python".into()),
+            ..Policy::default()
+        };
+        let mut spec = SandboxSpec::new(&policy);
+        spec.previous_backend = Some(BackendName::Native);
+        assert_eq!(candidates(&spec).len(), 3);
+    }
+
+    #[test]
+    fn no_template_is_started_for_settings_that_would_be_refused() {
+        let policy = Policy {
+            backend: BackendName::Native,
+            image: Some("python".into()),
+            ..Policy::default()
+        };
+        let preload = Preload {
+            python: Path::new("/nonexistent"),
+            env: Vec::new(),
+            writable: &[],
+        };
+        let started =
+            Backends::for_server(false).start_template(SandboxSpec::new(&policy), preload);
+        assert!(started.is_err_and(|error| error.message.contains("takes no image")));
     }
 
     #[test]

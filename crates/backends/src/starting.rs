@@ -112,10 +112,11 @@ impl<'a> Selection<'a> {
         backend.start(&self.launch)
     }
 
-    /// Returns the error if it is the request's fault, since no other back end would do better. The last
-    /// back end's error is always kept, to be reported with those before it.
+    /// Returns the error if it is the request's fault, since no other back end would do better. On the host's root,
+    /// the weaker back end's error is always kept, since it makes sense only beside the stronger one's.
     fn pass_over(&mut self, name: BackendName, error: Error) -> Result<(), Error> {
-        if error.code != Code::IsolationUnavailable && !self.untried.is_empty() {
+        let is_last_on_host = self.launch.spec.root == Root::Host && self.untried.is_empty();
+        if error.code != Code::IsolationUnavailable && !is_last_on_host {
             return Err(error);
         }
         self.passed_over.push((name, error));
@@ -371,6 +372,20 @@ mod tests {
             "no back end could prove the policy. native: a. landlock: b"
         );
         assert_eq!(error.remedy, "for native, fix a. For landlock, fix b");
+    }
+
+    #[test]
+    fn the_last_engines_complaint_about_the_request_keeps_its_code() {
+        let policy = Policy {
+            image: Some("python".into()),
+            ..Policy::default()
+        };
+        let invalid = Error::invalid("b", "fix b");
+        let behaviors = [
+            (BackendName::Docker, FailsToStart(unavailable("a"))),
+            (BackendName::Nerdctl, FailsToStart(invalid.clone())),
+        ];
+        assert_eq!(select(&policy, &behaviors).0.unwrap_err(), invalid);
     }
 
     #[test]
