@@ -1,5 +1,6 @@
 """A state folder of each released schema opens whole. An archive here is never changed."""
 
+import fcntl
 import json
 import os
 import sqlite3
@@ -86,3 +87,24 @@ def test_a_released_state_folder_opens_whole(own_server, scratch, archive):
         api.post(f"/v1/approvals/{said['background']['approval']['id']}/approve", {}).ok()
         printed(api.wait(said["background"]["id"]))
         assert "ran" in box.names()
+
+
+@one_user
+def test_a_folder_is_not_migrated_beneath_an_older_server(own_server, scratch):
+    with tarfile.open(HERE / "state-1.tar.xz") as tar:
+        tar.extractall(scratch.path)
+    scratch.own_tree(own_server.state)
+
+    def schema():
+        with closing(sqlite3.connect(own_server.state / "shutfast.db")) as database:
+            return database.execute("PRAGMA user_version").fetchone()[0]
+
+    # A server holds this lock for as long as it runs.
+    lock = os.open(own_server.state, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    refused = own_server.command("token", "list")
+    os.close(lock)
+    assert (refused.status, schema()) == (125, 1)
+    assert "an older server is using" in refused.stderr
+    assert own_server.command("token", "list").status == 0
+    assert schema() > 1

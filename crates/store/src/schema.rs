@@ -1,5 +1,6 @@
 //! Brings a database up to the current schema.
 
+use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::time::Duration;
 
@@ -19,9 +20,7 @@ const MAX_RETRIES: u32 = 20;
 const RETRY_DELAY: Duration = Duration::from_millis(25);
 
 pub(crate) fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Error> {
-    let version = writer
-        .pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
-        .map_err(|error| cannot_open(state, error))? as usize;
+    let version = stored_version(writer, state)?;
     if version > MIGRATIONS.len() {
         let message = format!(
             "{} was written by a newer shutfast (schema {version})",
@@ -35,6 +34,12 @@ pub(crate) fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Error
     if version == MIGRATIONS.len() {
         return Ok(());
     }
+    // An older server that is still running could not use the new schema. A new database has had no server.
+    let _lock = if version > 0 {
+        lock_out_servers(writer, state)?
+    } else {
+        None
+    };
     // Two processes may try at once. The one that fails finds the work done when it tries again.
     for _ in 0..MAX_RETRIES {
         if upgrade(writer).is_ok() {
@@ -46,6 +51,31 @@ pub(crate) fn migrate(writer: &mut Connection, state: &Path) -> Result<(), Error
         rusqlite_migration::Error::RusqliteError { err, .. } => cannot_open(state, err),
         other => unusable(state, other),
     })
+}
+
+fn stored_version(writer: &Connection, state: &Path) -> Result<usize, Error> {
+    let version = writer.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
+    Ok(version.map_err(|error| cannot_open(state, error))? as usize)
+}
+
+/// Takes the lock that a server holds on its state folder. `None` if another process has migrated meanwhile.
+fn lock_out_servers(writer: &Connection, state: &Path) -> Result<Option<File>, Error> {
+    let folder = File::open(state).map_err(|error| unusable(state, error))?;
+    for _ in 0..MAX_RETRIES {
+        match folder.try_lock() {
+            Ok(()) => return Ok(Some(folder)),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(RETRY_DELAY),
+            Err(TryLockError::Error(error)) => return Err(unusable(state, error)),
+        }
+        if stored_version(writer, state)? == MIGRATIONS.len() {
+            return Ok(None);
+        }
+    }
+    let name = quoted(&state.to_string_lossy());
+    Err(Error::invalid(
+        format!("an older server is using the state folder {name}"),
+        "stop it first, or use its own version of shutfast; the folder was not changed",
+    ))
 }
 
 fn upgrade(writer: &mut Connection) -> Result<(), rusqlite_migration::Error> {
