@@ -77,3 +77,9 @@ def test_a_bad_token_command_is_refused(server, words):
     done = server.command("token", *words)
     assert (done.status, done.stdout) == (REFUSED, "")
     assert done.stderr
+
+
+def test_making_a_state_folder_is_announced_once(own_server):
+    first, second = (own_server.command("token", "create", "--tenant", "acme") for _ in range(2))
+    assert "made the new state folder" in first.stderr
+    assert (second.status, second.stderr) == (0, "")

@@ -111,11 +111,15 @@ pub(crate) fn verify_mounts(expected: &[ExpectedMount], table: OwnedFd) -> Resul
     Ok(())
 }
 
-/// What the host has mounted inside a writable grant comes with it. The writable root covers only itself.
+/// Whether a mount was made writable on purpose, or is one of the host's inside a writable grant.
 fn may_be_writable(path: &Path, expected: &[ExpectedMount]) -> bool {
     let around = expected.iter().filter(|made| path.starts_with(&made.path));
-    let nearest = around.max_by_key(|made| made.path.len());
-    nearest.is_some_and(|made| made.writable && (made.path == path || made.path != "/"))
+    let Some(nearest) = around.max_by_key(|made| made.path.len()) else {
+        return false;
+    };
+    // The root is writable, but it is no grant, so a mount that lies only beneath it is a stray.
+    let is_stray = nearest.path == "/" && nearest.path != path;
+    nearest.writable && !is_stray
 }
 
 /// A process's `status` in /proc.

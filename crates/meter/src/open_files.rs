@@ -30,12 +30,13 @@ impl OpenFile {
         FileType::from_raw_mode(self.status.stx_mode.into())
     }
 
+    /// False if it has been closed since it was listed.
     pub fn is_open_for_writing(&self, proc: BorrowedFd) -> bool {
         let link = rustix::fs::statat(proc, &self.link, AtFlags::SYMLINK_NOFOLLOW);
         link.is_ok_and(|link| Mode::from_raw_mode(link.st_mode).contains(Mode::WUSR))
     }
 
-    /// Whether it is in one of `folders`, or was when it was deleted.
+    /// Whether it is in one of `folders`, or was when it was deleted. False if it has been closed since it was listed.
     pub fn is_beneath(&self, proc: BorrowedFd, folders: &[PathBuf]) -> bool {
         let Ok(target) = rustix::fs::readlinkat(proc, &self.link, Vec::new()) else {
             return false;

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -35,7 +36,8 @@ impl ProcessTree {
     pub fn new(top: u32, own_generations: Option<u8>) -> Self {
         Self {
             top,
-            started: start_time(top),
+            // Without it, any process with this id counts as the same one.
+            started: start_time(top).unwrap_or(None),
             own_generations,
         }
     }
@@ -43,13 +45,23 @@ impl ProcessTree {
     /// Returns whether every process has ended within `timeout`.
     pub(crate) fn wait(&self, timeout: Duration) -> bool {
         let deadline = Instant::now() + timeout;
-        while self.started.is_some() && start_time(self.top) == self.started {
+        while !self.has_ended() {
             if Instant::now() >= deadline {
                 return false;
             }
             std::thread::sleep(POLL_INTERVAL);
         }
         true
+    }
+
+    /// A process whose state cannot be read is taken to be running, so that nothing is undone beneath it.
+    fn has_ended(&self) -> bool {
+        match start_time(self.top) {
+            Ok(None) => true,
+            // Another start time means that the id has been reused.
+            Ok(now) => self.started.is_some() && now != self.started,
+            Err(_) => false,
+        }
     }
 
     /// How long after [`Self::wait`] a workload may still be running.
@@ -90,7 +102,10 @@ impl ProcessTree {
             for task in fs::read_dir(format!("/proc/{process}/task")).ok()? {
                 let task = task.ok()?.path();
                 if generation > own_generations {
-                    tasks.push(sleeping_task(&task).ok()??);
+                    let Ok(Some(sleeping)) = sleeping_task(&task) else {
+                        return None;
+                    };
+                    tasks.push(sleeping);
                 }
                 for child in fs::read_to_string(task.join("children"))
                     .ok()?
@@ -108,15 +123,29 @@ impl ProcessTree {
 }
 
 /// When a process started, in clock ticks. `None` once it has ended, even if nobody has reaped it.
-fn start_time(process: u32) -> Option<String> {
-    let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
+fn start_time(process: u32) -> io::Result<Option<String>> {
+    const START_TIME_FIELD: usize = 19;
+    let stat = match fs::read(format!("/proc/{process}/stat")) {
+        Err(error)
+            if matches!(
+                Errno::from_io_error(&error),
+                Some(Errno::NOENT | Errno::SRCH)
+            ) =>
+        {
+            return Ok(None);
+        }
+        read => read?,
+    };
     let stat = String::from_utf8_lossy(&stat);
-    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-    let has_ended = matches!(*fields.first()?, "Z" | "X");
-    fields
-        .get(19)
-        .filter(|_| !has_ended)
-        .map(|ticks| ticks.to_string())
+    let (_, after_name) = stat.rsplit_once(')').ok_or(io::ErrorKind::InvalidData)?;
+    let fields: Vec<_> = after_name.split_whitespace().collect();
+    if matches!(fields.first(), Some(&"Z" | &"X")) {
+        return Ok(None);
+    }
+    let ticks = fields
+        .get(START_TIME_FIELD)
+        .ok_or(io::ErrorKind::InvalidData)?;
+    Ok(Some(ticks.to_string()))
 }
 
 fn sleeping_task(task: &Path) -> io::Result<Option<(u32, u64)>> {

@@ -104,6 +104,7 @@ pub fn run_watchdog() -> io::Result<()> {
         if processes.wait(Duration::ZERO) {
             grace = grace.max(processes.grace());
         }
+        // The journal skips a sandbox that outlasts this, and leaves its undo to the next run.
         processes.wait(SANDBOX_END_TIMEOUT);
     }
     std::thread::sleep(grace);

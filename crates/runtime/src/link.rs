@@ -89,6 +89,10 @@ impl ProcessEvents {
     ) -> Result<Option<usize>, FlowViolation> {
         Self::publish(events, |events| {
             events.output.push(stream, bytes)?;
+            // A subscriber sends its own, since sending may block and the monitor must not.
+            if events.output.has_readers() {
+                return Ok(None);
+            }
             Ok(events.output.take_acknowledgement())
         })
     }

@@ -30,7 +30,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(3);
 const OVER_LIMIT_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a program has to tidy up after Ctrl-C.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(1);
-/// Nothing can fill the least memory limit sooner.
+/// A program needs at least this long to fill even the smallest memory limit.
 const FIRST_CHECK_DELAY: Duration = Duration::from_millis(4);
 /// The longest between two checks during a run, so that a run ends soon after the kernel has killed for it.
 const BUSY_CHECK_INTERVAL: Duration = Duration::from_millis(50);

@@ -119,6 +119,10 @@ impl OutputBuffer {
         Some(due as usize)
     }
 
+    pub fn has_readers(&self) -> bool {
+        !self.readers.is_empty()
+    }
+
     /// With no reader, output counts as read when it comes, so the process is not held up.
     fn slowest(&self) -> OutputPosition {
         self.readers.values().copied().min().unwrap_or(self.end)

@@ -8,7 +8,7 @@ use shutfast_api::{Code, Error};
 use shutfast_policy::ApprovalStatus;
 use shutfast_store::{Approval, ApprovalFilter, Store, Token, digest};
 
-use crate::errors::{log_error, report};
+use crate::errors::{log_error, log_if_failed};
 use crate::handle::RunHandle;
 use crate::profile::Profile;
 use crate::quota::{self, Permit, Quotas};
@@ -189,7 +189,7 @@ impl Approvals {
                 _ => {}
             }
         }
-        report(self.store.void_unreadable_approvals());
+        log_if_failed(self.store.void_unreadable_approvals());
         Ok(due)
     }
 

@@ -6,7 +6,7 @@ use serde_json::json;
 use shutfast_api::{Code, Error};
 use shutfast_store::{Store, Token};
 
-use crate::errors::report;
+use crate::errors::log_if_failed;
 
 /// Those who send requests, known by their tokens.
 pub struct Callers {
@@ -29,7 +29,7 @@ impl Callers {
     pub fn record_refusal(&self, who: Option<&Token>, route: &str, code: Code, skipped: u64) {
         let actor = who.map(Token::actor).unwrap_or_default();
         let details = json!({ "route": route, "code": code, "skipped": skipped });
-        report(self.store.record("refused", actor, &details));
+        log_if_failed(self.store.record("refused", actor, &details));
     }
 }
 

@@ -9,7 +9,7 @@ pub(crate) fn log_error(error: &Error) {
 }
 
 /// Logs a failure that no caller is waiting to hear of.
-pub(crate) fn report(result: Result<(), Error>) {
+pub(crate) fn log_if_failed(result: Result<(), Error>) {
     if let Err(error) = result {
         log_error(&error);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use shutfast_store::Store;
 
-use crate::errors::report;
+use crate::errors::log_if_failed;
 use crate::one_shot::OneShotInstances;
 use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
@@ -53,12 +53,12 @@ impl PeriodicWork {
 
     /// Puts the store's writes on the disk, which bounds what a power cut can lose.
     fn flush_store(&self) {
-        report(self.store.checkpoint());
+        log_if_failed(self.store.checkpoint());
     }
 
     fn expire_results(&self) {
         let server = self.settings.get().config.server.clone();
-        report(
+        log_if_failed(
             self.store
                 .expire_runs(server.result_retention, server.result_storage.0),
         );
@@ -69,7 +69,7 @@ impl PeriodicWork {
         for sandbox in self.sandboxes.all() {
             // Building and closing an instance each make their own check.
             if let Some(current) = sandbox.state.instance() {
-                report(current.instance.recheck_grants());
+                log_if_failed(current.instance.recheck_grants());
             }
         }
     }

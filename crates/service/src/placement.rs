@@ -123,7 +123,9 @@ fn check_sandbox_unchanged(
     let mut limits = policy.limits.clamped(fixed);
     // Repeating the default disk limit changes nothing, unless there are grants for it to cover.
     let has_write_grants = policy.workspace.is_some() || !policy.write.is_empty();
-    limits.is_disk_set &= has_write_grants || policy.limits.is_disk_set;
+    if !has_write_grants && !policy.limits.is_disk_set {
+        limits.is_disk_set = false;
+    }
     let named_profile = request.profile.as_ref().unwrap_or(&profile.name);
     if limits != policy.limits || *named_profile != profile.name {
         return Err(Error::invalid(

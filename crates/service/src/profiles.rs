@@ -11,7 +11,7 @@ use shutfast_policy::{Role, ServerSettings};
 use shutfast_store::{Actor, Store, Token};
 
 use crate::approvals::Approvals;
-use crate::errors::report;
+use crate::errors::log_if_failed;
 use crate::profile::ProfileInfo;
 use crate::sandboxes::Sandboxes;
 use crate::settings::{CurrentSettings, RuntimeInfo, VerifiedSettings};
@@ -58,8 +58,8 @@ impl Profiles {
             profile.pools.close();
         }
         self.sandboxes.stop_outdated();
-        report(self.approvals.void_outdated());
-        report(self.warn_of_overlooked_tenants());
+        log_if_failed(self.approvals.void_outdated());
+        log_if_failed(self.warn_of_overlooked_tenants());
         tracing::info!("reloaded");
         Ok(checked)
     }
@@ -93,7 +93,7 @@ impl Profiles {
             _ => error.message.clone(),
         };
         tracing::error!("the old config stays: {message}");
-        report(
+        log_if_failed(
             self.store
                 .record("config_rejected", actor, &json!({ "message": message })),
         );

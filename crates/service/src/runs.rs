@@ -8,7 +8,7 @@ use shutfast_runtime::{Judged, Observer, RunPlan, lost};
 use shutfast_store::{Approval, Store, StoredAnswer, Token};
 
 use crate::approvals::Approvals;
-use crate::errors::{not_found, report};
+use crate::errors::{log_if_failed, not_found};
 use crate::handle::{PendingRun, RunHandle, RunSummary};
 use crate::one_shot::OneShotInstances;
 use crate::placement::Placement;
@@ -73,7 +73,7 @@ impl Runs {
             Verdict::Deny if self.quotas.denial_is_due(&who.tenant) => {
                 placement.details["reason"] = judged.decision.reason.clone().into();
                 let details = &placement.details;
-                report(self.store.record("run_denied", who.actor(), details));
+                log_if_failed(self.store.record("run_denied", who.actor(), details));
             }
             Verdict::Deny | Verdict::Allow => {}
         }
@@ -148,7 +148,7 @@ impl Runs {
         let mut result = match ran {
             Ok(result) => result,
             Err(error) => {
-                report(self.store.fail_run(handle.id(), &error, actor));
+                log_if_failed(self.store.fail_run(handle.id(), &error, actor));
                 return Err(error);
             }
         };
@@ -158,7 +158,7 @@ impl Runs {
                 // The code has run, so the caller is owed its result.
                 let note = format!("the end of this run was not recorded: {}", error.message);
                 result.notes.push(note);
-                report(Err(error));
+                log_if_failed(Err(error));
                 StoredAnswer::text_of(&result)
             }
         };

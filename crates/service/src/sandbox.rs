@@ -44,7 +44,7 @@ struct SandboxActivity {
 /// Keeps a sandbox from counting as idle until it is dropped.
 pub(crate) struct InUse<'a>(&'a Sandbox);
 
-/// The stops that cancel a sandbox's runs, each of which is told which it was.
+/// Why a sandbox's runs were cancelled. Each run's result gives the reason.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Halt {
     Stopped,

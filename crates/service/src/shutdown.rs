@@ -6,7 +6,7 @@ use serde_json::json;
 use shutfast_api::Error;
 use shutfast_store::{Actor, StopReason};
 
-use crate::errors::report;
+use crate::errors::log_if_failed;
 use crate::handle::RunHandle;
 use crate::service::Service;
 use crate::stops::PendingStop;
@@ -38,7 +38,7 @@ impl Service {
         }
         self.one_shot.close();
         self.sandboxes.finish_stops(stops);
-        report(self.record_shutdown());
+        log_if_failed(self.record_shutdown());
     }
 
     /// Waits up to `timeout` for all work to end, and meanwhile cancels the runs that `should_cancel` picks.

@@ -9,7 +9,7 @@ use shutfast_policy::Policy;
 use shutfast_runtime::Instance;
 use shutfast_store::{AuditEvent, SandboxState, StopReason, Token};
 
-use crate::errors::{not_found, report, shutting_down};
+use crate::errors::{log_if_failed, not_found, shutting_down};
 use crate::lifecycle::{Acquired, StartTicket};
 use crate::network_audit::record_network;
 use crate::profile::Profile;
@@ -72,13 +72,13 @@ impl Sandboxes {
             Ok(built) => {
                 // If a stop came first, the sandbox still exists, and is stopped like any other.
                 if ticket.finish(built).is_err() {
-                    report(self.record_state(sandbox, None));
+                    log_if_failed(self.record_state(sandbox, None));
                 }
                 Ok(())
             }
             Err(error) => {
                 self.lock().remove(&sandbox.record.id);
-                report(self.folder.remove_workspace(&sandbox.record.id));
+                log_if_failed(self.folder.remove_workspace(&sandbox.record.id));
                 Err(error)
             }
         }
@@ -156,7 +156,7 @@ impl Sandboxes {
         let started = self.rebuild(sandbox, ticket, who, planned);
         if started.is_err() {
             ticket.give_up();
-            report(self.record_state(sandbox, None));
+            log_if_failed(self.record_state(sandbox, None));
         }
         started
     }

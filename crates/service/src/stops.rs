@@ -11,7 +11,7 @@ use shutfast_api::{Code, Error};
 use shutfast_backends::capabilities_for;
 use shutfast_store::{Actor, AuditEvent, SandboxState, StopReason, Token};
 
-use crate::errors::{log_error, report};
+use crate::errors::{log_error, log_if_failed};
 use crate::lifecycle::StopTicket;
 use crate::sandbox::{Halt, Sandbox, SandboxInstance};
 use crate::sandboxes::Sandboxes;
@@ -195,7 +195,7 @@ impl Sandboxes {
                 .set_sandbox_state(id, &self.owner, SandboxState::Removed, Some(event));
         if recorded.is_err() {
             drop(recording);
-            report(self.record_stop(stop));
+            log_if_failed(self.record_stop(stop));
             return recorded;
         }
         stop.ticket.mark_removed();

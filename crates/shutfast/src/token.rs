@@ -52,7 +52,14 @@ pub fn token(command: TokenCommand) -> Result<u8, Error> {
             expires,
             sources,
         } => {
-            let store = Store::create(&state.folder()?)?;
+            let folder = state.folder()?;
+            let is_new = !folder.exists();
+            let store = Store::create(&folder)?;
+            if is_new {
+                // A mistyped path would otherwise give a token that no server knows.
+                let name = shutfast_api::text::quoted(&folder.to_string_lossy());
+                crate::output::say(&format!("made the new state folder {name}"));
+            }
             let secret = store.create_token(&tenant, role, expires, sources.as_deref())?;
             print_line(&secret)?;
         }

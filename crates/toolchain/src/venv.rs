@@ -39,7 +39,7 @@ pub(crate) fn containing(
             "make the venv again with `python3 -m venv`, or name another interpreter",
         )
     })?;
-    // `own` stays empty: in a shared prefix nothing tells a venv's files from the user's.
+    // The layout lists no files as the venv's own, since in a shared prefix they cannot be told from the user's.
     let layout = InstallLayout {
         extra: &["pyvenv.cfg"],
         variable: Some("VIRTUAL_ENV"),
