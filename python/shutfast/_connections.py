@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
+import select
 import socket
 import ssl
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import IO, TYPE_CHECKING, Any
 
+import httpcore
 import httpx
 
 from shutfast._modes import ASYNC, Mode
@@ -38,6 +41,7 @@ _CONNECTED_EVENTS = {
     "connection.connect_unix_socket.complete",
     "connection.start_tls.complete",
 }
+_INTERIM_RESPONSE = re.compile(rb"HTTP/1\.[01] 1")
 # With `trust_env`, a proxy from the environment would see the token. `Request.timeout` is the only timeout.
 _CLIENT_SETTINGS: dict[str, Any] = {"trust_env": False, "follow_redirects": False, "timeout": None}
 
@@ -65,18 +69,20 @@ class Request:
 
 
 class _SocketTracker:
-    """Learns a client's socket from httpcore's trace events, in order to shut it down.
+    """Learns a client's socket from httpcore's trace events, in order to watch it and shut it down.
 
     The server cancels a run when its connection ends. Closing the socket does not end the connection while
     a forked child has a copy of it, and a shutdown does.
     """
 
     def __init__(self) -> None:
+        self._stream: httpcore.NetworkStream | httpcore.AsyncNetworkStream | None = None
         self._socket: socket.socket | None = None
         self._pid = os.getpid()
 
     def trace(self, event: str, details: dict[str, Any]) -> None:
         if event in _CONNECTED_EVENTS:
+            self._stream = details["return_value"]
             self._socket = details["return_value"].get_extra_info("socket")
         elif event.endswith(".failed") and not isinstance(details["exception"], Exception):
             # The call was cancelled or interrupted, and httpcore is about to close the socket.
@@ -85,20 +91,53 @@ class _SocketTracker:
     async def trace_async(self, event: str, details: dict[str, Any]) -> None:
         self.trace(event, details)
 
+    def server_has_finished(self) -> bool:
+        """Whether the server has answered or ended its side of the connection. It consumes nothing."""
+        descriptor = self._descriptor()
+        if self._stream is None or descriptor < 0:
+            return True
+        if _peer_has_shut_down(descriptor):
+            return True
+        # With TLS, unread bytes may be session tickets, which look the same as an answer.
+        if self._stream.get_extra_info("ssl_object") or not self._stream.get_extra_info("is_readable"):
+            return False
+        with _borrow_socket(descriptor) as plain:
+            start = plain.recv(16, socket.MSG_PEEK)
+        # A proxy that sends `100 Continue` still wants the body.
+        return not _INTERIM_RESPONSE.match(start)
+
     def shut_down(self) -> bool:
         """Returns whether this process had an open socket to shut down."""
-        descriptor = -1 if self._socket is None else self._socket.fileno()
+        descriptor = self._descriptor()
         if descriptor < 0 or os.getpid() != self._pid:
             return False
-        # The wrappers of TLS and of event loops do not all offer a plain shutdown.
-        plain = socket.socket(fileno=descriptor)
-        try:
-            # The server may have ended the connection first.
-            with suppress(OSError):
-                plain.shutdown(socket.SHUT_RDWR)
-        finally:
-            plain.detach()
+        # The server may have ended the connection first.
+        with _borrow_socket(descriptor) as plain, suppress(OSError):
+            plain.shutdown(socket.SHUT_RDWR)
         return True
+
+    def _descriptor(self) -> int:
+        """It is negative when there is no open socket."""
+        return -1 if self._socket is None else self._socket.fileno()
+
+
+@contextmanager
+def _borrow_socket(descriptor: int) -> Iterator[socket.socket]:
+    """The wrappers of TLS and of event loops do not all offer a plain `shutdown` or `recv`."""
+    plain = socket.socket(fileno=descriptor)
+    try:
+        yield plain
+    finally:
+        plain.detach()
+
+
+def _peer_has_shut_down(descriptor: int) -> bool:
+    """Only Linux reports this while there are unread bytes. Elsewhere the answer is always no."""
+    if not hasattr(select, "POLLRDHUP"):
+        return False
+    poller = select.poll()
+    poller.register(descriptor, select.POLLRDHUP)
+    return bool(poller.poll(0))
 
 
 class BlockingConnection:
@@ -145,10 +184,31 @@ class AsyncConnection:
 
     async def send(self, request: Request) -> httpx.Response:
         body = request.body
-        content = body if body is None or isinstance(body, bytes) else _async_blocks_of(body)
+        content: bytes | AsyncIterator[bytes] | None
+        if isinstance(body, bytes) and len(body) > _UPLOAD_BLOCK_BYTES:
+            # Sent whole, the body would be copied several times while the event loop waited.
+            request = replace(request, headers={**request.headers, "Content-Length": str(len(body))})
+            content = self._until_server_finishes(_slices_of(body))
+        elif body is None or isinstance(body, bytes):
+            content = body
+        else:
+            content = self._until_server_finishes(_async_blocks_of(body))
         response = await self.client.send(request.for_httpx(content, self._tracker.trace_async), stream=True)
         self._blocks = response.aiter_raw()
         return response
+
+    async def _until_server_finishes(self, blocks: AsyncGenerator[bytes, None]) -> AsyncIterator[bytes]:
+        """Stops an upload that the server has refused.
+
+        The server resets a connection that keeps sending, and asyncio then discards the unread answer.
+        """
+        async with aclosing(blocks):
+            async for block in blocks:
+                if self._tracker.server_has_finished():
+                    # httpcore reads the answer after this error. Returning instead would send the final
+                    # chunk, and part of a file would pass as the whole.
+                    raise httpcore.WriteError("the server stopped the upload")
+                yield block
 
     async def read(self) -> bytes:
         return b"" if self._blocks is None else await anext(self._blocks, b"")
@@ -254,7 +314,12 @@ def _blocks_of(file: IO[bytes]) -> Iterator[bytes]:
         yield block
 
 
-async def _async_blocks_of(file: IO[bytes]) -> AsyncIterator[bytes]:
+async def _slices_of(content: bytes) -> AsyncGenerator[bytes, None]:
+    for start in range(0, len(content), _UPLOAD_BLOCK_BYTES):
+        yield content[start : start + _UPLOAD_BLOCK_BYTES]
+
+
+async def _async_blocks_of(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
     while block := await ASYNC.file_io(lambda: file.read(_UPLOAD_BLOCK_BYTES)):
         yield block
 

@@ -14,8 +14,6 @@ from functools import lru_cache
 from typing import IO, Any
 from urllib.parse import urlencode, urlsplit
 
-# httpx imports this at its first use. Here, it loads while a private server starts.
-import httpcore  # noqa: F401
 import httpx
 
 from shutfast._connections import NETWORK_ERRORS, Connection, ConnectionPool, Request

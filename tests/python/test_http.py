@@ -1,18 +1,22 @@
 """Kept connections, and the defaults of httpx that must not apply."""
 
 import asyncio
+import hashlib
 import json
 import logging
+import os
+import select
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+import tracemalloc
+from concurrent.futures import Future, ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import shutfast
-from shutfast import AsyncSandbox, Sandbox, ServerUnavailableError
+from shutfast import AsyncSandbox, Sandbox, ServerUnavailableError, TooLargeError
 from support.certificates import certify
 from support.command import PATIENCE
 from support.files import unique
@@ -23,7 +27,7 @@ SANDBOX = {
     "id": "sbx_1",
     "created_at": "2030-01-01T00:00:00Z",
     "expires_at": "2030-01-02T00:00:00Z",
-    "enforcement": {},
+    "enforcement": {"grants": {"write": []}},
     "limits": {},
 }
 RESULT = {
@@ -56,6 +60,9 @@ class Handler(BaseHTTPRequestHandler):
 
     do_DELETE = do_GET = do_POST
 
+    def do_PUT(self):
+        self.server.on_upload(self)
+
     def answer(self, body=RESULT, status=200, **headers):
         content = json.dumps(body).encode()
         self.send_response(status)
@@ -73,7 +80,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class MockServer(ThreadingHTTPServer):
-    """Records each request. `on_run` answers those for a run."""
+    """Records each request. `on_run` answers those for a run, and `on_upload` those that write a file."""
 
     request_queue_size = 512
 
@@ -83,6 +90,7 @@ class MockServer(ThreadingHTTPServer):
         self.requests = []
         self.runs = []
         self.on_run = Handler.answer
+        self.on_upload = Handler.hang_up
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
 
     def __exit__(self, *_):
@@ -108,6 +116,17 @@ def bystander():
     """A second server, which no request should reach."""
     with MockServer() as server:
         yield server
+
+
+@pytest.fixture(params=["unix", "tcp", "tls"])
+def real_server(request, serving, scratch, monkeypatch):
+    """Points the package at a real server, over each transport. The private server has a Unix socket."""
+    if request.param == "tcp":
+        serving()
+    if request.param == "tls":
+        chain, key = certify(scratch, "server")
+        monkeypatch.setenv("SSL_CERT_FILE", str(chain))
+        serving(f"[server]\ntls_certificate = '{chain}'\ntls_key = '{key}'")
 
 
 @pytest.fixture(params=["blocking", "async"])
@@ -137,16 +156,7 @@ def test_one_shot_runs_share_a_connection_and_not_a_token(mock):
     assert mock.connection_count == 1
 
 
-@pytest.mark.parametrize("transport", ["unix", "tcp", "tls"])
-def test_a_real_server_gets_runs_streams_and_files_on_one_connection(
-    transport, serving, scratch, monkeypatch, call, caplog
-):
-    if transport == "tcp":
-        serving()
-    if transport == "tls":
-        chain, key = certify(scratch, "server")
-        monkeypatch.setenv("SSL_CERT_FILE", str(chain))
-        serving(f"[server]\ntls_certificate = '{chain}'\ntls_key = '{key}'")
+def test_a_real_server_gets_runs_streams_and_files_on_one_connection(real_server, call, caplog):
     call("run", "1")
     with caplog.at_level(logging.DEBUG, "httpcore"):
         pieces = []
@@ -157,6 +167,77 @@ def test_a_real_server_gets_runs_streams_and_files_on_one_connection(
     assert "send_request_headers" in caplog.text
     assert "connect_" not in caplog.text
     call("close")
+
+
+def test_a_long_async_upload_that_does_not_fit_is_too_large(real_server, scratch):
+    sparse = scratch.file("sparse")
+    # No machine sends this much in the seconds for which the server reads on after a refusal.
+    os.truncate(sparse, 256 << 30)
+
+    async def main():
+        async with AsyncSandbox(disk="8M") as box:
+            with pytest.raises(TooLargeError):
+                await asyncio.wait_for(box.upload(sparse, "file"), PATIENCE)
+            return await box.list_files()
+
+    assert asyncio.run(main()) == []
+
+
+@pytest.mark.parametrize("has_pollrdhup", [True, False])
+@pytest.mark.parametrize("shuts_down", [True, False])
+@pytest.mark.parametrize("source", ["file", "bytes"])
+def test_a_refused_async_upload_stops_and_never_looks_complete(
+    mock, scratch, monkeypatch, source, shuts_down, has_pollrdhup
+):
+    size = 64 << 20
+    sparse = scratch.file("sparse")
+    os.truncate(sparse, size)
+    received = Future()
+
+    def refuse(handler):
+        handler.answer({"error": {"code": "too_large", "message": "full", "remedy": "send less"}}, 413)
+        if shuts_down:
+            handler.connection.shutdown(socket.SHUT_WR)
+        received.set_result(handler.rfile.read())
+
+    async def main():
+        async with AsyncSandbox() as box:
+            await (box.upload(sparse, "file") if source == "file" else box.write_file("file", bytes(size)))
+
+    if not has_pollrdhup:
+        monkeypatch.delattr(select, "POLLRDHUP")
+    mock.on_upload = refuse
+    with pytest.raises(TooLargeError):
+        asyncio.run(main())
+    body = received.result(PATIENCE)
+    assert len(body) < size // 2
+    assert body[-5:] != b"0\r\n\r\n"
+
+
+def test_a_large_async_write_is_not_copied_or_stopped_by_an_interim_response(mock):
+    content = os.urandom(1 << 20) * 32 + b"end"
+    digest = hashlib.sha256()
+
+    def accept(handler):
+        handler.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        remaining = int(handler.headers["Content-Length"])
+        while block := handler.rfile.read(min(remaining, 1 << 16)):
+            digest.update(block)
+            remaining -= len(block)
+        handler.answer({})
+
+    async def peak_bytes_of_writing():
+        async with AsyncSandbox() as box:
+            tracemalloc.start()
+            try:
+                await asyncio.wait_for(box.write_file("file", content), PATIENCE)
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+    mock.on_upload = accept
+    assert asyncio.run(peak_bytes_of_writing()) < len(content) // 2
+    assert digest.digest() == hashlib.sha256(content).digest()
 
 
 def test_no_proxy_from_the_environment_sees_the_token(mock, bystander, call, monkeypatch):
