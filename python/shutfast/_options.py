@@ -109,6 +109,8 @@ _CONFIG_FILE_BACKENDS = {"docker", "podman", "nerdctl", "kubernetes", "remote"}
 _MAPPINGS = {"env", "gate", "files", "secrets"}
 _CALLBACKS = {"approve", "on_stdout", "on_stderr"}
 _AMOUNTS = {"timeout", "ttl", "memory", "pids", "disk", "output_limit", "cpus"}
+# difflib's default of 0.6 takes `id` for `pids`, and `background` for `backend`.
+_MIN_TYPO_SIMILARITY = 0.75
 
 
 def check_options(
@@ -117,7 +119,7 @@ def check_options(
     """Returns a copy that JSON can hold, apart from callbacks and bytes. Host paths become absolute."""
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
+            close = difflib.get_close_matches(name, known, n=1, cutoff=_MIN_TYPO_SIMILARITY)
             remedy = f"did you mean `{close[0]}`?" if close else f"use one of {', '.join(sorted(known))}"
             raise InvalidRequestError(f"there is no option `{name}` here", remedy)
     return {name: _normalize(name, value) for name, value in given.items() if value is not None}

@@ -64,6 +64,12 @@ def test_a_bad_argument_is_named(arguments, said):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize("name", ["id", "background"])
+def test_an_unrelated_option_is_not_taken_for_a_typo(name):
+    with pytest.raises(InvalidRequestError, match=f"no option `{name}` here; use one of"):
+        shutfast.run("1", **{name: "x"})
+
+
 def test_a_url_needs_a_token():
     with pytest.raises(UnauthorizedError, match="SHUTFAST_TOKEN"):
         shutfast.run("1", url=URL)
