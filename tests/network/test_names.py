@@ -66,7 +66,7 @@ def test_names_are_found_in_the_hosts_file_and_in_dns(shutfast, scratch):
     }
     covers = [covering(path, scratch.file(path[1:], text)) for path, text in files.items()]
     known = ["listed.test", "db.corp.test", "db.corp", "alias.test"]
-    # The site listens only on IPv4, so `v6.test` could reach it only as `v6.test.test`, which is another host.
+    # The site listens only on IPv4, so `v6.test` could reach it only as another host, `v6.test.test`.
     unreachable = ["unknown.test", "stray.test", "v6.test"]
     names = known + unreachable
 
