@@ -151,8 +151,9 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
         "server": {"sandbox_ttl": _TEN_YEARS, "sandbox_idle": _TEN_YEARS, "shutdown_grace": "1ms"},
         "tenants": {"private": {"concurrent_runs": 1024, "pending_approvals": 1024}},
     }
-    # `pip install --user` puts part of the caller's environment outside its prefix.
-    if "python" not in options and site.ENABLE_USER_SITE and os.path.isdir(site.getusersitepackages()):
+    # The user's own packages keep their `.pth` files, unless installs need PYTHONUSERBASE for the workspace.
+    keeps_user_base = "python" not in options and not options.get("allow_hosts")
+    if keeps_user_base and site.ENABLE_USER_SITE and os.path.isdir(site.getusersitepackages()):
         filesystem["read"] = [*filesystem.get("read", []), site.getusersitepackages()]
         config["env"] = {"PYTHONUSERBASE": site.getuserbase()}
     return config

@@ -1,11 +1,14 @@
 """Real pip and npm, against an index on loopback."""
 
+import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from support.command import printed
-from support.needs import need, need_program
+from support.needs import SYSTEM_PATH, need, need_program
 from support.server import one_user
 from support.web import publish_npm_package, publish_wheel
 
@@ -86,3 +89,39 @@ def test_dbgpts_configure_installs_its_dependencies(own_server, config):
         assert answer["status"] == status, answer
     request = {"session_id": "u_t", "code_type": "python", "code_content": IMPORT}
     assert api.post("/dbgpt/api/execute", request).ok()["output"] == "from pip\n"
+
+
+@pytest.fixture
+def online(shutfast, scratch, workspace, config):
+    return shutfast.with_options("--workspace", workspace, "--config", scratch.file("c.toml", config))
+
+
+def test_a_venv_that_code_makes_gets_its_own_installs(online, workspace, venv_python):
+    box = online.with_options("--python", venv_python)
+    printed(box.sh("pip install greeting && python -m venv e && e/bin/pip install greeting"))
+    assert len(list(workspace.glob("e/lib/*/site-packages/greeting.py"))) == 1
+    assert len(list(workspace.glob(".packages/lib/*/site-packages/greeting.py"))) == 1
+
+
+@one_user
+def test_a_venv_without_pip_installs_in_the_workspace_or_in_itself_if_it_is_writable(
+    online, scratch, workspace
+):
+    venv = scratch.path / "venv"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", venv], check=True, env={})
+    scratch.own_tree(venv)
+    box = online.with_options("--python", venv / "bin/python")
+    assert printed(box.sh(f"python -m pip -q install greeting && python -c '{IMPORT}'")) == "from pip"
+    assert list(venv.glob("lib/*/site-packages/greeting.py")) == []
+    shutil.rmtree(workspace / ".packages")
+    printed(box.sh("python -m ensurepip && python -m pip install greeting", "--write", venv))
+    assert len(list(venv.glob("lib/*/site-packages/greeting.py"))) == 1
+
+
+@one_user
+def test_uv_from_a_home_folder_uses_the_configured_index(online, scratch):
+    built = Path(sys.prefix, "bin/uv")
+    need(built.exists(), "the uv that scripts/test installs")
+    uv = Path(shutil.copy(built, scratch.folder("home/.local/bin")))
+    box = online.with_env(PATH=f"{uv.parent}:{SYSTEM_PATH}")
+    assert printed(box.sh("uv -q venv e && uv -q pip install -p e greeting && e/bin/greeting")) == "from pip"

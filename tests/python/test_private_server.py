@@ -212,3 +212,17 @@ def test_a_bare_python_is_looked_up_on_the_path(monkeypatch):
 
 def test_the_version_is_the_binarys(binary):
     assert shutfast.__version__ in subprocess.check_output([binary, "--version"], text=True).split()
+
+
+def test_the_callers_toolchains_run_and_a_shared_server_shows_none(scratch, program, serving, monkeypatch):
+    node = scratch.file("nvm/bin/node", "#!/bin/sh\necho own-node\n", mode=0o755)
+    scratch.folder("nvm/lib/node_modules/npm")
+    monkeypatch.setenv("PATH", f"{node.parent}:{os.environ['PATH']}")
+    use = """
+        import shutfast
+        print(shutfast.run("node -p 1", language="bash").stdout, end="")
+        print(shutfast.run("console.log(1)", language="javascript").stdout, end="")
+    """
+    assert program(use) == "own-node\nown-node\n"
+    serving()
+    assert program(use) == "1\n1\n"

@@ -42,10 +42,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(content) * copies))
         self.end_headers()
         with suppress(OSError):
-            for _ in range(copies):
+            for _ in range(0 if self.command == "HEAD" else copies):
                 self.wfile.write(content)
 
-    do_GET = do_POST = do_TRACE = answer
+    do_GET = do_HEAD = do_POST = do_TRACE = answer
 
     def log_message(self, *_: object) -> None:
         pass

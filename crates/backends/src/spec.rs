@@ -16,6 +16,8 @@ pub struct SandboxSpec<'a> {
     pub workspace: Workspace<'a>,
     /// The folders of interpreters that the operator named.
     pub implicit_reads: &'a [PathBuf],
+    /// Those of them that belong to toolchains which the work may never start.
+    pub optional_reads: &'a [PathBuf],
     /// The repository of a workspace that is a linked worktree. It is writable.
     pub repository: Option<&'a Path>,
     /// What is hidden and protected in the grants.
@@ -70,6 +72,7 @@ impl<'a> SandboxSpec<'a> {
             root: Root::of(policy),
             workspace,
             implicit_reads: &[],
+            optional_reads: &[],
             repository: None,
             overlays: None,
             private: &[],

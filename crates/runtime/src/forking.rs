@@ -53,8 +53,8 @@ pub fn start_template(
 ) -> Result<Template, Error> {
     let policy = spec.policy;
     let layout = backends.template_layout();
-    let mut env = base_environment(&layout, &[python], None);
-    packages::add_package_env(&mut env, policy, &layout.workspace, Some(python));
+    let mut env = base_environment(&layout, &[python], &[]);
+    packages::add_package_env(&mut env, policy, &layout, Some(python));
     env.extend(policy.env.clone());
     let preload = Preload {
         python: &python.program,

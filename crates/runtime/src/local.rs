@@ -45,8 +45,10 @@ impl LocalRunner {
         let id = shutfast_store::new_id("run")?;
         let plan = RunPlan::for_operator(admitted, policy, &self.caller)?;
         let implicit_reads = plan.implicit_reads();
+        let optional_reads = plan.optional_reads();
         let spec = SandboxSpec {
             implicit_reads: &implicit_reads,
+            optional_reads: &optional_reads,
             private: &self.private,
             ..SandboxSpec::new(policy)
         };
@@ -65,6 +67,7 @@ impl LocalRunner {
         let writable = spec.policy.writable_paths();
         let named = spec.policy.python.as_deref();
         let python = self.caller.toolchain(Language::Python, named, &writable)?;
+        let python = self.caller.with_user_packages(python, &writable);
         forking::start_template(&self.backends, spec, &python, &writable)
     }
 

@@ -17,6 +17,7 @@ use crate::call::{FileCall, Source};
 use crate::instance::{Instance, SealedReport};
 use crate::link::GuestLink;
 use crate::monitor::Monitor;
+use crate::packages;
 use crate::protection::{Protection, ReportedPaths};
 use crate::tunnels::ProxyTunnels;
 
@@ -59,6 +60,7 @@ impl Instance {
         let instance = Self::new(link, report, layout, proxy, policy.limits.disk, thread);
         let instance = Arc::new(instance);
         write_authorities(&instance)?;
+        write_python_hook(&instance, policy)?;
         if let Some(guard) = guard {
             instance.set_guard(guard);
         }
@@ -117,6 +119,18 @@ fn write_authorities(instance: &Arc<Instance>) -> Result<(), Error> {
     };
     let write = FileOp::Write {
         path: authorities_path(&instance.layout).into(),
+        mode: None,
+    };
+    FileCall::new(write).send(instance, Source::Bytes(text.into()))
+}
+
+/// Gives an instance that can install packages the module that sends them to the right venv.
+fn write_python_hook(instance: &Arc<Instance>, policy: &Policy) -> Result<(), Error> {
+    let Some((path, text)) = packages::python_hook(policy, &instance.layout) else {
+        return Ok(());
+    };
+    let write = FileOp::Write {
+        path: path.into(),
         mode: None,
     };
     FileCall::new(write).send(instance, Source::Bytes(text.into()))

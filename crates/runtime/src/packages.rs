@@ -1,14 +1,33 @@
 //! Where pip and npm put packages, so that they last as long as the workspace, and where they get them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use shutfast_api::Guarantee;
-use shutfast_backends::capabilities_for;
+use shutfast_backends::{Layout, capabilities_for};
 use shutfast_policy::{Destination, Policy};
 use shutfast_toolchain::Toolchain;
 
 const FOLDER: &str = ".packages";
+const PYTHON_HOOK: &str = include_str!("sitecustomize.py");
+/// The system is read-only, so pip cannot break it.
+const INSTALLER_SETTINGS: [(&str, &str); 6] = [
+    ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
+    ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+    ("PIP_NO_CACHE_DIR", "1"),
+    ("NPM_CONFIG_AUDIT", "false"),
+    ("NPM_CONFIG_FUND", "false"),
+    ("NPM_CONFIG_UPDATE_NOTIFIER", "false"),
+];
+/// npm, pnpm, Bun and Yarn 1 read the first. Later Yarns and Corepack have their own.
+const NPM_REGISTRY_VARIABLES: [&str; 3] = [
+    "NPM_CONFIG_REGISTRY",
+    "YARN_NPM_REGISTRY_SERVER",
+    "COREPACK_NPM_REGISTRY",
+];
+const PIP_INDEX_VARIABLES: [&str; 2] = ["PIP_INDEX_URL", "UV_DEFAULT_INDEX"];
+
+type Environment = BTreeMap<String, String>;
 
 pub fn has_network(policy: &Policy) -> bool {
     !policy.network.allow.is_empty()
@@ -16,64 +35,100 @@ pub fn has_network(policy: &Policy) -> bool {
         || !capabilities_for(policy).confines
 }
 
+/// The module that Python loads at its start, and its place, if the sandbox needs it.
+pub(crate) fn python_hook(policy: &Policy, layout: &Layout) -> Option<(PathBuf, &'static str)> {
+    let capabilities = capabilities_for(policy);
+    let is_needed =
+        capabilities.confines && capabilities.uses_host_programs() && has_network(policy);
+    is_needed.then(|| (hook_folder(layout).join("sitecustomize.py"), PYTHON_HOOK))
+}
+
+fn hook_folder(layout: &Layout) -> PathBuf {
+    layout.scripts.join("site")
+}
+
 /// Adds to a workload's environment. `python` is the interpreter that pip would belong to.
 pub fn add_package_env(
-    env: &mut BTreeMap<String, String>,
+    env: &mut Environment,
     policy: &Policy,
-    workspace: &Path,
+    layout: &Layout,
     python: Option<&Toolchain>,
 ) {
-    let folder = workspace.join(FOLDER).to_string_lossy().into_owned();
+    let folder = layout.workspace.join(FOLDER);
     // On the host, the caller's own packages stay where they are. A search path cannot hold a colon.
-    if !capabilities_for(policy).confines || folder.contains(':') {
+    if !capabilities_for(policy).confines || folder.to_string_lossy().contains(':') {
         return;
     }
-    let mut append = |name: &str, entry: String| {
-        env.entry(name.into())
-            .and_modify(|list| *list += &format!(":{entry}"))
-            .or_insert(entry);
-    };
-    append("PATH", format!("{folder}/bin"));
+    append(env, "PATH", &folder.join("bin"));
+    set(env, "PYTHONUSERBASE", &folder);
     // A venv has no user site, so the same place is named outright.
-    let library = python.and_then(|python| python.venv_library.as_ref());
-    if let Some(library) = library {
-        append("PYTHONPATH", format!("{folder}/{library}/site-packages"));
+    if let Some(library) = python.and_then(|python| python.venv_library.as_ref()) {
+        append(
+            env,
+            "PYTHONPATH",
+            &folder.join(library).join("site-packages"),
+        );
     }
-    let mut set = |name: &str, value: &str| {
-        env.insert(name.into(), value.into());
-    };
-    set("PYTHONUSERBASE", &folder);
+    if let Some(packages) = python.and_then(|python| python.user_packages.as_ref()) {
+        append(env, "PYTHONPATH", packages);
+    }
     if !has_network(policy) {
         return;
     }
-    if library.is_some() {
-        set("PIP_PREFIX", &folder);
+    if let Some(venv) = python.and_then(Toolchain::venv)
+        && !is_writable(venv, policy)
+    {
+        set(env, "PIP_PREFIX", &folder);
+        set(env, "SHUTFAST_READ_ONLY_VENV", venv);
+        append(env, "PYTHONPATH", &hook_folder(layout));
     }
-    set("NPM_CONFIG_PREFIX", &folder);
-    // The system is read-only, so pip cannot break it.
-    for name in [
-        "PIP_BREAK_SYSTEM_PACKAGES",
-        "PIP_DISABLE_PIP_VERSION_CHECK",
-        "PIP_NO_CACHE_DIR",
-    ] {
-        set(name, "1");
+    set(env, "NPM_CONFIG_PREFIX", &folder);
+    env.extend(INSTALLER_SETTINGS.map(|(name, value)| (name.into(), value.into())));
+    add_indexes(env, policy);
+}
+
+/// Removes the first entry of PYTHONPATH, which is the workspace for Python code.
+pub(crate) fn drop_workspace_from_imports(env: &mut Vec<(String, String)>) {
+    let Some(at) = env.iter().position(|(name, _)| name == "PYTHONPATH") else {
+        return;
+    };
+    let (name, entries) = env.remove(at);
+    if let Some((_workspace, rest)) = entries.split_once(':') {
+        env.push((name, rest.into()));
     }
-    for name in [
-        "NPM_CONFIG_AUDIT",
-        "NPM_CONFIG_FUND",
-        "NPM_CONFIG_UPDATE_NOTIFIER",
-    ] {
-        set(name, "false");
-    }
+}
+
+/// A venv is protected unless the operator names the venv itself as writable.
+fn is_writable(venv: &Path, policy: &Policy) -> bool {
+    let Ok(venv) = venv.canonicalize() else {
+        return false;
+    };
+    let mut grants = policy.write.iter();
+    grants.any(|grant| grant.canonicalize().is_ok_and(|grant| grant == venv))
+}
+
+fn add_indexes(env: &mut Environment, policy: &Policy) {
     if let Some(url) = &policy.packages.npm_registry {
-        set("NPM_CONFIG_REGISTRY", url);
+        env.extend(NPM_REGISTRY_VARIABLES.map(|name| (name.into(), url.clone())));
     }
     if let Some(url) = &policy.packages.pip_index {
-        set("PIP_INDEX_URL", url);
+        env.extend(PIP_INDEX_VARIABLES.map(|name| (name.into(), url.clone())));
         let is_plain = url.to_ascii_lowercase().starts_with("http:");
         // The config was checked when it was loaded, so the URL has a host.
         if is_plain && let Ok(index) = Destination::of_url(url) {
-            set("PIP_TRUSTED_HOST", &index.host.to_string());
+            env.insert("PIP_TRUSTED_HOST".into(), index.host.to_string());
         }
     }
+}
+
+fn set(env: &mut Environment, name: &str, path: &Path) {
+    env.insert(name.into(), path.to_string_lossy().into_owned());
+}
+
+fn append(env: &mut Environment, name: &str, entry: &Path) {
+    let list = env.entry(name.into()).or_default();
+    if !list.is_empty() {
+        list.push(':');
+    }
+    list.push_str(&entry.to_string_lossy());
 }

@@ -20,7 +20,7 @@ use crate::outcome::Audience;
 use crate::prepare::TaskBuilder;
 use crate::process::{Process, Subscriber};
 use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
-use crate::tools::{StepTools, Tools};
+use crate::tools::{StepTools, Tools, reads_of};
 use crate::{forking, forward};
 
 /// Arguments and environment together. Linux takes a quarter of the stack limit, usually 2 MiB.
@@ -127,10 +127,18 @@ impl RunPlan {
 
     /// The host folders that the steps' interpreters need.
     pub fn implicit_reads(&self) -> Vec<PathBuf> {
-        let tools = self.steps.iter().flat_map(|(_, tools)| tools.all());
-        let mut paths: Vec<_> = tools.flat_map(|tool| tool.read.clone()).collect();
-        paths.sort();
-        paths.dedup();
+        reads_of(
+            self.steps
+                .iter()
+                .flat_map(|(_, tools)| tools.in_path_order()),
+        )
+    }
+
+    /// Those of the implicit reads that the steps can start without.
+    pub fn optional_reads(&self) -> Vec<PathBuf> {
+        let required = reads_of(self.steps.iter().flat_map(|(_, tools)| tools.required()));
+        let mut paths = self.implicit_reads();
+        paths.retain(|path| !required.contains(path));
         paths
     }
 

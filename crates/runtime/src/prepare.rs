@@ -66,7 +66,7 @@ impl TaskBuilder<'_> {
         let (mut interpreter, file_to_save) = self.program(interpreter, &plain_options, true);
         // Otherwise a file such as json.py in the workspace would stop the interpreter from starting.
         if !self.policy.env.contains_key("PYTHONPATH") {
-            interpreter.env.retain(|(name, _)| name != "PYTHONPATH");
+            packages::drop_workspace_from_imports(&mut interpreter.env);
         }
         BuiltTask {
             program: interpreter.argv[0].clone(),
@@ -86,8 +86,8 @@ impl TaskBuilder<'_> {
         may_fork: bool,
     ) -> (Program, Option<Script>) {
         let workspace = &self.layout.workspace;
-        let granted_bin = self.tools.granted_bin.as_deref();
-        let mut env = base_environment(self.layout, &self.tools.in_path_order(), granted_bin);
+        let granted_bins = &self.tools.granted_bins;
+        let mut env = base_environment(self.layout, &self.tools.in_path_order(), granted_bins);
         let mut script = None;
         let mut file_to_save = None;
         let argv = match work {
@@ -129,8 +129,7 @@ impl TaskBuilder<'_> {
                 recipe.argv
             }
         };
-        let venv = self.tools.all().find(|tool| tool.venv_library.is_some());
-        packages::add_package_env(&mut env, self.policy, workspace, venv);
+        packages::add_package_env(&mut env, self.policy, self.layout, self.tools.python());
         env.extend(options.env.clone());
         env.extend(self.policy.env.clone());
         let folder = match &options.folder {

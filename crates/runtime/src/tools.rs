@@ -1,13 +1,13 @@
 //! Which interpreters and compilers a step gets, and the environment that they need.
 
 use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use shutfast_api::{Error, Language};
 use shutfast_backends::{Layout, capabilities_for};
 use shutfast_policy::Policy;
-use shutfast_toolchain::{HostEnvironment, Toolchain};
+use shutfast_toolchain::{HostEnvironment, Mentions, Toolchain, starts_other_programs};
 
 use crate::request::Work;
 
@@ -19,7 +19,12 @@ const FIXED_ENV: [(&str, &str); 2] = [("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", 
 /// that nothing in a request can bring a host folder into a sandbox.
 pub struct Tools {
     by_language: BTreeMap<Language, Toolchain>,
+    /// The operator's other toolchains, which only a private server has.
+    on_path: Vec<Toolchain>,
+    granted_bins: Vec<PathBuf>,
     pub implicit_reads: Vec<PathBuf>,
+    /// Those of `implicit_reads` that a sandbox can start without.
+    pub optional_reads: Vec<PathBuf>,
 }
 
 /// The toolchains of one step of a run.
@@ -28,8 +33,10 @@ pub(crate) struct StepTools {
     pub main: Option<Toolchain>,
     /// Those that the operator named, which are there for whatever the work starts.
     others: Vec<Toolchain>,
-    /// A granted folder on the caller's PATH that holds the program.
-    pub granted_bin: Option<PathBuf>,
+    /// Those on the caller's PATH that the work may start.
+    on_path: Vec<Toolchain>,
+    /// The folders on the caller's PATH that are granted, or hold a granted program.
+    pub granted_bins: Vec<PathBuf>,
 }
 
 impl Tools {
@@ -40,7 +47,10 @@ impl Tools {
                 .map(|language| (*language, Toolchain::by_name(*language, policy)));
             return Ok(Self {
                 by_language: by_language.collect(),
+                on_path: Vec::new(),
+                granted_bins: Vec::new(),
                 implicit_reads: Vec::new(),
+                optional_reads: Vec::new(),
             });
         }
         let path =
@@ -64,14 +74,47 @@ impl Tools {
                 Err(_) => {}
             }
         }
-        let implicit_reads = by_language
-            .values()
-            .flat_map(|tool| tool.read.iter().cloned())
-            .collect();
         Ok(Self {
+            implicit_reads: reads_of(by_language.values()),
+            optional_reads: Vec::new(),
             by_language,
-            implicit_reads,
+            on_path: Vec::new(),
+            granted_bins: Vec::new(),
         })
+    }
+
+    /// For a server whose only tenant is the operator, who expects the toolchains of their own shell.
+    /// Python stays the one that the policy names, or the system's.
+    pub fn find_with_callers_path(policy: &Policy) -> Result<Self, Error> {
+        let mut tools = Self::find(policy)?;
+        if !capabilities_for(policy).uses_host_programs() || policy.env.contains_key("PATH") {
+            return Ok(tools);
+        }
+        let caller = HostEnvironment::from_process();
+        let writable = policy.writable_paths();
+        tools.on_path = caller.toolchains_on_path(&Mentions::Anything, &writable);
+        tools.on_path.retain(|tool| !tool.is_python());
+        for language in [
+            Language::JavaScript,
+            Language::Java,
+            Language::Go,
+            Language::Rust,
+        ] {
+            // The system's stays if the caller has no other that can be shown.
+            if let Ok(tool) = caller.toolchain(language, None, &writable) {
+                tools.by_language.insert(language, tool);
+            }
+        }
+        if let Some(python) = tools.by_language.remove(&Language::Python) {
+            let python = caller.with_user_packages(python, &writable);
+            tools.by_language.insert(Language::Python, python);
+        }
+        let required = std::mem::take(&mut tools.implicit_reads);
+        tools.implicit_reads = reads_of(tools.by_language.values().chain(&tools.on_path));
+        tools.optional_reads = tools.implicit_reads.clone();
+        tools.optional_reads.retain(|path| !required.contains(path));
+        tools.granted_bins = granted_bins(&caller, policy);
+        Ok(tools)
     }
 
     pub fn languages(&self) -> Vec<Language> {
@@ -96,11 +139,13 @@ impl Tools {
             }
         };
         let outside_system = self.by_language.values();
-        let outside_system = outside_system.filter(|tool| !tool.bin.is_empty());
+        let outside_system =
+            outside_system.filter(|tool| !tool.read.is_empty() || !tool.bin.is_empty());
         Ok(StepTools {
             main,
             others: outside_system.cloned().collect(),
-            granted_bin: None,
+            on_path: self.on_path.clone(),
+            granted_bins: self.granted_bins.clone(),
         })
     }
 }
@@ -118,7 +163,6 @@ impl StepTools {
             others.push(caller.toolchain(Language::Python, Some(named), &writable)?);
         }
         let named_python = others.first();
-        let mut granted_bin = None;
         let main = match work {
             Work::Code { language, .. } => match named_python {
                 Some(python) if *language == Language::Python => Some(python.clone()),
@@ -127,9 +171,6 @@ impl StepTools {
             Work::Command(argv) => {
                 let program = program_of(argv)?;
                 let is_bare = !program.as_encoded_bytes().contains(&b'/');
-                if is_bare {
-                    granted_bin = granted_folder(caller, policy, program);
-                }
                 let is_in = |python: &Toolchain| {
                     is_bare && python.bin.iter().any(|bin| bin.join(program).exists())
                 };
@@ -143,20 +184,47 @@ impl StepTools {
                 }
             }
         };
-        Ok(Self {
-            main,
-            others,
-            granted_bin,
-        })
+        let mut on_path = startable_toolchains(caller, policy, work, &writable);
+        if main.iter().chain(&others).any(Toolchain::is_python) {
+            on_path.retain(|tool| !tool.is_python());
+        }
+        let with_packages = |tool| caller.with_user_packages(tool, &writable);
+        let mut tools = Self {
+            main: main.map(with_packages),
+            others: others.into_iter().map(with_packages).collect(),
+            on_path: on_path.into_iter().map(with_packages).collect(),
+            granted_bins: granted_bins(caller, policy),
+        };
+        tools.add_system_python(caller, work, &writable);
+        Ok(tools)
     }
 
-    /// Those that the operator named come first.
-    pub fn all(&self) -> impl Iterator<Item = &Toolchain> {
+    /// The system's Python needs no grant, but the packages that the user installed for it do.
+    fn add_system_python(&mut self, caller: &HostEnvironment, work: &Work, writable: &[PathBuf]) {
+        if self.python().is_none() && caller.has_user_packages() && mentions(caller, work).includes_python()
+            // If the caller has no Python, there is nothing to add.
+            && let Ok(python) = caller.toolchain(Language::Python, None, writable)
+        {
+            self.on_path
+                .push(caller.with_user_packages(python, writable));
+        }
+    }
+
+    /// The Python that `python3` means. One that the operator named comes first.
+    pub fn python(&self) -> Option<&Toolchain> {
+        self.required()
+            .chain(&self.on_path)
+            .find(|tool| tool.is_python())
+    }
+
+    /// Those that the work cannot run without.
+    pub fn required(&self) -> impl Iterator<Item = &Toolchain> {
         self.others.iter().chain(self.main.as_slice())
     }
 
     pub fn in_path_order(&self) -> Vec<&Toolchain> {
-        self.main.as_slice().iter().chain(&self.others).collect()
+        let named = self.main.as_slice().iter().chain(&self.others);
+        named.chain(&self.on_path).collect()
     }
 
     /// The name of the program, for work that another server starts.
@@ -173,20 +241,22 @@ impl StepTools {
 pub(crate) fn base_environment(
     layout: &Layout,
     tools: &[&Toolchain],
-    granted_bin: Option<&Path>,
+    granted_bins: &[PathBuf],
 ) -> BTreeMap<String, String> {
     let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
     env.extend(FIXED_ENV.map(|(name, value)| (name.into(), value.into())));
     let text = |folder: &Path| folder.to_string_lossy().into_owned();
     let bins = tools.iter().flat_map(|tool| &tool.bin);
-    let mut search: Vec<_> = bins.map(|folder| text(folder)).collect();
-    search.dedup();
+    let mut search = Vec::new();
+    for folder in bins.map(|folder| text(folder)) {
+        if !search.contains(&folder) {
+            search.push(folder);
+        }
+    }
     if let Some(system) = env.remove("PATH") {
         search.push(system);
     }
-    if let Some(folder) = granted_bin {
-        search.push(text(folder));
-    }
+    search.extend(granted_bins.iter().map(|folder| text(folder)));
     env.insert("PATH".into(), search.join(":"));
     env.extend(tools.iter().rev().flat_map(|tool| tool.env.iter().cloned()));
     env
@@ -197,14 +267,59 @@ fn program_of(argv: &[OsString]) -> Result<&OsString, Error> {
     program.ok_or_else(|| Error::invalid("the command is empty", "name a program"))
 }
 
-fn granted_folder(caller: &HostEnvironment, policy: &Policy, program: &OsStr) -> Option<PathBuf> {
-    if policy.read.is_empty() && policy.write.is_empty() {
-        return None;
+/// The host paths that these toolchains need, each once.
+pub(crate) fn reads_of<'a>(tools: impl Iterator<Item = &'a Toolchain>) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = tools.flat_map(|tool| tool.read.clone()).collect();
+    paths.sort();
+    paths.dedup();
+    paths
+}
+
+/// The toolchains on the caller's PATH that the work may start, and those that the operator granted by hand.
+fn startable_toolchains(
+    caller: &HostEnvironment,
+    policy: &Policy,
+    work: &Work,
+    writable: &[PathBuf],
+) -> Vec<Toolchain> {
+    let mut tools = caller.toolchains_on_path(&mentions(caller, work), writable);
+    if policy.read.is_empty() {
+        return tools;
     }
-    let found = caller.locate(program)?;
-    let mut grants = policy.read.iter().chain(&policy.write);
-    if !grants.any(|grant| found.starts_with(grant)) {
-        return None;
+    for tool in caller.toolchains_on_path(&Mentions::Anything, writable) {
+        let is_granted = policy
+            .read
+            .iter()
+            .any(|grant| tool.program.starts_with(grant));
+        if is_granted && !tools.iter().any(|other| other.program == tool.program) {
+            tools.push(tool);
+        }
     }
-    found.parent().map(Path::to_owned)
+    tools
+}
+
+fn mentions<'a>(caller: &HostEnvironment, work: &'a Work) -> Mentions<'a> {
+    match work {
+        Work::Code {
+            language: Language::Bash | Language::Sh,
+            ..
+        } => Mentions::Anything,
+        Work::Code { source, .. } => Mentions::WordsOf(vec![source]),
+        Work::Command(argv)
+            if starts_other_programs(&argv[0], caller.locate(&argv[0]).as_deref()) =>
+        {
+            Mentions::Anything
+        }
+        Work::Command(argv) => {
+            Mentions::WordsOf(argv.iter().map(|word| word.as_encoded_bytes()).collect())
+        }
+    }
+}
+
+fn granted_bins(caller: &HostEnvironment, policy: &Policy) -> Vec<PathBuf> {
+    let is_granted = |folder: &&PathBuf| {
+        let mut grants = policy.read.iter().chain(&policy.write);
+        grants.any(|grant| folder.starts_with(grant) || grant.parent() == Some(folder))
+    };
+    caller.path.iter().filter(is_granted).cloned().collect()
 }

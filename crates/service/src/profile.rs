@@ -112,6 +112,7 @@ impl Profile {
     ) -> SandboxSpec<'a> {
         SandboxSpec {
             implicit_reads: &self.tools.implicit_reads,
+            optional_reads: &self.tools.optional_reads,
             private: &self.private,
             previous_backend: Some(self.backend(stored_workspace)),
             ..SandboxSpec::new(policy).stored_in(stored_workspace)
@@ -175,14 +176,15 @@ impl Profile {
     pub fn verify(
         name: &str,
         policy: &Policy,
+        tools: Tools,
         (private, writable): (&[PathBuf], &[PathBuf]),
         backends: &Backends,
         state: &StateFolder,
         before: Option<&Self>,
     ) -> Result<Arc<Self>, Error> {
-        let tools = Tools::find(policy)?;
         let spec = SandboxSpec {
             implicit_reads: &tools.implicit_reads,
+            optional_reads: &tools.optional_reads,
             private,
             ..SandboxSpec::new(policy)
         };

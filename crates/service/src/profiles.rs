@@ -73,6 +73,7 @@ impl Profiles {
         let checked = check(&config.server)?;
         let previous = self.settings.get();
         let settings = VerifiedSettings::verify(
+            &self.setup,
             config,
             config_paths,
             &self.backends,

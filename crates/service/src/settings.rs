@@ -15,6 +15,7 @@ use shutfast_store::Token;
 use utoipa::ToSchema;
 
 use crate::profile::{Profile, ProfileInfo};
+use crate::setup::Setup;
 use crate::state_folder::StateFolder;
 
 /// A config, each of whose profiles has held a trial instance.
@@ -57,6 +58,7 @@ impl CurrentSettings {
 impl VerifiedSettings {
     /// Verifies every profile. `config_paths` are the config file and each link that leads to it.
     pub fn verify(
+        setup: &Setup,
         config: Config,
         config_paths: Vec<PathBuf>,
         backends: &Backends,
@@ -76,15 +78,19 @@ impl VerifiedSettings {
             let previous = previous
                 .and_then(|settings| settings.profiles.get(name))
                 .map(Arc::as_ref);
-            let profile = Profile::verify(
-                name,
-                policy,
-                (&private, &writable),
-                backends,
-                folder,
-                previous,
-            )
-            .map_err(|error| Error {
+            let verify = |tools| {
+                Profile::verify(
+                    name,
+                    policy,
+                    tools,
+                    (&private, &writable),
+                    backends,
+                    folder,
+                    previous,
+                )
+            };
+            let verified = setup.find_tools(policy).and_then(verify);
+            let profile = verified.map_err(|error| Error {
                 message: format!("profile {}: {}", quoted(name), error.message),
                 ..error
             })?;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use shutfast_api::Error;
 use shutfast_policy::{Config, Policy};
+use shutfast_runtime::Tools;
 
 pub struct Setup {
     /// The state folder.
@@ -18,6 +19,15 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// A shared server shows its tenants nothing of the PATH that it happened to start with.
+    pub(crate) fn find_tools(&self, policy: &Policy) -> Result<Tools, Error> {
+        if self.private {
+            Tools::find_with_callers_path(policy)
+        } else {
+            Tools::find(policy)
+        }
+    }
+
     /// Reads the config. The paths are its file, and each link that leads there.
     pub(crate) fn load_config(&self) -> Result<(Config, Vec<PathBuf>), Error> {
         let (mut config, paths) = match &self.config {

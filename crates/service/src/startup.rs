@@ -44,7 +44,8 @@ impl Service {
             ));
         }
         let backends = Arc::new(Backends::for_server(setup.unsafe_host));
-        let settings = VerifiedSettings::verify(config, config_paths, &backends, &folder, None)?;
+        let settings =
+            VerifiedSettings::verify(&setup, config, config_paths, &backends, &folder, None)?;
         let id = ServerId::random()?;
         let service = Self::assemble(id, setup, store, settings, backends, folder);
         service.record_start()?;

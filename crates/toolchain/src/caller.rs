@@ -1,17 +1,29 @@
 //! The operator's environment, which decides what a program's name means.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use crate::files;
 
+/// The variables that choose a version in pyenv, rbenv, nodenv and goenv.
+pub(crate) const VERSION_VARIABLES: [&str; 4] = [
+    "PYENV_VERSION",
+    "RBENV_VERSION",
+    "NODENV_VERSION",
+    "GOENV_VERSION",
+];
+
 #[derive(Clone, Debug, Default)]
 pub struct HostEnvironment {
     pub path: Vec<PathBuf>,
     pub home: Option<PathBuf>,
     pub cwd: Option<PathBuf>,
-    pub pyenv_version: Option<String>,
+    /// The values of those version variables that are set.
+    pub chosen_versions: BTreeMap<&'static str, String>,
+    /// Where `pip install --user` puts packages.
+    pub python_user_base: Option<PathBuf>,
     pub rustup_home: Option<PathBuf>,
     pub rustup_toolchain: Option<String>,
     pub java_home: Option<PathBuf>,
@@ -35,7 +47,14 @@ impl HostEnvironment {
             home: folder("HOME"),
             // A working folder that was removed has no version files to find.
             cwd: env::current_dir().ok(),
-            pyenv_version: text("PYENV_VERSION"),
+            chosen_versions: VERSION_VARIABLES
+                .into_iter()
+                .filter_map(|name| Some((name, text(name)?)))
+                .collect(),
+            python_user_base: match text("PYTHONNOUSERSITE") {
+                Some(_) => None,
+                None => folder("PYTHONUSERBASE").or_else(|| Some(folder("HOME")?.join(".local"))),
+            },
             rustup_home: folder("RUSTUP_HOME"),
             rustup_toolchain: text("RUSTUP_TOOLCHAIN"),
             java_home: folder("JAVA_HOME"),

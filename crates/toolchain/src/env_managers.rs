@@ -1,53 +1,92 @@
-//! What a pyenv shim would run.
+//! What a shim of pyenv would run, or one of the managers that copy its layout.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use shutfast_api::Error;
 use shutfast_api::text::{quoted, shell_word, visible};
 
-use crate::caller::HostEnvironment;
-use crate::files;
+use crate::caller::{HostEnvironment, VERSION_VARIABLES};
 use crate::writable::WritableFolders;
+use crate::{files, versions};
 
-/// pyenv's root, if this program is one of its shims.
-pub(crate) fn root_of(program: &Path) -> Option<&Path> {
-    let root = program
-        .parent()
-        .filter(|shims| shims.ends_with("shims"))?
-        .parent()?;
-    // rbenv and nodenv have the same layout, but other version files.
-    files::text(program)?.contains("PYENV_ROOT").then_some(root)
+/// A manager that keeps `shims` and `versions` in one root folder.
+pub(crate) struct EnvManager {
+    name: &'static str,
+    /// Its shims set this variable.
+    root_variable: &'static str,
+    version_variable: &'static str,
+    version_file: &'static str,
 }
 
-/// The chosen version's program, or `None` where pyenv would go on along PATH.
+const MANAGERS: [EnvManager; 4] = [
+    EnvManager {
+        name: "pyenv",
+        root_variable: "PYENV_ROOT",
+        version_variable: VERSION_VARIABLES[0],
+        version_file: ".python-version",
+    },
+    EnvManager {
+        name: "rbenv",
+        root_variable: "RBENV_ROOT",
+        version_variable: VERSION_VARIABLES[1],
+        version_file: ".ruby-version",
+    },
+    EnvManager {
+        name: "nodenv",
+        root_variable: "NODENV_ROOT",
+        version_variable: VERSION_VARIABLES[2],
+        version_file: ".node-version",
+    },
+    EnvManager {
+        name: "goenv",
+        root_variable: "GOENV_ROOT",
+        version_variable: VERSION_VARIABLES[3],
+        version_file: ".go-version",
+    },
+];
+
+/// The manager and its root folder, if this program is one of its shims.
+pub(crate) fn of_shim(program: &Path) -> Option<(&'static EnvManager, &Path)> {
+    let root = files::root_of_shim(program)?;
+    let text = files::text(program)?;
+    let mut managers = MANAGERS.iter();
+    let manager = managers.find(|manager| text.contains(manager.root_variable))?;
+    Some((manager, root))
+}
+
+/// The chosen version's program, or `None` where the manager would go on along PATH.
 pub(crate) fn target(
     caller: &HostEnvironment,
+    manager: &EnvManager,
     root: &Path,
     name: &str,
     writable: &WritableFolders,
 ) -> Result<Option<PathBuf>, Error> {
-    let choice = chosen(caller, root, writable);
+    let EnvManager {
+        name: manager_name,
+        version_variable,
+        version_file,
+        ..
+    } = manager;
+    let choice = chosen(caller, manager, root, writable);
     let mut missing = None;
     for version in &choice.versions {
         if version == "system" {
             return Ok(None);
         }
-        let Some(prefix) = installed(&root.join("versions"), version) else {
+        let Some(prefix) = versions::installed(&root.join("versions"), version) else {
             missing = missing.or(Some(version));
             continue;
         };
-        // A plain version holds what anyone can download; an environment may hold private code.
-        if choice.is_from_writable_file
-            && (prefix.join("pyvenv.cfg").exists() || prefix.join("conda-meta").exists())
-        {
+        if choice.is_from_writable_file && versions::is_environment(&prefix) {
             return Err(Error::invalid(
                 format!(
-                    "a .python-version in a writable folder picks the environment {}, and an earlier run \
+                    "a {version_file} in a writable folder picks the environment {}, and an earlier run \
                      may have written it",
                     quoted(version)
                 ),
                 format!(
-                    "if you mean it, set PYENV_VERSION={}",
+                    "if you mean it, set {version_variable}={}",
                     visible(&shell_word(version))
                 ),
             ));
@@ -62,14 +101,16 @@ pub(crate) fn target(
     };
     Err(Error::invalid(
         format!(
-            "pyenv is set to version {}, which is not installed",
+            "{manager_name} is set to version {}, which is not installed",
             quoted(version)
         ),
-        "install it with `pyenv install`, or set PYENV_VERSION to one of `pyenv versions`",
+        format!(
+            "install it with `{manager_name} install`, or set {version_variable} to one of `{manager_name} versions`"
+        ),
     ))
 }
 
-/// The versions that pyenv would try, in order.
+/// The versions that the manager would try, in order.
 #[derive(Default)]
 struct VersionChoice {
     versions: Vec<String>,
@@ -77,8 +118,13 @@ struct VersionChoice {
     is_from_writable_file: bool,
 }
 
-fn chosen(caller: &HostEnvironment, root: &Path, writable: &WritableFolders) -> VersionChoice {
-    if let Some(variable) = &caller.pyenv_version {
+fn chosen(
+    caller: &HostEnvironment,
+    manager: &EnvManager,
+    root: &Path,
+    writable: &WritableFolders,
+) -> VersionChoice {
+    if let Some(variable) = caller.chosen_versions.get(manager.version_variable) {
         return VersionChoice {
             versions: variable.split(':').map(String::from).collect(),
             is_from_writable_file: false,
@@ -87,7 +133,7 @@ fn chosen(caller: &HostEnvironment, root: &Path, writable: &WritableFolders) -> 
     let local = caller
         .folders_upward()
         .into_iter()
-        .map(|folder| folder.join(".python-version"));
+        .map(|folder| folder.join(manager.version_file));
     for file in local.chain([root.join("version")]) {
         let Some(text) = writable.text(&file) else {
             continue;
@@ -107,33 +153,6 @@ fn chosen(caller: &HostEnvironment, root: &Path, writable: &WritableFolders) -> 
         }
     }
     VersionChoice::default()
-}
-
-/// The version of that name, or else the newest release that starts with it, as 3.12.4 does with 3.12.
-fn installed(versions: &Path, version: &str) -> Option<PathBuf> {
-    if version.is_empty()
-        || !Path::new(version)
-            .components()
-            .all(|part| matches!(part, Component::Normal(_)))
-    {
-        return None;
-    }
-    let version = version
-        .strip_prefix("python-")
-        .filter(|_| !versions.join(version).is_dir())
-        .unwrap_or(version);
-    if versions.join(version).is_dir() {
-        return Some(versions.join(version));
-    }
-    let releases = files::names_in(versions).into_iter().filter_map(|name| {
-        let rest = name.strip_prefix(version)?.strip_prefix('.')?;
-        let numbers: Vec<u32> = rest
-            .split('.')
-            .map(|number| number.parse().ok())
-            .collect::<Option<_>>()?;
-        Some((numbers, name))
-    });
-    releases.max().map(|(_, name)| versions.join(name))
 }
 
 #[cfg(test)]
@@ -157,7 +176,11 @@ mod tests {
 
     fn python(host: &FakeHost, variable: Option<&str>) -> Result<PathBuf, Error> {
         let mut caller = host.caller(&["pyenv/shims", "later/bin"]);
-        caller.pyenv_version = variable.map(String::from);
+        if let Some(version) = variable {
+            caller
+                .chosen_versions
+                .insert("PYENV_VERSION", version.into());
+        }
         Ok(caller
             .interpreter("python3".as_ref(), &[host.at("work")])?
             .unwrap()
@@ -198,5 +221,16 @@ mod tests {
             assert!(python(&host, None).is_err(), "{version}");
         }
         assert!(python(&host, Some("secret")).is_ok());
+    }
+
+    #[test]
+    fn rbenv_has_a_version_file_of_its_own() {
+        let host = FakeHost::new();
+        host.program("rbenv/shims/ruby", "#!/bin/sh\nexport RBENV_ROOT=x");
+        let ruby = host.program("rbenv/versions/3.3.1/bin/ruby", "");
+        host.file("rbenv/versions/3.3.1/lib/ruby/x", "");
+        host.file("work/.ruby-version", "3.3.1\n");
+        let tool = host.find(&["rbenv/shims"], "ruby").unwrap().unwrap();
+        assert_eq!(tool.program, ruby);
     }
 }

@@ -132,6 +132,17 @@ pub(crate) fn link_chain(path: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
+/// The version manager's folder, if this program is in its `shims`.
+pub(crate) fn root_of_shim(program: &Path) -> Option<&Path> {
+    let shims = program.parent().filter(|shims| shims.ends_with("shims"))?;
+    shims.parent()
+}
+
+/// Whether the file is a compiled program, and so not a script that could hold someone's password.
+pub(crate) fn is_compiled(program: &Path) -> bool {
+    head(program).is_some_and(|start| start.starts_with(b"\x7fELF"))
+}
+
 /// The folder above the `bin` that holds this program.
 pub(crate) fn prefix_of(program: &Path) -> Option<&Path> {
     program

@@ -61,6 +61,12 @@ impl FakeHost {
         self.link(&format!("{prefix}/bin/python3"), "python3.12")
     }
 
+    /// Makes an install and returns its `node`.
+    pub(crate) fn node(&self, prefix: &str) -> PathBuf {
+        self.file(&format!("{prefix}/lib/node_modules/npm/package.json"), "");
+        self.program(&format!("{prefix}/bin/node"), "")
+    }
+
     pub(crate) fn venv(&self, prefix: &str, python: PathBuf) {
         self.file(&format!("{prefix}/pyvenv.cfg"), "");
         self.file(&format!("{prefix}/lib/python3.12/site-packages/x.py"), "");
@@ -83,7 +89,11 @@ impl FakeHost {
     }
 
     pub(crate) fn read(&self, tool: &Toolchain) -> Vec<String> {
-        tool.read
+        self.relative(&tool.read)
+    }
+
+    pub(crate) fn relative(&self, paths: &[PathBuf]) -> Vec<String> {
+        paths
             .iter()
             .map(|path| path.strip_prefix(&self.root).unwrap().display().to_string())
             .collect()

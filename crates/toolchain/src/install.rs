@@ -6,29 +6,9 @@ use std::path::Path;
 use crate::caller::HostEnvironment;
 use crate::files::has_real_entry;
 use crate::layout::{COMMON_FOLDERS, InstallLayout};
+use crate::names::{GO, JAVA, NODE, RUBY, RUST, is_known};
 use crate::toolchain::Toolchain;
 use crate::{files, python};
-
-const NODE: [&str; 4] = ["node", "npm", "npx", "corepack"];
-const JAVA: [&str; 6] = ["java", "javac", "jar", "javadoc", "javap", "jshell"];
-const GO: [&str; 2] = ["go", "gofmt"];
-pub(crate) const RUST: [&str; 7] = [
-    "rustc",
-    "cargo",
-    "rustdoc",
-    "rustfmt",
-    "cargo-fmt",
-    "cargo-clippy",
-    "clippy-driver",
-];
-
-/// Whether this is the name of an interpreter, a compiler or one of their tools.
-pub(crate) fn is_known(name: &str) -> bool {
-    python::is_interpreter(name)
-        || [&NODE[..], &JAVA, &GO, &RUST]
-            .iter()
-            .any(|names| names.contains(&name))
-}
 
 /// The install that holds this path, whose own link is not followed. A venv is not an install.
 pub(crate) fn containing(caller: &HostEnvironment, program: &Path) -> Option<Toolchain> {
@@ -72,6 +52,17 @@ fn layout(prefix: &Path, program: &Path) -> Option<InstallLayout> {
         })
     } else if RUST.contains(&name) {
         (has("bin/rustc") && has("lib/rustlib")).then(InstallLayout::default)
+    } else if RUBY.contains(&name) {
+        (has("bin/ruby") && has("lib/ruby")).then(InstallLayout::default)
+    } else if name == "mvn" {
+        // The rest of `conf` is settings.xml, which can hold passwords.
+        let extra = &["boot", "conf/logging"];
+        (has("bin/m2.conf") && has("boot")).then(|| InstallLayout {
+            extra,
+            ..InstallLayout::default()
+        })
+    } else if name == "gradle" {
+        has("lib/plugins").then(InstallLayout::default)
     } else if has("bin/node") && (NODE.contains(&name) || is_node_script(program)) {
         let own = [
             "bin/node",

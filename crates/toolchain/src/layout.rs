@@ -57,11 +57,10 @@ impl InstallLayout {
         }
         let bin = vec![prefix.join("bin")];
         Some(Toolchain {
-            program: program.to_owned(),
             read,
             bin,
             env,
-            venv_library: None,
+            ..Toolchain::system(program.to_owned())
         })
     }
 }

@@ -4,6 +4,7 @@
 //! hold what an earlier workload wrote.
 
 mod caller;
+mod env_managers;
 mod files;
 #[cfg(test)]
 mod fixture;
@@ -11,15 +12,23 @@ mod install;
 mod java;
 mod javascript;
 mod layout;
-mod pyenv;
+mod names;
+mod needs;
+mod on_path;
 mod python;
 mod recipe;
 mod rustup;
 mod search;
+mod standalone;
+mod tool_versions;
 mod toolchain;
+mod user_packages;
 mod venv;
+mod versions;
+mod volta;
 mod writable;
 
 pub use caller::HostEnvironment;
+pub use on_path::{Mentions, starts_other_programs};
 pub use recipe::{recipe, shell_text};
 pub use toolchain::Toolchain;

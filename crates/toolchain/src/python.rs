@@ -5,23 +5,11 @@ use std::path::Path;
 use crate::files;
 use crate::files::has_real_entry;
 use crate::layout::InstallLayout;
-
-/// Whether the name is `python`, `python3.13t`, `pypy3` or the like. Standard libraries are named the same way.
-pub(crate) fn is_interpreter(name: &str) -> bool {
-    let version = name
-        .strip_prefix("python")
-        .or_else(|| name.strip_prefix("pypy"));
-    version.is_some_and(|version| {
-        version
-            .trim_end_matches(['t', 'd', 'm'])
-            .chars()
-            .all(|c| c.is_ascii_digit() || c == '.')
-    })
-}
+use crate::names::is_python;
 
 /// The layout of a full install, for its interpreter or one of its scripts.
 pub(crate) fn layout(prefix: &Path, program: &Path) -> Option<InstallLayout> {
-    if !is_interpreter(files::name(program)) && !is_script(program) {
+    if !is_python(files::name(program)) && !is_script(program) {
         return None;
     }
     let stdlib = libraries(prefix).find(|lib| has_real_entry(prefix, &format!("{lib}/os.py")))?;
@@ -43,7 +31,7 @@ pub(crate) fn libraries(prefix: &Path) -> impl Iterator<Item = String> {
         .flat_map(move |lib| {
             files::names_in(&prefix.join(lib))
                 .into_iter()
-                .filter(|name| is_interpreter(name))
+                .filter(|name| is_python(name))
                 .map(move |name| format!("{lib}/{name}"))
         })
 }

@@ -9,12 +9,12 @@ use shutfast_api::text::quoted;
 
 use crate::caller::HostEnvironment;
 use crate::writable::WritableFolders;
-use crate::{files, install};
+use crate::{files, names};
 
 /// Whether the program is a proxy, which is a hard or symbolic link to `rustup`.
 pub(crate) fn is_proxy(program: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|meta| (meta.dev(), meta.ino()));
-    install::RUST.contains(&files::name(program))
+    names::RUST.contains(&files::name(program))
         && identity(&program.with_file_name("rustup"))
             .is_some_and(|rustup| identity(program) == Some(rustup))
 }

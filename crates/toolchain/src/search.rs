@@ -9,7 +9,7 @@ use shutfast_api::{Error, Language};
 use crate::caller::{HostEnvironment, has_slash};
 use crate::toolchain::Toolchain;
 use crate::writable::WritableFolders;
-use crate::{files, install, pyenv, rustup, venv};
+use crate::{env_managers, files, install, names, rustup, standalone, tool_versions, venv, volta};
 
 impl HostEnvironment {
     /// What `run -- PROGRAM` needs. `None` means that it runs as given, with no grant.
@@ -34,7 +34,7 @@ impl HostEnvironment {
         } else {
             files::in_system_bin(&tool.program) && tool.program.ends_with(program)
         };
-        let is_known = !tool.bin.is_empty() || install::is_known(files::name(&found));
+        let is_known = !tool.bin.is_empty() || names::is_known(files::name(&found));
         let is_needed = !tool.read.is_empty() || (is_known && !sandbox_finds_the_same);
         Ok(is_needed.then_some(tool))
     }
@@ -51,7 +51,7 @@ impl HostEnvironment {
             return self.named_python(python, &writable);
         }
         let names = program_names(language);
-        // A program that cannot be shown, such as another manager's shim, gives way to the system's.
+        // A program that cannot be shown, such as an unknown manager's shim, gives way to the system's.
         let mut usual_bins = Vec::new();
         if let Some(java_home) = &self.java_home {
             usual_bins.push(java_home.join("bin"));
@@ -138,7 +138,7 @@ impl HostEnvironment {
     }
 
     /// The program that the host would end up running.
-    fn resolve_shims(
+    pub(crate) fn resolve_shims(
         &self,
         program: &OsStr,
         writable: &WritableFolders,
@@ -154,18 +154,26 @@ impl HostEnvironment {
             if rustup::is_proxy(&found) {
                 return rustup::target(self, files::name(&found), writable).map(Some);
             }
-            let Some(root) = pyenv::root_of(&found) else {
+            let name = files::name(&found);
+            let target = if let Some((manager, root)) = env_managers::of_shim(&found) {
+                env_managers::target(self, manager, root, name, writable)?
+            } else if let Some(installs) = tool_versions::installs_of_shim(&found) {
+                tool_versions::target(self, &installs, name, writable)
+            } else if let Some(root) = volta::root_of_shim(&found) {
+                volta::target(self, root, name, writable)
+            } else {
                 return Ok(Some(found));
             };
-            if let Some(target) = pyenv::target(self, root, files::name(&found), writable)? {
-                return Ok(Some(target));
+            // A shim with no version chosen gives way to the next program of that name.
+            if target.is_some() {
+                return Ok(target);
             }
         }
         Ok(None)
     }
 
     /// Follows the program's links as far as the system, a venv or an install.
-    fn find_toolchain(
+    pub(crate) fn find_toolchain(
         &self,
         program: &Path,
         writable: &WritableFolders,
@@ -188,7 +196,10 @@ impl HostEnvironment {
             } else {
                 venv::containing(self, step, writable)?
             };
-            if let Some(mut tool) = venv.or_else(|| install::containing(self, step)) {
+            let found = venv
+                .or_else(|| install::containing(self, step))
+                .or_else(|| standalone::containing(step).filter(|_| !is_through_writable_link));
+            if let Some(mut tool) = found {
                 for folder in chain[..=at].iter().filter_map(|step| step.parent()) {
                     writable.check_links_to(folder)?;
                 }
@@ -204,7 +215,7 @@ impl HostEnvironment {
 }
 
 /// Drops what the system or another of the paths already shows.
-fn without_redundant(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+pub(crate) fn without_redundant(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
     paths.retain(|path| !(files::is_system(path) && files::leads_into_system(path)));
     paths.sort();
     paths.dedup_by(|later, earlier| later.starts_with(earlier));

@@ -1,9 +1,11 @@
 //! What a search finds.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use shutfast_api::Language;
 use shutfast_policy::Policy;
+
+use crate::{files, names};
 
 /// A program, and what it needs inside the sandbox beyond the system's folders.
 #[derive(Clone, Debug)]
@@ -17,6 +19,8 @@ pub struct Toolchain {
     pub env: Vec<(String, String)>,
     /// For a Python venv: its folder of modules, such as `lib/python3.12`.
     pub venv_library: Option<String>,
+    /// For any other Python: the packages that the operator installed with `pip install --user`.
+    pub user_packages: Option<PathBuf>,
 }
 
 impl Toolchain {
@@ -35,6 +39,17 @@ impl Toolchain {
         })
     }
 
+    /// Whether this is a Python interpreter, or a program of a venv.
+    pub fn is_python(&self) -> bool {
+        self.venv_library.is_some() || names::is_python(files::name(&self.program))
+    }
+
+    /// The folder of the venv, if this is a program of one.
+    pub fn venv(&self) -> Option<&Path> {
+        self.venv_library.as_ref()?;
+        files::prefix_of(&self.program)
+    }
+
     /// A program that every sandbox can already see.
     pub(crate) fn system(program: PathBuf) -> Self {
         Self {
@@ -43,6 +58,7 @@ impl Toolchain {
             bin: Vec::new(),
             env: Vec::new(),
             venv_library: None,
+            user_packages: None,
         }
     }
 }

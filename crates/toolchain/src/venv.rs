@@ -9,7 +9,8 @@ use shutfast_api::text::quoted;
 use crate::caller::HostEnvironment;
 use crate::files::has_real_entry;
 use crate::layout::InstallLayout;
-use crate::python::{is_interpreter, libraries};
+use crate::names::is_python;
+use crate::python::libraries;
 use crate::toolchain::Toolchain;
 use crate::writable::WritableFolders;
 use crate::{files, install};
@@ -25,7 +26,7 @@ pub(crate) fn containing(
     else {
         return Ok(None);
     };
-    let python = if is_interpreter(files::name(program)) {
+    let python = if is_python(files::name(program)) {
         program.to_owned()
     } else {
         prefix.join("bin/python")
@@ -75,10 +76,7 @@ fn base(
         };
         chain = files::link_chain(&original);
     }
-    let Some(last) = chain
-        .last()
-        .filter(|last| is_interpreter(files::name(last)))
-    else {
+    let Some(last) = chain.last().filter(|last| is_python(files::name(last))) else {
         return Ok(None);
     };
     let mut read = if files::leads_into_system(last) {
@@ -109,7 +107,7 @@ fn original_of(copy: &Path, prefix: &Path) -> Option<PathBuf> {
     let wanted = fingerprint(copy)?;
     let mut candidates = files::names_in(&home)
         .into_iter()
-        .filter(|name| is_interpreter(name))
+        .filter(|name| is_python(name))
         .map(|name| home.join(name));
     candidates.find(|path| fingerprint(path).as_ref() == Some(&wanted))
 }

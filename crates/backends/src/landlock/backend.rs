@@ -38,7 +38,7 @@ impl Backend for Landlock {
             return Err(cannot_hide(&launch.overlays.hidden));
         }
         let grants = without_reads_in(launch.grants.clone(), &launch.overlays.protected);
-        let unverified = launch::launch(policy, &grants, cgroups, launch.host.spawn_mode())?;
+        let unverified = launch::launch(&launch.spec, &grants, cgroups, launch.host.spawn_mode())?;
         Ok(Box::new(move || verify(unverified, policy, &grants)))
     }
 }

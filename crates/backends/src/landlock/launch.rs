@@ -30,6 +30,7 @@ use super::setup::{ENTRY_POINT, GuestReadback, TracerPlan, TracerResources};
 use super::user::{ROOT_USER_REMEDY, User};
 use super::{grants, rules};
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
+use crate::spec::SandboxSpec;
 
 /// After this time the tracer is killed, and the kernel kills the rest.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -101,11 +102,12 @@ impl Drop for TracerProcess {
 }
 
 pub fn launch<'a>(
-    policy: &'a Policy,
+    spec: &SandboxSpec<'a>,
     grants: &ResolvedGrants,
     cgroups: &'a HostCgroups,
     spawn_mode: SpawnMode,
 ) -> Result<UnverifiedTraced<'a>, Error> {
+    let policy = spec.policy;
     let abi = rules::abi()?;
     let pinned_cpus = resource_limits::pinned_cpus(policy, cgroups)?;
     let scratch = Scratch::name(grants::workspace(grants)).context("find the temporary folder")?;
@@ -121,7 +123,7 @@ pub fn launch<'a>(
     };
     let user = User::choose(tracer.id(), policy, grants).context("choose the sandbox's user")?;
     let plan = plan(
-        policy,
+        spec,
         grants,
         cgroups,
         user,
@@ -147,7 +149,7 @@ pub fn launch<'a>(
 }
 
 fn plan(
-    policy: &Policy,
+    spec: &SandboxSpec,
     grants: &ResolvedGrants,
     cgroups: &HostCgroups,
     user: User,
@@ -155,6 +157,12 @@ fn plan(
     pinned_cpus: Option<u32>,
     abi: u32,
 ) -> TracerPlan {
+    let policy = spec.policy;
+    // A path that has gone was refused when the grants were resolved.
+    let optional_reads = spec
+        .optional_reads
+        .iter()
+        .filter_map(|path| path.canonicalize().ok());
     let measured = policy.requires(Guarantee::Disk);
     // A limit on file size would apply in the operator's folders too.
     let max_file_bytes =
@@ -165,6 +173,7 @@ fn plan(
     TracerPlan {
         user,
         grants: grants.grants.clone(),
+        optional_reads: optional_reads.map(Into::into).collect(),
         scratch: paths.home.clone().into(),
         rlimits: ResourceLimits {
             max_file_bytes,

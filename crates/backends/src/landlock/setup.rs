@@ -31,6 +31,8 @@ use super::user::{self, ROOT_USER_REMEDY, User};
 pub(super) struct TracerPlan {
     pub user: User,
     pub grants: Vec<Grant>,
+    /// The read grants that the workload need not be able to use.
+    pub optional_reads: Vec<OsString>,
     pub scratch: OsString,
     pub rlimits: ResourceLimits,
     /// The limit on tasks, if no cgroup holds it.
@@ -198,7 +200,8 @@ fn probe_confinement(plan: &TracerPlan, canary: &OwnedFd) -> Result<GuestReadbac
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
     plan.rlimits.verify()?;
     if plan.user.changed {
-        for grant in &plan.grants {
+        let is_required = |grant: &&Grant| !plan.optional_reads.contains(&grant.source);
+        for grant in plan.grants.iter().filter(is_required) {
             user::check_usable(grant)?;
         }
     }
