@@ -41,6 +41,8 @@ pub enum Cause {
     SchemaMismatch,
     /// The config file is not TOML. The message quotes the start of this line, which may be part of a secret.
     ConfigSyntax { line: usize },
+    /// A file operation in a sandbox failed with this error number.
+    FileOperation { errno: i32 },
 }
 
 /// What did not happen, why, and what to do about it. Never a workload's own failure.

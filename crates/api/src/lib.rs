@@ -2,6 +2,7 @@
 
 mod backend;
 pub mod decoding;
+mod entrance;
 mod error;
 mod guarantee;
 mod language;
@@ -13,6 +14,7 @@ mod time;
 mod units;
 
 pub use backend::BackendName;
+pub use entrance::{Entrance, PolicyOption, Vocabulary, policy_advice};
 pub use error::{Cause, Code, Error};
 pub use guarantee::Guarantee;
 pub use language::Language;

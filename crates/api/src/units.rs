@@ -13,7 +13,7 @@ use crate::text::quoted;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Size(pub u64);
 
-/// A length of time, in whole milliseconds. A bare number is seconds.
+/// A length of time, in whole milliseconds. A bare number is seconds, and `none` is [`HumanDuration::MAX`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HumanDuration(pub Duration);
 
@@ -32,6 +32,13 @@ const TIME_UNITS: [(&str, u64); 4] = [
     ("m", 60_000),
     ("s", 1000),
 ];
+
+/// The ways in which people and languages write that there is no limit.
+const NO_LIMIT: [&str; 6] = ["none", "unlimited", "never", "off", "inf", "infinity"];
+
+fn means_no_limit(text: &str) -> bool {
+    NO_LIMIT.contains(&text.trim().to_ascii_lowercase().as_str())
+}
 
 /// Splits a leading decimal number from what follows it.
 fn leading_number(text: &str) -> Option<(f64, &str)> {
@@ -59,8 +66,12 @@ impl UnitRange {
             max,
             max_text,
         } = self;
+        let wants_no_limit = means_no_limit(text);
         let text = quoted(text);
         match parsed.map(f64::round) {
+            None if wants_no_limit => Err(format!(
+                "{text} is not {noun}; write it like {example}, or waive `memory`, `pids`, `disk` or `cpu` to lift that limit"
+            )),
             None => Err(format!("{text} is not {noun}; write it like {example}")),
             Some(value) if value < 1.0 => Err(format!(
                 "{text} is zero, which allows nothing; write a larger value, like {example}"
@@ -145,10 +156,13 @@ impl FromStr for HumanDuration {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if means_no_limit(text) {
+            return Ok(Self::MAX);
+        }
         let parsed = milliseconds(&text.trim().to_ascii_lowercase());
         let range = UnitRange {
             noun: "a length of time",
-            example: "30s, 5m or 1h30m",
+            example: "30s, 5m or 1h30m, or `none` for no limit",
             max: Self::MAX.0.as_millis() as u64,
             max_text: "36500d",
         };
@@ -337,6 +351,14 @@ mod tests {
         }
         for text in ["", "0s", "1m30", "soon", "1:30", "1s!", "99999d"] {
             assert!(text.parse::<HumanDuration>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_a_time_can_be_none() {
+        for text in ["none", " None ", "unlimited", "inf"] {
+            assert_eq!(text.parse(), Ok(HumanDuration::MAX), "{text}");
+            assert!(text.parse::<Size>().unwrap_err().contains("waive"));
         }
     }
 

@@ -2,7 +2,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shutfast_api::{Count, Cpus, Error, HumanDuration, Size};
+use shutfast_api::{Count, Cpus, Error, HumanDuration, PolicyOption, Size, policy_advice};
 
 /// Below this the sandbox's own set-up would be what runs out of memory.
 const MIN_MEMORY: Size = Size(8 << 20);
@@ -38,10 +38,11 @@ impl Display for Limits {
             cpus,
             ..
         } = self;
-        write!(
-            f,
-            "{timeout}, {memory} of memory, {disk} of disk, {pids} processes"
-        )?;
+        match *timeout {
+            HumanDuration::MAX => f.write_str("no time limit")?,
+            timeout => timeout.fmt(f)?,
+        }
+        write!(f, ", {memory} of memory, {disk} of disk, {pids} processes")?;
         if let Some(cpus) = cpus {
             write!(f, ", {cpus} CPUs")?;
         }
@@ -128,23 +129,46 @@ impl Limits {
     pub fn narrowed(self, changes: LimitChanges) -> Result<Self, Error> {
         fn check<T: PartialOrd + Display>(
             name: &str,
+            option: PolicyOption,
             asked: Option<T>,
             max: Option<T>,
         ) -> Result<(), Error> {
             match asked.zip(max) {
-                Some((asked, max)) if asked > max => Err(Error::invalid(
+                Some((asked, max)) if asked > max => Err(above_the_profile(
                     format!("the {name} limit of {asked} is above the {max} that is allowed"),
-                    "a request can only lower a limit: ask for less, or ask the operator for another profile",
+                    option,
                 )),
                 _ => Ok(()),
             }
         }
-        check("timeout", changes.timeout, Some(self.timeout))?;
-        check("memory", changes.memory, Some(self.memory))?;
-        check("pids", changes.pids, Some(self.pids))?;
-        check("disk", changes.disk, Some(self.disk))?;
-        check("output", changes.output, Some(self.output))?;
-        check("cpus", changes.cpus, self.cpus)?;
+        if changes.timeout == Some(HumanDuration::MAX) && self.timeout < HumanDuration::MAX {
+            let message = format!(
+                "a timeout of `none` is above the {} that is allowed",
+                self.timeout
+            );
+            return Err(above_the_profile(message, PolicyOption::Timeout));
+        }
+        check(
+            "timeout",
+            PolicyOption::Timeout,
+            changes.timeout,
+            Some(self.timeout),
+        )?;
+        check(
+            "memory",
+            PolicyOption::Memory,
+            changes.memory,
+            Some(self.memory),
+        )?;
+        check("pids", PolicyOption::Pids, changes.pids, Some(self.pids))?;
+        check("disk", PolicyOption::Disk, changes.disk, Some(self.disk))?;
+        check(
+            "output",
+            PolicyOption::Output,
+            changes.output,
+            Some(self.output),
+        )?;
+        check("cpus", PolicyOption::Cpus, changes.cpus, self.cpus)?;
         self.with(changes)
     }
 
@@ -166,6 +190,12 @@ impl Limits {
             is_disk_set: self.is_disk_set || changes.disk.is_some(),
         }
     }
+}
+
+fn above_the_profile(message: String, option: PolicyOption) -> Error {
+    let raise = policy_advice(format_args!("raise it with {option}"));
+    let remedy = format!("a request can only lower a limit: ask for less, or {raise}");
+    Error::invalid(message, remedy)
 }
 
 #[cfg(test)]

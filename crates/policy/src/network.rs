@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use shutfast_api::text::quoted;
-use shutfast_api::{Error, Size, named_enum};
+use shutfast_api::{Entrance, Error, PolicyOption, Size, Vocabulary, named_enum};
 
 use crate::hosts::{Destination, HostRule};
 use crate::validation::check_variable;
@@ -128,7 +128,12 @@ impl Network {
         if self.allows(destination) {
             return Ok(());
         }
-        let remedy = format!("add \"{}\" to network.allow", destination.grant());
+        // Only a config file and Python can name a host without allowing it.
+        let list = match Entrance::current().vocabulary() {
+            Vocabulary::Keywords => PolicyOption::AllowHost.to_string(),
+            Vocabulary::Flags | Vocabulary::ConfigKeys => "network.allow".into(),
+        };
+        let remedy = format!("add \"{}\" to {list}", destination.grant());
         Err(Error::invalid(
             format!("{subject} is not on the allow-list"),
             remedy,

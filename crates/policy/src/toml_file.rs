@@ -1,5 +1,7 @@
 //! Turns the config file's text into typed sections. No error quotes a value that may be a secret.
 
+use std::collections::BTreeSet;
+
 use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
 use shutfast_api::text::{is_hidden, quoted};
@@ -11,10 +13,49 @@ use crate::profile::SECRET_KEYS;
 /// Tables whose keys are the user's own names, and so keep their letter case.
 const NAME_TABLES: [&str; 4] = ["env", "profiles", "secrets", "tenants"];
 
+/// What word processors and web pages put in place of `"` and `'`.
+const CURLY_QUOTES: [char; 10] = ['“', '”', '„', '‘', '’', '‚', '«', '»', '＂', '＇'];
+
 /// Parses the text, with its keys in lower case.
 pub(crate) fn parse(text: &str) -> Result<Table, Error> {
     let table = text.parse().map_err(|error| syntax_error(text, &error))?;
-    lower_case_keys(table, false)
+    let table = lower_case_keys(table, false)?;
+    // A character that is written as an escape is meant.
+    let pasted: BTreeSet<char> = text
+        .chars()
+        .filter(|c| is_hidden(*c) && *c != '\r')
+        .collect();
+    if !pasted.is_empty() {
+        check_patterns(&table, &pasted, false)?;
+    }
+    Ok(table)
+}
+
+/// Refuses an invisible character in a key, a gate rule or a `hide` pattern, where it would only keep that
+/// from ever matching. In any other value it is either data, or causes an error that shows it.
+fn check_patterns(table: &Table, pasted: &BTreeSet<char>, is_gate: bool) -> Result<(), Error> {
+    let check = |text: &str| match text.chars().find(|c| pasted.contains(c)) {
+        Some(invisible) => Err(Error::invalid(
+            format!(
+                "{} has the invisible character {}",
+                quoted(text),
+                quoted(&invisible.to_string())
+            ),
+            "replace that with a plain space or remove it, or write it as a \\u escape if it is meant",
+        )),
+        None => Ok(()),
+    };
+    for (key, value) in table {
+        check(key)?;
+        match value {
+            Value::Table(inner) => check_patterns(inner, pasted, key == "gate")?,
+            Value::Array(items) if is_gate || key == "hide" => {
+                items.iter().filter_map(Value::as_str).try_for_each(check)?;
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
@@ -35,6 +76,9 @@ fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
             "; the line has the invisible character {invisible}"
         ));
         remedy.insert_str(0, "replace that with a plain space or remove it, and ");
+    }
+    if let Some(quote) = line.chars().find(|c| CURLY_QUOTES.contains(c)) {
+        message.push_str(&format!("; the line has the curly quote `{quote}`"));
     }
     Error::invalid(message, remedy).caused_by(Cause::ConfigSyntax { line: line_number })
 }

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use shutfast_api::Error;
+use shutfast_api::{Entrance, Error};
 
 use crate::arguments::{Arguments, Command};
 
@@ -45,6 +45,12 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments.command,
         Err(error) => return ExitCode::from(bad_usage(&error)),
     };
+    let entrance = match &command {
+        Command::Serve(arguments) => arguments.entrance.unwrap_or(Entrance::Server),
+        Command::Mcp(_) => Entrance::Mcp,
+        _ => Entrance::CommandLine,
+    };
+    entrance.set_for_process();
     let (json, status) = match command {
         Command::Run(arguments) => (arguments.json, run::run(*arguments)),
         Command::Check(arguments) => (arguments.json, check::check(*arguments)),

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
-use shutfast_api::Error;
+use shutfast_api::{Entrance, Error};
 use shutfast_policy::parse_address;
 use shutfast_server::ServeOptions;
 
@@ -29,6 +29,9 @@ pub struct ServeArguments {
     /// stop when standard input ends
     #[arg(long, conflicts_with_all = ["state", "listen"])]
     pub private: bool,
+    /// The Python package says here whose words the notes are to use.
+    #[arg(long, hide = true, requires = "private")]
+    pub entrance: Option<Entrance>,
 }
 
 pub fn serve(arguments: ServeArguments) -> Result<u8, Error> {
@@ -38,6 +41,7 @@ pub fn serve(arguments: ServeArguments) -> Result<u8, Error> {
         config,
         unsafe_host,
         private,
+        ..
     } = arguments;
     if private {
         shutfast_server::serve_privately(config, unsafe_host, output::print_json)?;
