@@ -81,6 +81,14 @@ macro_rules! policy_options {
         pub enum PolicyOption { $($variant,)+ }
 
         impl PolicyOption {
+            /// The option that a config file's key sets.
+            pub fn of_key(key: &str) -> Option<Self> {
+                match key {
+                    $($key => Some(Self::$variant),)+
+                    _ => None,
+                }
+            }
+
             fn shape(self) -> OptionShape {
                 match self { $(Self::$variant => OptionShape::$shape,)+ }
             }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use shutfast_api::text::quoted;
-use shutfast_api::{Code, Error, HumanDuration};
+use shutfast_api::{Code, Entrance, Error, HumanDuration, Vocabulary};
 use toml::Value;
 
 use crate::policy::Policy;
@@ -43,7 +43,10 @@ impl Config {
             folder: file.parent().unwrap_or(file),
             home,
         };
-        Self::from_text(text, &paths).map_err(|error| prefixed(&file.display().to_string(), error))
+        Self::from_text(text, &paths).map_err(|error| match Entrance::current().vocabulary() {
+            Vocabulary::Keywords => error,
+            _ => prefixed(&file.display().to_string(), error),
+        })
     }
 
     fn from_text(text: &str, paths: &PathBase) -> Result<Self, Error> {

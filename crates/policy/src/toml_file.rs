@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
 use shutfast_api::text::{is_hidden, quoted};
-use shutfast_api::{Cause, Error};
+use shutfast_api::{Cause, Entrance, Error, PolicyOption, Vocabulary};
 use toml::{Table, Value};
 
 use crate::profile::SECRET_KEYS;
@@ -136,7 +136,14 @@ pub(crate) fn read_keys<T: DeserializeOwned>(value: Value, section: &str) -> Res
                 .message()
                 .replace("unknown field", "unknown key")
         };
-        let message = format!("{}: {cause}", quoted(key.trim_matches('.')));
+        let key = key.trim_matches('.');
+        // The Python package writes its keywords to a config file, which its caller never sees.
+        let message = match PolicyOption::of_key(key.split('[').next().unwrap_or(key)) {
+            Some(option) if Entrance::current().vocabulary() == Vocabulary::Keywords => {
+                format!("{option}: {cause}")
+            }
+            _ => format!("{}: {cause}", quoted(key)),
+        };
         Error::invalid(message, "correct or remove it")
     })
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use shutfast_api::text::quoted;
-use shutfast_api::{Code, Error, Size};
+use shutfast_api::{Code, Error, PolicyOption, Size};
 
 /// A file that exists, but whose content is not known. It must never be taken for an absent or empty file.
 #[derive(Debug)]
@@ -101,14 +101,21 @@ pub(crate) fn refusal(error: io::Error) -> Error {
         io::ErrorKind::QuotaExceeded => Error::new(
             Code::TooLarge,
             format!("nothing ran: the grants cannot be searched for secrets: {error}"),
-            "grant a smaller folder, or --hide the part that is not needed; --hide '!*' skips a read grant's search",
+            format!(
+                "grant a smaller folder, or name the part that is not needed in {}; {} skips a read grant's search",
+                PolicyOption::Hide,
+                PolicyOption::Hide.set_to("!*")
+            ),
         ),
         io::ErrorKind::InvalidInput => {
             Error::invalid(format!("nothing ran: {error}"), "grant another folder")
         }
         io::ErrorKind::StorageFull => Error::unavailable(
             format_args!("could not record the protected files: {error}"),
-            "free some space there, or name the project's venv in --write to leave it unprotected",
+            format!(
+                "free some space there, or name the project's venv in {} to leave it unprotected",
+                PolicyOption::Write
+            ),
         ),
         _ => Error::unavailable(
             format_args!("could not protect the granted folders: {error}"),

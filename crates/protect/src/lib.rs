@@ -34,5 +34,6 @@ mod watchdog;
 pub use guard::{Confinement, Findings, Guard};
 pub use links::check_links;
 pub use processes::ProcessTree;
+pub use rules::is_named_as_secret;
 pub use survey::Survey;
 pub use watchdog::{WATCHDOG, run_watchdog};

@@ -118,6 +118,14 @@ pub(crate) fn paths_from<'a>(
         })
 }
 
+/// Whether the built-in list of secrets names the path, or a folder above it.
+pub fn is_named_as_secret(path: &Path) -> bool {
+    let mut secrets = path
+        .ancestors()
+        .flat_map(|folder| paths_from(SECRETS, folder));
+    secrets.any(|secret| path.starts_with(secret))
+}
+
 pub(crate) fn is_in_dependencies(relative: &Path) -> bool {
     relative
         .iter()
