@@ -19,6 +19,7 @@ mod host;
 mod internal_commands;
 mod kubernetes;
 mod landlock;
+mod machine;
 mod native;
 mod registry;
 mod remote;

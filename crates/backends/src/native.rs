@@ -21,6 +21,7 @@ use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::confined_process;
 use crate::confined_process::{LimitMechanism, MeteredInstance, VerifiedConfinement};
+use crate::machine::{self, MachineSize};
 use crate::spec::SandboxSpec;
 use crate::verified::{Layout, Verified};
 use crate::warm::{self, Template};
@@ -51,10 +52,12 @@ impl Backend for Native {
         let SandboxSpec { policy, warm, .. } = launch.spec;
         let cgroups = launch.host.cgroups()?;
         let grants = launch.grants.mounted_natively(launch.overlays)?;
+        let size = MachineSize::of(policy, cgroups)?;
         let unverified = shutfast_launcher::launch(LaunchRequest {
             policy,
             cgroups,
             grants: &grants,
+            machine: &machine::view(&size)?,
             spawn_mode: launch.host.spawn_mode(),
             entry: ENTRY_POINT,
             warm: warm.map(|(template, lifetime)| WarmParent {

@@ -64,7 +64,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
         }
     }
     let proc = rootfs::mount_unhidden_proc().context("mount a private /proc")?;
-    let root = RootBuilder::enter(plan.disk_bytes, plan.private_network, None)?;
+    let root = RootBuilder::enter(plan.disk_bytes, plan.private_network, &plan.machine, None)?;
     // The launcher is still making the network namespace, so this takes no time from the launch.
     let filter = SyscallFilter::compile(plan.filter);
 

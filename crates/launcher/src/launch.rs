@@ -16,6 +16,7 @@ use crate::grants::ResolvedGrants;
 use crate::handshake::{FdName, InitMessage, LauncherMessage, unexpected_message};
 use crate::identity::Identity;
 use crate::inside::PROXY;
+use crate::machine::MachineView;
 use crate::meter_files::MeterFiles;
 use crate::plan::LaunchPlan;
 use crate::reply::first_error;
@@ -44,6 +45,7 @@ pub struct LaunchRequest<'a, 'b> {
     pub cgroups: &'a HostCgroups,
     /// The result of [`ResolvedGrants::mounted_natively`].
     pub grants: &'b ResolvedGrants,
+    pub machine: &'b MachineView,
     pub spawn_mode: SpawnMode,
     /// The result of [`init_entry_point`].
     pub entry: EntryPoint,
@@ -95,7 +97,7 @@ pub fn launch<'a>(request: LaunchRequest<'a, '_>) -> Result<Unverified<'a>, Erro
         ..
     } = request;
     let lifetime = warm.map(|parent| parent.lifetime);
-    let mut plan = LaunchPlan::new(policy, request.grants, cgroups, lifetime)?;
+    let mut plan = LaunchPlan::new(policy, request.grants, cgroups, request.machine, lifetime)?;
     let mut cgroup = Cgroup::with_unique_name();
     cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
     let spawn = SpawnRequest {

@@ -6,7 +6,7 @@
 //!
 //! Read in this order:
 //!
-//! 1. `plan`: what is to be built. `inside` has the names that a workload sees.
+//! 1. `plan`: what is to be built. `inside` and `machine` have the names and the size that a workload sees.
 //! 2. `handshake`: the four messages between the two processes.
 //! 3. `launch`: the launcher's side, top to bottom. `init`: the other side, top to bottom.
 //! 4. `verify`: what is read back, from inside and from outside.
@@ -27,6 +27,7 @@ mod init;
 mod inside;
 pub mod landlock;
 mod launch;
+mod machine;
 mod meter_files;
 mod plan;
 pub mod reply;
@@ -45,6 +46,7 @@ pub use inside::{
     HOME, HOSTNAME, INSIDE_ID, PRIVATE_BIN, PROXY, SCRIPTS, USER, WORKSPACE, git_identity,
 };
 pub use launch::{LaunchRequest, NativeSandbox, Unverified, init_entry_point, launch};
+pub use machine::MachineView;
 pub use meter_files::MeterFiles;
 pub use plan::LaunchPlan;
 pub use resolved_path::{ResolvedPath, Symlink};

@@ -9,6 +9,7 @@ use shutfast_protocol::Lifetime;
 
 use crate::cgroup::{CgroupVersion, Controller, HostCgroups};
 use crate::grants::{Grant, ResolvedGrants};
+use crate::machine::MachineView;
 use crate::resolved_path::Symlink;
 use crate::resource_limits::{self, ResourceLimits};
 use crate::seccomp::FilterOptions;
@@ -32,6 +33,7 @@ pub struct LaunchPlan {
     pub measures_grants: bool,
     /// No cgroup is charged for the buffers of the sandbox's TCP and UDP sockets.
     pub measures_sockets: bool,
+    pub machine: MachineView,
     pub limits: ResourceLimits,
     pub filter: FilterOptions,
     /// The fork of a warm template will join the sandbox.
@@ -44,6 +46,7 @@ impl LaunchPlan {
         policy: &Policy,
         grants: &ResolvedGrants,
         cgroups: &HostCgroups,
+        machine: &MachineView,
         warm: Option<Lifetime>,
     ) -> Result<Self, Error> {
         let limits = &policy.limits;
@@ -71,9 +74,11 @@ impl LaunchPlan {
             measures_workspace,
             measures_grants,
             measures_sockets,
+            machine: machine.clone(),
             limits: ResourceLimits {
                 max_file_bytes: limits_file_size.then_some(limits.disk.0),
                 max_tasks: policy.requires(Guarantee::Pids).then_some(max_tasks),
+                cpus: machine.cpus.clone(),
                 pinned_cpus,
                 supervised_memory: supervises_memory.then_some(limits.memory.0),
             },

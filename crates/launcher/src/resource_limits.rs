@@ -22,7 +22,9 @@ pub struct ResourceLimits {
     pub max_file_bytes: Option<u64>,
     /// The kernel counts these for each user in each user namespace.
     pub max_tasks: Option<u64>,
-    /// Where no cgroup shares out CPU time: how many CPUs the sandbox is pinned to.
+    /// The CPUs to pin the process to, unless there are none.
+    pub cpus: Vec<usize>,
+    /// Where no cgroup shares out CPU time: the most CPUs that the process may then have.
     pub pinned_cpus: Option<u32>,
     /// Where memory is supervised: its limit, from which follow bounds on what the meter cannot see.
     pub supervised_memory: Option<u64>,
@@ -69,8 +71,8 @@ impl ResourceLimits {
             let soft = rustix::process::getrlimit(resource).current;
             set_limit(resource, soft.unwrap_or(u64::MAX), max)?;
         }
-        if let Some(count) = self.pinned_cpus {
-            pin_to_cpus(count)?;
+        if !self.cpus.is_empty() {
+            pin_to_cpus(&self.cpus)?;
         }
         Ok(())
     }
@@ -114,14 +116,10 @@ fn set_limit(resource: Resource, soft: u64, max: u64) -> io::Result<()> {
     Ok(rustix::process::setrlimit(resource, limit)?)
 }
 
-fn pin_to_cpus(count: u32) -> io::Result<()> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    // Starting from the present CPU spreads sandboxes out.
-    let here = rustix::thread::sched_getcpu();
-    let all = (here..CpuSet::MAX_CPU).chain(0..here);
-    let mut chosen = CpuSet::new();
-    for cpu in all.filter(|cpu| allowed.is_set(*cpu)).take(count as usize) {
-        chosen.set(cpu);
+fn pin_to_cpus(cpus: &[usize]) -> io::Result<()> {
+    let mut mask = CpuSet::new();
+    for cpu in cpus {
+        mask.set(*cpu);
     }
-    Ok(rustix::thread::sched_setaffinity(None, &chosen)?)
+    Ok(rustix::thread::sched_setaffinity(None, &mask)?)
 }

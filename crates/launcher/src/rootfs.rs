@@ -20,6 +20,7 @@ use shutfast_sys::{mounts, procfs};
 use crate::error::{SetupContext, confirm};
 use crate::grants::Grant;
 use crate::inside::{HOME, HOSTNAME, INSIDE_ID, PRIVATE_BIN, USER, WORKSPACE, git_identity};
+use crate::machine::MachineView;
 use crate::resolved_path::Symlink;
 use crate::system_paths::{DEVICES, system_paths, system_python};
 
@@ -50,6 +51,7 @@ impl RootBuilder {
     pub fn enter(
         disk_bytes: Option<u64>,
         private_network: bool,
+        machine: &MachineView,
         proc: Option<OwnedFd>,
     ) -> Result<Self, Error> {
         rustix::mount::mount_change(
@@ -72,13 +74,17 @@ impl RootBuilder {
         };
         root.record("", true);
         root.record("etc", false);
-        root.show_system(private_network)?;
+        root.show_system(private_network, machine)?;
         root.show_devices().context("make the sandbox's /dev")?;
         let mounted = match proc {
             Some(mount) => attach_proc(mount),
             None => root.mount_proc(access_times),
         };
         mounted.context("mount a private /proc")?;
+        for (path, text) in &machine.files {
+            root.show_text(path, text)
+                .context(format_args!("make the sandbox's {}", path.display()))?;
+        }
         rustix::process::pivot_root(".", ".").context("switch to the sandbox's root")?;
         rustix::mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
         rustix::process::chdir("/").context("enter the sandbox's root")?;
@@ -97,9 +103,11 @@ impl RootBuilder {
         });
     }
 
-    fn show_system(&mut self, private_network: bool) -> Result<(), Error> {
-        for path in system_paths(&[]).context("list /etc")? {
-            self.show(&path)
+    fn show_system(&mut self, private_network: bool, machine: &MachineView) -> Result<(), Error> {
+        let mut paths = system_paths(&[]).context("list /etc")?;
+        paths.retain(|path| Some(path) != machine.replaced.as_ref());
+        for path in paths.iter().chain(&machine.shown) {
+            self.show(path)
                 .context(format_args!("show {} read-only", path.display()))?;
         }
         if !private_network {
@@ -125,6 +133,19 @@ impl RootBuilder {
         }
         make_mount_point(inside, kind.is_dir())?;
         self.bind(host, inside, READ_ONLY | libc::MOUNT_ATTR_NODEV)
+    }
+
+    /// Makes a file that has this text. One of the kernel's at that place is covered, read-only.
+    fn show_text(&mut self, path: &Path, text: &str) -> io::Result<()> {
+        let inside = path.strip_prefix("/").expect("its path is absolute");
+        if !inside.try_exists()? {
+            fs::create_dir_all(inside.parent().expect("it is in a folder"))?;
+            return fs::write(inside, text);
+        }
+        let cover = Path::new("cover");
+        fs::write(cover, text)?;
+        self.bind(cover, inside, READ_ONLY | libc::MOUNT_ATTR_NODEV)?;
+        fs::remove_file(cover)
     }
 
     fn bind(&mut self, host: &Path, inside: &Path, attributes: u64) -> io::Result<()> {

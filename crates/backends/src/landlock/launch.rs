@@ -15,9 +15,7 @@ use shutfast_launcher::cgroup::{Cgroup, CgroupVersion, Controller, HostCgroups};
 use shutfast_launcher::error::{SetupContext, confirm, setup_error};
 use shutfast_launcher::reply::{first_error, recv_reply};
 use shutfast_launcher::resource_limits::ResourceLimits;
-use shutfast_launcher::{
-    ProcessStatus, ResolvedGrants, SpawnMode, SpawnRequest, resource_limits, seccomp,
-};
+use shutfast_launcher::{ProcessStatus, ResolvedGrants, SpawnMode, SpawnRequest, seccomp};
 use shutfast_meter::{DiskMeter, GrantMeter, Meter, ProcessTable, SocketScope, TracedInstance};
 use shutfast_policy::Policy;
 use shutfast_protocol::wire;
@@ -30,6 +28,7 @@ use super::setup::{ENTRY_POINT, GuestReadback, TracerPlan, TracerResources};
 use super::user::{ROOT_USER_REMEDY, User};
 use super::{grants, rules};
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
+use crate::machine::MachineSize;
 use crate::spec::SandboxSpec;
 
 /// After this time the tracer is killed, and the kernel kills the rest.
@@ -109,7 +108,7 @@ pub fn launch<'a>(
 ) -> Result<UnverifiedTraced<'a>, Error> {
     let policy = spec.policy;
     let abi = rules::abi()?;
-    let pinned_cpus = resource_limits::pinned_cpus(policy, cgroups)?;
+    let size = MachineSize::of(policy, cgroups)?;
     let scratch = Scratch::name(grants::workspace(grants)).context("find the temporary folder")?;
     rules::check(grants, &scratch.paths.home)?;
     let mut group = Cgroup::with_unique_name();
@@ -122,15 +121,7 @@ pub fn launch<'a>(
         scratch,
     };
     let user = User::choose(tracer.id(), policy, grants).context("choose the sandbox's user")?;
-    let plan = plan(
-        spec,
-        grants,
-        cgroups,
-        user,
-        &link.scratch.paths,
-        pinned_cpus,
-        abi,
-    );
+    let plan = plan(spec, grants, cgroups, user, &link.scratch.paths, size, abi);
     let mut unverified = UnverifiedTraced {
         tracer,
         link,
@@ -154,7 +145,7 @@ fn plan(
     cgroups: &HostCgroups,
     user: User,
     paths: &ScratchPaths,
-    pinned_cpus: Option<u32>,
+    size: MachineSize,
     abi: u32,
 ) -> TracerPlan {
     let policy = spec.policy;
@@ -163,6 +154,7 @@ fn plan(
         .optional_reads
         .iter()
         .filter_map(|path| path.canonicalize().ok());
+    let pinned_cpus = size.pinned_cpus;
     let measured = policy.requires(Guarantee::Disk);
     // A limit on file size would apply in the operator's folders too.
     let max_file_bytes =
@@ -178,6 +170,7 @@ fn plan(
         rlimits: ResourceLimits {
             max_file_bytes,
             max_tasks: None,
+            cpus: size.cpus,
             pinned_cpus,
             supervised_memory,
         },

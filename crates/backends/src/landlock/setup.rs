@@ -89,7 +89,7 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
     adopt_orphans()?;
     let tracer_rlimits = ResourceLimits {
         max_file_bytes: None,
-        ..plan.rlimits
+        ..plan.rlimits.clone()
     };
     tracer_rlimits
         .apply()

@@ -20,7 +20,7 @@ use shutfast_launcher::error::{SetupContext, setup_error};
 use shutfast_launcher::reply::{exit_with_error, send_reply};
 use shutfast_launcher::resource_limits::ResourceLimits;
 use shutfast_launcher::{
-    EntryPoint, Grant, HOSTNAME, RootBuilder, SCRIPTS, Symlink, WORKSPACE, identity,
+    EntryPoint, Grant, HOSTNAME, MachineView, RootBuilder, SCRIPTS, Symlink, WORKSPACE, identity,
 };
 use shutfast_protocol::wire;
 use shutfast_sys::process;
@@ -37,8 +37,8 @@ pub(super) struct TemplatePlan {
     pub private_network: bool,
     /// The launcher is root: it opens the grants, and the template gets this uid, which nothing else has.
     pub own_user: Option<u32>,
-    /// These make numerical libraries count the CPUs that a sandbox will have.
-    pub rlimits: ResourceLimits,
+    /// Libraries size themselves as they are imported, so the template has a sandbox's size.
+    pub machine: MachineView,
     pub python: OsString,
     pub modules: Vec<String>,
     pub env: Vec<(String, String)>,
@@ -74,16 +74,22 @@ fn become_python(channel: &UnixStream, detached: io::Result<()>) -> Result<Infal
                 .collect::<Result<_, _>>()?
         }
     }
-    plan.rlimits.apply().context("set resource limits")?;
+    let pinning = ResourceLimits {
+        cpus: plan.machine.cpus.clone(),
+        ..ResourceLimits::default()
+    };
+    pinning.apply().context("set resource limits")?;
     let copy = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE;
     let processes = rustix::mount::open_tree(CWD, "/proc", copy).context("open /proc")?;
-    RootBuilder::enter(Some(DISK_BYTES), plan.private_network, Some(processes))?.finish(
-        &plan.grants,
-        &plan.links,
-        mounts,
-    )?;
+    RootBuilder::enter(
+        Some(DISK_BYTES),
+        plan.private_network,
+        &plan.machine,
+        Some(processes),
+    )?
+    .finish(&plan.grants, &plan.links, mounts)?;
     for (name, source) in [TEMPLATE_SCRIPT, FORK_MODULE] {
         fs::write(Path::new(SCRIPTS).join(name), source).context("write the template's code")?;
     }

@@ -14,15 +14,15 @@ use shutfast_launcher::cgroup::HostCgroups;
 use shutfast_launcher::error::{SetupContext, namespaces_denied};
 use shutfast_launcher::identity::Identity;
 use shutfast_launcher::reply::{first_error, recv_reply};
-use shutfast_launcher::resource_limits::ResourceLimits;
 use shutfast_launcher::system_paths::SYSTEM_FOLDERS;
-use shutfast_launcher::{ResolvedGrants, SpawnMode, SpawnRequest, resource_limits};
+use shutfast_launcher::{ResolvedGrants, SpawnMode, SpawnRequest};
 use shutfast_policy::Policy;
 use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
 use shutfast_sys::{is_ready, procfs};
 
 use super::setup::{ENTRY_POINT, TemplatePlan};
+use crate::machine::{self, MachineSize};
 
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(120);
 const FORK_TIMEOUT: Duration = Duration::from_secs(10);
@@ -85,13 +85,9 @@ impl Template {
             .grants
             .iter()
             .filter(|grant| !grant.writable && overlapped(grant.source.as_ref()).is_none());
-        let pinned_cpus = resource_limits::pinned_cpus(policy, cgroups)?;
         let mut plan = TemplatePlan {
             own_user: None,
-            rlimits: ResourceLimits {
-                pinned_cpus,
-                ..ResourceLimits::default()
-            },
+            machine: machine::view(&MachineSize::of(policy, cgroups)?)?,
             grants: read_only_grants.cloned().collect(),
             links: grants.links.clone(),
             private_network: policy.requires(Guarantee::Network),

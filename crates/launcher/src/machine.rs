@@ -1,0 +1,17 @@
+//! The machine as a workload is to see it. The caller works this out, and no guarantee rests on it.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct MachineView {
+    /// The CPUs to pin the sandbox to. It keeps the caller's if this is empty.
+    pub cpus: Vec<usize>,
+    /// A system folder that is left out, but for `shown` and `files`.
+    pub replaced: Option<PathBuf>,
+    /// Paths in that folder that are shown as they are.
+    pub shown: Vec<PathBuf>,
+    /// Paths in /proc and /sys, each with its text.
+    pub files: Vec<(PathBuf, String)>,
+}
