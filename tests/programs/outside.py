@@ -1,0 +1,66 @@
+"""Runs a program with no sandbox, as the control. Namespaces keep it off the network and end what it leaves."""
+
+import subprocess
+from pathlib import Path
+
+from support.command import PATIENCE, Done
+from support.files import Scratch
+from support.needs import SYSTEM_PATH, need_program
+from support.users import CURRENT
+
+NAMESPACES = ["--net", "--ipc", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+# The second address makes glibc treat the machine as one that has a network.
+RAISE_LOOPBACK = """
+ip link set lo up
+ip address add 127.0.1.1/8 dev lo
+"""
+# The program is not the last command of these scripts, so that it does not become process 1.
+# Many programs refuse a user who has no name, and the suite's ordinary user has none on the host.
+STARTED_BY_ROOT = """
+mount --no-mtab --bind "$1" /etc/passwd
+mount --no-mtab --types tmpfs tmpfs /run
+uid=$2 gid=$3
+shift 3
+setpriv --reuid "$uid" --regid "$gid" --clear-groups -- "$@"
+exit
+"""
+STARTED_BY_USER = """
+setpriv --inh-caps -all --ambient-caps -all -- "$@"
+exit
+"""
+
+
+def run_outside(command: list[str], workspace: Path, scratch: Scratch, path: str) -> Done:
+    """Runs `command` as the owner of `scratch`, with a new home folder and no inherited variable."""
+    need_program("ip", f"{SYSTEM_PATH}:/usr/sbin")
+    user, home = scratch.owner, scratch.folder("outside-home")
+    if CURRENT.is_root:
+        entry = f"tester:x:{user.uid}:{user.gid}::{home}:/bin/sh\n"
+        passwd = scratch.file("passwd", entry + Path("/etc/passwd").read_text())
+        start = [
+            "sh",
+            "-ec",
+            RAISE_LOOPBACK + STARTED_BY_ROOT,
+            "sh",
+            str(passwd),
+            str(user.uid),
+            str(user.gid),
+        ]
+    else:
+        start = ["--map-current-user", "--keep-caps", "sh", "-ec", RAISE_LOOPBACK + STARTED_BY_USER, "sh"]
+    variables = [f"PATH={path}", f"HOME={home}", f"TMPDIR={scratch.folder('tmp')}", "LANG=C.UTF-8"]
+    # A pipe belongs to whoever made it, and only they can open it again as /dev/stdout.
+    stdout, stderr = scratch.file("stdout"), scratch.file("stderr")
+    with stdout.open("ab") as stdout_file, stderr.open("ab") as stderr_file:
+        done = subprocess.run(
+            ["unshare", *NAMESPACES, *start, "env", "--ignore-environment", *variables, *command],
+            cwd=workspace,
+            env={"PATH": f"{SYSTEM_PATH}:/usr/sbin"},
+            stdin=subprocess.DEVNULL,
+            stdout=stdout_file,
+            stderr=stderr_file,
+            timeout=PATIENCE,
+            start_new_session=True,
+        )
+    return Done(command, done.returncode, stdout.read_bytes(), stderr.read_bytes())
