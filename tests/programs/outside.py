@@ -1,4 +1,4 @@
-"""Runs a program with no sandbox, as the control. Namespaces keep it off the network and end what it leaves."""
+"""Runs a program with no sandbox. Namespaces keep it off the network, and end what it leaves running."""
 
 import subprocess
 from pathlib import Path

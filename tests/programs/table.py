@@ -1,4 +1,4 @@
-"""Reads the tables of programs. To add a program, add an entry to one of them with the fields of `Program`."""
+"""Reads the tables of programs. To add a program, give one of them an entry with the fields of `Program`."""
 
 import tomllib
 from dataclasses import dataclass, field
