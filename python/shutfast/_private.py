@@ -107,7 +107,7 @@ def private_server(options: Mapping[str, Any]) -> PrivateServer:
             changed = os.stat(file).st_mtime_ns
         except OSError as error:
             raise InvalidRequestError(f"{file}: {error.strerror}", "check the `config_file` option") from None
-        return _reuse_or_start((file, changed), lambda: PrivateServer(file))
+        return _reuse_or_start((file, changed, _locale()), lambda: PrivateServer(file))
 
     text = "".join(f"{key} = {_toml(value)}\n" for key, value in _config(options).items())
 
@@ -119,7 +119,13 @@ def private_server(options: Mapping[str, Any]) -> PrivateServer:
 
     # A server keeps the environment that it started with.
     variables = [secret.get("variable", "") for secret in options.get("secrets", {}).values()]
-    return _reuse_or_start((text, *map(os.environ.get, variables)), start)
+    return _reuse_or_start((text, _locale(), *map(os.environ.get, variables)), start)
+
+
+def _locale() -> frozenset[tuple[str, str]]:
+    """The variables that a private server passes on to its sandboxes."""
+    prefixes = ("TZ", "LANG", "LC_")
+    return frozenset((name, value) for name, value in os.environ.items() if name.startswith(prefixes))
 
 
 def _reuse_or_start(key: object, start: Callable[[], PrivateServer]) -> PrivateServer:

@@ -7,9 +7,10 @@ use shutfast_api::Error;
 use shutfast_launcher::cgroup::HostCgroups;
 use shutfast_launcher::{ResolvedGrants, SpawnMode};
 use shutfast_policy::Overlays;
+use shutfast_system::locale;
 
 use crate::capabilities::Capabilities;
-use crate::spec::SandboxSpec;
+use crate::spec::{Root, SandboxSpec};
 use crate::verified::Verified;
 
 pub(crate) trait Backend: Send + Sync {
@@ -36,6 +37,8 @@ pub(crate) struct HostContext {
     pub is_server: bool,
     /// The operator allows a back end that does not confine.
     pub unsafe_host: bool,
+    /// Every sandbox is for the user who started this process, and so gets its time zone and language.
+    pub serves_its_caller: bool,
     may_have_threads: AtomicBool,
     cgroups: OnceLock<Result<HostCgroups, Error>>,
 }
@@ -45,6 +48,7 @@ impl HostContext {
         Self {
             is_server,
             unsafe_host,
+            serves_its_caller: !is_server,
             may_have_threads: is_server.into(),
             cgroups: OnceLock::new(),
         }
@@ -54,6 +58,18 @@ impl HostContext {
     pub fn cgroups(&self) -> Result<&HostCgroups, Error> {
         let found = self.cgroups.get_or_init(HostCgroups::find);
         found.as_ref().map_err(Error::clone)
+    }
+
+    /// The variables that a sandbox takes from this process. The host's locales are of no use in an image.
+    pub fn callers_variables(&self, root: Root) -> Vec<(String, String)> {
+        let mut variables = Vec::new();
+        if self.serves_its_caller {
+            variables.extend(locale::callers_time_zone());
+            if root == Root::Host {
+                variables.extend(locale::callers_locale());
+            }
+        }
+        variables
     }
 
     pub fn spawn_mode(&self) -> SpawnMode {

@@ -37,6 +37,7 @@ pub use registry::{Backends, auto_order, capabilities_for, capabilities_of};
 pub use shutfast_launcher::{PROXY, ResolvedPath, is_system_path};
 pub use shutfast_meter::tree::remove_tree;
 pub use shutfast_meter::{CheckReason, LimitStatus, disk_ceiling};
+pub use shutfast_system::search_path::system_path;
 pub use spec::{FolderOwner, Root, SandboxSpec, Workspace};
 pub use starting::Starting;
 pub use verified::{InstanceHandle, Layout, Verified};

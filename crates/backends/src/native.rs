@@ -1,7 +1,9 @@
 //! Namespaces, a fresh root, Landlock, seccomp and no capabilities, on the host's own kernel.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 
+use rustix::process::Pid;
 use shutfast_api::{BackendName, Error, Feature, Guarantee, Held, Mechanism};
 use shutfast_guest::{GuestContext, MemfdRequests};
 use shutfast_launcher::cgroup::{Controller, HostCgroups};
@@ -16,11 +18,13 @@ use shutfast_meter::{
 };
 use shutfast_policy::Policy;
 use shutfast_protocol::Lifetime;
+use shutfast_sys::process::Child;
+use shutfast_system::{CopyLock, SystemView};
 
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::confined_process;
-use crate::confined_process::{LimitMechanism, MeteredInstance, VerifiedConfinement};
+use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
 use crate::machine::{self, MachineSize};
 use crate::spec::SandboxSpec;
 use crate::verified::{Layout, Verified};
@@ -33,6 +37,23 @@ pub(crate) const ENTRY_POINT: EntryPoint =
     init_entry_point(|channel, detached| run_init(channel, detached, become_guest));
 
 pub(crate) struct Native;
+
+/// A sandbox's init, which has the copy of /etc mounted for as long as it lives.
+struct NativeInit {
+    process: Child,
+    _system_copy: Option<CopyLock>,
+}
+
+/// The kernel kills every other process in a PID namespace when the first one dies.
+impl FirstProcess for NativeInit {
+    fn id(&self) -> Pid {
+        self.process.id()
+    }
+
+    fn kill_all(&self) -> io::Result<()> {
+        self.process.kill()
+    }
+}
 
 impl Backend for Native {
     fn capabilities(&self) -> Capabilities {
@@ -53,11 +74,14 @@ impl Backend for Native {
         let cgroups = launch.host.cgroups()?;
         let grants = launch.grants.mounted_natively(launch.overlays)?;
         let size = MachineSize::of(policy, cgroups)?;
+        let system = SystemView::new(&grants, policy.requires(Guarantee::Network))
+            .context("choose the system's files")?;
         let unverified = shutfast_launcher::launch(LaunchRequest {
             policy,
             cgroups,
             grants: &grants,
             machine: &machine::view(&size)?,
+            system: &system.entries,
             spawn_mode: launch.host.spawn_mode(),
             entry: ENTRY_POINT,
             warm: warm.map(|(template, lifetime)| WarmParent {
@@ -66,7 +90,7 @@ impl Backend for Native {
             }),
         })?;
         Ok(Box::new(move || {
-            verify(unverified, policy, cgroups, &grants, warm)
+            verify(unverified, policy, cgroups, &grants, system, warm)
         }))
     }
 }
@@ -100,6 +124,7 @@ fn verify(
     policy: &Policy,
     cgroups: &HostCgroups,
     grants: &ResolvedGrants,
+    system: SystemView,
     warm: Option<(&Template, Lifetime)>,
 ) -> Result<Verified, Error> {
     let sandbox = unverified.verify()?;
@@ -128,7 +153,10 @@ fn verify(
     }
     let grant_meter = GrantMeter::new(policy, grants).context("measure the granted folders")?;
     let instance = MeteredInstance {
-        first_process: Box::new(sandbox.init),
+        first_process: Box::new(NativeInit {
+            process: sandbox.init,
+            _system_copy: system.lock,
+        }),
         cgroup: sandbox.cgroup,
         meter,
         disk,
@@ -150,6 +178,7 @@ fn verify(
         isolation,
     );
     enforcement.features = Feature::ALL.into();
+    enforcement.caveats.extend(system.caveat);
     if let Some((_, Lifetime::Persistent)) = warm {
         // Its processes must be able to signal each other across Landlock's domains.
         enforcement

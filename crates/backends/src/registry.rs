@@ -92,6 +92,13 @@ impl Backends {
         Self::new(HostContext::new(true, unsafe_host))
     }
 
+    /// For a server that only the user who started it can reach.
+    pub fn for_private_server(unsafe_host: bool) -> Self {
+        let mut host = HostContext::new(true, unsafe_host);
+        host.serves_its_caller = true;
+        Self::new(host)
+    }
+
     fn new(host: HostContext) -> Self {
         let by_name = BackendName::ALL
             .iter()
@@ -131,7 +138,9 @@ impl Backends {
 
     /// Where things are for a template, and for the sandboxes that its forks join.
     pub fn template_layout(&self) -> Layout {
-        crate::native::layout()
+        let mut layout = crate::native::layout();
+        layout.env.extend(self.host.callers_variables(Root::Host));
+        layout
     }
 }
 

@@ -58,6 +58,11 @@ impl<'a> Starting<'a> {
                         .enforcement
                         .caveats
                         .splice(..0, selection.caveats());
+                    let Launch { host, spec, .. } = selection.launch;
+                    verified
+                        .layout
+                        .env
+                        .extend(host.callers_variables(spec.root));
                     return Ok(verified);
                 }
                 Err(error) => selection.pass_over(name, error)?,

@@ -18,6 +18,7 @@ use crate::plan::LaunchPlan;
 use crate::reply::exit_with_error;
 use crate::rootfs::{self, RootBuilder};
 use crate::seccomp::SyscallFilter;
+use crate::system_entry::OpenedSystem;
 use crate::verify::verify_inside;
 use crate::warm::WarmJoin;
 use crate::{cgroup, identity, landlock};
@@ -53,6 +54,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
         return Err(unexpected_message());
     };
 
+    let system = OpenedSystem::open(&plan.system)?;
     // Capabilities in the new user namespace survive this, because it has no root to change from.
     identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).context("change user")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
@@ -64,7 +66,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
         }
     }
     let proc = rootfs::mount_unhidden_proc().context("mount a private /proc")?;
-    let root = RootBuilder::enter(plan.disk_bytes, plan.private_network, &plan.machine, None)?;
+    let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine, None)?;
     // The launcher is still making the network namespace, so this takes no time from the launch.
     let filter = SyscallFilter::compile(plan.filter);
 

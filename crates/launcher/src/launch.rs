@@ -21,6 +21,7 @@ use crate::meter_files::MeterFiles;
 use crate::plan::LaunchPlan;
 use crate::reply::first_error;
 use crate::spawn::{EntryPoint, SpawnMode, SpawnRequest};
+use crate::system_entry::SystemEntry;
 use crate::verify::{InitObserver, InitReadback, verify_mounts};
 use crate::warm::WarmParent;
 
@@ -46,6 +47,7 @@ pub struct LaunchRequest<'a, 'b> {
     /// The result of [`ResolvedGrants::mounted_natively`].
     pub grants: &'b ResolvedGrants,
     pub machine: &'b MachineView,
+    pub system: &'b [SystemEntry],
     pub spawn_mode: SpawnMode,
     /// The result of [`init_entry_point`].
     pub entry: EntryPoint,
@@ -97,7 +99,14 @@ pub fn launch<'a>(request: LaunchRequest<'a, '_>) -> Result<Unverified<'a>, Erro
         ..
     } = request;
     let lifetime = warm.map(|parent| parent.lifetime);
-    let mut plan = LaunchPlan::new(policy, request.grants, cgroups, request.machine, lifetime)?;
+    let mut plan = LaunchPlan::new(
+        policy,
+        request.grants,
+        request.system,
+        cgroups,
+        request.machine,
+        lifetime,
+    )?;
     let mut cgroup = Cgroup::with_unique_name();
     cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
     let spawn = SpawnRequest {

@@ -11,7 +11,7 @@
 //! 3. `launch`: the launcher's side, top to bottom. `init`: the other side, top to bottom.
 //! 4. `verify`: what is read back, from inside and from outside.
 //! 5. Each wall, in the order in which it goes up: `grants` (with `resolved_path`), `spawn`, [`identity`], `rootfs`
-//!    (with [`system_paths`]), [`cgroup`], [`resource_limits`], [`landlock`] and [`seccomp`].
+//!    (with [`system_paths`] and `system_entry`), [`cgroup`], [`resource_limits`], [`landlock`] and [`seccomp`].
 //! 6. `warm`: the seam for the fork of a warm template. `meter_files`: what the host measures through.
 //! 7. [`error`] and [`reply`]: how a failed step becomes a refusal, and reaches the launcher.
 //!
@@ -36,6 +36,7 @@ pub mod resource_limits;
 mod rootfs;
 pub mod seccomp;
 mod spawn;
+mod system_entry;
 pub mod system_paths;
 mod verify;
 mod warm;
@@ -52,6 +53,7 @@ pub use plan::LaunchPlan;
 pub use resolved_path::{ResolvedPath, Symlink};
 pub use rootfs::RootBuilder;
 pub use spawn::{EntryPoint, LAUNCHER_COMMAND, SpawnMode, SpawnRequest, launcher_main};
+pub use system_entry::{OpenedSystem, SystemEntry};
 pub use system_paths::is_system_path;
 pub use verify::{InitReadback, NAMESPACES, ProcessStatus};
 pub use warm::{WarmJoin, WarmParent};

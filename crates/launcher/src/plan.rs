@@ -13,6 +13,7 @@ use crate::machine::MachineView;
 use crate::resolved_path::Symlink;
 use crate::resource_limits::{self, ResourceLimits};
 use crate::seccomp::FilterOptions;
+use crate::system_entry::SystemEntry;
 
 /// All that init needs to know, as plain data. The launcher verifies the sandbox against the same value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,6 +21,7 @@ pub struct LaunchPlan {
     /// The mounts of host paths, parents before their children.
     pub grants: Vec<Grant>,
     pub links: Vec<Symlink>,
+    pub system: Vec<SystemEntry>,
     /// The launcher is root, so it opens the grants, and the workload gets a host uid of its own.
     pub separate_user: bool,
     pub private_network: bool,
@@ -45,6 +47,7 @@ impl LaunchPlan {
     pub(crate) fn new(
         policy: &Policy,
         grants: &ResolvedGrants,
+        system: &[SystemEntry],
         cgroups: &HostCgroups,
         machine: &MachineView,
         warm: Option<Lifetime>,
@@ -67,6 +70,7 @@ impl LaunchPlan {
         Ok(Self {
             grants: grants.grants.clone(),
             links: grants.links.clone(),
+            system: system.to_vec(),
             separate_user: false,
             private_network,
             disk_bytes: limits_disk.then_some(limits.disk.0),

@@ -1,6 +1,6 @@
 //! The sandbox's file system: a fresh tmpfs, the host's system read-only, and the grants.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -19,10 +19,11 @@ use shutfast_sys::{mounts, procfs};
 
 use crate::error::{SetupContext, confirm};
 use crate::grants::Grant;
-use crate::inside::{HOME, HOSTNAME, INSIDE_ID, PRIVATE_BIN, USER, WORKSPACE, git_identity};
+use crate::inside::{HOME, PRIVATE_BIN, WORKSPACE, git_identity};
 use crate::machine::MachineView;
 use crate::resolved_path::Symlink;
-use crate::system_paths::{DEVICES, system_paths, system_python};
+use crate::system_entry::{OpenedSystem, SystemEntry};
+use crate::system_paths::{DEVICES, folder_paths, system_python};
 
 /// These tell of the host, even in a private /proc.
 const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];
@@ -50,7 +51,7 @@ impl RootBuilder {
     /// place of a new /proc.
     pub fn enter(
         disk_bytes: Option<u64>,
-        private_network: bool,
+        system: OpenedSystem,
         machine: &MachineView,
         proc: Option<OwnedFd>,
     ) -> Result<Self, Error> {
@@ -74,7 +75,9 @@ impl RootBuilder {
         };
         root.record("", true);
         root.record("etc", false);
-        root.show_system(private_network, machine)?;
+        root.show_system(machine)?;
+        root.show_entries(system)
+            .context("show the system's files")?;
         root.show_devices().context("make the sandbox's /dev")?;
         let mounted = match proc {
             Some(mount) => attach_proc(mount),
@@ -103,15 +106,32 @@ impl RootBuilder {
         });
     }
 
-    fn show_system(&mut self, private_network: bool, machine: &MachineView) -> Result<(), Error> {
-        let mut paths = system_paths(&[]).context("list /etc")?;
+    fn show_system(&mut self, machine: &MachineView) -> Result<(), Error> {
+        let mut paths = folder_paths();
         paths.retain(|path| Some(path) != machine.replaced.as_ref());
         for path in paths.iter().chain(&machine.shown) {
             self.show(path)
                 .context(format_args!("show {} read-only", path.display()))?;
         }
-        if !private_network {
-            copy_resolver_config().context("copy /etc/resolv.conf")?;
+        Ok(())
+    }
+
+    fn show_entries(&mut self, system: OpenedSystem) -> io::Result<()> {
+        let mut mounts = system.mounts.into_iter();
+        for entry in system.entries {
+            match entry {
+                SystemEntry::Link(link) => symlink(&link.points_to, make_place(&link.path)?)?,
+                SystemEntry::File { path, contents } => fs::write(make_place(path)?, contents)?,
+                SystemEntry::Mount(grant) => {
+                    let mount = mounts.next().expect("each was opened");
+                    let inside = make_place(&grant.target)?;
+                    if !inside.try_exists()? {
+                        make_mount_point(inside, is_folder(&mount)?)?;
+                    }
+                    attach_mount(&mount, inside)?;
+                    self.record(inside, false);
+                }
+            }
         }
         Ok(())
     }
@@ -230,11 +250,17 @@ fn attach_mount(mount: &OwnedFd, place: &Path) -> io::Result<()> {
     Ok(rustix::mount::move_mount(mount, "", CWD, place, flags)?)
 }
 
-fn copy_resolver_config() -> io::Result<()> {
-    match fs::read("/etc/resolv.conf") {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        text => fs::write("etc/resolv.conf", text?),
-    }
+fn is_folder(mount: &OwnedFd) -> io::Result<bool> {
+    Ok(FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir())
+}
+
+/// Makes the folders above an absolute path in the root under construction, and returns its relative path.
+fn make_place(path: &OsStr) -> io::Result<&Path> {
+    let inside = Path::new(path)
+        .strip_prefix("/")
+        .map_err(io::Error::other)?;
+    fs::create_dir_all(inside.parent().unwrap_or(inside))?;
+    Ok(inside)
 }
 
 /// Mounts the tmpfs that will be the root, and makes it the working folder.
@@ -279,28 +305,8 @@ fn make_skeleton() -> io::Result<OwnedFd> {
     }
     // The workload keeps the caller's umask for files that reach the host, but never locks itself out.
     rustix::process::umask(inherited & Mode::from(0o077));
-    let nobody = "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin";
-    let passwd = format!(
-        "root:x:0:0::/root:/bin/sh\n{USER}:x:{INSIDE_ID}:{INSIDE_ID}::{HOME}:/bin/sh\n{nobody}\n"
-    );
-    fs::write("etc/passwd", passwd)?;
-    fs::write(
-        "etc/group",
-        format!("root:x:0:\n{USER}:x:{INSIDE_ID}:\nnogroup:x:65534:\n"),
-    )?;
-    fs::write(
-        "etc/hosts",
-        format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n"),
-    )?;
-    fs::write("etc/hostname", format!("{HOSTNAME}\n"))?;
-    fs::write(
-        "etc/nsswitch.conf",
-        "passwd: files\ngroup: files\nhosts: files dns\n",
-    )?;
-    fs::write("etc/gitconfig", git_identity())?;
     // A git outside /usr/bin has its own system folder.
     fs::write(Path::new(&HOME[1..]).join(".gitconfig"), git_identity())?;
-    symlink("/proc/self/mounts", "etc/mtab")?;
     rustix::mount::mount_bind("etc", "etc")?;
     procfs::open("etc", OFlags::PATH)
 }
@@ -364,8 +370,7 @@ fn attach_grant(grant: &Grant, mount: &OwnedFd, tmpfs: u64) -> Result<(), Error>
                 "move it, or grant only one of the two",
             ));
         }
-        let kind = FileType::from_raw_mode(rustix::fs::fstat(mount).context(&action)?.st_mode);
-        make_mount_point(target, kind.is_dir()).context(&action)?;
+        make_mount_point(target, is_folder(mount).context(&action)?).context(&action)?;
     }
     attach_mount(mount, target).context(&action)
 }

@@ -37,8 +37,7 @@ const ETC: [&str; 16] = [
 const JAVA: &str = "java";
 /// The devices in /dev that a sandbox may use.
 pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-/// A `native` sandbox gets neither these nor [`PYTHON`]. One that stays on the host's root sees that they exist,
-/// and its programs complain if they cannot read them.
+/// A sandbox that stays on the host's root sees that these exist, and its programs complain if they cannot read them.
 pub const HOST_ROOT_PATHS: [&str; 15] = [
     "/etc/bash.bashrc",
     "/etc/debian_version",
@@ -59,11 +58,16 @@ pub const HOST_ROOT_PATHS: [&str; 15] = [
 /// Debian's Python imports its sitecustomize from a folder in /etc whose name ends in a version.
 pub const PYTHON: &str = "python3";
 
-/// What every sandbox may read, where the host has it. `prefixes` begin the names of more in /etc.
+/// What every sandbox may read outside /etc, where the host has it.
+pub(crate) fn folder_paths() -> Vec<PathBuf> {
+    let folders = SYSTEM_FOLDERS.iter().chain(&["/sys/devices/system/cpu"]);
+    folders.map(PathBuf::from).collect()
+}
+
+/// What a sandbox may read that has no copy of /etc, where the host has it. `prefixes` begin the names of more in /etc.
 pub fn system_paths(prefixes: &[&str]) -> io::Result<Vec<PathBuf>> {
-    let mut paths: Vec<PathBuf> = SYSTEM_FOLDERS.iter().map(PathBuf::from).collect();
+    let mut paths = folder_paths();
     paths.extend(ETC.iter().map(|name| Path::new("/etc").join(name)));
-    paths.push("/sys/devices/system/cpu".into());
     for entry in fs::read_dir("/etc")? {
         let name = entry?.file_name();
         if prefixes
@@ -78,12 +82,16 @@ pub fn system_paths(prefixes: &[&str]) -> io::Result<Vec<PathBuf>> {
 }
 
 pub fn system_python() -> Option<&'static str> {
-    ["/usr/local/bin/python3", "/usr/bin/python3"]
-        .into_iter()
-        .find(|path| Path::new(path).exists())
+    [
+        "/usr/local/bin/python3",
+        "/usr/bin/python3",
+        "/run/current-system/sw/bin/python3",
+    ]
+    .into_iter()
+    .find(|path| Path::new(path).exists())
 }
 
-/// Whether a sandbox on some back end may read this path with no grant. It must be free of symbolic links.
+/// Whether a sandbox on some back end may read this path with no grant, whatever it holds. It must be free of symbolic links.
 pub fn is_system_path(real: &Path) -> bool {
     let is_in_etc = real.strip_prefix("/etc").is_ok_and(|rest| {
         let has_prefix = |prefix: &str| rest.as_os_str().as_bytes().starts_with(prefix.as_bytes());

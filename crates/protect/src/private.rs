@@ -1,15 +1,15 @@
 //! The user's private folder, which holds the journal and the caches. No sandbox may see it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::errors::quoted_path;
-use crate::files::{self, InodeKind};
+use shutfast_system::private_folder;
+pub(crate) use shutfast_system::private_folder::make_folder;
 
-/// This folder outlasts a reboot, needs no home folder, and is the same for every process of a user.
-const DEFAULT_PARENT: &str = "/var/tmp";
+use crate::files;
+
 /// In each cache folder, a link to the grant that the cache is for.
 const GRANT_LINK: &str = "grant";
 
@@ -17,42 +17,17 @@ const GRANT_LINK: &str = "grant";
 pub(crate) struct PrivateFolder(PathBuf);
 
 impl PrivateFolder {
-    /// Makes the folder in the first place that allows it. A container's /var/tmp may be read-only.
     pub fn open() -> io::Result<Self> {
-        Self::open_in(Path::new(DEFAULT_PARENT)).or_else(|_| Self::open_in(&std::env::temp_dir()))
+        private_folder::open().map(Self)
     }
 
     pub fn open_in(parent: &Path) -> io::Result<Self> {
-        let path = path_in(parent)?;
-        make_folder(&path)?;
-        Self::checked(path)
+        private_folder::open_in(parent).map(Self)
     }
 
-    /// The private folders that an earlier run has made. This makes none, so it works where nothing is writable.
+    /// The private folders that an earlier run has made.
     pub fn existing() -> Vec<Self> {
-        let parents = [PathBuf::from(DEFAULT_PARENT), std::env::temp_dir()];
-        // A folder that is missing, or is not private, was never used by a run.
-        parents
-            .iter()
-            .filter_map(|parent| path_in(parent).and_then(Self::checked).ok())
-            .collect()
-    }
-
-    fn checked(path: PathBuf) -> io::Result<Self> {
-        let user = rustix::process::geteuid().as_raw();
-        match files::status(&path)? {
-            Some(found)
-                if found.kind == InodeKind::Folder
-                    && found.uid == user
-                    && found.permissions & 0o077 == 0 =>
-            {
-                Ok(Self(path))
-            }
-            _ => Err(io::Error::other(format!(
-                "{} is not private to this user",
-                quoted_path(&path)
-            ))),
-        }
+        private_folder::existing().into_iter().map(Self).collect()
     }
 
     pub fn path(&self) -> &Path {
@@ -82,20 +57,6 @@ impl PrivateFolder {
             }
         }
         Ok(())
-    }
-}
-
-fn path_in(parent: &Path) -> io::Result<PathBuf> {
-    Ok(parent
-        .canonicalize()?
-        .join(format!("shutfast-{}", rustix::process::geteuid().as_raw())))
-}
-
-/// Makes a folder that only its owner can use, and returns whether it is new.
-pub(crate) fn make_folder(path: &Path) -> io::Result<bool> {
-    match fs::DirBuilder::new().mode(0o700).create(path) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-        made => made.map(|()| true),
     }
 }
 

@@ -125,7 +125,7 @@ impl Survey {
         let in_system = patterns
             .absolute_paths()
             .filter_map(|path| path.canonicalize().ok())
-            .filter(|real| is_system_path(real));
+            .filter(|real| is_system_path(real) || shutfast_system::may_show(real));
         let hidden_system = in_system
             .filter(|real| capabilities_for(policy).uses_host_programs() && !scope.is_visible(real))
             .collect();

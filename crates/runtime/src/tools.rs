@@ -5,13 +5,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use shutfast_api::{Error, Language};
-use shutfast_backends::{Layout, capabilities_for};
+use shutfast_backends::{Layout, capabilities_for, system_path};
 use shutfast_policy::Policy;
 use shutfast_toolchain::{HostEnvironment, Mentions, Toolchain, starts_other_programs};
 
 use crate::request::Work;
 
-const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// Unbuffered, Python's output is live, and is not lost when a limit ends the run.
 const FIXED_ENV: [(&str, &str); 2] = [("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", "1")];
 
@@ -54,7 +53,7 @@ impl Tools {
             });
         }
         let path =
-            std::env::split_paths(policy.env.get("PATH").map_or(SYSTEM_PATH, String::as_str));
+            std::env::split_paths(policy.env.get("PATH").map_or(system_path(), String::as_str));
         let caller = HostEnvironment {
             path: path.filter(|entry| entry.is_absolute()).collect(),
             cwd: None,
@@ -243,8 +242,10 @@ pub(crate) fn base_environment(
     tools: &[&Toolchain],
     granted_bins: &[PathBuf],
 ) -> BTreeMap<String, String> {
-    let mut env: BTreeMap<String, String> = layout.env.iter().cloned().collect();
-    env.extend(FIXED_ENV.map(|(name, value)| (name.into(), value.into())));
+    let mut env: BTreeMap<String, String> = FIXED_ENV
+        .map(|(name, value)| (name.into(), value.into()))
+        .into();
+    env.extend(layout.env.iter().cloned());
     let text = |folder: &Path| folder.to_string_lossy().into_owned();
     let bins = tools.iter().flat_map(|tool| &tool.bin);
     let mut search = Vec::new();

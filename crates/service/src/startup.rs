@@ -43,7 +43,11 @@ impl Service {
                 "it is new, but the folder has workspaces or snapshots",
             ));
         }
-        let backends = Arc::new(Backends::for_server(setup.unsafe_host));
+        let backends = Arc::new(if setup.private {
+            Backends::for_private_server(setup.unsafe_host)
+        } else {
+            Backends::for_server(setup.unsafe_host)
+        });
         let settings =
             VerifiedSettings::verify(&setup, config, config_paths, &backends, &folder, None)?;
         let id = ServerId::random()?;

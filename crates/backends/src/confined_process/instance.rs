@@ -8,7 +8,6 @@ use shutfast_launcher::cgroup::{Cgroup, CgroupVersion};
 use shutfast_meter::{
     CheckReason, DiskMeter, GrantMeter, LimitStatus, Meter, PrivateUse, cgroup_counters,
 };
-use shutfast_sys::process::Child;
 
 use super::confinement::LimitMechanism;
 use crate::verified::InstanceHandle;
@@ -23,17 +22,6 @@ pub(crate) trait FirstProcess: Send {
     fn id(&self) -> Pid;
     /// Starts to end every process in the instance.
     fn kill_all(&self) -> io::Result<()>;
-}
-
-/// The kernel kills every other process in a PID namespace when the first one dies.
-impl FirstProcess for Child {
-    fn id(&self) -> Pid {
-        Child::id(self)
-    }
-
-    fn kill_all(&self) -> io::Result<()> {
-        self.kill()
-    }
 }
 
 /// Dropping it ends every process in the instance and removes its cgroup.

@@ -1,6 +1,6 @@
 //! Landlock, seccomp and a tracer, for hosts that deny namespaces. The workload sees real paths.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use shutfast_api::text::{quoted, shell_word};
 use shutfast_api::{BackendName, Error, Feature, Guarantee, Held, Mechanism};
@@ -34,8 +34,10 @@ impl Backend for Landlock {
     fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
         let policy = launch.spec.policy;
         let cgroups = launch.host.cgroups()?;
-        if !launch.overlays.hidden.is_empty() {
-            return Err(cannot_hide(&launch.overlays.hidden));
+        let mut hidden = launch.overlays.hidden.clone();
+        hidden.retain(|path| is_readable(path, &launch.grants));
+        if !hidden.is_empty() {
+            return Err(cannot_hide(&hidden));
         }
         let grants = without_reads_in(launch.grants.clone(), &launch.overlays.protected);
         let unverified = launch::launch(&launch.spec, &grants, cgroups, launch.host.spawn_mode())?;
@@ -101,6 +103,14 @@ fn verify(
         proxy_listener: None,
         read_only: Vec::new(),
     })
+}
+
+/// Some of what `native` shows of the system is denied here, and so needs no hiding.
+fn is_readable(path: &Path, resolved: &ResolvedGrants) -> bool {
+    let mut sources = resolved.grants.iter().map(|grant| Path::new(&grant.source));
+    !shutfast_system::may_show(path)
+        || shutfast_launcher::is_system_path(path)
+        || sources.any(|source| path.starts_with(source))
 }
 
 /// Landlock cannot hide a path inside a grant, since a folder's rights apply to everything beneath it.

@@ -20,7 +20,8 @@ use shutfast_launcher::error::{SetupContext, setup_error};
 use shutfast_launcher::reply::{exit_with_error, send_reply};
 use shutfast_launcher::resource_limits::ResourceLimits;
 use shutfast_launcher::{
-    EntryPoint, Grant, HOSTNAME, MachineView, RootBuilder, SCRIPTS, Symlink, WORKSPACE, identity,
+    EntryPoint, Grant, HOSTNAME, MachineView, OpenedSystem, RootBuilder, SCRIPTS, Symlink,
+    SystemEntry, WORKSPACE, identity,
 };
 use shutfast_protocol::wire;
 use shutfast_sys::process;
@@ -34,6 +35,7 @@ const DISK_BYTES: u64 = 256 << 20;
 pub(super) struct TemplatePlan {
     pub grants: Vec<Grant>,
     pub links: Vec<Symlink>,
+    pub system: Vec<SystemEntry>,
     pub private_network: bool,
     /// The launcher is root: it opens the grants, and the template gets this uid, which nothing else has.
     pub own_user: Option<u32>,
@@ -64,6 +66,7 @@ fn become_python(channel: &UnixStream, detached: io::Result<()>) -> Result<Infal
         process::unshare(libc::CLONE_NEWNET).context("make a network namespace")?;
     }
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
+    let system = OpenedSystem::open(&plan.system)?;
     match plan.own_user {
         Some(id) => change_user(id).context("change user")?,
         None => {
@@ -83,13 +86,11 @@ fn become_python(channel: &UnixStream, detached: io::Result<()>) -> Result<Infal
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE;
     let processes = rustix::mount::open_tree(CWD, "/proc", copy).context("open /proc")?;
-    RootBuilder::enter(
-        Some(DISK_BYTES),
-        plan.private_network,
-        &plan.machine,
-        Some(processes),
-    )?
-    .finish(&plan.grants, &plan.links, mounts)?;
+    RootBuilder::enter(Some(DISK_BYTES), system, &plan.machine, Some(processes))?.finish(
+        &plan.grants,
+        &plan.links,
+        mounts,
+    )?;
     for (name, source) in [TEMPLATE_SCRIPT, FORK_MODULE] {
         fs::write(Path::new(SCRIPTS).join(name), source).context("write the template's code")?;
     }

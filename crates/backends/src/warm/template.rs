@@ -20,6 +20,7 @@ use shutfast_policy::Policy;
 use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
 use shutfast_sys::{is_ready, procfs};
+use shutfast_system::{CopyLock, SystemView};
 
 use super::setup::{ENTRY_POINT, TemplatePlan};
 use crate::machine::{self, MachineSize};
@@ -42,6 +43,7 @@ pub struct Template {
     /// This is held while a request is written, so that two cannot interleave.
     request_lock: std::sync::Mutex<()>,
     user_namespace: OwnedFd,
+    _system_copy: Option<CopyLock>,
 }
 
 impl Template {
@@ -85,12 +87,16 @@ impl Template {
             .grants
             .iter()
             .filter(|grant| !grant.writable && overlapped(grant.source.as_ref()).is_none());
+        let private_network = policy.requires(Guarantee::Network);
+        let system =
+            SystemView::new(grants, private_network).context("choose the system's files")?;
         let mut plan = TemplatePlan {
             own_user: None,
             machine: machine::view(&MachineSize::of(policy, cgroups)?)?,
             grants: read_only_grants.cloned().collect(),
             links: grants.links.clone(),
-            private_network: policy.requires(Guarantee::Network),
+            system: system.entries,
+            private_network,
             python: preload.python.into(),
             modules: policy.preload.clone(),
             env: preload.env,
@@ -142,6 +148,7 @@ impl Template {
             socket,
             request_lock: ().into(),
             user_namespace,
+            _system_copy: system.lock,
         })
     }
 

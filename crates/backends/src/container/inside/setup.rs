@@ -17,6 +17,7 @@ use shutfast_launcher::{PROXY, USER, landlock, seccomp};
 use shutfast_meter::ProcessTable;
 use shutfast_protocol::wire;
 use shutfast_sys::{procfs, signals};
+use shutfast_system::search_path::STANDARD_PATH;
 
 use super::{limits, mounts, network, relay};
 use crate::container::messages::{
@@ -24,7 +25,6 @@ use crate::container::messages::{
 };
 
 const MAX_PLAN_BYTES: usize = 4 << 20;
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The kernel's fixed number for the first IPC namespace, which is the node's.
 const FIRST_IPC: &str = "ipc:[4026531839]";
 const UNIX_SOCKET_ABI: u32 = 9;
@@ -184,6 +184,8 @@ fn prepare_environment() -> io::Result<Vec<(String, String)>> {
             "LOGNAME",
             "HOSTNAME",
             "TERM",
+            "LANG",
+            "PYTHONUNBUFFERED",
             "container",
         ]
         .contains(&name);
@@ -201,7 +203,7 @@ fn prepare_environment() -> io::Result<Vec<(String, String)>> {
             env.push((name.to_owned(), value.to_owned()));
         }
     }
-    let path = std::env::var("PATH").unwrap_or(SYSTEM_PATH.into());
+    let path = std::env::var("PATH").unwrap_or(STANDARD_PATH.into());
     let bin = Path::new(SCRIPTS).join("bin");
     fs::create_dir_all(&bin)?;
     fs::create_dir_all(HOME)?;

@@ -1,0 +1,235 @@
+//! What one sandbox is shown of the system, as the steps by which the launcher puts it in a root.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use shutfast_launcher::system_paths::system_paths;
+use shutfast_launcher::{Grant, ResolvedGrants, Symlink, SystemEntry};
+
+use crate::copy::{CopyLock, SystemCopy};
+use crate::host_files::{is_public_path, list};
+use crate::opt::{OPT, ProgramFolder};
+use crate::own_files::{OWN_LINKS, RESOLVER_CONFIG, own_files};
+use crate::rules::{self, COPIED_FOLDERS, DATA_FOLDERS};
+use crate::search_path::NIXOS_PROGRAMS;
+
+pub struct SystemView {
+    pub entries: Vec<SystemEntry>,
+    /// `None` if no copy could be kept.
+    pub lock: Option<CopyLock>,
+    pub caveat: Option<String>,
+}
+
+/// Whether a `native` sandbox may be shown this path, or something in it, with no grant.
+pub fn may_show(real: &Path) -> bool {
+    let mut tops = COPIED_FOLDERS.iter().chain(DATA_FOLDERS).chain([&OPT]);
+    tops.any(|top| real.starts_with(top)) && !rules::is_never_shown(real) && is_public_path(real)
+}
+
+impl SystemView {
+    /// `grants` are the sandbox's mounts, each of which will need a place.
+    pub fn new(grants: &ResolvedGrants, private_network: bool) -> io::Result<Self> {
+        let mut builder = ViewBuilder {
+            grants,
+            entries: Vec::new(),
+        };
+        let mut lock = None;
+        let mut caveat = None;
+        match SystemCopy::current() {
+            Ok(copy) => {
+                builder.add_copy(&copy)?;
+                lock = Some(copy.lock);
+            }
+            Err(error) => {
+                builder.add_essentials()?;
+                caveat = Some(format!(
+                    "no copy of /etc could be kept in /var/tmp or TMPDIR ({error}), \
+                     so programs see only certificates, fonts and Java's settings there"
+                ));
+            }
+        }
+        if let Ok(programs) = fs::canonicalize(NIXOS_PROGRAMS) {
+            builder.link(Path::new(NIXOS_PROGRAMS), &programs);
+        }
+        if !private_network {
+            builder.add_resolver_config()?;
+        }
+        Ok(Self {
+            entries: builder.entries,
+            lock,
+            caveat,
+        })
+    }
+}
+
+struct ViewBuilder<'a> {
+    grants: &'a ResolvedGrants,
+    entries: Vec<SystemEntry>,
+}
+
+impl ViewBuilder<'_> {
+    fn add_copy(&mut self, copy: &SystemCopy) -> io::Result<()> {
+        for top in copy.manifest.copied_folders.iter().map(Path::new) {
+            let missing = self.places_missing_from(copy, top);
+            self.show_except(&copy.source_of(top), top, &missing)?;
+        }
+        for folder in copy.manifest.data_folders.iter().map(Path::new) {
+            self.mount(folder, folder);
+        }
+        for program in &copy.manifest.programs {
+            self.add_program(program, copy);
+        }
+        Ok(())
+    }
+
+    /// The paths beneath `top` that the grants need, and for which the copy has no fitting entry.
+    fn places_missing_from(&self, copy: &SystemCopy, top: &Path) -> Vec<PathBuf> {
+        let mut missing = Vec::new();
+        for grant in &self.grants.grants {
+            let target = Path::new(&grant.target);
+            if !target.starts_with(top) {
+                continue;
+            }
+            let place = copy.source_of(target);
+            let fits = place.canonicalize().is_ok_and(|real| real == place)
+                && place.is_dir() == Path::new(&grant.source).is_dir();
+            if !fits {
+                missing.push(target.into());
+            }
+        }
+        for link in &self.grants.links {
+            let path = Path::new(&link.path);
+            let is_same = |target: PathBuf| target == link.points_to;
+            let is_there = || fs::read_link(copy.source_of(path)).is_ok_and(is_same);
+            if path.starts_with(top) && !is_there() {
+                missing.push(path.into());
+            }
+        }
+        missing
+    }
+
+    /// Shows `source` at `target`, less the paths in `left_out`. Nothing can be added to a read-only mount or taken
+    /// from it, so each folder above one of those is made anew and its other entries are mounted one by one.
+    fn show_except(
+        &mut self,
+        source: &Path,
+        target: &Path,
+        left_out: &[PathBuf],
+    ) -> io::Result<()> {
+        if left_out.iter().any(|path| path == target) {
+            return Ok(());
+        }
+        if !left_out.iter().any(|path| path.starts_with(target)) {
+            if source.is_symlink() {
+                self.link(target, &fs::read_link(source)?);
+            } else {
+                self.mount(source, target);
+            }
+            return Ok(());
+        }
+        if fs::symlink_metadata(source)?.is_dir() {
+            for entry in fs::read_dir(source)? {
+                let name = entry?.file_name();
+                self.show_except(&source.join(&name), &target.join(&name), left_out)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_program(&mut self, program: &ProgramFolder, copy: &SystemCopy) {
+        // A grant inside a covered folder would have no place there.
+        let holds_grant = |folder: &OsString| {
+            let mut grants = self.grants.grants.iter();
+            grants.any(|grant| {
+                grant.target != *folder && Path::new(&grant.target).starts_with(folder)
+            })
+        };
+        if program.covered_folders.iter().any(holds_grant) {
+            return;
+        }
+        let path = Path::new(&program.path);
+        self.mount(path, path);
+        // What has been removed since the copy was made needs no cover.
+        for file in program.covered_files.iter().map(Path::new) {
+            if file.exists() {
+                self.mount(&copy.empty_file(), file);
+            }
+        }
+        for folder in program.covered_folders.iter().map(Path::new) {
+            if folder.exists() {
+                self.mount(&copy.empty_folder(), folder);
+            }
+        }
+    }
+
+    /// With no copy, the host's own files are mounted, and so only those that `landlock` allows too.
+    fn add_essentials(&mut self) -> io::Result<()> {
+        for (path, text) in own_files() {
+            self.file(path, text.into_bytes());
+        }
+        for (path, target) in OWN_LINKS {
+            self.link(Path::new(path), Path::new(target));
+        }
+        for path in system_paths(&[])? {
+            if !path.starts_with("/etc") {
+                continue;
+            }
+            if is_public_path(&path) {
+                let mut unlisted = Vec::new();
+                if path.to_string_lossy().starts_with("/etc/java") {
+                    find_unlisted_files(&path, &mut unlisted);
+                }
+                self.show_except(&path, &path, &unlisted)?;
+            } else if let Ok(target) = fs::read_link(&path) {
+                self.link(&path, &target);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_resolver_config(&mut self) -> io::Result<()> {
+        match fs::read("/etc/resolv.conf") {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            text => self.file(RESOLVER_CONFIG, text?),
+        }
+        Ok(())
+    }
+
+    fn mount(&mut self, source: &Path, target: &Path) {
+        self.entries.push(SystemEntry::Mount(Grant {
+            source: source.into(),
+            target: target.into(),
+            writable: false,
+        }));
+    }
+
+    fn link(&mut self, path: &Path, points_to: &Path) {
+        self.entries.push(SystemEntry::Link(Symlink {
+            path: path.into(),
+            points_to: points_to.into(),
+        }));
+    }
+
+    fn file(&mut self, path: &str, contents: Vec<u8>) {
+        self.entries.push(SystemEntry::File {
+            path: path.into(),
+            contents,
+        });
+    }
+}
+
+/// Finds the files beneath `folder` that no rule names, such as a JDK's management passwords.
+fn find_unlisted_files(folder: &Path, found: &mut Vec<PathBuf>) {
+    let Some(entries) = list(folder) else {
+        found.push(folder.into());
+        return;
+    };
+    for (path, metadata) in entries {
+        if metadata.is_dir() {
+            find_unlisted_files(&path, found);
+        } else if rules::format_of(&path).is_none() {
+            found.push(path);
+        }
+    }
+}
