@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::opt::ProgramFolder;
 use crate::own_files::own_files;
-use crate::selection::{CopiedEntry, Selection};
+use crate::selection::{CopiedEntry, FileSelection};
 use crate::watch::WatchList;
 use crate::{private_folder, rules};
 
@@ -122,7 +122,7 @@ impl SystemCopy {
         write_file(&folder.join(EMPTY_FILE), b"", 0o644)?;
         make_public_folder(&folder.join(EMPTY_FOLDER))?;
 
-        let selection = Selection::of_host()?;
+        let selection = FileSelection::of_host()?;
         for (path, entry) in &selection.entries {
             write_entry(&place_in(&folder, path), entry)?;
         }

@@ -34,7 +34,7 @@ pub(crate) enum CopiedEntry {
 }
 
 #[derive(Default)]
-pub(crate) struct Selection {
+pub(crate) struct FileSelection {
     /// Each entry comes after the folder that holds it.
     pub entries: BTreeMap<PathBuf, CopiedEntry>,
     pub data_folders: Vec<PathBuf>,
@@ -58,7 +58,7 @@ struct PublicFile {
     executable: bool,
 }
 
-impl Selection {
+impl FileSelection {
     pub fn of_host() -> io::Result<Self> {
         let mut selection = Self::default();
         for (top, _, _) in rules::GENERATED {
