@@ -10,14 +10,10 @@ from support.users import CURRENT
 
 NAMESPACES = ["--net", "--ipc", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
-# The second address makes glibc treat the machine as one that has a network.
-RAISE_LOOPBACK = """
-ip link set lo up
-ip address add 127.0.1.1/8 dev lo
-"""
 # The program is not the last command of these scripts, so that it does not become process 1.
 # Many programs refuse a user who has no name, and the suite's ordinary user has none on the host.
 STARTED_BY_ROOT = """
+ip link set lo up
 mount --no-mtab --bind "$1" /etc/passwd
 mount --no-mtab --types tmpfs tmpfs /run
 uid=$2 gid=$3
@@ -26,6 +22,7 @@ setpriv --reuid "$uid" --regid "$gid" --clear-groups -- "$@"
 exit
 """
 STARTED_BY_USER = """
+ip link set lo up
 setpriv --inh-caps -all --ambient-caps -all -- "$@"
 exit
 """
@@ -41,14 +38,14 @@ def run_outside(command: list[str], workspace: Path, scratch: Scratch, path: str
         start = [
             "sh",
             "-ec",
-            RAISE_LOOPBACK + STARTED_BY_ROOT,
+            STARTED_BY_ROOT,
             "sh",
             str(passwd),
             str(user.uid),
             str(user.gid),
         ]
     else:
-        start = ["--map-current-user", "--keep-caps", "sh", "-ec", RAISE_LOOPBACK + STARTED_BY_USER, "sh"]
+        start = ["--map-current-user", "--keep-caps", "sh", "-ec", STARTED_BY_USER, "sh"]
     variables = [f"PATH={path}", f"HOME={home}", f"TMPDIR={scratch.folder('tmp')}", "LANG=C.UTF-8"]
     # A pipe belongs to whoever made it, and only they can open it again as /dev/stdout.
     stdout, stderr = scratch.file("stdout"), scratch.file("stderr")

@@ -2,12 +2,11 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::mem::offset_of;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::net::SocketAddrV4;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, Protocol, SendFlags, SocketFlags, SocketType, netlink};
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, netlink};
 use rustix::process::WaitOptions;
 use rustix::thread::LinkNameSpaceType;
 
@@ -15,8 +14,6 @@ use crate::process::{unshare, vfork};
 use crate::result::{check, new_descriptor};
 
 const BACKLOG: i32 = 256;
-/// Loopback has this index in every network namespace.
-const LOOPBACK_INDEX: u32 = 1;
 
 /// Makes a network namespace in which loopback is up and nothing else exists. Returns it and, with
 /// `listen_at`, a TCP socket that listens inside it.
@@ -31,7 +28,6 @@ pub fn make_namespace(
         rustix::thread::move_into_link_name_space(owner, Some(LinkNameSpaceType::User))?;
         unshare(libc::CLONE_NEWNET)?;
         let namespace = raise_loopback()?;
-        add_loopback_addresses()?;
         let listener = listen_at.map(listen).transpose()?;
         Ok((namespace, listener))
     };
@@ -69,70 +65,6 @@ fn raise_loopback() -> io::Result<OwnedFd> {
     unsafe { new_descriptor(libc::ioctl(fd, libc::SIOCGSKNS as _)) }
 }
 
-/// Gives loopback a second address of each family. glibc does not count 127.0.0.1 and ::1 as addresses, so without
-/// these a lookup with `AI_ADDRCONFIG` fails even for `localhost`. No guarantee rests on them, so the kernel's
-/// answers are not read: one without IPv6 refuses the second.
-fn add_loopback_addresses() -> io::Result<()> {
-    let Some(socket) = open_netlink(None)? else {
-        return Ok(());
-    };
-    let ipv4 = Ipv4Addr::new(127, 0, 1, 1).octets();
-    let ipv6 = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1).octets();
-    let requests = [
-        NewAddress::on_loopback(libc::AF_INET, &ipv4, 8),
-        NewAddress::on_loopback(libc::AF_INET6, &ipv6, 128),
-    ];
-    for request in &requests {
-        rustix::net::send(&socket, request.bytes(), SendFlags::empty())?;
-    }
-    Ok(())
-}
-
-/// An `RTM_NEWADDR` message of rtnetlink(7): a header, an `ifaddrmsg`, and one attribute.
-#[repr(C)]
-struct NewAddress {
-    header: libc::nlmsghdr,
-    family: u8,
-    prefix_length: u8,
-    flags: u8,
-    scope: u8,
-    interface: u32,
-    attribute_length: u16,
-    attribute_type: u16,
-    address: [u8; 16],
-}
-
-impl NewAddress {
-    fn on_loopback(family: c_int, octets: &[u8], prefix_length: u8) -> Self {
-        let mut address = [0; 16];
-        address[..octets.len()].copy_from_slice(octets);
-        let length = offset_of!(Self, address) + octets.len();
-        Self {
-            header: libc::nlmsghdr {
-                nlmsg_len: length as u32,
-                nlmsg_type: libc::RTM_NEWADDR,
-                nlmsg_flags: (libc::NLM_F_REQUEST | libc::NLM_F_CREATE) as u16,
-                nlmsg_seq: 0,
-                nlmsg_pid: 0,
-            },
-            family: family as u8,
-            prefix_length,
-            flags: libc::IFA_F_NODAD as u8,
-            scope: libc::RT_SCOPE_HOST,
-            interface: LOOPBACK_INDEX,
-            attribute_length: (length - offset_of!(Self, attribute_length)) as u16,
-            attribute_type: libc::IFA_LOCAL,
-            address,
-        }
-    }
-
-    fn bytes(&self) -> &[u8] {
-        let length = self.header.nlmsg_len as usize;
-        // SAFETY: the struct has no padding, and `on_loopback` set a length that is at most its size.
-        unsafe { std::slice::from_raw_parts((&raw const *self).cast(), length) }
-    }
-}
-
 fn listen(address: SocketAddrV4) -> io::Result<OwnedFd> {
     let socket = open_socket(AddressFamily::INET, SocketType::STREAM, None)?;
     rustix::net::bind(&socket, &address)?;
@@ -143,11 +75,7 @@ fn listen(address: SocketAddrV4) -> io::Result<OwnedFd> {
 /// Opens a sock_diag(7) socket, which lists the sockets of the caller's network namespace. Returns `None` where
 /// the kernel or a filter does not offer it.
 pub fn open_socket_table() -> io::Result<Option<OwnedFd>> {
-    open_netlink(Some(netlink::SOCK_DIAG))
-}
-
-/// With no protocol, the socket is for routes and addresses.
-fn open_netlink(protocol: Option<Protocol>) -> io::Result<Option<OwnedFd>> {
+    let protocol = Some(netlink::SOCK_DIAG);
     match open_socket(AddressFamily::NETLINK, SocketType::RAW, protocol) {
         Ok(socket) => Ok(Some(socket)),
         Err(Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT | Errno::PERM | Errno::ACCESS) => Ok(None),
