@@ -19,7 +19,7 @@ class AsyncSandbox:
     """`Sandbox`, awaited. Cancelling a task ends its run. Callbacks may be async. Any loop may use it."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        self._lifecycle = Lifecycle(check_options(options))
+        self._lifecycle = Lifecycle(check_options(options), is_direct=True)
         self._operations = Operations(self._lifecycle, ASYNC)
 
     async def __aenter__(self) -> Self:

@@ -46,7 +46,7 @@ def run_batch(
         raise InvalidRequestError(f"`concurrency` is {worker_count!r}", f"give 1 to {_MAX_CONCURRENCY}")
     shared = check_options(options, OneShotOptions.__optional_keys__)
     jobs = [shared | _check_program(program) for program in programs]
-    server = Server(shared)
+    server = Server(shared, is_direct=True)
     # The profile is fetched first, so that a policy that cannot be proved is one error and not thousands.
     server.profile()
     if concurrency is None and not server.is_operator:

@@ -34,8 +34,9 @@ class RunningSandbox:
 class Lifecycle:
     """Its methods block. Any thread may call them."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], *, is_direct: bool = False) -> None:
         self.options = options
+        self.is_direct = is_direct
         self.running: RunningSandbox | None = None
         self.renewal = Renewal()
         self._lock = threading.Lock()
@@ -63,7 +64,7 @@ class Lifecycle:
             running.server.endpoint.call("DELETE", running.route)
 
     def _create(self) -> RunningSandbox:
-        server = Server(self.options)
+        server = Server(self.options, is_direct=self.is_direct)
         description = server.endpoint.call("POST", "/v1/sandboxes", server.policy_fields())
         running = RunningSandbox(server, description["id"], description["enforcement"], description["limits"])
         self._finalizer = weakref.finalize(self, _remove_dropped, running, os.getpid(), self.renewal)

@@ -28,7 +28,7 @@ def run(code: str | None = None, **options: Unpack[OneShotOptions]) -> Result:
     Output past a given `download_limit` raises `TooLargeError`.
     """
     checked = check_options(options, OneShotOptions.__optional_keys__)
-    return run_once(Server(checked), code, checked)
+    return run_once(Server(checked, is_direct=True), code, checked)
 
 
 def run_once(server: Server, code: str | None, run_options: Mapping[str, Any]) -> Result:
@@ -37,7 +37,7 @@ def run_once(server: Server, code: str | None, run_options: Mapping[str, Any]) -
     request = build_request(server, code, run_options)
     if run_options.get("stateful"):
         # Only a persistent sandbox has an interpreter.
-        with closing(Lifecycle(server.options)) as lifecycle:
+        with closing(Lifecycle(server.options, is_direct=server.is_direct)) as lifecycle:
             sandbox = lifecycle.start()
             route = f"{sandbox.route}/runs"
             return run_blocking(submit(BLOCKING, sandbox.server, route, request, run_options))

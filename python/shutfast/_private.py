@@ -30,12 +30,12 @@ _STOP_TIMEOUT = 5
 class PrivateServer:
     """A server process. It stops when its standard input closes, which happens however this process ends."""
 
-    def __init__(self, config_file: str) -> None:
+    def __init__(self, config_file: str, entrance: str) -> None:
         binary = find_binary()
         with tempfile.TemporaryFile() as stderr_file:
             try:
                 self.process = subprocess.Popen(
-                    [binary, "serve", "--private", "--config", config_file],
+                    [binary, "serve", "--private", "--config", config_file, "--entrance", entrance],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stderr_file,
@@ -100,26 +100,29 @@ if sys.platform == "linux":
     os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def private_server(options: Mapping[str, Any]) -> PrivateServer:
+def private_server(options: Mapping[str, Any], is_direct: bool) -> PrivateServer:
+    """Only a direct caller's notes say what the host has, since an adapter shows its notes to a model."""
     if "config_file" in options:
+        entrance = "python-config" if is_direct else "server"
         file = options["config_file"]
         try:
             changed = os.stat(file).st_mtime_ns
         except OSError as error:
             raise InvalidRequestError(f"{file}: {error.strerror}", "check the `config_file` option") from None
-        return _reuse_or_start((file, changed, _locale()), lambda: PrivateServer(file))
+        return _reuse_or_start((file, changed, entrance, _locale()), lambda: PrivateServer(file, entrance))
 
+    entrance = "python" if is_direct else "python-adapter"
     text = "".join(f"{key} = {_toml(value)}\n" for key, value in _config(options).items())
 
     def start() -> PrivateServer:
         with tempfile.TemporaryDirectory(prefix="shutfast-") as folder:
             file = Path(folder, "options.toml")
             file.write_bytes(text.encode(errors="surrogateescape"))
-            return PrivateServer(str(file))
+            return PrivateServer(str(file), entrance)
 
     # A server keeps the environment that it started with.
     variables = [secret.get("variable", "") for secret in options.get("secrets", {}).values()]
-    return _reuse_or_start((text, _locale(), *map(os.environ.get, variables)), start)
+    return _reuse_or_start((text, entrance, _locale(), *map(os.environ.get, variables)), start)
 
 
 def _locale() -> frozenset[tuple[str, str]]:
@@ -152,7 +155,7 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
             "interpreter": options.get("python", sys.executable),
             "preload": options.get("preload", []),
         },
-        "limits": {**sandbox_limits(options), "timeout": _TEN_YEARS},
+        "limits": {**sandbox_limits(options), "timeout": "none"},
         "gate": {"sources": ["*"]},
         "server": {"sandbox_ttl": _TEN_YEARS, "sandbox_idle": _TEN_YEARS, "shutdown_grace": "1ms"},
         "tenants": {"private": {"concurrent_runs": 1024, "pending_approvals": 1024}},

@@ -22,7 +22,7 @@ class Sandbox:
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        self._lifecycle = Lifecycle(check_options(options))
+        self._lifecycle = Lifecycle(check_options(options), is_direct=True)
         self._operations = Operations(self._lifecycle, BLOCKING)
 
     def __enter__(self) -> Self:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shutfast._private import PrivateServer
 
 _DEFAULT_RUN_TIMEOUT = 60
+_NO_LIMIT = ("none", "unlimited", "never", "off", "inf", "infinity")
 
 _SIZE_UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 _TIME_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -44,12 +45,16 @@ def parse_amount(limit: object) -> float:
 
 
 class Server:
-    """The server that a set of options selects. Making one blocks while a private server starts."""
+    """The server that a set of options selects. Making one blocks while a private server starts.
+
+    `is_direct` says that the results go to the caller's own code, and not through an adapter to a model.
+    """
 
     endpoint: Endpoint
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], *, is_direct: bool = False) -> None:
         self.options = options
+        self.is_direct = is_direct
         self.is_operator = is_operator(options)
         self.private: PrivateServer | None = None
         self.approver: Endpoint | None = None
@@ -87,7 +92,7 @@ class Server:
         _refuse(options, ["token", "approver_token"], "a private server", "give `url` too")
         if "config_file" in options:
             _refuse(options, GRANTS, "`config_file`", "put it in the file")
-        self.private = _start_private(options)
+        self.private = _start_private(options, self.is_direct)
         self.endpoint = self.private.endpoint
         self.approver = self.private.approver
         if "config_file" in options and (grants := self._profile_grants()):
@@ -119,7 +124,7 @@ class Server:
         profile = self._profile or await self.fetch_profile(mode)
         seconds = _clamp(seconds, profile["limits"]["timeout"])
         option = self.options.get("timeout")
-        if option is None:
+        if option is None or str(option).strip().lower() in _NO_LIMIT:
             return seconds
         parts = re.fullmatch(r"(\d+(?:\.\d+)?) *(ms|s|m|h|d|)", str(option).strip())
         if parts is None:
@@ -155,7 +160,7 @@ def _clamp(wanted: float, limit: object) -> float:
     return wanted if limit is None else min(wanted, parse_amount(limit))
 
 
-def _start_private(options: Mapping[str, Any]) -> PrivateServer:
+def _start_private(options: Mapping[str, Any], is_direct: bool) -> PrivateServer:
     """Adds a read grant for each folder that this program imports from and that code could write."""
     from shutfast._private import private_server
 
@@ -165,9 +170,9 @@ def _start_private(options: Mapping[str, Any]) -> PrivateServer:
     consented = [path for path in write if _resolves_within(path, workspace)]
     protected = folders_to_protect([*workspace, *write], read_only=read, consented=consented)
     if not protected:
-        return private_server(options)
+        return private_server(options, is_direct)
     try:
-        return private_server({**options, "read": [*read, *protected]})
+        return private_server({**options, "read": [*read, *protected]}, is_direct)
     except IsolationUnavailableError as error:
         # The server's remedy is to drop a read grant, which the caller did not give.
         if not any(path in error.message for path in protected):

@@ -98,9 +98,9 @@ async def _execute(sandbox: Operations, command: str, timeout: int | None) -> Ex
         result = await sandbox.run(command, language="bash", merge_stderr=True, timeout=seconds)
     except (DeniedError, InvalidRequestError, TooLargeError) as error:
         return ExecuteResponse(output=f"shutfast: {error}\n", exit_code=_NOT_RUN)
-    # The file tools parse this, so nothing is added to the output of a command that reached its end.
+    # The file tools parse this, so nothing is added to the output of a command that succeeded.
     # The exception is work that was undone, which the model would otherwise take for done.
-    is_complete = result.outcome == "exited" and not result.set_aside
+    is_complete = result.ok and not result.set_aside
     output = result.stdout if is_complete else with_notes(result.stdout, result)
     return ExecuteResponse(output=output, exit_code=result.exit_code, truncated=result.truncated)
 

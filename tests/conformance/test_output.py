@@ -3,6 +3,7 @@
 import base64
 import os
 import random
+import re
 
 from support import host
 from support.command import ending, finish, printed
@@ -11,7 +12,7 @@ FLOOD = 200 << 20
 
 
 def test_captured_output_is_capped_in_flat_memory(box, workspace):
-    script = f"yes | head -c {FLOOD}; touch printed; read line; exit 7"
+    script = f"yes | head -c {FLOOD}; echo summary; touch printed; read line; exit 7"
     with box.start("--json", "--workspace", workspace, "--", "sh", "-c", script) as process:
         host.wait_until((workspace / "printed").exists, "the workload has printed everything")
         peak = host.peak_resident_bytes(process.pid)
@@ -19,6 +20,7 @@ def test_captured_output_is_capped_in_flat_memory(box, workspace):
     assert ending(result) == ("exited", 7)
     assert result["truncated"]
     assert len(result["stdout"]) == 16 << 20
+    assert result["stdout"].endswith("y\nsummary\n")
     assert peak < 64 << 20
 
 
@@ -33,20 +35,34 @@ def test_streamed_output_is_whole_in_flat_memory(box):
         assert finish(process, "\n").output == ""
 
 
+def assert_both_ends(kept, whole, limit):
+    start, left_out, end = re.fullmatch(
+        r"(.+)\n\[shutfast: (\d+) bytes are left out]\n(.+)", kept, re.S
+    ).groups()
+    assert whole.startswith(start)
+    assert whole.endswith(end)
+    assert len((start + end).encode()) + int(left_out) == len(whole.encode())
+    assert limit - 6 <= len(kept.encode()) <= limit
+
+
 def test_output_is_truncated_only_past_the_limit(box):
-    for size, truncated in (1024, False), (1025, True):
-        result = box.sh(f"yes | head -c {size}", "--output-limit", "1K")
-        assert (result["stdout"], result["truncated"]) == ("y\n" * 512, truncated)
+    result = box.sh("yes | head -c 1024", "--output-limit", "1K")
+    assert (result["stdout"], result["truncated"]) == ("y\n" * 512, False)
+    result = box.sh("yes | head -c 1025", "--output-limit", "1K")
+    assert result["truncated"]
+    assert_both_ends(result["stdout"], "y\n" * 512 + "y", 1024)
 
 
 def test_stderr_is_capped_too(box):
-    result = box.sh("yes | head -c 1M >&2", "--output-limit", "1K")
-    assert (result["stderr"], result["truncated"]) == ("y\n" * 512, True)
+    result = box.sh("seq 99999; seq 99999 >&2", "--output-limit", "1K")
+    assert result["truncated"]
+    for stream in "stdout", "stderr":
+        assert_both_ends(result[stream], "".join(f"{number}\n" for number in range(1, 100_000)), 512)
 
 
 def test_a_character_cut_by_the_limit_leaves_text(box):
     result = box.python("print('€' * 1000)", "--output-limit", "1K")
-    assert result["stdout"] == "€" * 341
+    assert_both_ends(result["stdout"], "€" * 1000 + "\n", 1024)
     assert "stdout_base64" not in result
 
 

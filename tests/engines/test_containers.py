@@ -238,8 +238,9 @@ def test_doctor_reports_each_engine(shutfast):
     engines = beside_engines(shutfast).call("doctor", "--json").json["engines"]
     assert [(each["name"], each["reachable"]) for each in engines] == [
         ("docker", True),
-        ("podman", True),
-        ("nerdctl", False),
+        ("podman", None),
+        ("nerdctl", None),
     ]
     tried = beside_engines(shutfast).call("doctor", "--json", "--image", IMAGE).json
+    assert [each["reachable"] for each in tried["engines"]] == [True, True, False]
     assert (tried["auto"], [each["usable"] for each in tried["backends"]]) == ("docker", [True, False, False])

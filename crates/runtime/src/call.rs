@@ -9,11 +9,12 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_api::text::{quoted, visible};
-use shutfast_api::{Code, Error, Size};
+use shutfast_api::{Cause, Code, Error, PolicyOption, Size};
 use shutfast_protocol::{ExitStatus, FileOp, Start, Stream, Streams, Task};
 
 use crate::exit::{ProcessExit, StopReason, lost};
 use crate::instance::Instance;
+use crate::limit_notes;
 use crate::process::{Process, Subscriber};
 
 const MAX_COMPLAINT_BYTES: usize = 1024;
@@ -192,7 +193,10 @@ fn no_room(subject: &str, limit: Size) -> Error {
     Error::new(
         Code::TooLarge,
         message,
-        "delete files, or folders nested over 128 deep, or use a higher `limits.disk`",
+        format!(
+            "delete files, or folders nested over 128 deep; {}",
+            limit_notes::how_to_raise(PolicyOption::Disk)
+        ),
     )
 }
 
@@ -246,5 +250,7 @@ fn check_exit(
     } else {
         complaint.into()
     };
-    Err(Error::new(code, format!("{subject}: {cause}"), remedy))
+    let errno = errno.raw_os_error();
+    Err(Error::new(code, format!("{subject}: {cause}"), remedy)
+        .caused_by(Cause::FileOperation { errno }))
 }

@@ -1,19 +1,21 @@
-//! A run's output, kept up to the output limit.
+//! A run's output, of which both ends are kept up to the output limit.
 
 use std::collections::BTreeMap;
 
 use shutfast_api::Size;
 use shutfast_protocol::Stream;
 
+use crate::both_ends::BothEnds;
+
 const MAX_RESULTS: usize = 10_000;
 /// The most media types that one rich value may have.
 const MAX_FORMS: usize = 16;
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Capture {
     max_bytes: usize,
-    pub stdout: Vec<u8>,
-    pub stderr: Vec<u8>,
+    pub stdout: BothEnds,
+    pub stderr: BothEnds,
     /// Rich values have the limit to themselves, so that a flood of text does not cost a chart.
     results: Vec<u8>,
     pub truncated: bool,
@@ -28,27 +30,30 @@ impl Capture {
     }
 
     pub(crate) fn push(&mut self, stream: Stream, bytes: &[u8]) {
-        let mut room = self.max_bytes - self.stdout.len() - self.stderr.len();
-        let kept = match stream {
-            Stream::Stdout => &mut self.stdout,
-            Stream::Stderr => {
-                // A flood on standard output must not crowd out the traceback that follows it.
-                let share = (self.max_bytes / 2)
-                    .saturating_sub(self.stderr.len())
-                    .min(bytes.len());
-                self.truncated |= bytes.len() > room;
-                self.stdout
-                    .truncate(self.stdout.len() - share.saturating_sub(room));
-                room = room.max(share);
-                &mut self.stderr
-            }
+        match stream {
+            Stream::Stdout => self.push_text(bytes, &[]),
+            Stream::Stderr => self.push_text(&[], bytes),
             Stream::Results => {
-                room = self.max_bytes - self.results.len();
-                &mut self.results
+                let room = self.max_bytes - self.results.len();
+                self.truncated |= bytes.len() > room;
+                self.results
+                    .extend_from_slice(&bytes[..bytes.len().min(room)]);
             }
-        };
-        self.truncated |= bytes.len() > room;
-        kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
+        }
+    }
+
+    /// Each stream is sure of half the limit, so a flood on one cannot crowd out the other.
+    fn push_text(&mut self, stdout: &[u8], stderr: &[u8]) {
+        let stdout_total = self.stdout.total() + stdout.len();
+        let stderr_total = self.stderr.total() + stderr.len();
+        let half = self.max_bytes / 2;
+        self.stdout
+            .push(stdout, self.max_bytes - stderr_total.min(half));
+        self.stderr.push(
+            stderr,
+            self.max_bytes - stdout_total.min(self.max_bytes - half),
+        );
+        self.truncated |= stdout_total + stderr_total > self.max_bytes;
     }
 
     /// The rich values that are whole and well-formed. Their number is limited, because the workload wrote

@@ -3,16 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use shutfast_api::text::{quoted, shell_word};
-use shutfast_api::{Enforcement, SetAside};
+use shutfast_api::text::quoted;
+use shutfast_api::{Entrance, PolicyOption, SetAside, policy_advice};
 use shutfast_protect::Findings;
 
-use crate::outcome::Audience;
-
 const MAX_NAMED: usize = 5;
-const MOUNT_ERRORS: [&str; 2] = ["Read-only file system", "Device or resource busy"];
 
-pub fn of_findings(findings: &Findings, audience: &Audience) -> Vec<String> {
+pub fn of_findings(findings: &Findings) -> Vec<String> {
     let Findings {
         undone,
         stale,
@@ -26,9 +23,9 @@ pub fn of_findings(findings: &Findings, audience: &Audience) -> Vec<String> {
         ));
     }
     if !undone.is_empty() {
-        let grant = write_option(audience);
+        let advice = policy_advice(format_args!("name it in {}", PolicyOption::Write));
         notes.push(format!(
-            "programs on the host run such files unasked; to let one change, make sure that it exists and name it in {grant}"
+            "programs on the host run such files unasked; to let one change, make sure that it exists, and {advice}"
         ));
     }
     if !stale.is_empty() {
@@ -60,7 +57,7 @@ fn of_change(SetAside { path, moved_to }: &SetAside) -> String {
     }
 }
 
-pub fn hidden(hidden: &[String], audience: &Audience) -> Option<String> {
+pub fn hidden(hidden: &[String]) -> Option<String> {
     // A persistent sandbox's report still lists what the host has since removed.
     let hidden: Vec<_> = hidden
         .iter()
@@ -69,53 +66,20 @@ pub fn hidden(hidden: &[String], audience: &Audience) -> Option<String> {
         .collect();
     let first = hidden.first()?;
     let verb = if hidden.len() == 1 { "is" } else { "are" };
-    let remedy = match audience {
-        Audience::Operator(_) => {
-            format!("name a path to show it, as in --read {}", shell_word(first))
-        }
-        Audience::Tenant => {
-            "a path is shown if `read` names it, in the options or the profile".into()
-        }
+    let remedy = match Entrance::current().is_operator() {
+        true => format!(
+            "name a path to show it, as in {}",
+            PolicyOption::Read.set_to(first)
+        ),
+        false => policy_advice(format_args!(
+            "show a path by naming it in {}",
+            PolicyOption::Read
+        )),
     };
     Some(format!(
         "{} {verb} hidden from the sandbox; {remedy}",
         names(&hidden)
     ))
-}
-
-/// The protected path that a line of this output names in a complaint about a read-only mount.
-pub fn denied_path<'a>(output: &[u8], report: &'a Enforcement) -> Option<&'a str> {
-    let output = String::from_utf8_lossy(output);
-    let mut complaints = output
-        .lines()
-        .filter(|line| MOUNT_ERRORS.iter().any(|error| line.contains(error)));
-    let is_named = |line: &str, path: &str| {
-        let relative = path
-            .strip_prefix(&report.workspace)
-            .map(|rest| rest.trim_start_matches('/'));
-        line.contains(relative.unwrap_or(path))
-    };
-    let protected = || report.grants.protected.iter().map(String::as_str);
-    complaints.find_map(|line| protected().find(|path| is_named(line, path)))
-}
-
-pub fn denied(path: &str, audience: &Audience) -> String {
-    let remedy = match audience {
-        Audience::Operator(_) => format!("--write {}", shell_word(path)),
-        Audience::Tenant => "`write`, in the options or the profile".into(),
-    };
-    format!(
-        "{} is read-only, since programs on the host run it unasked; allow changes with {remedy}",
-        quoted(path)
-    )
-}
-
-fn write_option(audience: &Audience) -> &'static str {
-    if matches!(audience, Audience::Operator(_)) {
-        "--write"
-    } else {
-        "`write`"
-    }
 }
 
 fn texts(paths: &BTreeSet<PathBuf>) -> Vec<String> {

@@ -4,15 +4,20 @@
 //! out that plan in an [`Instance`], as one [`Process`] after another.
 
 mod admission;
+mod both_ends;
 pub mod call;
 mod capture;
+pub mod command_forms;
 pub mod config;
 mod control;
+mod denials;
 mod exit;
 mod forking;
 mod forward;
 mod grant_notes;
 mod instance;
+mod limit_notes;
+mod line_ends;
 mod link;
 mod local;
 mod monitor;
@@ -35,9 +40,11 @@ pub use admission::{Admitted, Judged};
 pub use capture::Capture;
 pub use config::load_config;
 pub use control::RunControl;
+pub use denials::{CalledPaths, explain_file_error, paths_of};
 pub use exit::{InstanceLoss, InstanceLossCause, ProcessExit, StopReason, lost};
 pub use forking::start_template;
 pub use instance::{Instance, SealedReport};
+pub use line_ends::with_line_feeds;
 pub use local::LocalRunner;
 pub use output::OutputChunk;
 pub use plan::RunPlan;
@@ -50,4 +57,5 @@ pub use shutfast_protocol::{
     FileKind, FileOp, FileStatus, Lifetime, ListedProcess, MAX_SCRIPT_BYTES, Stream, Streams,
     TerminalSize,
 };
+pub use shutfast_toolchain::HostEnvironment;
 pub use tools::Tools;

@@ -2,18 +2,17 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::path::Path;
 
 use rustix::io::Errno;
 use rustix::process::Signal;
-use shutfast_api::text::{quoted, shell_word};
-use shutfast_api::{BlockedHost, Outcome};
-use shutfast_backends::LimitStatus;
+use shutfast_api::text::quoted;
+use shutfast_api::{BlockedHost, Outcome, PolicyOption, policy_advice};
 use shutfast_policy::Limits;
 use shutfast_protocol::ExitStatus;
-use shutfast_toolchain::HostEnvironment;
 
+use crate::denials::{self, FailedRun, OutputTail, SandboxView};
 use crate::exit::{InstanceLoss, ProcessExit, StopReason};
+use crate::{command_forms, limit_notes};
 
 const TIMED_OUT: i32 = 124;
 const CANNOT_RUN: i32 = 126;
@@ -22,48 +21,19 @@ const SIGNALED: i32 = 128;
 const MAX_BLOCKED_NOTES: usize = 5;
 
 /// What the notes about a run's end may refer to.
-pub struct NoteContext<'a> {
+pub(crate) struct NoteContext<'a> {
     pub program: &'a OsStr,
+    /// The start of the last step's code or command.
+    pub request: &'a str,
+    pub output: &'a OutputTail,
+    pub view: SandboxView<'a>,
     pub limits: &'a Limits,
-    pub audience: &'a Audience,
     pub truncated: bool,
     pub blocked: &'a [BlockedHost],
 }
 
-/// Who reads the notes. A tenant is told nothing of the host's files.
-pub enum Audience {
-    /// Holds the means to find a missing program on the host, if that could be of use.
-    Operator(Option<HostEnvironment>),
-    Tenant,
-}
-
-/// What a limit is called on the command line and in a request.
-struct LimitName {
-    flag: &'static str,
-    key: &'static str,
-}
-
-impl LimitName {
-    const TIMEOUT: Self = Self::new("--timeout", "limits.timeout");
-    const MEMORY: Self = Self::new("--memory", "limits.memory");
-    const DISK: Self = Self::new("--disk", "limits.disk");
-    const PIDS: Self = Self::new("--pids", "limits.pids");
-    const OUTPUT: Self = Self::new("--output-limit", "limits.output");
-
-    const fn new(flag: &'static str, key: &'static str) -> Self {
-        Self { flag, key }
-    }
-
-    fn how_to_raise(&self, audience: &Audience) -> String {
-        match audience {
-            Audience::Operator(_) => format!("raise it with {}", self.flag),
-            Audience::Tenant => format!("it is `{}`, in the request or the profile", self.key),
-        }
-    }
-}
-
 /// The end of a run, as its result states it.
-pub struct Conclusion {
+pub(crate) struct Conclusion {
     pub outcome: Outcome,
     pub exit_code: i32,
     pub signal: Option<i32>,
@@ -77,20 +47,39 @@ impl Conclusion {
             Some(reason) => Self::of_stop(reason),
             None => Self::of_status(exit.status()?, run),
         };
-        conclusion.notes.extend(limit_notes(exit, run));
-        for blocked in run.blocked.iter().take(MAX_BLOCKED_NOTES) {
-            conclusion.notes.push(blocked_note(blocked, run.audience));
+        let mut causes = limit_notes::of_exit(exit, run.limits);
+        causes.extend(run.blocked.iter().take(MAX_BLOCKED_NOTES).map(blocked_note));
+        // A program may spend all of its time on retries, so a timeout does not rule a wall out.
+        let is_unexplained = match conclusion.outcome {
+            Outcome::Exited | Outcome::Signaled => {
+                conclusion.exit_code != 0 && conclusion.notes.is_empty() && causes.is_empty()
+            }
+            Outcome::Timeout => causes.len() == 1,
+            _ => false,
+        };
+        conclusion.notes.extend(causes);
+        if is_unexplained {
+            let failed = FailedRun::new(
+                &run.view,
+                run.output.lines(),
+                run.request,
+                conclusion.exit_code,
+            );
+            conclusion.notes.extend(denials::explain(&failed));
+        }
+        if run.truncated {
+            conclusion.notes.push(limit_notes::output(run.limits));
         }
         Ok(conclusion)
     }
 
     /// For a run that timed out or was cancelled before its first program started.
-    pub fn of_unstarted(reason: StopReason, limits: &Limits, audience: &Audience) -> Self {
+    pub fn of_unstarted(reason: StopReason, limits: &Limits) -> Self {
         let cause = match reason {
             StopReason::Timeout => format!(
                 "setting it up took all of the time limit of {}; {}",
                 limits.timeout,
-                LimitName::TIMEOUT.how_to_raise(audience)
+                limit_notes::how_to_raise(PolicyOption::Timeout)
             ),
             _ => "the run was cancelled while it was being set up".into(),
         };
@@ -143,129 +132,63 @@ impl Conclusion {
     }
 }
 
-/// A note for each limit that the run reached.
-fn limit_notes(exit: &ProcessExit, run: &NoteContext) -> Vec<String> {
-    let limits = run.limits;
-    let raise = |limit: LimitName| limit.how_to_raise(run.audience);
-    let mut notes = Vec::new();
-    if exit.stop == Some(StopReason::Timeout) {
-        notes.push(format!(
-            "the run reached its time limit of {}; {}",
-            limits.timeout,
-            raise(LimitName::TIMEOUT)
-        ));
-    }
-    if exit.stop == Some(StopReason::OutOfMemory) {
-        notes.push(format!(
-            "the run reached its memory limit of {}; {}",
-            limits.memory,
-            raise(LimitName::MEMORY)
-        ));
-    }
-    if exit.stop == Some(StopReason::OutOfDisk) {
-        notes.push(disk_note(exit.disk_shortage, run));
-    } else if exit.ending.as_ref().is_ok_and(|ending| ending.disk_full) {
-        notes.push(disk_note(LimitStatus::OutOfDisk, run));
-    }
-    if exit.refused_forks > 0 {
-        notes.push(format!(
-            "the run reached its limit of {} processes and threads; {}",
-            limits.pids,
-            raise(LimitName::PIDS)
-        ));
-    }
-    if run.truncated {
-        notes.push(format!(
-            "output past the limit of {} was dropped; {}",
-            limits.output,
-            raise(LimitName::OUTPUT)
-        ));
-    }
-    notes
-}
-
-fn disk_note(shortage: LimitStatus, run: &NoteContext) -> String {
-    let raise = LimitName::DISK.how_to_raise(run.audience);
-    match shortage {
-        LimitStatus::OutOfGrantAllowance => {
-            let allowance = run.limits.disk_in_grants();
+fn blocked_note(blocked: &BlockedHost) -> String {
+    let name = quoted(&format!("{}:{}", blocked.host, blocked.port));
+    let cause = format!("{name} was blocked: {}", blocked.reason);
+    match &blocked.grant {
+        Some(grant) if !denials::is_metadata_grant(grant) => {
+            let option = PolicyOption::AllowHost.set_to(grant);
             format!(
-                "the run reached the default disk limit of {allowance} for granted folders; {raise}"
+                "{cause}; {}",
+                policy_advice(format_args!("allow it with {option}"))
             )
         }
-        LimitStatus::HostDiskLow => {
-            "the run was stopped because the host's disk is nearly full; free some space there"
-                .into()
-        }
-        _ => format!(
-            "the run filled its disk limit of {}; {raise}",
-            run.limits.disk
-        ),
+        _ => cause,
     }
-}
-
-fn blocked_note(
-    BlockedHost {
-        host,
-        port,
-        reason,
-        grant,
-    }: &BlockedHost,
-    audience: &Audience,
-) -> String {
-    let remedy = grant.as_ref().map(|grant| match audience {
-        Audience::Operator(_) => format!("; allow it with --allow-host {}", shell_word(grant)),
-        Audience::Tenant => format!("; the operator can add \"{grant}\" to `network.allow`"),
-    });
-    format!(
-        "{} was blocked: {reason}{}",
-        quoted(&format!("{host}:{port}")),
-        remedy.unwrap_or_default()
-    )
 }
 
 fn not_found(run: &NoteContext) -> String {
-    let program = Path::new(run.program);
-    let name = quoted(&run.program.to_string_lossy());
-    let on_host = match run.audience {
-        Audience::Operator(Some(caller)) => caller.locate(run.program),
-        _ => None,
-    };
-    let Some(on_host) = on_host else {
-        let hint = if name.contains(' ') {
-            "; no shell splits the command, so use `sh -c` for that"
-        } else {
-            ""
-        };
-        return format!("{name} was not found{hint}");
-    };
-    let folder =
-        |path: &Path| shell_word(&path.parent().unwrap_or(path).to_string_lossy()).into_owned();
-    if program.is_relative() && program.components().count() > 1 {
-        return format!(
-            "{name} is on the host but not in the sandbox; work in this folder with --workspace ."
-        );
+    let program = run.program.to_string_lossy();
+    if let Some(note) = denials::explain_missing_program(&run.view, &program) {
+        return note;
     }
-    let mut grants = format!("--read {}", folder(&on_host));
-    // A link into another folder needs that folder too. One that cannot be followed gets no such advice.
-    if let Ok(real) = on_host.canonicalize()
-        && real.parent() != on_host.parent()
-    {
-        grants += &format!(" --read {}", folder(&real));
+    let cause = format!("{} was not found", quoted(&program));
+    match command_forms::for_missing(&program) {
+        Some(advice) => format!("{cause}; {advice}"),
+        None if program == "sudo" => denials::read_only_system(&run.view),
+        None => cause,
     }
-    format!("{name} is on the host but not in the sandbox; show it with {grants}")
 }
 
 fn not_started(run: &NoteContext, error: io::Error) -> String {
-    let name = quoted(&run.program.to_string_lossy());
-    match Errno::from_io_error(&error) {
+    let program = run.program.to_string_lossy();
+    let name = quoted(&program);
+    let errno = Errno::from_io_error(&error);
+    if matches!(errno, Some(Errno::NOENT | Errno::ACCESS))
+        && let Some(note) = denials::explain_missing_program(&run.view, &program)
+    {
+        return note;
+    }
+    match errno {
         Some(Errno::NOENT) => format!(
             "{name} needs an interpreter or loader that is not in the sandbox; \
-             check its `#!` line (and for CRLF endings), and show that program with --read"
+             check its `#!` line (and for CRLF endings), or {}",
+            policy_advice(format_args!(
+                "show that program with {}",
+                PolicyOption::Read
+            ))
         ),
-        Some(Errno::ACCESS) => {
-            format!("{name} cannot be run: {error}; make it executable, or give it to --code")
-        }
-        _ => format!("{name} cannot be run: {error}"),
+        Some(Errno::ACCESS) => format!(
+            "{name} cannot be run: {error}; make it executable, or {}",
+            command_forms::give_file(&program)
+        ),
+        Some(Errno::NOEXEC) => format!(
+            "{name} cannot be run: {error}; give it a `#!` line, or {}",
+            command_forms::give_file(&program)
+        ),
+        _ => match command_forms::for_missing(&program) {
+            Some(advice) => format!("{name} cannot be run: {error}; {advice}"),
+            None => format!("{name} cannot be run: {error}"),
+        },
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shutfast_api::text::quoted;
-use shutfast_api::{BlockRun, Code, Error, Outcome, Size, SkippedBlock};
+use shutfast_api::{BlockRun, Code, Error, Language, Outcome, Size, SkippedBlock};
 use shutfast_backends::{ProgramSource, capabilities_for, capabilities_of};
 use shutfast_policy::{Limits, Policy, check_variable};
 use shutfast_protocol::{FileOp, Lifetime, MAX_SCRIPT_BYTES, Script, Start, Task};
@@ -15,13 +15,13 @@ use shutfast_toolchain::HostEnvironment;
 
 use crate::admission::Admitted;
 use crate::call::{FileCall, Source};
+use crate::denials::request_text;
 use crate::instance::Instance;
-use crate::outcome::Audience;
 use crate::prepare::TaskBuilder;
 use crate::process::{Process, Subscriber};
 use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
 use crate::tools::{StepTools, Tools, reads_of};
-use crate::{forking, forward};
+use crate::{forking, forward, line_ends};
 
 /// Arguments and environment together. Linux takes a quarter of the stack limit, usually 2 MiB.
 const MAX_ARGUMENT_BYTES: usize = 6 << 20;
@@ -41,7 +41,6 @@ pub struct RunPlan {
     pub mode: ExecMode,
     /// Whether the run's instance was built before the request came.
     pub is_pooled: bool,
-    pub(crate) audience: Audience,
 }
 
 pub(crate) struct StartedStep {
@@ -49,6 +48,8 @@ pub(crate) struct StartedStep {
     pub output: Subscriber,
     pub process: Process,
     pub program: OsString,
+    /// The start of its code or command, for notes.
+    pub request: String,
     /// For a message, the block as it is reported if it succeeds.
     pub block: Option<BlockRun>,
 }
@@ -62,20 +63,11 @@ impl RunPlan {
     ) -> Result<Self, Error> {
         if !capabilities_for(policy).uses_host_programs() {
             let tools = Tools::find(policy)?;
-            let audience = Audience::Operator(None);
-            return Self::new(admitted, policy, audience, |work| tools.for_work(work));
+            return Self::new(admitted, policy, |work| tools.for_work(work));
         }
-        let mut searcher = caller.clone();
-        if policy.workspace.is_some() {
-            // No note should advise a workspace for a missing program when there is one already.
-            searcher.cwd = None;
-        }
-        Self::new(
-            admitted,
-            policy,
-            Audience::Operator(Some(searcher)),
-            |work| StepTools::on_callers_path(caller, policy, work),
-        )
+        Self::new(admitted, policy, |work| {
+            StepTools::on_callers_path(caller, policy, work)
+        })
     }
 
     /// Plans a run for a server's tenant, who gets only the interpreters of a profile.
@@ -87,9 +79,7 @@ impl RunPlan {
         lifetime: Lifetime,
         mode: ExecMode,
     ) -> Result<Self, Error> {
-        let plan = Self::new(admitted, policy, Audience::Tenant, |work| {
-            tools.for_work(work)
-        })?;
+        let plan = Self::new(admitted, policy, |work| tools.for_work(work))?;
         Ok(Self {
             limits,
             lifetime,
@@ -101,13 +91,20 @@ impl RunPlan {
     fn new(
         admitted: Admitted,
         policy: &Policy,
-        audience: Audience,
         find_tools: impl Fn(&Work) -> Result<StepTools, Error>,
     ) -> Result<Self, Error> {
         let judged = admitted.into_judged();
         let mut steps = VecDeque::new();
         for step in judged.steps {
             check_sizes(&step.work, &judged.options, policy)?;
+            if let Work::Code {
+                language: Language::Bash | Language::Sh,
+                source,
+                ..
+            } = &step.work
+            {
+                line_ends::check(source)?;
+            }
             let tools = find_tools(&step.work)?;
             steps.push_back((step, tools));
         }
@@ -121,7 +118,6 @@ impl RunPlan {
             lifetime: Lifetime::OneShot,
             mode: ExecMode::Process,
             is_pooled: false,
-            audience,
         })
     }
 
@@ -148,6 +144,11 @@ impl RunPlan {
             && forking::may_fork(&self.steps[0].0.work, &self.options, &self.policy)
     }
 
+    /// The working folder, if the request named one.
+    pub(crate) fn folder(&self) -> Option<&OsStr> {
+        self.options.folder.as_deref()
+    }
+
     pub(crate) fn has_more_steps(&self) -> bool {
         !self.steps.is_empty()
     }
@@ -167,6 +168,7 @@ impl RunPlan {
             .pop_front()
             .expect("the gate admits nothing without a step");
         let block = block_of(&step);
+        let request = request_text(&step.work);
         let is_forwarded =
             capabilities_of(instance.enforcement.backend).programs == ProgramSource::Server;
         if !is_forwarded && let Some(folder) = &self.options.folder {
@@ -201,6 +203,7 @@ impl RunPlan {
             output,
             process,
             program,
+            request,
             block,
         })
     }

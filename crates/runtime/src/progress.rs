@@ -1,21 +1,19 @@
 //! What is noted of a run as it goes, and the result that is made from that.
 
-use std::ffi::OsStr;
 use std::time::Instant;
 
 use shutfast_api::{BlockRun, Enforcement, Error, Outcome, RunResult, SkippedBlock, Usage};
 
-use crate::capture::Capture;
+use crate::control::RunControl;
+use crate::denials::{OutputTail, SandboxView};
 use crate::exit::{ProcessExit, StopReason, lost};
 use crate::grant_notes;
 use crate::instance::Instance;
 use crate::outcome::{Conclusion, NoteContext};
-use crate::plan::RunPlan;
+use crate::plan::{RunPlan, StartedStep};
 
 /// The most undone changes that one result lists. The rest are in the same folder.
 const MAX_SET_ASIDE: usize = 1000;
-/// A program's complaint comes in a write of its own, so larger chunks are not searched for one.
-const MAX_COMPLAINT_BYTES: usize = 16 << 10;
 
 pub struct RunProgress {
     id: String,
@@ -27,8 +25,8 @@ pub struct RunProgress {
     /// The blocks of a message that have run.
     blocks: Vec<BlockRun>,
     usage: Usage,
-    /// The first protected path that the program complained of.
-    denied_path: Option<String>,
+    /// The end of the output of the step in progress.
+    pub output: OutputTail,
 }
 
 impl RunProgress {
@@ -45,16 +43,7 @@ impl RunProgress {
             proxy_mark: instance.proxy.as_ref().map_or(0, |proxy| proxy.mark()),
             blocks: Vec::new(),
             usage: Usage::default(),
-            denied_path: None,
-        }
-    }
-
-    pub fn look_for_denial(&mut self, output: &[u8]) {
-        if self.denied_path.is_none()
-            && !self.report.grants.protected.is_empty()
-            && output.len() <= MAX_COMPLAINT_BYTES
-        {
-            self.denied_path = grant_notes::denied_path(output, &self.report).map(Into::into);
+            output: OutputTail::default(),
         }
     }
 
@@ -72,33 +61,44 @@ impl RunProgress {
 
     /// The result of a run that was stopped before its first program started.
     pub fn finish_unstarted(self, reason: StopReason, plan: &RunPlan) -> RunResult {
-        let conclusion = Conclusion::of_unstarted(reason, &plan.limits, &plan.audience);
+        let conclusion = Conclusion::of_unstarted(reason, &plan.limits);
         self.into_result(conclusion, Instant::now(), plan)
     }
 
-    /// The result of a run, whose last step ran `program`. The error is the loss of the instance.
+    /// The result of a run, whose last step was `step`. The error is the loss of the instance.
     pub fn finish(
         mut self,
         exit: &ProcessExit,
-        program: &OsStr,
-        mut capture: Capture,
+        step: &StartedStep,
+        control: &RunControl,
         plan: RunPlan,
         instance: &Instance,
     ) -> Result<RunResult, Error> {
-        let audience = &plan.audience;
+        // The output is copied, because others may look at it until the result is stored.
+        let mut capture = control.capture();
         let results = capture.results();
+        let stdout = capture.stdout.joined();
+        let stderr = capture.stderr.joined();
+        let truncated = capture.truncated;
+        drop(capture);
         let blocked_hosts = match &instance.proxy {
             Some(proxy) => proxy.blocked_since(self.proxy_mark),
             None => Vec::new(),
         };
         let findings = instance.guard().map(|mut guard| guard.take_findings());
         let findings = findings.unwrap_or_default();
-        let undo_notes = grant_notes::of_findings(&findings, audience);
+        let undo_notes = grant_notes::of_findings(&findings);
+        let mut view = SandboxView::new(instance, &plan.policy);
+        if let Some(folder) = plan.folder() {
+            view.folder.push(folder);
+        }
         let context = NoteContext {
-            program,
+            program: &step.program,
+            request: &step.request,
+            output: &self.output,
+            view,
             limits: &plan.limits,
-            audience,
-            truncated: capture.truncated,
+            truncated,
             blocked: &blocked_hosts,
         };
         let mut conclusion = match Conclusion::of(exit, &context) {
@@ -110,10 +110,7 @@ impl RunProgress {
             }
         };
         conclusion.notes.extend(undo_notes);
-        if let Some(path) = &self.denied_path {
-            conclusion.notes.push(grant_notes::denied(path, audience));
-        }
-        if let Some(note) = grant_notes::hidden(&self.report.grants.hidden, audience) {
+        if let Some(note) = grant_notes::hidden(&self.report.grants.hidden) {
             conclusion.notes.push(note);
         }
 
@@ -135,7 +132,7 @@ impl RunProgress {
         result.blocked_hosts = blocked_hosts;
         result.set_aside = findings.undone;
         result.set_aside.truncate(MAX_SET_ASIDE);
-        result.set_output(capture.stdout, capture.stderr, capture.truncated);
+        result.set_output(stdout, stderr, truncated);
         Ok(result)
     }
 

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shutfast_api::{Code, Enforcement, Error, RunResult};
+use shutfast_policy::Policy;
 use shutfast_protocol::{CHUNK, ExitStatus, FileOp, Stream, WINDOW};
 
 use crate::call::{FileCall, Source};
 use crate::capture::Capture;
 use crate::control::RunControl;
+use crate::denials::{OutputTail, explain_file_error, paths_of};
 use crate::exit::{StopReason, lost};
 use crate::instance::Instance;
 use crate::plan::{RunPlan, StartedStep};
@@ -51,7 +53,7 @@ pub async fn run(
     };
     *control.capture() = Capture::new(plan.limits.output);
 
-    let first_step = write_files(&instance, input.files, &budget)
+    let first_step = write_files(&instance, &plan.policy, input.files, &budget)
         .and_then(|()| plan.start_next_step(&instance, || budget.check()));
     let mut step = match (first_step, budget.exhausted()) {
         (Ok(step), _) => step,
@@ -81,9 +83,7 @@ pub async fn run(
         step.process.control().close_input();
         control.attach(step.process.control(), false);
     };
-    // It is copied, because others may look at the output so far until the result is stored.
-    let capture = control.capture().clone();
-    progress.finish(&exit, &step.program, capture, plan, &instance)
+    progress.finish(&exit, &step, control, plan, &instance)
 }
 
 /// What ends a run early: its time limit, which covers the set-up and all steps together, and a cancel.
@@ -124,6 +124,7 @@ impl RunBudget<'_> {
 
 fn write_files(
     instance: &Arc<Instance>,
+    policy: &Policy,
     files: Vec<(FileOp, Vec<u8>)>,
     budget: &RunBudget,
 ) -> Result<(), Error> {
@@ -134,9 +135,11 @@ fn write_files(
             budget.check()?;
             Ok(chunks.next().map(Vec::from))
         };
+        let paths = paths_of(&write);
         FileCall::new(write)
             .within(budget.time_left())
-            .send(instance, Source::Chunks(&mut next_chunk))?;
+            .send(instance, Source::Chunks(&mut next_chunk))
+            .map_err(|error| explain_file_error(error, &paths, instance, policy))?;
     }
     Ok(())
 }
@@ -167,8 +170,9 @@ async fn relay_output(
     control: &RunControl,
     observer: &mut dyn Observer,
 ) {
+    progress.output = OutputTail::default();
     while let Some(chunk) = step.output.read().await {
-        progress.look_for_denial(&chunk.bytes);
+        progress.output.push(&chunk);
         if observer.wants_output_in_result() {
             control.capture().push(chunk.stream, &chunk.bytes);
         }

@@ -10,7 +10,7 @@ use shutfast_backends::{capabilities_for, disk_ceiling};
 use shutfast_policy::Verdict;
 use shutfast_protocol::{Decoder, FileOp, MAX_GUEST_MESSAGE_BYTES};
 use shutfast_runtime::call::{Sink, Source, perform};
-use shutfast_runtime::{Instance, lost};
+use shutfast_runtime::{Instance, explain_file_error, lost, paths_of};
 use shutfast_store::{Snapshot, Token};
 
 use crate::errors::not_found;
@@ -49,12 +49,14 @@ impl Sandboxes {
             Some(self.quotas.begin_work(who)?)
         };
         let _in_use = sandbox.mark_in_use();
-        perform(&self.ready(&sandbox, who, &policy)?, call, source, sink).map_err(|error| {
+        let instance = self.ready(&sandbox, who, &policy)?;
+        let paths = paths_of(&call);
+        perform(&instance, call, source, sink).map_err(|error| {
             let was_removed = error.code == Code::SandboxLost && sandbox.state.was_removed();
             if was_removed {
                 not_found("sandbox")
             } else {
-                error
+                explain_file_error(error, &paths, &instance, &policy)
             }
         })
     }

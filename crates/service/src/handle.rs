@@ -1,6 +1,7 @@
 //! A run as other requests see it while it is in progress.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -20,6 +21,7 @@ pub struct RunHandle {
     pub(crate) control: RunControl,
     /// Present if the run was cancelled because its whole sandbox was being ended.
     halted: Mutex<Option<Halt>>,
+    met_shutdown: AtomicBool,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -92,6 +94,7 @@ impl RunHandle {
             summary,
             control: RunControl::default(),
             halted: Mutex::default(),
+            met_shutdown: AtomicBool::new(false),
         })
     }
 
@@ -111,6 +114,18 @@ impl RunHandle {
     pub(crate) fn halt(&self, why: Halt) {
         self.halted.lock().get_or_insert(why);
         self.cancel();
+    }
+
+    /// Cancels the run because the server is stopping.
+    pub(crate) fn cancel_for_shutdown(&self) {
+        if !self.is_cancelled() {
+            self.met_shutdown.store(true, Ordering::SeqCst);
+        }
+        self.cancel();
+    }
+
+    pub(crate) fn met_shutdown(&self) -> bool {
+        self.met_shutdown.load(Ordering::SeqCst)
     }
 
     pub(crate) fn halted(&self) -> Option<Halt> {
@@ -136,16 +151,13 @@ impl RunHandle {
     /// The run with the end of its output so far.
     pub fn pending(&self) -> PendingRun {
         let capture = self.control.capture();
-        let tail = |bytes: &[u8]| {
-            let start = bytes.len().saturating_sub(MAX_PENDING_BYTES);
-            String::from_utf8_lossy(&bytes[start..]).into_owned()
-        };
-        let longest = capture.stdout.len().max(capture.stderr.len());
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+        let longest = capture.stdout.total().max(capture.stderr.total());
         PendingRun {
             id: self.id().into(),
             outcome: Outcome::Pending,
-            stdout: tail(&capture.stdout),
-            stderr: tail(&capture.stderr),
+            stdout: text(capture.stdout.last(MAX_PENDING_BYTES)),
+            stderr: text(capture.stderr.last(MAX_PENDING_BYTES)),
             truncated: capture.truncated || longest > MAX_PENDING_BYTES,
             approval: None,
         }

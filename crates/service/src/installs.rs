@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use shutfast_api::text::quoted;
-use shutfast_api::{Code, Error, HumanDuration};
+use shutfast_api::{Code, Error, HumanDuration, PolicyOption, policy_advice};
 use shutfast_backends::capabilities_for;
 use shutfast_policy::{GateSettings, LimitChanges, PackageManager};
 use shutfast_store::Token;
@@ -63,7 +63,10 @@ impl Sandboxes {
                     "{} was not installed: this sandbox's profile has no network",
                     quoted(packages[0])
                 ),
-                "have the operator put a package index in `packages`, and its hosts in `network.allow`",
+                policy_advice(format_args!(
+                    "name the package index's host, and any that it downloads from, in {}",
+                    PolicyOption::AllowHost
+                )),
             ));
         }
         let python = policy

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shutfast_api::{Error, RunResult};
+use shutfast_api::{Error, Outcome, RunResult};
 use shutfast_policy::Verdict;
 use shutfast_runtime::{Judged, Observer, RunPlan, lost};
 use shutfast_store::{Approval, Store, StoredAnswer, Token};
@@ -152,6 +152,10 @@ impl Runs {
                 return Err(error);
             }
         };
+        if result.outcome == Outcome::Cancelled && handle.met_shutdown() {
+            let note = "the run was cancelled because the server is shutting down; check what it did, and send it again when the server is back";
+            result.notes.insert(0, note.into());
+        }
         let answer = match self.store.finish_run(&result, actor) {
             Ok(answer) => answer,
             Err(error) => {

@@ -46,7 +46,7 @@ impl Service {
         let deadline = Instant::now() + timeout;
         while self.quotas.has_work_in_progress() && Instant::now() < deadline {
             for run in self.runs.table.matching(should_cancel) {
-                run.cancel();
+                run.cancel_for_shutdown();
             }
             std::thread::sleep(DRAIN_POLL_INTERVAL);
         }

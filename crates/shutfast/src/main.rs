@@ -14,6 +14,7 @@ mod serve;
 mod state;
 mod submission;
 mod token;
+mod usage_tips;
 
 use std::process::ExitCode;
 
@@ -108,8 +109,6 @@ fn bad_usage(error: &clap::Error) -> u8 {
         .join(" ");
     let tip =
         paragraphs.find_map(|paragraph| paragraph.trim().strip_prefix("tip: ")?.lines().next());
-    refuse(
-        &Error::invalid(message, tip.unwrap_or("add --help to see the options")),
-        json,
-    )
+    let remedy = usage_tips::for_mistake(error, tip);
+    refuse(&Error::invalid(message, remedy), json)
 }

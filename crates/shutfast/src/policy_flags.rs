@@ -46,7 +46,7 @@ pub struct PolicyFlags {
     #[arg(long, value_name = "MODULE", value_delimiter = ',', help_heading = POLICY)]
     pub preload: Vec<String>,
 
-    /// Wall-clock time [default: 60s]
+    /// Wall-clock time, or `none` [default: 60s]
     #[arg(long, value_name = "TIME", allow_negative_numbers = true, help_heading = LIMITS)]
     timeout: Option<HumanDuration>,
     /// Memory, with files outside the granted folders [default: 1G]

@@ -10,7 +10,7 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Language, Size};
 use shutfast_launcher::ResolvedPath;
 use shutfast_policy::Policy;
-use shutfast_runtime::{MAX_SCRIPT_BYTES, Submission, Work};
+use shutfast_runtime::{MAX_SCRIPT_BYTES, Submission, Work, command_forms, with_line_feeds};
 
 use crate::arguments::WorkArguments;
 
@@ -43,8 +43,11 @@ impl WorkArguments {
             }
             return Ok(Submission::Work(Work::Command(self.words.clone())));
         };
-        let source = source_code(&read("code", file, policy)?);
+        let mut source = source_code(&read("code", file, policy)?);
         let language = self.lang.unwrap_or_else(|| language(file, &source));
+        if matches!(language, Language::Bash | Language::Sh) {
+            source = with_line_feeds(source);
+        }
         Ok(Submission::Work(Work::Code {
             language,
             source,
@@ -72,9 +75,33 @@ fn read(kind: &str, path: &Path, policy: &Policy) -> Result<Vec<u8>, Error> {
         ),
         _ => Error::invalid(
             format!("the {kind} file {name} cannot be read: {error}"),
-            "check the path",
+            remedy_for_unreadable(kind, path),
         ),
     })
+}
+
+/// Other tools take the code itself after such an option.
+fn remedy_for_unreadable(kind: &str, path: &Path) -> String {
+    let given = path.to_string_lossy();
+    let looks_like_text = given.contains(|c: char| c.is_whitespace() || "(;=|$`".contains(c));
+    let has_extension =
+        language_of_extension(path).is_some() || path.extension().is_some_and(|end| end == "md");
+    if path.is_dir() {
+        "name a file in it, and give the folder to --workspace".into()
+    } else if path.exists()
+        || has_extension && !given.contains(' ')
+        || !looks_like_text && given.contains(['/', '.'])
+    {
+        "check the path".into()
+    } else if kind == "code" {
+        format!(
+            "--code takes a file's path; if this is the code itself, {}",
+            command_forms::give_code(&given)
+        )
+    } else {
+        "--message takes a file's path; if this is the message itself, pipe it to `--message -`"
+            .into()
+    }
 }
 
 /// In a writable grant, an earlier workload may have replaced the file with a link to a secret, or a FIFO.
@@ -132,7 +159,7 @@ fn language(path: &Path, source: &[u8]) -> Language {
 }
 
 fn language_of_shebang(source: &[u8]) -> Option<Language> {
-    let first_line = source.split(|byte| *byte == b'\n').next()?;
+    let first_line = source.split(|byte| b"\r\n".contains(byte)).next()?;
     let command = String::from_utf8_lossy(first_line.strip_prefix(b"#!")?);
     let mut words = command.split_whitespace();
     words.find_map(|word| language_named(word.rsplit('/').next()?))

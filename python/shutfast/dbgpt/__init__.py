@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from shutfast._errors import InvalidRequestError, IsolationUnavailableError
 from shutfast._options import Options, check_options, refuse_sources
 from shutfast._results import Enforcement, require_features
-from shutfast._sandbox import Sandbox
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -31,6 +30,6 @@ def install(**options: Unpack[Options]) -> Enforcement:
     if failures := _paths.redirect_all():
         remedy = "install shutfast[dbgpt] at a DB-GPT version that it supports, and do not start this one"
         raise IsolationUnavailableError(f"could not redirect {'; nor '.join(failures)}", remedy)
-    with Sandbox(**given) as sandbox:
+    with _job.sandbox_for_model(given) as sandbox:
         require_features(sandbox.enforcement, "DB-GPT", "private_root")
         return sandbox.enforcement

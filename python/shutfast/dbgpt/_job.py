@@ -79,7 +79,13 @@ def _new_sandbox(copied_bytes: int, seconds: float, memory: int, cpus: float | N
         limits["cpus"] = cpus
     wanted = {name: value for name, value in limits.items() if name not in options}
     chosen: dict[str, Any] = options | clamp_limits(wanted, profile_limits(options))
-    return Sandbox(**chosen)
+    return sandbox_for_model(chosen)
+
+
+def sandbox_for_model(chosen: dict[str, Any]) -> Sandbox:
+    sandbox = Sandbox(**chosen)
+    sandbox._lifecycle.is_direct = False
+    return sandbox
 
 
 class _JobFiles:

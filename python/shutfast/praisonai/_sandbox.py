@@ -345,7 +345,7 @@ def _translated(result: Result, started: float) -> SandboxResult:
         status=SandboxStatus.COMPLETED if result.ok else statuses.get(result.outcome, SandboxStatus.KILLED),
         exit_code=result.exit_code,
         stdout=result.stdout,
-        stderr=result.stderr,
+        stderr=result.stderr if result.ok and not result.set_aside else with_notes(result.stderr, result),
         duration_seconds=result.duration_ms / 1000,
         started_at=started,
         completed_at=time.time(),

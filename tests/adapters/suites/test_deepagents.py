@@ -104,7 +104,13 @@ def test_output_is_both_streams_in_order_and_nothing_else():
     response = ShutfastBackend().execute(r"printf 'a\0'; printf b >&2; printf c; exit 3")
     assert (response.output, response.exit_code, response.truncated) == ("a\0bc", 3, False)
     response = ShutfastBackend(output_limit="1K").execute("head -c 5000 /dev/zero")
-    assert (response.output, response.truncated) == ("\0" * 1024, True)
+    assert (len(response.output), response.truncated) == (1024, True)
+    assert response.output.strip("\0") == "\n[shutfast: 4013 bytes are left out]\n"
+
+
+def test_the_model_is_told_of_the_wall_that_a_command_met():
+    response = ShutfastBackend().execute("curl -sS http://shop.invalid")
+    assert 'the operator can allow it with allow_hosts=["shop.invalid"]' in response.output
 
 
 def test_the_model_may_choose_a_timeout_up_to_the_callers():

@@ -182,6 +182,10 @@ def test_a_traceback_has_the_codes_own_lines():
     assert (stderr.count("File "), "line 2, in <module>\n    os.absent" in stderr) == (1, True)
 
 
+def test_the_model_is_told_of_the_wall_that_the_code_met():
+    assert "shutfast: `/usr/new` is part of the system" in run(configured(), "touch /usr/new", "bash").stderr
+
+
 def test_the_shell_has_the_open_files_limit_too():
     assert run(configured({"max_open_files": 50}), "ulimit -Hn", "sh").stdout == "50\n"
 

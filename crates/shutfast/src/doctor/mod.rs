@@ -4,16 +4,20 @@ mod host;
 mod trial;
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use shutfast_api::decoding::read_text;
 use shutfast_api::text::visible;
 use shutfast_api::{BackendName, Error, Language};
 use shutfast_backends::{Root, auto_order, reach_engine};
-use shutfast_runtime::LocalRunner;
+use shutfast_runtime::{HostEnvironment, LocalRunner};
 
 use self::host::HostFacts;
 use self::trial::{Trial, try_backend};
 use crate::{output, report};
+
+const MAX_WRAPPER_BYTES: usize = 16 << 10;
 
 #[derive(Serialize)]
 struct Diagnosis {
@@ -29,7 +33,8 @@ struct Diagnosis {
 #[derive(Serialize)]
 struct EngineState {
     name: BackendName,
-    reachable: bool,
+    /// `None` if the engine is installed, but was not asked.
+    reachable: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<Error>,
 }
@@ -49,7 +54,9 @@ pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Error> {
         auto: first_usable.map(|trial| trial.name),
         host,
         backends,
-        engines: engines.map(|name| engine_state(*name)).collect(),
+        engines: engines
+            .map(|name| engine_state(*name, image.is_some()))
+            .collect(),
         languages: match image {
             // An image brings its own languages.
             Some(_) => BTreeMap::new(),
@@ -64,13 +71,33 @@ pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Error> {
     Ok(u8::from(diagnosis.auto.is_none()))
 }
 
-fn engine_state(name: BackendName) -> EngineState {
+/// Only `--image` runs an engine that has no daemon. Any command makes its folders, and Podman's leaves a process.
+fn engine_state(name: BackendName, may_start: bool) -> EngineState {
+    let program = HostEnvironment::from_process().locate(name.name().as_ref());
+    let only_asks_a_daemon =
+        |program: PathBuf| name == BackendName::Docker && is_dockers_own(&program);
+    if !may_start && !program.is_none_or(only_asks_a_daemon) {
+        return EngineState {
+            name,
+            reachable: None,
+            error: None,
+        };
+    }
     let error = reach_engine(name).err();
     EngineState {
         name,
-        reachable: error.is_none(),
+        reachable: Some(error.is_none()),
         error,
     }
+}
+
+/// A `docker` may be a link to another engine, or a script that starts one.
+fn is_dockers_own(program: &Path) -> bool {
+    // A program that is too large to read, or is not text, is no such script.
+    let script = read_text(program, MAX_WRAPPER_BYTES).unwrap_or_default();
+    let real = program.canonicalize().unwrap_or_default();
+    let is_other = |name: &&str| script.contains(name) || real.ends_with(name);
+    !["podman", "nerdctl"].iter().any(is_other)
 }
 
 fn find_languages(runner: &LocalRunner) -> BTreeMap<Language, Option<String>> {
@@ -100,11 +127,13 @@ fn describe(diagnosis: &Diagnosis) -> String {
         text += "\n";
     }
     text += "container engines, which `doctor --image REF` tries\n";
-    for EngineState { name, error, .. } in &diagnosis.engines {
-        text += &format!(
-            "  {name:<11} {}\n",
-            error.as_ref().map_or("answers", Error::reason)
-        );
+    for engine in &diagnosis.engines {
+        let state = match (&engine.error, engine.reachable) {
+            (Some(error), _) => error.reason(),
+            (None, Some(_)) => "answers",
+            (None, None) => "installed",
+        };
+        text += &format!("  {:<11} {state}\n", engine.name);
     }
     if !diagnosis.languages.is_empty() {
         text += "\nlanguages\n";

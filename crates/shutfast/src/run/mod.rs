@@ -5,14 +5,9 @@ mod escapes;
 mod relay;
 mod terminal;
 
-use std::ffi::OsString;
-use std::path::Path;
-
 use shutfast_api::Error;
-use shutfast_api::text::quoted;
 use shutfast_backends::capabilities_for;
 use shutfast_gate::Gate;
-use shutfast_policy::Policy;
 use shutfast_runtime::{
     Judged, LocalRunner, ProcessOptions, RunControl, RunData, Streams, WorkRequest,
 };
@@ -66,15 +61,8 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     };
     let result = runner.run_once(&policy, admitted, input, &control, &mut relay);
     let relayed = relay.finish();
-    let mut result = result?;
+    let result = result?;
     relayed?;
-    if result.exit_code != 0
-        && result.notes.is_empty()
-        && capabilities.confines
-        && let Some(hint) = missing_workspace_hint(&policy, &arguments.work.words)
-    {
-        result.notes.push(hint);
-    }
 
     if arguments.json {
         output::print_json(&result)?;
@@ -90,17 +78,4 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
         output::say(&report::table(&result.enforcement));
     }
     Ok(u8::try_from(result.exit_code).unwrap_or(u8::MAX))
-}
-
-/// The commonest first mistake: naming a file of the caller's without granting its folder.
-fn missing_workspace_hint(policy: &Policy, words: &[OsString]) -> Option<String> {
-    if policy.workspace.is_some() {
-        return None;
-    }
-    let mut paths = words.iter().skip(1).map(Path::new);
-    let file = paths.find(|path| path.is_relative() && path.is_file())?;
-    let name = quoted(&file.to_string_lossy());
-    Some(format!(
-        "{name} is in your folder, which the sandbox does not see; work there with --workspace ."
-    ))
 }

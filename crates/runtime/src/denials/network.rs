@@ -1,0 +1,204 @@
+//! Notes about a connection that failed because the sandbox has no network, or reaches it only by the proxy.
+
+use shutfast_api::text::quoted;
+use shutfast_api::{Feature, Guarantee, PolicyOption, policy_advice};
+use shutfast_backends::{PROXY, ProgramSource};
+use shutfast_policy::Destination;
+
+use super::destinations::{is_loopback, is_metadata_service, wanted};
+use super::failure::{FailedRun, after, has_any};
+use super::host_files::HostFiles;
+use super::package_hosts::{self, PIP_REFUSES};
+
+const MAX_HOSTS: usize = 4;
+/// From this version on, `fetch` uses the proxy.
+const FIRST_NODE_WITH_PROXY: u32 = 24;
+/// Failures that only the lack of a network causes.
+#[rustfmt::skip]
+const NO_ROUTE: [&str; 22] = [
+    "Temporary failure in name resolution", "Name or service not known", "Temporary failure resolving",
+    "not resolve host", "n't resolve host", "Could not resolve '", "unable to resolve host address", "EAI_AGAIN",
+    "ENOTFOUND", "UnknownHostException", "UnresolvedAddressException", "Unknown host ", "no such host",
+    "dial tcp: lookup", "failed to lookup address", "bad address '", "socket.gaierror", "etwork is unreachable",
+    "ENETUNREACH", "ERR_NAME_NOT_RESOLVED", "ERR_INTERNET_DISCONNECTED", "ERR_ADDRESS_UNREACHABLE",
+];
+/// Failures that a server inside the sandbox may cause as well.
+#[rustfmt::skip]
+const NO_CONNECTION: [&str; 7] = [
+    "onnection refused", "ECONNREFUSED", "Failed to connect to", "Couldn't connect to server", "ConnectException",
+    "ERR_CONNECTION_REFUSED", "All connection attempts failed",
+];
+/// How a denied `socket` call shows, where the sandbox has no network namespace.
+#[rustfmt::skip]
+const NO_SOCKET: [&str; 10] = [
+    "urlopen error [Errno 13]", "new connection: [Errno 13]", "ConnectError: [Errno 13]", "connect EACCES",
+    "listen EACCES", "socket: permission denied", "socket: Permission denied", "... failed: Permission denied",
+    "SocketException: Permission denied", "_socket.socket.__init__",
+];
+const JAVA: [&str; 3] = [
+    "java.net.",
+    "java.nio.channels.",
+    "Could not transfer artifact",
+];
+const OTHER_PROTOCOLS: [&str; 7] = [
+    "ssh: ", "psql: ", "psycopg", "redis.", "Redis", "MySQL", "pymongo",
+];
+const PYTHON_SOCKET: [&str; 3] = [
+    "socket.gaierror",
+    "OSError: [Errno 101]",
+    "ConnectionRefusedError",
+];
+const PYTHON_HTTP: [&str; 4] = ["urllib", "requests", "httpx", "httpcore"];
+
+/// Whether the program would use the proxy.
+#[derive(Clone, Copy, PartialEq)]
+enum ProxyUse {
+    ByItself,
+    /// Java reads properties, not variables.
+    WithJavaOptions,
+    /// It opens its own sockets, in a language whose HTTP clients would.
+    NotAsWritten,
+    /// It does not speak HTTP, or it is a `fetch` that knows no proxy.
+    Never,
+}
+
+pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
+    let view = run.view;
+    let has_hosts = !view.report.grants.hosts.is_empty();
+    let lacks_route = has_any(line, &NO_ROUTE)
+        || (!view.has(Feature::Loopback) && has_any(line, &NO_SOCKET))
+        || (!has_hosts && line.contains(PIP_REFUSES));
+    let is_about_network = lacks_route || has_any(line, &NO_CONNECTION);
+    if !is_about_network || !view.holds(Guarantee::Network) || !run.may_search() {
+        return None;
+    }
+    let wanted = wanted(run, line);
+    let is_local = wanted
+        .as_ref()
+        .is_some_and(|wanted| is_loopback(&wanted.host));
+    // With no loopback, not even a server inside could have been reached.
+    if !lacks_route && view.has(Feature::Loopback) {
+        let port = wanted.as_ref()?.port;
+        if is_local && HostFiles::for_reader().is_some_and(|host| !host.has_listener(port)) {
+            return None;
+        }
+    }
+    if wanted
+        .as_ref()
+        .is_some_and(|wanted| is_metadata_service(&wanted.host))
+    {
+        return Some(
+            "the sandbox cannot reach a cloud's metadata service, which hands out credentials"
+                .into(),
+        );
+    }
+    let mut hosts = package_hosts::needed(run, wanted);
+    hosts.retain(|each| !is_metadata_service(&each.host));
+    hosts.truncate(MAX_HOSTS);
+    let cause = match hosts.first() {
+        Some(local) if is_local && view.has(Feature::Loopback) => format!(
+            "the sandbox has a localhost of its own, so a service at {} on the host is out of reach",
+            quoted(&local.to_string())
+        ),
+        _ if has_hosts => {
+            "the program did not use the proxy, which is the sandbox's only way out".into()
+        }
+        Some(first) => format!(
+            "the sandbox has no network, so {} is out of reach",
+            quoted(&first.host.to_string())
+        ),
+        None => "the sandbox has no network".into(),
+    };
+    Some(format!("{cause}; {}", fix(run, &hosts, is_local)))
+}
+
+fn fix(run: &FailedRun, hosts: &[Destination], is_local: bool) -> String {
+    let view = run.view;
+    if view.capabilities.programs == ProgramSource::Server {
+        return "the other server's profile decides that".into();
+    }
+    let has_hosts = !view.report.grants.hosts.is_empty();
+    let proxy_use = proxy_use(run);
+    if !view.capabilities.allow_list || proxy_use == ProxyUse::Never {
+        return whole_network(run);
+    }
+    let unlisted = hosts
+        .iter()
+        .filter(|host| !view.policy.network.allows(host));
+    let unlisted: Vec<_> = unlisted.map(Destination::grant).collect();
+    let mut options = Vec::new();
+    if !unlisted.is_empty() {
+        options.push(PolicyOption::AllowHost.set_to_all(unlisted));
+    } else if hosts.is_empty() && !has_hosts {
+        options.push(PolicyOption::AllowHost.set_to("HOST"));
+    }
+    if proxy_use == ProxyUse::WithJavaOptions {
+        options.push(java_options(is_local));
+    }
+    let option = PolicyOption::together(&options);
+    // Clients go round the proxy for localhost until a port there is allowed.
+    let ignores_proxy = match proxy_use {
+        ProxyUse::ByItself => has_hosts && (!is_local || options.is_empty()),
+        other => other == ProxyUse::NotAsWritten,
+    };
+    let point = format!("connect through the HTTP proxy at http://{PROXY}");
+    match (ignores_proxy, options.is_empty()) {
+        (true, true) => point,
+        (true, false) => format!(
+            "{}, and {point}",
+            policy_advice(format_args!("allow it with {option}"))
+        ),
+        (false, _) if hosts.is_empty() => {
+            policy_advice(format_args!("allow each host that it needs with {option}"))
+        }
+        (false, _) => policy_advice(format_args!("allow it with {option}")),
+    }
+}
+
+fn whole_network(run: &FailedRun) -> String {
+    let view = run.view;
+    let why = match view.capabilities.allow_list {
+        true => "this program cannot use the proxy for allowed hosts".into(),
+        false => format!(
+            "the `{}` back end cannot allow single hosts",
+            view.report.backend
+        ),
+    };
+    let instead = match view.report.grants.hosts.is_empty() {
+        true => "",
+        false => " in place of the allowed hosts",
+    };
+    let waiver = PolicyOption::Waive.set_to(Guarantee::Network);
+    let advice = policy_advice(format_args!(
+        "open the whole network with {waiver}{instead}"
+    ));
+    format!("{why}, but {advice}")
+}
+
+fn proxy_use(run: &FailedRun) -> ProxyUse {
+    let node_version = run.lines.iter().rev().find_map(|line| {
+        let major = after(line, "Node.js v")?.split('.').next()?;
+        major.parse::<u32>().ok()
+    });
+    let is_old_node = node_version.is_some_and(|version| version < FIRST_NODE_WITH_PROXY);
+    if is_old_node || run.says(&OTHER_PROTOCOLS) {
+        ProxyUse::Never
+    } else if run.says(&JAVA) {
+        ProxyUse::WithJavaOptions
+    } else if run.says(&PYTHON_SOCKET) && !run.says(&PYTHON_HTTP) {
+        ProxyUse::NotAsWritten
+    } else {
+        ProxyUse::ByItself
+    }
+}
+
+fn java_options(is_local: bool) -> String {
+    let (host, port) = (PROXY.ip(), PROXY.port());
+    let mut options = ["http", "https"]
+        .map(|scheme| format!("-D{scheme}.proxyHost={host} -D{scheme}.proxyPort={port}"))
+        .join(" ");
+    if is_local {
+        options += " -Dhttp.nonProxyHosts=";
+    }
+    PolicyOption::Env.set_to(format_args!("JAVA_TOOL_OPTIONS={options}"))
+}
