@@ -62,6 +62,8 @@ def online(shutfast, site):
 
 CLIENTS = {
     "curl": "curl -sS {url}",
+    "silent curl": "curl -s {url}",
+    "quiet wget": "wget -t1 -q -O- {url}",
     "wget": "wget -t1 -nv -O- {url}",
     "urllib": "python3 -c 'import urllib.request as web; print(web.urlopen(\"{url}\").read().decode())'",
     "requests": "python3 -c 'from pip._vendor import requests; print(requests.get(\"{url}\").text)'",
@@ -95,6 +97,18 @@ def test_a_port_that_nothing_on_the_host_listens_on_is_the_programs_own_failure(
 
 
 @one_user
+def test_a_plain_socket_is_told_of_its_host_and_of_the_proxy(shutfast):
+    note = only_note(shutfast.python(f"import socket; socket.create_connection(('{NAME}', 5432))"))
+    assert f"--allow-host {NAME}:5432, and connect through the HTTP proxy" in note
+
+
+@one_user
+def test_what_landlock_lacks_names_the_other_back_end(shutfast):
+    script = "python3 -c 'import multiprocessing; multiprocessing.Lock()'"
+    assert flags_in(fixed(shutfast.with_options("--backend", "landlock"), script)[0]) == ["--backend", "native"]
+
+
+@one_user
 def test_git_is_given_its_host(online, site):
     site.pages[f"http://{NAME}/r.git/info/refs"] = b"1" * 40 + b"\trefs/heads/main\n"
     assert "refs/heads/main" in fixed(online, f"git ls-remote http://{NAME}/r.git")[1]
@@ -107,7 +121,7 @@ def test_pip_and_npm_install_after_the_fix(shutfast, site):
     web.publish_npm_package(site)
     pip = f"python3 -m pip install --retries 1 --index-url {site.url}/simple greeting"
     assert "Successfully installed" in fixed(shutfast, pip)[1]
-    npm = f"npm install --fetch-retries 0 --registry {site.url}/npm greeting"
+    npm = f"npm install --registry {site.url}/npm greeting"
     assert "added 1 package" in fixed(shutfast, npm)[1]
 
 
@@ -314,7 +328,7 @@ def test_credentials_and_whole_homes_are_never_advised(shutfast, scratch):
     names = [".ssh/id_ed25519", ".aws/credentials", ".bash_history", "app/.env", "app/server.key"]
     paths = [scratch.file(home / name, "x") for name in names]
     (home / "app/innocent").symlink_to(paths[0])
-    for path in [*paths, home / "app/innocent", home, home / ".ssh", "~/.ssh/id_ed25519", "/home"]:
+    for path in [*paths, home / "app/innocent", home, home.parent, home / ".ssh", "~/.ssh/id_ed25519", "/home"]:
         note = only_note(shutfast.sh(f"echo cat: {path}: No such file or directory; exit 1"))
         assert flags_in(note) == [], path
     at_home = replace(shutfast, cwd=home)

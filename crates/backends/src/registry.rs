@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use shutfast_api::{BackendName, Error};
+use shutfast_api::{BackendName, Error, PolicyOption};
 use shutfast_launcher::ResolvedGrants;
 use shutfast_policy::{Overlays, Policy};
 
@@ -126,7 +126,7 @@ impl Backends {
         if !capabilities_for(spec.policy).preload {
             return Err(Error::invalid(
                 "nothing ran: only the `native` back end can preload",
-                "remove --preload",
+                format!("remove {}", PolicyOption::Preload),
             ));
         }
         check_settings(spec.policy, capabilities_for(spec.policy))?;

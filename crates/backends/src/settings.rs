@@ -1,7 +1,7 @@
 //! Which settings each back end can take.
 
 use shutfast_api::text::quoted;
-use shutfast_api::{Error, Guarantee};
+use shutfast_api::{Error, Guarantee, PolicyOption};
 use shutfast_policy::Policy;
 
 use crate::capabilities::{Capabilities, ProgramSource};
@@ -17,16 +17,16 @@ pub(crate) fn check_settings(policy: &Policy, capabilities: Capabilities) -> Res
 }
 
 fn check_image(policy: &Policy, capabilities: Capabilities) -> Result<(), Error> {
-    const NAME_AN_IMAGE: &str = "name one with --image, or `image` in the config";
+    let name_an_image = || format!("name one with {}", PolicyOption::Image);
     let needs_image = capabilities.programs == ProgramSource::Image;
     let has_image = policy.image.is_some();
     if needs_image && !has_image {
-        return Err(unsupported(policy, "needs an image", NAME_AN_IMAGE));
+        return Err(unsupported(policy, "needs an image", &name_an_image()));
     }
     if policy.runtime.is_some() && !has_image {
         return Err(Error::invalid(
             "nothing ran: a runtime needs an image",
-            NAME_AN_IMAGE,
+            name_an_image(),
         ));
     }
     if has_image && !needs_image {

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use shutfast_api::{BackendName, Cause, Code, Enforcement, Error, Guarantee};
+use shutfast_api::{
+    BackendName, Cause, Code, Enforcement, Entrance, Error, Guarantee, PolicyOption, policy_advice,
+};
 use shutfast_policy::Policy;
 
 use crate::backend::{Backend, Launch, Verifier};
@@ -109,9 +111,17 @@ impl<'a> Selection<'a> {
             ));
         }
         if !capabilities.confines && !self.launch.host.unsafe_host {
+            let remedy = match Entrance::current() {
+                Entrance::Python | Entrance::PythonAdapter | Entrance::PythonConfig => {
+                    "choose another back end"
+                }
+                _ => {
+                    "add --unsafe-host if the code is as trusted as you are, or choose another back end"
+                }
+            };
             return Err(Error::invalid(
                 format!("nothing ran: the `{name}` back end confines nothing"),
-                "add --unsafe-host if the code is as trusted as you are, or choose another back end",
+                remedy,
             ));
         }
         backend.start(&self.launch)
@@ -176,7 +186,11 @@ fn check_complete(policy: &Policy, enforcement: &Enforcement) -> Result<(), Erro
                 enforcement.backend
             ),
             format!(
-                "run `shutfast doctor` for the fix, or accept the risk with `--waive {missing}`"
+                "run `shutfast doctor` for the fix, or {}",
+                policy_advice(format_args!(
+                    "accept the risk with {}",
+                    PolicyOption::Waive.set_to(missing)
+                ))
             ),
         )
         .caused_by(Cause::HostUnsuitable)),

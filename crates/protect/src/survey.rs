@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shutfast_api::{Error, Guarantee};
+use shutfast_api::{Error, Guarantee, PolicyOption};
 use shutfast_backends::capabilities_for;
 use shutfast_launcher::{ResolvedGrants, WORKSPACE, is_system_path};
 use shutfast_policy::{Overlays, Policy};
@@ -49,7 +49,10 @@ impl Survey {
         if !capabilities_for(policy).confines
             && policy.hide.iter().any(|pattern| !pattern.starts_with('!'))
         {
-            let remedy = "choose another back end, or remove --hide and `filesystem.hide`";
+            let remedy = format!(
+                "choose another back end, or remove the patterns of {}",
+                PolicyOption::Hide
+            );
             return Err(Error::invalid(
                 "nothing ran: the `host` back end cannot hide a file",
                 remedy,

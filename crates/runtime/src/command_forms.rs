@@ -40,7 +40,14 @@ fn is_source_file(name: &str) -> bool {
 }
 
 fn give_shell_line(line: &str) -> String {
-    let line = repeated(line, "LINE");
+    // A builtin or an assignment is only the line's first word.
+    let is_first_word =
+        SHELL_BUILTINS.contains(&line) || (line.contains('=') && !line.contains(' '));
+    let line = if is_first_word {
+        "LINE".into()
+    } else {
+        repeated(line, "LINE")
+    };
     match Entrance::current() {
         Entrance::CommandLine => format!("use `shutfast run -- sh -c {line}`"),
         Entrance::Python | Entrance::PythonAdapter | Entrance::PythonConfig => {
@@ -79,7 +86,7 @@ pub fn give_file(name: &str) -> String {
 /// The text as a shell word, or the placeholder if it would not read well.
 fn repeated(text: &str, placeholder: &str) -> String {
     let is_plain = quoted(text).len() == text.len() + 2 && !text.contains('`');
-    if is_plain && text.len() <= MAX_REPEATED_BYTES && !SHELL_BUILTINS.contains(&text) {
+    if is_plain && text.len() <= MAX_REPEATED_BYTES {
         shell_word(text).into_owned()
     } else {
         placeholder.into()

@@ -155,7 +155,7 @@ fn not_found(run: &NoteContext) -> String {
     let cause = format!("{} was not found", quoted(&program));
     match command_forms::for_missing(&program) {
         Some(advice) => format!("{cause}; {advice}"),
-        None if program == "sudo" => denials::read_only_system(&run.view),
+        None if program == "sudo" => denials::read_only_system(&run.view, &program),
         None => cause,
     }
 }

@@ -15,13 +15,13 @@ use shutfast_toolchain::HostEnvironment;
 
 use crate::admission::Admitted;
 use crate::call::{FileCall, Source};
-use crate::denials::request_text;
+use crate::denials::{request_text, variable_to_fail_fast};
 use crate::instance::Instance;
 use crate::prepare::TaskBuilder;
 use crate::process::{Process, Subscriber};
 use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
 use crate::tools::{StepTools, Tools, reads_of};
-use crate::{forking, forward, line_ends};
+use crate::{forking, forward, line_ends, packages};
 
 /// Arguments and environment together. Linux takes a quarter of the stack limit, usually 2 MiB.
 const MAX_ARGUMENT_BYTES: usize = 6 << 20;
@@ -93,7 +93,17 @@ impl RunPlan {
         policy: &Policy,
         find_tools: impl Fn(&Work) -> Result<StepTools, Error>,
     ) -> Result<Self, Error> {
-        let judged = admitted.into_judged();
+        let mut judged = admitted.into_judged();
+        if !packages::has_network(policy)
+            && capabilities_for(policy).programs != ProgramSource::Server
+            && let Some(variable) = judged
+                .steps
+                .iter()
+                .find_map(|step| variable_to_fail_fast(&step.work))
+        {
+            // It comes first, so that the request's own value replaces it.
+            judged.options.env.insert(0, variable);
+        }
         let mut steps = VecDeque::new();
         for step in judged.steps {
             check_sizes(&step.work, &judged.options, policy)?;

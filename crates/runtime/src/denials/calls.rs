@@ -38,6 +38,11 @@ const NO_NAMESPACES: [&str; 3] = [
     "No permissions to creat",
     "must be superuser to unmount",
 ];
+/// Complaints that do not name the folder that a back end lacks.
+const NEEDS_FEATURE: [(&str, Feature, &str); 2] = [
+    ("_multiprocessing.SemLock(", Feature::PrivateTmp, "/dev/shm"),
+    ("mount -t proc proc /proc", Feature::PrivateProc, "/proc"),
+];
 const NEVER_ALLOWED: [&str; 3] = ["io_uring", "keyctl", "add_key"];
 
 pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
@@ -48,7 +53,18 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
     }
     if has_any(line, &NEEDS_ROOT) || run.request.starts_with(" sudo ") && line.starts_with("sudo: ")
     {
-        return Some(read_only_system(run.view));
+        return Some(read_only_system(run.view, line));
+    }
+    let lacking = NEEDS_FEATURE
+        .iter()
+        .find(|(phrase, feature, _)| line.contains(phrase) && !run.view.has(*feature));
+    if let Some((_, _, folder)) = lacking {
+        let native = PolicyOption::Backend.set_to("native");
+        let advice = policy_advice(format_args!("get one with {native}"));
+        return Some(format!(
+            "the `{}` back end has no {folder} of its own; {advice}",
+            run.view.report.backend
+        ));
     }
     let is_refusal = has_any(line, &NOT_PERMITTED);
     if has_any(line, &NO_NAMESPACES) || is_refusal && names(line, &NAMESPACES_AND_MOUNTS) {
@@ -78,13 +94,18 @@ fn names(line: &str, calls: &[&str]) -> bool {
         .any(|call| line.match_indices(call).any(|(at, _)| is_named(at)))
 }
 
-pub(crate) fn read_only_system(view: &SandboxView) -> String {
+pub(crate) fn read_only_system(view: &SandboxView, complaint: &str) -> String {
     let place = match view.capabilities.uses_host_programs() {
         true => "on the host, whose programs the sandbox sees",
         false => "in the image",
     };
     let advice = policy_advice(format_args!("install system packages {place}"));
-    format!("the system is read-only, and nothing runs as root; do without `sudo`, or {advice}")
+    let without_sudo = if complaint.contains("sudo") {
+        "do without `sudo`, or "
+    } else {
+        ""
+    };
+    format!("the system is read-only, and nothing runs as root; {without_sudo}{advice}")
 }
 
 fn debugging(run: &FailedRun) -> Option<String> {

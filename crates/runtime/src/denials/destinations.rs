@@ -15,6 +15,12 @@ const BEFORE_HOST: [&str; 22] = [
     "Unknown host ", "lookup ", "dial tcp ", "connect to host ", "onnect to ", "Connecting to ", "host name ",
     "server at ", "bad address ",
 ];
+const SOCKET_CALLS: [&str; 4] = [
+    "connect((",
+    "create_connection((",
+    "gethostbyname(",
+    "getaddrinfo(",
+];
 /// A cloud's metadata service hands out credentials.
 const METADATA_ADDRESSES: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
@@ -34,7 +40,10 @@ pub(super) fn wanted(run: &FailedRun, line: &str) -> Option<Destination> {
                 .map_or(HTTPS_PORT, |url| url.port);
             Some(Destination { host, port })
         }
-        None => urls_in(line).next().or_else(|| only_url_in(run.request)),
+        None => {
+            let in_request = || only_url_in(run.request).or_else(|| socket_address_in(run.request));
+            urls_in(line).next().or_else(in_request)
+        }
     }
 }
 
@@ -83,6 +92,25 @@ fn only_url_in(text: &str) -> Option<Destination> {
     let mut urls = urls_in(text);
     let first = urls.next()?;
     urls.all(|other| other == first).then_some(first)
+}
+
+/// As in Python's `connect(("host", 5432))`.
+fn socket_address_in(code: &str) -> Option<Destination> {
+    let rest = SOCKET_CALLS.iter().find_map(|call| after(code, call))?;
+    let (host, rest) = rest.strip_prefix(['\'', '"'])?.split_once(['\'', '"'])?;
+    let digits = rest
+        .trim_start_matches([',', ' '])
+        .split(|c: char| !c.is_ascii_digit())
+        .next()?;
+    let port = digits
+        .parse()
+        .ok()
+        .filter(|port| *port != 0)
+        .unwrap_or(HTTPS_PORT);
+    Some(Destination {
+        host: host.parse().ok()?,
+        port,
+    })
 }
 
 pub(super) fn is_loopback(host: &Host) -> bool {

@@ -99,9 +99,12 @@ pub(super) fn is_kernels(path: &Path) -> bool {
 
 /// Whether the path is the root, a whole home, or a folder like them.
 pub(super) fn is_too_wide(path: &Path) -> bool {
+    // A folder above an empty home, as some service accounts have, exposes nothing of it.
+    let is_empty = |home: &Path| fs::read_dir(home).is_ok_and(|mut names| names.next().is_none());
+    let exposes = |home: &PathBuf| home == path || (home.starts_with(path) && !is_empty(home));
     path.parent().is_none()
         || TOP_FOLDERS.iter().any(|top| path == Path::new(top))
-        || homes_for(path).iter().any(|home| home.starts_with(path))
+        || homes_for(path).iter().any(exposes)
 }
 
 pub(super) fn may_hold_credentials(path: &Path) -> bool {

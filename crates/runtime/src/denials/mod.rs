@@ -21,6 +21,7 @@ pub(crate) use calls::read_only_system;
 pub(crate) use destinations::is_metadata_grant;
 pub(crate) use failure::{FailedRun, request_text};
 pub use file_calls::{CalledPaths, explain_file_error, paths_of};
+pub(crate) use network::variable_to_fail_fast;
 pub(crate) use programs::explain_missing_program;
 pub(crate) use tail::OutputTail;
 pub(crate) use view::SandboxView;
@@ -38,5 +39,6 @@ pub(crate) fn explain(run: &FailedRun) -> Option<String> {
         paths::explain,
     ];
     let mut lines = run.lines.iter().rev();
-    lines.find_map(|line| explainers.iter().find_map(|explain| explain(run, line)))
+    let note = lines.find_map(|line| explainers.iter().find_map(|explain| explain(run, line)));
+    note.or_else(|| network::explain_status(run))
 }

@@ -5,10 +5,11 @@ use shutfast_api::{Feature, Guarantee, PolicyOption, policy_advice};
 use shutfast_backends::{PROXY, ProgramSource};
 use shutfast_policy::Destination;
 
-use super::destinations::{is_loopback, is_metadata_service, wanted};
-use super::failure::{FailedRun, after, has_any};
+use super::destinations::{is_loopback, is_metadata_service, urls_in, wanted};
+use super::failure::{FailedRun, after, has_any, request_text};
 use super::host_files::HostFiles;
 use super::package_hosts::{self, PIP_REFUSES};
+use crate::request::Work;
 
 const MAX_HOSTS: usize = 4;
 /// From this version on, `fetch` uses the proxy.
@@ -112,6 +113,28 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
     Some(format!("{cause}; {}", fix(run, &hosts, is_local)))
 }
 
+/// `curl -s` and `wget -q` print nothing, but their exit status says that they made no connection.
+pub(super) fn explain_status(run: &FailedRun) -> Option<String> {
+    let program = match run.exit_code {
+        6 | 7 => "curl ",
+        4 => "wget ",
+        _ => return None,
+    };
+    let (_, words) = run.request.rsplit_once(program)?;
+    let url = urls_in(words)
+        .next()
+        .map(|url| format!("Failed to connect to {url}"));
+    explain(run, url.as_deref().unwrap_or(NO_ROUTE[0]))
+}
+
+/// With no network npm retries in silence for longer than a default run lasts, and so never names its host.
+pub(crate) fn variable_to_fail_fast(work: &Work) -> Option<(String, String)> {
+    let request = request_text(work);
+    let mut words = request.split(|c: char| !c.is_ascii_alphanumeric());
+    let starts_npm = words.any(|word| ["npm", "npx", "pnpm"].contains(&word));
+    starts_npm.then(|| ("NPM_CONFIG_FETCH_RETRIES".into(), "0".into()))
+}
+
 fn fix(run: &FailedRun, hosts: &[Destination], is_local: bool) -> String {
     let view = run.view;
     if view.capabilities.programs == ProgramSource::Server {
@@ -172,7 +195,7 @@ fn whole_network(run: &FailedRun) -> String {
     let advice = policy_advice(format_args!(
         "open the whole network with {waiver}{instead}"
     ));
-    format!("{why}, but {advice}")
+    format!("{why}, so {advice}")
 }
 
 fn proxy_use(run: &FailedRun) -> ProxyUse {
