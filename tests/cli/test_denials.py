@@ -105,7 +105,10 @@ def test_a_plain_socket_is_told_of_its_host_and_of_the_proxy(shutfast):
 @one_user
 def test_what_landlock_lacks_names_the_other_back_end(shutfast):
     script = "python3 -c 'import multiprocessing; multiprocessing.Lock()'"
-    assert flags_in(fixed(shutfast.with_options("--backend", "landlock"), script)[0]) == ["--backend", "native"]
+    assert flags_in(fixed(shutfast.with_options("--backend", "landlock"), script)[0]) == [
+        "--backend",
+        "native",
+    ]
 
 
 @one_user
@@ -328,7 +331,15 @@ def test_credentials_and_whole_homes_are_never_advised(shutfast, scratch):
     names = [".ssh/id_ed25519", ".aws/credentials", ".bash_history", "app/.env", "app/server.key"]
     paths = [scratch.file(home / name, "x") for name in names]
     (home / "app/innocent").symlink_to(paths[0])
-    for path in [*paths, home / "app/innocent", home, home.parent, home / ".ssh", "~/.ssh/id_ed25519", "/home"]:
+    for path in [
+        *paths,
+        home / "app/innocent",
+        home,
+        home.parent,
+        home / ".ssh",
+        "~/.ssh/id_ed25519",
+        "/home",
+    ]:
         note = only_note(shutfast.sh(f"echo cat: {path}: No such file or directory; exit 1"))
         assert flags_in(note) == [], path
     at_home = replace(shutfast, cwd=home)
