@@ -169,9 +169,9 @@ def test_one_cpu_holds_even_if_the_workload_widens_its_affinity(box):
     assert result["enforcement"]["guarantees"]["cpu"]["enforced"]
 
 
-def test_without_a_cpu_limit_every_processor_is_available(box):
+def test_without_a_cpu_limit_eight_processors_are_available(box):
     result = box.sh("nproc")
-    assert int(printed(result)) == len(os.sched_getaffinity(0))
+    assert int(printed(result)) == min(8, len(os.sched_getaffinity(0)))
     assert not result["enforcement"]["guarantees"]["cpu"]["enforced"]
 
 

@@ -50,15 +50,19 @@ def test_a_waiver_keeps_what_other_guarantees_rest_on(box, workspace):
     assert box.attempt("open('file', 'w'); os.chmod('file', 0o4700)") == "EPERM"
 
 
-@pytest.mark.parametrize("name", ["clone3", "openat2"])
-def test_a_call_whose_arguments_a_filter_cannot_read_looks_absent(box, unconfined, name):
-    call = raw_call(NUMBER[name], 0, 0, 0, 0)
+def test_a_call_whose_arguments_a_filter_cannot_read_looks_absent(box, unconfined):
+    call = raw_call(NUMBER["clone3"], 0, 0, 0, 0)
     assert box.attempt(call) == box.attempt(call, "--waive", "syscalls") == "ENOSYS"
     assert is_filtered() or unconfined.attempt(call) == "EINVAL"
 
 
-def test_address_randomisation_cannot_be_switched_off(box):
-    assert box.attempt(raw_call(NUMBER["personality"], 0x4_0000)) == "EPERM"
+def test_only_a_harmless_personality_can_be_chosen(box, backend):
+    no_randomisation, map_page_zero, read_implies_exec = 0x4_0000, 0x10_0000, 0x40_0000
+    for flag in map_page_zero, read_implies_exec:
+        assert box.attempt(raw_call(NUMBER["personality"], no_randomisation | flag)) == "EPERM"
+    # An engine's own filter denies it.
+    if backend in {"native", "landlock"} and not is_filtered():
+        assert box.attempt(raw_call(NUMBER["personality"], no_randomisation)) == "ok"
     assert box.attempt(raw_call(NUMBER["personality"], 0xFFFF_FFFF)) in {"ok", "ENOSYS"}
 
 

@@ -91,9 +91,7 @@ def test_there_is_no_way_around_the_proxy(shutfast, scratch, kind):
 
 def test_the_sandbox_has_no_route_no_raw_socket_and_no_resolver(shutfast):
     box = shutfast.with_options("--allow-host", "api.invalid")
-    assert (
-        box.attempt("socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP)") == "EAFNOSUPPORT"
-    )
+    assert box.attempt("socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP)") == "EPERM"
     assert printed(box.sh("tail -n +2 /proc/net/route; cat /etc/resolv.conf; echo none")) == "none"
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 # Each is (x86_64, aarch64).
 _NUMBERS = {
     "add_key": (248, 217),
+    "adjtimex": (159, 171),
     "bpf": (321, 280),
     "capset": (126, 91),
     "chroot": (161, 51),
@@ -28,9 +29,11 @@ _NUMBERS = {
     "landlock_add_rule": (445, 445),
     "landlock_create_ruleset": (444, 444),
     "landlock_restrict_self": (446, 446),
+    "memfd_create": (319, 279),
     "mount": (165, 40),
     "mount_setattr": (442, 442),
     "move_mount": (429, 429),
+    "name_to_handle_at": (303, 264),
     "open_tree": (428, 428),
     "openat2": (437, 437),
     "perf_event_open": (298, 241),

@@ -24,6 +24,7 @@ mod native;
 mod registry;
 mod remote;
 mod report;
+mod sanitizers;
 mod settings;
 mod spec;
 mod starting;

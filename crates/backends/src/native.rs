@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use rustix::process::Pid;
 use shutfast_api::{BackendName, Error, Feature, Guarantee, Held, Mechanism};
-use shutfast_guest::{GuestContext, MemfdRequests};
+use shutfast_guest::GuestContext;
 use shutfast_launcher::cgroup::{Controller, HostCgroups};
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::reply::exit_with_error;
@@ -26,6 +26,7 @@ use crate::capabilities::{Capabilities, ProgramSource};
 use crate::confined_process;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
 use crate::machine::{self, MachineSize};
+use crate::sanitizers;
 use crate::spec::SandboxSpec;
 use crate::verified::{Layout, Verified};
 use crate::warm::{self, Template};
@@ -99,8 +100,10 @@ impl Backend for Native {
 fn become_guest(channel: UnixStream, init: ConfinedInit) -> i32 {
     let mut context = GuestContext::new(ProcessTable::of(init.proc));
     context.own_binary_exposed = !init.has_landlock;
-    if let Some(listener) = init.memfd_listener {
-        context.memfd_requests.push(MemfdRequests::new(listener));
+    if let Some(listener) = init.listener {
+        context.calls.listen(listener);
+        context.calls.memory = init.memory;
+        context.calls.private_device = rustix::fs::stat("/").ok().map(|root| root.st_dev);
     }
     if let Some(join) = init.warm
         && let Err(error) =
@@ -165,10 +168,13 @@ fn verify(
         memory_limit,
         memory_kills: 0,
     };
-    let layout = Layout {
+    let mut layout = Layout {
         workspace: grants.workspace_inside.clone(),
         ..layout()
     };
+    if sandbox.plan.filter.deny_risky {
+        layout.env.push(sanitizers::no_leak_check());
+    }
     let mut enforcement = confined_process::report(
         BackendName::Native,
         policy,

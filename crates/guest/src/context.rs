@@ -8,15 +8,14 @@ use rustix::process::Pid;
 use shutfast_meter::{MemoryKills, ProcessTable};
 use shutfast_protocol::Lifetime;
 
-use crate::memfd::MemfdRequests;
+use crate::calls::CallAnswerer;
 use crate::terminals::Terminals;
 
 pub struct GuestContext {
     /// The instance's processes. No workload can hide from this table.
     pub processes: ProcessTable,
     pub terminals: Terminals,
-    /// One listener for each seccomp filter that passes `memfd_create` to the guest.
-    pub memfd_requests: Vec<MemfdRequests>,
+    pub calls: CallAnswerer,
     pub warm_child: Option<WarmChild>,
     /// Nothing stops a workload that is started as /proc/self/exe from reaching shutfast's binary.
     pub own_binary_exposed: bool,
@@ -31,7 +30,7 @@ impl GuestContext {
         Self {
             processes,
             terminals: Terminals { tracer: None },
-            memfd_requests: Vec::new(),
+            calls: CallAnswerer::default(),
             warm_child: None,
             own_binary_exposed: false,
             memory_kills: None,

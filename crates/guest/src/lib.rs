@@ -1,15 +1,15 @@
 //! The first process inside every instance. It starts processes for the host, and carries their streams.
 //!
-//! It has one thread and never blocks on a workload. It enforces nothing: the host keeps the
+//! It has one thread and never blocks on a workload. The host keeps the
 //! deadlines and limits, and would end the instance if the guest stopped answering.
 
+pub mod calls;
 mod channel;
 mod context;
 mod descendants;
 mod disk;
 mod files;
 mod interpreter;
-mod memfd;
 mod output_pacer;
 mod process;
 mod process_set;
@@ -23,7 +23,6 @@ mod tunnels;
 mod warm;
 
 pub use context::{GuestContext, WarmChild};
-pub use memfd::MemfdRequests;
 pub use serve::{serve, serve_on};
 pub use terminals::{Terminals, supply_terminal};
 pub use tunnels::Tunnels;

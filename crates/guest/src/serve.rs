@@ -11,16 +11,16 @@ use shutfast_meter::MemoryKills;
 use shutfast_protocol::{EVERY_PROCESS, Exceeded, GuestMessage, HostMessage};
 use shutfast_sys::signals::Signals;
 
+use crate::calls::CallAnswerer;
 use crate::channel::HostChannel;
 use crate::context::GuestContext;
 use crate::descendants::Descendants;
-use crate::memfd::MemfdRequests;
 use crate::output_pacer::READ_PAUSE;
 use crate::process_set::ProcessSet;
 use crate::proxy::ProxyForwarder;
 use crate::warm::WarmFork;
 
-/// How often to look for survivors of a process that is being killed, or for gathered output.
+/// How often to look for survivors of a process that is being killed, for gathered output, or for a FIFO's other end.
 const SHORT_POLL_TIMEOUT: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: READ_PAUSE.subsec_nanos() as _,
@@ -47,7 +47,7 @@ pub fn serve_on(input: OwnedFd, output: Option<OwnedFd>, context: GuestContext) 
             WarmFork::new(context.warm_child),
             context.own_binary_exposed,
         ),
-        memfd_requests: context.memfd_requests,
+        calls: context.calls,
         proxy: context.proxy_listener.map(ProxyForwarder::new),
     };
     let served = guest.run();
@@ -64,7 +64,7 @@ struct Guest {
     channel: HostChannel,
     memory_kills: Option<MemoryKills>,
     processes: ProcessSet,
-    memfd_requests: Vec<MemfdRequests>,
+    calls: CallAnswerer,
     proxy: Option<ProxyForwarder>,
 }
 
@@ -72,8 +72,8 @@ struct Guest {
 struct PollOutcome {
     is_channel_readable: bool,
     got_sigchld: bool,
-    /// One entry for each of [`Guest::memfd_requests`].
-    memfd_requests: Vec<PollFlags>,
+    /// One entry for each of [`CallAnswerer::listeners`].
+    listeners: Vec<PollFlags>,
 }
 
 impl Guest {
@@ -96,7 +96,7 @@ impl Guest {
                 sigchld.wait()?;
                 self.processes.reap()?;
             }
-            self.answer_memfd_requests(&ready.memfd_requests)?;
+            self.calls.advance(&ready.listeners)?;
             // A kill is reported before the end of any process, which it may explain.
             self.report_memory_kills()?;
             if let Some(proxy) = &mut self.proxy {
@@ -125,11 +125,11 @@ impl Guest {
             (self.channel.input(), PollFlags::IN),
             (sigchld.as_fd(), PollFlags::IN),
         ];
-        let first_memfd = interests.len();
-        for requests in &self.memfd_requests {
-            interests.push((requests.as_fd(), PollFlags::IN));
+        let first_listener = interests.len();
+        for listener in self.calls.listeners() {
+            interests.push((listener, PollFlags::IN));
         }
-        let memfd_positions = first_memfd..interests.len();
+        let listener_positions = first_listener..interests.len();
         if self.channel.has_unsent() {
             interests.push((self.channel.output(), PollFlags::OUT));
         }
@@ -147,7 +147,7 @@ impl Guest {
         Ok(PollOutcome {
             is_channel_readable: !watched[0].revents().is_empty(),
             got_sigchld: !watched[1].revents().is_empty(),
-            memfd_requests: watched[memfd_positions]
+            listeners: watched[listener_positions]
                 .iter()
                 .map(PollFd::revents)
                 .collect(),
@@ -155,7 +155,7 @@ impl Guest {
     }
 
     fn poll_timeout(&self, now: Instant) -> Option<Timespec> {
-        if self.processes.needs_timer(now) {
+        if self.processes.needs_timer(now) || self.calls.needs_timer() {
             Some(SHORT_POLL_TIMEOUT)
         } else if self.memory_kills.is_some() && !self.processes.is_empty() {
             Some(MEMORY_POLL_TIMEOUT)
@@ -175,20 +175,6 @@ impl Guest {
                     }
                 }
                 message => self.processes.handle(id, message, &mut self.channel)?,
-            }
-        }
-        Ok(())
-    }
-
-    fn answer_memfd_requests(&mut self, states: &[PollFlags]) -> io::Result<()> {
-        let sources = std::mem::take(&mut self.memfd_requests);
-        for (requests, state) in sources.into_iter().zip(states) {
-            if state.contains(PollFlags::IN) {
-                requests.answer()?;
-            }
-            // A hang-up means that no process has that filter any more.
-            if !state.contains(PollFlags::HUP) {
-                self.memfd_requests.push(requests);
             }
         }
         Ok(())

@@ -101,7 +101,7 @@ impl WarmFork {
             && child.lifetime == Lifetime::OneShot
             && let Some(rules) = child.rules.take()
         {
-            shutfast_sys::landlock::restrict_self(rules.as_fd())?;
+            shutfast_sys::keyed::restrict_self(rules.as_fd())?;
         }
         Ok(None)
     }

@@ -28,8 +28,10 @@ use crate::{cgroup, identity, landlock};
 pub struct ConfinedInit {
     /// A /proc of the sandbox that is mounted nowhere, and from which no workload can hide.
     pub proc: OwnedFd,
-    /// The seccomp listener that receives `memfd_create`, where memory is supervised.
-    pub memfd_listener: Option<OwnedFd>,
+    /// The seccomp listener, if the filter passes calls to the guest.
+    pub listener: Option<OwnedFd>,
+    /// The bytes of memory that `sysinfo` is to report.
+    pub memory: Option<u64>,
     pub has_landlock: bool,
     pub warm: Option<WarmJoin>,
 }
@@ -68,7 +70,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     let proc = rootfs::mount_unhidden_proc().context("mount a private /proc")?;
     let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine, None)?;
     // The launcher is still making the network namespace, so this takes no time from the launch.
-    let filter = SyscallFilter::compile(plan.filter);
+    let filter = SyscallFilter::compile(plan.filter).context("make the system-call filter")?;
 
     let (message, mut resources) =
         LauncherMessage::receive(channel).context("receive the sandbox's parts")?;
@@ -101,13 +103,15 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
             .context("apply Landlock")?;
     }
     // The filter comes last, so that it need not allow the calls that set-up makes.
-    let memfd_listener = filter.install().context("install the system-call filter")?;
+    let installed = filter.install().context("install the system-call filter")?;
+    let (listener, listener_flags) = installed.unzip();
 
-    let readback = verify_inside(&plan, landlock_abi, memfd_listener.is_some())?;
+    let readback = verify_inside(&plan, landlock_abi, listener_flags)?;
     InitMessage::Confined(readback).send(channel, &meter_files.named())?;
     Ok(ConfinedInit {
         proc: meter_files.proc,
-        memfd_listener,
+        listener,
+        memory: plan.machine.memory,
         has_landlock: landlock_abi.is_some(),
         warm,
     })

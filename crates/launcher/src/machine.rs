@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct MachineView {
+    /// The bytes of memory that `sysinfo` reports, if not the host's.
+    pub memory: Option<u64>,
     /// The CPUs to pin the sandbox to. It keeps the caller's if this is empty.
     pub cpus: Vec<usize>,
     /// A system folder that is left out, but for `shown` and `files`.

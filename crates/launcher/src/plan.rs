@@ -94,6 +94,7 @@ impl LaunchPlan {
                 deny_affinity: pinned_cpus.is_some(),
                 count_memfds: supervises_memory,
                 bound_buffers: supervises_memory,
+                resize_sysinfo: machine.memory.is_some(),
             },
             warm,
         })

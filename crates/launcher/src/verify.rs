@@ -30,8 +30,8 @@ pub struct InitReadback {
     /// The inode of each namespace, in the order of [`NAMESPACES`].
     pub namespaces: Vec<u64>,
     pub landlock_abi: Option<u32>,
-    /// Init holds a seccomp listener for `memfd_create`.
-    pub answers_memfds: bool,
+    /// The flags with which init got a seccomp listener, if it holds one.
+    pub listener_flags: Option<u64>,
 }
 
 /// The inode of each of this process's namespaces.
@@ -51,7 +51,7 @@ fn namespaces() -> Result<Vec<u64>, Error> {
 pub(crate) fn verify_inside(
     plan: &LaunchPlan,
     landlock_abi: Option<u32>,
-    answers_memfds: bool,
+    listener_flags: Option<u64>,
 ) -> Result<InitReadback, Error> {
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
     if landlock_abi.is_some() {
@@ -82,7 +82,7 @@ pub(crate) fn verify_inside(
     Ok(InitReadback {
         namespaces: namespaces()?,
         landlock_abi,
-        answers_memfds,
+        listener_flags,
     })
 }
 

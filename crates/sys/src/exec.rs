@@ -135,6 +135,10 @@ pub fn tag_resource() -> Resource {
 
 /// Which run a process descends from: its hard limit on [`tag_resource`].
 pub fn tag_of(pid: Pid) -> io::Result<u64> {
+    hard_limit_of(pid, tag_resource())
+}
+
+pub fn hard_limit_of(pid: Pid, resource: Resource) -> io::Result<u64> {
     let mut limit = libc::rlimit64 {
         rlim_cur: 0,
         rlim_max: 0,
@@ -143,7 +147,7 @@ pub fn tag_of(pid: Pid) -> io::Result<u64> {
     check(unsafe {
         libc::prlimit64(
             pid.as_raw_pid(),
-            tag_resource() as _,
+            resource as _,
             std::ptr::null(),
             &mut limit,
         )

@@ -1,7 +1,6 @@
 //! The Landlock calls that the `landlock` crate does not expose.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
 
 use crate::result::check;
 
@@ -17,11 +16,4 @@ pub fn abi_version() -> io::Result<Option<u32>> {
         }
         Err(error) => Err(error),
     }
-}
-
-/// Puts the calling thread under a ruleset, for good.
-pub fn restrict_self(ruleset: BorrowedFd) -> io::Result<()> {
-    // SAFETY: the call takes numbers.
-    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })
-        .map(drop)
 }

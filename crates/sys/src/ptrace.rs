@@ -9,9 +9,11 @@ use std::io;
 use rustix::io::Errno;
 use rustix::process::Pid;
 
+use crate::registers::{ptrace, set_arguments, set_number, set_result};
 use crate::result::{check, errno_of};
 
 const CONTINUE: c_long = 7;
+const CONTINUE_TO_RETURN: c_long = 24;
 const GET_EVENT_MESSAGE: c_long = 0x4201;
 const SEIZE: c_long = 0x4206;
 const LISTEN: c_long = 0x4208;
@@ -30,12 +32,17 @@ pub enum CallAnswer {
     Proceed,
     /// The call is not made, and returns this.
     Return(Result<(), Errno>),
+    /// This call is made instead, with these as its second to fourth arguments. The filter judges it afresh.
+    /// [`TraceEvent::Returned`] follows, and needs [`TracedCall::restore`].
+    Replace(i64, [u64; 3]),
 }
 
 pub enum TraceEvent {
     Ended,
     /// The filter has passed a call of the task to the tracer.
     Asked,
+    /// A call that was replaced has ended.
+    Returned,
     Forked,
     Executed,
     /// The task was stopped by job control.
@@ -44,27 +51,13 @@ pub enum TraceEvent {
     Paused(c_int),
 }
 
-/// # Safety
-/// `address` and `data` must be what `request` takes.
-unsafe fn ptrace(request: c_long, task: Pid, address: usize, data: usize) -> io::Result<c_long> {
-    // SAFETY: the caller's promise.
-    check(unsafe {
-        libc::syscall(
-            libc::SYS_ptrace,
-            request,
-            task.as_raw_pid() as c_long,
-            address,
-            data,
-        )
-    })
-}
-
 /// Traces `task` and all that descend from it, and has the kernel kill them when this process ends.
 pub fn seize(task: Pid) -> io::Result<()> {
     // A thread that calls exec takes over its leader's id. It must stop there, or an answer meant for
     // the dead leader could release a later call that was never read.
     let options = libc::PTRACE_O_TRACEEXEC
         | libc::PTRACE_O_EXITKILL
+        | libc::PTRACE_O_TRACESYSGOOD
         | libc::PTRACE_O_TRACESECCOMP
         | libc::PTRACE_O_TRACEFORK
         | libc::PTRACE_O_TRACEVFORK
@@ -90,6 +83,7 @@ pub fn next_event(wait: bool) -> io::Result<Option<(Pid, TraceEvent)>> {
         }
         (libc::PTRACE_EVENT_EXEC, _) => TraceEvent::Executed,
         (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => TraceEvent::Stopped,
+        (0, signal) if signal == libc::SIGTRAP | 0x80 => TraceEvent::Returned,
         (0, signal) => TraceEvent::Paused(signal),
         _ => TraceEvent::Paused(0),
     };
@@ -187,40 +181,28 @@ impl TracedCall {
     }
 
     /// Answers the call, and lets its caller go on.
-    pub fn finish(self, answer: CallAnswer) -> io::Result<()> {
-        if let CallAnswer::Return(result) = answer {
-            skip(
-                self.caller,
-                result.map_or_else(|errno| -i64::from(errno.raw_os_error()), |()| 0),
-            )?;
+    pub fn finish(&self, answer: CallAnswer) -> io::Result<()> {
+        match answer {
+            CallAnswer::Proceed => {}
+            CallAnswer::Return(result) => {
+                let result = result.map_or_else(|errno| -i64::from(errno.raw_os_error()), |()| 0);
+                set_number(self.caller, -1)?;
+                set_result(self.caller, result)?;
+            }
+            CallAnswer::Replace(number, arguments) => {
+                set_number(self.caller, number)?;
+                set_arguments(self.caller, arguments)?;
+                // SAFETY: the request takes a number.
+                return unsafe { ptrace(CONTINUE_TO_RETURN, self.caller, 0, 0) }.map(drop);
+            }
         }
         resume(self.caller, 0)
     }
-}
 
-#[cfg(target_arch = "x86_64")]
-fn skip(task: Pid, result: i64) -> io::Result<()> {
-    const POKE_USER: c_long = 6;
-    for (register, value) in [(libc::ORIG_RAX, -1), (libc::RAX, result)] {
-        // SAFETY: the request takes an offset among the tracee's registers, and a number.
-        unsafe { ptrace(POKE_USER, task, register as usize * 8, value as usize) }?;
+    /// Puts back the registers that a replacement changed. Programs rely on them, and so does a restart.
+    pub fn restore(&self) -> io::Result<()> {
+        let [_, second, third, fourth, ..] = self.arguments;
+        set_number(self.caller, self.number)?;
+        set_arguments(self.caller, [second, third, fourth])
     }
-    Ok(())
-}
-
-#[cfg(target_arch = "aarch64")]
-fn skip(task: Pid, result: i64) -> io::Result<()> {
-    const SET_REGISTERS: c_long = 0x4205;
-    const GENERAL: usize = 1;
-    const CALL_NUMBER: usize = 0x404;
-    // A short set changes only the first register.
-    for (set, mut value, length) in [(CALL_NUMBER, -1, 4), (GENERAL, result, 8)] {
-        let mut bytes = libc::iovec {
-            iov_base: (&raw mut value).cast(),
-            iov_len: length,
-        };
-        // SAFETY: the request reads the vector and the bytes that it points at, which outlive the call.
-        unsafe { ptrace(SET_REGISTERS, task, set, &raw mut bytes as usize) }?;
-    }
-    Ok(())
 }

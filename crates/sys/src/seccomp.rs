@@ -2,6 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+
+use rustix::process::Pid;
 
 use crate::result::{check, new_descriptor};
 
@@ -14,11 +17,20 @@ pub fn load(code: &[libc::sock_filter]) -> io::Result<()> {
     Ok(())
 }
 
-/// Loads a filter as [`load`] does, and returns the listener for its notifications.
-pub fn load_with_listener(code: &[libc::sock_filter]) -> io::Result<OwnedFd> {
-    let result = set_filter(code, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
-    // SAFETY: with this flag the call returns a new descriptor.
-    unsafe { new_descriptor(result) }
+/// Loads a filter as [`load`] does. Returns the listener for its notifications, and the flags that made it.
+pub fn load_with_listener(code: &[libc::sock_filter]) -> io::Result<(OwnedFd, u64)> {
+    let load = |extra| {
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | extra;
+        // SAFETY: with this flag the call returns a new descriptor.
+        Ok((unsafe { new_descriptor(set_filter(code, flags)) }?, flags))
+    };
+    // From Linux 5.19, a signal need not interrupt a call that the listener has begun to answer.
+    load(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|error: io::Error| {
+        match error.raw_os_error() {
+            Some(libc::EINVAL) => load(0),
+            _ => Err(error),
+        }
+    })
 }
 
 fn set_filter(code: &[libc::sock_filter], flags: libc::c_ulong) -> libc::c_long {
@@ -46,15 +58,18 @@ pub fn make_unassigned_call() -> io::Result<()> {
 }
 
 /// A system call that waits for a listener's answer.
-pub struct NotifiedCall<'a> {
-    listener: BorrowedFd<'a>,
+pub struct NotifiedCall {
+    listener: Rc<OwnedFd>,
     id: u64,
+    /// The thread, in the listener's PID namespace.
+    pub caller: Pid,
+    pub number: i64,
     pub arguments: [u64; 6],
 }
 
-impl<'a> NotifiedCall<'a> {
+impl NotifiedCall {
     /// Waits for the next call. This and each answer give ENOENT if the caller was interrupted or killed.
-    pub fn receive(listener: BorrowedFd<'a>) -> io::Result<Self> {
+    pub fn receive(listener: &Rc<OwnedFd>) -> io::Result<Self> {
         // SAFETY: all zeroes is a valid `seccomp_notif`, and is what the kernel requires.
         let mut request: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: the request fills this structure.
@@ -66,10 +81,20 @@ impl<'a> NotifiedCall<'a> {
             )
         })?;
         Ok(Self {
-            listener,
+            listener: listener.clone(),
             id: request.id,
+            caller: Pid::from_raw(request.pid as i32).ok_or(rustix::io::Errno::SRCH)?,
+            number: request.data.nr.into(),
             arguments: request.data.args,
         })
+    }
+
+    /// Succeeds only while the caller still waits, and so still has its id.
+    pub fn confirm_waiting(&self) -> io::Result<()> {
+        let listener = self.listener.as_raw_fd();
+        // SAFETY: the request reads the number.
+        check(unsafe { libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &self.id) })?;
+        Ok(())
     }
 
     /// Makes the call return a copy of `file`.
@@ -90,11 +115,24 @@ impl<'a> NotifiedCall<'a> {
 
     /// Makes the call fail.
     pub fn return_error(&self, errno: i32) -> io::Result<()> {
+        self.respond(errno, 0)
+    }
+
+    pub fn return_zero(&self) -> io::Result<()> {
+        self.respond(0, 0)
+    }
+
+    /// Lets the kernel make the call. Its memory may have changed since it was read.
+    pub fn proceed(&self) -> io::Result<()> {
+        self.respond(0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)
+    }
+
+    fn respond(&self, errno: i32, flags: u32) -> io::Result<()> {
         let answer = libc::seccomp_notif_resp {
             id: self.id,
             val: 0,
             error: -errno,
-            flags: 0,
+            flags,
         };
         let listener = self.listener.as_raw_fd();
         // SAFETY: the request reads this structure.

@@ -64,6 +64,8 @@ fn verify(
     ));
     // git stops at a file in /etc that it can see but not read.
     env.extend(["GIT_CONFIG_NOSYSTEM", "GIT_ATTR_NOSYSTEM"].map(|name| (name.into(), "1".into())));
+    // A task can have only one tracer, so no waiver helps.
+    env.push(crate::sanitizers::no_leak_check());
     let layout = Layout {
         workspace: paths.workspace,
         scripts: paths.scripts,

@@ -4,7 +4,7 @@ use libc::*;
 use serde::{Deserialize, Serialize};
 use shutfast_launcher::seccomp::rules::{self, FCHMODAT2, NAMESPACES};
 use shutfast_launcher::seccomp::table::{
-    ABSENT, ArgumentTest, CallRule, DENY, FilterAction, is, lacks, only_if, unless,
+    ABSENT, ArgumentTest, CallRule, DENY, FilterAction, PRETEND, is, lacks, only_if, unless,
 };
 use shutfast_launcher::seccomp::{self, FilterOptions};
 
@@ -12,8 +12,6 @@ use shutfast_launcher::seccomp::{self, FilterOptions};
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct TracedCallOptions {
     pub count_forks: bool,
-    /// Memory is supervised, and there is no root on which to count a memfd's stand-in.
-    pub deny_memfds: bool,
     pub open_network: bool,
     /// Below Landlock ABI 3, `O_RDONLY | O_TRUNC` empties any file that can be read.
     pub deny_truncating_reads: bool,
@@ -35,7 +33,7 @@ pub(super) const FORKS: &[i64] = &[SYS_clone];
 const ALWAYS_TRACED: &[i64] = &[
     SYS_fchmod, SYS_fchmodat, FCHMODAT2, SYS_fchown, SYS_fchownat, SYS_utimensat, SYS_truncate, SYS_setxattr,
     SYS_lsetxattr, SYS_fsetxattr, SYS_removexattr, SYS_lremovexattr, SYS_fremovexattr,
-    SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo,
+    SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo, SYS_openat2,
 ];
 
 #[rustfmt::skip]
@@ -51,10 +49,11 @@ const UNAVAILABLE: &[i64] = &[
 ];
 
 pub(super) fn install(options: FilterOptions, traced: TracedCallOptions) -> std::io::Result<()> {
-    let mut table = seccomp::base_rules(options, FilterAction::Allow);
+    let mut table = seccomp::base_rules(options);
     amend(&mut |calls, rule| table.set(calls, rule), options, traced);
     if options.bound_buffers {
         seccomp::bound_buffers(&mut table);
+        table.replace(SYS_setsockopt, PRETEND, TRACE);
     }
     shutfast_sys::seccomp::load(&seccomp::compile(table))
 }
@@ -66,6 +65,11 @@ fn amend(
 ) {
     set(ALWAYS_TRACED, TRACE.into());
     set(UNAVAILABLE, ABSENT.into());
+    // The tracer knows only the older forms, which programs then use.
+    set(rules::ATTRIBUTES_AT, ABSENT.into());
+    if options.resize_sysinfo {
+        set(&[SYS_sysinfo], TRACE.into());
+    }
     #[cfg(target_arch = "x86_64")]
     {
         set(&[SYS_chmod, SYS_chown, SYS_lchown], TRACE.into());
@@ -83,9 +87,6 @@ fn amend(
     );
     set(&[SYS_ioctl], requests(traced.open_network));
     amend_processes(set, options, traced);
-    if traced.deny_memfds {
-        set(&[SYS_memfd_create], ABSENT.into());
-    }
     // A Unix socket reaches any of the host's by name, and so does one of a pair of datagram sockets.
     let connected = [SOCK_STREAM, SOCK_SEQPACKET].map(|kind| {
         vec![
@@ -131,9 +132,11 @@ fn amend_processes(
         ],
         unless_own(0),
     );
-    if !options.deny_affinity {
-        set(&[SYS_sched_setaffinity], unless_own(0));
-    }
+    let affinity = match options.deny_affinity {
+        true => TRACE.into(),
+        false => unless_own(0),
+    };
+    set(&[SYS_sched_setaffinity], affinity);
     let only_reads = vec![
         is(2, 0),
         ArgumentTest {

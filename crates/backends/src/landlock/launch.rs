@@ -174,6 +174,7 @@ fn plan(
             pinned_cpus,
             supervised_memory,
         },
+        memory: size.memory,
         max_tasks: count_forks.then_some(policy.limits.pids.0 as usize),
         filter: seccomp::FilterOptions {
             // With no namespace, a call that is unknown today could change the host's files tomorrow.
@@ -182,12 +183,12 @@ fn plan(
             deny_setid_bits: true,
             deny_affinity: pinned_cpus.is_some(),
             deny_reserving: measured,
-            count_memfds: false,
+            count_memfds: supervises_memory,
             bound_buffers: supervises_memory,
+            resize_sysinfo: size.memory.is_some(),
         },
         traced_calls: TracedCallOptions {
             count_forks,
-            deny_memfds: supervises_memory,
             deny_truncating_reads: abi < rules::TRUNCATE_ABI,
             open_network: !policy.requires(Guarantee::Network),
         },

@@ -114,6 +114,16 @@ fn place_of(file: &OwnedFd) -> Result<PathBuf> {
     )
 }
 
+/// A folder may be setgid, which only chooses the group of new files.
+fn denied_bits(file: &OwnedFd) -> Result<u32> {
+    let is_folder = rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode).is_dir();
+    Ok(if is_folder {
+        S_ISUID
+    } else {
+        S_ISUID | S_ISGID
+    })
+}
+
 fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &CallingTask) -> Result<()> {
     let attribute = || {
         let name = caller.string(arguments[0])?;
@@ -124,7 +134,7 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &CallingTask
             .ok_or(Errno::PERM)
     };
     match change {
-        Change::Mode if arguments[0] as u32 & (S_ISUID | S_ISGID) != 0 => Err(Errno::PERM),
+        Change::Mode if arguments[0] as u32 & denied_bits(file)? != 0 => Err(Errno::PERM),
         Change::Mode => rustix::fs::chmod(handle(file), Mode::from_raw_mode(arguments[0] as u32)),
         Change::Owner => {
             let id = |index: usize| Some(arguments[index] as u32).filter(|id| *id != u32::MAX);

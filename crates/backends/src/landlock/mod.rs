@@ -11,6 +11,7 @@ mod filter;
 mod grants;
 mod launch;
 mod metadata;
+mod openat2;
 mod rules;
 mod scratch;
 mod setup;

@@ -37,6 +37,8 @@ pub(super) struct TracerPlan {
     pub rlimits: ResourceLimits,
     /// The limit on tasks, if no cgroup holds it.
     pub max_tasks: Option<usize>,
+    /// The bytes of memory that `sysinfo` reports, if not the host's.
+    pub memory: Option<u64>,
     pub filter: seccomp::FilterOptions,
     pub traced_calls: TracedCallOptions,
 }
@@ -136,6 +138,9 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
     Ok(Tracer {
         tasks: Tasks::new(pid, roster, plan.max_tasks),
         writable,
+        memory: plan.memory,
+        is_pinned: plan.filter.deny_affinity,
+        replaced: Default::default(),
         guest_socket,
         children,
     })
@@ -178,7 +183,7 @@ fn confine(
         .ok_or(Errno::BADF)
         .context("receive Landlock's rules")?;
     cgroup::join(cgroup_join_fds)?;
-    shutfast_sys::landlock::restrict_self(ruleset.as_fd()).context("apply Landlock")?;
+    shutfast_sys::keyed::restrict_self(ruleset.as_fd()).context("apply Landlock")?;
     let roster = roster
         .as_fd()
         .try_clone_to_owned()

@@ -1,5 +1,6 @@
 //! The tracer's loop. It runs none of the workload's code, and when it ends, so does every task.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -7,13 +8,14 @@ use std::os::unix::net::UnixStream;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::Pid;
+use shutfast_guest::calls::{self, CallingThread};
 use shutfast_sys::ptrace;
 use shutfast_sys::ptrace::{CallAnswer, TraceEvent, TracedCall};
 use shutfast_sys::signals::Signals;
 
 use super::filter::FORKS;
 use super::tasks::Tasks;
-use super::{metadata, targets};
+use super::{metadata, openat2, targets};
 
 /// Without this bound, a busy workload could keep the tracer from noticing that the host process has gone.
 const MAX_EVENTS_BETWEEN_POLLS: usize = 64;
@@ -21,6 +23,12 @@ const MAX_EVENTS_BETWEEN_POLLS: usize = 64;
 pub(super) struct Tracer {
     pub tasks: Tasks,
     pub writable: Vec<OwnedFd>,
+    /// The bytes of memory that `sysinfo` reports, if not the host's.
+    pub memory: Option<u64>,
+    /// The CPU limit is the affinity mask, which the tracer shares.
+    pub is_pinned: bool,
+    /// The call that each task made, while another runs in its place.
+    pub replaced: HashMap<Pid, TracedCall>,
     /// The guest asks here for terminals.
     pub guest_socket: UnixStream,
     pub children: Signals,
@@ -60,6 +68,7 @@ impl Tracer {
 
     fn handle(&mut self, task: Pid, event: TraceEvent) -> io::Result<()> {
         if let TraceEvent::Ended = event {
+            self.replaced.remove(&task);
             return self.tasks.note_end(task);
         }
         self.tasks.note(task)?;
@@ -67,7 +76,17 @@ impl Tracer {
             TraceEvent::Asked => {
                 let call = TracedCall::read(task)?;
                 let answer = self.answer(&call);
-                return call.finish(answer);
+                let is_replaced = matches!(answer, CallAnswer::Replace(..));
+                call.finish(answer)?;
+                if is_replaced {
+                    self.replaced.insert(task, call);
+                }
+                return Ok(());
+            }
+            TraceEvent::Returned => {
+                if let Some(call) = self.replaced.remove(&task) {
+                    call.restore()?;
+                }
             }
             TraceEvent::Stopped => return ptrace::leave_stopped(task),
             TraceEvent::Paused(signal) => return ptrace::resume(task, signal),
@@ -97,10 +116,43 @@ impl Tracer {
                 CallAnswer::Return(Err(Errno::AGAIN))
             };
         }
-        targets::answer(call, &self.tasks)
+        self.answer_from_memory(call)
+            .or_else(|| targets::answer(call, &self.tasks))
             .or_else(|| metadata::perform(call, &self.writable).map(CallAnswer::Return))
             // A workload's own filter can send any call here.
             .unwrap_or(CallAnswer::Return(Err(Errno::NOSYS)))
+    }
+
+    /// Answers the calls that the guest answers under `native`. Returns `None` for any other.
+    fn answer_from_memory(&self, call: &TracedCall) -> Option<CallAnswer> {
+        let arguments = call.arguments;
+        let caller = || CallingThread::reach(call.caller, None);
+        let result = match call.number {
+            libc::SYS_openat2 => {
+                let caller = caller().ok_or(Errno::NOSYS);
+                match caller.and_then(|caller| openat2::answer(call, &caller)) {
+                    Ok(replacement) => return Some(replacement),
+                    Err(errno) => Err(errno),
+                }
+            }
+            libc::SYS_sysinfo => match caller().zip(self.memory) {
+                Some((caller, memory)) => calls::fill_sysinfo(&caller, arguments[0], memory),
+                None => return Some(CallAnswer::Proceed),
+            },
+            libc::SYS_setsockopt => {
+                caller().map_or(Ok(()), |caller| calls::set_buffer_size(&caller, arguments))
+            }
+            libc::SYS_sched_setaffinity if self.is_pinned => {
+                let named = Pid::from_raw(call.int(0).max(0));
+                let is_workload = named.is_none_or(|task| self.tasks.holds(task));
+                match caller().filter(|_| is_workload) {
+                    Some(caller) => calls::set_affinity(&caller, arguments),
+                    None => Err(Errno::PERM),
+                }
+            }
+            _ => return None,
+        };
+        Some(CallAnswer::Return(result))
     }
 
     /// Kills every task and waits until none is left. One that is being born stops before it can run.

@@ -23,6 +23,7 @@ const UNUSED_MEMORY: [&str; 20] = [
 /// What differs from the host's own files, for a sandbox of this size.
 pub(crate) fn view(size: &MachineSize) -> Result<MachineView, Error> {
     let mut view = MachineView {
+        memory: size.memory,
         cpus: size.cpus.clone(),
         ..MachineView::default()
     };

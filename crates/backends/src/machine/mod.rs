@@ -5,4 +5,4 @@ mod files;
 mod size;
 
 pub(crate) use files::view;
-pub(crate) use size::MachineSize;
+pub(crate) use size::{MachineSize, choose_cpus, cpus_that_fit};

@@ -59,14 +59,14 @@ fn host_memory() -> u64 {
 }
 
 /// The most CPUs for which programs that size themselves by that number stay within these limits.
-fn cpus_that_fit(pids: Option<u64>, memory: Option<u64>) -> u64 {
+pub(crate) fn cpus_that_fit(pids: Option<u64>, memory: Option<u64>) -> u64 {
     let by_pids = pids.map_or(u64::MAX, |pids| (pids / POOLS_PER_WORKER).isqrt());
     let by_memory = memory.map_or(u64::MAX, |bytes| bytes / MEMORY_PER_CPU);
     by_pids.min(by_memory).max(MIN_CPUS)
 }
 
 /// Returns none if the caller has no more than `count`.
-fn choose_cpus(count: usize) -> Result<Vec<usize>, Error> {
+pub(crate) fn choose_cpus(count: usize) -> Result<Vec<usize>, Error> {
     let mask = rustix::thread::sched_getaffinity(None).context("read the CPU mask")?;
     if mask.count() as usize <= count {
         return Ok(Vec::new());

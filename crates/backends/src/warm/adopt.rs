@@ -1,13 +1,14 @@
 //! Has the template fork into a verified instance, verifies the fork, and hands it to the guest.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::fs::AtFlags;
+use rustix::fs::{AtFlags, OFlags};
 use rustix::process::Pid;
 use shutfast_api::Error;
-use shutfast_guest::{GuestContext, MemfdRequests, WarmChild};
+use shutfast_guest::calls::serve_opener;
+use shutfast_guest::{GuestContext, WarmChild};
 use shutfast_launcher::cgroup::CgroupVersion;
 use shutfast_launcher::error::{SetupContext, confirm};
 use shutfast_launcher::reply::{recv_reply, send_reply};
@@ -59,23 +60,25 @@ pub(crate) fn await_child(
         rules: join.landlock_rules,
     });
     if let Some(listener) = files.next() {
-        context.memfd_requests.push(MemfdRequests::new(listener));
+        context.calls.listen(listener);
+        context.calls.opener = files.next().map(UnixStream::from);
     }
     Ok(())
 }
 
 /// The sandbox's filter, as fields of a JSON object for `template.py`.
-fn describe_filter(options: FilterOptions, listen: bool) -> String {
+fn describe_filter(options: FilterOptions, listener_flags: Option<u64>) -> String {
     let mut bytes = Vec::new();
-    for instruction in seccomp::program(options, listen) {
+    for instruction in seccomp::program(options, listener_flags.is_some(), None) {
         bytes.extend(instruction.code.to_ne_bytes());
         bytes.extend([instruction.jt, instruction.jf]);
         bytes.extend(instruction.k.to_ne_bytes());
     }
     let filter = hex::encode(bytes);
     let call = libc::SYS_seccomp;
+    let flags = listener_flags.unwrap_or(0);
     format!(
-        r#""filter": "{filter}", "listen": {listen}, "seccomp": {call}, "probe_call": {UNASSIGNED_CALL}, "probe_errno": {PROBE_ERRNO}"#
+        r#""filter": "{filter}", "filter_flags": {flags}, "seccomp": {call}, "probe_call": {UNASSIGNED_CALL}, "probe_errno": {PROBE_ERRNO}"#
     )
 }
 
@@ -103,7 +106,7 @@ pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), 
         cgroup_join_fds.len(),
         readback.landlock_abi.is_some(),
         plan.separate_user,
-        describe_filter(plan.filter, readback.answers_memfds),
+        describe_filter(plan.filter, readback.listener_flags),
     );
     let files: Vec<_> = [theirs.as_fd()]
         .into_iter()
@@ -125,7 +128,7 @@ pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), 
             .discard()
             .context("end a template that does not answer")?;
     }
-    let (said, listener) = answer.context("hear from the forked Python")?;
+    let (said, mut listener) = answer.context("hear from the forked Python")?;
     let pid: i32 = said
         .parse()
         .map_err(|_| io::Error::other(said))
@@ -133,14 +136,27 @@ pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), 
     verify_fork(processes, pid)?;
     verify_namespaces_and_root(processes, pid, &readback.namespaces, root)?;
     confirm(
-        listener.len() == usize::from(readback.answers_memfds),
+        listener.len() == usize::from(readback.listener_flags.is_some()),
         "the forked Python's memory is counted",
     )?;
+    if !listener.is_empty() {
+        listener.push(start_opener(root).context("serve the forked Python's calls")?);
+    }
     let files: Vec<_> = [socket.as_fd()]
         .into_iter()
         .chain(listener.iter().map(AsFd::as_fd))
         .collect();
     wire::send(channel, &pid, &files).context("give the guest the forked Python")
+}
+
+/// Starts a thread that opens the fork's files for the guest, and ends with the guest. Returns the guest's line to it.
+fn start_opener(root: BorrowedFd) -> io::Result<OwnedFd> {
+    let proc = procfs::open_at(root, "proc", OFlags::PATH)?;
+    let (own, guests) = UnixStream::pair()?;
+    std::thread::Builder::new()
+        .name("opener".into())
+        .spawn(move || serve_opener(&own, proc.as_fd()))?;
+    Ok(guests.into())
 }
 
 fn verify_fork(processes: BorrowedFd, pid: i32) -> Result<(), Error> {

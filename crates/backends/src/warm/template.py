@@ -26,7 +26,7 @@ RESOURCE_LIMITS = 16
 CAPABILITY_VERSION = 0x20080522
 SET_DUMPABLE, DROP_BOUNDING, SET_NO_NEW_PRIVS = 4, 24, 38
 LANDLOCK_RESTRICT_SELF = 446
-SET_FILTER, NEW_LISTENER = 1, 8
+SET_FILTER = 1
 # Its place among the namespaces.
 PID = 2
 GUEST = 1
@@ -112,11 +112,9 @@ def confine(plan: dict[str, int], code: bytes, files: list[int], line: int) -> l
     os.closerange(3, line)
     os.closerange(line + 1, max(files) + 1)
     program = Filter(len(code) // 8, code)
-    listener = call(
-        "syscall", plan["seccomp"], SET_FILTER, NEW_LISTENER * plan["listen"], ctypes.byref(program)
-    )
+    listener = call("syscall", plan["seccomp"], SET_FILTER, plan["filter_flags"], ctypes.byref(program))
     call("prctl", SET_DUMPABLE, 1, 0, 0, 0)
-    return [listener] * plan["listen"]
+    return [listener] if plan["filter_flags"] else []
 
 
 def probe_confinement(plan: dict[str, int]) -> None:

@@ -1,9 +1,7 @@
 //! Resolves the paths that an operator names, and refuses those that must not be granted.
 
 use std::ffi::OsString;
-use std::fs::Metadata;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use shutfast_api::text::quoted;
@@ -196,12 +194,6 @@ impl<'a> NamedPath<'a> {
         {
             let real = quoted(&real.to_string_lossy());
             caveats.push(format!("{given} is a link, so the grant is {real}"));
-        }
-        let is_setgid = |found: Metadata| found.mode() & libc::S_ISGID != 0;
-        if self.writable() && real.metadata().is_ok_and(is_setgid) {
-            caveats.push(format!(
-                "{given} is setgid: a chmod that keeps that bit fails, as in `cp -a`"
-            ));
         }
         if self.role == GrantRole::Read && real == Path::new("/tmp") {
             caveats.push("the host's /tmp covers the sandbox's, read-only".into());

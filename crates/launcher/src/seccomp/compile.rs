@@ -167,6 +167,7 @@ fn answer(action: FilterAction) -> sock_filter {
 
 #[cfg(test)]
 mod tests {
+    use super::super::listener::pass_to_guest;
     use super::super::table::{is, only_if};
     use super::super::{FilterOptions, base_rules, bound_buffers};
     use super::*;
@@ -212,8 +213,9 @@ mod tests {
                 deny_reserving: true,
                 count_memfds: true,
                 bound_buffers: true,
+                resize_sysinfo: true,
             };
-            let mut table = base_rules(options, FilterAction::Notify);
+            let mut table = base_rules(options);
             if long_rule {
                 // This is longer than a conditional jump can reach.
                 let cases = (0..200).map(|value| vec![is(1, 3 * value)]);
@@ -223,6 +225,7 @@ mod tests {
                 );
             }
             bound_buffers(&mut table);
+            pass_to_guest(&mut table, options, Some(0x7_0000_0007));
             let code = compile(table.clone());
             for call in 0..1024 {
                 let rule = table.rule_for(call);

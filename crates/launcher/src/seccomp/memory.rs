@@ -6,7 +6,7 @@ use super::table::{ArgumentTest, DENY, FilterAction, PRETEND, RuleTable, is, lac
 
 const DEFAULT_PIPE_BYTES: u32 = 64 << 10;
 
-/// Puts each of the cases below ahead of its call's other cases. No rule may be set after this.
+/// Puts each of the cases below ahead of its call's other cases.
 pub fn bound_buffers(table: &mut RuleTable) {
     for (call, tests, action) in cases().into_iter().rev() {
         let mut rule = table.rule_for(call);

@@ -1,7 +1,8 @@
-//! The system-call filter. `rules` and `memory` fill a `table`, `compile` turns it into BPF, and `filter` installs that.
+//! The system-call filter. `rules`, `memory` and `listener` fill a `table`, `compile` turns it into BPF, and `filter` installs that.
 
 mod compile;
 mod filter;
+mod listener;
 mod memory;
 pub mod rules;
 pub mod table;

@@ -9,8 +9,7 @@ use shutfast_sys::seccomp::UNASSIGNED_CALL;
 
 use super::table::FilterAction::{Allow, Fail};
 use super::table::{
-    ABSENT, ArgumentTest, CallRule, DENY, FilterAction, PRETEND, RuleTable, is, lacks, only_if,
-    unless,
+    ABSENT, ArgumentTest, CallRule, DENY, PRETEND, RuleTable, is, lacks, only_if, unless,
 };
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +28,8 @@ pub struct FilterOptions {
     pub count_memfds: bool,
     /// Memory is supervised, and the meter takes pipes and sockets to be of their default size.
     pub bound_buffers: bool,
+    /// The sandbox has less memory than the host, whose figures `sysinfo` would give.
+    pub resize_sysinfo: bool,
 }
 
 /// Only our filter answers [`UNASSIGNED_CALL`] with this error.
@@ -50,6 +51,8 @@ const FUTEX_WAIT: i64 = 455;
 const FUTEX_REQUEUE: i64 = 456;
 const MSEAL: i64 = 462;
 const OPEN_TREE_ATTR: i64 = 467;
+/// setxattrat, getxattrat, listxattrat, removexattrat, file_getattr and file_setattr: new forms of allowed calls.
+pub const ATTRIBUTES_AT: &[i64] = &[463, 464, 465, 466, 468, 469];
 
 #[rustfmt::skip]
 const ALLOWED: &[i64] = &[
@@ -64,6 +67,7 @@ const ALLOWED: &[i64] = &[
     SYS_splice, SYS_tee, SYS_pipe2, SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_listxattr,
     SYS_llistxattr, SYS_flistxattr, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr, SYS_removexattr,
     SYS_lremovexattr, SYS_fremovexattr, SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
+    SYS_openat2, SYS_name_to_handle_at, SYS_memfd_create,
     // Memory
     SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mincore,
     SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_membarrier, SYS_get_mempolicy,
@@ -98,8 +102,8 @@ const ALLOWED: &[i64] = &[
     SYS_shmget, SYS_shmat, SYS_shmdt, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl,
     SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink, SYS_mq_timedsend,
     SYS_mq_timedreceive, SYS_mq_notify, SYS_mq_getsetattr,
-    // The machine
-    SYS_uname, SYS_sysinfo, SYS_getrandom,
+    // The machine. Without a capability, the last two can only read the clock
+    SYS_uname, SYS_sysinfo, SYS_getrandom, SYS_adjtimex, SYS_clock_adjtime,
     // A workload may confine itself further
     SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self,
 ];
@@ -125,8 +129,7 @@ const RISKY: &[i64] = &[
     SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_vmsplice, SYS_fanotify_init, SYS_move_pages,
     SYS_migrate_pages, SYS_syslog, SYS_acct, SYS_quotactl, SYS_swapon, SYS_swapoff, SYS_reboot,
     SYS_kexec_load, SYS_init_module, SYS_finit_module, SYS_delete_module, SYS_settimeofday,
-    SYS_clock_settime, SYS_clock_adjtime, SYS_adjtimex, SYS_sethostname, SYS_setdomainname, SYS_vhangup,
-    SYS_name_to_handle_at, CACHESTAT,
+    SYS_clock_settime, SYS_sethostname, SYS_setdomainname, SYS_vhangup, CACHESTAT,
 ];
 
 /// Denied even when `syscalls` is waived, because other guarantees rest on it.
@@ -142,8 +145,13 @@ const ALWAYS_DENIED: &[i64] = &[
     SYS_io_uring_setup, SYS_io_uring_enter, SYS_io_uring_register,
 ];
 
-/// A filter cannot read the arguments of the first two, and no meter sees the memory of the third.
-const ALWAYS_ABSENT: &[i64] = &[SYS_clone3, SYS_openat2, SYS_memfd_secret];
+/// A filter cannot read the arguments of the first, and no meter sees the memory of the second.
+const ALWAYS_ABSENT: &[i64] = &[SYS_clone3, SYS_memfd_secret];
+
+#[cfg(target_arch = "x86_64")]
+pub(super) const CHMODS: &[i64] = &[SYS_fchmod, SYS_fchmodat, FCHMODAT2, SYS_chmod];
+#[cfg(target_arch = "aarch64")]
+pub(super) const CHMODS: &[i64] = &[SYS_fchmod, SYS_fchmodat, FCHMODAT2];
 
 /// Calls that give a file a mode: (call, the mode's argument, the open flags' argument).
 const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[
@@ -175,32 +183,39 @@ pub const NAMESPACES: c_int = CLONE_NEWUSER
     | CLONE_NEWUTS
     | CLONE_NEWCGROUP;
 
-/// The rules for a workload. `memfd` is the action for `memfd_create`. `bound_buffers` must follow if it is asked for.
-pub fn base_rules(options: FilterOptions, memfd: FilterAction) -> RuleTable {
+/// The rules for a workload. `bound_buffers` must follow if it is asked for.
+pub fn base_rules(options: FilterOptions) -> RuleTable {
     let mut table = RuleTable::new(Allow);
     if options.deny_unlisted {
         table.otherwise = ABSENT;
-        for calls in [ALLOWED, ALLOWED_HERE, RISKY, &[SYS_personality]] {
+        for calls in [
+            ALLOWED,
+            ALLOWED_HERE,
+            ATTRIBUTES_AT,
+            RISKY,
+            &[SYS_personality],
+        ] {
             table.set(calls, Allow);
         }
     }
     if options.deny_risky {
         table.set(RISKY, DENY);
-        // These select plain Linux, or only ask. Other values switch off address randomisation and more.
-        let harmless = [vec![is(0, 0)], vec![is(0, u32::MAX)]];
+        // Sanitizers and `setarch` use these. Other values map page zero, or make all that is readable executable.
+        const PER_LINUX32: c_int = 8;
+        let usual = PER_LINUX32 | UNAME26 | ADDR_NO_RANDOMIZE | ADDR_COMPAT_LAYOUT;
+        let harmless = [vec![lacks(0, !usual)], vec![is(0, u32::MAX)]];
         table.set(&[SYS_personality], only_if(harmless, DENY));
     }
     table.set(ALWAYS_DENIED, DENY);
     table.set(ALWAYS_ABSENT, ABSENT);
     table.set(&[UNASSIGNED_CALL], Fail(PROBE_ERRNO));
-    table.set(&[SYS_memfd_create], memfd);
+    if options.count_memfds {
+        table.set(&[SYS_memfd_create], ABSENT);
+    }
     table.set(&[SYS_clone], only_if([vec![lacks(0, NAMESPACES)]], DENY));
     let no_namespace = vec![lacks(0, NAMESPACES | CLONE_NEWTIME)];
     table.set(&[SYS_unshare], only_if([no_namespace], DENY));
-    let mut socket_kinds = vec![vec![is(0, AF_UNIX as u32)]];
-    socket_kinds.extend(network_kinds());
-    let sockets = only_if(socket_kinds, Fail(EAFNOSUPPORT));
-    table.set(&[SYS_socket, SYS_socketpair], sockets);
+    table.set(&[SYS_socket, SYS_socketpair], sockets());
     protect_init(&mut table);
     let core_limit = CallRule {
         cases: vec![(vec![is(0, CORE)], PRETEND)],
@@ -221,6 +236,8 @@ pub fn base_rules(options: FilterOptions, memfd: FilterAction) -> RuleTable {
     let denied_requests = denied_requests.into_iter().map(|request| is(1, request));
     table.set(&[SYS_ioctl], unless(denied_requests));
     if options.deny_setid_bits {
+        // A filter cannot read its mode.
+        table.set(&[SYS_openat2], ABSENT);
         for &(call, mode, flags) in MODE_SETTERS {
             table.set(&[call], without_setid_bits(mode, flags));
         }
@@ -272,6 +289,29 @@ pub fn without_setid_bits(mode: u32, flags: Option<u32>) -> CallRule {
     }
     allowed.push(vec![lacks(mode, (S_ISUID | S_ISGID) as c_int)]);
     only_if(allowed, DENY)
+}
+
+/// A socket that is not allowed gets the error of a kernel that lacks it, or keeps it from ordinary users.
+fn sockets() -> CallRule {
+    let family = |family: c_int| is(0, family as u32);
+    let kinds = network_kinds().chain([vec![family(AF_UNIX)]]);
+    let mut rule = only_if(kinds, Fail(EAFNOSUPPORT));
+    let raw = ArgumentTest {
+        mask: 0xF,
+        ..is(1, SOCK_RAW as u32)
+    };
+    for (internet, ping) in [(AF_INET, IPPROTO_ICMP), (AF_INET6, IPPROTO_ICMPV6)] {
+        rule.cases.extend([
+            (vec![family(internet), raw], DENY),
+            (vec![family(internet), is(2, ping as u32)], Fail(EACCES)),
+            (vec![family(internet)], Fail(EPROTONOSUPPORT)),
+        ]);
+    }
+    rule.cases.extend([
+        (vec![family(AF_NETLINK)], Fail(EPROTONOSUPPORT)),
+        (vec![family(AF_PACKET)], DENY),
+    ]);
+    rule
 }
 
 /// The arguments of `socket` that are allowed, beside `AF_UNIX`.

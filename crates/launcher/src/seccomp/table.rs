@@ -68,6 +68,18 @@ impl RuleTable {
             .extend(calls.iter().map(|call| (*call, rule.clone())));
     }
 
+    /// Wherever a call's rule has the action `old`, gives it `new`.
+    pub fn replace(&mut self, call: i64, old: FilterAction, new: FilterAction) {
+        let mut rule = self.rule_for(call);
+        let actions = rule.cases.iter_mut().map(|(_, action)| action);
+        for action in actions.chain([&mut rule.otherwise]) {
+            if *action == old {
+                *action = new;
+            }
+        }
+        self.set(&[call], rule);
+    }
+
     pub(super) fn rule_for(&self, call: i64) -> CallRule {
         match self.rules.iter().rfind(|(number, _)| *number == call) {
             Some((_, rule)) => rule.clone(),

@@ -245,7 +245,8 @@ fn full_socket_bytes() -> u64 {
                 .ok()
         };
         let buffer = setting("wmem_default").max(setting("rmem_default"));
-        (buffer.unwrap_or(DEFAULT_SOCKET_BUFFER_BYTES) + SOCKET_OVERRUN_BYTES)
+        // A workload may ask for the usual default, even where the host's is lower.
+        (buffer.unwrap_or(0).max(DEFAULT_SOCKET_BUFFER_BYTES) + SOCKET_OVERRUN_BYTES)
             .max(full_pipe_bytes())
     });
     *BYTES

@@ -11,6 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::DumpableBehavior;
 use shutfast_api::Error;
 use shutfast_guest::GuestContext;
+use shutfast_guest::calls::CallAnswerer;
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::resource_limits::ResourceLimits;
 use shutfast_launcher::{PROXY, USER, landlock, seccomp};
@@ -21,8 +22,9 @@ use shutfast_system::search_path::STANDARD_PATH;
 
 use super::{limits, mounts, network, relay};
 use crate::container::messages::{
-    ContainerPlan, ContainerReadback, HOME, Kernel, SCRIPTS, confirm,
+    ContainerPlan, ContainerReadback, HOME, Kernel, Limit, SCRIPTS, confirm,
 };
+use crate::{machine, sanitizers};
 
 const MAX_PLAN_BYTES: usize = 4 << 20;
 /// The kernel's fixed number for the first IPC namespace, which is the node's.
@@ -112,7 +114,10 @@ fn confine(plan: &ContainerPlan) -> Result<(ContainerReadback, GuestContext), Er
         None => None,
     };
     let canary_answered = plan.canary.map(network::answers);
-    let env = prepare_environment().context("make the home folder")?;
+    let mut env = prepare_environment().context("make the home folder")?;
+    if plan.allow_list {
+        env.push(sanitizers::no_leak_check());
+    }
     let no_route_out = !kernel.shares(&plan.host, "net")
         && network::has_only_loopback().context("list interfaces")?;
     let is_host_root = fs::metadata("/proc/version")
@@ -120,6 +125,9 @@ fn confine(plan: &ContainerPlan) -> Result<(ContainerReadback, GuestContext), Er
         .uid()
         == plan.uid;
     let cpu = limits::cpu();
+    if cpu.is_none() {
+        fit_cpus(plan, memory.as_ref())?;
+    }
     let proxy_listener = plan
         .with_proxy
         .then(|| TcpListener::bind(PROXY))
@@ -127,6 +135,7 @@ fn confine(plan: &ContainerPlan) -> Result<(ContainerReadback, GuestContext), Er
         .context("listen for the proxy")?;
 
     let landlock_abi = restrict_self(plan, &processes)?;
+    let calls = install_filter(plan)?;
     let found = ContainerReadback {
         is_host_kernel,
         is_host_root,
@@ -143,11 +152,24 @@ fn confine(plan: &ContainerPlan) -> Result<(ContainerReadback, GuestContext), Er
     Ok((
         found,
         GuestContext {
+            calls,
             memory_kills,
             proxy_listener,
             ..GuestContext::new(processes)
         },
     ))
+}
+
+/// With no quota to go by, programs would start threads for every CPU of the node.
+fn fit_cpus(plan: &ContainerPlan, memory: Option<&Limit>) -> Result<(), Error> {
+    // One of the tasks is the guest.
+    let pids = plan.max_tasks.map(|max| max - 1);
+    let count = machine::cpus_that_fit(pids, memory.map(|limit| limit.max));
+    let pinning = ResourceLimits {
+        cpus: machine::choose_cpus(count as usize)?,
+        ..ResourceLimits::default()
+    };
+    pinning.apply().context("choose the container's CPUs")
 }
 
 fn verify_unprivileged(uid: u32) -> Result<(), Error> {
@@ -259,6 +281,10 @@ fn restrict_self(plan: &ContainerPlan, processes: &ProcessTable) -> Result<Optio
         )
         .context("apply Landlock")?;
     }
+    Ok(abi)
+}
+
+fn install_filter(plan: &ContainerPlan) -> Result<CallAnswerer, Error> {
     let options = seccomp::FilterOptions {
         deny_unlisted: plan.allow_list,
         deny_risky: plan.allow_list,
@@ -266,9 +292,25 @@ fn restrict_self(plan: &ContainerPlan, processes: &ProcessTable) -> Result<Optio
         deny_reserving: plan.measured,
         ..seccomp::FilterOptions::default()
     };
-    seccomp::SyscallFilter::compile(options)
-        .install()
-        .context("install the system-call filter")?;
+    let installed = if can_answer_calls() {
+        seccomp::SyscallFilter::compile(options).and_then(seccomp::SyscallFilter::install)
+    } else {
+        shutfast_sys::seccomp::load(&seccomp::program(options, false, None)).map(|()| None)
+    };
+    let mut calls = CallAnswerer::default();
+    if let Some((listener, _)) = installed.context("install the system-call filter")? {
+        calls.listen(listener);
+    }
     confirm(seccomp::is_in_force(), "the system-call filter is in force")?;
-    Ok(abi)
+    Ok(calls)
+}
+
+/// A listener can return a file from Linux 5.14 on. gVisor has no listeners, and gives an older version.
+fn can_answer_calls() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let numbers = release
+        .split(['.', '-'])
+        .map_while(|part| part.parse::<u32>().ok());
+    numbers.ge([5, 14])
 }

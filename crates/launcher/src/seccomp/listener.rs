@@ -1,0 +1,53 @@
+//! The calls that a filter passes to the guest, where it has a listener. A filter cannot read a call's memory or
+//! files, so without one it denies these, or lets the kernel answer.
+
+use libc::*;
+use shutfast_sys::keyed;
+
+use super::rules::{CHMODS, FilterOptions};
+use super::table::FilterAction::{Allow, Notify};
+use super::table::{ArgumentTest, DENY, PRETEND, RuleTable, is, unless};
+
+/// Whether a filter with these options has any call to pass on.
+pub(super) fn is_needed(options: FilterOptions) -> bool {
+    options.count_memfds
+        || options.bound_buffers
+        || options.resize_sysinfo
+        || options.deny_affinity
+        || options.deny_setid_bits
+}
+
+/// Amends a finished table. `key` is that of [`keyed`], if the guest will itself be under this filter.
+pub(super) fn pass_to_guest(table: &mut RuleTable, options: FilterOptions, key: Option<u64>) {
+    if options.count_memfds {
+        table.set(&[SYS_memfd_create], Notify);
+    }
+    if options.bound_buffers {
+        table.replace(SYS_setsockopt, PRETEND, Notify);
+    }
+    if options.resize_sysinfo {
+        table.set(&[SYS_sysinfo], Notify);
+    }
+    if options.deny_affinity {
+        table.set(&[SYS_sched_setaffinity], unless([is(0, 1)]));
+        table.replace(SYS_sched_setaffinity, Allow, Notify);
+    }
+    if options.deny_setid_bits {
+        // The guest must not open files for a process that has taken on Landlock rules of its own.
+        table.set(&[SYS_openat2, SYS_landlock_restrict_self], Notify);
+        for call in CHMODS {
+            table.replace(*call, DENY, Notify);
+        }
+    }
+    let Some(key) = key else { return };
+    let high_half = ArgumentTest {
+        high: true,
+        ..is(keyed::KEY_ARGUMENT, (key >> 32) as u32)
+    };
+    let has_key = vec![is(keyed::KEY_ARGUMENT, key as u32), high_half];
+    for call in keyed::CALLS {
+        let mut rule = table.rule_for(call);
+        rule.cases.insert(0, (has_key.clone(), Allow));
+        table.set(&[call], rule);
+    }
+}
