@@ -79,11 +79,14 @@ impl<'a> RuleChecker<'a> {
         }
     }
 
-    pub fn of_script(mut self, language: Language, code: &str) -> Decision {
-        if code.len() > MAX_BYTES {
+    /// The scripts share the limits.
+    pub fn of_scripts(mut self, scripts: &[(Language, &str)]) -> Decision {
+        if scripts.iter().map(|(_, code)| code.len()).sum::<usize>() > MAX_BYTES {
             return Decision::new(Verdict::Deny, TOO_LARGE);
         }
-        self.check_script(code, CommandContext::top_level(language));
+        for (language, code) in scripts {
+            self.check_script(code, CommandContext::top_level(*language));
+        }
         self.finish()
     }
 

@@ -6,6 +6,7 @@ use shutfast_policy::{GateSettings, Verdict};
 
 use crate::checker::RuleChecker;
 use crate::decision::Decision;
+use crate::notebook::NotebookCode;
 use crate::rule_set::{NO_SHELL, RuleSet};
 
 /// Decides whether code may be tried. It confines nothing.
@@ -51,25 +52,51 @@ impl Gate {
 
     /// Judges source code. Only shell code is read.
     pub fn code(&self, language: Language, code: &str) -> Decision {
-        if self
-            .languages
-            .as_ref()
-            .is_some_and(|listed| !listed.contains(&language))
-        {
-            return Decision::new(
-                Verdict::Deny,
-                format!("{language} is not among the gate's `languages`"),
-            );
-        }
         match language {
-            Language::Bash | Language::Sh if !self.rules.shell => {
-                Decision::new(Verdict::Deny, NO_SHELL)
-            }
-            Language::Bash | Language::Sh if self.has_rules() => {
-                RuleChecker::new(&self.rules, self.rules.by_default()).of_script(language, code)
-            }
-            _ => self.rules.by_default(),
+            Language::Bash | Language::Sh => self.scripts(&[(language, code)]),
+            _ => self
+                .refusal_of(language)
+                .unwrap_or_else(|| self.rules.by_default()),
         }
+    }
+
+    /// Judges Python code that has a notebook's syntax. Its shell code is judged as it would be on its own.
+    pub fn notebook(&self, code: &NotebookCode) -> Decision {
+        let scripts = code.scripts.iter();
+        let scripts: Vec<_> = scripts.map(|(shell, text)| (*shell, &**text)).collect();
+        let variables: Vec<_> = code.variables.iter().map(String::as_str).collect();
+        self.scripts(&scripts)
+            .and(self.code(Language::Python, ""))
+            .and(self.environment(&variables))
+    }
+
+    fn scripts(&self, scripts: &[(Language, &str)]) -> Decision {
+        let mut shells = scripts.iter().map(|(shell, _)| *shell);
+        if let Some(refusal) = shells.find_map(|shell| self.refusal_of(shell)) {
+            return refusal;
+        }
+        if !self.has_rules() {
+            return self.rules.by_default();
+        }
+        RuleChecker::new(&self.rules, self.rules.by_default()).of_scripts(scripts)
+    }
+
+    /// The denial of all code in this language, if there is one.
+    fn refusal_of(&self, language: Language) -> Option<Decision> {
+        if let Some(listed) = &self.languages
+            && !listed.contains(&language)
+        {
+            let reason = format!("{language} is not among the gate's `languages`");
+            return Some(Decision::new(Verdict::Deny, reason));
+        }
+        let is_shell = matches!(language, Language::Bash | Language::Sh);
+        (is_shell && !self.rules.shell).then(|| Decision::new(Verdict::Deny, NO_SHELL))
+    }
+
+    /// Whether shell code could get another verdict than Python does.
+    pub fn restricts_shell(&self) -> bool {
+        let shells = [Language::Bash, Language::Sh];
+        self.has_rules() || shells.iter().any(|shell| self.refusal_of(*shell).is_some())
     }
 
     /// Judges the names of a request's variables. Ordinary ones are allowed whatever the default

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Language, SkippedBlock};
-use shutfast_gate::{Decision, Gate, Message};
+use shutfast_gate::{Decision, Gate, Message, NotebookCode};
 use shutfast_policy::{GateSettings, Verdict};
 use shutfast_toolchain::shell_text;
 
@@ -63,8 +63,10 @@ impl Judged {
             options: request.options,
             seals_scripts: false,
         };
+        let is_gated =
+            gate.restricts_shell() || extra_gate.as_ref().is_some_and(Gate::restricts_shell);
         match request.submission {
-            Submission::Work(work) => judged.steps.push(RunStep { block: None, work }),
+            Submission::Work(work) => judged.add_step(None, work, is_gated)?,
             Submission::Message { text, source } => {
                 let mut listed = gate.source(&source);
                 if let Some(extra_gate) = &extra_gate
@@ -77,7 +79,7 @@ impl Judged {
                     judged.decided_by = DecidedBy::Sources;
                     return Ok(judged);
                 }
-                judged.add_blocks(Message::parse(&text)?);
+                judged.add_blocks(Message::parse(&text)?, is_gated)?;
             }
         }
         judged.decision = judged.decide(gate)?;
@@ -89,17 +91,33 @@ impl Judged {
         Ok(judged)
     }
 
-    fn add_blocks(&mut self, message: Message) {
+    fn add_step(&mut self, block: Option<usize>, work: Work, is_gated: bool) -> Result<(), Error> {
+        let notebook = match &work {
+            Work::Code {
+                language: Language::Python,
+                source,
+                ..
+            } => NotebookCode::parse(source)?,
+            _ => None,
+        };
+        self.steps.push(RunStep {
+            block,
+            work,
+            notebook,
+            is_gated,
+        });
+        Ok(())
+    }
+
+    fn add_blocks(&mut self, message: Message, is_gated: bool) -> Result<(), Error> {
         for block in message.blocks {
-            self.steps.push(RunStep {
-                block: Some(block.index),
-                work: Work::Code {
-                    language: block.language,
-                    source: block.code.into_bytes(),
-                    arguments: Vec::new(),
-                    filename: block.filename,
-                },
-            });
+            let work = Work::Code {
+                language: block.language,
+                source: block.code.into_bytes(),
+                arguments: Vec::new(),
+                filename: block.filename,
+            };
+            self.add_step(Some(block.index), work, is_gated)?;
         }
         for block in message.skipped {
             self.skipped.push(SkippedBlock {
@@ -108,6 +126,7 @@ impl Judged {
                 reason: block.reason,
             });
         }
+        Ok(())
     }
 
     /// One gate's decision on all of the steps and the environment.
@@ -117,7 +136,7 @@ impl Judged {
             let reason = "the message has over 1 MiB of shell code";
             return Ok(plain_decision(Verdict::Deny, reason.into()));
         }
-        let decisions = self.steps.iter().map(|step| decide_work(gate, &step.work));
+        let decisions = self.steps.iter().map(|step| decide_step(gate, step));
         let Some(decision) = decisions.reduce(Decision::and) else {
             return Err(nothing_to_run(&self.skipped));
         };
@@ -249,6 +268,9 @@ fn bounded_gate(settings: &GateSettings) -> Result<Gate, Error> {
 }
 
 fn shell_bytes_of(step: &RunStep) -> usize {
+    if let Some(notebook) = &step.notebook {
+        return notebook.scripts.iter().map(|(_, code)| code.len()).sum();
+    }
     match &step.work {
         Work::Code {
             language: Language::Bash | Language::Sh,
@@ -259,8 +281,11 @@ fn shell_bytes_of(step: &RunStep) -> usize {
     }
 }
 
-fn decide_work(gate: &Gate, work: &Work) -> Decision {
-    match work {
+fn decide_step(gate: &Gate, step: &RunStep) -> Decision {
+    if let Some(notebook) = &step.notebook {
+        return gate.notebook(notebook);
+    }
+    match &step.work {
         Work::Command(argv) => {
             let words = argv.iter().map(|word| word.to_string_lossy().into_owned());
             gate.command(&words.collect::<Vec<_>>())

@@ -8,15 +8,17 @@ use shutfast_api::Error;
 use shutfast_policy::Policy;
 use shutfast_protocol::Streams;
 
-use crate::request::{ExecMode, ProcessOptions, Work};
+use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
 
+/// `is_allowed_by_rules` says that rules allowed the step with no one asked.
 pub fn api_body(
-    work: &Work,
+    step: &RunStep,
+    is_allowed_by_rules: bool,
     options: &ProcessOptions,
     policy: &Policy,
     mode: ExecMode,
 ) -> Result<String, Error> {
-    let mut body = match work {
+    let mut body = match &step.work {
         Work::Command(argv) => json!({ "command": texts(argv)? }),
         Work::Code {
             language,
@@ -31,6 +33,10 @@ pub fn api_body(
             "stateful": mode == ExecMode::Cell,
         }),
     };
+    if is_allowed_by_rules && step.notebook.is_some() {
+        // Under any rule, the other server runs shell lines as our gate read them, with values as mere words.
+        body["extra_gate"] = json!({ "allow": ["true"] });
+    }
     let mut env: BTreeMap<_, _> = options.env.iter().cloned().collect();
     env.extend(policy.env.clone());
     body["env"] = json!(env);

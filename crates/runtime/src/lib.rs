@@ -31,6 +31,7 @@ mod prepare;
 mod process;
 mod progress;
 mod protection;
+mod python_support;
 mod request;
 mod run;
 mod tools;

@@ -186,7 +186,13 @@ impl RunPlan {
         }
         let id = instance.next_process_id();
         let (task, program) = if is_forwarded {
-            let body = forward::api_body(&step.work, &self.options, &self.policy, self.mode)?;
+            let body = forward::api_body(
+                &step,
+                self.seals_scripts,
+                &self.options,
+                &self.policy,
+                self.mode,
+            )?;
             (Task::Request(body), tools.program_name(&step.work))
         } else {
             let builder = TaskBuilder {
@@ -197,7 +203,7 @@ impl RunPlan {
                 layout: &instance.layout,
                 seals_scripts: self.seals_scripts,
             };
-            let built = builder.build(step.work, self.mode);
+            let built = builder.build(step, self.mode);
             if let Some(script) = built.file_to_save {
                 save_script(instance, script)?;
             }

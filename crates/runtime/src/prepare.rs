@@ -11,11 +11,12 @@ use shutfast_policy::Policy;
 use shutfast_protocol::{ProcessId, Program, Script, Task};
 use shutfast_toolchain::recipe;
 
-use crate::request::{ExecMode, ProcessOptions, Work};
+use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
 use crate::tools::{StepTools, base_environment};
-use crate::{forking, packages};
+use crate::{forking, packages, python_support};
 
-const INTERPRETER: &str = include_str!("interpreter.py");
+/// The file that holds [`python_support`], beside the code that it runs.
+const SUPPORT_FILE: &str = "_shutfast_start.py";
 
 pub struct TaskBuilder<'a> {
     pub id: ProcessId,
@@ -36,15 +37,21 @@ pub struct BuiltTask {
 }
 
 impl TaskBuilder<'_> {
-    pub fn build(&self, mut work: Work, mode: ExecMode) -> BuiltTask {
+    pub fn build(&self, step: RunStep, mode: ExecMode) -> BuiltTask {
+        let mut work = step.work;
+        let rewritten = step.notebook.as_ref().map(|notebook| &*notebook.python);
         if mode == ExecMode::Cell
             && let Work::Code { source, .. } = &mut work
         {
-            let code = std::mem::replace(source, INTERPRETER.into());
-            return self.cell(work, &code);
+            let code = std::mem::replace(source, python_support::interpreter());
+            return self.cell(work, &code, rewritten, step.is_gated);
         }
+        let is_python = matches!(work, Work::Code { language, .. } if language == Language::Python);
         let may_fork = forking::may_fork(&work, self.options, self.policy);
-        let (program, file_to_save) = self.program(work, self.options, may_fork);
+        let (mut program, file_to_save) = self.program(work, self.options, may_fork);
+        if is_python {
+            add_python_support(&mut program, rewritten, step.is_gated);
+        }
         BuiltTask {
             program: program.argv[0].clone(),
             task: Task::Program(program),
@@ -53,21 +60,29 @@ impl TaskBuilder<'_> {
     }
 
     /// The request's variables and folder go with the cell, since the interpreter outlives the request.
-    fn cell(&self, interpreter: Work, code: &[u8]) -> BuiltTask {
+    fn cell(
+        &self,
+        interpreter: Work,
+        code: &[u8],
+        rewritten: Option<&str>,
+        is_gated: bool,
+    ) -> BuiltTask {
         let env: BTreeMap<_, _> = self.options.env.iter().cloned().collect();
         let folder = self.options.folder.as_ref();
         let folder = folder.map(|folder| self.layout.workspace.join(folder));
-        let message = json!({
-            "code": String::from_utf8_lossy(code),
-            "env": env,
-            "folder": folder.as_deref().map(Path::to_string_lossy),
-        });
         let plain_options = ProcessOptions::new(self.options.streams);
         let (mut interpreter, file_to_save) = self.program(interpreter, &plain_options, true);
         // Otherwise a file such as json.py in the workspace would stop the interpreter from starting.
         if !self.policy.env.contains_key("PYTHONPATH") {
             packages::drop_workspace_from_imports(&mut interpreter.env);
         }
+        let message = json!({
+            "code": String::from_utf8_lossy(code),
+            "rewritten": rewritten,
+            "is_gated": is_gated,
+            "env": env,
+            "folder": folder.as_deref().map(Path::to_string_lossy),
+        });
         BuiltTask {
             program: interpreter.argv[0].clone(),
             task: Task::Cell {
@@ -154,6 +169,24 @@ impl TaskBuilder<'_> {
             _ => false,
         }
     }
+}
+
+/// Starts Python code through [`python_support`], if it has a notebook's syntax or may draw a chart.
+fn add_python_support(program: &mut Program, rewritten: Option<&str>, is_gated: bool) {
+    let Some(script) = &mut program.script else {
+        return;
+    };
+    let file = &mut program.argv[1];
+    let (Some(path), Ok(source)) = (file.to_str(), str::from_utf8(&script.source)) else {
+        return;
+    };
+    if rewritten.is_none() && !python_support::helps(source) {
+        return;
+    }
+    let is_saved = *file != script.path;
+    script.source = python_support::script(path, source, rewritten, is_saved, is_gated);
+    script.path = Path::new(&script.path).with_file_name(SUPPORT_FILE).into();
+    *file = script.path.clone();
 }
 
 /// A shell reads its script as it goes, but a braced group whole. In POSIX mode no function can replace `exit`.

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use shutfast_api::Language;
+use shutfast_gate::NotebookCode;
 use shutfast_protocol::{FileOp, Streams};
 
 /// The part of a request that the gate judges.
@@ -38,6 +39,10 @@ pub struct RunStep {
     /// For a message, the step's place among the fenced blocks.
     pub block: Option<usize>,
     pub work: Work,
+    /// For Python code that has shell lines or magics, what the gate was given and what is to run.
+    pub notebook: Option<NotebookCode>,
+    /// Whether a gate restricts shell code, so that a cell must run its shell lines exactly as they were judged.
+    pub is_gated: bool,
 }
 
 /// The settings that every process of a run shares.

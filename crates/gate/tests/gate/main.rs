@@ -2,6 +2,7 @@
 
 mod limits;
 mod messages;
+mod notebooks;
 mod properties;
 mod rules;
 mod settings;

@@ -1,0 +1,46 @@
+"""Prints an error with only the user's code and the libraries that it called."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+
+from . import session
+
+NO_INPUT = "No one can type into a cell. Put the value in the code, or send it as the run's `stdin`.\n"
+
+
+def report(error: BaseException) -> None:
+    summary = traceback.TracebackException.from_exception(error)
+    clean(summary)
+    files = [frame.filename for frame in summary.stack]
+    first = next((at for at, file in enumerate(files) if not session.is_library(file)), 0)
+    del summary.stack[:first]
+    if isinstance(error, session.UsageError):
+        place = f"line {summary.stack[-1].lineno}: " if summary.stack else ""
+        text = f"UsageError: {place}{error}\n"
+    else:
+        text = "".join(summary.format())
+    if isinstance(error, EOFError) and error.args == ("EOF when reading a line",):
+        text += NO_INPUT
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os.write(2, text.encode(errors="backslashreplace"))
+
+
+def clean(first: traceback.TracebackException) -> None:
+    """Removes this package's frames, from the error and from those that led to it."""
+    start_file = __spec__.origin
+    pending = [first]
+    while pending:
+        summary = pending.pop()
+        frames = [frame for frame in summary.stack if not frame.filename.startswith("<_shutfast")]
+        summary.stack[:] = [frame for frame in frames if frame.filename != start_file]
+        for frame in summary.stack:
+            is_rewritten = frame.lineno in session.rewritten_lines.get(frame.filename, ())
+            if is_rewritten and sys.version_info >= (3, 11):
+                frame.colno = frame.end_colno = None
+        causes = [summary.__cause__, summary.__context__, *(getattr(summary, "exceptions", None) or ())]
+        pending.extend(cause for cause in causes if cause is not None)
