@@ -8,12 +8,14 @@ import ssl
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 
 from gate.desk import GATE, Desk
 from support.certificates import certify
 from support.host import WAIT, wait_until
+from support.proxies import AUTHORIZATION, CREDENTIALS, knowing_the_server, proxy_to
 from support.server import one_user
 
 pytestmark = one_user
@@ -81,3 +83,40 @@ def test_the_receivers_certificate_is_checked(own_server, scratch, trusted):
 def test_a_bad_webhook_stops_the_start(own_server, url, secret, named):
     own_server.configure(announcing(own_server, url, secret))
     assert named in own_server.refusal()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "asked"), [("https", "server.invalid:443"), ("http", "http://server.invalid/hook")]
+)
+def test_the_webhook_goes_through_the_proxy(own_server, scratch, scheme, asked):
+    chain, key = certify(scratch, "hook")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(chain, key)
+    is_tls = scheme == "https"
+    with receiver([204], tls if is_tls else None) as (url, calls), proxy_to(urlsplit(url).port) as proxy:
+        env = {f"{scheme.upper()}_PROXY": f"http://{CREDENTIALS}@{proxy.host}", "NO_PROXY": "other.invalid"}
+        own_server.shutfast = own_server.shutfast.with_env(SSL_CERT_FILE=chain, **env)
+        _, approval = Desk(own_server, announcing(own_server, f"{scheme}://server.invalid/hook")).ask()
+        _, headers, _ = calls.get(timeout=WAIT)
+    assert [(seen.path, seen.headers["Proxy-Authorization"]) for seen in proxy.seen] == [
+        (asked, AUTHORIZATION)
+    ]
+    assert headers["webhook-id"] == approval
+    assert not is_tls or "Proxy-Authorization" not in headers
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "server.invalid"])
+def test_loopback_and_no_proxy_are_called_directly(own_server, scratch, host):
+    own_server.shutfast = knowing_the_server(own_server.shutfast, scratch)
+    with receiver([204]) as (url, calls), proxy_to(urlsplit(url).port) as proxy:
+        own_server.shutfast = own_server.shutfast.with_env(http_proxy=proxy.url, no_proxy="a.test, .invalid")
+        Desk(own_server, announcing(own_server, url.replace("127.0.0.1", host))).ask()
+        calls.get(timeout=WAIT)
+    assert proxy.seen == []
+
+
+def test_a_proxy_that_cannot_be_used_stops_the_start_and_is_not_quoted(own_server):
+    own_server.shutfast = own_server.shutfast.with_env(HTTPS_PROXY=f"socks5://{CREDENTIALS}@127.0.0.1:1")
+    own_server.configure(announcing(own_server, "https://server.invalid/"))
+    said = own_server.refusal()
+    assert ("HTTPS_PROXY" in said, "ssword" in said) == (True, False)

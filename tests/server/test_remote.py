@@ -2,14 +2,17 @@
 
 import io
 import signal
+import ssl
 import tarfile
 
 import pytest
 
+from support.certificates import certify
 from support.client import Reply
 from support.command import ending, printed
 from support.files import Scratch
 from support.host import wait_until
+from support.proxies import knowing_the_server, proxy_to
 from support.server import Server, one_user
 
 pytestmark = one_user
@@ -129,3 +132,17 @@ def test_input_can_be_kept_open(api):
     api.post(f"/v1/runs/{run}/stdin", b"two", close="true").ok(204)
     assert printed(api.wait(run)) == "one two"
     api.post(f"/v1/runs/{api.fresh.start('sleep 100')}/stdin", b"x").refusal("conflict")
+
+
+def test_the_other_server_is_reached_through_the_proxy(shutfast, scratch, far):
+    chain, key = certify(far.scratch, "far")
+    far.tls = ssl.create_default_context(cafile=chain)
+    api = far.start(f'server = {{ tls_certificate = "{chain}", tls_key = "{key}" }}').client()
+    host = f"server.invalid:{api.address[1]}"
+    with proxy_to(api.address[1]) as proxy:
+        box = through(knowing_the_server(shutfast, scratch), api)
+        box = box.with_env(SHUTFAST_URL=f"https://{host}", SSL_CERT_FILE=chain, HTTPS_PROXY=proxy.url)
+        assert printed(box.with_env(NO_PROXY="server.invalid").sh("echo ran")) == "ran"
+        assert proxy.seen == []
+        assert printed(box.sh("echo ran")) == "ran"
+    assert {seen.path for seen in proxy.seen} == {host}

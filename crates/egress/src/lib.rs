@@ -16,7 +16,6 @@ mod state;
 #[cfg(test)]
 mod tests;
 pub mod tls;
-mod upstream;
 
 pub use decisions::{DecisionRecorder, ProxyDecision};
 pub use proxy::Proxy;

@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use shutfast_api::{BlockedHost, Error};
+use shutfast_http::UpstreamProxies;
 use shutfast_policy::{Host, Network};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
@@ -19,7 +20,6 @@ use crate::decisions::{DecisionLog, DecisionRecorder};
 use crate::lookup::{self, NameResolver};
 use crate::secrets::ProxySecrets;
 use crate::state::ProxyState;
-use crate::upstream::UpstreamProxies;
 
 const MAX_CONNECTIONS_PER_INSTANCE: usize = 256;
 const MAX_THREADS: usize = 4;

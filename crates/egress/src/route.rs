@@ -3,13 +3,13 @@
 use std::net::IpAddr;
 
 use shutfast_api::BlockedHost;
+use shutfast_http::UpstreamProxy;
 use shutfast_policy::{Destination, Host};
 
 use crate::addresses;
 use crate::decisions::blocked;
 use crate::lookup::is_this_machine;
 use crate::state::ProxyState;
-use crate::upstream::UpstreamProxy;
 
 const MAX_ADDRESSES: usize = 8;
 

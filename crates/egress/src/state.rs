@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use shutfast_api::BlockedHost;
+use shutfast_http::UpstreamProxies;
 use shutfast_policy::{Destination, Network};
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
@@ -11,7 +12,6 @@ use tokio::sync::{Semaphore, watch};
 use crate::decisions::{DecisionLog, ProxyDecision, blocked};
 use crate::lookup::NameResolver;
 use crate::secrets::ProxySecrets;
-use crate::upstream::UpstreamProxies;
 
 pub(crate) struct ProxyState {
     pub network: Network,

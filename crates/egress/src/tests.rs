@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use shutfast_api::Error;
+use shutfast_http::UpstreamProxies;
 use shutfast_policy::Network;
 
 use crate::lookup;
 use crate::proxy::Proxy;
-use crate::upstream::UpstreamProxies;
 
 fn server() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

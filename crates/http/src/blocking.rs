@@ -47,7 +47,7 @@ impl BlockingClient {
         let runtime = RUNTIME
             .as_ref()
             .map_err(|error| io::Error::other(format!("could not start a thread: {error}")))?;
-        let client = HttpClient::new(server, settings)?;
+        let client = HttpClient::new(server, settings).map_err(io::Error::other)?;
         Ok(Self { client, runtime })
     }
 

@@ -10,11 +10,13 @@ use hyper::{Method, Request, Response, Uri};
 use hyper_rustls::HttpsConnector;
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use shutfast_api::Error;
 
+use crate::connector::TcpConnector;
 use crate::tls;
 use crate::upload::UploadBody;
+use crate::upstream::UpstreamProxy;
 
 const USER_AGENT: &str = concat!("shutfast/", env!("CARGO_PKG_VERSION"));
 /// The most that a connection reads at once. A response's head must fit in it.
@@ -32,7 +34,11 @@ pub struct ConnectionSettings {
 }
 
 /// A client of one server. Its connections are tasks of the Tokio runtime that it is called in.
-pub struct HttpClient(Client<TimeoutConnector<HttpsConnector<HttpConnector>>, RequestBody>);
+pub struct HttpClient {
+    client: Client<TimeoutConnector<HttpsConnector<TcpConnector>>, RequestBody>,
+    /// Set only for plain HTTP. Inside a tunnel, the header would reach the server.
+    proxy_authorization: Option<HeaderValue>,
+}
 
 /// Parses an `http` or `https` URL that has a host and no user name.
 pub fn parse_url(text: &str) -> Option<Uri> {
@@ -44,20 +50,23 @@ pub fn parse_url(text: &str) -> Option<Uri> {
 }
 
 impl HttpClient {
-    /// Fails if `server` needs TLS and this host trusts no certificate authority.
-    pub fn new(server: &Uri, settings: ConnectionSettings) -> io::Result<Self> {
+    /// Fails if `server` needs TLS and this host trusts no certificate authority, or if its proxy cannot be used.
+    pub fn new(server: &Uri, settings: ConnectionSettings) -> Result<Self, Error> {
+        let proxy = UpstreamProxy::for_server(server)?;
+        let mut proxy_authorization = None;
         let mut roots = Vec::new();
         if server.scheme_str() == Some("https") {
             roots = tls::host_roots();
             if roots.is_empty() {
-                return Err(io::Error::other(
-                    "this host trusts no certificate authority",
+                return Err(Error::invalid(
+                    "it needs TLS, and this host trusts no certificate authority",
+                    "install ca-certificates, or set SSL_CERT_FILE",
                 ));
             }
+        } else if let Some(proxy) = &proxy {
+            proxy_authorization.clone_from(&proxy.authorization);
         }
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
+        let tcp = TcpConnector { proxy };
         let https = HttpsConnector::from((tcp, tls::client_config(&roots)));
         let mut connector = TimeoutConnector::new(https);
         connector.set_connect_timeout(Some(settings.connect_timeout));
@@ -71,7 +80,10 @@ impl HttpClient {
                 .pool_timer(TokioTimer::new()),
             None => builder.pool_max_idle_per_host(0),
         };
-        Ok(Self(builder.build(connector)))
+        Ok(Self {
+            client: builder.build(connector),
+            proxy_authorization,
+        })
     }
 
     /// Returns once the response's head has come, whatever its status. An error does not quote the URL.
@@ -91,7 +103,12 @@ impl HttpClient {
     ) -> impl Future<Output = io::Result<Response<Incoming>>> + use<> {
         let user_agent = HeaderValue::from_static(USER_AGENT);
         request.headers_mut().insert(header::USER_AGENT, user_agent);
-        let response = self.0.request(request);
+        if let Some(authorization) = self.proxy_authorization.clone() {
+            request
+                .headers_mut()
+                .insert(header::PROXY_AUTHORIZATION, authorization);
+        }
+        let response = self.client.request(request);
         async { response.await.map_err(|error| root_cause(&error)) }
     }
 }

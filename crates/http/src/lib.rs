@@ -1,15 +1,19 @@
 //! The HTTP/1.1 client that the `remote` back end and the webhook use.
 //!
-//! It verifies servers against this host's certificate authorities. It follows no redirect and uses no proxy, so a
-//! request and its credentials go only to the URL that the operator gave.
+//! It verifies servers against this host's certificate authorities. It follows no redirect, so a request and
+//! its credentials go only to the URL that the operator gave, through the proxy that the environment names for it.
 
 mod blocking;
 mod client;
+mod connector;
 #[cfg(test)]
 mod tests;
 pub mod tls;
 mod upload;
+mod upstream;
 
 pub use blocking::{BlockingClient, BodyReader};
 pub use client::{ConnectionSettings, HttpClient, parse_url};
+pub use connector::TcpConnector;
 pub use hyper::{Method, Request, Response, StatusCode, Uri, header};
+pub use upstream::{UpstreamProxies, UpstreamProxy};

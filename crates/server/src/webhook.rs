@@ -58,10 +58,8 @@ impl Webhook {
             keep_idle: None,
         };
         let client = HttpClient::new(&url, connections).map_err(|error| {
-            Error::invalid(
-                format!("server.webhook_url needs TLS, and {error}"),
-                "install ca-certificates, or set SSL_CERT_FILE",
-            )
+            let message = format!("server.webhook_url cannot be called: {}", error.message);
+            Error { message, ..error }
         })?;
         Ok(Some(Arc::new(Self {
             url,

@@ -4,6 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::Uri;
 use hyper::header::HeaderValue;
 use percent_encoding::percent_decode_str;
 use shutfast_api::Error;
@@ -14,7 +15,7 @@ use tokio::net::TcpStream;
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
-pub(crate) struct UpstreamProxies {
+pub struct UpstreamProxies {
     http: Option<UpstreamProxy>,
     https: Option<UpstreamProxy>,
     /// The entries of `no_proxy`.
@@ -22,23 +23,17 @@ pub(crate) struct UpstreamProxies {
 }
 
 #[derive(Clone)]
-pub(crate) struct UpstreamProxy {
+pub struct UpstreamProxy {
     address: Destination,
     pub authorization: Option<HeaderValue>,
 }
 
 impl UpstreamProxies {
     pub fn from_environment() -> Result<Self, Error> {
-        let no_proxy = read_variable("no_proxy").unwrap_or_default();
-        let exempt = no_proxy
-            .split([',', ' '])
-            .filter(|entry| !entry.is_empty())
-            .map(str::to_ascii_lowercase)
-            .collect();
         Ok(Self {
             http: UpstreamProxy::from_variable("http_proxy")?,
             https: UpstreamProxy::from_variable("https_proxy")?,
-            exempt,
+            exempt: read_no_proxy(),
         })
     }
 
@@ -68,6 +63,22 @@ fn read_variable(name: &str) -> Option<String> {
         }
     }
     None
+}
+
+fn read_no_proxy() -> Vec<String> {
+    let no_proxy = read_variable("no_proxy").unwrap_or_default();
+    no_proxy
+        .split([',', ' '])
+        .filter(|entry| !entry.is_empty())
+        .map(str::to_ascii_lowercase)
+        .collect()
+}
+
+fn is_loopback(host: &Host) -> bool {
+    match host {
+        Host::Name(name) => name == "localhost" || name.ends_with(".localhost"),
+        Host::Address(address) => address.is_loopback(),
+    }
 }
 
 /// Whether an entry of `no_proxy` covers the destination. An entry that cannot be parsed covers nothing.
@@ -107,23 +118,35 @@ fn is_in_subnet(address: IpAddr, network: &str, prefix_length: &str) -> bool {
 }
 
 impl UpstreamProxy {
+    /// The proxy that the environment names for one server. A variable that does not apply to it is not parsed.
+    pub fn for_server(server: &Uri) -> Result<Option<Self>, Error> {
+        // A host that cannot be parsed matches no entry.
+        if let Ok(destination) = Destination::of_url(&server.to_string()) {
+            let is_exempt = |entry: &String| exempts(entry, &destination);
+            if is_loopback(&destination.host) || read_no_proxy().iter().any(is_exempt) {
+                return Ok(None);
+            }
+        }
+        match server.scheme_str() {
+            Some("https") => Self::from_variable("https_proxy"),
+            _ => Self::from_variable("http_proxy"),
+        }
+    }
+
     /// The proxy in `variable`, or else in `all_proxy`.
     fn from_variable(variable: &str) -> Result<Option<Self>, Error> {
         for name in [variable, "all_proxy"] {
             if let Some(url) = read_variable(name) {
-                return Self::parse(name, url.trim()).map(Some);
+                return Self::parse(&name.to_ascii_uppercase(), url.trim()).map(Some);
             }
         }
         Ok(None)
     }
 
-    /// The error does not quote the URL, which may hold a password.
-    fn parse(variable: &str, url: &str) -> Result<Self, Error> {
+    /// The error names `setting`, and does not quote the URL, which may hold a password.
+    pub fn parse(setting: &str, url: &str) -> Result<Self, Error> {
         let unusable = |cause| {
-            let message = format!(
-                "the upstream proxy in {} cannot be used: {cause}",
-                variable.to_ascii_uppercase()
-            );
+            let message = format!("the upstream proxy in {setting} cannot be used: {cause}");
             Error::invalid(
                 message,
                 "write http://[USER:PASSWORD@]HOST:PORT, or unset it",
