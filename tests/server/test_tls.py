@@ -8,6 +8,7 @@ import pytest
 
 from support import certificates
 from support.command import printed
+from support.host import wait_until
 from support.server import one_user
 
 pytestmark = one_user
@@ -50,3 +51,20 @@ def test_a_key_of_another_certificate_is_refused(own_server, scratch):
     certify(scratch, "other")
     own_server.configure(config.replace("server.key", "other.key"))
     assert "key" in own_server.refusal()
+
+
+def test_a_renewed_certificate_is_taken_up_once_it_is_whole(own_server, scratch):
+    own_server.tls, config = certify(scratch)
+    api = own_server.start(config).anonymous
+    renewed, _ = certify(scratch, "renewed")
+
+    def renew(suffix, logged):
+        # As the kubelet does, this changes where a link leads.
+        (link := scratch.path / "etc/link").symlink_to(f"renewed.{suffix}")
+        link.replace(scratch.path / f"etc/server.{suffix}")
+        wait_until(lambda: logged in str(own_server.log()), logged)
+
+    renew("pem", "the old certificate stays")
+    assert api.get("/healthz").status == 200
+    renew("key", "a new certificate is in use")
+    assert replace(api, tls=renewed).get("/healthz").status == 200

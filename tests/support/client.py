@@ -209,6 +209,7 @@ class Runner:
         body = fields if headers else fields | {"stream": True}
         with self.client.open("POST", f"{self.route}/runs", body, headers) as response:
             assert response.headers.get_content_type() == "text/event-stream", Reply.of(response)
+            assert response.headers["X-Accel-Buffering"] == "no"
             yield _events(response)
 
     @contextmanager

@@ -184,7 +184,7 @@ pub(crate) async fn serve(
             closing: closing.subscribe(),
         };
         let tls = match listener {
-            ServerListener::Tcp(_) => app.transport.read().tls.clone(),
+            ServerListener::Tcp(_) => app.transport.read().tls.as_ref().map(|tls| tls.acceptor()),
             ServerListener::Unix(_) | ServerListener::None => None,
         };
         tokio::spawn(async move {

@@ -8,6 +8,7 @@ mod access;
 mod app;
 mod approvals;
 mod body;
+mod certificate;
 mod compat;
 mod connections;
 mod console;

@@ -1,6 +1,7 @@
-//! The timers that repeat the service's periodic tasks, and that start approved runs.
+//! The timers that repeat the service's periodic tasks, start approved runs and look for a new certificate.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use shutfast_service::{PeriodicTask, PeriodicWork};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -8,11 +9,26 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::app::App;
 use crate::approvals::APPROVAL_POLL_INTERVAL;
 
+const CERTIFICATE_INTERVAL: Duration = Duration::from_secs(1);
+
 pub(crate) fn start(app: &Arc<App>) {
     for task in PeriodicWork::TASKS {
         tokio::spawn(repeat(app.clone(), *task));
     }
     tokio::spawn(start_approved_runs(app.clone()));
+    tokio::spawn(refresh_certificate(app.clone()));
+}
+
+/// Returns at once if there is no TLS, which a reload cannot change.
+async fn refresh_certificate(app: Arc<App>) {
+    loop {
+        let Some(certificate) = app.transport.read().tls.clone() else {
+            return;
+        };
+        // It fails only by a panic, which has been logged.
+        drop(tokio::task::spawn_blocking(move || certificate.refresh()).await);
+        sleep(CERTIFICATE_INTERVAL).await;
+    }
 }
 
 async fn repeat(app: Arc<App>, task: PeriodicTask) {

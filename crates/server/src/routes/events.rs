@@ -76,7 +76,12 @@ pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequ
     };
     tokio::spawn(keep_alive(keep_alive_sender, is_ending));
     let body = streamed_body(first?, chunks, cancel);
-    Ok(([(header::CONTENT_TYPE, EVENT_STREAM)], body).into_response())
+    // nginx, and so many an ingress, holds back a response's body unless it is told not to.
+    let headers = [
+        (header::CONTENT_TYPE, EVENT_STREAM),
+        (header::HeaderName::from_static("x-accel-buffering"), "no"),
+    ];
+    Ok((headers, body).into_response())
 }
 
 async fn keep_alive(sender: mpsc::WeakSender<BodyChunk>, is_ending: Arc<Mutex<bool>>) {
