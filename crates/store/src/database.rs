@@ -184,6 +184,8 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     connection.busy_timeout(LOCK_TIMEOUT)?;
     set_synchronous(&connection, "NORMAL")?;
     connection.pragma_update(None, "journal_size_limit", 16 << 20)?;
+    // A large sort would otherwise need a temporary folder, which a container with a read-only root lacks.
+    connection.pragma_update(None, "temp_store", "MEMORY")?;
     Ok(connection)
 }
 
@@ -209,4 +211,45 @@ fn copy_whole_wal(connection: &Connection) -> rusqlite::Result<bool> {
         let copied: i64 = row.get(2)?;
         Ok(!was_blocked && copied == pages)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use shutfast_api::HumanDuration;
+
+    use super::*;
+
+    const MANY_RUNS: &str = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 10000) \
+        INSERT INTO runs (id, tenant, started, ended, bytes) SELECT i, hex(zeroblob(200)), i, i, 1 FROM n";
+
+    #[test]
+    fn results_expire_with_no_temporary_file() {
+        let state = tempfile::tempdir().unwrap();
+        let store = Store::create(state.path()).unwrap();
+        let plain = Connection::open(&store.path).unwrap();
+        plain.execute_batch(MANY_RUNS).unwrap();
+        // This setting is the whole process's. A file that is made there changes the folder's time.
+        let temporary = tempfile::tempdir().unwrap();
+        let set_folder = |path| {
+            plain
+                .pragma_update(None, "temp_store_directory", path)
+                .unwrap()
+        };
+        set_folder(temporary.path().to_str().unwrap());
+        let folder = File::open(temporary.path()).unwrap();
+        let was_used = || folder.metadata().unwrap().modified().unwrap() != UNIX_EPOCH;
+
+        folder.set_modified(UNIX_EPOCH).unwrap();
+        let sort = "SELECT tenant FROM runs ORDER BY started DESC";
+        plain.query_row(sort, [], |_| Ok(())).unwrap();
+        assert!(was_used());
+
+        folder.set_modified(UNIX_EPOCH).unwrap();
+        store.expire_runs(HumanDuration(Duration::ZERO), 1).unwrap();
+        assert!(!was_used());
+        assert!(store.recent_runs(None, None, 1).unwrap().is_empty());
+        set_folder("");
+    }
 }
