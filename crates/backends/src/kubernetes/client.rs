@@ -12,26 +12,32 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{
     AttachParams, AttachedProcess, DeleteParams, ListParams, PostParams, WatchEvent, WatchParams,
 };
-use kube::{Api, Client, Config};
-use shutfast_api::Error;
-use shutfast_api::text::visible;
+use kube::{Api, Client};
+use parking_lot::Mutex;
+use shutfast_api::{Error, Time};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::runtime::Runtime;
 use tokio::time::timeout_at;
 
+use super::connection::{ClusterAccess, failed};
 use super::lossless::Lossless;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_CONFLICT_RETRIES: u32 = 5;
 const CONFLICT_BACKOFF: Duration = Duration::from_millis(50);
 const REWATCH_DELAY: Duration = Duration::from_millis(100);
+/// How long before its expiry a certificate is replaced, since the cluster's clock may be ahead of ours.
+const EXPIRY_MARGIN_SECONDS: i64 = 10;
+const UNAUTHORIZED: u16 = 401;
 const EXEC_BUFFER_BYTES: usize = 256 << 10;
 
 pub(super) struct ClusterClient {
     pub server_host: String,
     pub server_port: u16,
-    pods: Api<Lossless<Pod>>,
-    policies: Api<Lossless<NetworkPolicy>>,
+    namespace: String,
+    access: ClusterAccess,
+    /// It is `None` until its first use, and after the cluster has rejected its credentials.
+    client: Mutex<Option<Client>>,
     /// It is `None` only while the client is dropped.
     runtime: Option<Runtime>,
 }
@@ -44,14 +50,8 @@ impl ClusterClient {
             .enable_all()
             .build()
             .map_err(|error| failed("start a thread", error))?;
-        // kube uses the process's default provider. This fails only if one is installed already, which will do.
-        drop(shutfast_http::tls::cryptography().install_default());
-        let mut config = runtime
-            .block_on(Config::infer())
-            .map_err(|error| failed("find the cluster", error))?;
-        // An instance's channel may be silent for hours.
-        config.read_timeout = None;
-        config.write_timeout = None;
+        let access = runtime.block_on(ClusterAccess::find())?;
+        let config = &access.config;
         let namespace = namespace.unwrap_or(&config.default_namespace).to_owned();
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
         if !namespace.bytes().all(is_allowed) {
@@ -63,20 +63,19 @@ impl ClusterClient {
         let host = config.cluster_url.host().unwrap_or_default();
         let server_host = host.trim_matches(['[', ']']).to_owned();
         let server_port = config.cluster_url.port_u16().unwrap_or(443);
-        let client = runtime
-            .block_on(async { Client::try_from(config) })
-            .map_err(|error| failed("use the cluster's config", error))?;
         Ok(Self {
             server_host,
             server_port,
-            pods: Api::namespaced(client.clone(), &namespace),
-            policies: Api::namespaced(client, &namespace),
+            namespace,
+            access,
+            client: Mutex::default(),
             runtime: Some(runtime),
         })
     }
 
     pub fn list_policies(&self) -> Result<Vec<Lossless<NetworkPolicy>>, Error> {
-        match self.wait(self.policies.list(&ListParams::default())) {
+        let params = ListParams::default();
+        match self.call(async |client| self.policies(client).list(&params).await) {
             Ok(list) => Ok(list.items),
             Err(error) => Err(api_failed("list networkpolicies", error)),
         }
@@ -85,7 +84,7 @@ impl ClusterClient {
     /// It is no error if a policy of that name exists.
     pub fn create_policy(&self, policy: &Lossless<NetworkPolicy>) -> Result<(), Error> {
         let params = PostParams::default();
-        match self.retry_conflicts(|| self.policies.create(&params, policy)) {
+        match self.call(async |client| self.policies(client).create(&params, policy).await) {
             Ok(_) => Ok(()),
             Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
             Err(error) => Err(api_failed("create a NetworkPolicy", error)),
@@ -94,16 +93,19 @@ impl ClusterClient {
 
     pub fn list_pods(&self, label_selector: &str) -> Result<Vec<Lossless<Pod>>, Error> {
         let params = ListParams::default().labels(label_selector);
-        match self.wait(self.pods.list(&params)) {
+        match self.call(async |client| self.pods(client).list(&params).await) {
             Ok(list) => Ok(list.items),
             Err(error) => Err(api_failed("list pods", error)),
         }
     }
 
+    /// The pod may exist even if this fails, since an answer can be lost or unreadable.
     pub fn create_pod(&self, pod: &Lossless<Pod>) -> Result<(), Error> {
         let params = PostParams::default();
-        match self.retry_conflicts(|| self.pods.create(&params, pod)) {
+        match self.call(async |client| self.pods(client).create(&params, pod).await) {
             Ok(_) => Ok(()),
+            // Its name is random, so an earlier try of this request made it. kube tries again after a 503 or 504.
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
             Err(error) => Err(api_failed("create a pod", error)),
         }
     }
@@ -111,7 +113,7 @@ impl ClusterClient {
     /// It is no error if the pod is gone already.
     pub fn delete_pod(&self, name: &str) -> Result<(), Error> {
         let params = DeleteParams::default();
-        match self.retry_conflicts(|| self.pods.delete(name, &params)) {
+        match self.call(async |client| self.pods(client).delete(name, &params).await) {
             Ok(_) => Ok(()),
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
             Err(error) => Err(api_failed(format_args!("delete pods/{name}"), error)),
@@ -132,7 +134,9 @@ impl ClusterClient {
         loop {
             // A watch starts from a list's version, so that no change is missed between the two.
             let params = ListParams::default().fields(&selector);
-            let mut list = self.wait(self.pods.list(&params)).map_err(fail)?;
+            let mut list = self
+                .call(async |client| self.pods(client).list(&params).await)
+                .map_err(fail)?;
             let Some(mut pod) = list.items.pop().filter(is_live) else {
                 return Ok(None);
             };
@@ -141,10 +145,8 @@ impl ClusterClient {
             }
             let params = WatchParams::default().fields(&selector);
             let version = list.metadata.resource_version.unwrap_or_default();
-            let mut events = pin!(
-                self.wait(self.pods.watch(&params, &version))
-                    .map_err(fail)?
-            );
+            let watch = self.call(async |client| self.pods(client).watch(&params, &version).await);
+            let mut events = pin!(watch.map_err(fail)?);
             let cause = loop {
                 let next = async { timeout_at(deadline.into(), events.next()).await };
                 let Ok(event) = self.runtime().block_on(next) else {
@@ -187,16 +189,37 @@ impl ClusterClient {
             .stderr(false)
             .max_stdin_buf_size(EXEC_BUFFER_BYTES)
             .max_stdout_buf_size(EXEC_BUFFER_BYTES);
-        let pods: Api<Pod> = Api::namespaced(self.pods.clone().into_client(), self.namespace());
         let process = self
-            .wait(pods.exec(pod, command, &params))
+            .call(async |client| {
+                let pods: Api<Pod> = Api::namespaced(client, &self.namespace);
+                pods.exec(pod, command, &params).await
+            })
             .map_err(|error| api_failed(ACTION, error))?;
         let _context = self.runtime().enter();
         relay_to_socket(process).map_err(|error| failed(ACTION, error))
     }
 
-    fn namespace(&self) -> &str {
-        self.pods.namespace().expect("the API is namespaced")
+    fn pods(&self, client: Client) -> Api<Lossless<Pod>> {
+        Api::namespaced(client, &self.namespace)
+    }
+
+    fn policies(&self, client: Client) -> Api<Lossless<NetworkPolicy>> {
+        Api::namespaced(client, &self.namespace)
+    }
+
+    /// kube renews a token by itself, but a client keeps the certificate that it was made with.
+    fn current_client(&self) -> kube::Result<Client> {
+        let mut cached = self.client.lock();
+        let soon = Time::now().0 / 1000 + EXPIRY_MARGIN_SECONDS;
+        if let Some(client) = &*cached
+            && client
+                .valid_until()
+                .is_none_or(|expiry| expiry.as_second() > soon)
+        {
+            return Ok(client.clone());
+        }
+        let _context = self.runtime().enter();
+        Ok(cached.insert(self.access.client()?).clone())
     }
 
     fn runtime(&self) -> &Runtime {
@@ -212,21 +235,26 @@ impl ClusterClient {
         })
     }
 
-    /// Pods that are created together race to update a ResourceQuota, and the loser must ask again.
-    fn retry_conflicts<T, F>(&self, request: impl Fn() -> F) -> kube::Result<T>
-    where
-        F: Future<Output = kube::Result<T>>,
-    {
-        let mut retries = 0;
+    /// Sends a request, and sends it again where the cluster has refused it for a cause that passes.
+    fn call<T>(&self, request: impl AsyncFn(Client) -> kube::Result<T>) -> kube::Result<T> {
+        let mut conflicts = 0;
+        let mut has_renewed = false;
         loop {
-            let response = self.wait(request());
-            let is_conflict =
-                matches!(&response, Err(kube::Error::Api(status)) if status.reason == "Conflict");
-            if !is_conflict || retries == MAX_CONFLICT_RETRIES {
+            let response = self.wait(request(self.current_client()?));
+            let Err(kube::Error::Api(status)) = &response else {
+                return response;
+            };
+            if status.code == UNAUTHORIZED && !has_renewed {
+                // A plugin need not say when its certificate expires, and a certificate's file may have been replaced.
+                *self.client.lock() = None;
+                has_renewed = true;
+            } else if status.reason == "Conflict" && conflicts < MAX_CONFLICT_RETRIES {
+                // Pods that are created together race to update a ResourceQuota.
+                conflicts += 1;
+                std::thread::sleep(CONFLICT_BACKOFF * conflicts);
+            } else {
                 return response;
             }
-            retries += 1;
-            std::thread::sleep(CONFLICT_BACKOFF * retries);
         }
     }
 }
@@ -272,12 +300,6 @@ fn relay_to_socket(mut process: AttachedProcess) -> io::Result<UnixStream> {
         process.abort();
     });
     Ok(host_end)
-}
-
-fn failed(action: impl Display, cause: impl Display) -> Error {
-    let remedy =
-        "check KUBECONFIG or the service account, and that it has the rights in deploy/helm";
-    Error::unavailable(visible(&format!("could not {action}: {cause}")), remedy)
 }
 
 fn api_failed(action: impl Display, error: kube::Error) -> Error {

@@ -99,6 +99,11 @@ pub(super) fn pod(
         ..helper_container("install", POD_INSTALL, policy)
     };
     let relay = helper_container(RELAY_CONTAINER, POD_HOLD, policy);
+    let mut sandbox = sandbox_container(policy);
+    if matches!(network, PodNetwork::Control) {
+        // It only opens a connection, and must fit on the node and in the quota beside the sandbox's own pod.
+        sandbox.resources = Some(helper_resources());
+    }
     let spec = PodSpec {
         node_name: node.map(Into::into),
         restart_policy: Some("Never".into()),
@@ -110,7 +115,7 @@ pub(super) fn pod(
         security_context: Some(security_context),
         volumes: Some(volumes(policy)),
         init_containers: Some(vec![install]),
-        containers: vec![sandbox_container(policy), relay],
+        containers: vec![sandbox, relay],
         ..Default::default()
     };
     Lossless::new(Pod {
@@ -183,12 +188,16 @@ fn helper_container(name: &str, internal_command: &str, policy: &Policy) -> Cont
     Container {
         image: policy.kubernetes.guest_image.clone(),
         command: Some(vec!["shutfast".into(), internal_command.into()]),
-        resources: Some(ResourceRequirements {
-            requests: Some(quantities(&[("cpu", "10m"), ("memory", "16Mi")])),
-            limits: Some(quantities(&[("memory", "96Mi")])),
-            ..Default::default()
-        }),
+        resources: Some(helper_resources()),
         ..unprivileged_container(name, policy)
+    }
+}
+
+fn helper_resources() -> ResourceRequirements {
+    ResourceRequirements {
+        requests: Some(quantities(&[("cpu", "10m"), ("memory", "16Mi")])),
+        limits: Some(quantities(&[("memory", "96Mi")])),
+        ..Default::default()
     }
 }
 

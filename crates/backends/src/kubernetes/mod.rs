@@ -5,6 +5,7 @@
 mod backend;
 mod canary;
 mod client;
+mod connection;
 mod lossless;
 mod manifest;
 mod network_policy;

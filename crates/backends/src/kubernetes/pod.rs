@@ -38,7 +38,7 @@ const FATAL_WAITING_REASONS: [&str; 6] = [
     "CreateContainerError",
 ];
 
-/// A pod that this process created. Dropping it deletes the pod.
+/// A pod that this process asked for. Dropping it deletes the pod.
 struct OwnedPod {
     client: Arc<ClusterClient>,
     name: String,
@@ -48,7 +48,7 @@ impl Drop for OwnedPod {
     fn drop(&mut self) {
         if let Err(error) = self.client.delete_pod(&self.name) {
             eprintln!(
-                "shutfast: a pod is left for a later start to collect: {}",
+                "shutfast: a pod may be left for a later start to collect: {}",
                 error.reason()
             );
         }
@@ -71,11 +71,12 @@ impl PodHandle {
         manifest: &Lossless<Pod>,
         timeout: Duration,
     ) -> Result<(Self, Lossless<Pod>), Error> {
-        client.create_pod(manifest)?;
+        // It is owned first, because a request that fails may still have created it.
         let pod = OwnedPod {
             client: client.clone(),
             name: name.into(),
         };
+        client.create_pod(manifest)?;
         let stored = wait_until_running(&pod, timeout)?;
         let handle = Self {
             channel: client.exec(name, RELAY_CONTAINER, ["shutfast", POD_RELAY])?,
