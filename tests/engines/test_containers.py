@@ -1,6 +1,7 @@
 """Docker, Podman and gVisor: what the conformance suite does not cover."""
 
 import http.server
+import json
 import os
 import signal
 import threading
@@ -156,7 +157,70 @@ def test_nerdctl_is_asked_in_its_own_terms(shutfast, scratch):
     assert {"--rm", "--read-only", "--network=none", "--cap-drop=ALL", f"--memory={1 << 30}"} <= set(
         run.split()
     )
+    assert "--no-healthcheck" in run.split()
     assert inspect.startswith("container inspect --mode=native shutfast-")
+
+
+@one_user
+def test_a_nerdctl_from_before_health_checks_works_and_one_that_runs_them_is_refused(shutfast, scratch):
+    namespaces = [{"type": kind} for kind in ["pid", "ipc", "mount", "network"]]
+    spec = {"root": {"readonly": True}, "linux": {"namespaces": namespaces}}
+    script = f"""case " $* " in *" --no-healthcheck "*) echo "unknown flag" >&2; exit 1;; esac
+        [ "$3" != --mode=native ] || exec echo "$RECORD"
+        exec {rig()}/bin/docker "$@" """
+    box = stand_in(shutfast, scratch, "nerdctl", script)
+    box = box.with_options("--backend", "nerdctl", "--image", IMAGE, "--waive", "memory")
+    assert printed(box.with_env(RECORD=json.dumps([{"Spec": spec}])).sh("echo ran")) == "ran"
+    labels = {"nerdctl/healthcheck": json.dumps({"Test": ["CMD", "true"]})}
+    checked = box.with_env(RECORD=json.dumps([{"Spec": spec, "Labels": labels}]))
+    assert "health check" in checked.refusal("--", "true", code="isolation_unavailable")
+
+
+@as_root
+@pytest.mark.parametrize("name", ["docker", "podman"])
+def test_an_engine_that_would_run_a_health_check_is_refused(shutfast, scratch, workspace, name):
+    script = f'exec {rig()}/bin/{name} "${{@/--no-healthcheck/--health-cmd=true}}"'
+    box = stand_in(shutfast, scratch, name, script)
+    assert "health check" in refusal_to_mark(box, workspace, "--backend", name, "--image", IMAGE)
+
+
+@as_root
+def test_podman_has_no_detach_keys_and_none_of_the_hosts_subscriptions(shutfast, scratch, workspace):
+    keys = scratch.file("rhel/entitlement.pem", "the host's").parent
+    mounts = scratch.file("containers/mounts.conf", f"{keys}:/run/secrets\n")
+
+    def podman(words):
+        script = f"""echo "$*" >> {scratch.path}/calls
+            exec unshare --mount sh -c 'mount --bind {mounts.parent} /usr/share/containers; exec "$@"' - \\
+                {rig()}/bin/podman {words}"""
+        box = stand_in(shutfast, scratch, "podman", script)
+        return box.with_options("--backend", "podman", "--image", IMAGE)
+
+    assert "No such file" in podman('"$@"').sh("ls /run/secrets")["stderr"]
+    assert "--detach-keys=" in (scratch.path / "calls").read_text().split()
+    assert "`/run/secrets`" in refusal_to_mark(podman('"${@/--default-mounts-file=*/--env=A=}"'), workspace)
+
+
+@as_root
+def test_a_podman_that_takes_no_mounts_file_works(shutfast, scratch):
+    script = f"""case "$*" in *--default-mounts-file*) echo "unknown flag" >&2; exit 125;; esac
+        exec {rig()}/bin/podman "$@" """
+    box = stand_in(shutfast, scratch, "podman", script)
+    assert printed(box.sh("echo ran", "--backend", "podman", "--image", IMAGE)) == "ran"
+
+
+@as_root
+def test_what_podman_adds_in_fips_mode_is_accepted(shutfast, scratch, workspace):
+    marker, policy = scratch.file("secrets/system-fips"), scratch.file("policy/config", "FIPS\n")
+    # Podman makes those mounts as it makes the ones in a mounts.conf.
+    mounts = scratch.file(
+        "mounts.conf", f"{marker.parent}:/run/secrets\n{policy.parent}:/etc/crypto-policies/back-ends"
+    )
+    script = f'file={mounts}; exec {rig()}/bin/podman "${{@/file=\\/dev\\/null/file=$file}}"'
+    box = stand_in(shutfast, scratch, "podman", script).with_options("--backend", "podman", "--image", IMAGE)
+    assert printed(box.sh("ls /run/secrets")) == "system-fips"
+    marker.write_text("a secret")
+    assert "`/run/secrets`" in refusal_to_mark(box, workspace)
 
 
 @as_root

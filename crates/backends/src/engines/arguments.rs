@@ -7,7 +7,7 @@ use shutfast_api::text::quoted;
 use shutfast_api::{BackendName, Error, Guarantee};
 use shutfast_policy::Policy;
 
-use super::client::EngineClient;
+use super::client::{EngineClient, NO_DEFAULT_MOUNTS, NO_HEALTH_CHECK};
 use super::disk::DiskShares;
 use super::owner::owner_label;
 use crate::container::{OWN_FOLDER, OwnBinary, Staged, max_tasks};
@@ -34,15 +34,19 @@ pub(super) fn run(
         format!("--label={}", owner_label()),
         format!("--user={uid}:{gid}"),
     ]);
+    // Docker and nerdctl look for their detach keys only on a terminal. Podman also looks in a pipe, and holds
+    // back a byte of the channel that could be the first of them.
     let own_flags: &[&str] = match engine {
-        BackendName::Docker => &["--no-healthcheck", "--init=false"],
+        BackendName::Docker => &[NO_HEALTH_CHECK, "--init=false"],
         BackendName::Podman => &[
-            "--no-healthcheck",
+            NO_HEALTH_CHECK,
+            NO_DEFAULT_MOUNTS,
+            "--detach-keys=",
             "--read-only-tmpfs=false",
             "--http-proxy=false",
             "--image-volume=ignore",
         ],
-        _ => &[],
+        _ => &[NO_HEALTH_CHECK],
     };
     words.extend(own_flags.iter().map(|flag| (*flag).into()));
     if engine == BackendName::Podman && !rustix::process::geteuid().is_root() {

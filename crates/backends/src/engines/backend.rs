@@ -105,7 +105,7 @@ impl ContainerEngine {
         };
         let name = format!("shutfast-{random:016x}");
         let words = arguments::run(&client, &name, policy, &staged, &shares, &own)?;
-        let mut container = start_or_pull(&client, &name, &words, policy)
+        let mut container = start_or_pull(&client, &name, words, policy)
             .map_err(|failure| client.explain(failure))?;
         // The engine fetches its record while the guest verifies itself.
         let await_record = client.inspect(&name)?;
@@ -162,14 +162,20 @@ impl ContainerEngine {
     }
 }
 
-/// Starts the container. If that fails for lack of the image, pulls the image and tries once more.
+/// Starts the container. If that fails for an unknown option or for lack of the image, mends that and tries again.
 fn start_or_pull(
     client: &EngineClient,
     name: &str,
-    words: &[OsString],
+    mut words: Vec<OsString>,
     policy: &Policy,
 ) -> Result<Container, HandshakeError> {
-    let started = Container::start(client, name, words);
+    let mut started = Container::start(client, name, &words);
+    if matches!(started, Err(HandshakeError::NoAnswer(_)))
+        && let Some(option) = client.unknown_option()
+    {
+        words.retain(|word| word != option);
+        started = Container::start(client, name, &words);
+    }
     if !matches!(started, Err(HandshakeError::NoAnswer(_))) {
         return started;
     }
@@ -181,7 +187,7 @@ fn start_or_pull(
     client
         .pull(image, may_pull)
         .map_err(HandshakeError::Refused)?;
-    Container::start(client, name, words)
+    Container::start(client, name, &words)
 }
 
 /// Whoever names gVisor or Kata wants a second kernel, whatever the engine has under that name.

@@ -17,6 +17,10 @@ use crate::container::HandshakeError;
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const PULL_TIMEOUT: Duration = Duration::from_secs(3600);
+/// The engine would run an image's HEALTHCHECK beside the guest, outside its filter.
+pub(super) const NO_HEALTH_CHECK: &str = "--no-healthcheck";
+/// Stands in for Podman's mounts.conf, by which RHEL and SLES put the host's subscription keys in every container.
+pub(super) const NO_DEFAULT_MOUNTS: &str = "--default-mounts-file=/dev/null";
 
 #[derive(Clone)]
 pub(super) struct EngineClient {
@@ -120,6 +124,19 @@ impl EngineClient {
         self.ask(&["ps", "--quiet"])
             .map(drop)
             .map_err(|error| self.failed("be reached", error))
+    }
+
+    /// An option of ours that this engine does not know. nerdctl has had health checks only since 2.1.3, and a
+    /// remote Podman cannot be given a file. The container is verified in the same way without the option.
+    pub fn unknown_option(&self) -> Option<&'static str> {
+        let option = match self.engine {
+            BackendName::Nerdctl => NO_HEALTH_CHECK,
+            BackendName::Podman => NO_DEFAULT_MOUNTS,
+            _ => return None,
+        };
+        self.ask(&["run", option, "--help"])
+            .is_err()
+            .then_some(option)
     }
 
     pub fn lacks(&self, image: &str) -> Result<bool, Error> {

@@ -12,6 +12,7 @@ use crate::container::{OwnBinary, Staged};
 struct ContainerRecord<'a> {
     is_locked_down: bool,
     has_no_network: bool,
+    has_health_check: bool,
     runtime: &'a str,
     memory: Option<u64>,
     /// In thousandths.
@@ -37,6 +38,13 @@ fn positive(value: &Value) -> Option<u64> {
     value.as_u64().filter(|number| *number > 0)
 }
 
+/// Whether the settings of a health check, which every engine writes as Docker does, name a command.
+fn runs_a_command(health_check: &Value) -> bool {
+    list(&health_check["Test"])
+        .next()
+        .is_some_and(|kind| kind != "NONE")
+}
+
 impl<'a> ContainerRecord<'a> {
     fn of_docker_or_podman(record: &'a Value) -> Self {
         let host = &record["HostConfig"];
@@ -52,6 +60,7 @@ impl<'a> ContainerRecord<'a> {
                     .next()
                     .is_none(),
             has_no_network: host["NetworkMode"] == "none",
+            has_health_check: runs_a_command(&record["Config"]["Healthcheck"]),
             runtime: record["OCIRuntime"]
                 .as_str()
                 .or(host["Runtime"].as_str())
@@ -75,11 +84,15 @@ impl<'a> ContainerRecord<'a> {
         };
         let resources = &linux["resources"];
         let cpu = &resources["cpu"];
+        let health_check = record["Labels"]["nerdctl/healthcheck"].as_str();
         Self {
             is_locked_down: spec["root"]["readonly"] == true
                 && ["pid", "ipc", "mount"].into_iter().all(is_new)
                 && list(&capabilities["bounding"]).next().is_none(),
             has_no_network: is_new("network"),
+            has_health_check: health_check.is_some_and(|json| {
+                serde_json::from_str(json).map_or(true, |settings| runs_a_command(&settings))
+            }),
             runtime: runtime.as_str().unwrap_or_default(),
             memory: positive(&resources["memory"]["limit"]),
             cpus: positive(&cpu["quota"])
@@ -121,6 +134,7 @@ pub(super) fn check(
             record.bind_sources.iter().all(is_ours),
             "given only the paths that were granted",
         ),
+        (!record.has_health_check, "without a health check"),
         (
             policy.runtime.as_ref().is_none_or(has_its_runtime),
             "under the runtime that was asked for",

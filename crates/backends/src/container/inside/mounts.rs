@@ -15,14 +15,19 @@ use shutfast_sys::mounts::MountEntry;
 use crate::container::messages::{Bind, ContainerPlan, OWN_FOLDER, confirm};
 
 /// Files that engines make for each container.
-const ENGINE_FILES: [&str; 6] = [
+const ENGINE_FILES: [&str; 8] = [
     "/etc/hosts",
     "/etc/hostname",
     "/etc/resolv.conf",
     "/etc/passwd",
     "/etc/group",
     "/run/.containerenv",
+    // Podman binds the image's own FIPS policy here, on a host that is in FIPS mode.
+    "/etc/crypto-policies/back-ends",
+    "/etc/crypto-policies/config",
 ];
+/// On such a host, Podman may also make this empty file. It is all that its folder may hold.
+const FIPS_MARKER: &str = "/run/secrets/system-fips";
 const TERMINATION_LOG: &str = "/dev/termination-log";
 
 /// Refuses a mount that was not asked for, and a missing one.
@@ -111,7 +116,10 @@ fn check_mount(
         || found
             .as_ref()
             .is_ok_and(|found| !found.is_dir() && !found.is_file());
-    let is_empty = || fs::read_dir(path).is_ok_and(|mut names| names.next().is_none());
+    let is_empty = || {
+        fs::read_dir(path)
+            .is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_fips_marker)))
+    };
     if is_the_kernels && (is_unwritable || holds_no_data) {
         return Ok(());
     }
@@ -135,6 +143,13 @@ fn check_mount(
         ),
         "use an image that declares no VOLUME there, and an engine or namespace that adds no mounts",
     ))
+}
+
+fn is_fips_marker(entry: fs::DirEntry) -> bool {
+    entry.path() == Path::new(FIPS_MARKER)
+        && entry
+            .metadata()
+            .is_ok_and(|found| found.is_file() && found.len() == 0)
 }
 
 fn check_bind(bind: &Bind, is_host_kernel: bool) -> Result<(), Error> {
