@@ -10,6 +10,7 @@ from support.client import Client, Reply
 from support.command import printed
 from support.engines import BARE_IMAGE, IMAGE, beside_engines, config_for, engine, on_engine, rig
 from support.host import wait_until
+from support.proxies import proxy_to
 from support.server import one_user
 
 pytestmark = one_user
@@ -43,6 +44,15 @@ def test_a_pod_has_no_token_no_root_and_is_deleted(box):
     assert "Read-only" in result["stderr"]
     assert "NetworkPolicy" in result["enforcement"]["guarantees"]["network"]["by"]
     assert pods() == []
+
+
+def test_a_pod_is_used_through_a_proxy(box, scratch):
+    kubeconfig = json.loads(engine("kubectl", "config", "view", "--raw", "--output=json"))
+    with proxy_to(6443) as proxy:
+        kubeconfig["clusters"][0]["cluster"]["proxy-url"] = proxy.url
+        box = box.with_env(KUBECONFIG=scratch.file("kubeconfig", json.dumps(kubeconfig)))
+        assert printed(box.sh("echo ran")) == "ran"
+    assert {seen.method for seen in proxy.seen} == {"CONNECT"}
 
 
 def test_a_cluster_that_ignores_the_policy_is_refused(box):
@@ -126,6 +136,13 @@ def test_the_chart_installs_a_server_that_runs_code(user):
         "env.KUBERNETES_SERVICE_HOST": "10.99.0.1",
         "env.KUBERNETES_SERVICE_PORT": 6443,
     }
+    values |= {
+        "server.sandbox_ttl": "2h",
+        "extraVolumes[0].name": "more",
+        "extraVolumes[0].secret.secretName": "trial-config",
+        "extraVolumeMounts[0].name": "more",
+        "extraVolumeMounts[0].mountPath": "/etc/more",
+    }
     settings = [f"--set={key}={value}" for key, value in values.items()]
     engine(
         "helm",
@@ -152,6 +169,7 @@ def test_the_chart_installs_a_server_that_runs_code(user):
         api = Client(f"http://{pods('--namespace=default')[0]['status']['podIP']}:7878", token)
         result = api.fresh.python("print(6 * 7)")
         assert (printed(result), result["enforcement"]["backend"]) == ("42", "kubernetes")
+        assert "2h" in api.post("/v1/sandboxes", {"ttl": "3h"}).refusal("invalid_request", "denied")
         rights = engine(
             "kubectl",
             "auth",

@@ -11,11 +11,19 @@ sandbox:
   pool: 2
 
 # Give one of these: a kubernetes.io/tls Secret, or consent to tokens crossing the cluster in the clear.
+# The server takes up a renewed Secret by itself.
 tlsSecret: ""
 allowPlainHttp: false
 
-# More TOML for the server: limits, gate, profiles and tenants. The chart writes [server] and [kubernetes].
+# Any key of [server], such as sandbox_ttl: 2h. These take precedence over the same keys in `config`.
+server: {}
+
+# More TOML for the server: limits, gate, profiles, tenants, and further keys of [server] and [kubernetes].
 config: ""
+
+# For files that the config names, such as server.webhook_secret_file. They are written as in a pod's spec.
+extraVolumes: []
+extraVolumeMounts: []
 
 # Tokens, results and the audit log. Without persistence they go with the server's pod.
 persistence:

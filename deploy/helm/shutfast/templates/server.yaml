@@ -1,3 +1,5 @@
+{{- $server := (include "shutfast.config" . | fromToml).server }}
+{{- $port := splitList ":" $server.listen | last | int }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -10,7 +12,7 @@ metadata:
 spec:
   selector: {{- include "shutfast.labels" . | nindent 4 }}
   ports:
-    - { name: api, port: 7878 }
+    - { name: api, port: {{ $port }} }
 {{- if .Values.persistence.enabled }}
 ---
 apiVersion: v1
@@ -62,10 +64,10 @@ spec:
             - { name: {{ $name | quote }}, value: {{ $value | quote }} }
             {{- end }}
           ports:
-            - { name: api, containerPort: 7878 }
+            - { name: api, containerPort: {{ $port }} }
           readinessProbe:
             periodSeconds: 2
-            httpGet: { path: /readyz, port: api, scheme: {{ if .Values.tlsSecret }}HTTPS{{ else }}HTTP{{ end }} }
+            httpGet: { path: /readyz, port: api, scheme: {{ if $server.tls_certificate }}HTTPS{{ else }}HTTP{{ end }} }
           resources: {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
@@ -77,6 +79,9 @@ spec:
             {{- if .Values.tlsSecret }}
             - { name: tls, mountPath: /etc/shutfast-tls, readOnly: true }
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - name: state
           {{- if .Values.persistence.enabled }}
@@ -87,4 +92,7 @@ spec:
         - { name: config, secret: { secretName: {{ .Release.Name }}-config } }
         {{- if .Values.tlsSecret }}
         - { name: tls, secret: { secretName: {{ .Values.tlsSecret }} } }
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}
