@@ -7,7 +7,7 @@ from support.users import CURRENT
 
 
 @pytest.mark.parametrize("user", [CURRENT], ids=str)
-@pytest.mark.parametrize("client", ["astrbot", "mcp"])
+@pytest.mark.parametrize("client", ["astrbot", "autogen", "mcp"])
 def test_the_real_client(client, venv_python, binary, public_folder, scratch):
     python, suite = environment(client, public_folder), f"compat/clients/test_{client}.py"
     assert run_suite(python, suite, binary, public_folder, scratch, CHART_PYTHON=str(venv_python))["passed"]

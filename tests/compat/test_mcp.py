@@ -1,53 +1,34 @@
-"""MCP's transports. Its tools are tested through the official client, in clients/test_mcp.py."""
+"""MCP's transports. Its tools are tested through the official client, in clients/test_mcp.py,
+and in test_mcp_tools.py."""
 
 import json
 import signal
-from contextlib import contextmanager
 
 import pytest
 
+from compat.mcp_stdio import HELLO
 from compat.protocols import Mcp
 from support.command import REFUSED
 from support.files import unique
-from support.host import WAIT, read_until, wait_until
+from support.host import WAIT, wait_until
 from support.server import one_user
 
-HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
-
-
-class Stdio:
-    def __init__(self, process):
-        self.process = process
-        self.send(id=0, method="initialize", params=HELLO)
-        assert self.answer()["serverInfo"]["name"] == "shutfast"
-        self.send(method="notifications/initialized")
-
-    def send(self, **message):
-        self.process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-        self.process.stdin.flush()
-
-    def start(self, number, script):
-        call = {"name": "run_code", "arguments": {"code": script, "language": "bash"}}
-        self.send(id=number, method="tools/call", params=call)
-
-    def answer(self):
-        return json.loads(read_until(self.process.stdout, b"\n"))["result"]
-
-
-@pytest.fixture
-def passing(scratch):
-    """Where the command keeps its state."""
-    return scratch.folder("t")
-
-
-@pytest.fixture
-def stdio(shutfast, passing):
-    @contextmanager
-    def start(*flags):
-        with shutfast.with_env(TMPDIR=passing).spawn("mcp", *flags) as process:
-            yield Stdio(process)
-
-    return start
+BAD_MESSAGES = [
+    (b"not json", None, -32700),
+    (b'{"jsonrpc": "2.0", "id": 1', None, -32700),
+    (b"\xff\xfe", None, -32700),
+    (b'{"jsonrpc": "2.0", "method": "ping", "params": {"a": "\\ud800"}, "id": 2}', 2, -32700),
+    (b"42", None, -32600),
+    (b"[]", None, -32600),
+    (b'[{"jsonrpc": "2.0", "id": 3, "method": "ping"}]', None, -32600),
+    (b'{"id": "a", "method": "ping"}', "a", -32600),
+    (b'{"jsonrpc": "2.0", "id": 4}', 4, -32600),
+    (b'{"jsonrpc": "2.0", "id": null, "method": "ping"}', None, -32600),
+    (b'{"jsonrpc": "2.0", "id": 5, "method": "absent"}', 5, -32601),
+    (b'{"jsonrpc": "2.0", "id": 6, "method": "tools/call"}', 6, -32602),
+    (b'{"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {"name": 1}}', 7, -32602),
+    (b'{"jsonrpc": "2.0", "id": 8, "method": "tools/call", "params": [1]}', 8, -32602),
+]
 
 
 @one_user
@@ -134,3 +115,36 @@ def test_the_mcp_command_meets_the_gate_and_waits_for_the_person(stdio, shutfast
         wait_for("withdrawn", "pending")
         assert shutfast.call("approvals", "approve", approvals()[1]["id"], "--state", state).status == 0
         assert client.answer()["structuredContent"]["stdout"] == "approved\n"
+
+
+@one_user
+def test_a_bad_line_gets_its_error_and_the_session_goes_on(stdio):
+    too_long = b'{"jsonrpc": "2.0", "method": "ping", "params": {"a": "%s"}, "id": 9}' % (b"x" * (16 << 20))
+    with stdio() as client:
+        for line, number, code in [*BAD_MESSAGES, (too_long, 9, -32600), (b"x" * (65 << 20), None, -32600)]:
+            client.process.stdin.write(line + b"\r\n")
+            client.process.stdin.flush()
+            reply = client.reply()
+            assert (reply["id"], reply["error"]["code"]) == (number, code), line[:100]
+        assert client.call("run_code", code="1+1")["structuredContent"]["value"] == "2"
+
+
+@one_user
+def test_nothing_before_the_handshake_ends_the_session(shutfast):
+    unanswered = [
+        {"id": 1, "result": {}},
+        {"id": None, "error": {"code": -32700}},
+        {"method": "a", "params": 1},
+    ]
+    lines = ["not json", " ", *(json.dumps({"jsonrpc": "2.0", **each}) for each in unanswered)]
+    lines.append("\ufeff" + json.dumps({"jsonrpc": "2.0", "id": 2, "method": "initialize", "params": HELLO}))
+    error, hello = map(json.loads, shutfast.call("mcp", stdin="\n".join(lines)).output.splitlines())
+    assert (error["error"]["code"], hello["result"]["serverInfo"]["name"]) == (-32700, "shutfast")
+
+
+@one_user
+def test_a_bad_request_over_http_gets_the_same_error(api):
+    session = Mcp(api)
+    for body, number, code in BAD_MESSAGES:
+        reply = session.call("POST", "/mcp", body, {"Content-Type": "application/json"}).json
+        assert (reply["id"], reply["error"]["code"]) == (number, code), body

@@ -4,6 +4,7 @@
 //! hold what an earlier workload wrote.
 
 mod caller;
+mod distributions;
 mod env_managers;
 mod files;
 #[cfg(test)]

@@ -53,7 +53,15 @@ def test_the_official_client_runs_code_and_handles_files(connect, scratch, mode)
 
             assert client.protocol_version == REVISIONS[mode]
             names = [tool.name for tool in (await client.list_tools()).tools]
-            assert names == ["run_code", "read_file", "write_file", "list_files", "delete_sandbox"]
+            assert names == [
+                "run_code",
+                "read_file",
+                "write_file",
+                "edit_file",
+                "list_files",
+                "install_packages",
+                "delete_sandbox",
+            ]
 
             await call("write_file", path="in/a.txt", content="六\n")
             await call("write_file", path="in/b.bin", content_base64=binary)
@@ -89,6 +97,7 @@ def test_a_chart_comes_back_as_an_image(connect):
             ]
 
     for result in asyncio.run(talk()):
+        assert result.structured_content is None
         [image] = [block for block in result.content if block.type == "image"]
         assert image.mime_type == "image/png"
         assert base64.b64decode(image.data).startswith(b"\x89PNG")

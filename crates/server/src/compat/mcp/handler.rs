@@ -1,19 +1,21 @@
 //! What an MCP request does, whichever transport it came by.
 
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
-    ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, CustomRequest,
+    CustomResult, ErrorCode, Implementation, ListToolsResult, PaginatedRequestParams,
+    ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::json;
 use shutfast_api::text::quoted;
 
-use super::tools;
+use super::{listing, tools};
 use crate::compat::session::CompatCaller;
 
 pub(super) const PROTOCOL_NAME: &str = "mcp";
-pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// The methods that are served here and that take parameters.
+const METHODS: [&str; 4] = ["initialize", "server/discover", "tools/list", "tools/call"];
 
 pub(super) struct McpHandler(pub CompatCaller);
 
@@ -28,7 +30,38 @@ impl ServerHandler for McpHandler {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(tools::list()))
+        let who = self.0.who.clone();
+        let contents = self
+            .0
+            .app
+            .blocking(move |app| app.service.profiles().default_contents(&who));
+        match contents.await {
+            Ok(contents) => Ok(ListToolsResult::with_all_items(listing::list(&contents))),
+            Err(error) => Err(ErrorData::invalid_request(
+                error.to_string(),
+                Some(json!(error)),
+            )),
+        }
+    }
+
+    /// rmcp takes a request whose parameters do not fit for one with an unknown method.
+    async fn on_custom_request(
+        &self,
+        request: CustomRequest,
+        _: RequestContext<RoleServer>,
+    ) -> Result<CustomResult, ErrorData> {
+        let method = quoted(&request.method);
+        if METHODS.contains(&request.method.as_str()) {
+            return Err(ErrorData::invalid_params(
+                format!("`params` do not fit {method}"),
+                None,
+            ));
+        }
+        Err(ErrorData::new(
+            ErrorCode::METHOD_NOT_FOUND,
+            format!("there is no method {method}"),
+            None,
+        ))
     }
 
     async fn call_tool(

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{header, response};
+use axum::http::{StatusCode, header, response};
+use axum::response::IntoResponse;
 use axum::routing::post;
 use rmcp::ErrorData;
 use rmcp::model::ErrorCode;
@@ -13,12 +14,13 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use serde_json::{Value, json};
 use shutfast_api::{Code, Error};
 
-use super::handler::{MAX_MESSAGE_BYTES, McpHandler, PROTOCOL_NAME};
+use super::handler::{McpHandler, PROTOCOL_NAME};
+use super::message::{self, ClientMessage, MAX_MESSAGE_BYTES};
 use crate::body::read_to_end;
 use crate::compat::protocol::{CompatProtocol, CompatRouter};
 use crate::compat::session::CompatCaller;
 use crate::error::ApiResult;
-use crate::json::check_value_count;
+use crate::json::{Json, check_value_count};
 
 pub(crate) const PROTOCOL: CompatProtocol = CompatProtocol {
     name: PROTOCOL_NAME,
@@ -49,8 +51,11 @@ async fn over_http(caller: CompatCaller, request: Request) -> ApiResult {
         return Err(Error::new(Code::Denied, "a web page may not call /mcp", remedy).into());
     }
     let (head, body) = request.into_parts();
-    let message = read_to_end(body, MAX_MESSAGE_BYTES).await?;
-    check_value_count(&message)?;
+    let bytes = read_to_end(body, MAX_MESSAGE_BYTES).await?;
+    check_value_count(&bytes)?;
+    if let ClientMessage::Invalid(error) = message::parse(&bytes) {
+        return Ok((StatusCode::BAD_REQUEST, Json(error)).into_response());
+    }
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
         .with_json_response(true)
@@ -60,6 +65,6 @@ async fn over_http(caller: CompatCaller, request: Request) -> ApiResult {
     let sessions = Arc::new(NeverSessionManager::default());
     let service =
         StreamableHttpService::new(move || Ok(McpHandler(caller.clone())), sessions, config);
-    let request = Request::from_parts(head, Body::from(message));
+    let request = Request::from_parts(head, Body::from(bytes));
     Ok(service.handle(request).await.map(Body::new))
 }

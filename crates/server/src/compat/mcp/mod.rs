@@ -1,8 +1,11 @@
 //! The Model Context Protocol, over HTTP and on standard input and output.
 
 mod content;
+mod edit;
 mod handler;
 mod http;
+mod listing;
+mod message;
 mod stdio;
 mod tools;
 

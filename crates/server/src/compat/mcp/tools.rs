@@ -1,64 +1,33 @@
-//! The tools. The latest revision of the protocol has no sessions, so each call names its sandbox.
+//! What the tools do. The latest revision of the protocol has no sessions, so each call names its sandbox.
+//!
+//! A model in strict mode must give every argument, so an optional one that is empty counts as absent.
 
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
-use rmcp::model::{CallToolResult, ContentBlock, JsonObject, Tool, ToolAnnotations};
-use rmcp::schemars;
-use rmcp::schemars::JsonSchema;
+use parking_lot::Mutex;
+use rmcp::model::{CallToolResult, ContentBlock};
 use serde::Deserialize;
 use serde_json::Value;
 use shutfast_api::text::quoted;
 use shutfast_api::{Error, HumanDuration, Size};
-use shutfast_service::{NewFile, NewSandbox, RunRequest, check_path};
+use shutfast_service::{Install, NewFile, NewSandbox, RunRequest, check_path};
 
-use super::content;
-use crate::compat::session::{CompatCaller, CompatSession, positive_seconds};
+use super::{content, edit};
+use crate::compat::session::{self, CompatCaller, CompatSession, positive_seconds};
 use crate::json::from_value;
 
 /// Many clients give up on a call after a minute.
 const APPROVAL_TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(50));
 const MAX_READ_SIZE: Size = Size(4 << 20);
 const MAX_NAME_BYTES: usize = 128;
+/// The limit for each of a run's output, errors and values. More would only fill the model's context.
+const MAX_RUN_TEXT_BYTES: usize = 64 << 10;
+/// An installer's log matters only at its ends.
+const MAX_INSTALL_TEXT_BYTES: usize = 4 << 10;
 
 type ToolResult = Result<CallToolResult, Error>;
-
-pub(super) fn list() -> Vec<Tool> {
-    fn tool<Arguments: JsonSchema + 'static>(
-        name: &'static str,
-        read_only: bool,
-        description: &'static str,
-    ) -> Tool {
-        let hints = ToolAnnotations::new().read_only(read_only);
-        Tool::new(name, description, JsonObject::new())
-            .with_input_schema::<Arguments>()
-            .with_annotations(hints)
-    }
-    vec![
-        tool::<RunCode>(
-            "run_code",
-            false,
-            "Run code in a Linux sandbox, in its workspace. Files stay between calls, and so do Python's \
-             variables. Python returns its last expression's value, and matplotlib charts as images. \
-             For a shell command, use the language bash.",
-        ),
-        tool::<ReadFile>(
-            "read_file",
-            true,
-            "Read a file of up to 4 MiB in the sandbox. An image comes as an image.",
-        ),
-        tool::<WriteFile>(
-            "write_file",
-            false,
-            "Create or replace a file in the sandbox, making its folders.",
-        ),
-        tool::<ListFiles>("list_files", true, "List a folder in the sandbox."),
-        tool::<DeleteSandbox>(
-            "delete_sandbox",
-            false,
-            "End a sandbox's processes and discard its variables and its own files. Its next use starts afresh.",
-        ),
-    ]
-}
 
 /// Returns `None` if there is no such tool.
 pub(super) async fn call(
@@ -70,6 +39,8 @@ pub(super) async fn call(
         "run_code" => run_code(caller, from_value(arguments)?).await,
         "read_file" => read_file(caller, from_value(arguments)?).await,
         "write_file" => write_file(caller, from_value(arguments)?).await,
+        "edit_file" => edit_file(caller, from_value(arguments)?).await,
+        "install_packages" => install_packages(caller, from_value(arguments)?).await,
         "list_files" => list_files(caller, from_value(arguments)?).await,
         "delete_sandbox" => delete_sandbox(caller, from_value(arguments)?).await,
         _ => return Ok(None),
@@ -77,15 +48,14 @@ pub(super) async fn call(
     .map(Some)
 }
 
-/// Any name. Each name is a separate sandbox, made at its first use. Leave it out for the default one.
-#[derive(Default, Deserialize, JsonSchema)]
-#[schemars(inline)]
+/// Each name is a separate sandbox, made at its first use.
+#[derive(Default, Deserialize)]
 struct SandboxName(Option<String>);
 
 impl SandboxName {
     /// Each token has its own names, or a tenant's clients would all meet in the default sandbox.
     fn qualified(&self, caller: &CompatCaller) -> Result<String, Error> {
-        match self.0.as_deref().unwrap_or("default") {
+        match unless_empty(self.0.as_deref()).unwrap_or("default") {
             name if name.len() <= MAX_NAME_BYTES => Ok(format!("{}/{name}", caller.who.id)),
             _ => Err(Error::invalid(
                 format!("`sandbox` is over {MAX_NAME_BYTES} bytes"),
@@ -107,24 +77,28 @@ impl SandboxName {
     }
 }
 
+fn unless_empty<T: AsRef<str>>(text: Option<T>) -> Option<T> {
+    text.filter(|text| !text.as_ref().is_empty())
+}
+
 fn text_result(text: String) -> ToolResult {
     Ok(CallToolResult::success(vec![ContentBlock::text(text)]))
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct RunCode {
     code: String,
-    /// python (the default), bash, sh, javascript, c, cpp, java, go or rust, where installed.
     language: Option<String>,
-    /// In seconds. It cannot raise the sandbox's own limit.
     timeout: Option<f64>,
     #[serde(default)]
     sandbox: SandboxName,
 }
 
 async fn run_code(caller: &CompatCaller, arguments: RunCode) -> ToolResult {
-    let language = arguments.language.as_deref().map(str::parse).transpose();
+    let language = unless_empty(arguments.language.as_deref())
+        .map(str::parse)
+        .transpose();
     let language = language.map_err(|cause: String| Error::invalid(cause, "correct `language`"))?;
     let request = RunRequest {
         code: Some(arguments.code),
@@ -145,13 +119,39 @@ async fn run_code(caller: &CompatCaller, arguments: RunCode) -> ToolResult {
             .notes
             .push("this was the first use of a new sandbox".into());
     }
-    Ok(content::of_run(result))
+    Ok(content::of_run(result, MAX_RUN_TEXT_BYTES))
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct InstallPackages {
+    packages: Vec<String>,
+    manager: Option<String>,
+    #[serde(default)]
+    sandbox: SandboxName,
+}
+
+async fn install_packages(caller: &CompatCaller, arguments: InstallPackages) -> ToolResult {
+    let manager = unless_empty(arguments.manager.as_deref())
+        .map(str::parse)
+        .transpose();
+    let install = Install {
+        packages: arguments.packages,
+        manager: manager.map_err(|cause: String| Error::invalid(cause, "correct `manager`"))?,
+        timeout: None,
+        extra_gate: None,
+    };
+    let (session, _) = arguments.sandbox.open(caller).await?;
+    let request = session
+        .with_service(|service, who, id| service.sandboxes().plan_install(who, id, install))
+        .await?;
+    let result = session.run(request, None, APPROVAL_TIMEOUT).await?;
+    Ok(content::of_run(result, MAX_INSTALL_TEXT_BYTES))
+}
+
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ReadFile {
-    /// Relative to the workspace, or absolute.
     path: String,
     #[serde(default)]
     sandbox: SandboxName,
@@ -165,12 +165,10 @@ async fn read_file(caller: &CompatCaller, arguments: ReadFile) -> ToolResult {
     Ok(CallToolResult::success(vec![block]))
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct WriteFile {
-    /// Relative to the workspace, or absolute.
     path: String,
-    /// The text. Give this or content_base64.
     content: Option<String>,
     content_base64: Option<String>,
     #[serde(default)]
@@ -179,10 +177,15 @@ struct WriteFile {
 
 async fn write_file(caller: &CompatCaller, arguments: WriteFile) -> ToolResult {
     let name = quoted(&arguments.path);
+    let (content, content_base64) = match (arguments.content, arguments.content_base64) {
+        (Some(text), base64) if !text.is_empty() => (Some(text), unless_empty(base64)),
+        (_, Some(base64)) => (None, Some(base64)),
+        (empty, None) => (empty, None),
+    };
     let file = NewFile {
         path: arguments.path,
-        content: arguments.content,
-        content_base64: arguments.content_base64,
+        content,
+        content_base64,
         mode: None,
     };
     let (operation, bytes) = file.check()?;
@@ -194,24 +197,73 @@ async fn write_file(caller: &CompatCaller, arguments: WriteFile) -> ToolResult {
     text_result(format!("wrote {} bytes to {name}", written.size))
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct EditFile {
+    path: String,
+    old_string: String,
+    new_string: String,
+    replace_all: Option<bool>,
+    #[serde(default)]
+    sandbox: SandboxName,
+}
+
+async fn edit_file(caller: &CompatCaller, arguments: EditFile) -> ToolResult {
+    let name = quoted(&arguments.path);
+    let path = check_path(arguments.path.into_bytes())?;
+    let _only_editor = edit_lock(caller).lock_owned().await;
+    let (session, _) = arguments.sandbox.open(caller).await?;
+    let file = session
+        .files
+        .read(path.clone(), session::MAX_READ_SIZE)
+        .await?;
+    let replace_all = arguments.replace_all == Some(true);
+    let edited = session.files.blocking(move |_| {
+        edit::replace(
+            &file,
+            &arguments.old_string,
+            &arguments.new_string,
+            replace_all,
+        )
+    });
+    let edited = edited.await?;
+    session.write(path, None, edited.bytes).await?;
+    text_result(match edited.replacements {
+        1 => format!("made 1 replacement in {name}"),
+        count => format!("made {count} replacements in {name}"),
+    })
+}
+
+/// A model may send several edits of one file at once, and each must read what the last one wrote. The lock is
+/// the token's, since its sandboxes may share a workspace.
+fn edit_lock(caller: &CompatCaller) -> Arc<tokio::sync::Mutex<()>> {
+    type LocksByToken = HashMap<String, Weak<tokio::sync::Mutex<()>>>;
+    static IN_USE: LazyLock<Mutex<LocksByToken>> = LazyLock::new(Mutex::default);
+    let mut in_use = IN_USE.lock();
+    in_use.retain(|_, lock| lock.strong_count() > 0);
+    let entry = in_use.entry(caller.who.id.clone()).or_default();
+    let lock = entry.upgrade().unwrap_or_default();
+    *entry = Arc::downgrade(&lock);
+    lock
+}
+
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ListFiles {
-    /// The workspace, unless given.
     path: Option<String>,
     #[serde(default)]
     sandbox: SandboxName,
 }
 
 async fn list_files(caller: &CompatCaller, arguments: ListFiles) -> ToolResult {
-    let given = arguments.path.filter(|path| !path.is_empty());
+    let given = unless_empty(arguments.path);
     let path = check_path(given.unwrap_or(".".into()).into_bytes())?;
     let (session, _) = arguments.sandbox.open(caller).await?;
     let entries = session.files.list(path).await?;
     Ok(content::of_folder(&entries))
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct DeleteSandbox {
     #[serde(default)]
