@@ -118,3 +118,27 @@ def test_the_guest_keeps_none_of_the_callers_variables(native, sleeper):
         [workload] = sleeper.wait_for(1)
         assert secret.encode() in Path(f"/proc/{launcher.pid}/environ").read_bytes()
         assert secret.encode() not in Path(f"/proc/{host.status(workload)['PPid']}/environ").read_bytes()
+
+
+def test_fallocate_works_on_a_private_file_beside_a_measured_folder(native, workspace):
+    script = "fallocate -l 1M /tmp/private && stat -c %b /tmp/private; fallocate -l 1M granted"
+    result = native.sh(script, "--workspace", workspace)
+    assert result["stdout"] == "2048\n"
+    assert "not supported" in result["stderr"]
+    full = native.sh("fallocate -l 9M /tmp/private", "--workspace", workspace, "--disk", "8M")
+    assert "No space left" in full["stderr"]
+
+
+def test_a_private_file_can_be_setuid_beside_a_writable_folder(native, workspace):
+    script = "touch /tmp/private granted; chmod 4755 /tmp/private granted; stat -c %A /tmp/private granted"
+    private, granted = printed(native.sh(script, "--workspace", workspace)).split()
+    assert (private, "s" in granted.lower()) == ("-rwsr-xr-x", False)
+
+
+def test_a_call_with_a_wrong_key_is_still_passed_to_the_guest(native, workspace):
+    def chmod(mode, key):
+        call = f"libc.syscall({NUMBER['fchmodat']}, -100, b'file', {mode}, 0, 0, ctypes.c_long({key}))"
+        return f"import ctypes; libc = ctypes.CDLL(None); open('file', 'w'); print({call})"
+
+    assert printed(native.python(chmod(0o4700, 0), "--workspace", workspace)) == "-1"
+    assert printed(native.python(chmod(0o700, 0), "--workspace", workspace)) == "0"

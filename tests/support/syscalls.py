@@ -17,6 +17,7 @@ _NUMBERS = {
     "clone": (56, 220),
     "clone3": (435, 435),
     "close_range": (436, 436),
+    "fchmodat": (268, 53),
     "fchmodat2": (452, 452),
     "fsconfig": (431, 431),
     "fsmount": (432, 432),

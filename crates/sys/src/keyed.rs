@@ -15,7 +15,8 @@ use rustix::rand::GetRandomFlags;
 use crate::result::{check, new_descriptor};
 
 /// Every call that this module makes.
-pub const CALLS: [i64; 7] = [
+pub const CALLS: [i64; 8] = [
+    libc::SYS_fallocate,
     libc::SYS_fchmodat,
     libc::SYS_landlock_restrict_self,
     libc::SYS_openat2,
@@ -52,6 +53,13 @@ pub fn chmod(path: &CStr, mode: u32) -> io::Result<()> {
     let arguments = [0, path.as_ptr() as usize, mode as usize, 0, 0];
     // SAFETY: the call reads the string.
     check(unsafe { call(libc::SYS_fchmodat, arguments) }).map(drop)
+}
+
+pub fn fallocate(file: BorrowedFd, mode: c_int, offset: u64, length: u64) -> io::Result<()> {
+    let file = file.as_raw_fd() as usize;
+    let arguments = [file, mode as usize, offset as usize, length as usize, 0];
+    // SAFETY: the call takes numbers.
+    check(unsafe { call(libc::SYS_fallocate, arguments) }).map(drop)
 }
 
 /// Puts the calling thread under a Landlock ruleset, for good.

@@ -51,7 +51,7 @@ const UNAVAILABLE: &[i64] = &[
 pub(super) fn install(options: FilterOptions, traced: TracedCallOptions) -> std::io::Result<()> {
     let mut table = seccomp::base_rules(options);
     amend(&mut |calls, rule| table.set(calls, rule), options, traced);
-    if options.bound_buffers {
+    if options.supervises_memory {
         seccomp::bound_buffers(&mut table);
         table.replace(SYS_setsockopt, PRETEND, TRACE);
     }

@@ -183,8 +183,7 @@ fn plan(
             deny_setid_bits: true,
             deny_affinity: pinned_cpus.is_some(),
             deny_reserving: measured,
-            count_memfds: supervises_memory,
-            bound_buffers: supervises_memory,
+            supervises_memory,
             resize_sysinfo: size.memory.is_some(),
         },
         traced_calls: TracedCallOptions {

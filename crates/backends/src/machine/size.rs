@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use rustix::io::Errno;
 use rustix::thread::CpuSet;
 use shutfast_api::{Error, Guarantee};
 use shutfast_launcher::cgroup::HostCgroups;
@@ -67,7 +68,11 @@ pub(crate) fn cpus_that_fit(pids: Option<u64>, memory: Option<u64>) -> u64 {
 
 /// Returns none if the caller has no more than `count`.
 pub(crate) fn choose_cpus(count: usize) -> Result<Vec<usize>, Error> {
-    let mask = rustix::thread::sched_getaffinity(None).context("read the CPU mask")?;
+    let mask = match rustix::thread::sched_getaffinity(None) {
+        // The host has more CPUs than a mask can name. A limit that needs pinning then fails its read-back.
+        Err(Errno::INVAL) => return Ok(Vec::new()),
+        mask => mask.context("read the CPU mask")?,
+    };
     if mask.count() as usize <= count {
         return Ok(Vec::new());
     }

@@ -15,7 +15,7 @@ use shutfast_sys::{errno_of, procfs};
 
 use super::caller::CallingThread;
 use super::open::PendingOpen;
-use super::{affinity, buffers, chmod, memfd, sysinfo};
+use super::{affinity, buffers, chmod, fallocate, memfd, sysinfo};
 
 /// Each holds up to two of the guest's descriptors.
 const MAX_WAITING_OPENS: usize = 128;
@@ -130,6 +130,10 @@ impl CallAnswerer {
             },
             (SYS_setsockopt, Some(caller)) => buffers::set_buffer_size(caller, arguments)?,
             (SYS_setsockopt, None) => {}
+            (SYS_fallocate, Some(caller)) => {
+                fallocate::allocate(caller, arguments, self.private_device)?
+            }
+            (SYS_fallocate, None) => return Err(Errno::OPNOTSUPP),
             (SYS_sched_setaffinity, Some(caller)) => affinity::set_affinity(caller, arguments)?,
             (chmod, Some(caller)) => {
                 chmod::change_mode(caller, chmod, arguments, self.private_device)?

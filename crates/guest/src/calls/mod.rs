@@ -9,6 +9,7 @@ mod answerer;
 mod buffers;
 mod caller;
 mod chmod;
+mod fallocate;
 mod memfd;
 mod open;
 mod opener;

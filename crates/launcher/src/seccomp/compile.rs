@@ -211,8 +211,7 @@ mod tests {
                 deny_setid_bits: true,
                 deny_affinity: true,
                 deny_reserving: true,
-                count_memfds: true,
-                bound_buffers: true,
+                supervises_memory: true,
                 resize_sysinfo: true,
             };
             let mut table = base_rules(options);

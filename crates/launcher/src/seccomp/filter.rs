@@ -49,7 +49,7 @@ pub fn program(
     key: Option<u64>,
 ) -> Vec<libc::sock_filter> {
     let mut table = base_rules(options);
-    if options.bound_buffers {
+    if options.supervises_memory {
         bound_buffers(&mut table);
     }
     if has_listener {

@@ -5,13 +5,12 @@ use libc::*;
 use shutfast_sys::keyed;
 
 use super::rules::{CHMODS, FilterOptions};
-use super::table::FilterAction::{Allow, Notify};
-use super::table::{ArgumentTest, DENY, PRETEND, RuleTable, is, unless};
+use super::table::FilterAction::{Allow, Fail, Notify};
+use super::table::{DENY, PRETEND, RuleTable, high_half_is, is, unless};
 
 /// Whether a filter with these options has any call to pass on.
 pub(super) fn is_needed(options: FilterOptions) -> bool {
-    options.count_memfds
-        || options.bound_buffers
+    options.supervises_memory
         || options.resize_sysinfo
         || options.deny_affinity
         || options.deny_setid_bits
@@ -19,10 +18,8 @@ pub(super) fn is_needed(options: FilterOptions) -> bool {
 
 /// Amends a finished table. `key` is that of [`keyed`], if the guest will itself be under this filter.
 pub(super) fn pass_to_guest(table: &mut RuleTable, options: FilterOptions, key: Option<u64>) {
-    if options.count_memfds {
+    if options.supervises_memory {
         table.set(&[SYS_memfd_create], Notify);
-    }
-    if options.bound_buffers {
         table.replace(SYS_setsockopt, PRETEND, Notify);
     }
     if options.resize_sysinfo {
@@ -39,15 +36,11 @@ pub(super) fn pass_to_guest(table: &mut RuleTable, options: FilterOptions, key: 
             table.replace(*call, DENY, Notify);
         }
     }
+    table.replace(SYS_fallocate, Fail(EOPNOTSUPP), Notify);
     let Some(key) = key else { return };
-    let high_half = ArgumentTest {
-        high: true,
-        ..is(keyed::KEY_ARGUMENT, (key >> 32) as u32)
-    };
-    let has_key = vec![is(keyed::KEY_ARGUMENT, key as u32), high_half];
+    let low_half = is(keyed::KEY_ARGUMENT, key as u32);
+    let high_half = high_half_is(keyed::KEY_ARGUMENT, (key >> 32) as u32);
     for call in keyed::CALLS {
-        let mut rule = table.rule_for(call);
-        rule.cases.insert(0, (has_key.clone(), Allow));
-        table.set(&[call], rule);
+        table.prepend(call, vec![low_half, high_half], Allow);
     }
 }

@@ -2,60 +2,33 @@
 
 use libc::*;
 
-use super::table::{ArgumentTest, DENY, FilterAction, PRETEND, RuleTable, is, lacks};
+use super::table::FilterAction::{Allow, Fail};
+use super::table::{DENY, PRETEND, RuleTable, is, lacks, masked};
 
 const DEFAULT_PIPE_BYTES: u32 = 64 << 10;
 
-/// Puts each of the cases below ahead of its call's other cases.
+/// Each case goes ahead of its call's other cases, so of two that hold, the later one here decides.
 pub fn bound_buffers(table: &mut RuleTable) {
-    for (call, tests, action) in cases().into_iter().rev() {
-        let mut rule = table.rule_for(call);
-        rule.cases.insert(0, (tests, action));
-        table.set(&[call], rule);
-    }
-}
-
-fn cases() -> Vec<(i64, Vec<ArgumentTest>, FilterAction)> {
-    let masked = |argument, mask: c_int, value: c_int| ArgumentTest {
-        mask: mask as u32,
-        ..is(argument, value as u32)
-    };
-    let has = |argument, bits: c_int| masked(argument, bits, bits);
+    // No pipe is larger than the default. The kernel gives the same error above its own maximum.
     let resizes_pipe = is(1, F_SETPIPE_SZ as u32);
-    let sets_option = |option: c_int| vec![is(1, SOL_SOCKET as u32), is(2, option as u32)];
-    vec![
-        // No pipe is larger than the default. The kernel gives the same error above its own maximum.
-        (
-            SYS_fcntl,
-            vec![resizes_pipe, is(2, DEFAULT_PIPE_BYTES)],
-            FilterAction::Allow,
-        ),
-        (
-            SYS_fcntl,
-            vec![resizes_pipe, lacks(2, !(DEFAULT_PIPE_BYTES as c_int - 1))],
-            FilterAction::Allow,
-        ),
-        (SYS_fcntl, vec![resizes_pipe], DENY),
-        // Nor is a socket's buffer. The kernel too treats these sizes as hints, and reports no error.
-        (SYS_setsockopt, sets_option(SO_SNDBUF), PRETEND),
-        (SYS_setsockopt, sets_option(SO_RCVBUF), PRETEND),
-        // A process has one table of descriptors, which all its threads share.
-        (
-            SYS_clone,
-            vec![masked(0, CLONE_THREAD | CLONE_FILES, CLONE_THREAD)],
-            DENY,
-        ),
-        (SYS_unshare, vec![has(0, CLONE_FILES)], DENY),
-        (
-            SYS_close_range,
-            vec![has(2, CLOSE_RANGE_UNSHARE as c_int)],
-            FilterAction::Fail(EINVAL),
-        ),
-        // A thread that waits in vfork has a child that uses its memory, and not a copy of it.
-        (
-            SYS_clone,
-            vec![masked(0, CLONE_VFORK | CLONE_VM, CLONE_VFORK)],
-            DENY,
-        ),
-    ]
+    table.prepend(SYS_fcntl, vec![resizes_pipe], DENY);
+    let is_smaller = lacks(2, !(DEFAULT_PIPE_BYTES as c_int - 1));
+    for size in [is(2, DEFAULT_PIPE_BYTES), is_smaller] {
+        table.prepend(SYS_fcntl, vec![resizes_pipe, size], Allow);
+    }
+    // Nor is a socket's buffer. The kernel too treats these sizes as hints, and reports no error.
+    for option in [SO_SNDBUF, SO_RCVBUF] {
+        let sets_it = vec![is(1, SOL_SOCKET as u32), is(2, option as u32)];
+        table.prepend(SYS_setsockopt, sets_it, PRETEND);
+    }
+    // A process has one table of descriptors, which all its threads share.
+    let has = |argument, bits: c_int| masked(argument, bits, bits);
+    let thread_with_own_table = masked(0, CLONE_THREAD | CLONE_FILES, CLONE_THREAD);
+    table.prepend(SYS_clone, vec![thread_with_own_table], DENY);
+    table.prepend(SYS_unshare, vec![has(0, CLONE_FILES)], DENY);
+    let unshares = has(2, CLOSE_RANGE_UNSHARE as c_int);
+    table.prepend(SYS_close_range, vec![unshares], Fail(EINVAL));
+    // A thread that waits in vfork has a child that uses its memory, and not a copy of it.
+    let vfork_with_copy = masked(0, CLONE_VFORK | CLONE_VM, CLONE_VFORK);
+    table.prepend(SYS_clone, vec![vfork_with_copy], DENY);
 }

@@ -9,7 +9,8 @@ use shutfast_sys::seccomp::UNASSIGNED_CALL;
 
 use super::table::FilterAction::{Allow, Fail};
 use super::table::{
-    ABSENT, ArgumentTest, CallRule, DENY, PRETEND, RuleTable, is, lacks, only_if, unless,
+    ABSENT, ArgumentTest, CallRule, DENY, PRETEND, RuleTable, high_half_is, is, lacks, masked,
+    only_if, unless,
 };
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -24,10 +25,8 @@ pub struct FilterOptions {
     pub deny_affinity: bool,
     /// The disk is measured, and `fallocate` could fill it between two looks.
     pub deny_reserving: bool,
-    /// Memory is supervised, and a memfd would be invisible to the meter.
-    pub count_memfds: bool,
-    /// Memory is supervised, and the meter takes pipes and sockets to be of their default size.
-    pub bound_buffers: bool,
+    /// The meter cannot see a memfd, and takes pipes and sockets to be of their default size.
+    pub supervises_memory: bool,
     /// The sandbox has less memory than the host, whose figures `sysinfo` would give.
     pub resize_sysinfo: bool,
 }
@@ -183,7 +182,7 @@ pub const NAMESPACES: c_int = CLONE_NEWUSER
     | CLONE_NEWUTS
     | CLONE_NEWCGROUP;
 
-/// The rules for a workload. `bound_buffers` must follow if it is asked for.
+/// The rules for a workload. `bound_buffers` must follow if memory is supervised.
 pub fn base_rules(options: FilterOptions) -> RuleTable {
     let mut table = RuleTable::new(Allow);
     if options.deny_unlisted {
@@ -209,7 +208,7 @@ pub fn base_rules(options: FilterOptions) -> RuleTable {
     table.set(ALWAYS_DENIED, DENY);
     table.set(ALWAYS_ABSENT, ABSENT);
     table.set(&[UNASSIGNED_CALL], Fail(PROBE_ERRNO));
-    if options.count_memfds {
+    if options.supervises_memory {
         table.set(&[SYS_memfd_create], ABSENT);
     }
     table.set(&[SYS_clone], only_if([vec![lacks(0, NAMESPACES)]], DENY));
@@ -217,11 +216,7 @@ pub fn base_rules(options: FilterOptions) -> RuleTable {
     table.set(&[SYS_unshare], only_if([no_namespace], DENY));
     table.set(&[SYS_socket, SYS_socketpair], sockets());
     protect_init(&mut table);
-    let core_limit = CallRule {
-        cases: vec![(vec![is(0, CORE)], PRETEND)],
-        otherwise: Allow,
-    };
-    table.set(&[SETRLIMIT], core_limit);
+    table.prepend(SETRLIMIT, vec![is(0, CORE)], PRETEND);
     if options.deny_affinity {
         table.set(&[SYS_sched_setaffinity], DENY);
     }
@@ -263,14 +258,7 @@ fn protect_init(table: &mut RuleTable) {
 /// Amends a rule for `prlimit64` so that the core limit cannot be changed.
 /// Only a limit of one byte keeps a crash from the host's handler, and `ulimit -c 0` would undo that.
 pub fn keeping_core_limit(mut rule: CallRule) -> CallRule {
-    let reads = vec![
-        is(1, CORE),
-        is(2, 0),
-        ArgumentTest {
-            high: true,
-            ..is(2, 0)
-        },
-    ];
+    let reads = vec![is(1, CORE), is(2, 0), high_half_is(2, 0)];
     let first = [
         (reads, Allow),
         (vec![is(1, CORE), is(0, 0)], PRETEND),
@@ -296,10 +284,7 @@ fn sockets() -> CallRule {
     let family = |family: c_int| is(0, family as u32);
     let kinds = network_kinds().chain([vec![family(AF_UNIX)]]);
     let mut rule = only_if(kinds, Fail(EAFNOSUPPORT));
-    let raw = ArgumentTest {
-        mask: 0xF,
-        ..is(1, SOCK_RAW as u32)
-    };
+    let raw = masked(1, 0xF, SOCK_RAW);
     for (internet, ping) in [(AF_INET, IPPROTO_ICMP), (AF_INET6, IPPROTO_ICMPV6)] {
         rule.cases.extend([
             (vec![family(internet), raw], DENY),

@@ -68,6 +68,13 @@ impl RuleTable {
             .extend(calls.iter().map(|call| (*call, rule.clone())));
     }
 
+    /// Puts a case ahead of a call's other cases.
+    pub fn prepend(&mut self, call: i64, tests: Vec<ArgumentTest>, action: FilterAction) {
+        let mut rule = self.rule_for(call);
+        rule.cases.insert(0, (tests, action));
+        self.set(&[call], rule);
+    }
+
     /// Wherever a call's rule has the action `old`, gives it `new`.
     pub fn replace(&mut self, call: i64, old: FilterAction, new: FilterAction) {
         let mut rule = self.rule_for(call);
@@ -88,24 +95,29 @@ impl RuleTable {
     }
 }
 
-/// Holds when an argument equals `value`.
-pub fn is(argument: u32, value: u32) -> ArgumentTest {
+/// Holds when the bits of an argument that are in `mask` are those of `value`.
+pub fn masked(argument: u32, mask: c_int, value: c_int) -> ArgumentTest {
     ArgumentTest {
         argument,
         high: false,
-        mask: u32::MAX,
-        value,
+        mask: mask as u32,
+        value: value as u32,
     }
+}
+
+/// Holds when an argument equals `value`.
+pub fn is(argument: u32, value: u32) -> ArgumentTest {
+    masked(argument, !0, value as c_int)
+}
+
+pub fn high_half_is(argument: u32, value: u32) -> ArgumentTest {
+    let test = is(argument, value);
+    ArgumentTest { high: true, ..test }
 }
 
 /// Holds when an argument has none of `bits`.
 pub fn lacks(argument: u32, bits: c_int) -> ArgumentTest {
-    ArgumentTest {
-        argument,
-        high: false,
-        mask: bits as u32,
-        value: 0,
-    }
+    masked(argument, bits, 0)
 }
 
 /// Allows a call when all the tests of any one case hold.
