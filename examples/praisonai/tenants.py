@@ -20,4 +20,5 @@ with tempfile.TemporaryDirectory() as root:
     agent = Agent(instructions="Read notes.", sandbox=config)
     for tenant, file in notes.items():
         result = agent.execute_code_sync(f"print(open({str(file)!r}).read())")
-        print(f"{tenant}: {(result.stdout or result.stderr).splitlines()[-1]}")
+        output, _, _note = (result.stdout or result.stderr).partition("\nshutfast: ")
+        print(f"{tenant}: {output.splitlines()[-1]}")

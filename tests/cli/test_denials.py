@@ -1,5 +1,6 @@
 """A run that meets a wall says what to do, and doing it works. Each server is the test's own."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -8,7 +9,8 @@ from dataclasses import replace
 import pytest
 
 from support import web
-from support.command import notes, printed
+from support.command import PATIENCE, notes, printed
+from support.host import read_until
 from support.needs import need_program
 from support.server import one_user
 from support.terminal import on_terminal
@@ -198,9 +200,13 @@ def test_a_file_that_only_the_host_has_names_its_grant(box, scratch, script):
 
 @one_user
 @on_both
-@pytest.mark.parametrize("script", ["cat data/in.py", "python3 data/in.py", "cd data && cat in.py"])
+@pytest.mark.parametrize(
+    "script",
+    ["cat data/in.py", "python3 data/in.py", "cd data && cat in.py", "python3 -B -c 'import helper'"],
+)
 def test_a_file_in_the_callers_folder_names_the_workspace(box, scratch, script):
-    scratch.file("project/data/in.py", "print('found')")
+    for name in "data/in.py", "helper.py":
+        scratch.file(f"project/{name}", "print('found')")
     box = replace(box, cwd=scratch.path / "project")
     note, output = fixed(box, script)
     assert flags_in(note) == ["--workspace", "."]
@@ -314,6 +320,7 @@ def test_the_note_follows_a_long_stream_and_comes_on_a_terminal(shutfast, scratc
         "cat /no/such/place",
         "cat tpyo.csv",
         "no-such-program",
+        "python3 -c 'import outside'",
         "python3 -c 'assert 1 == 2'",
         "echo x > /dev/full",
         "touch own; ./own",
@@ -355,3 +362,31 @@ def test_a_path_stays_text_in_a_note(shutfast, scratch):
     driving = scratch.file("outside/a\u202eb")
     said = notes(shutfast.sh(f"echo 'cat: {driving}: No such file or directory'; exit 1"))
     assert (r"a\u{202e}b" in said, flags_in(said)) == (True, [])
+
+
+@one_user
+def test_an_mcp_model_is_told_the_operators_flag_and_nothing_of_the_host(shutfast, scratch):
+    canary = scratch.canary()
+    hello = {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {},
+        "clientInfo": {"name": "test", "version": "1"},
+    }
+
+    def cat(path: object, *flags: object) -> str:
+        call = {"name": "run_code", "arguments": {"code": f"cat {path}", "language": "bash"}}
+        with shutfast.spawn("mcp", *flags) as process:
+            for number, (method, params) in enumerate([("initialize", hello), ("tools/call", call)]):
+                message = {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
+                process.stdin.write(json.dumps(message).encode() + b"\n")
+                process.stdin.flush()
+                answer = json.loads(read_until(process.stdout, b"\n"))
+            process.stdin.close()
+            process.wait(PATIENCE)
+        return "".join(block["text"] for block in answer["result"]["content"])
+
+    said = cat(canary.path)
+    assert f"the operator can show it with --read {canary.path}" in said
+    assert canary.secret in cat(canary.path, "--read", canary.path)
+    canary.path.unlink()
+    assert cat(canary.path) == said

@@ -99,6 +99,11 @@ def test_a_value_may_hold_such_a_character(shutfast, scratch):
     assert printed(shutfast.sh("echo $PRICE", "--config", config)) == "5\u00a0kr"
 
 
+def test_a_config_with_lone_carriage_returns_is_read(shutfast, scratch):
+    config = scratch.file("c.toml", "# old\renv.WORD = 'read'\r")
+    assert printed(shutfast.sh("echo $WORD", "--config", config)) == "read"
+
+
 def test_doctor_starts_no_engine_that_has_no_daemon(shutfast, scratch):
     home = scratch.folder("home")
     for name in "podman", "nerdctl", "docker":

@@ -56,6 +56,8 @@ def test_limits_and_refusals_are_named_as_keywords():
     assert 'language="bash"' in shutfast.run(command=["ls -l"]).notes[0]
     with pytest.raises(shutfast.InvalidRequestError, match=r"^`output_limit=`: `lots` is not a size"):
         shutfast.run("1", output_limit="lots")
+    with pytest.raises(shutfast.DeniedError, match="`gate=`"):
+        shutfast.run(command=["ls"], gate={"deny": ["ls"]})
     with shutfast.Sandbox() as box, pytest.raises(shutfast.DeniedError, match="`allow_hosts=`"):
         box.install("greeting")
 

@@ -5,7 +5,7 @@ use std::io;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
-use shutfast_api::{Error, PolicyOption};
+use shutfast_api::Error;
 use shutfast_policy::Policy;
 
 use crate::cgroup::{Controller, HostCgroups};
@@ -38,10 +38,7 @@ pub fn pinned_cpus(policy: &Policy, cgroups: &HostCgroups) -> Result<Option<u32>
     match policy.limits.cpus.map(|thousandths| thousandths.0 / 1000) {
         Some(0) => Err(Error::unavailable(
             "a cpu limit below 1 needs a cgroup, and none can be made here",
-            format!(
-                "give {} 1 or more, or start shutfast with `systemd-run --user --scope -p Delegate=yes`",
-                PolicyOption::Cpus
-            ),
+            "give a cpu limit of 1 or more, or start shutfast with `systemd-run --user --scope -p Delegate=yes`",
         )),
         count => Ok(count),
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use shutfast_api::text::quoted;
-use shutfast_api::{Code, Error, Language, SkippedBlock};
+use shutfast_api::{Code, Entrance, Error, Language, SkippedBlock, Vocabulary};
 use shutfast_gate::{Decision, Gate, Message, NotebookCode};
 use shutfast_policy::{GateSettings, Verdict};
 use shutfast_toolchain::shell_text;
@@ -229,7 +229,12 @@ impl Judged {
             Some(found) => format!("{}: {}", quoted(&found.command), found.reason),
             None => format!("it: {}", self.decision.reason),
         };
+        let has_keywords = Entrance::current().vocabulary() == Vocabulary::Keywords;
         let remedy = match self.decided_by {
+            DecidedBy::Sources if has_keywords => {
+                "to run its messages, the operator must add it to `sources` in `gate=`"
+            }
+            _ if has_keywords => "do it another way, or ask the operator to change `gate=`",
             DecidedBy::Sources => {
                 "to run its messages, the operator must add it to `gate.sources` in the config file"
             }

@@ -24,7 +24,11 @@ pub fn load_config(path: &Path) -> Result<(Config, Vec<PathBuf>), Error> {
         }
     };
     let path = std::path::absolute(path).map_err(unreadable)?;
-    let text = read_text(&path, MAX_CONFIG_BYTES).map_err(unreadable)?;
+    let mut text = read_text(&path, MAX_CONFIG_BYTES).map_err(unreadable)?;
+    // TOML has no other use for a lone carriage return.
+    if !text.trim_end().contains('\n') {
+        text = text.replace('\r', "\n");
+    }
     shutfast_protect::check_links(&path)?;
     let config = Config::parse(&text, &path, std::env::home_dir().as_deref())?;
     for (name, policy) in config.profiles() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use serde::Serialize;
 use shutfast_api::text::quoted;
-use shutfast_api::{Enforcement, Error, Isolation};
+use shutfast_api::{Enforcement, Entrance, Error, Isolation, Vocabulary};
 use shutfast_backends::Backends;
 use shutfast_policy::{Config, Role, Tenant};
 use shutfast_runtime::config::{check_hidden, ways_to};
@@ -90,9 +90,13 @@ impl VerifiedSettings {
                 )
             };
             let verified = setup.find_tools(policy).and_then(verify);
-            let profile = verified.map_err(|error| Error {
-                message: format!("profile {}: {}", quoted(name), error.message),
-                ..error
+            let profile = verified.map_err(|error| match Entrance::current().vocabulary() {
+                Vocabulary::ConfigKeys => Error {
+                    message: format!("profile {}: {}", quoted(name), error.message),
+                    ..error
+                },
+                // Flags and keywords state one policy, which has no name.
+                Vocabulary::Flags | Vocabulary::Keywords => error,
             })?;
             log_verified(name, &profile.info.enforcement);
             profiles.insert(name.to_owned(), profile);

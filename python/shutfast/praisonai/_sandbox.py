@@ -340,12 +340,14 @@ def _refused(error: ShutfastError) -> SandboxResult:
 
 def _translated(result: Result, started: float) -> SandboxResult:
     statuses = {"exited": SandboxStatus.FAILED, "timeout": SandboxStatus.TIMEOUT}
+    # PraisonAI shows a model `error` in place of `stderr`, so that is only for a run that was cut short.
+    has_failed = result.outcome == "exited" and not result.ok
     return SandboxResult(
         execution_id=result.id,
         status=SandboxStatus.COMPLETED if result.ok else statuses.get(result.outcome, SandboxStatus.KILLED),
         exit_code=result.exit_code,
         stdout=result.stdout,
-        stderr=result.stderr if result.ok and not result.set_aside else with_notes(result.stderr, result),
+        stderr=with_notes(result.stderr, result) if has_failed else result.stderr,
         duration_seconds=result.duration_ms / 1000,
         started_at=started,
         completed_at=time.time(),

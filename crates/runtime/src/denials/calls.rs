@@ -72,7 +72,8 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
             "namespaces and mounts are denied in every sandbox; run the program without them, as it is confined already".into(),
         );
     }
-    if !is_refusal {
+    // Chromium's crash reporter tries to trace whatever has crashed, for any cause.
+    if !is_refusal || line.contains("crashpad") {
         return None;
     }
     if let Some(call) = NEVER_ALLOWED.iter().find(|call| line.contains(*call)) {

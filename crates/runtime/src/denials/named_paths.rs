@@ -1,6 +1,6 @@
 //! Picks out of an error message the words that may be the path that it is about.
 
-use super::failure::has_any;
+use super::failure::{after, has_any};
 
 const MAX_PATHS: usize = 8;
 const QUOTES: [(char, char); 5] = [
@@ -35,6 +35,19 @@ const WRITING_CALLS: [&str; 6] = [
 pub(super) fn implied_by(line: &str) -> Option<&'static str> {
     let (_, path) = IMPLIED.iter().find(|(phrase, _)| line.contains(phrase))?;
     Some(path)
+}
+
+/// The files that an import in Python or Node.js may have been looking for.
+pub(super) fn module_files(line: &str) -> Vec<String> {
+    let named_after = |marker| Some(*quoted_in(after(line, marker)?).first()?);
+    if let Some(module) = named_after("No module named ") {
+        let package = module.split('.').next().unwrap_or(module);
+        return vec![format!("{package}.py"), format!("{package}/__init__.py")];
+    }
+    match named_after("Cannot find module ") {
+        Some(module) => vec![format!("{module}.js"), format!("node_modules/{module}")],
+        None => Vec::new(),
+    }
 }
 
 /// The likeliest come first.

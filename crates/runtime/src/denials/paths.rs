@@ -8,7 +8,7 @@ use shutfast_backends::is_system_path;
 
 use super::failure::{FailedRun, has_any};
 use super::host_files::{HostFiles, is_kernels, is_too_wide, may_be_granted, may_hold_credentials};
-use super::named_paths::{implied_by, is_about_writing, paths_in, writes_to};
+use super::named_paths::{implied_by, is_about_writing, module_files, paths_in, writes_to};
 use super::view::{SandboxView, without_dots};
 
 const CANNOT_RUN: i32 = 126;
@@ -23,9 +23,9 @@ const ABSENT: [&str; 4] = [
     "can't cd to",
 ];
 #[rustfmt::skip]
-const PERHAPS_ABSENT: [&str; 8] = [
+const PERHAPS_ABSENT: [&str; 9] = [
     "not exist", "not found", "cannot find", "could not find", "non-existent", "no files found",
-    "unable to access", "filenotfounderror",
+    "unable to access", "filenotfounderror", "no module named",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,7 +51,15 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
     if !run.may_search() {
         return None;
     }
-    let candidates = implied_by(line).map_or_else(|| paths_in(line), |path| vec![path]);
+    let mut candidates = implied_by(line).map_or_else(|| paths_in(line), |path| vec![path]);
+    // Only a workspace makes a module importable, and only the command line is advised to take one.
+    let modules = module_files(line);
+    if line.contains("No module named ") {
+        candidates.clear();
+    }
+    if Entrance::current() == Entrance::CommandLine && run.view.policy.workspace.is_none() {
+        candidates.extend(modules.iter().map(String::as_str));
+    }
     let explained = candidates.into_iter().find_map(|named| {
         let path = run.view.resolve(named);
         if is_not_executable && (run.view.is_granted(&path) || is_system_path(&path)) {
