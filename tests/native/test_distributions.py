@@ -97,6 +97,22 @@ def test_nixos_has_its_programs_and_time_zone_but_not_its_administrators_files(o
     assert printed(on_host.sh("of-system")) == "system"
 
 
+def test_the_python_of_a_nix_profile_runs_code(on_host, host, scratch):
+    python = "/nix/store/gggg-python3/bin/python3"
+    host.write({python: "#!/bin/sh\necho from the store\n"})
+    host.link(
+        {
+            "/etc/static": NIX_ETC,
+            "/etc/profiles/per-user/me": "/etc/static/profiles/per-user/me",
+            f"{NIX_ETC}/profiles/per-user/me": "/nix/store/dddd-profile",
+            "/nix/store/dddd-profile/bin/python3": python,
+        }
+    )
+    caller = on_host.with_env(PATH="/etc/profiles/per-user/me/bin")
+    assert printed(caller.result("--code", scratch.file("code.py", "print(1)"))) == "from the store"
+    assert printed(caller.result("--", "python3")) == "from the store"
+
+
 def test_a_git_that_reads_no_file_in_etc_still_commits(shutfast):
     need_program("git")
     script = "git init -q && git commit -q --allow-empty -m first && git log --format=%an"

@@ -60,8 +60,8 @@ def test_only_a_locale_that_is_installed_is_passed_on(shutfast, locales):
     german = with_german.with_env(LANG="de_DE.UTF-8")
     assert printed(german.sh(script)).split() == ["de_DE.UTF-8", ","]
     assert printed(german.with_env(LC_NUMERIC="C").sh(script)).split() == ["de_DE.UTF-8", "C", "."]
-    missing = with_german.with_env(LANG="fr_FR.UTF-8", LC_NUMERIC="de_DE")
-    assert printed(missing.sh("echo $LANG $LC_NUMERIC")) == "C.UTF-8"
+    missing = with_german.with_env(LANG="fr_FR.UTF-8", LC_NUMERIC="de_DE", LC_TIME="../de_DE")
+    assert printed(missing.sh("echo $LANG $LC_NUMERIC $LC_TIME")) == "C.UTF-8 de_DE.utf8"
 
 
 @one_user

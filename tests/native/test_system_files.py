@@ -1,6 +1,7 @@
 """A sandbox sees what packages shipped in /etc and /opt, and nothing there that could hold a credential."""
 
 import hashlib
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 from support.certificates import certify
 from support.command import finish, printed
 from support.files import unique
+from support.hosts import covering
 
 MANAGERS = ["dpkg", "rpm", "pacman"]
 EVERYTHING = (
@@ -22,7 +24,9 @@ EDITED = [
     "/etc/someapp/config",
     f"{JAVA}/management/management.properties",
     f"{JAVA}/net.properties",
+    "/etc/php/php.ini",
     "/opt/app/conf/server",
+    "/opt/app/lib/start",
     "/opt/app/settings.json",
 ]
 ADDED = [
@@ -131,6 +135,20 @@ def test_edited_settings_are_shown_without_their_secrets_and_follow_the_host(on_
     assert read(on_host, "/etc/ssl/certs/company.pem") == certificate
 
 
+def test_of_settings_that_may_be_anything_only_known_ones_are_shown(on_host, host):
+    host.write({"/etc/php/php.ini": "extension=intl\nmysqli.default_pw=word\n"})
+    assert read(on_host, "/etc/php/php.ini") == "extension=intl\n"
+
+
+def test_the_places_in_usr_where_tools_keep_credentials_are_covered(shutfast, scratch):
+    scratch.file("local-etc/other", "other")
+    covered = shutfast.under(covering("/usr/local/etc", scratch.path / "local-etc"))
+    assert read(covered, "/usr/local/etc/other") == "other"
+    secret = scratch.canary("local-etc/npmrc").secret
+    assert read(covered, "/usr/local/etc/npmrc") == ""
+    assert read(covered, "/usr/local/etc/npmrc", "--read", "/usr/local/etc/npmrc") == secret
+
+
 def test_paths_in_etc_can_be_granted_and_hidden(on_host, host):
     host.install("dpkg", "app", {"/etc/app/shipped": "shipped\n", "/etc/beside": "beside\n"})
     host.write({"/etc/app/local/file": "local\n", "/etc/app/other": "other\n", "/srv/real": "real\n"})
@@ -194,6 +212,15 @@ def test_with_nowhere_to_keep_a_copy_the_essentials_are_shown(on_host, host):
     assert printed(result).startswith("bundle\njava\nsandbox\n")
     assert secret not in result["stdout"]
     assert "no copy of /etc" in " ".join(result["enforcement"]["caveats"])
+
+
+def test_a_limit_on_the_size_of_files_does_not_stop_a_run(on_host, host):
+    def limited():
+        host.enter()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (65536, 65536))
+
+    host.write({"/etc/services": "a 1/tcp\n" * 10_000})
+    assert printed(on_host.under(limited).sh("wc -l < /etc/services")) == "10000"
 
 
 def test_a_login_shell_reads_the_profile_and_keeps_the_path(on_host, host):

@@ -4,15 +4,17 @@
 //! When its sources change, a new one is made beside it, and old ones that nobody holds are removed.
 
 use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use rustix::process::Resource;
 use serde::{Deserialize, Serialize};
 
+use crate::host_files::MAX_FILE_BYTES;
 use crate::opt::ProgramFolder;
 use crate::own_files::own_files;
 use crate::selection::{CopiedEntry, FileSelection};
@@ -20,12 +22,14 @@ use crate::watch::WatchList;
 use crate::{private_folder, rules};
 
 /// Raise this when the same host would give another copy, for a reason that `rules` does not show.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// Cleaners of temporary folders remove files that look unused, by default after ten days at the soonest.
 const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const MAX_AGE_IF_PARTIAL: Duration = Duration::from_secs(60);
 /// Several versions of shutfast, or several containers, may share one private folder.
 const KEPT_COPIES: usize = 3;
+
+const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 
 const MANIFEST: &str = "manifest";
 const EMPTY_FILE: &str = "empty-file";
@@ -44,6 +48,7 @@ pub(crate) struct CopyManifest {
     pub copied_folders: Vec<OsString>,
     pub data_folders: Vec<OsString>,
     pub programs: Vec<ProgramFolder>,
+    pub covered_in_usr: Vec<OsString>,
 }
 
 pub(crate) struct SystemCopy {
@@ -62,7 +67,7 @@ impl SystemCopy {
         }
         private_folder::make_folder(&store)?;
         let writer_lock = File::open(&store)?;
-        writer_lock.lock()?;
+        wait_for_other_writer(&writer_lock);
         // Another launch may have made it while this one waited.
         let copy = match Self::find(&store, &key) {
             Some(copy) => Ok(copy),
@@ -112,6 +117,11 @@ impl SystemCopy {
     }
 
     fn make(store: &Path, key: &str) -> io::Result<Self> {
+        // The kernel would kill this process for writing past the limit.
+        let max_file_bytes = rustix::process::getrlimit(Resource::Fsize).current;
+        if max_file_bytes.is_some_and(|limit| limit < MAX_FILE_BYTES) {
+            return Err(io::Error::other("`ulimit -f` is too low"));
+        }
         let now = SystemTime::now();
         let since_epoch = now.duration_since(SystemTime::UNIX_EPOCH);
         let nanos = since_epoch.unwrap_or_default().as_nanos();
@@ -139,6 +149,11 @@ impl SystemCopy {
             watched: selection.watched,
             data_folders: selection.data_folders.into_iter().map(Into::into).collect(),
             programs: selection.programs,
+            covered_in_usr: selection
+                .covered_in_usr
+                .into_iter()
+                .map(Into::into)
+                .collect(),
         };
         let draft = folder.join("draft");
         let bytes = postcard::to_stdvec(&manifest).map_err(io::Error::other)?;
@@ -152,12 +167,21 @@ impl SystemCopy {
     }
 }
 
+/// The lock only spares launches from each making a copy, so one that was suspended with it holds up no other for long.
+fn wait_for_other_writer(store: &File) {
+    let deadline = Instant::now() + WRITER_TIMEOUT;
+    while matches!(store.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
 /// Tells apart the copies of other versions of shutfast, of another /etc, and from before the last boot.
 /// A copy is not synced to disk, so a power cut may have damaged it.
 fn host_key() -> io::Result<String> {
     let mut hasher = DefaultHasher::new();
     (env!("CARGO_PKG_VERSION"), FORMAT, own_files()).hash(&mut hasher);
     (rules::GENERATED, rules::NEVER_SHOWN, rules::DATA_FOLDERS).hash(&mut hasher);
+    rules::COVERED_IN_USR.hash(&mut hasher);
     let etc = fs::metadata("/etc")?;
     (etc.dev(), etc.ino()).hash(&mut hasher);
     // A container may mask this file. A copy then lasts until it expires.
@@ -181,7 +205,7 @@ fn newest_first(store: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(copies)
 }
 
-/// Removes the unfinished copies and the old ones, but none that a sandbox uses. The caller is the only writer.
+/// Removes the unfinished copies and the old ones, but none that a sandbox uses.
 fn remove_unused(store: &Path) -> io::Result<()> {
     for (index, folder) in newest_first(store)?.iter().enumerate() {
         let manifest = folder.join(MANIFEST);

@@ -32,6 +32,12 @@ pub(crate) fn filter(format: FileFormat, contents: &[u8]) -> Option<Vec<u8>> {
     match format {
         FileFormat::Certificates => certificates(contents),
         FileFormat::Settings => settings(contents),
+        FileFormat::Keys(keys) => {
+            let kept = settings(contents)?;
+            let lines = kept.split_inclusive(|byte| *byte == b'\n');
+            let is_listed = |line: &&[u8]| keys.iter().any(|key| line.starts_with(key.as_bytes()));
+            Some(lines.filter(is_listed).collect::<Vec<_>>().concat())
+        }
         FileFormat::Binary(magics) => {
             let is_in_format = magics.iter().any(|magic| contents.starts_with(magic));
             is_in_format.then(|| contents.to_vec())

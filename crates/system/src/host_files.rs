@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
-const MAX_FILE_BYTES: u64 = 16 << 20;
+pub(crate) const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// Whether everyone may read this file, or list and enter this folder. The folders above it are not checked.
 pub(crate) fn is_public(metadata: &Metadata) -> bool {

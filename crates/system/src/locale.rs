@@ -26,7 +26,7 @@ pub fn callers_time_zone() -> Option<(String, String)> {
     Some(("TZ".into(), zone))
 }
 
-/// Those of this process's locale variables that name a UTF-8 locale which the host has. With any other, programs
+/// Those of this process's locale variables whose locale the host has in UTF-8. With any other, programs
 /// would warn that it is missing, or print text that a result cannot hold.
 pub fn callers_locale() -> Vec<(String, String)> {
     let mut variables = Vec::new();
@@ -39,8 +39,8 @@ pub fn callers_locale() -> Vec<(String, String)> {
         if value == "C" || value == "POSIX" {
             let value = if sets_encoding { "C.UTF-8" } else { "C" };
             variables.push((name.to_owned(), value.to_owned()));
-        } else if is_installed_utf8(&value) {
-            variables.push((name.to_owned(), value));
+        } else if let Some(locale) = installed_in_utf8(&value) {
+            variables.push((name.to_owned(), locale));
         }
     }
     if let Ok(languages) = std::env::var("LANGUAGE") {
@@ -69,20 +69,25 @@ fn nix_archive() -> Option<PathBuf> {
     real.starts_with(NIX_STORE).then_some(real)
 }
 
-/// A name is `LANGUAGE.CODESET@MODIFIER`. The C library stores the codeset in lower case, with no punctuation.
-fn is_installed_utf8(locale: &str) -> bool {
-    let Some((language, rest)) = locale.split_once('.') else {
-        return false;
-    };
-    let (codeset, modifier) = rest.split_at(rest.find('@').unwrap_or(rest.len()));
-    if locale.contains('/') || !codeset.replace('-', "").eq_ignore_ascii_case("utf8") {
-        return false;
-    }
+/// The name of this locale's UTF-8 form, if the host has that. A name is `LANGUAGE[.CODESET][@MODIFIER]`.
+fn installed_in_utf8(locale: &str) -> Option<String> {
+    let (rest, modifier) = locale.split_at(locale.find('@').unwrap_or(locale.len()));
+    let (language, codeset) = rest.split_once('.').unwrap_or((rest, ""));
+    // The C library stores the codeset in lower case, with no punctuation.
     let stored = format!("{language}.utf8{modifier}");
+    let is_utf8 = codeset.replace('-', "").eq_ignore_ascii_case("utf8");
+    let name = if is_utf8 { locale } else { &stored };
+    let is_installed =
+        !locale.contains('/') && (has_folder(name) || has_folder(&stored) || is_archived(&stored));
+    is_installed.then(|| name.to_owned())
+}
+
+fn has_folder(locale: &str) -> bool {
+    Path::new(LOCALE_FOLDER).join(locale).is_dir()
+}
+
+fn is_archived(stored: &str) -> bool {
     let folder = Path::new(LOCALE_FOLDER);
-    if folder.join(&stored).is_dir() || folder.join(locale).is_dir() {
-        return true;
-    }
     let archive = nix_archive().unwrap_or_else(|| folder.join("locale-archive"));
     archived_names(&archive).is_ok_and(|names| {
         let mut names = names.split(|byte| *byte == 0);

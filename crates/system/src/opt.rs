@@ -17,9 +17,10 @@ pub(crate) const OPT: &str = "/opt";
 const MAX_COVERS: usize = 8;
 /// Each folder and each cover is a mount at every launch.
 const MAX_MOUNTS: usize = 24;
-/// Each launch checks this many paths of a program for changes, the shallowest first.
-const MAX_WATCHED: usize = 128;
-/// Only files of settings are compared with their digests, since reading a whole program would take seconds.
+/// Each launch checks this many paths of a program for changes: its folders and settings, and then its small files.
+const MAX_WATCHED: usize = 96;
+/// Only settings and small files are compared with their digests, since reading a whole program would take seconds.
+const MAX_SMALL_BYTES: u64 = 64 << 10;
 const SETTINGS_EXTENSIONS: &str = "cfg cnf conf config env ini json properties toml xml yaml yml";
 const SETTINGS_FOLDERS: [&str; 3] = ["conf", "config", "etc"];
 
@@ -71,7 +72,8 @@ impl OptFiles {
             covered_files: Vec::new(),
             covered_folders: Vec::new(),
         };
-        let mut watches_left = MAX_WATCHED;
+        let mut likely_to_change = Vec::new();
+        let mut small_files = Vec::new();
         let mut folders = VecDeque::from([top.to_owned()]);
         while let Some(folder) = folders.pop_front() {
             for (path, metadata) in list(&folder)? {
@@ -79,11 +81,14 @@ impl OptFiles {
                 if metadata.is_symlink() || path.ends_with("__pycache__") {
                     continue;
                 }
-                if watches_left > 0 && (metadata.is_dir() || is_settings(&path)) {
-                    watches_left -= 1;
-                    watched.add(&path);
+                let is_as_shipped = self.is_as_shipped(&path, &metadata);
+                let is_folder = metadata.is_dir();
+                if is_folder || is_settings(&path) {
+                    likely_to_change.push((path.clone(), metadata));
+                } else if metadata.len() <= MAX_SMALL_BYTES {
+                    small_files.push((path.clone(), metadata));
                 }
-                match (metadata.is_dir(), self.is_as_shipped(&path, &metadata)) {
+                match (is_folder, is_as_shipped) {
                     (true, true) => folders.push_back(path),
                     (true, false) => program.covered_folders.push(path.into()),
                     (false, true) => {}
@@ -93,6 +98,13 @@ impl OptFiles {
                     return None;
                 }
             }
+        }
+        for (path, metadata) in likely_to_change
+            .iter()
+            .chain(&small_files)
+            .take(MAX_WATCHED)
+        {
+            watched.add_listed(path, metadata);
         }
         Some(program)
     }
@@ -111,7 +123,8 @@ impl OptFiles {
         let is_unchanged = |contents: Vec<u8>| {
             packages::digests(&contents).contains(digest) && !filters::holds_credential(&contents)
         };
-        !is_settings(path) || read_public(path).is_some_and(is_unchanged)
+        let is_compared = is_settings(path) || metadata.len() <= MAX_SMALL_BYTES;
+        !is_compared || read_public(path).is_some_and(is_unchanged)
     }
 }
 

@@ -12,19 +12,28 @@ pub(crate) enum FileFormat {
     Certificates,
     /// Text in a format that has no use for a credential, or that names one as such.
     Settings,
+    /// Settings that may be anything, of which only those whose names begin with one of these are shown.
+    Keys(&'static [&'static str]),
     /// A binary file that begins with one of these.
     Binary(&'static [&'static [u8]]),
     /// Only links are shown, even those that lead nowhere: a grant may bring their targets.
     Links,
 }
 
-use FileFormat::{Binary, Certificates, Links, Settings};
+use FileFormat::{Binary, Certificates, Keys, Links, Settings};
 
 /// A pattern for a file or a folder, patterns for the names of files at or beneath it, and their format.
 type FileRule = (&'static str, &'static str, FileFormat);
 
 const JAVA_SETTINGS: &str = "java.security *.policy jvm*.cfg nss*.cfg blocked.certs public_suffix_list.dat *.jfc \
                              logging.properties sound.properties swing.properties accessibility.properties psfont*";
+
+const PHP_KEYS: &[&str] = &[
+    "extension",
+    "zend_extension",
+    "memory_limit",
+    "date.timezone",
+];
 
 /// The first rule that matches a file applies.
 pub(crate) const GENERATED: &[FileRule] = &[
@@ -47,6 +56,7 @@ pub(crate) const GENERATED: &[FileRule] = &[
     ("/etc/mime.types", "*", Settings),
     ("/etc/os-release", "*", Settings),
     ("/etc/papersize", "*", Settings),
+    ("/etc/php*", "*.ini", Keys(PHP_KEYS)),
     ("/etc/pki/ca-trust", "*", Certificates),
     ("/etc/pki/java", "*", Certificates),
     ("/etc/pki/tls/cert.pem", "*", Certificates),
@@ -56,6 +66,7 @@ pub(crate) const GENERATED: &[FileRule] = &[
     ("/etc/protocols", "*", Settings),
     ("/etc/python3/debian_config", "*", Settings),
     ("/etc/R", "ldpaths Makeconf javaconf", Settings),
+    ("/etc/R", "Renviron Renviron.site", Keys(&["R_"])),
     ("/etc/services", "*", Settings),
     ("/etc/sgml", "catalog *.cat", Settings),
     ("/etc/shells", "*", Settings),
@@ -85,6 +96,17 @@ pub(crate) const NEVER_SHOWN: &[&str] = &[
     "/etc/ssl/private",
     // This is NixOS's link to the whole of its /etc.
     "/etc/static",
+];
+
+/// Tools keep credentials in these files of /usr, which is shown as it is. Each is a pattern for folders, and a name.
+pub(crate) const COVERED_IN_USR: &[(&str, &str)] = &[
+    ("/usr", "pip.conf"),
+    ("/usr/etc", "npmrc"),
+    ("/usr/lib*/jvm/*/conf/management", "jmxremote.password"),
+    ("/usr/lib*/jvm/*/jre/lib/management", "jmxremote.password"),
+    ("/usr/local", "pip.conf"),
+    ("/usr/local/etc", "gitconfig"),
+    ("/usr/local/etc", "npmrc"),
 ];
 
 /// Data that packages' scripts generate, which is too large to copy and holds no settings. It is shown as it is.

@@ -1,6 +1,6 @@
 //! Chooses the files, links and folders that a copy holds.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -39,6 +39,7 @@ pub(crate) struct FileSelection {
     pub entries: BTreeMap<PathBuf, CopiedEntry>,
     pub data_folders: Vec<PathBuf>,
     pub programs: Vec<ProgramFolder>,
+    pub covered_in_usr: Vec<PathBuf>,
     pub watched: WatchList,
     /// A package database could not be read, so some shipped files are missing.
     pub is_partial: bool,
@@ -90,6 +91,7 @@ impl FileSelection {
         }
         selection.add_own();
         selection.add_links(&public.links);
+        selection.covered_in_usr = covered_in_usr();
         Ok(selection)
     }
 
@@ -310,7 +312,7 @@ impl PublicFiles {
                 self.search(&path, watched)?;
             } else if metadata.is_file() {
                 if file_count <= MAX_WATCHED_IN_FOLDER && rules::format_of(&path).is_some() {
-                    watched.add(&path);
+                    watched.add_listed(&path, &metadata);
                 }
                 self.read(path, metadata.mode() & 0o001 != 0);
             }
@@ -332,6 +334,23 @@ impl PublicFiles {
             self.files.insert(path, file);
         }
     }
+}
+
+/// The places of `COVERED_IN_USR` on this host, whether or not a file is there now.
+fn covered_in_usr() -> Vec<PathBuf> {
+    let mut places = BTreeSet::new();
+    for (folders, name) in rules::COVERED_IN_USR {
+        if !folders.contains('*') {
+            places.insert(Path::new(folders).join(name));
+            continue;
+        }
+        let found = glob::glob(folders).expect("the rules are valid patterns");
+        // A folder that cannot be searched here cannot be searched inside either.
+        for real in found.filter_map(|folder| folder.ok()?.canonicalize().ok()) {
+            places.insert(real.join(name));
+        }
+    }
+    places.into_iter().collect()
 }
 
 fn is_shipped_version_of(path: &Path, original: &Path) -> bool {

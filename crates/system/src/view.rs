@@ -80,6 +80,16 @@ impl ViewBuilder<'_> {
         for program in &copy.manifest.programs {
             self.add_program(program, copy);
         }
+        for file in copy.manifest.covered_in_usr.iter().map(Path::new) {
+            // A link that leads out of /usr leads to something that has been chosen already, or is absent.
+            if file.is_file()
+                && let Ok(real) = file.canonicalize()
+                && real.starts_with("/usr")
+                && real.parent().is_some_and(is_public_path)
+            {
+                self.mount(&copy.empty_file(), &real);
+            }
+        }
         Ok(())
     }
 

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// The device, inode and change time of a path. `None` if there is nothing at that path.
-type PathState = Option<(u64, u64, i64, i64)>;
+/// The device, inode and change time of a path.
+type PathState = (u64, u64, i64, i64);
 
+/// A path at which there is nothing has no state.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct WatchList(BTreeMap<OsString, PathState>);
+pub(crate) struct WatchList(BTreeMap<OsString, Option<PathState>>);
 
 impl WatchList {
     /// Call this before reading the path, so that a change during the read is noticed.
@@ -21,13 +22,23 @@ impl WatchList {
         self.0.entry(path.into()).or_insert_with(|| state(path));
     }
 
+    /// For a path that has just been listed, and not yet read.
+    pub fn add_listed(&mut self, path: &Path, metadata: &Metadata) {
+        self.0
+            .entry(path.into())
+            .or_insert(Some(state_of(metadata)));
+    }
+
     pub fn is_unchanged(&self) -> bool {
         let mut watched = self.0.iter();
         watched.all(|(path, before)| state(Path::new(path)) == *before)
     }
 }
 
-fn state(path: &Path) -> PathState {
-    let found = fs::symlink_metadata(path).ok()?;
-    Some((found.dev(), found.ino(), found.ctime(), found.ctime_nsec()))
+fn state(path: &Path) -> Option<PathState> {
+    fs::symlink_metadata(path).ok().as_ref().map(state_of)
+}
+
+fn state_of(found: &Metadata) -> PathState {
+    (found.dev(), found.ino(), found.ctime(), found.ctime_nsec())
 }

@@ -27,6 +27,7 @@ const SYSTEM_FOLDERS: [&str; 8] = [
     "/libx32",
     "/etc/alternatives",
 ];
+const NIX_STORE: &str = "/nix/store";
 /// The kernel's own limit on the links in one path.
 pub(crate) const MAX_LINKS: usize = 40;
 const MAX_BYTES: u64 = 16 << 10;
@@ -39,6 +40,18 @@ pub(crate) fn is_system(path: &Path) -> bool {
 /// Whether every sandbox shows the file that this path leads to.
 pub(crate) fn leads_into_system(path: &Path) -> bool {
     path.canonicalize().is_ok_and(|real| is_system(&real))
+}
+
+/// The program's path in Nix's store, which every sandbox shows, if its folder leads there as a profile's does.
+/// Its own link is kept, since its name and folder tell many programs what to do.
+pub(crate) fn in_nix_store(program: &Path) -> Option<PathBuf> {
+    let store = Path::new(NIX_STORE);
+    if !store.exists() {
+        return None;
+    }
+    let folder = program.parent()?.canonicalize().ok()?;
+    let name = program.file_name()?;
+    folder.starts_with(store).then(|| folder.join(name))
 }
 
 pub(crate) fn in_system_bin(program: &Path) -> bool {

@@ -187,6 +187,9 @@ impl HostEnvironment {
             if files::in_system_bin(step) && in_system() {
                 return Ok(Some(Toolchain::system(step.clone())));
             }
+            if let Some(program) = files::in_nix_store(step) {
+                return Ok(Some(Toolchain::system(program)));
+            }
             // A link that a workload could have made may lead to an install, but not into a venv,
             // which may hold private code.
             let is_through_writable_link =
