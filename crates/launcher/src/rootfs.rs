@@ -19,11 +19,11 @@ use shutfast_sys::{mounts, procfs};
 
 use crate::error::{SetupContext, confirm};
 use crate::grants::Grant;
-use crate::inside::{HOME, PRIVATE_BIN, WORKSPACE, git_identity};
+use crate::inside::{HOME, PRIVATE_BIN, WORKSPACE};
 use crate::machine::MachineView;
 use crate::resolved_path::Symlink;
 use crate::system_entry::{OpenedSystem, SystemEntry};
-use crate::system_paths::{DEVICES, folder_paths, system_python};
+use crate::system_paths::{DEVICES, folder_paths};
 
 /// These tell of the host, even in a private /proc.
 const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];
@@ -95,7 +95,6 @@ impl RootBuilder {
             device("/")? == root.device && device("/..")? == root.device,
             "the host's root is out of reach",
         )?;
-        alias_python().context("make the `python` link")?;
         Ok(root)
     }
 
@@ -305,8 +304,6 @@ fn make_skeleton() -> io::Result<OwnedFd> {
     }
     // The workload keeps the caller's umask for files that reach the host, but never locks itself out.
     rustix::process::umask(inherited & Mode::from(0o077));
-    // A git outside /usr/bin has its own system folder.
-    fs::write(Path::new(&HOME[1..]).join(".gitconfig"), git_identity())?;
     rustix::mount::mount_bind("etc", "etc")?;
     procfs::open("etc", OFlags::PATH)
 }
@@ -382,13 +379,6 @@ fn recreate_link(link: &Symlink, tmpfs: u64) -> io::Result<()> {
     }
     if fs::symlink_metadata(path).is_err() && make_parents(path, tmpfs)? {
         symlink(&link.points_to, path)?;
-    }
-    Ok(())
-}
-
-fn alias_python() -> io::Result<()> {
-    if let Some(python3) = system_python() {
-        symlink(python3, Path::new(PRIVATE_BIN).join("python"))?;
     }
     Ok(())
 }

@@ -4,8 +4,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use shutfast_launcher::system_paths::system_paths;
-use shutfast_launcher::{Grant, ResolvedGrants, Symlink, SystemEntry};
+use shutfast_launcher::system_paths::{system_paths, system_python};
+use shutfast_launcher::{
+    Grant, HOME, PRIVATE_BIN, ResolvedGrants, Symlink, SystemEntry, git_identity,
+};
 
 use crate::copy::{CopyLock, SystemCopy};
 use crate::host_files::{is_public_path, list};
@@ -52,6 +54,11 @@ impl SystemView {
         if let Ok(programs) = fs::canonicalize(NIXOS_PROGRAMS) {
             builder.link(Path::new(NIXOS_PROGRAMS), &programs);
         }
+        if let Some(python3) = system_python() {
+            builder.link(&Path::new(PRIVATE_BIN).join("python"), Path::new(python3));
+        }
+        // A git outside /usr/bin does not read /etc/gitconfig.
+        builder.file(&format!("{HOME}/.gitconfig"), git_identity().into_bytes());
         if !private_network {
             builder.add_resolver_config()?;
         }
