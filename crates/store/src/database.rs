@@ -215,8 +215,6 @@ fn copy_whole_wal(connection: &Connection) -> rusqlite::Result<bool> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::UNIX_EPOCH;
-
     use shutfast_api::HumanDuration;
 
     use super::*;
@@ -224,32 +222,31 @@ mod tests {
     const MANY_RUNS: &str = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 10000) \
         INSERT INTO runs (id, tenant, started, ended, bytes) SELECT i, hex(zeroblob(200)), i, i, 1 FROM n";
 
+    fn bytes_written_by_this_thread() -> u64 {
+        let counters = fs::read_to_string("/proc/thread-self/io").unwrap();
+        let written = counters
+            .lines()
+            .find_map(|line| line.strip_prefix("wchar: "));
+        written.unwrap().parse().unwrap()
+    }
+
     #[test]
-    fn results_expire_with_no_temporary_file() {
+    fn the_search_for_expired_results_writes_no_temporary_file() {
         let state = tempfile::tempdir().unwrap();
         let store = Store::create(state.path()).unwrap();
-        let plain = Connection::open(&store.path).unwrap();
-        plain.execute_batch(MANY_RUNS).unwrap();
-        // This setting is the whole process's. A file that is made there changes the folder's time.
-        let temporary = tempfile::tempdir().unwrap();
-        let set_folder = |path| {
-            plain
-                .pragma_update(None, "temp_store_directory", path)
-                .unwrap()
+        store.writer.lock().execute_batch(MANY_RUNS).unwrap();
+        // Nothing has expired, so only a sort could write this much.
+        let search_writes = || {
+            let before = bytes_written_by_this_thread();
+            store.expire_runs(HumanDuration::MAX, 1 << 30).unwrap();
+            bytes_written_by_this_thread() - before > 1 << 20
         };
-        set_folder(temporary.path().to_str().unwrap());
-        let folder = File::open(temporary.path()).unwrap();
-        let was_used = || folder.metadata().unwrap().modified().unwrap() != UNIX_EPOCH;
-
-        folder.set_modified(UNIX_EPOCH).unwrap();
-        let sort = "SELECT tenant FROM runs ORDER BY started DESC";
-        plain.query_row(sort, [], |_| Ok(())).unwrap();
-        assert!(was_used());
-
-        folder.set_modified(UNIX_EPOCH).unwrap();
-        store.expire_runs(HumanDuration(Duration::ZERO), 1).unwrap();
-        assert!(!was_used());
-        assert!(store.recent_runs(None, None, 1).unwrap().is_empty());
-        set_folder("");
+        assert!(!search_writes());
+        store
+            .reader
+            .lock()
+            .pragma_update(None, "temp_store", "FILE")
+            .unwrap();
+        assert!(search_writes());
     }
 }
