@@ -35,7 +35,9 @@ def test_the_secret_reaches_its_host_and_is_nowhere_in_the_sandbox(box, tls_site
     assert tls_site.seen[0].headers["Authorization"] == f"Bearer {value}"
     assert "KEY=shutfast-placeholder-" in result["stdout"]
     assert value not in str(result)
-    assert "PRIVATE KEY" not in result["stdout"]
+    assert not result["truncated"]
+    # This ends the first line of any key in PEM. Some shipped files in /etc speak of private keys.
+    assert "PRIVATE KEY-----" not in result["stdout"]
 
 
 @pytest.mark.parametrize("source", ["file", "variable"])
