@@ -303,7 +303,7 @@ def test_doctor_reports_each_engine(shutfast):
     assert [(each["name"], each["reachable"]) for each in engines] == [
         ("docker", True),
         ("podman", None),
-        ("nerdctl", None),
+        ("nerdctl", False),
     ]
     tried = beside_engines(shutfast).call("doctor", "--json", "--image", IMAGE).json
     assert [each["reachable"] for each in tried["engines"]] == [True, True, False]

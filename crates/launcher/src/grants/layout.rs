@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use shutfast_api::text::quoted;
-use shutfast_api::{Code, Error};
+use shutfast_api::{Code, Error, PolicyOption::Hide};
 use shutfast_policy::Overlays;
 
 use super::grant::Grant;
@@ -158,7 +158,7 @@ impl ResolvedGrants {
                 format!(
                     "the granted paths, and {count} hidden ones in them, need more than {MAX_GRANTS} mounts"
                 ),
-                "grant or hide a folder that holds several of them; the hide pattern `!NAME` shows those that are no secret",
+                format!("give {Hide} a folder that holds several, or `!NAME` for non-secrets"),
             ));
         }
         resolved.workspace_inside = inside;
