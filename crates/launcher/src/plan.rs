@@ -90,6 +90,7 @@ impl LaunchPlan {
                 deny_unlisted: policy.requires(Guarantee::Syscalls),
                 deny_risky: policy.requires(Guarantee::Syscalls),
                 deny_setid_bits: grants.grants.iter().any(|grant| grant.writable),
+                deny_other_owners: true,
                 deny_reserving: measures_workspace || measures_grants,
                 deny_affinity: pinned_cpus.is_some(),
                 supervises_memory,

@@ -181,6 +181,7 @@ fn plan(
             deny_unlisted: true,
             deny_risky: policy.requires(Guarantee::Syscalls),
             deny_setid_bits: true,
+            deny_other_owners: false,
             deny_affinity: pinned_cpus.is_some(),
             deny_reserving: measured,
             supervises_memory,

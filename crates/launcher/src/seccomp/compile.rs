@@ -209,6 +209,7 @@ mod tests {
                 deny_unlisted,
                 deny_risky,
                 deny_setid_bits: true,
+                deny_other_owners: true,
                 deny_affinity: true,
                 deny_reserving: true,
                 supervises_memory: true,

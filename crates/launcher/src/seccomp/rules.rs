@@ -12,6 +12,7 @@ use super::table::{
     ABSENT, ArgumentTest, CallRule, DENY, PRETEND, RuleTable, high_half_is, is, lacks, masked,
     only_if, unless,
 };
+use crate::inside::INSIDE_ID;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct FilterOptions {
@@ -21,6 +22,8 @@ pub struct FilterOptions {
     pub deny_risky: bool,
     /// A host folder is writable, where a setuid file would outlive the sandbox.
     pub deny_setid_bits: bool,
+    /// The sandbox has one id. The kernel answers a `chown` to another with EINVAL, where programs expect EPERM.
+    pub deny_other_owners: bool,
     /// The CPU limit is an affinity mask.
     pub deny_affinity: bool,
     /// The disk is measured, and `fallocate` could fill it between two looks.
@@ -169,6 +172,16 @@ const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[
     (SYS_open, 2, Some(1)),
 ];
 
+/// Calls that give a file an owner: (call, the user's argument). The group's is the next.
+const OWNER_SETTERS: &[(i64, u32)] = &[
+    (SYS_fchown, 1),
+    (SYS_fchownat, 2),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_chown, 1),
+    #[cfg(target_arch = "x86_64")]
+    (SYS_lchown, 1),
+];
+
 const IOPRIO_WHO_USER: u32 = 3;
 /// These type into a terminal, or load a line discipline.
 pub const TERMINAL_ATTACKS: [u32; 3] = [TIOCSTI as u32, TIOCLINUX as u32, TIOCSETD as u32];
@@ -235,6 +248,14 @@ pub fn base_rules(options: FilterOptions) -> RuleTable {
         table.set(&[SYS_openat2], ABSENT);
         for &(call, mode, flags) in MODE_SETTERS {
             table.set(&[call], without_setid_bits(mode, flags));
+        }
+    }
+    if options.deny_other_owners {
+        // The largest id means "as it is".
+        let ids = [INSIDE_ID, u32::MAX];
+        for &(call, user) in OWNER_SETTERS {
+            let pairs = ids.map(|uid| ids.map(|gid| vec![is(user, uid), is(user + 1, gid)]));
+            table.set(&[call], only_if(pairs.concat(), DENY));
         }
     }
     table
