@@ -157,7 +157,7 @@ while count < 2000 and libc.mq_open(b'/%d' % count, os.O_CREAT | os.O_RDWR, 0o60
     count += 1
 print(count)
 """
-    # Landlock denies them. Without it, RLIMIT_MSGQUEUE bounds them.
+    # RLIMIT_MSGQUEUE bounds them.
     queue_bytes = 10 * 8192
     assert int(printed(box.python(source, "--memory", "64M"))) * queue_bytes < 1 << 20
 

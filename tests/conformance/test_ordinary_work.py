@@ -1,8 +1,11 @@
 """Ordinary programs need no grants and no tuning."""
 
+from pathlib import Path
+
 import pytest
 
 from support.command import printed
+from support.files import unique
 from support.needs import need_program
 
 POOL = """
@@ -115,3 +118,21 @@ def test_signals_start_with_their_default_actions(box):
     assert (
         printed(box.python("import signal; print(signal.pthread_sigmask(signal.SIG_BLOCK, []))")) == "set()"
     )
+
+
+def test_a_lock_in_the_usual_folder_is_private(box, uses):
+    uses("private_root")
+    lock = Path("/var/lock", unique("lock"))
+    assert printed(box.sh(f"flock {lock} ls /run/lock")) == lock.name
+    assert not lock.exists()
+
+
+def test_message_queues_work_and_are_private(box, uses):
+    uses("private_root")
+    source = """
+        import ctypes, os
+        print(os.listdir("/dev/mqueue"))
+        assert ctypes.CDLL(None).mq_open(b"/jobs", os.O_CREAT | os.O_RDWR, 0o600, None) >= 0
+        print(*os.listdir("/dev/mqueue"))
+    """
+    assert [printed(box.python(source)) for _ in range(2)] == ["[]\njobs"] * 2

@@ -77,6 +77,9 @@ fn rules(
     let mut rules = rules.create()?;
     rules = rules.add_rule(PathBeneath::new(PathFd::new("/")?, on_root))?;
     rules = rules.add_rule(PathBeneath::new(proc, on_proc))?;
+    // `mq_open` reaches the sandbox's own queues through a mount of the kernel's, which is not beneath the root.
+    let on_queues = AccessFs::ReadFile | AccessFs::WriteFile;
+    rules = rules.add_rule(PathBeneath::new(PathFd::new("/dev/mqueue")?, on_queues))?;
     if let Some(folders) = &exceptions.socket_folders
         && handled.contains(AccessFs::ResolveUnix)
     {

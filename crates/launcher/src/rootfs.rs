@@ -25,6 +25,12 @@ use crate::resolved_path::Symlink;
 use crate::system_entry::{OpenedSystem, SystemEntry};
 use crate::system_paths::{DEVICES, folder_paths};
 
+/// Those in /sys stay empty. Programs list them to find devices, and fail if they are missing.
+#[rustfmt::skip]
+const FOLDERS: [&str; 17] = [
+    "etc", "dev", "dev/pts", "dev/mqueue", "proc", "home", "run", "run/shutfast", "var", "workspace",
+    "sys", "sys/block", "sys/class", "sys/class/net", "sys/class/power_supply", "sys/dev", "sys/dev/block",
+];
 /// These tell of the host, even in a private /proc.
 const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];
 /// The new root is put together here, over a folder that is sure to exist and is never granted.
@@ -191,6 +197,11 @@ impl RootBuilder {
             options,
         )?;
         self.record("dev/pts", true);
+        // No guarantee rests on this mount. Where the host refuses it, Landlock denies POSIX message queues.
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        if rustix::mount::mount("mqueue", "dev/mqueue", "mqueue", flags, None).is_ok() {
+            self.record("dev/mqueue", true);
+        }
         symlink("pts/ptmx", "dev/ptmx")?;
         symlink("/proc/self/fd", "dev/fd")?;
         symlink("/proc/self/fd/0", "dev/stdin")?;
@@ -285,21 +296,10 @@ fn mount_tmpfs(disk_bytes: Option<u64>) -> io::Result<()> {
 /// Makes the sandbox's own folders and files. Returns /etc, as a mount that can later be made read-only.
 fn make_skeleton() -> io::Result<OwnedFd> {
     let inherited = rustix::process::umask(Mode::empty());
-    let private = [
-        "etc",
-        "dev",
-        "dev/pts",
-        "proc",
-        "home",
-        "run",
-        "run/shutfast",
-        "var",
-        "workspace",
-    ];
-    for folder in private.into_iter().chain([&HOME[1..], &PRIVATE_BIN[1..]]) {
+    for folder in FOLDERS.into_iter().chain([&HOME[1..], &PRIVATE_BIN[1..]]) {
         rustix::fs::mkdir(folder, Mode::from(0o755))?;
     }
-    for folder in ["tmp", "var/tmp", "dev/shm"] {
+    for folder in ["tmp", "var/tmp", "dev/shm", "run/lock"] {
         rustix::fs::mkdir(folder, Mode::from(0o1777))?;
     }
     // The workload keeps the caller's umask for files that reach the host, but never locks itself out.

@@ -16,6 +16,9 @@ use crate::own_files::{OWN_LINKS, RESOLVER_CONFIG, own_files};
 use crate::rules::{self, COPIED_FOLDERS, DATA_FOLDERS};
 use crate::search_path::NIXOS_PROGRAMS;
 
+/// Older names of folders in /run. Inside, they lead to the sandbox's own.
+const LINKS_INTO_RUN: [&str; 2] = ["/var/lock", "/var/run"];
+
 pub struct SystemView {
     pub entries: Vec<SystemEntry>,
     /// `None` if no copy could be kept.
@@ -59,6 +62,11 @@ impl SystemView {
         }
         // A git outside /usr/bin does not read /etc/gitconfig.
         builder.file(&format!("{HOME}/.gitconfig"), git_identity().into_bytes());
+        for path in LINKS_INTO_RUN.map(Path::new) {
+            if let Ok(target) = fs::read_link(path) {
+                builder.link(path, &target);
+            }
+        }
         if !private_network {
             builder.add_resolver_config()?;
         }
