@@ -16,7 +16,7 @@ const HARMLESS: &[&str] = &[
     "user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email",
     "init.defaultbranch", "commit.gpgsign", "tag.gpgsign", "merge.conflictstyle", "pull.rebase", "pull.ff",
     "push.default", "push.autosetupremote", "fetch.prune", "gc.auto", "maintenance.auto", "index.sparse",
-    "color.*", "advice.*", "lfs.repositoryformatversion",
+    "color.*", "advice.*", "lfs.repositoryformatversion", "receive.denynonfastforwards",
     "branch.*.merge", "branch.*.rebase", "branch.*.description", "branch.*.vscode-merge-base",
     "remote.*.fetch", "remote.*.tagopt", "remote.*.prune", "remote.*.promisor", "remote.*.partialclonefilter",
     "remote.*.gh-resolved", "submodule.active", "submodule.*.active", "submodule.*.branch",
