@@ -34,16 +34,8 @@ def run_outside(command: list[str], workspace: Path, scratch: Scratch, path: str
     user, home = scratch.owner, scratch.folder("outside-home")
     if CURRENT.is_root:
         entry = f"tester:x:{user.uid}:{user.gid}::{home}:/bin/sh\n"
-        passwd = scratch.file("passwd", entry + Path("/etc/passwd").read_text())
-        start = [
-            "sh",
-            "-ec",
-            STARTED_BY_ROOT,
-            "sh",
-            str(passwd),
-            str(user.uid),
-            str(user.gid),
-        ]
+        passwd = scratch.file("passwd", Path("/etc/passwd").read_text() + entry)
+        start = ["sh", "-ec", STARTED_BY_ROOT, "sh", str(passwd), str(user.uid), str(user.gid)]
     else:
         start = ["--map-current-user", "--keep-caps", "sh", "-ec", STARTED_BY_USER, "sh"]
     variables = [f"PATH={path}", f"HOME={home}", f"TMPDIR={scratch.folder('tmp')}", "LANG=C.UTF-8"]

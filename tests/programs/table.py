@@ -27,7 +27,7 @@ class Program:
     logs: bool = False
     # The address of a public report that this work fails in another sandbox.
     report: str = ""
-    # The flags that it needs on purpose. docs/programs.md lists each such program.
+    # Flags for work that the defaults stop on purpose. A run without them must get a note that names them.
     flags: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

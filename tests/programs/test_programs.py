@@ -14,6 +14,7 @@ import pytest
 
 from programs.outside import run_outside
 from programs.table import INPUTS, TABLES, Program, load
+from support.command import notes
 from support.environments import environment
 from support.files import Scratch, link_or_copy
 from support.needs import SYSTEM_PATH, need_program
@@ -39,10 +40,10 @@ def public_rust(public_folder: Path) -> Path:
 
 
 def fresh_workspace(program: Program, scratch: Scratch) -> Path:
-    """Both runs work at the same path, since compilers write it into their output."""
+    """All runs work at the same path, since compilers write it into their output."""
     workspace = scratch.path / "ws"
     if workspace.exists():
-        workspace.rename(scratch.path / "used")
+        shutil.rmtree(workspace)
     scratch.own_tree(shutil.copytree(INPUTS, workspace))
     scratch.folder("ws/out")
     for name, text in program.files.items():
@@ -79,8 +80,12 @@ def test_a_program_gives_the_same_results_inside_and_outside(program, box, scrat
     assert program.prints in outside.stdout
     files_outside = written_files(workspace)
 
-    workspace = fresh_workspace(program, scratch)
-    inside = box.with_env(PATH=path).result("--workspace", workspace, *program.flags, "--", *command)
+    box = box.with_env(PATH=path).with_options("--workspace", workspace)
+    if program.flags:
+        fresh_workspace(program, scratch)
+        assert " ".join(program.flags) in notes(box.result("--", *command))
+    fresh_workspace(program, scratch)
+    inside = box.result(*program.flags, "--", *command)
     assert inside["exit_code"] == 0, "\n".join([inside["stdout"], inside["stderr"][-3000:], *inside["notes"]])
     assert inside["stdout"] == outside.stdout
     if not program.logs:
