@@ -16,7 +16,6 @@ import ctypes
 import gc
 import io
 import os
-import resource
 import site
 import sys
 from contextlib import suppress
@@ -77,7 +76,9 @@ def serve(line: _socket.socket, libc: ctypes.CDLL) -> NoReturn:
             break
         for stream in streams:
             os.close(stream)
-    resource.setrlimit(TAG_LIMIT, (ctypes.c_long(int(tag)).value,) * 2)
+    # Releases of Python disagree on how `resource` takes a number this large.
+    if libc.setrlimit(TAG_LIMIT, (ctypes.c_ulong * 2)(int(tag), int(tag))) != 0:
+        raise OSError(ctypes.get_errno(), "could not set the run's tag")
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
