@@ -6,6 +6,7 @@ import pytest
 
 from support.command import printed
 from support.needs import need, need_program
+from support.server import one_user
 
 # A missing character is drawn as a box that is the same for all of its script.
 COMPARE = """
@@ -43,6 +44,7 @@ def test_labels_are_text_with_no_warning(notebook, setting):
     assert (printed(result), result["stderr"]) == ("5", "")
 
 
+@one_user
 def test_a_script_that_saves_a_chart_gets_the_font_too(shutfast, scratch, venv_python):
     code = COMPARE + "plt.rc('font', family='SimHei'); check(); plt.title('销售'); plt.savefig('a.pdf')"
     result = shutfast.result("--python", venv_python, "--code", scratch.file("a.py", code))

@@ -72,3 +72,12 @@ def test_check_judges_shell_lines(shutfast, scratch):
     for line, status in ("!ls", 0), ("!rm -r a", 1), ("!ls | tee a", 2):
         done = shutfast.call("check", "--config", config, "--code", scratch.file("a.py", f"a = 1\n{line}"))
         assert done.status == status, done
+
+
+def test_another_server_runs_a_shell_line_as_our_gate_read_it(shutfast, scratch, api):
+    remote = f'backend = "remote"\nremote.url = "{api.url}"\n'
+    code = scratch.file("a.py", "a = 'a; echo b'\n!echo {a}")
+    for gate, expected in ("", "a\nb"), (GATE, "a; echo b"):
+        config = scratch.file("remote.toml", remote + gate)
+        result = shutfast.with_env(SHUTFAST_TOKEN=api.token).result("--config", config, "--code", code)
+        assert printed(result) == expected

@@ -119,6 +119,8 @@ def test_input_exit_and_event_loops(box):
         "asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, n))",
         "task = asyncio.create_task(asyncio.sleep(0, n))\nawait task",
         "await asyncio.sleep(0)\nasyncio.run(asyncio.sleep(0, n))",
+        "own = asyncio.new_event_loop(); asyncio.set_event_loop(own); n",
+        "int(asyncio.get_event_loop() is own)",
         "    m = n\n    m  # ends with;",
     ):
         assert shown(box.run(code=cell)) == ["1"], cell

@@ -53,6 +53,17 @@ if __name__ == "__main__":
 
 
 @one_user
+def test_such_a_script_flushes_its_files_and_is_no_notebook(api):
+    box = api.sandbox()
+    code = """
+        from IPython import display, get_ipython
+        file = open("a", "w"); file.write(str(get_ipython()))
+    """
+    printed(box.python(code, stateful=False))
+    assert box.get("a").content == b"None"
+
+
+@one_user
 def test_workers_get_the_functions_of_a_script_that_python_cannot_import(api):
     code = """
         import multiprocessing

@@ -63,6 +63,7 @@ def test_a_traceback_has_the_cells_own_lines(box):
         assert f", line {header.count('%%') + 4}, in <module>\n    1 / 0\n" in stderr
         assert "shutfast" not in stderr
         assert "__notebook__" not in stderr
+    assert box.python("%time 1 / 0")["stderr"].count("%time 1 / 0") == 1
     result = box.python("!touch ran\ndef (")
     assert '", line 2\n' in result["stderr"]
     assert box.names() == []
@@ -79,13 +80,13 @@ def test_a_timeout_ends_a_shell_line_and_keeps_the_variables(box, sleeper):
     ("install", "in_venv"),
     [
         ("%pip install -q greeting", False),
-        ("%pip install -q greeting", True),
+        ("!pip install -q greeting", True),
         (
             "import subprocess, sys; subprocess.run([sys.executable, *'-m pip install -q greeting'.split()])",
             False,
         ),
     ],
-    ids=["magic", "magic in a venv", "subprocess"],
+    ids=["magic", "in a venv", "subprocess"],
 )
 def test_a_package_is_usable_in_the_cell_that_installed_it(own_server, venv_python, install, in_venv):
     need(subprocess.run(["/usr/bin/python3", "-c", "import pip"]).returncode == 0, "the system's pip")

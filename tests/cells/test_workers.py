@@ -3,6 +3,7 @@
 import pytest
 
 from support.command import printed
+from support.server import one_user
 from support.users import USERS
 
 DEFINITIONS = """
@@ -160,3 +161,11 @@ def test_workers_do_not_share_a_random_sequence(notebook):
             worker.join()
     """
     assert len(set(printed(notebook.python(cell)).split())) == 2
+
+
+@one_user
+def test_a_warm_interpreter_adapts_what_was_preloaded(own_server, new_python):
+    config = f'python = {{ interpreter = "{new_python}", preload = ["multiprocessing.pool"] }}'
+    cell = "from multiprocessing import Pool\ndef double(n): return 2 * n\nprint(Pool(1).map(double, [21]))"
+    result = own_server.start(config).client().sandbox().python(cell)
+    assert (printed(result), result["enforcement"]["warm"]) == ("[42]", True)

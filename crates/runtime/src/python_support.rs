@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 macro_rules! modules {
     ($($name:literal),* $(,)?) => {
@@ -55,7 +55,7 @@ static LOADER: LazyLock<String> = LazyLock::new(|| {
 
 /// The interpreter that keeps state.
 pub fn interpreter() -> Vec<u8> {
-    starting("interpreter", &json!([]))
+    format!("{}start(\"interpreter\")\n", *LOADER).into_bytes()
 }
 
 /// A script that runs `source` as the file at `path`, which it writes first unless it `is_saved`.
@@ -67,24 +67,23 @@ pub fn script(
     is_saved: bool,
     is_gated: bool,
 ) -> Vec<u8> {
-    let request = json!({
-        "path": path,
-        "source": source,
-        "rewritten": rewritten,
-        "is_saved": is_saved,
-        "is_gated": is_gated,
-    });
-    starting("script", &json!([request.to_string()]))
+    let string = |text: &str| json!(text).to_string();
+    let boolean = |value| if value { "True" } else { "False" }.to_owned();
+    let arguments = [
+        string(path),
+        string(source),
+        boolean(is_saved),
+        rewritten.map_or("None".into(), string),
+        boolean(is_gated),
+    ];
+    format!("{}start_script({})\n", *LOADER, arguments.join(", ")).into_bytes()
 }
 
 /// Whether plain Python code gains anything from running through [`script`].
 pub fn helps(source: &str) -> bool {
-    source.len() <= MAX_SUPPORTED_BYTES
-        && (source.contains("IPython") || CHART_WORDS.iter().any(|word| source.contains(word)))
-}
-
-fn starting(module: &str, arguments: &Value) -> Vec<u8> {
-    format!("{}start(\"{module}\", {arguments})\n", *LOADER).into_bytes()
+    let displays = source.contains("IPython") && source.contains("display");
+    let may_draw = CHART_WORDS.iter().any(|word| source.contains(word));
+    source.len() <= MAX_SUPPORTED_BYTES && (displays || may_draw)
 }
 
 #[cfg(test)]

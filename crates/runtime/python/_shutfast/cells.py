@@ -44,7 +44,8 @@ def status_after(last_line: int) -> int:
 
 
 def dedented(code: str) -> str:
-    if not code.lstrip("\r\n").startswith((" ", "\t")):
+    statements = (line for line in lines_of(code) if line.strip() and not line.lstrip().startswith("#"))
+    if not next(statements, "").startswith((" ", "\t")):
         return code
     import textwrap
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import threading
+import warnings
 from concurrent.futures import Future
 from types import CodeType
 from typing import Any
@@ -21,6 +23,18 @@ def use_loop() -> asyncio.AbstractEventLoop:
         loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     return loop
+
+
+def ensure_loop() -> None:
+    """Leaves a loop that the code has set. `asyncio.run` leaves none, and Python 3.14 starts with none."""
+    global loop
+    with contextlib.suppress(RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        current = asyncio.get_event_loop()
+        if not current.is_closed():
+            loop = loop or current
+            return
+    use_loop()
 
 
 def evaluate(steps: list[CodeType], global_names: dict[str, Any], local_names: Any) -> object:
@@ -59,10 +73,7 @@ def patch_asyncio(module: Any) -> None:
         threading.Thread(target=run_beside, daemon=True).start()
         return outcome.result()
 
-    def prepare() -> None:
-        use_loop()
-
     module.run = run
-    session.before_cell.append(prepare)
+    session.before_cell.append(ensure_loop)
     if threading.current_thread() is threading.main_thread():
-        prepare()
+        ensure_loop()

@@ -110,14 +110,22 @@ class LazyNotebook:
 
 def get_ipython() -> Any:
     """To a library this is no notebook, since it would go on to use the rest of IPython."""
-    if session.is_library(sys._getframe(1).f_code.co_filename):
+    real = sys.modules.get("IPython.core.interactiveshell")
+    if real is not None and real.InteractiveShell.initialized():
+        return real.InteractiveShell.instance()
+    if not session.is_notebook or session.is_library(sys._getframe(1).f_code.co_filename):
         return None
     return own_module("notebook").ipython_shell
 
 
 def add_notebook_names() -> None:
+    session.is_notebook = True
     vars(builtins).update(display=results.display, __notebook__=LazyNotebook())
     session.variables["get_ipython"] = get_ipython
+    add_last_finder()
+
+
+def add_last_finder() -> None:
     sys.meta_path.append(LastFinder())
 
 

@@ -50,7 +50,10 @@ def run_line(code: str, variables: dict[str, str], frame: FrameType) -> None:
 def system(parts: Parts) -> None:
     """`!command`"""
     frame = sys._getframe(1)
-    run_line(*script_of(parts, frame), frame)
+    code, variables = script_of(parts, frame)
+    if code.startswith(("pip ", "pip3 ")) and shell.is_own_python_first():
+        code = shell.with_own_pip(code, variables)
+    run_line(code, variables, frame)
 
 
 def pip(parts: Parts) -> None:

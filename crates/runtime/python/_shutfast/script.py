@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import json
 import os
 import sys
 from importlib.machinery import SourceFileLoader
@@ -15,29 +14,24 @@ if TYPE_CHECKING:
     from types import TracebackType
 
 
-def main(text: str) -> None:
-    request = json.loads(text)
-    path = request["path"]
-    source = request["source"]
-    if not request["is_saved"]:
-        with open(path, "wb") as file:
-            file.write(source.encode())
+def main(path: str, source: str, rewritten: str | None, is_gated: bool) -> None:
     sys.argv[0] = path
     if sys.path[0] == os.path.dirname(os.path.realpath(__spec__.origin or "")):
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     loader = SourceFileLoader("__main__", path)
     session.variables.update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    session.is_gated = request["is_gated"]
-    adapters = dict(hooks.FONTS)
-    if request["rewritten"] is not None or "IPython" in source:
+    session.is_gated = is_gated
+    if rewritten is not None:
         hooks.add_notebook_names()
-        adapters.update(hooks.NOTEBOOK)
-    if request["rewritten"] is None:
-        hooks.install(adapters)
+        hooks.install({**hooks.FONTS, **hooks.NOTEBOOK, **hooks.WORKERS})
+        run_rewritten(source, rewritten, path)
+    elif "IPython" in source and "display" in source:
+        hooks.add_last_finder()
+        hooks.install({**hooks.FONTS, **hooks.NOTEBOOK})
         run_plain(source, path)
     else:
-        hooks.install({**adapters, **hooks.WORKERS})
-        run_rewritten(source, request["rewritten"], path)
+        hooks.install(hooks.FONTS)
+        run_plain(source, path)
 
 
 def run_plain(source: str, path: str) -> None:

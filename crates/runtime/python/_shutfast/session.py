@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 variables: dict[str, Any] = vars(sys.modules["__main__"])
+# False in a plain script, which only gets `IPython.display`.
+is_notebook = False
 # Whether a gate restricts shell code. Only the scripts that it judged may then run.
 is_gated = True
 # The line and exit status of this cell's last `pip` line, if that failed.

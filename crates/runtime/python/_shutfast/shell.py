@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import importlib.util
 import os
 import re
 import shutil
@@ -105,12 +106,15 @@ def start(shell: str, script: str, variables: dict[str, str]) -> None:
     subprocess.Popen(command_for(shell, script), env=env, stdin=nowhere, stdout=nowhere, stderr=nowhere)
 
 
+def is_own_python_first() -> bool:
+    """False once the code has put another environment on the PATH."""
+    return os.path.dirname(shutil.which("python3") or "") == os.path.dirname(sys.executable)
+
+
 def with_own_pip(script: str, variables: dict[str, str]) -> str:
     """Makes `pip` install for this Python, whichever comes first on the PATH."""
-    import importlib.util
-
     if importlib.util.find_spec("pip") is None:
         variables["PIP_PYTHON"] = sys.executable
         return script
     variables["_python"] = sys.executable
-    return f'pip() {{ "$_python" -m pip "$@"; }}; {script}'
+    return f'pip() {{ "$_python" -m pip "$@"; }}; pip3() {{ pip "$@"; }}; {script}'

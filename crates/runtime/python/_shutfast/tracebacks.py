@@ -36,11 +36,16 @@ def clean(first: traceback.TracebackException) -> None:
     pending = [first]
     while pending:
         summary = pending.pop()
-        frames = [frame for frame in summary.stack if not frame.filename.startswith("<_shutfast")]
-        summary.stack[:] = [frame for frame in frames if frame.filename != start_file]
+        frames: list[traceback.FrameSummary] = []
         for frame in summary.stack:
+            if frame.filename.startswith("<_shutfast") or frame.filename == start_file:
+                continue
             is_rewritten = frame.lineno in session.rewritten_lines.get(frame.filename, ())
             if is_rewritten and sys.version_info >= (3, 11):
                 frame.colno = frame.end_colno = None
+            # `%time f()` has a frame for the magic, and another on the same line for its code.
+            if not is_rewritten or frames[-1:] != [frame]:
+                frames.append(frame)
+        summary.stack[:] = frames
         causes = [summary.__cause__, summary.__context__, *(getattr(summary, "exceptions", None) or ())]
         pending.extend(cause for cause in causes if cause is not None)
