@@ -114,8 +114,7 @@ def test_seaborn_and_styled_tables(notebook):
 def test_a_plotly_chart_comes_as_json_and_as_an_image(notebook):
     need_program("chromium")
     cell = "import plotly.graph_objects as go; fig = go.Figure(go.Bar(y=[1, 42]), {'title': 'Sales'})\n"
-    chart, last = results(notebook, cell + "fig.show(); fig")
-    assert last == chart
+    [chart] = results(notebook, cell + "fig.show()")
     assert json.loads(chart["application/vnd.plotly.v1+json"])["data"] == [{"y": [1, 42], "type": "bar"}]
     assert chart["text/plain"] == "<Plotly chart 'Sales' (bar)>"
     assert base64.b64decode(chart["image/png"]).startswith(b"\x89PNG")

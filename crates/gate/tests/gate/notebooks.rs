@@ -67,7 +67,7 @@ fn test_every_way_to_write_shell_code_is_judged() {
         "%rm -r a",
         "%ls a; rm -r a",
         "%pip list && rm -r a",
-        "pip list; rm -r a",
+        "pip list -v; rm -r a",
         "%system rm -r a",
         "%time !rm -r a",
         "%timeit -n 1 -r1 a = !rm -r a",
