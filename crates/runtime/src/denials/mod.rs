@@ -5,6 +5,7 @@
 
 mod calls;
 mod destinations;
+mod differences;
 mod failure;
 mod file_calls;
 mod host_files;
@@ -33,6 +34,7 @@ pub(crate) fn explain(run: &FailedRun) -> Option<String> {
     }
     let explainers = [
         calls::explain,
+        differences::explain,
         network::explain,
         resources::explain,
         programs::explain,
@@ -41,4 +43,5 @@ pub(crate) fn explain(run: &FailedRun) -> Option<String> {
     let mut lines = run.lines.iter().rev();
     let note = lines.find_map(|line| explainers.iter().find_map(|explain| explain(run, line)));
     note.or_else(|| network::explain_status(run))
+        .or_else(|| differences::explain_status(run))
 }
