@@ -9,7 +9,7 @@ from support.users import User
 
 ELSEWHERE = {"kubernetes", "remote"}
 CONTAINERS = {"docker", "podman", "gvisor", "kubernetes"}
-GRANTS = re.compile(r'"--(workspace|read|write|python)"')
+GRANTS = re.compile(r'"--(workspace|read|write|python)"|compare\(')
 
 # Back ends, a pattern for the test's name, and why.
 EXEMPT = [
@@ -31,6 +31,10 @@ EXEMPT = [
     ({"kubernetes"}, r"many_threads", "the rig's network plugin is too slow for it, so pods are refused"),
     (CONTAINERS, r"init_is_not_listed", "the guest's own command line can be seen"),
     (CONTAINERS - {"kubernetes"}, r"disk_limit_is_one_total", "the disk limit is divided among the folders"),
+    (CONTAINERS, r"chooses_among_the_cpus|have_the_sandboxs_size", "a container's size is in its cgroup"),
+    (CONTAINERS, r"harmless_calls", "the engine's own filter stays"),
+    ({"gvisor"}, r"openat2|can_be_setgid|taken_for_a_folder", "it has no openat2, and no seccomp listener"),
+    ({"gvisor"}, r"memfd_create_checks|smaller_buffer", "it answers these calls in its own way"),
     ({"gvisor"}, r"setxattr|file_capability", "it has no extended attributes on a granted folder"),
     ({"gvisor"}, r"one_cpu_holds|part_of_a_cpu", "`cpus` cannot be confirmed inside, and is refused"),
     ({"gvisor"}, r"waiving_the_network", "the rig's runsc has no network to give"),

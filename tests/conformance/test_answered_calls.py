@@ -66,12 +66,6 @@ def compare(box, unconfined, scratch):
     return run
 
 
-@pytest.fixture
-def opens(backend):
-    if backend == "gvisor":
-        pytest.skip("gVisor has no openat2")
-
-
 OPENS = """
     os.makedirs('top/sub')
     for name in 'top/file', 'beside':
@@ -113,7 +107,7 @@ OPENS = """
 """
 
 
-def test_openat2_opens_what_the_kernel_opens(compare, opens):
+def test_openat2_opens_what_the_kernel_opens(compare):
     seen = compare(OPENS)
     assert (seen["near 0 8"], seen["far 0 0"], seen["far 0 8"]) == ("top/file", "beside", "EXDEV")
     assert seen["create"] == "0o100640"
@@ -143,12 +137,12 @@ FIFOS = """
 """
 
 
-def test_openat2_waits_for_the_other_end_of_a_fifo(compare, opens):
+def test_openat2_waits_for_the_other_end_of_a_fifo(compare):
     seen = compare(FIFOS)
     assert (seen["read"], seen["interrupted"]) == ("to a waiting reader", "EINTR")
 
 
-def test_openat2_has_the_limits_of_openat(box, workspace, scratch, opens):
+def test_openat2_has_the_limits_of_openat(box, workspace, scratch):
     canary = scratch.file("outside/secret", "secret")
     readable = scratch.file("readable/file", "readable")
     source = f"""
@@ -171,11 +165,11 @@ def test_openat2_has_the_limits_of_openat(box, workspace, scratch, opens):
     assert [file.name for file in workspace.iterdir()] == ["plain"]
 
 
-def test_openat2_works_with_no_host_folder(box, opens):
+def test_openat2_works_with_no_host_folder(box):
     assert observe(box, "see('made', lambda: text('new', O_CREAT, 0o600, BENEATH))") == {"made": ""}
 
 
-def test_openat2_finds_the_callers_descriptors_and_never_the_guests(box, workspace, uses, opens):
+def test_openat2_finds_the_callers_descriptors_and_never_the_guests(box, workspace, uses):
     uses("private_proc")
     source = """
         reader, writer = os.pipe()
@@ -194,7 +188,7 @@ def test_openat2_finds_the_callers_descriptors_and_never_the_guests(box, workspa
     assert set(seen[5:]) == {"ENOENT"}
 
 
-def test_openat2_does_not_pass_a_workloads_own_landlock_rules(box, workspace, opens):
+def test_openat2_does_not_pass_a_workloads_own_landlock_rules(box, workspace):
     need(landlock_abi(), "Landlock")
     source = """
         open('file', 'w').close()
@@ -252,9 +246,7 @@ def test_memfd_create_checks_its_arguments_and_keeps_its_name(box, compare, uses
     assert (seen["flags 4294967295"], seen["name"]) == ("EINVAL", "/memfd:name (deleted)")
 
 
-def test_a_thread_chooses_among_the_cpus_of_its_limit(box, backend):
-    if backend not in {"native", "landlock"}:
-        pytest.skip("a container's limit is a quota")
+def test_a_thread_chooses_among_the_cpus_of_its_limit(box):
     source = """
         own = os.sched_getaffinity(0)
         see('own', lambda: os.sched_setaffinity(0, own))
@@ -288,9 +280,9 @@ def test_a_socket_gets_the_smaller_buffer_that_it_asks_for(compare, place):
     assert 16384 in compare(source).values()
 
 
-def test_harmless_calls_reach_the_kernel(box, backend):
-    if backend not in {"native", "landlock"} or (is_filtered() and backend == "native"):
-        pytest.skip("a container's own filter decides")
+def test_harmless_calls_reach_the_kernel(box):
+    if is_filtered():
+        pytest.skip("the filter around shutfast decides")
     source = """
         clock = ctypes.create_string_buffer(256)
         see('read the clock', lambda: call('adjtimex', clock) >= 0)
@@ -311,9 +303,7 @@ def test_a_denied_socket_gets_an_error_that_the_kernel_gives(box, uses):
     assert list(observe(box, source).values()) == ["EPERM", "EACCES", *["EPROTONOSUPPORT"] * 2, None]
 
 
-def test_sysinfo_and_the_affinity_mask_have_the_sandboxs_size(box, backend):
-    if backend not in {"native", "landlock"}:
-        pytest.skip("programs read a container's size from its cgroup")
+def test_sysinfo_and_the_affinity_mask_have_the_sandboxs_size(box):
     source = """
         seen['memory'] = os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')
         seen['cpus'] = len(os.sched_getaffinity(0))
