@@ -34,6 +34,7 @@ def test_shell_lines_run_as_in_a_notebook(box, gate):
         "%mkdir -p d/e\n%ls d": "e",
         "%%bash\nfor n in 1 2; do\n  [[ $n == 2 ]] && echo {n} $n\ndone": "{n} 2",
         "# a comment\n\n%%sh\necho a": "a",
+        '%%bash -s "$name" {n}\necho "$1|$2"': "a b|3",
         "%%script cat\n$n `x`\nEND_": "$n `x`\nEND_",
         "%%python\nprint(6 * 7)": "42",
         "%%bash\ncat <<'.' | wc -c; echo $#\n" + "$é\\\n" * 50_000 + ".": "250000\n0",
@@ -45,7 +46,6 @@ def test_shell_lines_run_as_in_a_notebook(box, gate):
 def test_with_no_gate_a_value_is_shell_code(box):
     cell = "command = 'echo a | tr a b'\n!{command}\n!printf '%s|' {shlex.quote(name)}"
     assert printed(box.run(code=VALUES + cell)) == "b\na b|"
-    assert printed(box.python('%%bash -s "$name" {n}\necho "$1|$2"')) == "a b|3"
 
 
 def test_a_failed_script_is_an_error_unless_it_is_told_otherwise(box):

@@ -180,9 +180,12 @@ impl NotebookCode {
     /// A cell that is given to a program, as in `%%bash` and `%%script perl -w`.
     fn script(&mut self, line: &str, body: &str) -> Result<String, Error> {
         let (command, options) = split_script_options(line);
-        let (language, template) = match &*command {
-            "bash" => (Language::Bash, LineTemplate::fixed(body)),
-            "sh" => (Language::Sh, LineTemplate::fixed(body)),
+        let (program, rest) = first_word(&command);
+        let (language, template) = match (program, first_word(rest)) {
+            ("bash", ("", _)) => (Language::Bash, LineTemplate::fixed(body)),
+            ("sh", ("", _)) => (Language::Sh, LineTemplate::fixed(body)),
+            ("bash", ("-s", words)) => (Language::Bash, with_arguments(words, body)),
+            ("sh", ("-s", words)) => (Language::Sh, with_arguments(words, body)),
             _ => (Language::Bash, with_input(&command, body)),
         };
         let script = self.add_script(language, &template)?;
@@ -321,6 +324,16 @@ fn split_script_options(line: &str) -> (String, String) {
         }
     }
     (command.join(" ").trim().into(), options.join(" "))
+}
+
+/// A script that sets its own arguments. On a shell's command line a value could be an option, and the gate would
+/// then not read the script.
+fn with_arguments(words: &str, body: &str) -> LineTemplate {
+    let mut template = LineTemplate::default();
+    let words = words.strip_prefix("-- ").unwrap_or(words);
+    template.push_line(&format!("set -- {words}"));
+    template.push_text(&format!("\n{body}"));
+    template
 }
 
 /// A command that is given `body` as a here-document.
