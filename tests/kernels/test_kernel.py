@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.test_answered_calls import observe
 from conformance.test_filesystem import CHANGES, grantable
 from conformance.test_processes import REACHES
 from support.command import ending, printed
@@ -125,3 +126,16 @@ def test_without_namespaces_landlock_confines_or_nothing_runs(shutfast, workspac
     else:
         assert "lsm=" in done.refusal("isolation_unavailable")
         assert "add lsm=landlock," in shutfast.call("doctor").stdout
+
+
+@one_user
+def test_calls_are_answered_in_the_kernels_place(shutfast, workspace):
+    source = """
+        see('openat2', lambda: text('file', O_CREAT, 0o600, BENEATH))
+        see('setuid', lambda: text('setuid', O_CREAT, 0o4700))
+        see('setgid folder', lambda: os.chmod('.', 0o2755))
+        see('memory', lambda: os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE'))
+    """
+    for backend in ["native", "landlock"] if landlock_abi() else ["native"]:
+        seen = observe(shutfast, source, "--backend", backend, "--workspace", workspace)
+        assert list(seen.values()) == ["", "EPERM", None, 1 << 30]

@@ -13,6 +13,8 @@ use super::caller::CallingThread;
 use super::resolve::{PathEnd, is_in_proc, resolve};
 
 const OPEN_HOW_BYTES: usize = 24;
+/// The kernel's limit is a page. Before Linux 6.4, rustix reads that size from a file that the guest cannot open.
+const MAX_OPEN_HOW_BYTES: usize = 4096;
 const PIPEFS_MAGIC: i64 = 0x5049_5045;
 const TERMINAL_DEVICE: u64 = libc::makedev(5, 0);
 
@@ -32,7 +34,7 @@ impl OpenHow {
         if length < OPEN_HOW_BYTES {
             return Err(Errno::INVAL);
         }
-        if length > rustix::param::page_size() {
+        if length > MAX_OPEN_HOW_BYTES {
             return Err(Errno::TOOBIG);
         }
         let bytes = caller.read(address, length)?;
