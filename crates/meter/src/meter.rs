@@ -48,6 +48,8 @@ impl Meter {
 
     /// For an instance that has a tracer.
     pub fn traced(processes: ProcessTable, traced: TracedInstance, network: SocketScope) -> Self {
+        // Before Linux 6.4 the first call reads /proc/self/auxv, which is denied while acting as the workload's user.
+        let _ = rustix::param::page_size();
         Self {
             workloads: Workloads {
                 table: processes,
