@@ -12,8 +12,8 @@ use shutfast_policy::Policy;
 
 /// A pool has a worker for each CPU, and in each worker this many libraries may start a thread for each CPU.
 const POOLS_PER_WORKER: u64 = 4;
-/// About what a worker takes once it has imported the usual numerical libraries.
-const MEMORY_PER_CPU: u64 = 128 << 20;
+/// About what a compiler takes, or one thread of a database engine that spills to the sandbox's own files.
+const MEMORY_PER_CPU: u64 = 256 << 20;
 /// Only a `cpus` limit takes parallelism away altogether.
 const MIN_CPUS: u64 = 2;
 
@@ -103,17 +103,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_default_limits_give_eight_cpus() {
+    fn the_default_limits_give_four_cpus() {
         let Limits { pids, memory, .. } = Limits::default();
-        assert_eq!(cpus_that_fit(Some(pids.0.into()), Some(memory.0)), 8);
+        assert_eq!(cpus_that_fit(Some(pids.0.into()), Some(memory.0)), 4);
     }
 
     #[test]
     fn the_tighter_limit_decides() {
-        assert_eq!(cpus_that_fit(Some(4096), Some(1 << 30)), 8);
+        assert_eq!(cpus_that_fit(Some(4096), Some(1 << 30)), 4);
         assert_eq!(cpus_that_fit(Some(256), Some(64 << 30)), 8);
-        assert_eq!(cpus_that_fit(Some(4096), Some(4 << 30)), 32);
-        assert_eq!(cpus_that_fit(None, Some(2 << 30)), 16);
+        assert_eq!(cpus_that_fit(Some(4096), Some(8 << 30)), 32);
+        assert_eq!(cpus_that_fit(None, Some(2 << 30)), 8);
         assert_eq!(cpus_that_fit(Some(1), Some(8 << 20)), 2);
         assert_eq!(cpus_that_fit(None, None), u64::MAX);
     }
