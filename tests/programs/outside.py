@@ -38,7 +38,8 @@ def run_outside(command: list[str], workspace: Path, scratch: Scratch, path: str
         start = ["sh", "-ec", STARTED_BY_ROOT, "sh", str(passwd), str(user.uid), str(user.gid)]
     else:
         start = ["--map-current-user", "--keep-caps", "sh", "-ec", STARTED_BY_USER, "sh"]
-    variables = [f"PATH={path}", f"HOME={home}", f"TMPDIR={scratch.folder('tmp')}", "LANG=C.UTF-8"]
+    variables = [f"PATH={path}", f"HOME={home}", f"TMPDIR={scratch.folder('tmp')}"]
+    variables += ["LANG=C.UTF-8", "SHELL=/bin/sh"]
     # A pipe belongs to whoever made it, and only they can open it again as /dev/stdout.
     stdout, stderr = scratch.file("stdout"), scratch.file("stderr")
     with stdout.open("ab") as stdout_file, stderr.open("ab") as stderr_file:

@@ -25,6 +25,8 @@ class Program:
     files: dict[str, str] = field(default_factory=dict)
     # Its standard error holds times or process ids, so it is not compared.
     logs: bool = False
+    # It names other users. They exist in the run outside only if root starts the suite.
+    names_users: bool = False
     # The address of a public report that this work fails in another sandbox.
     report: str = ""
     # Flags for work that the defaults stop on purpose. A run without them must get a note that names them.

@@ -17,7 +17,8 @@ from programs.table import INPUTS, TABLES, Program, load
 from support.command import notes
 from support.environments import environment
 from support.files import Scratch, link_or_copy
-from support.needs import SYSTEM_PATH, need_program
+from support.needs import SYSTEM_PATH, need, need_program
+from support.users import CURRENT
 
 PROGRAMS = [
     program
@@ -68,6 +69,7 @@ def test_a_program_gives_the_same_results_inside_and_outside(program, box, scrat
     path = f"{public_rust(public_folder)}:{SYSTEM_PATH}" if "cargo" in program.needs else SYSTEM_PATH
     for name in program.needs:
         need_program(name, path)
+    need(CURRENT.is_root or not program.names_users, "root")
     if program.python:
         python = environment("programs", public_folder)
         command = [str(python), "-c", program.python]
