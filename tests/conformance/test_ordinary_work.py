@@ -136,3 +136,15 @@ def test_message_queues_work_and_are_private(box, uses):
         print(*os.listdir("/dev/mqueue"))
     """
     assert [printed(box.python(source)) for _ in range(2)] == ["[]\njobs"] * 2
+
+
+def test_a_memfd_is_usable_after_the_seals_that_firefox_adds(box, uses):
+    uses("private_root")
+    source = """
+        import fcntl, os
+        file = os.memfd_create("shared", os.MFD_ALLOW_SEALING)
+        os.write(file, b"frozen")
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        print(os.pread(file, 99, 0).decode())
+    """
+    assert printed(box.python(source)) == "frozen"

@@ -20,6 +20,8 @@ pub(super) fn is_needed(options: FilterOptions) -> bool {
 pub(super) fn pass_to_guest(table: &mut RuleTable, options: FilterOptions, key: Option<u64>) {
     if options.supervises_memory {
         table.set(&[SYS_memfd_create], Notify);
+        // The file that stands in for a memfd takes no seals, and Firefox crashes if it is told so.
+        table.prepend(SYS_fcntl, vec![is(1, F_ADD_SEALS as u32)], PRETEND);
         table.replace(SYS_setsockopt, PRETEND, Notify);
     }
     if options.resize_sysinfo {
