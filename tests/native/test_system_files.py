@@ -93,11 +93,12 @@ def test_a_shipped_file_is_left_out_if_it_is_private_or_plainly_a_credential(on_
 
 def test_files_that_a_packages_script_installed_are_shown(on_host, host):
     host.install("dpkg", "app", {"/usr/share/app/default": "copied\n", "/etc/edited": "shipped\n"})
-    digest = hashlib.md5(b"by ucf\n").hexdigest()
+    generated = "by ucf\ndbc_dbpass='from debconf'\n"
+    digest = hashlib.md5(generated.encode()).hexdigest()
     host.write(
         {
             "/etc/copied": "copied\n",
-            "/etc/ucf-managed": "by ucf\n",
+            "/etc/ucf-managed": generated,
             "/var/lib/ucf/hashfile": f"{digest}  /etc/ucf-managed\n",
             "/etc/edited": "a secret\n",
             "/etc/edited.dpkg-dist": "shipped\n",
@@ -147,6 +148,20 @@ def test_the_places_in_usr_where_tools_keep_credentials_are_covered(shutfast, sc
     secret = scratch.canary("local-etc/npmrc").secret
     assert read(covered, "/usr/local/etc/npmrc") == ""
     assert read(covered, "/usr/local/etc/npmrc", "--read", "/usr/local/etc/npmrc") == secret
+
+
+def test_the_settings_in_usr_are_covered_with_no_copy(on_host, host, scratch):
+    scratch.file("local-etc/other", "other")
+    scratch.canary("local-etc/npmrc")
+
+    def enter():
+        host.enter()
+        covering("/usr/local/etc", scratch.path / "local-etc")()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    result = on_host.under(enter).sh("cat /usr/local/etc/*")
+    assert result["stdout"] == "other"
+    assert "no copy of /etc" in " ".join(result["enforcement"]["caveats"])
 
 
 def test_paths_in_etc_can_be_granted_and_hidden(on_host, host):
@@ -202,14 +217,17 @@ def test_an_unreadable_database_shows_less_and_not_more(on_host, host):
     assert printed(on_host.sh("cat /etc/app /etc/shells; true")) == "b"
 
 
-def test_with_nowhere_to_keep_a_copy_the_essentials_are_shown(on_host, host):
+def test_with_nowhere_to_keep_a_copy_the_essentials_are_shown(on_host, host, scratch):
     secret = unique()
-    host.write({"/etc/ssl/certs/bundle": "bundle\n", f"{JAVA}/security/java.security": "java\n"})
+    certificate, key = (file.read_text() for file in certify(scratch, "server"))
+    host.write({"/etc/ssl/certs/server.pem": key + certificate, "/etc/ssl/certs/notes": secret})
+    host.write({f"{JAVA}/security/java.security": f"java\npassword={secret}\n"})
     host.write(dict.fromkeys([f"{JAVA}/management/jmxremote.password", "/etc/pip.conf"], secret))
     host.path("/var/tmp").rmdir()
-    script = f"cat /etc/ssl/certs/bundle {JAVA}/security/*; id -un; {EVERYTHING}"
+    script = f"cat /etc/ssl/certs/server.pem {JAVA}/security/*; id -un; {EVERYTHING}"
     result = on_host.with_env(TMPDIR="/missing").sh(script)
-    assert printed(result).startswith("bundle\njava\nsandbox\n")
+    assert printed(result).startswith(f"{certificate}java\nsandbox\n")
+    assert "PRIVATE KEY" not in result["stdout"]
     assert secret not in result["stdout"]
     assert "no copy of /etc" in " ".join(result["enforcement"]["caveats"])
 

@@ -22,13 +22,15 @@ use crate::watch::WatchList;
 use crate::{private_folder, rules};
 
 /// Raise this when the same host would give another copy, for a reason that `rules` does not show.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 /// Cleaners of temporary folders remove files that look unused, by default after ten days at the soonest.
 const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const MAX_AGE_IF_PARTIAL: Duration = Duration::from_secs(60);
 /// Several versions of shutfast, or several containers, may share one private folder.
 const KEPT_COPIES: usize = 3;
 
+/// After a copy has failed, launches do without one for this long.
+const RETRY_DELAY: Duration = Duration::from_secs(60);
 const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 
 const MANIFEST: &str = "manifest";
@@ -65,13 +67,22 @@ impl SystemCopy {
         if let Some(copy) = Self::find(&store, &key) {
             return Ok(copy);
         }
+        // The kernel would kill this process for writing past the limit.
+        let max_file_bytes = rustix::process::getrlimit(Resource::Fsize).current;
+        if max_file_bytes.is_some_and(|limit| limit < MAX_FILE_BYTES) {
+            return Err(io::Error::other("`ulimit -f` is too low"));
+        }
+        let failure = FailureRecord(store.with_extension(format!("{key}.failed")));
+        failure.check()?;
         private_folder::make_folder(&store)?;
         let writer_lock = File::open(&store)?;
         wait_for_other_writer(&writer_lock);
-        // Another launch may have made it while this one waited.
+        // Another launch may have made it, or failed to, while this one waited.
         let copy = match Self::find(&store, &key) {
             Some(copy) => Ok(copy),
-            None => Self::make(&store, &key),
+            None => failure
+                .check()
+                .and_then(|()| Self::make(&store, &key).inspect_err(|error| failure.record(error))),
         };
         if let Err(error) = remove_unused(&store) {
             tracing::warn!("could not remove an old copy of /etc: {error}");
@@ -117,11 +128,6 @@ impl SystemCopy {
     }
 
     fn make(store: &Path, key: &str) -> io::Result<Self> {
-        // The kernel would kill this process for writing past the limit.
-        let max_file_bytes = rustix::process::getrlimit(Resource::Fsize).current;
-        if max_file_bytes.is_some_and(|limit| limit < MAX_FILE_BYTES) {
-            return Err(io::Error::other("`ulimit -f` is too low"));
-        }
         let now = SystemTime::now();
         let since_epoch = now.duration_since(SystemTime::UNIX_EPOCH);
         let nanos = since_epoch.unwrap_or_default().as_nanos();
@@ -164,6 +170,31 @@ impl SystemCopy {
             manifest,
             lock: CopyLock { _folder: lock },
         })
+    }
+}
+
+/// A file whose time says when a copy last failed, and whose text says why.
+struct FailureRecord(PathBuf);
+
+impl FailureRecord {
+    fn check(&self) -> io::Result<()> {
+        let failed = fs::metadata(&self.0).and_then(|found| found.modified());
+        if !failed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < RETRY_DELAY)) {
+            return Ok(());
+        }
+        // A full disk may have had room for the file and not for its text.
+        let reason = fs::read_to_string(&self.0)
+            .ok()
+            .filter(|text| !text.is_empty());
+        Err(io::Error::other(
+            reason.unwrap_or_else(|| "the disk is full".into()),
+        ))
+    }
+
+    fn record(&self, error: &io::Error) {
+        if let Err(error) = fs::write(&self.0, error.to_string()) {
+            tracing::debug!("could not record that the copy of /etc failed: {error}");
+        }
     }
 }
 
@@ -244,4 +275,22 @@ fn write_file(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
 fn make_public_folder(path: &Path) -> io::Result<()> {
     fs::create_dir(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o755))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_remembered_for_a_minute() {
+        let name = format!("shutfast-failure-{}", std::process::id());
+        let failure = FailureRecord(std::env::temp_dir().join(name));
+        assert!(failure.check().is_ok());
+        failure.record(&io::Error::other("no room"));
+        assert_eq!(failure.check().unwrap_err().to_string(), "no room");
+        let file = File::open(&failure.0).unwrap();
+        file.set_modified(SystemTime::now() - RETRY_DELAY).unwrap();
+        assert!(failure.check().is_ok());
+        fs::remove_file(&failure.0).unwrap();
+    }
 }

@@ -1,6 +1,7 @@
 //! Reduces a file that no package shipped to what its format is for.
 
 use crate::rules::FileFormat;
+use crate::xml;
 
 /// A setting that holds one of these, in any case, is dropped.
 const SECRET_WORDS: [&str; 10] = [
@@ -15,6 +16,10 @@ const SECRET_WORDS: [&str; 10] = [
     "pin-value",
     "private key",
 ];
+/// So is one whose name has a word that ends in one of these, as `dbpass` does.
+const SECRET_ENDINGS: [&str; 4] = ["pass", "pwd", "credential", "credentials"];
+/// These count only as whole words in the name of an assignment.
+const SECRET_NAMES: [&str; 5] = ["auth", "key", "pat", "psk", "pw"];
 const PUBLIC_PEM_LABELS: [&str; 3] = ["CERTIFICATE", "TRUSTED CERTIFICATE", "X509 CRL"];
 const JKS_MAGIC: &[u8] = b"\xfe\xed\xfe\xed";
 /// The object identifiers that mark a private or secret key in a Java key store.
@@ -31,12 +36,16 @@ const KEY_MARKERS: [&[u8]; 4] = [
 pub(crate) fn filter(format: FileFormat, contents: &[u8]) -> Option<Vec<u8>> {
     match format {
         FileFormat::Certificates => certificates(contents),
-        FileFormat::Settings => settings(contents),
+        FileFormat::Settings => settings(contents, &[]).map(String::into_bytes),
+        FileFormat::Commented(marks) => settings(contents, marks).map(String::into_bytes),
         FileFormat::Keys(keys) => {
-            let kept = settings(contents)?;
-            let lines = kept.split_inclusive(|byte| *byte == b'\n');
-            let is_listed = |line: &&[u8]| keys.iter().any(|key| line.starts_with(key.as_bytes()));
-            Some(lines.filter(is_listed).collect::<Vec<_>>().concat())
+            let kept = settings(contents, &[";"])?;
+            let is_listed = |line: &&str| {
+                line.split_once('=')
+                    .is_some_and(|(key, _)| keys.contains(&key.trim()))
+            };
+            let listed: String = kept.split_inclusive('\n').filter(is_listed).collect();
+            Some(listed.into_bytes())
         }
         FileFormat::Binary(magics) => {
             let is_in_format = magics.iter().any(|magic| contents.starts_with(magic));
@@ -50,16 +59,16 @@ pub(crate) fn filter(format: FileFormat, contents: &[u8]) -> Option<Vec<u8>> {
 pub(crate) fn holds_credential(contents: &[u8]) -> bool {
     let text = String::from_utf8_lossy(contents);
     let is_comment = |line: &str| line.trim_start().starts_with(['#', ';', '%']);
-    let has_url = |line: &str| !is_comment(line) && has_url_with_password(line);
+    let has_url = |line: &str| !is_comment(line) && url_users(line).any(|user| user.contains(':'));
     text.contains("PRIVATE KEY-----") || (text.contains('@') && text.lines().any(has_url))
 }
 
-fn has_url_with_password(line: &str) -> bool {
-    line.split("://").skip(1).any(|rest| {
+/// The part before the `@` of each URL that has one.
+fn url_users(line: &str) -> impl Iterator<Item = &str> {
+    line.split("://").skip(1).filter_map(|rest| {
         let ends_authority = |c: char| c.is_whitespace() || "/\"'<>".contains(c);
         let authority = rest.split(ends_authority).next().unwrap_or(rest);
-        let user = authority.rsplit_once('@').map(|(user, _)| user);
-        user.is_some_and(|user| user.contains(':'))
+        authority.rsplit_once('@').map(|(user, _)| user)
     })
 }
 
@@ -98,35 +107,60 @@ fn public_pem_blocks(text: &str) -> Option<Vec<u8>> {
     (!kept.is_empty()).then(|| kept.into_bytes())
 }
 
-/// Drops the comments, and each setting that names a secret.
-fn settings(contents: &[u8]) -> Option<Vec<u8>> {
-    if contents.contains(&0) {
+/// Drops the comments, and each setting that names a secret. `marks` begin a comment, as `#` does.
+fn settings(contents: &[u8], marks: &[&str]) -> Option<String> {
+    let text = String::from_utf8_lossy(contents);
+    if text.contains('\0') || text.contains("PRIVATE KEY-----") {
         return None;
     }
-    let mut text = String::from_utf8_lossy(contents).into_owned();
-    if text.trim_start().starts_with('<') {
-        text = without_xml_comments(&text);
-    }
-    if text.contains("PRIVATE KEY-----") {
-        return None;
+    let start = text.trim_start_matches('\u{feff}').trim_start();
+    if start.starts_with('<') && !start.starts_with("<?php") {
+        return xml::without_secrets(&text, names_secret);
     }
     let mut kept = String::new();
     let mut setting = String::new();
+    let mut is_secret = false;
+    let mut is_in_block_comment = false;
     for line in text.lines() {
-        if line.trim_start().starts_with('#') {
+        if is_in_block_comment {
+            is_in_block_comment = !line.contains("*/");
             continue;
         }
-        setting += line;
+        let (code, comment) = split_comment(line, marks);
+        is_in_block_comment = comment.starts_with("/*") && !comment.contains("*/");
+        if code.is_empty() && !comment.is_empty() {
+            continue;
+        }
+        // A comment may be all that tells what the value beside it is.
+        is_secret |= names_secret(line);
+        setting += code;
         setting.push('\n');
         // A backslash continues the setting on the next line.
         if !line.ends_with('\\') {
-            if !names_secret(&setting) {
+            if !is_secret {
                 kept += &setting;
             }
             setting.clear();
+            is_secret = false;
         }
     }
-    Some(kept.into_bytes())
+    Some(kept)
+}
+
+/// A comment begins at the start of a line or after white space.
+fn split_comment<'a>(line: &'a str, marks: &[&str]) -> (&'a str, &'a str) {
+    if line.trim_start().starts_with(';') {
+        return ("", line);
+    }
+    let starts_comment = |at: &usize| {
+        let (before, rest) = line.split_at(*at);
+        let has_mark = rest.starts_with('#') || marks.iter().any(|mark| rest.starts_with(mark));
+        has_mark && (before.is_empty() || before.ends_with(char::is_whitespace))
+    };
+    match line.char_indices().map(|(at, _)| at).find(starts_comment) {
+        Some(at) => (line[..at].trim_end(), &line[at..]),
+        None => (line, ""),
+    }
 }
 
 fn names_secret(setting: &str) -> bool {
@@ -136,19 +170,16 @@ fn names_secret(setting: &str) -> bool {
         return false;
     }
     let key = setting.split('=').next().unwrap_or_default();
-    let mut words = key.split(|c: char| !c.is_ascii_alphanumeric());
-    words.any(|word| word == "pin")
+    let is_assignment = key.len() < setting.len();
+    let is_secret_name = |word: &str| {
+        word == "pin"
+            || SECRET_ENDINGS.iter().any(|ending| word.ends_with(ending))
+            || (is_assignment && SECRET_NAMES.contains(&word))
+    };
+    key.split(|c: char| !c.is_ascii_alphanumeric())
+        .any(is_secret_name)
         || SECRET_WORDS.iter().any(|word| setting.contains(word))
-        || has_url_with_password(&setting)
-}
-
-fn without_xml_comments(mut text: &str) -> String {
-    let mut kept = String::new();
-    while let Some((before, comment)) = text.split_once("<!--") {
-        kept += before;
-        text = comment.split_once("-->").map_or("", |(_, after)| after);
-    }
-    kept + text
+        || url_users(&setting).next().is_some()
 }
 
 #[cfg(test)]
@@ -186,6 +217,41 @@ mod tests {
             filtered(FileFormat::Settings, xml).unwrap(),
             "<a><b/></a>\n"
         );
+    }
+
+    #[test]
+    fn each_format_loses_its_own_comments_and_secrets() {
+        let cases = [
+            (
+                "/etc/ImageMagick-6/policy.xml",
+                "<m><policy name=\"shared-secret\"\n value=\"a>b\"/><p><n>password</n>\n<v>c</v></p><policy name=\"d\"/></m>",
+                "<m><policy name=\"d\"/></m>",
+            ),
+            (
+                "/etc/R/Renviron.site",
+                "R_GITHUB_PAT=a\nR_DB_PWD=b\nR_LIBS_X=c\nR_BROWSER=https://d@host/\nR_LIBS=/e\n",
+                "R_LIBS=/e\n",
+            ),
+            (
+                "/etc/texmf/web2c/texmf.cnf",
+                "% a\nb = 1 % c\nd = 2 # e\n",
+                "b = 1\nd = 2\n",
+            ),
+            (
+                "/etc/java/java.policy",
+                "/* a\nb */\ngrant { // c\n};\n",
+                "grant {\n};\n",
+            ),
+            (
+                "/etc/php/php.ini",
+                "memory_limit = 1G ; a\n",
+                "memory_limit = 1G\n",
+            ),
+        ];
+        for (path, text, kept) in cases {
+            let format = crate::rules::format_of(path.as_ref()).unwrap();
+            assert_eq!(filtered(format, text).unwrap(), kept);
+        }
     }
 
     #[test]

@@ -20,6 +20,7 @@ pub mod search_path;
 mod selection;
 mod view;
 mod watch;
+mod xml;
 
 pub use copy::CopyLock;
 pub use view::{SystemView, may_show};

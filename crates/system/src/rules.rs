@@ -12,7 +12,9 @@ pub(crate) enum FileFormat {
     Certificates,
     /// Text in a format that has no use for a credential, or that names one as such.
     Settings,
-    /// Settings that may be anything, of which only those whose names begin with one of these are shown.
+    /// Settings in which these begin a comment, as `#` does.
+    Commented(&'static [&'static str]),
+    /// Settings that may be anything, of which only those with these names are shown.
     Keys(&'static [&'static str]),
     /// A binary file that begins with one of these.
     Binary(&'static [&'static [u8]]),
@@ -20,19 +22,48 @@ pub(crate) enum FileFormat {
     Links,
 }
 
-use FileFormat::{Binary, Certificates, Keys, Links, Settings};
+use FileFormat::{Binary, Certificates, Commented, Keys, Links, Settings};
 
 /// A pattern for a file or a folder, patterns for the names of files at or beneath it, and their format.
 type FileRule = (&'static str, &'static str, FileFormat);
 
-const JAVA_SETTINGS: &str = "java.security *.policy jvm*.cfg nss*.cfg blocked.certs public_suffix_list.dat *.jfc \
+const JAVA_SETTINGS: &str = "java.security jvm*.cfg nss*.cfg blocked.certs public_suffix_list.dat *.jfc \
                              logging.properties sound.properties swing.properties accessibility.properties psfont*";
 
 const PHP_KEYS: &[&str] = &[
     "extension",
+    "extension_dir",
     "zend_extension",
     "memory_limit",
     "date.timezone",
+];
+
+const R_KEYS: &[&str] = &[
+    "R_BROWSER",
+    "R_BZIPCMD",
+    "R_DEFAULT_PACKAGES",
+    "R_GZIPCMD",
+    "R_LIBS",
+    "R_LIBS_SITE",
+    "R_LIBS_USER",
+    "R_PAPERSIZE",
+    "R_PAPERSIZE_USER",
+    "R_PDFVIEWER",
+    "R_PLATFORM",
+    "R_PRINTCMD",
+    "R_RD4PDF",
+    "R_STRIP_SHARED_LIB",
+    "R_STRIP_STATIC_LIB",
+    "R_SYSTEM_ABI",
+    "R_TEXI2DVICMD",
+    "R_UNZIPCMD",
+    "R_ZIPCMD",
+    "EDITOR",
+    "LN_S",
+    "MAKE",
+    "PAGER",
+    "SED",
+    "TAR",
 ];
 
 /// The first rule that matches a file applies.
@@ -44,7 +75,8 @@ pub(crate) const GENERATED: &[FileRule] = &[
     ("/etc/gnutls/config", "*", Settings),
     ("/etc/ImageMagick-*", "policy.xml", Settings),
     ("/etc/java*", "cacerts", Certificates),
-    ("/etc/java*", JAVA_SETTINGS, Settings),
+    ("/etc/java*", "*.policy", Commented(&["//", "/*"])),
+    ("/etc/java*", JAVA_SETTINGS, Commented(&["!"])),
     (
         "/etc/ld.so.cache",
         "*",
@@ -66,7 +98,7 @@ pub(crate) const GENERATED: &[FileRule] = &[
     ("/etc/protocols", "*", Settings),
     ("/etc/python3/debian_config", "*", Settings),
     ("/etc/R", "ldpaths Makeconf javaconf", Settings),
-    ("/etc/R", "Renviron Renviron.site", Keys(&["R_"])),
+    ("/etc/R", "Renviron Renviron.site", Keys(R_KEYS)),
     ("/etc/services", "*", Settings),
     ("/etc/sgml", "catalog *.cat", Settings),
     ("/etc/shells", "*", Settings),
@@ -76,7 +108,7 @@ pub(crate) const GENERATED: &[FileRule] = &[
     ("/etc/ssl/openssl.cnf", "*", Settings),
     ("/etc/ssl/trust-source", "*", Certificates),
     ("/etc/terminfo", "*", Binary(&[b"\x1a\x01", b"\x1e\x02"])),
-    ("/etc/texmf", "*.cnf *.cfg ls-R", Settings),
+    ("/etc/texmf", "*.cnf *.cfg ls-R", Commented(&["%"])),
     ("/etc/timezone", "*", Settings),
     ("/etc/xml", "catalog *.xml", Settings),
     ("/etc/zoneinfo", "*", Binary(&[b"TZif"])),
@@ -185,6 +217,13 @@ pub(crate) fn is_listed(path: &Path) -> bool {
     rules.any(|(subtree, _, _)| subtree.contains(path))
 }
 
+/// Whether a rule's path is beneath this one.
+pub(crate) fn is_above_listed(path: &Path) -> bool {
+    GENERATED
+        .iter()
+        .any(|(top, _, _)| Path::new(top).starts_with(path))
+}
+
 pub(crate) fn is_never_shown(path: &Path) -> bool {
     let mut subtrees = NEVER_SHOWN_PATTERNS.iter();
     subtrees.any(|subtree| subtree.contains(path))
@@ -202,7 +241,7 @@ mod tests {
         assert_eq!(format("/etc/fonts/conf.d/local.conf"), Some(Settings));
         assert_eq!(format("/etc/fonts/notes.txt"), None);
         let security = "/etc/java/java-21-openjdk/conf/security/java.security";
-        assert_eq!(format(security), Some(Settings));
+        assert_eq!(format(security), Some(Commented(&["!"])));
         assert_eq!(format("/etc/java-17/management/jmxremote.password"), None);
         assert_eq!(format("/etc/java-17/net.properties"), None);
     }

@@ -52,6 +52,8 @@ struct PublicFiles {
     links: Vec<PathBuf>,
     empty_folders: Vec<PathBuf>,
     bytes: usize,
+    /// Whether to pass over all that no rule names.
+    only_listed: bool,
 }
 
 struct PublicFile {
@@ -70,11 +72,7 @@ impl FileSelection {
         // NixOS changes its whole configuration by changing this link.
         selection.watched.add("/etc/static");
         let mut public = PublicFiles::default();
-        for top in COPIED_FOLDERS.map(Path::new) {
-            if is_public_path(top) {
-                public.search(top, &mut selection.watched)?;
-            }
-        }
+        public.search_copied_folders(&mut selection.watched)?;
         for folder in DATA_FOLDERS.iter().map(Path::new) {
             selection.watched.add(folder);
             if is_public_path(folder) && list(folder).is_some_and(|entries| !entries.is_empty()) {
@@ -82,17 +80,34 @@ impl FileSelection {
             }
         }
         selection.add_shipped(&public);
-        selection.add_generated(&public);
+        selection.add_installed_by_ucf(&public);
+        selection.add_unshipped(&public);
+        Ok(selection)
+    }
+
+    /// The part of [`Self::of_host`] that needs no package database, which is quick enough for each launch.
+    pub fn essentials() -> io::Result<Self> {
+        let mut selection = Self::default();
+        let mut public = PublicFiles {
+            only_listed: true,
+            ..PublicFiles::default()
+        };
+        public.search_copied_folders(&mut selection.watched)?;
+        selection.add_unshipped(&public);
+        Ok(selection)
+    }
+
+    fn add_unshipped(&mut self, public: &PublicFiles) {
+        self.add_generated(public);
         for config in OPENSSL_CONFIGS {
-            selection.add_openssl_includes(Path::new(config), &public);
+            self.add_openssl_includes(Path::new(config), public);
         }
         for folder in &public.empty_folders {
-            selection.add(folder, CopiedEntry::Folder);
+            self.add(folder, CopiedEntry::Folder);
         }
-        selection.add_own();
-        selection.add_links(&public.links);
-        selection.covered_in_usr = covered_in_usr();
-        Ok(selection)
+        self.add_own();
+        self.add_links(&public.links);
+        self.covered_in_usr = covered_in_usr();
     }
 
     /// Adds an entry and the folders above it, unless its path is taken.
@@ -159,6 +174,35 @@ impl FileSelection {
                 && !filters::holds_credential(&file.contents)
             {
                 self.add_file(&path, file.contents.clone(), file.executable);
+            }
+        }
+    }
+
+    /// ucf also records files that a script generated, perhaps with a password from debconf, so they are filtered.
+    fn add_installed_by_ucf(&mut self, public: &PublicFiles) {
+        let mut installed = Vec::new();
+        let read = packages::for_each_ucf_file(&mut |name, digest| {
+            let recorded = Path::new(OsStr::from_bytes(name));
+            let mut offered = recorded.as_os_str().to_owned();
+            offered.push(".ucf-dist");
+            let versions = [recorded, Path::new(&offered)].map(|path| public.files.get(path));
+            let has_digest = |file: &&PublicFile| {
+                packages::digests(&file.contents)
+                    .iter()
+                    .any(|each| each == digest)
+            };
+            if let Some(file) = versions.into_iter().flatten().find(has_digest) {
+                installed.push((recorded.to_owned(), file));
+            }
+        });
+        if let Err(error) = read {
+            tracing::warn!("could not read ucf's database: {error}");
+            self.is_partial = true;
+        }
+        for (path, file) in installed {
+            // A listed file gets its own format's filter.
+            if rules::format_of(&path).is_none() && !rules::is_never_shown(&path) {
+                self.add_filtered(&path, FileFormat::Settings, &file.contents);
             }
         }
     }
@@ -290,6 +334,15 @@ impl FileSelection {
 }
 
 impl PublicFiles {
+    fn search_copied_folders(&mut self, watched: &mut WatchList) -> io::Result<()> {
+        for top in COPIED_FOLDERS.map(Path::new) {
+            if is_public_path(top) {
+                self.search(top, watched)?;
+            }
+        }
+        Ok(())
+    }
+
     fn search(&mut self, folder: &Path, watched: &mut WatchList) -> io::Result<()> {
         let is_listed = rules::is_listed(folder);
         if is_listed {
@@ -304,6 +357,9 @@ impl PublicFiles {
         let file_count = entries.iter().filter(|(_, found)| found.is_file()).count();
         for (path, metadata) in entries {
             if rules::is_never_shown(&path) || !is_public(&metadata) {
+                continue;
+            }
+            if self.only_listed && !rules::is_listed(&path) && !rules::is_above_listed(&path) {
                 continue;
             }
             if metadata.is_symlink() {

@@ -4,20 +4,24 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use shutfast_launcher::system_paths::{system_paths, system_python};
+use rustix::process::Resource;
+use shutfast_launcher::system_paths::system_python;
 use shutfast_launcher::{
     Grant, HOME, PRIVATE_BIN, ResolvedGrants, Symlink, SystemEntry, git_identity,
 };
 
 use crate::copy::{CopyLock, SystemCopy};
-use crate::host_files::{is_public_path, list};
+use crate::host_files::{is_public_path, read_public};
 use crate::opt::{OPT, ProgramFolder};
-use crate::own_files::{OWN_LINKS, RESOLVER_CONFIG, own_files};
+use crate::own_files::RESOLVER_CONFIG;
 use crate::rules::{self, COPIED_FOLDERS, DATA_FOLDERS};
 use crate::search_path::NIXOS_PROGRAMS;
+use crate::selection::{CopiedEntry, FileSelection};
 
 /// Older names of folders in /run. Inside, they lead to the sandbox's own.
 const LINKS_INTO_RUN: [&str; 2] = ["/var/lock", "/var/run"];
+/// With no copy, a larger file is mounted and not written anew, if the filters take nothing from it.
+const MAX_WRITTEN_BYTES: u64 = 64 << 10;
 
 pub struct SystemView {
     pub entries: Vec<SystemEntry>,
@@ -50,7 +54,7 @@ impl SystemView {
                 builder.add_essentials()?;
                 caveat = Some(format!(
                     "no copy of /etc could be kept in /var/tmp or TMPDIR ({error}), \
-                     so programs see only certificates, fonts and Java's settings there"
+                     so programs see only certificates and common settings there"
                 ));
             }
         }
@@ -61,7 +65,7 @@ impl SystemView {
             builder.link(&Path::new(PRIVATE_BIN).join("python"), Path::new(python3));
         }
         // A git outside /usr/bin does not read /etc/gitconfig.
-        builder.file(&format!("{HOME}/.gitconfig"), git_identity().into_bytes());
+        builder.file(format!("{HOME}/.gitconfig"), git_identity().into_bytes());
         for path in LINKS_INTO_RUN.map(Path::new) {
             if let Ok(target) = fs::read_link(path) {
                 builder.link(path, &target);
@@ -95,17 +99,21 @@ impl ViewBuilder<'_> {
         for program in &copy.manifest.programs {
             self.add_program(program, copy);
         }
-        for file in copy.manifest.covered_in_usr.iter().map(Path::new) {
-            // A link that leads out of /usr leads to something that has been chosen already, or is absent.
-            if file.is_file()
-                && let Ok(real) = file.canonicalize()
-                && real.starts_with("/usr")
-                && real.parent().is_some_and(is_public_path)
-            {
-                self.mount(&copy.empty_file(), &real);
-            }
+        for file in &copy.manifest.covered_in_usr {
+            self.cover_in_usr(Path::new(file), &copy.empty_file());
         }
         Ok(())
+    }
+
+    fn cover_in_usr(&mut self, file: &Path, cover: &Path) {
+        // A link that leads out of /usr leads to something that has been chosen already, or is absent.
+        if file.is_file()
+            && let Ok(real) = file.canonicalize()
+            && real.starts_with("/usr")
+            && real.parent().is_some_and(is_public_path)
+        {
+            self.mount(cover, &real);
+        }
     }
 
     /// The paths beneath `top` that the grants need, and for which the copy has no fitting entry.
@@ -188,29 +196,43 @@ impl ViewBuilder<'_> {
         }
     }
 
-    /// With no copy, the host's own files are mounted, and so only those that `landlock` allows too.
+    /// With no copy, each launch filters the files that the rules name, and they are written into the sandbox's root.
     fn add_essentials(&mut self) -> io::Result<()> {
-        for (path, text) in own_files() {
-            self.file(path, text.into_bytes());
-        }
-        for (path, target) in OWN_LINKS {
-            self.link(Path::new(path), Path::new(target));
-        }
-        for path in system_paths(&[])? {
-            if !path.starts_with("/etc") {
+        let selection = FileSelection::essentials()?;
+        for (path, entry) in selection.entries {
+            if self.is_granted(&path) {
                 continue;
             }
-            if is_public_path(&path) {
-                let mut unlisted = Vec::new();
-                if path.to_string_lossy().starts_with("/etc/java") {
-                    find_unlisted_files(&path, &mut unlisted);
-                }
-                self.show_except(&path, &path, &unlisted)?;
-            } else if let Ok(target) = fs::read_link(&path) {
-                self.link(&path, &target);
+            match entry {
+                CopiedEntry::Folder => {}
+                CopiedEntry::Link(target) => self.link(&path, &target),
+                CopiedEntry::File { contents, .. } => self.add_filtered_file(&path, contents),
             }
         }
+        for file in &selection.covered_in_usr {
+            self.cover_in_usr(file, Path::new("/dev/null"));
+        }
         Ok(())
+    }
+
+    fn is_granted(&self, path: &Path) -> bool {
+        let mut grants = self.grants.grants.iter();
+        let mut links = self.grants.links.iter();
+        grants.any(|grant| path.starts_with(&grant.target))
+            || links.any(|link| path.starts_with(&link.path))
+    }
+
+    /// The kernel would kill the launcher for writing past `ulimit -f`, so a file that needs that is left out.
+    fn add_filtered_file(&mut self, path: &Path, contents: Vec<u8>) {
+        let limit = rustix::process::getrlimit(Resource::Fsize)
+            .current
+            .unwrap_or(u64::MAX);
+        let size = contents.len() as u64;
+        if size > limit.min(MAX_WRITTEN_BYTES) && read_public(path).as_ref() == Some(&contents) {
+            self.mount(path, path);
+        } else if size <= limit {
+            self.file(path, contents);
+        }
     }
 
     fn add_resolver_config(&mut self) -> io::Result<()> {
@@ -236,25 +258,10 @@ impl ViewBuilder<'_> {
         }));
     }
 
-    fn file(&mut self, path: &str, contents: Vec<u8>) {
+    fn file(&mut self, path: impl AsRef<Path>, contents: Vec<u8>) {
         self.entries.push(SystemEntry::File {
-            path: path.into(),
+            path: path.as_ref().into(),
             contents,
         });
-    }
-}
-
-/// Finds the files beneath `folder` that no rule names, such as a JDK's management passwords.
-fn find_unlisted_files(folder: &Path, found: &mut Vec<PathBuf>) {
-    let Some(entries) = list(folder) else {
-        found.push(folder.into());
-        return;
-    };
-    for (path, metadata) in entries {
-        if metadata.is_dir() {
-            find_unlisted_files(&path, found);
-        } else if rules::format_of(&path).is_none() {
-            found.push(path);
-        }
     }
 }

@@ -4,19 +4,23 @@ use std::{fs, io};
 
 pub(super) const STATUS: &str = "/var/lib/dpkg/status";
 const INFO: &str = "/var/lib/dpkg/info";
-/// It records each file as the package offered it, whatever was done to the file since.
+/// It records each file as the package or its script offered it, whatever was done to the file since.
 const UCF_DIGESTS: &str = "/var/lib/ucf/hashfile";
 const MD5_DIGITS: usize = 32;
 
 pub(super) fn for_each_file(visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
     conffiles(&String::from_utf8_lossy(&fs::read(STATUS)?), visit);
-    md5sums(&read_if_present(UCF_DIGESTS.as_ref())?, visit);
     for entry in fs::read_dir(INFO)? {
         let path = entry?.path();
         if path.as_os_str().as_encoded_bytes().ends_with(b".md5sums") {
             md5sums(&read_if_present(&path)?, visit);
         }
     }
+    Ok(())
+}
+
+pub(crate) fn for_each_ucf_file(visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
+    md5sums(&read_if_present(UCF_DIGESTS.as_ref())?, visit);
     Ok(())
 }
 

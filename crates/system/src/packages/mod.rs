@@ -12,6 +12,8 @@ use sha2::{Digest, Sha256};
 
 use crate::watch::WatchList;
 
+pub(crate) use dpkg::for_each_ucf_file;
+
 /// Calls `visit` with the path of each installed file, and the digest in hexadecimal that it was shipped with.
 /// Returns whether the host has a package manager that is known here.
 pub(crate) fn for_each_file(
