@@ -129,6 +129,13 @@ def test_fallocate_works_on_a_private_file_beside_a_measured_folder(native, work
     assert "No space left" in full["stderr"]
 
 
+def test_fallocate_keeps_to_the_callers_own_limit(native, workspace):
+    script = (
+        "ulimit -S -f 100; for size in 1K 1M; do fallocate -l $size /tmp/a; echo $?; done; wc -c < /tmp/a"
+    )
+    assert native.sh(script, "--workspace", workspace)["stdout"] == "0\n153\n1024\n"
+
+
 def test_a_private_file_can_be_setuid_beside_a_writable_folder(native, workspace):
     script = "touch /tmp/private granted; chmod 4755 /tmp/private granted; stat -c %A /tmp/private granted"
     private, granted = printed(native.sh(script, "--workspace", workspace)).split()

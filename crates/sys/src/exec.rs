@@ -139,6 +139,14 @@ pub fn tag_of(pid: Pid) -> io::Result<u64> {
 }
 
 pub fn hard_limit_of(pid: Pid, resource: Resource) -> io::Result<u64> {
+    Ok(limits_of(pid, resource)?.rlim_max)
+}
+
+pub fn soft_limit_of(pid: Pid, resource: Resource) -> io::Result<u64> {
+    Ok(limits_of(pid, resource)?.rlim_cur)
+}
+
+fn limits_of(pid: Pid, resource: Resource) -> io::Result<libc::rlimit64> {
     let mut limit = libc::rlimit64 {
         rlim_cur: 0,
         rlim_max: 0,
@@ -152,7 +160,7 @@ pub fn hard_limit_of(pid: Pid, resource: Resource) -> io::Result<u64> {
             &mut limit,
         )
     })?;
-    Ok(limit.rlim_max)
+    Ok(limit)
 }
 
 /// A child that has ended, with what it and the children that it waited for used.

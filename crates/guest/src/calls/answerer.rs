@@ -135,10 +135,12 @@ impl CallAnswerer {
             }
             (SYS_fallocate, None) => return Err(Errno::OPNOTSUPP),
             (SYS_sched_setaffinity, Some(caller)) => affinity::set_affinity(caller, arguments)?,
-            (chmod, Some(caller)) => {
-                chmod::change_mode(caller, chmod, arguments, self.private_device)?
+            (SYS_sched_setaffinity, None) => return Err(Errno::PERM),
+            (number, _) if chmod::CALLS.contains(&number) => {
+                let caller = caller.ok_or(Errno::PERM)?;
+                chmod::change_mode(caller, number, arguments, self.private_device)?
             }
-            (_, None) => return Err(Errno::PERM),
+            _ => return Err(Errno::NOSYS),
         }
         Ok(CallReply::Done)
     }

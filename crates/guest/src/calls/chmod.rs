@@ -12,6 +12,16 @@ use shutfast_sys::{errno_of, keyed};
 use super::caller::CallingThread;
 use super::resolve::{own_link, resolve};
 
+/// The `libc` crate lacks this number on some architectures. It is the same on all.
+const FCHMODAT2: i64 = 452;
+pub(super) const CALLS: &[i64] = &[
+    libc::SYS_fchmod,
+    libc::SYS_fchmodat,
+    FCHMODAT2,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_chmod,
+];
+
 /// `private_device` is that of a file system which ends with the sandbox.
 pub(super) fn change_mode(
     caller: &CallingThread,
@@ -21,12 +31,13 @@ pub(super) fn change_mode(
 ) -> Result<()> {
     let [first, second, third, fourth, ..] = arguments;
     let (file, mode) = match call {
+        // `fchmod` gives EBADF for every negative number, so `AT_FDCWD` must not mean the working folder.
         libc::SYS_fchmod => (caller.descriptor((first as i32).max(-1))?, second),
         libc::SYS_fchmodat => (open(caller, first as i32, second, 0)?, third),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_chmod => (open(caller, libc::AT_FDCWD, first, 0)?, second),
-        // This is `fchmodat2`.
-        _ => (open(caller, first as i32, second, fourth as i32)?, third),
+        FCHMODAT2 => (open(caller, first as i32, second, fourth as i32)?, third),
+        _ => return Err(Errno::NOSYS),
     };
     let mode = mode as u32;
     let found = rustix::fs::fstat(&file)?;

@@ -4,7 +4,8 @@
 use std::os::fd::AsFd;
 
 use rustix::io::{Errno, Result};
-use shutfast_sys::{errno_of, keyed};
+use rustix::process::{Resource, Signal};
+use shutfast_sys::{errno_of, exec, keyed};
 
 use super::caller::CallingThread;
 
@@ -18,13 +19,31 @@ pub(super) fn allocate(
         Err(Errno::BADF) => return Err(Errno::BADF),
         file => file.or(Err(Errno::OPNOTSUPP))?,
     };
-    if Some(rustix::fs::fstat(&file)?.st_dev) != private_device {
+    let found = rustix::fs::fstat(&file)?;
+    if Some(found.st_dev) != private_device {
         return Err(Errno::OPNOTSUPP);
     }
-    // Past this limit the kernel would send SIGXFSZ to the guest.
-    let max_bytes = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
-    if max_bytes.is_some_and(|max| offset.saturating_add(length) > max) {
-        return Err(Errno::FBIG);
+    let end = offset
+        .checked_add(length)
+        .filter(|end| i64::try_from(*end).is_ok());
+    let grows =
+        |end: &u64| *end > found.st_size as u64 && mode as i32 & libc::FALLOC_FL_PUNCH_HOLE == 0;
+    if let Some(size) = end.filter(grows) {
+        check_size_limits(caller, size)?;
     }
     keyed::fallocate(file.as_fd(), mode as i32, offset, length).map_err(|error| errno_of(&error))
+}
+
+/// The kernel would apply the guest's `RLIMIT_FSIZE`, and send SIGXFSZ to the guest and not to the caller.
+fn check_size_limits(caller: &CallingThread, size: u64) -> Result<()> {
+    let callers_limit = exec::soft_limit_of(caller.id, Resource::Fsize);
+    if size > callers_limit.map_err(|error| errno_of(&error))? {
+        rustix::process::kill_process(caller.process()?, Signal::XFSZ)?;
+        return Err(Errno::FBIG);
+    }
+    let own_limit = rustix::process::getrlimit(Resource::Fsize).current;
+    if own_limit.is_some_and(|limit| size > limit) {
+        return Err(Errno::FBIG);
+    }
+    Ok(())
 }
