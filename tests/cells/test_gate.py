@@ -50,6 +50,20 @@ def test_a_value_adds_words_and_never_a_command(desk):
     assert victim.exists()
 
 
+def test_a_value_runs_no_command_from_a_subscript(box):
+    gate = {"deny": ["touch"]}
+    values = 'n = "a[$(touch canary)]"; start = "a[$"; end = "(touch canary)]"; one = 1\n'
+    for line in "echo $(( {n} + 1 ))", "[[ {n} -gt 1 ]]", "echo $(( {start}{end} ))":
+        assert "holds a substitution" in box.python(f"{values}!{line}", extra_gate=gate)["stderr"]
+    assert "canary" not in box.names()
+    assert printed(box.python(values + "![[ {one} -gt 0 ]] && echo $(( {one} + 1 ))", extra_gate=gate)) == "2"
+
+
+def test_env_sets_the_variable_that_the_gate_read(box):
+    box.python("%env BASH_ENV\u00a0x", extra_gate={"deny": ["touch"]})
+    assert printed(box.python("import os; print('BASH_ENV' in os.environ)")) == "False"
+
+
 @pytest.mark.parametrize("gate", [{"deny": ["touch"]}, {"shell": False}, {"languages": ["python"]}])
 def test_get_ipython_runs_shell_code_only_where_no_gate_would_read_it(box, gate):
     box.submit(code="!touch a", extra_gate=gate).refusal("denied")

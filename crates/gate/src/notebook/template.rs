@@ -2,6 +2,7 @@
 //!
 //! Each place has a shell variable that stands for it. The gate judges the script with those variables in it,
 //! and under a gate the interpreter runs that same script, so a value can add words but never a command.
+//! Bash expands a subscript a second time, so the interpreter refuses a value that could put a substitution in one.
 
 use super::python::{dotted_name_length, literal};
 

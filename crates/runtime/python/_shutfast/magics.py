@@ -84,7 +84,8 @@ def cd(line: str) -> None:
 def env(line: str) -> object:
     if not line:
         return dict(os.environ)
-    name, *value = re.split(r"\s*=\s*|\s+", line, maxsplit=1)
+    # The gate ends the name at these same characters, and at no other white space.
+    name, *value = re.split(r"[ \t]*=[ \t]*|[ \t]+", line, maxsplit=1)
     if not value:
         if name not in os.environ:
             raise UsageError(f"the environment has no variable `{name}`")

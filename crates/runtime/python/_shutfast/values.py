@@ -6,7 +6,10 @@ written, a shell variable for the value, and the shell code that expands that va
 
 from __future__ import annotations
 
+import re
 from types import FrameType
+
+from .session import UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +43,26 @@ def as_judged(parts: Parts, frame: FrameType) -> tuple[str, dict[str, str]]:
             variables[variable] = value
         elif written.startswith("{"):
             variables[variable] = written
+    refuse_hidden_commands([part for part in parts if isinstance(part, str)], list(variables.values()))
     return script, variables
+
+
+def refuse_hidden_commands(texts: list[str], values: list[str]) -> None:
+    """Bash expands a value again in a subscript, as in `$(( a[...] ))`, and in a declared array."""
+    pieces = texts + values
+    has_subscript = any("[" in piece for piece in pieces)
+    declares = any(re.search(r"\b(declare|typeset|local|export|readonly|compgen)\b", text) for text in texts)
+    has_substitution = any(re.search(r"`|\$[({\[]", value) for value in values)
+    has_array = declares and any(re.search(r"[<>]\(", value) for value in values)
+    # One piece may have the dollar, and another the parenthesis.
+    dollars = {piece for piece in pieces if piece.rstrip("'\"").endswith("$")}
+    openings = {piece for piece in pieces if piece.lstrip("'\"\\").startswith(("(", "{"))}
+    has_halves = dollars and openings and not (dollars | openings).isdisjoint(values)
+    if has_array or ((has_subscript or declares) and (has_substitution or has_halves)):
+        raise UsageError(
+            "a Python value in this shell line holds a substitution, such as `$(...)`, that bash could run "
+            "where the gate cannot read it; pass the text in a file"
+        )
 
 
 def value_of(written: str, frame: FrameType) -> str | None:
