@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
@@ -146,7 +145,7 @@ def _reuse_or_start(key: object, start: Callable[[], PrivateServer]) -> PrivateS
 def _config(options: Mapping[str, Any]) -> dict[str, Any]:
     """The timeout and the gate are left wide here, because each request brings the caller's."""
     filesystem = {key: options[key] for key in ("workspace", "read", "write", "hide") if key in options}
-    config = {
+    return {
         **{key: options[key] for key in ("backend", "waive") if key in options},
         "filesystem": filesystem,
         "network": {"allow": options.get("allow_hosts", []), "secrets": options.get("secrets", {})},
@@ -160,12 +159,6 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
         "server": {"sandbox_ttl": _TEN_YEARS, "sandbox_idle": _TEN_YEARS, "shutdown_grace": "1ms"},
         "tenants": {"private": {"concurrent_runs": 1024, "pending_approvals": 1024}},
     }
-    # The user's own packages keep their `.pth` files, unless installs need PYTHONUSERBASE for the workspace.
-    keeps_user_base = "python" not in options and not options.get("allow_hosts")
-    if keeps_user_base and site.ENABLE_USER_SITE and os.path.isdir(site.getusersitepackages()):
-        filesystem["read"] = [*filesystem.get("read", []), site.getusersitepackages()]
-        config["env"] = {"PYTHONUSERBASE": site.getuserbase()}
-    return config
 
 
 def _toml(value: object) -> str:

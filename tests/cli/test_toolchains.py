@@ -69,6 +69,27 @@ def test_a_broken_toolchain_does_not_stop_a_shell(at_home):
     assert printed(at_home.with_env(RUSTUP_TOOLCHAIN="absent").sh("echo ran")) == "ran"
 
 
+def test_a_toolchain_that_cannot_be_granted_does_not_stop_a_shell(shutfast, scratch, workspace):
+    folder = scratch.folder("ws/bin")
+    outside = shutil.copy("/bin/true", scratch.folder("outside"))
+    (folder / "uv").symlink_to(outside)
+    box = shutfast.with_env(PATH=f"{folder}:{SYSTEM_PATH}")
+    assert printed(box.sh("echo ran", "--workspace", workspace)) == "ran"
+
+    scratch.file("tools/bin/node", saying("own-node"), mode=0o755)
+    config = scratch.file("tools/lib/node_modules/npm/shutfast.toml", "")
+    box = shutfast.with_env(PATH=f"{scratch.path}/tools/bin:{SYSTEM_PATH}")
+    assert printed(box.sh("echo ran", "--config", config)) == "ran"
+
+
+def test_a_prefix_of_the_users_own_shows_only_the_toolchain(shutfast, scratch):
+    node = scratch.file("home/tools/bin/node", saying("own-node"), mode=0o755)
+    npmrc = scratch.canary("home/tools/lib/node_modules/npm/npmrc")
+    script = scratch.file(node.with_name("deploy"), saying(npmrc.secret), mode=0o755)
+    box = shutfast.with_env(PATH=f"{node.parent}:{SYSTEM_PATH}")
+    assert box.sh(f"node; cat {npmrc.path} {script}")["stdout"] == "own-node\n"
+
+
 def test_a_toolchain_that_landlocks_user_cannot_reach_does_not_stop_a_shell(at_home, scratch):
     scratch.folder("home").chmod(0o700)
     assert printed(at_home.sh("echo ran", "--backend", "landlock")) == "ran"
@@ -111,3 +132,34 @@ def test_packages_installed_for_the_user_are_imported(shutfast, scratch, words):
     assert printed(shutfast.result(*words, stdin="import mine")) == "imported"
     without = shutfast.with_env(PYTHONNOUSERSITE=1)
     assert "ModuleNotFoundError" in without.result(*words, stdin="import mine")["stderr"]
+
+
+@one_user
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--allow-host", "example.test"], ["--preload", "linked"], ["--env", "PYTHONPATH=/absent"]],
+    ids=["plain", "network", "warm", "own-path"],
+)
+def test_the_users_packages_behave_as_a_user_site(shutfast, scratch, workspace, options):
+    ask = [need_program("python3"), "-c", "import site; print(site.getusersitepackages())"]
+    packages = Path(subprocess.check_output(ask, text=True, env=shutfast.env).strip())
+    for name in "uuid", "upgraded", "inner/linked":
+        scratch.file(packages / f"{name}.py", "word = 'user'")
+    scratch.file(packages / "inner.pth", "inner\n")
+    installed = workspace / ".packages" / packages.relative_to(packages.parents[2])
+    scratch.file(installed / "upgraded.py", "word = 'workspace'")
+    code = "import linked, site, upgraded, uuid\n"
+    code += "print(linked.word, upgraded.word, hasattr(uuid, 'word'), site.getuserbase().split('/')[-1])"
+    result = shutfast.result("--workspace", workspace, *options, "--code", "-", stdin=code)
+    assert printed(result) == "user workspace False .packages"
+
+
+@one_user
+def test_only_a_venv_that_includes_the_systems_packages_has_the_users(shutfast, scratch):
+    python = need_program("python3")
+    ask = [python, "-c", "import site; print(site.getusersitepackages())"]
+    scratch.file(Path(subprocess.check_output(ask, text=True, env=shutfast.env).strip(), "mine.py"), "")
+    for name, flags, found in ("open", ["--system-site-packages"], "True"), ("closed", [], "False"):
+        subprocess.run([python, "-m", "venv", "--without-pip", *flags, scratch.path / name], check=True)
+        code = "from importlib.util import find_spec; print(bool(find_spec('mine')))"
+        assert printed(shutfast.result("--", scratch.path / name / "bin/python", "-c", code)) == found

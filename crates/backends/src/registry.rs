@@ -131,7 +131,7 @@ impl Backends {
         }
         check_settings(spec.policy, capabilities_for(spec.policy))?;
         let cgroups = self.host.cgroups()?;
-        let grants = ResolvedGrants::resolve(spec.policy, spec.implicit_reads, spec.private)?;
+        let grants = spec.resolve_grants(spec.policy)?;
         let mounted = grants.mounted_natively(spec.overlays.unwrap_or(&NO_OVERLAYS))?;
         Template::start(spec.policy, &mounted, cgroups, preload)
     }
@@ -147,7 +147,7 @@ impl Backends {
 fn resolve_grants(spec: &SandboxSpec) -> Result<ResolvedGrants, Error> {
     let mut policy = spec.policy.clone();
     policy.write.extend(spec.repository.map(Path::to_owned));
-    let grants = ResolvedGrants::resolve(&policy, spec.implicit_reads, spec.private)?;
+    let grants = spec.resolve_grants(&policy)?;
     Ok(match spec.workspace.stored() {
         Some(folder) => grants.with_persistent_workspace(folder),
         None => grants,

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use shutfast_api::BackendName;
+use shutfast_api::{BackendName, Error};
+use shutfast_launcher::ResolvedGrants;
 use shutfast_policy::{Overlays, Policy};
 use shutfast_protocol::Lifetime;
 
@@ -93,6 +94,25 @@ impl<'a> SandboxSpec<'a> {
             },
             ..self
         }
+    }
+
+    /// Resolves the grants of `policy` with the implicit reads, less each optional one that would be refused.
+    pub(crate) fn resolve_grants(&self, policy: &Policy) -> Result<ResolvedGrants, Error> {
+        let resolve = |reads: &[PathBuf]| ResolvedGrants::resolve(policy, reads, self.private);
+        if let Ok(grants) = resolve(self.implicit_reads) {
+            return Ok(grants);
+        }
+        let mut reads = self.implicit_reads.to_vec();
+        reads.retain(|path| !self.optional_reads.contains(path));
+        let mut grants = resolve(&reads)?;
+        for path in self.optional_reads {
+            reads.push(path.clone());
+            match resolve(&reads) {
+                Ok(with_path) => grants = with_path,
+                Err(_) => reads.truncate(reads.len() - 1),
+            }
+        }
+        Ok(grants)
     }
 }
 

@@ -55,6 +55,7 @@ pub fn start_template(
     let layout = backends.template_layout();
     let mut env = base_environment(&layout, &[python], &[]);
     packages::add_package_env(&mut env, policy, &layout, Some(python));
+    packages::adapt_to_template(&mut env);
     env.extend(policy.env.clone());
     let preload = Preload {
         python: &python.program,

@@ -28,6 +28,7 @@ impl Instance {
     /// Builds and verifies an instance. There is no other way to get one.
     pub fn open(backends: &Backends, spec: SandboxSpec) -> Result<Arc<Self>, Error> {
         let policy = spec.policy;
+        let implicit_reads = spec.implicit_reads;
         let mut protection = Protection::plan(&spec)?;
         let (spec, survey) = match &mut protection {
             Some(Protection { survey, extras }) => (extras.added_to(spec), Some(survey)),
@@ -60,7 +61,7 @@ impl Instance {
         let instance = Self::new(link, report, layout, proxy, policy.limits.disk, thread);
         let instance = Arc::new(instance);
         write_authorities(&instance)?;
-        write_python_hook(&instance, policy)?;
+        write_python_hook(&instance, policy, implicit_reads)?;
         if let Some(guard) = guard {
             instance.set_guard(guard);
         }
@@ -124,9 +125,13 @@ fn write_authorities(instance: &Arc<Instance>) -> Result<(), Error> {
     FileCall::new(write).send(instance, Source::Bytes(text.into()))
 }
 
-/// Gives an instance that can install packages the module that sends them to the right venv.
-fn write_python_hook(instance: &Arc<Instance>, policy: &Policy) -> Result<(), Error> {
-    let Some((path, text)) = packages::python_hook(policy, &instance.layout) else {
+/// Gives an instance the module that tells Python where packages are and where they go.
+fn write_python_hook(
+    instance: &Arc<Instance>,
+    policy: &Policy,
+    implicit_reads: &[PathBuf],
+) -> Result<(), Error> {
+    let Some((path, text)) = packages::python_hook(policy, &instance.layout, implicit_reads) else {
         return Ok(());
     };
     let write = FileOp::Write {

@@ -26,6 +26,9 @@ const NPM_REGISTRY_VARIABLES: [&str; 3] = [
     "COREPACK_NPM_REGISTRY",
 ];
 const PIP_INDEX_VARIABLES: [&str; 2] = ["PIP_INDEX_URL", "UV_DEFAULT_INDEX"];
+/// With these, the hook gives a Python both the operator's user site and the workspace's.
+const OPERATORS_BASE: &str = "SHUTFAST_USER_BASE";
+const WORKSPACES_BASE: &str = "SHUTFAST_PACKAGES";
 
 type Environment = BTreeMap<String, String>;
 
@@ -36,10 +39,18 @@ pub fn has_network(policy: &Policy) -> bool {
 }
 
 /// The module that Python loads at its start, and its place, if the sandbox needs it.
-pub(crate) fn python_hook(policy: &Policy, layout: &Layout) -> Option<(PathBuf, &'static str)> {
+pub(crate) fn python_hook(
+    policy: &Policy,
+    layout: &Layout,
+    implicit_reads: &[PathBuf],
+) -> Option<(PathBuf, &'static str)> {
     let capabilities = capabilities_for(policy);
-    let is_needed =
-        capabilities.confines && capabilities.uses_host_programs() && has_network(policy);
+    let has_user_site = implicit_reads
+        .iter()
+        .any(|path| path.ends_with("site-packages"));
+    let is_needed = capabilities.confines
+        && capabilities.uses_host_programs()
+        && (has_network(policy) || has_user_site);
     is_needed.then(|| (hook_folder(layout).join("sitecustomize.py"), PYTHON_HOOK))
 }
 
@@ -69,8 +80,17 @@ pub fn add_package_env(
             &folder.join(library).join("site-packages"),
         );
     }
-    if let Some(packages) = python.and_then(|python| python.user_packages.as_ref()) {
-        append(env, "PYTHONPATH", packages);
+    let user_site = python.and_then(|python| python.user_packages.as_ref());
+    // The site is `lib/pythonX.Y/site-packages` beneath its base.
+    if let Some(base) = user_site.and_then(|site| site.ancestors().nth(3)) {
+        set(env, OPERATORS_BASE, base);
+        set(env, WORKSPACES_BASE, &folder);
+        set(env, "SHUTFAST_USER_SITE_HOOK", &hook_folder(layout));
+        append(env, "PYTHONPATH", &hook_folder(layout));
+        // A command that replaces PYTHONPATH loses the hook and keeps one site. With no network, few install anything.
+        if !has_network(policy) {
+            set(env, "PYTHONUSERBASE", base);
+        }
     }
     if !has_network(policy) {
         return;
@@ -85,6 +105,22 @@ pub fn add_package_env(
     set(env, "NPM_CONFIG_PREFIX", &folder);
     env.extend(INSTALLER_SETTINGS.map(|(name, value)| (name.into(), value.into())));
     add_indexes(env, policy);
+}
+
+/// Puts the hook for the operator's user site back, if a request or a profile has replaced PYTHONPATH.
+pub(crate) fn keep_user_site(env: &mut Environment, layout: &Layout) {
+    let hook = hook_folder(layout);
+    let has_hook = |list: &String| std::env::split_paths(list).any(|entry| entry == hook);
+    if env.contains_key(OPERATORS_BASE) && !env.get("PYTHONPATH").is_some_and(has_hook) {
+        append(env, "PYTHONPATH", &hook);
+    }
+}
+
+/// A template has no hook. It adds the operator's user site itself, and its forks add the workspace's.
+pub(crate) fn adapt_to_template(env: &mut Environment) {
+    if let Some(folder) = env.get(WORKSPACES_BASE).cloned() {
+        env.insert("PYTHONUSERBASE".into(), folder);
+    }
 }
 
 /// Removes the first entry of PYTHONPATH, which is the workspace for Python code.

@@ -147,6 +147,7 @@ impl TaskBuilder<'_> {
         packages::add_package_env(&mut env, self.policy, self.layout, self.tools.python());
         env.extend(options.env.clone());
         env.extend(self.policy.env.clone());
+        packages::keep_user_site(&mut env, self.layout);
         let folder = match &options.folder {
             Some(folder) => workspace.join(folder),
             None => workspace.clone(),

@@ -101,7 +101,9 @@ impl Tools {
         ] {
             // The system's stays if the caller has no other that can be shown.
             if let Ok(tool) = caller.toolchain(language, None, &writable) {
-                tools.by_language.insert(language, tool);
+                tools
+                    .by_language
+                    .insert(language, tool.without_unrelated_files());
             }
         }
         if let Some(python) = tools.by_language.remove(&Language::Python) {
@@ -122,9 +124,13 @@ impl Tools {
 
     pub fn for_language(&self, language: Language) -> Result<Toolchain, Error> {
         self.by_language.get(&language).cloned().ok_or_else(|| {
+            let installed: Vec<_> = self.by_language.keys().map(|each| each.name()).collect();
             Error::invalid(
                 format!("{language} is not installed on this server"),
-                "GET /v1/runtime lists the languages that are",
+                format!(
+                    "use one of the languages that are: {}",
+                    installed.join(", ")
+                ),
             )
         })
     }
@@ -200,10 +206,15 @@ impl StepTools {
 
     /// The system's Python needs no grant, but the packages that the user installed for it do.
     fn add_system_python(&mut self, caller: &HostEnvironment, work: &Work, writable: &[PathBuf]) {
-        if self.python().is_none() && caller.has_user_packages() && mentions(caller, work).includes_python()
-            // If the caller has no Python, there is nothing to add.
-            && let Ok(python) = caller.toolchain(Language::Python, None, writable)
-        {
+        if self.python().is_some() || !caller.has_user_packages() {
+            return;
+        }
+        if !mentions(caller, work).includes_python() {
+            return;
+        }
+        // If the caller has no Python, there is nothing to add.
+        if let Ok(python) = caller.toolchain(Language::Python, None, writable) {
+            let python = python.without_unrelated_files();
             self.on_path
                 .push(caller.with_user_packages(python, writable));
         }

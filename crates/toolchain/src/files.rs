@@ -17,6 +17,8 @@ pub(crate) const SYSTEM_BINS: [&str; 6] = [
     "/sbin",
     "/bin",
 ];
+/// The folders of an install beneath its prefix.
+pub(crate) const COMMON_FOLDERS: [&str; 5] = ["bin", "lib", "lib64", "libexec", "include"];
 const SYSTEM_FOLDERS: [&str; 8] = [
     "/usr",
     "/bin",

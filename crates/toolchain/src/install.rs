@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use crate::caller::HostEnvironment;
-use crate::files::has_real_entry;
-use crate::layout::{COMMON_FOLDERS, InstallLayout};
+use crate::files::{COMMON_FOLDERS, has_real_entry};
+use crate::layout::InstallLayout;
 use crate::names::{GO, JAVA, NODE, RUBY, RUST, is_known};
 use crate::toolchain::Toolchain;
 use crate::{files, python};
@@ -37,7 +37,16 @@ fn layout(prefix: &Path, program: &Path) -> Option<InstallLayout> {
         // Java 8 keeps its runtime in `jre`.
         let is_install =
             has("release") && (has("lib/modules") || has("jre/lib/rt.jar") || has("lib/rt.jar"));
-        let extra = &["conf", "release", "jmods", "jre"];
+        // The rest of `conf` can hold the passwords of JMX and of a proxy.
+        let extra = &[
+            "conf/jaxp.properties",
+            "conf/logging.properties",
+            "conf/security",
+            "conf/sound.properties",
+            "release",
+            "jmods",
+            "jre",
+        ];
         is_install.then(|| InstallLayout {
             extra,
             variable: Some("JAVA_HOME"),
@@ -106,7 +115,9 @@ mod tests {
         for file in [
             "jdk/release",
             "jdk/lib/modules",
-            "jdk/conf/x",
+            "jdk/conf/security/java.security",
+            "jdk/conf/net.properties",
+            "jdk/conf/management/jmxremote.password",
             "go/src/runtime/x",
             "go/pkg/tool/x",
         ] {
@@ -117,12 +128,31 @@ mod tests {
         let java = host.find(&["links"], "java").unwrap().unwrap();
         assert_eq!(
             host.read(&java),
-            ["jdk/bin", "jdk/conf", "jdk/lib", "jdk/release"]
+            ["jdk/bin", "jdk/conf/security", "jdk/lib", "jdk/release"]
         );
         assert_eq!(java.program, host.at("jdk/bin/java"));
         let go = host.find(&["links"], "go").unwrap().unwrap();
         assert_eq!(host.read(&go), ["go/bin", "go/pkg", "go/src"]);
         assert_eq!(go.env[0].0, "GOROOT");
+    }
+
+    #[test]
+    fn java_8_is_shown_without_its_passwords() {
+        let host = FakeHost::new();
+        for file in [
+            "release",
+            "jre/lib/rt.jar",
+            "jre/lib/net.properties",
+            "jre/lib/management/jmxremote.password",
+        ] {
+            host.file(&format!("jdk/{file}"), "text");
+        }
+        host.program("jdk/bin/java", "");
+        let java = host.find(&["jdk/bin"], "java").unwrap().unwrap();
+        assert_eq!(
+            host.read(&java),
+            ["jdk/bin", "jdk/jre/lib/rt.jar", "jdk/release"]
+        );
     }
 
     #[test]

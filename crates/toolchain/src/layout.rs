@@ -4,10 +4,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::caller::HostEnvironment;
-use crate::files::has_real_entry;
+use crate::files::{self, COMMON_FOLDERS, has_real_entry};
+use crate::narrowing;
 use crate::toolchain::Toolchain;
 
-pub(crate) const COMMON_FOLDERS: [&str; 5] = ["bin", "lib", "lib64", "libexec", "include"];
+/// Settings that can hold a password, in folders that are otherwise shown. Java 8 keeps its own in `lib`.
+const PRIVATE_SETTINGS: [&str; 5] = [
+    "jre/lib/management",
+    "jre/lib/net.properties",
+    "lib/management",
+    "lib/net.properties",
+    "lib/node_modules/npm/npmrc",
+];
 
 /// What an install holds, relative to its prefix.
 #[derive(Default)]
@@ -46,6 +54,12 @@ impl InstallLayout {
             .iter()
             .filter(|part| has_real_entry(prefix, part) || is_alias_of_lib(prefix, part));
         let mut read: Vec<PathBuf> = shown.map(|part| prefix.join(part)).collect();
+        let private = PRIVATE_SETTINGS.map(|part| prefix.join(part));
+        let private: Vec<_> = private
+            .into_iter()
+            .filter(|path| may_hold_secret(path))
+            .collect();
+        read = narrowing::without(read, &private);
         if !read.iter().any(|part| program.starts_with(part)) {
             read.push(program.to_owned());
         }
@@ -63,6 +77,16 @@ impl InstallLayout {
             ..Toolchain::system(program.to_owned())
         })
     }
+}
+
+/// Leaving a file out costs a mount for each of its neighbours, and a packager's `npmrc` sets only the prefix.
+fn may_hold_secret(settings: &Path) -> bool {
+    let is_harmless = |line: &str| {
+        line.split('=')
+            .next()
+            .is_some_and(|key| matches!(key.trim(), "" | "prefix"))
+    };
+    settings.is_dir() || files::text(settings).is_some_and(|text| !text.lines().all(is_harmless))
 }
 
 /// Whether `part` is a venv's link from `lib64` to `lib`. Fedora's Python imports through that link.

@@ -14,6 +14,7 @@ mod java;
 mod javascript;
 mod layout;
 mod names;
+mod narrowing;
 mod needs;
 mod on_path;
 mod python;

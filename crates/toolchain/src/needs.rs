@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::caller::HostEnvironment;
-use crate::layout::COMMON_FOLDERS;
+use crate::files::COMMON_FOLDERS;
 use crate::search::without_redundant;
 use crate::writable::WritableFolders;
 use crate::{files, names};

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::caller::HostEnvironment;
 use crate::toolchain::Toolchain;
+use crate::writable::WritableFolders;
 use crate::{files, names, standalone};
 
 const PYTHON: [&str; 5] = ["python3", "python", "pip", "pip3", "pytest"];
@@ -27,6 +28,8 @@ const STARTERS: [&str; 21] = [
     "sh", "bash", "dash", "zsh", "fish", "ksh", "make", "gmake", "cmake", "ctest", "ninja",
     "meson", "just", "npm", "npx", "pnpm", "yarn", "mvn", "gradle", "rake", "tox",
 ];
+/// Each is a mount at every launch, and a sandbox may have 200 in all.
+const MAX_OPTIONAL_READS: usize = 100;
 
 /// What a piece of work may start.
 pub enum Mentions<'a> {
@@ -92,19 +95,32 @@ impl HostEnvironment {
             if !is_selected {
                 continue;
             }
-            let has_program = |folder: &&PathBuf| folder.join(names[0]).exists();
-            let Some(place) = own_folders.iter().position(has_program) else {
-                continue;
+            // Some installs of Python have no `python3`.
+            let main_names = if *names == PYTHON {
+                &names[..2]
+            } else {
+                &names[..1]
             };
-            // One that is broken is left out, since the work may never start it. If it does, a note says why it failed.
-            if let Ok(Some(tool)) = self.interpreter(names[0].as_ref(), writable)
-                && !tool.bin.is_empty()
-            {
-                found.push((place, tool));
-            }
+            let locate = |name: &&'static str| {
+                let place = own_folders
+                    .iter()
+                    .position(|folder| folder.join(name).exists())?;
+                Some((place, self.optional_toolchain(name, writable)?))
+            };
+            found.extend(main_names.iter().find_map(locate));
         }
         found.sort_by_key(|(place, _)| *place);
         found.into_iter().map(|(_, tool)| tool).collect()
+    }
+
+    /// One that is broken, or that a run may have linked to, is left out, since the work may never start it.
+    /// If it does, a note says why it failed.
+    fn optional_toolchain(&self, name: &str, writable: &[PathBuf]) -> Option<Toolchain> {
+        let tool = self.interpreter(name.as_ref(), writable).ok()??;
+        let is_safe = |path: &PathBuf| WritableFolders(writable).check_links_to(path).is_ok();
+        let is_usable = !tool.bin.is_empty() && tool.read.iter().all(is_safe);
+        let tool = is_usable.then(|| tool.without_unrelated_files())?;
+        (tool.read.len() <= MAX_OPTIONAL_READS).then_some(tool)
     }
 }
 
@@ -132,6 +148,38 @@ mod tests {
         assert_eq!(programs(words("run(['make'])")), [node.clone(), python]);
         assert_eq!(programs(words("run(['node', 'x.js'])")), [node]);
         assert!(programs(words("nodes = run(['deploy'])")).is_empty());
+    }
+
+    #[test]
+    fn a_mixed_prefix_shows_only_the_toolchain_and_a_managed_one_stays_whole() {
+        let host = FakeHost::new();
+        let read = |prefix: &str| {
+            let caller = host.caller(&[&format!("{prefix}/bin")]);
+            host.read(&caller.toolchains_on_path(&Mentions::Anything, &[])[0])
+        };
+        for prefix in ["tools", "nvm/versions/node/v22"] {
+            host.node(prefix);
+            host.program(&format!("{prefix}/bin/deploy"), "#!/bin/sh\nTOKEN=x");
+            host.file(&format!("{prefix}/lib/deploy.sh"), "TOKEN=x");
+        }
+        host.link("tools/bin/npm", "../lib/node_modules/npm/package.json");
+        host.link("tools/bin/alias", "deploy");
+        host.file("tools/lib/node_modules/npm/npmrc", "token");
+        let own = ["bin/node", "bin/npm", "lib/node_modules/npm/package.json"];
+        assert_eq!(read("tools"), own.map(|part| format!("tools/{part}")));
+        let whole = ["bin", "lib"].map(|part| format!("nvm/versions/node/v22/{part}"));
+        assert_eq!(read("nvm/versions/node/v22"), whole);
+    }
+
+    #[test]
+    fn a_folder_with_only_python_is_found() {
+        let host = FakeHost::new();
+        let python = host.at("own/bin/python");
+        std::fs::rename(host.python("own"), &python).unwrap();
+        let found = host
+            .caller(&["own/bin"])
+            .toolchains_on_path(&Mentions::Anything, &[]);
+        assert_eq!(found[0].program, python);
     }
 
     #[test]

@@ -115,7 +115,8 @@ impl HostEnvironment {
         else {
             return Vec::new();
         };
-        tool.read
+        tool.without_unrelated_files()
+            .read
             .into_iter()
             .filter(|path| !path.starts_with(folder) && !files::is_system(path))
             .collect()

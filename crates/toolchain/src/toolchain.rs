@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use shutfast_api::Language;
 use shutfast_policy::Policy;
 
-use crate::{files, names};
+use crate::{files, names, narrowing};
 
 /// A program, and what it needs inside the sandbox beyond the system's folders.
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub struct Toolchain {
     pub env: Vec<(String, String)>,
     /// For a Python venv: its folder of modules, such as `lib/python3.12`.
     pub venv_library: Option<String>,
-    /// For any other Python: the packages that the operator installed with `pip install --user`.
+    /// For a Python with a user site: the packages that the operator installed with `pip install --user`.
     pub user_packages: Option<PathBuf>,
 }
 
@@ -48,6 +48,12 @@ impl Toolchain {
     pub fn venv(&self) -> Option<&Path> {
         self.venv_library.as_ref()?;
         files::prefix_of(&self.program)
+    }
+
+    /// For a toolchain that the work did not name, which must not bring the scripts that the user keeps beside it.
+    pub fn without_unrelated_files(mut self) -> Self {
+        self.read = narrowing::without_unrelated(self.read);
+        self
     }
 
     /// A program that every sandbox can already see.

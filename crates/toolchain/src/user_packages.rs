@@ -1,6 +1,6 @@
 //! The packages that the operator installed with `pip install --user`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::caller::HostEnvironment;
 use crate::toolchain::Toolchain;
@@ -27,17 +27,26 @@ impl HostEnvironment {
     }
 
     fn user_packages(&self, tool: &Toolchain) -> Option<PathBuf> {
-        if tool.venv_library.is_some() || !names::is_python(files::name(&tool.program)) {
+        if !names::is_python(files::name(&tool.program)) {
             return None;
         }
-        // The real file is named for its version, as in `python3.12`, and so is the user's folder.
-        let real = tool.program.canonicalize().ok()?;
-        let library = self
+        let packages = self
             .python_user_base
             .as_ref()?
-            .join("lib")
-            .join(real.file_name()?);
-        let packages = library.join("site-packages");
+            .join(user_library(tool)?)
+            .join("site-packages");
         packages.is_dir().then_some(packages)
     }
+}
+
+/// This Python's folder beneath the user's base, such as `lib/python3.12`, if it has a user site.
+fn user_library(python: &Toolchain) -> Option<PathBuf> {
+    if let Some(library) = &python.venv_library {
+        let config = files::text(&python.venv()?.join("pyvenv.cfg"))?;
+        let is_open = files::setting(&config, "include-system-site-packages") == Some("true");
+        return is_open.then(|| library.into());
+    }
+    // The real file is named for its version, and so is the user's folder.
+    let real = python.program.canonicalize().ok()?;
+    Some(Path::new("lib").join(real.file_name()?))
 }

@@ -104,6 +104,9 @@ def settle_in(program: str, argv: list[str], env: dict[str, str]) -> bool:
     if not (is_beside and is_source and os.path.samefile(program, sys.executable)):
         return False
     search = [os.path.abspath(entry) for entry in env.get("PYTHONPATH", "").split(":") if "PYTHONPATH" in env]
+    if "SHUTFAST_READ_ONLY_VENV" not in env:
+        # The hook then only adds the operator's user site, which the template has already.
+        search = [entry for entry in search if entry != env.get("SHUTFAST_USER_SITE_HOOK")]
     first = ["" if is_code else os.path.dirname(os.path.realpath(argv[1])), *search]
     user_site = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     new_site = [folder for folder in user_site if os.path.isdir(folder) and folder not in sys.path]

@@ -14,6 +14,7 @@ import gc
 import json
 import os
 import resource
+import site
 import stat
 import sys
 from contextlib import suppress
@@ -68,8 +69,20 @@ def end_with(launcher: _socket.socket) -> None:
     launcher.send(b"")
 
 
+def add_operators_user_site() -> None:
+    """In a sandbox a hook does this, with the same result: it comes before the system's packages."""
+    base = os.environ.get("SHUTFAST_USER_BASE")
+    if base and site.ENABLE_USER_SITE:
+        before = list(sys.path)
+        site.addsitedir(site.getusersitepackages().replace(site.getuserbase(), base, 1))
+        added = [entry for entry in sys.path if entry not in before]
+        at = next((at for at, entry in enumerate(before) if entry.endswith("-packages")), len(before))
+        sys.path[:] = before[:at] + added + before[at:]
+
+
 def preload(modules: list[str]) -> None:
     """Refuses what a fork could not have a copy of to itself."""
+    add_operators_user_site()
     open_files = os.listdir("/proc/self/fd")
     for name in modules:
         __import__(name)
