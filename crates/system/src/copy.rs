@@ -22,7 +22,7 @@ use crate::watch::WatchList;
 use crate::{private_folder, rules};
 
 /// Raise this when the same host would give another copy, for a reason that `rules` does not show.
-const FORMAT: u32 = 3;
+const FORMAT: u32 = 4;
 /// Cleaners of temporary folders remove files that look unused, by default after ten days at the soonest.
 const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const MAX_AGE_IF_PARTIAL: Duration = Duration::from_secs(60);

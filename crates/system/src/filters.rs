@@ -221,7 +221,9 @@ mod tests {
 
     #[test]
     fn each_format_loses_its_own_comments_and_secrets() {
+        let declared = "<!DOCTYPE m [\n<!ATTLIST m name NMTOKEN #IMPLIED>\n]>\n<m/>\n";
         let cases = [
+            ("/etc/ImageMagick-6/policy.xml", declared, declared),
             (
                 "/etc/ImageMagick-6/policy.xml",
                 "<m><policy name=\"shared-secret\"\n value=\"a>b\"/><p><n>password</n>\n<v>c</v></p><policy name=\"d\"/></m>",

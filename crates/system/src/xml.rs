@@ -19,7 +19,9 @@ pub(crate) fn without_secrets(mut text: &str, names_secret: fn(&str) -> bool) ->
         }
         let start = kept.len();
         kept += piece;
-        let is_secret = piece.split_whitespace().any(names_secret) || names_secret(piece);
+        // `NMTOKEN` is a type of attribute in a document type.
+        let words = piece.replace(" NMTOKEN", " ");
+        let is_secret = words.split_whitespace().any(names_secret) || names_secret(&words);
         let is_tag = piece.starts_with('<') && !piece[1..].starts_with(['!', '?']);
         if !is_tag {
             if is_secret {
