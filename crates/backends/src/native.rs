@@ -1,6 +1,7 @@
 //! Namespaces, a fresh root, Landlock, seccomp and no capabilities, on the host's own kernel.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use rustix::process::Pid;
@@ -135,6 +136,8 @@ fn verify(
         warm::adopt(template, &sandbox)?;
     }
     let confinement = &confinement_of(&sandbox, policy, cgroups);
+    crate::leading_folders::deny_writes(sandbox.meter_files.root.as_fd(), policy, grants)
+        .context("make the folders above the grants read-only")?;
     let mut meter = meter(sandbox.meter_files, confinement.private_network);
     let memory_limit = policy.limits.memory.0;
     if confinement.memory == Some(LimitMechanism::Supervisor) {

@@ -149,6 +149,7 @@ def _send_input(sandbox: Sandbox, path: Path) -> None:
     if path.is_dir():
         _mirror.send(sandbox, path)
     else:
+        _mirror.make_folder(sandbox, path.parent)
         sandbox.upload(path, path)
 
 

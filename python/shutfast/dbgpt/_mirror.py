@@ -46,6 +46,11 @@ def size_of(path: Path) -> int:
     return total
 
 
+def make_folder(sandbox: Sandbox, folder: Path) -> None:
+    """A folder above a grant is there already, but takes writes only once it has been asked for."""
+    run_blocking(sandbox._operations.request("PUT", "folders", folder))
+
+
 def send(sandbox: Sandbox, folder: Path) -> dict[str, bytes | None]:
     """Returns each name that was sent, with its digest if it is a file."""
     sent: dict[str, bytes | None] = {}
@@ -65,7 +70,9 @@ def send(sandbox: Sandbox, folder: Path) -> dict[str, bytes | None]:
             for member in archive:
                 sent[member.name] = _digest(archive.extractfile(member))
         packed.seek(0)
-        run_blocking(sandbox._operations.request("PUT", "folders", folder))
+        above_grants = {above for path in granted for above in path.parents if above.is_relative_to(folder)}
+        for each in sorted({folder, *above_grants}):
+            make_folder(sandbox, each)
         run_blocking(sandbox._operations.request("PUT", "archive", folder, packed))
     return sent
 

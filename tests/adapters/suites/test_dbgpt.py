@@ -399,6 +399,16 @@ def test_granted_skills_can_be_run_from_the_shell_too(chat):
     assert "42" in wait(chat.main["execute_skill_script_file"](name, "job.py", {}))
 
 
+def test_files_are_copied_in_beside_grants(chat, scratch):
+    inner = chat.folder / "sub"
+    inner.mkdir(parents=True)
+    for name in "granted", "copied":
+        (inner / name).write_text(name)
+    shutfast.dbgpt.install(read=[scratch.file("uploads/other.csv", CSV), inner / "granted"])
+    assert chat.shell(f"cat sub/copied {chat.upload} > sub/new && head -1 sub/new") == "copiedregion,units"
+    assert (inner / "new").exists()
+
+
 def test_the_model_cannot_name_a_host_folder_as_a_skill(chat, scratch):
     canary = scratch.canary("host/scripts/canary")
     scratch.file("host/scripts/job.py", f"print(open('{canary.path}').read())")

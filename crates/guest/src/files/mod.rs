@@ -2,10 +2,12 @@
 
 mod archive_input;
 mod delete;
+mod make_folder;
 mod open;
 mod operations;
 mod pack;
 mod unpack;
 mod write;
 
+pub use make_folder::LEADING_FOLDER_MODE;
 pub(crate) use operations::run;

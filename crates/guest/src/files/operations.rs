@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal};
 use shutfast_protocol::{CHUNK, FileKind, FileOp, FileStatus, ListedProcess, encode};
 
 use super::delete::delete;
+use super::make_folder::make_folder;
 use super::open::{ignore_not_found, open_regular, refuse_procfs};
 use super::{pack, unpack, write};
 
@@ -74,7 +75,7 @@ fn perform(
         FileOp::Stat(path) => describe(path.as_ref(), output),
         FileOp::List(path) => list(path.as_ref(), output),
         FileOp::MakeFolder(path) => {
-            fs::create_dir_all(path)?;
+            make_folder(path.as_ref())?;
             describe(path.as_ref(), output)
         }
         FileOp::Move { from, to } => {
