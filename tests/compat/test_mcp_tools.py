@@ -230,3 +230,20 @@ def test_an_install_meets_the_gate_and_takes_only_names(own_server):
         failed = session.tool("install_packages", packages=["$(touch marker)"]).ok()["result"]
         assert (failed["isError"], "Invalid requirement" in text_of(failed)) == (True, True)
         assert (session.sh("ls"), index.seen) == ("", [])
+
+
+def test_mistakes_are_answered_with_what_the_caller_can_do(session):
+    def refusal(tool, **arguments):
+        result = session.tool(tool, **arguments).ok()["result"]
+        assert result["isError"], result
+        return text_of(result)
+
+    assert "not expanded" in refusal("write_file", path="~/q", content="x")
+    assert "not expanded" in refusal("edit_file", path="~/q", old_string="a", new_string="b")
+    assert "not expanded" in refusal("read_file", path="~/q")
+    assert "not expanded" in refusal("list_files", path="~")
+    assert session.sh("ls") == ""
+    assert text_of(result_of(session, "write_file", path="~q", content="x")) == "wrote 1 byte to `~q`"
+    assert "expected a number" in refusal("run_code", code="1", timeout="1")
+    assert "expected an array" in refusal("install_packages", packages="a")
+    assert "give a larger `timeout`" in refusal("run_code", code="sleep 9", language="sh", timeout=0.2)

@@ -23,6 +23,23 @@ const MAX_JSON_VALUES: usize = 200_000;
 const MAX_INLINE_PARSE_BYTES: usize = 64 << 10;
 /// The most that an error quotes of the parser's message, or of a field's path.
 const MAX_QUOTED_CHARS: usize = 400;
+/// The parser's names for types, and JSON's.
+const TYPE_NAMES: [(&str, &str); 8] = [
+    (", expected f64", ", expected a number"),
+    (
+        ", expected u16",
+        ", expected a whole number from 0 to 65535",
+    ),
+    (
+        ", expected u32",
+        ", expected a whole number from 0 to 4294967295",
+    ),
+    (", expected u64", ", expected a whole number, 0 or more"),
+    (", expected a sequence", ", expected an array"),
+    (", expected a map", ", expected an object"),
+    ("invalid type: sequence", "invalid type: array"),
+    ("invalid type: map", "invalid type: object"),
+];
 
 /// Like `axum::Json`, but with limits, and with errors that name the field.
 pub(crate) struct Json<T>(pub T);
@@ -122,7 +139,10 @@ fn invalid_json(field: &str, error: &serde_json::Error) -> Error {
 
 fn describe_error(field: &str, error: &serde_json::Error) -> String {
     let shorten = |text: &str| text.chars().take(MAX_QUOTED_CHARS).collect::<String>();
-    let cause = shorten(&error.to_string());
+    let mut cause = shorten(&error.to_string());
+    for (parsers, plain) in TYPE_NAMES {
+        cause = cause.replace(parsers, plain);
+    }
     if error.is_data() {
         visible(&format!("`{}`: {cause}", shorten(field)))
     } else {

@@ -9,14 +9,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use shutfast_api::text::quoted;
-use shutfast_api::{Error, HumanDuration, Size};
+use shutfast_api::{Error, HumanDuration, Outcome, Size};
 use shutfast_service::{Install, NewFile, NewSandbox, RunRequest, check_path};
 
 use super::{content, edit};
 use crate::compat::session::{self, CompatCaller, CompatSession, positive_seconds};
-use crate::json::from_value;
+use crate::json;
 
 /// Many clients give up on a call after a minute.
 const APPROVAL_TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(50));
@@ -46,6 +47,24 @@ pub(super) async fn call(
         _ => return Ok(None),
     }
     .map(Some)
+}
+
+fn from_value<T: DeserializeOwned>(arguments: Value) -> Result<T, Error> {
+    json::from_value(arguments).map_err(|error| Error {
+        remedy: "give the arguments as the tool's input schema describes them".into(),
+        ..error
+    })
+}
+
+/// No shell reads a tool's path, so `~` would become a folder of that name in the workspace.
+fn without_tilde(path: String) -> Result<String, Error> {
+    if path != "~" && !path.starts_with("~/") {
+        return Ok(path);
+    }
+    Err(Error::invalid(
+        format!("the `~` in {} is not expanded", quoted(&path)),
+        "give a path relative to the workspace, or an absolute one; `echo ~` in bash prints the sandbox's home",
+    ))
 }
 
 /// Each name is a separate sandbox, made at its first use.
@@ -113,6 +132,11 @@ async fn run_code(caller: &CompatCaller, arguments: RunCode) -> ToolResult {
             APPROVAL_TIMEOUT,
         )
         .await?;
+    if result.outcome == Outcome::Timeout
+        && let Some(seconds) = arguments.timeout.filter(|seconds| *seconds > 0.0)
+    {
+        advise_longer_timeout(caller, seconds, &mut result.notes).await?;
+    }
     if is_new {
         // Without this note, a sandbox that had expired would be replaced unnoticed.
         result
@@ -120,6 +144,34 @@ async fn run_code(caller: &CompatCaller, arguments: RunCode) -> ToolResult {
             .push("this was the first use of a new sandbox".into());
     }
     Ok(content::of_run(result, MAX_RUN_TEXT_BYTES))
+}
+
+/// A call that chose less time than it may have needs no operator to get more.
+async fn advise_longer_timeout(
+    caller: &CompatCaller,
+    seconds: f64,
+    notes: &mut [String],
+) -> Result<(), Error> {
+    let who = caller.who.clone();
+    let contents = caller
+        .app
+        .blocking(move |app| app.service.profiles().default_contents(&who));
+    let limit = contents.await?.timeout;
+    if seconds >= limit.0.as_secs_f64() {
+        return Ok(());
+    }
+    let advice = match limit {
+        HumanDuration::MAX => "give a larger `timeout`, or none".into(),
+        HumanDuration(most) => format!("give a larger `timeout`, up to {}", most.as_secs_f64()),
+    };
+    for note in notes {
+        if let Some((cause, _)) = note.split_once("; ")
+            && cause.contains(" time limit of ")
+        {
+            *note = format!("{cause}; {advice}");
+        }
+    }
+    Ok(())
 }
 
 #[derive(Deserialize)]
@@ -158,7 +210,7 @@ struct ReadFile {
 }
 
 async fn read_file(caller: &CompatCaller, arguments: ReadFile) -> ToolResult {
-    let path = check_path(arguments.path.clone().into_bytes())?;
+    let path = check_path(without_tilde(arguments.path.clone())?.into_bytes())?;
     let (session, _) = arguments.sandbox.open(caller).await?;
     let bytes = session.files.read(path, MAX_READ_SIZE).await?;
     let block = content::of_file(&arguments.path, bytes);
@@ -183,7 +235,7 @@ async fn write_file(caller: &CompatCaller, arguments: WriteFile) -> ToolResult {
         (empty, None) => (empty, None),
     };
     let file = NewFile {
-        path: arguments.path,
+        path: without_tilde(arguments.path)?,
         content,
         content_base64,
         mode: None,
@@ -194,7 +246,10 @@ async fn write_file(caller: &CompatCaller, arguments: WriteFile) -> ToolResult {
         .files
         .call_for_status(operation, bytes.into())
         .await?;
-    text_result(format!("wrote {} bytes to {name}", written.size))
+    text_result(match written.size {
+        1 => format!("wrote 1 byte to {name}"),
+        size => format!("wrote {size} bytes to {name}"),
+    })
 }
 
 #[derive(Deserialize)]
@@ -210,7 +265,7 @@ struct EditFile {
 
 async fn edit_file(caller: &CompatCaller, arguments: EditFile) -> ToolResult {
     let name = quoted(&arguments.path);
-    let path = check_path(arguments.path.into_bytes())?;
+    let path = check_path(without_tilde(arguments.path)?.into_bytes())?;
     let _only_editor = edit_lock(caller).lock_owned().await;
     let (session, _) = arguments.sandbox.open(caller).await?;
     let file = session
@@ -257,7 +312,7 @@ struct ListFiles {
 
 async fn list_files(caller: &CompatCaller, arguments: ListFiles) -> ToolResult {
     let given = unless_empty(arguments.path);
-    let path = check_path(given.unwrap_or(".".into()).into_bytes())?;
+    let path = check_path(without_tilde(given.unwrap_or(".".into()))?.into_bytes())?;
     let (session, _) = arguments.sandbox.open(caller).await?;
     let entries = session.files.list(path).await?;
     Ok(content::of_folder(&entries))
