@@ -17,6 +17,7 @@ use crate::{forking, packages, python_support};
 
 /// The file that holds [`python_support`], beside the code that it runs.
 const SUPPORT_FILE: &str = "_shutfast_start.py";
+const UV_INDEX_VARIABLES: [&str; 3] = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX"];
 
 pub struct TaskBuilder<'a> {
     pub id: ProcessId,
@@ -67,7 +68,8 @@ impl TaskBuilder<'_> {
         rewritten: Option<&str>,
         is_gated: bool,
     ) -> BuiltTask {
-        let env: BTreeMap<_, _> = self.options.env.iter().cloned().collect();
+        let mut env: BTreeMap<_, _> = self.options.env.iter().cloned().collect();
+        env.extend(self.index_for_uv(self.options));
         let folder = self.options.folder.as_ref();
         let folder = folder.map(|folder| self.layout.workspace.join(folder));
         let plain_options = ProcessOptions::new(self.options.streams);
@@ -145,6 +147,7 @@ impl TaskBuilder<'_> {
             }
         };
         packages::add_package_env(&mut env, self.policy, self.layout, self.tools.python());
+        env.extend(self.index_for_uv(options));
         env.extend(options.env.clone());
         env.extend(self.policy.env.clone());
         packages::keep_user_site(&mut env, self.layout);
@@ -160,6 +163,18 @@ impl TaskBuilder<'_> {
             may_fork,
         };
         (program, file_to_save)
+    }
+
+    /// uv reads none of pip's variables, so it is given pip's index unless it has been given its own.
+    fn index_for_uv(&self, options: &ProcessOptions) -> Option<(String, String)> {
+        let given = |name: &str| {
+            let requested = options.env.iter().rfind(|(each, _)| each == name);
+            let requested = requested.map(|(_, value)| value);
+            self.policy.env.get(name).or(requested)
+        };
+        let index = given("PIP_INDEX_URL")?;
+        let has_own = UV_INDEX_VARIABLES.iter().any(|name| given(name).is_some());
+        (!has_own).then(|| ("UV_DEFAULT_INDEX".into(), index.clone()))
     }
 
     /// A compiler gets the private copy, whose name has the form that it needs. So does a sealed shell script.
