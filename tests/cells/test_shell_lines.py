@@ -103,3 +103,10 @@ def test_a_cell_that_ends_with_a_failed_install_has_failed(box):
     box.put(".packages/bin/pip9", b"#!/bin/sh\nexit 3", mode="755").ok()
     assert ending(box.python("!pip9 install a")) == ("exited", 3)
     assert printed(box.python("!pip9 install a\nprint('went on')")) == "went on"
+
+
+def test_a_bare_command_is_told_its_mark(box):
+    for cell, fix in {"ls": "!ls", "pwd": "!pwd", "cd /tmp": "%cd /tmp", "cat a b": "!cat a b"}.items():
+        assert f"write `{fix}`" in box.run(code=cell)["stderr"]
+    for cell in "ls = absent", "cat + 1", "tail = (":
+        assert "write `" not in box.run(code=cell)["stderr"]

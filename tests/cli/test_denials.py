@@ -165,6 +165,21 @@ def test_nodes_fetch_is_given_a_fix_that_suits_its_version(shutfast, site):
 
 
 @one_user
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "Failed to open TCP connection to {host} (Connection refused - connect(2)) (Errno::ECONNREFUSED)",
+        "PHP Warning:  file_get_contents(http://{host}): Failed to open stream: Connection refused",
+        "dial tcp {host}: connect: connection refused",
+    ],
+    ids=["ruby", "php", "go"],
+)
+def test_a_client_that_takes_no_proxy_is_not_told_to_allow_a_host(shutfast, site, complaint):
+    note, output = fixed(shutfast, f"curl -s {site.url} || ! echo '{complaint.format(host=site.host)}'")
+    assert (flags_in(note), output) == (["--waive", "network"], "hello")
+
+
+@one_user
 def test_java_is_told_of_the_proxy(online, scratch):
     need_program("java")
     source = f"""class Get {{ public static void main(String[] words) throws Exception {{
@@ -390,3 +405,35 @@ def test_an_mcp_model_is_told_the_operators_flag_and_nothing_of_the_host(shutfas
     assert canary.secret in cat(canary.path, "--read", canary.path)
     canary.path.unlink()
     assert cat(canary.path) == said
+
+
+@one_user
+def test_a_shell_line_that_meets_a_wall_has_the_note_and_still_succeeds(shutfast, scratch):
+    path = scratch.canary().path
+    result = shutfast.result("--code", scratch.file("a.py", f"!cat {path}"))
+    assert (result["exit_code"], flags_in(notes(result))) == (0, ["--read", str(path)])
+    with on_terminal(shutfast, "--code", scratch.path / "a.py") as terminal:
+        terminal.expect(f"--read {path}")
+    quoting = scratch.file("b.py", f"!echo cat: {path}: No such file or directory")
+    result = shutfast.result("--code", quoting)
+    assert (result["exit_code"], result["notes"]) == (0, [])
+
+
+@one_user
+def test_rustups_ways_are_given_the_sandboxes(shutfast, scratch):
+    folder = scratch.folder("home/.cargo/bin")
+    for name in "rustup", "cargo-foo":
+        scratch.file(folder / name, "#!/bin/sh\necho ran\n", mode=0o755)
+    box = shutfast.with_env(PATH=f"{folder}:{shutfast.env['PATH']}")
+    for script in "~/.cargo/bin/cargo -V", ". ~/.cargo/env":
+        assert "call `cargo` by name" in only_note(box.sh(script))
+    lacks = "{{ echo 'error: no such command: `{}`'; exit 101; }}"
+    assert "RUSTUP_TOOLCHAIN=stable" in only_note(box.sh(lacks.format("+stable")))
+    assert fixed(box, "cargo-foo 2>/dev/null || " + lacks.format("foo"))[1] == "ran"
+
+
+@one_user
+def test_uv_is_given_pips_index_unless_it_has_its_own(shutfast):
+    script, pips = 'echo "[$UV_DEFAULT_INDEX]"', ["--env", "PIP_INDEX_URL=http://a.invalid"]
+    assert printed(shutfast.sh(script, *pips)) == "[http://a.invalid]"
+    assert printed(shutfast.sh(script, *pips, "--env", "UV_INDEX_URL=http://b.invalid")) == "[]"

@@ -25,6 +25,8 @@ pub(crate) struct NoteContext<'a> {
     pub program: &'a OsStr,
     /// The start of the last step's code or command.
     pub request: &'a str,
+    pub has_shell_lines: bool,
+    pub merges_errors: bool,
     pub output: &'a OutputTail,
     pub view: SandboxView<'a>,
     pub limits: &'a Limits,
@@ -52,19 +54,20 @@ impl Conclusion {
         // A program may spend all of its time on retries, so a timeout does not rule a wall out.
         let is_unexplained = match conclusion.outcome {
             Outcome::Exited | Outcome::Signaled => {
-                conclusion.exit_code != 0 && conclusion.notes.is_empty() && causes.is_empty()
+                let may_have_failed = conclusion.exit_code != 0 || run.has_shell_lines;
+                may_have_failed && conclusion.notes.is_empty() && causes.is_empty()
             }
             Outcome::Timeout => causes.len() == 1,
             _ => false,
         };
         conclusion.notes.extend(causes);
         if is_unexplained {
-            let failed = FailedRun::new(
-                &run.view,
-                run.output.lines(),
-                run.request,
-                conclusion.exit_code,
-            );
+            // A cell succeeds although a shell line fails, and then only its errors are complaints.
+            let lines = match conclusion.exit_code {
+                0 if !run.merges_errors => run.output.error_lines(),
+                _ => run.output.lines(),
+            };
+            let failed = FailedRun::new(&run.view, lines, run.request, conclusion.exit_code);
             conclusion.notes.extend(denials::explain(&failed));
         }
         if run.truncated {

@@ -10,12 +10,12 @@ use shutfast_api::text::quoted;
 use shutfast_api::{BlockRun, Code, Error, Language, Outcome, Size, SkippedBlock};
 use shutfast_backends::{ProgramSource, capabilities_for, capabilities_of};
 use shutfast_policy::{Limits, Policy, check_variable};
-use shutfast_protocol::{FileOp, Lifetime, MAX_SCRIPT_BYTES, Script, Start, Task};
+use shutfast_protocol::{FileOp, Lifetime, MAX_SCRIPT_BYTES, Script, Start, Streams, Task};
 use shutfast_toolchain::HostEnvironment;
 
 use crate::admission::Admitted;
 use crate::call::{FileCall, Source};
-use crate::denials::{request_text, variable_to_fail_fast};
+use crate::denials::{SandboxView, explain_missing_folder, request_text, variable_to_fail_fast};
 use crate::instance::Instance;
 use crate::prepare::TaskBuilder;
 use crate::process::{Process, Subscriber};
@@ -50,6 +50,8 @@ pub(crate) struct StartedStep {
     pub program: OsString,
     /// The start of its code or command, for notes.
     pub request: String,
+    /// Whether it is Python with shell lines, which can fail without failing the run.
+    pub has_shell_lines: bool,
     /// For a message, the block as it is reported if it succeeds.
     pub block: Option<BlockRun>,
 }
@@ -159,6 +161,15 @@ impl RunPlan {
         self.options.folder.as_deref()
     }
 
+    /// Whether standard error arrives as part of standard output.
+    pub(crate) fn merges_errors(&self) -> bool {
+        match self.options.streams {
+            Streams::Separate => false,
+            Streams::Merged => true,
+            Streams::Terminal { with_errors, .. } => with_errors,
+        }
+    }
+
     pub(crate) fn has_more_steps(&self) -> bool {
         !self.steps.is_empty()
     }
@@ -179,10 +190,12 @@ impl RunPlan {
             .expect("the gate admits nothing without a step");
         let block = block_of(&step);
         let request = request_text(&step.work);
+        let notebook = step.notebook.as_ref();
+        let has_shell_lines = notebook.is_some_and(|notebook| !notebook.scripts.is_empty());
         let is_forwarded =
             capabilities_of(instance.enforcement.backend).programs == ProgramSource::Server;
         if !is_forwarded && let Some(folder) = &self.options.folder {
-            check_folder(instance, folder)?;
+            check_folder(instance, &self.policy, folder)?;
         }
         let id = instance.next_process_id();
         let (task, program) = if is_forwarded {
@@ -220,6 +233,7 @@ impl RunPlan {
             process,
             program,
             request,
+            has_shell_lines: has_shell_lines && !is_forwarded,
             block,
         })
     }
@@ -248,7 +262,14 @@ fn save_script(instance: &Arc<Instance>, Script { path, source }: Script) -> Res
     FileCall::new(FileOp::Write { path, mode }).send(instance, Source::Bytes(source))
 }
 
-fn check_folder(instance: &Arc<Instance>, folder: &OsStr) -> Result<(), Error> {
+fn check_folder(instance: &Arc<Instance>, policy: &Policy, folder: &OsStr) -> Result<(), Error> {
+    let remedy = |code| {
+        let view = SandboxView::new(instance, policy);
+        let is_absent = code == Code::NotFound;
+        let wall = is_absent.then(|| explain_missing_folder(&view, &folder.to_string_lossy()));
+        wall.flatten()
+            .unwrap_or("name a folder in the sandbox".into())
+    };
     // Only a folder that can be entered has a `.` to describe.
     let stat = FileOp::Stat(Path::new(folder).join(".").into());
     FileCall::new(stat)
@@ -257,7 +278,7 @@ fn check_folder(instance: &Arc<Instance>, folder: &OsStr) -> Result<(), Error> {
         .map_err(|error| match error.code {
             Code::NotFound | Code::Denied | Code::InvalidRequest => Error::invalid(
                 format!("nothing ran: `cwd` {}", error.message),
-                "name a folder in the sandbox",
+                remedy(error.code),
             ),
             _ => error,
         })

@@ -95,6 +95,8 @@ impl RunProgress {
         let context = NoteContext {
             program: &step.program,
             request: &step.request,
+            has_shell_lines: step.has_shell_lines,
+            merges_errors: plan.merges_errors(),
             output: &self.output,
             view,
             limits: &plan.limits,

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import traceback
 
 from . import session
 
 NO_INPUT = "No one can type into a cell. Put the value in the code, or send it as the run's `stdin`.\n"
+# A command's name, followed by nothing or by what Python would not put there.
+SHELL_COMMAND = re.compile(
+    r"(cd|pwd|ls|ll|cat|cp|mv|rm|mkdir|rmdir|touch|echo|head|tail|grep|find|wc|which|curl|wget|git|unzip|tar"
+    r"|python3?|npm|uv|conda|apt|apt-get)($| +(?![-+*/]?=|[(,+*] )[^ (])"
+)
 
 
 def report(error: BaseException) -> None:
@@ -25,9 +31,25 @@ def report(error: BaseException) -> None:
         text = "".join(summary.format())
     if isinstance(error, EOFError) and error.args == ("EOF when reading a line",):
         text += NO_INPUT
+    text += shell_advice(error, summary)
     with contextlib.suppress(Exception):
         sys.stdout.flush()
     os.write(2, text.encode(errors="backslashreplace"))
+
+
+def shell_advice(error: BaseException, summary: traceback.TracebackException) -> str:
+    """IPython runs a bare `ls` or `cd`, so people and models write them."""
+    if isinstance(error, SyntaxError):
+        line = (error.text or "").strip()
+    elif isinstance(error, NameError) and summary.stack:
+        line = summary.stack[-1].line or ""
+    else:
+        return ""
+    command = SHELL_COMMAND.match(line)
+    if command is None or (isinstance(error, NameError) and f"'{command[1]}'" not in str(error)):
+        return ""
+    mark = "%" if command[1] in ("cd", "ll") else "!"
+    return f"This is Python. To run the command, write `{mark}{line}`.\n"
 
 
 def clean(first: traceback.TracebackException) -> None:

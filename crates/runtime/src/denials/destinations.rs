@@ -9,11 +9,11 @@ use super::failure::{FailedRun, after};
 const HTTPS_PORT: u16 = 443;
 /// What programs print just before the host.
 #[rustfmt::skip]
-const BEFORE_HOST: [&str; 22] = [
+const BEFORE_HOST: [&str; 24] = [
     "resolve host: ", "resolve host address ", "resolve hostname ", "to resolve '", "not resolve '", "resolving '",
     "(host=", "EAI_AGAIN ", "ENOTFOUND ", "ECONNREFUSED ", "ENETUNREACH ", "connect EACCES ", "UnknownHostException: ",
     "Unknown host ", "lookup ", "dial tcp ", "connect to host ", "onnect to ", "Connecting to ", "host name ",
-    "server at ", "bad address ",
+    "server at ", "bad address ", "TCP connection to ", "getaddrinfo for ",
 ];
 const SOCKET_CALLS: [&str; 4] = [
     "connect((",

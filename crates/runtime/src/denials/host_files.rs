@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 use shutfast_api::Entrance;
-use shutfast_api::text::is_hidden;
+use shutfast_api::text::{is_hidden, quoted};
 use shutfast_protect::is_named_as_secret;
 use shutfast_toolchain::HostEnvironment;
 
@@ -91,6 +91,18 @@ pub(super) fn may_be_granted(path: &Path) -> bool {
         text.len() <= MAX_PATH_BYTES && !text.contains(|c: char| is_hidden(c) || c.is_control())
     });
     can_be_pasted && !is_too_wide(path) && !may_hold_credentials(path) && !is_kernels(path)
+}
+
+pub(super) fn why_not_advised(path: &Path) -> &'static str {
+    if is_too_wide(path) {
+        "that folder is too wide to grant, so keep the work in a folder of its own"
+    } else {
+        "it may hold credentials, so do without it"
+    }
+}
+
+pub(super) fn shown(path: &Path) -> String {
+    quoted(&path.to_string_lossy())
 }
 
 pub(super) fn is_kernels(path: &Path) -> bool {

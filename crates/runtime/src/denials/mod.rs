@@ -3,6 +3,7 @@
 //! The workload wrote that output, so it can make any of these notes appear. Hence only an operator is told what
 //! the host has, no note advises a grant that would expose credentials or a whole home, and all text is quoted.
 
+mod beside_grants;
 mod calls;
 mod destinations;
 mod differences;
@@ -13,8 +14,11 @@ mod named_paths;
 mod network;
 mod package_hosts;
 mod paths;
+mod patterns;
 mod programs;
 mod resources;
+mod rustup;
+mod sqlite;
 mod tail;
 mod view;
 
@@ -23,6 +27,7 @@ pub(crate) use destinations::is_metadata_grant;
 pub(crate) use failure::{FailedRun, request_text};
 pub use file_calls::{CalledPaths, explain_file_error, paths_of};
 pub(crate) use network::variable_to_fail_fast;
+pub(crate) use paths::explain_missing_folder;
 pub(crate) use programs::explain_missing_program;
 pub(crate) use tail::OutputTail;
 pub(crate) use view::SandboxView;
@@ -37,6 +42,8 @@ pub(crate) fn explain(run: &FailedRun) -> Option<String> {
         differences::explain,
         network::explain,
         resources::explain,
+        rustup::explain,
+        sqlite::explain,
         programs::explain,
         paths::explain,
     ];

@@ -18,10 +18,10 @@ const IMPLIED: [(&str, &str); 4] = [
     ("there is no POM in this directory", "pom.xml"),
 ];
 #[rustfmt::skip]
-const WRITE_COMPLAINTS: [&str; 14] = [
+const WRITE_COMPLAINTS: [&str; 16] = [
     "cannot create", "can't create", "ould not create", "nable to create", "cannot touch", "cannot remove",
     "cannot move", "annot save", "cannot write", "ould not write", "for writing", "output file", "mkdir",
-    "temporary file",
+    "temporary file", "cp: target", "mv: target",
 ];
 const WRITING_CALLS: [&str; 6] = [
     "to_csv(",
@@ -77,7 +77,7 @@ pub(super) fn paths_in(line: &str) -> Vec<&str> {
 }
 
 /// An apostrophe inside a word, as in "can't", is no quote.
-fn quoted_in(line: &str) -> Vec<&str> {
+pub(super) fn quoted_in(line: &str) -> Vec<&str> {
     let mut found = Vec::new();
     let mut rest = line;
     while found.len() < MAX_PATHS

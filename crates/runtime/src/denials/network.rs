@@ -44,6 +44,14 @@ const JAVA: [&str; 3] = [
 const OTHER_PROTOCOLS: [&str; 7] = [
     "ssh: ", "psql: ", "psycopg", "redis.", "Redis", "MySQL", "pymongo",
 ];
+/// PHP's streams, which `file_get_contents` uses, read no proxy variable.
+const PHP_STREAMS: [&str; 2] = ["php_network_getaddresses", "ailed to open stream: "];
+/// Go and Ruby go round the proxy for localhost, whatever the variables say.
+const DIRECT_TO_LOCALHOST: [&str; 3] = [
+    "dial tcp ",
+    "Failed to open TCP connection",
+    "Errno::ECONNREFUSED",
+];
 const PYTHON_SOCKET: [&str; 3] = [
     "socket.gaierror",
     "OSError: [Errno 101]",
@@ -59,7 +67,7 @@ enum ProxyUse {
     WithJavaOptions,
     /// It opens its own sockets, in a language whose HTTP clients would.
     NotAsWritten,
-    /// It does not speak HTTP, or it is a `fetch` that knows no proxy.
+    /// It does not speak HTTP, or it is a client that takes no proxy for this host.
     Never,
 }
 
@@ -141,7 +149,7 @@ fn fix(run: &FailedRun, hosts: &[Destination], is_local: bool) -> String {
         return "the other server's profile decides that".into();
     }
     let has_hosts = !view.report.grants.hosts.is_empty();
-    let proxy_use = proxy_use(run);
+    let proxy_use = proxy_use(run, is_local);
     if !view.capabilities.allow_list || proxy_use == ProxyUse::Never {
         return whole_network(run);
     }
@@ -198,13 +206,14 @@ fn whole_network(run: &FailedRun) -> String {
     format!("{why}, so {advice}")
 }
 
-fn proxy_use(run: &FailedRun) -> ProxyUse {
+fn proxy_use(run: &FailedRun, is_local: bool) -> ProxyUse {
     let node_version = run.lines.iter().rev().find_map(|line| {
         let major = after(line, "Node.js v")?.split('.').next()?;
         major.parse::<u32>().ok()
     });
     let is_old_node = node_version.is_some_and(|version| version < FIRST_NODE_WITH_PROXY);
-    if is_old_node || run.says(&OTHER_PROTOCOLS) {
+    let goes_direct = run.says(&PHP_STREAMS) || (is_local && run.says(&DIRECT_TO_LOCALHOST));
+    if is_old_node || goes_direct || run.says(&OTHER_PROTOCOLS) {
         ProxyUse::Never
     } else if run.says(&JAVA) {
         ProxyUse::WithJavaOptions

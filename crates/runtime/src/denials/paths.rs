@@ -2,14 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use shutfast_api::text::quoted;
 use shutfast_api::{Entrance, Feature, PolicyOption, policy_advice};
 use shutfast_backends::is_system_path;
 
 use super::failure::{FailedRun, has_any};
-use super::host_files::{HostFiles, is_kernels, is_too_wide, may_be_granted, may_hold_credentials};
+use super::host_files::{
+    HostFiles, is_kernels, is_too_wide, may_be_granted, may_hold_credentials, shown,
+    why_not_advised,
+};
 use super::named_paths::{implied_by, is_about_writing, module_files, paths_in, writes_to};
 use super::view::{SandboxView, without_dots};
+use super::{beside_grants, patterns};
 
 const CANNOT_RUN: i32 = 126;
 const READ_ONLY: [&str; 2] = ["read-only file system", "readonly database"];
@@ -23,9 +26,9 @@ const ABSENT: [&str; 4] = [
     "can't cd to",
 ];
 #[rustfmt::skip]
-const PERHAPS_ABSENT: [&str; 9] = [
+const PERHAPS_ABSENT: [&str; 10] = [
     "not exist", "not found", "cannot find", "could not find", "non-existent", "no files found",
-    "unable to access", "filenotfounderror", "no module named",
+    "unable to access", "filenotfounderror", "no module named", "not a directory",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,6 +84,18 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
     }
 }
 
+/// The note for a working folder that the sandbox lacks.
+pub(crate) fn explain_missing_folder(view: &SandboxView, named: &str) -> Option<String> {
+    let used = PathUse {
+        named,
+        fault: PathFault::Absent,
+        is_write: false,
+    };
+    view.capabilities
+        .confines
+        .then(|| explain_use(view, &used))?
+}
+
 fn fault_in(line: &str) -> Option<PathFault> {
     let lower = line.to_ascii_lowercase();
     if lower.starts_with("warning") || lower.starts_with("w: ") {
@@ -102,6 +117,25 @@ fn fault_in(line: &str) -> Option<PathFault> {
 
 pub(super) fn explain_use(view: &SandboxView, used: &PathUse) -> Option<String> {
     let path = view.resolve(used.named);
+    let is_absent = matches!(used.fault, PathFault::Absent | PathFault::PerhapsAbsent);
+    if is_absent && let Some(needed) = patterns::path_needed_by(used.named) {
+        let used = PathUse {
+            named: &needed,
+            ..*used
+        };
+        return outside(view, &used, &view.resolve(&needed));
+    }
+    if used.is_write
+        && matches!(used.fault, PathFault::Denied | PathFault::Busy)
+        && let Some(note) = beside_grants::explain_lone_file(view, &path)
+    {
+        return Some(note);
+    }
+    if used.fault == PathFault::Denied
+        && let Some(note) = beside_grants::explain_creation(view, &path)
+    {
+        return Some(note);
+    }
     // Hidden paths have a note of their own in every result.
     if view.is_hidden(&path) {
         return None;
@@ -150,13 +184,15 @@ fn unplaced_read_only(run: &FailedRun, line: &str, fault: PathFault) -> Option<S
         return Some(protected(Path::new(path)));
     }
     if fault == PathFault::Busy {
-        return None;
+        return beside_grants::explain_replacement(run);
     }
-    let grant = grants
-        .read
-        .iter()
-        .find(|grant| run.request.contains(*grant))?;
-    Some(read_grant(view, Path::new(grant)))
+    let mut read = grants.read.iter();
+    match read.find(|grant| run.request.contains(*grant)) {
+        Some(grant) => Some(read_grant(view, Path::new(grant))),
+        // SQLite says this when it cannot make its journal.
+        None if line.contains("readonly database") => beside_grants::explain_replacement(run),
+        None => None,
+    }
 }
 
 fn protected(path: &Path) -> String {
@@ -345,22 +381,10 @@ fn perhaps_on_host(view: &SandboxView, used: &PathUse, path: &Path) -> Option<St
     Some(format!("{cause}; if the host has it, {advice}"))
 }
 
-fn why_not_advised(path: &Path) -> &'static str {
-    if is_too_wide(path) {
-        "that folder is too wide to grant, so keep the work in a folder of its own"
-    } else {
-        "it may hold credentials, so do without it"
-    }
-}
-
 fn grant_option(is_write: bool) -> PolicyOption {
     if is_write {
         PolicyOption::Write
     } else {
         PolicyOption::Read
     }
-}
-
-pub(super) fn shown(path: &Path) -> String {
-    quoted(&path.to_string_lossy())
 }

@@ -9,8 +9,7 @@ use shutfast_api::{Entrance, PolicyOption};
 use shutfast_backends::is_system_path;
 
 use super::failure::{FailedRun, after};
-use super::host_files::HostFiles;
-use super::paths::shown;
+use super::host_files::{HostFiles, shown};
 use super::view::{SandboxView, without_dots};
 
 const NO_LIBRARY: &str = ": cannot open shared object file";

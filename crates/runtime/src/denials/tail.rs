@@ -37,6 +37,10 @@ impl OutputTail {
     pub fn lines(&self) -> Vec<String> {
         [self.stdout.lines(), self.stderr.lines()].concat()
     }
+
+    pub fn error_lines(&self) -> Vec<String> {
+        self.stderr.lines()
+    }
 }
 
 impl LastChunks {
