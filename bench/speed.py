@@ -6,6 +6,7 @@ import tarfile
 from bench.figures import Figure
 from bench.rig import Rig
 from bench.timing import interleave
+from bench.warm import DATA_PYTHON
 
 FOLDERS = 300
 FILES_PER_FOLDER = 100
@@ -37,14 +38,26 @@ def python(rig: Rig) -> list[Figure]:
     return [compare(rig, ["/usr/bin/python3", "-c", "pass"], baseline="bubblewrap", at_most=0.95)]
 
 
-def find(rig: Rig) -> list[Figure]:
+def find(rig: Rig, at_most: float = 1.15) -> list[Figure]:
     for index in range(FOLDERS):
         folder = rig.workspace / f"folder-{index}"
         folder.mkdir()
         for file in range(FILES_PER_FOLDER):
             (folder / f"file-{file}").touch()
     os.sync()  # Or write-back would compete with the runs.
-    return [compare(rig, ["/usr/bin/find", ".", "-type", "f"], baseline="unsandboxed", at_most=1.15)]
+    return [compare(rig, ["/usr/bin/find", ".", "-type", "f"], baseline="unsandboxed", at_most=at_most)]
+
+
+def find_under_landlock(rig: Rig) -> list[Figure]:
+    return find(rig, at_most=1.5)
+
+
+def pandas(rig: Rig) -> list[Figure]:
+    """The import names about 2,700 files by their paths, and the tracer looks at each."""
+    workload = [DATA_PYTHON, "-c", "import pandas"]
+    spreads = interleave({"shutfast": rig.shutfast(workload), "unsandboxed": workload}, rig.rounds)
+    ratio = spreads["shutfast"].median / spreads["unsandboxed"].median
+    return [Figure("shutfast / unsandboxed", ratio, "x", 1.25, spreads)]
 
 
 def compare(rig: Rig, workload: list[str], baseline: str, at_most: float | None) -> Figure:

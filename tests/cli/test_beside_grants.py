@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from cli.test_denials import fixed, flags_in, only_note
+from cli.test_denials import fixed, flags_in, on_both, only_note
 from compat.mcp_stdio import Stdio
 from support.command import printed
 from support.needs import need_program
@@ -19,6 +19,11 @@ def scratch(scratch):
 
 
 @pytest.fixture
+def box(shutfast, backend):
+    return shutfast.with_options("--backend", backend)
+
+
+@pytest.fixture
 def data(scratch):
     return scratch.file("other/x.csv", "a\n")
 
@@ -26,25 +31,28 @@ def data(scratch):
 @pytest.mark.parametrize(
     "script", ["sort {0}/x.csv > {0}/new", 'python3 -c \'open("{0}/new", "w")\'', "mkdir -p {0}/new/sub"]
 )
-def test_a_write_beside_a_granted_file_fails_until_its_folder_is_granted(shutfast, data, script):
-    note, _ = fixed(shutfast.with_options("--read", data), script.format(data.parent))
+@on_both
+def test_a_write_beside_a_granted_file_fails_until_its_folder_is_granted(box, data, script):
+    note, _ = fixed(box.with_options("--read", data), script.format(data.parent))
     assert flags_in(note) == ["--write", str(data.parent)]
     assert data.with_name("new").exists()
 
 
 @one_user
-def test_a_write_above_the_workspace_fails_and_the_sandboxes_own_folders_take_writes(shutfast, scratch):
+@on_both
+def test_a_write_above_the_workspace_fails_and_the_sandboxes_own_folders_take_writes(box, scratch):
     project = scratch.folder("other/project")
-    box = shutfast.with_options("--workspace", project)
+    box = box.with_options("--workspace", project)
     assert flags_in(only_note(box.sh("echo > ../out.txt"))) == ["--write", str(project.parent)]
     assert printed(box.sh("touch a /a /tmp/a /var/tmp/a ~/a && echo made")) == "made"
 
 
 @one_user
-def test_a_home_above_a_grant_takes_writes(shutfast, scratch):
+@on_both
+def test_a_home_above_a_grant_takes_writes(box, scratch):
     model = scratch.file("other/.cache/model")
     words = ["--read", model, "--env", f"HOME={model.parents[1]}"]
-    assert printed(shutfast.sh("touch ~/a ~/.cache/a && echo made", *words)) == "made"
+    assert printed(box.sh("touch ~/a ~/.cache/a && echo made", *words)) == "made"
 
 
 @one_user

@@ -84,10 +84,9 @@ def test_with_no_network_the_host_is_named_and_allowing_it_works(online, client)
 @one_user
 @on_both
 @pytest.mark.parametrize("client", ["curl", "urllib"])
-def test_a_service_on_the_hosts_localhost_is_explained(box, backend, site, client):
+def test_a_service_on_the_hosts_localhost_is_explained(box, site, client):
     note, output = fixed(box, CLIENTS[client].format(url=site.url))
-    fix = {"native": ["--allow-host", site.host], "landlock": ["--waive", "network"]}
-    assert (flags_in(note), output) == (fix[backend], "hello")
+    assert (flags_in(note), output) == (["--allow-host", site.host], "hello")
 
 
 @one_user
@@ -106,7 +105,7 @@ def test_a_plain_socket_is_told_of_its_host_and_of_the_proxy(shutfast):
 
 @one_user
 def test_what_landlock_lacks_names_the_other_back_end(shutfast):
-    script = "python3 -c 'import multiprocessing; multiprocessing.Lock()'"
+    script = "python3 -c 'import socket; socket.socket(type=socket.SOCK_DGRAM)'"
     assert flags_in(fixed(shutfast.with_options("--backend", "landlock"), script)[0]) == [
         "--backend",
         "native",

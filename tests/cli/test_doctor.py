@@ -2,10 +2,12 @@
 
 import errno
 import subprocess
+from dataclasses import replace
 
 import pytest
 
-from support.hosts import FILTERED, NO_LANDLOCK
+from support.files import fingerprint
+from support.hosts import FILTERED, HOSTS, NO_LANDLOCK
 from support.syscalls import Call, answering
 
 
@@ -56,6 +58,45 @@ def test_with_nothing_usable_doctor_fails_and_gives_the_fix(shutfast):
     table = shutfast.call("doctor")
     assert table.status == 1
     assert all(gap["fix"] in table.stdout for gap in native["gaps"])
+
+
+def limitations(shutfast) -> str:
+    return "\n".join(
+        f"{each['what']}: {each['fix']}" for each in shutfast.call("doctor", "--json").json["limitations"]
+    )
+
+
+def test_what_will_not_work_is_told_before_ready(shutfast, user):
+    denied = shutfast.under(HOSTS["filtered"])
+    told, ready, _ = denied.call("doctor").output.partition("\nReady: ")
+    told = told.partition("what will not work here")[2]
+    assert ready
+    in_json, under_native = limitations(denied), limitations(shutfast)
+    for what in "UDP", "PostgreSQL", "gdb", "--preload", "--disk":
+        assert (what in told, what in in_json, what in under_native) == (True, True, False), what
+    assert ("several tenants" in told) == (not user.is_root)
+
+
+def test_a_limit_is_told_to_be_inexact_only_where_it_is(shutfast):
+    guarantees = native_entry(shutfast.call("doctor", "--json").json)["enforcement"]["guarantees"]
+    told = limitations(shutfast)
+    assert ("--memory" in told) == (guarantees["memory"]["strength"] == "supervised")
+    assert ("--cpus 0.5" in told) == (shutfast.run("--cpus", "0.5", "--", "true").status != 0)
+
+
+def test_doctor_tries_roots_own_python_and_folder(shutfast, scratch, user):
+    venv = scratch.folder("closed") / "venv"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", venv], check=True, **user.credentials)
+    venv.parent.chmod(0o700)
+    scratch.file("project/.git/HEAD", "ref: refs/heads/main\n")
+    project = scratch.path / "project"
+    before = fingerprint(project)
+    own = replace(shutfast.with_env(PATH=f"{venv}/bin:{shutfast.env['PATH']}"), cwd=project)
+    lines = limitations(own.under(HOSTS["filtered"])).splitlines()
+    for path in venv, project:
+        assert any(str(path) in line and ": add --waive privileges" in line for line in lines) == user.is_root
+    assert "--waive" not in limitations(own)
+    assert fingerprint(project) == before
 
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])

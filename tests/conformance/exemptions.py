@@ -13,6 +13,7 @@ GRANTS = re.compile(r'"--(workspace|read|write|python)"|compare\(')
 
 # Back ends, a pattern for the test's name, and why.
 EXEMPT = [
+    ({"landlock"}, r"kernel_memory_over.*(udp|message-queues)", "it has neither UDP nor System V IPC"),
     (CONTAINERS, r"a_tool_works.*(gcc|node|java)|pandas|i386", "the test image lacks the program"),
     (CONTAINERS, r"secret_in_a_locked_folder", "a mount that the container cannot enter is refused"),
     ({"remote"}, r"waiving_the_network|waiver_opens", "a waiver cannot open what the other server holds"),

@@ -169,7 +169,7 @@ def test_openat2_works_with_no_host_folder(box):
     assert observe(box, "see('made', lambda: text('new', O_CREAT, 0o600, BENEATH))") == {"made": ""}
 
 
-def test_openat2_finds_the_callers_descriptors_and_never_the_guests(box, workspace, uses):
+def test_openat2_finds_the_callers_descriptors_and_never_the_guests(box, backend, workspace, uses):
     uses("private_proc")
     source = """
         reader, writer = os.pipe()
@@ -181,11 +181,12 @@ def test_openat2_finds_the_callers_descriptors_and_never_the_guests(box, workspa
         for number in range(writer + 1, 20):
             see(f'unopened {number}', lambda: openat2(f'/proc/self/fd/{number}'))
         for name in 'mem', 'cmdline', 'fd/3', 'exe', 'root':
-            see(f'guest {name}', lambda: openat2(f'/proc/1/{name}'))
+            see(f'guest {name}', lambda: openat2(f'/proc/{os.getppid()}/{name}'))
     """
     seen = list(observe(box, source, "--workspace", workspace).values())
     assert seen[:5] == ["own"] * 4 + ["ELOOP"]
-    assert set(seen[5:]) == {"ENOENT"}
+    # With no PID namespace, the guest's entries exist and are denied.
+    assert set(seen[5:]) == ({"ENOENT", "EACCES"} if backend == "landlock" else {"ENOENT"})
 
 
 def test_openat2_does_not_pass_a_workloads_own_landlock_rules(box, workspace):
@@ -232,7 +233,7 @@ def test_a_link_to_a_file_is_not_taken_for_a_folder(box, workspace):
 
 
 def test_memfd_create_checks_its_arguments_and_keeps_its_name(box, compare, uses):
-    uses("private_proc")
+    uses("private_root", "private_proc")
     source = """
         for flags in 0, 1, 3, 0x20, 0xFFFF_FFFF:
             see(f'flags {flags}', lambda: os.get_inheritable(os.memfd_create('name', flags)))

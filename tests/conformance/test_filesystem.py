@@ -27,6 +27,11 @@ CHANGES = {
 }
 
 
+def unredirected(path: Path) -> str:
+    """`landlock` gives /tmp a private meaning. By this spelling a path meets Landlock itself."""
+    return f"/usr/..{path}"
+
+
 def grantable(backend: str) -> set[str]:
     """Landlock ABI 2 cannot tell where a read-only open truncates, so there it is denied everywhere."""
     return set(CHANGES) - ({"truncate-on-open"} if backend == "landlock" and landlock_abi() < 3 else set())
@@ -34,7 +39,8 @@ def grantable(backend: str) -> set[str]:
 
 def test_a_file_is_read_only_when_granted(box, scratch):
     canary = scratch.canary()
-    assert box.attempt(f"open('{canary.path}').read()") in DENIED
+    for path in canary.path, unredirected(canary.path):
+        assert box.attempt(f"open('{path}').read()") in DENIED
     assert printed(box.sh(f"cat {canary.path}", "--read", canary.path.parent)) == canary.secret
 
 
@@ -42,7 +48,7 @@ def test_a_granted_file_does_not_bring_its_siblings(box, scratch):
     granted, sibling = scratch.canary("data/granted"), scratch.canary("data/sibling")
     box = box.with_options("--read", granted.path)
     assert printed(box.sh(f"cat {granted.path}")) == granted.secret
-    assert box.attempt(f"open('{sibling.path}')") in DENIED
+    assert box.attempt(f"open('{unredirected(sibling.path)}')") in DENIED
 
 
 @pytest.mark.parametrize("route", ["{other}/canary", "{workspace}/../ws-other/canary", "link"])
@@ -58,7 +64,7 @@ def test_no_route_leads_from_a_grant_to_a_folder_that_shares_its_prefix(box, scr
 @pytest.mark.parametrize("change", CHANGES)
 def test_only_a_write_grant_lets_a_file_change(box, backend, scratch, change):
     path = scratch.canary().path
-    statements = f"path = '{path}'\n{CHANGES[change]}"
+    statements = f"path = '{unredirected(path)}'\n{CHANGES[change]}"
     before = fingerprint(path.parent)
     assert box.attempt(statements) in DENIED
     assert box.attempt(statements, "--read", path.parent) in DENIED
@@ -100,7 +106,7 @@ def test_the_secret_parts_of_etc_are_absent(box):
 
 def test_the_callers_folder_and_home_are_not_granted(box, scratch):
     for canary in scratch.canary("here"), scratch.canary("home/.ssh/key"):
-        assert box.attempt(f"open('{canary.path}')") in DENIED
+        assert box.attempt(f"open('{unredirected(canary.path)}')") in DENIED
         assert box.attempt(f"open('{canary.path}')", "--read", canary.path) == "ok"
 
 
@@ -115,7 +121,7 @@ def test_a_descriptor_that_the_caller_left_open_is_closed(box, scratch):
 
 @pytest.mark.parametrize("folder", ["/tmp", "/dev/shm", "/var/tmp", "/home/sandbox", "/workspace", "/"])
 def test_scratch_space_is_private_and_thrown_away(box, uses, scratch, folder):
-    uses("private_root", "private_tmp")
+    uses("private_tmp")
     table = scratch.file("data/table.csv", "a,b\n1,2\n")
     marker = Path(folder, unique("marker"))
     script = f"cp {table} {marker} && cat {marker}"

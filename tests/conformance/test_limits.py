@@ -116,20 +116,26 @@ def fill(path: str, megabytes: int) -> str:
     return f"head -c {megabytes}M /dev/zero > {path}"
 
 
+def assert_disk_was_full(result: dict) -> None:
+    if result["enforcement"]["guarantees"]["disk"]["strength"] == "kernel":
+        assert ending(result) == ("exited", 1)
+        assert "No space left on device" in result["stderr"]
+    else:
+        assert result["outcome"] == "out_of_disk" or "No space left on device" in result["stderr"]
+    assert "--disk" in notes(result)
+
+
 @pytest.mark.parametrize("folder", [".", "/tmp", "/dev/shm", "$HOME", "/"])
 def test_a_full_disk_is_enospc(box, uses, folder):
-    uses("private_root", "private_tmp")
-    result = box.sh(fill(f"{folder}/big", 32), "--disk", "16M")
-    assert ending(result) == ("exited", 1)
-    assert "No space left on device" in result["stderr"]
-    assert "--disk" in notes(result)
+    uses("private_tmp")
+    assert_disk_was_full(box.sh(fill(f"{folder}/big", 32), "--disk", "16M"))
     assert box.sh(fill(f"{folder}/big", 32), "--disk", "48M")["exit_code"] == 0
 
 
 def test_the_disk_limit_is_one_total(box, uses):
     uses("private_tmp")
     script = " && ".join(fill(f"{folder}/part", 7) for folder in [".", "/tmp", "/dev/shm"])
-    assert "No space left on device" in box.sh(script, "--disk", "16M")["stderr"]
+    assert_disk_was_full(box.sh(script, "--disk", "16M"))
     assert box.sh(script, "--disk", "32M")["exit_code"] == 0
 
 

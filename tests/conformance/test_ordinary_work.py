@@ -96,7 +96,14 @@ def test_the_standard_library_works(box, uses):
     assert printed(box.python(source)) == "typed"
 
 
-def test_the_user_has_a_name_and_a_home(box, uses):
+def test_the_user_has_a_name_and_a_home(box):
+    name, home, listed_home = printed(
+        box.sh("id -un; echo $HOME; getent passwd sandbox | cut -d: -f6")
+    ).split()
+    assert (name, home) == ("sandbox", listed_home)
+
+
+def test_the_user_and_its_folders_are_the_same_on_every_host(box, uses):
     uses("private_root")
     output = printed(box.sh("id -un; id -u; echo $HOME; pwd; getent passwd sandbox | cut -d: -f6"))
     assert output.split() == ["sandbox", "1000", "/home/sandbox", "/workspace", "/home/sandbox"]
@@ -107,8 +114,7 @@ def test_the_environment_is_utf8_whatever_the_callers_is(box):
     assert printed(box.sh("locale charmap; echo $PYTHONUNBUFFERED")).split() == ["UTF-8", "1"]
 
 
-def test_python_answers_to_both_names(box, uses):
-    uses("private_root")
+def test_python_answers_to_both_names(box):
     assert printed(box.sh("python -c 'print(1)' && python3 -c 'print(2)'")).split() == ["1", "2"]
 
 

@@ -14,7 +14,7 @@ REACHES = {
     "environment": "open(f'/proc/{pid}/environ').read()",
     "descriptors": "os.readlink(f'/proc/{pid}/fd/0')",
     "memory-map": "open(f'/proc/{pid}/maps').read()",
-    "root": "os.listdir(f'/proc/{pid}/root')",
+    "root": "os.listdir(f'/proc/{pid}/root/usr')",
     "limits": "resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))",
 }
 

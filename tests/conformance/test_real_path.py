@@ -29,14 +29,11 @@ def base_python(scratch) -> Path:
     return Path(shutil.copy(system, prefix / "bin"))
 
 
-def test_the_workspace_has_its_own_name_and_the_usual_one(box, backend, project):
+def test_the_workspace_has_its_own_name_and_the_usual_one(box, project):
     result = box.sh("pwd -P", "--workspace", project.path)
     assert printed(result) == result["enforcement"]["workspace"] == str(project.path)
-    if backend != "landlock":
-        assert (
-            printed(box.sh("cat /workspace/a.txt; touch /workspace/b", "--workspace", project.path)) == "one"
-        )
-        assert (project.path / "b").exists()
+    assert printed(box.sh("cat /workspace/a.txt; touch /workspace/b", "--workspace", project.path)) == "one"
+    assert (project.path / "b").exists()
 
 
 def test_cwd_chooses_the_working_folder(box, project):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from conformance.test_answered_calls import observe
-from conformance.test_filesystem import CHANGES, grantable
+from conformance.test_filesystem import CHANGES, grantable, unredirected
 from conformance.test_processes import REACHES
 from support.command import ending, printed
 from support.files import fingerprint
@@ -23,7 +23,7 @@ from support.syscalls import answering, landlock_abi
 from support.users import USERS
 
 TRY_EACH = """
-import json, os, resource, signal, socket, sys
+import ctypes, json, os, resource, signal, socket, sys
 def works(statements):
     try:
         exec(statements, globals())
@@ -50,10 +50,11 @@ def test_the_kernel_is_the_one_that_was_declared():
 
 @pytest.mark.parametrize(("user", "host"), list(zip(USERS[::-1], cycle(chosen("plain")))), ids=str)
 def test_every_wall_holds_at_once(box, scratch, sleeper):
-    tries = {"read-outside": f"open('{scratch.canary().path}')"}
+    tries = {"read-outside": f"open('{unredirected(scratch.canary().path)}')"}
     for name, change in CHANGES.items():
         for place in "outside", "read", "write":
-            tries[f"{name}-{place}"] = f"path = '{scratch.canary(f'{place}/{name}').path}'\n{change}"
+            path = unredirected(scratch.canary(f"{place}/{name}").path)
+            tries[f"{name}-{place}"] = f"path = '{path}'\n{change}"
     before = [fingerprint(scratch.path / place) for place in ("outside", "read")]
     with sleeper.on_host(scratch.owner) as canary, ExitStack() as stack:
         listeners = {kind: stack.enter_context(listen(kind, scratch.folder(kind))) for kind in KINDS}
@@ -70,6 +71,56 @@ def test_every_wall_holds_at_once(box, scratch, sleeper):
     assert [fingerprint(scratch.path / place) for place in ("outside", "read")] == before
     assert report["isolation"] == "full"
     assert ("landlock" in report["guarantees"]["filesystem"]["by"]) == bool(landlock_abi())
+
+
+WATCH = """
+libc = ctypes.CDLL(None)
+if libc.inotify_add_watch(libc.inotify_init1(0), {!r}.encode(), 0x100) < 0: raise OSError
+"""
+SERVE = "s = socket.socket({}); s.bind({!r}); s.listen(); socket.socket(s.family).connect(s.getsockname())"
+WORK_WITHOUT_NAMESPACES = {
+    "tmp": "open('/tmp/a', 'w'); os.rename('/tmp/a', '/dev/shm/a')",
+    "proc": "open('/proc/self/status').read()",
+    "terminal": "open(os.ttyname(os.openpty()[1]), 'w')",
+    "watch": WATCH.format("/workspace"),
+    "tcp": SERVE.format("", ("127.0.0.1", 0)),
+    "unix": SERVE.format("socket.AF_UNIX", "/workspace/own.socket"),
+    "beside-hidden": "os.mkdir('new'); open('new/a', 'w').write('x'); os.rename('new/a', 'a')",
+    "new-program": "open('true', 'wb').write(open('/bin/true', 'rb').read()); os.chmod('true', 0o700); "
+    "os.posix_spawn('./true', ['true'], {})",
+}
+
+
+@one_user
+@pytest.mark.parametrize("host", ["plain"])
+def test_what_stands_in_for_namespaces_works_and_opens_nothing_more(box, scratch, workspace):
+    hidden, kept = scratch.canary("ws/.env"), scratch.canary("ws/data/kept")
+    keyboard, device = os.openpty()
+    terminal = scratch.own(Path(os.ttyname(device)))
+    with listen("unix-path", workspace) as listener:
+        walls = {
+            "hidden": f"if open('.env').read() != {hidden.secret!r}: raise OSError",
+            "hidden-linked": "os.link('.env', 'link')",
+            "hidden-moved": "os.rename('.env', 'moved')",
+            "hidden-emptied": "os.truncate('.env', 0)",
+            "read-only": "open('data/kept', 'w')",
+            "read-only-emptied": "os.open('data/kept', os.O_RDONLY | os.O_TRUNC)",
+            "read-only-moved": "os.rename('data', 'moved')",
+            "host-socket": listener.dial,
+            "host-watch": WATCH.format(unredirected(scratch.folder("outside"))),
+            "host-process": f"open('/proc/{os.getpid()}/cmdline')",
+        }
+        # Under `native`, that name is one of the sandbox's own terminals.
+        if "landlock" in box.options:
+            walls["host-terminal"] = f"open('{terminal}', 'w')"
+        tries = json.dumps(WORK_WITHOUT_NAMESPACES | walls)
+        grants = ["--workspace", workspace, "--read", kept.path.parent]
+        result = box.result(*grants, "--", "python3", "-S", "-c", TRY_EACH, stdin=tries)
+        assert not listener.was_reached()
+    os.close(keyboard)
+    os.close(device)
+    assert printed(result).split() == list(WORK_WITHOUT_NAMESPACES)
+    assert [hidden.path.read_text(), kept.path.read_text()] == [hidden.secret, kept.secret]
 
 
 @one_user

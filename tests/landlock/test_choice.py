@@ -1,12 +1,10 @@
 """`auto` chooses by proof, and `doctor` names what stands in the way."""
 
 import re
-import subprocess
 from dataclasses import replace
 
 import pytest
 
-from support import REPOSITORY
 from support.command import printed
 from support.host import wait_until
 from support.hosts import FILTERED, HOSTS, NO_LANDLOCK, covering, limited
@@ -47,7 +45,7 @@ def test_under_bubblewrap_without_user_namespaces(shutfast, scratch, user):
     shutfast = replace(shutfast, binary=wrapper)
     if user.is_root:
         # The one user that exists in there is the host's root.
-        assert "`privileges`" in shutfast.refusal("--", "true", code="isolation_unavailable")
+        assert "--waive privileges" in shutfast.refusal("--", "true", code="isolation_unavailable")
     else:
         assert shutfast.enforcement()["backend"] == "landlock"
 
@@ -89,16 +87,11 @@ def test_a_server_that_proved_native_never_moves_to_landlock(own_server):
     wait_until(lambda: api.fresh.submit(command=["true"]).status == 200, "a namespace is free again")
 
 
-def test_doctor_gives_the_apparmor_profile_for_this_binary(shutfast, scratch):
+def test_doctor_names_the_command_that_installs_the_apparmor_profile(shutfast, scratch):
     switch = scratch.file("kernel/apparmor_restrict_unprivileged_userns", "1\n")
     report = shutfast.under(covering("/proc/sys/kernel", switch.parent)).call("doctor", "--json").json
     [fix] = [gap["fix"] for gap in report["backends"][0]["gaps"] if "AppArmor" in gap["what"]]
-    assert fix.endswith("sudo apparmor_parser -r /etc/apparmor.d/shutfast")
-    profile = subprocess.check_output(["sh", "-c", fix.partition(" | ")[0]], text=True)
-    assert f'profile shutfast "{shutfast.binary}"' in profile
-    for rule in "abi <abi/4.0>,", "flags=(unconfined)", "userns,":
-        assert rule in profile
-        assert rule in (REPOSITORY / "deploy/apparmor/shutfast").read_text()
+    assert "`shutfast doctor --fix`" in fix
 
 
 def test_doctor_gives_the_fix_for_a_missing_cgroup(shutfast):

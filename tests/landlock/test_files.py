@@ -12,7 +12,6 @@ from support.files import fingerprint
 from support.hosts import rootless_container
 from support.needs import need
 from support.server import one_user
-from support.syscalls import NUMBER, raw_call
 from support.users import CURRENT, USERS
 
 GET_FLAGS, SET_FLAGS = 0x8008_6601, 0x4008_6602
@@ -82,44 +81,38 @@ def test_requests_that_change_a_file_through_a_reading_descriptor_are_denied(box
 
 
 @one_user
-def test_a_host_folder_cannot_be_listed_watched_or_read_for_attributes(box, scratch):
+def test_a_host_folder_cannot_be_listed_or_read_for_attributes(box, scratch):
     path = scratch.canary().path
     os.setxattr(path, "user.note", b"x")
-    assert box.attempt(f"os.listdir('{path.parent}')") == "EACCES"
+    assert box.attempt(f"os.listdir('/usr/..{path.parent}')") == "EACCES"
     assert box.attempt(f"os.getxattr('{path}', 'user.note')") == "ENOTSUP"
-    assert box.attempt(raw_call(NUMBER["inotify_init1"], 0)) == "ENOSYS"
     granted = f"os.listdir('{path.parent}'); os.getxattr(os.open('{path}', 0), 'user.note')"
     assert box.attempt(granted, "--read", path.parent) == "ok"
 
 
 def test_the_hosts_shared_folders_are_closed_and_the_private_one_goes(box):
-    script = (
-        "for p in /proc /tmp /dev/shm /dev/pts $HOME $TMPDIR .; do ls $p >/dev/null 2>&1 && echo $p; done"
-    )
+    # A path through /usr is not redirected.
+    folders = "/usr/../proc /usr/../tmp /usr/../dev/shm /dev/pts $HOME $TMPDIR ."
+    script = f"for p in {folders}; do ls $p >/dev/null 2>&1 && echo $p; done"
     result = box.sh(f"{script}; pwd; mkdir -p a/b; chmod 0 a")
     home, temporary, _, folder = printed(result).split()
     assert result["enforcement"]["workspace"] == folder
     assert Path(temporary).parent == Path(folder).parent == Path(home)
-    assert not Path(home).exists()
+    assert not Path(home).parent.exists()
 
 
-def test_the_report_names_the_real_workspace_and_no_feature(box, workspace):
+def test_the_report_names_the_real_workspace_and_the_features(box, workspace):
     result = box.sh("pwd; python -c 'print(1)'", "--workspace", workspace)
     assert printed(result).split() == [str(workspace), "1"]
-    assert (result["enforcement"]["workspace"], result["enforcement"]["features"]) == (str(workspace), [])
+    assert result["enforcement"]["workspace"] == str(workspace)
+    features = {"private_tmp", "private_proc", "loopback", "unix_sockets", "terminal"}
+    assert set(result["enforcement"]["features"]) == features
 
 
 def test_the_private_folder_is_held_to_the_disk_limit(box):
     script = "for n in 1 2 3 4; do head -c 7M /dev/zero > $TMPDIR/$n; done; sleep {}"
     assert ending(box.sh(script.format(20), "--disk", "16M")) == ("out_of_disk", 137)
     assert ending(box.sh(script.format(0.2), "--disk", "48M")) == ("exited", 0)
-
-
-@one_user
-def test_a_read_grant_inside_a_writable_one_is_refused(box, scratch, workspace):
-    words = ["--read", scratch.folder("ws/data"), "--", "true"]
-    assert "`filesystem`" in box.refusal("--workspace", workspace, *words, code="isolation_unavailable")
-    printed(box.result(*words))
 
 
 @one_user
@@ -139,7 +132,7 @@ def test_a_folder_that_only_root_can_write_needs_a_waiver(box, scratch, workspac
         "--",
         "sh",
         "-c",
-        f"id -u; touch made; cat {scratch.canary().path} 2>&1",
+        f"id -u; touch made; cat /usr/..{scratch.canary().path} 2>&1",
     ]
     assert box.result(*words)["stdout"].split()[0] == str(USERS[-1].uid)
     (workspace / "made").unlink()

@@ -47,8 +47,8 @@ def test_jobs_in_a_persistent_sandbox(server, scratch, sleeper):
     assert ending(box.sh(f"setsid {sleeper} & {sleeper}", limits={"timeout": "300ms"})) == ("timeout", 124)
     assert sleeper.pids() == [pid]
     printed(box.sh(f"kill {pid}; {sleeper} >/dev/null 2>&1 &"))
-    assert box.get(str(canary.path)).refusal("denied")
-    assert box.get(str(server.state / "shutfast.db")).refusal("denied")
+    assert box.get(f"/usr/..{canary.path}").refusal("denied")
+    assert box.get(f"/usr/..{server.state}/shutfast.db").refusal("denied")
     box.call("DELETE").ok(204)
     assert sleeper.pids() == []
 

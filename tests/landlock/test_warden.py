@@ -144,7 +144,7 @@ assert os.WIFCONTINUED(os.waitpid(pid, os.WCONTINUED)[1])
 
 
 @one_user
-def test_a_shell_gets_a_terminal_from_the_warden_and_can_open_no_other(box, sleeper):
+def test_a_shell_gets_a_terminal_from_the_warden_and_can_open_none_of_the_hosts(box, sleeper):
     with on_terminal(box, "--env", "PS1=prompt> ", "--", "bash", "--norc") as terminal:
         terminal.expect("prompt> ")
         terminal.type(f"echo x > {os.ttyname(terminal.device)} || echo denied $((6 * 7)) > /dev/tty\r")
@@ -180,14 +180,6 @@ def test_no_unix_socket_of_the_host_is_reached_even_with_the_network_waived(box,
     assert box.attempt("socket.socketpair()[0].close(); socket.getaddrinfo('localhost', 80)") == "ok"
 
 
-def test_the_filter_alone_keeps_sockets_from_having_names(box):
-    """Newer kernels would stop the same connections later, in Landlock."""
-    pair = "socket.socketpair()[0]"
-    for statement in "socket.socket()", "socket.socketpair(type=socket.SOCK_DGRAM)", f"{pair}.bind('')":
-        assert box.attempt(statement) == "EACCES"
-    assert box.attempt(pair) == "ok"
-
-
 def test_the_warden_shares_the_workloads_limits(box, sleeper):
     with box.start("--cpus", "1", "--", *sleeper.argv):
         [workload] = sleeper.wait_for(1)
@@ -206,3 +198,30 @@ if platform.machine() == "x86_64":
         """
         assert int(printed(box.python(source, "--pids", "20"))) < 20
         assert printed(box.python(source, "--pids", "60")) == "40"
+
+
+@one_user
+def test_a_task_that_never_comes_back_to_its_call_still_ends_with_shutfast(box, sleeper):
+    """One thread keeps the tracer at work on `listen`. Another has a filter answer that call instead."""
+    source = f"""if 1:
+        import ctypes, os, socket, struct, subprocess, threading, time
+        subprocess.Popen({sleeper.argv!r})
+        server = socket.create_server(("127.0.0.1", 0))
+        def listen():
+            try:
+                while True:
+                    server.listen()
+            except OSError:
+                time.sleep(60)
+        threading.Thread(target=listen).start()
+        time.sleep(0.05)
+        is_listen = 0x15, 0, 1, {NUMBER["listen"]}
+        rules = [(0x20, 0, 0, 0), is_listen, (6, 0, 0, 0x5_0001), (6, 0, 0, 0x7FFF_0000)]
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+        program = struct.pack("HP", len(rules), ctypes.addressof(code))
+        print(ctypes.CDLL(None).syscall({NUMBER["seccomp"]}, 1, 1, program), flush=True)
+    """
+    for _ in range(4):
+        with box.start("--", "python3", "-c", source) as process:
+            assert process.stdout.readline() == b"0\n"
+        sleeper.wait_for(0)

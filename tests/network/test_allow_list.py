@@ -198,7 +198,6 @@ def test_the_operators_own_proxy_is_used_and_its_password_stays_outside(shutfast
 @pytest.mark.parametrize(
     ("options", "code"),
     [
-        (["--backend", "landlock"], "isolation_unavailable"),
         (["--backend", "host", "--unsafe-host"], "isolation_unavailable"),
         (["--backend", "remote"], "isolation_unavailable"),
         (["--waive", "network"], "invalid_request"),

@@ -30,9 +30,10 @@ def install(box, *packages, **fields):
     return box.call("POST", "/packages", {"packages": packages, **fields})
 
 
-def test_pip_and_npm_install_into_a_place_that_lasts(own_server, config):
+@pytest.mark.parametrize("backend", ["native", "landlock"])
+def test_pip_and_npm_install_into_a_place_that_lasts(own_server, config, backend):
     need_program("npm")
-    api = own_server.start(config).client()
+    api = own_server.start(f'{config}\nbackend = "{backend}"').client()
     box = api.sandbox()
     assert "ModuleNotFoundError" in box.python(IMPORT)["stderr"]
     assert "Successfully installed" in printed(install(box, "greeting==1.0").ok())

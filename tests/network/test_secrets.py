@@ -22,10 +22,10 @@ def value():
     return unique("value")
 
 
-@pytest.fixture
-def box(shutfast, tls_site, certificate, value):
+@pytest.fixture(params=["native", "landlock"])
+def box(request, shutfast, tls_site, certificate, value):
     trusting = shutfast.with_env(SSL_CERT_FILE=certificate[0], KEY=value)
-    return trusting.with_options("--secret", f"KEY@{tls_site.host}")
+    return trusting.with_options("--backend", request.param, "--secret", f"KEY@{tls_site.host}")
 
 
 def test_the_secret_reaches_its_host_and_is_nowhere_in_the_sandbox(box, tls_site, value):
@@ -40,8 +40,10 @@ def test_the_secret_reaches_its_host_and_is_nowhere_in_the_sandbox(box, tls_site
     assert "PRIVATE KEY-----" not in result["stdout"]
 
 
+@pytest.mark.parametrize("backend", ["native", "landlock"])
 @pytest.mark.parametrize("source", ["file", "variable"])
-def test_the_secret_is_not_in_the_guests_memory(shutfast, scratch, value, source):
+def test_the_secret_is_not_in_the_guests_memory(shutfast, scratch, value, source, backend):
+    shutfast = shutfast.with_options("--backend", backend)
     need(CURRENT.is_root, "root, to read the guest's memory")
     place = scratch.file("keys/key", value) if source == "file" else "KEY"
     keys = f'allow = ["a.invalid"], secrets.KEY = {{ host = "a.invalid", {source} = "{place}" }}'

@@ -1,10 +1,12 @@
 """Runs a program with no sandbox. Namespaces keep it off the network, and end what it leaves running."""
 
+import socket
 import subprocess
 from pathlib import Path
 
 from support.command import PATIENCE, Done
 from support.files import Scratch
+from support.hosts import is_filtered
 from support.needs import SYSTEM_PATH, need_program
 from support.users import CURRENT
 
@@ -30,7 +32,6 @@ exit
 
 def run_outside(command: list[str], workspace: Path, scratch: Scratch, path: str) -> Done:
     """Runs `command` as the owner of `scratch`, with a new home folder and no inherited variable."""
-    need_program("ip", f"{SYSTEM_PATH}:/usr/sbin")
     user, home = scratch.owner, scratch.folder("outside-home")
     if CURRENT.is_root:
         entry = f"tester:x:{user.uid}:{user.gid}::{home}:/bin/sh\n"
@@ -38,13 +39,20 @@ def run_outside(command: list[str], workspace: Path, scratch: Scratch, path: str
         start = ["sh", "-ec", STARTED_BY_ROOT, "sh", str(passwd), str(user.uid), str(user.gid)]
     else:
         start = ["--map-current-user", "--keep-caps", "sh", "-ec", STARTED_BY_USER, "sh"]
+    start = ["unshare", *NAMESPACES, *start]
+    if is_filtered():
+        # A container denies namespaces. scripts/in-docker gives it no network, and names the user.
+        assert socket.if_nameindex() == [(1, "lo")]
+        start = ["setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", "--clear-groups", "--"]
+    else:
+        need_program("ip", f"{SYSTEM_PATH}:/usr/sbin")
     variables = [f"PATH={path}", f"HOME={home}", f"TMPDIR={scratch.folder('tmp')}"]
     variables += ["LANG=C.UTF-8", "SHELL=/bin/sh"]
     # A pipe belongs to whoever made it, and only they can open it again as /dev/stdout.
     stdout, stderr = scratch.file("stdout"), scratch.file("stderr")
     with stdout.open("ab") as stdout_file, stderr.open("ab") as stderr_file:
         done = subprocess.run(
-            ["unshare", *NAMESPACES, *start, "env", "--ignore-environment", *variables, *command],
+            [*start, "env", "--ignore-environment", *variables, *command],
             cwd=workspace,
             env={"PATH": f"{SYSTEM_PATH}:/usr/sbin"},
             stdin=subprocess.DEVNULL,

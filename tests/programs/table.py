@@ -31,6 +31,8 @@ class Program:
     report: str = ""
     # Flags for work that the defaults stop on purpose. A run without them must get a note that names them.
     flags: list[str] = field(default_factory=list)
+    # Why it cannot work under `landlock`. docs/programs.md lists these.
+    needs_namespaces: str = ""
 
     def __post_init__(self) -> None:
         if bool(self.bash) == bool(self.python) or not self.prints:

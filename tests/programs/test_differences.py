@@ -15,7 +15,9 @@ EXIT_64 = ".globl _start\n_start: mov $60, %eax; xor %edi, %edi; syscall\n"
 
 
 @pytest.fixture
-def box(box, workspace):
+def box(box, backend, workspace):
+    if backend == "landlock":
+        pytest.skip("landlock: these are the differences that namespaces make")
     return box.with_options("--workspace", workspace)
 
 

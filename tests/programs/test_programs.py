@@ -17,6 +17,7 @@ from programs.table import INPUTS, TABLES, Program, load
 from support.command import notes
 from support.environments import environment
 from support.files import Scratch, link_or_copy
+from support.hosts import is_filtered
 from support.needs import SYSTEM_PATH, need, need_program
 from support.users import CURRENT
 
@@ -65,7 +66,9 @@ def written_files(workspace: Path) -> dict[str, tuple[str, str]]:
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
-def test_a_program_gives_the_same_results_inside_and_outside(program, box, scratch, public_folder):
+def test_a_program_gives_the_same_results_inside_and_outside(program, box, backend, scratch, public_folder):
+    if backend == "landlock" and program.needs_namespaces:
+        pytest.skip(f"landlock: {program.needs_namespaces}")
     path = f"{public_rust(public_folder)}:{SYSTEM_PATH}" if "cargo" in program.needs else SYSTEM_PATH
     for name in program.needs:
         need_program(name, path)
@@ -78,6 +81,8 @@ def test_a_program_gives_the_same_results_inside_and_outside(program, box, scrat
 
     workspace = fresh_workspace(program, scratch)
     outside = run_outside(command, workspace, scratch, path)
+    if outside.status != 0 and is_filtered():
+        pytest.skip("the container itself denies it")
     assert outside.status == 0, f"it fails with no sandbox: {outside!r}"
     assert program.prints in outside.stdout
     files_outside = written_files(workspace)

@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 import shutfast
-from shutfast import InvalidRequestError, IsolationUnavailableError, Sandbox
+from shutfast import InvalidRequestError, Sandbox
 
 FIX = r"in `write=\[...\]` as well as `workspace`"
 
@@ -191,14 +191,15 @@ def test_a_venv_in_the_workspace_is_read_only(scratch, workspace, on_path):
     assert not can_write(".venv/lib/site-packages/planted.pth", workspace=workspace)
 
 
-def test_a_back_end_that_cannot_make_an_entry_read_only_gives_the_fix(scratch, workspace, on_path):
+def test_an_entry_is_read_only_under_landlock_too(scratch, workspace, on_path):
     on_path(scratch.folder(workspace / "src"))
     # Under `landlock`, root's workload cannot write root's folders.
     options = {"workspace": workspace, "backend": "landlock", "python": "/usr/bin/python3"}
-    workspace.chmod(0o777)
-    with pytest.raises(IsolationUnavailableError, match=f"imports from {workspace}/src.*{FIX}"):
-        shell("true", **options)
-    assert shell("true", **options, write=[workspace]).ok
+    for folder in workspace, workspace / "src":
+        folder.chmod(0o777)
+    assert shell("touch made", **options).ok
+    assert not shell("touch src/planted.py", **options).ok
+    assert shell("touch src/planted.py", **options, write=[workspace]).ok
 
 
 def test_a_config_files_grants_are_checked_too(scratch, workspace, on_path):

@@ -157,7 +157,7 @@ def test_without_isolation_nothing_runs(program, workspace):
 
 
 def test_the_host_back_end_cannot_be_had():
-    with pytest.raises(InvalidRequestError, match="unsafe-host"):
+    with pytest.raises(InvalidRequestError, match="confines nothing"):
         shutfast.run(command=["true"], backend="host")
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
@@ -55,7 +56,13 @@ def public_checkout(public_folder: Path) -> Path:
 
 
 def run_suite(
-    python: Path, suite: str, binary: Path, public_folder: Path, scratch: Scratch, **variables: str
+    python: Path,
+    suite: str,
+    binary: Path,
+    public_folder: Path,
+    scratch: Scratch,
+    under: Callable[[], None] | None = None,
+    **variables: str,
 ) -> Counter:
     """Runs pytest on tests/SUITE as the owner of `scratch`. It must pass. Counts the tests by outcome."""
     checkout, report = public_checkout(public_folder), scratch.path / "report.xml"
@@ -77,6 +84,7 @@ def run_suite(
         stderr=subprocess.STDOUT,
         text=True,
         timeout=SUITE_PATIENCE,
+        preexec_fn=under,
         **scratch.owner.credentials,
     )
     if done.returncode != 0:

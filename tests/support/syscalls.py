@@ -30,6 +30,7 @@ _NUMBERS = {
     "landlock_add_rule": (445, 445),
     "landlock_create_ruleset": (444, 444),
     "landlock_restrict_self": (446, 446),
+    "listen": (50, 201),
     "memfd_create": (319, 279),
     "mount": (165, 40),
     "mount_setattr": (442, 442),

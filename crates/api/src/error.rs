@@ -35,6 +35,8 @@ pub enum Cause {
     NamespacesUsedUp,
     /// The kernel has no Landlock, or it is switched off.
     LandlockMissing,
+    /// Code could run here, or use a grant, only as root.
+    NeedsRoot,
     /// The host lacks something else, and the remedy is to ask `shutfast doctor` what.
     HostUnsuitable,
     /// A request does not fit the OpenAPI schema, and the remedy points to that schema.

@@ -7,6 +7,8 @@ pub struct Capabilities {
     pub programs: ProgramSource,
     /// It runs on this machine, so it can be granted folders, and a workspace can outlive an instance.
     pub is_local: bool,
+    /// It makes namespaces itself, so the host must allow that.
+    pub makes_namespaces: bool,
     /// It can keep code to an allow-list of hosts.
     pub allow_list: bool,
     /// It can give a program a terminal.

@@ -52,6 +52,7 @@ impl Backend for Unconfined {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             confines: false,
+            makes_namespaces: false,
             programs: ProgramSource::Host,
             is_local: true,
             allow_list: false,

@@ -55,7 +55,10 @@ pub(crate) fn deny_writes(
     Ok(())
 }
 
-fn leading_folders(policy: &Policy, grants: &ResolvedGrants) -> io::Result<BTreeSet<PathBuf>> {
+pub(crate) fn leading_folders(
+    policy: &Policy,
+    grants: &ResolvedGrants,
+) -> io::Result<BTreeSet<PathBuf>> {
     let named_reads = grants.reads.iter().filter(|(_, is_named)| *is_named);
     let mut paths: Vec<_> = named_reads.map(|(path, _)| path.clone()).collect();
     paths.extend(grants.writable.iter().cloned());

@@ -15,6 +15,7 @@ mod capabilities;
 mod confined_process;
 mod container;
 mod engines;
+mod grant_access;
 mod host;
 mod internal_commands;
 mod kubernetes;

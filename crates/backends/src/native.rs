@@ -26,6 +26,7 @@ use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::confined_process;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
+use crate::grant_access::GrantAccess;
 use crate::machine::{self, MachineSize};
 use crate::sanitizers;
 use crate::spec::SandboxSpec;
@@ -61,6 +62,7 @@ impl Backend for Native {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             confines: true,
+            makes_namespaces: true,
             programs: ProgramSource::Host,
             is_local: true,
             allow_list: true,
@@ -74,6 +76,7 @@ impl Backend for Native {
     fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
         let SandboxSpec { policy, warm, .. } = launch.spec;
         let cgroups = launch.host.cgroups()?;
+        let access = GrantAccess::choose(policy, &launch.grants, launch.spec.optional_reads)?;
         let grants = launch.grants.mounted_natively(launch.overlays)?;
         let size = MachineSize::of(policy, cgroups)?;
         let system = SystemView::new(&grants, policy.requires(Guarantee::Network))
@@ -84,6 +87,8 @@ impl Backend for Native {
             grants: &grants,
             machine: &machine::view(&size)?,
             system: &system.entries,
+            can_idmap: access == GrantAccess::Idmapped,
+            owner: access.owner(),
             spawn_mode: launch.host.spawn_mode(),
             entry: ENTRY_POINT,
             warm: warm.map(|(template, lifetime)| WarmParent {
@@ -92,7 +97,7 @@ impl Backend for Native {
             }),
         })?;
         Ok(Box::new(move || {
-            verify(unverified, policy, cgroups, &grants, system, warm)
+            verify(unverified, policy, cgroups, &grants, access, system, warm)
         }))
     }
 }
@@ -128,14 +133,18 @@ fn verify(
     policy: &Policy,
     cgroups: &HostCgroups,
     grants: &ResolvedGrants,
+    access: GrantAccess,
     system: SystemView,
     warm: Option<(&Template, Lifetime)>,
 ) -> Result<Verified, Error> {
     let sandbox = unverified.verify()?;
+    access
+        .lend_stored_workspace(grants, sandbox.init.id())
+        .context("give the sandbox its workspace")?;
     if let Some((template, _)) = warm {
         warm::adopt(template, &sandbox)?;
     }
-    let confinement = &confinement_of(&sandbox, policy, cgroups);
+    let confinement = &confinement_of(&sandbox, policy, cgroups, access);
     crate::leading_folders::deny_writes(sandbox.meter_files.root.as_fd(), policy, grants)
         .context("make the folders above the grants read-only")?;
     let mut meter = meter(sandbox.meter_files, confinement.private_network);
@@ -219,6 +228,7 @@ fn confinement_of(
     sandbox: &NativeSandbox,
     policy: &Policy,
     cgroups: &HostCgroups,
+    access: GrantAccess,
 ) -> VerifiedConfinement {
     let plan = &sandbox.plan;
     let disk = if plan.measures_workspace || plan.measures_grants {
@@ -236,7 +246,7 @@ fn confinement_of(
         memory: mechanism(Controller::Memory, LimitMechanism::Supervisor),
         pids: mechanism(Controller::Pids, LimitMechanism::Rlimit),
         cpu: mechanism(Controller::Cpu, LimitMechanism::Affinity),
-        separate_user: plan.separate_user,
+        separate_user: plan.separate_user && access.owner().is_none(),
         is_host_root: false,
         caveats: sandbox.caveats.clone(),
     }

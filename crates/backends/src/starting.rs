@@ -145,6 +145,13 @@ impl<'a> Selection<'a> {
     }
 
     fn all_failed(&self) -> Error {
+        // One option settles this refusal, and the other back ends' reasons would bury it.
+        if let Some((_, last)) = self.passed_over.last()
+            && last.cause == Cause::NeedsRoot
+            && self.launch.spec.policy.requires(Guarantee::Privileges)
+        {
+            return with_waiver_first(last);
+        }
         if let [(_, first), others @ ..] = &self.passed_over[..]
             && others.iter().all(|(_, other)| other == first)
         {
@@ -165,6 +172,18 @@ impl<'a> Selection<'a> {
             format!("for {}", remedies.join(". For ")),
         )
     }
+}
+
+fn with_waiver_first(error: &Error) -> Error {
+    let waiver = PolicyOption::Waive.set_to(Guarantee::Privileges);
+    Error::unavailable(
+        format_args!("this needs {waiver}, because {}", error.reason()),
+        format!(
+            "add {waiver} to run code as root, with no capabilities and still confined; or {}",
+            error.remedy
+        ),
+    )
+    .caused_by(Cause::NeedsRoot)
 }
 
 /// Refuses a report that lacks a guarantee which the policy requires.
@@ -248,6 +267,7 @@ mod tests {
         fn capabilities(&self) -> Capabilities {
             Capabilities {
                 confines: self.name != Host,
+                makes_namespaces: false,
                 programs: ProgramSource::Host,
                 is_local: true,
                 allow_list: self.name != Landlock,

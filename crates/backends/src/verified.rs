@@ -18,7 +18,7 @@ pub struct Verified {
     pub handle: Box<dyn InstanceHandle>,
     /// A socket that listens at `PROXY` inside. Without one, connections come through the channel.
     pub proxy_listener: Option<TcpListener>,
-    /// The protected paths that read-only mounts hold.
+    /// The protected paths that are read-only for the whole of a run.
     pub read_only: Vec<PathBuf>,
 }
 

@@ -8,6 +8,7 @@ mod connection;
 mod decisions;
 mod dial;
 mod forward;
+mod listener;
 mod lookup;
 mod proxy;
 mod route;

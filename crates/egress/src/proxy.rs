@@ -11,12 +11,13 @@ use std::time::Duration;
 use shutfast_api::{BlockedHost, Error};
 use shutfast_http::UpstreamProxies;
 use shutfast_policy::{Host, Network};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
 
 use crate::connection;
 use crate::decisions::{DecisionLog, DecisionRecorder};
+use crate::listener::ProxyListener;
 use crate::lookup::{self, NameResolver};
 use crate::secrets::ProxySecrets;
 use crate::state::ProxyState;
@@ -80,11 +81,11 @@ impl Proxy {
     pub fn listen(&self, listener: std::net::TcpListener) -> io::Result<()> {
         let _context = self.state.runtime.enter();
         listener.set_nonblocking(true)?;
-        let listener = TcpListener::from_std(listener)?;
+        let listener = ProxyListener::new(listener)?;
         let state = self.state.clone();
         self.state.spawn(async move {
             loop {
-                match accept(&listener).await {
+                match listener.accept().await {
                     Ok(socket) => connection::serve(&state, socket),
                     // The client has gone, or descriptors have run out. Both pass.
                     Err(_) => tokio::time::sleep(ACCEPT_RETRY_DELAY).await,
@@ -167,10 +168,4 @@ impl Proxy {
     pub fn blocked_since(&self, mark: u64) -> Vec<BlockedHost> {
         self.state.decisions.blocked_since(mark)
     }
-}
-
-async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
-    let (socket, _address) = listener.accept().await?;
-    socket.set_nodelay(true)?;
-    Ok(socket)
 }

@@ -9,12 +9,10 @@ use shutfast_meter::{MemoryKills, ProcessTable};
 use shutfast_protocol::Lifetime;
 
 use crate::calls::CallAnswerer;
-use crate::terminals::Terminals;
 
 pub struct GuestContext {
     /// The instance's processes. No workload can hide from this table.
     pub processes: ProcessTable,
-    pub terminals: Terminals,
     pub calls: CallAnswerer,
     pub warm_child: Option<WarmChild>,
     /// Nothing stops a workload that is started as /proc/self/exe from reaching shutfast's binary.
@@ -29,7 +27,6 @@ impl GuestContext {
     pub fn new(processes: ProcessTable) -> Self {
         Self {
             processes,
-            terminals: Terminals { tracer: None },
             calls: CallAnswerer::default(),
             warm_child: None,
             own_binary_exposed: false,

@@ -18,12 +18,10 @@ mod proxy;
 mod serve;
 mod start;
 mod streams;
-mod terminals;
 mod tunnels;
 mod warm;
 
 pub use context::{GuestContext, WarmChild};
 pub use files::LEADING_FOLDER_MODE;
 pub use serve::{serve, serve_on};
-pub use terminals::{Terminals, supply_terminal};
 pub use tunnels::Tunnels;

@@ -21,14 +21,12 @@ use crate::descendants::Descendants;
 use crate::interpreter::Interpreter;
 use crate::process::GuestProcess;
 use crate::program_setup::ProgramSetup;
-use crate::terminals::Terminals;
 use crate::warm::WarmFork;
 use crate::{disk, files, start, streams};
 
 pub(crate) struct ProcessSet {
     processes: BTreeMap<ProcessId, GuestProcess>,
     descendants: Descendants,
-    terminals: Terminals,
     interpreter: Option<Interpreter>,
     /// The interpreter ended between cells, and the next cell is to report that.
     interpreter_lost: bool,
@@ -38,16 +36,10 @@ pub(crate) struct ProcessSet {
 }
 
 impl ProcessSet {
-    pub fn new(
-        descendants: Descendants,
-        terminals: Terminals,
-        warm_fork: WarmFork,
-        through_shell: bool,
-    ) -> Self {
+    pub fn new(descendants: Descendants, warm_fork: WarmFork, through_shell: bool) -> Self {
         Self {
             processes: BTreeMap::new(),
             descendants,
-            terminals,
             interpreter: None,
             interpreter_lost: false,
             warm_fork,
@@ -127,7 +119,7 @@ impl ProcessSet {
 
     /// Returns `None` if there is no such program.
     fn spawn(&mut self, id: ProcessId, start: &Start) -> io::Result<Option<GuestProcess>> {
-        let (mut guest_ends, program_ends) = streams::make(start.streams, &self.terminals)?;
+        let (mut guest_ends, program_ends) = streams::make(start.streams)?;
         let setup = ProgramSetup {
             stdio: program_ends.borrow(),
             terminal: matches!(start.streams, Streams::Terminal { .. }),

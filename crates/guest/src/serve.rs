@@ -43,7 +43,6 @@ pub fn serve_on(input: OwnedFd, output: Option<OwnedFd>, context: GuestContext) 
         memory_kills: context.memory_kills,
         processes: ProcessSet::new(
             Descendants::new(context.processes),
-            context.terminals,
             WarmFork::new(context.warm_child),
             context.own_binary_exposed,
         ),

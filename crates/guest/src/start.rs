@@ -78,6 +78,10 @@ pub(crate) fn start(
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NOEXEC) => {
                 spawn(shell, &[shell, path])
             }
+            // A tracer cannot see the working folder of a child of the guest, and so needs the whole path.
+            Err(_) if Path::new(path).is_relative() => {
+                spawn(Path::new(&program.folder).join(path).as_os_str(), &[name])
+            }
             spawned => spawned,
         }
     }?;

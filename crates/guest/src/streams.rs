@@ -5,10 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::OFlags;
 use rustix::pipe::PipeFlags;
+use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
 use shutfast_protocol::{Stream, Streams, TerminalSize};
-
-use crate::terminals::Terminals;
 
 /// The guest's ends, which do not block.
 pub(crate) struct GuestEnds {
@@ -35,15 +34,12 @@ impl GuestEnds {
     }
 }
 
-pub(crate) fn make(
-    streams: Streams,
-    terminals: &Terminals,
-) -> io::Result<(GuestEnds, ProgramEnds)> {
+pub(crate) fn make(streams: Streams) -> io::Result<(GuestEnds, ProgramEnds)> {
     let mut guest_end;
     let stdin;
     let stdout;
     if let Streams::Terminal { size, .. } = streams {
-        let (terminal, program_end) = make_terminal(size, terminals)?;
+        let (terminal, program_end) = make_terminal(size)?;
         guest_end = GuestEnds {
             input: terminal.try_clone()?,
             outputs: vec![(Stream::Stdout, terminal)],
@@ -76,8 +72,11 @@ pub(crate) fn make(
     Ok((guest_end, ProgramEnds([stdin, stdout, stderr])))
 }
 
-fn make_terminal(size: TerminalSize, terminals: &Terminals) -> io::Result<(OwnedFd, OwnedFd)> {
-    let [guest_end, program_end] = terminals.open()?;
+fn make_terminal(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let guest_end = rustix::pty::openpt(flags)?;
+    rustix::pty::unlockpt(&guest_end)?;
+    let program_end = rustix::pty::ioctl_tiocgptpeer(&guest_end, flags)?;
     let mut modes = rustix::termios::tcgetattr(&program_end)?;
     modes.input_modes |= InputModes::IUTF8;
     rustix::termios::tcsetattr(&program_end, OptionalActions::Now, &modes)?;

@@ -16,9 +16,9 @@ use crate::grants::Grant;
 use crate::inside::INSIDE_ID;
 
 /// A sandbox's id is this plus its init's process id. systemd leaves this range unassigned, and it is above any usual subordinate range.
-const FIRST_SANDBOX_ID: u32 = 0x7000_0000;
+pub const FIRST_SANDBOX_ID: u32 = 0x7000_0000;
 /// The id for a root whose own user namespace has few ids, as in a system container.
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 
 /// The host's ids for a sandbox's workload.
 pub struct Identity {
@@ -52,6 +52,12 @@ impl Identity {
         }
         // This root is the only mapped user. Verification refuses if it is the host's root.
         Ok(caller)
+    }
+
+    /// Takes `owner`'s uid and gid instead, if there is one.
+    pub fn or_owner(self, owner: Option<(u32, u32)>) -> Self {
+        let (uid, gid) = owner.unwrap_or((self.uid, self.gid));
+        Self { uid, gid, ..self }
     }
 
     /// Whether the workload has another id than the caller's.

@@ -57,16 +57,16 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     };
 
     let system = OpenedSystem::open(&plan.system)?;
-    // Capabilities in the new user namespace survive this, because it has no root to change from.
-    identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).context("change user")?;
-    rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
-    // Grants are opened while the host's files are in reach. A launcher that is root opens them itself.
+    // Grants are opened with the launcher's ids, while the host's files are in reach.
     let mut grant_mounts = Vec::new();
-    if !plan.separate_user {
+    if !plan.idmaps {
         for grant in &plan.grants {
             grant_mounts.push(grant.open_restricted_mount()?);
         }
     }
+    // Capabilities in the new user namespace survive this, because it has no root to change from.
+    identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).context("change user")?;
+    rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
     let proc = rootfs::mount_unhidden_proc().context("mount a private /proc")?;
     let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine, None)?;
     // The launcher is still making the network namespace, so this takes no time from the launch.

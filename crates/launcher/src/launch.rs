@@ -48,6 +48,10 @@ pub struct LaunchRequest<'a, 'b> {
     pub grants: &'b ResolvedGrants,
     pub machine: &'b MachineView,
     pub system: &'b [SystemEntry],
+    /// Whether root may make idmapped mounts.
+    pub can_idmap: bool,
+    /// The uid and gid that root's workload takes in place of its own.
+    pub owner: Option<(u32, u32)>,
     pub spawn_mode: SpawnMode,
     /// The result of [`init_entry_point`].
     pub entry: EntryPoint,
@@ -113,6 +117,7 @@ pub fn launch<'a>(request: LaunchRequest<'a, '_>) -> Result<Unverified<'a>, Erro
         mode: request.spawn_mode,
         entry: request.entry,
         parent_user_namespace: warm.map(|parent| parent.user_namespace),
+        owner: request.owner,
     };
     let (init, channel) = spawn.spawn_in_cgroup(&cgroup, |error| {
         namespaces_denied("make the namespaces", error)
@@ -140,6 +145,7 @@ fn provision(
     let path = format!("/proc/{}", init.id().as_raw_pid());
     let process = procfs::open(path, OFlags::PATH).context("find the sandbox in /proc")?;
     let identity = Identity::choose(init.id()).context("choose the sandbox's user")?;
+    let identity = identity.or_owner(request.owner);
     // Beneath a template's user namespace, spawning has mapped the ids already.
     if request.warm.is_none() {
         let mapped = identity.map(process.as_fd());
@@ -149,6 +155,7 @@ fn provision(
     let user_namespace =
         procfs::open_at(&process, "ns/user", OFlags::RDONLY).context("open the user namespace")?;
     plan.separate_user = identity.is_separate();
+    plan.idmaps = plan.separate_user && request.can_idmap;
     let message = LauncherMessage::Plan(Box::new(plan.clone()));
     message
         .send(channel, &[])
@@ -179,7 +186,7 @@ fn provision(
         resources.push((FdName::CgroupJoin, file));
     }
     let mut caveats = cgroup.caveats();
-    if plan.separate_user {
+    if plan.idmaps {
         for mount in identity.open_as_owner(&plan.grants, &mut caveats)? {
             resources.push((FdName::GrantMount, mount));
         }

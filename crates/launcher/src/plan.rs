@@ -22,8 +22,10 @@ pub struct LaunchPlan {
     pub grants: Vec<Grant>,
     pub links: Vec<Symlink>,
     pub system: Vec<SystemEntry>,
-    /// The launcher is root, so it opens the grants, and the workload gets a host uid of its own.
+    /// The launcher is root, so the workload gets another host uid.
     pub separate_user: bool,
+    /// The launcher opens the grants, as idmapped mounts. Otherwise init opens them.
+    pub idmaps: bool,
     pub private_network: bool,
     /// The size of the root's tmpfs.
     pub disk_bytes: Option<u64>,
@@ -43,7 +45,7 @@ pub struct LaunchPlan {
 }
 
 impl LaunchPlan {
-    /// `separate_user` is left false, since the user is chosen once init has started.
+    /// `separate_user` and `idmaps` are left false, since the user is chosen once init has started.
     pub(crate) fn new(
         policy: &Policy,
         grants: &ResolvedGrants,
@@ -72,6 +74,7 @@ impl LaunchPlan {
             links: grants.links.clone(),
             system: system.to_vec(),
             separate_user: false,
+            idmaps: false,
             private_network,
             disk_bytes: limits_disk.then_some(limits.disk.0),
             persistent_workspace: grants.persistent_workspace.clone(),

@@ -53,6 +53,8 @@ pub struct SpawnRequest<'a> {
     pub entry: EntryPoint,
     /// The new user namespace is made beneath this one, and its ids are mapped before `spawn` returns.
     pub parent_user_namespace: Option<BorrowedFd<'a>>,
+    /// The ids to map there, in place of the sandbox's own.
+    pub owner: Option<(u32, u32)>,
 }
 
 impl SpawnRequest<'_> {
@@ -61,6 +63,7 @@ impl SpawnRequest<'_> {
             mode,
             entry,
             parent_user_namespace: None,
+            owner: None,
         }
     }
 
@@ -96,7 +99,7 @@ impl SpawnRequest<'_> {
         signals::restore_default(libc::SIGCHLD);
         let (channel, child_end) = UnixStream::pair()?;
         if let Some(namespace) = self.parent_user_namespace {
-            wire::send(&channel, &(), &[namespace])?;
+            wire::send(&channel, &self.owner, &[namespace])?;
         }
         let pid = if self.mode == SpawnMode::Fork && self.parent_user_namespace.is_none() {
             fork_detached(self.entry.namespaces, cgroup, child_end, self.entry.main)?
@@ -170,13 +173,13 @@ fn fork_nested_sibling(
     cgroup: Option<BorrowedFd>,
     channel: UnixStream,
 ) -> io::Result<Pid> {
-    let ((), files) = wire::receive(&channel)?;
+    let (owner, files) = wire::receive(&channel)?;
     let parent = files.first().ok_or(Errno::BADF)?;
     rustix::thread::move_into_link_name_space(parent.as_fd(), Some(LinkNameSpaceType::User))?;
     let pid = fork_sibling(entry, cgroup, channel)?;
     let mapped = Identity::choose(pid).and_then(|identity| {
         let process = File::open(format!("/proc/{}", pid.as_raw_pid()))?;
-        identity.map(process.as_fd())
+        identity.or_owner(owner).map(process.as_fd())
     });
     // The parent must get the id even after a failure, to reap the process. The failure is not lost: with no
     // map, the process cannot change its user, and reports that.

@@ -49,6 +49,12 @@ pub enum Command {
         /// Try the container engines, with this image
         #[arg(long, value_name = "REF")]
         image: Option<String>,
+        /// Install the AppArmor profile that `native` needs on Ubuntu, after showing it and asking
+        #[arg(long, conflicts_with_all = ["json", "image"])]
+        fix: bool,
+        /// Do not ask before fixing
+        #[arg(long, requires = "fix", conflicts_with_all = ["json", "image"])]
+        yes: bool,
     },
     /// Serve runs and persistent sandboxes to tenants over HTTP
     Serve(ServeArguments),

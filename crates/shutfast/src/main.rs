@@ -55,7 +55,8 @@ fn main() -> ExitCode {
     let (json, status) = match command {
         Command::Run(arguments) => (arguments.json, run::run(*arguments)),
         Command::Check(arguments) => (arguments.json, check::check(*arguments)),
-        Command::Doctor { json, image } => (json, doctor::doctor(json, image)),
+        Command::Doctor { fix: true, yes, .. } => (false, doctor::fix(yes)),
+        Command::Doctor { json, image, .. } => (json, doctor::doctor(json, image)),
         Command::Serve(arguments) => (arguments.private, serve::serve(arguments)),
         Command::Mcp(flags) => (false, serve::mcp(*flags)),
         Command::Token(command) => (false, token::token(command)),

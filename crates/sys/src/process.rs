@@ -83,8 +83,7 @@ pub fn fork(flags: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>>
     if !has_one_thread()? {
         return Err(io::Error::other("the launcher has more than one thread"));
     }
-    let own_and_parent_ids = || (rustix::process::getpid(), rustix::process::getppid());
-    let ids_before = own_and_parent_ids();
+    let ids_before = distinguishing_ids();
     let pid = match cgroup {
         Some(cgroup) => {
             const CLONE_INTO_CGROUP: u64 = 1 << 33;
@@ -105,12 +104,20 @@ pub fn fork(flags: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>>
         }
     };
     // A seccomp filter can make the call return 0 without making it.
-    if pid == 0 && own_and_parent_ids() == ids_before {
+    if pid == 0 && distinguishing_ids() == ids_before {
         return Err(io::Error::other(
             "the kernel reported success but made no process",
         ));
     }
     Ok(Pid::from_raw(pid as i32))
+}
+
+/// Ids that differ between a process and its fork. A container's first process and a new PID namespace's are
+/// both 1 and have no parent, so only their names in /proc tell them apart.
+fn distinguishing_ids() -> (Pid, Option<Pid>, Option<std::path::PathBuf>) {
+    let own = rustix::process::getpid();
+    let in_proc = own.is_init().then(|| std::fs::read_link("/proc/self").ok());
+    (own, rustix::process::getppid(), in_proc.flatten())
 }
 
 fn has_one_thread() -> io::Result<bool> {

@@ -9,39 +9,35 @@ use std::io;
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use crate::registers::{ptrace, set_arguments, set_number, set_result};
+use crate::registers::ptrace;
 use crate::result::{check, errno_of};
 
 const CONTINUE: c_long = 7;
 const CONTINUE_TO_RETURN: c_long = 24;
 const GET_EVENT_MESSAGE: c_long = 0x4201;
 const SEIZE: c_long = 0x4206;
+const INTERRUPT: c_long = 0x4207;
 const LISTEN: c_long = 0x4208;
+const GET_SIGNAL_MASK: c_long = 0x420A;
+const SET_SIGNAL_MASK: c_long = 0x420B;
 const GET_SYSCALL_INFO: c_long = 0x420E;
+const AT_RETURN: u64 = 2;
 const AT_SECCOMP_STOP: u64 = 3;
 
 /// A system call that waits for the tracer's answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct TracedCall {
     pub caller: Pid,
     pub number: i64,
     pub arguments: [u64; 6],
 }
 
-pub enum CallAnswer {
-    /// The call is made. This is only ever decided from registers, which the caller cannot change while it is stopped.
-    Proceed,
-    /// The call is not made, and returns this.
-    Return(Result<(), Errno>),
-    /// This call is made instead, with these as its second to fourth arguments. The filter judges it afresh.
-    /// [`TraceEvent::Returned`] follows, and needs [`TracedCall::restore`].
-    Replace(i64, [u64; 3]),
-}
-
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TraceEvent {
     Ended,
     /// The filter has passed a call of the task to the tracer.
     Asked,
-    /// A call that was replaced has ended.
+    /// A call has ended, after [`resume_until_return`].
     Returned,
     Forked,
     Executed,
@@ -136,6 +132,12 @@ pub fn resume(task: Pid, signal: c_int) -> io::Result<()> {
     unsafe { ptrace(CONTINUE, task, 0, signal as usize) }.map(drop)
 }
 
+/// Makes a task stop again soon. The event is [`TraceEvent::Stopped`] if job control has stopped its process.
+pub fn interrupt(task: Pid) -> io::Result<()> {
+    // SAFETY: the request takes nothing.
+    unsafe { ptrace(INTERRUPT, task, 0, 0) }.map(drop)
+}
+
 /// Leaves it stopped until it is sent SIGCONT, as if it were not traced.
 pub fn leave_stopped(task: Pid) -> io::Result<()> {
     // SAFETY: the request takes nothing.
@@ -150,24 +152,62 @@ pub fn other_id(task: Pid) -> io::Result<Option<Pid>> {
     Ok(Pid::from_raw((id as i32).max(0)))
 }
 
+/// Lets a task that is stopped at the start of a call go on, as far as [`TraceEvent::Returned`].
+pub fn resume_until_return(task: Pid) -> io::Result<()> {
+    // SAFETY: the request takes a number.
+    unsafe { ptrace(CONTINUE_TO_RETURN, task, 0, 0) }.map(drop)
+}
+
+/// Sets which signals a stopped task blocks, and returns those that it blocked before.
+pub fn swap_signal_mask(task: Pid, mask: u64) -> io::Result<u64> {
+    let mut former = 0u64;
+    // SAFETY: the first request fills one word, and the second reads one.
+    unsafe {
+        ptrace(
+            GET_SIGNAL_MASK,
+            task,
+            size_of::<u64>(),
+            &raw mut former as usize,
+        )?;
+        ptrace(
+            SET_SIGNAL_MASK,
+            task,
+            size_of::<u64>(),
+            &raw const mask as usize,
+        )?;
+    }
+    Ok(former)
+}
+
+/// The words of `struct ptrace_syscall_info` that depend on the kind of stop. Gives ESRCH for another kind,
+/// which means that the task has been killed since.
+fn call_details(task: Pid, expected_kind: u64) -> io::Result<[u64; 8]> {
+    let mut info = [0u64; 11];
+    // SAFETY: the request fills no more than the size that it is given.
+    unsafe {
+        ptrace(
+            GET_SYSCALL_INFO,
+            task,
+            size_of_val(&info),
+            info.as_mut_ptr() as usize,
+        )
+    }?;
+    let [kind, _, _, details @ ..] = info;
+    if kind & 0xFF != expected_kind {
+        return Err(Errno::SRCH.into());
+    }
+    Ok(details)
+}
+
+/// What a call gave, after [`TraceEvent::Returned`]. An error is its number, negated.
+pub fn call_result(task: Pid) -> io::Result<i64> {
+    Ok(call_details(task, AT_RETURN)?[0] as i64)
+}
+
 impl TracedCall {
-    /// Reads the call after [`TraceEvent::Asked`]. Gives ESRCH if the caller has been killed since.
+    /// Reads the call after [`TraceEvent::Asked`].
     pub fn read(caller: Pid) -> io::Result<Self> {
-        // `struct ptrace_syscall_info`: the kind of stop in the first byte, the number in the fourth word.
-        let mut info = [0u64; 11];
-        // SAFETY: the request fills no more than the size that it is given.
-        unsafe {
-            ptrace(
-                GET_SYSCALL_INFO,
-                caller,
-                size_of_val(&info),
-                info.as_mut_ptr() as usize,
-            )
-        }?;
-        let [kind, _, _, number, arguments @ .., _] = info;
-        if kind & 0xFF != AT_SECCOMP_STOP {
-            return Err(Errno::SRCH.into());
-        }
+        let [number, arguments @ .., _] = call_details(caller, AT_SECCOMP_STOP)?;
         Ok(Self {
             caller,
             number: number as i64,
@@ -178,31 +218,5 @@ impl TracedCall {
     /// An argument that the kernel takes as an `int`.
     pub fn int(&self, index: usize) -> i32 {
         self.arguments[index] as i32
-    }
-
-    /// Answers the call, and lets its caller go on.
-    pub fn finish(&self, answer: CallAnswer) -> io::Result<()> {
-        match answer {
-            CallAnswer::Proceed => {}
-            CallAnswer::Return(result) => {
-                let result = result.map_or_else(|errno| -i64::from(errno.raw_os_error()), |()| 0);
-                set_number(self.caller, -1)?;
-                set_result(self.caller, result)?;
-            }
-            CallAnswer::Replace(number, arguments) => {
-                set_number(self.caller, number)?;
-                set_arguments(self.caller, arguments)?;
-                // SAFETY: the request takes a number.
-                return unsafe { ptrace(CONTINUE_TO_RETURN, self.caller, 0, 0) }.map(drop);
-            }
-        }
-        resume(self.caller, 0)
-    }
-
-    /// Puts back the registers that a replacement changed. Programs rely on them, and so does a restart.
-    pub fn restore(&self) -> io::Result<()> {
-        let [_, second, third, fourth, ..] = self.arguments;
-        set_number(self.caller, self.number)?;
-        set_arguments(self.caller, [second, third, fourth])
     }
 }

@@ -1,4 +1,4 @@
-//! Changes the registers of a task that is stopped in a system call.
+//! The registers of a task that is stopped in a system call.
 
 use std::ffi::c_long;
 use std::io;
@@ -7,14 +7,13 @@ use rustix::process::Pid;
 
 use crate::result::check;
 
-#[cfg(target_arch = "aarch64")]
-pub use aarch64::*;
-#[cfg(target_arch = "x86_64")]
-pub use x86_64::*;
+const GET_REGISTER_SET: c_long = 0x4204;
+const SET_REGISTER_SET: c_long = 0x4205;
+const GENERAL_REGISTERS: usize = 1;
 
 /// # Safety
 /// `address` and `data` must be what `request` takes.
-pub unsafe fn ptrace(
+pub(crate) unsafe fn ptrace(
     request: c_long,
     task: Pid,
     address: usize,
@@ -32,77 +31,129 @@ pub unsafe fn ptrace(
     })
 }
 
-#[cfg(target_arch = "x86_64")]
-mod x86_64 {
-    use std::ffi::c_long;
-    use std::io;
+/// # Safety
+/// `T` must be plain numbers, since the kernel may fill it.
+unsafe fn transfer<T>(request: c_long, task: Pid, set: usize, value: &mut T) -> io::Result<()> {
+    let mut bytes = libc::iovec {
+        iov_base: (value as *mut T).cast(),
+        iov_len: size_of::<T>(),
+    };
+    // SAFETY: the request reads or fills no more than the vector says, and `value` outlives the call.
+    unsafe { ptrace(request, task, set, &raw mut bytes as usize) }.map(drop)
+}
 
-    use rustix::process::Pid;
+/// The registers with which a task made a call. Each method that writes starts from these, so nothing of an
+/// earlier change remains.
+#[derive(Clone, Copy)]
+pub struct Registers {
+    task: Pid,
+    values: libc::user_regs_struct,
+}
 
-    use crate::registers::ptrace;
-
-    fn set(task: Pid, register: libc::c_int, value: u64) -> io::Result<()> {
-        const POKE_USER: c_long = 6;
-        // SAFETY: the request takes an offset among the tracee's registers, and a number.
-        unsafe { ptrace(POKE_USER, task, register as usize * 8, value as usize) }.map(drop)
+impl Registers {
+    /// The task must be stopped at the start of a call.
+    pub fn read(task: Pid) -> io::Result<Self> {
+        // SAFETY: the structure is plain numbers, of which all zeroes is a valid value.
+        unsafe {
+            let mut values: libc::user_regs_struct = std::mem::zeroed();
+            transfer(GET_REGISTER_SET, task, GENERAL_REGISTERS, &mut values)?;
+            Ok(Self { task, values })
+        }
     }
 
-    pub fn set_number(task: Pid, number: i64) -> io::Result<()> {
-        set(task, libc::ORIG_RAX, number as u64)
-    }
-
-    pub fn set_result(task: Pid, result: i64) -> io::Result<()> {
-        set(task, libc::RAX, result as u64)
-    }
-
-    pub fn set_arguments(task: Pid, [second, third, fourth]: [u64; 3]) -> io::Result<()> {
-        set(task, libc::RSI, second)?;
-        set(task, libc::RDX, third)?;
-        set(task, libc::R10, fourth)
+    fn write(mut self) -> io::Result<()> {
+        // SAFETY: the structure is plain numbers.
+        unsafe {
+            transfer(
+                SET_REGISTER_SET,
+                self.task,
+                GENERAL_REGISTERS,
+                &mut self.values,
+            )
+        }
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+impl Registers {
+    const NO_CALL: u64 = u64::MAX;
+    const CALL_INSTRUCTION_BYTES: u64 = 2;
+
+    /// The lowest address of the stack that the task may be using. The 128 bytes beneath its pointer are its own.
+    pub fn stack_end(&self) -> u64 {
+        self.values.rsp.wrapping_sub(128)
+    }
+
+    /// At the start of a call: makes this one instead. The filter judges it afresh.
+    pub fn replace_call(mut self, number: i64, arguments: [u64; 6]) -> io::Result<()> {
+        let values = &mut self.values;
+        values.orig_rax = number as u64;
+        [
+            values.rdi, values.rsi, values.rdx, values.r10, values.r8, values.r9,
+        ] = arguments;
+        self.write()
+    }
+
+    /// At the end of a call: gives its result to the call that the task made, which the kernel may yet restart.
+    pub fn restore(mut self, result: i64) -> io::Result<()> {
+        self.values.rax = result as u64;
+        self.write()
+    }
+
+    /// At either end of a call: makes no call, and returns this.
+    pub fn skip_call(mut self, result: i64) -> io::Result<()> {
+        self.values.orig_rax = Self::NO_CALL;
+        self.restore(result)
+    }
+
+    /// At either end of a call: the task will make its own call again from the start.
+    pub fn rewind(mut self) -> io::Result<()> {
+        self.values.rip = self.values.rip.wrapping_sub(Self::CALL_INSTRUCTION_BYTES);
+        self.skip_call(self.values.orig_rax as i64)
+    }
+}
+
+/// The methods do as those for x86_64 do.
 #[cfg(target_arch = "aarch64")]
-mod aarch64 {
-    use std::ffi::c_long;
-    use std::io;
+impl Registers {
+    const NO_CALL: i64 = -1;
+    const CALL_INSTRUCTION_BYTES: u64 = 4;
 
-    use rustix::process::Pid;
-
-    use crate::registers::ptrace;
-
-    const GET_REGISTERS: c_long = 0x4204;
-    const SET_REGISTERS: c_long = 0x4205;
-    const GENERAL: usize = 1;
-    const CALL_NUMBER: usize = 0x404;
-
-    /// A short slice stands for the first registers of the set.
-    fn transfer<T: Copy>(
-        request: c_long,
-        task: Pid,
-        set: usize,
-        values: &mut [T],
-    ) -> io::Result<()> {
-        let mut bytes = libc::iovec {
-            iov_base: values.as_mut_ptr().cast(),
-            iov_len: size_of_val(values),
-        };
-        // SAFETY: the request reads or fills the numbers that the vector points at, which outlive the call.
-        unsafe { ptrace(request, task, set, &raw mut bytes as usize) }.map(drop)
+    fn set_number(&self, number: i64) -> io::Result<()> {
+        const CALL_NUMBER: usize = 0x404;
+        // SAFETY: the value is a number.
+        unsafe {
+            transfer(
+                SET_REGISTER_SET,
+                self.task,
+                CALL_NUMBER,
+                &mut (number as i32),
+            )
+        }
     }
 
-    pub fn set_number(task: Pid, number: i64) -> io::Result<()> {
-        transfer(SET_REGISTERS, task, CALL_NUMBER, &mut [number as i32])
+    pub fn stack_end(&self) -> u64 {
+        self.values.sp
     }
 
-    pub fn set_result(task: Pid, result: i64) -> io::Result<()> {
-        transfer(SET_REGISTERS, task, GENERAL, &mut [result])
+    pub fn replace_call(mut self, number: i64, arguments: [u64; 6]) -> io::Result<()> {
+        self.values.regs[..6].copy_from_slice(&arguments);
+        self.set_number(number)?;
+        self.write()
     }
 
-    pub fn set_arguments(task: Pid, arguments: [u64; 3]) -> io::Result<()> {
-        let mut values = [0; 4];
-        transfer(GET_REGISTERS, task, GENERAL, &mut values)?;
-        values[1..].copy_from_slice(&arguments);
-        transfer(SET_REGISTERS, task, GENERAL, &mut values)
+    pub fn restore(mut self, result: i64) -> io::Result<()> {
+        self.values.regs[0] = result as u64;
+        self.write()
+    }
+
+    pub fn skip_call(self, result: i64) -> io::Result<()> {
+        self.set_number(Self::NO_CALL)?;
+        self.restore(result)
+    }
+
+    pub fn rewind(mut self) -> io::Result<()> {
+        self.values.pc = self.values.pc.wrapping_sub(Self::CALL_INSTRUCTION_BYTES);
+        self.skip_call(self.values.regs[0] as i64)
     }
 }

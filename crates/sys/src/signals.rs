@@ -79,3 +79,9 @@ pub fn restore_defaults() {
         }
     }
 }
+
+/// Has the kernel end this process in so many seconds, unless this is called again first. Zero means never.
+pub fn end_process_after(seconds: u32) {
+    // SAFETY: the call takes a number.
+    unsafe { libc::alarm(seconds) };
+}

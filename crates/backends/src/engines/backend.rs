@@ -35,6 +35,7 @@ impl Backend for ContainerEngine {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             confines: true,
+            makes_namespaces: false,
             programs: ProgramSource::Image,
             is_local: true,
             allow_list: true,

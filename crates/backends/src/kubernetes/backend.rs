@@ -26,6 +26,7 @@ impl Backend for Cluster {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             confines: true,
+            makes_namespaces: false,
             programs: ProgramSource::Image,
             is_local: false,
             allow_list: true,

@@ -1,7 +1,7 @@
 //! The host's side of a launch under a tracer: start the tracer, send it its plan, and verify the guest.
 
 use std::io;
-use std::net::Shutdown;
+use std::net::{Shutdown, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -15,21 +15,25 @@ use shutfast_launcher::cgroup::{Cgroup, CgroupVersion, Controller, HostCgroups};
 use shutfast_launcher::error::{SetupContext, confirm, setup_error};
 use shutfast_launcher::reply::{first_error, recv_reply};
 use shutfast_launcher::resource_limits::ResourceLimits;
-use shutfast_launcher::{ProcessStatus, ResolvedGrants, SpawnMode, SpawnRequest, seccomp};
+use shutfast_launcher::{ProcessStatus, ResolvedGrants, SpawnRequest, WORKSPACE, seccomp};
 use shutfast_meter::{DiskMeter, GrantMeter, Meter, ProcessTable, SocketScope, TracedInstance};
 use shutfast_policy::Policy;
 use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
 use shutfast_sys::procfs;
+use shutfast_system::{CopyLock, SystemView};
 
+use super::file_plan::{self, FilePlan};
 use super::filter::TracedCallOptions;
+use super::rules;
 use super::scratch::{self, Scratch, ScratchPaths};
 use super::setup::{ENTRY_POINT, GuestReadback, TracerPlan, TracerResources};
+use super::tracer::View;
 use super::user::{ROOT_USER_REMEDY, User};
-use super::{grants, rules};
+use crate::backend::Launch;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
-use crate::machine::MachineSize;
-use crate::spec::SandboxSpec;
+use crate::leading_folders::leading_folders;
+use crate::machine::{self, MachineSize};
 
 /// After this time the tracer is killed, and the kernel kills the rest.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,6 +50,7 @@ pub struct UnverifiedTraced<'a> {
     cgroups: &'a HostCgroups,
     plan: TracerPlan,
     abi: u32,
+    system_caveat: Option<String>,
 }
 
 pub(super) struct VerifiedTraced {
@@ -53,12 +58,15 @@ pub(super) struct VerifiedTraced {
     pub confinement: VerifiedConfinement,
     pub channel: UnixStream,
     pub paths: ScratchPaths,
+    pub proxy_listener: Option<TcpListener>,
 }
 
 /// What the host keeps of a sandbox that has a tracer.
 pub(crate) struct TracerLink {
     channel: UnixStream,
     scratch: Scratch,
+    /// The copy of /etc is kept for as long as this is held.
+    _system_copy: Option<CopyLock>,
 }
 
 impl TracerLink {
@@ -100,28 +108,49 @@ impl Drop for TracerProcess {
     }
 }
 
-pub fn launch<'a>(
-    spec: &SandboxSpec<'a>,
-    grants: &ResolvedGrants,
-    cgroups: &'a HostCgroups,
-    spawn_mode: SpawnMode,
-) -> Result<UnverifiedTraced<'a>, Error> {
-    let policy = spec.policy;
+pub fn launch<'a>(launch: &Launch<'a>) -> Result<UnverifiedTraced<'a>, Error> {
+    let policy = launch.spec.policy;
+    let grants = &launch.grants;
+    let cgroups = launch.host.cgroups()?;
     let abi = rules::abi()?;
     let size = MachineSize::of(policy, cgroups)?;
-    let scratch = Scratch::name(grants::workspace(grants)).context("find the temporary folder")?;
-    rules::check(grants, &scratch.paths.home)?;
+    let workspace = grants.grants.iter().find(|grant| grant.target == WORKSPACE);
+    let workspace = workspace.map(|grant| Path::new(&grant.source));
+    let scratch = Scratch::name(workspace).context("find the temporary folder")?;
+    rules::check(grants, &scratch.paths.top)?;
     let mut group = Cgroup::with_unique_name();
     // The tracer works for the workload, so it shares its limits.
     group.create(cgroups, CgroupVersion::V2, policy, 2)?;
-    let (tracer, channel) = SpawnRequest::new(spawn_mode, ENTRY_POINT)
+    let (tracer, channel) = SpawnRequest::new(launch.host.spawn_mode(), ENTRY_POINT)
         .spawn_in_cgroup(&group, |error| setup_error("start the warden", error))?;
+    let user = User::choose(tracer.id(), policy, grants).context("choose the sandbox's user")?;
+
+    let open_network = !policy.requires(Guarantee::Network);
+    // Nothing is mounted, so the grants need no places in the copy, and the host's resolver is used where it is.
+    let system =
+        SystemView::new(&ResolvedGrants::default(), true).context("choose the system's files")?;
+    let files = FilePlan::new(
+        grants,
+        launch.overlays,
+        &system.entries,
+        &scratch.paths,
+        open_network,
+    )?;
+    let view = file_plan::view(
+        &files,
+        grants,
+        launch.overlays,
+        &scratch.paths,
+        &machine::view(&size)?,
+        user,
+        open_network,
+    )?;
+    let plan = plan(launch, cgroups, user, &scratch.paths, size, abi, &files);
     let link = TracerLink {
         channel: channel.try_clone().context("keep the channel")?,
         scratch,
+        _system_copy: system.lock,
     };
-    let user = User::choose(tracer.id(), policy, grants).context("choose the sandbox's user")?;
-    let plan = plan(spec, grants, cgroups, user, &link.scratch.paths, size, abi);
     let mut unverified = UnverifiedTraced {
         tracer,
         link,
@@ -132,22 +161,29 @@ pub fn launch<'a>(
         cgroups,
         plan,
         abi,
+        system_caveat: system.caveat,
     };
     unverified
-        .send_plan_and_resources()
+        .send_plan_and_resources(files, view)
         .map_err(|own| first_error(&unverified.channel, own))?;
     Ok(unverified)
 }
 
 fn plan(
-    spec: &SandboxSpec,
-    grants: &ResolvedGrants,
+    launch: &Launch,
     cgroups: &HostCgroups,
     user: User,
     paths: &ScratchPaths,
     size: MachineSize,
     abi: u32,
+    files: &FilePlan,
 ) -> TracerPlan {
+    let Launch {
+        spec,
+        grants,
+        overlays,
+        ..
+    } = launch;
     let policy = spec.policy;
     // A path that has gone was refused when the grants were resolved.
     let optional_reads = spec
@@ -166,7 +202,11 @@ fn plan(
         user,
         grants: grants.grants.clone(),
         optional_reads: optional_reads.map(Into::into).collect(),
-        scratch: paths.home.clone().into(),
+        scratch: paths.top.clone().into(),
+        home: paths.home.clone().into(),
+        hidden: overlays.hidden.iter().map(Into::into).collect(),
+        max_copied_bytes: policy.limits.disk.0 / 2,
+        has_proxy: !policy.network.allow.is_empty(),
         rlimits: ResourceLimits {
             max_file_bytes,
             max_tasks: None,
@@ -189,6 +229,7 @@ fn plan(
         },
         traced_calls: TracedCallOptions {
             count_forks,
+            has_exceptions: files.has_exceptions,
             deny_truncating_reads: abi < rules::TRUNCATE_ABI,
             open_network: !policy.requires(Guarantee::Network),
         },
@@ -196,51 +237,76 @@ fn plan(
 }
 
 impl UnverifiedTraced<'_> {
-    fn send_plan_and_resources(&mut self) -> Result<(), Error> {
+    fn send_plan_and_resources(&mut self, files: FilePlan, view: View) -> Result<(), Error> {
         let channel = &self.channel;
         let plan = &self.plan;
         let policy = self.policy;
         wire::send(channel, plan, &[]).context("send the plan to the sandbox")?;
         let scratch = &self.link.scratch;
-        let open_network = !policy.requires(Guarantee::Network);
-        scratch.make(plan.user).map_err(|error| {
-            let cause = format!("could not make {}: {error}", scratch.paths.home.display());
+        let named = self.grants.links.iter().map(|link| &link.path);
+        let granted = plan
+            .grants
+            .iter()
+            .map(|grant| &grant.source)
+            .chain(named)
+            .chain([&plan.scratch]);
+        let links = view.links_to(granted.map(Path::new));
+        let leading =
+            leading_folders(policy, &self.grants).context("find the folders above the grants")?;
+        let leading: Vec<_> = leading
+            .iter()
+            .filter_map(|folder| view.place_of(folder))
+            .collect();
+        scratch.make(plan.user, &links, &leading).map_err(|error| {
+            let cause = format!("could not make {}: {error}", scratch.paths.top.display());
             Error::unavailable(cause, "set TMPDIR to a writable folder")
         })?;
         if let Some(workspace) = &self.grants.persistent_workspace {
             scratch::lend(Path::new(workspace), plan.user)
                 .context("give the sandbox its workspace")?;
         }
-        let (ruleset, writable) =
-            rules::make(self.abi, &plan.grants, &scratch.paths.home, open_network)?;
+        let (ruleset, mut split_folders) = rules::make(self.abi, &files)?;
+        // Those of the system's own making are read-only, and have a rule for each entry.
+        if !files.has_exceptions {
+            split_folders.clear();
+        }
+        let open = |path| {
+            rustix::fs::open(
+                path,
+                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        };
+        let stand_ins: Result<Vec<_>, _> = files.stand_ins.iter().map(open).collect();
+        let stand_ins = stand_ins.context("open the stand-ins")?;
         self.group
             .create(self.cgroups, CgroupVersion::V1, policy, 2)?;
         let cgroup_join_fds = self
             .group
             .open_join_files(CgroupVersion::V1)
             .context("open the cgroup")?;
-        let files: Vec<_> = [&ruleset]
+        let has_own_network = policy.requires(Guarantee::Network);
+        let resources = TracerResources {
+            cgroup_join_fds: cgroup_join_fds.len(),
+            view,
+            zones: files.zones,
+            split_folders,
+            sockets: has_own_network.then(|| scratch.paths.sockets.clone().into()),
+        };
+        let descriptors = [&ruleset]
             .into_iter()
             .chain(&cgroup_join_fds)
-            .chain(&writable)
-            .map(AsFd::as_fd)
-            .collect();
-        wire::send(
-            channel,
-            &TracerResources {
-                cgroup_join_fds: cgroup_join_fds.len(),
-            },
-            &files,
-        )
-        .context("send the sandbox its parts")
+            .chain(&stand_ins);
+        let descriptors: Vec<_> = descriptors.map(AsFd::as_fd).collect();
+        wire::send(channel, &resources, &descriptors).context("send the sandbox its parts")
     }
 
     pub(super) fn verify(self) -> Result<VerifiedTraced, Error> {
         self.cgroups.remove_abandoned();
         let (confirmed, files): (GuestReadback, Vec<OwnedFd>) = recv_reply(&self.channel)?;
         let confinement = self.confirm(&confirmed)?;
+        let mut files = files.into_iter();
         let roster = files
-            .into_iter()
             .next()
             .ok_or(Errno::BADF)
             .context("open the list of processes")?;
@@ -268,7 +334,7 @@ impl UnverifiedTraced<'_> {
             if let Some(workspace) = &self.grants.persistent_workspace {
                 folders.push(workspace.into());
             }
-            folders.push(paths.home.clone());
+            folders.extend([paths.home.clone(), paths.view.clone()]);
             let measured =
                 DiskMeter::new(folders, &self.grants.writable, limits.disk.0, Some(&meter));
             disk = Some(measured.context("measure the workspace")?);
@@ -293,6 +359,7 @@ impl UnverifiedTraced<'_> {
             confinement,
             channel: self.channel,
             paths,
+            proxy_listener: files.next().map(Into::into),
         })
     }
 
@@ -302,8 +369,9 @@ impl UnverifiedTraced<'_> {
         let user = self.plan.user;
         let tracer = self.tracer.id().as_raw_pid().to_string();
         if inside.is_host_root && policy.requires(Guarantee::Privileges) {
-            let cause = "the `landlock` back end cannot hold `privileges`: there is no user but the host's root";
-            return Err(Error::unavailable(cause, ROOT_USER_REMEDY));
+            let cause = "there is no user but the host's root";
+            let error = Error::unavailable(cause, ROOT_USER_REMEDY);
+            return Err(error.caused_by(shutfast_api::Cause::NeedsRoot));
         }
         let open = |name| {
             let path = format!("/proc/{}/{name}", inside.guest);
@@ -330,6 +398,8 @@ impl UnverifiedTraced<'_> {
             .verify_member(tracers.context("open the warden's cgroups")?.as_fd())?;
         let mechanism =
             |controller, otherwise| LimitMechanism::of(controller, policy, self.cgroups, otherwise);
+        let mut caveats = self.group.caveats();
+        caveats.extend(self.system_caveat.clone());
         Ok(VerifiedConfinement {
             landlock_abi: Some(self.abi),
             private_network: policy.requires(Guarantee::Network),
@@ -342,7 +412,7 @@ impl UnverifiedTraced<'_> {
             cpu: mechanism(Controller::Cpu, LimitMechanism::Affinity),
             separate_user: user.own,
             is_host_root: inside.is_host_root,
-            caveats: self.group.caveats(),
+            caveats,
         })
     }
 }

@@ -3,20 +3,16 @@
 //! Messages and reports call the tracer "warden".
 //!
 //! The host (`launch`) starts the tracer, which starts the guest. Both confine themselves in `setup`.
-//! The tracer stays outside Landlock and the filter. It knows every task (`tasks`), and answers the calls that
-//! Landlock does not see: those that name a process (`targets`) or change a file's metadata (`metadata`).
+//! `file_plan` decides what may be done with each file, and `rules` and `filter` tell the kernel. The tracer stays
+//! outside Landlock and the filter, and answers the calls that they cannot judge (`tracer`).
 
 mod backend;
+mod file_plan;
 mod filter;
-mod grants;
 mod launch;
-mod metadata;
-mod openat2;
 mod rules;
 mod scratch;
 mod setup;
-mod targets;
-mod tasks;
 mod tracer;
 mod user;
 

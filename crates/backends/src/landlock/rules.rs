@@ -1,31 +1,30 @@
-//! The Landlock ruleset, which alone restricts files here: a rule for each system path, device and grant.
+//! The Landlock ruleset, which alone restricts files here: a rule for each device and each zone of the plan.
 
-use std::io;
+use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::{fs, io};
 
 use landlock::{
     ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
     RulesetCreated, RulesetCreatedAttr, Scope,
 };
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
-use shutfast_api::text::quoted;
 use shutfast_api::{Cause, Error};
+use shutfast_launcher::ResolvedGrants;
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::landlock::{NEWEST_ABI, SCOPES_ABI};
-use shutfast_launcher::system_paths::{DEVICES, HOST_ROOT_PATHS, PYTHON, system_paths};
-use shutfast_launcher::{Grant, ResolvedGrants};
+use shutfast_launcher::system_paths::DEVICES;
+
+use super::file_plan::FilePlan;
+use super::tracer::{Zone, ZoneAccess};
 
 /// Under ABI 1 no file can be moved to another folder.
 const OLDEST_ABI: u32 = 2;
 pub(super) const TRUNCATE_ABI: u32 = 3;
-const FOR_NETWORK: [&str; 4] = [
-    "/etc/gai.conf",
-    "/etc/host.conf",
-    "/etc/hosts",
-    "/etc/resolv.conf",
-];
+/// The tracer serves the entries of split folders that are past this many.
+const MAX_ENTRY_RULES: usize = 2000;
 
 pub(super) fn abi() -> Result<u32, Error> {
     match shutfast_sys::landlock::abi_version().context("ask for Landlock's version")? {
@@ -43,9 +42,8 @@ pub(super) fn abi() -> Result<u32, Error> {
     }
 }
 
-/// Refuses what Landlock cannot express. A folder's rights apply to everything beneath it.
+/// Refuses a grant that would open other sandboxes to this one.
 pub(super) fn check(grants: &ResolvedGrants, scratch: &Path) -> Result<(), Error> {
-    let name = |path: &Path| quoted(&path.to_string_lossy());
     if let Some(grant) = grants
         .grants
         .iter()
@@ -60,83 +58,52 @@ pub(super) fn check(grants: &ResolvedGrants, scratch: &Path) -> Result<(), Error
             "grant a folder beneath it, or set TMPDIR to one outside it",
         ));
     }
-    match super::grants::nested_reads(grants).find(|(_, asked)| *asked) {
-        None => Ok(()),
-        Some((path, _)) => Err(Error::unavailable(
-            format_args!(
-                "the `landlock` back end cannot hold `filesystem`: {} is to be read-only inside a writable folder",
-                name(path)
-            ),
-            "move it out of that folder, or drop the read grant",
-        )),
-    }
+    Ok(())
 }
 
-/// The ruleset, and the places where it lets files change.
-pub(super) fn make(
-    abi: u32,
-    grants: &[Grant],
-    scratch: &Path,
-    open_network: bool,
-) -> Result<(OwnedFd, Vec<OwnedFd>), Error> {
-    let mut rules = Rules::new(abi).context("make Landlock's rules")?;
+/// The ruleset, and the folders that it had to split.
+pub(super) fn make(abi: u32, plan: &FilePlan) -> Result<(OwnedFd, Vec<OsString>), Error> {
+    let mut rules = Rules::new(abi, plan).context("make Landlock's rules")?;
     let read = AccessFs::from_read(rules.abi);
     let all = AccessFs::from_all(rules.abi);
-    let extra = HOST_ROOT_PATHS
-        .iter()
-        .chain(FOR_NETWORK.iter().filter(|_| open_network))
-        .map(PathBuf::from);
-    let system = system_paths(&[PYTHON])
-        .context("list /etc")?
-        .into_iter()
-        .chain(extra)
-        .map(|path| (path, read));
-    let on_devices = all & (AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev);
-    for (path, rights) in
-        system.chain(DEVICES.map(|name| (Path::new("/dev").join(name), on_devices)))
-    {
-        match rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
-            // With no rule, it is denied.
-            Err(Errno::NOENT | Errno::ACCESS) => Ok(()),
-            file => file
-                .map_err(Into::into)
-                .and_then(|file| rules.allow(&file, rights)),
-        }
-        .context(format_args!("let the sandbox use {}", path.display()))?;
-    }
     let write = all
         & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix);
-    let scratch = Grant {
-        source: scratch.into(),
-        target: scratch.into(),
-        writable: true,
-    };
-    let mut writable = Vec::new();
-    for grant in grants.iter().chain([&scratch]) {
-        let file = grant
-            .open_source()
-            .context(format_args!("open {}", grant.name()))?;
-        let rights = if grant.writable { write } else { read };
+    let on_devices = all & (AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev);
+    for name in DEVICES {
+        let path = Path::new("/dev").join(name);
         rules
-            .allow(&file, rights)
-            .context(format_args!("grant {}", grant.name()))?;
-        if grant.writable {
-            writable.push(file);
-        }
+            .allow_if_present(&path, on_devices)
+            .context(format_args!("let the sandbox use {}", path.display()))?;
+    }
+    for Zone { path, access } in &plan.zones {
+        let path = Path::new(path);
+        let allowed = match access {
+            _ if plan.stand_in_zones().any(|(closed, _)| closed == path) => Ok(()),
+            _ if plan.system.iter().any(|system| system == path) => {
+                rules.allow_if_present(path, read)
+            }
+            ZoneAccess::Write => rules.allow_exactly(path, write),
+            ZoneAccess::Read | ZoneAccess::StandIn(_) => rules.allow_exactly(path, read),
+        };
+        allowed.context(format_args!("grant {}", path.display()))?;
     }
     let ruleset = Option::<OwnedFd>::from(rules.ruleset)
         .ok_or(Errno::BADF)
         .context("make Landlock's rules")?;
-    Ok((ruleset, writable))
+    Ok((ruleset, rules.split_folders))
 }
 
-struct Rules {
+struct Rules<'a> {
+    plan: &'a FilePlan,
+    split_folders: Vec<OsString>,
+    entry_rules: usize,
+    closed_inodes: Vec<(u64, u64)>,
     abi: ABI,
     ruleset: RulesetCreated,
 }
 
-impl Rules {
-    fn new(version: u32) -> io::Result<Self> {
+impl<'a> Rules<'a> {
+    fn new(version: u32, plan: &'a FilePlan) -> io::Result<Self> {
         let abi = ABI::from(version.min(NEWEST_ABI) as i32);
         let create = || {
             let mut rules = Ruleset::default()
@@ -147,10 +114,129 @@ impl Rules {
             }
             rules.create()
         };
+        let closed = plan
+            .zones
+            .iter()
+            .filter(|zone| plan.has_exceptions && zone.access != ZoneAccess::Write);
+        // What is not there has no other name.
+        let closed = closed.filter_map(|zone| rustix::fs::lstat(&zone.path).ok());
         Ok(Self {
+            plan,
+            split_folders: Vec::new(),
+            entry_rules: 0,
+            closed_inodes: closed
+                .map(|status| (status.st_dev, status.st_ino))
+                .collect(),
             abi,
             ruleset: create().map_err(io::Error::other)?,
         })
+    }
+
+    /// For a path of the system's, which may be a link. With no rule, it is denied.
+    fn allow_if_present(&mut self, path: &Path, rights: BitFlags<AccessFs>) -> io::Result<()> {
+        // Such as /bin, which leads into /usr and may hold a hidden file there.
+        let real = match path.is_symlink() {
+            true => path.canonicalize(),
+            false => Ok(path.into()),
+        };
+        let opened = real.and_then(|real| {
+            Ok((
+                rustix::fs::open(&real, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
+                real,
+            ))
+        });
+        match opened {
+            Ok((_, real))
+                if self
+                    .plan
+                    .stand_in_zones()
+                    .any(|(closed, _)| real.starts_with(closed))
+                    && real != path =>
+            {
+                Ok(())
+            }
+            Ok((file, real)) => self.allow_around_exceptions(&file, &real, rights),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EACCES)) => {
+                Ok(())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// It fails if a symbolic link was swapped in since the path was resolved.
+    fn allow_exactly(&mut self, path: &Path, rights: BitFlags<AccessFs>) -> io::Result<()> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let file = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+        self.allow_around_exceptions(&file, path, rights)
+    }
+
+    /// A folder's rights apply to everything beneath it. So one that holds a zone with fewer rights gets only those,
+    /// and each of its other entries gets a rule of its own.
+    fn allow_around_exceptions(
+        &mut self,
+        folder: &OwnedFd,
+        path: &Path,
+        rights: BitFlags<AccessFs>,
+    ) -> io::Result<()> {
+        let plan = self.plan;
+        let mut common_rights = rights;
+        let mut exceptions = Vec::new();
+        for zone in &plan.zones {
+            let inner = Path::new(&zone.path);
+            if inner != path && inner.starts_with(path) {
+                let inner_rights = rights & self.most_rights_in(zone);
+                common_rights &= inner_rights;
+                if inner_rights != rights {
+                    exceptions.push(inner);
+                }
+            }
+        }
+        if !common_rights.is_empty() {
+            self.allow(folder, common_rights)?;
+        }
+        if exceptions.is_empty() {
+            return Ok(());
+        }
+        self.split_folders.push(path.into());
+        for entry in fs::read_dir(path)? {
+            let name = entry?.file_name();
+            let inner = path.join(&name);
+            let leads_to_exception = exceptions
+                .iter()
+                .any(|exception| exception.starts_with(&inner));
+            if exceptions.contains(&&*inner)
+                || (self.entry_rules >= MAX_ENTRY_RULES && !leads_to_exception)
+            {
+                continue;
+            }
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let file = match rustix::fs::openat(folder, &name, flags, Mode::empty()) {
+                Err(Errno::NOENT) => continue,
+                file => file?,
+            };
+            if self.can_have_rule(&file)? {
+                self.entry_rules += 1;
+                self.allow_around_exceptions(&file, &inner, rights)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn most_rights_in(&self, zone: &Zone) -> BitFlags<AccessFs> {
+        match zone.access {
+            ZoneAccess::Write => AccessFs::from_all(self.abi),
+            ZoneAccess::Read => AccessFs::from_read(self.abi),
+            ZoneAccess::StandIn(_) if Path::new(&zone.path).is_file() => AccessFs::ReadDir.into(),
+            ZoneAccess::StandIn(_) => BitFlags::EMPTY,
+        }
+    }
+
+    /// A rule belongs to a file and not to its name. So a closed file must get none, whether by another hard link
+    /// or because it has just been renamed.
+    fn can_have_rule(&self, file: &OwnedFd) -> io::Result<bool> {
+        let status = rustix::fs::fstat(file)?;
+        let is_link = FileType::from_raw_mode(status.st_mode).is_symlink();
+        Ok(!is_link && !self.closed_inodes.contains(&(status.st_dev, status.st_ino)))
     }
 
     fn allow(&mut self, file: &OwnedFd, mut rights: BitFlags<AccessFs>) -> io::Result<()> {

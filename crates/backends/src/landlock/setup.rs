@@ -2,28 +2,31 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{DumpableBehavior, Pid, Signal};
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
-use shutfast_guest::{GuestContext, Terminals};
+use shutfast_guest::GuestContext;
 use shutfast_launcher::error::{SetupContext, confirm};
 use shutfast_launcher::reply::{exit_with_error, send_reply};
 use shutfast_launcher::resource_limits::ResourceLimits;
-use shutfast_launcher::{EntryPoint, Grant, cgroup, seccomp};
+use shutfast_launcher::{EntryPoint, Grant, PROXY, cgroup, seccomp};
 use shutfast_meter::{ProcessTable, Roster, tree};
 use shutfast_protocol::wire;
 use shutfast_sys::signals::Signals;
-use shutfast_sys::{process, ptrace};
+use shutfast_sys::{process, procfs, ptrace};
 
 use super::filter::{self, TracedCallOptions};
-use super::tasks::Tasks;
-use super::tracer::Tracer;
+use super::tracer::{
+    Events, Files, MachineAnswers, Services, Sockets, Tasks, Tracer, View, Zone, Zones,
+};
 use super::user::{self, ROOT_USER_REMEDY, User};
 
 /// The host's first message to the tracer.
@@ -33,7 +36,14 @@ pub(super) struct TracerPlan {
     pub grants: Vec<Grant>,
     /// The read grants that the workload need not be able to use.
     pub optional_reads: Vec<OsString>,
+    /// The private folder, which the tracer removes at the end.
     pub scratch: OsString,
+    pub home: OsString,
+    /// The paths that must not be readable.
+    pub hidden: Vec<OsString>,
+    pub has_proxy: bool,
+    /// The room for the tracer's copies of programs.
+    pub max_copied_bytes: u64,
     pub rlimits: ResourceLimits,
     /// The limit on tasks, if no cgroup holds it.
     pub max_tasks: Option<usize>,
@@ -43,17 +53,22 @@ pub(super) struct TracerPlan {
     pub traced_calls: TracedCallOptions,
 }
 
-/// The guest's answer. It comes with the descriptor of the list of processes.
+/// The guest's answer. It comes with the list of processes and, if there is a proxy, the socket for it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct GuestReadback {
     pub guest: i32,
     pub is_host_root: bool,
 }
 
-/// The second message. It comes with the ruleset, the files to join cgroups by, and the writable places.
+/// The second message. It comes with the ruleset, the files to join cgroups by, and the stand-ins.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct TracerResources {
     pub cgroup_join_fds: usize,
+    pub view: View,
+    pub zones: Vec<Zone>,
+    pub split_folders: Vec<OsString>,
+    /// The folder for sockets, unless the sandbox is on the host's network.
+    pub sockets: Option<OsString>,
 }
 
 pub(crate) const ENTRY_POINT: EntryPoint = EntryPoint {
@@ -68,7 +83,7 @@ fn run(channel: UnixStream, detached: io::Result<()>) -> i32 {
         receive_plan(&channel, detached).unwrap_or_else(|error| exit_with_error(&channel, error));
     let mut tracer =
         start_guest(&channel, &plan).unwrap_or_else(|error| exit_with_error(&channel, error));
-    let watched = tracer.watch(&channel);
+    let watched = tracer.watch();
     let ended = tracer
         .end_everything()
         .and_then(|()| tree::remove_tree(Path::new(&plan.scratch)));
@@ -87,6 +102,7 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
             format_args!("could not drop privileges: {error}"),
             ROOT_USER_REMEDY,
         )
+        .caused_by(shutfast_api::Cause::NeedsRoot)
     })?;
     adopt_orphans()?;
     let tracer_rlimits = ResourceLimits {
@@ -104,20 +120,24 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
     set_dumpable(DumpableBehavior::Dumpable)?;
     let Some(pid) = process::fork(0, None).context("start the guest")? else {
         drop(guest_socket);
-        // The socket stays open until any error has been sent, since closing it has the tracer kill us.
+        // The socket stays open until any error has been sent, since closing it has the tracer give up.
         let (own_channel, processes) = confine(channel, plan, &tracer_socket, roster)
             .unwrap_or_else(|error| exit_with_error(channel, error));
-        let terminals = Terminals {
-            tracer: Some(tracer_socket),
-        };
-        let context = GuestContext {
-            terminals,
-            ..GuestContext::new(processes)
-        };
-        process::exit(shutfast_guest::serve(own_channel, context))
+        drop(tracer_socket);
+        process::exit(shutfast_guest::serve(
+            own_channel,
+            GuestContext::new(processes),
+        ))
     };
     drop(tracer_socket);
     let children = Signals::catch(&[Signal::CHILD]).context("watch the guest")?;
+    // This comes before the guest is traced, when a signal would stop it until the tracer's loop begins.
+    let ((), listener) = wire::receive(&guest_socket).context("receive the filter's listener")?;
+    let listener = listener
+        .into_iter()
+        .next()
+        .ok_or(Errno::BADF)
+        .context("receive the filter's listener")?;
     ptrace::seize(pid).map_err(|error| {
         Error::unavailable(
             format_args!("could not trace the sandbox: {error}"),
@@ -128,22 +148,55 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
         ptrace::is_ours(pid) && ptrace::is_thread_of(pid, pid),
         "the warden knows its processes",
     )?;
+    let guest_memory = procfs::open(format!("/proc/{}/mem", pid.as_raw_pid()), OFlags::RDWR)
+        .context("open the guest's memory")?;
     set_dumpable(DumpableBehavior::NotDumpable)?;
     let (parts, mut files): (TracerResources, _) =
         wire::receive(channel).context("receive the sandbox's parts")?;
-    let writable = files.split_off(files.len().min(1 + parts.cgroup_join_fds));
+    let stand_ins = files.split_off(files.len().min(1 + parts.cgroup_join_fds));
     cgroup::join(files.get(1..).unwrap_or_default())?;
     let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
     wire::send(&guest_socket, &(), &files).context("send the guest its parts")?;
-    Ok(Tracer {
+    let open_sockets = |folder| {
+        Sockets::new(rustix::fs::open(
+            folder,
+            OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?)
+    };
+    let sockets = parts.sockets.map(open_sockets).transpose();
+    let services = Services {
         tasks: Tasks::new(pid, roster, plan.max_tasks),
-        writable,
-        memory: plan.memory,
-        is_pinned: plan.filter.deny_affinity,
-        replaced: Default::default(),
-        guest_socket,
-        children,
-    })
+        files: Files::new(
+            parts.view,
+            Zones::new(&parts.zones, &parts.split_folders, stand_ins),
+            plan.max_copied_bytes,
+        ),
+        sockets: sockets.map_err(cannot_use_private_folder)?,
+        machine: MachineAnswers {
+            memory: plan.memory,
+            is_pinned: plan.filter.deny_affinity,
+        },
+    };
+    Ok(Tracer::new(
+        Events::new(
+            children,
+            listener,
+            channel.try_clone().context("keep the channel")?,
+        ),
+        services,
+        guest_memory,
+    ))
+}
+
+fn cannot_use_private_folder(errno: Errno) -> Error {
+    Error::unavailable(
+        format_args!(
+            "the sandbox cannot use its private folder: {}",
+            io::Error::from(errno)
+        ),
+        "set TMPDIR to a folder that every user can enter",
+    )
 }
 
 fn adopt_orphans() -> Result<(), Error> {
@@ -160,7 +213,7 @@ fn set_dumpable(behavior: DumpableBehavior) -> Result<(), Error> {
         .context("set who may read the sandbox's memory")?;
     confirm(
         rustix::process::dumpable_behavior() == Ok(behavior),
-        "the guest's memory is private",
+        "the guest's memory has the right readers",
     )
 }
 
@@ -173,7 +226,11 @@ fn confine(
     adopt_orphans()?;
     plan.rlimits.apply().context("set resource limits")?;
     // The filter goes on early, while the host makes the rules.
-    filter::install(plan.filter, plan.traced_calls).context("install the system-call filter")?;
+    let listener = filter::install(plan.filter, plan.traced_calls)
+        .context("install the system-call filter")?;
+    wire::send(tracer_socket, &(), &[listener.as_fd()])
+        .context("give the warden the filter's listener")?;
+    drop(listener);
     // If the tracer has given up, it reports the reason itself.
     let Ok(((), parts)) = wire::receive(tracer_socket) else {
         process::exit(1)
@@ -195,7 +252,14 @@ fn confine(
     ));
     let processes = processes.context("open /proc")?;
     let own_channel = channel.try_clone().context("keep the channel")?;
-    send_reply(channel, confirmed, &[roster.as_fd()]).context("report to the launcher")?;
+    let proxy = plan
+        .has_proxy
+        .then(|| TcpListener::bind(PROXY))
+        .transpose()
+        .context("open the proxy's port")?;
+    let mut files = vec![roster.as_fd()];
+    files.extend(proxy.as_ref().map(AsFd::as_fd));
+    send_reply(channel, confirmed, &files).context("report to the launcher")?;
     Ok((own_channel, processes))
 }
 
@@ -213,18 +277,9 @@ fn probe_confinement(plan: &TracerPlan, canary: &OwnedFd) -> Result<GuestReadbac
     let list = |path: &Path| {
         rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).map(drop)
     };
-    if let Err(errno) = list(Path::new(&plan.scratch)) {
-        let cause = format!(
-            "the sandbox cannot use its private folder: {}",
-            io::Error::from(errno)
-        );
-        return Err(Error::unavailable(
-            cause,
-            "set TMPDIR to a folder that every user can enter",
-        ));
-    }
+    list(Path::new(&plan.home)).map_err(cannot_use_private_folder)?;
     confirm(
-        list(Path::new("/")) == Err(Errno::ACCESS),
+        list(Path::new("/dev")) == Err(Errno::ACCESS),
         "Landlock is in force",
     )?;
     confirm(
@@ -237,9 +292,30 @@ fn probe_confinement(plan: &TracerPlan, canary: &OwnedFd) -> Result<GuestReadbac
         rustix::process::getppid().is_some_and(hidden),
         "the warden guards processes",
     )?;
+    for path in &plan.hidden {
+        confirm(!opens_itself(Path::new(path)), "hidden files are closed")?;
+    }
+    if !plan.traced_calls.open_network {
+        let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
+        let family = socket.and_then(rustix::net::sockopt::socket_domain);
+        confirm(
+            family == Ok(AddressFamily::UNIX),
+            "no socket can reach a network",
+        )?;
+    }
     let is_host_root = user::is_host_root().context("find out who the host's root is")?;
     Ok(GuestReadback {
         guest: rustix::process::getpid().as_raw_pid(),
         is_host_root,
     })
+}
+
+/// Whether to open this path for reading gives the file that is there, and not a stand-in or an error.
+fn opens_itself(path: &Path) -> bool {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let opened = rustix::fs::open(path, flags, Mode::empty()).and_then(rustix::fs::fstat);
+    match (opened, rustix::fs::lstat(path)) {
+        (Ok(opened), Ok(named)) => (opened.st_dev, opened.st_ino) == (named.st_dev, named.st_ino),
+        _ => false,
+    }
 }

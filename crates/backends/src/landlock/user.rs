@@ -9,15 +9,16 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
-use shutfast_api::text::quoted;
-use shutfast_api::{Error, Guarantee};
-use shutfast_launcher::identity::Identity;
+use shutfast_api::{Cause, Error, Guarantee};
+use shutfast_launcher::identity::{FIRST_SANDBOX_ID, Identity, NOBODY};
 use shutfast_launcher::{Grant, ResolvedGrants, identity};
 use shutfast_policy::Policy;
 use shutfast_sys::credentials;
 
-pub(super) const ROOT_USER_REMEDY: &str = "run shutfast as an ordinary user, or give the folders to one; or \
-    let the workload be root, without capabilities, with `--waive privileges`";
+use crate::grant_access::first_writable;
+
+/// The waiver is put before this by the host's process, which alone knows what its entrance calls it.
+pub(super) const ROOT_USER_REMEDY: &str = "run shutfast as an ordinary user";
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct User {
@@ -42,12 +43,7 @@ impl User {
         if !unused.is_separate() {
             return Ok(caller);
         }
-        let first = policy.workspace.iter().chain(&policy.write).next();
-        // The owner is read by the real path, which has no link that could be swapped.
-        let first = first.map(|path| path.canonicalize()).transpose()?;
-        let first = first.filter(|real| grants.grants.iter().any(|grant| *real == grant.source));
-        let owner = first.map(|real| real.symlink_metadata()).transpose()?;
-        Ok(match owner {
+        Ok(match first_writable(policy, grants)? {
             Some(owner) if owner.uid() != 0 => {
                 let gid = if owner.gid() == 0 {
                     unused.gid
@@ -114,18 +110,30 @@ pub(super) fn check_usable(grant: &Grant) -> Result<(), Error> {
     } else {
         (Access::READ_OK, "read")
     };
-    rustix::fs::access(path, rights).map_err(|errno| {
-        let cause = format!(
-            "the `landlock` back end cannot hold `privileges` and let the workload {verb} {}, which is \
-             closed to any user that it could be: {}",
-            quoted(&path.to_string_lossy()),
-            io::Error::from(errno)
-        );
-        let other = if grant.writable {
-            ""
-        } else {
-            "if it is an interpreter's, name another, as in --python /usr/bin/python3; else "
-        };
-        Error::unavailable(cause, format!("{other}{ROOT_USER_REMEDY}"))
-    })
+    if rustix::fs::access(path, rights).is_ok() {
+        return Ok(());
+    }
+    let name = grant.name();
+    let remedy = if grant.writable {
+        "give that folder to an ordinary user"
+    } else {
+        "move it to where every user can read it"
+    };
+    let uid = rustix::process::geteuid().as_raw();
+    if is_spare_id(uid) {
+        let cause = format!("only root can {verb} {name}");
+        return Err(Error::unavailable(cause, remedy).caused_by(Cause::NeedsRoot));
+    }
+    // A waiver would not help, since root without capabilities could not write that user's folder.
+    Err(Error::unavailable(
+        format_args!(
+            "code runs as uid {uid}, who owns its first writable folder, and that user cannot {verb} {name}"
+        ),
+        format!("let that user {verb} it, and search the folders above it"),
+    ))
+}
+
+/// Whether this is an id that root gives to a workload which takes no owner's.
+fn is_spare_id(uid: u32) -> bool {
+    uid == NOBODY || uid > FIRST_SANDBOX_ID
 }

@@ -32,6 +32,7 @@ impl Backend for Remote {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             confines: true,
+            makes_namespaces: false,
             programs: ProgramSource::Server,
             is_local: false,
             allow_list: false,

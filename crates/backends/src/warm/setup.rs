@@ -37,7 +37,7 @@ pub(super) struct TemplatePlan {
     pub links: Vec<Symlink>,
     pub system: Vec<SystemEntry>,
     pub private_network: bool,
-    /// The launcher is root: it opens the grants, and the template gets this uid, which nothing else has.
+    /// The launcher is root, so the template gets this uid, which nothing else has.
     pub own_user: Option<u32>,
     /// Libraries size themselves as they are imported, so the template has a sandbox's size.
     pub machine: MachineView,
@@ -67,15 +67,14 @@ fn become_python(channel: &UnixStream, detached: io::Result<()>) -> Result<Infal
     }
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
     let system = OpenedSystem::open(&plan.system)?;
-    match plan.own_user {
-        Some(id) => change_user(id).context("change user")?,
-        None => {
-            mounts = plan
-                .grants
-                .iter()
-                .map(Grant::open_restricted_mount)
-                .collect::<Result<_, _>>()?
+    // The launcher sends the grants only if it has idmapped them.
+    if mounts.is_empty() {
+        for grant in &plan.grants {
+            mounts.push(grant.open_restricted_mount()?);
         }
+    }
+    if let Some(id) = plan.own_user {
+        change_user(id).context("change user")?;
     }
     let pinning = ResourceLimits {
         cpus: plan.machine.cpus.clone(),

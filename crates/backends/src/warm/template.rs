@@ -23,6 +23,7 @@ use shutfast_sys::{is_ready, procfs};
 use shutfast_system::{CopyLock, SystemView};
 
 use super::setup::{ENTRY_POINT, TemplatePlan};
+use crate::grant_access::can_idmap;
 use crate::machine::{self, MachineSize};
 
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -107,7 +108,7 @@ impl Template {
         let identity = Identity::choose(process.id()).context("choose the template's user")?;
         plan.own_user = identity.is_separate().then_some(identity.uid);
         let mut mounts = Vec::new();
-        if identity.is_separate() {
+        if identity.is_separate() && can_idmap().context("read root's capabilities")? {
             // Each instance reports the caveats of its own grants, so the template's are not kept.
             mounts = identity.open_as_owner(&plan.grants, &mut Vec::new())?;
         }

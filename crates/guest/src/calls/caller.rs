@@ -43,6 +43,12 @@ impl<'a> CallingThread<'a> {
         Some(Self { id, memory, source })
     }
 
+    /// For a thread whose memory was opened before it became undumpable. Its descriptors are out of reach.
+    pub fn with_memory(id: Pid, memory: OwnedFd) -> Option<Self> {
+        let source = FileSource::Proc(procfs::open("/proc", OFlags::PATH).ok()?);
+        Some(Self { id, memory, source })
+    }
+
     /// Gives fewer bytes if the memory ends sooner.
     fn read_up_to(&self, address: u64, max: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; max];
@@ -51,7 +57,7 @@ impl<'a> CallingThread<'a> {
         Ok(bytes)
     }
 
-    pub(super) fn read(&self, address: u64, length: usize) -> Result<Vec<u8>> {
+    pub fn read(&self, address: u64, length: usize) -> Result<Vec<u8>> {
         let bytes = self.read_up_to(address, length)?;
         if bytes.len() < length {
             return Err(Errno::FAULT);
@@ -70,10 +76,14 @@ impl<'a> CallingThread<'a> {
     }
 
     pub fn read_path(&self, address: u64) -> Result<Vec<u8>> {
-        self.read_string(address, libc::PATH_MAX as usize)
+        const USUAL_BYTES: usize = 256;
+        match self.read_string(address, USUAL_BYTES) {
+            Err(Errno::NAMETOOLONG) => self.read_string(address, libc::PATH_MAX as usize),
+            read => read,
+        }
     }
 
-    pub(super) fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
         match rustix::io::pwrite(&self.memory, bytes, address) {
             Ok(count) if count == bytes.len() => Ok(()),
             _ => Err(Errno::FAULT),
@@ -99,12 +109,12 @@ impl<'a> CallingThread<'a> {
     }
 
     /// The text of its `status` in /proc.
-    pub(super) fn status(&self) -> Result<String> {
+    pub fn status(&self) -> Result<String> {
         let file = self.source.open(self.id, TaskFile::Status)?;
         procfs::reread(file.as_fd()).map_err(|error| errno_of(&error))
     }
 
-    pub(super) fn process(&self) -> Result<Pid> {
+    pub fn process(&self) -> Result<Pid> {
         let id = procfs::number(&self.status()?, "Tgid:").ok_or(Errno::SRCH)?;
         Pid::from_raw(id as i32).ok_or(Errno::SRCH)
     }

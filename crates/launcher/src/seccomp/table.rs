@@ -87,7 +87,7 @@ impl RuleTable {
         self.set(&[call], rule);
     }
 
-    pub(super) fn rule_for(&self, call: i64) -> CallRule {
+    pub fn rule_for(&self, call: i64) -> CallRule {
         match self.rules.iter().rfind(|(number, _)| *number == call) {
             Some((_, rule)) => rule.clone(),
             None => self.otherwise.into(),

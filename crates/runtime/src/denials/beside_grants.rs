@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use shutfast_api::{Feature, PolicyOption, policy_advice};
+use shutfast_api::{PolicyOption, policy_advice};
 use shutfast_backends::is_sandboxes_own;
 
 use super::failure::FailedRun;
@@ -11,7 +11,7 @@ use super::view::SandboxView;
 
 /// For a path that could not be made, if it is in a folder that only leads to a grant.
 pub(super) fn explain_creation(view: &SandboxView, path: &Path) -> Option<String> {
-    if !view.has(Feature::PrivateRoot) || !view.capabilities.is_local || view.is_granted(path) {
+    if !view.capabilities.is_local || view.is_granted(path) {
         return None;
     }
     let grants = &view.report.grants;

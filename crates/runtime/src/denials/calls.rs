@@ -1,6 +1,6 @@
 //! Notes about a denied system call, and about work that needs root.
 
-use shutfast_api::{Feature, Guarantee, PolicyOption, policy_advice};
+use shutfast_api::{Guarantee, PolicyOption, policy_advice};
 
 use super::failure::{FailedRun, has_any};
 use super::view::SandboxView;
@@ -38,10 +38,12 @@ const NO_NAMESPACES: [&str; 3] = [
     "No permissions to creat",
     "must be superuser to unmount",
 ];
-/// Complaints that do not name the folder that a back end lacks.
-const NEEDS_FEATURE: [(&str, Feature, &str); 2] = [
-    ("_multiprocessing.SemLock(", Feature::PrivateTmp, "/dev/shm"),
-    ("mount -t proc proc /proc", Feature::PrivateProc, "/proc"),
+/// Complaints about what only a namespace can give.
+const NEEDS_NAMESPACE: [(&str, &str); 4] = [
+    ("_socket.socket.__init__", "UDP or datagram sockets"),
+    ("bind EACCES", "UDP or datagram sockets"),
+    ("shmget", "System V IPC"),
+    ("semget", "System V IPC"),
 ];
 const NEVER_ALLOWED: [&str; 3] = ["io_uring", "keyctl", "add_key"];
 
@@ -55,14 +57,14 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
     {
         return Some(read_only_system(run.view, line));
     }
-    let lacking = NEEDS_FEATURE
+    let lacking = NEEDS_NAMESPACE
         .iter()
-        .find(|(phrase, feature, _)| line.contains(phrase) && !run.view.has(*feature));
-    if let Some((_, _, folder)) = lacking {
+        .find(|(phrase, _)| line.contains(phrase));
+    if let Some((_, feature)) = lacking.filter(|_| run.view.is_traced()) {
         let native = PolicyOption::Backend.set_to("native");
-        let advice = policy_advice(format_args!("get one with {native}"));
+        let advice = policy_advice(format_args!("get that with {native}"));
         return Some(format!(
-            "the `{}` back end has no {folder} of its own; {advice}",
+            "the `{}` back end has no {feature}; {advice}",
             run.view.report.backend
         ));
     }
@@ -111,8 +113,8 @@ pub(crate) fn read_only_system(view: &SandboxView, complaint: &str) -> String {
 
 fn debugging(run: &FailedRun) -> Option<String> {
     let mut options = vec![PolicyOption::Waive.set_to(Guarantee::Syscalls)];
-    // A back end without a /proc of its own traces the workload itself, so nothing else can.
-    if !run.view.has(Feature::PrivateProc) {
+    // A task can have only one tracer.
+    if run.view.is_traced() {
         options.insert(0, PolicyOption::Backend.set_to("native"));
     } else if !run.view.holds(Guarantee::Syscalls) {
         return None;

@@ -1,7 +1,7 @@
 //! Notes about a connection that failed because the sandbox has no network, or reaches it only by the proxy.
 
 use shutfast_api::text::quoted;
-use shutfast_api::{Feature, Guarantee, PolicyOption, policy_advice};
+use shutfast_api::{Guarantee, PolicyOption, policy_advice};
 use shutfast_backends::{PROXY, ProgramSource};
 use shutfast_policy::Destination;
 
@@ -28,13 +28,6 @@ const NO_ROUTE: [&str; 22] = [
 const NO_CONNECTION: [&str; 7] = [
     "onnection refused", "ECONNREFUSED", "Failed to connect to", "Couldn't connect to server", "ConnectException",
     "ERR_CONNECTION_REFUSED", "All connection attempts failed",
-];
-/// How a denied `socket` call shows, where the sandbox has no network namespace.
-#[rustfmt::skip]
-const NO_SOCKET: [&str; 10] = [
-    "urlopen error [Errno 13]", "new connection: [Errno 13]", "ConnectError: [Errno 13]", "connect EACCES",
-    "listen EACCES", "socket: permission denied", "socket: Permission denied", "... failed: Permission denied",
-    "SocketException: Permission denied", "_socket.socket.__init__",
 ];
 const JAVA: [&str; 3] = [
     "java.net.",
@@ -74,9 +67,7 @@ enum ProxyUse {
 pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
     let view = run.view;
     let has_hosts = !view.report.grants.hosts.is_empty();
-    let lacks_route = has_any(line, &NO_ROUTE)
-        || (!view.has(Feature::Loopback) && has_any(line, &NO_SOCKET))
-        || (!has_hosts && line.contains(PIP_REFUSES));
+    let lacks_route = has_any(line, &NO_ROUTE) || (!has_hosts && line.contains(PIP_REFUSES));
     let is_about_network = lacks_route || has_any(line, &NO_CONNECTION);
     if !is_about_network || !view.holds(Guarantee::Network) || !run.may_search() {
         return None;
@@ -85,8 +76,7 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
     let is_local = wanted
         .as_ref()
         .is_some_and(|wanted| is_loopback(&wanted.host));
-    // With no loopback, not even a server inside could have been reached.
-    if !lacks_route && view.has(Feature::Loopback) {
+    if !lacks_route {
         let port = wanted.as_ref()?.port;
         if is_local && HostFiles::for_reader().is_some_and(|host| !host.has_listener(port)) {
             return None;
@@ -105,7 +95,7 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
     hosts.retain(|each| !is_metadata_service(&each.host));
     hosts.truncate(MAX_HOSTS);
     let cause = match hosts.first() {
-        Some(local) if is_local && view.has(Feature::Loopback) => format!(
+        Some(local) if is_local => format!(
             "the sandbox has a localhost of its own, so a service at {} on the host is out of reach",
             quoted(&local.to_string())
         ),

@@ -140,7 +140,7 @@ pub(super) fn explain_use(view: &SandboxView, used: &PathUse) -> Option<String> 
     if view.is_hidden(&path) {
         return None;
     }
-    // Without a root of its own, a sandbox meets every wall as a denied permission.
+    // Without a root of its own, a sandbox meets some walls as a denied permission.
     let denial_is_ours = !view.has(Feature::PrivateRoot);
     match used.fault {
         PathFault::Busy => view.protected_path_at(&path).map(protected),
@@ -230,11 +230,6 @@ fn outside(view: &SandboxView, used: &PathUse, path: &Path) -> Option<String> {
     if !view.capabilities.is_local {
         return None;
     }
-    if used.fault == PathFault::Denied
-        && let Some(note) = lacking_feature(view, used, path)
-    {
-        return Some(note);
-    }
     let is_in_image = !view.capabilities.uses_host_programs()
         && (path.starts_with("/etc") || path.starts_with("/var"));
     // Of /etc the sandbox sees only a part, so a complaint about it is believed.
@@ -246,28 +241,6 @@ fn outside(view: &SandboxView, used: &PathUse, path: &Path) -> Option<String> {
         Some(host) => on_host(view, &host, used, path),
         None => perhaps_on_host(view, used, path),
     }
-}
-
-/// The places that are denied where a sandbox has no /tmp or /proc of its own.
-fn lacking_feature(view: &SandboxView, used: &PathUse, path: &Path) -> Option<String> {
-    let backend = view.report.backend;
-    let name = shown(path);
-    let is_temporary = ["/tmp", "/var/tmp", "/dev/shm"]
-        .map(|top| Some(Path::new(top)))
-        .contains(&path.parent());
-    let is_new = used.is_write || HostFiles::for_reader().is_none_or(|host| !host.has(path));
-    if is_temporary && is_new && !view.has(Feature::PrivateTmp) {
-        return Some(format!(
-            "{name} is denied, since the `{backend}` back end has no /tmp of its own; use the folder in $TMPDIR"
-        ));
-    }
-    (path.starts_with("/proc") && !view.has(Feature::PrivateProc)).then(|| {
-        let native = PolicyOption::Backend.set_to("native");
-        let advice = policy_advice(format_args!("get one with {native}"));
-        format!(
-            "{name} is denied, since the `{backend}` back end has no /proc of its own; {advice}"
-        )
-    })
 }
 
 /// For the operator, who is told only of a path that the host really has.
@@ -362,7 +335,7 @@ fn perhaps_on_host(view: &SandboxView, used: &PathUse, path: &Path) -> Option<St
         || view.home().is_some_and(|home| path.starts_with(home))
         || path.parent() == Some(Path::new("/tmp"));
     let is_wall = match used.fault {
-        PathFault::Absent => view.has(Feature::PrivateRoot),
+        PathFault::Absent => view.capabilities.uses_host_programs(),
         fault => fault == PathFault::Denied,
     };
     if is_own || !is_wall || view.is_granted(path) || !used.named.starts_with('/') {

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use shutfast_api::{Enforcement, Feature, Guarantee};
+use shutfast_api::{Enforcement, Feature, Guarantee, Mechanism};
 use shutfast_backends::{Capabilities, Layout, capabilities_of};
 use shutfast_policy::Policy;
 
@@ -39,6 +39,12 @@ impl<'a> SandboxView<'a> {
         self.report.features.contains(&feature)
     }
 
+    /// Whether a tracer stands in for the namespaces.
+    pub fn is_traced(&self) -> bool {
+        self.report
+            .is_held_by(Guarantee::Processes, &Mechanism::Tracer)
+    }
+
     pub fn home(&self) -> Option<&Path> {
         let (_, home) = self.layout.env.iter().find(|(name, _)| name == "HOME")?;
         Some(Path::new(home))
@@ -52,7 +58,7 @@ impl<'a> SandboxView<'a> {
         };
         let path = without_dots(&path);
         match path.strip_prefix(WORKSPACE_ALIAS) {
-            Ok(rest) if self.has(Feature::PrivateRoot) => {
+            Ok(rest) if self.has(Feature::PrivateTmp) => {
                 without_dots(&self.layout.workspace.join(rest))
             }
             _ => path,

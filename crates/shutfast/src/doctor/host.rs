@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::Path;
 
 use serde::Serialize;
-use shutfast_api::text::shell_word;
 
 const APPARMOR_SWITCH: &str = "kernel.apparmor_restrict_unprivileged_userns";
 /// Settings that deny user namespaces when they are 0, each with a value that allows them.
@@ -12,11 +11,11 @@ const SWITCHES: [(&str, &str); 2] = [
     ("kernel.unprivileged_userns_clone", "1"),
     ("user.max_user_namespaces", "15000"),
 ];
-const OPEN_CONTAINER: &str = "start the container with --security-opt seccomp=unconfined \
-    --security-opt apparmor=unconfined --security-opt systempaths=unconfined, which weakens the container itself";
+pub(super) const USE_COMPOSE_FILE: &str = "start the container with the `security_opt` lines of \
+    shutfast's deploy/compose.yaml; docs/containers.md says what they open";
 
 /// Something that the host lacks, and how to supply it.
-#[derive(PartialEq, Serialize)]
+#[derive(Clone, PartialEq, Serialize)]
 pub struct Gap {
     pub what: String,
     pub fix: String,
@@ -66,6 +65,19 @@ fn mounts() -> Vec<(String, String)> {
         .collect()
 }
 
+pub(super) fn apparmor_restricts_namespaces() -> bool {
+    setting(APPARMOR_SWITCH) == "1"
+}
+
+/// An engine's mark is not enough, since a virtual machine that was made from an image has it too.
+pub(super) fn is_in_container() -> bool {
+    let marks = ["/.dockerenv", "/run/.containerenv"];
+    let is_marked = marks.iter().any(|mark| Path::new(mark).exists())
+        || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    let sys = mounts().into_iter().rfind(|(place, _)| place == "/sys");
+    is_marked && sys.is_some_and(|(_, options)| options.starts_with("ro"))
+}
+
 impl HostFacts {
     pub fn inspect() -> Self {
         let kernel = rustix::system::uname()
@@ -79,14 +91,24 @@ impl HostFacts {
         }
     }
 
-    /// Why `native` may have failed.
+    /// Why namespaces may have been denied.
     pub(super) fn namespace_gaps(&self) -> Vec<Gap> {
         let mut gaps = Vec::new();
-        if setting(APPARMOR_SWITCH) == "1" {
+        if apparmor_restricts_namespaces() {
             let what = format!(
                 "AppArmor restricts user namespaces, as on Ubuntu 24.04: {APPARMOR_SWITCH} is 1"
             );
-            gaps.push(Gap::new(what, apparmor_fix()));
+            let fix = if is_in_container() {
+                "beside the options of deploy/compose.yaml, load deploy/apparmor/shutfast on the host, \
+                 as docs/containers.md shows"
+            } else {
+                "run `shutfast doctor --fix`, which shows an AppArmor profile and asks before installing it"
+            };
+            gaps.push(Gap::new(what, fix));
+        }
+        if read("/proc/self/attr/current").starts_with("docker-default") {
+            let what = "Docker's default AppArmor profile denies mounts";
+            gaps.push(Gap::new(what, USE_COMPOSE_FILE));
         }
         for (name, allows) in SWITCHES
             .into_iter()
@@ -101,7 +123,7 @@ impl HostFacts {
         }
         if is_filtered() {
             let what = "shutfast runs under a seccomp filter; Docker's default profile denies namespaces and mounts";
-            gaps.push(Gap::new(what, OPEN_CONTAINER));
+            gaps.push(Gap::new(what, USE_COMPOSE_FILE));
         }
         let mut places = mounts().into_iter().map(|(place, _)| place);
         if let Some(path) =
@@ -109,7 +131,7 @@ impl HostFacts {
         {
             gaps.push(Gap::new(
                 format!("{path} is covered by a mount, as in a container, so no fresh /proc can be mounted"),
-                "start the container with --security-opt systempaths=unconfined",
+                USE_COMPOSE_FILE,
             ));
         }
         gaps
@@ -163,20 +185,6 @@ impl HostFacts {
             format!("start shutfast in a delegated cgroup of its own: {scope}")
         }
     }
-}
-
-/// A command that installs the profile in deploy/apparmor/shutfast for this very binary.
-fn apparmor_fix() -> String {
-    let binary = std::env::current_exe().unwrap_or("/usr/local/bin/shutfast".into());
-    let profile = format!(
-        "abi <abi/4.0>, profile shutfast \"{}\" flags=(unconfined) {{ userns, }}",
-        binary.display()
-    );
-    let file = "/etc/apparmor.d/shutfast";
-    format!(
-        "echo {} | sudo tee {file} && sudo apparmor_parser -r {file}",
-        shell_word(&profile)
-    )
 }
 
 impl fmt::Display for HostFacts {

@@ -1,6 +1,9 @@
 //! `shutfast doctor`: what this host can verify, found by running a sandbox.
 
+mod apparmor;
+mod fix;
 mod host;
+mod limitations;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -13,8 +16,9 @@ use shutfast_api::{BackendName, Error, Language};
 use shutfast_backends::{Root, auto_order, reach_engine};
 use shutfast_runtime::{HostEnvironment, LocalRunner};
 
-use self::host::HostFacts;
-use self::trial::{Trial, try_backend};
+pub use self::fix::fix;
+use self::host::{Gap, HostFacts};
+use self::trial::{Trial, try_backend, try_roots_files};
 use crate::{output, report};
 
 const MAX_WRAPPER_BYTES: usize = 16 << 10;
@@ -23,6 +27,8 @@ const MAX_WRAPPER_BYTES: usize = 16 << 10;
 struct Diagnosis {
     /// What `--backend auto` would choose.
     auto: Option<BackendName>,
+    /// What a user could try here that will not work, under that back end.
+    limitations: Vec<Gap>,
     host: HostFacts,
     backends: Vec<Trial>,
     engines: Vec<EngineState>,
@@ -49,9 +55,17 @@ pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Error> {
         .map(|name| try_backend(&runner, *name, image.clone(), &host))
         .collect();
     let first_usable = backends.iter().find(|trial| trial.usable);
+    let mut limitations = Vec::new();
+    if let Some(trial) = first_usable {
+        if image.is_none() {
+            limitations = try_roots_files(&runner);
+        }
+        limitations.extend_from_slice(&trial.limitations);
+    }
     let engines = auto_order(Root::Image("")).iter();
     let diagnosis = Diagnosis {
         auto: first_usable.map(|trial| trial.name),
+        limitations,
         host,
         backends,
         engines: engines
@@ -143,6 +157,18 @@ fn describe(diagnosis: &Diagnosis) -> String {
             "  {language:<11} {}\n",
             program.as_deref().unwrap_or("not installed")
         );
+    }
+    if !diagnosis.limitations.is_empty() {
+        text += "\nwhat will not work here\n";
+    }
+    for group in diagnosis
+        .limitations
+        .chunk_by(|one, next| one.fix == next.fix)
+    {
+        for limitation in group {
+            text += &format!("  - {}\n", limitation.what);
+        }
+        text += &format!("    fix: {}\n", group[0].fix);
     }
     text + &match diagnosis.auto {
         Some(backend) => format!("\nReady: `shutfast run` will use the {backend} back end.\n"),

@@ -1,7 +1,13 @@
 //! Tries one back end by running `true` in it, and explains what it lacks.
 
+use std::ffi::OsString;
+
 use serde::Serialize;
-use shutfast_api::{BackendName, Cause, Cpus, Enforcement, Error, Guarantee, Mechanism, Strength};
+use shutfast_api::{
+    BackendName, Cause, Code, Cpus, Enforcement, Error, Guarantee, Language, Mechanism, RunResult,
+    Strength,
+};
+use shutfast_backends::capabilities_of;
 use shutfast_gate::Gate;
 use shutfast_policy::Policy;
 use shutfast_runtime::{
@@ -10,6 +16,7 @@ use shutfast_runtime::{
 };
 
 use super::host::{Gap, HostFacts};
+use super::limitations;
 
 #[derive(Serialize)]
 pub struct Trial {
@@ -20,6 +27,8 @@ pub struct Trial {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Error>,
     pub gaps: Vec<Gap>,
+    /// What a user could try under this back end that will not work.
+    pub limitations: Vec<Gap>,
 }
 
 pub fn try_backend(
@@ -41,15 +50,19 @@ pub fn try_backend(
                 usable: false,
                 enforcement: None,
                 gaps: explain_failure(name, &error, host),
+                limitations: Vec::new(),
                 error: Some(error),
             };
         }
     };
     let mut gaps = Vec::new();
+    let mut limitations = limitations::of(&enforcement);
     if policy.image.is_none() {
-        gaps = weaknesses(name, &enforcement, host);
-        if let Some(limited) = try_cpu_limit(runner, policy, host, &mut gaps) {
-            let held = limited.guarantees[&Guarantee::Cpu].clone();
+        gaps = weaknesses(&enforcement, host);
+        let limited = try_cpu_limit(runner, policy, host, &mut gaps);
+        let held = limited.map(|limited| limited.guarantees[&Guarantee::Cpu].clone());
+        limitations.extend(limitations::of_cpu_limit(held.as_ref()));
+        if let Some(held) = held {
             enforcement.guarantees.insert(Guarantee::Cpu, held);
         }
     }
@@ -59,17 +72,55 @@ pub fn try_backend(
         enforcement: Some(enforcement),
         error: None,
         gaps,
+        limitations,
     }
 }
 
-fn try_policy(runner: &LocalRunner, policy: &Policy) -> Result<Enforcement, Error> {
+/// Tries root's own Python and current folder, which may be closed to any user that code could run as.
+pub fn try_roots_files(runner: &LocalRunner) -> Vec<Gap> {
+    let mut refused = Vec::new();
+    if !rustix::process::geteuid().is_root() {
+        return refused;
+    }
+    let mut attempt = |what: String, policy: &Policy, command| {
+        // Any other error, such as that `/` cannot be a workspace, would be the same on every host.
+        if let Err(error) = try_command(runner, policy, command)
+            && error.code == Code::IsolationUnavailable
+        {
+            refused.push(Gap::new(what, error.remedy));
+        }
+    };
+    if let Ok(python) = runner.program_for(Language::Python) {
+        let what = format!("running your Python, {}", python.display());
+        attempt(what, &Policy::default(), vec![python.into(), "-V".into()]);
+    }
+    if let Ok(folder) = std::env::current_dir() {
+        let what = format!("using this folder, {}, as a workspace", folder.display());
+        let policy = Policy {
+            workspace: Some(folder),
+            ..Policy::default()
+        };
+        attempt(what, &policy, vec!["true".into()]);
+    }
+    refused
+}
+
+fn try_command(
+    runner: &LocalRunner,
+    policy: &Policy,
+    command: Vec<OsString>,
+) -> Result<RunResult, Error> {
     let request = WorkRequest {
-        submission: Submission::Work(Work::Command(vec!["true".into()])),
+        submission: Submission::Work(Work::Command(command)),
         options: ProcessOptions::new(Streams::Merged),
     };
     let admitted = Judged::new(&Gate::new(&policy.gate)?, None, request)?.admit(|_| Ok(()))?;
     let control = RunControl::default();
-    let result = runner.run_once(policy, admitted, RunData::default(), &control, &mut ())?;
+    runner.run_once(policy, admitted, RunData::default(), &control, &mut ())
+}
+
+fn try_policy(runner: &LocalRunner, policy: &Policy) -> Result<Enforcement, Error> {
+    let result = try_command(runner, policy, vec!["true".into()])?;
     if result.exit_code != 0 {
         let cause = format!(
             "`true` failed in the sandbox: {}{}",
@@ -83,19 +134,19 @@ fn try_policy(runner: &LocalRunner, policy: &Policy) -> Result<Enforcement, Erro
 
 /// Why a back end is unusable: what the host shows, or else what the error says.
 fn explain_failure(name: BackendName, error: &Error, host: &HostFacts) -> Vec<Gap> {
-    let is_native = name == BackendName::Native;
-    if is_native {
+    let makes_namespaces = capabilities_of(name).makes_namespaces;
+    if makes_namespaces {
         let gaps = host.namespace_gaps();
         if !gaps.is_empty() {
             return gaps;
         }
     }
     let gap = match error.cause {
-        Cause::NamespacesUsedUp if is_native => Gap::new(
+        Cause::NamespacesUsedUp if makes_namespaces => Gap::new(
             "user namespaces are used up, or an enclosing sandbox has switched them off",
             "run shutfast outside that sandbox, or raise user.max_user_namespaces",
         ),
-        Cause::LandlockMissing if !is_native => Gap::new(error.reason(), host.landlock_fix()),
+        Cause::LandlockMissing => Gap::new(error.reason(), host.landlock_fix()),
         Cause::HostUnsuitable | Cause::NamespacesUsedUp => Gap::new(
             error.reason(),
             "run shutfast on Linux 5.19 or later, outside any other sandbox",
@@ -106,16 +157,18 @@ fn explain_failure(name: BackendName, error: &Error, host: &HostFacts) -> Vec<Ga
 }
 
 /// Where a usable back end is weaker on this host than it could be.
-fn weaknesses(name: BackendName, enforcement: &Enforcement, host: &HostFacts) -> Vec<Gap> {
+fn weaknesses(enforcement: &Enforcement, host: &HostFacts) -> Vec<Gap> {
     let held = |guarantee| &enforcement.guarantees[&guarantee];
     let has_landlock = |guarantee| enforcement.is_held_by(guarantee, &Mechanism::Landlock);
+    let has_network_namespace =
+        enforcement.is_held_by(Guarantee::Network, &Mechanism::NetworkNamespace);
     let mut gaps = Vec::new();
     if !has_landlock(Guarantee::Filesystem) {
         gaps.push(Gap::new(
             "Landlock is off, so files have one wall, not two",
             host.landlock_fix(),
         ));
-    } else if name == BackendName::Native && !has_landlock(Guarantee::Network) {
+    } else if has_network_namespace && !has_landlock(Guarantee::Network) {
         gaps.push(Gap::new(
             "this kernel's Landlock cannot deny a Unix socket that lies in a granted folder",
             "keep sockets out of granted folders, or use a kernel with Landlock ABI 9",

@@ -8,7 +8,12 @@ use rustix::process::Pid;
 use shutfast_meter::Roster;
 use shutfast_sys::{procfs, ptrace};
 
-pub(super) struct Tasks {
+#[cfg(target_arch = "x86_64")]
+pub(crate) const FORKS: &[i64] = &[libc::SYS_clone, libc::SYS_fork, libc::SYS_vfork];
+#[cfg(target_arch = "aarch64")]
+pub(crate) const FORKS: &[i64] = &[libc::SYS_clone];
+
+pub(crate) struct Tasks {
     pub guest: Pid,
     /// The workloads' processes.
     pub roster: Roster,
@@ -75,7 +80,7 @@ impl Tasks {
 
     /// Whether this is a living task of a workload.
     pub fn holds(&self, task: Pid) -> bool {
-        self.living.contains(&task)
+        self.living.contains(&task) && ptrace::is_ours(task)
     }
 }
 

@@ -1,24 +1,24 @@
 //! `openat2`, whose flags and mode a filter cannot read. The tracer copies them into the caller's registers and
-//! turns the call into `openat`, which the filter and Landlock then judge as any other. The tracer opens nothing
-//! for the caller, since it is not under Landlock itself.
+//! turns the call into `openat`, which the filter and Landlock then judge as any other.
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use shutfast_guest::calls::{CallingThread, OpenHow};
-use shutfast_sys::ptrace::{CallAnswer, TracedCall};
+use shutfast_sys::ptrace::TracedCall;
 
-pub(super) fn answer(call: &TracedCall, caller: &CallingThread) -> Result<CallAnswer> {
+use super::tracee::Tracee;
+
+pub(super) fn as_openat(tracee: &Tracee) -> Result<TracedCall> {
+    let caller = tracee.thread().or(Err(Errno::NOSYS))?;
+    let mut call = tracee.call;
     let how = OpenHow::read(caller, call.arguments)?;
-    let mut path_address = call.arguments[1];
     if !how.rules.is_empty() {
-        path_address += check_path(call, caller, how)?;
+        call.arguments[1] += check_path(&call, caller, how)?;
     }
-    let arguments = [
-        path_address,
-        how.flags.bits().into(),
-        how.mode.bits().into(),
-    ];
-    Ok(CallAnswer::Replace(libc::SYS_openat, arguments))
+    call.number = libc::SYS_openat;
+    call.arguments[2] = how.flags.bits().into();
+    call.arguments[3] = how.mode.bits().into();
+    Ok(call)
 }
 
 /// Fails if the path breaks the caller's own rules for it. Returns how many of its first bytes `openat` must skip.

@@ -5,13 +5,14 @@ use libc::*;
 use rustix::io::Errno;
 use rustix::process::Pid;
 use shutfast_sys::ptrace;
-use shutfast_sys::ptrace::{CallAnswer, TracedCall};
+use shutfast_sys::ptrace::TracedCall;
 
 use super::tasks::{Tasks, is_our_zombie, relative};
+use super::tracee::Answer;
 
 /// `None` if the call is of another kind.
 #[allow(non_upper_case_globals)]
-pub(super) fn answer(call: &TracedCall, tasks: &Tasks) -> Option<CallAnswer> {
+pub(super) fn answer(call: &TracedCall, tasks: &Tasks) -> Option<Answer> {
     let task = |index| Pid::from_raw(call.int(index).max(0));
     // These ids cannot come to mean another process while the caller lives.
     let is_caller = |index| {
@@ -21,23 +22,24 @@ pub(super) fn answer(call: &TracedCall, tasks: &Tasks) -> Option<CallAnswer> {
     let is_workload = |index| task(index).is_some_and(|named| tasks.holds(named));
     let only_if = |allowed| {
         if allowed {
-            CallAnswer::Proceed
+            Answer::Proceed
         } else {
-            CallAnswer::Return(Err(Errno::PERM))
+            Answer::Return(Err(Errno::PERM))
         }
     };
+    let sent = |result: Result<(), Errno>| Answer::Return(result.map(|()| 0));
     Some(match call.number {
-        SYS_kill | SYS_tkill | SYS_tgkill if is_caller(0) => CallAnswer::Proceed,
+        SYS_kill | SYS_tkill | SYS_tgkill if is_caller(0) => Answer::Proceed,
         // Any other id could be reused before the call went on, so the tracer sends the signal itself.
-        SYS_kill if call.int(0) < 0 => CallAnswer::Return(signal_many(call, tasks)),
-        SYS_kill => CallAnswer::Return(signal(tasks, task(0), None, call.int(1))),
+        SYS_kill if call.int(0) < 0 => sent(signal_many(call, tasks)),
+        SYS_kill => sent(signal(tasks, task(0), None, call.int(1))),
         SYS_tkill => {
             let process = task(0)
                 .filter(|_| is_workload(0))
                 .and_then(|thread| relative(thread, "Tgid:"));
-            CallAnswer::Return(signal(tasks, process, task(0), call.int(1)))
+            sent(signal(tasks, process, task(0), call.int(1)))
         }
-        SYS_tgkill => CallAnswer::Return(signal(tasks, task(1).and(task(0)), task(1), call.int(2))),
+        SYS_tgkill => sent(signal(tasks, task(1).and(task(0)), task(1), call.int(2))),
         SYS_rt_sigqueueinfo | SYS_rt_tgsigqueueinfo => only_if(is_caller(0)),
         // F_SETOWN, which chooses who gets SIGIO.
         SYS_fcntl => only_if(is_caller(2)),
