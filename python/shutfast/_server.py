@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from shutfast._errors import InvalidRequestError, IsolationUnavailableError, UnauthorizedError
+from shutfast._errors import InvalidRequestError, UnauthorizedError
 from shutfast._host_paths import is_within
 from shutfast._import_guard import WritableImportError, folders_to_protect
 from shutfast._modes import BLOCKING, Mode, run_blocking
@@ -169,19 +169,9 @@ def _start_private(options: Mapping[str, Any], is_direct: bool) -> PrivateServer
     read = options.get("read", [])
     consented = [path for path in write if _resolves_within(path, workspace)]
     protected = folders_to_protect([*workspace, *write], read_only=read, consented=consented)
-    if not protected:
-        return private_server(options, is_direct)
-    try:
-        return private_server({**options, "read": [*read, *protected]}, is_direct)
-    except IsolationUnavailableError as error:
-        # The server's remedy is to drop a read grant, which the caller did not give.
-        if not any(path in error.message for path in protected):
-            raise
-        remedy = (
-            f"this program imports from {', '.join(protected)}: grant a folder that holds only data; "
-            "or, to accept the risk, name the workspace in `write=[...]` as well as `workspace`"
-        )
-        raise IsolationUnavailableError(error.message, remedy) from None
+    if protected:
+        options = {**options, "read": [*read, *protected]}
+    return private_server(options, is_direct)
 
 
 def _check_config_grants(grants: Mapping[str, list[str]]) -> None:

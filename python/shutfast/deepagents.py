@@ -84,7 +84,7 @@ class ShutfastBackend(BaseSandbox):
 async def _start(sandbox: Operations) -> RunningSandbox:
     running = await sandbox.start()
     # The middleware keeps its own files at the root and in /tmp.
-    require_features(running.enforcement, "deepagents", "private_root", "private_tmp")
+    require_features(running.enforcement, "deepagents", "private_tmp")
     return running
 
 

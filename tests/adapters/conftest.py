@@ -1,5 +1,6 @@
 """Each suite is a pytest run of its own, in its framework's environment. Two go at a time."""
 
+import shlex
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from support.environments import environment, public_checkout, run_suite
 from support.files import Scratch, unique
+from support.hosts import HOSTS
 
 collect_ignore = ["suites"]
 
@@ -26,7 +28,18 @@ def suites(request: pytest.FixtureRequest, binary: Path, public_folder: Path) ->
             name, user = given["name"], given["user"]
             python = environment(name, public_folder) if name else request.getfixturevalue("venv_python")
             scratch = Scratch(Scratch(public_folder, user).folder(unique("suite")), user)
-            started[test] = pool.submit(run_suite, python, given["suite"], binary, public_folder, scratch)
+            host = HOSTS[given.get("host", "plain")]
+            options = shlex.join(["-k", given.get("selection", "")])
+            started[test] = pool.submit(
+                run_suite,
+                python,
+                given["suite"],
+                binary,
+                public_folder,
+                scratch,
+                host,
+                PYTEST_ADDOPTS=options,
+            )
         yield started
         pool.shutdown(cancel_futures=True)
 

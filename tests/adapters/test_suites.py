@@ -5,6 +5,7 @@ To run one alone: target/environments/autogen/bin/python -m pytest tests/adapter
 
 import pytest
 
+from support.server import one_user
 from support.users import CURRENT, USERS
 
 
@@ -29,6 +30,19 @@ def test_the_adapter_with_its_framework(outcomes):
 def test_deepagents_passes_langchains_suite(outcomes, passed, lagging):
     counts = outcomes.result()
     assert (counts["TestLangChainsSuite", "passed"], counts["xfailed"]) == (passed, lagging)
+
+
+@one_user
+@pytest.mark.parametrize(("host", "selection"), [("filtered", "the_example_runs or TestLangChainsSuite")])
+@pytest.mark.parametrize(
+    ("name", "suite"),
+    [
+        pytest.param(name, suite_of(name.removesuffix("-0.6")), id=name)
+        for name in ("dbgpt", "praisonai", "autogen", "deepagents-0.6")
+    ],
+)
+def test_the_example_runs_where_namespaces_are_denied(outcomes, name, host, selection):
+    assert outcomes.result()["passed"] == (1 + 86 if name == "deepagents-0.6" else 1)
 
 
 @pytest.mark.parametrize("user", [user for user in USERS if user != CURRENT], ids=str)

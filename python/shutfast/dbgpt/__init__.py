@@ -31,5 +31,5 @@ def install(**options: Unpack[Options]) -> Enforcement:
         remedy = "install shutfast[dbgpt] at a DB-GPT version that it supports, and do not start this one"
         raise IsolationUnavailableError(f"could not redirect {'; nor '.join(failures)}", remedy)
     with _job.sandbox_for_model(given) as sandbox:
-        require_features(sandbox.enforcement, "DB-GPT", "private_root")
+        require_features(sandbox.enforcement, "DB-GPT", "private_tmp")
         return sandbox.enforcement

@@ -18,7 +18,7 @@ from shutfast._operations import Operations
 from shutfast._options import Options, check_list, check_options, refuse_sources
 from shutfast._results import require_features, with_notes
 from shutfast._server import clamp_limits, profile_limits
-from shutfast.praisonai._policy import MEBIBYTE, cannot_enforce, check_image, with_mounts
+from shutfast.praisonai._policy import MEBIBYTE, cannot_enforce, check_image, installed_options, with_mounts
 from shutfast.praisonai._sandbox import FILE_ERRORS, can_run, logger
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class ShutfastCompute:
     display_name = "a shutfast sandbox"
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        self._own = check_options(options)
+        self._own = installed_options | check_options(options)
         refuse_sources(self._own)
         self._instances: dict[str, _Instance] = {}
 
@@ -131,7 +131,7 @@ class ShutfastCompute:
 
 
 async def _set_up(instance: _Instance, config: ComputeConfig) -> None:
-    require_features(instance.running.enforcement, "PraisonAI", "private_root")
+    require_features(instance.running.enforcement, "PraisonAI", "private_tmp")
     # "unrestricted" is the default, so it is no request to open the network.
     is_network_enforced = instance.running.enforcement["guarantees"]["network"]["enforced"]
     if config.networking.get("type", "unrestricted") != "unrestricted" and not is_network_enforced:

@@ -16,11 +16,20 @@ from shutfast._server import clamp_limits, is_operator
 
 MEBIBYTE = 1 << 20
 # These have fields of their own in PraisonAI's config, and two values could disagree.
-SET_BY_CONFIG = ("timeout", "memory", "pids", "disk", "output_limit", "cpus", "waive")
+SET_BY_CONFIG = ("timeout", "memory", "pids", "disk", "output_limit", "cpus")
+# What `install()` was given. PraisonAI passes no options to a sandbox that it makes by name.
+installed_options: dict[str, Any] = {}
 
 
 def cannot_enforce(field: str, remedy: str) -> InvalidRequestError:
     return InvalidRequestError(f"nothing ran: shutfast cannot hold `{field}`", remedy)
+
+
+def check_waivers(options: Mapping[str, Any]) -> None:
+    """The config has a say in the other guarantees, and a waiver could contradict it."""
+    if set(options.get("waive", [])) - {"privileges"}:
+        message = "`waive` comes from the SandboxConfig here, except for `privileges`"
+        raise InvalidRequestError(message, "set it there")
 
 
 def translate(
@@ -42,7 +51,7 @@ def translate(
         *map(_host_path, check_list("allowed_paths", policy.allowed_paths)),
     ]
     if not own.get("allow_hosts") and wants_network(config, limits):
-        options["waive"] = ["network"]
+        options["waive"] = [*own.get("waive", []), "network"]
     options |= _command_rules(policy, own)
     # Threads count as processes, and numerical libraries would start one for each of the host's CPUs.
     threads = str(max(1, limits.cpu_percent // 100))

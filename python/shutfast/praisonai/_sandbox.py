@@ -60,8 +60,9 @@ class ShutfastSandbox:
         # With no config it is PraisonAI's default for a model's tools, each of which needs a shell.
         for_tools = SecurityPolicy(allow_subprocess=True)
         self.config = config or SandboxConfig(sandbox_type="shutfast", security_policy=for_tools)
-        self._own = check_options(options)
+        self._own = _policy.installed_options | check_options(options)
         refuse_sources(self._own)
+        _policy.check_waivers(self._own)
         for name in _policy.SET_BY_CONFIG:
             if name in self._own:
                 raise InvalidRequestError(f"`{name}` comes from the SandboxConfig here", "set it there")
@@ -283,7 +284,7 @@ class ShutfastSandbox:
         blocking = Operations(lifecycle, BLOCKING)
         try:
             enforcement = lifecycle.start().enforcement
-            require_features(enforcement, "PraisonAI", "private_root")
+            require_features(enforcement, "PraisonAI", "private_tmp")
             _policy.confirm(self.config, limits, enforcement)
             for path in _policy.blocked_by_caller(self.config):
                 if _exists(blocking, path):

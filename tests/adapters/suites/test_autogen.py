@@ -310,7 +310,7 @@ def test_autogens_own_agent_and_tool_use_the_executor(scratch):
 def test_without_a_sandbox_the_executor_raises_and_runs_nothing(program, workspace, monkeypatch):
     source = f"""
         import asyncio, autogen_core, shutfast.autogen
-        executor = shutfast.autogen.ShutfastExecutor(workspace="{workspace}", backend="native")
+        executor = shutfast.autogen.ShutfastExecutor(workspace="{workspace}")
         blocks = [autogen_core.code_executor.CodeBlock("touch ran", "sh")]
         try:
             asyncio.run(executor.execute_code_blocks(blocks, autogen_core.CancellationToken()))

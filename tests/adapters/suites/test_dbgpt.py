@@ -19,6 +19,7 @@ import shutfast.dbgpt
 from shutfast import IsolationUnavailableError
 from support import REPOSITORY
 from support.files import unique
+from support.hosts import is_filtered
 from support.listeners import listen
 from support.needs import need_program
 from support.syscalls import without_any_back_end
@@ -177,7 +178,7 @@ def test_the_back_end_is_visible_before_and_after_a_run(chat):
     assert wait(session.execute("import time; time.sleep(9)")).status is ExecutionStatus.TIMEOUT
     hungry = "import time; held = b'x' * (200 << 20); time.sleep(1)"
     assert wait(session.execute(hungry)).status is ExecutionStatus.RESOURCE_LIMIT
-    assert wait(session.get_status())["enforcement"]["backend"] == "native"
+    assert wait(session.get_status())["enforcement"]["backend"] == ("landlock" if is_filtered() else "native")
     wait(runtime.create_session("empty", SessionConfig()))
     assert (wait(runtime.cleanup_expired_sessions(-1)), wait(runtime.list_sessions())) == (1, ["one"])
     assert wait(session.execute("print(open('kept').read())")).output == "42\n"
@@ -573,6 +574,12 @@ def test_the_launcher_installs_and_then_is_dbgpts_command(program, scratch, monk
     )
     assert (done.returncode, "webserver" in done.stdout) == (0, True), done.stderr
     assert "shutfast: native back end, isolation full" in done.stderr
+
+
+def test_the_launcher_takes_a_waiver_before_the_arguments_of_dbgpt():
+    words = ["--waive", "privileges", "start", "--help"]
+    done = subprocess.run([sys.executable, "-m", "shutfast.dbgpt", *words], capture_output=True, text=True)
+    assert (done.returncode, "webserver" in done.stdout) == (0, True), done.stderr
 
 
 def test_the_example_runs(program):

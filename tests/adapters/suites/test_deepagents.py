@@ -13,7 +13,7 @@ from shutfast import InvalidRequestError, IsolationUnavailableError
 from shutfast.deepagents import ShutfastBackend
 from support import REPOSITORY
 from support.files import unique
-from support.syscalls import without_namespace
+from support.syscalls import without_any_back_end
 
 # In 0.7, `write` overwrites and `glob` returns absolute paths of files only. The suite expects 0.6's ways.
 LAGGING = {
@@ -179,7 +179,7 @@ def test_cancelling_ends_the_command(sleeper):
 
 def test_a_back_end_with_no_root_of_its_own_is_refused(serving):
     serving('backend = "host"', "--unsafe-host")
-    with pytest.raises(IsolationUnavailableError, match="private_root"):
+    with pytest.raises(IsolationUnavailableError, match="private_tmp"):
         ShutfastBackend().execute("true")
 
 
@@ -191,7 +191,7 @@ def test_without_a_sandbox_the_backend_raises(program):
         except shutfast.IsolationUnavailableError:
             print("refused")
     """
-    assert program(source, under=without_namespace("user")) == "refused\n"
+    assert program(source, under=without_any_back_end()) == "refused\n"
 
 
 def test_the_example_runs(program):

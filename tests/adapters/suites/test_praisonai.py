@@ -23,7 +23,7 @@ from shutfast import InvalidRequestError, NotFoundError, TooLargeError
 from shutfast.praisonai import ShutfastCompute, ShutfastSandbox
 from support import REPOSITORY
 from support.listeners import listen
-from support.syscalls import Call, answering, without_any_back_end, without_namespace
+from support.syscalls import Call, answering, without_any_back_end
 
 wait = asyncio.run
 
@@ -57,6 +57,19 @@ def test_the_manager_finds_it_by_name(either):
     )
     assert isinstance(ShutfastSandbox(), SandboxProtocol)
     assert ShutfastSandbox().get_status()["available"]
+
+
+def test_privileges_is_the_one_waiver_and_reaches_a_sandbox_that_is_made_by_name(program):
+    source = """
+        import asyncio, shutfast.praisonai
+        from praisonaiagents.sandbox import SandboxConfig, SandboxManager
+        shutfast.praisonai.install(waive=["privileges"])
+        result = asyncio.run(SandboxManager(SandboxConfig(sandbox_type="shutfast")).run_code("pass"))
+        print(*result.metadata["enforcement"]["waived"])
+    """
+    assert program(source).split() == ["privileges"]
+    with pytest.raises(InvalidRequestError, match="except for `privileges`"):
+        ShutfastSandbox(waive=["privileges", "network"])
 
 
 @pytest.mark.parametrize("without_landlock", [False, True])
@@ -94,10 +107,9 @@ def test_without_isolation_nothing_runs_even_as_the_subprocess_sandbox(program, 
         except (RuntimeError, shutfast.IsolationUnavailableError):
             print("refused")
     """
-    # `landlock` would confine, but has no /workspace.
-    for broken in without_any_back_end(), without_namespace("user"):
-        assert program(source.replace("INSTALL", "shutfast.praisonai.install()"), under=broken) == "refused\n"
-        assert not marker.exists()
+    broken = without_any_back_end()
+    assert program(source.replace("INSTALL", "shutfast.praisonai.install()"), under=broken) == "refused\n"
+    assert not marker.exists()
     program(source.replace("INSTALL", ""), under=broken)
     assert marker.exists()
 
