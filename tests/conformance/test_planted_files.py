@@ -93,10 +93,22 @@ def test_naming_a_file_lets_that_one_change(box, project):
     assert (settings.read_text(), tasks.read_text()) == ("new\n", "")
 
 
+@pytest.mark.parametrize("then", ["true", "touch web"])
+def test_they_outlast_the_removal_of_their_folder(box, project, then):
+    files = [project.file(name, "the user's") for name in ("web/app/.envrc", ".git/hooks/pre-commit")]
+    source = project.file("web/app/main.py")
+    box.sh(f"rm -rf web .git; {then}", "--workspace", project.path)
+    assert {(file.read_text(), file.parent.stat().st_uid) for file in files} == {
+        ("the user's", project.scratch.owner.uid)
+    }
+    assert not source.exists()
+
+
 def test_a_project_can_be_moved_with_its_settings(box, project):
     project.file("old/.vscode/tasks.json", "the user's")
     assert set_aside(box.sh("mv old new", "--workspace", project.path)) == []
     assert project.host("cat new/.vscode/tasks.json") == "the user's"
+    assert not (project.path / "old").exists()
 
 
 def test_packages_keep_the_settings_that_they_ship(box, project):

@@ -34,6 +34,7 @@ pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> UndoOutcome {
     let mut undo = Undo {
         baseline,
         quarantine: Quarantine::new(&baseline.scope, &baseline.hidden),
+        moved: Vec::new(),
         failure: None,
     };
     let mut found = ScanResult::default();
@@ -67,6 +68,8 @@ pub(crate) fn undo(baseline: &Baseline, scanner: &mut Scanner) -> UndoOutcome {
 struct Undo<'a> {
     baseline: &'a Baseline,
     quarantine: Quarantine<'a>,
+    /// The entries that were found in another place.
+    moved: Vec<&'a Path>,
     failure: Option<io::Error>,
 }
 
@@ -95,7 +98,48 @@ impl Undo<'_> {
         let of_git = self.check_repositories(found);
         let by_name = inventory::by_name(scope, found).map(|candidates| self.check_all(candidates));
         let of_python = self.check_environments(found);
+        for entry in &baseline.entries {
+            self.attempt(&entry.path, |undo| undo.put_back_if_removed(entry));
+        }
         of_git.and(by_name).and(of_python)
+    }
+
+    /// Restores an entry that went with its folder, as a mount would have kept it.
+    fn put_back_if_removed(&mut self, entry: &BaselineEntry) -> io::Result<()> {
+        let folder = git::parent(&entry.path);
+        if entry.is_mounted
+            || self.moved.contains(&&*entry.path)
+            || files::status(folder)?.is_some()
+        {
+            return Ok(());
+        }
+        let (Some(snapshot), Some(root)) =
+            (&entry.snapshot, self.baseline.scope.writable_root(folder))
+        else {
+            return Ok(());
+        };
+        // Only the host can have removed the grant itself.
+        let Some(model) = files::status(&root.path)? else {
+            return Ok(());
+        };
+        let inner: Vec<_> = folder
+            .ancestors()
+            .take_while(|each| *each != root.path)
+            .collect();
+        for folder in inner.into_iter().rev() {
+            match files::kind(folder)? {
+                Some(InodeKind::Folder) => continue,
+                Some(_) => self.set_aside(folder)?,
+                None => {}
+            }
+            self.quarantine
+                .unlocked
+                .allow_changes(git::parent(folder))?;
+            files::create_folder(folder)?;
+            files::set_permissions(folder, model.permissions & 0o755 | 0o700)?;
+            files::set_owner(folder, &model)?;
+        }
+        snapshot.put_back(&entry.path, &mut self.quarantine)
     }
 
     /// Checks git's settings before what they name. Otherwise a planted setting could have any file set aside.
@@ -134,7 +178,7 @@ impl Undo<'_> {
 
     /// Restores an entry. `path` is where it was, or where a move of its folder has taken it.
     fn put_back(&mut self, entry: &BaselineEntry, path: &Path) -> io::Result<()> {
-        // A project that was removed or moved whole is not made again, but no link may stand in for it.
+        // Whether its folder was moved or removed is not known yet, but no link may stand in for that.
         if files::open(git::parent(path), OFlags::PATH | OFlags::DIRECTORY)?.is_none() {
             let folders = path
                 .ancestors()
@@ -235,6 +279,7 @@ impl Undo<'_> {
                 .filter(|entry| entry.path.file_name() == place.file_name());
             let identity = files::identity(place)?;
             if let Some(entry) = namesakes.find(|entry| Some(entry.identity) == identity) {
+                self.moved.push(&entry.path);
                 self.put_back(entry, place)?;
                 return Ok(true);
             }
