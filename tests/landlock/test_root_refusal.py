@@ -69,3 +69,13 @@ def test_no_waiver_is_offered_where_it_would_not_help(denied, scratch, workspace
     )
     assert f"code runs as uid {USERS[-1].uid}" in said
     assert "--waive" not in said
+
+
+def test_a_folder_that_the_owner_cannot_pass_through_is_named(denied, scratch):
+    project = scratch.given_to(USERS[-1]).folder("home/project")
+    os.chown(project.parent, 0, 0)
+    project.parent.chmod(0o700)
+    words = ["--workspace", project, "--", "touch", "made"]
+    assert f"cannot pass through `{project.parent}`" in denied.refusal(*words, code="isolation_unavailable")
+    project.parent.chmod(0o701)
+    assert denied.run(*words).status == 0

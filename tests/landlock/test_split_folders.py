@@ -31,6 +31,15 @@ def test_ordinary_work_goes_on_beside_them(box, workspace):
     assert printed(box.result("--", "./run", "again")) == "ran again"
 
 
+def test_a_project_with_a_hidden_file_can_be_copied(box):
+    copies = printed(box.sh("cp -r . /tmp/copy && cp -a . /tmp/kept && cat /tmp/*/.env"))
+    assert copies.splitlines() == ["# This file is hidden from the sandbox."] * 2
+
+
+def test_the_private_tmp_can_be_cleared(shutfast):
+    assert printed(shutfast.sh("touch /tmp/a; rm -r /tmp/* && ls /tmp", "--backend", "landlock")) == ""
+
+
 # `folder` is a descriptor of the workspace, so that nothing is redirected.
 READS = {
     "directly": "os.open('.env', 0, dir_fd=folder)",

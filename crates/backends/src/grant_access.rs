@@ -87,7 +87,9 @@ impl GrantAccess {
             return Ok(());
         }
         Err(Error::unavailable(
-            format_args!("root has no CAP_SYS_ADMIN here, so it cannot let code {verb} {name}"),
+            format_args!(
+                "root cannot make idmapped mounts here, so it cannot let code {verb} {name}"
+            ),
             "give every granted folder to one ordinary user, as with `chown -R 1000:1000`",
         ))
     }

@@ -47,9 +47,10 @@ impl Scratch {
         let base = Some(std::env::temp_dir())
             .filter(|base| base.is_absolute())
             .unwrap_or("/tmp".into());
+        // The sandbox's /tmp has a link of this name, which the dot keeps out of `ls` and `rm -rf /tmp/*`.
         let top = base
             .canonicalize()?
-            .join(format!("shutfast-{:016x}", u64::from_ne_bytes(random)));
+            .join(format!(".shutfast-{:016x}", u64::from_ne_bytes(random)));
         let home = top.join("home");
         Ok(Self {
             paths: ScratchPaths {

@@ -314,7 +314,10 @@ fn probe_confinement(plan: &TracerPlan, canary: &OwnedFd) -> Result<GuestReadbac
 fn opens_itself(path: &Path) -> bool {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let opened = rustix::fs::open(path, flags, Mode::empty()).and_then(rustix::fs::fstat);
-    match (opened, rustix::fs::lstat(path)) {
+    // The tracer would give the stand-in's status for the path, but it leaves this kind of open to the kernel.
+    let named =
+        rustix::fs::open(path, flags | OFlags::PATH, Mode::empty()).and_then(rustix::fs::fstat);
+    match (opened, named) {
         (Ok(opened), Ok(named)) => (opened.st_dev, opened.st_ino) == (named.st_dev, named.st_ino),
         _ => false,
     }

@@ -4,12 +4,14 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{Access, Gid, Mode, OFlags, Uid};
+use rustix::fs::{Access, AtFlags, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
+use shutfast_api::text::quoted;
 use shutfast_api::{Cause, Error, Guarantee};
+use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::identity::{FIRST_SANDBOX_ID, Identity, NOBODY};
 use shutfast_launcher::{Grant, ResolvedGrants, identity};
 use shutfast_policy::Policy;
@@ -124,13 +126,36 @@ pub(super) fn check_usable(grant: &Grant) -> Result<(), Error> {
         let cause = format!("only root can {verb} {name}");
         return Err(Error::unavailable(cause, remedy).caused_by(Cause::NeedsRoot));
     }
+    if let Some(closed) = first_closed_folder(path).context("open the root folder")? {
+        let closed = quoted(&closed.to_string_lossy());
+        return Err(Error::unavailable(
+            format_args!(
+                "code runs as uid {uid}, who owns its first writable folder, and that user cannot pass through {closed} to reach {name}"
+            ),
+            format!(
+                "move it out of {closed}, or let other users pass through that folder with `chmod o+x`"
+            ),
+        ));
+    }
     // A waiver would not help, since root without capabilities could not write that user's folder.
     Err(Error::unavailable(
         format_args!(
             "code runs as uid {uid}, who owns its first writable folder, and that user cannot {verb} {name}"
         ),
-        format!("let that user {verb} it, and search the folders above it"),
+        format!("let that user {verb} it"),
     ))
+}
+
+/// The outermost folder above `path` that this user cannot pass through.
+fn first_closed_folder(path: &Path) -> io::Result<Option<&Path>> {
+    // The tracer does not redirect a path that starts from a descriptor.
+    let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let is_closed = |folder: &&Path| {
+        let relative = folder.strip_prefix("/").unwrap_or(folder);
+        rustix::fs::accessat(&root, relative, Access::EXEC_OK, AtFlags::empty())
+            == Err(Errno::ACCESS)
+    };
+    Ok(path.ancestors().skip(1).filter(is_closed).last())
 }
 
 /// Whether this is an id that root gives to a workload which takes no owner's.

@@ -62,7 +62,9 @@ pub(super) fn explain(run: &FailedRun, line: &str) -> Option<String> {
         .find(|(phrase, _)| line.contains(phrase));
     if let Some((_, feature)) = lacking.filter(|_| run.view.is_traced()) {
         let native = PolicyOption::Backend.set_to("native");
-        let advice = policy_advice(format_args!("get that with {native}"));
+        let advice = policy_advice(format_args!(
+            "get that with {native}, for which `shutfast doctor` says what this host needs"
+        ));
         return Some(format!(
             "the `{}` back end has no {feature}; {advice}",
             run.view.report.backend

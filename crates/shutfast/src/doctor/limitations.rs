@@ -23,6 +23,8 @@ pub fn of(enforcement: &Enforcement) -> Vec<Gap> {
             "programs that use UDP or Unix datagram sockets, such as a test's DNS or syslog server",
             "PostgreSQL, and other programs that use System V shared memory or semaphores",
             "gdb, strace and other debuggers and tracers, even with a waiver",
+            "listing network interfaces, as `ip addr` and Node's os.networkInterfaces() do",
+            "in a project that has a hidden file such as .env: a new FIFO, and a new program's libraries beside it",
         ]);
     }
     if !capabilities.allow_list {

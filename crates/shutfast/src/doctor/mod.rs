@@ -168,7 +168,12 @@ fn describe(diagnosis: &Diagnosis) -> String {
         for limitation in group {
             text += &format!("  - {}\n", limitation.what);
         }
-        text += &format!("    fix: {}\n", group[0].fix);
+        let label = if group.len() > 1 {
+            "fix for these"
+        } else {
+            "fix"
+        };
+        text += &format!("    {label}: {}\n", group[0].fix);
     }
     text + &match diagnosis.auto {
         Some(backend) => format!("\nReady: `shutfast run` will use the {backend} back end.\n"),

@@ -8,6 +8,7 @@
 //! since another thread could change that. The tracer copies the arguments once, and makes the call itself.
 
 mod events;
+mod hidden_status;
 mod lookup;
 mod metadata;
 mod native_answers;

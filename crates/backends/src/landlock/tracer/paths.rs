@@ -15,7 +15,7 @@ use super::terminals::Terminals;
 use super::tracee::{Answer, FollowUp, Tracee};
 use super::view::View;
 use super::zones::Zones;
-use super::{own_proc, split_folders};
+use super::{hidden_status, own_proc, split_folders};
 
 /// The sandbox's files, as far as the tracer knows of them.
 pub(crate) struct Files {
@@ -71,7 +71,11 @@ impl Files {
             PathOperation::Open => self.open_special(tracee, path_call, &paths[0], tasks)?,
             PathOperation::Inspect => {
                 system_files::find(&paths[0].path, &self.view, &self.zones)?;
-                None
+                let lookup = FileFinder {
+                    thread,
+                    view: &self.view,
+                };
+                hidden_status::answer(&path_call, &paths[0], &lookup, &self.zones)?
             }
             PathOperation::Execute => {
                 self.programs

@@ -212,6 +212,13 @@ impl Zones {
         Ok(target.map(|target| OsStr::from_bytes(target.as_bytes()).into()))
     }
 
+    /// Whether some closed path ends in this name.
+    pub(super) fn has_stand_in_named(&self, name: &OsStr) -> bool {
+        self.zones.iter().any(|(landmark, access)| {
+            matches!(access, ZoneAccess::StandIn(_)) && landmark.path.file_name() == Some(name)
+        })
+    }
+
     pub(super) fn has_split_folders(&self) -> bool {
         !self.split_folders.is_empty()
     }
