@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -12,6 +13,13 @@ use rustix::process::Pid;
 use shutfast_sys::ptrace::{self, TraceEvent};
 use shutfast_sys::seccomp::NotifiedCall;
 use shutfast_sys::signals::Signals;
+
+/// A task that makes one call mostly makes the next within this time, and to wake the tracer would take half as long.
+const SPIN_TIME: Duration = Duration::from_micros(60);
+/// After this many spins in vain, the tasks probably need the tracer's CPU, or have stopped making calls.
+const MAX_FAILED_SPINS: u32 = 6;
+/// It then spins only once in this many waits, to learn whether that has changed.
+const WAITS_BETWEEN_TRIALS: u32 = 16;
 
 pub(crate) struct Events {
     /// Readable when a task may have an event.
@@ -21,6 +29,8 @@ pub(crate) struct Events {
     /// The host hangs up here to end the sandbox. No wait may outlast that.
     channel: UnixStream,
     kept: VecDeque<(Pid, TraceEvent)>,
+    /// The waits since a spin last found an event.
+    waits_in_vain: u32,
 }
 
 impl Events {
@@ -30,6 +40,7 @@ impl Events {
             channel,
             listener: Rc::new(listener),
             kept: VecDeque::new(),
+            waits_in_vain: 0,
         }
     }
 
@@ -39,6 +50,27 @@ impl Events {
             None => ptrace::next_event(false),
             kept => Ok(kept),
         }
+    }
+
+    /// The next event of any task, if there is one now or in a moment.
+    pub fn next_soon(&mut self) -> io::Result<Option<(Pid, TraceEvent)>> {
+        if let Some(event) = self.next()? {
+            return Ok(Some(event));
+        }
+        self.waits_in_vain = self.waits_in_vain.wrapping_add(1);
+        if self.waits_in_vain > MAX_FAILED_SPINS
+            && !self.waits_in_vain.is_multiple_of(WAITS_BETWEEN_TRIALS)
+        {
+            return Ok(None);
+        }
+        let started = Instant::now();
+        while started.elapsed() < SPIN_TIME {
+            if let Some(event) = self.next()? {
+                self.waits_in_vain = 0;
+                return Ok(Some(event));
+            }
+        }
+        Ok(None)
     }
 
     /// Waits until a task may have an event, or else only looks. Returns false if the host has hung up.

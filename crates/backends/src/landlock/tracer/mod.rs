@@ -95,7 +95,7 @@ impl Tracer {
                 return Ok(());
             }
             for _ in 0..MAX_EVENTS_BETWEEN_POLLS {
-                let event = self.events.next()?;
+                let event = self.events.next_soon()?;
                 busy = event.is_some();
                 let Some((task, event)) = event else { break };
                 if (task, event) == (self.services.tasks.guest, TraceEvent::Ended) {
