@@ -13,7 +13,6 @@ GRANTS = re.compile(r'"--(workspace|read|write|python)"|compare\(')
 
 # Back ends, a pattern for the test's name, and why.
 EXEMPT = [
-    ({"landlock"}, r"kernel_memory_over.*(udp|message-queues)", "it has neither UDP nor System V IPC"),
     (CONTAINERS, r"a_tool_works.*(gcc|node|java)|pandas|i386", "the test image lacks the program"),
     (CONTAINERS, r"secret_in_a_locked_folder", "a mount that the container cannot enter is refused"),
     ({"remote"}, r"waiving_the_network|waiver_opens", "a waiver cannot open what the other server holds"),
@@ -32,6 +31,7 @@ EXEMPT = [
     ({"kubernetes"}, r"many_threads", "the rig's network plugin is too slow for it, so pods are refused"),
     (CONTAINERS, r"init_is_not_listed", "the guest's own command line can be seen"),
     (CONTAINERS - {"kubernetes"}, r"disk_limit_is_one_total", "the disk limit is divided among the folders"),
+    (CONTAINERS, r"a_full_disk_is_enospc(?!.*shm)", "the disk limit is divided among the folders"),
     (CONTAINERS, r"chooses_among_the_cpus|have_the_sandboxs_size", "a container's size is in its cgroup"),
     (CONTAINERS, r"harmless_calls", "the engine's own filter stays"),
     ({"gvisor"}, r"openat2|can_be_setgid|taken_for_a_folder", "it has no openat2, and no seccomp listener"),

@@ -2,6 +2,7 @@
 
 import errno
 import platform
+import re
 
 import pytest
 
@@ -140,10 +141,14 @@ def _only_on_the_hosts_kernel(backend: str) -> None:
 
 
 @pytest.mark.parametrize("kind", STEPS)
-def test_kernel_memory_over_the_limit_is_stopped(box, uses, kind):
+def test_kernel_memory_over_the_limit_is_stopped(box, backend, uses, kind):
     if kind in NEEDS:
         uses(NEEDS[kind])
     result = box.python(holding(kind, 160, seconds=10), "--memory", "64M")
+    if backend == "landlock" and kind in ("udp", "message-queues"):
+        # It refuses the first call, so no memory can be held this way.
+        assert re.search(r"Errno (13|38)\]", result["stderr"]), result
+        return
     # cgroup v2 makes the calls wait or fail, and so does the limit on open files.
     assert result["outcome"] == "out_of_memory" or "OSError" in result["stderr"], result
     assert printed(box.python(holding(kind, 32, seconds=0.2), "--memory", "512M")) == "held"

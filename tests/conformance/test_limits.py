@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from conformance.exemptions import CONTAINERS
 from support.command import ending, notes, printed
 from support.host import read_until
 
@@ -126,10 +127,12 @@ def assert_disk_was_full(result: dict) -> None:
 
 
 @pytest.mark.parametrize("folder", [".", "/tmp", "/dev/shm", "$HOME", "/"])
-def test_a_full_disk_is_enospc(box, uses, folder):
+def test_a_full_disk_is_enospc(box, backend, uses, folder):
     uses("private_tmp")
     assert_disk_was_full(box.sh(fill(f"{folder}/big", 32), "--disk", "16M"))
-    assert box.sh(fill(f"{folder}/big", 32), "--disk", "48M")["exit_code"] == 0
+    # A container's /dev/shm gets an eighth of the limit.
+    enough = "384M" if backend in CONTAINERS else "48M"
+    assert box.sh(fill(f"{folder}/big", 32), "--disk", enough)["exit_code"] == 0
 
 
 def test_the_disk_limit_is_one_total(box, uses):
