@@ -45,6 +45,8 @@ pub struct DiskMeter {
     allowed: u64,
     /// The free space of all the file systems at the last walk.
     free: u64,
+    /// Their free inodes at the last walk. An empty file takes one of these, and no space.
+    free_inodes: u64,
     last_walk: Instant,
     walk_cost: Duration,
     /// The most room that the workspace's disk has had since it was last found to be filling.
@@ -96,6 +98,7 @@ impl DiskMeter {
             used: 0,
             allowed: 0,
             free: 0,
+            free_inodes: 0,
             last_walk: Instant::now(),
             walk_cost: Duration::ZERO,
             disk_room: 0,
@@ -116,16 +119,24 @@ impl DiskMeter {
             None => None,
         };
         let mut free = root.as_ref().map_or(0, |root| root.f_bfree * root.f_frsize);
+        let mut free_inodes = 0u64;
         let mut least_room = u64::MAX;
         for (_, handle) in &self.folders {
             let disk = rustix::fs::fstatvfs(handle)?;
             free += disk.f_bfree * disk.f_frsize;
+            free_inodes = free_inodes.saturating_add(disk.f_ffree);
             least_room = least_room.min(disk.f_bavail * disk.f_frsize);
         }
         if self.is_filling_reserve(least_room, inside)? {
             return Ok(Some(LimitStatus::HostDiskLow));
         }
-        let may_be_over = self.free.saturating_sub(free) >= self.allowed.saturating_sub(self.used);
+        let new_files = self.free_inodes.saturating_sub(free_inodes);
+        let new_files_bytes = new_files.saturating_mul(tree::MIN_FILE_BYTES);
+        let growth = self
+            .free
+            .saturating_sub(free)
+            .saturating_add(new_files_bytes);
+        let may_be_over = growth >= self.allowed.saturating_sub(self.used);
         let is_due = self.last_walk.elapsed() >= (20 * self.walk_cost).max(MIN_WALK_INTERVAL);
         let is_worth_refreshing =
             wants_fresh_count && (self.walk_cost < CHEAP_WALK || self.used > self.limit);
@@ -134,6 +145,7 @@ impl DiskMeter {
         }
         self.walk(root.as_ref().map_or(0, used_bytes), inside)?;
         self.free = free;
+        self.free_inodes = free_inodes;
         let exceeded = self.is_exceeded(inside)?;
         self.allowed = if self.used <= self.limit {
             self.limit
