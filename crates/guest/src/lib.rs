@@ -12,6 +12,7 @@ mod files;
 mod interpreter;
 mod output_pacer;
 mod process;
+mod process_calls;
 mod process_set;
 mod program_setup;
 mod proxy;

@@ -12,11 +12,12 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::termios::LocalModes;
 use shutfast_protocol::{
-    CHUNK, Ending, ExitStatus, GuestMessage, HostMessage, MAX_PIPE_BYTES, Program, Start, Stream,
-    Streams, Task, WINDOW,
+    CHUNK, Ending, ExitStatus, GuestMessage, HostMessage, MAX_PIPE_BYTES, ProcessId, Program,
+    Start, Stream, Streams, Task, WINDOW,
 };
 use shutfast_sys::exec::Reaped;
 
+use crate::channel::HostChannel;
 use crate::disk;
 use crate::interpreter::CellOutcome;
 use crate::output_pacer::OutputPacer;
@@ -242,4 +243,17 @@ impl GuestProcess {
             self.input = None;
         }
     }
+}
+
+/// Reports the end of a task for which no process was started.
+pub(crate) fn report_without_process(id: ProcessId, status: ExitStatus, channel: &mut HostChannel) {
+    let ending = Ending {
+        status,
+        cpu_ms: 0,
+        peak_memory_bytes: 0,
+        disk_full: disk::is_full(),
+        state_lost: false,
+        warm: false,
+    };
+    channel.send(id, GuestMessage::Ended(ending));
 }

@@ -11,21 +11,22 @@ use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal};
 use shutfast_meter::write_counter;
 use shutfast_protocol::{
-    Ending, ExitStatus, FileOp, GuestMessage, HostMessage, ProcessId, Program, Start, Stream,
-    Streams, Task,
+    ExitStatus, FileOp, HostMessage, ProcessId, Program, Start, Stream, Streams, Task,
 };
 use shutfast_sys::exec::{self, Reaped};
 
 use crate::channel::HostChannel;
 use crate::descendants::Descendants;
 use crate::interpreter::Interpreter;
-use crate::process::GuestProcess;
+use crate::process::{GuestProcess, report_without_process};
+use crate::process_calls::{self, Listings};
 use crate::program_setup::ProgramSetup;
 use crate::warm::WarmFork;
-use crate::{disk, files, start, streams};
+use crate::{files, start, streams};
 
 pub(crate) struct ProcessSet {
     processes: BTreeMap<ProcessId, GuestProcess>,
+    listings: Listings,
     descendants: Descendants,
     interpreter: Option<Interpreter>,
     /// The interpreter ended between cells, and the next cell is to report that.
@@ -39,6 +40,7 @@ impl ProcessSet {
     pub fn new(descendants: Descendants, warm_fork: WarmFork, through_shell: bool) -> Self {
         Self {
             processes: BTreeMap::new(),
+            listings: Listings::default(),
             descendants,
             interpreter: None,
             interpreter_lost: false,
@@ -86,6 +88,7 @@ impl ProcessSet {
         channel: &mut HostChannel,
     ) -> io::Result<()> {
         let Some(process) = self.processes.get_mut(&id) else {
+            self.listings.handle(id, &message, channel);
             return Ok(());
         };
         match message {
@@ -94,27 +97,47 @@ impl ProcessSet {
         }
     }
 
-    /// Starts a process, or tells the host why it could not.
+    /// Begins a task, or tells the host why it could not.
     pub fn start(&mut self, id: ProcessId, start: &Start, channel: &mut HostChannel) {
-        let status = match self.spawn(id, start) {
-            Ok(Some(process)) => {
-                self.processes.insert(id, process);
-                return;
+        if let Err(error) = self.try_start(id, start, channel) {
+            let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
+            report_without_process(id, ExitStatus::NotStarted { errno }, channel);
+        }
+    }
+
+    fn try_start(
+        &mut self,
+        id: ProcessId,
+        start: &Start,
+        channel: &mut HostChannel,
+    ) -> io::Result<()> {
+        match &start.task {
+            Task::FileOp {
+                call: FileOp::Processes,
+                ..
+            } => {
+                let workloads = self.workloads()?;
+                self.listings.begin(id, workloads);
             }
-            Ok(None) => ExitStatus::NotFound,
-            Err(error) => ExitStatus::NotStarted {
-                errno: error.raw_os_error().unwrap_or(libc::EINVAL),
+            Task::FileOp {
+                call: FileOp::Kill { pid },
+                ..
+            } => process_calls::kill(id, *pid, &self.workloads()?, channel),
+            _ => match self.spawn(id, start)? {
+                Some(process) => {
+                    self.processes.insert(id, process);
+                }
+                None => report_without_process(id, ExitStatus::NotFound, channel),
             },
-        };
-        let ending = Ending {
-            status,
-            cpu_ms: 0,
-            peak_memory_bytes: 0,
-            disk_full: disk::is_full(),
-            state_lost: false,
-            warm: false,
-        };
-        channel.send(id, GuestMessage::Ended(ending));
+        }
+        Ok(())
+    }
+
+    /// The processes that may be listed or killed.
+    fn workloads(&mut self) -> io::Result<Vec<Pid>> {
+        let mut workloads = self.descendants.all()?;
+        workloads.retain(|pid| Some(*pid) != self.warm_fork.pid());
+        Ok(workloads)
     }
 
     /// Returns `None` if there is no such program.
@@ -170,11 +193,6 @@ impl ProcessSet {
         operation: &FileOp,
         setup: ProgramSetup,
     ) -> io::Result<Pid> {
-        let mut workloads = match operation {
-            FileOp::Processes | FileOp::Kill { .. } => self.descendants.all()?,
-            _ => Vec::new(),
-        };
-        workloads.retain(|pid| Some(*pid) != self.warm_fork.pid());
         exec::fork_helper(setup.stdio, setup.tag, |streams| {
             // A tracer must read this child's memory to set a file's mode. The child has closed the guest's
             // descriptors by now.
@@ -184,7 +202,7 @@ impl ProcessSet {
             {
                 return errno.raw_os_error();
             }
-            files::run(folder, operation, &workloads, streams)
+            files::run(folder, operation, streams)
         })
     }
 
@@ -269,6 +287,7 @@ impl ProcessSet {
             self.has_one_shot_ended |= process.is_one_shot && process.is_over();
         }
         self.processes.retain(|_, process| !process.is_over());
+        self.listings.advance(channel);
         Ok(())
     }
 

@@ -237,7 +237,7 @@ fn check_exit(
         ),
         Errno::AGAIN | Errno::NOMEM => (
             Code::QuotaExceeded,
-            "the sandbox is at its process or memory limit: cancel a run",
+            "the sandbox is at its process or memory limit: cancel a run, or list its processes and kill some",
         ),
         Errno::ISDIR => (
             Code::InvalidRequest,

@@ -8,27 +8,23 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal};
-use shutfast_protocol::{CHUNK, FileKind, FileOp, FileStatus, ListedProcess, encode};
+use shutfast_protocol::{CHUNK, FileKind, FileOp, FileStatus, encode};
 
 use super::delete::delete;
 use super::make_folder::make_folder;
 use super::open::{ignore_not_found, open_regular, refuse_procfs};
 use super::{pack, unpack, write};
 
-const MAX_COMMAND_BYTES: usize = 4096;
-
-/// Returns the child's exit status: 0 or an errno. `workloads` are the processes that may be listed or killed.
+/// Returns the child's exit status: 0 or an errno.
 pub(crate) fn run(
     folder: &OsStr,
     operation: &FileOp,
-    workloads: &[Pid],
     [input, output, mut errors]: [File; 3],
 ) -> i32 {
     let mut output = io::BufWriter::with_capacity(CHUNK, output);
     let attempt = || {
         std::env::set_current_dir(folder)?;
-        perform(operation, workloads, input, &mut output)?;
+        perform(operation, input, &mut output)?;
         output.flush()
     };
     let Err(error) = attempt() else {
@@ -56,12 +52,7 @@ fn errno(error: &io::Error) -> Errno {
     })
 }
 
-fn perform(
-    operation: &FileOp,
-    workloads: &[Pid],
-    input: File,
-    output: &mut impl Write,
-) -> io::Result<()> {
+fn perform(operation: &FileOp, input: File, output: &mut impl Write) -> io::Result<()> {
     match operation {
         FileOp::Read(path) => {
             let mut file = open_regular(path.as_ref())?;
@@ -88,16 +79,8 @@ fn perform(
         FileOp::Delete { path, recursive } => delete(path.as_ref(), *recursive),
         FileOp::Pack(path) => pack::pack(path.as_ref(), output),
         FileOp::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
-        FileOp::Processes => workloads
-            .iter()
-            .try_for_each(|pid| send(&listed_process(*pid), output)),
-        FileOp::Kill { pid } => {
-            let workload = workloads
-                .iter()
-                .find(|workload| workload.as_raw_pid() == *pid)
-                .ok_or(Errno::SRCH)?;
-            Ok(rustix::process::kill_process(*workload, Signal::KILL)?)
-        }
+        // The guest answers these itself.
+        FileOp::Processes | FileOp::Kill { .. } => Err(Errno::INVAL.into()),
     }
 }
 
@@ -149,17 +132,4 @@ fn describe(path: &Path, output: &mut impl Write) -> io::Result<()> {
         link_target,
     };
     send(&entry, output)
-}
-
-/// A process that hides from /proc, or has just ended, has no command.
-fn listed_process(pid: Pid) -> ListedProcess {
-    let mut line = fs::read(format!("/proc/{}/cmdline", pid.as_raw_pid())).unwrap_or_default();
-    line.truncate(MAX_COMMAND_BYTES);
-    ListedProcess {
-        pid: pid.as_raw_pid(),
-        command: String::from_utf8_lossy(&line)
-            .split_terminator('\0')
-            .map(Into::into)
-            .collect(),
-    }
 }
