@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shutfast._errors import InvalidRequestError, QuotaExceededError, ShutfastError
+from shutfast._errors import InvalidRequestError, QuotaExceededError, ServerUnavailableError, ShutfastError
+from shutfast._modes import InterruptibleMode
 from shutfast._one_shot import OneShotOptions, run_once
 from shutfast._options import RunOptions, check_options, wrong_type
 from shutfast._results import Result
@@ -23,6 +24,8 @@ _MAX_CONCURRENCY = 1024
 _QUOTA_RETRY_DELAYS = (0.05, 0.2, 1, 2, 5, 10)
 _BAR_WIDTH = 30
 _REDRAW_SECONDS = 0.1
+# How long Ctrl-C waits for workers. One that is in the caller's own callback may take longer.
+_INTERRUPT_TIMEOUT = 2
 
 
 def run_batch(
@@ -71,8 +74,11 @@ class _Batch:
         self.total = len(jobs)
         self.waiting = deque(enumerate(jobs))
         self.results: dict[int, Result | ShutfastError] = {}
+        self.running: set[int] = set()
         self.errors: list[BaseException] = []
         self.lock = threading.Lock()
+        self.stopped = threading.Event()
+        self.mode = InterruptibleMode()
 
     def complete(self, worker_count: int, show_progress: bool) -> list[Result | ShutfastError]:
         workers = [
@@ -88,8 +94,9 @@ class _Batch:
                     if show_progress:
                         self.draw(time.monotonic() - started)
         finally:
-            # After Ctrl-C, no more runs start.
+            # After Ctrl-C, no more runs start, and those in progress end.
             self.stop()
+            self.interrupt()
             if show_progress and self.total:
                 self.draw(time.monotonic() - started, end="\n")
         if self.errors:
@@ -99,6 +106,14 @@ class _Batch:
     def stop(self) -> None:
         with self.lock:
             self.waiting.clear()
+        self.stopped.set()
+
+    def interrupt(self) -> None:
+        """This repeats, since a worker may have been about to connect."""
+        deadline = time.monotonic() + _INTERRUPT_TIMEOUT
+        while self.running and time.monotonic() < deadline:
+            self.mode.interrupt()
+            time.sleep(0.01)
 
     def work(self) -> None:
         try:
@@ -107,7 +122,11 @@ class _Batch:
                     if not self.waiting:
                         return
                     index, job = self.waiting.popleft()
-                self.results[index] = self.run_with_retries(job)
+                    self.running.add(index)
+                try:
+                    self.results[index] = self.run_with_retries(job)
+                finally:
+                    self.running.discard(index)
         except BaseException as error:
             # The caller's own callback may have raised it.
             self.errors.append(error)
@@ -116,16 +135,30 @@ class _Batch:
     def run_with_retries(self, job: dict[str, Any]) -> Result | ShutfastError:
         for delay in _QUOTA_RETRY_DELAYS:
             outcome = self.run_job(job)
-            if not isinstance(outcome, QuotaExceededError):
+            if not isinstance(outcome, QuotaExceededError) or self.stopped.wait(delay):
                 return outcome
-            time.sleep(delay)
         return self.run_job(job)
 
     def run_job(self, job: dict[str, Any]) -> Result | ShutfastError:
         try:
-            return run_once(self.server, job.get("code"), job)
+            server = self.live_server()
+            try:
+                return run_once(self.mode, server, job.get("code"), job)
+            except ServerUnavailableError:
+                # A server's connections end before it does, and the next job must not take it for alive.
+                if server.private and not self.stopped.is_set():
+                    server.private.has_ended(within=1)
+                raise
         except ShutfastError as error:
             return error
+
+    def live_server(self) -> Server:
+        """Replaces a private server that has died. Its runs may have had effects, so none is sent again."""
+        server = self.server
+        if server.private and server.private.has_ended():
+            server = Server(server.options, is_direct=server.is_direct)
+            self.server = server
+        return server
 
     def draw(self, seconds: float, end: str = "") -> None:
         done = list(self.results.values())

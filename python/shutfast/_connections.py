@@ -111,8 +111,8 @@ class _SocketTracker:
         descriptor = self._descriptor()
         if descriptor < 0 or os.getpid() != self._pid:
             return False
-        # The server may have ended the connection first.
-        with _borrow_socket(descriptor) as plain, suppress(OSError):
+        # The server may have ended the connection first, or another thread closed it.
+        with suppress(OSError), _borrow_socket(descriptor) as plain:
             plain.shutdown(socket.SHUT_RDWR)
         return True
 
@@ -147,6 +147,7 @@ class BlockingConnection:
         self.client = httpx.Client(transport=httpx.HTTPTransport(**transport_settings), **_CLIENT_SETTINGS)
         self._idle = idle
         self._tracker = _SocketTracker()
+        self.shut_down = self._tracker.shut_down
         self._blocks: Iterator[bytes] = iter(())
 
     async def send(self, request: Request) -> httpx.Response:
@@ -180,6 +181,7 @@ class AsyncConnection:
         self.client = httpx.AsyncClient(transport=transport, **_CLIENT_SETTINGS)
         self._idle = idle
         self._tracker = _SocketTracker()
+        self.shut_down = self._tracker.shut_down
         self._blocks: AsyncIterator[bytes] | None = None
 
     async def send(self, request: Request) -> httpx.Response:

@@ -59,15 +59,16 @@ class Endpoint:
         connection = await self.pool.acquire(mode)
         is_reusable = False
         try:
-            try:
-                response = await connection.send(request)
-            except NETWORK_ERRORS as error:
-                raise self.unavailable(error) from error
-            reply = Reply(self, connection, response)
-            if response.status_code >= 300:
-                await reply.json()
-                raise reply.not_shutfast()
-            yield reply
+            with mode.using(connection.shut_down):
+                try:
+                    response = await connection.send(request)
+                except NETWORK_ERRORS as error:
+                    raise self.unavailable(error) from error
+                reply = Reply(self, connection, response)
+                if response.status_code >= 300:
+                    await reply.json()
+                    raise reply.not_shutfast()
+                yield reply
             is_reusable = reply.is_complete
         finally:
             # After an error the server may be about to close the connection, so that one is not kept.

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shutfast._errors import InvalidRequestError, NotFoundError, ServerUnavailableError, ShutfastError
@@ -25,6 +25,7 @@ class RunningSandbox:
     id: str
     enforcement: Enforcement
     limits: dict[str, Any]
+    owner_pid: int = field(default_factory=os.getpid)
 
     @property
     def route(self) -> str:
@@ -55,7 +56,8 @@ class Lifecycle:
             running = self.running
             self.running = None
             self._is_closed = True
-        if running is None:
+        # A forked child that leaves a `with` block must not take its parent's sandbox with it.
+        if running is None or running.owner_pid != os.getpid():
             return
         self._finalizer.detach()
         self.renewal.stop()
@@ -67,7 +69,7 @@ class Lifecycle:
         server = Server(self.options, is_direct=self.is_direct)
         description = server.endpoint.call("POST", "/v1/sandboxes", server.policy_fields())
         running = RunningSandbox(server, description["id"], description["enforcement"], description["limits"])
-        self._finalizer = weakref.finalize(self, _remove_dropped, running, os.getpid(), self.renewal)
+        self._finalizer = weakref.finalize(self, _remove_dropped, running, self.renewal)
         # A private server takes its sandboxes with it.
         self._finalizer.atexit = server.private is None
         # A server that was made from options has no lifetime to run out.
@@ -76,8 +78,8 @@ class Lifecycle:
         return running
 
 
-def _remove_dropped(sandbox: RunningSandbox, owner_pid: int, renewal: Renewal) -> None:
-    if os.getpid() != owner_pid:
+def _remove_dropped(sandbox: RunningSandbox, renewal: Renewal) -> None:
+    if os.getpid() != sandbox.owner_pid:
         return
     renewal.stop()
     # A finalizer has no caller to tell, and the sandbox expires anyway.

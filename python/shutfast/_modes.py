@@ -11,8 +11,8 @@ from __future__ import annotations
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from shutfast._errors import InvalidRequestError
@@ -25,6 +25,10 @@ _CANCEL_TIMEOUT = 2
 
 class BlockingMode:
     is_async = False
+
+    def using(self, end_call: Callable[[], object]) -> AbstractContextManager[None]:
+        """Surrounds a call, which `end_call` would end from any thread."""
+        return nullcontext()
 
     async def file_io(self, function: Callable[[], T]) -> T:
         return function()
@@ -44,8 +48,31 @@ class BlockingMode:
         return await self.call_back(name, callback, argument)
 
 
+class InterruptibleMode(BlockingMode):
+    """For calls on other threads than the one that gets Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._calls: set[Callable[[], object]] = set()
+
+    @contextmanager
+    def using(self, end_call: Callable[[], object]) -> Iterator[None]:
+        self._calls.add(end_call)
+        try:
+            yield
+        finally:
+            self._calls.discard(end_call)
+
+    def interrupt(self) -> None:
+        """Ends the calls that have a connection by now."""
+        for end_call in self._calls.copy():
+            end_call()
+
+
 class AsyncMode:
     is_async = True
+
+    def using(self, end_call: Callable[[], object]) -> AbstractContextManager[None]:
+        return nullcontext()
 
     async def file_io(self, function: Callable[[], T]) -> T:
         """Does a short piece of work on the host's files, in the loop's executor."""

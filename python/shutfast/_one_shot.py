@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from shutfast._lifecycle import Lifecycle
-from shutfast._modes import BLOCKING, run_blocking
+from shutfast._modes import BLOCKING, BlockingMode, run_blocking
 from shutfast._options import Options, RunOptions, check_options, refuse_sources
 from shutfast._results import Result
 from shutfast._runs import build_request, submit
@@ -28,10 +28,10 @@ def run(code: str | None = None, **options: Unpack[OneShotOptions]) -> Result:
     Output past a given `download_limit` raises `TooLargeError`.
     """
     checked = check_options(options, OneShotOptions.__optional_keys__)
-    return run_once(Server(checked, is_direct=True), code, checked)
+    return run_once(BLOCKING, Server(checked, is_direct=True), code, checked)
 
 
-def run_once(server: Server, code: str | None, run_options: Mapping[str, Any]) -> Result:
+def run_once(mode: BlockingMode, server: Server, code: str | None, run_options: Mapping[str, Any]) -> Result:
     if "message" not in run_options:
         refuse_sources(server.options, "send the code as a `message`, or remove `sources`")
     request = build_request(server, code, run_options)
@@ -40,7 +40,7 @@ def run_once(server: Server, code: str | None, run_options: Mapping[str, Any]) -
         with closing(Lifecycle(server.options, is_direct=server.is_direct)) as lifecycle:
             sandbox = lifecycle.start()
             route = f"{sandbox.route}/runs"
-            return run_blocking(submit(BLOCKING, sandbox.server, route, request, run_options))
+            return run_blocking(submit(mode, sandbox.server, route, request, run_options))
     policy = server.policy_fields()
     policy["limits"] |= request["limits"]
-    return run_blocking(submit(BLOCKING, server, "/v1/runs", request | policy, run_options))
+    return run_blocking(submit(mode, server, "/v1/runs", request | policy, run_options))

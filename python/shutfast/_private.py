@@ -65,6 +65,11 @@ class PrivateServer:
         self.endpoint = socket_endpoint(startup["socket"], startup["token"])
         self.approver = replace(self.endpoint, token=startup["approver_token"])
 
+    def has_ended(self, within: float = 0) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(within)
+        return self.process.returncode is not None
+
 
 def _stop(process: subprocess.Popen[bytes], parent: int) -> None:
     for pipe in process.stdin, process.stdout:

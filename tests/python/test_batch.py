@@ -1,8 +1,14 @@
 """`run_batch`, and `preload`."""
 
+import os
+import signal
+import subprocess
+import sys
+
 import pytest
 
 import shutfast
+from python.test_private_server import servers
 
 
 def test_results_come_in_order_and_a_refusal_spoils_no_other(capsys):
@@ -39,3 +45,35 @@ def test_there_is_no_bar_off_a_terminal(capsys):
 def test_a_mistake_in_the_call_is_raised_before_anything_runs(programs, options, named):
     with pytest.raises(shutfast.InvalidRequestError, match=named):
         shutfast.run_batch(programs, **options)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_ctrl_c_ends_the_runs_in_progress_and_starts_no_more(program, sleeper, stateful):
+    code = f"import subprocess; subprocess.run({sleeper.argv})"
+    source = f"""if True:
+        import signal, shutfast
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            shutfast.run_batch([{code!r}] * 6, concurrency=2, stateful={stateful})
+        except KeyboardInterrupt:
+            input()
+            print(shutfast.run("print('usable')").stdout, end="")
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", source], **pipes) as caller:
+        sleeper.wait_for(2)
+        caller.send_signal(signal.SIGINT)
+        sleeper.wait_for(0)
+        assert caller.communicate(b"\n")[0] == b"usable\n"
+
+
+def test_a_batch_outlives_its_private_server(sleeper, workspace, meanwhile):
+    before = servers()
+    programs = [{"command": sleeper.argv}, *(f"print({n})" for n in range(4))]
+    batch = meanwhile(shutfast.run_batch, programs, concurrency=1, workspace=workspace)
+    sleeper.wait_for(1)
+    [server] = set(servers()) - set(before)
+    os.kill(server, signal.SIGKILL)
+    lost, *rest = batch.result()
+    assert isinstance(lost, shutfast.ServerUnavailableError)
+    assert [result.stdout for result in rest] == ["0\n", "1\n", "2\n", "3\n"]

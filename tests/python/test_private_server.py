@@ -111,6 +111,19 @@ def test_a_forked_child_can_run_code_and_harms_nothing_of_its_parents(program):
     assert printed == "child\nparent\n"
 
 
+def test_a_forked_child_that_leaves_the_with_block_keeps_its_parents_sandbox(program):
+    printed = program("""
+        import os, sys, shutfast
+        with shutfast.Sandbox() as box:
+            box.run("x = 'kept'")
+            if os.fork() == 0:
+                sys.exit()
+            os.wait()
+            print(box.run("print(x)").stdout, end="")
+    """)
+    assert printed == "kept\n"
+
+
 def test_ctrl_c_ends_the_run_and_spares_the_sandbox(program, sleeper):
     source = f"""if True:
         import signal, shutfast
