@@ -96,6 +96,19 @@ def test_a_withdrawn_grant_is_gone_from_a_running_sandbox(own_server, scratch, s
 
 
 @one_user
+def test_a_reload_that_only_raises_a_runs_limits_ends_nothing(own_server, sleeper):
+    box = own_server.start('limits = { timeout = "20s", output = "1K" }').client().sandbox()
+    box.python("kept = 42")
+    box.start(str(sleeper))
+    sleeper.wait_for(1)
+    own_server.reload('limits = { timeout = "40s", output = "8K" }').ok(204)
+    assert printed(box.python("print(str(kept) * 2000)", limits={"timeout": "40s"})) == "42" * 2000
+    assert len(box.in_progress()) == 1
+    own_server.reload('limits = { timeout = "10s", output = "8K" }').ok(204)
+    sleeper.wait_for(0)
+
+
+@one_user
 def test_a_withdrawn_profile_cannot_be_used_through_an_old_sandbox(own_server, sleeper):
     config = "profiles.big = {{}}\ntenants.acme = {{ profiles = {} }}"
     box = own_server.start(config.format(["big"])).client("acme").sandbox()

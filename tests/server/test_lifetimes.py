@@ -57,7 +57,7 @@ def test_a_sandbox_whose_calls_were_all_over_quota_keeps_its_files(own_server):
     box = api.sandbox()
     box.put("file", b"kept").ok()
     hog = api.fresh.start("sleep 300")
-    box.get("file").refusal("quota_exceeded")
+    box.submit(command=["true"]).refusal("quota_exceeded")
     wait_until_stopped(box)
     api.cancel(hog)
     assert box.get("file").content == b"kept"

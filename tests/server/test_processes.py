@@ -62,6 +62,33 @@ def test_a_background_run_has_no_timeout_only_in_a_persistent_sandbox(own_server
 
 
 @one_user
+def test_the_operator_can_bound_background_runs(own_server):
+    api = own_server.start('limits.timeout = "300ms"\nserver.background_timeout = "3s"').client()
+    box = api.sandbox()
+    runs = [box.start("sleep 60"), box.start("sleep 0.5", limits={"timeout": "3s"})]
+    assert [api.wait(run)["outcome"] for run in runs] == ["timeout", "exited"]
+    for timeout in "4s", "none":
+        reply = box.submit(command=["true"], background=True, limits={"timeout": timeout})
+        assert "at most 3s" in reply.refusal("invalid_request")
+
+
+@one_user
+def test_an_unread_result_is_the_last_to_give_up_its_room(own_server):
+    api = own_server.start('server.result_storage = "1M"').client()
+    unread = api.fresh.start("echo kept")
+    wait_until(lambda: api.fresh.in_progress() == [], "it has ended")
+
+    def flood():
+        first, *_ = [api.fresh.sh("head -c 70000 /dev/zero")["id"] for _ in range(3)]
+        wait_until(lambda: api.get(f"/v1/runs/{first}").status == 404, "a later result has made room")
+
+    flood()
+    assert api.wait(unread)["stdout"] == "kept\n"
+    flood()
+    api.get(f"/v1/runs/{unread}").refusal("not_found")
+
+
+@one_user
 @pytest.mark.parametrize("needs_approval", [False, True], ids=["background", "approved"])
 def test_sleeping_runs_do_not_hold_a_thread_each(own_server, sleeper, needs_approval):
     server = own_server.start('gate = { default = "ask" }' if needs_approval else "")

@@ -39,16 +39,24 @@ def test_snapshots_are_counted(own_server):
     box.snapshot()
 
 
-def test_runs_and_file_calls_share_a_count(own_server, sleeper):
+def test_runs_and_file_calls_each_have_a_count(own_server, sleeper):
     server = own_server.start("tenants.acme = { concurrent_runs = 2 }")
     api = server.client("acme")
     box = api.sandbox()
     runs = [box.start(str(sleeper)), api.fresh.start(str(sleeper))]
-    for reply in box.submit(command=["touch", "ran"]), api.fresh.submit(code="1"), box.put("file", b""):
+    for reply in box.submit(command=["touch", "ran"]), api.fresh.submit(code="1"):
         check_over_quota(reply)
     assert printed(server.client("other").fresh.sh("echo served")) == "served"
+    box.put("file", b"").ok()
     api.cancel(runs[0])
-    assert box.names() == []
+    assert box.names() == ["file"]
+
+    def begin_upload():
+        return stack.enter_context(api.begin("PUT", f"{box.route}/files?path=slow", 10, b"x"))
+
+    with ExitStack() as stack:
+        wait_until(lambda: begin_upload() and box.get("file").status == 429, "uploads fill the count")
+        assert printed(box.sh("echo ran")) == "ran"
 
 
 def test_a_place_is_free_by_the_time_its_answer_arrives(own_server):

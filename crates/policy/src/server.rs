@@ -52,6 +52,8 @@ pub struct ServerSettings {
     /// The longest that a sandbox may live, and the default.
     pub sandbox_ttl: HumanDuration,
     pub sandbox_idle: HumanDuration,
+    /// The longest that a background run in a persistent sandbox may take, and the default.
+    pub background_timeout: HumanDuration,
     pub result_retention: HumanDuration,
     /// The most that the stored results of each tenant may take.
     pub result_storage: Size,
@@ -77,6 +79,7 @@ impl Default for ServerSettings {
             allow_plain_http: false,
             sandbox_ttl: HumanDuration(24 * HOUR),
             sandbox_idle: HumanDuration(HOUR),
+            background_timeout: HumanDuration::MAX,
             result_retention: HumanDuration(24 * HOUR),
             result_storage: Size(256 << 20),
             flush_audit: false,
@@ -117,7 +120,7 @@ pub struct Tenant {
     pub profiles: Vec<String>,
     pub sandboxes: Count,
     pub snapshots: Count,
-    /// Runs and file calls at one time.
+    /// Runs at one time. It may have as many file calls beside them.
     pub concurrent_runs: Count,
     pub requests_per_second: Count,
     pub pending_approvals: Count,

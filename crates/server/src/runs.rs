@@ -88,7 +88,7 @@ impl App {
     ) -> Result<Lookup, Error> {
         let token = who.clone();
         let run_id = id.to_owned();
-        let find = move |app: &Self| app.service.runs().find(&token, &run_id);
+        let find = move |app: &Self| app.service.runs().collect(&token, &run_id);
         loop {
             let any_ended = self.run_ended.notified();
             if self.service.runs().running(who, id).is_some()

@@ -46,7 +46,7 @@ impl Sandboxes {
         let _permit = if is_about_processes {
             None
         } else {
-            Some(self.quotas.begin_work(who)?)
+            Some(self.quotas.begin_file_call(who)?)
         };
         let _in_use = sandbox.mark_in_use();
         let instance = self.ready(&sandbox, who, &policy)?;

@@ -53,11 +53,12 @@ impl Placement {
         let mut limits = policy.limits;
         let mut mode = ExecMode::Process;
         if sandbox.is_some() {
-            limits = policy.limits.narrowed(asked)?;
-            check_sandbox_unchanged(request, &profile, &policy)?;
-            if handle.is_background() && asked.timeout.is_none() {
-                limits.timeout = HumanDuration::MAX;
+            if handle.is_background() {
+                limits.timeout = settings.config.server.background_timeout;
+                check_background_timeout(asked.timeout, limits.timeout)?;
             }
+            limits = limits.narrowed(asked)?;
+            check_sandbox_unchanged(request, &profile, &policy)?;
             mode = request.mode_in_sandbox();
         }
 
@@ -134,4 +135,14 @@ fn check_sandbox_unchanged(
         ));
     }
     Ok(())
+}
+
+fn check_background_timeout(asked: Option<HumanDuration>, max: HumanDuration) -> Result<(), Error> {
+    if asked.is_none_or(|asked| asked <= max) {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        format!("a background run may have a timeout of at most {max}"),
+        "ask for less, or have the operator raise server.background_timeout",
+    ))
 }

@@ -31,7 +31,8 @@ type TenantAccounts = Mutex<HashMap<String, Account>>;
 #[derive(Default)]
 struct Account {
     open_requests: u64,
-    work_in_progress: u64,
+    runs: u64,
+    file_calls: u64,
     requests: LeakyBucket,
     refusals: LeakyBucket,
     denials: LeakyBucket,
@@ -51,9 +52,21 @@ pub struct Permit {
     kind: PermitKind,
 }
 
+#[derive(Clone, Copy)]
 enum PermitKind {
     Request,
-    Work,
+    Run,
+    FileCall,
+}
+
+impl Account {
+    fn count_of(&mut self, kind: PermitKind) -> &mut u64 {
+        match kind {
+            PermitKind::Request => &mut self.open_requests,
+            PermitKind::Run => &mut self.runs,
+            PermitKind::FileCall => &mut self.file_calls,
+        }
+    }
 }
 
 impl LeakyBucket {
@@ -100,25 +113,29 @@ impl Quotas {
         Ok(self.permit(who, PermitKind::Request))
     }
 
-    /// Counts a run, a file call or the creation of a sandbox against its tenant's concurrent runs.
+    /// Counts a run, or the creation of a sandbox, against its tenant's concurrent runs.
     pub(crate) fn begin_work(&self, who: &Token) -> Result<Permit, Error> {
+        self.begin(who, PermitKind::Run, "concurrent runs")
+    }
+
+    /// File calls have a count of their own, so that a tenant can read what its background runs write.
+    pub(crate) fn begin_file_call(&self, who: &Token) -> Result<Permit, Error> {
+        self.begin(who, PermitKind::FileCall, "concurrent file calls")
+    }
+
+    fn begin(&self, who: &Token, kind: PermitKind, what: &str) -> Result<Permit, Error> {
         self.check_open()?;
-        let max_runs = u64::from(
-            self.settings
-                .get()
-                .config
-                .tenant(&who.tenant)
-                .concurrent_runs
-                .0,
-        );
+        let settings = self.settings.get();
+        let max = u64::from(settings.config.tenant(&who.tenant).concurrent_runs.0);
         self.with_account(&who.tenant, |account| {
-            if account.work_in_progress >= max_runs {
-                return Err(exceeded(max_runs, "concurrent runs", "wait for one to end"));
+            let count = account.count_of(kind);
+            if *count >= max {
+                return Err(exceeded(max, what, "wait for one to end"));
             }
-            account.work_in_progress += 1;
+            *count += 1;
             Ok(())
         })?;
-        Ok(self.permit(who, PermitKind::Work))
+        Ok(self.permit(who, kind))
     }
 
     /// Refuses all work from now on.
@@ -137,7 +154,7 @@ impl Quotas {
         self.accounts
             .lock()
             .values()
-            .any(|account| account.work_in_progress > 0)
+            .any(|account| account.runs + account.file_calls > 0)
     }
 
     /// Whether to record why the gate denied a run. That it did so is recorded like any other refusal.
@@ -179,10 +196,7 @@ impl Quotas {
 impl Drop for Permit {
     fn drop(&mut self) {
         if let Some(account) = self.accounts.lock().get_mut(&self.tenant) {
-            match self.kind {
-                PermitKind::Request => account.open_requests -= 1,
-                PermitKind::Work => account.work_in_progress -= 1,
-            }
+            *account.count_of(self.kind) -= 1;
         }
     }
 }

@@ -106,6 +106,10 @@ impl Runs {
             &placement.details,
             self.settings.get().config.server.flush_audit,
         )?;
+        if handle.is_background() {
+            // The start has been recorded, so the run must go on to an end.
+            log_if_failed(self.store.mark_unread(handle.id()));
+        }
         self.table.lock().insert(handle.id().into(), handle.clone());
         Ok(())
     }
@@ -191,6 +195,15 @@ impl Runs {
             .run_answer(id, &who.tenant)?
             .map(Lookup::Ended)
             .ok_or_else(|| not_found("run"))
+    }
+
+    /// As [`Self::find`], for the run's own caller. An answer that it has had may then give up its room.
+    pub fn collect(&self, who: &Token, id: &str) -> Result<Lookup, Error> {
+        let found = self.find(who, id)?;
+        if matches!(found, Lookup::Ended(_)) {
+            log_if_failed(self.store.mark_read(id));
+        }
+        Ok(found)
     }
 
     /// The tenant's run, if it is in progress. This is quick enough for any thread.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use shutfast_api::{Error, HumanDuration, Time};
+use shutfast_backends::{ProgramSource, capabilities_for};
 use shutfast_policy::Policy;
 use shutfast_runtime::Instance;
 use shutfast_store::{SandboxExpiry, SandboxRecord, StopReason};
@@ -28,6 +29,19 @@ pub(crate) struct Sandbox {
 pub(crate) struct SandboxInstance {
     pub instance: Arc<Instance>,
     pub policy: Policy,
+}
+
+impl SandboxInstance {
+    /// Whether it can go on under `policy`, which may only have raised the limits that are held for each run.
+    pub fn can_serve(&self, policy: &Policy) -> bool {
+        let mut raised = self.policy.clone();
+        // Another server holds these limits itself, and was told them at the start.
+        if capabilities_for(policy).programs != ProgramSource::Server {
+            raised.limits.timeout = raised.limits.timeout.max(policy.limits.timeout);
+            raised.limits.output = raised.limits.output.max(policy.limits.output);
+        }
+        raised == *policy
+    }
 }
 
 impl Closable for Arc<SandboxInstance> {

@@ -228,7 +228,7 @@ impl Sandboxes {
 
 /// Why this instance must be replaced before it is used under `policy`, if it must.
 fn fault_of(current: &SandboxInstance, policy: &Policy) -> Option<StopReason> {
-    if current.policy != *policy {
+    if !current.can_serve(policy) {
         Some(StopReason::ProfileChanged)
     } else if !current.instance.hides_every_secret() {
         Some(StopReason::SecretAppeared)

@@ -85,7 +85,7 @@ impl Sandboxes {
         let settings = self.settings.get();
         let outdated =
             |sandbox: &Sandbox, current: &SandboxInstance| match sandbox.policy(&settings) {
-                Ok((_, policy)) if policy == current.policy => None,
+                Ok((_, policy)) if current.can_serve(&policy) => None,
                 _ => Some(StopReason::ProfileChanged),
             };
         let sandboxes = self.all();

@@ -109,6 +109,14 @@ pub(crate) fn save_error(connection: &Connection, run: &str, error: &Error) -> Q
     Ok(())
 }
 
+pub(crate) fn set_unread(connection: &Connection, run: &str, is_unread: bool) -> QueryResult<()> {
+    let sql = "UPDATE runs SET unread = ? WHERE id = ?";
+    connection
+        .prepare_cached(sql)?
+        .execute(params![is_unread, run])?;
+    Ok(())
+}
+
 impl Store {
     fn answer_folder(&self) -> PathBuf {
         self.folder().join("results")
@@ -143,6 +151,25 @@ impl Store {
         }
     }
 
+    /// Says that the run's caller will come back for its answer.
+    pub fn mark_unread(&self, run: &str) -> Result<(), Error> {
+        self.write(Flush::AtCheckpoint, |transaction| {
+            set_unread(transaction, run, true)
+        })
+    }
+
+    /// Says that the run's caller has its answer.
+    pub fn mark_read(&self, run: &str) -> Result<(), Error> {
+        let sql = "SELECT 1 FROM runs WHERE id = ? AND unread";
+        let is_unread = self.read(|reader| Ok(reader.prepare_cached(sql)?.exists([run])?))?;
+        if !is_unread {
+            return Ok(());
+        }
+        self.write(Flush::AtCheckpoint, |transaction| {
+            set_unread(transaction, run, false)
+        })
+    }
+
     /// The file may have just expired, or have been cut short by a power cut.
     fn open_answer_file(&self, id: &str, length: u64) -> Result<StoredAnswer, Error> {
         match File::open(self.answer_folder().join(id)) {
@@ -157,7 +184,7 @@ impl Store {
         }
     }
 
-    /// Drops answers that are older than `retention`, and each tenant's oldest beyond `max_bytes`.
+    /// Drops answers that are older than `retention`, and each tenant's oldest beyond `max_bytes`, unread ones last.
     /// Settled approvals that are older than `retention` go too.
     pub fn expire_runs(&self, retention: HumanDuration, max_bytes: u64) -> Result<(), Error> {
         let oldest = Time(Time::now().0 - retention.0.as_millis() as i64);
@@ -183,7 +210,7 @@ impl Store {
     fn expired_runs(&self, oldest: Time, max_bytes: u64) -> Result<Vec<ExpiredRun>, Error> {
         let sql = "SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
                    (SELECT row FROM (SELECT rowid AS row, ended, total(bytes) OVER \
-                   (PARTITION BY tenant ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
+                   (PARTITION BY tenant ORDER BY unread DESC, ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
                    FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?)";
         self.read(|reader| {
             let mut query = reader.prepare_cached(sql)?;

@@ -7,7 +7,7 @@ use shutfast_api::{Code, Enforcement, Error, Time};
 use shutfast_policy::{ApprovalStatus, Limits};
 use utoipa::ToSchema;
 
-use crate::answers::save_error;
+use crate::answers::{save_error, set_unread};
 use crate::audit::{Actor, append};
 use crate::database::{Flush, Store};
 use crate::errors::QueryResult;
@@ -205,7 +205,8 @@ fn settle(connection: &Connection, approval: &Approval) -> QueryResult<()> {
         Some(&approval.tenant),
         approval.question.sandbox.as_deref(),
         approval.question.source.as_deref(),
-    )
+    )?;
+    set_unread(connection, &approval.run, true)
 }
 
 /// The error that ends a run which was not approved.
