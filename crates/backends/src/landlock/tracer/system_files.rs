@@ -40,7 +40,7 @@ pub(super) fn find(path: &[u8], view: &View, zones: &Zones) -> Result<SystemFile
     let is_plain = given
         .iter()
         .any(|part| PLAIN_FOLDERS.iter().any(|plain| part == *plain));
-    if is_plain || view.files.iter().any(|(name, _)| given == name) {
+    if is_plain || view.is_generated(given) {
         return Ok(SystemFile::Plain);
     }
     let (place, has_met_stand_in) = follow_links(given, zones)?;

@@ -33,8 +33,7 @@ impl View {
     /// The host's path for an absolute path, if that is another.
     pub fn redirect(&self, path: &[u8]) -> io::Result<Option<Vec<u8>>> {
         let given = Path::new(OsStr::from_bytes(path));
-        let is_generated = self.files.iter().any(|(name, _)| given == name);
-        if is_generated {
+        if self.is_generated(given) {
             self.generate(given)?;
             return Ok(Some(self.own_path(given).into_os_string().into_vec()));
         }
@@ -42,6 +41,17 @@ impl View {
             self.generate(Path::new(SYS))?;
         }
         Ok(self.redirect_to_folder(path))
+    }
+
+    /// Whether the path is one of [`Self::files`].
+    pub fn is_generated(&self, given: &Path) -> bool {
+        let last = given.file_name().unwrap_or_default().as_bytes();
+        self.files.iter().any(|(name, _)| {
+            // This is asked on every call, and bytes are much quicker to compare than paths.
+            let bytes = name.as_bytes();
+            let ends_alike = bytes.strip_suffix(b"/").unwrap_or(bytes).ends_with(last);
+            ends_alike && given == name
+        })
     }
 
     /// As [`Self::redirect`], but only into the folders.

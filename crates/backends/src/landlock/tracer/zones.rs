@@ -43,7 +43,7 @@ impl Landmark {
             rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok();
         let inode = file.and_then(|file| Some((inode_of(&rustix::fs::fstat(&file).ok()?), file)));
         Self {
-            path: path.into(),
+            path: Path::new(path).components().collect(),
             inode,
         }
     }
@@ -164,11 +164,13 @@ impl Zones {
 
     /// The zone of a path as it is written, with no link followed.
     pub(super) fn find_by_name(&self, path: &Path) -> Option<ZoneMatch> {
+        // Both sides are normalised, so that bytes can be compared, which is much quicker.
+        let path: PathBuf = path.components().collect();
         path.ancestors().find_map(|top| {
             let (_, access) = self
                 .zones
                 .iter()
-                .find(|(landmark, _)| landmark.path == top)?;
+                .find(|(landmark, _)| landmark.path.as_os_str() == top.as_os_str())?;
             let relative = path.strip_prefix(top).ok()?.into();
             Some(ZoneMatch {
                 access: *access,
