@@ -95,13 +95,16 @@ def test_naming_a_file_lets_that_one_change(box, project):
 
 @pytest.mark.parametrize("then", ["true", "touch web"])
 def test_they_outlast_the_removal_of_their_folder(box, project, then):
-    files = [project.file(name, "the user's") for name in ("web/app/.envrc", ".git/hooks/pre-commit")]
+    names = "web/.envrc", "web/app/.envrc", ".git/hooks/pre-commit"
+    files = [project.file(name, "the user's") for name in names]
+    (project.path / "web").chmod(0o700)
     source = project.file("web/app/main.py")
     box.sh(f"rm -rf web .git; {then}", "--workspace", project.path)
     assert {(file.read_text(), file.parent.stat().st_uid) for file in files} == {
         ("the user's", project.scratch.owner.uid)
     }
     assert not source.exists()
+    assert (project.path / "web").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_project_can_be_moved_with_its_settings(box, project):

@@ -109,7 +109,7 @@ impl Undo<'_> {
         let folder = git::parent(&entry.path);
         if entry.is_mounted
             || self.moved.contains(&&*entry.path)
-            || files::status(folder)?.is_some()
+            || files::kind(folder)? == Some(InodeKind::Folder)
         {
             return Ok(());
         }
@@ -135,8 +135,8 @@ impl Undo<'_> {
             self.quarantine
                 .unlocked
                 .allow_changes(git::parent(folder))?;
+            // Its old mode is not known, so only its owner may use it.
             files::create_folder(folder)?;
-            files::set_permissions(folder, model.permissions & 0o755 | 0o700)?;
             files::set_owner(folder, &model)?;
         }
         snapshot.put_back(&entry.path, &mut self.quarantine)
