@@ -89,6 +89,17 @@ def test_an_unread_result_is_the_last_to_give_up_its_room(own_server):
 
 
 @one_user
+def test_an_unread_result_that_cannot_fit_takes_no_room(own_server):
+    server = own_server.start('server.result_storage = "1M"')
+    api = server.client()
+    small = api.fresh.sh("echo kept")["id"]
+    large = api.fresh.start("head -c 300000 /dev/zero")
+    wait_until(lambda: api.fresh.in_progress() == [], "it has ended")
+    wait_until(lambda: not server.holds(large), "its file has gone")
+    assert api.wait(small)["stdout"] == "kept\n"
+
+
+@one_user
 @pytest.mark.parametrize("needs_approval", [False, True], ids=["background", "approved"])
 def test_sleeping_runs_do_not_hold_a_thread_each(own_server, sleeper, needs_approval):
     server = own_server.start('gate = { default = "ask" }' if needs_approval else "")

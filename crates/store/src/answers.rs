@@ -208,10 +208,16 @@ impl Store {
 
     /// This is a read, so that runs are not held up while the index is walked.
     fn expired_runs(&self, oldest: Time, max_bytes: u64) -> Result<Vec<ExpiredRun>, Error> {
-        let sql = "SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
-                   (SELECT row FROM (SELECT rowid AS row, ended, total(bytes) OVER \
-                   (PARTITION BY tenant ORDER BY unread DESC, ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
-                   FROM runs WHERE ended IS NOT NULL) WHERE ended < ? OR newer > ?)";
+        // `newer` is the size of a run and of the newer ones of its kind. Read runs get the room that unread ones leave.
+        let sql = "WITH totals AS (\
+                     SELECT rowid AS row, tenant, unread, ended, bytes, total(bytes) OVER \
+                     (PARTITION BY tenant, unread ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
+                     FROM runs WHERE ended IS NOT NULL), \
+                   shares AS (\
+                     SELECT *, total(iif(unread AND newer <= ?2, bytes, 0)) OVER (PARTITION BY tenant) AS reserved \
+                     FROM totals) \
+                   SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
+                   (SELECT row FROM shares WHERE ended < ?1 OR newer + iif(unread, 0, reserved) > ?2)";
         self.read(|reader| {
             let mut query = reader.prepare_cached(sql)?;
             let runs = query.query_map([oldest.0, max_bytes as i64], |row| {

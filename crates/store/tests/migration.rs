@@ -26,7 +26,7 @@ const SCHEMA_1_QUERIES: [&str; 8] = [
     "SELECT id, tenant, profile, limits, created, expires, idle_ms, label FROM sandboxes",
     "SELECT * FROM history",
     "SELECT * FROM snapshots",
-    "SELECT * FROM runs",
+    "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code, bytes, answer FROM runs",
     "SELECT * FROM approvals",
     "SELECT * FROM audit",
     "SELECT * FROM settings",
