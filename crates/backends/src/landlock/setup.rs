@@ -165,13 +165,11 @@ fn start_guest(channel: &UnixStream, plan: &TracerPlan) -> Result<Tracer, Error>
         )?)
     };
     let sockets = parts.sockets.map(open_sockets).transpose();
+    let zones = Zones::new(&parts.zones, &parts.split_folders, stand_ins)
+        .context("open the granted and hidden paths")?;
     let services = Services {
         tasks: Tasks::new(pid, roster, plan.max_tasks),
-        files: Files::new(
-            parts.view,
-            Zones::new(&parts.zones, &parts.split_folders, stand_ins),
-            plan.max_copied_bytes,
-        ),
+        files: Files::new(parts.view, zones, plan.max_copied_bytes),
         sockets: sockets.map_err(cannot_use_private_folder)?,
         machine: MachineAnswers {
             memory: plan.memory,

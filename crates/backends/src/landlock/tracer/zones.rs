@@ -36,16 +36,21 @@ struct Landmark {
 }
 
 impl Landmark {
-    fn new(path: &OsStr) -> Self {
+    fn new(path: &OsStr) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        // What cannot be opened is out of the workload's reach too, since it is the same user.
-        let file =
-            rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok();
-        let inode = file.and_then(|file| Some((inode_of(&rustix::fs::fstat(&file).ok()?), file)));
-        Self {
+        let inode =
+            match rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+                Ok(file) => Some((inode_of(&rustix::fs::fstat(&file)?), file)),
+                // No file has this real path, or it is out of the workload's reach too, since that is the same user.
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS | Errno::PERM) => {
+                    None
+                }
+                Err(errno) => return Err(errno),
+            };
+        Ok(Self {
             path: Path::new(path).components().collect(),
             inode,
-        }
+        })
     }
 
     fn is(&self, path: &Path, inode: Option<Inode>) -> bool {
@@ -73,20 +78,22 @@ pub(crate) struct Zones {
 }
 
 impl Zones {
-    pub fn new(zones: &[Zone], split_folders: &[OsString], stand_ins: Vec<OwnedFd>) -> Self {
-        let mut zones: Vec<_> = zones
+    pub fn new(
+        zones: &[Zone],
+        split_folders: &[OsString],
+        stand_ins: Vec<OwnedFd>,
+    ) -> Result<Self> {
+        let zones = zones
             .iter()
-            .map(|zone| (Landmark::new(&zone.path), zone.access))
-            .collect();
+            .map(|zone| Ok((Landmark::new(&zone.path)?, zone.access)));
+        let mut zones = zones.collect::<Result<Vec<_>>>()?;
         zones.sort_by_key(|(_, access)| !matches!(access, ZoneAccess::StandIn(_)));
-        Self {
+        let split_folders = split_folders.iter().map(|path| Landmark::new(path));
+        Ok(Self {
             zones,
-            split_folders: split_folders
-                .iter()
-                .map(|path| Landmark::new(path))
-                .collect(),
+            split_folders: split_folders.collect::<Result<_>>()?,
             stand_ins,
-        }
+        })
     }
 
     /// The innermost zone around an open file.
