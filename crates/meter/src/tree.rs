@@ -4,11 +4,12 @@
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
+use shutfast_sys::procfs;
 
 /// A walk holds a descriptor for each level.
 const MAX_DEPTH: usize = 128;
@@ -182,10 +183,7 @@ impl UnlockedFolder {
     }
 
     fn set_mode(&self, mode: Mode) -> io::Result<()> {
-        Ok(rustix::fs::chmod(
-            format!("/proc/self/fd/{}", self.handle.as_raw_fd()),
-            mode,
-        )?)
+        Ok(rustix::fs::chmod(procfs::path_of(&self.handle), mode)?)
     }
 
     fn lock_again(&self) -> io::Result<()> {

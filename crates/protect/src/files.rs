@@ -5,7 +5,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -15,6 +15,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use shutfast_sys::procfs;
 
 use crate::errors::{UnreadableFile, quoted_path, unless_unreadable};
 
@@ -286,7 +287,7 @@ pub(crate) fn set_permissions(path: &Path, permissions: u32) -> io::Result<()> {
         return Ok(());
     };
     // Only this route changes a file that cannot be opened for reading, without following a link.
-    let route = format!("/proc/self/fd/{}", handle.as_raw_fd());
+    let route = procfs::path_of(&handle);
     Ok(rustix::fs::chmod(route, Mode::from_raw_mode(permissions))?)
 }
 

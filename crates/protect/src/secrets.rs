@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +10,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shutfast_launcher::ResolvedPath;
+use shutfast_sys::procfs;
 
 use crate::errors::unless_unreadable;
 use crate::files::{self, InodeKind};
@@ -164,7 +164,7 @@ fn has_listener(socket: &Path) -> io::Result<bool> {
         return Ok(false);
     };
     // The path itself may be too long for an address.
-    let address = SocketAddrUnix::new(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
+    let address = SocketAddrUnix::new(procfs::path_of(&handle))?;
     let probe = rustix::net::socket_with(
         AddressFamily::UNIX,
         SocketType::DGRAM,

@@ -1,10 +1,15 @@
 //! Reads and writes the kernel's small text files, in /proc and in cgroups.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Dir, Mode, OFlags};
+
+/// A path that leads this process to the very file that it has open, even if that is a symbolic link.
+pub fn path_of(file: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+}
 
 /// Reads a small kernel file from its start, whatever was read before.
 pub fn reread(file: BorrowedFd) -> io::Result<String> {

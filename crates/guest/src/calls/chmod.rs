@@ -7,10 +7,11 @@ use std::os::fd::OwnedFd;
 use libc::{AT_EMPTY_PATH, AT_SYMLINK_NOFOLLOW};
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
+use shutfast_sys::procfs;
 use shutfast_sys::{errno_of, keyed};
 
 use super::caller::CallingThread;
-use super::resolve::{own_link, resolve};
+use super::resolve::resolve;
 
 /// The `libc` crate lacks this number on some architectures. It is the same on all.
 const FCHMODAT2: i64 = 452;
@@ -46,7 +47,7 @@ pub(super) fn change_mode(
     if !is_harmless && Some(found.st_dev) != private_device {
         return Err(Errno::PERM);
     }
-    let link = CString::new(own_link(&file)).or(Err(Errno::INVAL))?;
+    let link = CString::new(procfs::path_of(&file)).or(Err(Errno::INVAL))?;
     keyed::chmod(&link, mode).map_err(|error| errno_of(&error))
 }
 

@@ -2,10 +2,11 @@
 //! of its own, which no path may reach. So it takes one name at a time, and the kernel follows no link for it but
 //! the magic links of workloads.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
+use shutfast_sys::procfs;
 
 use super::caller::CallingThread;
 
@@ -29,14 +30,11 @@ impl PathEnd {
             Self::Entry(folder, name) => {
                 rustix::fs::openat(folder, &**name, flags | OFlags::NOFOLLOW, mode)
             }
-            Self::File(file) => rustix::fs::open(own_link(file), flags - OFlags::NOFOLLOW, mode),
+            Self::File(file) => {
+                rustix::fs::open(procfs::path_of(file), flags - OFlags::NOFOLLOW, mode)
+            }
         }
     }
-}
-
-/// A path that leads to this very file.
-pub(super) fn own_link(file: &OwnedFd) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 pub(super) fn is_in_proc(file: &OwnedFd) -> Result<bool> {

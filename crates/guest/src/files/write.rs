@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 use shutfast_protocol::CHUNK;
+use shutfast_sys::procfs;
 
 use super::open::open_regular;
 
@@ -48,7 +48,7 @@ pub(super) fn replace(path: &Path, mode: Option<u32>, contents: impl Read) -> io
         if nameless {
             rustix::fs::linkat(
                 CWD,
-                format!("/proc/self/fd/{}", file.as_raw_fd()),
+                procfs::path_of(&file),
                 CWD,
                 &temporary,
                 AtFlags::SYMLINK_FOLLOW,

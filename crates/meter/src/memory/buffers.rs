@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
@@ -223,11 +223,7 @@ fn is_empty_pipe(proc: BorrowedFd, pipe: &OpenFile) -> rustix::io::Result<bool> 
         return Ok(false);
     }
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let reader = rustix::fs::open(
-        format!("/proc/self/fd/{}", handle.as_raw_fd()),
-        flags,
-        Mode::empty(),
-    )?;
+    let reader = rustix::fs::open(procfs::path_of(&handle), flags, Mode::empty())?;
     Ok(rustix::io::ioctl_fionread(reader)? == 0)
 }
 

@@ -10,12 +10,13 @@ use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, Uid, Xat
 use rustix::io::{Errno, Result};
 use shutfast_guest::calls::CallingThread;
 use shutfast_launcher::seccomp::rules::FCHMODAT2;
+use shutfast_sys::procfs;
 use shutfast_sys::ptrace::TracedCall;
 
 use super::lookup::{FileFinder, GivenPath};
 use super::tracee::{Answer, Tracee};
 use super::view::View;
-use super::zones::{Zones, proc_path};
+use super::zones::Zones;
 
 const MAX_ATTRIBUTE_BYTES: u64 = 64 << 10;
 const MAX_ACL_BYTES: u64 = 1024;
@@ -135,9 +136,10 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &CallingThre
     };
     match change {
         Change::Mode if arguments[0] as u32 & denied_bits(file)? != 0 => Err(Errno::PERM),
-        Change::Mode => {
-            rustix::fs::chmod(proc_path(file), Mode::from_raw_mode(arguments[0] as u32))
-        }
+        Change::Mode => rustix::fs::chmod(
+            procfs::path_of(file),
+            Mode::from_raw_mode(arguments[0] as u32),
+        ),
         Change::Owner => {
             let id = |index: usize| Some(arguments[index] as u32).filter(|id| *id != u32::MAX);
             let uid = id(0).map(Uid::from_raw);
@@ -146,7 +148,7 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &CallingThre
         }
         Change::Times => rustix::fs::utimensat(
             CWD,
-            proc_path(file),
+            procfs::path_of(file),
             &read_times(caller, arguments[0])?,
             AtFlags::empty(),
         ),
@@ -158,12 +160,12 @@ fn apply(change: Change, file: &OwnedFd, arguments: &[u64], caller: &CallingThre
         Change::Length => {
             let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
             rustix::fs::ftruncate(
-                rustix::fs::open(proc_path(file), flags, Mode::empty())?,
+                rustix::fs::open(procfs::path_of(file), flags, Mode::empty())?,
                 arguments[0],
             )
         }
         Change::SetAttribute => set_attribute(file, &attribute()?, arguments, caller),
-        Change::RemoveAttribute => rustix::fs::removexattr(proc_path(file), attribute()?),
+        Change::RemoveAttribute => rustix::fs::removexattr(procfs::path_of(file), attribute()?),
     }
 }
 
@@ -184,7 +186,7 @@ fn set_attribute(
     }
     let value = caller.read(arguments[1], length as usize)?;
     let flags = XattrFlags::from_bits_retain(arguments[3] as u32);
-    rustix::fs::setxattr(proc_path(file), name, &value, flags)
+    rustix::fs::setxattr(procfs::path_of(file), name, &value, flags)
 }
 
 fn read_times(caller: &CallingThread, address: u64) -> Result<Timestamps> {

@@ -12,12 +12,13 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use shutfast_sys::errno_of;
+use shutfast_sys::procfs;
 
 use super::lookup::{FileFinder, GivenPath};
 use super::split_folders::reopen;
 use super::tracee::{Answer, FollowUp, Tracee};
 use super::view::View;
-use super::zones::{ZoneAccess, Zones, place_of, proc_path};
+use super::zones::{ZoneAccess, Zones, place_of};
 
 /// The kernel reads this much of a script.
 const HEADER_BYTES: u64 = 256;
@@ -173,7 +174,7 @@ fn find_program(tracee: &Tracee, given: &GivenPath, view: &View, zones: &Zones) 
     if !matches!(access, Some(ZoneAccess::Read | ZoneAccess::Write)) {
         return Err(Errno::ACCESS);
     }
-    rustix::fs::access(proc_path(&file), Access::EXEC_OK)?;
+    rustix::fs::access(procfs::path_of(&file), Access::EXEC_OK)?;
     Ok(file)
 }
 

@@ -12,6 +12,7 @@ use libc::*;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use shutfast_sys::procfs;
 use shutfast_sys::signals;
 
 use super::lookup::{FileFinder, GivenPath};
@@ -19,7 +20,7 @@ use super::socket_address::{MAX_ADDRESS_BYTES, SocketAddress, escaped, loopback_
 use super::socket_names::{self, bound_address};
 use super::tracee::{Answer, FollowUp, Tracee};
 use super::view::View;
-use super::zones::{Zones, inode_of, proc_path};
+use super::zones::{Zones, inode_of};
 
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 /// TCP retries a connection that finds the queue full, and a Unix socket does not, so every queue is this long.
@@ -210,7 +211,7 @@ impl Sockets {
             OFlags::PATH | OFlags::CLOEXEC,
             Mode::empty(),
         )?;
-        Ok((SocketAddrUnix::new(proc_path(&file))?, file))
+        Ok((SocketAddrUnix::new(procfs::path_of(&file))?, file))
     }
 
     /// Whether an open socket has this key. A datagram socket finds that out, and leaves the other undisturbed.

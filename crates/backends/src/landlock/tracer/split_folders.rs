@@ -11,11 +11,12 @@ use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
+use shutfast_sys::procfs;
 
 use super::lookup::{FileFinder, GivenPath, kind_of};
 use super::path_calls::{PathCall, PathOperation};
 use super::view::View;
-use super::zones::{ZoneAccess, Zones, proc_path};
+use super::zones::{ZoneAccess, Zones};
 
 const MAX_LINKS: usize = 40;
 const PERMISSION_BITS: u32 = 0o1777;
@@ -85,7 +86,7 @@ pub(super) fn reopen(file: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
         return Err(Errno::ACCESS);
     }
     let flags = (flags - OFlags::CREATE - OFlags::EXCL - OFlags::NOFOLLOW) | OFlags::CLOEXEC;
-    rustix::fs::open(proc_path(file), flags, Mode::empty())
+    rustix::fs::open(procfs::path_of(file), flags, Mode::empty())
 }
 
 /// Makes, removes or renames an entry of a folder.
@@ -121,7 +122,13 @@ pub(super) fn change(path_call: &PathCall, lookup: &FileFinder, zones: &Zones) -
             let file = lookup.file(&path_call.path(0, lookup.thread)?, follow)?;
             // A new name must not give a file more rights, as Landlock too insists.
             zones.check_writable(&file).or(Err(Errno::XDEV))?;
-            rustix::fs::linkat(CWD, proc_path(&file), folder, name, AtFlags::SYMLINK_FOLLOW)
+            rustix::fs::linkat(
+                CWD,
+                procfs::path_of(&file),
+                folder,
+                name,
+                AtFlags::SYMLINK_FOLLOW,
+            )
         }
         PathOperation::Remove => {
             let flags = AtFlags::from_bits_retain(detail) & AtFlags::REMOVEDIR;

@@ -5,10 +5,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::pty::OpenptFlags;
+use shutfast_sys::procfs;
 
 use super::lookup::{FileFinder, GivenPath};
 use super::tracee::{Answer, Tracee};
-use super::zones::{inode_of, proc_path};
+use super::zones::inode_of;
 
 /// As under `native`. Terminals come from one pool for the whole host.
 const MAX_TERMINALS: usize = 64;
@@ -44,7 +45,7 @@ impl Terminals {
         self.forget_closed();
         for device in &self.devices {
             if inode_of(&rustix::fs::fstat(device)?) == wanted {
-                return rustix::fs::open(proc_path(device), flags, Mode::empty()).map(Some);
+                return rustix::fs::open(procfs::path_of(device), flags, Mode::empty()).map(Some);
             }
         }
         Ok(None)

@@ -2,11 +2,12 @@
 
 use rustix::fs::inotify::{self, WatchFlags};
 use rustix::io::{Errno, Result};
+use shutfast_sys::procfs;
 
 use super::lookup::{FileFinder, GivenPath};
 use super::tracee::{Answer, Tracee};
 use super::view::View;
-use super::zones::{Zones, proc_path};
+use super::zones::Zones;
 
 /// Answers `inotify_add_watch`.
 pub(super) fn add(tracee: &mut Tracee, view: &View, zones: &Zones) -> Result<Answer> {
@@ -22,6 +23,10 @@ pub(super) fn add(tracee: &mut Tracee, view: &View, zones: &Zones) -> Result<Ans
         return Err(Errno::ACCESS);
     }
     let queue = tracee.take_file(tracee.call.int(0))?;
-    let watch = inotify::add_watch(queue, proc_path(&file), flags - WatchFlags::DONT_FOLLOW)?;
+    let watch = inotify::add_watch(
+        queue,
+        procfs::path_of(&file),
+        flags - WatchFlags::DONT_FOLLOW,
+    )?;
     Ok(Answer::Return(Ok(watch as u64)))
 }

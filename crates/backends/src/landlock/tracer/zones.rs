@@ -2,13 +2,14 @@
 //! file, then asks here about that open file, and then acts on it.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
+use shutfast_sys::procfs;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ZoneAccess {
@@ -245,13 +246,8 @@ pub(super) fn inode_of(status: &Stat) -> Inode {
     (status.st_dev, status.st_ino)
 }
 
-/// A path that leads to this very file, even if it is a symbolic link.
-pub(super) fn proc_path(file: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
-}
-
 /// The kernel's name for an open file, which has no link or `..` in it.
 pub(super) fn place_of(file: &OwnedFd) -> Result<PathBuf> {
-    let name = rustix::fs::readlink(proc_path(file), Vec::new())?;
+    let name = rustix::fs::readlink(procfs::path_of(file), Vec::new())?;
     Ok(OsStr::from_bytes(name.as_bytes()).into())
 }
