@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use shutfast_api::Error;
 use shutfast_launcher::cgroup::HostCgroups;
+use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::{ResolvedGrants, SpawnMode};
 use shutfast_policy::Overlays;
 use shutfast_system::locale;
@@ -56,7 +57,8 @@ impl HostContext {
 
     /// Under cgroup v2, this process must have no child when it first calls this.
     pub fn cgroups(&self) -> Result<&HostCgroups, Error> {
-        let found = self.cgroups.get_or_init(HostCgroups::find);
+        let find = || HostCgroups::find().context("prepare this process's cgroups");
+        let found = self.cgroups.get_or_init(find);
         found.as_ref().map_err(Error::clone)
     }
 

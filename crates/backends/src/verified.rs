@@ -4,6 +4,7 @@ use std::io;
 use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use shutfast_api::Enforcement;
 use shutfast_meter::{CheckReason, LimitStatus};
@@ -36,6 +37,11 @@ pub trait InstanceHandle: Send {
     /// The bytes in use when last measured, where the disk limit is supervised.
     fn disk_used(&self) -> Option<u64> {
         None
+    }
+    /// The CPU time that the instance has used since it started, where the host can see its processes. It does
+    /// not wait for the guest. A reading can be a little below the one before, as when a process is being reaped.
+    fn cpu_time(&self) -> io::Result<Option<Duration>> {
+        Ok(None)
     }
     /// False only if nothing can use more until the guest is sent a message.
     fn needs_watching(&self) -> io::Result<bool> {

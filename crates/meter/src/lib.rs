@@ -2,6 +2,7 @@
 
 pub mod cgroup_counters;
 mod check;
+mod cpu_time;
 mod disk;
 mod growth;
 mod memory;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::StatVfs;
 
+use crate::cpu_time;
 use crate::memory::{IpcTables, KernelMemory, ProportionalCount, SocketScope};
 use crate::process_table::ProcessTable;
 use crate::workloads::{TracedInstance, Workloads};
@@ -132,6 +133,11 @@ impl Meter {
     /// Whether any process but the guest is in the instance.
     pub fn has_workloads(&self) -> io::Result<bool> {
         Ok(!self.workloads.ids()?.is_empty())
+    }
+
+    /// The CPU time that the instance has used since it started.
+    pub fn cpu_time(&self) -> io::Result<Duration> {
+        cpu_time::total(&self.workloads)
     }
 
     /// The bytes in files on the instance's own file system.

@@ -114,6 +114,10 @@ impl InstanceHandle for MeteredInstance {
         }
     }
 
+    fn cpu_time(&self) -> io::Result<Option<Duration>> {
+        self.meter.cpu_time().map(Some)
+    }
+
     fn needs_watching(&self) -> io::Result<bool> {
         self.meter.has_workloads()
     }

@@ -7,21 +7,19 @@ use std::{fs, io};
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 use rustix::process::Pid;
-use shutfast_api::Error;
 use shutfast_policy::Policy;
 use shutfast_sys::mounts::{self, MountEntry};
 use shutfast_sys::procfs;
 
-use super::controller::{CgroupVersion, Controller, PREFIX};
-use super::delegation;
-use crate::error::SetupContext;
+use crate::controller::{CgroupVersion, Controller, PREFIX};
+use crate::delegation;
 
 /// Under v2 a cgroup has either processes or children with limits, so shutfast moves into this child.
 const OWN_LEAF: &str = "shutfast-host";
 
 /// This process's own cgroup in one hierarchy.
 #[derive(Debug)]
-pub(super) struct ParentCgroup {
+pub struct ParentCgroup {
     pub folder: PathBuf,
     pub version: CgroupVersion,
     pub controllers: Vec<Controller>,
@@ -32,19 +30,17 @@ pub(super) struct ParentCgroup {
 /// The cgroups that sandboxes can be made beneath. Dropping it undoes what finding them changed.
 #[derive(Debug)]
 pub struct HostCgroups {
-    pub(super) parents: Vec<ParentCgroup>,
+    parents: Vec<ParentCgroup>,
 }
 
 impl HostCgroups {
     /// Under cgroup v2 this may move the process into a child of its own cgroup.
-    pub fn find() -> Result<Self, Error> {
+    pub fn find() -> io::Result<Self> {
         let membership = match procfs::read_at(CWD, "/proc/self/cgroup") {
             Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
-            text => text.context("read /proc/self/cgroup")?,
+            text => text?,
         };
-        let mounts = mounts::open()
-            .and_then(mounts::table)
-            .context("read the host's mounts")?;
+        let mounts = mounts::open().and_then(mounts::table)?;
         let has_v1_memory = membership.contains(":memory:");
         let mut parents = Vec::new();
         // Each line is `id:controllers:path`. The v2 hierarchy has no controllers on its line.
@@ -65,6 +61,11 @@ impl HostCgroups {
             }
         }
         Ok(Self { parents })
+    }
+
+    /// One for each hierarchy.
+    pub fn parents(&self) -> &[ParentCgroup] {
+        &self.parents
     }
 
     /// The version of the hierarchy in which this controller can be used, if there is one.
@@ -145,13 +146,14 @@ impl ParentCgroup {
         })
     }
 
-    fn v2(mounts: &[MountEntry], cgroup: &str) -> Result<Option<Self>, Error> {
+    fn v2(mounts: &[MountEntry], cgroup: &str) -> io::Result<Option<Self>> {
         let unified = mounts.iter().filter(|mount| mount.kind == "cgroup2");
         let Some(folder) = writable_folder(unified, cgroup) else {
             return Ok(None);
         };
-        let action = format!("prepare the cgroup {}", folder.display());
-        Self::prepare_v2(folder, Path::new(cgroup)).context(action)
+        let name = folder.display().to_string();
+        Self::prepare_v2(folder, Path::new(cgroup))
+            .map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))
     }
 
     /// A v2 cgroup is usable if it is delegated, and its children already get the memory controller or we are alone in it.

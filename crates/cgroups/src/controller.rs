@@ -16,7 +16,7 @@ pub enum Controller {
 }
 
 impl Controller {
-    pub(super) const ALL: [Self; 3] = [Self::Memory, Self::Pids, Self::Cpu];
+    pub(crate) const ALL: [Self; 3] = [Self::Memory, Self::Pids, Self::Cpu];
 
     /// The guarantee that this controller holds.
     pub fn guarantee(self) -> Guarantee {
@@ -27,7 +27,7 @@ impl Controller {
         }
     }
 
-    pub(super) fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Memory => "memory",
             Self::Pids => "pids",
@@ -37,4 +37,4 @@ impl Controller {
 }
 
 /// A sandbox's cgroup is this, the launcher's process id, a dash and a count.
-pub(super) const PREFIX: &str = "shutfast-";
+pub const PREFIX: &str = "shutfast-";

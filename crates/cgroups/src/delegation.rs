@@ -31,7 +31,7 @@ trait SystemdHost {
 }
 
 /// `cgroup` is the folder's path in the hierarchy, as /proc/self/cgroup gives it.
-pub(super) fn is_delegated(folder: &Path, cgroup: &Path) -> bool {
+pub(crate) fn is_delegated(folder: &Path, cgroup: &Path) -> bool {
     decide(&RealSystemdHost, folder, cgroup)
 }
 

@@ -9,11 +9,11 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use shutfast_api::Error;
+use shutfast_cgroups::PREFIX;
+pub use shutfast_cgroups::{CgroupVersion, Controller, HostCgroups};
 use shutfast_policy::Policy;
 use shutfast_sys::procfs;
 
-use super::controller::{CgroupVersion, Controller, PREFIX};
-use super::host::HostCgroups;
 use crate::error::{SetupContext, confirm};
 
 const CPU_PERIOD_US: u64 = 100_000;
@@ -58,7 +58,7 @@ impl Cgroup {
         policy: &Policy,
         own_tasks: u64,
     ) -> Result<(), Error> {
-        for parent in &cgroups.parents {
+        for parent in cgroups.parents() {
             let mut controllers = parent.controllers.clone();
             controllers.retain(|controller| policy.requires(controller.guarantee()));
             if parent.version != version || controllers.is_empty() {
