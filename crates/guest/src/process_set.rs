@@ -276,10 +276,8 @@ impl ProcessSet {
         {
             cell.record_cell_outcome(&outcome);
         }
+        self.continue_kills()?;
         for (id, process) in &mut self.processes {
-            if process.dying {
-                continue_kill(*id, process, self.interpreter.as_mut(), &self.descendants)?;
-            }
             if process.warm && !process.is_running() && self.warm_fork.has_gone_cold(process.pid) {
                 process.warm = false;
             }
@@ -288,6 +286,21 @@ impl ProcessSet {
         }
         self.processes.retain(|_, process| !process.is_over());
         self.listings.advance(channel);
+        Ok(())
+    }
+
+    fn continue_kills(&mut self) -> io::Result<()> {
+        let mut has_kill_finished = false;
+        for (id, process) in &mut self.processes {
+            if process.dying {
+                continue_kill(*id, process, self.interpreter.as_mut(), &self.descendants)?;
+                has_kill_finished |= !process.dying;
+            }
+        }
+        // The host would take a zombie for a process that was left running.
+        if has_kill_finished {
+            self.reap()?;
+        }
         Ok(())
     }
 

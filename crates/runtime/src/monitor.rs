@@ -41,7 +41,7 @@ pub struct Monitor {
     tunnels: Option<ProxyTunnels>,
     next_check: Option<Instant>,
     over_limit_since: Option<Instant>,
-    /// Whether something else was still running when a process last ended.
+    /// Whether something else was still running when the instance last had no process of the host's.
     has_leftovers: bool,
     refused_forks: u64,
     disk_shortage: LimitStatus,
@@ -159,6 +159,7 @@ impl Monitor {
         let idle_since = link.idle_since.lock();
         if idle_since.is_some() {
             // The lock stays held, so that no process starts during this check.
+            self.has_leftovers = self.has_leftovers && self.may_have_leftovers()?;
             return self.check_limits(CheckReason::Idle);
         }
         drop(idle_since);
@@ -282,6 +283,10 @@ impl Monitor {
         }
     }
 
+    fn may_have_leftovers(&self) -> io::Result<bool> {
+        Ok(self.handle.disk_used().is_none() || self.handle.needs_watching()?)
+    }
+
     fn has_only_harmless_file_ops(&self) -> bool {
         let processes = self.link.processes.lock();
         let Some(processes) = processes.as_ref() else {
@@ -357,7 +362,7 @@ impl Monitor {
         };
         self.check_limits(check_reason)?;
         // However short the process was, it may have left something running.
-        self.has_leftovers = self.handle.disk_used().is_none() || self.handle.needs_watching()?;
+        self.has_leftovers = self.may_have_leftovers()?;
         self.check_within(BUSY_CHECK_INTERVAL);
         let refused_before = self.refused_forks;
         self.refused_forks = self.handle.refused_forks()?;
