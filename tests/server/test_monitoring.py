@@ -61,7 +61,8 @@ def test_each_log_line_is_a_json_object(own_server):
 
 
 def test_work_leaves_no_descriptor_or_process_behind(own_server):
-    api = own_server.start().client()
+    # A pool grows whenever a request finds it empty, which would look like a leak.
+    api = own_server.start("server.pool = 0").client()
     pid = own_server.process.pid
 
     def work():
