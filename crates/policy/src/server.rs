@@ -59,6 +59,8 @@ pub struct ServerSettings {
     pub result_storage: Size,
     /// Wait for the disk before each run.
     pub flush_audit: bool,
+    /// How long audit entries are kept.
+    pub audit_retention: HumanDuration,
     pub shutdown_grace: HumanDuration,
     /// The most instances to keep ready for each tenant, profile and set of limits.
     pub pool: u8,
@@ -83,6 +85,7 @@ impl Default for ServerSettings {
             result_retention: HumanDuration(24 * HOUR),
             result_storage: Size(256 << 20),
             flush_audit: false,
+            audit_retention: HumanDuration::MAX,
             shutdown_grace: HumanDuration(Duration::from_secs(10)),
             pool: 4,
             approval_timeout: HumanDuration(HOUR / 4),

@@ -1,14 +1,17 @@
-//! `shutfast audit`: reading and verifying a server's audit log.
+//! `shutfast audit`: reading, exporting and verifying a server's audit log.
 
-use clap::Subcommand;
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use clap::{Subcommand, ValueHint};
 use shutfast_api::Error;
-use shutfast_store::{AuditEntry, AuditFilter, AuditHead, AuditVerdict, Store};
+use shutfast_store::{AuditEntry, AuditFilter, AuditHead, AuditVerdict, Store, verify_audit_exports};
 
-use crate::output::{self, print_line};
+use crate::output::{self, BlockingWriter, cannot_write, print_line};
 use crate::state::{StateFlag, report_unreadable_rows};
 
 const PAGE_SIZE: u32 = 1000;
-/// The exit status of `verify` for a log that was changed.
+/// The exit status of `verify` and `export` for a log that was changed.
 const BROKEN: u8 = 1;
 
 #[derive(Subcommand)]
@@ -34,6 +37,14 @@ pub enum AuditCommand {
         #[command(flatten)]
         state: StateFlag,
     },
+    /// Print entries in a form that `verify --file` checks; exits with 1 if the log is broken
+    Export {
+        #[command(flatten)]
+        state: StateFlag,
+        /// Start after this head, at which the last export ended
+        #[arg(long, value_name = "NUMBER:HASH")]
+        after: Option<AuditHead>,
+    },
     /// Check that no entry was changed or removed; exits with 1 if one was
     Verify {
         #[command(flatten)]
@@ -41,6 +52,9 @@ pub enum AuditCommand {
         /// A head that was saved earlier, to also find a log that was cut or rewritten
         #[arg(long, value_name = "NUMBER:HASH")]
         head: Option<AuditHead>,
+        /// Check exports, oldest first, in place of the server's log
+        #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "state", value_hint = ValueHint::FilePath)]
+        file: Vec<PathBuf>,
     },
 }
 
@@ -67,7 +81,16 @@ pub fn audit(command: AuditCommand) -> Result<u8, Error> {
             print_line(&head.to_string())?;
             Ok(0)
         }
-        AuditCommand::Verify { state, head } => verify(&state.open()?, head.as_ref()),
+        AuditCommand::Export { state, after } => export(&state.open()?, after.as_ref()),
+        AuditCommand::Verify { state, head, file } => {
+            if file.is_empty() {
+                let verdict = state.open()?.verify_audit(head.as_ref())?;
+                print_verdict(verdict, "were trimmed, as its `audit_trimmed` entries record")
+            } else {
+                let verdict = verify_audit_exports(&file, head.as_ref())?;
+                print_verdict(verdict, "are not in the export")
+            }
+        }
     }
 }
 
@@ -88,10 +111,33 @@ fn list(store: &Store, mut filter: AuditFilter, json: bool) -> Result<(), Error>
     Ok(())
 }
 
-fn verify(store: &Store, saved_head: Option<&AuditHead>) -> Result<u8, Error> {
-    match store.verify_audit(saved_head)? {
-        AuditVerdict::Intact(head) => {
-            print_line(&format!("intact: {} entries, head {head}", head.entries()))?;
+fn export(store: &Store, after: Option<&AuditHead>) -> Result<u8, Error> {
+    let mut out = BufWriter::new(BlockingWriter(rustix::stdio::stdout()));
+    let verdict = store.export_audit(after, |line| {
+        writeln!(out, "{}", output::escape_remaining_controls(line)).map_err(cannot_write)
+    });
+    out.flush().map_err(cannot_write)?;
+    match verdict? {
+        AuditVerdict::Intact(span) => {
+            let count = span.entries();
+            output::say(&format!("exported {count} entries; continue with --after {}", span.head));
+            Ok(0)
+        }
+        AuditVerdict::Broken(fault) => {
+            output::say(&format!("the log is broken: {fault}"));
+            Ok(BROKEN)
+        }
+    }
+}
+
+/// `fate_of_earlier` says what became of the entries before the first, if there were any.
+fn print_verdict(verdict: AuditVerdict, fate_of_earlier: &str) -> Result<u8, Error> {
+    match verdict {
+        AuditVerdict::Intact(span) => {
+            print_line(&format!("intact: {} entries, head {}", span.entries(), span.head))?;
+            if span.after.entries() > 0 {
+                print_line(&format!("the entries up to {} {fate_of_earlier}", span.after))?;
+            }
             Ok(0)
         }
         AuditVerdict::Broken(fault) => {

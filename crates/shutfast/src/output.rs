@@ -61,7 +61,7 @@ fn write_json_line(value: &impl Serialize) -> io::Result<()> {
 }
 
 /// JSON escapes only the first 32 control characters, but the others can drive a terminal too.
-fn escape_remaining_controls(json: &str) -> String {
+pub fn escape_remaining_controls(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
         if c > '~' && c.is_control() {

@@ -1,22 +1,17 @@
-//! The audit log. Each entry's hash covers the one before it, so no entry can be changed or removed
-//! without changing every later hash.
-
-use std::fmt;
-use std::str::FromStr;
+//! Appends to the audit log, and lists it.
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Serialize;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde_json::Value;
 use shutfast_api::{Error, Time};
 use utoipa::ToSchema;
 
+use crate::audit_chain::{AuditHead, AuditRow, SELECT};
 use crate::database::{Flush, Store};
 use crate::errors::QueryResult;
-use crate::ids::digest;
 use crate::rows::{Table, bad_value, lossy_text};
 
-const SELECT: &str = "SELECT seq, time, event, tenant, token, details, hash, seq AS row FROM audit";
 
 /// Who did something. Both are absent for the operator, and for a caller without a valid token.
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,45 +61,7 @@ pub struct AuditFilter {
     pub event: Option<String>,
 }
 
-/// The last entry at some moment. Kept elsewhere, it shows whether the log was later cut or rewritten.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct AuditHead {
-    seq: i64,
-    hash: String,
-}
-
-/// What a check of the hash chain found.
-pub enum AuditVerdict {
-    Intact(AuditHead),
-    /// A description of the first fault.
-    Broken(String),
-}
-
-/// An entry as it is stored.
-struct AuditRow {
-    seq: i64,
-    time: i64,
-    event: String,
-    tenant: Option<String>,
-    token: Option<String>,
-    details: String,
-    hash: String,
-}
-
 impl AuditRow {
-    /// Damaged text is read as well as it can be. It then no longer matches its hash.
-    fn read(row: &Row) -> rusqlite::Result<Self> {
-        Ok(Self {
-            seq: row.get(0)?,
-            time: row.get(1)?,
-            event: lossy_text(row, 2)?.unwrap_or_default(),
-            tenant: lossy_text(row, 3)?,
-            token: lossy_text(row, 4)?,
-            details: lossy_text(row, 5)?.unwrap_or_default(),
-            hash: lossy_text(row, 6)?.unwrap_or_default(),
-        })
-    }
-
     fn check_readable(row: &Row) -> rusqlite::Result<()> {
         for text_column in 2..=6 {
             row.get_ref(text_column)?.as_str_or_null()?;
@@ -112,20 +69,6 @@ impl AuditRow {
         let details = row.get_ref("details")?.as_str()?;
         serde_json::from_str::<IgnoredAny>(details).map_err(bad_value)?;
         Ok(())
-    }
-
-    /// The hash that this entry must have if it follows one with the hash `previous`.
-    fn hash_after(&self, previous: &str) -> String {
-        let covered = json!([
-            previous,
-            self.seq,
-            self.time,
-            self.event,
-            self.tenant,
-            self.token,
-            self.details
-        ]);
-        digest(covered.to_string())
     }
 
     fn into_entry(self) -> AuditEntry {
@@ -206,7 +149,8 @@ impl Store {
 
     /// Whether a server has ever started on this store.
     pub fn has_served(&self) -> Result<bool, Error> {
-        let sql = "SELECT 1 FROM audit WHERE event = 'server_started'";
+        // Only a server trims the log, and it may have trimmed its own start.
+        let sql = "SELECT 1 FROM audit WHERE event IN ('server_started', 'audit_trimmed')";
         self.read(|reader| Ok(reader.prepare(sql)?.exists([])?))
     }
 
@@ -247,79 +191,6 @@ impl Store {
                 }
             }
             Ok(entries)
-        })
-    }
-
-    /// Checks every hash, and that the log still holds the `saved` head.
-    pub fn verify_audit(&self, saved: Option<&AuditHead>) -> Result<AuditVerdict, Error> {
-        self.read(|reader| {
-            let mut query = reader.prepare(&format!("{SELECT} ORDER BY seq"))?;
-            let mut head = AuditHead::of_empty_log();
-            for row in query.query_map([], AuditRow::read)? {
-                let row = row?;
-                let seq = head.seq + 1;
-                if row.seq != seq {
-                    return Ok(AuditVerdict::Broken(format!("entry {seq} was removed")));
-                }
-                if row.hash_after(&head.hash) != row.hash {
-                    return Ok(AuditVerdict::Broken(format!("entry {seq} was changed")));
-                }
-                head = AuditHead {
-                    seq,
-                    hash: row.hash,
-                };
-                if saved.is_some_and(|saved| saved.seq == seq && *saved != head) {
-                    return Ok(AuditVerdict::Broken(format!(
-                        "entry {seq} is not the saved head: the log was rewritten"
-                    )));
-                }
-            }
-            if let Some(saved) = saved
-                && saved.seq > head.seq
-            {
-                return Ok(AuditVerdict::Broken(format!(
-                    "the log was cut: it ends at entry {}, and the saved head is {}",
-                    head.seq, saved.seq
-                )));
-            }
-            Ok(AuditVerdict::Intact(head))
-        })
-    }
-}
-
-impl AuditHead {
-    fn of_empty_log() -> Self {
-        Self {
-            seq: 0,
-            hash: "0".repeat(64),
-        }
-    }
-
-    pub fn entries(&self) -> i64 {
-        self.seq
-    }
-}
-
-impl fmt::Display for AuditHead {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.seq, self.hash)
-    }
-}
-
-impl FromStr for AuditHead {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "give NUMBER:HASH, as `shutfast audit head` prints it";
-        let (seq, hash) = text.trim().split_once(':').ok_or(EXPECTED)?;
-        let seq: i64 = seq.parse().map_err(|_| EXPECTED)?;
-        let is_hash = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-        if seq < 0 || !is_hash {
-            return Err(EXPECTED);
-        }
-        Ok(Self {
-            seq,
-            hash: hash.to_ascii_lowercase(),
         })
     }
 }

@@ -4,37 +4,42 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
+use rusqlite::{Connection, OpenFlags};
 use shutfast_api::Error;
 
 use crate::errors::{QueryResult, cannot_open, damaged_state, unreadable, unusable, unwritable};
+use crate::readers::ReaderPool;
 use crate::rows::RowDecoder;
 use crate::schema::migrate;
+pub(crate) use crate::writer::Flush;
+use crate::writer::{GroupWriter, LOCK_TIMEOUT};
 
 const DATABASE_FILE: &str = "shutfast.db";
 const WAL_FILE: &str = "shutfast.db-wal";
-/// How long to wait for another process, such as `shutfast token create`.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+const READERS: usize = 4;
+const CACHED_STATEMENTS: usize = 64;
+/// From this length, which is 16 MiB, a checkpoint makes the write-ahead log start again.
+const LONG_WAL_PAGES: i64 = 4096;
+/// From this length, a commit makes a checkpoint itself. It is reached only if [`Store::checkpoint`] falls behind.
+const MAX_WAL_PAGES: i64 = 8 * LONG_WAL_PAGES;
 
 /// A server's records. Every call blocks, and may be made from any thread.
 pub struct Store {
     path: PathBuf,
-    inode: u64,
-    writer: Mutex<Connection>,
+    writer: GroupWriter,
     /// Tokens have their own connection, so that checking one never waits for a write or a long read.
     token_reader: Mutex<Connection>,
-    reader: Mutex<Connection>,
+    readers: ReaderPool,
+    checkpointer: Mutex<Connection>,
     pub(crate) decoder: RowDecoder,
 }
 
-/// Whether a write must be on the disk before it returns.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Flush {
-    Now,
-    AtCheckpoint,
+/// How far a checkpoint got.
+struct WalProgress {
+    pages: i64,
+    is_all_copied: bool,
 }
 
 impl Store {
@@ -56,11 +61,12 @@ impl Store {
         let new_connection = || connect(&path).map_err(|error| cannot_open(state, error));
         let mut writer = new_connection()?;
         migrate(&mut writer, state)?;
+        let readers = (0..READERS).map(|_| new_connection());
         Ok(Self {
-            inode,
-            writer: Mutex::new(writer),
+            writer: GroupWriter::new(writer, path.clone(), inode),
             token_reader: Mutex::new(new_connection()?),
-            reader: Mutex::new(new_connection()?),
+            readers: ReaderPool::new(readers.collect::<Result<_, _>>()?),
+            checkpointer: Mutex::new(new_connection()?),
             decoder: RowDecoder::default(),
             path,
         })
@@ -71,35 +77,20 @@ impl Store {
         self.path.parent().unwrap_or(&self.path)
     }
 
-    /// Runs `change` in a transaction, which any error rolls back.
+    /// Makes all of `change` or, after any error, none of it. Other writes may share its transaction.
     pub(crate) fn write<T>(
         &self,
         flush: Flush,
-        change: impl FnOnce(&Transaction) -> QueryResult<T>,
+        change: impl FnOnce(&Connection) -> QueryResult<T>,
     ) -> Result<T, Error> {
-        // SQLite would go on writing to a file that no longer has a name.
-        if !fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
-            return Err(unwritable("the database was removed or replaced"));
-        }
-        let mut writer = self
-            .writer
-            .try_lock_for(2 * LOCK_TIMEOUT)
-            .ok_or_else(|| unwritable("it is locked"))?;
-        if flush == Flush::Now {
-            set_synchronous(&writer, "FULL").map_err(unwritable)?;
-        }
-        let committed = commit(&mut writer, change);
-        if flush == Flush::Now {
-            set_synchronous(&writer, "NORMAL").map_err(unwritable)?;
-        }
-        committed.map_err(|error| error.into_error(unwritable))
+        self.writer.write(flush, change)
     }
 
     pub(crate) fn read<T>(
         &self,
         query: impl FnOnce(&Connection) -> QueryResult<T>,
     ) -> Result<T, Error> {
-        query(&self.reader.lock()).map_err(|error| error.into_error(unreadable))
+        self.readers.with(query).map_err(|error| error.into_error(unreadable))
     }
 
     pub(crate) fn read_tokens<T>(
@@ -111,9 +102,15 @@ impl Store {
 
     /// Puts every write so far on the disk.
     pub fn checkpoint(&self) -> Result<(), Error> {
-        if let Some(reader) = self.reader.try_lock()
-            && copy_whole_wal(&reader).map_err(unwritable)?
-        {
+        let checkpointer = self.checkpointer.lock();
+        let copy = || copy_wal(&checkpointer).map_err(unwritable);
+        let progress = copy()?;
+        if progress.is_all_copied {
+            // The log starts again only if a write finds all of it copied, which steady writes never do.
+            // They are paused just for the few pages that arrive during a second copy.
+            if progress.pages >= LONG_WAL_PAGES && copy()?.pages > progress.pages {
+                self.writer.pause(copy)?;
+            }
             return Ok(());
         }
         // A long read holds SQLite's own flush back, so the log is flushed directly. Closing a file
@@ -130,10 +127,10 @@ impl Store {
             "PRAGMA integrity_check(sandboxes)",
             "PRAGMA integrity_check(snapshots)",
         ];
-        let reader = self.reader.lock();
         for check in checks {
-            let verdict: String = reader
-                .query_row(check, [], |row| row.get(0))
+            let verdict: String = self
+                .readers
+                .with(|reader| reader.query_row(check, [], |row| row.get(0)))
                 .map_err(|error| cannot_open(self.folder(), error))?;
             if verdict != "ok" {
                 return Err(damaged_state(self.folder(), verdict.replace('\n', " ")));
@@ -182,34 +179,22 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(path, flags)?;
     connection.busy_timeout(LOCK_TIMEOUT)?;
-    set_synchronous(&connection, "NORMAL")?;
-    connection.pragma_update(None, "journal_size_limit", 16 << 20)?;
+    connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
+    connection.pragma_update(None, "synchronous", "NORMAL")?;
+    connection.pragma_update(None, "wal_autocheckpoint", MAX_WAL_PAGES)?;
+    connection.pragma_update(None, "journal_size_limit", 32 << 20)?;
     // A large sort would otherwise need a temporary folder, which a container with a read-only root lacks.
     connection.pragma_update(None, "temp_store", "MEMORY")?;
     Ok(connection)
 }
 
-fn set_synchronous(connection: &Connection, level: &str) -> rusqlite::Result<()> {
-    connection.pragma_update(None, "synchronous", level)
-}
-
-fn commit<T>(
-    writer: &mut Connection,
-    change: impl FnOnce(&Transaction) -> QueryResult<T>,
-) -> QueryResult<T> {
-    let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let value = change(&transaction)?;
-    transaction.commit()?;
-    Ok(value)
-}
-
-/// Copies the write-ahead log into the database, and says whether all of it could be copied.
-fn copy_whole_wal(connection: &Connection) -> rusqlite::Result<bool> {
+/// Copies as much of the write-ahead log into the database as readers allow. No write waits for this.
+fn copy_wal(connection: &Connection) -> rusqlite::Result<WalProgress> {
     connection.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |row| {
         let was_blocked: bool = row.get(0)?;
         let pages: i64 = row.get(1)?;
         let copied: i64 = row.get(2)?;
-        Ok(!was_blocked && copied == pages)
+        Ok(WalProgress { pages, is_all_copied: !was_blocked && copied == pages })
     })
 }
 
@@ -234,7 +219,8 @@ mod tests {
     fn the_search_for_expired_results_writes_no_temporary_file() {
         let state = tempfile::tempdir().unwrap();
         let store = Store::create(state.path()).unwrap();
-        store.writer.lock().execute_batch(MANY_RUNS).unwrap();
+        let fill = |writer: &Connection| Ok(writer.execute_batch(MANY_RUNS)?);
+        store.write(Flush::AtCheckpoint, fill).unwrap();
         // Nothing has expired, so only a sort could write this much.
         let search_writes = || {
             let before = bytes_written_by_this_thread();
@@ -243,10 +229,27 @@ mod tests {
         };
         assert!(!search_writes());
         store
-            .reader
-            .lock()
-            .pragma_update(None, "temp_store", "FILE")
+            .readers
+            .with(|reader| reader.pragma_update(None, "temp_store", "FILE"))
             .unwrap();
         assert!(search_writes());
+    }
+
+    #[test]
+    fn a_long_read_holds_up_no_write_checkpoint_or_other_read() {
+        let state = tempfile::tempdir().unwrap();
+        let store = Store::create(state.path()).unwrap();
+        let count = |reader: &Connection| -> QueryResult<u32> {
+            Ok(reader.query_row("SELECT count(*) FROM runs", [], |row| row.get(0))?)
+        };
+        let seen_by_long_read = store.read(|reader| {
+            let snapshot = reader.unchecked_transaction()?;
+            count(&snapshot)?;
+            store.write(Flush::Now, |writer| Ok(writer.execute_batch(MANY_RUNS)?))?;
+            store.checkpoint()?;
+            assert_eq!(store.read(count)?, 10_000);
+            count(&snapshot)
+        });
+        assert_eq!(seen_by_long_read, Ok(0));
     }
 }
