@@ -52,6 +52,7 @@ def test_a_full_disk_stops_work_and_loses_nothing(cramped, scratch):
     results = [api.fresh.sh("echo before")]
     fill(state)
     box.put("kept", bytes(1 << 20)).refusal("too_large")
+    assert api.get("/readyz").status == 503
     # The log's file may have room left from earlier.
     for _ in range(2000):
         if (reply := api.fresh.submit(command=["true"])).status != 200:
@@ -65,6 +66,7 @@ def test_a_full_disk_stops_work_and_loses_nothing(cramped, scratch):
     (state / "ballast").unlink()
     printed(api.fresh.sh(f"touch {marks}/ran"))
     assert os.listdir(marks) == ["ran"]
+    wait_until(lambda: api.get("/readyz").status == 200, "it is ready again")
     server.restart()
     api = server.again(api)
     assert api.attach(box.id).get("kept").content == b"old"

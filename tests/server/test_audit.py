@@ -4,9 +4,11 @@ import hashlib
 import json
 import signal
 import sqlite3
+from contextlib import ExitStack
 
 import pytest
 
+from support.client import Reply
 from support.command import printed
 from support.files import unique
 from support.host import wait_until
@@ -205,3 +207,15 @@ def test_starts_and_stops_are_recorded(own_server):
         "started",
         "started",
     ]
+
+
+def test_a_burst_of_runs_is_recorded_whole(own_server):
+    api = own_server.start("server.flush_audit = true\ntenants.acme.concurrent_runs = 500").client("acme")
+    boxes = [api.sandbox() for _ in range(10)]
+    with ExitStack() as stack:
+        calls = [stack.enter_context(box.send(command=["true"])) for box in boxes * 50]
+        results = [Reply.read(call).ok() for call in calls]
+    ids = sorted(result["id"] for result in results)
+    for event in "run_started", "run_finished":
+        assert sorted(entry["run"] for entry in own_server.details(event)) == ids
+    assert own_server.command("audit", "verify").status == 0

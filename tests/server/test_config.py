@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from support.command import printed
+from support.command import notes, printed
 from support.host import wait_until
 from support.server import one_user
 
@@ -106,6 +106,70 @@ def test_a_reload_that_only_raises_a_runs_limits_ends_nothing(own_server, sleepe
     assert len(box.in_progress()) == 1
     own_server.reload('limits = { timeout = "10s", output = "8K" }').ok(204)
     sleeper.wait_for(0)
+
+
+@one_user
+def test_a_reload_that_only_widens_a_profile_ends_nothing(own_server, scratch, sleeper):
+    canary = scratch.canary()
+    api = own_server.start('limits = { memory = "256M", pids = 50 }\ngate.deny = ["id"]').client()
+    box = api.sandbox()
+    box.python("kept = 42")
+    box.start(str(sleeper))
+    before = box.info()
+    wider = f"""
+        limits = {{ memory = "512M", pids = 60, disk = "1G" }}
+        filesystem = {{ read = ["{canary.path.parent}"], write = ["{scratch.folder("out")}"] }}
+        network.allow = ["localhost:1"]
+    """
+    own_server.reload(wider).ok(204)
+    assert printed(box.python("print(kept)")) == "42"
+    assert box.sh("id")["exit_code"] == 0
+    assert box.info() == before
+    denied = box.sh(f"cat {canary.path}")
+    assert denied["enforcement"] == before["enforcement"]
+    assert "keeps the limits and grants that it started with" in notes(denied)
+    assert len(box.in_progress()) == 1
+    new = api.sandbox()
+    assert (new.info()["limits"]["pids"], printed(new.sh(f"cat {canary.path}"))) == (60, canary.secret)
+
+
+@one_user
+def test_a_reload_ends_the_sandboxes_that_lose_something_and_no_others(own_server, scratch):
+    folder, inner = scratch.folder("out"), scratch.folder("out/inner")
+    (link := scratch.path / "link").symlink_to(inner)
+    write = f'filesystem.write = ["{folder}"]'
+    changes = {
+        "memory": ('limits.memory = "512M"', 'limits = { memory = "256M", pids = 999 }', "stopped"),
+        "host": ('network.allow = ["localhost:1"]', 'network.allow = ["localhost:2"]', "stopped"),
+        "read_only": (write, f'{write}\nfilesystem.read = ["{link}"]', "stopped"),
+        "disk_in_grants": (write, f'{write}\nlimits.disk = "1G"', "stopped"),
+        "denied": ('gate.ask = ["id"]', 'gate.deny = ["id"]', "stopped"),
+        "asked": ('gate.deny = ["id"]', 'gate.ask = ["id"]', "running"),
+        "writable": (write.replace("write", "read", 1), write, "running"),
+    }
+
+    def config(when):
+        profiles = (f"[profiles.{name}]\n{change[when]}" for name, change in changes.items())
+        return "\n".join([f"tenants.acme.profiles = {list(changes)}", *profiles])
+
+    api = own_server.start(config(0)).client("acme")
+    boxes = {name: api.sandbox(profile=name) for name in changes}
+    own_server.reload(config(1)).ok(204)
+    statuses = {name: box.info()["status"] for name, box in boxes.items()}
+    assert statuses == {name: change[2] for name, change in changes.items()}
+
+
+@one_user
+def test_a_rule_that_was_lifted_and_put_back_ends_what_it_let_in(own_server, sleeper):
+    strict = 'gate.deny = ["nice"]'
+    api = own_server.start(strict).client()
+    used, unused = api.sandbox(), api.sandbox()
+    own_server.reload("").ok(204)
+    used.start(f"nice {sleeper}")
+    sleeper.wait_for(1)
+    own_server.reload(strict).ok(204)
+    sleeper.wait_for(0)
+    assert unused.info()["status"] == "running"
 
 
 @one_user

@@ -25,7 +25,7 @@ use crate::decisions::{ProxyDecision, blocked};
 use crate::dial::{self, MeteredStream};
 use crate::forward::{OutboundConnection, ProxyRequest, ProxyResponse, default_port};
 use crate::route::Route;
-use crate::state::ProxyState;
+use crate::state::{MAX_CONNECTIONS_PER_INSTANCE, ProxyState};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_SHOWN_HOST_CHARACTERS: usize = 260;
@@ -39,6 +39,14 @@ const TOO_MANY_CONNECTIONS: &[u8] =
 
 /// The limit for all of this process's instances together, so that they cannot use up its descriptors.
 static ALL_CONNECTIONS: Semaphore = Semaphore::const_new(8192);
+/// An instance may hold this many times the connections that are left for the others.
+const SHARE_RATIO: usize = 3;
+
+/// Lowers the limit on the connections of all instances together. Call it before any proxy is made.
+pub fn limit_connections(max: usize) {
+    let excess = ALL_CONNECTIONS.available_permits().saturating_sub(max);
+    ALL_CONNECTIONS.forget_permits(excess);
+}
 
 /// It counts against the connection limits until all the work that it began is over.
 struct InboundConnection {
@@ -80,6 +88,10 @@ pub(crate) fn serve(state: &Arc<ProxyState>, mut socket: TcpStream) {
 impl InboundConnection {
     /// Returns `None` if either connection limit has been reached.
     fn admit(state: &Arc<ProxyState>) -> Option<Arc<Self>> {
+        let held = MAX_CONNECTIONS_PER_INSTANCE - state.connections.available_permits();
+        if held > SHARE_RATIO * ALL_CONNECTIONS.available_permits() {
+            return None;
+        }
         let Ok(instance_permit) = state.connections.clone().try_acquire_owned() else {
             return None;
         };

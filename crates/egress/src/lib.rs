@@ -18,5 +18,6 @@ mod state;
 mod tests;
 pub mod tls;
 
+pub use connection::limit_connections;
 pub use decisions::{DecisionRecorder, ProxyDecision};
 pub use proxy::Proxy;

@@ -20,9 +20,8 @@ use crate::decisions::{DecisionLog, DecisionRecorder};
 use crate::listener::ProxyListener;
 use crate::lookup::{self, NameResolver};
 use crate::secrets::ProxySecrets;
-use crate::state::ProxyState;
+use crate::state::{MAX_CONNECTIONS_PER_INSTANCE, ProxyState};
 
-const MAX_CONNECTIONS_PER_INSTANCE: usize = 256;
 const MAX_THREADS: usize = 4;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 

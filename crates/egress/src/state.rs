@@ -13,6 +13,8 @@ use crate::decisions::{DecisionLog, ProxyDecision, blocked};
 use crate::lookup::NameResolver;
 use crate::secrets::ProxySecrets;
 
+pub(crate) const MAX_CONNECTIONS_PER_INSTANCE: usize = 256;
+
 pub(crate) struct ProxyState {
     pub network: Network,
     pub secrets: ProxySecrets,

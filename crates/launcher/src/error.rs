@@ -49,6 +49,9 @@ pub fn confirm(holds: bool, fact: impl Display) -> Result<(), Error> {
 pub fn namespaces_denied(action: &str, error: io::Error) -> Error {
     let remedy = "allow unprivileged user namespaces: `shutfast doctor` says how on this host";
     let cause = match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EAGAIN) => {
+            return setup_error(action, error);
+        }
         Some(libc::ENOSPC) => Cause::NamespacesUsedUp,
         _ => Cause::HostUnsuitable,
     };

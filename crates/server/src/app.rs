@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use rustix::process::{Resource, Rlimit};
 use shutfast_api::{Code, Error};
-use shutfast_service::{Service, Setup};
+use shutfast_service::{Permit, Service, Setup};
 use shutfast_store::Token;
 use tokio::sync::Notify;
 
@@ -15,8 +15,13 @@ use crate::metrics::Metrics;
 use crate::run_tasks::RunTasks;
 use crate::transport::Transport;
 
-/// A sandbox takes four, and a connection one. Workloads inherit the limit, and some loop up to it.
+/// A sandbox takes several, and a connection one. Workloads inherit the limit, and some loop up to it.
 const MAX_OPEN_FILES: u64 = 65_536;
+
+tokio::task_local! {
+    /// The place in its tenant's quota of the request that this task is answering.
+    pub(crate) static REQUEST_PERMIT: Arc<Permit>;
+}
 
 pub(crate) struct App {
     pub service: Service,
@@ -58,7 +63,12 @@ impl App {
         work: F,
     ) -> impl Future<Output = Result<T, Error>> + use<T, F> {
         let app = self.clone();
-        let task = tokio::task::spawn_blocking(move || work(&app));
+        // The thread counts as an open request, or a tenant could take every thread by hanging up on slow calls.
+        let permit = REQUEST_PERMIT.try_with(Arc::clone).ok();
+        let task = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work(&app)
+        });
         // The task fails only if it panics, which the panic hook logs, or if the server is stopping.
         async { task.await.unwrap_or_else(|_| Err(internal_error())) }
     }

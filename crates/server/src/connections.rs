@@ -21,7 +21,6 @@ use tower_service::Service;
 use crate::app::App;
 use crate::transport::Transport;
 
-const MAX_CONNECTIONS: usize = 8192;
 pub(crate) const MAX_HEADER_BYTES: usize = 64 << 10;
 /// This is also how long an idle connection is kept.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -152,7 +151,7 @@ pub(crate) async fn serve(
     router: Router,
     stopped: impl Future<Output = Result<(), Error>>,
 ) -> Result<(), Error> {
-    let max_connections = max_connections();
+    let max_connections = shutfast_service::max_client_connections();
     // Each connection holds a receiver, so this also counts them.
     let closing = watch::Sender::new(());
     let idle = Arc::<IdleConnections>::default();
@@ -200,14 +199,6 @@ pub(crate) async fn serve(
         tracing::warn!("some connections were cut");
     }
     result
-}
-
-/// Connections get at most a third of the file descriptors. The rest are for sandboxes.
-fn max_connections() -> usize {
-    let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    open_files.map_or(MAX_CONNECTIONS, |files| {
-        MAX_CONNECTIONS.min(files as usize / 3)
-    })
 }
 
 struct ConnectionTask {

@@ -38,8 +38,10 @@ async fn repeat(app: Arc<App>, task: PeriodicTask) {
             app.service.periodic_work().run(task);
             Ok(())
         });
-        // A round fails only by a panic. That has been logged, and the next round may do better.
-        drop(round.await);
+        if !task.overlaps {
+            // A round fails only by a panic. That has been logged, and the next round may do better.
+            drop(round.await);
+        }
     }
 }
 

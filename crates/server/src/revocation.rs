@@ -15,6 +15,7 @@ use shutfast_api::Error;
 use shutfast_service::Permit;
 use tokio::time::{Instant, Sleep, sleep};
 
+use crate::app::REQUEST_PERMIT;
 use crate::body::{CHUNK_BYTES, EVENT_STREAM};
 use crate::connections::{BusyConnection, ClientConnection};
 
@@ -28,7 +29,7 @@ pub(crate) type AccessCheck = Arc<dyn Fn() -> Result<(), Error> + Send + Sync>;
 
 /// While this lives, a request counts against its tenant's quota and its connection is not evicted.
 pub(crate) struct RequestSlot {
-    _permit: Permit,
+    permit: Arc<Permit>,
     _connection: Option<BusyConnection>,
 }
 
@@ -36,7 +37,7 @@ impl RequestSlot {
     pub fn new(permit: Permit, request: &Request) -> Self {
         let connection = request.extensions().get::<Arc<ClientConnection>>();
         Self {
-            _permit: permit,
+            permit: Arc::new(permit),
             _connection: connection.map(ClientConnection::mark_busy),
         }
     }
@@ -56,7 +57,7 @@ pub(crate) async fn answer_while_valid<F: Future<Output = Response>>(
         GuardedBody::wrap(body, Some(watch), None)
     });
     let response = tokio::select! {
-        response = handler(request) => response,
+        response = REQUEST_PERMIT.scope(slot.permit.clone(), handler(request)) => response,
         error = first_failure(&check) => return Err(error),
     };
     check()?;

@@ -37,8 +37,6 @@ impl Sandboxes {
         };
         let _permit = self.quotas.begin_work(who)?;
         let _in_use = sandbox.mark_in_use();
-        // The tenant's expired sandboxes must not count against its quota.
-        self.expire(Some(&who.tenant));
         let quota = settings.config.tenant(&who.tenant).sandboxes.0;
         if let Reservation::Existing(earlier) = self.reserve(&sandbox, quota)? {
             return Ok(self.describe(&earlier));

@@ -141,10 +141,6 @@ impl<I: Closable> Lifecycle<I> {
             .is_created
     }
 
-    pub fn wait_for_start(&self) {
-        drop(self.wait_while(|fields| fields.is_building));
-    }
-
     /// Waits for any stop in progress, and says whether the sandbox has been removed.
     pub fn was_removed(&self) -> bool {
         let fields = self.wait_while(|fields| fields.stop_tickets > 0);
@@ -253,11 +249,6 @@ impl<I: Closable> StopTicket<'_, I> {
     /// The stopped instance, until a thread takes it to close it.
     pub fn instance(&self) -> Option<I> {
         self.lifecycle.shared.lock().instance.clone()
-    }
-
-    /// Whether an interrupted start is still building, which [`Self::wait_until_closed`] would wait for.
-    pub fn is_building(&self) -> bool {
-        self.lifecycle.shared.lock().is_building
     }
 
     /// Returns when nothing is left of any instance, whichever thread had to close it.

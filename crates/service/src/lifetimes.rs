@@ -1,13 +1,16 @@
 //! Extends a sandbox's lifetime, and removes the sandbox when that runs out.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use serde::Deserialize;
 use shutfast_api::{Code, Error, HumanDuration, Time};
 use shutfast_store::{Actor, SandboxExpiry, SandboxState, Token};
 use utoipa::ToSchema;
 
 use crate::errors::{log_error, not_found};
-use crate::sandbox::Halt;
+use crate::sandbox::{Halt, Sandbox};
 use crate::sandboxes::{SandboxInfo, Sandboxes};
+use crate::sweep::sweep;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -82,40 +85,31 @@ impl Sandboxes {
         Ok(self.describe(&sandbox))
     }
 
-    /// Removes the expired sandboxes of one tenant, or of all. What cannot be removed yet is stopped,
-    /// and is removed by a later call.
-    pub(crate) fn expire(&self, tenant: Option<&str>) {
-        let mut expired = self.matching(|sandbox| {
-            tenant.is_none_or(|tenant| tenant == sandbox.record.tenant) && sandbox.has_expired()
-        });
-        expired.retain(|sandbox| {
+    /// Removes the expired sandboxes. What cannot be removed yet is stopped, and is removed by a later call.
+    pub(crate) fn expire(&self) {
+        let store_has_failed = AtomicBool::new(false);
+        sweep(self.matching(Sandbox::has_expired), |sandbox| {
+            let Some(_only_thread) = sandbox.expiring.try_lock() else {
+                return;
+            };
             // An extension may be on its way to the disk.
-            let _recording = sandbox.recording.lock();
-            sandbox.has_expired() && sandbox.state.is_created()
-        });
-        // All are stopped first, so that none runs on while another's files are removed.
-        let mut stops: Vec<_> = expired
-            .iter()
-            .map(|sandbox| self.halt(sandbox, Halt::Expired))
-            .collect();
-        for stop in &stops {
+            let recording = sandbox.recording.lock();
+            if !sandbox.has_expired() || !sandbox.state.is_created() {
+                return;
+            }
+            drop(recording);
+            let stop = self.halt(&sandbox, Halt::Expired);
             stop.hang_up_after_cancelled_runs();
-        }
-        // One slow start must not hold up the rest. Its builder closes the instance.
-        stops.retain(|stop| !stop.ticket.is_building());
-        for stop in &stops {
-            stop.ticket.wait_until_closed();
-        }
-        for stop in stops {
-            let actor = Actor::server_for(&stop.sandbox.record.tenant);
+            // Each further write would only fail as well.
+            if store_has_failed.load(Ordering::Relaxed) {
+                return;
+            }
+            let actor = Actor::server_for(&sandbox.record.tenant);
             if let Err(error) = self.remove(&stop, actor, "ttl") {
                 log_error(&error);
-                // Each further write could wait for seconds, while other sandboxes outlive their time.
-                if error.code == Code::AuditUnavailable {
-                    break;
-                }
+                store_has_failed.fetch_or(error.code == Code::AuditUnavailable, Ordering::Relaxed);
             }
-        }
+        });
     }
 }
 

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use shutfast_api::Error;
 use shutfast_store::Store;
 
-use crate::errors::log_if_failed;
+use crate::errors::{log_error, log_if_failed};
 use crate::one_shot::OneShotInstances;
 use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
+use crate::sweep::sweep;
 
 const SHORT_INTERVAL: Duration = Duration::from_millis(500);
 const LONG_INTERVAL: Duration = Duration::from_secs(3);
@@ -19,19 +22,35 @@ pub struct PeriodicWork {
     pub(crate) settings: Arc<CurrentSettings>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) one_shot: Arc<OneShotInstances>,
+    /// Why the last trim of the audit log failed, so that a lasting cause is logged once.
+    pub(crate) trim_failure: Mutex<Option<Error>>,
 }
 
 /// One of [`PeriodicWork::TASKS`].
 #[derive(Clone, Copy)]
 pub struct PeriodicTask {
-    /// The pause between the end of one round and the start of the next.
+    /// The pause before each round.
     pub interval: Duration,
+    /// Whether the next round is due even if this one has not ended. Such a task may wait for one sandbox,
+    /// and its later rounds pass that sandbox by.
+    pub overlaps: bool,
     work: fn(&PeriodicWork),
 }
 
 impl PeriodicTask {
     const fn every(interval: Duration, work: fn(&PeriodicWork)) -> Self {
-        Self { interval, work }
+        Self {
+            interval,
+            overlaps: false,
+            work,
+        }
+    }
+
+    const fn for_sandboxes(work: fn(&PeriodicWork)) -> Self {
+        Self {
+            overlaps: true,
+            ..Self::every(SHORT_INTERVAL, work)
+        }
     }
 }
 
@@ -39,11 +58,12 @@ impl PeriodicWork {
     /// Repeat each task independently, so that a slow one delays no other.
     pub const TASKS: &[PeriodicTask] = &[
         PeriodicTask::every(SHORT_INTERVAL, Self::flush_store),
-        PeriodicTask::every(SHORT_INTERVAL, |work| work.sandboxes.expire(None)),
-        PeriodicTask::every(SHORT_INTERVAL, |work| work.sandboxes.stop_idle()),
+        PeriodicTask::for_sandboxes(|work| work.sandboxes.expire()),
+        PeriodicTask::for_sandboxes(|work| work.sandboxes.stop_idle()),
         PeriodicTask::every(SHORT_INTERVAL, |work| work.one_shot.expire()),
-        PeriodicTask::every(SHORT_INTERVAL, Self::recheck_grants),
+        PeriodicTask::for_sandboxes(Self::recheck_grants),
         PeriodicTask::every(LONG_INTERVAL, Self::expire_results),
+        PeriodicTask::every(LONG_INTERVAL, Self::trim_audit),
     ];
 
     /// Does one round of a task. This blocks.
@@ -64,13 +84,25 @@ impl PeriodicWork {
         );
     }
 
+    fn trim_audit(&self) {
+        let retention = self.settings.get().config.server.audit_retention;
+        let failure = self.store.trim_audit(retention).err();
+        let mut last_failure = self.trim_failure.lock();
+        if let Some(error) = &failure
+            && failure != *last_failure
+        {
+            log_error(error);
+        }
+        *last_failure = failure;
+    }
+
     /// Undoes what detached processes have planted in granted folders.
     fn recheck_grants(&self) {
-        for sandbox in self.sandboxes.all() {
+        sweep(self.sandboxes.all(), |sandbox| {
             // Building and closing an instance each make their own check.
             if let Some(current) = sandbox.state.instance() {
                 log_if_failed(current.instance.recheck_grants());
             }
-        }
+        });
     }
 }

@@ -13,6 +13,8 @@ use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools};
 use shutfast_store::new_id;
 use utoipa::ToSchema;
 
+use crate::descriptors::DescriptorShares;
+use crate::launches::ProfileLaunches;
 use crate::pools::{GrantIds, PooledInstance};
 use crate::state_folder::StateFolder;
 use crate::templates::Templates;
@@ -27,6 +29,7 @@ pub(crate) struct Profile {
     private: Vec<PathBuf>,
     /// The host paths that any profile lets code write.
     writable: Vec<PathBuf>,
+    pub launches: ProfileLaunches,
     pub pools: Arc<InstancePool<PooledInstance>>,
     /// Present if the profile preloads Python modules.
     pub templates: Option<Templates>,
@@ -87,7 +90,9 @@ impl Profile {
         stored_workspace: Option<&Path>,
     ) -> Result<Arc<Instance>, Error> {
         let spec = self.spec(policy, stored_workspace);
-        self.open_warm_or_cold(backends, tenant, spec, Lifetime::Persistent)
+        self.launches.for_tenant(tenant, policy, || {
+            self.open_warm_or_cold(backends, tenant, spec, Lifetime::Persistent)
+        })
     }
 
     /// Opens an instance for one run.
@@ -98,11 +103,19 @@ impl Profile {
         policy: &Policy,
     ) -> Result<Arc<Instance>, Error> {
         let spec = self.spec(policy, None);
-        if key.with_fork {
-            self.open_warm_or_cold(backends, &key.tenant, spec, Lifetime::OneShot)
-        } else {
-            open_cold(backends, spec)
-        }
+        self.launches.for_tenant(&key.tenant, policy, || {
+            if key.with_fork {
+                self.open_warm_or_cold(backends, &key.tenant, spec, Lifetime::OneShot)
+            } else {
+                open_cold(backends, spec)
+            }
+        })
+    }
+
+    /// Opens an instance that will run nothing, to learn whether that can be done.
+    pub fn open_trial(&self, backends: &Backends) -> Result<Arc<Instance>, Error> {
+        let opened = open_cold(backends, self.spec(&self.policy, None));
+        self.launches.note(opened, true)
     }
 
     fn spec<'a>(
@@ -178,7 +191,7 @@ impl Profile {
         policy: &Policy,
         tools: Tools,
         (private, writable): (&[PathBuf], &[PathBuf]),
-        backends: &Backends,
+        (backends, shares): (&Backends, Option<Arc<DescriptorShares>>),
         state: &StateFolder,
         before: Option<&Self>,
     ) -> Result<Arc<Self>, Error> {
@@ -234,6 +247,7 @@ impl Profile {
             tools,
             private: private.into(),
             writable: writable.into(),
+            launches: ProfileLaunches::new(shares),
             pools: Arc::default(),
             templates: template.map(Templates::new),
         }))

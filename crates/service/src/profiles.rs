@@ -57,8 +57,8 @@ impl Profiles {
         for profile in old.all_profiles() {
             profile.pools.close();
         }
-        self.sandboxes.stop_outdated();
         log_if_failed(self.approvals.void_outdated());
+        self.sandboxes.stop_outdated();
         log_if_failed(self.warn_of_overlooked_tenants());
         tracing::info!("reloaded");
         Ok(checked)

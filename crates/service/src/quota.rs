@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use shutfast_api::{Code, Error};
 use shutfast_store::Token;
 
+use crate::descriptors::max_requests_per_tenant;
 use crate::errors::shutting_down;
 use crate::settings::CurrentSettings;
 
@@ -99,7 +100,10 @@ impl Quotas {
         let settings = self.settings.get();
         let allowed = settings.config.tenant(&who.tenant);
         let rate = allowed.requests_per_second.0;
-        let max_open = 4 * u64::from(allowed.concurrent_runs.0) + SPARE_REQUESTS;
+        let mut max_open = 4 * u64::from(allowed.concurrent_runs.0) + SPARE_REQUESTS;
+        if settings.descriptor_shares.is_some() {
+            max_open = max_open.min(max_requests_per_tenant());
+        }
         self.with_account(&who.tenant, |account| {
             if !account.requests.admit(rate, rate) {
                 return Err(exceeded(rate.into(), "requests a second", "slow down"));

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use shutfast_api::{Error, HumanDuration, Time};
-use shutfast_backends::{ProgramSource, capabilities_for};
 use shutfast_policy::Policy;
 use shutfast_runtime::Instance;
 use shutfast_store::{SandboxExpiry, SandboxRecord, StopReason};
@@ -14,6 +13,7 @@ use crate::lifecycle::{Closable, Lifecycle};
 use crate::profile::Profile;
 use crate::settings::VerifiedSettings;
 use crate::turns::Turns;
+use crate::widening::{allows_all_of, with_run_rules};
 
 pub(crate) struct Sandbox {
     pub record: SandboxRecord,
@@ -21,6 +21,8 @@ pub(crate) struct Sandbox {
     pub interpreter: Turns,
     /// Held while its stored row is changed, so that the writes land in order. No reader takes it.
     pub recording: Mutex<()>,
+    /// Held by the thread that is removing it because it has expired.
+    pub expiring: Mutex<()>,
     lifetime: Mutex<SandboxExpiry>,
     activity: Mutex<SandboxActivity>,
 }
@@ -29,18 +31,39 @@ pub(crate) struct Sandbox {
 pub(crate) struct SandboxInstance {
     pub instance: Arc<Instance>,
     pub policy: Policy,
+    /// The same, with the rules for each run that it was last used under. Its processes may rely on those.
+    used_under: Mutex<Arc<Policy>>,
 }
 
 impl SandboxInstance {
-    /// Whether it can go on under `policy`, which may only have raised the limits that are held for each run.
-    pub fn can_serve(&self, policy: &Policy) -> bool {
-        let mut raised = self.policy.clone();
-        // Another server holds these limits itself, and was told them at the start.
-        if capabilities_for(policy).programs != ProgramSource::Server {
-            raised.limits.timeout = raised.limits.timeout.max(policy.limits.timeout);
-            raised.limits.output = raised.limits.output.max(policy.limits.output);
+    pub fn new(instance: Arc<Instance>, policy: Policy) -> Self {
+        Self {
+            instance,
+            used_under: Mutex::new(Arc::new(policy.clone())),
+            policy,
         }
-        raised == *policy
+    }
+
+    /// Whether it can go on under `allowed`, which must withdraw nothing that it has had.
+    pub fn can_serve(&self, allowed: &Policy) -> bool {
+        let used_under = self.used_under.lock().clone();
+        allows_all_of(allowed, &used_under)
+    }
+
+    /// Notes a use under `planned`. Returns false if the instance was built with other grants or limits than those.
+    pub fn use_under(&self, planned: &Policy) -> bool {
+        let mut used_under = self.used_under.lock();
+        if **used_under == *planned {
+            return true;
+        }
+        if with_run_rules(&self.policy, planned) != *planned {
+            return false;
+        }
+        // A run that waited through a reload may have narrower rules than one that has already started.
+        if allows_all_of(planned, &used_under) {
+            *used_under = Arc::new(planned.clone());
+        }
+        true
     }
 }
 
@@ -107,6 +130,7 @@ impl Sandbox {
             state,
             interpreter: Turns::default(),
             recording: Mutex::new(()),
+            expiring: Mutex::new(()),
             lifetime: Mutex::new(lifetime),
             activity: Mutex::new(SandboxActivity {
                 calls_in_progress: 0,
@@ -115,8 +139,24 @@ impl Sandbox {
         }
     }
 
-    /// Its profile and policy under `settings`, which may have lowered its limits or taken its profile away.
+    /// Its profile, and the policy that holds its next run. A running instance keeps what it was built with,
+    /// even if the profile has since been widened.
     pub fn policy(&self, settings: &VerifiedSettings) -> Result<(Arc<Profile>, Policy), Error> {
+        let (profile, allowed) = self.allowed_policy(settings)?;
+        let policy = match self.state.instance() {
+            Some(current) if current.instance.is_alive() && current.can_serve(&allowed) => {
+                with_run_rules(&current.policy, &allowed)
+            }
+            _ => allowed,
+        };
+        Ok((profile, policy))
+    }
+
+    /// Its profile and policy under `settings`, which may have changed its limits or taken its profile away.
+    pub fn allowed_policy(
+        &self,
+        settings: &VerifiedSettings,
+    ) -> Result<(Arc<Profile>, Policy), Error> {
         let profile = settings.profile(&self.record.tenant, Some(&self.record.profile))?;
         let policy = profile.with(profile.policy.limits.clamped(self.record.limits));
         Ok((profile, policy))

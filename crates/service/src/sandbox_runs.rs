@@ -12,6 +12,7 @@ use crate::errors::not_found;
 use crate::handle::RunHandle;
 use crate::sandbox::{Halt, Sandbox};
 use crate::sandboxes::Sandboxes;
+use crate::widening::{allows_all_of, with_run_rules};
 
 impl Sandboxes {
     /// Runs in a persistent sandbox's instance, which is rebuilt first if need be.
@@ -52,7 +53,18 @@ impl Sandboxes {
 
         let mut result = ran.map_err(|error| explain_loss(error, sandbox, &instance))?;
         note_lost_state(&mut result, handle.halted(), sandbox, &instance, &policy);
+        if result.exit_code != 0 && self.has_wider_profile(sandbox, &policy) {
+            let note = "the profile has been widened, but this sandbox keeps the limits and grants that it started with; a new sandbox has the new ones, and so does this one after its next stop";
+            result.notes.push(note.into());
+        }
         Ok(result)
+    }
+
+    fn has_wider_profile(&self, sandbox: &Sandbox, held: &Policy) -> bool {
+        let allowed = sandbox.allowed_policy(&self.settings.get());
+        allowed.is_ok_and(|(_, allowed)| {
+            with_run_rules(held, &allowed) != allowed && allows_all_of(&allowed, held)
+        })
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use shutfast_api::Error;
 use shutfast_backends::Backends;
 use shutfast_policy::ServerSettings;
 use shutfast_store::Store;
@@ -77,12 +76,5 @@ impl Service {
     /// The `[server]` keys of the config in force.
     pub fn server_settings(&self) -> ServerSettings {
         self.settings.get().config.server.clone()
-    }
-
-    /// Fails if the server would refuse every run.
-    pub fn check_ready(&self) -> Result<(), Error> {
-        self.quotas.check_open()?;
-        self.sandboxes.check_tenancy_of_profiles()?;
-        self.store.check_writable()
     }
 }

@@ -14,6 +14,7 @@ use shutfast_runtime::config::{check_hidden, ways_to};
 use shutfast_store::Token;
 use utoipa::ToSchema;
 
+use crate::descriptors::DescriptorShares;
 use crate::profile::{Profile, ProfileInfo};
 use crate::setup::Setup;
 use crate::state_folder::StateFolder;
@@ -21,6 +22,8 @@ use crate::state_folder::StateFolder;
 /// A config, each of whose profiles has held a trial instance.
 pub(crate) struct VerifiedSettings {
     pub config: Config,
+    /// A shared server has these, and each reload passes them on.
+    pub descriptor_shares: Option<Arc<DescriptorShares>>,
     profiles: BTreeMap<String, Arc<Profile>>,
 }
 
@@ -73,6 +76,10 @@ impl VerifiedSettings {
             }
             writable.extend(policy.write.iter().cloned());
         }
+        let descriptor_shares = match previous {
+            Some(previous) => previous.descriptor_shares.clone(),
+            None => (!setup.private).then(Arc::default),
+        };
         let mut profiles = BTreeMap::new();
         for (name, policy) in config.profiles() {
             let previous = previous
@@ -84,7 +91,7 @@ impl VerifiedSettings {
                     policy,
                     tools,
                     (&private, &writable),
-                    backends,
+                    (backends, descriptor_shares.clone()),
                     folder,
                     previous,
                 )
@@ -101,7 +108,11 @@ impl VerifiedSettings {
             log_verified(name, &profile.info.enforcement);
             profiles.insert(name.to_owned(), profile);
         }
-        Ok(Self { config, profiles })
+        Ok(Self {
+            config,
+            descriptor_shares,
+            profiles,
+        })
     }
 
     pub fn all_profiles(&self) -> impl Iterator<Item = &Arc<Profile>> {

@@ -17,6 +17,7 @@ use crate::quota::exceeded;
 use crate::sandbox::{Sandbox, SandboxInstance, explain};
 use crate::sandboxes::Sandboxes;
 use crate::snapshots::{check_own_workspace, restore};
+use crate::widening::allows_all_of;
 
 /// The snapshot that a new sandbox's workspace is filled from.
 pub(crate) struct SnapshotArchive<'a> {
@@ -51,7 +52,7 @@ impl Sandboxes {
             }
             let own = by_id
                 .values()
-                .filter(|other| other.record.tenant == *tenant);
+                .filter(|other| other.record.tenant == *tenant && !other.has_expired());
             if own.count() >= quota as usize {
                 return Err(exceeded(quota.into(), "sandboxes", "delete one"));
             }
@@ -74,6 +75,8 @@ impl Sandboxes {
                 if ticket.finish(built).is_err() {
                     log_if_failed(self.record_state(sandbox, None));
                 }
+                drop(ticket);
+                self.stop_if_outdated(sandbox);
                 Ok(())
             }
             Err(error) => {
@@ -90,7 +93,7 @@ impl Sandboxes {
         sandbox: &Sandbox,
         snapshot: Option<SnapshotArchive>,
     ) -> Result<Arc<SandboxInstance>, Error> {
-        let (profile, policy) = sandbox.policy(&self.settings.get())?;
+        let (profile, policy) = sandbox.allowed_policy(&self.settings.get())?;
         if snapshot.is_some() {
             check_own_workspace(&profile.name, &policy)?;
         }
@@ -117,8 +120,8 @@ impl Sandboxes {
         Ok(built)
     }
 
-    /// The sandbox's instance, if that is healthy and was verified under the present policy. Otherwise
-    /// a new one. The work was planned under `planned`, and is refused if that is no longer the policy.
+    /// The sandbox's instance, if that is healthy and has nothing that its profile has withdrawn. Otherwise
+    /// a new one. The work was planned under `planned`, and is refused if that can no longer hold it.
     pub(crate) fn ready(
         &self,
         sandbox: &Sandbox,
@@ -128,17 +131,20 @@ impl Sandboxes {
         loop {
             let current = match sandbox.state.acquire() {
                 Acquired::Running(current) => current,
-                Acquired::MustStart(ticket) => return self.restart(sandbox, &ticket, who, planned),
+                Acquired::MustStart(ticket) => return self.restart(sandbox, ticket, who, planned),
                 Acquired::Paused => {
                     let message = "nothing ran: the sandbox is paused";
                     return Err(Error::new(Code::Conflict, message, "resume it"));
                 }
                 Acquired::Removed => return Err(not_found("sandbox")),
             };
-            self.profile_if_unchanged(sandbox, planned)?;
+            let (_, allowed) = self.profile_that_allows(sandbox, planned)?;
             // This gives the owner access again, if a workload has taken that away.
             self.folder.workspace(&sandbox.record.id)?;
-            let Some(fault) = fault_of(&current, planned) else {
+            let Some(fault) = fault_of(&current, &allowed) else {
+                if !current.use_under(planned) {
+                    return Err(profile_changed());
+                }
                 self.check_tenancy(&current.instance.enforcement)?;
                 return Ok(current.instance.clone());
             };
@@ -149,14 +155,18 @@ impl Sandboxes {
     fn restart(
         &self,
         sandbox: &Sandbox,
-        ticket: &StartTicket<Arc<SandboxInstance>>,
+        ticket: StartTicket<Arc<SandboxInstance>>,
         who: &Token,
         planned: &Policy,
     ) -> Result<Arc<Instance>, Error> {
-        let started = self.rebuild(sandbox, ticket, who, planned);
+        let started = self.rebuild(sandbox, &ticket, who, planned);
         if started.is_err() {
             ticket.give_up();
             log_if_failed(self.record_state(sandbox, None));
+        }
+        drop(ticket);
+        if started.is_ok() && self.stop_if_outdated(sandbox) {
+            return Err(profile_changed());
         }
         started
     }
@@ -172,7 +182,7 @@ impl Sandboxes {
         if sandbox.has_expired() {
             return Err(not_found("sandbox"));
         }
-        let profile = self.profile_if_unchanged(sandbox, planned)?;
+        let (profile, _) = self.profile_that_allows(sandbox, planned)?;
         self.record_state(sandbox, None)?;
         let built = self.build(sandbox, &profile, planned.clone())?;
         // An instance that is no longer wanted must not wait for the store.
@@ -209,21 +219,26 @@ impl Sandboxes {
             profile.open_persistent(&self.backends, tenant, &policy, Some(&workspace))?;
         self.check_tenancy(&instance.enforcement)?;
         record_network(&self.store, &instance, tenant, "sandbox", id);
-        Ok(Arc::new(SandboxInstance { instance, policy }))
+        Ok(Arc::new(SandboxInstance::new(instance, policy)))
     }
 
-    fn profile_if_unchanged(
+    /// The sandbox's profile and all that it allows, unless that is less than `planned`.
+    fn profile_that_allows(
         &self,
         sandbox: &Sandbox,
         planned: &Policy,
-    ) -> Result<Arc<Profile>, Error> {
-        let (profile, policy) = sandbox.policy(&self.settings.get())?;
-        if policy != *planned {
-            let message = "nothing ran: the sandbox's profile was changed while this waited";
-            return Err(Error::new(Code::Conflict, message, "send it again"));
+    ) -> Result<(Arc<Profile>, Policy), Error> {
+        let (profile, allowed) = sandbox.allowed_policy(&self.settings.get())?;
+        if !allows_all_of(&allowed, planned) {
+            return Err(profile_changed());
         }
-        Ok(profile)
+        Ok((profile, allowed))
     }
+}
+
+fn profile_changed() -> Error {
+    let message = "nothing ran: the sandbox's profile was changed while this waited";
+    Error::new(Code::Conflict, message, "send it again")
 }
 
 /// Why this instance must be replaced before it is used under `policy`, if it must.

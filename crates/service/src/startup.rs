@@ -12,6 +12,7 @@ use shutfast_store::{Actor, ServerId, Store, damaged_state};
 
 use crate::approvals::Approvals;
 use crate::callers::Callers;
+use crate::descriptors::max_proxy_connections;
 use crate::one_shot::OneShotInstances;
 use crate::periodic::PeriodicWork;
 use crate::profiles::Profiles;
@@ -42,6 +43,9 @@ impl Service {
                 &setup.state,
                 "it is new, but the folder has workspaces or snapshots",
             ));
+        }
+        if !setup.private {
+            shutfast_egress::limit_connections(max_proxy_connections());
         }
         let backends = Arc::new(if setup.private {
             Backends::for_private_server(setup.unsafe_host)
@@ -127,6 +131,7 @@ impl Service {
             settings: settings.clone(),
             sandboxes: sandboxes.clone(),
             one_shot: one_shot.clone(),
+            trim_failure: Mutex::default(),
         };
         let callers = Callers {
             store: store.clone(),

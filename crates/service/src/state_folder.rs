@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::Access;
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
 use shutfast_backends::remove_tree;
@@ -13,6 +14,8 @@ use crate::errors::disk_error;
 
 const SANDBOX_PREFIX: &str = "sbx_";
 const SNAPSHOT_PREFIX: &str = "snap_";
+/// With less than this, not even a few small runs could be recorded.
+const MIN_FREE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct StateFolder {
     /// Its real path, and each link that leads there. No sandbox may be able to reach any of them.
@@ -67,6 +70,25 @@ impl StateFolder {
         };
         prepared.map_err(disk_error("make a workspace"))?;
         Ok(folder)
+    }
+
+    /// Fails if a new workspace could not be made and written to.
+    pub fn check_room(&self) -> Result<(), Error> {
+        let remedy = "the operator must check the state folder's disk";
+        let disk = rustix::fs::access(&self.workspaces, Access::WRITE_OK)
+            .and_then(|()| rustix::fs::statvfs(&self.workspaces))
+            .map_err(|error| {
+                Error::unavailable(format!("no workspace can be made: {error}"), remedy)
+            })?;
+        // A file system that makes inodes as it needs them reports none at all.
+        let lacks_inodes = disk.f_files > 0 && disk.f_favail == 0;
+        if lacks_inodes || disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES {
+            return Err(Error::unavailable(
+                "the state folder's disk is full",
+                remedy,
+            ));
+        }
+        Ok(())
     }
 
     pub fn remove_workspace(&self, sandbox: &str) -> Result<(), Error> {

@@ -15,6 +15,7 @@ use crate::errors::{log_error, log_if_failed};
 use crate::lifecycle::StopTicket;
 use crate::sandbox::{Halt, Sandbox, SandboxInstance};
 use crate::sandboxes::Sandboxes;
+use crate::sweep::sweep;
 
 /// How long cancelled runs have to report what they used. A Python cell may take a second to give way.
 const USAGE_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -68,33 +69,38 @@ impl Sandboxes {
 
     /// Stops each sandbox that has been unused for too long, and each unused one whose instance has died.
     pub(crate) fn stop_idle(&self) {
-        self.stop_each(&self.all(), |sandbox, current| {
-            let unused_for = sandbox.unused_for()?;
-            if !current.instance.is_alive() {
-                return Some(StopReason::Unhealthy);
+        let all = self.all();
+        let mut stops = Vec::new();
+        for sandbox in &all {
+            if let Some(ticket) = sandbox
+                .state
+                .stop_if(|current| reason_to_stop_unused(sandbox, current))
+            {
+                stops.push(PendingStop { sandbox, ticket });
             }
-            // An instance that holds the only copy of its workspace is left running.
-            let keeps_files = capabilities_for(&current.policy).is_local;
-            let is_idle = unused_for >= sandbox.lifetime().idle;
-            (keeps_files && is_idle).then_some(StopReason::Idle)
+        }
+        sweep(stops, |stop| self.finish_stops(vec![stop]));
+    }
+
+    /// Stops each sandbox from which the settings withdraw something. It does not wait for a start that is in
+    /// progress, since whoever finishes one then calls [`Self::stop_if_outdated`].
+    pub(crate) fn stop_outdated(&self) {
+        sweep(self.all(), |sandbox| {
+            self.stop_if_outdated(&sandbox);
         });
     }
 
-    /// Stops each sandbox whose instance was verified under a policy that it no longer has.
-    pub(crate) fn stop_outdated(&self) {
-        let settings = self.settings.get();
-        let outdated =
-            |sandbox: &Sandbox, current: &SandboxInstance| match sandbox.policy(&settings) {
-                Ok((_, policy)) if current.can_serve(&policy) => None,
-                _ => Some(StopReason::ProfileChanged),
-            };
-        let sandboxes = self.all();
-        self.stop_each(&sandboxes, outdated);
-        // A start that is in progress may have read the old settings.
-        for sandbox in &sandboxes {
-            sandbox.state.wait_for_start();
+    /// Returns whether it was outdated. The caller must hold no start ticket.
+    pub(crate) fn stop_if_outdated(&self, sandbox: &Sandbox) -> bool {
+        let Some(current) = sandbox.state.instance() else {
+            return false;
+        };
+        let allowed = sandbox.allowed_policy(&self.settings.get());
+        if allowed.is_ok_and(|(_, policy)| current.can_serve(&policy)) {
+            return false;
         }
-        self.stop_each(&sandboxes, outdated);
+        self.stop_faulty(sandbox, &current, StopReason::ProfileChanged);
+        true
     }
 
     /// Stops the sandbox, unless another caller has already replaced the `faulty` instance.
@@ -110,23 +116,6 @@ impl Sandboxes {
         if let Some(ticket) = ticket {
             self.finish_stops(vec![PendingStop { sandbox, ticket }]);
         }
-    }
-
-    /// Stops each sandbox that has an instance, and for which `decide` gives a reason.
-    fn stop_each(
-        &self,
-        sandboxes: &[Arc<Sandbox>],
-        decide: impl Fn(&Sandbox, &SandboxInstance) -> Option<StopReason>,
-    ) {
-        let mut stops = Vec::new();
-        for sandbox in sandboxes {
-            if let Some(ticket) = sandbox.state.stop_if(|current| decide(sandbox, current)) {
-                let stop = PendingStop { sandbox, ticket };
-                stop.hang_up();
-                stops.push(stop);
-            }
-        }
-        self.finish_stops(stops);
     }
 
     /// Marks the sandbox stopped, and cancels its runs.
@@ -200,6 +189,18 @@ impl Sandboxes {
         }
         stop.ticket.mark_removed();
         self.lock().remove(id);
+        drop(recording);
         self.folder.remove_workspace(id)
     }
+}
+
+fn reason_to_stop_unused(sandbox: &Sandbox, current: &SandboxInstance) -> Option<StopReason> {
+    let unused_for = sandbox.unused_for()?;
+    if !current.instance.is_alive() {
+        return Some(StopReason::Unhealthy);
+    }
+    // An instance that holds the only copy of its workspace is left running.
+    let keeps_files = capabilities_for(&current.policy).is_local;
+    let is_idle = unused_for >= sandbox.lifetime().idle;
+    (keeps_files && is_idle).then_some(StopReason::Idle)
 }

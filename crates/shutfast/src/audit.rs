@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use clap::{Subcommand, ValueHint};
 use shutfast_api::Error;
-use shutfast_store::{AuditEntry, AuditFilter, AuditHead, AuditVerdict, Store, verify_audit_exports};
+use shutfast_store::{
+    AuditEntry, AuditFilter, AuditHead, AuditVerdict, Store, verify_audit_exports,
+};
 
 use crate::output::{self, BlockingWriter, cannot_write, print_line};
 use crate::state::{StateFlag, report_unreadable_rows};
@@ -85,7 +87,10 @@ pub fn audit(command: AuditCommand) -> Result<u8, Error> {
         AuditCommand::Verify { state, head, file } => {
             if file.is_empty() {
                 let verdict = state.open()?.verify_audit(head.as_ref())?;
-                print_verdict(verdict, "were trimmed, as its `audit_trimmed` entries record")
+                print_verdict(
+                    verdict,
+                    "were trimmed, as its `audit_trimmed` entries record",
+                )
             } else {
                 let verdict = verify_audit_exports(&file, head.as_ref())?;
                 print_verdict(verdict, "are not in the export")
@@ -120,7 +125,10 @@ fn export(store: &Store, after: Option<&AuditHead>) -> Result<u8, Error> {
     match verdict? {
         AuditVerdict::Intact(span) => {
             let count = span.entries();
-            output::say(&format!("exported {count} entries; continue with --after {}", span.head));
+            output::say(&format!(
+                "exported {count} entries; continue with --after {}",
+                span.head
+            ));
             Ok(0)
         }
         AuditVerdict::Broken(fault) => {
@@ -134,9 +142,16 @@ fn export(store: &Store, after: Option<&AuditHead>) -> Result<u8, Error> {
 fn print_verdict(verdict: AuditVerdict, fate_of_earlier: &str) -> Result<u8, Error> {
     match verdict {
         AuditVerdict::Intact(span) => {
-            print_line(&format!("intact: {} entries, head {}", span.entries(), span.head))?;
+            print_line(&format!(
+                "intact: {} entries, head {}",
+                span.entries(),
+                span.head
+            ))?;
             if span.after.entries() > 0 {
-                print_line(&format!("the entries up to {} {fate_of_earlier}", span.after))?;
+                print_line(&format!(
+                    "the entries up to {} {fate_of_earlier}",
+                    span.after
+                ))?;
             }
             Ok(0)
         }

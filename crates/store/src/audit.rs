@@ -12,7 +12,6 @@ use crate::database::{Flush, Store};
 use crate::errors::QueryResult;
 use crate::rows::{Table, bad_value, lossy_text};
 
-
 /// Who did something. Both are absent for the operator, and for a caller without a valid token.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Actor<'a> {

@@ -81,7 +81,6 @@ impl AuditRow {
         );
         digest(serde_json::to_string(&covered).expect("an entry is plain data"))
     }
-
 }
 
 impl<'a> ChainCheck<'a> {

@@ -132,13 +132,18 @@ pub fn verify_audit_exports(
     for path in files {
         let fault = check_file(path, saved, &mut check).map_err(|error| {
             Error::invalid(
-                format!("{} cannot be read: {error}", quoted(&path.to_string_lossy())),
+                format!(
+                    "{} cannot be read: {error}",
+                    quoted(&path.to_string_lossy())
+                ),
                 "give a file that `shutfast audit export` wrote",
             )
         })?;
         if let Some((line, fault)) = fault {
             let name = quoted(&path.to_string_lossy());
-            return Ok(AuditVerdict::Broken(format!("{name}, line {line}: {fault}")));
+            return Ok(AuditVerdict::Broken(format!(
+                "{name}, line {line}: {fault}"
+            )));
         }
     }
     match check {
@@ -162,7 +167,11 @@ fn check_file<'a>(
     loop {
         number += 1;
         line.clear();
-        if (&mut file).take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
+        if (&mut file)
+            .take(MAX_LINE_BYTES)
+            .read_until(b'\n', &mut line)?
+            == 0
+        {
             return Ok(None);
         }
         let text = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line);

@@ -70,7 +70,8 @@ impl Store {
 }
 
 fn oldest_entry(connection: &Connection) -> QueryResult<Option<(i64, Time)>> {
-    let mut query = connection.prepare_cached("SELECT seq, time FROM audit ORDER BY seq LIMIT 1")?;
+    let mut query =
+        connection.prepare_cached("SELECT seq, time FROM audit ORDER BY seq LIMIT 1")?;
     let oldest = query.query_row([], |row| Ok((row.get(0)?, Time(row.get(1)?))));
     Ok(oldest.optional()?)
 }

@@ -90,7 +90,9 @@ impl Store {
         &self,
         query: impl FnOnce(&Connection) -> QueryResult<T>,
     ) -> Result<T, Error> {
-        self.readers.with(query).map_err(|error| error.into_error(unreadable))
+        self.readers
+            .with(query)
+            .map_err(|error| error.into_error(unreadable))
     }
 
     pub(crate) fn read_tokens<T>(
@@ -194,7 +196,10 @@ fn copy_wal(connection: &Connection) -> rusqlite::Result<WalProgress> {
         let was_blocked: bool = row.get(0)?;
         let pages: i64 = row.get(1)?;
         let copied: i64 = row.get(2)?;
-        Ok(WalProgress { pages, is_all_copied: !was_blocked && copied == pages })
+        Ok(WalProgress {
+            pages,
+            is_all_copied: !was_blocked && copied == pages,
+        })
     })
 }
 

@@ -1,5 +1,7 @@
 //! Routes about the server itself: its profiles, audit log, config, metrics and health.
 
+use std::time::{Duration, Instant};
+
 use axum::Extension;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -8,6 +10,8 @@ use serde::Serialize;
 use shutfast_api::Error;
 use shutfast_service::RuntimeInfo;
 use shutfast_store::{AuditEntry, AuditFilter};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
@@ -18,6 +22,7 @@ use crate::json::{Json, json_text};
 use crate::query::Query;
 
 const MAX_ENTRIES: u32 = 1000;
+const READINESS_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn routes() -> ApiRouter {
     ApiRouter::new()
@@ -40,6 +45,11 @@ struct AuditPage {
 #[derive(Serialize, ToSchema)]
 struct Health {
     status: &'static str,
+}
+
+struct ReadinessCheck {
+    began: Instant,
+    verdict: Result<(), Error>,
 }
 
 /// What would hold a run
@@ -105,14 +115,31 @@ async fn health() -> Json<Health> {
 /// Whether it is taking runs
 #[utoipa::path(get, path = "/readyz", responses((status = 200, description = "It is", body = Health)))]
 async fn readiness(State(app): AppState) -> ApiResult<Json<Health>> {
-    // This route needs no token, so it may occupy only one blocking thread at a time.
-    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let turn = TURN.lock().await;
-    app.blocking(move |app| {
-        let _turn = turn;
-        app.service.check_ready()
-    })
-    .await?;
+    // This route needs no token, so checks take turns, and one answers all who were waiting when it began.
+    static LAST: Mutex<Option<ReadinessCheck>> = Mutex::const_new(None);
+    let asked = Instant::now();
+    let check = async {
+        let mut last = LAST.lock().await;
+        if let Some(last) = last.as_ref().filter(|last| last.began > asked) {
+            return last.verdict.clone();
+        }
+        let checked = app.blocking(move |app| {
+            let began = Instant::now();
+            let verdict = app.service.check_ready();
+            *last = Some(ReadinessCheck {
+                began,
+                verdict: verdict.clone(),
+            });
+            verdict
+        });
+        checked.await
+    };
+    timeout(READINESS_TIMEOUT, check).await.map_err(|_| {
+        Error::unavailable(
+            "writing a record or starting a sandbox is taking too long",
+            "the operator must check the host's load and the state folder's disk",
+        )
+    })??;
     Ok(Json(Health { status: "ok" }))
 }
 
