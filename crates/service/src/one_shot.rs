@@ -1,6 +1,6 @@
 //! Runs in one-shot instances, refills their pools within quota, and removes them after the answer has gone.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -16,12 +16,13 @@ use crate::profile::Profile;
 use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
 
-/// Past this many, a request waits until the oldest is gone.
+/// Past this many of one tenant, its request waits until the oldest is gone.
 const MAX_BEING_REMOVED: usize = 32;
 
 pub(crate) struct OneShotInstances {
-    /// Instances whose run has been answered, and which are still being removed.
-    pub spent: Mutex<VecDeque<Arc<Instance>>>,
+    /// Instances whose run has been answered, and which are still being removed, by tenant.
+    /// Dropping one searches its granted folders, so that is never done under this lock.
+    pub spent: Mutex<HashMap<String, VecDeque<Arc<Instance>>>>,
     pub store: Arc<Store>,
     pub settings: Arc<CurrentSettings>,
     pub sandboxes: Arc<Sandboxes>,
@@ -63,7 +64,7 @@ impl OneShotInstances {
         self.refill_pool(profile, &key, &instance);
         // After an exit the guest has reaped every process. Otherwise the answer waits until all are gone.
         if result.outcome == Outcome::Exited {
-            self.remove_later(instance);
+            self.remove_later(tenant, instance);
         }
         Ok(result)
     }
@@ -82,21 +83,23 @@ impl OneShotInstances {
     }
 
     /// Starts to end an instance that has no process left, without waiting until it is gone.
-    fn remove_later(&self, instance: Arc<Instance>) {
+    fn remove_later(&self, tenant: &str, instance: Arc<Instance>) {
         instance.hang_up();
         let mut spent = self.spent.lock();
-        spent.retain(|instance| !instance.is_gone());
-        spent.push_back(instance);
-        if spent.len() > MAX_BEING_REMOVED {
-            let oldest = spent.pop_front();
-            drop(spent);
-            drop(oldest);
+        let own = spent.entry(tenant.into()).or_default();
+        let mut to_drop = take_gone(own);
+        own.push_back(instance);
+        if own.len() > MAX_BEING_REMOVED {
+            to_drop.extend(own.pop_front());
         }
+        drop(spent);
+        drop(to_drop);
     }
 
     /// Drops spent instances, old pooled ones and idle templates.
     pub fn expire(&self) {
-        self.spent.lock().retain(|instance| !instance.is_gone());
+        let gone: Vec<_> = self.spent.lock().values_mut().flat_map(take_gone).collect();
+        drop(gone);
         for profile in self.settings.get().all_profiles() {
             profile.pools.expire(Instant::now());
             if let Some(templates) = &profile.templates {
@@ -113,4 +116,10 @@ impl OneShotInstances {
         let spent = std::mem::take(&mut *self.spent.lock());
         drop(spent);
     }
+}
+
+fn take_gone(spent: &mut VecDeque<Arc<Instance>>) -> VecDeque<Arc<Instance>> {
+    let (gone, remaining) = spent.drain(..).partition(|instance| instance.is_gone());
+    *spent = remaining;
+    gone
 }
