@@ -109,7 +109,8 @@ def test_a_sandbox_works_through_two_servers(own_server, scratch, far, sleeper):
 def test_a_sandbox_whose_report_has_changed_is_discarded(own_server, scratch, far):
     box = own_server.start(config(scratch, far.start().client())).client().sandbox()
     printed(box.sh("true"))
-    far.reload('waive = ["network"]').ok(204)
+    # A waiver alone would leave the sandbox running as it was proved.
+    far.reload('waive = ["network"]\nenv.REBUILT = "1"').ok(204)
     assert "`network`" in box.submit(command=["true"]).refusal("isolation_unavailable")
     assert len(far.details("run_started")) == 1
     far.reload("").ok(204)
