@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shutfast._errors import InvalidRequestError, QuotaExceededError, ServerUnavailableError, ShutfastError
-from shutfast._modes import InterruptibleMode
+from shutfast._batch_state import BatchState
+from shutfast._batch_stream import QUOTA_RETRY_DELAYS, run_streamed
+from shutfast._errors import InvalidRequestError, QuotaExceededError, ShutfastError
 from shutfast._one_shot import OneShotOptions, run_once
 from shutfast._options import RunOptions, check_options, wrong_type
 from shutfast._results import Result
+from shutfast._runs import has_output_callback
 from shutfast._server import Server
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _MAX_CONCURRENCY = 1024
-_QUOTA_RETRY_DELAYS = (0.05, 0.2, 1, 2, 5, 10)
 _BAR_WIDTH = 30
 _REDRAW_SECONDS = 0.1
-# How long Ctrl-C waits for workers. One that is in the caller's own callback may take longer.
-_INTERRUPT_TIMEOUT = 2
 
 
 def run_batch(
@@ -57,7 +54,15 @@ def run_batch(
         worker_count = min(worker_count, quotas["concurrent_runs"])
     if progress is None:
         progress = sys.stderr.isatty()
-    return _Batch(server, jobs).complete(worker_count, progress)
+    if not jobs:
+        return []
+    batch = BatchState(server, jobs)
+    # An interpreter needs a sandbox of its own, and a callback a stream of its own.
+    if any(job.get("stateful") or has_output_callback(job) for job in jobs):
+        _complete(batch, lambda: _run_separately(batch), min(worker_count, len(jobs)), progress)
+    else:
+        _complete(batch, lambda: run_streamed(batch, worker_count), 1, progress)
+    return [batch.results[index] for index in range(len(jobs))]
 
 
 def _check_program(program: object) -> dict[str, Any]:
@@ -68,102 +73,45 @@ def _check_program(program: object) -> dict[str, Any]:
     return check_options(program, {"code", *RunOptions.__optional_keys__})
 
 
-class _Batch:
-    def __init__(self, server: Server, jobs: list[dict[str, Any]]) -> None:
-        self.server = server
-        self.total = len(jobs)
-        self.waiting = deque(enumerate(jobs))
-        self.results: dict[int, Result | ShutfastError] = {}
-        self.running: set[int] = set()
-        self.errors: list[BaseException] = []
-        self.lock = threading.Lock()
-        self.stopped = threading.Event()
-        self.mode = InterruptibleMode()
+def _complete(batch: BatchState, work: Callable[[], None], thread_count: int, show_progress: bool) -> None:
+    """The work is done on other threads, so that this one can draw the bar and take Ctrl-C."""
+    started = time.monotonic()
+    try:
+        for worker in [batch.spawn(work) for _ in range(thread_count)]:
+            while worker.is_alive():
+                worker.join(_REDRAW_SECONDS)
+                if show_progress:
+                    _draw(batch, time.monotonic() - started)
+    finally:
+        # After Ctrl-C, no more runs start, and those in progress end.
+        batch.end()
+        if show_progress:
+            _draw(batch, time.monotonic() - started, end="\n")
+    if batch.errors:
+        raise batch.errors[0]
 
-    def complete(self, worker_count: int, show_progress: bool) -> list[Result | ShutfastError]:
-        workers = [
-            threading.Thread(target=self.work, daemon=True) for _ in range(min(worker_count, self.total))
-        ]
-        started = time.monotonic()
-        try:
-            for worker in workers:
-                worker.start()
-            for worker in workers:
-                while worker.is_alive():
-                    worker.join(_REDRAW_SECONDS)
-                    if show_progress:
-                        self.draw(time.monotonic() - started)
-        finally:
-            # After Ctrl-C, no more runs start, and those in progress end.
-            self.stop()
-            self.interrupt()
-            if show_progress and self.total:
-                self.draw(time.monotonic() - started, end="\n")
-        if self.errors:
-            raise self.errors[0]
-        return [self.results[index] for index in range(self.total)]
 
-    def stop(self) -> None:
-        with self.lock:
-            self.waiting.clear()
-        self.stopped.set()
+def _run_separately(batch: BatchState) -> None:
+    """Sends one request at a time, until no job is left."""
+    while job := batch.take():
+        for delay in (*QUOTA_RETRY_DELAYS, None):
+            outcome = _run_job(batch, job.options)
+            if not isinstance(outcome, QuotaExceededError) or delay is None or batch.stopped.wait(delay):
+                break
+        batch.finish(job, outcome)
 
-    def interrupt(self) -> None:
-        """This repeats, since a worker may have been about to connect."""
-        deadline = time.monotonic() + _INTERRUPT_TIMEOUT
-        while self.running and time.monotonic() < deadline:
-            self.mode.interrupt()
-            time.sleep(0.01)
 
-    def work(self) -> None:
-        try:
-            while True:
-                with self.lock:
-                    if not self.waiting:
-                        return
-                    index, job = self.waiting.popleft()
-                    self.running.add(index)
-                try:
-                    self.results[index] = self.run_with_retries(job)
-                finally:
-                    self.running.discard(index)
-        except BaseException as error:
-            # The caller's own callback may have raised it.
-            self.errors.append(error)
-            self.stop()
+def _run_job(batch: BatchState, options: dict[str, Any]) -> Result | ShutfastError:
+    try:
+        with batch.live_server() as server:
+            return run_once(batch.mode, server, options.get("code"), options, paced=True)
+    except ShutfastError as error:
+        return error
 
-    def run_with_retries(self, job: dict[str, Any]) -> Result | ShutfastError:
-        for delay in _QUOTA_RETRY_DELAYS:
-            outcome = self.run_job(job)
-            if not isinstance(outcome, QuotaExceededError) or self.stopped.wait(delay):
-                return outcome
-        return self.run_job(job)
 
-    def run_job(self, job: dict[str, Any]) -> Result | ShutfastError:
-        try:
-            server = self.live_server()
-            try:
-                return run_once(self.mode, server, job.get("code"), job)
-            except ServerUnavailableError:
-                # A server's connections end before it does, and the next job must not take it for alive.
-                if server.private and not self.stopped.is_set():
-                    server.private.has_ended(within=1)
-                raise
-        except ShutfastError as error:
-            return error
-
-    def live_server(self) -> Server:
-        """Replaces a private server that has died. Its runs may have had effects, so none is sent again."""
-        server = self.server
-        if server.private and server.private.has_ended():
-            server = Server(server.options, is_direct=server.is_direct)
-            self.server = server
-        return server
-
-    def draw(self, seconds: float, end: str = "") -> None:
-        done = list(self.results.values())
-        failed = sum(not (isinstance(each, Result) and each.ok) for each in done)
-        bar = ("#" * (_BAR_WIDTH * len(done) // self.total)).ljust(_BAR_WIDTH, "-")
-        rate = len(done) / max(seconds, 1e-3)
-        line = f"[{bar}] {len(done)}/{self.total}, {failed} failed, {rate:.0f} a second"
-        print(f"\r{line}  ", end=end, file=sys.stderr, flush=True)
+def _draw(batch: BatchState, seconds: float, end: str = "") -> None:
+    done = len(batch.results)
+    bar = ("#" * (_BAR_WIDTH * done // batch.total)).ljust(_BAR_WIDTH, "-")
+    rate = done / max(seconds, 1e-3)
+    line = f"[{bar}] {done}/{batch.total}, {batch.failed} failed, {rate:.0f} a second"
+    print(f"\r{line}  ", end=end, file=sys.stderr, flush=True)

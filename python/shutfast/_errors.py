@@ -67,6 +67,12 @@ class SandboxLostError(ShutfastError):
     code = "sandbox_lost"
 
 
+class ServerBusyError(ShutfastError):
+    """The run waited for memory as long as the server allows. Nothing ran."""
+
+    code = "server_busy"
+
+
 class ServerUnavailableError(ShutfastError):
     """No server could be started or reached, or it went away during the call."""
 

@@ -86,7 +86,7 @@ class Endpoint:
         headers = {"Authorization": f"Bearer {self.token}".rstrip()}
         if isinstance(body, Mapping):
             headers["Content-Type"] = "application/json"
-            body = _encode_json(body)
+            body = encode_json(body)
         target = self.prefix + route
         if query:
             # File names need not be UTF-8.
@@ -168,7 +168,7 @@ class Reply:
         return body
 
 
-def _encode_json(body: Mapping[str, Any]) -> bytes:
+def encode_json(body: Mapping[str, Any]) -> bytes:
     try:
         return json.dumps(body, ensure_ascii=False).encode()
     except TypeError as error:

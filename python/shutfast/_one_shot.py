@@ -31,16 +31,33 @@ def run(code: str | None = None, **options: Unpack[OneShotOptions]) -> Result:
     return run_once(BLOCKING, Server(checked, is_direct=True), code, checked)
 
 
-def run_once(mode: BlockingMode, server: Server, code: str | None, run_options: Mapping[str, Any]) -> Result:
-    if "message" not in run_options:
-        refuse_sources(server.options, "send the code as a `message`, or remove `sources`")
-    request = build_request(server, code, run_options)
+def run_once(
+    mode: BlockingMode,
+    server: Server,
+    code: str | None,
+    run_options: Mapping[str, Any],
+    *,
+    paced: bool = False,
+) -> Result:
+    request = one_shot_request(server, code, run_options)
+    if paced:
+        request["paced"] = True
     if run_options.get("stateful"):
         # Only a persistent sandbox has an interpreter.
         with closing(Lifecycle(server.options, is_direct=server.is_direct)) as lifecycle:
             sandbox = lifecycle.start()
             route = f"{sandbox.route}/runs"
             return run_blocking(submit(mode, sandbox.server, route, request, run_options))
+    return run_blocking(submit(mode, server, "/v1/runs", request, run_options))
+
+
+def one_shot_request(server: Server, code: str | None, run_options: Mapping[str, Any]) -> dict[str, Any]:
+    if "message" not in run_options:
+        refuse_sources(server.options, "send the code as a `message`, or remove `sources`")
+    request = build_request(server, code, run_options)
+    if run_options.get("stateful"):
+        # The policy is chosen when its sandbox is created.
+        return request
     policy = server.policy_fields()
     policy["limits"] |= request["limits"]
-    return run_blocking(submit(mode, server, "/v1/runs", request | policy, run_options))
+    return request | policy

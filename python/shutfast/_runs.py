@@ -53,10 +53,14 @@ def build_request(server: Server, code: str | None, run_options: Mapping[str, An
         gate.setdefault("sources", [])
     if gate:
         request["extra_gate"] = gate
-    if any(f"on_{stream}" in run_options for stream in _STREAMS):
+    if has_output_callback(run_options):
         request["stream"] = True
     request["limits"] = server.timeout_field(run_options.get("timeout"))
     return request
+
+
+def has_output_callback(run_options: Mapping[str, Any]) -> bool:
+    return "on_stdout" in run_options or "on_stderr" in run_options
 
 
 def _require_interpreter(run_options: Mapping[str, Any]) -> None:
@@ -90,7 +94,7 @@ async def submit(
     if was_pending:
         answer = await _await_approval(mode, server, answer)
     result = result_from(answer)
-    output.check_size(len(result.stdout_bytes) + len(result.stderr_bytes))
+    check_output_size(len(result.stdout_bytes) + len(result.stderr_bytes), run_options)
     if was_pending:
         # The server does not stream a run that had to wait.
         for stream in _STREAMS:
@@ -108,16 +112,17 @@ class _OutputReceiver:
 
     async def deliver(self, stream: str, text: str) -> None:
         self._delivered_bytes += len(text.encode())
-        self.check_size(self._delivered_bytes)
+        check_output_size(self._delivered_bytes, self._run_options)
         name = f"on_{stream}"
         if text and name in self._run_options:
             await self._mode.call_back(name, self._run_options[name], text)
 
-    def check_size(self, size: int) -> None:
-        limit = self._run_options.get("download_limit")
-        if limit is not None and size > limit:
-            message = f"the code ran, but its output is larger than {limit} bytes"
-            raise TooLargeError(message, "raise `download_limit`, or cut the output with `output_limit`")
+
+def check_output_size(size: int, run_options: Mapping[str, Any]) -> None:
+    limit = run_options.get("download_limit")
+    if limit is not None and size > limit:
+        message = f"the code ran, but its output is larger than {limit} bytes"
+        raise TooLargeError(message, "raise `download_limit`, or cut the output with `output_limit`")
 
 
 async def _read_events(reply: Reply, output: _OutputReceiver) -> Result:
@@ -133,7 +138,7 @@ async def _read_events(reply: Reply, output: _OutputReceiver) -> Result:
 async def _await_approval(mode: Mode, server: Server, answer: Any) -> Any:
     route = f"/v1/runs/{answer['id']}"
     try:
-        await _decide(mode, server, answer["approval"])
+        await decide(mode, server, answer["approval"])
         while answer["outcome"] == "pending":
             answer = await server.endpoint.request(mode, "GET", route, wait="5m")
     except BaseException:
@@ -145,7 +150,7 @@ async def _await_approval(mode: Mode, server: Server, answer: Any) -> Any:
     return answer
 
 
-async def _decide(mode: Mode, server: Server, pending: Mapping[str, Any]) -> None:
+async def decide(mode: Mode, server: Server, pending: Mapping[str, Any]) -> None:
     approve = server.options.get("approve")
     if approve is None:
         if server.private:

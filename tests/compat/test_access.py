@@ -102,6 +102,8 @@ def test_these_tests_cover_every_borrowed_route(user):
     }
     tested = {route.split()[1] for table in (OWN, GENERAL) for rows in table.values() for route, _, _ in rows}
     # That one stands for all that is answered with "not supported".
+    # SandboxFusion's routes are in test_sandbox_fusion.py.
+    tested |= {"/sandbox-fusion/run_code", "/sandbox-fusion/{token}/run_code"}
     assert served - tested == {*OPEN, NEO + "/{path}"}
 
 

@@ -77,3 +77,41 @@ def test_a_batch_outlives_its_private_server(sleeper, workspace, meanwhile):
     lost, *rest = batch.result()
     assert isinstance(lost, shutfast.ServerUnavailableError)
     assert [result.stdout for result in rest] == ["0\n", "1\n", "2\n", "3\n"]
+
+
+@pytest.mark.parametrize("options", [{}, {"on_stdout": print}], ids=["streamed", "separate"])
+def test_busy_programs_do_not_time_each_other_out(options):
+    program = "import time\nend = time.process_time() + 0.2\nwhile time.process_time() < end: pass"
+    timeout = 5 if options else 2
+    results = shutfast.run_batch([program] * 32, timeout=timeout, concurrency=32, **options)
+    assert {result.outcome for result in results} == {"exited"}
+
+
+def test_each_program_gets_its_own_approval():
+    programs = [{"command": ["echo", word]} for word in ("yes", "no", "yes")]
+    asked = shutfast.run_batch(
+        programs, gate={"ask": ["echo"]}, approve=lambda approval: "yes" in approval.request["command"]
+    )
+    assert [type(each) for each in asked] == [shutfast.Result, shutfast.DeniedError, shutfast.Result]
+    unasked, plain = shutfast.run_batch([programs[0], "print(1)"], gate={"ask": ["echo"]})
+    assert ("nobody to ask" in unasked.message, plain.stdout) == (True, "1\n")
+
+
+def test_an_error_in_the_callers_function_ends_the_batch(sleeper):
+    def approve(_):
+        sleeper.wait_for(1)
+        raise ZeroDivisionError
+
+    programs = [{"command": sleeper.argv}, {"command": ["echo"]}]
+    with pytest.raises(ZeroDivisionError):
+        shutfast.run_batch(programs, concurrency=2, gate={"ask": ["echo"]}, approve=approve)
+    sleeper.wait_for(0)
+
+
+def test_a_batch_that_is_too_large_for_one_request_is_split():
+    counting = [{"command": ["wc", "-c"], "stdin": "," * 100_000 + "x" * n} for n in range(3)]
+    *counts, unsendable, long = shutfast.run_batch(
+        [*counting, {"code": "\ud800"}, "print('x' * 100)"], download_limit=50
+    )
+    assert [int(result.stdout) for result in counts] == [100_000, 100_001, 100_002]
+    assert (type(unsendable), type(long)) == (shutfast.InvalidRequestError, shutfast.TooLargeError)

@@ -33,6 +33,7 @@ def empty_archive() -> bytes:
 # A well-formed body and query for each route, so that only the token can be at fault.
 TENANT = {
     "POST /v1/runs": {"body": {"command": ["true"]}},
+    "POST /v1/batches": {"body": {"runs": [{"command": ["true"]}]}},
     "GET /v1/runs": {},
     "GET /v1/runs/{}": {},
     "POST /v1/runs/{}/cancel": {},

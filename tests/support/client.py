@@ -28,6 +28,7 @@ STATUS_OF = {
     "isolation_unavailable": 503,
     "audit_unavailable": 503,
     "shutting_down": 503,
+    "server_busy": 503,
 }
 
 
@@ -169,6 +170,22 @@ class Client:
 
     def sandbox_ids(self) -> list[str]:
         return [sandbox["id"] for sandbox in self.get("/v1/sandboxes").ok()["sandboxes"]]
+
+    @contextmanager
+    def batch(self, runs: list, **fields: object) -> Iterator[Iterator[tuple[str, dict]]]:
+        """Each event's name and data, as it comes."""
+        with self.open("POST", "/v1/batches", {"runs": runs, **fields}) as response:
+            assert response.headers.get_content_type() == "text/event-stream", Reply.of(response)
+            yield _events(response)
+
+    def batch_answers(self, runs: list, **fields: object) -> list[dict]:
+        """Each run's result or refusal, in the order of `runs`."""
+        with self.batch(runs, **fields) as events:
+            *answers, end = events
+        assert end[0] == "end", end
+        by_index = {data["index"]: data[name] for name, data in answers}
+        assert len(answers) == len(runs)
+        return [by_index[index] for index in range(len(runs))]
 
     def wait(self, run_id: str) -> dict:
         return self.get(f"/v1/runs/{run_id}", wait="30s").ok()

@@ -21,6 +21,7 @@ named_enum! {
         IsolationUnavailable = "isolation_unavailable",
         AuditUnavailable = "audit_unavailable",
         ShuttingDown = "shutting_down",
+        ServerBusy = "server_busy",
         SandboxLost = "sandbox_lost",
         Internal = "internal",
     }

@@ -40,7 +40,9 @@ pub use leading_folders::is_sandboxes_own;
 pub use registry::{Backends, auto_order, capabilities_for, capabilities_of};
 pub use shutfast_launcher::{PROXY, ResolvedPath, is_system_path};
 pub use shutfast_meter::tree::remove_tree;
-pub use shutfast_meter::{CheckReason, LimitStatus, disk_ceiling};
+pub use shutfast_meter::{
+    CheckReason, DemandSample, LimitStatus, MachineMemory, MemorySupply, disk_ceiling,
+};
 pub use shutfast_system::search_path::system_path;
 pub use spec::{FolderOwner, Root, SandboxSpec, Workspace};
 pub use starting::Starting;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use shutfast_api::Enforcement;
-use shutfast_meter::{CheckReason, LimitStatus};
+use shutfast_meter::{CheckReason, DemandSample, LimitStatus};
 
 /// An instance whose guest waits for work. Other crates get one only from `Starting::verify`, and only if the
 /// back end confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.
@@ -46,6 +46,10 @@ pub trait InstanceHandle: Send {
     /// False only if nothing can use more until the guest is sent a message.
     fn needs_watching(&self) -> io::Result<bool> {
         Ok(false)
+    }
+    /// What it asks of this machine now. That is nothing, where it cannot be measured.
+    fn sample_demand(&self) -> io::Result<DemandSample> {
+        Ok(DemandSample::default())
     }
     /// A host process that lives as long as anything in the instance does, if there is one.
     fn process_id(&self) -> Option<u32> {

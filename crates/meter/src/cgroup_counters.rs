@@ -17,12 +17,14 @@ pub fn memory_kills(cgroup: &Cgroup) -> io::Result<u64> {
     }
 }
 
-/// The memory that the cgroup is charged for and cannot give back. Only v1 has these counters.
+/// The memory that the cgroup is charged for and cannot give back.
 pub fn resident_bytes(cgroup: &Cgroup) -> io::Result<u64> {
-    let Some((folder, _)) = cgroup.folder_of(Controller::Memory) else {
-        return Ok(0);
+    let (folder, anonymous) = match cgroup.folder_of(Controller::Memory) {
+        Some((folder, CgroupVersion::V1)) => (folder, "rss"),
+        Some((folder, CgroupVersion::V2)) => (folder, "anon"),
+        None => return Ok(0),
     };
-    Ok(counter(folder, "memory.stat", "rss")? + counter(folder, "memory.stat", "shmem")?)
+    Ok(counter(folder, "memory.stat", anonymous)? + counter(folder, "memory.stat", "shmem")?)
 }
 
 /// How many forks the kernel has refused.

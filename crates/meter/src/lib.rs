@@ -3,8 +3,10 @@
 pub mod cgroup_counters;
 mod check;
 mod cpu_time;
+mod demand;
 mod disk;
 mod growth;
+mod machine_memory;
 mod memory;
 mod meter;
 mod open_files;
@@ -17,8 +19,10 @@ pub mod write_counter;
 
 pub use cgroup_counters::MemoryKills;
 pub use check::{CheckReason, LimitStatus};
+pub use demand::DemandSample;
 pub use disk::{DiskMeter, disk_ceiling};
 pub use growth::{ContainerGrantMeter, GrantMeter, PrivateUse};
+pub use machine_memory::{MachineMemory, MemorySupply};
 pub use memory::{IpcTables, SocketScope, SocketTable};
 pub use meter::Meter;
 pub use process_table::ProcessTable;

@@ -64,6 +64,10 @@ pub struct ServerSettings {
     pub shutdown_grace: HumanDuration,
     /// The most instances to keep ready for each tenant, profile and set of limits.
     pub pool: u8,
+    /// The memory that all sandboxes together may use. If absent, it follows what the machine has available.
+    pub memory_budget: Option<Size>,
+    /// How long a run waits for memory.
+    pub queue_timeout: HumanDuration,
     /// How long a run waits for a person.
     pub approval_timeout: HumanDuration,
     /// The address that is told of each new approval. Such addresses often hold a secret.
@@ -88,6 +92,8 @@ impl Default for ServerSettings {
             audit_retention: HumanDuration::MAX,
             shutdown_grace: HumanDuration(Duration::from_secs(10)),
             pool: 4,
+            memory_budget: None,
+            queue_timeout: HumanDuration(Duration::from_secs(120)),
             approval_timeout: HumanDuration(HOUR / 4),
             webhook_url: None,
             webhook_secret_file: None,

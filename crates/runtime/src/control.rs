@@ -1,12 +1,13 @@
 //! The handle with which other threads steer a run and look at its output so far.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 use rustix::process::Signal;
 use shutfast_protocol::TerminalSize;
 
 use crate::capture::Capture;
+use crate::gauge::DemandGauge;
 use crate::process::{ProcessControl, Subscriber};
 
 /// Steers a run from any thread. It is made before the run, so that a cancel can come at any point.
@@ -15,14 +16,14 @@ pub struct RunControl(Arc<SharedRunState>);
 
 #[derive(Default)]
 struct SharedRunState {
+    /// Input and the terminal belong to the first process.
+    first: OnceLock<ProcessControl>,
     processes: Mutex<RunProcesses>,
     capture: Mutex<Capture>,
 }
 
 #[derive(Default)]
 struct RunProcesses {
-    /// Input and the terminal belong to the first process.
-    first: Option<ProcessControl>,
     current: Option<ProcessControl>,
     takes_input: bool,
     /// The signal that the run was cancelled with.
@@ -36,13 +37,13 @@ impl RunControl {
         if let Some(signal) = processes.cancelled_by {
             process.cancel(signal);
         }
-        processes.first.get_or_insert_with(|| process.clone());
+        self.0.first.get_or_init(|| process.clone());
         processes.current = Some(process.clone());
         processes.takes_input |= takes_input;
     }
 
-    fn first(&self) -> Option<ProcessControl> {
-        self.0.processes.lock().first.clone()
+    fn first(&self) -> Option<&ProcessControl> {
+        self.0.first.get()
     }
 
     fn current(&self) -> Option<ProcessControl> {
@@ -57,6 +58,15 @@ impl RunControl {
     /// Subscribes to the process in progress. `None` until the run has started one.
     pub fn subscribe(&self) -> Option<Subscriber> {
         Some(self.current()?.subscribe())
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.0.first.get().is_some()
+    }
+
+    /// The gauge of the run's instance. `None` until the run has started a process.
+    pub fn gauge(&self) -> Option<DemandGauge> {
+        Some(self.0.first.get()?.gauge())
     }
 
     /// Whether the run has started, with its standard input left open.

@@ -55,6 +55,8 @@ pub enum InstanceLossCause {
     DiskLimitPassed,
     /// Killing the runs did not bring the instance back within its limits.
     StayedOverLimit,
+    /// The server's sandboxes together passed its memory budget.
+    Evicted,
     MonitorPanicked,
     /// A system call failed on the host, or a frame could not be decoded. This holds the error's text.
     Io(String),
@@ -75,6 +77,9 @@ impl fmt::Display for InstanceLossCause {
             Self::KillIgnored => "a run's processes would not end",
             Self::DiskLimitPassed => "it passed its disk limit",
             Self::StayedOverLimit => "it stayed over its memory or disk limit",
+            Self::Evicted => {
+                "the server ran out of memory, and this was the largest sandbox of the tenant that used most"
+            }
             Self::MonitorPanicked => "its monitor failed",
             Self::Io(error) => error,
         })

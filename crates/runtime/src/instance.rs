@@ -15,6 +15,7 @@ use shutfast_egress::Proxy;
 use shutfast_protect::Guard;
 use shutfast_protocol::{HostMessage, ProcessId};
 
+use crate::gauge::DemandGauge;
 use crate::link::GuestLink;
 
 /// Long, because the guest shares its CPU limit with the workload, and a wrong verdict loses state.
@@ -98,6 +99,10 @@ impl Instance {
             Some(mut guard) if !self.was_hung_up() => guard.recheck(),
             _ => Ok(()),
         }
+    }
+
+    pub fn gauge(&self) -> DemandGauge {
+        DemandGauge::new(&self.link)
     }
 
     pub fn next_process_id(&self) -> ProcessId {

@@ -15,6 +15,7 @@ use rustix::event::EventfdFlags;
 use shutfast_api::Error;
 use shutfast_protocol::{self, HostMessage, Lifetime, ProcessId, Stream};
 
+use crate::demand::DemandHistory;
 use crate::exit::{ProcessExit, StopReason};
 use crate::output::{FlowViolation, OutputBuffer};
 
@@ -37,6 +38,7 @@ pub struct GuestLink {
     /// Since when no process has been in progress. No process starts while this is locked.
     pub(crate) idle_since: Mutex<Option<Instant>>,
     pub(crate) idle_ended: Condvar,
+    pub(crate) demand: Mutex<DemandHistory>,
     /// An eventfd that tells the monitor that a deadline has changed.
     pub(crate) monitor_wakeup: OwnedFd,
 }
@@ -124,6 +126,7 @@ impl GuestLink {
             disk_used: Mutex::new(None),
             idle_since: Mutex::new(Some(Instant::now())),
             idle_ended: Condvar::new(),
+            demand: Mutex::new(DemandHistory::new()),
             monitor_wakeup: rustix::event::eventfd(0, flags)?,
         })
     }
@@ -171,6 +174,7 @@ impl GuestLink {
             return false;
         };
         processes.insert(id, entry);
+        self.demand.lock().note_process_start();
         true
     }
 

@@ -18,6 +18,7 @@ use shutfast_protocol::{
     MAX_GUEST_MESSAGE_BYTES, ProcessId, Stream,
 };
 
+use crate::demand::InstanceActivity;
 use crate::exit::InstanceLossCause::{self, ProtocolViolation};
 use crate::exit::{InstanceLoss, ProcessExit, StopReason};
 use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
@@ -93,7 +94,8 @@ impl Monitor {
                     Some(_) => BUSY_CHECK_INTERVAL,
                 });
             }
-            let has_messages = self.wait(earliest(next_deadline, self.next_check))?;
+            let next_look = earliest(self.next_check, self.follow_demand()?);
+            let has_messages = self.wait(earliest(next_deadline, next_look))?;
             if has_messages {
                 let is_open = messages.fill(self.link.channel.as_fd())?;
                 if !is_open {
@@ -111,6 +113,41 @@ impl Monitor {
             }
         }
         Ok(())
+    }
+
+    /// Takes a sample for the server's queue if one is due, and says when the next is.
+    fn follow_demand(&self) -> Result<Option<Instant>, InstanceLossCause> {
+        let began = Instant::now();
+        let history = self.link.demand.lock();
+        if history.is_evicted {
+            return Err(InstanceLossCause::Evicted);
+        }
+        if history.next_sample().is_none_or(|due| due > began) {
+            return Ok(history.next_sample());
+        }
+        drop(history);
+        let sampled = self
+            .activity()
+            .and_then(|activity| Ok((self.handle.sample_demand()?, activity)));
+        let mut history = self.link.demand.lock();
+        match sampled {
+            Ok((sample, activity)) => history.record(sample, began, activity),
+            Err(error) => {
+                tracing::warn!(%error, "a sandbox's use of the machine could not be measured");
+                history.postpone();
+            }
+        }
+        Ok(history.next_sample())
+    }
+
+    fn activity(&self) -> io::Result<InstanceActivity> {
+        Ok(if self.link.has_processes() {
+            InstanceActivity::Running
+        } else if self.handle.needs_watching()? {
+            InstanceActivity::Leftovers
+        } else {
+            InstanceActivity::Empty
+        })
     }
 
     fn kill_instance(&mut self) -> Result<(), InstanceLossCause> {

@@ -19,6 +19,7 @@ use shutfast_protocol::{
 };
 
 use crate::exit::{ProcessExit, StopReason};
+use crate::gauge::DemandGauge;
 use crate::instance::Instance;
 use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
 use crate::output::{OutputBuffer, OutputChunk, ReaderId};
@@ -212,6 +213,10 @@ impl GrantCheck {
 }
 
 impl ProcessControl {
+    pub(crate) fn gauge(&self) -> DemandGauge {
+        DemandGauge::new(&self.link)
+    }
+
     /// The process's number in its instance. It is not a pid.
     pub fn id(&self) -> ProcessId {
         self.id

@@ -20,6 +20,9 @@ use crate::request::RunData;
 
 /// Hears of a run as it goes. It may block, which slows the run but does not delay its deadline.
 pub trait Observer: Send {
+    /// Called if the run must wait for room on a server, before it starts.
+    fn queued(&mut self) {}
+
     /// Called once, before any output, for every run that gives a result.
     fn started(&mut self, _: &Enforcement) {}
 

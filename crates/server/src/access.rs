@@ -28,7 +28,9 @@ impl RouteAccess {
         match route {
             "/healthz" | "/readyz" | "/openapi.json" => Self::Open,
             "/v1/runtime" | NO_ROUTE => Self::AnyToken,
-            _ if beneath(&["/v1/runs", "/v1/sandboxes", "/v1/snapshots"]) => Self::Role(Role::Run),
+            _ if beneath(&["/v1/runs", "/v1/batches", "/v1/sandboxes", "/v1/snapshots"]) => {
+                Self::Role(Role::Run)
+            }
             _ if beneath(&["/v1/approvals"]) => Self::Role(Role::Approve),
             _ => Self::Role(Role::Admin),
         }

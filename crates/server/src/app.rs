@@ -46,11 +46,12 @@ impl App {
             transport = Some(Transport::new(settings, listen_flag)?);
             Ok(())
         })?;
+        let metrics = Metrics::new().with_queue(service.runs().queue().clone());
         Ok(Arc::new(Self {
             service,
             transport: RwLock::new(transport.expect("the service checked its config")),
             listen_flag,
-            metrics: Metrics::new(),
+            metrics,
             run_ended: Notify::new(),
             approvals_changed: Notify::new(),
             run_tasks: RunTasks::default(),

@@ -47,9 +47,10 @@ pub(crate) fn http_status(code: Code) -> StatusCode {
         Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Code::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
         Code::SandboxLost | Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
-        Code::IsolationUnavailable | Code::AuditUnavailable | Code::ShuttingDown => {
-            StatusCode::SERVICE_UNAVAILABLE
-        }
+        Code::IsolationUnavailable
+        | Code::AuditUnavailable
+        | Code::ShuttingDown
+        | Code::ServerBusy => StatusCode::SERVICE_UNAVAILABLE,
     }
 }
 
@@ -64,7 +65,7 @@ impl IntoResponse for ApiError {
             Code::Unauthorized => {
                 headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
             }
-            Code::QuotaExceeded | Code::ShuttingDown => {
+            Code::QuotaExceeded | Code::ShuttingDown | Code::ServerBusy => {
                 headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
             }
             _ => {}

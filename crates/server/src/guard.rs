@@ -54,7 +54,7 @@ pub(crate) async fn guard(
 
     let handler = |request| async { compat::reshape_error(protocol, next.run(request).await) };
     let mut who = None;
-    let answered = match guard.authenticate(request.headers(), access) {
+    let answered = match guard.authenticate(&request, access) {
         Ok(Some(token)) => {
             who = Some(token.clone());
             guard.answer(token, &route, access, request, handler).await
@@ -96,16 +96,15 @@ pub(crate) async fn guard(
 
 impl RequestGuard {
     /// Returns the request's token, or `None` if the route is open to all.
-    fn authenticate(
-        &self,
-        headers: &HeaderMap,
-        access: RouteAccess,
-    ) -> Result<Option<Token>, Error> {
+    fn authenticate(&self, request: &Request, access: RouteAccess) -> Result<Option<Token>, Error> {
+        let headers = request.headers();
         check_header_size(headers)?;
         if access == RouteAccess::Open {
             return Ok(None);
         }
-        let Some(secret) = bearer_token(headers) else {
+        let protocol = compat::protocol_of(request.uri().path());
+        let in_url = protocol.and_then(|protocol| protocol.token_in_url?(request.uri()));
+        let Some(secret) = bearer_token(headers).or(in_url.as_deref()) else {
             let remedy = "send `Authorization: Bearer TOKEN`; the operator makes one with `shutfast token create`";
             return Err(Error::new(
                 Code::Unauthorized,
@@ -125,7 +124,11 @@ impl RequestGuard {
         mut request: Request,
         handler: impl FnOnce(Request) -> F,
     ) -> Result<Response, Error> {
-        let permit = self.app.service.quotas().admit_request(&token)?;
+        let quotas = self.app.service.quotas();
+        let permit = match compat::protocol_of(request.uri().path()) {
+            Some(protocol) if protocol.is_patient => quotas.admit_patient_request(&token)?,
+            _ => quotas.admit_request(&token)?,
+        };
         if let RouteAccess::Role(needed) = access {
             check_role(&token, needed)?;
         }

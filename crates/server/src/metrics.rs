@@ -1,5 +1,6 @@
 //! Prometheus metrics. No label holds anything that a caller chose.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
@@ -8,6 +9,9 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use shutfast_api::{Code, Outcome};
+use shutfast_service::RunQueue;
+
+use crate::queue_metrics::QueueMetrics;
 
 type LabelledMetric<const N: usize, M> = Family<[(&'static str, String); N], M>;
 
@@ -73,10 +77,21 @@ impl Metrics {
             .get_or_create(&[("route", route.into())])
             .observe(took.as_secs_f64());
         if let Some(code) = refused {
-            self.refusals
-                .get_or_create(&[("code", code.to_string())])
-                .inc();
+            self.count_refusal(code);
         }
+    }
+
+    pub fn count_refusal(&self, code: Code) {
+        self.refusals
+            .get_or_create(&[("code", code.to_string())])
+            .inc();
+    }
+
+    /// Adds metrics that are read from `queue` at each scrape.
+    pub fn with_queue(mut self, queue: Arc<RunQueue>) -> Self {
+        self.registry
+            .register_collector(Box::new(QueueMetrics(queue)));
+        self
     }
 
     pub fn count_run(&self, outcome: Outcome) {

@@ -2,9 +2,12 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
 
 use shutfast_api::Error;
-use tokio::sync::watch;
+use shutfast_service::RunHandle;
+use tokio::sync::{oneshot, watch};
 use tokio::task::block_in_place;
 
 use crate::error::internal_error;
@@ -24,18 +27,46 @@ impl RunTasks {
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
-        let alive = self.alive.subscribe();
-        let task = tokio::spawn(async move {
-            let _alive = alive;
-            let mut run = pin!(run);
-            poll_fn(|context| block_in_place(|| run.as_mut().poll(context))).await
-        });
+        let task = tokio::spawn(drive(run, self.alive.subscribe()));
         // The task fails only if it panics, which the panic hook logs, or if the server is stopping.
         async { task.await.unwrap_or_else(|_| Err(internal_error())) }
+    }
+
+    /// As [`Self::spawn`], but on a thread of its own, which is quicker for a short run. If the run has to
+    /// queue, it gives the thread up and goes on as a task.
+    pub fn spawn_on_thread<T, F>(
+        &self,
+        handle: Arc<RunHandle>,
+        run: F,
+    ) -> impl Future<Output = Result<T, Error>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, Error>> + Send + 'static,
+    {
+        let (sender, ended) = oneshot::channel();
+        // The send fails only if the caller has hung up.
+        let mut run = Box::pin(async move { drop(sender.send(run.await)) });
+        let alive = self.alive.clone();
+        tokio::task::spawn_blocking(move || {
+            let until_queued = poll_fn(|context| match run.as_mut().poll(context) {
+                Poll::Pending if handle.is_queued() => Poll::Ready(true),
+                polled => polled.map(|()| false),
+            });
+            let is_queued = pollster::block_on(until_queued);
+            if is_queued {
+                tokio::spawn(drive(run, alive.subscribe()));
+            }
+        });
+        async { ended.await.unwrap_or_else(|_| Err(internal_error())) }
     }
 
     /// Completes when no task is left.
     pub async fn all_ended(&self) {
         self.alive.closed().await;
     }
+}
+
+async fn drive<F: Future>(run: F, _alive: watch::Receiver<()>) -> F::Output {
+    let mut run = pin!(run);
+    poll_fn(|context| block_in_place(|| run.as_mut().poll(context))).await
 }

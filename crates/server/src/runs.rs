@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shutfast_api::Error;
 use shutfast_runtime::Observer;
-use shutfast_service::{DueRun, Executed, Lookup, RunHandle, RunRequest};
+use shutfast_service::{DueRun, Executed, Lookup, Permit, RunHandle, RunRequest};
 use shutfast_store::Token;
 use tokio::time::{Instant, timeout_at};
 
@@ -20,16 +20,6 @@ impl Drop for CancelOnDrop {
 }
 
 impl App {
-    /// Does [`Self::run`] on this thread, and blocks until that has ended.
-    pub(crate) fn execute(
-        &self,
-        run: &Arc<RunHandle>,
-        request: RunRequest,
-        observer: &mut dyn Observer,
-    ) -> Result<Executed, Error> {
-        pollster::block_on(self.run(run, request, observer))
-    }
-
     /// Starts [`Self::run`] as a task, which holds no thread while the program runs.
     pub(crate) fn spawn_run<O: Observer + 'static>(
         self: &Arc<Self>,
@@ -39,7 +29,7 @@ impl App {
     ) -> impl Future<Output = Result<Executed, Error>> + use<O> {
         let app = self.clone();
         self.run_tasks
-            .spawn(async move { app.run(&run, request, &mut observer).await })
+            .spawn(async move { app.run(&run, request, None, &mut observer).await })
     }
 
     /// Starts an approved run as a task, which holds no thread while the program runs.
@@ -58,13 +48,18 @@ impl App {
     }
 
     /// Gates and runs a request, then wakes those who wait for it. Polling this may block.
-    async fn run(
+    pub(crate) async fn run(
         &self,
         run: &Arc<RunHandle>,
         request: RunRequest,
+        permit: Option<Permit>,
         observer: &mut dyn Observer,
     ) -> Result<Executed, Error> {
-        let executed = self.service.runs().run(run, request, observer).await;
+        let executed = self
+            .service
+            .runs()
+            .run(run, request, permit, observer)
+            .await;
         self.run_ended.notify_waiters();
         match &executed {
             Ok(Executed::Ended(ended)) => self.metrics.count_run(ended.result.outcome),

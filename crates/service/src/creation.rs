@@ -7,6 +7,7 @@ use shutfast_store::{Label, SandboxExpiry, SandboxRecord, Token, new_id};
 
 use crate::lifecycle::Lifecycle;
 use crate::lifetimes::at_most;
+use crate::quota::Permit;
 use crate::request::NewSandbox;
 use crate::sandbox::Sandbox;
 use crate::sandboxes::{SandboxInfo, Sandboxes};
@@ -18,12 +19,32 @@ impl Sandboxes {
         self.create_with_label(who, request, None)
     }
 
+    /// For a caller who has waited for a place in the tenant's concurrent runs.
+    pub fn create_with_permit(
+        &self,
+        who: &Token,
+        request: NewSandbox,
+        permit: Permit,
+    ) -> Result<SandboxInfo, Error> {
+        self.create_as_asked(who, request, None, Some(permit))
+    }
+
     /// If the tenant already has a sandbox with this label, that one is returned as it is.
     pub(crate) fn create_with_label(
         &self,
         who: &Token,
         request: NewSandbox,
         label: Option<Label>,
+    ) -> Result<SandboxInfo, Error> {
+        self.create_as_asked(who, request, label, None)
+    }
+
+    fn create_as_asked(
+        &self,
+        who: &Token,
+        request: NewSandbox,
+        label: Option<Label>,
+        permit: Option<Permit>,
     ) -> Result<SandboxInfo, Error> {
         let settings = self.settings.get();
         let sandbox = Arc::new(new_sandbox(&settings, who, &request, label)?);
@@ -35,7 +56,7 @@ impl Sandboxes {
             }),
             None => None,
         };
-        let _permit = self.quotas.begin_work(who)?;
+        let _permit = permit.map_or_else(|| self.quotas.begin_work(who), Ok)?;
         let _in_use = sandbox.mark_in_use();
         let quota = settings.config.tenant(&who.tenant).sandboxes.0;
         if let Reservation::Existing(earlier) = self.reserve(&sandbox, quota)? {

@@ -8,6 +8,7 @@ use serde::Serialize;
 use shutfast_api::{Code, Error, Outcome, Time};
 use shutfast_runtime::RunControl;
 use shutfast_store::{Approval, Token, new_id};
+use tokio::sync::Notify;
 use utoipa::ToSchema;
 
 use crate::sandbox::Halt;
@@ -22,6 +23,8 @@ pub struct RunHandle {
     /// Present if the run was cancelled because its whole sandbox was being ended.
     halted: Mutex<Option<Halt>>,
     met_shutdown: AtomicBool,
+    is_queued: AtomicBool,
+    on_cancel: Notify,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -30,6 +33,9 @@ pub struct RunSummary {
     pub(crate) sandbox: Option<String>,
     background: bool,
     pub(crate) started_at: Time,
+    /// True while it waits for memory or a CPU, and otherwise absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queued: Option<bool>,
 }
 
 /// A run that has not ended, with its output so far.
@@ -88,6 +94,7 @@ impl RunHandle {
             sandbox,
             background,
             started_at: Time::now(),
+            queued: None,
         };
         Arc::new(Self {
             who,
@@ -95,11 +102,17 @@ impl RunHandle {
             control: RunControl::default(),
             halted: Mutex::default(),
             met_shutdown: AtomicBool::new(false),
+            is_queued: AtomicBool::new(false),
+            on_cancel: Notify::new(),
         })
     }
 
     pub fn id(&self) -> &str {
         &self.summary.id
+    }
+
+    pub fn caller(&self) -> &Token {
+        &self.who
     }
 
     pub(crate) fn is_background(&self) -> bool {
@@ -108,6 +121,28 @@ impl RunHandle {
 
     pub fn cancel(&self) {
         self.control.kill();
+        self.on_cancel.notify_one();
+    }
+
+    /// Completes once the run has been cancelled. Only one task may wait for this.
+    pub(crate) async fn cancelled(&self) {
+        self.on_cancel.notified().await;
+    }
+
+    /// Whether it is waiting for memory or a CPU.
+    pub fn is_queued(&self) -> bool {
+        self.is_queued.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn set_queued(&self, is_queued: bool) {
+        self.is_queued.store(is_queued, Ordering::SeqCst);
+    }
+
+    pub(crate) fn current_summary(&self) -> RunSummary {
+        RunSummary {
+            queued: self.is_queued().then_some(true),
+            ..self.summary.clone()
+        }
     }
 
     /// Cancels the run because its whole sandbox is being ended.

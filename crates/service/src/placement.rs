@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use shutfast_api::{Error, HumanDuration};
+use shutfast_api::{Code, Error, HumanDuration};
 use shutfast_policy::{LimitChanges, Limits, Policy};
 use shutfast_runtime::{Admitted, ExecMode, Judged, Lifetime, RunData, RunPlan};
 
 use crate::handle::RunHandle;
+use crate::ledger::Pace;
 use crate::profile::Profile;
 use crate::request::RunRequest;
 use crate::sandbox::Sandbox;
 use crate::sandboxes::Sandboxes;
 use crate::settings::VerifiedSettings;
+use crate::widening::allows_all_of;
 
 /// Where a run would go, under which policy, and what it brings.
 pub(crate) struct Placement {
@@ -23,6 +25,7 @@ pub(crate) struct Placement {
     /// The policy's limits, with the run's own timeout and output limit.
     pub limits: Limits,
     mode: ExecMode,
+    pub pace: Option<Pace>,
     pub input: RunData,
     /// What the audit log says of the run.
     pub details: Value,
@@ -87,10 +90,27 @@ impl Placement {
             policy,
             limits,
             mode,
+            pace: (request.paced == Some(true)).then_some(request.pace),
             input,
             details,
         };
         Ok((placement, judged))
+    }
+
+    /// Fails if a reload has withdrawn anything from the profile since the run was placed.
+    pub fn check_still_allowed(
+        &self,
+        settings: &VerifiedSettings,
+        tenant: &str,
+    ) -> Result<(), Error> {
+        let profile = settings.profile(tenant, Some(&self.profile.name))?;
+        if Arc::ptr_eq(&profile, &self.profile)
+            || allows_all_of(&profile.policy, &self.profile.policy)
+        {
+            return Ok(());
+        }
+        let message = "nothing ran: the run's profile was changed while it waited";
+        Err(Error::new(Code::Conflict, message, "send it again"))
     }
 
     pub fn plan(&self, admitted: Admitted) -> Result<RunPlan, Error> {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use shutfast_api::{Cause, Error};
 use shutfast_backends::Backends;
-use shutfast_policy::{Role, ServerSettings};
+use shutfast_policy::{Limits, Role, ServerSettings};
 use shutfast_store::{Actor, Store, Token};
 
 use crate::approvals::Approvals;
@@ -39,6 +39,16 @@ impl Profiles {
     /// What the server offers this token.
     pub fn runtime_info(&self, who: &Token) -> RuntimeInfo {
         self.settings.get().runtime_info(who)
+    }
+
+    /// The limits of the tenant's default profile.
+    pub fn default_limits(&self, who: &Token) -> Result<Limits, Error> {
+        Ok(self
+            .settings
+            .get()
+            .profile(&who.tenant, None)?
+            .policy
+            .limits)
     }
 
     /// Changes nothing unless `check` accepts the new config, every profile is verified, and the change

@@ -1,6 +1,7 @@
 //! Admits requests and work, by how much each tenant has in use and how fast it is asking.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -8,6 +9,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use shutfast_api::{Code, Error};
 use shutfast_store::Token;
+use tokio::sync::Notify;
 
 use crate::descriptors::max_requests_per_tenant;
 use crate::errors::shutting_down;
@@ -18,6 +20,8 @@ const MAX_RECORDED_REFUSALS_PER_SECOND: u32 = 20;
 const REFUSAL_BURST: u32 = 200;
 /// This leaves room to cancel or look at runs while every run is waited for.
 const SPARE_REQUESTS: u64 = 64;
+/// A quarter of the server's connections.
+const MAX_PATIENT_REQUESTS: u64 = 2048;
 
 /// What each tenant has in use.
 pub struct Quotas {
@@ -32,7 +36,9 @@ type TenantAccounts = Mutex<HashMap<String, Account>>;
 #[derive(Default)]
 struct Account {
     open_requests: u64,
+    patient_requests: u64,
     runs: u64,
+    run_ended: Arc<Notify>,
     file_calls: u64,
     requests: LeakyBucket,
     refusals: LeakyBucket,
@@ -56,6 +62,7 @@ pub struct Permit {
 #[derive(Clone, Copy)]
 enum PermitKind {
     Request,
+    PatientRequest,
     Run,
     FileCall,
 }
@@ -64,6 +71,7 @@ impl Account {
     fn count_of(&mut self, kind: PermitKind) -> &mut u64 {
         match kind {
             PermitKind::Request => &mut self.open_requests,
+            PermitKind::PatientRequest => &mut self.patient_requests,
             PermitKind::Run => &mut self.runs,
             PermitKind::FileCall => &mut self.file_calls,
         }
@@ -100,25 +108,48 @@ impl Quotas {
         let settings = self.settings.get();
         let allowed = settings.config.tenant(&who.tenant);
         let rate = allowed.requests_per_second.0;
-        let mut max_open = 4 * u64::from(allowed.concurrent_runs.0) + SPARE_REQUESTS;
-        if settings.descriptor_shares.is_some() {
-            max_open = max_open.min(max_requests_per_tenant());
+        let max_open = 4 * u64::from(allowed.concurrent_runs.0) + SPARE_REQUESTS;
+        if !self.with_account(&who.tenant, |account| account.requests.admit(rate, rate)) {
+            return Err(exceeded(rate.into(), "requests a second", "slow down"));
         }
-        self.with_account(&who.tenant, |account| {
-            if !account.requests.admit(rate, rate) {
-                return Err(exceeded(rate.into(), "requests a second", "slow down"));
+        self.open_request(who, PermitKind::Request, max_open)
+    }
+
+    /// Counts a request that will wait for its turn to run. Waiting holds its rate down.
+    pub fn admit_patient_request(&self, who: &Token) -> Result<Permit, Error> {
+        self.open_request(who, PermitKind::PatientRequest, MAX_PATIENT_REQUESTS)
+    }
+
+    /// On a shared server, requests of both kinds must also fit in the tenant's share of the connections.
+    fn open_request(&self, who: &Token, kind: PermitKind, max: u64) -> Result<Permit, Error> {
+        let permit = self.take(who, kind, max, "open requests")?;
+        if self.settings.get().descriptor_shares.is_some() {
+            let share = max_requests_per_tenant();
+            let open = self.with_account(&who.tenant, |account| {
+                account.open_requests + account.patient_requests
+            });
+            if open > share {
+                return Err(exceeded(share, "open requests", "wait for one to end"));
             }
-            if account.open_requests >= max_open {
-                return Err(exceeded(max_open, "open requests", "wait for one to end"));
+        }
+        Ok(permit)
+    }
+
+    /// Waits for a place among the tenant's concurrent runs. This never blocks, and has no time limit.
+    pub async fn wait_for_work(&self, who: &Token) -> Result<Permit, Error> {
+        let run_ended = self.with_account(&who.tenant, |account| account.run_ended.clone());
+        loop {
+            let mut ended = pin!(run_ended.notified());
+            ended.as_mut().enable();
+            match self.begin_work(who) {
+                Err(error) if error.code == Code::QuotaExceeded => ended.await,
+                begun => return begun,
             }
-            account.open_requests += 1;
-            Ok(())
-        })?;
-        Ok(self.permit(who, PermitKind::Request))
+        }
     }
 
     /// Counts a run, or the creation of a sandbox, against its tenant's concurrent runs.
-    pub(crate) fn begin_work(&self, who: &Token) -> Result<Permit, Error> {
+    pub fn begin_work(&self, who: &Token) -> Result<Permit, Error> {
         self.begin(who, PermitKind::Run, "concurrent runs")
     }
 
@@ -131,6 +162,10 @@ impl Quotas {
         self.check_open()?;
         let settings = self.settings.get();
         let max = u64::from(settings.config.tenant(&who.tenant).concurrent_runs.0);
+        self.take(who, kind, max, what)
+    }
+
+    fn take(&self, who: &Token, kind: PermitKind, max: u64, what: &str) -> Result<Permit, Error> {
         self.with_account(&who.tenant, |account| {
             let count = account.count_of(kind);
             if *count >= max {
@@ -145,6 +180,9 @@ impl Quotas {
     /// Refuses all work from now on.
     pub(crate) fn start_draining(&self) {
         self.is_draining.store(true, Ordering::SeqCst);
+        for account in self.accounts.lock().values() {
+            account.run_ended.notify_waiters();
+        }
     }
 
     pub(crate) fn check_open(&self) -> Result<(), Error> {
@@ -201,6 +239,9 @@ impl Drop for Permit {
     fn drop(&mut self) {
         if let Some(account) = self.accounts.lock().get_mut(&self.tenant) {
             *account.count_of(self.kind) -= 1;
+            if matches!(self.kind, PermitKind::Run) {
+                account.run_ended.notify_one();
+            }
         }
     }
 }

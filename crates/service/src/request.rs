@@ -15,12 +15,13 @@ use shutfast_store::digest;
 use utoipa::ToSchema;
 
 use crate::calls::{check_path, parse_mode};
+use crate::ledger::Pace;
 
 const MAX_FILES: usize = 1000;
 const MAX_SOURCE_BYTES: usize = 256;
 
 /// Give `command`, `code` or `message`.
-#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RunRequest {
     /// A program and its arguments. No shell is involved.
@@ -58,9 +59,14 @@ pub struct RunRequest {
     pub stream: Option<bool>,
     /// Answer at once with the pending run.
     pub background: Option<bool>,
+    /// Wait for a free CPU before starting, as the runs of a batch do.
+    pub paced: Option<bool>,
+    /// How much of a CPU to wait for, which only the server chooses.
+    #[serde(skip)]
+    pub pace: Pace,
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewFile {
     pub path: String,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use shutfast_api::{Error, Outcome, RunResult};
+use shutfast_backends::capabilities_for;
 use shutfast_policy::Verdict;
 use shutfast_runtime::{Judged, Observer, RunPlan, lost};
 use shutfast_store::{Approval, Store, StoredAnswer, Token};
@@ -12,6 +13,7 @@ use crate::errors::{log_if_failed, not_found};
 use crate::handle::{PendingRun, RunHandle, RunSummary};
 use crate::one_shot::OneShotInstances;
 use crate::placement::Placement;
+use crate::queue::RunQueue;
 use crate::quota::{Permit, Quotas};
 use crate::request::RunRequest;
 use crate::run_table::RunTable;
@@ -43,6 +45,7 @@ pub struct Runs {
     pub(crate) store: Arc<Store>,
     pub(crate) settings: Arc<CurrentSettings>,
     pub(crate) quotas: Arc<Quotas>,
+    pub(crate) queue: Arc<RunQueue>,
     pub(crate) approvals: Arc<Approvals>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) one_shot: Arc<OneShotInstances>,
@@ -51,17 +54,20 @@ pub struct Runs {
 impl Runs {
     /// Takes a request through the gate, and runs and records it unless a person must decide first.
     ///
-    /// The future holds no thread while the program runs. Its other work blocks, so it must be polled on a
+    /// `permit` is its place in the tenant's quota, if the caller has waited for one.
+    ///
+    /// The future holds no thread while the run is queued or its program runs. Its other work blocks, so it must be polled on a
     /// thread that may block. It must be polled to its end, which [`RunHandle::cancel`] brings forward.
     pub async fn run(
         &self,
         handle: &Arc<RunHandle>,
         request: RunRequest,
+        permit: Option<Permit>,
         observer: &mut dyn Observer,
     ) -> Result<Executed, Error> {
         let who = &handle.who;
         // The quota is taken first, since the gate's work can be long.
-        let permit = self.quotas.begin_work(who)?;
+        let permit = permit.map_or_else(|| self.quotas.begin_work(who), Ok)?;
         let (mut placement, judged) = self.place(handle, &request)?;
         match judged.decision.verdict {
             Verdict::Ask => {
@@ -123,8 +129,39 @@ impl Runs {
         permit: Permit,
         observer: &mut dyn Observer,
     ) -> Result<Ended, Error> {
+        let ran = self.queue_and_run(handle, placement, plan, observer).await;
+        let ended = self.record_end(handle, ran);
+        drop(permit);
+        self.table.lock().remove(handle.id());
+        ended
+    }
+
+    async fn queue_and_run(
+        &self,
+        handle: &RunHandle,
+        placement: Placement,
+        plan: RunPlan,
+        observer: &mut dyn Observer,
+    ) -> Result<RunResult, Error> {
+        // A sandbox does not become idle while a run waits for it.
+        let sandbox = placement.sandbox.clone();
+        let _in_use = sandbox.as_ref().map(|sandbox| sandbox.mark_in_use());
+        let mut _place = None;
+        // A sandbox on another machine takes nothing of this one.
+        if capabilities_for(&plan.policy).is_local {
+            let memory = plan.limits.memory.0;
+            _place = Some(
+                self.queue
+                    .enter(handle, memory, placement.pace, observer)
+                    .await?,
+            );
+        }
+        // A persistent sandbox makes this check itself, against its own limits.
+        if sandbox.is_none() {
+            placement.check_still_allowed(&self.settings.get(), &handle.who.tenant)?;
+        }
         let input = placement.input;
-        let ran = match placement.sandbox {
+        match placement.sandbox {
             Some(sandbox) => {
                 self.sandboxes
                     .run(handle, &sandbox, plan, input, observer)
@@ -136,11 +173,7 @@ impl Runs {
                     .run(handle, &profile, plan, input, observer)
                     .await
             }
-        };
-        let ended = self.record_end(handle, ran);
-        drop(permit);
-        self.table.lock().remove(handle.id());
-        ended
+        }
     }
 
     fn record_end(
@@ -215,6 +248,10 @@ impl Runs {
             .cloned()
     }
 
+    pub fn queue(&self) -> &Arc<RunQueue> {
+        &self.queue
+    }
+
     /// The number of runs in progress, of all tenants.
     pub fn count(&self) -> usize {
         self.table.lock().len()
@@ -238,7 +275,7 @@ impl Runs {
             .lock()
             .values()
             .filter(wanted)
-            .map(|run| run.summary.clone())
+            .map(|run| run.current_summary())
             .collect();
         runs.sort_by_key(|run| run.started_at);
         Ok(runs)

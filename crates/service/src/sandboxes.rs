@@ -17,6 +17,7 @@ use utoipa::ToSchema;
 
 use crate::errors::not_found;
 use crate::lifecycle::Lifecycle;
+use crate::queue::RunQueue;
 use crate::quota::Quotas;
 use crate::run_table::RunTable;
 use crate::sandbox::Sandbox;
@@ -33,6 +34,7 @@ pub struct Sandboxes {
     pub(crate) store: Arc<Store>,
     pub(crate) settings: Arc<CurrentSettings>,
     pub(crate) quotas: Arc<Quotas>,
+    pub(crate) queue: Arc<RunQueue>,
     pub(crate) runs: Arc<RunTable>,
     pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) backends: Arc<Backends>,

@@ -219,6 +219,7 @@ impl Sandboxes {
             profile.open_persistent(&self.backends, tenant, &policy, Some(&workspace))?;
         self.check_tenancy(&instance.enforcement)?;
         record_network(&self.store, &instance, tenant, "sandbox", id);
+        self.queue.watch(tenant, id, &instance);
         Ok(Arc::new(SandboxInstance::new(instance, policy)))
     }
 

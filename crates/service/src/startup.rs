@@ -16,6 +16,7 @@ use crate::descriptors::max_proxy_connections;
 use crate::one_shot::OneShotInstances;
 use crate::periodic::PeriodicWork;
 use crate::profiles::Profiles;
+use crate::queue::RunQueue;
 use crate::quota::Quotas;
 use crate::run_table::RunTable;
 use crate::runs::Runs;
@@ -55,7 +56,7 @@ impl Service {
         let settings =
             VerifiedSettings::verify(&setup, config, config_paths, &backends, &folder, None)?;
         let id = ServerId::random()?;
-        let service = Self::assemble(id, setup, store, settings, backends, folder);
+        let service = Self::assemble(id, setup, store, settings, backends, folder)?;
         service.record_start()?;
         service.recover()?;
         service.sandboxes.check_tenancy_of_profiles()?;
@@ -71,11 +72,12 @@ impl Service {
         settings: VerifiedSettings,
         backends: Arc<Backends>,
         folder: StateFolder,
-    ) -> Self {
+    ) -> Result<Self, Error> {
         let store = Arc::new(store);
         let folder = Arc::new(folder);
         let settings = Arc::new(CurrentSettings::new(settings));
         let quotas = Arc::new(Quotas::new(settings.clone()));
+        let queue = Arc::new(RunQueue::start(settings.clone(), store.clone())?);
         let run_table = Arc::new(RunTable::default());
         let snapshots = Arc::new(Snapshots {
             store: store.clone(),
@@ -88,6 +90,7 @@ impl Service {
             store: store.clone(),
             settings: settings.clone(),
             quotas: quotas.clone(),
+            queue: queue.clone(),
             runs: run_table.clone(),
             snapshots: snapshots.clone(),
             backends: backends.clone(),
@@ -109,6 +112,7 @@ impl Service {
         });
         let runs = Runs {
             table: run_table,
+            queue,
             store: store.clone(),
             settings: settings.clone(),
             quotas: quotas.clone(),
@@ -136,7 +140,7 @@ impl Service {
         let callers = Callers {
             store: store.clone(),
         };
-        Self {
+        Ok(Self {
             store,
             settings,
             callers,
@@ -150,7 +154,7 @@ impl Service {
             one_shot,
             _backends: backends,
             folder,
-        }
+        })
     }
 
     fn record_start(&self) -> Result<(), Error> {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use rustix::process::Pid;
 use shutfast_launcher::cgroup::{Cgroup, CgroupVersion};
 use shutfast_meter::{
-    CheckReason, DiskMeter, GrantMeter, LimitStatus, Meter, PrivateUse, cgroup_counters,
+    CheckReason, DemandSample, DiskMeter, GrantMeter, LimitStatus, Meter, PrivateUse,
+    cgroup_counters,
 };
 
 use super::confinement::LimitMechanism;
@@ -120,6 +121,18 @@ impl InstanceHandle for MeteredInstance {
 
     fn needs_watching(&self) -> io::Result<bool> {
         self.meter.has_workloads()
+    }
+
+    fn sample_demand(&self) -> io::Result<DemandSample> {
+        let memory_bytes = match self.memory_mechanism {
+            Some(LimitMechanism::Cgroup(_)) => cgroup_counters::resident_bytes(&self.cgroup)?,
+            Some(_) => self.meter.held_bytes()?.min(self.memory_limit),
+            None => self.meter.held_bytes()?,
+        };
+        Ok(DemandSample {
+            memory_bytes,
+            busy_threads: self.meter.busy_threads()?,
+        })
     }
 
     fn process_id(&self) -> Option<u32> {

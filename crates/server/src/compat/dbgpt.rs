@@ -23,6 +23,8 @@ pub(super) const PROTOCOL: CompatProtocol = CompatProtocol {
     docs_page: "docs/adapters/dbgpt-routes.md",
     routes,
     open_routes: &[],
+    token_in_url: None,
+    is_patient: false,
     error_body,
 };
 

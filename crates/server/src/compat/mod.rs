@@ -7,6 +7,7 @@ mod dbgpt;
 mod mcp;
 mod protocol;
 mod run;
+mod sandbox_fusion;
 mod session;
 mod text;
 
@@ -18,11 +19,12 @@ pub(crate) use self::mcp::serve_mcp_on_stdio;
 use self::protocol::{CompatProtocol, CompatRouter};
 use crate::json::Json;
 
-static PROTOCOLS: [CompatProtocol; 4] = [
+static PROTOCOLS: [CompatProtocol; 5] = [
     dbgpt::PROTOCOL,
     astrbot::SHIPYARD,
     astrbot::SHIPYARD_NEO,
     mcp::PROTOCOL,
+    sandbox_fusion::PROTOCOL,
 ];
 
 /// The protocol that a path or route belongs to.

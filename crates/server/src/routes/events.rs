@@ -4,9 +4,9 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::http::header;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -24,9 +24,10 @@ use crate::error::{ApiResult, internal_error};
 use crate::runs::CancelOnDrop;
 
 /// A comment is sent this often, so that a proxy or client does not give up on a quiet run.
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(4);
+pub(super) const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(4);
+pub(super) const KEEP_ALIVE: Bytes = Bytes::from_static(b":\n\n");
 
-/// Turns what a run reports into events. It is used on the run's blocking thread.
+/// Turns what a run reports into events. It is used where the run may block.
 struct EventSender {
     run: Arc<RunHandle>,
     sender: mpsc::Sender<BodyChunk>,
@@ -52,9 +53,10 @@ pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequ
         unsent_stdout: Vec::new(),
         unsent_stderr: Vec::new(),
     };
+    let owner = app.clone();
     // This gives a response only if no event was sent.
-    let ordinary_response = app.blocking(move |app| {
-        let executed = app.execute(&run, request, &mut events);
+    let ordinary_response = app.run_tasks.spawn_on_thread(run.clone(), async move {
+        let executed = owner.run(&run, request, None, &mut events).await;
         events.flush(Stream::Stdout, 0);
         events.flush(Stream::Stderr, 0);
         match executed {
@@ -75,13 +77,16 @@ pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequ
         return Ok(ordinary_response.await?.ok_or_else(internal_error)?);
     };
     tokio::spawn(keep_alive(keep_alive_sender, is_ending));
-    let body = streamed_body(first?, chunks, cancel);
+    Ok(event_response(streamed_body(first?, chunks, cancel)))
+}
+
+pub(super) fn event_response(body: Body) -> Response {
     // nginx, and so many an ingress, holds back a response's body unless it is told not to.
     let headers = [
         (header::CONTENT_TYPE, EVENT_STREAM),
         (header::HeaderName::from_static("x-accel-buffering"), "no"),
     ];
-    Ok((headers, body).into_response())
+    (headers, body).into_response()
 }
 
 async fn keep_alive(sender: mpsc::WeakSender<BodyChunk>, is_ending: Arc<Mutex<bool>>) {
@@ -95,7 +100,7 @@ async fn keep_alive(sender: mpsc::WeakSender<BodyChunk>, is_ending: Arc<Mutex<bo
             return;
         };
         // A full queue is traffic enough.
-        drop(sender.try_send(Ok(Bytes::from_static(b":\n\n"))));
+        drop(sender.try_send(Ok(KEEP_ALIVE)));
     }
 }
 

@@ -5,6 +5,7 @@
 //! accepts. A route under a new prefix needs an admin's token, unless `RouteAccess::of` says otherwise.
 
 mod approvals;
+mod batches;
 mod events;
 mod files;
 mod openapi;
@@ -31,6 +32,7 @@ pub(crate) struct ApiRoutes {
 pub(crate) fn api() -> ApiRoutes {
     let (router, mut document) = ApiRouter::with_openapi(openapi::empty_document())
         .merge(runs::routes())
+        .merge(batches::routes())
         .merge(sandboxes::routes())
         .merge(files::routes())
         .merge(approvals::routes())

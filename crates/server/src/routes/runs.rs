@@ -114,7 +114,17 @@ async fn install_packages(
 struct StartNotifier(Option<oneshot::Sender<()>>);
 
 impl Observer for StartNotifier {
+    fn queued(&mut self) {
+        self.notify();
+    }
+
     fn started(&mut self, _: &Enforcement) {
+        self.notify();
+    }
+}
+
+impl StartNotifier {
+    fn notify(&mut self) {
         if let Some(sender) = self.0.take() {
             // The send fails only if the caller has hung up, and a background run goes on without it.
             let _ = sender.send(());
@@ -147,11 +157,14 @@ async fn start(
         return start_in_background(&app, run, request).await;
     }
     let _cancel = CancelOnDrop(run.clone());
-    let executed = app.blocking(move |app| app.execute(&run, request, &mut ()));
+    let owner = app.clone();
+    let executed = app.run_tasks.spawn_on_thread(run.clone(), async move {
+        owner.run(&run, request, None, &mut ()).await
+    });
     Ok(run_response(executed.await?))
 }
 
-/// Answers as soon as the program has started.
+/// Answers as soon as the program has started, or the run has joined the queue.
 async fn start_in_background(
     app: &Arc<App>,
     run: Arc<RunHandle>,

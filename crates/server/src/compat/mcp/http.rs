@@ -27,6 +27,8 @@ pub(crate) const PROTOCOL: CompatProtocol = CompatProtocol {
     docs_page: "docs/adapters/mcp.md",
     routes,
     open_routes: &[],
+    token_in_url: None,
+    is_patient: false,
     error_body,
 };
 

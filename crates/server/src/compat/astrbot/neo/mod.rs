@@ -18,6 +18,8 @@ pub(crate) const SHIPYARD_NEO: CompatProtocol = CompatProtocol {
     docs_page: "docs/adapters/astrbot.md",
     routes,
     open_routes: &["/shipyard-neo/health"],
+    token_in_url: None,
+    is_patient: false,
     error_body,
 };
 

@@ -59,9 +59,10 @@ fn general_code(code: Code) -> &'static str {
             "validation_error"
         }
         Code::Denied => "forbidden",
-        Code::IsolationUnavailable | Code::AuditUnavailable | Code::ShuttingDown => {
-            "session_not_ready"
-        }
+        Code::IsolationUnavailable
+        | Code::AuditUnavailable
+        | Code::ShuttingDown
+        | Code::ServerBusy => "session_not_ready",
         Code::SandboxLost => "ship_error",
         Code::Internal => "internal_error",
         Code::Unauthorized | Code::NotFound | Code::Conflict | Code::QuotaExceeded => code.name(),

@@ -30,6 +30,8 @@ pub(crate) const SHIPYARD: CompatProtocol = CompatProtocol {
     docs_page: "docs/adapters/astrbot.md",
     routes,
     open_routes: &["/shipyard/health"],
+    token_in_url: None,
+    is_patient: false,
     error_body,
 };
 

@@ -1,0 +1,117 @@
+"""Sends a batch's jobs to `POST /v1/batches`, and collects the answers as they are streamed back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from shutfast._batch_state import BatchState, Job
+from shutfast._errors import QuotaExceededError, ServerUnavailableError, ShutfastError, error_from
+from shutfast._modes import run_blocking
+from shutfast._one_shot import one_shot_request
+from shutfast._results import Result, result_from
+from shutfast._runs import check_output_size, decide
+from shutfast._server import Server
+
+# One request stays within the server's limits of 10,000 runs, 64 MiB and 200,000 values.
+_MAX_RUNS = 10_000
+_MAX_BYTES = 32 << 20
+_MAX_COMMAS = 190_000
+QUOTA_RETRY_DELAYS = (0.05, 0.2, 1, 2, 5, 10)
+
+
+def run_streamed(batch: BatchState, concurrency: int) -> None:
+    max_runs = _MAX_RUNS
+    while batch.waiting and not batch.stopped.is_set():
+        unanswered: dict[int, Job] = {}
+        try:
+            with batch.live_server() as server:
+                runs = _take_runs(batch, server, max_runs, unanswered)
+                body = b'{"concurrency":%d,"runs":[%s]}' % (concurrency, b",".join(runs))
+                _send_with_retries(batch, server, body, unanswered)
+            max_runs = _MAX_RUNS
+        except ShutfastError as error:
+            # While the server is down, encoding all the jobs for each try would take very long.
+            max_runs = concurrency
+            if not unanswered:
+                # No server could be started, and the next job tries again.
+                unanswered = {0: job} if (job := batch.take()) else {}
+            lost = list(unanswered.values())
+            if isinstance(error, ServerUnavailableError):
+                # Only these can have started. They may have had effects, so none of them is sent again.
+                batch.waiting.extendleft(reversed(lost[concurrency:]))
+                del lost[concurrency:]
+            for job in lost:
+                batch.finish(job, error)
+
+
+def _take_runs(batch: BatchState, server: Server, max_runs: int, taken: dict[int, Job]) -> list[bytes]:
+    """Encodes as many jobs as fit in one request, and adds each to `taken` under its index there."""
+    # httpx is slow to import, and the server has loaded it by now.
+    from shutfast._http import encode_json
+
+    runs: list[bytes] = []
+    size = commas = 0
+    while len(runs) < max_runs and (job := batch.take()):
+        try:
+            run = encode_json(one_shot_request(server, job.options.get("code"), job.options))
+        except ShutfastError as error:
+            batch.finish(job, error)
+            continue
+        size += len(run)
+        commas += run.count(b",") + 1
+        if runs and (size > _MAX_BYTES or commas > _MAX_COMMAS):
+            batch.waiting.appendleft(job)
+            break
+        taken[len(runs)] = job
+        runs.append(run)
+    return runs
+
+
+def _send_with_retries(batch: BatchState, server: Server, body: bytes, unanswered: dict[int, Job]) -> None:
+    """A quota can refuse only the request as a whole, before any of its runs has started."""
+    for delay in QUOTA_RETRY_DELAYS:
+        try:
+            return run_blocking(_send(batch, server, body, unanswered))
+        except QuotaExceededError:
+            if batch.stopped.wait(delay):
+                raise
+    return run_blocking(_send(batch, server, body, unanswered))
+
+
+async def _send(batch: BatchState, server: Server, body: bytes, unanswered: dict[int, Job]) -> None:
+    async with server.endpoint.stream(batch.mode, "POST", "/v1/batches", body) as reply:
+        if not reply.is_event_stream:
+            raise reply.not_shutfast()
+        while unanswered:
+            name, event = await reply.next_event()
+            if name == "result":
+                job = unanswered.pop(event["index"])
+                batch.finish(job, _checked_result(event["result"], job))
+            elif name == "refusal":
+                batch.finish(unanswered.pop(event["index"]), error_from(event["refusal"]))
+            elif name == "pending":
+                # The `approve` function may wait for a person, and the other runs go on meanwhile.
+                batch.spawn(partial(_decide, batch, server, unanswered[event["index"]], event["pending"]))
+        await reply.discard_rest()
+
+
+def _checked_result(answer: Mapping[str, Any], job: Job) -> Result | ShutfastError:
+    result = result_from(answer)
+    try:
+        check_output_size(len(result.stdout_bytes) + len(result.stderr_bytes), job.options)
+    except ShutfastError as error:
+        return error
+    return result
+
+
+def _decide(batch: BatchState, server: Server, job: Job, pending: Mapping[str, Any]) -> None:
+    try:
+        run_blocking(decide(batch.mode, server, pending["approval"]))
+    except ShutfastError as error:
+        batch.finish(job, error)
+        # If the withdrawal fails too, the first error is the one to report.
+        with suppress(ShutfastError):
+            server.endpoint.call("POST", f"/v1/runs/{pending['id']}/cancel")
