@@ -14,7 +14,10 @@ PATIENCE_SECONDS = 120
 class Client:
     def __init__(self, port: int, token: str) -> None:
         self._token = token
-        self._socket = socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS)
+        # `create_connection` would import a codec, which an ordinary user may be unable to read.
+        self._socket = socket.socket()
+        self._socket.settimeout(PATIENCE_SECONDS)
+        self._socket.connect(("127.0.0.1", port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._input = self._socket.makefile("rb")
 

@@ -24,6 +24,7 @@ class Server:
     pid: int
     port: int
     token: str
+    neighbour_token: str
 
     def connect(self) -> closing[Client]:
         """The server closes a connection that is left idle, so make one for each stretch of calls."""
@@ -35,21 +36,26 @@ def serve(rig: Rig, config: str = "") -> Iterator[Server]:
     with tempfile.TemporaryDirectory(dir=rig.workspace) as name:
         state, config_file, log = (Path(name, part) for part in ("state", "config.toml", "log"))
         config_file.write_text(f"{config}\n{TENANT}")
-        create = [str(rig.binary), "token", "create", "--state", str(state), "--tenant", "bench"]
-        created = subprocess.run(create, env=ENVIRONMENT, capture_output=True, text=True, check=False)
-        if created.returncode != 0:
-            raise BenchError(f"could not make a token: {created.stderr}")
+        tokens = [create_token(rig, state, tenant) for tenant in ("bench", "neighbour")]
         command = [str(rig.binary), "serve", "--state", str(state), "--config", str(config_file)]
         command += ["--listen", "127.0.0.1:0"]
         with log.open("wb") as sink, subprocess.Popen(command, env=ENVIRONMENT, stderr=sink) as process:
             try:
-                yield Server(process.pid, port_of(process, log), created.stdout.strip())
+                yield Server(process.pid, port_of(process, log), *tokens)
             finally:
                 process.terminate()
                 try:
                     process.wait(PATIENCE_SECONDS)
                 finally:
                     process.kill()
+
+
+def create_token(rig: Rig, state: Path, tenant: str) -> str:
+    create = [str(rig.binary), "token", "create", "--state", str(state), "--tenant", tenant]
+    created = subprocess.run(create, env=ENVIRONMENT, capture_output=True, text=True, check=False)
+    if created.returncode != 0:
+        raise BenchError(f"could not make a token: {created.stderr}")
+    return created.stdout.strip()
 
 
 def port_of(process: subprocess.Popen[bytes], log: Path) -> int:

@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     preload: Sequence[str] | None
 
     timeout: float | str | None
+    cpu_time: float | str | None
     memory: int | str | None
     pids: int | None
     disk: int | str | None
@@ -78,6 +79,7 @@ class RunOptions(TypedDict, total=False):
     files: Mapping[str, str | bytes] | None
     env: Mapping[str, str] | None
     timeout: float | str | None
+    cpu_time: float | str | None
     merge_stderr: bool | None
     on_stdout: Callable[[str], object] | None
     on_stderr: Callable[[str], object] | None
@@ -108,7 +110,7 @@ _SECRET_KEYS = ("host", "header", "file", "variable")
 _CONFIG_FILE_BACKENDS = {"docker", "podman", "nerdctl", "kubernetes", "remote"}
 _MAPPINGS = {"env", "gate", "files", "secrets"}
 _CALLBACKS = {"approve", "on_stdout", "on_stderr"}
-_AMOUNTS = {"timeout", "ttl", "memory", "pids", "disk", "output_limit", "cpus"}
+_AMOUNTS = {"timeout", "cpu_time", "ttl", "memory", "pids", "disk", "output_limit", "cpus"}
 # difflib's default of 0.6 takes `id` for `pids`, and `background` for `backend`.
 _MIN_TYPO_SIMILARITY = 0.75
 
@@ -274,6 +276,6 @@ def refuse_sources(
 
 
 def sandbox_limits(options: Mapping[str, Any]) -> dict[str, str]:
-    """The limits that belong to a sandbox, in the API's words. The timeout belongs to each run."""
+    """The limits that belong to a sandbox, in the API's words. The time limits belong to each run."""
     names = {"memory": "memory", "pids": "pids", "disk": "disk", "output_limit": "output", "cpus": "cpus"}
     return {field: str(options[option]) for option, field in names.items() if option in options}

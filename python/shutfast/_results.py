@@ -46,6 +46,7 @@ class Result:
     notes: list[str]
     state_lost: bool
     signal: int | None = None
+    timeout_cause: str | None = None
     set_aside: list[SetAside] = field(default_factory=list)
     pooled: bool = field(repr=False, default=False)
     stdout_bytes: bytes = field(repr=False)

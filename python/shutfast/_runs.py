@@ -56,6 +56,8 @@ def build_request(server: Server, code: str | None, run_options: Mapping[str, An
     if has_output_callback(run_options):
         request["stream"] = True
     request["limits"] = server.timeout_field(run_options.get("timeout"))
+    if (cpu_time := run_options.get("cpu_time", server.options.get("cpu_time"))) is not None:
+        request["limits"]["cpu_time"] = str(cpu_time)
     return request
 
 

@@ -168,3 +168,12 @@ def test_the_example_runs(program):
     printed = program(REPOSITORY / "examples/python/tour.py")
     assert "North    6,996.00" in printed
     assert "denied: nothing ran" in printed
+
+
+def test_cpu_time_is_a_default_that_a_run_can_replace(either):
+    spin = "import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass"
+    assert shutfast.run(spin, cpu_time=0.1).timeout_cause == "cpu_time"
+    with Sandbox(cpu_time="100ms") as box:
+        assert box.run(spin).timeout_cause == "cpu_time"
+        result = box.run(spin, cpu_time=5)
+    assert (result.ok, result.timeout_cause) == (True, None)

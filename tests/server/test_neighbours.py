@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.command import printed
+from support.command import notes, printed
 from support.host import is_alive, wait_until
 from support.server import one_user
 
@@ -28,6 +28,25 @@ if os.fork() == 0:
             pass
         time.sleep(0.02)
 """
+
+
+LARGE = bytes(range(256)) * 5000
+
+
+def store_files(box):
+    box.put("kept/large", LARGE).ok()
+    box.put("kept/inner/small", b"small").ok()
+
+
+def check_files_are_within_reach(box):
+    assert box.get("kept/large").content == LARGE
+    assert box.stat("kept/inner/small").ok()["size"] == 5
+    assert sorted(box.names(path="kept")) == ["inner", "large"]
+    box.get("kept/absent").refusal("not_found")
+    box.get("/proc/self/environ").refusal("denied", "not_found")
+    box.call("DELETE", "/files", path=".", recursive="true").refusal("conflict")
+    box.call("DELETE", "/files", path="kept/inner", recursive="true").ok(204)
+    assert box.names(path="kept") == ["large"]
 
 
 @one_user
@@ -51,17 +70,40 @@ def test_deleting_a_frozen_sandbox_holds_up_no_other_tenant(own_server):
 
 
 @pytest.mark.parametrize("backend", ["native", "landlock"])
-def test_processes_can_be_listed_and_killed_at_the_task_limit(own_server, backend):
+def test_processes_and_files_are_within_reach_at_the_task_limit(own_server, backend):
     api = own_server.start(f'backend = "{backend}"').client()
     box = api.sandbox(limits={"pids": 12})
+    store_files(box)
     box.python("import os; os.mkdir('started')\n" + FILL_TASKS, stateful=False)
-    wait_until(lambda: box.stat("started").status == 429, "no file call can start")
+    wait_until(lambda: box.put("new", b"").status == 429, "no process can start")
+    check_files_are_within_reach(box)
     processes = box.processes()
     assert [Path(process["command"][0]).name[:6] for process in processes] == ["python"] * 12
     for process in processes:
         box.call("DELETE", f"/processes/{process['pid']}").ok(204)
     wait_until(lambda: box.processes() == [], "they have gone")
     assert printed(box.sh("echo room")) == "room"
+
+
+FILLERS = {
+    "memory": "python3 -c 'held = [bytearray(1 << 20) for _ in range(300)]; import time; time.sleep(20)'",
+    "memory-in-files": "head -c 300M /dev/zero > /dev/shm/full; sleep 20",
+    "disk": "head -c 300M /dev/zero > full; sleep 20",
+    "private-disk": "head -c 300M /dev/zero > /tmp/full",
+}
+
+
+@pytest.mark.parametrize("limit", FILLERS)
+def test_processes_and_files_are_within_reach_at_the_other_limits(api, sleeper, limit):
+    box = api.sandbox(limits={"disk": "8M"} if "disk" in limit else {"memory": "48M"})
+    store_files(box)
+    box.sh(f"setsid {sleeper} > /dev/null 2>&1 &")
+    result = box.sh(FILLERS[limit])
+    assert "limit of" in notes(result)
+    check_files_are_within_reach(box)
+    for process in box.processes():
+        box.call("DELETE", f"/processes/{process['pid']}").ok(204)
+    sleeper.wait_for(0)
 
 
 def test_the_run_that_fills_the_disk_with_empty_files_is_the_one_that_is_told(api):

@@ -120,6 +120,7 @@ policy_options! {
     Disk: One, Some("--disk"), Some("disk"), "limits.disk";
     Output: One, Some("--output-limit"), Some("output_limit"), "limits.output";
     Cpus: One, Some("--cpus"), Some("cpus"), "limits.cpus";
+    CpuTime: One, Some("--cpu-time"), Some("cpu_time"), "limits.cpu_time";
     Backend: One, Some("--backend"), Some("backend"), "backend";
     Image: One, Some("--image"), None, "image";
     Waive: List, Some("--waive"), Some("waive"), "waive";

@@ -19,6 +19,8 @@ pub use error::{Cause, Code, Error};
 pub use guarantee::Guarantee;
 pub use language::Language;
 pub use report::{Enforcement, Feature, Grants, Held, Isolation, Mechanism, Strength};
-pub use result::{BlockRun, BlockedHost, Outcome, RunResult, SetAside, SkippedBlock, Usage};
+pub use result::{
+    BlockRun, BlockedHost, Outcome, RunResult, SetAside, SkippedBlock, TimeoutCause, Usage,
+};
 pub use time::Time;
 pub use units::{Count, Cpus, HumanDuration, Size};

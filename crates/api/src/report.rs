@@ -190,6 +190,12 @@ pub struct Enforcement {
     pub caveats: Vec<String>,
     pub policy_digest: String,
     pub guarantees: BTreeMap<Guarantee, Held>,
+    /// What holds the limit on CPU time, if one is set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_time: Option<Held>,
+    /// What shares the CPUs among a server's tenants and then among their sandboxes, if anything does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_sharing: Option<Held>,
     pub features: Vec<Feature>,
     pub grants: Grants,
     /// The working folder, as the workload sees it.

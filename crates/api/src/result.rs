@@ -21,6 +21,16 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// Why a run's outcome is `timeout`.
+    TimeoutCause, "cause of a timeout" {
+        WallClock = "wall_clock",
+        /// The wall clock ran out while work outside the sandbox kept the run from the CPUs.
+        Starved = "starved",
+        CpuTime = "cpu_time",
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Usage {
     pub cpu_ms: u64,
@@ -73,6 +83,9 @@ pub struct RunResult {
     pub exit_code: i32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<i32>,
+    /// Present if the outcome is `timeout`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_cause: Option<TimeoutCause>,
     pub stdout: String,
     pub stderr: String,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -11,6 +11,7 @@ use shutfast_policy::Overlays;
 use shutfast_system::locale;
 
 use crate::capabilities::Capabilities;
+use crate::cpu_sharing::{CpuSharing, TenantShares};
 use crate::spec::{Root, SandboxSpec};
 use crate::verified::Verified;
 
@@ -33,6 +34,15 @@ pub(crate) struct Launch<'a> {
     pub host: &'a HostContext,
 }
 
+impl Launch<'_> {
+    pub fn cpu_sharing(&self) -> Result<CpuSharing, Error> {
+        match self.spec.tenant {
+            Some(tenant) => self.host.shares.of(tenant, self.host.cgroups()?),
+            None => Ok(CpuSharing::Alone),
+        }
+    }
+}
+
 /// What is the same for every sandbox of this process.
 pub(crate) struct HostContext {
     pub is_server: bool,
@@ -41,6 +51,8 @@ pub(crate) struct HostContext {
     /// Every sandbox is for the user who started this process, and so gets its time zone and language.
     pub serves_its_caller: bool,
     may_have_threads: AtomicBool,
+    // Fields are dropped in order, and the tenants' cgroups are beneath the host's.
+    shares: TenantShares,
     cgroups: OnceLock<Result<HostCgroups, Error>>,
 }
 
@@ -51,13 +63,21 @@ impl HostContext {
             unsafe_host,
             serves_its_caller: !is_server,
             may_have_threads: is_server.into(),
+            shares: TenantShares::default(),
             cgroups: OnceLock::new(),
         }
     }
 
     /// Under cgroup v2, this process must have no child when it first calls this.
     pub fn cgroups(&self) -> Result<&HostCgroups, Error> {
-        let find = || HostCgroups::find().context("prepare this process's cgroups");
+        let find = || {
+            // A scope would slow each start of a command or a private server, and fill the user's journal.
+            let found = match self.serves_its_caller {
+                true => HostCgroups::find(),
+                false => HostCgroups::find_or_ask_systemd(),
+            };
+            found.context("prepare this process's cgroups")
+        };
         let found = self.cgroups.get_or_init(find);
         found.as_ref().map_err(Error::clone)
     }

@@ -107,6 +107,8 @@ fn spawn(spec: SandboxSpec, spawn_mode: SpawnMode) -> io::Result<Verified> {
                 .iter()
                 .map(|guarantee| (*guarantee, Held::NOT))
                 .collect(),
+            cpu_time: None,
+            cpu_sharing: None,
             features: vec![Feature::Loopback, Feature::UnixSockets, Feature::Terminal],
             grants: Grants {
                 read: everything(),

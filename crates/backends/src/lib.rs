@@ -14,6 +14,7 @@ mod backend;
 mod capabilities;
 mod confined_process;
 mod container;
+mod cpu_sharing;
 mod engines;
 mod grant_access;
 mod host;
@@ -38,10 +39,11 @@ pub use engines::reach_engine;
 pub use internal_commands::run_internal_command;
 pub use leading_folders::is_sandboxes_own;
 pub use registry::{Backends, auto_order, capabilities_for, capabilities_of};
+pub use settings::check_cpu_time;
 pub use shutfast_launcher::{PROXY, ResolvedPath, is_system_path};
 pub use shutfast_meter::tree::remove_tree;
 pub use shutfast_meter::{
-    CheckReason, DemandSample, LimitStatus, MachineMemory, MemorySupply, disk_ceiling,
+    CheckReason, CpuDemand, DemandSample, LimitStatus, MachineMemory, MemorySupply, disk_ceiling,
 };
 pub use shutfast_system::search_path::system_path;
 pub use spec::{FolderOwner, Root, SandboxSpec, Workspace};

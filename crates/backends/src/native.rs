@@ -26,12 +26,13 @@ use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::confined_process;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
+use crate::cpu_sharing::CpuSharing;
 use crate::grant_access::GrantAccess;
 use crate::machine::{self, MachineSize};
 use crate::sanitizers;
 use crate::spec::SandboxSpec;
 use crate::verified::{Layout, Verified};
-use crate::warm::{self, Template};
+use crate::warm;
 
 const SIGNAL_SCOPE_ABI: u32 = 6;
 const UNIX_SOCKET_ABI: u32 = 9;
@@ -74,16 +75,19 @@ impl Backend for Native {
     }
 
     fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
-        let SandboxSpec { policy, warm, .. } = launch.spec;
+        let spec = launch.spec;
+        let SandboxSpec { policy, warm, .. } = spec;
         let cgroups = launch.host.cgroups()?;
         let access = GrantAccess::choose(policy, &launch.grants, launch.spec.optional_reads)?;
         let grants = launch.grants.mounted_natively(launch.overlays)?;
         let size = MachineSize::of(policy, cgroups)?;
         let system = SystemView::new(&grants, policy.requires(Guarantee::Network))
             .context("choose the system's files")?;
+        let sharing = launch.cpu_sharing()?;
         let unverified = shutfast_launcher::launch(LaunchRequest {
             policy,
             cgroups,
+            tenant_cgroup: sharing.tenant_cgroup(),
             grants: &grants,
             machine: &machine::view(&size)?,
             system: &system.entries,
@@ -97,7 +101,7 @@ impl Backend for Native {
             }),
         })?;
         Ok(Box::new(move || {
-            verify(unverified, policy, cgroups, &grants, access, system, warm)
+            verify(unverified, spec, cgroups, &grants, access, system, &sharing)
         }))
     }
 }
@@ -130,12 +134,12 @@ pub(crate) fn layout() -> Layout {
 
 fn verify(
     unverified: Unverified,
-    policy: &Policy,
+    SandboxSpec { policy, warm, .. }: SandboxSpec,
     cgroups: &HostCgroups,
     grants: &ResolvedGrants,
     access: GrantAccess,
     system: SystemView,
-    warm: Option<(&Template, Lifetime)>,
+    sharing: &CpuSharing,
 ) -> Result<Verified, Error> {
     let sandbox = unverified.verify()?;
     access
@@ -167,6 +171,7 @@ fn verify(
         disk = Some(measured.context("measure the workspace")?);
     }
     let grant_meter = GrantMeter::new(policy, grants).context("measure the granted folders")?;
+    let (cpu_share, cpu_sharing) = sharing.begin(sandbox.init.id());
     let instance = MeteredInstance {
         first_process: Box::new(NativeInit {
             process: sandbox.init,
@@ -174,6 +179,7 @@ fn verify(
         }),
         cgroup: sandbox.cgroup,
         meter,
+        cpu_share,
         disk,
         grants: grant_meter,
         memory_mechanism: confinement.memory,
@@ -195,6 +201,7 @@ fn verify(
         &layout,
         isolation,
     );
+    enforcement.cpu_sharing = cpu_sharing;
     enforcement.features = Feature::ALL.into();
     enforcement.caveats.extend(system.caveat);
     if let Some((_, Lifetime::Persistent)) = warm {

@@ -27,6 +27,8 @@ pub(crate) fn base_report(
             .iter()
             .map(|guarantee| (*guarantee, held(*guarantee)))
             .collect(),
+        cpu_time: None,
+        cpu_sharing: None,
         features: Vec::new(),
         grants: Grants::default(),
         workspace: String::new(),

@@ -2,7 +2,7 @@
 
 use shutfast_api::text::quoted;
 use shutfast_api::{Error, Guarantee, PolicyOption};
-use shutfast_policy::Policy;
+use shutfast_policy::{Limits, Policy};
 
 use crate::capabilities::{Capabilities, ProgramSource};
 
@@ -12,6 +12,7 @@ pub(crate) fn check_settings(policy: &Policy, capabilities: Capabilities) -> Res
     check_names(policy)?;
     check_grants(policy, capabilities)?;
     check_interpreter(policy, capabilities)?;
+    check_cpu_time(policy, &policy.limits, capabilities)?;
     check_allowed_hosts(policy)?;
     check_secrets(policy)
 }
@@ -74,6 +75,25 @@ fn check_interpreter(policy: &Policy, capabilities: Capabilities) -> Result<(), 
             policy,
             "uses the other server's Python",
             "set python.interpreter there instead",
+        ));
+    }
+    Ok(())
+}
+
+/// `limits` are a run's, which may have a limit on CPU time although `policy` has none.
+pub fn check_cpu_time(
+    policy: &Policy,
+    limits: &Limits,
+    capabilities: Capabilities,
+) -> Result<(), Error> {
+    if limits.cpu_time.is_some() && !capabilities.confines {
+        return Err(unsupported(
+            policy,
+            "cannot hold `cpu_time`, since the code could stop the process that counts it",
+            &format!(
+                "remove {}, or choose a back end that confines",
+                PolicyOption::CpuTime
+            ),
         ));
     }
     Ok(())

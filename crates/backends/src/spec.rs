@@ -29,6 +29,8 @@ pub struct SandboxSpec<'a> {
     pub warm: Option<(&'a Template, Lifetime)>,
     /// The back end that held this policy before. `auto` does not step down from the strongest one.
     pub previous_backend: Option<BackendName>,
+    /// Whose share of a server's CPUs the sandbox uses.
+    pub tenant: Option<&'a str>,
 }
 
 /// Where the sandbox's system folders come from.
@@ -79,6 +81,7 @@ impl<'a> SandboxSpec<'a> {
             private: &[],
             warm: None,
             previous_backend: None,
+            tenant: None,
         }
     }
 

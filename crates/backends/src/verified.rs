@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use shutfast_api::Enforcement;
-use shutfast_meter::{CheckReason, DemandSample, LimitStatus};
+use shutfast_meter::{CheckReason, CpuDemand, DemandSample, LimitStatus};
 
 /// An instance whose guest waits for work. Other crates get one only from `Starting::verify`, and only if the
 /// back end confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.
@@ -41,6 +41,10 @@ pub trait InstanceHandle: Send {
     /// The CPU time that the instance has used since it started, where the host can see its processes. It does
     /// not wait for the guest. A reading can be a little below the one before, as when a process is being reaped.
     fn cpu_time(&self) -> io::Result<Option<Duration>> {
+        Ok(None)
+    }
+    /// Takes a sample of the CPU time that the instance wants and gets, where the host can see its threads.
+    fn sample_cpu_demand(&mut self) -> io::Result<Option<CpuDemand>> {
         Ok(None)
     }
     /// False only if nothing can use more until the guest is sent a message.

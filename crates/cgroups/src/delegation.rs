@@ -5,15 +5,10 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+
+use crate::systemd_tools;
 
 const UNIT_SUFFIXES: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
-/// The caller's PATH is not searched, because a workload may have written to a folder on it.
-const SYSTEMCTL_PATHS: [&str; 3] = [
-    "/usr/bin/systemctl",
-    "/bin/systemctl",
-    "/run/current-system/sw/bin/systemctl",
-];
 
 /// The systemd instance that a unit belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +65,7 @@ fn is_unit_delegated(host: &impl SystemdHost, folder: &Path, cgroup: &Path, unit
         || host.reports_delegation(SystemdManager::System, unit)
 }
 
-fn unit_name(cgroup: &Path) -> Option<&str> {
+pub(crate) fn unit_name(cgroup: &Path) -> Option<&str> {
     let name = cgroup.file_name()?.to_str()?;
     // systemd puts an underscore before a name that could clash with a control file.
     let name = name.strip_prefix('_').unwrap_or(name);
@@ -102,24 +97,15 @@ impl SystemdHost for RealSystemdHost {
     }
 
     fn reports_delegation(&self, manager: SystemdManager, unit: &str) -> bool {
-        let Some(systemctl) = SYSTEMCTL_PATHS
-            .into_iter()
-            .find(|path| Path::new(path).exists())
-        else {
+        let Some(mut systemctl) = systemd_tools::command("systemctl") else {
             return false;
         };
         let manager = match manager {
             SystemdManager::System => "--system",
             SystemdManager::User => "--user",
         };
-        let answer = Command::new(systemctl)
+        let answer = systemctl
             .args([manager, "show", "--property=Delegate", "--", unit])
-            .env_clear()
-            .env(
-                "XDG_RUNTIME_DIR",
-                format!("/run/user/{}", rustix::process::geteuid().as_raw()),
-            )
-            .stdin(Stdio::null())
             .output();
         answer.is_ok_and(|answer| answer.stdout.trim_ascii() == b"Delegate=yes")
     }

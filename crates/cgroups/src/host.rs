@@ -2,6 +2,8 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use rustix::fs::{Access, AtFlags, CWD};
@@ -12,10 +14,14 @@ use shutfast_sys::mounts::{self, MountEntry};
 use shutfast_sys::procfs;
 
 use crate::controller::{CgroupVersion, Controller, PREFIX};
-use crate::delegation;
+use crate::{delegation, scope};
 
 /// Under v2 a cgroup has either processes or children with limits, so shutfast moves into this child.
 const OWN_LEAF: &str = "shutfast-host";
+/// Ten times that of a tenant or a sandbox, so that the threads which keep their limits are not starved by them.
+const OWN_CPU_WEIGHT: &str = "1000";
+/// A sweep lists every sandbox's cgroup, so a server does not make one at each launch.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 /// This process's own cgroup in one hierarchy.
 #[derive(Debug)]
@@ -31,6 +37,7 @@ pub struct ParentCgroup {
 #[derive(Debug)]
 pub struct HostCgroups {
     parents: Vec<ParentCgroup>,
+    last_sweep: Mutex<Option<Instant>>,
 }
 
 impl HostCgroups {
@@ -60,7 +67,24 @@ impl HostCgroups {
                 parents.push(parent);
             }
         }
-        Ok(Self { parents })
+        Ok(Self {
+            parents,
+            last_sweep: Mutex::new(None),
+        })
+    }
+
+    /// As [`Self::find`], but an ordinary user who has no cgroup asks systemd for one.
+    pub fn find_or_ask_systemd() -> io::Result<Self> {
+        let found = Self::find()?;
+        if !found.parents.is_empty() {
+            return Ok(found);
+        }
+        match scope::enter_delegated_scope() {
+            Ok(false) => return Ok(found),
+            Ok(true) => tracing::info!("the server has moved to a delegated scope of systemd's"),
+            Err(error) => tracing::warn!("systemd gave the server no delegated scope: {error}"),
+        }
+        Self::find()
     }
 
     /// One for each hierarchy.
@@ -70,10 +94,12 @@ impl HostCgroups {
 
     /// The version of the hierarchy in which this controller can be used, if there is one.
     pub fn offers(&self, controller: Controller) -> Option<CgroupVersion> {
-        self.parents
-            .iter()
-            .find(|parent| parent.controllers.contains(&controller))
-            .map(|parent| parent.version)
+        self.parent_with(controller).map(|parent| parent.version)
+    }
+
+    pub(crate) fn parent_with(&self, controller: Controller) -> Option<&ParentCgroup> {
+        let mut parents = self.parents.iter();
+        parents.find(|parent| parent.controllers.contains(&controller))
     }
 
     /// Whether the policy requires this controller's limit, and something other than a cgroup must hold it.
@@ -82,23 +108,49 @@ impl HostCgroups {
     }
 
     /// Removes the empty cgroups of launchers that were killed before they could. No guarantee rests on this,
-    /// and the next launch tries again, so errors are passed over.
+    /// and a later launch tries again, so errors are passed over.
     pub fn remove_abandoned(&self) {
+        let Ok(mut last_sweep) = self.last_sweep.try_lock() else {
+            return;
+        };
+        if last_sweep.is_some_and(|last| last.elapsed() < SWEEP_INTERVAL) {
+            return;
+        }
+        *last_sweep = Some(Instant::now());
         for parent in &self.parents {
-            let Ok(entries) = fs::read_dir(&parent.folder) else {
-                continue;
-            };
-            for entry in entries {
-                if let Ok(entry) = entry
-                    && let Some(pid) = launcher_of(&entry.file_name())
-                    && rustix::process::test_kill_process(pid) == Err(Errno::SRCH)
-                {
-                    // This fails while the cgroup still has a process.
-                    let _ = fs::remove_dir(entry.path());
-                }
-            }
+            remove_abandoned_in(&parent.folder);
         }
     }
+}
+
+fn remove_abandoned_in(folder: &Path) {
+    let Ok(entries) = fs::read_dir(folder) else {
+        return;
+    };
+    for entry in entries {
+        if let Ok(entry) = entry
+            && let Some(pid) = launcher_of(&entry.file_name())
+            && rustix::process::test_kill_process(pid) == Err(Errno::SRCH)
+        {
+            // A tenant's cgroup has its sandboxes' beneath it.
+            remove_abandoned_in(&entry.path());
+            // This fails while the cgroup still has a process.
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+}
+
+/// Turns the controllers on (`+`) or off (`-`) for the children of a v2 cgroup.
+pub(crate) fn set_subtree_control(
+    folder: &Path,
+    controllers: &[Controller],
+    sign: char,
+) -> io::Result<()> {
+    let changes: String = controllers
+        .iter()
+        .map(|each| format!("{sign}{} ", each.name()))
+        .collect();
+    procfs::write_at(CWD, folder.join("cgroup.subtree_control"), &changes)
 }
 
 /// The process that made the cgroup of this name, or `None` if the name is not one of ours.
@@ -183,23 +235,17 @@ impl ParentCgroup {
         if moved_to_leaf {
             fs::create_dir_all(parent.folder.join(OWN_LEAF))?;
             procfs::write_at(CWD, parent.folder.join(OWN_LEAF).join("cgroup.procs"), "0")?;
-            parent.set_subtree_control('+')?;
+            set_subtree_control(&parent.folder, &parent.controllers, '+')?;
+            if parent.controllers.contains(&Controller::Cpu) {
+                let weight = parent.folder.join(OWN_LEAF).join("cpu.weight");
+                procfs::write_at(CWD, weight, OWN_CPU_WEIGHT)?;
+            }
         }
         Ok(Some(parent))
     }
 
-    /// Turns the controllers on (`+`) or off (`-`) for the children.
-    fn set_subtree_control(&self, sign: char) -> io::Result<()> {
-        let changes: String = self
-            .controllers
-            .iter()
-            .map(|each| format!("{sign}{} ", each.name()))
-            .collect();
-        procfs::write_at(CWD, self.folder.join("cgroup.subtree_control"), &changes)
-    }
-
     fn leave_leaf(&self) -> io::Result<()> {
-        self.set_subtree_control('-')?;
+        set_subtree_control(&self.folder, &self.controllers, '-')?;
         procfs::write_at(CWD, self.folder.join("cgroup.procs"), "0")?;
         fs::remove_dir(self.folder.join(OWN_LEAF))
     }

@@ -11,11 +11,14 @@ use rustix::process::{Pid, Signal};
 use shutfast_meter::ProcessTable;
 use shutfast_protocol::ProcessId;
 use shutfast_sys::exec::tag_of;
+use shutfast_sys::procfs;
 
 pub(crate) struct Descendants {
     processes: ProcessTable,
     /// Tags count down from here, since a hard limit can only be lowered.
     highest_tag: u64,
+    /// The highest id that the host has given a process.
+    last_id: ProcessId,
     is_init: bool,
 }
 
@@ -34,6 +37,7 @@ impl Descendants {
         Self {
             processes,
             highest_tag: inherited.saturating_sub(offset + 1),
+            last_id: 0,
             is_init: own.is_init(),
         }
     }
@@ -42,6 +46,15 @@ impl Descendants {
         self.highest_tag
             .checked_sub(id.into())
             .ok_or_else(|| Errno::NOLCK.into())
+    }
+
+    pub fn note_start(&mut self, id: ProcessId) {
+        self.last_id = self.last_id.max(id);
+    }
+
+    /// Whether the tag is lower than any that has been given out.
+    pub fn is_forged(&self, tag: u64) -> bool {
+        tag < self.highest_tag.saturating_sub(self.last_id.into())
     }
 
     pub fn owner_of_tag(&self, tag: u64) -> Option<ProcessId> {
@@ -76,6 +89,24 @@ impl Descendants {
         Ok(all.filter(belongs).collect())
     }
 
+    /// Every process in the table but the guest, whatever its tag.
+    pub fn others(&self) -> io::Result<Vec<Pid>> {
+        let own = rustix::process::getpid();
+        let all = self.processes.ids()?.into_iter().filter_map(Pid::from_raw);
+        Ok(all.filter(|pid| *pid != own).collect())
+    }
+
+    /// The text of /proc/PID/stat. It is empty if the process has gone, or if a tracer does not show it.
+    pub fn stat(&self, pid: Pid) -> io::Result<String> {
+        // A tracer shows a process only by its whole path.
+        let proc = if self.has_tracer() { "/proc/" } else { "" };
+        let path = format!("{proc}{}/stat", pid.as_raw_pid());
+        match procfs::read_at(self.processes.folder(), path) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(String::new()),
+            text => procfs::gone_is_empty(text),
+        }
+    }
+
     pub fn has_tracer(&self) -> bool {
         self.processes.has_tracer()
     }
@@ -100,7 +131,7 @@ impl Descendants {
     }
 
     fn status(&self, pid: Pid) -> io::Result<String> {
-        shutfast_sys::procfs::read_at(
+        procfs::read_at(
             self.processes.folder(),
             format!("{}/status", pid.as_raw_pid()),
         )
@@ -147,7 +178,7 @@ impl Descendants {
 fn has_fatal_signal(status: &str) -> bool {
     // The kernel always prints these masks. One that was missing would hold no signal.
     let mask = |key| {
-        let digits = shutfast_sys::procfs::field(status, key).unwrap_or("0");
+        let digits = procfs::field(status, key).unwrap_or("0");
         u64::from_str_radix(digits, 16).unwrap_or(0)
     };
     let pending = mask("SigPnd:") | mask("ShdPnd:");

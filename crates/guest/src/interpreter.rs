@@ -28,6 +28,8 @@ pub(crate) struct Interpreter {
     pub pid: Pid,
     pub warm: bool,
     pub cell: Option<ProcessId>,
+    /// It has sent the byte which says that it has started. The first cell's code is kept back until then.
+    pub is_ready: bool,
     socket: UnixStream,
     unsent: VecDeque<u8>,
     answer: Vec<u8>,
@@ -68,6 +70,7 @@ impl Interpreter {
             pid,
             warm: warm_fork.was_used,
             cell: None,
+            is_ready: false,
             socket,
             unsent: VecDeque::new(),
             answer: Vec::new(),
@@ -98,7 +101,8 @@ impl Interpreter {
         let mut attached = SendAncillaryBuffer::new(&mut space);
         attached.push(SendAncillaryMessage::ScmRights(&streams));
         let length = (message.len() as u32).to_le_bytes();
-        let frame = [IoSlice::new(&length), IoSlice::new(message)];
+        let body = if self.is_ready { message } else { &[] };
+        let frame = [IoSlice::new(&length), IoSlice::new(body)];
         let sent = rustix::net::sendmsg(&self.socket, &frame, &mut attached, SendFlags::NOSIGNAL)?;
         self.unsent.extend(length.iter().chain(message).skip(sent));
         self.cell = Some(cell);
@@ -107,7 +111,7 @@ impl Interpreter {
     }
 
     pub fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
-        let flags = if self.unsent.is_empty() {
+        let flags = if self.unsent.is_empty() || !self.is_ready {
             PollFlags::IN
         } else {
             PollFlags::OUT
@@ -118,7 +122,11 @@ impl Interpreter {
     /// Moves what bytes it can without waiting. A broken interpreter ends its cell by being reaped.
     pub fn advance(&mut self) -> Option<CellOutcome> {
         let cell = self.cell.filter(|_| !self.broken)?;
-        let moved = if self.unsent.is_empty() {
+        let moved = if !self.is_ready {
+            let read = rustix::io::read(&self.socket, &mut [0; 1]);
+            self.is_ready = read == Ok(1);
+            read
+        } else if self.unsent.is_empty() {
             self.read_answer()
         } else {
             self.write_unsent()

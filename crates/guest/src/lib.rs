@@ -6,11 +6,13 @@
 pub mod calls;
 mod channel;
 mod context;
+mod cpu_budget;
 mod descendants;
 mod disk;
 mod files;
 mod interpreter;
 mod output_pacer;
+mod own_replies;
 mod process;
 mod process_calls;
 mod process_set;

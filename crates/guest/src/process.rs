@@ -12,12 +12,14 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::termios::LocalModes;
 use shutfast_protocol::{
-    CHUNK, Ending, ExitStatus, GuestMessage, HostMessage, MAX_PIPE_BYTES, ProcessId, Program,
-    Start, Stream, Streams, Task, WINDOW,
+    CHUNK, Ending, Exceeded, ExitStatus, GuestMessage, HostMessage, MAX_PIPE_BYTES, ProcessId,
+    Program, Start, Stream, Streams, Task, WINDOW,
 };
 use shutfast_sys::exec::Reaped;
 
 use crate::channel::HostChannel;
+use crate::cpu_budget::CpuBudget;
+use crate::descendants::Descendants;
 use crate::disk;
 use crate::interpreter::CellOutcome;
 use crate::output_pacer::OutputPacer;
@@ -33,6 +35,8 @@ pub(crate) struct GuestProcess {
     pub dying: bool,
     pub state_lost: bool,
     pub warm: bool,
+    /// Present until the end is reported, if the process has a limit on CPU time.
+    pub cpu_budget: Option<CpuBudget>,
     script_folder: Option<PathBuf>,
     /// The host has been told that it ended. What its survivors print is thrown away.
     reported: bool,
@@ -62,6 +66,7 @@ impl GuestProcess {
             script_folder: script.map(Path::to_owned),
             state_lost: false,
             warm: false,
+            cpu_budget: None,
             pid,
             is_one_shot: start.is_one_shot,
             dying: false,
@@ -132,6 +137,25 @@ impl GuestProcess {
         self.status = Some(ExitStatus::Exited(outcome.exit_code));
         self.cpu = outcome.cpu;
         self.peak_memory_bytes = outcome.peak_memory_bytes;
+    }
+
+    /// Counts its CPU time when that is due, and begins to kill it at its limit. The last count comes just
+    /// before the end is reported, so the verdict does not depend on when the others fell.
+    pub fn check_cpu_time(
+        &mut self,
+        descendants: &Descendants,
+        send: &mut impl FnMut(GuestMessage),
+    ) -> io::Result<()> {
+        let Some(budget) = &mut self.cpu_budget else {
+            return Ok(());
+        };
+        let has_ended = self.status.is_some() && !self.dying;
+        let is_due = budget.next_count.is_some_and(|due| due <= Instant::now());
+        if (has_ended || is_due) && budget.count(descendants)? {
+            send(GuestMessage::Exceeded(Exceeded::CpuTime));
+            self.dying = true;
+        }
+        Ok(())
     }
 
     pub fn is_running(&self) -> bool {
@@ -208,6 +232,9 @@ impl GuestProcess {
     fn report_end(&mut self, status: ExitStatus, send: &mut impl FnMut(GuestMessage)) {
         self.reported = true;
         self.input = None;
+        if let Some(budget) = self.cpu_budget.take() {
+            self.cpu = budget.used;
+        }
         send(GuestMessage::Ended(Ending {
             status,
             cpu_ms: self.cpu.as_millis() as u64,

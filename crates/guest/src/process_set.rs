@@ -11,22 +11,24 @@ use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal};
 use shutfast_meter::write_counter;
 use shutfast_protocol::{
-    ExitStatus, FileOp, HostMessage, ProcessId, Program, Start, Stream, Streams, Task,
+    ExitStatus, FileOp, GuestMessage, HostMessage, ProcessId, Program, Start, Stream, Streams, Task,
 };
+use shutfast_sys::errno_of;
 use shutfast_sys::exec::{self, Reaped};
 
 use crate::channel::HostChannel;
+use crate::cpu_budget::CpuBudget;
 use crate::descendants::Descendants;
 use crate::interpreter::Interpreter;
+use crate::own_replies::OwnReplies;
 use crate::process::{GuestProcess, report_without_process};
-use crate::process_calls::{self, Listings};
 use crate::program_setup::ProgramSetup;
 use crate::warm::WarmFork;
-use crate::{files, start, streams};
+use crate::{files, process_calls, start, streams};
 
 pub(crate) struct ProcessSet {
     processes: BTreeMap<ProcessId, GuestProcess>,
-    listings: Listings,
+    own_replies: OwnReplies,
     descendants: Descendants,
     interpreter: Option<Interpreter>,
     /// The interpreter ended between cells, and the next cell is to report that.
@@ -40,7 +42,7 @@ impl ProcessSet {
     pub fn new(descendants: Descendants, warm_fork: WarmFork, through_shell: bool) -> Self {
         Self {
             processes: BTreeMap::new(),
-            listings: Listings::default(),
+            own_replies: OwnReplies::default(),
             descendants,
             interpreter: None,
             interpreter_lost: false,
@@ -66,6 +68,15 @@ impl ProcessSet {
             .any(|process| process.needs_timer(now))
     }
 
+    /// When the CPU time of a process is next to be counted.
+    pub fn next_cpu_count(&self) -> Option<Instant> {
+        let budgets = self
+            .processes
+            .values()
+            .filter_map(|process| process.cpu_budget.as_ref());
+        budgets.filter_map(|budget| budget.next_count).min()
+    }
+
     /// Adds what to wait for before [`Self::advance`] can do more.
     pub fn add_interests<'a>(
         &'a self,
@@ -88,7 +99,7 @@ impl ProcessSet {
         channel: &mut HostChannel,
     ) -> io::Result<()> {
         let Some(process) = self.processes.get_mut(&id) else {
-            self.listings.handle(id, &message, channel);
+            self.own_replies.handle(id, &message, channel);
             return Ok(());
         };
         match message {
@@ -99,6 +110,7 @@ impl ProcessSet {
 
     /// Begins a task, or tells the host why it could not.
     pub fn start(&mut self, id: ProcessId, start: &Start, channel: &mut HostChannel) {
+        self.descendants.note_start(id);
         if let Err(error) = self.try_start(id, start, channel) {
             let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
             report_without_process(id, ExitStatus::NotStarted { errno }, channel);
@@ -117,20 +129,39 @@ impl ProcessSet {
                 ..
             } => {
                 let workloads = self.workloads()?;
-                self.listings.begin(id, workloads);
+                self.own_replies.begin(id, process_calls::list(workloads));
             }
             Task::FileOp {
                 call: FileOp::Kill { pid },
                 ..
             } => process_calls::kill(id, *pid, &self.workloads()?, channel),
+            Task::FileOp { folder, call } => match self.spawn(id, start) {
+                Ok(process) => self.processes.extend(process.map(|process| (id, process))),
+                Err(error) if matches!(errno_of(&error), Errno::AGAIN | Errno::NOMEM) => {
+                    let pieces = files::unforked::begin(folder.as_ref(), call).ok_or(error)?;
+                    self.own_replies.begin(id, pieces);
+                }
+                Err(error) => return Err(error),
+            },
             _ => match self.spawn(id, start)? {
                 Some(process) => {
                     self.processes.insert(id, process);
+                    if self.cell_awaiting_interpreter() == Some(id) {
+                        channel.send(id, GuestMessage::InterpreterStarting);
+                    }
                 }
                 None => report_without_process(id, ExitStatus::NotFound, channel),
             },
         }
         Ok(())
+    }
+
+    fn cell_awaiting_interpreter(&self) -> Option<ProcessId> {
+        let starting = self
+            .interpreter
+            .as_ref()
+            .filter(|interpreter| !interpreter.is_ready);
+        starting?.cell
     }
 
     /// The processes that may be listed or killed.
@@ -155,6 +186,8 @@ impl ProcessSet {
         {
             self.warm_fork.give_up();
         }
+        let begin_budget = |limit| CpuBudget::begin(id, limit, &self.descendants);
+        let mut cpu_budget = start.cpu_limit.as_ref().map(begin_budget).transpose()?;
         let pid = match &start.task {
             Task::Program(program) => start::start(program, setup, &mut self.warm_fork)?,
             Task::Cell {
@@ -173,6 +206,13 @@ impl ProcessSet {
             return Ok(None);
         };
         let mut process = GuestProcess::new(start, pid, guest_ends);
+        if let Some(budget) = &mut cpu_budget {
+            budget.first = Some(pid);
+            if self.cell_awaiting_interpreter() == Some(id) {
+                budget.next_count = None;
+            }
+        }
+        process.cpu_budget = cpu_budget;
         match &start.task {
             Task::Cell { .. } => {
                 process.state_lost = std::mem::take(&mut self.interpreter_lost);
@@ -237,6 +277,11 @@ impl ProcessSet {
     pub fn reap(&mut self) -> io::Result<()> {
         while let Some(child) = exec::reap()? {
             write_counter::publish(child.written_bytes)?;
+            for process in self.processes.values_mut() {
+                if let Some(budget) = &mut process.cpu_budget {
+                    budget.record_reaped(&child, &self.descendants);
+                }
+            }
             if let Some(interpreter) = self
                 .interpreter
                 .take_if(|interpreter| interpreter.pid == child.pid)
@@ -270,22 +315,41 @@ impl ProcessSet {
 
     /// Goes on with kills, moves what bytes it can without waiting, and reports the processes that have ended.
     pub fn advance(&mut self, channel: &mut HostChannel) -> io::Result<()> {
-        if let Some(interpreter) = &mut self.interpreter
-            && let Some(outcome) = interpreter.advance()
-            && let Some(cell) = self.processes.get_mut(&outcome.cell)
-        {
-            cell.record_cell_outcome(&outcome);
-        }
+        self.advance_interpreter(channel)?;
         self.continue_kills()?;
         for (id, process) in &mut self.processes {
             if process.warm && !process.is_running() && self.warm_fork.has_gone_cold(process.pid) {
                 process.warm = false;
             }
-            process.advance(&mut |message| channel.send(*id, message));
+            let mut send = |message| channel.send(*id, message);
+            process.check_cpu_time(&self.descendants, &mut send)?;
+            process.advance(&mut send);
             self.has_one_shot_ended |= process.is_one_shot && process.is_over();
         }
         self.processes.retain(|_, process| !process.is_over());
-        self.listings.advance(channel);
+        self.own_replies.advance(channel);
+        Ok(())
+    }
+
+    fn advance_interpreter(&mut self, channel: &mut HostChannel) -> io::Result<()> {
+        let waiting_cell = self.cell_awaiting_interpreter();
+        let Some(interpreter) = &mut self.interpreter else {
+            return Ok(());
+        };
+        if let Some(outcome) = interpreter.advance()
+            && let Some(cell) = self.processes.get_mut(&outcome.cell)
+        {
+            cell.record_cell_outcome(&outcome);
+        }
+        if interpreter.is_ready
+            && let Some(id) = waiting_cell
+            && let Some(cell) = self.processes.get_mut(&id)
+        {
+            channel.send(id, GuestMessage::InterpreterReady);
+            if let Some(budget) = &mut cell.cpu_budget {
+                budget.restart(&self.descendants)?;
+            }
+        }
         Ok(())
     }
 

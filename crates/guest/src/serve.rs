@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
@@ -21,15 +21,9 @@ use crate::proxy::ProxyForwarder;
 use crate::warm::WarmFork;
 
 /// How often to look for survivors of a process that is being killed, for gathered output, or for a FIFO's other end.
-const SHORT_POLL_TIMEOUT: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: READ_PAUSE.subsec_nanos() as _,
-};
+const SHORT_POLL_TIMEOUT: Duration = READ_PAUSE;
 /// How often to look whether the kernel has killed a process for want of memory.
-const MEMORY_POLL_TIMEOUT: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 50_000_000,
-};
+const MEMORY_POLL_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// Serves the host until it closes the channel, and then kills every workload. Returns the guest's exit status.
 pub fn serve(channel: UnixStream, context: GuestContext) -> i32 {
@@ -141,7 +135,8 @@ impl Guest {
             .into_iter()
             .map(|(descriptor, flags)| PollFd::from_borrowed_fd(descriptor, flags))
             .collect();
-        let timeout = self.poll_timeout(now);
+        let timeout = self.poll_timeout(now).map(Timespec::try_from);
+        let timeout = timeout.transpose().map_err(io::Error::other)?;
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
         Ok(PollOutcome {
             is_channel_readable: !watched[0].revents().is_empty(),
@@ -153,14 +148,17 @@ impl Guest {
         })
     }
 
-    fn poll_timeout(&self, now: Instant) -> Option<Timespec> {
-        if self.processes.needs_timer(now) || self.calls.needs_timer() {
+    fn poll_timeout(&self, now: Instant) -> Option<Duration> {
+        let timeout = if self.processes.needs_timer(now) || self.calls.needs_timer() {
             Some(SHORT_POLL_TIMEOUT)
         } else if self.memory_kills.is_some() && !self.processes.is_empty() {
             Some(MEMORY_POLL_TIMEOUT)
         } else {
             None
-        }
+        };
+        let next_count = self.processes.next_cpu_count();
+        let until_count = next_count.map(|due| due.saturating_duration_since(now));
+        timeout.into_iter().chain(until_count).min()
     }
 
     fn handle_messages(&mut self) -> io::Result<()> {

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use shutfast_api::Error;
 use shutfast_cgroups::PREFIX;
-pub use shutfast_cgroups::{CgroupVersion, Controller, HostCgroups};
+pub use shutfast_cgroups::{CgroupVersion, Controller, HostCgroups, TenantCgroup};
 use shutfast_policy::Policy;
 use shutfast_sys::procfs;
 
@@ -22,6 +23,8 @@ const CPU_PERIOD_US: u64 = 100_000;
 pub struct Cgroup {
     name: String,
     folders: Vec<CgroupFolder>,
+    /// The parent of the folder that has the CPU controller. It is dropped after that folder.
+    tenant: Option<Arc<TenantCgroup>>,
     /// The kernel does not account swap to cgroups.
     swap_uncounted: bool,
 }
@@ -35,7 +38,7 @@ struct CgroupFolder {
 
 impl Cgroup {
     /// Chooses a name, and makes no folder yet.
-    pub fn with_unique_name() -> Self {
+    pub fn with_unique_name(tenant: Option<Arc<TenantCgroup>>) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let name = format!(
             "{PREFIX}{}-{}",
@@ -45,6 +48,7 @@ impl Cgroup {
         Self {
             name,
             folders: Vec::new(),
+            tenant,
             swap_uncounted: false,
         }
     }
@@ -61,10 +65,14 @@ impl Cgroup {
         for parent in cgroups.parents() {
             let mut controllers = parent.controllers.clone();
             controllers.retain(|controller| policy.requires(controller.guarantee()));
-            if parent.version != version || controllers.is_empty() {
+            // A tenant's sandbox needs a folder here for its share of the CPUs, even with no limit.
+            let has_cpu = parent.controllers.contains(&Controller::Cpu);
+            let tenant = self.tenant.as_deref().filter(|_| has_cpu);
+            if parent.version != version || controllers.is_empty() && tenant.is_none() {
                 continue;
             }
-            let folder = parent.folder.join(&self.name);
+            let above = tenant.map_or(&*parent.folder, TenantCgroup::folder);
+            let folder = above.join(&self.name);
             make_folder(&folder).context(format_args!("make the cgroup {}", folder.display()))?;
             let created = CgroupFolder {
                 folder,

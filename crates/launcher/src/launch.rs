@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use shutfast_api::Error;
@@ -10,7 +11,7 @@ use shutfast_policy::Policy;
 use shutfast_sys::process::{Child, DetachedMain};
 use shutfast_sys::{network, procfs};
 
-use crate::cgroup::{Cgroup, CgroupVersion, HostCgroups};
+use crate::cgroup::{Cgroup, CgroupVersion, HostCgroups, TenantCgroup};
 use crate::error::{SetupContext, namespaces_denied};
 use crate::grants::ResolvedGrants;
 use crate::handshake::{FdName, InitMessage, LauncherMessage, unexpected_message};
@@ -44,6 +45,7 @@ pub const fn init_entry_point(main: DetachedMain) -> EntryPoint {
 pub struct LaunchRequest<'a, 'b> {
     pub policy: &'a Policy,
     pub cgroups: &'a HostCgroups,
+    pub tenant_cgroup: Option<Arc<TenantCgroup>>,
     /// The result of [`ResolvedGrants::mounted_natively`].
     pub grants: &'b ResolvedGrants,
     pub machine: &'b MachineView,
@@ -111,7 +113,7 @@ pub fn launch<'a>(request: LaunchRequest<'a, '_>) -> Result<Unverified<'a>, Erro
         request.machine,
         lifetime,
     )?;
-    let mut cgroup = Cgroup::with_unique_name();
+    let mut cgroup = Cgroup::with_unique_name(request.tenant_cgroup.clone());
     cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
     let spawn = SpawnRequest {
         mode: request.spawn_mode,

@@ -1,4 +1,4 @@
-//! The CPU time that an instance has used, read from /proc so that no process has to answer.
+//! CPU time as /proc shows it, so that no process has to answer.
 
 use std::io;
 use std::time::Duration;
@@ -6,28 +6,45 @@ use std::time::Duration;
 use crate::proc_text::stat_field;
 use crate::workloads::Workloads;
 
-/// Positions in /proc/PID/stat: the time in user mode and in the kernel, of the process and then of the children
-/// that it has waited for.
-const TIME_FIELDS: [usize; 4] = [14, 15, 16, 17];
+// Positions in /proc/PID/stat. A time has two: in user mode and in the kernel.
+const PARENT_FIELD: usize = 4;
+const OWN_TIME_FIELDS: [usize; 2] = [14, 15];
+const CHILDREN_TIME_FIELDS: [usize; 2] = [16, 17];
+const IGNORED_SIGNALS_FIELD: usize = 33;
 
-/// The time of every living process, with that of the ended ones that were waited for. The guest and the tracer
-/// work for the workloads, so they count too.
-pub(crate) fn total(workloads: &Workloads) -> io::Result<Duration> {
-    let tracer = workloads.traced.as_ref().map(|traced| traced.tracer);
-    // Parents come first, so that a child that is reaped meanwhile is missed and not counted twice.
-    let mut processes = Vec::from_iter(tracer.map(|tracer| tracer.as_raw_pid()));
-    processes.push(workloads.guest);
-    processes.extend(workloads.ids()?);
-    let mut ticks = 0;
-    for pid in processes {
-        let stat = workloads.read(&pid.to_string(), "stat")?;
-        for position in TIME_FIELDS {
-            ticks += stat_field(&stat, position);
-        }
-    }
-    Ok(from_ticks(ticks))
+/// What /proc/PID/stat says of a process's CPU time. Times are rounded down to clock ticks.
+pub struct ProcessTimes {
+    pub parent: i32,
+    pub own: Duration,
+    /// Of the ended children that it has waited for, with those that they waited for.
+    pub children: Duration,
+    /// It ignores SIGCHLD, so the kernel forgets its children's time when they end.
+    pub ignores_children: bool,
 }
 
-fn from_ticks(ticks: u64) -> Duration {
-    Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
+impl ProcessTimes {
+    /// An empty text, as of a process that has ended, gives no time.
+    pub fn parse(stat: &str) -> Self {
+        let time = |fields: [usize; 2]| {
+            let ticks = stat_field(stat, fields[0]) + stat_field(stat, fields[1]);
+            Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
+        };
+        Self {
+            parent: stat_field(stat, PARENT_FIELD) as i32,
+            own: time(OWN_TIME_FIELDS),
+            children: time(CHILDREN_TIME_FIELDS),
+            ignores_children: stat_field(stat, IGNORED_SIGNALS_FIELD) & (1 << (libc::SIGCHLD - 1))
+                != 0,
+        }
+    }
+}
+
+/// The time of every living process of an instance, with that of the ended ones that were waited for.
+pub(crate) fn total(workloads: &Workloads) -> io::Result<Duration> {
+    let mut total = Duration::ZERO;
+    for pid in workloads.ids_with_own()? {
+        let times = ProcessTimes::parse(&workloads.read(&pid.to_string(), "stat")?);
+        total += times.own + times.children;
+    }
+    Ok(total)
 }

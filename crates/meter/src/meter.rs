@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::StatVfs;
 
+use crate::cpu_demand::{CpuDemand, DemandSampler};
 use crate::cpu_time;
 use crate::memory::{IpcTables, KernelMemory, ProportionalCount, SocketScope};
 use crate::process_table::ProcessTable;
@@ -25,6 +26,7 @@ pub struct Meter {
     root: Option<OwnedFd>,
     kernel: KernelMemory,
     count: Option<ProportionalCount>,
+    demand: DemandSampler,
 }
 
 impl Meter {
@@ -44,6 +46,7 @@ impl Meter {
             root: Some(root),
             kernel: KernelMemory::new(network, ipc),
             count: None,
+            demand: DemandSampler::default(),
         }
     }
 
@@ -60,6 +63,7 @@ impl Meter {
             root: None,
             kernel: KernelMemory::new(network, None),
             count: None,
+            demand: DemandSampler::default(),
         }
     }
 
@@ -75,6 +79,7 @@ impl Meter {
             root: None,
             kernel: KernelMemory::new(SocketScope::Private(None), None),
             count: None,
+            demand: DemandSampler::default(),
         })
     }
 
@@ -138,6 +143,11 @@ impl Meter {
     /// The CPU time that the instance has used since it started.
     pub fn cpu_time(&self) -> io::Result<Duration> {
         cpu_time::total(&self.workloads)
+    }
+
+    /// Takes a sample of the CPU time that the instance wants and gets, and returns the totals so far.
+    pub fn sample_cpu_demand(&mut self) -> io::Result<CpuDemand> {
+        self.demand.sample(&self.workloads)
     }
 
     /// The bytes in files on the instance's own file system.

@@ -78,6 +78,15 @@ impl Workloads {
         Ok(ids)
     }
 
+    /// The tracer and the guest, which work for the workloads, and then the workloads.
+    pub fn ids_with_own(&self) -> io::Result<Vec<i32>> {
+        let tracer = self.traced.as_ref().map(|traced| traced.tracer);
+        let mut ids = Vec::from_iter(tracer.map(|tracer| tracer.as_raw_pid()));
+        ids.push(self.guest);
+        ids.extend(self.ids()?);
+        Ok(ids)
+    }
+
     /// For each workload, the folder in /proc that shows its files and mappings.
     pub fn folders(&self) -> io::Result<Vec<String>> {
         let mut sizes = self.sizes()?;

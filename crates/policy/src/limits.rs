@@ -23,6 +23,9 @@ pub struct Limits {
     pub disk: Size,
     pub output: Size,
     pub cpus: Option<Cpus>,
+    /// For each run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_time: Option<HumanDuration>,
     /// `disk` was chosen by the operator or a request, so it also covers granted host folders.
     #[serde(skip)]
     pub is_disk_set: bool,
@@ -36,6 +39,7 @@ impl Display for Limits {
             pids,
             disk,
             cpus,
+            cpu_time,
             ..
         } = self;
         match *timeout {
@@ -45,6 +49,9 @@ impl Display for Limits {
         write!(f, ", {memory} of memory, {disk} of disk, {pids} processes")?;
         if let Some(cpus) = cpus {
             write!(f, ", {cpus} CPUs")?;
+        }
+        if let Some(cpu_time) = cpu_time {
+            write!(f, ", {cpu_time} of CPU time")?;
         }
         Ok(())
     }
@@ -59,6 +66,7 @@ impl Default for Limits {
             disk: Size(512 << 20),
             output: Size(16 << 20),
             cpus: None,
+            cpu_time: None,
             is_disk_set: false,
         }
     }
@@ -74,6 +82,9 @@ pub struct LimitChanges {
     pub disk: Option<Size>,
     pub output: Option<Size>,
     pub cpus: Option<Cpus>,
+    // A server that is older than this limit refuses the field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_time: Option<HumanDuration>,
 }
 
 impl Limits {
@@ -95,6 +106,7 @@ impl Limits {
             disk: changes.disk.unwrap_or(self.disk),
             output: changes.output.unwrap_or(self.output),
             cpus: changes.cpus.or(self.cpus),
+            cpu_time: changes.cpu_time.or(self.cpu_time).filter(is_finite),
             is_disk_set: self.is_disk_set || changes.disk.is_some(),
         };
         for (name, size, min) in [
@@ -141,19 +153,28 @@ impl Limits {
                 _ => Ok(()),
             }
         }
-        if changes.timeout == Some(HumanDuration::MAX) && self.timeout < HumanDuration::MAX {
-            let message = format!(
-                "a timeout of `none` is above the {} that is allowed",
-                self.timeout
-            );
-            return Err(above_the_profile(message, PolicyOption::Timeout));
+        for (name, option, asked, max) in [
+            (
+                "timeout",
+                PolicyOption::Timeout,
+                changes.timeout,
+                Some(self.timeout),
+            ),
+            (
+                "cpu_time",
+                PolicyOption::CpuTime,
+                changes.cpu_time,
+                self.cpu_time,
+            ),
+        ] {
+            if asked == Some(HumanDuration::MAX)
+                && let Some(max) = max.filter(is_finite)
+            {
+                let message = format!("a {name} of `none` is above the {max} that is allowed");
+                return Err(above_the_profile(message, option));
+            }
+            check(name, option, asked, max)?;
         }
-        check(
-            "timeout",
-            PolicyOption::Timeout,
-            changes.timeout,
-            Some(self.timeout),
-        )?;
         check(
             "memory",
             PolicyOption::Memory,
@@ -187,9 +208,17 @@ impl Limits {
                 Some(max) => Some(at_most(changes.cpus, max)),
                 None => changes.cpus,
             },
+            cpu_time: match self.cpu_time {
+                Some(max) => Some(at_most(changes.cpu_time, max)),
+                None => changes.cpu_time.filter(is_finite),
+            },
             is_disk_set: self.is_disk_set || changes.disk.is_some(),
         }
     }
+}
+
+fn is_finite(time: &HumanDuration) -> bool {
+    *time < HumanDuration::MAX
 }
 
 fn above_the_profile(message: String, option: PolicyOption) -> Error {

@@ -20,8 +20,8 @@ pub use limits::{
 };
 pub use messages::{Exceeded, GuestMessage, HostMessage};
 pub use process::{
-    EVERY_PROCESS, Ending, ExitStatus, ProcessId, Program, Script, Start, Stream, Streams, Task,
-    TerminalSize,
+    CpuLimit, EVERY_PROCESS, Ending, ExitStatus, ProcessId, Program, Script, Start, Stream,
+    Streams, Task, TerminalSize,
 };
 pub use tunnel::{TunnelFrame, TunnelId};
 pub use version::{VERSION, greeting};

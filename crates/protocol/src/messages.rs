@@ -41,6 +41,10 @@ pub enum GuestMessage {
     /// A remote server refused to start the process. This takes the place of `Ended`.
     Refused(Box<Error>),
     Tunnel(TunnelFrame),
+    /// The cell waits for a new interpreter to start.
+    InterpreterStarting,
+    /// That interpreter has started, and is now given the cell.
+    InterpreterReady,
 }
 
 /// The limit that was reached.
@@ -49,4 +53,5 @@ pub enum Exceeded {
     Memory,
     Disk,
     Time,
+    CpuTime,
 }

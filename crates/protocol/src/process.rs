@@ -1,6 +1,7 @@
 //! How a process is started, and how it ended.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,21 @@ pub struct Start {
     pub streams: Streams,
     /// The instance is one-shot, so nothing is left running when this process ends.
     pub is_one_shot: bool,
+    pub cpu_limit: Option<CpuLimit>,
+}
+
+/// The most CPU time that a process and its descendants may use.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CpuLimit {
+    pub max_ms: u64,
+    /// The earlier steps of the same run. What they have left running counts too.
+    pub earlier_steps: Vec<ProcessId>,
+}
+
+impl CpuLimit {
+    pub fn max(&self) -> Duration {
+        Duration::from_millis(self.max_ms)
+    }
 }
 
 /// What a process runs.

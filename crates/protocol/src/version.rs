@@ -4,7 +4,7 @@
 /// That includes the messages with which a back end sets up a container.
 ///
 /// `tests/encoding.rs` holds the bytes of this version, and fails when they change.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The line that a guest in a container sends first. The host refuses a guest whose line differs from its own.
 pub fn greeting() -> String {

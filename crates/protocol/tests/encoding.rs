@@ -9,7 +9,7 @@ use shutfast_api::{Code, Error};
 use shutfast_protocol::*;
 
 /// The version that the bytes in this file belong to.
-const PINNED_VERSION: u32 = 1;
+const PINNED_VERSION: u32 = 2;
 const REMEDY: &str =
     "the protocol has changed: raise VERSION in src/version.rs, then update this file";
 const SIZE: TerminalSize = TerminalSize {
@@ -66,7 +66,7 @@ fn the_greeting_carries_the_pinned_version() {
     );
     assert_eq!(
         greeting(),
-        format!("shutfast {} 00000001\n", env!("CARGO_PKG_VERSION"))
+        format!("shutfast {} 00000002\n", env!("CARGO_PKG_VERSION"))
     );
 }
 
@@ -95,11 +95,15 @@ fn host_messages_are_unchanged() {
         task: Task::Request("r".into()),
         streams: Streams::Separate,
         is_one_shot: true,
+        cpu_limit: Some(CpuLimit {
+            max_ms: 5,
+            earlier_steps: vec![6],
+        }),
     };
     pin_enum(&[
         (
             HostMessage::Start(Box::new(start)),
-            b"\x00\x03\x01r\x00\x01",
+            b"\x00\x03\x01r\x00\x01\x01\x05\x01\x06",
         ),
         (HostMessage::Input(vec![7]), &[1, 1, 7]),
         (HostMessage::CloseInput, &[2]),
@@ -139,11 +143,14 @@ fn guest_messages_are_unchanged() {
             b"\x06\x0finvalid_request\x01m\x01r",
         ),
         (GuestMessage::Tunnel(TunnelFrame::End), &[7, 3]),
+        (GuestMessage::InterpreterStarting, &[8]),
+        (GuestMessage::InterpreterReady, &[9]),
     ]);
     pin_enum(&[
         (Exceeded::Memory, &[0]),
         (Exceeded::Disk, &[1]),
         (Exceeded::Time, &[2]),
+        (Exceeded::CpuTime, &[3]),
     ]);
     pin_enum(&[
         (ExitStatus::Exited(200), &[0, 200]),

@@ -114,6 +114,7 @@ impl FileCall {
             },
             streams: Streams::Separate,
             is_one_shot: false,
+            cpu_limit: None,
         };
         let id = instance.next_process_id();
         let (mut process, output) = Process::start(instance.clone(), id, start, self.timeout)?;

@@ -1,10 +1,10 @@
 //! How a process ended, and why an instance was lost.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use shutfast_api::{Code, Error};
-use shutfast_backends::LimitStatus;
+use shutfast_backends::{CpuDemand, LimitStatus};
 use shutfast_protocol::{Ending, ExitStatus};
 
 #[derive(Clone)]
@@ -16,6 +16,10 @@ pub struct ProcessExit {
     pub refused_forks: u64,
     /// Which disk limit was reached, if `stop` is [`StopReason::OutOfDisk`].
     pub disk_shortage: LimitStatus,
+    /// How long the process waited for its interpreter to start.
+    pub start_delay: Duration,
+    /// The CPU time that the instance wanted and got while the process ran, if that was sampled.
+    pub cpu_demand: Option<CpuDemand>,
     pub at: Instant,
 }
 
@@ -29,6 +33,7 @@ impl ProcessExit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StopReason {
     Timeout,
+    OutOfCpuTime,
     OutOfMemory,
     OutOfDisk,
     Cancelled { signal: i32 },

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use serde_json::json;
-use shutfast_api::Error;
+use shutfast_api::{Error, HumanDuration};
 use shutfast_policy::Policy;
-use shutfast_protocol::Streams;
+use shutfast_protocol::{CpuLimit, Streams};
 
 use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
 
@@ -17,6 +17,7 @@ pub fn api_body(
     options: &ProcessOptions,
     policy: &Policy,
     mode: ExecMode,
+    cpu_limit: Option<&CpuLimit>,
 ) -> Result<String, Error> {
     let mut body = match &step.work {
         Work::Command(argv) => json!({ "command": texts(argv)? }),
@@ -43,6 +44,9 @@ pub fn api_body(
     let folder = options.folder.as_ref();
     body["cwd"] = json!(folder.map(|it| text(it.as_encoded_bytes())).transpose()?);
     body["merge_stderr"] = json!(options.streams != Streams::Separate);
+    if let Some(limit) = cpu_limit {
+        body["limits"] = json!({ "cpu_time": HumanDuration(limit.max()) });
+    }
     Ok(body.to_string())
 }
 

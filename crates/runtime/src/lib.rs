@@ -7,6 +7,7 @@ mod admission;
 mod both_ends;
 pub mod call;
 mod capture;
+mod clock;
 pub mod command_forms;
 pub mod config;
 mod control;

@@ -15,6 +15,7 @@ use rustix::event::EventfdFlags;
 use shutfast_api::Error;
 use shutfast_protocol::{self, HostMessage, Lifetime, ProcessId, Stream};
 
+use crate::clock::ProcessClock;
 use crate::demand::DemandHistory;
 use crate::exit::{ProcessExit, StopReason};
 use crate::output::{FlowViolation, OutputBuffer};
@@ -48,6 +49,7 @@ pub struct ProcessEntry {
     pub(crate) events: Arc<Mutex<ProcessEvents>>,
     /// When the process is killed or, once that has been ordered, when the whole instance is.
     pub(crate) deadline: Instant,
+    pub(crate) clock: ProcessClock,
     pub(crate) kill_ordered: bool,
     pub(crate) stop: Option<StopReason>,
     pub(crate) lifetime: Lifetime,
@@ -198,6 +200,14 @@ impl GuestLink {
 }
 
 impl ProcessEntry {
+    /// Changes the clock and the deadline with it, unless the process is already being stopped.
+    pub(crate) fn adjust_clock(&mut self, change: fn(&mut ProcessClock)) {
+        if self.stop.is_none() {
+            change(&mut self.clock);
+            self.deadline = self.clock.deadline();
+        }
+    }
+
     /// Asks for the process to be killed at a time. The first reason stands, and the earliest time.
     pub(crate) fn stop(&mut self, reason: StopReason, at: Instant) {
         self.stop.get_or_insert(reason);

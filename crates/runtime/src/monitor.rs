@@ -18,6 +18,7 @@ use shutfast_protocol::{
     MAX_GUEST_MESSAGE_BYTES, ProcessId, Stream,
 };
 
+use crate::clock::ProcessClock;
 use crate::demand::InstanceActivity;
 use crate::exit::InstanceLossCause::{self, ProtocolViolation};
 use crate::exit::{InstanceLoss, ProcessExit, StopReason};
@@ -87,6 +88,7 @@ impl Monitor {
         let mut messages = Decoder::new(MAX_GUEST_MESSAGE_BYTES);
         while !self.is_spent {
             self.end_idle_period()?;
+            self.sample_cpu_demand()?;
             let next_deadline = self.enforce_deadlines()?;
             if next_deadline.is_some() {
                 self.check_within(match self.next_check {
@@ -236,6 +238,30 @@ impl Monitor {
         }
     }
 
+    /// Samples for the runs that are due a sample or about to time out, whose notes may need it.
+    fn sample_cpu_demand(&mut self) -> io::Result<()> {
+        let now = Instant::now();
+        let is_due = |entry: &ProcessEntry| {
+            let due = entry.clock.next_sample.min(entry.deadline);
+            !entry.is_file_op && entry.stop.is_none() && due <= now
+        };
+        let processes = self.link.processes.lock();
+        let is_any_due = processes
+            .as_ref()
+            .is_some_and(|all| all.values().any(is_due));
+        drop(processes);
+        if !is_any_due {
+            return Ok(());
+        }
+        let totals = self.handle.sample_cpu_demand()?;
+        if let Some(processes) = self.link.processes.lock().as_mut() {
+            for entry in processes.values_mut().filter(|entry| is_due(entry)) {
+                entry.clock.add_sample(totals);
+            }
+        }
+        Ok(())
+    }
+
     /// Orders overdue processes killed, and returns the next deadline.
     fn enforce_deadlines(&self) -> Result<Option<Instant>, InstanceLossCause> {
         let now = Instant::now();
@@ -363,8 +389,19 @@ impl Monitor {
                     Exceeded::Memory => StopReason::OutOfMemory,
                     Exceeded::Disk => StopReason::OutOfDisk,
                     Exceeded::Time => StopReason::Timeout,
+                    Exceeded::CpuTime => StopReason::OutOfCpuTime,
                 };
                 self.stop_processes(id, reason);
+            }
+            GuestMessage::InterpreterStarting => {
+                let change = ProcessClock::note_interpreter_starting;
+                self.link
+                    .with_process(id, |entry| entry.adjust_clock(change));
+            }
+            GuestMessage::InterpreterReady => {
+                let change = ProcessClock::note_interpreter_ready;
+                self.link
+                    .with_process(id, |entry| entry.adjust_clock(change));
             }
             GuestMessage::Refused(error) => {
                 let entry = self.link.remove_process(id).ok_or(ProtocolViolation)?;
@@ -422,6 +459,8 @@ impl Monitor {
             stop: entry.stop,
             refused_forks,
             disk_shortage: self.disk_shortage,
+            start_delay: entry.clock.start_delay,
+            cpu_demand: entry.clock.demand,
             at: Instant::now(),
         }
     }

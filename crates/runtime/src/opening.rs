@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use shutfast_api::{Enforcement, Error, Guarantee, Mechanism};
+use shutfast_api::{Enforcement, Error, Guarantee, Held, Mechanism, Strength};
 use shutfast_backends::{Backends, InstanceHandle, Layout, PROXY, SandboxSpec, Verified};
 use shutfast_egress::Proxy;
-use shutfast_policy::Policy;
+use shutfast_policy::{Limits, Policy};
 use shutfast_protocol::FileOp;
 
 use crate::call::{FileCall, Source};
@@ -91,7 +91,14 @@ fn seal_report(
             network.by.push(Mechanism::Proxy);
         }
     }
+    report.cpu_time = cpu_time_report(&policy.limits);
     SealedReport::new(report)
+}
+
+/// The guest holds this limit, under every back end that accepts it.
+pub(crate) fn cpu_time_report(limits: &Limits) -> Option<Held> {
+    let held = || Held::by(Strength::Supervised, [Mechanism::Supervisor]);
+    limits.cpu_time.is_some().then(held)
 }
 
 /// Makes the proxy, if the policy has an allow-list, and points the workload's environment at it.

@@ -6,7 +6,7 @@ use std::io;
 use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_api::text::quoted;
-use shutfast_api::{BlockedHost, Outcome, PolicyOption, policy_advice};
+use shutfast_api::{BlockedHost, Outcome, PolicyOption, TimeoutCause, policy_advice};
 use shutfast_policy::Limits;
 use shutfast_protocol::ExitStatus;
 
@@ -39,6 +39,7 @@ pub(crate) struct Conclusion {
     pub outcome: Outcome,
     pub exit_code: i32,
     pub signal: Option<i32>,
+    pub timeout_cause: Option<TimeoutCause>,
     pub notes: Vec<String>,
 }
 
@@ -49,6 +50,7 @@ impl Conclusion {
             Some(reason) => Self::of_stop(reason),
             None => Self::of_status(exit.status()?, run),
         };
+        conclusion.timeout_cause = limit_notes::timeout_cause(exit, run.limits);
         let mut causes = limit_notes::of_exit(exit, run.limits);
         causes.extend(run.blocked.iter().take(MAX_BLOCKED_NOTES).map(blocked_note));
         // A program may spend all of its time on retries, so a timeout does not rule a wall out.
@@ -92,7 +94,8 @@ impl Conclusion {
     fn of_stop(reason: StopReason) -> Self {
         let killed = Signal::KILL.as_raw();
         match reason {
-            StopReason::Timeout => Self::with_code(Outcome::Timeout, TIMED_OUT),
+            StopReason::Timeout => Self::timed_out(TimeoutCause::WallClock),
+            StopReason::OutOfCpuTime => Self::timed_out(TimeoutCause::CpuTime),
             StopReason::OutOfMemory => Self::with_signal(Outcome::OutOfMemory, killed),
             StopReason::OutOfDisk => Self::with_signal(Outcome::OutOfDisk, killed),
             StopReason::Cancelled { signal } => Self::with_signal(Outcome::Cancelled, signal),
@@ -118,7 +121,15 @@ impl Conclusion {
             outcome,
             exit_code,
             signal: None,
+            timeout_cause: None,
             notes: Vec::new(),
+        }
+    }
+
+    fn timed_out(cause: TimeoutCause) -> Self {
+        Self {
+            timeout_cause: Some(cause),
+            ..Self::with_code(Outcome::Timeout, TIMED_OUT)
         }
     }
 

@@ -8,14 +8,17 @@ use std::time::Duration;
 
 use shutfast_api::text::quoted;
 use shutfast_api::{BlockRun, Code, Error, Language, Outcome, Size, SkippedBlock};
-use shutfast_backends::{ProgramSource, capabilities_for, capabilities_of};
+use shutfast_backends::{ProgramSource, capabilities_for, capabilities_of, check_cpu_time};
 use shutfast_policy::{Limits, Policy, check_variable};
-use shutfast_protocol::{FileOp, Lifetime, MAX_SCRIPT_BYTES, Script, Start, Streams, Task};
+use shutfast_protocol::{
+    CpuLimit, FileOp, Lifetime, MAX_SCRIPT_BYTES, ProcessId, Script, Start, Streams, Task,
+};
 use shutfast_toolchain::HostEnvironment;
 
 use crate::admission::Admitted;
 use crate::call::{FileCall, Source};
 use crate::denials::{SandboxView, explain_missing_folder, request_text, variable_to_fail_fast};
+use crate::exit::ProcessExit;
 use crate::instance::Instance;
 use crate::prepare::TaskBuilder;
 use crate::process::{Process, Subscriber};
@@ -35,8 +38,11 @@ pub struct RunPlan {
     pub(crate) skipped: Vec<SkippedBlock>,
     /// The policy of the run's instance.
     pub policy: Policy,
-    /// The policy's limits, with the run's own timeout and output limit.
+    /// The policy's limits, with the run's own time and output limits.
     pub limits: Limits,
+    /// The processes of the steps that have started, and the CPU time of those that have ended.
+    started: Vec<ProcessId>,
+    cpu_ms: u64,
     lifetime: Lifetime,
     pub mode: ExecMode,
     /// Whether the run's instance was built before the request came.
@@ -81,6 +87,7 @@ impl RunPlan {
         lifetime: Lifetime,
         mode: ExecMode,
     ) -> Result<Self, Error> {
+        check_cpu_time(policy, &limits, capabilities_for(policy))?;
         let plan = Self::new(admitted, policy, |work| tools.for_work(work))?;
         Ok(Self {
             limits,
@@ -127,6 +134,8 @@ impl RunPlan {
             skipped: judged.skipped,
             policy: policy.clone(),
             limits: policy.limits,
+            started: Vec::new(),
+            cpu_ms: 0,
             lifetime: Lifetime::OneShot,
             mode: ExecMode::Process,
             is_pooled: false,
@@ -178,6 +187,22 @@ impl RunPlan {
         self.steps.iter().filter_map(|(step, _)| block_of(step))
     }
 
+    /// Takes what a step used from the CPU time that the later ones may use.
+    pub(crate) fn charge_cpu_time(&mut self, exit: &ProcessExit) {
+        if let Ok(ending) = &exit.ending {
+            self.cpu_ms = self.cpu_ms.saturating_add(ending.cpu_ms);
+        }
+    }
+
+    fn next_cpu_limit(&self) -> Option<CpuLimit> {
+        let max_ms = self.limits.cpu_time?.0.as_millis() as u64;
+        Some(CpuLimit {
+            // Another server takes no limit of zero.
+            max_ms: max_ms.saturating_sub(self.cpu_ms).max(1),
+            earlier_steps: self.started.clone(),
+        })
+    }
+
     /// `time_left` is called last, so its error is the final chance to keep the program from starting.
     pub(crate) fn start_next_step(
         &mut self,
@@ -198,6 +223,8 @@ impl RunPlan {
             check_folder(instance, &self.policy, folder)?;
         }
         let id = instance.next_process_id();
+        let cpu_limit = self.next_cpu_limit();
+        self.started.push(id);
         let (task, program) = if is_forwarded {
             let body = forward::api_body(
                 &step,
@@ -205,6 +232,7 @@ impl RunPlan {
                 &self.options,
                 &self.policy,
                 self.mode,
+                cpu_limit.as_ref(),
             )?;
             (Task::Request(body), tools.program_name(&step.work))
         } else {
@@ -226,6 +254,7 @@ impl RunPlan {
             task,
             streams: self.options.streams,
             is_one_shot: self.lifetime == Lifetime::OneShot && !self.has_more_steps(),
+            cpu_limit,
         };
         let (process, output) = Process::start(instance.clone(), id, start, time_left()?)?;
         Ok(StartedStep {

@@ -24,10 +24,11 @@ pub struct PoolKey {
 
 impl PoolKey {
     pub fn new(tenant: &str, mut limits: Limits, with_fork: bool) -> Self {
-        // The host keeps these two from outside, so any instance can serve any value of them.
+        // These are held for each run, so any instance can serve any value of them.
         let defaults = Limits::default();
         limits.timeout = defaults.timeout;
         limits.output = defaults.output;
+        limits.cpu_time = defaults.cpu_time;
         Self {
             tenant: tenant.into(),
             limits,

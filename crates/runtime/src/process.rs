@@ -18,6 +18,7 @@ use shutfast_protocol::{
     CHUNK, FileOp, HostMessage, Lifetime, ProcessId, Start, Task, TerminalSize, WINDOW,
 };
 
+use crate::clock::ProcessClock;
 use crate::exit::{ProcessExit, StopReason};
 use crate::gauge::DemandGauge;
 use crate::instance::Instance;
@@ -89,9 +90,11 @@ impl Process {
             link: instance.link.clone(),
             events: Arc::new(Mutex::new(events)),
         };
+        let clock = ProcessClock::start(timeout, matches!(start.task, Task::Cell { .. }));
         let entry = ProcessEntry {
             events: control.events.clone(),
-            deadline: Instant::now() + timeout,
+            deadline: clock.deadline(),
+            clock,
             kill_ordered: false,
             stop: None,
             lifetime: if start.is_one_shot {

@@ -9,6 +9,7 @@ use crate::denials::{OutputTail, SandboxView};
 use crate::exit::{ProcessExit, StopReason, lost};
 use crate::grant_notes;
 use crate::instance::Instance;
+use crate::opening::cpu_time_report;
 use crate::outcome::{Conclusion, NoteContext};
 use crate::plan::{RunPlan, StartedStep};
 
@@ -32,6 +33,7 @@ pub struct RunProgress {
 impl RunProgress {
     pub fn begin(id: &str, plan: &RunPlan, instance: &Instance) -> Self {
         let mut report = instance.enforcement.clone();
+        report.cpu_time = cpu_time_report(&plan.limits);
         if plan.is_pooled {
             // The instance was built before the request named its timeout and output limit, which the host keeps.
             report.policy_digest = plan.policy.digest();
@@ -49,6 +51,7 @@ impl RunProgress {
 
     /// Notes a step that has ended.
     pub fn add_step(&mut self, block: Option<BlockRun>, exit: &ProcessExit) {
+        self.started += exit.start_delay;
         if let Some(block) = block {
             self.blocks.push(block);
         }
@@ -145,6 +148,7 @@ impl RunProgress {
             outcome: conclusion.outcome,
             exit_code: conclusion.exit_code,
             signal: conclusion.signal,
+            timeout_cause: conclusion.timeout_cause,
             stdout: String::new(),
             stderr: String::new(),
             stdout_base64: None,

@@ -49,7 +49,7 @@ pub async fn run(
     observer: &mut dyn Observer,
 ) -> Result<RunResult, Error> {
     let mut progress = RunProgress::begin(id, &plan, &instance);
-    let budget = RunBudget {
+    let mut budget = RunBudget {
         control,
         started: progress.started,
         timeout: plan.limits.timeout.0,
@@ -75,6 +75,8 @@ pub async fn run(
         relay_output(&mut step, &mut progress, control, observer).await;
         let mut exit = step.process.wait().await?;
         progress.add_step(step.block.take(), &exit);
+        plan.charge_cpu_time(&exit);
+        budget.started = progress.started;
         if !plan.has_more_steps() || exit.status() != Ok(ExitStatus::Exited(0)) {
             break exit;
         }

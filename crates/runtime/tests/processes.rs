@@ -65,6 +65,7 @@ fn start_with(instance: &Arc<Instance>, script: &str, streams: Streams) -> (Proc
         task: Task::Program(program),
         streams,
         is_one_shot: false,
+        cpu_limit: None,
     };
     Process::start(instance.clone(), instance.next_process_id(), start, TIMEOUT).unwrap()
 }

@@ -22,7 +22,7 @@ pub(crate) struct Placement {
     pub sandbox: Option<Arc<Sandbox>>,
     pub profile: Arc<Profile>,
     pub policy: Policy,
-    /// The policy's limits, with the run's own timeout and output limit.
+    /// The policy's limits, with the run's own time and output limits.
     pub limits: Limits,
     mode: ExecMode,
     pub pace: Option<Pace>,
@@ -139,6 +139,7 @@ fn check_sandbox_unchanged(
     let fixed = LimitChanges {
         timeout: None,
         output: None,
+        cpu_time: None,
         ..request.limits.unwrap_or_default()
     };
     let mut limits = policy.limits.clamped(fixed);
@@ -150,7 +151,7 @@ fn check_sandbox_unchanged(
     let named_profile = request.profile.as_ref().unwrap_or(&profile.name);
     if limits != policy.limits || *named_profile != profile.name {
         return Err(Error::invalid(
-            "a run cannot change its sandbox's profile, or its limits other than timeout and output",
+            "a run cannot change its sandbox's profile, or its limits other than timeout, cpu_time and output",
             "set them when you create the sandbox",
         ));
     }

@@ -19,6 +19,9 @@ use crate::pools::{GrantIds, PooledInstance};
 use crate::state_folder::StateFolder;
 use crate::templates::Templates;
 
+/// A trial has a share of the CPUs like any tenant's, so that its report says what holds theirs.
+const TRIAL_TENANT: &str = "";
+
 pub(crate) struct Profile {
     pub name: String,
     pub policy: Policy,
@@ -89,7 +92,7 @@ impl Profile {
         policy: &Policy,
         stored_workspace: Option<&Path>,
     ) -> Result<Arc<Instance>, Error> {
-        let spec = self.spec(policy, stored_workspace);
+        let spec = self.spec(tenant, policy, stored_workspace);
         self.launches.for_tenant(tenant, policy, || {
             self.open_warm_or_cold(backends, tenant, spec, Lifetime::Persistent)
         })
@@ -102,7 +105,7 @@ impl Profile {
         key: &PoolKey,
         policy: &Policy,
     ) -> Result<Arc<Instance>, Error> {
-        let spec = self.spec(policy, None);
+        let spec = self.spec(&key.tenant, policy, None);
         self.launches.for_tenant(&key.tenant, policy, || {
             if key.with_fork {
                 self.open_warm_or_cold(backends, &key.tenant, spec, Lifetime::OneShot)
@@ -114,12 +117,13 @@ impl Profile {
 
     /// Opens an instance that will run nothing, to learn whether that can be done.
     pub fn open_trial(&self, backends: &Backends) -> Result<Arc<Instance>, Error> {
-        let opened = open_cold(backends, self.spec(&self.policy, None));
+        let opened = open_cold(backends, self.spec(TRIAL_TENANT, &self.policy, None));
         self.launches.note(opened, true)
     }
 
     fn spec<'a>(
         &'a self,
+        tenant: &'a str,
         policy: &'a Policy,
         stored_workspace: Option<&'a Path>,
     ) -> SandboxSpec<'a> {
@@ -127,6 +131,7 @@ impl Profile {
             implicit_reads: &self.tools.implicit_reads,
             optional_reads: &self.tools.optional_reads,
             private: &self.private,
+            tenant: Some(tenant),
             previous_backend: Some(self.backend(stored_workspace)),
             ..SandboxSpec::new(policy).stored_in(stored_workspace)
         }
@@ -199,6 +204,7 @@ impl Profile {
             implicit_reads: &tools.implicit_reads,
             optional_reads: &tools.optional_reads,
             private,
+            tenant: Some(TRIAL_TENANT),
             ..SandboxSpec::new(policy)
         };
         let trial = |stored_workspace, warm| {

@@ -40,6 +40,7 @@ pub(crate) fn with_run_rules(built: &Policy, current: &Policy) -> Policy {
     if capabilities_for(built).programs != ProgramSource::Server {
         policy.limits.timeout = current.limits.timeout;
         policy.limits.output = current.limits.output;
+        policy.limits.cpu_time = current.limits.cpu_time;
     }
     policy
 }
@@ -58,6 +59,10 @@ fn raised_limits(policy: &Policy, new: Limits) -> Limits {
     raised.disk = old.disk.max(new.disk);
     raised.output = old.output.max(new.output);
     raised.cpus = old.cpus.zip(new.cpus).map(|(old, new)| old.max(new));
+    raised.cpu_time = old
+        .cpu_time
+        .zip(new.cpu_time)
+        .map(|(old, new)| old.max(new));
     // Setting `disk` also applies it to granted folders, whose default is far higher.
     if policy.writable_paths().is_empty() || new.disk_in_grants() >= old.disk_in_grants() {
         raised.is_disk_set = new.is_disk_set;

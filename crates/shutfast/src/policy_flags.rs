@@ -64,6 +64,9 @@ pub struct PolicyFlags {
     /// CPUs' worth of time, such as 0.5 or 2 [default: no limit]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = LIMITS)]
     cpus: Option<Cpus>,
+    /// CPU time of all the run's processes together [default: no limit]
+    #[arg(long, value_name = "TIME", allow_negative_numbers = true, help_heading = LIMITS)]
+    cpu_time: Option<HumanDuration>,
 
     /// Read the policy from this TOML file; flags add to it
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = POLICY)]
@@ -110,6 +113,7 @@ impl PolicyFlags {
             disk: self.disk,
             output: self.output_limit,
             cpus: self.cpus,
+            cpu_time: self.cpu_time,
         })?;
         Ok((policy, private))
     }

@@ -18,6 +18,10 @@ pub fn table(enforcement: &Enforcement) -> String {
         };
         lines.push(format!("  {guarantee:<11} {status}"));
     }
+    if let Some(held) = &enforcement.cpu_time {
+        let status = format!("{:<11} {}", held.strength, held.by.join(", "));
+        lines.push(row("cpu_time", &status));
+    }
     let lacking = Feature::ALL
         .iter()
         .filter(|feature| !enforcement.features.contains(feature));

@@ -6,8 +6,8 @@ use std::time::Duration;
 use rustix::process::Pid;
 use shutfast_launcher::cgroup::{Cgroup, CgroupVersion};
 use shutfast_meter::{
-    CheckReason, DemandSample, DiskMeter, GrantMeter, LimitStatus, Meter, PrivateUse,
-    cgroup_counters,
+    CheckReason, CpuDemand, CpuShare, DemandSample, DiskMeter, GrantMeter, LimitStatus, Meter,
+    PrivateUse, cgroup_counters,
 };
 
 use super::confinement::LimitMechanism;
@@ -31,6 +31,8 @@ pub(crate) struct MeteredInstance {
     pub first_process: Box<dyn FirstProcess>,
     pub cgroup: Cgroup,
     pub meter: Meter,
+    /// Present if its share of the CPUs is supervised.
+    pub cpu_share: Option<CpuShare>,
     pub disk: Option<DiskMeter>,
     pub grants: Option<GrantMeter>,
     pub memory_mechanism: Option<LimitMechanism>,
@@ -75,6 +77,16 @@ impl MeteredInstance {
         }
     }
 
+    fn check_cpu_share(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
+        let mut pause = MAX_PAUSE;
+        match &mut self.cpu_share {
+            Some(share) if check_reason == CheckReason::Resuming => share.note_beginning(),
+            Some(share) if check_reason.is_periodic() => pause = share.adjust()?,
+            _ => {}
+        }
+        Ok(LimitStatus::Within(pause))
+    }
+
     fn check_disk(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
         let mut check = LimitStatus::Within(MAX_PAUSE);
         if let Some(disk) = &mut self.disk {
@@ -103,7 +115,8 @@ impl InstanceHandle for MeteredInstance {
         if let LimitStatus::OutOfMemory = memory {
             return Ok(memory);
         }
-        Ok(memory.or(self.check_disk(check_reason)?))
+        let disk = self.check_disk(check_reason)?;
+        Ok(memory.or(disk).or(self.check_cpu_share(check_reason)?))
     }
 
     fn disk_used(&self) -> Option<u64> {
@@ -117,6 +130,10 @@ impl InstanceHandle for MeteredInstance {
 
     fn cpu_time(&self) -> io::Result<Option<Duration>> {
         self.meter.cpu_time().map(Some)
+    }
+
+    fn sample_cpu_demand(&mut self) -> io::Result<Option<CpuDemand>> {
+        self.meter.sample_cpu_demand().map(Some)
     }
 
     fn needs_watching(&self) -> io::Result<bool> {

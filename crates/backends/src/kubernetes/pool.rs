@@ -43,6 +43,7 @@ fn pool_key(policy: &Policy) -> Policy {
     let limits = Limits {
         timeout: default.limits.timeout,
         output: default.limits.output,
+        cpu_time: default.limits.cpu_time,
         ..policy.limits
     };
     Policy {

@@ -52,6 +52,7 @@ fn verify(
     let VerifiedTraced {
         instance,
         confinement,
+        cpu_sharing,
         channel,
         paths,
         proxy_listener,
@@ -79,6 +80,7 @@ fn verify(
         &layout,
         isolation,
     );
+    enforcement.cpu_sharing = cpu_sharing;
     enforcement.features = vec![
         Feature::PrivateTmp,
         Feature::PrivateProc,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
-use shutfast_api::{Error, Guarantee};
+use shutfast_api::{Error, Guarantee, Held};
 use shutfast_launcher::cgroup::{Cgroup, CgroupVersion, Controller, HostCgroups};
 use shutfast_launcher::error::{SetupContext, confirm, setup_error};
 use shutfast_launcher::reply::{first_error, recv_reply};
@@ -32,6 +32,7 @@ use super::tracer::View;
 use super::user::{ROOT_USER_REMEDY, User};
 use crate::backend::Launch;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
+use crate::cpu_sharing::CpuSharing;
 use crate::leading_folders::leading_folders;
 use crate::machine::{self, MachineSize};
 
@@ -50,12 +51,14 @@ pub struct UnverifiedTraced<'a> {
     cgroups: &'a HostCgroups,
     plan: TracerPlan,
     abi: u32,
+    sharing: CpuSharing,
     system_caveat: Option<String>,
 }
 
 pub(super) struct VerifiedTraced {
     pub instance: MeteredInstance,
     pub confinement: VerifiedConfinement,
+    pub cpu_sharing: Option<Held>,
     pub channel: UnixStream,
     pub paths: ScratchPaths,
     pub proxy_listener: Option<TcpListener>,
@@ -118,7 +121,8 @@ pub fn launch<'a>(launch: &Launch<'a>) -> Result<UnverifiedTraced<'a>, Error> {
     let workspace = workspace.map(|grant| Path::new(&grant.source));
     let scratch = Scratch::name(workspace).context("find the temporary folder")?;
     rules::check(grants, &scratch.paths.top)?;
-    let mut group = Cgroup::with_unique_name();
+    let sharing = launch.cpu_sharing()?;
+    let mut group = Cgroup::with_unique_name(sharing.tenant_cgroup());
     // The tracer works for the workload, so it shares its limits.
     group.create(cgroups, CgroupVersion::V2, policy, 2)?;
     let (tracer, channel) = SpawnRequest::new(launch.host.spawn_mode(), ENTRY_POINT)
@@ -161,6 +165,7 @@ pub fn launch<'a>(launch: &Launch<'a>) -> Result<UnverifiedTraced<'a>, Error> {
         cgroups,
         plan,
         abi,
+        sharing,
         system_caveat: system.caveat,
     };
     unverified
@@ -341,6 +346,8 @@ impl UnverifiedTraced<'_> {
         }
         let grants =
             GrantMeter::new(self.policy, &self.grants).context("measure the granted folders")?;
+        let guest = Pid::from_raw(confirmed.guest).ok_or(Errno::SRCH);
+        let (cpu_share, cpu_sharing) = self.sharing.begin(guest.context("find the guest")?);
         let instance = MeteredInstance {
             first_process: Box::new(TracerProcess {
                 process: self.tracer,
@@ -348,6 +355,7 @@ impl UnverifiedTraced<'_> {
             }),
             cgroup: self.group,
             meter,
+            cpu_share,
             disk,
             grants,
             memory_mechanism: confinement.memory,
@@ -357,6 +365,7 @@ impl UnverifiedTraced<'_> {
         Ok(VerifiedTraced {
             instance,
             confinement,
+            cpu_sharing,
             channel: self.channel,
             paths,
             proxy_listener: files.next().map(Into::into),

@@ -95,6 +95,8 @@ fn required_limits(policy: &Policy) -> LimitChanges {
         pids: applies(Guarantee::Pids).then_some(limits.pids),
         disk: applies(Guarantee::Disk).then_some(limits.disk),
         cpus: limits.cpus.filter(|_| applies(Guarantee::Cpu)),
+        // Each run is sent with what it has left.
+        cpu_time: None,
     }
 }
 

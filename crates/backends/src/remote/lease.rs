@@ -28,9 +28,10 @@ impl RemoteLease {
 
     /// Whether a run's report says what the sandbox's said when it was verified.
     pub fn is_as_verified(&self, run_report: &Enforcement) -> bool {
-        // `warm` describes the run, not the sandbox.
+        // These describe the run, not the sandbox.
         let report = Enforcement {
             warm: self.verified_report.warm,
+            cpu_time: self.verified_report.cpu_time.clone(),
             ..run_report.clone()
         };
         report == self.verified_report

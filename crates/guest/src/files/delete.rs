@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use rustix::io::Errno;
 
-pub(super) fn delete(path: &Path, recursive: bool) -> io::Result<()> {
+pub(super) fn delete(path: &Path, recursive: bool, working_folder: &Path) -> io::Result<()> {
     if !fs::symlink_metadata(path)?.is_dir() {
         return fs::remove_file(path);
     }
@@ -14,7 +14,7 @@ pub(super) fn delete(path: &Path, recursive: bool) -> io::Result<()> {
         return fs::remove_dir(path);
     }
     // The working folder, a grant or the root would be emptied and then fail to go.
-    if is_mount_point(path)? || holds_working_folder(path)? {
+    if is_mount_point(path)? || holds(path, working_folder)? {
         return Err(Errno::BUSY.into());
     }
     // If the failure has another cause than a read-only folder, the second attempt reports it.
@@ -30,9 +30,8 @@ fn is_mount_point(folder: &Path) -> io::Result<bool> {
     Ok(parent.dev() != fs::metadata(folder)?.dev())
 }
 
-fn holds_working_folder(folder: &Path) -> io::Result<bool> {
-    let working_folder = std::env::current_dir()?;
-    Ok(working_folder.starts_with(fs::canonicalize(folder)?))
+fn holds(folder: &Path, inner: &Path) -> io::Result<bool> {
+    Ok(fs::canonicalize(inner)?.starts_with(fs::canonicalize(folder)?))
 }
 
 /// Tools such as Go leave folders that their owner must make writable to empty.

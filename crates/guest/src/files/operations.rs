@@ -43,7 +43,7 @@ fn with_causes(error: &dyn std::error::Error) -> String {
 }
 
 /// Archives wrap the system's errors in their own, keeping the kind.
-fn errno(error: &io::Error) -> Errno {
+pub(crate) fn errno(error: &io::Error) -> Errno {
     Errno::from_io_error(error).unwrap_or(match error.kind() {
         io::ErrorKind::NotFound => Errno::NOENT,
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => Errno::ACCESS,
@@ -76,7 +76,7 @@ fn perform(operation: &FileOp, input: File, output: &mut impl Write) -> io::Resu
             write::rename(from.as_ref(), to.as_ref())?;
             describe(to.as_ref(), output)
         }
-        FileOp::Delete { path, recursive } => delete(path.as_ref(), *recursive),
+        FileOp::Delete { path, recursive } => delete(path.as_ref(), *recursive, Path::new(".")),
         FileOp::Pack(path) => pack::pack(path.as_ref(), output),
         FileOp::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
         // The guest answers these itself.
@@ -84,13 +84,17 @@ fn perform(operation: &FileOp, input: File, output: &mut impl Write) -> io::Resu
     }
 }
 
-fn list(path: &Path, output: &mut impl Write) -> io::Result<()> {
+pub(super) fn open_listing(path: &Path) -> io::Result<fs::ReadDir> {
     let folder = File::options()
         .read(true)
         .custom_flags(OFlags::DIRECTORY.bits() as i32)
         .open(path)?;
     refuse_procfs(&folder)?;
-    for entry in fs::read_dir(path)? {
+    fs::read_dir(path)
+}
+
+fn list(path: &Path, output: &mut impl Write) -> io::Result<()> {
+    for entry in open_listing(path)? {
         ignore_not_found(describe(&entry?.path(), output))?;
     }
     Ok(())
@@ -102,7 +106,7 @@ fn send(value: &impl serde::Serialize, output: &mut impl Write) -> io::Result<()
     output.write_all(&frame)
 }
 
-fn describe(path: &Path, output: &mut impl Write) -> io::Result<()> {
+pub(super) fn describe(path: &Path, output: &mut impl Write) -> io::Result<()> {
     let found = fs::symlink_metadata(path)?;
     let kind = if found.is_file() {
         FileKind::File

@@ -78,6 +78,7 @@ impl TestHost {
             task,
             streams: Streams::Separate,
             is_one_shot: false,
+            cpu_limit: None,
         };
         self.send(id, HostMessage::Start(Box::new(start)));
     }

@@ -252,6 +252,7 @@ fn a_one_shot_guest_exits_with_its_process_and_leaves_nothing_running() {
         task: program(&["sh", "-c", "sleep 60 & printf $!"]),
         streams: Streams::Separate,
         is_one_shot: true,
+        cpu_limit: None,
     };
     host.send(1, HostMessage::Start(Box::new(start)));
     let seen = host.read_to_end(1);

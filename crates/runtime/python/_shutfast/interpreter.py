@@ -2,6 +2,7 @@
 
 Standard input starts as a socket to the guest. Each cell arrives there as a length, JSON, and four
 descriptors: its input, output, errors and results. The answer is an exit status and what the cell used.
+Before the first cell, one byte says that the interpreter has started, which starts that cell's clock.
 """
 
 from __future__ import annotations
@@ -168,6 +169,7 @@ def main() -> None:
     sys.path[0] = ""
     hooks.add_notebook_names()
     hooks.install({**hooks.FONTS, **hooks.NOTEBOOK, **hooks.WORKERS, **hooks.CELLS})
+    guest.sendall(b"\0")
     while True:
         cell, descriptors = receive(guest)
         attach(descriptors[:3])

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use shutfast_api::{Enforcement, Error, Outcome, RunResult, Usage};
+use shutfast_api::{Enforcement, Error, Outcome, RunResult, TimeoutCause, Usage};
 use shutfast_protocol::{Ending, Exceeded, ExitStatus, GuestMessage, Stream, WINDOW};
 
 use super::process::RelayedProcess;
@@ -33,7 +33,7 @@ pub(super) fn perform(process: &Arc<RelayedProcess>, request: &str) -> Result<En
         let line = serde_json::json!(value).to_string() + "\n";
         process.send_output(Stream::Results, line.as_bytes());
     }
-    if let Some(limit) = exceeded_limit(result.outcome) {
+    if let Some(limit) = exceeded_limit(&result) {
         process.send(GuestMessage::Exceeded(limit));
     }
     Ok(Ending {
@@ -134,8 +134,11 @@ fn forward_input(process: Arc<RelayedProcess>, run: String) -> io::Result<()> {
     Ok(())
 }
 
-fn exceeded_limit(outcome: Outcome) -> Option<Exceeded> {
-    match outcome {
+fn exceeded_limit(result: &RunResult) -> Option<Exceeded> {
+    match result.outcome {
+        Outcome::Timeout if result.timeout_cause == Some(TimeoutCause::CpuTime) => {
+            Some(Exceeded::CpuTime)
+        }
         Outcome::Timeout => Some(Exceeded::Time),
         Outcome::OutOfMemory => Some(Exceeded::Memory),
         Outcome::OutOfDisk => Some(Exceeded::Disk),

@@ -117,7 +117,7 @@ impl RemoteClient {
             RunInput::Streamed => request["open_stdin"] = true.into(),
         }
         request["stream"] = true.into();
-        request["limits"] = json!({ "timeout": timeout });
+        request["limits"]["timeout"] = json!(timeout);
         let route = sandbox_route(sandbox) + "/runs";
         let request = RemoteBody::Json(request);
         let response = self
