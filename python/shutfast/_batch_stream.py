@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,7 @@ from shutfast._batch_state import BatchState, Job
 from shutfast._errors import QuotaExceededError, ServerUnavailableError, ShutfastError, error_from
 from shutfast._modes import run_blocking
 from shutfast._one_shot import one_shot_request
-from shutfast._results import Result, result_from
+from shutfast._results import result_from
 from shutfast._runs import check_output_size, decide
 from shutfast._server import Server
 
@@ -19,6 +20,11 @@ from shutfast._server import Server
 _MAX_RUNS = 10_000
 _MAX_BYTES = 32 << 20
 _MAX_COMMAS = 190_000
+# Reading several small results at one waking takes much less CPU time than waking for each.
+_GATHER_SECONDS = 0.02
+_MIN_IDLE_SECONDS = 0.0005
+_MAX_GATHERED_BYTES = 4096
+_MIN_LEFT_TO_GATHER = 16
 QUOTA_RETRY_DELAYS = (0.05, 0.2, 1, 2, 5, 10)
 
 
@@ -86,10 +92,16 @@ async def _send(batch: BatchState, server: Server, body: bytes, unanswered: dict
         if not reply.is_event_stream:
             raise reply.not_shutfast()
         while unanswered:
+            asked = time.monotonic()
             name, event = await reply.next_event()
+            was_idle = time.monotonic() - asked > _MIN_IDLE_SECONDS
             if name == "result":
                 job = unanswered.pop(event["index"])
-                batch.finish(job, _checked_result(event["result"], job))
+                result = result_from(event["result"])
+                size = len(result.stdout_bytes) + len(result.stderr_bytes)
+                batch.finish(job, _size_error(size, job) or result)
+                if was_idle and size <= _MAX_GATHERED_BYTES and len(unanswered) > _MIN_LEFT_TO_GATHER:
+                    time.sleep(_GATHER_SECONDS)
             elif name == "refusal":
                 batch.finish(unanswered.pop(event["index"]), error_from(event["refusal"]))
             elif name == "pending":
@@ -98,13 +110,12 @@ async def _send(batch: BatchState, server: Server, body: bytes, unanswered: dict
         await reply.discard_rest()
 
 
-def _checked_result(answer: Mapping[str, Any], job: Job) -> Result | ShutfastError:
-    result = result_from(answer)
+def _size_error(size: int, job: Job) -> ShutfastError | None:
     try:
-        check_output_size(len(result.stdout_bytes) + len(result.stderr_bytes), job.options)
+        check_output_size(size, job.options)
     except ShutfastError as error:
         return error
-    return result
+    return None
 
 
 def _decide(batch: BatchState, server: Server, job: Job, pending: Mapping[str, Any]) -> None:

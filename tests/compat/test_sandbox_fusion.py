@@ -12,12 +12,13 @@ from support.server import one_user
 pytestmark = one_user
 
 ROUTE = "/sandbox-fusion/run_code"
-DEFAULTS = {"compile_timeout": 30, "run_timeout": 10, "language": "python", "files": {}, "fetch_files": []}
+DEFAULTS = {"compile_timeout": 60, "run_timeout": 10, "language": "python", "files": {}, "fetch_files": []}
 DOUBLERS = {
     "python": ("python3", "print(2 * int(input()))"),
     "bash": ("bash", "read n; echo $((2 * n))"),
     "nodejs": ("node", "console.log(2 * require('fs').readFileSync(0, 'utf8'))"),
     "cpp": ("c++", '#include <cstdio>\nint main() { int n; scanf("%d", &n); printf("%d\\n", 2 * n); }'),
+    "go": ("go", 'package main\nimport "fmt"\nfunc main() { n := 0; fmt.Scan(&n); fmt.Println(2 * n) }'),
     "java": (
         "javac",
         "public class Main { public static void main(String[] words) {"
@@ -41,7 +42,7 @@ def test_a_program_reads_its_input_and_prints(api, language):
     need_program(program)
     answer = run_code(api, code, language=language, stdin="21\n").ok()
     assert (answer["status"], answer["run_result"]["stdout"]) == ("Success", "42\n"), answer
-    assert (answer["compile_result"] is not None) == (language in ("cpp", "java"))
+    assert (answer["compile_result"] is not None) == (language in ("cpp", "go", "java"))
     assert answer["enforcement"]["isolation"] == "full"
     wait_until(lambda: api.sandbox_ids() == [], "no sandbox is left")
 

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from support.client import Sandbox
@@ -132,7 +133,8 @@ class Model:
 
     def check(self, box: Box) -> None:
         live = self.live(box)
-        assert {name: live.get(name).content.decode() for name in live.names()} == box.files
+        found = {name: live.get(name).content.decode() for name in live.names()}
+        assert found == box.files, found
         wait_until(
             lambda: {run["id"] for run in live.in_progress()} == set(box.jobs), "only its jobs are left"
         )
@@ -142,7 +144,7 @@ class Model:
         assert printed(self.saw(box, self.live(box).python(COUNT))) == str(box.count)
 
     def start_job(self, box: Box) -> None:
-        job = self.live(box).start("echo ready; read word; printf $word > job", open_stdin=True)
+        job = self.live(box).start("echo ready; read word && printf $word > job", open_stdin=True)
         wait_until(lambda: self.api.get(f"/v1/runs/{job}").ok()["stdout"], "the job has started")
         box.jobs.append(job)
 
@@ -244,6 +246,10 @@ class Model:
         self.server.restart(number=number)
         self.api, self.approver = self.server.again(self.api), self.server.again(self.approver)
         for box in self.boxes:
+            if box.frozen_guest and number == signal.SIGKILL:
+                # Only a guest that is running can notice that its server has died.
+                with suppress(ProcessLookupError):
+                    os.kill(box.frozen_guest, signal.SIGCONT)
             self.expect_stopped(box, "cancelled" if number == signal.SIGTERM else "sandbox_lost")
 
     def doom(self) -> None:

@@ -1,6 +1,7 @@
 """The server-wide memory budget: runs queue, fairly and for a bounded time, and the host keeps its memory."""
 
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from server.test_monitoring import total
 from support.client import Reply
 from support.command import printed
 from support.host import wait_until
+from support.needs import need
 from support.server import one_user
 
 MIB = 1 << 20
@@ -46,7 +48,8 @@ def queued(api):
 @pytest.mark.parametrize("backend", ["native", "landlock"])
 def test_a_run_waits_for_memory_and_another_tenant_does_not(own_server, backend):
     server = own_server.start(f'{SMALL}backend = "{backend}"')
-    api = server.client()
+    # An ordinary user's `landlock` serves only one tenant, and the metrics need the operator's.
+    api = server.client("operator")
     holder = fill(server, api)
     waiting = api.fresh.start("echo ran")
     assert (queued(api), total(server, "shutfast_runs_queued")) == ([waiting], 1)
@@ -162,8 +165,7 @@ def small_cgroup():
     """A cgroup of 600M beneath our own, which this process is in until it calls `leave`."""
     lines = [line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines()]
     own = [Path("/sys/fs/cgroup/memory" + path) for _, names, path in lines if names == "memory"]
-    if not (own and os.access(own[0], os.W_OK)):
-        pytest.skip("needs a memory cgroup of version 1 that can be written")
+    need(own and os.access(own[0], os.W_OK), "a memory cgroup of version 1 that can be written")
     folder = own[0] / f"budget-test-{os.getpid()}"
     folder.mkdir()
 
@@ -171,7 +173,7 @@ def small_cgroup():
         (own[0] / "cgroup.procs").write_text("0")
 
     def is_removed():
-        return os.system(f"find {folder} -depth -type d -delete 2> /dev/null") == 0
+        return subprocess.run(["find", folder, "-type", "d", "-delete"], capture_output=True).returncode == 0
 
     try:
         (folder / "memory.limit_in_bytes").write_text(str(600 * MIB))

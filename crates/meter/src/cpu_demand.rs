@@ -121,7 +121,7 @@ impl ThreadTimes {
     }
 }
 
-fn thread_folders(workloads: &Workloads) -> io::Result<Vec<(i32, String)>> {
+pub(crate) fn thread_folders(workloads: &Workloads) -> io::Result<Vec<(i32, String)>> {
     let mut folders = Vec::new();
     for pid in workloads.ids_with_own()? {
         for thread in workloads.table.threads(pid)? {

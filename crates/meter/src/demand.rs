@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::cpu_demand::thread_folders;
 use crate::meter::Meter;
 
 /// Running or ready to run, waiting for a disk, and waiting for a tracer.
@@ -17,15 +18,12 @@ impl Meter {
     /// How many of the instance's threads are not asleep.
     pub fn busy_threads(&self) -> io::Result<u32> {
         let mut count = 0;
-        for pid in self.workloads.table.ids()? {
-            for thread in self.workloads.table.threads(pid)? {
-                let folder = format!("{pid}/task/{thread}");
-                let stat = self.workloads.read(&folder, "stat")?;
-                // The state follows the program's name, which can hold brackets.
-                let after_name = stat.rsplit_once(") ").map_or("", |(_, rest)| rest);
-                if after_name.starts_with(BUSY_STATES) {
-                    count += 1;
-                }
+        for (_, folder) in thread_folders(&self.workloads)? {
+            let stat = self.workloads.read(&folder, "stat")?;
+            // The state follows the program's name, which can hold brackets.
+            let after_name = stat.rsplit_once(") ").map_or("", |(_, rest)| rest);
+            if after_name.starts_with(BUSY_STATES) {
+                count += 1;
             }
         }
         Ok(count)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use shutfast_api::{Code, Enforcement, Error, Isolation, Outcome, RunResult};
+use shutfast_api::{Code, Enforcement, Error, Isolation, Outcome, RunResult, TimeoutCause};
 use shutfast_service::{Pace, Permit, RunHandle, RunRequest};
 use shutfast_store::Token;
 use tokio::time::{Instant, timeout_at};
@@ -128,9 +128,7 @@ impl Pacer {
 }
 
 fn is_starved(result: &RunResult) -> bool {
-    result.outcome == Outcome::Timeout
-        && result.usage.cpu_ms * 2 < result.duration_ms
-        && result.usage.cpu_ms > 50
+    result.timeout_cause == Some(TimeoutCause::Starved)
 }
 
 /// Whether a run in a fresh sandbox under this report can have changed nothing outside it.

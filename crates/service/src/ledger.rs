@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::ops::{AddAssign, SubAssign};
+use std::time::{Duration, Instant};
 
 use shutfast_runtime::{Demand, DemandGauge, RunControl};
 
@@ -16,11 +17,13 @@ const SPARE_PARTS: u64 = 8;
 const LIGHT_PARTS: u64 = 16;
 /// Ending a smaller sandbox would lose its work and free too little to matter.
 const MIN_EVICTED_BYTES: u64 = 16 << 20;
+/// A run that lasts longer is not one of the very short ones that may share a CPU.
+const MAX_SHARING_TIME: Duration = Duration::from_millis(100);
 
 /// How much of a CPU a paced run waits for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pace {
-    /// Half of one, while it is not asleep. This keeps the CPUs busy between very short runs.
+    /// Half of one at first, and then as `Whole`. This keeps the CPUs busy between very short runs.
     Shared,
     /// One, while it is not asleep.
     #[default]
@@ -57,6 +60,7 @@ pub(crate) struct LedgerTotals {
 struct Holder {
     gauge: Option<DemandGauge>,
     claims: Vec<RunClaim>,
+    last_admitted: Option<Instant>,
     totals: LedgerTotals,
 }
 
@@ -109,10 +113,11 @@ impl Holder {
             false => 0,
         };
         let pace = self.claims.iter().find_map(|claim| claim.pace);
+        let is_young = |admitted: Instant| admitted.elapsed() < MAX_SHARING_TIME;
         totals.cpu_halves = match pace {
-            Some(Pace::Shared) => busy_threads,
+            Some(Pace::Shared) if self.last_admitted.is_some_and(is_young) => busy_threads,
             Some(Pace::Reserved) => busy_threads.max(1) * ONE_CPU,
-            Some(Pace::Whole) | None => busy_threads * ONE_CPU,
+            Some(Pace::Shared | Pace::Whole) | None => busy_threads * ONE_CPU,
         };
         if pace.is_some() {
             totals.paced_cpu_halves = totals.cpu_halves;
@@ -153,7 +158,10 @@ impl LoadLedger {
 
     pub fn admit(&mut self, tenant: &str, claim: RunClaim) {
         let id = claim.holder.clone();
-        self.change(tenant, &id, |holder| holder.claims.push(claim));
+        self.change(tenant, &id, |holder| {
+            holder.claims.push(claim);
+            holder.last_admitted = Some(Instant::now());
+        });
     }
 
     pub fn release(&mut self, tenant: &str, holder: &str, run: &str) {
