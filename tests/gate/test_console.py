@@ -5,10 +5,18 @@ from urllib.parse import urlencode
 
 import pytest
 
+from gate.desk import Desk
 from support.server import one_user
 
 pytestmark = one_user
-PAGES = {"approvals": "approve", "runs": "run", "sandboxes": "run", "audit": "admin", "confinement": None}
+PAGES = {
+    "overview": "run",
+    "approvals": "approve",
+    "runs": "run",
+    "sandboxes": "run",
+    "audit": "audit",
+    "confinement": None,
+}
 
 
 class Session:
@@ -28,13 +36,15 @@ class Session:
         return self.anonymous.post(f"/console/{page}", urlencode(fields).encode(), headers=headers)
 
 
-@pytest.mark.parametrize("role", ["run", "approve", "admin"])
+@pytest.mark.parametrize("role", ["run", "approve", "audit", "admin"])
 def test_each_page_needs_a_session_with_its_role(server, role):
     client = server.client(None, "--role", role)
     session = Session(client)
     for page, needed in PAGES.items():
         assert client.get(f"/console/{page}").status == 401
-        assert session.get(page).status == (200 if role == "admin" or needed in (role, None) else 403)
+        assert session.get(page).status == (
+            200 if role in ("admin", "audit") or needed in (role, None) else 403
+        )
 
 
 def test_a_session_is_not_a_token_and_ends_with_its_token(server):
@@ -110,3 +120,67 @@ def test_one_tenant_cannot_crowd_another_off_the_page(desk):
     assert others.encode() in page
     assert b"1 more will appear" in page
     assert len(page) < 100_000
+
+
+def test_only_its_tenant_or_an_admin_ends_a_run_or_a_sandbox(desk):
+    _, approval = desk.ask()
+    box = desk.api.sandbox()
+    run = box.start("sleep 300")
+    stranger, auditor = (Session(desk.server.client(None, "--role", role)) for role in ("run", "audit"))
+    owner, approver = Session(desk.api), Session(desk.approver)
+    actions = f"runs/{run}/cancel", f"sandboxes/{box.id}/stop", f"sandboxes/{box.id}/delete"
+    for page in actions:
+        assert owner.get(page).status == 200
+        assert owner.post(page, csrf=stranger.csrf).status == 403
+        for session, status in (stranger, 404), (auditor, 403), (approver, 403):
+            assert session.get(page).status == session.post(page, csrf=session.csrf).status == status
+    assert auditor.post(f"approvals/{approval}", decision="deny", csrf=auditor.csrf).status == 403
+    for page in "approvals", "sandboxes", f"runs/{run}":
+        assert not re.search(rb"Deny|Cancel|Delete", auditor.get(page).content)
+    assert stranger.get(f"sandboxes/{box.id}").status == 404
+    for page, thing in ("runs", run), ("sandboxes", box.id):
+        assert thing.encode() not in stranger.get(f"{page}?tenant={desk.api.tenant}").content
+    assert (desk.pending(), len(box.in_progress())) == ([approval], 1)
+    assert [owner.post(page, csrf=owner.csrf).status for page in actions] == [303] * 3
+    assert desk.api.sandbox_ids() == []
+
+
+def test_without_scripts_a_second_click_meets_no_other_card(desk):
+    (_, approval), (_, other) = desk.ask(), desk.ask()
+    session, page = Session(desk.approver), f"approvals/{approval}"
+    for _ in range(2):
+        assert (
+            session.post(page, decision="deny", csrf=session.csrf).headers["Location"] == f"/console/{page}"
+        )
+    assert b'name="decision"' not in session.get(page).content
+    assert session.post(page, decision="approve", csrf=session.csrf).status == 409
+    assert (desk.pending(), len(desk.server.details("approval_denied"))) == ([other], 1)
+
+
+def test_allowed_hosts_and_waived_limits_are_shown_as_they_hold(own_server):
+    config = 'gate.ask = ["tee"]\nwaive = ["memory"]\nnetwork.allow = ["data.invalid"]'
+    desk = Desk(own_server, config)
+    box = desk.api.sandbox()
+    _, approval = desk.ask()
+    session = Session(own_server.admin)
+    pages = "confinement", "approvals", f"approvals/{approval}", f"sandboxes/{box.id}"
+    shown = [session.get(page).content.decode() for page in pages]
+    for text in *shown, own_server.command("approvals", "list").output:
+        assert "data.invalid" in text
+        assert "no memory limit, 512M of disk" in text
+        assert "1G" not in text
+    assert b"data.invalid" in session.get(f"runs/{box.sh('true')['id']}").content
+
+
+def test_the_audit_page_searches_by_event_id_and_time(server, api):
+    run, other = api.fresh.sh("true")["id"], api.fresh.sh("true")["id"]
+    session = Session(server.client(None, "--role", "audit"))
+
+    def events(**query):
+        page = session.get(f"audit?{urlencode(query)}").content.decode()
+        return re.findall(r'<td class="event">(.*?)</td>', page)
+
+    assert events(text=run, since="1h") == ["Run finished", "Run started"]
+    assert events(text=other, event="Run Started") == ["Run started"]
+    assert events(tenant=api.tenant, event="token_created") == ["Token created"]
+    assert events(tenant=api.tenant, until="1h") == events(since="2999-01-01") == []

@@ -15,6 +15,15 @@ pytestmark = one_user
 PUBLIC = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
 ANY_ROLE = {"GET /v1/runtime"}
 ADMIN = {"GET /v1/audit", "POST /v1/config/reload", "GET /metrics"}
+ADMIN |= {"GET /v1/admin/runs", "GET /v1/admin/sandboxes", "GET /v1/admin/statistics"}
+# In test_admin.py.
+ADMIN_BY_ID = {
+    "GET /v1/admin/runs/{}",
+    "POST /v1/admin/runs/{}/cancel",
+    "GET /v1/admin/sandboxes/{}",
+    "POST /v1/admin/sandboxes/{}/stop",
+    "DELETE /v1/admin/sandboxes/{}",
+}
 # In test_approvals.py.
 APPROVER = {
     "GET /v1/approvals",
@@ -93,7 +102,7 @@ class Belongings:
 def test_these_tests_cover_every_route(server):
     paths = server.anonymous.get("/openapi.json").ok()["paths"]
     listed = {f"{method.upper()} {re.sub('{.*?}', '{}', path)}" for path in paths for method in paths[path]}
-    assert listed | {"GET /openapi.json"} == PUBLIC | ANY_ROLE | ADMIN | APPROVER | set(TENANT)
+    assert listed | {"GET /openapi.json"} == PUBLIC | ANY_ROLE | ADMIN | ADMIN_BY_ID | APPROVER | set(TENANT)
 
 
 def test_every_route_is_in_the_docs(server):

@@ -30,6 +30,8 @@ class Browser:
         self.driver = driver
         options = {"binary": need_program("chromium"), "args": [*FLAGS, f"--user-data-dir={profile}"]}
         wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "WARNING"}}
+        # The tests' own certificates are self-signed.
+        wanted["acceptInsecureCerts"] = True
         session = driver.post("/session", {"capabilities": {"alwaysMatch": wanted}}).ok()["value"]
         self.route = f"/session/{session['sessionId']}"
 
@@ -55,6 +57,23 @@ class Browser:
 
     def click(self, selector: str) -> None:
         self.call("POST", f"{self._element(selector)}/click")
+
+    def double_click(self, selector: str, gap_ms: int) -> None:
+        """Clicks twice at the place where the element is at first."""
+        origin = {ELEMENT: self._element(selector).rpartition("/")[2]}
+        click = [{"type": "pointerDown", "button": 0}, {"type": "pointerUp", "button": 0}]
+        move = {"type": "pointerMove", "origin": origin, "x": 0, "y": 0}
+        steps = [move, *click, {"type": "pause", "duration": gap_ms}, *click]
+        self.call("POST", "/actions", actions=[{"type": "pointer", "id": "mouse", "actions": steps}])
+
+    def emulate(self, what: str, **settings: object) -> None:
+        """Calls a method of the DevTools protocol's `Emulation` domain."""
+        self.call("POST", "/goog/cdp/execute", cmd=f"Emulation.{what}", params=settings)
+
+    def resize(self, width: int, height: int) -> None:
+        self.emulate(
+            "setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False
+        )
 
     def type(self, selector: str, keys: str) -> None:
         self.call("POST", f"{self._element(selector)}/value", text=keys)

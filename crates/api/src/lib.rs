@@ -6,6 +6,7 @@ mod entrance;
 mod error;
 mod guarantee;
 mod language;
+mod live_usage;
 mod names;
 mod report;
 mod result;
@@ -18,6 +19,7 @@ pub use entrance::{Entrance, PolicyOption, Vocabulary, policy_advice};
 pub use error::{Cause, Code, Error};
 pub use guarantee::Guarantee;
 pub use language::Language;
+pub use live_usage::{LiveUsage, ProcessUsage};
 pub use report::{Enforcement, Feature, Grants, Held, Isolation, Mechanism, Strength};
 pub use result::{
     BlockRun, BlockedHost, Outcome, RunResult, SetAside, SkippedBlock, TimeoutCause, Usage,

@@ -213,6 +213,12 @@ impl Enforcement {
             .is_some_and(|held| held.by.contains(mechanism))
     }
 
+    pub fn holds(&self, guarantee: Guarantee) -> bool {
+        self.guarantees
+            .get(&guarantee)
+            .is_some_and(|held| held.enforced)
+    }
+
     /// Whether only Landlock and the tracer separate this sandbox from others that have the same uid.
     pub fn shares_its_user(&self) -> bool {
         self.is_held_by(Guarantee::Processes, &Mechanism::Tracer)

@@ -63,6 +63,18 @@ pub fn command_line<T: AsRef<str>>(words: impl IntoIterator<Item = T>) -> String
         .join(" ")
 }
 
+/// A measured size to about two digits, in the units that limits are written in.
+pub fn rounded_bytes(bytes: u64) -> String {
+    for (unit, shift) in [('T', 40), ('G', 30), ('M', 20), ('K', 10)] {
+        let amount = bytes as f64 / (1u64 << shift) as f64;
+        if amount >= 1.0 {
+            let decimals = usize::from(amount < 10.0 && amount.fract() >= 0.05);
+            return format!("{amount:.decimals$}{unit}");
+        }
+    }
+    format!("{bytes}B")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use shutfast_api::Enforcement;
-use shutfast_meter::{CheckReason, CpuDemand, DemandSample, LimitStatus};
+use shutfast_meter::{CheckReason, CpuDemand, DemandSample, Footprint, LimitStatus};
 
 /// An instance whose guest waits for work. Other crates get one only from `Starting::verify`, and only if the
 /// back end confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.
@@ -45,6 +45,10 @@ pub trait InstanceHandle: Send {
     }
     /// Takes a sample of the CPU time that the instance wants and gets, where the host can see its threads.
     fn sample_cpu_demand(&mut self) -> io::Result<Option<CpuDemand>> {
+        Ok(None)
+    }
+    /// Its memory and processes, where the host can see them. It does not wait for the guest.
+    fn footprint(&self) -> io::Result<Option<Footprint>> {
         Ok(None)
     }
     /// False only if nothing can use more until the guest is sent a message.

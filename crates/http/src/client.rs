@@ -1,6 +1,7 @@
 //! The asynchronous client.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use http_body_util::{Either, Full};
@@ -47,6 +48,13 @@ pub fn parse_url(text: &str) -> Option<Uri> {
     let is_http = matches!(url.scheme_str(), Some("http" | "https"));
     let has_user = url.authority()?.as_str().contains('@');
     (is_http && !has_user).then_some(url)
+}
+
+/// Whether what is sent to this server stays on this host.
+pub fn is_loopback(server: &Uri) -> bool {
+    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
+    let address = host.parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
 }
 
 impl HttpClient {

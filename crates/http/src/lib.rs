@@ -13,7 +13,7 @@ mod upload;
 mod upstream;
 
 pub use blocking::{BlockingClient, BodyReader};
-pub use client::{ConnectionSettings, HttpClient, parse_url};
+pub use client::{ConnectionSettings, HttpClient, is_loopback, parse_url};
 pub use connector::TcpConnector;
 pub use hyper::{Method, Request, Response, StatusCode, Uri, header};
 pub use upstream::{UpstreamProxies, UpstreamProxy};

@@ -2,7 +2,9 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shutfast_api::{Count, Cpus, Error, HumanDuration, PolicyOption, Size, policy_advice};
+use shutfast_api::{
+    Count, Cpus, Enforcement, Error, Guarantee, HumanDuration, PolicyOption, Size, policy_advice,
+};
 
 /// Below this the sandbox's own set-up would be what runs out of memory.
 const MIN_MEMORY: Size = Size(8 << 20);
@@ -31,29 +33,37 @@ pub struct Limits {
     pub is_disk_set: bool,
 }
 
-impl Display for Limits {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self {
-            timeout,
-            memory,
-            pids,
-            disk,
-            cpus,
-            cpu_time,
-            ..
-        } = self;
-        match *timeout {
-            HumanDuration::MAX => f.write_str("no time limit")?,
-            timeout => timeout.fmt(f)?,
+impl Limits {
+    /// The limits in words, apart from those that the report does not confirm.
+    pub fn as_held_by(&self, enforcement: &Enforcement) -> String {
+        let held = |guarantee, limit: String, noun: &str| match enforcement.holds(guarantee) {
+            true => limit,
+            false => format!("no {noun} limit"),
+        };
+        let mut limits = vec![
+            match self.timeout {
+                HumanDuration::MAX => "no time limit".into(),
+                timeout => timeout.to_string(),
+            },
+            held(
+                Guarantee::Memory,
+                format!("{} of memory", self.memory),
+                "memory",
+            ),
+            held(Guarantee::Disk, format!("{} of disk", self.disk), "disk"),
+            held(
+                Guarantee::Pids,
+                format!("{} processes", self.pids),
+                "process",
+            ),
+        ];
+        if let Some(cpus) = self.cpus {
+            limits.push(held(Guarantee::Cpu, format!("{cpus} CPUs"), "CPU"));
         }
-        write!(f, ", {memory} of memory, {disk} of disk, {pids} processes")?;
-        if let Some(cpus) = cpus {
-            write!(f, ", {cpus} CPUs")?;
+        if let Some(cpu_time) = self.cpu_time {
+            limits.push(format!("{cpu_time} of CPU time"));
         }
-        if let Some(cpu_time) = cpu_time {
-            write!(f, ", {cpu_time} of CPU time")?;
-        }
-        Ok(())
+        limits.join(", ")
     }
 }
 

@@ -20,7 +20,9 @@ named_enum! {
         Run = "run",
         /// Decide its tenant's approvals.
         Approve = "approve",
-        /// Both of those, and read the whole server's audit log and metrics, and reload its config.
+        /// Read every tenant's runs and sandboxes, the audit log and the metrics, and change nothing.
+        Audit = "audit" | "auditor",
+        /// All of those, for every tenant. It also ends their runs and sandboxes, and reloads the config.
         Admin = "admin",
     }
 }
@@ -57,6 +59,8 @@ pub struct ServerSettings {
     pub result_retention: HumanDuration,
     /// The most that the stored results of each tenant may take.
     pub result_storage: Size,
+    /// Keep the code of each run with its result.
+    pub keep_code: bool,
     /// Wait for the disk before each run.
     pub flush_audit: bool,
     /// How long audit entries are kept.
@@ -86,8 +90,9 @@ impl Default for ServerSettings {
             sandbox_ttl: HumanDuration(24 * HOUR),
             sandbox_idle: HumanDuration(HOUR),
             background_timeout: HumanDuration::MAX,
-            result_retention: HumanDuration(24 * HOUR),
+            result_retention: HumanDuration(7 * 24 * HOUR),
             result_storage: Size(256 << 20),
+            keep_code: true,
             flush_audit: false,
             audit_retention: HumanDuration::MAX,
             shutdown_grace: HumanDuration(Duration::from_secs(10)),

@@ -9,6 +9,7 @@ use shutfast_protocol::TerminalSize;
 use crate::capture::Capture;
 use crate::gauge::DemandGauge;
 use crate::process::{ProcessControl, Subscriber};
+use crate::usage_probe::UsageProbe;
 
 /// Steers a run from any thread. It is made before the run, so that a cancel can come at any point.
 #[derive(Clone, Default)]
@@ -67,6 +68,11 @@ impl RunControl {
     /// The gauge of the run's instance. `None` until the run has started a process.
     pub fn gauge(&self) -> Option<DemandGauge> {
         Some(self.0.first.get()?.gauge())
+    }
+
+    /// For the instance that the run is in. `None` until the run has started a process.
+    pub fn usage_probe(&self) -> Option<UsageProbe> {
+        Some(UsageProbe(self.current()?.link))
     }
 
     /// Whether the run has started, with its standard input left open.

@@ -17,6 +17,7 @@ use shutfast_protocol::{HostMessage, ProcessId};
 
 use crate::gauge::DemandGauge;
 use crate::link::GuestLink;
+use crate::usage_probe::UsageProbe;
 
 /// Long, because the guest shares its CPU limit with the workload, and a wrong verdict loses state.
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -151,6 +152,10 @@ impl Instance {
     /// The disk space in use when it was last measured, where the disk limit is supervised.
     pub fn disk_used(&self) -> Option<u64> {
         *self.link.disk_used.lock()
+    }
+
+    pub fn usage_probe(&self) -> UsageProbe {
+        UsageProbe(self.link.clone())
     }
 
     /// Starts to end everything inside.

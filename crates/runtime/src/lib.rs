@@ -39,6 +39,8 @@ mod request;
 mod run;
 mod tools;
 mod tunnels;
+mod usage_gauge;
+mod usage_probe;
 
 pub use admission::{Admitted, Judged};
 pub use capture::Capture;
@@ -65,3 +67,4 @@ pub use shutfast_protocol::{
 };
 pub use shutfast_toolchain::HostEnvironment;
 pub use tools::Tools;
+pub use usage_probe::{UsageProbe, live_usage};

@@ -19,6 +19,7 @@ use crate::clock::ProcessClock;
 use crate::demand::DemandHistory;
 use crate::exit::{ProcessExit, StopReason};
 use crate::output::{FlowViolation, OutputBuffer};
+use crate::usage_gauge::UsageGauge;
 
 /// The guest never blocks, so one that takes nothing for this long is dead or starved.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,6 +37,7 @@ pub struct GuestLink {
     /// Changed only while the table of processes is locked.
     pub(crate) pongs: AtomicU64,
     pub(crate) disk_used: Mutex<Option<u64>>,
+    pub(crate) usage: UsageGauge,
     /// Since when no process has been in progress. No process starts while this is locked.
     pub(crate) idle_since: Mutex<Option<Instant>>,
     pub(crate) idle_ended: Condvar,
@@ -126,6 +128,7 @@ impl GuestLink {
             changed: Condvar::new(),
             pongs: 0.into(),
             disk_used: Mutex::new(None),
+            usage: UsageGauge::default(),
             idle_since: Mutex::new(Some(Instant::now())),
             idle_ended: Condvar::new(),
             demand: Mutex::new(DemandHistory::new()),

@@ -107,6 +107,7 @@ impl Monitor {
                     self.receive(id, message)?;
                 }
             }
+            self.link.usage.measure_if_wanted(&*self.handle);
             if let Some(tunnels) = &mut self.tunnels {
                 tunnels.advance();
             }

@@ -40,7 +40,7 @@ pub struct Process {
 #[derive(Clone)]
 pub struct ProcessControl {
     id: ProcessId,
-    link: Arc<GuestLink>,
+    pub(crate) link: Arc<GuestLink>,
     events: Arc<Mutex<ProcessEvents>>,
 }
 

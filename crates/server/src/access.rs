@@ -15,7 +15,7 @@ pub(crate) enum RouteAccess {
 }
 
 impl RouteAccess {
-    pub fn of(route: &str) -> Self {
+    pub fn of(method: &str, route: &str) -> Self {
         if let Some(protocol) = compat::protocol_of(route) {
             let is_open = protocol.open_routes.contains(&route);
             return if is_open {
@@ -32,6 +32,9 @@ impl RouteAccess {
                 Self::Role(Role::Run)
             }
             _ if beneath(&["/v1/approvals"]) => Self::Role(Role::Approve),
+            _ if method == "GET" && beneath(&["/v1/admin/", "/v1/audit", "/metrics"]) => {
+                Self::Role(Role::Audit)
+            }
             _ => Self::Role(Role::Admin),
         }
     }

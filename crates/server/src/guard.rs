@@ -46,7 +46,7 @@ pub(crate) async fn guard(
     let matched = request.extensions().get::<MatchedPath>();
     let path = matched.map_or(NO_ROUTE, MatchedPath::as_str);
     let route = format!("{} {path}", method_label(request.method()));
-    let access = RouteAccess::of(path);
+    let access = RouteAccess::of(request.method().as_str(), path);
     let protocol = compat::protocol_of(request.uri().path());
     if let Some(protocol) = protocol {
         request.extensions_mut().insert(protocol);

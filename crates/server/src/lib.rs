@@ -31,9 +31,11 @@ mod router;
 mod routes;
 mod run_tasks;
 mod runs;
+mod searches;
 mod shared;
 mod transport;
 mod webhook;
 
+pub use crate::console::plain_output;
 pub use crate::private::{serve_mcp, serve_privately};
 pub use crate::shared::{ServeOptions, serve};

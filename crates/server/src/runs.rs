@@ -1,6 +1,7 @@
 //! Starting a run and waiting for one, for every protocol.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use shutfast_api::Error;
 use shutfast_runtime::Observer;
@@ -9,6 +10,9 @@ use shutfast_store::Token;
 use tokio::time::{Instant, timeout_at};
 
 use crate::app::App;
+
+/// How long a cancel waits for the result. It is longer than a sandbox is given to end a run.
+pub(crate) const CANCEL_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// Cancels a run whose caller has hung up.
 pub(crate) struct CancelOnDrop(pub Arc<RunHandle>);
@@ -72,6 +76,29 @@ impl App {
             Err(_) => {}
         }
         executed
+    }
+
+    /// Cancels a run of any tenant that the token oversees, and waits a short time for it to end.
+    pub(crate) async fn cancel_overseen_run(
+        self: &Arc<Self>,
+        who: &Token,
+        id: &str,
+    ) -> Result<(), Error> {
+        let token = who.clone();
+        let run_id = id.to_owned();
+        let owner = self
+            .blocking(move |app| app.service.oversight(&token).cancel_run(&run_id))
+            .await?;
+        self.approvals_changed.notify_waiters();
+        let deadline = Instant::now() + CANCEL_TIMEOUT;
+        loop {
+            let any_ended = self.run_ended.notified();
+            if self.service.runs().running(&owner, id).is_none()
+                || timeout_at(deadline, any_ended).await.is_err()
+            {
+                return Ok(());
+            }
+        }
     }
 
     /// Returns the run as it stands when it has ended, or at the deadline.

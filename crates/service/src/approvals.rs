@@ -1,5 +1,6 @@
 //! Approvals: how they are listed and decided, when they become void, and which runs are due to start.
 
+use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
@@ -85,7 +86,7 @@ impl Approvals {
         who: &Token,
         status: Option<ApprovalStatus>,
     ) -> Result<Vec<Approval>, Error> {
-        self.store.approvals(ApprovalFilter {
+        self.list_current(ApprovalFilter {
             tenant: who.oversees(),
             status,
             with_requests: true,
@@ -97,15 +98,55 @@ impl Approvals {
         who: &Token,
         status: Option<ApprovalStatus>,
     ) -> Result<Vec<Approval>, Error> {
-        self.store.approvals(ApprovalFilter {
+        self.list_current(ApprovalFilter {
             tenant: who.oversees(),
             status,
             with_requests: false,
         })
     }
 
+    fn list_current(&self, filter: ApprovalFilter) -> Result<Vec<Approval>, Error> {
+        let listed = self.store.approvals(filter)?;
+        if self.void_orphans(&listed)? {
+            return self.store.approvals(filter);
+        }
+        Ok(listed)
+    }
+
     pub fn find(&self, who: &Token, id: &str) -> Result<Approval, Error> {
-        self.store.approval(id, who.oversees())
+        let found = self.store.approval(id, who.oversees())?;
+        if self.void_orphans(std::slice::from_ref(&found))? {
+            return self.store.approval(id, who.oversees());
+        }
+        Ok(found)
+    }
+
+    /// Voids the pending ones whose sandbox or token has gone, and says whether there were any.
+    fn void_orphans(&self, approvals: &[Approval]) -> Result<bool, Error> {
+        let mut valid_tokens = HashSet::new();
+        let mut has_orphans = false;
+        for approval in approvals {
+            if approval.status != ApprovalStatus::Pending {
+                continue;
+            }
+            let asker = &approval.asked_by;
+            if !valid_tokens.contains(asker)
+                && self
+                    .store
+                    .token(asker)?
+                    .is_some_and(|token| token.is_valid())
+            {
+                valid_tokens.insert(asker);
+            }
+            let reason = match &approval.question.sandbox {
+                Some(sandbox) if !self.sandboxes.contains(sandbox) => VoidReason::SandboxGone,
+                _ if !valid_tokens.contains(asker) => VoidReason::TokenInvalid,
+                _ => continue,
+            };
+            self.void(&approval.id, reason);
+            has_orphans = true;
+        }
+        Ok(has_orphans)
     }
 
     /// An approved run starts after the next call of [`Self::due_runs`].
@@ -118,11 +159,6 @@ impl Approvals {
     ) -> Result<Approval, Error> {
         let approval = self.find(who, id)?;
         self.void_if_outdated(&approval);
-        if let Some(sandbox) = &approval.question.sandbox
-            && !self.sandboxes.contains(sandbox)
-        {
-            self.void(&approval.id, VoidReason::SandboxGone);
-        }
         let status = if approve {
             ApprovalStatus::Approved
         } else {
@@ -175,7 +211,9 @@ impl Approvals {
     /// must be polled, because the operator's command decides through the database alone.
     pub fn due_runs(&self) -> Result<Vec<DueRun>, Error> {
         let mut due = Vec::new();
-        for approval in self.store.unsettled_approvals()? {
+        let unsettled = self.store.unsettled_approvals()?;
+        self.void_orphans(&unsettled)?;
+        for approval in unsettled {
             match approval.status {
                 ApprovalStatus::Expired => self.settle(&approval.id, approval.status, None, None),
                 ApprovalStatus::Approved if approval.is_stale() => {

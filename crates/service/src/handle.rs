@@ -25,17 +25,18 @@ pub struct RunHandle {
     met_shutdown: AtomicBool,
     is_queued: AtomicBool,
     on_cancel: Notify,
+    met_operator: AtomicBool,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
 pub struct RunSummary {
-    pub(crate) id: String,
+    pub id: String,
     pub(crate) sandbox: Option<String>,
     background: bool,
-    pub(crate) started_at: Time,
+    pub started_at: Time,
     /// True while it waits for memory or a CPU, and otherwise absent.
     #[serde(skip_serializing_if = "Option::is_none")]
-    queued: Option<bool>,
+    pub queued: Option<bool>,
 }
 
 /// A run that has not ended, with its output so far.
@@ -104,6 +105,7 @@ impl RunHandle {
             met_shutdown: AtomicBool::new(false),
             is_queued: AtomicBool::new(false),
             on_cancel: Notify::new(),
+            met_operator: AtomicBool::new(false),
         })
     }
 
@@ -157,6 +159,15 @@ impl RunHandle {
             self.met_shutdown.store(true, Ordering::SeqCst);
         }
         self.cancel();
+    }
+
+    pub(crate) fn cancel_for_operator(&self) {
+        self.met_operator.store(true, Ordering::SeqCst);
+        self.cancel();
+    }
+
+    pub(crate) fn met_operator(&self) -> bool {
+        self.met_operator.load(Ordering::SeqCst)
     }
 
     pub(crate) fn met_shutdown(&self) -> bool {

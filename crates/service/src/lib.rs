@@ -3,6 +3,7 @@
 //! [`Service`] owns one part for each job, such as [`Runs`] and [`Sandboxes`]. A call may be made from any
 //! thread, and blocks unless it says otherwise.
 
+mod activity;
 mod approval_requests;
 mod approvals;
 mod approved_runs;
@@ -21,6 +22,7 @@ mod lifecycle;
 mod lifetimes;
 mod network_audit;
 mod one_shot;
+mod oversight;
 mod periodic;
 mod placement;
 mod pools;
@@ -50,9 +52,11 @@ mod templates;
 mod tenancy;
 mod transitions;
 mod turns;
+mod views;
 mod waiting;
 mod widening;
 
+pub use activity::{ActivityCounts, ServerActivity, WatchedRun, WatchedSandbox};
 pub use approvals::{Approvals, DueRun};
 pub use callers::Callers;
 pub use calls::{check_path, parse_mode};
@@ -62,6 +66,7 @@ pub use handle::{PendingRun, RunHandle, RunSummary};
 pub use installs::Install;
 pub use ledger::Pace;
 pub use lifetimes::SandboxExtension;
+pub use oversight::{Oversight, RunDetail};
 pub use periodic::{PeriodicTask, PeriodicWork};
 pub use profile::ProfileInfo;
 pub use profiles::Profiles;

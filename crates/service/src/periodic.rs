@@ -82,6 +82,9 @@ impl PeriodicWork {
             self.store
                 .expire_runs(server.result_retention, server.result_storage.0),
         );
+        if !server.keep_code {
+            log_if_failed(self.store.forget_code());
+        }
     }
 
     fn trim_audit(&self) {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use shutfast_api::{Code, Error, HumanDuration};
 use shutfast_policy::{LimitChanges, Limits, Policy};
 use shutfast_runtime::{Admitted, ExecMode, Judged, Lifetime, RunData, RunPlan};
+use shutfast_store::KeptCode;
 
 use crate::handle::RunHandle;
 use crate::ledger::Pace;
@@ -29,6 +30,8 @@ pub(crate) struct Placement {
     pub input: RunData,
     /// What the audit log says of the run.
     pub details: Value,
+    /// The code to store with the run, if the server keeps code.
+    pub code: Option<KeptCode>,
 }
 
 impl Placement {
@@ -93,6 +96,11 @@ impl Placement {
             pace: (request.paced == Some(true)).then_some(request.pace),
             input,
             details,
+            code: settings
+                .config
+                .server
+                .keep_code
+                .then(|| request.code_to_keep()),
         };
         Ok((placement, judged))
     }

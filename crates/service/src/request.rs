@@ -11,7 +11,7 @@ use shutfast_api::{Code, Error, HumanDuration, Language};
 use shutfast_policy::{GateSettings, LimitChanges, Policy};
 use shutfast_protocol::{FileOp, Streams};
 use shutfast_runtime::{ExecMode, ProcessOptions, RunData, Submission, Work, WorkRequest};
-use shutfast_store::digest;
+use shutfast_store::{KeptCode, digest};
 use utoipa::ToSchema;
 
 use crate::calls::{check_path, parse_mode};
@@ -206,6 +206,16 @@ impl RunRequest {
         } else {
             ExecMode::Process
         }
+    }
+
+    pub(crate) fn code_to_keep(&self) -> KeptCode {
+        KeptCode::new(
+            self.command.as_deref(),
+            self.code.as_deref(),
+            self.message.as_deref(),
+            self.language,
+            self.args.as_deref(),
+        )
     }
 
     /// For the audit log: the kind of request, and the SHA-256 of the code or message, or of the command's words with a NUL after each.

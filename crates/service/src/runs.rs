@@ -87,7 +87,7 @@ impl Runs {
         drop(request);
         let admitted = judged.admit(|_| Err(lost("no one was asked")))?;
         let plan = placement.plan(admitted)?;
-        self.record_run_start(handle, &placement)?;
+        self.record_run_start(handle, &mut placement)?;
         let ended = self.run_and_record(handle, placement, plan, permit, observer);
         Ok(Executed::Ended(ended.await?.into()))
     }
@@ -103,13 +103,14 @@ impl Runs {
     fn record_run_start(
         &self,
         handle: &Arc<RunHandle>,
-        placement: &Placement,
+        placement: &mut Placement,
     ) -> Result<(), Error> {
         self.store.start_run(
             handle.id(),
             handle.summary.sandbox.as_deref(),
             handle.who.actor(),
             &placement.details,
+            placement.code.take().as_ref(),
             self.settings.get().config.server.flush_audit,
         )?;
         if handle.is_background() {
@@ -191,6 +192,10 @@ impl Runs {
         };
         if result.outcome == Outcome::Cancelled && handle.met_shutdown() {
             let note = "the run was cancelled because the server is shutting down; check what it did, and send it again when the server is back";
+            result.notes.insert(0, note.into());
+        }
+        if result.outcome == Outcome::Cancelled && handle.met_operator() {
+            let note = "the server's operator cancelled the run; ask them before you send it again";
             result.notes.insert(0, note.into());
         }
         let answer = match self.store.finish_run(&result, actor) {

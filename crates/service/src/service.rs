@@ -17,6 +17,7 @@ use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
 use crate::snapshots::Snapshots;
 use crate::state_folder::StateFolder;
+use crate::views::RecordedViews;
 
 pub struct Service {
     pub(crate) store: Arc<Store>,
@@ -28,6 +29,7 @@ pub struct Service {
     pub(crate) approvals: Arc<Approvals>,
     pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) views: RecordedViews,
     pub(crate) periodic_work: PeriodicWork,
     pub(crate) one_shot: Arc<OneShotInstances>,
     /// This is held so that it is dropped after every instance, whose cgroups are beneath its own.

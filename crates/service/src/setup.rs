@@ -39,6 +39,8 @@ impl Setup {
         }
         if self.private {
             config.give_every_profile();
+            // It has no operator who could read the code.
+            config.server.keep_code = false;
         }
         Ok((config, paths))
     }

@@ -150,6 +150,7 @@ impl Service {
             approvals,
             snapshots,
             sandboxes,
+            views: Default::default(),
             periodic_work,
             one_shot,
             _backends: backends,

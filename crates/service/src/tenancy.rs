@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use shutfast_api::{Enforcement, Error};
-use shutfast_store::Token;
+use shutfast_policy::Role;
 
 use crate::sandboxes::Sandboxes;
 
@@ -25,7 +25,7 @@ impl Sandboxes {
             .store
             .tokens()?
             .into_iter()
-            .filter(Token::is_valid)
+            .filter(|token| token.is_valid() && token.role != Role::Audit)
             .map(|token| token.tenant)
             .collect();
         tenants.extend(

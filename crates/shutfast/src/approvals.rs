@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 use shutfast_api::text::{quoted, visible};
-use shutfast_api::{Code, Error};
+use shutfast_api::{Code, Error, Guarantee};
 use shutfast_policy::ApprovalStatus;
 use shutfast_store::{Approval, ApprovalFilter, Store};
 
@@ -124,7 +124,18 @@ fn describe(approval: &Approval) -> String {
         Some(id) => format!("the persistent sandbox {id}"),
         None => "a fresh sandbox".into(),
     };
-    row("runs in", format!("{sandbox}: {}", question.limits));
+    let limits = question.limits.as_held_by(enforcement);
+    row("runs in", format!("{sandbox}: {limits}"));
+    if !enforcement.waived.is_empty() {
+        let waived: Vec<_> = enforcement.waived.iter().map(|each| each.name()).collect();
+        row("waived", waived.join(", "));
+    }
+    if !enforcement.holds(Guarantee::Network) {
+        row("reaches", "any host: the network is not restricted".into());
+    }
+    for host in &enforcement.grants.hosts {
+        row("reaches", quoted(host));
+    }
     for path in &enforcement.grants.write {
         row("writes", quoted(path));
     }

@@ -9,6 +9,8 @@ use shutfast_api::Language;
 use crate::approvals::ApprovalsCommand;
 use crate::audit::AuditCommand;
 use crate::policy_flags::PolicyFlags;
+use crate::runs::RunsCommand;
+use crate::sandboxes::SandboxesCommand;
 use crate::serve::ServeArguments;
 use crate::token::TokenCommand;
 
@@ -64,6 +66,12 @@ pub enum Command {
     /// Create, list and revoke a server's tokens
     #[command(subcommand)]
     Token(TokenCommand),
+    /// Find, read and cancel any tenant's runs on a server
+    #[command(subcommand)]
+    Runs(RunsCommand),
+    /// Watch, stop and delete any tenant's sandboxes on a server
+    #[command(subcommand)]
+    Sandboxes(SandboxesCommand),
     /// List and decide the runs that wait for a person
     #[command(subcommand)]
     Approvals(ApprovalsCommand),

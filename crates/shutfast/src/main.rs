@@ -1,5 +1,6 @@
 //! The command line. It only translates to and from the engine.
 
+mod admin_client;
 mod approvals;
 mod arguments;
 mod audit;
@@ -10,9 +11,12 @@ mod policy_flags;
 mod question;
 mod report;
 mod run;
+mod runs;
+mod sandboxes;
 mod serve;
 mod state;
 mod submission;
+mod table;
 mod token;
 mod usage_tips;
 
@@ -60,6 +64,8 @@ fn main() -> ExitCode {
         Command::Serve(arguments) => (arguments.private, serve::serve(arguments)),
         Command::Mcp(flags) => (false, serve::mcp(*flags)),
         Command::Token(command) => (false, token::token(command)),
+        Command::Runs(command) => (false, runs::runs(command)),
+        Command::Sandboxes(command) => (false, sandboxes::sandboxes(command)),
         Command::Approvals(command) => (false, approvals::approvals(command)),
         Command::Audit(command) => (false, audit::audit(command)),
         Command::Completions { shell } => {

@@ -7,6 +7,7 @@ use shutfast_store::{Store, Token};
 
 use crate::output::{self, print_line};
 use crate::state::{StateFlag, report_unreadable_rows};
+use crate::table::print_table;
 
 #[derive(Subcommand)]
 pub enum TokenCommand {
@@ -16,7 +17,7 @@ pub enum TokenCommand {
         state: StateFlag,
         #[arg(long, value_name = "NAME")]
         tenant: String,
-        /// run, approve, or admin (which also decides every tenant's approvals, and reads the audit log)
+        /// run or approve, for its tenant; audit, to read every tenant's runs and the log; or admin, for everything
         #[arg(long, default_value = "run")]
         role: Role,
         /// How long it is valid, such as 30d [default: until revoked]
@@ -74,7 +75,8 @@ pub fn token(command: TokenCommand) -> Result<u8, Error> {
                     output::print_json(token)?;
                 }
             } else {
-                print_table(&tokens)?;
+                let rows: Vec<_> = tokens.iter().map(row).collect();
+                print_table(["ID", "TENANT", "ROLE", "CREATED", "STATUS"], &rows)?;
             }
         }
         TokenCommand::Revoke { state, id } => {
@@ -85,24 +87,14 @@ pub fn token(command: TokenCommand) -> Result<u8, Error> {
     Ok(0)
 }
 
-fn print_table(tokens: &[Token]) -> Result<(), Error> {
-    let tenant_widths = tokens.iter().map(|token| token.tenant.chars().count());
-    let width = tenant_widths.fold("TENANT".len(), usize::max);
-    print_line(&format!(
-        "{:<28}  {:<width$}  {:<7}  {:<24}  STATUS",
-        "ID", "TENANT", "ROLE", "CREATED"
-    ))?;
-    for token in tokens {
-        print_line(&format!(
-            "{:<28}  {:<width$}  {:<7}  {}  {}",
-            token.id,
-            token.tenant,
-            token.role,
-            token.created_at,
-            status(token)
-        ))?;
-    }
-    Ok(())
+fn row(token: &Token) -> [String; 5] {
+    [
+        token.id.clone(),
+        token.tenant.clone(),
+        token.role.to_string(),
+        token.created_at.to_string(),
+        status(token),
+    ]
 }
 
 fn status(token: &Token) -> String {

@@ -1,11 +1,13 @@
 //! The answers to runs that have ended. A large one is a file, so that neither writing nor sending it
 //! holds the database or much memory.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use rusqlite::types::ToSqlOutput;
 use rusqlite::{Connection, Row, params};
 use serde::Deserialize;
 use serde_json::json;
@@ -208,26 +210,38 @@ impl Store {
 
     /// This is a read, so that runs are not held up while the index is walked.
     fn expired_runs(&self, oldest: Time, max_bytes: u64) -> Result<Vec<ExpiredRun>, Error> {
-        // `newer` is the size of a run and of the newer ones of its kind. Read runs get the room that unread ones leave.
-        let sql = "WITH totals AS (\
-                     SELECT rowid AS row, tenant, unread, ended, bytes, total(bytes) OVER \
-                     (PARTITION BY tenant, unread ORDER BY ended DESC ROWS UNBOUNDED PRECEDING) AS newer \
-                     FROM runs WHERE ended IS NOT NULL), \
-                   shares AS (\
-                     SELECT *, total(iif(unread AND newer <= ?2, bytes, 0)) OVER (PARTITION BY tenant) AS reserved \
-                     FROM totals) \
-                   SELECT rowid, id, answer IS NULL FROM runs WHERE rowid IN \
-                   (SELECT row FROM shares WHERE ended < ?1 OR newer + iif(unread, 0, reserved) > ?2)";
+        // A tenant's unread runs come first, because its read ones get the room that those leave.
+        let groups = "SELECT tenant, unread, total(bytes + code_bytes) FROM runs WHERE ended IS NOT NULL \
+                      GROUP BY tenant, unread ORDER BY tenant DESC, unread DESC";
+        let oldest_first = "SELECT rowid, id, answer IS NULL, ended, ifnull(bytes + code_bytes, 0) FROM runs \
+                            WHERE tenant = ? AND unread = ? AND ended IS NOT NULL ORDER BY ended";
         self.read(|reader| {
-            let mut query = reader.prepare_cached(sql)?;
-            let runs = query.query_map([oldest.0, max_bytes as i64], |row| {
-                Ok(ExpiredRun {
-                    rowid: row.get(0)?,
-                    id: lossy_text(row, 1)?.unwrap_or_default(),
-                    has_file: row.get(2)?,
-                })
-            })?;
-            Ok(runs.collect::<Result<_, _>>()?)
+            let mut expired = Vec::new();
+            let mut room_by_tenant = HashMap::new();
+            let mut groups = reader.prepare_cached(groups)?;
+            let mut oldest_first = reader.prepare_cached(oldest_first)?;
+            let mut groups = groups.query([])?;
+            while let Some(group) = groups.next()? {
+                let room = room_by_tenant
+                    .entry(lossy_text(group, 0)?)
+                    .or_insert(max_bytes as f64);
+                let mut kept_bytes: f64 = group.get(2)?;
+                let key = [group.get_ref(0)?, group.get_ref(1)?].map(ToSqlOutput::Borrowed);
+                let mut runs = oldest_first.query(key)?;
+                while let Some(run) = runs.next()? {
+                    if kept_bytes <= *room && Time(run.get(3)?) >= oldest {
+                        break;
+                    }
+                    kept_bytes -= run.get::<_, f64>(4)?;
+                    expired.push(ExpiredRun {
+                        rowid: run.get(0)?,
+                        id: lossy_text(run, 1)?.unwrap_or_default(),
+                        has_file: run.get(2)?,
+                    });
+                }
+                *room -= kept_bytes;
+            }
+            Ok(expired)
         })
     }
 

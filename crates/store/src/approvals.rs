@@ -14,7 +14,8 @@ use crate::errors::QueryResult;
 use crate::rows::{
     Table, bad_value, json_column, lossy_text, optional_json_column, optional_time_column,
 };
-use crate::runs;
+use crate::run_code::KeptCode;
+use crate::runs::{self, NewRun};
 
 /// A larger request is left out of lists, and dropped once it is settled.
 const MAX_LISTED_BYTES: i64 = 64 << 10;
@@ -121,6 +122,13 @@ impl Approval {
             .is_some_and(|decided| decided.0.saturating_add(START_TIMEOUT_MS) < Time::now().0)
     }
 
+    fn asker(&self) -> Actor<'_> {
+        Actor {
+            tenant: Some(&self.tenant),
+            token: Some(&self.asked_by),
+        }
+    }
+
     fn audit_details(&self) -> Value {
         json!({
             "approval": self.id,
@@ -181,7 +189,12 @@ fn void_unreadable(connection: &Connection, rowid: i64) -> QueryResult<()> {
         .prepare("SELECT 1 FROM runs WHERE id = ?")?
         .exists([&run])?;
     if !has_run {
-        runs::insert(connection, &run, Some(&tenant), None, None)?;
+        let new_run = NewRun {
+            id: &run,
+            asked_by: Actor::server_for(&tenant),
+            ..NewRun::default()
+        };
+        runs::insert(connection, &new_run)?;
         let error = denial(ApprovalStatus::Voided, Some(UNREADABLE_NOTE));
         save_error(connection, &run, &error)?;
     }
@@ -196,16 +209,19 @@ fn void_unreadable(connection: &Connection, rowid: i64) -> QueryResult<()> {
 
 /// Marks the approval as used up, and gives its run a record.
 fn settle(connection: &Connection, approval: &Approval) -> QueryResult<()> {
+    let code = KeptCode::of_approval(connection, &approval.id)?;
     let update = "UPDATE approvals SET settled = 1, \
                   request = CASE WHEN octet_length(request) <= ? THEN request END WHERE id = ?";
     connection.execute(update, params![MAX_LISTED_BYTES, approval.id])?;
-    runs::insert(
-        connection,
-        &approval.run,
-        Some(&approval.tenant),
-        approval.question.sandbox.as_deref(),
-        approval.question.source.as_deref(),
-    )?;
+    let run = NewRun {
+        id: &approval.run,
+        asked_by: approval.asker(),
+        sandbox: approval.question.sandbox.as_deref(),
+        source: approval.question.source.as_deref(),
+        profile: Some(&approval.question.profile),
+        code: code.as_ref(),
+    };
+    runs::insert(connection, &run)?;
     set_unread(connection, &approval.run, true)
 }
 
@@ -269,10 +285,7 @@ impl Store {
             json!(approval.request).to_string(),
             quota,
         ];
-        let actor = Actor {
-            tenant: Some(&approval.tenant),
-            token: Some(&approval.asked_by),
-        };
+        let actor = approval.asker();
         self.write(Flush::Now, |transaction| {
             let was_added = transaction.execute(insert, values)? > 0;
             if was_added {

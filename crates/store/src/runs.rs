@@ -1,6 +1,6 @@
 //! Runs, which are recorded before they start and again when they end.
 
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Connection, params};
 use serde_json::{Value, json};
 use shutfast_api::{Code, Error, RunResult, Time};
 
@@ -8,45 +8,37 @@ use crate::answers::{StoredAnswer, save_error};
 use crate::audit::{Actor, append};
 use crate::database::{Flush, Store};
 use crate::errors::QueryResult;
-use crate::rows::{Table, optional_time_column};
+use crate::rows::Table;
+use crate::run_code::KeptCode;
 
-/// A run that is in progress, or whose answer is still kept.
-pub struct RunRecord {
-    pub id: String,
-    pub tenant: String,
-    pub sandbox: Option<String>,
-    pub source: Option<String>,
-    pub started: Time,
-    pub ended: Option<Time>,
-    /// The outcome of its result, or the code of its error.
-    pub outcome: Option<String>,
-    pub exit_code: Option<i32>,
+/// What is known of a run when it starts.
+#[derive(Default)]
+pub(crate) struct NewRun<'a> {
+    pub id: &'a str,
+    pub asked_by: Actor<'a>,
+    pub sandbox: Option<&'a str>,
+    pub source: Option<&'a str>,
+    pub profile: Option<&'a str>,
+    pub code: Option<&'a KeptCode>,
 }
 
-impl RunRecord {
-    fn read(row: &Row) -> rusqlite::Result<Self> {
-        Ok(Self {
-            id: row.get("id")?,
-            tenant: row.get("tenant")?,
-            sandbox: row.get("sandbox")?,
-            source: row.get("source")?,
-            started: Time(row.get("started")?),
-            ended: optional_time_column(row, "ended")?,
-            outcome: row.get("outcome")?,
-            exit_code: row.get("exit_code")?,
-        })
-    }
-}
-
-pub(crate) fn insert(
-    connection: &Connection,
-    id: &str,
-    tenant: Option<&str>,
-    sandbox: Option<&str>,
-    source: Option<&str>,
-) -> QueryResult<()> {
-    let sql = "INSERT INTO runs (id, tenant, sandbox, source, started) VALUES (?, ?, ?, ?, ?)";
-    let values = params![id, tenant, sandbox, source, Time::now().0];
+pub(crate) fn insert(connection: &Connection, run: &NewRun) -> QueryResult<()> {
+    let sql = "INSERT INTO runs (id, tenant, token, sandbox, source, profile, started, code_kind, \
+               code_is_cut, code_arguments, code, code_bytes) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    let values = params![
+        run.id,
+        run.asked_by.tenant,
+        run.asked_by.token,
+        run.sandbox,
+        run.source,
+        run.profile,
+        Time::now().0,
+        run.code.map(|code| &code.kind),
+        run.code.map(|code| code.truncated),
+        run.code.map(|code| &code.arguments),
+        run.code.map(|code| &code.text),
+        run.code.map_or(0, KeptCode::bytes) as i64,
+    ];
     connection.prepare_cached(sql)?.execute(values)?;
     Ok(())
 }
@@ -70,6 +62,7 @@ impl Store {
         sandbox: Option<&str>,
         actor: Actor,
         details: &Value,
+        code: Option<&KeptCode>,
         flush: bool,
     ) -> Result<(), Error> {
         let flush = if flush {
@@ -77,9 +70,16 @@ impl Store {
         } else {
             Flush::AtCheckpoint
         };
-        let source = details["source"].as_str();
+        let run = NewRun {
+            id,
+            asked_by: actor,
+            sandbox,
+            source: details["source"].as_str(),
+            profile: details["profile"].as_str(),
+            code,
+        };
         self.write(flush, |transaction| {
-            insert(transaction, id, actor.tenant, sandbox, source)?;
+            insert(transaction, &run)?;
             append(transaction, "run_started", actor, details)
         })
     }
@@ -109,31 +109,6 @@ impl Store {
     pub fn fail_run(&self, id: &str, error: &Error, actor: Actor) -> Result<(), Error> {
         self.write(Flush::AtCheckpoint, |transaction| {
             fail(transaction, id, error, actor)
-        })
-    }
-
-    /// Up to `limit` runs, newest first. `tenant` and `id` each narrow the list.
-    pub fn recent_runs(
-        &self,
-        tenant: Option<&str>,
-        id: Option<&str>,
-        limit: u32,
-    ) -> Result<Vec<RunRecord>, Error> {
-        // SQLite would not use the index for one condition that covers both cases.
-        let id_condition = if id.is_some() {
-            "id = ?2"
-        } else {
-            "?2 IS NULL"
-        };
-        let sql = format!(
-            "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code, rowid AS row \
-             FROM runs WHERE (?1 IS NULL OR tenant = ?1) AND {id_condition} \
-             ORDER BY rowid DESC LIMIT ?3"
-        );
-        self.read(|reader| {
-            let mut query = reader.prepare_cached(&sql)?;
-            let rows = query.query(params![tenant, id, limit])?;
-            self.decoder.all(Table::Runs, rows, RunRecord::read)
         })
     }
 

@@ -54,9 +54,14 @@ impl Token {
         self.role == role || self.role == Role::Admin
     }
 
-    /// The tenant that it oversees, or `None` for an admin, who oversees them all.
+    /// Whether it may see what a token with `role` sees.
+    pub fn may_read(&self, role: Role) -> bool {
+        self.has_role(role) || self.role == Role::Audit
+    }
+
+    /// The tenant that it oversees, or `None` for an admin or an auditor, who oversees them all.
     pub fn oversees(&self) -> Option<&str> {
-        (self.role != Role::Admin).then_some(&*self.tenant)
+        (!self.has_role(Role::Audit)).then_some(&*self.tenant)
     }
 
     pub fn check_claim(&self, source: &str) -> Result<(), Error> {

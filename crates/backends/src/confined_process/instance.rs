@@ -6,8 +6,8 @@ use std::time::Duration;
 use rustix::process::Pid;
 use shutfast_launcher::cgroup::{Cgroup, CgroupVersion};
 use shutfast_meter::{
-    CheckReason, CpuDemand, CpuShare, DemandSample, DiskMeter, GrantMeter, LimitStatus, Meter,
-    PrivateUse, cgroup_counters,
+    CheckReason, CpuDemand, CpuShare, DemandSample, DiskMeter, Footprint, GrantMeter, LimitStatus,
+    Meter, PrivateUse, cgroup_counters,
 };
 
 use super::confinement::LimitMechanism;
@@ -134,6 +134,15 @@ impl InstanceHandle for MeteredInstance {
 
     fn sample_cpu_demand(&mut self) -> io::Result<Option<CpuDemand>> {
         self.meter.sample_cpu_demand().map(Some)
+    }
+
+    fn footprint(&self) -> io::Result<Option<Footprint>> {
+        let mut footprint = self.meter.footprint()?;
+        // A cgroup counts the pages that forks share only once.
+        if let Some(LimitMechanism::Cgroup(_)) = self.memory_mechanism {
+            footprint.memory_bytes = cgroup_counters::resident_bytes(&self.cgroup)?;
+        }
+        Ok(Some(footprint))
     }
 
     fn needs_watching(&self) -> io::Result<bool> {

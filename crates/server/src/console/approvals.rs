@@ -10,14 +10,14 @@ use maud::{Markup, html};
 use shutfast_api::text::is_hidden;
 use shutfast_api::{Code, Error};
 use shutfast_policy::{ApprovalStatus, Role};
-use shutfast_store::{Approval, Question, Token, digest};
+use shutfast_store::{Approval, Question, digest};
 use tokio::time::Instant;
 
 use super::layout::APPROVALS;
 use super::page::{PageResult, sentence};
-use super::show;
 use super::show::text;
 use super::user::ConsoleUser;
+use super::{decision, holds, show};
 use crate::app::App;
 use crate::query::Query;
 
@@ -43,17 +43,21 @@ fn fingerprint(pending: &[Approval]) -> String {
 
 /// Given the fingerprint of an earlier page as `seen`, this waits for the pending approvals to change.
 pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
-    user.require(Role::Approve)?;
+    user.require_reading(Role::Approve)?;
     if let Some(seen) = query.value::<String>("seen")? {
-        let who = user.who.clone();
-        let read = move |app: &App| Ok(fingerprint(&pending_approvals(app, &who)?));
+        let reader = user.clone();
+        let read = move |_: &App| {
+            Ok(fingerprint(
+                &reader.pending_approvals()?.unwrap_or_default(),
+            ))
+        };
         let deadline = Instant::now() + MAX_WAIT;
         user.app
             .watch_approvals(deadline, read, |now| *now != seen)
             .await?;
     }
     let content = |app: &App, user: &ConsoleUser| {
-        let pending = pending_approvals(app, &user.who)?;
+        let pending = user.pending_approvals()?.unwrap_or_default();
         let all = app
             .service
             .approvals()
@@ -63,19 +67,19 @@ pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
             .filter(|each| each.status != ApprovalStatus::Pending)
             .collect();
         decided.sort_by_key(|each| std::cmp::Reverse(each.decided_at));
-        let rows: Vec<_> = decided.into_iter().take(MAX_DECIDED).map(row).collect();
+        let rows = decided.iter().take(MAX_DECIDED).map(|each| row(each, user));
+        let rows = rows.collect::<Result<Vec<_>, _>>()?;
         let cards = cards(&pending, user)?;
         let unseen = pending.len() - cards.len();
         Ok(html! {
-            h1 { "Waiting for you" }
-            p #offline .notice.bad hidden { "The server is not answering, so this list may be out of date." }
+            h1 { "Waiting for approval" }
             #pending data-seen=(fingerprint(&pending)) {
                 @for card in &cards { (card) }
             }
             p #more .notice hidden[unseen == 0] { (unseen) " more will appear as these are decided." }
             p.empty.unless-pending { "Nothing is waiting. New requests appear here as they come." }
             h2 { "Recently decided" }
-            #decided { (show::table(&["When", "Decision", "Tenant", "Source", "Why it was asked"], &rows, "None yet.")) }
+            #decided { (show::table("decided", &["When", "Decision", "By", "Outcome", "Tenant", "Why"], &rows, "None yet.")) }
         })
     };
     user.page(&APPROVALS, content).await
@@ -83,7 +87,10 @@ pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
 
 pub(super) async fn detail(user: ConsoleUser, Path(id): Path<String>) -> PageResult {
     let content = move |app: &App, user: &ConsoleUser| {
-        Ok(html! { h1 { "Approval" } (card(&app.service.approvals().find(&user.who, &id)?, user)) })
+        Ok(
+            html! { h1 { "Approval" } (card(&app.service.approvals().find(&user.who, &id)?, user)?)
+            p { a href="/console/approvals" { "All approvals" } } },
+        )
     };
     user.page(&APPROVALS, content).await
 }
@@ -103,16 +110,24 @@ pub(super) async fn decide(
         }
     };
     let reason = form.value::<String>("reason")?;
-    user.app
-        .blocking(move |app| app.decide(&user.who, &id, approve, reason.as_deref()))
-        .await?;
-    Ok(Redirect::to("/console/approvals"))
-}
-
-fn pending_approvals(app: &App, who: &Token) -> Result<Vec<Approval>, Error> {
-    app.service
-        .approvals()
-        .list_without_requests(who, Some(ApprovalStatus::Pending))
+    let decided = user.app.clone().blocking(move |app| {
+        let found = app.service.approvals().find(&user.who, &id)?;
+        let wanted = if approve {
+            ApprovalStatus::Approved
+        } else {
+            ApprovalStatus::Denied
+        };
+        // A double click sends the same decision twice.
+        if found.status == wanted && found.decided_by.as_ref() == Some(&user.who.id) {
+            return Ok(found);
+        }
+        app.decide(&user.who, &id, approve, reason.as_deref())
+    });
+    // In the list, the next card's buttons would come up under the pointer.
+    Ok(Redirect::to(&format!(
+        "/console/approvals/{}",
+        decided.await?.id
+    )))
 }
 
 /// Reads the requests of each tenant's oldest pending approvals, and renders them.
@@ -126,7 +141,7 @@ fn cards(pending: &[Approval], user: &ConsoleUser) -> Result<Vec<Markup>, Error>
             continue;
         }
         match user.app.service.approvals().find(&user.who, &brief.id) {
-            Ok(approval) => cards.push(card(&without_large_request(approval), user)),
+            Ok(approval) => cards.push(card(&without_large_request(approval), user)?),
             // Its request cannot be read. That has been logged, and it is about to be voided.
             Err(error) if error.code == Code::Internal => {}
             Err(error) => return Err(error),
@@ -147,27 +162,21 @@ fn without_large_request(mut approval: Approval) -> Approval {
     approval
 }
 
-fn status_badge(status: ApprovalStatus) -> Markup {
-    let tone = match status {
-        ApprovalStatus::Approved => "good",
-        ApprovalStatus::Denied => "bad",
-        ApprovalStatus::Pending => "busy",
-        _ => "plain",
-    };
-    show::badge(tone, status)
-}
-
-fn row(approval: &Approval) -> Markup {
-    html! {
-        td { a href={ "/console/approvals/" (approval.id) } { (show::time(approval.decided_at.unwrap_or(approval.expires_at))) } }
-        td { (status_badge(approval.status)) }
+fn row(approval: &Approval, user: &ConsoleUser) -> Result<Markup, Error> {
+    Ok(html! {
+        td.when { a href={ "/console/approvals/" (approval.id) } { (show::time(approval.decided_at.unwrap_or(approval.expires_at))) } }
+        td { (decision::status_badge(approval.status)) }
+        td.actor { (decision::decider(approval, user)?) }
+        td { (decision::outcome(approval, user)?.0) }
         td { (text(&approval.tenant)) }
-        td { (show::optional(approval.question.source.as_deref())) }
-        td { (show::prose(&approval.question.reason)) }
-    }
+        td.wide { @match &approval.note {
+            Some(note) => (show::readable(note)),
+            None => span.quiet { (show::prose(&approval.question.reason)) },
+        } }
+    })
 }
 
-fn card(approval: &Approval, user: &ConsoleUser) -> Markup {
+fn card(approval: &Approval, user: &ConsoleUser) -> Result<Markup, Error> {
     let Question {
         source,
         reason,
@@ -177,41 +186,57 @@ fn card(approval: &Approval, user: &ConsoleUser) -> Markup {
         enforcement,
         ..
     } = &approval.question;
-    let address = format!("/console/approvals/{}", approval.id);
     let is_pending = approval.status == ApprovalStatus::Pending;
-    html! { article.card.approval #(approval.id) {
-        .heading { h2 { (sentence(reason)) } (status_badge(approval.status)) }
+    Ok(html! { article.card.approval #(approval.id) {
+        .heading { h2 { (sentence(reason)) } span.status { (decision::status_badge(approval.status)) } }
         dl {
             dt { "From" }
             dd {
                 @if let Some(source) = source { strong { (text(source)) } ", of " } "tenant " strong { (text(&approval.tenant)) }
+                ", with the token " (show::short_id(&approval.asked_by))
             }
             @for (command, why) in approval.concerns().filter(|(command, _)| !command.is_empty()).take(MAX_MATCHES_PER_CARD) {
                 dt { "Matched" } dd { code { (text(command)) } @if why != reason { " " span.quiet { (show::prose(why)) } } }
             }
-            dt { "Held by" } dd { (show::isolation(enforcement)) ", profile " code { (text(profile)) } }
             dt { "Runs in" }
-            dd { @if let Some(sandbox) = sandbox { "the persistent sandbox " code { (sandbox) } } @else { "a fresh sandbox" } ": " (limits) }
-            (show::grants(enforcement))
-            dt { "Asked" } dd { (show::time(approval.created_at)) @if is_pending { "; expires " (show::time(approval.expires_at)) } }
-            @if let Some(note) = &approval.note { dt { "Note" } dd { (text(note)) } }
-            @if approval.settled && user.who.has_role(Role::Run) {
-                dt { "Run" } dd { a href={ "/console/runs/" (approval.run) } { (approval.run) } }
+            dd {
+                @if let Some(sandbox) = sandbox { "the persistent sandbox " code { (sandbox) } } @else { "a fresh sandbox" }
+                ", profile " code { (text(profile)) } " " (holds::isolation(enforcement))
             }
+            (holds::terms(Some(limits), enforcement))
+            dt { "Asked" } dd { (show::time(approval.created_at)) @if is_pending { "; expires " (show::time(approval.expires_at)) } }
         }
-        @for (name, part) in approval.parts() { h3 { (name) } (show::code(&part)) }
-        @if approval.request.is_none() && is_pending {
+        @for (name, part) in approval.parts() { h3 { (name) } (show::code(&part, text)) }
+        @if is_pending { .decision { (controls(approval, user)) } } @else {
+            @let (outcome, is_final) = decision::outcome(approval, user)?;
+            .decision.final[is_final] role="status" { p { (decision::summary(approval, user)?) } p { "Outcome: " (outcome) } }
+        }
+    } })
+}
+
+fn controls(approval: &Approval, user: &ConsoleUser) -> Markup {
+    let address = format!("/console/approvals/{}", approval.id);
+    let is_own = approval.asked_by == user.who.id;
+    html! {
+        @if approval.request.is_none() {
             p { a href=(address) { "This request is large. Open it to read it and decide." } }
-        } @else if is_pending {
-            @let is_own = approval.asked_by == user.who.id;
-            // Deny comes first, so that it is what Enter does.
+        } @else if !user.who.has_role(Role::Approve) {
+            p.quiet { "Your token can read this, but not decide it." }
+        } @else {
             form.decide method="post" action=(address) {
+                // Enter presses a form's first button, and does nothing if that is disabled.
+                button hidden disabled {}
                 input type="hidden" name="csrf" value=(user.csrf_secret);
                 input name="reason" maxlength="250" placeholder="Reason (optional)" aria-label="Reason" autocomplete="off";
-                button.danger name="decision" value="deny" { "Deny" }
-                button.primary name="decision" value="approve" disabled[is_own] { "Approve and run" }
+                fieldset {
+                    button.danger name="decision" value="deny" { "Deny" }
+                    button.primary name="decision" value="approve" disabled[is_own] { "Approve and run" }
+                }
+                p.hint role="status" {
+                    @if is_own { "Your token asked for this, so another must approve it." }
+                    @else { "Only the buttons decide. The caller is told the reason for a denial." }
+                }
             }
-            @if is_own { p.quiet { "Your token asked for this, so another must approve it." } }
         }
-    } }
+    }
 }

@@ -1,11 +1,11 @@
 //! The audit log, newest first.
 
 use maud::{Markup, html};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
 use shutfast_api::Error;
-use shutfast_store::{AuditEntry, AuditFilter};
+use shutfast_store::{AuditEntry, AuditSearch};
 
+use super::audit_summary::{event_label, summary};
+use super::filters::{self, PageAddress};
 use super::layout::AUDIT;
 use super::page::PageResult;
 use super::show;
@@ -14,52 +14,43 @@ use super::user::ConsoleUser;
 use crate::app::App;
 use crate::query::Query;
 
-const PAGE_SIZE: u32 = 100;
-/// The details that an entry's row shows before it is opened.
-const SUMMARY_KEYS: [&str; 10] = [
-    "kind",
-    "source",
-    "outcome",
-    "exit_code",
-    "route",
-    "code",
-    "role",
-    "reason",
-    "note",
-    "message",
-];
+const PAGE_SIZE: usize = 100;
+const FILTERS: [&str; 5] = ["tenant", "event", "text", "since", "until"];
+const COLUMNS: [&str; 5] = ["When", "Event", "Tenant", "By", "What happened"];
 
 pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
-    let given = |name| -> Result<_, Error> {
-        let value = query.value::<String>(name)?.unwrap_or_default();
-        let value = value.trim();
-        Ok((!value.is_empty()).then(|| value.to_owned()))
+    let event = query.trimmed("event")?;
+    let search = AuditSearch {
+        tenant: query.tenant()?,
+        event: event.map(|name| name.to_lowercase().replace([' ', '-'], "_")),
+        text: query.trimmed("text")?,
+        since: query.filled("since")?,
+        until: query.filled("until")?,
+        before: query.filled("before")?,
     };
-    let after = query.value("before")?.unwrap_or(i64::MAX);
-    let filter = AuditFilter {
-        after,
-        limit: PAGE_SIZE,
-        tenant: given("tenant")?,
-        event: given("event")?,
-    };
-    let content = move |app: &App, _: &ConsoleUser| {
+    let address = PageAddress::of("/console/audit", &query, &FILTERS)?;
+    let content = move |app: &App, user: &ConsoleUser| {
         let store = app.service.store();
-        let entries = store.audit_backwards(&filter)?;
-        let rows: Vec<_> = entries.iter().map(row).collect();
-        let encoded = |value: &Option<String>| {
-            utf8_percent_encode(value.as_deref().unwrap_or_default(), NON_ALPHANUMERIC).to_string()
-        };
+        let mut entries = store.search_audit(&search, PAGE_SIZE as u32 + 1)?;
+        let next = (entries.len() > PAGE_SIZE).then(|| entries[PAGE_SIZE - 1].seq);
+        entries.truncate(PAGE_SIZE);
+        let rows = entries.iter().map(|entry| row(entry, user));
+        let rows = rows.collect::<Result<Vec<_>, _>>()?;
+        let events = store.audit_events()?;
+        let events = events
+            .iter()
+            .map(|event| (event.clone(), event_label(event)));
         Ok(html! {
-            h1 { "Audit log" }
+            .title { h1 { "Audit log" } (filters::time_shortcuts(&address)) }
             form.filter {
-                input name="tenant" placeholder="Tenant" aria-label="Tenant" value=[&filter.tenant];
-                input name="event" placeholder="Event, such as run_started" aria-label="Event" value=[&filter.event];
-                button { "Filter" }
+                (filters::tenant_choice(user, search.tenant.as_deref())?)
+                (filters::choice("Event", "event", search.event.as_deref(), events))
+                label { span { "Mentions" } input name="text" placeholder="An id or a host" value=[&search.text]; }
+                (filters::time_fields(search.since, search.until))
+                button.primary { "Filter" }
             }
-            (show::table(&["#", "When", "Event", "Tenant", "Details"], &rows, "No entry matches."))
-            @if let Some(last) = entries.get(PAGE_SIZE as usize - 1) {
-                p { a href={ "?before=" (last.seq) "&tenant=" (encoded(&filter.tenant)) "&event=" (encoded(&filter.event)) } { "Older entries" } }
-            }
+            (show::table("audit", &COLUMNS, &rows, "No entry matches."))
+            (filters::pager(&address, search.before.is_none(), next))
             p.quiet { "To check later that nothing up to here was changed or cut, keep this somewhere else:" br;
                 code { "shutfast audit verify --head " (store.audit_head()?) } }
         })
@@ -67,29 +58,27 @@ pub(super) async fn list(user: ConsoleUser, query: Query) -> PageResult {
     user.page(&AUDIT, content).await
 }
 
-fn row(entry: &AuditEntry) -> Markup {
-    let summary = summarize(entry);
-    html! {
-        td.number { (entry.seq) }
-        td { (show::time(entry.time)) }
-        td { code { (text(&entry.event)) } }
-        td { (show::optional(entry.tenant.as_deref())) }
-        td.wide { details {
-            summary { @if summary.is_empty() { span.quiet { "Show" } } @else { (text(&summary)) } }
-            pre.output { (text(&format!("{:#}", serde_json::json!(entry)))) }
-        } }
-    }
+fn actor(entry: &AuditEntry, user: &ConsoleUser) -> Result<Markup, Error> {
+    let name = match (&entry.token, entry.event.as_str()) {
+        (Some(token), _) => return user.name_token(token),
+        (None, "refused") => "no valid token",
+        (None, "token_created" | "token_revoked" | "approval_approved" | "approval_denied") => {
+            "command line"
+        }
+        (None, _) => "server",
+    };
+    Ok(html! { span.quiet { (name) } })
 }
 
-fn summarize(entry: &AuditEntry) -> String {
-    let mut facts = Vec::new();
-    for key in SUMMARY_KEYS {
-        let value = match entry.details.get(key) {
-            None | Some(Value::Null) => continue,
-            Some(Value::String(text)) => text.clone(),
-            Some(other) => other.to_string(),
-        };
-        facts.push(format!("{}: {value}", key.replace('_', " ")));
-    }
-    facts.join(", ")
+fn row(entry: &AuditEntry, user: &ConsoleUser) -> Result<Markup, Error> {
+    Ok(html! {
+        td.when { (show::time(entry.time)) }
+        td.event { (text(&event_label(&entry.event))) }
+        td { (show::optional(entry.tenant.as_deref())) }
+        td.actor { (actor(entry, user)?) }
+        td.wide { details {
+            summary { (summary(entry)) }
+            pre.entry { (text(&format!("{:#}", serde_json::json!(entry)))) }
+        } }
+    })
 }

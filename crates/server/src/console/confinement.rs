@@ -3,9 +3,9 @@
 use maud::{Markup, html};
 use shutfast_policy::{GateSettings, Verdict};
 
+use super::holds;
 use super::layout::CONFINEMENT;
 use super::page::PageResult;
-use super::show;
 use super::show::text;
 use super::user::ConsoleUser;
 use crate::app::App;
@@ -16,10 +16,10 @@ pub(super) async fn show(user: ConsoleUser) -> PageResult {
             h1 { "What confines this server" }
             p.quiet { "Read back from a trial of each profile. Every sandbox is proved again before it gets code." }
             @for (name, verified) in app.service.profiles().list(&user.who) { article.card {
-                .heading { h2 { "Profile " code { (text(&name)) } } span { (show::isolation(&verified.enforcement)) } }
-                dl { dt { "Limits" } dd { (verified.limits) } (show::grants(&verified.enforcement)) (gate(&verified.gate)) }
-                (show::guarantees(&verified.enforcement))
-                details { summary { "In a persistent sandbox" } (show::guarantees(&verified.sandbox_enforcement)) }
+                .heading { h2 { "Profile " code { (text(&name)) } } span { (holds::isolation(&verified.enforcement)) } }
+                dl { (holds::terms(Some(&verified.limits), &verified.enforcement)) (gate(&verified.gate)) }
+                (holds::guarantees(&verified.enforcement))
+                details { summary { "In a persistent sandbox" } (holds::guarantees(&verified.sandbox_enforcement)) }
             } }
         })
     };

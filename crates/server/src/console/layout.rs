@@ -2,8 +2,9 @@
 
 use maud::{Markup, html};
 use shutfast_api::{Error, Isolation};
-use shutfast_policy::{ApprovalStatus, Role};
+use shutfast_policy::Role;
 
+use super::holds;
 use super::page::{PageResult, document};
 use super::show::text;
 use super::user::ConsoleUser;
@@ -17,6 +18,11 @@ pub(super) struct NavSection {
     role: Option<Role>,
 }
 
+pub(super) const OVERVIEW: NavSection = NavSection {
+    title: "Overview",
+    path: "/console/overview",
+    role: Some(Role::Run),
+};
 pub(super) const APPROVALS: NavSection = NavSection {
     title: "Approvals",
     path: "/console/approvals",
@@ -35,14 +41,14 @@ pub(super) const SANDBOXES: NavSection = NavSection {
 pub(super) const AUDIT: NavSection = NavSection {
     title: "Audit log",
     path: "/console/audit",
-    role: Some(Role::Admin),
+    role: Some(Role::Audit),
 };
 pub(super) const CONFINEMENT: NavSection = NavSection {
     title: "Confinement",
     path: "/console/confinement",
     role: None,
 };
-const SECTIONS: [NavSection; 5] = [APPROVALS, RUNS, SANDBOXES, AUDIT, CONFINEMENT];
+const SECTIONS: [NavSection; 6] = [OVERVIEW, APPROVALS, RUNS, SANDBOXES, AUDIT, CONFINEMENT];
 
 impl ConsoleUser {
     /// Checks the section's role, and renders `content` within the layout on a thread that may block.
@@ -52,32 +58,26 @@ impl ConsoleUser {
         content: impl FnOnce(&App, &Self) -> Result<Markup, Error> + Send + 'static,
     ) -> PageResult {
         if let Some(role) = section.role {
-            self.require(role)?;
+            self.require_reading(role)?;
         }
         let app = self.app.clone();
         let page = app.blocking(move |app| {
             let content = content(app, &self)?;
             let body =
-                html! { (self.header(section)?) main { (self.isolation_warnings()) (content) } };
+                html! { (self.header(section)?) main {
+                p #offline .notice.bad hidden { "The server is not answering, so this page may be out of date." }
+                (self.isolation_warnings()) (content)
+            } };
             Ok(document(section.title, &body))
         });
         Ok(page.await?)
     }
 
     fn header(&self, current: &NavSection) -> Result<Markup, Error> {
-        let waiting = if self.who.has_role(Role::Approve) {
-            let pending = Some(ApprovalStatus::Pending);
-            self.app
-                .service
-                .approvals()
-                .list_without_requests(&self.who, pending)?
-                .len()
-        } else {
-            0
-        };
+        let waiting = self.pending_approvals()?.map_or(0, |pending| pending.len());
         let sections = SECTIONS
             .iter()
-            .filter(|section| section.role.is_none_or(|role| self.who.has_role(role)));
+            .filter(|section| section.role.is_none_or(|role| self.who.may_read(role)));
         Ok(html! { header {
             a.brand href="/console" { "shutfast" }
             nav { @for section in sections {
@@ -104,7 +104,7 @@ impl ConsoleUser {
                         "code runs on the host, with all of this server's rights. "
                     } @else {
                         "these guarantees are waived: "
-                        (enforcement.waived.iter().map(|waived| waived.name()).collect::<Vec<_>>().join(", ")) ". "
+                        (holds::waived(enforcement)) ". "
                     }
                     a href="/console/confinement" { "See what holds" }
                 }

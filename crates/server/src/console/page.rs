@@ -77,7 +77,7 @@ pub(super) fn sign_in_page(problem: Option<&str>) -> Html<String> {
             input #token name="token" type="password" autocomplete="current-password" placeholder="sf_…" required autofocus;
             button.primary { "Sign in" }
         }
-        p.quiet { "The operator makes one with" br; code { "shutfast token create --tenant NAME --role approve" } }
+        p.quiet { "The operator makes one with" br; code { "shutfast token create --tenant NAME --role ROLE" } }
     } };
     document("Sign in", &body)
 }

@@ -1,17 +1,36 @@
-//! Values as HTML. Untrusted text must go through [`text`] or [`code`].
+//! Values as HTML. Untrusted text must go through [`text`], [`readable`] or [`code`].
 
 use maud::{Markup, html};
+use shutfast_api::Time;
 use shutfast_api::text::{is_hidden, visible};
-use shutfast_api::{Enforcement, Isolation, Time};
+use shutfast_store::RunRecord;
 
 /// Past this, an element for each line or mark would stall a browser.
 const MAX_MARKED_BYTES: usize = 64 << 10;
+const SHORT_ID_CHARS: usize = 12;
 
 /// Shows untrusted text. Each control, bidirectional or zero-width character is spelt out in a mark
 /// that text cannot imitate.
 pub(super) fn text(raw: &str) -> Markup {
-    html! { @for piece in raw.split_inclusive(is_hidden) {
-        @let hidden = piece.chars().next_back().filter(|last| is_hidden(*last));
+    marked(raw, is_hidden)
+}
+
+/// As [`text`], for what no one is asked to approve. It leaves unmarked the joiners, selectors, direction
+/// marks and spaces that emoji and many scripts are written with.
+pub(super) fn readable(raw: &str) -> Markup {
+    let is_marked = |c| {
+        is_hidden(c)
+            && !matches!(
+                c,
+                '\u{a0}' | '\u{200c}'..='\u{200f}' | '\u{3000}' | '\u{fe0e}' | '\u{fe0f}'
+            )
+    };
+    html! { bdi dir="ltr" { (marked(raw, is_marked)) } }
+}
+
+fn marked(raw: &str, is_marked: fn(char) -> bool) -> Markup {
+    html! { @for piece in raw.split_inclusive(is_marked) {
+        @let hidden = piece.chars().next_back().filter(|last| is_marked(*last));
         (piece[..piece.len() - hidden.map_or(0, char::len_utf8)])
         @if let Some(hidden) = hidden { mark { (format!("U+{:04X}", u32::from(hidden))) } }
     } }
@@ -25,12 +44,12 @@ pub(super) fn prose(message: &str) -> Markup {
 }
 
 /// Shows untrusted code with its lines numbered and wrapped, so that nothing can lie out of sight.
-pub(super) fn code(raw: &str) -> Markup {
+pub(super) fn code(raw: &str, show_line: fn(&str) -> Markup) -> Markup {
     let lines = raw.strip_suffix('\n').unwrap_or(raw).split('\n');
     if raw.len() > MAX_MARKED_BYTES {
         return html! { pre { (visible(raw)) } };
     }
-    html! { pre.code { @for line in lines { span { (text(line)) "\n" } } } }
+    html! { pre.code { @for line in lines { span { (show_line(line)) "\n" } } } }
 }
 
 /// `live.js` changes this to the reader's time zone.
@@ -46,42 +65,55 @@ pub(super) fn badge(tone: &str, label: impl std::fmt::Display) -> Markup {
     html! { span.badge.(tone) { (label.to_string().replace('_', " ")) } }
 }
 
-pub(super) fn isolation(enforcement: &Enforcement) -> Markup {
-    let tone = if enforcement.isolation == Isolation::Full {
-        "good"
-    } else {
-        "bad"
-    };
-    html! { (badge(tone, format_args!("isolation {}", enforcement.isolation))) " " (enforcement.backend) " back end" }
-}
-
-/// Shows the granted host paths, as rows of a `dl`.
-pub(super) fn grants(enforcement: &Enforcement) -> Markup {
-    html! { @for (label, paths) in [("Host writes", &enforcement.grants.write), ("Host reads", &enforcement.grants.read)] {
-        @if !paths.is_empty() { dt { (label) } dd { @for path in paths { code { (text(path)) } " " } } }
-    } }
-}
-
-pub(super) fn guarantees(enforcement: &Enforcement) -> Markup {
-    html! {
-        table { thead { tr { th { "Guarantee" } th { "Strength" } th { "Held by" } } }
-            tbody { @for (guarantee, held) in &enforcement.guarantees { tr {
-                td { (guarantee) }
-                td {
-                    @if held.enforced { (badge("good", held.strength)) }
-                    @else if enforcement.waived.contains(guarantee) || enforcement.isolation == Isolation::None {
-                        (badge("bad", "not held"))
-                    } @else { (badge("plain", "no limit set")) }
-                }
-                td { (text(&held.by.join(", "))) }
-            } } }
+pub(super) fn outcome(run: &RunRecord) -> Markup {
+    match (run.outcome.as_deref(), run.exit_code) {
+        (None, _) => badge("busy", "running"),
+        (Some("exited"), Some(0)) => badge("good", "exit 0"),
+        (Some("exited"), Some(code)) => badge("bad", format_args!("exit {code}")),
+        (Some(outcome @ ("cancelled" | "denied")), _) => badge("plain", outcome),
+        (Some(outcome @ ("timeout" | "out_of_memory" | "out_of_disk")), _) => {
+            badge("warn", outcome)
         }
-        @for caveat in &enforcement.caveats { p.quiet { "Caveat: " (text(caveat)) "." } }
+        (Some(outcome), _) => badge("bad", outcome),
     }
 }
 
-pub(super) fn table(columns: &[&str], rows: &[Markup], when_empty: &str) -> Markup {
-    html! { @if rows.is_empty() { p.empty { (when_empty) } } @else { .card.scroll { table {
+/// A whole number, with its thousands set apart.
+pub(super) fn count(number: impl ToString) -> String {
+    let mut digits = number.to_string();
+    for place in (1..digits.len()).rev().skip(2).step_by(3) {
+        digits.insert(place, ',');
+    }
+    digits
+}
+
+pub(super) fn duration(ms: i64) -> String {
+    let (amount, unit) = match ms {
+        ..1000 => return format!("{ms} ms"),
+        1000..60_000 => (ms as f64 / 1e3, "s"),
+        60_000..3_600_000 => (ms as f64 / 60e3, "min"),
+        _ => (ms as f64 / 3600e3, "h"),
+    };
+    format!("{} {unit}", (amount * 10.0).round() / 10.0)
+}
+
+/// A link to the page of a run, a sandbox or an approval.
+pub(super) fn link_to(section: &str, id: &str) -> Markup {
+    html! { a href={ "/console/" (section) "/" (id) } { code { (text(id)) } } }
+}
+
+pub(super) fn short_link_to(section: &str, id: &str) -> Markup {
+    html! { a href={ "/console/" (section) "/" (id) } { (short_id(id)) } }
+}
+
+/// The start of an id, which is enough to tell it from those around it.
+pub(super) fn short_id(id: &str) -> Markup {
+    let start: String = id.chars().take(SHORT_ID_CHARS).collect();
+    html! { code.id title=(id) { (text(&start)) } }
+}
+
+pub(super) fn table(class: &str, columns: &[&str], rows: &[Markup], when_empty: &str) -> Markup {
+    html! { @if rows.is_empty() { p.empty { (when_empty) } } @else { .card.scroll { table.(class) {
         thead { tr { @for column in columns { th { (column) } } } }
         tbody { @for row in rows { tr { (row) } } }
     } } } }

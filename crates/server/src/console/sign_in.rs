@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{HeaderName, header};
+use axum::http::{HeaderMap, HeaderName, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use shutfast_policy::Role;
 use shutfast_store::Token;
@@ -26,6 +26,7 @@ pub(super) async fn index(user: Result<ConsoleUser, ErrorPage>) -> Response {
 
 pub(super) async fn sign_in(
     State(console): State<Arc<ConsoleState>>,
+    headers: HeaderMap,
     body: Body,
 ) -> PageResult<Response> {
     let app = &console.app;
@@ -42,34 +43,47 @@ pub(super) async fn sign_in(
     })
     .await?;
     let cookie = console.sessions.begin(&who.id)?;
-    Ok((set_cookie(app, &cookie, SESSION_LIFETIME), first_page(&who)).into_response())
+    Ok((
+        set_cookie(app, &headers, &cookie, SESSION_LIFETIME),
+        first_page(&who),
+    )
+        .into_response())
 }
 
 pub(super) async fn sign_out(
     State(console): State<Arc<ConsoleState>>,
     user: ConsoleUser,
+    headers: HeaderMap,
     body: Body,
 ) -> PageResult<Response> {
     user.read_own_form(body).await?;
     console.sessions.end(&user.session_key);
-    let remove_cookie = set_cookie(&console.app, "", Duration::ZERO);
+    let remove_cookie = set_cookie(&console.app, &headers, "", Duration::ZERO);
     Ok((remove_cookie, Redirect::to("/console")).into_response())
 }
 
 fn first_page(who: &Token) -> Redirect {
-    if who.has_role(Role::Approve) {
-        Redirect::to("/console/approvals")
+    if who.may_read(Role::Run) {
+        Redirect::to("/console/overview")
     } else {
-        Redirect::to("/console/runs")
+        Redirect::to("/console/approvals")
     }
 }
 
-fn set_cookie(app: &App, value: &str, lifetime: Duration) -> [(HeaderName, String); 1] {
+fn set_cookie(
+    app: &App,
+    headers: &HeaderMap,
+    value: &str,
+    lifetime: Duration,
+) -> [(HeaderName, String); 1] {
     let seconds = lifetime.as_secs();
     let mut cookie = format!(
         "{COOKIE_NAME}={value}; Path=/console; Max-Age={seconds}; HttpOnly; SameSite=Strict"
     );
-    if app.transport.read().tls.is_some() {
+    // Behind a reverse proxy that ends TLS, the browser itself says which scheme it used.
+    let origin = headers.get(header::ORIGIN);
+    let is_https_page = origin.is_some_and(|origin| origin.as_bytes().starts_with(b"https://"));
+    if is_https_page || app.transport.read().tls.is_some() {
         cookie.push_str("; Secure");
     }
     [(header::SET_COOKIE, cookie)]

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
+use maud::{Markup, html};
 use shutfast_api::{Code, Error};
-use shutfast_policy::Role;
-use shutfast_store::{Token, digest};
+use shutfast_policy::{ApprovalStatus, Role};
+use shutfast_service::Oversight;
+use shutfast_store::{Approval, Token, digest};
 
 use super::form::read_form;
 use super::page::ErrorPage;
+use super::show;
 use crate::app::App;
 use crate::query::Query;
 
@@ -33,6 +36,45 @@ impl<S: Sync> FromRequestParts<S> for ConsoleUser {
 }
 
 impl ConsoleUser {
+    pub fn oversight(&self) -> Oversight<'_> {
+        self.app.service.oversight(&self.who)
+    }
+
+    /// Whether they may cancel the runs that they see, and stop or delete the sandboxes.
+    pub fn may_act(&self) -> bool {
+        self.who.has_role(Role::Run)
+    }
+
+    /// Without their requests. `None` if the user may not see approvals. This blocks.
+    pub fn pending_approvals(&self) -> Result<Option<Vec<Approval>>, Error> {
+        if !self.who.may_read(Role::Approve) {
+            return Ok(None);
+        }
+        let approvals = self.app.service.approvals();
+        let pending = approvals.list_without_requests(&self.who, Some(ApprovalStatus::Pending))?;
+        Ok(Some(pending))
+    }
+
+    /// A token's id, with its role and its tenant as far as this user may know them. This blocks.
+    pub fn name_token(&self, id: &str) -> Result<Markup, Error> {
+        let token = self.app.service.store().token(id)?;
+        Ok(html! {
+            @if id == self.who.id { "you " } @else if let Some(token) = token {
+                @if self.who.oversees().is_none_or(|own| own == token.tenant) { (show::text(&token.tenant)) " · " }
+                (token.role) " "
+            }
+            (show::short_id(id))
+        })
+    }
+
+    /// As [`Self::require`], for a page that changes nothing.
+    pub fn require_reading(&self, role: Role) -> Result<(), Error> {
+        if self.who.may_read(role) {
+            return Ok(());
+        }
+        self.require(role)
+    }
+
     pub fn require(&self, role: Role) -> Result<(), Error> {
         if self.who.has_role(role) {
             return Ok(());

@@ -4,6 +4,7 @@
 //! its file. The attribute gives the path, the OpenAPI entry and the query parameters that the guard
 //! accepts. A route under a new prefix needs an admin's token, unless `RouteAccess::of` says otherwise.
 
+mod admin;
 mod approvals;
 mod batches;
 mod events;
@@ -36,6 +37,7 @@ pub(crate) fn api() -> ApiRoutes {
         .merge(sandboxes::routes())
         .merge(files::routes())
         .merge(approvals::routes())
+        .merge(admin::routes())
         .merge(operations::routes())
         .split_for_parts();
     let query_parameters = openapi::complete(&mut document);

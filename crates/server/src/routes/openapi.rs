@@ -57,7 +57,7 @@ pub(super) fn complete(document: &mut OpenApi) -> HashMap<String, Vec<String>> {
                 .responses
                 .responses
                 .insert("default".into(), error.clone().into());
-            if RouteAccess::of(path) != RouteAccess::Open {
+            if RouteAccess::of(method, path) != RouteAccess::Open {
                 operation.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
             }
             let in_query = operation

@@ -58,7 +58,7 @@ async fn runtime(State(app): AppState, Extension(who): CallerToken) -> Json<Runt
     Json(app.service.profiles().runtime_info(&who))
 }
 
-/// Read the audit log (admin)
+/// Read the audit log (audit)
 #[utoipa::path(get, path = "/v1/audit",
     params(("after" = Option<i64>, Query, description = "An entry's seq"), ("limit" = Option<u32>, Query),
         ("tenant" = Option<String>, Query), ("event" = Option<String>, Query)),
@@ -95,7 +95,7 @@ async fn reload(State(app): AppState, Extension(who): CallerToken) -> ApiResult<
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Prometheus metrics (admin)
+/// Prometheus metrics (audit)
 #[utoipa::path(get, path = "/metrics",
     responses((status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")))]
 async fn metrics(State(app): AppState) -> Response {

@@ -1,7 +1,6 @@
 //! The routes that start, list, await and cancel runs.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Extension;
 use axum::body::Body;
@@ -26,10 +25,7 @@ use crate::error::ApiResult;
 use crate::extract::{ApiRouter, AppState, CallerToken, PathId};
 use crate::json::{Json, stored_json};
 use crate::query::Query;
-use crate::runs::CancelOnDrop;
-
-/// How long a cancel waits for the result. It is longer than a sandbox is given to end a run.
-const CANCEL_TIMEOUT: Duration = Duration::from_secs(6);
+use crate::runs::{CANCEL_TIMEOUT, CancelOnDrop};
 
 pub(super) fn routes() -> ApiRouter {
     ApiRouter::new()

@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use shutfast_api::{Code, Error, HumanDuration};
+use shutfast_store::RunFilter;
 
 use crate::samples::{
     ACME, HOUR, OTHER, Open, entries, events, finished_run, result, start_run, stored_result,
@@ -15,13 +16,13 @@ pub fn a_run_has_an_answer_only_once_it_has_ended(open: Open) {
     let store = open();
     let id = start_run(&store, ACME);
     assert!(stored_result(&store, &id, "acme").is_none());
-    let record = store.recent_runs(None, Some(&id), 1).unwrap().remove(0);
+    let record = store.run(&id, None).unwrap().unwrap();
     assert_eq!(record.sandbox.as_deref(), Some("sbx_1"));
     assert_eq!(record.source.as_deref(), Some("coder"));
     assert_eq!(record.ended, None);
 
     store.finish_run(&result(&id, "out"), ACME).unwrap();
-    let record = store.recent_runs(None, Some(&id), 1).unwrap().remove(0);
+    let record = store.run(&id, None).unwrap().unwrap();
     assert_eq!(record.outcome.as_deref(), Some("exited"));
     assert_eq!(record.exit_code, Some(3));
     assert_eq!(events(&store), ["run_started", "run_finished"]);
@@ -53,14 +54,18 @@ pub fn an_error_comes_back_and_its_message_is_not_audited(open: Open) {
 pub fn a_run_that_cannot_be_added_leaves_no_audit_entry(open: Open) {
     let store = open();
     let id = start_run(&store, ACME);
-    assert!(store.start_run(&id, None, ACME, &json!({}), true).is_err());
+    assert!(
+        store
+            .start_run(&id, None, ACME, &json!({}), None, true)
+            .is_err()
+    );
     assert_eq!(events(&store), ["run_started"]);
 }
 
 pub fn recent_runs_are_newest_first(open: Open) {
     let store = open();
     let ids = [(); 3].map(|()| start_run(&store, ACME));
-    let recent = store.recent_runs(None, None, 2).unwrap();
+    let recent = store.runs(&RunFilter::default(), 2).unwrap().runs;
     let listed: Vec<_> = recent.iter().map(|run| &run.id).collect();
     assert_eq!(listed, [&ids[2], &ids[1]]);
 }
@@ -88,7 +93,7 @@ pub fn old_answers_expire_and_runs_in_progress_do_not(open: Open) {
         .expire_runs(HumanDuration(Duration::ZERO), 1 << 30)
         .unwrap();
     assert!(stored_result(&store, &finished.id, "acme").is_none());
-    let left = store.recent_runs(None, None, 10).unwrap();
+    let left = store.runs(&RunFilter::default(), 10).unwrap().runs;
     assert_eq!(left.len(), 1);
     assert_eq!(left[0].id, in_progress);
     assert_eq!(events(&store).len(), 3);

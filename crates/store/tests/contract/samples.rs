@@ -40,7 +40,7 @@ pub fn start_run(store: &Store, actor: Actor) -> String {
     let id = new_id("run").unwrap();
     let details = json!({ "run": id, "source": "coder" });
     store
-        .start_run(&id, Some("sbx_1"), actor, &details, false)
+        .start_run(&id, Some("sbx_1"), actor, &details, None, false)
         .unwrap();
     id
 }

@@ -1,5 +1,5 @@
 use shutfast_api::Code;
-use shutfast_store::ApprovalFilter;
+use shutfast_store::{ApprovalFilter, RunFilter};
 
 use crate::samples::{
     ACME, OTHER, Open, add_approval, code_of, finished_run, snapshot, stored_result,
@@ -10,20 +10,15 @@ pub fn a_run_is_hidden_from_other_tenants(open: Open) {
     for stdout in ["small".to_owned(), "x".repeat(100_000)] {
         let id = finished_run(&store, ACME, &stdout).id;
         assert!(stored_result(&store, &id, "other").is_none());
-        assert!(
-            store
-                .recent_runs(Some("other"), Some(&id), 10)
-                .unwrap()
-                .is_empty()
-        );
+        assert!(store.run(&id, Some("other")).unwrap().is_none());
     }
-    assert!(
-        store
-            .recent_runs(Some("other"), None, 10)
-            .unwrap()
-            .is_empty()
-    );
-    assert_eq!(store.recent_runs(Some("acme"), None, 10).unwrap().len(), 2);
+    for (tenant, count) in [("other", 0), ("acme", 2)] {
+        let filter = RunFilter {
+            tenant: Some(tenant.into()),
+            ..RunFilter::default()
+        };
+        assert_eq!(store.runs(&filter, 10).unwrap().runs.len(), count);
+    }
 }
 
 pub fn an_approval_is_hidden_from_other_tenants(open: Open) {

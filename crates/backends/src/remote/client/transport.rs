@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::io::Read;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -12,7 +11,7 @@ use shutfast_api::text::{quoted, visible};
 use shutfast_api::{Code, Error};
 use shutfast_http::{
     BlockingClient, BodyReader, ConnectionSettings, Method, Request, Response, Uri, header,
-    parse_url,
+    is_loopback, parse_url,
 };
 use shutfast_policy::RemoteSettings;
 
@@ -172,12 +171,6 @@ fn check_url(url: &str, allow_plain_http: bool) -> Result<Uri, Error> {
         ));
     }
     Ok(server)
-}
-
-fn is_loopback(server: &Uri) -> bool {
-    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    let address = host.parse::<IpAddr>();
-    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
 }
 
 fn read_token(settings: &RemoteSettings) -> Result<String, Error> {
