@@ -78,6 +78,7 @@ class Requests:
             "stdin_base64": [encoded, None, None],
             "open_stdin": [True, False, None],
             "merge_stderr": [True, False],
+            "paced": [True, False],
             "env": [{}, {"NAME": text}],
             "files": [
                 [],

@@ -27,8 +27,10 @@ use crate::waiting::{Waiter, WaitingLines};
 const WAITING_INTERVAL: Duration = Duration::from_millis(8);
 const ACTIVE_INTERVAL: Duration = Duration::from_millis(25);
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
-/// How long the kernel may take to free an ended sandbox's memory.
-const FREEING_TIME: Duration = Duration::from_millis(300);
+/// With less room than this, the figures are read as often as while runs wait.
+const TIGHT_ROOM_BYTES: u64 = 1 << 30;
+/// A low guess at how fast the kernel frees an ended sandbox's memory. Until it has, no other is ended in its place.
+const FREED_BYTES_PER_MS: u64 = 4 << 20;
 
 pub struct RunQueue {
     state: Arc<Mutex<QueueState>>,
@@ -83,7 +85,8 @@ impl RunQueue {
             store: Arc::downgrade(&store),
             machine,
             supply,
-            freeing: Vec::new(),
+            freeing_bytes: 0,
+            last_look: Instant::now(),
         };
         let watcher = thread::Builder::new().spawn(|| watcher.run());
         Ok(Self {
@@ -183,9 +186,11 @@ impl RunQueue {
 
 impl QueueState {
     fn wanted_interval(&self) -> Duration {
-        if !self.lines.is_empty() {
+        let is_active = self.ledger.is_active();
+        let is_tight = self.ledger.totals().used_bytes + TIGHT_ROOM_BYTES > self.ledger.budget;
+        if !self.lines.is_empty() || (is_active && is_tight) {
             WAITING_INTERVAL
-        } else if self.ledger.is_active() {
+        } else if is_active {
             ACTIVE_INTERVAL
         } else {
             IDLE_INTERVAL
@@ -216,8 +221,9 @@ struct QueueWatcher {
     store: Weak<Store>,
     machine: MachineMemory,
     supply: MemorySupply,
-    /// The size and time of each recent eviction.
-    freeing: Vec<(u64, Instant)>,
+    /// What evicted sandboxes may still hold.
+    freeing_bytes: u64,
+    last_look: Instant,
 }
 
 impl QueueWatcher {
@@ -237,20 +243,21 @@ impl QueueWatcher {
         if let Ok(supply) = self.machine.read() {
             self.supply = supply;
         }
-        self.freeing.retain(|(_, at)| at.elapsed() < FREEING_TIME);
-        let freeing: u64 = self.freeing.iter().map(|(bytes, _)| bytes).sum();
+        let freed = self.last_look.elapsed().as_millis() as u64 * FREED_BYTES_PER_MS;
+        self.freeing_bytes = self.freeing_bytes.saturating_sub(freed);
+        self.last_look = Instant::now();
 
         let shared = self.state.upgrade()?;
         let mut state = shared.lock();
         let QueueState { ledger, lines, .. } = &mut *state;
         ledger.recount();
-        let used = ledger.totals().used_bytes + freeing;
+        let used = ledger.totals().used_bytes + self.freeing_bytes;
         ledger.budget = memory_budget(configured, self.supply, used);
         let mut evictions = Vec::new();
         while ledger.totals().used_bytes > ledger.budget
             && let Some(eviction) = ledger.evict_largest()
         {
-            self.freeing.push((eviction.bytes, Instant::now()));
+            self.freeing_bytes += eviction.bytes;
             evictions.push(eviction);
         }
         // What is about to be free is not given away yet.
