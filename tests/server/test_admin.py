@@ -163,6 +163,21 @@ def test_usage_is_live_and_does_not_wait_for_a_frozen_guest(own_server):
         os.kill(guest, signal.SIGCONT)
 
 
+@one_user
+@pytest.mark.parametrize("config", ['backend = "landlock"', 'waive = ["disk"]'])
+def test_usage_has_only_the_figures_that_are_measured(own_server, config):
+    api = own_server.start(config).client("operator", "--role", "admin")
+    box = api.sandbox()
+    box.sh("sleep 300 > /dev/null 2>&1 &")
+
+    def usage():
+        return api.get(f"/v1/admin/sandboxes/{box.id}").ok()["usage"] or {"processes": []}
+
+    wait_until(lambda: [each["name"] for each in usage()["processes"]] == ["sleep"], "the process shows")
+    assert usage()["memory_bytes"] > 0
+    assert (usage()["disk_bytes"] is None) == ("waive" in config)
+
+
 def test_an_admin_cancels_stops_and_deletes_for_any_tenant_and_is_audited(server, api, box, sleeper):
     admin = server.client(None, "--role", "admin")
     box.put("file", b"kept").ok()

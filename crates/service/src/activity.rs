@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use serde::Serialize;
-use shutfast_api::{Error, LiveUsage, Time};
+use shutfast_api::{Error, Guarantee, LiveUsage, Time};
 use shutfast_runtime::live_usage;
 use utoipa::ToSchema;
 
@@ -132,7 +132,13 @@ impl Oversight<'_> {
         };
         for sandbox in &sandboxes {
             let info = all.describe(sandbox);
-            let usage = usages.next().flatten();
+            let mut usage = usages.next().flatten();
+            // The workspace is measured only where a limit holds it.
+            if let Some((usage, enforcement)) = usage.as_mut().zip(info.enforcement.as_ref())
+                && !enforcement.holds(Guarantee::Disk)
+            {
+                usage.disk_bytes = None;
+            }
             activity.sandboxes.push(WatchedSandbox {
                 tenant: sandbox.record.tenant.clone(),
                 usage: usage.filter(|_| info.enforcement.is_some()),
