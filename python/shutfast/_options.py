@@ -48,6 +48,7 @@ class Options(TypedDict, total=False):
     backend: str | None
     python: StrPath | None
     preload: Sequence[str] | None
+    warm: bool | None
 
     timeout: float | str | None
     cpu_time: float | str | None
@@ -95,6 +96,7 @@ GRANTS = (
     "backend",
     "python",
     "preload",
+    "warm",
     "allow_hosts",
     "secrets",
     "pip_index",

@@ -158,6 +158,7 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
         "python": {
             "interpreter": options.get("python", sys.executable),
             "preload": options.get("preload", []),
+            **({"warm": options["warm"]} if "warm" in options else {}),
         },
         "limits": {**sandbox_limits(options), "timeout": "none"},
         "gate": {"sources": ["*"]},

@@ -8,7 +8,7 @@ from support import web
 from support.certificates import certify
 from support.command import printed
 from support.files import unique
-from support.host import descendants
+from support.host import descendants, memory_of
 from support.needs import need
 from support.server import one_user
 from support.users import CURRENT
@@ -56,15 +56,6 @@ def test_the_secret_is_not_in_the_guests_memory(shutfast, scratch, value, source
     assert holds[0]
     assert holds[1:]
     assert not any(holds[1:])
-
-
-def memory_of(pid):
-    parts = []
-    with open(f"/proc/{pid}/maps") as maps, open(f"/proc/{pid}/mem", "rb", 0) as memory:
-        for start, end in (line.split()[0].split("-") for line in maps if line.split()[1].startswith("rw")):
-            memory.seek(int(start, 16))
-            parts.append(memory.read(int(end, 16) - int(start, 16)))
-    return b"".join(parts)
 
 
 def test_it_goes_to_no_other_host_even_across_a_redirect(box, tls_site, certificate, site, value):

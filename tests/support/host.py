@@ -103,3 +103,12 @@ class Sleeper:
                 yield process
             finally:
                 process.kill()
+
+
+def memory_of(pid):
+    parts = []
+    with open(f"/proc/{pid}/maps") as maps, open(f"/proc/{pid}/mem", "rb", 0) as memory:
+        for start, end in (line.split()[0].split("-") for line in maps if line.split()[1].startswith("rw")):
+            memory.seek(int(start, 16))
+            parts.append(memory.read(int(end, 16) - int(start, 16)))
+    return b"".join(parts)

@@ -132,7 +132,15 @@ class Server:
     def first_processes(self) -> list[int]:
         """The host's id for process 1 of each sandbox."""
         ids = {pid: status(pid).get("NSpid", "").split() for pid in descendants(self.process.pid)}
-        return [pid for pid, nested in ids.items() if len(nested) > 1 and nested[-1] == "1"]
+        first = [pid for pid, nested in ids.items() if len(nested) > 1 and nested[-1] == "1"]
+        return [pid for pid in first if status(pid).get("Name") == "shutfast-guest"]
+
+    def children_named(self, name: str) -> list[int]:
+        """Those of its own children, such as launchers and templates, whose name starts so."""
+        own = [
+            pid for pid in descendants(self.process.pid) if status(pid).get("PPid") == str(self.process.pid)
+        ]
+        return [pid for pid in own if status(pid).get("Name", "").startswith(name)]
 
     def holds(self, name: str) -> list[Path]:
         """Every file of this name in the state folder."""

@@ -10,11 +10,12 @@ from support.server_fixtures import *  # noqa: F403
 
 @pytest.fixture(scope="module")
 def server_of(binary, public_folder, venv_python) -> Iterator:
-    """A shared server whose default profile preloads, and whose profile `cold` does not."""
+    """Its default profile preloads. `plain` has a template with no preload, and `cold` has none."""
     config = f"""
         python = {{ interpreter = "{venv_python}", preload = ["pandas", "numpy.random", "multiprocessing"] }}
-        profiles.cold.python.preload = []
-        tenants.both.profiles = ["default", "cold"]
+        profiles.plain.python.preload = []
+        profiles.cold.python = {{ preload = [], warm = false }}
+        tenants.both.profiles = ["default", "plain", "cold"]
     """
     with ExitStack() as stack:
         yield cache(lambda user: stack.enter_context(standing_server(binary, user, public_folder, config)))

@@ -2,12 +2,13 @@
 
 import os
 import signal
+import subprocess
 import textwrap
 
 import pytest
 
 from support.command import ending, printed
-from support.host import descendants, is_alive, status, wait_until
+from support.host import descendants, is_alive, wait_until
 from support.server import one_user
 
 PROGRAMS = {
@@ -47,6 +48,20 @@ PROGRAMS = {
     """,
     "blas": "import numpy; square = numpy.ones((300, 300)); print((square @ square).sum())",
     "children": "import os; print(os.system('exit 3'), os.memfd_create('a'))",
+    "threads": """
+        import signal, threading, time
+        signal.signal(signal.SIGUSR1, lambda *_: print("signalled"))
+        other = threading.Thread(target=signal.pthread_kill, args=[threading.get_ident(), signal.SIGUSR1])
+        other.start(), other.join(), time.sleep(0.01)
+    """,
+    "cpu": """
+        import ctypes, os
+        for cpu in sorted(os.sched_getaffinity(0))[:2]:
+            os.sched_setaffinity(0, [cpu]); print(ctypes.CDLL(None).sched_getcpu() == cpu)
+    """,
+    "recursion": "def depth(n): return n and 1 + depth(n - 1)\nprint(depth(995))",
+    "stack": "import sys, json; sys.setrecursionlimit(9999); print(len(json.loads('[' * 1400 + ']' * 1400)))",
+    "parent": "import os; print(os.getppid(), os.getsid(0) == os.getpid())",
 }
 
 
@@ -57,10 +72,32 @@ def outcome(result):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_warm_run_does_what_a_cold_one_does(api, name):
     fields = {"code": textwrap.dedent(PROGRAMS[name]), "args": ["a b"], "stdin": "in", "env": {"MINE": "1"}}
-    warm, cold = api.fresh.run(**fields), api.fresh.run(**fields, profile="cold")
-    assert (warm["enforcement"]["warm"], cold["enforcement"]["warm"]) == (True, False)
-    assert outcome(warm) == outcome(cold)
-    assert warm["enforcement"]["guarantees"] == cold["enforcement"]["guarantees"]
+    cold = api.fresh.run(**fields, profile="cold")
+    assert not cold["enforcement"]["warm"]
+    for profile in "default", "plain":
+        warm = api.fresh.run(**fields, profile=profile)
+        # With no preload, code that names /proc gets a new Python.
+        assert warm["enforcement"]["warm"] == (profile == "default" or name != "descriptors")
+        assert outcome(warm) == outcome(cold)
+        assert warm["enforcement"]["guarantees"] == cold["enforcement"]["guarantees"]
+
+
+@one_user
+@pytest.mark.parametrize(
+    "code",
+    ["import traceback; traceback.print_stack()", "import sys; print(sys.getrecursionlimit())"],
+    ids=["stack", "limit"],
+)
+def test_with_no_preload_code_that_could_tell_gets_a_new_python(api, code):
+    plain, cold = (api.fresh.python(code, profile=profile) for profile in ("plain", "cold"))
+    assert (outcome(plain), plain["enforcement"]["warm"]) == (outcome(cold), False)
+
+
+@one_user
+def test_a_job_gets_its_own_file_in_place_of_one_that_the_template_uses(api):
+    files = [{"path": "ctypes.py", "content": "print('mine')"}]
+    result = api.fresh.python("import ctypes", files=files, profile="plain")
+    assert (printed(result), result["enforcement"]["warm"]) == ("mine", True)
 
 
 def test_nothing_that_a_run_leaves_is_seen_by_the_next(api):
@@ -123,9 +160,7 @@ def test_a_template_that_dies_is_replaced(own_server):
     box = api.sandbox()
     box.python("kept = 1")
     assert api.fresh.python("")["enforcement"]["warm"]
-    on_host = len(status(own_server.process.pid)["NSpid"].split())
-    pythons = [pid for pid in descendants(own_server.process.pid) if "python" in status(pid).get("Name", "")]
-    [template] = [pid for pid in pythons if len(status(pid).get("NSpid", "").split()) == on_host]
+    [template] = own_server.children_named("python")
     os.kill(template, signal.SIGKILL)
     for _ in range(8):
         assert printed(api.fresh.python("print(1)")) == "1"
@@ -134,6 +169,40 @@ def test_a_template_that_dies_is_replaced(own_server):
     left = descendants(own_server.process.pid)
     own_server.stop(signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, left)), "the template and its forks have ended")
+
+
+@one_user
+def test_a_template_in_use_is_replaced_with_one_that_has_another_seed(own_server):
+    api, seeds = own_server.start('server.template_lifetime = "200ms"').client(), set()
+
+    def note_seed():
+        result = api.fresh.python("print(hash('a'))")
+        if result["enforcement"]["warm"]:
+            seeds.add(printed(result))
+        return len(seeds) > 1
+
+    wait_until(note_seed, "a fork has another hash seed")
+    wait_until(lambda: len(own_server.children_named("python")) == 1, "the old template has ended")
+
+
+@one_user
+def test_a_package_that_is_installed_meanwhile_is_found(own_server, scratch):
+    venv = scratch.path / "venv"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", venv], check=True)
+    api = own_server.start(f'python.interpreter = "{venv}/bin/python"\nserver.pool = 0').client()
+    code = "import sys; print(hasattr(sys, 'installed'))"
+    assert printed(api.fresh.python(code)) == "False"
+    [packages] = venv.glob("lib/*/site-packages")
+    (packages / "new.pth").write_text("import sys; sys.installed = True\n")
+    result = api.fresh.python(code)
+    assert (printed(result), result["enforcement"]["warm"]) == ("True", True)
+
+
+@one_user
+def test_a_profile_that_can_write_to_the_host_starts_python_afresh(own_server, workspace):
+    api = own_server.start(f'filesystem.workspace = "{workspace}"').client()
+    assert not api.fresh.python("")["enforcement"]["warm"]
+    assert own_server.children_named("python") == []
 
 
 def preloading(shutfast, scratch, source):
@@ -156,6 +225,26 @@ def test_the_template_sees_no_more_than_a_sandbox_and_leaves_nothing(shutfast, s
     result = box.python("import module, os; print(module.seen, os.listdir('.'))", "--workspace", workspace)
     assert printed(result) == "[False, False, False, False, 1, False] ['granted']"
     assert not os.path.exists(f"/tmp/{canary.secret}")
+
+
+def test_the_template_sees_no_process_of_the_hosts(shutfast, scratch):
+    source = f"""
+        import os
+        def exists(pid):
+            try: os.kill(pid, 0)
+            except OSError as error: return isinstance(error, PermissionError)
+            return True
+        listed = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        seen = [listed == [os.getpid()], exists(os.getpid()), exists({os.getpid()})]
+    """
+    result = preloading(shutfast, scratch, source).python("import module; print(module.seen)")
+    assert printed(result) == "[True, True, False]"
+
+
+def test_a_template_has_the_memory_limit(shutfast, scratch):
+    box = preloading(shutfast, scratch, "kept = b'x' * (100 << 20)")
+    assert box.python("", "--memory", "200M")["enforcement"]["warm"]
+    assert "memory limit of 50M" in box.refusal("--memory", "50M", "--", "python3", "-c", "")
 
 
 @one_user
@@ -201,28 +290,28 @@ def test_nothing_is_preloaded_from_a_writable_path(shutfast, scratch, own_server
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "named"),
+    ("skipped", "named"),
     [
-        ("skip(lambda name, given: name == 'capset')", "CapPrm"),
-        ("skip(lambda name, given: name == 'syscall' and given[0] != 446)", "filter is not in force"),
-        ("skip(lambda name, given: name == 'syscall' and given[0] == 446)", "Landlock is not in force"),
-        ("skip(lambda name, given: name == 'setns' and kind(given[0]) == 0x40000000)", "net namespace"),
-        ("skip(lambda name, given: name == 'setns' and kind(given[0]) == 0x08000000)", "ipc namespace"),
-        ("resource.setrlimit = lambda *_: None", "limits"),
-        ("skip(lambda name, given: name == 'setns' and kind(given[0]) == 0x04000000)", "uts namespace"),
-        ("os.closerange = lambda *_: None", "no file of the template's"),
+        ("name == 'capset'", "CapPrm"),
+        ("name == 'prctl' and given[0] == 24", "CapBnd"),
+        ("name == 'syscall' and given[0] in (277, 317)", "filter is not in force"),
+        ("name == 'syscall' and given[0] == 446", "Landlock is not in force"),
+        ("name == 'setns' and kind(given[0]) == 0x40000000", "net namespace"),
+        ("name == 'setns' and kind(given[0]) == 0x08000000", "ipc namespace"),
+        ("name == 'prlimit'", "limits"),
+        ("name == 'setns' and kind(given[0]) == 0x04000000", "uts namespace"),
+        ("name == 'syscall' and given[0] == 436", "no file of the template's"),
     ],
 )
-def test_a_fork_that_is_not_fully_confined_gets_no_code(shutfast, scratch, workspace, sabotage, named):
-    source = """
-        import __main__ as template, fcntl, os, resource
+def test_a_fork_that_is_not_fully_confined_gets_no_code(shutfast, scratch, workspace, skipped, named):
+    source = f"""
+        import __main__ as template, fcntl
         def kind(namespace): return fcntl.ioctl(namespace, 0xB703)
-        def skip(is_skipped, call=template.call):
-            template.call = lambda name, *given: 0 if is_skipped(name, given) else call(name, *given)
+        def step(name, *given, real=template.confine.step):
+            return real("getpid") if {skipped} else real(name, *given)
+        template.confine.step = step
     """
-    box = preloading(shutfast, scratch, textwrap.dedent(source) + sabotage).with_options(
-        "--workspace", workspace
-    )
+    box = preloading(shutfast, scratch, source).with_options("--workspace", workspace)
     said = box.refusal("--", "python3", "-c", "open('ran', 'w')", code="isolation_unavailable")
     assert named in said
     assert list(workspace.iterdir()) == []

@@ -3,7 +3,7 @@
 //!
 //! | Back end | Module | Shared code that it uses |
 //! |---|---|---|
-//! | `native` | `native`, with `warm` for preloaded Pythons | `confined_process` |
+//! | `native` | `native`, with `resident` and `warm` on a server | `confined_process` |
 //! | `landlock` | `landlock` | `confined_process` |
 //! | `docker`, `podman`, `nerdctl` | `engines` | `container` |
 //! | `kubernetes` | `kubernetes` | `container` |
@@ -27,6 +27,7 @@ mod native;
 mod registry;
 mod remote;
 mod report;
+mod resident;
 mod sanitizers;
 mod settings;
 mod spec;
@@ -39,6 +40,7 @@ pub use engines::reach_engine;
 pub use internal_commands::run_internal_command;
 pub use leading_folders::is_sandboxes_own;
 pub use registry::{Backends, auto_order, capabilities_for, capabilities_of};
+pub use resident::ResidentLauncher;
 pub use settings::check_cpu_time;
 pub use shutfast_launcher::{PROXY, ResolvedPath, is_system_path};
 pub use shutfast_meter::tree::remove_tree;

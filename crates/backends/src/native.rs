@@ -1,26 +1,28 @@
 //! Namespaces, a fresh root, Landlock, seccomp and no capabilities, on the host's own kernel.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use rustix::process::Pid;
 use shutfast_api::{BackendName, Error, Feature, Guarantee, Held, Mechanism};
 use shutfast_guest::GuestContext;
-use shutfast_launcher::cgroup::{Controller, HostCgroups};
+use shutfast_launcher::cgroup::{Cgroup, Controller, HostCgroups};
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::reply::exit_with_error;
 use shutfast_launcher::{
     ConfinedInit, EntryPoint, HOME, LaunchRequest, MeterFiles, NativeSandbox, PRIVATE_BIN,
-    ResolvedGrants, SCRIPTS, Unverified, WORKSPACE, WarmParent, init_entry_point, run_init,
+    ResolvedGrants, SCRIPTS, Spawner, Unverified, WORKSPACE, init_entry_point,
+    resident_entry_point, run_init, run_resident,
 };
 use shutfast_meter::{
     DiskMeter, GrantMeter, IpcTables, Meter, ProcessTable, SocketScope, SocketTable,
 };
-use shutfast_policy::Policy;
+use shutfast_policy::{Limits, Policy};
 use shutfast_protocol::Lifetime;
 use shutfast_sys::process::Child;
-use shutfast_system::{CopyLock, SystemView};
+use shutfast_system::SystemView;
 
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
@@ -29,6 +31,7 @@ use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, Ver
 use crate::cpu_sharing::CpuSharing;
 use crate::grant_access::GrantAccess;
 use crate::machine::{self, MachineSize};
+use crate::resident::{ResidentLauncher, SpareParts};
 use crate::sanitizers;
 use crate::spec::SandboxSpec;
 use crate::verified::{Layout, Verified};
@@ -40,12 +43,20 @@ const UNIX_SOCKET_ABI: u32 = 9;
 pub(crate) const ENTRY_POINT: EntryPoint =
     init_entry_point(|channel, detached| run_init(channel, detached, become_guest));
 
+pub(crate) const RESIDENT_ENTRY_POINT: EntryPoint = resident_entry_point(|channel, detached| {
+    run_resident(channel, detached, &[ENTRY_POINT, warm::ENTRY_POINT])
+});
+
 pub(crate) struct Native;
 
 /// A sandbox's init, which has the copy of /etc mounted for as long as it lives.
 struct NativeInit {
+    // Fields are dropped in order, and a launcher must outlast what it has started.
     process: Child,
-    _system_copy: Option<CopyLock>,
+    reusable_network: Option<OwnedFd>,
+    launcher: Option<Arc<ResidentLauncher>>,
+    limits: Limits,
+    _system: Arc<SystemView>,
 }
 
 /// The kernel kills every other process in a PID namespace when the first one dies.
@@ -56,6 +67,19 @@ impl FirstProcess for NativeInit {
 
     fn kill_all(&self) -> io::Result<()> {
         self.process.kill()
+    }
+
+    fn hand_on(&mut self, cgroup: &mut Cgroup) {
+        // Init ends last. If it cannot be seen to have ended, nothing is handed on.
+        if let Some(launcher) = &self.launcher
+            && self.process.kill_and_wait().is_ok()
+        {
+            let cgroup = std::mem::replace(cgroup, Cgroup::with_unique_name(None));
+            launcher.keep_spare(SpareParts {
+                network: self.reusable_network.take(),
+                cgroup: Some((cgroup, self.limits)),
+            });
+        }
     }
 }
 
@@ -81,28 +105,51 @@ impl Backend for Native {
         let access = GrantAccess::choose(policy, &launch.grants, launch.spec.optional_reads)?;
         let grants = launch.grants.mounted_natively(launch.overlays)?;
         let size = MachineSize::of(policy, cgroups)?;
-        let system = SystemView::new(&grants, policy.requires(Guarantee::Network))
-            .context("choose the system's files")?;
+        let launcher = launcher_of(&launch.spec);
+        let private_network = policy.requires(Guarantee::Network);
+        let system = match launcher {
+            Some(launcher) => launcher.system_view(&grants, private_network),
+            None => SystemView::new(&grants, private_network).map(Arc::new),
+        };
+        let system = system.context("choose the system's files")?;
         let sharing = launch.cpu_sharing()?;
-        let unverified = shutfast_launcher::launch(LaunchRequest {
+        let spare = launcher.map(|launcher| launcher.take_spare(&policy.limits));
+        let spare = spare.unwrap_or_default();
+        let cgroup = match spare.cgroup {
+            Some((cgroup, _)) => cgroup,
+            None => Cgroup::with_unique_name(sharing.tenant_cgroup()),
+        };
+        let spawner = match launcher {
+            Some(launcher) => Spawner::Resident {
+                launcher: &launcher.process,
+                spare_network: spare.network.as_ref().map(AsFd::as_fd),
+            },
+            None => Spawner::Caller(launch.host.spawn_mode()),
+        };
+        let request = LaunchRequest {
             policy,
             cgroups,
-            tenant_cgroup: sharing.tenant_cgroup(),
             grants: &grants,
             machine: &machine::view(&size)?,
             system: &system.entries,
             can_idmap: access == GrantAccess::Idmapped,
             owner: access.owner(),
-            spawn_mode: launch.host.spawn_mode(),
+            spawner,
             entry: ENTRY_POINT,
-            warm: warm.map(|(template, lifetime)| WarmParent {
-                user_namespace: template.user_namespace(),
-                lifetime,
-            }),
-        })?;
+            warm: warm.map(|(_, lifetime)| lifetime),
+        };
+        let unverified = shutfast_launcher::launch(request, cgroup)?;
+        let spec = launch.spec;
         Ok(Box::new(move || {
             verify(unverified, spec, cgroups, &grants, access, system, &sharing)
         }))
+    }
+}
+
+fn launcher_of<'a>(spec: &SandboxSpec<'a>) -> Option<&'a Arc<ResidentLauncher>> {
+    match spec.warm {
+        Some((template, _)) => Some(template.launcher()),
+        None => spec.launcher,
     }
 }
 
@@ -134,19 +181,21 @@ pub(crate) fn layout() -> Layout {
 
 fn verify(
     unverified: Unverified,
-    SandboxSpec { policy, warm, .. }: SandboxSpec,
+    spec: SandboxSpec,
     cgroups: &HostCgroups,
     grants: &ResolvedGrants,
     access: GrantAccess,
-    system: SystemView,
+    system: Arc<SystemView>,
     sharing: &CpuSharing,
 ) -> Result<Verified, Error> {
+    let SandboxSpec { policy, warm, .. } = spec;
     let sandbox = unverified.verify()?;
     access
         .lend_stored_workspace(grants, sandbox.init.id())
         .context("give the sandbox its workspace")?;
+    let mut opener = None;
     if let Some((template, _)) = warm {
-        warm::adopt(template, &sandbox)?;
+        opener = warm::adopt(template, &sandbox)?;
     }
     let confinement = &confinement_of(&sandbox, policy, cgroups, access);
     crate::leading_folders::deny_writes(sandbox.meter_files.root.as_fd(), policy, grants)
@@ -175,11 +224,15 @@ fn verify(
     let instance = MeteredInstance {
         first_process: Box::new(NativeInit {
             process: sandbox.init,
-            _system_copy: system.lock,
+            reusable_network: sandbox.reusable_network,
+            launcher: launcher_of(&spec).cloned(),
+            limits: policy.limits,
+            _system: system.clone(),
         }),
         cgroup: sandbox.cgroup,
         meter,
         cpu_share,
+        opener,
         disk,
         grants: grant_meter,
         memory_mechanism: confinement.memory,
@@ -203,7 +256,7 @@ fn verify(
     );
     enforcement.cpu_sharing = cpu_sharing;
     enforcement.features = Feature::ALL.into();
-    enforcement.caveats.extend(system.caveat);
+    enforcement.caveats.extend(system.caveat.clone());
     if let Some((_, Lifetime::Persistent)) = warm {
         // Its processes must be able to signal each other across Landlock's domains.
         enforcement

@@ -15,6 +15,7 @@ use crate::kubernetes::Cluster;
 use crate::landlock::Landlock;
 use crate::native::Native;
 use crate::remote::Remote;
+use crate::resident::ResidentLauncher;
 use crate::settings::check_settings;
 use crate::spec::{Root, SandboxSpec};
 use crate::starting::Starting;
@@ -121,6 +122,13 @@ impl Backends {
         Starting::new(launch, backends.collect())
     }
 
+    /// Starts a launcher for one tenant's `native` sandboxes.
+    pub fn start_launcher(&self) -> Result<ResidentLauncher, Error> {
+        // The cgroups must be found while this process has no child.
+        self.host.cgroups()?;
+        ResidentLauncher::start(crate::native::RESIDENT_ENTRY_POINT)
+    }
+
     /// Starts a Python that has done its imports, for sandboxes to be given forks of.
     pub fn start_template(&self, spec: SandboxSpec, preload: Preload) -> Result<Template, Error> {
         if !capabilities_for(spec.policy).preload {
@@ -133,7 +141,13 @@ impl Backends {
         let cgroups = self.host.cgroups()?;
         let grants = spec.resolve_grants(spec.policy)?;
         let mounted = grants.mounted_natively(spec.overlays.unwrap_or(&NO_OVERLAYS))?;
-        Template::start(spec.policy, &mounted, cgroups, preload)
+        Template::start(
+            self.start_launcher()?,
+            spec.policy,
+            &mounted,
+            cgroups,
+            preload,
+        )
     }
 
     /// Where things are for a template, and for the sandboxes that its forks join.

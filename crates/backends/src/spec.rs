@@ -1,12 +1,14 @@
 //! What a sandbox is to be made of, whichever back end makes it.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use shutfast_api::{BackendName, Error};
 use shutfast_launcher::ResolvedGrants;
 use shutfast_policy::{Overlays, Policy};
 use shutfast_protocol::Lifetime;
 
+use crate::resident::ResidentLauncher;
 use crate::warm::Template;
 
 /// The description of one instance. All of it comes from the operator or from shutfast, none from a request.
@@ -25,6 +27,8 @@ pub struct SandboxSpec<'a> {
     pub overlays: Option<&'a Overlays>,
     /// The config file and the like, which no grant may overlap.
     pub private: &'a [PathBuf],
+    /// This starts the sandbox, unless it has a template, whose own launcher then does.
+    pub launcher: Option<&'a Arc<ResidentLauncher>>,
     /// A fork of this template is to wait in the sandbox.
     pub warm: Option<(&'a Template, Lifetime)>,
     /// The back end that held this policy before. `auto` does not step down from the strongest one.
@@ -79,6 +83,7 @@ impl<'a> SandboxSpec<'a> {
             repository: None,
             overlays: None,
             private: &[],
+            launcher: None,
             warm: None,
             previous_backend: None,
             tenant: None,

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::TcpListener;
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -66,6 +67,14 @@ pub trait InstanceHandle: Send {
     /// How many forks the process limit has refused, as far as is known.
     fn refused_forks(&self) -> io::Result<u64> {
         Ok(0)
+    }
+    /// A descriptor on which the guest may ask the back end for something. Call [`Self::serve_guest`] when it is readable.
+    fn guest_requests(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+    /// This does not wait for the guest.
+    fn serve_guest(&mut self) -> io::Result<()> {
+        Ok(())
     }
     /// Starts to end everything in the instance.
     fn kill(&self) -> io::Result<()>;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use shutfast_api::Error;
 use shutfast_cgroups::PREFIX;
@@ -53,7 +53,7 @@ impl Cgroup {
         }
     }
 
-    /// Makes the folders of one cgroup version, sets the policy's limits and reads each back.
+    /// Makes any missing folder of one cgroup version, sets the policy's limits and reads each back.
     /// `own_tasks` is how many of shutfast's own tasks will be in them.
     pub fn create(
         &mut self,
@@ -73,15 +73,18 @@ impl Cgroup {
             }
             let above = tenant.map_or(&*parent.folder, TenantCgroup::folder);
             let folder = above.join(&self.name);
-            make_folder(&folder).context(format_args!("make the cgroup {}", folder.display()))?;
-            let created = CgroupFolder {
-                folder,
-                version,
-                controllers,
-            };
-            let is_swap_counted = created.set_limits(policy, own_tasks)?;
-            self.swap_uncounted |= !is_swap_counted;
-            self.folders.push(created);
+            let known = self.folders.iter().position(|each| each.folder == folder);
+            if known.is_none() {
+                let action = format!("make the cgroup {}", folder.display());
+                make_folder(&folder).context(action)?;
+                self.folders.push(CgroupFolder {
+                    folder,
+                    version,
+                    controllers,
+                });
+            }
+            let folder = &self.folders[known.unwrap_or(self.folders.len() - 1)];
+            self.swap_uncounted |= !folder.set_limits(policy, own_tasks)?;
         }
         Ok(())
     }
@@ -122,6 +125,16 @@ impl Cgroup {
             .iter()
             .find(|each| each.controllers.contains(&controller))?;
         Some((&found.folder, found.version))
+    }
+
+    /// Whether no task is in any of its folders.
+    pub fn is_empty(&self) -> io::Result<bool> {
+        for each in &self.folders {
+            if !procfs::read_at(CWD, each.folder.join("cgroup.procs"))?.is_empty() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Checks that a process is in every folder. `membership` is its `cgroup` file in /proc.

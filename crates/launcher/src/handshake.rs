@@ -44,7 +44,9 @@ pub(crate) enum InitMessage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum FdName {
-    /// A cgroup v1 `tasks` file, one for each hierarchy.
+    /// For a resident launcher: the new process's end of its channel.
+    Channel,
+    /// A cgroup v1 `tasks` file, one for each hierarchy. For a resident launcher, a v2 folder.
     CgroupJoin,
     NetworkNamespace,
     /// A detached mount, one for each grant, if the launcher opened them.
@@ -94,7 +96,7 @@ pub(crate) fn unexpected_message() -> Error {
 pub(crate) struct NamedFds(Vec<(FdName, OwnedFd)>);
 
 impl NamedFds {
-    fn new(names: Vec<FdName>, fds: Vec<OwnedFd>) -> io::Result<Self> {
+    pub fn new(names: Vec<FdName>, fds: Vec<OwnedFd>) -> io::Result<Self> {
         if names.len() != fds.len() {
             return Err(io::Error::other(
                 "descriptors and their names differ in number",

@@ -137,6 +137,20 @@ impl Identity {
     }
 }
 
+/// Gives a new user namespace every id that a sandbox could get, each as itself. `process` is as for [`Identity::map`].
+pub(crate) fn map_unchanged(process: BorrowedFd) -> io::Result<()> {
+    let own = Identity::choose(rustix::process::getpid())?;
+    if !own.is_separate() {
+        procfs::write_at(process, "setgroups", "deny")?;
+        procfs::write_at(process, "uid_map", &format!("{0} {0} 1", own.uid))?;
+        return procfs::write_at(process, "gid_map", &format!("{0} {0} 1", own.gid));
+    }
+    let line = |(first, count): &(u32, u32)| format!("{first} {first} {count}\n");
+    let map: String = own.ranges.iter().map(line).collect();
+    procfs::write_at(process, "uid_map", &map)?;
+    procfs::write_at(process, "gid_map", &map)
+}
+
 /// The ids that exist in this process's user namespace, as (first, count).
 fn own_ranges() -> io::Result<Vec<(u32, u32)>> {
     let mut ranges = Vec::new();

@@ -51,6 +51,7 @@ pub fn run_init(
 
 fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedInit, Error> {
     detached.context("let go of the caller's files and terminal")?;
+    rustix::thread::set_name(c"shutfast-guest").context("name the first process")?;
     let (message, _) = LauncherMessage::receive(channel).context("receive the plan")?;
     let LauncherMessage::Plan(plan) = message else {
         return Err(unexpected_message());
@@ -68,7 +69,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).context("change user")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
     let proc = rootfs::mount_unhidden_proc().context("mount a private /proc")?;
-    let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine, None)?;
+    let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine)?;
     // The launcher is still making the network namespace, so this takes no time from the launch.
     let filter = SyscallFilter::compile(plan.filter).context("make the system-call filter")?;
 
@@ -121,7 +122,7 @@ fn join_cgroup_and_network(plan: &LaunchPlan, resources: &mut NamedFds) -> Resul
     cgroup::join(&resources.take_all(FdName::CgroupJoin))?;
     // A cgroup namespace is rooted at the cgroups that its maker is in, so it is made after joining them.
     process::unshare(libc::CLONE_NEWCGROUP).context("make a cgroup namespace")?;
-    if plan.private_network {
+    if plan.receives_network {
         let action = "enter the network namespace";
         let network = resources.take(FdName::NetworkNamespace).context(action)?;
         let kind = Some(LinkNameSpaceType::Network);

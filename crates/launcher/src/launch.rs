@@ -1,17 +1,18 @@
 //! The launcher's side of a launch: start init, give it what it cannot make itself, and verify it.
 
+use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use shutfast_api::Error;
 use shutfast_policy::Policy;
+use shutfast_protocol::Lifetime;
 use shutfast_sys::process::{Child, DetachedMain};
 use shutfast_sys::{network, procfs};
 
-use crate::cgroup::{Cgroup, CgroupVersion, HostCgroups, TenantCgroup};
+use crate::cgroup::{Cgroup, CgroupVersion, HostCgroups};
 use crate::error::{SetupContext, namespaces_denied};
 use crate::grants::ResolvedGrants;
 use crate::handshake::{FdName, InitMessage, LauncherMessage, unexpected_message};
@@ -21,10 +22,10 @@ use crate::machine::MachineView;
 use crate::meter_files::MeterFiles;
 use crate::plan::LaunchPlan;
 use crate::reply::first_error;
-use crate::spawn::{EntryPoint, SpawnMode, SpawnRequest};
+use crate::resident::{Resident, ResidentRequest};
+use crate::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned, spawn_in_cgroup};
 use crate::system_entry::SystemEntry;
 use crate::verify::{InitObserver, InitReadback, verify_mounts};
-use crate::warm::WarmParent;
 
 /// Init is the only task of shutfast's own in the sandbox's cgroup.
 const OWN_TASKS: u64 = 1;
@@ -45,7 +46,6 @@ pub const fn init_entry_point(main: DetachedMain) -> EntryPoint {
 pub struct LaunchRequest<'a, 'b> {
     pub policy: &'a Policy,
     pub cgroups: &'a HostCgroups,
-    pub tenant_cgroup: Option<Arc<TenantCgroup>>,
     /// The result of [`ResolvedGrants::mounted_natively`].
     pub grants: &'b ResolvedGrants,
     pub machine: &'b MachineView,
@@ -54,10 +54,22 @@ pub struct LaunchRequest<'a, 'b> {
     pub can_idmap: bool,
     /// The uid and gid that root's workload takes in place of its own.
     pub owner: Option<(u32, u32)>,
-    pub spawn_mode: SpawnMode,
+    pub spawner: Spawner<'b>,
     /// The result of [`init_entry_point`].
     pub entry: EntryPoint,
-    pub warm: Option<WarmParent<'b>>,
+    /// Whether a template's fork will join the sandbox, and for how long.
+    pub warm: Option<Lifetime>,
+}
+
+/// Who starts init.
+#[derive(Clone, Copy)]
+pub enum Spawner<'a> {
+    Caller(SpawnMode),
+    Resident {
+        launcher: &'a Resident,
+        /// The network namespace of a sandbox of this launcher's, all of whose processes have ended.
+        spare_network: Option<BorrowedFd<'a>>,
+    },
 }
 
 /// A sandbox that is still confining itself. Only [`Unverified::verify`] gives out its channel.
@@ -77,6 +89,7 @@ struct Provisioned {
     observer: InitObserver,
     caveats: Vec<String>,
     proxy_listener: Option<OwnedFd>,
+    reusable_network: Option<OwnedFd>,
 }
 
 /// A sandbox that the kernel has shown to be as its plan says. No other crate can make one. Dropping it ends
@@ -93,38 +106,38 @@ pub struct NativeSandbox {
     pub meter_files: MeterFiles,
     /// A socket that listens at [`PROXY`] inside, if the policy has an allow-list.
     pub proxy_listener: Option<TcpListener>,
+    /// Its network namespace, if a resident launcher could give that to a later sandbox.
+    pub reusable_network: Option<OwnedFd>,
     pub caveats: Vec<String>,
 }
 
-/// Starts a sandbox, and returns without waiting for it to be confined.
-pub fn launch<'a>(request: LaunchRequest<'a, '_>) -> Result<Unverified<'a>, Error> {
+/// Starts a sandbox, and returns without waiting for it to be confined. `cgroup` is new, or else empty.
+pub fn launch<'a>(
+    request: LaunchRequest<'a, '_>,
+    mut cgroup: Cgroup,
+) -> Result<Unverified<'a>, Error> {
     let LaunchRequest {
-        policy,
-        cgroups,
-        warm,
-        ..
+        policy, cgroups, ..
     } = request;
-    let lifetime = warm.map(|parent| parent.lifetime);
     let mut plan = LaunchPlan::new(
         policy,
         request.grants,
         request.system,
         cgroups,
         request.machine,
-        lifetime,
+        request.warm,
     )?;
-    let mut cgroup = Cgroup::with_unique_name(request.tenant_cgroup.clone());
     cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
-    let spawn = SpawnRequest {
-        mode: request.spawn_mode,
-        entry: request.entry,
-        parent_user_namespace: warm.map(|parent| parent.user_namespace),
-        owner: request.owner,
-    };
-    let (init, channel) = spawn.spawn_in_cgroup(&cgroup, |error| {
-        namespaces_denied("make the namespaces", error)
-    })?;
-    let provisioned = provision(&request, &init, &channel, &mut plan, &mut cgroup)
+    let Spawned {
+        process: init,
+        channel,
+        network,
+    } = spawn_in_cgroup(
+        &cgroup,
+        |folder| spawn_init(&request, &plan, folder),
+        |error| namespaces_denied("make the namespaces", error),
+    )?;
+    let provisioned = provision(&request, &init, &channel, network, &mut plan, &mut cgroup)
         .map_err(|own| first_error(&channel, own))?;
     Ok(Unverified {
         init,
@@ -136,11 +149,35 @@ pub fn launch<'a>(request: LaunchRequest<'a, '_>) -> Result<Unverified<'a>, Erro
     })
 }
 
+fn spawn_init(
+    request: &LaunchRequest,
+    plan: &LaunchPlan,
+    cgroup: Option<BorrowedFd>,
+) -> io::Result<Spawned> {
+    match request.spawner {
+        Spawner::Caller(mode) => SpawnRequest::new(mode, request.entry).spawn_into(cgroup),
+        Spawner::Resident {
+            launcher,
+            spare_network,
+        } => {
+            let order = ResidentRequest {
+                entry: request.entry,
+                owner: request.owner,
+                // The proxy's socket is made with its namespace.
+                wants_network: plan.private_network && request.policy.network.allow.is_empty(),
+                spare_network,
+            };
+            launcher.spawn(order, cgroup)
+        }
+    }
+}
+
 /// Does for init what it cannot do itself, and what can be done while it builds its root.
 fn provision(
     request: &LaunchRequest,
     init: &Child,
     channel: &UnixStream,
+    reusable_network: Option<OwnedFd>,
     plan: &mut LaunchPlan,
     cgroup: &mut Cgroup,
 ) -> Result<Provisioned, Error> {
@@ -148,14 +185,21 @@ fn provision(
     let process = procfs::open(path, OFlags::PATH).context("find the sandbox in /proc")?;
     let identity = Identity::choose(init.id()).context("choose the sandbox's user")?;
     let identity = identity.or_owner(request.owner);
-    // Beneath a template's user namespace, spawning has mapped the ids already.
-    if request.warm.is_none() {
-        let mapped = identity.map(process.as_fd());
-        mapped.map_err(|error| namespaces_denied("map the sandbox's user", error))?;
+    let mut shared_namespaces = Vec::new();
+    match request.spawner {
+        Spawner::Caller(_) => {
+            let mapped = identity.map(process.as_fd());
+            mapped.map_err(|error| namespaces_denied("map the sandbox's user", error))?;
+        }
+        Spawner::Resident { launcher, .. } => shared_namespaces.extend(launcher.namespaces),
     }
     // Once init has changed its user, only root could open this.
-    let user_namespace =
-        procfs::open_at(&process, "ns/user", OFlags::RDONLY).context("open the user namespace")?;
+    let mut network_owner = None;
+    if plan.private_network && reusable_network.is_none() {
+        let opened = procfs::open_at(&process, "ns/user", OFlags::RDONLY);
+        network_owner = Some(opened.context("open the user namespace")?);
+    }
+    plan.receives_network = network_owner.is_some();
     plan.separate_user = identity.is_separate();
     plan.idmaps = plan.separate_user && request.can_idmap;
     let message = LauncherMessage::Plan(Box::new(plan.clone()));
@@ -166,15 +210,18 @@ fn provision(
     // The network namespace is the slowest thing to make, so it is made here while init builds its root.
     let mut resources = Vec::new();
     let mut proxy_listener = None;
-    if plan.private_network {
+    let mut new_network = None;
+    if let Some(owner) = network_owner {
         let has_proxy = !request.policy.network.allow.is_empty();
         let (namespace, listener) =
-            network::make_namespace(user_namespace.as_fd(), has_proxy.then_some(PROXY))
+            network::make_namespace(owner.as_fd(), has_proxy.then_some(PROXY))
                 .map_err(|error| namespaces_denied("make a network namespace", error))?;
-        resources.push((FdName::NetworkNamespace, namespace));
+        new_network = Some(namespace);
         proxy_listener = listener;
     }
-    let observer = InitObserver::open(process.as_fd())?;
+    let network = new_network.as_ref().or(reusable_network.as_ref());
+    let observer = InitObserver::open(process.as_fd(), shared_namespaces, network)?;
+    resources.extend(new_network.map(|namespace| (FdName::NetworkNamespace, namespace)));
     cgroup.create(
         request.cgroups,
         CgroupVersion::V1,
@@ -205,6 +252,7 @@ fn provision(
         observer,
         caveats,
         proxy_listener,
+        reusable_network,
     })
 }
 
@@ -230,6 +278,7 @@ impl Unverified<'_> {
             observer,
             caveats,
             proxy_listener,
+            reusable_network,
         } = self.provisioned;
         observer.verify(&self.plan, &identity, &self.cgroup, &readback)?;
         let meter_files = MeterFiles::from_named(fds).context("open the sandbox's meter")?;
@@ -241,6 +290,7 @@ impl Unverified<'_> {
             readback,
             meter_files,
             proxy_listener: proxy_listener.map(TcpListener::from),
+            reusable_network,
             caveats,
         })
     }

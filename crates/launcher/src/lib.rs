@@ -12,7 +12,8 @@
 //! 4. `verify`: what is read back, from inside and from outside.
 //! 5. Each wall, in the order in which it goes up: `grants` (with `resolved_path`), `spawn`, [`identity`], `rootfs`
 //!    (with [`system_paths`] and `system_entry`), [`cgroup`], [`resource_limits`], [`landlock`] and [`seccomp`].
-//! 6. `warm`: the seam for the fork of a warm template. `meter_files`: what the host measures through.
+//! 6. `resident` (with `network_reuse`): the launcher that a server keeps.
+//!    `warm`: the seam for the fork of a warm template. `meter_files`: what the host measures through.
 //! 7. [`error`] and [`reply`]: how a failed step becomes a refusal, and reaches the launcher.
 //!
 //! The raw system calls, and the making of the network namespace, are in the crate `sys`. Other back ends
@@ -29,8 +30,10 @@ pub mod landlock;
 mod launch;
 mod machine;
 mod meter_files;
+mod network_reuse;
 mod plan;
 pub mod reply;
+mod resident;
 mod resolved_path;
 pub mod resource_limits;
 mod rootfs;
@@ -46,14 +49,17 @@ pub use init::{ConfinedInit, run_init};
 pub use inside::{
     HOME, HOSTNAME, INSIDE_ID, PRIVATE_BIN, PROXY, SCRIPTS, USER, WORKSPACE, git_identity,
 };
-pub use launch::{LaunchRequest, NativeSandbox, Unverified, init_entry_point, launch};
+pub use launch::{LaunchRequest, NativeSandbox, Spawner, Unverified, init_entry_point, launch};
 pub use machine::MachineView;
 pub use meter_files::MeterFiles;
 pub use plan::LaunchPlan;
+pub use resident::{Resident, ResidentRequest, resident_entry_point, run_resident};
 pub use resolved_path::{ResolvedPath, Symlink};
 pub use rootfs::RootBuilder;
-pub use spawn::{EntryPoint, LAUNCHER_COMMAND, SpawnMode, SpawnRequest, launcher_main};
+pub use spawn::{
+    EntryPoint, LAUNCHER_COMMAND, SpawnMode, SpawnRequest, Spawned, launcher_main, spawn_in_cgroup,
+};
 pub use system_entry::{OpenedSystem, SystemEntry};
 pub use system_paths::is_system_path;
 pub use verify::{InitReadback, NAMESPACES, ProcessStatus};
-pub use warm::{WarmJoin, WarmParent};
+pub use warm::WarmJoin;

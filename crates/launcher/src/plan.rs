@@ -27,6 +27,8 @@ pub struct LaunchPlan {
     /// The launcher opens the grants, as idmapped mounts. Otherwise init opens them.
     pub idmaps: bool,
     pub private_network: bool,
+    /// The launcher sends a network namespace to enter. Otherwise init starts in the right one.
+    pub receives_network: bool,
     /// The size of the root's tmpfs.
     pub disk_bytes: Option<u64>,
     /// The host folder that a server keeps as the workspace.
@@ -76,6 +78,7 @@ impl LaunchPlan {
             separate_user: false,
             idmaps: false,
             private_network,
+            receives_network: false,
             disk_bytes: limits_disk.then_some(limits.disk.0),
             persistent_workspace: grants.persistent_workspace.clone(),
             measures_workspace,

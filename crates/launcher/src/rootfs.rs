@@ -53,13 +53,11 @@ pub struct RootBuilder {
 }
 
 impl RootBuilder {
-    /// Builds all of the root but the grants, and pivots into it. With `proc`, that mount is shown read-only in
-    /// place of a new /proc.
+    /// Builds all of the root but the grants, and pivots into it.
     pub fn enter(
         disk_bytes: Option<u64>,
         system: OpenedSystem,
         machine: &MachineView,
-        proc: Option<OwnedFd>,
     ) -> Result<Self, Error> {
         rustix::mount::mount_change(
             "/",
@@ -85,11 +83,8 @@ impl RootBuilder {
         root.show_entries(system)
             .context("show the system's files")?;
         root.show_devices().context("make the sandbox's /dev")?;
-        let mounted = match proc {
-            Some(mount) => attach_proc(mount),
-            None => root.mount_proc(access_times),
-        };
-        mounted.context("mount a private /proc")?;
+        root.mount_proc(access_times)
+            .context("mount a private /proc")?;
         for (path, text) in &machine.files {
             root.show_text(path, text)
                 .context(format_args!("make the sandbox's {}", path.display()))?;
@@ -248,11 +243,6 @@ impl RootBuilder {
             .context("make /etc read-only")?;
         Ok(self.mounted)
     }
-}
-
-fn attach_proc(mount: OwnedFd) -> io::Result<()> {
-    mounts::restrict_mount(mount.as_fd(), c"", READ_ONLY, true, None)?;
-    attach_mount(&mount, Path::new("proc"))
 }
 
 fn attach_mount(mount: &OwnedFd, place: &Path) -> io::Result<()> {

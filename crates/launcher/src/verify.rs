@@ -156,12 +156,25 @@ impl ProcessStatus {
 pub(crate) struct InitObserver {
     status: OwnedFd,
     membership: OwnedFd,
-    own_namespaces: Vec<u64>,
+    /// The inodes of the namespaces that init must not be in.
+    shared_namespaces: Vec<u64>,
+    /// The inode of the network namespace that it must be in.
+    network: u64,
 }
 
 impl InitObserver {
-    /// `process` is init's folder in /proc.
-    pub fn open(process: BorrowedFd) -> Result<Self, Error> {
+    /// `process` is init's folder in /proc. `shared_namespaces` are those of the resident launcher, if one started
+    /// it, and `network` is the namespace that was made or chosen for it, unless it has the host's.
+    pub fn open(
+        process: BorrowedFd,
+        mut shared_namespaces: Vec<u64>,
+        network: Option<&OwnedFd>,
+    ) -> Result<Self, Error> {
+        shared_namespaces.extend(namespaces()?);
+        let network = match network {
+            Some(namespace) => rustix::fs::fstat(namespace),
+            None => rustix::fs::stat("/proc/self/ns/net"),
+        };
         let open = |name| {
             procfs::open_at(process, name, OFlags::RDONLY)
                 .context(format_args!("open the sandbox's {name} in /proc"))
@@ -169,7 +182,8 @@ impl InitObserver {
         Ok(Self {
             status: open("status")?,
             membership: open("cgroup")?,
-            own_namespaces: namespaces()?,
+            shared_namespaces,
+            network: network.context("identify the net namespace")?.st_ino,
         })
     }
 
@@ -183,10 +197,10 @@ impl InitObserver {
     ) -> Result<(), Error> {
         for (index, name) in NAMESPACES.into_iter().enumerate() {
             let inode = readback.namespaces.get(index);
-            let is_own = inode.is_some_and(|inode| *inode != self.own_namespaces[index]);
+            let is_own = inode.is_some_and(|inode| !self.shared_namespaces.contains(inode));
             let is_waived = name == "net" && !plan.private_network;
             confirm(
-                is_own || is_waived,
+                (is_own || is_waived) && (name != "net" || inode == Some(&self.network)),
                 format_args!("the sandbox has its own {name} namespace"),
             )?;
         }

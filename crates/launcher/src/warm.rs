@@ -1,10 +1,9 @@
 //! The one seam through which the fork of a warm template joins a sandbox.
 //!
-//! The sandbox is built and verified as any other, with two differences. Its user namespace is made beneath
-//! the template's ([`WarmParent`]). Init keeps what the fork needs to confine itself ([`WarmJoin`]). Making
-//! the fork, and verifying that it equals init, is the caller's work.
+//! The sandbox is built and verified as any other, by the resident launcher that started the template. Init keeps
+//! what the fork needs to confine itself ([`WarmJoin`]). Making the fork, and verifying that it equals init, is the
+//! caller's work.
 
-use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
@@ -17,20 +16,12 @@ use crate::error::SetupContext;
 use crate::inside::{HOME, WORKSPACE};
 use crate::landlock::{self, ScopeExceptions};
 use crate::plan::LaunchPlan;
-use crate::verify::NAMESPACES;
-
-/// The template from which a fork will come.
-#[derive(Clone, Copy)]
-pub struct WarmParent<'a> {
-    /// A process can join a sandbox only from a user namespace above the sandbox's own.
-    pub user_namespace: BorrowedFd<'a>,
-    pub lifetime: Lifetime,
-}
 
 /// What init passes on to the fork.
 pub struct WarmJoin {
     pub lifetime: Lifetime,
-    /// The sandbox's own namespaces, in the order of [`NAMESPACES`].
+    pub pid_namespace: OwnedFd,
+    /// The sandbox's other namespaces, in the order in which to join them.
     pub namespaces: Vec<OwnedFd>,
     /// The Landlock ruleset that the fork must apply, if the kernel has Landlock.
     pub landlock_rules: Option<OwnedFd>,
@@ -46,7 +37,13 @@ impl WarmJoin {
         let Some(lifetime) = plan.warm else {
             return Ok(None);
         };
-        let namespaces = open_namespaces(plan.private_network).context("open the namespaces")?;
+        let open = |name: &str| {
+            let path = format!("/proc/self/ns/{name}");
+            procfs::open(path, OFlags::RDONLY).context("open the namespaces")
+        };
+        // The network may belong to the user namespace above, and a mount namespace needs the sandbox's own.
+        let mut names = Vec::from_iter(plan.private_network.then_some("net"));
+        names.extend(["user", "mnt", "ipc", "uts", "cgroup"]);
         let exceptions = match lifetime {
             Lifetime::OneShot => ScopeExceptions::default(),
             Lifetime::Persistent => shared_exceptions(plan),
@@ -57,7 +54,8 @@ impl WarmJoin {
             .context("apply Landlock")?;
         Ok(Some(Self {
             lifetime,
-            namespaces,
+            pid_namespace: open("pid")?,
+            namespaces: names.into_iter().map(open).collect::<Result<_, _>>()?,
             landlock_rules,
         }))
     }
@@ -72,17 +70,6 @@ impl WarmJoin {
             Lifetime::Persistent => shared_exceptions(plan),
         }
     }
-}
-
-fn open_namespaces(private_network: bool) -> io::Result<Vec<OwnedFd>> {
-    let mut namespaces = Vec::new();
-    for name in NAMESPACES {
-        if name != "net" || private_network {
-            let path = format!("/proc/self/ns/{name}");
-            namespaces.push(procfs::open(path, OFlags::RDONLY)?);
-        }
-    }
-    Ok(namespaces)
 }
 
 /// Processes that init starts and those that the fork starts must reach each other, by signals and by sockets

@@ -35,6 +35,23 @@ pub fn refused_forks(cgroup: &Cgroup) -> io::Result<u64> {
     }
 }
 
+/// Whether a later sandbox would find the cgroup as good as new. `max_bytes` bounds what it is still charged for:
+/// cached pages, and objects that the kernel has yet to free.
+pub fn is_untouched(cgroup: &Cgroup, max_bytes: u64) -> io::Result<bool> {
+    let charged = match cgroup.folder_of(Controller::Memory) {
+        Some((folder, CgroupVersion::V1)) => number_in(folder, "memory.usage_in_bytes")?,
+        Some((folder, CgroupVersion::V2)) => number_in(folder, "memory.current")?,
+        None => 0,
+    };
+    let has_met_no_limit = memory_kills(cgroup)? == 0 && refused_forks(cgroup)? == 0;
+    Ok(charged <= max_bytes && has_met_no_limit && cgroup.is_empty()?)
+}
+
+fn number_in(folder: &Path, file: &str) -> io::Result<u64> {
+    let text = procfs::read_at(CWD, folder.join(file))?;
+    text.trim().parse().map_err(io::Error::other)
+}
+
 fn counter(folder: &Path, file: &str, key: &str) -> io::Result<u64> {
     let text = procfs::read_at(CWD, folder.join(file))?;
     procfs::number(&text, key).ok_or_else(|| io::Error::other(format!("{file} has no {key}")))

@@ -34,6 +34,9 @@ pub struct Policy {
     pub python: Option<PathBuf>,
     /// The modules that a Python template imports.
     pub preload: Vec<String>,
+    /// Whether a server may start Python as a fork of a template. It may unless this is false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warm: Option<bool>,
     pub gate: GateSettings,
     pub image: Option<String>,
     /// A container engine's runtime, or a Kubernetes RuntimeClass.

@@ -99,10 +99,14 @@ struct SecretKeys {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with interpreter or preload")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table with interpreter, preload or warm"
+)]
 struct PythonKeys {
     interpreter: Option<PathBuf>,
     preload: Option<Vec<String>>,
+    warm: Option<bool>,
 }
 
 impl ProfileKeys {
@@ -159,6 +163,7 @@ impl ProfileKeys {
             let checked = modules.iter().map(|name| check_module(name));
             policy.preload = checked.collect::<Result<_, _>>()?;
         }
+        policy.warm = self.python.warm.or(policy.warm);
         policy.backend = self.backend.unwrap_or(policy.backend);
         policy.gate = self.gate.over(policy.gate);
         policy.image = name_over(self.image, policy.image);

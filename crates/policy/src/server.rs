@@ -72,6 +72,8 @@ pub struct ServerSettings {
     pub memory_budget: Option<Size>,
     /// How long a run waits for memory.
     pub queue_timeout: HumanDuration,
+    /// How long a tenant's resident launcher and Python template serve before they are replaced.
+    pub template_lifetime: HumanDuration,
     /// How long a run waits for a person.
     pub approval_timeout: HumanDuration,
     /// The address that is told of each new approval. Such addresses often hold a secret.
@@ -99,6 +101,7 @@ impl Default for ServerSettings {
             pool: 4,
             memory_budget: None,
             queue_timeout: HumanDuration(Duration::from_secs(120)),
+            template_lifetime: HumanDuration(Duration::from_secs(60)),
             approval_timeout: HumanDuration(HOUR / 4),
             webhook_url: None,
             webhook_secret_file: None,

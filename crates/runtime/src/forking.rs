@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use shutfast_api::{Error, Language};
-use shutfast_backends::{Backends, Preload, SandboxSpec, Template};
+use shutfast_backends::{Backends, Preload, SandboxSpec, Template, capabilities_for};
 use shutfast_policy::Policy;
 use shutfast_protocol::Streams;
-use shutfast_toolchain::Toolchain;
+use shutfast_toolchain::{Toolchain, recipe};
 
 use crate::request::{ProcessOptions, Work};
 use crate::tools::base_environment;
@@ -17,12 +17,37 @@ use crate::{packages, protection};
 const READ_AT_START: &str = "PYTHON* LD_* LC_* LANG LANGUAGE TZ HOME PATH XDG_* MALLOC_* GLIBC_* OMP_* OPENBLAS_* GOTO_* \
                              MKL_* NPY_* NUMPY_* NUMEXPR_* PANDAS_* MPL* MATPLOTLIBRC";
 
+/// Code with one of these words may look at its call stack or its process, where a fork is not like a new Python.
+const SEES_A_DIFFERENCE: &str = "/proc psutil inspect _getframe f_back print_stack format_stack extract_stack walk_stack \
+                                 stack_info stacklevel getrecursionlimit faulthandler pdb breakpoint SO_SNDBUF SO_RCVBUF";
+
 fn is_read_at_start(name: &str) -> bool {
     let mut patterns = READ_AT_START.split_whitespace();
     patterns.any(|each| {
         each.strip_suffix('*')
             .map_or(name == each, |prefix| name.starts_with(prefix))
     })
+}
+
+/// Whether a server keeps a template for this policy.
+pub fn wants_template(policy: &Policy) -> bool {
+    // A template is shown no writable folder, so an editable install there would be missing from its path.
+    let starts_alike = policy.workspace.is_none() && policy.write.is_empty();
+    let wants_own_seed = policy
+        .env
+        .get("PYTHONHASHSEED")
+        .is_some_and(|seed| seed == "random");
+    let suits_default = starts_alike && !wants_own_seed && capabilities_for(policy).preload;
+    policy.warm != Some(false) && (suits_default || !policy.preload.is_empty())
+}
+
+fn looks_at_its_process(work: &Work) -> bool {
+    let source = match work {
+        Work::Code { source, .. } => source,
+        Work::Command(argv) => argv.get(2).map_or(&[][..], |code| code.as_encoded_bytes()),
+    };
+    let mut words = SEES_A_DIFFERENCE.split_whitespace();
+    words.any(|word| memchr::memmem::find(source, word.as_bytes()).is_some())
 }
 
 /// Whether a fork of the template would behave as a new Python process does.
@@ -39,7 +64,8 @@ pub fn may_fork(work: &Work, options: &ProcessOptions, policy: &Policy) -> bool 
         },
     };
     is_plain_python
-        && !policy.preload.is_empty()
+        && wants_template(policy)
+        && !(policy.preload.is_empty() && looks_at_its_process(work))
         && !matches!(options.streams, Streams::Terminal { .. })
         && !options.env.iter().any(|(name, _)| is_read_at_start(name))
 }
@@ -54,6 +80,19 @@ pub fn start_template(
     let policy = spec.policy;
     let layout = backends.template_layout();
     let mut env = base_environment(&layout, &[python], &[]);
+    // A fork has the least to do if its job has the template's environment, so that is made as for code.
+    let (scripts, workspace) = (&layout.scripts, &layout.workspace);
+    env.extend(
+        recipe(
+            Language::Python,
+            python,
+            b"",
+            scripts,
+            workspace,
+            &policy.limits,
+        )
+        .env,
+    );
     packages::add_package_env(&mut env, policy, &layout, Some(python));
     packages::adapt_to_template(&mut env);
     env.extend(policy.env.clone());

@@ -52,7 +52,8 @@ impl LocalRunner {
             private: &self.private,
             ..SandboxSpec::new(policy)
         };
-        let template = match plan.may_fork() {
+        // With nothing to import, a template would only slow a single run.
+        let template = match !policy.preload.is_empty() && plan.may_fork() {
             true => Some(self.start_template(spec)?),
             false => None,
         };

@@ -211,7 +211,7 @@ impl Monitor {
     }
 
     /// Sleeps until something happens, and says whether the channel can be read.
-    fn wait(&self, until: Option<Instant>) -> io::Result<bool> {
+    fn wait(&mut self, until: Option<Instant>) -> io::Result<bool> {
         let timeout = until
             .map(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())))
             .transpose()
@@ -220,6 +220,8 @@ impl Monitor {
             PollFd::new(&self.link.channel, PollFlags::IN),
             PollFd::new(&self.link.monitor_wakeup, PollFlags::IN),
         ];
+        let guest_requests = self.handle.guest_requests();
+        watched.extend(guest_requests.map(|line| PollFd::from_borrowed_fd(line, PollFlags::IN)));
         if let Some(tunnels) = &self.tunnels {
             for (socket, flags) in tunnels.interests() {
                 watched.push(PollFd::from_borrowed_fd(socket, flags));
@@ -229,7 +231,11 @@ impl Monitor {
         if !watched[1].revents().is_empty() {
             rustix::io::read(&self.link.monitor_wakeup, &mut [0; 8])?;
         }
-        Ok(!watched[0].revents().is_empty())
+        let has_messages = !watched[0].revents().is_empty();
+        if guest_requests.is_some() && !watched[2].revents().is_empty() {
+            self.handle.serve_guest()?;
+        }
+        Ok(has_messages)
     }
 
     fn send(&self, id: ProcessId, message: HostMessage) {

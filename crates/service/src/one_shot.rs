@@ -40,7 +40,8 @@ impl OneShotInstances {
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Error> {
         let tenant = &handle.who.tenant;
-        let key = PoolKey::new(tenant, plan.policy.limits, plan.may_fork());
+        let with_fork = profile.has_templates() && plan.may_fork();
+        let key = PoolKey::new(tenant, plan.policy.limits, with_fork);
         let pooled = profile.take_pooled(&key);
         plan.is_pooled = pooled.is_some();
         let instance = match pooled {
@@ -96,22 +97,21 @@ impl OneShotInstances {
         drop(to_drop);
     }
 
-    /// Drops spent instances, old pooled ones and idle templates.
+    /// Drops spent instances and old pooled ones, and renews launchers and templates.
     pub fn expire(&self) {
         let gone: Vec<_> = self.spent.lock().values_mut().flat_map(take_gone).collect();
         drop(gone);
-        for profile in self.settings.get().all_profiles() {
+        let settings = self.settings.get();
+        for profile in settings.all_profiles() {
             profile.pools.expire(Instant::now());
-            if let Some(templates) = &profile.templates {
-                templates.expire();
-            }
+            profile.renew_residents(&self.backends, settings.config.server.template_lifetime.0);
         }
     }
 
     /// Returns when no pooled or spent instance is left.
     pub fn close(&self) {
         for profile in self.settings.get().all_profiles() {
-            profile.pools.close();
+            profile.close();
         }
         let spent = std::mem::take(&mut *self.spent.lock());
         drop(spent);

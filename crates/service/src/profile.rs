@@ -2,22 +2,29 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use shutfast_api::{BackendName, Code, Enforcement, Error, Language};
-use shutfast_backends::{Backends, SandboxSpec, Template, capabilities_for, capabilities_of};
+use shutfast_backends::{
+    Backends, ResidentLauncher, SandboxSpec, Template, capabilities_for, capabilities_of,
+};
 use shutfast_gate::Gate;
 use shutfast_policy::{GateSettings, Limits, Policy, Verdict};
 use shutfast_protocol::Lifetime;
-use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools};
+use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools, lost, wants_template};
 use shutfast_store::new_id;
 use utoipa::ToSchema;
 
 use crate::descriptors::DescriptorShares;
 use crate::launches::ProfileLaunches;
 use crate::pools::{GrantIds, PooledInstance};
+use crate::residents::Residents;
 use crate::state_folder::StateFolder;
-use crate::templates::Templates;
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
+/// A template that has imports to do again is kept for longer.
+const PRELOADED_IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// A trial has a share of the CPUs like any tenant's, so that its report says what holds theirs.
 const TRIAL_TENANT: &str = "";
@@ -34,8 +41,10 @@ pub(crate) struct Profile {
     writable: Vec<PathBuf>,
     pub launches: ProfileLaunches,
     pub pools: Arc<InstancePool<PooledInstance>>,
-    /// Present if the profile preloads Python modules.
-    pub templates: Option<Templates>,
+    /// Present if the profile's back end is `native`.
+    launchers: Option<Residents<ResidentLauncher>>,
+    /// Present if Python may also start from a template.
+    templates: Option<Residents<Template>>,
 }
 
 /// What held a trial of the profile.
@@ -71,6 +80,10 @@ impl Profile {
         asks_for_everything(&self.policy)
     }
 
+    pub fn has_templates(&self) -> bool {
+        self.templates.is_some()
+    }
+
     /// The profile's policy with other limits.
     pub fn with(&self, limits: Limits) -> Policy {
         Policy {
@@ -94,7 +107,13 @@ impl Profile {
     ) -> Result<Arc<Instance>, Error> {
         let spec = self.spec(tenant, policy, stored_workspace);
         self.launches.for_tenant(tenant, policy, || {
-            self.open_warm_or_cold(backends, tenant, spec, Lifetime::Persistent)
+            // Waiting forks would double the memory of an idle sandbox, and a launcher's end would be its end too.
+            if !self.policy.preload.is_empty()
+                && let Some(instance) = self.open_warm(backends, tenant, spec, Lifetime::Persistent)
+            {
+                return Ok(instance);
+            }
+            open_cold(backends, spec)
         })
     }
 
@@ -105,13 +124,15 @@ impl Profile {
         key: &PoolKey,
         policy: &Policy,
     ) -> Result<Arc<Instance>, Error> {
-        let spec = self.spec(&key.tenant, policy, None);
-        self.launches.for_tenant(&key.tenant, policy, || {
-            if key.with_fork {
-                self.open_warm_or_cold(backends, &key.tenant, spec, Lifetime::OneShot)
-            } else {
-                open_cold(backends, spec)
+        let tenant = &key.tenant;
+        let spec = self.spec(tenant, policy, None);
+        self.launches.for_tenant(tenant, policy, || {
+            if key.with_fork
+                && let Some(instance) = self.open_warm(backends, tenant, spec, Lifetime::OneShot)
+            {
+                return Ok(instance);
             }
+            self.open_through_launcher(backends, tenant, spec)
         })
     }
 
@@ -119,6 +140,31 @@ impl Profile {
     pub fn open_trial(&self, backends: &Backends) -> Result<Arc<Instance>, Error> {
         let opened = open_cold(backends, self.spec(TRIAL_TENANT, &self.policy, None));
         self.launches.note(opened, true)
+    }
+
+    /// Opens an instance through the tenant's resident launcher, or else as the command line would.
+    fn open_through_launcher(
+        &self,
+        backends: &Backends,
+        tenant: &str,
+        spec: SandboxSpec,
+    ) -> Result<Arc<Instance>, Error> {
+        let start = || backends.start_launcher();
+        let Some(launcher) = self
+            .launchers
+            .as_ref()
+            .and_then(|all| all.of(tenant, start))
+        else {
+            return open_cold(backends, spec);
+        };
+        let through_launcher = SandboxSpec {
+            launcher: Some(&launcher),
+            ..spec
+        };
+        match open_cold(backends, through_launcher) {
+            Err(_) if !launcher.is_alive() => open_cold(backends, spec),
+            opened => opened,
+        }
     }
 
     fn spec<'a>(
@@ -138,28 +184,64 @@ impl Profile {
     }
 
     /// Opens an instance in which a fork of the tenant's template waits, if that can be done.
-    fn open_warm_or_cold(
+    fn open_warm(
         &self,
         backends: &Backends,
         tenant: &str,
         spec: SandboxSpec,
         lifetime: Lifetime,
-    ) -> Result<Arc<Instance>, Error> {
-        let start = || start_template(backends, &self.policy, &self.tools, spec, &self.writable);
+    ) -> Option<Arc<Instance>> {
         // Numerical libraries in the template have counted the profile's CPUs.
-        let has_same_cpus = spec.policy.limits.cpus == self.policy.limits.cpus;
-        if has_same_cpus
-            && let Some(templates) = &self.templates
-            && let Some(template) = templates.of(tenant, start)
-        {
-            let warm = Some((&*template, lifetime));
-            match Instance::open(backends, SandboxSpec { warm, ..spec }) {
-                Ok(instance) => return Ok(instance),
-                // That instance is gone, and the cold one is verified from nothing.
-                Err(error) => tracing::warn!(tenant, "a run starts cold: {}", error.reason()),
+        if spec.policy.limits.cpus != self.policy.limits.cpus {
+            return None;
+        }
+        let templates = self.templates.as_ref()?;
+        let template = templates.of(tenant, || self.start_template(backends))?;
+        let warm = Some((&*template, lifetime));
+        // After a failure that instance is gone, and a cold one is verified from nothing.
+        Instance::open(backends, SandboxSpec { warm, ..spec })
+            .inspect_err(|error| tracing::warn!(tenant, "a run starts cold: {}", error.reason()))
+            .ok()
+    }
+
+    fn start_template(&self, backends: &Backends) -> Result<Template, Error> {
+        let spec = self.spec(TRIAL_TENANT, &self.policy, None);
+        start_template(backends, &self.tools, spec, &self.writable)
+    }
+
+    /// Ends what the profile keeps ready, and returns when its pooled instances are gone.
+    pub fn close(&self) {
+        self.pools.close();
+        if let Some(launchers) = &self.launchers {
+            launchers.clear();
+        }
+        if let Some(templates) = &self.templates {
+            templates.clear();
+        }
+    }
+
+    /// Ends the launchers and templates that are idle, and replaces those that have served for `lifetime`.
+    pub fn renew_residents(self: &Arc<Self>, backends: &Arc<Backends>, lifetime: Duration) {
+        if let Some(launchers) = &self.launchers {
+            for tenant in launchers.expire(lifetime) {
+                launchers.replace(&tenant, || backends.start_launcher());
             }
         }
-        open_cold(backends, spec)
+        let Some(templates) = &self.templates else {
+            return;
+        };
+        for tenant in templates.expire(lifetime) {
+            let (profile, backends, name) = (self.clone(), backends.clone(), tenant.clone());
+            // Imports can take minutes.
+            let renewal = std::thread::Builder::new().spawn(move || {
+                if let Some(templates) = &profile.templates {
+                    templates.replace(&name, || profile.start_template(&backends));
+                }
+            });
+            if let Err(error) = renewal {
+                templates.replace(&tenant, || Err(lost(error)));
+            }
+        }
     }
 
     fn identify_grants(&self) -> GrantIds {
@@ -217,18 +299,30 @@ impl Profile {
         };
         let enforcement = trial(None, None)?;
 
+        let is_native = capabilities_of(enforcement.backend).preload;
+        let preloads = !policy.preload.is_empty() && wants_template(policy);
+        let mut templates = None;
         let mut template = None;
-        if !policy.preload.is_empty() {
-            if capabilities_of(enforcement.backend).preload {
-                let started = start_template(backends, policy, &tools, spec, writable)?;
-                template = Some(Arc::new(started));
-            } else {
-                tracing::warn!(
-                    profile = name,
-                    "runs start cold: only the `native` back end can preload"
-                );
-            }
+        if is_native && preloads {
+            let began = Instant::now();
+            let started = Arc::new(start_template(backends, &tools, spec, writable)?);
+            let kept = Residents::new("template", PRELOADED_IDLE_TIMEOUT, Template::is_current);
+            kept.offer(started.clone(), began.elapsed());
+            templates = Some(kept);
+            template = Some(started);
+        } else if preloads {
+            tracing::warn!(
+                profile = name,
+                "runs start cold: only the `native` back end can preload"
+            );
+        } else if is_native && wants_template(policy) {
+            templates = Some(Residents::new(
+                "template",
+                IDLE_TIMEOUT,
+                Template::is_current,
+            ));
         }
+        let launchers = || Residents::new("launcher", IDLE_TIMEOUT, ResidentLauncher::is_alive);
         let id = new_id("sbx")?;
         let workspace = state.workspace(&id)?;
         let warm = template.as_deref().map(|it| (it, Lifetime::Persistent));
@@ -255,7 +349,8 @@ impl Profile {
             writable: writable.into(),
             launches: ProfileLaunches::new(shares),
             pools: Arc::default(),
-            templates: template.map(Templates::new),
+            launchers: is_native.then(launchers),
+            templates,
         }))
     }
 }
@@ -270,14 +365,13 @@ fn open_cold(backends: &Backends, spec: SandboxSpec) -> Result<Arc<Instance>, Er
 
 fn start_template(
     backends: &Backends,
-    policy: &Policy,
     tools: &Tools,
     spec: SandboxSpec,
     writable: &[PathBuf],
 ) -> Result<Template, Error> {
     shutfast_runtime::start_template(
         backends,
-        SandboxSpec { policy, ..spec },
+        spec,
         &tools.for_language(Language::Python)?,
         writable,
     )

@@ -65,7 +65,7 @@ impl Profiles {
             .inspect_err(|error| self.record_rejection(actor, error))?;
         let old = self.settings.replace(settings);
         for profile in old.all_profiles() {
-            profile.pools.close();
+            profile.close();
         }
         log_if_failed(self.approvals.void_outdated());
         self.sandboxes.stop_outdated();

@@ -26,8 +26,7 @@ pub fn make_namespace(
 ) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
     let make = || {
         rustix::thread::move_into_link_name_space(owner, Some(LinkNameSpaceType::User))?;
-        unshare(libc::CLONE_NEWNET)?;
-        let namespace = raise_loopback()?;
+        let namespace = enter_new_namespace()?;
         let listener = listen_at.map(listen).transpose()?;
         Ok((namespace, listener))
     };
@@ -43,8 +42,9 @@ pub fn make_namespace(
     made
 }
 
-/// Brings up loopback in the caller's new network namespace, and returns that namespace.
-fn raise_loopback() -> io::Result<OwnedFd> {
+/// Moves the caller into a new network namespace in which loopback is up, and returns that namespace.
+pub fn enter_new_namespace() -> io::Result<OwnedFd> {
+    unshare(libc::CLONE_NEWNET)?;
     let socket = open_socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
     let fd = socket.as_raw_fd();
     // SAFETY: all zeroes is a valid `ifreq`.

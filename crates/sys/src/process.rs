@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 
 use crate::result::check;
 use crate::waiting::is_ready;
@@ -61,14 +61,32 @@ impl Child {
     pub fn kill(&self) -> io::Result<()> {
         Ok(rustix::process::kill_process(self.0, Signal::KILL)?)
     }
+
+    /// Kills it and waits until it has ended. It keeps its id until it is dropped.
+    pub fn kill_and_wait(&self) -> io::Result<()> {
+        self.kill()?;
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::Pid(self.0), options))?;
+        Ok(())
+    }
+
+    /// For a child that may never finish ending. It stays a zombie for as long as this process lives.
+    pub fn kill_without_reaping(self) {
+        self.report(self.kill());
+        std::mem::forget(self);
+    }
+
+    fn report(&self, ended: io::Result<()>) {
+        if let Err(error) = ended {
+            let pid = self.0.as_raw_pid();
+            eprintln!("shutfast: could not end process {pid}: {error}");
+        }
+    }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        if let Err(error) = self.kill_and_reap() {
-            let pid = self.0.as_raw_pid();
-            eprintln!("shutfast: could not end process {pid}: {error}");
-        }
+        self.report(self.kill_and_reap());
     }
 }
 

@@ -24,3 +24,4 @@ mod xml;
 
 pub use copy::CopyLock;
 pub use view::{SystemView, may_show};
+pub use watch::WatchList;

@@ -1,4 +1,4 @@
-//! The host paths that a copy was made from, so that a launch can tell cheaply whether it is out of date.
+//! The host paths that something was made from, so that a launch can tell cheaply whether it is out of date.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ type PathState = (u64, u64, i64, i64);
 
 /// A path at which there is nothing has no state.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct WatchList(BTreeMap<OsString, Option<PathState>>);
+pub struct WatchList(BTreeMap<OsString, Option<PathState>>);
 
 impl WatchList {
     /// Call this before reading the path, so that a change during the read is noticed.

@@ -1,6 +1,7 @@
 //! A verified instance joined with its meters: watching its limits, and ending it.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::process::Pid;
@@ -12,6 +13,7 @@ use shutfast_meter::{
 
 use super::confinement::LimitMechanism;
 use crate::verified::InstanceHandle;
+use crate::warm::IdleOpener;
 
 /// Where the kernel holds a limit, a check only finds out why a process died.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
@@ -23,6 +25,8 @@ pub(crate) trait FirstProcess: Send {
     fn id(&self) -> Pid;
     /// Starts to end every process in the instance.
     fn kill_all(&self) -> io::Result<()>;
+    /// Called once, as the instance is dropped. It may take the cgroup for a later instance.
+    fn hand_on(&mut self, _cgroup: &mut Cgroup) {}
 }
 
 /// Dropping it ends every process in the instance and removes its cgroup.
@@ -33,12 +37,20 @@ pub(crate) struct MeteredInstance {
     pub meter: Meter,
     /// Present if its share of the CPUs is supervised.
     pub cpu_share: Option<CpuShare>,
+    /// In a warm instance, until the guest first needs it.
+    pub opener: Option<IdleOpener>,
     pub disk: Option<DiskMeter>,
     pub grants: Option<GrantMeter>,
     pub memory_mechanism: Option<LimitMechanism>,
     pub memory_limit: u64,
     /// How many processes the cgroup had killed at the last check.
     pub memory_kills: u64,
+}
+
+impl Drop for MeteredInstance {
+    fn drop(&mut self) {
+        self.first_process.hand_on(&mut self.cgroup);
+    }
 }
 
 impl MeteredInstance {
@@ -167,6 +179,14 @@ impl InstanceHandle for MeteredInstance {
 
     fn refused_forks(&self) -> io::Result<u64> {
         cgroup_counters::refused_forks(&self.cgroup)
+    }
+
+    fn guest_requests(&self) -> Option<BorrowedFd<'_>> {
+        self.opener.as_ref().map(AsFd::as_fd)
+    }
+
+    fn serve_guest(&mut self) -> io::Result<()> {
+        self.opener.take().map_or(Ok(()), IdleOpener::start)
     }
 
     fn kill(&self) -> io::Result<()> {

@@ -15,7 +15,9 @@ use shutfast_launcher::cgroup::{Cgroup, CgroupVersion, Controller, HostCgroups};
 use shutfast_launcher::error::{SetupContext, confirm, setup_error};
 use shutfast_launcher::reply::{first_error, recv_reply};
 use shutfast_launcher::resource_limits::ResourceLimits;
-use shutfast_launcher::{ProcessStatus, ResolvedGrants, SpawnRequest, WORKSPACE, seccomp};
+use shutfast_launcher::{
+    ProcessStatus, ResolvedGrants, SpawnRequest, Spawned, WORKSPACE, seccomp, spawn_in_cgroup,
+};
 use shutfast_meter::{DiskMeter, GrantMeter, Meter, ProcessTable, SocketScope, TracedInstance};
 use shutfast_policy::Policy;
 use shutfast_protocol::wire;
@@ -125,8 +127,16 @@ pub fn launch<'a>(launch: &Launch<'a>) -> Result<UnverifiedTraced<'a>, Error> {
     let mut group = Cgroup::with_unique_name(sharing.tenant_cgroup());
     // The tracer works for the workload, so it shares its limits.
     group.create(cgroups, CgroupVersion::V2, policy, 2)?;
-    let (tracer, channel) = SpawnRequest::new(launch.host.spawn_mode(), ENTRY_POINT)
-        .spawn_in_cgroup(&group, |error| setup_error("start the warden", error))?;
+    let request = SpawnRequest::new(launch.host.spawn_mode(), ENTRY_POINT);
+    let Spawned {
+        process: tracer,
+        channel,
+        ..
+    } = spawn_in_cgroup(
+        &group,
+        |folder| request.spawn_into(folder),
+        |error| setup_error("start the warden", error),
+    )?;
     let user = User::choose(tracer.id(), policy, grants).context("choose the sandbox's user")?;
 
     let open_network = !policy.requires(Guarantee::Network);
@@ -361,6 +371,7 @@ impl UnverifiedTraced<'_> {
             memory_mechanism: confinement.memory,
             memory_limit: limits.memory.0,
             memory_kills: 0,
+            opener: None,
         };
         Ok(VerifiedTraced {
             instance,

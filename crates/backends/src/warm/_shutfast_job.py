@@ -10,26 +10,31 @@ import _io
 import _signal  # type: ignore[import-not-found]
 import _socket
 import _weakref
-import atexit
 import builtins
 import ctypes
 import gc
 import io
 import os
 import site
+import stat
 import sys
-from contextlib import suppress
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
-from typing import Any, NoReturn
 
-MOST_FILES = 32
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+ATTACHMENT_BYTES = _socket.CMSG_SPACE(4 * 32)
 TAG_LIMIT = 10
 FLUSH_FAILED = 120
+# The template's frames lie beneath a job's, and must not count against its depth of recursion.
+OWN_FRAMES = 12
+REHEARSAL = "rehearsal.py"
 
 
 def receive(line: _socket.socket) -> tuple[bytes, list[int]] | None:
-    header, attached, _, _ = line.recvmsg(4, _socket.CMSG_SPACE(4 * MOST_FILES), _socket.MSG_CMSG_CLOEXEC)
+    header, attached, _, _ = line.recvmsg(4, ATTACHMENT_BYTES, _socket.MSG_CMSG_CLOEXEC)
     if not header:
         return None
     length = int.from_bytes(header, "little")
@@ -51,104 +56,12 @@ def freshen() -> None:
         loaded["multiprocessing.process"].current_process().authkey = os.urandom(32)
 
 
-def leave_successor(line: _socket.socket) -> bool:
-    """Forks a copy to wait for the sandbox's next job. True in that copy. With no room there is none."""
-    with suppress(OSError):
-        if parent := os.fork():
-            os.waitpid(parent, 0)
-            return False
-        with suppress(OSError):
-            if os.fork() == 0:
-                os.setsid()
-                freshen()
-                line.sendall(bytes(ctypes.c_int(os.getpid())))
-                return True
-        os._exit(0)
-    return False
-
-
-def serve(line: _socket.socket, libc: ctypes.CDLL) -> NoReturn:
-    preloaded = set(sys.modules)
-    while True:
-        message, streams = receive(line) or os._exit(0)
-        tag, has_successor, folder, program, count, *words = os.fsdecode(message).split("\0")
-        if not (has_successor and leave_successor(line)):
-            break
-        for stream in streams:
-            os.close(stream)
-    # Releases of Python disagree on how `resource` takes a number this large.
-    if libc.setrlimit(TAG_LIMIT, (ctypes.c_ulong * 2)(int(tag), int(tag))) != 0:
-        raise OSError(ctypes.get_errno(), "could not set the run's tag")
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
-        os.close(stream)
-    argv, env = words[: int(count)], dict(word.split("=", 1) for word in words[int(count) :])
-    os.chdir(folder)
-    if not settle_in(program, argv, env):
-        # So that the report does not call the run warm.
-        line.sendall(bytes(ctypes.c_int(-os.getpid())))
-        os.execve(program, argv, env)
-    line.close()
-    leave(run(argv), preloaded, libc)
-
-
-def settle_in(program: str, argv: list[str], env: dict[str, str]) -> bool:
-    """Makes what Python makes as it starts. False if only a real start would give the right result."""
-    is_beside = os.path.dirname(program) == os.path.dirname(sys.executable) or (
-        argv[0] == "python" and sys.prefix == sys.base_prefix
-    )
-    is_code = argv[1] == "-c"
-    is_source = is_code or (
-        argv[1].endswith(".py") and os.path.isfile(argv[1]) and os.access(argv[1], os.R_OK)
-    )
-    if not (is_beside and is_source and os.path.samefile(program, sys.executable)):
-        return False
-    search = [os.path.abspath(entry) for entry in env.get("PYTHONPATH", "").split(":") if "PYTHONPATH" in env]
-    if "SHUTFAST_READ_ONLY_VENV" not in env:
-        # The hook then only adds the operator's user site, which the template has already.
-        search = [entry for entry in search if entry != env.get("SHUTFAST_USER_SITE_HOOK")]
-    first = ["" if is_code else os.path.dirname(os.path.realpath(argv[1])), *search]
-    user_site = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    new_site = [folder for folder in user_site if os.path.isdir(folder) and folder not in sys.path]
-    has_own_settings = "matplotlib" in sys.modules and os.path.exists("matplotlibrc")
-    if has_own_settings or any(map(hides_a_module, first + new_site)):
-        return False
-    for name in os.environ.keys() - env.keys():
-        del os.environ[name]
-    os.environ.update(env.items() - os.environ.items())
-    rest = [entry for entry in sys.path if entry not in first]
-    at = next((at for at, entry in enumerate(rest) if entry.endswith("-packages")), len(rest))
-    sys.path[:] = first + rest[:at] + new_site + rest[at:]
-    for entry in first + user_site:
-        sys.path_importer_cache.pop(entry, None)
-    for folder in new_site:
-        site.addsitedir(folder)
-    sys.argv, sys.orig_argv = ["-c", *argv[3:]] if is_code else argv[1:], argv
-    reopen_streams()
-    return True
-
-
-def hides_a_module(folder: str) -> bool:
-    """Whether a new interpreter would find something here in place of what the template has loaded."""
-    try:
-        names = {name.partition(".")[0] for name in os.listdir(folder or ".") if is_module(folder, name)}
-    except OSError:
-        return False
-    elsewhere = (name for name in names & sys.modules.keys() if not is_from(folder, sys.modules[name]))
-    return any(elsewhere) or not names.isdisjoint(("sitecustomize", "usercustomize"))
-
-
-def is_module(folder: str, name: str) -> bool:
-    is_package = name in sys.modules and os.path.exists(os.path.join(folder, name, "__init__.py"))
-    return is_package or name.endswith((".py", ".pyc", ".so"))
-
-
-def is_from(folder: str, module: ModuleType) -> bool:
-    return bool(folder) and str(getattr(module, "__file__", "")).startswith(f"{folder}/")
-
-
-def reopen_streams() -> None:
+def open_streams_as_pipes() -> None:
+    """A job's streams are pipes, so objects that were made for any pipes serve it as they are."""
+    nothing = os.dup(1)
+    reading, writing = os.pipe()
     for number, name in enumerate(("stdin", "stdout", "stderr")):
+        os.dup2(writing if number else reading, number)
         old = getattr(sys, f"__{name}__")
         buffering = 0 if old.write_through and number else -1
         binary = open(number, "wb" if number else "rb", buffering, closefd=False)  # noqa: SIM115
@@ -160,22 +73,222 @@ def reopen_streams() -> None:
         new.mode = old.mode
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
+        os.dup2(nothing, number)
+    for file in nothing, reading, writing:
+        os.close(file)
 
 
-def run(argv: list[str]) -> int:
+def first_package_folder(path: list[str]) -> int:
+    return next((at for at, entry in enumerate(path) if entry.endswith("-packages")), len(path))
+
+
+def leave_successor(line: _socket.socket) -> bool:
+    """Forks a copy to wait for the sandbox's next job. True in that copy. With no room there is none."""
+    try:
+        if parent := os.fork():
+            os.waitpid(parent, 0)
+            return False
+    except OSError:
+        return False
+    try:
+        if os.fork() == 0:
+            os.setsid()
+            freshen()
+            line.sendall(bytes(ctypes.c_int(os.getpid())))
+            return True
+    except OSError:
+        pass
+    os._exit(0)
+
+
+class JobRunner:
+    """Made in the template, once it has done its imports."""
+
+    def __init__(self) -> None:
+        self.preloaded = set(sys.modules)
+        # Those that most jobs have, in the same order.
+        self.variables = [f"{name}={value}" for name, value in sorted(os.environ.items())]
+        self.search = search_path()
+        given = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":")]
+        self.rest_of_path = [entry for entry in sys.path if entry not in given]
+        self.user_site = site.getusersitepackages() if site.ENABLE_USER_SITE else None
+        self.libc = ctypes.CDLL(None, use_errno=True)
+        self.set_limit = self.libc.setrlimit
+        self.flush_c_streams = self.libc.fflush
+        self.tag = (ctypes.c_ulong * 2)()
+
+    def rehearse(self) -> None:
+        """Does a job of no consequence and undoes it, so that forks find Python's caches filled."""
+        main, path, depth = sys.modules["__main__"], list(sys.path), sys.getrecursionlimit()
+        argv = [sys.executable, f"{os.path.dirname(__file__)}/{REHEARSAL}"]
+        source = self.settle_in(argv[0], argv, list(self.variables))
+        if source is not None:
+            run(argv, source)
+            self.release_objects()
+        sys.modules["__main__"], sys.path[:], sys.argv = main, path, [""]
+        sys.setrecursionlimit(depth)
+
+    def serve(self, line: _socket.socket) -> NoReturn:
+        while True:
+            message, streams = receive(line) or os._exit(0)
+            tag, has_successor, folder, program, count, *words = os.fsdecode(message).split("\0")
+            if not (has_successor and leave_successor(line)):
+                break
+            for stream in streams:
+                os.close(stream)
+        # Releases of Python disagree on how `resource` takes a number this large.
+        self.tag[0] = self.tag[1] = int(tag)
+        if self.set_limit(TAG_LIMIT, self.tag) != 0:
+            raise OSError(ctypes.get_errno(), "could not set the run's tag")
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        argv, variables = words[: int(count)], words[int(count) :]
+        os.chdir(folder)
+        source = self.settle_in(program, argv, variables)
+        if source is None:
+            # So that the report does not call the run warm.
+            line.sendall(bytes(ctypes.c_int(-os.getpid())))
+            os.execve(program, argv, dict(word.split("=", 1) for word in variables))
+        line.close()
+        self.leave(run(argv, source))
+
+    def settle_in(self, program: str, argv: list[str], variables: list[str]) -> str | bytes | None:
+        """Makes what Python makes as it starts, and returns the source. None if only a real start will do."""
+        if program != sys.executable and not is_this_python(program, argv[0]):
+            return None
+        is_code = argv[1] == "-c"
+        script = (argv[2], "") if is_code else read_script(argv[1])
+        if script is None:
+            return None
+        source, script_folder = script
+        search = self.search
+        if variables != self.variables:
+            set_environment(dict(word.split("=", 1) for word in variables))
+            search = search_path()
+        first = [script_folder, *search]
+        sys.path[:] = [entry for entry in self.rest_of_path if entry not in search]
+        new_site = []
+        if self.user_site and self.user_site not in sys.path and os.access(self.user_site, os.X_OK):
+            new_site.append(self.user_site)
+        if "matplotlib" in sys.modules and os.path.exists("matplotlibrc"):
+            return None
+        for folder in first + new_site:
+            if hides_a_module(folder):
+                return None
+            sys.path_importer_cache.pop(folder, None)
+        if new_site:
+            sys.path.insert(first_package_folder(sys.path), new_site[0])
+            site.addsitedir(new_site[0])
+        sys.path[:0] = first
+        sys.argv, sys.orig_argv = ["-c", *argv[3:]] if is_code else argv[1:], argv
+        return source
+
+    def release_objects(self) -> None:
+        # A collection could close a file before the buffer that wraps it.
+        flushed(*[each for each in gc.get_objects() if isinstance(each, _io._IOBase)])
+        main = _weakref.ref(Names(sys.modules.pop("__main__")))
+        while (newest := next(reversed(sys.modules), "sys")) not in self.preloaded:
+            del sys.modules[newest]
+        gc.collect()
+        # Something that was preloaded still holds them.
+        if survivor := main():
+            for name in reversed([name for name in survivor.all if not name.startswith("__")]):
+                survivor.all.pop(name, None)
+            gc.collect()
+        flushed(sys.stdout, sys.stderr)
+
+    def leave(self, status: int) -> NoReturn:
+        """An interpreter's end, for the job's own objects only. Undoing the preloaded ones is slow."""
+        try:
+            if "threading" in sys.modules:
+                sys.modules["threading"]._shutdown()
+            if "atexit" in sys.modules:
+                sys.modules["atexit"]._run_exitfuncs()
+            if not flushed(sys.stdout, sys.stderr):
+                status = FLUSH_FAILED
+            self.release_objects()
+        finally:
+            self.flush_c_streams(None)
+            if status < 0:
+                _signal.signal(-status, _signal.SIG_DFL)
+                os.kill(os.getpid(), -status)
+            os._exit(status & 0xFF)
+
+
+def set_environment(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables.items() - os.environ.items())
+
+
+def is_this_python(program: str, name: str) -> bool:
+    is_beside = os.path.dirname(program) == os.path.dirname(sys.executable) or (
+        name == "python" and sys.prefix == sys.base_prefix
+    )
+    return is_beside and os.path.samefile(program, sys.executable)
+
+
+def read_script(path: str) -> tuple[bytes, str] | None:
+    """The source, and the folder that the file really is in. None unless it is a plain source file."""
+    try:
+        if not (path.endswith(".py") and stat.S_ISREG(os.stat(path).st_mode)):
+            return None
+        with _io.FileIO(path) as file:
+            real = os.readlink(f"/proc/self/fd/{file.fileno()}")
+            return file.readall(), real.rpartition("/")[0] or "/"
+    except OSError:
+        return None
+
+
+def search_path() -> list[str]:
+    entries = os.environ.get("PYTHONPATH")
+    if not entries:
+        return []
+    search = list(dict.fromkeys(os.path.abspath(entry) for entry in entries.split(":")))
+    hook = os.environ.get("SHUTFAST_USER_SITE_HOOK")
+    if hook in search and "SHUTFAST_READ_ONLY_VENV" not in os.environ:
+        # The hook then only adds the operator's user site, which the template has already.
+        search.remove(hook)
+    return search
+
+
+def hides_a_module(folder: str) -> bool:
+    """Whether a new interpreter would find something here in place of what the template has loaded."""
+    try:
+        entries = os.listdir(folder or ".")
+    except OSError:
+        return False
+    for entry in entries:
+        name = entry.partition(".")[0]
+        is_hook = name in ("sitecustomize", "usercustomize")
+        is_elsewhere = name in sys.modules and not is_from(folder, sys.modules[name])
+        if (is_hook or is_elsewhere) and is_module(folder, entry):
+            return True
+    return False
+
+
+def is_module(folder: str, entry: str) -> bool:
+    return entry.endswith((".py", ".pyc", ".so")) or os.path.exists(
+        os.path.join(folder, entry, "__init__.py")
+    )
+
+
+def is_from(folder: str, module: ModuleType) -> bool:
+    return bool(folder) and str(getattr(module, "__file__", "")).startswith(f"{folder}/")
+
+
+def run(argv: list[str], source: str | bytes) -> int:
     """The exit status, or minus the signal to end by."""
     sys.modules["__main__"] = ModuleType("__main__")
     names = vars(sys.modules["__main__"])
     names.update(__builtins__=builtins, __loader__=BuiltinImporter, __annotations__={})
+    path = "<string>"
+    if argv[1] != "-c":
+        path = argv[1] if argv[1].startswith("/") else os.path.abspath(argv[1])
+        names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    sys.setrecursionlimit(sys.getrecursionlimit() + OWN_FRAMES)
     try:
-        source: str | bytes
-        if argv[1] == "-c":
-            source, path = argv[2], "<string>"
-        else:
-            path = os.path.abspath(argv[1])
-            names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-            with open(path, "rb") as file:
-                source = file.read()
         exec(compile(source, path, "exec", dont_inherit=True), names)
     except SystemExit as leaving:
         return status_of(leaving)
@@ -195,8 +308,10 @@ def status_of(leaving: SystemExit) -> int:
     if leaving.code is None or isinstance(leaving.code, int):
         code = leaving.code or 0
         return code & 0xFF if ctypes.c_long(code).value == code else 0xFF
-    with suppress(Exception):
+    try:  # noqa: SIM105
         print(leaving.code, file=sys.stderr)
+    except Exception:
+        pass
     return 1
 
 
@@ -206,34 +321,6 @@ class Names:
     def __init__(self, module: ModuleType) -> None:
         self.all = vars(module)
         self.all["__names__"] = self
-
-
-def leave(status: int, preloaded: set[str], libc: ctypes.CDLL) -> NoReturn:
-    """An interpreter's end, for the job's own objects only. Undoing the preloaded ones is slow."""
-    try:
-        if "threading" in sys.modules:
-            sys.modules["threading"]._shutdown()
-        atexit._run_exitfuncs()
-        if not flushed(sys.stdout, sys.stderr):
-            status = FLUSH_FAILED
-        # A collection could close a file before the buffer that wraps it.
-        flushed(*(each for each in gc.get_objects() if isinstance(each, _io._IOBase)))
-        main = _weakref.ref(Names(sys.modules.pop("__main__")))
-        for name in sys.modules.keys() - preloaded:
-            del sys.modules[name]
-        gc.collect()
-        # Something that was preloaded still holds them.
-        if survivor := main():
-            for name in reversed([name for name in survivor.all if not name.startswith("__")]):
-                survivor.all.pop(name, None)
-            gc.collect()
-        flushed(sys.stdout, sys.stderr)
-    finally:
-        libc.fflush(None)
-        if status < 0:
-            _signal.signal(-status, _signal.SIG_DFL)
-            os.kill(os.getpid(), -status)
-        os._exit(status & 0xFF)
 
 
 def flushed(*files: Any) -> bool:

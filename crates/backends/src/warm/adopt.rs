@@ -1,13 +1,15 @@
 //! Has the template fork into a verified instance, verifies the fork, and hands it to the guest.
 
+use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::{Arc, LazyLock};
 
-use rustix::fs::{AtFlags, OFlags};
+use parking_lot::Mutex;
+use rustix::fs::AtFlags;
 use rustix::process::Pid;
 use shutfast_api::Error;
-use shutfast_guest::calls::serve_opener;
 use shutfast_guest::{GuestContext, WarmChild};
 use shutfast_launcher::cgroup::CgroupVersion;
 use shutfast_launcher::error::{SetupContext, confirm};
@@ -19,6 +21,7 @@ use shutfast_sys::procfs;
 use shutfast_sys::procfs::ids_in;
 use shutfast_sys::seccomp::UNASSIGNED_CALL;
 
+use super::opener::IdleOpener;
 use super::template::{Template, receive_from_fork};
 
 /// The lines of `status` in which the fork must equal the guest.
@@ -45,10 +48,8 @@ pub(crate) fn await_child(
     join: WarmJoin,
     context: &mut GuestContext,
 ) -> io::Result<()> {
-    let mut files = Vec::new();
-    if let Some(rules) = &join.landlock_rules {
-        files.push(rules.as_fd());
-    }
+    let mut files = vec![join.pid_namespace.as_fd()];
+    files.extend(join.landlock_rules.as_ref().map(AsFd::as_fd));
     files.extend(join.namespaces.iter().map(AsFd::as_fd));
     send_reply(channel, (), &files)?;
     let (pid, files) = wire::receive(channel)?;
@@ -66,28 +67,52 @@ pub(crate) fn await_child(
     Ok(())
 }
 
-/// The sandbox's filter, as fields of a JSON object for `template.py`.
-fn describe_filter(options: FilterOptions, listener_flags: Option<u64>) -> String {
-    let mut bytes = Vec::new();
-    for instruction in seccomp::program(options, listener_flags.is_some(), None) {
-        bytes.extend(instruction.code.to_ne_bytes());
-        bytes.extend([instruction.jt, instruction.jf]);
-        bytes.extend(instruction.k.to_ne_bytes());
-    }
-    let filter = hex::encode(bytes);
-    let call = libc::SYS_seccomp;
-    let flags = listener_flags.unwrap_or(0);
-    format!(
-        r#""filter": "{filter}", "filter_flags": {flags}, "seccomp": {call}, "probe_call": {UNASSIGNED_CALL}, "probe_errno": {PROBE_ERRNO}"#
-    )
+/// The request for `Confinement` in `_shutfast_confine.py`: a line of numbers by name, and then the filter.
+fn describe_confinement(sandbox: &NativeSandbox, cgroups: usize) -> Vec<u8> {
+    let NativeSandbox { plan, readback, .. } = sandbox;
+    let settings = [
+        ("cgroups", cgroups as i64),
+        ("landlock", readback.landlock_abi.is_some().into()),
+        ("drop_groups", plan.separate_user.into()),
+        ("user", INSIDE_ID.into()),
+        ("seccomp", libc::SYS_seccomp),
+        ("mknodat", libc::SYS_mknodat),
+        ("filter_flags", readback.listener_flags.unwrap_or(0) as i64),
+        ("probe_call", UNASSIGNED_CALL),
+        ("probe_errno", PROBE_ERRNO.into()),
+    ];
+    let words = settings.map(|(name, value)| format!("{name}={value}"));
+    let mut request = format!("{}\n", words.join(" ")).into_bytes();
+    request.extend(filter_bytes(plan.filter, readback.listener_flags.is_some()).iter());
+    request
+}
+
+/// There are only a few sets of options, so each filter is compiled once.
+fn filter_bytes(options: FilterOptions, has_listener: bool) -> Arc<[u8]> {
+    type Compiled = HashMap<(FilterOptions, bool), Arc<[u8]>>;
+    static COMPILED: LazyLock<Mutex<Compiled>> = LazyLock::new(Mutex::default);
+    let compile = || {
+        let mut bytes = Vec::new();
+        for instruction in seccomp::program(options, has_listener, None) {
+            bytes.extend(instruction.code.to_ne_bytes());
+            bytes.extend([instruction.jt, instruction.jf]);
+            bytes.extend(instruction.k.to_ne_bytes());
+        }
+        bytes.into()
+    };
+    let mut compiled = COMPILED.lock();
+    let entry = compiled.entry((options, has_listener));
+    entry.or_insert_with(compile).clone()
 }
 
 /// Runs on the host. Has the template fork into the sandbox, verifies the fork, and hands it to the guest.
-pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), Error> {
+pub(crate) fn adopt(
+    template: &Template,
+    sandbox: &NativeSandbox,
+) -> Result<Option<IdleOpener>, Error> {
     let NativeSandbox {
         channel,
         cgroup,
-        plan,
         readback,
         meter_files,
         ..
@@ -101,22 +126,13 @@ pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), 
         cgroup_join_fds.extend(cgroup.open_join_files(version).context("open the cgroup")?);
     }
     let (socket, theirs) = UnixStream::pair().context("make a line to the forked Python")?;
-    let request = format!(
-        r#"{{"cgroups": {}, "landlock": {}, "drop_groups": {}, "user": {INSIDE_ID}, {}}}"#,
-        cgroup_join_fds.len(),
-        readback.landlock_abi.is_some(),
-        plan.separate_user,
-        describe_filter(plan.filter, readback.listener_flags),
-    );
-    let files: Vec<_> = [theirs.as_fd()]
-        .into_iter()
-        .chain(
-            cgroup_join_fds
-                .iter()
-                .chain(&namespace_fds)
-                .map(AsFd::as_fd),
-        )
-        .collect();
+    let request = describe_confinement(sandbox, cgroup_join_fds.len());
+    let (pid_namespace, others) = namespace_fds
+        .split_first()
+        .ok_or(io::ErrorKind::InvalidData)
+        .context("receive the sandbox's namespaces")?;
+    let mut files = vec![theirs.as_fd(), pid_namespace.as_fd()];
+    files.extend(cgroup_join_fds.iter().chain(others).map(AsFd::as_fd));
     let requested = template.request_fork(&request, &files);
     drop(theirs);
     let answer = requested.and_then(|()| receive_from_fork(&socket));
@@ -139,24 +155,18 @@ pub(crate) fn adopt(template: &Template, sandbox: &NativeSandbox) -> Result<(), 
         listener.len() == usize::from(readback.listener_flags.is_some()),
         "the forked Python's memory is counted",
     )?;
+    let mut opener = None;
     if !listener.is_empty() {
-        listener.push(start_opener(root).context("serve the forked Python's calls")?);
+        let (idle, line) = IdleOpener::new(root).context("serve the forked Python's calls")?;
+        opener = Some(idle);
+        listener.push(line);
     }
     let files: Vec<_> = [socket.as_fd()]
         .into_iter()
         .chain(listener.iter().map(AsFd::as_fd))
         .collect();
-    wire::send(channel, &pid, &files).context("give the guest the forked Python")
-}
-
-/// Starts a thread that opens the fork's files for the guest, and ends with the guest. Returns the guest's line to it.
-fn start_opener(root: BorrowedFd) -> io::Result<OwnedFd> {
-    let proc = procfs::open_at(root, "proc", OFlags::PATH)?;
-    let (own, guests) = UnixStream::pair()?;
-    std::thread::Builder::new()
-        .name("opener".into())
-        .spawn(move || serve_opener(&own, proc.as_fd()))?;
-    Ok(guests.into())
+    wire::send(channel, &pid, &files).context("give the guest the forked Python")?;
+    Ok(opener)
 }
 
 fn verify_fork(processes: BorrowedFd, pid: i32) -> Result<(), Error> {
@@ -180,6 +190,11 @@ fn verify_fork(processes: BorrowedFd, pid: i32) -> Result<(), Error> {
             ),
         )?;
     }
+    // Until its first parent has gone, the sandbox holds a process that has the template's memory.
+    confirm(
+        procfs::number(&status, "PPid:") == Some(1),
+        "the forked Python is the guest's child",
+    )?;
     confirm(
         procfs::number(&status, "Threads:") == Some(1),
         "the forked Python has one thread",

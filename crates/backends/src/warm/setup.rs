@@ -11,8 +11,6 @@ use std::path::Path;
 use std::process::Command;
 use std::{fs, io};
 
-use rustix::fs::CWD;
-use rustix::mount::OpenTreeFlags;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
@@ -26,8 +24,15 @@ use shutfast_launcher::{
 use shutfast_protocol::wire;
 use shutfast_sys::process;
 
-const TEMPLATE_SCRIPT: (&str, &str) = ("template.py", include_str!("template.py"));
-const FORK_MODULE: (&str, &str) = ("_shutfast_job.py", include_str!("_shutfast_job.py"));
+/// The first is the script, and imports the others.
+const SOURCES: [(&str, &str); 5] = [
+    ("template.py", include_str!("template.py")),
+    ("rehearsal.py", include_str!("rehearsal.py")),
+    ("_shutfast_confine.py", include_str!("_shutfast_confine.py")),
+    ("_shutfast_fork.py", include_str!("_shutfast_fork.py")),
+    ("_shutfast_job.py", include_str!("_shutfast_job.py")),
+];
+const TUNABLES: &str = "GLIBC_TUNABLES";
 /// For the caches that imports write.
 const DISK_BYTES: u64 = 256 << 20;
 
@@ -46,10 +51,10 @@ pub(super) struct TemplatePlan {
     pub env: Vec<(String, String)>,
 }
 
-/// The template stays in the host's PID namespace, which alone is above every sandbox's.
+/// The template stays in its launcher's user and PID namespaces, which are above those of its sandboxes.
 pub(crate) const ENTRY_POINT: EntryPoint = EntryPoint {
     name: "template",
-    namespaces: libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS,
+    namespaces: libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS,
     main: run,
 };
 
@@ -81,29 +86,37 @@ fn become_python(channel: &UnixStream, detached: io::Result<()>) -> Result<Infal
         ..ResourceLimits::default()
     };
     pinning.apply().context("set resource limits")?;
-    let copy = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE;
-    let processes = rustix::mount::open_tree(CWD, "/proc", copy).context("open /proc")?;
-    RootBuilder::enter(Some(DISK_BYTES), system, &plan.machine, Some(processes))?.finish(
+    RootBuilder::enter(Some(DISK_BYTES), system, &plan.machine)?.finish(
         &plan.grants,
         &plan.links,
         mounts,
     )?;
-    for (name, source) in [TEMPLATE_SCRIPT, FORK_MODULE] {
+    for (name, source) in SOURCES {
         fs::write(Path::new(SCRIPTS).join(name), source).context("write the template's code")?;
     }
     keep_capability().context("keep the capability to join sandboxes")?;
     rustix::stdio::dup2_stdin(channel.as_fd()).context("pass on the channel")?;
     send_reply(channel, (), &[]).context("report to the launcher")?;
+    let tunables = tunables(&plan.env);
     let mut python = Command::new(&plan.python);
     python
-        .arg(Path::new(SCRIPTS).join(TEMPLATE_SCRIPT.0))
+        .arg(Path::new(SCRIPTS).join(SOURCES[0].0))
         .args(plan.modules)
         .current_dir(WORKSPACE)
         .env_clear()
-        .envs(plan.env);
+        .envs(plan.env)
+        .env(TUNABLES, tunables);
     Err(setup_error("start Python", python.exec()))
+}
+
+/// The kernel forgets a fork's restartable sequences, since its parent only borrows the template's memory. glibc
+/// would not know, so it is told to register none.
+fn tunables(env: &[(String, String)]) -> String {
+    let own = "glibc.pthread.rseq=0";
+    match env.iter().find(|(name, _)| name == TUNABLES) {
+        Some((_, operators)) => format!("{operators}:{own}"),
+        None => own.into(),
+    }
 }
 
 /// Capabilities last until Python starts, which gets only the one.

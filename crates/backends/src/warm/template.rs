@@ -1,32 +1,38 @@
 //! The host's handle on a template.
 
+use std::ffi::OsStr;
+use std::fmt::Display;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::CWD;
 use shutfast_api::text::{quoted, visible};
-use shutfast_api::{Error, Guarantee};
+use shutfast_api::{Error, Guarantee, Size};
 use shutfast_launcher::cgroup::HostCgroups;
 use shutfast_launcher::error::{SetupContext, namespaces_denied};
 use shutfast_launcher::identity::Identity;
 use shutfast_launcher::reply::{first_error, recv_reply};
 use shutfast_launcher::system_paths::SYSTEM_FOLDERS;
-use shutfast_launcher::{ResolvedGrants, SpawnMode, SpawnRequest};
+use shutfast_launcher::{Grant, ResidentRequest, ResolvedGrants, Spawned, is_system_path};
 use shutfast_policy::Policy;
 use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
 use shutfast_sys::{is_ready, procfs};
-use shutfast_system::{CopyLock, SystemView};
+use shutfast_system::{CopyLock, SystemView, WatchList, may_show};
 
 use super::setup::{ENTRY_POINT, TemplatePlan};
 use crate::grant_access::can_idmap;
 use crate::machine::{self, MachineSize};
+use crate::resident::ResidentLauncher;
 
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(120);
+const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const FORK_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_BYTES: usize = 4096;
 
@@ -43,13 +49,17 @@ pub struct Template {
     socket: UnixStream,
     /// This is held while a request is written, so that two cannot interleave.
     request_lock: std::sync::Mutex<()>,
-    user_namespace: OwnedFd,
+    /// Its interpreter and the folders on its `sys.path`.
+    installation: WatchList,
+    // Fields are dropped in order, and a launcher must outlast what it has started.
+    launcher: Arc<ResidentLauncher>,
     _system_copy: Option<CopyLock>,
 }
 
 impl Template {
     /// Returns once it has imported the policy's `preload`.
-    pub fn start(
+    pub(crate) fn start(
+        launcher: ResidentLauncher,
         policy: &Policy,
         grants: &ResolvedGrants,
         cgroups: &HostCgroups,
@@ -102,9 +112,25 @@ impl Template {
             modules: policy.preload.clone(),
             env: preload.env,
         };
-        let started = SpawnRequest::new(SpawnMode::Exec, ENTRY_POINT).spawn();
-        let (process, socket) =
-            started.map_err(|error| namespaces_denied("make the template's namespaces", error))?;
+        let is_shown_all = plan.grants.len() == grants.grants.len();
+        if policy.preload.is_empty() && !is_shown_all {
+            return Err(Error::invalid(
+                "another profile can write to a folder that this one reads",
+                "keep the two apart",
+            ));
+        }
+        let request = ResidentRequest {
+            entry: ENTRY_POINT,
+            owner: None,
+            wants_network: false,
+            spare_network: None,
+        };
+        let started = launcher.process.spawn(request, None);
+        let Spawned {
+            process,
+            channel: socket,
+            ..
+        } = started.map_err(|error| namespaces_denied("make the template's namespaces", error))?;
         let identity = Identity::choose(process.id()).context("choose the template's user")?;
         plan.own_user = identity.is_separate().then_some(identity.uid);
         let mut mounts = Vec::new();
@@ -113,49 +139,42 @@ impl Template {
             mounts = identity.open_as_owner(&plan.grants, &mut Vec::new())?;
         }
         let mounts: Vec<_> = mounts.iter().map(AsFd::as_fd).collect();
-        let supply = || {
-            let folder = format!("/proc/{}", process.id().as_raw_pid());
-            let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            map_unchanged(folder.as_fd())?;
-            let user_namespace = rustix::fs::openat(
-                &folder,
-                "ns/user",
-                OFlags::RDONLY | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?;
-            socket.set_write_timeout(Some(FORK_TIMEOUT))?;
-            wire::send(&socket, &plan, &mounts)?;
-            Ok::<_, io::Error>(user_namespace)
-        };
-        let user_namespace = supply()
+        socket
+            .set_write_timeout(Some(FORK_TIMEOUT))
+            .and_then(|()| wire::send(&socket, &plan, &mounts))
             .context("set up the template")
             .map_err(|own| first_error(&socket, own))?;
         recv_reply::<()>(&socket)?;
-        let error_text = match receive_text(&socket, IMPORT_TIMEOUT) {
+        let max_memory = policy
+            .requires(Guarantee::Memory)
+            .then_some(policy.limits.memory);
+        supervise_imports(&process, &socket, max_memory)?;
+        let error_text = match receive_text(&socket) {
             Ok((error_text, _)) => error_text,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                "it took over two minutes".into()
-            }
             Err(_) => "Python ended during an import, or is not 3.9 or later with ctypes".into(),
         };
         if !error_text.is_empty() {
-            return Err(Error::invalid(
-                format!("nothing ran: python.preload failed: {error_text}"),
-                "name only modules that python.interpreter can import, from folders that code cannot write",
-            ));
+            let remedy = "name only modules that python.interpreter can import, from folders that code cannot write";
+            return Err(preload_failed(error_text, remedy));
         }
+        let (paths, _) = wire::receive_bytes(&socket, MAX_MESSAGE_BYTES)
+            .context("learn the template's search path")?;
         Ok(Self {
             process,
             socket,
             request_lock: ().into(),
-            user_namespace,
+            installation: watch(&paths, &plan.grants),
+            launcher: Arc::new(launcher),
             _system_copy: system.lock,
         })
     }
 
-    /// A template sends nothing once it is ready, so a readable socket means that it has ended.
-    pub fn is_alive(&self) -> bool {
+    /// False once it has ended, or a package has been installed or removed since it started.
+    pub fn is_current(&self) -> bool {
+        // A template sends nothing once it is ready, so a readable socket means that it has ended.
         is_ready(&self.socket, PollFlags::IN, Duration::ZERO).is_ok_and(|ready| !ready)
+            && self.launcher.is_alive()
+            && self.installation.is_unchanged()
     }
 
     /// Ends it, so that it is replaced.
@@ -163,55 +182,80 @@ impl Template {
         self.process.kill()
     }
 
-    pub(crate) fn user_namespace(&self) -> BorrowedFd<'_> {
-        self.user_namespace.as_fd()
+    pub(crate) fn launcher(&self) -> &Arc<ResidentLauncher> {
+        &self.launcher
     }
 
-    pub(super) fn request_fork(&self, request: &str, files: &[BorrowedFd]) -> io::Result<()> {
+    pub(super) fn request_fork(&self, request: &[u8], files: &[BorrowedFd]) -> io::Result<()> {
         let _guard = self
             .request_lock
             .lock()
             .map_err(|_| io::ErrorKind::BrokenPipe)?;
         let length = (request.len() as u32).to_le_bytes();
-        wire::send_bytes(&self.socket, &[&length, request.as_bytes()].concat(), files)
+        wire::send_bytes(&self.socket, &[&length, request].concat(), files)
     }
 }
 
-/// One message of text from the template or a fork of it, which no workload has yet touched.
-pub(super) fn receive_text(
+fn preload_failed(reason: impl Display, remedy: &str) -> Error {
+    Error::invalid(
+        format!("nothing ran: python.preload failed: {reason}"),
+        remedy,
+    )
+}
+
+/// Waits until the template has something to say. Only its imports can take time or memory.
+fn supervise_imports(
+    template: &Child,
     socket: &UnixStream,
-    timeout: Duration,
-) -> io::Result<(String, Vec<OwnedFd>)> {
-    socket.set_read_timeout(Some(timeout))?;
+    max_memory: Option<Size>,
+) -> Result<(), Error> {
+    let started = Instant::now();
+    let path = format!("/proc/{}/status", template.id().as_raw_pid());
+    loop {
+        let is_done = is_ready(socket, PollFlags::IN, MEMORY_CHECK_INTERVAL)
+            .context("wait for the template")?;
+        let status = procfs::read_at(CWD, &path).context("measure the template's memory")?;
+        // A process that has ended has no such line.
+        let bytes = procfs::number(&status, "RssAnon:").unwrap_or(0) << 10;
+        if let Some(max) = max_memory.filter(|max| bytes > max.0) {
+            let reason = format!("it took more than the memory limit of {max}");
+            return Err(preload_failed(reason, "raise the limit, or preload less"));
+        }
+        if is_done {
+            return Ok(());
+        }
+        if started.elapsed() > IMPORT_TIMEOUT {
+            return Err(preload_failed("it took over two minutes", "preload less"));
+        }
+    }
+}
+
+/// `paths` has one on each line. Those that are not the host's are left out.
+fn watch(paths: &[u8], grants: &[Grant]) -> WatchList {
+    let mut watched = WatchList::default();
+    for path in paths.split(|byte| *byte == b'\n') {
+        let path = Path::new(OsStr::from_bytes(path));
+        let is_granted = grants.iter().any(|grant| path.starts_with(&grant.source));
+        if is_granted || is_system_path(path) || may_show(path) {
+            watched.add(path);
+        }
+    }
+    watched
+}
+
+/// One message of text from the template or a fork of it, which no workload has yet touched.
+fn receive_text(socket: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
     let (text, files) = wire::receive_bytes(socket, MAX_MESSAGE_BYTES)?;
-    socket.set_read_timeout(None)?;
     Ok((visible(&String::from_utf8_lossy(&text)), files))
 }
 
 /// A fork sends its filter's listener first, so that it has closed that by the time it says who it is.
 pub(super) fn receive_from_fork(socket: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
-    let (error_text, listener) = receive_text(socket, FORK_TIMEOUT)?;
+    socket.set_read_timeout(Some(FORK_TIMEOUT))?;
+    let (error_text, listener) = receive_text(socket)?;
     if !error_text.is_empty() {
         return Ok((error_text, listener));
     }
-    let (pid, _) = receive_text(socket, FORK_TIMEOUT)?;
+    let (pid, _) = receive_text(socket)?;
     Ok((pid, listener))
-}
-
-/// Gives a new user namespace every id that a sandbox could get, each as itself.
-fn map_unchanged(process: BorrowedFd) -> io::Result<()> {
-    let own = Identity::choose(rustix::process::getpid())?;
-    let map = |id| match own.is_separate() {
-        true => own
-            .ranges
-            .iter()
-            .map(|(first, count)| format!("{first} {first} {count}\n"))
-            .collect(),
-        false => format!("{id} {id} 1"),
-    };
-    if !own.is_separate() {
-        procfs::write_at(process, "setgroups", "deny")?;
-    }
-    procfs::write_at(process, "uid_map", &map(own.uid))?;
-    procfs::write_at(process, "gid_map", &map(own.gid))
 }

@@ -14,7 +14,7 @@ use super::table::{
 };
 use crate::inside::INSIDE_ID;
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FilterOptions {
     /// A call that no rule names fails. Without this and the next, only what other guarantees rest on is denied.
     pub deny_unlisted: bool,

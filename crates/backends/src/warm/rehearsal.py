@@ -1,0 +1,3 @@
+"""The job that the template rehearses with. Its output is thrown away."""
+
+print(len(__name__))
