@@ -74,7 +74,7 @@ impl HostContext {
             // A scope would slow each start of a command or a private server, and fill the user's journal.
             let found = match self.serves_its_caller {
                 true => HostCgroups::find(),
-                false => HostCgroups::find_or_ask_systemd(),
+                false => HostCgroups::find_for_shared_server(),
             };
             found.context("prepare this process's cgroups")
         };

@@ -14,6 +14,7 @@ use shutfast_sys::mounts::{self, MountEntry};
 use shutfast_sys::procfs;
 
 use crate::controller::{CgroupVersion, Controller, PREFIX};
+use crate::server::ServerCgroup;
 use crate::{delegation, scope};
 
 /// Under v2 a cgroup has either processes or children with limits, so shutfast moves into this child.
@@ -38,6 +39,7 @@ pub struct ParentCgroup {
 pub struct HostCgroups {
     parents: Vec<ParentCgroup>,
     last_sweep: Mutex<Option<Instant>>,
+    _server: Option<ServerCgroup>,
 }
 
 impl HostCgroups {
@@ -70,12 +72,19 @@ impl HostCgroups {
         Ok(Self {
             parents,
             last_sweep: Mutex::new(None),
+            _server: None,
         })
     }
 
-    /// As [`Self::find`], but an ordinary user who has no cgroup asks systemd for one.
-    pub fn find_or_ask_systemd() -> io::Result<Self> {
-        let found = Self::find()?;
+    /// As [`Self::find`], but the process gets more weight than a tenant, and an ordinary user who has no cgroup
+    /// asks systemd for one.
+    pub fn find_for_shared_server() -> io::Result<Self> {
+        let mut found = Self::find()?;
+        if let Some(parent) = found.parent_with(Controller::Cpu)
+            && parent.version == CgroupVersion::V1
+        {
+            found._server = Some(ServerCgroup::enter(&parent.folder)?);
+        }
         if !found.parents.is_empty() {
             return Ok(found);
         }

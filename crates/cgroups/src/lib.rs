@@ -2,12 +2,13 @@
 //!
 //! No limit rests on this crate. The launcher sets each one in a sandbox's own cgroup, and reads it back.
 //! `host` finds the place, asking `delegation` under v2. A server may first get a new place from `scope`, and has
-//! a cgroup there for each `tenant`.
+//! a cgroup there for each `tenant`, and one for the `server` itself.
 
 mod controller;
 mod delegation;
 mod host;
 mod scope;
+mod server;
 mod systemd_tools;
 mod tenant;
 

@@ -71,11 +71,14 @@ impl DiskMeter {
         // A run may have made room for the upload that follows it.
         let may_have_made_room =
             check_reason == CheckReason::RunEnded && self.used > self.limit / 2;
+        // With no room left, any write to the host's disk would otherwise cause a walk at every check.
+        let ignored_growth = if check_reason.is_periodic() { SLACK } else { 0 };
         let shortage = match check_reason {
             CheckReason::Resuming => None,
             _ => self.find_shortage(
                 inside,
                 check_reason == CheckReason::FilesChanged || may_have_made_room,
+                ignored_growth,
             )?,
         };
         Ok(shortage.unwrap_or_else(|| LimitStatus::Within(self.safe_pause())))
@@ -103,7 +106,7 @@ impl DiskMeter {
             walk_cost: Duration::ZERO,
             disk_room: 0,
         };
-        meter.find_shortage(inside, true)?;
+        meter.find_shortage(inside, true, 0)?;
         Ok(meter)
     }
 
@@ -113,6 +116,7 @@ impl DiskMeter {
         &mut self,
         inside: Option<&Meter>,
         wants_fresh_count: bool,
+        ignored_growth: u64,
     ) -> io::Result<Option<LimitStatus>> {
         let root = match inside {
             Some(inside) => inside.root_status()?,
@@ -136,7 +140,7 @@ impl DiskMeter {
             .free
             .saturating_sub(free)
             .saturating_add(new_files_bytes);
-        let may_be_over = growth >= self.allowed.saturating_sub(self.used);
+        let may_be_over = growth >= self.allowed.saturating_sub(self.used).max(ignored_growth);
         let is_due = self.last_walk.elapsed() >= (20 * self.walk_cost).max(MIN_WALK_INTERVAL);
         let is_worth_refreshing =
             wants_fresh_count && (self.walk_cost < CHEAP_WALK || self.used > self.limit);

@@ -106,6 +106,11 @@ impl Meter {
         self.continue_count(count, stored, limit)
     }
 
+    /// Whether a count of memory is unfinished, and at risk of taking so long that the instance is stopped.
+    pub fn is_count_slow(&self) -> bool {
+        self.count.as_ref().is_some_and(ProportionalCount::is_slow)
+    }
+
     /// Counts for one slice of time, and answers as [`Self::room`] does.
     fn continue_count(
         &mut self,

@@ -93,7 +93,12 @@ impl MeteredInstance {
         let mut pause = MAX_PAUSE;
         match &mut self.cpu_share {
             Some(share) if check_reason == CheckReason::Resuming => share.note_beginning(),
-            Some(share) if check_reason.is_periodic() => pause = share.adjust()?,
+            Some(share) if check_reason.is_periodic() => {
+                if self.meter.is_count_slow() {
+                    share.note_server_is_slow();
+                }
+                pause = share.adjust()?;
+            }
             _ => {}
         }
         Ok(LimitStatus::Within(pause))

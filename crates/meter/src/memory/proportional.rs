@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use shutfast_sys::{process, procfs};
+use shutfast_sys::{clock, process, procfs};
 
 use crate::proc_text::kilobytes;
 use crate::process_table::ProcessTable;
@@ -14,10 +14,16 @@ use crate::workloads::{ProcessMemory, Workloads};
 
 /// A workload that makes itself slower to count than this is taken at its plain size.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A count that has had less CPU time than this was starved, perhaps by another sandbox, and is given longer.
+const STARVED_CPU_TIME: Duration = Duration::from_millis(500);
+const STARVED_COUNT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A count that has taken this long may be short of CPU time.
+const SLOW_COUNT: Duration = Duration::from_millis(100);
 
 /// A count in progress.
 pub(crate) struct ProportionalCount {
     began: Instant,
+    cpu_time_at_start: Duration,
     at_start: HashMap<i32, ProcessMemory>,
     uncounted: Vec<ProcessMemory>,
     private: u64,
@@ -30,6 +36,7 @@ impl ProportionalCount {
         let uncounted = at_start.values().cloned().collect();
         Self {
             began: Instant::now(),
+            cpu_time_at_start: own_cpu_time(),
             at_start,
             uncounted,
             private: 0,
@@ -38,8 +45,18 @@ impl ProportionalCount {
         }
     }
 
+    pub fn is_slow(&self) -> bool {
+        self.began.elapsed() > SLOW_COUNT
+    }
+
     pub fn has_timed_out(&self) -> bool {
-        self.began.elapsed() > COUNT_TIMEOUT
+        let was_starved = own_cpu_time().saturating_sub(self.cpu_time_at_start) < STARVED_CPU_TIME;
+        let timeout = if was_starved {
+            STARVED_COUNT_TIMEOUT
+        } else {
+            COUNT_TIMEOUT
+        };
+        self.began.elapsed() > timeout
     }
 
     /// The least private memory that the processes can hold: the largest of them, or all that they have gained
@@ -109,6 +126,10 @@ impl ProportionalCount {
             ..Self::new(sizes)
         }
     }
+}
+
+fn own_cpu_time() -> Duration {
+    Duration::from_nanos(clock::nanoseconds(libc::CLOCK_THREAD_CPUTIME_ID) as u64)
 }
 
 /// Finds the children that are between vfork and exec. What it cannot look up is counted as a process of its own.

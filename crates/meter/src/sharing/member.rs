@@ -21,6 +21,9 @@ const CONTENDED_INTERVAL: Duration = Duration::from_millis(100);
 const QUIET_INTERVAL: Duration = Duration::from_secs(1);
 /// How soon a crowd notices a rival.
 const CROWD_PAUSE: Duration = Duration::from_millis(20);
+/// The server claims a CPU as a tenant and sandbox that no other can be.
+const SERVER_TENANT: &str = "";
+const SERVER_SANDBOX: u64 = u64::MAX;
 
 /// One instance's place on a [`CpuBoard`].
 pub struct CpuShare {
@@ -74,6 +77,12 @@ impl CpuShare {
     /// Has crowds make room for work that is about to begin in this instance.
     pub fn note_beginning(&self) {
         self.board.note_beginning(&self.tenant, self.sandbox);
+    }
+
+    /// Has every crowd, this instance's included, make room for the server's own work.
+    pub fn note_server_is_slow(&self) {
+        self.board
+            .note_beginning(&SERVER_TENANT.into(), SERVER_SANDBOX);
     }
 
     /// Narrows or widens the instance's threads, if a look is due. Returns the longest pause until the next call.
