@@ -39,6 +39,7 @@ LONG_TIMES = [
 TIMES = [*LONG_TIMES, "1ms", 0.0006, "120s", "121s", 0.1 + 0.2]
 LIMITS = {
     "timeout": TIMES,
+    "cpu_time": [None, 30, "1m 0.5s"],
     "memory": ["1G", "0.999G", 2**30 - 1, "100.5 MiB", 123456789.5],
     "pids": [256, "2_0", 64.0],
     "disk": ["1T", 2**40 - 1, "1.1M", "1048577B"],
