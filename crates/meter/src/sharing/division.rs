@@ -57,7 +57,7 @@ fn divide<'a, Party: Ord>(
         return cpus;
     };
     let from_start = &cpus[position % places * width..];
-    let takes_the_rest = kept_free == 0 && position + 1 == places;
+    let takes_the_rest = crowds.len() == parties.len() && position + 1 == places.min(crowds.len());
     if takes_the_rest {
         from_start
     } else {
