@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench import chart, report
 from bench.build import build_release
-from bench.catalog import BENCHMARKS
+from bench.catalog import BENCHMARKS, SMALL
 from bench.errors import BenchError
 from bench.rig import ENGINES
 from bench.runner import run_benchmark
@@ -21,6 +21,7 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     listing = "\n".join(f"  {name:<16}{entry.summary}" for name, entry in BENCHMARKS.items())
+    listing += f"\n  {'small':<16}all of {', '.join(SMALL)}"
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description="Builds shutfast and measures it with every default layer on.\n"
@@ -30,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--binary", type=Path, metavar="PATH", help="measure this binary and skip the build")
-    add("--only", action="append", choices=BENCHMARKS, metavar="NAME", help="may be repeated")
+    add("--only", action="append", choices=[*BENCHMARKS, "small"], metavar="NAME", help="may be repeated")
     add("--user", type=positive, metavar="UID", help="when root: measure as this ordinary user")
     add("--rounds", type=positive, metavar="N", help="instead of each benchmark's own count")
     add("--chart", type=Path, metavar="FILE", help="also draw the figures, as SVG")
@@ -51,7 +52,8 @@ def main() -> None:
         print(report.machine_text(machine), flush=True)
     results = []
     usual = [name for name, benchmark in BENCHMARKS.items() if benchmark.backend not in ENGINES]
-    for name in arguments.only or usual:
+    chosen = [name for word in arguments.only or usual for name in (SMALL if word == "small" else [word])]
+    for name in chosen:
         result = run_benchmark(name, binary, arguments.user, arguments.rounds)
         results.append(result)
         if not arguments.json:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bench import (
+    batch,
+    crowd,
     download,
     engines,
     footprint,
@@ -57,8 +59,12 @@ BENCHMARKS = {
     "warm": Benchmark(
         "pools and the Python template, a new sandbox for each request", warm.measure, rounds=12
     ),
+    "batch": Benchmark("small Python programs through run_batch", batch.measure, rounds=6),
+    "crowd": Benchmark("a launch beside 2,000 sandboxes", crowd.measure, rounds=2),
     "docker": Benchmark("true under Docker", engines.measure, 16, "docker"),
     "podman": Benchmark("true under Podman", engines.measure, 16, "podman"),
     "gvisor": Benchmark("true under gVisor and Docker", engines.measure, 16, "docker", "runsc"),
     "kubernetes": Benchmark("true in a pod", engines.measure, 4, "kubernetes"),
 }
+# What `--only small` stands for: the figures for small programs.
+SMALL = ["batch", "warm", "true", "python", "crowd"]

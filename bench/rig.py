@@ -12,6 +12,8 @@ from bench.errors import BenchError
 from bench.spawn import ENVIRONMENT
 
 SYSTEM_FOLDERS = ("/usr", "/etc", "/bin", "/lib", "/lib64", "/sbin")
+# The one that scripts/test makes, with pandas and the client's dependencies.
+DATA_PYTHON = str(Path(__file__).resolve().parents[1].joinpath("target/venv").resolve() / "bin/python")
 ENGINES = ("docker", "podman", "kubernetes")
 IMAGE = "localhost/sandbox:test"
 

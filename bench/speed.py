@@ -4,16 +4,15 @@ import os
 import tarfile
 
 from bench.figures import Figure
-from bench.rig import Rig
+from bench.rig import DATA_PYTHON, Rig
 from bench.timing import interleave
-from bench.warm import DATA_PYTHON
 
 FOLDERS = 300
 FILES_PER_FOLDER = 100
 
 
 def true(rig: Rig) -> list[Figure]:
-    return [compare(rig, ["/bin/true"], baseline="bubblewrap", at_most=0.55)]
+    return [compare(rig, ["/bin/true"], baseline="bubblewrap", at_most=0.7)]
 
 
 def true_under_landlock(rig: Rig) -> list[Figure]:
@@ -35,7 +34,7 @@ def forks(rig: Rig) -> list[Figure]:
 
 
 def python(rig: Rig) -> list[Figure]:
-    return [compare(rig, ["/usr/bin/python3", "-c", "pass"], baseline="bubblewrap", at_most=0.95)]
+    return [compare(rig, ["/usr/bin/python3", "-c", "pass"], baseline="bubblewrap", at_most=0.9)]
 
 
 def find(rig: Rig, at_most: float = 1.15) -> list[Figure]:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import textwrap
+import time
 
 import pytest
 
@@ -147,6 +148,24 @@ def test_a_persistent_sandbox_forks_its_interpreter_and_its_scripts(api):
     assert box.python("server.fileno() > 2")["results"] == [{"text/plain": "True"}]
     box.sh("kill -KILL -1")
     assert printed(box.python("print('still works')")) == "still works"
+
+
+def test_a_fork_that_has_waited_has_its_pages_and_is_not_charged_for_them(api):
+    code = """
+        import resource, time
+        faults, before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, time.process_time()
+        print(faults > 5000, before)
+        raise SystemExit(3)
+    """
+
+    def is_spared():
+        time.sleep(0.3)
+        result = api.fresh.python(code)
+        assert (ending(result), result["notes"]) == (("exited", 3), [])
+        has_copied, seconds_before = result["stdout"].split()
+        return has_copied == "True" and result["usage"]["cpu_ms"] < float(seconds_before) * 1000
+
+    wait_until(is_spared, "a fork has copied its pages while it waited")
 
 
 def test_a_fork_has_its_own_limits(api):

@@ -195,7 +195,7 @@ fn verify(
         .context("give the sandbox its workspace")?;
     let mut opener = None;
     if let Some((template, _)) = warm {
-        opener = warm::adopt(template, &sandbox)?;
+        opener = warm::adopt(template, &sandbox, &policy.limits)?;
     }
     let confinement = &confinement_of(&sandbox, policy, cgroups, access);
     crate::leading_folders::deny_writes(sandbox.meter_files.root.as_fd(), policy, grants)

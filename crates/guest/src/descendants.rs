@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
-use shutfast_meter::ProcessTable;
+use shutfast_meter::{ProcessTable, ProcessTimes};
 use shutfast_protocol::ProcessId;
 use shutfast_sys::exec::tag_of;
 use shutfast_sys::procfs;
@@ -109,6 +109,17 @@ impl Descendants {
 
     pub fn has_tracer(&self) -> bool {
         self.processes.has_tracer()
+    }
+
+    /// Whether nothing is left but processes that are freeing their memory, and have used no time to account for.
+    pub fn are_only_exiting(&self) -> io::Result<bool> {
+        for pid in self.others()? {
+            let times = ProcessTimes::parse(&self.stat(pid)?);
+            if !(times.is_exiting && (times.own + times.children).is_zero()) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Kills every workload, and says whether there was any.

@@ -35,6 +35,8 @@ pub(crate) struct GuestProcess {
     pub dying: bool,
     pub state_lost: bool,
     pub warm: bool,
+    /// What a template's fork had used before it was given the program.
+    pub earlier_cpu: Duration,
     /// Present until the end is reported, if the process has a limit on CPU time.
     pub cpu_budget: Option<CpuBudget>,
     script_folder: Option<PathBuf>,
@@ -67,6 +69,7 @@ impl GuestProcess {
             state_lost: false,
             warm: false,
             cpu_budget: None,
+            earlier_cpu: Duration::ZERO,
             pid,
             is_one_shot: start.is_one_shot,
             dying: false,
@@ -122,6 +125,7 @@ impl GuestProcess {
         self.cpu += child.cpu;
         self.peak_memory_bytes = self.peak_memory_bytes.max(child.peak_memory_bytes);
         if child.pid == self.pid && self.status.is_none() {
+            self.cpu = self.cpu.saturating_sub(self.earlier_cpu);
             self.status = match child.status.code() {
                 Some(code) => Some(ExitStatus::Exited(code as u8)),
                 None => child

@@ -13,6 +13,7 @@ use shutfast_meter::write_counter;
 use shutfast_protocol::{
     ExitStatus, FileOp, GuestMessage, HostMessage, ProcessId, Program, Start, Stream, Streams, Task,
 };
+use shutfast_sys::clock::cpu_time_of;
 use shutfast_sys::errno_of;
 use shutfast_sys::exec::{self, Reaped};
 
@@ -188,6 +189,7 @@ impl ProcessSet {
         }
         let begin_budget = |limit| CpuBudget::begin(id, limit, &self.descendants);
         let mut cpu_budget = start.cpu_limit.as_ref().map(begin_budget).transpose()?;
+        let forks_time = self.warm_fork.pid().map(cpu_time_of);
         let pid = match &start.task {
             Task::Program(program) => start::start(program, setup, &mut self.warm_fork)?,
             Task::Cell {
@@ -221,7 +223,14 @@ impl ProcessSet {
                     .as_ref()
                     .is_some_and(|interpreter| interpreter.warm);
             }
-            Task::Program(_) => process.warm = self.warm_fork.was_used,
+            Task::Program(_) => {
+                process.warm = self.warm_fork.was_used;
+                if process.warm
+                    && let Some(Ok(time)) = forks_time
+                {
+                    process.earlier_cpu = time;
+                }
+            }
             Task::FileOp { .. } | Task::Request(_) => {}
         }
         Ok(Some(process))
@@ -392,7 +401,10 @@ fn continue_kill(
         _ if process.is_running() => rustix::process::kill_process(process.pid, Signal::KILL)?,
         _ => {}
     }
-    let found_descendants = if process.is_one_shot {
+    let found_descendants = if process.is_one_shot && process.warm {
+        // A large fork leaves its memory to another process, which takes milliseconds to free it.
+        descendants.kill_all()? && !descendants.are_only_exiting()?
+    } else if process.is_one_shot {
         descendants.kill_all()?
     } else {
         descendants.kill(id, spared)?

@@ -8,8 +8,10 @@ use crate::workloads::Workloads;
 
 // Positions in /proc/PID/stat. A time has two: in user mode and in the kernel.
 const PARENT_FIELD: usize = 4;
+const FLAGS_FIELD: usize = 9;
 const OWN_TIME_FIELDS: [usize; 2] = [14, 15];
 const CHILDREN_TIME_FIELDS: [usize; 2] = [16, 17];
+const THREADS_FIELD: usize = 20;
 const IGNORED_SIGNALS_FIELD: usize = 33;
 
 /// What /proc/PID/stat says of a process's CPU time. Times are rounded down to clock ticks.
@@ -20,6 +22,8 @@ pub struct ProcessTimes {
     pub children: Duration,
     /// It ignores SIGCHLD, so the kernel forgets its children's time when they end.
     pub ignores_children: bool,
+    /// Its only thread has begun to exit, so it will make no more system calls.
+    pub is_exiting: bool,
 }
 
 impl ProcessTimes {
@@ -35,6 +39,8 @@ impl ProcessTimes {
             children: time(CHILDREN_TIME_FIELDS),
             ignores_children: stat_field(stat, IGNORED_SIGNALS_FIELD) & (1 << (libc::SIGCHLD - 1))
                 != 0,
+            is_exiting: stat_field(stat, FLAGS_FIELD) & libc::PF_EXITING as u64 != 0
+                && stat_field(stat, THREADS_FIELD) == 1,
         }
     }
 }

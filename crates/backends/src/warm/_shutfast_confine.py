@@ -101,6 +101,7 @@ class Confinement:
         # With a flag, this returns the filter's listener.
         steps.append(step("syscall", settings["seccomp"], SET_FILTER, settings["filter_flags"], program))
         self.steps = steps
+        self.spare_bytes = settings["spare_bytes"]
         self.has_listener = bool(settings["filter_flags"])
 
         # What only the process itself can find out: a call, the error that it must give, and what that shows.

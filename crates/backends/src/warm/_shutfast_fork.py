@@ -82,7 +82,7 @@ class Forker:
             return 0
         if is_fork:
             try:
-                self.runner.serve(self.join_sandbox())
+                self.runner.serve(self.join_sandbox(), self.confinement.spare_bytes)
             finally:
                 os._exit(1)
         return 0

@@ -21,6 +21,8 @@ import sys
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
 
+from _shutfast_pages import TemplatePages
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
@@ -116,6 +118,7 @@ class JobRunner:
         self.set_limit = self.libc.setrlimit
         self.flush_c_streams = self.libc.fflush
         self.tag = (ctypes.c_ulong * 2)()
+        self.pages = TemplatePages()
 
     def rehearse(self) -> None:
         """Does a job of no consequence and undoes it, so that forks find Python's caches filled."""
@@ -128,7 +131,8 @@ class JobRunner:
         sys.modules["__main__"], sys.path[:], sys.argv = main, path, [""]
         sys.setrecursionlimit(depth)
 
-    def serve(self, line: _socket.socket) -> NoReturn:
+    def serve(self, line: _socket.socket, spare_bytes: int) -> NoReturn:
+        self.pages.copy_while_idle(line.fileno(), spare_bytes)
         while True:
             message, streams = receive(line) or os._exit(0)
             tag, has_successor, folder, program, count, *words = os.fsdecode(message).split("\0")
@@ -213,6 +217,7 @@ class JobRunner:
             if status < 0:
                 _signal.signal(-status, _signal.SIG_DFL)
                 os.kill(os.getpid(), -status)
+            self.pages.free_after_exit()
             os._exit(status & 0xFF)
 
 

@@ -16,7 +16,8 @@ use shutfast_launcher::error::{SetupContext, confirm};
 use shutfast_launcher::reply::{recv_reply, send_reply};
 use shutfast_launcher::seccomp::{self, FilterOptions, PROBE_ERRNO};
 use shutfast_launcher::{INSIDE_ID, NAMESPACES, NativeSandbox, WarmJoin};
-use shutfast_protocol::wire;
+use shutfast_policy::Limits;
+use shutfast_protocol::{Lifetime, wire};
 use shutfast_sys::procfs;
 use shutfast_sys::procfs::ids_in;
 use shutfast_sys::seccomp::UNASSIGNED_CALL;
@@ -41,6 +42,8 @@ const SAME_STATUS: [&str; 12] = [
 ];
 /// The standard three, and its socket to the guest.
 const OPEN_FILES: usize = 4;
+/// With this many, a run is unlikely to end with none to spare.
+const ROOMY_PIDS: u32 = 32;
 
 /// Runs in the guest, once it is confined. Sends the host what the fork needs, and adds the fork to `context`.
 pub(crate) fn await_child(
@@ -68,10 +71,14 @@ pub(crate) fn await_child(
 }
 
 /// The request for `Confinement` in `_shutfast_confine.py`: a line of numbers by name, and then the filter.
-fn describe_confinement(sandbox: &NativeSandbox, cgroups: usize) -> Vec<u8> {
+fn describe_confinement(sandbox: &NativeSandbox, limits: &Limits, cgroups: usize) -> Vec<u8> {
     let NativeSandbox { plan, readback, .. } = sandbox;
+    // See `_shutfast_pages.py`.
+    let has_room = plan.warm == Some(Lifetime::OneShot) && limits.pids.0 >= ROOMY_PIDS;
+    let spare_bytes = if has_room { limits.memory.0 / 8 } else { 0 };
     let settings = [
         ("cgroups", cgroups as i64),
+        ("spare_bytes", spare_bytes as i64),
         ("landlock", readback.landlock_abi.is_some().into()),
         ("drop_groups", plan.separate_user.into()),
         ("user", INSIDE_ID.into()),
@@ -109,6 +116,7 @@ fn filter_bytes(options: FilterOptions, has_listener: bool) -> Arc<[u8]> {
 pub(crate) fn adopt(
     template: &Template,
     sandbox: &NativeSandbox,
+    limits: &Limits,
 ) -> Result<Option<IdleOpener>, Error> {
     let NativeSandbox {
         channel,
@@ -126,7 +134,7 @@ pub(crate) fn adopt(
         cgroup_join_fds.extend(cgroup.open_join_files(version).context("open the cgroup")?);
     }
     let (socket, theirs) = UnixStream::pair().context("make a line to the forked Python")?;
-    let request = describe_confinement(sandbox, cgroup_join_fds.len());
+    let request = describe_confinement(sandbox, limits, cgroup_join_fds.len());
     let (pid_namespace, others) = namespace_fds
         .split_first()
         .ok_or(io::ErrorKind::InvalidData)
