@@ -4,13 +4,12 @@ import os
 import signal
 import socket
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from support.command import printed
 from support.files import unique
-from support.host import descendants, wait_until
+from support.host import descendants, status, wait_until
 from support.needs import need_program
 from support.projects import set_aside
 
@@ -69,15 +68,11 @@ def test_a_template_does_not_see_a_secret(shutfast, scratch):
     assert secret not in printed(result)
 
 
-def command_line(pid):
-    return Path(f"/proc/{pid}/cmdline").read_bytes()
-
-
 def test_the_next_run_undoes_what_was_left_when_the_watchdog_died_too(shutfast, project):
     script = "touch .envrc; echo planted; read never"
     with shutfast.start("--workspace", project.path, "--", "sh", "-c", script) as process:
         assert process.stdout.readline() == b"planted\n"
-        [watchdog] = [pid for pid in descendants(process.pid) if b"__watchdog" in command_line(pid)]
+        [watchdog] = [pid for pid in descendants(process.pid) if status(pid)["Name"] == "shutfast-watch"]
         os.kill(watchdog, signal.SIGKILL)
     shutfast.sh("true", "--workspace", project.scratch.folder("unrelated"))
     assert (project.path / ".envrc").exists()

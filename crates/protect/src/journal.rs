@@ -20,6 +20,8 @@ use crate::{files, undo};
 
 /// The number changes with the format of a baseline.
 const JOURNAL: &str = "journal-1";
+/// A record of this name is emptied and kept. Removing a folder can take longer than a short run does.
+const KEPT_RECORD: &str = "first";
 const BASELINE: &str = "baseline";
 const ASLEEP: &str = "asleep";
 /// What was undone after the last result, until a result has named it.
@@ -59,6 +61,12 @@ impl Journal {
     }
 
     pub fn new_record(&self) -> io::Result<JournalRecord> {
+        let path = self.path.join(KEPT_RECORD);
+        private::make_folder(&path)?;
+        let lock = File::open(&path)?;
+        if lock.try_lock().is_ok() && is_kept(&path) {
+            return Ok(JournalRecord { path, _lock: lock });
+        }
         let path = self.path.join(files::random_name()?);
         private::make_folder(&path)?;
         let lock = File::open(&path)?;
@@ -79,7 +87,7 @@ impl Journal {
                 continue;
             }
             let Some(baseline) = private::load::<Baseline>(&path.join(BASELINE))? else {
-                if is_abandoned && !path.join(UNDONE).exists() {
+                if is_abandoned && !is_kept(&path) && !path.join(UNDONE).exists() {
                     private::remove_all(&path)?;
                 }
                 continue;
@@ -235,9 +243,10 @@ impl JournalRecord {
 
 impl Drop for JournalRecord {
     fn drop(&mut self) {
-        if ![BASELINE, UNDONE]
-            .iter()
-            .any(|name| self.path.join(name).exists())
+        if !is_kept(&self.path)
+            && ![BASELINE, UNDONE]
+                .iter()
+                .any(|name| self.path.join(name).exists())
             && let Err(error) = private::remove_all(&self.path)
         {
             eprintln!(
@@ -246,6 +255,12 @@ impl Drop for JournalRecord {
             );
         }
     }
+}
+
+/// Whether this is the record that is kept, and is empty.
+fn is_kept(record: &Path) -> bool {
+    let is_empty = |mut entries: fs::ReadDir| entries.next().is_none();
+    record.ends_with(KEPT_RECORD) && fs::read_dir(record).is_ok_and(is_empty)
 }
 
 fn retry_interrupted(call: impl Fn() -> io::Result<()>) -> io::Result<()> {

@@ -35,11 +35,11 @@ impl Instance {
             None => (spec, None),
         };
         let starting = backends.start(spec)?;
-        // The thread and the watchdog start while the instance is still confining itself.
-        let monitor = MonitorThread::spawn();
+        // These two start while the instance is still confining itself. The watchdog is cheaper with no thread.
         if let Some(survey) = survey {
             survey.start_watchdog()?;
         }
+        let monitor = MonitorThread::spawn();
         let mut verified = starting.verify()?;
         let protected = protection.map(|protection| protection.apply(&mut verified));
         let Verified {

@@ -138,7 +138,7 @@ fn distinguishing_ids() -> (Pid, Option<Pid>, Option<std::path::PathBuf>) {
     (own, rustix::process::getppid(), in_proc.flatten())
 }
 
-fn has_one_thread() -> io::Result<bool> {
+pub fn has_one_thread() -> io::Result<bool> {
     // The task folder has two links, and one more for each thread. Under gVisor the threads must be listed.
     Ok(rustix::fs::stat("/proc/self/task")?.st_nlink == 3
         || std::fs::read_dir("/proc/self/task")?.count() == 1)
