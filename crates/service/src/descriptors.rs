@@ -1,6 +1,7 @@
 //! Divides the server's limit on open files, so that no tenant can use it up.
 //!
-//! Clients' connections get a quarter of it, the proxies' connections an eighth, and instances the rest.
+//! Clients' connections may take a quarter of it, and the proxies' connections an eighth. Instances leave them
+//! that much, or under a large limit just enough for the server to go on answering.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,21 +10,29 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Resource, getrlimit};
-use shutfast_api::{Code, Error};
+use shutfast_api::{Code, Error, Guarantee, Strength};
+use shutfast_backends::capabilities_of;
 use shutfast_policy::Policy;
+use shutfast_protocol::Lifetime;
 use shutfast_runtime::Instance;
 
 const MAX_CONNECTIONS: usize = 8192;
 /// For the database, the listener, the async runtimes and the like.
 const OWN_DESCRIPTORS: usize = 40;
-/// The most that one takes, which is where its limits are supervised.
-const PER_INSTANCE: usize = 10;
+/// The most that instances must leave for connections.
+const MAX_KEPT_FOR_CONNECTIONS: usize = 1024;
+const PER_INSTANCE: usize = 6;
+const MORE_FOR_SUPERVISED_MEMORY: usize = 3;
+/// For its network namespace, and the line to its template's fork.
+const MORE_FOR_RESIDENT_LAUNCHER: usize = 3;
 const MORE_FOR_GRANTS: usize = 3;
 const MORE_FOR_PROXY: usize = 2;
 /// What a launch holds until its instance is verified.
 const PER_LAUNCH: usize = 24;
 /// A tenant may hold this many times what is left for the others.
 const SHARE_RATIO: usize = 5;
+/// It may also hold any number while this many are left.
+const ENOUGH_FOR_OTHERS: usize = 800;
 const RAISE_THE_LIMIT: &str =
     "raise the server's limit on open files (ulimit -Hn, or LimitNOFILE under systemd)";
 
@@ -48,7 +57,8 @@ pub(crate) fn max_proxy_connections() -> usize {
 }
 
 fn for_instances() -> usize {
-    let others = max_client_connections() + 2 * max_proxy_connections() + OWN_DESCRIPTORS;
+    let connections = max_client_connections() + 2 * max_proxy_connections();
+    let others = connections.min(MAX_KEPT_FOR_CONNECTIONS) + OWN_DESCRIPTORS;
     open_file_limit().saturating_sub(others)
 }
 
@@ -112,15 +122,17 @@ impl DescriptorShares {
         &self,
         tenant: &str,
         policy: &Policy,
+        lifetime: Lifetime,
         launch: impl FnOnce() -> Result<Arc<Instance>, Error>,
     ) -> Result<Arc<Instance>, Error> {
         let _in_progress = self.admit(tenant)?;
         let instance = launch()?;
         let mut by_tenant = self.by_tenant.lock();
         let share = by_tenant.entry(tenant.into()).or_default();
-        share
-            .instances
-            .push((Arc::downgrade(&instance), descriptors_of(policy)));
+        share.instances.push((
+            Arc::downgrade(&instance),
+            descriptors_of(&instance, policy, lifetime),
+        ));
         Ok(instance)
     }
 
@@ -140,7 +152,9 @@ impl DescriptorShares {
         loop {
             let left = count_free(&mut by_tenant).checked_sub(PER_LAUNCH);
             let share = by_tenant.entry(tenant.into()).or_default();
-            if left.is_some_and(|left| share.held() <= SHARE_RATIO * left) {
+            if left
+                .is_some_and(|left| left >= ENOUGH_FOR_OTHERS || share.held() <= SHARE_RATIO * left)
+            {
                 share.launches += 1;
                 return Ok(LaunchInProgress {
                     shares: self,
@@ -180,8 +194,17 @@ fn count_free(by_tenant: &mut HashMap<String, TenantShare>) -> usize {
     for_instances().saturating_sub(held)
 }
 
-fn descriptors_of(policy: &Policy) -> usize {
+fn descriptors_of(instance: &Instance, policy: &Policy, lifetime: Lifetime) -> usize {
     let mut count = PER_INSTANCE;
+    let memory = instance.enforcement.guarantees.get(&Guarantee::Memory);
+    // The other back ends are counted as the largest.
+    let has_namespaces = capabilities_of(instance.enforcement.backend).makes_namespaces;
+    if !has_namespaces || memory.is_some_and(|held| held.strength == Strength::Supervised) {
+        count += MORE_FOR_SUPERVISED_MEMORY;
+    }
+    if !has_namespaces || lifetime == Lifetime::OneShot || !policy.preload.is_empty() {
+        count += MORE_FOR_RESIDENT_LAUNCHER;
+    }
     if policy.workspace.is_some() || !policy.read.is_empty() || !policy.write.is_empty() {
         count += MORE_FOR_GRANTS;
     }

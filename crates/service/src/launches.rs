@@ -6,6 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use shutfast_api::{Code, Error};
 use shutfast_policy::Policy;
+use shutfast_protocol::Lifetime;
 use shutfast_runtime::Instance;
 
 use crate::descriptors::{DescriptorShares, check_some_are_free};
@@ -46,11 +47,12 @@ impl ProfileLaunches {
         &self,
         tenant: &str,
         policy: &Policy,
+        lifetime: Lifetime,
         launch: impl FnOnce() -> Result<Arc<Instance>, Error>,
     ) -> Result<Arc<Instance>, Error> {
         let launch = || self.note(launch(), false);
         match &self.shares {
-            Some(shares) => shares.launch(tenant, policy, launch),
+            Some(shares) => shares.launch(tenant, policy, lifetime, launch),
             None => launch(),
         }
     }

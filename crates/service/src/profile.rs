@@ -106,15 +106,17 @@ impl Profile {
         stored_workspace: Option<&Path>,
     ) -> Result<Arc<Instance>, Error> {
         let spec = self.spec(tenant, policy, stored_workspace);
-        self.launches.for_tenant(tenant, policy, || {
-            // Waiting forks would double the memory of an idle sandbox, and a launcher's end would be its end too.
-            if !self.policy.preload.is_empty()
-                && let Some(instance) = self.open_warm(backends, tenant, spec, Lifetime::Persistent)
-            {
-                return Ok(instance);
-            }
-            open_cold(backends, spec)
-        })
+        self.launches
+            .for_tenant(tenant, policy, Lifetime::Persistent, || {
+                // Waiting forks would double the memory of an idle sandbox, and a launcher's end would be its end too.
+                if !self.policy.preload.is_empty()
+                    && let Some(instance) =
+                        self.open_warm(backends, tenant, spec, Lifetime::Persistent)
+                {
+                    return Ok(instance);
+                }
+                open_cold(backends, spec)
+            })
     }
 
     /// Opens an instance for one run.
@@ -126,14 +128,16 @@ impl Profile {
     ) -> Result<Arc<Instance>, Error> {
         let tenant = &key.tenant;
         let spec = self.spec(tenant, policy, None);
-        self.launches.for_tenant(tenant, policy, || {
-            if key.with_fork
-                && let Some(instance) = self.open_warm(backends, tenant, spec, Lifetime::OneShot)
-            {
-                return Ok(instance);
-            }
-            self.open_through_launcher(backends, tenant, spec)
-        })
+        self.launches
+            .for_tenant(tenant, policy, Lifetime::OneShot, || {
+                if key.with_fork
+                    && let Some(instance) =
+                        self.open_warm(backends, tenant, spec, Lifetime::OneShot)
+                {
+                    return Ok(instance);
+                }
+                self.open_through_launcher(backends, tenant, spec)
+            })
     }
 
     /// Opens an instance that will run nothing, to learn whether that can be done.

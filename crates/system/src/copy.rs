@@ -9,6 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::process::Resource;
@@ -39,7 +40,26 @@ const EMPTY_FOLDER: &str = "empty-folder";
 
 /// Keeps a copy from being removed. Hold it for as long as a sandbox has the copy mounted.
 pub struct CopyLock {
-    _folder: File,
+    _folder: Arc<File>,
+}
+
+/// The copy that was last opened, so that a server's sandboxes share one descriptor for it.
+static LAST_LOCK: Mutex<Option<(PathBuf, Weak<File>)>> = Mutex::new(None);
+
+impl CopyLock {
+    fn of(folder: &Path) -> Option<Self> {
+        let mut last = LAST_LOCK.lock().ok()?;
+        if let Some((path, lock)) = &*last
+            && path == folder
+            && let Some(lock) = lock.upgrade()
+        {
+            return Some(Self { _folder: lock });
+        }
+        let lock = Arc::new(File::open(folder).ok()?);
+        lock.try_lock_shared().ok()?;
+        *last = Some((folder.into(), Arc::downgrade(&lock)));
+        Some(Self { _folder: lock })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -115,15 +135,14 @@ impl SystemCopy {
     }
 
     fn open_if_current(folder: PathBuf) -> Option<Self> {
-        let lock = File::open(&folder).ok()?;
-        lock.try_lock_shared().ok()?;
+        let lock = CopyLock::of(&folder)?;
         let manifest = fs::read(folder.join(MANIFEST)).ok()?;
         let manifest: CopyManifest = postcard::from_bytes(&manifest).ok()?;
         let is_current = SystemTime::now() < manifest.expires && manifest.watched.is_unchanged();
         is_current.then_some(Self {
             folder,
             manifest,
-            lock: CopyLock { _folder: lock },
+            lock,
         })
     }
 
@@ -168,7 +187,9 @@ impl SystemCopy {
         Ok(Self {
             folder,
             manifest,
-            lock: CopyLock { _folder: lock },
+            lock: CopyLock {
+                _folder: lock.into(),
+            },
         })
     }
 }
