@@ -12,7 +12,7 @@ FILES_PER_FOLDER = 100
 
 
 def true(rig: Rig) -> list[Figure]:
-    return [compare(rig, ["/bin/true"], baseline="bubblewrap", at_most=0.7)]
+    return cold_start(rig, ["/bin/true"], at_most=0.7)
 
 
 def true_under_landlock(rig: Rig) -> list[Figure]:
@@ -34,7 +34,7 @@ def forks(rig: Rig) -> list[Figure]:
 
 
 def python(rig: Rig) -> list[Figure]:
-    return [compare(rig, ["/usr/bin/python3", "-c", "pass"], baseline="bubblewrap", at_most=0.9)]
+    return cold_start(rig, ["/usr/bin/python3", "-c", "pass"], at_most=0.9)
 
 
 def find(rig: Rig, at_most: float = 1.15) -> list[Figure]:
@@ -57,6 +57,26 @@ def pandas(rig: Rig) -> list[Figure]:
     spreads = interleave({"shutfast": rig.shutfast(workload), "unsandboxed": workload}, rig.rounds)
     ratio = spreads["shutfast"].median / spreads["unsandboxed"].median
     return [Figure("shutfast / unsandboxed", ratio, "x", 1.25, spreads)]
+
+
+def cold_start(rig: Rig, workload: list[str], at_most: float) -> list[Figure]:
+    commands = {
+        "no grant": [str(rig.binary), "run", "--", *workload],
+        "workspace": rig.shutfast(workload),
+        "bubblewrap": rig.bubblewrap(workload),
+    }
+    spreads = interleave(commands, rig.rounds)
+    baseline = spreads.pop("bubblewrap")
+    return [
+        Figure(
+            f"{name} / bubblewrap",
+            own.median / baseline.median,
+            "x",
+            at_most,
+            {name: own, "bubblewrap": baseline},
+        )
+        for name, own in spreads.items()
+    ]
 
 
 def compare(rig: Rig, workload: list[str], baseline: str, at_most: float | None) -> Figure:

@@ -10,6 +10,8 @@ use shutfast_policy::Limits;
 
 /// After this an instance is dropped, so that a verification is never old and an idle server holds no instances.
 const MAX_AGE: Duration = Duration::from_secs(60);
+/// A refill begins as a run ends, and would otherwise take the CPU from that run's answer.
+const ANSWER_HEAD_START: Duration = Duration::from_micros(700);
 /// Requests choose their own limits, and each choice needs other instances.
 const MAX_QUEUES_PER_TENANT: usize = 4;
 
@@ -160,6 +162,7 @@ impl<T: Send + 'static> InstancePool<T> {
     }
 
     fn fill(&self, key: &PoolKey, build: impl Fn(&PoolKey) -> Result<T, Error>) {
+        std::thread::sleep(ANSWER_HEAD_START);
         loop {
             let wants_more = self.add(key, build(key));
             if !wants_more {
