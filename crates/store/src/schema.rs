@@ -15,9 +15,6 @@ use crate::errors::{cannot_open, unusable};
 const MIGRATIONS: &[M] = &[
     M::up(include_str!("migrations/1.sql")),
     M::up(include_str!("migrations/2.sql")),
-    M::up(include_str!("migrations/3.sql")),
-    M::up(include_str!("migrations/4.sql")),
-    M::up(include_str!("migrations/5.sql")),
 ];
 const MAX_RETRIES: u32 = 20;
 const RETRY_DELAY: Duration = Duration::from_millis(25);

@@ -86,7 +86,7 @@ fn every_value_of_schema_1_is_kept() {
         .unwrap()
         .check_integrity()
         .unwrap();
-    assert_eq!(version(state.path()), 5);
+    assert_eq!(version(state.path()), 2);
     assert_eq!(values_of_schema_1(state.path()), before);
 }
 
@@ -137,5 +137,5 @@ fn several_may_migrate_at_once() {
             });
         }
     });
-    assert_eq!(version(state.path()), 5);
+    assert_eq!(version(state.path()), 2);
 }

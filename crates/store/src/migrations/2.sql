@@ -6,3 +6,32 @@ ALTER TABLE sandboxes ADD COLUMN stop_reason TEXT;
 ALTER TABLE sandboxes ADD COLUMN owner TEXT;
 
 UPDATE sandboxes SET stop_reason = 'server_stopped';
+
+-- 1 while the run's caller has yet to ask for its answer. Such answers are the last to give up their room.
+ALTER TABLE runs ADD COLUMN unread INTEGER NOT NULL DEFAULT 0;
+-- The id of the token that asked for the run, and the run's profile.
+ALTER TABLE runs ADD COLUMN token TEXT;
+ALTER TABLE runs ADD COLUMN profile TEXT;
+-- A language, `command` or `message`. It and the next three are null unless the run's code is kept.
+ALTER TABLE runs ADD COLUMN code_kind TEXT;
+ALTER TABLE runs ADD COLUMN code_is_cut INTEGER;
+ALTER TABLE runs ADD COLUMN code_arguments TEXT;
+ALTER TABLE runs ADD COLUMN code TEXT;
+ALTER TABLE runs ADD COLUMN code_bytes INTEGER NOT NULL DEFAULT 0;
+
+DROP INDEX runs_by_tenant;
+CREATE INDEX runs_by_tenant ON runs (tenant, unread, ended, bytes, code_bytes);
+-- It has every column that a search or a chart looks at, so that neither reads the results.
+CREATE INDEX runs_by_start ON runs (started, tenant, sandbox, outcome, exit_code, ended);
+
+-- An audit entry can be deleted only while the newest entry records that it is being trimmed.
+DROP TRIGGER audit_is_never_cut;
+CREATE TRIGGER audit_is_never_cut BEFORE DELETE ON audit
+WHEN NOT EXISTS (
+    SELECT 1 FROM audit WHERE seq = (SELECT max(seq) FROM audit)
+    AND event = 'audit_trimmed' AND old.seq <= json_extract(details, '$.through')
+)
+BEGIN SELECT RAISE(ABORT, 'the audit log is append-only'); END;
+CREATE INDEX audit_trims ON audit (seq) WHERE event = 'audit_trimmed';
+-- The two events of every run are left out, so that a run pays nothing for this.
+CREATE INDEX audit_by_event ON audit (event) WHERE event NOT IN ('run_started', 'run_finished');
