@@ -75,6 +75,16 @@ def test_old_entries_are_trimmed_on_the_record_and_heads_keep_their_meaning(own_
     assert printed(box.sh("echo ran")) == "ran"
 
 
+def test_a_retention_that_may_mean_days_or_months_is_refused(own_server):
+    own_server.start("")
+    for unclear in "90", '"365"', '"6M"', '"6 m"':
+        refused = own_server.reload(f"server.audit_retention = {unclear}")
+        assert "no clear unit" in refused.refusal("invalid_request")
+    for typed, meant in ("1 year", "365d"), ("2w", "14d"), ("30min", "30m"), ("None", "36500d"):
+        own_server.reload(f'server.audit_retention = "{typed}"').ok(204)
+        assert own_server.details("config_changed")[-1]["changes"][0]["new"] == meant
+
+
 def test_a_server_whose_start_was_trimmed_keeps_its_workspaces(own_server):
     api = own_server.start('server.audit_retention = "1ms"').client()
     box = api.sandbox()

@@ -137,6 +137,8 @@ fn milliseconds(text: &str) -> Option<f64> {
             "m" | "min" | "mins" | "minute" | "minutes" => 60e3,
             "h" | "hr" | "hrs" | "hour" | "hours" => 3600e3,
             "d" | "day" | "days" => 86400e3,
+            "w" | "week" | "weeks" => 7.0 * 86400e3,
+            "y" | "yr" | "yrs" | "year" | "years" => 365.0 * 86400e3,
             _ => return None,
         };
         total += number * unit_ms;
@@ -348,6 +350,9 @@ mod tests {
                 Ok(HumanDuration(Duration::from_secs(90))),
                 "{text}"
             );
+        }
+        for (text, same) in [("2w", "14d"), ("1 year", "365d")] {
+            assert_eq!(text.parse(), Ok(same.parse::<HumanDuration>().unwrap()));
         }
         for text in ["", "0s", "1m30", "soon", "1:30", "1s!", "99999d"] {
             assert!(text.parse::<HumanDuration>().is_err(), "{text}");

@@ -64,6 +64,7 @@ pub struct ServerSettings {
     /// Wait for the disk before each run.
     pub flush_audit: bool,
     /// How long audit entries are kept.
+    #[serde(deserialize_with = "audit_retention")]
     pub audit_retention: HumanDuration,
     pub shutdown_grace: HumanDuration,
     /// The most instances to keep ready for each tenant, profile and set of limits.
@@ -126,6 +127,23 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
 
 fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
     parse_address(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}
+
+/// Refuses `90` and `6m`. Someone who meant days or months would lose the whole log within minutes.
+fn audit_retention<'de, D: Deserializer<'de>>(deserializer: D) -> Result<HumanDuration, D::Error> {
+    let text = match serde_json::Value::deserialize(deserializer)? {
+        serde_json::Value::String(text) => text,
+        other => other.to_string(),
+    };
+    let amount = text.trim().trim_end_matches(['m', 'M']).trim_end();
+    let is_number = |c: char| c.is_ascii_digit() || "._".contains(c);
+    if amount.chars().all(is_number) {
+        return Err(serde::de::Error::custom(format!(
+            "{} has no clear unit; write it like 90d, 1y or 30min, or `none` to keep every entry",
+            quoted(&text)
+        )));
+    }
+    text.parse().map_err(serde::de::Error::custom)
 }
 
 /// A tenant that the file does not name gets the defaults.
