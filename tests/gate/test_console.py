@@ -6,6 +6,8 @@ from urllib.parse import urlencode
 import pytest
 
 from gate.desk import Desk
+from server.test_memory_budget import SMALL, fill, queued
+from support.host import wait_until
 from support.server import one_user
 
 pytestmark = one_user
@@ -184,3 +186,53 @@ def test_the_audit_page_searches_by_event_id_and_time(server, api):
     assert events(text=other, event="Run Started") == ["Run started"]
     assert events(tenant=api.tenant, event="token_created") == ["Token created"]
     assert events(tenant=api.tenant, until="1h") == events(since="2999-01-01") == []
+
+
+def test_the_audit_page_finds_what_lies_far_apart_in_a_long_log(own_server):
+    own_server.client()
+    own_server.sql("""
+        WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 45000)
+        INSERT INTO audit (time, event, details, hash)
+        SELECT 0, 'network_allowed', json_object('host', iif(i % 300, 'often', 'seldom'), 'port', i), ''
+        FROM n
+    """)
+    session = Session(own_server.start("").admin)
+    first = session.get("audit?text=seldom").content.decode()
+    second = session.get(
+        f"audit?text=seldom&before={re.search('before=([0-9]+)', first)[1]}"
+    ).content.decode()
+    assert [int(port) for port in re.findall(r"seldom:(\d+)", first + second)] == list(range(45000, 0, -300))
+    assert "Older" not in second
+
+
+def test_an_auditor_reads_the_code_of_an_approval_but_not_its_data(desk):
+    data = {"env": {"KEY": "secret-1"}, "stdin": "secret-2", "files": [{"path": "a", "content": "secret-3"}]}
+    _, approval = desk.ask(**data)
+    auditor, approver = Session(desk.server.client(None, "--role", "audit")), Session(desk.approver)
+
+    def secrets(session, page):
+        text = session.get(page).content.decode()
+        assert desk.script in text
+        return len(re.findall(r"secret-\d", text))
+
+    for page in "approvals", f"approvals/{approval}":
+        assert (secrets(auditor, page), secrets(approver, page)) == (0, 3)
+    desk.decide(approval, "deny").ok()
+    assert secrets(auditor, f"approvals/{approval}") == 0
+
+
+def test_a_queued_run_is_shown_as_queued(own_server, scratch):
+    server = own_server.start(SMALL)
+    api, session = server.client(), Session(server.admin)
+    holder = fill(server, api)
+    waiting = api.fresh.start("true")
+    wait_until(lambda: queued(api), "it is in the queue")
+
+    def badges(page):
+        return re.findall(r">(queued|running)</span>", session.get(page).content.decode())
+
+    assert badges("runs") == ["queued", "running"]
+    assert (badges(f"runs/{waiting}"), badges(f"runs/{holder}")) == (["queued"], ["running"])
+    flags = "--url", server.url, "--token-file", scratch.file("token", server.admin.token)
+    table = server.shutfast.call("runs", "list", *flags).output
+    assert re.findall("queued|running", table) == ["queued", "running"]

@@ -160,6 +160,54 @@ def test_a_reload_ends_the_sandboxes_that_lose_something_and_no_others(own_serve
 
 
 @one_user
+def test_a_reload_cancels_the_fresh_runs_that_lose_something_and_no_others(own_server, scratch):
+    read = f'filesystem.read = ["{scratch.folder("data")}"]'
+    changes = {
+        "grant": (read, "", "profile no longer allows"),
+        "withdrawn": ("", None, "profile no longer allows"),
+        "overdue": ("", 'limits.timeout = "300ms"', "lowered its timeout"),
+        "in_time": ('limits.timeout = "1h"', 'limits.timeout = "10m"', None),
+        "unused_pids": ("", "limits.pids = 50", None),
+        "gate": ("", 'gate.deny = ["id"]', None),
+        "wider": ("", read, None),
+    }
+
+    def config(when):
+        kept = {name: change[when] for name, change in changes.items() if change[when] is not None}
+        profiles = (f"[profiles.{name}]\n{keys}" for name, keys in kept.items())
+        return "\n".join([f"tenants.acme.profiles = {list(kept)}", *profiles])
+
+    api = own_server.start(config(0)).client("acme")
+    request = {"open_stdin": True, "limits": {"pids": 50, "memory": "64M"}}
+    runs = {name: api.fresh.start("echo began; cat", profile=name, **request) for name in changes}
+    for run in runs.values():
+        wait_until(lambda run=run: api.get(f"/v1/runs/{run}").ok()["stdout"], "it has begun")
+    own_server.reload(config(1)).ok(204)
+    for name, (_, _, note) in changes.items():
+        if note:
+            result = api.wait(runs[name])
+            assert (result["outcome"], note in notes(result)) == ("cancelled", True), name
+        else:
+            api.post(f"/v1/runs/{runs[name]}/stdin", b"", close="true").ok(204)
+            assert printed(api.wait(runs[name])) == "began"
+
+
+@one_user
+def test_a_lowered_background_timeout_holds_for_the_jobs_in_progress(own_server, sleeper):
+    api = own_server.start("").client()
+    box = api.sandbox()
+    box.python("kept = 42")
+    job = box.start(str(sleeper))
+    sleeper.wait_for(1)
+    own_server.reload('server.background_timeout = "1h"').ok(204)
+    assert api.get(f"/v1/runs/{job}", wait="300ms").ok()["outcome"] == "pending"
+    own_server.reload('server.background_timeout = "1s"').ok(204)
+    assert "lowered its timeout" in notes(api.wait(job))
+    sleeper.wait_for(0)
+    assert printed(box.python("print(kept)")) == "42"
+
+
+@one_user
 def test_a_rule_that_was_lifted_and_put_back_ends_what_it_let_in(own_server, sleeper):
     strict = 'gate.deny = ["nice"]'
     api = own_server.start(strict).client()

@@ -21,17 +21,17 @@ HOLD = "import sys; held = b'x' * ({} << 20); print('held', flush=True); sys.std
 GROW_WHEN_TOLD = "import sys; print('ready', flush=True); input(); " + HOLD
 
 
-def start(runner, code):
-    return runner.submit(code=code, background=True, open_stdin=True).ok(202)["id"]
+def start(runner, code, **fields):
+    return runner.submit(code=code, background=True, open_stdin=True, **fields).ok(202)["id"]
 
 
 def await_output(api, run, word):
     wait_until(lambda: word in api.get(f"/v1/runs/{run}").ok()["stdout"], f"the run prints {word}")
 
 
-def fill(server, api):
+def fill(server, api, **fields):
     """Starts a run that holds the tenant's share until its input is closed."""
-    run = start(api.fresh, HOLD.format(100))
+    run = start(api.fresh, HOLD.format(100), **fields)
     await_output(api, run, "held")
     wait_until(lambda: total(server, "shutfast_memory_used_bytes") > 100 * MIB, "it is counted")
     return run
@@ -112,7 +112,7 @@ def test_queued_runs_hold_no_thread_and_can_be_cancelled(own_server):
 def test_a_queued_run_does_not_outlive_its_policy(own_server):
     server = own_server.start(SMALL)
     api = server.client()
-    holder = fill(server, api)
+    holder = fill(server, api, limits={"pids": 100})
     outdated = api.fresh.start("echo ran")
     server.reload(SMALL + "limits.pids = 100").ok(204)
     kept = api.fresh.start("echo ran")

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use shutfast_api::{Code, Error};
-use shutfast_policy::ApprovalStatus;
+use shutfast_policy::{ApprovalStatus, Role};
 use shutfast_store::{Approval, ApprovalFilter, Store, Token, digest};
 
 use crate::errors::{log_error, log_if_failed};
@@ -113,10 +113,14 @@ impl Approvals {
         Ok(listed)
     }
 
+    /// Only a token that may decide gets the whole request.
     pub fn find(&self, who: &Token, id: &str) -> Result<Approval, Error> {
-        let found = self.store.approval(id, who.oversees())?;
+        let mut found = self.store.approval(id, who.oversees())?;
         if self.void_orphans(std::slice::from_ref(&found))? {
-            return self.store.approval(id, who.oversees());
+            found = self.store.approval(id, who.oversees())?;
+        }
+        if !who.has_role(Role::Approve) {
+            found.keep_only_code();
         }
         Ok(found)
     }

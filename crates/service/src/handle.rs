@@ -1,16 +1,19 @@
 //! A run as other requests see it while it is in progress.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use shutfast_api::{Code, Error, Outcome, Time};
+use shutfast_policy::Limits;
 use shutfast_runtime::RunControl;
 use shutfast_store::{Approval, Token, new_id};
 use tokio::sync::Notify;
 use utoipa::ToSchema;
 
+use crate::profile::Profile;
 use crate::sandbox::Halt;
 
 /// How much of each stream a pending run shows, so that a look costs little however much it has printed.
@@ -22,10 +25,46 @@ pub struct RunHandle {
     pub(crate) control: RunControl,
     /// Present if the run was cancelled because its whole sandbox was being ended.
     halted: Mutex<Option<Halt>>,
-    met_shutdown: AtomicBool,
+    cancel_cause: OnceLock<CancelCause>,
+    /// Present once the run has left the queue.
+    pub(crate) terms: OnceLock<RunTerms>,
     is_queued: AtomicBool,
     on_cancel: Notify,
-    met_operator: AtomicBool,
+}
+
+/// What a run was started under, to be compared with a later config.
+pub(crate) struct RunTerms {
+    pub profile: Arc<Profile>,
+    pub limits: Limits,
+    pub since: Instant,
+}
+
+/// Why a run was cancelled, if not by its own caller or with its sandbox.
+#[derive(Clone, Copy)]
+pub(crate) enum CancelCause {
+    Shutdown,
+    Operator,
+    ProfileNarrowed,
+    TimeoutLowered,
+}
+
+impl CancelCause {
+    pub fn note(self) -> &'static str {
+        match self {
+            Self::Shutdown => {
+                "the run was cancelled because the server is shutting down; check what it did, and send it again when the server is back"
+            }
+            Self::Operator => {
+                "the server's operator cancelled the run; ask them before you send it again"
+            }
+            Self::ProfileNarrowed => {
+                "the run was cancelled because its profile no longer allows all that it was started with; check what it did, and send it again"
+            }
+            Self::TimeoutLowered => {
+                "the run was cancelled because the server's operator lowered its timeout, and it has taken longer than the new one"
+            }
+        }
+    }
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -102,10 +141,10 @@ impl RunHandle {
             summary,
             control: RunControl::default(),
             halted: Mutex::default(),
-            met_shutdown: AtomicBool::new(false),
+            cancel_cause: OnceLock::new(),
+            terms: OnceLock::new(),
             is_queued: AtomicBool::new(false),
             on_cancel: Notify::new(),
-            met_operator: AtomicBool::new(false),
         })
     }
 
@@ -153,25 +192,16 @@ impl RunHandle {
         self.cancel();
     }
 
-    /// Cancels the run because the server is stopping.
-    pub(crate) fn cancel_for_shutdown(&self) {
+    /// Cancels the run for a reason that its result will give, unless it has been cancelled already.
+    pub(crate) fn cancel_for(&self, cause: CancelCause) {
         if !self.is_cancelled() {
-            self.met_shutdown.store(true, Ordering::SeqCst);
+            self.cancel_cause.get_or_init(|| cause);
         }
         self.cancel();
     }
 
-    pub(crate) fn cancel_for_operator(&self) {
-        self.met_operator.store(true, Ordering::SeqCst);
-        self.cancel();
-    }
-
-    pub(crate) fn met_operator(&self) -> bool {
-        self.met_operator.load(Ordering::SeqCst)
-    }
-
-    pub(crate) fn met_shutdown(&self) -> bool {
-        self.met_shutdown.load(Ordering::SeqCst)
+    pub(crate) fn cancel_cause(&self) -> Option<CancelCause> {
+        self.cancel_cause.get().copied()
     }
 
     pub(crate) fn halted(&self) -> Option<Halt> {

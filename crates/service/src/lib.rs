@@ -22,6 +22,7 @@ mod lifecycle;
 mod lifetimes;
 mod network_audit;
 mod one_shot;
+mod outdated_runs;
 mod oversight;
 mod periodic;
 mod placement;

@@ -10,6 +10,7 @@ use shutfast_store::{
 };
 
 use crate::errors::not_found;
+use crate::handle::CancelCause;
 use crate::runs::Lookup;
 use crate::service::Service;
 
@@ -83,7 +84,26 @@ impl<'a> Oversight<'a> {
             };
             self.record_view("runs_listed", actor, &json!({}))?;
         }
-        self.service.store.runs(&filter, limit)
+        let mut page = self.service.store.runs(&filter, limit)?;
+        for record in &mut page.runs {
+            self.mark_if_queued(record);
+        }
+        Ok(page)
+    }
+
+    /// The stored record of one of the runs that it oversees.
+    pub fn stored_run(self, id: &str) -> Result<Option<RunRecord>, Error> {
+        let mut found = self.service.store.run(id, self.who.oversees())?;
+        if let Some(record) = &mut found {
+            self.mark_if_queued(record);
+        }
+        Ok(found)
+    }
+
+    fn mark_if_queued(self, record: &mut RunRecord) {
+        let in_progress = self.service.runs.table.lock();
+        let handle = in_progress.get(&record.id);
+        record.queued = record.ended.is_none() && handle.is_some_and(|run| run.is_queued());
     }
 
     fn record_view(
@@ -121,7 +141,7 @@ impl<'a> Oversight<'a> {
             }
             _ => None,
         };
-        let record = match (store.run(id, self.who.oversees())?, &approval) {
+        let record = match (self.stored_run(id)?, &approval) {
             (Some(record), _) => record,
             (None, Some(waiting)) if !waiting.settled => record_of_waiting_run(waiting),
             (None, _) => return Err(not_found("run")),
@@ -149,7 +169,7 @@ impl<'a> Oversight<'a> {
         let state = self.service.runs.find(&owner, id);
         // The run may have ended since its record was read.
         if record.ended.is_none()
-            && let Some(latest) = store.run(id, Some(&owner.tenant))?
+            && let Some(latest) = self.stored_run(id)?
         {
             record = latest;
         }
@@ -173,7 +193,7 @@ impl<'a> Oversight<'a> {
         if self.who.oversees().is_none()
             && let Some(run) = self.service.runs.running(&owner, id)
         {
-            run.cancel_for_operator();
+            run.cancel_for(CancelCause::Operator);
         }
         self.service.runs.cancel(&owner, id)?;
         let details = json!({ "run": id, "sandbox": record.sandbox });
@@ -218,6 +238,7 @@ fn record_of_waiting_run(approval: &Approval) -> RunRecord {
         ended: None,
         outcome: None,
         exit_code: None,
+        queued: false,
         preview: None,
     }
 }

@@ -9,6 +9,7 @@ use shutfast_store::Store;
 
 use crate::errors::{log_error, log_if_failed};
 use crate::one_shot::OneShotInstances;
+use crate::outdated_runs::cancel_outdated_runs;
 use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
 use crate::sweep::sweep;
@@ -61,6 +62,9 @@ impl PeriodicWork {
         PeriodicTask::for_sandboxes(|work| work.sandboxes.expire()),
         PeriodicTask::for_sandboxes(|work| work.sandboxes.stop_idle()),
         PeriodicTask::every(SHORT_INTERVAL, |work| work.one_shot.expire()),
+        PeriodicTask::every(SHORT_INTERVAL, |work| {
+            cancel_outdated_runs(&work.sandboxes.runs, &work.settings);
+        }),
         PeriodicTask::for_sandboxes(Self::recheck_grants),
         PeriodicTask::every(LONG_INTERVAL, Self::expire_results),
         PeriodicTask::every(LONG_INTERVAL, Self::trim_audit),

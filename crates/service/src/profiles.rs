@@ -12,6 +12,7 @@ use shutfast_store::{Actor, Store, Token};
 
 use crate::approvals::Approvals;
 use crate::errors::log_if_failed;
+use crate::outdated_runs::cancel_outdated_runs;
 use crate::profile::ProfileInfo;
 use crate::sandboxes::Sandboxes;
 use crate::settings::{CurrentSettings, RuntimeInfo, VerifiedSettings};
@@ -68,6 +69,7 @@ impl Profiles {
             profile.close();
         }
         log_if_failed(self.approvals.void_outdated());
+        cancel_outdated_runs(&self.sandboxes.runs, &self.settings);
         self.sandboxes.stop_outdated();
         log_if_failed(self.warn_of_overlooked_tenants());
         tracing::info!("reloaded");

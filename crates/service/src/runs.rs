@@ -1,6 +1,7 @@
 //! A tenant's run: gate, record, verify, run, record.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use shutfast_api::{Error, Outcome, RunResult};
 use shutfast_backends::capabilities_for;
@@ -10,7 +11,7 @@ use shutfast_store::{Approval, Store, StoredAnswer, Token};
 
 use crate::approvals::Approvals;
 use crate::errors::{log_if_failed, not_found};
-use crate::handle::{PendingRun, RunHandle, RunSummary};
+use crate::handle::{PendingRun, RunHandle, RunSummary, RunTerms};
 use crate::one_shot::OneShotInstances;
 use crate::placement::Placement;
 use crate::queue::RunQueue;
@@ -161,6 +162,11 @@ impl Runs {
         if sandbox.is_none() {
             placement.check_still_allowed(&self.settings.get(), &handle.who.tenant)?;
         }
+        handle.terms.get_or_init(|| RunTerms {
+            profile: placement.profile.clone(),
+            limits: placement.limits,
+            since: Instant::now(),
+        });
         let input = placement.input;
         match placement.sandbox {
             Some(sandbox) => {
@@ -190,13 +196,10 @@ impl Runs {
                 return Err(error);
             }
         };
-        if result.outcome == Outcome::Cancelled && handle.met_shutdown() {
-            let note = "the run was cancelled because the server is shutting down; check what it did, and send it again when the server is back";
-            result.notes.insert(0, note.into());
-        }
-        if result.outcome == Outcome::Cancelled && handle.met_operator() {
-            let note = "the server's operator cancelled the run; ask them before you send it again";
-            result.notes.insert(0, note.into());
+        if result.outcome == Outcome::Cancelled
+            && let Some(cause) = handle.cancel_cause()
+        {
+            result.notes.insert(0, cause.note().into());
         }
         let answer = match self.store.finish_run(&result, actor) {
             Ok(answer) => answer,

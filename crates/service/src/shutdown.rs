@@ -7,7 +7,7 @@ use shutfast_api::Error;
 use shutfast_store::{Actor, StopReason};
 
 use crate::errors::log_if_failed;
-use crate::handle::RunHandle;
+use crate::handle::{CancelCause, RunHandle};
 use crate::service::Service;
 use crate::stops::PendingStop;
 
@@ -46,7 +46,7 @@ impl Service {
         let deadline = Instant::now() + timeout;
         while self.quotas.has_work_in_progress() && Instant::now() < deadline {
             for run in self.runs.table.matching(should_cancel) {
-                run.cancel_for_shutdown();
+                run.cancel_for(CancelCause::Shutdown);
             }
             std::thread::sleep(DRAIN_POLL_INTERVAL);
         }

@@ -132,6 +132,7 @@ fn list(arguments: &RunSearchArguments) -> Result<(), Error> {
 fn outcome(run: &Value) -> String {
     match run["outcome"].as_str() {
         None if run["approval"]["status"] == "pending" => "waiting for approval".into(),
+        None if run["queued"] == true => "queued".into(),
         None => "running".into(),
         Some("exited") => format!("exit {}", run["exit_code"]),
         Some(other) => other.into(),

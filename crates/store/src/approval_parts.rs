@@ -8,8 +8,17 @@ use crate::approvals::Approval;
 
 /// These fields have their place beside the request, or do not bear on what it does.
 const SHOWN_ELSEWHERE: [&str; 5] = ["language", "source", "profile", "limits", "stream"];
+/// The fields that say what runs. The others often hold secrets.
+const CODE_FIELDS: [&str; 5] = ["command", "code", "message", "language", "args"];
 
 impl Approval {
+    /// Removes the request's input, variables and files, for a reader who does not decide it.
+    pub fn keep_only_code(&mut self) {
+        if let Some(Value::Object(request)) = &mut self.request {
+            request.retain(|field, _| CODE_FIELDS.contains(&field.as_str()));
+        }
+    }
+
     /// Each command that a rule asks about, with why. The commands are raw.
     pub fn concerns(&self) -> impl Iterator<Item = (&str, &str)> {
         let asked = items(&self.question.findings)

@@ -1,5 +1,7 @@
 //! Searches the audit log for a person, newest first.
 
+use std::ops::Range;
+
 use rusqlite::{Connection, named_params};
 use shutfast_api::{Error, Time};
 
@@ -11,6 +13,8 @@ use crate::rows::lossy_text;
 /// The events that the index `audit_by_event` leaves out, and its condition.
 const COMMON_EVENTS: [&str; 2] = ["run_started", "run_finished"];
 const IS_INDEXED: &str = "event NOT IN ('run_started', 'run_finished')";
+/// The log has no bound, so it is searched in parts. Other searches and the checkpoints go in between.
+const MAX_SEARCHED_AT_ONCE: i64 = 20_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct AuditSearch {
@@ -25,12 +29,9 @@ pub struct AuditSearch {
 }
 
 /// The `seq` from which entries are no older than `time`. They are appended in the order of their times.
-fn first_seq_since(connection: &Connection, time: Time) -> QueryResult<i64> {
-    let mut low = 0;
-    let mut high: i64 =
-        connection.query_row("SELECT ifnull(max(seq), 0) + 1 FROM audit", [], |row| {
-            row.get(0)
-        })?;
+fn first_seq_since(connection: &Connection, time: Time, among: Range<i64>) -> QueryResult<i64> {
+    let mut low = among.start;
+    let mut high = among.end;
     let mut time_from =
         connection.prepare_cached("SELECT time FROM audit WHERE seq >= ? ORDER BY seq LIMIT 1")?;
     while low < high {
@@ -44,15 +45,29 @@ fn first_seq_since(connection: &Connection, time: Time) -> QueryResult<i64> {
     Ok(low)
 }
 
-fn matching_seqs(reader: &Connection, search: &AuditSearch, limit: u32) -> QueryResult<Vec<i64>> {
-    let first = match search.since {
-        Some(since) => first_seq_since(reader, since)?,
-        None => 0,
-    };
-    let mut end = search.before.unwrap_or(i64::MAX);
-    if let Some(until) = search.until {
-        end = end.min(first_seq_since(reader, until)?);
+/// The numbers of the newest part of the log that is below `before` and within the search's times.
+fn next_part(reader: &Connection, search: &AuditSearch, before: i64) -> QueryResult<Range<i64>> {
+    let sql = "SELECT ifnull(max(seq) + 1, 0) FROM audit WHERE seq < ?";
+    let mut seqs = 0..reader.query_row(sql, [before], |row| row.get(0))?;
+    if let Some(since) = search.since {
+        seqs.start = first_seq_since(reader, since, seqs.clone())?;
     }
+    if let Some(until) = search.until {
+        seqs.end = first_seq_since(reader, until, seqs.clone())?;
+    }
+    seqs.start = seqs
+        .start
+        .max(seqs.end.saturating_sub(MAX_SEARCHED_AT_ONCE));
+    Ok(seqs)
+}
+
+/// The newest `limit` of the entries in `seqs` that match.
+fn matching_seqs(
+    reader: &Connection,
+    search: &AuditSearch,
+    seqs: Range<i64>,
+    limit: u32,
+) -> QueryResult<Vec<i64>> {
     let event = match search.event.as_deref() {
         None => ":event IS NULL".into(),
         Some(event) if COMMON_EVENTS.contains(&event) => "event = :event".into(),
@@ -64,18 +79,29 @@ fn matching_seqs(reader: &Connection, search: &AuditSearch, limit: u32) -> Query
          AND (:text IS NULL OR token = :text OR instr(details, :text)) ORDER BY seq DESC LIMIT :limit"
     ))?;
     let values = named_params! {
-        ":first": first, ":end": end, ":event": search.event, ":tenant": search.tenant,
+        ":first": seqs.start, ":end": seqs.end, ":event": search.event, ":tenant": search.tenant,
         ":text": search.text, ":limit": limit,
     };
-    let seqs = query.query_map(values, |row| row.get(0))?;
-    Ok(seqs.collect::<Result<_, _>>()?)
+    let matches = query.query_map(values, |row| row.get(0))?;
+    Ok(matches.collect::<Result<_, _>>()?)
 }
 
 impl Store {
     /// Up to `limit` of the entries that match, newest first.
     pub fn search_audit(&self, search: &AuditSearch, limit: u32) -> Result<Vec<AuditEntry>, Error> {
+        let mut before = search.before.unwrap_or(i64::MAX);
+        let mut found = Vec::new();
+        while found.len() < limit as usize {
+            let part = self.read(|reader| next_part(reader, search, before))?;
+            if part.is_empty() {
+                break;
+            }
+            before = part.start;
+            let wanted = limit - found.len() as u32;
+            found.extend(self.search(|reader| matching_seqs(reader, search, part, wanted))?);
+        }
         let mut entries = Vec::new();
-        for seq in self.search(|reader| matching_seqs(reader, search, limit))? {
+        for seq in found {
             let only_that_one = AuditFilter {
                 after: seq + 1,
                 limit: 1,

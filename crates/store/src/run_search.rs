@@ -69,6 +69,8 @@ pub struct RunRecord {
     /// The outcome of its result, or the code of its error. Null until it ends.
     pub outcome: Option<String>,
     pub exit_code: Option<i32>,
+    /// It is waiting for memory or a CPU.
+    pub queued: bool,
     /// The start of its code on one line, if that is kept.
     pub preview: Option<String>,
 }
@@ -117,6 +119,8 @@ impl RunRecord {
             ended: optional_time_column(row, "ended")?,
             outcome: row.get("outcome")?,
             exit_code: row.get("exit_code")?,
+            // The queue is not stored, so the service fills this in.
+            queued: false,
             preview: code_start.as_deref().map(preview),
         })
     }

@@ -221,7 +221,7 @@ fn controls(approval: &Approval, user: &ConsoleUser) -> Markup {
         @if approval.request.is_none() {
             p { a href=(address) { "This request is large. Open it to read it and decide." } }
         } @else if !user.who.has_role(Role::Approve) {
-            p.quiet { "Your token can read this, but not decide it." }
+            p.quiet { "Your token can read this code, but not decide it, or see any input, variables or files that came with it." }
         } @else {
             form.decide method="post" action=(address) {
                 // Enter presses a form's first button, and does nothing if that is disabled.

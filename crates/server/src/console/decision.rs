@@ -47,8 +47,7 @@ pub(super) fn outcome(approval: &Approval, user: &ConsoleUser) -> Result<(Markup
     if approval.status != ApprovalStatus::Approved {
         return Ok((html! { span.quiet { "nothing ran" } }, true));
     }
-    let store = user.app.service.store();
-    Ok(match store.run(&approval.run, Some(&approval.tenant)) {
+    Ok(match user.oversight().stored_run(&approval.run) {
         Ok(Some(run)) if user.who.may_read(Role::Run) => (
             html! { a href={ "/console/runs/" (run.id) } { (show::outcome(&run)) } },
             run.ended.is_some(),

@@ -67,6 +67,7 @@ pub(super) fn badge(tone: &str, label: impl std::fmt::Display) -> Markup {
 
 pub(super) fn outcome(run: &RunRecord) -> Markup {
     match (run.outcome.as_deref(), run.exit_code) {
+        (None, _) if run.queued => badge("warn", "queued"),
         (None, _) => badge("busy", "running"),
         (Some("exited"), Some(0)) => badge("good", "exit 0"),
         (Some("exited"), Some(code)) => badge("bad", format_args!("exit {code}")),
