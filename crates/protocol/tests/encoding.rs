@@ -177,6 +177,7 @@ fn error_codes_are_unchanged() {
         "isolation_unavailable",
         "audit_unavailable",
         "shutting_down",
+        "server_busy",
         "sandbox_lost",
         "internal",
     ];
