@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -193,3 +194,28 @@ def test_with_no_settings_runs_that_allocate_take_turns_in_the_servers_cgroup(sm
     with ThreadPoolExecutor(6) as threads:
         results = list(threads.map(api.fresh.python, [code] * 6))
     assert [printed(result) for result in results] == ["held"] * 6
+
+
+@one_user
+def test_with_no_settings_another_programs_memory_ends_no_sandbox_until_it_grows(small_cgroup, own_server):
+    server = own_server.start()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-S", "-c", "input(); " + HOLD.format(350)], **pipes) as other:
+        small_cgroup()
+        api = server.client()
+        level = "kept = b'x' * (125 << 20); print('level', flush=True); input(); "
+        run = start(api.fresh, level + GROW_WHEN_TOLD.format(32))
+        await_output(api, run, "level")
+        wait_until(lambda: total(server, "shutfast_memory_used_bytes") > 125 * MIB, "it is counted")
+        print(file=other.stdin, flush=True)
+        assert other.stdout.readline() == "held\n"
+
+        def is_past_the_budget():
+            return total(server, "shutfast_memory_budget_bytes") < total(server, "shutfast_memory_used_bytes")
+
+        wait_until(is_past_the_budget, "the other program has taken the margin")
+        api.post(f"/v1/runs/{run}/stdin", b"\n").ok(204)
+        await_output(api, run, "ready")
+        assert total(server, "shutfast_evictions_total") == 0
+        api.post(f"/v1/runs/{run}/stdin", b"\n").ok(204)
+        assert "ran out of memory" in api.get(f"/v1/runs/{run}", wait="30s").refusal("sandbox_lost")

@@ -37,6 +37,8 @@ pub struct MemorySupply {
     pub total: u64,
     /// What could still be had without swapping. It includes the caches that the kernel can drop.
     pub available: u64,
+    /// It is 0 inside a cgroup with a limit, which may not be allowed to swap.
+    pub free_swap: u64,
 }
 
 pub struct MachineMemory {
@@ -74,6 +76,7 @@ impl MachineMemory {
             let held: u64 = files.held.iter().map(value).sum();
             supply.total = supply.total.min(limit);
             supply.available = supply.available.min(limit.saturating_sub(held));
+            supply.free_swap = 0;
         }
         Ok(supply)
     }
@@ -84,6 +87,7 @@ fn of_host() -> io::Result<MemorySupply> {
     Ok(MemorySupply {
         total: kilobytes(&text, "MemTotal:"),
         available: kilobytes(&text, "MemAvailable:"),
+        free_swap: kilobytes(&text, "SwapFree:"),
     })
 }
 

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use shutfast_backends::DemandSample;
 
+/// Most runs end sooner than this, and until then a run is taken to be busy and growing.
+const FIRST_SAMPLE_DELAY: Duration = Duration::from_millis(20);
 /// Samples are this close just after a change, and grow apart while nothing changes.
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(8);
 const MAX_SAMPLE_INTERVAL: Duration = Duration::from_millis(200);
@@ -68,7 +70,9 @@ impl DemandHistory {
     pub fn note_process_start(&mut self) {
         self.changed_at = Instant::now();
         self.bytes_at_change = self.demand.memory_bytes;
-        self.next_sample = Some(self.changed_at + MIN_SAMPLE_INTERVAL);
+        // A stream of short runs must not put off the sample that a long one is due.
+        let first = self.changed_at + FIRST_SAMPLE_DELAY;
+        self.next_sample = Some(self.next_sample().map_or(first, |due| due.min(first)));
         self.last_busy_threads = self.last_busy_threads.max(1);
         self.demand.busy_threads = self.demand.busy_threads.max(1);
         self.demand.may_grow = true;
@@ -108,6 +112,11 @@ impl DemandHistory {
         };
         let least = (began.elapsed() * SAMPLE_COST_RATIO).min(MAX_SAMPLE_INTERVAL);
         self.next_sample = Some(Instant::now() + interval.max(least));
+    }
+
+    /// Makes the next sample due at once.
+    pub fn hasten(&mut self) {
+        self.next_sample = Some(Instant::now());
     }
 
     /// Keeps the last figures, after a sample has failed.

@@ -25,6 +25,14 @@ impl DemandGauge {
         (is_alive && !history.is_evicted).then_some(history.demand)
     }
 
+    /// Asks for new figures, and does not wait for them.
+    pub fn refresh(&self) {
+        if let Some(link) = self.0.upgrade() {
+            link.demand.lock().hasten();
+            link.wake_monitor();
+        }
+    }
+
     /// Starts to end the instance, to get its memory back. Its runs are told why.
     pub fn evict(&self) {
         if let Some(link) = self.0.upgrade() {

@@ -72,6 +72,8 @@ struct TenantLedger {
 
 pub(crate) struct LoadLedger {
     pub budget: u64,
+    /// The use above which a sandbox is ended. It is at least the budget.
+    pub ceiling: u64,
     cpu_halves: u64,
     tenants: HashMap<String, TenantLedger>,
 }
@@ -146,6 +148,7 @@ impl LoadLedger {
     pub fn new(budget: u64, cpus: usize) -> Self {
         Self {
             budget,
+            ceiling: budget,
             cpu_halves: cpus as u64 * ONE_CPU,
             tenants: HashMap::new(),
         }
@@ -192,6 +195,19 @@ impl LoadLedger {
         });
     }
 
+    /// Has each sandbox that has a run measured again at once.
+    pub fn refresh_gauges(&self) {
+        let holders = self
+            .tenants
+            .values()
+            .flat_map(|ledger| ledger.holders.values());
+        for holder in holders.filter(|holder| !holder.claims.is_empty()) {
+            if let Some(gauge) = &holder.gauge {
+                gauge.refresh();
+            }
+        }
+    }
+
     pub fn totals(&self) -> LedgerTotals {
         let mut sum = LedgerTotals::default();
         for ledger in self.tenants.values() {
@@ -236,7 +252,7 @@ impl LoadLedger {
         let wanted = own + claim.reservation(self.budget);
         let holds_more = |other: &TenantLedger| other.totals.used_bytes > wanted;
         own <= self.budget / LIGHT_PARTS
-            && self.totals().charged_bytes <= self.budget
+            && self.totals().charged_bytes <= self.ceiling
             && self.tenants.values().any(holds_more)
     }
 

@@ -16,7 +16,7 @@ use shutfast_runtime::{Instance, Observer};
 use shutfast_store::{Actor, Store};
 use tokio::sync::oneshot;
 
-use crate::budget::memory_budget;
+use crate::budget::{MemoryCeiling, margin, memory_budget};
 use crate::errors::{log_if_failed, shutting_down};
 use crate::handle::RunHandle;
 use crate::ledger::{Eviction, LoadLedger, Pace, RunClaim};
@@ -29,6 +29,8 @@ const ACTIVE_INTERVAL: Duration = Duration::from_millis(25);
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
 /// With less room than this, the figures are read as often as while runs wait.
 const TIGHT_ROOM_BYTES: u64 = 1 << 30;
+/// A smaller fall in the machine's available memory is noise.
+const MIN_FALL_BYTES: u64 = 1 << 20;
 /// A low guess at how fast the kernel frees an ended sandbox's memory. Until it has, no other is ended in its place.
 const FREED_BYTES_PER_MS: u64 = 4 << 20;
 
@@ -85,6 +87,7 @@ impl RunQueue {
             store: Arc::downgrade(&store),
             machine,
             supply,
+            ceiling: MemoryCeiling::new(cpus.get()),
             freeing_bytes: 0,
             last_look: Instant::now(),
         };
@@ -221,6 +224,7 @@ struct QueueWatcher {
     store: Weak<Store>,
     machine: MachineMemory,
     supply: MemorySupply,
+    ceiling: MemoryCeiling,
     /// What evicted sandboxes may still hold.
     freeing_bytes: u64,
     last_look: Instant,
@@ -239,6 +243,7 @@ impl QueueWatcher {
         let configured = settings.config.server.memory_budget;
         let timeout = settings.config.server.queue_timeout;
         drop(settings);
+        let available_before = self.supply.available;
         // This fails only while descriptors have run out, when no sandbox can be built either.
         if let Ok(supply) = self.machine.read() {
             self.supply = supply;
@@ -252,13 +257,18 @@ impl QueueWatcher {
         let QueueState { ledger, lines, .. } = &mut *state;
         ledger.recount();
         let used = ledger.totals().used_bytes + self.freeing_bytes;
-        ledger.budget = memory_budget(configured, self.supply, used);
+        ledger.ceiling = self.ceiling.update(configured, self.supply, used);
         let mut evictions = Vec::new();
-        while ledger.totals().used_bytes > ledger.budget
+        while ledger.totals().used_bytes > ledger.ceiling
             && let Some(eviction) = ledger.evict_largest()
         {
             self.freeing_bytes += eviction.bytes;
             evictions.push(eviction);
+        }
+        let available = self.supply.available;
+        if available < margin(self.supply) && available + MIN_FALL_BYTES < available_before {
+            // The next look must know whether it is the sandboxes that are taking the rest.
+            ledger.refresh_gauges();
         }
         // What is about to be free is not given away yet.
         ledger.budget = memory_budget(configured, self.supply, ledger.totals().used_bytes);
