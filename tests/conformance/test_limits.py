@@ -70,6 +70,20 @@ def test_pages_shared_after_a_fork_count_once(box):
     assert printed(box.python(source, "--memory", "192M")) == "6"
 
 
+def test_forks_that_copy_their_shared_pages_after_a_rest_are_stopped(box):
+    source = """
+        import os, time
+        held = bytearray(b"x") * (48 << 20)
+        for _ in range(3):
+            if os.fork() == 0:
+                time.sleep(0.5)
+                held[::4096] = bytes(len(held) // 4096)
+                break
+        time.sleep(15)
+    """
+    assert box.python(source, "--memory", "128M")["outcome"] == "out_of_memory"
+
+
 def test_address_space_that_is_never_touched_is_free(box):
     source = (
         "import mmap, time; held = mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE); time.sleep(0.3); print('ok')"

@@ -35,6 +35,10 @@ pub struct Layout {
 /// An instance from outside. Dropping it ends everything in the instance and waits for that.
 pub trait InstanceHandle: Send {
     fn check_limits(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus>;
+    /// False if the kernel holds every limit that a program could pass in its first moments.
+    fn needs_early_check(&self) -> bool {
+        true
+    }
     /// The bytes in use when last measured, where the disk limit is supervised.
     fn disk_used(&self) -> Option<u64> {
         None

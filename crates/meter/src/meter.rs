@@ -8,7 +8,10 @@ use rustix::fs::StatVfs;
 
 use crate::cpu_demand::{CpuDemand, DemandSampler};
 use crate::cpu_time;
-use crate::memory::{IpcTables, KernelMemory, ProportionalCount, SocketScope};
+use crate::memory::{
+    CountInputs, IpcTables, KernelMemory, LastCount, ProportionalCount, SocketScope,
+    host_anonymous_bytes,
+};
 use crate::process_table::ProcessTable;
 use crate::workloads::{TracedInstance, Workloads};
 
@@ -26,6 +29,7 @@ pub struct Meter {
     root: Option<OwnedFd>,
     kernel: KernelMemory,
     count: Option<ProportionalCount>,
+    last_count: LastCount,
     demand: DemandSampler,
 }
 
@@ -46,6 +50,7 @@ impl Meter {
             root: Some(root),
             kernel: KernelMemory::new(network, ipc),
             count: None,
+            last_count: LastCount::default(),
             demand: DemandSampler::default(),
         }
     }
@@ -63,6 +68,7 @@ impl Meter {
             root: None,
             kernel: KernelMemory::new(network, None),
             count: None,
+            last_count: LastCount::default(),
             demand: DemandSampler::default(),
         }
     }
@@ -79,6 +85,7 @@ impl Meter {
             root: None,
             kernel: KernelMemory::new(SocketScope::Private(None), None),
             count: None,
+            last_count: LastCount::default(),
             demand: DemandSampler::default(),
         })
     }
@@ -98,6 +105,18 @@ impl Meter {
         let resident: u64 = sizes.values().map(|size| size.private + size.shared).sum();
         if let Some(room) = limit.checked_sub(stored + resident) {
             return Ok(Some(room));
+        }
+        if unfinished.is_none() {
+            let inputs = CountInputs::read(&self.workloads, &sizes)?;
+            let host_bytes = host_anonymous_bytes()?;
+            if let Some(bound) = self
+                .last_count
+                .upper_bound(&inputs, host_bytes, Instant::now())
+                && let Some(room) = limit.checked_sub(bound.total(stored))
+            {
+                return Ok(Some(room));
+            }
+            self.last_count = LastCount::begin(inputs, host_bytes);
         }
         let count = unfinished.unwrap_or_else(|| ProportionalCount::new(sizes.clone()));
         if stored + count.lower_bound(&sizes) > limit || count.has_timed_out() {
@@ -124,8 +143,12 @@ impl Meter {
             if counted_one {
                 continue;
             }
-            let room = limit.checked_sub(count.total(stored));
-            if room.is_some() || count.is_recount {
+            let room = limit.checked_sub(count.counted.total(stored));
+            if count.is_recount {
+                return Ok(room);
+            }
+            if room.is_some() {
+                self.last_count.finish(count.counted, Instant::now());
                 return Ok(room);
             }
             // A fork or an exit in mid-count counts pages twice, so a second count must confirm an excess.

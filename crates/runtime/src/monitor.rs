@@ -92,8 +92,8 @@ impl Monitor {
             let next_deadline = self.enforce_deadlines()?;
             if next_deadline.is_some() {
                 self.check_within(match self.next_check {
-                    None => FIRST_CHECK_DELAY,
-                    Some(_) => BUSY_CHECK_INTERVAL,
+                    None if self.handle.needs_early_check() => FIRST_CHECK_DELAY,
+                    _ => BUSY_CHECK_INTERVAL,
                 });
             }
             let next_look = earliest(self.next_check, self.follow_demand()?);

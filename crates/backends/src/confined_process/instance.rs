@@ -136,6 +136,12 @@ impl InstanceHandle for MeteredInstance {
         Ok(memory.or(disk).or(self.check_cpu_share(check_reason)?))
     }
 
+    fn needs_early_check(&self) -> bool {
+        matches!(self.memory_mechanism, Some(LimitMechanism::Supervisor))
+            || self.disk.is_some()
+            || self.grants.is_some()
+    }
+
     fn disk_used(&self) -> Option<u64> {
         let private = self.disk.as_ref().map(|disk| disk.used);
         let granted = self.grants.as_ref().and_then(GrantMeter::shared_use);

@@ -3,6 +3,7 @@
 mod buffers;
 mod ipc;
 mod kernel;
+mod last_count;
 mod proportional;
 mod shared_mappings;
 mod sockets;
@@ -10,5 +11,6 @@ mod sockets;
 pub use buffers::SocketScope;
 pub use ipc::IpcTables;
 pub(crate) use kernel::KernelMemory;
+pub(crate) use last_count::{CountInputs, LastCount, host_anonymous_bytes};
 pub(crate) use proportional::ProportionalCount;
 pub use sockets::SocketTable;

@@ -20,14 +20,27 @@ const STARVED_COUNT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A count that has taken this long may be short of CPU time.
 const SLOW_COUNT: Duration = Duration::from_millis(100);
 
+/// The processes' memory, with each page counted once.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct CountedBytes {
+    pub private: u64,
+    pub shared: u64,
+}
+
+impl CountedBytes {
+    /// Mapped files and segments are both in `stored` and in the processes' shared memory.
+    pub fn total(self, stored: u64) -> u64 {
+        self.private + self.shared.max(stored)
+    }
+}
+
 /// A count in progress.
 pub(crate) struct ProportionalCount {
     began: Instant,
     cpu_time_at_start: Duration,
     at_start: HashMap<i32, ProcessMemory>,
     uncounted: Vec<ProcessMemory>,
-    private: u64,
-    shared: u64,
+    pub counted: CountedBytes,
     pub is_recount: bool,
 }
 
@@ -39,8 +52,7 @@ impl ProportionalCount {
             cpu_time_at_start: own_cpu_time(),
             at_start,
             uncounted,
-            private: 0,
-            shared: 0,
+            counted: CountedBytes::default(),
             is_recount: false,
         }
     }
@@ -81,22 +93,17 @@ impl ProportionalCount {
         match workloads.as_their_user(|| workloads.read(&size.folder, "smaps_rollup")) {
             Ok(totals) => {
                 let bytes = |key| kilobytes(&totals, key);
-                self.private += bytes("Pss_Anon:") + bytes("SwapPss:") + size.page_tables;
-                self.shared += bytes("Pss_Shmem:");
+                self.counted.private += bytes("Pss_Anon:") + bytes("SwapPss:") + size.page_tables;
+                self.counted.shared += bytes("Pss_Shmem:");
             }
             // An undumpable process is taken at its plain size.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                self.private += size.private;
-                self.shared += size.shared;
+                self.counted.private += size.private;
+                self.counted.shared += size.shared;
             }
             Err(error) => return Err(error),
         }
         Ok(true)
-    }
-
-    /// The result. Mapped files and segments are both in `stored` and in the processes' shared memory.
-    pub fn total(&self, stored: u64) -> u64 {
-        self.private + self.shared.max(stored)
     }
 
     /// Begins a second count.

@@ -139,7 +139,11 @@ fn mapped_sizes(
     Ok(sizes)
 }
 
-fn faulted_bytes(proc: BorrowedFd, guest: i32, workloads: &[&ProcessMemory]) -> io::Result<u64> {
+pub(super) fn faulted_bytes(
+    proc: BorrowedFd,
+    guest: i32,
+    workloads: &[&ProcessMemory],
+) -> io::Result<u64> {
     let mut faults = 0;
     for pid in workloads.iter().map(|process| process.pid).chain([guest]) {
         let stat = gone_is_empty(procfs::read_at(proc, format!("{pid}/stat")))?;
