@@ -1,6 +1,7 @@
 """SandboxFusion's `/run_code`, called as verl calls it: with no header, once for each test case."""
 
 import base64
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,3 +113,16 @@ def test_load_past_every_quota_queues_and_is_never_429(own_server, sleeper):
     server.reload(quotas + 'server.queue_timeout = "200ms"').ok(204)
     api.fresh.start(f"exec {sleeper}")
     assert run_code(api, "").ok(504)["status"] == "SandboxError"
+
+
+def test_a_run_that_cannot_end_before_verl_hangs_up_is_answered_with_504(own_server, sleeper):
+    api = own_server.start("tenants.trainer.concurrent_runs = 1").client("trainer")
+    blocker = api.fresh.start("exec sleep 60")
+    with ThreadPoolExecutor(1) as threads:
+        limits = {"compile_timeout": 0.001, "run_timeout": 3}
+        reply = threads.submit(run_code, api, f"exec {sleeper}", language="bash", **limits)
+        # The answer is due after 11 seconds. If the run has not even started by then, it is the same.
+        time.sleep(10.3)
+        api.cancel(blocker)
+        assert reply.result().ok(504)["status"] == "SandboxError"
+    sleeper.wait_for(0)

@@ -21,19 +21,19 @@ const MAX_REPEATS: usize = 2;
 pub(crate) struct Pacer {
     app: Arc<App>,
     who: Token,
-    /// A run that is still waiting at this time is given up.
-    start_by: Option<Instant>,
+    /// The caller must be told by this time to send its request again, or else it gives up.
+    answer_by: Option<Instant>,
     last_was_short: AtomicBool,
     /// The starved runs that did not time out again with a CPU of their own.
     false_timeouts: AtomicUsize,
 }
 
 impl Pacer {
-    pub fn new(app: Arc<App>, who: Token, start_by: Option<Instant>) -> Self {
+    pub fn new(app: Arc<App>, who: Token, answer_by: Option<Instant>) -> Self {
         Self {
             app,
             who,
-            start_by,
+            answer_by,
             last_was_short: AtomicBool::new(false),
             false_timeouts: AtomicUsize::new(0),
         }
@@ -46,7 +46,7 @@ impl Pacer {
             return Ok(permit);
         }
         let longest = Instant::now() + service.server_settings().queue_timeout.0;
-        let deadline = self.start_by.map_or(longest, |by| by.min(longest));
+        let deadline = self.answer_by.map_or(longest, |by| by.min(longest));
         match timeout_at(deadline, service.quotas().wait_for_work(&self.who)).await {
             Ok(begun) => begun,
             Err(_) => service.quotas().begin_work(&self.who),
@@ -77,7 +77,12 @@ impl Pacer {
             return Ok(outcome);
         }
         request.pace = Pace::Reserved;
-        for _ in 0..MAX_REPEATS {
+        let try_time = Duration::from_millis(first.result.duration_ms);
+        for repeats in 0..MAX_REPEATS {
+            let would_be_late = |answer_by| Instant::now() + try_time > answer_by;
+            if repeats > 0 && self.answer_by.is_some_and(would_be_late) {
+                break;
+            }
             let permit = self.wait_for_quota().await?;
             outcome = self.run_in(None, request.clone(), permit).await?;
             match &outcome {
@@ -102,18 +107,28 @@ impl Pacer {
         request.paced = Some(true);
         let run = RunHandle::new(self.who.clone(), sandbox, false)?;
         let mut outcome = pin!(self.app.hold_run(run.clone(), request, Some(permit)));
-        let Some(start_by) = self.start_by else {
+        let Some(answer_by) = self.answer_by else {
             return outcome.await;
         };
-        match timeout_at(start_by, &mut outcome).await {
+        match timeout_at(answer_by, &mut outcome).await {
             Ok(outcome) => outcome,
             Err(_) if run.is_queued() => Err(Error::new(
                 Code::ServerBusy,
                 "nothing ran: the server had no free CPU or memory for it in time",
                 "send it again, or send fewer at once",
             )),
+            Err(_) if self.default_profile_has_no_effects() => Err(Error::new(
+                Code::ServerBusy,
+                "the run waited so long for its turn that it could not end in time, so it was cancelled",
+                "send it again, or send fewer at once",
+            )),
             Err(_) => outcome.await,
         }
+    }
+
+    fn default_profile_has_no_effects(&self) -> bool {
+        let offered = self.app.service.profiles().runtime_info(&self.who);
+        offered.enforcement.as_ref().is_some_and(has_no_effects)
     }
 
     fn pace(&self) -> Pace {

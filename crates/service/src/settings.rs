@@ -39,7 +39,7 @@ pub struct RuntimeInfo {
     pub quotas: Tenant,
     default_profile: Option<String>,
     /// For a run in a fresh sandbox, under the default profile.
-    enforcement: Option<Enforcement>,
+    pub enforcement: Option<Enforcement>,
     pub profiles: BTreeMap<String, ProfileInfo>,
 }
 
