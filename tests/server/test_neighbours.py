@@ -76,6 +76,7 @@ def test_processes_and_files_are_within_reach_at_the_task_limit(own_server, back
     store_files(box)
     box.python("import os; os.mkdir('started')\n" + FILL_TASKS, stateful=False)
     wait_until(lambda: box.put("new", b"").status == 429, "no process can start")
+    assert "its limit is 12" in notes(box.run(command=["true"]))
     check_files_are_within_reach(box)
     processes = box.processes()
     assert [Path(process["command"][0]).name[:6] for process in processes] == ["python"] * 12

@@ -6,7 +6,7 @@ use std::io;
 use rustix::io::Errno;
 use rustix::process::Signal;
 use shutfast_api::text::quoted;
-use shutfast_api::{BlockedHost, Outcome, PolicyOption, TimeoutCause, policy_advice};
+use shutfast_api::{BlockedHost, Guarantee, Outcome, PolicyOption, TimeoutCause, policy_advice};
 use shutfast_policy::Limits;
 use shutfast_protocol::ExitStatus;
 
@@ -195,6 +195,11 @@ fn not_started(run: &NoteContext, error: io::Error) -> String {
         Some(Errno::ACCESS) => format!(
             "{name} cannot be run: {error}; make it executable, or {}",
             command_forms::give_file(&program)
+        ),
+        Some(Errno::AGAIN) if run.view.holds(Guarantee::Pids) => format!(
+            "{name} could not start, because the sandbox has no room for another process; \
+             its limit is {}, so end some that earlier runs left behind",
+            run.limits.pids
         ),
         Some(Errno::NOEXEC) => format!(
             "{name} cannot be run: {error}; give it a `#!` line, or {}",
