@@ -32,7 +32,7 @@ class BatchState:
         self.errors: list[BaseException] = []
         self.stopped = threading.Event()
         self.mode = InterruptibleMode()
-        self._server = server
+        self.server = server
         self._threads: set[threading.Thread] = set()
         self._lock = threading.Lock()
 
@@ -77,10 +77,10 @@ class BatchState:
     @contextmanager
     def live_server(self) -> Iterator[Server]:
         """Replaces a private server that has died."""
-        server = self._server
+        server = self.server
         if server.private and server.private.has_ended():
             server = Server(server.options, is_direct=server.is_direct)
-            self._server = server
+            self.server = server
         try:
             yield server
         except ServerUnavailableError:

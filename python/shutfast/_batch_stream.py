@@ -29,6 +29,7 @@ QUOTA_RETRY_DELAYS = (0.05, 0.2, 1, 2, 5, 10)
 
 
 def run_streamed(batch: BatchState, concurrency: int) -> None:
+    can_resume = _can_resume(batch.server)
     max_runs = _MAX_RUNS
     while batch.waiting and not batch.stopped.is_set():
         unanswered: dict[int, Job] = {}
@@ -45,12 +46,24 @@ def run_streamed(batch: BatchState, concurrency: int) -> None:
                 # No server could be started, and the next job tries again.
                 unanswered = {0: job} if (job := batch.take()) else {}
             lost = list(unanswered.values())
-            if isinstance(error, ServerUnavailableError):
-                # Only these can have started. They may have had effects, so none of them is sent again.
+            if isinstance(error, ServerUnavailableError) and can_resume:
+                # These were in progress, and one of them may be the cause, so none is sent again.
                 batch.waiting.extendleft(reversed(lost[concurrency:]))
                 del lost[concurrency:]
             for job in lost:
                 batch.finish(job, error)
+
+
+def _can_resume(server: Server) -> bool:
+    """Whether the runs behind the first `concurrency` unanswered ones may be sent again after a loss.
+
+    A private server's socket loses no answer, so those have not started. A network can lose any number.
+    """
+    if server.private:
+        return True
+    report = server.profile()["enforcement"]
+    grants = report["grants"]
+    return report["isolation"] == "full" and not (report["waived"] or grants["write"] or grants.get("hosts"))
 
 
 def _take_runs(batch: BatchState, server: Server, max_runs: int, taken: dict[int, Job]) -> list[bytes]:

@@ -386,3 +386,20 @@ def test_no_connection_is_left_for_the_garbage_collector(either, program):
         gc.collect()
     """)
     assert printed == "ended\nended\n"
+
+
+@pytest.mark.parametrize(("writable", "sent"), [([], [3, 1, 1]), (["/data"], [3])])
+def test_a_batch_sends_no_run_with_effects_again_when_its_answers_are_lost(mock, monkeypatch, writable, sent):
+    report = {"isolation": "full", "waived": [], "grants": {"write": writable}}
+    runtime = {"default_profile": "default", "profiles": {"default": {"enforcement": report, "limits": {}}}}
+    sizes = []
+
+    def lose_the_answers(handler):
+        sizes.append(len(json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))["runs"]))
+        handler.hang_up()
+
+    monkeypatch.setattr(Handler, "do_GET", lambda handler: handler.answer(runtime))
+    monkeypatch.setattr(Handler, "do_POST", lose_the_answers)
+    results = shutfast.run_batch(["pass"] * 3, concurrency=1)
+    assert [type(result) for result in results] == [ServerUnavailableError] * 3
+    assert sizes == sent
