@@ -13,6 +13,7 @@ def server_of(binary, public_folder, venv_python) -> Iterator:
     """Its default profile preloads. `plain` has a template with no preload, and `cold` has none."""
     config = f"""
         python = {{ interpreter = "{venv_python}", preload = ["pandas", "numpy.random", "multiprocessing"] }}
+        server.template_lifetime = "1h"
         profiles.plain.python.preload = []
         profiles.cold.python = {{ preload = [], warm = false }}
         tenants.both.profiles = ["default", "plain", "cold"]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -60,7 +61,40 @@ PROGRAMS = {
         for cpu in sorted(os.sched_getaffinity(0))[:2]:
             os.sched_setaffinity(0, [cpu]); print(ctypes.CDLL(None).sched_getcpu() == cpu)
     """,
-    "recursion": "def depth(n): return n and 1 + depth(n - 1)\nprint(depth(995))",
+    "recursion": """
+        import sys, threading
+        def depth():
+            try: return 1 + depth()
+            except RecursionError: return 0
+        print(sys.getrecursionlimit(), depth())
+        sys.setrecursionlimit(2000)
+        print(depth())
+        thread = threading.Thread(target=lambda: print(depth()))
+        thread.start(), thread.join()
+        sys.setrecursionlimit(2 ** 31 - 1)
+        unclosed = open(1, "w", closefd=False); unclosed.write("never flushed")
+    """,
+    "broken-hook": "import sys\nsys.excepthook = lambda *_: [][print(sys.exc_info()) or 0]\n1 / 0",
+    "last-error": "import atexit, sys; atexit.register(lambda: print(sys.last_value)); 1 / 0",
+    "disabled": """
+        import builtins, os
+        os._exit = os.kill = builtins.getattr = builtins.type = None
+        raise SystemExit(3)
+    """,
+    "dead-proxy": """
+        import weakref
+        proxy, unclosed = weakref.proxy(set()), open(1, "w", closefd=False)
+        unclosed.write("never flushed")
+    """,
+    "daemon": """
+        import threading, time
+        class Slow:
+            def __del__(self, sleep=time.sleep): sleep(0.05)
+        def spin():
+            while going: time.sleep(0.001)
+        slow, going = Slow(), True
+        threading.Thread(target=spin, daemon=True).start()
+    """,
     "stack": "import sys, json; sys.setrecursionlimit(9999); print(len(json.loads('[' * 1400 + ']' * 1400)))",
     "parent": "import os; print(os.getppid(), os.getsid(0) == os.getpid())",
 }
@@ -83,15 +117,23 @@ def test_a_warm_run_does_what_a_cold_one_does(api, name):
         assert warm["enforcement"]["guarantees"] == cold["enforcement"]["guarantees"]
 
 
+COULD_TELL = {
+    "stack": "import traceback; traceback.print_stack()",
+    "tracing": "import sys; sys.settrace(lambda frame, *_: print(frame.f_code.co_name))",
+    "loaded": "import sys; assert 'heapq' not in sys.modules",
+    "banned": "import sys; sys.meta_path.clear(); import heapq",
+    "submodule": "import collections; collections.abc.Mapping",
+    "nul": "print(1)\0",
+}
+
+
 @one_user
-@pytest.mark.parametrize(
-    "code",
-    ["import traceback; traceback.print_stack()", "import sys; print(sys.getrecursionlimit())"],
-    ids=["stack", "limit"],
-)
-def test_with_no_preload_code_that_could_tell_gets_a_new_python(api, code):
-    plain, cold = (api.fresh.python(code, profile=profile) for profile in ("plain", "cold"))
-    assert (outcome(plain), plain["enforcement"]["warm"]) == (outcome(cold), False)
+@pytest.mark.parametrize("name", COULD_TELL)
+def test_with_no_preload_code_that_could_tell_gets_a_new_python(api, name):
+    as_file = {"command": ["python3", "a.py"], "files": [{"path": "a.py", "content": COULD_TELL[name]}]}
+    for fields in {"code": COULD_TELL[name]}, as_file:
+        plain, cold = (api.fresh.run(**fields, profile=profile) for profile in ("plain", "cold"))
+        assert (outcome(plain), plain["enforcement"]["warm"]) == (outcome(cold), False)
 
 
 @one_user
@@ -131,6 +173,8 @@ def test_what_only_a_real_start_can_do_gets_one(api):
     assert (printed(hidden), hidden["enforcement"]["warm"]) == ("mine", False)
     seeded = api.fresh.python("import sys; print(sys.flags.hash_randomization)", env={"PYTHONHASHSEED": "0"})
     assert (printed(seeded), seeded["enforcement"]["warm"]) == ("0", False)
+    for code, is_warm in ("\npass", True), ("\n  pass", False):
+        assert api.fresh.run(command=["python3", "-c", code])["enforcement"]["warm"] == is_warm
 
 
 def test_a_persistent_sandbox_forks_its_interpreter_and_its_scripts(api):
@@ -183,7 +227,7 @@ def test_a_template_that_dies_is_replaced(own_server):
     os.kill(template, signal.SIGKILL)
     for _ in range(8):
         assert printed(api.fresh.python("print(1)")) == "1"
-    assert api.fresh.python("")["enforcement"]["warm"]
+    wait_until(lambda: api.fresh.python("")["enforcement"]["warm"], "Python is forked again")
     assert printed(box.python("print(kept)")) == "1"
     left = descendants(own_server.process.pid)
     own_server.stop(signal.SIGKILL)
@@ -208,13 +252,62 @@ def test_a_template_in_use_is_replaced_with_one_that_has_another_seed(own_server
 def test_a_package_that_is_installed_meanwhile_is_found(own_server, scratch):
     venv = scratch.path / "venv"
     subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", venv], check=True)
-    api = own_server.start(f'python.interpreter = "{venv}/bin/python"\nserver.pool = 0').client()
+    api = own_server.start(f'python.interpreter = "{venv}/bin/python"').client()
     code = "import sys; print(hasattr(sys, 'installed'))"
     assert printed(api.fresh.python(code)) == "False"
+    wait_until(lambda: api.fresh.python(code)["pooled"], "the pool is in use")
+    wait_until(lambda: len(own_server.first_processes()) > 0, "a sandbox waits")
     [packages] = venv.glob("lib/*/site-packages")
     (packages / "new.pth").write_text("import sys; sys.installed = True\n")
-    result = api.fresh.python(code)
-    assert (printed(result), result["enforcement"]["warm"]) == ("True", True)
+    assert printed(api.fresh.python(code)) == "True"
+    wait_until(lambda: api.fresh.python(code)["enforcement"]["warm"], "Python is forked again")
+
+
+def serving_preloaded(own_server, scratch, source):
+    module = scratch.file("lib/module.py", textwrap.dedent(source))
+    config = f"""
+        filesystem.read = ["{module.parent}"]
+        env.PYTHONPATH = "{module.parent}"
+        python.preload = ["module"]
+        server.pool = 0
+    """
+    return own_server.start(config).client()
+
+
+@one_user
+def test_a_template_that_dies_while_it_forks_leaves_no_sandbox(own_server, scratch):
+    flag = scratch.folder("lib/flags") / "wait"
+    source = f"""
+        import os, time
+        def wait():
+            while os.path.exists("{flag}"): time.sleep(0.01)
+        os.register_at_fork(before=wait)
+    """
+    api = serving_preloaded(own_server, scratch, source)
+    [template] = own_server.children_named("python")
+    flag.touch()
+    with ThreadPoolExecutor() as threads:
+        run = threads.submit(api.fresh.python, "print(1)")
+        wait_until(lambda: set(descendants(template)) - {template}, "the template has begun to fork")
+        os.kill(template, signal.SIGKILL)
+        flag.unlink()
+        assert printed(run.result()) == "1"
+    wait_until(lambda: not own_server.first_processes(), "the sandbox has ended")
+
+
+@one_user
+def test_a_template_whose_forks_fail_is_logged_once(own_server, scratch):
+    flag = scratch.folder("lib/flags") / "fail"
+    source = f"""
+        import os
+        os.register_at_fork(after_in_child=lambda: os.path.exists("{flag}") and os._exit(1))
+    """
+    api = serving_preloaded(own_server, scratch, source)
+    flag.touch()
+    for _ in range(3):
+        result = api.fresh.python("print(1)")
+        assert (printed(result), result["enforcement"]["warm"]) == ("1", False)
+    assert sum("forked Python" in line["message"] for line in own_server.log()) == 1
 
 
 @one_user

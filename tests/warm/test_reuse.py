@@ -1,5 +1,6 @@
 """What a resident launcher keeps or hands on carries nothing from one run to the next."""
 
+import ctypes
 import os
 import signal
 import textwrap
@@ -11,8 +12,10 @@ from support.command import ending, printed
 from support.files import unique
 from support.host import is_alive, memory_of, wait_until
 from support.needs import need
-from support.server import one_user
+from support.server import USERS, one_user
 
+LIBC = ctypes.CDLL(None)
+PR_CAPBSET_DROP, CAP_SETFCAP = 24, 31
 # SO_NETNS_COOKIE, which the kernel never gives to a second namespace.
 NAME_NETWORK = "import socket; print(socket.socket(socket.AF_UNIX).getsockopt(1, 71, 8).hex())\n"
 TRACES = {
@@ -131,3 +134,16 @@ def test_a_launcher_that_dies_is_replaced(api, own_server, name):
     left = own_server.children_named("")
     own_server.stop(signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, left)), "all has ended with the server")
+
+
+@pytest.mark.parametrize("user", USERS[:1], ids=str)
+def test_a_root_that_cannot_start_a_launcher_does_without_and_says_why(own_server):
+    need(own_server.shutfast.user.uid == 0, "root")
+    own_server.shutfast = own_server.shutfast.under(lambda: LIBC.prctl(PR_CAPBSET_DROP, CAP_SETFCAP, 0, 0, 0))
+    api = own_server.start("").client()
+    for _ in range(3):
+        assert printed(api.fresh.python("print(1)")) == "1"
+    assert sum("without a launcher" in line["message"] for line in own_server.log()) == 1
+    assert "CAP_SETFCAP" in own_server.shutfast.refusal(
+        "--preload", "decimal", "--", "python3", "-c", "", code="isolation_unavailable"
+    )

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 use shutfast_protocol::wire;
 use shutfast_sys::process::{self, Child, DetachedMain, fork_detached};
-use shutfast_sys::{errno_of, is_ready, procfs};
+use shutfast_sys::{errno_of, is_ready, procfs, signals};
 
 use crate::error::{SetupContext, namespaces_denied};
 use crate::handshake::{FdName, NamedFds};
@@ -46,7 +46,9 @@ pub const fn resident_entry_point(main: DetachedMain) -> EntryPoint {
 /// The server's handle on a resident launcher. Drop it only after every process that it started.
 pub struct Resident {
     launcher: Child,
-    channel: Mutex<UnixStream>,
+    channel: UnixStream,
+    /// This is held from an order until its answer.
+    order_lock: Mutex<()>,
     /// The inodes of its user and PID namespaces, which no sandbox may share.
     pub(crate) namespaces: [u64; 2],
     _pause: PauseProcess,
@@ -97,8 +99,7 @@ impl Resident {
         let (launcher, _) = receive_child(&channel).flatten().map_err(denied)?;
         let path = format!("/proc/{}", launcher.id().as_raw_pid());
         let folder = procfs::open(path, OFlags::PATH).context("find the launcher in /proc")?;
-        identity::map_unchanged(folder.as_fd())
-            .map_err(|error| namespaces_denied("map the sandbox's user", error))?;
+        identity::map_unchanged(folder.as_fd()).map_err(mapping_denied)?;
         let inode = |name| {
             let found = rustix::fs::statat(&folder, name, rustix::fs::AtFlags::empty());
             Ok(found.context("identify the launcher's namespaces")?.st_ino)
@@ -106,18 +107,15 @@ impl Resident {
         Ok(Self {
             namespaces: [inode("ns/user")?, inode("ns/pid")?],
             launcher,
-            channel: channel.into(),
+            channel,
+            order_lock: Mutex::default(),
             _pause: pause,
         })
     }
 
-    /// It sends nothing unasked, so a readable channel means that it has ended.
     pub fn is_alive(&self) -> bool {
-        let has_ended = |channel: &UnixStream| is_ready(channel, PollFlags::IN, Duration::ZERO);
-        match self.channel.try_lock() {
-            Ok(channel) => has_ended(&channel).is_ok_and(|has_ended| !has_ended),
-            Err(_) => !self.channel.is_poisoned(),
-        }
+        let hung_up = is_ready(&self.channel, PollFlags::RDHUP, Duration::ZERO);
+        matches!(hung_up, Ok(false)) && !self.order_lock.is_poisoned()
     }
 
     /// Starts a process, in the cgroup v2 folder `cgroup` if one is given. Its ids are mapped on return.
@@ -141,8 +139,9 @@ impl Resident {
         );
         let (names, fds): (Vec<_>, Vec<_>) = named.into_iter().unzip();
 
-        let line = self.channel.lock().map_err(|_| io::ErrorKind::BrokenPipe)?;
-        let answered = wire::send(&line, &(order, names), &fds).and_then(|()| receive_child(&line));
+        let _guard = self.order_lock.lock().or(Err(io::ErrorKind::BrokenPipe))?;
+        let line = &self.channel;
+        let answered = wire::send(line, &(order, names), &fds).and_then(|()| receive_child(line));
         if answered.is_err() {
             // A late answer would be taken for that of the next order.
             self.launcher.kill()?;
@@ -155,6 +154,14 @@ impl Resident {
             network,
         })
     }
+}
+
+fn mapping_denied(error: io::Error) -> Error {
+    let mut refusal = namespaces_denied("map the launcher's user", error);
+    if rustix::process::geteuid().is_root() {
+        refusal.remedy = "give root CAP_SETFCAP, which mapping uid 0 needs".into();
+    }
+    refusal
 }
 
 /// The outer error is a failure to hear the answer, and the inner one a failure to fork.
@@ -205,6 +212,8 @@ fn fork_and_serve(channel: &UnixStream, entries: &[EntryPoint]) -> io::Result<()
 }
 
 fn wait_for_hang_up(mut lifeline: UnixStream, detached: io::Result<()>) -> i32 {
+    // It inherits the child of a template that dies. As a zombie, that would keep a sandbox from ending.
+    signals::leave_no_zombies();
     let named = detached.and_then(|()| Ok(rustix::thread::set_name(c"shutfast-pause")?));
     let waited = named.and_then(|()| lifeline.read_to_end(&mut Vec::new()));
     i32::from(waited.is_err())

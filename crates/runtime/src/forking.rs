@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use shutfast_api::{Error, Language};
 use shutfast_backends::{Backends, Preload, SandboxSpec, Template, capabilities_for};
 use shutfast_policy::Policy;
-use shutfast_protocol::Streams;
+use shutfast_protocol::{FileOp, Streams};
 use shutfast_toolchain::{Toolchain, recipe};
 
-use crate::request::{ProcessOptions, Work};
+use crate::request::{ProcessOptions, RunData, Work};
 use crate::tools::base_environment;
 use crate::{packages, protection};
 
@@ -17,9 +17,11 @@ use crate::{packages, protection};
 const READ_AT_START: &str = "PYTHON* LD_* LC_* LANG LANGUAGE TZ HOME PATH XDG_* MALLOC_* GLIBC_* OMP_* OPENBLAS_* GOTO_* \
                              MKL_* NPY_* NUMPY_* NUMEXPR_* PANDAS_* MPL* MATPLOTLIBRC";
 
-/// Code with one of these words may look at its call stack or its process, where a fork is not like a new Python.
+/// Code with one of these words may look at its call stack, its process or its imports, where a fork is not like a
+/// new Python.
 const SEES_A_DIFFERENCE: &str = "/proc psutil inspect _getframe f_back print_stack format_stack extract_stack walk_stack \
-                                 stack_info stacklevel getrecursionlimit faulthandler pdb breakpoint SO_SNDBUF SO_RCVBUF";
+                                 stack_info stacklevel settrace setprofile faulthandler pdb breakpoint SO_SNDBUF SO_RCVBUF \
+                                 sys.modules sys.path.insert meta_path addaudithook collections.abc.";
 
 fn is_read_at_start(name: &str) -> bool {
     let mut patterns = READ_AT_START.split_whitespace();
@@ -41,13 +43,27 @@ pub fn wants_template(policy: &Policy) -> bool {
     policy.warm != Some(false) && (suits_default || !policy.preload.is_empty())
 }
 
-fn looks_at_its_process(work: &Work) -> bool {
-    let source = match work {
-        Work::Code { source, .. } => source,
-        Work::Command(argv) => argv.get(2).map_or(&[][..], |code| code.as_encoded_bytes()),
-    };
+/// Whoever names modules to preload has chosen a fork, with its differences.
+fn could_see_a_difference(source: &[u8], policy: &Policy) -> bool {
     let mut words = SEES_A_DIFFERENCE.split_whitespace();
-    words.any(|word| memchr::memmem::find(source, word.as_bytes()).is_some())
+    policy.preload.is_empty()
+        && words.any(|word| memchr::memmem::find(source, word.as_bytes()).is_some())
+}
+
+/// The code, or what follows `python3 -c`.
+fn inline_source(work: &Work) -> &[u8] {
+    match work {
+        Work::Code { source, .. } => source,
+        Work::Command(argv) => argv.get(2).map_or(&[], |code| code.as_encoded_bytes()),
+    }
+}
+
+/// Whether the Python files that come with a run would behave in a fork as in a new Python process.
+pub fn files_suit_a_fork(data: &RunData, policy: &Policy) -> bool {
+    !data.files.iter().any(|(operation, content)| {
+        matches!(operation, FileOp::Write { path, .. } if path.as_encoded_bytes().ends_with(b".py"))
+            && could_see_a_difference(content, policy)
+    })
 }
 
 /// Whether a fork of the template would behave as a new Python process does.
@@ -65,7 +81,7 @@ pub fn may_fork(work: &Work, options: &ProcessOptions, policy: &Policy) -> bool 
     };
     is_plain_python
         && wants_template(policy)
-        && !(policy.preload.is_empty() && looks_at_its_process(work))
+        && !could_see_a_difference(inline_source(work), policy)
         && !matches!(options.streams, Streams::Terminal { .. })
         && !options.env.iter().any(|(name, _)| is_read_at_start(name))
 }

@@ -49,7 +49,7 @@ pub use control::RunControl;
 pub use demand::Demand;
 pub use denials::{CalledPaths, explain_file_error, paths_of};
 pub use exit::{InstanceLoss, InstanceLossCause, ProcessExit, StopReason, lost};
-pub use forking::{start_template, wants_template};
+pub use forking::{files_suit_a_fork, start_template, wants_template};
 pub use gauge::DemandGauge;
 pub use instance::{Instance, SealedReport};
 pub use line_ends::with_line_feeds;

@@ -55,6 +55,7 @@ mod transitions;
 mod turns;
 mod views;
 mod waiting;
+mod warm_starts;
 mod widening;
 
 pub use activity::{ActivityCounts, ServerActivity, WatchedRun, WatchedSandbox};

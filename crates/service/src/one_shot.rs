@@ -7,7 +7,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use shutfast_api::{Error, Outcome, RunResult};
 use shutfast_backends::{Backends, capabilities_of};
-use shutfast_runtime::{Instance, Observer, PoolKey, RunData, RunPlan, run};
+use shutfast_runtime::{Instance, Observer, PoolKey, RunData, RunPlan, files_suit_a_fork, run};
 use shutfast_store::Store;
 
 use crate::handle::RunHandle;
@@ -40,13 +40,14 @@ impl OneShotInstances {
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Error> {
         let tenant = &handle.who.tenant;
-        let with_fork = profile.has_templates() && plan.may_fork();
+        let with_fork =
+            profile.has_templates() && plan.may_fork() && files_suit_a_fork(&input, &plan.policy);
         let key = PoolKey::new(tenant, plan.policy.limits, with_fork);
         let pooled = profile.take_pooled(&key);
         plan.is_pooled = pooled.is_some();
         let instance = match pooled {
             Some(instance) => instance,
-            None => profile.open_one_shot(&self.backends, &key, &plan.policy)?,
+            None => profile.open_one_shot(&self.backends, &key, &plan.policy)?.0,
         };
         self.sandboxes.check_tenancy(&instance.enforcement)?;
         record_network(&self.store, &instance, tenant, "run", handle.id());

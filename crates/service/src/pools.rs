@@ -2,14 +2,17 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use shutfast_backends::Template;
 use shutfast_runtime::Instance;
 
 pub(crate) struct PooledInstance {
     pub instance: Arc<Instance>,
     /// As they were just before the instance was built.
     pub grants: GrantIds,
+    /// The one whose fork waits in the instance, if any does.
+    pub template: Option<Weak<Template>>,
 }
 
 /// The device and inode of each granted path, or `None` for one that cannot be found. An instance holds the
@@ -28,8 +31,13 @@ impl GrantIds {
 }
 
 impl PooledInstance {
-    /// Whether the instance holds today's grants, still answers, and hides every secret in them.
+    /// Whether the instance holds today's grants and packages, still answers, and hides every secret in them.
     pub fn is_fit(&self, current: &GrantIds) -> bool {
-        self.grants == *current && self.instance.answers() && self.instance.hides_every_secret()
+        let is_current =
+            |template: &Weak<Template>| template.upgrade().is_some_and(|it| it.is_current());
+        self.template.as_ref().is_none_or(is_current)
+            && self.grants == *current
+            && self.instance.answers()
+            && self.instance.hides_every_secret()
     }
 }

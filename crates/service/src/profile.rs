@@ -1,30 +1,24 @@
 //! A profile that has been verified, and the instances that are made from it.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use serde::Serialize;
 use shutfast_api::{BackendName, Code, Enforcement, Error, Language};
-use shutfast_backends::{
-    Backends, ResidentLauncher, SandboxSpec, Template, capabilities_for, capabilities_of,
-};
+use shutfast_backends::{Backends, SandboxSpec, Template, capabilities_for};
 use shutfast_gate::Gate;
 use shutfast_policy::{GateSettings, Limits, Policy, Verdict};
 use shutfast_protocol::Lifetime;
-use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools, lost, wants_template};
+use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools};
 use shutfast_store::new_id;
 use utoipa::ToSchema;
 
 use crate::descriptors::DescriptorShares;
 use crate::launches::ProfileLaunches;
 use crate::pools::{GrantIds, PooledInstance};
-use crate::residents::Residents;
 use crate::state_folder::StateFolder;
-
-const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
-/// A template that has imports to do again is kept for longer.
-const PRELOADED_IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+use crate::warm_starts::WarmStarts;
 
 /// A trial has a share of the CPUs like any tenant's, so that its report says what holds theirs.
 const TRIAL_TENANT: &str = "";
@@ -41,10 +35,7 @@ pub(crate) struct Profile {
     writable: Vec<PathBuf>,
     pub launches: ProfileLaunches,
     pub pools: Arc<InstancePool<PooledInstance>>,
-    /// Present if the profile's back end is `native`.
-    launchers: Option<Residents<ResidentLauncher>>,
-    /// Present if Python may also start from a template.
-    templates: Option<Residents<Template>>,
+    warm_starts: WarmStarts,
 }
 
 /// What held a trial of the profile.
@@ -81,7 +72,7 @@ impl Profile {
     }
 
     pub fn has_templates(&self) -> bool {
-        self.templates.is_some()
+        self.warm_starts.has_templates()
     }
 
     /// The profile's policy with other limits.
@@ -110,7 +101,7 @@ impl Profile {
             .for_tenant(tenant, policy, Lifetime::Persistent, || {
                 // Waiting forks would double the memory of an idle sandbox, and a launcher's end would be its end too.
                 if !self.policy.preload.is_empty()
-                    && let Some(instance) =
+                    && let Some((instance, _)) =
                         self.open_warm(backends, tenant, spec, Lifetime::Persistent)
                 {
                     return Ok(instance);
@@ -119,56 +110,38 @@ impl Profile {
             })
     }
 
-    /// Opens an instance for one run.
+    /// Opens an instance for one run. If a fork waits in it, its template is returned too.
     pub fn open_one_shot(
         &self,
         backends: &Backends,
         key: &PoolKey,
         policy: &Policy,
-    ) -> Result<Arc<Instance>, Error> {
+    ) -> Result<(Arc<Instance>, Option<Weak<Template>>), Error> {
         let tenant = &key.tenant;
         let spec = self.spec(tenant, policy, None);
-        self.launches
+        let mut forked_from = None;
+        let instance = self
+            .launches
             .for_tenant(tenant, policy, Lifetime::OneShot, || {
                 if key.with_fork
-                    && let Some(instance) =
+                    && let Some((instance, template)) =
                         self.open_warm(backends, tenant, spec, Lifetime::OneShot)
                 {
+                    forked_from = Some(Arc::downgrade(&template));
                     return Ok(instance);
                 }
-                self.open_through_launcher(backends, tenant, spec)
-            })
+                let opened = self
+                    .warm_starts
+                    .open_through_launcher(backends, tenant, spec);
+                opened.map_or_else(|| open_cold(backends, spec), Ok)
+            })?;
+        Ok((instance, forked_from))
     }
 
     /// Opens an instance that will run nothing, to learn whether that can be done.
     pub fn open_trial(&self, backends: &Backends) -> Result<Arc<Instance>, Error> {
         let opened = open_cold(backends, self.spec(TRIAL_TENANT, &self.policy, None));
         self.launches.note(opened, true)
-    }
-
-    /// Opens an instance through the tenant's resident launcher, or else as the command line would.
-    fn open_through_launcher(
-        &self,
-        backends: &Backends,
-        tenant: &str,
-        spec: SandboxSpec,
-    ) -> Result<Arc<Instance>, Error> {
-        let start = || backends.start_launcher();
-        let Some(launcher) = self
-            .launchers
-            .as_ref()
-            .and_then(|all| all.of(tenant, start))
-        else {
-            return open_cold(backends, spec);
-        };
-        let through_launcher = SandboxSpec {
-            launcher: Some(&launcher),
-            ..spec
-        };
-        match open_cold(backends, through_launcher) {
-            Err(_) if !launcher.is_alive() => open_cold(backends, spec),
-            opened => opened,
-        }
     }
 
     fn spec<'a>(
@@ -194,18 +167,14 @@ impl Profile {
         tenant: &str,
         spec: SandboxSpec,
         lifetime: Lifetime,
-    ) -> Option<Arc<Instance>> {
+    ) -> Option<(Arc<Instance>, Arc<Template>)> {
         // Numerical libraries in the template have counted the profile's CPUs.
         if spec.policy.limits.cpus != self.policy.limits.cpus {
             return None;
         }
-        let templates = self.templates.as_ref()?;
-        let template = templates.of(tenant, || self.start_template(backends))?;
-        let warm = Some((&*template, lifetime));
-        // After a failure that instance is gone, and a cold one is verified from nothing.
-        Instance::open(backends, SandboxSpec { warm, ..spec })
-            .inspect_err(|error| tracing::warn!(tenant, "a run starts cold: {}", error.reason()))
-            .ok()
+        let start = || self.start_template(backends);
+        self.warm_starts
+            .open_with_fork(backends, tenant, spec, lifetime, start)
     }
 
     fn start_template(&self, backends: &Backends) -> Result<Template, Error> {
@@ -216,36 +185,13 @@ impl Profile {
     /// Ends what the profile keeps ready, and returns when its pooled instances are gone.
     pub fn close(&self) {
         self.pools.close();
-        if let Some(launchers) = &self.launchers {
-            launchers.clear();
-        }
-        if let Some(templates) = &self.templates {
-            templates.clear();
-        }
+        self.warm_starts.close();
     }
 
-    /// Ends the launchers and templates that are idle, and replaces those that have served for `lifetime`.
     pub fn renew_residents(self: &Arc<Self>, backends: &Arc<Backends>, lifetime: Duration) {
-        if let Some(launchers) = &self.launchers {
-            for tenant in launchers.expire(lifetime) {
-                launchers.replace(&tenant, || backends.start_launcher());
-            }
-        }
-        let Some(templates) = &self.templates else {
-            return;
-        };
-        for tenant in templates.expire(lifetime) {
-            let (profile, backends, name) = (self.clone(), backends.clone(), tenant.clone());
-            // Imports can take minutes.
-            let renewal = std::thread::Builder::new().spawn(move || {
-                if let Some(templates) = &profile.templates {
-                    templates.replace(&name, || profile.start_template(&backends));
-                }
-            });
-            if let Err(error) = renewal {
-                templates.replace(&tenant, || Err(lost(error)));
-            }
-        }
+        let (profile, shared) = (self.clone(), backends.clone());
+        let start = move || profile.start_template(&shared);
+        self.warm_starts.renew(backends, lifetime, start);
     }
 
     fn identify_grants(&self) -> GrantIds {
@@ -270,8 +216,13 @@ impl Profile {
         let backends = backends.clone();
         self.pools.refill(key, max_ready, move |key| {
             let grants = profile.identify_grants();
-            let instance = profile.open_one_shot(&backends, key, &profile.with(key.limits))?;
-            Ok(PooledInstance { instance, grants })
+            let (instance, template) =
+                profile.open_one_shot(&backends, key, &profile.with(key.limits))?;
+            Ok(PooledInstance {
+                instance,
+                grants,
+                template,
+            })
         });
     }
 
@@ -303,30 +254,8 @@ impl Profile {
         };
         let enforcement = trial(None, None)?;
 
-        let is_native = capabilities_of(enforcement.backend).preload;
-        let preloads = !policy.preload.is_empty() && wants_template(policy);
-        let mut templates = None;
-        let mut template = None;
-        if is_native && preloads {
-            let began = Instant::now();
-            let started = Arc::new(start_template(backends, &tools, spec, writable)?);
-            let kept = Residents::new("template", PRELOADED_IDLE_TIMEOUT, Template::is_current);
-            kept.offer(started.clone(), began.elapsed());
-            templates = Some(kept);
-            template = Some(started);
-        } else if preloads {
-            tracing::warn!(
-                profile = name,
-                "runs start cold: only the `native` back end can preload"
-            );
-        } else if is_native && wants_template(policy) {
-            templates = Some(Residents::new(
-                "template",
-                IDLE_TIMEOUT,
-                Template::is_current,
-            ));
-        }
-        let launchers = || Residents::new("launcher", IDLE_TIMEOUT, ResidentLauncher::is_alive);
+        let start = || start_template(backends, &tools, spec, writable);
+        let (warm_starts, template) = WarmStarts::new(name, policy, enforcement.backend, start)?;
         let id = new_id("sbx")?;
         let workspace = state.workspace(&id)?;
         let warm = template.as_deref().map(|it| (it, Lifetime::Persistent));
@@ -353,8 +282,7 @@ impl Profile {
             writable: writable.into(),
             launches: ProfileLaunches::new(shares),
             pools: Arc::default(),
-            launchers: is_native.then(launchers),
-            templates,
+            warm_starts,
         }))
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -12,10 +13,11 @@ use shutfast_api::Error;
 
 /// One that was started to verify the profile is kept under this name, until a tenant claims it.
 const UNCLAIMED: &str = "";
-/// One that failed to start is not tried again for every request.
+/// The least time before one that failed to start is tried again.
 const RETRY_DELAY: Duration = Duration::from_secs(10);
-/// It serves for at least this many times as long as it took to start, so that slow imports take little of the CPU.
-const MIN_STARTS_PER_LIFETIME: u32 = 20;
+/// After a start, the next waits at least this many times as long as that took, so that slow imports take little
+/// of the CPU.
+const WAIT_PER_START_TIME: u32 = 20;
 
 pub(crate) struct Residents<T> {
     /// What they are, for the log.
@@ -23,6 +25,8 @@ pub(crate) struct Residents<T> {
     idle_timeout: Duration,
     is_usable: fn(&T) -> bool,
     by_tenant: Mutex<HashMap<String, ResidentSlot<T>>>,
+    /// It is read with `by_tenant` locked.
+    is_closed: AtomicBool,
 }
 
 struct ResidentSlot<T> {
@@ -33,6 +37,8 @@ struct ResidentSlot<T> {
     started: Instant,
     start_time: Duration,
     has_failed: bool,
+    /// Whether the log has been told that the current one could not open a sandbox.
+    has_warned: bool,
     /// When the current one was first used.
     first_used: Option<Instant>,
     last_used: Instant,
@@ -46,17 +52,19 @@ impl<T> ResidentSlot<T> {
             started: Instant::now(),
             start_time,
             has_failed: false,
+            has_warned: false,
             first_used: None,
             last_used: Instant::now(),
         }
     }
 
     fn may_start(&self) -> bool {
-        !self.is_starting && (!self.has_failed || self.started.elapsed() >= RETRY_DELAY)
+        let delay = RETRY_DELAY.max(self.start_time * WAIT_PER_START_TIME);
+        !self.is_starting && (!self.has_failed || self.started.elapsed() >= delay)
     }
 
     fn has_served_for(&self, lifetime: Duration) -> bool {
-        let lifetime = lifetime.max(self.start_time * MIN_STARTS_PER_LIFETIME);
+        let lifetime = lifetime.max(self.start_time * WAIT_PER_START_TIME);
         self.first_used
             .is_some_and(|first| first.elapsed() >= lifetime)
     }
@@ -69,6 +77,7 @@ impl<T> Residents<T> {
             idle_timeout,
             is_usable,
             by_tenant: Mutex::default(),
+            is_closed: false.into(),
         }
     }
 
@@ -102,7 +111,7 @@ impl<T> Residents<T> {
 
     fn take_turn(&self, tenant: &str) -> Option<Arc<T>> {
         let mut slots = self.by_tenant.lock();
-        if !slots.contains_key(tenant) {
+        if !slots.contains_key(tenant) && !self.is_closed.load(Ordering::Relaxed) {
             let empty = || ResidentSlot::new(None, Duration::ZERO);
             let slot = slots.remove(UNCLAIMED).unwrap_or_else(empty);
             slots.insert(tenant.into(), slot);
@@ -119,20 +128,19 @@ impl<T> Residents<T> {
         let began = Instant::now();
         let started = start().map(Arc::new);
         let mut slots = self.by_tenant.lock();
-        let before = slots.get(tenant);
+        let Some(before) = slots.get(tenant) else {
+            // They were closed meanwhile.
+            drop(slots);
+            return;
+        };
         if let Err(error) = &started
-            && !before.is_some_and(|slot| slot.has_failed)
+            && !before.has_failed
         {
-            tracing::warn!(
-                tenant,
-                "runs start without a {}: {}",
-                self.name,
-                error.reason()
-            );
+            self.warn(tenant, error);
         }
         let slot = ResidentSlot {
             has_failed: started.is_err(),
-            last_used: before.map_or(began, |slot| slot.last_used),
+            last_used: before.last_used,
             ..ResidentSlot::new(started.ok(), began.elapsed())
         };
         let old = slots.insert(tenant.into(), slot);
@@ -141,8 +149,23 @@ impl<T> Residents<T> {
         drop(old);
     }
 
-    /// Lets go of them all. Each ends with the last sandbox that it started.
-    pub fn clear(&self) {
+    /// Logs that the tenant's own could not open a sandbox. Every run may find that, so it is said once for each.
+    pub fn note_failure(&self, tenant: &str, error: &Error) {
+        if let Some(slot) = self.by_tenant.lock().get_mut(tenant)
+            && !std::mem::replace(&mut slot.has_warned, true)
+        {
+            self.warn(tenant, error);
+        }
+    }
+
+    fn warn(&self, tenant: &str, error: &Error) {
+        let (name, reason) = (self.name, error.reason());
+        tracing::warn!(tenant, "runs start without a {name}: {reason}");
+    }
+
+    /// Lets go of them all and starts no more, since none would be renewed. Each ends with its last sandbox.
+    pub fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
         let slots = std::mem::take(&mut *self.by_tenant.lock());
         drop(slots);
     }
@@ -165,4 +188,27 @@ impl<T> Residents<T> {
         drop(idle);
         due
     }
+}
+
+#[test]
+fn test_none_is_kept_or_started_once_they_are_closed() {
+    let residents = Residents::new("number", Duration::MAX, |_: &u8| true);
+    assert_eq!(residents.of("early", || Ok(1)).as_deref(), Some(&1));
+    let start_while_closing = || {
+        residents.close();
+        Ok(2)
+    };
+    assert_eq!(residents.of("meanwhile", start_while_closing), None);
+    assert_eq!(residents.of("early", || Ok(3)), None);
+}
+
+#[test]
+fn test_a_slow_failure_is_retried_later_than_a_quick_one() {
+    let failed_after = |start_time| ResidentSlot::<u8> {
+        has_failed: true,
+        started: Instant::now() - RETRY_DELAY,
+        ..ResidentSlot::new(None, start_time)
+    };
+    assert!(failed_after(Duration::ZERO).may_start());
+    assert!(!failed_after(Duration::from_secs(120)).may_start());
 }

@@ -70,6 +70,12 @@ pub fn restore_default(signal: i32) {
     unsafe { libc::signal(signal, libc::SIG_DFL) };
 }
 
+/// Has the kernel reap this process's children as they end.
+pub fn leave_no_zombies() {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
 /// Undoes what the caller of shutfast ignored, which would stay ignored in every workload. SIGPIPE is left
 /// ignored, as Rust has it, until a program is started.
 pub fn restore_defaults() {

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _io
 import _signal  # type: ignore[import-not-found]
 import _socket
+import _thread
 import _weakref
 import builtins
 import ctypes
@@ -19,20 +20,26 @@ import site
 import stat
 import sys
 from importlib.machinery import BuiltinImporter, SourceFileLoader
-from types import ModuleType
+from os import _exit, getpid, kill
+from types import FunctionType, ModuleType
 
+from _shutfast_depth import CallDepth
 from _shutfast_pages import TemplatePages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+# Graders disable built-in functions and those of `os`, which this module needs after the job.
+__builtins__ = dict(vars(builtins))  # type: ignore[assignment]
+
 ATTACHMENT_BYTES = _socket.CMSG_SPACE(4 * 32)
 TAG_LIMIT = 10
 FLUSH_FAILED = 120
-# The template's frames lie beneath a job's, and must not count against its depth of recursion.
-OWN_FRAMES = 12
 REHEARSAL = "rehearsal.py"
+MAIN_HAS_ANNOTATIONS = sys.version_info < (3, 14)
+LAST_ERROR_NAMES = ("last_type", "last_value", "last_traceback", "last_exc")
+DEPTH = CallDepth()
 
 
 def receive(line: _socket.socket) -> tuple[bytes, list[int]] | None:
@@ -122,14 +129,13 @@ class JobRunner:
 
     def rehearse(self) -> None:
         """Does a job of no consequence and undoes it, so that forks find Python's caches filled."""
-        main, path, depth = sys.modules["__main__"], list(sys.path), sys.getrecursionlimit()
+        main, path = sys.modules["__main__"], list(sys.path)
         argv = [sys.executable, f"{os.path.dirname(__file__)}/{REHEARSAL}"]
         source = self.settle_in(argv[0], argv, list(self.variables))
         if source is not None:
             run(argv, source)
             self.release_objects()
         sys.modules["__main__"], sys.path[:], sys.argv = main, path, [""]
-        sys.setrecursionlimit(depth)
 
     def serve(self, line: _socket.socket, spare_bytes: int) -> NoReturn:
         self.pages.copy_while_idle(line.fileno(), spare_bytes)
@@ -162,7 +168,7 @@ class JobRunner:
         if program != sys.executable and not is_this_python(program, argv[0]):
             return None
         is_code = argv[1] == "-c"
-        script = (argv[2], "") if is_code else read_script(argv[1])
+        script = read_code(argv[2]) if is_code else read_script(argv[1])
         if script is None:
             return None
         source, script_folder = script
@@ -190,13 +196,14 @@ class JobRunner:
 
     def release_objects(self) -> None:
         # A collection could close a file before the buffer that wraps it.
-        flushed(*[each for each in gc.get_objects() if isinstance(each, _io._IOBase)])
+        # `isinstance` would run a proxy's code.
+        flushed(*[each for each in gc.get_objects() if issubclass(type(each), _io._IOBase)])
         main = _weakref.ref(Names(sys.modules.pop("__main__")))
         while (newest := next(reversed(sys.modules), "sys")) not in self.preloaded:
             del sys.modules[newest]
         gc.collect()
-        # Something that was preloaded still holds them.
-        if survivor := main():
+        # Something that was preloaded still holds them, unless a daemon thread does, which may yet use them.
+        if (survivor := main()) and not _thread._count():
             for name in reversed([name for name in survivor.all if not name.startswith("__")]):
                 survivor.all.pop(name, None)
             gc.collect()
@@ -211,14 +218,17 @@ class JobRunner:
                 sys.modules["atexit"]._run_exitfuncs()
             if not flushed(sys.stdout, sys.stderr):
                 status = FLUSH_FAILED
+            if status:
+                for name in LAST_ERROR_NAMES:
+                    vars(sys).pop(name, None)
             self.release_objects()
         finally:
             self.flush_c_streams(None)
             if status < 0:
                 _signal.signal(-status, _signal.SIG_DFL)
-                os.kill(os.getpid(), -status)
+                kill(getpid(), -status)
             self.pages.free_after_exit()
-            os._exit(status & 0xFF)
+            _exit(status & 0xFF)
 
 
 def set_environment(variables: dict[str, str]) -> None:
@@ -234,6 +244,11 @@ def is_this_python(program: str, name: str) -> bool:
     return is_beside and os.path.samefile(program, sys.executable)
 
 
+def read_code(code: str) -> tuple[str, str] | None:
+    """As `read_script`, for `-c`. Whether its code may be indented depends on the release of Python."""
+    return None if code.lstrip("\r\n").startswith((" ", "\t")) else (code, "")
+
+
 def read_script(path: str) -> tuple[bytes, str] | None:
     """The source, and the folder that the file really is in. None unless it is a plain source file."""
     try:
@@ -241,9 +256,13 @@ def read_script(path: str) -> tuple[bytes, str] | None:
             return None
         with _io.FileIO(path) as file:
             real = os.readlink(f"/proc/self/fd/{file.fileno()}")
-            return file.readall(), real.rpartition("/")[0] or "/"
-    except OSError:
+            source = file.readall()
+        # `compile` and a real start treat other encodings and NUL differently.
+        if "\0" in source.decode():
+            return None
+    except (OSError, UnicodeDecodeError):
         return None
+    return source, real.rpartition("/")[0] or "/"
 
 
 def search_path() -> list[str]:
@@ -287,36 +306,62 @@ def run(argv: list[str], source: str | bytes) -> int:
     """The exit status, or minus the signal to end by."""
     sys.modules["__main__"] = ModuleType("__main__")
     names = vars(sys.modules["__main__"])
-    names.update(__builtins__=builtins, __loader__=BuiltinImporter, __annotations__={})
+    if MAIN_HAS_ANNOTATIONS:
+        names["__annotations__"] = {}
+    names.update(__builtins__=builtins, __loader__=BuiltinImporter)
     path = "<string>"
     if argv[1] != "-c":
         path = argv[1] if argv[1].startswith("/") else os.path.abspath(argv[1])
         names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-    sys.setrecursionlimit(sys.getrecursionlimit() + OWN_FRAMES)
+    counter = DEPTH.counter
+    # The template's frames lie beneath the job's, and must not count toward its recursion limit.
+    own_depth = counter.value - DEPTH.value_with_no_call()
     try:
-        exec(compile(source, path, "exec", dont_inherit=True), names)
+        counter.value -= own_depth
+        # Unlike `exec`, a function adds no call of its own.
+        FunctionType(compile(source, path, "exec", dont_inherit=True), names)()
+        return 0
     except SystemExit as leaving:
         return status_of(leaving)
     except BaseException as error:
-        frames = error.__traceback__ and error.__traceback__.tb_next
-        try:
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
-        except SystemExit as leaving:
-            return status_of(leaving)
-        except BaseException:
-            sys.__excepthook__(type(error), error, frames)
-        return -_signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-    return 0
+        uncaught = without_own_frame(error)
+    finally:
+        counter.value += own_depth
+    return report(uncaught)
+
+
+def without_own_frame(error: BaseException) -> BaseException:
+    return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+
+
+def report(error: BaseException) -> int:
+    """Does what Python does with an uncaught exception. Returns as `run` does."""
+    details = type(error), error, error.__traceback__
+    vars(sys).update(zip(LAST_ERROR_NAMES, (*details, error)))  # noqa: B905
+    try:
+        sys.excepthook(*details)
+    except SystemExit as leaving:
+        return status_of(leaving)
+    except BaseException as failure:
+        complain("Error in sys.excepthook:")
+        sys.__excepthook__(type(failure), without_own_frame(failure), failure.__traceback__)
+        complain("\nOriginal exception was:")
+        sys.__excepthook__(*details)
+    return -_signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+
+
+def complain(message: object) -> None:
+    try:  # noqa: SIM105
+        print(message, file=sys.stderr or sys.__stderr__)
+    except Exception:
+        pass
 
 
 def status_of(leaving: SystemExit) -> int:
     if leaving.code is None or isinstance(leaving.code, int):
         code = leaving.code or 0
         return code & 0xFF if ctypes.c_long(code).value == code else 0xFF
-    try:  # noqa: SIM105
-        print(leaving.code, file=sys.stderr)
-    except Exception:
-        pass
+    complain(leaving.code)
     return 1
 
 

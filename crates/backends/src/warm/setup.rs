@@ -25,10 +25,11 @@ use shutfast_protocol::wire;
 use shutfast_sys::process;
 
 /// The first is the script, and imports the others.
-const SOURCES: [(&str, &str); 6] = [
+const SOURCES: [(&str, &str); 7] = [
     ("template.py", include_str!("template.py")),
     ("rehearsal.py", include_str!("rehearsal.py")),
     ("_shutfast_confine.py", include_str!("_shutfast_confine.py")),
+    ("_shutfast_depth.py", include_str!("_shutfast_depth.py")),
     ("_shutfast_pages.py", include_str!("_shutfast_pages.py")),
     ("_shutfast_fork.py", include_str!("_shutfast_fork.py")),
     ("_shutfast_job.py", include_str!("_shutfast_job.py")),
