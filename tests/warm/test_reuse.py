@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.test_kernel_memory import holding
 from support.command import ending, printed
 from support.files import unique
 from support.host import is_alive, memory_of, wait_until
@@ -104,6 +105,18 @@ def test_a_cgroup_is_handed_on_only_if_it_met_no_limit(api, own_server):
     for _ in range(6):
         later = api.fresh.python("import time; kept = b'x' * (150 << 20); time.sleep(0.02)", limits=limits)
         assert (ending(later), later["notes"]) == (("exited", 0), [])
+
+
+def test_sockets_in_a_launchers_network_count_toward_the_memory_limit(api):
+    def hold(megabytes, seconds, limit):
+        code = holding("tcp", megabytes, seconds)
+        # With a flag, Python is not forked.
+        return api.fresh.run(command=["python3", "-B", "-c", code], limits={"memory": limit})
+
+    result = hold(160, 10, "64M")
+    # cgroup v2 makes the calls fail.
+    assert result["outcome"] == "out_of_memory" or "OSError" in result["stderr"], result
+    assert printed(hold(32, 0.2, "512M")) == "held"
 
 
 def test_neither_launcher_nor_template_ever_holds_a_request(api, own_server):

@@ -68,7 +68,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     // Capabilities in the new user namespace survive this, because it has no root to change from.
     identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).context("change user")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
-    let proc = rootfs::mount_unhidden_proc().context("mount a private /proc")?;
+    let proc = rootfs::mount_unhidden_proc(&plan).context("mount a private /proc")?;
     let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine)?;
     // The launcher is still making the network namespace, so this takes no time from the launch.
     let filter = SyscallFilter::compile(plan.filter).context("make the system-call filter")?;

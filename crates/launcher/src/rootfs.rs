@@ -21,6 +21,7 @@ use crate::error::{SetupContext, confirm};
 use crate::grants::Grant;
 use crate::inside::{HOME, PRIVATE_BIN, WORKSPACE};
 use crate::machine::MachineView;
+use crate::plan::LaunchPlan;
 use crate::resolved_path::Symlink;
 use crate::system_entry::{OpenedSystem, SystemEntry};
 use crate::system_paths::{DEVICES, folder_paths};
@@ -374,9 +375,12 @@ fn recreate_link(link: &Symlink, tmpfs: u64) -> io::Result<()> {
 }
 
 /// Makes a /proc that is attached nowhere, for the guest and the meter. A workload can hide from the other one.
-pub(crate) fn mount_unhidden_proc() -> io::Result<OwnedFd> {
+pub(crate) fn mount_unhidden_proc(plan: &LaunchPlan) -> io::Result<OwnedFd> {
     let context = rustix::mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    rustix::mount::fsconfig_set_string(&context, "subset", "pid")?;
+    // On newer kernels a subset hides `net` if a resident launcher owns the network, and the meter reads that.
+    if plan.receives_network || !plan.measures_sockets {
+        rustix::mount::fsconfig_set_string(&context, "subset", "pid")?;
+    }
     rustix::mount::fsconfig_create(&context)?;
     let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY
         | MountAttrFlags::MOUNT_ATTR_NOSUID

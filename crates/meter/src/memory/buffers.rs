@@ -195,6 +195,10 @@ fn list_sockets(
 /// Listing them walks a table that the whole host shares, so these counts are read first.
 fn has_internet_sockets(proc: BorrowedFd) -> io::Result<bool> {
     let mut counts = gone_is_empty(procfs::read_at(proc, "1/net/sockstat"))?;
+    // If the kernel hides the counts, only a listing can tell.
+    if counts.is_empty() {
+        return Ok(true);
+    }
     counts += &gone_is_empty(procfs::read_at(proc, "1/net/sockstat6"))?;
     let keys = ["TCP: inuse", "UDP: inuse", "TCP6: inuse", "UDP6: inuse"];
     Ok(keys
