@@ -11,6 +11,7 @@ from support.certificates import certify
 from support.command import finish, printed
 from support.files import unique
 from support.hosts import covering
+from support.server import Server
 
 MANAGERS = ["dpkg", "rpm", "pacman"]
 EVERYTHING = (
@@ -70,6 +71,18 @@ def test_shipped_files_are_shown_and_planted_secrets_never_are(on_host, host, ma
     assert secret not in after
     for path in "/etc/pip.conf", "/opt/app/settings.json", "/opt/app/data/token":
         assert secret in read(on_host, path, "--read", path)
+
+
+def test_a_servers_shared_root_keeps_a_file_covered_when_the_host_replaces_it(on_host, host, scratch):
+    host.install("dpkg", "app", {"/opt/app/bin/app": "#!/bin/sh\necho ran\n"})
+    secret = unique()
+    host.write({"/opt/app/bin/.env": secret})
+    with Server(on_host, scratch) as server:
+        api = server.start("server.pool = 0").client()
+        for _ in range(3):
+            assert printed(api.fresh.sh("/opt/app/bin/app; cat /opt/app/bin/.env")) == "ran"
+            host.write({"/opt/app/bin/new": secret})
+            host.path("/opt/app/bin/new").rename(host.path("/opt/app/bin/.env"))
 
 
 def test_a_shipped_file_is_left_out_if_it_is_private_or_plainly_a_credential(on_host, host, scratch):

@@ -79,6 +79,16 @@ def test_a_run_finds_nothing_of_those_before_it(api):
     }
 
 
+def test_a_root_over_a_shared_one_is_the_same_as_one_that_is_built_whole(api, own_server):
+    script = """
+        cut -d ' ' -f 5,6 /proc/self/mountinfo | sort
+        find / /.. -xdev ! -path '/run/shutfast/[0-9]*' -printf '%p %m %u %l\\n' | sort
+    """
+    whole = own_server.shutfast.with_options("--backend", "native").sh(script)
+    assert printed(api.fresh.sh(script)) == printed(whole)
+    assert len(own_server.children_named("shutfast-launch")) == 2
+
+
 def cgroup_of_a_run(api, own_server, limits):
     wait_until(lambda: not own_server.first_processes(), "earlier sandboxes are gone")
     run = api.fresh.start("sleep 30", limits=limits)
@@ -125,7 +135,7 @@ def test_neither_launcher_nor_template_ever_holds_a_request(api, own_server):
     for run in api.fresh.python, api.fresh.sh:
         assert ending(run(f"# {secret}", env={"GIVEN": secret}, stdin=secret)) == ("exited", 0)
     residents = own_server.children_named("shutfast-launch") + own_server.children_named("python")
-    assert len(residents) == 3
+    assert len(residents) == 5
     assert [pid for pid in residents if secret.encode() in memory_of(pid)] == []
     assert secret.encode() in memory_of(own_server.process.pid)
 

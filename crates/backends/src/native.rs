@@ -14,7 +14,7 @@ use shutfast_launcher::reply::exit_with_error;
 use shutfast_launcher::{
     ConfinedInit, EntryPoint, HOME, LaunchRequest, MeterFiles, NativeSandbox, PRIVATE_BIN,
     ResolvedGrants, SCRIPTS, Spawner, Unverified, WORKSPACE, init_entry_point,
-    resident_entry_point, run_init, run_resident,
+    resident_entry_point, run_init, run_resident, run_shared_root, shared_root_entry_point,
 };
 use shutfast_meter::{
     DiskMeter, GrantMeter, IpcTables, Meter, ProcessTable, SocketScope, SocketTable,
@@ -44,8 +44,14 @@ pub(crate) const ENTRY_POINT: EntryPoint =
     init_entry_point(|channel, detached| run_init(channel, detached, become_guest));
 
 pub(crate) const RESIDENT_ENTRY_POINT: EntryPoint = resident_entry_point(|channel, detached| {
-    run_resident(channel, detached, &[ENTRY_POINT, warm::ENTRY_POINT])
+    run_resident(
+        channel,
+        detached,
+        &[ENTRY_POINT, SHARED_ROOT_ENTRY_POINT, warm::ENTRY_POINT],
+    )
 });
+const SHARED_ROOT_ENTRY_POINT: EntryPoint =
+    shared_root_entry_point(|channel, detached| run_shared_root(channel, detached, &[ENTRY_POINT]));
 
 pub(crate) struct Native;
 
@@ -119,9 +125,14 @@ impl Backend for Native {
             Some((cgroup, _)) => cgroup,
             None => Cgroup::with_unique_name(sharing.tenant_cgroup()),
         };
+        // From a shared root the host's folders are out of reach, unless they come as idmapped mounts.
+        let can_share_root = grants.grants.is_empty() || access == GrantAccess::Idmapped;
+        let shared_root = launcher
+            .filter(|_| can_share_root)
+            .and_then(|launcher| launcher.with_shared_root(SHARED_ROOT_ENTRY_POINT, &system));
         let spawner = match launcher {
             Some(launcher) => Spawner::Resident {
-                launcher: &launcher.process,
+                launcher: shared_root.as_deref().unwrap_or(&launcher.process),
                 spare_network: spare.network.as_ref().map(AsFd::as_fd),
             },
             None => Spawner::Caller(launch.host.spawn_mode()),

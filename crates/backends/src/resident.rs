@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use shutfast_api::Error;
 use shutfast_launcher::cgroup::Cgroup;
-use shutfast_launcher::{EntryPoint, Grant, Resident, ResolvedGrants, Symlink};
+use shutfast_launcher::{
+    EntryPoint, Grant, Resident, ResolvedGrants, Symlink, SystemEntry, start_with_shared_root,
+};
 use shutfast_meter::cgroup_counters;
 use shutfast_policy::Limits;
-use shutfast_system::SystemView;
+use shutfast_system::{SystemView, WatchList};
 
 /// The kernel frees some of what a sandbox had a little after its end, and until then its parts look touched.
 const REST: Duration = Duration::from_millis(40);
@@ -25,6 +27,8 @@ const SYSTEM_VIEW_LIFETIME: Duration = Duration::from_millis(100);
 
 /// Each sandbox that it has started holds it, since they would end with it.
 pub struct ResidentLauncher {
+    // Fields are dropped in order, and the first launcher must outlast the second.
+    shared_root: Mutex<Option<SharedRoot>>,
     pub(crate) process: Resident,
     /// Oldest first, each with the time when its sandbox ended.
     spares: Mutex<VecDeque<(SpareParts, Instant)>>,
@@ -39,6 +43,43 @@ pub(crate) struct SpareParts {
     pub cgroup: Option<(Cgroup, Limits)>,
 }
 
+/// A second launcher, whose root already has the system's files.
+struct SharedRoot {
+    /// `None` if it could not be started. It is not tried again for the same view.
+    launcher: Option<Arc<Resident>>,
+    view: Arc<SystemView>,
+    /// The host's files that its mounts cover. The kernel removes a mount when its file is replaced.
+    covered: WatchList,
+}
+
+impl SharedRoot {
+    fn start(parent: &Resident, entry: EntryPoint, view: &Arc<SystemView>) -> Self {
+        let mut covered = WatchList::default();
+        for entry in &view.entries {
+            if let SystemEntry::Mount(grant) = entry
+                && grant.source != grant.target
+            {
+                covered.add(&grant.target);
+            }
+        }
+        let started = start_with_shared_root(parent, entry, &view.entries);
+        if let Err(error) = &started {
+            tracing::warn!("each sandbox builds its whole root: {}", error.reason());
+        }
+        Self {
+            launcher: started.ok().map(Arc::new),
+            view: view.clone(),
+            covered,
+        }
+    }
+
+    fn serves(&self, view: &Arc<SystemView>) -> bool {
+        let is_same = Arc::ptr_eq(&self.view, view)
+            || self.view.entries == view.entries && self.covered.is_unchanged();
+        is_same && self.launcher.as_deref().is_none_or(Resident::is_alive)
+    }
+}
+
 struct RecentView {
     view: Arc<SystemView>,
     made: Instant,
@@ -50,6 +91,7 @@ impl ResidentLauncher {
     pub(crate) fn start(entry: EntryPoint) -> Result<Self, Error> {
         Ok(Self {
             process: Resident::start(entry)?,
+            shared_root: Mutex::default(),
             spares: Mutex::default(),
             system_view: Mutex::default(),
         })
@@ -81,6 +123,19 @@ impl ResidentLauncher {
         if spares.len() < MAX_SPARES {
             spares.push_back((spare, Instant::now()));
         }
+    }
+
+    /// The launcher whose root has this view of the system, which is started if there is none.
+    pub(crate) fn with_shared_root(
+        &self,
+        entry: EntryPoint,
+        view: &Arc<SystemView>,
+    ) -> Option<Arc<Resident>> {
+        let mut shared = self.shared_root.lock();
+        shared.take_if(|shared| !shared.serves(view));
+        let shared = shared.get_or_insert_with(|| SharedRoot::start(&self.process, entry, view));
+        shared.view = view.clone();
+        shared.launcher.clone()
     }
 
     pub(crate) fn system_view(

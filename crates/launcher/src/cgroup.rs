@@ -15,7 +15,7 @@ pub use shutfast_cgroups::{CgroupVersion, Controller, HostCgroups, TenantCgroup}
 use shutfast_policy::Policy;
 use shutfast_sys::procfs;
 
-use crate::error::{SetupContext, confirm};
+use shutfast_setup::error::{SetupContext, confirm};
 
 const CPU_PERIOD_US: u64 = 100_000;
 

@@ -21,11 +21,11 @@ use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 use shutfast_protocol::wire;
 
-use crate::error::{SetupContext, setup_error};
 use crate::plan::LaunchPlan;
-use crate::reply::{recv_reply, send_reply};
 use crate::rootfs::ExpectedMount;
 use crate::verify::InitReadback;
+use shutfast_setup::error::{SetupContext, setup_error};
+use shutfast_setup::reply::{recv_reply, send_reply};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum LauncherMessage {

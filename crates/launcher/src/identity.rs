@@ -11,9 +11,9 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use shutfast_api::Error;
 use shutfast_sys::{process, procfs};
 
-use crate::error::SetupContext;
 use crate::grants::Grant;
 use crate::inside::INSIDE_ID;
+use shutfast_setup::error::SetupContext;
 
 /// A sandbox's id is this plus its init's process id. systemd leaves this range unassigned, and it is above any usual subordinate range.
 pub const FIRST_SANDBOX_ID: u32 = 0x7000_0000;

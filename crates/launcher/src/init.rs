@@ -9,19 +9,19 @@ use rustix::thread::LinkNameSpaceType;
 use shutfast_api::Error;
 use shutfast_sys::{credentials, mounts, process};
 
-use crate::error::{SetupContext, confirm};
 use crate::handshake::{FdName, InitMessage, LauncherMessage, NamedFds, unexpected_message};
 use crate::inside::{HOSTNAME, INSIDE_ID};
 use crate::landlock::ScopeExceptions;
 use crate::meter_files::MeterFiles;
 use crate::plan::LaunchPlan;
-use crate::reply::exit_with_error;
 use crate::rootfs::{self, RootBuilder};
 use crate::seccomp::SyscallFilter;
 use crate::system_entry::OpenedSystem;
 use crate::verify::verify_inside;
 use crate::warm::WarmJoin;
 use crate::{cgroup, identity, landlock};
+use shutfast_setup::error::{SetupContext, confirm};
+use shutfast_setup::reply::exit_with_error;
 
 /// What init holds once it is confined.
 #[non_exhaustive]
@@ -69,7 +69,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).context("change user")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
     let proc = rootfs::mount_unhidden_proc(&plan).context("mount a private /proc")?;
-    let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine)?;
+    let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine, plan.shared_root)?;
     // The launcher is still making the network namespace, so this takes no time from the launch.
     let filter = SyscallFilter::compile(plan.filter).context("make the system-call filter")?;
 

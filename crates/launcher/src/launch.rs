@@ -13,7 +13,6 @@ use shutfast_sys::process::{Child, DetachedMain};
 use shutfast_sys::{network, procfs};
 
 use crate::cgroup::{Cgroup, CgroupVersion, HostCgroups};
-use crate::error::{SetupContext, namespaces_denied};
 use crate::grants::ResolvedGrants;
 use crate::handshake::{FdName, InitMessage, LauncherMessage, unexpected_message};
 use crate::identity::Identity;
@@ -21,11 +20,13 @@ use crate::inside::PROXY;
 use crate::machine::MachineView;
 use crate::meter_files::MeterFiles;
 use crate::plan::LaunchPlan;
-use crate::reply::first_error;
 use crate::resident::{Resident, ResidentRequest};
+use crate::shared_root;
 use crate::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned, spawn_in_cgroup};
 use crate::system_entry::SystemEntry;
 use crate::verify::{InitObserver, InitReadback, verify_mounts};
+use shutfast_setup::error::{SetupContext, namespaces_denied};
+use shutfast_setup::reply::first_error;
 
 /// Init is the only task of shutfast's own in the sandbox's cgroup.
 const OWN_TASKS: u64 = 1;
@@ -191,7 +192,13 @@ fn provision(
             let mapped = identity.map(process.as_fd());
             mapped.map_err(|error| namespaces_denied("map the sandbox's user", error))?;
         }
-        Spawner::Resident { launcher, .. } => shared_namespaces.extend(launcher.namespaces),
+        Spawner::Resident { launcher, .. } => {
+            shared_namespaces.extend(launcher.namespaces);
+            plan.shared_root = launcher.shared_root;
+        }
+    }
+    if plan.shared_root.is_some() {
+        plan.system = shared_root::entries_within(request.system);
     }
     // Once init has changed its user, only root could open this.
     let mut network_owner = None;

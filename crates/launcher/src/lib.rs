@@ -12,15 +12,14 @@
 //! 4. `verify`: what is read back, from inside and from outside.
 //! 5. Each wall, in the order in which it goes up: `grants` (with `resolved_path`), `spawn`, [`identity`], `rootfs`
 //!    (with [`system_paths`] and `system_entry`), [`cgroup`], [`resource_limits`], [`landlock`] and [`seccomp`].
-//! 6. `resident` (with `network_reuse`): the launcher that a server keeps.
+//! 6. `resident` (with `network_reuse` and `shared_root`): the launcher that a server keeps.
 //!    `warm`: the seam for the fork of a warm template. `meter_files`: what the host measures through.
-//! 7. [`error`] and [`reply`]: how a failed step becomes a refusal, and reaches the launcher.
 //!
-//! The raw system calls, and the making of the network namespace, are in the crate `sys`. Other back ends
+//! The raw system calls, and the making of the network namespace, are in the crate `sys`. The wording of errors
+//! is in the crate `setup`. Other back ends
 //! compose the public pieces, and nothing here asks which back end is calling.
 
 pub mod cgroup;
-pub mod error;
 mod grants;
 mod handshake;
 pub mod identity;
@@ -32,12 +31,12 @@ mod machine;
 mod meter_files;
 mod network_reuse;
 mod plan;
-pub mod reply;
 mod resident;
 mod resolved_path;
 pub mod resource_limits;
 mod rootfs;
 pub mod seccomp;
+mod shared_root;
 mod spawn;
 mod system_entry;
 pub mod system_paths;
@@ -56,6 +55,8 @@ pub use plan::LaunchPlan;
 pub use resident::{Resident, ResidentRequest, resident_entry_point, run_resident};
 pub use resolved_path::{ResolvedPath, Symlink};
 pub use rootfs::RootBuilder;
+pub use shared_root::{run_shared_root, shared_root_entry_point, start_with_shared_root};
+pub use shutfast_setup::{error, reply};
 pub use spawn::{
     EntryPoint, LAUNCHER_COMMAND, SpawnMode, SpawnRequest, Spawned, launcher_main, spawn_in_cgroup,
 };

@@ -22,6 +22,8 @@ pub struct LaunchPlan {
     pub grants: Vec<Grant>,
     pub links: Vec<Symlink>,
     pub system: Vec<SystemEntry>,
+    /// The device of the root that init starts in, if that is a resident launcher's.
+    pub shared_root: Option<u64>,
     /// The launcher is root, so the workload gets another host uid.
     pub separate_user: bool,
     /// The launcher opens the grants, as idmapped mounts. Otherwise init opens them.
@@ -75,6 +77,7 @@ impl LaunchPlan {
             grants: grants.grants.clone(),
             links: grants.links.clone(),
             system: system.to_vec(),
+            shared_root: None,
             separate_user: false,
             idmaps: false,
             private_network,

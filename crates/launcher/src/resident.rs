@@ -17,7 +17,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::event::PollFlags;
-use rustix::fs::{CWD, OFlags};
+use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags};
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
@@ -25,11 +25,11 @@ use shutfast_protocol::wire;
 use shutfast_sys::process::{self, Child, DetachedMain, fork_detached};
 use shutfast_sys::{errno_of, is_ready, procfs, signals};
 
-use crate::error::{SetupContext, namespaces_denied};
 use crate::handshake::{FdName, NamedFds};
 use crate::identity::{self, Identity};
 use crate::network_reuse::NetworkReuse;
 use crate::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned};
+use shutfast_setup::error::{SetupContext, namespaces_denied};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE_EXIT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -49,9 +49,11 @@ pub struct Resident {
     channel: UnixStream,
     /// This is held from an order until its answer.
     order_lock: Mutex<()>,
-    /// The inodes of its user and PID namespaces, which no sandbox may share.
-    pub(crate) namespaces: [u64; 2],
-    _pause: PauseProcess,
+    /// The inodes of its user, PID, mount and IPC namespaces, which no sandbox may share.
+    pub(crate) namespaces: [u64; 4],
+    /// The device of its root, if that is not the host's.
+    pub(crate) shared_root: Option<u64>,
+    _pause: Option<PauseProcess>,
 }
 
 /// A process for a resident launcher to start.
@@ -64,6 +66,18 @@ pub struct ResidentRequest<'a> {
     pub wants_network: bool,
     /// One that an earlier sandbox had. It is used only if it is found untouched.
     pub spare_network: Option<BorrowedFd<'a>>,
+}
+
+impl ResidentRequest<'_> {
+    /// For a process that keeps the launcher's user namespace.
+    pub fn plain(entry: EntryPoint) -> Self {
+        Self {
+            entry,
+            owner: None,
+            wants_network: false,
+            spare_network: None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,15 +114,32 @@ impl Resident {
         let path = format!("/proc/{}", launcher.id().as_raw_pid());
         let folder = procfs::open(path, OFlags::PATH).context("find the launcher in /proc")?;
         identity::map_unchanged(folder.as_fd()).map_err(mapping_denied)?;
-        let inode = |name| {
-            let found = rustix::fs::statat(&folder, name, rustix::fs::AtFlags::empty());
-            Ok(found.context("identify the launcher's namespaces")?.st_ino)
-        };
+        Self::new(launcher, channel, None, Some(pause)).context("inspect the launcher")
+    }
+
+    /// The handle on a launcher that another has started, and whose root has this device.
+    pub(crate) fn with_root(spawned: Spawned, root: u64) -> io::Result<Self> {
+        spawned.channel.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+        Self::new(spawned.process, spawned.channel, Some(root), None)
+    }
+
+    fn new(
+        launcher: Child,
+        channel: UnixStream,
+        shared_root: Option<u64>,
+        pause: Option<PauseProcess>,
+    ) -> io::Result<Self> {
+        let mut namespaces = [0; 4];
+        for (inode, name) in namespaces.iter_mut().zip(["user", "pid", "mnt", "ipc"]) {
+            let path = format!("/proc/{}/ns/{name}", launcher.id().as_raw_pid());
+            *inode = rustix::fs::stat(path)?.st_ino;
+        }
         Ok(Self {
-            namespaces: [inode("ns/user")?, inode("ns/pid")?],
             launcher,
             channel,
             order_lock: Mutex::default(),
+            namespaces,
+            shared_root,
             _pause: pause,
         })
     }
@@ -202,12 +233,24 @@ fn fork_and_serve(channel: &UnixStream, entries: &[EntryPoint]) -> io::Result<()
     if let Some(launcher) = process::fork(libc::CLONE_PARENT, None)? {
         return answer(channel, Ok((launcher, None)));
     }
+    serve(channel, procfs::open("/proc", OFlags::PATH)?, entries)
+}
+
+/// Obeys orders until the channel closes.
+pub(crate) fn serve(
+    channel: &UnixStream,
+    hosts_proc: OwnedFd,
+    entries: &[EntryPoint],
+) -> io::Result<()> {
     rustix::thread::set_name(c"shutfast-launch")?;
     let mut networks = NetworkReuse::default();
     loop {
         let ((order, names), fds) = wire::receive(channel)?;
         let fds = NamedFds::new(names, fds)?;
-        answer(channel, obey(&order, fds, entries, &mut networks))?;
+        answer(
+            channel,
+            obey(&order, fds, hosts_proc.as_fd(), entries, &mut networks),
+        )?;
     }
 }
 
@@ -231,6 +274,7 @@ fn answer(channel: &UnixStream, forked: io::Result<(Pid, Option<OwnedFd>)>) -> i
 fn obey(
     order: &SpawnOrder,
     mut fds: NamedFds,
+    hosts_proc: BorrowedFd,
     entries: &[EntryPoint],
     networks: &mut NetworkReuse,
 ) -> io::Result<(Pid, Option<OwnedFd>)> {
@@ -244,24 +288,27 @@ fn obey(
     let cgroup = fds.take_all(FdName::CgroupJoin).pop();
     let cgroup = cgroup.as_ref().map(AsFd::as_fd);
     let flags = entry.namespaces | libc::CLONE_PARENT;
-    let pid = id_on_host(fork_detached(flags, cgroup, channel, entry.main)?)?;
+    let pid = id_on_host(
+        hosts_proc,
+        fork_detached(flags, cgroup, channel, entry.main)?,
+    )?;
     if entry.namespaces & libc::CLONE_NEWUSER != 0 {
         // Only a process in the user namespace above can map the ids. The server must get the id even after a
         // failure, to reap the process. The failure is not lost: with no map, the process cannot change its user.
-        drop(map_ids(pid, order.owner));
+        drop(map_ids(hosts_proc, pid, order.owner));
     }
     Ok((pid, network))
 }
 
-/// The launcher's /proc is still the host's, and describes a pidfd by the host's numbers.
-fn id_on_host(pid: Pid) -> io::Result<Pid> {
+/// The host's /proc describes a pidfd by the host's numbers.
+fn id_on_host(hosts_proc: BorrowedFd, pid: Pid) -> io::Result<Pid> {
     let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
-    let text = procfs::read_at(CWD, format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
+    let text = procfs::read_at(hosts_proc, format!("self/fdinfo/{}", handle.as_raw_fd()))?;
     let id = procfs::number(&text, "Pid:").and_then(|id| Pid::from_raw(id as i32));
     id.ok_or(io::ErrorKind::InvalidData.into())
 }
 
-fn map_ids(pid: Pid, owner: Option<(u32, u32)>) -> io::Result<()> {
-    let process = procfs::open(format!("/proc/{}", pid.as_raw_pid()), OFlags::PATH)?;
+fn map_ids(hosts_proc: BorrowedFd, pid: Pid, owner: Option<(u32, u32)>) -> io::Result<()> {
+    let process = procfs::open_at(hosts_proc, pid.as_raw_pid().to_string(), OFlags::PATH)?;
     Identity::choose(pid)?.or_owner(owner).map(process.as_fd())
 }

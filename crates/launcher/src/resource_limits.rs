@@ -9,7 +9,7 @@ use shutfast_api::Error;
 use shutfast_policy::Policy;
 
 use crate::cgroup::{Controller, HostCgroups};
-use crate::error::{SetupContext, confirm};
+use shutfast_setup::error::{SetupContext, confirm};
 
 /// The kernel's default for the bytes in all of a user's POSIX message queues.
 const MAX_QUEUE_BYTES: u64 = 819_200;

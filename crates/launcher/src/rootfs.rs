@@ -17,7 +17,6 @@ use shutfast_api::Error;
 use shutfast_api::text::quoted;
 use shutfast_sys::{mounts, procfs};
 
-use crate::error::{SetupContext, confirm};
 use crate::grants::Grant;
 use crate::inside::{HOME, PRIVATE_BIN, WORKSPACE};
 use crate::machine::MachineView;
@@ -25,6 +24,7 @@ use crate::plan::LaunchPlan;
 use crate::resolved_path::Symlink;
 use crate::system_entry::{OpenedSystem, SystemEntry};
 use crate::system_paths::{DEVICES, folder_paths};
+use shutfast_setup::error::{SetupContext, confirm};
 
 /// Those in /sys stay empty. Programs list them to find devices, and fail if they are missing.
 #[rustfmt::skip]
@@ -54,11 +54,13 @@ pub struct RootBuilder {
 }
 
 impl RootBuilder {
-    /// Builds all of the root but the grants, and pivots into it.
+    /// Builds all of the root but the grants, and enters it. `shared_root` is the device of the present root, if
+    /// that is a resident launcher's and not the host's.
     pub fn enter(
         disk_bytes: Option<u64>,
         system: OpenedSystem,
         machine: &MachineView,
+        shared_root: Option<u64>,
     ) -> Result<Self, Error> {
         rustix::mount::mount_change(
             "/",
@@ -90,8 +92,15 @@ impl RootBuilder {
             root.show_text(path, text)
                 .context(format_args!("make the sandbox's {}", path.display()))?;
         }
-        rustix::process::pivot_root(".", ".").context("switch to the sandbox's root")?;
-        rustix::mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
+        let action = "switch to the sandbox's root";
+        if let Some(shared) = shared_root {
+            confirm(device("/")? == shared, "the host's root is detached")?;
+            rustix::mount::mount_move(".", "/").context(action)?;
+            rustix::process::chroot(".").context(action)?;
+        } else {
+            rustix::process::pivot_root(".", ".").context(action)?;
+            rustix::mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
+        }
         rustix::process::chdir("/").context("enter the sandbox's root")?;
         confirm(
             device("/")? == root.device && device("/..")? == root.device,
@@ -123,6 +132,7 @@ impl RootBuilder {
             match entry {
                 SystemEntry::Link(link) => symlink(&link.points_to, make_place(&link.path)?)?,
                 SystemEntry::File { path, contents } => fs::write(make_place(path)?, contents)?,
+                SystemEntry::Inherited(path) => self.record(path, false),
                 SystemEntry::Mount(grant) => {
                     let mount = mounts.next().expect("each was opened");
                     let inside = make_place(&grant.target)?;
@@ -214,6 +224,15 @@ impl RootBuilder {
             if path.try_exists()? {
                 self.bind(Path::new("/dev/null"), path, READ_ONLY)?;
             }
+        }
+        Ok(())
+    }
+
+    /// For a shared root. The kernel lets a sandbox mount a new /proc only if none of this one is covered.
+    pub(crate) fn unmask_proc(&mut self) -> io::Result<()> {
+        let is_mask = |made: &mut ExpectedMount| made.path.as_bytes().starts_with(b"/proc/");
+        for mask in self.mounted.extract_if(.., is_mask) {
+            rustix::mount::unmount(&mask.path, UnmountFlags::DETACH)?;
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use shutfast_sys::process::{Child, DetachedMain, fork_detached};
 use shutfast_sys::{procfs, signals};
 
 use crate::cgroup::Cgroup;
-use crate::error::SetupContext;
+use shutfast_setup::error::SetupContext;
 
 /// The first argument with which the binary must call [`launcher_main`].
 pub const LAUNCHER_COMMAND: &str = "__launcher";

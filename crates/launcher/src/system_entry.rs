@@ -10,10 +10,12 @@ use crate::grants::Grant;
 use crate::resolved_path::Symlink;
 
 /// One thing to put in the root. Its path is absolute, and the folders above it are made as needed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SystemEntry {
     /// Unlike an operator's grant it is never idmapped, so root's workload has only others' rights in it.
     Mount(Grant),
+    /// A mount that comes with the one above it, from a shared root. It is only verified.
+    Inherited(OsString),
     Link(Symlink),
     File {
         path: OsString,

@@ -14,12 +14,12 @@ use shutfast_api::Error;
 use shutfast_sys::{mounts, procfs};
 
 use crate::cgroup::Cgroup;
-use crate::error::{SetupContext, confirm};
 use crate::identity::Identity;
 use crate::inside::{HOSTNAME, INSIDE_ID};
 use crate::plan::LaunchPlan;
 use crate::rootfs::ExpectedMount;
 use crate::seccomp;
+use shutfast_setup::error::{SetupContext, confirm};
 
 pub const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
 const NO_CAPABILITIES: &str = "0000000000000000";

@@ -12,10 +12,10 @@ use shutfast_api::Error;
 use shutfast_protocol::Lifetime;
 use shutfast_sys::procfs;
 
-use crate::error::SetupContext;
 use crate::inside::{HOME, WORKSPACE};
 use crate::landlock::{self, ScopeExceptions};
 use crate::plan::LaunchPlan;
+use shutfast_setup::error::SetupContext;
 
 /// What init passes on to the fork.
 pub struct WarmJoin {

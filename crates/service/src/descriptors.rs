@@ -101,6 +101,8 @@ struct TenantShare {
     launches: usize,
     /// Each instance, with the number of descriptors that it is counted as.
     instances: Vec<(Weak<Instance>, usize)>,
+    /// The sum of those numbers.
+    by_instances: usize,
 }
 
 /// Counts a launch against its tenant until it is dropped.
@@ -111,8 +113,13 @@ struct LaunchInProgress<'a> {
 
 impl TenantShare {
     fn held(&self) -> usize {
-        let by_instances: usize = self.instances.iter().map(|(_, count)| count).sum();
-        by_instances + self.launches * PER_LAUNCH
+        self.by_instances + self.launches * PER_LAUNCH
+    }
+
+    fn forget_gone(&mut self) {
+        self.instances
+            .retain(|(instance, _)| instance.strong_count() > 0);
+        self.by_instances = self.instances.iter().map(|(_, count)| count).sum();
     }
 }
 
@@ -129,10 +136,9 @@ impl DescriptorShares {
         let instance = launch()?;
         let mut by_tenant = self.by_tenant.lock();
         let share = by_tenant.entry(tenant.into()).or_default();
-        share.instances.push((
-            Arc::downgrade(&instance),
-            descriptors_of(&instance, policy, lifetime),
-        ));
+        let count = descriptors_of(&instance, policy, lifetime);
+        share.instances.push((Arc::downgrade(&instance), count));
+        share.by_instances += count;
         Ok(instance)
     }
 
@@ -182,16 +188,17 @@ impl Drop for LaunchInProgress<'_> {
     }
 }
 
-/// This also forgets the instances that have gone.
+/// Exact if few are free. Otherwise it may still count instances that have gone, since finding those takes time.
 fn count_free(by_tenant: &mut HashMap<String, TenantShare>) -> usize {
-    by_tenant.retain(|_, share| {
-        share
-            .instances
-            .retain(|(instance, _)| instance.strong_count() > 0);
-        share.held() > 0
-    });
-    let held = by_tenant.values().map(TenantShare::held).sum();
-    for_instances().saturating_sub(held)
+    let free = |by_tenant: &HashMap<String, TenantShare>| {
+        let held = by_tenant.values().map(TenantShare::held).sum();
+        for_instances().saturating_sub(held)
+    };
+    if free(by_tenant) < ENOUGH_FOR_OTHERS + PER_LAUNCH {
+        by_tenant.values_mut().for_each(TenantShare::forget_gone);
+        by_tenant.retain(|_, share| share.held() > 0);
+    }
+    free(by_tenant)
 }
 
 fn descriptors_of(instance: &Instance, policy: &Policy, lifetime: Lifetime) -> usize {

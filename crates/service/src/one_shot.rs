@@ -80,8 +80,7 @@ impl OneShotInstances {
             .sandboxes
             .room_for_pooled(&key.tenant, Some(key))
             .unwrap_or(0);
-        let max_ready = room.min(self.settings.get().config.server.pool.into());
-        profile.refill(&self.backends, key, max_ready);
+        profile.refill(&self.backends, key, room);
     }
 
     /// Starts to end an instance that has no process left, without waiting until it is gone.

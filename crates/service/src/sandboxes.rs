@@ -176,20 +176,23 @@ impl Sandboxes {
         }
     }
 
-    /// A pooled instance counts as one of its tenant's `sandboxes`. `None` if the tenant is over that quota.
+    /// How many instances a pool may keep. Each counts as one of its tenant's `sandboxes`. `None` if the tenant is over that quota.
     pub(crate) fn room_for_pooled(&self, tenant: &str, except: Option<&PoolKey>) -> Option<usize> {
         let settings = self.settings.get();
-        let persistent = self
-            .lock()
-            .values()
-            .filter(|each| each.record.tenant == tenant)
-            .count();
         let pooled: usize = settings
             .all_profiles()
             .map(|profile| profile.pools.count(tenant, except))
             .sum();
         let quota = settings.config.tenant(tenant).sandboxes.0 as usize;
-        quota.checked_sub(persistent + pooled)
+        let max = usize::from(settings.config.server.pool);
+        let by_id = self.lock();
+        // This is asked for every run, and most of the time the tenant's own need not be counted.
+        if by_id.len() + pooled + max <= quota {
+            return Some(max);
+        }
+        let persistent = by_id.values().filter(|each| each.record.tenant == tenant);
+        let room = quota.checked_sub(persistent.count() + pooled)?;
+        Some(room.min(max))
     }
 
     /// Empties the tenant's pools if a new persistent sandbox has put it over its quota.

@@ -88,7 +88,7 @@ fn become_python(channel: &UnixStream, detached: io::Result<()>) -> Result<Infal
         ..ResourceLimits::default()
     };
     pinning.apply().context("set resource limits")?;
-    RootBuilder::enter(Some(DISK_BYTES), system, &plan.machine)?.finish(
+    RootBuilder::enter(Some(DISK_BYTES), system, &plan.machine, None)?.finish(
         &plan.grants,
         &plan.links,
         mounts,

@@ -119,12 +119,7 @@ impl Template {
                 "keep the two apart",
             ));
         }
-        let request = ResidentRequest {
-            entry: ENTRY_POINT,
-            owner: None,
-            wants_network: false,
-            spare_network: None,
-        };
+        let request = ResidentRequest::plain(ENTRY_POINT);
         let started = launcher.process.spawn(request, None);
         let Spawned {
             process,

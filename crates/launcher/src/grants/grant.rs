@@ -11,7 +11,7 @@ use shutfast_api::Error;
 use shutfast_api::text::quoted;
 use shutfast_sys::mounts;
 
-use crate::error::SetupContext;
+use shutfast_setup::error::SetupContext;
 
 /// A host path and where the sandbox sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,0 +1,4 @@
+//! How a failed step of a sandbox's set-up becomes a refusal ([`error`]), and reaches the parent process ([`reply`]).
+
+pub mod error;
+pub mod reply;
