@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from cli.test_denials import fixed, flags_in, on_both, only_note
+from cli.test_denials import fixed, flags_in, flags_in, on_both, only_note
 from compat.mcp_stdio import Stdio
 from support.command import printed
 from support.needs import need_program
@@ -72,6 +72,23 @@ def test_a_database_that_is_granted_alone_has_room_for_its_journal(shutfast, scr
     with closing(sqlite3.connect(path)) as database:
         database.executescript(f"pragma journal_mode = {mode}; create table t(a); create table u(a)")
     assert printed(shutfast.sh(f"sqlite3 {path} '{query} select count(*) from u'", flag, path)) == "0"
+
+
+@pytest.mark.parametrize("backend", ["native", "landlock"])
+def test_a_file_beside_a_database_that_is_granted_alone_is_not_lost_in_silence(shutfast, scratch, backend):
+    need_program("sqlite3")
+    path = scratch.file("other/a.db", "")
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript("create table t(a)")
+    box = shutfast.with_options("--backend", backend, "--write", path)
+    if backend == "landlock" and shutfast.user.is_root:
+        box = box.with_options("--waive", "privileges")
+    assert box.sh(f"sqlite3 {path} 'insert into t values (1)'")["notes"] == []
+    export = f"sqlite3 {path} 'select * from t' > {path.parent}/out.csv"
+    (note,) = box.sh(export)["notes"]
+    assert "out.csv` is not saved" in note
+    assert box.sh(export, *flags_in(note))["notes"] == []
+    assert (path.parent / "out.csv").read_text() == "1\n"
 
 
 @one_user

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
@@ -41,33 +41,50 @@ pub(crate) fn deny_writes(
     policy: &Policy,
     grants: &ResolvedGrants,
 ) -> io::Result<()> {
-    // A folder that is reached through a link or a mount is not one that was made for the grant.
-    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     for folder in leading_folders(policy, grants)? {
-        let inside = folder.strip_prefix("/").map_err(io::Error::other)?;
-        match rustix::fs::openat2(root, inside, flags, Mode::empty(), resolve) {
-            Ok(opened) => rustix::fs::fchmod(opened, Mode::from(LEADING_FOLDER_MODE))?,
-            Err(Errno::XDEV | Errno::LOOP | Errno::NOENT | Errno::NOTDIR) => {}
-            Err(error) => return Err(error.into()),
+        if let Some(opened) = open_if_made(root, &folder)? {
+            rustix::fs::fchmod(opened, Mode::from(LEADING_FOLDER_MODE))?;
         }
     }
     Ok(())
+}
+
+/// Opens a folder of the sandbox. One that is reached through a link or a mount was not made for a grant.
+pub(crate) fn open_if_made(root: BorrowedFd, folder: &Path) -> io::Result<Option<OwnedFd>> {
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let inside = folder.strip_prefix("/").map_err(io::Error::other)?;
+    match rustix::fs::openat2(root, inside, flags, Mode::empty(), resolve) {
+        Ok(opened) => Ok(Some(opened)),
+        Err(Errno::XDEV | Errno::LOOP | Errno::NOENT | Errno::NOTDIR) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn named_paths(grants: &ResolvedGrants) -> Vec<PathBuf> {
+    let named_reads = grants.reads.iter().filter(|(_, is_named)| *is_named);
+    let mut paths: Vec<_> = named_reads.map(|(path, _)| path.clone()).collect();
+    paths.extend(grants.writable.iter().cloned());
+    paths
+}
+
+/// The leading folders that must take writes, because a database in them has a journal.
+pub(crate) fn journal_folders(policy: &Policy, grants: &ResolvedGrants) -> BTreeSet<PathBuf> {
+    let mut databases = named_paths(grants);
+    databases.retain(|path| needs_journal(path, grants.writable.contains(path)));
+    let folders = databases.iter().filter_map(|path| path.parent());
+    folders
+        .filter(|folder| !is_sandboxes_own(folder, policy, &grants.workspace_inside))
+        .map(Path::to_owned)
+        .collect()
 }
 
 pub(crate) fn leading_folders(
     policy: &Policy,
     grants: &ResolvedGrants,
 ) -> io::Result<BTreeSet<PathBuf>> {
-    let named_reads = grants.reads.iter().filter(|(_, is_named)| *is_named);
-    let mut paths: Vec<_> = named_reads.map(|(path, _)| path.clone()).collect();
-    paths.extend(grants.writable.iter().cloned());
-    let databases = paths
-        .iter()
-        .filter(|path| needs_journal(path, grants.writable.contains(path)));
-    let journal_folders: Vec<_> = databases
-        .filter_map(|path| path.parent().map(Path::to_owned))
-        .collect();
+    let mut paths = named_paths(grants);
+    let journal_folders = journal_folders(policy, grants);
     // A grant that was named through a link has folders above that link too.
     let given = policy.workspace.iter().chain(&policy.read);
     for path in given.chain(&policy.write) {

@@ -19,6 +19,7 @@ mod engines;
 mod grant_access;
 mod host;
 mod internal_commands;
+mod journal_folders;
 mod kubernetes;
 mod landlock;
 mod leading_folders;

@@ -30,6 +30,8 @@ use crate::confined_process;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
 use crate::cpu_sharing::CpuSharing;
 use crate::grant_access::GrantAccess;
+use crate::journal_folders::JournalFolder;
+use crate::leading_folders::{deny_writes, open_if_made};
 use crate::machine::{self, MachineSize};
 use crate::resident::{ResidentLauncher, SpareParts};
 use crate::sanitizers;
@@ -209,8 +211,10 @@ fn verify(
         opener = warm::adopt(template, &sandbox, &policy.limits)?;
     }
     let confinement = &confinement_of(&sandbox, policy, cgroups, access);
-    crate::leading_folders::deny_writes(sandbox.meter_files.root.as_fd(), policy, grants)
-        .context("make the folders above the grants read-only")?;
+    let root = sandbox.meter_files.root.as_fd();
+    deny_writes(root, policy, grants).context("make the folders above the grants read-only")?;
+    let journal_folders = JournalFolder::all(policy, grants, |path| open_if_made(root, path))
+        .context("open the folder of a database")?;
     let mut meter = meter(sandbox.meter_files, confinement.private_network);
     let memory_limit = policy.limits.memory.0;
     if confinement.memory == Some(LimitMechanism::Supervisor) {
@@ -244,6 +248,7 @@ fn verify(
         meter,
         cpu_share,
         opener,
+        journal_folders,
         disk,
         grants: grant_meter,
         memory_mechanism: confinement.memory,

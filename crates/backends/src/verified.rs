@@ -80,6 +80,10 @@ pub trait InstanceHandle: Send {
     fn serve_guest(&mut self) -> io::Result<()> {
         Ok(())
     }
+    /// The files that have appeared, since the last call, in a folder that only seems to be the host's.
+    fn unsaved_files(&mut self) -> io::Result<Vec<PathBuf>> {
+        Ok(Vec::new())
+    }
     /// Starts to end everything in the instance.
     fn kill(&self) -> io::Result<()>;
 }

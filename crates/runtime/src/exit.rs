@@ -14,6 +14,8 @@ pub struct ProcessExit {
     /// Present if the host ended the process.
     pub stop: Option<StopReason>,
     pub refused_forks: u64,
+    /// What it wrote where the host's folder seems to be, and is not.
+    pub unsaved_files: Vec<std::path::PathBuf>,
     /// Which disk limit was reached, if `stop` is [`StopReason::OutOfDisk`].
     pub disk_shortage: LimitStatus,
     /// How long the process waited for its interpreter to start.

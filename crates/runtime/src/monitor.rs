@@ -447,10 +447,15 @@ impl Monitor {
         self.check_within(BUSY_CHECK_INTERVAL);
         let refused_before = self.refused_forks;
         self.refused_forks = self.handle.refused_forks()?;
+        let unsaved_files = match check_reason {
+            CheckReason::RunEnded => self.handle.unsaved_files()?,
+            _ => Vec::new(),
+        };
         let entry = self.link.remove_process(id).ok_or(ProtocolViolation)?;
         self.is_spent |= entry.lifetime == Lifetime::OneShot;
         self.begin_idle_period_if_empty();
-        let exit = self.exit_of(&entry, Ok(ending), self.refused_forks - refused_before);
+        let mut exit = self.exit_of(&entry, Ok(ending), self.refused_forks - refused_before);
+        exit.unsaved_files = unsaved_files;
         self.announce_end(&entry, Ok(exit));
         Ok(())
     }
@@ -465,6 +470,7 @@ impl Monitor {
             ending,
             stop: entry.stop,
             refused_forks,
+            unsaved_files: Vec::new(),
             disk_shortage: self.disk_shortage,
             start_delay: entry.clock.start_delay,
             cpu_demand: entry.clock.demand,

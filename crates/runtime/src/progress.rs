@@ -1,11 +1,12 @@
 //! What is noted of a run as it goes, and the result that is made from that.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use shutfast_api::{BlockRun, Enforcement, Error, Outcome, RunResult, SkippedBlock, Usage};
 
 use crate::control::RunControl;
-use crate::denials::{OutputTail, SandboxView};
+use crate::denials::{OutputTail, SandboxView, explain_unsaved};
 use crate::exit::{ProcessExit, StopReason, lost};
 use crate::grant_notes;
 use crate::instance::Instance;
@@ -26,6 +27,7 @@ pub struct RunProgress {
     /// The blocks of a message that have run.
     blocks: Vec<BlockRun>,
     usage: Usage,
+    unsaved_files: Vec<PathBuf>,
     /// The end of the output of the step in progress.
     pub output: OutputTail,
 }
@@ -45,6 +47,7 @@ impl RunProgress {
             proxy_mark: instance.proxy.as_ref().map_or(0, |proxy| proxy.mark()),
             blocks: Vec::new(),
             usage: Usage::default(),
+            unsaved_files: Vec::new(),
             output: OutputTail::default(),
         }
     }
@@ -52,6 +55,7 @@ impl RunProgress {
     /// Notes a step that has ended.
     pub fn add_step(&mut self, block: Option<BlockRun>, exit: &ProcessExit) {
         self.started += exit.start_delay;
+        self.unsaved_files.extend_from_slice(&exit.unsaved_files);
         if let Some(block) = block {
             self.blocks.push(block);
         }
@@ -115,6 +119,9 @@ impl RunProgress {
             }
         };
         conclusion.notes.extend(undo_notes);
+        conclusion
+            .notes
+            .extend(explain_unsaved(&self.unsaved_files));
         if let Some(note) = grant_notes::hidden(&self.report.grants.hidden) {
             conclusion.notes.push(note);
         }

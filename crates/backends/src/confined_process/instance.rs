@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::process::Pid;
@@ -12,6 +13,7 @@ use shutfast_meter::{
 };
 
 use super::confinement::LimitMechanism;
+use crate::journal_folders::JournalFolder;
 use crate::verified::InstanceHandle;
 use crate::warm::IdleOpener;
 
@@ -39,6 +41,7 @@ pub(crate) struct MeteredInstance {
     pub cpu_share: Option<CpuShare>,
     /// In a warm instance, until the guest first needs it.
     pub opener: Option<IdleOpener>,
+    pub journal_folders: Vec<JournalFolder>,
     pub disk: Option<DiskMeter>,
     pub grants: Option<GrantMeter>,
     pub memory_mechanism: Option<LimitMechanism>,
@@ -198,6 +201,14 @@ impl InstanceHandle for MeteredInstance {
 
     fn serve_guest(&mut self) -> io::Result<()> {
         self.opener.take().map_or(Ok(()), IdleOpener::start)
+    }
+
+    fn unsaved_files(&mut self) -> io::Result<Vec<PathBuf>> {
+        let mut files = Vec::new();
+        for folder in &mut self.journal_folders {
+            files.extend(folder.new_files()?);
+        }
+        Ok(files)
     }
 
     fn kill(&self) -> io::Result<()> {

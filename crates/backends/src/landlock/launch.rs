@@ -35,6 +35,7 @@ use super::user::{ROOT_USER_REMEDY, User};
 use crate::backend::Launch;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
 use crate::cpu_sharing::CpuSharing;
+use crate::journal_folders::JournalFolder;
 use crate::leading_folders::leading_folders;
 use crate::machine::{self, MachineSize};
 
@@ -55,6 +56,7 @@ pub struct UnverifiedTraced<'a> {
     abi: u32,
     sharing: CpuSharing,
     system_caveat: Option<String>,
+    journal_folders: Vec<JournalFolder>,
 }
 
 pub(super) struct VerifiedTraced {
@@ -166,6 +168,7 @@ pub fn launch<'a>(launch: &Launch<'a>) -> Result<UnverifiedTraced<'a>, Error> {
         _system_copy: system.lock,
     };
     let mut unverified = UnverifiedTraced {
+        journal_folders: Vec::new(),
         tracer,
         link,
         group,
@@ -276,6 +279,16 @@ impl UnverifiedTraced<'_> {
             let cause = format!("could not make {}: {error}", scratch.paths.top.display());
             Error::unavailable(cause, "set TMPDIR to a writable folder")
         })?;
+        let open_place = |folder: &Path| {
+            let place = view
+                .place_of(folder)
+                .filter(|place| links.iter().any(|(link, _)| link.parent() == Some(place)));
+            place
+                .map(|place| Ok(std::fs::File::open(place)?.into()))
+                .transpose()
+        };
+        self.journal_folders = JournalFolder::all(policy, &self.grants, open_place)
+            .context("open the folder of a database")?;
         if let Some(workspace) = &self.grants.persistent_workspace {
             scratch::lend(Path::new(workspace), plan.user)
                 .context("give the sandbox its workspace")?;
@@ -372,6 +385,7 @@ impl UnverifiedTraced<'_> {
             memory_limit: limits.memory.0,
             memory_kills: 0,
             opener: None,
+            journal_folders: self.journal_folders,
         };
         Ok(VerifiedTraced {
             instance,

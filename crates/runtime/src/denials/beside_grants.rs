@@ -1,6 +1,6 @@
 //! Notes about a write that needs the folder around a grant.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use shutfast_api::{PolicyOption, policy_advice};
 use shutfast_backends::is_sandboxes_own;
@@ -56,6 +56,20 @@ pub(super) fn explain_lone_file(view: &SandboxView, file: &Path) -> Option<Strin
         "{} is granted without its folder, so it can only be changed in place; {}",
         shown(file),
         grant_folder(file.parent()?)
+    ))
+}
+
+/// For the files that a run wrote beside a database that is granted alone.
+pub(crate) fn explain_unsaved(files: &[PathBuf]) -> Option<String> {
+    let first = files.first()?;
+    let others = match files.len() - 1 {
+        0 => String::new(),
+        count => format!(" (with {count} more)"),
+    };
+    Some(format!(
+        "{}{others} is not saved on the host, since only the database in its folder is granted; {}",
+        shown(first),
+        grant_folder(first.parent()?)
     ))
 }
 

@@ -22,6 +22,7 @@ mod sqlite;
 mod tail;
 mod view;
 
+pub(crate) use beside_grants::explain_unsaved;
 pub(crate) use calls::read_only_system;
 pub(crate) use destinations::is_metadata_grant;
 pub(crate) use failure::{FailedRun, request_text};
