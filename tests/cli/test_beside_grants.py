@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from cli.test_denials import fixed, flags_in, flags_in, on_both, only_note
+from cli.test_denials import fixed, flags_in, on_both, only_note
 from compat.mcp_stdio import Stdio
 from support.command import printed
 from support.needs import need_program
