@@ -119,3 +119,14 @@ def test_each_crate_uses_only_those_listed_above_it():
     for crate in CRATES:
         used = re.findall(r"^shutfast-(\w+)\.workspace", (crate / "Cargo.toml").read_text(), re.M)
         assert set(used) <= set(listed[: listed.index(crate.name)]), crate.name
+
+
+def test_the_gate_and_the_interpreter_list_the_same_magics():
+    def names(path, constant):
+        source = (CRATES[0].parent / path).read_text()
+        listing = re.search(rf"{constant}\b[^=]*=(.*?)[\])];?\n", source, re.S)
+        return set(re.findall(r'"(\w+)"', listing[1]))
+
+    gate, interpreter = "gate/src/notebook/rewrite.rs", "runtime/python/_shutfast/notebook.py"
+    assert names(gate, "PROGRAMS") | {"ll", "pip"} == names(interpreter, "SHELL_MAGICS")
+    assert names(gate, "TAKE_CODE") == names(interpreter, "CODE_MAGICS") != set()

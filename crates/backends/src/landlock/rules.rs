@@ -118,15 +118,20 @@ impl<'a> Rules<'a> {
             .zones
             .iter()
             .filter(|zone| plan.has_exceptions && zone.access != ZoneAccess::Write);
-        // What is not there has no other name.
-        let closed = closed.filter_map(|zone| rustix::fs::lstat(&zone.path).ok());
+        let mut closed_inodes = Vec::new();
+        for zone in closed {
+            match rustix::fs::lstat(&zone.path) {
+                Ok(status) => closed_inodes.push((status.st_dev, status.st_ino)),
+                // The workload, which has no more rights than this process, finds no file there either.
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
         Ok(Self {
             plan,
             split_folders: Vec::new(),
             entry_rules: 0,
-            closed_inodes: closed
-                .map(|status| (status.st_dev, status.st_ino))
-                .collect(),
+            closed_inodes,
             abi,
             ruleset: create().map_err(io::Error::other)?,
         })
