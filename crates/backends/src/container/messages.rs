@@ -126,7 +126,7 @@ mod tests {
         let remedy = "the protocol has changed: raise its VERSION, then update this test";
         let mut frame = Vec::new();
         shutfast_protocol::encode(value, &mut frame);
-        assert_eq!(shutfast_protocol::VERSION, 1, "{remedy}");
+        assert_eq!(shutfast_protocol::VERSION, 2, "{remedy}");
         assert_eq!(frame[4..], expected.concat(), "{remedy}");
     }
 
