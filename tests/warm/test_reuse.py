@@ -1,6 +1,7 @@
 """What a resident launcher keeps or hands on carries nothing from one run to the next."""
 
 import ctypes
+import errno
 import os
 import signal
 import textwrap
@@ -14,6 +15,7 @@ from support.files import unique
 from support.host import is_alive, memory_of, wait_until
 from support.needs import need
 from support.server import USERS, one_user
+from support.syscalls import Call, answering
 
 LIBC = ctypes.CDLL(None)
 PR_CAPBSET_DROP, CAP_SETFCAP = 24, 31
@@ -87,6 +89,16 @@ def test_a_root_over_a_shared_one_is_the_same_as_one_that_is_built_whole(api, ow
     whole = own_server.shutfast.with_options("--backend", "native").sh(script)
     assert printed(api.fresh.sh(script)) == printed(whole)
     assert len(own_server.children_named("shutfast-launch")) == 2
+
+
+@one_user
+def test_a_shared_root_works_in_a_container_that_denies_chroot(own_server):
+    """Docker's seccomp profile does, once the container's capabilities are dropped."""
+    own_server.shutfast = own_server.shutfast.under(answering({Call("chroot"): errno.EPERM}))
+    api = own_server.start("").client()
+    assert printed(api.fresh.sh("echo 1")) == "1"
+    assert api.fresh.python("")["enforcement"]["warm"]
+    assert [line for line in own_server.log() if "runs start without" in line["message"]] == []
 
 
 def cgroup_of_a_run(api, own_server, limits):

@@ -96,7 +96,9 @@ impl RootBuilder {
         if let Some(shared) = shared_root {
             confirm(device("/")? == shared, "the host's root is detached")?;
             rustix::mount::mount_move(".", "/").context(action)?;
-            rustix::process::chroot(".").context(action)?;
+            // Entering a mount namespace leads to its topmost root. A container may deny `chroot`.
+            let own = fs::File::open("proc/self/ns/mnt").context(action)?;
+            rustix::thread::move_into_link_name_space(own.as_fd(), None).context(action)?;
         } else {
             rustix::process::pivot_root(".", ".").context(action)?;
             rustix::mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
