@@ -20,7 +20,7 @@ use crate::{files, undo};
 
 /// The number changes with the format of a baseline.
 const JOURNAL: &str = "journal-1";
-/// A record of this name is emptied and kept. Removing a folder can take longer than a short run does.
+/// A record of this name is kept if it is left empty. Removing a folder can take longer than a short run does.
 const KEPT_RECORD: &str = "first";
 const BASELINE: &str = "baseline";
 const ASLEEP: &str = "asleep";
@@ -63,8 +63,11 @@ impl Journal {
     pub fn new_record(&self) -> io::Result<JournalRecord> {
         let path = self.path.join(KEPT_RECORD);
         private::make_folder(&path)?;
-        let lock = File::open(&path)?;
-        if lock.try_lock().is_ok() && is_kept(&path) {
+        // Its last owner may be removing it, which takes no lock on the journal.
+        if let Ok(lock) = File::open(&path)
+            && lock.try_lock().is_ok()
+            && is_kept(&path)
+        {
             return Ok(JournalRecord { path, _lock: lock });
         }
         let path = self.path.join(files::random_name()?);
@@ -270,4 +273,22 @@ fn retry_interrupted(call: impl Fn() -> io::Result<()>) -> io::Result<()> {
             result => return result,
         }
     }
+}
+
+#[test]
+fn test_a_record_can_be_made_while_the_last_is_removed() {
+    let parent = std::env::temp_dir().join(files::random_name().unwrap());
+    fs::create_dir(&parent).unwrap();
+    let private = PrivateFolder::open_in(&parent).unwrap();
+    let use_records = || {
+        for _ in 0..500 {
+            let record = Journal::lock(&private).unwrap().new_record().unwrap();
+            File::create_new(record.folder().join("stand-in")).unwrap();
+        }
+    };
+    std::thread::scope(|threads| {
+        threads.spawn(use_records);
+        use_records();
+    });
+    fs::remove_dir_all(parent).unwrap();
 }
