@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -68,11 +69,24 @@ def test_a_template_does_not_see_a_secret(shutfast, scratch):
     assert secret not in printed(result)
 
 
+def test_a_run_is_undone_when_all_that_is_named_shutfast_is_killed(shutfast, project):
+    script = "touch .envrc; echo planted; read never"
+    with shutfast.start("--workspace", project.path, "--", "sh", "-c", script) as process:
+        assert process.stdout.readline() == b"planted\n"
+        named = [pid for pid in descendants(process.pid) if "shutfast" in status(pid)["Name"]]
+        # While it is stopped, it cannot undo anything itself.
+        process.send_signal(signal.SIGSTOP)
+        for pid in *named, process.pid:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not (project.path / ".envrc").exists(), "the watchdog has undone the file")
+
+
 def test_the_next_run_undoes_what_was_left_when_the_watchdog_died_too(shutfast, project):
     script = "touch .envrc; echo planted; read never"
     with shutfast.start("--workspace", project.path, "--", "sh", "-c", script) as process:
         assert process.stdout.readline() == b"planted\n"
-        [watchdog] = [pid for pid in descendants(process.pid) if status(pid)["Name"] == "shutfast-watch"]
+        [watchdog] = [pid for pid in descendants(process.pid) if status(pid)["Name"] == "undo-watchdog"]
         os.kill(watchdog, signal.SIGKILL)
     shutfast.sh("true", "--workspace", project.scratch.folder("unrelated"))
     assert (project.path / ".envrc").exists()

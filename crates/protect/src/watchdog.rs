@@ -22,7 +22,8 @@ use crate::private::PrivateFolder;
 
 /// The first argument with which the binary must call [`run_watchdog`].
 pub const WATCHDOG: &str = "__watchdog";
-const NAME: &CStr = c"shutfast-watch";
+/// It lacks the word "shutfast", so that `pkill -9 shutfast` spares it.
+const NAME: &CStr = c"undo-watchdog";
 /// A service manager sends these to every process at once.
 const GROUP_SIGNALS: [Signal; 3] = [Signal::TERM, Signal::INT, Signal::HUP];
 /// A sandbox that outlasts this is left for the next run to recover.
