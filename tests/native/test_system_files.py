@@ -3,6 +3,7 @@
 import hashlib
 import resource
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from support.certificates import certify
 from support.command import finish, printed
 from support.files import unique
+from support.host import is_alive, status, wait_until
 from support.hosts import covering
 from support.server import Server
 
@@ -83,6 +85,34 @@ def test_a_servers_shared_root_keeps_a_file_covered_when_the_host_replaces_it(on
             assert printed(api.fresh.sh("/opt/app/bin/app; cat /opt/app/bin/.env")) == "ran"
             host.write({"/opt/app/bin/new": secret})
             host.path("/opt/app/bin/new").rename(host.path("/opt/app/bin/.env"))
+
+
+def await_pooled_sandbox(server, api):
+    """Returns once a sandbox waits in a pool of one, whose root has been built."""
+    wait_until(lambda: api.fresh.sh("true")["pooled"], "the pool is in use")
+
+    def is_built(pid):
+        return status(pid).get("NoNewPrivs") == "1" and is_alive(pid)
+
+    wait_until(lambda: list(map(is_built, server.first_processes())) == [True], "one sandbox waits")
+
+
+def test_a_pooled_sandbox_is_dropped_when_the_hosts_system_changes(on_host, host, scratch):
+    host.install("dpkg", "app", {"/opt/app/bin/app": "#!/bin/sh\necho ran\n"})
+    host.write({"/opt/app/bin/.env": "old"})
+    with Server(on_host, scratch) as server:
+        api = server.start("server.pool = 1").client()
+        await_pooled_sandbox(server, api)
+        host.write({"/opt/app/bin/new": "secret"})
+        host.path("/opt/app/bin/new").rename(host.path("/opt/app/bin/.env"))
+        assert printed(api.fresh.sh("/opt/app/bin/app; cat /opt/app/bin/.env")) == "ran"
+
+        await_pooled_sandbox(server, api)
+        host.write({"/opt/app/bin/token": "secret"})
+        host.install("dpkg", "other", {"/etc/other.conf": "new\n"})
+        # Launches share a check of the host's system for a tenth of a second.
+        time.sleep(0.1)
+        assert printed(api.fresh.sh("cat /etc/other.conf /opt/app/bin/token")) == "new"
 
 
 def test_a_shipped_file_is_left_out_if_it_is_private_or_plainly_a_credential(on_host, host, scratch):

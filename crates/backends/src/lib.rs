@@ -48,6 +48,7 @@ pub use shutfast_meter::tree::remove_tree;
 pub use shutfast_meter::{
     CheckReason, CpuDemand, DemandSample, LimitStatus, MachineMemory, MemorySupply, disk_ceiling,
 };
+pub use shutfast_system::SystemView;
 pub use shutfast_system::search_path::system_path;
 pub use spec::{FolderOwner, Root, SandboxSpec, Workspace};
 pub use starting::Starting;

@@ -64,7 +64,7 @@ struct NativeInit {
     reusable_network: Option<OwnedFd>,
     launcher: Option<Arc<ResidentLauncher>>,
     limits: Limits,
-    _system: Arc<SystemView>,
+    system: Arc<SystemView>,
 }
 
 /// The kernel kills every other process in a PID namespace when the first one dies.
@@ -75,6 +75,10 @@ impl FirstProcess for NativeInit {
 
     fn kill_all(&self) -> io::Result<()> {
         self.process.kill()
+    }
+
+    fn system_view(&self) -> Option<Arc<SystemView>> {
+        Some(self.system.clone())
     }
 
     fn hand_on(&mut self, cgroup: &mut Cgroup) {
@@ -242,7 +246,7 @@ fn verify(
             reusable_network: sandbox.reusable_network,
             launcher: launcher_of(&spec).cloned(),
             limits: policy.limits,
-            _system: system.clone(),
+            system: system.clone(),
         }),
         cgroup: sandbox.cgroup,
         meter,

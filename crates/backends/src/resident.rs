@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use shutfast_api::Error;
 use shutfast_launcher::cgroup::Cgroup;
 use shutfast_launcher::{
-    EntryPoint, Grant, Resident, ResolvedGrants, Symlink, SystemEntry, start_with_shared_root,
+    EntryPoint, Grant, Resident, ResolvedGrants, Symlink, start_with_shared_root,
 };
 use shutfast_meter::cgroup_counters;
 use shutfast_policy::Limits;
-use shutfast_system::{SystemView, WatchList};
+use shutfast_system::{CHECK_INTERVAL, SystemView};
 
 /// The kernel frees some of what a sandbox had a little after its end, and until then its parts look touched.
 const REST: Duration = Duration::from_millis(40);
@@ -22,8 +22,6 @@ const MAX_SPARES: usize = 32;
 /// The most that a spare cgroup may be charged for. It must also be a small part of the limit.
 const MAX_LEFTOVER_BYTES: u64 = 4 << 20;
 const MIN_LIMIT_PER_LEFTOVER: u64 = 32;
-/// Checking the copy of /etc takes over a hundred system calls, so a burst of launches shares one check.
-const SYSTEM_VIEW_LIFETIME: Duration = Duration::from_millis(100);
 
 /// Each sandbox that it has started holds it, since they would end with it.
 pub struct ResidentLauncher {
@@ -48,20 +46,10 @@ struct SharedRoot {
     /// `None` if it could not be started. It is not tried again for the same view.
     launcher: Option<Arc<Resident>>,
     view: Arc<SystemView>,
-    /// The host's files that its mounts cover. The kernel removes a mount when its file is replaced.
-    covered: WatchList,
 }
 
 impl SharedRoot {
     fn start(parent: &Resident, entry: EntryPoint, view: &Arc<SystemView>) -> Self {
-        let mut covered = WatchList::default();
-        for entry in &view.entries {
-            if let SystemEntry::Mount(grant) = entry
-                && grant.source != grant.target
-            {
-                covered.add(&grant.target);
-            }
-        }
         let started = start_with_shared_root(parent, entry, &view.entries);
         if let Err(error) = &started {
             tracing::warn!("each sandbox builds its whole root: {}", error.reason());
@@ -69,13 +57,12 @@ impl SharedRoot {
         Self {
             launcher: started.ok().map(Arc::new),
             view: view.clone(),
-            covered,
         }
     }
 
     fn serves(&self, view: &Arc<SystemView>) -> bool {
         let is_same = Arc::ptr_eq(&self.view, view)
-            || self.view.entries == view.entries && self.covered.is_unchanged();
+            || self.view.entries == view.entries && self.view.covers_hold();
         is_same && self.launcher.as_deref().is_none_or(Resident::is_alive)
     }
 }
@@ -144,7 +131,8 @@ impl ResidentLauncher {
         private_network: bool,
     ) -> io::Result<Arc<SystemView>> {
         if let Some(recent) = &*self.system_view.lock()
-            && recent.made.elapsed() < SYSTEM_VIEW_LIFETIME
+            && recent.made.elapsed() < CHECK_INTERVAL
+            && recent.view.covers_hold()
             && (&recent.grants, &recent.links) == (&grants.grants, &grants.links)
         {
             return Ok(recent.view.clone());

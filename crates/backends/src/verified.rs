@@ -5,10 +5,12 @@ use std::net::TcpListener;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use shutfast_api::Enforcement;
 use shutfast_meter::{CheckReason, CpuDemand, DemandSample, Footprint, LimitStatus};
+use shutfast_system::SystemView;
 
 /// An instance whose guest waits for work. Other crates get one only from `Starting::verify`, and only if the
 /// back end confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.
@@ -83,6 +85,10 @@ pub trait InstanceHandle: Send {
     /// The files that have appeared, since the last call, in a folder that only seems to be the host's.
     fn unsaved_files(&mut self) -> io::Result<Vec<PathBuf>> {
         Ok(Vec::new())
+    }
+    /// What it has mounted of the host's system, if its root was built from that.
+    fn system_view(&self) -> Option<Arc<SystemView>> {
+        None
     }
     /// Starts to end everything in the instance.
     fn kill(&self) -> io::Result<()>;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use shutfast_api::{Enforcement, Error, SetAside, Size};
-use shutfast_backends::Layout;
+use shutfast_backends::{Layout, SystemView};
 use shutfast_egress::Proxy;
 use shutfast_protect::Guard;
 use shutfast_protocol::{HostMessage, ProcessId};
@@ -54,6 +54,7 @@ pub struct Instance {
     monitor: Mutex<Option<JoinHandle<()>>>,
     /// Protects the granted host folders, if there are any.
     guard: OnceLock<Mutex<Guard>>,
+    system_view: Option<Arc<SystemView>>,
 }
 
 impl Instance {
@@ -64,6 +65,7 @@ impl Instance {
         proxy: Option<Arc<Proxy>>,
         disk_limit: Size,
         monitor: JoinHandle<()>,
+        system_view: Option<Arc<SystemView>>,
     ) -> Self {
         Self {
             link,
@@ -75,6 +77,7 @@ impl Instance {
             disk_limit,
             monitor: Mutex::new(Some(monitor)),
             guard: OnceLock::new(),
+            system_view,
         }
     }
 
@@ -91,6 +94,11 @@ impl Instance {
         // If the grants cannot be searched, the attempt to build a new instance reports that.
         self.guard()
             .is_none_or(|mut guard| guard.hides_every_secret() == Ok(true))
+    }
+
+    /// False if the host's system has changed, so that a new instance would be shown something else of it.
+    pub fn shows_current_system(&self) -> bool {
+        self.system_view.as_ref().is_none_or(|it| it.is_current())
     }
 
     /// Undoes what detached processes have planted in the granted folders. It does nothing while the check

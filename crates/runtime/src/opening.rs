@@ -55,10 +55,12 @@ impl Instance {
         let (guard, paths) = protected.unzip();
         let report = seal_report(enforcement, paths, proxy.as_deref(), policy);
 
+        let system_view = handle.system_view();
         let (link, thread) = monitor
             .and_then(|monitor| monitor.begin(channel, handle, proxy.as_ref(), proxy_listener))
             .map_err(cannot_monitor)?;
-        let instance = Self::new(link, report, layout, proxy, policy.limits.disk, thread);
+        let disk = policy.limits.disk;
+        let instance = Self::new(link, report, layout, proxy, disk, thread, system_view);
         let instance = Arc::new(instance);
         write_authorities(&instance)?;
         write_python_hook(&instance, policy, implicit_reads)?;

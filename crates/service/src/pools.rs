@@ -37,6 +37,7 @@ impl PooledInstance {
             |template: &Weak<Template>| template.upgrade().is_some_and(|it| it.is_current());
         self.template.as_ref().is_none_or(is_current)
             && self.grants == *current
+            && self.instance.shows_current_system()
             && self.instance.answers()
             && self.instance.hides_every_secret()
     }

@@ -65,7 +65,7 @@ impl CopyLock {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct CopyManifest {
     expires: SystemTime,
-    watched: WatchList,
+    pub watched: WatchList,
     /// Those of `COPIED_FOLDERS` that the copy has.
     pub copied_folders: Vec<OsString>,
     pub data_folders: Vec<OsString>,

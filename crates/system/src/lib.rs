@@ -23,5 +23,5 @@ mod watch;
 mod xml;
 
 pub use copy::CopyLock;
-pub use view::{SystemView, may_show};
+pub use view::{CHECK_INTERVAL, SystemView, may_show};
 pub use watch::WatchList;

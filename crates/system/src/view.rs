@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use rustix::process::Resource;
@@ -17,17 +19,25 @@ use crate::own_files::RESOLVER_CONFIG;
 use crate::rules::{self, COPIED_FOLDERS, DATA_FOLDERS};
 use crate::search_path::NIXOS_PROGRAMS;
 use crate::selection::{CopiedEntry, FileSelection};
+use crate::watch::WatchList;
 
 /// Older names of folders in /run. Inside, they lead to the sandbox's own.
 const LINKS_INTO_RUN: [&str; 2] = ["/var/lock", "/var/run"];
 /// With no copy, a larger file is mounted and not written anew, if the filters take nothing from it.
 const MAX_WRITTEN_BYTES: u64 = 64 << 10;
+/// Checking the copy of /etc takes over a hundred system calls, so a burst of launches shares one check.
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct SystemView {
     pub entries: Vec<SystemEntry>,
     /// `None` if no copy could be kept.
     pub lock: Option<CopyLock>,
     pub caveat: Option<String>,
+    /// The host's paths that are covered, or would be if they existed.
+    covered: WatchList,
+    /// What the copy of /etc was made from.
+    sources: WatchList,
+    sources_checked: Mutex<Instant>,
 }
 
 /// Whether a `native` sandbox may be shown this path, or something in it, with no grant.
@@ -42,13 +52,17 @@ impl SystemView {
         let mut builder = ViewBuilder {
             grants,
             entries: Vec::new(),
+            covered: WatchList::default(),
         };
+        let sources_checked = Instant::now().into();
+        let mut sources = WatchList::default();
         let mut lock = None;
         let mut caveat = None;
         match SystemCopy::current() {
             Ok(copy) => {
                 builder.add_copy(&copy)?;
                 lock = Some(copy.lock);
+                sources = copy.manifest.watched;
             }
             Err(error) => {
                 builder.add_essentials()?;
@@ -78,13 +92,39 @@ impl SystemView {
             entries: builder.entries,
             lock,
             caveat,
+            covered: builder.covered,
+            sources,
+            sources_checked,
         })
+    }
+
+    /// Whether a root that was built from this still has its covers. The kernel removes a mount when the host
+    /// replaces the file beneath it.
+    pub fn covers_hold(&self) -> bool {
+        self.covered.is_unchanged()
+    }
+
+    /// Whether its covers hold, and the copy of /etc was up to date no longer than [`CHECK_INTERVAL`] ago.
+    pub fn is_current(&self) -> bool {
+        let Ok(mut checked) = self.sources_checked.lock() else {
+            return false;
+        };
+        let now = Instant::now();
+        if now - *checked >= CHECK_INTERVAL {
+            if !self.sources.is_unchanged() {
+                return false;
+            }
+            *checked = now;
+        }
+        drop(checked);
+        self.covers_hold()
     }
 }
 
 struct ViewBuilder<'a> {
     grants: &'a ResolvedGrants,
     entries: Vec<SystemEntry>,
+    covered: WatchList,
 }
 
 impl ViewBuilder<'_> {
@@ -106,12 +146,14 @@ impl ViewBuilder<'_> {
     }
 
     fn cover_in_usr(&mut self, file: &Path, cover: &Path) {
+        self.covered.add(file);
         // A link that leads out of /usr leads to something that has been chosen already, or is absent.
         if file.is_file()
             && let Ok(real) = file.canonicalize()
             && real.starts_with("/usr")
             && real.parent().is_some_and(is_public_path)
         {
+            self.covered.add(&real);
             self.mount(cover, &real);
         }
     }
@@ -185,11 +227,13 @@ impl ViewBuilder<'_> {
         self.mount(path, path);
         // What has been removed since the copy was made needs no cover.
         for file in program.covered_files.iter().map(Path::new) {
+            self.covered.add(file);
             if file.exists() {
                 self.mount(&copy.empty_file(), file);
             }
         }
         for folder in program.covered_folders.iter().map(Path::new) {
+            self.covered.add(folder);
             if folder.exists() {
                 self.mount(&copy.empty_folder(), folder);
             }

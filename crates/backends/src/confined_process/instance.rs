@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::Pid;
@@ -11,6 +12,7 @@ use shutfast_meter::{
     CheckReason, CpuDemand, CpuShare, DemandSample, DiskMeter, Footprint, GrantMeter, LimitStatus,
     Meter, PrivateUse, cgroup_counters,
 };
+use shutfast_system::SystemView;
 
 use super::confinement::LimitMechanism;
 use crate::journal_folders::JournalFolder;
@@ -27,6 +29,10 @@ pub(crate) trait FirstProcess: Send {
     fn id(&self) -> Pid;
     /// Starts to end every process in the instance.
     fn kill_all(&self) -> io::Result<()>;
+    /// See [`InstanceHandle::system_view`].
+    fn system_view(&self) -> Option<Arc<SystemView>> {
+        None
+    }
     /// Called once, as the instance is dropped. It may take the cgroup for a later instance.
     fn hand_on(&mut self, _cgroup: &mut Cgroup) {}
 }
@@ -201,6 +207,10 @@ impl InstanceHandle for MeteredInstance {
 
     fn serve_guest(&mut self) -> io::Result<()> {
         self.opener.take().map_or(Ok(()), IdleOpener::start)
+    }
+
+    fn system_view(&self) -> Option<Arc<SystemView>> {
+        self.first_process.system_view()
     }
 
     fn unsaved_files(&mut self) -> io::Result<Vec<PathBuf>> {
