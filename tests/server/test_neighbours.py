@@ -107,6 +107,16 @@ def test_processes_and_files_are_within_reach_at_the_other_limits(api, sleeper, 
     sleeper.wait_for(0)
 
 
+def test_a_sandbox_whose_files_fill_supervised_memory_is_rebuilt_at_once(api):
+    box = api.sandbox(limits={"memory": "48M"})
+    box.put("kept", b"kept").ok()
+    result = box.sh(FILLERS["memory-in-files"])
+    assert result["outcome"] == "out_of_memory"
+    if result["enforcement"]["guarantees"]["memory"]["strength"] != "supervised":
+        pytest.skip("a cgroup holds the memory limit")
+    assert printed(box.sh("ls /dev/shm; cat kept")) == "kept"
+
+
 def test_the_run_that_fills_the_disk_with_empty_files_is_the_one_that_is_told(api):
     box = api.sandbox(limits={"disk": "8M"})
     assert box.sh("mkdir many; cd many; seq 2300 | xargs touch")["outcome"] == "out_of_disk"

@@ -70,6 +70,10 @@ pub trait InstanceHandle: Send {
     fn process_id(&self) -> Option<u32> {
         None
     }
+    /// Whether its files leave so little of a supervised memory limit that any new process may be killed.
+    fn is_full_of_files(&self) -> io::Result<bool> {
+        Ok(false)
+    }
     /// How many forks the process limit has refused, as far as is known.
     fn refused_forks(&self) -> io::Result<u64> {
         Ok(0)

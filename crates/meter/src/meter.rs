@@ -203,7 +203,7 @@ impl Meter {
     }
 
     /// The memory in files on the root, and in System V segments.
-    pub(crate) fn stored_bytes(&self) -> io::Result<u64> {
+    pub fn stored_bytes(&self) -> io::Result<u64> {
         let Some(root) = self.root_status()? else {
             return Ok(0);
         };

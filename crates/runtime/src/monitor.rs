@@ -435,6 +435,18 @@ impl Monitor {
         Ok(())
     }
 
+    /// No kill frees the memory that files hold. Such an instance ends with the run that filled it, so that the
+    /// caller's next call gets a new one and is not killed in this one.
+    fn check_room_after(&self, id: ProcessId) -> Result<(), InstanceLossCause> {
+        let ran_out = self.link.with_process(id, |entry| {
+            entry.stop == Some(StopReason::OutOfMemory) && entry.lifetime != Lifetime::OneShot
+        });
+        if ran_out == Some(true) && self.handle.is_full_of_files()? {
+            return Err(InstanceLossCause::StayedOverLimit);
+        }
+        Ok(())
+    }
+
     fn receive_ending(&mut self, id: ProcessId, ending: Ending) -> Result<(), InstanceLossCause> {
         let is_file_op = self.link.with_process(id, |entry| entry.is_file_op);
         let check_reason = match is_file_op.ok_or(ProtocolViolation)? {
@@ -442,6 +454,7 @@ impl Monitor {
             false => CheckReason::RunEnded,
         };
         self.check_limits(check_reason)?;
+        self.check_room_after(id)?;
         // However short the process was, it may have left something running.
         self.has_leftovers = self.may_have_leftovers()?;
         self.check_within(BUSY_CHECK_INTERVAL);

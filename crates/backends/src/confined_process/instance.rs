@@ -23,6 +23,8 @@ use crate::warm::IdleOpener;
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// This is about as much memory as a few cores can fault in. It sets the pause between checks.
 const MEMORY_BYTES_PER_MS: u64 = 8 << 20;
+/// What the guest and one file call may need.
+const FILE_CALL_BYTES: u64 = 4 << 20;
 
 /// The process of an instance that ends last. Dropping it ends every process in the instance.
 pub(crate) trait FirstProcess: Send {
@@ -195,6 +197,14 @@ impl InstanceHandle for MeteredInstance {
 
     fn process_id(&self) -> Option<u32> {
         Some(self.first_process.id().as_raw_pid() as u32)
+    }
+
+    fn is_full_of_files(&self) -> io::Result<bool> {
+        if self.memory_mechanism != Some(LimitMechanism::Supervisor) {
+            return Ok(false);
+        }
+        let reserve = FILE_CALL_BYTES.min(self.memory_limit / 8);
+        Ok(self.meter.stored_bytes()? + reserve > self.memory_limit)
     }
 
     fn refused_forks(&self) -> io::Result<u64> {
