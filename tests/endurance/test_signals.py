@@ -39,7 +39,9 @@ def interrupted(server: Server) -> Iterator[None]:
 @pytest.mark.parametrize("way", ["native", "landlock", "warm", "remote"])
 def test_signals_to_the_server_fail_no_run(own_server, shutfast, scratch, way):
     with Server(shutfast, Scratch(scratch.folder("far"), scratch.owner)) as far:
-        config = 'python.preload = ["json"]' if way == "warm" else f'backend = "{way}"'
+        config = f'backend = "{way}"\npython.warm = false'
+        if way == "warm":
+            config = 'python.preload = ["json"]'
         if way == "remote":
             config = remote_config(scratch, far.start().client())
         api = own_server.start(f"{config}\nserver.pool = 0").client()
