@@ -119,13 +119,15 @@ def test_roots_own_workspace_needs_the_waiver_and_then_gets_landlock(composed, p
 @pytest.mark.parametrize("user", USERS[-1:], ids=str)
 def test_each_call_that_the_profile_adds_is_needed(plain, scratch):
     text = (REPOSITORY / "deploy/seccomp.json").read_text()
+    job = scratch.file("job.py", "pass")
 
     def starts_native(profile, *options):
         file = scratch.file("seccomp.json", json.dumps(profile))
         options = [
             f"--security-opt={option}" for option in (f"seccomp={file}", "apparmor=unconfined", *options)
         ]
-        done = plain("shutfast", "run", "--backend", "native", "--read", file, "--", "true", options=options)
+        words = ["--backend", "native", "--read", file, "--preload", "json", "--code", job]
+        done = plain("shutfast", "run", *words, options=options)
         assert done.status == 0 or "nothing ran" in done.stderr, done
         return done.status == 0
 
@@ -133,7 +135,7 @@ def test_each_call_that_the_profile_adds_is_needed(plain, scratch):
     added = [
         (index, name)
         for index, rule in rules
-        if rule["comment"].startswith("native:")
+        if rule["comment"].startswith(("native:", "warm starts:"))
         for name in rule["names"]
     ]
     assert added
