@@ -22,7 +22,7 @@ def cgroup_of(pid):
 
 def cgroup_of_run(runner):
     mark = Sleeper()
-    runner.submit(command=mark.argv, background=True).ok(202)
+    runner.start(f"exec {mark}")
     return cgroup_of(*mark.wait_for(1))
 
 
