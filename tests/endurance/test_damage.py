@@ -15,7 +15,7 @@ import pytest
 
 from endurance.sizes import SEED
 from support.command import printed
-from support.host import read_until, wait_until
+from support.host import descriptors_of, read_until, wait_until
 from support.needs import need
 from support.server import Server, one_user
 from support.users import CURRENT
@@ -140,10 +140,10 @@ def test_a_log_that_has_lost_its_database_is_kept(own_server):
 @one_user
 def test_callers_that_vanish_leave_nothing_behind(own_server, sleeper):
     api = own_server.start("server.pool = 0").client()
-    box, descriptors = api.sandbox(), Path(f"/proc/{own_server.process.pid}/fd")
+    box, pid = api.sandbox(), own_server.process.pid
     printed(box.sh("head -c 20M /dev/zero > big"))
     printed(api.fresh.sh("true"))
-    before = len(os.listdir(descriptors))
+    before = descriptors_of(pid)[0]
     callers = [api.begin("PUT", f"{box.route}/files?path=big", 1 << 20, b"x") for _ in range(4)]
     callers += [api.begin("GET", f"{box.route}/{what}", 0) for what in ("files?path=big", "archive")]
     for runner in api.fresh, box:
@@ -156,6 +156,6 @@ def test_callers_that_vanish_leave_nothing_behind(own_server, sleeper):
         caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         caller.close()
     sleeper.wait_for(0)
-    wait_until(lambda: len(os.listdir(descriptors)) <= before, "its descriptors are closed")
+    wait_until(lambda: descriptors_of(pid)[0] <= before, "its descriptors are closed")
     wait_until(lambda: box.names() == ["big"] and not box.processes(), "the calls have ended")
     assert box.stat("big").ok()["size"] == 20 << 20

@@ -1,6 +1,5 @@
 """Many callers at once, and a neighbour at every limit."""
 
-import os
 import random
 import statistics
 import threading
@@ -12,11 +11,12 @@ from endurance.sizes import RUNS, SEED
 from support.client import Client, Sandbox
 from support.command import ending, printed
 from support.files import unique
-from support.host import status, wait_until
+from support.host import descriptors_of, status, wait_until
 from support.server import one_user
 
 pytestmark = one_user
 
+MAX_SPARE_NETWORKS = 32
 CLIENTS = 64
 
 
@@ -59,7 +59,7 @@ def test_no_result_is_crossed_and_nothing_grows(own_server):
             list(pool.map(work, callers))
         time.sleep(0.2)
         now = status(pid)
-        return int(now["RssAnon"].split()[0]) >> 10, len(os.listdir(f"/proc/{pid}/fd")), int(now["Threads"])
+        return int(now["RssAnon"].split()[0]) >> 10, descriptors_of(pid)[0], int(now["Threads"])
 
     began = time.monotonic()
     samples = [fifth() for _ in range(5)]
@@ -68,7 +68,8 @@ def test_no_result_is_crossed_and_nothing_grows(own_server):
     assert last[0] <= memory * 1.25 + 16
     # Threads wait a while for more work, so there are as many as the busiest moment needed.
     assert last[2] <= threads + 2 * CLIENTS
-    wait_until(lambda: len(os.listdir(f"/proc/{pid}/fd")) <= descriptors, "its descriptors are closed")
+    wait_until(lambda: descriptors_of(pid)[0] <= descriptors, "its descriptors are closed")
+    assert descriptors_of(pid)[1] <= MAX_SPARE_NETWORKS * len(tenants)
     assert server.command("audit", "verify").status == 0
 
 

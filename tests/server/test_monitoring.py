@@ -1,11 +1,10 @@
 """What an operator can see: the runtime, metrics, logs, and nothing left behind."""
 
 import json
-import os
 import re
 
 from support.files import unique
-from support.host import descendants, wait_until
+from support.host import descendants, descriptors_of, wait_until
 from support.server import one_user
 
 
@@ -76,8 +75,8 @@ def test_work_leaves_no_descriptor_or_process_behind(own_server):
 
     work()
     children = len(descendants(pid))
-    descriptors = len(os.listdir(f"/proc/{pid}/fd"))
+    descriptors = descriptors_of(pid)[0]
     for _ in range(10):
         work()
-    wait_until(lambda: len(os.listdir(f"/proc/{pid}/fd")) <= descriptors, "its descriptors are closed")
+    wait_until(lambda: descriptors_of(pid)[0] <= descriptors, "its descriptors are closed")
     wait_until(lambda: len(descendants(pid)) <= children, "its children are reaped")

@@ -62,6 +62,16 @@ def descendants(pid: int) -> list[int]:
     return found[1:]
 
 
+def descriptors_of(pid: int) -> tuple[int, int]:
+    """Counts a server's open files, and apart from them the network namespaces that it keeps for reuse."""
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            targets.append(os.readlink(link))
+    networks = sum(target.startswith("net:") for target in targets)
+    return len(targets) - networks, networks
+
+
 def cgroups_of(pid: int) -> list[str]:
     """The cgroups made by the shutfast process with this id."""
     return [
