@@ -52,8 +52,13 @@ impl PrivateFolder {
         for other in fs::read_dir(all)? {
             let other = other?.path();
             let link = other.join(GRANT_LINK);
-            if link.is_symlink() && !link.exists() {
-                remove_all(&other)?;
+            if !link.is_symlink() || link.exists() {
+                continue;
+            }
+            match remove_all(&other) {
+                // A run whose grant was removed under it is still writing there.
+                Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
+                removed => removed?,
             }
         }
         Ok(())
