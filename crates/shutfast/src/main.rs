@@ -25,11 +25,15 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use shutfast_api::{Entrance, Error};
+use shutfast_layers::job::JobEntry;
 
 use crate::arguments::{Arguments, Command};
 
 /// The exit status of a refusal or of bad usage, as in `env` and `docker run`.
 const REFUSED: u8 = 125;
+
+/// Every kind of confined job.
+const JOBS: &[JobEntry] = &[];
 
 fn main() -> ExitCode {
     if let Some(done) = std::env::args_os()
@@ -81,6 +85,9 @@ fn main() -> ExitCode {
 fn run_internal_command(word: &std::ffi::OsStr) -> Option<std::io::Result<u8>> {
     if word == shutfast_runtime::WATCHDOG {
         return Some(shutfast_runtime::run_watchdog().map(|()| 0));
+    }
+    if word == shutfast_layers::job::JOB_COMMAND {
+        return Some(shutfast_layers::job::job_main(JOBS).map(|()| 0));
     }
     shutfast_backends::run_internal_command(word)
 }

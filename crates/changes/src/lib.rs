@@ -1,0 +1,1 @@
+//! What a run changed in a workspace under review.

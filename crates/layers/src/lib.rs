@@ -1,0 +1,10 @@
+//! Layers of files, in the form that overlayfs reads with its `userxattr` option.
+//!
+//! An image, a snapshot and a set of changes are each made of layers. What a layer holds is hostile input, so it
+//! is handled by descriptor, with no link followed, and in a confined [`job`].
+
+pub mod job;
+pub mod marks;
+mod stack;
+
+pub use stack::{LayerStack, MAX_LAYERS, UpperLayer};
