@@ -17,6 +17,8 @@ pub struct Capabilities {
     pub preload: bool,
     /// A server saves time by building its instances before they are asked for.
     pub pooled: bool,
+    /// It can mount layers as an overlay, where the host allows that. `Backends::can_overlay` tries it.
+    pub layers: bool,
     /// How many generations of shutfast's own processes stand above the workloads, if the host can see them.
     pub own_generations: Option<u8>,
 }

@@ -59,6 +59,7 @@ impl Backend for Unconfined {
             terminal: true,
             preload: false,
             pooled: false,
+            layers: false,
             own_generations: None,
         }
     }
@@ -84,6 +85,7 @@ fn spawn(spec: SandboxSpec, spawn_mode: SpawnMode) -> io::Result<Verified> {
     };
     let workspace = match spec.workspace {
         Workspace::Folder { path, .. } => path.to_owned(),
+        Workspace::Layered { .. } => return Err(io::ErrorKind::Unsupported.into()),
         Workspace::Scratch => handle.scratch.path().join("workspace"),
     };
     fs::create_dir_all(&workspace)?;

@@ -3,7 +3,7 @@
 //!
 //! | Back end | Module | Shared code that it uses |
 //! |---|---|---|
-//! | `native` | `native`, with `resident` and `warm` on a server | `confined_process` |
+//! | `native` | `native` and `layered`, with `resident` and `warm` on a server | `confined_process` |
 //! | `landlock` | `landlock` | `confined_process` |
 //! | `docker`, `podman`, `nerdctl` | `engines` | `container` |
 //! | `kubernetes` | `kubernetes` | `container` |
@@ -22,9 +22,11 @@ mod internal_commands;
 mod journal_folders;
 mod kubernetes;
 mod landlock;
+mod layered;
 mod leading_folders;
 mod machine;
 mod native;
+mod overlay_trial;
 mod registry;
 mod remote;
 mod report;
@@ -44,6 +46,7 @@ pub use registry::{Backends, auto_order, capabilities_for, capabilities_of};
 pub use resident::ResidentLauncher;
 pub use settings::check_cpu_time;
 pub use shutfast_launcher::{PROXY, ResolvedPath, is_system_path};
+pub use shutfast_layers::{LayerStack, UpperLayer};
 pub use shutfast_meter::tree::remove_tree;
 pub use shutfast_meter::{
     CheckReason, CpuDemand, DemandSample, LimitStatus, MachineMemory, MemorySupply, disk_ceiling,

@@ -3,8 +3,10 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use rustix::fs::AtFlags;
 use rustix::process::Pid;
 use shutfast_api::{BackendName, Error, Feature, Guarantee, Held, Mechanism};
 use shutfast_guest::GuestContext;
@@ -17,7 +19,7 @@ use shutfast_launcher::{
     resident_entry_point, run_init, run_resident, run_shared_root, shared_root_entry_point,
 };
 use shutfast_meter::{
-    DiskMeter, GrantMeter, IpcTables, Meter, ProcessTable, SocketScope, SocketTable,
+    DiskMeter, GrantMeter, IpcTables, LayerUse, Meter, ProcessTable, SocketScope, SocketTable,
 };
 use shutfast_policy::{Limits, Policy};
 use shutfast_protocol::Lifetime;
@@ -31,6 +33,7 @@ use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, Ver
 use crate::cpu_sharing::CpuSharing;
 use crate::grant_access::GrantAccess;
 use crate::journal_folders::JournalFolder;
+use crate::layered;
 use crate::leading_folders::{deny_writes, open_if_made};
 use crate::machine::{self, MachineSize};
 use crate::resident::{ResidentLauncher, SpareParts};
@@ -106,6 +109,7 @@ impl Backend for Native {
             terminal: true,
             preload: true,
             pooled: true,
+            layers: true,
             own_generations: Some(1),
         }
     }
@@ -116,6 +120,7 @@ impl Backend for Native {
         let cgroups = launch.host.cgroups()?;
         let access = GrantAccess::choose(policy, &launch.grants, launch.spec.optional_reads)?;
         let grants = launch.grants.mounted_natively(launch.overlays)?;
+        let workspace_layers = layered::workspace_overlay(&spec, &grants, access)?;
         let size = MachineSize::of(policy, cgroups)?;
         let launcher = launcher_of(&launch.spec);
         let private_network = policy.requires(Guarantee::Network);
@@ -149,6 +154,7 @@ impl Backend for Native {
             grants: &grants,
             machine: &machine::view(&size)?,
             system: &system.entries,
+            workspace_layers: workspace_layers.as_ref(),
             can_idmap: access == GrantAccess::Idmapped,
             owner: access.owner(),
             spawner,
@@ -219,6 +225,12 @@ fn verify(
     deny_writes(root, policy, grants).context("make the folders above the grants read-only")?;
     let journal_folders = JournalFolder::all(policy, grants, |path| open_if_made(root, path))
         .context("open the folder of a database")?;
+    let mut overlay_device = None;
+    if sandbox.plan.workspace_layers.is_some() {
+        let inside = PathBuf::from_iter(grants.workspace_inside.iter().skip(1));
+        let found = rustix::fs::statat(root, inside, AtFlags::SYMLINK_NOFOLLOW);
+        overlay_device = Some(found.context("inspect the workspace")?.st_dev);
+    }
     let mut meter = meter(sandbox.meter_files, confinement.private_network);
     let memory_limit = policy.limits.memory.0;
     if confinement.memory == Some(LimitMechanism::Supervisor) {
@@ -230,15 +242,25 @@ fn verify(
     if sandbox.plan.measures_workspace
         && let Some(folder) = &sandbox.plan.persistent_workspace
     {
-        let measured = DiskMeter::new(
+        let layers = LayerUse {
+            lower_bytes: spec.lower_bytes,
+            overlay_devices: Vec::from_iter(overlay_device),
+        };
+        let measured = DiskMeter::with_layers(
             vec![folder.into()],
+            layers,
             &grants.writable,
             policy.limits.disk.0,
             Some(&meter),
         );
         disk = Some(measured.context("measure the workspace")?);
     }
-    let grant_meter = GrantMeter::new(policy, grants).context("measure the granted folders")?;
+    let grant_meter = match spec.workspace.under_review() {
+        Some(layers) => GrantMeter::new(policy, &layered::as_measured(grants, layers))
+            .map(|meter| meter.map(|meter| meter.with_overlay(overlay_device))),
+        None => GrantMeter::new(policy, grants),
+    };
+    let grant_meter = grant_meter.context("measure the granted folders")?;
     let (cpu_share, cpu_sharing) = sharing.begin(sandbox.init.id());
     let instance = MeteredInstance {
         first_process: Box::new(NativeInit {

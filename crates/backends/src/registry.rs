@@ -14,10 +14,11 @@ use crate::host::Unconfined;
 use crate::kubernetes::Cluster;
 use crate::landlock::Landlock;
 use crate::native::Native;
+use crate::overlay_trial::OverlayTrials;
 use crate::remote::Remote;
 use crate::resident::ResidentLauncher;
 use crate::settings::check_settings;
-use crate::spec::{Root, SandboxSpec};
+use crate::spec::{FolderOwner, Root, SandboxSpec, Workspace};
 use crate::starting::Starting;
 use crate::verified::Layout;
 use crate::warm::{Preload, Template};
@@ -79,6 +80,7 @@ fn candidates<'a>(spec: &SandboxSpec<'a>) -> &'a [BackendName] {
 pub struct Backends {
     by_name: BTreeMap<BackendName, Box<dyn Backend>>,
     host: HostContext,
+    overlay_trials: OverlayTrials,
 }
 
 impl Backends {
@@ -105,7 +107,11 @@ impl Backends {
             .iter()
             .map(|name| (*name, construct(*name)))
             .collect();
-        Self { by_name, host }
+        Self {
+            by_name,
+            host,
+            overlay_trials: OverlayTrials::default(),
+        }
     }
 
     /// Begins to build a sandbox. Nothing can run in it until [`Starting::verify`] has succeeded.
@@ -120,6 +126,19 @@ impl Backends {
         };
         let backends = names.iter().map(|name| (*name, &*self.by_name[name]));
         Starting::new(launch, backends.collect())
+    }
+
+    /// Whether a sandbox with this policy can have `lower`, or layers in it, beneath an upper layer that is kept in
+    /// `upper`. Both folders must exist, and be given by their real paths. The error is a clause that says why not.
+    ///
+    /// The first call for two folders builds a sandbox, and later ones remember a success.
+    pub fn can_overlay(&self, policy: &Policy, lower: &Path, upper: &Path) -> Result<(), String> {
+        let name = candidates(&SandboxSpec::new(policy))[0];
+        if !self.by_name[&name].capabilities().layers {
+            return Err(format!("the `{name}` back end cannot mount layers"));
+        }
+        let build = |spec: SandboxSpec| self.start(spec)?.verify().map(drop);
+        self.overlay_trials.ask(policy, lower, upper, build)
     }
 
     /// Starts a launcher for one tenant's `native` sandboxes.
@@ -160,11 +179,23 @@ impl Backends {
 
 fn resolve_grants(spec: &SandboxSpec) -> Result<ResolvedGrants, Error> {
     let mut policy = spec.policy.clone();
-    policy.write.extend(spec.repository.map(Path::to_owned));
+    let repository = spec.repository.map(Path::to_owned);
+    // A commit there would change the host's files with no review.
+    match spec.workspace.under_review() {
+        Some(_) => policy.read.extend(repository),
+        None => policy.write.extend(repository),
+    }
     let grants = spec.resolve_grants(&policy)?;
-    Ok(match spec.workspace.stored() {
-        Some(folder) => grants.with_persistent_workspace(folder),
-        None => grants,
+    Ok(match spec.workspace {
+        Workspace::Folder {
+            path,
+            owner: FolderOwner::Server,
+        } => grants.with_persistent_workspace(path),
+        Workspace::Layered {
+            layers,
+            owner: FolderOwner::Server,
+        } => grants.with_persistent_workspace(&layers.upper.files()),
+        _ => grants,
     })
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use shutfast_api::{BackendName, Error};
 use shutfast_launcher::ResolvedGrants;
+use shutfast_layers::LayerStack;
 use shutfast_policy::{Overlays, Policy};
 use shutfast_protocol::Lifetime;
 
@@ -16,7 +17,12 @@ use crate::warm::Template;
 pub struct SandboxSpec<'a> {
     pub policy: &'a Policy,
     pub root: Root<'a>,
+    /// Keeps what is written to a stored image's root, which is otherwise thrown away. Its lower layers lie
+    /// over the image's, and may be none. They are the server's, as for [`FolderOwner::Server`].
+    pub root_layers: Option<&'a LayerStack>,
     pub workspace: Workspace<'a>,
+    /// What the server's lower layers, of the workspace and of the root, count for toward the disk limit.
+    pub lower_bytes: u64,
     /// The folders of interpreters that the operator named.
     pub implicit_reads: &'a [PathBuf],
     /// Those of them that belong to toolchains which the work may never start.
@@ -35,6 +41,8 @@ pub struct SandboxSpec<'a> {
     pub previous_backend: Option<BackendName>,
     /// Whose share of a server's CPUs the sandbox uses.
     pub tenant: Option<&'a str>,
+    /// The server's overlays flush nothing, even on `fsync`. Otherwise the end of each flushes its whole disk.
+    pub volatile_layers: bool,
 }
 
 /// Where the sandbox's system folders come from.
@@ -52,6 +60,14 @@ pub enum Workspace<'a> {
     Scratch,
     Folder {
         path: &'a Path,
+        owner: FolderOwner,
+    },
+    /// An overlay. The upper layer's folders are made if they are missing, and no other instance may be using it.
+    ///
+    /// The operator's has one lower layer, the real path of the policy's workspace, to which nothing is written.
+    /// The server's lower layers share a parent folder, and may be none.
+    Layered {
+        layers: &'a LayerStack,
         owner: FolderOwner,
     },
 }
@@ -77,7 +93,9 @@ impl<'a> SandboxSpec<'a> {
         Self {
             policy,
             root: Root::of(policy),
+            root_layers: None,
             workspace,
+            lower_bytes: 0,
             implicit_reads: &[],
             optional_reads: &[],
             repository: None,
@@ -87,6 +105,7 @@ impl<'a> SandboxSpec<'a> {
             warm: None,
             previous_backend: None,
             tenant: None,
+            volatile_layers: false,
         }
     }
 
@@ -102,6 +121,24 @@ impl<'a> SandboxSpec<'a> {
             },
             ..self
         }
+    }
+
+    /// Keeps the workspace in layers of the server's, unless the policy grants one.
+    pub fn layered_in(self, layers: &'a LayerStack) -> Self {
+        let Workspace::Scratch = self.workspace else {
+            return self;
+        };
+        Self {
+            workspace: Workspace::Layered {
+                layers,
+                owner: FolderOwner::Server,
+            },
+            ..self
+        }
+    }
+
+    pub(crate) fn has_layers(&self) -> bool {
+        self.root_layers.is_some() || matches!(self.workspace, Workspace::Layered { .. })
     }
 
     /// Resolves the grants of `policy` with the implicit reads, less each optional one that would be refused.
@@ -131,6 +168,17 @@ impl<'a> Root<'a> {
 }
 
 impl<'a> Workspace<'a> {
+    /// The layers, if they lie over the operator's folder.
+    pub fn under_review(self) -> Option<&'a LayerStack> {
+        match self {
+            Self::Layered {
+                layers,
+                owner: FolderOwner::Operator,
+            } => Some(layers),
+            _ => None,
+        }
+    }
+
     /// The folder, if it is the server's own.
     pub fn stored(self) -> Option<&'a Path> {
         match self {

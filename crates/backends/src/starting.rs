@@ -110,6 +110,12 @@ impl<'a> Selection<'a> {
                 "use `native`, a container engine or `kubernetes`, or remove the allowed hosts",
             ));
         }
+        if self.launch.spec.has_layers() && !capabilities.layers {
+            return Err(Error::unavailable(
+                format_args!("the `{name}` back end cannot mount layers"),
+                "use `native`",
+            ));
+        }
         if !capabilities.confines && !self.launch.host.unsafe_host {
             let remedy = match Entrance::current() {
                 Entrance::Python | Entrance::PythonAdapter | Entrance::PythonConfig => {
@@ -274,6 +280,7 @@ mod tests {
                 terminal: false,
                 preload: false,
                 pooled: false,
+                layers: false,
                 own_generations: None,
             }
         }

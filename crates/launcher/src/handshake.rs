@@ -14,7 +14,7 @@
 //! In place of either reply, init can send the error that stopped it. Each descriptor travels with its name.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ use shutfast_protocol::wire;
 use crate::plan::LaunchPlan;
 use crate::rootfs::ExpectedMount;
 use crate::verify::InitReadback;
+use shutfast_setup::descriptors::Named;
 use shutfast_setup::error::{SetupContext, setup_error};
 use shutfast_setup::reply::{recv_reply, send_reply};
 
@@ -49,7 +50,7 @@ pub(crate) enum FdName {
     /// A cgroup v1 `tasks` file, one for each hierarchy. For a resident launcher, a v2 folder.
     CgroupJoin,
     NetworkNamespace,
-    /// A detached mount, one for each grant, if the launcher opened them.
+    /// A detached mount, one for each of the plan's host mounts, if the launcher opened them.
     GrantMount,
     /// Init's /proc/self/mountinfo.
     MountTable,
@@ -58,6 +59,8 @@ pub(crate) enum FdName {
     SocketTable,
     IpcTable,
 }
+
+pub(crate) type NamedFds = Named<FdName>;
 
 impl LauncherMessage {
     pub fn send(self, channel: &UnixStream, fds: &[(FdName, BorrowedFd)]) -> io::Result<()> {
@@ -90,36 +93,6 @@ pub(crate) fn unexpected_message() -> Error {
         "set up the sandbox",
         io::Error::other("a message came out of turn"),
     )
-}
-
-/// The descriptors that came with a message.
-pub(crate) struct NamedFds(Vec<(FdName, OwnedFd)>);
-
-impl NamedFds {
-    pub fn new(names: Vec<FdName>, fds: Vec<OwnedFd>) -> io::Result<Self> {
-        if names.len() != fds.len() {
-            return Err(io::Error::other(
-                "descriptors and their names differ in number",
-            ));
-        }
-        Ok(Self(names.into_iter().zip(fds).collect()))
-    }
-
-    /// Takes every descriptor of this name, in the order in which they were sent.
-    pub fn take_all(&mut self, wanted: FdName) -> Vec<OwnedFd> {
-        let taken = self.0.extract_if(.., |(name, _)| *name == wanted);
-        taken.map(|(_, fd)| fd).collect()
-    }
-
-    /// Takes the one descriptor of this name.
-    pub fn take(&mut self, name: FdName) -> io::Result<OwnedFd> {
-        match <[OwnedFd; 1]>::try_from(self.take_all(name)) {
-            Ok([fd]) => Ok(fd),
-            Err(_) => Err(io::Error::other(format!(
-                "not exactly one {name:?} was sent"
-            ))),
-        }
-    }
 }
 
 #[cfg(test)]

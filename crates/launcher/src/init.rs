@@ -59,9 +59,10 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
 
     let system = OpenedSystem::open(&plan.system)?;
     // Grants are opened with the launcher's ids, while the host's files are in reach.
+    let host_mounts = plan.host_mounts();
     let mut grant_mounts = Vec::new();
     if !plan.idmaps {
-        for grant in &plan.grants {
+        for grant in &host_mounts {
             grant_mounts.push(grant.open_restricted_mount()?);
         }
     }
@@ -69,7 +70,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).context("change user")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
     let proc = rootfs::mount_unhidden_proc(&plan).context("mount a private /proc")?;
-    let root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine, plan.shared_root)?;
+    let mut root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine, plan.shared_root)?;
     // The launcher is still making the network namespace, so this takes no time from the launch.
     let filter = SyscallFilter::compile(plan.filter).context("make the system-call filter")?;
 
@@ -81,9 +82,10 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     join_cgroup_and_network(&plan, &mut resources)?;
     grant_mounts.extend(resources.take_all(FdName::GrantMount));
     confirm(
-        grant_mounts.len() == plan.grants.len(),
+        grant_mounts.len() == host_mounts.len(),
         "every grant was opened",
     )?;
+    let grant_mounts = root.mount_layers(&plan, grant_mounts)?;
     let expected = root.finish(&plan.grants, &plan.links, grant_mounts)?;
     let table = mounts::open().context("open the table of mounts")?;
     InitMessage::RootBuilt(expected).send(channel, &[(FdName::MountTable, table.as_fd())])?;

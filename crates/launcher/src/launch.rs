@@ -19,14 +19,15 @@ use crate::identity::Identity;
 use crate::inside::PROXY;
 use crate::machine::MachineView;
 use crate::meter_files::MeterFiles;
+use crate::overlay::Overlay;
 use crate::plan::LaunchPlan;
 use crate::resident::{Resident, ResidentRequest};
 use crate::shared_root;
-use crate::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned, spawn_in_cgroup};
 use crate::system_entry::SystemEntry;
 use crate::verify::{InitObserver, InitReadback, verify_mounts};
 use shutfast_setup::error::{SetupContext, namespaces_denied};
 use shutfast_setup::reply::first_error;
+use shutfast_setup::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned};
 
 /// Init is the only task of shutfast's own in the sandbox's cgroup.
 const OWN_TASKS: u64 = 1;
@@ -51,6 +52,7 @@ pub struct LaunchRequest<'a, 'b> {
     pub grants: &'b ResolvedGrants,
     pub machine: &'b MachineView,
     pub system: &'b [SystemEntry],
+    pub workspace_layers: Option<&'b Overlay>,
     /// Whether root may make idmapped mounts.
     pub can_idmap: bool,
     /// The uid and gid that root's workload takes in place of its own.
@@ -128,6 +130,7 @@ pub fn launch<'a>(
         request.machine,
         request.warm,
     )?;
+    plan.workspace_layers = request.workspace_layers.cloned();
     cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
     let Spawned {
         process: init,
@@ -148,6 +151,27 @@ pub fn launch<'a>(
         plan,
         provisioned,
     })
+}
+
+/// Has `spawn` start a process in the v2 folder of `cgroup`, if it has one. `on_error` words a failure to start.
+pub fn spawn_in_cgroup(
+    cgroup: &Cgroup,
+    spawn: impl Fn(Option<BorrowedFd>) -> io::Result<Spawned>,
+    on_error: fn(io::Error) -> Error,
+) -> Result<Spawned, Error> {
+    let Some(folder) = cgroup.open_v2_folder().context("open the cgroup")? else {
+        return spawn(None).map_err(on_error);
+    };
+    match spawn(Some(folder.as_fd())) {
+        // Container engines hide clone3, so the process is moved once it has started.
+        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
+            let spawned = spawn(None).map_err(on_error)?;
+            let pid = spawned.process.id().as_raw_pid().to_string();
+            procfs::write_at(folder.as_fd(), "cgroup.procs", &pid).context("join the cgroup")?;
+            Ok(spawned)
+        }
+        spawned => spawned.map_err(on_error),
+    }
 }
 
 fn spawn_init(
@@ -243,7 +267,7 @@ fn provision(
     }
     let mut caveats = cgroup.caveats();
     if plan.idmaps {
-        for mount in identity.open_as_owner(&plan.grants, &mut caveats)? {
+        for mount in identity.open_as_owner(&plan.host_mounts(), &mut caveats)? {
             resources.push((FdName::GrantMount, mount));
         }
     }

@@ -10,6 +10,7 @@ use shutfast_protocol::Lifetime;
 use crate::cgroup::{CgroupVersion, Controller, HostCgroups};
 use crate::grants::{Grant, ResolvedGrants};
 use crate::machine::MachineView;
+use crate::overlay::Overlay;
 use crate::resolved_path::Symlink;
 use crate::resource_limits::{self, ResourceLimits};
 use crate::seccomp::FilterOptions;
@@ -22,6 +23,7 @@ pub struct LaunchPlan {
     pub grants: Vec<Grant>,
     pub links: Vec<Symlink>,
     pub system: Vec<SystemEntry>,
+    pub workspace_layers: Option<Overlay>,
     /// The device of the root that init starts in, if that is a resident launcher's.
     pub shared_root: Option<u64>,
     /// The launcher is root, so the workload gets another host uid.
@@ -49,7 +51,7 @@ pub struct LaunchPlan {
 }
 
 impl LaunchPlan {
-    /// `separate_user` and `idmaps` are left false, since the user is chosen once init has started.
+    /// The caller adds the layers, and `separate_user` and `idmaps` once init has started.
     pub(crate) fn new(
         policy: &Policy,
         grants: &ResolvedGrants,
@@ -77,6 +79,7 @@ impl LaunchPlan {
             grants: grants.grants.clone(),
             links: grants.links.clone(),
             system: system.to_vec(),
+            workspace_layers: None,
             shared_root: None,
             separate_user: false,
             idmaps: false,
@@ -107,5 +110,23 @@ impl LaunchPlan {
             },
             warm,
         })
+    }
+
+    /// The grant with its source in the workspace's overlay, if it comes from there.
+    pub(crate) fn in_overlay(&self, grant: &Grant) -> Option<Grant> {
+        self.workspace_layers.as_ref()?.redirect(grant)
+    }
+
+    /// The host paths that are opened as mounts, in the order in which they are used.
+    pub(crate) fn host_mounts(&self) -> Vec<Grant> {
+        let layers = self
+            .workspace_layers
+            .iter()
+            .flat_map(|overlay| &overlay.folders);
+        let grants = self
+            .grants
+            .iter()
+            .filter(|grant| self.in_overlay(grant).is_none());
+        layers.chain(grants).cloned().collect()
     }
 }

@@ -28,8 +28,8 @@ use shutfast_sys::{errno_of, is_ready, procfs, signals};
 use crate::handshake::{FdName, NamedFds};
 use crate::identity::{self, Identity};
 use crate::network_reuse::NetworkReuse;
-use crate::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned};
 use shutfast_setup::error::{SetupContext, namespaces_denied};
+use shutfast_setup::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE_EXIT_TIMEOUT: Duration = Duration::from_secs(2);

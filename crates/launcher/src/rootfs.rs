@@ -4,13 +4,12 @@ use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
-    UnmountFlags,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags,
 };
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
@@ -20,6 +19,7 @@ use shutfast_sys::{mounts, procfs};
 use crate::grants::Grant;
 use crate::inside::{HOME, PRIVATE_BIN, WORKSPACE};
 use crate::machine::MachineView;
+use crate::overlay::{MERGED, attach_mount, detach_mount};
 use crate::plan::LaunchPlan;
 use crate::resolved_path::Symlink;
 use crate::system_entry::{OpenedSystem, SystemEntry};
@@ -43,6 +43,7 @@ const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
 pub struct ExpectedMount {
     pub path: OsString,
     pub writable: bool,
+    pub is_overlay: bool,
 }
 
 /// The root under construction. Until the pivot, relative paths are inside it and absolute ones on the host.
@@ -51,6 +52,8 @@ pub struct RootBuilder {
     etc: OwnedFd,
     /// The device number of the tmpfs.
     device: u64,
+    /// The places that show an overlay.
+    overlaid: Vec<PathBuf>,
 }
 
 impl RootBuilder {
@@ -79,6 +82,7 @@ impl RootBuilder {
             mounted: Vec::new(),
             etc,
             device: device(".")?,
+            overlaid: Vec::new(),
         };
         root.record("", true);
         root.record("etc", false);
@@ -112,8 +116,10 @@ impl RootBuilder {
     }
 
     fn record(&mut self, inside: impl AsRef<Path>, writable: bool) {
+        let path = Path::new("/").join(inside);
         self.mounted.push(ExpectedMount {
-            path: Path::new("/").join(inside).into(),
+            is_overlay: self.overlaid.contains(&path),
+            path: path.into(),
             writable,
         });
     }
@@ -239,6 +245,31 @@ impl RootBuilder {
         Ok(())
     }
 
+    /// Takes the plan's host mounts, and returns a mount for each of its grants.
+    pub(crate) fn mount_layers(
+        &mut self,
+        plan: &LaunchPlan,
+        host_mounts: Vec<OwnedFd>,
+    ) -> Result<Vec<OwnedFd>, Error> {
+        let mut host_mounts = host_mounts.into_iter();
+        let Some(layers) = &plan.workspace_layers else {
+            return Ok(host_mounts.collect());
+        };
+        let action = "mount the workspace's layers";
+        layers.mount(&mut host_mounts).context(action)?;
+        let mut grant_mounts = Vec::new();
+        for grant in &plan.grants {
+            let Some(overlaid) = layers.redirect(grant) else {
+                grant_mounts.extend(host_mounts.next());
+                continue;
+            };
+            grant_mounts.push(overlaid.open_restricted_mount()?);
+            self.overlaid.push(overlaid.target.into());
+        }
+        detach_mount(MERGED.as_ref()).context(action)?;
+        Ok(grant_mounts)
+    }
+
     /// Attaches the grants, and returns every mount that was made. This comes after the pivot,
     /// when a link that is swapped into one can only lead inside.
     pub fn finish(
@@ -265,11 +296,6 @@ impl RootBuilder {
             .context("make /etc read-only")?;
         Ok(self.mounted)
     }
-}
-
-fn attach_mount(mount: &OwnedFd, place: &Path) -> io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
-    Ok(rustix::mount::move_mount(mount, "", CWD, place, flags)?)
 }
 
 fn is_folder(mount: &OwnedFd) -> io::Result<bool> {

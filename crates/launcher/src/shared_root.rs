@@ -19,12 +19,12 @@ use crate::grants::Grant;
 use crate::machine::MachineView;
 use crate::resident::{self, Resident, ResidentRequest};
 use crate::rootfs::{ExpectedMount, RootBuilder};
-use crate::spawn::EntryPoint;
 use crate::system_entry::{OpenedSystem, SystemEntry};
 use crate::system_paths::SYSTEM_FOLDERS;
 use crate::verify::verify_mounts;
 use shutfast_setup::error::SetupContext;
 use shutfast_setup::reply::{exit_with_error, recv_reply, send_reply};
+use shutfast_setup::spawn::EntryPoint;
 
 const DISK_BYTES: u64 = 64 << 20;
 

@@ -98,6 +98,13 @@ pub(crate) fn verify_mounts(expected: &[ExpectedMount], table: OwnedFd) -> Resul
         confirm(top.is_some(), format_args!("{path} is mounted"))?;
         let is_as_made = made.writable || top.is_some_and(|mount| mount.has("ro"));
         confirm(is_as_made, format_args!("{path} is read-only"))?;
+        // An overlay that cannot use its work folder is mounted read-only, with no error.
+        let is_overlay =
+            top.is_some_and(|mount| mount.kind_has("userxattr") && mount.kind_has("rw"));
+        confirm(
+            is_overlay || !made.is_overlay,
+            format_args!("{path} is an overlay"),
+        )?;
     }
     for mount in &table {
         let path = mount.path.display();
@@ -232,6 +239,7 @@ mod tests {
         let made = made.map(|(path, writable)| ExpectedMount {
             path: path.into(),
             writable,
+            is_overlay: false,
         });
         let (reader, mut writer) = io::pipe().unwrap();
         table

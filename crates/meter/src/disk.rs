@@ -32,10 +32,20 @@ pub fn disk_ceiling(limit: u64) -> u64 {
     limit.saturating_add(limit.max(MIN_EXCESS))
 }
 
+/// What a walk of upper layers does not find.
+#[derive(Default)]
+pub struct LayerUse {
+    /// What the lower layers count for.
+    pub lower_bytes: u64,
+    /// A deleted file that is still open has the device number of its overlay.
+    pub overlay_devices: Vec<u64>,
+}
+
 /// Measures a sandbox's own folders by walking them.
 pub struct DiskMeter {
     /// A persistent workspace, a private folder, or both. Each is held open, since a tracer may remove it.
     folders: Vec<(PathBuf, OwnedFd)>,
+    layers: LayerUse,
     /// The operator's writable grants, which have a meter of their own.
     grants: Vec<PathBuf>,
     limit: u64,
@@ -90,12 +100,23 @@ impl DiskMeter {
         limit: u64,
         inside: Option<&Meter>,
     ) -> io::Result<Self> {
+        Self::with_layers(folders, LayerUse::default(), grants, limit, inside)
+    }
+
+    pub fn with_layers(
+        folders: Vec<PathBuf>,
+        layers: LayerUse,
+        grants: &[PathBuf],
+        limit: u64,
+        inside: Option<&Meter>,
+    ) -> io::Result<Self> {
         let open = |path| {
             rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
                 .map(|open| (path, open))
         };
         let mut meter = Self {
             folders: folders.into_iter().map(open).collect::<Result<_, _>>()?,
+            layers,
             grants: grants.to_vec(),
             limit,
             used: 0,
@@ -170,7 +191,7 @@ impl DiskMeter {
                 .as_their_user(|| self.unlinked_bytes(inside))?,
             None => 0,
         };
-        self.used = root_bytes + unlinked;
+        self.used = root_bytes + unlinked + self.layers.lower_bytes;
         for (folder, _) in &self.folders {
             self.used += tree::size(folder, disk_ceiling(self.limit))?;
         }
@@ -213,7 +234,8 @@ impl DiskMeter {
             .folders
             .iter()
             .map(|(_, open)| Ok(rustix::fs::fstat(open)?.st_dev));
-        let devices = devices.collect::<io::Result<Vec<_>>>()?;
+        let mut devices = devices.collect::<io::Result<Vec<_>>>()?;
+        devices.extend(&self.layers.overlay_devices);
         let proc = inside.workloads.proc();
         let mut seen = HashSet::new();
         let mut bytes = 0;

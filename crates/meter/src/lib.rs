@@ -25,7 +25,7 @@ pub use check::{CheckReason, LimitStatus};
 pub use cpu_demand::CpuDemand;
 pub use cpu_time::ProcessTimes;
 pub use demand::DemandSample;
-pub use disk::{DiskMeter, disk_ceiling};
+pub use disk::{DiskMeter, LayerUse, disk_ceiling};
 pub use footprint::Footprint;
 pub use growth::{ContainerGrantMeter, GrantMeter, PrivateUse};
 pub use machine_memory::{MachineMemory, MemorySupply};

@@ -42,6 +42,7 @@ impl Backend for ContainerEngine {
             terminal: true,
             preload: false,
             pooled: true,
+            layers: false,
             own_generations: None,
         }
     }

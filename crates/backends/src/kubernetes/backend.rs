@@ -33,6 +33,7 @@ impl Backend for Cluster {
             terminal: true,
             preload: false,
             pooled: false,
+            layers: false,
             own_generations: None,
         }
     }

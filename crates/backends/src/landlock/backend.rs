@@ -27,6 +27,7 @@ impl Backend for Landlock {
             terminal: true,
             preload: false,
             pooled: true,
+            layers: false,
             own_generations: Some(2),
         }
     }

@@ -39,6 +39,7 @@ impl Backend for Remote {
             terminal: false,
             preload: false,
             pooled: false,
+            layers: false,
             own_generations: None,
         }
     }

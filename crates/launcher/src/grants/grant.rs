@@ -25,10 +25,7 @@ pub struct Grant {
 impl Grant {
     /// Opens the host path. It fails if a symbolic link was swapped in since the path was resolved.
     pub fn open_source(&self) -> io::Result<OwnedFd> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let resolve = ResolveFlags::NO_SYMLINKS;
-        let source = rustix::fs::openat2(CWD, &self.source, flags, Mode::empty(), resolve)?;
-        Ok(source)
+        open_without_links(&self.source)
     }
 
     /// Makes a detached copy of the mounts at the source.
@@ -63,4 +60,10 @@ impl Grant {
     pub fn name(&self) -> String {
         quoted(&self.source.to_string_lossy())
     }
+}
+
+pub(crate) fn open_without_links(path: &OsString) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let opened = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+    Ok(opened)
 }

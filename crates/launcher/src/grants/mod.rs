@@ -5,5 +5,6 @@ mod layout;
 mod resolve;
 
 pub use grant::Grant;
+pub(crate) use grant::open_without_links;
 pub use layout::MountTree;
 pub use resolve::ResolvedGrants;

@@ -46,6 +46,8 @@ struct ScanInProgress {
 pub struct GrantMeter {
     paths: Vec<PathBuf>,
     handles: Vec<OwnedFd>,
+    /// The device number of an overlay whose upper layer is one of `paths`.
+    overlay: Option<u64>,
     sampler: GrowthSampler,
     limit: u64,
     /// The limit is one total with the sandbox's private places, and not an allowance of the grants' own.
@@ -82,6 +84,7 @@ impl GrantMeter {
         Ok(Some(Self {
             paths,
             handles,
+            overlay: None,
             sampler,
             limit,
             is_limit_shared: policy.limits.is_disk_set,
@@ -93,6 +96,11 @@ impl GrantMeter {
             scan_ended: Instant::now(),
             scan_cost: Duration::ZERO,
         }))
+    }
+
+    /// Also counts the deleted files that are still open on the overlay with this device number.
+    pub fn with_overlay(self, overlay: Option<u64>) -> Self {
+        Self { overlay, ..self }
     }
 
     /// The part of `limits.disk` that the grants took when last measured. `None` if they have their own.
@@ -260,15 +268,19 @@ impl GrantMeter {
                     && devices.contains(&device)
                     && (file.status.stx_nlink == 0 || file.is_open_for_writing(proc))
                     && (!private.is_on_host || file.is_beneath(proc, &self.paths));
-                if is_granted {
+                // While it has a name, the scan finds it in the upper layer.
+                let is_deleted_on_overlay =
+                    Some(device) == self.overlay && file.status.stx_nlink == 0;
+                if is_granted || is_deleted_on_overlay {
                     ledger.record(&file.status, &self.ledger, &self.sampler.timeline);
                 }
             }
             mapped.extend(hidden_is_empty(open_files::nameless_mappings(proc, &task))?);
         }
+        let is_measured = |device| devices.contains(&device) || Some(device) == self.overlay;
         Ok(mapped
             .iter()
-            .any(|mapping| devices.contains(&mapping.file.0) && !ledger.has(mapping.file)))
+            .any(|mapping| is_measured(mapping.file.0) && !ledger.has(mapping.file)))
     }
 
     fn advance_scan(

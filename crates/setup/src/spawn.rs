@@ -1,4 +1,4 @@
-//! Starts a process with given namespaces and a given main function.
+//! Starts a process with given namespaces and a given main function. The launcher reads back what it was given.
 //!
 //! A process with threads cannot safely fork, and its memory holds other tenants' data. Such a process
 //! executes a fresh copy of its own binary, the helper, which forks a sibling and exits.
@@ -11,12 +11,8 @@ use std::process::{Command, Stdio};
 
 use rustix::fs::FileType;
 use rustix::process::Pid;
-use shutfast_api::Error;
 use shutfast_sys::process::{Child, DetachedMain, fork_detached};
-use shutfast_sys::{procfs, signals};
-
-use crate::cgroup::Cgroup;
-use shutfast_setup::error::SetupContext;
+use shutfast_sys::signals;
 
 /// The first argument with which the binary must call [`launcher_main`].
 pub const LAUNCHER_COMMAND: &str = "__launcher";
@@ -52,27 +48,6 @@ pub struct Spawned {
     pub channel: UnixStream,
     /// The network namespace that a resident launcher started it in.
     pub network: Option<OwnedFd>,
-}
-
-/// Has `spawn` start a process in the v2 folder of `cgroup`, if it has one. `on_error` words a failure to start.
-pub fn spawn_in_cgroup(
-    cgroup: &Cgroup,
-    spawn: impl Fn(Option<BorrowedFd>) -> io::Result<Spawned>,
-    on_error: fn(io::Error) -> Error,
-) -> Result<Spawned, Error> {
-    let Some(folder) = cgroup.open_v2_folder().context("open the cgroup")? else {
-        return spawn(None).map_err(on_error);
-    };
-    match spawn(Some(folder.as_fd())) {
-        // Container engines hide clone3, so the process is moved once it has started.
-        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
-            let spawned = spawn(None).map_err(on_error)?;
-            let pid = spawned.process.id().as_raw_pid().to_string();
-            procfs::write_at(folder.as_fd(), "cgroup.procs", &pid).context("join the cgroup")?;
-            Ok(spawned)
-        }
-        spawned => spawned.map_err(on_error),
-    }
 }
 
 impl SpawnRequest {
