@@ -8,6 +8,7 @@ use shutfast_api::Language;
 
 use crate::approvals::ApprovalsCommand;
 use crate::audit::AuditCommand;
+use crate::image::ImageCommand;
 use crate::policy_flags::PolicyFlags;
 use crate::runs::RunsCommand;
 use crate::sandboxes::SandboxesCommand;
@@ -58,6 +59,9 @@ pub enum Command {
         #[arg(long, requires = "fix", conflicts_with_all = ["json", "image"])]
         yes: bool,
     },
+    /// Pull, import, list and remove the images that `native` runs
+    #[command(subcommand)]
+    Image(ImageCommand),
     /// Serve runs and persistent sandboxes to tenants over HTTP
     Serve(ServeArguments),
     /// Give an MCP client on standard input and output tools that run code in a sandbox

@@ -6,6 +6,7 @@ mod arguments;
 mod audit;
 mod check;
 mod doctor;
+mod image;
 mod output;
 mod policy_flags;
 mod question;
@@ -33,7 +34,7 @@ use crate::arguments::{Arguments, Command};
 const REFUSED: u8 = 125;
 
 /// Every kind of confined job.
-const JOBS: &[JobEntry] = &[];
+const JOBS: &[JobEntry] = &[JobEntry::of::<shutfast_images::UnpackLayer>()];
 
 fn main() -> ExitCode {
     if let Some(done) = std::env::args_os()
@@ -67,6 +68,7 @@ fn main() -> ExitCode {
         Command::Doctor { json, image, .. } => (json, doctor::doctor(json, image)),
         Command::Serve(arguments) => (arguments.private, serve::serve(arguments)),
         Command::Mcp(flags) => (false, serve::mcp(*flags)),
+        Command::Image(command) => (false, image::image(command)),
         Command::Token(command) => (false, token::token(command)),
         Command::Runs(command) => (false, runs::runs(command)),
         Command::Sandboxes(command) => (false, sandboxes::sandboxes(command)),
