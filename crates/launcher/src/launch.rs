@@ -131,6 +131,7 @@ pub fn launch<'a>(
         request.warm,
     )?;
     plan.workspace_layers = request.workspace_layers.cloned();
+    plan.filter.moves_folders = plan.workspace_layers.is_some();
     cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
     let Spawned {
         process: init,

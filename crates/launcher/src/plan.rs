@@ -107,6 +107,7 @@ impl LaunchPlan {
                 deny_affinity: pinned_cpus.is_some(),
                 supervises_memory,
                 resize_sysinfo: machine.memory.is_some(),
+                moves_folders: false,
             },
             warm,
         })

@@ -14,8 +14,7 @@ use rustix::rand::GetRandomFlags;
 
 use crate::result::{check, new_descriptor};
 
-/// Every call that this module makes.
-pub const CALLS: [i64; 8] = [
+const CALLS: [i64; 8] = [
     libc::SYS_fallocate,
     libc::SYS_fchmodat,
     libc::SYS_landlock_restrict_self,
@@ -25,9 +24,30 @@ pub const CALLS: [i64; 8] = [
     libc::SYS_setsockopt,
     libc::SYS_sysinfo,
 ];
+/// The calls that are answered with [`chmod`].
+pub const CHMODS: &[i64] = &[
+    libc::SYS_fchmod,
+    libc::SYS_fchmodat,
+    crate::seccomp::FCHMODAT2,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_chmod,
+];
+/// The calls that are answered with [`rename`].
+#[cfg(target_arch = "x86_64")]
+pub const RENAMES: &[i64] = &[libc::SYS_rename, libc::SYS_renameat, libc::SYS_renameat2];
+/// The `libc` crate lacks the number of `renameat` here.
+#[cfg(target_arch = "aarch64")]
+pub const RENAMES: &[i64] = &[38, libc::SYS_renameat2];
 pub const KEY_ARGUMENT: u32 = 5;
 
 static KEY: AtomicU64 = AtomicU64::new(0);
+
+/// Every call that this module makes. Only the guest of an overlay renames.
+pub fn calls(renames: bool) -> impl Iterator<Item = i64> {
+    CALLS
+        .into_iter()
+        .chain(renames.then_some(libc::SYS_renameat2))
+}
 
 /// Gives this process a new key, and returns it for the filter.
 pub fn draw_key() -> io::Result<u64> {
@@ -53,6 +73,23 @@ pub fn chmod(path: &CStr, mode: u32) -> io::Result<()> {
     let arguments = [0, path.as_ptr() as usize, mode as usize, 0, 0];
     // SAFETY: the call reads the string.
     check(unsafe { call(libc::SYS_fchmodat, arguments) }).map(drop)
+}
+
+/// Each side is a folder and a name in it.
+pub fn rename(
+    from: (BorrowedFd, &CStr),
+    to: (BorrowedFd, &CStr),
+    flags: rustix::fs::RenameFlags,
+) -> io::Result<()> {
+    let arguments = [
+        from.0.as_raw_fd() as usize,
+        from.1.as_ptr() as usize,
+        to.0.as_raw_fd() as usize,
+        to.1.as_ptr() as usize,
+        flags.bits() as usize,
+    ];
+    // SAFETY: the call reads the two strings.
+    check(unsafe { call(libc::SYS_renameat2, arguments) }).map(drop)
 }
 
 pub fn fallocate(file: BorrowedFd, mode: c_int, offset: u64, length: u64) -> io::Result<()> {

@@ -10,6 +10,8 @@ use crate::result::{check, new_descriptor};
 
 /// The number of a system call that no kernel has, so that only a filter can answer it.
 pub const UNASSIGNED_CALL: i64 = 0x5F5F;
+/// The `libc` crate lacks this number on some architectures. It is the same on all.
+pub const FCHMODAT2: i64 = 452;
 
 /// Puts the calling thread under a filter, for good.
 pub fn load(code: &[libc::sock_filter]) -> io::Result<()> {

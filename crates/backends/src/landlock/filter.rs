@@ -4,12 +4,13 @@ use std::os::fd::OwnedFd;
 
 use libc::*;
 use serde::{Deserialize, Serialize};
-use shutfast_launcher::seccomp::rules::{self, FCHMODAT2, NAMESPACES};
+use shutfast_launcher::seccomp::rules::{self, NAMESPACES};
 use shutfast_launcher::seccomp::table::{
     ABSENT, ArgumentTest, CallRule, DENY, FilterAction, PRETEND, RuleTable, is, lacks, only_if,
     unless,
 };
 use shutfast_launcher::seccomp::{self, FilterOptions};
+use shutfast_sys::seccomp::FCHMODAT2;
 
 use super::tracer::path_calls::{PATH_CALLS, PathOperation};
 use super::tracer::{FORKS, HAND_OVER_DESCRIPTOR};

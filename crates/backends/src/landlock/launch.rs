@@ -244,6 +244,7 @@ fn plan(
             deny_reserving: measured,
             supervises_memory,
             resize_sysinfo: size.memory.is_some(),
+            moves_folders: false,
         },
         traced_calls: TracedCallOptions {
             count_forks,

@@ -1,5 +1,6 @@
 //! Takes the calls that seccomp filters pass to the guest, and answers them.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -11,10 +12,11 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit};
 use shutfast_sys::seccomp::NotifiedCall;
-use shutfast_sys::{errno_of, procfs};
+use shutfast_sys::{errno_of, keyed, procfs};
 
 use super::caller::CallingThread;
 use super::open::PendingOpen;
+use super::rename::{FolderRename, MovingFork};
 use super::{affinity, buffers, chmod, fallocate, memfd, sysinfo};
 
 /// Each holds up to two of the guest's descriptors.
@@ -36,6 +38,10 @@ pub struct CallAnswerer {
     /// One for each filter.
     listeners: Vec<Rc<OwnedFd>>,
     waiting: Vec<(NotifiedCall, PendingOpen)>,
+    /// Folders are moved one at a time, since one may be inside another.
+    moving: Option<(NotifiedCall, MovingFork)>,
+    /// The renames of folders that wait for their turn.
+    queued: VecDeque<NotifiedCall>,
 }
 
 enum CallReply {
@@ -47,6 +53,8 @@ enum CallReply {
     /// The kernel makes the call, which is harmless whatever its arguments are.
     Proceed,
     Open(PendingOpen),
+    Move(MovingFork),
+    Queue,
 }
 
 impl CallAnswerer {
@@ -60,14 +68,15 @@ impl CallAnswerer {
     }
 
     pub(crate) fn needs_timer(&self) -> bool {
-        !self.waiting.is_empty()
+        !self.waiting.is_empty() || self.moving.is_some()
     }
 
     /// `states` has an entry for each of [`Self::listeners`].
     pub(crate) fn advance(&mut self, states: &[PollFlags]) -> io::Result<()> {
         for (listener, state) in std::mem::take(&mut self.listeners).into_iter().zip(states) {
             if state.contains(PollFlags::IN) {
-                unless_caller_left(self.answer_next(&listener))?;
+                let call = NotifiedCall::receive(&listener);
+                unless_caller_left(call.and_then(|call| self.answer(call)))?;
             }
             // A hang-up means that no process has that filter any more.
             if !state.contains(PollFlags::HUP) {
@@ -77,11 +86,18 @@ impl CallAnswerer {
         for (call, open) in std::mem::take(&mut self.waiting) {
             unless_caller_left(self.continue_open(call, open))?;
         }
+        if let Some((call, fork)) = self.moving.take() {
+            unless_caller_left(self.continue_move(call, fork))?;
+        }
+        while self.moving.is_none()
+            && let Some(call) = self.queued.pop_front()
+        {
+            unless_caller_left(self.answer(call))?;
+        }
         Ok(())
     }
 
-    fn answer_next(&mut self, listener: &Rc<OwnedFd>) -> io::Result<()> {
-        let call = NotifiedCall::receive(listener)?;
+    fn answer(&mut self, call: NotifiedCall) -> io::Result<()> {
         let caller = CallingThread::reach(call.caller, self.opener.as_ref());
         // Until now, the caller's id could have passed to another thread.
         call.confirm_waiting()?;
@@ -94,6 +110,15 @@ impl CallAnswerer {
             }) => give_file(&call, &file, close_on_exec),
             Ok(CallReply::Open(open)) => {
                 self.waiting.push((call, open));
+                Ok(())
+            }
+            Ok(CallReply::Move(fork)) => {
+                self.moving = Some((call, fork));
+                Ok(())
+            }
+            Ok(CallReply::Queue) => {
+                self.queued.retain(|call| call.confirm_waiting().is_ok());
+                self.queued.push_back(call);
                 Ok(())
             }
             Err(errno) => call.return_error(errno.raw_os_error()),
@@ -136,13 +161,47 @@ impl CallAnswerer {
             (SYS_fallocate, None) => return Err(Errno::OPNOTSUPP),
             (SYS_sched_setaffinity, Some(caller)) => affinity::set_affinity(caller, arguments)?,
             (SYS_sched_setaffinity, None) => return Err(Errno::PERM),
-            (number, _) if chmod::CALLS.contains(&number) => {
+            (number, _) if keyed::CHMODS.contains(&number) => {
                 let caller = caller.ok_or(Errno::PERM)?;
                 chmod::change_mode(caller, number, arguments, self.private_device)?
+            }
+            (number, _) if keyed::RENAMES.contains(&number) => {
+                let reply = caller.and_then(|caller| self.help_rename(call, caller));
+                return Ok(reply.unwrap_or(CallReply::Proceed));
             }
             _ => return Err(Errno::NOSYS),
         }
         Ok(CallReply::Done)
+    }
+
+    /// Returns `None` to leave the call to the kernel, which then also finds any error.
+    fn help_rename(&self, call: &NotifiedCall, caller: &CallingThread) -> Option<CallReply> {
+        let rename = FolderRename::of(caller, call.number, call.arguments).ok()??;
+        if is_self_confined(call.caller).ok()? {
+            return None;
+        }
+        if self.moving.is_some() {
+            return Some(CallReply::Queue);
+        }
+        match rename.attempt() {
+            Ok(()) => Some(CallReply::Done),
+            Err(Errno::XDEV) => rename.start_fork().ok().map(CallReply::Move),
+            Err(_) => None,
+        }
+    }
+
+    fn continue_move(&mut self, call: NotifiedCall, fork: MovingFork) -> io::Result<()> {
+        match fork.outcome() {
+            Some(0) => call.return_zero(),
+            Some(errno) => call.return_error(errno),
+            None => {
+                if call.confirm_waiting().is_err() {
+                    fork.cancel()?;
+                }
+                self.moving = Some((call, fork));
+                Ok(())
+            }
+        }
     }
 
     fn continue_open(&mut self, call: NotifiedCall, mut open: PendingOpen) -> io::Result<()> {

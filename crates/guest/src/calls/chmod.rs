@@ -8,20 +8,11 @@ use libc::{AT_EMPTY_PATH, AT_SYMLINK_NOFOLLOW};
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use shutfast_sys::procfs;
+use shutfast_sys::seccomp::FCHMODAT2;
 use shutfast_sys::{errno_of, keyed};
 
 use super::caller::CallingThread;
 use super::resolve::resolve;
-
-/// The `libc` crate lacks this number on some architectures. It is the same on all.
-const FCHMODAT2: i64 = 452;
-pub(super) const CALLS: &[i64] = &[
-    libc::SYS_fchmod,
-    libc::SYS_fchmodat,
-    FCHMODAT2,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_chmod,
-];
 
 /// `private_device` is that of a file system which ends with the sandbox.
 pub(super) fn change_mode(

@@ -10,9 +10,11 @@ mod buffers;
 mod caller;
 mod chmod;
 mod fallocate;
+mod folder_move;
 mod memfd;
 mod open;
 mod opener;
+mod rename;
 mod resolve;
 mod sysinfo;
 

@@ -214,6 +214,7 @@ mod tests {
                 deny_reserving: true,
                 supervises_memory: true,
                 resize_sysinfo: true,
+                moves_folders: true,
             };
             let mut table = base_rules(options);
             if long_rule {

@@ -4,7 +4,7 @@
 use libc::*;
 use shutfast_sys::keyed;
 
-use super::rules::{CHMODS, FilterOptions};
+use super::rules::FilterOptions;
 use super::table::FilterAction::{Allow, Fail, Notify};
 use super::table::{DENY, PRETEND, RuleTable, high_half_is, is, unless};
 
@@ -14,6 +14,7 @@ pub(super) fn is_needed(options: FilterOptions) -> bool {
         || options.resize_sysinfo
         || options.deny_affinity
         || options.deny_setid_bits
+        || options.moves_folders
 }
 
 /// Amends a finished table. `key` is that of [`keyed`], if the guest will itself be under this filter.
@@ -34,15 +35,19 @@ pub(super) fn pass_to_guest(table: &mut RuleTable, options: FilterOptions, key: 
     if options.deny_setid_bits {
         // The guest must not open files for a process that has taken on Landlock rules of its own.
         table.set(&[SYS_openat2, SYS_landlock_restrict_self], Notify);
-        for call in CHMODS {
+        for call in keyed::CHMODS {
             table.replace(*call, DENY, Notify);
         }
+    }
+    if options.moves_folders {
+        table.set(keyed::RENAMES, Notify);
+        table.set(&[SYS_landlock_restrict_self], Notify);
     }
     table.replace(SYS_fallocate, Fail(EOPNOTSUPP), Notify);
     let Some(key) = key else { return };
     let low_half = is(keyed::KEY_ARGUMENT, key as u32);
     let high_half = high_half_is(keyed::KEY_ARGUMENT, (key >> 32) as u32);
-    for call in keyed::CALLS {
+    for call in keyed::calls(options.moves_folders) {
         table.prepend(call, vec![low_half, high_half], Allow);
     }
 }

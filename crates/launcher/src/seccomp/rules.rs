@@ -5,7 +5,7 @@
 
 use libc::*;
 use serde::{Deserialize, Serialize};
-use shutfast_sys::seccomp::UNASSIGNED_CALL;
+use shutfast_sys::seccomp::{FCHMODAT2, UNASSIGNED_CALL};
 
 use super::table::FilterAction::{Allow, Fail};
 use super::table::{
@@ -32,6 +32,8 @@ pub struct FilterOptions {
     pub supervises_memory: bool,
     /// The sandbox has less memory than the host, whose figures `sysinfo` would give.
     pub resize_sysinfo: bool,
+    /// There is an overlay, in which only the guest can move a lower layer's folder.
+    pub moves_folders: bool,
 }
 
 /// Only our filter answers [`UNASSIGNED_CALL`] with this error.
@@ -46,7 +48,6 @@ const SETRLIMIT: i64 = SYS_setrlimit;
 const SETRLIMIT: i64 = 164;
 // Calls that the libc crate lacks on some architecture. From 424 on, all share their numbers.
 const CACHESTAT: i64 = 451;
-pub const FCHMODAT2: i64 = 452;
 const MAP_SHADOW_STACK: i64 = 453;
 const FUTEX_WAKE: i64 = 454;
 const FUTEX_WAIT: i64 = 455;
@@ -149,11 +150,6 @@ const ALWAYS_DENIED: &[i64] = &[
 
 /// A filter cannot read the arguments of the first, and no meter sees the memory of the second.
 const ALWAYS_ABSENT: &[i64] = &[SYS_clone3, SYS_memfd_secret];
-
-#[cfg(target_arch = "x86_64")]
-pub(super) const CHMODS: &[i64] = &[SYS_fchmod, SYS_fchmodat, FCHMODAT2, SYS_chmod];
-#[cfg(target_arch = "aarch64")]
-pub(super) const CHMODS: &[i64] = &[SYS_fchmod, SYS_fchmodat, FCHMODAT2];
 
 /// Calls that give a file a mode: (call, the mode's argument, the open flags' argument).
 const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[

@@ -9,9 +9,9 @@ use libc::*;
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 use shutfast_guest::calls::CallingThread;
-use shutfast_launcher::seccomp::rules::FCHMODAT2;
 use shutfast_sys::procfs;
 use shutfast_sys::ptrace::TracedCall;
+use shutfast_sys::seccomp::FCHMODAT2;
 
 use super::lookup::{FileFinder, GivenPath};
 use super::tracee::{Answer, Tracee};
