@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     token: str | None
     profile: str | None
     config_file: StrPath | None
+    image: str | None
 
     workspace: StrPath | None
     read: Sequence[StrPath] | None
@@ -106,10 +107,10 @@ PYTHON_NAMES = ("python", "python3", "py")
 
 _HOST_PATHS = {"config_file", "workspace", "read", "write", "python", "file"}
 _LISTS = {"read", "write", "waive", "preload", "command", "args"}
-_TEXTS = _HOST_PATHS | {"token", "approver_token", "profile", "backend", "filename", "cwd"}
+_TEXTS = _HOST_PATHS | {"token", "approver_token", "profile", "image", "backend", "filename", "cwd"}
 _URLS = {"url", "pip_index", "npm_registry"}
 _SECRET_KEYS = ("host", "header", "file", "variable")
-_CONFIG_FILE_BACKENDS = {"docker", "podman", "nerdctl", "kubernetes", "remote"}
+_CONFIG_FILE_BACKENDS = {"kubernetes", "remote"}
 _MAPPINGS = {"env", "gate", "files", "secrets"}
 _CALLBACKS = {"approve", "on_stdout", "on_stderr"}
 _AMOUNTS = {"timeout", "cpu_time", "ttl", "memory", "pids", "disk", "output_limit", "cpus"}

@@ -150,13 +150,15 @@ def _reuse_or_start(key: object, start: Callable[[], PrivateServer]) -> PrivateS
 def _config(options: Mapping[str, Any]) -> dict[str, Any]:
     """The timeout and the gate are left wide here, because each request brings the caller's."""
     filesystem = {key: options[key] for key in ("workspace", "read", "write", "hide") if key in options}
+    # An image has its own Python.
+    interpreter = options.get("python", None if "image" in options else sys.executable)
     return {
-        **{key: options[key] for key in ("backend", "waive") if key in options},
+        **{key: options[key] for key in ("backend", "image", "waive") if key in options},
         "filesystem": filesystem,
         "network": {"allow": options.get("allow_hosts", []), "secrets": options.get("secrets", {})},
         "packages": {key: options[key] for key in ("pip_index", "npm_registry") if key in options},
         "python": {
-            "interpreter": options.get("python", sys.executable),
+            **({"interpreter": interpreter} if interpreter else {}),
             "preload": options.get("preload", []),
             **({"warm": options["warm"]} if "warm" in options else {}),
         },

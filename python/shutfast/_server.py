@@ -109,6 +109,9 @@ class Server:
         fields: dict[str, Any] = {"limits": {} if self.is_operator else sandbox_limits(self.options)}
         if "profile" in self.options:
             fields["profile"] = self.options["profile"]
+        # An operator's image is that of its server's one profile.
+        if "image" in self.options and not self.is_operator:
+            fields["image"] = self.options["image"]
         return fields
 
     def timeout_field(self, timeout: float | str | None) -> dict[str, str]:

@@ -13,7 +13,7 @@ WIDENING = {
     "backend": "host",
     "unsafe_host": True,
     "mode": "local",
-    "image": "alpine",
+    "images": ["*"],
     "waive": ["network"],
     "workspace": "/usr",
     "read": ["/usr"],

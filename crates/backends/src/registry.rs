@@ -9,7 +9,7 @@ use shutfast_policy::{Overlays, Policy};
 
 use crate::backend::{Backend, HostContext, Launch};
 use crate::capabilities::Capabilities;
-use crate::engines::ContainerEngine;
+use crate::engines::{ContainerEngine, fetch_with_engine, reach_engine};
 use crate::host::Unconfined;
 use crate::kubernetes::Cluster;
 use crate::landlock::Landlock;
@@ -139,6 +139,20 @@ impl Backends {
         }
         let build = |spec: SandboxSpec| self.start(spec)?.verify().map(drop);
         self.overlay_trials.ask(policy, lower, upper, build)
+    }
+
+    /// Pulls the spec's image if need be, so that a start need not. Returns the back end that is to hold it.
+    pub fn fetch_image(&self, spec: &SandboxSpec) -> Result<BackendName, Error> {
+        let names = candidates(spec);
+        let answers = |name: &&BackendName| reach_engine(**name).is_ok();
+        let name = match names {
+            [only] => *only,
+            _ => *names.iter().find(answers).unwrap_or(&names[0]),
+        };
+        if auto_order(spec.root).contains(&name) {
+            fetch_with_engine(name, spec.policy)?;
+        }
+        Ok(name)
     }
 
     /// Starts a launcher for one tenant's `native` sandboxes.

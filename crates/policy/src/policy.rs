@@ -3,10 +3,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 use sha2::{Digest, Sha256};
-use shutfast_api::{BackendName, Guarantee};
+use shutfast_api::text::quoted;
+use shutfast_api::{BackendName, Code, Error, Guarantee};
 
 use crate::backends::{KubernetesSettings, RemoteSettings};
 use crate::gate::GateSettings;
+use crate::images::{ImageName, ImagePattern};
 use crate::limits::Limits;
 use crate::network::{Network, Packages};
 
@@ -39,6 +41,9 @@ pub struct Policy {
     pub warm: Option<bool>,
     pub gate: GateSettings,
     pub image: Option<String>,
+    /// The images that a request may choose in place of `image`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<ImagePattern>,
     /// A container engine's runtime, or a Kubernetes RuntimeClass.
     pub runtime: Option<String>,
     /// Whether a missing image is fetched. It is unless this is false.
@@ -56,6 +61,37 @@ impl Policy {
     /// The host folders that code may write to.
     pub fn writable_paths(&self) -> Vec<PathBuf> {
         self.workspace.iter().chain(&self.write).cloned().collect()
+    }
+
+    /// This policy with the image that a request has named, if it has named one.
+    pub fn in_image(self, named: Option<&str>) -> Result<Self, Error> {
+        let Some(named) = named.filter(|named| self.image.as_deref() != Some(named)) else {
+            return Ok(self);
+        };
+        let name: ImageName = named.parse().map_err(|cause| {
+            Error::invalid(
+                format!("{} is not an image's name: {cause}", quoted(named)),
+                "write one such as python:3.12-slim",
+            )
+        })?;
+        let own = self.image.as_deref().map(str::parse::<ImageName>);
+        if matches!(own, Some(Ok(own)) if own == name) {
+            return Ok(self);
+        }
+        if !self.images.iter().any(|pattern| pattern.allows(&name)) {
+            return Err(Error::new(
+                Code::Denied,
+                format!("the profile does not allow the image {}", quoted(named)),
+                "name one that GET /v1/runtime lists, or have the operator add it to `images`",
+            ));
+        }
+        // The profile's Python is one of the host or of another image.
+        Ok(Self {
+            image: Some(name.to_string()),
+            python: None,
+            preload: Vec::new(),
+            ..self
+        })
     }
 
     /// Names this policy in reports: SHA-256 of its JSON form.

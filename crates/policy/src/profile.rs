@@ -11,6 +11,7 @@ use shutfast_api::{BackendName, Error, Guarantee, Size};
 use crate::backends::{KubernetesSettings, RemoteSettings};
 use crate::gate::GateSettings;
 use crate::hosts::{Destination, HostRule};
+use crate::images::ImagePattern;
 use crate::limits::LimitChanges;
 use crate::network::{Network, Packages, Secret, SecretSource};
 use crate::policy::Policy;
@@ -57,6 +58,7 @@ pub(crate) struct ProfileKeys {
     env: BTreeMap<String, String>,
     gate: GateSettings,
     image: Option<String>,
+    images: Option<Vec<ImagePattern>>,
     runtime: Option<String>,
     pull: Option<bool>,
     remote: Option<RemoteSettings>,
@@ -167,6 +169,7 @@ impl ProfileKeys {
         policy.backend = self.backend.unwrap_or(policy.backend);
         policy.gate = self.gate.over(policy.gate);
         policy.image = name_over(self.image, policy.image);
+        policy.images = self.images.unwrap_or(policy.images);
         policy.runtime = name_over(self.runtime, policy.runtime);
         policy.pull = self.pull.or(policy.pull);
         policy.kubernetes = self.kubernetes.unwrap_or(policy.kubernetes);

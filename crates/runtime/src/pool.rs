@@ -20,6 +20,7 @@ const MAX_QUEUES_PER_TENANT: usize = 4;
 pub struct PoolKey {
     pub tenant: String,
     pub limits: Limits,
+    pub image: Option<String>,
     /// Whether a fork of the Python template is to wait in the instance.
     pub with_fork: bool,
 }
@@ -34,6 +35,7 @@ impl PoolKey {
         Self {
             tenant: tenant.into(),
             limits,
+            image: None,
             with_fork,
         }
     }
@@ -195,6 +197,11 @@ impl<T: Send + 'static> InstancePool<T> {
             Err(error) => tracing::debug!(code = %error.code, "the pool was not refilled"),
         }
         queue.has_builder
+    }
+
+    pub fn has_ready(&self, key: &PoolKey) -> bool {
+        let mut state = self.state.lock();
+        state.queue(key).is_some_and(|it| !it.ready.is_empty())
     }
 
     /// How many instances a tenant has ready or on their way, under other keys than `except`.

@@ -39,18 +39,23 @@ pub(crate) struct StepTools {
 }
 
 impl Tools {
+    /// The usual programs, left for the PATH of an image or another machine to find.
+    pub fn by_name(policy: &Policy) -> Self {
+        let by_language = Language::ALL
+            .iter()
+            .map(|language| (*language, Toolchain::by_name(*language, policy)));
+        Self {
+            by_language: by_language.collect(),
+            on_path: Vec::new(),
+            granted_bins: Vec::new(),
+            implicit_reads: Vec::new(),
+            optional_reads: Vec::new(),
+        }
+    }
+
     pub fn find(policy: &Policy) -> Result<Self, Error> {
         if !capabilities_for(policy).uses_host_programs() {
-            let by_language = Language::ALL
-                .iter()
-                .map(|language| (*language, Toolchain::by_name(*language, policy)));
-            return Ok(Self {
-                by_language: by_language.collect(),
-                on_path: Vec::new(),
-                granted_bins: Vec::new(),
-                implicit_reads: Vec::new(),
-                optional_reads: Vec::new(),
-            });
+            return Ok(Self::by_name(policy));
         }
         let path =
             std::env::split_paths(policy.env.get("PATH").map_or(system_path(), String::as_str));

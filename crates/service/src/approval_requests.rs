@@ -48,6 +48,7 @@ impl Approvals {
                 findings: json!(decision.findings),
                 sandbox: handle.summary.sandbox.clone(),
                 profile: profile.name.clone(),
+                image: placement.policy.image.clone(),
                 limits: placement.limits,
                 enforcement: profile.info.enforcement_of(is_persistent).clone(),
                 policy_digest: placement.policy.digest(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shutfast_api::{Error, Time};
-use shutfast_store::{Label, SandboxExpiry, SandboxRecord, Token, new_id};
+use shutfast_store::{Label, PinnedImage, SandboxExpiry, SandboxRecord, Token, new_id};
 
 use crate::lifecycle::Lifecycle;
 use crate::lifetimes::at_most;
@@ -47,7 +47,10 @@ impl Sandboxes {
         permit: Option<Permit>,
     ) -> Result<SandboxInfo, Error> {
         let settings = self.settings.get();
-        let sandbox = Arc::new(new_sandbox(&settings, who, &request, label)?);
+        let mut sandbox = new_sandbox(&settings, who, &request, label)?;
+        let _permit = permit.map_or_else(|| self.quotas.begin_work(who), Ok)?;
+        sandbox.record.image = self.pin_image(&settings, who, &request)?;
+        let sandbox = Arc::new(sandbox);
         let ticket = sandbox.state.first_start();
         let snapshot = match request.snapshot.as_deref() {
             Some(id) => Some(SnapshotArchive {
@@ -56,7 +59,6 @@ impl Sandboxes {
             }),
             None => None,
         };
-        let _permit = permit.map_or_else(|| self.quotas.begin_work(who), Ok)?;
         let _in_use = sandbox.mark_in_use();
         let quota = settings.config.tenant(&who.tenant).sandboxes.0;
         if let Reservation::Existing(earlier) = self.reserve(&sandbox, quota)? {
@@ -65,6 +67,22 @@ impl Sandboxes {
         self.make_room_for_persistent(&who.tenant);
         self.start_first(who, &sandbox, ticket, snapshot)?;
         Ok(self.describe(&sandbox))
+    }
+
+    /// Pulls the new sandbox's image if need be. Under an engine, one that names none follows its profile.
+    fn pin_image(
+        &self,
+        settings: &VerifiedSettings,
+        who: &Token,
+        request: &NewSandbox,
+    ) -> Result<Option<PinnedImage>, Error> {
+        let profile = settings.profile(&who.tenant, request.profile.as_deref())?;
+        if request.image.is_none() && !profile.has_writable_root() {
+            return Ok(None);
+        }
+        let policy = profile.policy.clone().in_image(request.image.as_deref())?;
+        let backend = profile.fetch_image(&self.backends, &who.tenant, &policy)?;
+        Ok(policy.image.map(|name| PinnedImage { name, backend }))
     }
 }
 
@@ -91,6 +109,7 @@ fn new_sandbox(
         limits,
         created: now,
         label,
+        image: None,
     };
     Ok(Sandbox::new(record, lifetime, Lifecycle::starting()))
 }

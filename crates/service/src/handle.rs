@@ -36,6 +36,8 @@ pub struct RunHandle {
 pub(crate) struct RunTerms {
     pub profile: Arc<Profile>,
     pub limits: Limits,
+    /// The image that a one-shot run named.
+    pub image: Option<String>,
     pub since: Instant,
 }
 

@@ -30,6 +30,26 @@ pub(crate) struct OneShotInstances {
 }
 
 impl OneShotInstances {
+    /// Pulls the image that a run has named, if need be.
+    pub fn fetch_image(
+        &self,
+        handle: &RunHandle,
+        profile: &Profile,
+        plan: &RunPlan,
+        image: &str,
+    ) -> Result<(), Error> {
+        let tenant = &handle.who.tenant;
+        let key = PoolKey {
+            image: Some(image.into()),
+            ..PoolKey::new(tenant, plan.policy.limits, false)
+        };
+        // Asking an engine would take longer than a run in a pooled instance does.
+        if !profile.pools.has_ready(&key) {
+            profile.fetch_image(&self.backends, tenant, &plan.policy)?;
+        }
+        Ok(())
+    }
+
     /// Runs in an instance of its own, which comes from the profile's pool if one is ready there.
     pub async fn run(
         &self,
@@ -40,9 +60,14 @@ impl OneShotInstances {
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Error> {
         let tenant = &handle.who.tenant;
-        let with_fork =
-            profile.has_templates() && plan.may_fork() && files_suit_a_fork(&input, &plan.policy);
-        let key = PoolKey::new(tenant, plan.policy.limits, with_fork);
+        let with_fork = profile.has_templates()
+            && plan.policy.image.is_none()
+            && plan.may_fork()
+            && files_suit_a_fork(&input, &plan.policy);
+        let key = PoolKey {
+            image: plan.policy.image.clone(),
+            ..PoolKey::new(tenant, plan.policy.limits, with_fork)
+        };
         let pooled = profile.take_pooled(&key);
         plan.is_pooled = pooled.is_some();
         let instance = match pooled {

@@ -37,11 +37,15 @@ fn cause_to_cancel(run: &RunHandle, settings: &VerifiedSettings) -> Option<Cance
         return None;
     }
     let timeout = current.policy.limits.timeout;
-    let mut held = terms.profile.with(terms.limits);
+    let image = terms.image.as_deref();
+    let held = terms.profile.with(terms.limits).in_image(image);
+    let (Ok(mut held), Ok(allowed)) = (held, current.policy.clone().in_image(image)) else {
+        return Some(CancelCause::ProfileNarrowed);
+    };
     held.limits.timeout = timeout;
     // The gate decides only whether a run starts, and a fresh sandbox starts no other.
     held.gate = current.policy.gate.clone();
-    if !allows_all_of(&current.policy, &held) {
+    if !allows_all_of(&allowed, &held) {
         return Some(CancelCause::ProfileNarrowed);
     }
     is_past_lowered(terms, timeout).then_some(CancelCause::TimeoutLowered)

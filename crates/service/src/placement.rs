@@ -25,6 +25,8 @@ pub(crate) struct Placement {
     pub policy: Policy,
     /// The policy's limits, with the run's own time and output limits.
     pub limits: Limits,
+    /// The image that a one-shot run named, in its full form, unless that is the profile's own.
+    pub image: Option<String>,
     mode: ExecMode,
     pub pace: Option<Pace>,
     pub input: RunData,
@@ -53,7 +55,7 @@ impl Placement {
             None => {
                 let profile = settings.profile(&who.tenant, request.profile.as_deref())?;
                 let policy = profile.with(profile.policy.limits.narrowed(asked)?);
-                (profile, policy)
+                (profile, policy.in_image(request.image.as_deref())?)
             }
         };
         let mut limits = policy.limits;
@@ -85,13 +87,17 @@ impl Placement {
             "kind": kind,
             "code_digest": code_digest,
             "profile": profile.name,
+            "image": policy.image,
             "policy_digest": policy.digest(),
         });
+        let is_named = sandbox.is_none() && policy.image != profile.policy.image;
+        let image = policy.image.clone().filter(|_| is_named);
         let placement = Self {
             sandbox,
             profile,
             policy,
             limits,
+            image,
             mode,
             pace: (request.paced == Some(true)).then_some(request.pace),
             input,
@@ -112,9 +118,11 @@ impl Placement {
         tenant: &str,
     ) -> Result<(), Error> {
         let profile = settings.profile(tenant, Some(&self.profile.name))?;
-        if Arc::ptr_eq(&profile, &self.profile)
-            || allows_all_of(&profile.policy, &self.profile.policy)
-        {
+        if Arc::ptr_eq(&profile, &self.profile) {
+            return Ok(());
+        }
+        let in_image = |profile: &Profile| profile.policy.clone().in_image(self.image.as_deref());
+        if allows_all_of(&in_image(&profile)?, &in_image(&self.profile)?) {
             return Ok(());
         }
         let message = "nothing ran: the run's profile was changed while it waited";
@@ -126,7 +134,7 @@ impl Placement {
             Some(_) => Lifetime::Persistent,
             None => Lifetime::OneShot,
         };
-        let tools = &self.profile.tools;
+        let tools = self.profile.tools_for(&self.policy);
         RunPlan::for_tenant(
             admitted,
             &self.policy,
@@ -157,9 +165,11 @@ fn check_sandbox_unchanged(
         limits.is_disk_set = false;
     }
     let named_profile = request.profile.as_ref().unwrap_or(&profile.name);
-    if limits != policy.limits || *named_profile != profile.name {
+    let named_image = policy.clone().in_image(request.image.as_deref());
+    let keeps_image = named_image.is_ok_and(|named| named.image == policy.image);
+    if limits != policy.limits || *named_profile != profile.name || !keeps_image {
         return Err(Error::invalid(
-            "a run cannot change its sandbox's profile, or its limits other than timeout, cpu_time and output",
+            "a run cannot change its sandbox's image or profile, or its limits other than timeout, cpu_time and output",
             "set them when you create the sandbox",
         ));
     }

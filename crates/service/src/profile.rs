@@ -27,6 +27,8 @@ pub(crate) struct Profile {
     pub name: String,
     pub policy: Policy,
     pub tools: Tools,
+    /// Those of any image that a request names.
+    image_tools: Tools,
     pub gate: Gate,
     pub info: ProfileInfo,
     /// The files that no grant may overlap.
@@ -45,6 +47,12 @@ pub struct ProfileInfo {
     pub limits: Limits,
     languages: Vec<Language>,
     pub gate: GateSettings,
+    /// The image of a request that names none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    image: Option<String>,
+    /// Patterns of the other images that a request may name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    images: Vec<String>,
     /// For a run in a fresh sandbox.
     pub enforcement: Enforcement,
     /// For a persistent sandbox.
@@ -71,6 +79,11 @@ impl Profile {
         asks_for_everything(&self.policy)
     }
 
+    /// Whether its own image is one that a persistent sandbox changes, and so cannot swap for another.
+    pub fn has_writable_root(&self) -> bool {
+        self.policy.image.is_some() && self.info.sandbox_enforcement.backend == BackendName::Native
+    }
+
     pub fn has_templates(&self) -> bool {
         self.warm_starts.has_templates()
     }
@@ -81,6 +94,25 @@ impl Profile {
             limits,
             ..self.policy.clone()
         }
+    }
+
+    /// `policy` is the profile's, perhaps with other limits and another image.
+    pub fn tools_for(&self, policy: &Policy) -> &Tools {
+        if policy.image == self.policy.image {
+            &self.tools
+        } else {
+            &self.image_tools
+        }
+    }
+
+    /// Pulls the image of `policy` if need be, and returns the back end that is to hold it.
+    pub fn fetch_image(
+        &self,
+        backends: &Backends,
+        tenant: &str,
+        policy: &Policy,
+    ) -> Result<BackendName, Error> {
+        backends.fetch_image(&self.spec(tenant, policy, None))
     }
 
     /// The back end that held the profile when it was first verified.
@@ -95,8 +127,10 @@ impl Profile {
         tenant: &str,
         policy: &Policy,
         stored_workspace: Option<&Path>,
+        pinned_backend: Option<BackendName>,
     ) -> Result<Arc<Instance>, Error> {
-        let spec = self.spec(tenant, policy, stored_workspace);
+        let mut spec = self.spec(tenant, policy, stored_workspace);
+        spec.previous_backend = pinned_backend.or(spec.previous_backend);
         self.launches
             .for_tenant(tenant, policy, Lifetime::Persistent, || {
                 // Waiting forks would double the memory of an idle sandbox, and a launcher's end would be its end too.
@@ -150,12 +184,14 @@ impl Profile {
         policy: &'a Policy,
         stored_workspace: Option<&'a Path>,
     ) -> SandboxSpec<'a> {
+        let tools = self.tools_for(policy);
+        let has_own_root = policy.image == self.policy.image;
         SandboxSpec {
-            implicit_reads: &self.tools.implicit_reads,
-            optional_reads: &self.tools.optional_reads,
+            implicit_reads: &tools.implicit_reads,
+            optional_reads: &tools.optional_reads,
             private: &self.private,
             tenant: Some(tenant),
-            previous_backend: Some(self.backend(stored_workspace)),
+            previous_backend: has_own_root.then(|| self.backend(stored_workspace)),
             ..SandboxSpec::new(policy).stored_in(stored_workspace)
         }
     }
@@ -168,8 +204,8 @@ impl Profile {
         spec: SandboxSpec,
         lifetime: Lifetime,
     ) -> Option<(Arc<Instance>, Arc<Template>)> {
-        // Numerical libraries in the template have counted the profile's CPUs.
-        if spec.policy.limits.cpus != self.policy.limits.cpus {
+        // The template is the host's Python, and its numerical libraries have counted the profile's CPUs.
+        if spec.policy.image.is_some() || spec.policy.limits.cpus != self.policy.limits.cpus {
             return None;
         }
         let start = || self.start_template(backends);
@@ -216,8 +252,8 @@ impl Profile {
         let backends = backends.clone();
         self.pools.refill(key, max_ready, move |key| {
             let grants = profile.identify_grants();
-            let (instance, template) =
-                profile.open_one_shot(&backends, key, &profile.with(key.limits))?;
+            let policy = profile.with(key.limits).in_image(key.image.as_deref())?;
+            let (instance, template) = profile.open_one_shot(&backends, key, &policy)?;
             Ok(PooledInstance {
                 instance,
                 grants,
@@ -244,6 +280,8 @@ impl Profile {
             tenant: Some(TRIAL_TENANT),
             ..SandboxSpec::new(policy)
         };
+        let has_same_root = |before: &&Self| before.policy.image == policy.image;
+        let before = before.filter(has_same_root);
         let trial = |stored_workspace, warm| {
             let spec = SandboxSpec {
                 warm,
@@ -274,10 +312,13 @@ impl Profile {
                 limits: policy.limits,
                 languages: tools.languages(),
                 gate: shown_gate,
+                image: policy.image.clone(),
+                images: policy.images.iter().map(ToString::to_string).collect(),
                 enforcement,
                 sandbox_enforcement: sandbox_enforcement?,
             },
             tools,
+            image_tools: Tools::by_name(&Policy::default()),
             private: private.into(),
             writable: writable.into(),
             launches: ProfileLaunches::new(shares),

@@ -51,6 +51,8 @@ pub struct RunRequest {
     /// None above the profile's.
     pub limits: Option<LimitChanges>,
     pub profile: Option<String>,
+    /// The image to run in, which the profile's `images` must allow.
+    pub image: Option<String>,
     /// Who wrote the code.
     pub source: Option<String>,
     /// A gate that must agree as well as the profile's.
@@ -80,6 +82,8 @@ pub struct NewFile {
 #[serde(deny_unknown_fields)]
 pub struct NewSandbox {
     pub profile: Option<String>,
+    /// The image to run in, which the profile's `images` must allow.
+    pub image: Option<String>,
     /// None above the profile's.
     pub limits: Option<LimitChanges>,
     /// How long it lives, unless it is extended.

@@ -148,6 +148,11 @@ impl Runs {
         // A sandbox does not become idle while a run waits for it.
         let sandbox = placement.sandbox.clone();
         let _in_use = sandbox.as_ref().map(|sandbox| sandbox.mark_in_use());
+        // A pull can be long, so it must not hold a place that other tenants wait for.
+        if let Some(image) = &placement.image {
+            self.one_shot
+                .fetch_image(handle, &placement.profile, &plan, image)?;
+        }
         let mut _place = None;
         // A sandbox on another machine takes nothing of this one.
         if capabilities_for(&plan.policy).is_local {
@@ -165,6 +170,7 @@ impl Runs {
         handle.terms.get_or_init(|| RunTerms {
             profile: placement.profile.clone(),
             limits: placement.limits,
+            image: placement.image.clone(),
             since: Instant::now(),
         });
         let input = placement.input;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use shutfast_api::{Error, HumanDuration, Time};
+use shutfast_api::{BackendName, Code, Error, HumanDuration, Time};
 use shutfast_policy::Policy;
 use shutfast_runtime::Instance;
 use shutfast_store::{SandboxExpiry, SandboxRecord, StopReason};
@@ -152,13 +152,27 @@ impl Sandbox {
         Ok((profile, policy))
     }
 
-    /// Its profile and policy under `settings`, which may have changed its limits or taken its profile away.
+    /// Its profile and policy under `settings`, which may have changed its limits, or taken its profile or
+    /// its image away.
     pub fn allowed_policy(
         &self,
         settings: &VerifiedSettings,
     ) -> Result<(Arc<Profile>, Policy), Error> {
         let profile = settings.profile(&self.record.tenant, Some(&self.record.profile))?;
         let policy = profile.with(profile.policy.limits.clamped(self.record.limits));
+        let pinned = self.record.image.as_ref();
+        let policy = policy.in_image(pinned.map(|image| &*image.name))?;
+        let is_moved = match pinned {
+            Some(image) => ![BackendName::Auto, image.backend].contains(&policy.backend),
+            None => profile.has_writable_root(),
+        };
+        if is_moved {
+            return Err(Error::new(
+                Code::Conflict,
+                "the sandbox's profile now has another back end or image than its files were made under",
+                "create a new sandbox, or have the operator undo the change",
+            ));
+        }
         Ok((profile, policy))
     }
 

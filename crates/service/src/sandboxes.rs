@@ -45,6 +45,9 @@ pub struct Sandboxes {
 pub struct SandboxInfo {
     pub id: String,
     pub profile: String,
+    /// Absent if it has the host's programs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     /// Absent if the tenant no longer has the profile.
     pub limits: Option<Limits>,
     /// `running`, or `stopped` until its next use.
@@ -152,15 +155,17 @@ impl Sandboxes {
             .instance()
             .filter(|current| current.instance.is_alive())
             .map(|current| current.instance.enforcement.clone());
-        let limits = match sandbox.policy(&self.settings.get()) {
-            Ok((_, policy)) => Some(policy.limits),
+        let pinned = sandbox.record.image.as_ref();
+        let (limits, image) = match sandbox.policy(&self.settings.get()) {
+            Ok((_, policy)) => (Some(policy.limits), policy.image),
             // Its profile has been taken away, which any use of the sandbox reports.
-            Err(_) => None,
+            Err(_) => (None, pinned.map(|image| image.name.clone())),
         };
         let lifetime = sandbox.lifetime();
         SandboxInfo {
             id: sandbox.record.id.clone(),
             profile: sandbox.record.profile.clone(),
+            image,
             limits,
             status: if enforcement.is_some() {
                 "running"

@@ -105,6 +105,7 @@ impl Sandboxes {
         let details = json!({
             "sandbox": record.id,
             "profile": profile.name,
+            "image": built.policy.image,
             "snapshot": snapshot.map(|snapshot| snapshot.id),
             "protocol": record.label.as_ref().map(|label| &label.protocol),
             "enforcement": built.instance.enforcement,
@@ -215,8 +216,9 @@ impl Sandboxes {
         let id = &sandbox.record.id;
         let tenant = &sandbox.record.tenant;
         let workspace = self.folder.workspace(id)?;
+        let backend = sandbox.record.image.as_ref().map(|image| image.backend);
         let instance =
-            profile.open_persistent(&self.backends, tenant, &policy, Some(&workspace))?;
+            profile.open_persistent(&self.backends, tenant, &policy, Some(&workspace), backend)?;
         self.check_tenancy(&instance.enforcement)?;
         record_network(&self.store, &instance, tenant, "sandbox", id);
         self.queue.watch(tenant, id, &instance);

@@ -18,6 +18,8 @@ pub(crate) fn allows_all_of(new: &Policy, old: &Policy) -> bool {
     if includes(&new.network.allow, &old.network.allow) {
         widened.network.allow = new.network.allow.clone();
     }
+    // These only choose `image`, which is compared like any other setting.
+    widened.images = new.images.clone();
     if new.waive.is_superset(&old.waive) {
         widened.waive = new.waive.clone();
     }
@@ -36,6 +38,7 @@ pub(crate) fn allows_all_of(new: &Policy, old: &Policy) -> bool {
 pub(crate) fn with_run_rules(built: &Policy, current: &Policy) -> Policy {
     let mut policy = built.clone();
     policy.gate = current.gate.clone();
+    policy.images = current.images.clone();
     // Another server holds these limits itself, and was told them at the start.
     if capabilities_for(built).programs != ProgramSource::Server {
         policy.limits.timeout = current.limits.timeout;

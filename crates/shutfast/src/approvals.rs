@@ -126,6 +126,9 @@ fn describe(approval: &Approval) -> String {
     };
     let limits = question.limits.as_held_by(enforcement);
     row("runs in", format!("{sandbox}: {limits}"));
+    if let Some(image) = &question.image {
+        row("image", visible(image));
+    }
     if !enforcement.waived.is_empty() {
         let waived: Vec<_> = enforcement.waived.iter().map(|each| each.name()).collect();
         row("waived", waived.join(", "));

@@ -68,6 +68,9 @@ pub struct Question {
     pub outline: Vec<String>,
     pub sandbox: Option<String>,
     pub profile: String,
+    /// The image that it would run in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     pub limits: Limits,
     /// What held the last trial of the profile.
     pub enforcement: Enforcement,
@@ -137,6 +140,7 @@ impl Approval {
             "reason": self.question.reason,
             "sandbox": self.question.sandbox,
             "profile": self.question.profile,
+            "image": self.question.image,
             "policy_digest": self.question.policy_digest,
             "request_digest": self.question.request_digest,
             "expires_at": self.expires_at,

@@ -41,6 +41,6 @@ pub use run_code::KeptCode;
 pub use run_search::{OutcomeFilter, RunCursor, RunFilter, RunPage, RunRecord};
 pub use run_statistics::{OUTCOME_GROUPS, RunInterval, RunStatistics};
 pub use sandbox_state::{SandboxState, StopReason};
-pub use sandboxes::{Label, SandboxExpiry, SandboxRecord, ServerId, StoredSandbox};
+pub use sandboxes::{Label, PinnedImage, SandboxExpiry, SandboxRecord, ServerId, StoredSandbox};
 pub use snapshots::Snapshot;
 pub use tokens::Token;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shutfast_api::{Code, Error, HumanDuration, Time};
+use shutfast_api::{BackendName, Code, Error, HumanDuration, Time};
 use shutfast_policy::LimitChanges;
 
 use crate::audit::{Actor, AuditEvent, append};
@@ -17,7 +17,7 @@ use crate::rows::{Table, bad_value, json_column, unsigned_column};
 use crate::sandbox_state::{SandboxState, StopReason};
 
 const SELECT: &str = "SELECT id, tenant, profile, limits, created, expires, idle_ms, label, \
-                      state, stop_reason, owner, rowid AS row FROM sandboxes";
+                      image, backend, state, stop_reason, owner, rowid AS row FROM sandboxes";
 
 /// What never changes about a sandbox.
 #[derive(Clone, Debug)]
@@ -29,6 +29,26 @@ pub struct SandboxRecord {
     pub limits: LimitChanges,
     pub created: Time,
     pub label: Option<Label>,
+    /// Absent if it has whatever root its profile has.
+    pub image: Option<PinnedImage>,
+}
+
+/// The image that a sandbox keeps for life, and the back end that holds it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PinnedImage {
+    pub name: String,
+    pub backend: BackendName,
+}
+
+impl PinnedImage {
+    fn read(row: &Row) -> rusqlite::Result<Option<Self>> {
+        let Some(name) = row.get("image")? else {
+            return Ok(None);
+        };
+        let backend: String = row.get("backend")?;
+        let backend = backend.parse().map_err(bad_value)?;
+        Ok(Some(Self { name, backend }))
+    }
 }
 
 /// What a compatibility protocol knows a sandbox by.
@@ -88,6 +108,7 @@ impl StoredSandbox {
                 limits: json_column(row, "limits")?,
                 created: Time(row.get("created")?),
                 label: json_column(row, "label")?,
+                image: PinnedImage::read(row)?,
             },
             lifetime: SandboxExpiry {
                 expires: Time(row.get("expires")?),
@@ -110,7 +131,7 @@ impl Store {
         details: &Value,
     ) -> Result<(), Error> {
         let insert = "INSERT INTO sandboxes (id, tenant, profile, limits, created, expires, idle_ms, \
-                      label, state, owner) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+                      label, image, backend, state, owner) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         let values = params![
             record.id,
             record.tenant,
@@ -120,6 +141,8 @@ impl Store {
             lifetime.expires.0,
             lifetime.idle_ms(),
             json!(record.label).to_string(),
+            record.image.as_ref().map(|image| &image.name),
+            record.image.as_ref().map(|image| image.backend.name()),
             SandboxState::Running.name(),
             owner.0,
         ];

@@ -31,6 +31,16 @@ pub fn reach_engine(engine: BackendName) -> Result<(), Error> {
     EngineClient::find(engine)?.reach()
 }
 
+/// Has an engine pull the policy's image, if it lacks that.
+pub(crate) fn fetch_with_engine(engine: BackendName, policy: &Policy) -> Result<(), Error> {
+    let client = EngineClient::find(engine)?;
+    let image = policy.image.as_deref().unwrap_or_default();
+    if client.lacks(image)? {
+        client.pull(image, policy.pull != Some(false))?;
+    }
+    Ok(())
+}
+
 impl Backend for ContainerEngine {
     fn capabilities(&self) -> Capabilities {
         Capabilities {

@@ -9,5 +9,5 @@ mod disk;
 mod owner;
 mod record;
 
-pub(crate) use backend::ContainerEngine;
 pub use backend::reach_engine;
+pub(crate) use backend::{ContainerEngine, fetch_with_engine};

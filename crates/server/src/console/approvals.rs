@@ -182,6 +182,7 @@ fn card(approval: &Approval, user: &ConsoleUser) -> Result<Markup, Error> {
         reason,
         sandbox,
         profile,
+        image,
         limits,
         enforcement,
         ..
@@ -203,6 +204,7 @@ fn card(approval: &Approval, user: &ConsoleUser) -> Result<Markup, Error> {
                 @if let Some(sandbox) = sandbox { "the persistent sandbox " code { (sandbox) } } @else { "a fresh sandbox" }
                 ", profile " code { (text(profile)) } " " (holds::isolation(enforcement))
             }
+            @if let Some(image) = image { dt { "Image" } dd { code { (text(image)) } } }
             (holds::terms(Some(limits), enforcement))
             dt { "Asked" } dd { (show::time(approval.created_at)) @if is_pending { "; expires " (show::time(approval.expires_at)) } }
         }

@@ -4,6 +4,9 @@ ALTER TABLE sandboxes ADD COLUMN state TEXT NOT NULL DEFAULT 'stopped';
 ALTER TABLE sandboxes ADD COLUMN stop_reason TEXT;
 -- The id of the server that may change it. Null until a server takes over a row of schema 1.
 ALTER TABLE sandboxes ADD COLUMN owner TEXT;
+-- The image that it keeps for life, and the back end that holds that. Both are null if it follows its profile.
+ALTER TABLE sandboxes ADD COLUMN image TEXT;
+ALTER TABLE sandboxes ADD COLUMN backend TEXT;
 
 UPDATE sandboxes SET stop_reason = 'server_stopped';
 

@@ -117,6 +117,10 @@ pub fn add_sandbox(store: &Store, actor: Actor, owner: &ServerId) -> SandboxReco
             name: "é".into(),
             details: json!({ "a": 1 }),
         }),
+        image: Some(shutfast_store::PinnedImage {
+            name: "docker.io/library/python:3".into(),
+            backend: shutfast_api::BackendName::Native,
+        }),
     };
     let details = json!({ "sandbox": record.id });
     store
