@@ -23,7 +23,7 @@ const SPECIAL_V4: [([u8; 4], u32); 15] = [
     ([224, 0, 0, 0], 3),
 ];
 
-fn is_public(address: IpAddr) -> bool {
+pub(crate) fn is_public(address: IpAddr) -> bool {
     match address.to_canonical() {
         IpAddr::V4(address) => !SPECIAL_V4.iter().any(|(first, bits)| {
             (address.to_bits() ^ u32::from_be_bytes(*first)) >> (32 - bits) == 0

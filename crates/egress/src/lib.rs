@@ -20,4 +20,5 @@ pub mod tls;
 
 pub use connection::limit_connections;
 pub use decisions::{DecisionRecorder, ProxyDecision};
+pub use lookup::public_addresses;
 pub use proxy::Proxy;

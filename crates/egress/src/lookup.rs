@@ -3,6 +3,10 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
 
+use shutfast_policy::Host;
+
+use crate::addresses::is_public;
+
 /// Looks a name up. It is [`resolve`], except in tests.
 pub(crate) type NameResolver = Box<dyn Fn(&str) -> io::Result<Vec<IpAddr>> + Send + Sync>;
 
@@ -20,6 +24,20 @@ pub(crate) fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
     }
     let found = (name, 0).to_socket_addrs()?;
     Ok(found.map(|address| address.ip()).collect())
+}
+
+/// Those of a host's addresses that are public and not this machine's, or `None` if it has only others.
+/// A name that cannot be looked up has no addresses, and only an upstream proxy can reach it.
+pub fn public_addresses(host: &Host) -> Option<Vec<IpAddr>> {
+    let found = match host {
+        Host::Address(address) => vec![*address],
+        Host::Name(name) => resolve(name).unwrap_or_default(),
+    };
+    let canonical = found.iter().map(IpAddr::to_canonical);
+    let public: Vec<_> = canonical
+        .filter(|address| is_public(*address) && !is_this_machine(*address))
+        .collect();
+    (found.is_empty() || !public.is_empty()).then_some(public)
 }
 
 /// Whether `address` is one of this machine's own. Even a public one leads to its services from inside any firewall.

@@ -1,6 +1,7 @@
 //! The client for callers that are threads. None of it may be called from an asynchronous task.
 
 use std::io::{self, BufRead, Read};
+use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -44,10 +45,20 @@ pub struct BodyReader {
 
 impl BlockingClient {
     pub fn new(server: &Uri, settings: ConnectionSettings) -> io::Result<Self> {
+        Self::at_addresses(server, None, settings)
+    }
+
+    /// Given `addresses`, which the caller has checked, it dials no other but an upstream proxy's.
+    pub fn at_addresses(
+        server: &Uri,
+        addresses: Option<Vec<SocketAddr>>,
+        settings: ConnectionSettings,
+    ) -> io::Result<Self> {
         let runtime = RUNTIME
             .as_ref()
             .map_err(|error| io::Error::other(format!("could not start a thread: {error}")))?;
-        let client = HttpClient::new(server, settings).map_err(io::Error::other)?;
+        let client =
+            HttpClient::at_addresses(server, addresses, settings).map_err(io::Error::other)?;
         Ok(Self { client, runtime })
     }
 
@@ -119,6 +130,13 @@ fn block_until<T>(
             None => Ok(work.await),
         }
     })
+}
+
+impl BodyReader {
+    /// Replaces the request's timeout with one that starts now.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.deadline = Some(Instant::now() + timeout);
+    }
 }
 
 impl BufRead for BodyReader {

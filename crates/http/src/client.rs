@@ -1,7 +1,7 @@
 //! The asynchronous client.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use http_body_util::{Either, Full};
@@ -60,6 +60,14 @@ pub fn is_loopback(server: &Uri) -> bool {
 impl HttpClient {
     /// Fails if `server` needs TLS and this host trusts no certificate authority, or if its proxy cannot be used.
     pub fn new(server: &Uri, settings: ConnectionSettings) -> Result<Self, Error> {
+        Self::at_addresses(server, None, settings)
+    }
+
+    pub(crate) fn at_addresses(
+        server: &Uri,
+        addresses: Option<Vec<SocketAddr>>,
+        settings: ConnectionSettings,
+    ) -> Result<Self, Error> {
         let proxy = UpstreamProxy::for_server(server)?;
         let mut proxy_authorization = None;
         let mut roots = Vec::new();
@@ -74,7 +82,7 @@ impl HttpClient {
         } else if let Some(proxy) = &proxy {
             proxy_authorization.clone_from(&proxy.authorization);
         }
-        let tcp = TcpConnector { proxy };
+        let tcp = TcpConnector { proxy, addresses };
         let https = HttpsConnector::from((tcp, tls::client_config(&roots)));
         let mut connector = TimeoutConnector::new(https);
         connector.set_connect_timeout(Some(settings.connect_timeout));

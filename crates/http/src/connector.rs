@@ -1,6 +1,7 @@
 //! Opens a client's connections, either directly or through the operator's proxy.
 
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -20,6 +21,8 @@ type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Clone)]
 pub struct TcpConnector {
     pub proxy: Option<UpstreamProxy>,
+    /// A direct connection goes to one of these, and the server's name is not looked up again.
+    pub addresses: Option<Vec<SocketAddr>>,
 }
 
 pub struct ServerStream {
@@ -32,11 +35,14 @@ impl TcpConnector {
     async fn connect(self, server: Uri) -> Result<ServerStream, BoxedError> {
         let is_tls = server.scheme_str() == Some("https");
         let socket = match &self.proxy {
-            None => {
-                let mut direct = HttpConnector::new();
-                direct.enforce_http(false);
-                direct.call(server).await?.into_inner()
-            }
+            None => match &self.addresses {
+                Some(addresses) => TcpStream::connect(&addresses[..]).await?,
+                None => {
+                    let mut direct = HttpConnector::new();
+                    direct.enforce_http(false);
+                    direct.call(server).await?.into_inner()
+                }
+            },
             Some(proxy) if is_tls => {
                 let destination = Destination::of_url(&server.to_string())?;
                 let mut socket = proxy.connect().await?;

@@ -1,4 +1,4 @@
-//! The HTTP/1.1 client that the `remote` back end and the webhook use.
+//! The HTTP/1.1 client that the `remote` back end, the webhook and the image store use.
 //!
 //! It verifies servers against this host's certificate authorities. It follows no redirect, so a request and
 //! its credentials go only to the URL that the operator gave, through the proxy that the environment names for it.

@@ -1,11 +1,13 @@
 //! Turns a config and its layers into a stored image. Nothing is named until all of it is checked and on the disk.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use shutfast_api::{Code, Error, Time};
+use shutfast_api::{Code, Error, Size, Time};
 use shutfast_layers::MAX_LAYERS;
+use shutfast_meter::tree::MIN_FILE_BYTES;
 
 use crate::catalog::{Catalog, ImageRecord, LayerRecord, NameRecord, StoredImage};
 use crate::digest::{ContentDigest, DigestReader};
@@ -54,6 +56,8 @@ pub(crate) struct Assembly<'a> {
     pub catalog: Catalog,
     pub name: ImageReference,
     pub limits: ImageLimits,
+    /// Once the catalog's layers take this much, it gets no new ones.
+    pub storage: Option<Size>,
     pub progress: &'a mut dyn FnMut(LayerProgress),
 }
 
@@ -82,6 +86,9 @@ impl Assembly<'_> {
             .map(|layer| stored.join(&layer.name))
             .collect();
         self.limits.check(weight_of(&layers))?;
+        if layers.len() < names.len() {
+            self.check_storage()?;
+        }
 
         for (index, blob) in parts.layers.iter().enumerate() {
             let mut report = |step| {
@@ -156,6 +163,25 @@ impl Assembly<'_> {
             return Err(self.limits.too_many_bytes());
         }
         Ok(())
+    }
+
+    fn check_storage(&self) -> Result<(), Error> {
+        let Some(storage) = self.storage else {
+            return Ok(());
+        };
+        let images = self.catalog.images().map_err(self.catalog.failure())?;
+        let mut sizes = HashMap::new();
+        for LayerRecord { name, weight } in images.into_iter().flat_map(|image| image.layers) {
+            sizes.insert(name, weight.bytes + weight.entries * MIN_FILE_BYTES);
+        }
+        if sizes.values().sum::<u64>() < storage.0 {
+            return Ok(());
+        }
+        Err(Error::new(
+            Code::QuotaExceeded,
+            format!("this tenant's images have reached their limit of {storage}"),
+            "ask the operator to remove some, or to raise the tenant's registries.storage",
+        ))
     }
 
     /// The lowest layers that an image in this catalog has too, with a lease on that image.

@@ -13,11 +13,15 @@ mod digest;
 mod import;
 mod layout;
 mod limits;
+mod logins;
 mod manifest;
 mod progress;
+mod pull;
 mod reference;
+mod registry;
 mod staging;
 mod store;
+mod transport;
 mod unpack;
 
 pub use catalog::{ListedImage, StoredImage};

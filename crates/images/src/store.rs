@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error};
+use shutfast_policy::TenantRegistries;
 
 use crate::assembly::Assembly;
 use crate::catalog::{Catalog, ListedImage, StoredImage};
@@ -13,6 +14,7 @@ use crate::import;
 use crate::layout::{StoreLayout, store_failure};
 use crate::limits::ImageLimits;
 use crate::progress::LayerProgress;
+use crate::pull;
 use crate::reference::ImageReference;
 
 /// A user's images, or those of one tenant of that user's servers. Making this value touches no file.
@@ -20,6 +22,8 @@ use crate::reference::ImageReference;
 pub struct ImageStore {
     path: PathBuf,
     tenant: Option<String>,
+    /// It is `None` only for the store's own user.
+    registries: Option<TenantRegistries>,
     limits: ImageLimits,
 }
 
@@ -38,6 +42,7 @@ impl ImageStore {
         Ok(Self {
             path: data_home.join("shutfast/images"),
             tenant: None,
+            registries: None,
             limits: ImageLimits::default(),
         })
     }
@@ -49,7 +54,16 @@ impl ImageStore {
     pub fn for_tenant(&self, tenant: &str) -> Self {
         Self {
             tenant: Some(tenant.to_owned()),
+            registries: Some(TenantRegistries::default()),
             ..self.clone()
+        }
+    }
+
+    /// Without this, a tenant pulls with no login and only from public addresses.
+    pub fn with_registries(self, registries: TenantRegistries) -> Self {
+        Self {
+            registries: Some(registries),
+            ..self
         }
     }
 
@@ -107,6 +121,26 @@ impl ImageStore {
             Some(layout) => layout.unpin(holder),
             None => Ok(()),
         }
+    }
+
+    /// Asks the registry for the image, and fetches the layers that are new. It blocks, so no asynchronous task
+    /// may call it.
+    pub fn pull(
+        &self,
+        reference: &str,
+        progress: &mut dyn FnMut(LayerProgress),
+    ) -> Result<StoredImage, Error> {
+        let name = ImageReference::parse(reference)?;
+        let pulled = pull::pull(
+            self.registries.as_ref(),
+            self.assembly(name.clone(), progress)?,
+        );
+        let image = pulled.map_err(|error| Error {
+            message: format!("{} could not be pulled: {}", name.familiar(), error.message),
+            ..error
+        })?;
+        self.collect()?;
+        Ok(image)
     }
 
     /// Stores a root tar, an OCI layout or the output of `docker save`. The file `-` is standard input.
@@ -185,6 +219,10 @@ impl ImageStore {
             catalog: Catalog::of(&layout, self.tenant.as_deref()),
             name,
             limits: self.limits,
+            storage: self
+                .registries
+                .as_ref()
+                .map(|registries| registries.storage),
             progress,
         })
     }

@@ -1,7 +1,7 @@
 //! The TOML file: top-level keys are the default profile, and `[profiles.NAME]` starts from it.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use shutfast_api::text::quoted;
@@ -52,14 +52,17 @@ impl Config {
     fn from_text(text: &str, paths: &PathBase) -> Result<Self, Error> {
         let mut top = toml_file::parse(text)?;
         let named: BTreeMap<String, ProfileKeys> = take_section(&mut top, "profiles")?;
-        let tenants: BTreeMap<String, Tenant> = take_section(&mut top, "tenants")?;
+        let mut tenants: BTreeMap<String, Tenant> = take_section(&mut top, "tenants")?;
         let mut server: ServerSettings = take_section(&mut top, "server")?;
         let files = [
             &mut server.tls_certificate,
             &mut server.tls_key,
             &mut server.webhook_secret_file,
         ];
-        for path in files.into_iter().flatten() {
+        let logins = tenants
+            .values_mut()
+            .map(|tenant| &mut tenant.registries.logins);
+        for path in files.into_iter().chain(logins).flatten() {
             *path = paths.absolute(path.clone())?;
         }
         if named.contains_key(DEFAULT_PROFILE) {
@@ -104,6 +107,13 @@ impl Config {
 
     pub fn tenant(&self, name: &str) -> &Tenant {
         self.tenants.get(name).unwrap_or(&self.unnamed_tenant)
+    }
+
+    /// The files that hold tenants' logins to registries.
+    pub fn login_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.tenants
+            .values()
+            .filter_map(|tenant| tenant.registries.logins.as_ref())
     }
 
     /// Whether the file names some tenants, but not this one.
@@ -176,8 +186,6 @@ fn prefixed(subject: &str, error: Error) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use std::path::PathBuf;
-
     use shutfast_api::{BackendName, Count, Size};
 
     use super::*;

@@ -24,6 +24,8 @@ pub use limits::{LimitChanges, Limits};
 pub use network::{Network, PackageManager, Packages, Secret, SecretSource};
 pub use overlays::{Overlays, StandIn};
 pub use policy::Policy;
-pub use server::{ApprovalStatus, Role, ServerSettings, Tenant, check_tenant, parse_address};
+pub use server::{
+    ApprovalStatus, Role, ServerSettings, Tenant, TenantRegistries, check_tenant, parse_address,
+};
 pub use settings::Setting;
 pub use validation::{check_module, check_variable, hide_patterns};

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use shutfast_api::text::quoted;
 use shutfast_api::{Count, Error, HumanDuration, Size, named_enum};
 
+use crate::hosts::HostRule;
 use crate::profile::DEFAULT_PROFILE;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -159,6 +160,31 @@ pub struct Tenant {
     pub concurrent_runs: Count,
     pub requests_per_second: Count,
     pub pending_approvals: Count,
+    #[serde(skip_serializing)]
+    #[schema(ignore)]
+    pub registries: TenantRegistries,
+}
+
+/// How a server pulls images for a tenant.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a table of registry keys")]
+pub struct TenantRegistries {
+    /// A file in the form of Docker's config.json.
+    pub logins: Option<PathBuf>,
+    /// The hosts that a pull may reach although their addresses are not public.
+    pub private_hosts: Vec<HostRule>,
+    /// Once the tenant's images take this much, no more are added.
+    pub storage: Size,
+}
+
+impl Default for TenantRegistries {
+    fn default() -> Self {
+        Self {
+            logins: None,
+            private_hosts: Vec::new(),
+            storage: Size(128 << 30),
+        }
+    }
 }
 
 impl Default for Tenant {
@@ -170,6 +196,7 @@ impl Default for Tenant {
             concurrent_runs: Count(64),
             requests_per_second: Count(5000),
             pending_approvals: Count(100),
+            registries: TenantRegistries::default(),
         }
     }
 }

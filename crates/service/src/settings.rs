@@ -175,6 +175,9 @@ fn private_paths(
     if let Some(secret) = &config.server.webhook_secret_file {
         secret_paths.extend(ways_to(secret));
     }
+    for logins in config.login_files() {
+        secret_paths.extend(ways_to(logins));
+    }
     for path in &secret_paths {
         check_hidden(path)?;
     }

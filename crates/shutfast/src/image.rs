@@ -19,6 +19,17 @@ const BAR_WIDTH: u64 = 20;
 
 #[derive(Subcommand)]
 pub enum ImageCommand {
+    /// Fetch an image from its registry, with the logins that Docker or Podman has stored
+    Pull {
+        /// Such as python:3.13-slim, or ghcr.io/acme/tools@sha256:...
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// A server's config file. A tenant's pull has only the login and hosts that this gives it
+        #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, requires = "tenant")]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        options: StoringFlags,
+    },
     /// Store a root tar, an OCI layout or the output of `docker save`
     Import {
         /// A tar, plain or compressed with gzip or zstd; a layout's folder; or `-` for standard input
@@ -80,10 +91,11 @@ pub struct StoringFlags {
 impl ImageOwnerFlag {
     fn store(&self) -> Result<ImageStore, Error> {
         let store = ImageStore::of_user()?;
-        Ok(match &self.tenant {
-            Some(tenant) => store.for_tenant(tenant),
-            None => store,
-        })
+        let Some(tenant) = &self.tenant else {
+            return Ok(store);
+        };
+        shutfast_policy::check_tenant(tenant)?;
+        Ok(store.for_tenant(tenant))
     }
 }
 
@@ -108,6 +120,19 @@ impl StoringFlags {
 
 pub fn image(command: ImageCommand) -> Result<u8, Error> {
     match command {
+        ImageCommand::Pull {
+            reference,
+            config,
+            options,
+        } => {
+            let mut store = options.store()?;
+            if let (Some(file), Some(tenant)) = (config, &options.owner.tenant) {
+                let (config, _) = shutfast_runtime::load_config(&file)?;
+                store = store.with_registries(config.tenant(tenant).registries.clone());
+            }
+            let image = store.pull(&reference, &mut options.progress())?;
+            print_stored(&image)?;
+        }
         ImageCommand::Import {
             file,
             reference,

@@ -49,6 +49,7 @@ impl ClusterAccess {
         }
         let tcp = TcpConnector {
             proxy: self.proxy.clone(),
+            addresses: None,
         };
         let https = self.config.rustls_https_connector_with_connector(tcp)?;
         let service = ServiceBuilder::new()
