@@ -1,6 +1,6 @@
 """Runs code that AI agents write in a sandbox, or refuses to run it.
 
-The adapters are in `shutfast.autogen`, `shutfast.deepagents`, `shutfast.praisonai` and `shutfast.dbgpt`.
+The adapters are the modules `autogen`, `deepagents`, `inspect`, `praisonai` and `dbgpt`.
 """
 
 from shutfast._async_sandbox import AsyncSandbox

@@ -29,7 +29,10 @@ def suites(request: pytest.FixtureRequest, binary: Path, public_folder: Path) ->
             python = environment(name, public_folder) if name else request.getfixturevalue("venv_python")
             scratch = Scratch(Scratch(public_folder, user).folder(unique("suite")), user)
             host = HOSTS[given.get("host", "plain")]
-            options = shlex.join(["-k", given.get("selection", "")])
+            variables = {"PYTEST_ADDOPTS": shlex.join(["-k", given.get("selection", "")])}
+            if given.get("image"):
+                data_home = request.getfixturevalue("debian_data_home")(user)
+                variables |= {"SHUTFAST_TEST_IMAGE": given["image"], "XDG_DATA_HOME": str(data_home)}
             started[test] = pool.submit(
                 run_suite,
                 python,
@@ -38,7 +41,7 @@ def suites(request: pytest.FixtureRequest, binary: Path, public_folder: Path) ->
                 public_folder,
                 scratch,
                 host,
-                PYTEST_ADDOPTS=options,
+                **variables,
             )
         yield started
         pool.shutdown(cancel_futures=True)

@@ -32,6 +32,18 @@ def test_deepagents_passes_langchains_suite(outcomes, passed, lagging):
     assert (counts["TestLangChainsSuite", "passed"], counts["xfailed"]) == (passed, lagging)
 
 
+with_inspect = pytest.mark.parametrize(
+    ("name", "suite", "host"), [("inspect", suite_of("inspect"), "offline")], ids=["inspect"]
+)
+
+
+@one_user
+@with_inspect
+def test_inspects_own_checks_pass_on_the_hosts_root(outcomes, host):
+    counts = outcomes.result()
+    assert (counts["test_inspect", "passed"], counts["xfailed"]) == (48, 3)
+
+
 @one_user
 @pytest.mark.parametrize(("host", "selection"), [("filtered", "the_example_runs or TestLangChainsSuite")])
 @pytest.mark.parametrize(

@@ -83,7 +83,12 @@ def test_a_run_cannot_change_its_sandboxs_policy(box):
 
 @pytest.mark.parametrize(
     ("adapter", "framework"),
-    [("autogen", "autogen_agentchat"), ("deepagents", "deepagents"), ("praisonai", "praisonaiagents")],
+    [
+        ("inspect", "inspect_ai"),
+        ("autogen", "autogen_agentchat"),
+        ("deepagents", "deepagents"),
+        ("praisonai", "praisonaiagents"),
+    ],
 )
 def test_an_adapter_without_its_framework_names_the_extra(monkeypatch, adapter, framework):
     monkeypatch.setitem(sys.modules, framework, None)

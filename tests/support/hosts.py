@@ -91,6 +91,13 @@ def enter_empty_network() -> None:
         fcntl.ioctl(handle, set_flags, struct.pack("16sh22x", b"lo", up))
 
 
+def offline() -> None:
+    """A host with no route out, for any user."""
+    if os.geteuid() != 0:
+        enter_user_namespace()
+    enter_empty_network()
+
+
 def delegated() -> None:
     """Alone in a new cgroup v2 of its user's, beneath the one that scripts/vm.d/suite prepared."""
     own = Path(os.environ["SHUTFAST_TEST_CGROUP"], f"run-{os.getpid()}")
@@ -111,6 +118,7 @@ HOSTS: dict[str, Callable[[], None] | None] = {
     "plain": None,
     "filtered": answering(FILTERED),
     "limited": limited,
+    "offline": offline,
     "masked": covering("/proc/uptime", "/dev/null"),
     "delegated": delegated,
 }
