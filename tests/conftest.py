@@ -1,4 +1,4 @@
 import pytest
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.fixtures", "support.quick"]
+pytest_plugins = ["support.debian", "support.fixtures", "support.quick"]

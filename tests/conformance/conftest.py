@@ -17,6 +17,7 @@ import pytest
 from conformance.exemptions import exemption
 from support.client import Client
 from support.command import Shutfast
+from support.debian import DEBIAN
 from support.engines import ENGINES, on_engine
 from support.files import Scratch
 from support.hosts import HOSTS, chosen
@@ -25,13 +26,15 @@ from support.server import standing_server
 from support.users import CURRENT, USERS
 
 # Each with the host that it is meant for. `warm` is `native`, with each program begun by a template's fork.
-BACKENDS = {"native": "plain", "warm": "plain", "landlock": "filtered"}
+# `image` is `native`, in Debian's image.
+BACKENDS = {"native": "plain", "warm": "plain", "image": "plain", "landlock": "filtered"}
+NATIVE_FORMS = {"warm": "native", "image": "native"}
 PLACES = [
     (backend, host)
     for backend, usual in BACKENDS.items()
     for host in chosen(usual)
-    # Only a machine that was booted without Landlock on purpose may leave that back end out.
-    if backend != "landlock" or os.environ.get("SHUTFAST_TEST_ABI") != "0"
+    # Only a machine that was booted without Landlock on purpose may leave these out.
+    if backend not in ("image", "landlock") or os.environ.get("SHUTFAST_TEST_ABI") != "0"
 ]
 if others := os.environ.get("SHUTFAST_TEST_BACKENDS"):
     PLACES = [(backend, "plain") for backend in others.split(",")]
@@ -44,7 +47,7 @@ def place(request: pytest.FixtureRequest) -> tuple[str, str]:
 
 @pytest.fixture
 def backend(place: tuple[str, str]) -> str:
-    return ENGINES[place[0]][0] if place[0] in ENGINES else place[0].replace("warm", "native")
+    return ENGINES[place[0]][0] if place[0] in ENGINES else NATIVE_FORMS.get(place[0], place[0])
 
 
 @pytest.fixture
@@ -54,7 +57,7 @@ def scratch(scratch: Scratch, backend: str) -> Scratch:
 
 @pytest.fixture(scope="session")
 def placed(
-    binary: Path, public_folder: Path
+    binary: Path, public_folder: Path, debian_data_home
 ) -> Iterator[Callable[[Shutfast, Scratch, tuple[str, str]], Shutfast]]:
     with ExitStack() as stack:
 
@@ -71,6 +74,9 @@ def placed(
                     "native",
                     replace(shutfast, through_python=True).with_options("--preload", "json"),
                 )
+            if backend == "image":
+                shutfast = shutfast.with_env(XDG_DATA_HOME=debian_data_home(shutfast.user))
+                backend, shutfast = "native", shutfast.with_options("--image", DEBIAN)
             if backend == "remote":
                 shutfast = shutfast.with_env(
                     SHUTFAST_URL=other_server().url, SHUTFAST_TOKEN=other_server().token

@@ -1,5 +1,7 @@
 //! What a back end declares that it can do. Other crates ask this, and never which back end they have.
 
+use shutfast_policy::Policy;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     /// It isolates code from the host. If not, there is no guarantee to verify.
@@ -33,6 +35,18 @@ pub enum ProgramSource {
 }
 
 impl Capabilities {
+    /// What it can do for this policy. A back end that mounts layers takes an image in place of the host's system.
+    pub fn under(self, policy: &Policy) -> Self {
+        if !self.layers || policy.image.is_none() {
+            return self;
+        }
+        Self {
+            programs: ProgramSource::Image,
+            preload: false,
+            ..self
+        }
+    }
+
     pub fn uses_host_programs(&self) -> bool {
         self.programs == ProgramSource::Host
     }

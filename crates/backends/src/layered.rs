@@ -204,15 +204,6 @@ fn make_folders(upper: &UpperLayer) -> io::Result<()> {
     Ok(())
 }
 
-/// The grants as their meter is to see them: what is written to a workspace under review is in its upper layer.
-pub(crate) fn as_measured(grants: &ResolvedGrants, layers: &LayerStack) -> ResolvedGrants {
-    let mut measured = grants.clone();
-    let is_reviewed = |path: &PathBuf| layers.lower.iter().any(|lower| path.starts_with(lower));
-    measured.writable.retain(|path| !is_reviewed(path));
-    measured.writable.push(layers.upper.files());
-    measured
-}
-
 fn name(path: &Path) -> String {
     quoted(&path.to_string_lossy())
 }

@@ -3,7 +3,7 @@
 //!
 //! | Back end | Module | Shared code that it uses |
 //! |---|---|---|
-//! | `native` | `native` and `layered`, with `resident` and `warm` on a server | `confined_process` |
+//! | `native` | `native`, `layered` and `image_root`, with `resident` and `warm` on a server | `confined_process` |
 //! | `landlock` | `landlock` | `confined_process` |
 //! | `docker`, `podman`, `nerdctl` | `engines` | `container` |
 //! | `kubernetes` | `kubernetes` | `container` |
@@ -15,9 +15,11 @@ mod capabilities;
 mod confined_process;
 mod container;
 mod cpu_sharing;
+mod disk_meters;
 mod engines;
 mod grant_access;
 mod host;
+mod image_root;
 mod internal_commands;
 mod journal_folders;
 mod kubernetes;
@@ -32,6 +34,7 @@ mod remote;
 mod report;
 mod resident;
 mod sanitizers;
+mod scratch_layer;
 mod settings;
 mod spec;
 mod starting;
@@ -45,14 +48,14 @@ pub use leading_folders::is_sandboxes_own;
 pub use registry::{Backends, auto_order, capabilities_for, capabilities_of};
 pub use resident::ResidentLauncher;
 pub use settings::check_cpu_time;
-pub use shutfast_launcher::{PROXY, ResolvedPath, is_system_path};
+pub use shutfast_launcher::{PROXY, ResolvedPath};
 pub use shutfast_layers::{LayerStack, UpperLayer};
 pub use shutfast_meter::tree::remove_tree;
 pub use shutfast_meter::{
     CheckReason, CpuDemand, DemandSample, LimitStatus, MachineMemory, MemorySupply, disk_ceiling,
 };
-pub use shutfast_system::SystemView;
 pub use shutfast_system::search_path::system_path;
+pub use shutfast_system::{SystemView, is_system_path};
 pub use spec::{FolderOwner, Root, SandboxSpec, Workspace};
 pub use starting::Starting;
 pub use verified::{InstanceHandle, Layout, Verified};

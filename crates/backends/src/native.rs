@@ -3,10 +3,9 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustix::fs::AtFlags;
+use rustix::fs::OFlags;
 use rustix::process::Pid;
 use shutfast_api::{BackendName, Error, Feature, Guarantee, Held, Mechanism};
 use shutfast_guest::GuestContext;
@@ -18,12 +17,11 @@ use shutfast_launcher::{
     ResolvedGrants, SCRIPTS, Spawner, Unverified, WORKSPACE, init_entry_point,
     resident_entry_point, run_init, run_resident, run_shared_root, shared_root_entry_point,
 };
-use shutfast_meter::{
-    DiskMeter, GrantMeter, IpcTables, LayerUse, Meter, ProcessTable, SocketScope, SocketTable,
-};
+use shutfast_meter::{IpcTables, Meter, ProcessTable, SocketScope, SocketTable};
 use shutfast_policy::{Limits, Policy};
 use shutfast_protocol::Lifetime;
 use shutfast_sys::process::Child;
+use shutfast_sys::procfs;
 use shutfast_system::SystemView;
 
 use crate::backend::{Backend, Launch, Verifier};
@@ -31,7 +29,9 @@ use crate::capabilities::{Capabilities, ProgramSource};
 use crate::confined_process;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
 use crate::cpu_sharing::CpuSharing;
+use crate::disk_meters::{self, OverlayDevices};
 use crate::grant_access::GrantAccess;
+use crate::image_root::{self, ImageRoot};
 use crate::journal_folders::JournalFolder;
 use crate::layered;
 use crate::leading_folders::{deny_writes, open_if_made};
@@ -67,7 +67,13 @@ struct NativeInit {
     reusable_network: Option<OwnedFd>,
     launcher: Option<Arc<ResidentLauncher>>,
     limits: Limits,
+    root: NativeRoot,
+}
+
+/// What a sandbox's root is made of.
+struct NativeRoot {
     system: Arc<SystemView>,
+    image: Option<ImageRoot>,
 }
 
 /// The kernel kills every other process in a PID namespace when the first one dies.
@@ -81,7 +87,7 @@ impl FirstProcess for NativeInit {
     }
 
     fn system_view(&self) -> Option<Arc<SystemView>> {
-        Some(self.system.clone())
+        Some(self.root.system.clone())
     }
 
     fn hand_on(&mut self, cgroup: &mut Cgroup) {
@@ -124,9 +130,11 @@ impl Backend for Native {
         let size = MachineSize::of(policy, cgroups)?;
         let launcher = launcher_of(&launch.spec);
         let private_network = policy.requires(Guarantee::Network);
-        let system = match launcher {
-            Some(launcher) => launcher.system_view(&grants, private_network),
-            None => SystemView::new(&grants, private_network).map(Arc::new),
+        let image = ImageRoot::ready(&spec, &grants, access)?;
+        let system = match (&image, launcher) {
+            (Some(image), _) => image.system_view(&spec).map(Arc::new),
+            (None, Some(launcher)) => launcher.system_view(&grants, private_network),
+            (None, None) => SystemView::new(&grants, private_network).map(Arc::new),
         };
         let system = system.context("choose the system's files")?;
         let sharing = launch.cpu_sharing()?;
@@ -139,7 +147,7 @@ impl Backend for Native {
         // From a shared root the host's folders are out of reach, unless they come as idmapped mounts.
         let can_share_root = grants.grants.is_empty() || access == GrantAccess::Idmapped;
         let shared_root = launcher
-            .filter(|_| can_share_root)
+            .filter(|_| can_share_root && image.is_none())
             .and_then(|launcher| launcher.with_shared_root(SHARED_ROOT_ENTRY_POINT, &system));
         let spawner = match launcher {
             Some(launcher) => Spawner::Resident {
@@ -148,12 +156,17 @@ impl Backend for Native {
             },
             None => Spawner::Caller(launch.host.spawn_mode()),
         };
+        let mut machine = machine::view(&size)?;
+        machine.working_folder = image
+            .as_ref()
+            .and_then(|image| image.working_folder.clone());
         let request = LaunchRequest {
             policy,
             cgroups,
             grants: &grants,
-            machine: &machine::view(&size)?,
+            machine: &machine,
             system: &system.entries,
+            root_layers: image.as_ref().map(|image| &image.overlay),
             workspace_layers: workspace_layers.as_ref(),
             can_idmap: access == GrantAccess::Idmapped,
             owner: access.owner(),
@@ -162,9 +175,9 @@ impl Backend for Native {
             warm: warm.map(|(_, lifetime)| lifetime),
         };
         let unverified = shutfast_launcher::launch(request, cgroup)?;
-        let spec = launch.spec;
+        let root = NativeRoot { system, image };
         Ok(Box::new(move || {
-            verify(unverified, spec, cgroups, &grants, access, system, &sharing)
+            verify(unverified, spec, cgroups, &grants, access, root, &sharing)
         }))
     }
 }
@@ -182,8 +195,16 @@ fn become_guest(channel: UnixStream, init: ConfinedInit) -> i32 {
     context.own_binary_exposed = !init.has_landlock;
     if let Some(listener) = init.listener {
         context.calls.listen(listener);
-        context.calls.memory = init.memory;
-        context.calls.private_device = rustix::fs::stat("/").ok().map(|root| root.st_dev);
+        context.calls.memory = init.plan.machine.memory;
+        let device = |path| rustix::fs::stat(path).ok().map(|found| found.st_dev);
+        context.calls.private_device = device(SCRIPTS);
+        if init.plan.root_layers.is_some() {
+            context.calls.image_device = device("/");
+        }
+    }
+    if let Some(folder) = &init.plan.machine.working_folder {
+        // If this fails, the first program to start there says why.
+        drop(std::fs::create_dir_all(folder));
     }
     if let Some(join) = init.warm
         && let Err(error) =
@@ -208,11 +229,11 @@ fn verify(
     cgroups: &HostCgroups,
     grants: &ResolvedGrants,
     access: GrantAccess,
-    system: Arc<SystemView>,
+    root: NativeRoot,
     sharing: &CpuSharing,
 ) -> Result<Verified, Error> {
     let SandboxSpec { policy, warm, .. } = spec;
-    let sandbox = unverified.verify()?;
+    let mut sandbox = unverified.verify()?;
     access
         .lend_stored_workspace(grants, sandbox.init.id())
         .context("give the sandbox its workspace")?;
@@ -221,15 +242,18 @@ fn verify(
         opener = warm::adopt(template, &sandbox, &policy.limits)?;
     }
     let confinement = &confinement_of(&sandbox, policy, cgroups, access);
-    let root = sandbox.meter_files.root.as_fd();
-    deny_writes(root, policy, grants).context("make the folders above the grants read-only")?;
-    let journal_folders = JournalFolder::all(policy, grants, |path| open_if_made(root, path))
-        .context("open the folder of a database")?;
-    let mut overlay_device = None;
-    if sandbox.plan.workspace_layers.is_some() {
-        let inside = PathBuf::from_iter(grants.workspace_inside.iter().skip(1));
-        let found = rustix::fs::statat(root, inside, AtFlags::SYMLINK_NOFOLLOW);
-        overlay_device = Some(found.context("inspect the workspace")?.st_dev);
+    let top = sandbox.meter_files.root.as_fd();
+    let overlays =
+        OverlayDevices::of(top, &sandbox.plan, grants).context("inspect the overlays")?;
+    let mut journal_folders = Vec::new();
+    if root.image.is_some() {
+        // The meter looks at the tmpfs, which is not the root here.
+        let tmpfs = procfs::open_at(top, "run", OFlags::PATH | OFlags::NOFOLLOW);
+        sandbox.meter_files.root = tmpfs.context("open the sandbox's meter")?;
+    } else {
+        deny_writes(top, policy, grants).context("make the folders above the grants read-only")?;
+        journal_folders = JournalFolder::all(policy, grants, |path| open_if_made(top, path))
+            .context("open the folder of a database")?;
     }
     let mut meter = meter(sandbox.meter_files, confinement.private_network);
     let memory_limit = policy.limits.memory.0;
@@ -238,29 +262,21 @@ fn verify(
             .room(memory_limit)
             .context("measure the sandbox's memory")?;
     }
-    let mut disk = None;
-    if sandbox.plan.measures_workspace
-        && let Some(folder) = &sandbox.plan.persistent_workspace
-    {
-        let layers = LayerUse {
-            lower_bytes: spec.lower_bytes,
-            overlay_devices: Vec::from_iter(overlay_device),
-        };
-        let measured = DiskMeter::with_layers(
-            vec![folder.into()],
-            layers,
-            &grants.writable,
-            policy.limits.disk.0,
-            Some(&meter),
-        );
-        disk = Some(measured.context("measure the workspace")?);
-    }
-    let grant_meter = match spec.workspace.under_review() {
-        Some(layers) => GrantMeter::new(policy, &layered::as_measured(grants, layers))
-            .map(|meter| meter.map(|meter| meter.with_overlay(overlay_device))),
-        None => GrantMeter::new(policy, grants),
+    let upper = root.image.as_ref().map(|image| &image.upper);
+    let disk = disk_meters::private(&spec, grants, upper, overlays, &meter)
+        .context("measure the workspace")?;
+    let grant_meter =
+        disk_meters::granted(&spec, grants, overlays).context("measure the granted folders")?;
+    let mut layout = Layout {
+        workspace: grants.workspace_inside.clone(),
+        ..layout()
     };
-    let grant_meter = grant_meter.context("measure the granted folders")?;
+    let mut caveats = Vec::from_iter(root.system.caveat.clone());
+    if let Some(image) = &root.image {
+        layout.env = image.environment();
+        layout.workspace = image.working_folder.clone().unwrap_or(layout.workspace);
+        caveats.extend(image_root::CAVEATS.map(String::from));
+    }
     let (cpu_share, cpu_sharing) = sharing.begin(sandbox.init.id());
     let instance = MeteredInstance {
         first_process: Box::new(NativeInit {
@@ -268,7 +284,7 @@ fn verify(
             reusable_network: sandbox.reusable_network,
             launcher: launcher_of(&spec).cloned(),
             limits: policy.limits,
-            system: system.clone(),
+            root,
         }),
         cgroup: sandbox.cgroup,
         meter,
@@ -280,10 +296,6 @@ fn verify(
         memory_mechanism: confinement.memory,
         memory_limit,
         memory_kills: 0,
-    };
-    let mut layout = Layout {
-        workspace: grants.workspace_inside.clone(),
-        ..layout()
     };
     if sandbox.plan.filter.deny_risky {
         layout.env.push(sanitizers::no_leak_check());
@@ -298,7 +310,13 @@ fn verify(
     );
     enforcement.cpu_sharing = cpu_sharing;
     enforcement.features = Feature::ALL.into();
-    enforcement.caveats.extend(system.caveat.clone());
+    enforcement.caveats.extend(caveats);
+    if sandbox.plan.root_layers.is_some() {
+        enforcement
+            .guarantees
+            .entry(Guarantee::Privileges)
+            .and_modify(|held| held.by.retain(|by| *by != Mechanism::NoCapabilities));
+    }
     if let Some((_, Lifetime::Persistent)) = warm {
         // Its processes must be able to signal each other across Landlock's domains.
         enforcement
@@ -333,7 +351,7 @@ fn confinement_of(
     access: GrantAccess,
 ) -> VerifiedConfinement {
     let plan = &sandbox.plan;
-    let disk = if plan.measures_workspace || plan.measures_grants {
+    let disk = if plan.measures_workspace || plan.measures_grants || plan.root_layers.is_some() {
         LimitMechanism::Supervisor
     } else {
         LimitMechanism::Tmpfs

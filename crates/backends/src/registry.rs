@@ -59,7 +59,7 @@ pub fn capabilities_of(name: BackendName) -> Capabilities {
 
 /// What the first back end that would be tried for a policy can do.
 pub fn capabilities_for(policy: &Policy) -> Capabilities {
-    capabilities_of(candidates(&SandboxSpec::new(policy))[0])
+    capabilities_of(candidates(&SandboxSpec::new(policy))[0]).under(policy)
 }
 
 fn candidates<'a>(spec: &SandboxSpec<'a>) -> &'a [BackendName] {
@@ -117,7 +117,10 @@ impl Backends {
     /// Begins to build a sandbox. Nothing can run in it until [`Starting::verify`] has succeeded.
     pub fn start<'a>(&'a self, spec: SandboxSpec<'a>) -> Result<Starting<'a>, Error> {
         let names = candidates(&spec);
-        check_settings(spec.policy, self.by_name[&names[0]].capabilities())?;
+        check_settings(
+            spec.policy,
+            self.by_name[&names[0]].capabilities().under(spec.policy),
+        )?;
         let launch = Launch {
             spec,
             grants: resolve_grants(&spec)?,
@@ -166,7 +169,7 @@ impl Backends {
     pub fn start_template(&self, spec: SandboxSpec, preload: Preload) -> Result<Template, Error> {
         if !capabilities_for(spec.policy).preload {
             return Err(Error::invalid(
-                "nothing ran: only the `native` back end can preload",
+                "nothing ran: only the `native` back end can preload, and only with no image",
                 format!("remove {}", PolicyOption::Preload),
             ));
         }
@@ -254,7 +257,7 @@ mod tests {
         };
         let started =
             Backends::for_server(false).start_template(SandboxSpec::new(&policy), preload);
-        assert!(started.is_err_and(|error| error.message.contains("takes no image")));
+        assert!(started.is_err_and(|error| error.message.contains("only with no image")));
     }
 
     #[test]

@@ -30,11 +30,18 @@ fn check_image(policy: &Policy, capabilities: Capabilities) -> Result<(), Error>
             name_an_image(),
         ));
     }
+    if policy.runtime.is_some() && capabilities.layers {
+        return Err(unsupported(
+            policy,
+            "takes no runtime",
+            "remove the runtime, or choose docker, podman, nerdctl or kubernetes",
+        ));
+    }
     if has_image && !needs_image {
         return Err(unsupported(
             policy,
             "takes no image",
-            "remove the image, or choose docker, podman, nerdctl or kubernetes",
+            "remove the image, or choose native, docker, podman, nerdctl or kubernetes",
         ));
     }
     Ok(())

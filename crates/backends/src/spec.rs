@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shutfast_api::{BackendName, Error};
+use shutfast_images::StoredImage;
 use shutfast_launcher::ResolvedGrants;
 use shutfast_layers::LayerStack;
 use shutfast_policy::{Overlays, Policy};
@@ -17,6 +18,8 @@ use crate::warm::Template;
 pub struct SandboxSpec<'a> {
     pub policy: &'a Policy,
     pub root: Root<'a>,
+    /// The image that the policy names, for `native`. Without it, that back end looks in the user's own store.
+    pub stored_image: Option<&'a StoredImage>,
     /// Keeps what is written to a stored image's root, which is otherwise thrown away. Its lower layers lie
     /// over the image's, and may be none. They are the server's, as for [`FolderOwner::Server`].
     pub root_layers: Option<&'a LayerStack>,
@@ -93,6 +96,7 @@ impl<'a> SandboxSpec<'a> {
         Self {
             policy,
             root: Root::of(policy),
+            stored_image: None,
             root_layers: None,
             workspace,
             lower_bytes: 0,

@@ -25,7 +25,7 @@ use crate::plan::LaunchPlan;
 use crate::rootfs::ExpectedMount;
 use crate::verify::InitReadback;
 use shutfast_setup::descriptors::Named;
-use shutfast_setup::error::{SetupContext, setup_error};
+use shutfast_setup::error::SetupContext;
 use shutfast_setup::reply::{recv_reply, send_reply};
 
 #[derive(Serialize, Deserialize)]
@@ -85,14 +85,6 @@ impl InitMessage {
         let fds = NamedFds::new(names, fds).context("hear from the sandbox's first process")?;
         Ok((message, fds))
     }
-}
-
-/// The error for a message that came out of turn.
-pub(crate) fn unexpected_message() -> Error {
-    setup_error(
-        "set up the sandbox",
-        io::Error::other("a message came out of turn"),
-    )
 }
 
 #[cfg(test)]

@@ -12,7 +12,6 @@ use shutfast_api::Error;
 use shutfast_sys::{process, procfs};
 
 use crate::grants::Grant;
-use crate::inside::INSIDE_ID;
 use shutfast_setup::error::SetupContext;
 
 /// A sandbox's id is this plus its init's process id. systemd leaves this range unassigned, and it is above any usual subordinate range.
@@ -71,12 +70,12 @@ impl Identity {
     }
 
     /// Maps the one id of a new user namespace. `process` is the folder in /proc of a process in it.
-    pub fn map(&self, process: BorrowedFd) -> io::Result<()> {
+    pub fn map(&self, process: BorrowedFd, inside_id: u32) -> io::Result<()> {
         if !self.is_separate() {
             procfs::write_at(process, "setgroups", "deny")?;
         }
-        procfs::write_at(process, "uid_map", &format!("{INSIDE_ID} {} 1", self.uid))?;
-        procfs::write_at(process, "gid_map", &format!("{INSIDE_ID} {} 1", self.gid))
+        procfs::write_at(process, "uid_map", &format!("{inside_id} {} 1", self.uid))?;
+        procfs::write_at(process, "gid_map", &format!("{inside_id} {} 1", self.gid))
     }
 
     /// Opens each grant as a mount on which the workload is that path's owner, so nothing is chowned.
@@ -175,17 +174,14 @@ pub fn become_user(uid: u32, gid: u32, drop_groups: bool) -> io::Result<()> {
     Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
 }
 
-/// Empties the capability sets, and keeps `execve` from giving any privilege back.
-pub fn drop_capabilities() -> io::Result<()> {
-    let none = CapabilitySet::empty();
-    rustix::thread::set_capabilities(
-        None,
-        CapabilitySets {
-            effective: none,
-            permitted: none,
-            inheritable: none,
-        },
-    )?;
+/// Leaves only `kept` in the capability sets, and keeps `execve` from giving any privilege back.
+pub fn drop_capabilities(kept: CapabilitySet) -> io::Result<()> {
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    rustix::thread::set_capabilities(None, sets)?;
     Ok(rustix::thread::set_no_new_privs(true)?)
 }
 

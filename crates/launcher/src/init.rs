@@ -5,12 +5,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::process::DumpableBehavior;
-use rustix::thread::LinkNameSpaceType;
+use rustix::thread::{CapabilitySet, LinkNameSpaceType};
 use shutfast_api::Error;
 use shutfast_sys::{credentials, mounts, process};
 
-use crate::handshake::{FdName, InitMessage, LauncherMessage, NamedFds, unexpected_message};
-use crate::inside::{HOSTNAME, INSIDE_ID};
+use crate::handshake::{FdName, InitMessage, LauncherMessage, NamedFds};
+use crate::inside::HOSTNAME;
 use crate::landlock::ScopeExceptions;
 use crate::meter_files::MeterFiles;
 use crate::plan::LaunchPlan;
@@ -20,7 +20,7 @@ use crate::system_entry::OpenedSystem;
 use crate::verify::verify_inside;
 use crate::warm::WarmJoin;
 use crate::{cgroup, identity, landlock};
-use shutfast_setup::error::{SetupContext, confirm};
+use shutfast_setup::error::{SetupContext, confirm, unexpected_message};
 use shutfast_setup::reply::exit_with_error;
 
 /// What init holds once it is confined.
@@ -30,8 +30,7 @@ pub struct ConfinedInit {
     pub proc: OwnedFd,
     /// The seccomp listener, if the filter passes calls to the guest.
     pub listener: Option<OwnedFd>,
-    /// The bytes of memory that `sysinfo` is to report.
-    pub memory: Option<u64>,
+    pub plan: Box<LaunchPlan>,
     pub has_landlock: bool,
     pub warm: Option<WarmJoin>,
 }
@@ -57,7 +56,8 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
         return Err(unexpected_message());
     };
 
-    let system = OpenedSystem::open(&plan.system)?;
+    let mut system = OpenedSystem::open(&plan.system)?;
+    system.shows_host = plan.root_layers.is_none();
     // Grants are opened with the launcher's ids, while the host's files are in reach.
     let host_mounts = plan.host_mounts();
     let mut grant_mounts = Vec::new();
@@ -66,8 +66,9 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
             grant_mounts.push(grant.open_restricted_mount()?);
         }
     }
-    // Capabilities in the new user namespace survive this, because it has no root to change from.
-    identity::become_user(INSIDE_ID, INSIDE_ID, plan.separate_user).context("change user")?;
+    // Capabilities in the new user namespace survive this, because it is no change away from that namespace's root.
+    let id = plan.inside_id();
+    identity::become_user(id, id, plan.separate_user).context("change user")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
     let proc = rootfs::mount_unhidden_proc(&plan).context("mount a private /proc")?;
     let mut root = RootBuilder::enter(plan.disk_bytes, system, &plan.machine, plan.shared_root)?;
@@ -93,7 +94,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     let meter_files = MeterFiles::open(&plan, proc).context("open the sandbox's meter")?;
     let proc = meter_files.proc.as_fd();
     plan.limits.apply().context("set resource limits")?;
-    drop_privileges().context("drop privileges")?;
+    drop_privileges(plan.kept_capabilities()).context("drop privileges")?;
     let landlock_abi =
         shutfast_sys::landlock::abi_version().context("ask for Landlock's version")?;
     let warm = WarmJoin::prepare(&plan, landlock_abi, proc)?;
@@ -114,7 +115,7 @@ fn confine(channel: &UnixStream, detached: io::Result<()>) -> Result<ConfinedIni
     Ok(ConfinedInit {
         proc: meter_files.proc,
         listener,
-        memory: plan.machine.memory,
+        plan,
         has_landlock: landlock_abi.is_some(),
         warm,
     })
@@ -133,9 +134,9 @@ fn join_cgroup_and_network(plan: &LaunchPlan, resources: &mut NamedFds) -> Resul
     Ok(())
 }
 
-fn drop_privileges() -> io::Result<()> {
-    credentials::drop_bounding_set()?;
-    identity::drop_capabilities()?;
+fn drop_privileges(kept: CapabilitySet) -> io::Result<()> {
+    credentials::drop_bounding_set(kept)?;
+    identity::drop_capabilities(kept)?;
     // A workload has the same uid, and could otherwise read or trace init.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok(())

@@ -15,7 +15,3 @@ pub const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 31280);
 pub const INSIDE_ID: u32 = 1000;
 
 pub const HOSTNAME: &str = "sandbox";
-
-pub fn git_identity() -> String {
-    format!("[user]\n\tname = {USER}\n\temail = {USER}@localhost\n")
-}

@@ -9,15 +9,15 @@ use rustix::fs::OFlags;
 use shutfast_api::Error;
 use shutfast_policy::Policy;
 use shutfast_protocol::Lifetime;
+use shutfast_setup::machine::MachineView;
 use shutfast_sys::process::{Child, DetachedMain};
 use shutfast_sys::{network, procfs};
 
 use crate::cgroup::{Cgroup, CgroupVersion, HostCgroups};
 use crate::grants::ResolvedGrants;
-use crate::handshake::{FdName, InitMessage, LauncherMessage, unexpected_message};
+use crate::handshake::{FdName, InitMessage, LauncherMessage};
 use crate::identity::Identity;
 use crate::inside::PROXY;
-use crate::machine::MachineView;
 use crate::meter_files::MeterFiles;
 use crate::overlay::Overlay;
 use crate::plan::LaunchPlan;
@@ -25,7 +25,7 @@ use crate::resident::{Resident, ResidentRequest};
 use crate::shared_root;
 use crate::system_entry::SystemEntry;
 use crate::verify::{InitObserver, InitReadback, verify_mounts};
-use shutfast_setup::error::{SetupContext, namespaces_denied};
+use shutfast_setup::error::{SetupContext, namespaces_denied, unexpected_message};
 use shutfast_setup::reply::first_error;
 use shutfast_setup::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned};
 
@@ -52,6 +52,7 @@ pub struct LaunchRequest<'a, 'b> {
     pub grants: &'b ResolvedGrants,
     pub machine: &'b MachineView,
     pub system: &'b [SystemEntry],
+    pub root_layers: Option<&'b Overlay>,
     pub workspace_layers: Option<&'b Overlay>,
     /// Whether root may make idmapped mounts.
     pub can_idmap: bool,
@@ -126,12 +127,13 @@ pub fn launch<'a>(
         policy,
         request.grants,
         request.system,
+        request.root_layers,
         cgroups,
         request.machine,
         request.warm,
     )?;
     plan.workspace_layers = request.workspace_layers.cloned();
-    plan.filter.moves_folders = plan.workspace_layers.is_some();
+    plan.filter.moves_folders = plan.workspace_layers.is_some() || plan.root_layers.is_some();
     cgroup.create(cgroups, CgroupVersion::V2, policy, OWN_TASKS)?;
     let Spawned {
         process: init,
@@ -189,6 +191,7 @@ fn spawn_init(
             let order = ResidentRequest {
                 entry: request.entry,
                 owner: request.owner,
+                inside_id: plan.inside_id(),
                 // The proxy's socket is made with its namespace.
                 wants_network: plan.private_network && request.policy.network.allow.is_empty(),
                 spare_network,
@@ -214,7 +217,7 @@ fn provision(
     let mut shared_namespaces = Vec::new();
     match request.spawner {
         Spawner::Caller(_) => {
-            let mapped = identity.map(process.as_fd());
+            let mapped = identity.map(process.as_fd(), plan.inside_id());
             mapped.map_err(|error| namespaces_denied("map the sandbox's user", error))?;
         }
         Spawner::Resident { launcher, .. } => {

@@ -6,7 +6,7 @@
 //!
 //! Read in this order:
 //!
-//! 1. `plan`: what is to be built. `inside` and `machine` have the names and the size that a workload sees.
+//! 1. `plan`: what is to be built. `inside` has the names that a workload sees.
 //! 2. `handshake`: the four messages between the two processes.
 //! 3. `launch`: the launcher's side, top to bottom. `init`: the other side, top to bottom.
 //! 4. `verify`: what is read back, from inside and from outside.
@@ -27,7 +27,6 @@ mod init;
 mod inside;
 pub mod landlock;
 mod launch;
-mod machine;
 mod meter_files;
 mod network_reuse;
 mod overlay;
@@ -45,13 +44,10 @@ mod warm;
 
 pub use grants::{Grant, MountTree, ResolvedGrants};
 pub use init::{ConfinedInit, run_init};
-pub use inside::{
-    HOME, HOSTNAME, INSIDE_ID, PRIVATE_BIN, PROXY, SCRIPTS, USER, WORKSPACE, git_identity,
-};
+pub use inside::{HOME, HOSTNAME, INSIDE_ID, PRIVATE_BIN, PROXY, SCRIPTS, USER, WORKSPACE};
 pub use launch::{
     LaunchRequest, NativeSandbox, Spawner, Unverified, init_entry_point, launch, spawn_in_cgroup,
 };
-pub use machine::MachineView;
 pub use meter_files::MeterFiles;
 pub use overlay::Overlay;
 pub use plan::LaunchPlan;
@@ -59,9 +55,9 @@ pub use resident::{Resident, ResidentRequest, resident_entry_point, run_resident
 pub use resolved_path::{ResolvedPath, Symlink};
 pub use rootfs::RootBuilder;
 pub use shared_root::{run_shared_root, shared_root_entry_point, start_with_shared_root};
+pub use shutfast_setup::machine::MachineView;
 pub use shutfast_setup::spawn::*;
 pub use shutfast_setup::{error, reply};
 pub use system_entry::{OpenedSystem, SystemEntry};
-pub use system_paths::is_system_path;
 pub use verify::{InitReadback, NAMESPACES, ProcessStatus};
 pub use warm::WarmJoin;

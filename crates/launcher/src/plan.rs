@@ -2,14 +2,16 @@
 
 use std::ffi::OsString;
 
+use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 use shutfast_api::{Error, Guarantee};
 use shutfast_policy::Policy;
 use shutfast_protocol::Lifetime;
+use shutfast_setup::machine::MachineView;
 
 use crate::cgroup::{CgroupVersion, Controller, HostCgroups};
 use crate::grants::{Grant, ResolvedGrants};
-use crate::machine::MachineView;
+use crate::inside::INSIDE_ID;
 use crate::overlay::Overlay;
 use crate::resolved_path::Symlink;
 use crate::resource_limits::{self, ResourceLimits};
@@ -23,6 +25,8 @@ pub struct LaunchPlan {
     pub grants: Vec<Grant>,
     pub links: Vec<Symlink>,
     pub system: Vec<SystemEntry>,
+    /// An image's layers, which take the place of the host's system. The workload is then uid 0 inside.
+    pub root_layers: Option<Overlay>,
     pub workspace_layers: Option<Overlay>,
     /// The device of the root that init starts in, if that is a resident launcher's.
     pub shared_root: Option<u64>,
@@ -51,11 +55,12 @@ pub struct LaunchPlan {
 }
 
 impl LaunchPlan {
-    /// The caller adds the layers, and `separate_user` and `idmaps` once init has started.
+    /// The caller adds the workspace's layers, and `separate_user` and `idmaps` once init has started.
     pub(crate) fn new(
         policy: &Policy,
         grants: &ResolvedGrants,
         system: &[SystemEntry],
+        root_layers: Option<&Overlay>,
         cgroups: &HostCgroups,
         machine: &MachineView,
         warm: Option<Lifetime>,
@@ -65,6 +70,7 @@ impl LaunchPlan {
         let private_network = policy.requires(Guarantee::Network);
         let limits_disk = policy.requires(Guarantee::Disk);
         let measures_workspace = limits_disk && grants.persistent_workspace.is_some();
+        let is_image = root_layers.is_some();
         let measures_grants = grants.need_disk_meter(policy);
         let supervises_memory = cgroups.lacks(policy, Controller::Memory);
         let measures_sockets = private_network
@@ -79,6 +85,7 @@ impl LaunchPlan {
             grants: grants.grants.clone(),
             links: grants.links.clone(),
             system: system.to_vec(),
+            root_layers: root_layers.cloned(),
             workspace_layers: None,
             shared_root: None,
             separate_user: false,
@@ -101,9 +108,10 @@ impl LaunchPlan {
             filter: FilterOptions {
                 deny_unlisted: policy.requires(Guarantee::Syscalls),
                 deny_risky: policy.requires(Guarantee::Syscalls),
-                deny_setid_bits: grants.grants.iter().any(|grant| grant.writable),
+                deny_setid_bits: is_image || grants.grants.iter().any(|grant| grant.writable),
                 deny_other_owners: true,
-                deny_reserving: measures_workspace || measures_grants,
+                pretends_root: is_image,
+                deny_reserving: measures_workspace || measures_grants || is_image && limits_disk,
                 deny_affinity: pinned_cpus.is_some(),
                 supervises_memory,
                 resize_sysinfo: machine.memory.is_some(),
@@ -113,21 +121,30 @@ impl LaunchPlan {
         })
     }
 
-    /// The grant with its source in the workspace's overlay, if it comes from there.
-    pub(crate) fn in_overlay(&self, grant: &Grant) -> Option<Grant> {
-        self.workspace_layers.as_ref()?.redirect(grant)
+    /// The workload's user and group id, as it sees them.
+    pub(crate) fn inside_id(&self) -> u32 {
+        if self.root_layers.is_some() {
+            0
+        } else {
+            INSIDE_ID
+        }
+    }
+
+    /// Package managers write to their own read-only files. The capability for that reaches only files whose user
+    /// and group are both the workload's, and does not make a read-only mount writable.
+    pub(crate) fn kept_capabilities(&self) -> CapabilitySet {
+        match self.root_layers {
+            Some(_) => CapabilitySet::DAC_OVERRIDE,
+            None => CapabilitySet::empty(),
+        }
     }
 
     /// The host paths that are opened as mounts, in the order in which they are used.
     pub(crate) fn host_mounts(&self) -> Vec<Grant> {
-        let layers = self
-            .workspace_layers
-            .iter()
-            .flat_map(|overlay| &overlay.folders);
-        let grants = self
-            .grants
-            .iter()
-            .filter(|grant| self.in_overlay(grant).is_none());
+        let overlays = self.root_layers.iter().chain(&self.workspace_layers);
+        let layers = overlays.flat_map(|overlay| &overlay.folders);
+        let redirect = |grant| self.workspace_layers.as_ref()?.redirect(grant);
+        let grants = self.grants.iter().filter(|grant| redirect(grant).is_none());
         layers.chain(grants).cloned().collect()
     }
 }

@@ -10,29 +10,30 @@
 //!         └─ init ...    each in namespaces of its own
 //! ```
 
-use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
-use rustix::process::{Pid, PidfdFlags};
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 use shutfast_protocol::wire;
 use shutfast_sys::process::{self, Child, DetachedMain, fork_detached};
-use shutfast_sys::{errno_of, is_ready, procfs, signals};
+use shutfast_sys::{is_ready, procfs};
 
 use crate::handshake::{FdName, NamedFds};
 use crate::identity::{self, Identity};
+use crate::inside::INSIDE_ID;
 use crate::network_reuse::NetworkReuse;
-use shutfast_setup::error::{SetupContext, namespaces_denied};
+use shutfast_setup::error::{SetupContext, mapping_denied, namespaces_denied};
+use shutfast_setup::siblings::{PauseProcess, answer, id_on_host, receive_child, wait_for_hang_up};
 use shutfast_setup::spawn::{EntryPoint, SpawnMode, SpawnRequest, Spawned};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
-const PAUSE_EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The entry point of a resident launcher. `main` must call [`run_resident`].
 pub const fn resident_entry_point(main: DetachedMain) -> EntryPoint {
@@ -62,6 +63,8 @@ pub struct ResidentRequest<'a> {
     pub entry: EntryPoint,
     /// The ids to map in a new user namespace, in place of the sandbox's own.
     pub owner: Option<(u32, u32)>,
+    /// What those ids are mapped to.
+    pub inside_id: u32,
     /// Whether the process is to start in a network namespace that has only loopback.
     pub wants_network: bool,
     /// One that an earlier sandbox had. It is used only if it is found untouched.
@@ -74,6 +77,7 @@ impl ResidentRequest<'_> {
         Self {
             entry,
             owner: None,
+            inside_id: INSIDE_ID,
             wants_network: false,
             spare_network: None,
         }
@@ -84,16 +88,8 @@ impl ResidentRequest<'_> {
 struct SpawnOrder {
     entry: String,
     owner: Option<(u32, u32)>,
+    inside_id: u32,
     wants_network: bool,
-}
-
-/// A process's id on the host, or an errno.
-type SpawnAnswer = Result<i32, i32>;
-
-struct PauseProcess {
-    process: Option<Child>,
-    /// The process ends when this closes, even if the server was killed.
-    lifeline: Option<OwnedFd>,
 }
 
 impl Resident {
@@ -106,10 +102,7 @@ impl Resident {
             .set_read_timeout(Some(ANSWER_TIMEOUT))
             .context("hear from the launcher")?;
         let (process, lifeline) = receive_child(&channel).flatten().map_err(denied)?;
-        let pause = PauseProcess {
-            process: Some(process),
-            lifeline,
-        };
+        let pause = PauseProcess::new(process, lifeline);
         let (launcher, _) = receive_child(&channel).flatten().map_err(denied)?;
         let path = format!("/proc/{}", launcher.id().as_raw_pid());
         let folder = procfs::open(path, OFlags::PATH).context("find the launcher in /proc")?;
@@ -159,6 +152,7 @@ impl Resident {
         let order = SpawnOrder {
             entry: request.entry.name.into(),
             owner: request.owner,
+            inside_id: request.inside_id,
             wants_network: request.wants_network,
         };
         let mut named = vec![(FdName::Channel, child_end.as_fd())];
@@ -184,37 +178,6 @@ impl Resident {
             channel,
             network,
         })
-    }
-}
-
-fn mapping_denied(error: io::Error) -> Error {
-    let mut refusal = namespaces_denied("map the launcher's user", error);
-    if rustix::process::geteuid().is_root() {
-        refusal.remedy = "give root CAP_SETFCAP, which mapping uid 0 needs".into();
-    }
-    refusal
-}
-
-/// The outer error is a failure to hear the answer, and the inner one a failure to fork.
-fn receive_child(channel: &UnixStream) -> io::Result<io::Result<(Child, Option<OwnedFd>)>> {
-    let (answer, mut fds): (SpawnAnswer, _) = wire::receive(channel)?;
-    match answer.map(Pid::from_raw) {
-        Ok(Some(pid)) => Ok(Ok((Child::own(pid), fds.pop()))),
-        Ok(None) => Err(io::ErrorKind::InvalidData.into()),
-        Err(errno) => Ok(Err(io::Error::from_raw_os_error(errno))),
-    }
-}
-
-impl Drop for PauseProcess {
-    /// It cannot finish while its namespace has a zombie. One is left if the launcher was killed before it could
-    /// name a child, so the wait is bounded.
-    fn drop(&mut self) {
-        drop(self.lifeline.take());
-        if let Some(process) = self.process.take()
-            && !matches!(process.ends_within(PAUSE_EXIT_TIMEOUT), Ok(true))
-        {
-            process.kill_without_reaping();
-        }
     }
 }
 
@@ -254,22 +217,6 @@ pub(crate) fn serve(
     }
 }
 
-fn wait_for_hang_up(mut lifeline: UnixStream, detached: io::Result<()>) -> i32 {
-    // It inherits the child of a template that dies. As a zombie, that would keep a sandbox from ending.
-    signals::leave_no_zombies();
-    let named = detached.and_then(|()| Ok(rustix::thread::set_name(c"shutfast-pause")?));
-    let waited = named.and_then(|()| lifeline.read_to_end(&mut Vec::new()));
-    i32::from(waited.is_err())
-}
-
-fn answer(channel: &UnixStream, forked: io::Result<(Pid, Option<OwnedFd>)>) -> io::Result<()> {
-    let (answer, fd): (SpawnAnswer, _) = match forked {
-        Ok((pid, fd)) => (Ok(pid.as_raw_pid()), fd),
-        Err(error) => (Err(errno_of(&error).raw_os_error()), None),
-    };
-    wire::send(channel, &answer, fd.as_ref().map(AsFd::as_fd).as_slice())
-}
-
 /// Returns the new process's id on the host, and its network namespace if one was wanted.
 fn obey(
     order: &SpawnOrder,
@@ -295,20 +242,13 @@ fn obey(
     if entry.namespaces & libc::CLONE_NEWUSER != 0 {
         // Only a process in the user namespace above can map the ids. The server must get the id even after a
         // failure, to reap the process. The failure is not lost: with no map, the process cannot change its user.
-        drop(map_ids(hosts_proc, pid, order.owner));
+        drop(map_ids(hosts_proc, pid, order));
     }
     Ok((pid, network))
 }
 
-/// The host's /proc describes a pidfd by the host's numbers.
-fn id_on_host(hosts_proc: BorrowedFd, pid: Pid) -> io::Result<Pid> {
-    let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
-    let text = procfs::read_at(hosts_proc, format!("self/fdinfo/{}", handle.as_raw_fd()))?;
-    let id = procfs::number(&text, "Pid:").and_then(|id| Pid::from_raw(id as i32));
-    id.ok_or(io::ErrorKind::InvalidData.into())
-}
-
-fn map_ids(hosts_proc: BorrowedFd, pid: Pid, owner: Option<(u32, u32)>) -> io::Result<()> {
+fn map_ids(hosts_proc: BorrowedFd, pid: Pid, order: &SpawnOrder) -> io::Result<()> {
     let process = procfs::open_at(hosts_proc, pid.as_raw_pid().to_string(), OFlags::PATH)?;
-    Identity::choose(pid)?.or_owner(owner).map(process.as_fd())
+    let identity = Identity::choose(pid)?.or_owner(order.owner);
+    identity.map(process.as_fd(), order.inside_id)
 }

@@ -1,4 +1,4 @@
-//! The sandbox's file system: a fresh tmpfs, the host's system read-only, and the grants.
+//! The sandbox's file system: a fresh tmpfs, the host's system read-only or an image, and the grants.
 
 use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,12 +14,12 @@ use rustix::mount::{
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
+use shutfast_setup::machine::MachineView;
 use shutfast_sys::{mounts, procfs};
 
 use crate::grants::Grant;
 use crate::inside::{HOME, PRIVATE_BIN, WORKSPACE};
-use crate::machine::MachineView;
-use crate::overlay::{MERGED, attach_mount, detach_mount};
+use crate::overlay::{MERGED, Overlay, attach_mount, detach_mount};
 use crate::plan::LaunchPlan;
 use crate::resolved_path::Symlink;
 use crate::system_entry::{OpenedSystem, SystemEntry};
@@ -50,8 +50,8 @@ pub struct ExpectedMount {
 pub struct RootBuilder {
     mounted: Vec<ExpectedMount>,
     etc: OwnedFd,
-    /// The device number of the tmpfs.
-    device: u64,
+    /// The device numbers of the tmpfs and of any image. Set-up makes files nowhere else.
+    devices: Vec<u64>,
     /// The places that show an overlay.
     overlaid: Vec<PathBuf>,
 }
@@ -81,12 +81,12 @@ impl RootBuilder {
         let mut root = Self {
             mounted: Vec::new(),
             etc,
-            device: device(".")?,
+            devices: vec![device(".")?],
             overlaid: Vec::new(),
         };
         root.record("", true);
         root.record("etc", false);
-        root.show_system(machine)?;
+        root.show_system(machine, system.shows_host)?;
         root.show_entries(system)
             .context("show the system's files")?;
         root.show_devices().context("make the sandbox's /dev")?;
@@ -99,17 +99,14 @@ impl RootBuilder {
         let action = "switch to the sandbox's root";
         if let Some(shared) = shared_root {
             confirm(device("/")? == shared, "the host's root is detached")?;
-            rustix::mount::mount_move(".", "/").context(action)?;
-            // Entering a mount namespace leads to its topmost root. A container may deny `chroot`.
-            let own = fs::File::open("proc/self/ns/mnt").context(action)?;
-            rustix::thread::move_into_link_name_space(own.as_fd(), None).context(action)?;
+            cover_root().context(action)?;
         } else {
             rustix::process::pivot_root(".", ".").context(action)?;
             rustix::mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
         }
         rustix::process::chdir("/").context("enter the sandbox's root")?;
         confirm(
-            device("/")? == root.device && device("/..")? == root.device,
+            root.devices == [device("/")?] && root.devices == [device("/..")?],
             "the host's root is out of reach",
         )?;
         Ok(root)
@@ -124,8 +121,9 @@ impl RootBuilder {
         });
     }
 
-    fn show_system(&mut self, machine: &MachineView) -> Result<(), Error> {
+    fn show_system(&mut self, machine: &MachineView, shows_host: bool) -> Result<(), Error> {
         let mut paths = folder_paths();
+        paths.retain(|path| shows_host || path.starts_with("/sys"));
         paths.retain(|path| Some(path) != machine.replaced.as_ref());
         for path in paths.iter().chain(&machine.shown) {
             self.show(path)
@@ -245,6 +243,38 @@ impl RootBuilder {
         Ok(())
     }
 
+    /// Covers the root with an image. The root so far is the topmost lower layer, so its folders and files hide
+    /// whatever the image has in their places, links included.
+    fn enter_image(
+        &mut self,
+        layers: &Overlay,
+        links: &[Symlink],
+        host_mounts: &mut impl Iterator<Item = OwnedFd>,
+    ) -> io::Result<()> {
+        fs::remove_dir(HOME)?;
+        if let Some(link) = links.iter().find(|link| link.path == WORKSPACE) {
+            recreate_link(link, &self.devices)?;
+        }
+        // Root of a user namespace may raise the limits on its IPC objects, which the meter relies on.
+        self.bind(Path::new("/proc/sys"), Path::new("/proc/sys"), READ_ONLY)?;
+        layers.mount(host_mounts)?;
+        rustix::process::chdir(MERGED)?;
+        for name in ["dev", "proc", "sys", "tmp"] {
+            rustix::mount::mount_bind_recursive(Path::new("/").join(name), name)?;
+        }
+        rustix::mount::mount_bind("/run", "run")?;
+        cover_root()?;
+        fs::remove_dir(MERGED)?;
+        self.devices.push(fs::metadata("/")?.dev());
+        self.mounted
+            .retain(|made| made.path != "/" && made.path != "/etc");
+        self.overlaid.push("/".into());
+        for name in ["", "dev", "run", "sys", "tmp"] {
+            self.record(name, true);
+        }
+        Ok(())
+    }
+
     /// Takes the plan's host mounts, and returns a mount for each of its grants.
     pub(crate) fn mount_layers(
         &mut self,
@@ -252,6 +282,10 @@ impl RootBuilder {
         host_mounts: Vec<OwnedFd>,
     ) -> Result<Vec<OwnedFd>, Error> {
         let mut host_mounts = host_mounts.into_iter();
+        if let Some(layers) = &plan.root_layers {
+            let entered = self.enter_image(layers, &plan.links, &mut host_mounts);
+            entered.context("mount the image")?;
+        }
         let Some(layers) = &plan.workspace_layers else {
             return Ok(host_mounts.collect());
         };
@@ -279,7 +313,7 @@ impl RootBuilder {
         grant_mounts: Vec<OwnedFd>,
     ) -> Result<Vec<ExpectedMount>, Error> {
         for (grant, mount) in grants.iter().zip(grant_mounts) {
-            attach_grant(grant, &mount, self.device)?;
+            attach_grant(grant, &mount, &self.devices)?;
             let target = Path::new(&grant.target);
             // A grant of /etc, say, covers what was mounted there.
             self.mounted
@@ -287,7 +321,7 @@ impl RootBuilder {
             self.record(target, grant.writable);
         }
         for link in links {
-            recreate_link(link, self.device).context(format_args!(
+            recreate_link(link, &self.devices).context(format_args!(
                 "make the link {}",
                 quoted(&link.path.to_string_lossy())
             ))?;
@@ -296,6 +330,17 @@ impl RootBuilder {
             .context("make /etc read-only")?;
         Ok(self.mounted)
     }
+}
+
+/// Makes the working folder, which is a mount, the root.
+fn cover_root() -> io::Result<()> {
+    rustix::mount::mount_move(".", "/")?;
+    // Entering a mount namespace leads to its topmost root. A container may deny `chroot`.
+    let own = fs::File::open("proc/self/ns/mnt")?;
+    Ok(rustix::thread::move_into_link_name_space(
+        own.as_fd(),
+        None,
+    )?)
 }
 
 fn is_folder(mount: &OwnedFd) -> io::Result<bool> {
@@ -354,14 +399,16 @@ fn make_mount_point(path: &Path, is_folder: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the folders above a missing `path`. Returns false, and makes none, if they would not be on our tmpfs.
-fn make_parents(path: &Path, tmpfs: u64) -> io::Result<bool> {
+/// Makes the folders above a missing `path`. Returns false, and makes none, if they would not be on one of the `own` devices.
+fn make_parents(path: &Path, own: &[u64]) -> io::Result<bool> {
     // A folder that cannot be inspected is taken as missing. If it is not, making it fails.
     let mut existing = path
         .ancestors()
         .skip(1)
         .filter_map(|folder| fs::metadata(folder).ok());
-    let is_ours = existing.next().is_some_and(|folder| folder.dev() == tmpfs);
+    let is_ours = existing
+        .next()
+        .is_some_and(|folder| own.contains(&folder.dev()));
     if is_ours && let Some(parent) = path.parent() {
         fs::create_dir_all(parent)?;
     }
@@ -391,11 +438,11 @@ fn proc_access_times() -> io::Result<(MountFlags, MountAttrFlags)> {
     Ok((old, new))
 }
 
-fn attach_grant(grant: &Grant, mount: &OwnedFd, tmpfs: u64) -> Result<(), Error> {
+fn attach_grant(grant: &Grant, mount: &OwnedFd, own: &[u64]) -> Result<(), Error> {
     let target = Path::new(&grant.target);
     let action = format!("show {} in the sandbox", grant.name());
     if fs::symlink_metadata(target).is_err() {
-        if !make_parents(target, tmpfs).context(&action)? {
+        if !make_parents(target, own).context(&action)? {
             let message = format!(
                 "{} has no place in the sandbox: another grant covers it",
                 grant.name()
@@ -410,12 +457,12 @@ fn attach_grant(grant: &Grant, mount: &OwnedFd, tmpfs: u64) -> Result<(), Error>
     attach_mount(mount, target).context(&action)
 }
 
-fn recreate_link(link: &Symlink, tmpfs: u64) -> io::Result<()> {
+fn recreate_link(link: &Symlink, own: &[u64]) -> io::Result<()> {
     let path = Path::new(&link.path);
-    if path == Path::new(WORKSPACE) {
+    if path == Path::new(WORKSPACE) && !path.is_symlink() {
         fs::remove_dir(path)?;
     }
-    if fs::symlink_metadata(path).is_err() && make_parents(path, tmpfs)? {
+    if fs::symlink_metadata(path).is_err() && make_parents(path, own)? {
         symlink(&link.points_to, path)?;
     }
     Ok(())

@@ -12,11 +12,11 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use shutfast_api::Error;
 use shutfast_protocol::wire;
+use shutfast_setup::machine::MachineView;
 use shutfast_sys::process::DetachedMain;
 use shutfast_sys::{mounts, procfs};
 
 use crate::grants::Grant;
-use crate::machine::MachineView;
 use crate::resident::{self, Resident, ResidentRequest};
 use crate::rootfs::{ExpectedMount, RootBuilder};
 use crate::system_entry::{OpenedSystem, SystemEntry};

@@ -27,6 +27,8 @@ pub enum SystemEntry {
 pub struct OpenedSystem<'a> {
     pub(crate) entries: &'a [SystemEntry],
     pub(crate) mounts: Vec<OwnedFd>,
+    /// The host's /usr and the like are shown too.
+    pub(crate) shows_host: bool,
 }
 
 impl<'a> OpenedSystem<'a> {
@@ -38,6 +40,10 @@ impl<'a> OpenedSystem<'a> {
                 mounts.push(grant.open_restricted_mount()?);
             }
         }
-        Ok(Self { entries, mounts })
+        Ok(Self {
+            entries,
+            mounts,
+            shows_host: true,
+        })
     }
 }

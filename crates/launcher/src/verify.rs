@@ -9,20 +9,20 @@ use std::path::Path;
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::DumpableBehavior;
+use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 use shutfast_sys::{mounts, procfs};
 
 use crate::cgroup::Cgroup;
 use crate::identity::Identity;
-use crate::inside::{HOSTNAME, INSIDE_ID};
+use crate::inside::{HOSTNAME, SCRIPTS};
 use crate::plan::LaunchPlan;
 use crate::rootfs::ExpectedMount;
 use crate::seccomp;
 use shutfast_setup::error::{SetupContext, confirm};
 
 pub const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
-const NO_CAPABILITIES: &str = "0000000000000000";
 
 /// What init found once it was confined.
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,7 +62,8 @@ pub(crate) fn verify_inside(
         confirm(is_in_force, "Landlock is in force")?;
     }
     if let Some(max) = plan.disk_bytes {
-        let root = rustix::fs::statvfs("/").context("measure the sandbox's root")?;
+        // This folder is on the tmpfs, with or without an image.
+        let root = rustix::fs::statvfs(SCRIPTS).context("measure the sandbox's root")?;
         let size = root.f_blocks * root.f_frsize;
         confirm((1..=max).contains(&size), "the disk limit is set")?;
     }
@@ -70,7 +71,7 @@ pub(crate) fn verify_inside(
     // The host's root owns /proc/version, and the files of an undumpable process.
     let is_ours = |path| -> Result<bool, Error> {
         let status = rustix::fs::stat(path).context(format_args!("inspect {path}"))?;
-        Ok(status.st_uid == INSIDE_ID)
+        Ok(status.st_uid == plan.inside_id())
     };
     let is_undumpable = rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable);
     let is_hosts_root = is_ours("/proc/version")?;
@@ -139,17 +140,22 @@ impl ProcessStatus {
             .is_some_and(|values| values.split_whitespace().all(|value| value == wanted))
     }
 
-    /// Checks that the process has these ids, no capability, no way to gain one, and a seccomp filter.
+    fn verify_capabilities(&self, sets: &[&str], kept: CapabilitySet) -> Result<(), Error> {
+        let wanted = format!("{:016x}", kept.bits());
+        let holds = sets.iter().all(|set| self.all(set, &wanted));
+        confirm(holds, "every capability is dropped")
+    }
+
+    /// Checks that the process has these ids, no capability but `kept`, no way to gain one, and a seccomp filter.
     pub fn verify_unprivileged(
         &self,
         uid: u32,
         gid: u32,
         groups_dropped: bool,
+        kept: CapabilitySet,
     ) -> Result<(), Error> {
-        for set in ["CapInh:", "CapPrm:", "CapEff:", "CapAmb:"] {
-            let is_empty = self.all(set, NO_CAPABILITIES);
-            confirm(is_empty, "every capability is dropped")?;
-        }
+        self.verify_capabilities(&["CapPrm:", "CapEff:"], kept)?;
+        self.verify_capabilities(&["CapInh:", "CapAmb:"], CapabilitySet::empty())?;
         confirm(self.all("NoNewPrivs:", "1"), "no privilege can be gained")?;
         let has_filter = self.all("Seccomp:", "2");
         confirm(has_filter, "the system-call filter is in force")?;
@@ -213,9 +219,9 @@ impl InitObserver {
         }
         let status = procfs::reread(self.status.as_fd()).context("read the sandbox's status")?;
         let status = ProcessStatus(status);
-        let is_empty = status.all("CapBnd:", NO_CAPABILITIES);
-        confirm(is_empty, "every capability is dropped")?;
-        status.verify_unprivileged(identity.uid, identity.gid, plan.separate_user)?;
+        let kept = plan.kept_capabilities();
+        status.verify_capabilities(&["CapBnd:"], kept)?;
+        status.verify_unprivileged(identity.uid, identity.gid, plan.separate_user, kept)?;
         // The last id is the session's in the sandbox's own PID namespace, where init is 1.
         let leads_session =
             procfs::field(&status.0, "NSsid:").is_some_and(|ids| ids.ends_with("\t1"));
@@ -282,10 +288,14 @@ mod tests {
     #[test]
     fn test_each_fault_in_a_status_is_refused() {
         let none = ["CapInh", "CapPrm", "CapEff", "CapAmb"]
-            .map(|set| format!("{set}:\t{NO_CAPABILITIES}\n"));
+            .map(|set| format!("{set}:\t0000000000000000\n"));
         let good =
             none.concat() + "NoNewPrivs:\t1\nSeccomp:\t2\nUid:\t7\t7\nGid:\t8\t8\nGroups:\t\n";
-        let holds = |text: String| ProcessStatus(text).verify_unprivileged(7, 8, true).is_ok();
+        let holds = |text: String| {
+            ProcessStatus(text)
+                .verify_unprivileged(7, 8, true, CapabilitySet::empty())
+                .is_ok()
+        };
         assert!(holds(good.clone()));
         for (old, new) in [
             ("Amb:\t0", "Amb:\t1"),

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use shutfast_api::{Error, Guarantee, PolicyOption};
 use shutfast_backends::capabilities_for;
-use shutfast_launcher::{ResolvedGrants, WORKSPACE, is_system_path};
+use shutfast_backends::is_system_path;
+use shutfast_launcher::{ResolvedGrants, WORKSPACE};
 use shutfast_policy::{Overlays, Policy};
 
 use crate::errors::{quoted_path, refusal};

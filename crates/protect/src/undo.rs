@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 use shutfast_api::SetAside;
-use shutfast_launcher::is_system_path;
+use shutfast_backends::is_system_path;
 
 use crate::baseline::{Baseline, BaselineEntry};
 use crate::errors::{DeferredError, quoted_path};

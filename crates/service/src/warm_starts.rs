@@ -36,11 +36,11 @@ impl WarmStarts {
         start_template: impl FnOnce() -> Result<Template, Error>,
     ) -> Result<(Self, Option<Arc<Template>>), Error> {
         let preloads = !policy.preload.is_empty() && wants_template(policy);
-        if !capabilities_of(backend).preload {
+        if !capabilities_of(backend).under(policy).preload {
             if preloads {
                 tracing::warn!(
                     profile,
-                    "runs start cold: only the `native` back end can preload"
+                    "runs start cold: only the `native` back end can preload, and only with no image"
                 );
             }
             return Ok((Self::default(), None));

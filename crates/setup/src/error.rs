@@ -57,3 +57,20 @@ pub fn namespaces_denied(action: &str, error: io::Error) -> Error {
     };
     Error::unavailable(format_args!("could not {action}: {error}"), remedy).caused_by(cause)
 }
+
+/// The refusal for a resident launcher whose ids could not be mapped.
+pub fn mapping_denied(error: io::Error) -> Error {
+    let mut refusal = namespaces_denied("map the launcher's user", error);
+    if rustix::process::geteuid().is_root() {
+        refusal.remedy = "give root CAP_SETFCAP, which mapping uid 0 needs".into();
+    }
+    refusal
+}
+
+/// The error for a message that came out of turn.
+pub fn unexpected_message() -> Error {
+    setup_error(
+        "set up the sandbox",
+        io::Error::other("a message came out of turn"),
+    )
+}

@@ -4,12 +4,13 @@ use std::io;
 
 use rustix::fs::{Gid, Uid};
 use rustix::io::Errno;
+use rustix::thread::CapabilitySet;
 
 use crate::result::check;
 
-/// Empties the bounding set, whichever capabilities this kernel knows.
-pub fn drop_bounding_set() -> io::Result<()> {
-    for capability in 0..64 as libc::c_ulong {
+/// Leaves only `kept` in the bounding set, whichever capabilities this kernel knows.
+pub fn drop_bounding_set(kept: CapabilitySet) -> io::Result<()> {
+    for capability in (0..64 as libc::c_ulong).filter(|bit| kept.bits() >> bit & 1 == 0) {
         // SAFETY: this prctl takes only numbers.
         match check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) }) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) && capability > 0 => break,

@@ -6,10 +6,14 @@
 //!
 //! Choosing is too slow for each launch. `copy` keeps the result in the user's private folder until one of its
 //! sources changes (`watch`), and `view` turns it into the plain data from which the launcher builds a root.
+//!
+//! A sandbox in an image sees none of that, and gets only `image_files`.
 
+mod always_shown;
 mod copy;
 mod filters;
 mod host_files;
+pub mod image_files;
 pub mod locale;
 mod opt;
 mod own_files;
@@ -22,6 +26,8 @@ mod view;
 mod watch;
 mod xml;
 
+pub use always_shown::is_system_path;
 pub use copy::CopyLock;
+pub use own_files::git_identity;
 pub use view::{CHECK_INTERVAL, SystemView, may_show};
 pub use watch::WatchList;

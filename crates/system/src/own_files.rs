@@ -1,6 +1,6 @@
 //! The files in /etc that describe the sandbox. They take the place of the host's.
 
-use shutfast_launcher::{HOME, HOSTNAME, INSIDE_ID, USER, git_identity};
+use shutfast_launcher::{HOME, HOSTNAME, INSIDE_ID, USER};
 
 /// The host's own is written here when the sandbox is on the host's network. A copy of /etc serves both cases.
 pub(crate) const RESOLVER_CONFIG: &str = "/run/shutfast/resolv.conf";
@@ -40,15 +40,22 @@ pub(crate) fn own_files() -> [(&'static str, String); 8] {
         "root:x:0:0::/root:/bin/sh\n{USER}:x:{INSIDE_ID}:{INSIDE_ID}::{HOME}:/bin/sh\n{nobody}\n"
     );
     let group = format!("root:x:0:\n{USER}:x:{INSIDE_ID}:\nnogroup:x:65534:\n");
-    let hosts = format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n");
     [
         ("/etc/gitconfig", git_identity()),
         ("/etc/group", group),
         ("/etc/hostname", format!("{HOSTNAME}\n")),
-        ("/etc/hosts", hosts),
+        ("/etc/hosts", hosts()),
         ("/etc/machine-id", MACHINE_ID.into()),
         ("/etc/nsswitch.conf", NAME_SERVICES.into()),
         ("/etc/passwd", passwd),
         ("/etc/profile", PROFILE.into()),
     ]
+}
+
+pub fn git_identity() -> String {
+    format!("[user]\n\tname = {USER}\n\temail = {USER}@localhost\n")
+}
+
+pub(crate) fn hosts() -> String {
+    format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n")
 }

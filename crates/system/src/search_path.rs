@@ -52,3 +52,13 @@ fn nix_profiles() -> Vec<String> {
     }
     profiles
 }
+
+pub fn system_python() -> Option<&'static str> {
+    [
+        "/usr/local/bin/python3",
+        "/usr/bin/python3",
+        "/run/current-system/sw/bin/python3",
+    ]
+    .into_iter()
+    .find(|path| Path::new(path).exists())
+}

@@ -7,17 +7,14 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use rustix::process::Resource;
-use shutfast_launcher::system_paths::system_python;
-use shutfast_launcher::{
-    Grant, HOME, PRIVATE_BIN, ResolvedGrants, Symlink, SystemEntry, git_identity,
-};
+use shutfast_launcher::{Grant, HOME, PRIVATE_BIN, ResolvedGrants, Symlink, SystemEntry};
 
 use crate::copy::{CopyLock, SystemCopy};
 use crate::host_files::{is_public_path, read_public};
 use crate::opt::{OPT, ProgramFolder};
-use crate::own_files::RESOLVER_CONFIG;
+use crate::own_files::{RESOLVER_CONFIG, git_identity};
 use crate::rules::{self, COPIED_FOLDERS, DATA_FOLDERS};
-use crate::search_path::NIXOS_PROGRAMS;
+use crate::search_path::{NIXOS_PROGRAMS, system_python};
 use crate::selection::{CopiedEntry, FileSelection};
 use crate::watch::WatchList;
 
@@ -96,6 +93,18 @@ impl SystemView {
             sources,
             sources_checked,
         })
+    }
+
+    /// For a root that shows nothing of the host's system.
+    pub fn of_entries(entries: Vec<SystemEntry>) -> Self {
+        Self {
+            entries,
+            lock: None,
+            caveat: None,
+            covered: WatchList::default(),
+            sources: WatchList::default(),
+            sources_checked: Instant::now().into(),
+        }
     }
 
     /// Whether a root that was built from this still has its covers. The kernel removes a mount when the host

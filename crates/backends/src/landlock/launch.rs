@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
+use rustix::thread::CapabilitySet;
 use shutfast_api::{Error, Guarantee, Held};
 use shutfast_launcher::cgroup::{Cgroup, CgroupVersion, Controller, HostCgroups};
 use shutfast_launcher::error::{SetupContext, confirm, setup_error};
@@ -240,6 +241,7 @@ fn plan(
             deny_risky: policy.requires(Guarantee::Syscalls),
             deny_setid_bits: true,
             deny_other_owners: false,
+            pretends_root: false,
             deny_affinity: pinned_cpus.is_some(),
             deny_reserving: measured,
             supervises_memory,
@@ -420,7 +422,7 @@ impl UnverifiedTraced<'_> {
             status.all("PPid:", &tracer) && status.all("TracerPid:", &tracer),
             "the warden traces the guest",
         )?;
-        status.verify_unprivileged(user.uid, user.gid, user.changed)?;
+        status.verify_unprivileged(user.uid, user.gid, user.changed, CapabilitySet::empty())?;
         let session = procfs::number(&status.0, "NSsid:").map(|id| id.to_string());
         confirm(
             session == Some(tracer),

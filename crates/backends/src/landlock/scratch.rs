@@ -6,9 +6,9 @@ use std::{fs, io};
 
 use rustix::rand::GetRandomFlags;
 use shutfast_guest::LEADING_FOLDER_MODE;
-use shutfast_launcher::git_identity;
-use shutfast_launcher::system_paths::system_python;
 use shutfast_meter::tree;
+use shutfast_system::git_identity;
+use shutfast_system::search_path::system_python;
 
 use super::user::User;
 

@@ -82,12 +82,12 @@ impl User {
             .effective
             .contains(CapabilitySet::SETPCAP)
         {
-            credentials::drop_bounding_set()?;
+            credentials::drop_bounding_set(CapabilitySet::empty())?;
         }
         if self.changed {
             identity::become_user(self.uid, self.gid, true)?;
         }
-        identity::drop_capabilities()
+        identity::drop_capabilities(CapabilitySet::empty())
     }
 }
 

@@ -19,11 +19,12 @@ use shutfast_launcher::error::{SetupContext, namespaces_denied};
 use shutfast_launcher::identity::Identity;
 use shutfast_launcher::reply::{first_error, recv_reply};
 use shutfast_launcher::system_paths::SYSTEM_FOLDERS;
-use shutfast_launcher::{Grant, ResidentRequest, ResolvedGrants, Spawned, is_system_path};
+use shutfast_launcher::{Grant, ResidentRequest, ResolvedGrants, Spawned};
 use shutfast_policy::Policy;
 use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
 use shutfast_sys::{is_ready, procfs};
+use shutfast_system::is_system_path;
 use shutfast_system::{CopyLock, SystemView, WatchList, may_show};
 
 use super::setup::{ENTRY_POINT, TemplatePlan};

@@ -33,6 +33,8 @@ pub struct CallAnswerer {
     pub memory: Option<u64>,
     /// The device of a file system that ends with the sandbox.
     pub private_device: Option<u64>,
+    /// The device of the root, if that is an image's. Its files are on the host's disk.
+    pub image_device: Option<u64>,
     /// The line to the host's `serve_opener`, in a warm instance.
     pub opener: Option<UnixStream>,
     /// One for each filter.
@@ -137,7 +139,7 @@ impl CallAnswerer {
             (SYS_memfd_create, _) => {
                 let flags = arguments[1] as u32;
                 return Ok(CallReply::File {
-                    file: memfd::create(caller, arguments[0], flags)?,
+                    file: memfd::create(caller, self.private_folder(), arguments[0], flags)?,
                     close_on_exec: flags & MFD_CLOEXEC != 0,
                 });
             }
@@ -163,7 +165,13 @@ impl CallAnswerer {
             (SYS_sched_setaffinity, None) => return Err(Errno::PERM),
             (number, _) if keyed::CHMODS.contains(&number) => {
                 let caller = caller.ok_or(Errno::PERM)?;
-                chmod::change_mode(caller, number, arguments, self.private_device)?
+                chmod::change_mode(
+                    caller,
+                    number,
+                    arguments,
+                    self.private_device,
+                    self.image_device,
+                )?
             }
             (number, _) if keyed::RENAMES.contains(&number) => {
                 let reply = caller.and_then(|caller| self.help_rename(call, caller));
@@ -202,6 +210,11 @@ impl CallAnswerer {
                 Ok(())
             }
         }
+    }
+
+    /// A folder on the file system of [`Self::private_device`].
+    fn private_folder(&self) -> &'static str {
+        self.image_device.map_or("/", |_| "/run/")
     }
 
     fn continue_open(&mut self, call: NotifiedCall, mut open: PendingOpen) -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! A change of mode that has a setuid or setgid bit, where a host folder is writable. A folder may be setgid,
-//! which only chooses the group of new files. A file on the sandbox's own root may have either bit.
+//! which only chooses the group of new files. A file on the sandbox's own root may have either bit. In an
+//! image, where packages expect to set them, the rest of the mode is set and those bits are left out.
 
 use std::ffi::CString;
 use std::os::fd::OwnedFd;
@@ -20,6 +21,7 @@ pub(super) fn change_mode(
     call: i64,
     arguments: [u64; 6],
     private_device: Option<u64>,
+    image_device: Option<u64>,
 ) -> Result<()> {
     let [first, second, third, fourth, ..] = arguments;
     let (file, mode) = match call {
@@ -31,12 +33,15 @@ pub(super) fn change_mode(
         FCHMODAT2 => (open(caller, first as i32, second, fourth as i32)?, third),
         _ => return Err(Errno::NOSYS),
     };
-    let mode = mode as u32;
+    let mut mode = mode as u32;
     let found = rustix::fs::fstat(&file)?;
     let is_folder = FileType::from_raw_mode(found.st_mode).is_dir();
     let is_harmless = is_folder && mode & libc::S_ISUID == 0;
     if !is_harmless && Some(found.st_dev) != private_device {
-        return Err(Errno::PERM);
+        if Some(found.st_dev) != image_device {
+            return Err(Errno::PERM);
+        }
+        mode &= !(libc::S_ISUID | libc::S_ISGID);
     }
     let link = CString::new(procfs::path_of(&file)).or(Err(Errno::INVAL))?;
     keyed::chmod(&link, mode).map_err(|error| errno_of(&error))

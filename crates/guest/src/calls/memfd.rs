@@ -1,5 +1,5 @@
-//! Where memory is supervised, `memfd_create` is answered with a deleted file on the sandbox's root.
-//! A real memfd's pages show in no process's size; these are counted with the root's.
+//! Where memory is supervised, `memfd_create` is answered with a deleted file on the sandbox's tmpfs.
+//! A real memfd's pages show in no process's size; these are counted with that file system's.
 
 use std::os::fd::OwnedFd;
 
@@ -15,7 +15,12 @@ const MAX_NAME_BYTES: usize = 249;
 const OPEN_FLAGS: OFlags = OFlags::RDWR.union(OFlags::CLOEXEC);
 
 /// `name` is an address. The file gets no name if the caller is out of reach.
-pub(super) fn create(caller: Option<&CallingThread>, name: u64, flags: u32) -> Result<OwnedFd> {
+pub(super) fn create(
+    caller: Option<&CallingThread>,
+    folder: &str,
+    name: u64,
+    flags: u32,
+) -> Result<OwnedFd> {
     let contradiction = MFD_NOEXEC_SEAL | MFD_EXEC;
     if flags & !KNOWN_FLAGS != 0 || flags & contradiction == contradiction {
         return Err(Errno::INVAL);
@@ -24,12 +29,12 @@ pub(super) fn create(caller: Option<&CallingThread>, name: u64, flags: u32) -> R
     if let Some(caller) = caller {
         named = match caller.read_string(name, MAX_NAME_BYTES + 1) {
             Err(Errno::NAMETOOLONG) => return Err(Errno::INVAL),
-            name => create_named(&name?),
+            name => create_named(folder, &name?),
         };
     }
     let file = match named {
         Some(file) => file,
-        None => rustix::fs::open("/", OPEN_FLAGS | OFlags::TMPFILE, Mode::empty())?,
+        None => rustix::fs::open(folder, OPEN_FLAGS | OFlags::TMPFILE, Mode::empty())?,
     };
     let mode = if flags & MFD_NOEXEC_SEAL == 0 {
         0o777
@@ -41,11 +46,11 @@ pub(super) fn create(caller: Option<&CallingThread>, name: u64, flags: u32) -> R
 }
 
 /// /proc shows this file as it shows a real memfd. Returns `None` if no new file can have that name.
-fn create_named(name: &[u8]) -> Option<OwnedFd> {
+fn create_named(folder: &str, name: &[u8]) -> Option<OwnedFd> {
     if name.contains(&b'/') {
         return None;
     }
-    let path = [b"/memfd:", name].concat();
+    let path = [folder.as_bytes(), b"memfd:", name].concat();
     let flags = OPEN_FLAGS | OFlags::CREATE | OFlags::EXCL;
     let file = rustix::fs::open(&*path, flags, Mode::empty()).ok()?;
     rustix::fs::unlink(&*path).ok()?;

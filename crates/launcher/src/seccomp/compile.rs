@@ -215,6 +215,7 @@ mod tests {
                 supervises_memory: true,
                 resize_sysinfo: true,
                 moves_folders: true,
+                pretends_root: false,
             };
             let mut table = base_rules(options);
             if long_rule {

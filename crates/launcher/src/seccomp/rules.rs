@@ -24,6 +24,8 @@ pub struct FilterOptions {
     pub deny_setid_bits: bool,
     /// The sandbox has one id. The kernel answers a `chown` to another with EINVAL, where programs expect EPERM.
     pub deny_other_owners: bool,
+    /// That id is 0. A change to another owner, user or group is not made, and seems to succeed.
+    pub pretends_root: bool,
     /// The CPU limit is an affinity mask.
     pub deny_affinity: bool,
     /// The disk is measured, and `fallocate` could fill it between two looks.
@@ -178,6 +180,11 @@ const OWNER_SETTERS: &[(i64, u32)] = &[
     (SYS_lchown, 1),
 ];
 
+#[rustfmt::skip]
+const ID_SETTERS: &[i64] = &[
+    SYS_setuid, SYS_setgid, SYS_setreuid, SYS_setregid, SYS_setresuid, SYS_setresgid, SYS_setgroups,
+];
+
 const IOPRIO_WHO_USER: u32 = 3;
 /// These type into a terminal, or load a line discipline.
 pub const TERMINAL_ATTACKS: [u32; 3] = [TIOCSTI as u32, TIOCLINUX as u32, TIOCSETD as u32];
@@ -248,11 +255,17 @@ pub fn base_rules(options: FilterOptions) -> RuleTable {
     }
     if options.deny_other_owners {
         // The largest id means "as it is".
-        let ids = [INSIDE_ID, u32::MAX];
+        let (ids, otherwise) = match options.pretends_root {
+            true => ([0, u32::MAX], PRETEND),
+            false => ([INSIDE_ID, u32::MAX], DENY),
+        };
         for &(call, user) in OWNER_SETTERS {
             let pairs = ids.map(|uid| ids.map(|gid| vec![is(user, uid), is(user + 1, gid)]));
-            table.set(&[call], only_if(pairs.concat(), DENY));
+            table.set(&[call], only_if(pairs.concat(), otherwise));
         }
+    }
+    if options.pretends_root {
+        table.set(ID_SETTERS, PRETEND);
     }
     table
 }

@@ -25,7 +25,7 @@ impl<'a> SandboxView<'a> {
             policy,
             report: &instance.enforcement,
             layout: &instance.layout,
-            capabilities: capabilities_of(instance.enforcement.backend),
+            capabilities: capabilities_of(instance.enforcement.backend).under(policy),
             folder: instance.layout.workspace.clone(),
         }
     }

@@ -238,7 +238,7 @@ fn prepare_environment() -> io::Result<Vec<(String, String)>> {
     // The workspace's owner may be the engine's.
     fs::write(
         Path::new(HOME).join(".gitconfig"),
-        shutfast_launcher::git_identity() + "[safe]\n\tdirectory = *\n",
+        shutfast_system::git_identity() + "[safe]\n\tdirectory = *\n",
     )?;
     let path = format!("{path}:{}", bin.display());
     let own = [

@@ -16,4 +16,6 @@ pub struct MachineView {
     pub shown: Vec<PathBuf>,
     /// Paths in /proc and /sys, each with its text.
     pub files: Vec<(PathBuf, String)>,
+    /// An image's working folder, which the guest makes if it is missing.
+    pub working_folder: Option<PathBuf>,
 }

@@ -1,0 +1,98 @@
+//! The files that a sandbox has over its image. They are in a layer of their own, so no lasting layer keeps them.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use shutfast_launcher::{HOSTNAME, PRIVATE_BIN, PROXY, Symlink, SystemEntry};
+
+use crate::own_files::{git_identity, hosts};
+
+/// apt checks that it has become the user `_apt`, and the sandbox has no such user to become.
+const APT_SETTINGS: &str = "APT::Sandbox::User \"root\";\n";
+/// sudo would drop the proxy's address and certificates, the secrets' stand-ins, and the package index. The caller
+/// is root already, so there is nothing to protect from its variables.
+const SUDO_SETTINGS: &str = "Defaults !env_reset\n";
+/// Where Python will be once a package manager has installed it.
+const USUAL_PYTHON: &str = "/usr/bin/python3";
+
+/// How a sandbox reaches the network.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ImageNetwork {
+    None,
+    Proxy,
+    Host,
+}
+
+/// `layers` are the root's lower layers, and `search_path` is the image's PATH.
+pub fn entries(
+    layers: &[PathBuf],
+    search_path: &str,
+    network: ImageNetwork,
+) -> io::Result<Vec<SystemEntry>> {
+    let has = |path: &Path| layers.iter().any(|layer| is_in_layer(layer, path));
+    let mut resolver = Vec::new();
+    if network == ImageNetwork::Host {
+        match fs::read("/etc/resolv.conf") {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            text => resolver = text?,
+        }
+    }
+    let mut entries = vec![
+        file("/etc/hostname", format!("{HOSTNAME}\n")),
+        file("/etc/hosts", hosts()),
+        file("/etc/resolv.conf", resolver),
+        file("/etc/sudoers.d/shutfast", SUDO_SETTINGS),
+        link("/etc/mtab", "/proc/self/mounts"),
+    ];
+    let defaults = [
+        ("/etc/gitconfig", git_identity()),
+        ("/etc/group", "root:x:0:\n".into()),
+        ("/etc/passwd", "root:x:0:0::/root:/bin/sh\n".into()),
+    ];
+    for (path, text) in defaults {
+        if !has(path.as_ref()) {
+            entries.push(file(path, text));
+        }
+    }
+    if has("/etc/apt".as_ref()) {
+        let mut settings = APT_SETTINGS.to_owned();
+        // `su -` and `sudo -i` drop the variables that name the proxy.
+        if network == ImageNetwork::Proxy {
+            settings += &format!("Acquire::http::Proxy \"http://{PROXY}\";\n");
+        }
+        entries.push(file("/etc/apt/apt.conf.d/zz-shutfast", settings));
+    }
+    let mut pythons = std::env::split_paths(search_path).map(|folder| folder.join("python3"));
+    let python = pythons
+        .find(|path| has(path))
+        .unwrap_or(USUAL_PYTHON.into());
+    entries.push(link(Path::new(PRIVATE_BIN).join("python"), python));
+    Ok(entries)
+}
+
+/// No link is followed, since one in a layer could lead anywhere on the host.
+fn is_in_layer(layer: &Path, path: &Path) -> bool {
+    if path.components().any(|part| part.as_os_str() == "..") {
+        return false;
+    }
+    let place = layer.join(path.strip_prefix("/").unwrap_or(path));
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let rules = ResolveFlags::NO_SYMLINKS;
+    rustix::fs::openat2(rustix::fs::CWD, place, flags, Mode::empty(), rules).is_ok()
+}
+
+fn file(path: &str, contents: impl Into<Vec<u8>>) -> SystemEntry {
+    SystemEntry::File {
+        path: path.into(),
+        contents: contents.into(),
+    }
+}
+
+fn link(path: impl Into<OsString>, points_to: impl Into<OsString>) -> SystemEntry {
+    SystemEntry::Link(Symlink {
+        path: path.into(),
+        points_to: points_to.into(),
+    })
+}
