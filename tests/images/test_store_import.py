@@ -138,7 +138,7 @@ def test_names_are_read_as_docker_reads_them(shutfast):
     ]
     table = [line.split()[0] for line in shutfast.call("image", "list").output.splitlines()]
     assert table[:3] == ["NAME", "ada/tool:V1", "tool:latest"]
-    for name in "Tool", "a/../b", "a:", "a b", "", "https://reg.test/a", "a" * 64, "a@sha256:1", "a" * 300:
+    for name in "Tool", "a/../b", "a:", "a b", "", "https://reg.test/a", "a" * 64, "a@sha256:1", "z" * 600:
         assert "is not an image's name" in refused(import_layers(shutfast, name, ROOT))
 
 
@@ -180,6 +180,19 @@ def test_an_image_in_use_outlasts_its_name(shutfast, scratch):
         assert list(listed(shutfast)) == [None]
         assert merged(shutfast, scratch, stored) == BOTH
     assert shutfast.call("image", "collect").output == "images removed: 1; layers removed: 2\n"
+
+
+def test_a_pinned_image_goes_only_by_force(shutfast, scratch):
+    stored = import_layers(shutfast, "tool", ROOT).output
+    pin = {
+        "holder": "snapshot-1",
+        "image": str(oci.record_of(shutfast, stored).relative_to(store_of(shutfast))),
+    }
+    scratch.file(store_of(shutfast) / "pins" / oci.digest(b"snapshot-1")[7:], json.dumps(pin))
+    assert "kept for snapshot-1" in shutfast.call("image", "remove", "tool").output
+    assert listed(shutfast)[None]["pinned_by"] == ["snapshot-1"]
+    assert shutfast.call("image", "remove", "--force", stored.split()[-1]).status == 0
+    assert listed(shutfast) == {}
 
 
 def test_a_name_that_moves_frees_its_old_image(shutfast):

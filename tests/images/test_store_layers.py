@@ -220,7 +220,7 @@ LIMITS = {
         lambda past: [tar(entry("a/b/c")), tar(entry("d/" * (5 + past) + "f"))],
     ),
     "limit of 128 levels": ((), lambda past: [tar(entry("d/" * (127 + past) + "f"))]),
-    "the limit is 128": ((), lambda past: [BASE] * (129 if past else 2)),
+    "the limit is 128": ((), lambda past: [BASE] * (128 + past)),
     "headers are over the limit": (
         (),
         lambda past: [tar(entry("f", pax_headers={"comment": "c" * (1 << 19 + past)}))],

@@ -77,7 +77,7 @@ def asked_for(site, digest: str) -> list:
     return [request for request in site.seen if request.path.endswith(digest)]
 
 
-def test_a_pull_with_a_login_stores_this_platform_s_layers(logged_in, scratch, registry, blobs):
+def test_a_pull_with_a_login_stores_this_platforms_layers(logged_in, scratch, registry, blobs):
     done = pull(logged_in, registry)
     assert done.output == f"{registry.host}/{NAME} is {blobs['config']}\n"
     assert [line.split(": ")[-1] for line in done.stderr.splitlines()] == ["done"] * 3
@@ -88,7 +88,7 @@ def test_a_pull_with_a_login_stores_this_platform_s_layers(logged_in, scratch, r
     assert pull(logged_in, registry, "--quiet", name=f"team/tool@{blobs['index']}").stderr == ""
 
 
-def test_docker_s_own_format_is_pulled(logged_in, scratch, registry):
+def test_dockers_own_format_is_pulled(logged_in, scratch, registry):
     layout = Layout()
     name = registry.push(layout, layout.image(tar(entry("f", "docker"))), None, "--format=v2s2")
     assert merged(logged_in, scratch, pull(logged_in, registry, name=name).output) == {"f": "docker"}
@@ -217,7 +217,7 @@ def test_a_redirect_to_another_server_is_sent_no_login(shutfast, scratch, regist
     assert [request.headers["Authorization"] for request in storage.seen] == [None] * 4
 
 
-def test_a_challenge_from_a_redirect_s_target_is_not_answered(shutfast, scratch, registry):
+def test_a_challenge_from_a_redirects_target_is_not_answered(shutfast, scratch, registry):
     with ExitStack() as servers:
         service = servers.enter_context(giving_tokens())
         storage = servers.enter_context(behind_tokens(registry, service))
@@ -227,7 +227,7 @@ def test_a_challenge_from_a_redirect_s_target_is_not_answered(shutfast, scratch,
     assert (len(storage.seen), service.seen) == (1, [])
 
 
-def test_a_registry_s_certificate_is_checked_and_the_operator_s_proxy_is_used(shutfast, scratch, registry):
+def test_a_registrys_certificate_is_checked_and_the_operators_proxy_is_used(shutfast, scratch, registry):
     certificate = certify(scratch, "registry")
     with answering(registry.answer, certificate) as front, proxies.proxy_to(front.port) as proxy:
         assert "certificate" in refused(
@@ -370,7 +370,7 @@ def test_a_tenant_pulls_with_its_own_login_into_its_own_list(logged_in, scratch,
     )
 
 
-def test_a_tenant_s_login_file_cannot_name_the_operator_s_helper(shutfast, scratch, registry):
+def test_a_tenants_login_file_cannot_name_the_operators_helper(shutfast, scratch, registry):
     scratch.file("acme.json", json.dumps({"credsStore": "test"}))
     options = as_tenant(scratch, "acme", registry, logins="acme.json")
     assert "credential helper" in refused(
@@ -395,7 +395,7 @@ def test_knowing_a_digest_gives_a_tenant_no_stored_content(logged_in, scratch, r
 
 
 @pytest.mark.parametrize("way", ["name", "redirect", "token service"])
-def test_a_tenant_s_pull_reaches_no_private_address_that_is_not_listed(shutfast, scratch, registry, way):
+def test_a_tenants_pull_reaches_no_private_address_that_is_not_listed(shutfast, scratch, registry, way):
     with ExitStack() as servers:
         private = servers.enter_context(
             giving_tokens() if way == "token service" else answering(registry.answer)
@@ -410,7 +410,7 @@ def test_a_tenant_s_pull_reaches_no_private_address_that_is_not_listed(shutfast,
         assert pull(shutfast, named, *as_tenant(scratch, "acme", front, private, logins="acme.json")).output
 
 
-def test_a_tenant_s_images_have_a_quota(shutfast, scratch, registry):
+def test_a_tenants_images_have_a_quota(shutfast, scratch, registry):
     assert oci.import_layers(
         shutfast, "first", tar(entry("f", bytes(1 << 20))), options=("--tenant", "acme")
     ).output

@@ -8,6 +8,7 @@ import platform
 import subprocess
 import tarfile
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from support.command import Shutfast
@@ -68,6 +69,7 @@ def tar(*entries: Entry, form: int = tarfile.PAX_FORMAT) -> bytes:
     return archive.getvalue()
 
 
+@cache
 def zstd(data: bytes) -> bytes:
     return subprocess.run([need_program("zstd")], input=data, capture_output=True, check=True).stdout
 

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use shutfast_api::{Code, Error, Size, Time};
 use shutfast_layers::MAX_LAYERS;
 use shutfast_meter::tree::MIN_FILE_BYTES;
+use shutfast_policy::ImageName;
 
 use crate::catalog::{Catalog, ImageRecord, LayerRecord, NameRecord, StoredImage};
 use crate::digest::{ContentDigest, DigestReader};
@@ -15,7 +16,6 @@ use crate::layout::{make_folders, read_record};
 use crate::limits::{ImageLimits, ImageWeight};
 use crate::manifest::{ImageConfig, ImageManifest, ProcessDefaults};
 use crate::progress::{LayerProgress, LayerStep};
-use crate::reference::ImageReference;
 use crate::staging::{self, StagingFolder};
 use crate::unpack::UnpackLayer;
 
@@ -54,7 +54,7 @@ impl ImageParts {
 
 pub(crate) struct Assembly<'a> {
     pub catalog: Catalog,
-    pub name: ImageReference,
+    pub name: ImageName,
     pub limits: ImageLimits,
     /// Once the catalog's layers take this much, it gets no new ones.
     pub storage: Option<Size>,

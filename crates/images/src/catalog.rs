@@ -9,13 +9,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shutfast_api::text::quoted;
 use shutfast_api::{Error, Time};
+use shutfast_policy::ImageName;
 
 use crate::digest::ContentDigest;
 use crate::layout::{
     StoreLayout, entries_of, if_present, read_record, read_records, store_failure,
 };
 use crate::limits::ImageWeight;
-use crate::reference::ImageReference;
+use crate::reference::{digest_in_name, parse_name};
 
 /// As many digits of an id as `list` shows.
 const MIN_ID_DIGITS: usize = 12;
@@ -143,7 +144,7 @@ impl Catalog {
         read_records(&self.folder.join("names"))
     }
 
-    pub fn find_name(&self, name: &ImageReference) -> Result<Option<StoredImage>, Error> {
+    pub fn find_name(&self, name: &ImageName) -> Result<Option<StoredImage>, Error> {
         let mut tried = None;
         // The name may move, and its old image be collected, between the two steps.
         while let Some(record) = self.read_name(name).map_err(self.failure())?
@@ -158,17 +159,17 @@ impl Catalog {
     }
 
     /// A digest also finds what was pulled from the same repository by a tag.
-    fn read_name(&self, name: &ImageReference) -> io::Result<Option<NameRecord>> {
+    fn read_name(&self, name: &ImageName) -> io::Result<Option<NameRecord>> {
         let exact = read_record(&self.name_file(&name.to_string()))?;
-        let (None, Some(digest)) = (&exact, name.digest()) else {
+        let (None, Some(digest)) = (&exact, digest_in_name(name)) else {
             return Ok(exact);
         };
-        let is_same_repository = |other: ImageReference| {
-            other.registry == name.registry && other.repository == name.repository
+        let is_same_repository = |other: ImageName| {
+            other.registry() == name.registry() && other.repository() == name.repository()
         };
         Ok(self.names()?.into_iter().find(|record| {
             record.digests.contains(&digest)
-                && ImageReference::parse(&record.reference).is_ok_and(is_same_repository)
+                && parse_name(&record.reference).is_ok_and(is_same_repository)
         }))
     }
 
@@ -262,7 +263,7 @@ impl Catalog {
         let named = match ContentDigest::parse_id(reference) {
             Some(_) => None,
             None => self
-                .read_name(&ImageReference::parse(reference)?)
+                .read_name(&parse_name(reference)?)
                 .map_err(self.failure())?,
         };
         let (id, names) = if let Some(name) = named {

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use shutfast_api::Error;
 use shutfast_api::decoding::read_bytes;
 use shutfast_api::text::quoted;
+use shutfast_policy::ImageName;
 use tar::EntryType;
 
 use crate::archive::{TarReader, path_in_root};
@@ -20,7 +21,7 @@ use crate::compression::{BUFFER_BYTES, decompressed};
 use crate::digest::{ContentDigest, DigestReader};
 use crate::limits::MAX_DOCUMENT_BYTES;
 use crate::manifest::{BlobDescriptor, ManifestOrIndex, host_architecture, parse_document};
-use crate::reference::ImageReference;
+use crate::reference::parse_name;
 use crate::staging::StagingFolder;
 
 /// An archive of saved images has a few files for each layer, with short names. Others are not looked for.
@@ -207,7 +208,8 @@ impl SavedFiles {
 
     /// A root tar may have a `manifest.json` of some other kind.
     fn docker_manifest(&self) -> Option<Vec<DockerSaved>> {
-        serde_json::from_slice(&self.read("manifest.json").ok()?).ok()
+        let saved: Vec<_> = serde_json::from_slice(&self.read("manifest.json").ok()?).ok()?;
+        (!saved.is_empty()).then_some(saved)
     }
 
     fn holds_images(&self) -> bool {
@@ -226,7 +228,7 @@ impl SavedFiles {
     fn docker_parts(
         &self,
         saved: Vec<DockerSaved>,
-        name: &ImageReference,
+        name: &ImageName,
     ) -> Result<(ImageParts, Vec<String>), Error> {
         let names_of = |image: &DockerSaved| image.repo_tags.clone().unwrap_or_default();
         let mut chosen = choose_named(saved, name, names_of)?;
@@ -263,7 +265,7 @@ impl SavedFiles {
         ))
     }
 
-    fn oci_parts(&self, name: &ImageReference) -> Result<(ImageParts, Vec<String>), Error> {
+    fn oci_parts(&self, name: &ImageName) -> Result<(ImageParts, Vec<String>), Error> {
         let mut index: ManifestOrIndex = parse_document(&self.read("index.json")?, "index.json")?;
         let names_of = |manifest: &BlobDescriptor| {
             let annotation = |key: &&str| manifest.annotations.as_ref()?.get(*key).cloned();
@@ -286,15 +288,15 @@ impl SavedFiles {
 /// Keeps the images that were saved under `name`, or else under its tag. If all have the same names, it keeps all.
 fn choose_named<T>(
     mut images: Vec<T>,
-    name: &ImageReference,
+    name: &ImageName,
     names_of: impl Fn(&T) -> Vec<String>,
 ) -> Result<Vec<T>, Error> {
     let has_name = |image: &T| {
         names_of(image)
             .iter()
-            .any(|saved| ImageReference::parse(saved).is_ok_and(|saved| saved == *name))
+            .any(|saved| parse_name(saved).is_ok_and(|saved| saved == *name))
     };
-    let has_tag = |image: &T| names_of(image).contains(&name.version);
+    let has_tag = |image: &T| names_of(image).iter().any(|saved| saved == name.version());
     if images.iter().any(has_name) {
         images.retain(has_name);
     } else if images.iter().any(has_tag) {

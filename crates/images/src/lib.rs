@@ -28,6 +28,5 @@ pub use catalog::{ListedImage, StoredImage};
 pub use collect::Collected;
 pub use limits::ImageLimits;
 pub use progress::{LayerProgress, LayerStep};
-pub use reference::ImageReference;
 pub use store::ImageStore;
 pub use unpack::UnpackLayer;

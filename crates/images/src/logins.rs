@@ -9,9 +9,7 @@ use serde_json::Value;
 use shutfast_api::Error;
 use shutfast_api::decoding::read_text;
 use shutfast_api::text::quoted;
-use shutfast_policy::TenantRegistries;
-
-use crate::reference::{DOCKER_HUB, ImageReference, canonical_registry};
+use shutfast_policy::{DOCKER_HUB, ImageName, TenantRegistries};
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 /// Docker stores its login to Docker Hub under this name.
@@ -35,7 +33,7 @@ impl RegistryLogin {
 
 /// A tenant has only the logins in its own file.
 pub(crate) fn find_login(
-    name: &ImageReference,
+    name: &ImageName,
     tenant: Option<&TenantRegistries>,
 ) -> Result<Option<RegistryLogin>, Error> {
     let files = match tenant {
@@ -127,7 +125,7 @@ fn text_field<'a>(object: &'a Value, name: &str) -> Option<&'a str> {
 
 /// The entry of a table whose key fits the name most closely. A key is a registry, its URL, or in Podman's files a
 /// registry and the start of a repository's path.
-fn entry_for<'a>(table: &'a Value, name: &ImageReference) -> Option<&'a Value> {
+fn entry_for<'a>(table: &'a Value, name: &ImageName) -> Option<&'a Value> {
     let closeness = |key: &str| {
         let (is_url, rest) = key
             .split_once("://")
@@ -138,8 +136,8 @@ fn entry_for<'a>(table: &'a Value, name: &ImageReference) -> Option<&'a Value> {
         } else {
             path.trim_end_matches('/')
         };
-        let has_path = path.is_empty() || Path::new(&name.repository).starts_with(path);
-        (has_path && canonical_registry(host.trim()) == name.registry)
+        let has_path = path.is_empty() || Path::new(name.repository()).starts_with(path);
+        (has_path && canonical_registry(host.trim()) == canonical_registry(name.registry()))
             .then_some((path.len(), !is_url))
     };
     let fitting = table
@@ -151,17 +149,22 @@ fn entry_for<'a>(table: &'a Value, name: &ImageReference) -> Option<&'a Value> {
         .map(|(_, entry)| entry)
 }
 
-fn helper_for<'a>(config: &'a Value, name: &ImageReference) -> Option<&'a str> {
+fn canonical_registry(host: &str) -> String {
+    let host = host.to_ascii_lowercase();
+    match host.as_str() {
+        "index.docker.io" | "registry-1.docker.io" => DOCKER_HUB.to_owned(),
+        _ => host,
+    }
+}
+
+fn helper_for<'a>(config: &'a Value, name: &ImageName) -> Option<&'a str> {
     match field(config, "credHelpers").and_then(|helpers| entry_for(helpers, name)) {
         Some(helper) => helper.as_str().filter(|helper| !helper.is_empty()),
         None => text_field(config, "credsStore"),
     }
 }
 
-fn stored_login(
-    config: &Value,
-    name: &ImageReference,
-) -> Result<Option<RegistryLogin>, &'static str> {
+fn stored_login(config: &Value, name: &ImageName) -> Result<Option<RegistryLogin>, &'static str> {
     let Some(entry) = field(config, "auths").and_then(|logins| entry_for(logins, name)) else {
         return Ok(None);
     };
@@ -184,7 +187,7 @@ fn stored_login(
         .map(|user| RegistryLogin::password(format!("{user}:{password}"))))
 }
 
-fn ask_helper(helper: &str, name: &ImageReference) -> Result<Option<RegistryLogin>, Error> {
+fn ask_helper(helper: &str, name: &ImageName) -> Result<Option<RegistryLogin>, Error> {
     let program = format!("docker-credential-{helper}");
     let failed = |cause: String| {
         Error::invalid(
@@ -195,10 +198,10 @@ fn ask_helper(helper: &str, name: &ImageReference) -> Result<Option<RegistryLogi
     if helper.contains('/') {
         return Err(failed("is not the name of a program".into()));
     }
-    let server = if name.registry == DOCKER_HUB {
+    let server = if name.registry() == DOCKER_HUB {
         DOCKER_HUB_KEY
     } else {
-        &name.registry
+        name.registry()
     };
     let mut command = Command::new(&program);
     command

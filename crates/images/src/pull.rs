@@ -15,6 +15,7 @@ use crate::catalog::StoredImage;
 use crate::digest::ContentDigest;
 use crate::limits::MAX_DOCUMENT_BYTES;
 use crate::manifest::{ManifestOrIndex, parse_document};
+use crate::reference::digest_in_name;
 use crate::registry::RegistryClient;
 use crate::transport::{ANSWER_TIMEOUT, registry_failure};
 
@@ -31,9 +32,9 @@ pub(crate) fn pull(
 ) -> Result<StoredImage, Error> {
     let name = &assembly.name;
     let mut registry = RegistryClient::connect(name, tenant)?;
-    let top = fetch_manifest(&mut registry, &name.version)?;
+    let top = fetch_manifest(&mut registry, name.version())?;
     let digest = ContentDigest::of(&top);
-    if let Some(asked) = name.digest() {
+    if let Some(asked) = digest_in_name(name) {
         asked.check(digest, "the manifest")?;
     }
     let top: ManifestOrIndex = parse_document(&top, "the manifest")?;

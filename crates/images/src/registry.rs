@@ -12,10 +12,9 @@ use shutfast_http::header::{self, HeaderName, HeaderValue};
 use shutfast_http::{
     BodyReader, Method, Request, Response, StatusCode, Uri, is_loopback, parse_url,
 };
-use shutfast_policy::TenantRegistries;
+use shutfast_policy::{DOCKER_HUB, ImageName, TenantRegistries};
 
 use crate::logins::{RegistryLogin, find_login};
-use crate::reference::{DOCKER_HUB, ImageReference};
 use crate::transport::{RegistryTransport, origin_of, registry_failure};
 
 const DOCKER_HUB_HOST: &str = "registry-1.docker.io";
@@ -25,7 +24,7 @@ const MAX_ANSWER_BYTES: usize = 1 << 20;
 const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
 
 pub(crate) struct RegistryClient<'a> {
-    name: ImageReference,
+    name: ImageName,
     tenant: Option<&'a TenantRegistries>,
     origin: String,
     transport: RegistryTransport,
@@ -51,14 +50,11 @@ fn url(text: &str) -> Result<Uri, Error> {
 }
 
 impl<'a> RegistryClient<'a> {
-    pub fn connect(
-        name: &ImageReference,
-        tenant: Option<&'a TenantRegistries>,
-    ) -> Result<Self, Error> {
-        let host = if name.registry == DOCKER_HUB {
+    pub fn connect(name: &ImageName, tenant: Option<&'a TenantRegistries>) -> Result<Self, Error> {
+        let host = if name.registry() == DOCKER_HUB {
             DOCKER_HUB_HOST
         } else {
-            &name.registry
+            name.registry()
         };
         let plain = url(&format!("http://{host}/v2/"))?;
         let mut transport =
@@ -86,7 +82,8 @@ impl<'a> RegistryClient<'a> {
     ) -> Result<Response<BodyReader>, Error> {
         let url = url(&format!(
             "{}/v2/{}/{path}",
-            self.origin, self.name.repository
+            self.origin,
+            self.name.repository()
         ))?;
         // A token may expire between two layers, so each request may answer one challenge.
         let mut may_answer = true;
@@ -161,7 +158,7 @@ impl<'a> RegistryClient<'a> {
         // The scope is always our own, so a registry cannot have the login traded for more than this pull needs.
         let mut query = format!(
             "scope={}",
-            encoded(&format!("repository:{}:pull", self.name.repository))
+            encoded(&format!("repository:{}:pull", self.name.repository()))
         );
         if let Some(service) = parameter("service") {
             query += &format!("&service={}", encoded(&service));
@@ -207,7 +204,7 @@ impl<'a> RegistryClient<'a> {
             Some(_) => "have the operator put a login in the tenant's registries.logins".to_owned(),
             None => format!(
                 "run `docker login {}`, or the same with podman or skopeo",
-                self.name.registry
+                self.name.registry()
             ),
         };
         match status.as_u16() {

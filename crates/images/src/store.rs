@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error};
-use shutfast_policy::TenantRegistries;
+use shutfast_policy::{ImageName, TenantRegistries};
 
 use crate::assembly::Assembly;
 use crate::catalog::{Catalog, ListedImage, StoredImage};
@@ -15,7 +15,7 @@ use crate::layout::{StoreLayout, store_failure};
 use crate::limits::ImageLimits;
 use crate::progress::LayerProgress;
 use crate::pull;
-use crate::reference::ImageReference;
+use crate::reference::{digest_in_name, parse_name};
 
 /// A user's images, or those of one tenant of that user's servers. Making this value touches no file.
 #[derive(Clone, Debug)]
@@ -81,7 +81,7 @@ impl ImageStore {
         let id = ContentDigest::parse_id(reference);
         let name = match id {
             Some(_) => None,
-            None => Some(ImageReference::parse(reference)?),
+            None => Some(parse_name(reference)?),
         };
         let catalogs = self.visible_catalogs()?;
         if let Some(name) = name {
@@ -130,7 +130,7 @@ impl ImageStore {
         reference: &str,
         progress: &mut dyn FnMut(LayerProgress),
     ) -> Result<StoredImage, Error> {
-        let name = ImageReference::parse(reference)?;
+        let name = parse_name(reference)?;
         let pulled = pull::pull(
             self.registries.as_ref(),
             self.assembly(name.clone(), progress)?,
@@ -150,8 +150,8 @@ impl ImageStore {
         reference: &str,
         progress: &mut dyn FnMut(LayerProgress),
     ) -> Result<StoredImage, Error> {
-        let name = ImageReference::parse(reference)?;
-        if name.digest().is_some() {
+        let name = parse_name(reference)?;
+        if digest_in_name(&name).is_some() {
             return Err(Error::invalid(
                 format!(
                     "{} has a digest, which only a registry can give",
@@ -211,7 +211,7 @@ impl ImageStore {
 
     fn assembly<'a>(
         &self,
-        name: ImageReference,
+        name: ImageName,
         progress: &'a mut dyn FnMut(LayerProgress),
     ) -> Result<Assembly<'a>, Error> {
         let layout = StoreLayout::create(&self.path)?;

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use shutfast_api::text::quoted;
 
-const DOCKER_HUB: &str = "docker.io";
+pub const DOCKER_HUB: &str = "docker.io";
 const DEFAULT_TAG: &str = "latest";
 const ANY: &str = "*";
 const MAX_NAME_BYTES: usize = 512;
@@ -34,6 +34,33 @@ pub struct ImagePattern(
 );
 
 impl ImageName {
+    pub fn registry(&self) -> &str {
+        &self.registry
+    }
+
+    pub fn repository(&self) -> &str {
+        &self.repository
+    }
+
+    /// Its digest, or else its tag.
+    pub fn version(&self) -> &str {
+        self.digest
+            .as_deref()
+            .or(self.tag.as_deref())
+            .unwrap_or(DEFAULT_TAG)
+    }
+
+    /// The name as `docker images` shows it, without `docker.io/library/`.
+    pub fn familiar(&self) -> String {
+        let full = self.to_string();
+        ["docker.io/library/", "docker.io/"]
+            .iter()
+            .filter_map(|prefix| full.strip_prefix(prefix))
+            .find(|short| short.parse().as_ref() == Ok(self))
+            .unwrap_or(&full)
+            .to_owned()
+    }
+
     /// `wildcard` is the character that the tag and the last part of the path may also have.
     fn parse(text: &str, wildcard: Option<char>) -> Result<Self, &'static str> {
         if text.len() > MAX_NAME_BYTES {

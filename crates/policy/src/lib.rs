@@ -19,7 +19,7 @@ pub use backends::{KubernetesSettings, RemoteSettings};
 pub use config::{Config, MAX_CONFIG_BYTES};
 pub use gate::{GateSettings, Preset, Verdict};
 pub use hosts::{Destination, Host, HostRule};
-pub use images::{ImageName, ImagePattern};
+pub use images::{DOCKER_HUB, ImageName, ImagePattern};
 pub use limits::{LimitChanges, Limits};
 pub use network::{Network, PackageManager, Packages, Secret, SecretSource};
 pub use overlays::{Overlays, StandIn};

@@ -8,8 +8,9 @@ use clap::{Args, Subcommand, ValueHint};
 use shutfast_api::text::rounded_bytes;
 use shutfast_api::{Error, Size};
 use shutfast_images::{
-    ImageLimits, ImageReference, ImageStore, LayerProgress, LayerStep, ListedImage, StoredImage,
+    ImageLimits, ImageStore, LayerProgress, LayerStep, ListedImage, StoredImage,
 };
+use shutfast_policy::{ImageName, check_tenant};
 
 use crate::output::{self, print_line};
 use crate::table::print_table;
@@ -94,7 +95,7 @@ impl ImageOwnerFlag {
         let Some(tenant) = &self.tenant else {
             return Ok(store);
         };
-        shutfast_policy::check_tenant(tenant)?;
+        check_tenant(tenant)?;
         Ok(store.for_tenant(tenant))
     }
 }
@@ -191,7 +192,8 @@ fn print_stored(image: &StoredImage) -> Result<(), Error> {
 }
 
 fn familiar(name: &str) -> String {
-    ImageReference::parse(name).map_or_else(|_| name.to_owned(), |name| name.familiar())
+    name.parse::<ImageName>()
+        .map_or_else(|_| name.to_owned(), |name| name.familiar())
 }
 
 fn row(image: &ListedImage) -> [String; 5] {

@@ -25,8 +25,8 @@ const AUFS_PREFIX: &[u8] = b".wh..wh.";
 const MAX_DEPTH: usize = 128;
 const MAX_PATH_BYTES: usize = 4095;
 const MAX_LINKS_FOLLOWED: usize = 40;
-/// For the paths of a layer's folders and whiteouts, which are kept in memory.
-const MAX_REMEMBERED_BYTES: usize = 128 << 20;
+/// For the paths of a layer's folders and whiteouts, which are kept in memory, and of the links that it follows.
+const MAX_TOTAL_PATH_BYTES: usize = 128 << 20;
 
 pub(super) struct LayerWriter {
     own: LayerFolder,
@@ -40,7 +40,7 @@ pub(super) struct LayerWriter {
     limits: ImageLimits,
     lower_weight: ImageWeight,
     weight: ImageWeight,
-    remembered_bytes: usize,
+    total_path_bytes: usize,
 }
 
 struct OwnFolder {
@@ -115,7 +115,7 @@ impl LayerWriter {
             limits,
             lower_weight,
             weight: ImageWeight::default(),
-            remembered_bytes: 0,
+            total_path_bytes: 0,
         })
     }
 
@@ -187,14 +187,15 @@ impl LayerWriter {
             .map_err(io::Error::other)
     }
 
-    fn remember(&mut self, path: &Path) -> io::Result<PathBuf> {
-        self.remembered_bytes += path.as_os_str().len();
-        if self.remembered_bytes > MAX_REMEMBERED_BYTES {
+    fn count_path(&mut self, path: &Path) -> io::Result<()> {
+        self.total_path_bytes += path.as_os_str().len();
+        if self.total_path_bytes > MAX_TOTAL_PATH_BYTES {
             return Err(too_large(
-                "the paths of its folders are over the limit of 128M in all".into(),
+                "the paths of its folders, whiteouts and links are over the limit of 128M in all"
+                    .into(),
             ));
         }
-        Ok(path.to_owned())
+        Ok(())
     }
 
     fn open_folder(&self, path: &Path) -> io::Result<File> {
@@ -283,6 +284,7 @@ impl LayerWriter {
                     return Err(refused("it leads through too many links"));
                 }
                 let target = OsString::from_vec(self.layer(file.lower).read_link(&path)?);
+                self.count_path(target.as_ref())?;
                 return self.walk(
                     split(&path).0.to_owned(),
                     target.as_ref(),
@@ -323,9 +325,9 @@ impl LayerWriter {
         }
         let (parent, name) = self.own.place(path)?;
         rustix::fs::mkdirat(parent, name, Mode::RWXU)?;
-        let key = self.remember(path)?;
+        self.count_path(path)?;
         self.folders.insert(
-            key,
+            path.to_owned(),
             OwnFolder {
                 merged,
                 mode,
@@ -406,8 +408,8 @@ impl LayerWriter {
 
     /// A whiteout acts only on the lower layers, wherever it stands in the archive.
     fn hide(&mut self, path: &Path) -> io::Result<()> {
-        let key = self.remember(path)?;
-        self.hidden.insert(key);
+        self.count_path(path)?;
+        self.hidden.insert(path.to_owned());
         if self.folders.contains_key(path) {
             self.hide_contents(path)?;
         }
