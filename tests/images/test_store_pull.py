@@ -340,7 +340,7 @@ def test_two_pulls_at_once_fetch_each_layer_once(shutfast, scratch, registry, bl
         words = ["image", "pull", f"{front.host}/{NAME}"]
         pulls = [running_pulls.enter_context(shutfast.spawn(*words)) for _ in range(2)]
         wait_until(lambda: len(asked_for(front, blobs["config"])) == 2, "both have the config")
-        wait_until(lambda: asked_for(front, blobs["layer"]), "one is fetching")
+        wait_until(lambda: list(store_of(shutfast).glob("staging/*/archive")), "one is fetching")
         assert shutfast.call("image", "collect").status == 0
         release.set()
         first, second = (finish(process).output for process in pulls)

@@ -28,7 +28,9 @@ def debian_tar() -> Path:
 
 
 @pytest.fixture(scope="session")
-def debian_data_home(request: pytest.FixtureRequest, binary: Path, public_folder: Path) -> Callable[[User], Path]:
+def debian_data_home(
+    request: pytest.FixtureRequest, binary: Path, public_folder: Path
+) -> Callable[[User], Path]:
     """Gives a user's XDG_DATA_HOME, whose store has DEBIAN. Tests share it, so none may remove that image."""
 
     @cache
