@@ -193,9 +193,9 @@ impl TwinBuilder<'_> {
         }
         link(from.parent, from.name)?;
         let after = inode_of(&to.status()?.ok_or(Errno::NOENT)?);
-        self.linked.insert(after);
+        // Where the layers are on several file systems, the old name can keep the lower file's number.
+        self.linked.extend([before, after]);
         if status.st_nlink > 1 && after != before {
-            self.linked.insert(before);
             self.first_names
                 .insert(before, (path.into(), to.name.into()));
         }
