@@ -52,6 +52,7 @@ def main() -> None:
         print(report.machine_text(machine), flush=True)
     results = []
     usual = [name for name, benchmark in BENCHMARKS.items() if benchmark.backend not in ENGINES]
+    usual = [name for name in usual if not BENCHMARKS[name].needs_podman]
     chosen = [name for word in arguments.only or usual for name in (SMALL if word == "small" else [word])]
     for name in chosen:
         result = run_benchmark(name, binary, arguments.user, arguments.rounds)

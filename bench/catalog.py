@@ -11,6 +11,7 @@ from bench import (
     footprint,
     growth,
     idle,
+    image,
     neighbour,
     overshoot,
     repository,
@@ -31,6 +32,7 @@ class Benchmark:
     backend: str = "auto"
     runtime: str = ""
     needs_ordinary_user: bool = False
+    needs_podman: bool = False
 
 
 BENCHMARKS = {
@@ -61,6 +63,7 @@ BENCHMARKS = {
     ),
     "batch": Benchmark("small Python programs through run_batch", batch.measure, rounds=6),
     "crowd": Benchmark("a launch beside 2,000 sandboxes", crowd.measure, rounds=2),
+    "image": Benchmark("true in a stored image, beside podman run", image.measure, 40, needs_podman=True),
     "docker": Benchmark("true under Docker", engines.measure, 16, "docker"),
     "podman": Benchmark("true under Podman", engines.measure, 16, "podman"),
     "gvisor": Benchmark("true under gVisor and Docker", engines.measure, 16, "docker", "runsc"),

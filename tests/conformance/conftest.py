@@ -2,7 +2,7 @@
 
 SHUTFAST_TEST_HOSTS names other stand-ins from support/hosts.py to run it on.
 SHUTFAST_TEST_BACKENDS names other back ends to run in their place: `remote`, and under scripts/engines
-`docker`, `podman`, `gvisor` and `kubernetes`.
+`docker`, `podman`, `gvisor` and `kubernetes`. With `image`, each test runs there as both users.
 """
 
 import os
@@ -33,8 +33,10 @@ PLACES = [
     (backend, host)
     for backend, usual in BACKENDS.items()
     for host in chosen(usual)
-    # Only a machine that was booted without Landlock on purpose may leave these out.
-    if backend not in ("image", "landlock") or os.environ.get("SHUTFAST_TEST_ABI") != "0"
+    # Only a machine that was booted without Landlock on purpose may leave that back end out.
+    if backend != "landlock" or os.environ.get("SHUTFAST_TEST_ABI") != "0"
+    # The other hosts are containers and virtual machines, which have no disk for an image.
+    if backend != "image" or "SHUTFAST_TEST_HOSTS" not in os.environ
 ]
 if others := os.environ.get("SHUTFAST_TEST_BACKENDS"):
     PLACES = [(backend, "plain") for backend in others.split(",")]
@@ -48,6 +50,12 @@ def place(request: pytest.FixtureRequest) -> tuple[str, str]:
 @pytest.fixture
 def backend(place: tuple[str, str]) -> str:
     return ENGINES[place[0]][0] if place[0] in ENGINES else NATIVE_FORMS.get(place[0], place[0])
+
+
+@pytest.fixture
+def in_image(place: tuple[str, str]) -> bool:
+    """Code is then root of its user namespace, and its system is writable."""
+    return place[0] == "image"
 
 
 @pytest.fixture

@@ -13,7 +13,13 @@ GRANTS = re.compile(r'"--(workspace|read|write|python)"|compare\(')
 
 # Back ends, a pattern for the test's name, and why.
 EXEMPT = [
-    (CONTAINERS, r"a_tool_works.*(gcc|node|java)|pandas|i386", "the test image lacks the program"),
+    (
+        CONTAINERS | {"image"},
+        r"a_tool_works.*(gcc|node|java)|pandas|i386",
+        "the test image lacks the program",
+    ),
+    ({"image"}, r"brings_its_base|in_the_hosts_venv", "the host's Python is not shown"),
+    ({"image"}, r"secret_parts_of_etc", "/etc is the image's, and the host's is not shown (tests/native)"),
     (CONTAINERS, r"secret_in_a_locked_folder", "a mount that the container cannot enter is refused"),
     ({"remote"}, r"waiving_the_network|waiver_opens", "a waiver cannot open what the other server holds"),
     (

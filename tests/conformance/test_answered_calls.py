@@ -232,7 +232,7 @@ def test_a_link_to_a_file_is_not_taken_for_a_folder(box, workspace):
     assert not (workspace / "file").stat().st_mode & stat.S_ISGID
 
 
-def test_memfd_create_checks_its_arguments_and_keeps_its_name(box, compare, uses):
+def test_memfd_create_checks_its_arguments_and_keeps_its_name(box, compare, uses, in_image):
     uses("private_root", "private_proc")
     source = """
         for flags in 0, 1, 3, 0x20, 0xFFFF_FFFF:
@@ -243,6 +243,9 @@ def test_memfd_create_checks_its_arguments_and_keeps_its_name(box, compare, uses
             see(name, lambda: [mode(file := os.memfd_create(name)), os.fstat(file).st_nlink])
         see('no name', lambda: call('memfd_create', 0, 0))
     """
+    if in_image:
+        # The file that stands in for it is in /run there.
+        source = source.replace("(name)}')", "(name)}').removeprefix('/run')")
     seen = compare(source)
     assert (seen["flags 4294967295"], seen["name"]) == ("EINVAL", "/memfd:name (deleted)")
 

@@ -90,7 +90,11 @@ def test_a_write_grant_inside_a_read_grant_keeps_both(box, scratch, order):
     assert box.attempt(f"open('{inner.parent}/new', 'w')") in DENIED
 
 
-def test_the_system_is_read_only(box, place):
+def test_the_system_is_read_only(box, place, in_image):
+    if in_image:
+        # An image's can be written, and the next run has it as it was.
+        assert [box.attempt("os.unlink('/usr/bin/yes')") for _ in range(2)] == ["ok", "ok"]
+        return
     assert box.attempt("open('/usr/bin/env', 'rb').read()") == "ok"
     # Opened and not written, so nothing changes even if the test fails.
     assert box.attempt("os.open('/usr/bin/yes', os.O_WRONLY)") in DENIED
@@ -120,8 +124,9 @@ def test_a_descriptor_that_the_caller_left_open_is_closed(box, scratch):
 
 
 @pytest.mark.parametrize("folder", ["/tmp", "/dev/shm", "/var/tmp", "/home/sandbox", "/workspace", "/"])
-def test_scratch_space_is_private_and_thrown_away(box, uses, scratch, folder):
+def test_scratch_space_is_private_and_thrown_away(box, uses, scratch, folder, in_image):
     uses("private_tmp")
+    folder = folder.replace("/home/sandbox", "/root") if in_image else folder
     table = scratch.file("data/table.csv", "a,b\n1,2\n")
     marker = Path(folder, unique("marker"))
     script = f"cp {table} {marker} && cat {marker}"

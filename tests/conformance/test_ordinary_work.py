@@ -96,17 +96,16 @@ def test_the_standard_library_works(box, uses):
     assert printed(box.python(source)) == "typed"
 
 
-def test_the_user_has_a_name_and_a_home(box):
-    name, home, listed_home = printed(
-        box.sh("id -un; echo $HOME; getent passwd sandbox | cut -d: -f6")
-    ).split()
-    assert (name, home) == ("sandbox", listed_home)
+def test_the_user_has_a_name_and_a_home(box, in_image):
+    name, home, listed_home = printed(box.sh("id -un; echo $HOME; getent passwd $USER | cut -d: -f6")).split()
+    assert (name, home) == ("root" if in_image else "sandbox", listed_home)
 
 
-def test_the_user_and_its_folders_are_the_same_on_every_host(box, uses):
+def test_the_user_and_its_folders_are_the_same_on_every_host(box, uses, in_image):
     uses("private_root")
-    output = printed(box.sh("id -un; id -u; echo $HOME; pwd; getent passwd sandbox | cut -d: -f6"))
-    assert output.split() == ["sandbox", "1000", "/home/sandbox", "/workspace", "/home/sandbox"]
+    output = printed(box.sh("id -un; id -u; echo $HOME; pwd; getent passwd $USER | cut -d: -f6"))
+    name, uid, home = ("root", "0", "/root") if in_image else ("sandbox", "1000", "/home/sandbox")
+    assert output.split() == [name, uid, home, "/workspace", home]
 
 
 def test_the_environment_is_utf8_whatever_the_callers_is(box):

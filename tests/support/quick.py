@@ -1,4 +1,7 @@
-"""With SHUTFAST_TEST_QUICK set, a test that would run as both users runs as one, chosen by its name."""
+"""With SHUTFAST_TEST_QUICK set, a test that would run as both users runs as one, chosen by its name.
+
+The conformance suite in an image always does so, unless SHUTFAST_TEST_BACKENDS asks for it.
+"""
 
 import os
 import re
@@ -12,11 +15,12 @@ ALWAYS_BOTH = re.compile(r"native-plain|^(native|landlock|kernels|released)/")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not os.environ.get("SHUTFAST_TEST_QUICK"):
-        return
+    is_quick = os.environ.get("SHUTFAST_TEST_QUICK")
+    is_image_asked_for = os.environ.get("SHUTFAST_TEST_BACKENDS")
     twins = defaultdict(list)
     for item in items:
-        if not ALWAYS_BOTH.search(item.nodeid):
+        is_spared_image = "image-plain" in item.nodeid and not is_image_asked_for
+        if is_spared_image or (is_quick and not ALWAYS_BOTH.search(item.nodeid)):
             twins[re.sub(r"\b(root|ordinary)\b", "", item.nodeid)].append(item)
     spared = {pair[zlib.crc32(name.encode()) % 2] for name, pair in twins.items() if len(pair) == 2}
     config.hook.pytest_deselected(items=list(spared))
