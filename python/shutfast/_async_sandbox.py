@@ -46,6 +46,25 @@ class AsyncSandbox:
     async def extend(self, ttl: float | str | None = None) -> str:
         return await self._operations.extend(ttl)
 
+    async def snapshot(self) -> str:
+        return await self._operations.snapshot()
+
+    async def rollback(self, snapshot: str) -> None:
+        await self._operations.rollback(snapshot)
+
+    async def delete_snapshot(self, snapshot: str) -> None:
+        await self._operations.delete_snapshot(snapshot)
+
+    async def fork(self, count: int = 1) -> list[Self]:
+        return [self._of(lifecycle) for lifecycle in await self._operations.fork(count)]
+
+    @classmethod
+    def _of(cls, lifecycle: Lifecycle) -> Self:
+        sandbox = cls.__new__(cls)
+        sandbox._lifecycle = lifecycle
+        sandbox._operations = Operations(lifecycle, ASYNC)
+        return sandbox
+
     async def run(self, code: str | None = None, **run_options: Unpack[RunOptions]) -> Result:
         return await self._operations.run(code, **run_options)
 

@@ -14,6 +14,7 @@ from shutfast._errors import InvalidRequestError, NotFoundError, ServerUnavailab
 from shutfast._renewal import Renewal
 from shutfast._results import Enforcement
 from shutfast._server import Server
+from shutfast._snapshots import server_with_snapshot
 
 # How long a sandbox that nobody closed may hold up the garbage collector, or the program's exit.
 _FINALIZER_TIMEOUT = 5
@@ -65,9 +66,23 @@ class Lifecycle:
         with suppress(NotFoundError, ServerUnavailableError):
             running.server.endpoint.call("DELETE", running.route)
 
+    def for_fork(self, original: RunningSandbox, description: Mapping[str, Any]) -> Lifecycle:
+        """The lifecycle of a fork that the server has made. It has no report of its own until it runs."""
+        fork = Lifecycle(self.options, is_direct=self.is_direct)
+        fork.running = fork._adopt(original.server, {**description, "enforcement": original.enforcement})
+        return fork
+
     def _create(self) -> RunningSandbox:
-        server = Server(self.options, is_direct=self.is_direct)
-        description = server.endpoint.call("POST", "/v1/sandboxes", server.policy_fields())
+        if "snapshot" in self.options:
+            server = server_with_snapshot(self.options, is_direct=self.is_direct)
+            self.options = server.options
+            request = {**server.policy_fields(), "snapshot": self.options["snapshot"]}
+        else:
+            server = Server(self.options, is_direct=self.is_direct)
+            request = server.policy_fields()
+        return self._adopt(server, server.endpoint.call("POST", "/v1/sandboxes", request))
+
+    def _adopt(self, server: Server, description: Mapping[str, Any]) -> RunningSandbox:
         running = RunningSandbox(server, description["id"], description["enforcement"], description["limits"])
         self._finalizer = weakref.finalize(self, _remove_dropped, running, self.renewal)
         # A private server takes its sandboxes with it.

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from shutfast._errors import InvalidRequestError
 from shutfast._lifecycle import Lifecycle
 from shutfast._modes import BLOCKING, BlockingMode, run_blocking
 from shutfast._options import Options, RunOptions, check_options, refuse_sources
@@ -58,6 +59,8 @@ def one_shot_request(server: Server, code: str | None, run_options: Mapping[str,
     if run_options.get("stateful"):
         # The policy is chosen when its sandbox is created.
         return request
+    if "snapshot" in server.options:
+        raise InvalidRequestError("a fresh run cannot start from a `snapshot`", "use `Sandbox(snapshot=...)`")
     policy = server.policy_fields()
     policy["limits"] |= request["limits"]
     return request | policy

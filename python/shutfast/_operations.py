@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, Literal
+from urllib.parse import quote
 
 from shutfast._errors import TooLargeError
 from shutfast._host_paths import open_on_host
@@ -16,6 +17,7 @@ from shutfast._modes import Mode
 from shutfast._options import RunOptions, StrPath, check_options, refuse_sources, wrong_type
 from shutfast._results import FileEntry, Result, known_fields
 from shutfast._runs import build_request, submit
+from shutfast._snapshots import forget_snapshot, remember_snapshot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,6 +54,35 @@ class Operations:
         if ttl is not None:
             self.lifecycle.renewal.stop()
         return str(extended["expires_at"])
+
+    async def snapshot(self) -> str:
+        sandbox = await self.start()
+        taken = await sandbox.server.endpoint.request(self.mode, "POST", f"{sandbox.route}/snapshots", {})
+        remember_snapshot(taken["id"], sandbox.server)
+        return str(taken["id"])
+
+    async def rollback(self, snapshot: str) -> None:
+        request = {"snapshot": _check_snapshot(snapshot)}
+        sandbox = await self.start()
+        await sandbox.server.endpoint.request(self.mode, "POST", f"{sandbox.route}/rollback", request)
+
+    async def delete_snapshot(self, snapshot: str) -> None:
+        route = f"/v1/snapshots/{quote(_check_snapshot(snapshot), safe='')}"
+        sandbox = await self.start()
+        await sandbox.server.endpoint.request(self.mode, "DELETE", route)
+        forget_snapshot(snapshot)
+
+    async def fork(self, count: int) -> list[Lifecycle]:
+        if isinstance(count, bool) or not isinstance(count, int):
+            raise wrong_type("count", count, "a whole number")
+        sandbox = await self.start()
+
+        def fork() -> list[Lifecycle]:
+            made = sandbox.server.endpoint.call("POST", f"{sandbox.route}/fork", {"count": count})
+            return [self.lifecycle.for_fork(sandbox, each) for each in made["sandboxes"]]
+
+        # Interrupting it would leave sandboxes whose ids nobody knows.
+        return await self.mode.uninterrupted(fork)
 
     async def run(self, code: str | None, **run_options: Unpack[RunOptions]) -> Result:
         return await self.run_checked(code, check_options(run_options, RunOptions.__optional_keys__))
@@ -153,3 +184,9 @@ class Operations:
         limit = self.lifecycle.options.get("download_limit", _DEFAULT_DOWNLOAD_LIMIT)
         if size > limit:
             raise TooLargeError(f"{os.fspath(path)} is larger than {limit} bytes", "raise `download_limit`")
+
+
+def _check_snapshot(snapshot: object) -> str:
+    if not isinstance(snapshot, str) or not snapshot:
+        raise wrong_type("snapshot", snapshot, "the id that `snapshot()` returned")
+    return snapshot

@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     profile: str | None
     config_file: StrPath | None
     image: str | None
+    snapshot: str | None
 
     workspace: StrPath | None
     read: Sequence[StrPath] | None
@@ -107,7 +108,16 @@ PYTHON_NAMES = ("python", "python3", "py")
 
 _HOST_PATHS = {"config_file", "workspace", "read", "write", "python", "file"}
 _LISTS = {"read", "write", "waive", "preload", "command", "args"}
-_TEXTS = _HOST_PATHS | {"token", "approver_token", "profile", "image", "backend", "filename", "cwd"}
+_TEXTS = _HOST_PATHS | {
+    "token",
+    "approver_token",
+    "profile",
+    "image",
+    "snapshot",
+    "backend",
+    "filename",
+    "cwd",
+}
 _URLS = {"url", "pip_index", "npm_registry"}
 _SECRET_KEYS = ("host", "header", "file", "variable")
 _CONFIG_FILE_BACKENDS = {"kubernetes", "remote"}

@@ -165,7 +165,7 @@ def _config(options: Mapping[str, Any]) -> dict[str, Any]:
         "limits": {**sandbox_limits(options), "timeout": "none"},
         "gate": {"sources": ["*"]},
         "server": {"sandbox_ttl": _TEN_YEARS, "sandbox_idle": _TEN_YEARS, "shutdown_grace": "1ms"},
-        "tenants": {"private": {"concurrent_runs": 1024, "pending_approvals": 1024}},
+        "tenants": {"private": {"concurrent_runs": 1024, "pending_approvals": 1024, "snapshots": 1024}},
     }
 
 

@@ -56,6 +56,29 @@ class Sandbox:
         """
         return run_blocking(self._operations.extend(ttl))
 
+    def snapshot(self) -> str:
+        """Saves its files, and returns an id for `rollback` and `snapshot=`. Its processes go on."""
+        return run_blocking(self._operations.snapshot())
+
+    def rollback(self, snapshot: str) -> None:
+        """Gives it the snapshot's files again. Its processes and variables are lost."""
+        run_blocking(self._operations.rollback(snapshot))
+
+    def delete_snapshot(self, snapshot: str) -> None:
+        """Sandboxes that have its files keep them."""
+        run_blocking(self._operations.delete_snapshot(snapshot))
+
+    def fork(self, count: int = 1) -> list[Self]:
+        """Makes sandboxes that each have its files, and none of its processes or variables."""
+        return [self._of(lifecycle) for lifecycle in run_blocking(self._operations.fork(count))]
+
+    @classmethod
+    def _of(cls, lifecycle: Lifecycle) -> Self:
+        sandbox = cls.__new__(cls)
+        sandbox._lifecycle = lifecycle
+        sandbox._operations = Operations(lifecycle, BLOCKING)
+        return sandbox
+
     def run(self, code: str | None = None, **run_options: Unpack[RunOptions]) -> Result:
         """Runs `code`, a `command` or a `message`, and waits for its end."""
         return run_blocking(self._operations.run(code, **run_options))

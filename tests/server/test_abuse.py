@@ -73,7 +73,7 @@ def test_a_snapshot_keeps_hard_links_and_fits_its_own_limit(api):
     copy = api.sandbox(limits={"disk": "8M"}, snapshot=box.snapshot()["id"])
     assert printed(copy.sh("stat -c %h d")) == "4"
     printed(box.sh("truncate -s 7M sparse"))
-    box.call("POST", "/snapshots").refusal("too_large")
+    assert box.snapshot()["size"] < 4 << 20
 
 
 @one_user

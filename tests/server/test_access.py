@@ -58,6 +58,8 @@ TENANT = {
     "GET /v1/sandboxes/{}/processes": {},
     "DELETE /v1/sandboxes/{}/processes/{}": {},
     "POST /v1/sandboxes/{}/snapshots": {},
+    "POST /v1/sandboxes/{}/rollback": {},
+    "POST /v1/sandboxes/{}/fork": {"body": {}},
     "GET /v1/snapshots": {},
     "DELETE /v1/snapshots/{}": {},
     "GET /v1/sandboxes/{}/files": {"path": "file"},
@@ -89,7 +91,8 @@ class Belongings:
         method, path = route.split()
         if "{}" in path:
             path = path.format(self.ids[path.split("/")[2]], self.pid)
-        return client.call(method, path, **TENANT[route], **query)
+        own = {"body": {"snapshot": self.ids["snapshots"]}} if route.endswith("/rollback") else {}
+        return client.call(method, path, **TENANT[route] | own, **query)
 
     def check_untouched(self):
         assert self.api.sandbox_ids() == [self.box.id]

@@ -234,7 +234,7 @@ def test_an_unreadable_snapshot_keeps_its_file(own_server):
     assert api.get("/v1/snapshots").ok()["snapshots"] == [good]
     api.sandbox(snapshot=good["id"])
     api.post("/v1/sandboxes", {"snapshot": bad["id"]}).refusal("internal")
-    assert own_server.holds(f"{bad['id']}.tar")
+    assert len(own_server.holds("layer_*")) == 2
     wait_for_one_complaint(own_server, "snapshots")
 
 

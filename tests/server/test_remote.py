@@ -7,6 +7,7 @@ import tarfile
 
 import pytest
 
+from server.test_snapshots import tree
 from support.certificates import certify
 from support.client import Reply
 from support.command import ending, printed
@@ -47,6 +48,25 @@ def test_idleness_does_not_stop_a_sandbox_that_holds_its_only_workspace(own_serv
     wait_until(lambda: control.info()["status"] == "stopped", "a local sandbox is stopped")
     assert box.info()["status"] == "running"
     assert box.get("file").content == b"kept"
+
+
+def test_snapshots_are_carried_whole_to_and_from_the_other_server(own_server, scratch, far):
+    remote = config(scratch, far.start().client())
+    api = own_server.start(f'tenants.acme.profiles = ["default", "far"]\n[profiles.far]\n{remote}').client(
+        "acme"
+    )
+    local = api.sandbox()
+    first = tree(local, "here", 150)
+    box = api.sandbox(profile="far", snapshot=local.snapshot()["id"])
+    assert tree(box) == first
+    second = tree(box, "there", 50)
+    snapshot = box.snapshot()
+    assert snapshot["format"] == "archive"
+    assert tree(box.fork(1)[0]) == second
+    tree(box, "lost", 20)
+    for each in box, local:
+        assert each.rollback(snapshot["id"]).ok()["restored_by"] == "copy"
+        assert tree(each) == second
 
 
 def test_a_run_passes_the_other_servers_gate_and_log(shutfast, far):

@@ -125,9 +125,9 @@ def test_a_snapshot_is_never_restored_over_a_host_workspace(own_server, workspac
 @one_user
 def test_a_snapshot_that_was_cut_is_not_restored(server, api, box):
     printed(box.sh("echo 1 > a; echo 2 > b"))
-    snapshot = box.snapshot()["id"]
+    snapshot, archive = server.archive_snapshot(box)
     assert api.sandbox(snapshot=snapshot).names() == ["a", "b"]
-    os.truncate(server.holds(f"{snapshot}.tar")[0], 1024)
+    os.truncate(archive, 1024)
     assert "not a whole" in api.post("/v1/sandboxes", {"snapshot": snapshot}).refusal("invalid_request")
 
 

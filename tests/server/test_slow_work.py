@@ -15,9 +15,8 @@ def endless_snapshot(server, api):
     """A snapshot whose archive is a pipe, so that restoring it takes as long as the test likes."""
     box = api.sandbox()
     box.put("file", b"restored").ok()
-    snapshot = box.snapshot()["id"]
+    snapshot, path = server.archive_snapshot(box)
     box.call("DELETE").ok(204)
-    (path,) = server.holds(f"{snapshot}.tar")
     content = path.read_bytes()
     path.unlink()
     os.mkfifo(path, 0o644)
@@ -46,19 +45,18 @@ def test_a_long_restore_holds_up_no_listing_run_or_reload(own_server):
 
 def test_slow_calls_count_as_open_after_their_caller_hangs_up(own_server):
     api = own_server.start("tenants.acme.concurrent_runs = 1").client("acme")
-    snapshot, pipe, _ = endless_snapshot(own_server, api)
-    body = f'{{"snapshot": "{snapshot}"}}'.encode()
+    snapshot, pipe, content = endless_snapshot(own_server, api)
+    box = api.sandbox()
+    box.rollback(snapshot).ok()
 
     def is_full_after_one_more():
-        with api.begin("POST", "/v1/sandboxes", len(body), body):
+        with api.begin("GET", f"{box.route}/processes", 0):
             return api.get("/v1/sandboxes").status == 429
 
     wait_until(is_full_after_one_more, "the abandoned calls fill the tenant's count")
     assert printed(own_server.client("other").fresh.sh("echo served")) == "served"
-    release = os.open(pipe, os.O_RDWR)
+    pipe.write_bytes(content)
     wait_until(lambda: api.get("/v1/sandboxes").status == 200, "the tenant is served again")
-    pipe.unlink()
-    os.close(release)
 
 
 def test_frozen_sandboxes_do_not_put_off_another_tenants_expiry(own_server, sleeper):

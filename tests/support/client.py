@@ -268,3 +268,10 @@ class Sandbox(Runner):
 
     def snapshot(self) -> dict:
         return self.call("POST", "/snapshots").ok(201)
+
+    def rollback(self, snapshot: str) -> Reply:
+        return self.call("POST", "/rollback", {"snapshot": snapshot})
+
+    def fork(self, count: int) -> list["Sandbox"]:
+        forks = self.call("POST", "/fork", {"count": count}).ok(201)["sandboxes"]
+        return [self.client.attach(fork["id"]) for fork in forks]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from support.client import Client, Reply
+from support.client import Client, Reply, Sandbox
 from support.command import PATIENCE, REFUSED, Done, Shutfast
 from support.files import Scratch, unique
 from support.host import WAIT, descendants, status, wait_until
@@ -128,6 +128,14 @@ class Server:
         """Changes the database behind the server's back."""
         with closing(sqlite3.connect(self.state / "shutfast.db", timeout=WAIT)) as database:
             database.executescript(script)
+
+    def archive_snapshot(self, box: Sandbox) -> tuple[str, Path]:
+        """Takes a snapshot as schema 1 kept them, and returns its id and archive."""
+        snapshot = box.snapshot()["id"]
+        self.sql(f"UPDATE snapshots SET files = NULL WHERE id = '{snapshot}'")
+        archive = self.state / f"snapshots/{snapshot}.tar"
+        archive.write_bytes(box.call("GET", "/archive").body)
+        return snapshot, archive
 
     def first_processes(self) -> list[int]:
         """The host's id for process 1 of each sandbox."""

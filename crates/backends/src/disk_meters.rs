@@ -58,6 +58,7 @@ pub(crate) fn private(
     }
     let layers = LayerUse {
         lower_bytes: spec.lower_bytes,
+        stacks: spec.stored_stacks(),
         overlay_devices,
     };
     let limit = spec.policy.limits.disk.0;

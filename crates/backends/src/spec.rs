@@ -141,6 +141,19 @@ impl<'a> SandboxSpec<'a> {
         }
     }
 
+    /// The stacks whose lower layers are the server's.
+    pub(crate) fn stored_stacks(&self) -> Vec<LayerStack> {
+        let workspace = match self.workspace {
+            Workspace::Layered {
+                layers,
+                owner: FolderOwner::Server,
+            } => Some(layers),
+            _ => None,
+        };
+        let stacks = workspace.into_iter().chain(self.root_layers);
+        stacks.cloned().collect()
+    }
+
     pub(crate) fn has_layers(&self) -> bool {
         self.root_layers.is_some() || matches!(self.workspace, Workspace::Layered { .. })
     }

@@ -9,13 +9,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
+use serde::{Deserialize, Serialize};
 
 use crate::file_copy::{copy_content, copy_metadata, copy_metadata_at};
-use crate::marks::{is_opaque, is_whiteout, make_opaque, make_whiteout};
+use crate::marks::{is_opaque, is_whiteout, make_opaque, make_whiteout_in_layer};
 use crate::walk::{self, as_path, kind};
 
 /// What a copy does with whiteouts and opaque marks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Marks {
     /// From a layer to a layer. The target then acts as the two did, with the source on top.
     Keep,
@@ -38,6 +39,8 @@ pub struct TreeCopy<'a> {
     marks: Marks,
     /// The folder and name of the first copy of each file that has several names, by device and inode.
     first_names: HashMap<(u64, u64), (PathBuf, CString)>,
+    /// The user whose files become the caller's.
+    replaced_owner: Option<u32>,
 }
 
 impl<'a> TreeCopy<'a> {
@@ -47,7 +50,35 @@ impl<'a> TreeCopy<'a> {
             top,
             marks,
             first_names: HashMap::new(),
+            replaced_owner: None,
         }
+    }
+
+    /// Makes the caller the owner of the copies of what the owner of `status` has.
+    pub(crate) fn take_files_of(&mut self, status: &Stat) {
+        let own = rustix::process::geteuid().as_raw();
+        self.replaced_owner = Some(status.st_uid).filter(|owner| *owner != own);
+    }
+
+    fn status_of_copy(&self, status: &Stat) -> Stat {
+        let mut status = *status;
+        if self.replaced_owner == Some(status.st_uid) {
+            status.st_uid = rustix::process::geteuid().as_raw();
+            status.st_gid = rustix::process::getegid().as_raw();
+            if !kind(&status).is_dir() {
+                status.st_mode &= !(Mode::SUID | Mode::SGID).bits();
+            }
+        }
+        status
+    }
+
+    pub(crate) fn copy_metadata(
+        &self,
+        source: impl AsFd,
+        status: &Stat,
+        target: impl AsFd,
+    ) -> io::Result<()> {
+        copy_metadata(source, &self.status_of_copy(status), target)
     }
 
     /// Copies the entry `name` of `source`, with all that it holds, into `target`, which is at the path `at`
@@ -85,7 +116,7 @@ impl<'a> TreeCopy<'a> {
         for name in walk::names(source)? {
             self.copy_entry(source, &name, target, at)?;
         }
-        copy_metadata(source, &status, target)
+        self.copy_metadata(source, &status, target)
     }
 
     /// Opens the folder that is to take what `source` holds.
@@ -123,7 +154,7 @@ impl<'a> TreeCopy<'a> {
     ) -> io::Result<()> {
         if is_whiteout(status) {
             return match self.marks {
-                Marks::Keep => make_whiteout(target, name),
+                Marks::Keep => make_whiteout_in_layer(target, name),
                 Marks::Apply | Marks::Drop => Ok(()),
             };
         }
@@ -136,16 +167,16 @@ impl<'a> TreeCopy<'a> {
             return Ok(());
         }
         match kind(status) {
-            FileType::RegularFile => copy_regular_file(source, name, target)?,
+            FileType::RegularFile => self.copy_regular_file(source, name, target)?,
             FileType::Symlink => {
                 let destination = rustix::fs::readlinkat(source, name, Vec::new())?;
                 rustix::fs::symlinkat(destination, target, name)?;
-                copy_metadata_at(status, target, name)?;
+                copy_metadata_at(&self.status_of_copy(status), target, name)?;
             }
             other => {
                 let mode = Mode::from_raw_mode(status.st_mode);
                 rustix::fs::mknodat(target, name, other, mode, status.st_rdev)?;
-                copy_metadata_at(status, target, name)?;
+                copy_metadata_at(&self.status_of_copy(status), target, name)?;
             }
         }
         if status.st_nlink > 1 {
@@ -153,18 +184,23 @@ impl<'a> TreeCopy<'a> {
         }
         Ok(())
     }
-}
 
-fn copy_regular_file(source: BorrowedFd, name: &CStr, target: BorrowedFd) -> io::Result<()> {
-    let original = File::from(walk::open_file(source, name)?);
-    // The name may lead to another file by now.
-    let status = rustix::fs::fstat(&original)?;
-    if !kind(&status).is_file() {
-        return Err(io::ErrorKind::NotFound.into());
+    fn copy_regular_file(
+        &self,
+        source: BorrowedFd,
+        name: &CStr,
+        target: BorrowedFd,
+    ) -> io::Result<()> {
+        let original = File::from(walk::open_file(source, name)?);
+        // The name may lead to another file by now.
+        let status = rustix::fs::fstat(&original)?;
+        if !kind(&status).is_file() {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let copy = rustix::fs::openat(target, name, flags, Mode::RUSR | Mode::WUSR)?;
+        let copy = File::from(copy);
+        copy_content(&original, &copy, status.st_size as u64)?;
+        self.copy_metadata(&original, &status, &copy)
     }
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let copy = rustix::fs::openat(target, name, flags, Mode::RUSR | Mode::WUSR)?;
-    let copy = File::from(copy);
-    copy_content(&original, &copy, status.st_size as u64)?;
-    copy_metadata(&original, &status, &copy)
 }

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{
@@ -24,23 +25,30 @@ pub fn copy_content(mut source: &File, mut target: &File, size: u64) -> io::Resu
         return Ok(());
     }
     let mut end = 0;
-    while end < size {
-        let start = match rustix::fs::seek(source, SeekFrom::Data(end)) {
-            Ok(start) if start < size => start,
-            Ok(_) | Err(Errno::NXIO) => break,
-            Err(errno) => return Err(errno.into()),
-        };
-        end = match rustix::fs::seek(source, SeekFrom::Hole(start)) {
-            Ok(hole) => hole.clamp(start + 1, size),
-            Err(Errno::NXIO) => break,
-            Err(errno) => return Err(errno.into()),
-        };
-        source.seek(io::SeekFrom::Start(start))?;
-        target.seek(io::SeekFrom::Start(start))?;
+    while let Some(data) = next_data(source, end, size)? {
+        source.seek(io::SeekFrom::Start(data.start))?;
+        target.seek(io::SeekFrom::Start(data.start))?;
         // Between files, this is `copy_file_range`.
-        io::copy(&mut source.take(end - start), &mut target)?;
+        io::copy(&mut source.take(data.end - data.start), &mut target)?;
+        end = data.end;
     }
     target.set_len(size)
+}
+
+/// The first stretch between `offset` and `size` that is not a hole.
+pub(crate) fn next_data(file: &File, offset: u64, size: u64) -> io::Result<Option<Range<u64>>> {
+    if offset >= size {
+        return Ok(None);
+    }
+    let found = rustix::fs::seek(file, SeekFrom::Data(offset))
+        .and_then(|start| Ok(start..rustix::fs::seek(file, SeekFrom::Hole(start))?));
+    match found {
+        Ok(data) if data.start < size => Ok(Some(data.start..data.end.clamp(data.start + 1, size))),
+        Ok(_) | Err(Errno::NXIO) => Ok(None),
+        // gVisor does not say where holes are.
+        Err(Errno::INVAL) => Ok(Some(offset..size)),
+        Err(errno) => Err(errno.into()),
+    }
 }
 
 /// Gives an open file or folder the attributes of `source`, and the owner, mode and times in `status`.
@@ -102,26 +110,35 @@ fn times(status: &Stat) -> Timestamps {
 }
 
 fn copy_attributes(source: BorrowedFd, target: BorrowedFd) -> io::Result<()> {
-    let wanted = attribute_names(source)?;
+    let wanted = attributes(source)?;
     for name in attribute_names(target)? {
-        if !wanted.contains(&name) {
+        if !wanted.iter().any(|(kept, _)| *kept == name) {
             rustix::fs::fremovexattr(target, name)?;
         }
     }
-    for name in &wanted {
-        let mut value = vec![0; MAX_ATTRIBUTE_BYTES];
-        let length = match rustix::fs::fgetxattr(source, name, &mut value) {
-            Err(Errno::NODATA) => continue,
-            length => length?,
-        };
-        rustix::fs::fsetxattr(target, name, &value[..length], XattrFlags::empty())?;
+    for (name, value) in wanted {
+        rustix::fs::fsetxattr(target, name, &value, XattrFlags::empty())?;
     }
     Ok(())
 }
 
+/// The name and value of each attribute that a copy keeps.
+pub(crate) fn attributes(file: BorrowedFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
+    let mut attributes = Vec::new();
+    for name in attribute_names(file)? {
+        let mut value = vec![0; MAX_ATTRIBUTE_BYTES];
+        let length = match rustix::fs::fgetxattr(file, &name, &mut value) {
+            Err(Errno::NODATA) => continue,
+            length => length?,
+        };
+        attributes.push((name, value[..length].to_vec()));
+    }
+    Ok(attributes)
+}
+
 /// The names of the attributes that a copy keeps. ACLs are last, since one can take away the right to write the rest.
 fn attribute_names(file: BorrowedFd) -> io::Result<Vec<Vec<u8>>> {
-    match rustix::fs::flistxattr(file, &mut [0u8; 0]) {
+    match rustix::fs::flistxattr_query(file) {
         Ok(0) | Err(Errno::OPNOTSUPP) => return Ok(Vec::new()),
         listed => listed?,
     };

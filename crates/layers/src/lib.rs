@@ -7,7 +7,10 @@ pub mod copy;
 pub mod file_copy;
 pub mod job;
 pub mod marks;
+pub mod measure;
+pub mod snapshot;
 mod stack;
+pub mod stream;
 pub mod walk;
 
 pub use stack::{LayerStack, MAX_LAYERS, UpperLayer};

@@ -10,6 +10,7 @@ use rustix::path::Arg;
 /// Overlayfs acts on the attributes that start with this, so none may be taken from an archive or a plain folder.
 pub const OVERLAY_ATTRIBUTES: &[u8] = b"user.overlay.";
 const OPAQUE: &str = "user.overlay.opaque";
+const ORIGIN: &str = "user.overlay.origin";
 
 /// A whiteout hides the file or folder of its name in every lower layer.
 pub fn is_whiteout(status: &Stat) -> bool {
@@ -19,6 +20,16 @@ pub fn is_whiteout(status: &Stat) -> bool {
 pub fn make_whiteout(folder: impl AsFd, name: impl Arg) -> io::Result<()> {
     rustix::fs::mknodat(folder, name, FileType::CharacterDevice, Mode::empty(), 0)?;
     Ok(())
+}
+
+/// The same in a folder, open for reading, that no other layer may have. Overlayfs lists the whiteouts of such a
+/// folder as if they were files, unless it is marked as having come from a lower layer.
+pub fn make_whiteout_in_layer(folder: impl AsFd, name: impl Arg) -> io::Result<()> {
+    match rustix::fs::fsetxattr(&folder, ORIGIN, b"", XattrFlags::empty()) {
+        // With no attributes, the layer can only be copied.
+        Ok(()) | Err(Errno::OPNOTSUPP) => make_whiteout(folder, name),
+        Err(errno) => Err(errno.into()),
+    }
 }
 
 /// An opaque folder hides all that lower layers have in it. `folder` must be open for reading.

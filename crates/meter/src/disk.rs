@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
+use shutfast_layers::LayerStack;
+use shutfast_layers::measure::hidden_bytes;
 
 use crate::check::{CheckReason, LimitStatus};
 use crate::meter::{Meter, used_bytes};
@@ -37,6 +39,8 @@ pub fn disk_ceiling(limit: u64) -> u64 {
 pub struct LayerUse {
     /// What the lower layers count for.
     pub lower_bytes: u64,
+    /// The stacks that have those layers. What a workload deletes or replaces in them counts no longer.
+    pub stacks: Vec<LayerStack>,
     /// A deleted file that is still open has the device number of its overlay.
     pub overlay_devices: Vec<u64>,
 }
@@ -46,6 +50,8 @@ pub struct DiskMeter {
     /// A persistent workspace, a private folder, or both. Each is held open, since a tracer may remove it.
     folders: Vec<(PathBuf, OwnedFd)>,
     layers: LayerUse,
+    /// How much of the lower layers was hidden at the last walk that could tell.
+    hidden: u64,
     /// The operator's writable grants, which have a meter of their own.
     grants: Vec<PathBuf>,
     limit: u64,
@@ -117,6 +123,7 @@ impl DiskMeter {
         let mut meter = Self {
             folders: folders.into_iter().map(open).collect::<Result<_, _>>()?,
             layers,
+            hidden: 0,
             grants: grants.to_vec(),
             limit,
             used: 0,
@@ -191,13 +198,26 @@ impl DiskMeter {
                 .as_their_user(|| self.unlinked_bytes(inside))?,
             None => 0,
         };
-        self.used = root_bytes + unlinked + self.layers.lower_bytes;
+        let ceiling = disk_ceiling(self.limit);
+        let mut written = 0;
         for (folder, _) in &self.folders {
-            self.used += tree::size(folder, disk_ceiling(self.limit))?;
+            written += tree::size(folder, ceiling)?;
+        }
+        self.used = root_bytes + unlinked + self.layers.lower_bytes + written;
+        if written < ceiling {
+            self.used = self.used.saturating_sub(self.hidden_bytes());
         }
         self.last_walk = Instant::now();
         self.walk_cost = started.elapsed();
         Ok(())
+    }
+
+    fn hidden_bytes(&mut self) -> u64 {
+        let stacks = self.layers.stacks.iter();
+        let hidden = stacks.map(|stack| hidden_bytes(&stack.upper.files(), &stack.lower));
+        // A changing or locked folder can fail the walk. What was hidden stays so, so the last figure gives no room.
+        self.hidden = hidden.sum::<io::Result<u64>>().unwrap_or(self.hidden);
+        self.hidden
     }
 
     fn is_exceeded(&self, inside: Option<&Meter>) -> io::Result<bool> {

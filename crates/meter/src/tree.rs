@@ -9,12 +9,11 @@ use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
+pub use shutfast_layers::measure::MIN_FILE_BYTES;
 use shutfast_sys::procfs;
 
 /// A walk holds a descriptor for each level.
 const MAX_DEPTH: usize = 128;
-/// Every file counts as at least this much, so that empty files are bounded too.
-pub const MIN_FILE_BYTES: u64 = 4096;
 const FOLDER: OFlags = OFlags::DIRECTORY
     .union(OFlags::NOFOLLOW)
     .union(OFlags::CLOEXEC);

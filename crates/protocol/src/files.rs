@@ -34,6 +34,8 @@ pub enum FileOp {
     Kill {
         pid: i32,
     },
+    /// Packs the workspace in shutfast's own format, which loses less than tar. `Unpack` reads that too.
+    PackWorkspace,
 }
 
 impl FileOp {

@@ -184,6 +184,7 @@ fn subject(operation: &FileOp) -> String {
         | FileOp::Write { path, .. }
         | FileOp::Delete { path, .. }
         | FileOp::Move { from: path, .. } => quoted(&path.to_string_lossy()),
+        FileOp::PackWorkspace => "the workspace".into(),
         FileOp::Processes => "the list of processes".into(),
         FileOp::Kill { pid } => format!("process {pid}"),
     }

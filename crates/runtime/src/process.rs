@@ -199,6 +199,7 @@ impl GrantCheck {
             | FileOp::Stat(_)
             | FileOp::List(_)
             | FileOp::Pack(_)
+            | FileOp::PackWorkspace
             | FileOp::Processes => return None,
             FileOp::Kill { .. } => Vec::new(),
             FileOp::Move { from, to } => vec![from, to],

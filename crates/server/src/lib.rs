@@ -36,6 +36,8 @@ mod shared;
 mod transport;
 mod webhook;
 
+pub use shutfast_service::PackFolder;
+
 pub use crate::console::plain_output;
 pub use crate::private::{serve_mcp, serve_privately};
 pub use crate::shared::{ServeOptions, serve};

@@ -11,9 +11,10 @@ use shutfast_policy::Verdict;
 use shutfast_protocol::{Decoder, FileOp, MAX_GUEST_MESSAGE_BYTES};
 use shutfast_runtime::call::{Sink, Source, perform};
 use shutfast_runtime::{Instance, explain_file_error, lost, paths_of};
-use shutfast_store::{Snapshot, Token};
+use shutfast_store::Token;
 
 use crate::errors::not_found;
+use crate::sandbox::Sandbox;
 use crate::sandboxes::Sandboxes;
 
 const MAX_PATH_BYTES: usize = 4096;
@@ -30,12 +31,28 @@ impl Sandboxes {
         sink: Sink,
     ) -> Result<(), Error> {
         let sandbox = self.find(who, id)?;
-        let (_, policy) = sandbox.policy(&self.settings.get())?;
         // These take no quota, since they are how a tenant at its quota finds and ends what is using it.
-        let is_about_processes = matches!(call, FileOp::Processes | FileOp::Kill { .. });
+        let _permit = if is_about_processes(&call) {
+            None
+        } else {
+            Some(self.quotas.begin_file_call(who)?)
+        };
+        self.call_admitted(who, &sandbox, call, source, sink)
+    }
+
+    /// The same, for a caller that has counted it against the tenant's quota.
+    pub(crate) fn call_admitted(
+        &self,
+        who: &Token,
+        sandbox: &Sandbox,
+        call: FileOp,
+        source: Source,
+        sink: Sink,
+    ) -> Result<(), Error> {
+        let (_, policy) = sandbox.policy(&self.settings.get())?;
         let is_gated_host =
             !capabilities_for(&policy).confines && policy.gate.default != Some(Verdict::Allow);
-        if is_gated_host && !is_about_processes {
+        if is_gated_host && !is_about_processes(&call) {
             let message = "on the `host` back end a file call has the server's rights, and no one can approve it";
             return Err(Error::new(
                 Code::Denied,
@@ -43,13 +60,8 @@ impl Sandboxes {
                 "use a run, or have the operator set gate.default = \"allow\"",
             ));
         }
-        let _permit = if is_about_processes {
-            None
-        } else {
-            Some(self.quotas.begin_file_call(who)?)
-        };
         let _in_use = sandbox.mark_in_use();
-        let instance = self.ready(&sandbox, who, &policy)?;
+        let instance = self.ready(sandbox, who, &policy)?;
         let paths = paths_of(&call);
         perform(&instance, call, source, sink).map_err(|error| {
             let was_removed = error.code == Code::SandboxLost && sandbox.state.was_removed();
@@ -89,14 +101,10 @@ impl Sandboxes {
         })?;
         Ok(answers)
     }
+}
 
-    /// Saves a copy of the sandbox's workspace.
-    pub fn create_snapshot(&self, who: &Token, id: &str) -> Result<Snapshot, Error> {
-        let sandbox = self.find(who, id)?;
-        self.snapshots.create(who, &sandbox, |sink| {
-            self.call(who, id, FileOp::Pack(".".into()), Source::Nothing, sink)
-        })
-    }
+fn is_about_processes(call: &FileOp) -> bool {
+    matches!(call, FileOp::Processes | FileOp::Kill { .. })
 }
 
 pub fn check_path(path: Vec<u8>) -> Result<OsString, Error> {

@@ -2,17 +2,21 @@
 
 use std::sync::Arc;
 
-use shutfast_api::{Error, Time};
-use shutfast_store::{Label, PinnedImage, SandboxExpiry, SandboxRecord, Token, new_id};
+use shutfast_api::{BackendName, Error, Time};
+use shutfast_store::{
+    Label, PinnedImage, SandboxExpiry, SandboxOrigin, SandboxRecord, SnapshotFiles, Token, new_id,
+};
 
 use crate::lifecycle::Lifecycle;
 use crate::lifetimes::at_most;
+use crate::parts::PartLease;
 use crate::quota::Permit;
 use crate::request::NewSandbox;
 use crate::sandbox::Sandbox;
 use crate::sandboxes::{SandboxInfo, Sandboxes};
 use crate::settings::VerifiedSettings;
-use crate::starts::{Reservation, SnapshotArchive};
+use crate::snapshots::{check_restorable, other_image};
+use crate::starts::Reservation;
 
 impl Sandboxes {
     pub fn create(&self, who: &Token, request: NewSandbox) -> Result<SandboxInfo, Error> {
@@ -49,24 +53,59 @@ impl Sandboxes {
         let settings = self.settings.get();
         let mut sandbox = new_sandbox(&settings, who, &request, label)?;
         let _permit = permit.map_or_else(|| self.quotas.begin_work(who), Ok)?;
-        sandbox.record.image = self.pin_image(&settings, who, &request)?;
+        let mut lease = self.parts.lease();
+        self.choose_files(&settings, who, &request, &mut sandbox, &mut lease)?;
         let sandbox = Arc::new(sandbox);
         let ticket = sandbox.state.first_start();
-        let snapshot = match request.snapshot.as_deref() {
-            Some(id) => Some(SnapshotArchive {
-                id,
-                file: self.snapshots.open(who, id)?,
-            }),
-            None => None,
-        };
         let _in_use = sandbox.mark_in_use();
         let quota = settings.config.tenant(&who.tenant).sandboxes.0;
         if let Reservation::Existing(earlier) = self.reserve(&sandbox, quota)? {
             return Ok(self.describe(&earlier));
         }
         self.make_room_for_persistent(&who.tenant);
-        self.start_first(who, &sandbox, ticket, snapshot)?;
-        Ok(self.describe(&sandbox))
+        self.start_first(who, &sandbox, ticket, request.snapshot.as_deref())?;
+        Ok(self.describe_restored(&sandbox))
+    }
+
+    /// Gives a new sandbox its image and its snapshot, which `lease` then keeps.
+    fn choose_files(
+        &self,
+        settings: &VerifiedSettings,
+        who: &Token,
+        request: &NewSandbox,
+        sandbox: &mut Sandbox,
+        lease: &mut PartLease,
+    ) -> Result<(), Error> {
+        let mut base = match &request.snapshot {
+            Some(id) => self.snapshots.open(who, id, lease)?,
+            None => SnapshotFiles::default(),
+        };
+        sandbox.record.image = match &base.image {
+            Some(saved) => Some(PinnedImage {
+                name: saved.name.clone(),
+                backend: BackendName::Native,
+            }),
+            None => self.pin_image(settings, who, request)?,
+        };
+        if request.snapshot.is_some() {
+            let (profile, policy) = sandbox.allowed_policy(settings)?;
+            check_restorable(&base, &profile.name, &policy)?;
+            if let (Some(saved), Some(named)) = (&base.image, &request.image)
+                && profile.policy.clone().in_image(Some(named))?.image != policy.image
+            {
+                return Err(other_image(&saved.name));
+            }
+        }
+        if let (None, Some(image)) = (&base.image, &sandbox.record.image)
+            && image.backend == BackendName::Native
+        {
+            base.image = Some(lease.pin_image(&who.tenant, &image.name)?);
+        }
+        sandbox.files.set(SandboxOrigin {
+            generation: 0,
+            base,
+        });
+        Ok(())
     }
 
     /// Pulls the new sandbox's image if need be. Under an engine, one that names none follows its profile.

@@ -225,6 +225,13 @@ impl<I: Closable> StartTicket<'_, I> {
         Err(reason.unwrap_or(StopReason::StartFailed))
     }
 
+    /// Ends a first start with no instance. The sandbox exists from now on, and its first use starts it.
+    pub fn put_off(self) {
+        let mut fields = self.0.shared.lock();
+        fields.is_created = true;
+        fields.apply(Transition::Stop(StopReason::NeverStarted));
+    }
+
     /// Marks the sandbox stopped, unless the start has finished or been interrupted.
     pub fn give_up(&self) {
         let mut fields = self.0.shared.lock();

@@ -66,6 +66,7 @@ impl PeriodicWork {
             cancel_outdated_runs(&work.sandboxes.runs, &work.settings);
         }),
         PeriodicTask::for_sandboxes(Self::recheck_grants),
+        PeriodicTask::for_sandboxes(|work| log_if_failed(work.sandboxes.parts.collect())),
         PeriodicTask::every(LONG_INTERVAL, Self::expire_results),
         PeriodicTask::every(LONG_INTERVAL, Self::trim_audit),
     ];

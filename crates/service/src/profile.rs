@@ -17,7 +17,8 @@ use utoipa::ToSchema;
 use crate::descriptors::DescriptorShares;
 use crate::launches::ProfileLaunches;
 use crate::pools::{GrantIds, PooledInstance};
-use crate::state_folder::StateFolder;
+use crate::sandbox_files::InstanceFolders;
+use crate::state_folder::{StateFolder, ready_workspace};
 use crate::warm_starts::WarmStarts;
 
 /// A trial has a share of the CPUs like any tenant's, so that its report says what holds theirs.
@@ -120,17 +121,18 @@ impl Profile {
         self.info.enforcement_of(stored_workspace.is_some()).backend
     }
 
-    /// Opens an instance for a persistent sandbox, whose files are in `stored_workspace`.
+    /// Opens an instance for a persistent sandbox, whose files are in `folders`.
     pub fn open_persistent(
         &self,
         backends: &Backends,
         tenant: &str,
         policy: &Policy,
-        stored_workspace: Option<&Path>,
+        folders: &InstanceFolders,
         pinned_backend: Option<BackendName>,
     ) -> Result<Arc<Instance>, Error> {
-        let mut spec = self.spec(tenant, policy, stored_workspace);
-        spec.previous_backend = pinned_backend.or(spec.previous_backend);
+        let mut spec = folders.give_to(self.spec(tenant, policy, None));
+        let verified = self.info.sandbox_enforcement.backend;
+        spec.previous_backend = pinned_backend.or(spec.previous_backend.and(Some(verified)));
         self.launches
             .for_tenant(tenant, policy, Lifetime::Persistent, || {
                 // Waiting forks would double the memory of an idle sandbox, and a launcher's end would be its end too.
@@ -295,10 +297,11 @@ impl Profile {
         let start = || start_template(backends, &tools, spec, writable);
         let (warm_starts, template) = WarmStarts::new(name, policy, enforcement.backend, start)?;
         let id = new_id("sbx")?;
-        let workspace = state.workspace(&id)?;
+        let folders = state.of_sandbox(&id, 0);
+        let workspace = ready_workspace(folders.plain())?;
         let warm = template.as_deref().map(|it| (it, Lifetime::Persistent));
         let sandbox_enforcement = trial(Some(&workspace), warm);
-        state.remove_workspace(&id)?;
+        folders.remove()?;
 
         let mut shown_gate = policy.gate.clone();
         if asks_for_everything(policy) {

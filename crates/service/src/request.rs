@@ -90,7 +90,7 @@ pub struct NewSandbox {
     pub ttl: Option<HumanDuration>,
     /// How long it may go unused before its processes are stopped. Its files stay.
     pub idle: Option<HumanDuration>,
-    /// The id of a snapshot to fill the workspace from.
+    /// The id of a snapshot whose files it starts with.
     pub snapshot: Option<String>,
 }
 

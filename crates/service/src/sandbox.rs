@@ -11,6 +11,7 @@ use shutfast_store::{SandboxExpiry, SandboxRecord, StopReason};
 
 use crate::lifecycle::{Closable, Lifecycle};
 use crate::profile::Profile;
+use crate::sandbox_files::{FileState, InstanceFolders};
 use crate::settings::VerifiedSettings;
 use crate::turns::Turns;
 use crate::widening::{allows_all_of, with_run_rules};
@@ -19,6 +20,7 @@ pub(crate) struct Sandbox {
     pub record: SandboxRecord,
     pub state: Lifecycle<Arc<SandboxInstance>>,
     pub interpreter: Turns,
+    pub files: FileState,
     /// Held while its stored row is changed, so that the writes land in order. No reader takes it.
     pub recording: Mutex<()>,
     /// Held by the thread that is removing it because it has expired.
@@ -31,14 +33,16 @@ pub(crate) struct Sandbox {
 pub(crate) struct SandboxInstance {
     pub instance: Arc<Instance>,
     pub policy: Policy,
+    pub folders: InstanceFolders,
     /// The same, with the rules for each run that it was last used under. Its processes may rely on those.
     used_under: Mutex<Arc<Policy>>,
 }
 
 impl SandboxInstance {
-    pub fn new(instance: Arc<Instance>, policy: Policy) -> Self {
+    pub fn new(instance: Arc<Instance>, policy: Policy, folders: InstanceFolders) -> Self {
         Self {
             instance,
+            folders,
             used_under: Mutex::new(Arc::new(policy.clone())),
             policy,
         }
@@ -87,6 +91,7 @@ pub(crate) enum Halt {
     Stopped,
     Deleted,
     Expired,
+    RolledBack,
 }
 
 impl Halt {
@@ -95,6 +100,7 @@ impl Halt {
             Self::Stopped => StopReason::Requested,
             Self::Deleted => StopReason::Deleted,
             Self::Expired => StopReason::Expired,
+            Self::RolledBack => StopReason::RolledBack,
         }
     }
 
@@ -114,6 +120,8 @@ pub(crate) fn explain(reason: StopReason) -> &'static str {
         StopReason::SecretAppeared => "a secret in its granted folders had to be hidden",
         StopReason::Unhealthy => "the sandbox failed its health check",
         StopReason::StartFailed => "the sandbox could not be started",
+        StopReason::RolledBack => "the sandbox was rolled back",
+        StopReason::NeverStarted => "the sandbox has not been used yet",
         StopReason::ServerStopped => "the server stopped",
         StopReason::ServerRestarted => "the server restarted",
     }
@@ -129,6 +137,7 @@ impl Sandbox {
             record,
             state,
             interpreter: Turns::default(),
+            files: FileState::default(),
             recording: Mutex::new(()),
             expiring: Mutex::new(()),
             lifetime: Mutex::new(lifetime),
@@ -179,11 +188,6 @@ impl Sandbox {
     /// Why its last instance went, unless a result has already said so.
     pub fn loss(&self) -> Option<&'static str> {
         self.state.loss().map(explain)
-    }
-
-    /// The same, for the one result that is to say so.
-    pub fn take_loss(&self) -> Option<&'static str> {
-        self.state.take_loss().map(explain)
     }
 
     pub fn lifetime(&self) -> SandboxExpiry {

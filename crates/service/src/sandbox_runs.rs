@@ -6,11 +6,12 @@ use shutfast_api::{Code, Error, RunResult};
 use shutfast_backends::capabilities_for;
 use shutfast_policy::Policy;
 use shutfast_runtime::{ExecMode, Instance, Observer, RunData, RunPlan, lost, run};
+use shutfast_store::StopReason;
 
 use crate::calls;
 use crate::errors::not_found;
 use crate::handle::RunHandle;
-use crate::sandbox::{Halt, Sandbox};
+use crate::sandbox::{Halt, Sandbox, explain};
 use crate::sandboxes::Sandboxes;
 use crate::widening::{allows_all_of, with_run_rules};
 
@@ -85,10 +86,16 @@ fn note_lost_state(
     instance: &Instance,
     policy: &Policy,
 ) {
-    let note = match (halted, sandbox.take_loss()) {
+    let note = match (halted, sandbox.state.take_loss()) {
         (Some(why @ (Halt::Deleted | Halt::Expired)), _) => removal_note(why, policy),
+        (Some(Halt::RolledBack), _) | (None, Some(StopReason::RolledBack)) => {
+            let cause = explain(StopReason::RolledBack);
+            format!(
+                "state was lost, because {cause}: it has the snapshot's files, and no earlier processes, variables or /tmp"
+            )
+        }
         (Some(why), _) => loss_note(why.reason(), policy),
-        (None, Some(cause)) => loss_note(cause, policy),
+        (None, Some(cause)) => loss_note(explain(cause), policy),
         (None, None) if !instance.is_alive() => loss_note("the sandbox ended", policy),
         (None, None) if result.state_lost => {
             "state was lost, because the interpreter ended: files are kept, but not variables"

@@ -2,6 +2,7 @@
 //!
 //! `creation.rs` and `sessions.rs` create them, `starts.rs` gives them instances, `stops.rs` takes those away,
 //! and `lifetimes.rs` extends and expires them. `calls.rs` does their file and process operations.
+//! `saving.rs`, `restoring.rs`, `rollback.rs` and `forks.rs` move their files to and from snapshots.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,10 +18,12 @@ use utoipa::ToSchema;
 
 use crate::errors::not_found;
 use crate::lifecycle::Lifecycle;
+use crate::parts::Parts;
 use crate::queue::RunQueue;
 use crate::quota::Quotas;
 use crate::run_table::RunTable;
 use crate::sandbox::Sandbox;
+use crate::sandbox_files::RestoreMethod;
 use crate::settings::CurrentSettings;
 use crate::snapshots::Snapshots;
 use crate::state_folder::StateFolder;
@@ -37,6 +40,7 @@ pub struct Sandboxes {
     pub(crate) queue: Arc<RunQueue>,
     pub(crate) runs: Arc<RunTable>,
     pub(crate) snapshots: Arc<Snapshots>,
+    pub(crate) parts: Arc<Parts>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) folder: Arc<StateFolder>,
 }
@@ -56,6 +60,9 @@ pub struct SandboxInfo {
     pub expires_at: Time,
     /// Absent while it is stopped: nothing has been proved of its next instance.
     pub enforcement: Option<Enforcement>,
+    /// How it gets the snapshot's workspace. Only the answers that restore a snapshot have this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restored_by: Option<RestoreMethod>,
     #[serde(skip)]
     pub label: Option<Label>,
     #[serde(skip)]
@@ -72,6 +79,7 @@ impl Sandboxes {
             let reason = stored.state.stop_reason();
             let state = Lifecycle::stopped(reason.unwrap_or(StopReason::ServerRestarted));
             let sandbox = Sandbox::new(stored.record, stored.lifetime, state);
+            sandbox.files.set(stored.files);
             self.lock()
                 .insert(sandbox.record.id.clone(), Arc::new(sandbox));
         }
@@ -175,10 +183,31 @@ impl Sandboxes {
             created_at: sandbox.record.created,
             expires_at: lifetime.expires,
             enforcement,
+            restored_by: None,
             label: sandbox.record.label.clone(),
             idle: lifetime.idle,
             used_at: sandbox.last_used(),
         }
+    }
+
+    /// The same, for the answer to a request that gave it a snapshot's files.
+    pub(crate) fn describe_restored(&self, sandbox: &Sandbox) -> SandboxInfo {
+        let mut info = self.describe(sandbox);
+        if let Ok((profile, policy)) = sandbox.policy(&self.settings.get()) {
+            info.restored_by = self.restore_method(sandbox, &profile, &policy);
+        }
+        info
+    }
+
+    /// Removes the folders of a sandbox that has no instance, and never will have.
+    pub(crate) fn remove_files(&self, sandbox: &Sandbox) -> Result<(), Error> {
+        let _removing = sandbox.files.removing.lock();
+        let files = sandbox.files.get();
+        if files.base.parts().next().is_some() {
+            self.parts.note_released();
+        }
+        let id = &sandbox.record.id;
+        self.folder.of_sandbox(id, files.generation).remove()
     }
 
     /// How many instances a pool may keep. Each counts as one of its tenant's `sandboxes`. `None` if the tenant is over that quota.

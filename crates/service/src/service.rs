@@ -62,7 +62,7 @@ impl Service {
         &self.snapshots
     }
 
-    pub fn sandboxes(&self) -> &Sandboxes {
+    pub fn sandboxes(&self) -> &Arc<Sandboxes> {
         &self.sandboxes
     }
 

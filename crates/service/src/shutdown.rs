@@ -61,6 +61,11 @@ impl Service {
     /// Empties a state folder that is about to be thrown away, after [`Self::shut_down`]. A plain
     /// recursive removal could not remove all that workloads can leave.
     pub fn remove_workspaces(&self) -> Result<(), Error> {
-        self.folder.remove_strays(|_| false)
+        for sandbox in self.sandboxes.all() {
+            // A rollback may still be removing earlier folders.
+            drop(sandbox.files.removing.lock());
+        }
+        self.folder.remove_strays(|_, _| false)?;
+        self.sandboxes.parts.remove_all()
     }
 }

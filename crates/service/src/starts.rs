@@ -1,13 +1,12 @@
 //! Gives a sandbox an instance: its first, or the next after a stop.
 
-use std::fs::File;
 use std::sync::Arc;
 
 use serde_json::json;
 use shutfast_api::{Code, Error};
 use shutfast_policy::Policy;
 use shutfast_runtime::Instance;
-use shutfast_store::{AuditEvent, SandboxState, StopReason, Token};
+use shutfast_store::{AuditEvent, SandboxState, StopReason, StoredSandbox, Token};
 
 use crate::errors::{log_if_failed, not_found, shutting_down};
 use crate::lifecycle::{Acquired, StartTicket};
@@ -16,14 +15,8 @@ use crate::profile::Profile;
 use crate::quota::exceeded;
 use crate::sandbox::{Sandbox, SandboxInstance, explain};
 use crate::sandboxes::Sandboxes;
-use crate::snapshots::{check_own_workspace, restore};
+use crate::state_folder::unlock_workspace;
 use crate::widening::allows_all_of;
-
-/// The snapshot that a new sandbox's workspace is filled from.
-pub(crate) struct SnapshotArchive<'a> {
-    pub id: &'a str,
-    pub file: File,
-}
 
 /// What became of a request for a place among the tenant's sandboxes.
 pub(crate) enum Reservation {
@@ -67,7 +60,7 @@ impl Sandboxes {
         who: &Token,
         sandbox: &Sandbox,
         ticket: StartTicket<Arc<SandboxInstance>>,
-        snapshot: Option<SnapshotArchive>,
+        snapshot: Option<&str>,
     ) -> Result<(), Error> {
         match self.build_first(who, sandbox, snapshot) {
             Ok(built) => {
@@ -81,7 +74,7 @@ impl Sandboxes {
             }
             Err(error) => {
                 self.lock().remove(&sandbox.record.id);
-                log_if_failed(self.folder.remove_workspace(&sandbox.record.id));
+                log_if_failed(self.remove_files(sandbox));
                 Err(error)
             }
         }
@@ -91,33 +84,29 @@ impl Sandboxes {
         &self,
         who: &Token,
         sandbox: &Sandbox,
-        snapshot: Option<SnapshotArchive>,
+        snapshot: Option<&str>,
     ) -> Result<Arc<SandboxInstance>, Error> {
         let (profile, policy) = sandbox.allowed_policy(&self.settings.get())?;
-        if snapshot.is_some() {
-            check_own_workspace(&profile.name, &policy)?;
-        }
         let built = self.build(sandbox, &profile, policy)?;
-        if let Some(snapshot) = &snapshot {
-            restore(&built.instance, &snapshot.file)?;
-        }
         let record = &sandbox.record;
         let details = json!({
             "sandbox": record.id,
             "profile": profile.name,
             "image": built.policy.image,
-            "snapshot": snapshot.map(|snapshot| snapshot.id),
+            "snapshot": snapshot,
             "protocol": record.label.as_ref().map(|label| &label.protocol),
             "enforcement": built.instance.enforcement,
         });
         // The row is added last, so that a crash cannot leave a sandbox with half of its snapshot.
-        self.store.add_sandbox(
-            record,
-            sandbox.lifetime(),
-            &self.owner,
-            who.actor(),
-            &details,
-        )?;
+        let stored = StoredSandbox {
+            record: record.clone(),
+            lifetime: sandbox.lifetime(),
+            state: SandboxState::Running,
+            files: sandbox.files.get(),
+            owner: Some(self.owner.clone()),
+        };
+        self.store
+            .add_sandboxes(&[(stored, details)], who.actor())?;
         Ok(built)
     }
 
@@ -140,9 +129,11 @@ impl Sandboxes {
                 Acquired::Removed => return Err(not_found("sandbox")),
             };
             let (_, allowed) = self.profile_that_allows(sandbox, planned)?;
-            // This gives the owner access again, if a workload has taken that away.
-            self.folder.workspace(&sandbox.record.id)?;
-            let Some(fault) = fault_of(&current, &allowed) else {
+            let was_locked = unlock_workspace(&current.folders.written())?;
+            // An overlay goes on showing the mode that it knew.
+            let stays_locked = was_locked && current.folders.workspace_layers().is_some();
+            let fault = stays_locked.then_some(StopReason::Unhealthy);
+            let Some(fault) = fault.or_else(|| fault_of(&current, &allowed)) else {
                 if !current.use_under(planned) {
                     return Err(profile_changed());
                 }
@@ -215,14 +206,15 @@ impl Sandboxes {
         self.quotas.check_open()?;
         let id = &sandbox.record.id;
         let tenant = &sandbox.record.tenant;
-        let workspace = self.folder.workspace(id)?;
+        let ready = self.ready_folders(sandbox, profile, &policy)?;
         let backend = sandbox.record.image.as_ref().map(|image| image.backend);
         let instance =
-            profile.open_persistent(&self.backends, tenant, &policy, Some(&workspace), backend)?;
+            profile.open_persistent(&self.backends, tenant, &policy, &ready.folders, backend)?;
         self.check_tenancy(&instance.enforcement)?;
+        let folders = ready.finish(&instance)?;
         record_network(&self.store, &instance, tenant, "sandbox", id);
         self.queue.watch(tenant, id, &instance);
-        Ok(Arc::new(SandboxInstance::new(instance, policy)))
+        Ok(Arc::new(SandboxInstance::new(instance, policy, folders)))
     }
 
     /// The sandbox's profile and all that it allows, unless that is less than `planned`.

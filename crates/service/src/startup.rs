@@ -14,6 +14,7 @@ use crate::approvals::Approvals;
 use crate::callers::Callers;
 use crate::descriptors::max_proxy_connections;
 use crate::one_shot::OneShotInstances;
+use crate::parts::Parts;
 use crate::periodic::PeriodicWork;
 use crate::profiles::Profiles;
 use crate::queue::RunQueue;
@@ -45,6 +46,7 @@ impl Service {
                 "it is new, but the folder has workspaces or snapshots",
             ));
         }
+        folder.check_attributes_were_kept()?;
         if !setup.private {
             shutfast_egress::limit_connections(max_proxy_connections());
         }
@@ -79,10 +81,10 @@ impl Service {
         let quotas = Arc::new(Quotas::new(settings.clone()));
         let queue = Arc::new(RunQueue::start(settings.clone(), store.clone())?);
         let run_table = Arc::new(RunTable::default());
+        let parts = Arc::new(Parts::new(store.clone(), folder.clone(), setup.private));
         let snapshots = Arc::new(Snapshots {
             store: store.clone(),
-            settings: settings.clone(),
-            folder: folder.clone(),
+            parts: parts.clone(),
         });
         let sandboxes = Arc::new(Sandboxes {
             by_id: Mutex::default(),
@@ -93,6 +95,7 @@ impl Service {
             queue: queue.clone(),
             runs: run_table.clone(),
             snapshots: snapshots.clone(),
+            parts,
             backends: backends.clone(),
             folder: folder.clone(),
         });
@@ -177,7 +180,12 @@ impl Service {
             .end_unfinished_runs(&lost("the server stopped during the run"))?;
         self.sandboxes.take_over()?;
         if let Some(known) = self.store.ids_with_files()? {
-            self.folder.remove_strays(|id| known.contains(id))?;
+            let readable = self.sandboxes.lock().clone();
+            self.folder
+                .remove_strays(|id, generation| match readable.get(id) {
+                    Some(sandbox) => sandbox.files.get().generation == generation,
+                    None => known.contains(id),
+                })?;
         }
         Ok(())
     }

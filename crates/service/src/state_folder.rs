@@ -1,26 +1,37 @@
-//! The state folder's workspaces and snapshots.
+//! The state folder's workspaces, layers and archives.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::Access;
+use rustix::fs::{Access, XattrFlags};
+use rustix::io::Errno;
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
-use shutfast_backends::remove_tree;
+use shutfast_backends::{UpperLayer, remove_tree};
 
 use crate::errors::disk_error;
 
 const SANDBOX_PREFIX: &str = "sbx_";
-const SNAPSHOT_PREFIX: &str = "snap_";
+/// What the ids of the parts of snapshots start with.
+pub(crate) const LAYER: &str = "layer";
+pub(crate) const PIN: &str = "pin";
+pub(crate) const ARCHIVE: &str = "archive";
+/// An archive of schema 1, which has its snapshot's id.
+const TAR: &str = "snap";
+/// What the back ends call the folder in which they try an overlay.
+const TRIAL_PREFIX: &str = ".trial-";
+/// A file with this attribute, which a copy of the folder may have lost.
+const ATTRIBUTE_CHECK: (&str, &str) = ("attribute-check", "user.shutfast.kept");
 /// With less than this, not even a few small runs could be recorded.
 const MIN_FREE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct StateFolder {
     /// Its real path, and each link that leads there. No sandbox may be able to reach any of them.
     pub private_paths: Vec<PathBuf>,
-    workspaces: PathBuf,
+    pub workspaces: PathBuf,
+    pub layers: PathBuf,
     snapshots: PathBuf,
     _lock: File,
 }
@@ -47,29 +58,48 @@ impl StateFolder {
         lock.try_lock()?;
         let workspaces = folder.join("workspaces");
         let snapshots = folder.join("snapshots");
+        let layers = folder.join("layers");
+        create_folder(&layers, 0o700)?;
         create_folder(&workspaces, 0o700)?;
         create_folder(&snapshots, 0o700)?;
         Ok(Self {
             private_paths: shutfast_runtime::config::ways_to(&std::path::absolute(given)?),
             workspaces,
+            layers,
             snapshots,
             _lock: lock,
         })
     }
 
-    /// Makes the folder if it is missing, and lets its owner back in if a workload has locked it.
-    pub fn workspace(&self, sandbox: &str) -> Result<PathBuf, Error> {
-        let folder = self.workspaces.join(sandbox);
-        let prepared = match fs::metadata(&folder).map(|found| found.permissions().mode()) {
-            Ok(mode) if mode & 0o500 == 0o500 => Ok(()),
-            Ok(mode) => {
-                fs::set_permissions(&folder, fs::Permissions::from_mode(mode & 0o777 | 0o700))
-            }
-            // If the fault is not that it is missing, making it reports that.
-            Err(_) => create_folder(&folder, 0o755),
-        };
-        prepared.map_err(disk_error("make a workspace"))?;
-        Ok(folder)
+    pub fn of_sandbox(&self, id: &str, generation: u64) -> SandboxFolders {
+        SandboxFolders {
+            stem: self.workspaces.join(id),
+            generation,
+        }
+    }
+
+    /// Layers mark what was deleted with attributes. Without them, deleted files would be back with no error.
+    pub fn check_attributes_were_kept(&self) -> Result<(), Error> {
+        let (name, attribute) = ATTRIBUTE_CHECK;
+        let path = self.layers.join(name);
+        match rustix::fs::getxattr(&path, attribute, &mut [0u8; 0]) {
+            Ok(_) => Ok(()),
+            Err(Errno::NODATA | Errno::OPNOTSUPP) if self.has_layers()? => Err(Error::invalid(
+                "the state folder was copied without its extended attributes, which its snapshots need",
+                format!(
+                    "copy it again with `cp -a` or `tar --xattrs`, or remove {} and accept that deleted files may be back",
+                    quoted(&path.to_string_lossy())
+                ),
+            )),
+            Err(_) => mark(&path, attribute).map_err(disk_error("write to the state folder")),
+        }
+    }
+
+    fn has_layers(&self) -> Result<bool, Error> {
+        Ok(self
+            .part_ids()?
+            .iter()
+            .any(|id| id.starts_with(LAYER) || id.starts_with(PIN)))
     }
 
     /// Fails if a new workspace could not be made and written to.
@@ -91,61 +121,159 @@ impl StateFolder {
         Ok(())
     }
 
-    pub fn remove_workspace(&self, sandbox: &str) -> Result<(), Error> {
-        remove_tree(&self.workspaces.join(sandbox)).map_err(disk_error("remove a workspace"))
+    /// The path of a layer's folder, an archive, or the file that stands for a pin.
+    pub fn part(&self, id: &str) -> PathBuf {
+        if id.starts_with(TAR) {
+            self.snapshots.join(id).with_extension("tar")
+        } else {
+            self.layers.join(id)
+        }
     }
 
-    /// The path of a snapshot's archive.
-    pub fn snapshot(&self, id: &str) -> PathBuf {
-        self.snapshots.join(id).with_extension("tar")
+    /// Names that are not ours are left out.
+    pub fn part_ids(&self) -> Result<Vec<String>, Error> {
+        let mut ids = Vec::new();
+        for (folder, kind) in [
+            (&self.layers, LAYER),
+            (&self.layers, PIN),
+            (&self.layers, ARCHIVE),
+            (&self.snapshots, TAR),
+        ] {
+            for name in names(folder, &format!("{kind}_"))? {
+                ids.push(name.trim_end_matches(".tar").to_owned());
+            }
+        }
+        Ok(ids)
+    }
+
+    pub fn flush_names_of_parts(&self) -> Result<(), Error> {
+        let flushed = File::open(&self.layers).and_then(|folder| folder.sync_all());
+        flushed.map_err(disk_error("write the snapshot"))
     }
 
     pub fn has_workspaces_or_snapshots(&self) -> Result<bool, Error> {
-        let cannot_read = disk_error("read the state folder");
-        let workspaces = entries(&self.workspaces, SANDBOX_PREFIX).map_err(&cannot_read)?;
-        let snapshots = entries(&self.snapshots, SNAPSHOT_PREFIX).map_err(&cannot_read)?;
-        Ok(!workspaces.is_empty() || !snapshots.is_empty())
+        Ok(!names(&self.workspaces, SANDBOX_PREFIX)?.is_empty() || !self.part_ids()?.is_empty())
     }
 
-    /// Removes what a crash left half made or half removed. Names that are not ours are left alone.
-    pub fn remove_strays(&self, is_known: impl Fn(&str) -> bool) -> Result<(), Error> {
-        let cannot_tidy = disk_error("tidy the state folder");
-        for path in entries(&self.workspaces, SANDBOX_PREFIX).map_err(&cannot_tidy)? {
-            if !is_known(&id_of(&path)) {
-                remove_tree(&path).map_err(&cannot_tidy)?;
-            }
-        }
-        for path in entries(&self.snapshots, SNAPSHOT_PREFIX).map_err(&cannot_tidy)? {
-            if !is_known(&id_of(&path)) {
-                fs::remove_file(&path).map_err(&cannot_tidy)?;
-            }
+    /// Removes the folders that a crash left half made or half removed. Names that are not ours are left alone.
+    /// `is_known` is given a sandbox's id and the generation of a folder.
+    pub fn remove_strays(&self, is_known: impl Fn(&str, u64) -> bool) -> Result<(), Error> {
+        let mut strays = names(&self.workspaces, SANDBOX_PREFIX)?;
+        strays.retain(|name| {
+            let mut words = name.split(['.', '-']);
+            let id = words.next().unwrap_or_default();
+            let generation = words.next().and_then(|word| word.parse().ok());
+            !is_known(id, generation.unwrap_or(0))
+        });
+        strays.extend(names(&self.workspaces, TRIAL_PREFIX)?);
+        for name in strays {
+            remove_tree(&self.workspaces.join(name))
+                .map_err(disk_error("tidy the state folder"))?;
         }
         Ok(())
     }
 }
 
-fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
+/// The folders that a sandbox may have between two rollbacks. One that never meets a snapshot has only `plain`.
+pub(crate) struct SandboxFolders {
+    stem: PathBuf,
+    generation: u64,
+}
+
+impl SandboxFolders {
+    /// The whole workspace, unless that is an overlay.
+    pub fn plain(&self) -> PathBuf {
+        match self.generation {
+            0 => self.stem.clone(),
+            _ => self.named("plain"),
+        }
+    }
+
+    /// What is written over a snapshot's workspace.
+    pub fn upper(&self) -> UpperLayer {
+        UpperLayer(self.named("workspace"))
+    }
+
+    /// What is written over an image.
+    pub fn root(&self) -> UpperLayer {
+        UpperLayer(self.named("root"))
+    }
+
+    /// What finds the changes since its last snapshot.
+    pub fn indexes(&self) -> PathBuf {
+        self.named("indexes")
+    }
+
+    /// It is there while a snapshot is being copied.
+    pub fn unfinished(&self) -> PathBuf {
+        self.named("unfinished")
+    }
+
+    fn named(&self, name: &str) -> PathBuf {
+        let generation = self.generation;
+        self.stem.with_extension(format!("{generation}-{name}"))
+    }
+
+    pub fn remove(&self) -> Result<(), Error> {
+        let (upper, root) = (self.upper().0, self.root().0);
+        for folder in [self.plain(), upper, root, self.indexes(), self.unfinished()] {
+            remove_tree(&folder).map_err(disk_error("remove a workspace"))?;
+        }
+        Ok(())
+    }
+}
+
+/// Makes the folder if it is missing, and unlocks it.
+pub(crate) fn ready_workspace(folder: PathBuf) -> Result<PathBuf, Error> {
+    create_folder(&folder, 0o755).map_err(disk_error("make a workspace"))?;
+    unlock_workspace(&folder)?;
+    Ok(folder)
+}
+
+/// Lets its owner back in if a workload has locked it, and returns whether one had.
+pub(crate) fn unlock_workspace(folder: &Path) -> Result<bool, Error> {
+    let unlocked = match fs::metadata(folder).map(|found| found.permissions().mode()) {
+        Ok(mode) if mode & 0o500 == 0o500 => return Ok(false),
+        Ok(mode) => fs::set_permissions(folder, fs::Permissions::from_mode(mode & 0o777 | 0o700)),
+        // The sandbox has just been removed or rolled back, which its next step reports.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        Err(error) => Err(error),
+    };
+    unlocked.map_err(disk_error("unlock a workspace"))?;
+    Ok(true)
+}
+
+pub(crate) fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
     fs::DirBuilder::new()
         .recursive(true)
         .mode(mode)
         .create(path)
 }
 
-/// The paths in `folder` whose names start with `prefix`.
-fn entries(folder: &Path, prefix: &str) -> io::Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if id_of(&path).starts_with(prefix) {
-            paths.push(path);
-        }
+/// Makes a file that has the attribute, unless the file system takes none.
+fn mark(path: &Path, attribute: &str) -> io::Result<()> {
+    let new = path.with_extension("new");
+    let file = File::options()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(&new)?;
+    match rustix::fs::fsetxattr(file, attribute, b"", XattrFlags::empty()) {
+        Ok(()) => fs::rename(new, path),
+        Err(Errno::OPNOTSUPP) => fs::remove_file(new),
+        Err(errno) => Err(errno.into()),
     }
-    Ok(paths)
 }
 
-fn id_of(path: &Path) -> String {
-    path.file_stem()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned()
+/// The names in `folder` that start with `prefix`.
+fn names(folder: &Path, prefix: &str) -> Result<Vec<String>, Error> {
+    let cannot_read = disk_error("read the state folder");
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).map_err(&cannot_read)? {
+        let name = entry.map_err(&cannot_read)?.file_name();
+        if let Some(name) = name.to_str().filter(|name| name.starts_with(prefix)) {
+            names.push(name.to_owned());
+        }
+    }
+    Ok(names)
 }

@@ -190,7 +190,7 @@ impl Sandboxes {
         stop.ticket.mark_removed();
         self.lock().remove(id);
         drop(recording);
-        self.folder.remove_workspace(id)
+        self.remove_files(sandbox)
     }
 }
 

@@ -34,7 +34,12 @@ use crate::arguments::{Arguments, Command};
 const REFUSED: u8 = 125;
 
 /// Every kind of confined job.
-const JOBS: &[JobEntry] = &[JobEntry::of::<shutfast_images::UnpackLayer>()];
+const JOBS: &[JobEntry] = &[
+    JobEntry::of::<shutfast_layers::snapshot::SaveLayer>(),
+    JobEntry::of::<shutfast_layers::snapshot::MergeLayers>(),
+    JobEntry::of::<shutfast_server::PackFolder>(),
+    JobEntry::of::<shutfast_images::UnpackLayer>(),
+];
 
 fn main() -> ExitCode {
     if let Some(done) = std::env::args_os()

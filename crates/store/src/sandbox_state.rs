@@ -35,6 +35,10 @@ named_enum! {
         Unhealthy = "unhealthy",
         /// A new instance could not be built, verified or recorded.
         StartFailed = "start_failed",
+        /// Its tenant gave it the files of a snapshot.
+        RolledBack = "rolled_back",
+        /// It is a fork, and has not been used yet.
+        NeverStarted = "never_started",
         /// Its server shut down.
         ServerStopped = "server_stopped",
         /// A server took it over from an earlier one.

@@ -13,11 +13,12 @@ use crate::audit::{Actor, AuditEvent, append};
 use crate::database::{Flush, Store};
 use crate::errors::QueryResult;
 use crate::ids::new_id;
-use crate::rows::{Table, bad_value, json_column, unsigned_column};
+use crate::rows::{Table, bad_value, json_column, optional_json_column, unsigned_column};
 use crate::sandbox_state::{SandboxState, StopReason};
+use crate::saved_files::SandboxOrigin;
 
 const SELECT: &str = "SELECT id, tenant, profile, limits, created, expires, idle_ms, label, \
-                      image, backend, state, stop_reason, owner, rowid AS row FROM sandboxes";
+                      image, backend, state, stop_reason, files, owner, rowid AS row FROM sandboxes";
 
 /// What never changes about a sandbox.
 #[derive(Clone, Debug)]
@@ -91,6 +92,7 @@ pub struct StoredSandbox {
     pub record: SandboxRecord,
     pub lifetime: SandboxExpiry,
     pub state: SandboxState,
+    pub files: SandboxOrigin,
     /// The only server that may change it. A sandbox from schema 1 has none until it is taken over.
     pub owner: Option<ServerId>,
 }
@@ -115,40 +117,25 @@ impl StoredSandbox {
                 idle: HumanDuration(Duration::from_millis(unsigned_column(row, "idle_ms")?)),
             },
             state: SandboxState::from_names(&state, stop_reason.as_deref()).map_err(bad_value)?,
+            files: optional_json_column(row, "files")?.unwrap_or_default(),
             owner: owner.map(ServerId),
         })
     }
 }
 
 impl Store {
-    /// Adds a sandbox whose first instance is running.
-    pub fn add_sandbox(
+    /// Adds all of these sandboxes or none, each with the details of its audit entry.
+    pub fn add_sandboxes(
         &self,
-        record: &SandboxRecord,
-        lifetime: SandboxExpiry,
-        owner: &ServerId,
+        sandboxes: &[(StoredSandbox, Value)],
         actor: Actor,
-        details: &Value,
     ) -> Result<(), Error> {
-        let insert = "INSERT INTO sandboxes (id, tenant, profile, limits, created, expires, idle_ms, \
-                      label, image, backend, state, owner) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
-        let values = params![
-            record.id,
-            record.tenant,
-            record.profile,
-            json!(record.limits).to_string(),
-            record.created.0,
-            lifetime.expires.0,
-            lifetime.idle_ms(),
-            json!(record.label).to_string(),
-            record.image.as_ref().map(|image| &image.name),
-            record.image.as_ref().map(|image| image.backend.name()),
-            SandboxState::Running.name(),
-            owner.0,
-        ];
         self.write(Flush::AtCheckpoint, |transaction| {
-            transaction.prepare_cached(insert)?.execute(values)?;
-            append(transaction, "sandbox_created", actor, details)
+            for (sandbox, details) in sandboxes {
+                insert(transaction, sandbox)?;
+                append(transaction, "sandbox_created", actor, details)?;
+            }
+            Ok(())
         })
     }
 
@@ -194,6 +181,27 @@ impl Store {
         })
     }
 
+    /// Records that one of `owner`'s sandboxes has the files of a snapshot again.
+    pub fn roll_back_sandbox(
+        &self,
+        id: &str,
+        owner: &ServerId,
+        files: &SandboxOrigin,
+        snapshot: &str,
+        actor: Actor,
+    ) -> Result<(), Error> {
+        let update = "UPDATE sandboxes SET files = ? WHERE id = ? AND owner = ?";
+        let values = params![json!(files).to_string(), id, owner.0];
+        let details = json!({ "sandbox": id, "snapshot": snapshot });
+        // The earlier files are removed next, so a power cut must not bring the earlier row back.
+        self.write(Flush::Now, |transaction| {
+            if transaction.execute(update, values)? == 0 {
+                return Err(not_owned().into());
+            }
+            append(transaction, "sandbox_rolled_back", actor, &details)
+        })
+    }
+
     /// Gives `owner` every other server's sandboxes, and marks them stopped.
     /// The caller must know that those servers have ended, and their instances with them.
     pub fn take_over_sandboxes(&self, owner: &ServerId) -> Result<(), Error> {
@@ -230,12 +238,11 @@ impl Store {
         })
     }
 
-    /// The id of every sandbox and snapshot, whether or not the rest of its row can be read.
+    /// The id of every sandbox, whether or not the rest of its row can be read.
     /// `None` if an id is itself unreadable, since any file could then be that row's.
     pub fn ids_with_files(&self) -> Result<Option<HashSet<String>>, Error> {
         self.read(|reader| {
-            let mut query =
-                reader.prepare("SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots")?;
+            let mut query = reader.prepare("SELECT id FROM sandboxes")?;
             let mut rows = query.query([])?;
             let mut ids = HashSet::new();
             while let Some(row) = rows.next()? {
@@ -247,6 +254,37 @@ impl Store {
             Ok(Some(ids))
         })
     }
+}
+
+fn insert(connection: &Connection, sandbox: &StoredSandbox) -> QueryResult<()> {
+    let insert = "INSERT INTO sandboxes (id, tenant, profile, limits, created, expires, idle_ms, label, \
+                  image, backend, state, stop_reason, files, owner) \
+                  VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    let StoredSandbox {
+        record,
+        lifetime,
+        state,
+        files,
+        owner,
+    } = sandbox;
+    let values = params![
+        record.id,
+        record.tenant,
+        record.profile,
+        json!(record.limits).to_string(),
+        record.created.0,
+        lifetime.expires.0,
+        lifetime.idle_ms(),
+        json!(record.label).to_string(),
+        record.image.as_ref().map(|image| &image.name),
+        record.image.as_ref().map(|image| image.backend.name()),
+        state.name(),
+        state.stop_reason().map(StopReason::name),
+        (*files != SandboxOrigin::default()).then(|| json!(files).to_string()),
+        owner.as_ref().map(|owner| &owner.0),
+    ];
+    connection.prepare_cached(insert)?.execute(values)?;
+    Ok(())
 }
 
 fn update_state(

@@ -1,4 +1,4 @@
-//! The list of snapshots. Their archives are files that the service keeps.
+//! The list of snapshots. The service keeps their files.
 
 use rusqlite::{Row, params};
 use serde::Serialize;
@@ -8,25 +8,56 @@ use utoipa::ToSchema;
 
 use crate::audit::{Actor, append};
 use crate::database::{Flush, Store};
-use crate::rows::{Table, unsigned_column};
+use crate::rows::{Table, optional_json_column, unsigned_column};
+use crate::saved_files::SnapshotFiles;
 
-const SELECT: &str = "SELECT id, sandbox, bytes, created, rowid AS row FROM snapshots";
+const SELECT: &str = "SELECT id, sandbox, bytes, created, files, rowid AS row FROM snapshots";
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Snapshot {
     pub id: String,
     /// The sandbox that it was taken from, which may be gone.
     pub sandbox: String,
+    /// What its files count for toward a disk limit.
     pub size: u64,
+    pub format: SnapshotFormat,
     pub created_at: Time,
+    #[serde(skip)]
+    pub files: SnapshotFiles,
+}
+
+/// How a snapshot keeps its workspace.
+#[derive(Clone, Copy, Debug, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SnapshotFormat {
+    /// It shares what has not changed with earlier snapshots.
+    Layers,
+    /// It is a whole copy, which the sandbox packed.
+    Archive,
+}
+
+impl SnapshotFormat {
+    pub fn of(files: &SnapshotFiles) -> Self {
+        match files.archive {
+            Some(_) => Self::Archive,
+            None => Self::Layers,
+        }
+    }
 }
 
 impl Snapshot {
     fn read(row: &Row) -> rusqlite::Result<Self> {
+        let id: String = row.get("id")?;
+        let files = optional_json_column(row, "files")?.unwrap_or_else(|| SnapshotFiles {
+            archive: Some(id.clone()),
+            ..SnapshotFiles::default()
+        });
         Ok(Self {
-            id: row.get("id")?,
+            id,
             sandbox: row.get("sandbox")?,
             size: unsigned_column(row, "bytes")?,
+            format: SnapshotFormat::of(&files),
+            files,
             created_at: Time(row.get("created")?),
         })
     }
@@ -45,10 +76,21 @@ impl Store {
             sandbox,
             size,
             created_at,
+            files,
+            ..
         } = snapshot;
-        let insert = "INSERT INTO snapshots SELECT ?1, ?2, ?3, ?4, ?5 \
+        let files = json!(files).to_string();
+        let insert = "INSERT INTO snapshots SELECT ?1, ?2, ?3, ?4, ?5, ?7 \
                       WHERE (SELECT count(*) FROM snapshots WHERE tenant = ?2) < ?6";
-        let values = params![id, actor.tenant, sandbox, *size as i64, created_at.0, quota];
+        let values = params![
+            id,
+            actor.tenant,
+            sandbox,
+            *size as i64,
+            created_at.0,
+            quota,
+            files
+        ];
         let details = json!({ "snapshot": id, "sandbox": sandbox, "size": size });
         self.write(Flush::Now, |transaction| {
             let was_added = transaction.execute(insert, values)? > 0;

@@ -6,7 +6,7 @@
 //! 2. [`process`] forks. [`exec`] and [`network`] are the only other users of its `vfork`.
 //! 3. [`credentials`], [`mounts`], [`landlock`] and [`seccomp`] are the calls that confine a process.
 //! 4. [`ptrace`] with [`registers`] and [`raw_status`] serves the `landlock` back end only, and [`keyed`] the guest's answers to system calls.
-//! 5. [`signals`], [`clock`], `waiting` and `name_service` are small and stand alone.
+//! 5. [`signals`], [`clock`], [`leases`], `waiting` and `name_service` are small and stand alone.
 //!
 //! [`procfs`] has no `unsafe`. It reads and writes the kernel's small text files.
 
@@ -15,6 +15,7 @@ pub mod credentials;
 pub mod exec;
 pub mod keyed;
 pub mod landlock;
+pub mod leases;
 pub mod mounts;
 mod name_service;
 pub mod network;

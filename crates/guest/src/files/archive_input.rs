@@ -9,11 +9,14 @@ use shutfast_protocol::CHUNK;
 
 const GZIP: u8 = 0x1F;
 
+/// The bytes that have been looked at, and then the rest.
+type UploadedBytes = io::Chain<io::Cursor<Vec<u8>>, File>;
+
 /// It is read through a shared reference, so that it can be finished while entries of it are still held.
 pub(super) struct ArchiveInput(RefCell<Box<dyn Read>>);
 
 impl ArchiveInput {
-    pub fn new(input: File) -> io::Result<Self> {
+    pub fn new(input: UploadedBytes) -> io::Result<Self> {
         let mut input = BufReader::with_capacity(CHUNK, input);
         let plain: Box<dyn Read> = match input.fill_buf()?.first() {
             None => return Err(io::Error::other("the archive is empty")),
@@ -43,7 +46,7 @@ impl Read for &ArchiveInput {
 }
 
 /// One or more gzip members. Unlike `MultiGzDecoder`, it accepts the zeros with which bsdtar pads a pipe.
-struct GzipMembers(Option<GzDecoder<BufReader<File>>>);
+struct GzipMembers(Option<GzDecoder<BufReader<UploadedBytes>>>);
 
 impl Read for GzipMembers {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

@@ -78,6 +78,7 @@ fn perform(operation: &FileOp, input: File, output: &mut impl Write) -> io::Resu
         }
         FileOp::Delete { path, recursive } => delete(path.as_ref(), *recursive, Path::new(".")),
         FileOp::Pack(path) => pack::pack(path.as_ref(), output),
+        FileOp::PackWorkspace => shutfast_layers::stream::write_tree(File::open(".")?, output),
         FileOp::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
         // The guest answers these itself.
         FileOp::Processes | FileOp::Kill { .. } => Err(Errno::INVAL.into()),

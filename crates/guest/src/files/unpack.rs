@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
+use shutfast_layers::stream::{TREE_MAGIC, read_tree};
 use tar::{Archive, Entry, EntryType};
 
 use super::archive_input::ArchiveInput;
@@ -19,7 +20,13 @@ const VOLUME_LABEL: u8 = b'V';
 
 /// Prints the staging folder's path first, so that the host can remove it if this process is killed.
 pub(super) fn unpack(folder: &Path, input: fs::File, output: &mut impl Write) -> io::Result<()> {
-    let input = ArchiveInput::new(input)?;
+    let mut start = Vec::new();
+    let mut first_bytes = (&input).take(TREE_MAGIC.len() as u64);
+    first_bytes.read_to_end(&mut start)?;
+    if start == TREE_MAGIC {
+        return read_tree(&mut io::BufReader::new(input), fs::File::open(folder)?);
+    }
+    let input = ArchiveInput::new(io::Cursor::new(start).chain(input))?;
     fs::create_dir_all(folder)?;
     let folder = folder.canonicalize()?;
     // A folder such as `/` cannot be written, though the folders that the archive names in it can.

@@ -28,6 +28,7 @@ const STAGE: &str = "/proc";
 const FILE_CAPABILITIES: CapabilitySet = CapabilitySet::DAC_OVERRIDE
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::LEASE)
     .union(CapabilitySet::CHOWN);
 
 /// The files and folders that a job can reach. Each path is absolute, and has no symbolic link in it.

@@ -8,12 +8,13 @@ use super::show;
 
 const MAX_NAMED_CHANGES: usize = 4;
 /// The details that are shown of an event with no wording of its own.
-const PLAIN_DETAILS: [&str; 9] = [
+const PLAIN_DETAILS: [&str; 10] = [
     "id",
     "role",
     "profile",
     "protocol",
     "snapshot",
+    "forked_from",
     "reason",
     "note",
     "message",

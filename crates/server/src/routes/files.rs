@@ -179,10 +179,19 @@ async fn make_folder(files: SandboxFiles, query: Query) -> ApiResult<Json<FileEn
 }
 
 /// Get a folder as a tar archive
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), PathParameter),
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/archive", params(("id" = String, Path), PathParameter,
+        ("exact" = Option<bool>, Query, description = "The workspace in shutfast's own format, for another shutfast server")),
     responses((status = 200, description = "Its contents", body = RawBytes, content_type = "application/x-tar")))]
 async fn pack_folder(files: SandboxFiles, query: Query) -> ApiResult {
     let path = query.path_or_workspace()?;
+    if query.is_set("exact")? {
+        if path != "." {
+            let message = "`exact` packs only the whole workspace";
+            return Err(shutfast_api::Error::invalid(message, "give no `path`").into());
+        }
+        let operation = FileOp::PackWorkspace;
+        return files.download(operation, "application/octet-stream").await;
+    }
     files
         .download(FileOp::Pack(path), "application/x-tar")
         .await

@@ -3,7 +3,7 @@
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use shutfast_api::{Code, Error};
 use shutfast_runtime::call::Source;
 use shutfast_runtime::{FileOp, ListedProcess};
@@ -24,6 +24,8 @@ pub(super) fn routes() -> ApiRouter {
         .routes(routes!(list_processes))
         .routes(routes!(kill_process))
         .routes(routes!(create_snapshot))
+        .routes(routes!(roll_back_sandbox))
+        .routes(routes!(fork_sandbox))
         .routes(routes!(list_snapshots))
         .routes(routes!(delete_snapshot))
 }
@@ -171,7 +173,7 @@ async fn kill_process(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Copy a sandbox's workspace
+/// Save a sandbox's files
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/snapshots", params(("id" = String, Path)),
     responses((status = 201, description = "Stored", body = Snapshot)))]
 async fn create_snapshot(
@@ -187,9 +189,53 @@ async fn create_snapshot(
 }
 
 /// A body that must be empty, or `{}`.
-#[derive(serde::Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct NoFields {}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct RollbackRequest {
+    /// The id of any of the tenant's snapshots.
+    snapshot: String,
+}
+
+/// End a sandbox's processes, and give it a snapshot's files
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/rollback", params(("id" = String, Path)), request_body = RollbackRequest,
+    responses((status = 200, description = "Its next use starts it with those files", body = SandboxInfo)))]
+async fn roll_back_sandbox(
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    Json(RollbackRequest { snapshot }): Json<RollbackRequest>,
+) -> ApiResult<Json<SandboxInfo>> {
+    let sandbox = app
+        .blocking(move |app| app.service.sandboxes().roll_back(&who, &id, &snapshot))
+        .await?;
+    Ok(Json(sandbox))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct ForkRequest {
+    /// From 1, the default, to 1000.
+    count: Option<u32>,
+}
+
+/// Create sandboxes that have a sandbox's files, and none of its processes
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Option<ForkRequest>,
+    responses((status = 201, description = "Each is started by its first use", body = SandboxList)))]
+async fn fork_sandbox(
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    Json(ForkRequest { count }): Json<ForkRequest>,
+) -> ApiResult<(StatusCode, Json<SandboxList>)> {
+    let sandboxes = app
+        .blocking(move |app| app.service.sandboxes().fork(&who, &id, count.unwrap_or(1)))
+        .await?;
+    Ok((StatusCode::CREATED, Json(SandboxList { sandboxes })))
+}
 
 /// List the tenant's snapshots
 #[utoipa::path(get, path = "/v1/snapshots", responses((status = 200, description = "Oldest first", body = SnapshotList)))]

@@ -7,6 +7,10 @@ ALTER TABLE sandboxes ADD COLUMN owner TEXT;
 -- The image that it keeps for life, and the back end that holds that. Both are null if it follows its profile.
 ALTER TABLE sandboxes ADD COLUMN image TEXT;
 ALTER TABLE sandboxes ADD COLUMN backend TEXT;
+-- JSON: the layers, archive and image that its folders lie on or were copied from. Null if it has none.
+ALTER TABLE sandboxes ADD COLUMN files TEXT;
+-- JSON: its layers, archive and image. Null for one of schema 1, which is the archive that has its id.
+ALTER TABLE snapshots ADD COLUMN files TEXT;
 
 UPDATE sandboxes SET stop_reason = 'server_stopped';
 

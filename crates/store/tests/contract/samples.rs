@@ -123,9 +123,14 @@ pub fn add_sandbox(store: &Store, actor: Actor, owner: &ServerId) -> SandboxReco
         }),
     };
     let details = json!({ "sandbox": record.id });
-    store
-        .add_sandbox(&record, lifetime(), owner, actor, &details)
-        .unwrap();
+    let stored = StoredSandbox {
+        record: record.clone(),
+        lifetime: lifetime(),
+        state: shutfast_store::SandboxState::Running,
+        files: Default::default(),
+        owner: Some(owner.clone()),
+    };
+    store.add_sandboxes(&[(stored, details)], actor).unwrap();
     record
 }
 
@@ -141,6 +146,11 @@ pub fn snapshot(sandbox: &str) -> Snapshot {
         id: new_id("snap").unwrap(),
         sandbox: sandbox.into(),
         size: 5 << 30,
+        format: shutfast_store::SnapshotFormat::Archive,
+        files: shutfast_store::SnapshotFiles {
+            archive: Some("snap_archive".into()),
+            ..Default::default()
+        },
         created_at: Time(1_000),
     }
 }

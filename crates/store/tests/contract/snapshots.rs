@@ -43,8 +43,7 @@ pub fn a_snapshot_outlives_its_sandbox(open: Open) {
         store.snapshot(&taken.id, "acme").unwrap().unwrap().sandbox,
         removed
     );
-    assert_eq!(
-        store.ids_with_files().unwrap(),
-        Some(HashSet::from([kept, taken.id]))
-    );
+    assert_eq!(store.ids_with_files().unwrap(), Some(HashSet::from([kept])));
+    let parts = taken.files.parts().cloned().collect();
+    assert_eq!(store.parts_in_use().unwrap(), Some(parts));
 }

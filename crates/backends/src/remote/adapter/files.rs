@@ -40,6 +40,7 @@ pub(super) fn perform(process: &RelayedProcess, operation: FileOp) -> Result<End
         }
         FileOp::Delete { path, recursive } => client.delete_file(sandbox, &path, recursive),
         FileOp::Pack(path) => send_content(process, client.pack_folder(sandbox, &path)?),
+        FileOp::PackWorkspace => send_content(process, client.pack_workspace(sandbox)?),
         FileOp::Unpack(path) => client.unpack_archive(sandbox, &path, &mut input),
         FileOp::Processes => send_process_list(process),
         FileOp::Kill { pid } => client.kill_process(sandbox, pid),

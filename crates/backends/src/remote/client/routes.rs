@@ -203,6 +203,11 @@ impl RemoteClient {
         self.download(&file_route(sandbox, "archive", path))
     }
 
+    pub fn pack_workspace(&self, sandbox: &str) -> Result<BodyReader, Error> {
+        let route = file_route(sandbox, "archive", ".".as_ref());
+        self.download(&format!("{route}&exact=true"))
+    }
+
     pub fn unpack_archive(
         &self,
         sandbox: &str,
