@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from bench.errors import BenchError
@@ -17,7 +19,6 @@ NAME = "localhost/debian:bench"
 PODMAN_CONFIG = """\
 [containers]
 default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
-cgroups = "disabled"
 [network]
 network_config_dir = "{folder}/networks"
 [engine]
@@ -36,7 +37,23 @@ def own_podman(folder: Path) -> list[str]:
     config.write_text(PODMAN_CONFIG.format(folder=folder))
     ENVIRONMENT["CONTAINERS_CONF"] = str(config)
     places = [f"--root={folder}/storage", f"--runroot={folder}/run"]
-    return [program, *places, "--storage-driver=overlay", "--runtime=runc"]
+    # Podman would otherwise leave a mount in the folder.
+    storage = ["--storage-driver=overlay", "--storage-opt=overlay.skip_mount_home=true"]
+    return [program, *places, *storage, "--runtime=runc"]
+
+
+@contextmanager
+def own_cgroup() -> Iterator[str]:
+    """A cgroup beneath ours for Podman to make, which is removed afterwards."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    paths = {controllers: path for _, controllers, path in lines}
+    cgroup = f"{paths.get('memory', paths.get('', '')).rstrip('/')}/bench-{os.getpid()}"
+    try:
+        yield cgroup
+    finally:
+        for top in Path("/sys/fs/cgroup"), *Path("/sys/fs/cgroup").iterdir():
+            for folder, _, _ in os.walk(f"{top}{cgroup}", topdown=False):
+                Path(folder).rmdir()
 
 
 def measure(rig: Rig) -> list[Figure]:
@@ -47,10 +64,9 @@ def measure(rig: Rig) -> list[Figure]:
     for importer in [str(rig.binary), "image", "import"], [*podman, "import"]:
         subprocess.run([*importer, tar, NAME], env=ENVIRONMENT, check=True, capture_output=True)
     os.sync()  # Or write-back would compete with the runs.
-    commands = {
-        "shutfast": [str(rig.binary), "run", "--backend=native", f"--image={NAME}", "--", "true"],
-        "podman run": [*podman, "run", "--rm", "--network=none", NAME, "true"],
-    }
-    spreads = interleave(commands, rig.rounds)
+    ours = [str(rig.binary), "run", "--backend=native", f"--image={NAME}", "--", "true"]
+    with own_cgroup() as cgroup:
+        theirs = [*podman, "run", "--rm", "--network=none", f"--cgroup-parent={cgroup}", NAME, "true"]
+        spreads = interleave({"shutfast": ours, "podman run": theirs}, rig.rounds)
     ratio = spreads["podman run"].median / spreads["shutfast"].median
     return [Figure("podman run / shutfast", ratio, "x", spreads=spreads, at_least=20)]

@@ -19,6 +19,7 @@ from support.files import fingerprint
 from support.hosts import FILTERED, HOSTS, chosen
 from support.listeners import KINDS, listen
 from support.server import one_user
+from support.small_image import small_image
 from support.syscalls import answering, landlock_abi
 from support.users import USERS
 
@@ -190,3 +191,13 @@ def test_calls_are_answered_in_the_kernels_place(shutfast, workspace):
     for backend in ["native", "landlock"] if landlock_abi() else ["native"]:
         seen = observe(shutfast, source, "--backend", backend, "--workspace", workspace)
         assert list(seen.values()) == ["", "EPERM", None, 1 << 30]
+
+
+@pytest.mark.parametrize(("user", "host"), list(zip(USERS[::-1], cycle(chosen("plain")))), ids=str)
+def test_an_image_is_a_writable_root_or_is_refused_by_name(shutfast, host, workspace):
+    box = small_image(shutfast).under(HOSTS[host])
+    words = ["--workspace", workspace, "--", "sh", "-c", "echo >>/lib/new >made && test -s made"]
+    if landlock_abi():
+        assert ending(box.result(*words)) == ("exited", 0)
+    else:
+        assert "needs Landlock" in box.refusal(*words, code="isolation_unavailable")

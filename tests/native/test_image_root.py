@@ -1,10 +1,7 @@
 """An image as the root on `native`: ordinary work in Debian's, and hostile images."""
 
 import hashlib
-import json
-import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +12,9 @@ from support.debian import DEBIAN, DEBIAN_FOLDER
 from support.files import fingerprint, unique
 from support.host import wait_until
 from support.hosts import NO_LANDLOCK
-from support.oci import ARCHITECTURE, archive_of, digest, entry, store_of, symlink, tar
+from support.oci import entry, store_of, symlink
 from support.server import Server
+from support.small_image import small_image
 from support.steps import ANSWERS, STEPS, check_refused
 from support.syscalls import answering
 from support.terminal import on_terminal
@@ -53,23 +51,6 @@ def mirror(debian_tar):
 def with_sources(mirror, script):
     sources = f"echo 'deb [trusted=yes] {mirror.url}/apt /' >/etc/apt/sources.list"
     return f"set -e; {sources}; apt-get -qq update; {script}"
-
-
-def shell_files():
-    """The host's `sh` with its libraries, and no other program."""
-    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", "/bin/sh"], text=True))
-    return [entry(path[1:], Path(path).read_bytes(), mode=0o755) for path in ["/bin/sh", *libraries]]
-
-
-def small_image(shutfast, *entries, **settings):
-    """shutfast, in an image of a shell and these entries."""
-    layer = tar(*shell_files(), *entries)
-    rootfs = {"type": "layers", "diff_ids": [digest(layer)]}
-    config = {"os": "linux", "architecture": ARCHITECTURE, "rootfs": rootfs, "config": settings}
-    manifest = [{"Config": "config.json", "Layers": ["layer.tar"]}]
-    files = {"manifest.json": json.dumps(manifest), "config.json": json.dumps(config), "layer.tar": layer}
-    assert shutfast.call("image", "import", "-", "small", stdin=archive_of(files)).output
-    return shutfast.with_options("--backend", "native", "--image", "small")
 
 
 def test_apt_installs_packages_that_set_owners_and_setid_bits(debian, mirror):
