@@ -5,6 +5,7 @@ To run one alone: target/environments/autogen/bin/python -m pytest tests/adapter
 
 import pytest
 
+from support.debian import DEBIAN
 from support.server import one_user
 from support.users import CURRENT, USERS
 
@@ -42,6 +43,14 @@ with_inspect = pytest.mark.parametrize(
 def test_inspects_own_checks_pass_on_the_hosts_root(outcomes, host):
     counts = outcomes.result()
     assert (counts["test_inspect", "passed"], counts["xfailed"]) == (48, 3)
+
+
+@one_user
+@with_inspect
+@pytest.mark.parametrize("image", [DEBIAN], ids=["debian"])
+def test_inspects_own_checks_pass_in_an_image(outcomes, host, image):
+    counts = outcomes.result()
+    assert (counts["test_inspect", "passed"], counts["xfailed"]) == (45, 6)
 
 
 @one_user

@@ -173,7 +173,7 @@ def test_the_root_is_thrown_away_even_after_shutfast_is_killed(shutfast):
 
 def test_no_writable_grant_may_reach_the_store(shutfast):
     box = small_image(shutfast)
-    assert "keeps layers" in box.refusal("--write", store_of(shutfast).parent, "--", "sh", "-c", ":")
+    assert "the image store" in box.refusal("--write", store_of(shutfast).parent, "--", "sh", "-c", ":")
 
 
 @pytest.mark.parametrize("named", [True, False], ids=["named", "deleted"])

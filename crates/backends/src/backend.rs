@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use shutfast_api::Error;
+use shutfast_images::ImageStore;
 use shutfast_launcher::cgroup::HostCgroups;
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::{ResolvedGrants, SpawnMode};
@@ -92,6 +93,21 @@ impl HostContext {
             }
         }
         variables
+    }
+
+    /// The image store as the spec's tenant sees it.
+    pub fn image_store(&self, spec: &SandboxSpec) -> Result<ImageStore, Error> {
+        let store = ImageStore::of_user()?;
+        Ok(match self.shared_tenant(spec) {
+            Some(tenant) => store.for_tenant(tenant),
+            None => store,
+        })
+    }
+
+    /// The spec's tenant, unless that is the operator. A trial's tenant, which has no name, is the operator too.
+    pub fn shared_tenant<'a>(&self, spec: &SandboxSpec<'a>) -> Option<&'a str> {
+        spec.tenant
+            .filter(|tenant| !self.serves_its_caller && !tenant.is_empty())
     }
 
     pub fn spawn_mode(&self) -> SpawnMode {

@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use shutfast_api::text::{quoted, shell_word};
 use shutfast_api::{Error, Guarantee};
-use shutfast_images::{ImageStore, StoredImage};
+use shutfast_images::StoredImage;
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::{Overlay, PRIVATE_BIN, ResolvedGrants};
 use shutfast_layers::UpperLayer;
 use shutfast_system::SystemView;
 use shutfast_system::image_files::{self, ImageNetwork};
 
+use crate::backend::HostContext;
 use crate::grant_access::GrantAccess;
 use crate::layered;
 use crate::scratch_layer::ScratchLayer;
@@ -42,6 +43,7 @@ pub(crate) struct ImageRoot {
 impl ImageRoot {
     /// Returns `None` for a sandbox on the host's system.
     pub fn ready(
+        host: &HostContext,
         spec: &SandboxSpec,
         grants: &ResolvedGrants,
         access: GrantAccess,
@@ -50,7 +52,7 @@ impl ImageRoot {
             return Ok(None);
         };
         require_landlock()?;
-        let store = ImageStore::of_user()?;
+        let store = host.image_store(spec)?;
         let image = match spec.stored_image {
             Some(image) => image.clone(),
             None => store.find(reference)?.ok_or_else(|| missing(reference))?,
@@ -125,7 +127,7 @@ fn working_folder(spec: &SandboxSpec, image: &StoredImage) -> Option<PathBuf> {
 
 /// With the host's system, the guest starts programs through a shell that no workload can replace. In an image
 /// there is none, so only Landlock keeps a link to /proc/self/exe from leading to shutfast's own binary.
-fn require_landlock() -> Result<(), Error> {
+pub(crate) fn require_landlock() -> Result<(), Error> {
     let abi = shutfast_sys::landlock::abi_version().context("ask for Landlock's version")?;
     abi.map(drop).ok_or_else(|| {
         Error::unavailable(

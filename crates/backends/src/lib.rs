@@ -19,6 +19,7 @@ mod disk_meters;
 mod engines;
 mod grant_access;
 mod host;
+mod image_choice;
 mod image_root;
 mod internal_commands;
 mod journal_folders;
@@ -43,6 +44,7 @@ mod warm;
 
 pub use capabilities::{Capabilities, ProgramSource};
 pub use engines::reach_engine;
+pub use image_choice::ENGINES;
 pub use internal_commands::run_internal_command;
 pub use leading_folders::is_sandboxes_own;
 pub use registry::{Backends, auto_order, capabilities_for, capabilities_of};

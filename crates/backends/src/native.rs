@@ -130,7 +130,7 @@ impl Backend for Native {
         let size = MachineSize::of(policy, cgroups)?;
         let launcher = launcher_of(&launch.spec);
         let private_network = policy.requires(Guarantee::Network);
-        let image = ImageRoot::ready(&spec, &grants, access)?;
+        let image = ImageRoot::ready(launch.host, &spec, &grants, access)?;
         let system = match (&image, launcher) {
             (Some(image), _) => image.system_view(&spec).map(Arc::new),
             (None, Some(launcher)) => launcher.system_view(&grants, private_network),

@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use shutfast_api::{BackendName, Error, PolicyOption};
+use shutfast_images::{ImageStore, LayerProgress};
 use shutfast_launcher::ResolvedGrants;
-use shutfast_policy::{Overlays, Policy};
+use shutfast_policy::{Overlays, Policy, TenantRegistries};
 
 use crate::backend::{Backend, HostContext, Launch};
 use crate::capabilities::Capabilities;
-use crate::engines::{ContainerEngine, fetch_with_engine, reach_engine};
+use crate::engines::ContainerEngine;
 use crate::host::Unconfined;
+use crate::image_choice::{self, ENGINES};
+use crate::image_root::require_landlock;
 use crate::kubernetes::Cluster;
 use crate::landlock::Landlock;
 use crate::native::Native;
@@ -40,15 +43,11 @@ fn construct(name: BackendName) -> Box<dyn Backend> {
     }
 }
 
-/// The back ends that `auto` tries for a root, strongest first.
+/// The back ends that `auto` tries for a root, strongest first. For an image, it may take `native` in their place.
 pub fn auto_order(root: Root) -> &'static [BackendName] {
     match root {
         Root::Host => &[BackendName::Native, BackendName::Landlock],
-        Root::Image(_) => &[
-            BackendName::Docker,
-            BackendName::Podman,
-            BackendName::Nerdctl,
-        ],
+        Root::Image(_) => &ENGINES,
     }
 }
 
@@ -69,8 +68,8 @@ fn candidates<'a>(spec: &SandboxSpec<'a>) -> &'a [BackendName] {
     let order = auto_order(spec.root);
     // Once `native` has held a policy, its failure is a fault to report and no reason to step down.
     let was_native = spec.previous_backend == Some(BackendName::Native);
-    if spec.root == Root::Host && (was_native || spec.warm.is_some()) {
-        &order[..1]
+    if spec.policy.runtime.is_none() && (was_native || spec.warm.is_some()) {
+        &[BackendName::Native]
     } else {
         order
     }
@@ -115,7 +114,10 @@ impl Backends {
     }
 
     /// Begins to build a sandbox. Nothing can run in it until [`Starting::verify`] has succeeded.
-    pub fn start<'a>(&'a self, spec: SandboxSpec<'a>) -> Result<Starting<'a>, Error> {
+    pub fn start<'a>(&'a self, mut spec: SandboxSpec<'a>) -> Result<Starting<'a>, Error> {
+        if image_choice::is_open(&spec) && image_choice::find(&self.host, &spec)?.is_some() {
+            spec.previous_backend = Some(BackendName::Native);
+        }
         let names = candidates(&spec);
         check_settings(
             spec.policy,
@@ -144,18 +146,47 @@ impl Backends {
         self.overlay_trials.ask(policy, lower, upper, build)
     }
 
-    /// Pulls the spec's image if need be, so that a start need not. Returns the back end that is to hold it.
-    pub fn fetch_image(&self, spec: &SandboxSpec) -> Result<BackendName, Error> {
-        let names = candidates(spec);
-        let answers = |name: &&BackendName| reach_engine(**name).is_ok();
-        let name = match names {
-            [only] => *only,
-            _ => *names.iter().find(answers).unwrap_or(&names[0]),
+    /// Whether layers can be kept beside the image store, and then whether an image can be a root. Each error is a
+    /// clause that says why not. This does not make the store.
+    pub fn try_layers(&self) -> [Result<(), String>; 2] {
+        let try_overlay = || {
+            let store = ImageStore::of_user().map_err(|error| error.message)?;
+            let existing = store
+                .path()
+                .ancestors()
+                .find_map(|it| it.canonicalize().ok());
+            let folder = tempfile::Builder::new()
+                .prefix(".shutfast-trial-")
+                .tempdir_in(existing.unwrap_or_default())
+                .map_err(|error| format!("{} cannot be made: {error}", store.path().display()))?;
+            self.can_overlay(&Policy::default(), folder.path(), folder.path())
         };
-        if auto_order(spec.root).contains(&name) {
-            fetch_with_engine(name, spec.policy)?;
-        }
-        Ok(name)
+        let overlays = try_overlay();
+        let has_landlock = require_landlock().map_err(|error| error.reason().to_owned());
+        [overlays.clone(), overlays.and(has_landlock)]
+    }
+
+    /// The back end that is to hold the spec's image. `auto` takes `native` if the store has the image, or if no
+    /// engine answers.
+    pub fn choose_for_image(&self, spec: &SandboxSpec) -> Result<BackendName, Error> {
+        image_choice::choose(&self.host, spec, candidates(spec))
+    }
+
+    /// Pulls the spec's image for a back end that lacks it. `registries` apply to a shared server's tenant.
+    pub fn fetch_image(
+        &self,
+        spec: &SandboxSpec,
+        backend: BackendName,
+        registries: &TenantRegistries,
+        progress: &mut dyn FnMut(LayerProgress),
+    ) -> Result<(), Error> {
+        check_settings(spec.policy, capabilities_of(backend).under(spec.policy))?;
+        image_choice::fetch(&self.host, spec, backend, registries, progress)
+    }
+
+    /// The id of the image that the store has under the spec's name for it.
+    pub fn stored_image_id(&self, spec: &SandboxSpec) -> Option<String> {
+        Some(image_choice::find(&self.host, spec).ok()??.id)
     }
 
     /// Starts a launcher for one tenant's `native` sandboxes.
@@ -233,14 +264,16 @@ mod tests {
     }
 
     #[test]
-    fn every_engine_is_tried_for_an_image_that_replaces_the_hosts_root() {
+    fn an_image_stays_with_native_or_with_the_engines() {
         let policy = Policy {
             image: Some("python".into()),
             ..Policy::default()
         };
         let mut spec = SandboxSpec::new(&policy);
         spec.previous_backend = Some(BackendName::Native);
-        assert_eq!(candidates(&spec).len(), 3);
+        assert_eq!(candidates(&spec), [BackendName::Native]);
+        spec.previous_backend = Some(BackendName::Podman);
+        assert_eq!(candidates(&spec), ENGINES);
     }
 
     #[test]

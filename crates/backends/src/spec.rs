@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shutfast_api::{BackendName, Error};
-use shutfast_images::StoredImage;
-use shutfast_launcher::ResolvedGrants;
+use shutfast_images::{ImageStore, StoredImage};
+use shutfast_launcher::{ResolvedGrants, ResolvedPath};
 use shutfast_layers::LayerStack;
 use shutfast_policy::{Overlays, Policy};
 use shutfast_protocol::Lifetime;
@@ -18,7 +18,7 @@ use crate::warm::Template;
 pub struct SandboxSpec<'a> {
     pub policy: &'a Policy,
     pub root: Root<'a>,
-    /// The image that the policy names, for `native`. Without it, that back end looks in the user's own store.
+    /// The image that the policy names, for `native`. Without it, that back end looks for it by name.
     pub stored_image: Option<&'a StoredImage>,
     /// Keeps what is written to a stored image's root, which is otherwise thrown away. Its lower layers lie
     /// over the image's, and may be none. They are the server's, as for [`FolderOwner::Server`].
@@ -160,7 +160,8 @@ impl<'a> SandboxSpec<'a> {
 
     /// Resolves the grants of `policy` with the implicit reads, less each optional one that would be refused.
     pub(crate) fn resolve_grants(&self, policy: &Policy) -> Result<ResolvedGrants, Error> {
-        let resolve = |reads: &[PathBuf]| ResolvedGrants::resolve(policy, reads, self.private);
+        let private = [self.private, &ways_to_images(policy)].concat();
+        let resolve = |reads: &[PathBuf]| ResolvedGrants::resolve(policy, reads, &private);
         if let Ok(grants) = resolve(self.implicit_reads) {
             return Ok(grants);
         }
@@ -176,6 +177,18 @@ impl<'a> SandboxSpec<'a> {
         }
         Ok(grants)
     }
+}
+
+/// The image store, and each link on the way to it. A store that was never made keeps no folder from being granted.
+fn ways_to_images(policy: &Policy) -> Vec<PathBuf> {
+    if policy.workspace.is_none() && policy.read.is_empty() && policy.write.is_empty() {
+        return Vec::new();
+    }
+    let store = ImageStore::of_user()
+        .ok()
+        .filter(|store| store.path().exists());
+    let followed = store.and_then(|store| ResolvedPath::follow(store.path()).ok());
+    followed.map_or_else(Vec::new, |path| path.stops().map(Path::to_owned).collect())
 }
 
 impl<'a> Root<'a> {

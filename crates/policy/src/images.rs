@@ -9,6 +9,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use shutfast_api::text::quoted;
 
+use crate::hosts::HostRule;
+
 pub const DOCKER_HUB: &str = "docker.io";
 const DEFAULT_TAG: &str = "latest";
 const ANY: &str = "*";
@@ -117,6 +119,11 @@ impl fmt::Display for ImageName {
 }
 
 impl ImagePattern {
+    /// The registry that it names, if it names one.
+    pub fn host(&self) -> Option<HostRule> {
+        self.0.as_ref()?.registry.parse().ok()
+    }
+
     pub fn allows(&self, name: &ImageName) -> bool {
         let Some(pattern) = &self.0 else {
             return true;

@@ -28,6 +28,7 @@ pub(crate) const PROTECTED: &[&str] = &[
     // The rest of a home folder
     ".ssh", ".xprofile", ".xinitrc", ".xsession", ".xsessionrc", ".pam_environment", ".ipython/profile_default/startup",
     ".local/bin", ".local/lib", ".local/share/applications", ".local/share/systemd", ".cargo/bin", ".cargo/env",
+    ".local/share/shutfast",
     ".config/autostart", ".config/systemd", ".config/environment.d", ".config/fish", ".config/zsh",
     ".config/git/config", ".config/nvim", ".config/emacs", ".config/tmux", ".config/direnv", ".config/mise",
     ".config/mise.toml", ".config/Code/User", ".config/zed", ".config/opencode",

@@ -72,6 +72,10 @@ impl LocalRunner {
         forking::start_template(&self.backends, spec, &python, &writable)
     }
 
+    pub fn backends(&self) -> &Backends {
+        &self.backends
+    }
+
     /// The program that would run code in this language.
     pub fn program_for(&self, language: Language) -> Result<PathBuf, Error> {
         Ok(self.caller.toolchain(language, None, &[])?.program)

@@ -120,7 +120,8 @@ impl Sandboxes {
             return Ok(None);
         }
         let policy = profile.policy.clone().in_image(request.image.as_deref())?;
-        let backend = profile.fetch_image(&self.backends, &who.tenant, &policy)?;
+        let registries = &settings.config.tenant(&who.tenant).registries;
+        let backend = profile.fetch_image(&self.backends, &who.tenant, &policy, registries)?;
         Ok(policy.image.map(|name| PinnedImage { name, backend }))
     }
 }

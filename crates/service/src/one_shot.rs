@@ -45,7 +45,9 @@ impl OneShotInstances {
         };
         // Asking an engine would take longer than a run in a pooled instance does.
         if !profile.pools.has_ready(&key) {
-            profile.fetch_image(&self.backends, tenant, &plan.policy)?;
+            let settings = self.settings.get();
+            let registries = &settings.config.tenant(tenant).registries;
+            profile.fetch_image(&self.backends, tenant, &plan.policy, registries)?;
         }
         Ok(())
     }
@@ -68,7 +70,7 @@ impl OneShotInstances {
             image: plan.policy.image.clone(),
             ..PoolKey::new(tenant, plan.policy.limits, with_fork)
         };
-        let pooled = profile.take_pooled(&key);
+        let pooled = profile.take_pooled(&self.backends, &key, &plan.policy);
         plan.is_pooled = pooled.is_some();
         let instance = match pooled {
             Some(instance) => instance,

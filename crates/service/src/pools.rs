@@ -11,6 +11,8 @@ pub(crate) struct PooledInstance {
     pub instance: Arc<Instance>,
     /// As they were just before the instance was built.
     pub grants: GrantIds,
+    /// What the image's name meant in the store then. A pull or an import can move the name.
+    pub image_id: Option<String>,
     /// The one whose fork waits in the instance, if any does.
     pub template: Option<Weak<Template>>,
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use shutfast_api::{BackendName, Code, Enforcement, Error, Language};
 use shutfast_backends::{Backends, SandboxSpec, Template, capabilities_for};
 use shutfast_gate::Gate;
-use shutfast_policy::{GateSettings, Limits, Policy, Verdict};
+use shutfast_policy::{GateSettings, Limits, Policy, TenantRegistries, Verdict};
 use shutfast_protocol::Lifetime;
 use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools};
 use shutfast_store::new_id;
@@ -112,8 +112,12 @@ impl Profile {
         backends: &Backends,
         tenant: &str,
         policy: &Policy,
+        registries: &TenantRegistries,
     ) -> Result<BackendName, Error> {
-        backends.fetch_image(&self.spec(tenant, policy, None))
+        let spec = self.spec(tenant, policy, None);
+        let backend = backends.choose_for_image(&spec)?;
+        backends.fetch_image(&spec, backend, registries, &mut drop)?;
+        Ok(backend)
     }
 
     /// The back end that held the profile when it was first verified.
@@ -243,8 +247,16 @@ impl Profile {
         GrantIds::of(granted.into_iter().flatten().map(PathBuf::as_path))
     }
 
-    pub fn take_pooled(&self, key: &PoolKey) -> Option<Arc<Instance>> {
-        let is_fit = |pooled: &PooledInstance| pooled.is_fit(&self.identify_grants());
+    pub fn take_pooled(
+        &self,
+        backends: &Backends,
+        key: &PoolKey,
+        policy: &Policy,
+    ) -> Option<Arc<Instance>> {
+        let is_fit = |pooled: &PooledInstance| {
+            pooled.image_id == backends.stored_image_id(&self.spec(&key.tenant, policy, None))
+                && pooled.is_fit(&self.identify_grants())
+        };
         Some(self.pools.take(key, is_fit)?.instance)
     }
 
@@ -255,10 +267,12 @@ impl Profile {
         self.pools.refill(key, max_ready, move |key| {
             let grants = profile.identify_grants();
             let policy = profile.with(key.limits).in_image(key.image.as_deref())?;
+            let image_id = backends.stored_image_id(&profile.spec(&key.tenant, &policy, None));
             let (instance, template) = profile.open_one_shot(&backends, key, &policy)?;
             Ok(PooledInstance {
                 instance,
                 grants,
+                image_id,
                 template,
             })
         });
@@ -282,8 +296,22 @@ impl Profile {
             tenant: Some(TRIAL_TENANT),
             ..SandboxSpec::new(policy)
         };
-        let has_same_root = |before: &&Self| before.policy.image == policy.image;
+        let has_same_root = |before: &&Self| {
+            before.policy.image == policy.image
+                && (policy.image.is_none() || before.policy.backend == policy.backend)
+        };
         let before = before.filter(has_same_root);
+        if policy.image.is_some() {
+            let spec = SandboxSpec {
+                previous_backend: before.map(|before| before.backend(None)),
+                ..spec
+            };
+            // An engine pulls when it finds the image missing.
+            if backends.choose_for_image(&spec)? == BackendName::Native {
+                let registries = TenantRegistries::default();
+                backends.fetch_image(&spec, BackendName::Native, &registries, &mut drop)?;
+            }
+        }
         let trial = |stored_workspace, warm| {
             let spec = SandboxSpec {
                 warm,
@@ -334,7 +362,7 @@ impl Profile {
 fn open_cold(backends: &Backends, spec: SandboxSpec) -> Result<Arc<Instance>, Error> {
     Instance::open(backends, spec).map_err(|error| match error.code {
         // The policy was verified once, so a fault in it now is the host's and not the caller's.
-        Code::InvalidRequest => Error::unavailable(error.message, error.remedy),
+        Code::InvalidRequest => Error::unavailable(error.reason(), &error.remedy),
         _ => error,
     })
 }

@@ -170,7 +170,7 @@ impl Sandbox {
         let profile = settings.profile(&self.record.tenant, Some(&self.record.profile))?;
         let policy = profile.with(profile.policy.limits.clamped(self.record.limits));
         let pinned = self.record.image.as_ref();
-        let policy = policy.in_image(pinned.map(|image| &*image.name))?;
+        let mut policy = policy.in_image(pinned.map(|image| &*image.name))?;
         let is_moved = match pinned {
             Some(image) => ![BackendName::Auto, image.backend].contains(&policy.backend),
             None => profile.has_writable_root(),
@@ -181,6 +181,9 @@ impl Sandbox {
                 "the sandbox's profile now has another back end or image than its files were made under",
                 "create a new sandbox, or have the operator undo the change",
             ));
+        }
+        if let Some(image) = pinned {
+            policy.backend = image.backend;
         }
         Ok((profile, policy))
     }

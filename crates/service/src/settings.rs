@@ -9,6 +9,7 @@ use serde::Serialize;
 use shutfast_api::text::quoted;
 use shutfast_api::{Enforcement, Entrance, Error, Isolation, Vocabulary};
 use shutfast_backends::Backends;
+use shutfast_images::ImageStore;
 use shutfast_policy::{Config, Role, Tenant};
 use shutfast_runtime::config::{check_hidden, ways_to};
 use shutfast_store::Token;
@@ -177,6 +178,14 @@ fn private_paths(
     }
     for logins in config.login_files() {
         secret_paths.extend(ways_to(logins));
+    }
+    // A tenant's pull could make the store after a sandbox has been granted its place.
+    if config
+        .profiles()
+        .any(|(_, policy)| !policy.images.is_empty())
+        && let Ok(store) = ImageStore::of_user()
+    {
+        secret_paths.push(store.path().to_owned());
     }
     for path in &secret_paths {
         check_hidden(path)?;

@@ -49,7 +49,7 @@ pub enum Command {
         /// Print the findings as JSON
         #[arg(long)]
         json: bool,
-        /// Try the container engines, with this image
+        /// Try this image, with the back ends that `auto` would take for it
         #[arg(long, value_name = "REF")]
         image: Option<String>,
         /// Install the AppArmor profile that `native` needs on Ubuntu, after showing it and asking

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand, ValueHint};
 use shutfast_api::text::rounded_bytes;
-use shutfast_api::{Error, Size};
+use shutfast_api::{BackendName, Error, Size};
+use shutfast_backends::{Backends, SandboxSpec};
 use shutfast_images::{
     ImageLimits, ImageStore, LayerProgress, LayerStep, ListedImage, StoredImage,
 };
-use shutfast_policy::{ImageName, check_tenant};
+use shutfast_policy::{ImageName, Policy, check_tenant};
 
 use crate::output::{self, print_line};
 use crate::table::print_table;
@@ -167,6 +168,33 @@ pub fn image(command: ImageCommand) -> Result<u8, Error> {
         }
     }
     Ok(0)
+}
+
+/// Names `native` as the policy's back end, if `auto` takes that for its image.
+pub fn choose_backend(backends: &Backends, policy: &mut Policy) -> Result<(), Error> {
+    if policy.image.is_some()
+        && backends.choose_for_image(&SandboxSpec::new(policy))? == BackendName::Native
+    {
+        policy.backend = BackendName::Native;
+    }
+    Ok(())
+}
+
+/// Pulls the policy's image if `native` lacks it. An engine does so by itself.
+pub fn pull_if_missing(backends: &Backends, policy: &Policy) -> Result<(), Error> {
+    let (BackendName::Native, Some(name)) = (policy.backend, &policy.image) else {
+        return Ok(());
+    };
+    let mut display = None;
+    let mut show = |progress| {
+        let begin = || {
+            output::say(&format!("pulling {}", familiar(name)));
+            ProgressDisplay::default()
+        };
+        display.get_or_insert_with(begin).show(progress);
+    };
+    let spec = SandboxSpec::new(policy);
+    backends.fetch_image(&spec, policy.backend, &Default::default(), &mut show)
 }
 
 fn remove(store: &ImageStore, reference: &str, force: bool) -> Result<(), Error> {

@@ -232,7 +232,7 @@ impl<'a> NamedPath<'a> {
             );
             return Err(self.refuse(
                 &reason,
-                "keep the config file, secrets, and a server's state folder outside every grant",
+                "keep the config file, secrets, the image store and a server's state folder outside every grant",
             ));
         }
         if let Some(link) = self.resolved_path.link_out_of(writable) {

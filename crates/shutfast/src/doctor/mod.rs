@@ -13,12 +13,14 @@ use serde::Serialize;
 use shutfast_api::decoding::read_text;
 use shutfast_api::text::visible;
 use shutfast_api::{BackendName, Error, Language};
-use shutfast_backends::{Root, auto_order, reach_engine};
+use shutfast_backends::{ENGINES, Root, auto_order, reach_engine};
+use shutfast_policy::Policy;
 use shutfast_runtime::{HostEnvironment, LocalRunner};
 
 pub use self::fix::fix;
 use self::host::{Gap, HostFacts};
 use self::trial::{Trial, try_backend, try_roots_files};
+use crate::image::{choose_backend, pull_if_missing};
 use crate::{output, report};
 
 const MAX_WRAPPER_BYTES: usize = 16 << 10;
@@ -31,6 +33,10 @@ struct Diagnosis {
     limitations: Vec<Gap>,
     host: HostFacts,
     backends: Vec<Trial>,
+    /// Whether `native` can mount layers, for reviews and snapshots.
+    overlays: LayerSupport,
+    /// Whether it can run an image.
+    images: LayerSupport,
     engines: Vec<EngineState>,
     /// The program that runs each language, where one is installed.
     languages: BTreeMap<Language, Option<String>>,
@@ -45,11 +51,27 @@ struct EngineState {
     error: Option<Error>,
 }
 
-/// With an image, it is the container engines that are tried.
+#[derive(Serialize)]
+struct LayerSupport {
+    usable: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
+}
+
+/// With an image, it is the back ends that `auto` would take for it that are tried.
 pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Error> {
     let runner = LocalRunner::new(false, Vec::new());
     let host = HostFacts::inspect();
-    let names = auto_order(image.as_deref().map_or(Root::Host, Root::Image));
+    let mut policy = Policy {
+        image: image.clone(),
+        ..Policy::default()
+    };
+    choose_backend(runner.backends(), &mut policy)?;
+    pull_if_missing(runner.backends(), &policy)?;
+    let names = match policy.backend {
+        BackendName::Native => &[BackendName::Native],
+        _ => auto_order(Root::of(&policy)),
+    };
     let backends: Vec<_> = names
         .iter()
         .map(|name| try_backend(&runner, *name, image.clone(), &host))
@@ -62,13 +84,19 @@ pub fn doctor(json: bool, image: Option<String>) -> Result<u8, Error> {
         }
         limitations.extend_from_slice(&trial.limitations);
     }
-    let engines = auto_order(Root::Image("")).iter();
+    let [overlays, images] = runner.backends().try_layers().map(|tried| LayerSupport {
+        usable: tried.is_ok(),
+        reason: tried.err(),
+    });
     let diagnosis = Diagnosis {
         auto: first_usable.map(|trial| trial.name),
         limitations,
         host,
         backends,
-        engines: engines
+        overlays,
+        images,
+        engines: ENGINES
+            .iter()
             .map(|name| engine_state(*name, image.is_some()))
             .collect(),
         languages: match image {
@@ -140,7 +168,15 @@ fn describe(diagnosis: &Diagnosis) -> String {
         told.extend(&trial.gaps);
         text += "\n";
     }
-    text += "container engines, which `doctor --image REF` tries\n";
+    text += "layers, under native\n";
+    for (name, support) in [
+        ("overlays", &diagnosis.overlays),
+        ("images", &diagnosis.images),
+    ] {
+        let state = support.reason.as_deref().unwrap_or("work");
+        text += &format!("  {name:<11} {state}\n");
+    }
+    text += "\ncontainer engines, which `doctor --image REF` tries\n";
     for engine in &diagnosis.engines {
         let state = match (&engine.error, engine.reachable) {
             (Some(error), _) => error.reason(),

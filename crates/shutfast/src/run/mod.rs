@@ -14,7 +14,7 @@ use shutfast_runtime::{
 
 use self::relay::Relay;
 use crate::arguments::RunArguments;
-use crate::{output, question, report};
+use crate::{image, output, question, report};
 
 pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     shutfast_sys::share_one_heap();
@@ -25,6 +25,8 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     if !wants_template {
         policy.preload.clear();
     }
+    let runner = LocalRunner::new(unsafe_host, private);
+    image::choose_backend(runner.backends(), &mut policy)?;
     let capabilities = capabilities_for(&policy);
     let submission = arguments.work.submission(&policy)?;
     let stdin_is_used_up = arguments.work.reads_stdin();
@@ -47,11 +49,11 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     };
     let judged = Judged::new(&Gate::new(&policy.gate)?, None, request)?;
     let admitted = judged.admit(|judged| ask::on_terminal(judged, &policy))?;
+    image::pull_if_missing(runner.backends(), &policy)?;
 
     // From here on a signal must end the run tidily, not this process at once.
     let control = RunControl::default();
     let mut relay = Relay::new(&control, streams, stdin_is_used_up, !arguments.json)?;
-    let runner = LocalRunner::new(unsafe_host, private);
     if !capabilities.confines && unsafe_host {
         output::say("warning: no isolation: this code runs on the host with all of your rights");
     }
