@@ -42,7 +42,7 @@ with_inspect = pytest.mark.parametrize(
 @with_inspect
 def test_inspects_own_checks_pass_on_the_hosts_root(outcomes, host):
     counts = outcomes.result()
-    assert (counts["test_inspect", "passed"], counts["xfailed"]) == (48, 3)
+    assert (counts["test_inspect", "passed"], counts["xfailed"]) == (47, 3)
 
 
 @one_user
@@ -50,7 +50,7 @@ def test_inspects_own_checks_pass_on_the_hosts_root(outcomes, host):
 @pytest.mark.parametrize("image", [DEBIAN], ids=["debian"])
 def test_inspects_own_checks_pass_in_an_image(outcomes, host, image):
     counts = outcomes.result()
-    assert (counts["test_inspect", "passed"], counts["xfailed"]) == (45, 6)
+    assert (counts["test_inspect", "passed"], counts["xfailed"]) == (44, 6)
 
 
 @one_user

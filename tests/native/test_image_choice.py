@@ -7,7 +7,7 @@ import pytest
 
 from support.command import printed
 from support.oci import store_of
-from support.small_images import SHOW_MARK, open_registry, store_marked
+from support.small_image import SHOW_MARK, open_registry, store_marked
 
 NO_ANSWER = "echo 'Cannot connect to the daemon' >&2; exit 1"
 ANSWERS_AND_REFUSES = "case $1 in run) echo 'refused by policy' >&2; exit 1;; esac"

@@ -10,7 +10,7 @@ from support.command import PATIENCE, printed
 from support.host import wait_until
 from support.oci import listed, store_of
 from support.server import one_user
-from support.small_images import SHOW_MARK, open_registry, store_marked
+from support.small_image import SHOW_MARK, open_registry, store_marked
 
 A, B, OTHER = "localhost/acme/a:1", "localhost/acme/b:1", "localhost/acme-other/a:1"
 NATIVE = 'backend = "native"\npull = false\n'

@@ -1,11 +1,19 @@
-"""An image that has only a shell, and takes no time to import."""
+"""Images that have only a shell and take no time to import, and a registry on loopback that serves one."""
 
 import json
 import re
 import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from support.oci import ARCHITECTURE, archive_of, digest, entry, tar
+from support import web
+from support.command import Shutfast
+from support.oci import ARCHITECTURE, Layout, archive_of, digest, entry, import_layers, tar
+from support.registry import Answer, answering
+
+SHOW_MARK = "read mark < /mark; echo $mark"
 
 
 def _shell_files():
@@ -21,5 +29,34 @@ def small_image(shutfast, *entries, **settings):
     config = {"os": "linux", "architecture": ARCHITECTURE, "rootfs": rootfs, "config": settings}
     manifest = [{"Config": "config.json", "Layers": ["layer.tar"]}]
     files = {"manifest.json": json.dumps(manifest), "config.json": json.dumps(config), "layer.tar": layer}
-    assert shutfast.call("image", "import", "-", "small", stdin=archive_of(files)).output
-    return shutfast.with_options("--backend", "native", "--image", "small")
+    assert shutfast.call("image", "import", "-", "localhost/small", stdin=archive_of(files)).output
+    return shutfast.with_options("--backend", "native", "--image", "localhost/small")
+
+
+def marked_layer(mark: str) -> bytes:
+    return tar(*_shell_files(), entry("mark", f"{mark}\n", mode=0o644))
+
+
+def store_marked(shutfast: Shutfast, name: str, mark: str) -> None:
+    assert import_layers(shutfast, name, marked_layer(mark)).output
+
+
+@dataclass(frozen=True)
+class OpenRegistry:
+    host: str
+    seen: list[web.Seen]
+
+
+@contextmanager
+def open_registry(mark: str, before_answer: Callable[[], object] = lambda: None) -> Iterator[OpenRegistry]:
+    """Every name there is the same image."""
+    layout = Layout()
+    manifest = layout.image(marked_layer(mark))
+
+    def answer(request: web.Seen) -> Answer:
+        before_answer()
+        wanted = manifest["digest"] if "/manifests/" in request.path else request.path.rpartition("/")[2]
+        return Answer(200, body=layout.blobs.get(wanted, b"{}"))
+
+    with answering(answer) as site:
+        yield OpenRegistry(f"127.0.0.1:{site.server_port}", site.seen)
