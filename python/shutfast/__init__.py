@@ -3,9 +3,11 @@
 The adapters are the modules `autogen`, `deepagents`, `inspect`, `praisonai` and `dbgpt`.
 """
 
+from shutfast import changes
 from shutfast._async_sandbox import AsyncSandbox
 from shutfast._batch import run_batch
 from shutfast._errors import (
+    ConflictError,
     DeniedError,
     InvalidRequestError,
     IsolationUnavailableError,
@@ -20,7 +22,7 @@ from shutfast._errors import (
 )
 from shutfast._one_shot import run
 from shutfast._options import Gate, Options, RunOptions
-from shutfast._results import Approval, Enforcement, FileEntry, Result, SetAside
+from shutfast._results import Approval, Changes, Enforcement, FileEntry, Result, SetAside
 from shutfast._sandbox import Sandbox
 
 __version__ = "0.1.0"
@@ -28,6 +30,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Approval",
     "AsyncSandbox",
+    "Changes",
+    "ConflictError",
     "DeniedError",
     "Enforcement",
     "FileEntry",
@@ -47,6 +51,7 @@ __all__ = [
     "ShutfastError",
     "TooLargeError",
     "UnauthorizedError",
+    "changes",
     "run",
     "run_batch",
 ]

@@ -9,7 +9,7 @@ from shutfast._lifecycle import Lifecycle, RunningSandbox
 from shutfast._modes import ASYNC
 from shutfast._operations import Operations
 from shutfast._options import Options, RunOptions, StrPath, check_options
-from shutfast._results import Enforcement, FileEntry, Result
+from shutfast._results import Changes, Enforcement, FileEntry, Result
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -72,6 +72,18 @@ class AsyncSandbox:
         self, *packages: str, manager: str = "pip", timeout: float | str | None = None
     ) -> Result:
         return await self._operations.install(packages, manager, timeout)
+
+    async def changes(self) -> Changes:
+        return await self._operations.changes()
+
+    async def diff(self) -> str:
+        return await self._operations.diff()
+
+    async def apply(self) -> Changes:
+        return await self._operations.apply()
+
+    async def discard(self) -> None:
+        await self._operations.discard()
 
     async def read_file(self, path: StrPath) -> bytes:
         return await self._operations.read_file(path)

@@ -43,6 +43,12 @@ class NotFoundError(ShutfastError):
     code = "not_found"
 
 
+class ConflictError(ShutfastError):
+    """Something has changed meanwhile, such as a host file that reviewed changes would replace."""
+
+    code = "conflict"
+
+
 class TooLargeError(ShutfastError):
     """A request or file does not fit."""
 

@@ -13,6 +13,7 @@ from typing import Any
 from shutfast._errors import InvalidRequestError, NotFoundError, ServerUnavailableError, ShutfastError
 from shutfast._renewal import Renewal
 from shutfast._results import Enforcement
+from shutfast._review import Review
 from shutfast._server import Server
 from shutfast._snapshots import server_with_snapshot
 
@@ -26,6 +27,7 @@ class RunningSandbox:
     id: str
     enforcement: Enforcement
     limits: dict[str, Any]
+    review: Review | None = None
     owner_pid: int = field(default_factory=os.getpid)
 
     @property
@@ -83,7 +85,10 @@ class Lifecycle:
         return self._adopt(server, server.endpoint.call("POST", "/v1/sandboxes", request))
 
     def _adopt(self, server: Server, description: Mapping[str, Any]) -> RunningSandbox:
-        running = RunningSandbox(server, description["id"], description["enforcement"], description["limits"])
+        review = Review(server, description["changes_id"]) if "changes_id" in description else None
+        running = RunningSandbox(
+            server, description["id"], description["enforcement"], description["limits"], review
+        )
         self._finalizer = weakref.finalize(self, _remove_dropped, running, self.renewal)
         # A private server takes its sandboxes with it.
         self._finalizer.atexit = server.private is None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import InvalidRequestError
@@ -48,7 +49,13 @@ def run_once(
         with closing(Lifecycle(server.options, is_direct=server.is_direct)) as lifecycle:
             sandbox = lifecycle.start()
             route = f"{sandbox.route}/runs"
-            return run_blocking(submit(mode, sandbox.server, route, request, run_options))
+            result = run_blocking(submit(mode, sandbox.server, route, request, run_options))
+            if sandbox.review is None:
+                return result
+            changes = run_blocking(sandbox.review.changes(mode))
+            if not (changes["added"] or changes["modified"] or changes["deleted"]):
+                changes["id"] = None
+            return replace(result, changes=changes)
     return run_blocking(submit(mode, server, "/v1/runs", request, run_options))
 
 

@@ -10,12 +10,13 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
-from shutfast._errors import TooLargeError
+from shutfast._errors import InvalidRequestError, TooLargeError
 from shutfast._host_paths import open_on_host
 from shutfast._lifecycle import Lifecycle, RunningSandbox
 from shutfast._modes import Mode
 from shutfast._options import RunOptions, StrPath, check_options, refuse_sources, wrong_type
-from shutfast._results import FileEntry, Result, known_fields
+from shutfast._results import Changes, FileEntry, Result, known_fields
+from shutfast._review import Review
 from shutfast._runs import build_request, submit
 from shutfast._snapshots import forget_snapshot, remember_snapshot
 
@@ -89,7 +90,7 @@ class Operations:
 
     async def run_checked(self, code: str | None, run_options: Mapping[str, Any]) -> Result:
         """`run_options` have been checked, and may also hold a `gate` and a `download_limit`."""
-        sandbox = await self.start()
+        sandbox = await self._start_to_write()
         # A persistent sandbox may take messages, and its owner's own code between them.
         if "source" in run_options and "message" not in run_options:
             refuse_sources(self.lifecycle.options, "send the code as a `message`, or remove `sources`")
@@ -97,12 +98,37 @@ class Operations:
         return await submit(self.mode, sandbox.server, f"{sandbox.route}/runs", request, run_options)
 
     async def install(self, packages: Sequence[str], manager: str, timeout: float | str | None) -> Result:
-        sandbox = await self.start()
+        sandbox = await self._start_to_write()
         request: dict[str, Any] = {"packages": packages, "manager": manager}
         request |= sandbox.server.timeout_field(timeout)
         if gate := self.lifecycle.options.get("gate"):
             request["extra_gate"] = gate
         return await submit(self.mode, sandbox.server, f"{sandbox.route}/packages", request, {})
+
+    async def changes(self) -> Changes:
+        return await (await self._review()).changes(self.mode)
+
+    async def diff(self) -> str:
+        return await (await self._review()).diff(self.mode)
+
+    async def apply(self) -> Changes:
+        return await (await self._review()).apply(self.mode)
+
+    async def discard(self) -> None:
+        await (await self._review()).discard(self.mode)
+
+    async def _review(self) -> Review:
+        sandbox = await self.start()
+        if sandbox.review is None:
+            remedy = "give it a `workspace` and `review=True`, or a profile that has `filesystem.review`"
+            raise InvalidRequestError("this sandbox's workspace is not under review", remedy)
+        return sandbox.review
+
+    async def _start_to_write(self) -> RunningSandbox:
+        sandbox = await self.start()
+        if sandbox.review:
+            sandbox.review.forget_seen()
+        return sandbox
 
     async def read_file(self, path: StrPath) -> bytes:
         content = io.BytesIO()
@@ -149,7 +175,7 @@ class Operations:
         """Calls one of the sandbox's file routes, and gives the reply unread."""
         if not isinstance(path, str | os.PathLike):
             raise wrong_type("path", path, "text or a path")
-        sandbox = await self.start()
+        sandbox = await (self.start() if method == "GET" else self._start_to_write())
         endpoint = sandbox.server.endpoint
         query["path"] = os.fspath(path)
         async with endpoint.stream(self.mode, method, f"{sandbox.route}/{route}", body, **query) as reply:

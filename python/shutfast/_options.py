@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     read: Sequence[StrPath] | None
     write: Sequence[StrPath] | None
     hide: Sequence[StrPath] | None
+    review: bool | None
     allow_hosts: Sequence[str] | None
     secrets: Mapping[str, Mapping[str, StrPath]] | None
     pip_index: str | None
@@ -94,6 +95,7 @@ GRANTS = (
     "read",
     "write",
     "hide",
+    "review",
     "waive",
     "backend",
     "python",
@@ -166,6 +168,8 @@ def _normalize(name: str, value: Any) -> Any:
         if name == "env":
             return {_variable_name(key): _check_text(name, each) for key, each in value.items()}
         return {_check_text(name, key): each for key, each in value.items()}
+    if name == "review" and not isinstance(value, bool):
+        raise wrong_type(name, value, "True or False")
     if name in _CALLBACKS and not callable(value):
         raise wrong_type(name, value, "a function")
     if name == "download_limit":

@@ -130,8 +130,8 @@ def private_server(options: Mapping[str, Any], is_direct: bool) -> PrivateServer
 
 
 def _locale() -> frozenset[tuple[str, str]]:
-    """The variables that a private server passes on to its sandboxes."""
-    prefixes = ("TZ", "LANG", "LC_")
+    """The variables that a private server passes on to its sandboxes, or keeps their changes by."""
+    prefixes = ("TZ", "LANG", "LC_", "XDG_STATE_HOME")
     return frozenset((name, value) for name, value in os.environ.items() if name.startswith(prefixes))
 
 
@@ -149,7 +149,8 @@ def _reuse_or_start(key: object, start: Callable[[], PrivateServer]) -> PrivateS
 
 def _config(options: Mapping[str, Any]) -> dict[str, Any]:
     """The timeout and the gate are left wide here, because each request brings the caller's."""
-    filesystem = {key: options[key] for key in ("workspace", "read", "write", "hide") if key in options}
+    filesystem_keys = ("workspace", "read", "write", "hide", "review")
+    filesystem = {key: options[key] for key in filesystem_keys if key in options}
     # An image has its own Python.
     interpreter = options.get("python", None if "image" in options else sys.executable)
     return {

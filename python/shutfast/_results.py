@@ -32,6 +32,20 @@ class SetAside(TypedDict):
     moved_to: str | None
 
 
+class Changes(TypedDict):
+    """What has changed in a workspace under review. Paths are relative, and a folder's ends in `/`."""
+
+    id: str | None
+    added: list[str]
+    modified: list[str]
+    deleted: list[str]
+    unlisted: int
+    withheld: list[str]
+    conflicts: list[str]
+    digest: str
+    copied: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """A finished run, whether it succeeded or failed."""
@@ -48,6 +62,7 @@ class Result:
     signal: int | None = None
     timeout_cause: str | None = None
     set_aside: list[SetAside] = field(default_factory=list)
+    changes: Changes | None = None
     pooled: bool = field(repr=False, default=False)
     stdout_bytes: bytes = field(repr=False)
     stderr_bytes: bytes = field(repr=False)

@@ -8,7 +8,7 @@ from shutfast._lifecycle import Lifecycle
 from shutfast._modes import BLOCKING, run_blocking
 from shutfast._operations import Operations
 from shutfast._options import Options, RunOptions, StrPath, check_options
-from shutfast._results import Enforcement, FileEntry, Result
+from shutfast._results import Changes, Enforcement, FileEntry, Result
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -86,6 +86,26 @@ class Sandbox:
     def install(self, *packages: str, manager: str = "pip", timeout: float | str | None = None) -> Result:
         """Installs with `pip` or `npm`, from the configured index, for as long as the sandbox lasts."""
         return run_blocking(self._operations.install(packages, manager, timeout))
+
+    def changes(self) -> Changes:
+        """With `review=True`: the paths that differ from the host's folder, and have not been applied."""
+        return run_blocking(self._operations.changes())
+
+    def diff(self) -> str:
+        """The changes as a patch for `git apply`."""
+        return run_blocking(self._operations.diff())
+
+    def apply(self) -> Changes:
+        """Makes the changes in the host's folder, and returns them. The sandbox goes on as it was.
+
+        Raises `ConflictError` if the host has changed one of the files, or if a process that is still running
+        has changed one since your last `changes()` or `diff()`.
+        """
+        return run_blocking(self._operations.apply())
+
+    def discard(self) -> None:
+        """Drops the changes, and ends the sandbox's processes. Its next run starts from the host's folder."""
+        run_blocking(self._operations.discard())
 
     def read_file(self, path: StrPath) -> bytes:
         """Raises `TooLargeError` past `download_limit`."""

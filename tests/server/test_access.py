@@ -31,6 +31,13 @@ APPROVER = {
     "POST /v1/approvals/{}/approve",
     "POST /v1/approvals/{}/deny",
 }
+# In tests/review/test_server.py.
+REVIEW = {
+    "GET /v1/changes/{}",
+    "GET /v1/changes/{}/diff",
+    "POST /v1/changes/{}/apply",
+    "DELETE /v1/changes/{}",
+}
 
 
 def empty_archive() -> bytes:
@@ -105,7 +112,8 @@ class Belongings:
 def test_these_tests_cover_every_route(server):
     paths = server.anonymous.get("/openapi.json").ok()["paths"]
     listed = {f"{method.upper()} {re.sub('{.*?}', '{}', path)}" for path in paths for method in paths[path]}
-    assert listed | {"GET /openapi.json"} == PUBLIC | ANY_ROLE | ADMIN | ADMIN_BY_ID | APPROVER | set(TENANT)
+    tested = PUBLIC | ANY_ROLE | ADMIN | ADMIN_BY_ID | APPROVER | REVIEW | set(TENANT)
+    assert listed | {"GET /openapi.json"} == tested
 
 
 def test_every_route_is_in_the_docs(server):

@@ -46,6 +46,7 @@ _NUMBERS = {
     "prlimit64": (302, 261),
     "process_vm_readv": (310, 270),
     "ptrace": (101, 117),
+    "renameat2": (316, 276),
     "request_key": (249, 218),
     "sched_setaffinity": (203, 122),
     "seccomp": (317, 277),
@@ -56,6 +57,8 @@ _NUMBERS = {
     "setresuid": (117, 147),
     "setrlimit": (160, 164),
     "setsid": (112, 157),
+    "symlinkat": (266, 36),
+    "syncfs": (306, 267),
     "tgkill": (234, 131),
     "tkill": (200, 130),
     "umount2": (166, 39),
@@ -76,6 +79,8 @@ PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 22, 2
 PR_SET_CHILD_SUBREAPER = 36
 # As an errno: the call is not made, and reports success.
 FAKE_SUCCESS = 0
+# As an errno: the process is killed.
+KILL = 0x8000_0000
 
 _LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ERRNO, _ALLOW = 0x0005_0000, 0x7FFF_0000
@@ -94,7 +99,7 @@ class Call:
     unless_zero: int | None = None
 
     def answered_with(self, error: int) -> list[tuple[int, int, int, int]]:
-        body = [(_RETURN, 0, 0, _ERRNO | error)]
+        body = [(_RETURN, 0, 0, KILL if error == KILL else _ERRNO | error)]
         if self.unless_zero is not None:
             body = [(_LOAD, 0, 0, 16 + 8 * self.unless_zero), (_JUMP_IF_EQUAL, 1, 0, 0), *body]
         for jump, value in [(_JUMP_IF_EQUAL, self.equals), (_JUMP_IF_ANY_BIT, self.any_bit)]:

@@ -110,6 +110,7 @@ policy_options! {
     Read: List, Some("--read"), Some("read"), "filesystem.read";
     Write: List, Some("--write"), Some("write"), "filesystem.write";
     Hide: List, Some("--hide"), Some("hide"), "filesystem.hide";
+    Review: One, Some("--review"), Some("review"), "filesystem.review";
     Env: Table, Some("--env"), Some("env"), "env";
     Python: One, Some("--python"), Some("python"), "python.interpreter";
     Preload: List, Some("--preload"), Some("preload"), "python.preload";

@@ -22,7 +22,7 @@ pub use language::Language;
 pub use live_usage::{LiveUsage, ProcessUsage};
 pub use report::{Enforcement, Feature, Grants, Held, Isolation, Mechanism, Strength};
 pub use result::{
-    BlockRun, BlockedHost, Outcome, RunResult, SetAside, SkippedBlock, TimeoutCause, Usage,
+    BlockRun, BlockedHost, Changes, Outcome, RunResult, SetAside, SkippedBlock, TimeoutCause, Usage,
 };
 pub use time::Time;
 pub use units::{Count, Cpus, HumanDuration, Size};

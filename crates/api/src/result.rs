@@ -75,6 +75,30 @@ pub struct SetAside {
     pub moved_to: Option<String>,
 }
 
+/// What a sandbox has changed in a workspace under review. Paths are from the workspace, and a folder's ends in
+/// a slash. A folder that is made or removed with what it holds is not listed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Changes {
+    /// Null if nothing is kept, because nothing has changed.
+    pub id: Option<String>,
+    pub added: Vec<String>,
+    pub modified: Vec<String>,
+    pub deleted: Vec<String>,
+    /// How many more paths have changed. Each list holds the first 10,000.
+    pub unlisted: usize,
+    /// Protected or hidden paths, whose changes are never applied.
+    pub withheld: Vec<String>,
+    /// Paths that have changed on the host meanwhile. Nothing is applied while there is one.
+    pub conflicts: Vec<String>,
+    /// Names exactly these changes, for an apply that must make no others.
+    pub digest: String,
+    /// Why the workspace, or some of it, was copied. Null if an overlay holds all of it.
+    pub copied: Option<String>,
+    /// After an apply: what was undone at once, because a host program would have run it unasked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub set_aside: Vec<SetAside>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct RunResult {
     pub id: String,
@@ -110,6 +134,9 @@ pub struct RunResult {
     /// What was undone in the granted folders: the first 1000.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub set_aside: Vec<SetAside>,
+    /// For a run in a fresh sandbox whose workspace is under review.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Changes>,
     /// For a message.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocks: Option<Vec<BlockRun>>,

@@ -125,7 +125,13 @@ impl Backend for Native {
         let SandboxSpec { policy, warm, .. } = spec;
         let cgroups = launch.host.cgroups()?;
         let access = GrantAccess::choose(policy, &launch.grants, launch.spec.optional_reads)?;
-        let grants = launch.grants.mounted_natively(launch.overlays)?;
+        let mut grants = launch.grants.mounted_natively(launch.overlays)?;
+        for (original, copy) in &launch.overlays.copies {
+            grants.links.push(shutfast_launcher::Symlink {
+                path: original.into(),
+                points_to: copy.into(),
+            });
+        }
         let workspace_layers = layered::workspace_overlay(&spec, &grants, access)?;
         let size = MachineSize::of(policy, cgroups)?;
         let launcher = launcher_of(&launch.spec);

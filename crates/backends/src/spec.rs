@@ -44,6 +44,10 @@ pub struct SandboxSpec<'a> {
     pub previous_backend: Option<BackendName>,
     /// Whose share of a server's CPUs the sandbox uses.
     pub tenant: Option<&'a str>,
+    /// The persistent sandbox that it belongs to, whose changes under review it goes on with.
+    pub sandbox_id: Option<&'a str>,
+    /// It is built only to learn whether that can be done, and will be given no work.
+    pub is_trial: bool,
     /// The server's overlays flush nothing, even on `fsync`. Otherwise the end of each flushes its whole disk.
     pub volatile_layers: bool,
 }
@@ -109,6 +113,8 @@ impl<'a> SandboxSpec<'a> {
             warm: None,
             previous_backend: None,
             tenant: None,
+            sandbox_id: None,
+            is_trial: false,
             volatile_layers: false,
         }
     }

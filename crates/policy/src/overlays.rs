@@ -18,6 +18,8 @@ pub struct Overlays {
     pub worktree_pointers: Vec<PathBuf>,
     /// The project holds its own absolute path, so that wins where it conflicts with `/workspace`.
     pub needs_real_path: bool,
+    /// Each folder that is granted as a copy, with that copy, to which its own path is to lead.
+    pub copies: Vec<(PathBuf, PathBuf)>,
 }
 
 /// A file or folder of shutfast's own, shown read-only at `target`.

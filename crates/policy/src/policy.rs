@@ -26,6 +26,9 @@ pub struct Policy {
     /// Patterns of paths in the grants that code must not see, beyond the defaults.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hide: Vec<String>,
+    /// Changes to the workspace are held back until they are applied.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub review: bool,
     pub network: Network,
     pub packages: Packages,
     /// Only the names are serialised: a value may be a secret, and a digest of it could be guessed at.

@@ -68,13 +68,14 @@ pub(crate) struct ProfileKeys {
 #[derive(Default, Deserialize)]
 #[serde(
     deny_unknown_fields,
-    expecting = "a table with workspace, read, write or hide"
+    expecting = "a table with workspace, read, write, hide or review"
 )]
 struct FilesystemKeys {
     workspace: Option<PathBuf>,
     read: Option<Vec<PathBuf>>,
     write: Option<Vec<PathBuf>>,
     hide: Option<Vec<String>>,
+    review: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -157,6 +158,7 @@ impl ProfileKeys {
         if let Some(write) = self.filesystem.write {
             policy.write = paths.all_absolute(write)?;
         }
+        policy.review = self.filesystem.review.unwrap_or(policy.review);
         policy.limits = policy.limits.with(self.limits)?;
         if let Some(interpreter) = self.python.interpreter {
             policy.python = Some(paths.absolute(interpreter)?);

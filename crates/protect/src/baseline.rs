@@ -70,6 +70,7 @@ pub(crate) struct ProtectedPaths {
     pub pinned: Vec<PathBuf>,
     /// The `.git` files of worktrees elsewhere. git unregisters a worktree whose file it cannot see.
     pub worktree_pointers: Vec<PathBuf>,
+    pub repositories: Vec<Repository>,
 }
 
 impl ProtectedPaths {
@@ -140,6 +141,7 @@ impl ProtectedPaths {
             )
         });
         protected.paths = paths;
+        protected.repositories = repositories;
         protected.worktree_pointers = BTreeSet::from_iter(protected.worktree_pointers)
             .into_iter()
             .collect();

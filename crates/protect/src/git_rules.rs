@@ -65,7 +65,8 @@ impl GitRules {
                 ("attributes", attributes(patterns)),
             ] {
                 let path = info.join(name);
-                let own = files::read(&path, MAX_RULES_BYTES)?.ok_or(io::ErrorKind::InvalidData)?;
+                // Under review, the file that is covered may be in the upper layer alone.
+                let own = files::read(&path, MAX_RULES_BYTES)?.unwrap_or_default();
                 all.push((path, [&own[..], b"\n", added.as_bytes()].concat()));
             }
         }
@@ -99,6 +100,14 @@ fn make_mount_points(info: &Path, scope: &Scope) -> io::Result<bool> {
     let Some(owner) = git_folder.filter(|_| scope.needs_protection(info)) else {
         return Ok(false);
     };
+    if scope.in_upper_layer(info).is_some() {
+        let is_file = |path: &Path| files::kind(path).is_ok_and(|it| it == Some(InodeKind::File));
+        let is_shown = |path: PathBuf| match scope.in_upper_layer(&path) {
+            Some(upper) if upper.symlink_metadata().is_ok() => is_file(&upper),
+            _ => is_file(&path),
+        };
+        return Ok(is_shown(info.join("exclude")) && is_shown(info.join("attributes")));
+    }
     for (path, kind) in [
         (info.into(), InodeKind::Folder),
         (info.join("exclude"), InodeKind::File),

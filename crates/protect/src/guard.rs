@@ -73,7 +73,8 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(survey: Survey, confinement: Confinement) -> Self {
+    pub fn new(mut survey: Survey, confinement: Confinement) -> Self {
+        survey.inspector.scope.forget_layered();
         Self {
             inspector: survey.inspector,
             confinement,
@@ -90,6 +91,33 @@ impl Guard {
             record: survey.record,
             watchdog: survey.watchdog,
         }
+    }
+
+    /// For an apply of changes that have passed a [`ChangeScreen`](crate::ChangeScreen). That keeps them from the protected
+    /// paths which exist, as mounts would. `seen` are the host paths that the changes' sandbox saw.
+    pub fn for_screened_changes(mut survey: Survey, seen: &[PathBuf]) -> Result<Self, Error> {
+        let protected = survey.inspection.protected.paths.iter();
+        let read_only: Vec<_> = protected.map(|each| each.path.clone()).collect();
+        for path in read_only.iter().chain(&survey.inspection.secrets.hidden) {
+            if let Some(identity) = files::identity(path).map_err(refusal)? {
+                survey.covered.push((path.clone(), identity));
+            }
+        }
+        let mut visible = seen.to_vec();
+        visible.extend(
+            survey
+                .inspector
+                .scope
+                .grants
+                .iter()
+                .map(|it| it.path.clone()),
+        );
+        let confinement = Confinement {
+            read_only,
+            visible,
+            processes: None,
+        };
+        Ok(Self::new(survey, confinement))
     }
 
     /// Whether every secret is still hidden. One that the host has added or replaced needs a new instance.

@@ -7,7 +7,7 @@ use crate::baseline::ProtectedPaths;
 use crate::errors::quoted_path;
 use crate::files::UnlockedFolders;
 use crate::patterns::Patterns;
-use crate::private::PrivateFolder;
+use crate::private::{PrivateFolder, changes_folder};
 use crate::scan::{MAX_DEPTH, ScanEntry, ScanOptions, ScanResult, Scanner};
 use crate::scope::Scope;
 use crate::secrets::{self, SecretPaths};
@@ -76,15 +76,18 @@ impl Inspector {
 
     pub fn secrets(&self, found: &ScanResult) -> io::Result<SecretPaths> {
         let mut secrets = secrets::find(&self.scope, &self.patterns, found)?;
-        let private = self.private.path();
-        if self.scope.is_visible(private)
-            && !secrets
-                .hidden
-                .iter()
-                .any(|folder| private.starts_with(folder))
-        {
-            secrets.hidden.retain(|path| !path.starts_with(private));
-            secrets.hidden.insert(private.to_owned());
+        // With no such folder yet, there are no changes to hide.
+        let changes = changes_folder().and_then(|folder| folder.canonicalize().ok());
+        for private in changes.as_deref().into_iter().chain([self.private.path()]) {
+            if self.scope.is_visible(private)
+                && !secrets
+                    .hidden
+                    .iter()
+                    .any(|folder| private.starts_with(folder))
+            {
+                secrets.hidden.retain(|path| !path.starts_with(private));
+                secrets.hidden.insert(private.to_owned());
+            }
         }
         Ok(secrets)
     }

@@ -16,7 +16,7 @@ use crate::rules::{self, GIT_POINTER, PROTECTED};
 use crate::scan::ScanResult;
 use crate::scope::{GrantedPath, Scope};
 
-const AGENT_WORKTREES: &str = "worktrees";
+pub(crate) const AGENT_WORKTREES: &str = "worktrees";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum PathRole {

@@ -13,6 +13,14 @@ use crate::files;
 /// In each cache folder, a link to the grant that the cache is for.
 const GRANT_LINK: &str = "grant";
 
+/// Where this user's changes under review are kept. No sandbox may see the folder as a whole.
+pub fn changes_folder() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
+    let in_home = || Some(std::env::home_dir()?.join(".local/state"));
+    let state = named.filter(|path| path.is_absolute()).or_else(in_home)?;
+    Some(state.join("shutfast-changes"))
+}
+
 #[derive(Clone)]
 pub(crate) struct PrivateFolder(PathBuf);
 

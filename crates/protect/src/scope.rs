@@ -23,6 +23,9 @@ pub(crate) struct GrantedPath {
 pub(crate) struct Scope {
     pub grants: Vec<GrantedPath>,
     pub hide: Vec<String>,
+    /// A folder that must not be written, with the upper layer that takes its sandbox's writes.
+    #[serde(skip)]
+    pub layered: Option<(PathBuf, PathBuf)>,
 }
 
 impl GrantedPath {
@@ -74,6 +77,22 @@ impl Scope {
         self.grants
             .iter()
             .any(|grant| path.starts_with(&grant.path))
+    }
+
+    /// Where the upper layer has a path, if that is in the layered folder.
+    pub fn in_upper_layer(&self, path: &Path) -> Option<PathBuf> {
+        let (folder, upper) = self.layered.as_ref()?;
+        Some(upper.join(path.strip_prefix(folder).ok()?))
+    }
+
+    /// Leaves as writable only the grants whose writes reach the host.
+    pub fn forget_layered(&mut self) {
+        let Some((folder, _)) = self.layered.take() else {
+            return;
+        };
+        for grant in &mut self.grants {
+            grant.writable &= !grant.is_repository && !grant.path.starts_with(&folder);
+        }
     }
 
     /// Whether some folder is writable in both scopes.

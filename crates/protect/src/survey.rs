@@ -21,6 +21,7 @@ use crate::patterns::Patterns;
 use crate::private::PrivateFolder;
 use crate::scan::Scanner;
 use crate::scope::{GrantedPath, Scope};
+use crate::screen::ChangeScreen;
 use crate::stand_ins::StandIns;
 use crate::watchdog::Watchdog;
 
@@ -84,6 +85,7 @@ impl Survey {
         let mut scope = Scope {
             grants: Vec::new(),
             hide: policy.hide.clone(),
+            layered: None,
         };
         if let Some(path) = &policy.workspace {
             scope.grants.push(GrantedPath {
@@ -160,6 +162,15 @@ impl Survey {
             self.watchdog = Some(Watchdog::get(&self.inspector.private).map_err(refusal)?);
         }
         Ok(())
+    }
+
+    /// Says that the sandbox's writes to `folder` go to `upper`. Nothing is then made or undone in the folder.
+    pub fn set_layered(&mut self, folder: &Path, upper: &Path) {
+        self.inspector.scope.layered = Some((folder.into(), upper.into()));
+    }
+
+    pub fn screen(&self) -> ChangeScreen {
+        ChangeScreen::new(&self.inspector.scope, &self.inspection)
     }
 
     /// The repository of a workspace that is a linked worktree or a submodule.

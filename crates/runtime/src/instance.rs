@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
-use shutfast_api::{Enforcement, Error, SetAside, Size};
+use shutfast_api::{Enforcement, Error, RunResult, SetAside, Size};
 use shutfast_backends::{Layout, SystemView};
 use shutfast_egress::Proxy;
 use shutfast_protect::Guard;
@@ -17,6 +17,7 @@ use shutfast_protocol::{HostMessage, ProcessId};
 
 use crate::gauge::DemandGauge;
 use crate::link::GuestLink;
+use crate::review::InstanceReview;
 use crate::usage_probe::UsageProbe;
 
 /// Long, because the guest shares its CPU limit with the workload, and a wrong verdict loses state.
@@ -55,6 +56,8 @@ pub struct Instance {
     /// Protects the granted host folders, if there are any.
     guard: OnceLock<Mutex<Guard>>,
     system_view: Option<Arc<SystemView>>,
+    /// Present if its workspace is under review.
+    pub(crate) review: OnceLock<Arc<InstanceReview>>,
 }
 
 impl Instance {
@@ -78,6 +81,7 @@ impl Instance {
             monitor: Mutex::new(Some(monitor)),
             guard: OnceLock::new(),
             system_view,
+            review: OnceLock::new(),
         }
     }
 
@@ -188,6 +192,19 @@ impl Instance {
         if let Err(error) = self.close_and_undo() {
             tracing::error!("{error}");
         }
+        // The sandbox's next instance may need the changes before this one is dropped, which logs any failure.
+        if let Some(review) = self.review.get() {
+            drop(review.finish());
+        }
+    }
+
+    /// For a one-shot instance. If its workspace is under review, this ends it, and adds its changes to `ran`.
+    pub fn with_changes(&self, ran: Result<RunResult, Error>) -> Result<RunResult, Error> {
+        let Some(review) = self.review.get() else {
+            return ran;
+        };
+        self.close();
+        review.report(ran)
     }
 
     /// Like [`Self::close`], for a caller who can report that the granted folders were not put right.

@@ -36,6 +36,7 @@ mod progress;
 mod protection;
 mod python_support;
 mod request;
+mod review;
 mod run;
 mod tools;
 mod tunnels;

@@ -61,7 +61,8 @@ impl LocalRunner {
             .as_ref()
             .map(|template| (template, Lifetime::OneShot));
         let instance = Instance::open(&self.backends, SandboxSpec { warm, ..spec })?;
-        pollster::block_on(run(&id, plan, instance, input, control, observer))
+        let ran = run(&id, plan, instance.clone(), input, control, observer);
+        instance.with_changes(pollster::block_on(ran))
     }
 
     fn start_template(&self, spec: SandboxSpec) -> Result<Template, Error> {

@@ -19,6 +19,7 @@ use crate::link::GuestLink;
 use crate::monitor::Monitor;
 use crate::packages;
 use crate::protection::{Protection, ReportedPaths};
+use crate::review::InstanceReview;
 use crate::tunnels::ProxyTunnels;
 
 /// The monitor walks a workspace to the greatest depth that is allowed. Only what it touches takes memory.
@@ -27,9 +28,33 @@ const MONITOR_STACK_BYTES: usize = 2 << 20;
 impl Instance {
     /// Builds and verifies an instance. There is no other way to get one.
     pub fn open(backends: &Backends, spec: SandboxSpec) -> Result<Arc<Self>, Error> {
+        if spec.policy.review {
+            shutfast_changes::check_policy(spec.policy)?;
+        }
+        // Nothing runs in a trial, so it is spared the inventory of the workspace.
+        if !spec.policy.review || spec.is_trial {
+            return Self::build(backends, spec, None);
+        }
+        let review = Arc::new(InstanceReview::open(backends, &spec)?);
+        let instance = Self::build(
+            backends,
+            review.added_to(spec),
+            Some((&review, spec.policy)),
+        )?;
+        instance.review.get_or_init(|| review.clone());
+        Ok(instance)
+    }
+
+    /// A review comes with the policy that the operator wrote.
+    fn build(
+        backends: &Backends,
+        spec: SandboxSpec,
+        review: Option<(&InstanceReview, &Policy)>,
+    ) -> Result<Arc<Self>, Error> {
         let policy = spec.policy;
         let implicit_reads = spec.implicit_reads;
-        let mut protection = Protection::plan(&spec)?;
+        let copies = review.map(|(review, _)| review.copies());
+        let mut protection = Protection::plan(&spec, copies.unwrap_or_default())?;
         let (spec, survey) = match &mut protection {
             Some(Protection { survey, extras }) => (extras.added_to(spec), Some(survey)),
             None => (spec, None),
@@ -41,6 +66,11 @@ impl Instance {
         }
         let monitor = MonitorThread::spawn();
         let mut verified = starting.verify()?;
+        if let Some((review, written)) = review {
+            let report = &mut verified.enforcement;
+            report.policy_digest = written.digest();
+            report.caveats.extend(review.caveats.iter().cloned());
+        }
         let protected = protection.map(|protection| protection.apply(&mut verified));
         let Verified {
             channel,

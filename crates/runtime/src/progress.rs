@@ -93,8 +93,11 @@ impl RunProgress {
             None => Vec::new(),
         };
         let findings = instance.guard().map(|mut guard| guard.take_findings());
-        let findings = findings.unwrap_or_default();
-        let undo_notes = grant_notes::of_findings(&findings);
+        let mut findings = findings.unwrap_or_default();
+        let review = instance.review.get();
+        let withheld = review.and_then(|review| review.take_undone(&mut findings.undone));
+        let mut undo_notes = grant_notes::of_findings(&findings);
+        undo_notes.extend(withheld);
         let mut view = SandboxView::new(instance, &plan.policy);
         if let Some(folder) = plan.folder() {
             view.folder.push(folder);
@@ -169,6 +172,7 @@ impl RunProgress {
             notes: conclusion.notes,
             blocked_hosts: Vec::new(),
             set_aside: Vec::new(),
+            changes: None,
             blocks: None,
             skipped: None,
             enforcement: self.report,

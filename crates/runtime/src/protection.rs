@@ -37,11 +37,22 @@ pub struct ReportedPaths {
 
 impl Protection {
     /// `None` if the instance is given no host path.
-    pub fn plan(spec: &SandboxSpec) -> Result<Option<Self>, Error> {
+    /// `copies` are the folders that are granted as copies, each with its copy.
+    pub fn plan(
+        spec: &SandboxSpec,
+        copies: Vec<(PathBuf, PathBuf)>,
+    ) -> Result<Option<Self>, Error> {
         let Some(mut survey) = Survey::take(spec.policy, spec.private)? else {
             return Ok(None);
         };
-        let extras = GrantExtras::of(&mut survey, spec.policy, spec.implicit_reads)?;
+        if let Some(layers) = spec.workspace.under_review() {
+            survey.set_layered(&layers.lower[0], &layers.upper.files());
+        } else if spec.policy.review && spec.is_trial {
+            // A trial is given the folders themselves, and must make nothing in them.
+            survey.set_layered(Path::new("/"), Path::new("/"));
+        }
+        let mut extras = GrantExtras::of(&mut survey, spec.policy, spec.implicit_reads)?;
+        extras.overlays.copies = copies;
         Ok(Some(Self { survey, extras }))
     }
 

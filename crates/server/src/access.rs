@@ -31,6 +31,7 @@ impl RouteAccess {
             _ if beneath(&["/v1/runs", "/v1/batches", "/v1/sandboxes", "/v1/snapshots"]) => {
                 Self::Role(Role::Run)
             }
+            _ if beneath(&["/v1/changes"]) => Self::Role(Role::Run),
             _ if beneath(&["/v1/approvals"]) => Self::Role(Role::Approve),
             _ if method == "GET" && beneath(&["/v1/admin/", "/v1/audit", "/metrics"]) => {
                 Self::Role(Role::Audit)

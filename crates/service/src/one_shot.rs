@@ -80,7 +80,7 @@ impl OneShotInstances {
         record_network(&self.store, &instance, tenant, "run", handle.id());
 
         let control = &handle.control;
-        let result = run(
+        let ran = run(
             handle.id(),
             plan,
             instance.clone(),
@@ -88,7 +88,8 @@ impl OneShotInstances {
             control,
             observer,
         )
-        .await?;
+        .await;
+        let result = instance.with_changes(ran)?;
 
         self.refill_pool(profile, &key, &instance);
         // After an exit the guest has reaped every process. Otherwise the answer waits until all are gone.
@@ -100,7 +101,8 @@ impl OneShotInstances {
 
     /// Starts to build instances for the next runs like the one that has just used `used`.
     fn refill_pool(&self, profile: &Arc<Profile>, key: &PoolKey, used: &Instance) {
-        if !capabilities_of(used.enforcement.backend).pooled {
+        // A review starts from the workspace as it is when the run begins.
+        if !capabilities_of(used.enforcement.backend).pooled || profile.policy.review {
             return;
         }
         let room = self

@@ -129,7 +129,7 @@ impl Profile {
     pub fn open_persistent(
         &self,
         backends: &Backends,
-        tenant: &str,
+        (tenant, sandbox_id): (&str, &str),
         policy: &Policy,
         folders: &InstanceFolders,
         pinned_backend: Option<BackendName>,
@@ -137,6 +137,7 @@ impl Profile {
         let mut spec = folders.give_to(self.spec(tenant, policy, None));
         let verified = self.info.sandbox_enforcement.backend;
         spec.previous_backend = pinned_backend.or(spec.previous_backend.and(Some(verified)));
+        spec.sandbox_id = Some(sandbox_id);
         self.launches
             .for_tenant(tenant, policy, Lifetime::Persistent, || {
                 // Waiting forks would double the memory of an idle sandbox, and a launcher's end would be its end too.
@@ -180,8 +181,9 @@ impl Profile {
 
     /// Opens an instance that will run nothing, to learn whether that can be done.
     pub fn open_trial(&self, backends: &Backends) -> Result<Arc<Instance>, Error> {
-        let opened = open_cold(backends, self.spec(TRIAL_TENANT, &self.policy, None));
-        self.launches.note(opened, true)
+        let mut spec = self.spec(TRIAL_TENANT, &self.policy, None);
+        spec.is_trial = true;
+        self.launches.note(open_cold(backends, spec), true)
     }
 
     fn spec<'a>(
@@ -294,6 +296,7 @@ impl Profile {
             optional_reads: &tools.optional_reads,
             private,
             tenant: Some(TRIAL_TENANT),
+            is_trial: true,
             ..SandboxSpec::new(policy)
         };
         let has_same_root = |before: &&Self| {

@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use shutfast_api::{Enforcement, Error, HumanDuration, Time};
 use shutfast_backends::Backends;
+use shutfast_changes::ChangeSet;
 use shutfast_policy::Limits;
 use shutfast_runtime::PoolKey;
 use shutfast_store::{AuditEvent, Label, SandboxState, ServerId, StopReason, Store, Token};
@@ -63,6 +64,9 @@ pub struct SandboxInfo {
     /// How it gets the snapshot's workspace. Only the answers that restore a snapshot have this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restored_by: Option<RestoreMethod>,
+    /// The id of its changes, if its workspace is under review.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes_id: Option<String>,
     #[serde(skip)]
     pub label: Option<Label>,
     #[serde(skip)]
@@ -164,7 +168,9 @@ impl Sandboxes {
             .filter(|current| current.instance.is_alive())
             .map(|current| current.instance.enforcement.clone());
         let pinned = sandbox.record.image.as_ref();
-        let (limits, image) = match sandbox.policy(&self.settings.get()) {
+        let policy = sandbox.policy(&self.settings.get());
+        let is_reviewed = policy.as_ref().is_ok_and(|(_, policy)| policy.review);
+        let (limits, image) = match policy {
             Ok((_, policy)) => (Some(policy.limits), policy.image),
             // Its profile has been taken away, which any use of the sandbox reports.
             Err(_) => (None, pinned.map(|image| image.name.clone())),
@@ -184,6 +190,7 @@ impl Sandboxes {
             expires_at: lifetime.expires,
             enforcement,
             restored_by: None,
+            changes_id: is_reviewed.then(|| ChangeSet::id_for(&sandbox.record.id)),
             label: sandbox.record.label.clone(),
             idle: lifetime.idle,
             used_at: sandbox.last_used(),

@@ -12,6 +12,7 @@ use crate::one_shot::OneShotInstances;
 use crate::periodic::PeriodicWork;
 use crate::profiles::Profiles;
 use crate::quota::Quotas;
+use crate::reviews::Reviews;
 use crate::runs::Runs;
 use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
@@ -26,6 +27,7 @@ pub struct Service {
     pub(crate) profiles: Profiles,
     pub(crate) quotas: Arc<Quotas>,
     pub(crate) runs: Runs,
+    pub(crate) reviews: Reviews,
     pub(crate) approvals: Arc<Approvals>,
     pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) sandboxes: Arc<Sandboxes>,
@@ -52,6 +54,10 @@ impl Service {
 
     pub fn runs(&self) -> &Runs {
         &self.runs
+    }
+
+    pub fn reviews(&self) -> &Reviews {
+        &self.reviews
     }
 
     pub fn approvals(&self) -> &Approvals {

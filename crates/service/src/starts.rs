@@ -208,8 +208,13 @@ impl Sandboxes {
         let tenant = &sandbox.record.tenant;
         let ready = self.ready_folders(sandbox, profile, &policy)?;
         let backend = sandbox.record.image.as_ref().map(|image| image.backend);
-        let instance =
-            profile.open_persistent(&self.backends, tenant, &policy, &ready.folders, backend)?;
+        let instance = profile.open_persistent(
+            &self.backends,
+            (tenant, id),
+            &policy,
+            &ready.folders,
+            backend,
+        )?;
         self.check_tenancy(&instance.enforcement)?;
         let folders = ready.finish(&instance)?;
         record_network(&self.store, &instance, tenant, "sandbox", id);

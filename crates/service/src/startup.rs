@@ -13,12 +13,14 @@ use shutfast_store::{Actor, ServerId, Store, damaged_state};
 use crate::approvals::Approvals;
 use crate::callers::Callers;
 use crate::descriptors::max_proxy_connections;
+use crate::errors::disk_error;
 use crate::one_shot::OneShotInstances;
 use crate::parts::Parts;
 use crate::periodic::PeriodicWork;
 use crate::profiles::Profiles;
 use crate::queue::RunQueue;
 use crate::quota::Quotas;
+use crate::reviews::Reviews;
 use crate::run_table::RunTable;
 use crate::runs::Runs;
 use crate::sandboxes::Sandboxes;
@@ -48,6 +50,8 @@ impl Service {
         }
         folder.check_attributes_were_kept()?;
         if !setup.private {
+            let state = setup.state.canonicalize();
+            shutfast_changes::set_server_state(state.map_err(disk_error("find the state folder"))?);
             shutfast_egress::limit_connections(max_proxy_connections());
         }
         let backends = Arc::new(if setup.private {
@@ -123,6 +127,10 @@ impl Service {
             sandboxes: sandboxes.clone(),
             one_shot: one_shot.clone(),
         };
+        let reviews = Reviews {
+            sandboxes: sandboxes.clone(),
+            serves_operator: setup.private,
+        };
         let profiles = Profiles {
             setup,
             reloading: Mutex::default(),
@@ -150,6 +158,7 @@ impl Service {
             profiles,
             quotas,
             runs,
+            reviews,
             approvals,
             snapshots,
             sandboxes,

@@ -8,6 +8,7 @@ use shutfast_api::Language;
 
 use crate::approvals::ApprovalsCommand;
 use crate::audit::AuditCommand;
+use crate::changes::ChangesCommand;
 use crate::image::ImageCommand;
 use crate::policy_flags::PolicyFlags;
 use crate::runs::RunsCommand;
@@ -44,6 +45,9 @@ pub enum Command {
         args_override_self = true
     )]
     Check(Box<CheckArguments>),
+    /// See, apply or discard what runs with --review have changed
+    #[command(subcommand)]
+    Changes(ChangesCommand),
     /// Show what this host can prove, and the fix for what it cannot
     Doctor {
         /// Print the findings as JSON

@@ -4,6 +4,7 @@ mod admin_client;
 mod approvals;
 mod arguments;
 mod audit;
+mod changes;
 mod check;
 mod doctor;
 mod image;
@@ -38,6 +39,10 @@ const JOBS: &[JobEntry] = &[
     JobEntry::of::<shutfast_layers::snapshot::SaveLayer>(),
     JobEntry::of::<shutfast_layers::snapshot::MergeLayers>(),
     JobEntry::of::<shutfast_server::PackFolder>(),
+    JobEntry::of::<shutfast_changes::PrepareJob>(),
+    JobEntry::of::<shutfast_changes::CollectJob>(),
+    JobEntry::of::<shutfast_changes::RenderJob>(),
+    JobEntry::of::<shutfast_changes::ApplyJob>(),
     JobEntry::of::<shutfast_images::UnpackLayer>(),
 ];
 
@@ -74,6 +79,7 @@ fn main() -> ExitCode {
         Command::Serve(arguments) => (arguments.private, serve::serve(arguments)),
         Command::Mcp(flags) => (false, serve::mcp(*flags)),
         Command::Image(command) => (false, image::image(command)),
+        Command::Changes(command) => (false, changes::changes(command)),
         Command::Token(command) => (false, token::token(command)),
         Command::Runs(command) => (false, runs::runs(command)),
         Command::Sandboxes(command) => (false, sandboxes::sandboxes(command)),

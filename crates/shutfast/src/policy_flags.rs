@@ -30,6 +30,9 @@ pub struct PolicyFlags {
     /// Hide what matches in the grants, as in .gitignore; .env files and credentials are hidden already
     #[arg(long, value_name = "PATH", help_heading = ACCESS)]
     hide: Vec<String>,
+    /// Hold back changes to the workspace until you have seen and applied them
+    #[arg(long, help_heading = ACCESS)]
+    review: bool,
     /// Set a variable; with no value, pass on your own
     #[arg(long, value_name = "NAME[=VALUE]", help_heading = ACCESS)]
     env: Vec<String>,
@@ -151,6 +154,7 @@ impl PolicyFlags {
         if let Some(workspace) = &self.workspace {
             policy.workspace = Some(absolute(workspace)?);
         }
+        policy.review |= self.review;
         if let Some(python) = &self.python {
             // A bare name is looked up on the PATH.
             let is_bare_name = python.components().count() <= 1;

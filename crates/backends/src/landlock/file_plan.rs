@@ -284,10 +284,12 @@ pub(super) fn view(
             .filter(|(path, _)| !is_hidden(path))
             .cloned(),
     );
+    let copies = overlays.copies.iter();
+    let copies = copies.map(|(original, copy)| (original.into(), copy.into()));
     Ok(View {
-        folders: folders
-            .map(|(name, real)| (name.into(), real.into()))
-            .into(),
+        folders: copies
+            .chain(folders.map(|(name, real)| (name.into(), real.into())))
+            .collect(),
         kept,
         unlinked,
         files,

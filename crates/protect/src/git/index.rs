@@ -16,6 +16,8 @@ pub(crate) struct IndexEntry {
     /// A sparse checkout leaves it out.
     pub is_skipped: bool,
     object_id: Vec<u8>,
+    /// Its mode and its flags, which have its stage in a merge.
+    marks: Vec<u8>,
 }
 
 impl IndexEntry {
@@ -51,8 +53,9 @@ pub(crate) fn tracked(
         let length_before = rest.len();
         let stat = rest.split_off(..STAT_BYTES)?;
         let object_id = rest.split_off(..algorithm(is_sha256).output_len())?;
-        let has_more_flags = rest.split_off(..2)?[0] & HAS_MORE_FLAGS != 0;
-        let is_skipped = has_more_flags && rest.split_off(..2)?[0] & SKIP_WORKTREE != 0;
+        let has_more_flags = rest.first()? & HAS_MORE_FLAGS != 0;
+        let flags = rest.split_off(..if has_more_flags { 4 } else { 2 })?;
+        let is_skipped = has_more_flags && flags[2] & SKIP_WORKTREE != 0;
         // Version 4 gives a path as a change to the end of the one before, and has no padding.
         let dropped = if version == 4 {
             offset(&mut rest)?
@@ -77,11 +80,31 @@ pub(crate) fn tracked(
                     modified_seconds,
                     is_skipped,
                     object_id: object_id.into(),
+                    marks: [&stat[24..28], flags].concat(),
                 },
             ));
         }
     }
     Some(files)
+}
+
+/// What an index stages, without the times and inodes that git notes beside it. `None` if it is not a whole index.
+pub fn staged_in_index(index: &[u8]) -> Option<Vec<u8>> {
+    let ends_in_checksum = |is_sha256: &bool| {
+        let algorithm = algorithm(*is_sha256);
+        let (body, checksum) = index.split_at(index.len().saturating_sub(algorithm.output_len()));
+        ring::digest::digest(algorithm, body).as_ref() == checksum
+    };
+    let is_sha256 = [false, true].into_iter().find(ends_in_checksum)?;
+    let mut staged = Vec::new();
+    for (path, entry) in tracked(index, is_sha256, |_| true)? {
+        // A split index leaves out the names that its shared part has.
+        if path.is_empty() {
+            return None;
+        }
+        staged.extend([&path[..], &[0], &entry.marks, &entry.object_id].concat());
+    }
+    Some(staged)
 }
 
 fn number(bytes: &[u8]) -> Option<u32> {

@@ -7,6 +7,7 @@
 mod admin;
 mod approvals;
 mod batches;
+mod changes;
 mod events;
 mod files;
 mod openapi;
@@ -36,6 +37,7 @@ pub(crate) fn api() -> ApiRoutes {
         .merge(batches::routes())
         .merge(sandboxes::routes())
         .merge(files::routes())
+        .merge(changes::routes())
         .merge(approvals::routes())
         .merge(admin::routes())
         .merge(operations::routes())

@@ -14,7 +14,7 @@ use shutfast_runtime::{
 
 use self::relay::Relay;
 use crate::arguments::RunArguments;
-use crate::{image, output, question, report};
+use crate::{changes, image, output, question, report};
 
 pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     shutfast_sys::share_one_heap();
@@ -54,6 +54,7 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     // From here on a signal must end the run tidily, not this process at once.
     let control = RunControl::default();
     let mut relay = Relay::new(&control, streams, stdin_is_used_up, !arguments.json)?;
+    relay.leaves_input_after_run = policy.review;
     if !capabilities.confines && unsafe_host {
         output::say("warning: no isolation: this code runs on the host with all of your rights");
     }
@@ -63,8 +64,20 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     };
     let result = runner.run_once(&policy, admitted, input, &control, &mut relay);
     let relayed = relay.finish();
-    let result = result?;
-    relayed?;
+    let mut result = result?;
+    let was_signalled = relayed?;
+
+    let waiting = result.changes.as_ref().and_then(|it| it.id.clone());
+    let may_ask = waiting.is_some() && !arguments.json && !was_signalled;
+    let terminal = may_ask.then(changes::watched_terminal).flatten();
+    if terminal.is_some() {
+        // The question takes the place of the last note, which says how to see the changes later.
+        result.notes.pop();
+    } else if policy.review && waiting.is_none() && !arguments.json {
+        result
+            .notes
+            .push("nothing has changed in the workspace".into());
+    }
 
     if arguments.json {
         output::print_json(&result)?;
@@ -78,6 +91,9 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     }
     if arguments.report {
         output::say(&report::table(&result.enforcement));
+    }
+    if let Some((terminal, id)) = terminal.zip(waiting) {
+        changes::ask(terminal, &id)?;
     }
     Ok(u8::try_from(result.exit_code).unwrap_or(u8::MAX))
 }

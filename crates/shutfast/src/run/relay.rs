@@ -3,6 +3,7 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::event::PollFlags;
@@ -26,6 +27,10 @@ const STOPPING_SIGNALS: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU]
 const EXIT_TIMEOUT: Duration = Duration::from_secs(4);
 const THREAD_STACK_BYTES: usize = 128 << 10;
 
+/// The relay's threads outlive the run, and a question may follow it.
+static RUN_IS_OVER: AtomicBool = AtomicBool::new(false);
+static WAS_SIGNALLED: AtomicBool = AtomicBool::new(false);
+
 fn cannot_relay(error: io::Error) -> Error {
     let remedy = "check ulimit -u and ulimit -n; the code may have run in part";
     Error::new(
@@ -42,6 +47,8 @@ pub struct Relay {
     signals: Option<Signals>,
     has_terminal: bool,
     stdin_is_used_up: bool,
+    /// What is typed after the run is left unread, for the question that follows.
+    pub leaves_input_after_run: bool,
     /// False if the output is to go into the result instead.
     passes_output: bool,
     /// Each is `None` once a write to it has failed.
@@ -72,6 +79,7 @@ impl Relay {
             signals: Some(catch_signals().map_err(cannot_relay)?),
             has_terminal,
             stdin_is_used_up,
+            leaves_input_after_run: false,
             passes_output,
             stdout: Some(Outlet::new(rustix::stdio::stdout(), has_terminal)),
             stderr: Some(Outlet::new(rustix::stdio::stderr(), has_terminal)),
@@ -89,7 +97,8 @@ impl Relay {
         } else {
             let control = self.control.clone();
             let keys = self.has_terminal.then(Keys::default);
-            spawn(move || pass_input(&control, keys))?;
+            let waits_first = self.leaves_input_after_run;
+            spawn(move || pass_input(&control, keys, waits_first))?;
         }
         if let Some(signals) = self.signals.take() {
             let control = self.control.clone();
@@ -98,8 +107,9 @@ impl Relay {
         Ok(())
     }
 
-    /// Puts the terminal back as it was, and reports any failure to relay.
-    pub fn finish(mut self) -> Result<(), Error> {
+    /// Puts the terminal back as it was, and reports any failure to relay. Returns whether a signal has told
+    /// this process to end.
+    pub fn finish(mut self) -> Result<bool, Error> {
         for outlet in [&mut self.stdout, &mut self.stderr] {
             if let Some(outlet) = outlet
                 && let Err(error) = outlet.reset_terminal()
@@ -107,8 +117,10 @@ impl Relay {
                 self.failure.get_or_insert(cannot_write(error));
             }
         }
+        RUN_IS_OVER.store(self.leaves_input_after_run, Ordering::SeqCst);
         drop(self.raw_mode);
-        self.failure.map_or(Ok(()), Err)
+        let was_signalled = WAS_SIGNALLED.load(Ordering::SeqCst);
+        self.failure.map_or(Ok(was_signalled), Err)
     }
 }
 
@@ -206,18 +218,28 @@ fn pass_signals(control: &RunControl, signals: &Signals) {
             .iter()
             .any(|ending| ending.as_raw() == signal)
         {
+            WAS_SIGNALLED.store(true, Ordering::SeqCst);
             control.cancel(signal);
-            std::thread::sleep(EXIT_TIMEOUT);
+            if !RUN_IS_OVER.load(Ordering::SeqCst) {
+                std::thread::sleep(EXIT_TIMEOUT);
+            }
             std::process::exit(128 + signal);
         }
     }
 }
 
-fn pass_input(control: &RunControl, mut keys: Option<Keys>) {
+fn pass_input(control: &RunControl, mut keys: Option<Keys>, waits_first: bool) {
     let stdin = rustix::stdio::stdin();
     let mut bytes = Vec::with_capacity(64 << 10);
     loop {
         bytes.clear();
+        // A read that was already waiting would take the answer. If the wait fails, so does the read.
+        if waits_first {
+            drop(shutfast_sys::is_ready(stdin, PollFlags::IN, Duration::MAX));
+        }
+        if RUN_IS_OVER.load(Ordering::SeqCst) {
+            return;
+        }
         match rustix::io::read(stdin, rustix::buffer::spare_capacity(&mut bytes)) {
             Err(Errno::INTR) => {}
             Err(Errno::AGAIN)
