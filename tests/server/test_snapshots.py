@@ -161,6 +161,29 @@ def test_forks_are_independent_and_outlive_the_original(own_server, method):
 
 
 @one_user
+def test_deleting_forks_does_not_make_the_next_ones_copy_everything(own_server):
+    api = own_server.start().client()
+    box = api.sandbox()
+    printed(box.sh("echo kept > unchanged; sleep 0.05"))
+    box.fork(1)[0].call("DELETE").ok(204)
+    first = layers(own_server)
+    # Deleting a snapshot collects at once.
+    api.delete(f"/v1/snapshots/{api.sandbox().snapshot()['id']}").ok(204)
+    box.fork(1)
+    assert set(first) < set(layers(own_server))
+    assert len(own_server.holds("unchanged")) == 2
+
+
+@one_user
+def test_a_fork_has_its_profiles_preloaded_python(own_server):
+    box = own_server.start('python.preload = ["decimal"]').client().sandbox()
+    box.put("file", b"kept").ok()
+    (fork,) = box.fork(1)
+    show = "import sys; print('decimal' in sys.modules, open('file').read())"
+    assert printed(fork.python(show)) == printed(box.python(show)) == "True kept"
+
+
+@one_user
 def test_forks_meet_the_quota_all_or_none(own_server):
     api = own_server.start("tenants.acme.sandboxes = 3").client("acme")
     box = api.sandbox()

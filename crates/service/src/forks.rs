@@ -88,7 +88,14 @@ impl Sandboxes {
             };
             rows.push((stored, details));
         }
-        self.store.add_sandboxes(&rows, who.actor())
+        self.store.add_sandboxes(&rows, who.actor())?;
+        // Whoever holds the lock is about to replace what it guards.
+        if let Some(mut last_save) = original.files.last_save.try_lock()
+            && let Some(last) = last_save.as_mut().filter(|last| last.files == files.base)
+        {
+            last.lease = Some(lease);
+        }
+        Ok(())
     }
 }
 

@@ -9,6 +9,8 @@ use shutfast_images::StoredImage;
 use shutfast_store::{SandboxOrigin, SnapshotFiles};
 use utoipa::ToSchema;
 
+use crate::parts::PartLease;
+
 #[derive(Default)]
 pub(crate) struct FileState {
     /// As the store has it. It changes only under a stop ticket.
@@ -19,10 +21,12 @@ pub(crate) struct FileState {
     pub removing: Mutex<()>,
 }
 
-/// The layers that the sandbox's index files describe. They are not leased, and may have gone.
+/// The layers that the sandbox's index files describe.
 pub(crate) struct LastSave {
     pub files: SnapshotFiles,
     pub workspace: PathBuf,
+    /// A snapshot's layers go when it is deleted. Those that were saved for forks, which often end soon, are kept.
+    pub lease: Option<PartLease>,
 }
 
 impl FileState {

@@ -16,7 +16,7 @@ use shutfast_store::{
 };
 
 use crate::archives::write_archive;
-use crate::errors::{disk_error, not_found};
+use crate::errors::{disk_error, log_if_failed, not_found};
 use crate::parts::PartLease;
 use crate::quota;
 use crate::sandbox::{Sandbox, SandboxInstance};
@@ -82,6 +82,8 @@ impl Sandboxes {
         let saved = self.save_trees(who, sandbox, &current, last, lease);
         // A sandbox's folders are removed or replaced only after one of these, and the copy may then lack files.
         if sandbox.state.state() == SandboxState::Removed {
+            // The indexes may have been made since.
+            log_if_failed(self.remove_files(sandbox));
             return Err(not_found("sandbox"));
         }
         let (files, next) = saved?;
@@ -168,6 +170,7 @@ impl Sandboxes {
         let next = has_indexes.then(|| LastSave {
             files: files.clone(),
             workspace,
+            lease: None,
         });
         Ok((files, next))
     }
