@@ -5,7 +5,7 @@ import signal
 from support.command import printed
 from support.host import wait_until
 from support.oci import listed
-from support.small_images import SHOW_MARK, store_marked
+from support.small_image import SHOW_MARK, store_marked
 
 IMAGE, OTHER = "localhost/acme/a:1", "localhost/acme/b:1"
 CONFIG = 'backend = "native"\npull = false\nimages = ["localhost/acme/*"]\n'
