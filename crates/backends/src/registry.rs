@@ -1,7 +1,7 @@
 //! The list of back ends, and which of them a policy may use.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use shutfast_api::{BackendName, Error, PolicyOption};
 use shutfast_images::{ImageStore, LayerProgress};
@@ -151,13 +151,9 @@ impl Backends {
     pub fn try_layers(&self) -> [Result<(), String>; 2] {
         let try_overlay = || {
             let store = ImageStore::of_user().map_err(|error| error.message)?;
-            let existing = store
-                .path()
-                .ancestors()
-                .find_map(|it| it.canonicalize().ok());
             let folder = tempfile::Builder::new()
                 .prefix(".shutfast-trial-")
-                .tempdir_in(existing.unwrap_or_default())
+                .tempdir_in(place_like(store.path()))
                 .map_err(|error| format!("{} cannot be made: {error}", store.path().display()))?;
             self.can_overlay(&Policy::default(), folder.path(), folder.path())
         };
@@ -223,6 +219,18 @@ impl Backends {
         layout.env.extend(self.host.callers_variables(Root::Host));
         layout
     }
+}
+
+/// An existing folder on the file system that `path` is or would be on. A temporary one leaves the home folder alone.
+fn place_like(path: &Path) -> PathBuf {
+    let existing = path.ancestors().find_map(|it| it.canonicalize().ok());
+    let existing = existing.unwrap_or_default();
+    let device = |path: &Path| rustix::fs::stat(path).ok().map(|found| found.st_dev);
+    [std::env::temp_dir(), "/var/tmp".into()]
+        .iter()
+        .filter_map(|temporary| temporary.canonicalize().ok())
+        .find(|temporary| device(temporary) == device(&existing))
+        .unwrap_or(existing)
 }
 
 fn resolve_grants(spec: &SandboxSpec) -> Result<ResolvedGrants, Error> {
