@@ -29,7 +29,8 @@ def describe(top):
             if stat.S_ISREG(status.st_mode):
                 attributes = {key: os.getxattr(path, key).hex() for key in os.listxattr(path)}
                 first = first_names.setdefault(status.st_ino, name)
-                found[name] += [open(path, "rb").read(99).hex(), status.st_size, status.st_mtime_ns, attributes, first]
+                start = open(path, "rb").read(99).hex()
+                found[name] += [start, status.st_size, status.st_mtime_ns, attributes, first]
     return found
 """
 RENAMES = """
@@ -107,7 +108,8 @@ def test_open_files_go_with_the_folder_and_so_does_what_cannot_be_listed(reviewe
         os.rename("tree", "new")
         writer.write(" and more")
         writer.close()
-        print(open("new/read-only/b").read(), reader.read(), open("new/closed/c").read(), os.path.exists("tree"))
+        written = open("new/read-only/b").read()
+        print(written, reader.read(), open("new/closed/c").read(), os.path.exists("tree"))
     """
     assert python(reviewed, source) == "tree/read-only/b and more tree/closed/c tree/closed/c False"
 
@@ -161,7 +163,8 @@ def test_several_programs_rename_at_once(native, many_files):
     source = """
         before = describe("tree")
         for old, new in ("tree/{}", "tree/x{}"), ("tree/x{}", "tree/{}"):
-            threads = [threading.Thread(target=os.rename, args=(old.format(n), new.format(n))) for n in range(10)]
+            pairs = [(old.format(n), new.format(n)) for n in range(10)]
+            threads = [threading.Thread(target=os.rename, args=pair) for pair in pairs]
             [thread.start() for thread in threads], [thread.join() for thread in threads]
             assert sorted(os.listdir("tree")) == [os.path.basename(new.format(n)) for n in range(10)]
         print(describe("tree") == before)
