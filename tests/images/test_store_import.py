@@ -207,3 +207,15 @@ def test_a_damaged_record_stops_no_other_image_and_is_mended_by_an_import(shutfa
     assert import_layers(shutfast, "other", UPPER).status == 0
     assert list(listed(shutfast)) == ["docker.io/library/other:latest"]
     assert merged(shutfast, scratch, import_layers(shutfast, "damaged", ROOT, UPPER).output) == BOTH
+
+
+def test_an_images_variables_have_a_limit(shutfast):
+    def store(env):
+        layout = Layout()
+        archive = oci.archive_of(layout.files(latest=layout.image(ROOT, env=env)))
+        return shutfast.call("image", "import", "-", "image", stdin=archive)
+
+    for env in ["A=" + "b" * (256 << 10)], ["A="] * 20_000:
+        assert "limit of 256K" in refused(store(env))
+    assert store_contents(shutfast) == set()
+    assert store(["A=" + "b" * (100 << 10)]).output

@@ -419,3 +419,35 @@ def test_a_tenants_images_have_a_quota(shutfast, scratch, registry):
             pull(shutfast, front, *as_tenant(scratch, "acme", front, storage="1M"))
         )
         assert pull(shutfast, front, *as_tenant(scratch, "acme", front, storage="2M")).output
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [tar(entry("f", bytes(3 << 20))), tar(*(entry(f"f{number}") for number in range(600)))],
+    ids=["bytes", "files"],
+)
+def test_no_single_image_passes_a_tenants_quota(shutfast, scratch, registry, layer):
+    layout = Layout()
+    image = f"{registry.host}/{registry.push(layout, layout.image(layer))}"
+    scratch.file("acme.json", logins_for(registry.host))
+
+    def pull_within(storage):
+        options = as_tenant(scratch, "acme", registry, logins="acme.json", storage=storage)
+        return shutfast.call("image", "pull", image, *options)
+
+    assert "limit of 2M" in refused(pull_within("2M"))
+    assert store_contents(shutfast) == set()
+    assert pull_within("4M").output
+    assert pull_within("2M").output
+
+
+def test_a_tenants_names_have_a_limit(shutfast):
+    def store(name):
+        return oci.import_layers(shutfast, name, tar(entry("f")), options=("--tenant", "acme"))
+
+    assert store("first").output
+    [name] = store_of(shutfast).glob("catalogs/*/names/*")
+    for number in range(9_999):
+        name.with_name(str(number)).hardlink_to(name)
+    assert "10000 names" in refused(store("second"))
+    assert store("first").output

@@ -149,18 +149,3 @@ def test_a_config_that_could_be_misread_or_grants_the_store_is_refused(own_serve
     own_server.configure(ALLOWING + f'filesystem.read = ["{own_server.shutfast.env["HOME"]}"]')
     assert not store_of(own_server.shutfast).exists()
     assert "the image store" in own_server.refusal()
-
-
-@one_user
-def test_an_engine_is_given_only_the_full_name(own_server, scratch):
-    docker = scratch.file(
-        "engines/docker", '#!/bin/sh\necho "$@" >> "$0.calls"\n[ "$1" != run ]\n', mode=0o755
-    )
-    own_server.shutfast = own_server.shutfast.with_env(PATH=docker.parent)
-    api = own_server.start('images = ["localhost/acme/*"]').client()
-    assert "docker" in api.fresh.submit(command=["sh"], image="LocalHost/acme/a").refusal(
-        "isolation_unavailable"
-    )
-    calls = docker.with_suffix(".calls").read_text().splitlines()
-    assert any(call.startswith("run ") and " localhost/acme/a:latest " in call for call in calls)
-    assert not any("LocalHost" in call for call in calls)

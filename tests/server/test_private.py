@@ -37,3 +37,17 @@ def test_it_is_its_callers_alone_and_ends_with_its_input(shutfast, scratch, slee
 def test_a_refusal_is_json(shutfast, scratch):
     config = scratch.file("config.toml", "limits.memroy = 1")
     assert "memroy" in shutfast.call("serve", "--private", "--config", config).refusal("invalid_request")
+
+
+def test_an_engine_is_given_only_an_images_full_name(shutfast, scratch):
+    script = '#!/bin/sh\necho "$@" >> "$0.calls"\n[ "$1" != run ]\n'
+    docker = scratch.file("engines/docker", script, mode=0o755)
+    config = scratch.file("config.toml", 'images = ["localhost/acme/*"]')
+    with shutfast.with_env(PATH=docker.parent).spawn("serve", "--private", "--config", config) as server:
+        reply = run(json.loads(server.stdout.readline()), command=["sh"], image="LocalHost/acme/a")
+        assert "docker" in reply.refusal("isolation_unavailable")
+        server.stdin.close()
+        assert server.wait(PATIENCE) == 0
+    calls = docker.with_suffix(".calls").read_text().splitlines()
+    assert any(call.startswith("run ") and " localhost/acme/a:latest " in call for call in calls)
+    assert not any("LocalHost" in call for call in calls)

@@ -92,7 +92,13 @@ class Layout:
     def read(self, descriptor: dict) -> dict:
         return json.loads(self.blobs[descriptor["digest"]])
 
-    def image(self, *layers: bytes, architecture: str = ARCHITECTURE, diff_ids: list | None = None) -> dict:
+    def image(
+        self,
+        *layers: bytes,
+        architecture: str = ARCHITECTURE,
+        diff_ids: list | None = None,
+        env: list | None = None,
+    ) -> dict:
         """The layers are compressed with gzip, with zstd and not at all, in turn."""
         forms = [("+gzip", lambda data: gzip.compress(data, mtime=0)), ("+zstd", zstd), ("", bytes)]
         packed = [
@@ -101,7 +107,7 @@ class Layout:
         ]
         system = {"os": "linux", "architecture": architecture}
         rootfs = {"type": "layers", "diff_ids": diff_ids or [digest(layer) for layer in layers]}
-        config = self.add("config.v1+json", system | {"rootfs": rootfs, "config": {"Env": None}})
+        config = self.add("config.v1+json", system | {"rootfs": rootfs, "config": {"Env": env}})
         return self._document("manifest", config=config, layers=packed) | {"platform": system}
 
     def index(self, *manifests: dict) -> dict:

@@ -3,7 +3,7 @@
 use shutfast_api::text::{quoted, shell_word};
 use shutfast_api::{BackendName, Code, Error};
 use shutfast_images::{LayerProgress, StoredImage};
-use shutfast_policy::{Policy, TenantRegistries};
+use shutfast_policy::TenantRegistries;
 
 use crate::backend::HostContext;
 use crate::engines::{fetch_with_engine, reach_engine};
@@ -28,11 +28,18 @@ pub(crate) fn find(host: &HostContext, spec: &SandboxSpec) -> Result<Option<Stor
 }
 
 /// Whether `auto` has yet to choose between `native` and the engines.
-pub(crate) fn is_open(spec: &SandboxSpec) -> bool {
+fn is_open(spec: &SandboxSpec) -> bool {
     spec.root != Root::Host
         && spec.policy.backend == BackendName::Auto
         && spec.policy.runtime.is_none()
         && spec.previous_backend.is_none()
+}
+
+/// Whether `auto` takes `native` without asking an engine.
+///
+/// An engine would pull a tenant's image with the operator's logins, from any address, and keep it for all tenants.
+pub(crate) fn skips_engines(host: &HostContext, spec: &SandboxSpec) -> Result<bool, Error> {
+    Ok(is_open(spec) && (host.shared_tenant(spec).is_some() || find(host, spec)?.is_some()))
 }
 
 /// The back end for a spec that has an image. `candidates` are those that a start would try.
@@ -44,7 +51,7 @@ pub(crate) fn choose(
     if let [only] = candidates {
         return Ok(*only);
     }
-    if is_open(spec) && find(host, spec)?.is_some() {
+    if skips_engines(host, spec)? {
         return Ok(BackendName::Native);
     }
     let answers = |engine: &&BackendName| reach_engine(**engine).is_ok();
@@ -83,17 +90,9 @@ pub(crate) fn fetch(
         ));
     }
     if host.shared_tenant(spec).is_some() {
-        store = store.with_registries(with_named_registries(registries, spec.policy));
+        store = store.with_registries(registries.clone().with_hosts_of(spec.policy));
     }
     // A pull starts threads.
     host.stop_forking();
     store.pull(name, progress).map(drop)
-}
-
-/// A registry that the operator has written in a pattern is meant to be reached, whatever its address.
-fn with_named_registries(registries: &TenantRegistries, policy: &Policy) -> TenantRegistries {
-    let mut registries = registries.clone();
-    let named = policy.images.iter().filter_map(|pattern| pattern.host());
-    registries.private_hosts.extend(named);
-    registries
 }

@@ -115,7 +115,7 @@ impl Backends {
 
     /// Begins to build a sandbox. Nothing can run in it until [`Starting::verify`] has succeeded.
     pub fn start<'a>(&'a self, mut spec: SandboxSpec<'a>) -> Result<Starting<'a>, Error> {
-        if image_choice::is_open(&spec) && image_choice::find(&self.host, &spec)?.is_some() {
+        if image_choice::skips_engines(&self.host, &spec)? {
             spec.previous_backend = Some(BackendName::Native);
         }
         let names = candidates(&spec);
@@ -162,8 +162,8 @@ impl Backends {
         [overlays.clone(), overlays.and(has_landlock)]
     }
 
-    /// The back end that is to hold the spec's image. `auto` takes `native` if the store has the image, or if no
-    /// engine answers.
+    /// The back end that is to hold the spec's image. `auto` takes `native` if the store has the image, if a
+    /// shared server's tenant has named it, or if no engine answers.
     pub fn choose_for_image(&self, spec: &SandboxSpec) -> Result<BackendName, Error> {
         image_choice::choose(&self.host, spec, candidates(spec))
     }

@@ -1,23 +1,25 @@
 //! Turns a config and its layers into a stored image. Nothing is named until all of it is checked and on the disk.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use shutfast_api::{Code, Error, Size, Time};
 use shutfast_layers::MAX_LAYERS;
-use shutfast_meter::tree::MIN_FILE_BYTES;
 use shutfast_policy::ImageName;
 
-use crate::catalog::{Catalog, ImageRecord, LayerRecord, NameRecord, StoredImage};
+use crate::catalog::{Catalog, ImageRecord, ImageSummary, LayerRecord, NameRecord, StoredImage};
 use crate::digest::{ContentDigest, DigestReader};
 use crate::layout::{make_folders, read_record};
 use crate::limits::{ImageLimits, ImageWeight};
 use crate::manifest::{ImageConfig, ImageManifest, ProcessDefaults};
 use crate::progress::{LayerProgress, LayerStep};
+use crate::quota::{LayerAllowance, StorageRoom};
 use crate::staging::{self, StagingFolder};
 use crate::unpack::UnpackLayer;
+
+/// A layer's archive is no larger than its files count for, but for what may follow its last entry.
+const MAX_PADDING_BYTES: u64 = 1 << 20;
 
 /// A layer as it is fetched, which may be compressed.
 pub(crate) struct LayerBlob {
@@ -56,7 +58,7 @@ pub(crate) struct Assembly<'a> {
     pub catalog: Catalog,
     pub name: ImageName,
     pub limits: ImageLimits,
-    /// Once the catalog's layers take this much, it gets no new ones.
+    /// The most that the catalog's layers may take.
     pub storage: Option<Size>,
     pub progress: &'a mut dyn FnMut(LayerProgress),
 }
@@ -86,9 +88,7 @@ impl Assembly<'_> {
             .map(|layer| stored.join(&layer.name))
             .collect();
         self.limits.check(weight_of(&layers))?;
-        if layers.len() < names.len() {
-            self.check_storage()?;
-        }
+        let mut room = self.room_after(&layers)?;
 
         for (index, blob) in parts.layers.iter().enumerate() {
             let mut report = |step| {
@@ -105,18 +105,24 @@ impl Assembly<'_> {
             }
             let what = format!("layer {}", index + 1);
             let archive = staging.path.join("archive");
+            room.less(blob.size.saturating_sub(MAX_PADDING_BYTES))?;
             let source = open_layer(index)?;
             fetch(&self.catalog, source, blob, &archive, &what, &mut report)?;
             report(LayerStep::Unpacking);
             let folder = staging.path.join(&names[index]);
             make_folders(&folder).map_err(self.catalog.failure())?;
-            let job =
-                UnpackLayer::new(&archive, &folder, &folders, self.limits, weight_of(&layers));
+            let allowance = LayerAllowance {
+                limits: self.limits,
+                lower_weight: weight_of(&layers),
+                room,
+            };
+            let job = UnpackLayer::new(&archive, &folder, &folders, allowance);
             let unpacked = job.run_confined().map_err(|error| Error {
                 message: format!("{what} was refused: {}", error.reason()),
                 ..error
             })?;
             diff_ids[index].check(unpacked.diff_id, &format!("the content of {what}"))?;
+            room = room.less(unpacked.weight.stored_bytes())?;
             report(LayerStep::Unpacked);
             folders.push(folder);
             layers.push(LayerRecord {
@@ -134,6 +140,8 @@ impl Assembly<'_> {
         }
         let record = record_of(id, layers, config.config.unwrap_or_default());
         let _lock = self.catalog.layout.lock().map_err(self.catalog.failure())?;
+        // The tenant's other pulls may have taken the room meanwhile.
+        self.room_after(&record.layers)?;
         self.commit(&new_folders, &record, parts.digests)
             .map_err(self.catalog.failure())?;
         let image = self.catalog.lease(&id, &self.name.to_string())?;
@@ -165,23 +173,11 @@ impl Assembly<'_> {
         Ok(())
     }
 
-    fn check_storage(&self) -> Result<(), Error> {
-        let Some(storage) = self.storage else {
-            return Ok(());
-        };
-        let images = self.catalog.images().map_err(self.catalog.failure())?;
-        let mut sizes = HashMap::new();
-        for LayerRecord { name, weight } in images.into_iter().flat_map(|image| image.layers) {
-            sizes.insert(name, weight.bytes + weight.entries * MIN_FILE_BYTES);
+    fn room_after(&self, layers: &[LayerRecord]) -> Result<StorageRoom, Error> {
+        match self.storage {
+            Some(limit) => StorageRoom::after(&self.catalog, limit, &self.name.to_string(), layers),
+            None => Ok(StorageRoom::UNLIMITED),
         }
-        if sizes.values().sum::<u64>() < storage.0 {
-            return Ok(());
-        }
-        Err(Error::new(
-            Code::QuotaExceeded,
-            format!("this tenant's images have reached their limit of {storage}"),
-            "ask the operator to remove some, or to raise the tenant's registries.storage",
-        ))
     }
 
     /// The lowest layers that an image in this catalog has too, with a lease on that image.
@@ -193,7 +189,7 @@ impl Assembly<'_> {
         names: &[String],
     ) -> Result<(Vec<LayerRecord>, Option<StoredImage>), Error> {
         let stored = self.catalog.layout.layers();
-        let shared = |image: &ImageRecord| {
+        let shared = |image: &ImageSummary| {
             let pairs = image.layers.iter().zip(names);
             pairs
                 .take_while(|(layer, name)| layer.name == **name && stored.join(name).is_dir())
@@ -260,7 +256,7 @@ fn fetch(
         };
         let count = count.map_err(|error| {
             Error::new(
-                Code::Internal,
+                Code::IsolationUnavailable,
                 format!(
                     "{what} was cut off after {} of {} bytes: {error}",
                     source.bytes, blob.size

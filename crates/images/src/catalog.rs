@@ -87,6 +87,14 @@ pub(crate) struct ImageRecord {
     pub stored_at: i64,
 }
 
+/// An [`ImageRecord`] without its settings, so that a whole catalog's take little memory.
+#[derive(Deserialize)]
+pub(crate) struct ImageSummary {
+    pub id: ContentDigest,
+    pub layers: Vec<LayerRecord>,
+    pub stored_at: i64,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct LayerRecord {
     pub name: String,
@@ -136,7 +144,7 @@ impl Catalog {
         entries_of(&self.folder.join("images"))
     }
 
-    pub fn images(&self) -> io::Result<Vec<ImageRecord>> {
+    pub fn images(&self) -> io::Result<Vec<ImageSummary>> {
         read_records(&self.folder.join("images"))
     }
 

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
 
-use crate::catalog::{Catalog, ImageRecord};
+use crate::catalog::{Catalog, ImageSummary};
 use crate::layout::{StoreLayout, entries_of, read_record};
 use crate::staging::{self, StagingFolder};
 
@@ -30,7 +30,7 @@ pub(crate) fn collect(layout: &StoreLayout) -> io::Result<Collected> {
         };
         collected.images += remove_unused_images(&catalog)?;
         for file in catalog.image_files()? {
-            match read_record::<ImageRecord>(&file)? {
+            match read_record::<ImageSummary>(&file)? {
                 Some(image) => needed.extend(image.layers.into_iter().map(|layer| layer.name)),
                 None => knows_all_needs = false,
             }

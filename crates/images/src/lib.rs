@@ -17,6 +17,7 @@ mod logins;
 mod manifest;
 mod progress;
 mod pull;
+mod quota;
 mod reference;
 mod registry;
 mod staging;

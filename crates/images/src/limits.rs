@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use shutfast_api::{Code, Error, Size};
+use shutfast_meter::tree::MIN_FILE_BYTES;
 
 /// The most that an index, a manifest or a config may weigh.
 pub(crate) const MAX_DOCUMENT_BYTES: usize = 8 << 20;
@@ -32,6 +33,12 @@ pub struct ImageWeight {
 }
 
 impl ImageWeight {
+    /// What it counts for toward a tenant's storage.
+    pub(crate) fn stored_bytes(self) -> u64 {
+        let entries = self.entries.saturating_mul(MIN_FILE_BYTES);
+        self.bytes.saturating_add(entries)
+    }
+
     pub(crate) fn plus(self, other: Self) -> Self {
         Self {
             bytes: self.bytes.saturating_add(other.bytes),

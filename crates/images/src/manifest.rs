@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use shutfast_api::Error;
 use shutfast_api::text::quoted;
+use shutfast_api::{Code, Error};
 
 use crate::digest::ContentDigest;
 
 /// How many indexes may lie above a manifest.
 const MAX_INDEX_DEPTH: usize = 4;
+/// They are kept beside the layers, and each sandbox in the image has a copy in memory.
+const MAX_DEFAULTS_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Deserialize)]
 pub(crate) struct BlobDescriptor {
@@ -116,11 +118,26 @@ fn wrong_platform(offered: &[String]) -> Error {
     )
 }
 
+impl ProcessDefaults {
+    fn bytes(&self) -> usize {
+        let variables = self.env.iter().flatten();
+        let texts = variables.chain(&self.working_dir).chain(&self.user);
+        texts.map(|text| text.len() + size_of::<String>()).sum()
+    }
+}
+
 impl ImageConfig {
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
         let config: Self = parse_document(bytes, "the image's config")?;
         if !config.platform.is_this_host() {
             return Err(wrong_platform(&[config.platform.name()]));
+        }
+        if config.config.as_ref().map_or(0, ProcessDefaults::bytes) > MAX_DEFAULTS_BYTES {
+            return Err(Error::new(
+                Code::TooLarge,
+                "the image's variables, user and working folder are over the limit of 256K",
+                "build it with fewer or shorter variables",
+            ));
         }
         Ok(config)
     }

@@ -49,8 +49,8 @@ impl ImageStore {
 
     /// The same store as one tenant sees it. What is added through this is named for that tenant alone.
     ///
-    /// [`Self::find`] also finds the operator's images by name, so the caller must first check the name against the
-    /// tenant's profile.
+    /// [`Self::find`] also finds the operator's images, so the caller must first check the name against the tenant's
+    /// profile. A request's name is passed on in its full form, which is never an id.
     pub fn for_tenant(&self, tenant: &str) -> Self {
         Self {
             tenant: Some(tenant.to_owned()),
@@ -76,7 +76,17 @@ impl ImageStore {
         &self.path
     }
 
-    /// Finds an image by its name, or by an id in this user's or tenant's own list.
+    /// Where that folder is or would be made, with no link on the way.
+    pub fn real_path(&self) -> Option<PathBuf> {
+        self.path.ancestors().find_map(|existing| {
+            let missing = self.path.strip_prefix(existing).ok()?;
+            let mut real = existing.canonicalize().ok()?;
+            real.extend(missing);
+            Some(real)
+        })
+    }
+
+    /// Finds an image by its name, or else by its id.
     pub fn find(&self, reference: &str) -> Result<Option<StoredImage>, Error> {
         let id = ContentDigest::parse_id(reference);
         let name = match id {
@@ -91,13 +101,12 @@ impl ImageStore {
                 }
             }
         }
-        let Some(own) = catalogs.first() else {
-            return Ok(None);
-        };
-        match own.complete_id(reference)? {
-            Some(id) => own.lease(&id, &id.to_string()),
-            None => Ok(None),
+        for catalog in &catalogs {
+            if let Some(id) = catalog.complete_id(reference)? {
+                return catalog.lease(&id, &id.to_string());
+            }
         }
+        Ok(None)
     }
 
     /// Finds again an image that [`Self::find`] gave, wherever its name has moved since.

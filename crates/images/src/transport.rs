@@ -39,7 +39,7 @@ pub(crate) struct RegistryAnswer {
 
 pub(crate) fn registry_failure(message: String) -> Error {
     Error::new(
-        Code::Internal,
+        Code::IsolationUnavailable,
         message,
         "check the registry's name and this host's network, and try again",
     )

@@ -9,6 +9,7 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Count, Error, HumanDuration, Size, named_enum};
 
 use crate::hosts::HostRule;
+use crate::policy::Policy;
 use crate::profile::DEFAULT_PROFILE;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -173,8 +174,17 @@ pub struct TenantRegistries {
     pub logins: Option<PathBuf>,
     /// The hosts that a pull may reach although their addresses are not public.
     pub private_hosts: Vec<HostRule>,
-    /// Once the tenant's images take this much, no more are added.
+    /// The most that the tenant's images may take.
     pub storage: Size,
+}
+
+impl TenantRegistries {
+    /// A registry that the operator has written in a pattern is meant to be reached, whatever its address.
+    pub fn with_hosts_of(mut self, policy: &Policy) -> Self {
+        let named = policy.images.iter().filter_map(|pattern| pattern.host());
+        self.private_hosts.extend(named);
+        self
+    }
 }
 
 impl Default for TenantRegistries {

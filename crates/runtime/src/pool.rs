@@ -199,9 +199,10 @@ impl<T: Send + 'static> InstancePool<T> {
         queue.has_builder
     }
 
-    pub fn has_ready(&self, key: &PoolKey) -> bool {
+    pub fn has_ready(&self, key: &PoolKey, is_wanted: impl Fn(&T) -> bool) -> bool {
         let mut state = self.state.lock();
-        state.queue(key).is_some_and(|it| !it.ready.is_empty())
+        let queue = state.queue(key);
+        queue.is_some_and(|it| it.ready.iter().any(|(instance, _)| is_wanted(instance)))
     }
 
     /// How many instances a tenant has ready or on their way, under other keys than `except`.

@@ -43,8 +43,9 @@ impl OneShotInstances {
             image: Some(image.into()),
             ..PoolKey::new(tenant, plan.policy.limits, false)
         };
-        // Asking an engine would take longer than a run in a pooled instance does.
-        if !profile.pools.has_ready(&key) {
+        // Asking an engine would take longer than a run in a pooled instance does. The store is asked each
+        // time, since an image that was removed from it must be pulled again.
+        if !profile.pools.has_ready(&key, |it| it.image_id.is_none()) {
             let settings = self.settings.get();
             let registries = &settings.config.tenant(tenant).registries;
             profile.fetch_image(&self.backends, tenant, &plan.policy, registries)?;

@@ -62,6 +62,16 @@ impl Parts {
         }
     }
 
+    /// The image store as a tenant sees it. A private server's only tenant is the operator.
+    pub fn image_store(&self, tenant: &str) -> Result<ImageStore, Error> {
+        let store = ImageStore::of_user()?;
+        Ok(if self.is_temporary {
+            store
+        } else {
+            store.for_tenant(tenant)
+        })
+    }
+
     /// The folders of the layers, topmost first.
     pub fn paths(&self, chain: &LayerChain) -> Vec<PathBuf> {
         let layers = chain.layers.iter();
@@ -169,8 +179,7 @@ impl PartLease {
 
     /// Keeps the image that has this name now.
     pub fn pin_image(&mut self, tenant: &str, name: &str) -> Result<SavedImage, Error> {
-        let store = ImageStore::of_user()?.for_tenant(tenant);
-        let image = store.find(name)?.ok_or_else(|| {
+        let image = self.parts.image_store(tenant)?.find(name)?.ok_or_else(|| {
             let message = format!("the image {} has just been removed", quoted(name));
             Error::new(Code::Conflict, message, "send the request again")
         })?;

@@ -104,7 +104,7 @@ impl Sandboxes {
         };
         let root = match &base.image {
             Some(saved) => {
-                let image = find_image(&sandbox.record.tenant, saved)?;
+                let image = find_image(&self.parts.image_store(&sandbox.record.tenant)?, saved)?;
                 Some((self.stack(&base.root, own.root())?, image))
             }
             None => None,
@@ -203,8 +203,7 @@ impl Sandboxes {
     }
 }
 
-fn find_image(tenant: &str, saved: &SavedImage) -> Result<StoredImage, Error> {
-    let store = ImageStore::of_user()?.for_tenant(tenant);
+fn find_image(store: &ImageStore, saved: &SavedImage) -> Result<StoredImage, Error> {
     store.find_by_id(&saved.id)?.ok_or_else(|| {
         let name = quoted(&saved.name);
         Error::new(

@@ -177,6 +177,16 @@ fn private_paths(
         secret_paths.extend(ways_to(secret));
     }
     for logins in config.login_files() {
+        // One that is made later could lie in a folder that is granted by then.
+        if !logins.is_file() {
+            return Err(Error::invalid(
+                format!(
+                    "a tenant's registries.logins is {}, which is not a file",
+                    quoted(&logins.to_string_lossy())
+                ),
+                "make it with `skopeo login --authfile FILE REGISTRY`, or remove the key",
+            ));
+        }
         secret_paths.extend(ways_to(logins));
     }
     // A tenant's pull could make the store after a sandbox has been granted its place.
@@ -185,7 +195,7 @@ fn private_paths(
         .any(|(_, policy)| !policy.images.is_empty())
         && let Ok(store) = ImageStore::of_user()
     {
-        secret_paths.push(store.path().to_owned());
+        secret_paths.extend(store.real_path());
     }
     for path in &secret_paths {
         check_hidden(path)?;

@@ -130,7 +130,14 @@ pub fn image(command: ImageCommand) -> Result<u8, Error> {
             let mut store = options.store()?;
             if let (Some(file), Some(tenant)) = (config, &options.owner.tenant) {
                 let (config, _) = shutfast_runtime::load_config(&file)?;
-                store = store.with_registries(config.tenant(tenant).registries.clone());
+                let tenant = config.tenant(tenant);
+                let mut registries = tenant.registries.clone();
+                for (name, policy) in config.profiles() {
+                    if tenant.profiles.iter().any(|own| own == name) {
+                        registries = registries.with_hosts_of(policy);
+                    }
+                }
+                store = store.with_registries(registries);
             }
             let image = store.pull(&reference, &mut options.progress())?;
             print_stored(&image)?;

@@ -16,7 +16,8 @@ use shutfast_layers::job::{Job, JobAccess, run_confined};
 use crate::archive::TarReader;
 use crate::compression::{BUFFER_BYTES, decompressed};
 use crate::digest::{ContentDigest, DigestReader};
-use crate::limits::{ImageLimits, ImageWeight};
+use crate::limits::ImageWeight;
+use crate::quota::LayerAllowance;
 use writer::LayerWriter;
 
 #[derive(Serialize, Deserialize)]
@@ -25,8 +26,7 @@ pub struct UnpackLayer {
     target: OsString,
     /// The topmost is first.
     lower: Vec<OsString>,
-    limits: ImageLimits,
-    lower_weight: ImageWeight,
+    allowance: LayerAllowance,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,15 +41,13 @@ impl UnpackLayer {
         archive: &Path,
         target: &Path,
         lower: &[PathBuf],
-        limits: ImageLimits,
-        lower_weight: ImageWeight,
+        allowance: LayerAllowance,
     ) -> Self {
         Self {
             archive: archive.into(),
             target: target.into(),
             lower: lower.iter().rev().map(OsString::from).collect(),
-            limits,
-            lower_weight,
+            allowance,
         }
     }
 
@@ -61,8 +59,7 @@ impl UnpackLayer {
     fn unpack(&self, archive: &mut impl Read) -> Result<ImageWeight, Error> {
         let whole = |error| refusal(error, "");
         let mut writer =
-            LayerWriter::open(&self.target, &self.lower, self.limits, self.lower_weight)
-                .map_err(whole)?;
+            LayerWriter::open(&self.target, &self.lower, self.allowance).map_err(whole)?;
         let mut reader = TarReader::new(BufReader::with_capacity(BUFFER_BYTES, &mut *archive));
         while let Some(entry) = reader.next_entry().map_err(whole)? {
             writer.add(&entry, &mut reader).map_err(|error| {
@@ -82,11 +79,11 @@ impl Job for UnpackLayer {
     fn run(self) -> Result<UnpackedLayer, Error> {
         let source = File::open(&self.archive).and_then(decompressed);
         let source = source.map_err(|error| refusal(error, ""))?;
-        let max_bytes = self.limits.archive_bytes();
+        let max_bytes = self.allowance.limits.archive_bytes();
         let mut archive = DigestReader::new(source.take(max_bytes));
         let unpacked = self.unpack(&mut archive);
         if archive.bytes == max_bytes {
-            return Err(self.limits.too_many_bytes());
+            return Err(self.allowance.limits.too_many_bytes());
         }
         Ok(UnpackedLayer {
             weight: unpacked?,

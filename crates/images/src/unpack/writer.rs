@@ -16,7 +16,8 @@ use tar::EntryType;
 
 use super::files::{LayerFolder, kind_of, modified_time, set_attributes, set_mode_and_time, split};
 use crate::archive::{TarEntry, path_in_root};
-use crate::limits::{ImageLimits, ImageWeight};
+use crate::limits::ImageWeight;
+use crate::quota::LayerAllowance;
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_NAME: &[u8] = b".wh..wh..opq";
@@ -37,8 +38,7 @@ pub(super) struct LayerWriter {
     /// Where the lower layers' files are gone. Whiteouts are made last, and only where they hide something,
     /// because overlayfs lists one that lies in an unmerged folder.
     hidden: BTreeSet<PathBuf>,
-    limits: ImageLimits,
-    lower_weight: ImageWeight,
+    allowance: LayerAllowance,
     weight: ImageWeight,
     total_path_bytes: usize,
 }
@@ -91,12 +91,7 @@ fn check_length(path: &Path) -> io::Result<()> {
 }
 
 impl LayerWriter {
-    pub fn open(
-        own: &OsStr,
-        lower: &[OsString],
-        limits: ImageLimits,
-        lower_weight: ImageWeight,
-    ) -> io::Result<Self> {
+    pub fn open(own: &OsStr, lower: &[OsString], allowance: LayerAllowance) -> io::Result<Self> {
         rustix::process::umask(Mode::empty());
         // A mount takes its root's mode from the writable layer, and the store must be able to move this folder.
         let top = OwnFolder {
@@ -112,8 +107,7 @@ impl LayerWriter {
                 .collect::<io::Result<_>>()?,
             folders: BTreeMap::from([(PathBuf::new(), top)]),
             hidden: BTreeSet::new(),
-            limits,
-            lower_weight,
+            allowance,
             weight: ImageWeight::default(),
             total_path_bytes: 0,
         })
@@ -182,9 +176,7 @@ impl LayerWriter {
 
     fn count(&mut self, bytes: u64) -> io::Result<()> {
         self.weight = self.weight.plus(ImageWeight { bytes, entries: 1 });
-        self.limits
-            .check(self.weight.plus(self.lower_weight))
-            .map_err(io::Error::other)
+        self.allowance.check(self.weight).map_err(io::Error::other)
     }
 
     fn count_path(&mut self, path: &Path) -> io::Result<()> {
