@@ -1,11 +1,14 @@
 """`review=True`. tests/review has the rules of a review itself."""
 
 import asyncio
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import shutfast
+from review.reviewing import tree
+from review.test_random_edits import edits
 from shutfast import AsyncSandbox, ConflictError, InvalidRequestError, Sandbox
 from support.files import Scratch
 from support.host import wait_until
@@ -50,6 +53,31 @@ def test_work_goes_on_after_an_apply(folder: Path, backend: str):
         box.discard()
         assert box.read_file("a.txt") == b"the host's\n"
     assert list(folder.parent.glob("state/shutfast-changes/*")) == []
+
+
+@pytest.mark.parametrize("backend", ["native", "landlock"])
+def test_each_of_several_applies_gives_the_tree_that_direct_edits_give(folder: Path, backend: str):
+    direct = Scratch(folder.parent, USERS[-1]).file("direct/a.txt", "one\n").parent
+    listing = "(find . -printf '%p %M\\n'; find . -type f -exec cksum {} +) | LC_ALL=C sort | cksum"
+    with Sandbox(workspace=folder, review=True, backend=backend) as box:
+        for seed in range(6):
+            command = ["sh", "-c", f"{edits(seed, 30)} && {listing}"]
+            expected = subprocess.check_output(command, cwd=direct, **USERS[-1].credentials)
+            assert box.run(command=command).stdout == expected.decode()
+            box.apply()
+            assert tree(folder) == tree(direct)
+
+
+def test_an_applied_file_that_is_then_deleted_stays_gone_after_a_restart(folder: Path):
+    with Sandbox(workspace=folder, review=True) as box:
+        box.run(command=["sh", "-c", "mkdir new; touch new/gone new/kept"])
+        box.apply()
+        box.delete_file("new/gone")
+        # A new secret needs a new sandbox to hide it.
+        (folder / ".env").write_text("KEY=secret")
+        listing = box.run(command=["ls", "new"])
+        assert (listing.state_lost, listing.stdout) == (True, "kept\n")
+        assert box.apply()["deleted"] == ["new/gone"]
 
 
 def test_what_a_process_changes_after_the_diff_is_not_applied(folder: Path):

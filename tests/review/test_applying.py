@@ -1,12 +1,18 @@
 """An apply follows no link, keeps what is protected, stops at a conflict, and survives a crash."""
 
+import os
+import struct
+from dataclasses import replace
+
 import pytest
 
 from review.reviewing import Reviewer, paths, tree
 from support.command import finish, notes
 from support.files import fingerprint
 from support.host import read_until
+from support.needs import need
 from support.syscalls import KILL, Call, answering
+from support.users import CURRENT, User
 
 PLANTS = """
 mkdir -p .vscode sub/.claude; echo x > .vscode/tasks.json; echo x > sub/.claude/settings.json; echo x > .envrc
@@ -33,10 +39,96 @@ def test_a_new_repository_keeps_only_its_harmless_settings(review: Reviewer):
     project = review.project
     script = "git init -q inner; cd inner; git config user.name Ann"
     script += f"; git config core.fsmonitor 'touch {project.marker}'"
-    review.apply(review.keep(f"{script}; echo x > .git/hooks/pre-commit"))
+    changes_id = review.keep(f"{script}; echo x > .git/hooks/pre-commit")
+    assert "undone" not in review.apply(changes_id)
     assert project.host("git -C inner config user.name") == "Ann"
     assert not (project.path / "inner/.git/hooks/pre-commit").exists()
     assert not project.git_makes_the_marker()
+
+
+BARE = "mkdir -p bare/objects bare/refs; echo 'ref: refs/heads/main' > bare/HEAD"
+FSMONITOR = "printf '[core]\\nfsmonitor = planted\\n'"
+
+
+@pytest.mark.parametrize(
+    ("on_host", "script", "withheld"),
+    [
+        ("", f"git init -q inner; {FSMONITOR} >> inner/.git/config", "inner/.git/config"),
+        ("git init -q inner", f"{FSMONITOR} >> inner/.git/config", "inner/.git/config"),
+        ("", f"{FSMONITOR} > .git/config.worktree", ".git/config.worktree"),
+        ("", f"{BARE}; mkdir bare/hooks; echo planted > bare/hooks/update", "bare/hooks/update"),
+        ("", f"{BARE}; ln -s ../planted bare/hooks", "bare/hooks"),
+        ("", f"{BARE}; echo ../planted > bare/commondir", "bare/commondir"),
+        (f"mkdir -p bare/objects bare/refs; {FSMONITOR} > bare/config", BARE, "bare/HEAD"),
+        ("", "mkdir inner; echo gitdir: ../../planted > inner/.git", "inner/.git"),
+        ("", "mkdir -p elsewhere/fish; ln -s elsewhere .config", ".config"),
+    ],
+)
+def test_what_git_would_run_is_left_out_before_the_apply(
+    overlay: Reviewer, on_host: str, script: str, withheld: str
+):
+    project = overlay.project
+    project.host(on_host or "true")
+    changes = overlay.sh(f"{script}; echo fine > control.txt")["changes"]
+    assert changes["withheld"] == [withheld]
+    assert "undone" not in overlay.apply(changes["id"])
+    assert project.host("cat control.txt; find . -name '.shutfast-*'") == "fine"
+    path = project.path / withheld
+    assert not os.path.lexists(path) or "planted" not in path.read_text()
+
+
+def test_a_new_repository_gets_no_hook_from_the_users_own_hooks_path(overlay: Reviewer):
+    settings = overlay.project.scratch.file("settings", "[core]\nhooksPath = tools\n")
+    overlay = replace(overlay, shutfast=overlay.shutfast.with_env(GIT_CONFIG_GLOBAL=settings))
+    script = "git init -q inner; mkdir inner/tools; touch inner/tools/pre-commit inner/tools/a.txt"
+    assert overlay.sh(script)["changes"]["withheld"] == ["inner/tools/pre-commit"]
+
+
+def test_a_new_venv_worktree_and_submodule_work_on_the_host(review: Reviewer):
+    project = review.project
+    script = "set -e; python3 -m venv --without-pip env; git worktree add -q linked"
+    script += "; git -c protocol.file.allow=always submodule -q add file://$(pwd -P) module"
+    changes = review.sh(script)["changes"]
+    assert set(changes["withheld"]) <= {".git/config"}
+    assert "undone" not in review.apply(changes["id"])
+    assert project.host(". env/bin/activate; echo $VIRTUAL_ENV") == str(project.path / "env")
+    for folder in project.path / "linked", project.path / "module":
+        assert project.host(f"git -C {folder} rev-parse --show-toplevel") == str(folder)
+    assert review.stored() == []
+
+
+def test_a_replaced_file_keeps_its_acl(review: Reviewer):
+    project = review.project
+    no_id = 2**32 - 1
+    # Another user may write it, and its group may not read it.
+    entries = [(0x01, 6, no_id), (0x02, 6, 5555), (0x04, 0, no_id), (0x10, 6, no_id), (0x20, 0, no_id)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    os.setxattr(project.path / "a.txt", "system.posix_acl_access", acl)
+    review.apply(review.keep("echo two >> a.txt"))
+    assert project.host("cat a.txt") == "one\ntwo"
+    assert os.getxattr(project.path / "a.txt", "system.posix_acl_access") == acl
+
+
+TEAM = 5555
+
+
+class TeamMember(User):
+    @property
+    def credentials(self) -> dict:
+        return super().credentials | {"extra_groups": [TEAM]}
+
+
+def test_a_replaced_file_keeps_its_group(review: Reviewer):
+    need(CURRENT.is_root, "root, to give a user another group")
+    user = review.shutfast.user
+    if user.is_root:
+        # Under `native`, root's sandbox has an id only for the workspace's own group.
+        review = replace(review, backend="landlock")
+    member = replace(review, shutfast=replace(review.shutfast, user=TeamMember(user.uid, user.gid)))
+    path = review.project.path / "a.txt"
+    os.chown(path, -1, TEAM)
+    member.apply(member.keep("echo two >> a.txt"))
+    assert (path.read_text(), path.stat().st_gid) == ("one\ntwo\n", TEAM)
 
 
 def test_a_secret_is_neither_shown_nor_changed(review: Reviewer):

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 use shutfast_layers::file_copy::{copy_content, copy_metadata};
-use shutfast_layers::job::Job;
+use shutfast_layers::job::{Job, JobAccess};
 
 use crate::change::{ComparedFile, FileChange};
 use crate::conflicts::{ConflictCheck, HostState};
@@ -27,6 +27,7 @@ use crate::side::{Side, WorkPlaces};
 
 /// Past this many changes, one flush of the whole disk is quicker than one for each file.
 const MAX_SINGLE_FLUSHES: usize = 200;
+const ACL: &str = "system.posix_acl_access";
 
 #[derive(Serialize, Deserialize)]
 pub struct ApplyJob {
@@ -78,6 +79,31 @@ impl Job for ApplyJob {
     }
 }
 
+impl ApplyJob {
+    pub(crate) fn access(&self) -> JobAccess {
+        let access = self.places.to_write_host();
+        match self.changes.iter().any(names_other_ids) {
+            true => access.with_host_ids(),
+            false => access,
+        }
+    }
+}
+
+/// Whether the change replaces a file whose group or ACL a user namespace has no ids for.
+fn names_other_ids(change: &FileChange) -> bool {
+    let is_file = |state: Option<ComparedFile>| state.is_some_and(|it| it.kind().is_file());
+    if !is_file(change.old) || !is_file(change.new) {
+        return false;
+    }
+    let own_group = rustix::process::getegid().as_raw();
+    let acl = rustix::fs::lgetxattr(change.path(), ACL, &mut [0u8; 0]);
+    acl.is_ok() || change.old.is_some_and(|old| old.stamp.owner.1 != own_group)
+}
+
+fn acl_size(file: &std::fs::File) -> Option<usize> {
+    rustix::fs::fgetxattr(file, ACL, &mut [0u8; 0]).ok()
+}
+
 struct Application<'a> {
     job: &'a ApplyJob,
     host: &'a Side<'a>,
@@ -118,7 +144,7 @@ impl<'a> Application<'a> {
                 known = KnownPath {
                     host: stamp,
                     digest: new.digest,
-                    work: Some(new.stamp),
+                    work: change.work_stamp(),
                 };
             }
             applied.insert(change.path.clone(), known);
@@ -228,7 +254,10 @@ impl<'a> Application<'a> {
         match new.kind() {
             FileType::RegularFile => {
                 let copy = create_file(&folder, &name)?;
-                copy_content(&self.work.open_file(path)?, &copy, new.stamp.size)?;
+                match &change.rewritten {
+                    Some(rewritten) => (&copy).write_all(&rewritten.content)?,
+                    None => copy_content(&self.work.open_file(path)?, &copy, new.stamp.size)?,
+                }
                 if Some(digest::of_file(path, &copy)?) != new.digest {
                     return Ok(false);
                 }
@@ -292,11 +321,21 @@ impl<'a> Application<'a> {
         };
         let mut status = rustix::fs::fstat(&old)?;
         status.st_mode &= !0o6000;
-        match copy_metadata(&old, &status, copy) {
-            // An ACL names other users, for whom the job's user namespace has no ids.
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => Ok(()),
-            copied => copied,
+        copy_metadata(&old, &status, copy)?;
+        // A user who may not keep the owner may still keep the group.
+        let group = Gid::from_raw(status.st_gid);
+        let has_group = rustix::fs::fstat(copy)?.st_gid == status.st_gid
+            || match rustix::fs::fchown(copy, None, Some(group)) {
+                Ok(()) | Err(Errno::PERM) => true,
+                Err(Errno::INVAL) => false,
+                Err(errno) => return Err(errno.into()),
+            };
+        // Its mode would otherwise open the file to other users than before.
+        if !has_group || acl_size(&old) != acl_size(copy) {
+            let cause = "its group or its ACL can be kept only on a host that has Landlock";
+            return Err(io::Error::other(cause));
         }
+        Ok(())
     }
 
     /// Root gives a file to the owner of the one that it replaces, or else to the owner of the folder under review.

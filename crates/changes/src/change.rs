@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
-use crate::digest::FileDigest;
+use crate::digest::{self, FileDigest};
 use crate::inventory::FileStamp;
 
 /// What a change is about. Owners, times and attributes are not.
@@ -48,9 +48,41 @@ pub(crate) struct FileChange {
     pub new: Option<ComparedFile>,
     /// Another name of the same file, which is unchanged or is an earlier change.
     pub same_file_as: Option<OsString>,
+    /// Present if the host gets other content than the work's file has. `new` then describes that content.
+    pub rewritten: Option<RewrittenFile>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RewrittenFile {
+    pub content: Vec<u8>,
+    work_stamp: FileStamp,
 }
 
 impl FileChange {
+    pub fn work_stamp(&self) -> Option<FileStamp> {
+        let rewritten = self.rewritten.as_ref().map(|it| it.work_stamp);
+        rewritten.or(self.new.map(|new| new.stamp))
+    }
+
+    /// Gives the host this content in place of the work's.
+    pub fn rewrite(&mut self, content: Vec<u8>) {
+        let (Some(work_stamp), Some(new)) = (self.work_stamp(), &mut self.new) else {
+            return;
+        };
+        new.stamp.size = content.len() as u64;
+        new.digest = Some(digest::of_bytes(self.path.as_ref(), &content));
+        self.rewritten = Some(RewrittenFile {
+            content,
+            work_stamp,
+        });
+    }
+
+    /// A rewrite may leave a file as the host has it.
+    pub fn is_void(&self) -> bool {
+        let both = self.old.zip(self.new);
+        both.is_some_and(|(old, new)| old.is_same_as(&new))
+    }
+
     pub fn path(&self) -> &Path {
         Path::new(&self.path)
     }

@@ -16,12 +16,18 @@ use shutfast_protect::ChangeScreen;
 
 use crate::change::{CollectedChanges, ComparedFile, FileChange};
 use crate::conflicts::ConflictCheck;
-use crate::errors::failed_to;
+use crate::errors::{about, failed_to};
 use crate::inventory::{FileStamp, Inventory, KnownPath};
+use crate::outcome::find_unsafe;
 use crate::side::{Side, WorkPlaces};
 
 /// The host's file is read, so that it is later known again by its content, if it is no larger than this.
 const MAX_REMEMBERED_BYTES: u64 = 16 << 20;
+/// The largest text in which paths in a copy become the host's, and the most of such text in all.
+const MAX_REWRITTEN_FILE_BYTES: u64 = 16 << 20;
+const MAX_REWRITTEN_BYTES: usize = 256 << 20;
+/// Two rounds are enough for any changes but those made to need more.
+const MAX_SCREEN_ROUNDS: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 pub struct CollectJob {
@@ -82,12 +88,16 @@ impl CollectJob {
                     old: self.old_state(&host, path.as_ref(), Some(now), None),
                     new: None,
                     same_file_as: None,
+                    rewritten: None,
                 });
             }
         }
         changes.sort_by(|a, b| a.path.cmp(&b.path));
 
-        let withheld = self.withhold(&mut changes);
+        if !self.places.is_overlay() {
+            self.rewrite_copy_paths(&work, &mut changes)?;
+        }
+        let withheld = self.screen_changes(&host, &work, &mut changes)?;
         self.join_hard_links(&mut changes, &listing);
         let conflicts = ConflictCheck::new(&host, &changes, false).find()?;
         let mut learnt = Inventory::new();
@@ -170,6 +180,7 @@ impl CollectJob {
             old,
             new: Some(new),
             same_file_as: None,
+            rewritten: None,
         }))
     }
 
@@ -198,14 +209,83 @@ impl CollectJob {
         Some(ComparedFile { stamp, digest })
     }
 
-    /// Takes out the changes to protected and hidden paths, and those that depend on them. Returns the outermost.
-    fn withhold(&self, changes: &mut Vec<FileChange>) -> Vec<OsString> {
+    /// A venv, a build folder and a worktree record where they are, which in a copy is not where they will be.
+    fn rewrite_copy_paths(&self, work: &Side, changes: &mut Vec<FileChange>) -> io::Result<()> {
+        let mut total = 0;
+        for change in changes.iter_mut() {
+            let is_small_file = |new: ComparedFile| {
+                new.kind().is_file() && new.stamp.size <= MAX_REWRITTEN_FILE_BYTES
+            };
+            if !change.new.is_some_and(is_small_file) {
+                continue;
+            }
+            let content = work.read_small(change.path(), MAX_REWRITTEN_FILE_BYTES);
+            let content = about(&change.path, content)?.unwrap_or_default();
+            // A shorter path would shift the offsets in a binary file.
+            let text = str::from_utf8(&content).ok();
+            let text = text.filter(|text| !text.contains('\0'));
+            let Some(text) = text.and_then(|text| self.places.with_originals(text)) else {
+                continue;
+            };
+            total += text.len();
+            if total > MAX_REWRITTEN_BYTES {
+                break;
+            }
+            change.rewrite(text.into_bytes());
+        }
+        changes.retain(|change| !change.is_void());
+        Ok(())
+    }
+
+    /// Takes out all that a program on the host would run unasked. Returns the paths to name.
+    fn screen_changes(
+        &self,
+        host: &Side,
+        work: &Side,
+        changes: &mut Vec<FileChange>,
+    ) -> io::Result<Vec<OsString>> {
+        let mut named = BTreeSet::new();
+        let mut refused = BTreeSet::new();
+        // To leave out one change can make another unsafe, so what is left is checked again.
+        for _ in 0..MAX_SCREEN_ROUNDS {
+            named.extend(self.withhold(changes, &refused));
+            let found = find_unsafe(host, work, &self.screen, changes)?;
+            if found.is_empty() {
+                changes.retain(|change| !change.is_void());
+                return Ok(named.into_iter().collect());
+            }
+            for each in found {
+                let path = each.path.into_os_string();
+                let place = changes.binary_search_by(|change| change.path.cmp(&path));
+                if let (Some(content), Ok(place)) = (each.substitute, place) {
+                    changes[place].rewrite(content);
+                    named.insert(path);
+                } else {
+                    refused.insert(path);
+                }
+            }
+        }
+        Err(io::Error::other(
+            "their repositories depend on each other too deeply to be checked",
+        ))
+    }
+
+    /// Takes out the changes to protected, hidden and `refused` paths, and those that depend on them. Returns the
+    /// outermost.
+    fn withhold(
+        &self,
+        changes: &mut Vec<FileChange>,
+        refused: &BTreeSet<OsString>,
+    ) -> Vec<OsString> {
         let mut named: Vec<OsString> = Vec::new();
         let mut held = BTreeSet::new();
         let mut must_stay: BTreeSet<OsString> = BTreeSet::new();
         for change in changes.iter() {
             let path = change.path();
-            let is_forbidden = change.new.is_some() && self.screen.forbids(path);
+            let is_link = change.new.is_some_and(|new| new.kind().is_symlink());
+            let is_forbidden = (change.new.is_some() && self.screen.forbids(path))
+                || (is_link && self.screen.forbids_link(path))
+                || refused.contains(&change.path);
             if !is_forbidden && !self.screen.holds(path) {
                 continue;
             }
@@ -232,7 +312,6 @@ impl CollectJob {
             }
             !is_dropped
         });
-        named.sort();
         named
     }
 

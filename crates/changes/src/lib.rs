@@ -19,6 +19,7 @@ mod digest;
 mod errors;
 mod inventory;
 mod opening;
+mod outcome;
 mod patch;
 mod prepare;
 mod render;

@@ -222,6 +222,21 @@ impl Review {
         Some(places.relative(&places.original_of(copy)?).into())
     }
 
+    /// The error, with each path in the copies named as the user knows it.
+    pub fn name_originals(&self, error: Error) -> Error {
+        let named = |text: &str| {
+            self.record
+                .places
+                .with_originals(text)
+                .unwrap_or(text.into())
+        };
+        Error {
+            message: named(&error.message),
+            remedy: named(&error.remedy),
+            ..error
+        }
+    }
+
     /// The policy that the sandbox is built with. Where it works in a copy, that takes the folder's place.
     pub fn policy_for(&self, policy: &Policy) -> Result<Policy, Error> {
         let places = &self.record.places;
@@ -406,7 +421,7 @@ fn hide_removed(places: &WorkPlaces, inventory: &Inventory) -> io::Result<()> {
             // Otherwise its folder is gone too, and has been hidden.
             && let Ok((folder, name)) = work.entry(path.as_ref())
         {
-            marks::make_whiteout(folder, name)?;
+            marks::make_whiteout_in_layer(folder, name)?;
         }
     }
     Ok(())

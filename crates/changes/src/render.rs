@@ -104,7 +104,10 @@ impl Renderer<'_> {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(None),
             old => about(path, old)?,
         };
-        let new = about(path, read_blob(&self.work, path, new))?;
+        let mut new = about(path, read_blob(&self.work, path, new))?;
+        if let (Some(blob), Some(rewritten)) = (&mut new, &change.rewritten) {
+            blob.content.clone_from(&rewritten.content);
+        }
         // A sandbox that is still running must not show one file and have another applied.
         if let (Some(blob), Some(reviewed)) = (&new, change.new)
             && Some(digest::of_bytes(path, &blob.content)) != reviewed.digest

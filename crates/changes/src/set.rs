@@ -369,7 +369,7 @@ impl ChangeSet {
             changes: plan.changes,
             step,
         };
-        run_confined(&job, &job.places.to_write_host())
+        run_confined(&job, &job.access())
     }
 
     fn unfinished(&self, error: Error) -> Error {

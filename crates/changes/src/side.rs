@@ -3,7 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -60,6 +60,15 @@ impl WorkPlaces {
             return None;
         };
         Some(Path::new("/").join(copy.strip_prefix(root).ok()?))
+    }
+
+    /// The text with each path in the copies turned into the host's. `None` if it has no such path.
+    pub fn with_originals(&self, text: &str) -> Option<String> {
+        let WorkPlace::Copies(root) = &self.work else {
+            return None;
+        };
+        let start = format!("{}/", root.to_str()?);
+        text.contains(&start).then(|| text.replace(&start, "/"))
     }
 
     /// A path as the user is shown it, which is from the workspace if it lies there.
@@ -162,6 +171,18 @@ impl<'a> Side<'a> {
             return Err(io::ErrorKind::NotFound.into());
         }
         Ok(file)
+    }
+
+    /// `None` if the file is larger than `max_bytes`, is gone, or may not be read.
+    pub fn read_small(&self, path: &Path, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
+        let file = match self.open_file(path) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        let mut content = Vec::new();
+        file.take(max_bytes + 1).read_to_end(&mut content)?;
+        Ok((content.len() as u64 <= max_bytes).then_some(content))
     }
 
     /// A link that leads into a copy is read as one that leads to the original.

@@ -52,7 +52,7 @@ pub(crate) fn next_data(file: &File, offset: u64, size: u64) -> io::Result<Optio
 }
 
 /// Gives an open file or folder the attributes of `source`, and the owner, mode and times in `status`.
-/// The attributes are the `user.` ones, less those of overlayfs, and ACLs.
+/// The attributes are the `user.` ones, less those of overlayfs, and the ACLs that this process can name.
 pub fn copy_metadata(source: impl AsFd, status: &Stat, target: impl AsFd) -> io::Result<()> {
     let (source, target) = (source.as_fd(), target.as_fd());
     // A change of owner clears the set-id bits, so the mode comes after it.
@@ -117,7 +117,11 @@ fn copy_attributes(source: BorrowedFd, target: BorrowedFd) -> io::Result<()> {
         }
     }
     for (name, value) in wanted {
-        rustix::fs::fsetxattr(target, name, &value, XattrFlags::empty())?;
+        match rustix::fs::fsetxattr(target, &name, &value, XattrFlags::empty()) {
+            // It names a user or group for which this user namespace has no id.
+            Err(Errno::INVAL) if ACLS.contains(&name.as_slice()) => {}
+            set => set?,
+        }
     }
     Ok(())
 }

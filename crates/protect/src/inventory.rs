@@ -1,5 +1,6 @@
 //! The paths in the writable folders that a host program would run, or read commands from.
 
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,8 @@ use crate::scan::ScanResult;
 use crate::scope::{GrantedPath, Scope};
 
 pub(crate) const AGENT_WORKTREES: &str = "worktrees";
+/// What `git worktree add` writes in `commondir`.
+pub(crate) const COMMON_FOLDER_OF_WORKTREE: &[u8] = b"../..\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum PathRole {
@@ -100,11 +103,10 @@ impl CandidatePath {
                     harmless::is_all_harmless(&GitConfig::parse(&text), location)
                 })
             }
-            // This is what `git worktree add` writes.
             PathRole::GitCommonFolder => {
                 let text = files::read_if_readable(&self.path, 16)?;
                 git::parent(folder).ends_with("worktrees")
-                    && text.is_some_and(|text| text == b"../..\n")
+                    && text.is_some_and(|text| text == COMMON_FOLDER_OF_WORKTREE)
             }
             PathRole::GitPointer => is_harmless_pointer(&self.path, root, scope)?,
         })
@@ -217,13 +219,18 @@ fn named_by(settings: &ExpandedGitConfig, repository: Option<&Repository>) -> Ve
     files.map(CandidatePath::program).chain(folders).collect()
 }
 
-/// The files in a hooks folder that git or a hook manager could run.
-pub(crate) fn hooks_in(folder: &CandidatePath, scope: &Scope) -> io::Result<Vec<CandidatePath>> {
-    let is_hook = |name: &[u8], kind| match folder.role {
+/// Whether git or a hook manager could run the entry `name` of a folder that has this role.
+pub(crate) fn is_hook(role: PathRole, name: &OsStr, is_folder: bool) -> bool {
+    let name = name.as_encoded_bytes();
+    match role {
         PathRole::GitHooks => !name.ends_with(b".sample"),
-        PathRole::GitHooksPath => !name.contains(&b'.') && kind != InodeKind::Folder,
+        PathRole::GitHooksPath => !name.contains(&b'.') && !is_folder,
         _ => false,
-    };
+    }
+}
+
+/// The hooks in a folder.
+pub(crate) fn hooks_in(folder: &CandidatePath, scope: &Scope) -> io::Result<Vec<CandidatePath>> {
     if !matches!(folder.role, PathRole::GitHooks | PathRole::GitHooksPath) {
         return Ok(Vec::new());
     }
@@ -235,7 +242,7 @@ pub(crate) fn hooks_in(folder: &CandidatePath, scope: &Scope) -> io::Result<Vec<
     }
     let hooks = files::names(&real)?
         .into_iter()
-        .filter(|(name, kind)| is_hook(name.as_encoded_bytes(), *kind));
+        .filter(|(name, kind)| is_hook(folder.role, name, *kind == InodeKind::Folder));
     Ok(hooks
         .map(|(name, _)| CandidatePath::program(real.join(name)))
         .collect())

@@ -1,24 +1,23 @@
 //! Says, from its path alone, whether a change that is held back for review may ever reach the host.
 //!
-//! What depends on a file's content or on a link, such as the settings of a new repository, is left to the undo
-//! that follows an apply.
+//! `repository_screen` judges what depends on other files or on content, such as the settings of a new repository.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::errors::DeferredError;
-use crate::git;
+use crate::git::programs::ExpandedGitConfig;
 use crate::inspection::Inspection;
 use crate::inventory::{self, AGENT_WORKTREES, PathRole};
-use crate::rules::{self, GIT_POINTER, PROTECTED, SET_ASIDE_FOLDERS};
+use crate::rules::{self, PROTECTED, SET_ASIDE_FOLDERS};
 use crate::scope::Scope;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ChangeScreen {
-    scope: Scope,
+    pub(crate) scope: Scope,
     /// The protected and hidden paths that exist.
     held: BTreeSet<OsString>,
     /// Those of them that are hidden whole.
@@ -27,6 +26,8 @@ pub struct ChangeScreen {
     environments: BTreeSet<OsString>,
     /// Paths that do not exist, but that git would take orders from.
     unborn: BTreeSet<OsString>,
+    /// The relative paths in the user's own `core.hooksPath`, which hold in a new repository too.
+    pub(crate) user_hook_folders: Vec<OsString>,
 }
 
 impl ChangeScreen {
@@ -46,7 +47,10 @@ impl ChangeScreen {
             .map(|it| it.git_folder.join("commondir"));
         let unborn = unborn.into_iter().map(|it| it.path);
         let unborn = unborn.chain(common_folders.filter(|path| !path.exists()));
+        let mut user_hooks = ExpandedGitConfig::of_user(&mut errors).hook_folders_from("".as_ref());
+        user_hooks.retain(|path| path.is_relative() && !path.iter().any(|name| name == ".."));
         Self {
+            user_hook_folders: user_hooks.into_iter().map(Into::into).collect(),
             scope: scope.clone(),
             held: protected.chain(&secrets.hidden).map(Into::into).collect(),
             hidden: whole.map(Into::into).collect(),
@@ -61,6 +65,7 @@ impl ChangeScreen {
         let held = later.held.difference(&later.environments);
         self.held.extend(held.cloned());
         self.unborn.extend(later.unborn);
+        self.user_hook_folders = later.user_hook_folders;
     }
 
     pub fn hidden(&self) -> impl Iterator<Item = &Path> {
@@ -75,7 +80,7 @@ impl ChangeScreen {
 
     /// Whether nothing may be made at `path`.
     pub fn forbids(&self, path: &Path) -> bool {
-        let Some(root) = self.scope.writable_root(path).map(|root| &root.path) else {
+        let Some(root) = self.root_of(path) else {
             return true;
         };
         let is_guarded = |place: &Path| self.guarded(path).any(|each| each == place);
@@ -89,8 +94,21 @@ impl ChangeScreen {
         let is_unborn = |each: &Path| self.unborn.contains(each.as_os_str());
         path.ancestors().any(is_named_by_rule)
             || self.guarded(path).any(is_unborn)
-            || (is_hook(path) && is_guarded(git::parent(path)))
             || Self::is_set_aside(path)
+    }
+
+    /// Whether a link at `path` would lead to a place where nothing may be made, as `.config` does to `.config/fish`.
+    pub fn forbids_link(&self, path: &Path) -> bool {
+        let inner = self.root_of(path).and_then(|it| path.strip_prefix(it).ok());
+        let named = path
+            .ancestors()
+            .flat_map(|folder| rules::paths_from(PROTECTED, folder));
+        let mut places = named.chain(self.unborn.iter().map(PathBuf::from));
+        !inner.is_some_and(rules::is_in_dependencies) && places.any(|it| it.starts_with(path))
+    }
+
+    pub(crate) fn root_of(&self, path: &Path) -> Option<&Path> {
+        Some(&self.scope.writable_root(path)?.path)
     }
 
     pub fn is_set_aside(path: &Path) -> bool {
@@ -103,22 +121,4 @@ impl ChangeScreen {
         path.ancestors()
             .take_while(|each| !self.scope.is_named_writable(each))
     }
-}
-
-/// A branch may be called `hooks/x` too.
-fn is_hook(path: &Path) -> bool {
-    let folder = git::parent(path);
-    let git_folder = git::parent(folder);
-    let is_git_pointer = |name: &OsStr| rules::name_matches(GIT_POINTER, name);
-    let inner: Vec<_> = git_folder
-        .iter()
-        .rev()
-        .take_while(|it| !is_git_pointer(it))
-        .collect();
-    let is_in_repository = git_folder.iter().any(is_git_pointer)
-        && inner.last().is_none_or(|name| *name == "modules")
-        && !inner.iter().any(|name| *name == "refs");
-    is_in_repository
-        && folder.ends_with("hooks")
-        && path.extension().is_none_or(|end| end != "sample")
 }

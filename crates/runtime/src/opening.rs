@@ -40,7 +40,8 @@ impl Instance {
             backends,
             review.added_to(spec),
             Some((&review, spec.policy)),
-        )?;
+        )
+        .map_err(|error| review.name_originals(error))?;
         instance.review.get_or_init(|| review.clone());
         Ok(instance)
     }

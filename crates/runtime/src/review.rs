@@ -59,6 +59,10 @@ impl InstanceReview {
         self.review.copies()
     }
 
+    pub fn name_originals(&self, error: Error) -> Error {
+        self.review.name_originals(error)
+    }
+
     /// Takes out what was undone in a copy, which no user needs to look at, and returns a note on it.
     pub fn take_undone(&self, undone: &mut Vec<SetAside>) -> Option<String> {
         let mut names = Vec::new();

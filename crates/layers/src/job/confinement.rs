@@ -37,6 +37,7 @@ const FILE_CAPABILITIES: CapabilitySet = CapabilitySet::DAC_OVERRIDE
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobAccess {
     paths: Vec<JobPath>,
+    needs_host_ids: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -54,6 +55,13 @@ impl JobAccess {
         self.with(path.as_ref(), true)
     }
 
+    /// For a job that names other users or groups, for which an ordinary user's namespace has no ids. Where the host
+    /// has Landlock, that alone confines such a user's job.
+    pub fn with_host_ids(mut self) -> Self {
+        self.needs_host_ids = true;
+        self
+    }
+
     fn with(mut self, path: &Path, writable: bool) -> Self {
         self.paths.push(JobPath {
             path: path.into(),
@@ -65,7 +73,13 @@ impl JobAccess {
     }
 
     pub(super) fn confine(&self) -> Result<(), Error> {
-        let has_own_root = can_enter_namespaces().context("try to make namespaces")?;
+        let abi = shutfast_sys::landlock::abi_version().context("ask for Landlock's version")?;
+        // The first ABI denies every move from one folder to another.
+        let abi = abi.filter(|abi| *abi >= 2);
+        let keeps_ids =
+            self.needs_host_ids && abi.is_some() && !rustix::process::geteuid().is_root();
+        let has_own_root =
+            !keeps_ids && can_enter_namespaces().context("try to make namespaces")?;
         if has_own_root {
             enter_namespaces().context("make the namespaces")?;
             let device = self.enter_own_root().context("build the job's root")?;
@@ -73,9 +87,7 @@ impl JobAccess {
             confirm(top.st_dev == device, "the host's root is out of reach")?;
         }
         drop_privileges().context("drop privileges")?;
-        let abi = shutfast_sys::landlock::abi_version().context("ask for Landlock's version")?;
-        // The first ABI denies every move from one folder to another.
-        let Some(abi) = abi.filter(|abi| *abi >= 2) else {
+        let Some(abi) = abi else {
             return confirm(has_own_root, "namespaces or Landlock confine the job");
         };
         self.apply_landlock(abi)

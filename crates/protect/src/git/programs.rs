@@ -72,12 +72,17 @@ impl ExpandedGitConfig {
 
     /// The folders that `core.hooksPath` names. With no repository, only absolute paths mean anything.
     pub fn hook_folders(&self, repository: Option<&Repository>) -> Vec<PathBuf> {
+        self.hook_folders_from(working_folder(repository))
+    }
+
+    /// The same, for a git that works in `start`.
+    pub fn hook_folders_from(&self, start: &Path) -> Vec<PathBuf> {
         let named = self
             .settings
             .iter()
             .filter(|setting| setting.is("core.hookspath"));
         named
-            .map(|setting| resolve(Path::new(setting.text()), working_folder(repository)))
+            .map(|setting| resolve(Path::new(setting.text()), start))
             .collect()
     }
 
