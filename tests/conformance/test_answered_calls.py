@@ -142,7 +142,7 @@ def test_openat2_waits_for_the_other_end_of_a_fifo(compare):
     assert (seen["read"], seen["interrupted"]) == ("to a waiting reader", "EINTR")
 
 
-def test_openat2_has_the_limits_of_openat(box, workspace, scratch):
+def test_openat2_has_the_limits_of_openat(box, in_image, workspace, scratch):
     canary = scratch.file("outside/secret", "secret")
     readable = scratch.file("readable/file", "readable")
     source = f"""
@@ -161,8 +161,13 @@ def test_openat2_has_the_limits_of_openat(box, workspace, scratch):
     seen = observe(box, source, "--workspace", workspace, "--read", readable.parent)
     by_openat2 = {name: result for name, result in seen.items() if " " not in name}
     assert by_openat2 == {name: seen[f"{name} by openat"] for name in by_openat2}
-    assert [name for name, result in by_openat2.items() if result is True] == ["read", "plain"]
-    assert [file.name for file in workspace.iterdir()] == ["plain"]
+    opened, modes = ["read", "plain"], {"plain": 0o700}
+    if in_image:
+        # There the bits are left off.
+        opened[1:1] = ["setuid", "setgid", "unnamed"]
+        modes |= {"setuid": 0o700, "setgid": 0o700}
+    assert [name for name, result in by_openat2.items() if result is True] == opened
+    assert {file.name: file.stat().st_mode & 0o7700 for file in workspace.iterdir()} == modes
 
 
 def test_openat2_works_with_no_host_folder(box):

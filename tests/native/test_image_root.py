@@ -1,13 +1,16 @@
 """An image as the root on `native`: ordinary work in Debian's, and hostile images."""
 
+import ctypes
 import hashlib
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import pytest
 
 from support import web
 from support.certificates import certify
-from support.command import ending, printed
+from support.command import ending, notes, printed
 from support.debian import DEBIAN, DEBIAN_FOLDER
 from support.files import fingerprint, unique
 from support.host import wait_until
@@ -107,6 +110,84 @@ def test_the_kept_capability_passes_only_the_permission_bits_of_the_users_own_fi
         assert debian.attempt(f"open('{path}').read(); open('{path}', 'w')") == "EROFS"
 
 
+@pytest.mark.parametrize("mode", [0o000, 0o100, 0o400])
+@pytest.mark.parametrize("root", ["image", "host"])
+def test_a_locked_folder_in_a_read_grant_shows_no_secret(shutfast, scratch, root, mode):
+    box = small_image(shutfast) if root == "image" else shutfast
+    secret, plain = scratch.file("data/locked/.env", unique() + "\n"), scratch.file("data/plain", "shown\n")
+    value = secret.read_text().strip()
+    script = f"for file in {secret} {plain}; do read -r line <$file && echo $line; done"
+    secret.parent.chmod(mode)
+    try:
+        result = box.sh(script, "--read", plain.parent)
+        assert "shown" in result["stdout"]
+        assert value not in result["stdout"]
+        # Only root can search a locked folder that is itself the grant.
+        done = box.run("--read", secret.parent, "--", "sh", "-c", script)
+        assert value not in done.stdout
+        assert ("may not read" in done.stderr) != shutfast.user.is_root
+        assert secret.parent.stat().st_mode & 0o777 == mode
+    finally:
+        secret.parent.chmod(0o700)
+
+
+def test_a_file_that_is_made_with_setid_bits_gets_the_rest_of_its_mode(debian, workspace):
+    """apk and BusyBox's tar give a file its mode as they create it."""
+    source = """
+        import os
+        os.umask(0o027)
+        for path in "/opt/made", "made":
+            os.write(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o106755), b"text")
+            print(oct(os.stat(path).st_mode), open(path).read())
+    """
+    assert printed(debian.python(source, "--workspace", workspace)).splitlines() == ["0o100750 text"] * 2
+    assert (workspace / "made").stat().st_mode == 0o100750
+
+
+def test_the_images_own_packages_are_found(debian, shutfast):
+    script = "echo $PYTHONUSERBASE $NPM_CONFIG_PREFIX"
+    box = small_image(shutfast, Env=["PYTHONUSERBASE=/deps", "NPM_CONFIG_PREFIX=/node"])
+    assert printed(box.sh(script, "--allow-host", "other.invalid")) == "/deps /node"
+    assert printed(debian.python("import site; print(site.getuserbase())")) == "/root/.local"
+
+
+def test_code_keeps_the_images_search_path(shutfast, scratch):
+    python = entry("bin/python3", "#!/bin/sh\necho $PYTHONPATH", mode=0o755)
+    box = small_image(shutfast, python, Env=["PYTHONPATH=/app/src"])
+    assert printed(box.result("--code", scratch.file("a.py", "pass"))) == "/workspace:/app/src"
+
+
+@pytest.mark.parametrize(
+    ("name", "home"), [("app", "/home/app"), ("7:7", "/home/app"), ("8", "/root"), ("", "/root")]
+)
+def test_home_is_that_of_the_images_user(shutfast, name, home):
+    passwd = entry("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:7:7::/home/app:/bin/sh\n")
+    box = small_image(shutfast, passwd, entry("home/app/file"), User=name)
+    assert printed(box.sh("cd && echo $PWD")) == home
+
+
+def test_a_file_beside_a_granted_database_is_not_lost_in_silence(shutfast, scratch):
+    path = scratch.file("other/a.db", "")
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript("create table t(a)")
+    box = small_image(shutfast).with_options("--write", path)
+    assert box.sh(":")["notes"] == []
+    assert "a.db-wal` " in notes(box.sh(f"echo rows >{path}-wal"))
+
+
+def test_root_that_cannot_idmap_is_refused(shutfast):
+    def drop_sys_admin():
+        capbset_drop, sys_admin = 24, 21
+        assert ctypes.CDLL(None).prctl(capbset_drop, sys_admin, 0, 0, 0) == 0
+
+    box = small_image(shutfast)
+    if shutfast.user.is_root:
+        refusal = box.under(drop_sys_admin).refusal("--", "sh", "-c", ":", code="isolation_unavailable")
+        assert "cannot make idmapped mounts" in refusal
+        assert not list(store_of(shutfast).glob("running/*"))
+    assert ending(box.sh(":")) == ("exited", 0)
+
+
 def test_nothing_of_the_hosts_system_is_shown(shutfast, scratch):
     script = "echo /usr/* /opt/* /etc/*; while read -r line; do echo $line; done </proc/self/mountinfo"
     names, *mounts = printed(small_image(shutfast).sh(script)).splitlines()
@@ -169,6 +250,18 @@ def test_the_root_is_thrown_away_even_after_shutfast_is_killed(shutfast):
         assert len(list(running.glob("*/upper/made"))) == 1
     wait_until(lambda: box.sh(":") and not list(running.iterdir()), "the abandoned layer is removed")
     assert fingerprint(store_of(shutfast) / "layers") == image
+
+
+def test_collect_removes_the_root_of_a_killed_run_and_of_no_other(shutfast):
+    running = store_of(shutfast) / "running"
+    with small_image(shutfast).start("--", "sh", "-c", "echo >/made; echo began; read -r _") as process:
+        assert process.stdout.readline() == b"began\n"
+        assert shutfast.call("image", "collect").output
+        assert len(list(running.glob("*/upper/made"))) == 1
+        process.kill()
+    wait_until(
+        lambda: shutfast.call("image", "collect") and not list(running.iterdir()), "the layer is removed"
+    )
 
 
 def test_no_writable_grant_may_reach_the_store(shutfast):

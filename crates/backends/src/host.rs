@@ -121,6 +121,7 @@ fn spawn(spec: SandboxSpec, spawn_mode: SpawnMode) -> io::Result<Verified> {
             warm: false,
         },
         layout: Layout {
+            is_system_writable: false,
             workspace,
             scripts: handle.scratch.path().join("scripts"),
             env,

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use shutfast_api::text::{quoted, shell_word};
 use shutfast_api::{Error, Guarantee};
-use shutfast_images::StoredImage;
+use shutfast_images::{ImageStore, StoredImage};
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::{Overlay, PRIVATE_BIN, ResolvedGrants};
 use shutfast_layers::UpperLayer;
@@ -14,11 +14,13 @@ use shutfast_system::image_files::{self, ImageNetwork};
 use crate::backend::HostContext;
 use crate::grant_access::GrantAccess;
 use crate::layered;
-use crate::scratch_layer::ScratchLayer;
+use crate::scratch_layer::{self, ScratchLayer};
 use crate::spec::{Root, SandboxSpec, Workspace};
 
 /// Docker's, for an image that sets none.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The guest makes it if the image lacks it.
+pub(crate) const ROOTS_HOME: &str = "/root";
 /// The folder of the store that holds the upper layers which are thrown away.
 const SCRATCH_LAYERS: &str = "running";
 
@@ -26,7 +28,7 @@ pub(crate) const CAVEATS: [&str; 2] = [
     "code is root only of the sandbox's user namespace, which has one user. It keeps CAP_DAC_OVERRIDE there, so \
      permission bits do not hold for that user's files, in grants too; read-only, hidden and protected paths hold",
     "a change of a file's owner or of a process's user or groups seems to succeed and changes nothing, and \
-     setuid and setgid bits are left off the image's files",
+     setuid and setgid bits are left off new files and the image's",
 ];
 
 /// It keeps the image in the store, and its throw-away layer on the disk, until it is dropped.
@@ -98,7 +100,11 @@ impl ImageRoot {
 
     /// A later variable replaces an earlier one of its name.
     pub fn environment(&self) -> Vec<(String, String)> {
-        let defaults = [("HOME", "/root"), ("USER", "root"), ("LOGNAME", "root")];
+        // The image's user has its packages and settings in its own home.
+        let user = self.image.user.as_deref();
+        let home = user.and_then(|user| image_files::home_of(&self.lower, user));
+        let home = home.as_deref().unwrap_or(ROOTS_HOME);
+        let defaults = [("HOME", home), ("USER", "root"), ("LOGNAME", "root")];
         let mut env = Vec::from(defaults.map(|(name, value)| (name.into(), value.into())));
         // A proxy that was set when the image was built cannot be reached.
         let is_usable =
@@ -115,6 +121,15 @@ impl ImageRoot {
         let set = self.image.env.iter().rfind(|(name, _)| name == "PATH");
         set.map_or(DEFAULT_PATH, |(_, value)| value)
     }
+}
+
+/// Removes the roots that a killed shutfast left in the store.
+pub fn remove_abandoned_roots(store: &ImageStore) -> Result<(), Error> {
+    let parent = store.path().join(SCRATCH_LAYERS);
+    if !parent.is_dir() {
+        return Ok(());
+    }
+    scratch_layer::remove_abandoned(&parent).context("remove the roots of killed runs")
 }
 
 /// A granted workspace wins. So does a server's, if files outside it would not last as long as it does.

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
@@ -14,6 +14,7 @@ use rustix::io::Errno;
 use shutfast_guest::LEADING_FOLDER_MODE;
 use shutfast_launcher::{HOME, PRIVATE_BIN, ResolvedGrants, SCRIPTS};
 use shutfast_policy::Policy;
+use shutfast_sys::procfs;
 
 #[rustfmt::skip]
 const OWN_FOLDERS: [&str; 12] = [
@@ -51,10 +52,22 @@ pub(crate) fn deny_writes(
 
 /// Opens a folder of the sandbox. One that is reached through a link or a mount was not made for a grant.
 pub(crate) fn open_if_made(root: BorrowedFd, folder: &Path) -> io::Result<Option<OwnedFd>> {
+    // In an image, /tmp is a mount of the sandbox's own tmpfs. A grant of /tmp is on another file system.
+    if let Ok(rest) = folder.strip_prefix("/tmp") {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW;
+        let tmp = procfs::open_at(root, "tmp", flags)?;
+        let own = procfs::open_at(root, "dev", flags)?;
+        if rustix::fs::fstat(&tmp)?.st_dev == rustix::fs::fstat(own)?.st_dev {
+            return open_on_same_mount(tmp.as_fd(), rest);
+        }
+    }
+    open_on_same_mount(root, folder.strip_prefix("/").map_err(io::Error::other)?)
+}
+
+fn open_on_same_mount(top: BorrowedFd, inside: &Path) -> io::Result<Option<OwnedFd>> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let inside = folder.strip_prefix("/").map_err(io::Error::other)?;
-    match rustix::fs::openat2(root, inside, flags, Mode::empty(), resolve) {
+    match rustix::fs::openat2(top, inside, flags, Mode::empty(), resolve) {
         Ok(opened) => Ok(Some(opened)),
         Err(Errno::XDEV | Errno::LOOP | Errno::NOENT | Errno::NOTDIR) => Ok(None),
         Err(error) => Err(error.into()),

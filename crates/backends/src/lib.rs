@@ -45,6 +45,7 @@ mod warm;
 pub use capabilities::{Capabilities, ProgramSource};
 pub use engines::reach_engine;
 pub use image_choice::ENGINES;
+pub use image_root::remove_abandoned_roots;
 pub use internal_commands::run_internal_command;
 pub use leading_folders::is_sandboxes_own;
 pub use registry::{Backends, auto_order, capabilities_for, capabilities_of};

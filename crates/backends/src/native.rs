@@ -208,6 +208,10 @@ fn become_guest(channel: UnixStream, init: ConfinedInit) -> i32 {
             context.calls.image_device = device("/");
         }
     }
+    if init.plan.root_layers.is_some() {
+        // This fails if the image has it, and no program needs it to start.
+        drop(std::fs::create_dir(image_root::ROOTS_HOME));
+    }
     if let Some(folder) = &init.plan.machine.working_folder {
         // If this fails, the first program to start there says why.
         drop(std::fs::create_dir_all(folder));
@@ -223,6 +227,7 @@ fn become_guest(channel: UnixStream, init: ConfinedInit) -> i32 {
 
 pub(crate) fn layout() -> Layout {
     Layout {
+        is_system_writable: false,
         workspace: WORKSPACE.into(),
         scripts: SCRIPTS.into(),
         env: confined_process::environment(HOME, PRIVATE_BIN),
@@ -251,15 +256,14 @@ fn verify(
     let top = sandbox.meter_files.root.as_fd();
     let overlays =
         OverlayDevices::of(top, &sandbox.plan, grants).context("inspect the overlays")?;
-    let mut journal_folders = Vec::new();
+    let journal_folders = JournalFolder::all(policy, grants, |path| open_if_made(top, path))
+        .context("open the folder of a database")?;
     if root.image.is_some() {
         // The meter looks at the tmpfs, which is not the root here.
         let tmpfs = procfs::open_at(top, "run", OFlags::PATH | OFlags::NOFOLLOW);
         sandbox.meter_files.root = tmpfs.context("open the sandbox's meter")?;
     } else {
         deny_writes(top, policy, grants).context("make the folders above the grants read-only")?;
-        journal_folders = JournalFolder::all(policy, grants, |path| open_if_made(top, path))
-            .context("open the folder of a database")?;
     }
     let mut meter = meter(sandbox.meter_files, confinement.private_network);
     let memory_limit = policy.limits.memory.0;
@@ -280,6 +284,7 @@ fn verify(
     let mut caveats = Vec::from_iter(root.system.caveat.clone());
     if let Some(image) = &root.image {
         layout.env = image.environment();
+        layout.is_system_writable = true;
         layout.workspace = image.working_folder.clone().unwrap_or(layout.workspace);
         caveats.extend(image_root::CAVEATS.map(String::from));
     }

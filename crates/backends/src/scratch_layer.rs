@@ -47,7 +47,7 @@ impl Drop for ScratchLayer {
     }
 }
 
-fn remove_abandoned(parent: &Path) -> io::Result<()> {
+pub(crate) fn remove_abandoned(parent: &Path) -> io::Result<()> {
     let listing = File::open(parent)?;
     listing.lock()?;
     let mut abandoned = Vec::new();

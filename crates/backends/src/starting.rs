@@ -305,6 +305,7 @@ mod tests {
                 channel: UnixStream::pair().unwrap().0,
                 enforcement,
                 layout: Layout {
+                    is_system_writable: false,
                     workspace: "/workspace".into(),
                     scripts: "/scripts".into(),
                     env: Vec::new(),

@@ -32,6 +32,8 @@ pub struct Layout {
     /// A private folder for source code.
     pub scripts: PathBuf,
     pub env: Vec<(String, String)>,
+    /// Packages can be installed in the system's own folders.
+    pub is_system_writable: bool,
 }
 
 /// An instance from outside. Dropping it ends everything in the instance and waits for that.

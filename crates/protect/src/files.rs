@@ -332,12 +332,17 @@ impl UnlockedFolders {
     pub const LIST: u32 = 0o500;
     pub const CHANGE: u32 = 0o700;
 
-    pub fn unlock(&mut self, path: &Path, status: &InodeStatus, rights: u32) -> io::Result<()> {
+    /// Whether it is a folder of this user's, whose mode denies this user some of `rights`.
+    pub fn is_locked(status: &InodeStatus, rights: u32) -> bool {
         if status.kind != InodeKind::Folder || status.permissions & rights == rights {
-            return Ok(());
+            return false;
         }
         let user = rustix::process::geteuid();
-        if user.is_root() || user.as_raw() != status.uid {
+        !user.is_root() && user.as_raw() == status.uid
+    }
+
+    pub fn unlock(&mut self, path: &Path, status: &InodeStatus, rights: u32) -> io::Result<()> {
+        if !Self::is_locked(status, rights) {
             return Ok(());
         }
         set_permissions(path, status.permissions | rights)?;

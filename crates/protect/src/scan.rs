@@ -32,7 +32,7 @@ const MAX_THREADS: usize = 8;
 /// Fewer would take less time than starting the thread.
 const FOLDERS_PER_THREAD: usize = 200;
 const FOLDERS_PER_BATCH: usize = 32;
-const LISTING_FILE: &str = "listing-1";
+const LISTING_FILE: &str = "listing-2";
 
 /// The first components of the built-in rules: those that start with a dot, and the few that do not.
 static FIRST_NAMES: LazyLock<(Vec<&str>, Vec<&str>)> = LazyLock::new(|| {
@@ -56,6 +56,8 @@ pub(crate) struct ScanResult {
     pub entries: Vec<ScanEntry>,
     /// Folders that lie too deep to be scanned.
     pub too_deep: Vec<PathBuf>,
+    /// The user's own folders in a read grant whose mode keeps the scan out. It need not keep a workload out.
+    pub locked: Vec<PathBuf>,
     pub sockets: Vec<PathBuf>,
     folders_with_links: Vec<PathBuf>,
     /// For each granted folder that has links, the last time that a folder which holds one changed.
@@ -275,9 +277,12 @@ impl Walk<'_> {
             self.found.too_deep.push(self.absolute(relative));
             return Ok(false);
         }
-        // A workload can open a folder that it owns, so a locked one must not keep the scan out.
-        if self.root.writable && status.permissions & UnlockedFolders::LIST != UnlockedFolders::LIST
-        {
+        if UnlockedFolders::is_locked(&status, UnlockedFolders::LIST) {
+            if !self.root.writable {
+                self.found.locked.push(self.absolute(relative));
+                return Ok(false);
+            }
+            // A workload can open a folder that it owns, so a locked one must not keep the scan out.
             self.unlocked
                 .unlock(&self.absolute(relative), &status, UnlockedFolders::LIST)?;
         }

@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shutfast_launcher::ResolvedPath;
 use shutfast_sys::procfs;
 
-use crate::errors::unless_unreadable;
+use crate::errors::{UnreadableFile, unless_unreadable};
 use crate::files::{self, InodeKind};
 use crate::git::config::{self, GitConfig};
 use crate::git::{self, Repository, credentials};
@@ -60,6 +60,7 @@ pub(crate) fn find(
             matched.push(entry.path.clone());
         }
     }
+    matched.extend(unsearched_folders(scope, found)?);
     let mut secrets = SecretPaths::default();
     for path in git_configs(patterns, found) {
         // The config may be a link. One that leads nowhere, or out of the grants, shows nothing.
@@ -131,6 +132,24 @@ fn matched_by_rules(
         }
     }
     Ok(matched)
+}
+
+/// The locked folders, which may hold any secret. A workload can enter one that has only the right to search, and
+/// in an image it can enter them all.
+fn unsearched_folders(scope: &Scope, found: &ScanResult) -> io::Result<Vec<PathBuf>> {
+    // A write grant is searched by itself, and unlocked for that.
+    let mut folders = found.locked.clone();
+    folders.retain(|folder| scope.writable_root(folder).is_none());
+    // A read grant would show again what is hidden here.
+    let reads = || scope.grants.iter().filter(|grant| !grant.writable);
+    let holds_read_grant = |folder: &&PathBuf| reads().any(|grant| grant.path.starts_with(folder));
+    match folders.iter().find(holds_read_grant) {
+        None => Ok(folders),
+        Some(folder) => Err(UnreadableFile::PermissionDenied {
+            path: folder.clone(),
+        }
+        .into()),
+    }
 }
 
 /// The repositories' config files that no pattern hides or shows.

@@ -10,7 +10,7 @@ use shutfast_toolchain::Toolchain;
 
 const FOLDER: &str = ".packages";
 const PYTHON_HOOK: &str = include_str!("sitecustomize.py");
-/// The system is read-only, so pip cannot break it.
+/// The system is read-only or the sandbox's own, so pip cannot break the host's.
 const INSTALLER_SETTINGS: [(&str, &str); 6] = [
     ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
     ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
@@ -26,6 +26,7 @@ const NPM_REGISTRY_VARIABLES: [&str; 3] = [
     "COREPACK_NPM_REGISTRY",
 ];
 const PIP_INDEX_VARIABLES: [&str; 2] = ["PIP_INDEX_URL", "UV_DEFAULT_INDEX"];
+const SEARCH_PATHS: [&str; 2] = ["PYTHONPATH", "NODE_PATH"];
 /// With these, the hook gives a Python both the operator's user site and the workspace's.
 const OPERATORS_BASE: &str = "SHUTFAST_USER_BASE";
 const WORKSPACES_BASE: &str = "SHUTFAST_PACKAGES";
@@ -65,6 +66,10 @@ pub fn add_package_env(
     layout: &Layout,
     python: Option<&Toolchain>,
 ) {
+    // Packages go where the image has its own, which another folder would hide.
+    if layout.is_system_writable {
+        return add_installer_settings(env, policy);
+    }
     let folder = layout.workspace.join(FOLDER);
     // On the host, the caller's own packages stay where they are. A search path cannot hold a colon.
     if !capabilities_for(policy).confines || folder.to_string_lossy().contains(':') {
@@ -103,8 +108,26 @@ pub fn add_package_env(
         append(env, "PYTHONPATH", &hook_folder(layout));
     }
     set(env, "NPM_CONFIG_PREFIX", &folder);
-    env.extend(INSTALLER_SETTINGS.map(|(name, value)| (name.into(), value.into())));
-    add_indexes(env, policy);
+    add_installer_settings(env, policy);
+}
+
+fn add_installer_settings(env: &mut Environment, policy: &Policy) {
+    if has_network(policy) {
+        env.extend(INSTALLER_SETTINGS.map(|(name, value)| (name.into(), value.into())));
+        add_indexes(env, policy);
+    }
+}
+
+/// Adds the variables that a language needs. What an image has in a search path stays, after the new entries.
+pub(crate) fn add_language_env(env: &mut Environment, added: Vec<(String, String)>) {
+    for (name, value) in added {
+        let old = env.insert(name.clone(), value);
+        if let Some(old) = old.filter(|old| !old.is_empty())
+            && SEARCH_PATHS.contains(&name.as_str())
+        {
+            append(env, &name, old.as_ref());
+        }
+    }
 }
 
 /// Puts the hook for the operator's user site back, if a request or a profile has replaced PYTHONPATH.

@@ -125,7 +125,7 @@ impl TaskBuilder<'_> {
                 let folder = self.layout.scripts.join(self.id.to_string());
                 let limits = &self.policy.limits;
                 let mut recipe = recipe(language, tool, &source, &folder, workspace, limits);
-                env.extend(recipe.env);
+                packages::add_language_env(&mut env, recipe.env);
                 if let Some(filename) = filename {
                     let path = OsString::from(workspace.join(filename));
                     if self.runs_the_saved_file(language) {

@@ -167,7 +167,9 @@ pub fn image(command: ImageCommand) -> Result<u8, Error> {
             owner,
         } => remove(&owner.store()?, &reference, force)?,
         ImageCommand::Collect => {
-            let collected = ImageStore::of_user()?.collect()?;
+            let store = ImageStore::of_user()?;
+            let collected = store.collect()?;
+            shutfast_backends::remove_abandoned_roots(&store)?;
             print_line(&format!(
                 "images removed: {}; layers removed: {}",
                 collected.images, collected.layers

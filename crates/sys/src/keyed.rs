@@ -32,6 +32,14 @@ pub const CHMODS: &[i64] = &[
     #[cfg(target_arch = "x86_64")]
     libc::SYS_chmod,
 ];
+/// The calls that can create a file, and have its mode as an argument.
+pub const OPENS: &[i64] = &[
+    libc::SYS_openat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_open,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_creat,
+];
 /// The calls that are answered with [`rename`].
 #[cfg(target_arch = "x86_64")]
 pub const RENAMES: &[i64] = &[libc::SYS_rename, libc::SYS_renameat, libc::SYS_renameat2];

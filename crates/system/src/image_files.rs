@@ -1,11 +1,14 @@
 //! The files that a sandbox has over its image. They are in a layer of their own, so no lasting layer keeps them.
 
 use std::ffi::OsString;
+use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use shutfast_launcher::{HOSTNAME, PRIVATE_BIN, PROXY, Symlink, SystemEntry};
+use shutfast_sys::procfs;
 
 use crate::own_files::{git_identity, hosts};
 
@@ -16,6 +19,8 @@ const APT_SETTINGS: &str = "APT::Sandbox::User \"root\";\n";
 const SUDO_SETTINGS: &str = "Defaults !env_reset\n";
 /// Where Python will be once a package manager has installed it.
 const USUAL_PYTHON: &str = "/usr/bin/python3";
+const MAX_PASSWD_BYTES: u64 = 1 << 20;
+const MAX_PATH: usize = 4096;
 
 /// How a sandbox reaches the network.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +36,11 @@ pub fn entries(
     search_path: &str,
     network: ImageNetwork,
 ) -> io::Result<Vec<SystemEntry>> {
-    let has = |path: &Path| layers.iter().any(|layer| is_in_layer(layer, path));
+    let has = |path: &Path| {
+        layers
+            .iter()
+            .any(|layer| open_in_layer(layer, path).is_some())
+    };
     let mut resolver = Vec::new();
     if network == ImageNetwork::Host {
         match fs::read("/etc/resolv.conf") {
@@ -72,15 +81,36 @@ pub fn entries(
     Ok(entries)
 }
 
-/// No link is followed, since one in a layer could lead anywhere on the host.
-fn is_in_layer(layer: &Path, path: &Path) -> bool {
+/// The home that the image's /etc/passwd gives `user`, which is a name or a number, and may have a `:group`.
+pub fn home_of(layers: &[PathBuf], user: &str) -> Option<String> {
+    let user = user.split(':').next()?;
+    let open = |layer: &PathBuf| open_in_layer(layer, "/etc/passwd".as_ref());
+    let found = fs::File::from(layers.iter().find_map(open)?);
+    if !found.metadata().ok()?.is_file() {
+        return None;
+    }
+    let passwd = fs::File::open(procfs::path_of(&found)).ok()?;
+    let mut text = Vec::new();
+    passwd.take(MAX_PASSWD_BYTES).read_to_end(&mut text).ok()?;
+    String::from_utf8_lossy(&text).lines().find_map(|line| {
+        let fields: Vec<_> = line.split(':').collect();
+        let [name, _, uid, _, _, home, ..] = fields[..] else {
+            return None;
+        };
+        let is_usable = home.starts_with('/') && home.len() < MAX_PATH && !home.contains('\0');
+        (is_usable && (name == user || uid == user)).then(|| home.to_owned())
+    })
+}
+
+/// Opens a path with `O_PATH`. No link is followed, since one in a layer could lead anywhere on the host.
+fn open_in_layer(layer: &Path, path: &Path) -> Option<OwnedFd> {
     if path.components().any(|part| part.as_os_str() == "..") {
-        return false;
+        return None;
     }
     let place = layer.join(path.strip_prefix("/").unwrap_or(path));
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let rules = ResolveFlags::NO_SYMLINKS;
-    rustix::fs::openat2(rustix::fs::CWD, place, flags, Mode::empty(), rules).is_ok()
+    rustix::fs::openat2(rustix::fs::CWD, place, flags, Mode::empty(), rules).ok()
 }
 
 fn file(path: &str, contents: impl Into<Vec<u8>>) -> SystemEntry {

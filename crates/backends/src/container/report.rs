@@ -11,6 +11,7 @@ use crate::verified::Layout;
 
 pub(crate) fn layout(readback: &ContainerReadback) -> Layout {
     Layout {
+        is_system_writable: false,
         workspace: WORKSPACE.into(),
         scripts: SCRIPTS.into(),
         env: readback.env.clone(),

@@ -69,6 +69,7 @@ fn verify(
     // A task can have only one tracer, so no waiver helps.
     env.push(crate::sanitizers::no_leak_check());
     let layout = Layout {
+        is_system_writable: false,
         workspace: paths.workspace,
         scripts: paths.scripts,
         env,

@@ -71,6 +71,7 @@ fn open(policy: &Policy) -> Result<Verified, Error> {
         Error::unavailable(error, "check ulimit -u and ulimit -n")
     })?;
     let layout = Layout {
+        is_system_writable: false,
         workspace: enforcement.workspace.clone().into(),
         scripts: "/".into(),
         env: Vec::new(),

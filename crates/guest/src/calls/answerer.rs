@@ -147,10 +147,13 @@ impl CallAnswerer {
                 mark_self_confined(call.caller)?;
                 return Ok(CallReply::Proceed);
             }
-            (SYS_openat2, Some(caller)) if !is_self_confined(call.caller)? => {
-                return PendingOpen::new(caller, arguments).map(CallReply::Open);
+            (number, Some(caller)) if is_open(number) && !is_self_confined(call.caller)? => {
+                let is_in_image = self.image_device.is_some();
+                let open = PendingOpen::new(caller, number, arguments, is_in_image)?;
+                return Ok(CallReply::Open(open));
             }
             (SYS_openat2, _) => return Err(Errno::NOSYS),
+            (number, _) if is_open(number) => return Err(Errno::PERM),
             (SYS_sysinfo, _) => match caller.zip(self.memory) {
                 Some((caller, memory)) => sysinfo::fill_sysinfo(caller, arguments[0], memory)?,
                 None => return Ok(CallReply::Proceed),
@@ -249,6 +252,10 @@ impl CallAnswerer {
         let errno = if is_alone { ERESTARTSYS } else { EINTR };
         (signals("ShdPnd:")? & unblocked != 0).then_some(errno)
     }
+}
+
+fn is_open(call: i64) -> bool {
+    call == SYS_openat2 || keyed::OPENS.contains(&call)
 }
 
 fn give_file(call: &NotifiedCall, file: &OwnedFd, close_on_exec: bool) -> io::Result<()> {

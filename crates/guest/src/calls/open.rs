@@ -1,5 +1,6 @@
 //! `openat2`, where a host folder is writable. The filter cannot see whether it would make a setuid file, so the
 //! guest opens the file. What it cannot do exactly fails with ENOSYS, after which programs use `openat`.
+//! In an image, where packages expect to make setuid files, every such open comes here, and those bits are left out.
 
 use std::os::fd::OwnedFd;
 
@@ -54,6 +55,15 @@ impl OpenHow {
         })
     }
 
+    /// What an older call's arguments mean. The kernel ignores the bits in them that it does not know.
+    fn plain(flags: u64, mode: u64) -> Self {
+        Self {
+            flags: OFlags::from_bits_retain(flags as u32),
+            mode: Mode::from_raw_mode(mode as u32 & 0o7777),
+            rules: ResolveFlags::empty(),
+        }
+    }
+
     /// Whether a link at the end of the path is followed.
     pub fn follows(&self) -> bool {
         let is_exclusive = self.flags.contains(OFlags::CREATE | OFlags::EXCL);
@@ -71,16 +81,34 @@ pub(super) struct PendingOpen {
 }
 
 impl PendingOpen {
-    pub fn new(caller: &CallingThread, arguments: [u64; 6]) -> Result<Self> {
-        let how = OpenHow::read(caller, arguments)?;
-        if how.mode.intersects(Mode::SUID | Mode::SGID) {
+    /// `call` is `openat2`, or one of [`keyed::OPENS`].
+    pub fn new(
+        caller: &CallingThread,
+        call: i64,
+        arguments: [u64; 6],
+        is_in_image: bool,
+    ) -> Result<Self> {
+        let [first, second, third, fourth, ..] = arguments;
+        let (folder, path, mut how) = match call {
+            libc::SYS_openat2 => (first as i32, second, OpenHow::read(caller, arguments)?),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_open => (libc::AT_FDCWD, first, OpenHow::plain(second, third)),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_creat => {
+                let flags = libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC;
+                (libc::AT_FDCWD, first, OpenHow::plain(flags as u64, second))
+            }
+            _ => (first as i32, second, OpenHow::plain(third, fourth)),
+        };
+        if how.mode.intersects(Mode::SUID | Mode::SGID) && !is_in_image {
             return Err(Errno::PERM);
         }
-        let path = caller.read_path(arguments[1])?;
+        how.mode -= Mode::SUID | Mode::SGID;
+        let path = caller.read_path(path)?;
         if how.flags.contains(OFlags::CREATE) && path.ends_with(b"/") {
             return Err(Errno::ISDIR);
         }
-        let mut end = resolve(caller, arguments[0] as i32, &path, how.rules, how.follows())?;
+        let mut end = resolve(caller, folder, &path, how.rules, how.follows())?;
         if inspect(&end).is_ok_and(|found| found.st_rdev == TERMINAL_DEVICE)
             && !how.flags.contains(OFlags::PATH)
         {

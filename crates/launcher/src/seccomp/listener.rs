@@ -39,6 +39,11 @@ pub(super) fn pass_to_guest(table: &mut RuleTable, options: FilterOptions, key: 
             table.replace(*call, DENY, Notify);
         }
     }
+    if options.pretends_root {
+        for call in keyed::OPENS {
+            table.replace(*call, DENY, Notify);
+        }
+    }
     if options.moves_folders {
         table.set(keyed::RENAMES, Notify);
         table.set(&[SYS_landlock_restrict_self], Notify);
