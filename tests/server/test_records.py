@@ -66,6 +66,7 @@ class Requests:
             "ttl": LONG_TIMES,
             "idle": TIMES,
             "snapshot": [None],
+            "image": [None],
         }
 
     def run_fields(self, limits: dict[str, list]) -> dict[str, list]:
@@ -87,6 +88,7 @@ class Requests:
             ],
             "limits": [self.some(limits)],
             "profile": ["default"],
+            "image": [None],
             "stream": [False, None],
             "background": [True, True, False],
         }
