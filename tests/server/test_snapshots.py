@@ -98,7 +98,10 @@ def test_a_snapshot_stores_only_what_changed_and_long_chains_are_merged(own_serv
     assert printed(api.sandbox(snapshot=snapshot).sh("ls -A d")).split() == ["gone-39", "unchanged"]
 
 
-def test_a_write_through_an_old_mapping_is_in_the_next_snapshot(api, box):
+@pytest.mark.parametrize("is_overlay", [False, True])
+def test_a_write_through_an_old_mapping_is_in_the_next_snapshot(api, box, is_overlay):
+    if is_overlay:
+        (box,) = box.fork(1)
     box.python("""
         import mmap, os, time
         file = os.open("mapped", os.O_RDWR | os.O_CREAT)
@@ -231,6 +234,39 @@ def test_a_snapshots_files_count_toward_the_disk_limit_until_they_are_deleted(ap
 
 
 @one_user
+def test_a_deletion_is_saved_and_counted_once(api, box):
+    printed(box.sh("seq 50 | xargs touch"))
+    (fork,) = box.fork(1)
+    printed(fork.sh("seq 40 | xargs rm"))
+    for left in range(9, 5, -1):
+        printed(fork.sh(f"rm {41 + left}"))
+        assert fork.snapshot()["size"] == left * 4096
+
+
+def test_files_that_keep_changing_their_kind_can_be_saved(api, box):
+    printed(box.sh("touch a b c; ln -s a link"))
+    (fork,) = box.fork(1)
+    churn = """python3 -c 'if True:
+        import os
+        while True:
+            for name in "abc":
+                os.remove(name)
+                open("new", "w").close()
+                os.rename("new", name)
+            os.symlink("a", "new")
+            os.rename("new", "link")
+            open("new", "w").close()
+            os.rename("new", "link")
+    '"""
+    run = fork.start(churn)
+    for _ in range(25):
+        snapshot = fork.snapshot()["id"]
+        api.delete(f"/v1/snapshots/{snapshot}").ok(204)
+    api.cancel(run)
+    assert api.wait(run)["outcome"] == "cancelled"
+
+
+@one_user
 def test_what_no_snapshot_shows_any_more_is_bounded(own_server):
     api = own_server.start().client()
     box = api.sandbox(limits={"disk": "4M"})
@@ -281,23 +317,50 @@ def test_a_sandbox_keeps_its_changes_when_overlays_are_taken_away(own_server):
     assert tree(own_server.again(api).attach(fork.id)) == expected
 
 
+def copy_state(server, original, user, script):
+    """The script copies `original`, which is its $0, to the state folder's place, which is its $1."""
+    subprocess.run(["sh", "-ec", script, original, server.state], check=True, user=user.uid)
+
+
 def test_a_copy_of_the_state_folder_has_the_snapshots(own_server, scratch, user):
     api = own_server.start("").client()
     box = api.sandbox()
-    printed(box.sh("mkdir d; touch d/old gone"))
+    printed(box.sh("mkdir d e; touch d/old gone e/gone"))
     (fork,) = box.fork(1)
-    printed(fork.sh("rm -r d gone; mkdir d; touch d/new"))
+    printed(fork.sh("rm -r d gone e/gone; mkdir d; touch d/new; chmod 555 e"))
     snapshot = fork.snapshot()["id"]
-    own_server.stop()
+    scripts = [
+        'cp -a "$0" "$1"',
+        'mkdir -m 700 "$1"; tar -C "$0" -c . | tar -C "$1" -xp',
+        # As rsync copies for an ordinary user.
+        'mkdir -m 700 "$1"; cd "$0"; find . ! -type c | tar -c --xattrs --no-recursion -T - '
+        '| tar -C "$1" -xp --xattrs',
+    ]
+    for number, script in enumerate(scripts):
+        own_server.stop()
+        copy_state(own_server, own_server.state.rename(scratch.path / f"original-{number}"), user, script)
+        api = own_server.start().again(api)
+        for restored in api.attach(fork.id), api.sandbox(snapshot=snapshot):
+            found = printed(restored.sh("find . | sort; stat -c %a e"))
+            assert found.split() == [".", "./d", "./d/new", "./e", "555"], script
+
+
+@one_user
+def test_after_a_crash_a_copy_needs_its_attributes(own_server, scratch, user):
+    api = own_server.start("").client()
+    box = api.sandbox()
+    printed(box.sh("mkdir d; touch d/old"))
+    (fork,) = box.fork(1)
+    # The list that this stop makes must not be taken for the later files.
+    own_server.restart()
+    printed(own_server.again(api).attach(fork.id).sh("rm -r d; mkdir d"))
+    own_server.stop(signal.SIGKILL)
     original = own_server.state.rename(scratch.path / "original")
-    as_user = {"check": True, "user": user.uid}
-    subprocess.run(["cp", "-a", "--no-preserve=xattr", original, own_server.state], **as_user)
+    copy_state(own_server, original, user, 'cp -a --no-preserve=xattr "$0" "$1"')
     assert "cp -a" in own_server.refusal()
     own_server.state.rename(scratch.path / "spoilt")
-    subprocess.run(["cp", "-a", original, own_server.state], **as_user)
-    api = own_server.start().again(api)
-    for restored in api.attach(fork.id), api.sandbox(snapshot=snapshot):
-        assert printed(restored.sh("find .")).split() == [".", "./d", "./d/new"]
+    copy_state(own_server, original, user, 'cp -a "$0" "$1"')
+    assert printed(own_server.start().again(api).attach(fork.id).sh("find .")).split() == [".", "./d"]
 
 
 @both_methods

@@ -32,6 +32,11 @@ pub fn make_whiteout_in_layer(folder: impl AsFd, name: impl Arg) -> io::Result<(
     }
 }
 
+/// Whether the folder has the mark that [`make_whiteout_in_layer`] gives it.
+pub(crate) fn has_origin(folder: impl AsFd) -> bool {
+    rustix::fs::fgetxattr(folder, ORIGIN, &mut [0u8; 0]).is_ok()
+}
+
 /// An opaque folder hides all that lower layers have in it. `folder` must be open for reading.
 pub fn is_opaque(folder: impl AsFd) -> io::Result<bool> {
     let mut value = [0; 1];

@@ -37,8 +37,8 @@ pub(crate) fn stored_bytes(layer: impl AsFd) -> io::Result<u64> {
     Ok(bytes)
 }
 
-/// How much less shows once `layer` is on top of `lower` than the two hold apart: what it replaces or hides, and the
-/// whiteouts that hide it. The topmost of `lower` is first. Of those layers, only what is hidden is walked.
+/// How much less shows once `layer` is on top of `lower` than the two hold apart: what it replaces or hides, and its
+/// own whiteouts. The topmost of `lower` is first. Of those layers, only what is hidden is walked.
 pub fn hidden_bytes(layer: &Path, lower: &[impl AsRef<Path>]) -> io::Result<u64> {
     let open = |path: &Path| walk::open_folder(CWD, path);
     let lower = lower.iter().map(|path| open(path.as_ref()));
@@ -56,14 +56,16 @@ impl MergedFolder {
         walk::check_depth(depth)?;
         let mut bytes = 0;
         for name in walk::names(upper)? {
-            let (Some(above), Some(below)) = (walk::status(upper, &name)?, self.status(&name)?)
-            else {
+            let Some(above) = walk::status(upper, &name)? else {
                 continue;
             };
-            bytes += counted_bytes(&below);
             if is_whiteout(&above) {
                 bytes += counted_bytes(&above);
             }
+            let Some(below) = self.status(&name)? else {
+                continue;
+            };
+            bytes += counted_bytes(&below);
             if !kind(&below).is_dir() {
                 continue;
             }

@@ -89,7 +89,7 @@ pub(crate) fn archive_of_layers(
     let files = scratch.join("files");
     let path = scratch.join("archive");
     fs::create_dir(&files).map_err(cannot_write)?;
-    MergeLayers::into_folder(layers, &files)?;
+    MergeLayers::into_folder(layers, &files, false)?;
     let job = PackFolder {
         folder: files.clone().into(),
         archive: path.clone().into(),

@@ -8,6 +8,7 @@ mod approval_requests;
 mod approvals;
 mod approved_runs;
 mod archives;
+mod backups;
 mod budget;
 mod callers;
 mod calls;

@@ -165,17 +165,12 @@ impl Sandboxes {
     fn copy_layers(&self, chain: &LayerChain, own: &SandboxFolders) -> Result<(), Error> {
         if !own.plain().exists() {
             let mut layers = self.parts.paths(chain);
-            let has_own_files = own.upper().files().exists();
-            if has_own_files {
+            if own.upper().files().exists() {
                 layers.insert(0, own.upper().files());
             }
             let copy = empty_folder(own.unfinished())?;
-            MergeLayers::into_folder(&layers, &copy)?;
-            if has_own_files {
-                let flush = |folder| Ok(rustix::fs::syncfs(folder)?);
-                let flushed = File::open(&self.folder.workspaces).and_then(flush);
-                flushed.map_err(cannot_restore)?;
-            }
+            // After a power cut, a copy that had its name but not its data would pass for the snapshot.
+            MergeLayers::into_folder(&layers, &copy, !self.parts.is_temporary)?;
             fs::rename(copy, own.plain()).map_err(cannot_restore)?;
         }
         remove_tree(own.upper().folder()).map_err(cannot_restore)

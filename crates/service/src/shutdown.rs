@@ -6,6 +6,7 @@ use serde_json::json;
 use shutfast_api::Error;
 use shutfast_store::{Actor, StopReason};
 
+use crate::backups;
 use crate::errors::log_if_failed;
 use crate::handle::{CancelCause, RunHandle};
 use crate::service::Service;
@@ -39,6 +40,10 @@ impl Service {
         self.one_shot.close();
         self.sandboxes.finish_stops(stops);
         log_if_failed(self.record_shutdown());
+        // Work that outlasted the wait may still add a layer.
+        if !self.sandboxes.parts.is_temporary && !self.quotas.has_work_in_progress() {
+            log_if_failed(backups::list_marks(&self.folder));
+        }
     }
 
     /// Waits up to `timeout` for all work to end, and meanwhile cancels the runs that `should_cancel` picks.

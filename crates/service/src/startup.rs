@@ -11,6 +11,7 @@ use shutfast_runtime::lost;
 use shutfast_store::{Actor, ServerId, Store, damaged_state};
 
 use crate::approvals::Approvals;
+use crate::backups;
 use crate::callers::Callers;
 use crate::descriptors::max_proxy_connections;
 use crate::errors::disk_error;
@@ -48,7 +49,7 @@ impl Service {
                 "it is new, but the folder has workspaces or snapshots",
             ));
         }
-        folder.check_attributes_were_kept()?;
+        backups::restore_marks(&folder)?;
         if !setup.private {
             let state = setup.state.canonicalize();
             shutfast_changes::set_server_state(state.map_err(disk_error("find the state folder"))?);

@@ -2,11 +2,10 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, XattrFlags};
-use rustix::io::Errno;
+use rustix::fs::Access;
 use shutfast_api::Error;
 use shutfast_api::text::quoted;
 use shutfast_backends::{UpperLayer, remove_tree};
@@ -22,14 +21,19 @@ pub(crate) const ARCHIVE: &str = "archive";
 const TAR: &str = "snap";
 /// What the back ends call the folder in which they try an overlay.
 const TRIAL_PREFIX: &str = ".trial-";
-/// A file with this attribute, which a copy of the folder may have lost.
-const ATTRIBUTE_CHECK: (&str, &str) = ("attribute-check", "user.shutfast.kept");
+const WORKSPACES: &str = "workspaces";
+const LAYERS: &str = "layers";
+/// What the names of a sandbox's upper layers end with.
+const WORKSPACE_UPPER: &str = "workspace";
+const ROOT_UPPER: &str = "root";
 /// With less than this, not even a few small runs could be recorded.
 const MIN_FREE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct StateFolder {
     /// Its real path, and each link that leads there. No sandbox may be able to reach any of them.
     pub private_paths: Vec<PathBuf>,
+    /// Its real path.
+    pub path: PathBuf,
     pub workspaces: PathBuf,
     pub layers: PathBuf,
     snapshots: PathBuf,
@@ -56,14 +60,15 @@ impl StateFolder {
         let folder = given.canonicalize()?;
         let lock = File::open(&folder)?;
         lock.try_lock()?;
-        let workspaces = folder.join("workspaces");
+        let workspaces = folder.join(WORKSPACES);
         let snapshots = folder.join("snapshots");
-        let layers = folder.join("layers");
+        let layers = folder.join(LAYERS);
         create_folder(&layers, 0o700)?;
         create_folder(&workspaces, 0o700)?;
         create_folder(&snapshots, 0o700)?;
         Ok(Self {
             private_paths: shutfast_runtime::config::ways_to(&std::path::absolute(given)?),
+            path: folder,
             workspaces,
             layers,
             snapshots,
@@ -78,28 +83,19 @@ impl StateFolder {
         }
     }
 
-    /// Layers mark what was deleted with attributes. Without them, deleted files would be back with no error.
-    pub fn check_attributes_were_kept(&self) -> Result<(), Error> {
-        let (name, attribute) = ATTRIBUTE_CHECK;
-        let path = self.layers.join(name);
-        match rustix::fs::getxattr(&path, attribute, &mut [0u8; 0]) {
-            Ok(_) => Ok(()),
-            Err(Errno::NODATA | Errno::OPNOTSUPP) if self.has_layers()? => Err(Error::invalid(
-                "the state folder was copied without its extended attributes, which its snapshots need",
-                format!(
-                    "copy it again with `cp -a` or `tar --xattrs`, or remove {} and accept that deleted files may be back",
-                    quoted(&path.to_string_lossy())
-                ),
-            )),
-            Err(_) => mark(&path, attribute).map_err(disk_error("write to the state folder")),
-        }
-    }
-
-    fn has_layers(&self) -> Result<bool, Error> {
-        Ok(self
-            .part_ids()?
+    /// The path of every layer from the state folder, with those that sandboxes write to.
+    pub fn layer_paths(&self) -> Result<Vec<PathBuf>, Error> {
+        let saved = names(&self.layers, &format!("{LAYER}_"))?;
+        let mut paths: Vec<_> = saved
             .iter()
-            .any(|id| id.starts_with(LAYER) || id.starts_with(PIN)))
+            .map(|name| Path::new(LAYERS).join(name))
+            .collect();
+        for name in names(&self.workspaces, SANDBOX_PREFIX)? {
+            if name.ends_with(WORKSPACE_UPPER) || name.ends_with(ROOT_UPPER) {
+                paths.push(UpperLayer(Path::new(WORKSPACES).join(name)).files());
+            }
+        }
+        Ok(paths)
     }
 
     /// Fails if a new workspace could not be made and written to.
@@ -191,12 +187,12 @@ impl SandboxFolders {
 
     /// What is written over a snapshot's workspace.
     pub fn upper(&self) -> UpperLayer {
-        UpperLayer(self.named("workspace"))
+        UpperLayer(self.named(WORKSPACE_UPPER))
     }
 
     /// What is written over an image.
     pub fn root(&self) -> UpperLayer {
-        UpperLayer(self.named("root"))
+        UpperLayer(self.named(ROOT_UPPER))
     }
 
     /// What finds the changes since its last snapshot.
@@ -248,21 +244,6 @@ pub(crate) fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
         .recursive(true)
         .mode(mode)
         .create(path)
-}
-
-/// Makes a file that has the attribute, unless the file system takes none.
-fn mark(path: &Path, attribute: &str) -> io::Result<()> {
-    let new = path.with_extension("new");
-    let file = File::options()
-        .create(true)
-        .append(true)
-        .mode(0o600)
-        .open(&new)?;
-    match rustix::fs::fsetxattr(file, attribute, b"", XattrFlags::empty()) {
-        Ok(()) => fs::rename(new, path),
-        Err(Errno::OPNOTSUPP) => fs::remove_file(new),
-        Err(errno) => Err(errno.into()),
-    }
 }
 
 /// The names in `folder` that start with `prefix`.

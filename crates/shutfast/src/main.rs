@@ -38,6 +38,8 @@ const REFUSED: u8 = 125;
 const JOBS: &[JobEntry] = &[
     JobEntry::of::<shutfast_layers::snapshot::SaveLayer>(),
     JobEntry::of::<shutfast_layers::snapshot::MergeLayers>(),
+    JobEntry::of::<shutfast_layers::snapshot::ListMarks>(),
+    JobEntry::of::<shutfast_layers::snapshot::RestoreMarks>(),
     JobEntry::of::<shutfast_server::PackFolder>(),
     JobEntry::of::<shutfast_changes::PrepareJob>(),
     JobEntry::of::<shutfast_changes::CollectJob>(),

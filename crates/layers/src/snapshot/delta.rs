@@ -16,6 +16,9 @@ use crate::marks::{make_opaque, make_whiteout_in_layer};
 use crate::measure::counted_bytes;
 use crate::walk::{self, kind};
 
+/// For one file, which a workload may replace again and again.
+const MAX_ATTEMPTS: usize = 20;
+
 pub(super) struct DeltaRequest<'a> {
     pub source: BorrowedFd<'a>,
     /// An empty folder.
@@ -153,7 +156,29 @@ impl<'a> DeltaWriter<'a> {
         Ok(ChangeStamp::FOLDER)
     }
 
+    /// A file that becomes a whiteout as it is opened, or a link that becomes a file, gives an error that could also
+    /// have a lasting cause. So it is tried again, and not taken to have gone.
     fn write_file(
+        &mut self,
+        source: BorrowedFd,
+        target: BorrowedFd,
+        parent: &FolderKey,
+        name: &CStr,
+    ) -> io::Result<ChangeStamp> {
+        let room = self.room;
+        for _ in 1..MAX_ATTEMPTS {
+            match self.write_file_once(source, target, parent, name) {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EACCES | libc::EINVAL)) => {
+                    walk::remove(target, name)?;
+                    self.room = room;
+                }
+                outcome => return outcome,
+            }
+        }
+        self.write_file_once(source, target, parent, name)
+    }
+
+    fn write_file_once(
         &mut self,
         source: BorrowedFd,
         target: BorrowedFd,

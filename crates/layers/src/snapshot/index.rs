@@ -46,7 +46,16 @@ impl ChangeStamp {
         changed: i64::MIN,
     };
 
+    /// Overlayfs makes all its whiteouts names of one file, so each new one gives the others a new change time.
+    const WHITEOUT: Self = Self {
+        inode: 0,
+        changed: 0,
+    };
+
     pub fn of(status: &Stat) -> Self {
+        if is_whiteout(status) {
+            return Self::WHITEOUT;
+        }
         let seconds: i64 = status.st_ctime as _;
         Self {
             inode: status.st_ino,

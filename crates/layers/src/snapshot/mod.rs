@@ -2,6 +2,7 @@
 
 mod delta;
 mod index;
+mod mark_list;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -9,12 +10,13 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::CWD;
+use rustix::fs::{Advice, CWD};
 use serde::{Deserialize, Serialize};
 use shutfast_api::{Code, Error};
 
 use self::delta::{DeltaRequest, write_delta};
 use self::index::{TreeIndex, keeps_change_times};
+pub use self::mark_list::{ListMarks, RestoreMarks};
 use crate::copy::{Marks, copy_tree};
 use crate::job::{Job, JobAccess, run_confined};
 use crate::measure::{hidden_bytes, stored_bytes};
@@ -111,9 +113,9 @@ impl MergeLayers {
         Self::run_confined(layers, target, marks, true)
     }
 
-    /// Makes a plain folder of what `layers` show.
-    pub fn into_folder(layers: &[PathBuf], target: &Path) -> Result<u64, Error> {
-        Self::run_confined(layers, target, Marks::Apply, false)
+    /// Makes a plain folder of what `layers` show. `flushes` says whether to put it on the disk.
+    pub fn into_folder(layers: &[PathBuf], target: &Path, flushes: bool) -> Result<u64, Error> {
+        Self::run_confined(layers, target, Marks::Apply, flushes)
     }
 
     fn run_confined(
@@ -165,6 +167,10 @@ fn flush(layer: &OwnedFd) -> io::Result<()> {
     })?;
     if files.len() > MAX_FILES_FLUSHED_ALONE {
         return Ok(rustix::fs::syncfs(layer)?);
+    }
+    // This starts every write at once, so that the flushes share a commit of the journal.
+    for file in &files {
+        rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?;
     }
     for file in files {
         rustix::fs::fsync(file)?;
