@@ -25,7 +25,7 @@ const SCHEMA_1_QUERIES: [&str; 8] = [
     "SELECT * FROM tokens",
     "SELECT id, tenant, profile, limits, created, expires, idle_ms, label FROM sandboxes",
     "SELECT * FROM history",
-    "SELECT * FROM snapshots",
+    "SELECT id, tenant, sandbox, bytes, created FROM snapshots",
     "SELECT id, tenant, sandbox, source, started, ended, outcome, exit_code, bytes, answer FROM runs",
     "SELECT * FROM approvals",
     "SELECT * FROM audit",
