@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -15,6 +16,7 @@ from support.debian import DEBIAN, DEBIAN_FOLDER
 from support.files import fingerprint, unique
 from support.host import wait_until
 from support.hosts import NO_LANDLOCK
+from support.needs import need
 from support.oci import entry, store_of, symlink
 from support.server import Server
 from support.small_image import small_image
@@ -129,6 +131,18 @@ def test_a_locked_folder_in_a_read_grant_shows_no_secret(shutfast, scratch, root
         assert secret.parent.stat().st_mode & 0o777 == mode
     finally:
         secret.parent.chmod(0o700)
+
+
+@pytest.mark.parametrize("grant", ["--read", "--write"])
+def test_another_users_folder_that_cannot_be_listed_shows_no_secret(shutfast, scratch, grant):
+    need(os.geteuid() == 0, "root, to give a folder to another user")
+    secret, plain = scratch.file("data/theirs/.env", unique() + "\n"), scratch.file("data/plain", "shown\n")
+    secret.chmod(0o644)
+    secret.parent.chmod(0o711)
+    os.chown(secret.parent, 4242, 4242)
+    result = shutfast.sh(f"cat {secret} {plain}", grant, plain.parent)
+    assert "shown" in result["stdout"]
+    assert secret.read_text() not in result["stdout"]
 
 
 def test_a_file_that_is_made_with_setid_bits_gets_the_rest_of_its_mode(debian, workspace):

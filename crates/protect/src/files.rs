@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags, StatxTimestamp,
+    Access, AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags, StatxTimestamp,
 };
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -289,6 +289,13 @@ pub(crate) fn set_permissions(path: &Path, permissions: u32) -> io::Result<()> {
     // Only this route changes a file that cannot be opened for reading, without following a link.
     let route = procfs::path_of(&handle);
     Ok(rustix::fs::chmod(route, Mode::from_raw_mode(permissions))?)
+}
+
+/// Whether this user may enter a folder and may not list it.
+pub(crate) fn is_search_only(parent: &OwnedFd, path: &Path, status: &InodeStatus) -> bool {
+    let may = |right| rustix::fs::accessat(parent, path, right, AtFlags::empty()).is_ok();
+    // The mode spares nearly every folder the two calls.
+    status.permissions & 0o044 != 0o044 && may(Access::EXEC_OK) && !may(Access::READ_OK)
 }
 
 /// Calls `visit` with each name in a folder. A folder that cannot be opened has none.

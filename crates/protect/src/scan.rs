@@ -58,6 +58,8 @@ pub(crate) struct ScanResult {
     pub too_deep: Vec<PathBuf>,
     /// The user's own folders in a read grant whose mode keeps the scan out. It need not keep a workload out.
     pub locked: Vec<PathBuf>,
+    /// Other users' folders that cannot be listed, but in which a name that is known can be opened.
+    pub search_only: Vec<PathBuf>,
     pub sockets: Vec<PathBuf>,
     folders_with_links: Vec<PathBuf>,
     /// For each granted folder that has links, the last time that a folder which holds one changed.
@@ -285,6 +287,10 @@ impl Walk<'_> {
             // A workload can open a folder that it owns, so a locked one must not keep the scan out.
             self.unlocked
                 .unlock(&self.absolute(relative), &status, UnlockedFolders::LIST)?;
+        }
+        if depth > 0 && files::is_search_only(&self.handle, relative, &status) {
+            self.found.search_only.push(self.absolute(relative));
+            return Ok(false);
         }
         let is_trusted =
             self.trusts_versions && status.identity.device == self.root.identity.device;

@@ -140,6 +140,9 @@ fn unsearched_folders(scope: &Scope, found: &ScanResult) -> io::Result<Vec<PathB
     // A write grant is searched by itself, and unlocked for that.
     let mut folders = found.locked.clone();
     folders.retain(|folder| scope.writable_root(folder).is_none());
+    let is_granted = |folder: &&PathBuf| scope.grants.iter().any(|grant| grant.path == **folder);
+    let search_only = found.search_only.iter();
+    folders.extend(search_only.filter(|folder| !is_granted(folder)).cloned());
     // A read grant would show again what is hidden here.
     let reads = || scope.grants.iter().filter(|grant| !grant.writable);
     let holds_read_grant = |folder: &&PathBuf| reads().any(|grant| grant.path.starts_with(folder));
