@@ -273,6 +273,7 @@ fn file_operations_are_unchanged() {
         (FileOp::Unpack("p".into()), b"\x08\x00\x01p"),
         (FileOp::Processes, &[9]),
         (FileOp::Kill { pid: 7 }, &[10, 14]),
+        (FileOp::PackWorkspace, &[11]),
     ]);
 }
 
