@@ -47,6 +47,18 @@ def test_a_run_is_confined_reported_and_removed(shutfast, scratch, workspace, na
     assert "shutfast-mounts" not in Path("/proc/self/mountinfo").read_text()
 
 
+@as_root
+@pytest.mark.parametrize("name", ["docker", "podman"])
+def test_a_review_is_made_in_a_copy(shutfast, scratch, workspace, name):
+    (workspace / "old").write_text("old")
+    box = on_engine(shutfast, scratch, name)
+    changes = box.sh("mv old new", "--review", "--workspace", workspace)["changes"]
+    assert (changes["added"], changes["deleted"], bool(changes["copied"])) == (["new"], ["old"], True)
+    assert os.listdir(workspace) == ["old"]
+    assert box.call("changes", "apply", changes["id"]).status == 0
+    assert os.listdir(workspace) == ["new"]
+
+
 def test_auto_with_an_image_takes_an_engine(shutfast):
     assert beside_engines(shutfast).enforcement("--image", IMAGE)["backend"] == "docker"
 

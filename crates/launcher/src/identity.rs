@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{CWD, OFlags};
 use rustix::process::{Gid, Pid, Uid, WaitOptions};
-use rustix::thread::{CapabilitySet, CapabilitySets};
 use shutfast_api::Error;
 use shutfast_sys::{process, procfs};
 
@@ -172,17 +171,6 @@ pub fn become_user(uid: u32, gid: u32, drop_groups: bool) -> io::Result<()> {
     }
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;
     Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
-}
-
-/// Leaves only `kept` in the capability sets, and keeps `execve` from giving any privilege back.
-pub fn drop_capabilities(kept: CapabilitySet) -> io::Result<()> {
-    let sets = CapabilitySets {
-        effective: kept,
-        permitted: kept,
-        inheritable: CapabilitySet::empty(),
-    };
-    rustix::thread::set_capabilities(None, sets)?;
-    Ok(rustix::thread::set_no_new_privs(true)?)
 }
 
 /// An id map that swaps `owner` and `workload`, and sends every other id in `ranges` to itself. gVisor makes a

@@ -136,7 +136,7 @@ fn join_cgroup_and_network(plan: &LaunchPlan, resources: &mut NamedFds) -> Resul
 
 fn drop_privileges(kept: CapabilitySet) -> io::Result<()> {
     credentials::drop_bounding_set(kept)?;
-    identity::drop_capabilities(kept)?;
+    credentials::drop_capabilities(kept)?;
     // A workload has the same uid, and could otherwise read or trace init.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok(())

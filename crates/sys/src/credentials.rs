@@ -4,7 +4,7 @@ use std::io;
 
 use rustix::fs::{Gid, Uid};
 use rustix::io::Errno;
-use rustix::thread::CapabilitySet;
+use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::result::check;
 
@@ -18,6 +18,17 @@ pub fn drop_bounding_set(kept: CapabilitySet) -> io::Result<()> {
         };
     }
     Ok(())
+}
+
+/// Leaves only `kept` in the capability sets, and keeps `execve` from giving any privilege back.
+pub fn drop_capabilities(kept: CapabilitySet) -> io::Result<()> {
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    rustix::thread::set_capabilities(None, sets)?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
 }
 
 /// Sets the ids with which this thread opens files, and returns those that it had.

@@ -87,7 +87,7 @@ impl User {
         if self.changed {
             identity::become_user(self.uid, self.gid, true)?;
         }
-        identity::drop_capabilities(CapabilitySet::empty())
+        credentials::drop_capabilities(CapabilitySet::empty())
     }
 }
 

@@ -14,11 +14,11 @@ use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 use rustix::process::WaitOptions;
-use rustix::thread::{CapabilitySet, CapabilitySets};
+use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 use shutfast_setup::error::{SetupContext, confirm};
-use shutfast_sys::{mounts, process, procfs};
+use shutfast_sys::{credentials, mounts, process, procfs};
 
 /// Later ABIs add no right over what files hold.
 const NEWEST_ABI: u32 = 3;
@@ -210,11 +210,5 @@ fn enter_namespaces() -> io::Result<()> {
 
 fn drop_privileges() -> io::Result<()> {
     let kept = rustix::thread::capabilities(None)?.permitted & FILE_CAPABILITIES;
-    let sets = CapabilitySets {
-        effective: kept,
-        permitted: kept,
-        inheritable: CapabilitySet::empty(),
-    };
-    rustix::thread::set_capabilities(None, sets)?;
-    Ok(rustix::thread::set_no_new_privs(true)?)
+    credentials::drop_capabilities(kept)
 }
