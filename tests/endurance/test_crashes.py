@@ -130,7 +130,7 @@ def test_nothing_acknowledged_is_lost_in_a_crash(own_server, sleeper):
     wait_until(lambda: not desk.api.fresh.in_progress(), "every approved run has ended")
     server.restart()
     assert max(Counter((desk.folder / "log").read_text().split()).values()) == 1
-    assert server.holds("file") == []
+    wait_until(lambda: not server.holds("file"), "the layers of deleted sandboxes are collected")
     events = Counter(
         (entry["event"], entry["details"].get("run")) for entry in server.audit() if entry["details"]
     )
