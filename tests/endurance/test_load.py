@@ -69,7 +69,7 @@ def test_no_result_is_crossed_and_nothing_grows(own_server):
     # Threads wait a while for more work, so there are as many as the busiest moment needed.
     assert last[2] <= threads + 2 * CLIENTS
     wait_until(lambda: descriptors_of(pid)[0] <= descriptors, "its descriptors are closed")
-    assert descriptors_of(pid)[1] <= MAX_SPARE_NETWORKS * len(tenants)
+    assert descriptors_of(pid)[1] <= (MAX_SPARE_NETWORKS + 2) * len(tenants) + CLIENTS
     assert server.command("audit", "verify").status == 0
 
 

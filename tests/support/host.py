@@ -1,6 +1,7 @@
 """The host, seen from outside a sandbox: processes, cgroups and waiting."""
 
 import os
+import re
 import secrets
 import select
 import subprocess
@@ -63,13 +64,16 @@ def descendants(pid: int) -> list[int]:
 
 
 def descriptors_of(pid: int) -> tuple[int, int]:
-    """Counts a server's open files, and apart from them the network namespaces that it keeps for reuse."""
+    """Counts a server's open files, and apart from them what its launchers keep for reuse.
+
+    That is network namespaces, and locks on the copy of /etc, of which a launcher holds one or two.
+    """
     targets = []
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
             targets.append(os.readlink(link))
-    networks = sum(target.startswith("net:") for target in targets)
-    return len(targets) - networks, networks
+    kept = sum(bool(re.match(r"net:|.*/shutfast-\d+/system/", target)) for target in targets)
+    return len(targets) - kept, kept
 
 
 def cgroups_of(pid: int) -> list[str]:
