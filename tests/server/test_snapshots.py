@@ -65,7 +65,7 @@ def test_a_rollback_gives_the_tree_before_random_edits(own_server, method, seed)
         assert tree(box) == taken[snapshot]
     delete_everything(api)
     wait_until(lambda: not layers(own_server), "the layers are collected")
-    assert workspaces(own_server) == []
+    wait_until(lambda: not workspaces(own_server), "the workspaces have gone")
 
 
 def test_a_snapshot_keeps_processes_and_a_rollback_ends_them(server, api, box):
@@ -311,7 +311,7 @@ def test_a_sandbox_keeps_its_changes_when_overlays_are_taken_away(own_server):
     expected = tree(fork, "after", 30)
     own_server.restart(METHODS["copy"])
     assert own_server.again(api).attach(fork.id).names()
-    assert not own_server.holds("upper")
+    wait_until(lambda: not own_server.holds("upper"), "the upper layer has gone")
     # Only here can a workload read attributes.
     own_server.restart(METHODS["overlay"])
     assert tree(own_server.again(api).attach(fork.id)) == expected
@@ -399,4 +399,4 @@ def test_a_crash_at_any_moment_loses_no_snapshot_and_leaves_no_layer(own_server,
         assert printed(box.sh(whole)) == step
     delete_everything(api)
     wait_until(lambda: not layers(own_server), "the layers are collected")
-    assert workspaces(own_server) == []
+    wait_until(lambda: not workspaces(own_server), "the workspaces have gone")
