@@ -69,7 +69,7 @@ impl FromStr for Host {
     }
 }
 
-fn host_and_port(text: &str) -> Result<(Host, Option<u16>), &'static str> {
+pub(crate) fn host_and_port(text: &str) -> Result<(Host, Option<u16>), &'static str> {
     if text.contains('@') {
         return Err("it has a user name or password in it");
     } else if text.contains('/') {

@@ -10,6 +10,7 @@ mod network;
 mod overlays;
 mod policy;
 mod profile;
+mod sandbox_domain;
 mod server;
 mod settings;
 mod toml_file;
@@ -24,6 +25,7 @@ pub use limits::{LimitChanges, Limits};
 pub use network::{Network, PackageManager, Packages, Secret, SecretSource};
 pub use overlays::{Overlays, StandIn};
 pub use policy::Policy;
+pub use sandbox_domain::SandboxDomain;
 pub use server::{
     ApprovalStatus, Role, ServerSettings, Tenant, TenantRegistries, check_tenant, parse_address,
 };

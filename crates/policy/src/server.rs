@@ -11,6 +11,7 @@ use shutfast_api::{Count, Error, HumanDuration, Size, named_enum};
 use crate::hosts::HostRule;
 use crate::policy::Policy;
 use crate::profile::DEFAULT_PROFILE;
+use crate::sandbox_domain::SandboxDomain;
 
 const HOUR: Duration = Duration::from_secs(3600);
 const MAX_NAME_BYTES: usize = 64;
@@ -53,6 +54,8 @@ pub struct ServerSettings {
     pub tls_key: Option<PathBuf>,
     /// Serve without TLS on an address that is not loopback.
     pub allow_plain_http: bool,
+    /// Every name beneath it leads to this server, and stands for a port of a sandbox.
+    pub sandbox_domain: Option<SandboxDomain>,
     /// The longest that a sandbox may live, and the default.
     pub sandbox_ttl: HumanDuration,
     pub sandbox_idle: HumanDuration,
@@ -92,6 +95,7 @@ impl Default for ServerSettings {
             tls_certificate: None,
             tls_key: None,
             allow_plain_http: false,
+            sandbox_domain: None,
             sandbox_ttl: HumanDuration(24 * HOUR),
             sandbox_idle: HumanDuration(HOUR),
             background_timeout: HumanDuration::MAX,

@@ -34,6 +34,7 @@ mod runs;
 mod searches;
 mod shared;
 mod transport;
+mod virtual_hosts;
 mod webhook;
 
 pub use shutfast_service::PackFolder;

@@ -1,13 +1,18 @@
-//! Puts the API, the compatibility protocols and the console together behind their guards.
+//! Puts the API, the compatibility protocols and the console together behind their guards, and chooses
+//! among them by a request's `Host`.
 
 use std::sync::Arc;
 
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
 use axum::{Router, middleware};
 use shutfast_api::{Cause, Code, Error};
+use tower_service::Service;
 
 use crate::app::App;
 use crate::error::ApiError;
 use crate::guard::{RequestGuard, guard};
+use crate::virtual_hosts::VirtualHost;
 use crate::{compat, console, routes};
 
 pub(crate) fn router(app: &Arc<App>) -> Router {
@@ -23,7 +28,30 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(request_guard, guard))
         .with_state(app.clone());
-    console::router(app).fallback_service(guarded)
+    let routers = Arc::new(HostRouters {
+        app: app.clone(),
+        with_console: console::router(app).fallback_service(guarded.clone()),
+        without_console: guarded,
+    });
+    Router::new().fallback(route_by_host).with_state(routers)
+}
+
+struct HostRouters {
+    app: Arc<App>,
+    with_console: Router,
+    without_console: Router,
+}
+
+/// Every request comes here first. No route has been matched yet, so its path may still be changed.
+async fn route_by_host(State(routers): State<Arc<HostRouters>>, request: Request) -> Response {
+    let router = match VirtualHost::of(&routers.app, &request) {
+        VirtualHost::Server => &routers.with_console,
+        VirtualHost::BesideSandboxes => &routers.without_console,
+        // A workload's pages have this origin, so it never serves the API or the console.
+        VirtualHost::SandboxPort { .. } => return no_such_route().await.into_response(),
+    };
+    let Ok(response) = router.clone().call(request).await;
+    response
 }
 
 async fn no_such_route() -> ApiError {

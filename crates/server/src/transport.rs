@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use shutfast_api::Error;
-use shutfast_policy::ServerSettings;
+use shutfast_policy::{SandboxDomain, ServerSettings};
 
 use crate::certificate::ServerCertificate;
 use crate::webhook::Webhook;
@@ -13,6 +13,7 @@ use crate::webhook::Webhook;
 pub(crate) struct Transport {
     pub address: SocketAddr,
     pub tls: Option<Arc<ServerCertificate>>,
+    pub sandbox_domain: Option<SandboxDomain>,
     pub webhook: Option<Arc<Webhook>>,
 }
 
@@ -44,6 +45,7 @@ impl Transport {
         Ok(Self {
             address,
             tls,
+            sandbox_domain: settings.sandbox_domain.clone(),
             webhook: Webhook::new(settings)?,
         })
     }
