@@ -15,7 +15,7 @@ use shutfast_store::Token;
 
 use crate::access::{NO_ROUTE, RouteAccess};
 use crate::app::App;
-use crate::compat;
+use crate::compat::{self, Credentials};
 use crate::connections::MAX_HEADER_BYTES;
 use crate::error::ApiError;
 use crate::query::Query;
@@ -54,7 +54,7 @@ pub(crate) async fn guard(
 
     let handler = |request| async { compat::reshape_error(protocol, next.run(request).await) };
     let mut who = None;
-    let answered = match guard.authenticate(&request, access) {
+    let answered = match guard.authenticate(&mut request, access).await {
         Ok(Some(token)) => {
             who = Some(token.clone());
             guard.answer(token, &route, access, request, handler).await
@@ -96,15 +96,22 @@ pub(crate) async fn guard(
 
 impl RequestGuard {
     /// Returns the request's token, or `None` if the route is open to all.
-    fn authenticate(&self, request: &Request, access: RouteAccess) -> Result<Option<Token>, Error> {
-        let headers = request.headers();
-        check_header_size(headers)?;
+    async fn authenticate(
+        &self,
+        request: &mut Request,
+        access: RouteAccess,
+    ) -> Result<Option<Token>, Error> {
+        check_header_size(request.headers())?;
         if access == RouteAccess::Open {
             return Ok(None);
         }
         let protocol = compat::protocol_of(request.uri().path());
-        let in_url = protocol.and_then(|protocol| protocol.token_in_url?(request.uri()));
-        let Some(secret) = bearer_token(headers).or(in_url.as_deref()) else {
+        let in_url = match protocol.map(|protocol| protocol.credentials) {
+            None | Some(Credentials::Bearer) => None,
+            Some(Credentials::BearerOrUrl(find)) => find(request.uri()),
+            Some(Credentials::Custom(find)) => return find(&self.app, request).await.map(Some),
+        };
+        let Some(secret) = bearer_token(request.headers()).or(in_url.as_deref()) else {
             let remedy = "send `Authorization: Bearer TOKEN`; the operator makes one with `shutfast token create`";
             return Err(Error::new(
                 Code::Unauthorized,

@@ -43,8 +43,11 @@ struct HostRouters {
 }
 
 /// Every request comes here first. No route has been matched yet, so its path may still be changed.
-async fn route_by_host(State(routers): State<Arc<HostRouters>>, request: Request) -> Response {
-    let router = match VirtualHost::of(&routers.app, &request) {
+async fn route_by_host(State(routers): State<Arc<HostRouters>>, mut request: Request) -> Response {
+    let host = VirtualHost::of(&routers.app, &request);
+    let is_for_e2b = compat::move_beneath_e2b(&host, &mut request);
+    let router = match host {
+        _ if is_for_e2b => &routers.without_console,
         VirtualHost::Server => &routers.with_console,
         VirtualHost::BesideSandboxes => &routers.without_console,
         // A workload's pages have this origin, so it never serves the API or the console.

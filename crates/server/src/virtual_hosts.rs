@@ -50,7 +50,6 @@ impl VirtualHost {
 }
 
 /// The domain to tell a client. With none in the config, it is `localhost` at the port that the client used.
-#[allow(dead_code)]
 pub(crate) fn sandbox_domain(app: &App, headers: &HeaderMap) -> SandboxDomain {
     let transport = app.transport.read();
     transport.sandbox_domain.clone().unwrap_or_else(|| {

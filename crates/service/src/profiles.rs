@@ -42,6 +42,11 @@ impl Profiles {
         self.settings.get().runtime_info(who)
     }
 
+    /// Whether the caller's tenant has a profile of this name.
+    pub fn is_allowed(&self, who: &Token, name: &str) -> bool {
+        self.settings.get().profile(&who.tenant, Some(name)).is_ok()
+    }
+
     /// The limits of the tenant's default profile.
     pub fn default_limits(&self, who: &Token) -> Result<Limits, Error> {
         Ok(self

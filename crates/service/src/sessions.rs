@@ -48,6 +48,18 @@ impl Sandboxes {
         self.create_with_label(who, clamped, Some(label))
     }
 
+    /// The tenant and the id of each sandbox that was made through this protocol, whoever it belongs to.
+    pub fn session_ids(&self, protocol: &str) -> Vec<(String, String)> {
+        let found = self.matching(|sandbox| {
+            let label = sandbox.record.label.as_ref();
+            label.is_some_and(|label| label.protocol == protocol)
+        });
+        let records = found.iter().map(|sandbox| &sandbox.record);
+        records
+            .map(|record| (record.tenant.clone(), record.id.clone()))
+            .collect()
+    }
+
     pub fn session(&self, who: &Token, protocol: &str, name: &str) -> Option<SandboxInfo> {
         let sandbox = self.find_by_label(who, protocol, name)?;
         Some(self.describe(&sandbox))

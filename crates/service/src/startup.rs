@@ -28,6 +28,7 @@ use crate::sandboxes::Sandboxes;
 use crate::service::Service;
 use crate::settings::{CurrentSettings, VerifiedSettings};
 use crate::setup::Setup;
+use crate::signing_key::SigningKey;
 use crate::snapshots::Snapshots;
 use crate::state_folder::StateFolder;
 
@@ -151,6 +152,7 @@ impl Service {
         };
         let callers = Callers {
             store: store.clone(),
+            signing_key: SigningKey::in_folder(&folder.path),
         };
         Ok(Self {
             store,

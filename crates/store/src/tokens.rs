@@ -13,6 +13,8 @@ use crate::ids::{digest, new_id, random_hex};
 use crate::rows::{Table, bad_value, optional_json_column, optional_time_column};
 
 const SECRET_PREFIX: &str = "sf_";
+/// E2B's older clients send only keys that start so. A token may be written with either prefix.
+const E2B_PREFIX: &str = "e2b_";
 const SELECT: &str =
     "SELECT id, tenant, role, created, expires, revoked, sources, rowid AS row FROM tokens";
 
@@ -126,7 +128,7 @@ impl Store {
 
     /// Asks the database every time, so that a revocation holds at once.
     pub fn find_token(&self, secret: &str) -> Result<Option<Token>, Error> {
-        self.token_where("hash", &digest(secret))
+        self.token_where("hash", &secret_digest(secret))
     }
 
     pub fn token(&self, id: &str) -> Result<Option<Token>, Error> {
@@ -158,7 +160,7 @@ impl Store {
     pub fn revoke_token(&self, id_or_secret: &str) -> Result<Token, Error> {
         self.write(Flush::Now, |transaction| {
             let mut query = transaction.prepare(&format!("{SELECT} WHERE id = ? OR hash = ?"))?;
-            let rows = query.query([id_or_secret, &digest(id_or_secret)])?;
+            let rows = query.query([id_or_secret, &secret_digest(id_or_secret)])?;
             let Some(token) = self.decoder.first(Table::Tokens, rows, Token::read)? else {
                 return Err(no_such_token(id_or_secret).into());
             };
@@ -178,9 +180,16 @@ impl Store {
     }
 }
 
+fn secret_digest(secret: &str) -> String {
+    match secret.strip_prefix(E2B_PREFIX) {
+        Some(random) => digest(format!("{SECRET_PREFIX}{random}")),
+        None => digest(secret),
+    }
+}
+
 fn no_such_token(id_or_secret: &str) -> Error {
     // A secret is never repeated in a message.
-    let name = if id_or_secret.starts_with(SECRET_PREFIX) {
+    let name = if id_or_secret.starts_with(SECRET_PREFIX) || id_or_secret.starts_with(E2B_PREFIX) {
         "like that".into()
     } else {
         quoted(id_or_secret)

@@ -11,7 +11,7 @@ use shutfast_api::{Code, Error, Language, Outcome, RunResult};
 use shutfast_policy::PackageManager;
 use shutfast_service::{Install, NewSandbox, RunRequest, check_path};
 
-use super::protocol::{CompatProtocol, CompatRouter};
+use super::protocol::{CompatProtocol, CompatRouter, Credentials};
 use super::run::DEFAULT_APPROVAL_TIMEOUT;
 use super::session::{CompatCaller, CompatSession, MAX_READ_SIZE};
 use super::text::stderr_with_notes;
@@ -23,7 +23,7 @@ pub(super) const PROTOCOL: CompatProtocol = CompatProtocol {
     docs_page: "docs/adapters/dbgpt-routes.md",
     routes,
     open_routes: &[],
-    token_in_url: None,
+    credentials: Credentials::Bearer,
     is_patient: false,
     error_body,
 };

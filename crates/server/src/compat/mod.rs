@@ -4,6 +4,7 @@
 
 mod astrbot;
 mod dbgpt;
+mod e2b;
 mod mcp;
 mod protocol;
 mod run;
@@ -15,12 +16,15 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use shutfast_api::{Cause, Error};
 
+pub(crate) use self::e2b::move_beneath_e2b;
 pub(crate) use self::mcp::serve_mcp_on_stdio;
+pub(crate) use self::protocol::Credentials;
 use self::protocol::{CompatProtocol, CompatRouter};
 use crate::json::Json;
 
-static PROTOCOLS: [CompatProtocol; 5] = [
+static PROTOCOLS: [CompatProtocol; 6] = [
     dbgpt::PROTOCOL,
+    e2b::PROTOCOL,
     astrbot::SHIPYARD,
     astrbot::SHIPYARD_NEO,
     mcp::PROTOCOL,
@@ -29,6 +33,9 @@ static PROTOCOLS: [CompatProtocol; 5] = [
 
 /// The protocol that a path or route belongs to.
 pub(crate) fn protocol_of(path: &str) -> Option<&'static CompatProtocol> {
+    if e2b::is_rpc(path) {
+        return Some(&e2b::RPC_PROTOCOL);
+    }
     let base = path.split('/').nth(1)?;
     PROTOCOLS.iter().find(|protocol| protocol.name == base)
 }

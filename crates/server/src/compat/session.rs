@@ -59,7 +59,8 @@ impl FromRequestParts<Arc<App>> for CompatCaller {
 }
 
 impl CompatCaller {
-    async fn with_service<T: Send + 'static>(
+    /// Calls the service with the token, on a thread that may block.
+    pub async fn with_service<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Service, &Token) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
@@ -68,7 +69,7 @@ impl CompatCaller {
     }
 
     /// Returns `None` for a sandbox that was not made through this protocol.
-    fn as_session(&self, mut info: SandboxInfo) -> Option<CompatSession> {
+    pub fn as_session(&self, mut info: SandboxInfo) -> Option<CompatSession> {
         let label = info
             .label
             .take()

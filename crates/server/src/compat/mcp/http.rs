@@ -17,7 +17,7 @@ use shutfast_api::{Code, Error};
 use super::handler::{McpHandler, PROTOCOL_NAME};
 use super::message::{self, ClientMessage, MAX_MESSAGE_BYTES};
 use crate::body::read_to_end;
-use crate::compat::protocol::{CompatProtocol, CompatRouter};
+use crate::compat::protocol::{CompatProtocol, CompatRouter, Credentials};
 use crate::compat::session::CompatCaller;
 use crate::error::ApiResult;
 use crate::json::{Json, check_value_count};
@@ -27,7 +27,7 @@ pub(crate) const PROTOCOL: CompatProtocol = CompatProtocol {
     docs_page: "docs/adapters/mcp.md",
     routes,
     open_routes: &[],
-    token_in_url: None,
+    credentials: Credentials::Bearer,
     is_patient: false,
     error_body,
 };

@@ -11,7 +11,7 @@ use shutfast_api::{Code, Error};
 
 use self::reply::RunCodeReply;
 use self::request::RunCodeRequest;
-use super::protocol::{CompatProtocol, CompatRouter};
+use super::protocol::{CompatProtocol, CompatRouter, Credentials};
 use super::session::CompatCaller;
 use crate::error::ApiResult;
 use crate::json::Json;
@@ -22,7 +22,7 @@ pub(super) const PROTOCOL: CompatProtocol = CompatProtocol {
     docs_page: "docs/adapters/sandbox-fusion.md",
     routes,
     open_routes: &[],
-    token_in_url: Some(token_in_url),
+    credentials: Credentials::BearerOrUrl(token_in_url),
     is_patient: true,
     error_body,
 };

@@ -11,14 +11,14 @@ use axum::routing::{any, get};
 
 use self::reply::{error_body, unsupported};
 use crate::compat::astrbot::health::health;
-use crate::compat::protocol::{CompatProtocol, CompatRouter};
+use crate::compat::protocol::{CompatProtocol, CompatRouter, Credentials};
 
 pub(crate) const SHIPYARD_NEO: CompatProtocol = CompatProtocol {
     name: "shipyard-neo",
     docs_page: "docs/adapters/astrbot.md",
     routes,
     open_routes: &["/shipyard-neo/health"],
-    token_in_url: None,
+    credentials: Credentials::Bearer,
     is_patient: false,
     error_body,
 };

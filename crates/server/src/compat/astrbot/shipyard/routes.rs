@@ -16,7 +16,7 @@ use super::operations::ShipOperation;
 use crate::app::App;
 use crate::compat::astrbot::health::health;
 use crate::compat::astrbot::{execution, paths, upload};
-use crate::compat::protocol::{CompatProtocol, CompatRouter};
+use crate::compat::protocol::{CompatProtocol, CompatRouter, Credentials};
 use crate::compat::session::{CompatCaller, CompatSession, positive_seconds};
 use crate::error::{ApiError, ApiResult, http_status};
 use crate::extract::PathId;
@@ -30,7 +30,7 @@ pub(crate) const SHIPYARD: CompatProtocol = CompatProtocol {
     docs_page: "docs/adapters/astrbot.md",
     routes,
     open_routes: &["/shipyard/health"],
-    token_in_url: None,
+    credentials: Credentials::Bearer,
     is_patient: false,
     error_body,
 };
