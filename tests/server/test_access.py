@@ -31,6 +31,8 @@ APPROVER = {
     "POST /v1/approvals/{}/approve",
     "POST /v1/approvals/{}/deny",
 }
+# In test_watches.py.
+WATCH = {"GET /v1/sandboxes/{}/files/watch"}
 # In tests/review/test_server.py.
 REVIEW = {
     "GET /v1/changes/{}",
@@ -112,7 +114,7 @@ class Belongings:
 def test_these_tests_cover_every_route(server):
     paths = server.anonymous.get("/openapi.json").ok()["paths"]
     listed = {f"{method.upper()} {re.sub('{.*?}', '{}', path)}" for path in paths for method in paths[path]}
-    tested = PUBLIC | ANY_ROLE | ADMIN | ADMIN_BY_ID | APPROVER | REVIEW | set(TENANT)
+    tested = PUBLIC | ANY_ROLE | ADMIN | ADMIN_BY_ID | APPROVER | WATCH | REVIEW | set(TENANT)
     assert listed | {"GET /openapi.json"} == tested
 
 

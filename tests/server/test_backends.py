@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from server import test_archives, test_lifetimes, test_run_setup, test_sandboxes
+from server import test_archives, test_lifetimes, test_run_setup, test_sandboxes, test_watches
 from support.engines import ENGINES, beside_engines, config_for
 from support.server import Server
 
@@ -46,3 +46,5 @@ test_snapshots = test_sandboxes.test_a_snapshot_is_a_copy_that_outlives_its_sand
 test_idleness = test_lifetimes.test_idleness_stops_processes_and_keeps_files
 test_removal_under_a_run = test_lifetimes.test_runs_whose_sandbox_ends_are_told_so_with_their_usage
 test_cancelling_during_setup = test_run_setup.test_a_run_cancelled_while_its_files_are_written_never_starts
+test_recursive_watches = test_watches.test_a_recursive_watch_follows_folders_that_come_move_and_go
+test_watched_uploads = test_watches.test_an_upload_shows_no_temporary_name

@@ -263,6 +263,15 @@ class Sandbox(Runner):
     def names(self, **query: object) -> list[str]:
         return [entry["name"] for entry in self.call("GET", "/files/list", **query).ok()["entries"]]
 
+    @contextmanager
+    def watch(self, **query: object) -> Iterator[Iterator[tuple[str, dict]]]:
+        """Each event's name and data, from the one after `started`."""
+        with self.client.open("GET", f"{self.route}/files/watch", **query) as response:
+            assert response.headers.get_content_type() == "text/event-stream", Reply.of(response)
+            events = _events(response)
+            assert next(events) == ("started", {})
+            yield events
+
     def processes(self) -> list[dict]:
         return self.call("GET", "/processes").ok()["processes"]
 

@@ -49,6 +49,10 @@ impl HostChannel {
         !self.unsent.is_empty()
     }
 
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent.len()
+    }
+
     /// Reads once. Returns false if the host has closed the channel.
     pub fn read(&mut self) -> io::Result<bool> {
         self.decoder.fill(self.input.as_fd())

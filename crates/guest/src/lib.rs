@@ -10,6 +10,7 @@ mod cpu_budget;
 mod descendants;
 mod disk;
 mod files;
+mod folder_watch;
 mod interpreter;
 mod output_pacer;
 mod own_replies;
@@ -23,6 +24,7 @@ mod start;
 mod streams;
 mod tunnels;
 mod warm;
+mod watch_set;
 
 pub use context::{GuestContext, WarmChild};
 pub use files::LEADING_FOLDER_MODE;

@@ -19,6 +19,7 @@ use crate::output_pacer::READ_PAUSE;
 use crate::process_set::ProcessSet;
 use crate::proxy::ProxyForwarder;
 use crate::warm::WarmFork;
+use crate::watch_set::WatchSet;
 
 /// How often to look for survivors of a process that is being killed, for gathered output, or for a FIFO's other end.
 const SHORT_POLL_TIMEOUT: Duration = READ_PAUSE;
@@ -40,6 +41,7 @@ pub fn serve_on(input: OwnedFd, output: Option<OwnedFd>, context: GuestContext) 
             WarmFork::new(context.warm_child),
             context.own_binary_exposed,
         ),
+        watches: WatchSet::default(),
         calls: context.calls,
         proxy: context.proxy_listener.map(ProxyForwarder::new),
     };
@@ -57,6 +59,7 @@ struct Guest {
     channel: HostChannel,
     memory_kills: Option<MemoryKills>,
     processes: ProcessSet,
+    watches: WatchSet,
     calls: CallAnswerer,
     proxy: Option<ProxyForwarder>,
 }
@@ -95,6 +98,8 @@ impl Guest {
             if let Some(proxy) = &mut self.proxy {
                 proxy.advance(&mut self.channel)?;
             }
+            // A change is reported before the end of the process that made it.
+            self.watches.advance(&mut self.channel);
             self.processes.advance(&mut self.channel)?;
             self.channel.flush()?;
             if self.is_finished() {
@@ -127,6 +132,7 @@ impl Guest {
             interests.push((self.channel.output(), PollFlags::OUT));
         }
         self.processes.add_interests(now, &mut interests);
+        self.watches.add_interests(&mut interests);
         if let Some(proxy) = &self.proxy {
             proxy.add_interests(&mut interests);
         }
@@ -149,7 +155,10 @@ impl Guest {
     }
 
     fn poll_timeout(&self, now: Instant) -> Option<Duration> {
-        let timeout = if self.processes.needs_timer(now) || self.calls.needs_timer() {
+        let timeout = if self.processes.needs_timer(now)
+            || self.calls.needs_timer()
+            || self.watches.needs_timer()
+        {
             Some(SHORT_POLL_TIMEOUT)
         } else if self.memory_kills.is_some() && !self.processes.is_empty() {
             Some(MEMORY_POLL_TIMEOUT)
@@ -165,6 +174,7 @@ impl Guest {
         while let Some((id, message)) = self.channel.next_message()? {
             match message {
                 HostMessage::Start(start) => self.processes.start(id, &start, &mut self.channel),
+                HostMessage::Watch(command) => self.watches.handle(id, command, &mut self.channel),
                 HostMessage::Ping => self.channel.send(id, GuestMessage::Pong),
                 HostMessage::Tunnel(frame) => {
                     if let Some(proxy) = &mut self.proxy {

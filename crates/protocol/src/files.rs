@@ -36,6 +36,16 @@ pub enum FileOp {
     },
     /// Packs the workspace in shutfast's own format, which loses less than tar. `Unpack` reads that too.
     PackWorkspace,
+    /// Answers with a [`FileStatus`] for all that is up to `depth` folders down. Each name is a relative path.
+    Walk {
+        path: OsString,
+        depth: u32,
+    },
+    /// Sets extended attributes. Answers with a [`FileStatus`].
+    SetAttributes {
+        path: OsString,
+        attributes: Vec<FileAttribute>,
+    },
 }
 
 impl FileOp {
@@ -54,6 +64,27 @@ pub struct FileStatus {
     pub mode: u32,
     pub modified_ms: i64,
     pub link_target: Option<OsString>,
+    /// Absent for a file on another server.
+    pub details: Option<FileDetails>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileDetails {
+    pub user: u32,
+    pub group: u32,
+    /// Whether its owner is the workload's user.
+    pub is_own: bool,
+    /// What a symbolic link leads to, unless it is broken.
+    pub target_kind: Option<FileKind>,
+    /// Its extended attributes in the `user.` namespace, as far as they fit in a frame.
+    pub attributes: Vec<FileAttribute>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FileAttribute {
+    pub name: String,
+    #[serde(with = "serde_bytes")]
+    pub value: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,9 +10,10 @@ mod messages;
 mod process;
 mod tunnel;
 mod version;
+mod watch;
 pub mod wire;
 
-pub use files::{FileKind, FileOp, FileStatus, ListedProcess};
+pub use files::{FileAttribute, FileDetails, FileKind, FileOp, FileStatus, ListedProcess};
 pub use lifetime::Lifetime;
 pub use limits::{
     CHUNK, MAX_GUEST_MESSAGE_BYTES, MAX_HOST_MESSAGE_BYTES, MAX_PIPE_BYTES, MAX_SCRIPT_BYTES,
@@ -25,4 +26,8 @@ pub use process::{
 };
 pub use tunnel::{TunnelFrame, TunnelId};
 pub use version::{VERSION, greeting};
+pub use watch::{
+    MAX_WATCHED_FOLDERS, MAX_WATCHES, WatchCommand, WatchEvent, WatchId, WatchTarget,
+    WatchedChange, WatchedChangeKind,
+};
 pub use wire::{Decoder, encode};

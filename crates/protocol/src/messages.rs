@@ -1,10 +1,11 @@
-//! The messages in each direction. A frame holds a pair: the id of a process or tunnel, and one message.
+//! The messages in each direction. A frame holds a pair: the id of a process, tunnel or watch, and one message.
 
 use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 
 use crate::process::{Ending, Start, Stream, TerminalSize};
 use crate::tunnel::TunnelFrame;
+use crate::watch::{WatchCommand, WatchEvent};
 
 /// A message from the host to the guest.
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,6 +25,7 @@ pub enum HostMessage {
     /// The guest answers with [`GuestMessage::Pong`]. The id names no process.
     Ping,
     Tunnel(TunnelFrame),
+    Watch(WatchCommand),
 }
 
 /// A message from the guest to the host, which must not trust it.
@@ -45,6 +47,7 @@ pub enum GuestMessage {
     InterpreterStarting,
     /// That interpreter has started, and is now given the cell.
     InterpreterReady,
+    Watch(WatchEvent),
 }
 
 /// The limit that was reached.

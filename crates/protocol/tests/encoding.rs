@@ -114,6 +114,7 @@ fn host_messages_are_unchanged() {
         (HostMessage::Signal(15), &[7, 30]),
         (HostMessage::Ping, &[8]),
         (HostMessage::Tunnel(TunnelFrame::End), &[9, 3]),
+        (HostMessage::Watch(WatchCommand::End), &[10, 1]),
     ]);
 }
 
@@ -145,6 +146,7 @@ fn guest_messages_are_unchanged() {
         (GuestMessage::Tunnel(TunnelFrame::End), &[7, 3]),
         (GuestMessage::InterpreterStarting, &[8]),
         (GuestMessage::InterpreterReady, &[9]),
+        (GuestMessage::Watch(WatchEvent::Started), &[10, 0]),
     ]);
     pin_enum(&[
         (Exceeded::Memory, &[0]),
@@ -274,6 +276,20 @@ fn file_operations_are_unchanged() {
         (FileOp::Processes, &[9]),
         (FileOp::Kill { pid: 7 }, &[10, 14]),
         (FileOp::PackWorkspace, &[11]),
+        (
+            FileOp::Walk {
+                path: "p".into(),
+                depth: 2,
+            },
+            b"\x0c\x00\x01p\x02",
+        ),
+        (
+            FileOp::SetAttributes {
+                path: "p".into(),
+                attributes: Vec::new(),
+            },
+            b"\x0d\x00\x01p\x00",
+        ),
     ]);
 }
 
@@ -286,8 +302,21 @@ fn replies_to_file_operations_are_unchanged() {
         mode: 6,
         modified_ms: 7,
         link_target: Some("t".into()),
+        details: Some(FileDetails {
+            user: 8,
+            group: 9,
+            is_own: true,
+            target_kind: None,
+            attributes: vec![FileAttribute {
+                name: "k".into(),
+                value: "v".into(),
+            }],
+        }),
     };
-    pin(&status, b"\x00\x01n\x02\x05\x06\x0e\x01\x00\x01t");
+    pin(
+        &status,
+        b"\x00\x01n\x02\x05\x06\x0e\x01\x00\x01t\x01\x08\x09\x01\x00\x01\x01k\x01v",
+    );
     pin(
         &ListedProcess {
             pid: 7,
@@ -300,6 +329,40 @@ fn replies_to_file_operations_are_unchanged() {
         (FileKind::Directory, &[1]),
         (FileKind::Symlink, &[2]),
         (FileKind::Other, &[3]),
+    ]);
+}
+
+#[test]
+fn watches_are_unchanged() {
+    let target = WatchTarget {
+        path: "p".into(),
+        recursive: true,
+        with_status: false,
+    };
+    pin_enum(&[
+        (WatchCommand::Begin(target), b"\x00\x00\x01p\x01\x00"),
+        (WatchCommand::End, &[1]),
+    ]);
+    let change = WatchedChange {
+        path: "p".into(),
+        kind: WatchedChangeKind::Removed,
+        status: None,
+    };
+    pin_enum(&[
+        (WatchEvent::Started, &[0]),
+        (
+            WatchEvent::Changed(Box::new(change)),
+            b"\x01\x00\x01p\x02\x00",
+        ),
+        (WatchEvent::Overflow, &[2]),
+        (WatchEvent::Failed { errno: 2 }, &[3, 4]),
+    ]);
+    pin_enum(&[
+        (WatchedChangeKind::Created, &[0]),
+        (WatchedChangeKind::Modified, &[1]),
+        (WatchedChangeKind::Removed, &[2]),
+        (WatchedChangeKind::Renamed, &[3]),
+        (WatchedChangeKind::Attributes, &[4]),
     ]);
 }
 

@@ -181,6 +181,8 @@ fn subject(operation: &FileOp) -> String {
         | FileOp::MakeFolder(path)
         | FileOp::Pack(path)
         | FileOp::Unpack(path)
+        | FileOp::Walk { path, .. }
+        | FileOp::SetAttributes { path, .. }
         | FileOp::Write { path, .. }
         | FileOp::Delete { path, .. }
         | FileOp::Move { from: path, .. } => quoted(&path.to_string_lossy()),

@@ -42,6 +42,8 @@ mod tools;
 mod tunnels;
 mod usage_gauge;
 mod usage_probe;
+mod watch;
+mod watch_table;
 
 pub use admission::{Admitted, Judged};
 pub use capture::Capture;
@@ -63,9 +65,10 @@ pub use request::{ExecMode, ProcessOptions, RunData, RunStep, Submission, Work, 
 pub use run::{Observer, run};
 pub use shutfast_protect::{WATCHDOG, check_links, run_watchdog};
 pub use shutfast_protocol::{
-    FileKind, FileOp, FileStatus, Lifetime, ListedProcess, MAX_SCRIPT_BYTES, Stream, Streams,
-    TerminalSize,
+    FileAttribute, FileDetails, FileKind, FileOp, FileStatus, Lifetime, ListedProcess,
+    MAX_SCRIPT_BYTES, Stream, Streams, TerminalSize, WatchTarget, WatchedChange, WatchedChangeKind,
 };
 pub use shutfast_toolchain::HostEnvironment;
 pub use tools::Tools;
 pub use usage_probe::{UsageProbe, live_usage};
+pub use watch::{Watch, WatchReport};

@@ -20,6 +20,7 @@ use crate::demand::DemandHistory;
 use crate::exit::{ProcessExit, StopReason};
 use crate::output::{FlowViolation, OutputBuffer};
 use crate::usage_gauge::UsageGauge;
+use crate::watch_table::WatchTable;
 
 /// The guest never blocks, so one that takes nothing for this long is dead or starved.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,6 +39,7 @@ pub struct GuestLink {
     pub(crate) pongs: AtomicU64,
     pub(crate) disk_used: Mutex<Option<u64>>,
     pub(crate) usage: UsageGauge,
+    pub(crate) watches: Mutex<WatchTable>,
     /// Since when no process has been in progress. No process starts while this is locked.
     pub(crate) idle_since: Mutex<Option<Instant>>,
     pub(crate) idle_ended: Condvar,
@@ -129,6 +131,7 @@ impl GuestLink {
             pongs: 0.into(),
             disk_used: Mutex::new(None),
             usage: UsageGauge::default(),
+            watches: Mutex::default(),
             idle_since: Mutex::new(Some(Instant::now())),
             idle_ended: Condvar::new(),
             demand: Mutex::new(DemandHistory::new()),

@@ -166,6 +166,7 @@ impl Monitor {
     /// Wakes everyone who waits on the instance, and ends the processes that were still in it.
     fn announce_loss(&self, loss: &InstanceLoss) {
         self.link.close(Shutdown::Both);
+        self.link.watches.lock().close();
         let processes = self.link.processes.lock().take();
         self.link.changed.notify_all();
         *self.link.idle_since.lock() = None;
@@ -380,6 +381,7 @@ impl Monitor {
                 let tunnels = self.tunnels.as_mut().ok_or(ProtocolViolation)?;
                 tunnels.receive(id, frame)?;
             }
+            GuestMessage::Watch(event) => self.link.watches.lock().publish(id, event),
             GuestMessage::Pong => {
                 let _waiters = self.link.processes.lock();
                 self.link.pongs.fetch_add(1, Ordering::Relaxed);

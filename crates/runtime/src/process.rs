@@ -198,6 +198,7 @@ impl GrantCheck {
             FileOp::Read(_)
             | FileOp::Stat(_)
             | FileOp::List(_)
+            | FileOp::Walk { .. }
             | FileOp::Pack(_)
             | FileOp::PackWorkspace
             | FileOp::Processes => return None,
@@ -205,6 +206,7 @@ impl GrantCheck {
             FileOp::Move { from, to } => vec![from, to],
             FileOp::MakeFolder(path)
             | FileOp::Unpack(path)
+            | FileOp::SetAttributes { path, .. }
             | FileOp::Write { path, .. }
             | FileOp::Delete { path, .. } => vec![path],
         };

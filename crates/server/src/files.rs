@@ -9,7 +9,7 @@ use axum::response::IntoResponse;
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, Size};
 use shutfast_runtime::call::Source;
-use shutfast_runtime::{FileKind, FileOp, FileStatus};
+use shutfast_runtime::{FileKind, FileOp, FileStatus, Watch, WatchTarget};
 use shutfast_store::Token;
 use tokio::sync::mpsc;
 
@@ -77,6 +77,16 @@ impl SandboxFiles {
             Ok(entries)
         })
         .await
+    }
+
+    /// Returns once the watch is in place.
+    pub async fn watch(&self, target: WatchTarget) -> Result<Watch, Error> {
+        let begun = self.blocking(|Self { app, who, sandbox }| {
+            app.service.sandboxes().watch(who, sandbox, target)
+        });
+        let mut watch = begun.await?;
+        watch.started().await?;
+        Ok(watch)
     }
 
     /// Reads a whole file into memory, for a protocol that answers with it inside JSON.

@@ -6,11 +6,11 @@ use std::os::unix::ffi::OsStringExt;
 use serde::de::DeserializeOwned;
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error};
-use shutfast_backends::{capabilities_for, disk_ceiling};
-use shutfast_policy::Verdict;
+use shutfast_backends::{ProgramSource, capabilities_for, disk_ceiling};
+use shutfast_policy::{Policy, Verdict};
 use shutfast_protocol::{Decoder, FileOp, MAX_GUEST_MESSAGE_BYTES};
 use shutfast_runtime::call::{Sink, Source, perform};
-use shutfast_runtime::{Instance, explain_file_error, lost, paths_of};
+use shutfast_runtime::{Instance, Watch, WatchTarget, explain_file_error, lost, paths_of};
 use shutfast_store::Token;
 
 use crate::errors::not_found;
@@ -50,15 +50,8 @@ impl Sandboxes {
         sink: Sink,
     ) -> Result<(), Error> {
         let (_, policy) = sandbox.policy(&self.settings.get())?;
-        let is_gated_host =
-            !capabilities_for(&policy).confines && policy.gate.default != Some(Verdict::Allow);
-        if is_gated_host && !is_about_processes(&call) {
-            let message = "on the `host` back end a file call has the server's rights, and no one can approve it";
-            return Err(Error::new(
-                Code::Denied,
-                message,
-                "use a run, or have the operator set gate.default = \"allow\"",
-            ));
+        if !is_about_processes(&call) {
+            check_file_calls_allowed(&policy)?;
         }
         let _in_use = sandbox.mark_in_use();
         let instance = self.ready(sandbox, who, &policy)?;
@@ -71,6 +64,21 @@ impl Sandboxes {
                 explain_file_error(error, &paths, &instance, &policy)
             }
         })
+    }
+
+    /// Begins to watch a folder. A watch does not keep its sandbox from being idle.
+    pub fn watch(&self, who: &Token, id: &str, target: WatchTarget) -> Result<Watch, Error> {
+        let sandbox = self.find(who, id)?;
+        let _permit = self.quotas.begin_file_call(who)?;
+        let (_, policy) = sandbox.policy(&self.settings.get())?;
+        check_file_calls_allowed(&policy)?;
+        if capabilities_for(&policy).programs == ProgramSource::Server {
+            let message = "the `remote` back end cannot watch files";
+            return Err(Error::invalid(message, "list the folder from time to time"));
+        }
+        let _in_use = sandbox.mark_in_use();
+        let instance = self.ready(&sandbox, who, &policy)?;
+        Watch::begin(&instance, target)
     }
 
     /// Does an operation that answers with descriptions of files or processes, and decodes them.
@@ -101,6 +109,17 @@ impl Sandboxes {
         })?;
         Ok(answers)
     }
+}
+
+fn check_file_calls_allowed(policy: &Policy) -> Result<(), Error> {
+    if capabilities_for(policy).confines || policy.gate.default == Some(Verdict::Allow) {
+        return Ok(());
+    }
+    Err(Error::new(
+        Code::Denied,
+        "on the `host` back end a file call has the server's rights, and no one can approve it",
+        "use a run, or have the operator set gate.default = \"allow\"",
+    ))
 }
 
 fn is_about_processes(call: &FileOp) -> bool {

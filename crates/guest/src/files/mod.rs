@@ -7,9 +7,12 @@ mod make_folder;
 mod open;
 mod operations;
 mod pack;
+mod status;
 pub(crate) mod unforked;
 mod unpack;
 mod write;
 
 pub use make_folder::LEADING_FOLDER_MODE;
-pub(crate) use operations::{errno, run};
+pub(crate) use operations::{errno, is_out_of_reach, open_listing, run};
+pub(crate) use status::status_of;
+pub(crate) use write::{CREATING_SUFFIX, REPLACING_SUFFIX, TEMPORARY_PREFIX};

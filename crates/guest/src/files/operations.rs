@@ -3,16 +3,17 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
+use rustix::fs::{OFlags, XattrFlags};
 use rustix::io::Errno;
-use shutfast_protocol::{CHUNK, FileKind, FileOp, FileStatus, encode};
+use shutfast_protocol::{CHUNK, FileKind, FileOp, encode};
 
 use super::delete::delete;
 use super::make_folder::make_folder;
 use super::open::{ignore_not_found, open_regular, refuse_procfs};
+use super::status::status_of;
 use super::{pack, unpack, write};
 
 /// Returns the child's exit status: 0 or an errno.
@@ -65,6 +66,19 @@ fn perform(operation: &FileOp, input: File, output: &mut impl Write) -> io::Resu
         }
         FileOp::Stat(path) => describe(path.as_ref(), output),
         FileOp::List(path) => list(path.as_ref(), output),
+        FileOp::Walk { path, depth } => walk(path.as_ref(), *depth, output),
+        FileOp::SetAttributes { path, attributes } => {
+            let file = open_regular(path.as_ref())?;
+            for attribute in attributes {
+                rustix::fs::fsetxattr(
+                    &file,
+                    &attribute.name,
+                    &attribute.value,
+                    XattrFlags::empty(),
+                )?;
+            }
+            describe(path.as_ref(), output)
+        }
         FileOp::MakeFolder(path) => {
             make_folder(path.as_ref())?;
             describe(path.as_ref(), output)
@@ -85,7 +99,7 @@ fn perform(operation: &FileOp, input: File, output: &mut impl Write) -> io::Resu
     }
 }
 
-pub(super) fn open_listing(path: &Path) -> io::Result<fs::ReadDir> {
+pub(crate) fn open_listing(path: &Path) -> io::Result<fs::ReadDir> {
     let folder = File::options()
         .read(true)
         .custom_flags(OFlags::DIRECTORY.bits() as i32)
@@ -101,6 +115,38 @@ fn list(path: &Path, output: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
+/// No link is followed but `top`. A folder that cannot be read is listed without its contents.
+fn walk(top: &Path, depth: u32, output: &mut impl Write) -> io::Result<()> {
+    let mut unlisted = vec![(PathBuf::new(), 1)];
+    while let Some((folder, level)) = unlisted.pop() {
+        let listing = match open_listing(&top.join(&folder)) {
+            Err(error) if level > 1 && is_out_of_reach(&error) => continue,
+            listing => listing?,
+        };
+        for entry in listing {
+            let relative = folder.join(entry?.file_name());
+            let mut status = match status_of(&top.join(&relative)) {
+                Err(error) if is_out_of_reach(&error) => continue,
+                status => status?,
+            };
+            status.name = relative.clone().into();
+            send(&status, output)?;
+            if status.kind == FileKind::Directory && level < depth {
+                unlisted.push((relative, level + 1));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether a file that was listed has since gone, or is closed to the workload.
+pub(crate) fn is_out_of_reach(error: &io::Error) -> bool {
+    matches!(
+        errno(error),
+        Errno::NOENT | Errno::NOTDIR | Errno::ACCESS | Errno::LOOP
+    )
+}
+
 fn send(value: &impl serde::Serialize, output: &mut impl Write) -> io::Result<()> {
     let mut frame = Vec::new();
     encode(value, &mut frame);
@@ -108,33 +154,5 @@ fn send(value: &impl serde::Serialize, output: &mut impl Write) -> io::Result<()
 }
 
 pub(super) fn describe(path: &Path, output: &mut impl Write) -> io::Result<()> {
-    let found = fs::symlink_metadata(path)?;
-    let kind = if found.is_file() {
-        FileKind::File
-    } else if found.is_dir() {
-        FileKind::Directory
-    } else if found.is_symlink() {
-        FileKind::Symlink
-    } else {
-        FileKind::Other
-    };
-    // The links in /proc name the guest's binary and files.
-    let in_proc = || fs::metadata("/proc").is_ok_and(|proc| proc.dev() == found.dev());
-    let link_target = if found.is_symlink() && !in_proc() {
-        Some(fs::read_link(path)?.into())
-    } else {
-        None
-    };
-    let entry = FileStatus {
-        name: path.file_name().unwrap_or(path.as_os_str()).into(),
-        kind,
-        size: found.len(),
-        mode: found.mode() & 0o7777,
-        modified_ms: found
-            .mtime()
-            .saturating_mul(1000)
-            .saturating_add(found.mtime_nsec() / 1_000_000),
-        link_target,
-    };
-    send(&entry, output)
+    send(&status_of(path)?, output)
 }

@@ -14,22 +14,28 @@ use super::open::open_regular;
 
 const MAX_LINKS: usize = 40;
 const USUAL_MODE: u32 = 0o644;
+/// Each temporary name of the guest's begins with this.
+pub(crate) const TEMPORARY_PREFIX: &str = ".shutfast-";
+/// The end of a written file's temporary name tells a watch what its rename means.
+pub(crate) const CREATING_SUFFIX: &str = ".new";
+pub(crate) const REPLACING_SUFFIX: &str = ".changed";
 
 /// Returns the file that was written, which a symbolic link may have led to.
 pub(super) fn replace(path: &Path, mode: Option<u32>, contents: impl Read) -> io::Result<PathBuf> {
     let path = follow(path)?;
-    let kept_mode = match fs::metadata(&path) {
+    let (kept_mode, suffix) = match fs::metadata(&path) {
         Ok(old) if old.is_dir() => return Err(Errno::ISDIR.into()),
         Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a regular file")),
         Ok(old) => {
             rustix::fs::access(&path, Access::WRITE_OK)?;
-            old.mode() & 0o777
+            (old.mode() & 0o777, REPLACING_SUFFIX)
         }
-        Err(error) if error.kind() == io::ErrorKind::NotFound => USUAL_MODE,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => (USUAL_MODE, CREATING_SUFFIX),
         Err(error) => return Err(error),
     };
     let folder = make_parents(&path)?;
-    let temporary = temporary_name_in(folder);
+    let mut temporary = temporary_name_in(folder);
+    temporary.as_mut_os_string().push(suffix);
     // With no name until it is whole, an upload that is cut off leaves nothing behind.
     let (mut file, nameless) = match rustix::fs::open(
         folder,
@@ -67,7 +73,7 @@ pub(super) fn replace(path: &Path, mode: Option<u32>, contents: impl Read) -> io
 /// A hidden name in `folder` that no other operation is using.
 pub(super) fn temporary_name_in(folder: &Path) -> PathBuf {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    folder.join(format!(".shutfast-{}-{now:?}", std::process::id()))
+    folder.join(format!("{TEMPORARY_PREFIX}{}-{now:?}", std::process::id()))
 }
 
 /// Follows symbolic links as `open` would, even to a file that is not there yet.

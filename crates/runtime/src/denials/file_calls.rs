@@ -18,11 +18,14 @@ pub struct CalledPaths {
 
 pub fn paths_of(operation: &FileOp) -> CalledPaths {
     let (paths, is_write) = match operation {
-        FileOp::Read(path) | FileOp::Stat(path) | FileOp::List(path) | FileOp::Pack(path) => {
-            (vec![path], false)
-        }
+        FileOp::Read(path)
+        | FileOp::Stat(path)
+        | FileOp::List(path)
+        | FileOp::Walk { path, .. }
+        | FileOp::Pack(path) => (vec![path], false),
         FileOp::MakeFolder(path)
         | FileOp::Unpack(path)
+        | FileOp::SetAttributes { path, .. }
         | FileOp::Write { path, .. }
         | FileOp::Delete { path, .. } => (vec![path], true),
         FileOp::Move { from, to } => (vec![from, to], true),

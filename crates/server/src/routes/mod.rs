@@ -15,6 +15,7 @@ mod operations;
 mod run_response;
 mod runs;
 mod sandboxes;
+mod watches;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -37,6 +38,7 @@ pub(crate) fn api() -> ApiRoutes {
         .merge(batches::routes())
         .merge(sandboxes::routes())
         .merge(files::routes())
+        .merge(watches::routes())
         .merge(changes::routes())
         .merge(approvals::routes())
         .merge(admin::routes())

@@ -42,10 +42,19 @@ pub(super) fn perform(process: &RelayedProcess, operation: FileOp) -> Result<End
         FileOp::Pack(path) => send_content(process, client.pack_folder(sandbox, &path)?),
         FileOp::PackWorkspace => send_content(process, client.pack_workspace(sandbox)?),
         FileOp::Unpack(path) => client.unpack_archive(sandbox, &path, &mut input),
+        FileOp::Walk { .. } => Err(unsupported("list more than one folder at a time")),
+        FileOp::SetAttributes { .. } => Err(unsupported("set a file's metadata")),
         FileOp::Processes => send_process_list(process),
         FileOp::Kill { pid } => client.kill_process(sandbox, pid),
     }?;
     Ok(SUCCESS)
+}
+
+fn unsupported(action: &str) -> Error {
+    Error::invalid(
+        format!("the `remote` back end cannot {action}"),
+        "use a command for it",
+    )
 }
 
 fn send_content(process: &RelayedProcess, mut content: impl BufRead) -> Result<(), Error> {
@@ -110,5 +119,6 @@ fn file_status(file: &RemoteFile) -> io::Result<FileStatus> {
         mode: u32::from_str_radix(&file.mode, 8).map_err(io::Error::other)?,
         modified_ms: since_epoch.as_millis() as i64,
         link_target: file.link_target.as_ref().map(OsString::from),
+        details: None,
     })
 }
