@@ -56,6 +56,9 @@ TENANT = {
     "GET /v1/runs/{}": {},
     "POST /v1/runs/{}/cancel": {},
     "POST /v1/runs/{}/stdin": {"body": b"x"},
+    "POST /v1/runs/{}/signal": {"body": {"signal": "KILL"}},
+    "POST /v1/runs/{}/resize": {"body": {"rows": 9, "columns": 9}},
+    "GET /v1/runs/{}/events": {},
     "POST /v1/sandboxes": {"body": {}},
     "GET /v1/sandboxes": {},
     "GET /v1/sandboxes/{}": {},
@@ -91,7 +94,7 @@ class Belongings:
         self.box = api.sandbox()
         self.box.put("file", b"old").ok()
         snapshot = self.box.snapshot()["id"]
-        run = self.box.start(f"exec {sleeper}", open_stdin=True)
+        run = self.box.start(f"exec {sleeper}", open_stdin=True, terminal={})
         sleeper.wait_for(1)
         (self.pid,) = [entry["pid"] for entry in self.box.processes() if "sleep" in str(entry["command"])]
         self.ids = {"runs": run, "sandboxes": self.box.id, "snapshots": snapshot}
@@ -149,6 +152,8 @@ def test_a_tenants_route_answers_only_its_own_run_token(server, api, stranger, s
         elif route.startswith("GET"):
             assert list(things.call(outsider, route).ok().values()) == [[]]
     things.check_untouched()
+    if route.endswith("/events"):
+        api.cancel(things.ids["runs"])
     reply = things.call(api, route)
     if route.endswith("/packages"):
         assert "network.allow" in reply.refusal("denied")

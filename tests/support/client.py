@@ -187,6 +187,13 @@ class Client:
         assert len(answers) == len(runs)
         return [by_index[index] for index in range(len(runs))]
 
+    @contextmanager
+    def follow(self, run_id: str, **query: object) -> Iterator[Iterator[tuple[str, dict]]]:
+        """Each event's name and data, as it comes."""
+        with self.open("GET", f"/v1/runs/{run_id}/events", **query) as response:
+            assert response.headers.get_content_type() == "text/event-stream", Reply.of(response)
+            yield _events(response)
+
     def wait(self, run_id: str) -> dict:
         return self.get(f"/v1/runs/{run_id}", wait="30s").ok()
 

@@ -153,6 +153,20 @@ impl RunResult {
         (self.stderr, self.stderr_base64) = text_and_raw(stderr, truncated);
         self.truncated = truncated;
     }
+
+    /// The bytes that [`Self::set_output`] stored.
+    pub fn stdout_bytes(&self) -> Vec<u8> {
+        raw_or_text(self.stdout_base64.as_deref(), &self.stdout)
+    }
+
+    pub fn stderr_bytes(&self) -> Vec<u8> {
+        raw_or_text(self.stderr_base64.as_deref(), &self.stderr)
+    }
+}
+
+fn raw_or_text(base64: Option<&str>, text: &str) -> Vec<u8> {
+    let raw = base64.and_then(|base64| BASE64_STANDARD.decode(base64).ok());
+    raw.unwrap_or_else(|| text.into())
 }
 
 fn text_and_raw(mut bytes: Vec<u8>, truncated: bool) -> (String, Option<String>) {

@@ -146,6 +146,10 @@ impl ProcessSet {
             },
             _ => match self.spawn(id, start)? {
                 Some(process) => {
+                    if !start.is_one_shot {
+                        let pid = process.pid.as_raw_pid().unsigned_abs();
+                        channel.send(id, GuestMessage::Pid(pid));
+                    }
                     self.processes.insert(id, process);
                     if self.cell_awaiting_interpreter() == Some(id) {
                         channel.send(id, GuestMessage::InterpreterStarting);

@@ -48,6 +48,8 @@ pub enum GuestMessage {
     /// That interpreter has started, and is now given the cell.
     InterpreterReady,
     Watch(WatchEvent),
+    /// The id that the process has inside a persistent instance. It comes before the process's output.
+    Pid(u32),
 }
 
 /// The limit that was reached.

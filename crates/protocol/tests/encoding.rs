@@ -147,6 +147,7 @@ fn guest_messages_are_unchanged() {
         (GuestMessage::InterpreterStarting, &[8]),
         (GuestMessage::InterpreterReady, &[9]),
         (GuestMessage::Watch(WatchEvent::Started), &[10, 0]),
+        (GuestMessage::Pid(7), &[11, 7]),
     ]);
     pin_enum(&[
         (Exceeded::Memory, &[0]),

@@ -27,6 +27,7 @@ struct SharedRunState {
 struct RunProcesses {
     current: Option<ProcessControl>,
     takes_input: bool,
+    is_input_closed: bool,
     /// The signal that the run was cancelled with.
     cancelled_by: Option<i32>,
 }
@@ -61,6 +62,11 @@ impl RunControl {
         Some(self.current()?.subscribe())
     }
 
+    /// The id that the process in progress has inside a persistent sandbox. It is only a label.
+    pub fn pid(&self) -> Option<u32> {
+        self.current()?.pid()
+    }
+
     pub fn has_started(&self) -> bool {
         self.0.first.get().is_some()
     }
@@ -85,7 +91,25 @@ impl RunControl {
         self.first().is_some_and(|first| first.write_input(bytes))
     }
 
+    /// As [`Self::write_input`], but holds no thread while the program is not reading.
+    pub async fn send_input(&self, bytes: &[u8]) -> bool {
+        match self.first() {
+            Some(first) => first.send_input(bytes).await,
+            None => false,
+        }
+    }
+
+    pub fn is_input_closed(&self) -> bool {
+        self.0.processes.lock().is_input_closed
+    }
+
     pub fn close_input(&self) {
+        self.0.processes.lock().is_input_closed = true;
+        self.type_end_of_input();
+    }
+
+    /// For a terminal, whose input goes on after a Ctrl-D.
+    pub fn type_end_of_input(&self) {
         if let Some(first) = self.first() {
             first.close_input();
         }

@@ -62,7 +62,7 @@ pub use plan::RunPlan;
 pub use pool::{InstancePool, PoolKey};
 pub use process::{Process, ProcessControl, Subscriber};
 pub use request::{ExecMode, ProcessOptions, RunData, RunStep, Submission, Work, WorkRequest};
-pub use run::{Observer, run};
+pub use run::{Observer, OutputPause, run};
 pub use shutfast_protect::{WATCHDOG, check_links, run_watchdog};
 pub use shutfast_protocol::{
     FileAttribute, FileDetails, FileKind, FileOp, FileStatus, Lifetime, ListedProcess,

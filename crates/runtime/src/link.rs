@@ -33,7 +33,7 @@ pub struct GuestLink {
     sending: Mutex<()>,
     /// The processes that have not ended. `None` once the instance has ended.
     pub processes: Mutex<Option<HashMap<ProcessId, ProcessEntry>>>,
-    /// Signalled when a process's input window opens, a process or the instance ends, or a ping is answered.
+    /// Signalled when a process or the instance ends, or a ping is answered.
     pub changed: Condvar,
     /// Changed only while the table of processes is locked.
     pub(crate) pongs: AtomicU64,
@@ -71,6 +71,8 @@ pub struct ProcessEvents {
     pub output: OutputBuffer,
     /// The error is that of another server, which would not start the process.
     pub end: Option<Result<ProcessExit, Error>>,
+    /// The guest's word for the process's id in the instance. The host never acts on it.
+    pub pid: Option<u32>,
     waiting: Vec<Waker>,
 }
 
@@ -79,6 +81,7 @@ impl ProcessEvents {
         Self {
             output,
             end: None,
+            pid: None,
             waiting: Vec::new(),
         }
     }
@@ -107,6 +110,15 @@ impl ProcessEvents {
 
     pub fn publish_end(events: &Mutex<Self>, end: Result<ProcessExit, Error>) {
         Self::publish(events, |events| events.end = Some(end));
+    }
+
+    pub fn publish_pid(events: &Mutex<Self>, pid: u32) {
+        Self::publish(events, |events| events.pid = events.pid.or(Some(pid)));
+    }
+
+    /// Wakes the writers that wait for room in the input window.
+    pub fn publish_input_room(events: &Mutex<Self>) {
+        Self::publish(events, |_| ());
     }
 
     fn publish<T>(events: &Mutex<Self>, change: impl FnOnce(&mut Self) -> T) -> T {

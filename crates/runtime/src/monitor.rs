@@ -372,10 +372,17 @@ impl Monitor {
         match message {
             GuestMessage::Output(stream, bytes) => self.receive_output(id, stream, bytes)?,
             GuestMessage::Ack(bytes) => {
-                self.link.with_process(id, |entry| {
+                let events = self.link.with_process(id, |entry| {
                     entry.unacknowledged_input = entry.unacknowledged_input.saturating_sub(bytes);
+                    entry.events.clone()
                 });
-                self.link.changed.notify_all();
+                if let Some(events) = events {
+                    ProcessEvents::publish_input_room(&events);
+                }
+            }
+            GuestMessage::Pid(pid) => {
+                let events = self.link.with_process(id, |entry| entry.events.clone());
+                ProcessEvents::publish_pid(&*events.ok_or(ProtocolViolation)?, pid);
             }
             GuestMessage::Tunnel(frame) => {
                 let tunnels = self.tunnels.as_mut().ok_or(ProtocolViolation)?;

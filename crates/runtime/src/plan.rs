@@ -179,6 +179,12 @@ impl RunPlan {
         }
     }
 
+    /// Whether the guest names the id of each process that it starts for this run.
+    pub(crate) fn learns_pids(&self) -> bool {
+        self.lifetime == Lifetime::Persistent
+            && capabilities_for(&self.policy).programs != ProgramSource::Server
+    }
+
     pub(crate) fn has_more_steps(&self) -> bool {
         !self.steps.is_empty()
     }

@@ -238,10 +238,34 @@ impl ProcessControl {
         }
     }
 
+    /// The process's id inside a persistent instance, once the guest has named it. It is only a label.
+    pub fn pid(&self) -> Option<u32> {
+        self.events.lock().pid
+    }
+
+    /// Waits until the guest of a persistent instance has named the process's id, or the process has ended.
+    pub(crate) async fn wait_for_pid(&self) {
+        poll_fn(|context| {
+            let mut events = self.events.lock();
+            if events.pid.is_some() || events.end.is_some() {
+                return Poll::Ready(());
+            }
+            events.wake_at_next_event(context.waker());
+            Poll::Pending
+        })
+        .await
+    }
+
     /// Blocks while the program is not reading. Returns false once the process has ended.
     pub fn write_input(&self, bytes: &[u8]) -> bool {
+        pollster::block_on(self.send_input(bytes))
+    }
+
+    /// As [`Self::write_input`], but holds no thread while the program is not reading.
+    pub async fn send_input(&self, bytes: &[u8]) -> bool {
         for chunk in bytes.chunks(CHUNK) {
-            if !self.reserve_input(chunk.len()) {
+            let is_running = poll_fn(|context| self.poll_input_room(context, chunk.len())).await;
+            if !is_running {
                 return false;
             }
             self.send(&HostMessage::Input(chunk.to_vec()));
@@ -249,17 +273,22 @@ impl ProcessControl {
         true
     }
 
-    /// Waits for room in the input window. Returns false once the process has ended.
-    fn reserve_input(&self, bytes: usize) -> bool {
-        let mut processes = self.link.processes.lock();
-        while let Some(entry) = processes.as_mut().and_then(|all| all.get_mut(&self.id)) {
-            if entry.unacknowledged_input < WINDOW {
+    /// Takes room in the input window. Gives false once the process has ended.
+    fn poll_input_room(&self, context: &Context, bytes: usize) -> Poll<bool> {
+        // The events stay locked until the waker is in place, so that no wake is missed.
+        let mut events = self.events.lock();
+        let reserved = self.link.with_process(self.id, |entry| {
+            let has_room = entry.unacknowledged_input < WINDOW;
+            if has_room {
                 entry.unacknowledged_input += bytes;
-                return true;
             }
-            self.link.changed.wait(&mut processes);
+            has_room
+        });
+        if reserved == Some(false) {
+            events.wake_at_next_event(context.waker());
+            return Poll::Pending;
         }
-        false
+        Poll::Ready(reserved.is_some())
     }
 
     pub fn close_input(&self) {

@@ -1,22 +1,27 @@
 //! The one sequence of a run, for the command line and the server alike.
 
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shutfast_api::{Code, Enforcement, Error, RunResult};
 use shutfast_policy::Policy;
-use shutfast_protocol::{CHUNK, ExitStatus, FileOp, Stream, WINDOW};
+use shutfast_protocol::{CHUNK, ExitStatus, FileOp, Stream};
 
 use crate::call::{FileCall, Source};
 use crate::capture::Capture;
 use crate::control::RunControl;
 use crate::denials::{OutputTail, explain_file_error, paths_of};
-use crate::exit::{StopReason, lost};
+use crate::exit::StopReason;
 use crate::instance::Instance;
 use crate::plan::{RunPlan, StartedStep};
 use crate::process::ProcessControl;
 use crate::progress::RunProgress;
 use crate::request::RunData;
+
+/// What an observer has a run wait for, with no thread, before more output is passed on.
+pub type OutputPause<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
 
 /// Hears of a run as it goes. It may block, which slows the run but does not delay its deadline.
 pub trait Observer: Send {
@@ -27,6 +32,11 @@ pub trait Observer: Send {
     fn started(&mut self, _: &Enforcement) {}
 
     fn output(&mut self, _: Stream, _: &[u8]) {}
+
+    /// Called after each piece of output. Like blocking, a pause slows the run but does not delay its deadline.
+    fn pause(&mut self) -> Option<OutputPause<'_>> {
+        None
+    }
 
     /// False if the observer delivers the output itself, so that the result need not hold it.
     fn wants_output_in_result(&self) -> bool {
@@ -68,11 +78,22 @@ pub async fn run(
         }
     };
     control.attach(step.process.control(), input.open_stdin);
-    feed_stdin(step.process.control(), input.stdin, input.open_stdin)?;
+    let first_process = step.process.control().clone();
+    let mut feeding = pin!(feed_stdin(&first_process, input.stdin, input.open_stdin));
+    let mut feeding = Some(feeding.as_mut());
+    // Input that fits the window is sent at the first poll, and so before anyone hears of the start.
+    let named = async {
+        if plan.learns_pids() {
+            first_process.wait_for_pid().await;
+        }
+    };
+    alongside(&mut feeding, named).await;
     observer.started(&progress.report);
 
     let exit = loop {
-        relay_output(&mut step, &mut progress, control, observer).await;
+        // The program may not read the rest of its input until its output has been taken.
+        let relayed = relay_output(&mut step, &mut progress, control, observer);
+        alongside(&mut feeding, relayed).await;
         let mut exit = step.process.wait().await?;
         progress.add_step(step.block.take(), &exit);
         plan.charge_cpu_time(&exit);
@@ -149,23 +170,25 @@ fn write_files(
     Ok(())
 }
 
-fn feed_stdin(process: &ProcessControl, stdin: Vec<u8>, keep_open: bool) -> Result<(), Error> {
-    let fits_the_window = stdin.len() <= WINDOW;
-    let process = process.clone();
-    let feed = move || {
-        // A program may end without reading all of its input.
-        process.write_input(&stdin);
-        if !keep_open {
-            process.close_input();
-        }
-    };
-    if fits_the_window {
-        feed();
-    } else {
-        // The program may not read the rest until its output has been taken.
-        std::thread::Builder::new().spawn(feed).map_err(lost)?;
+async fn feed_stdin(process: &ProcessControl, stdin: Vec<u8>, keep_open: bool) {
+    // A program may end without reading all of its input.
+    process.send_input(&stdin).await;
+    if !keep_open {
+        process.close_input();
     }
-    Ok(())
+}
+
+/// Waits for `main`, and advances `side` meanwhile. `side` becomes `None` when it has completed.
+async fn alongside(
+    side: &mut Option<Pin<&mut impl Future<Output = ()>>>,
+    main: impl Future<Output = ()>,
+) {
+    let mut main = pin!(main);
+    poll_fn(|context| {
+        side.take_if(|side| side.as_mut().poll(context).is_ready());
+        main.as_mut().poll(context)
+    })
+    .await
 }
 
 /// Passes on a step's output until its process has ended.
@@ -182,5 +205,8 @@ async fn relay_output(
             control.capture().push(chunk.stream, &chunk.bytes);
         }
         observer.output(chunk.stream, &chunk.bytes);
+        if let Some(pause) = observer.pause() {
+            pause.await;
+        }
     }
 }

@@ -79,7 +79,7 @@ impl FirstOutcome {
             Self::NeedsApproval(approval) => {
                 let app = approval.run.app.clone();
                 let answer = approval.answer(approval_timeout).await?;
-                app.blocking(|_| parse(answer)).await
+                app.blocking(|_| parse_answer(answer)).await
             }
         }
     }
@@ -120,7 +120,7 @@ impl HeldApproval {
     }
 }
 
-fn parse(answer: StoredAnswer) -> Result<RunResult, Error> {
+pub(crate) fn parse_answer(answer: StoredAnswer) -> Result<RunResult, Error> {
     match answer {
         StoredAnswer::Text(text) => serde_json::from_str(&text),
         StoredAnswer::File(file, _) => serde_json::from_reader(BufReader::new(file)),

@@ -24,6 +24,7 @@ mod metrics;
 mod pacing;
 mod periodic;
 mod private;
+mod processes;
 mod query;
 mod queue_metrics;
 mod revocation;

@@ -67,6 +67,11 @@ impl RunTasks {
 }
 
 async fn drive<F: Future>(run: F, _alive: watch::Receiver<()>) -> F::Output {
-    let mut run = pin!(run);
-    poll_fn(|context| block_in_place(|| run.as_mut().poll(context))).await
+    poll_in_place(run).await
+}
+
+/// Awaits a future that may block while it is polled, and holds no thread between polls.
+pub(crate) async fn poll_in_place<F: Future>(future: F) -> F::Output {
+    let mut future = pin!(future);
+    poll_fn(|context| block_in_place(|| future.as_mut().poll(context))).await
 }

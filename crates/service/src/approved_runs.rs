@@ -38,11 +38,14 @@ impl Runs {
             handle,
             permit,
         } = due;
+        handle.note_approval();
         match self.start_approved(&approval, &handle) {
             Ok((placement, plan)) => {
                 let ended = self
                     .run_and_record(&handle, placement, plan, permit, &mut ())
                     .await;
+                let ending = ended.as_ref().map(|ended| (&ended.result).into());
+                handle.feed.end(ending.map_err(Error::clone));
                 // An error has been recorded as the run's answer.
                 return ended.ok();
             }
@@ -51,6 +54,11 @@ impl Runs {
             Err(NotStarted::Void(reason)) => self.approvals.void(&approval, reason),
         }
         self.table.lock().remove(handle.id());
+        handle.feed.end(Err(Error::new(
+            Code::Conflict,
+            "the approved run did not start",
+            "get the run by its id, which says why",
+        )));
         None
     }
 
@@ -69,6 +77,9 @@ impl Runs {
         }
         // The person saw all of the run's input, so no more may be sent.
         placement.input.open_stdin = false;
+        if let Some(details) = placement.details.as_object_mut() {
+            details.remove("open_stdin");
+        }
         placement.details["approval"] = id.into();
         let plan = placement.plan(judged.admit(|_| Ok(()))?)?;
         if !self

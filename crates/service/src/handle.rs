@@ -4,16 +4,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
-use shutfast_api::{Code, Error, Outcome, Time};
+use shutfast_api::{Error, Outcome, Time};
 use shutfast_policy::Limits;
 use shutfast_runtime::RunControl;
 use shutfast_store::{Approval, Token, new_id};
 use tokio::sync::Notify;
 use utoipa::ToSchema;
 
+use crate::feed::{ReaderOptions, RunFeed, RunReader, StartedRun};
 use crate::profile::Profile;
+use crate::request::{RunLaunch, Terminal};
 use crate::sandbox::Halt;
 
 /// How much of each stream a pending run shows, so that a look costs little however much it has printed.
@@ -23,6 +25,9 @@ pub struct RunHandle {
     pub(crate) who: Token,
     pub(crate) summary: RunSummary,
     pub(crate) control: RunControl,
+    pub(crate) feed: Arc<RunFeed>,
+    launch: Mutex<RunLaunch>,
+    is_approved: AtomicBool,
     /// Present if the run was cancelled because its whole sandbox was being ended.
     halted: Mutex<Option<Halt>>,
     cancel_cause: OnceLock<CancelCause>,
@@ -80,6 +85,17 @@ pub struct RunSummary {
     pub queued: Option<bool>,
 }
 
+/// A run in progress, as its own tenant sees it.
+#[derive(Serialize, ToSchema)]
+pub struct ListedRun {
+    #[serde(flatten)]
+    pub summary: RunSummary,
+    /// The program's id inside a persistent sandbox, once it has started.
+    pub pid: Option<u32>,
+    #[serde(flatten)]
+    pub launch: RunLaunch,
+}
+
 /// A run that has not ended, with its output so far.
 #[derive(Serialize, ToSchema)]
 pub struct PendingRun {
@@ -87,6 +103,9 @@ pub struct PendingRun {
     // A result has all the other fields too, so only this tells them apart.
     #[schema(value_type = String, pattern = "^pending$")]
     outcome: Outcome,
+    /// The program's id inside a persistent sandbox, once it has started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pid: Option<u32>,
     pub stdout: String,
     pub stderr: String,
     truncated: bool,
@@ -107,6 +126,7 @@ impl PendingRun {
         Self {
             id: approval.run.clone(),
             outcome: Outcome::Pending,
+            pid: None,
             stdout: String::new(),
             stderr: String::new(),
             truncated: false,
@@ -142,6 +162,9 @@ impl RunHandle {
             who,
             summary,
             control: RunControl::default(),
+            feed: Arc::default(),
+            launch: Mutex::default(),
+            is_approved: AtomicBool::new(false),
             halted: Mutex::default(),
             cancel_cause: OnceLock::new(),
             terms: OnceLock::new(),
@@ -214,26 +237,60 @@ impl RunHandle {
         self.control.cancelled_by().is_some()
     }
 
-    /// The way to write to a run that has started, and that asked for its input to be kept open.
-    pub fn input(&self) -> Result<RunControl, Error> {
-        if !self.control.takes_input() {
-            return Err(Error::new(
-                Code::Conflict,
-                "this run's input is not open",
-                "start it with `open_stdin`, and wait until it has begun",
-            ));
+    /// The program's id inside a persistent sandbox, once it has started. The guest names it, so it is only a label.
+    pub fn pid(&self) -> Option<u32> {
+        self.control.pid()
+    }
+
+    /// What it was started with. Do not hold this across a wait.
+    pub fn launch(&self) -> MutexGuard<'_, RunLaunch> {
+        self.launch.lock()
+    }
+
+    pub(crate) fn note_launch(&self, launch: RunLaunch) {
+        *self.launch() = launch;
+    }
+
+    pub(crate) fn note_terminal(&self, terminal: Terminal) {
+        self.launch().terminal = Some(terminal);
+    }
+
+    pub(crate) fn note_approval(&self) {
+        self.is_approved.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_approved(&self) -> bool {
+        self.is_approved.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn listed(&self) -> ListedRun {
+        ListedRun {
+            summary: self.current_summary(),
+            pid: self.pid(),
+            launch: self.launch().clone(),
         }
-        Ok(self.control.clone())
+    }
+
+    /// A reader of the run's events. One that is made before the run starts has all of its output.
+    pub fn follow(&self, options: ReaderOptions) -> RunReader {
+        RunReader::new(self.feed.clone(), options)
+    }
+
+    /// Waits until the run has started, or has ended without starting. This never blocks.
+    pub async fn started(&self) -> Option<Arc<StartedRun>> {
+        self.feed.wait_for_start().await
     }
 
     /// The run with the end of its output so far.
     pub fn pending(&self) -> PendingRun {
+        let pid = self.pid();
         let capture = self.control.capture();
         let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
         let longest = capture.stdout.total().max(capture.stderr.total());
         PendingRun {
             id: self.id().into(),
             outcome: Outcome::Pending,
+            pid,
             stdout: text(capture.stdout.last(MAX_PENDING_BYTES)),
             stderr: text(capture.stderr.last(MAX_PENDING_BYTES)),
             truncated: capture.truncated || longest > MAX_PENDING_BYTES,

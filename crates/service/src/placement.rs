@@ -80,7 +80,7 @@ impl Placement {
         }
 
         let (kind, code_digest) = request.identify();
-        let details = json!({
+        let mut details = json!({
             "run": handle.id(),
             "sandbox": handle.summary.sandbox,
             "source": request.source,
@@ -90,6 +90,14 @@ impl Placement {
             "image": policy.image,
             "policy_digest": policy.digest(),
         });
+        // What is sent to such a run later passes no gate, so the log says which runs could be sent any.
+        if input.open_stdin {
+            details["open_stdin"] = true.into();
+        }
+        if request.terminal.is_some() {
+            details["terminal"] = true.into();
+        }
+        handle.note_launch(request.launch());
         let is_named = sandbox.is_none() && policy.image != profile.policy.image;
         let image = policy.image.clone().filter(|_| is_named);
         let placement = Self {

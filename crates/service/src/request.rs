@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use shutfast_api::decoding::source_code;
 use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, HumanDuration, Language};
+use shutfast_backends::capabilities_for;
 use shutfast_policy::{GateSettings, LimitChanges, Policy};
-use shutfast_protocol::{FileOp, Streams};
+use shutfast_protocol::{FileOp, Streams, TerminalSize};
 use shutfast_runtime::{ExecMode, ProcessOptions, RunData, Submission, Work, WorkRequest};
 use shutfast_store::{KeptCode, digest};
 use utoipa::ToSchema;
@@ -18,7 +19,10 @@ use crate::calls::{check_path, parse_mode};
 use crate::ledger::Pace;
 
 const MAX_FILES: usize = 1000;
-const MAX_SOURCE_BYTES: usize = 256;
+/// For `source` and `name`.
+const MAX_LABEL_BYTES: usize = 256;
+/// The `TERM` of a terminal, unless the request or the profile sets one.
+const DEFAULT_TERM: &str = "xterm-256color";
 
 /// Give `command`, `code` or `message`.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -45,6 +49,10 @@ pub struct RunRequest {
     pub open_stdin: Option<bool>,
     /// Send standard error to standard output, which keeps their order.
     pub merge_stderr: Option<bool>,
+    /// Give the program a terminal of this size. All that it shows is `stdout`.
+    pub terminal: Option<Terminal>,
+    /// A label for the list of runs. It need not be unique.
+    pub name: Option<String>,
     pub env: Option<BTreeMap<String, String>>,
     /// Written before the run.
     pub files: Option<Vec<NewFile>>,
@@ -66,6 +74,50 @@ pub struct RunRequest {
     /// How much of a CPU to wait for, which only the server chooses.
     #[serde(skip)]
     pub pace: Pace,
+}
+
+/// A terminal's size, in characters.
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Terminal {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl Default for Terminal {
+    fn default() -> Self {
+        Self {
+            rows: 24,
+            columns: 80,
+        }
+    }
+}
+
+impl Terminal {
+    pub(crate) fn checked_size(self) -> Result<TerminalSize, Error> {
+        let Self { rows, columns } = self;
+        if rows == 0 || columns == 0 {
+            return Err(Error::invalid(
+                "a terminal cannot have 0 `rows` or `columns`",
+                "give a size such as 24 by 80",
+            ));
+        }
+        Ok(TerminalSize { rows, columns })
+    }
+}
+
+/// What a run was started with, which only its own tenant is shown.
+#[derive(Clone, Default, Serialize, ToSchema)]
+pub struct RunLaunch {
+    pub name: Option<String>,
+    /// Null for `code` and a `message`.
+    pub command: Option<Vec<String>>,
+    pub cwd: Option<String>,
+    /// Its present size, if it has one.
+    pub terminal: Option<Terminal>,
+    /// The request's own variables. `/v1` does not list them, since they may be secrets.
+    #[serde(skip)]
+    pub env: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
@@ -98,22 +150,23 @@ impl RunRequest {
     /// Checks every field, and returns what the gate is to judge and the data that goes with it.
     pub(crate) fn decode(&self, policy: &Policy) -> Result<(WorkRequest, RunData), Error> {
         let submission = self.submission()?;
-        let env = self.env.clone().unwrap_or_default();
+        let mut env = self.env.clone().unwrap_or_default();
         if let Some(name) = env.keys().find(|name| policy.env.contains_key(*name)) {
             return Err(Error::invalid(
                 format!("the variable {} is set by the profile", quoted(name)),
                 "remove it from `env`",
             ));
         }
-        if self
-            .source
-            .as_ref()
-            .is_some_and(|source| source.len() > MAX_SOURCE_BYTES)
-        {
-            return Err(Error::invalid(
-                format!("`source` is over {MAX_SOURCE_BYTES} bytes"),
-                "give a short name",
-            ));
+        for (field, label) in [("source", &self.source), ("name", &self.name)] {
+            if label
+                .as_ref()
+                .is_some_and(|label| label.len() > MAX_LABEL_BYTES)
+            {
+                return Err(Error::invalid(
+                    format!("`{field}` is over {MAX_LABEL_BYTES} bytes"),
+                    "give a short name",
+                ));
+            }
         }
         let files = self.files.as_deref().unwrap_or_default();
         if files.len() > MAX_FILES {
@@ -130,11 +183,10 @@ impl RunRequest {
                 "keep one",
             ));
         }
-        let streams = if self.merge_stderr == Some(true) {
-            Streams::Merged
-        } else {
-            Streams::Separate
-        };
+        let streams = self.streams(policy)?;
+        if self.terminal.is_some() && !policy.env.contains_key("TERM") {
+            env.entry("TERM".into()).or_insert(DEFAULT_TERM.into());
+        }
         let folder = match &self.cwd {
             Some(cwd) => Some(check_path(cwd.clone().into_bytes())?),
             None => None,
@@ -157,6 +209,35 @@ impl RunRequest {
             },
             input,
         ))
+    }
+
+    fn streams(&self, policy: &Policy) -> Result<Streams, Error> {
+        let Some(terminal) = self.terminal else {
+            return Ok(match self.merge_stderr {
+                Some(true) => Streams::Merged,
+                _ => Streams::Separate,
+            });
+        };
+        if !capabilities_for(policy).terminal {
+            return Err(Error::invalid(
+                "nothing ran: this profile's back end, `remote`, cannot give a program a terminal",
+                "remove `terminal`, or use another profile",
+            ));
+        }
+        Ok(Streams::Terminal {
+            size: terminal.checked_size()?,
+            with_errors: true,
+        })
+    }
+
+    pub(crate) fn launch(&self) -> RunLaunch {
+        RunLaunch {
+            name: self.name.clone(),
+            command: self.command.clone(),
+            cwd: self.cwd.clone(),
+            terminal: self.terminal,
+            env: self.env.clone().unwrap_or_default(),
+        }
     }
 
     fn submission(&self) -> Result<Submission, Error> {
@@ -203,6 +284,7 @@ impl RunRequest {
                 .is_none_or(|language| language == Language::Python)
             && self.args.as_ref().is_none_or(Vec::is_empty)
             && self.filename.is_none()
+            && self.terminal.is_none()
             && self.stateful != Some(false)
             && self.background != Some(true);
         if is_cell {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use shutfast_api::{Error, Outcome, RunResult};
+use shutfast_api::{Code, Error, Outcome, RunResult};
 use shutfast_backends::capabilities_for;
 use shutfast_policy::Verdict;
 use shutfast_runtime::{Judged, Observer, RunPlan, lost};
@@ -11,7 +11,9 @@ use shutfast_store::{Approval, Store, StoredAnswer, Token};
 
 use crate::approvals::Approvals;
 use crate::errors::{log_if_failed, not_found};
-use crate::handle::{PendingRun, RunHandle, RunSummary, RunTerms};
+use crate::feed::RunEnding;
+use crate::feeding::FeedingObserver;
+use crate::handle::{ListedRun, PendingRun, RunHandle, RunTerms};
 use crate::one_shot::OneShotInstances;
 use crate::placement::Placement;
 use crate::queue::RunQueue;
@@ -60,6 +62,26 @@ impl Runs {
     /// The future holds no thread while the run is queued or its program runs. Its other work blocks, so it must be polled on a
     /// thread that may block. It must be polled to its end, which [`RunHandle::cancel`] brings forward.
     pub async fn run(
+        &self,
+        handle: &Arc<RunHandle>,
+        request: RunRequest,
+        permit: Option<Permit>,
+        observer: &mut dyn Observer,
+    ) -> Result<Executed, Error> {
+        let executed = self.gate_and_run(handle, request, permit, observer).await;
+        handle.feed.end(match &executed {
+            Ok(Executed::Ended(ended)) => Ok(RunEnding::from(&ended.result)),
+            Ok(Executed::Waiting(_)) => Err(Error::new(
+                Code::Conflict,
+                "nothing has run yet: a person must approve it",
+                "follow the run by its id",
+            )),
+            Err(error) => Err(error.clone()),
+        });
+        executed
+    }
+
+    async fn gate_and_run(
         &self,
         handle: &Arc<RunHandle>,
         request: RunRequest,
@@ -131,6 +153,10 @@ impl Runs {
         permit: Permit,
         observer: &mut dyn Observer,
     ) -> Result<Ended, Error> {
+        let observer = &mut FeedingObserver {
+            run: handle,
+            caller: observer,
+        };
         let ran = self.queue_and_run(handle, placement, plan, observer).await;
         let ended = self.record_end(handle, ran);
         drop(permit);
@@ -272,26 +298,25 @@ impl Runs {
     }
 
     /// The tenant's runs in progress, or those in one of its sandboxes, oldest first.
-    pub fn in_progress(
+    pub fn handles(
         &self,
         who: &Token,
         sandbox: Option<&str>,
-    ) -> Result<Vec<RunSummary>, Error> {
+    ) -> Result<Vec<Arc<RunHandle>>, Error> {
         if let Some(id) = sandbox {
             self.sandboxes.find(who, id)?;
         }
-        let wanted = |run: &&Arc<RunHandle>| {
+        let mut runs = self.table.matching(|run| {
             run.who.tenant == who.tenant
                 && sandbox.is_none_or(|id| run.summary.sandbox.as_deref() == Some(id))
-        };
-        let mut runs: Vec<_> = self
-            .table
-            .lock()
-            .values()
-            .filter(wanted)
-            .map(|run| run.current_summary())
-            .collect();
-        runs.sort_by_key(|run| run.started_at);
+        });
+        runs.sort_by_key(|run| run.summary.started_at);
         Ok(runs)
+    }
+
+    /// Describes the runs that [`Self::handles`] gives.
+    pub fn in_progress(&self, who: &Token, sandbox: Option<&str>) -> Result<Vec<ListedRun>, Error> {
+        let runs = self.handles(who, sandbox)?;
+        Ok(runs.iter().map(|run| run.listed()).collect())
     }
 }

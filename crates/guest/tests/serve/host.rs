@@ -87,10 +87,13 @@ impl TestHost {
         self.start_task(id, program(argv));
     }
 
+    /// The next message, but for the pids, which no test here needs.
     pub fn receive(&mut self) -> (ProcessId, GuestMessage) {
         loop {
-            if let Some(frame) = self.decoder.next_frame().unwrap() {
-                return frame;
+            match self.decoder.next_frame().unwrap() {
+                Some((_, GuestMessage::Pid(_))) => continue,
+                Some(frame) => return frame,
+                None => {}
             }
             let is_open = self
                 .decoder

@@ -77,6 +77,7 @@ fn phrases(entry: &AuditEntry) -> Vec<Option<String>> {
             ]
         }
         "audit_trimmed" => vec![after("entries removed through number", "through")],
+        "run_signaled" => vec![get("signal")],
         "run_failed" => vec![get("message")],
         "runs_listed" => vec![Some("looked at the list of runs".into())],
         "refused" => {

@@ -7,7 +7,6 @@ use std::time::Duration;
 use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use serde_json::json;
 use shutfast_api::Enforcement;
@@ -16,7 +15,9 @@ use shutfast_service::{Executed, RunHandle, RunRequest};
 use shutfast_store::StoredAnswer;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::SendError;
+use utoipa::ToSchema;
 
+use super::output_events::{OutputEvents, event};
 use super::run_response::run_response;
 use crate::app::App;
 use crate::body::{BodyChunk, EVENT_STREAM, read_file_chunk, streamed_body};
@@ -27,6 +28,17 @@ use crate::runs::CancelOnDrop;
 pub(super) const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(4);
 pub(super) const KEEP_ALIVE: Bytes = Bytes::from_static(b":\n\n");
 
+/// One server-sent event.
+#[derive(ToSchema)]
+#[expect(dead_code)]
+#[schema(as = RunEvent)]
+pub(super) struct ServerSentEvent {
+    /// `started`, then `stdout` and `stderr`, and last `result` or `error`.
+    event: String,
+    /// A JSON object.
+    data: String,
+}
+
 /// Turns what a run reports into events. It is used where the run may block.
 struct EventSender {
     run: Arc<RunHandle>,
@@ -34,9 +46,7 @@ struct EventSender {
     has_started: bool,
     /// Stops the keep-alive, which must not land inside an event that is sent in several chunks.
     is_ending: Arc<Mutex<bool>>,
-    /// The start of a character on standard output whose end has not come yet.
-    unsent_stdout: Vec<u8>,
-    unsent_stderr: Vec<u8>,
+    output: OutputEvents,
 }
 
 /// An error before the run starts is an ordinary response, as is a wait for approval.
@@ -50,15 +60,15 @@ pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequ
         sender,
         has_started: false,
         is_ending: is_ending.clone(),
-        unsent_stdout: Vec::new(),
-        unsent_stderr: Vec::new(),
+        output: OutputEvents::default(),
     };
     let owner = app.clone();
     // This gives a response only if no event was sent.
     let ordinary_response = app.run_tasks.spawn_on_thread(run.clone(), async move {
         let executed = owner.run(&run, request, None, &mut events).await;
-        events.flush(Stream::Stdout, 0);
-        events.flush(Stream::Stderr, 0);
+        for text in events.output.flush() {
+            events.send(text);
+        }
         match executed {
             Ok(Executed::Ended(ended)) => {
                 // The parsed result may be large, and the client may be slow.
@@ -67,7 +77,7 @@ pub(super) async fn stream(app: &Arc<App>, run: Arc<RunHandle>, request: RunRequ
             }
             Ok(waiting @ Executed::Waiting(_)) => return Ok(Some(run_response(waiting))),
             Err(error) if events.has_started => {
-                events.send("error", &json!({ "error": error }).to_string())
+                events.send(event("error", json!({ "error": error })))
             }
             Err(error) => return Err(error),
         }
@@ -105,15 +115,14 @@ async fn keep_alive(sender: mpsc::WeakSender<BodyChunk>, is_ending: Arc<Mutex<bo
 }
 
 impl EventSender {
-    fn send(&self, name: &str, json: &str) {
-        let event = format!("event: {name}\ndata: {json}\n\n");
+    fn send(&self, event: Bytes) {
         // The send fails only if the client has gone, which has cancelled the run.
-        drop(self.sender.blocking_send(Ok(event.into())));
+        drop(self.sender.blocking_send(Ok(event)));
     }
 
     fn send_result(&self, answer: StoredAnswer) {
         match answer {
-            StoredAnswer::Text(text) => self.send("result", &text),
+            StoredAnswer::Text(text) => self.send(event("result", text)),
             StoredAnswer::File(file, _) => {
                 *self.is_ending.lock() = true;
                 // This fails only if the client has gone, and the result stays stored for it.
@@ -136,61 +145,18 @@ impl EventSender {
             }
         }
     }
-
-    fn unsent(&mut self, stream: Stream) -> &mut Vec<u8> {
-        if stream == Stream::Stderr {
-            &mut self.unsent_stderr
-        } else {
-            &mut self.unsent_stdout
-        }
-    }
-
-    /// Sends a stream's unsent output, but for the last `kept` bytes.
-    fn flush(&mut self, stream: Stream, kept: usize) {
-        let unsent = self.unsent(stream);
-        let bytes: Vec<u8> = unsent.drain(..unsent.len() - kept).collect();
-        let data = match str::from_utf8(&bytes) {
-            Ok("") => return,
-            Ok(text) => json!({ "text": text }),
-            Err(_) => json!({
-                "text": String::from_utf8_lossy(&bytes),
-                "base64": BASE64_STANDARD.encode(&bytes),
-            }),
-        };
-        let name = if stream == Stream::Stderr {
-            "stderr"
-        } else {
-            "stdout"
-        };
-        self.send(name, &data.to_string());
-    }
 }
 
 impl Observer for EventSender {
     fn started(&mut self, enforcement: &Enforcement) {
         self.has_started = true;
         let data = json!({ "id": self.run.id(), "enforcement": enforcement });
-        self.send("started", &data.to_string());
+        self.send(event("started", data));
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        if stream == Stream::Results {
-            return;
+        if let Some(text) = self.output.push(stream, bytes) {
+            self.send(text);
         }
-        let unsent = self.unsent(stream);
-        unsent.extend_from_slice(bytes);
-        let kept = incomplete_character_length(unsent);
-        self.flush(stream, kept);
-    }
-}
-
-/// How many bytes at the end are the start of a UTF-8 character that more bytes could complete.
-fn incomplete_character_length(bytes: &[u8]) -> usize {
-    let Some(last) = bytes.utf8_chunks().last() else {
-        return 0;
-    };
-    match str::from_utf8(last.invalid()) {
-        Err(error) if error.error_len().is_none() => last.invalid().len(),
-        _ => 0,
     }
 }

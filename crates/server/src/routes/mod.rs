@@ -12,6 +12,8 @@ mod events;
 mod files;
 mod openapi;
 mod operations;
+mod output_events;
+mod processes;
 mod run_response;
 mod runs;
 mod sandboxes;
@@ -35,6 +37,7 @@ pub(crate) struct ApiRoutes {
 pub(crate) fn api() -> ApiRoutes {
     let (router, mut document) = ApiRouter::with_openapi(openapi::empty_document())
         .merge(runs::routes())
+        .merge(processes::routes())
         .merge(batches::routes())
         .merge(sandboxes::routes())
         .merge(files::routes())

@@ -3,24 +3,23 @@
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use serde::Serialize;
-use shutfast_api::{Code, Enforcement, Error, RunResult};
+use shutfast_api::{Enforcement, Error, RunResult};
 use shutfast_runtime::Observer;
-use shutfast_service::{Install, Lookup, PendingRun, RunHandle, RunRequest, RunSummary};
+use shutfast_service::{Install, ListedRun, Lookup, PendingRun, RunHandle, RunRequest};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::events;
+use super::events::{self, ServerSentEvent};
 use super::run_response::run_response;
 use crate::app::App;
-use crate::body::{EVENT_STREAM, next_chunk};
+use crate::body::EVENT_STREAM;
 use crate::error::ApiResult;
 use crate::extract::{ApiRouter, AppState, CallerToken, PathId};
 use crate::json::{Json, stored_json};
@@ -34,13 +33,12 @@ pub(super) fn routes() -> ApiRouter {
         .routes(routes!(install_packages))
         .routes(routes!(get_run))
         .routes(routes!(cancel_run))
-        .routes(routes!(write_input))
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Runs)]
 struct RunList {
-    runs: Vec<RunSummary>,
+    runs: Vec<ListedRun>,
 }
 
 /// A run's result, or its output so far.
@@ -52,17 +50,6 @@ struct RunList {
 enum RunStateSchema {
     Ended(Box<RunResult>),
     Pending(PendingRun),
-}
-
-/// One server-sent event.
-#[derive(ToSchema)]
-#[expect(dead_code)]
-#[schema(as = RunEvent)]
-struct ServerSentEvent {
-    /// `started`, then `stdout` and `stderr`, and last `result` or `error`.
-    event: String,
-    /// A JSON object.
-    data: String,
 }
 
 /// Run in a fresh sandbox
@@ -223,47 +210,6 @@ async fn cancel_run(
         .await?;
     app.approvals_changed.notify_waiters();
     await_run_state(&app, &who, &id, Instant::now() + CANCEL_TIMEOUT).await
-}
-
-/// Write to the input of a run that has `open_stdin`
-#[utoipa::path(post, path = "/v1/runs/{id}/stdin",
-    params(("id" = String, Path), ("close" = Option<bool>, Query, description = "End the input after this")),
-    request_body(content = String, content_type = "application/octet-stream"),
-    responses((status = 204, description = "It was passed on, or the run has ended")))]
-async fn write_input(
-    State(app): AppState,
-    Extension(who): CallerToken,
-    PathId(id): PathId,
-    query: Query,
-    mut body: Body,
-) -> ApiResult<StatusCode> {
-    let unknown = || {
-        Error::new(
-            Code::NotFound,
-            "there is no such run in progress",
-            "check the id",
-        )
-    };
-    let input = app
-        .service
-        .runs()
-        .running(&who, &id)
-        .ok_or_else(unknown)?
-        .input()?;
-    let close = query.is_set("close")?;
-    while let Some(chunk) = next_chunk(&mut body).await? {
-        let input = input.clone();
-        // Input for a run that has just ended is discarded, which is not an error.
-        app.blocking(move |_| Ok(input.write_input(&chunk))).await?;
-    }
-    if close {
-        app.blocking(move |_| {
-            input.close_input();
-            Ok(())
-        })
-        .await?;
-    }
-    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn await_run_state(app: &Arc<App>, who: &Token, id: &str, deadline: Instant) -> ApiResult {

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use utoipa_axum::routes;
 
 use super::events::{KEEP_ALIVE, KEEP_ALIVE_INTERVAL, event_response};
+use super::output_events::event;
 use crate::error::ApiResult;
 use crate::extract::ApiRouter;
 use crate::files::SandboxFiles;
@@ -31,7 +32,7 @@ async fn watch_folder(files: SandboxFiles, query: Query) -> ApiResult {
         with_status: false,
     };
     let watch = files.watch(target).await?;
-    let started = stream::iter([event("started", &json!({}))]);
+    let started = stream::iter([event("started", json!({}))]);
     let events = started.chain(stream::unfold(Some(watch), next_event));
     Ok(event_response(Body::from_stream(
         events.map(Ok::<_, Infallible>),
@@ -43,9 +44,9 @@ async fn next_event(watch: Option<Watch>) -> Option<(Bytes, Option<Watch>)> {
     let mut watch = watch?;
     let bytes = match timeout(KEEP_ALIVE_INTERVAL, watch.next()).await {
         Err(_elapsed) => KEEP_ALIVE,
-        Ok(Ok(WatchReport::Change(change))) => event("change", &describe(&change)),
-        Ok(Ok(WatchReport::Overflow)) => event("overflow", &json!({})),
-        Ok(Err(error)) => return Some((event("error", &json!({ "error": error })), None)),
+        Ok(Ok(WatchReport::Change(change))) => event("change", describe(&change)),
+        Ok(Ok(WatchReport::Overflow)) => event("overflow", json!({})),
+        Ok(Err(error)) => return Some((event("error", json!({ "error": error })), None)),
     };
     Some((bytes, Some(watch)))
 }
@@ -58,8 +59,4 @@ fn describe(change: &WatchedChange) -> Value {
             .into();
     }
     data
-}
-
-fn event(name: &str, data: &Value) -> Bytes {
-    format!("event: {name}\ndata: {data}\n\n").into()
 }
