@@ -5,7 +5,7 @@ use std::io;
 
 use shutfast_launcher::LAUNCHER_COMMAND;
 
-use crate::{container, host, landlock, native};
+use crate::{container, host, landlock, native, pause};
 
 /// The first arguments with which shutfast starts itself inside a container or a pod.
 pub(crate) const GUEST: &str = "__guest";
@@ -22,6 +22,7 @@ pub fn run_internal_command(first_argument: &OsStr) -> Option<io::Result<u8>> {
             landlock::ENTRY_POINT,
             host::ENTRY_POINT,
             native::RESIDENT_ENTRY_POINT,
+            pause::ENTRY_POINT,
         ]),
         POD_INSTALL => container::install(),
         POD_HOLD => container::hold(),

@@ -12,6 +12,8 @@ use shutfast_api::Enforcement;
 use shutfast_meter::{CheckReason, CpuDemand, DemandSample, Footprint, LimitStatus};
 use shutfast_system::SystemView;
 
+use crate::pause::PauseTarget;
+
 /// An instance whose guest waits for work. Other crates get one only from `Starting::verify`, and only if the
 /// back end confirmed every guarantee that the policy requires, or is `host` and the operator has allowed that.
 #[non_exhaustive]
@@ -94,6 +96,10 @@ pub trait InstanceHandle: Send {
     }
     /// What it has mounted of the host's system, if its root was built from that.
     fn system_view(&self) -> Option<Arc<SystemView>> {
+        None
+    }
+    /// Present if its workloads can be held still.
+    fn pause_target(&self) -> Option<PauseTarget> {
         None
     }
     /// Starts to end everything in the instance.

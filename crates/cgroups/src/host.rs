@@ -132,7 +132,7 @@ impl HostCgroups {
     }
 }
 
-fn remove_abandoned_in(folder: &Path) {
+pub(crate) fn remove_abandoned_in(folder: &Path) {
     let Ok(entries) = fs::read_dir(folder) else {
         return;
     };
@@ -177,7 +177,7 @@ fn controllers_in(names: &str) -> Vec<Controller> {
     Controller::ALL.into_iter().filter(has).collect()
 }
 
-fn writable_folder<'a>(
+pub(crate) fn writable_folder<'a>(
     mounts: impl Iterator<Item = &'a MountEntry>,
     cgroup: &str,
 ) -> Option<PathBuf> {

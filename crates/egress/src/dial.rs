@@ -1,6 +1,7 @@
 //! Opens a connection along a route, and counts its bytes.
 
 use std::io;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -27,7 +28,12 @@ pub(crate) async fn connect(state: &Arc<ProxyState>, route: &Route) -> io::Resul
         None => connect_to_any_address(route).await?,
     };
     socket.set_nodelay(true)?;
+    let address = match route.upstream {
+        Some(_) => None,
+        None => Some(socket.peer_addr()?.ip()),
+    };
     Ok(MeteredStream {
+        address,
         socket,
         state: state.clone(),
         destination: route.destination.clone(),
@@ -70,11 +76,18 @@ pub(crate) struct MeteredStream {
     socket: TcpStream,
     state: Arc<ProxyState>,
     destination: Destination,
+    /// Absent if an upstream proxy dials the server.
+    address: Option<IpAddr>,
     half_closed_timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl MeteredStream {
     fn count(&self, bytes: usize) -> io::Result<()> {
+        // The rules may have changed since the connection was opened.
+        if let Err(blocked) = self.state.check_narrowing(&self.destination, self.address) {
+            self.state.record_limit(blocked);
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
         if let Err(blocked) = self.state.count_transfer(bytes, &self.destination) {
             self.state.record_limit(blocked);
             return Err(io::ErrorKind::QuotaExceeded.into());

@@ -8,9 +8,10 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use shutfast_api::{BlockedHost, Error};
 use shutfast_http::UpstreamProxies;
-use shutfast_policy::{Host, Network};
+use shutfast_policy::{Host, Network, NetworkNarrowing};
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
@@ -61,6 +62,7 @@ impl Proxy {
         let (close_on_drop, closed) = watch::channel(());
         let state = ProxyState {
             network: network.clone(),
+            narrowing: Default::default(),
             secrets: ProxySecrets::read(network)?,
             upstream,
             resolver,
@@ -156,6 +158,11 @@ impl Proxy {
     /// From now on, a request is served only once `recorder` has accepted the decision.
     pub fn report_to(&self, recorder: DecisionRecorder) {
         self.state.decisions.report_to(recorder);
+    }
+
+    /// From now on, it also obeys whatever `narrowing` holds. Call this once, before the first workload.
+    pub fn narrow_by(&self, narrowing: Arc<RwLock<NetworkNarrowing>>) {
+        self.state.narrowing.get_or_init(|| narrowing);
     }
 
     /// Marks the present, for [`Self::blocked_since`].

@@ -34,6 +34,7 @@ impl Route {
                 ..blocked(&destination, "it is not on the allow-list")
             });
         }
+        state.check_narrowing_by_name(&destination)?;
         state.count_transfer(0, &destination)?;
         let found = match &destination.host {
             Host::Address(address) => vec![*address],
@@ -43,12 +44,21 @@ impl Route {
         let mut addresses =
             addresses::permitted(&state.network, &destination, &found, is_this_machine)
                 .map_err(|private| leads_to_private(&destination, &private))?;
+        let first = addresses.first().copied();
+        addresses.retain(|address| state.check_narrowing(&destination, Some(*address)).is_ok());
+        if addresses.is_empty() {
+            state.check_narrowing(&destination, first)?;
+        }
         addresses.truncate(MAX_ADDRESSES);
         let upstream = if addresses.iter().any(IpAddr::is_loopback) {
             None
         } else {
             state.upstream.proxy_for(&destination, is_tls)
         };
+        if upstream.is_some() {
+            // It looks the name up for itself, so the address is not known.
+            state.check_narrowing(&destination, None)?;
+        }
         Ok(Self {
             destination,
             addresses,

@@ -1,11 +1,13 @@
 //! What all the connections of one proxy share.
 
-use std::sync::Arc;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::RwLock;
 use shutfast_api::BlockedHost;
 use shutfast_http::UpstreamProxies;
-use shutfast_policy::{Destination, Network};
+use shutfast_policy::{Destination, Network, NetworkNarrowing};
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
 
@@ -17,6 +19,8 @@ pub(crate) const MAX_CONNECTIONS_PER_INSTANCE: usize = 256;
 
 pub(crate) struct ProxyState {
     pub network: Network,
+    /// Present if the instance is a persistent sandbox's, whose owner can change this at any time.
+    pub narrowing: OnceLock<Arc<RwLock<NetworkNarrowing>>>,
     pub secrets: ProxySecrets,
     pub upstream: UpstreamProxies,
     pub resolver: NameResolver,
@@ -41,6 +45,33 @@ impl ProxyState {
                 _ = task => {}
             }
         });
+    }
+
+    /// Fails if the sandbox has given up the destination at this address.
+    pub fn check_narrowing(
+        &self,
+        destination: &Destination,
+        address: Option<IpAddr>,
+    ) -> Result<(), BlockedHost> {
+        self.require(destination, |rules| rules.permits(destination, address))
+    }
+
+    /// Fails if the sandbox has given up the destination, whatever its address.
+    pub fn check_narrowing_by_name(&self, destination: &Destination) -> Result<(), BlockedHost> {
+        self.require(destination, |rules| rules.may_permit(destination))
+    }
+
+    fn require(
+        &self,
+        destination: &Destination,
+        permits: impl FnOnce(&NetworkNarrowing) -> bool,
+    ) -> Result<(), BlockedHost> {
+        let narrowing = self.narrowing.get();
+        if narrowing.is_none_or(|rules| permits(&rules.read())) {
+            return Ok(());
+        }
+        let reason = "the sandbox's own `network` rules leave it out";
+        Err(blocked(destination, reason))
     }
 
     /// Adds `bytes` to the count, and fails if the count is then over the transfer limit.

@@ -14,6 +14,7 @@ mod folder_watch;
 mod interpreter;
 mod output_pacer;
 mod own_replies;
+mod pause;
 mod process;
 mod process_calls;
 mod process_set;
@@ -28,5 +29,6 @@ mod watch_set;
 
 pub use context::{GuestContext, WarmChild};
 pub use files::LEADING_FOLDER_MODE;
+pub use pause::ALL_TRACED_WORKLOADS;
 pub use serve::{serve, serve_on};
 pub use tunnels::Tunnels;

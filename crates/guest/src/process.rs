@@ -31,6 +31,7 @@ const END_OF_INPUT: u8 = 4;
 pub(crate) struct GuestProcess {
     pub pid: Pid,
     pub is_one_shot: bool,
+    is_file_call: bool,
     /// It and its descendants are being killed, and it does not end until they are gone.
     pub dying: bool,
     pub state_lost: bool,
@@ -71,6 +72,7 @@ impl GuestProcess {
             cpu_budget: None,
             earlier_cpu: Duration::ZERO,
             pid,
+            is_file_call: matches!(start.task, Task::FileOp { .. }),
             is_one_shot: start.is_one_shot,
             dying: false,
             reported: false,
@@ -168,6 +170,10 @@ impl GuestProcess {
 
     pub fn is_over(&self) -> bool {
         self.reported && !self.dying && self.outputs.is_empty()
+    }
+
+    pub fn is_living_file_call(&self) -> bool {
+        self.is_file_call && self.status.is_none()
     }
 
     /// Whether to advance it again soon, even if no descriptor becomes ready.

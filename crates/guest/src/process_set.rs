@@ -57,6 +57,17 @@ impl ProcessSet {
         self.processes.is_empty()
     }
 
+    pub fn has_tracer(&self) -> bool {
+        self.descendants.has_tracer()
+    }
+
+    /// The guest's own forks, which run no code of a workload's.
+    pub fn file_call_pids(&self) -> Vec<i32> {
+        let all = self.processes.values();
+        let calls = all.filter(|process| process.is_living_file_call());
+        calls.map(|process| process.pid.as_raw_pid()).collect()
+    }
+
     /// Whether the instance is one-shot, and its process has ended.
     pub fn has_one_shot_ended(&self) -> bool {
         self.has_one_shot_ended

@@ -1,5 +1,6 @@
 //! The guest's loop: it waits until something is ready, and then advances everything.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -16,6 +17,7 @@ use crate::channel::HostChannel;
 use crate::context::GuestContext;
 use crate::descendants::Descendants;
 use crate::output_pacer::READ_PAUSE;
+use crate::pause;
 use crate::process_set::ProcessSet;
 use crate::proxy::ProxyForwarder;
 use crate::warm::WarmFork;
@@ -171,8 +173,15 @@ impl Guest {
     }
 
     fn handle_messages(&mut self) -> io::Result<()> {
-        while let Some((id, message)) = self.channel.next_message()? {
+        let mut deferred = VecDeque::new();
+        while let Some((id, message)) = match deferred.pop_front() {
+            None => self.channel.next_message()?,
+            earlier => earlier,
+        } {
             match message {
+                HostMessage::Pause => {
+                    deferred = pause::wait_for_resume(id, &self.processes, &mut self.channel)?;
+                }
                 HostMessage::Start(start) => self.processes.start(id, &start, &mut self.channel),
                 HostMessage::Watch(command) => self.watches.handle(id, command, &mut self.channel),
                 HostMessage::Ping => self.channel.send(id, GuestMessage::Pong),

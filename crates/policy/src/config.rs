@@ -132,6 +132,7 @@ impl Config {
         let server = ServerSettings {
             sandbox_ttl: TEN_YEARS,
             sandbox_idle: TEN_YEARS,
+            paused_ttl: TEN_YEARS,
             ..self.server.clone()
         };
         *self = Self {

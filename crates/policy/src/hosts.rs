@@ -121,17 +121,38 @@ impl Destination {
 
 impl HostRule {
     pub fn allows(&self, destination: &Destination) -> bool {
-        let is_host = match (&self.host, &destination.host) {
-            (Host::Name(parent), Host::Name(name)) if self.is_wildcard => name
-                .strip_suffix(parent)
-                .is_some_and(|rest| rest.ends_with('.')),
-            (own, asked) => own == asked,
-        };
         let is_port = match self.port {
             Some(port) => port == destination.port,
             None => DEFAULT_PORTS.contains(&destination.port),
         };
-        is_host && is_port
+        self.names(&destination.host) && is_port
+    }
+
+    pub(crate) fn port(&self) -> Option<u16> {
+        self.port
+    }
+
+    /// Whether it is about this host, on any port.
+    pub(crate) fn names(&self, host: &Host) -> bool {
+        match (&self.host, host) {
+            (Host::Name(parent), Host::Name(name)) if self.is_wildcard => name
+                .strip_suffix(parent)
+                .is_some_and(|rest| rest.ends_with('.')),
+            (own, asked) => own == asked,
+        }
+    }
+
+    /// Whether it allows something that `narrower` names. There, no port means every port.
+    pub(crate) fn overlaps(&self, narrower: &Self) -> bool {
+        let shares_host = match self.host == narrower.host {
+            true => self.is_wildcard == narrower.is_wildcard,
+            false => self.names(&narrower.host) || narrower.names(&self.host),
+        };
+        let has_port = |port| {
+            self.port
+                .map_or(DEFAULT_PORTS.contains(&port), |own| own == port)
+        };
+        shares_host && narrower.port.is_none_or(has_port)
     }
 }
 

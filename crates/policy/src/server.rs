@@ -59,6 +59,8 @@ pub struct ServerSettings {
     /// The longest that a sandbox may live, and the default.
     pub sandbox_ttl: HumanDuration,
     pub sandbox_idle: HumanDuration,
+    /// How long a paused sandbox is kept.
+    pub paused_ttl: HumanDuration,
     /// The longest that a background run in a persistent sandbox may take, and the default.
     pub background_timeout: HumanDuration,
     pub result_retention: HumanDuration,
@@ -98,6 +100,7 @@ impl Default for ServerSettings {
             sandbox_domain: None,
             sandbox_ttl: HumanDuration(24 * HOUR),
             sandbox_idle: HumanDuration(HOUR),
+            paused_ttl: HumanDuration(30 * 24 * HOUR),
             background_timeout: HumanDuration::MAX,
             result_retention: HumanDuration(7 * 24 * HOUR),
             result_storage: Size(256 << 20),

@@ -26,6 +26,9 @@ pub enum HostMessage {
     Ping,
     Tunnel(TunnelFrame),
     Watch(WatchCommand),
+    /// The guest answers with [`GuestMessage::Paused`] and the same id. Until `Resume` it acts only on `Ping`.
+    Pause,
+    Resume,
 }
 
 /// A message from the guest to the host, which must not trust it.
@@ -50,6 +53,8 @@ pub enum GuestMessage {
     Watch(WatchEvent),
     /// The id that the process has inside a persistent instance. It comes before the process's output.
     Pid(u32),
+    /// It has the pids of the guest's own forks, which are doing file operations.
+    Paused(Vec<i32>),
 }
 
 /// The limit that was reached.

@@ -115,6 +115,8 @@ fn host_messages_are_unchanged() {
         (HostMessage::Ping, &[8]),
         (HostMessage::Tunnel(TunnelFrame::End), &[9, 3]),
         (HostMessage::Watch(WatchCommand::End), &[10, 1]),
+        (HostMessage::Pause, &[11]),
+        (HostMessage::Resume, &[12]),
     ]);
 }
 
@@ -148,6 +150,7 @@ fn guest_messages_are_unchanged() {
         (GuestMessage::InterpreterReady, &[9]),
         (GuestMessage::Watch(WatchEvent::Started), &[10, 0]),
         (GuestMessage::Pid(7), &[11, 7]),
+        (GuestMessage::Paused(vec![7]), &[12, 1, 14]),
     ]);
     pin_enum(&[
         (Exceeded::Memory, &[0]),

@@ -55,6 +55,13 @@ impl ProcessClock {
         }
     }
 
+    /// Leaves out of its time a pause that has just ended.
+    pub fn skip_pause(&mut self, began: Instant) {
+        let length = began.max(self.sent).elapsed();
+        self.sent += length;
+        self.next_sample += length;
+    }
+
     pub fn note_interpreter_starting(&mut self) {
         if self.interpreter == InterpreterWait::Possible {
             self.interpreter = InterpreterWait::Begun;

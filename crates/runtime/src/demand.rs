@@ -107,6 +107,12 @@ impl DemandHistory {
                 self.next_sample = None;
                 return;
             }
+            InstanceActivity::Paused => {
+                self.demand.busy_threads = 0;
+                self.demand.may_grow = false;
+                self.next_sample = None;
+                return;
+            }
             InstanceActivity::Leftovers if level_for > SETTLE_TIME_ASLEEP => IDLE_SAMPLE_INTERVAL,
             _ => (level_for / 2).clamp(MIN_SAMPLE_INTERVAL, MAX_SAMPLE_INTERVAL),
         };
@@ -131,4 +137,5 @@ pub(crate) enum InstanceActivity {
     /// No run is in progress, but an earlier one has left a process.
     Leftovers,
     Empty,
+    Paused,
 }

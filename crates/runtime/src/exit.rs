@@ -64,6 +64,8 @@ pub enum InstanceLossCause {
     StayedOverLimit,
     /// The server's sandboxes together passed its memory budget.
     Evicted,
+    /// What held its processes in a pause has ended.
+    PauseBroken,
     MonitorPanicked,
     /// A system call failed on the host, or a frame could not be decoded. This holds the error's text.
     Io(String),
@@ -87,6 +89,7 @@ impl fmt::Display for InstanceLossCause {
             Self::Evicted => {
                 "the server ran out of memory, and this was the largest sandbox of the tenant that used most"
             }
+            Self::PauseBroken => "the process that kept it paused was killed",
             Self::MonitorPanicked => "its monitor failed",
             Self::Io(error) => error,
         })

@@ -21,7 +21,7 @@ use crate::review::InstanceReview;
 use crate::usage_probe::UsageProbe;
 
 /// Long, because the guest shares its CPU limit with the workload, and a wrong verdict loses state.
-const PING_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The finished report of what holds an instance. It can be read and copied, but not changed.
 #[derive(Serialize)]
@@ -149,6 +149,9 @@ impl Instance {
 
     /// Waits until no process of a run is left, or for `timeout`. File operations are not waited for.
     pub fn wait_for_runs(&self, timeout: Duration) {
+        if self.is_paused() {
+            return;
+        }
         let mut processes = self.link.processes.lock();
         self.link.changed.wait_while_for(
             &mut processes,

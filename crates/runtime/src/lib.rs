@@ -28,6 +28,7 @@ mod opening;
 mod outcome;
 mod output;
 pub mod packages;
+mod pause;
 mod plan;
 mod pool;
 mod prepare;

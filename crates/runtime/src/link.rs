@@ -19,6 +19,7 @@ use crate::clock::ProcessClock;
 use crate::demand::DemandHistory;
 use crate::exit::{ProcessExit, StopReason};
 use crate::output::{FlowViolation, OutputBuffer};
+use crate::pause::PauseState;
 use crate::usage_gauge::UsageGauge;
 use crate::watch_table::WatchTable;
 
@@ -40,6 +41,7 @@ pub struct GuestLink {
     pub(crate) disk_used: Mutex<Option<u64>>,
     pub(crate) usage: UsageGauge,
     pub(crate) watches: Mutex<WatchTable>,
+    pub(crate) pause: PauseState,
     /// Since when no process has been in progress. No process starts while this is locked.
     pub(crate) idle_since: Mutex<Option<Instant>>,
     pub(crate) idle_ended: Condvar,
@@ -144,6 +146,7 @@ impl GuestLink {
             disk_used: Mutex::new(None),
             usage: UsageGauge::default(),
             watches: Mutex::default(),
+            pause: PauseState::default(),
             idle_since: Mutex::new(Some(Instant::now())),
             idle_ended: Condvar::new(),
             demand: Mutex::new(DemandHistory::new()),
@@ -219,7 +222,7 @@ impl GuestLink {
 
 impl ProcessEntry {
     /// Changes the clock and the deadline with it, unless the process is already being stopped.
-    pub(crate) fn adjust_clock(&mut self, change: fn(&mut ProcessClock)) {
+    pub(crate) fn adjust_clock(&mut self, change: impl FnOnce(&mut ProcessClock)) {
         if self.stop.is_none() {
             change(&mut self.clock);
             self.deadline = self.clock.deadline();

@@ -24,6 +24,7 @@ use crate::exit::InstanceLossCause::{self, ProtocolViolation};
 use crate::exit::{InstanceLoss, ProcessExit, StopReason};
 use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
 use crate::output::FlowViolation;
+use crate::pause::PausePhase;
 use crate::tunnels::ProxyTunnels;
 
 /// How long the guest has to end a process before the whole instance is killed instead.
@@ -58,6 +59,7 @@ impl Monitor {
         tunnels: Option<ProxyTunnels>,
     ) -> Self {
         *link.disk_used.lock() = handle.disk_used();
+        link.pause.set_target(handle.pause_target());
         Self {
             link,
             handle,
@@ -88,15 +90,15 @@ impl Monitor {
         let mut messages = Decoder::new(MAX_GUEST_MESSAGE_BYTES);
         while !self.is_spent {
             self.end_idle_period()?;
-            self.sample_cpu_demand()?;
-            let next_deadline = self.enforce_deadlines()?;
+            let next_deadline = self.keep_clocks()?;
             if next_deadline.is_some() {
                 self.check_within(match self.next_check {
                     None if self.handle.needs_early_check() => FIRST_CHECK_DELAY,
                     _ => BUSY_CHECK_INTERVAL,
                 });
             }
-            let next_look = earliest(self.next_check, self.follow_demand()?);
+            let next_check = self.next_check.filter(|_| !self.link.pause.is_paused());
+            let next_look = earliest(next_check, self.follow_demand()?);
             let has_messages = self.wait(earliest(next_deadline, next_look))?;
             if has_messages {
                 let is_open = messages.fill(self.link.channel.as_fd())?;
@@ -111,10 +113,42 @@ impl Monitor {
             if let Some(tunnels) = &mut self.tunnels {
                 tunnels.advance();
             }
-            if !self.is_spent && self.next_check.is_some_and(|due| due <= Instant::now()) {
+            let is_due = self.next_check.is_some_and(|due| due <= Instant::now());
+            if is_due && !self.is_spent && !self.link.pause.is_paused() {
                 self.check_periodically()?;
             }
         }
+        Ok(())
+    }
+
+    /// Returns the next deadline. There is none while the guest would not act on it.
+    fn keep_clocks(&mut self) -> Result<Option<Instant>, InstanceLossCause> {
+        match self.link.pause.phase() {
+            PausePhase::Running => {}
+            PausePhase::Resuming { since } => self.restart_clocks(since)?,
+            PausePhase::Pausing | PausePhase::Paused { .. } | PausePhase::Ended => return Ok(None),
+        }
+        self.sample_cpu_demand()?;
+        self.enforce_deadlines()
+    }
+
+    fn restart_clocks(&mut self, paused_since: Option<Instant>) -> io::Result<()> {
+        if paused_since.is_some() {
+            // What the host wrote during the pause is not charged to the workloads.
+            self.handle.check_limits(CheckReason::Resuming)?;
+        }
+        if let Some(processes) = self.link.processes.lock().as_mut() {
+            for entry in processes.values_mut() {
+                if entry.kill_ordered {
+                    entry.deadline = Instant::now() + KILL_TIMEOUT;
+                } else if let Some(since) = paused_since {
+                    entry.adjust_clock(|clock| clock.skip_pause(since));
+                }
+            }
+        }
+        self.link.demand.lock().hasten();
+        let paused_for = paused_since.map_or(Duration::ZERO, |since| since.elapsed());
+        self.link.pause.note_clocks_restarted(paused_for);
         Ok(())
     }
 
@@ -144,7 +178,9 @@ impl Monitor {
     }
 
     fn activity(&self) -> io::Result<InstanceActivity> {
-        Ok(if self.link.has_processes() {
+        Ok(if self.link.pause.is_paused() {
+            InstanceActivity::Paused
+        } else if self.link.has_processes() {
             InstanceActivity::Running
         } else if self.handle.needs_watching()? {
             InstanceActivity::Leftovers
@@ -175,6 +211,7 @@ impl Monitor {
             let exit = self.exit_of(&entry, Err(loss.clone()), 0);
             self.announce_end(&entry, Ok(exit));
         }
+        self.link.pause.end();
     }
 
     /// Tells the back end that a process is about to start after an idle period, and lets that process start.
@@ -212,7 +249,8 @@ impl Monitor {
     }
 
     /// Sleeps until something happens, and says whether the channel can be read.
-    fn wait(&mut self, until: Option<Instant>) -> io::Result<bool> {
+    fn wait(&mut self, until: Option<Instant>) -> Result<bool, InstanceLossCause> {
+        let alarm = self.link.pause.alarm();
         let timeout = until
             .map(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())))
             .transpose()
@@ -228,9 +266,15 @@ impl Monitor {
                 watched.push(PollFd::from_borrowed_fd(socket, flags));
             }
         }
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
+        watched.extend(alarm.iter().map(|alarm| PollFd::new(alarm, PollFlags::IN)));
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))
+            .map_err(io::Error::from)?;
+        // A resume waits for this thread before it ends the hold, so it cannot be the cause.
+        if alarm.is_some() && watched.last().is_some_and(|it| !it.revents().is_empty()) {
+            return Err(InstanceLossCause::PauseBroken);
+        }
         if !watched[1].revents().is_empty() {
-            rustix::io::read(&self.link.monitor_wakeup, &mut [0; 8])?;
+            rustix::io::read(&self.link.monitor_wakeup, &mut [0; 8]).map_err(io::Error::from)?;
         }
         let has_messages = !watched[0].revents().is_empty();
         if guest_requests.is_some() && !watched[2].revents().is_empty() {
@@ -394,6 +438,7 @@ impl Monitor {
                 self.link.pongs.fetch_add(1, Ordering::Relaxed);
                 self.link.changed.notify_all();
             }
+            GuestMessage::Paused(file_calls) => self.link.pause.note_answer(id, file_calls),
             GuestMessage::Interrupted => {
                 let signal = Signal::INT.as_raw();
                 let at = Instant::now() + INTERRUPT_TIMEOUT;

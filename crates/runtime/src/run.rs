@@ -63,6 +63,8 @@ pub async fn run(
         control,
         started: progress.started,
         timeout: plan.limits.timeout.0,
+        instance: &instance,
+        paused_before: instance.paused_time(),
     };
     *control.capture() = Capture::new(plan.limits.output);
 
@@ -109,6 +111,7 @@ pub async fn run(
         step.process.control().close_input();
         control.attach(step.process.control(), false);
     };
+    progress.started += budget.paused_time();
     progress.finish(&exit, &step, control, plan, &instance)
 }
 
@@ -117,11 +120,20 @@ struct RunBudget<'a> {
     control: &'a RunControl,
     started: Instant,
     timeout: Duration,
+    instance: &'a Instance,
+    /// How long the instance had been paused when the run began.
+    paused_before: Duration,
 }
 
 impl RunBudget<'_> {
     fn time_left(&self) -> Duration {
-        self.timeout.saturating_sub(self.started.elapsed())
+        let used = self.started.elapsed().saturating_sub(self.paused_time());
+        self.timeout.saturating_sub(used)
+    }
+
+    fn paused_time(&self) -> Duration {
+        let total = self.instance.paused_time();
+        total.saturating_sub(self.paused_before)
     }
 
     fn cancellation(&self) -> Option<StopReason> {

@@ -68,7 +68,9 @@ impl Oversight<'_> {
         let tenant = self.scope(tenant);
         let sandboxes = &self.service.sandboxes;
         let own = sandboxes.matching(|sandbox| is_of(tenant, &sandbox.record.tenant));
-        let running = own.iter().filter(|each| each.state.instance().is_some());
+        let running = own
+            .iter()
+            .filter(|each| each.state.instance().is_some() && !each.is_paused());
         let runs = sandboxes
             .runs
             .matching(|run| is_of(tenant, &run.who.tenant));

@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use shutfast_api::{BackendName, Error, Time};
 use shutfast_store::{
-    Label, PinnedImage, SandboxExpiry, SandboxOrigin, SandboxRecord, SnapshotFiles, Token, new_id,
+    ExpiryAction, Label, PinnedImage, SandboxExpiry, SandboxOrigin, SandboxRecord, SnapshotFiles,
+    Token, new_id,
 };
 
 use crate::lifecycle::Lifecycle;
 use crate::lifetimes::at_most;
+use crate::narrowing::check_new_narrowing;
 use crate::parts::PartLease;
+use crate::pausing::check_pausable;
 use crate::quota::Permit;
 use crate::request::NewSandbox;
 use crate::sandbox::Sandbox;
@@ -141,7 +144,16 @@ fn new_sandbox(
     let lifetime = SandboxExpiry {
         expires: now.plus(at_most("ttl", request.ttl, server.sandbox_ttl)?),
         idle: at_most("idle", request.idle, server.sandbox_idle)?,
+        on_expiry: request.on_expiry.unwrap_or(ExpiryAction::Remove),
+        resume_on_use: request.resume_on_use.unwrap_or(false),
+        paused_with: None,
     };
+    if lifetime.on_expiry != ExpiryAction::Remove {
+        check_pausable(&profile.policy)?;
+    }
+    let network = request.network.clone().unwrap_or_default();
+    // Only a compatibility protocol gives a label, and it clamps what /v1 refuses.
+    check_new_narrowing(&network, &profile.policy, label.is_some())?;
     let record = SandboxRecord {
         id: new_id("sbx")?,
         tenant: who.tenant.clone(),
@@ -151,5 +163,7 @@ fn new_sandbox(
         label,
         image: None,
     };
-    Ok(Sandbox::new(record, lifetime, Lifecycle::starting()))
+    let sandbox = Sandbox::new(record, lifetime, Lifecycle::starting());
+    *sandbox.network.write() = network;
+    Ok(sandbox)
 }

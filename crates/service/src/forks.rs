@@ -84,6 +84,7 @@ impl Sandboxes {
                 lifetime,
                 state: SandboxState::Stopped(StopReason::NeverStarted),
                 files: files.clone(),
+                network: fork.network.read().clone(),
                 owner: Some(self.owner.clone()),
             };
             rows.push((stored, details));
@@ -99,7 +100,7 @@ impl Sandboxes {
     }
 }
 
-/// It has the original's profile, limits and image, and as long a life, counted from now.
+/// It has the original's profile, limits, network and image, and as long a life, counted from now.
 fn new_fork(original: &Sandbox, max_ttl: HumanDuration) -> Result<Arc<Sandbox>, Error> {
     let now = Time::now();
     let lifetime = original.lifetime();
@@ -107,6 +108,7 @@ fn new_fork(original: &Sandbox, max_ttl: HumanDuration) -> Result<Arc<Sandbox>, 
     let ttl = HumanDuration(Duration::from_millis(ttl.max(0) as u64));
     let lifetime = SandboxExpiry {
         expires: now.plus(ttl).min(now.plus(max_ttl)),
+        paused_with: None,
         ..lifetime
     };
     let record = SandboxRecord {
@@ -116,5 +118,6 @@ fn new_fork(original: &Sandbox, max_ttl: HumanDuration) -> Result<Arc<Sandbox>, 
         ..original.record.clone()
     };
     let fork = Sandbox::new(record, lifetime, Lifecycle::starting());
+    *fork.network.write() = original.network.read().clone();
     Ok(Arc::new(fork))
 }

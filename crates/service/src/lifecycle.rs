@@ -16,6 +16,8 @@ use crate::transitions::Transition;
 pub(crate) trait Closable: Clone {
     /// Ends everything inside, and waits until nothing is left.
     fn close(&self);
+    /// Whether both are handles to one instance.
+    fn is(&self, other: &Self) -> bool;
 }
 
 pub(crate) struct Lifecycle<I> {
@@ -42,7 +44,7 @@ pub(crate) enum Acquired<'a, I: Closable> {
     Running(I),
     /// It was stopped, and the caller is the one to build its instance.
     MustStart(StartTicket<'a, I>),
-    Paused,
+    Paused(I),
     Removed,
 }
 
@@ -157,9 +159,16 @@ impl<I: Closable> Lifecycle<I> {
         }
         match (fields.state, &fields.instance) {
             (SandboxState::Running, Some(instance)) => Acquired::Running(instance.clone()),
-            (SandboxState::Paused, _) => Acquired::Paused,
+            (SandboxState::Paused, Some(instance)) => Acquired::Paused(instance.clone()),
             _ => Acquired::Removed,
         }
+    }
+
+    /// Pauses or resumes it. Returns false if the state does not allow that, or `instance` has been replaced.
+    pub fn change(&self, transition: Transition, instance: &I) -> bool {
+        let mut fields = self.shared.lock();
+        let is_current = fields.live_instance().is_some_and(|own| own.is(instance));
+        is_current && fields.apply(transition)
     }
 
     /// Stops the sandbox, or interrupts its start. This never waits.
@@ -332,6 +341,10 @@ mod tests {
         fn close(&self) {
             let _allowed = self.may_close.lock();
             self.open.fetch_sub(1, Ordering::SeqCst);
+        }
+
+        fn is(&self, other: &Self) -> bool {
+            Arc::ptr_eq(self, other)
         }
     }
 

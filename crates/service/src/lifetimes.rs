@@ -1,10 +1,11 @@
-//! Extends a sandbox's lifetime, and removes the sandbox when that runs out.
+//! Changes a sandbox's lifetime, and removes the sandbox when that runs out.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Deserialize;
+use serde_json::{Value, json};
 use shutfast_api::{Code, Error, HumanDuration, Time};
-use shutfast_store::{Actor, SandboxExpiry, SandboxState, Token};
+use shutfast_store::{Actor, AuditEvent, SandboxExpiry, SandboxState, Token};
 use utoipa::ToSchema;
 
 use crate::errors::{log_error, not_found};
@@ -32,9 +33,27 @@ impl Sandboxes {
             asked.ttl,
             self.settings.get().config.server.sandbox_ttl,
         )?;
-        self.change_lifetime(who, id, |old| SandboxExpiry {
-            expires: old.expires.max(Time::now().plus(ttl)),
-            ..old
+        self.change_lifetime(who, id, |old| old.lasting_at_least(ttl))
+    }
+
+    /// The longest that a sandbox may be given to live.
+    pub fn max_ttl(&self) -> HumanDuration {
+        self.settings.get().config.server.sandbox_ttl
+    }
+
+    /// Has it expire `ttl` from now, even if that is sooner, as far as the operator allows. For a paused sandbox,
+    /// that counts from its resume.
+    pub fn set_ttl(&self, who: &Token, id: &str, ttl: HumanDuration) -> Result<SandboxInfo, Error> {
+        let ttl = ttl.min(self.max_ttl());
+        self.change_lifetime(who, id, |old| match old.paused_with {
+            Some(_) => SandboxExpiry {
+                paused_with: Some(ttl),
+                ..old
+            },
+            None => SandboxExpiry {
+                expires: Time::now().plus(ttl),
+                ..old
+            },
         })
     }
 
@@ -58,12 +77,13 @@ impl Sandboxes {
             SandboxExpiry {
                 expires: wanted.min(now.plus(server.sandbox_ttl)).max(old.expires),
                 idle: idle.map_or(old.idle, |idle| idle.min(server.sandbox_idle)),
+                ..old
             }
         })
     }
 
     /// This counts as a use of the sandbox.
-    fn change_lifetime(
+    pub(crate) fn change_lifetime(
         &self,
         who: &Token,
         id: &str,
@@ -71,18 +91,36 @@ impl Sandboxes {
     ) -> Result<SandboxInfo, Error> {
         let sandbox = self.find(who, id)?;
         let _in_use = sandbox.mark_in_use();
-        let recording = sandbox.recording.lock();
+        self.store_lifetime(&sandbox, "sandbox_extended", who.actor(), json!({}), change)?;
+        Ok(self.describe(&sandbox))
+    }
+
+    /// Records the change, if it is one, as the audit event `name`.
+    pub(crate) fn store_lifetime(
+        &self,
+        sandbox: &Sandbox,
+        name: &'static str,
+        actor: Actor,
+        details: Value,
+        change: impl FnOnce(SandboxExpiry) -> SandboxExpiry,
+    ) -> Result<(), Error> {
+        let _recording = sandbox.recording.lock();
         if sandbox.state.state() == SandboxState::Removed || sandbox.has_expired() {
             return Err(not_found("sandbox"));
         }
         let old = sandbox.lifetime();
         let new = change(old);
         if new != old {
-            self.store.set_lifetime(id, &self.owner, new, who.actor())?;
+            let event = AuditEvent {
+                name,
+                actor,
+                details,
+            };
+            let id = &sandbox.record.id;
+            self.store.set_lifetime(id, &self.owner, new, event)?;
             sandbox.set_lifetime(new);
         }
-        drop(recording);
-        Ok(self.describe(&sandbox))
+        Ok(())
     }
 
     /// Removes the expired sandboxes. What cannot be removed yet is stopped, and is removed by a later call.
@@ -105,7 +143,11 @@ impl Sandboxes {
                 return;
             }
             let actor = Actor::server_for(&sandbox.record.tenant);
-            if let Err(error) = self.remove(&stop, actor, "ttl") {
+            let reason = match sandbox.is_paused() {
+                true => "paused_ttl",
+                false => "ttl",
+            };
+            if let Err(error) = self.remove(&stop, actor, reason) {
                 log_error(&error);
                 store_has_failed.fetch_or(error.code == Code::AuditUnavailable, Ordering::Relaxed);
             }

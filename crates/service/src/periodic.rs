@@ -13,6 +13,7 @@ use crate::outdated_runs::cancel_outdated_runs;
 use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
 use crate::sweep::sweep;
+use crate::usage::SAMPLE_INTERVAL;
 
 const SHORT_INTERVAL: Duration = Duration::from_millis(500);
 const LONG_INTERVAL: Duration = Duration::from_secs(3);
@@ -60,7 +61,9 @@ impl PeriodicWork {
     pub const TASKS: &[PeriodicTask] = &[
         PeriodicTask::every(SHORT_INTERVAL, Self::flush_store),
         PeriodicTask::for_sandboxes(|work| work.sandboxes.expire()),
+        PeriodicTask::for_sandboxes(|work| work.sandboxes.pause_expired()),
         PeriodicTask::for_sandboxes(|work| work.sandboxes.stop_idle()),
+        PeriodicTask::every(SAMPLE_INTERVAL, |work| work.sandboxes.sample_usage()),
         PeriodicTask::every(SHORT_INTERVAL, |work| work.one_shot.expire()),
         PeriodicTask::every(SHORT_INTERVAL, |work| {
             cancel_outdated_runs(&work.sandboxes.runs, &work.settings);

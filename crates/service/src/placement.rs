@@ -60,7 +60,8 @@ impl Placement {
         };
         let mut limits = policy.limits;
         let mut mode = ExecMode::Process;
-        if sandbox.is_some() {
+        if let Some(sandbox) = &sandbox {
+            sandbox.check_usable()?;
             if handle.is_background() {
                 limits.timeout = settings.config.server.background_timeout;
                 check_background_timeout(asked.timeout, limits.timeout)?;

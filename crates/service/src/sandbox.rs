@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use shutfast_api::{BackendName, Code, Error, HumanDuration, Time};
-use shutfast_policy::Policy;
+use shutfast_policy::{NetworkNarrowing, Policy};
 use shutfast_runtime::Instance;
-use shutfast_store::{SandboxExpiry, SandboxRecord, StopReason};
+use shutfast_store::{ExpiryAction, SandboxExpiry, SandboxRecord, StopReason};
 
 use crate::lifecycle::{Closable, Lifecycle};
+use crate::narrowing::check_enforceable;
 use crate::profile::Profile;
 use crate::sandbox_files::{FileState, InstanceFolders};
 use crate::settings::VerifiedSettings;
 use crate::turns::Turns;
+use crate::usage::UsageHistory;
 use crate::widening::{allows_all_of, with_run_rules};
 
 pub(crate) struct Sandbox {
@@ -25,6 +27,11 @@ pub(crate) struct Sandbox {
     pub recording: Mutex<()>,
     /// Held by the thread that is removing it because it has expired.
     pub expiring: Mutex<()>,
+    /// Held for the whole of a pause or a resume. It is taken before `recording`, and with no start ticket.
+    pub pausing: Mutex<()>,
+    /// The proxy of each of its instances reads this.
+    pub network: Arc<RwLock<NetworkNarrowing>>,
+    pub usage: UsageHistory,
     lifetime: Mutex<SandboxExpiry>,
     activity: Mutex<SandboxActivity>,
 }
@@ -75,6 +82,10 @@ impl Closable for Arc<SandboxInstance> {
     fn close(&self) {
         self.instance.close();
     }
+
+    fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(self, other)
+    }
 }
 
 struct SandboxActivity {
@@ -92,6 +103,7 @@ pub(crate) enum Halt {
     Deleted,
     Expired,
     RolledBack,
+    Paused,
 }
 
 impl Halt {
@@ -101,6 +113,7 @@ impl Halt {
             Self::Deleted => StopReason::Deleted,
             Self::Expired => StopReason::Expired,
             Self::RolledBack => StopReason::RolledBack,
+            Self::Paused => StopReason::Paused,
         }
     }
 
@@ -121,6 +134,7 @@ pub(crate) fn explain(reason: StopReason) -> &'static str {
         StopReason::Unhealthy => "the sandbox failed its health check",
         StopReason::StartFailed => "the sandbox could not be started",
         StopReason::RolledBack => "the sandbox was rolled back",
+        StopReason::Paused => "the sandbox was paused without its processes",
         StopReason::NeverStarted => "the sandbox has not been used yet",
         StopReason::ServerStopped => "the server stopped",
         StopReason::ServerRestarted => "the server restarted",
@@ -140,6 +154,9 @@ impl Sandbox {
             files: FileState::default(),
             recording: Mutex::new(()),
             expiring: Mutex::new(()),
+            pausing: Mutex::new(()),
+            network: Arc::default(),
+            usage: UsageHistory::default(),
             lifetime: Mutex::new(lifetime),
             activity: Mutex::new(SandboxActivity {
                 calls_in_progress: 0,
@@ -185,6 +202,7 @@ impl Sandbox {
         if let Some(image) = pinned {
             policy.backend = image.backend;
         }
+        check_enforceable(&self.network.read(), &policy)?;
         Ok((profile, policy))
     }
 
@@ -201,8 +219,29 @@ impl Sandbox {
         *self.lifetime.lock() = lifetime;
     }
 
+    /// Whether it is due to be removed.
     pub fn has_expired(&self) -> bool {
-        Time::now() >= self.lifetime().expires
+        let lifetime = self.lifetime();
+        Time::now() >= lifetime.expires && !pauses_at_expiry(lifetime)
+    }
+
+    pub fn is_due_to_pause(&self) -> bool {
+        let lifetime = self.lifetime();
+        Time::now() >= lifetime.expires && pauses_at_expiry(lifetime)
+    }
+
+    /// With or without its processes.
+    pub fn is_paused(&self) -> bool {
+        self.lifetime().paused_with.is_some()
+    }
+
+    /// Fails if it is paused, and a use is not to resume it.
+    pub fn check_usable(&self) -> Result<(), Error> {
+        if self.is_paused() && !self.lifetime().resume_on_use {
+            let message = "nothing ran: the sandbox is paused";
+            return Err(Error::new(Code::Conflict, message, "resume it first"));
+        }
+        Ok(())
     }
 
     pub fn mark_in_use(&self) -> InUse<'_> {
@@ -234,6 +273,10 @@ impl Sandbox {
             && label.name == name
             && !self.has_expired()
     }
+}
+
+fn pauses_at_expiry(lifetime: SandboxExpiry) -> bool {
+    lifetime.paused_with.is_none() && lifetime.on_expiry != ExpiryAction::Remove
 }
 
 impl Drop for InUse<'_> {

@@ -26,6 +26,8 @@ impl Sandboxes {
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Error> {
         let _in_use = sandbox.mark_in_use();
+        // The run may have to wait for one that is paused.
+        self.resume_for_use(sandbox, &handle.who)?;
         let _turn = match plan.mode {
             ExecMode::Process => None,
             ExecMode::Cell => {

@@ -2,6 +2,7 @@
 //!
 //! `creation.rs` and `sessions.rs` create them, `starts.rs` gives them instances, `stops.rs` takes those away,
 //! and `lifetimes.rs` extends and expires them. `calls.rs` does their file and process operations.
+//! `pausing.rs` pauses them, `narrowing.rs` narrows their network, and `usage.rs` measures them.
 //! `saving.rs`, `restoring.rs`, `rollback.rs` and `forks.rs` move their files to and from snapshots.
 
 use std::collections::HashMap;
@@ -12,9 +13,11 @@ use serde::Serialize;
 use shutfast_api::{Enforcement, Error, HumanDuration, Time};
 use shutfast_backends::Backends;
 use shutfast_changes::ChangeSet;
-use shutfast_policy::Limits;
+use shutfast_policy::{Limits, NetworkNarrowing};
 use shutfast_runtime::PoolKey;
-use shutfast_store::{AuditEvent, Label, SandboxState, ServerId, StopReason, Store, Token};
+use shutfast_store::{
+    AuditEvent, ExpiryAction, Label, SandboxState, ServerId, StopReason, Store, Token,
+};
 use utoipa::ToSchema;
 
 use crate::errors::not_found;
@@ -23,7 +26,7 @@ use crate::parts::Parts;
 use crate::queue::RunQueue;
 use crate::quota::Quotas;
 use crate::run_table::RunTable;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, SandboxInstance};
 use crate::sandbox_files::RestoreMethod;
 use crate::settings::CurrentSettings;
 use crate::snapshots::Snapshots;
@@ -55,10 +58,19 @@ pub struct SandboxInfo {
     pub image: Option<String>,
     /// Absent if the tenant no longer has the profile.
     pub limits: Option<Limits>,
-    /// `running`, or `stopped` until its next use.
+    /// `running`, `paused`, or `stopped` until its next use.
     pub status: &'static str,
+    /// Present while it is paused. False if only its files are left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub processes_kept: Option<bool>,
     pub created_at: Time,
+    /// When `on_expiry` happens. A sandbox that is paused is removed then.
     pub expires_at: Time,
+    pub on_expiry: ExpiryAction,
+    pub resume_on_use: bool,
+    /// What it has given up of its profile's allow-list, if anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkNarrowing>,
     /// Absent while it is stopped: nothing has been proved of its next instance.
     pub enforcement: Option<Enforcement>,
     /// How it gets the snapshot's workspace. Only the answers that restore a snapshot have this.
@@ -84,6 +96,7 @@ impl Sandboxes {
             let state = Lifecycle::stopped(reason.unwrap_or(StopReason::ServerRestarted));
             let sandbox = Sandbox::new(stored.record, stored.lifetime, state);
             sandbox.files.set(stored.files);
+            *sandbox.network.write() = stored.network;
             self.lock()
                 .insert(sandbox.record.id.clone(), Arc::new(sandbox));
         }
@@ -176,12 +189,21 @@ impl Sandboxes {
             Err(_) => (None, pinned.map(|image| image.name.clone())),
         };
         let lifetime = sandbox.lifetime();
+        let is_paused = lifetime.paused_with.is_some();
+        let is_held = |current: Arc<SandboxInstance>| current.instance.is_paused();
+        let network = sandbox.network.read().clone();
         SandboxInfo {
             id: sandbox.record.id.clone(),
             profile: sandbox.record.profile.clone(),
             image,
             limits,
-            status: if enforcement.is_some() {
+            processes_kept: is_paused.then(|| sandbox.state.instance().is_some_and(is_held)),
+            on_expiry: lifetime.on_expiry,
+            resume_on_use: lifetime.resume_on_use,
+            network: (!network.is_empty()).then_some(network),
+            status: if is_paused {
+                "paused"
+            } else if enforcement.is_some() {
                 "running"
             } else {
                 "stopped"

@@ -75,7 +75,7 @@ impl Sandboxes {
         let _in_use = sandbox.mark_in_use();
         let mut last_save = sandbox.files.last_save.lock();
         let (_, policy) = sandbox.policy(&self.settings.get())?;
-        self.ready(sandbox, who, &policy)?;
+        self.ready_or_paused(sandbox, who, &policy)?;
         let current = sandbox.state.instance().ok_or_else(stopped_meanwhile)?;
         // A failure may leave the index files ahead of any layer, so they count again only after a success.
         let last = last_save.take();

@@ -9,6 +9,7 @@ use shutfast_store::{Actor, StopReason};
 use crate::backups;
 use crate::errors::log_if_failed;
 use crate::handle::{CancelCause, RunHandle};
+use crate::sandbox::Sandbox;
 use crate::service::Service;
 use crate::stops::PendingStop;
 
@@ -20,6 +21,17 @@ impl Service {
     /// Refuses new work, and stops every sandbox. `with_grace` gives what is in progress time to end.
     pub fn shut_down(&self, with_grace: bool) {
         self.quotas.start_draining();
+        // The runs of a paused sandbox cannot end, and would use up the whole wait.
+        for sandbox in self.sandboxes.matching(Sandbox::is_paused) {
+            let id = Some(&sandbox.record.id);
+            let is_own = |run: &RunHandle| run.summary.sandbox.as_ref() == id;
+            for run in self.runs.table.matching(is_own) {
+                run.cancel_for(CancelCause::Shutdown);
+            }
+            if let Some(current) = sandbox.state.instance() {
+                current.instance.hang_up();
+            }
+        }
         if with_grace {
             self.drain(
                 self.server_settings().shutdown_grace.0,

@@ -94,6 +94,7 @@ impl Sandboxes {
             "profile": profile.name,
             "image": built.policy.image,
             "snapshot": snapshot,
+            "network": Some(&*sandbox.network.read()).filter(|network| !network.is_empty()),
             "protocol": record.label.as_ref().map(|label| &label.protocol),
             "enforcement": built.instance.enforcement,
         });
@@ -103,6 +104,7 @@ impl Sandboxes {
             lifetime: sandbox.lifetime(),
             state: SandboxState::Running,
             files: sandbox.files.get(),
+            network: sandbox.network.read().clone(),
             owner: Some(self.owner.clone()),
         };
         self.store
@@ -119,13 +121,28 @@ impl Sandboxes {
         planned: &Policy,
     ) -> Result<Arc<Instance>, Error> {
         loop {
+            self.resume_for_use(sandbox, who)?;
+            let instance = self.ready_or_paused(sandbox, who, planned)?;
+            // A pause that came during a start found no instance to hold.
+            let _pausing = sandbox.pausing.lock();
+            if !sandbox.is_paused() {
+                return Ok(instance);
+            }
+        }
+    }
+
+    /// The same, but a paused sandbox stays so. No workload may be started in what this returns.
+    pub(crate) fn ready_or_paused(
+        &self,
+        sandbox: &Sandbox,
+        who: &Token,
+        planned: &Policy,
+    ) -> Result<Arc<Instance>, Error> {
+        loop {
             let current = match sandbox.state.acquire() {
                 Acquired::Running(current) => current,
                 Acquired::MustStart(ticket) => return self.restart(sandbox, ticket, who, planned),
-                Acquired::Paused => {
-                    let message = "nothing ran: the sandbox is paused";
-                    return Err(Error::new(Code::Conflict, message, "resume it"));
-                }
+                Acquired::Paused(current) => return Ok(current.instance.clone()),
                 Acquired::Removed => return Err(not_found("sandbox")),
             };
             let (_, allowed) = self.profile_that_allows(sandbox, planned)?;
@@ -217,6 +234,9 @@ impl Sandboxes {
         )?;
         self.check_tenancy(&instance.enforcement)?;
         let folders = ready.finish(&instance)?;
+        if let Some(proxy) = &instance.proxy {
+            proxy.narrow_by(sandbox.network.clone());
+        }
         record_network(&self.store, &instance, tenant, "sandbox", id);
         self.queue.watch(tenant, id, &instance);
         Ok(Arc::new(SandboxInstance::new(instance, policy, folders)))

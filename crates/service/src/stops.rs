@@ -199,6 +199,9 @@ fn reason_to_stop_unused(sandbox: &Sandbox, current: &SandboxInstance) -> Option
     if !current.instance.is_alive() {
         return Some(StopReason::Unhealthy);
     }
+    if current.instance.is_paused() {
+        return None;
+    }
     // An instance that holds the only copy of its workspace is left running.
     let keeps_files = capabilities_for(&current.policy).is_local;
     let is_idle = unused_for >= sandbox.lifetime().idle;

@@ -41,7 +41,7 @@ pub use ids::{digest, new_id};
 pub use run_code::KeptCode;
 pub use run_search::{OutcomeFilter, RunCursor, RunFilter, RunPage, RunRecord};
 pub use run_statistics::{OUTCOME_GROUPS, RunInterval, RunStatistics};
-pub use sandbox_state::{SandboxState, StopReason};
+pub use sandbox_state::{ExpiryAction, SandboxState, StopReason};
 pub use sandboxes::{Label, PinnedImage, SandboxExpiry, SandboxRecord, ServerId, StoredSandbox};
 pub use saved_files::{ChainLink, LayerChain, SandboxOrigin, SavedImage, SnapshotFiles};
 pub use snapshots::{Snapshot, SnapshotFormat};

@@ -37,12 +37,25 @@ named_enum! {
         StartFailed = "start_failed",
         /// Its tenant gave it the files of a snapshot.
         RolledBack = "rolled_back",
+        /// It was paused without its processes.
+        Paused = "paused",
         /// It is a fork, and has not been used yet.
         NeverStarted = "never_started",
         /// Its server shut down.
         ServerStopped = "server_stopped",
         /// A server took it over from an earlier one.
         ServerRestarted = "server_restarted",
+    }
+}
+
+named_enum! {
+    /// What happens to a sandbox when its time runs out.
+    ExpiryAction, "action" {
+        Remove = "remove",
+        /// It is paused, with its processes where they can be held.
+        Pause = "pause",
+        /// Its processes end, and it is paused.
+        PauseFiles = "pause_files",
     }
 }
 

@@ -7,18 +7,19 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shutfast_api::{BackendName, Code, Error, HumanDuration, Time};
-use shutfast_policy::LimitChanges;
+use shutfast_policy::{LimitChanges, NetworkNarrowing};
 
 use crate::audit::{Actor, AuditEvent, append};
 use crate::database::{Flush, Store};
 use crate::errors::QueryResult;
 use crate::ids::new_id;
 use crate::rows::{Table, bad_value, json_column, optional_json_column, unsigned_column};
-use crate::sandbox_state::{SandboxState, StopReason};
+use crate::sandbox_state::{ExpiryAction, SandboxState, StopReason};
 use crate::saved_files::SandboxOrigin;
 
 const SELECT: &str = "SELECT id, tenant, profile, limits, created, expires, idle_ms, label, \
-                      image, backend, state, stop_reason, files, owner, rowid AS row FROM sandboxes";
+                      image, backend, state, stop_reason, files, owner, on_expiry, resume_on_use, \
+                      paused_with_ms, network, rowid AS row FROM sandboxes";
 
 /// What never changes about a sandbox.
 #[derive(Clone, Debug)]
@@ -62,15 +63,50 @@ pub struct Label {
     pub details: Value,
 }
 
-/// When a sandbox is removed, and when it is stopped.
+/// When a sandbox is removed, paused or stopped.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SandboxExpiry {
     pub expires: Time,
     /// How long its processes run on while it is unused.
     pub idle: HumanDuration,
+    /// A sandbox that is paused is removed at `expires`, whatever this says.
+    pub on_expiry: ExpiryAction,
+    pub resume_on_use: bool,
+    /// Present while it is paused: the life that a resume gives back.
+    pub paused_with: Option<HumanDuration>,
 }
 
 impl SandboxExpiry {
+    /// The same, with a life of at least `ttl` from now or, if it is paused, from its resume.
+    pub fn lasting_at_least(self, ttl: HumanDuration) -> Self {
+        Self {
+            expires: self.expires.max(Time::now().plus(ttl)),
+            paused_with: self.paused_with.map(|left| left.max(ttl)),
+            ..self
+        }
+    }
+
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        let duration = |column| {
+            unsigned_column(row, column).map(|ms| HumanDuration(Duration::from_millis(ms)))
+        };
+        let on_expiry: String = row.get("on_expiry")?;
+        let paused_with: Option<i64> = row.get("paused_with_ms")?;
+        Ok(Self {
+            expires: Time(row.get("expires")?),
+            idle: duration("idle_ms")?,
+            on_expiry: on_expiry.parse().map_err(bad_value)?,
+            resume_on_use: row.get("resume_on_use")?,
+            paused_with: paused_with
+                .map(|_| duration("paused_with_ms"))
+                .transpose()?,
+        })
+    }
+
+    fn paused_with_ms(self) -> Option<i64> {
+        self.paused_with.map(|left| left.0.as_millis() as i64)
+    }
+
     fn idle_ms(self) -> i64 {
         self.idle.0.as_millis() as i64
     }
@@ -93,6 +129,7 @@ pub struct StoredSandbox {
     pub lifetime: SandboxExpiry,
     pub state: SandboxState,
     pub files: SandboxOrigin,
+    pub network: NetworkNarrowing,
     /// The only server that may change it. A sandbox from schema 1 has none until it is taken over.
     pub owner: Option<ServerId>,
 }
@@ -112,12 +149,10 @@ impl StoredSandbox {
                 label: json_column(row, "label")?,
                 image: PinnedImage::read(row)?,
             },
-            lifetime: SandboxExpiry {
-                expires: Time(row.get("expires")?),
-                idle: HumanDuration(Duration::from_millis(unsigned_column(row, "idle_ms")?)),
-            },
+            lifetime: SandboxExpiry::read(row)?,
             state: SandboxState::from_names(&state, stop_reason.as_deref()).map_err(bad_value)?,
             files: optional_json_column(row, "files")?.unwrap_or_default(),
+            network: optional_json_column(row, "network")?.unwrap_or_default(),
             owner: owner.map(ServerId),
         })
     }
@@ -160,24 +195,52 @@ impl Store {
         })
     }
 
-    /// Changes the lifetime of one of `owner`'s sandboxes.
+    /// Changes the lifetime of one of `owner`'s sandboxes, and adds the new one to the event's details.
     pub fn set_lifetime(
         &self,
         id: &str,
         owner: &ServerId,
         lifetime: SandboxExpiry,
-        actor: Actor,
+        mut event: AuditEvent,
     ) -> Result<(), Error> {
-        let update = "UPDATE sandboxes SET expires = ?, idle_ms = ? WHERE id = ? AND owner = ?";
-        let values = params![lifetime.expires.0, lifetime.idle_ms(), id, owner.0];
-        let details =
-            json!({ "sandbox": id, "expires_at": lifetime.expires, "idle": lifetime.idle });
+        let update = "UPDATE sandboxes SET expires = ?, idle_ms = ?, paused_with_ms = ? \
+                      WHERE id = ? AND owner = ?";
+        let values = params![
+            lifetime.expires.0,
+            lifetime.idle_ms(),
+            lifetime.paused_with_ms(),
+            id,
+            owner.0
+        ];
+        event.details["sandbox"] = id.into();
+        event.details["expires_at"] = json!(lifetime.expires);
+        event.details["idle"] = json!(lifetime.idle);
         // If a power cut lost this, the workspace would be removed before the time that was promised.
         self.write(Flush::Now, |transaction| {
             if transaction.execute(update, values)? == 0 {
                 return Err(not_owned().into());
             }
-            append(transaction, "sandbox_extended", actor, &details)
+            append(transaction, event.name, event.actor, &event.details)
+        })
+    }
+
+    /// Replaces what one of `owner`'s sandboxes has given up of its profile's allow-list.
+    pub fn set_sandbox_network(
+        &self,
+        id: &str,
+        owner: &ServerId,
+        network: &NetworkNarrowing,
+        actor: Actor,
+    ) -> Result<(), Error> {
+        let update = "UPDATE sandboxes SET network = ? WHERE id = ? AND owner = ?";
+        let values = params![json!(network).to_string(), id, owner.0];
+        let details = json!({ "sandbox": id, "network": network });
+        // If a power cut lost this, the sandbox would have its wider network back.
+        self.write(Flush::Now, |transaction| {
+            if transaction.execute(update, values)? == 0 {
+                return Err(not_owned().into());
+            }
+            append(transaction, "sandbox_network_changed", actor, &details)
         })
     }
 
@@ -258,13 +321,14 @@ impl Store {
 
 fn insert(connection: &Connection, sandbox: &StoredSandbox) -> QueryResult<()> {
     let insert = "INSERT INTO sandboxes (id, tenant, profile, limits, created, expires, idle_ms, label, \
-                  image, backend, state, stop_reason, files, owner) \
-                  VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+                  image, backend, state, stop_reason, files, owner, on_expiry, resume_on_use, \
+                  paused_with_ms, network) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
     let StoredSandbox {
         record,
         lifetime,
         state,
         files,
+        network,
         owner,
     } = sandbox;
     let values = params![
@@ -282,6 +346,10 @@ fn insert(connection: &Connection, sandbox: &StoredSandbox) -> QueryResult<()> {
         state.stop_reason().map(StopReason::name),
         (*files != SandboxOrigin::default()).then(|| json!(files).to_string()),
         owner.as_ref().map(|owner| &owner.0),
+        lifetime.on_expiry.name(),
+        lifetime.resume_on_use,
+        lifetime.paused_with_ms(),
+        (!network.is_empty()).then(|| json!(network).to_string()),
     ];
     connection.prepare_cached(insert)?.execute(values)?;
     Ok(())

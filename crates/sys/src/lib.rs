@@ -5,7 +5,7 @@
 //! 1. `result` turns a raw return value into a `Result`.
 //! 2. [`process`] forks. [`exec`] and [`network`] are the only other users of its `vfork`.
 //! 3. [`credentials`], [`mounts`], [`landlock`] and [`seccomp`] are the calls that confine a process.
-//! 4. [`ptrace`] with [`registers`] and [`raw_status`] serves the `landlock` back end only, and [`keyed`] the guest's answers to system calls.
+//! 4. [`ptrace`] with [`registers`] and [`raw_status`] serves the `landlock` back end and a pause, and [`keyed`] the guest's answers to system calls.
 //! 5. [`signals`], [`clock`], [`leases`], `waiting` and `name_service` are small and stand alone.
 //!
 //! [`procfs`] has no `unsafe`. It reads and writes the kernel's small text files.

@@ -1,4 +1,4 @@
-//! `ptrace`, as far as the tracer uses it.
+//! `ptrace`, as far as the tracer and a pause use it.
 //!
 //! A seccomp listener would do for single calls, but a signal makes a call that waits on one fail with
 //! EINTR, which shells do not expect of `fork`. And only a tracer's death takes every tracee with it.
@@ -60,6 +60,18 @@ pub fn seize(task: Pid) -> io::Result<()> {
         | libc::PTRACE_O_TRACECLONE;
     // SAFETY: the request takes a number.
     unsafe { ptrace(SEIZE, task, 0, options as usize) }.map(drop)
+}
+
+/// Traces `task` and makes it stop before it next leaves the kernel, with any child that it is making. It goes on
+/// when this process ends, which must not wait for it.
+pub fn seize_and_stop(task: Pid) -> io::Result<()> {
+    let options = libc::PTRACE_O_TRACEEXEC
+        | libc::PTRACE_O_TRACEFORK
+        | libc::PTRACE_O_TRACEVFORK
+        | libc::PTRACE_O_TRACECLONE;
+    // SAFETY: the request takes a number.
+    unsafe { ptrace(SEIZE, task, 0, options as usize) }?;
+    interrupt(task)
 }
 
 /// What has happened to a task. `None` if nothing has and `wait` is false, or if no task is left.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::Pid;
-use shutfast_launcher::cgroup::{Cgroup, CgroupVersion};
+use shutfast_launcher::cgroup::{Cgroup, CgroupVersion, Controller};
 use shutfast_meter::{
     CheckReason, CpuDemand, CpuShare, DemandSample, DiskMeter, Footprint, GrantMeter, LimitStatus,
     Meter, PrivateUse, cgroup_counters,
@@ -16,6 +16,7 @@ use shutfast_system::SystemView;
 
 use super::confinement::LimitMechanism;
 use crate::journal_folders::JournalFolder;
+use crate::pause::PauseTarget;
 use crate::verified::InstanceHandle;
 use crate::warm::IdleOpener;
 
@@ -29,6 +30,10 @@ const FILE_CALL_BYTES: u64 = 4 << 20;
 /// The process of an instance that ends last. Dropping it ends every process in the instance.
 pub(crate) trait FirstProcess: Send {
     fn id(&self) -> Pid;
+    /// The guest, if this process is not that but its tracer.
+    fn traced_guest(&self) -> Option<Pid> {
+        None
+    }
     /// Starts to end every process in the instance.
     fn kill_all(&self) -> io::Result<()>;
     /// See [`InstanceHandle::system_view`].
@@ -229,6 +234,16 @@ impl InstanceHandle for MeteredInstance {
             files.extend(folder.new_files()?);
         }
         Ok(files)
+    }
+
+    fn pause_target(&self) -> Option<PauseTarget> {
+        let first = self.first_process.id();
+        let traced_guest = self.first_process.traced_guest();
+        Some(PauseTarget {
+            guest: traced_guest.unwrap_or(first),
+            tracer: traced_guest.and(Some(first)),
+            has_cgroup: self.cgroup.folder_of(Controller::Memory).is_some(),
+        })
     }
 
     fn kill(&self) -> io::Result<()> {

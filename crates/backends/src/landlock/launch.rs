@@ -97,12 +97,17 @@ impl TracerLink {
 /// The tracer of a verified sandbox. It ends every task itself, so it is asked to before it is killed.
 struct TracerProcess {
     process: Child,
+    guest: Pid,
     link: TracerLink,
 }
 
 impl FirstProcess for TracerProcess {
     fn id(&self) -> Pid {
         self.process.id()
+    }
+
+    fn traced_guest(&self) -> Option<Pid> {
+        Some(self.guest)
     }
 
     fn kill_all(&self) -> io::Result<()> {
@@ -373,10 +378,12 @@ impl UnverifiedTraced<'_> {
         let grants =
             GrantMeter::new(self.policy, &self.grants).context("measure the granted folders")?;
         let guest = Pid::from_raw(confirmed.guest).ok_or(Errno::SRCH);
-        let (cpu_share, cpu_sharing) = self.sharing.begin(guest.context("find the guest")?);
+        let guest = guest.context("find the guest")?;
+        let (cpu_share, cpu_sharing) = self.sharing.begin(guest);
         let instance = MeteredInstance {
             first_process: Box::new(TracerProcess {
                 process: self.tracer,
+                guest,
                 link: self.link,
             }),
             cgroup: self.group,

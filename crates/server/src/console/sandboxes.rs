@@ -56,7 +56,7 @@ pub(super) async fn detail(user: ConsoleUser, Path(id): Path<String>) -> PageRes
             .map(|run| {
                 html! {
                     td { (show::link_to("runs", &run.id)) }
-                    td { (run_status(run.started_at, run.queued == Some(true))) }
+                    td { @if info.processes_kept.is_some() { (show::badge("warn", "paused")) } @else { (run_status(run.started_at, run.queued == Some(true))) } }
                     td.actions { (cancel_button(&run.id, user)) }
                 }
             })
@@ -64,6 +64,7 @@ pub(super) async fn detail(user: ConsoleUser, Path(id): Path<String>) -> PageRes
         Ok(html! { #live data-refresh=(REFRESH_MS) {
             .title { h1 { "Sandbox " code { (info.id) } } (status(&sandbox)) .actions { (buttons(info, user)) } }
             @if let Some(usage) = &sandbox.usage { (usage::tiles(usage, held(info))) (usage::processes(usage)) }
+            @else if info.processes_kept.is_some() { p.notice { "It has no processes. Its files are kept until it is resumed or expires." } }
             @else if info.enforcement.is_none() { p.notice { "It has no processes. Its files are kept, and its next use starts it again." } }
             .title { h2 { "Runs in progress" } .actions { a href=(history.link()) { "All of its runs" } } }
             (show::table("fresh", &["Run", "Status", ""], &runs, "None is in progress."))
@@ -88,6 +89,11 @@ fn held(info: &SandboxInfo) -> Option<(&Limits, &Enforcement)> {
 }
 
 fn status(sandbox: &WatchedSandbox) -> Markup {
+    match sandbox.info.processes_kept {
+        Some(true) => return show::badge("warn", "paused"),
+        Some(false) => return show::badge("plain", "paused, files only"),
+        None => {}
+    }
     match (sandbox.info.enforcement.is_some(), sandbox.runs.len()) {
         (false, _) => show::badge("plain", sandbox.info.status),
         (true, 0) => show::badge("good", sandbox.info.status),

@@ -13,6 +13,7 @@ mod files;
 mod openapi;
 mod operations;
 mod output_events;
+mod pausing;
 mod processes;
 mod run_response;
 mod runs;
@@ -40,6 +41,7 @@ pub(crate) fn api() -> ApiRoutes {
         .merge(processes::routes())
         .merge(batches::routes())
         .merge(sandboxes::routes())
+        .merge(pausing::routes())
         .merge(files::routes())
         .merge(watches::routes())
         .merge(changes::routes())

@@ -4,7 +4,8 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use shutfast_api::{Code, Error};
+use shutfast_api::{Code, Error, LiveUsage};
+use shutfast_policy::NetworkNarrowing;
 use shutfast_runtime::call::Source;
 use shutfast_runtime::{FileOp, ListedProcess};
 use shutfast_service::{NewSandbox, SandboxExtension, SandboxInfo};
@@ -21,6 +22,8 @@ pub(super) fn routes() -> ApiRouter {
         .routes(routes!(create_sandbox, list_sandboxes))
         .routes(routes!(get_sandbox, delete_sandbox))
         .routes(routes!(extend_sandbox))
+        .routes(routes!(set_sandbox_network))
+        .routes(routes!(get_sandbox_usage))
         .routes(routes!(list_processes))
         .routes(routes!(kill_process))
         .routes(routes!(create_snapshot))
@@ -120,6 +123,35 @@ async fn extend_sandbox(
         .blocking(move |app| app.service.sandboxes().extend(&who, &id, extension))
         .await?;
     Ok(Json(sandbox))
+}
+
+/// Replace what a sandbox gives up of its profile's allow-list
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/network", params(("id" = String, Path)), request_body = NetworkNarrowing,
+    responses((status = 200, description = "In force, for open connections too", body = SandboxInfo)))]
+async fn set_sandbox_network(
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+    Json(rules): Json<NetworkNarrowing>,
+) -> ApiResult<Json<SandboxInfo>> {
+    let sandbox = app
+        .blocking(move |app| app.service.sandboxes().set_network(&who, &id, rules, false))
+        .await?;
+    Ok(Json(sandbox))
+}
+
+/// Measure what a sandbox is using
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/usage", params(("id" = String, Path)),
+    responses((status = 200, description = "It is neither started nor resumed for this", body = LiveUsage)))]
+async fn get_sandbox_usage(
+    State(app): AppState,
+    Extension(who): CallerToken,
+    PathId(id): PathId,
+) -> ApiResult<Json<LiveUsage>> {
+    let usage = app
+        .blocking(move |app| app.service.sandboxes().usage(&who, &id))
+        .await?;
+    Ok(Json(usage))
 }
 
 /// List a sandbox's processes

@@ -7,6 +7,13 @@ ALTER TABLE sandboxes ADD COLUMN owner TEXT;
 -- The image that it keeps for life, and the back end that holds that. Both are null if it follows its profile.
 ALTER TABLE sandboxes ADD COLUMN image TEXT;
 ALTER TABLE sandboxes ADD COLUMN backend TEXT;
+-- What happens at `expires`, unless it is paused: remove, pause or pause_files.
+ALTER TABLE sandboxes ADD COLUMN on_expiry TEXT NOT NULL DEFAULT 'remove';
+ALTER TABLE sandboxes ADD COLUMN resume_on_use INTEGER NOT NULL DEFAULT 0;
+-- Null unless it is paused, with or without its processes. It is then the life that a resume gives back.
+ALTER TABLE sandboxes ADD COLUMN paused_with_ms INTEGER;
+-- JSON: what it has given up of its profile's allow-list. Null if it has given up nothing.
+ALTER TABLE sandboxes ADD COLUMN network TEXT;
 -- JSON: the layers, archive and image that its folders lie on or were copied from. Null if it has none.
 ALTER TABLE sandboxes ADD COLUMN files TEXT;
 -- JSON: its layers, archive and image. Null for one of schema 1, which is the archive that has its id.

@@ -98,6 +98,9 @@ pub fn lifetime() -> SandboxExpiry {
     SandboxExpiry {
         expires: Time(2_000),
         idle: HOUR,
+        on_expiry: shutfast_store::ExpiryAction::Pause,
+        resume_on_use: true,
+        paused_with: None,
     }
 }
 
@@ -128,6 +131,7 @@ pub fn add_sandbox(store: &Store, actor: Actor, owner: &ServerId) -> SandboxReco
         lifetime: lifetime(),
         state: shutfast_store::SandboxState::Running,
         files: Default::default(),
+        network: Default::default(),
         owner: Some(owner.clone()),
     };
     store.add_sandboxes(&[(stored, details)], actor).unwrap();

@@ -57,15 +57,26 @@ pub fn a_removed_sandbox_cannot_come_back(open: Open) {
     assert_eq!(events(&store), ["sandbox_created", "sandbox_removed"]);
 }
 
+fn extension() -> shutfast_store::AuditEvent<'static> {
+    shutfast_store::AuditEvent {
+        name: "sandbox_extended",
+        actor: ACME,
+        details: serde_json::json!({}),
+    }
+}
+
 pub fn a_lifetime_is_changed_and_audited(open: Open) {
     let store = open();
     let owner = server();
     let id = add_sandbox(&store, ACME, &owner).id;
     let longer = SandboxExpiry {
         expires: Time(9_000),
+        paused_with: Some(lifetime().idle),
         ..lifetime()
     };
-    store.set_lifetime(&id, &owner, longer, ACME).unwrap();
+    store
+        .set_lifetime(&id, &owner, longer, extension())
+        .unwrap();
     assert_eq!(stored_sandbox(&store, &id).lifetime, longer);
     assert_eq!(events(&store), ["sandbox_created", "sandbox_extended"]);
 }
@@ -99,7 +110,7 @@ pub fn only_its_owner_changes_a_sandbox(open: Open) {
         assert_eq!(code_of(changed), Code::Conflict);
     }
     assert_eq!(
-        code_of(store.set_lifetime(&id, &earlier, lifetime(), ACME)),
+        code_of(store.set_lifetime(&id, &earlier, lifetime(), extension())),
         Code::Conflict
     );
     assert_eq!(

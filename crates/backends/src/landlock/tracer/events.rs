@@ -121,6 +121,13 @@ impl Events {
         }
     }
 
+    /// Keeps an event from long ago, unless a later one of the task is kept already.
+    pub fn keep_unless_outdated(&mut self, task: Pid, event: TraceEvent) {
+        if !self.kept.iter().any(|(other, _)| *other == task) {
+            self.keep(task, event);
+        }
+    }
+
     /// Waits for a task that has just been resumed. A thread group's leader reports its end only after the
     /// other threads have been waited for, so this waits for all tasks.
     pub fn wait_for(&mut self, task: Pid) -> io::Result<TraceEvent> {

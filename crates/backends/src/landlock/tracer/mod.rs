@@ -16,6 +16,7 @@ mod openat2;
 mod own_proc;
 pub(super) mod path_calls;
 mod paths;
+mod pausing;
 mod programs;
 mod socket_address;
 mod socket_names;
@@ -44,6 +45,7 @@ pub(super) use events::Events;
 pub(super) use native_answers::MachineAnswers;
 use path_calls::PathCall;
 pub(super) use paths::Files;
+use pausing::HeldTasks;
 pub(super) use sockets::Sockets;
 pub(super) use tasks::{FORKS, Tasks};
 pub(super) use tracee::HAND_OVER_DESCRIPTOR;
@@ -64,6 +66,7 @@ pub(super) struct Tracer {
     /// A task makes calls by the thousand, so its memory is kept open until another task calls.
     last_reached: Option<Rc<CallingThread<'static>>>,
     replaced: HashMap<Pid, ReplacedCall>,
+    held: HeldTasks,
 }
 
 /// All that answers calls.
@@ -84,6 +87,7 @@ impl Tracer {
             guest_child: None,
             last_reached: None,
             replaced: HashMap::new(),
+            held: HeldTasks::default(),
         }
     }
 
@@ -118,9 +122,13 @@ impl Tracer {
             self.guest_child.take_if(|child| *child == task);
         }
         if event == TraceEvent::Ended {
+            self.held.forget(task);
             return tasks.note_end(task);
         }
         tasks.note(task)?;
+        if task != tasks.guest && self.held.hold(task, event) {
+            return Ok(());
+        }
         match event {
             TraceEvent::Asked => return self.answer(TracedCall::read(task)?),
             TraceEvent::Returned => {
@@ -153,9 +161,14 @@ impl Tracer {
         if FORKS.contains(&call.number) && self.services.tasks.admit_fork(task) {
             return self.let_fork(call);
         }
+        let tasks = &self.services.tasks;
+        let was_about_pausing = self.held.obey(&call, tasks, &mut self.events)?;
         let thread = self.reach(task);
         let mut tracee = Tracee::at_start(call, thread, &mut self.events);
-        let answer = self.services.answer(&mut tracee);
+        let answer = match was_about_pausing {
+            true => Ok(Answer::Return(Ok(0))),
+            false => self.services.answer(&mut tracee),
+        };
         finish(tracee, answer, &mut self.replaced)
     }
 

@@ -78,6 +78,10 @@ impl Tasks {
         self.counted.len() + self.forking.len() < max && self.forking.insert(parent)
     }
 
+    pub fn living(&self) -> impl Iterator<Item = Pid> {
+        self.living.iter().copied()
+    }
+
     /// Whether this is a living task of a workload.
     pub fn holds(&self, task: Pid) -> bool {
         self.living.contains(&task) && ptrace::is_ours(task)
