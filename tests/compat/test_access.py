@@ -94,7 +94,9 @@ class Belongings:
 
 
 def test_these_tests_cover_every_borrowed_route(user):
-    source = "".join(path.read_text() for path in REPOSITORY.glob("crates/server/src/compat/**/*.rs"))
+    files = REPOSITORY.glob("crates/server/src/compat/**/*.rs")
+    # E2B's routes are in tests/e2b.
+    source = "".join(path.read_text() for path in files if "compat/e2b/" not in str(path))
     served = re.findall(r'\.route\(\s*(?:&format!\()?"([^"]+)"', source)
     served = {
         re.sub(r"\{SANDBOX}|/shipyard/ship/\{id}", "{}", path.replace("{{entry}}", "{entry}"))

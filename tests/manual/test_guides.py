@@ -23,8 +23,9 @@ import pytest
 
 from manual.pages import DOCS, blocks, name_of
 from support.command import PATIENCE
-from support.environments import public_checkout
+from support.environments import environment, public_checkout
 from support.files import Scratch
+from support.hosts import offline
 from support.needs import SYSTEM_PATH, need_program
 
 GUIDES = [DOCS / "README.md", *sorted(DOCS.glob("guides/*.md"))]
@@ -76,7 +77,7 @@ def stand_in_engines(scratch: Scratch) -> Path:
     return scratch.path / "engines"
 
 
-def run_in_one_shell(steps: list[Step], scratch: Scratch, env: dict[str, str]) -> list[str]:
+def run_in_one_shell(steps: list[Step], scratch: Scratch, env: dict[str, str], under=None) -> list[str]:
     """What each step printed, on both streams."""
     script = "".join(f"{step.commands}echo {END_OF_STEP}\n" for step in steps)
     script = script.replace(DOCUMENTED_ADDRESS, free_address())
@@ -90,6 +91,7 @@ def run_in_one_shell(steps: list[Step], scratch: Scratch, env: dict[str, str]) -
             stdout=output,
             stderr=output,
             start_new_session=True,
+            preexec_fn=under,
             **scratch.owner.credentials,
         )
     try:
@@ -108,8 +110,11 @@ def run_in_one_shell(steps: list[Step], scratch: Scratch, env: dict[str, str]) -
 def test_a_guide_works_as_written(guide, scratch, binary, venv_python, public_folder):
     need_program("git")
     need_program("curl")
+    python, under = venv_python, None
+    if guide.stem == "from-e2b":
+        python, under = environment("e2b", public_folder), offline
     env = {
-        "PATH": f"{stand_in_engines(scratch)}:{binary.parent}:{venv_python.parent}:{SYSTEM_PATH}",
+        "PATH": f"{stand_in_engines(scratch)}:{binary.parent}:{python.parent}:{SYSTEM_PATH}",
         "HOME": str(scratch.folder("home")),
         "LANG": "C.UTF-8",
         "PYTHONPATH": str(public_checkout(public_folder) / "python"),
@@ -117,7 +122,7 @@ def test_a_guide_works_as_written(guide, scratch, binary, venv_python, public_fo
     }
     steps = steps_of(guide)
     assert any(step.expected for step in steps)
-    for step, output in zip(steps, run_in_one_shell(steps, scratch, env), strict=True):
+    for step, output in zip(steps, run_in_one_shell(steps, scratch, env, under), strict=True):
         if step.expected is not None:
             assert matches(step.expected, output), f"{step.commands}printed:\n{output}"
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde_json::json;
 use shutfast_api::{Error, HumanDuration, Time};
 use shutfast_store::{
-    SandboxExpiry, SandboxOrigin, SandboxRecord, SandboxState, StopReason, StoredSandbox, Token,
-    new_id,
+    Label, SandboxExpiry, SandboxOrigin, SandboxRecord, SandboxState, StopReason, StoredSandbox,
+    Token, new_id,
 };
 
 use crate::lifecycle::Lifecycle;
@@ -20,6 +20,38 @@ const MAX_FORKS: u32 = 1000;
 impl Sandboxes {
     /// Makes all of the forks, or none.
     pub fn fork(&self, who: &Token, id: &str, count: u32) -> Result<Vec<SandboxInfo>, Error> {
+        self.fork_with(who, id, count, |_| {})
+    }
+
+    /// The same for a compatibility protocol. Each fork lives for `ttl`, and has this label, under a name of its own.
+    pub fn fork_session(
+        &self,
+        who: &Token,
+        id: &str,
+        count: u32,
+        ttl: HumanDuration,
+        label: &Label,
+    ) -> Result<Vec<SandboxInfo>, Error> {
+        let ttl = ttl.min(self.max_ttl());
+        self.fork_with(who, id, count, |fork| {
+            fork.record.label = Some(Label {
+                name: fork.record.id.clone(),
+                ..label.clone()
+            });
+            fork.set_lifetime(SandboxExpiry {
+                expires: fork.record.created.plus(ttl),
+                ..fork.lifetime()
+            });
+        })
+    }
+
+    fn fork_with(
+        &self,
+        who: &Token,
+        id: &str,
+        count: u32,
+        adjust: impl Fn(&mut Sandbox),
+    ) -> Result<Vec<SandboxInfo>, Error> {
         let original = self.find(who, id)?;
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Error::invalid(
@@ -31,7 +63,7 @@ impl Sandboxes {
         let (profile, policy) = original.allowed_policy(&settings)?;
         check_own_workspace(&profile.name, &policy)?;
         let max_ttl = settings.config.server.sandbox_ttl;
-        let forks = (0..count).map(|_| new_fork(&original, max_ttl));
+        let forks = (0..count).map(|_| new_fork(&original, max_ttl, &adjust));
         let forks = forks.collect::<Result<Vec<_>, _>>()?;
         let tickets: Vec<_> = forks.iter().map(|fork| fork.state.first_start()).collect();
         let quota = settings.config.tenant(&who.tenant).sandboxes.0;
@@ -101,7 +133,11 @@ impl Sandboxes {
 }
 
 /// It has the original's profile, limits, network and image, and as long a life, counted from now.
-fn new_fork(original: &Sandbox, max_ttl: HumanDuration) -> Result<Arc<Sandbox>, Error> {
+fn new_fork(
+    original: &Sandbox,
+    max_ttl: HumanDuration,
+    adjust: impl Fn(&mut Sandbox),
+) -> Result<Arc<Sandbox>, Error> {
     let now = Time::now();
     let lifetime = original.lifetime();
     let ttl = lifetime.expires.0 - original.record.created.0;
@@ -117,7 +153,8 @@ fn new_fork(original: &Sandbox, max_ttl: HumanDuration) -> Result<Arc<Sandbox>, 
         label: None,
         ..original.record.clone()
     };
-    let fork = Sandbox::new(record, lifetime, Lifecycle::starting());
+    let mut fork = Sandbox::new(record, lifetime, Lifecycle::starting());
     *fork.network.write() = original.network.read().clone();
+    adjust(&mut fork);
     Ok(Arc::new(fork))
 }

@@ -12,7 +12,8 @@ use shutfast_layers::snapshot::{MergeLayers, SaveLayer, over_disk_limit};
 use shutfast_protocol::FileOp;
 use shutfast_runtime::call::Source;
 use shutfast_store::{
-    ChainLink, LayerChain, SandboxState, Snapshot, SnapshotFiles, SnapshotFormat, Token, new_id,
+    ChainLink, Label, LayerChain, SandboxState, Snapshot, SnapshotFiles, SnapshotFormat, Token,
+    new_id,
 };
 
 use crate::archives::write_archive;
@@ -41,6 +42,15 @@ struct TreeToSave<'a> {
 
 impl Sandboxes {
     pub fn create_snapshot(&self, who: &Token, id: &str) -> Result<Snapshot, Error> {
+        self.create_labelled_snapshot(who, id, None)
+    }
+
+    pub fn create_labelled_snapshot(
+        &self,
+        who: &Token,
+        id: &str,
+        label: Option<Label>,
+    ) -> Result<Snapshot, Error> {
         let sandbox = self.find(who, id)?;
         let quota = self.settings.get().config.tenant(&who.tenant).snapshots.0;
         let over_quota = || quota::exceeded(quota.into(), "snapshots", "delete one");
@@ -57,6 +67,7 @@ impl Sandboxes {
             format: SnapshotFormat::of(&files),
             created_at: Time::now(),
             files,
+            label,
         };
         if !self.store.add_snapshot(&snapshot, quota, who.actor())? {
             return Err(over_quota());

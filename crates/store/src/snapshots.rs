@@ -9,9 +9,11 @@ use utoipa::ToSchema;
 use crate::audit::{Actor, append};
 use crate::database::{Flush, Store};
 use crate::rows::{Table, optional_json_column, unsigned_column};
+use crate::sandboxes::Label;
 use crate::saved_files::SnapshotFiles;
 
-const SELECT: &str = "SELECT id, sandbox, bytes, created, files, rowid AS row FROM snapshots";
+const SELECT: &str =
+    "SELECT id, sandbox, bytes, created, files, label, rowid AS row FROM snapshots";
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Snapshot {
@@ -24,6 +26,9 @@ pub struct Snapshot {
     pub created_at: Time,
     #[serde(skip)]
     pub files: SnapshotFiles,
+    /// Its name need not be unique, and may be empty.
+    #[serde(skip)]
+    pub label: Option<Label>,
 }
 
 /// How a snapshot keeps its workspace.
@@ -59,6 +64,7 @@ impl Snapshot {
             format: SnapshotFormat::of(&files),
             files,
             created_at: Time(row.get("created")?),
+            label: optional_json_column(row, "label")?,
         })
     }
 }
@@ -77,10 +83,11 @@ impl Store {
             size,
             created_at,
             files,
+            label,
             ..
         } = snapshot;
         let files = json!(files).to_string();
-        let insert = "INSERT INTO snapshots SELECT ?1, ?2, ?3, ?4, ?5, ?7 \
+        let insert = "INSERT INTO snapshots SELECT ?1, ?2, ?3, ?4, ?5, ?7, ?8 \
                       WHERE (SELECT count(*) FROM snapshots WHERE tenant = ?2) < ?6";
         let values = params![
             id,
@@ -89,7 +96,8 @@ impl Store {
             *size as i64,
             created_at.0,
             quota,
-            files
+            files,
+            label.as_ref().map(|label| json!(label).to_string())
         ];
         let details = json!({ "snapshot": id, "sandbox": sandbox, "size": size });
         self.write(Flush::Now, |transaction| {

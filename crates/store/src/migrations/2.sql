@@ -18,6 +18,8 @@ ALTER TABLE sandboxes ADD COLUMN network TEXT;
 ALTER TABLE sandboxes ADD COLUMN files TEXT;
 -- JSON: its layers, archive and image. Null for one of schema 1, which is the archive that has its id.
 ALTER TABLE snapshots ADD COLUMN files TEXT;
+-- JSON: what a compatibility protocol knows it by. Null if it was taken through /v1.
+ALTER TABLE snapshots ADD COLUMN label TEXT;
 
 UPDATE sandboxes SET stop_reason = 'server_stopped';
 

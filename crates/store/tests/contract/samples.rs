@@ -156,6 +156,7 @@ pub fn snapshot(sandbox: &str) -> Snapshot {
             ..Default::default()
         },
         created_at: Time(1_000),
+        label: None,
     }
 }
 

@@ -61,6 +61,47 @@ pub(super) fn unsupported(feature: &str, remedy: &str) -> Error {
     Error::invalid(format!("shutfast does not support {feature}"), remedy)
 }
 
+/// A feature of E2B's that shutfast does not have, and what to do without it.
+#[derive(Clone, Copy)]
+pub(super) struct Unsupported(&'static str, &'static str);
+
+impl Unsupported {
+    pub const VOLUMES: Self = Self(
+        "volumes",
+        "use a snapshot, or have the operator grant a folder in a profile",
+    );
+    pub const SECRETS: Self = Self("E2B's secrets", Self::USE_PROFILE_SECRETS);
+    pub const IDENTITY: Self = Self("workload identity", Self::USE_PROFILE_SECRETS);
+    pub const TRANSFORMS: Self = Self("`rules` that change requests", Self::USE_PROFILE_SECRETS);
+    pub const OWN_ROUTES_OUT: Self = Self(
+        "`dnsServers` or `egressProxy`",
+        "leave them out; the server's own proxy looks names up and connects",
+    );
+    pub const PORT_OPTIONS: Self = Self(
+        "`maskRequestHost`, `httpsPorts` or turning off `exposeLocalhostPorts`",
+        "leave them out, and serve plain HTTP on any address",
+    );
+    pub const MEMORY_SNAPSHOTS: Self = Self(
+        "snapshots of memory",
+        "take one of the files, or pause the sandbox to keep its processes",
+    );
+    pub const RESIZING: Self = Self(
+        "changing a sandbox's memory or CPUs",
+        "create a sandbox of the new size from a snapshot",
+    );
+    pub const RETENTION: Self = Self(
+        "a sandbox's own time to stay paused",
+        "kill the sandbox when it is no longer needed, or have the operator set server.paused_ttl",
+    );
+    pub const LOGS: Self = Self("a sandbox's logs", "look at its runs in the console");
+    const USE_PROFILE_SECRETS: &str =
+        "have the operator add the credential to a profile's network.secrets";
+
+    pub fn error(self) -> Error {
+        unsupported(self.0, self.1)
+    }
+}
+
 pub(super) fn error_body(error: &Error, head: &mut response::Parts) -> Value {
     adjust_head(error, head);
     json!({ "code": head.status.as_u16(), "error_code": error.code, "message": error.to_string() })

@@ -13,6 +13,7 @@ mod interpreter;
 mod paths;
 mod sandbox;
 mod signed_urls;
+mod snapshot_labels;
 mod templates;
 
 pub(crate) use self::hosts::move_beneath_e2b;

@@ -31,6 +31,9 @@ pub(super) struct E2bDetails {
     pub cwd: Option<String>,
     /// Whom commands run as, if its template says.
     pub user: Option<String>,
+    /// The id of the token for which a request to its ports acts if it has no traffic token. Without this, every
+    /// request needs one.
+    pub public_for: Option<String>,
 }
 
 /// As an extractor, the running sandbox that a request to envd or the interpreter is for.
@@ -56,6 +59,39 @@ impl E2bSandbox {
             details,
         })
     }
+
+    pub fn is_paused(&self) -> bool {
+        self.session.info.processes_kept.is_some()
+    }
+
+    /// A sandbox that is stopped counts as running, since its next use starts it.
+    pub fn state(&self) -> &'static str {
+        if self.is_paused() {
+            "paused"
+        } else {
+            "running"
+        }
+    }
+
+    /// Resumes the sandbox if it is paused and its creator asked for that.
+    async fn wake(mut self) -> E2bResult<Self> {
+        if !self.is_paused() {
+            return Ok(self);
+        }
+        if !self.session.info.resume_on_use {
+            return Err(E2bError::not_running(
+                "it is paused, so connect to it to resume it",
+            ));
+        }
+        self.session.info = self
+            .session
+            .with_service(|service, who, id| {
+                service.sandboxes().wake(who, id)?;
+                service.sandboxes().info(who, id)
+            })
+            .await?;
+        Ok(self)
+    }
 }
 
 impl FromRequestParts<Arc<App>> for E2bSandbox {
@@ -67,7 +103,7 @@ impl FromRequestParts<Arc<App>> for E2bSandbox {
         let addressed = request.extensions.get::<AddressedSandbox>();
         let AddressedSandbox(id) = addressed.cloned().ok_or_else(internal_error)?;
         match caller.find_by_id(id).await {
-            Ok(session) => Ok(Self::of(session)?),
+            Ok(session) => Self::of(session)?.wake().await,
             Err(error) if error.code == Code::NotFound => Err(E2bError::not_running(
                 "it was killed or reached its timeout, so create another",
             )),
