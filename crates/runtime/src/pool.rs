@@ -23,6 +23,17 @@ pub struct PoolKey {
     pub image: Option<String>,
     /// Whether a fork of the Python template is to wait in the instance.
     pub with_fork: bool,
+    pub used_for: PooledUse,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PooledUse {
+    OneRun,
+    /// A persistent sandbox, whose user may have another name.
+    Sandbox {
+        account: Option<String>,
+        with_interpreter: bool,
+    },
 }
 
 impl PoolKey {
@@ -37,6 +48,7 @@ impl PoolKey {
             limits,
             image: None,
             with_fork,
+            used_for: PooledUse::OneRun,
         }
     }
 }

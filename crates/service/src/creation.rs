@@ -19,6 +19,7 @@ use crate::sandbox::Sandbox;
 use crate::sandboxes::{SandboxInfo, Sandboxes};
 use crate::settings::VerifiedSettings;
 use crate::snapshots::{check_restorable, other_image};
+use crate::spares::SparePool;
 use crate::starts::Reservation;
 
 impl Sandboxes {
@@ -58,6 +59,11 @@ impl Sandboxes {
         let _permit = permit.map_or_else(|| self.quotas.begin_work(who), Ok)?;
         let mut lease = self.parts.lease();
         self.choose_files(&settings, who, &request, &mut sandbox, &mut lease)?;
+        let pool = SparePool::of(&settings, &request, &sandbox)?;
+        let spare = pool.as_ref().and_then(SparePool::take);
+        if let Some(workspace) = spare.as_ref().and_then(|spare| spare.workspace.as_ref()) {
+            sandbox.record.id = workspace.sandbox.clone();
+        }
         let sandbox = Arc::new(sandbox);
         let ticket = sandbox.state.first_start();
         let _in_use = sandbox.mark_in_use();
@@ -66,7 +72,10 @@ impl Sandboxes {
             return Ok(self.describe(&earlier));
         }
         self.make_room_for_persistent(&who.tenant);
-        self.start_first(who, &sandbox, ticket, request.snapshot.as_deref())?;
+        self.start_first(who, &sandbox, ticket, request.snapshot.as_deref(), spare)?;
+        if let Some(pool) = pool {
+            pool.refill(self, &sandbox.record);
+        }
         Ok(self.describe_restored(&sandbox))
     }
 

@@ -238,7 +238,7 @@ impl Profile {
         self.warm_starts.renew(backends, lifetime, start);
     }
 
-    fn identify_grants(&self) -> GrantIds {
+    pub fn identify_grants(&self) -> GrantIds {
         let policy = &self.policy;
         let granted = [
             policy.workspace.as_slice(),
@@ -276,6 +276,7 @@ impl Profile {
                 grants,
                 image_id,
                 template,
+                workspace: None,
             })
         });
     }

@@ -144,12 +144,25 @@ pub struct NewSandbox {
     pub idle: Option<HumanDuration>,
     /// The id of a snapshot whose files it starts with.
     pub snapshot: Option<String>,
+    /// Only the server chooses this.
+    #[serde(skip)]
+    pub preparation: Preparation,
     /// What happens when its `ttl` runs out. The default is `remove`.
     pub on_expiry: Option<shutfast_store::ExpiryAction>,
     /// If true, a run or a call resumes it when it is paused. Otherwise they get 409.
     pub resume_on_use: Option<bool>,
     /// What it gives up of its profile's allow-list.
     pub network: Option<shutfast_policy::NetworkNarrowing>,
+}
+
+/// What a pool keeps ready for the tenant's next sandboxes like this one.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Preparation {
+    #[default]
+    None,
+    Instance,
+    /// An instance whose Python interpreter has started.
+    Interpreter,
 }
 
 impl RunRequest {

@@ -11,6 +11,7 @@ use shutfast_store::{AuditEvent, SandboxState, StopReason, StoredSandbox, Token}
 use crate::errors::{log_if_failed, not_found, shutting_down};
 use crate::lifecycle::{Acquired, StartTicket};
 use crate::network_audit::record_network;
+use crate::pools::PooledInstance;
 use crate::profile::Profile;
 use crate::quota::exceeded;
 use crate::sandbox::{Sandbox, SandboxInstance, explain};
@@ -61,8 +62,9 @@ impl Sandboxes {
         sandbox: &Sandbox,
         ticket: StartTicket<Arc<SandboxInstance>>,
         snapshot: Option<&str>,
+        spare: Option<PooledInstance>,
     ) -> Result<(), Error> {
-        match self.build_first(who, sandbox, snapshot) {
+        match self.build_first(who, sandbox, snapshot, spare) {
             Ok(built) => {
                 // If a stop came first, the sandbox still exists, and is stopped like any other.
                 if ticket.finish(built).is_err() {
@@ -85,9 +87,10 @@ impl Sandboxes {
         who: &Token,
         sandbox: &Sandbox,
         snapshot: Option<&str>,
+        spare: Option<PooledInstance>,
     ) -> Result<Arc<SandboxInstance>, Error> {
         let (profile, policy) = sandbox.allowed_policy(&self.settings.get())?;
-        let built = self.build(sandbox, &profile, policy)?;
+        let built = self.build(sandbox, &profile, policy, spare)?;
         let record = &sandbox.record;
         let details = json!({
             "sandbox": record.id,
@@ -193,7 +196,7 @@ impl Sandboxes {
         }
         let (profile, _) = self.profile_that_allows(sandbox, planned)?;
         self.record_state(sandbox, None)?;
-        let built = self.build(sandbox, &profile, planned.clone())?;
+        let built = self.build(sandbox, &profile, planned.clone(), None)?;
         // An instance that is no longer wanted must not wait for the store.
         if let Some(reason) = ticket.interruption() {
             return Err(interrupted(reason));
@@ -211,29 +214,39 @@ impl Sandboxes {
         Ok(instance)
     }
 
-    /// Builds and verifies an instance. The caller holds the start ticket and no lock.
+    /// Builds and verifies an instance, unless `spare` is one. The caller holds the start ticket and no lock.
     fn build(
         &self,
         sandbox: &Sandbox,
         profile: &Profile,
         policy: Policy,
+        spare: Option<PooledInstance>,
     ) -> Result<Arc<SandboxInstance>, Error> {
         // A shutdown refuses new work, and then stops every sandbox. So a start that it has not
         // interrupted is refused here.
         self.quotas.check_open()?;
         let id = &sandbox.record.id;
         let tenant = &sandbox.record.tenant;
-        let ready = self.ready_folders(sandbox, profile, &policy)?;
-        let backend = sandbox.record.image.as_ref().map(|image| image.backend);
-        let instance = profile.open_persistent(
-            &self.backends,
-            (tenant, id),
-            &policy,
-            &ready.folders,
-            backend,
-        )?;
-        self.check_tenancy(&instance.enforcement)?;
-        let folders = ready.finish(&instance)?;
+        let (instance, folders) = match spare.and_then(|spare| spare.adopt(&policy)) {
+            Some((instance, folders)) => {
+                self.check_tenancy(&instance.enforcement)?;
+                (instance, folders)
+            }
+            None => {
+                let ready = self.ready_folders(sandbox, profile, &policy)?;
+                let backend = sandbox.record.image.as_ref().map(|image| image.backend);
+                let instance = profile.open_persistent(
+                    &self.backends,
+                    (tenant, id),
+                    &policy,
+                    &ready.folders,
+                    backend,
+                )?;
+                self.check_tenancy(&instance.enforcement)?;
+                let folders = ready.finish(&instance)?;
+                (instance, folders)
+            }
+        };
         if let Some(proxy) = &instance.proxy {
             proxy.narrow_by(sandbox.network.clone());
         }

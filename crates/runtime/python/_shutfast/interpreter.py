@@ -45,6 +45,9 @@ class Interpreter:
 
     def run(self, source: str, rewritten: str | None) -> int:
         """Returns the cell's exit status."""
+        # An empty cell starts the interpreter ahead of its use, and must not take the first number.
+        if not source:
+            return 0
         try:
             self.in_cell = True
             try:

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shutfast_api::{Code, Cpus, Error, Size};
 use shutfast_policy::LimitChanges;
-use shutfast_service::{NewSandbox, SandboxInfo, Service};
+use shutfast_service::{NewSandbox, Preparation, SandboxInfo, Service};
 use shutfast_store::{ExpiryAction, Label, Token, digest, new_id};
 
 use super::network::E2bNetwork;
@@ -22,6 +22,8 @@ use crate::compat::session::CompatCaller;
 use crate::error::internal_error;
 use crate::json::Json;
 
+/// What E2B's code interpreter asks for unless told otherwise.
+const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
 /// Of the metadata and the variables together, as JSON. The server holds them in memory.
 const MAX_DETAILS: Size = Size(256 << 10);
 
@@ -134,12 +136,17 @@ impl CreateE2bSandbox {
             (Some(true), _) => ExpiryAction::Pause,
             _ => ExpiryAction::Remove,
         };
+        let preparation = match self.template.as_str() {
+            INTERPRETER_TEMPLATE => Preparation::Interpreter,
+            _ => Preparation::Instance,
+        };
         let settings = NewSandbox {
             ttl: Some(granted_ttl(service, self.timeout, &mut notes)),
             limits: Some(limits),
             on_expiry: Some(on_expiry),
             resume_on_use: self.auto_resume.map(|resume| resume.enabled),
             network: Some(network.narrowing(&mut notes)?),
+            preparation,
             ..template.settings
         };
         let label = Label {
