@@ -1,4 +1,4 @@
-"""E2B's three requests to create a sandbox, run `print(1)` and kill it, beside starting Python with no sandbox."""
+"""Creating a sandbox, running `print(1)` and killing it, beside starting Python with no sandbox."""
 
 import json
 import os

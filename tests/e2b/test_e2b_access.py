@@ -5,8 +5,6 @@ import hashlib
 import re
 import time
 
-import pytest
-
 from support import REPOSITORY
 from support.e2b import E2bApi, E2bBox, e2b_error
 from support.host import wait_until
@@ -153,8 +151,7 @@ def test_with_no_domain_in_the_config_clients_are_told_localhost(server, e2b_box
     assert e2b_box.created["domain"] == f"localhost:{server.anonymous.address[1]}"
 
 
-@pytest.mark.parametrize("change", [{"path": "other"}, {"username": "root"}, {"signature_expiration": 2**40}])
-def test_a_signed_url_is_good_only_for_what_was_signed(server, e2b_box, change):
+def test_a_signed_url_is_good_only_for_what_was_signed(server, e2b_box):
     for name in ["signed", "other"]:
         e2b_box.native.put(name, name.encode())
 
@@ -165,6 +162,7 @@ def test_a_signed_url_is_good_only_for_what_was_signed(server, e2b_box, change):
 
     query = signed(int(time.time()) + 600)
     assert server.anonymous.get("/files", **query).content == b"signed"
-    e2b_error(server.anonymous.get("/files", **query | change), 401)
+    for change in [{"path": "other"}, {"username": "root"}, {"signature_expiration": 2**40}]:
+        e2b_error(server.anonymous.get("/files", **query | change), 401)
     e2b_error(server.anonymous.post("/files", b"new", **query), 401)
     e2b_error(server.anonymous.get("/files", **signed(int(time.time()) - 5)), 401)

@@ -61,7 +61,7 @@ def test_a_spare_gets_its_sandboxs_network_rules_and_does_not_outlive_a_reload(o
 
         assert not reaches(create_from_a_spare(server, api, allow_internet_access=False))
         assert reaches(create_from_a_spare(server, api))
-        server.reload("").ok()
+        server.reload("").ok(204)
         assert not reaches(api.create())
 
 
