@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 
+from ports import test_urls
 from server import test_archives, test_lifetimes, test_run_setup, test_sandboxes, test_watches
 from support.engines import ENGINES, beside_engines, config_for
 from support.server import Server
@@ -43,6 +44,8 @@ test_abandoned_archives = test_archives.test_an_upload_that_is_abandoned_leaves_
 test_archives_put_twice = test_archives.test_links_and_read_only_folders_can_be_put_twice
 test_archives_over_the_disk_limit = test_archives.test_a_small_archive_cannot_unpack_past_the_disk_limit
 test_snapshots = test_sandboxes.test_a_snapshot_is_a_copy_that_outlives_its_sandbox
+test_ports = test_urls.test_bodies_stream_both_ways_and_websockets_pass
+test_ports_beside_an_allow_list = test_urls.test_a_port_works_beside_an_allow_list_and_never_leads_to_the_host
 test_idleness = test_lifetimes.test_idleness_stops_processes_and_keeps_files
 test_removal_under_a_run = test_lifetimes.test_runs_whose_sandbox_ends_are_told_so_with_their_usage
 test_cancelling_during_setup = test_run_setup.test_a_run_cancelled_while_its_files_are_written_never_starts

@@ -21,7 +21,7 @@ FLAGS = [
     "--window-size=1180,900",
     "--no-proxy-server",
     # The browser's own calls home go nowhere.
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP *.example.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.*",
 ]
 
 

@@ -44,6 +44,8 @@ pub enum Cause {
     SchemaMismatch,
     /// The config file is not TOML. The message quotes the start of this line, which may be part of a secret.
     ConfigSyntax { line: usize },
+    /// No server answered on a port of a sandbox.
+    PortUnreachable,
     /// A file operation in a sandbox failed with this error number.
     FileOperation { errno: i32 },
 }

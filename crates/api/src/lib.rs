@@ -20,7 +20,9 @@ pub use error::{Cause, Code, Error};
 pub use guarantee::Guarantee;
 pub use language::Language;
 pub use live_usage::{LiveUsage, ProcessUsage};
-pub use report::{Enforcement, Feature, Grants, Held, Isolation, Mechanism, Strength};
+pub use report::{
+    Enforcement, Feature, Grants, Held, Isolation, Mechanism, PublishedPort, Strength,
+};
 pub use result::{
     BlockRun, BlockedHost, Changes, Outcome, RunResult, SetAside, SkippedBlock, TimeoutCause, Usage,
 };

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shutfast_api::{BackendName, Error};
+use shutfast_api::{BackendName, Error, PublishedPort};
 use shutfast_images::{ImageStore, StoredImage};
 use shutfast_launcher::{ResolvedGrants, ResolvedPath};
 use shutfast_layers::LayerStack;
@@ -36,6 +36,8 @@ pub struct SandboxSpec<'a> {
     pub overlays: Option<&'a Overlays>,
     /// The config file and the like, which no grant may overlap.
     pub private: &'a [PathBuf],
+    /// The ports that the runtime will open to the host. They are only reported.
+    pub published_ports: &'a [PublishedPort],
     /// This starts the sandbox, unless it has a template, whose own launcher then does.
     pub launcher: Option<&'a Arc<ResidentLauncher>>,
     /// A fork of this template is to wait in the sandbox.
@@ -109,6 +111,7 @@ impl<'a> SandboxSpec<'a> {
             repository: None,
             overlays: None,
             private: &[],
+            published_ports: &[],
             launcher: None,
             warm: None,
             previous_backend: None,

@@ -6,24 +6,14 @@ use std::sync::Arc;
 use http_body_util::{Either, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
-use hyper::{HeaderMap, Method, Version, header};
+use hyper::{Method, Version, header};
 use hyper_util::rt::TokioIo;
+use shutfast_http::remove_hop_by_hop;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::route::Route;
 use crate::state::ProxyState;
 use crate::{dial, tls};
-
-const HOP_BY_HOP_HEADERS: [&str; 8] = [
-    "connection",
-    "expect",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "upgrade",
-];
 
 pub(crate) type ProxyRequest = hyper::Request<Incoming>;
 /// The body is either a server's or the proxy's own.
@@ -111,18 +101,4 @@ async fn handshake(
         .map_err(io::Error::other)?;
     state.spawn(connection);
     Ok(sender)
-}
-
-/// Removes the standard hop-by-hop headers, and those that `Connection` names.
-fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    let mut listed = Vec::new();
-    for value in headers.get_all(header::CONNECTION) {
-        // A value that is not ASCII is not a list of header names.
-        if let Ok(names) = value.to_str() {
-            listed.extend(names.split(',').map(|name| name.trim().to_owned()));
-        }
-    }
-    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP_HEADERS) {
-        headers.remove(name);
-    }
 }

@@ -15,6 +15,7 @@ mod interpreter;
 mod output_pacer;
 mod own_replies;
 mod pause;
+mod ports;
 mod process;
 mod process_calls;
 mod process_set;

@@ -18,6 +18,7 @@ use crate::context::GuestContext;
 use crate::descendants::Descendants;
 use crate::output_pacer::READ_PAUSE;
 use crate::pause;
+use crate::ports::PortForwarder;
 use crate::process_set::ProcessSet;
 use crate::proxy::ProxyForwarder;
 use crate::warm::WarmFork;
@@ -46,6 +47,7 @@ pub fn serve_on(input: OwnedFd, output: Option<OwnedFd>, context: GuestContext) 
         watches: WatchSet::default(),
         calls: context.calls,
         proxy: context.proxy_listener.map(ProxyForwarder::new),
+        ports: PortForwarder::default(),
     };
     let served = guest.run();
     let killed = guest.processes.kill_all();
@@ -64,6 +66,7 @@ struct Guest {
     watches: WatchSet,
     calls: CallAnswerer,
     proxy: Option<ProxyForwarder>,
+    ports: PortForwarder,
 }
 
 /// The state of the descriptors that may be read only when they are ready.
@@ -97,6 +100,7 @@ impl Guest {
             self.calls.advance(&ready.listeners)?;
             // A kill is reported before the end of any process, which it may explain.
             self.report_memory_kills()?;
+            self.ports.advance(&mut self.channel)?;
             if let Some(proxy) = &mut self.proxy {
                 proxy.advance(&mut self.channel)?;
             }
@@ -113,10 +117,12 @@ impl Guest {
     /// Whether a one-shot instance has sent all that it ever will.
     fn is_finished(&self) -> bool {
         // A channel of two descriptors passes through a relay, which can lose what is on its way when the
-        // guest exits. There the guest waits for the host to hang up.
+        // guest exits. There the guest waits for the host to hang up, as it does if a port's last answer may
+        // be on its way.
         self.processes.has_one_shot_ended()
             && !self.channel.has_unsent()
             && !self.channel.has_separate_output()
+            && !self.ports.was_used()
     }
 
     fn poll(&self, sigchld: &Signals) -> io::Result<PollOutcome> {
@@ -138,6 +144,7 @@ impl Guest {
         if let Some(proxy) = &self.proxy {
             proxy.add_interests(&mut interests);
         }
+        self.ports.add_interests(&mut interests);
 
         let mut watched: Vec<_> = interests
             .into_iter()
@@ -190,6 +197,7 @@ impl Guest {
                         proxy.receive(id, frame)?;
                     }
                 }
+                HostMessage::Port(frame) => self.ports.receive(id, frame, &mut self.channel)?,
                 message => self.processes.handle(id, message, &mut self.channel)?,
             }
         }

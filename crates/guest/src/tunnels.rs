@@ -1,4 +1,4 @@
-//! Connections to the proxy, carried over the channel. The guest and the host each run one end of this.
+//! Connections that are carried over the channel. The guest and the host each run one end of this.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -37,6 +37,15 @@ impl Tunnels {
         self.open.len() < MAX_OPEN
     }
 
+    pub fn count(&self) -> usize {
+        self.open.len()
+    }
+
+    /// Closes a tunnel without telling the other end. Returns whether it was open.
+    pub fn remove(&mut self, id: TunnelId) -> bool {
+        self.open.remove(&id).is_some()
+    }
+
     pub fn add(&mut self, id: TunnelId, socket: OwnedFd) -> io::Result<()> {
         rustix::io::ioctl_fionbio(&socket, true)?;
         let tunnel = Tunnel {
@@ -69,6 +78,9 @@ impl Tunnels {
             }
             TunnelFrame::End => tunnel.has_peer_ended = true,
             TunnelFrame::Reset => {
+                // A peer may answer and then hang up, so what came before the reset is passed on if it fits.
+                tunnel.unwritten.make_contiguous();
+                tunnel.write(&mut drop).ok();
                 self.open.remove(&id);
             }
         }

@@ -6,6 +6,7 @@
 mod blocking;
 mod client;
 mod connector;
+mod hop_by_hop;
 #[cfg(test)]
 mod tests;
 pub mod tls;
@@ -15,5 +16,6 @@ mod upstream;
 pub use blocking::{BlockingClient, BodyReader};
 pub use client::{ConnectionSettings, HttpClient, is_loopback, parse_url};
 pub use connector::TcpConnector;
+pub use hop_by_hop::remove_hop_by_hop;
 pub use hyper::{Method, Request, Response, StatusCode, Uri, header};
 pub use upstream::{UpstreamProxies, UpstreamProxy};

@@ -56,6 +56,8 @@ pub struct ServerSettings {
     pub allow_plain_http: bool,
     /// Every name beneath it leads to this server, and stands for a port of a sandbox.
     pub sandbox_domain: Option<SandboxDomain>,
+    /// A sandbox that is made through E2B's protocol may have ports that need no token.
+    pub public_ports: bool,
     /// The longest that a sandbox may live, and the default.
     pub sandbox_ttl: HumanDuration,
     pub sandbox_idle: HumanDuration,
@@ -98,6 +100,7 @@ impl Default for ServerSettings {
             tls_key: None,
             allow_plain_http: false,
             sandbox_domain: None,
+            public_ports: false,
             sandbox_ttl: HumanDuration(24 * HOUR),
             sandbox_idle: HumanDuration(HOUR),
             paused_ttl: HumanDuration(30 * 24 * HOUR),

@@ -24,7 +24,7 @@ pub use process::{
     CpuLimit, EVERY_PROCESS, Ending, ExitStatus, ProcessId, Program, Script, Start, Stream,
     Streams, Task, TerminalSize,
 };
-pub use tunnel::{TunnelFrame, TunnelId};
+pub use tunnel::{PortFrame, TunnelFrame, TunnelId};
 pub use version::{VERSION, greeting};
 pub use watch::{
     MAX_WATCHED_FOLDERS, MAX_WATCHES, WatchCommand, WatchEvent, WatchId, WatchTarget,

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use shutfast_api::Error;
 
 use crate::process::{Ending, Start, Stream, TerminalSize};
-use crate::tunnel::TunnelFrame;
+use crate::tunnel::{PortFrame, TunnelFrame};
 use crate::watch::{WatchCommand, WatchEvent};
 
 /// A message from the host to the guest.
@@ -29,6 +29,7 @@ pub enum HostMessage {
     /// The guest answers with [`GuestMessage::Paused`] and the same id. Until `Resume` it acts only on `Ping`.
     Pause,
     Resume,
+    Port(PortFrame),
 }
 
 /// A message from the guest to the host, which must not trust it.
@@ -55,6 +56,7 @@ pub enum GuestMessage {
     Pid(u32),
     /// It has the pids of the guest's own forks, which are doing file operations.
     Paused(Vec<i32>),
+    Port(PortFrame),
 }
 
 /// The limit that was reached.

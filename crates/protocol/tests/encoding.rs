@@ -117,6 +117,7 @@ fn host_messages_are_unchanged() {
         (HostMessage::Watch(WatchCommand::End), &[10, 1]),
         (HostMessage::Pause, &[11]),
         (HostMessage::Resume, &[12]),
+        (HostMessage::Port(PortFrame::Connect(80)), &[13, 0, 80]),
     ]);
 }
 
@@ -151,6 +152,7 @@ fn guest_messages_are_unchanged() {
         (GuestMessage::Watch(WatchEvent::Started), &[10, 0]),
         (GuestMessage::Pid(7), &[11, 7]),
         (GuestMessage::Paused(vec![7]), &[12, 1, 14]),
+        (GuestMessage::Port(PortFrame::Connected), &[13, 1]),
     ]);
     pin_enum(&[
         (Exceeded::Memory, &[0]),
@@ -378,5 +380,15 @@ fn tunnel_frames_are_unchanged() {
         (TunnelFrame::Ack(300), &[2, 172, 2]),
         (TunnelFrame::End, &[3]),
         (TunnelFrame::Reset, &[4]),
+    ]);
+}
+
+#[test]
+fn port_frames_are_unchanged() {
+    pin_enum(&[
+        (PortFrame::Connect(300), &[0, 172, 2]),
+        (PortFrame::Connected, &[1]),
+        (PortFrame::Failed(111), &[2, 222, 1]),
+        (PortFrame::Tunnel(TunnelFrame::End), &[3, 3]),
     ]);
 }

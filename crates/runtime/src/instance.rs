@@ -12,11 +12,14 @@ use serde::Serialize;
 use shutfast_api::{Enforcement, Error, RunResult, SetAside, Size};
 use shutfast_backends::{Layout, SystemView};
 use shutfast_egress::Proxy;
+use shutfast_policy::Policy;
 use shutfast_protect::Guard;
 use shutfast_protocol::{HostMessage, ProcessId};
 
 use crate::gauge::DemandGauge;
 use crate::link::GuestLink;
+use crate::ports::PortConnector;
+use crate::publish::Publisher;
 use crate::review::InstanceReview;
 use crate::usage_probe::UsageProbe;
 
@@ -58,6 +61,8 @@ pub struct Instance {
     system_view: Option<Arc<SystemView>>,
     /// Present if its workspace is under review.
     pub(crate) review: OnceLock<Arc<InstanceReview>>,
+    /// Present while ports of it are published on the host.
+    pub(crate) publisher: Mutex<Option<Publisher>>,
 }
 
 impl Instance {
@@ -82,6 +87,7 @@ impl Instance {
             guard: OnceLock::new(),
             system_view,
             review: OnceLock::new(),
+            publisher: Mutex::new(None),
         }
     }
 
@@ -169,6 +175,11 @@ impl Instance {
         *self.link.disk_used.lock()
     }
 
+    /// `policy` is the one that it was opened with.
+    pub fn port(&self, policy: &Policy, port: u16) -> Result<PortConnector, Error> {
+        PortConnector::new(self.link.clone(), policy, port)
+    }
+
     pub fn usage_probe(&self) -> UsageProbe {
         UsageProbe(self.link.clone())
     }
@@ -212,6 +223,8 @@ impl Instance {
 
     /// Like [`Self::close`], for a caller who can report that the granted folders were not put right.
     pub(crate) fn close_and_undo(&self) -> Result<(), Error> {
+        // This waits for the last answers of its published ports.
+        drop(self.publisher.lock().take());
         self.hang_up();
         // The lock is held during the join, so that a second caller also waits.
         let mut monitor = self.monitor.lock();

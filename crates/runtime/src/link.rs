@@ -20,6 +20,7 @@ use crate::demand::DemandHistory;
 use crate::exit::{ProcessExit, StopReason};
 use crate::output::{FlowViolation, OutputBuffer};
 use crate::pause::PauseState;
+use crate::port_orders::PortOrders;
 use crate::usage_gauge::UsageGauge;
 use crate::watch_table::WatchTable;
 
@@ -46,6 +47,7 @@ pub struct GuestLink {
     pub(crate) idle_since: Mutex<Option<Instant>>,
     pub(crate) idle_ended: Condvar,
     pub(crate) demand: Mutex<DemandHistory>,
+    pub(crate) port_orders: PortOrders,
     /// An eventfd that tells the monitor that a deadline has changed.
     pub(crate) monitor_wakeup: OwnedFd,
 }
@@ -150,6 +152,7 @@ impl GuestLink {
             idle_since: Mutex::new(Some(Instant::now())),
             idle_ended: Condvar::new(),
             demand: Mutex::new(DemandHistory::new()),
+            port_orders: PortOrders::default(),
             monitor_wakeup: rustix::event::eventfd(0, flags)?,
         })
     }

@@ -13,6 +13,7 @@ use crate::control::RunControl;
 use crate::forking;
 use crate::instance::Instance;
 use crate::plan::RunPlan;
+use crate::publish::{HostListeners, Publisher};
 use crate::request::RunData;
 use crate::run::{Observer, run};
 
@@ -39,6 +40,7 @@ impl LocalRunner {
         policy: &Policy,
         admitted: Admitted,
         input: RunData,
+        listeners: HostListeners,
         control: &RunControl,
         observer: &mut dyn Observer,
     ) -> Result<RunResult, Error> {
@@ -50,6 +52,7 @@ impl LocalRunner {
             implicit_reads: &implicit_reads,
             optional_reads: &optional_reads,
             private: &self.private,
+            published_ports: &listeners.ports,
             ..SandboxSpec::new(policy)
         };
         // With nothing to import, a template would only slow a single run.
@@ -61,6 +64,7 @@ impl LocalRunner {
             .as_ref()
             .map(|template| (template, Lifetime::OneShot));
         let instance = Instance::open(&self.backends, SandboxSpec { warm, ..spec })?;
+        publish(&instance, policy, listeners)?;
         let ran = run(&id, plan, instance.clone(), input, control, observer);
         instance.with_changes(pollster::block_on(ran))
     }
@@ -81,4 +85,22 @@ impl LocalRunner {
     pub fn program_for(&self, language: Language) -> Result<PathBuf, Error> {
         Ok(self.caller.toolchain(language, None, &[])?.program)
     }
+}
+
+fn publish(instance: &Instance, policy: &Policy, listeners: HostListeners) -> Result<(), Error> {
+    if listeners.ports.is_empty() {
+        return Ok(());
+    }
+    let mut ports = Vec::new();
+    for (socket, published) in listeners.sockets.into_iter().zip(listeners.ports) {
+        ports.push((socket, instance.port(policy, published.port)?));
+    }
+    let publisher = Publisher::start(ports).map_err(|error| {
+        Error::unavailable(
+            format_args!("could not publish the ports: {error}"),
+            "check ulimit -u and ulimit -n",
+        )
+    })?;
+    *instance.publisher.lock() = Some(publisher);
+    Ok(())
 }

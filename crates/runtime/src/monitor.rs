@@ -23,8 +23,10 @@ use crate::demand::InstanceActivity;
 use crate::exit::InstanceLossCause::{self, ProtocolViolation};
 use crate::exit::{InstanceLoss, ProcessExit, StopReason};
 use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
+use crate::outbox::Outbox;
 use crate::output::FlowViolation;
 use crate::pause::PausePhase;
+use crate::port_tunnels::PortTunnels;
 use crate::tunnels::ProxyTunnels;
 
 /// How long the guest has to end a process before the whole instance is killed instead.
@@ -42,6 +44,10 @@ pub struct Monitor {
     link: Arc<GuestLink>,
     handle: Box<dyn InstanceHandle>,
     tunnels: Option<ProxyTunnels>,
+    /// Present once the host has connected to a port inside.
+    ports: Option<PortTunnels>,
+    /// Present once the channel carries connections, in either direction.
+    outbox: Option<Outbox>,
     next_check: Option<Instant>,
     over_limit_since: Option<Instant>,
     /// Whether something else was still running when the instance last had no process of the host's.
@@ -63,7 +69,9 @@ impl Monitor {
         Self {
             link,
             handle,
+            outbox: tunnels.as_ref().map(|tunnels| tunnels.outbox.clone()),
             tunnels,
+            ports: None,
             next_check: None,
             over_limit_since: None,
             has_leftovers: false,
@@ -88,7 +96,8 @@ impl Monitor {
 
     fn watch(&mut self) -> Result<(), InstanceLossCause> {
         let mut messages = Decoder::new(MAX_GUEST_MESSAGE_BYTES);
-        while !self.is_spent {
+        // A port's last answer may outlast the run, and then the instance's owner hangs up.
+        while !self.is_spent || self.ports.is_some() {
             self.end_idle_period()?;
             let next_deadline = self.keep_clocks()?;
             if next_deadline.is_some() {
@@ -110,6 +119,7 @@ impl Monitor {
                 }
             }
             self.link.usage.measure_if_wanted(&*self.handle);
+            self.advance_ports()?;
             if let Some(tunnels) = &mut self.tunnels {
                 tunnels.advance();
             }
@@ -177,6 +187,25 @@ impl Monitor {
         Ok(history.next_sample())
     }
 
+    fn advance_ports(&mut self) -> io::Result<()> {
+        let orders = self.link.port_orders.take();
+        if self.ports.is_none() && !orders.is_empty() {
+            let outbox = match self.outbox.take() {
+                Some(outbox) => outbox,
+                None => Outbox::start(self.link.clone())?,
+            };
+            self.ports = Some(PortTunnels::new(outbox.clone()));
+            self.outbox = Some(outbox);
+        }
+        if let Some(ports) = &mut self.ports {
+            for (id, order) in orders {
+                ports.carry_out(id, order);
+            }
+            ports.advance();
+        }
+        Ok(())
+    }
+
     fn activity(&self) -> io::Result<InstanceActivity> {
         Ok(if self.link.pause.is_paused() {
             InstanceActivity::Paused
@@ -205,6 +234,7 @@ impl Monitor {
         self.link.watches.lock().close();
         let processes = self.link.processes.lock().take();
         self.link.changed.notify_all();
+        self.link.port_orders.close();
         *self.link.idle_since.lock() = None;
         self.link.idle_ended.notify_all();
         for entry in processes.unwrap_or_default().into_values() {
@@ -261,10 +291,10 @@ impl Monitor {
         ];
         let guest_requests = self.handle.guest_requests();
         watched.extend(guest_requests.map(|line| PollFd::from_borrowed_fd(line, PollFlags::IN)));
-        if let Some(tunnels) = &self.tunnels {
-            for (socket, flags) in tunnels.interests() {
-                watched.push(PollFd::from_borrowed_fd(socket, flags));
-            }
+        let to_proxy = self.tunnels.iter().flat_map(ProxyTunnels::interests);
+        let to_ports = self.ports.iter().flat_map(PortTunnels::interests);
+        for (socket, flags) in to_proxy.chain(to_ports) {
+            watched.push(PollFd::from_borrowed_fd(socket, flags));
         }
         watched.extend(alarm.iter().map(|alarm| PollFd::new(alarm, PollFlags::IN)));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))
@@ -284,8 +314,8 @@ impl Monitor {
     }
 
     fn send(&self, id: ProcessId, message: HostMessage) {
-        match &self.tunnels {
-            Some(tunnels) => tunnels.send(id, message),
+        match &self.outbox {
+            Some(outbox) => outbox.send(id, message),
             None => self.link.send(id, &message),
         }
     }
@@ -428,6 +458,10 @@ impl Monitor {
                 let events = self.link.with_process(id, |entry| entry.events.clone());
                 ProcessEvents::publish_pid(&*events.ok_or(ProtocolViolation)?, pid);
             }
+            GuestMessage::Port(frame) => {
+                let ports = self.ports.as_mut().ok_or(ProtocolViolation)?;
+                ports.receive(id, frame)?;
+            }
             GuestMessage::Tunnel(frame) => {
                 let tunnels = self.tunnels.as_mut().ok_or(ProtocolViolation)?;
                 tunnels.receive(id, frame)?;
@@ -520,6 +554,7 @@ impl Monitor {
         };
         let entry = self.link.remove_process(id).ok_or(ProtocolViolation)?;
         self.is_spent |= entry.lifetime == Lifetime::OneShot;
+        self.next_check.take_if(|_| self.is_spent);
         self.begin_idle_period_if_empty();
         let mut exit = self.exit_of(&entry, Ok(ending), self.refused_forks - refused_before);
         exit.unsaved_files = unsaved_files;

@@ -67,6 +67,7 @@ impl Instance {
         }
         let monitor = MonitorThread::spawn();
         let mut verified = starting.verify()?;
+        verified.enforcement.grants.ports = spec.published_ports.into();
         if let Some((review, written)) = review {
             let report = &mut verified.enforcement;
             report.policy_digest = written.digest();

@@ -3,41 +3,28 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
 
 use rustix::event::PollFlags;
 use shutfast_egress::Proxy;
 use shutfast_guest::Tunnels;
-use shutfast_protocol::{HostMessage, ProcessId, TunnelFrame, TunnelId};
+use shutfast_protocol::{HostMessage, TunnelFrame, TunnelId};
 
 use crate::link::GuestLink;
+use crate::outbox::Outbox;
 
 pub struct ProxyTunnels {
     proxy: Arc<Proxy>,
     tunnels: Tunnels,
-    /// An engine's relay may take nothing until its own output is read, so another thread does the sending.
-    outbox: Sender<(ProcessId, HostMessage)>,
+    pub outbox: Outbox,
 }
 
 impl ProxyTunnels {
     pub fn new(proxy: Arc<Proxy>, link: Arc<GuestLink>) -> io::Result<Self> {
-        let (outbox, queued) = mpsc::channel();
-        std::thread::Builder::new().spawn(move || {
-            for (id, message) in queued {
-                link.send(id, &message);
-            }
-        })?;
         Ok(Self {
             proxy,
             tunnels: Tunnels::default(),
-            outbox,
+            outbox: Outbox::start(link)?,
         })
-    }
-
-    pub fn send(&self, id: ProcessId, message: HostMessage) {
-        self.outbox
-            .send((id, message))
-            .expect("the thread lasts as long as its sender");
     }
 
     pub fn receive(&mut self, id: TunnelId, frame: TunnelFrame) -> io::Result<()> {
@@ -47,7 +34,9 @@ impl ProxyTunnels {
         match self.tunnels.has_room().then(|| self.proxy.connect()) {
             Some(Ok(socket)) => self.tunnels.add(id, socket)?,
             // The workload sees the failure as a reset connection.
-            Some(Err(_)) | None => self.send(id, HostMessage::Tunnel(TunnelFrame::Reset)),
+            Some(Err(_)) | None => self
+                .outbox
+                .send(id, HostMessage::Tunnel(TunnelFrame::Reset)),
         }
         Ok(())
     }
@@ -57,11 +46,7 @@ impl ProxyTunnels {
     }
 
     pub fn advance(&mut self) {
-        let mut frames = Vec::new();
         self.tunnels
-            .advance(|id, frame| frames.push((id, HostMessage::Tunnel(frame))));
-        for (id, message) in frames {
-            self.send(id, message);
-        }
+            .advance(|id, frame| self.outbox.send(id, HostMessage::Tunnel(frame)));
     }
 }

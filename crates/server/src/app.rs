@@ -10,8 +10,10 @@ use shutfast_service::{Permit, Service, Setup};
 use shutfast_store::Token;
 use tokio::sync::Notify;
 
+use crate::connections::ClientConnections;
 use crate::error::{cannot_start, internal_error};
 use crate::metrics::Metrics;
+use crate::ports::table::PortUrls;
 use crate::run_tasks::RunTasks;
 use crate::transport::Transport;
 
@@ -28,6 +30,8 @@ pub(crate) struct App {
     pub transport: RwLock<Transport>,
     /// The `--listen` flag, which overrides the config at each reload too.
     listen_flag: Option<SocketAddr>,
+    pub connections: ClientConnections,
+    pub port_urls: PortUrls,
     pub metrics: Metrics,
     /// Notified whenever a run ends.
     pub run_ended: Notify,
@@ -51,6 +55,8 @@ impl App {
             service,
             transport: RwLock::new(transport.expect("the service checked its config")),
             listen_flag,
+            connections: ClientConnections::default(),
+            port_urls: PortUrls::default(),
             metrics,
             run_ended: Notify::new(),
             approvals_changed: Notify::new(),

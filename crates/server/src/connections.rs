@@ -1,7 +1,7 @@
 //! Accepts connections, and bounds what one that is idle, shows no token or stalls can cost.
 
 use std::collections::BTreeMap;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -16,10 +16,11 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
+use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
-use crate::app::App;
 use crate::transport::Transport;
+use crate::upgrade::{ByteStream, UpgradedPeer};
 
 pub(crate) const MAX_HEADER_BYTES: usize = 64 << 10;
 /// This is also how long an idle connection is kept.
@@ -44,17 +45,29 @@ pub(crate) struct ClientConnection {
     idle: Arc<IdleConnections>,
     idle_since: AtomicU64,
     evicted: Arc<Notify>,
+    pub place: ClientPlace,
+    upgraded: Mutex<Option<UpgradedPeer>>,
+}
+
+/// Where a connection came from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ClientPlace {
+    UnixSocket,
+    Loopback,
+    Elsewhere,
 }
 
 /// Until it is dropped, its connection is not closed to make room.
 pub(crate) struct BusyConnection(Arc<ClientConnection>);
 
 impl ClientConnection {
-    fn new_idle(idle: Arc<IdleConnections>) -> Arc<Self> {
+    fn new_idle(idle: Arc<IdleConnections>, place: ClientPlace) -> Arc<Self> {
         let connection = Arc::new(Self {
             idle,
             idle_since: 0.into(),
             evicted: Arc::new(Notify::new()),
+            place,
+            upgraded: Mutex::new(None),
         });
         connection.add_to_idle();
         connection
@@ -63,6 +76,11 @@ impl ClientConnection {
     pub fn mark_busy(self: &Arc<Self>) -> BusyConnection {
         self.remove_from_idle();
         BusyConnection(self.clone())
+    }
+
+    /// Once the answer in progress, which must be a 101, is sent, the connection carries bytes to and from `peer`.
+    pub fn hand_over_to(&self, peer: UpgradedPeer) {
+        *self.upgraded.lock() = Some(peer);
     }
 
     fn add_to_idle(&self) {
@@ -99,10 +117,6 @@ pub(crate) enum ServerListener {
     None,
 }
 
-trait ClientSocket: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> ClientSocket for T {}
-
 impl ServerListener {
     pub async fn tcp(transport: &Transport) -> Result<Self, Error> {
         let cannot_listen = |error| {
@@ -129,91 +143,100 @@ impl ServerListener {
         Ok(Self::Tcp(listener))
     }
 
-    async fn accept(&self) -> std::io::Result<Box<dyn ClientSocket>> {
+    async fn accept(&self) -> std::io::Result<(Box<dyn ByteStream>, ClientPlace)> {
         Ok(match self {
             Self::Tcp(listener) => {
-                let (socket, _) = listener.accept().await?;
+                let (socket, peer) = listener.accept().await?;
                 // It fails only if the client has already gone.
                 drop(socket.set_nodelay(true));
-                Box::new(socket)
+                let place = if peer.ip().to_canonical().is_loopback() {
+                    ClientPlace::Loopback
+                } else {
+                    ClientPlace::Elsewhere
+                };
+                (Box::new(socket), place)
             }
-            Self::Unix(listener) => Box::new(listener.accept().await?.0),
+            Self::Unix(listener) => (
+                Box::new(listener.accept().await?.0),
+                ClientPlace::UnixSocket,
+            ),
             Self::None => std::future::pending().await,
         })
     }
 }
 
-/// Accepts connections until `stopped` completes. At the limit, a new connection evicts the one that
-/// has been idle longest, and is itself closed if none is idle.
-pub(crate) async fn serve(
-    app: &App,
-    listener: ServerListener,
-    router: Router,
-    stopped: impl Future<Output = Result<(), Error>>,
-) -> Result<(), Error> {
-    let max_connections = shutfast_service::max_client_connections();
-    // Each connection holds a receiver, so this also counts them.
-    let closing = watch::Sender::new(());
-    let idle = Arc::<IdleConnections>::default();
-    let mut stopped = pin!(stopped);
-    let result = loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            result = &mut stopped => break result,
-        };
-        let socket = match accepted {
-            Ok(socket) => socket,
-            Err(error) => {
-                tracing::warn!(%error, "could not accept a connection");
-                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
-                continue;
-            }
-        };
-        if closing.receiver_count() >= max_connections {
-            let Some((_, oldest)) = idle.by_age.lock().pop_first() else {
-                continue;
+/// The connections of all of the server's listeners.
+#[derive(Default)]
+pub(crate) struct ClientConnections {
+    /// Each connection holds a receiver, so this also counts them. It is true once the server is stopping.
+    closing: watch::Sender<bool>,
+    idle: Arc<IdleConnections>,
+}
+
+impl ClientConnections {
+    /// Accepts connections until [`Self::close`]. At the limit, a new connection evicts the one that
+    /// has been idle longest, and is itself closed if none is idle.
+    pub async fn accept_from(
+        &self,
+        listener: &ServerListener,
+        router: &Router,
+        tls: impl Fn() -> Option<TlsAcceptor>,
+    ) {
+        let max_connections = shutfast_service::max_client_connections();
+        loop {
+            let (socket, place) = match listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!(%error, "could not accept a connection");
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                    continue;
+                }
             };
-            oldest.notify_one();
-        }
-        let connection = ClientConnection::new_idle(idle.clone());
-        let evicted = connection.evicted.clone();
-        let task = ConnectionTask {
-            router: router.clone(),
-            connection,
-            closing: closing.subscribe(),
-        };
-        let tls = match listener {
-            ServerListener::Tcp(_) => app.transport.read().tls.as_ref().map(|tls| tls.acceptor()),
-            ServerListener::Unix(_) | ServerListener::None => None,
-        };
-        tokio::spawn(async move {
-            tokio::select! {
-                () = task.run(socket, tls) => {}
-                () = evicted.notified() => {}
+            let closing = self.closing.subscribe();
+            if *closing.borrow() {
+                return;
             }
-        });
-    };
-    drop(listener);
-    closing.send_replace(());
-    if timeout(DRAIN_TIMEOUT, closing.closed()).await.is_err() {
-        tracing::warn!("some connections were cut");
+            if self.closing.receiver_count() > max_connections {
+                let Some((_, oldest)) = self.idle.by_age.lock().pop_first() else {
+                    continue;
+                };
+                oldest.notify_one();
+            }
+            let connection = ClientConnection::new_idle(self.idle.clone(), place);
+            let evicted = connection.evicted.clone();
+            let task = ConnectionTask {
+                router: router.clone(),
+                connection,
+                closing,
+            };
+            let tls = tls().filter(|_| place != ClientPlace::UnixSocket);
+            tokio::spawn(async move {
+                tokio::select! {
+                    () = task.run(socket, tls) => {}
+                    () = evicted.notified() => {}
+                }
+            });
+        }
     }
-    result
+
+    /// Lets each connection send its last answer.
+    pub async fn close(&self) {
+        self.closing.send_replace(true);
+        if timeout(DRAIN_TIMEOUT, self.closing.closed()).await.is_err() {
+            tracing::warn!("some connections were cut");
+        }
+    }
 }
 
 struct ConnectionTask {
     router: Router,
     connection: Arc<ClientConnection>,
-    closing: watch::Receiver<()>,
+    closing: watch::Receiver<bool>,
 }
 
 impl ConnectionTask {
     /// A connection's failures are its client's to see, so none is reported.
-    async fn run(
-        mut self,
-        mut socket: Box<dyn ClientSocket>,
-        tls: Option<tokio_rustls::TlsAcceptor>,
-    ) {
+    async fn run(mut self, mut socket: Box<dyn ByteStream>, tls: Option<TlsAcceptor>) {
         let mut stream = TimeoutWriter::new(&mut socket);
         stream.set_timeout(Some(WRITE_TIMEOUT));
         let stream = Box::pin(stream);
@@ -225,7 +248,7 @@ impl ConnectionTask {
                 }
             }
         }
-        let is_stopping = self.closing.has_changed().unwrap_or(true);
+        let is_stopping = *self.closing.borrow();
         if !is_stopping {
             // These fail only if the client has gone, or is still sending after the timeout.
             drop(socket.shutdown().await);
@@ -240,23 +263,34 @@ impl ConnectionTask {
     }
 
     async fn serve_http(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+        let (connection, router) = (&self.connection, &self.router);
         let answer =
             hyper::service::service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
-                request.extensions_mut().insert(self.connection.clone());
-                self.router.clone().call(request)
+                request.extensions_mut().insert(connection.clone());
+                router.clone().call(request)
             });
         let mut builder = http1::Builder::new();
         builder
             .timer(TokioTimer::new())
             .header_read_timeout(HEADER_TIMEOUT)
             .max_buf_size(MAX_HEADER_BYTES);
-        let mut serving = pin!(builder.serve_connection(TokioIo::new(stream), answer));
-        tokio::select! {
-            _ = serving.as_mut() => return,
-            _ = self.closing.changed() => self.closing.mark_changed(),
+        let mut serving = builder.serve_connection(TokioIo::new(stream), answer);
+        let is_stopping = tokio::select! {
+            _ = &mut serving => false,
+            _ = self.closing.changed() => true,
+        };
+        if is_stopping {
+            Pin::new(&mut serving).graceful_shutdown();
+            // A failure here concerns only this client.
+            drop((&mut serving).await);
         }
-        serving.as_mut().graceful_shutdown();
-        // A failure here concerns only this client.
-        drop(serving.await);
+        let upgraded = self.connection.upgraded.lock().take();
+        if let Some(peer) = upgraded.filter(|_| !is_stopping) {
+            let parts = serving.into_parts();
+            tokio::select! {
+                () = peer.relay(parts.io.into_inner(), &parts.read_buf) => {}
+                _ = self.closing.changed() => {}
+            }
+        }
     }
 }

@@ -10,8 +10,8 @@ use tokio::time::timeout;
 use crate::app::App;
 use crate::connections::ServerListener;
 use crate::error::cannot_start;
+use crate::periodic;
 use crate::router::router;
-use crate::{connections, periodic};
 
 /// Each foreground run and file call in progress has a thread. Tenants' quotas are the real limit.
 const MAX_BLOCKING_THREADS: usize = 16_384;
@@ -56,7 +56,14 @@ pub(crate) async fn serve_until_stopped(
         })
         .await
     };
-    let served = connections::serve(&app, listener, router(&app), stopped).await;
+    let router = router(&app);
+    let tls = || app.transport.read().tls.as_ref().map(|tls| tls.acceptor());
+    let served = tokio::select! {
+        () = app.connections.accept_from(&listener, &router, tls) => Ok(()),
+        result = stopped => result,
+    };
+    drop(listener);
+    app.connections.close().await;
     // The async runtime waits for its threads when it stops, but drops its tasks.
     if timeout(LAST_RECORDS_TIMEOUT, app.run_tasks.all_ended())
         .await

@@ -20,7 +20,7 @@ use crate::body::{CHUNK_BYTES, EVENT_STREAM};
 use crate::connections::{BusyConnection, ClientConnection};
 
 /// How soon a quiet request is ended. `shutfast token revoke` only writes to the database, so it is polled.
-const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// An answer this small is sent at once, so the check that precedes it is enough.
 const MAX_UNCHECKED_BYTES: u64 = 64 << 10;
 

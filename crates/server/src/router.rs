@@ -13,7 +13,7 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::guard::{RequestGuard, guard};
 use crate::virtual_hosts::VirtualHost;
-use crate::{compat, console, routes};
+use crate::{compat, console, ports, routes};
 
 pub(crate) fn router(app: &Arc<App>) -> Router {
     let api = routes::api();
@@ -45,6 +45,16 @@ struct HostRouters {
 /// Every request comes here first. No route has been matched yet, so its path may still be changed.
 async fn route_by_host(State(routers): State<Arc<HostRouters>>, mut request: Request) -> Response {
     let host = VirtualHost::of(&routers.app, &request);
+    if let VirtualHost::SandboxPort { port, name } = &host {
+        let key = format!("{port}-{name}");
+        let url = routers.app.port_urls.lock().get(&key).cloned();
+        if let Some(url) = url {
+            return ports::answer_at_url(&routers.app, &url, request).await;
+        }
+    }
+    if let Some(port) = compat::E2bPort::of(&host, request.headers()) {
+        return port.answer(&routers.app, request).await;
+    }
     let is_for_e2b = compat::move_beneath_e2b(&host, &mut request);
     let router = match host {
         _ if is_for_e2b => &routers.without_console,

@@ -14,6 +14,7 @@ pub(crate) struct Transport {
     pub address: SocketAddr,
     pub tls: Option<Arc<ServerCertificate>>,
     pub sandbox_domain: Option<SandboxDomain>,
+    pub public_ports: bool,
     pub webhook: Option<Arc<Webhook>>,
 }
 
@@ -46,6 +47,7 @@ impl Transport {
             address,
             tls,
             sandbox_domain: settings.sandbox_domain.clone(),
+            public_ports: settings.public_ports,
             webhook: Webhook::new(settings)?,
         })
     }

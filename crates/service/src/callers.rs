@@ -57,6 +57,14 @@ impl Callers {
         }
     }
 
+    /// Whether this is a token or a derived secret of this server's. If that cannot be told, it is taken for one.
+    pub fn is_credential(&self, text: &str) -> bool {
+        let is_token = !matches!(self.store.find_token(text), Ok(None));
+        let derived = text.rsplit_once('.');
+        let is_signed = |(claim, signature)| self.signing_key.has_signed(claim, signature);
+        is_token || derived.is_some_and(|parts| is_signed(parts) != Ok(false))
+    }
+
     /// Checks the token of a request that was authenticated earlier. This is quick enough for any thread.
     pub fn check_still_valid(&self, token_id: &str) -> Result<(), Error> {
         require_valid(self.store.token(token_id)?)?;

@@ -51,6 +51,11 @@ pub(crate) fn max_requests_per_tenant() -> u64 {
     (max_client_connections() * SHARE_RATIO / (SHARE_RATIO + 1)) as u64
 }
 
+/// How many of the clients' connections may lead to sandboxes' ports. Each takes two more descriptors.
+pub(crate) fn max_port_connections() -> u64 {
+    max_client_connections() as u64 / 4
+}
+
 /// Each takes two descriptors.
 pub(crate) fn max_proxy_connections() -> usize {
     MAX_CONNECTIONS.min(open_file_limit() / 16)

@@ -11,7 +11,7 @@ use shutfast_api::{Code, Error};
 use shutfast_store::Token;
 use tokio::sync::Notify;
 
-use crate::descriptors::max_requests_per_tenant;
+use crate::descriptors::{max_port_connections, max_requests_per_tenant};
 use crate::errors::shutting_down;
 use crate::settings::CurrentSettings;
 
@@ -37,6 +37,7 @@ type TenantAccounts = Mutex<HashMap<String, Account>>;
 struct Account {
     open_requests: u64,
     patient_requests: u64,
+    port_connections: u64,
     runs: u64,
     run_ended: Arc<Notify>,
     file_calls: u64,
@@ -63,6 +64,7 @@ pub struct Permit {
 enum PermitKind {
     Request,
     PatientRequest,
+    PortConnection,
     Run,
     FileCall,
 }
@@ -72,6 +74,7 @@ impl Account {
         match kind {
             PermitKind::Request => &mut self.open_requests,
             PermitKind::PatientRequest => &mut self.patient_requests,
+            PermitKind::PortConnection => &mut self.port_connections,
             PermitKind::Run => &mut self.runs,
             PermitKind::FileCall => &mut self.file_calls,
         }
@@ -107,12 +110,50 @@ impl Quotas {
     pub fn admit_request(&self, who: &Token) -> Result<Permit, Error> {
         let settings = self.settings.get();
         let allowed = settings.config.tenant(&who.tenant);
-        let rate = allowed.requests_per_second.0;
         let max_open = 4 * u64::from(allowed.concurrent_runs.0) + SPARE_REQUESTS;
+        self.check_rate(who, allowed.requests_per_second.0)?;
+        self.open_request(who, PermitKind::Request, max_open)
+    }
+
+    fn check_rate(&self, who: &Token, rate: u32) -> Result<(), Error> {
         if !self.with_account(&who.tenant, |account| account.requests.admit(rate, rate)) {
             return Err(exceeded(rate.into(), "requests a second", "slow down"));
         }
-        self.open_request(who, PermitKind::Request, max_open)
+        Ok(())
+    }
+
+    /// Connections to ports have a count of their own, so that they cannot keep their tenant from the API.
+    pub fn admit_port_connection(&self, who: &Token) -> Result<Permit, Error> {
+        let settings = self.settings.get();
+        let allowed = settings.config.tenant(&who.tenant);
+        self.check_rate(who, allowed.requests_per_second.0)?;
+        let permit = self.open_request(who, PermitKind::PortConnection, self.port_share())?;
+        let accounts = self.accounts.lock();
+        let open: u64 = accounts.values().map(|each| each.port_connections).sum();
+        drop(accounts);
+        if open > max_port_connections() {
+            let message = "the server has as many connections to ports as it can hold";
+            return Err(Error::new(Code::ServerBusy, message, "try again"));
+        }
+        Ok(permit)
+    }
+
+    /// Fails if a tenant that has this many URLs for ports may not have another.
+    pub fn check_port_urls(&self, count: usize) -> Result<(), Error> {
+        let max = self.port_share();
+        if count as u64 >= max {
+            return Err(exceeded(
+                max,
+                "URLs for ports",
+                "delete a sandbox that has some",
+            ));
+        }
+        Ok(())
+    }
+
+    fn port_share(&self) -> u64 {
+        let is_shared = self.settings.get().descriptor_shares.is_some();
+        max_port_connections() / if is_shared { 2 } else { 1 }
     }
 
     /// Counts a request that will wait for its turn to run. Waiting holds its rate down.
@@ -120,13 +161,17 @@ impl Quotas {
         self.open_request(who, PermitKind::PatientRequest, MAX_PATIENT_REQUESTS)
     }
 
-    /// On a shared server, requests of both kinds must also fit in the tenant's share of the connections.
+    /// On a shared server, requests of every kind must also fit in the tenant's share of the connections.
     fn open_request(&self, who: &Token, kind: PermitKind, max: u64) -> Result<Permit, Error> {
-        let permit = self.take(who, kind, max, "open requests")?;
+        let what = match kind {
+            PermitKind::PortConnection => "connections to ports",
+            _ => "open requests",
+        };
+        let permit = self.take(who, kind, max, what)?;
         if self.settings.get().descriptor_shares.is_some() {
             let share = max_requests_per_tenant();
             let open = self.with_account(&who.tenant, |account| {
-                account.open_requests + account.patient_requests
+                account.open_requests + account.patient_requests + account.port_connections
             });
             if open > share {
                 return Err(exceeded(share, "open requests", "wait for one to end"));

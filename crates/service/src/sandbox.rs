@@ -1,5 +1,6 @@
 //! A persistent sandbox. It has one instance after another, and keeps its record and its workspace.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,8 @@ pub(crate) struct Sandbox {
     pub state: Lifecycle<Arc<SandboxInstance>>,
     pub interpreter: Turns,
     pub files: FileState,
+    /// The tokens and ports whose use is in the audit log.
+    pub recorded_ports: Mutex<HashSet<(String, u16)>>,
     /// Held while its stored row is changed, so that the writes land in order. No reader takes it.
     pub recording: Mutex<()>,
     /// Held by the thread that is removing it because it has expired.
@@ -152,6 +155,7 @@ impl Sandbox {
             state,
             interpreter: Turns::default(),
             files: FileState::default(),
+            recorded_ports: Mutex::default(),
             recording: Mutex::new(()),
             expiring: Mutex::new(()),
             pausing: Mutex::new(()),

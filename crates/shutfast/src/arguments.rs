@@ -11,6 +11,7 @@ use crate::audit::AuditCommand;
 use crate::changes::ChangesCommand;
 use crate::image::ImageCommand;
 use crate::policy_flags::PolicyFlags;
+use crate::publish_flag::PortMapping;
 use crate::runs::RunsCommand;
 use crate::sandboxes::SandboxesCommand;
 use crate::serve::ServeArguments;
@@ -127,6 +128,9 @@ pub struct RunArguments {
     /// Start in this folder of the sandbox; a relative path is from the workspace
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub cwd: Option<OsString>,
+    /// Open a TCP port of the sandbox on the host's 127.0.0.1, at the same number or HOST_PORT (0 for any free one)
+    #[arg(long, value_name = "[HOST_PORT:]PORT")]
+    pub publish: Vec<PortMapping>,
     /// Capture the output, and print one result or one error as JSON
     #[arg(long)]
     pub json: bool,

@@ -10,6 +10,7 @@ mod doctor;
 mod image;
 mod output;
 mod policy_flags;
+mod publish_flag;
 mod question;
 mod report;
 mod run;

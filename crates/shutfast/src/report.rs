@@ -31,12 +31,15 @@ pub fn table(enforcement: &Enforcement) -> String {
         lines.push(row("workspace", &enforcement.workspace));
     }
     let grants = &enforcement.grants;
+    let ports = grants.ports.iter();
+    let ports = ports.map(|published| format!("port {} at {}", published.port, published.address));
     for (label, items) in [
         ("reads", &grants.read),
         ("writes", &grants.write),
         ("hides", &grants.hidden),
         ("protects", &grants.protected),
         ("reaches", &grants.hosts),
+        ("publishes", &ports.collect()),
         ("caveat", &enforcement.caveats),
     ] {
         lines.extend(items.iter().map(|item| row(label, item)));

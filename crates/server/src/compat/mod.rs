@@ -16,7 +16,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use shutfast_api::{Cause, Error};
 
-pub(crate) use self::e2b::move_beneath_e2b;
+pub(crate) use self::e2b::{E2bPort, move_beneath_e2b};
 pub(crate) use self::mcp::serve_mcp_on_stdio;
 pub(crate) use self::protocol::Credentials;
 use self::protocol::{CompatProtocol, CompatRouter};

@@ -78,6 +78,7 @@ fn phrases(entry: &AuditEntry) -> Vec<Option<String>> {
         }
         "audit_trimmed" => vec![after("entries removed through number", "through")],
         "run_signaled" => vec![get("signal")],
+        "port_opened" => vec![after("port", "port")],
         "run_failed" => vec![get("message")],
         "runs_listed" => vec![Some("looked at the list of runs".into())],
         "refused" => {

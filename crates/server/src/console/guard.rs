@@ -43,7 +43,7 @@ pub(super) async fn guard(
             "use the console's own buttons",
         ))
     } else {
-        let session = console.sessions.find(request.headers());
+        let session = console.sessions.find(&console.app, request.headers());
         find_user(&console.app, session).await
     };
     let mut who = None;

@@ -5,14 +5,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::http::{HeaderMap, header};
+use axum::http::HeaderMap;
 use parking_lot::Mutex;
 use shutfast_api::Error;
+use shutfast_runtime::CONSOLE_COOKIE;
 use shutfast_store::{digest, new_id};
 
 use crate::app::App;
+use crate::cookies::{cookie_name, cookie_values};
 
-pub(super) const COOKIE_NAME: &str = "shutfast_console";
 pub(super) const SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
 const MAX_SESSIONS_PER_TOKEN: usize = 32;
 
@@ -68,20 +69,12 @@ impl SessionTable {
     }
 
     /// Returns the first live session that one of the request's cookies names.
-    pub fn find(&self, headers: &HeaderMap) -> Option<ConsoleSession> {
+    pub fn find(&self, app: &App, headers: &HeaderMap) -> Option<ConsoleSession> {
+        let name = cookie_name(CONSOLE_COOKIE, has_host_only_cookie(app));
         let sessions = self.0.lock();
-        for line in headers.get_all(header::COOKIE) {
-            let Ok(line) = line.to_str() else { continue };
-            for cookie in line.split(';') {
-                if let Some((COOKIE_NAME, value)) = cookie.trim().split_once('=')
-                    && let Some(session) = sessions.get(&digest(value))
-                    && !session.has_expired()
-                {
-                    return Some(session.clone());
-                }
-            }
-        }
-        None
+        let mut named =
+            cookie_values(headers, &name).filter_map(|value| sessions.get(&digest(value)));
+        named.find(|it| !it.has_expired()).cloned()
     }
 
     pub fn contains(&self, key: &str) -> bool {
@@ -91,6 +84,14 @@ impl SessionTable {
     pub fn end(&self, key: &str) {
         self.0.lock().remove(key);
     }
+}
+
+/// A sandbox's page can set an ordinary cookie for every host that shares a parent domain with it, and so could sign
+/// someone in to a session of its own choosing.
+pub(super) fn has_host_only_cookie(app: &App) -> bool {
+    let transport = app.transport.read();
+    let domain = transport.sandbox_domain.as_ref();
+    domain.is_some_and(|domain| domain.is_https)
 }
 
 /// A secret with the randomness of two ids.

@@ -8,13 +8,15 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderName, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use shutfast_policy::Role;
+use shutfast_runtime::CONSOLE_COOKIE;
 use shutfast_store::Token;
 
 use super::form::read_form;
 use super::page::{ErrorPage, PageResult, sign_in_page};
-use super::session::{COOKIE_NAME, ConsoleState, SESSION_LIFETIME};
+use super::session::{ConsoleState, SESSION_LIFETIME, has_host_only_cookie};
 use super::user::ConsoleUser;
 use crate::app::App;
+use crate::cookies::cookie_name;
 
 /// Sends a signed-in user to their first page, and shows anyone else the sign-in form.
 pub(super) async fn index(user: Result<ConsoleUser, ErrorPage>) -> Response {
@@ -77,13 +79,15 @@ fn set_cookie(
     lifetime: Duration,
 ) -> [(HeaderName, String); 1] {
     let seconds = lifetime.as_secs();
-    let mut cookie = format!(
-        "{COOKIE_NAME}={value}; Path=/console; Max-Age={seconds}; HttpOnly; SameSite=Strict"
-    );
+    let is_host_only = has_host_only_cookie(app);
+    let name = cookie_name(CONSOLE_COOKIE, is_host_only);
+    let path = if is_host_only { "/" } else { "/console" };
+    let mut cookie =
+        format!("{name}={value}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Strict");
     // Behind a reverse proxy that ends TLS, the browser itself says which scheme it used.
     let origin = headers.get(header::ORIGIN);
     let is_https_page = origin.is_some_and(|origin| origin.as_bytes().starts_with(b"https://"));
-    if is_https_page || app.transport.read().tls.is_some() {
+    if is_host_only || is_https_page || app.transport.read().tls.is_some() {
         cookie.push_str("; Secure");
     }
     [(header::SET_COOKIE, cookie)]

@@ -14,6 +14,7 @@ mod openapi;
 mod operations;
 mod output_events;
 mod pausing;
+mod ports;
 mod processes;
 mod run_response;
 mod runs;
@@ -44,6 +45,7 @@ pub(crate) fn api() -> ApiRoutes {
         .merge(pausing::routes())
         .merge(files::routes())
         .merge(watches::routes())
+        .merge(ports::routes())
         .merge(changes::routes())
         .merge(approvals::routes())
         .merge(admin::routes())

@@ -116,7 +116,15 @@ fn try_command(
     };
     let admitted = Judged::new(&Gate::new(&policy.gate)?, None, request)?.admit(|_| Ok(()))?;
     let control = RunControl::default();
-    runner.run_once(policy, admitted, RunData::default(), &control, &mut ())
+    let no_ports = shutfast_runtime::HostListeners::default();
+    runner.run_once(
+        policy,
+        admitted,
+        RunData::default(),
+        no_ports,
+        &control,
+        &mut (),
+    )
 }
 
 fn try_policy(runner: &LocalRunner, policy: &Policy) -> Result<Enforcement, Error> {

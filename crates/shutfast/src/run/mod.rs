@@ -5,11 +5,11 @@ mod escapes;
 mod relay;
 mod terminal;
 
-use shutfast_api::Error;
+use shutfast_api::{Error, PublishedPort};
 use shutfast_backends::capabilities_for;
 use shutfast_gate::Gate;
 use shutfast_runtime::{
-    Judged, LocalRunner, ProcessOptions, RunControl, RunData, Streams, WorkRequest,
+    HostListeners, Judged, LocalRunner, ProcessOptions, RunControl, RunData, Streams, WorkRequest,
 };
 
 use self::relay::Relay;
@@ -50,6 +50,13 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     let judged = Judged::new(&Gate::new(&policy.gate)?, None, request)?;
     let admitted = judged.admit(|judged| ask::on_terminal(judged, &policy))?;
     image::pull_if_missing(runner.backends(), &policy)?;
+    let mut listeners = HostListeners::default();
+    for mapping in &arguments.publish {
+        listeners.add(&policy, mapping.host_port, mapping.port)?;
+    }
+    for PublishedPort { port, address } in &listeners.ports {
+        output::say(&format!("port {port} is published at {address}"));
+    }
 
     // From here on a signal must end the run tidily, not this process at once.
     let control = RunControl::default();
@@ -62,7 +69,7 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
         open_stdin: true,
         ..RunData::default()
     };
-    let result = runner.run_once(&policy, admitted, input, &control, &mut relay);
+    let result = runner.run_once(&policy, admitted, input, listeners, &control, &mut relay);
     let relayed = relay.finish();
     let mut result = result?;
     let was_signalled = relayed?;

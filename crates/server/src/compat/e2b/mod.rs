@@ -11,6 +11,7 @@ mod hosts;
 mod ids;
 mod interpreter;
 mod paths;
+mod ports;
 mod sandbox;
 mod signed_urls;
 mod snapshot_labels;
@@ -18,6 +19,7 @@ mod templates;
 
 pub(crate) use self::hosts::move_beneath_e2b;
 pub(super) use self::paths::is_rpc;
+pub(crate) use self::ports::E2bPort;
 use super::protocol::{CompatProtocol, CompatRouter, Credentials};
 
 pub(super) const PROTOCOL: CompatProtocol = CompatProtocol {

@@ -1,0 +1,44 @@
+"""`--publish`"""
+
+import os
+import socket
+
+import pytest
+
+from support.command import PATIENCE, finish
+from support.host import read_until
+
+# It answers one connection with what it was sent, and exits at once.
+ECHO_ONCE = """
+import socket
+with socket.create_server(("127.0.0.1", 7000)) as server:
+    print("ready", flush=True)
+    connection, _ = server.accept()
+    connection.sendall(connection.makefile("rb").read())
+"""
+
+
+def published_address(process):
+    host, _, port = read_until(process.stderr, b"\n").decode().split()[-1].partition(":")
+    return host, int(port)
+
+
+def test_a_published_port_carries_any_tcp_to_the_last_byte(box, backend):
+    if backend == "remote":
+        assert "`remote`" in box.refusal("--publish", "0:7000", "--", "true")
+        return
+    words = ["--publish", "0:7000", "--publish", "0:7001", "--report", "--", "python3", "-c", ECHO_ONCE]
+    with box.start(*words) as process:
+        address, unused = published_address(process), published_address(process)
+        assert address[0] == "127.0.0.1"
+        read_until(process.stdout, b"ready\n")
+        with pytest.raises(ConnectionResetError), socket.create_connection(unused, PATIENCE) as refused:
+            refused.recv(1)
+        data = os.urandom(2 << 20)
+        with socket.create_connection(address, PATIENCE) as client:
+            client.sendall(data)
+            client.shutdown(socket.SHUT_WR)
+            assert client.makefile("rb").read() == data
+        done = finish(process)
+    assert done.status == 0, done
+    assert f"publishes   port 7000 at 127.0.0.1:{address[1]}" in done.stderr

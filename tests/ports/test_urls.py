@@ -1,0 +1,265 @@
+"""`POST /v1/sandboxes/{id}/ports`, as programs use its URL."""
+
+import http.client
+import json
+import os
+import socket
+import urllib.request
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from urllib.parse import urlencode, urljoin, urlsplit
+
+import pytest
+
+from support.client import Reply
+from support.command import PATIENCE, printed
+from support.dev_server import PORT, Site, echoes, start_dev_server, url_for
+from support.host import descriptors_of, peak_resident_bytes, status, wait_until
+from support.server import one_user
+
+PROXY_PORT = 31280
+
+
+def fetch(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE) as response:
+        return response.read()
+
+
+def bad_gateway(reply):
+    assert reply.status == 502, reply
+    return reply.json["error"]["message"]
+
+
+def test_a_url_works_as_it_is_and_with_any_path(box):
+    url = url_for(box, 8000)
+    assert url_for(box, 8000) == url
+    assert "nothing is listening" in bad_gateway(Site.at(url).call("/"))
+    printed(box.sh("mkdir folder; echo inner > folder/index.html; echo text > 'a file'"))
+    box.start("python3 -m http.server 8000")
+    wait_until(lambda: Site.at(url).call("/").status == 200, "the server answers")
+    for whole in url, url.rstrip("/"), url.rstrip("/") + "?query":
+        assert b"a file" in fetch(whole)
+    for joined in url + "a%20file", url + "/a%20file", urljoin(url, "a%20file?query"):
+        assert fetch(joined) == b"text\n"
+    # The server redirects this to an absolute path.
+    assert fetch(url + "folder") == b"inner\n"
+    assert Site.at(url).call("/a%20file", method="HEAD").headers["Content-Length"] == "5"
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_bodies_stream_both_ways_and_websockets_pass(box, address):
+    bind = "import socket; socket.create_server(('::1', 0), family=socket.AF_INET6)"
+    if address == "::1" and box.python(bind)["exit_code"]:
+        pytest.skip("this kernel has no IPv6")
+    site = start_dev_server(box, address)
+    body = os.urandom(3 << 20)
+    assert site.call("/", method="POST", body=body).content == body
+    with site.open("/drip") as response:
+        assert response.readline() == b"first\n"
+    with site.websocket() as websocket:
+        assert echoes(websocket)
+    assert "no HTTP answer" in bad_gateway(site.call("/garbage"))
+
+
+@one_user
+def test_only_the_secret_opens_a_port_and_each_url_has_its_own_host(server, api, box, site):
+    others = [Site.at(url_for(box, PORT + 1)), Site.at(url_for(api.sandbox()))]
+    hosts = {urlsplit(each.url).hostname for each in [site, *others, api]}
+    assert len(hosts) == 4
+    bare = site.without_secret
+    bare.call("/").refusal("unauthorized")
+    bare.call("/", {"Authorization": f"Bearer {api.token}"}).refusal("unauthorized")
+    bare.call("/console").refusal("unauthorized")
+    replace(site, prefix=others[0].prefix).call("/").refusal("unauthorized")
+    # A name that was rebound to this address.
+    site.call("/", {"Host": "rebound.invalid"}).refusal("not_found")
+    assert site.seen() == []
+    api.with_token(site.prefix[1:]).get("/v1/sandboxes").refusal("unauthorized")
+
+    assert {"sandbox": box.id, "port": PORT} in server.details("port_opened")
+    assert {"route": "ANY (port)", "code": "unauthorized", "skipped": 0} in server.details("refused")
+    assert site.prefix[1:] not in json.dumps(server.audit()) + server.log_file.read_text()
+
+
+@one_user
+def test_a_cookie_opens_a_port_only_for_its_own_pages(site):
+    entered = site.call("/deep?q=1", {"Sec-Fetch-Mode": "navigate", "Sec-Fetch-Site": "none"})
+    assert (entered.status, entered.headers["Location"]) == (303, f"{site.origin}/deep?q=1")
+    cookie = {"Cookie": entered.headers["Set-Cookie"].partition(";")[0]}
+    foreign = [{"Sec-Fetch-Site": "same-site"}, {"Sec-Fetch-Site": "cross-site"}, {"Origin": "null"}]
+    for headers in [*foreign, {"Origin": site.origin + "1"}, {"Referer": "http://other.invalid/"}]:
+        site.without_secret.call("/", cookie | headers).refusal("denied")
+    assert site.seen() == []
+    assert site.without_secret.call("/", cookie | {"Sec-Fetch-Site": "same-origin"}).status == 200
+
+
+@one_user
+def test_the_workload_gets_none_of_our_credentials_and_sets_no_cookie_for_others(api, site):
+    secret = site.prefix[1:]
+    ours = {
+        "Authorization": f"Bearer {api.token}",
+        "X-API-Key": api.token,
+        "Cookie": f"a=1; shutfast_port={secret}; shutfast_console=abc; b=2",
+        "Referer": f"{site.url}page",
+        "Origin": site.origin,
+    }
+    site.call("/one", ours)
+    site.call("/two", {"Authorization": "Bearer its-own"})
+    one, two = site.seen()
+    assert [word for word in (secret, api.token, "shutfast") if word in json.dumps(one)] == []
+    assert (one["path"], one["headers"]["cookie"]) == ("/one", "a=1; b=2")
+    assert one["headers"]["referer"] == f"http://localhost:{PORT}/page"
+    assert two["headers"]["authorization"] == "Bearer its-own"
+
+    sent = [
+        ("Set-Cookie", "wide=1; DOMAIN =example.net; HttpOnly"),
+        ("Set-Cookie", "deep=1; Path=/admin"),
+        ("Set-Cookie", "shutfast_console=planted"),
+        ("Set-Cookie", "shutfast_port=planted"),
+        ("Clear-Site-Data", '"cookies"'),
+        ("Location", f"http://localhost:{PORT}/next"),
+    ]
+    headers = site.call(f"/headers?{urlencode(sent)}").headers
+    assert headers.get_all("Set-Cookie") == ["wide=1; HttpOnly", f"deep=1; Path={site.prefix}/admin"]
+    assert (headers["Clear-Site-Data"], headers["Location"]) == (None, f"{site.url}next")
+
+
+@one_user
+@pytest.mark.parametrize("ended", ["token", "sandbox"])
+def test_a_url_and_its_connections_end_with_the_token_and_the_sandbox(server, api, ended):
+    own = server.client(api.tenant)
+    box = own.sandbox()
+    site = start_dev_server(box)
+    other = Site.at(url_for(api.attach(box.id)))
+    with site.websocket() as websocket, site.open("/drip") as response:
+        assert (echoes(websocket), response.readline()) == (True, b"first\n")
+        if ended == "token":
+            assert server.command("token", "revoke", own.token).status == 0
+        else:
+            box.call("DELETE").ok(204)
+        assert websocket.recv(1) == b""
+        with pytest.raises(http.client.IncompleteRead):
+            response.read()
+    # On a slow machine its listener may have closed already.
+    with suppress(ConnectionRefusedError):
+        site.call("/").refusal("unauthorized" if ended == "token" else "not_found")
+    if ended == "token":
+        assert other.call("/").status == 200
+
+
+@one_user
+def test_a_slow_reader_stalls_only_itself_and_connections_take_no_thread(own_server):
+    box = own_server.start("limits = { pids = 1024 }").client().sandbox()
+    site = start_dev_server(box)
+    pid = own_server.process.pid
+    threads, memory, files = int(status(pid)["Threads"]), peak_resident_bytes(pid), descriptors_of(pid)[0]
+    with ExitStack() as stack:
+        for _ in range(4):
+            assert stack.enter_context(site.open("/flood")).status == 200
+        websockets = [stack.enter_context(site.websocket()) for _ in range(252)]
+        assert all(map(echoes, websockets))
+        assert "256 connections" in site.call("/").refusal("quota_exceeded")
+        assert printed(box.sh("echo served")) == "served"
+        assert int(status(pid)["Threads"]) < threads + 32
+        assert peak_resident_bytes(pid) < memory + (64 << 20)
+    wait_until(lambda: descriptors_of(pid)[0] <= files, "the connections have closed")
+    assert site.call("/").status == 200
+
+
+@one_user
+def test_traffic_keeps_a_sandbox_from_going_idle(own_server):
+    api = own_server.start('server = { sandbox_idle = "3s" }').client()
+    box = api.sandbox()
+    site = start_dev_server(box)
+    with site.websocket() as websocket:
+        unused = api.sandbox()
+        wait_until(lambda: unused.info()["status"] == "stopped", "a younger sandbox is idle")
+        assert echoes(websocket)
+    wait_until(lambda: box.info()["status"] == "stopped", "it is idle")
+    assert "stopped" in bad_gateway(site.call("/"))
+    assert start_dev_server(box).url == site.url
+
+
+def test_a_paused_sandbox_says_so_unless_it_resumes_on_use(api):
+    plain, waking = api.sandbox(), api.sandbox(resume_on_use=True)
+    site, woken = start_dev_server(plain), start_dev_server(waking)
+    with site.websocket() as websocket:
+        plain.call("POST", "/pause").ok()
+        assert websocket.recv(1) == b""
+    assert "paused" in site.call("/").refusal("conflict")
+    plain.call("POST", "/resume").ok()
+    assert site.call("/").status == 200
+    waking.call("POST", "/pause").ok()
+    woken.without_secret.call("/").refusal("unauthorized")
+    assert waking.info()["status"] == "paused"
+    assert woken.call("/").status == 200
+
+
+def test_a_port_works_beside_an_allow_list_and_never_leads_to_the_host(own_server):
+    config = """
+        network.allow = ["allowed.invalid"]
+        profiles.open = { waive = ["network"], network.allow = [] }
+        tenants.acme.profiles = ["default", "open"]
+    """
+    api = own_server.start(config).client("acme")
+    box = api.sandbox()
+    assert start_dev_server(box).call("/").status == 200
+    assert "proxy" in box.call("POST", "/ports", {"port": PROXY_PORT}).refusal("invalid_request")
+    # The server's own port is open on the host's loopback, and not on the sandbox's.
+    assert "nothing is listening" in bad_gateway(Site.at(url_for(box, api.address[1])).call("/healthz"))
+    unconfined = api.sandbox(profile="open").call("POST", "/ports", {"port": api.address[1]})
+    assert "waived" in unconfined.refusal("invalid_request")
+
+
+@one_user
+@pytest.mark.parametrize(
+    "body", [{}, {"port": 0}, {"port": 65536}, {"port": "80"}, {"port": 80, "public": True}]
+)
+def test_a_bad_port_is_refused(box, body):
+    assert "port" in box.call("POST", "/ports", body).refusal("invalid_request")
+
+
+@one_user
+def test_a_server_behind_a_name_needs_a_domain_and_then_routes_by_host(own_server):
+    api = own_server.start("").client()
+    box = api.sandbox()
+    for headers in {"Host": "shutfast.example.org"}, {"X-Forwarded-For": "192.0.2.1"}:
+        assert "sandbox_domain" in box.call("POST", "/ports", {"port": 80}, headers=headers).refusal(
+            "conflict"
+        )
+    assert "not a domain" in own_server.reload('server.sandbox_domain = "10.0.0.1"').refusal(
+        "invalid_request"
+    )
+    own_server.reload('server.sandbox_domain = "*.Boxes.example.net"').ok(204)
+    site = start_dev_server(box, by_name=True)
+    assert site.url.startswith(f"https://{PORT}-")
+    assert urlsplit(site.url).netloc.endswith(".boxes.example.net")
+    with site.websocket() as websocket:
+        assert echoes(websocket)
+    for path in "/v1/sandboxes", "/console":
+        site.without_secret.call(path, {"Authorization": f"Bearer {api.token}"}).refusal("unauthorized")
+        api.get(path, headers={"Host": f"{PORT}-unknown.boxes.example.net"}).refusal("not_found")
+    for host in "boxes.example.net", "api.boxes.example.net":
+        api.get("/console", headers={"Host": host}).refusal("not_found")
+    assert api.get("/console", headers={"Host": "shutfast.example.org"}).status == 200
+
+
+def test_a_private_server_gives_a_url_too(shutfast):
+    with shutfast.spawn("serve", "--private") as server:
+        access = json.loads(server.stdout.readline())
+
+        def post(route, **fields):
+            body = json.dumps(fields)
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(access["socket"])
+                head = f"POST /v1/sandboxes{route} HTTP/1.1\r\nAuthorization: Bearer {access['token']}"
+                connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+                return Reply.read(connection).json
+
+        sandbox = post("")["id"]
+        post(f"/{sandbox}/runs", command=["python3", "-m", "http.server", "8000"], background=True)
+        site = Site.at(post(f"/{sandbox}/ports", port=8000)["url"])
+        wait_until(lambda: site.call("/").status == 200, "the server answers")
+        site.without_secret.call("/").refusal("unauthorized")
+        server.stdin.close()
+        assert server.wait(PATIENCE) == 0
