@@ -82,7 +82,7 @@ def test_a_narrowing_that_is_wrong_or_cannot_be_held_is_refused(own_server, site
         assert named in box.call("PUT", "/network", rules).refusal("invalid_request")
         assert named in api.post("/v1/sandboxes", {"network": rules}).refusal("invalid_request")
     assert box.info()["network"] == {"allow": []}
-    own_server.reload('waive = ["network"]').ok()
+    own_server.reload('waive = ["network"]').ok(204)
     assert "waives `network`" in box.submit(command=["true"]).refusal("conflict")
     assert "waives `network`" in api.post("/v1/sandboxes", {"network": {"allow": []}}).refusal("conflict")
     box.call("PUT", "/network", {}).ok()

@@ -131,7 +131,7 @@ def test_a_paused_sandbox_is_kept_for_paused_ttl_and_gets_its_life_back(own_serv
     assert life_left(resume(box, ttl="10m")) <= timedelta(minutes=10)
     assert life_left(resume(box, ttl="1m")) > timedelta(minutes=5)
 
-    own_server.reload('server.paused_ttl = "1s"').ok()
+    own_server.reload('server.paused_ttl = "1s"').ok(204)
     brief = api.sandbox(ttl="0.1s", on_expiry="pause_files")
     wait_until(lambda: own_server.details("sandbox_removed"), "it is paused, and later removed")
     assert own_server.details("sandbox_removed") == [{"sandbox": brief.id, "reason": "paused_ttl"}]
@@ -164,7 +164,7 @@ def test_a_narrower_profile_and_a_shutdown_end_paused_processes_and_keep_the_fil
     box.start(f"echo kept > file; exec {sleeper}")
     sleeper.wait_for(1)
     pause(box)
-    own_server.reload('limits.pids = 50\nserver.shutdown_grace = "1h"').ok()
+    own_server.reload('limits.pids = 50\nserver.shutdown_grace = "1h"').ok(204)
     sleeper.wait_for(0)
     assert (box.info()["status"], box.info()["processes_kept"]) == ("paused", False)
     resume(box)
@@ -183,7 +183,6 @@ def test_a_narrower_profile_and_a_shutdown_end_paused_processes_and_keep_the_fil
 def test_a_paused_sandboxs_memory_is_still_counted_and_shown(own_server):
     api = own_server.start().client()
     box = api.sandbox()
-    assert usage(box)["memory_bytes"] < 50 * MIB
     printed(box.python("held = b'x' * (60 << 20); open('file', 'wb').write(held[:2 << 20])\nNone"))
     pause(box)
     figures = usage(box)

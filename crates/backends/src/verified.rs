@@ -49,6 +49,10 @@ pub trait InstanceHandle: Send {
     fn disk_used(&self) -> Option<u64> {
         None
     }
+    /// The same, measured afresh if that is due and quick. No limit depends on it.
+    fn current_disk_use(&mut self) -> io::Result<Option<u64>> {
+        Ok(self.disk_used())
+    }
     /// The CPU time that the instance has used since it started, where the host can see its processes. It does
     /// not wait for the guest. A reading can be a little below the one before, as when a process is being reaped.
     fn cpu_time(&self) -> io::Result<Option<Duration>> {

@@ -28,6 +28,8 @@ const MIN_PAUSE: Duration = Duration::from_millis(10);
 const MIN_WALK_INTERVAL: Duration = Duration::from_millis(40);
 /// A walk that takes less than this is made whenever files have changed.
 const CHEAP_WALK: Duration = Duration::from_millis(5);
+/// A walk that takes longer than this is not made only to show its result.
+const MAX_SHOWN_WALK: Duration = Duration::from_millis(200);
 
 /// Use at or above this is not measured further.
 pub fn disk_ceiling(limit: u64) -> u64 {
@@ -65,6 +67,8 @@ pub struct DiskMeter {
     free_inodes: u64,
     last_walk: Instant,
     walk_cost: Duration,
+    /// What [`Self::current_use`] last found, or else `used`. `None` if a check has put off a walk since.
+    shown: Option<u64>,
     /// The most room that the workspace's disk has had since it was last found to be filling.
     disk_room: u64,
 }
@@ -132,6 +136,7 @@ impl DiskMeter {
             free_inodes: 0,
             last_walk: Instant::now(),
             walk_cost: Duration::ZERO,
+            shown: None,
             disk_room: 0,
         };
         meter.find_shortage(inside, true, 0)?;
@@ -173,6 +178,7 @@ impl DiskMeter {
         let is_worth_refreshing =
             wants_fresh_count && (self.walk_cost < CHEAP_WALK || self.used > self.limit);
         if !(may_be_over || is_due || is_worth_refreshing) {
+            self.shown = None;
             return Ok(None);
         }
         self.walk(root.as_ref().map_or(0, used_bytes), inside)?;
@@ -189,9 +195,25 @@ impl DiskMeter {
         Ok(exceeded.then_some(LimitStatus::OutOfDisk))
     }
 
+    /// The bytes in use, to be shown to a person. It changes nothing about when the limit is next checked.
+    pub fn current_use(&mut self, inside: &Meter) -> io::Result<u64> {
+        if self.shown.is_none() && self.walk_cost < MAX_SHOWN_WALK {
+            self.shown = Some(self.count(inside.root_bytes()?, Some(inside))?);
+        }
+        Ok(self.shown.unwrap_or(self.used))
+    }
+
     /// Measures `used` afresh.
     fn walk(&mut self, root_bytes: u64, inside: Option<&Meter>) -> io::Result<()> {
         let started = Instant::now();
+        self.used = self.count(root_bytes, inside)?;
+        self.shown = Some(self.used);
+        self.last_walk = Instant::now();
+        self.walk_cost = started.elapsed();
+        Ok(())
+    }
+
+    fn count(&mut self, root_bytes: u64, inside: Option<&Meter>) -> io::Result<u64> {
         let unlinked = match inside {
             Some(inside) => inside
                 .workloads
@@ -203,13 +225,11 @@ impl DiskMeter {
         for (folder, _) in &self.folders {
             written += tree::size(folder, ceiling)?;
         }
-        self.used = root_bytes + unlinked + self.layers.lower_bytes + written;
+        let used = root_bytes + unlinked + self.layers.lower_bytes + written;
         if written < ceiling {
-            self.used = self.used.saturating_sub(self.hidden_bytes());
+            return Ok(used.saturating_sub(self.hidden_bytes()));
         }
-        self.last_walk = Instant::now();
-        self.walk_cost = started.elapsed();
-        Ok(())
+        Ok(used)
     }
 
     fn hidden_bytes(&mut self) -> u64 {

@@ -1,6 +1,7 @@
 //! The handle with which other threads steer a run and look at its output so far.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use rustix::process::Signal;
@@ -19,6 +20,8 @@ pub struct RunControl(Arc<SharedRunState>);
 struct SharedRunState {
     /// Input and the terminal belong to the first process.
     first: OnceLock<ProcessControl>,
+    /// How long the instance had been paused when the first process started.
+    paused_before: OnceLock<Duration>,
     processes: Mutex<RunProcesses>,
     capture: Mutex<Capture>,
 }
@@ -39,6 +42,9 @@ impl RunControl {
         if let Some(signal) = processes.cancelled_by {
             process.cancel(signal);
         }
+        self.0
+            .paused_before
+            .get_or_init(|| process.link.pause.total());
         self.0.first.get_or_init(|| process.clone());
         processes.current = Some(process.clone());
         processes.takes_input |= takes_input;
@@ -65,6 +71,20 @@ impl RunControl {
     /// The id that the process in progress has inside a persistent sandbox. It is only a label.
     pub fn pid(&self) -> Option<u32> {
         self.current()?.pid()
+    }
+
+    /// Whether it has started, and its instance is paused.
+    pub fn is_paused(&self) -> bool {
+        self.first()
+            .is_some_and(|first| first.link.pause.is_paused())
+    }
+
+    /// How long it has been paused since it started.
+    pub fn paused_time(&self) -> Duration {
+        match (self.first(), self.0.paused_before.get()) {
+            (Some(first), Some(before)) => first.link.pause.total().saturating_sub(*before),
+            _ => Duration::ZERO,
+        }
     }
 
     pub fn has_started(&self) -> bool {

@@ -118,7 +118,7 @@ impl Monitor {
                     self.receive(id, message)?;
                 }
             }
-            self.link.usage.measure_if_wanted(&*self.handle);
+            self.link.usage.measure_if_wanted(&mut *self.handle);
             self.advance_ports()?;
             if let Some(tunnels) = &mut self.tunnels {
                 tunnels.advance();

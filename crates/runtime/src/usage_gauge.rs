@@ -43,7 +43,7 @@ impl UsageGauge {
         state.last.as_ref().map(|(_, usage)| usage.clone())
     }
 
-    pub fn measure_if_wanted(&self, handle: &dyn InstanceHandle) {
+    pub fn measure_if_wanted(&self, handle: &mut dyn InstanceHandle) {
         if !self.state.lock().is_wanted {
             return;
         }
@@ -71,13 +71,13 @@ fn cpu_percent(earlier: &LiveUsage, later: &LiveUsage, period: Duration) -> Opti
     (period <= MAX_PERIOD).then_some(percent as u32)
 }
 
-fn measure(handle: &dyn InstanceHandle) -> io::Result<LiveUsage> {
+fn measure(handle: &mut dyn InstanceHandle) -> io::Result<LiveUsage> {
     let mut usage = LiveUsage {
         measured_at: Time::now(),
         cpu_ms: None,
         cpu_percent: None,
         memory_bytes: None,
-        disk_bytes: handle.disk_used(),
+        disk_bytes: handle.current_disk_use()?,
         process_count: None,
         processes: Vec::new(),
     };

@@ -64,11 +64,11 @@ impl App {
 
     /// Waits while the program is not reading.
     pub(crate) async fn write_input(&self, run: &RunHandle, bytes: &[u8]) -> Result<(), Error> {
-        poll_in_place(run.write_input(bytes)).await
+        self.steer(run, run.write_input(bytes)).await
     }
 
     pub(crate) async fn close_input(&self, run: &RunHandle) -> Result<(), Error> {
-        poll_in_place(run.close_input()).await
+        self.steer(run, run.close_input()).await
     }
 
     pub(crate) async fn resize_terminal(
@@ -76,7 +76,19 @@ impl App {
         run: &RunHandle,
         size: Terminal,
     ) -> Result<(), Error> {
-        poll_in_place(run.resize(size)).await
+        self.steer(run, run.resize(size)).await
+    }
+
+    async fn steer(
+        &self,
+        run: &RunHandle,
+        action: impl Future<Output = Result<(), Error>> + Send,
+    ) -> Result<(), Error> {
+        poll_in_place(async {
+            self.service.runs().wake(run.caller(), run)?;
+            action.await
+        })
+        .await
     }
 
     pub(crate) async fn signal_run(

@@ -95,7 +95,7 @@ impl Sandboxes {
         Ok(self.describe(&sandbox))
     }
 
-    /// Records the change, if it is one, as the audit event `name`.
+    /// Records the change as the audit event `name`, unless there is neither a change nor a detail.
     pub(crate) fn store_lifetime(
         &self,
         sandbox: &Sandbox,
@@ -110,7 +110,7 @@ impl Sandboxes {
         }
         let old = sandbox.lifetime();
         let new = change(old);
-        if new != old {
+        if new != old || details != json!({}) {
             let event = AuditEvent {
                 name,
                 actor,

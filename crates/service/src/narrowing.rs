@@ -19,8 +19,11 @@ impl Sandboxes {
         clamp: bool,
     ) -> Result<SandboxInfo, Error> {
         let sandbox = self.find(who, id)?;
-        let (_, policy) = sandbox.policy(&self.settings.get())?;
-        check_new_narrowing(&narrowing, &policy, clamp)?;
+        // A sandbox whose rules can no longer be held has no policy until they are cleared.
+        if narrowing != NetworkNarrowing::default() {
+            let (_, policy) = sandbox.policy(&self.settings.get())?;
+            check_new_narrowing(&narrowing, &policy, clamp)?;
+        }
         let recording = sandbox.recording.lock();
         if sandbox.state.state() == SandboxState::Removed {
             return Err(not_found("sandbox"));
@@ -65,6 +68,6 @@ pub(crate) fn check_enforceable(
     Err(Error::new(
         Code::Conflict,
         format!("the sandbox's network cannot be narrowed, because {cause}"),
-        "use a profile that has an allow-list, or no network",
+        "do without `network` rules, or use a profile that has an allow-list",
     ))
 }

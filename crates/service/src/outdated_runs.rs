@@ -27,7 +27,7 @@ fn cause_to_cancel(run: &RunHandle, settings: &VerifiedSettings) -> Option<Cance
     let terms = run.terms.get()?;
     if run.summary.sandbox.is_some() {
         let timeout = settings.config.server.background_timeout;
-        let must_end = run.is_background() && is_past_lowered(terms, timeout);
+        let must_end = run.is_background() && is_past_lowered(run, terms, timeout);
         return must_end.then_some(CancelCause::TimeoutLowered);
     }
     let Ok(current) = settings.profile(&run.who.tenant, Some(&terms.profile.name)) else {
@@ -48,9 +48,9 @@ fn cause_to_cancel(run: &RunHandle, settings: &VerifiedSettings) -> Option<Cance
     if !allows_all_of(&allowed, &held) {
         return Some(CancelCause::ProfileNarrowed);
     }
-    is_past_lowered(terms, timeout).then_some(CancelCause::TimeoutLowered)
+    is_past_lowered(run, terms, timeout).then_some(CancelCause::TimeoutLowered)
 }
 
-fn is_past_lowered(terms: &RunTerms, timeout: HumanDuration) -> bool {
-    timeout < terms.limits.timeout && terms.since.elapsed() > timeout.0
+fn is_past_lowered(run: &RunHandle, terms: &RunTerms, timeout: HumanDuration) -> bool {
+    timeout < terms.limits.timeout && terms.since.elapsed() > timeout.0 + run.control.paused_time()
 }

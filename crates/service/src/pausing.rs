@@ -105,8 +105,9 @@ impl Sandboxes {
         reason: &str,
     ) -> Result<(), Error> {
         let current = sandbox.state.instance();
-        if let Some(current) = &current {
-            check_pausable(&current.policy)?;
+        // One whose profile has been taken away has no instance, and may still have files to keep.
+        if let Ok((_, policy)) = sandbox.policy(&self.settings.get()) {
+            check_pausable(&policy)?;
         }
         let Some(current) = current.filter(|current| current.instance.is_alive()) else {
             // Whoever is starting it looks for a pause before anything runs.

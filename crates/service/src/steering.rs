@@ -76,6 +76,14 @@ impl RunHandle {
 }
 
 impl Runs {
+    /// Call this before steering a run. If the run is paused, this resumes its sandbox or fails, as any use does.
+    pub fn wake(&self, who: &Token, run: &RunHandle) -> Result<(), Error> {
+        match &run.summary.sandbox {
+            Some(sandbox) if run.control.is_paused() => self.sandboxes.wake(who, sandbox),
+            _ => Ok(()),
+        }
+    }
+
     /// Records a signal, and sends it to the run's program and all that descend from it.
     pub async fn signal(
         &self,
@@ -86,6 +94,7 @@ impl Runs {
         let Some(started) = run.started().await else {
             return Ok(());
         };
+        self.wake(who, run)?;
         let backend = started.enforcement.backend;
         if capabilities_of(backend).programs == ProgramSource::Server {
             return Err(Error::invalid(

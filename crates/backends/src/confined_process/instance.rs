@@ -120,6 +120,14 @@ impl MeteredInstance {
         Ok(LimitStatus::Within(pause))
     }
 
+    fn with_granted_use(&self, private: Option<u64>) -> Option<u64> {
+        let granted = self.grants.as_ref().and_then(GrantMeter::shared_use);
+        match (private, granted) {
+            (Some(private), Some(granted)) => Some(private.saturating_add(granted)),
+            _ => private.or(granted),
+        }
+    }
+
     fn check_disk(&mut self, check_reason: CheckReason) -> io::Result<LimitStatus> {
         let mut check = LimitStatus::Within(MAX_PAUSE);
         if let Some(disk) = &mut self.disk {
@@ -159,12 +167,12 @@ impl InstanceHandle for MeteredInstance {
     }
 
     fn disk_used(&self) -> Option<u64> {
-        let private = self.disk.as_ref().map(|disk| disk.used);
-        let granted = self.grants.as_ref().and_then(GrantMeter::shared_use);
-        match (private, granted) {
-            (Some(private), Some(granted)) => Some(private.saturating_add(granted)),
-            _ => private.or(granted),
-        }
+        self.with_granted_use(self.disk.as_ref().map(|disk| disk.used))
+    }
+
+    fn current_disk_use(&mut self) -> io::Result<Option<u64>> {
+        let private = self.disk.as_mut().map(|disk| disk.current_use(&self.meter));
+        Ok(self.with_granted_use(private.transpose()?))
     }
 
     fn cpu_time(&self) -> io::Result<Option<Duration>> {

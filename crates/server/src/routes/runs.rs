@@ -206,8 +206,14 @@ async fn cancel_run(
 ) -> ApiResult {
     let token = who.clone();
     let run_id = id.clone();
-    app.blocking(move |app| app.service.runs().cancel(&token, &run_id))
-        .await?;
+    let cancel = move |app: &App| {
+        let runs = app.service.runs();
+        if let Some(run) = runs.running(&token, &run_id) {
+            runs.wake(&token, &run)?;
+        }
+        runs.cancel(&token, &run_id)
+    };
+    app.blocking(cancel).await?;
     app.approvals_changed.notify_waiters();
     await_run_state(&app, &who, &id, Instant::now() + CANCEL_TIMEOUT).await
 }
