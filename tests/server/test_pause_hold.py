@@ -24,7 +24,10 @@ libc = ctypes.CDLL(None)
 def forever(step):
     if os.fork() == 0:
         while True:
-            step()
+            try:
+                step()
+            except (BlockingIOError, RuntimeError):
+                time.sleep(0.01)  # It is at the limit on processes.
 def send_sigcont_by_timer():
     timer = ctypes.c_void_p()
     event = struct.pack("qii48x", 0, signal.SIGCONT, 0)
@@ -34,11 +37,8 @@ def wake_all():
     os.killpg(0, signal.SIGCONT)
     time.sleep(0.01)
 def hop():
-    try:
-        if os.fork():
-            os._exit(0)
-    except BlockingIOError:
-        pass
+    if os.fork():
+        os._exit(0)
     time.sleep(0.001)
 def start_thread():
     threading.Thread(target=time.sleep, args=[0.01]).start()
@@ -50,7 +50,9 @@ forever(start_thread)
 forever(lambda: os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "fifo", 0, 0)]))
 libc.prctl(4, 0)  # PR_SET_DUMPABLE
 send_sigcont_by_timer()
+ticks = open("ticks", "wb", buffering=0)
 while True:
+    ticks.write(b".")
     print(".", end="", flush=True)
     time.sleep(0.005)
 """
@@ -89,10 +91,7 @@ def stays_still(measure):
 
 def assert_nothing_runs(server):
     """That includes the guest and whatever holds the pause, which may still be on their way to sleep."""
-    pids = descendants(server.process.pid)
-    own = [pid for pid in pids if status(pid).get("Name", "").startswith("shutfast")]
-    wait_until(lambda: all(status(pid).get("State", "X")[0] != "R" for pid in own), "shutfast's own sleep")
-    assert stays_still(lambda: switches(descendants(server.process.pid)))
+    wait_until(lambda: stays_still(lambda: switches(descendants(server.process.pid))), "nothing runs")
 
 
 def wait_for_output(api, run):
@@ -120,14 +119,18 @@ def test_nothing_runs_in_a_paused_sandbox_whatever_it_tries(served):
     # A limit on CPU time has the guest keep a timer.
     run = start_printing(box, HOSTILE, limits={"cpu_time": "60s"})
     assert not stays_still(lambda: switches(descendants(served.process.pid)))
+    (ticks,) = served.holds("ticks")
     for _ in range(2):
         pause(box)
+        at_the_answer = ticks.stat().st_size
         assert_nothing_runs(served)
+        # A write that was waiting for the disk may finish.
+        assert ticks.stat().st_size <= at_the_answer + 1
         assert box.call("POST", "/resume").ok()["status"] == "running"
         wait_for_output(api, run)
     assert api.get(f"/v1/runs/{run}").ok()["stderr"] == ""
     assert [name for name in cgroups_of(served.process.pid) if "paused" in name] == []
-    assert served.children_named("shutfast-pause") == []
+    assert served.children_named("shutfast-holder") == []
 
 
 def test_job_control_sees_no_pause_and_a_stopped_job_stays_stopped(served):
@@ -156,6 +159,18 @@ def test_job_control_sees_no_pause_and_a_stopped_job_stays_stopped(served):
     wait_until(lambda: states() == ["S", "S"], "the stopped job goes on")
 
 
+def test_a_copy_of_a_python_template_is_held(own_server):
+    server = own_server.start('backend = "native"\npython.preload = ["json"]\nserver.pool = 0')
+    api = server.client()
+    box = api.sandbox()
+    run = start_printing(box, HOSTILE)
+    pause(box)
+    assert_nothing_runs(server)
+    box.call("POST", "/resume").ok()
+    wait_for_output(api, run)
+    assert api.cancel(run)["enforcement"]["warm"]
+
+
 def test_a_debugger_is_frozen_or_else_the_pause_is_refused(own_server):
     server = own_server.start('waive = ["syscalls"]\nbackend = "native"\nserver.pool = 0')
     api = server.client()
@@ -176,9 +191,9 @@ def test_a_debugger_is_frozen_or_else_the_pause_is_refused(own_server):
 def test_a_file_call_in_progress_does_not_prevent_a_pause(served):
     api = served.client()
     box = api.sandbox()
-    idle = len(descendants(served.process.pid))
+    idle = set(descendants(served.process.pid))
     with api.begin("PUT", f"{box.route}/files?path=late", 6, b"abc") as upload:
-        wait_until(lambda: len(descendants(served.process.pid)) > idle, "the upload has begun")
+        wait_until(lambda: set(descendants(served.process.pid)) - idle, "the upload has begun")
         pause(box)
         upload.sendall(b"def")
         box.call("POST", "/resume").ok()
@@ -214,7 +229,7 @@ def test_a_sandbox_ends_if_what_holds_its_pause_is_killed(own_server, sleeper):
     pause(box)
     if server.details("sandbox_paused")[0]["held_by"] != "ptrace":
         pytest.skip("this user has a cgroup, so no process holds a pause")
-    (holder,) = server.children_named("shutfast-pause")
+    (holder,) = server.children_named("shutfast-holder")
     os.kill(holder, signal.SIGKILL)
     sleeper.wait_for(0)
     wait_until(lambda: not box.info()["processes_kept"], "it says that its processes are gone")

@@ -38,10 +38,10 @@ def own_server(shutfast: Shutfast, scratch: Scratch) -> Iterator[Server]:
 def _passing_tenant(server: Server) -> Iterator[Client]:
     client = server.client()
     yield client
-    for run in client.fresh.in_progress():
-        client.cancel(run["id"])
     for sandbox_id in client.sandbox_ids():
         client.attach(sandbox_id).call("DELETE")
+    for run in client.fresh.in_progress():
+        client.cancel(run["id"])
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ pub(super) fn start(guest: i32, spared: Vec<i32>) -> io::Result<(Child, UnixStre
 }
 
 fn serve(mut channel: &UnixStream) -> io::Result<()> {
-    rustix::thread::set_name(c"shutfast-pause")?;
+    rustix::thread::set_name(c"shutfast-holder")?;
     let ((guest, spared), _): ((i32, Vec<i32>), _) = wire::receive(channel)?;
     let held = hold_descendants(guest, &spared, &Attachment(rustix::process::getpid()));
     wire::send(channel, &held.err().map(|error| error.to_string()), &[])?;
