@@ -49,6 +49,15 @@ def test_each_page_needs_a_session_with_its_role(server, role):
         )
 
 
+def test_a_paused_sandbox_is_shown_as_paused(server, api, box):
+    session = Session(api)
+    assert b"paused" not in session.get("sandboxes").content
+    box.call("POST", "/pause").ok()
+    assert b">paused<" in session.get("sandboxes").content
+    box.call("POST", "/pause", {"keep_processes": False}).ok()
+    assert b"paused, files only" in session.get(f"sandboxes/{box.id}").content
+
+
 def test_a_session_is_not_a_token_and_ends_with_its_token(server):
     client = server.client()
     session, other = Session(client), Session(client)

@@ -49,7 +49,9 @@ def test_calls_on_a_paused_sandbox_are_refused_until_it_is_resumed(server, api, 
     assert resume(box)["status"] == "running"
     assert printed(box.python("print(kept)")) == "7"
     assert api.cancel(run)["outcome"] == "cancelled"
-    events = [entry for entry in server.audit("--tenant", api.tenant) if entry["event"].startswith("sandbox_")]
+    events = [
+        entry for entry in server.audit("--tenant", api.tenant) if entry["event"].startswith("sandbox_")
+    ]
     assert [entry["event"] for entry in events] == ["sandbox_created", "sandbox_paused", "sandbox_resumed"]
     assert all(entry["details"]["sandbox"] == box.id for entry in events)
 

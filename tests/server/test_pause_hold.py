@@ -17,7 +17,7 @@ from support.server import one_user
 # Long enough for anything that can run, or that keeps a timer, to do so.
 QUIET_TIME = 0.25
 
-# A timer and a sibling send SIGCONT, threads and orphans come and go, and a vfork's parent waits for its child.
+# A timer and a sibling send SIGCONT, threads and orphans come and go, and a vfork never returns.
 HOSTILE = """
 import ctypes, os, signal, struct, threading, time
 libc = ctypes.CDLL(None)
@@ -47,7 +47,8 @@ os.mkfifo("fifo")
 forever(wake_all)
 forever(hop)
 forever(start_thread)
-forever(lambda: os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "fifo", 0, 0)]))
+open_fifo = [(os.POSIX_SPAWN_OPEN, 0, "fifo", 0, 0)]
+forever(lambda: os.posix_spawn("/bin/true", ["true"], {}, file_actions=open_fifo))
 libc.prctl(4, 0)  # PR_SET_DUMPABLE
 send_sigcont_by_timer()
 ticks = open("ticks", "wb", buffering=0)
