@@ -16,15 +16,15 @@ from support.registry import Answer, answering
 SHOW_MARK = "read mark < /mark; echo $mark"
 
 
-def _shell_files():
-    """The host's `sh` with its libraries, and no other program."""
-    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", "/bin/sh"], text=True))
-    return [entry(path[1:], Path(path).read_bytes(), mode=0o755) for path in ["/bin/sh", *libraries]]
+def program_files(program: str) -> list:
+    """One of the host's programs, with its libraries."""
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", program], text=True))
+    return [entry(path[1:], Path(path).read_bytes(), mode=0o755) for path in [program, *libraries]]
 
 
 def small_image(shutfast, *entries, **settings):
     """shutfast, in an image of a shell and these entries."""
-    layer = tar(*_shell_files(), *entries)
+    layer = tar(*program_files("/bin/sh"), *entries)
     rootfs = {"type": "layers", "diff_ids": [digest(layer)]}
     config = {"os": "linux", "architecture": ARCHITECTURE, "rootfs": rootfs, "config": settings}
     manifest = [{"Config": "config.json", "Layers": ["layer.tar"]}]
@@ -34,7 +34,7 @@ def small_image(shutfast, *entries, **settings):
 
 
 def marked_layer(mark: str) -> bytes:
-    return tar(*_shell_files(), entry("mark", f"{mark}\n", mode=0o644))
+    return tar(*program_files("/bin/sh"), entry("mark", f"{mark}\n", mode=0o644))
 
 
 def store_marked(shutfast: Shutfast, name: str, mark: str) -> None:

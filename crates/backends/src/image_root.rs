@@ -132,8 +132,17 @@ pub fn remove_abandoned_roots(store: &ImageStore) -> Result<(), Error> {
     scratch_layer::remove_abandoned(&parent).context("remove the roots of killed runs")
 }
 
+/// Whether the account's home is a folder of the image's root, which then lasts as long as the workspace does.
+/// A mount there would hide what the image has in it.
+pub(crate) fn holds_home(spec: &SandboxSpec) -> bool {
+    spec.root_layers.is_some() && spec.policy.workspace.is_none()
+}
+
 /// A granted workspace wins. So does a server's, if files outside it would not last as long as it does.
 fn working_folder(spec: &SandboxSpec, image: &StoredImage) -> Option<PathBuf> {
+    if let Some(account) = spec.account {
+        return holds_home(spec).then(|| account.home());
+    }
     let lasts_as_long = spec.workspace == Workspace::Scratch || spec.root_layers.is_some();
     let folder = Path::new(image.working_dir.as_ref()?);
     let applies = spec.policy.workspace.is_none() && lasts_as_long && folder.parent().is_some();

@@ -10,6 +10,7 @@
 //! | `remote` | `remote` | |
 //! | `host` | `host` | |
 
+mod account;
 mod backend;
 mod capabilities;
 mod confined_process;
@@ -43,6 +44,7 @@ mod starting;
 mod verified;
 mod warm;
 
+pub use account::UserAccount;
 pub use capabilities::{Capabilities, ProgramSource};
 pub use engines::reach_engine;
 pub use image_choice::ENGINES;

@@ -22,7 +22,7 @@ use shutfast_policy::{Limits, Policy};
 use shutfast_protocol::Lifetime;
 use shutfast_sys::process::Child;
 use shutfast_sys::procfs;
-use shutfast_system::SystemView;
+use shutfast_system::{SystemView, user_files};
 
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
@@ -132,6 +132,11 @@ impl Backend for Native {
                 points_to: copy.into(),
             });
         }
+        if let Some(account) = spec.account
+            && !image_root::holds_home(&spec)
+        {
+            account.place_home(&mut grants);
+        }
         let workspace_layers = layered::workspace_overlay(&spec, &grants, access)?;
         let size = MachineSize::of(policy, cgroups)?;
         let launcher = launcher_of(&launch.spec);
@@ -166,6 +171,12 @@ impl Backend for Native {
         machine.working_folder = image
             .as_ref()
             .and_then(|image| image.working_folder.clone());
+        if let (Some(account), None) = (spec.account, &image) {
+            let files = user_files(account.name, &account.home().to_string_lossy());
+            machine
+                .files
+                .extend(files.map(|(path, text)| (path.into(), text)));
+        }
         let request = LaunchRequest {
             policy,
             cgroups,
@@ -287,6 +298,17 @@ fn verify(
         layout.is_system_writable = true;
         layout.workspace = image.working_folder.clone().unwrap_or(layout.workspace);
         caveats.extend(image_root::CAVEATS.map(String::from));
+    }
+    if let Some(account) = spec.account {
+        let mut variables = account.variables(policy, &layout.workspace);
+        if root.image.is_some() {
+            // The user is root there, whatever the account is called.
+            variables.retain(|(name, _)| name == "HOME");
+        } else {
+            // A git outside /usr/bin finds its identity only in the usual home.
+            variables.push(("GIT_CONFIG_SYSTEM".into(), "/etc/gitconfig".into()));
+        }
+        layout.env.extend(variables);
     }
     let (cpu_share, cpu_sharing) = sharing.begin(sandbox.init.id());
     let instance = MeteredInstance {

@@ -10,6 +10,7 @@ use shutfast_layers::LayerStack;
 use shutfast_policy::{Overlays, Policy};
 use shutfast_protocol::Lifetime;
 
+use crate::account::UserAccount;
 use crate::resident::ResidentLauncher;
 use crate::warm::Template;
 
@@ -48,6 +49,8 @@ pub struct SandboxSpec<'a> {
     pub tenant: Option<&'a str>,
     /// The persistent sandbox that it belongs to, whose changes under review it goes on with.
     pub sandbox_id: Option<&'a str>,
+    /// Only `native` and `landlock` can rename their user.
+    pub account: Option<UserAccount<'a>>,
     /// It is built only to learn whether that can be done, and will be given no work.
     pub is_trial: bool,
     /// The server's overlays flush nothing, even on `fsync`. Otherwise the end of each flushes its whole disk.
@@ -117,6 +120,7 @@ impl<'a> SandboxSpec<'a> {
             previous_backend: None,
             tenant: None,
             sandbox_id: None,
+            account: None,
             is_trial: false,
             volatile_layers: false,
         }

@@ -76,7 +76,7 @@ pub struct FileDetails {
     pub is_own: bool,
     /// What a symbolic link leads to, unless it is broken.
     pub target_kind: Option<FileKind>,
-    /// Its extended attributes in the `user.` namespace, as far as they fit in a frame.
+    /// A regular file's extended attributes in the `user.` namespace, as far as they fit in a frame.
     pub attributes: Vec<FileAttribute>,
 }
 

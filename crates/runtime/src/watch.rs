@@ -66,6 +66,10 @@ impl Watch {
         }
     }
 
+    pub fn has_instance_ended(&self) -> bool {
+        self.link.watches.lock().is_closed()
+    }
+
     async fn next_event(&self) -> Result<WatchEvent, Error> {
         let event = poll_fn(|context| {
             self.link

@@ -65,6 +65,10 @@ impl WatchTable {
         self.queues.values_mut().for_each(WatchQueue::wake);
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
     /// `None` once the instance has ended, and every event has been read.
     pub fn poll_event(&mut self, id: WatchId, waker: &Waker) -> Poll<Option<WatchEvent>> {
         let queue = self.queues.entry(id).or_default();

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shutfast_api::{Code, Error, HumanDuration, RunResult};
-use shutfast_service::{Ended, Executed, Lookup, PendingRun, Permit, RunHandle, RunRequest};
+use shutfast_service::{
+    Ended, Executed, Lookup, PendingRun, Permit, ReaderOptions, RunHandle, RunReader, RunRequest,
+};
 use shutfast_store::{StoredAnswer, Token};
 use tokio::runtime::Handle;
 use tokio::time::Instant;
@@ -49,29 +51,68 @@ impl App {
         let _cancel = CancelOnDrop(run.clone());
         let app = self.clone();
         let outcome = self.run_tasks.spawn_on_thread(run.clone(), async move {
-            let approval = match app.run(&run, request, permit, &mut ()).await? {
-                Executed::Ended(ended) => return Ok(FirstOutcome::Ended(ended)),
-                Executed::Waiting(approval) => approval,
-            };
-            tracing::info!(approval = approval.id, "a run is waiting for a person");
-            let run = ApprovalRun {
-                app,
-                who: run.caller().clone(),
-                id: approval.run.clone(),
-            };
-            // This is made in the same step as the approval, so that no hang-up falls between them.
-            let withdraw = WithdrawOnDrop(Some(BlockingWithdrawal(run.clone())));
-            Ok(FirstOutcome::NeedsApproval(Box::new(HeldApproval {
-                pending: PendingRun::waiting_for(&approval),
-                run,
-                withdraw: Some(withdraw),
-            })))
+            let executed = app.run(&run, request, permit, &mut ()).await?;
+            Ok(FirstOutcome::of(executed, app, run.caller()))
         });
         outcome.await
+    }
+
+    /// Starts a background run for a caller who will only follow it, and waits for any approval. Dropping the
+    /// future withdraws that, but leaves a run that has started. The handle is absent if the run has already ended.
+    pub(crate) async fn spawn_followed_run(
+        self: &Arc<Self>,
+        run: Arc<RunHandle>,
+        request: RunRequest,
+        options: ReaderOptions,
+    ) -> Result<(RunReader, Option<Arc<RunHandle>>), Error> {
+        let reader = run.follow(options);
+        let app = self.clone();
+        let handle = run.clone();
+        let outcome = self.run_tasks.spawn(async move {
+            let executed = app.run(&handle, request, None, &mut ()).await;
+            // No one will fetch the stored answer, so it may give up its room.
+            if let Err(error) = app.service.store().mark_read(handle.id()) {
+                tracing::warn!(
+                    run = handle.id(),
+                    "a result could not be marked as read: {error}"
+                );
+            }
+            Ok(FirstOutcome::of(executed?, app, handle.caller()))
+        });
+        if run.started().await.is_none()
+            && let FirstOutcome::NeedsApproval(mut approval) = outcome.await?
+        {
+            let reader = self.follow_run(run.caller(), run.id(), options).await?;
+            if let Some(WithdrawOnDrop(Some(withdrawal))) = &mut approval.withdraw {
+                withdrawal.0 = None;
+            }
+            return Ok((reader, self.service.runs().running(run.caller(), run.id())));
+        }
+        Ok((reader, Some(run)))
     }
 }
 
 impl FirstOutcome {
+    /// This is called in the same step that asks for approval, so that no hang-up falls between them.
+    fn of(executed: Executed, app: Arc<App>, who: &Token) -> Self {
+        let approval = match executed {
+            Executed::Ended(ended) => return Self::Ended(ended),
+            Executed::Waiting(approval) => approval,
+        };
+        tracing::info!(approval = approval.id, "a run is waiting for a person");
+        let run = ApprovalRun {
+            app,
+            who: who.clone(),
+            id: approval.run.clone(),
+        };
+        let withdraw = WithdrawOnDrop(Some(BlockingWithdrawal(Some(run.clone()))));
+        Self::NeedsApproval(Box::new(HeldApproval {
+            pending: PendingRun::waiting_for(&approval),
+            run,
+            withdraw: Some(withdraw),
+        }))
+    }
+
     /// The run's result. If no one decides within `approval_timeout`, the approval is withdrawn.
     pub async fn result(self, approval_timeout: HumanDuration) -> Result<RunResult, Error> {
         match self {
@@ -130,11 +171,13 @@ pub(crate) fn parse_answer(answer: StoredAnswer) -> Result<RunResult, Error> {
 }
 
 /// Dropping this withdraws the approval, or ends the run if it has started. The drop blocks.
-struct BlockingWithdrawal(ApprovalRun);
+struct BlockingWithdrawal(Option<ApprovalRun>);
 
 impl Drop for BlockingWithdrawal {
     fn drop(&mut self) {
-        let ApprovalRun { app, who, id } = &self.0;
+        let Some(ApprovalRun { app, who, id }) = &self.0 else {
+            return;
+        };
         if let Err(error) = app.service.runs().cancel(who, id) {
             tracing::error!(run = id, "an approval could not be withdrawn: {error}");
         }

@@ -108,7 +108,7 @@ pub(crate) fn check_value_count(json: &[u8]) -> Result<(), Error> {
     Ok(())
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     let decoded = decode(bytes).map_err(|error| {
         Error::invalid(
             format!("the body is not valid JSON: {error}"),

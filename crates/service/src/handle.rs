@@ -233,6 +233,11 @@ impl RunHandle {
         *self.halted.lock()
     }
 
+    /// Whether it was cancelled because its sandbox was deleted, or expired.
+    pub fn has_lost_its_sandbox(&self) -> bool {
+        matches!(self.halted(), Some(Halt::Deleted | Halt::Expired))
+    }
+
     pub(crate) fn is_cancelled(&self) -> bool {
         self.control.cancelled_by().is_some()
     }

@@ -101,6 +101,7 @@ pub use reviews::{ApplyRequest, ChangesDiff, Reviews};
 pub use runs::{Ended, Executed, Lookup, Runs};
 pub use sandboxes::{SandboxInfo, Sandboxes};
 pub use service::Service;
+pub use sessions::BackgroundBounds;
 pub use settings::RuntimeInfo;
 pub use setup::Setup;
 pub use signals::RunSignal;

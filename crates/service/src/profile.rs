@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 use shutfast_api::{BackendName, Code, Enforcement, Error, Language};
-use shutfast_backends::{Backends, SandboxSpec, Template, capabilities_for};
+use shutfast_backends::{Backends, SandboxSpec, Template, UserAccount, capabilities_for};
 use shutfast_gate::Gate;
 use shutfast_policy::{GateSettings, Limits, Policy, TenantRegistries, Verdict};
 use shutfast_protocol::Lifetime;
 use shutfast_runtime::{Instance, InstancePool, PoolKey, Tools};
-use shutfast_store::new_id;
+use shutfast_store::{Label, SandboxRecord, new_id};
 use utoipa::ToSchema;
 
 use crate::descriptors::DescriptorShares;
@@ -129,15 +129,18 @@ impl Profile {
     pub fn open_persistent(
         &self,
         backends: &Backends,
-        (tenant, sandbox_id): (&str, &str),
+        record: &SandboxRecord,
         policy: &Policy,
         folders: &InstanceFolders,
-        pinned_backend: Option<BackendName>,
     ) -> Result<Arc<Instance>, Error> {
+        let tenant = &record.tenant;
+        let pinned_backend = record.image.as_ref().map(|image| image.backend);
         let mut spec = folders.give_to(self.spec(tenant, policy, None));
         let verified = self.info.sandbox_enforcement.backend;
         spec.previous_backend = pinned_backend.or(spec.previous_backend.and(Some(verified)));
-        spec.sandbox_id = Some(sandbox_id);
+        spec.sandbox_id = Some(&record.id);
+        let account = record.label.as_ref().and_then(Label::account);
+        spec.account = account.map(|name| UserAccount { name });
         self.launches
             .for_tenant(tenant, policy, Lifetime::Persistent, || {
                 // Waiting forks would double the memory of an idle sandbox, and a launcher's end would be its end too.

@@ -1,7 +1,7 @@
 //! Persistent sandboxes as compatibility protocols want them: found by name, and with limits that are
 //! clamped instead of refused.
 
-use shutfast_api::{Code, Error};
+use shutfast_api::{Code, Error, HumanDuration};
 use shutfast_policy::LimitChanges;
 use shutfast_store::{Label, Token};
 
@@ -9,6 +9,13 @@ use crate::request::NewSandbox;
 use crate::sandboxes::{SandboxInfo, Sandboxes};
 
 const MAX_NAME_BYTES: usize = 1024;
+
+/// What a request for a background run must keep to.
+pub struct BackgroundBounds {
+    pub max_timeout: HumanDuration,
+    /// The variables that the profile sets, and a request therefore cannot.
+    pub fixed_variables: Vec<String>,
+}
 
 impl Sandboxes {
     /// Makes the sandbox, unless the tenant has one with this label.
@@ -58,6 +65,15 @@ impl Sandboxes {
         records
             .map(|record| (record.tenant.clone(), record.id.clone()))
             .collect()
+    }
+
+    pub fn background_bounds(&self, who: &Token, id: &str) -> Result<BackgroundBounds, Error> {
+        let settings = self.settings.get();
+        let (_, policy) = self.find(who, id)?.policy(&settings)?;
+        Ok(BackgroundBounds {
+            max_timeout: settings.config.server.background_timeout,
+            fixed_variables: policy.env.into_keys().collect(),
+        })
     }
 
     pub fn session(&self, who: &Token, protocol: &str, name: &str) -> Option<SandboxInfo> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shutfast_api::{BackendName, Error};
 use shutfast_policy::Policy;
 use shutfast_runtime::{PoolKey, PooledUse, start_interpreter};
-use shutfast_store::{SandboxRecord, new_id};
+use shutfast_store::{Label, SandboxRecord, new_id};
 
 use crate::pools::{PooledInstance, SpareWorkspace};
 use crate::profile::Profile;
@@ -38,7 +38,11 @@ impl SparePool {
         let record = &sandbox.record;
         let key = PoolKey {
             used_for: PooledUse::Sandbox {
-                account: None,
+                account: record
+                    .label
+                    .as_ref()
+                    .and_then(Label::account)
+                    .map(Into::into),
                 with_interpreter: request.preparation == Preparation::Interpreter,
             },
             ..PoolKey::new(&record.tenant, policy.limits, false)
@@ -69,13 +73,8 @@ impl SparePool {
             let grants = profile.identify_grants();
             let workspace =
                 SpareWorkspace::new(&folder, &record.id, &profile.policy, is_temporary)?;
-            let instance = profile.open_persistent(
-                &backends,
-                (&record.tenant, &record.id),
-                &profile.policy,
-                &workspace.folders,
-                None,
-            )?;
+            let instance =
+                profile.open_persistent(&backends, &record, &profile.policy, &workspace.folders)?;
             if let PooledUse::Sandbox {
                 with_interpreter: true,
                 ..

@@ -234,13 +234,11 @@ impl Sandboxes {
             }
             None => {
                 let ready = self.ready_folders(sandbox, profile, &policy)?;
-                let backend = sandbox.record.image.as_ref().map(|image| image.backend);
                 let instance = profile.open_persistent(
                     &self.backends,
-                    (tenant, id),
+                    &sandbox.record,
                     &policy,
                     &ready.folders,
-                    backend,
                 )?;
                 self.check_tenancy(&instance.enforcement)?;
                 let folders = ready.finish(&instance)?;

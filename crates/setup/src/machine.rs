@@ -14,7 +14,7 @@ pub struct MachineView {
     pub replaced: Option<PathBuf>,
     /// Paths in that folder that are shown as they are.
     pub shown: Vec<PathBuf>,
-    /// Paths in /proc and /sys, each with its text.
+    /// Paths in /proc, /sys and /etc, each with its text.
     pub files: Vec<(PathBuf, String)>,
     /// An image's working folder, which the guest makes if it is missing.
     pub working_folder: Option<PathBuf>,

@@ -63,6 +63,13 @@ pub struct Label {
     pub details: Value,
 }
 
+impl Label {
+    /// The name that the protocol's clients expect the sandbox's user to have, if its details give one.
+    pub fn account(&self) -> Option<&str> {
+        self.details["account"].as_str()
+    }
+}
+
 /// When a sandbox is removed, paused or stopped.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SandboxExpiry {

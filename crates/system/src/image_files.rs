@@ -17,6 +17,14 @@ const APT_SETTINGS: &str = "APT::Sandbox::User \"root\";\n";
 /// sudo would drop the proxy's address and certificates, the secrets' stand-ins, and the package index. The caller
 /// is root already, so there is nothing to protect from its variables.
 const SUDO_SETTINGS: &str = "Defaults !env_reset\n";
+/// An image's /etc/profile replaces the PATH. This puts back what the login shell was started with, which Linux
+/// keeps in /proc.
+const LOGIN_PATH: &str = r#"started_with=$({ tr '\0' '\n' </proc/$$/environ | sed -n 's/^PATH=//p'; } 2>/dev/null)
+if [ -n "$started_with" ] && [ "$started_with" != "$PATH" ]; then
+    PATH=$started_with:$PATH
+fi
+unset started_with
+"#;
 /// Where Python will be once a package manager has installed it.
 const USUAL_PYTHON: &str = "/usr/bin/python3";
 const MAX_PASSWD_BYTES: u64 = 1 << 20;
@@ -53,6 +61,7 @@ pub fn entries(
         file("/etc/hosts", hosts()),
         file("/etc/resolv.conf", resolver),
         file("/etc/sudoers.d/shutfast", SUDO_SETTINGS),
+        file("/etc/profile.d/00-shutfast-path.sh", LOGIN_PATH),
         link("/etc/mtab", "/proc/self/mounts"),
     ];
     let defaults = [

@@ -28,6 +28,6 @@ mod xml;
 
 pub use always_shown::is_system_path;
 pub use copy::CopyLock;
-pub use own_files::git_identity;
+pub use own_files::{git_identity, user_files};
 pub use view::{CHECK_INTERVAL, SystemView, may_show};
 pub use watch::WatchList;

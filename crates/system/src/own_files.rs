@@ -34,20 +34,26 @@ export PATH
 unset sandbox_path added_path
 "#;
 
-pub(crate) fn own_files() -> [(&'static str, String); 8] {
+/// The files that give the workload's user its name and home.
+pub fn user_files(name: &str, home: &str) -> [(&'static str, String); 2] {
     let nobody = "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin";
     let passwd = format!(
-        "root:x:0:0::/root:/bin/sh\n{USER}:x:{INSIDE_ID}:{INSIDE_ID}::{HOME}:/bin/sh\n{nobody}\n"
+        "root:x:0:0::/root:/bin/sh\n{name}:x:{INSIDE_ID}:{INSIDE_ID}::{home}:/bin/sh\n{nobody}\n"
     );
-    let group = format!("root:x:0:\n{USER}:x:{INSIDE_ID}:\nnogroup:x:65534:\n");
+    let group = format!("root:x:0:\n{name}:x:{INSIDE_ID}:\nnogroup:x:65534:\n");
+    [("/etc/group", group), ("/etc/passwd", passwd)]
+}
+
+pub(crate) fn own_files() -> [(&'static str, String); 8] {
+    let [group, passwd] = user_files(USER, HOME);
     [
         ("/etc/gitconfig", git_identity()),
-        ("/etc/group", group),
+        group,
         ("/etc/hostname", format!("{HOSTNAME}\n")),
         ("/etc/hosts", hosts()),
         ("/etc/machine-id", MACHINE_ID.into()),
         ("/etc/nsswitch.conf", NAME_SERVICES.into()),
-        ("/etc/passwd", passwd),
+        passwd,
         ("/etc/profile", PROFILE.into()),
     ]
 }

@@ -8,6 +8,7 @@ use shutfast_policy::Policy;
 
 use super::file_plan::is_named;
 use super::launch::{self, UnverifiedTraced, VerifiedTraced};
+use crate::account::UserAccount;
 use crate::backend::{Backend, Launch, Verifier};
 use crate::capabilities::{Capabilities, ProgramSource};
 use crate::confined_process;
@@ -34,12 +35,13 @@ impl Backend for Landlock {
 
     fn start<'a>(&'a self, launch: &Launch<'a>) -> Result<Verifier<'a>, Error> {
         let policy = launch.spec.policy;
+        let account = launch.spec.account;
         let grants = launch.grants.clone();
         let mut read_only = launch.overlays.protected.clone();
         read_only.retain(|path| is_named(&grants, path));
         let unverified = launch::launch(launch)?;
         Ok(Box::new(move || {
-            verify(unverified, policy, &grants, read_only)
+            verify(unverified, policy, &grants, read_only, account)
         }))
     }
 }
@@ -49,6 +51,7 @@ fn verify(
     policy: &Policy,
     grants: &ResolvedGrants,
     read_only: Vec<PathBuf>,
+    account: Option<UserAccount>,
 ) -> Result<Verified, Error> {
     let VerifiedTraced {
         instance,
@@ -66,6 +69,15 @@ fn verify(
     ));
     // git stops at a file in /etc that it can see but not read.
     env.extend(["GIT_CONFIG_NOSYSTEM", "GIT_ATTR_NOSYSTEM"].map(|name| (name.into(), "1".into())));
+    if let Some(account) = account {
+        env.extend(account.variables(policy, &paths.workspace));
+        // git's identity stays in the private folder, which is no longer the home.
+        let settings = paths.home.join(".gitconfig").to_string_lossy().into_owned();
+        env.extend([
+            ("GIT_CONFIG_SYSTEM".into(), settings),
+            ("GIT_CONFIG_NOSYSTEM".into(), "0".into()),
+        ]);
+    }
     // A task can have only one tracer, so no waiver helps.
     env.push(crate::sanitizers::no_leak_check());
     let layout = Layout {

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use shutfast_api::text::quoted;
-use shutfast_api::{Code, Error};
+use shutfast_api::{Code, Error, Guarantee};
 use shutfast_launcher::error::SetupContext;
 use shutfast_launcher::system_paths::folder_paths;
 use shutfast_launcher::{HOME, MachineView, ResolvedGrants, SystemEntry, USER, WORKSPACE};
@@ -15,6 +15,7 @@ use shutfast_policy::Overlays;
 use super::scratch::ScratchPaths;
 use super::tracer::{SYS, View, Zone, ZoneAccess};
 use super::user::User;
+use crate::spec::SandboxSpec;
 
 /// Each is a descriptor in one message, which holds 253.
 const MAX_STAND_INS: usize = 200;
@@ -233,7 +234,7 @@ pub(super) fn view(
     scratch: &ScratchPaths,
     machine: &MachineView,
     user: User,
-    open_network: bool,
+    spec: &SandboxSpec,
 ) -> Result<View, Error> {
     let folders = [
         (WORKSPACE, &scratch.workspace),
@@ -258,7 +259,11 @@ pub(super) fn view(
             .filter(|path| Path::new(path).starts_with(WORKSPACE))
             .cloned(),
     );
-    let mut files = own_files(user, &scratch.home, open_network);
+    let open_network = !spec.policy.requires(Guarantee::Network);
+    let mut files = match spec.account {
+        Some(account) => own_files(user, account.name, &account.home(), open_network),
+        None => own_files(user, USER, &scratch.home, open_network),
+    };
     for stand_in in &overlays.stand_ins {
         if stand_in.source.is_file() && stand_in.target.symlink_metadata().is_err() {
             let text = fs::read(&stand_in.source).context("read a stand-in")?;
@@ -300,16 +305,17 @@ pub(super) fn view(
 /// The files that describe the sandbox's user and machine. The ids and the host name are the host's own.
 fn own_files(
     User { uid, gid, .. }: User,
+    name: &str,
     home: &Path,
     open_network: bool,
 ) -> Vec<(OsString, Vec<u8>)> {
     let passwd = format!(
-        "{USER}:x:{uid}:{gid}::{}:/bin/sh\nroot:x:0:0::/root:/bin/sh\n",
+        "{name}:x:{uid}:{gid}::{}:/bin/sh\nroot:x:0:0::/root:/bin/sh\n",
         home.display()
     );
     let mut files = vec![
         ("/etc/passwd", passwd),
-        ("/etc/group", format!("{USER}:x:{gid}:\nroot:x:0:\n")),
+        ("/etc/group", format!("{name}:x:{gid}:\nroot:x:0:\n")),
         ("/proc/self/cgroup", "0::/\n".into()),
         ("/proc/self/mountinfo", MOUNT_INFO.into()),
     ];

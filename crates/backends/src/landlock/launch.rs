@@ -33,6 +33,7 @@ use super::scratch::{self, Scratch, ScratchPaths};
 use super::setup::{ENTRY_POINT, GuestReadback, TracerPlan, TracerResources};
 use super::tracer::View;
 use super::user::{ROOT_USER_REMEDY, User};
+use crate::account::UserAccount;
 use crate::backend::Launch;
 use crate::confined_process::{FirstProcess, LimitMechanism, MeteredInstance, VerifiedConfinement};
 use crate::cpu_sharing::CpuSharing;
@@ -165,7 +166,7 @@ pub fn launch<'a>(launch: &Launch<'a>) -> Result<UnverifiedTraced<'a>, Error> {
         &scratch.paths,
         &machine::view(&size)?,
         user,
-        open_network,
+        &launch.spec,
     )?;
     let plan = plan(launch, cgroups, user, &scratch.paths, size, abi, &files);
     let link = TracerLink {
@@ -188,7 +189,7 @@ pub fn launch<'a>(launch: &Launch<'a>) -> Result<UnverifiedTraced<'a>, Error> {
         system_caveat: system.caveat,
     };
     unverified
-        .send_plan_and_resources(files, view)
+        .send_plan_and_resources(files, view, launch.spec.account)
         .map_err(|own| first_error(&unverified.channel, own))?;
     Ok(unverified)
 }
@@ -263,7 +264,12 @@ fn plan(
 }
 
 impl UnverifiedTraced<'_> {
-    fn send_plan_and_resources(&mut self, files: FilePlan, view: View) -> Result<(), Error> {
+    fn send_plan_and_resources(
+        &mut self,
+        files: FilePlan,
+        view: View,
+        account: Option<UserAccount>,
+    ) -> Result<(), Error> {
         let channel = &self.channel;
         let plan = &self.plan;
         let policy = self.policy;
@@ -276,7 +282,13 @@ impl UnverifiedTraced<'_> {
             .map(|grant| &grant.source)
             .chain(named)
             .chain([&plan.scratch]);
-        let links = view.links_to(granted.map(Path::new));
+        let mut links = view.links_to(granted.map(Path::new));
+        // A grant at or beneath the account's home keeps its place.
+        if let Some(home) = account.and_then(|account| view.place_of(&account.home()))
+            && !links.iter().any(|(place, _)| place.starts_with(&home))
+        {
+            links.push((home, &scratch.paths.workspace));
+        }
         let leading =
             leading_folders(policy, &self.grants).context("find the folders above the grants")?;
         let leading: Vec<_> = leading

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use rustix::fs::{Mode, OFlags};
 use shutfast_protocol::{FileAttribute, FileDetails, FileKind, FileStatus};
 
 /// This is twice what ext4 holds for a file, and leaves a frame room for the rest.
@@ -36,7 +37,11 @@ pub(crate) fn status_of(path: &Path) -> io::Result<FileStatus> {
             group: found.gid(),
             is_own: found.uid() == rustix::process::getuid().as_raw(),
             target_kind,
-            attributes: user_attributes(path),
+            attributes: if found.is_file() {
+                user_attributes(path)
+            } else {
+                Vec::new()
+            },
         }),
     })
 }
@@ -55,8 +60,13 @@ fn kind_of(found: &fs::Metadata) -> FileKind {
 
 /// Those that cannot be read, or do not fit, are left out.
 fn user_attributes(path: &Path) -> Vec<FileAttribute> {
+    // Under `landlock`, attributes can be read only through a descriptor.
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let Ok(file) = rustix::fs::open(path, flags, Mode::empty()) else {
+        return Vec::new();
+    };
     let mut names = [0; MAX_ATTRIBUTE_BYTES];
-    let length = rustix::fs::llistxattr(path, &mut names[..]).unwrap_or(0);
+    let length = rustix::fs::flistxattr(&file, &mut names[..]).unwrap_or(0);
     let mut attributes = Vec::new();
     let mut room = MAX_ATTRIBUTE_BYTES;
     for name in names[..length].split(|byte| *byte == 0) {
@@ -65,7 +75,7 @@ fn user_attributes(path: &Path) -> Vec<FileAttribute> {
             _ => continue,
         };
         let mut value = vec![0; room];
-        if let Ok(length) = rustix::fs::lgetxattr(path, name, &mut value[..]) {
+        if let Ok(length) = rustix::fs::fgetxattr(&file, name, &mut value[..]) {
             value.truncate(length);
             room -= length;
             attributes.push(FileAttribute {

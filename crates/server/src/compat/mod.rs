@@ -6,6 +6,7 @@ mod astrbot;
 mod dbgpt;
 mod e2b;
 mod mcp;
+mod multipart;
 mod protocol;
 mod run;
 mod sandbox_fusion;

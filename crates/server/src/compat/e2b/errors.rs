@@ -104,7 +104,19 @@ impl Unsupported {
 
 pub(super) fn error_body(error: &Error, head: &mut response::Parts) -> Value {
     adjust_head(error, head);
+    // Clients compare the whole of this one.
+    if *error == expired_signature() {
+        return json!({ "code": head.status.as_u16(), "message": error.message });
+    }
     json!({ "code": head.status.as_u16(), "error_code": error.code, "message": error.to_string() })
+}
+
+pub(super) fn expired_signature() -> Error {
+    Error::new(
+        Code::Unauthorized,
+        "signature is already expired",
+        "ask the client for a new URL",
+    )
 }
 
 pub(super) fn rpc_error_body(error: &Error, head: &mut response::Parts) -> Value {

@@ -16,6 +16,10 @@ use crate::compat::session::{CompatCaller, CompatSession};
 use crate::error::internal_error;
 use crate::extract::PathId;
 
+/// The user that E2B's clients expect, and its home.
+pub(super) const DEFAULT_USER: &str = "user";
+pub(super) const DEFAULT_HOME: &str = "/home/user";
+
 /// What the protocol remembers of a sandbox, in its label.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -34,6 +38,17 @@ pub(super) struct E2bDetails {
     /// The id of the token for which a request to its ports acts if it has no traffic token. Without this, every
     /// request needs one.
     pub public_for: Option<String>,
+    /// The service reads this, and makes that user's home the workspace.
+    pub account: AccountName,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct AccountName(String);
+
+impl Default for AccountName {
+    fn default() -> Self {
+        Self(DEFAULT_USER.into())
+    }
 }
 
 /// As an extractor, the running sandbox that a request to envd or the interpreter is for.

@@ -13,6 +13,7 @@ use shutfast_policy::Role;
 use shutfast_store::Token;
 use tokio::sync::Semaphore;
 
+use super::errors::expired_signature;
 use super::ids::is_same_secret;
 use super::paths::PROTOCOL_NAME;
 use crate::app::App;
@@ -53,12 +54,7 @@ impl UrlSignature {
         }
         let expiry: Option<i64> = query.value("signature_expiration")?;
         if expiry.is_some_and(|seconds| seconds < Time::now().0 / 1000) {
-            let remedy = "ask the client for a new URL";
-            return Err(Error::new(
-                Code::Unauthorized,
-                "signature is already expired",
-                remedy,
-            ));
+            return Err(expired_signature());
         }
         Ok(Some(Self {
             before: format!("{path}:{operation}:{user}:"),
