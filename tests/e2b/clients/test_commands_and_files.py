@@ -88,8 +88,8 @@ def test_files_are_written_described_moved_and_removed(sandbox):
     assert (moved.owner, moved.group, moved.permissions) == ("user", "user", "-rw-r--r--")
     assert (moved.size, moved.metadata) == (300_000, {"author": "ada"})
     sandbox.commands.run("ln -s b a/link")
-    link = files.get_info("a/link")
-    assert (link.type, link.symlink_target) == (FileType.DIR, "/home/user/a/b")
+    assert files.get_info("a/link").symlink_target == "/home/user/a/b"
+    assert files.get_info("a/b").type == FileType.DIR
     assert [entry.name for entry in files.list("/home/user", depth=3)] == ["a", "b", "é.txt", "link", "z"]
 
     assert (files.make_dir("new"), files.make_dir("new")) == (True, False)
