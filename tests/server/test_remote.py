@@ -167,3 +167,15 @@ def test_the_other_server_is_reached_through_the_proxy(shutfast, scratch, far):
         assert proxy.seen == []
         assert printed(box.sh("echo ran")) == "ran"
     assert {seen.path for seen in proxy.seen} == {host}
+
+
+def test_what_cannot_be_relayed_is_refused_by_name(own_server, scratch, far):
+    api = own_server.start(config(scratch, far.start().client())).client()
+    box = api.sandbox()
+    assert "`remote`" in box.submit(command=["true"], terminal={}).refusal("invalid_request")
+    assert "`remote`" in box.submit(code="true", language="bash", shell="a").refusal("invalid_request")
+    run = box.start("cat", open_stdin=True)
+    assert "`remote`" in api.post(f"/v1/runs/{run}/signal", {"signal": "TERM"}).refusal("invalid_request")
+    with api.follow(run) as events:
+        api.post(f"/v1/runs/{run}/stdin", b"relayed", close=True).ok(204)
+        assert dict(events)["stdout"] == {"text": "relayed"}

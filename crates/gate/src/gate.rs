@@ -106,6 +106,16 @@ impl Gate {
         RuleChecker::new(&self.rules, ordinary).of_environment(names)
     }
 
+    /// Judges bash code that should only define a variable or a function. As with [`Self::environment`], code
+    /// that holds no command is allowed whatever the default is.
+    pub fn definition(&self, code: &str) -> Decision {
+        let ordinary = Decision::new(Verdict::Allow, "no rule objects to the definition");
+        if !self.has_rules() {
+            return ordinary;
+        }
+        RuleChecker::new(&self.rules, ordinary).of_scripts(&[(Language::Bash, code)])
+    }
+
     pub fn has_rules(&self) -> bool {
         self.rules.has_rules()
     }

@@ -96,7 +96,12 @@ impl FileCall {
         self.exchange(instance, source, &mut |_| Ok(()))
     }
 
-    fn exchange(self, instance: &Arc<Instance>, source: Source, sink: Sink) -> Result<(), Error> {
+    pub fn exchange(
+        self,
+        instance: &Arc<Instance>,
+        source: Source,
+        sink: Sink,
+    ) -> Result<(), Error> {
         let disk_limit = instance.disk_limit;
         let stores_content = self.operation.stores_content();
         // The room is counted here, so that an upload that cannot fit fails alone and ends no run.

@@ -9,7 +9,7 @@ use shutfast_protocol::TerminalSize;
 
 use crate::capture::Capture;
 use crate::gauge::DemandGauge;
-use crate::process::{ProcessControl, Subscriber};
+use crate::process::ProcessControl;
 use crate::usage_probe::UsageProbe;
 
 /// Steers a run from any thread. It is made before the run, so that a cancel can come at any point.
@@ -61,11 +61,6 @@ impl RunControl {
     /// The output so far, up to the output limit. The run waits while this is held.
     pub fn capture(&self) -> MutexGuard<'_, Capture> {
         self.0.capture.lock()
-    }
-
-    /// Subscribes to the process in progress. `None` until the run has started one.
-    pub fn subscribe(&self) -> Option<Subscriber> {
-        Some(self.current()?.subscribe())
     }
 
     /// The id that the process in progress has inside a persistent sandbox. It is only a label.

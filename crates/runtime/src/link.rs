@@ -71,6 +71,7 @@ pub struct ProcessEntry {
 /// A process's output and its end. The monitor adds to them, and wakes whoever waits.
 ///
 /// No one blocks while holding the lock around this, so the monitor never waits for a subscriber.
+#[derive(Default)]
 pub struct ProcessEvents {
     pub output: OutputBuffer,
     /// The error is that of another server, which would not start the process.
@@ -81,15 +82,6 @@ pub struct ProcessEvents {
 }
 
 impl ProcessEvents {
-    pub fn new(output: OutputBuffer) -> Self {
-        Self {
-            output,
-            end: None,
-            pid: None,
-            waiting: Vec::new(),
-        }
-    }
-
     pub fn wake_at_next_event(&mut self, waker: &Waker) {
         if !self.waiting.iter().any(|known| known.will_wake(waker)) {
             self.waiting.push(waker.clone());
@@ -105,7 +97,7 @@ impl ProcessEvents {
         Self::publish(events, |events| {
             events.output.push(stream, bytes)?;
             // A subscriber sends its own, since sending may block and the monitor must not.
-            if events.output.has_readers() {
+            if !events.output.is_abandoned() {
                 return Ok(None);
             }
             Ok(events.output.take_acknowledgement())

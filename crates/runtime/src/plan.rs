@@ -20,6 +20,7 @@ use crate::call::{FileCall, Source};
 use crate::denials::{SandboxView, explain_missing_folder, request_text, variable_to_fail_fast};
 use crate::exit::ProcessExit;
 use crate::instance::Instance;
+use crate::named_shell::run::ShellRun;
 use crate::prepare::TaskBuilder;
 use crate::process::{Process, Subscriber};
 use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
@@ -47,6 +48,8 @@ pub struct RunPlan {
     pub mode: ExecMode,
     /// Whether the run's instance was built before the request came.
     pub is_pooled: bool,
+    /// The named shell that the run's bash code is for.
+    pub shell: Option<ShellRun>,
 }
 
 pub(crate) struct StartedStep {
@@ -139,6 +142,7 @@ impl RunPlan {
             lifetime: Lifetime::OneShot,
             mode: ExecMode::Process,
             is_pooled: false,
+            shell: None,
         })
     }
 
@@ -248,9 +252,15 @@ impl RunPlan {
                 options: &self.options,
                 policy: &self.policy,
                 layout: &instance.layout,
-                seals_scripts: self.seals_scripts,
+                // A named shell's script is always sealed, in its own way.
+                seals_scripts: self.seals_scripts && self.shell.is_none(),
             };
-            let built = builder.build(step, self.mode);
+            let mut built = builder.build(step, self.mode);
+            if let Some(shell) = &mut self.shell
+                && let Task::Program(program) = &mut built.task
+            {
+                shell.wrap(program, id, &self.options, instance);
+            }
             if let Some(script) = built.file_to_save {
                 save_script(instance, script)?;
             }

@@ -1,4 +1,4 @@
-//! A process in an instance: its owner, a handle to steer it, and the subscribers to its output.
+//! A process in an instance: its owner, a handle to steer it, and the subscriber to its output.
 //!
 //! A process has no thread on the host. The instance's monitor buffers its output and notes its end, and wakes
 //! whatever awaits them. A caller that wants to block uses `pollster::block_on`.
@@ -23,10 +23,7 @@ use crate::exit::{ProcessExit, StopReason};
 use crate::gauge::DemandGauge;
 use crate::instance::Instance;
 use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
-use crate::output::{OutputBuffer, OutputChunk, ReaderId};
-
-/// How much of a program's output is kept for subscribers that attach late.
-const MAX_HISTORY_BYTES: usize = 256 << 10;
+use crate::output::OutputChunk;
 
 /// Owns a process, and kills it if it is dropped before the process ends.
 pub struct Process {
@@ -36,7 +33,7 @@ pub struct Process {
     instance: Arc<Instance>,
 }
 
-/// Steers a process from any thread. Once the process has ended, only [`Self::subscribe`] has any effect.
+/// Steers a process from any thread. Once the process has ended, this has no effect.
 #[derive(Clone)]
 pub struct ProcessControl {
     id: ProcessId,
@@ -44,12 +41,10 @@ pub struct ProcessControl {
     events: Arc<Mutex<ProcessEvents>>,
 }
 
-/// Reads a process's output, and misses none from where it began. The process is held up while a subscriber is
+/// Reads a process's output, and misses none. The process is held up while its subscriber is
 /// a whole window behind, so one that will not read must be dropped.
 pub struct Subscriber {
     process: ProcessControl,
-    reader: ReaderId,
-    missed_bytes: u64,
 }
 
 /// How the granted folders are checked when a process ends.
@@ -82,13 +77,10 @@ impl Process {
             Task::FileOp { call, .. } => Some(call),
             _ => None,
         };
-        // No one attaches late to a file operation.
-        let max_history_bytes = file_op.map_or(MAX_HISTORY_BYTES, |_| 0);
-        let events = ProcessEvents::new(OutputBuffer::new(max_history_bytes));
         let control = ProcessControl {
             id,
             link: instance.link.clone(),
-            events: Arc::new(Mutex::new(events)),
+            events: Arc::default(),
         };
         let clock = ProcessClock::start(timeout, matches!(start.task, Task::Cell { .. }));
         let entry = ProcessEntry {
@@ -106,7 +98,9 @@ impl Process {
             may_fill_disk: file_op.is_none_or(FileOp::stores_content),
             unacknowledged_input: 0,
         };
-        let subscriber = control.subscribe();
+        let subscriber = Subscriber {
+            process: control.clone(),
+        };
         let process = Self {
             control,
             pending_check,
@@ -228,16 +222,6 @@ impl ProcessControl {
         self.id
     }
 
-    /// Attaches a subscriber, which begins at the oldest output that is still buffered.
-    pub fn subscribe(&self) -> Subscriber {
-        let mut events = self.events.lock();
-        Subscriber {
-            process: self.clone(),
-            missed_bytes: events.output.discarded_bytes(),
-            reader: events.output.add_reader(),
-        }
-    }
-
     /// The process's id inside a persistent instance, once the guest has named it. It is only a label.
     pub fn pid(&self) -> Option<u32> {
         self.events.lock().pid
@@ -343,11 +327,6 @@ impl ProcessControl {
 }
 
 impl Subscriber {
-    /// How much output had already left the buffer when this subscriber attached.
-    pub fn missed_bytes(&self) -> u64 {
-        self.missed_bytes
-    }
-
     /// Waits for more output. `None` once the process has ended and all of its output has been read.
     pub async fn read(&mut self) -> Option<OutputChunk> {
         let chunk = poll_fn(|context| self.poll_read(context)).await?;
@@ -357,7 +336,7 @@ impl Subscriber {
 
     fn poll_read(&self, context: &Context) -> Poll<Option<OutputChunk>> {
         let mut events = self.process.events.lock();
-        let chunk = events.output.read(self.reader);
+        let chunk = events.output.read();
         if chunk.is_none() && events.end.is_none() {
             events.wake_at_next_event(context.waker());
             return Poll::Pending;
@@ -376,7 +355,7 @@ impl Subscriber {
 
 impl Drop for Subscriber {
     fn drop(&mut self) {
-        self.process.events.lock().output.remove_reader(self.reader);
+        self.process.events.lock().output.abandon();
         self.acknowledge();
     }
 }

@@ -112,7 +112,10 @@ pub async fn run(
         control.attach(step.process.control(), false);
     };
     progress.started += budget.paused_time();
-    progress.finish(&exit, &step, control, plan, &instance)
+    let shell_notes = plan.shell.take().map(|shell| shell.finish(&instance));
+    let mut result = progress.finish(&exit, &step, control, plan, &instance)?;
+    result.notes.extend(shell_notes.unwrap_or_default());
+    Ok(result)
 }
 
 /// What ends a run early: its time limit, which covers the set-up and all steps together, and a cancel.

@@ -33,7 +33,6 @@ fn main() -> ExitCode {
         return status.unwrap().into();
     }
     let tests = named![
-        a_late_subscriber_reads_what_is_buffered,
         a_slow_subscriber_holds_up_only_its_own_process,
         a_process_with_no_subscriber_is_not_held_up,
         a_program_can_handle_a_signal,
@@ -97,43 +96,21 @@ fn status(mut process: Process) -> ExitStatus {
     block_on(process.wait()).unwrap().status().unwrap()
 }
 
-fn a_late_subscriber_reads_what_is_buffered(instance: &Arc<Instance>) {
-    let (process, mut first) = start(instance, "echo one; read line; echo $line");
-    assert_eq!(read_chunk(&mut first), b"one\n");
-    let late = process.control().subscribe();
-    assert_eq!(late.missed_bytes(), 0);
-    assert!(process.control().write_input(b"two\n"));
-    assert_eq!(read_to_end(first), b"two\n");
-    assert_eq!(read_to_end(late), b"one\ntwo\n");
-    assert_eq!(read_to_end(process.control().subscribe()), b"one\ntwo\n");
-    assert_eq!(status(process), ExitStatus::Exited(0));
-}
-
 fn a_slow_subscriber_holds_up_only_its_own_process(instance: &Arc<Instance>) {
     let (flood, slow) = start_flood(instance);
-    let quick = flood.control().subscribe();
-    let quick = std::thread::spawn(|| read_to_end(quick));
 
     let (other, output) = start(instance, "sleep 0.5; test -e done || echo held up");
     assert_eq!(read_to_end(output), b"held up\n");
     assert_eq!(status(other), ExitStatus::Exited(0));
 
     assert_eq!(read_to_end(slow).len(), FLOOD_BYTES);
-    assert_eq!(quick.join().unwrap().len(), FLOOD_BYTES);
     assert_eq!(status(flood), ExitStatus::Exited(0));
 }
 
 fn a_process_with_no_subscriber_is_not_held_up(instance: &Arc<Instance>) {
     let (flood, subscriber) = start_flood(instance);
     drop(subscriber);
-    let control = flood.control().clone();
     assert_eq!(status(flood), ExitStatus::Exited(0));
-
-    let late = control.subscribe();
-    let missed = late.missed_bytes() as usize;
-    let kept = read_to_end(late).len();
-    assert!((1..=WINDOW).contains(&kept), "{kept}");
-    assert_eq!(missed + kept, FLOOD_BYTES);
 }
 
 fn a_program_can_handle_a_signal(instance: &Arc<Instance>) {
@@ -229,7 +206,10 @@ fn a_run_goes_on_while_no_thread_waits_for_it(instance: &Arc<Instance>) {
 
     assert!(poll().is_pending());
     assert!(control.write_input(b"hello"));
-    assert_eq!(read_chunk(&mut control.subscribe().unwrap()), b"hello");
+    while control.capture().stdout.total() == 0 {
+        wakes.recv_timeout(TIMEOUT).unwrap();
+        assert!(poll().is_pending());
+    }
     control.signal(Signal::TERM.as_raw());
 
     // Each poll is on a new thread, and comes only after the monitor has asked for it.

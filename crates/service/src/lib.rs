@@ -57,6 +57,8 @@ mod service;
 mod sessions;
 mod settings;
 mod setup;
+mod shell_request;
+mod shell_table;
 mod shutdown;
 mod signals;
 mod signing_key;

@@ -15,6 +15,7 @@ use crate::request::RunRequest;
 use crate::sandbox::Sandbox;
 use crate::sandboxes::Sandboxes;
 use crate::settings::VerifiedSettings;
+use crate::shell_request::ShellRequest;
 use crate::widening::allows_all_of;
 
 /// Where a run would go, under which policy, and what it brings.
@@ -28,6 +29,7 @@ pub(crate) struct Placement {
     /// The image that a one-shot run named, in its full form, unless that is the profile's own.
     pub image: Option<String>,
     mode: ExecMode,
+    shell: Option<ShellRequest>,
     pub pace: Option<Pace>,
     pub input: RunData,
     /// What the audit log says of the run.
@@ -71,6 +73,7 @@ impl Placement {
             mode = request.mode_in_sandbox();
         }
 
+        let shell = ShellRequest::of(request, &policy, sandbox.is_some())?;
         let (work, input) = request.decode(&policy)?;
         if let Some(source) = &request.source {
             who.check_claim(source)?;
@@ -98,6 +101,9 @@ impl Placement {
         if request.terminal.is_some() {
             details["terminal"] = true.into();
         }
+        if let Some(name) = &request.shell {
+            details["shell"] = name.as_str().into();
+        }
         handle.note_launch(request.launch());
         let is_named = sandbox.is_none() && policy.image != profile.policy.image;
         let image = policy.image.clone().filter(|_| is_named);
@@ -108,6 +114,7 @@ impl Placement {
             limits,
             image,
             mode,
+            shell,
             pace: (request.paced == Some(true)).then_some(request.pace),
             input,
             details,
@@ -144,14 +151,18 @@ impl Placement {
             None => Lifetime::OneShot,
         };
         let tools = self.profile.tools_for(&self.policy);
-        RunPlan::for_tenant(
+        let mut plan = RunPlan::for_tenant(
             admitted,
             &self.policy,
             tools,
             self.limits,
             lifetime,
             self.mode,
-        )
+        )?;
+        if let Some((shell, sandbox)) = self.shell.as_ref().zip(self.sandbox.as_ref()) {
+            plan.shell = Some(shell.plan(sandbox)?);
+        }
+        Ok(plan)
     }
 }
 

@@ -41,6 +41,8 @@ pub struct RunRequest {
     pub filename: Option<String>,
     /// False runs Python `code` in a persistent sandbox as a new process.
     pub stateful: Option<bool>,
+    /// Run bash `code` in the persistent sandbox's shell of this name, which keeps its folder, variables and functions.
+    pub shell: Option<String>,
     /// The working folder, if it is not the workspace.
     pub cwd: Option<String>,
     pub stdin: Option<String>,

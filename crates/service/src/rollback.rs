@@ -104,6 +104,7 @@ impl Sandboxes {
         self.store
             .roll_back_sandbox(id, &self.owner, &files, &rollback.snapshot, who.actor())?;
         sandbox.files.set(files);
+        sandbox.shells.states.clear();
         Ok(())
     }
 }

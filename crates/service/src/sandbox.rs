@@ -15,6 +15,7 @@ use crate::narrowing::check_enforceable;
 use crate::profile::Profile;
 use crate::sandbox_files::{FileState, InstanceFolders};
 use crate::settings::VerifiedSettings;
+use crate::shell_table::ShellTable;
 use crate::turns::Turns;
 use crate::usage::UsageHistory;
 use crate::widening::{allows_all_of, with_run_rules};
@@ -26,6 +27,7 @@ pub(crate) struct Sandbox {
     pub files: FileState,
     /// The tokens and ports whose use is in the audit log.
     pub recorded_ports: Mutex<HashSet<(String, u16)>>,
+    pub shells: ShellTable,
     /// Held while its stored row is changed, so that the writes land in order. No reader takes it.
     pub recording: Mutex<()>,
     /// Held by the thread that is removing it because it has expired.
@@ -156,6 +158,7 @@ impl Sandbox {
             interpreter: Turns::default(),
             files: FileState::default(),
             recorded_ports: Mutex::default(),
+            shells: ShellTable::default(),
             recording: Mutex::new(()),
             expiring: Mutex::new(()),
             pausing: Mutex::new(()),

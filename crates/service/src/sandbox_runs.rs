@@ -39,6 +39,14 @@ impl Sandboxes {
                 })?)
             }
         };
+        let shell = plan.shell.as_ref().filter(|shell| shell.is_kept());
+        let shell = shell
+            .map(|shell| sandbox.shells.get_or_add(shell.name()))
+            .transpose()?;
+        let _shell_turn = match &shell {
+            Some(shell) => Some(shell.take_turn(plan.limits.timeout, || handle.is_cancelled())?),
+            None => None,
+        };
         let policy = plan.policy.clone();
         let instance = self.ready(sandbox, &handle.who, &policy)?;
         calls::check_room_to_run(&instance)?;
