@@ -16,7 +16,7 @@ from bench.rig import Rig
 from bench.spawn import ENVIRONMENT
 
 # A benchmark may call faster than the default quota allows.
-TENANT = "tenants.bench = { requests_per_second = 1000000, sandboxes = 4096 }"
+TENANT = "tenants.bench.requests_per_second = 1000000\ntenants.bench.sandboxes = 4096"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,15 @@ import textwrap
 import pytest
 
 from ports import test_urls
-from server import test_archives, test_lifetimes, test_run_setup, test_sandboxes, test_watches
+from server import (
+    test_archives,
+    test_lifetimes,
+    test_live_runs,
+    test_named_shells,
+    test_run_setup,
+    test_sandboxes,
+    test_watches,
+)
 from support.engines import ENGINES, beside_engines, config_for
 from support.server import Server
 
@@ -43,6 +51,10 @@ test_damaged_archives = test_archives.test_a_damaged_archive_is_refused_and_chan
 test_abandoned_archives = test_archives.test_an_upload_that_is_abandoned_leaves_nothing
 test_archives_put_twice = test_archives.test_links_and_read_only_folders_can_be_put_twice
 test_archives_over_the_disk_limit = test_archives.test_a_small_archive_cannot_unpack_past_the_disk_limit
+test_pids = test_live_runs.test_a_run_is_listed_with_the_pid_that_it_has_inside
+test_signals = test_live_runs.test_a_signal_can_be_handled_and_is_audited
+test_terminals = test_live_runs.test_a_terminal_has_a_size_and_ctrl_c_ends_only_its_foreground_job
+test_shells = test_named_shells.test_a_shell_keeps_its_state_and_shares_it_with_no_other
 test_snapshots = test_sandboxes.test_a_snapshot_is_a_copy_that_outlives_its_sandbox
 test_ports = test_urls.test_bodies_stream_both_ways_and_websockets_pass
 test_ports_beside_an_allow_list = test_urls.test_a_port_works_beside_an_allow_list_and_never_leads_to_the_host
