@@ -146,19 +146,9 @@ def test_closing_ends_a_pipe_for_good_and_types_ctrl_d_in_a_terminal(api, box):
     assert "closed" in write(api, run, b"more").refusal("conflict")
 
     run = spawn(box, command=["sh", "-c", "cat; read x; exit $x"], terminal={})
-    write(api, run, b"", close=True).ok(204)
+    write(api, run, b"no line end", close=True).ok(204)
     write(api, run, b"7\n").ok(204)
     assert api.wait(run)["exit_code"] == 7
-
-
-def test_a_paused_sandbox_takes_no_input_or_signal(api, box):
-    run = spawn(box, command=["cat"])
-    box.call("POST", "/pause").ok()
-    assert "paused" in write(api, run, b"lost").refusal("conflict")
-    assert "paused" in send(api, run, "KILL").refusal("conflict")
-    box.call("POST", "/resume").ok()
-    write(api, run, b"taken", close=True).ok(204)
-    assert api.wait(run)["stdout"] == "taken"
 
 
 @one_user

@@ -3,7 +3,6 @@
 import pytest
 
 from support.client import Reply
-from support.command import printed
 from support.host import wait_until
 from support.server import one_user
 
@@ -25,7 +24,7 @@ def test_a_shell_keeps_its_state_and_shares_it_with_no_other(box):
         mkdir 'a b'; cd 'a b'; umask 027; set -o pipefail; shopt -s extglob
         plain=$1; export shared=2; declare -a list=(x 'y z'); declare -A map=(['k ]']=v); declare -ri n=3
         unset LANG; PATH=/nowhere:$PATH
-        greet() { case $1 in +(a)) echo "hello $1";; esac; }; export -f greet
+        greet() { case $1 in +(b) | aa) echo "hello $1";; esac; }; export -f greet
         shopt -u extglob
     """
     said(box, setup, args=[AWKWARD])
@@ -38,7 +37,7 @@ def test_a_shell_keeps_its_state_and_shares_it_with_no_other(box):
             said(box, show) == f"a b 0027 unset /nowhere y z v ir\npipefail\nhello aa\n2 private\n{AWKWARD}"
         )
     fresh = 'echo "${PWD##*/} ${shared-none}"'
-    assert said(box, fresh, shell="other") == printed(box.run(code=fresh, language="bash"))
+    assert said(box, fresh, shell="other") == box.run(code=fresh, language="bash")["stdout"]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +49,17 @@ def test_a_shell_outlives_the_end_of_a_script(box, code, exit_code):
     result = bash(box, "echo $x")
     assert (result["stdout"], result["exit_code"], result["notes"]) == ("kept\n", 0, [])
     assert "shutfast" not in result["stderr"]
+
+
+def test_a_script_that_ends_inside_a_function_leaves_no_locals(box):
+    code = """
+        x=global; declare -A map=([k]=v)
+        inner() { local x=inner; local -n alias=map; local -r fixed=1; exit 1; }
+        outer() { local x=outer map=1 own=1 PATH=; inner; }
+        outer
+    """
+    assert bash(box, code)["exit_code"] == 1
+    assert said(box, 'env echo "$x ${map[k]} ${own-}${fixed-}${alias[k]-}"') == "global v \n"
 
 
 def test_a_run_that_cannot_save_leaves_the_shell_as_it_was_and_says_so(box):

@@ -47,6 +47,8 @@ pub(crate) struct GuestProcess {
     input: Option<OwnedFd>,
     unwritten: VecDeque<u8>,
     input_closed: bool,
+    /// The input so far ends inside a line.
+    is_line_open: bool,
     outputs: Vec<(Stream, OwnedFd)>,
     /// The bytes of output that the host has yet to acknowledge.
     unacknowledged: usize,
@@ -80,6 +82,7 @@ impl GuestProcess {
             input: Some(input),
             unwritten: VecDeque::new(),
             input_closed: false,
+            is_line_open: false,
             outputs,
             unacknowledged: 0,
             pacer: OutputPacer::default(),
@@ -95,8 +98,16 @@ impl GuestProcess {
         send: &mut impl FnMut(GuestMessage),
     ) -> io::Result<()> {
         match (message, &self.input) {
-            (HostMessage::Input(bytes), Some(_)) => self.unwritten.extend(bytes),
+            (HostMessage::Input(bytes), Some(_)) => {
+                let ends_line = |byte: &u8| matches!(*byte, b'\n' | b'\r' | END_OF_INPUT);
+                self.is_line_open = !bytes.last().is_none_or(ends_line);
+                self.unwritten.extend(bytes)
+            }
             (HostMessage::CloseInput, Some(_)) if self.terminal => {
+                // Inside a line, the first Ctrl-D only passes that line on.
+                if std::mem::take(&mut self.is_line_open) {
+                    self.unwritten.push_back(END_OF_INPUT);
+                }
                 self.unwritten.push_back(END_OF_INPUT)
             }
             (HostMessage::CloseInput, _) => self.input_closed = true,

@@ -19,6 +19,7 @@ pub(super) fn build(state: &ShellState, code: &[u8], file: Option<&StateFile>) -
     // Tracing is on for the caller's code alone.
     let save = format!("{{ {OWN_PREFIX}save; }} 2>/dev/null");
     if let Some(file) = file {
+        commands.push(uncover_function());
         commands.push(save_function(file));
         // The file is made now, since the code may set a umask under which the host could not read it.
         commands.push(format!(": >| {}", word(file.path.as_encoded_bytes())));
@@ -129,11 +130,28 @@ fn save_function(file: &StateFile) -> String {
         format!(r#"{{ builtin printf '%s\0' "${own}options" "$BASHOPTS""#),
         r"builtin pwd; builtin printf '\0'; builtin umask; builtin printf '\0'".into(),
         format!("for {own}each in {variables}"),
-        format!(r#"do builtin declare -p "${own}each"; builtin printf '\0'; done"#),
+        format!(r#"do (( ${{#FUNCNAME[@]}} == 1 )) || {own}uncover "${own}each" || continue"#),
+        format!(r#"builtin declare -p "${own}each"; builtin printf '\0'; done"#),
         format!(r#"for {own}each in "${{{own}functions[@]}}""#),
         format!(r#"do builtin printf '%s\n' "${own}each""#),
         format!(r#"builtin declare -f -- "${{{own}each##* }}"; builtin printf '\0'; done"#),
         format!("builtin printf '{end_mark}'; }} >| {path}; }}"),
+    ]
+    .join("; ")
+}
+
+/// Defines the function that removes the locals which hide a global variable, and fails if one is read-only. A script
+/// that ends inside a function still has its locals. The global is told from them by the attribute `t`, which is not kept.
+fn uncover_function() -> String {
+    let own = OWN_PREFIX;
+    [
+        format!("{own}uncover() {{ case $1 in {own}* | _ | IFS | FUNCNAME | BASH*) builtin return 1;; esac"),
+        r#"[[ -R $1 ]] && builtin unset -n "$1""#.into(),
+        r#"builtin declare -gt "$1""#.into(),
+        format!(r#"for {own}caller in "${{FUNCNAME[@]}}""#),
+        format!(r#"do builtin eval "{own}attributes=\${{$1[@]@a}}\${{$1@a}}""#),
+        format!("[[ ${own}attributes == *t* ]] && builtin return 0"),
+        r#"builtin unset -v "$1" || builtin return 1; done; }"#.into(),
     ]
     .join("; ")
 }
