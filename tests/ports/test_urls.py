@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import socket
 import urllib.request
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ from urllib.parse import urlencode, urljoin, urlsplit
 
 import pytest
 
-from support.client import Reply
+from support.client import post_privately
 from support.command import PATIENCE, printed
 from support.dev_server import PORT, Site, echoes, start_dev_server, url_for
 from support.host import descriptors_of, peak_resident_bytes, status, wait_until
@@ -249,12 +248,7 @@ def test_a_private_server_gives_a_url_too(shutfast):
         access = json.loads(server.stdout.readline())
 
         def post(route, **fields):
-            body = json.dumps(fields)
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.connect(access["socket"])
-                head = f"POST /v1/sandboxes{route} HTTP/1.1\r\nAuthorization: Bearer {access['token']}"
-                connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-                return Reply.read(connection).json
+            return post_privately(access, f"/v1/sandboxes{route}", **fields).json
 
         sandbox = post("")["id"]
         post(f"/{sandbox}/runs", command=["python3", "-m", "http.server", "8000"], background=True)

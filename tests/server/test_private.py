@@ -1,21 +1,15 @@
 """`shutfast serve --private`"""
 
 import json
-import socket
 import stat
 from pathlib import Path
 
-from support.client import Reply
+from support.client import post_privately
 from support.command import PATIENCE, printed
 
 
 def run(access, **fields):
-    body = json.dumps(fields)
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(access["socket"])
-        head = f"POST /v1/runs HTTP/1.1\r\nAuthorization: Bearer {access['token']}"
-        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        return Reply.read(connection)
+    return post_privately(access, "/v1/runs", **fields)
 
 
 def test_it_is_its_callers_alone_and_ends_with_its_input(shutfast, scratch, sleeper):

@@ -80,6 +80,16 @@ class Reply:
         return f"{error['message']}; {error['remedy']}"
 
 
+def post_privately(access: dict, route: str, **fields: object) -> Reply:
+    """Calls a private server, given the line that it printed."""
+    body = json.dumps(fields)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(access["socket"])
+        head = f"POST {route} HTTP/1.1\r\nAuthorization: Bearer {access['token']}"
+        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        return Reply.read(connection)
+
+
 def _events(response: http.client.HTTPResponse) -> Iterator[tuple[str, dict]]:
     name, data = "", []
     while line := response.readline():
