@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from shutfast._errors import InvalidRequestError
 from shutfast._lifecycle import Lifecycle, RunningSandbox
 from shutfast._modes import ASYNC
-from shutfast._operations import Operations
-from shutfast._options import Options, RunOptions, StrPath, check_options
-from shutfast._results import Changes, Enforcement, FileEntry, Result
+from shutfast._operations import Operations, connect
+from shutfast._options import (
+    ConnectOptions,
+    Options,
+    OutputCallback,
+    SandboxRunOptions,
+    SpawnOptions,
+    StrPath,
+    check_options,
+)
+from shutfast._process import AsyncProcess
+from shutfast._results import Changes, Enforcement, FileEntry, Result, SandboxInfo, Usage
+from shutfast._watches import AsyncWatch
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -35,6 +46,16 @@ class AsyncSandbox:
     async def close(self) -> None:
         await self._operations.close()
 
+    @classmethod
+    async def connect(cls, id: str, **options: Unpack[ConnectOptions]) -> Self:
+        return cls._of(await connect(ASYNC, id, options))
+
+    async def keep(self) -> str:
+        return await self._operations.keep()
+
+    async def remove(self) -> None:
+        await self._operations.remove()
+
     @property
     def id(self) -> str:
         return self._running().id
@@ -45,6 +66,21 @@ class AsyncSandbox:
 
     async def extend(self, ttl: float | str | None = None) -> str:
         return await self._operations.extend(ttl)
+
+    async def info(self) -> SandboxInfo:
+        return await self._operations.info()
+
+    async def usage(self) -> Usage:
+        return await self._operations.usage()
+
+    async def pause(self, *, keep_processes: bool = True) -> None:
+        await self._operations.pause(keep_processes)
+
+    async def resume(self) -> None:
+        await self._operations.resume()
+
+    async def url(self, port: int) -> str:
+        return await self._operations.url(port)
 
     async def snapshot(self) -> str:
         return await self._operations.snapshot()
@@ -65,8 +101,24 @@ class AsyncSandbox:
         sandbox._operations = Operations(lifecycle, ASYNC)
         return sandbox
 
-    async def run(self, code: str | None = None, **run_options: Unpack[RunOptions]) -> Result:
+    async def run(self, code: str | None = None, **run_options: Unpack[SandboxRunOptions]) -> Result:
         return await self._operations.run(code, **run_options)
+
+    async def spawn(self, code: str | None = None, **spawn_options: Unpack[SpawnOptions]) -> AsyncProcess:
+        return AsyncProcess(await self._operations.spawn(code, spawn_options), self)
+
+    async def processes(self) -> list[AsyncProcess]:
+        return [AsyncProcess(calls, self) for calls in await self._operations.processes()]
+
+    async def attach(
+        self,
+        process: str,
+        *,
+        on_stdout: OutputCallback | None = None,
+        on_stderr: OutputCallback | None = None,
+    ) -> AsyncProcess:
+        callbacks = {"on_stdout": on_stdout, "on_stderr": on_stderr}
+        return AsyncProcess(await self._operations.attach(process, callbacks), self)
 
     async def install(
         self, *packages: str, manager: str = "pip", timeout: float | str | None = None
@@ -96,6 +148,17 @@ class AsyncSandbox:
 
     async def download(self, path: StrPath, local: StrPath) -> None:
         await self._operations.download(path, local)
+
+    async def upload_folder(
+        self, local: StrPath, path: StrPath = ".", *, hide: Sequence[StrPath] = ()
+    ) -> list[str]:
+        return await self._operations.upload_folder(local, path, hide)
+
+    async def download_folder(self, path: StrPath, local: StrPath, *, protect: bool = True) -> list[str]:
+        return await self._operations.download_folder(path, local, protect)
+
+    async def watch(self, path: StrPath = ".", *, recursive: bool = True) -> AsyncWatch:
+        return AsyncWatch(await self._operations.watch(path, recursive), self)
 
     async def list_files(self, path: StrPath = ".") -> list[FileEntry]:
         return await self._operations.list_files(path)

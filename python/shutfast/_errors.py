@@ -85,6 +85,18 @@ class ServerUnavailableError(ShutfastError):
     code = "server_unavailable"
 
 
+class WaitTimeoutError(ShutfastError, TimeoutError):
+    """A wait for a process or its output ran out of time. The process goes on."""
+
+    code = "wait_timeout"
+
+
+class ProcessEndedError(ShutfastError, EOFError):
+    """A process ended before it printed what was awaited, or before it could be given input."""
+
+    code = "process_ended"
+
+
 _BY_CODE = {kind.code: kind for kind in ShutfastError.__subclasses__()}
 
 

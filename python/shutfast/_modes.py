@@ -22,6 +22,8 @@ T = TypeVar("T")
 # How long a cancelled task waits for its thread. The thread carries on if it needs more.
 _CANCEL_TIMEOUT = 2
 
+_background_tasks: set[object] = set()
+
 
 class BlockingMode:
     is_async = False
@@ -46,6 +48,21 @@ class BlockingMode:
 
     async def call_back_slow(self, name: str, callback: Callable[[Any], Any], argument: object) -> Any:
         return await self.call_back(name, callback, argument)
+
+    def in_background(self, work: Background) -> Callable[[], None]:
+        """Starts `work`, and returns a function that ends its call to the server from any thread."""
+        mode = InterruptibleMode()
+        context = contextvars.copy_context()
+        arguments = [run_blocking, work(mode)]
+        threading.Thread(target=context.run, args=arguments, name="shutfast-feed", daemon=True).start()
+        return mode.interrupt
+
+    def new_event(self) -> Any:
+        """Something with `set()`, for `wait_for`."""
+        return threading.Event()
+
+    async def wait_for(self, event: Any, timeout: float) -> None:
+        event.wait(timeout)
 
 
 class InterruptibleMode(BlockingMode):
@@ -96,8 +113,35 @@ class AsyncMode:
         answer = await _in_new_thread(lambda: callback(argument), cancel_timeout=0)
         return await answer if inspect.isawaitable(answer) else answer
 
+    def in_background(self, work: Background) -> Callable[[], None]:
+        import asyncio
+
+        task = asyncio.create_task(work(self))
+        # The loop itself keeps only a weak reference.
+        _background_tasks.add(task)
+        task.add_done_callback(_background_tasks.discard)
+
+        def cancel() -> None:
+            # A loop that has closed has cancelled its tasks.
+            with suppress(RuntimeError):
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+        return cancel
+
+    def new_event(self) -> Any:
+        import asyncio
+
+        return asyncio.Event()
+
+    async def wait_for(self, event: Any, timeout: float) -> None:
+        import asyncio
+
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(event.wait(), timeout)
+
 
 Mode = BlockingMode | AsyncMode
+Background = Callable[[Mode], Coroutine[Any, Any, None]]
 BLOCKING = BlockingMode()
 ASYNC = AsyncMode()
 

@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
+import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal, cast
 from urllib.parse import quote
 
+from shutfast import _copying
 from shutfast._errors import InvalidRequestError, TooLargeError
 from shutfast._host_paths import open_on_host
 from shutfast._lifecycle import Lifecycle, RunningSandbox
 from shutfast._modes import Mode
-from shutfast._options import RunOptions, StrPath, check_options, refuse_sources, wrong_type
-from shutfast._results import Changes, FileEntry, Result, known_fields
+from shutfast._options import (
+    ConnectOptions,
+    SandboxRunOptions,
+    SpawnOptions,
+    StrPath,
+    check_id,
+    check_options,
+    check_whole_number,
+    refuse_sources,
+    wrong_type,
+)
+from shutfast._private_ids import forget_id, remember_id
+from shutfast._process_calls import ProcessCalls, attach, list_processes, spawn
+from shutfast._results import Changes, FileEntry, Result, SandboxInfo, Usage, known_fields
 from shutfast._review import Review
-from shutfast._runs import build_request, submit
-from shutfast._snapshots import forget_snapshot, remember_snapshot
+from shutfast._runs import build_request, content_bytes, submit
+from shutfast._watches import WatchCalls
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -43,15 +58,45 @@ class Operations:
     async def close(self) -> None:
         await self.mode.uninterrupted(self.lifecycle.close)
 
+    async def remove(self) -> None:
+        await self.mode.uninterrupted(self.lifecycle.remove)
+
+    async def keep(self) -> str:
+        sandbox = await self.start()
+        self.lifecycle.disown()
+        if not sandbox.server.is_operator:
+            extended = await self._call("POST", "/extend", {})
+            self.lifecycle.renewal.start(sandbox.server.endpoint, extended, is_new=False)
+        return sandbox.id
+
+    async def info(self) -> SandboxInfo:
+        return cast(SandboxInfo, await self._call("GET", ""))
+
+    async def usage(self) -> Usage:
+        return cast(Usage, await self._call("GET", "/usage"))
+
+    async def pause(self, keep_processes: bool) -> None:
+        await self._call("POST", "/pause", {"keep_processes": keep_processes})
+        self.lifecycle.note_paused(True)
+
+    async def resume(self) -> None:
+        await self._call("POST", "/resume", {})
+        self.lifecycle.note_paused(False)
+
+    async def url(self, port: int) -> str:
+        published = await self._call("POST", "/ports", {"port": check_whole_number("port", port)})
+        return str(published["url"])
+
+    async def _call(self, method: str, route: str, body: Body = None) -> Any:
+        sandbox = await self.start()
+        return await sandbox.server.endpoint.request(self.mode, method, sandbox.route + route, body)
+
     async def extend(self, ttl: float | str | None) -> str:
         request = {}
         if ttl is not None:
             check_options({"ttl": ttl}, ["ttl"])
             request["ttl"] = str(ttl)
-        sandbox = await self.start()
-        extended = await sandbox.server.endpoint.request(
-            self.mode, "POST", f"{sandbox.route}/extend", request
-        )
+        extended = await self._call("POST", "/extend", request)
         if ttl is not None:
             self.lifecycle.renewal.stop()
         return str(extended["expires_at"])
@@ -59,23 +104,21 @@ class Operations:
     async def snapshot(self) -> str:
         sandbox = await self.start()
         taken = await sandbox.server.endpoint.request(self.mode, "POST", f"{sandbox.route}/snapshots", {})
-        remember_snapshot(taken["id"], sandbox.server)
+        remember_id(taken["id"], sandbox.server)
         return str(taken["id"])
 
     async def rollback(self, snapshot: str) -> None:
         request = {"snapshot": _check_snapshot(snapshot)}
-        sandbox = await self.start()
-        await sandbox.server.endpoint.request(self.mode, "POST", f"{sandbox.route}/rollback", request)
+        await self._call("POST", "/rollback", request)
 
     async def delete_snapshot(self, snapshot: str) -> None:
         route = f"/v1/snapshots/{quote(_check_snapshot(snapshot), safe='')}"
         sandbox = await self.start()
         await sandbox.server.endpoint.request(self.mode, "DELETE", route)
-        forget_snapshot(snapshot)
+        forget_id(snapshot)
 
     async def fork(self, count: int) -> list[Lifecycle]:
-        if isinstance(count, bool) or not isinstance(count, int):
-            raise wrong_type("count", count, "a whole number")
+        check_whole_number("count", count)
         sandbox = await self.start()
 
         def fork() -> list[Lifecycle]:
@@ -85,17 +128,33 @@ class Operations:
         # Interrupting it would leave sandboxes whose ids nobody knows.
         return await self.mode.uninterrupted(fork)
 
-    async def run(self, code: str | None, **run_options: Unpack[RunOptions]) -> Result:
-        return await self.run_checked(code, check_options(run_options, RunOptions.__optional_keys__))
+    async def run(self, code: str | None, **run_options: Unpack[SandboxRunOptions]) -> Result:
+        return await self.run_checked(code, check_options(run_options, SandboxRunOptions.__optional_keys__))
 
     async def run_checked(self, code: str | None, run_options: Mapping[str, Any]) -> Result:
         """`run_options` have been checked, and may also hold a `gate` and a `download_limit`."""
+        sandbox = await self._start_to_run(run_options)
+        request = build_request(sandbox.server, code, run_options)
+        return await submit(self.mode, sandbox.server, f"{sandbox.route}/runs", request, run_options)
+
+    async def spawn(self, code: str | None, spawn_options: Mapping[str, Any]) -> ProcessCalls:
+        checked = check_options(spawn_options, SpawnOptions.__optional_keys__)
+        return await spawn(self.mode, await self._start_to_run(checked), code, checked)
+
+    async def processes(self) -> list[ProcessCalls]:
+        return await list_processes(self.mode, await self.start())
+
+    async def attach(self, process: str, callbacks: Mapping[str, Any]) -> ProcessCalls:
+        if not isinstance(process, str):
+            raise wrong_type("process", process, "its `id` or `name`")
+        return await attach(self.mode, await self.start(), process, check_options(callbacks, callbacks))
+
+    async def _start_to_run(self, run_options: Mapping[str, Any]) -> RunningSandbox:
         sandbox = await self._start_to_write()
         # A persistent sandbox may take messages, and its owner's own code between them.
         if "source" in run_options and "message" not in run_options:
             refuse_sources(self.lifecycle.options, "send the code as a `message`, or remove `sources`")
-        request = build_request(sandbox.server, code, run_options)
-        return await submit(self.mode, sandbox.server, f"{sandbox.route}/runs", request, run_options)
+        return sandbox
 
     async def install(self, packages: Sequence[str], manager: str, timeout: float | str | None) -> Result:
         sandbox = await self._start_to_write()
@@ -139,10 +198,7 @@ class Operations:
         return content.getvalue()
 
     async def write_file(self, path: StrPath, content: str | bytes, permissions: int | None = None) -> None:
-        if not isinstance(content, str | bytes | bytearray | memoryview):
-            raise wrong_type("content", content, "text or bytes")
-        data = content.encode() if isinstance(content, str) else bytes(content)
-        await self._put_file(path, data, permissions)
+        await self._put_file(path, content_bytes("content", content), permissions)
 
     async def upload(self, local: StrPath, path: StrPath) -> None:
         with await self._open_local(local, "rb") as file:
@@ -155,6 +211,35 @@ class Operations:
         async with self.stream("GET", "files", path) as reply:
             with await self._open_local(local, "wb") as file:
                 await self.save(reply, path, file)
+
+    async def upload_folder(self, local: StrPath, path: StrPath, hide: Sequence[StrPath]) -> list[str]:
+        folder = _check_path("local", local)
+        writable = (await self.start()).enforcement["grants"]["write"]
+        patterns = self._hide_patterns(hide)
+        with tempfile.TemporaryFile() as packed:
+            left_out = await self.mode.file_io(lambda: _copying.pack(folder, packed, patterns, writable))
+            await self.request("PUT", "archive", path, packed)
+        return _report_left_out("upload_folder", left_out)
+
+    async def download_folder(self, path: StrPath, local: StrPath, protect: bool) -> list[str]:
+        folder = _check_path("local", local)
+        writable = (await self.start()).enforcement["grants"]["write"]
+        patterns = None if protect is False else self._hide_patterns([])
+        with tempfile.TemporaryFile() as packed:
+            async with self.stream("GET", "archive", path) as reply:
+                await self.save(reply, path, packed)
+            unpack = partial(_copying.unpack, packed, folder, self._download_limit, patterns, writable)
+            left_out = await self.mode.file_io(unpack)
+        return _report_left_out("download_folder", left_out)
+
+    def _hide_patterns(self, more: Sequence[StrPath]) -> list[str]:
+        return [*self.lifecycle.options.get("hide", []), *check_options({"hide": more}).get("hide", [])]
+
+    async def watch(self, path: StrPath, recursive: bool) -> WatchCalls:
+        folder = _check_path("path", path)
+        watch = WatchCalls(self.mode, await self.start(), folder, recursive)
+        await watch.wait_until_started()
+        return watch
 
     async def list_files(self, path: StrPath) -> list[FileEntry]:
         listing = await self.request("GET", "files/list", path)
@@ -173,11 +258,9 @@ class Operations:
         self, method: str, route: str, path: StrPath, body: Body = None, **query: str
     ) -> AsyncIterator[Reply]:
         """Calls one of the sandbox's file routes, and gives the reply unread."""
-        if not isinstance(path, str | os.PathLike):
-            raise wrong_type("path", path, "text or a path")
+        query["path"] = _check_path("path", path)
         sandbox = await (self.start() if method == "GET" else self._start_to_write())
         endpoint = sandbox.server.endpoint
-        query["path"] = os.fspath(path)
         async with endpoint.stream(self.mode, method, f"{sandbox.route}/{route}", body, **query) as reply:
             yield reply
 
@@ -205,11 +288,35 @@ class Operations:
         query = {} if permissions is None else {"mode": f"{permissions:o}"}
         await self.request("PUT", "files", path, content, **query)
 
+    @property
+    def _download_limit(self) -> int:
+        return int(self.lifecycle.options.get("download_limit", _DEFAULT_DOWNLOAD_LIMIT))
+
     def _check_size(self, path: StrPath, size: int) -> None:
         """A sparse file costs the sandbox nothing, so its `disk` is no bound on what comes out."""
-        limit = self.lifecycle.options.get("download_limit", _DEFAULT_DOWNLOAD_LIMIT)
+        limit = self._download_limit
         if size > limit:
             raise TooLargeError(f"{os.fspath(path)} is larger than {limit} bytes", "raise `download_limit`")
+
+
+async def connect(mode: Mode, id: str, options: Mapping[str, Any]) -> Lifecycle:
+    checked = check_options(options, ConnectOptions.__optional_keys__)
+    lifecycle = Lifecycle(checked, is_direct=True, existing_id=check_id("sandbox", id))
+    await Operations(lifecycle, mode).start()
+    return lifecycle
+
+
+def _check_path(name: str, path: StrPath) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise wrong_type(name, path, "text or a path")
+    return os.fspath(path)
+
+
+def _report_left_out(call: str, names: list[str]) -> list[str]:
+    if names:
+        # A sandbox chose these names, so they are quoted.
+        logging.getLogger("shutfast").warning("%s left out %d: %.500r", call, len(names), names)
+    return names
 
 
 def _check_snapshot(snapshot: object) -> str:

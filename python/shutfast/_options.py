@@ -13,6 +13,7 @@ from shutfast._errors import InvalidRequestError
 from shutfast._results import Approval
 
 StrPath = str | os.PathLike[str]
+OutputCallback = Callable[[str], object]
 
 
 class Gate(TypedDict, total=False):
@@ -28,11 +29,25 @@ class Gate(TypedDict, total=False):
     languages: Sequence[str]
 
 
-class Options(TypedDict, total=False):
-    """Where code runs, and under what policy. `None` means not given."""
+class ConnectOptions(TypedDict, total=False):
+    """The options that are no part of a sandbox's policy. `None` means not given."""
 
     url: str | None
     token: str | None
+
+    timeout: float | str | None
+    cpu_time: float | str | None
+    download_limit: int | str | None
+    env: Mapping[str, str] | None
+
+    gate: Gate | None
+    approve: Callable[[Approval], bool | Awaitable[bool]] | None
+    approver_token: str | None
+
+
+class Options(ConnectOptions, total=False):
+    """Where code runs, and under what policy. `None` means not given."""
+
     profile: str | None
     config_file: StrPath | None
     image: str | None
@@ -53,19 +68,11 @@ class Options(TypedDict, total=False):
     preload: Sequence[str] | None
     warm: bool | None
 
-    timeout: float | str | None
-    cpu_time: float | str | None
     memory: int | str | None
     pids: int | None
     disk: int | str | None
     output_limit: int | str | None
     cpus: float | None
-    download_limit: int | str | None
-    env: Mapping[str, str] | None
-
-    gate: Gate | None
-    approve: Callable[[Approval], bool | Awaitable[bool]] | None
-    approver_token: str | None
 
 
 class RunOptions(TypedDict, total=False):
@@ -85,8 +92,23 @@ class RunOptions(TypedDict, total=False):
     timeout: float | str | None
     cpu_time: float | str | None
     merge_stderr: bool | None
-    on_stdout: Callable[[str], object] | None
-    on_stderr: Callable[[str], object] | None
+    on_stdout: OutputCallback | None
+    on_stderr: OutputCallback | None
+
+
+class SandboxRunOptions(RunOptions, total=False):
+    """`RunOptions`, and those that need a persistent sandbox."""
+
+    shell: str | None
+
+
+class SpawnOptions(SandboxRunOptions, total=False):
+    """`SandboxRunOptions`, and those of a process in the background."""
+
+    name: str | None
+    terminal: bool | None
+    rows: int | None
+    columns: int | None
 
 
 # Only a server's operator may give these.
@@ -119,6 +141,7 @@ _TEXTS = _HOST_PATHS | {
     "backend",
     "filename",
     "cwd",
+    "name",
 }
 _URLS = {"url", "pip_index", "npm_registry"}
 _SECRET_KEYS = ("host", "header", "file", "variable")
@@ -168,8 +191,12 @@ def _normalize(name: str, value: Any) -> Any:
         if name == "env":
             return {_variable_name(key): _check_text(name, each) for key, each in value.items()}
         return {_check_text(name, key): each for key, each in value.items()}
-    if name == "review" and not isinstance(value, bool):
+    if name in ("review", "terminal") and not isinstance(value, bool):
         raise wrong_type(name, value, "True or False")
+    if name in ("rows", "columns"):
+        return check_whole_number(name, value)
+    if name == "shell" and not isinstance(value, str):
+        raise wrong_type(name, value, 'a name, as in shell="main"; for one shell line use language="bash"')
     if name in _CALLBACKS and not callable(value):
         raise wrong_type(name, value, "a function")
     if name == "download_limit":
@@ -241,6 +268,25 @@ def _parse_size(name: str, value: Any) -> int:
         raise InvalidRequestError(f"`{name}` is not a size", 'give bytes, or text such as "1G"')
     exponent = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}[size[2]]
     return int(float(size[1]) * 1024**exponent)
+
+
+def check_whole_number(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise wrong_type(name, value, "a whole number")
+    return value
+
+
+def is_id(text: str) -> bool:
+    """An id becomes part of a route, so it may hold nothing that leads to another."""
+    return re.fullmatch(r"[\w-]+", text, re.ASCII) is not None
+
+
+def check_id(kind: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type("id", value, f"the `id` of a {kind}")
+    if not is_id(value):
+        raise InvalidRequestError(f"{value!r} is not the id of a {kind}", f"give the `id` of a {kind}")
+    return value
 
 
 def check_list(name: str, value: Any) -> list[Any]:

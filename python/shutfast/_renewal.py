@@ -6,7 +6,7 @@ import logging
 import queue
 import threading
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from shutfast._errors import NotFoundError, ShutfastError, UnauthorizedError
@@ -25,32 +25,38 @@ class Renewal:
         # Unlike an event, this may be signalled by the garbage collector, on any thread.
         self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def start(self, endpoint: Endpoint, sandbox: Mapping[str, Any]) -> None:
-        """`sandbox` is the server's description of it."""
-        lifetime = _seconds(sandbox["expires_at"]) - _seconds(sandbox["created_at"])
+    def start(self, endpoint: Endpoint, sandbox: Mapping[str, Any], *, is_new: bool = True) -> None:
+        """`sandbox` is the server's description of it, just after its creation or an extension."""
+        self.stop()
+        self._stops = queue.SimpleQueue()
+        # The server's own clock is used where it can be, since this machine's may be wrong.
+        now = sandbox["created_at"] if is_new else datetime.now(timezone.utc).isoformat()
+        lifetime = _seconds(sandbox["expires_at"]) - _seconds(now)
         # Two renewals in a row may fail before it expires.
         interval = max(_MIN_WAIT_SECONDS, min(lifetime / 4, _MAX_WAIT_SECONDS))
-        arguments = [endpoint.with_timeout(_CALL_TIMEOUT), sandbox["id"], interval]
-        threading.Thread(target=self._renew, args=arguments, name="shutfast-renewal", daemon=True).start()
+        arguments = [endpoint.with_timeout(_CALL_TIMEOUT), sandbox["id"], interval, self._stops]
+        threading.Thread(target=_renew, args=arguments, name="shutfast-renewal", daemon=True).start()
 
     def stop(self) -> None:
         self._stops.put(None)
 
-    def _renew(self, endpoint: Endpoint, sandbox: str, interval: float) -> None:
-        while not self._is_stopped_within(interval):
-            try:
-                endpoint.call("POST", f"/v1/sandboxes/{sandbox}/extend", {})
-            except (NotFoundError, UnauthorizedError):
-                return
-            except ShutfastError as error:
-                logging.getLogger("shutfast").warning("could not extend %s: %s", sandbox, error)
 
-    def _is_stopped_within(self, seconds: float) -> bool:
+def _renew(endpoint: Endpoint, sandbox: str, interval: float, stops: queue.SimpleQueue[None]) -> None:
+    while not _is_stopped_within(interval, stops):
         try:
-            self._stops.get(timeout=seconds)
-        except queue.Empty:
-            return False
-        return True
+            endpoint.call("POST", f"/v1/sandboxes/{sandbox}/extend", {})
+        except (NotFoundError, UnauthorizedError):
+            return
+        except ShutfastError as error:
+            logging.getLogger("shutfast").warning("could not extend %s: %s", sandbox, error)
+
+
+def _is_stopped_within(seconds: float, stops: queue.SimpleQueue[None]) -> bool:
+    try:
+        stops.get(timeout=seconds)
+    except queue.Empty:
+        return False
+    return True
 
 
 def _seconds(timestamp: str) -> float:

@@ -102,6 +102,41 @@ class FileEntry:
     link_target: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class FileChange:
+    """`path` is relative to the watched folder.
+
+    `type` is `created`, `modified`, `removed`, `renamed` or `attributes`, or `overflow` if some were lost.
+    """
+
+    path: str
+    type: str
+
+
+class SandboxInfo(TypedDict):
+    """A sandbox as it is now. `status` is `running`, `paused`, or `stopped` until its next use."""
+
+    id: str
+    status: str
+    profile: str
+    limits: dict[str, Any] | None
+    created_at: str
+    expires_at: str
+    enforcement: Enforcement | None
+
+
+class Usage(TypedDict):
+    """What a sandbox is using now. A figure is None where its back end does not show it."""
+
+    measured_at: str
+    cpu_ms: int | None
+    cpu_percent: int | None
+    memory_bytes: int | None
+    disk_bytes: int | None
+    process_count: int | None
+    processes: list[dict[str, Any]]
+
+
 def known_fields(kind: type[Result | Approval | FileEntry], body: Mapping[str, Any]) -> dict[str, Any]:
     return {each.name: body[each.name] for each in fields(kind) if each.name in body}
 

@@ -27,6 +27,8 @@ _SENT_UNCHANGED = (
     "stateful",
     "cwd",
     "merge_stderr",
+    "shell",
+    "name",
 )
 _STREAMS = ("stdout", "stderr")
 
@@ -36,6 +38,8 @@ def build_request(server: Server, code: str | None, run_options: Mapping[str, An
     if run_options.get("stateful"):
         _require_interpreter(run_options)
     request = {name: run_options[name] for name in _SENT_UNCHANGED if name in run_options}
+    if "shell" in request:
+        request.setdefault("language", "bash")
     if code is not None:
         if not isinstance(code, str):
             raise wrong_type("code", code, "source text, or a program and its arguments as `command`")
@@ -67,7 +71,9 @@ def has_output_callback(run_options: Mapping[str, Any]) -> bool:
 
 def _require_interpreter(run_options: Mapping[str, Any]) -> None:
     """The server starts a new process for each of these, whatever `stateful` says."""
-    conflicts = [name for name in ("command", "message", "args", "filename") if run_options.get(name)]
+    conflicts = [
+        name for name in ("command", "message", "args", "filename", "shell") if run_options.get(name)
+    ]
     if str(run_options.get("language", "python")).lower() not in PYTHON_NAMES:
         conflicts.append("language")
     if conflicts:
@@ -83,6 +89,12 @@ def _content_field(field: str, data: object) -> dict[str, str]:
     raise wrong_type("stdin" if field == "stdin" else "files", data, "text or bytes")
 
 
+def content_bytes(name: str, content: object) -> bytes:
+    if not isinstance(content, str | bytes | bytearray | memoryview):
+        raise wrong_type(name, content, "text or bytes")
+    return content.encode() if isinstance(content, str) else bytes(content)
+
+
 async def submit(
     mode: Mode, server: Server, route: str, request: Mapping[str, Any], run_options: Mapping[str, Any]
 ) -> Result:
@@ -94,7 +106,7 @@ async def submit(
         answer = await reply.json()
     was_pending = answer["outcome"] == "pending"
     if was_pending:
-        answer = await _await_approval(mode, server, answer)
+        answer = await await_approval(mode, server, answer)
     result = result_from(answer)
     check_output_size(len(result.stdout_bytes) + len(result.stderr_bytes), run_options)
     if was_pending:
@@ -137,12 +149,16 @@ async def _read_events(reply: Reply, output: _OutputReceiver) -> Result:
             await output.deliver(name, event["text"])
 
 
-async def _await_approval(mode: Mode, server: Server, answer: Any) -> Any:
+async def await_approval(mode: Mode, server: Server, answer: Any, *, until_started: bool = False) -> Any:
+    """Returns the run's result, or with `until_started` its first state after the decision."""
     route = f"/v1/runs/{answer['id']}"
     try:
         await decide(mode, server, answer["approval"])
-        while answer["outcome"] == "pending":
-            answer = await server.endpoint.request(mode, "GET", route, wait="5m")
+        while answer["outcome"] == "pending" and ("approval" in answer or not until_started):
+            # The server ends such a wait early only for the run's end.
+            answer = await server.endpoint.request(
+                mode, "GET", route, wait="200ms" if until_started else "5m"
+            )
     except BaseException:
         # Ending the connection does not withdraw such a run, and a late approval must not start it.
         # If the withdrawal fails too, the first error is the one to report.

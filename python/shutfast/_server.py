@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import sys
@@ -97,6 +98,13 @@ class Server:
         self.approver = self.private.approver
         if "config_file" in options and (grants := self._profile_grants()):
             _check_config_grants(grants)
+
+    def with_options(self, options: Mapping[str, Any]) -> Server:
+        """The same server, with other defaults for its requests."""
+        other = copy.copy(self)
+        other.options = {**self.options, **options}
+        other._profile = None
+        return other
 
     def _profile_grants(self) -> dict[str, list[str]] | None:
         # A profile that is unknown or was not proved is for the run to report.

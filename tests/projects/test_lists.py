@@ -23,7 +23,7 @@ def test_the_manual_has_every_rule(name):
 
 
 def test_the_copies_for_dbgpt_leave_out_at_least_as_much(tmp_path):
-    adapter = runpy.run_path(str(REPOSITORY / "python/shutfast/dbgpt/_rules.py"))
+    adapter = runpy.run_path(str(REPOSITORY / "python/shutfast/_copy_rules.py"))
     covers = adapter["Protection"](tmp_path, [], []).covers
     assert [rule for rule in rules("PROTECTED") if not covers(f"a/{rule.replace('*', 'x')}")] == []
     is_hidden = adapter["is_hidden"]

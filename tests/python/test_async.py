@@ -7,15 +7,20 @@ import threading
 
 import pytest
 
+import shutfast
 from shutfast import AsyncSandbox, InvalidRequestError, NotFoundError, Sandbox, TooLargeError
 
 
-def test_it_has_every_method_of_the_blocking_one():
+@pytest.mark.parametrize("blocking", ["Sandbox", "Process", "Watch"])
+def test_it_has_every_method_of_the_blocking_one(blocking):
     def methods(kind):
-        public = {name: each for name, each in vars(kind).items() if not name.startswith("_")}
-        return {name: callable(each) and inspect.signature(each) for name, each in public.items()}
+        public = {name: getattr(kind, name) for name in vars(kind) if not name.startswith("_")}
+        return {
+            name: callable(each) and str(inspect.signature(each)).replace("Async", "")
+            for name, each in public.items()
+        }
 
-    assert methods(AsyncSandbox) == methods(Sandbox)
+    assert methods(getattr(shutfast, f"Async{blocking}")) == methods(getattr(shutfast, blocking))
 
 
 def test_runs_and_files(either, scratch):

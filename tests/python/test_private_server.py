@@ -202,6 +202,10 @@ def test_the_client_imports_nothing_once_code_has_run(program):
             before = set(sys.modules)
             box.run("open('f', 'w'); print(1)", on_stdout=len)
             box.download("f", "f")
+            box.download_folder(".", "results")
+            box.upload_folder("results")
+            box.watch().close()
+            box.spawn("print(1)").read_until("1")
             "localhost".encode("idna")
             for mistake in {"comand": ["id"]}, {"command": ["id"]}:
                 try:

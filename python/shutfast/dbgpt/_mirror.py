@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shutil
 import stat
 import tarfile
 import tempfile
@@ -18,13 +17,11 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from shutfast._copy_rules import Protection, is_hidden
+from shutfast._copying import MIN_FILE_BYTES, add_entry, write_entry
 from shutfast._errors import NotFoundError, TooLargeError
 from shutfast._modes import run_blocking
 from shutfast._sandbox import Sandbox
-from shutfast.dbgpt._rules import Protection, is_hidden
-
-# What a file costs at least, so that the limit bounds their number too.
-_MIN_FILE_BYTES = 4096
 
 
 def contents(folder: Path) -> Iterator[Path]:
@@ -42,7 +39,7 @@ def size_of(path: Path) -> int:
     for each in [path, *contents(path)]:
         # A file that has been removed takes no space.
         with suppress(FileNotFoundError):
-            total += max(each.stat().st_size, _MIN_FILE_BYTES)
+            total += max(each.stat().st_size, MIN_FILE_BYTES)
     return total
 
 
@@ -64,7 +61,7 @@ def send(sandbox: Sandbox, folder: Path) -> dict[str, bytes | None]:
                     continue
                 # Another tool may be at work in the folder.
                 with suppress(FileNotFoundError):
-                    archive.add(path, name, recursive=False)
+                    add_entry(archive, path, name)
         packed.seek(0)
         with tarfile.open(fileobj=packed) as archive:
             for member in archive:
@@ -110,7 +107,7 @@ def fetch(
                 name = _plain_name(member)
                 if name and may_change(name):
                     members[name] = member
-            if sum(max(member.size, _MIN_FILE_BYTES) for member in members.values()) > max_bytes:
+            if sum(max(member.size, MIN_FILE_BYTES) for member in members.values()) > max_bytes:
                 raise _too_large()
             changed = {
                 name
@@ -127,7 +124,7 @@ def fetch(
             for name in sorted((changed - refused) & members.keys()):
                 # The host may have a file that was not sent where the code made a folder.
                 with suppress(FileExistsError, NotADirectoryError):
-                    _write_entry(folder, name, archive.extractfile(members[name]), members[name].mode)
+                    write_entry(folder, name, archive.extractfile(members[name]), members[name].mode)
     return [folder / name for name in sorted(refused) if name in files or sent.get(name)]
 
 
@@ -165,27 +162,6 @@ def _remove(folder: Path, sent: dict[str, bytes | None], members: dict[str, tarf
                     os.rmdir(folder / name)
                 else:
                     os.unlink(folder / name)
-
-
-def _write_entry(folder: Path, name: str, content: IO[bytes] | None, mode: int) -> None:
-    path = folder / name
-    # The host's own links were not sent, and are not written through.
-    if os.path.realpath(path) != os.path.join(os.path.realpath(folder), name):
-        return
-    if content is None:
-        path.mkdir(parents=True, exist_ok=True)
-        return
-    # A folder stays if another run has filled it, or if it holds something hidden or protected.
-    if path.is_dir():
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Writing in place would also change any other name of the file, or wait on a named pipe.
-    with tempfile.TemporaryDirectory(prefix=".shutfast-", dir=path.parent) as staging:
-        copy = Path(staging, "copy")
-        with open(copy, "wb") as file:
-            shutil.copyfileobj(content, file)
-        copy.chmod(mode & 0o755 | 0o600)
-        copy.replace(path)
 
 
 def _digest(content: IO[bytes] | None) -> bytes | None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
+from shutfast._copy_rules import is_hidden
 from shutfast._errors import DeniedError
 from shutfast._host_paths import is_within, open_on_host
 from shutfast.dbgpt import _job
 from shutfast.dbgpt._conversation import own_paths
-from shutfast.dbgpt._rules import is_hidden
 
 TOOL = "html_interpreter"
 

@@ -7,7 +7,7 @@ import os
 import posixpath
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Literal, overload
 
 import anyio
@@ -39,6 +39,7 @@ from shutfast._lifecycle import Lifecycle
 from shutfast._modes import ASYNC
 from shutfast._operations import Operations
 from shutfast._options import RunOptions, check_options
+from shutfast._os_errors import os_error
 from shutfast._results import Enforcement, Result, require_features, with_notes
 from shutfast._runs import build_request, submit
 from shutfast._server import is_operator, parse_amount
@@ -201,25 +202,8 @@ class ShutfastSandboxEnvironment(SandboxEnvironment):
             with _as_unavailable():
                 yield
         except ShutfastError as error:
-            number = await self._errno_of(error, file)
-            raise OSError(number, f"{os.strerror(number)} ({error.message})", file) from error
-
-    async def _errno_of(self, error: ShutfastError, file: str) -> int:
-        if isinstance(error, NotFoundError):
-            # A sandbox that is gone gives the same code as a file that is.
-            running = await self._sandbox.start()
             with _as_unavailable(NotFoundError):
-                await running.server.endpoint.request(ASYNC, "GET", running.route)
-            return errno.ENOENT
-        if isinstance(error, DeniedError):
-            return errno.EACCES
-        if isinstance(error, TooLargeError):
-            return errno.ENOSPC
-        # With the dot, only a folder or a link to one is found.
-        with suppress(ShutfastError):
-            await self._sandbox.request("GET", "files/stat", self._path(file) + "/.")
-            return errno.EISDIR
-        return errno.EINVAL
+                raise await os_error(self._sandbox, error, self._path(file), name=file) from error
 
 
 @contextmanager

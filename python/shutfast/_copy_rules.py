@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 _SECRETS = """
     .env .env.* !.env*example* !.env*sample* !.env*template* !.env*.dist
@@ -37,6 +39,18 @@ _GIT_DATA = re.compile(
 _GIT_PATH_SETTING = re.compile(
     r'^\s*(?:hookspath|fsmonitor|path)\s*=\s*"?([^"\n#;]+)', re.IGNORECASE | re.MULTILINE
 )
+_GIT_CONFIG = re.compile(r"(^|/)\.git/(.*/)?config(\.worktree)?$")
+_GIT_PASSWORD = re.compile(
+    rb"(?<=://)(?<!ssh://)[^/\s]*@|^[ \t]*(?:extraheader|password|smtppass)[ \t]*=.*$",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def without_passwords(path: Path) -> IO[bytes]:
+    """Opens a file. A repository's config comes without its logins, which CI and clone URLs put there."""
+    if _GIT_CONFIG.search(path.as_posix()):
+        return io.BytesIO(_GIT_PASSWORD.sub(b"", path.read_bytes()))
+    return open(path, "rb")
 
 
 def is_hidden(folder: Path, name: str, patterns: Sequence[str]) -> bool:
@@ -72,6 +86,13 @@ class Protection:
         if any(_is_bare_repository(self._folder / parent) for parent in path.parents):
             return True
         return any(self._is_venv(parent) for parent in [path, *path.parents[:-1]])
+
+    def is_on_the_way(self, name: str) -> bool:
+        """Whether a link of this name could give a protected path beneath it the contents of another."""
+        path = self._folder / name
+        in_repository = ".git" in path.parts
+        is_above_hooks = self.covers(f"{name}/hooks")
+        return in_repository or is_above_hooks or any(each.is_relative_to(path) for each in self._paths)
 
     def _is_venv(self, path: PurePosixPath) -> bool:
         settings = path / "pyvenv.cfg"
