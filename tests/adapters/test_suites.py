@@ -54,12 +54,19 @@ def test_inspects_own_checks_pass_in_an_image(outcomes, host, image):
 
 
 @one_user
+@pytest.mark.parametrize(("name", "suite"), [("pydantic_ai", suite_of("pydantic_ai"))], ids=["pydantic_ai"])
+def test_pydantic_ais_conformance_suite_passes(outcomes):
+    counts = outcomes.result()
+    assert (counts["TestPrivateServer", "passed"], counts["TestSharedServer", "passed"]) == (48, 48)
+
+
+@one_user
 @pytest.mark.parametrize(("host", "selection"), [("filtered", "the_example_runs or TestLangChainsSuite")])
 @pytest.mark.parametrize(
     ("name", "suite"),
     [
         pytest.param(name, suite_of(name.removesuffix("-0.6")), id=name)
-        for name in ("dbgpt", "praisonai", "autogen", "deepagents-0.6")
+        for name in ("dbgpt", "praisonai", "autogen", "deepagents-0.6", "pydantic_ai")
     ],
 )
 def test_the_example_runs_where_namespaces_are_denied(outcomes, name, host, selection):
