@@ -80,6 +80,8 @@ class Requests:
             "stdin_base64": [encoded, None, None],
             "open_stdin": [True, False, None],
             "merge_stderr": [True, False],
+            "name": TEXTS,
+            "terminal": [{}, {"rows": 65535, "columns": 1}, None],
             "paced": [True, False],
             "env": [{}, {"NAME": text}],
             "files": [
@@ -99,6 +101,7 @@ class Requests:
             {"command": ["true", text]},
             {"code": f"#{text!r}"},
             {"code": "true", "language": "sh", "args": [text], "filename": "é.sh"},
+            {"code": "x=$1", "language": "bash", "args": [text], "shell": "main"},
             {"message": f"{text}\n```sh\ntrue\n```\n```\nskipped\n```", "source": text},
         ]
 

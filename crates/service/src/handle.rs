@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 
 use crate::feed::{ReaderOptions, RunFeed, RunReader, StartedRun};
 use crate::profile::Profile;
-use crate::request::{RunLaunch, Terminal};
+use crate::run_launch::{RunLaunch, Terminal};
 use crate::sandbox::Halt;
 
 /// How much of each stream a pending run shows, so that a look costs little however much it has printed.

@@ -10,13 +10,14 @@ use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error, HumanDuration, Language};
 use shutfast_backends::capabilities_for;
 use shutfast_policy::{GateSettings, LimitChanges, Policy};
-use shutfast_protocol::{FileOp, Streams, TerminalSize};
+use shutfast_protocol::{FileOp, Streams};
 use shutfast_runtime::{ExecMode, ProcessOptions, RunData, Submission, Work, WorkRequest};
 use shutfast_store::{KeptCode, digest};
 use utoipa::ToSchema;
 
 use crate::calls::{check_path, parse_mode};
 use crate::ledger::Pace;
+use crate::run_launch::{RunLaunch, Terminal};
 
 const MAX_FILES: usize = 1000;
 /// For `source` and `name`.
@@ -76,50 +77,6 @@ pub struct RunRequest {
     /// How much of a CPU to wait for, which only the server chooses.
     #[serde(skip)]
     pub pace: Pace,
-}
-
-/// A terminal's size, in characters.
-#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, default)]
-pub struct Terminal {
-    pub rows: u16,
-    pub columns: u16,
-}
-
-impl Default for Terminal {
-    fn default() -> Self {
-        Self {
-            rows: 24,
-            columns: 80,
-        }
-    }
-}
-
-impl Terminal {
-    pub(crate) fn checked_size(self) -> Result<TerminalSize, Error> {
-        let Self { rows, columns } = self;
-        if rows == 0 || columns == 0 {
-            return Err(Error::invalid(
-                "a terminal cannot have 0 `rows` or `columns`",
-                "give a size such as 24 by 80",
-            ));
-        }
-        Ok(TerminalSize { rows, columns })
-    }
-}
-
-/// What a run was started with, which only its own tenant is shown.
-#[derive(Clone, Default, Serialize, ToSchema)]
-pub struct RunLaunch {
-    pub name: Option<String>,
-    /// Null for `code` and a `message`.
-    pub command: Option<Vec<String>>,
-    pub cwd: Option<String>,
-    /// Its present size, if it has one.
-    pub terminal: Option<Terminal>,
-    /// The request's own variables. `/v1` does not list them, since they may be secrets.
-    #[serde(skip)]
-    pub env: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]

@@ -10,7 +10,7 @@ use shutfast_runtime::RunControl;
 use shutfast_store::Token;
 
 use crate::handle::RunHandle;
-use crate::request::Terminal;
+use crate::run_launch::Terminal;
 use crate::runs::Runs;
 use crate::signals::RunSignal;
 
