@@ -64,6 +64,19 @@ def test_a_run_waits_for_memory_and_another_tenant_does_not(own_server, backend)
 
 
 @one_user
+def test_a_queued_run_can_be_followed_and_written_to(own_server):
+    server = own_server.start(SMALL)
+    api = server.client()
+    holder = fill(server, api)
+    waiting = start(api.fresh, "print(input())")
+    with api.follow(waiting) as events, api.begin("POST", f"/v1/runs/{waiting}/stdin", 3, b"hi\n") as writer:
+        assert queued(api) == [waiting]
+        release(api, holder)
+        Reply.read(writer).ok(204)
+        assert printed(dict(events)["result"]) == "hi"
+
+
+@one_user
 def test_a_queued_run_loses_none_of_its_timeout(own_server):
     server = own_server.start(SMALL)
     api = server.client()
