@@ -332,7 +332,7 @@ impl Drop for RunReader {
 mod tests {
     use super::*;
 
-    const CHUNK: [u8; JOINED_BYTES] = [0; JOINED_BYTES];
+    static CHUNK: [u8; JOINED_BYTES] = [0; JOINED_BYTES];
 
     fn feed_and_reader() -> (Arc<RunFeed>, RunReader) {
         let feed = Arc::new(RunFeed::default());
