@@ -166,6 +166,8 @@ def test_no_request_made_from_the_spec_is_a_server_error(own_server, public_fold
     words += ["--checks", "not_a_server_error,response_schema_conformance"]
     words += ["--max-examples", EXAMPLES, "--seed", SEED, "--exclude-name", "DELETE /v1/sandboxes/{id}"]
     words += ["--exclude-name", "PUT /v1/sandboxes/{id}/archive"]
+    # Its answer never ends.
+    words += ["--exclude-name", "GET /v1/sandboxes/{id}/files/watch"]
     python = environment("schemathesis", public_folder)
     done = subprocess.run(
         [python, "-c", "from schemathesis.cli import schemathesis; schemathesis()", *map(str, words)],

@@ -205,7 +205,7 @@ def test_root_that_cannot_idmap_is_refused(shutfast):
 def test_nothing_of_the_hosts_system_is_shown(shutfast, scratch):
     script = "echo /usr/* /opt/* /etc/*; while read -r line; do echo $line; done </proc/self/mountinfo"
     names, *mounts = printed(small_image(shutfast).sh(script)).splitlines()
-    own = "gitconfig group hostname hosts mtab passwd resolv.conf sudoers.d"
+    own = "gitconfig group hostname hosts mtab passwd profile.d resolv.conf sudoers.d"
     assert names.split() == ["/usr/*", "/opt/*", *(f"/etc/{name}" for name in own.split())]
     assert mounts
     assert str(scratch.path) not in str(mounts)
