@@ -1,6 +1,8 @@
 //! Persistent sandboxes as compatibility protocols want them: found by name, and with limits that are
 //! clamped instead of refused.
 
+use std::collections::BTreeSet;
+
 use shutfast_api::{Code, Error, HumanDuration};
 use shutfast_policy::LimitChanges;
 use shutfast_store::{Label, Token};
@@ -14,7 +16,7 @@ const MAX_NAME_BYTES: usize = 1024;
 pub struct BackgroundBounds {
     pub max_timeout: HumanDuration,
     /// The variables that the profile sets, and a request therefore cannot.
-    pub fixed_variables: Vec<String>,
+    pub fixed_variables: BTreeSet<String>,
 }
 
 impl Sandboxes {

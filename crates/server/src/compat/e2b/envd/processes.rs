@@ -162,7 +162,7 @@ fn run_request(
         .sandboxes()
         .background_bounds(&files.who, &files.sandbox)?;
     let mut env = caller.sandbox.details.env.clone();
-    if caller.home != DEFAULT_HOME {
+    if caller.home != DEFAULT_HOME && !bounds.fixed_variables.contains("HOME") {
         env.entry("HOME".into()).or_insert(caller.home.into());
     }
     env.extend(envs);
