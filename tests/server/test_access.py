@@ -72,6 +72,8 @@ TENANT = {
     "GET /v1/sandboxes/{}/usage": {},
     "PUT /v1/sandboxes/{}/network": {"body": {"allow": []}},
     "POST /v1/sandboxes/{}/ports": {"body": {"port": 8000}},
+    "GET /v1/sandboxes/{}/interpreters": {},
+    "DELETE /v1/sandboxes/{}/interpreters/{}": {},
     "GET /v1/sandboxes/{}/processes": {},
     "DELETE /v1/sandboxes/{}/processes/{}": {},
     "POST /v1/sandboxes/{}/snapshots": {},

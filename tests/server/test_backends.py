@@ -13,6 +13,7 @@ from server import (
     test_archives,
     test_lifetimes,
     test_live_runs,
+    test_named_interpreters,
     test_named_shells,
     test_run_setup,
     test_sandboxes,
@@ -55,6 +56,9 @@ test_pids = test_live_runs.test_a_run_is_listed_with_the_pid_that_it_has_inside
 test_signals = test_live_runs.test_a_signal_can_be_handled_and_is_audited
 test_terminals = test_live_runs.test_a_terminal_has_a_size_and_ctrl_c_ends_only_its_foreground_job
 test_shells = test_named_shells.test_a_shell_keeps_its_state_and_shares_it_with_no_other
+test_ending_an_interpreter = (
+    test_named_interpreters.test_ending_an_interpreter_ends_its_run_and_no_other_state
+)
 test_snapshots = test_sandboxes.test_a_snapshot_is_a_copy_that_outlives_its_sandbox
 test_ports = test_urls.test_bodies_stream_both_ways_and_websockets_pass
 test_ports_beside_an_allow_list = test_urls.test_a_port_works_beside_an_allow_list_and_never_leads_to_the_host

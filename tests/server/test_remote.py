@@ -36,6 +36,15 @@ def through(shutfast, client):
     )
 
 
+def test_named_interpreters_and_their_details_reach_the_other_server(own_server, scratch, far):
+    box = own_server.start(config(scratch, far.start().client())).client().sandbox()
+    box.python("x = 1", interpreter="one", interpreter_cwd="/tmp")
+    shown = box.python("import os; [x, os.getcwd()]", interpreter="one", detailed_results=True)
+    assert shown["results"][0]["application/json"] == '[1, "/tmp"]'
+    assert box.call("DELETE", "/interpreters/one").status == 204
+    assert "NameError" in box.python("x", interpreter="one")["stderr"]
+
+
 def test_idleness_does_not_stop_a_sandbox_that_holds_its_only_workspace(own_server, scratch, far):
     remote = config(scratch, far.start().client())
     settings = (

@@ -3,7 +3,7 @@
 import json
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,8 +33,9 @@ def small_image(shutfast, *entries, **settings):
     return shutfast.with_options("--backend", "native", "--image", "localhost/small")
 
 
-def marked_layer(mark: str) -> bytes:
-    return tar(*program_files("/bin/sh"), entry("mark", f"{mark}\n", mode=0o644))
+def marked_layer(mark: str, *programs: str) -> bytes:
+    files = {each[0].name: each for program in ("/bin/sh", *programs) for each in program_files(program)}
+    return tar(*files.values(), entry("mark", f"{mark}\n", mode=0o644))
 
 
 def store_marked(shutfast: Shutfast, name: str, mark: str) -> None:
@@ -48,10 +49,12 @@ class OpenRegistry:
 
 
 @contextmanager
-def open_registry(mark: str, before_answer: Callable[[], object] = lambda: None) -> Iterator[OpenRegistry]:
+def open_registry(
+    mark: str, before_answer: Callable[[], object] = lambda: None, programs: Sequence[str] = ()
+) -> Iterator[OpenRegistry]:
     """Every name there is the same image."""
     layout = Layout()
-    manifest = layout.image(marked_layer(mark))
+    manifest = layout.image(marked_layer(mark, *programs))
 
     def answer(request: web.Seen) -> Answer:
         before_answer()

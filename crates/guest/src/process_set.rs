@@ -1,6 +1,6 @@
 //! Starts, reaps and kills the processes that the host has asked for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -21,7 +21,7 @@ use crate::channel::HostChannel;
 use crate::cpu_budget::CpuBudget;
 use crate::descendants::Descendants;
 use crate::interpreter::Interpreter;
-use crate::own_replies::OwnReplies;
+use crate::own_replies::{OwnReplies, report_end};
 use crate::process::{GuestProcess, report_without_process};
 use crate::program_setup::ProgramSetup;
 use crate::warm::WarmFork;
@@ -31,9 +31,10 @@ pub(crate) struct ProcessSet {
     processes: BTreeMap<ProcessId, GuestProcess>,
     own_replies: OwnReplies,
     descendants: Descendants,
-    interpreter: Option<Interpreter>,
-    /// The interpreter ended between cells, and the next cell is to report that.
-    interpreter_lost: bool,
+    /// By name.
+    interpreters: BTreeMap<String, Interpreter>,
+    /// The interpreters that ended between cells. The next cell of each is to report that.
+    lost_interpreters: BTreeSet<String>,
     warm_fork: WarmFork,
     through_shell: bool,
     has_one_shot_ended: bool,
@@ -45,8 +46,8 @@ impl ProcessSet {
             processes: BTreeMap::new(),
             own_replies: OwnReplies::default(),
             descendants,
-            interpreter: None,
-            interpreter_lost: false,
+            interpreters: BTreeMap::new(),
+            lost_interpreters: BTreeSet::new(),
             warm_fork,
             through_shell,
             has_one_shot_ended: false,
@@ -98,9 +99,7 @@ impl ProcessSet {
         for process in self.processes.values() {
             process.add_interests(now, interests);
         }
-        if let Some(interest) = self.interpreter.as_ref().and_then(Interpreter::interest) {
-            interests.push(interest);
-        }
+        interests.extend(self.interpreters.values().filter_map(Interpreter::interest));
     }
 
     /// Handles a message about one process. The process may have ended while the message was on its way.
@@ -147,6 +146,10 @@ impl ProcessSet {
                 call: FileOp::Kill { pid },
                 ..
             } => process_calls::kill(id, *pid, &self.workloads()?, channel),
+            Task::FileOp {
+                call: FileOp::EndInterpreter(name),
+                ..
+            } => report_end(id, self.end_interpreter(name), channel),
             Task::FileOp { folder, call } => match self.spawn(id, start) {
                 Ok(process) => self.processes.extend(process.map(|process| (id, process))),
                 Err(error) if matches!(errno_of(&error), Errno::AGAIN | Errno::NOMEM) => {
@@ -162,7 +165,7 @@ impl ProcessSet {
                         channel.send(id, GuestMessage::Pid(pid));
                     }
                     self.processes.insert(id, process);
-                    if self.cell_awaiting_interpreter() == Some(id) {
+                    if self.awaits_interpreter(id) {
                         channel.send(id, GuestMessage::InterpreterStarting);
                     }
                 }
@@ -172,12 +175,21 @@ impl ProcessSet {
         Ok(())
     }
 
-    fn cell_awaiting_interpreter(&self) -> Option<ProcessId> {
-        let starting = self
-            .interpreter
-            .as_ref()
-            .filter(|interpreter| !interpreter.is_ready);
-        starting?.cell
+    fn awaits_interpreter(&self, cell: ProcessId) -> bool {
+        let mut interpreters = self.interpreters.values();
+        interpreters.any(|interpreter| interpreter.cell == Some(cell) && !interpreter.is_ready)
+    }
+
+    /// A cell that it is running ends when it is reaped.
+    fn end_interpreter(&mut self, name: &str) -> Result<(), Errno> {
+        self.lost_interpreters.remove(name);
+        let Some(interpreter) = self.interpreters.remove(name) else {
+            return Ok(());
+        };
+        if let Some(cell) = interpreter.cell.and_then(|id| self.processes.get_mut(&id)) {
+            cell.state_lost = true;
+        }
+        rustix::process::kill_process(interpreter.pid, Signal::KILL)
     }
 
     /// The processes that may be listed or killed.
@@ -208,11 +220,12 @@ impl ProcessSet {
         let pid = match &start.task {
             Task::Program(program) => start::start(program, setup, &mut self.warm_fork)?,
             Task::Cell {
+                name,
                 interpreter,
                 message,
             } => {
                 let results = guest_ends.add_output(Stream::Results)?;
-                self.start_cell(interpreter, setup, |interpreter| {
+                self.start_cell(name, interpreter, setup, |interpreter| {
                     interpreter.send_cell(id, message, setup, results.as_fd())
                 })?
             }
@@ -225,18 +238,15 @@ impl ProcessSet {
         let mut process = GuestProcess::new(start, pid, guest_ends);
         if let Some(budget) = &mut cpu_budget {
             budget.first = Some(pid);
-            if self.cell_awaiting_interpreter() == Some(id) {
+            if self.awaits_interpreter(id) {
                 budget.next_count = None;
             }
         }
         process.cpu_budget = cpu_budget;
         match &start.task {
-            Task::Cell { .. } => {
-                process.state_lost = std::mem::take(&mut self.interpreter_lost);
-                process.warm = self
-                    .interpreter
-                    .as_ref()
-                    .is_some_and(|interpreter| interpreter.warm);
+            Task::Cell { name, .. } => {
+                process.state_lost = self.lost_interpreters.remove(name);
+                process.warm = self.interpreters[name].warm;
             }
             Task::Program(_) => {
                 process.warm = self.warm_fork.was_used;
@@ -270,14 +280,15 @@ impl ProcessSet {
         })
     }
 
-    /// Sends a cell to the interpreter, which is started first if none can take it.
+    /// Sends a cell to the interpreter of this name, which is started first if none can take it.
     fn start_cell(
         &mut self,
+        name: &str,
         program: &Program,
         setup: ProgramSetup,
         send_cell: impl Fn(&mut Interpreter) -> io::Result<()>,
     ) -> io::Result<Option<Pid>> {
-        if let Some(interpreter) = &mut self.interpreter {
+        if let Some(interpreter) = self.interpreters.get_mut(name) {
             if interpreter.cell.is_some() {
                 return Err(Errno::BUSY.into());
             }
@@ -286,13 +297,13 @@ impl ProcessSet {
                 return Ok(Some(interpreter.pid));
             }
             rustix::process::kill_process(interpreter.pid, Signal::KILL)?;
-            self.interpreter = None;
-            self.interpreter_lost = true;
+            self.interpreters.remove(name);
+            self.lost_interpreters.insert(name.into());
         }
-        self.interpreter = Interpreter::start(program, setup, &mut self.warm_fork)?;
-        let Some(interpreter) = &mut self.interpreter else {
+        let Some(started) = Interpreter::start(program, setup, &mut self.warm_fork)? else {
             return Ok(None);
         };
+        let interpreter = self.interpreters.entry(name.into()).or_insert(started);
         send_cell(interpreter)?;
         Ok(Some(interpreter.pid))
     }
@@ -306,18 +317,7 @@ impl ProcessSet {
                     budget.record_reaped(&child, &self.descendants);
                 }
             }
-            if let Some(interpreter) = self
-                .interpreter
-                .take_if(|interpreter| interpreter.pid == child.pid)
-            {
-                match interpreter
-                    .cell
-                    .and_then(|cell| self.processes.get_mut(&cell))
-                {
-                    Some(cell) => cell.state_lost = true,
-                    None => self.interpreter_lost = true,
-                }
-            }
+            self.forget_interpreter(child.pid);
             if let Some(id) = self.owner_of(&child)
                 && let Some(process) = self.processes.get_mut(&id)
             {
@@ -325,6 +325,22 @@ impl ProcessSet {
             }
         }
         Ok(())
+    }
+
+    /// Notes the loss of state, if the child that has ended was an interpreter.
+    fn forget_interpreter(&mut self, child: Pid) {
+        let mut interpreters = self.interpreters.iter();
+        let Some((name, interpreter)) = interpreters.find(|(_, each)| each.pid == child) else {
+            return;
+        };
+        let name = name.clone();
+        match interpreter.cell.and_then(|id| self.processes.get_mut(&id)) {
+            Some(cell) => cell.state_lost = true,
+            None => {
+                self.lost_interpreters.insert(name.clone());
+            }
+        }
+        self.interpreters.remove(&name);
     }
 
     /// The process that `child` is, or else the one that it descends from.
@@ -339,7 +355,7 @@ impl ProcessSet {
 
     /// Goes on with kills, moves what bytes it can without waiting, and reports the processes that have ended.
     pub fn advance(&mut self, channel: &mut HostChannel) -> io::Result<()> {
-        self.advance_interpreter(channel)?;
+        self.advance_interpreters(channel)?;
         self.continue_kills()?;
         for (id, process) in &mut self.processes {
             if process.warm && !process.is_running() && self.warm_fork.has_gone_cold(process.pid) {
@@ -355,23 +371,22 @@ impl ProcessSet {
         Ok(())
     }
 
-    fn advance_interpreter(&mut self, channel: &mut HostChannel) -> io::Result<()> {
-        let waiting_cell = self.cell_awaiting_interpreter();
-        let Some(interpreter) = &mut self.interpreter else {
-            return Ok(());
-        };
-        if let Some(outcome) = interpreter.advance()
-            && let Some(cell) = self.processes.get_mut(&outcome.cell)
-        {
-            cell.record_cell_outcome(&outcome);
-        }
-        if interpreter.is_ready
-            && let Some(id) = waiting_cell
-            && let Some(cell) = self.processes.get_mut(&id)
-        {
-            channel.send(id, GuestMessage::InterpreterReady);
-            if let Some(budget) = &mut cell.cpu_budget {
-                budget.restart(&self.descendants)?;
+    fn advance_interpreters(&mut self, channel: &mut HostChannel) -> io::Result<()> {
+        for interpreter in self.interpreters.values_mut() {
+            let waiting_cell = interpreter.cell.filter(|_| !interpreter.is_ready);
+            if let Some(outcome) = interpreter.advance()
+                && let Some(cell) = self.processes.get_mut(&outcome.cell)
+            {
+                cell.record_cell_outcome(&outcome);
+            }
+            if interpreter.is_ready
+                && let Some(id) = waiting_cell
+                && let Some(cell) = self.processes.get_mut(&id)
+            {
+                channel.send(id, GuestMessage::InterpreterReady);
+                if let Some(budget) = &mut cell.cpu_budget {
+                    budget.restart(&self.descendants)?;
+                }
             }
         }
         Ok(())
@@ -381,7 +396,9 @@ impl ProcessSet {
         let mut has_kill_finished = false;
         for (id, process) in &mut self.processes {
             if process.dying {
-                continue_kill(*id, process, self.interpreter.as_mut(), &self.descendants)?;
+                let mut interpreters = self.interpreters.values_mut();
+                let own = interpreters.find(|interpreter| interpreter.pid == process.pid);
+                continue_kill(*id, process, own, &self.descendants)?;
                 has_kill_finished |= !process.dying;
             }
         }

@@ -46,6 +46,8 @@ pub enum FileOp {
         path: OsString,
         attributes: Vec<FileAttribute>,
     },
+    /// Kills the interpreter that has this name, if there is one. Its next cell reports no lost state.
+    EndInterpreter(String),
 }
 
 impl FileOp {

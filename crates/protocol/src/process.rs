@@ -40,8 +40,10 @@ impl CpuLimit {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Task {
     Program(Program),
-    /// Code for the interpreter that keeps state, which is started if it is not running. Only one cell runs at a time.
+    /// Code for an interpreter that keeps state, which is started if it is not running. Each runs one cell at a time.
     Cell {
+        /// Which of the instance's interpreters.
+        name: String,
         interpreter: Program,
         #[serde(with = "serde_bytes")]
         message: Vec<u8>,

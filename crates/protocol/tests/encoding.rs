@@ -201,10 +201,11 @@ fn tasks_are_unchanged() {
         ),
         (
             Task::Cell {
+                name: "n".into(),
                 interpreter: program(),
                 message: b"m".into(),
             },
-            b"\x01\x01\x00\x01a\x01\x01K\x01v\x00\x01/\x00\x01\x01m",
+            b"\x01\x01n\x01\x00\x01a\x01\x01K\x01v\x00\x01/\x00\x01\x01m",
         ),
         (
             Task::FileOp {
@@ -296,6 +297,7 @@ fn file_operations_are_unchanged() {
             },
             b"\x0d\x00\x01p\x00",
         ),
+        (FileOp::EndInterpreter("n".into()), b"\x0e\x01n"),
     ]);
 }
 

@@ -194,6 +194,7 @@ fn subject(operation: &FileOp) -> String {
         FileOp::PackWorkspace => "the workspace".into(),
         FileOp::Processes => "the list of processes".into(),
         FileOp::Kill { pid } => format!("process {pid}"),
+        FileOp::EndInterpreter(name) => format!("the interpreter {}", quoted(name)),
     }
 }
 

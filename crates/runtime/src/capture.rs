@@ -73,6 +73,11 @@ impl Capture {
     }
 }
 
+/// One line of a cell's results, as a text for each media type. `None` unless it is whole and well-formed.
+pub fn parse_result(line: &[u8]) -> Option<BTreeMap<String, String>> {
+    has_few_forms(line).then(|| serde_json::from_slice(line).ok())?
+}
+
 /// Counts without parsing: each form has four unescaped quotes, two around its name and two around its value.
 fn has_few_forms(line: &[u8]) -> bool {
     let is_quote = |pair: &&[u8]| pair[1] == b'"' && pair[0] != b'\\';

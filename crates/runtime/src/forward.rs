@@ -8,7 +8,7 @@ use shutfast_api::{Error, HumanDuration};
 use shutfast_policy::Policy;
 use shutfast_protocol::{CpuLimit, Streams};
 
-use crate::request::{ExecMode, ProcessOptions, RunStep, Work};
+use crate::request::{DEFAULT_INTERPRETER, ExecMode, ProcessOptions, RunStep, Work};
 
 /// `is_allowed_by_rules` says that rules allowed the step with no one asked.
 pub fn api_body(
@@ -44,6 +44,17 @@ pub fn api_body(
     let folder = options.folder.as_ref();
     body["cwd"] = json!(folder.map(|it| text(it.as_encoded_bytes())).transpose()?);
     body["merge_stderr"] = json!(options.streams != Streams::Separate);
+    // An older server knows none of these fields, so they are sent only if they are used.
+    let cell = &options.cell;
+    if cell.interpreter != DEFAULT_INTERPRETER {
+        body["interpreter"] = json!(cell.interpreter);
+    }
+    if let Some(folder) = &cell.start_folder {
+        body["interpreter_cwd"] = json!(text(folder.as_encoded_bytes())?);
+    }
+    if cell.has_details {
+        body["detailed_results"] = json!(true);
+    }
     if let Some(limit) = cpu_limit {
         body["limits"] = json!({ "cpu_time": HumanDuration(limit.max()) });
     }

@@ -55,7 +55,7 @@ mod watch;
 mod watch_table;
 
 pub use admission::{Admitted, Judged};
-pub use capture::Capture;
+pub use capture::{Capture, parse_result};
 pub use config::load_config;
 pub use control::RunControl;
 pub use cookie_screen::CONSOLE_COOKIE;
@@ -76,7 +76,10 @@ pub use pool::{InstancePool, PoolKey, PooledUse};
 pub use ports::{PortConnector, ResetOnDrop, check_port, port_unreachable};
 pub use process::{Process, ProcessControl, Subscriber};
 pub use publish::HostListeners;
-pub use request::{ExecMode, ProcessOptions, RunData, RunStep, Submission, Work, WorkRequest};
+pub use request::{
+    CellOptions, DEFAULT_INTERPRETER, ExecMode, ProcessOptions, RunData, RunStep, Submission, Work,
+    WorkRequest,
+};
 pub use run::{Observer, OutputPause, run};
 pub use shutfast_protect::{WATCHDOG, check_links, run_watchdog};
 pub use shutfast_protocol::{

@@ -91,7 +91,11 @@ impl RunPlan {
         mode: ExecMode,
     ) -> Result<Self, Error> {
         check_cpu_time(policy, &limits, capabilities_for(policy))?;
-        let plan = Self::new(admitted, policy, |work| tools.for_work(work))?;
+        let mut plan = Self::new(admitted, policy, |work| match mode {
+            ExecMode::Process => tools.for_work(work),
+            ExecMode::Cell => tools.for_cell(work),
+        })?;
+        plan.options.cell.has_cpu_limit = limits.cpu_time.is_some();
         Ok(Self {
             limits,
             lifetime,
@@ -172,6 +176,11 @@ impl RunPlan {
     /// The working folder, if the request named one.
     pub(crate) fn folder(&self) -> Option<&OsStr> {
         self.options.folder.as_deref()
+    }
+
+    /// The name of the interpreter, for a run that is a cell.
+    pub fn interpreter(&self) -> Option<&str> {
+        (self.mode == ExecMode::Cell).then_some(&self.options.cell.interpreter)
     }
 
     /// Whether standard error arrives as part of standard output.

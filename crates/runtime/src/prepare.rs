@@ -42,10 +42,13 @@ impl TaskBuilder<'_> {
         let mut work = step.work;
         let rewritten = step.notebook.as_ref().map(|notebook| &*notebook.python);
         if mode == ExecMode::Cell
-            && let Work::Code { source, .. } = &mut work
+            && let Work::Code {
+                source, language, ..
+            } = &mut work
         {
             let code = std::mem::replace(source, python_support::interpreter());
-            return self.cell(work, &code, rewritten, step.is_gated);
+            let language = std::mem::replace(language, Language::Python);
+            return self.cell(work, language, &code, rewritten, step.is_gated);
         }
         let is_python = matches!(work, Work::Code { language, .. } if language == Language::Python);
         let may_fork = forking::may_fork(&work, self.options, self.policy);
@@ -64,6 +67,7 @@ impl TaskBuilder<'_> {
     fn cell(
         &self,
         interpreter: Work,
+        language: Language,
         code: &[u8],
         rewritten: Option<&str>,
         is_gated: bool,
@@ -72,7 +76,11 @@ impl TaskBuilder<'_> {
         env.extend(self.index_for_uv(self.options));
         let folder = self.options.folder.as_ref();
         let folder = folder.map(|folder| self.layout.workspace.join(folder));
-        let plain_options = ProcessOptions::new(self.options.streams);
+        let cell = &self.options.cell;
+        let plain_options = ProcessOptions {
+            folder: cell.start_folder.clone(),
+            ..ProcessOptions::new(self.options.streams)
+        };
         let (mut interpreter, file_to_save) = self.program(interpreter, &plain_options, true);
         // Otherwise a file such as json.py in the workspace would stop the interpreter from starting.
         if !self.policy.env.contains_key("PYTHONPATH") {
@@ -80,14 +88,18 @@ impl TaskBuilder<'_> {
         }
         let message = json!({
             "code": String::from_utf8_lossy(code),
+            "language": language,
             "rewritten": rewritten,
             "is_gated": is_gated,
+            "has_details": cell.has_details,
+            "has_cpu_limit": cell.has_cpu_limit,
             "env": env,
             "folder": folder.as_deref().map(Path::to_string_lossy),
         });
         BuiltTask {
             program: interpreter.argv[0].clone(),
             task: Task::Cell {
+                name: cell.interpreter.clone(),
                 interpreter,
                 message: message.to_string().into_bytes(),
             },

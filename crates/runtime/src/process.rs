@@ -196,7 +196,7 @@ impl GrantCheck {
             | FileOp::Pack(_)
             | FileOp::PackWorkspace
             | FileOp::Processes => return None,
-            FileOp::Kill { .. } => Vec::new(),
+            FileOp::Kill { .. } | FileOp::EndInterpreter(_) => Vec::new(),
             FileOp::Move { from, to } => vec![from, to],
             FileOp::MakeFolder(path)
             | FileOp::Unpack(path)

@@ -53,6 +53,34 @@ pub struct ProcessOptions {
     pub streams: Streams,
     /// The working folder, if it is not the workspace. It may be relative to the workspace.
     pub folder: Option<OsString>,
+    /// For code that runs as a cell.
+    pub cell: CellOptions,
+}
+
+/// The name of the interpreter that takes the cells which name none.
+pub const DEFAULT_INTERPRETER: &str = "default";
+
+/// Which of an instance's interpreters runs a cell, and how.
+#[derive(Clone)]
+pub struct CellOptions {
+    pub interpreter: String,
+    /// Where that interpreter starts, if this cell starts it. It may be relative to the workspace.
+    pub start_folder: Option<OsString>,
+    /// Whether the results also describe the cell's exception, and give the data behind its values.
+    pub has_details: bool,
+    /// Whether the run has a limit on its CPU time. The plan sets this.
+    pub has_cpu_limit: bool,
+}
+
+impl Default for CellOptions {
+    fn default() -> Self {
+        Self {
+            interpreter: DEFAULT_INTERPRETER.into(),
+            start_folder: None,
+            has_details: false,
+            has_cpu_limit: false,
+        }
+    }
 }
 
 impl ProcessOptions {
@@ -61,6 +89,7 @@ impl ProcessOptions {
             env: Vec::new(),
             streams,
             folder: None,
+            cell: CellOptions::default(),
         }
     }
 }
@@ -80,6 +109,6 @@ pub struct RunData {
 pub enum ExecMode {
     /// A new process.
     Process,
-    /// The instance's Python interpreter, which keeps its variables between runs.
+    /// One of the instance's interpreters, which keeps its variables between runs.
     Cell,
 }

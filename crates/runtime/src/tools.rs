@@ -140,6 +140,14 @@ impl Tools {
         })
     }
 
+    /// Python runs every cell. It finds the program for another language on its PATH.
+    pub(crate) fn for_cell(&self, work: &Work) -> Result<StepTools, Error> {
+        Ok(StepTools {
+            main: Some(self.for_language(Language::Python)?),
+            ..self.for_work(work)?
+        })
+    }
+
     pub(crate) fn for_work(&self, work: &Work) -> Result<StepTools, Error> {
         let main = match work {
             Work::Code { language, .. } => Some(self.for_language(*language)?),

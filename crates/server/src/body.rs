@@ -96,3 +96,14 @@ pub(crate) fn streamed_body(
         }
     }))
 }
+
+/// How many bytes at the end are the start of a UTF-8 character that more bytes could complete.
+pub(crate) fn incomplete_character_length(bytes: &[u8]) -> usize {
+    let Some(last) = bytes.utf8_chunks().last() else {
+        return 0;
+    };
+    match str::from_utf8(last.invalid()) {
+        Err(error) if error.error_len().is_none() => last.invalid().len(),
+        _ => 0,
+    }
+}

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shutfast_api::{Code, Error, HumanDuration, RunResult};
+use shutfast_runtime::Observer;
 use shutfast_service::{
     Ended, Executed, Lookup, PendingRun, Permit, ReaderOptions, RunHandle, RunReader, RunRequest,
 };
@@ -48,10 +49,21 @@ impl App {
         request: RunRequest,
         permit: Option<Permit>,
     ) -> Result<FirstOutcome, Error> {
+        self.hold_observed_run(run, request, permit, ()).await
+    }
+
+    /// The same, with an observer. It hears nothing of a run that needs approval.
+    pub(crate) async fn hold_observed_run(
+        self: &Arc<Self>,
+        run: Arc<RunHandle>,
+        request: RunRequest,
+        permit: Option<Permit>,
+        mut observer: impl Observer + 'static,
+    ) -> Result<FirstOutcome, Error> {
         let _cancel = CancelOnDrop(run.clone());
         let app = self.clone();
         let outcome = self.run_tasks.spawn_on_thread(run.clone(), async move {
-            let executed = app.run(&run, request, permit, &mut ()).await?;
+            let executed = app.run(&run, request, permit, &mut observer).await?;
             Ok(FirstOutcome::of(executed, app, run.caller()))
         });
         outcome.await

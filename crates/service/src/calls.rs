@@ -123,7 +123,10 @@ fn check_file_calls_allowed(policy: &Policy) -> Result<(), Error> {
 }
 
 fn is_about_processes(call: &FileOp) -> bool {
-    matches!(call, FileOp::Processes | FileOp::Kill { .. })
+    matches!(
+        call,
+        FileOp::Processes | FileOp::Kill { .. } | FileOp::EndInterpreter(_)
+    )
 }
 
 pub fn check_path(path: Vec<u8>) -> Result<OsString, Error> {

@@ -229,6 +229,11 @@ impl RunHandle {
         self.cancel_cause.get().copied()
     }
 
+    /// Whether it was cancelled because its sandbox is being deleted, or has expired.
+    pub fn lost_its_sandbox(&self) -> bool {
+        matches!(self.halted(), Some(Halt::Deleted | Halt::Expired))
+    }
+
     pub(crate) fn halted(&self) -> Option<Halt> {
         *self.halted.lock()
     }

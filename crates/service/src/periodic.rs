@@ -13,6 +13,7 @@ use crate::outdated_runs::cancel_outdated_runs;
 use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
 use crate::sweep::sweep;
+use crate::uploads::Uploads;
 use crate::usage::SAMPLE_INTERVAL;
 
 const SHORT_INTERVAL: Duration = Duration::from_millis(500);
@@ -24,6 +25,7 @@ pub struct PeriodicWork {
     pub(crate) settings: Arc<CurrentSettings>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) one_shot: Arc<OneShotInstances>,
+    pub(crate) uploads: Arc<Uploads>,
     /// Why the last trim of the audit log failed, so that a lasting cause is logged once.
     pub(crate) trim_failure: Mutex<Option<Error>>,
 }
@@ -71,6 +73,7 @@ impl PeriodicWork {
         PeriodicTask::for_sandboxes(Self::recheck_grants),
         PeriodicTask::for_sandboxes(|work| log_if_failed(work.sandboxes.parts.collect())),
         PeriodicTask::every(LONG_INTERVAL, Self::expire_results),
+        PeriodicTask::every(LONG_INTERVAL, |work| log_if_failed(work.uploads.expire())),
         PeriodicTask::every(LONG_INTERVAL, Self::trim_audit),
     ];
 

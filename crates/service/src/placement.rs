@@ -74,6 +74,7 @@ impl Placement {
         }
 
         let shell = ShellRequest::of(request, &policy, sandbox.is_some())?;
+        request.check_mode(mode)?;
         let (work, input) = request.decode(&policy)?;
         if let Some(source) = &request.source {
             who.check_claim(source)?;

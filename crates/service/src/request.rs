@@ -11,11 +11,14 @@ use shutfast_api::{Code, Error, HumanDuration, Language};
 use shutfast_backends::capabilities_for;
 use shutfast_policy::{GateSettings, LimitChanges, Policy};
 use shutfast_protocol::{FileOp, Streams};
-use shutfast_runtime::{ExecMode, ProcessOptions, RunData, Submission, Work, WorkRequest};
+use shutfast_runtime::{
+    CellOptions, ExecMode, ProcessOptions, RunData, Submission, Work, WorkRequest,
+};
 use shutfast_store::{KeptCode, digest};
 use utoipa::ToSchema;
 
 use crate::calls::{check_path, parse_mode};
+use crate::interpreter_table::check_interpreter_name;
 use crate::ledger::Pace;
 use crate::run_launch::{RunLaunch, Terminal};
 
@@ -44,6 +47,14 @@ pub struct RunRequest {
     pub stateful: Option<bool>,
     /// Run bash `code` in the persistent sandbox's shell of this name, which keeps its folder, variables and functions.
     pub shell: Option<String>,
+    /// False makes `env` hold for this run only, in a named shell.
+    pub keep_env: Option<bool>,
+    /// Which of the sandbox's interpreters runs `code`. Each has its own variables and working folder.
+    pub interpreter: Option<String>,
+    /// The folder in which that interpreter starts, if this run starts it.
+    pub interpreter_cwd: Option<String>,
+    /// Put a cell's exception in `results`, with the data behind its values and a mark on its last one.
+    pub detailed_results: Option<bool>,
     /// The working folder, if it is not the workspace.
     pub cwd: Option<String>,
     pub stdin: Option<String>,
@@ -173,6 +184,7 @@ impl RunRequest {
             env: env.into_iter().collect(),
             streams,
             folder,
+            cell: self.cell_options()?,
         };
         let stdin = bytes("stdin", self.stdin.clone(), self.stdin_base64.clone())?;
         let input = RunData {
@@ -254,12 +266,15 @@ impl RunRequest {
         }
     }
 
-    /// In a persistent sandbox, plain Python code goes to the interpreter that keeps state.
+    /// In a persistent sandbox, plain Python code goes to an interpreter that keeps state. So does JavaScript that names one.
     pub(crate) fn mode_in_sandbox(&self) -> ExecMode {
+        let keeps_state = match self.language {
+            None | Some(Language::Python) => true,
+            Some(Language::JavaScript) => self.interpreter.is_some(),
+            Some(_) => false,
+        };
         let is_cell = self.code.is_some()
-            && self
-                .language
-                .is_none_or(|language| language == Language::Python)
+            && keeps_state
             && self.args.as_ref().is_none_or(Vec::is_empty)
             && self.filename.is_none()
             && self.terminal.is_none()
@@ -270,6 +285,33 @@ impl RunRequest {
         } else {
             ExecMode::Process
         }
+    }
+
+    fn cell_options(&self) -> Result<CellOptions, Error> {
+        let mut options = CellOptions::default();
+        if let Some(name) = &self.interpreter {
+            check_interpreter_name(name)?;
+            options.interpreter = name.clone();
+        }
+        if let Some(folder) = &self.interpreter_cwd {
+            options.start_folder = Some(check_path(folder.clone().into_bytes())?);
+        }
+        options.has_details = self.detailed_results == Some(true);
+        Ok(options)
+    }
+
+    /// Refuses the fields that only a cell can have, if the run is not one.
+    pub(crate) fn check_mode(&self, mode: ExecMode) -> Result<(), Error> {
+        let wants_cell = self.interpreter.is_some()
+            || self.interpreter_cwd.is_some()
+            || self.detailed_results == Some(true);
+        if wants_cell && mode != ExecMode::Cell {
+            return Err(Error::invalid(
+                "`interpreter`, `interpreter_cwd` and `detailed_results` go with Python or JavaScript `code` in a persistent sandbox, without `args`, `filename`, `terminal`, `background` or `stateful: false`",
+                "remove them, or send such code",
+            ));
+        }
+        Ok(())
     }
 
     pub(crate) fn code_to_keep(&self) -> KeptCode {

@@ -10,20 +10,20 @@ use shutfast_policy::{NetworkNarrowing, Policy};
 use shutfast_runtime::Instance;
 use shutfast_store::{ExpiryAction, SandboxExpiry, SandboxRecord, StopReason};
 
+use crate::interpreter_table::InterpreterTable;
 use crate::lifecycle::{Closable, Lifecycle};
 use crate::narrowing::check_enforceable;
 use crate::profile::Profile;
 use crate::sandbox_files::{FileState, InstanceFolders};
 use crate::settings::VerifiedSettings;
 use crate::shell_table::ShellTable;
-use crate::turns::Turns;
 use crate::usage::UsageHistory;
 use crate::widening::{allows_all_of, with_run_rules};
 
 pub(crate) struct Sandbox {
     pub record: SandboxRecord,
     pub state: Lifecycle<Arc<SandboxInstance>>,
-    pub interpreter: Turns,
+    pub interpreters: InterpreterTable,
     pub files: FileState,
     /// The tokens and ports whose use is in the audit log.
     pub recorded_ports: Mutex<HashSet<(String, u16)>>,
@@ -155,7 +155,7 @@ impl Sandbox {
         Self {
             record,
             state,
-            interpreter: Turns::default(),
+            interpreters: InterpreterTable::default(),
             files: FileState::default(),
             recorded_ports: Mutex::default(),
             shells: ShellTable::default(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shutfast_api::{Code, Error, RunResult};
 use shutfast_backends::capabilities_for;
 use shutfast_policy::Policy;
-use shutfast_runtime::{ExecMode, Instance, Observer, RunData, RunPlan, lost, run};
+use shutfast_runtime::{Instance, Observer, RunData, RunPlan, lost, run};
 use shutfast_store::StopReason;
 
 use crate::calls;
@@ -28,11 +28,14 @@ impl Sandboxes {
         let _in_use = sandbox.mark_in_use();
         // The run may have to wait for one that is paused.
         self.resume_for_use(sandbox, &handle.who)?;
-        let _turn = match plan.mode {
-            ExecMode::Process => None,
-            ExecMode::Cell => {
-                let timeout = plan.limits.timeout;
-                let turn = sandbox.interpreter.wait(timeout, || handle.is_cancelled());
+        let interpreter = plan
+            .interpreter()
+            .map(|name| sandbox.interpreters.get_or_add(name, None));
+        let interpreter = interpreter.transpose()?;
+        let _turn = match &interpreter {
+            None => None,
+            Some(interpreter) => {
+                let turn = interpreter.take_turn(plan.limits.timeout, || handle.is_cancelled());
                 Some(turn.map_err(|error| match handle.halted() {
                     Some(Halt::Deleted | Halt::Expired) => not_found("sandbox"),
                     _ => error,
@@ -51,6 +54,16 @@ impl Sandboxes {
         let instance = self.ready(sandbox, &handle.who, &policy)?;
         calls::check_room_to_run(&instance)?;
 
+        let has_moved = interpreter
+            .as_ref()
+            .is_some_and(|interpreter| interpreter.begin_cell(&instance));
+
+        let shell_name = plan.shell.as_ref().map(|shell| shell.name());
+        let listed_shell = shell_name.and_then(|name| sandbox.interpreters.get(name));
+        if let Some(listed) = listed_shell.filter(|listed| listed.is_shell()) {
+            listed.count_run();
+        }
+
         let control = &handle.control;
         let ran = run(
             handle.id(),
@@ -63,6 +76,7 @@ impl Sandboxes {
         .await;
 
         let mut result = ran.map_err(|error| explain_loss(error, sandbox, &instance))?;
+        result.state_lost |= has_moved;
         note_lost_state(&mut result, handle.halted(), sandbox, &instance, &policy);
         if result.exit_code != 0 && self.has_wider_profile(sandbox, &policy) {
             let note = "the profile has been widened, but this sandbox keeps the limits and grants that it started with; a new sandbox has the new ones, and so does this one after its next stop";

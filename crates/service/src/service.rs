@@ -18,6 +18,8 @@ use crate::sandboxes::Sandboxes;
 use crate::settings::CurrentSettings;
 use crate::snapshots::Snapshots;
 use crate::state_folder::StateFolder;
+use crate::templates::Templates;
+use crate::uploads::Uploads;
 use crate::views::RecordedViews;
 
 pub struct Service {
@@ -30,6 +32,8 @@ pub struct Service {
     pub(crate) reviews: Reviews,
     pub(crate) approvals: Arc<Approvals>,
     pub(crate) snapshots: Arc<Snapshots>,
+    pub(crate) templates: Templates,
+    pub(crate) uploads: Arc<Uploads>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) views: RecordedViews,
     pub(crate) periodic_work: PeriodicWork,
@@ -66,6 +70,14 @@ impl Service {
 
     pub fn snapshots(&self) -> &Snapshots {
         &self.snapshots
+    }
+
+    pub fn templates(&self) -> &Templates {
+        &self.templates
+    }
+
+    pub fn uploads(&self) -> &Uploads {
+        &self.uploads
     }
 
     pub fn sandboxes(&self) -> &Arc<Sandboxes> {

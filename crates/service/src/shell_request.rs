@@ -1,19 +1,18 @@
 //! Checks a request that names a shell.
 
-use shutfast_api::text::quoted;
 use shutfast_api::{Error, Language};
 use shutfast_backends::{ProgramSource, capabilities_for};
 use shutfast_policy::{GateSettings, Policy};
 use shutfast_runtime::ShellRun;
 
+use crate::interpreter_table::check_short_name;
 use crate::request::RunRequest;
 use crate::sandbox::Sandbox;
-
-const MAX_NAME_BYTES: usize = 64;
 
 pub(crate) struct ShellRequest {
     name: String,
     is_background: bool,
+    keeps_env: bool,
     /// The profile's gate, and the request's own.
     gates: Vec<GateSettings>,
 }
@@ -28,13 +27,7 @@ impl ShellRequest {
         let Some(name) = &request.shell else {
             return Ok(None);
         };
-        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        if name.is_empty() || name.len() > MAX_NAME_BYTES || !name.bytes().all(is_allowed) {
-            return Err(Error::invalid(
-                format!("{} is not a shell's name", quoted(name)),
-                format!("give 1 to {MAX_NAME_BYTES} letters, digits, `-` and `_`"),
-            ));
-        }
+        check_short_name("a shell's", name)?;
         let is_bash = request.language == Some(Language::Bash) && request.filename.is_none();
         let Some(code) = request.code.as_ref().filter(|_| is_bash && is_persistent) else {
             return Err(Error::invalid(
@@ -59,12 +52,15 @@ impl ShellRequest {
         Ok(Some(Self {
             name: name.clone(),
             is_background: request.background == Some(true),
+            keeps_env: request.keep_env != Some(false),
             gates,
         }))
     }
 
     pub fn plan(&self, sandbox: &Sandbox) -> Result<ShellRun, Error> {
         let states = sandbox.shells.states.clone();
-        ShellRun::new(states, &self.name, !self.is_background, &self.gates)
+        let mut run = ShellRun::new(states, &self.name, !self.is_background, &self.gates)?;
+        run.keeps_env = self.keeps_env;
+        Ok(run)
     }
 }

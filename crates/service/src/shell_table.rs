@@ -36,6 +36,23 @@ impl ShellTable {
         }
         Ok(shells.entry(name.into()).or_default().clone())
     }
+
+    /// Forgets a shell and its state, once its runs have ended.
+    pub fn remove(&self, name: &str, timeout: HumanDuration) -> Result<(), Error> {
+        let Some(shell) = self.shells.lock().get(name).cloned() else {
+            return Ok(());
+        };
+        let _turn = shell.turns.wait(timeout, || false).map_err(|_| {
+            Error::new(
+                Code::Conflict,
+                "the shell is busy",
+                "wait for its run, or cancel that",
+            )
+        })?;
+        self.states.remove(name);
+        self.shells.lock().remove(name);
+        Ok(())
+    }
 }
 
 impl NamedShell {

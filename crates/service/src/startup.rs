@@ -31,6 +31,8 @@ use crate::setup::Setup;
 use crate::signing_key::SigningKey;
 use crate::snapshots::Snapshots;
 use crate::state_folder::StateFolder;
+use crate::templates::Templates;
+use crate::uploads::Uploads;
 
 impl Service {
     /// Fails unless every profile is verified. `check` may refuse the config first.
@@ -143,7 +145,17 @@ impl Service {
             backends: backends.clone(),
             folder: folder.clone(),
         };
+        let templates = Templates {
+            store: store.clone(),
+            sandboxes: sandboxes.clone(),
+        };
+        let uploads = Arc::new(Uploads {
+            folder: folder.path.join("uploads"),
+            settings: settings.clone(),
+            quotas: quotas.clone(),
+        });
         let periodic_work = PeriodicWork {
+            uploads: uploads.clone(),
             store: store.clone(),
             settings: settings.clone(),
             sandboxes: sandboxes.clone(),
@@ -164,6 +176,8 @@ impl Service {
             reviews,
             approvals,
             snapshots,
+            templates,
+            uploads,
             sandboxes,
             views: Default::default(),
             periodic_work,
@@ -191,6 +205,7 @@ impl Service {
         self.store
             .end_unfinished_runs(&lost("the server stopped during the run"))?;
         self.sandboxes.take_over()?;
+        self.templates.end_interrupted_builds()?;
         if let Some(known) = self.store.ids_with_files()? {
             let readable = self.sandboxes.lock().clone();
             self.folder

@@ -26,6 +26,8 @@ mod saved_files;
 mod schema;
 mod settings;
 mod snapshots;
+mod template_builds;
+mod template_tags;
 mod tokens;
 mod writer;
 
@@ -45,4 +47,6 @@ pub use sandbox_state::{ExpiryAction, SandboxState, StopReason};
 pub use sandboxes::{Label, PinnedImage, SandboxExpiry, SandboxRecord, ServerId, StoredSandbox};
 pub use saved_files::{ChainLink, LayerChain, SandboxOrigin, SavedImage, SnapshotFiles};
 pub use snapshots::{Snapshot, SnapshotFormat};
+pub use template_builds::{BuildFailure, BuildStatus, TemplateBuild};
+pub use template_tags::TemplateTag;
 pub use tokens::Token;

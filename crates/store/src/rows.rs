@@ -22,6 +22,8 @@ pub(crate) enum Table {
     Runs,
     Sandboxes,
     Snapshots,
+    TemplateBuilds,
+    TemplateLogs,
     Tokens,
 }
 
@@ -34,6 +36,8 @@ impl Table {
             Self::Runs => "runs",
             Self::Sandboxes => "sandboxes",
             Self::Snapshots => "snapshots",
+            Self::TemplateBuilds => "template_builds",
+            Self::TemplateLogs => "template_logs",
             Self::Tokens => "tokens",
         }
     }

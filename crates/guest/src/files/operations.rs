@@ -95,7 +95,9 @@ fn perform(operation: &FileOp, input: File, output: &mut impl Write) -> io::Resu
         FileOp::PackWorkspace => shutfast_layers::stream::write_tree(File::open(".")?, output),
         FileOp::Unpack(path) => unpack::unpack(path.as_ref(), input, output),
         // The guest answers these itself.
-        FileOp::Processes | FileOp::Kill { .. } => Err(Errno::INVAL.into()),
+        FileOp::Processes | FileOp::Kill { .. } | FileOp::EndInterpreter(_) => {
+            Err(Errno::INVAL.into())
+        }
     }
 }
 

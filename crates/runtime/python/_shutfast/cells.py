@@ -38,9 +38,12 @@ def note_rewritten_lines(rewritten: str, name: str) -> None:
 
 
 def status_after(last_line: int) -> int:
-    """Code that ends by failing to install a package has failed, although a shell line raises nothing."""
+    """Code that ends by failing to install a package has failed, although a shell line raises nothing.
+
+    A run with detailed results is a notebook's, to which only an exception is a failure.
+    """
     line, status = session.failed_install or (0, 0)
-    return status if line == last_line else 0
+    return status if line == last_line and not session.has_details else 0
 
 
 def dedented(code: str) -> str:

@@ -23,7 +23,8 @@ def show_figure(figure: Any, unless_sent: bool = False) -> None:
     image = file.getvalue()
     if not unless_sent or sent.get(figure) != hash(image):
         sent[figure] = hash(image)
-        results.send(forms.as_texts({"image/png": image, "text/plain": repr(figure)}))
+        shown = {"image/png": image, "text/plain": repr(figure), **forms.details_of(figure)}
+        results.send(forms.as_texts(shown))
 
 
 def show_grid(grid: Any) -> None:

@@ -7,7 +7,7 @@ import json
 import sys
 from binascii import b2a_base64
 
-from . import results
+from . import results, session
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,8 +25,6 @@ METHODS = {
     "application/pdf": "_repr_pdf_",
 }
 BINARY_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
-# The host drops a value that has more.
-MAX_FORMS = 16
 # These need more than their own methods give. Each is a module, its class, and the function that shows one.
 CHARTS = (
     ("matplotlib.figure", "Figure", "charts.show_figure"),
@@ -74,7 +72,25 @@ def forms_of(value: Any) -> dict[str, str]:
                 forms.update(as_texts({kind: without_metadata(getattr(value, method)())}))
     if "text/plain" not in forms:
         forms["text/plain"] = plain_text(value)
-    return as_texts({"text/plain": forms.pop("text/plain"), **forms})
+    return as_texts({"text/plain": forms.pop("text/plain"), **details_of(value), **forms})
+
+
+def details_of(value: Any) -> dict[str, str]:
+    """The data behind a value, as JSON, if the run asked for that."""
+    if not session.has_details:
+        return {}
+    if isinstance(value, (list, dict)):
+        from .details import describe_collection as describe
+    elif is_a(value, "pandas", "DataFrame"):
+        from .details import describe_frame as describe
+    elif is_a(value, "matplotlib.figure", "Figure"):
+        from .details import describe_figure as describe
+    else:
+        return {}
+    # A value that JSON cannot hold still has its other forms.
+    with contextlib.suppress(Exception):
+        return describe(value)
+    return {}
 
 
 def plain_text(value: Any) -> str:
@@ -89,7 +105,7 @@ def without_metadata(form: Any) -> Any:
 
 def as_texts(forms: Any) -> dict[str, str]:
     kept = [(str(kind), form) for kind, form in forms.items() if form is not None]
-    return {kind: as_text(kind, form) for kind, form in kept[:MAX_FORMS]}
+    return {kind: as_text(kind, form) for kind, form in kept[: results.MAX_FORMS]}
 
 
 def as_text(kind: str, form: object) -> str:

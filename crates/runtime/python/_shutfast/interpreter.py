@@ -74,7 +74,7 @@ class Interpreter:
             value, status = cells.run(source, rewritten, name)
             if value is not None:
                 vars(sys.modules["builtins"])["_"] = value
-                results.display(value)
+                results.display_main(value)
             succeeded = True
         except SystemExit as leaving:
             succeeded = not leaving.code
@@ -177,12 +177,18 @@ def main() -> None:
         cell, descriptors = receive(guest)
         attach(descriptors[:3])
         session.is_gated = cell["is_gated"]
+        session.has_details = cell["has_details"]
         # An earlier run may have installed a package, or written a module.
         packages.refresh()
         started, _ = usage()
-        with open(descriptors[3], "wb") as results.pipe, environment(cell["env"]):
-            with working_folder(cell["folder"]):
-                status = interpreter.run(cell["code"], cell["rewritten"])
+        with open(descriptors[3], "wb") as results.pipe:
+            if cell["language"] == "javascript":
+                from . import javascript
+
+                status = javascript.run(cell)
+            else:
+                with environment(cell["env"]), working_folder(cell["folder"]):
+                    status = interpreter.run(cell["code"], cell["rewritten"])
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import _thread
 import os
 
+from . import session
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, BinaryIO
@@ -14,6 +16,11 @@ pipe: BinaryIO | None = None
 # Where `%%capture` is collecting values.
 captured: list[dict[str, str]] | None = None
 writing = _thread.allocate_lock()
+# The host drops a value that has more.
+MAX_FORMS = 16
+MAIN_MARK = "application/vnd.shutfast.main"
+# The thread that is showing the value of a cell's last expression, if that is to be marked.
+main_value_thread: int | None = None
 
 
 def send(forms: dict[str, str]) -> None:
@@ -25,6 +32,8 @@ def send(forms: dict[str, str]) -> None:
     elif not pipe.closed:
         import json
 
+        if main_value_thread == _thread.get_ident():
+            forms = dict([(MAIN_MARK, "true"), *forms.items()][:MAX_FORMS])
         line = json.dumps(forms, ensure_ascii=False).encode(errors="replace") + b"\n"
         with writing:
             pipe.write(line)
@@ -53,3 +62,13 @@ def display(*values: Any, raw: bool = False, display_id: object = None, **_optio
         else:
             forms.show(value)
     return DisplayHandle(display_id) if display_id else None
+
+
+def display_main(value: object) -> None:
+    """Shows the value of a cell's last expression."""
+    global main_value_thread
+    main_value_thread = _thread.get_ident() if session.has_details else None
+    try:
+        display(value)
+    finally:
+        main_value_thread = None

@@ -14,6 +14,8 @@ variables: dict[str, Any] = vars(sys.modules["__main__"])
 is_notebook = False
 # Whether a gate restricts shell code. Only the scripts that it judged may then run.
 is_gated = True
+# Whether this cell's results are to have what the module `details` adds.
+has_details = False
 # The line and exit status of this cell's last `pip` line, if that failed.
 failed_install: tuple[int, int] | None = None
 # For each file name, the lines that the host rewrote. Their columns are not those of the user's text.

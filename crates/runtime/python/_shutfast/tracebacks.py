@@ -34,6 +34,11 @@ def report(error: BaseException) -> None:
     text += shell_advice(error, summary)
     with contextlib.suppress(Exception):
         sys.stdout.flush()
+    if session.has_details:
+        from . import details
+
+        details.send_error(error, text)
+        return
     os.write(2, text.encode(errors="backslashreplace"))
 
 

@@ -29,7 +29,10 @@ pub fn paths_of(operation: &FileOp) -> CalledPaths {
         | FileOp::Write { path, .. }
         | FileOp::Delete { path, .. } => (vec![path], true),
         FileOp::Move { from, to } => (vec![from, to], true),
-        FileOp::PackWorkspace | FileOp::Processes | FileOp::Kill { .. } => (Vec::new(), false),
+        FileOp::PackWorkspace
+        | FileOp::Processes
+        | FileOp::Kill { .. }
+        | FileOp::EndInterpreter(_) => (Vec::new(), false),
     };
     let paths = paths.iter().map(|path| path.to_string_lossy().into_owned());
     CalledPaths {

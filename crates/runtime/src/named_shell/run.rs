@@ -26,6 +26,10 @@ pub struct ShellRun {
     name: String,
     /// False for a run that, like a subshell, changes nothing in the shell.
     is_kept: bool,
+    /// Whether the request's variables stay in the shell.
+    pub keeps_env: bool,
+    /// The names of those that do not.
+    passing_variables: Vec<String>,
     gates: Vec<Gate>,
     /// Present once a run that is kept has been started.
     file: Option<StateFile>,
@@ -47,6 +51,8 @@ impl ShellRun {
             shells,
             name: name.into(),
             is_kept,
+            keeps_env: true,
+            passing_variables: Vec::new(),
             gates: gates.iter().map(Gate::new).collect::<Result<_, _>>()?,
             file: None,
             base_env: BTreeMap::new(),
@@ -73,6 +79,10 @@ impl ShellRun {
         let is_requested = |name: &str| options.env.iter().any(|(each, _)| each == name);
         self.base_env = program.env.iter().cloned().collect();
         self.base_env.retain(|name, _| !is_requested(name));
+
+        if !self.keeps_env {
+            self.passing_variables = options.env.iter().map(|(name, _)| name.clone()).collect();
+        }
 
         let mut state = self.shells.get(&self.name);
         if options.folder.is_some() {
@@ -143,13 +153,24 @@ impl ShellRun {
         {
             return Err(error);
         }
-        let state = ShellState::parse(&dump, &file.end_mark, &self.base_env).ok_or_else(|| {
+        let mut state = ShellState::parse(&dump, &file.end_mark, &self.base_env).ok_or_else(|| {
             Error::new(
                 Code::Conflict,
                 "bash did not save them, as when it is killed, is replaced by `exec`, exits through a trap of the script's own or has no disk space",
                 "let the script reach its end",
             )
         })?;
+        let is_passing = |definition: &ShellDefinition| {
+            let mut names = self.passing_variables.iter();
+            names.any(|name| definition.variable() == Some(name))
+        };
+        state
+            .definitions
+            .retain(|definition| !is_passing(definition));
+        let earlier = self.shells.get(&self.name).definitions;
+        state
+            .definitions
+            .extend(earlier.into_iter().filter(is_passing));
         self.shells.replace(&self.name, state)
     }
 }

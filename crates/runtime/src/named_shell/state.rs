@@ -183,6 +183,10 @@ impl ShellStates {
         self.0.lock().clear();
     }
 
+    pub fn remove(&self, name: &str) {
+        self.0.lock().remove(name);
+    }
+
     pub(super) fn get(&self, name: &str) -> ShellState {
         self.0.lock().get(name).cloned().unwrap_or_default()
     }

@@ -5,6 +5,7 @@
 mod astrbot;
 mod dbgpt;
 mod e2b;
+mod line_buffer;
 mod mcp;
 mod multipart;
 mod protocol;

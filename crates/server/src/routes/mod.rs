@@ -10,6 +10,7 @@ mod batches;
 mod changes;
 mod events;
 mod files;
+mod interpreters;
 mod openapi;
 mod operations;
 mod output_events;
@@ -43,6 +44,7 @@ pub(crate) fn api() -> ApiRoutes {
         .merge(batches::routes())
         .merge(sandboxes::routes())
         .merge(pausing::routes())
+        .merge(interpreters::routes())
         .merge(files::routes())
         .merge(watches::routes())
         .merge(ports::routes())

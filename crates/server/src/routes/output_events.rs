@@ -7,6 +7,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use shutfast_runtime::Stream;
 
+use crate::body::incomplete_character_length;
+
 pub(super) fn event(name: &str, json: impl Display) -> Bytes {
     format!("event: {name}\ndata: {json}\n\n").into()
 }
@@ -53,15 +55,4 @@ fn output_event(name: &str, bytes: &[u8]) -> Option<Bytes> {
         }),
     };
     Some(event(name, data))
-}
-
-/// How many bytes at the end are the start of a UTF-8 character that more bytes could complete.
-fn incomplete_character_length(bytes: &[u8]) -> usize {
-    let Some(last) = bytes.utf8_chunks().last() else {
-        return 0;
-    };
-    match str::from_utf8(last.invalid()) {
-        Err(error) if error.error_len().is_none() => last.invalid().len(),
-        _ => 0,
-    }
 }

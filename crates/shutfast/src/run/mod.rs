@@ -40,8 +40,8 @@ pub fn run(arguments: RunArguments) -> Result<u8, Error> {
     };
     let options = ProcessOptions {
         env: terminal::environment(streams),
-        streams,
         folder: arguments.cwd,
+        ..ProcessOptions::new(streams)
     };
     let request = WorkRequest {
         submission,

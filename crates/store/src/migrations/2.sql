@@ -23,6 +23,36 @@ ALTER TABLE snapshots ADD COLUMN label TEXT;
 
 UPDATE sandboxes SET stop_reason = 'server_stopped';
 
+-- A template is a name that has builds. A build that has a tag keeps a snapshot.
+CREATE TABLE template_builds (
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    template TEXT NOT NULL,
+    -- waiting, building, ready or error.
+    status TEXT NOT NULL,
+    created INTEGER NOT NULL,
+    snapshot TEXT,
+    -- JSON: what its sandboxes are made with, apart from the snapshot.
+    settings TEXT NOT NULL,
+    -- JSON. Null unless it failed.
+    failure TEXT
+) STRICT;
+CREATE INDEX template_builds_by_name ON template_builds (tenant, template);
+CREATE TABLE template_tags (
+    tenant TEXT NOT NULL,
+    template TEXT NOT NULL,
+    tag TEXT NOT NULL,
+    build TEXT NOT NULL,
+    created INTEGER NOT NULL,
+    PRIMARY KEY (tenant, template, tag)
+) STRICT;
+CREATE TABLE template_logs (
+    build TEXT NOT NULL,
+    -- JSON.
+    entry TEXT NOT NULL
+) STRICT;
+CREATE INDEX template_logs_by_build ON template_logs (build);
+
 -- 1 while the run's caller has yet to ask for its answer. Such answers are the last to give up their room.
 ALTER TABLE runs ADD COLUMN unread INTEGER NOT NULL DEFAULT 0;
 -- The id of the token that asked for the run, and the run's profile.

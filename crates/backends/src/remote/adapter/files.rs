@@ -46,6 +46,7 @@ pub(super) fn perform(process: &RelayedProcess, operation: FileOp) -> Result<End
         FileOp::SetAttributes { .. } => Err(unsupported("set a file's metadata")),
         FileOp::Processes => send_process_list(process),
         FileOp::Kill { pid } => client.kill_process(sandbox, pid),
+        FileOp::EndInterpreter(name) => client.end_interpreter(sandbox, &name),
     }?;
     Ok(SUCCESS)
 }

@@ -232,6 +232,13 @@ impl RemoteClient {
         Ok(())
     }
 
+    /// An interpreter's name has no character that a URL would need escaped.
+    pub fn end_interpreter(&self, sandbox: &str, name: &str) -> Result<(), Error> {
+        let route = format!("{}/interpreters/{name}", sandbox_route(sandbox));
+        self.call(Method::DELETE, &route, RemoteBody::Empty, NO_TIMEOUT)?;
+        Ok(())
+    }
+
     /// Returns the response's body. Reading it to the end frees the connection for the next call.
     fn call(
         &self,

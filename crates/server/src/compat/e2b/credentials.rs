@@ -10,6 +10,7 @@ use shutfast_store::Token;
 use super::ids::own_id;
 use super::paths::E2bService;
 use super::signed_urls::UrlSignature;
+use super::upload_urls::{authenticate_upload, is_upload};
 use crate::app::App;
 use crate::compat::protocol::Authentication;
 
@@ -65,6 +66,7 @@ impl SandboxToken {
 pub(super) fn authenticate<'a>(app: &'a Arc<App>, request: &'a mut Request) -> Authentication<'a> {
     Box::pin(async move {
         match E2bService::of(request.uri().path()) {
+            _ if is_upload(request) => authenticate_upload(app, request),
             None | Some(E2bService::Control) => check_api_key(app, request.headers()),
             Some(service) => authenticate_in_sandbox(app, request, service).await,
         }

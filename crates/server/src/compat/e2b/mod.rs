@@ -15,7 +15,9 @@ mod ports;
 mod sandbox;
 mod signed_urls;
 mod snapshot_labels;
+mod start_command;
 mod templates;
+mod upload_urls;
 
 pub(crate) use self::hosts::move_beneath_e2b;
 pub(super) use self::paths::is_rpc;

@@ -36,6 +36,6 @@ impl E2bService {
     }
 }
 
-pub(in crate::compat) fn is_rpc(path: &str) -> bool {
+pub(crate) fn is_rpc(path: &str) -> bool {
     E2bService::of(path) == Some(E2bService::Rpc)
 }

@@ -11,6 +11,7 @@ use shutfast_api::{Code, Error};
 use super::credentials::AddressedSandbox;
 use super::errors::{E2bError, E2bResult};
 use super::ids::{e2b_id, own_id};
+use super::start_command::StartCommand;
 use crate::app::App;
 use crate::compat::session::{CompatCaller, CompatSession};
 use crate::error::internal_error;
@@ -35,6 +36,8 @@ pub(super) struct E2bDetails {
     pub cwd: Option<String>,
     /// Whom commands run as, if its template says.
     pub user: Option<String>,
+    /// What is run when it is created, if its template says.
+    pub start: Option<StartCommand>,
     /// The id of the token for which a request to its ports acts if it has no traffic token. Without this, every
     /// request needs one.
     pub public_for: Option<String>,

@@ -6,7 +6,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use shutfast_api::{Code, Cpus, Error, Size};
+use shutfast_api::{Code, Cpus, Error, Size, Time};
 use shutfast_policy::LimitChanges;
 use shutfast_service::{NewSandbox, Preparation, SandboxInfo, Service};
 use shutfast_store::{ExpiryAction, Label, Token, digest, new_id};
@@ -67,10 +67,18 @@ pub(super) async fn create(
         Some(key) => digest(key),
         None => new_id("any")?,
     };
+    let asked_at = Time::now();
     let (info, notes) = caller
         .with_service(|service, who| request.open(service, who, name))
         .await?;
     let sandbox = E2bSandbox::of(caller.as_session(info).ok_or_else(internal_error)?)?;
+    let is_new = sandbox.session.info.created_at >= asked_at;
+    if let Some(start) = sandbox.details.start.as_ref().filter(|_| is_new)
+        && let Err(error) = start.run(&sandbox.session, &sandbox.details.env).await
+    {
+        sandbox.session.delete().await?;
+        return Err(error.into());
+    }
     let reply = connection(&sandbox, &headers)?;
     Ok(with_notes(StatusCode::CREATED, Some(reply), &notes))
 }

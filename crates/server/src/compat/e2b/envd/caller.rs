@@ -35,7 +35,7 @@ pub(super) struct EnvdCaller {
 
 /// An absolute path, as clients know it.
 #[derive(Clone)]
-pub(super) struct ClientPath(pub PathBuf);
+pub(crate) struct ClientPath(pub PathBuf);
 
 impl FromRequestParts<Arc<App>> for EnvdCaller {
     type Rejection = E2bError;
@@ -89,7 +89,7 @@ impl EnvdCaller {
 
 impl ClientPath {
     /// As in envd, a `..` in a relative path is taken by its text, and one in an absolute path by the kernel.
-    fn beneath(home: &str, given: &str) -> Self {
+    pub fn beneath(home: &str, given: &str) -> Self {
         let given = Path::new(given);
         if given.is_absolute() {
             return Self(given.components().collect());
@@ -112,6 +112,12 @@ impl ClientPath {
             Ok(rest) => rest.into(),
             Err(_) => self.0.clone().into(),
         }
+    }
+
+    /// As a run's `cwd`. A run that names no folder starts in the workspace, with no check of it first.
+    pub fn as_cwd(&self) -> Option<String> {
+        let folder = self.inside();
+        (folder != ".").then(|| folder.to_string_lossy().into_owned())
     }
 
     pub fn join(&self, relative: impl AsRef<Path>) -> Self {

@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 use axum::http::StatusCode;
 use axum::routing::get;
 
+pub(super) use self::caller::ClientPath;
 use super::sandbox::E2bSandbox;
 use crate::compat::protocol::CompatRouter;
 use crate::json::Json;

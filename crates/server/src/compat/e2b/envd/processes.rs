@@ -169,11 +169,10 @@ fn run_request(
     env.retain(|name, _| {
         !(TERMINAL_VARIABLES.contains(&name.as_str()) && bounds.fixed_variables.contains(name))
     });
-    let folder = caller.resolve(&cwd.unwrap_or_default())?.inside();
+    let folder = caller.resolve(&cwd.unwrap_or_default())?;
     Ok(RunRequest {
         command: Some([vec![cmd], args].concat()),
-        // A run that names no folder starts in the workspace, with no check of it first.
-        cwd: (folder != ".").then(|| folder.to_string_lossy().into_owned()),
+        cwd: folder.as_cwd(),
         env: Some(env),
         open_stdin: Some(start.pty.is_some() || start.stdin != Some(false)),
         terminal: start.pty.map(Terminal::from),
