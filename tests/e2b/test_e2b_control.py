@@ -21,9 +21,10 @@ def state(box):
 
 
 def test_what_is_above_the_operators_limits_is_lowered_and_the_reply_says_so(e2b_api):
-    box = e2b_api.create(timeout=2**63, memoryMB=1 << 20, cpuCount=1000)
+    box = e2b_api.create(timeout=2**63, memoryMB=1 << 20, cpuCount=1000, network={"allowPublicTraffic": True})
     assert (life(box.created), box.created["memoryMB"]) == (timedelta(days=1), 1024)
-    for word in ["timeout", "memory", "CPUs", "no host"]:
+    assert box.created["network"]["allowPublicTraffic"] is False
+    for word in ["timeout", "memory", "CPUs", "no host", "traffic token"]:
         assert word in " ".join(box.created["notes"])
     assert "sandbox_ttl" in box.control("POST", "/timeout", {"timeout": 10**9}).headers["Shutfast-Note"]
     modest = e2b_api.create(memoryMB=256, allow_internet_access=False).created

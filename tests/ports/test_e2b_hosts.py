@@ -55,13 +55,16 @@ def test_only_its_traffic_token_opens_a_port(server, api, stranger, address):
 
 def test_a_port_is_public_only_if_the_operator_and_its_creator_allow_it(own_server):
     api = E2bApi(own_server.start("").client())
+    earlier = api.create()
+    own_server.reload("server.public_ports = true").ok(204)
     public, private = api.create(), api.create(network={"allowPublicTraffic": False})
-    for box in public, private:
+    for box in public, private, earlier:
         run_dev_server(box.native)
         with_token(by_host(box), box).when_ready()
+    assert [by_host(box).call("/").status for box in (public, private, earlier)] == [200, 403, 403]
+    own_server.reload("").ok(204)
     assert by_host(public).call("/").status == 403
     own_server.reload("server.public_ports = true").ok(204)
-    assert [by_host(box).call("/").status for box in (public, private)] == [200, 403]
     assert by_headers(public).call("/").status == 403
     assert own_server.command("token", "revoke", api.client.token).status == 0
     assert by_host(public).call("/").status == 403

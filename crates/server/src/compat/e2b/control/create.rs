@@ -119,7 +119,9 @@ impl CreateE2bSandbox {
         let mut details = template.details;
         details.metadata = self.metadata.unwrap_or_default();
         details.env.extend(self.env_vars.unwrap_or_default());
-        details.public_for = network.allows_public_traffic().then(|| who.id.clone());
+        details.public_for = network
+            .allows_public_traffic(service, &mut notes)
+            .then(|| who.id.clone());
         let details = json!(details);
         if details.to_string().len() as u64 > MAX_DETAILS.0 {
             let message = format!("`metadata` and `envVars` are over {MAX_DETAILS} together");

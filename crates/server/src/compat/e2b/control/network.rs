@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use shutfast_api::Error;
 use shutfast_policy::{NetworkNarrowing, NetworkTarget};
+use shutfast_service::Service;
 
 use super::replies::{is_given, with_notes};
 use crate::compat::e2b::errors::{E2bResult, Unsupported};
@@ -34,8 +35,15 @@ pub(super) struct E2bNetwork {
 }
 
 impl E2bNetwork {
-    pub fn allows_public_traffic(&self) -> bool {
-        self.allow_public_traffic != Some(false)
+    /// Both the sandbox's creator and the operator must allow it.
+    pub fn allows_public_traffic(&self, service: &Service, notes: &mut Vec<String>) -> bool {
+        let operator_allows = service.server_settings().public_ports;
+        if self.allow_public_traffic == Some(true) && !operator_allows {
+            notes.push(
+                "the ports need the traffic token, since the server has no `public_ports`".into(),
+            );
+        }
+        operator_allows && self.allow_public_traffic != Some(false)
     }
 
     /// As in E2B, `allowOut` only makes exceptions to what is denied.

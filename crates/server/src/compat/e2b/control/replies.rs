@@ -28,6 +28,7 @@ pub(super) fn description(sandbox: &E2bSandbox, headers: &HeaderMap) -> Value {
         details,
     } = sandbox;
     let info = &session.info;
+    let server = session.files.app.service.server_settings();
     let narrowing = info.network.clone().unwrap_or_default();
     let on_timeout = match info.on_expiry {
         ExpiryAction::Remove => "kill",
@@ -45,12 +46,12 @@ pub(super) fn description(sandbox: &E2bSandbox, headers: &HeaderMap) -> Value {
         "startedAt": info.created_at,
         "endAt": info.expires_at,
         "expiresAt": sandbox.is_paused().then_some(info.expires_at),
-        "pausedRetentionSeconds": session.files.app.service.server_settings().paused_ttl.0.as_secs(),
+        "pausedRetentionSeconds": server.paused_ttl.0.as_secs(),
         "lifecycle": { "onTimeout": on_timeout, "autoResume": info.resume_on_use },
         "network": {
             "allowOut": narrowing.except,
             "denyOut": narrowing.deny,
-            "allowPublicTraffic": details.public_for.is_some(),
+            "allowPublicTraffic": server.public_ports && details.public_for.is_some(),
         },
         "cpuCount": cpu_count(info),
         "memoryMB": memory_mb(info),
