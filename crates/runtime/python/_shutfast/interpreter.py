@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 LENGTH = struct.Struct("<I")
 DESCRIPTORS = struct.Struct("4i")
 ANSWER = struct.Struct("<BQQ")
+FAILED_INSTALL = "application/vnd.shutfast.failed-install"
 # Source is kept for tracebacks through functions that earlier cells defined.
 MAX_KEPT_SOURCE = 8 << 20
 
@@ -75,6 +76,8 @@ class Interpreter:
             if value is not None:
                 vars(sys.modules["builtins"])["_"] = value
                 results.display_main(value)
+            if status and session.has_details:
+                results.send({FAILED_INSTALL: "true"})
             succeeded = True
         except SystemExit as leaving:
             succeeded = not leaving.code

@@ -12,6 +12,7 @@ use crate::compat::line_buffer::LineBuffer;
 
 const MAIN_MARK: &str = "application/vnd.shutfast.main";
 const ERROR: &str = "application/vnd.shutfast.error+json";
+const FAILED_INSTALL_MARK: &str = "application/vnd.shutfast.failed-install";
 /// Each media type that has a field of its own in a result. The others go in `extra`.
 const FIELDS: [(&str, &str); 12] = [
     ("text/plain", "text"),
@@ -56,6 +57,8 @@ pub(super) struct ExecutionLines {
     max_value_size: Size,
     /// It is sent last, since a limit that ended the run takes its place.
     error: Option<ExecutionError>,
+    /// As in Jupyter, that is no error. smolagents begins with `!pip install`, and gives up on an error.
+    has_failed_install: bool,
 }
 
 impl ExecutionLines {
@@ -67,6 +70,7 @@ impl ExecutionLines {
             value: Some(Vec::new()),
             max_value_size,
             error: None,
+            has_failed_install: false,
         }
     }
 
@@ -135,7 +139,7 @@ impl ExecutionLines {
         }
         match self.error.take() {
             Some(error) => self.add_error(&error),
-            None if result.exit_code == 0 => {}
+            None if result.exit_code == 0 || self.has_failed_install => {}
             None => self.add_error(&ExecutionError::new(
                 "ExitCode",
                 result.exit_code.to_string(),
@@ -202,6 +206,10 @@ impl ExecutionLines {
     fn add_value(&mut self, mut forms: BTreeMap<String, String>) {
         if let Some(error) = forms.get(ERROR) {
             self.error = serde_json::from_str(error).ok();
+            return;
+        }
+        if forms.contains_key(FAILED_INSTALL_MARK) {
+            self.has_failed_install = true;
             return;
         }
         let is_main = forms.remove(MAIN_MARK).is_some();
