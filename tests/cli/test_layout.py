@@ -18,7 +18,8 @@ def without_tests(source):
 
 
 def paths_in(source):
-    code = re.sub(r"//.*", "", without_tests(source))
+    # A path that limits an item's visibility is no use of that module.
+    code = re.sub(r"//.*|pub\(in [\w:]+\)", "", without_tests(source))
     uses = " ".join(USE.findall(code))
     while INNERMOST_GROUP.search(uses):
         uses = INNERMOST_GROUP.sub(

@@ -38,6 +38,13 @@ def test_output_results_and_counts(e2b_box):
     assert (last["text"], last["is_main_result"]) == ("last", True)
 
 
+def test_an_install_that_fails_is_no_error_as_in_jupyter(e2b_box):
+    lines = execute(e2b_box, "!pip install --no-index ./absent")
+    assert (of_type(lines, "error"), of_type(lines, "result")) == ([], [])
+    assert text(lines, "stderr")
+    assert of_type(execute(e2b_box, "raise SystemExit(3)"), "error")
+
+
 def test_an_exception_is_whole_and_is_not_output(e2b_box):
     lines = execute(e2b_box, "class Final(BaseException): pass\nraise Final('a\\n' * 200_000)")
     (error,) = of_type(lines, "error")

@@ -1,6 +1,17 @@
 """The E2B executor of smolagents, with a scripted model."""
 
+import os
+
+import pytest
 from smolagents import ChatMessage, CodeAgent, Model
+
+from support.e2b import E2bApi
+
+
+@pytest.fixture
+def e2b_api(own_server):
+    """The code that smolagents sends first imports numpy and Pillow."""
+    return E2bApi(own_server.start(f'python.interpreter = "{os.environ["CHART_PYTHON"]}"').client())
 
 
 class Scripted(Model):
