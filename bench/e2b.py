@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import time
 from functools import partial
@@ -39,12 +40,16 @@ def measure(rig: Rig) -> list[Figure]:
         timers = {"shutfast": partial(after_a_pause, ours), "unsandboxed": partial(after_a_pause, bare)}
         spreads = alternate(timers, rig.rounds)
         # The first ones would only use up what the pool holds.
-        busy = Spread.of([ours() for _ in range(2 * rig.rounds)][rig.rounds :], "ms")
+        busy = [ours() for _ in range(2 * rig.rounds)][rig.rounds :]
         through_client = time_the_client(server, rig.rounds)
     baseline = spreads["unsandboxed"].median
+    # Back to back, some requests find the pool empty, which a median would hide.
+    busy_ratio = statistics.mean(busy) / baseline
     return [
         Figure("after a pause / unsandboxed", spreads["shutfast"].median / baseline, "x", TARGET, spreads),
-        Figure("back to back / unsandboxed", busy.median / baseline, "x", spreads={"shutfast": busy}),
+        Figure(
+            "back to back (mean) / unsandboxed", busy_ratio, "x", spreads={"shutfast": Spread.of(busy, "ms")}
+        ),
         Figure(
             "E2B's Python client, after a pause",
             through_client.median,
