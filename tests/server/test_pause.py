@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from server.test_lifetimes import expiry
 from server.test_monitoring import total
+from support.client import Reply
 from support.command import ending, notes, printed
 from support.host import wait_until
 from support.server import one_user
@@ -72,11 +73,19 @@ def test_a_use_resumes_a_sandbox_that_asked_for_that_unless_the_gate_denies_it(a
 def test_paused_time_counts_toward_no_timeout_and_is_not_idleness(api):
     idle = api.sandbox(idle="2s")
     pause(idle)
-    box = api.sandbox()
+    box, turns = api.sandbox(), api.sandbox()
+    in_shell = {"language": "bash", "shell": "main"}
+    busy = turns.submit(code="sleep 100", background=True, **in_shell).ok(202)["id"]
     began = time.monotonic()
     run = box.start("sleep 100", limits={"timeout": "3s"})
     pause(box)
-    time.sleep(3.1)
+    with turns.send(code="echo served", limits={"timeout": "3s"}, **in_shell) as waiting:
+        wait_until(lambda: len(turns.in_progress()) == 2, "a run waits for its turn")
+        pause(turns)
+        time.sleep(3.1)
+        resume(turns)
+        api.cancel(busy)
+        assert printed(Reply.read(waiting).ok()) == "served"
     assert api.get(f"/v1/runs/{run}").ok()["outcome"] == "pending"
     assert idle.info()["processes_kept"]
     resume(box)

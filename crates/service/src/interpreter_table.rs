@@ -6,11 +6,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use serde::Serialize;
 use shutfast_api::text::quoted;
-use shutfast_api::{Code, Error, HumanDuration, Language};
+use shutfast_api::{Code, Error, Language};
 use shutfast_runtime::{DEFAULT_INTERPRETER, Instance};
 use utoipa::ToSchema;
 
-use crate::turns::{Turn, Turns};
+use crate::turns::{Turn, TurnTimeout, Turns};
 
 /// Apart from the default one.
 const MAX_INTERPRETERS: usize = 32;
@@ -113,7 +113,7 @@ impl NamedInterpreter {
     /// Returns when the runs that came earlier have ended.
     pub fn take_turn(
         &self,
-        timeout: HumanDuration,
+        timeout: TurnTimeout,
         is_cancelled: impl Fn() -> bool,
     ) -> Result<Turn<'_>, Error> {
         let is_ending = || self.is_ending.load(Ordering::SeqCst);

@@ -97,7 +97,7 @@ impl Sandboxes {
     ) -> Result<(), Error> {
         let started = Instant::now();
         loop {
-            let turn = interpreter.turns.wait(KILL_INTERVAL, || false);
+            let turn = interpreter.turns.wait(KILL_INTERVAL.into(), || false);
             if sandbox.state.instance().is_some() {
                 let kill = FileOp::EndInterpreter(name.into());
                 self.call_admitted(who, sandbox, kill, Source::Nothing, &mut |_| Ok(()))?;

@@ -13,6 +13,7 @@ use crate::errors::not_found;
 use crate::handle::RunHandle;
 use crate::sandbox::{Halt, Sandbox, explain};
 use crate::sandboxes::Sandboxes;
+use crate::turns::TurnTimeout;
 use crate::widening::{allows_all_of, with_run_rules};
 
 impl Sandboxes {
@@ -28,6 +29,10 @@ impl Sandboxes {
         let _in_use = sandbox.mark_in_use();
         // The run may have to wait for one that is paused.
         self.resume_for_use(sandbox, &handle.who)?;
+        let timeout = TurnTimeout {
+            length: plan.limits.timeout,
+            is_paused: &|| sandbox.is_paused(),
+        };
         let interpreter = plan
             .interpreter()
             .map(|name| sandbox.interpreters.get_or_add(name, None));
@@ -35,7 +40,7 @@ impl Sandboxes {
         let _turn = match &interpreter {
             None => None,
             Some(interpreter) => {
-                let turn = interpreter.take_turn(plan.limits.timeout, || handle.is_cancelled());
+                let turn = interpreter.take_turn(timeout, || handle.is_cancelled());
                 Some(turn.map_err(|error| match handle.halted() {
                     Some(Halt::Deleted | Halt::Expired) => not_found("sandbox"),
                     _ => error,
@@ -47,7 +52,7 @@ impl Sandboxes {
             .map(|shell| sandbox.shells.get_or_add(shell.name()))
             .transpose()?;
         let _shell_turn = match &shell {
-            Some(shell) => Some(shell.take_turn(plan.limits.timeout, || handle.is_cancelled())?),
+            Some(shell) => Some(shell.take_turn(timeout, || handle.is_cancelled())?),
             None => None,
         };
         let policy = plan.policy.clone();

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use shutfast_api::{Code, Error, HumanDuration};
 use shutfast_runtime::ShellStates;
 
-use crate::turns::{Turn, Turns};
+use crate::turns::{Turn, TurnTimeout, Turns};
 
 const MAX_SHELLS: usize = 1000;
 
@@ -42,7 +42,7 @@ impl ShellTable {
         let Some(shell) = self.shells.lock().get(name).cloned() else {
             return Ok(());
         };
-        let _turn = shell.turns.wait(timeout, || false).map_err(|_| {
+        let _turn = shell.turns.wait(timeout.into(), || false).map_err(|_| {
             Error::new(
                 Code::Conflict,
                 "the shell is busy",
@@ -59,7 +59,7 @@ impl NamedShell {
     /// Returns when the runs that came earlier have ended.
     pub fn take_turn(
         &self,
-        timeout: HumanDuration,
+        timeout: TurnTimeout,
         is_cancelled: impl Fn() -> bool,
     ) -> Result<Turn<'_>, Error> {
         self.turns.wait(timeout, &is_cancelled).map_err(|error| {
@@ -69,7 +69,8 @@ impl NamedShell {
             Error::new(
                 Code::Conflict,
                 format!(
-                    "nothing ran: the shell was busy for all of this run's timeout of {timeout}"
+                    "nothing ran: the shell was busy for all of this run's timeout of {}",
+                    timeout.length
                 ),
                 "wait for the earlier run, cancel it, or name another shell",
             )

@@ -27,15 +27,32 @@ pub(crate) struct Turn<'a> {
     number: u64,
 }
 
+/// How long to wait for a turn.
+#[derive(Clone, Copy)]
+pub(crate) struct TurnTimeout<'a> {
+    pub length: HumanDuration,
+    /// Whether the sandbox is paused. That time does not count.
+    pub is_paused: &'a (dyn Fn() -> bool + Sync),
+}
+
+impl From<HumanDuration> for TurnTimeout<'_> {
+    fn from(length: HumanDuration) -> Self {
+        Self {
+            length,
+            is_paused: &|| false,
+        }
+    }
+}
+
 impl Turns {
     /// Joins the queue, and returns at its front.
     pub fn wait(
         &self,
-        timeout: HumanDuration,
+        TurnTimeout { length, is_paused }: TurnTimeout,
         is_cancelled: impl Fn() -> bool,
     ) -> Result<Turn<'_>, Error> {
         let turn = self.join();
-        let started = Instant::now();
+        let mut waited = Duration::ZERO;
         let mut queue = self.queue.lock();
         while queue.numbers.front() != Some(&turn.number) {
             if is_cancelled() {
@@ -45,16 +62,20 @@ impl Turns {
                     "send it again",
                 ));
             }
-            if started.elapsed() >= timeout.0 {
+            if waited >= length.0 {
                 return Err(Error::new(
                     Code::Conflict,
                     format!(
-                        "nothing ran: the interpreter was busy for all of this run's timeout of {timeout}"
+                        "nothing ran: the interpreter was busy for all of this run's timeout of {length}"
                     ),
                     "wait for the earlier run, cancel it, or set `stateful` to false",
                 ));
             }
+            let began = Instant::now();
             self.moved.wait_for(&mut queue, CANCEL_POLL_INTERVAL);
+            if !is_paused() {
+                waited += began.elapsed();
+            }
         }
         Ok(turn)
     }
