@@ -4,6 +4,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 from server.test_lifetimes import expiry
+from server.test_memory_budget import await_output
 from server.test_monitoring import total
 from support.client import Reply
 from support.command import ending, notes, printed
@@ -32,7 +33,8 @@ def usage(box):
 @one_user
 def test_calls_on_a_paused_sandbox_are_refused_until_it_is_resumed(server, api, box):
     printed(box.python("kept = 7"))
-    run = box.start("cat", open_stdin=True, terminal={})
+    run = box.start("echo began; cat", open_stdin=True, terminal={})
+    await_output(api, run, "began")
     assert pause(box) == pause(box) == box.info()
     for reply in (
         box.submit(code="print(kept)"),
@@ -74,18 +76,26 @@ def test_paused_time_counts_toward_no_timeout_and_is_not_idleness(api):
     idle = api.sandbox(idle="2s")
     pause(idle)
     box, turns = api.sandbox(), api.sandbox()
-    in_shell = {"language": "bash", "shell": "main"}
-    busy = turns.submit(code="sleep 100", background=True, **in_shell).ok(202)["id"]
-    began = time.monotonic()
-    run = box.start("sleep 100", limits={"timeout": "3s"})
-    pause(box)
-    with turns.send(code="echo served", limits={"timeout": "3s"}, **in_shell) as waiting:
-        wait_until(lambda: len(turns.in_progress()) == 2, "a run waits for its turn")
-        pause(turns)
-        time.sleep(3.1)
-        resume(turns)
-        api.cancel(busy)
-        assert printed(Reply.read(waiting).ok()) == "served"
+    with turns.stream(code="import time; time.sleep(100)") as busy:
+        assert next(event for event, _ in busy if event != "queued") == "started"
+        (first,) = turns.in_progress()
+        began = time.monotonic()
+        run = box.start("echo began; sleep 100", limits={"timeout": "3s"})
+        # A run that is queued is answered before it has begun.
+        await_output(api, run, "began")
+        pause(box)
+        with turns.send(code="print('served')", limits={"timeout": "3s"}) as waiting:
+            wait_until(lambda: len(turns.in_progress()) == 2, "a cell waits for its turn")
+            pause(turns)
+            time.sleep(3.1)
+            resume(turns)
+            api.cancel(first["id"])
+            reply = Reply.read(waiting)
+    if reply.status == 200:
+        assert printed(reply.ok()) == "served"
+    else:
+        # The pause came before the run had begun to wait for its turn.
+        assert "the sandbox is paused" in reply.refusal("conflict")
     assert api.get(f"/v1/runs/{run}").ok()["outcome"] == "pending"
     assert idle.info()["processes_kept"]
     resume(box)
