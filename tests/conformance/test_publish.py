@@ -7,6 +7,7 @@ import pytest
 
 from support.command import PATIENCE, finish
 from support.host import read_until
+from support.listeners import listen
 
 # It answers one connection with what it was sent, and exits at once.
 ECHO_ONCE = """
@@ -23,12 +24,18 @@ def published_address(process):
     return host, int(port)
 
 
-def test_a_published_port_carries_any_tcp_to_the_last_byte(box, backend):
+@pytest.fixture
+def canary(tmp_path):
+    with listen("tcp", tmp_path) as listener:
+        yield listener
+
+
+def test_a_published_port_carries_any_tcp_to_the_last_byte_and_never_leads_to_the_host(box, backend, canary):
     if backend == "remote":
         assert "`remote`" in box.refusal("--publish", "0:7000", "--", "true")
         return
-    words = ["--publish", "0:7000", "--publish", "0:7001", "--report", "--", "python3", "-c", ECHO_ONCE]
-    with box.start(*words) as process:
+    ports = ["--publish", "0:7000", "--publish", f"0:{canary.server.getsockname()[1]}"]
+    with box.start(*ports, "--report", "--", "python3", "-c", ECHO_ONCE) as process:
         address, unused = published_address(process), published_address(process)
         assert address[0] == "127.0.0.1"
         read_until(process.stdout, b"ready\n")
@@ -41,4 +48,5 @@ def test_a_published_port_carries_any_tcp_to_the_last_byte(box, backend):
             assert client.makefile("rb").read() == data
         done = finish(process)
     assert done.status == 0, done
+    assert not canary.was_reached()
     assert f"publishes   port 7000 at 127.0.0.1:{address[1]}" in done.stderr

@@ -31,9 +31,12 @@ impl PortTunnels {
 
     /// An answer that cannot be given has lost its caller, whose reset is on its way.
     pub fn carry_out(&mut self, id: TunnelId, order: PortOrder) {
-        let is_full = self.connecting.len() + self.tunnels.count() >= MAX_PORT_CONNECTIONS;
+        if self.is_full() {
+            // The order may follow at once on the end of another connection, which has yet to be read.
+            self.advance();
+        }
         match order {
-            PortOrder::Connect(_, pending) if is_full => {
+            PortOrder::Connect(_, pending) if self.is_full() => {
                 drop(pending.answer.send(Err(ConnectFailure::TooMany)));
             }
             PortOrder::Connect(port, pending) => {
@@ -77,6 +80,10 @@ impl PortTunnels {
             let message = HostMessage::Port(PortFrame::Tunnel(frame));
             self.outbox.send(id, message);
         });
+    }
+
+    fn is_full(&self) -> bool {
+        self.connecting.len() + self.tunnels.count() >= MAX_PORT_CONNECTIONS
     }
 
     fn send(&self, id: TunnelId, frame: PortFrame) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use rustix::net::sockopt::set_socket_linger;
 use shutfast_api::{Error, PublishedPort};
 use shutfast_policy::Policy;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -88,7 +89,7 @@ impl Publisher {
             // The sender is only ever dropped.
             drop(stopped.await);
             accepting.shutdown().await;
-            // A client that is slower than this loses the rest.
+            // A client that is slower than this is reset.
             drop(timeout(DRAIN_TIMEOUT, all_answered.recv()).await);
         };
         Ok(Self {
@@ -125,10 +126,8 @@ async fn accept(
         let connector = connector.clone();
         let answering = answering.clone();
         tokio::spawn(async move {
-            if relay(&mut client, &connector, answering).await.is_err() {
-                // The client then sees a reset, and not an orderly end. This fails only if it has gone.
-                rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO)).ok();
-            }
+            // A failure is for the client to see, as a reset.
+            drop(relay(&mut client, &connector, answering).await);
             drop(slot);
         });
     }
@@ -139,6 +138,8 @@ async fn relay(
     connector: &PortConnector,
     answering: mpsc::Sender<()>,
 ) -> io::Result<()> {
+    // Until the whole answer is sent, closing resets the connection, so that a part cannot pass for the whole.
+    set_socket_linger(&*client, Some(Duration::ZERO))?;
     client.set_nodelay(true)?;
     let (mut server, reset) = connector.connect().await.map_err(io::Error::other)?;
     let (from_client, mut to_client) = client.split();
@@ -148,8 +149,9 @@ async fn relay(
         // A server that closes with input unread ends its answer with a reset.
         match tokio::io::copy_buf(&mut from_server, &mut to_client).await {
             Err(error) if error.kind() != io::ErrorKind::ConnectionReset => return Err(error),
-            _ => to_client.shutdown().await?,
+            _ => set_socket_linger(to_client.as_ref(), None)?,
         }
+        to_client.shutdown().await?;
         drop(answering);
         Ok(())
     };

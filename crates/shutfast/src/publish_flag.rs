@@ -22,12 +22,13 @@ impl FromStr for PortMapping {
         let (host_port, port) = match parts[..] {
             [port] | ["127.0.0.1" | "localhost", port] => (port, port),
             ["127.0.0.1" | "localhost", "", port] => ("0", port),
-            [host_port, port] | ["127.0.0.1" | "localhost", host_port, port] => (host_port, port),
+            ["127.0.0.1" | "localhost", host_port, port] => (host_port, port),
+            [host_port, port] if !host_port.contains('.') => (host_port, port),
             _ => return Err("a port is published only on 127.0.0.1, so write [HOST_PORT:]PORT"),
         };
         match (host_port.parse(), port.parse()) {
             (Ok(host_port), Ok(port @ 1..)) => Ok(Self { host_port, port }),
-            _ => Err("write [HOST_PORT:]PORT, such as 3000 or 8080:80, with ports up to 65535"),
+            _ => Err("write [HOST_PORT:]PORT, such as 3000 or 8080:3000, with ports up to 65535"),
         }
     }
 }
