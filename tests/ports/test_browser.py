@@ -96,6 +96,22 @@ def test_the_whole_url_works_from_another_sites_link_and_frame(api, browser):
     load(browser, outer)
     call(browser, ADD_FRAME, url=framed.url)
     wait_until(lambda: browser.evaluate("window.heard") == "reloaded hot", "the frame has loaded")
-    browser.evaluate(f"location = '{linked.url}'")
+    browser.evaluate(f"location = '{linked.url}page?a=1&amp;b#/route'")
     wait_until(lambda: "/hmr" in [request["path"] for request in linked.seen()], "the link has loaded")
+    assert browser.evaluate("location.href") == f"{linked.origin}/page?a=1&amp;b#/route"
     assert linked.prefix[1:] not in json.dumps(linked.seen())
+
+
+def test_a_page_cannot_read_another_sandboxs_answer_from_the_cache(own_server, browser):
+    port = own_server.start("").anonymous.address[1]
+    # Chromium caches nothing that came with a self-signed certificate.
+    own_server.reload(f'server.sandbox_domain = "http://boxes.example.test:{port}"').ok(204)
+    api = own_server.client()
+    victim, hostile = (start_dev_server(api.sandbox(), by_name=True) for _ in range(2))
+    cached = f"{victim.origin}/headers?Cache-Control=max-age%3D600&Access-Control-Allow-Origin=*"
+    read = "fetch({url}).then((answer) => answer.text().then(() => answer.status), () => 'failed')"
+    load(browser, victim)
+    assert [call(browser, read, url=cached) for _ in range(2)] == [200, 200]
+    assert sum("/headers" in request["path"] for request in victim.seen()) == 1
+    load(browser, hostile)
+    assert call(browser, read, url=cached) == "failed"

@@ -45,6 +45,9 @@ def test_only_its_traffic_token_opens_a_port(server, api, stranger, address):
         reply = site.call(path, {"X-Access-Token": box.created["envdAccessToken"]})
         assert b"<title>dev" in reply.content
     assert (reply.headers["Content-Security-Policy"] == "sandbox") == (address is by_headers)
+    # With headers every sandbox has the same host, so a client would send the cookie to the others.
+    cookie = site.call("/headers?Set-Cookie=its%3Down").headers["Set-Cookie"]
+    assert cookie == (None if address is by_headers else "its=own")
     assert box.native.id not in json.dumps(site.seen())
     with site.websocket() as websocket:
         assert echoes(websocket)

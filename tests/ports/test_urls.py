@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import ssl
 import urllib.request
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,10 +11,12 @@ from urllib.parse import urlencode, urljoin, urlsplit
 
 import pytest
 
-from support.client import post_privately
+from server.test_readiness import start_with_open_files
+from support.client import Client, post_privately
 from support.command import PATIENCE, printed
 from support.dev_server import PORT, Site, echoes, start_dev_server, url_for
 from support.host import descriptors_of, peak_resident_bytes, status, wait_until
+from support.reverse_proxy import behind_nginx
 from support.server import one_user
 
 PROXY_PORT = 31280
@@ -116,11 +119,16 @@ def test_the_workload_gets_none_of_our_credentials_and_sets_no_cookie_for_others
         ("Set-Cookie", "shutfast_console=planted"),
         ("Set-Cookie", "shutfast_port=planted"),
         ("Clear-Site-Data", '"cookies"'),
+        ("X-Sendfile", "/canary"),
+        ("X-Accel-Expires", "600"),
+        ("Cache-Control", "max-age=600"),
         ("Location", f"http://localhost:{PORT}/next"),
     ]
     headers = site.call(f"/headers?{urlencode(sent)}").headers
     assert headers.get_all("Set-Cookie") == ["wide=1; HttpOnly", f"deep=1; Path={site.prefix}/admin"]
-    assert (headers["Clear-Site-Data"], headers["Location"]) == (None, f"{site.url}next")
+    assert [name for name in ("Clear-Site-Data", "X-Sendfile", "X-Accel-Expires") if name in headers] == []
+    assert headers.get_all("Cache-Control") == ["max-age=600", "private"]
+    assert headers["Location"] == f"{site.url}next"
 
 
 @one_user
@@ -139,8 +147,8 @@ def test_a_url_and_its_connections_end_with_the_token_and_the_sandbox(server, ap
         assert websocket.recv(1) == b""
         with pytest.raises(http.client.IncompleteRead):
             response.read()
-    # On a slow machine its listener may have closed already.
-    with suppress(ConnectionRefusedError):
+    # On a slow machine its listener may close first.
+    with suppress(ConnectionError):
         site.call("/").refusal("unauthorized" if ended == "token" else "not_found")
     if ended == "token":
         assert other.call("/").status == 200
@@ -166,17 +174,38 @@ def test_a_slow_reader_stalls_only_itself_and_connections_take_no_thread(own_ser
 
 
 @one_user
-def test_traffic_keeps_a_sandbox_from_going_idle(own_server):
-    api = own_server.start('server = { sandbox_idle = "3s" }').client()
-    box = api.sandbox()
+def test_urls_are_limited_for_each_tenant_and_for_all(own_server):
+    start_with_open_files(own_server, 256)
+    first, second, third = (own_server.client().sandbox() for _ in range(3))
+    for box in first, second:
+        for port in range(PORT, PORT + 8):
+            url_for(box, port)
+        assert "URLs" in box.call("POST", "/ports", {"port": 80}).refusal("quota_exceeded")
+    assert "sandbox_domain" in third.call("POST", "/ports", {"port": 80}).refusal("server_busy")
+    first.call("DELETE").ok(204)
+    wait_until(lambda: third.call("POST", "/ports", {"port": 80}).status == 200, "the URLs have ended")
+
+
+@one_user
+def test_requests_to_ports_cannot_use_up_a_tenants_rate_for_the_api(own_server):
+    # This test makes just as many calls to the API as one burst may hold.
+    api = own_server.start("tenants.acme.requests_per_second = 4").client("acme")
+    site = Site.at(url_for(api.sandbox()))
+    wait_until(lambda: 429 in [site.call("/").status for _ in range(20)], "its ports are over their rate")
+    assert [api.get("/v1/sandboxes").status for _ in range(2)] == [200, 200]
+
+
+@one_user
+def test_traffic_keeps_a_sandbox_from_going_idle(api):
+    box = api.sandbox(idle="3s")
     site = start_dev_server(box)
     with site.websocket() as websocket:
-        unused = api.sandbox()
+        unused = api.sandbox(idle="3s")
+        url = url_for(unused)
         wait_until(lambda: unused.info()["status"] == "stopped", "a younger sandbox is idle")
         assert echoes(websocket)
-    wait_until(lambda: box.info()["status"] == "stopped", "it is idle")
-    assert "stopped" in bad_gateway(site.call("/"))
-    assert start_dev_server(box).url == site.url
+    assert "stopped" in bad_gateway(Site.at(url).call("/"))
+    assert url_for(unused) == url
 
 
 def test_a_paused_sandbox_says_so_unless_it_resumes_on_use(api):
@@ -241,6 +270,19 @@ def test_a_server_behind_a_name_needs_a_domain_and_then_routes_by_host(own_serve
     for host in "boxes.example.net", "api.boxes.example.net":
         api.get("/console", headers={"Host": host}).refusal("not_found")
     assert api.get("/console", headers={"Host": "shutfast.example.org"}).status == 200
+
+
+@one_user
+def test_the_documented_reverse_proxy_carries_large_bodies_and_websockets(own_server, scratch, tmp_path):
+    box = own_server.start('server.sandbox_domain = "boxes.example.net"').client().sandbox()
+    url = start_dev_server(box, by_name=True).url
+    with behind_nginx(own_server, tmp_path, "ports.md") as proxy:
+        trust = ssl.create_default_context(cafile=scratch.path / "etc/proxy.pem")
+        site = Site.at(url, Client(proxy, tls=trust))
+        body = os.urandom(2 << 20)
+        assert site.call("/", method="POST", body=body).content == body
+        with site.websocket() as websocket:
+            assert echoes(websocket)
 
 
 def test_a_private_server_gives_a_url_too(shutfast):

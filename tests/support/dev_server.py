@@ -135,7 +135,10 @@ class Site:
             "Sec-WebSocket-Key": "a2V5",
         } | self.headers
         lines = [f"GET {self.prefix}/hmr HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
-        with self.client.connect() as connection:
+        connection = self.client.connect()
+        if self.client.tls:
+            connection = self.client.tls.wrap_socket(connection, server_hostname=self.client.address[0])
+        with connection:
             connection.sendall("\r\n".join([*lines, "", ""]).encode())
             head = b""
             while not head.endswith(b"\r\n\r\n"):
@@ -148,7 +151,8 @@ class Site:
 
 def echoes(websocket: socket.socket) -> bool:
     websocket.sendall(b"\x81\x82\0\0\0\0hi")
-    return websocket.recv(4, socket.MSG_WAITALL) == b"\x81\x02hi"
+    with websocket.makefile("rb") as answer:
+        return answer.read(4) == b"\x81\x02hi"
 
 
 def url_for(box: Sandbox, port: int = PORT) -> str:
@@ -164,5 +168,6 @@ def run_dev_server(box: Sandbox, address: str = "127.0.0.1") -> None:
 
 
 def start_dev_server(box: Sandbox, address: str = "127.0.0.1", by_name: bool = False) -> Site:
+    site = Site.at(url_for(box), box.client if by_name else None)
     run_dev_server(box, address)
-    return Site.at(url_for(box), box.client if by_name else None).when_ready()
+    return site.when_ready()

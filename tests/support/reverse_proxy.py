@@ -1,4 +1,4 @@
-"""nginx on loopback, ending TLS in front of a server, with the config that docs/console.md gives."""
+"""nginx on loopback, ending TLS in front of a server, with the config that a page of the docs gives."""
 
 import re
 import socket
@@ -30,11 +30,11 @@ http {{
 
 
 @contextmanager
-def behind_nginx(server: Server, folder: Path) -> Iterator[str]:
-    """The proxy's URL."""
+def behind_nginx(server: Server, folder: Path, page: str = "console.md") -> Iterator[str]:
+    """The proxy's URL. Its certificate is `etc/proxy.pem` in the server's scratch folder."""
     nginx = need_program("nginx", f"/usr/sbin:{SYSTEM_PATH}")
     chain, key = certify(server.scratch, "proxy")
-    documented = re.search(r"```nginx\n(.*?)```", (REPOSITORY / "docs/console.md").read_text(), re.S)[1]
+    documented = re.search(r"```nginx\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.S)[1]
     location = documented.replace("http://127.0.0.1:7878", server.url)
     # This socket never listens. It keeps other programs off the port, which it shares with nginx.
     with socket.socket() as reserved:

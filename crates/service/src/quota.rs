@@ -42,6 +42,7 @@ struct Account {
     run_ended: Arc<Notify>,
     file_calls: u64,
     requests: LeakyBucket,
+    port_requests: LeakyBucket,
     refusals: LeakyBucket,
     denials: LeakyBucket,
     unrecorded_refusals: u64,
@@ -111,22 +112,26 @@ impl Quotas {
         let settings = self.settings.get();
         let allowed = settings.config.tenant(&who.tenant);
         let max_open = 4 * u64::from(allowed.concurrent_runs.0) + SPARE_REQUESTS;
-        self.check_rate(who, allowed.requests_per_second.0)?;
+        self.check_rate(who, |account| &mut account.requests)?;
         self.open_request(who, PermitKind::Request, max_open)
     }
 
-    fn check_rate(&self, who: &Token, rate: u32) -> Result<(), Error> {
-        if !self.with_account(&who.tenant, |account| account.requests.admit(rate, rate)) {
+    fn check_rate(
+        &self,
+        who: &Token,
+        bucket: fn(&mut Account) -> &mut LeakyBucket,
+    ) -> Result<(), Error> {
+        let settings = self.settings.get();
+        let rate = settings.config.tenant(&who.tenant).requests_per_second.0;
+        if !self.with_account(&who.tenant, |account| bucket(account).admit(rate, rate)) {
             return Err(exceeded(rate.into(), "requests a second", "slow down"));
         }
         Ok(())
     }
 
-    /// Connections to ports have a count of their own, so that they cannot keep their tenant from the API.
+    /// Connections to ports have a count and a rate of their own, so that they cannot keep their tenant from the API.
     pub fn admit_port_connection(&self, who: &Token) -> Result<Permit, Error> {
-        let settings = self.settings.get();
-        let allowed = settings.config.tenant(&who.tenant);
-        self.check_rate(who, allowed.requests_per_second.0)?;
+        self.check_rate(who, |account| &mut account.port_requests)?;
         let permit = self.open_request(who, PermitKind::PortConnection, self.port_share())?;
         let accounts = self.accounts.lock();
         let open: u64 = accounts.values().map(|each| each.port_connections).sum();
@@ -147,6 +152,16 @@ impl Quotas {
                 "URLs for ports",
                 "delete a sandbox that has some",
             ));
+        }
+        Ok(())
+    }
+
+    /// Fails if a server that listens at this many URLs' addresses, for all tenants, may not listen at another.
+    pub fn check_port_listeners(&self, count: usize) -> Result<(), Error> {
+        if count as u64 >= max_port_connections() {
+            let message = "the server has as many URLs for ports as it can listen at";
+            let remedy = "try again, or have the operator set `sandbox_domain` under [server]";
+            return Err(Error::new(Code::ServerBusy, message, remedy));
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use axum::extract::Request;
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use maud::{DOCTYPE, html};
 use shutfast_api::{Code, Error};
 use shutfast_store::digest;
 
@@ -126,7 +127,7 @@ fn give_cookie(url: &PortUrl, target: &str, headers: &HeaderMap) -> Response {
         (header::SET_COOKIE, &*cookie),
         (header::CACHE_CONTROL, "no-store"),
         (header::REFERRER_POLICY, "no-referrer"),
-        (header::CONTENT_TYPE, "text/html"),
+        (header::CONTENT_TYPE, "text/html; charset=utf-8"),
     ];
     let location = format!("{}{target}", url.origin);
     if text_of(headers, "sec-fetch-site") == Some("none") {
@@ -137,7 +138,12 @@ fn give_cookie(url: &PortUrl, target: &str, headers: &HeaderMap) -> Response {
         )
             .into_response();
     }
-    // A redirect would still count as coming from the page that had the link. A refresh comes from this origin.
-    let refresh = [(header::REFRESH, format!("0; url={location}"))];
-    (common, refresh, "<!doctype html><title></title>").into_response()
+    // A redirect would still count as coming from the page that had the link, so a page of this origin goes on.
+    // Only a script knows the fragment.
+    let page = html! {
+        (DOCTYPE)
+        script data-to=(location) { "location.replace(document.currentScript.dataset.to + location.hash)" }
+        noscript { meta http-equiv="refresh" content={ "0; url=" (location) }; }
+    };
+    (common, page.into_string()).into_response()
 }

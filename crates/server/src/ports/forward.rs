@@ -46,12 +46,17 @@ struct PortSession {
 }
 
 impl PortSession {
-    /// Completes when the token or the sandbox is no longer there to be used.
+    /// Fails if the token or the sandbox is no longer there to be used.
+    fn check(&self) -> Result<(), Error> {
+        let callers = self.app.service.callers();
+        callers.check_still_valid(&self.token_id)?;
+        self.port.keep_in_use()
+    }
+
     async fn ended(self: Arc<Self>) -> Error {
         loop {
             sleep(CHECK_INTERVAL).await;
-            let checked = self.app.service.callers().check_still_valid(&self.token_id);
-            if let Err(error) = checked.and_then(|()| self.port.keep_in_use()) {
+            if let Err(error) = self.check() {
                 return error;
             }
         }
@@ -122,6 +127,8 @@ async fn forward(app: &Arc<App>, visit: PortVisit, request: Request) -> Result<R
         _permit: permit,
         _client: busy,
     });
+    // Resuming and connecting may have taken a long time.
+    session.check()?;
 
     let not_http = |error: hyper::Error| {
         let cause = format!("its server gave no HTTP answer ({error})");

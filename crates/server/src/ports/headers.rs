@@ -22,6 +22,17 @@ const ROUTING_HEADERS: [&str; 7] = [
 ];
 /// A workload may have a use of its own for these, so each is removed only if it holds a token of ours.
 const TOKEN_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-access-token"];
+/// The first would clear the cookies of the whole site. The others would command the browser or a reverse proxy to go
+/// somewhere else, to send a file of its own machine, or to cache the answer.
+const COMMAND_HEADERS: [&str; 7] = [
+    "clear-site-data",
+    "alt-svc",
+    "x-accel-redirect",
+    "x-sendfile",
+    "x-accel-expires",
+    "cdn-cache-control",
+    "surrogate-control",
+];
 const LOOPBACK_NAMES: [&str; 5] = ["localhost", "127.0.0.1", "0.0.0.0", "[::1]", "[::]"];
 
 /// Where the client finds the port.
@@ -95,9 +106,7 @@ pub(super) fn change_request(
 
 pub(super) fn change_response(headers: &mut HeaderMap, address: &PublicAddress, port: u16) {
     keep_only_websocket(headers);
-    // The first would clear the cookies of the whole site. The others would command a reverse proxy or the browser
-    // to go somewhere else.
-    for name in ["clear-site-data", "alt-svc", "x-accel-redirect"] {
+    for name in COMMAND_HEADERS {
         headers.remove(name);
     }
     change_each(headers, header::SET_COOKIE, |cookie| {
@@ -113,6 +122,10 @@ pub(super) fn change_response(headers: &mut HeaderMap, address: &PublicAddress, 
             None => location.into(),
         })
     });
+    // A cache answers with no check of who asks. The hosts beneath one domain even share one in the browser, so an
+    // answer may be used again only for a request that would be judged in the same way.
+    append(headers, header::CACHE_CONTROL, b"private");
+    append(headers, header::VARY, b"Origin, Sec-Fetch-Site");
     let mut set = |name, value| headers.insert(name, HeaderValue::from_static(value));
     // This turns off `document.domain`, by which two hosts beneath one domain could share an origin.
     set("origin-agent-cluster", "?1");
@@ -122,6 +135,8 @@ pub(super) fn change_response(headers: &mut HeaderMap, address: &PublicAddress, 
         set("content-security-policy", "sandbox");
         set("cache-control", "no-store");
         headers.remove(header::STRICT_TRANSPORT_SECURITY);
+        // Every sandbox has this host, so a client would send one's cookies to the others.
+        headers.remove(header::SET_COOKIE);
     }
 }
 

@@ -24,8 +24,8 @@ use crate::connections::{ClientConnection, ClientPlace, ServerListener};
 
 /// How often a URL looks whether it has ended. Each request checks that for itself.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
-/// How long a URL that has ended goes on saying so.
-const FAREWELL_TIME: Duration = Duration::from_secs(4);
+/// How long a URL that has ended goes on answering with the reason.
+const CLOSE_DELAY: Duration = Duration::from_secs(4);
 
 /// Returns the same URL to the same token for as long as that URL lasts.
 pub(crate) async fn url_for_port(
@@ -57,6 +57,10 @@ pub(crate) async fn url_for_port(
             (key, origin, ServerListener::None)
         }
         None => {
+            let listening = urls.values().filter(|url| url.domain.is_none());
+            app.service
+                .quotas()
+                .check_port_listeners(listening.count())?;
             let address = loop {
                 let address = random_loopback_address()?;
                 if !urls.contains_key(&address.to_string()) {
@@ -147,7 +151,7 @@ async fn serve_until_ended(app: Arc<App>, url: Arc<PortUrl>, listener: ServerLis
         while !has_ended(&app, &url) {
             sleep(CHECK_INTERVAL).await;
         }
-        sleep(FAREWELL_TIME).await;
+        sleep(CLOSE_DELAY).await;
     };
     tokio::select! {
         () = app.connections.accept_from(&listener, &router, || None) => {}
