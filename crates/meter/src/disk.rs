@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
+use rustix::time::ClockId;
 use shutfast_layers::LayerStack;
 use shutfast_layers::measure::hidden_bytes;
 
@@ -26,10 +27,12 @@ const RESERVE: u64 = 256 << 20;
 const BYTES_PER_MS: u64 = 2 << 20;
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 const MIN_WALK_INTERVAL: Duration = Duration::from_millis(40);
-/// A walk that takes less than this is made whenever files have changed.
+/// A walk that takes less CPU time than this is made whenever files have changed.
 const CHEAP_WALK: Duration = Duration::from_millis(5);
 /// A walk that takes longer than this is not made only to show its result.
 const MAX_SHOWN_WALK: Duration = Duration::from_millis(200);
+/// More than a workload can write between two cheap walks.
+const LITTLE_ROOM: u64 = 256 << 20;
 
 /// Use at or above this is not measured further.
 pub fn disk_ceiling(limit: u64) -> u64 {
@@ -69,6 +72,7 @@ pub struct DiskMeter {
     walk_cost: Duration,
     /// What [`Self::current_use`] last found, or else `used`. `None` if a check has put off a walk since.
     shown: Option<u64>,
+    is_walk_cheap: bool,
     /// The most room that the workspace's disk has had since it was last found to be filling.
     disk_room: u64,
 }
@@ -88,20 +92,25 @@ impl DiskMeter {
         inside: Option<&Meter>,
         check_reason: CheckReason,
     ) -> io::Result<LimitStatus> {
-        // A run may have made room for the upload that follows it.
-        let may_have_made_room =
-            check_reason == CheckReason::RunEnded && self.used > self.limit / 2;
+        let wants_fresh_count = match check_reason {
+            CheckReason::FilesChanged => true,
+            CheckReason::RunEnded => self.is_near_limit(),
+            CheckReason::Timer | CheckReason::Idle | CheckReason::Resuming => false,
+        };
         // With no room left, any write to the host's disk would otherwise cause a walk at every check.
         let ignored_growth = if check_reason.is_periodic() { SLACK } else { 0 };
         let shortage = match check_reason {
             CheckReason::Resuming => None,
-            _ => self.find_shortage(
-                inside,
-                check_reason == CheckReason::FilesChanged || may_have_made_room,
-                ignored_growth,
-            )?,
+            _ => self.find_shortage(inside, wants_fresh_count, ignored_growth)?,
         };
         Ok(shortage.unwrap_or_else(|| LimitStatus::Within(self.safe_pause())))
+    }
+
+    /// If so, a run may have made room for the upload that follows it. It may also have passed the limit with no
+    /// sign in the free space, if another program freed as much meanwhile.
+    fn is_near_limit(&self) -> bool {
+        let room = self.limit.saturating_sub(self.used);
+        room < LITTLE_ROOM.max(self.limit / 2)
     }
 
     pub fn new(
@@ -137,6 +146,7 @@ impl DiskMeter {
             last_walk: Instant::now(),
             walk_cost: Duration::ZERO,
             shown: None,
+            is_walk_cheap: true,
             disk_room: 0,
         };
         meter.find_shortage(inside, true, 0)?;
@@ -176,7 +186,7 @@ impl DiskMeter {
         let may_be_over = growth >= self.allowed.saturating_sub(self.used).max(ignored_growth);
         let is_due = self.last_walk.elapsed() >= (20 * self.walk_cost).max(MIN_WALK_INTERVAL);
         let is_worth_refreshing =
-            wants_fresh_count && (self.walk_cost < CHEAP_WALK || self.used > self.limit);
+            wants_fresh_count && (self.is_walk_cheap || self.used > self.limit);
         if !(may_be_over || is_due || is_worth_refreshing) {
             self.shown = None;
             return Ok(None);
@@ -206,10 +216,12 @@ impl DiskMeter {
     /// Measures `used` afresh.
     fn walk(&mut self, root_bytes: u64, inside: Option<&Meter>) -> io::Result<()> {
         let started = Instant::now();
+        let cpu_time_before = thread_cpu_time();
         self.used = self.count(root_bytes, inside)?;
         self.shown = Some(self.used);
         self.last_walk = Instant::now();
         self.walk_cost = started.elapsed();
+        self.is_walk_cheap = thread_cpu_time() - cpu_time_before < CHEAP_WALK;
         Ok(())
     }
 
@@ -292,5 +304,32 @@ impl DiskMeter {
             }
         }
         Ok(bytes)
+    }
+}
+
+fn thread_cpu_time() -> Duration {
+    let time = rustix::time::clock_gettime(ClockId::ThreadCPUTime);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: usize = 1 << 20;
+
+    #[test]
+    fn space_that_another_program_frees_does_not_hide_an_excess() -> io::Result<()> {
+        for (written, is_over) in [(LIMIT / 2, false), (2 * LIMIT, true)] {
+            let folder = tempfile::tempdir()?;
+            let neighbour = tempfile::NamedTempFile::new()?;
+            std::fs::write(&neighbour, vec![1; 4 * LIMIT])?;
+            let mut meter = DiskMeter::from_outside(folder.path().into(), LIMIT as u64)?;
+            neighbour.close()?;
+            std::fs::write(folder.path().join("file"), vec![1; written])?;
+            let status = meter.check_from_outside(CheckReason::RunEnded)?;
+            assert_eq!(status.is_disk_shortage(), is_over);
+        }
+        Ok(())
     }
 }
