@@ -303,7 +303,7 @@ def test_chromium_is_given_its_own_flag(shutfast):
 
 @on_both
 def test_the_process_limit_is_named_with_or_without_a_cgroup(box):
-    script = "for each in $(seq 30); do sleep 0.3 & done"
+    script = "for each in $(seq 30); do sleep 30 & done"
     assert "--pids" in only_note(box.sh(script, "--pids", 10))
     assert box.sh(script, "--pids", 64)["exit_code"] == 0
 

@@ -57,7 +57,7 @@ def test_another_tools_form_is_answered_with_ours(shutfast, words, form):
 def test_a_timeout_of_none_lifts_the_limit(shutfast, scratch):
     config = scratch.file("c.toml", "limits.timeout = '50ms'\n[profiles.long]\nlimits.timeout = 'none'")
     box = shutfast.with_options("--config", config)
-    assert ending(box.sh("sleep 0.2")) == ("timeout", 124)
+    assert ending(box.sh("sleep 30")) == ("timeout", 124)
     assert ending(box.sh("sleep 0.2", "--timeout", "none")) == ("exited", 0)
     assert ending(box.sh("sleep 0.2", "--profile", "long")) == ("exited", 0)
 

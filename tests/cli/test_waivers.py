@@ -65,6 +65,6 @@ def test_host_runs_code_in_the_workspace(shutfast, scratch, workspace):
 
 
 def test_host_still_times_out(shutfast, sleeper):
-    result = shutfast.sh(f"echo started; {sleeper} & {sleeper}", *HOST, "--timeout", "500ms")
+    result = shutfast.sh(f"echo started; {sleeper} & {sleeper}", *HOST, "--timeout", "2s")
     assert (*ending(result), result["stdout"]) == ("timeout", 124, "started\n")
     sleeper.wait_for(0)

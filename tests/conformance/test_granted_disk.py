@@ -13,7 +13,7 @@ import pytest
 
 from support.command import ending, finish, notes, printed
 from support.host import read_until
-from support.needs import need
+from support.needs import alone_if_in, need
 from support.syscalls import NAMESPACES
 from support.users import CURRENT
 
@@ -50,6 +50,8 @@ time.sleep(HOLD)
 }
 # These are estimated from the whole file system, which other programs use too.
 ESTIMATED = {"locked-folder", "deleted-and-undumpable"}
+# Space that another program frees at the same moment hides these, as docs/limits.md says.
+MASKABLE = ESTIMATED | {"appended", "overwritten-and-backdated"}
 GVISOR_HIDES_PROCESSES = "the host cannot see its processes"
 
 
@@ -64,7 +66,7 @@ def project(scratch, workspace: Path) -> Iterator[Path]:
         (workspace / "d").chmod(0o700)
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", alone_if_in(MASKABLE, WRITERS))
 def test_adding_more_than_the_disk_limit_to_a_workspace_ends_the_run(box, place, project, kind):
     if place[0] == "gvisor" and "deleted" in kind:
         pytest.skip(GVISOR_HIDES_PROCESSES)
@@ -90,6 +92,7 @@ def test_several_grants_share_one_disk_limit(box, scratch, workspace):
     assert ending(box.result("--disk", "12M", *grants, "--", "sh", "-c", script, "two")) == ("exited", 0)
 
 
+@pytest.mark.alone
 def test_a_granted_file_counts_toward_the_disk_limit(box, scratch):
     file = scratch.file("log")
     script = f"head -c 40M /dev/zero >> {file}"

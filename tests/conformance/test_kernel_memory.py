@@ -9,6 +9,7 @@ import pytest
 from kernels.test_kernel import REAL_COPY, SLOW_START
 from support.command import ending, printed
 from support.hosts import FILTERED
+from support.needs import alone_if_in
 from support.syscalls import NUMBER, Call, answering
 
 PRELUDE = """
@@ -119,6 +120,8 @@ STEPS = {
     check(libc.munmap(ctypes.c_void_p(start + mmap.PAGESIZE), ctypes.c_size_t(MEGABYTE - mmap.PAGESIZE)))
     return MEGABYTE""",
 }
+# Without a cgroup, these are inferred from the host's total of shared memory.
+INFERRED = {"dropped-shared-mapping", "dropped-dev-zero", "toucher-has-exited", "partly-unmapped"}
 NEEDS = {"tcp": "loopback", "udp": "loopback", "message-queues": "private_tmp"}
 
 
@@ -140,7 +143,7 @@ def _only_on_the_hosts_kernel(backend: str) -> None:
         pytest.skip("an engine's own cgroup holds the limit")
 
 
-@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize("kind", alone_if_in(INFERRED, STEPS))
 def test_kernel_memory_over_the_limit_is_stopped(box, backend, uses, kind):
     if kind in NEEDS:
         uses(NEEDS[kind])
@@ -199,6 +202,7 @@ asyncio.run(main())
     assert printed(box.python(source, "--memory", "64M")) == "500"
 
 
+@pytest.mark.alone
 def test_shared_memory_that_is_untouched_or_released_is_free(box):
     source = f"""{PRELUDE}
 for _ in range(20):

@@ -36,7 +36,7 @@ def test_a_workload_cannot_dodge_the_timeout(box, script):
 
 
 def test_a_reader_that_stalls_does_not_hold_off_the_timeout(box, sleeper):
-    with box.start("--timeout", "1s", "--", "sh", "-c", f"{sleeper} & head -c 64M /dev/zero") as process:
+    with box.start("--timeout", "2s", "--", "sh", "-c", f"{sleeper} & head -c 64M /dev/zero") as process:
         sleeper.wait_for(1)
         sleeper.wait_for(0)
         assert finish(process).status == 124

@@ -128,7 +128,8 @@ def test_a_process_reads_its_own_entries_in_proc_and_nothing_of_the_hosts(box):
 @one_user
 def test_ps_lists_the_sandboxs_processes_alone(box):
     need_program("ps")
-    assert sorted(printed(box.sh("sleep 9 & sleep 0.1; ps -eo comm=; true")).split()) == ["ps", "sh", "sleep"]
+    script = "sleep 30 & until read name < /proc/$!/comm && [ $name = sleep ]; do :; done; ps -eo comm=; true"
+    assert sorted(printed(box.sh(script)).split()) == ["ps", "sh", "sleep"]
 
 
 @one_user

@@ -98,6 +98,8 @@ def test_a_process_that_keeps_changing_its_id_ends_with_the_run(box, workspace):
         import os, time
         end, beats = time.monotonic() + 10, open("beats", "ab", 0)
         if os.fork():
+            while not os.stat("beats").st_size:
+                time.sleep(0.01)
             time.sleep(0.3)
         else:
             while time.monotonic() < end and os.fork() == 0:

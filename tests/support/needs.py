@@ -20,3 +20,8 @@ def need_program(name: str, path: str = SYSTEM_PATH) -> str:
     found = shutil.which(name, path=path)
     need(found, f"the program {name}")
     return found
+
+
+def alone_if_in(sensitive, kinds):
+    """`kinds` as a test's parameters, of which the `sensitive` ones need the host to themselves."""
+    return [pytest.param(kind, marks=[pytest.mark.alone] if kind in sensitive else []) for kind in kinds]
