@@ -5,9 +5,9 @@ import signal
 import pytest
 
 from support.client import Reply
-from support.command import notes, printed
+from support.command import finish, notes, printed
 from support.files import unique
-from support.host import cgroups_of, descendants, is_alive, wait_until
+from support.host import cgroups_of, descendants, is_alive, read_until, wait_until
 from support.server import one_user
 
 
@@ -64,8 +64,10 @@ def test_a_crash_ends_runs_as_lost_and_leaves_no_half_upload(own_server, sleeper
 @one_user
 def test_a_ttl_runs_on_across_a_restart(own_server):
     api, name = own_server.start().client(), unique()
-    api.sandbox(ttl="2s").put(name, b"").ok()
-    own_server.restart()
+    api.sandbox(ttl="1h").put(name, b"").ok()
+    own_server.stop()
+    own_server.sql("UPDATE sandboxes SET created = created - 3599000, expires = expires - 3599000")
+    own_server.start()
     wait_until(lambda: not own_server.holds(name), "the workspace has gone")
     assert own_server.again(api).sandbox_ids() == []
 
@@ -93,6 +95,15 @@ def test_a_stop_lets_runs_finish_and_takes_no_more(own_server, scratch, sleeper,
     assert server.process.wait(30) == 0
     assert not (folder / "late").exists()
     assert server.start().again(api).wait(background)["outcome"] == "cancelled"
+
+
+@one_user
+def test_a_stop_is_gentle_from_the_moment_that_the_server_listens(own_server):
+    for _ in range(5):
+        with own_server.shutfast.spawn(*own_server.words()) as process:
+            read_until(process.stderr, b"listening")
+            process.terminate()
+            assert finish(process).status == 0
 
 
 def test_a_stop_cancels_what_outlasts_the_grace(own_server, sleeper):

@@ -30,23 +30,39 @@ pub(crate) fn block_on(serving: impl Future<Output = Result<(), Error>>) -> Resu
     served
 }
 
+/// The signals that a server acts on.
+pub(crate) struct ServerSignals {
+    terminate: Signal,
+    interrupt: Signal,
+    hang_up: Signal,
+}
+
+impl ServerSignals {
+    /// Call this before the server says that it is ready. Until then, each of these signals kills it.
+    pub fn catch() -> Result<Self, Error> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate()).map_err(cannot_start)?,
+            interrupt: signal(SignalKind::interrupt()).map_err(cannot_start)?,
+            hang_up: signal(SignalKind::hangup()).map_err(cannot_start)?,
+        })
+    }
+}
+
 /// Serves until SIGTERM or SIGINT, or until `parent_gone` completes. Only after a signal are the runs
 /// in progress given time to end, since otherwise no one is left to read their results.
 pub(crate) async fn serve_until_stopped(
     app: Arc<App>,
     listener: ServerListener,
+    mut signals: ServerSignals,
     parent_gone: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
-    let hang_up = signal(SignalKind::hangup()).map_err(cannot_start)?;
-    tokio::spawn(reload_on(hang_up, app.clone()));
+    tokio::spawn(reload_on(signals.hang_up, app.clone()));
     periodic::start(&app);
 
     let stopped = async {
         let with_grace = tokio::select! {
-            _ = terminate.recv() => true,
-            _ = interrupt.recv() => true,
+            _ = signals.terminate.recv() => true,
+            _ = signals.interrupt.recv() => true,
             () = parent_gone => false,
         };
         tracing::info!("shutting down");

@@ -16,6 +16,7 @@ use tokio::net::UnixListener;
 use crate::app::App;
 use crate::connections::ServerListener;
 use crate::error::cannot_start;
+use crate::lifecycle::ServerSignals;
 use crate::{compat, lifecycle, logging};
 
 const TENANT: &str = "private";
@@ -46,11 +47,12 @@ pub fn serve_privately(
     });
     let parent_gone = end_of_stdin()?;
     let served = lifecycle::block_on(async {
+        let signals = ServerSignals::catch()?;
         let listener = ServerListener::Unix(UnixListener::bind(&socket).map_err(cannot_start)?);
         // The folder's mode is not enough: under `landlock`, root's sandboxes may pass through it.
         std::fs::set_permissions(&socket, Permissions::from_mode(0o600)).map_err(cannot_start)?;
         announce(&access)?;
-        lifecycle::serve_until_stopped(app.clone(), listener, parent_gone).await
+        lifecycle::serve_until_stopped(app.clone(), listener, signals, parent_gone).await
     });
     let removed = app.service.remove_workspaces();
     served.and(removed)
@@ -81,8 +83,11 @@ pub fn serve_mcp(policy: Policy, config: Option<PathBuf>, unsafe_host: bool) -> 
     );
     let mut mcp_result = Ok(());
     let parent_gone = async { mcp_result = compat::serve_mcp_on_stdio(app.clone(), who).await };
-    let serving = lifecycle::serve_until_stopped(app.clone(), ServerListener::None, parent_gone);
-    let served = lifecycle::block_on(serving);
+    let served = lifecycle::block_on(async {
+        let signals = ServerSignals::catch()?;
+        lifecycle::serve_until_stopped(app.clone(), ServerListener::None, signals, parent_gone)
+            .await
+    });
     let removed = app.service.remove_workspaces();
     served.and(removed).and(mcp_result)
 }

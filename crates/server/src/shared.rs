@@ -10,7 +10,8 @@ use shutfast_store::Token;
 
 use crate::app::App;
 use crate::connections::ServerListener;
-use crate::{lifecycle, logging};
+use crate::lifecycle::{self, ServerSignals};
+use crate::logging;
 
 /// The flags of `shutfast serve`.
 pub struct ServeOptions {
@@ -39,7 +40,8 @@ pub fn serve(options: &ServeOptions) -> Result<(), Error> {
     }
     let transport = app.transport.read().clone();
     lifecycle::block_on(async {
+        let signals = ServerSignals::catch()?;
         let listener = ServerListener::tcp(&transport).await?;
-        lifecycle::serve_until_stopped(app, listener, std::future::pending()).await
+        lifecycle::serve_until_stopped(app, listener, signals, std::future::pending()).await
     })
 }
