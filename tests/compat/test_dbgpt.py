@@ -58,7 +58,7 @@ def test_each_execute_is_a_new_process(task):
 
 
 def test_a_limit_has_its_own_status(own_server):
-    api = own_server.start('limits = { timeout = "2s", memory = "64M" }').client()
+    api = own_server.start('limits = { memory = "64M" }').client()
     task = Task(api)
     task.connect().ok()
     assert task.execute("import time; a = b'x' * (256 << 20); time.sleep(9)")["status"] == "resource_limit"

@@ -52,7 +52,8 @@ def test_each_failure_has_sandbox_fusions_verdict(api):
     assert verdict(run_code(api, "raise SystemExit(3)")) == ("Failed", "Finished", 3)
     slow = run_code(api, "import time; time.sleep(30)", run_timeout=0.3)
     assert verdict(slow) == ("Failed", "TimeLimitExceeded", None)
-    assert verdict(run_code(api, "b'x' * (200 << 20)", memory_limit_MB=32))[:2] == ("Failed", "Finished")
+    hungry = run_code(api, "import time; held = b'x' * (200 << 20); time.sleep(5)", memory_limit_MB=32)
+    assert verdict(hungry)[:2] == ("Failed", "Finished")
     need_program("c++")
     broken = run_code(api, "int main( {", language="cpp").ok()
     assert (broken["status"], broken["compile_result"]["return_code"], broken["run_result"]) == (

@@ -84,7 +84,7 @@ def test_nothing_runs_when_the_back_end_breaks(own_server, scratch):
 @one_user
 def test_a_borrowed_request_cannot_widen_the_policy(own_server):
     config = """
-        limits = { timeout = "500ms", memory = "256M" }
+        limits = { timeout = "1500ms", memory = "256M" }
         server = { sandbox_ttl = "100s", sandbox_idle = "50s" }
         profiles.open = { waive = ["network"] }
     """
@@ -97,7 +97,7 @@ def test_a_borrowed_request_cannot_widen_the_policy(own_server):
         assert api.attach(created["id"]).info()["limits"]["memory"] == held
     data = ship.perform("shell/exec", command="echo begun; sleep 30", timeout=1e12).ok()["data"]
     assert (data["stdout"], data["return_code"]) == ("begun", -1)
-    assert "time limit of 500ms" in data["error"]
+    assert "time limit of 1500ms" in data["error"]
     created = neo.open(ttl=1e12)
     extended = neo.call("POST", f"{neo.route}/extend_ttl", {"extend_by": 1e12}).ok()
     latest = datetime.fromisoformat(neo.open()["expires_at"])

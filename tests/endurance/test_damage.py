@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from endurance.sizes import SEED
-from support.command import printed
+from support.command import notes, printed
 from support.host import descriptors_of, read_until, wait_until
 from support.needs import need
 from support.server import Server, one_user
@@ -53,19 +53,20 @@ def test_a_full_disk_stops_work_and_loses_nothing(cramped, scratch):
     fill(state)
     box.put("kept", bytes(1 << 20)).refusal("too_large")
     assert api.get("/readyz").status == 503
-    # The log's file may have room left from earlier.
-    for _ in range(2000):
-        if (reply := api.fresh.submit(command=["true"])).status != 200:
+    # The log's file may have room left from earlier, and a checkpoint may free some of it at any time.
+    for number in range(2000):
+        if (reply := api.fresh.submit(command=["touch", f"{marks}/{number}"])).status != 200:
             break
-        results.append(reply.json)
+        # The room may run out between a run's start and its end.
+        if "was not recorded" not in notes(reply.json):
+            results.append(reply.json)
     reply.refusal("audit_unavailable")
-    api.fresh.submit(command=["touch", f"{marks}/ran"]).refusal("audit_unavailable")
-    assert os.listdir(marks) == []
+    assert sorted(map(int, os.listdir(marks))) == list(range(number))
     assert api.get("/readyz").status == 503
 
     (state / "ballast").unlink()
     printed(api.fresh.sh(f"touch {marks}/ran"))
-    assert os.listdir(marks) == ["ran"]
+    assert (marks / "ran").exists()
     wait_until(lambda: api.get("/readyz").status == 200, "it is ready again")
     server.restart()
     api = server.again(api)

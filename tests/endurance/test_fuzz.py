@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from endurance.sizes import EXAMPLES, MUTANTS, SEED
 from server.test_archives import archive, member
 from support import web
-from support.command import printed
+from support.command import PATIENCE, printed
 from support.environments import SUITE_PATIENCE, environment
 from support.hosts import enter_empty_network
 from support.needs import need
@@ -163,6 +163,7 @@ def test_no_request_made_from_the_spec_is_a_server_error(own_server, public_fold
         f"{api.url}/openapi.json",
     ]
     words += ["--header", f"Authorization: Bearer {api.token}", "--phases", "fuzzing", "--no-shrink"]
+    words += ["--suppress-health-check", "too_slow", "--request-timeout", PATIENCE]
     words += ["--checks", "not_a_server_error,response_schema_conformance"]
     words += ["--max-examples", EXAMPLES, "--seed", SEED, "--exclude-name", "DELETE /v1/sandboxes/{id}"]
     words += ["--exclude-name", "PUT /v1/sandboxes/{id}/archive"]

@@ -100,6 +100,8 @@ def test_a_person_signs_in_approves_denies_and_reads_the_log(own_server, browser
 
     browser.click(f"#{to_deny} button.danger:enabled")
     assert "Open a pull request" in api.get(f"/v1/runs/{denied_run}", wait="30s").refusal("denied")
+    # This can move the next card, whose buttons are then disabled for a moment.
+    browser.expect("denied by you", f"#{to_deny} .decision")
     browser.expect("1", "#waiting")
     assert desk.runs == 0
     browser.click(f"#{to_approve} button.primary:enabled")

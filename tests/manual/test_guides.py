@@ -13,7 +13,6 @@ import os
 import re
 import shlex
 import signal
-import socket
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from support.command import PATIENCE
 from support.environments import environment, public_checkout
 from support.files import Scratch
 from support.hosts import offline
+from support.listeners import reserved_port
 from support.needs import SYSTEM_PATH, need_program
 
 GUIDES = [DOCS / "README.md", *sorted(DOCS.glob("guides/*.md"))]
@@ -65,11 +65,6 @@ def matches(expected: str, output: str) -> bool:
     return re.fullmatch(pattern, ends_with_a_newline) is not None
 
 
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
-
-
 def stand_in_engines(scratch: Scratch) -> Path:
     """A folder of container engines that only fail, so that `doctor` calls none of the host's."""
     for name in "docker", "podman", "nerdctl":
@@ -77,10 +72,10 @@ def stand_in_engines(scratch: Scratch) -> Path:
     return scratch.path / "engines"
 
 
-def run_in_one_shell(steps: list[Step], scratch: Scratch, env: dict[str, str], under=None) -> list[str]:
+def run_in_one_shell(steps: list[Step], scratch: Scratch, env: dict[str, str], port: int, under=None) -> list[str]:
     """What each step printed, on both streams."""
     script = "".join(f"{step.commands}echo {END_OF_STEP}\n" for step in steps)
-    script = script.replace(DOCUMENTED_ADDRESS, free_address())
+    script = script.replace(DOCUMENTED_ADDRESS, f"127.0.0.1:{port}")
     transcript = scratch.path / "transcript"
     with transcript.open("wb") as output:
         shell = subprocess.Popen(
@@ -122,7 +117,9 @@ def test_a_guide_works_as_written(guide, scratch, binary, venv_python, public_fo
     }
     steps = steps_of(guide)
     assert any(step.expected for step in steps)
-    for step, output in zip(steps, run_in_one_shell(steps, scratch, env, under), strict=True):
+    with reserved_port() as port:
+        outputs = run_in_one_shell(steps, scratch, env, port, under)
+    for step, output in zip(steps, outputs, strict=True):
         if step.expected is not None:
             assert matches(step.expected, output), f"{step.commands}printed:\n{output}"
 

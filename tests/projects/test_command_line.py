@@ -73,7 +73,7 @@ def test_a_run_is_undone_when_all_that_is_named_shutfast_is_killed(shutfast, pro
     script = "touch .envrc; echo planted; read never"
     with shutfast.start("--workspace", project.path, "--", "sh", "-c", script) as process:
         assert process.stdout.readline() == b"planted\n"
-        named = [pid for pid in descendants(process.pid) if "shutfast" in status(pid)["Name"]]
+        named = [pid for pid in descendants(process.pid) if "shutfast" in status(pid).get("Name", "")]
         # While it is stopped, it cannot undo anything itself.
         process.send_signal(signal.SIGSTOP)
         for pid in *named, process.pid:
@@ -86,7 +86,7 @@ def test_the_next_run_undoes_what_was_left_when_the_watchdog_died_too(shutfast, 
     script = "touch .envrc; echo planted; read never"
     with shutfast.start("--workspace", project.path, "--", "sh", "-c", script) as process:
         assert process.stdout.readline() == b"planted\n"
-        [watchdog] = [pid for pid in descendants(process.pid) if status(pid)["Name"] == "undo-watchdog"]
+        [watchdog] = [pid for pid in descendants(process.pid) if status(pid).get("Name") == "undo-watchdog"]
         os.kill(watchdog, signal.SIGKILL)
     shutfast.sh("true", "--workspace", project.scratch.folder("unrelated"))
     assert (project.path / ".envrc").exists()

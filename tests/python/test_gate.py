@@ -127,14 +127,14 @@ def test_a_run_token_cannot_approve_its_own_run(shared, monkeypatch):
     assert shutfast.run(**asking).ok
 
 
-def test_cancelling_a_wait_withdraws_the_run(shared):
+def test_cancelling_a_wait_withdraws_the_run(shared, caplog):
     approver = shared.client("acme", "--role", "approve")
 
     async def main():
         async with AsyncSandbox(gate=ASK) as box:
             waiting = asyncio.create_task(box.run(command=TOUCH))
             route = await asyncio.to_thread(pending, approver)
-            await asyncio.sleep(0.2)
+            await asyncio.to_thread(wait_until, lambda: "waiting for" in caplog.text, "the client waits")
             waiting.cancel()
             await asyncio.wait([waiting])
             approver.post(f"{route}/approve").refusal("conflict")

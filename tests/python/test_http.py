@@ -344,7 +344,9 @@ def test_the_logs_of_httpx_hold_no_secret(shared, call, caplog, monkeypatch):
 
 def test_a_forked_child_does_not_use_its_parents_connections(mock, program):
     program("""
-        import asyncio, os, sys, shutfast
+        import asyncio, os, sys, shutfast, shutfast._connections
+        # The parent keeps its connections however long the child takes.
+        shutfast._connections._IDLE_TIMEOUT = 90
         box = shutfast.Sandbox()
         async_box = shutfast.AsyncSandbox()
         loop = asyncio.new_event_loop()

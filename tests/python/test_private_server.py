@@ -14,7 +14,7 @@ import pytest
 
 import shutfast
 from shutfast import InvalidRequestError, Sandbox, ServerUnavailableError
-from support.host import descendants, is_alive, read_until, wait_until
+from support.host import descendants, is_alive, read_until, status, wait_until
 from support.syscalls import without_any_back_end
 from support.users import USERS
 
@@ -27,9 +27,7 @@ def servers(parent=None):
             return False
 
     parent = parent or os.getpid()
-    tasks = Path(f"/proc/{parent}/task").glob("*/children")
-    children = {int(pid) for task in tasks for pid in task.read_text().split()} or set(descendants(parent))
-    return set(filter(is_server, children))
+    return {pid for pid in descendants(parent) if is_server(pid) and status(pid).get("PPid") == str(parent)}
 
 
 @pytest.fixture
@@ -50,7 +48,7 @@ def test_servers_that_are_not_in_use_do_not_pile_up(box):
     for pids in range(100, 112):
         shutfast.run(command=["true"], pids=pids)
     gc.collect()
-    assert len(servers()) <= 5
+    wait_until(lambda: len(servers()) <= 5, "the others have ended")
     assert box.run(command=["true"]).ok
 
 

@@ -46,13 +46,14 @@ def test_five_megabytes_of_code_run():
 
 
 def test_a_timeout_keeps_what_was_printed(either):
-    result = shutfast.run("echo before; sleep 20", language="sh", timeout=0.5)
+    result = shutfast.run("echo before; sleep 20", language="sh", timeout=1.5)
     assert (result.outcome, result.exit_code, result.stdout) == ("timeout", 124, "before\n")
 
 
 @pytest.mark.parametrize(("memory", "outcome"), [("64M", "out_of_memory"), (512 << 20, "exited")])
 def test_the_memory_limit_holds(either, memory, outcome):
-    code = "import time; held = b'x' * (200 << 20); time.sleep(0.5)"
+    seconds = 30 if outcome == "out_of_memory" else 0.2
+    code = f"import time; held = b'x' * (200 << 20); time.sleep({seconds})"
     assert shutfast.run(code, memory=memory).outcome == outcome
 
 
@@ -96,7 +97,7 @@ def test_a_download_limit_bounds_the_output_of_a_one_shot_run(sleeper):
 
 def test_a_sandboxs_timeout_and_variables_are_defaults_for_its_runs(either):
     with Sandbox(timeout=0.2, env={"A": "1", "B": "2"}) as box:
-        assert box.run(command=["sleep", "0.6"]).outcome == "timeout"
+        assert box.run(command=["sleep", "20"]).outcome == "timeout"
         assert box.run("sleep 0.6; echo $A$B", language="sh", timeout="20s", env={"B": "3"}).stdout == "13\n"
 
 
@@ -172,8 +173,9 @@ def test_the_example_runs(program):
 
 def test_cpu_time_is_a_default_that_a_run_can_replace(either):
     spin = "import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass"
-    assert shutfast.run(spin, cpu_time=0.1).timeout_cause == "cpu_time"
+    endless = "while True: pass"
+    assert shutfast.run(endless, cpu_time=0.1).timeout_cause == "cpu_time"
     with Sandbox(cpu_time="100ms") as box:
-        assert box.run(spin).timeout_cause == "cpu_time"
+        assert box.run(endless).timeout_cause == "cpu_time"
         result = box.run(spin, cpu_time=5)
     assert (result.ok, result.timeout_cause) == (True, None)

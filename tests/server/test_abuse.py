@@ -24,6 +24,7 @@ for _ in range(60):
         map_file(None, 4096, 1, 1, file.fileno(), 0)
     os.unlink("hidden")
     time.sleep(0.02)
+time.sleep(30)
 """
 
 

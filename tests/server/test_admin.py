@@ -97,7 +97,8 @@ def test_code_is_kept_but_not_in_the_audit_log_and_nor_are_secrets(server, api):
     assert kept["code"] == {"kind": "python", "text": code, "arguments": "'two words'", "truncated": False}
     assert kept["result"]["stdout"] == "42\n"
     assert marker not in json.dumps(server.audit()) + server.log_file.read_text()
-    stored = b"".join(path.read_bytes() for path in server.state.glob("shutfast.db*"))
+    # The write-ahead log is read first, because a checkpoint moves its pages to the database.
+    stored = b"".join(path.read_bytes() for path in sorted(server.state.glob("shutfast.db*"), reverse=True))
     assert marker.encode() in stored
     assert secret.encode() not in stored
     long = inspect(server.admin, api.fresh.run(code="#" + "é" * 200_000)["id"])["code"]

@@ -76,7 +76,7 @@ def test_a_flood_of_refusals_is_counted(own_server):
         sent += count
         return server.details("refused", "--tenant", api.tenant)
 
-    assert len(refusals_after_more(300)) < 300
+    wait_until(lambda: len(refusals_after_more(300)) < sent, "some refusals are only counted")
     wait_until(
         lambda: sum(1 + entry.get("skipped", 0) for entry in refusals_after_more(1)) == sent,
         "every refusal is accounted for",

@@ -124,7 +124,8 @@ def test_silent_connections_cannot_crowd_out_a_tenant(own_server):
     with ExitStack() as stack:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
-        trusted = stack.enter_context(api.begin("GET", f"/v1/runs/{api.fresh.start('sleep 50')}?wait=50s", 0))
+        run = api.sandbox().start("sleep 300")
+        trusted = stack.enter_context(api.begin("GET", f"/v1/runs/{run}?wait=5m", 0))
         silent = []
         for number in range(8300):
             silent.append(stack.enter_context(api.connect()))

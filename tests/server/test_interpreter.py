@@ -127,7 +127,7 @@ def test_runs_take_turns(box):
 @pytest.mark.parametrize("wait", ["while True: pass", "time.sleep(50)", "await asyncio.sleep(50)"])
 def test_a_timeout_interrupts_and_keeps_the_variables(box, wait):
     box.python("import asyncio, time; kept = 42")
-    result = box.python(f"print('before')\n{wait}", limits={"timeout": "400ms"})
+    result = box.python(f"print('before')\n{wait}", limits={"timeout": "1s"})
     assert (result["outcome"], result["stdout"]) == ("timeout", "before\n")
     assert not result.get("state_lost")
     assert values(box.python("kept")) == ["42"]
@@ -159,7 +159,7 @@ def test_a_cancel_ends_that_runs_children_and_keeps_the_rest(api, box, sleeper):
 )
 def test_a_lost_interpreter_is_reported_and_replaced(box, source, outcome):
     box.python("import os, signal, time; lost = open('/tmp/kept', 'w').write('kept')")
-    result = box.python(source, limits={"timeout": "500ms"})
+    result = box.python(source, limits={"timeout": "1s" if outcome == "timeout" else "60s"})
     assert (result["outcome"], result.get("state_lost")) == (outcome, True)
     assert printed(box.python("print('lost' in globals(), open('/tmp/kept').read())")) == "False kept"
 

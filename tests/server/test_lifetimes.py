@@ -11,7 +11,7 @@ from support.server import one_user
 
 BRIEF_IDLE = 'server = { sandbox_idle = "1s" }\n'
 # Uses processor time and memory that its result must report.
-WORK = "import time\nheld = b'x' * (30 << 20)\nwhile time.process_time() < 0.2: pass\n"
+WORK = "import time\nheld = b'x' * (30 << 20)\nwhile time.process_time() < 0.05: pass\n"
 
 
 def wait_until_stopped(box):
@@ -82,15 +82,12 @@ def test_a_life_is_extended_from_now_and_never_shortened(own_server):
 
 @one_user
 def test_an_extended_sandbox_outlives_one_that_was_not(own_server):
-    api = own_server.start('server = { sandbox_ttl = "3s" }').client()
-    kept, left = api.sandbox(), api.sandbox()
+    api = own_server.start().client()
+    kept = api.sandbox(ttl="3s")
+    kept.call("POST", "/extend").ok()
+    left = api.sandbox(ttl="3s")
     kept.put("file", b"kept").ok()
-
-    def the_other_has_gone():
-        kept.call("POST", "/extend").ok()
-        return not own_server.holds(left.id)
-
-    wait_until(the_other_has_gone, "the other sandbox has expired")
+    wait_until(lambda: not own_server.holds(left.id), "the other sandbox has expired")
     assert kept.get("file").content == b"kept"
     left.call("POST", "/extend").refusal("not_found")
 

@@ -1,5 +1,6 @@
 """Limits in a persistent sandbox. Every workload here stops at a harmless size if they do not hold."""
 
+import textwrap
 import time
 
 import pytest
@@ -42,8 +43,10 @@ def test_a_sandbox_at_its_task_limit_recovers(api):
             print(started, flush=True)
         time.sleep(30)
     """
-    result = box.python(source, args=["-"], limits={"timeout": "1s"})
-    assert result["outcome"] == "timeout"
+    run = box.submit(code=textwrap.dedent(source), background=True).ok(202)["id"]
+    wait_until(lambda: api.get(f"/v1/runs/{run}").ok()["stdout"], "no more processes can start")
+    result = api.cancel(run)
+    assert result["outcome"] == "cancelled"
     assert 10 <= int(result["stdout"]) < 20
     assert printed(box.sh("for n in 1 2 3 4 5 6; do sleep 0.05 & done; wait; echo room")) == "room"
 

@@ -18,7 +18,7 @@ if os.fork() == 0:
     for descriptor in 0, 1, 2:
         os.close(descriptor)
     # The interpreter's own place is taken too, once it has ended.
-    for _ in range(600):
+    for _ in range(3000):
         try:
             if len(os.listdir("started")) < 40 and os.fork() == 0:
                 open(f"started/{os.getpid()}", "w").close()

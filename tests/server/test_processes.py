@@ -56,8 +56,8 @@ def test_a_background_run_can_be_listed_read_and_awaited(api, box):
 @one_user
 def test_a_background_run_has_no_timeout_only_in_a_persistent_sandbox(own_server):
     api = own_server.start('limits = { timeout = "500ms" }').client()
-    box, script = api.sandbox(), "sleep 1.2"
-    runs = [box.start(script), box.start(script, limits={"timeout": "300ms"}), api.fresh.start(script)]
+    box, script = api.sandbox(), "sleep 20"
+    runs = [box.start("sleep 1.2"), box.start(script, limits={"timeout": "300ms"}), api.fresh.start(script)]
     assert [api.wait(run)["outcome"] for run in runs] == ["exited", "timeout", "timeout"]
 
 

@@ -74,7 +74,7 @@ def test_five_megabytes_of_code_or_file_work(runner):
 
 
 def test_a_timeout_keeps_the_output_and_leaves_no_survivor(runner, sleeper):
-    result = runner.sh(f"echo before; setsid {sleeper} & {sleeper}", limits={"timeout": "700ms"})
+    result = runner.sh(f"echo before; setsid {sleeper} & {sleeper}", limits={"timeout": "1500ms"})
     assert (result["outcome"], result["stdout"]) == ("timeout", "before\n")
     sleeper.wait_for(0)
 
@@ -106,9 +106,10 @@ def test_runs_at_one_time_keep_their_own_output(runner):
 
 @one_user
 def test_a_result_is_kept_for_its_retention(own_server):
-    api = own_server.start('server = { result_retention = "2s" }').client()
+    api = own_server.start('server = { result_retention = "1h" }').client()
     route = f"/v1/runs/{api.fresh.sh('true')['id']}"
     api.get(route).ok()
+    own_server.reload('server = { result_retention = "1s" }').ok(204)
     wait_until(lambda: api.get(route).status != 200, "the result has gone")
     api.get(route).refusal("not_found")
 

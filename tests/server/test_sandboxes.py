@@ -47,7 +47,7 @@ def test_removal_follows_no_link_out_of_the_workspace(server, box, scratch):
 @one_user
 def test_a_ttl_ends_even_a_busy_sandbox(server, api, box, sleeper):
     api.post("/v1/sandboxes", {"ttl": "25h"}).refusal("invalid_request")
-    brief, name = api.sandbox(ttl="2s"), unique()
+    brief, name = api.sandbox(ttl="4s"), unique()
     brief.start(f"touch {name}; {sleeper}")
     sleeper.wait_for(1)
     sleeper.wait_for(0)

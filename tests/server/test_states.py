@@ -60,7 +60,9 @@ def begin_slow_start(server, api, box):
 def test_each_transition_is_stored(own_server):
     api = own_server.start().client()
     box = api.sandbox(idle="1s")
+    keeps_it_busy = box.start("sleep 300")
     own_server.sql(LOG_TRANSITIONS)
+    api.cancel(keeps_it_busy)
     wait_until(lambda: stored(own_server) == [("stopped", "idle")], "it is stopped")
     box.start("sleep 300")
     own_server.stop()
@@ -140,10 +142,12 @@ def test_a_start_that_cannot_be_stored_leaves_no_instance(own_server, state):
 
 
 def test_a_stop_that_cannot_be_stored_still_ends_the_instance(own_server, sleeper):
-    box = own_server.start().client().sandbox(idle="2s")
+    box = own_server.start().client().sandbox(idle="1s")
+    keeps_it_busy = box.start("sleep 300")
     own_server.sql(REFUSE.format("UPDATE", "WHEN new.state = 'stopped'"))
     printed(box.sh(f"setsid {sleeper} >/dev/null 2>&1 &"))
     sleeper.wait_for(1)
+    box.client.cancel(keeps_it_busy)
     sleeper.wait_for(0)
     assert box.info()["status"] == "stopped"
 

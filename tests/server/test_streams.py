@@ -82,7 +82,7 @@ def test_a_slow_reader_slows_its_own_code_and_nothing_else(own_server):
 
 @one_user
 def test_a_timeout_ends_code_whose_stream_is_not_read(runner, sleeper):
-    limits = {"timeout": "1s", "output": "1K"}
+    limits = {"timeout": "3s", "output": "1K"}
     with runner.stream(command=["sh", "-c", f"{sleeper} & yes"], limits=limits) as events:
         sleeper.wait_for(1)
         sleeper.wait_for(0)

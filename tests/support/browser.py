@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from support.client import Client
 from support.host import wait_until
+from support.listeners import reserved_port
 from support.needs import need_program
 
 ELEMENT = "element-6066-11e4-a52e-4f735466cecf"
@@ -51,9 +51,14 @@ class Browser:
         wait_until(lambda: text in self.text(selector), f"{selector} shows {text!r}")
 
     def _element(self, selector: str) -> str:
-        find = lambda: self.call("POST", "/elements", using="css selector", value=selector)  # noqa: E731
+        found = []
+
+        def find() -> list:
+            found.extend(self.call("POST", "/elements", using="css selector", value=selector))
+            return found
+
         wait_until(find, f"there is a {selector}")
-        return f"/element/{find()[0][ELEMENT]}"
+        return f"/element/{found[0][ELEMENT]}"
 
     def click(self, selector: str) -> None:
         self.call("POST", f"{self._element(selector)}/click")
@@ -87,11 +92,15 @@ class Browser:
 
 @contextmanager
 def open_browser(folder: Path) -> Iterator[Browser]:
-    command, env = [need_program("chromedriver"), "--port=0"], {"HOME": str(folder), "PATH": "/usr/bin:/bin"}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as driver:
+    program, env = need_program("chromedriver"), {"HOME": str(folder), "PATH": "/usr/bin:/bin"}
+    # With --port=0 it takes a port that is free for IPv6, and exits if that is in use for IPv4.
+    with (
+        reserved_port() as port,
+        subprocess.Popen([program, f"--port={port}"], env=env, stdout=subprocess.PIPE, text=True) as driver,
+    ):
         try:
-            ports = (re.search(r"successfully on port (\d+)", line) for line in driver.stdout)
-            browser = Browser(Client(f"http://127.0.0.1:{next(filter(None, ports))[1]}"), folder / "profile")
+            assert any("started successfully" in line for line in driver.stdout)
+            browser = Browser(Client(f"http://127.0.0.1:{port}"), folder / "profile")
             try:
                 yield browser
             finally:

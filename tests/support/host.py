@@ -124,5 +124,8 @@ def memory_of(pid):
     with open(f"/proc/{pid}/maps") as maps, open(f"/proc/{pid}/mem", "rb", 0) as memory:
         for start, end in (line.split()[0].split("-") for line in maps if line.split()[1].startswith("rw")):
             memory.seek(int(start, 16))
-            parts.append(memory.read(int(end, 16) - int(start, 16)))
+            try:
+                parts.append(memory.read(int(end, 16) - int(start, 16)))
+            except OSError:
+                assert f"{start}-{end} " not in Path(maps.name).read_text(), "it is still mapped"
     return b"".join(parts)

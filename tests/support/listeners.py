@@ -30,6 +30,15 @@ class Listener:
 
 
 @contextmanager
+def reserved_port() -> Iterator[int]:
+    """A loopback port that the kernel gives to no one else. A server with SO_REUSEADDR can listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextmanager
 def listen(kind: str, folder: Path) -> Iterator[Listener]:
     """Listens on loopback, on an abstract name, or on a path in `folder`."""
     path = folder / "socket"

@@ -213,7 +213,8 @@ def test_a_fork_that_has_waited_has_its_pages_and_is_not_charged_for_them(api):
 
 
 def test_a_fork_has_its_own_limits(api):
-    assert ending(api.fresh.python("b'x' * (400 << 20)", limits={"memory": "200M"}))[0] == "out_of_memory"
+    hog = "import time; held = b'x' * (400 << 20); time.sleep(30)"
+    assert ending(api.fresh.python(hog, limits={"memory": "200M"}))[0] == "out_of_memory"
     assert ending(api.fresh.python("b'x' * (400 << 20)")) == ("exited", 0)
     assert printed(api.fresh.python("print(1)", limits={"pids": 1})) == "1"
 
@@ -307,6 +308,7 @@ def test_a_template_whose_forks_fail_is_logged_once(own_server, scratch):
     for _ in range(3):
         result = api.fresh.python("print(1)")
         assert (printed(result), result["enforcement"]["warm"]) == ("1", False)
+    own_server.stop()
     assert sum("forked Python" in line["message"] for line in own_server.log()) == 1
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 from support.command import printed
 from support.host import is_alive, wait_until
@@ -62,7 +63,16 @@ def test_a_changed_policy_or_folder_drops_the_pool(own_server, scratch):
 def test_a_dead_box_means_a_cold_start(own_server):
     api = own_server.start("server.pool = 1").client()
     first = api.fresh.sh("readlink /proc/self/ns/pid")
-    wait_until(lambda: [os.kill(pid, signal.SIGKILL) for pid in own_server.first_processes()], "it is killed")
+
+    def kill_boxes():
+        boxes = own_server.first_processes()
+        for pid in boxes:
+            # The first run's own box may be ending.
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return boxes
+
+    wait_until(kill_boxes, "it is killed")
     assert api.fresh.sh("true")["enforcement"] == first["enforcement"]
 
 

@@ -57,10 +57,12 @@ def test_a_network_is_handed_on_only_if_it_is_untouched(api):
 def test_a_network_is_never_handed_to_another_tenant_or_shared(api, own_server):
     own = set(networks_until_one_returns(api))
     assert own.isdisjoint(networks_until_one_returns(own_server.client()))
+    wait_until(lambda: not own_server.first_processes(), "earlier sandboxes are gone")
     runs = [
         api.fresh.submit(code=NAME_NETWORK + "input()", open_stdin=True, background=True) for _ in range(4)
     ]
     assert all(run.status == 202 for run in runs)
+    wait_until(lambda: len(own_server.first_processes()) >= 4, "all have left the queue")
     namespaces = [Path(f"/proc/{pid}/net/dev").stat().st_ino for pid in own_server.first_processes()]
     assert len(set(namespaces)) == len(namespaces) >= 4
 
@@ -88,7 +90,7 @@ def test_a_root_over_a_shared_one_is_the_same_as_one_that_is_built_whole(api, ow
     """
     whole = own_server.shutfast.with_options("--backend", "native").sh(script)
     assert printed(api.fresh.sh(script)) == printed(whole)
-    assert len(own_server.children_named("shutfast-launch")) == 2
+    wait_until(lambda: len(own_server.children_named("shutfast-launch")) == 2, "only the launchers are left")
 
 
 @one_user
@@ -120,8 +122,9 @@ def test_a_cgroup_is_handed_on_only_if_it_met_no_limit(api, own_server):
             lambda: seen.append(cgroup_of_a_run(api, own_server, limits)) or seen[-1] in seen[:-1],
             "a cgroup is used again",
         )
+    hog = "import time; held = b'x' * (300 << 20); time.sleep(30)"
     for _ in range(2):
-        assert ending(api.fresh.python("b'x' * (300 << 20)", limits=limits))[0] == "out_of_memory"
+        assert ending(api.fresh.python(hog, limits=limits))[0] == "out_of_memory"
         api.fresh.sh("for n in $(seq 30); do sleep 1 & done", limits=limits)
         api.fresh.sh("head -c 100M /dev/zero > left", limits=limits)
     for _ in range(6):
@@ -178,6 +181,7 @@ def test_a_root_that_cannot_start_a_launcher_does_without_and_says_why(own_serve
     api = own_server.start("").client()
     for _ in range(3):
         assert printed(api.fresh.python("print(1)")) == "1"
+    own_server.stop()
     assert sum("without a launcher" in line["message"] for line in own_server.log()) == 1
     assert "CAP_SETFCAP" in own_server.shutfast.refusal(
         "--preload", "decimal", "--", "python3", "-c", "", code="isolation_unavailable"

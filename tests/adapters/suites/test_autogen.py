@@ -113,12 +113,13 @@ def test_sources_are_refused_under_an_agent_that_names_no_sender():
 
 def test_a_reloaded_executor_keeps_its_policy_and_gate(scratch):
     granted, other = scratch.canary("granted/canary"), scratch.canary()
-    executor = ShutfastExecutor(read=[granted.path], timeout=1, gate={"deny": ["rm -r"]})
+    executor = ShutfastExecutor(read=[granted.path], timeout=50, gate={"deny": ["rm -r"]})
     loaded = reloaded(executor, CodeExecutor)
     assert loaded.dump_component() == executor.dump_component()
     assert execute(loaded, ("sh", f"cat {granted.path}")).output == granted.secret
     assert execute(loaded, ("sh", f"cat {other.path}")).exit_code == 1
-    assert execute(loaded, ("sh", "sleep 9")).exit_code == 124
+    brief = reloaded(ShutfastExecutor(timeout=1), CodeExecutor)
+    assert execute(brief, ("sh", "sleep 9")).exit_code == 124
     assert "the gate denied" in execute(loaded, ("sh", "rm -rf x")).output
 
 

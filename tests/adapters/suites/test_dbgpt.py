@@ -8,6 +8,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -172,11 +173,13 @@ def test_the_back_end_is_visible_before_and_after_a_run(chat):
         == "full"
     )
     assert (runtime.supports_language("python"), runtime.supports_language("cobol")) == (True, False)
-    session = wait(runtime.create_session("one", SessionConfig(timeout=2, max_memory=64 << 20)))
+    session = wait(runtime.create_session("one", SessionConfig(timeout=60, max_memory=64 << 20)))
     assert wait(session.execute("open('kept', 'w').write('42')")).status is ExecutionStatus.SUCCESS
     assert wait(session.execute("print(open('kept').read())")).output == "42\n"
-    assert wait(session.execute("import time; time.sleep(9)")).status is ExecutionStatus.TIMEOUT
-    hungry = "import time; held = b'x' * (200 << 20); time.sleep(1)"
+    brief = wait(runtime.create_session("brief", SessionConfig(timeout=1)))
+    assert wait(brief.execute("import time; time.sleep(9)")).status is ExecutionStatus.TIMEOUT
+    assert wait(runtime.destroy_session("brief"))
+    hungry = "import time; held = b'x' * (200 << 20); time.sleep(30)"
     assert wait(session.execute(hungry)).status is ExecutionStatus.RESOURCE_LIMIT
     assert wait(session.get_status())["enforcement"]["backend"] == ("landlock" if is_filtered() else "native")
     wait(runtime.create_session("empty", SessionConfig()))
@@ -484,13 +487,13 @@ def test_a_large_upload_does_not_use_up_the_shells_memory(chat):
 
 
 def test_dbgpts_own_timeout_ends_the_code(chat, sleeper, monkeypatch):
-    monkeypatch.setattr(
-        sys.modules[chat.app.tools.make_code_interpreter.__module__], "EXECUTION_TIMEOUT_SECONDS", 5
-    )
+    seconds = sys.modules[chat.app.tools.make_code_interpreter.__module__].EXECUTION_TIMEOUT_SECONDS
 
     async def main():
         running = asyncio.create_task(chat.main["code_interpreter"](f"os.system('{sleeper}')"))
         await asyncio.to_thread(sleeper.wait_for, 1)
+        # The event loop's clock jumps past the timeout.
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: time.monotonic() + seconds)
         assert "timed out" in await running
         await asyncio.to_thread(sleeper.wait_for, 0)
 

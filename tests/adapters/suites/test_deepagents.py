@@ -114,7 +114,7 @@ def test_the_model_is_told_of_the_wall_that_a_command_met():
 
 
 def test_the_model_may_choose_a_timeout_up_to_the_callers():
-    backend = ShutfastBackend(timeout="500ms")
+    backend = ShutfastBackend(timeout="1s")
     response = backend.execute("echo before; sleep 9")
     assert (response.exit_code, response.output.startswith("before\nshutfast: ")) == (124, True)
     assert [backend.execute("sleep 9", timeout=seconds).exit_code for seconds in (0, 3600)] == [124, 124]

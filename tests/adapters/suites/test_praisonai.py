@@ -134,9 +134,11 @@ def test_the_network_needs_both_switches(scratch, make, reached):
         assert run(make(), f"import socket\n{listener.dial}").success == listener.was_reached() == reached
 
 
+# A limit that is supervised ends only code that is still running when it is checked.
+LINGER = "; import time; time.sleep(20)"
 HUNGRY = {
-    "memory_mb": (64, 512, "import time; held = b'x' * (200 << 20); time.sleep(0.5)"),
-    "timeout_seconds": (1, 9, "import time; time.sleep(1.5)"),
+    "memory_mb": (64, 512, "held = b'x' * (200 << 20)"),
+    "timeout_seconds": (1, 60, "import time; time.sleep(1.5)"),
     "max_processes": (3, 20, "import os; [os.posix_spawnp('sleep', ['sleep', '1'], {}) for _ in range(8)]"),
     "max_open_files": (20, 200, "held = [open('/dev/null') for _ in range(150)]"),
     "disk_write_mb": (2, 50, "open('/tmp/big', 'wb').write(bytes(20 << 20))"),
@@ -146,7 +148,7 @@ HUNGRY = {
 @pytest.mark.parametrize("field", HUNGRY)
 def test_each_resource_limit_holds(field):
     low, high, code = HUNGRY[field]
-    assert not run(configured({field: low}), code).success
+    assert not run(configured({field: low}), code + LINGER).success
     assert run(configured({field: high}), code).success
 
 
@@ -205,7 +207,7 @@ def test_the_shell_has_the_open_files_limit_too():
 def test_endings_are_told_apart():
     assert run(configured(), "exit 3", "bash").status == SandboxStatus.FAILED
     assert run(configured(), "kill -KILL $$", "bash").status == SandboxStatus.KILLED
-    late = run(configured({"timeout_seconds": 1}), "echo before; sleep 9", "bash")
+    late = run(configured({"timeout_seconds": 2}), "echo before; sleep 9", "bash")
     assert (late.status, late.stdout, bool(late.error)) == (SandboxStatus.TIMEOUT, "before\n", True)
     assert len(run(configured(policy={"max_output_size": 100}), "print('x' * 999)").stdout) == 100
 
@@ -215,7 +217,7 @@ def test_a_calls_own_limits_hold_and_it_sees_the_same_files():
     wait(sandbox.write_file("in", "42"))
     assert wait(sandbox.run_command("cp in out", limits=low)).success
     assert wait(sandbox.read_file("out")) == "42"
-    assert wait(sandbox.execute(code, limits=low)).status == SandboxStatus.KILLED
+    assert wait(sandbox.execute(code + LINGER, limits=low)).status == SandboxStatus.KILLED
     assert wait(sandbox.execute(code)).success
 
 
