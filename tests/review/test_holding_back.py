@@ -2,13 +2,15 @@
 
 import os
 import signal
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from review.reviewing import Reviewer, paths
-from support.command import Shutfast, notes, printed
+from support.command import Shutfast, finish, notes, printed
 from support.files import Scratch, fingerprint
-from support.host import read_until, wait_until
+from support.host import descendants, is_alive, read_until, status, wait_until
 from support.needs import need
 from support.projects import Project
 from support.syscalls import without_namespace
@@ -67,6 +69,29 @@ def test_a_killed_shutfast_keeps_the_changes(review: Reviewer):
     assert not (review.project.path / "b.txt").exists()
     review.apply(running["id"])
     assert review.project.host("cat b.txt") == "new"
+
+
+def test_a_killed_runs_undo_puts_nothing_back_in_a_copy_that_is_being_removed(
+    shutfast: Shutfast, project: Project
+):
+    review = Reviewer(shutfast, project, "landlock")
+    project.host("for n in $(seq 40); do mkdir $n; (cd $n; touch .envrc $(seq 100)); done")
+    with shutfast.start(*review.options, "--", "sh", "-c", "touch new; pwd -P; read never") as run:
+        copy = Path(read_until(run.stdout, b"\n").decode().strip())
+        [watchdog] = [pid for pid in descendants(run.pid) if status(pid).get("Name") == "undo-watchdog"]
+        os.kill(watchdog, signal.SIGSTOP)
+    with ExitStack() as stack:
+        try:
+            wait_until(lambda: review.listed()[0]["status"] == "waiting", "the changes are free")
+            protected = list(copy.glob("*/.envrc"))
+            assert len(protected) == 40
+            discard = stack.enter_context(shutfast.spawn("changes", "discard", review.listed()[0]["id"]))
+            wait_until(lambda: not all(map(Path.exists, protected)), "the removal has begun")
+        finally:
+            os.kill(watchdog, signal.SIGCONT)
+        assert finish(discard).status == 0
+    wait_until(lambda: not is_alive(watchdog), "the undo is over")
+    assert (review.stored(), copy.exists()) == ([], False)
 
 
 def test_the_disk_limit_holds_and_the_changes_are_kept(review: Reviewer):

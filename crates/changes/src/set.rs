@@ -21,7 +21,7 @@ use shutfast_api::{Changes, Code, Error, SetAside, Time};
 use shutfast_backends::remove_tree;
 use shutfast_layers::job::run_confined;
 use shutfast_policy::Policy;
-use shutfast_protect::{ChangeScreen, Guard, Survey};
+use shutfast_protect::{ChangeScreen, Guard, Survey, move_from_undo};
 
 use crate::apply::{ApplyJob, ApplyOutcome, ApplyStep};
 use crate::change::CollectedChanges;
@@ -29,7 +29,7 @@ use crate::collect::CollectJob;
 use crate::errors::{failed_to, outdated, quoted_name};
 use crate::inventory::Inventory;
 use crate::render::{DiffStyle, RenderJob};
-use crate::side::WorkPlaces;
+use crate::side::{WorkPlace, WorkPlaces};
 use crate::store::{self, read_value, remove_if_present, write_value};
 use crate::summary::{MAX_LISTED, by_kind, path_text, some_names};
 
@@ -420,6 +420,12 @@ impl ChangeSet {
 
     pub(crate) fn remove(&self) -> io::Result<()> {
         remove_if_present(&self.folder.join(INVENTORY))?;
+        if let WorkPlace::Copies(copies) = &self.record.places.work
+            && let copies = Path::new(copies)
+            && copies.try_exists()?
+        {
+            move_from_undo(copies, &copies.with_extension("removed"))?;
+        }
         if let Some(outside) = self.record.outside.as_ref().map(Path::new)
             && outside.try_exists()?
         {

@@ -260,6 +260,13 @@ impl Drop for JournalRecord {
     }
 }
 
+/// Moves a granted folder that is about to be removed. The undo for a killed sandbox could otherwise be under
+/// way in it, and put its protected files back as they are removed. An undo that comes later passes it by.
+pub fn move_from_undo(folder: &Path, to: &Path) -> io::Result<()> {
+    let _no_undo = Journal::lock(&PrivateFolder::open()?)?;
+    fs::rename(folder, to)
+}
+
 /// Whether this is the record that is kept, and is empty.
 fn is_kept(record: &Path) -> bool {
     let is_empty = |mut entries: fs::ReadDir| entries.next().is_none();

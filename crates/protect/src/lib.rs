@@ -35,6 +35,7 @@ mod watchdog;
 
 pub use git::index::staged_in_index;
 pub use guard::{Confinement, Findings, Guard};
+pub use journal::move_from_undo;
 pub use links::check_links;
 pub use private::changes_folder;
 pub use processes::ProcessTree;
