@@ -11,6 +11,7 @@ import pytest
 from support.command import printed
 from support.files import unique
 from support.host import descendants, status, wait_until
+from support.hosts import covering
 from support.needs import need_program
 from support.projects import set_aside
 
@@ -82,7 +83,9 @@ def test_a_run_is_undone_when_all_that_is_named_shutfast_is_killed(shutfast, pro
     wait_until(lambda: not (project.path / ".envrc").exists(), "the watchdog has undone the file")
 
 
-def test_the_next_run_undoes_what_was_left_when_the_watchdog_died_too(shutfast, project):
+def test_the_next_run_undoes_what_was_left_when_the_watchdog_died_too(shutfast, scratch, project):
+    # Any other watchdog of this user would do the undo, so these runs have a journal of their own.
+    shutfast = shutfast.under(covering("/var/tmp", scratch.folder("var-tmp")))
     script = "touch .envrc; echo planted; read never"
     with shutfast.start("--workspace", project.path, "--", "sh", "-c", script) as process:
         assert process.stdout.readline() == b"planted\n"

@@ -68,7 +68,8 @@ def user(request: pytest.FixtureRequest) -> User:
 
 @pytest.fixture
 def scratch(public_folder: Path, user: User) -> Iterator[Scratch]:
-    with tempfile.TemporaryDirectory(prefix="", dir=public_folder) as name:
+    # The watchdog of a killed shutfast may still be putting files back. They go with `public_folder`.
+    with tempfile.TemporaryDirectory(prefix="", dir=public_folder, ignore_cleanup_errors=True) as name:
         scratch = Scratch(Path(name), user)
         scratch.own(scratch.path).chmod(0o755)
         yield scratch
