@@ -143,13 +143,15 @@ impl Meter {
             if counted_one {
                 continue;
             }
-            let room = limit.checked_sub(count.counted.total(stored));
-            if count.is_recount {
-                return Ok(room);
+            let total = count.counted.total(stored);
+            if let Some(room) = limit.checked_sub(total) {
+                if !count.is_recount {
+                    self.last_count.finish(count.counted, Instant::now());
+                }
+                return Ok(Some(room));
             }
-            if room.is_some() {
-                self.last_count.finish(count.counted, Instant::now());
-                return Ok(room);
+            if count.is_recount && !count.may_be_a_vfork(total - limit) {
+                return Ok(None);
             }
             // A fork or an exit in mid-count counts pages twice, so a second count must confirm an excess.
             count = count.recount(self.workloads.sizes()?, &self.workloads.table);

@@ -19,6 +19,8 @@ const STARVED_CPU_TIME: Duration = Duration::from_millis(500);
 const STARVED_COUNT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A count that has taken this long may be short of CPU time.
 const SLOW_COUNT: Duration = Duration::from_millis(100);
+/// On a busy host, a vfork can wait this long for a CPU just before or after its parent sleeps.
+const VFORK_GRACE: Duration = Duration::from_millis(500);
 
 /// The processes' memory, with each page counted once.
 #[derive(Clone, Copy, Default)]
@@ -42,6 +44,10 @@ pub(crate) struct ProportionalCount {
     uncounted: Vec<ProcessMemory>,
     pub counted: CountedBytes,
     pub is_recount: bool,
+    /// When the first count of this series began.
+    first_began: Instant,
+    /// The size of the largest child that was counted, and that may yet be in vfork.
+    possible_vfork_bytes: u64,
 }
 
 impl ProportionalCount {
@@ -54,7 +60,14 @@ impl ProportionalCount {
             uncounted,
             counted: CountedBytes::default(),
             is_recount: false,
+            first_began: Instant::now(),
+            possible_vfork_bytes: 0,
         }
+    }
+
+    /// Whether one child in vfork would explain `excess`, and it is too soon to rule that out.
+    pub fn may_be_a_vfork(&self, excess: u64) -> bool {
+        excess <= self.possible_vfork_bytes && self.first_began.elapsed() < VFORK_GRACE
     }
 
     pub fn is_slow(&self) -> bool {
@@ -117,19 +130,29 @@ impl ProportionalCount {
             waiting_threads: HashMap::new(),
         };
         let mut uncounted = Vec::new();
+        let mut possible_vfork_bytes = 0;
         for size in sizes.values() {
             let is_like_parent = sizes
                 .get(&size.parent)
                 .is_some_and(|parent| parent.private.abs_diff(size.private) <= size.private / 10);
             let is_new = !self.at_start.contains_key(&size.pid);
-            let is_left_out = is_like_parent && (is_new || vforks.shares_memory_with_parent(size));
-            if !is_left_out {
-                uncounted.push(size.clone());
+            if is_like_parent && is_new {
+                continue;
             }
+            if is_like_parent {
+                match vforks.shares_memory_with_parent(size) {
+                    Some(true) => continue,
+                    Some(false) => {}
+                    None => possible_vfork_bytes = size.private.max(possible_vfork_bytes),
+                }
+            }
+            uncounted.push(size.clone());
         }
         Self {
             uncounted,
             is_recount: true,
+            first_began: self.first_began,
+            possible_vfork_bytes,
             ..Self::new(sizes)
         }
     }
@@ -148,20 +171,21 @@ struct VforkDetector<'a> {
 }
 
 impl VforkDetector<'_> {
-    fn shares_memory_with_parent(&mut self, child: &ProcessMemory) -> bool {
+    /// `None` if the kernel will not compare them, and the parent is not asleep in vfork.
+    fn shares_memory_with_parent(&mut self, child: &ProcessMemory) -> Option<bool> {
         if self.host_ids.is_empty() {
             // Without the ids, the parent's threads are looked at below.
             self.host_ids = self.table.host_ids(child.pid).unwrap_or_default();
         }
         // Two processes whose first threads have ended would compare as equal.
         if child.folder != child.pid.to_string() {
-            return false;
+            return Some(false);
         }
         if let Some(own) = self.host_ids.get(&child.pid)
             && let Some(parent) = self.host_ids.get(&child.parent)
             && let Some(answer) = process::shares_address_space(*own, *parent)
         {
-            return answer;
+            return Some(answer);
         }
         // Containers deny that call. Each thread that waits in vfork still accounts for one such child.
         let waiting = self
@@ -170,7 +194,7 @@ impl VforkDetector<'_> {
             .or_insert_with(|| threads_in_vfork(self.table, child.parent));
         let has_one = *waiting > 0;
         *waiting = waiting.saturating_sub(1);
-        has_one
+        has_one.then_some(true)
     }
 }
 
