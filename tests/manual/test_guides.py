@@ -72,7 +72,9 @@ def stand_in_engines(scratch: Scratch) -> Path:
     return scratch.path / "engines"
 
 
-def run_in_one_shell(steps: list[Step], scratch: Scratch, env: dict[str, str], port: int, under=None) -> list[str]:
+def run_in_one_shell(
+    steps: list[Step], scratch: Scratch, env: dict[str, str], port: int, under=None
+) -> list[str]:
     """What each step printed, on both streams."""
     script = "".join(f"{step.commands}echo {END_OF_STEP}\n" for step in steps)
     script = script.replace(DOCUMENTED_ADDRESS, f"127.0.0.1:{port}")

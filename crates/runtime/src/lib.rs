@@ -33,6 +33,7 @@ mod outcome;
 mod output;
 pub mod packages;
 mod pause;
+mod pause_state;
 mod plan;
 mod pool;
 mod port_orders;

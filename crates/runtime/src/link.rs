@@ -19,7 +19,7 @@ use crate::clock::ProcessClock;
 use crate::demand::DemandHistory;
 use crate::exit::{ProcessExit, StopReason};
 use crate::output::{FlowViolation, OutputBuffer};
-use crate::pause::PauseState;
+use crate::pause_state::PauseState;
 use crate::port_orders::PortOrders;
 use crate::usage_gauge::UsageGauge;
 use crate::watch_table::WatchTable;

@@ -25,7 +25,7 @@ use crate::exit::{InstanceLoss, ProcessExit, StopReason};
 use crate::link::{GuestLink, ProcessEntry, ProcessEvents};
 use crate::outbox::Outbox;
 use crate::output::FlowViolation;
-use crate::pause::PausePhase;
+use crate::pause_state::PausePhase;
 use crate::port_tunnels::PortTunnels;
 use crate::tunnels::ProxyTunnels;
 

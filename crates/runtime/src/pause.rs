@@ -4,114 +4,13 @@
 //! monitor keeps no timer.
 
 use std::fmt::Display;
-use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
 use shutfast_api::{Code, Error};
-use shutfast_backends::{PauseTarget, WorkloadHold};
-use shutfast_protocol::{HostMessage, ProcessId};
+use shutfast_protocol::HostMessage;
 
 use crate::instance::{Instance, PING_TIMEOUT};
-
-#[derive(Default)]
-pub(crate) struct PauseState {
-    /// Locked for the whole of a pause or a resume. The monitor empties it before it drops the instance's handle.
-    holding: Mutex<Holding>,
-    progress: Mutex<PauseProgress>,
-    progressed: Condvar,
-}
-
-#[derive(Default)]
-struct Holding {
-    target: Option<PauseTarget>,
-    hold: Option<WorkloadHold>,
-}
-
-#[derive(Default)]
-struct PauseProgress {
-    phase: PausePhase,
-    /// The guest's last answer: which request it was to, and its file calls.
-    answer: Option<(ProcessId, Vec<i32>)>,
-    requests: ProcessId,
-    alarm: Option<Arc<UnixStream>>,
-    /// The length of the pauses that are over.
-    total: Duration,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum PausePhase {
-    #[default]
-    Running,
-    /// The guest acts on no message, and the workloads may still run.
-    Pausing,
-    Paused {
-        since: Instant,
-    },
-    /// The monitor is to restart the clocks. `since` is absent after a pause that failed.
-    Resuming {
-        since: Option<Instant>,
-    },
-    Ended,
-}
-
-impl PauseState {
-    pub fn set_target(&self, target: Option<PauseTarget>) {
-        self.holding.lock().target = target;
-    }
-
-    pub fn phase(&self) -> PausePhase {
-        self.progress.lock().phase
-    }
-
-    pub fn is_paused(&self) -> bool {
-        matches!(self.phase(), PausePhase::Paused { .. })
-    }
-
-    /// All the time that the instance has spent paused.
-    pub fn total(&self) -> Duration {
-        let progress = self.progress.lock();
-        match progress.phase {
-            PausePhase::Paused { since } | PausePhase::Resuming { since: Some(since) } => {
-                progress.total + since.elapsed()
-            }
-            _ => progress.total,
-        }
-    }
-
-    /// See [`WorkloadHold::alarm`].
-    pub fn alarm(&self) -> Option<Arc<UnixStream>> {
-        self.progress.lock().alarm.clone()
-    }
-
-    pub fn note_answer(&self, request: ProcessId, file_calls: Vec<i32>) {
-        self.progress.lock().answer = Some((request, file_calls));
-        self.progressed.notify_all();
-    }
-
-    pub fn note_clocks_restarted(&self, paused_for: Duration) {
-        let mut progress = self.progress.lock();
-        progress.total += paused_for;
-        progress.phase = PausePhase::Running;
-        self.progressed.notify_all();
-    }
-
-    /// Call this once the workloads have been sent SIGKILL. They cannot be reaped while they are held.
-    pub fn end(&self) {
-        self.enter(PausePhase::Ended, None);
-        *self.holding.lock() = Holding::default();
-    }
-
-    fn enter(&self, phase: PausePhase, alarm: Option<Arc<UnixStream>>) {
-        let mut progress = self.progress.lock();
-        if progress.phase != PausePhase::Ended {
-            progress.phase = phase;
-            progress.alarm = alarm;
-        }
-        self.progressed.notify_all();
-    }
-}
+use crate::pause_state::{PausePhase, PauseProgress};
 
 impl Instance {
     /// Returns, with the name of the mechanism, once no workload can run. After an error they all run on.

@@ -1,10 +1,6 @@
 //! A tenant's file and process calls.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-
 use serde::de::DeserializeOwned;
-use shutfast_api::text::quoted;
 use shutfast_api::{Code, Error};
 use shutfast_backends::{ProgramSource, capabilities_for, disk_ceiling};
 use shutfast_policy::{Policy, Verdict};
@@ -17,7 +13,6 @@ use crate::errors::not_found;
 use crate::sandbox::Sandbox;
 use crate::sandboxes::Sandboxes;
 
-const MAX_PATH_BYTES: usize = 4096;
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 impl Sandboxes {
@@ -127,27 +122,6 @@ fn is_about_processes(call: &FileOp) -> bool {
         call,
         FileOp::Processes | FileOp::Kill { .. } | FileOp::EndInterpreter(_)
     )
-}
-
-pub fn check_path(path: Vec<u8>) -> Result<OsString, Error> {
-    if path.is_empty() || path.contains(&0) || path.len() > MAX_PATH_BYTES {
-        let remedy = format!("give 1 to {MAX_PATH_BYTES} bytes, with no NUL");
-        return Err(Error::invalid(
-            format!("{} is not a path", quoted(&String::from_utf8_lossy(&path))),
-            remedy,
-        ));
-    }
-    Ok(OsString::from_vec(path))
-}
-
-pub fn parse_mode(text: &str) -> Result<u32, Error> {
-    match u32::from_str_radix(text.trim_start_matches("0o"), 8) {
-        Ok(mode) if mode <= 0o777 => Ok(mode),
-        _ => Err(Error::invalid(
-            format!("{} is not a file's mode", quoted(text)),
-            "give up to 777 in octal, such as 644",
-        )),
-    }
 }
 
 pub(crate) fn check_room_to_run(instance: &Instance) -> Result<(), Error> {

@@ -10,7 +10,7 @@ use shutfast_store::{
 
 use crate::lifecycle::Lifecycle;
 use crate::lifetimes::at_most;
-use crate::narrowing::check_new_narrowing;
+use crate::narrowing_checks::check_new_narrowing;
 use crate::parts::PartLease;
 use crate::pausing::check_pausable;
 use crate::quota::Permit;

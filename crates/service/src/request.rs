@@ -17,7 +17,7 @@ use shutfast_runtime::{
 use shutfast_store::{KeptCode, digest};
 use utoipa::ToSchema;
 
-use crate::calls::{check_path, parse_mode};
+use crate::file_arguments::{check_path, parse_mode};
 use crate::interpreter_table::check_interpreter_name;
 use crate::ledger::Pace;
 use crate::run_launch::{RunLaunch, Terminal};

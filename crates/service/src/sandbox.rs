@@ -12,12 +12,12 @@ use shutfast_store::{ExpiryAction, SandboxExpiry, SandboxRecord, StopReason};
 
 use crate::interpreter_table::InterpreterTable;
 use crate::lifecycle::{Closable, Lifecycle};
-use crate::narrowing::check_enforceable;
+use crate::narrowing_checks::check_enforceable;
 use crate::profile::Profile;
 use crate::sandbox_files::{FileState, InstanceFolders};
 use crate::settings::VerifiedSettings;
 use crate::shell_table::ShellTable;
-use crate::usage::UsageHistory;
+use crate::usage_history::UsageHistory;
 use crate::widening::{allows_all_of, with_run_rules};
 
 pub(crate) struct Sandbox {

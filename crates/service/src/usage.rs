@@ -1,9 +1,7 @@
 //! What a tenant's sandbox is using, now and lately. No guest is asked, and no sandbox is started or resumed.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use shutfast_api::{Error, LiveUsage, Time};
 use shutfast_runtime::live_usage;
 use shutfast_store::Token;
@@ -12,31 +10,6 @@ use crate::sandbox::Sandbox;
 use crate::sandboxes::Sandboxes;
 
 pub(crate) const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
-/// However often a caller asks, the samples that are kept are this many milliseconds apart.
-const MIN_SAMPLE_GAP_MS: i64 = 1000;
-/// An hour of the periodic ones.
-const MAX_SAMPLES: usize = 720;
-
-/// Oldest first, and without their lists of processes.
-#[derive(Default)]
-pub(crate) struct UsageHistory(Mutex<VecDeque<LiveUsage>>);
-
-impl UsageHistory {
-    fn add(&self, usage: &LiveUsage) {
-        let mut samples = self.0.lock();
-        let last = samples.back().map(|last| last.measured_at);
-        if last.is_some_and(|last| usage.measured_at.0 < last.0 + MIN_SAMPLE_GAP_MS) {
-            return;
-        }
-        if samples.len() == MAX_SAMPLES {
-            samples.pop_front();
-        }
-        samples.push_back(LiveUsage {
-            processes: Vec::new(),
-            ..usage.clone()
-        });
-    }
-}
 
 impl Sandboxes {
     /// This can take half a second, since a rate needs two measurements.
@@ -60,8 +33,7 @@ impl Sandboxes {
                 && end.is_none_or(|end| sample.measured_at <= end)
         };
         let sandbox = self.find(who, id)?;
-        let samples = sandbox.usage.0.lock();
-        Ok(samples.iter().filter(is_wanted).cloned().collect())
+        Ok(sandbox.usage.matching(is_wanted))
     }
 
     /// Samples each sandbox that has a run or a call in progress. The others' monitors are left asleep.

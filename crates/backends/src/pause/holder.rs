@@ -13,7 +13,7 @@ use shutfast_protocol::wire;
 use shutfast_sys::process::Child;
 use shutfast_sys::{errno_of, ptrace};
 
-use super::walk::{HOLD_TIMEOUT, Restraint, Task, hold_descendants};
+use super::walk::{HOLD_TIMEOUT, ObservedTask, Restraint, hold_descendants};
 
 pub(crate) const ENTRY_POINT: EntryPoint = EntryPoint {
     name: "pause",
@@ -47,7 +47,7 @@ fn serve(mut channel: &UnixStream) -> io::Result<()> {
 struct Attachment(Pid);
 
 impl Restraint for Attachment {
-    fn apply(&self, task: &Task) -> io::Result<bool> {
+    fn apply(&self, task: &ObservedTask) -> io::Result<bool> {
         match task.tracer() {
             Some(tracer) if tracer == self.0 => return Ok(task.is_stopped_by(tracer)),
             Some(_) => {
@@ -59,7 +59,7 @@ impl Restraint for Attachment {
         match ptrace::seize_and_stop(Pid::from_raw(task.id).ok_or(Errno::SRCH)?) {
             Err(error) if errno_of(&error) == Errno::PERM => {
                 // Its id may just have passed to another thread, by an exec.
-                let now = Task::read(task.id)?;
+                let now = ObservedTask::read(task.id)?;
                 if now.has_ended() || now.tracer().is_some() {
                     return Ok(false);
                 }

@@ -16,7 +16,7 @@ use shutfast_cgroups::Freezer;
 use shutfast_sys::process::Child;
 
 pub(crate) use holder::ENTRY_POINT;
-use walk::{Restraint, Task, hold_descendants};
+use walk::{ObservedTask, Restraint, hold_descendants};
 
 /// What is needed to pause an instance. It is valid until the instance's handle is dropped.
 #[derive(Clone, Copy)]
@@ -72,7 +72,7 @@ impl WorkloadHold {
 }
 
 impl Restraint for Freezer {
-    fn apply(&self, task: &Task) -> io::Result<bool> {
+    fn apply(&self, task: &ObservedTask) -> io::Result<bool> {
         if self.has(task.id)? {
             // A frozen task is shown as asleep.
             return Ok(task.state() != 'R');
@@ -85,7 +85,7 @@ impl Restraint for Freezer {
 struct InstanceTracer(Pid);
 
 impl Restraint for InstanceTracer {
-    fn apply(&self, task: &Task) -> io::Result<bool> {
+    fn apply(&self, task: &ObservedTask) -> io::Result<bool> {
         Ok(task.is_stopped_by(self.0))
     }
 }

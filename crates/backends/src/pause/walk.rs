@@ -13,16 +13,16 @@ const ROUND_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) trait Restraint {
     /// Returns whether the task is held already. If not, it sees to it that the task soon will be.
-    fn apply(&self, task: &Task) -> io::Result<bool>;
+    fn apply(&self, task: &ObservedTask) -> io::Result<bool>;
 }
 
 /// A thread, as /proc showed it at one moment.
-pub(super) struct Task {
+pub(super) struct ObservedTask {
     pub id: i32,
     status: String,
 }
 
-impl Task {
+impl ObservedTask {
     pub fn read(id: i32) -> io::Result<Self> {
         let status = gone_is_empty(procfs::read_at(CWD, format!("/proc/{id}/status")))?;
         Ok(Self { id, status })
@@ -130,7 +130,7 @@ impl DescendantWalk<'_> {
     }
 
     fn hold(&self, thread: i32) -> io::Result<bool> {
-        let task = Task::read(thread)?;
+        let task = ObservedTask::read(thread)?;
         let is_spared = |inside| self.spared.contains(&inside);
         if task.has_ended() || task.process_inside().is_some_and(is_spared) {
             return Ok(true);
