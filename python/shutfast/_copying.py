@@ -15,6 +15,7 @@ import tarfile
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -119,6 +120,7 @@ def _parsing() -> Iterator[None]:
 def _checked_members(archive: tarfile.TarFile, max_bytes: int) -> Members:
     """Each name with its entry. A hard link gets its file's entry, and so becomes a copy."""
     members: dict[str, tarfile.TarInfo] = {}
+    counted: set[PurePosixPath] = {PurePosixPath()}
     total = 0
     for member in archive:
         path = PurePosixPath(member.name)
@@ -134,6 +136,12 @@ def _checked_members(archive: tarfile.TarFile, max_bytes: int) -> Members:
             member = first
         # The size of a sparse entry is that of the whole file.
         total += max(member.size, MIN_FILE_BYTES)
+        # The folders on the way to an entry are made too, even if the archive does not list them.
+        for folder in takewhile(lambda folder: folder not in counted, path.parents):
+            counted.add(folder)
+            total += MIN_FILE_BYTES
+        if member.isdir():
+            counted.add(path)
         if total > max_bytes:
             message = f"the folder is larger than {max_bytes} bytes, with each entry as at least 4 KiB"
             raise TooLargeError(message, "raise `download_limit`")

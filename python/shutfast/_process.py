@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Iterator
 
 from shutfast._modes import run_blocking
 from shutfast._process_calls import ProcessCalls
 from shutfast._results import Result
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 class _ProcessFields:
@@ -30,7 +27,7 @@ class _ProcessFields:
     @property
     def pid(self) -> int | None:
         """Its process id as the sandbox sees it. It may be None if it was not running when it was found."""
-        return self._calls.pid
+        return self._calls.description.get("pid")
 
     @property
     def name(self) -> str | None:
@@ -49,16 +46,13 @@ class _ProcessFields:
 class Process(_ProcessFields):
     """It runs until it ends, is killed or loses its sandbox, whatever becomes of this object.
 
-    Iterating gives its output as it comes.
+    Iterating gives its output as it comes, and slows it to the loop's pace rather than drop any.
     """
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        if text := self.read():
-            return text
-        raise StopIteration
+    def __iter__(self) -> Iterator[str]:
+        with self._calls.iterating():
+            while text := run_blocking(self._calls.read_piece()):
+                yield text
 
     def write(self, data: str | bytes) -> None:
         """Sends text or bytes to its input. It waits while the process is not reading."""
@@ -104,15 +98,12 @@ class Process(_ProcessFields):
 
 
 class AsyncProcess(_ProcessFields):
-    """`Process`, awaited. Its output belongs to the event loop that first reads it."""
+    """`Process`, awaited. Its output belongs to the event loop that spawned it, or else first reads it."""
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> str:
-        if text := await self.read():
-            return text
-        raise StopAsyncIteration
+    async def __aiter__(self) -> AsyncIterator[str]:
+        with self._calls.iterating():
+            while text := await self._calls.read_piece():
+                yield text
 
     async def write(self, data: str | bytes) -> None:
         await self._calls.write(data)

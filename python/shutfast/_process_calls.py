@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import threading
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from shutfast._errors import (
@@ -16,7 +17,7 @@ from shutfast._errors import (
     ProcessEndedError,
     WaitTimeoutError,
 )
-from shutfast._feeds import Deadline, Feed
+from shutfast._feeds import Deadline, Feed, Notifier
 from shutfast._lifecycle import RunningSandbox
 from shutfast._modes import Mode
 from shutfast._options import check_whole_number, is_id, wrong_type
@@ -31,8 +32,8 @@ async def spawn(
     mode: Mode, sandbox: RunningSandbox, code: str | None, options: Mapping[str, Any]
 ) -> ProcessCalls:
     request = build_request(sandbox.server, code, options)
-    request.pop("stream", None)
-    request["background"] = True
+    # One request starts it and follows it, so that no output comes before its reader.
+    request |= {"background": True, "stream": True}
     # The default timeout is for runs that someone waits for.
     if "timeout" not in options:
         request["limits"].pop("timeout", None)
@@ -43,15 +44,24 @@ async def spawn(
         request["terminal"] = size
     elif size:
         raise InvalidRequestError("only a terminal has `rows` and `columns`", "give `terminal=True` too")
-    answer = await sandbox.server.endpoint.request(mode, "POST", f"{sandbox.route}/runs", request)
-    if "approval" in answer:
-        answer = await await_approval(mode, sandbox.server, answer, until_started=True)
-    description = {"name": options.get("name"), "command": options.get("command"), **answer}
-    return ProcessCalls(mode, sandbox, description, options)
+    endpoint = sandbox.server.endpoint
+    route = f"{sandbox.route}/runs"
+    follower = _Follower(mode, sandbox, options)
+    feed = Feed(mode, lambda mode: endpoint.stream(mode, "POST", route, request), follower.handle)
+    try:
+        await feed.wait_until(lambda: follower.description, Deadline(None))
+        if "approval" in follower.description:
+            answer = await await_approval(mode, sandbox.server, follower.description, until_started=True)
+            follower.description.setdefault("pid", answer.get("pid"))
+    except BaseException:
+        feed.stop()
+        raise
+    follower.description |= {"name": options.get("name"), "command": options.get("command")}
+    return ProcessCalls(mode, sandbox, follower, feed)
 
 
 async def list_processes(mode: Mode, sandbox: RunningSandbox) -> list[ProcessCalls]:
-    return [ProcessCalls(mode, sandbox, each, {}) for each in await _describe_all(mode, sandbox)]
+    return [_found(mode, sandbox, each, {}) for each in await _describe_all(mode, sandbox)]
 
 
 async def attach(
@@ -63,14 +73,22 @@ async def attach(
             f"{len(found)} processes are named {process!r}", "give an `id` from `processes()`"
         )
     if found:
-        return ProcessCalls(mode, sandbox, found[0], callbacks)
+        return _found(mode, sandbox, found[0], callbacks)
     if is_id(process):
         # A process that has ended is no longer listed, but its result is kept.
         with suppress(NotFoundError):
             await sandbox.server.endpoint.request(mode, "GET", f"/v1/runs/{process}")
-            return ProcessCalls(mode, sandbox, {"id": process}, callbacks)
+            return _found(mode, sandbox, {"id": process}, callbacks)
     remedy = "check `processes()`; one that has ended is found only by its `id`"
     raise NotFoundError(f"there is no process {process!r}", remedy)
+
+
+def _found(
+    mode: Mode, sandbox: RunningSandbox, description: Mapping[str, Any], callbacks: Mapping[str, Any]
+) -> ProcessCalls:
+    follower = _Follower(mode, sandbox, callbacks)
+    follower.description |= description
+    return ProcessCalls(mode, sandbox, follower, None)
 
 
 async def _describe_all(mode: Mode, sandbox: RunningSandbox) -> list[dict[str, Any]]:
@@ -81,20 +99,26 @@ async def _describe_all(mode: Mode, sandbox: RunningSandbox) -> list[dict[str, A
 class _Follower:
     """Takes a process's events from its feed."""
 
-    def __init__(self, mode: Mode, sandbox: RunningSandbox, route: str, callbacks: Mapping[str, Any]) -> None:
+    def __init__(self, mode: Mode, sandbox: RunningSandbox, callbacks: Mapping[str, Any]) -> None:
         self._mode = mode
         self._endpoint = sandbox.server.endpoint
-        self._route = route
         self._callbacks = callbacks
+        self.has_callbacks = has_output_callback(callbacks)
+        self.description: dict[str, Any] = {}
         self.output = UnreadOutput()
-        self.pid: int | None = None
+        # While it has a member, the feed waits for room in `output`, and so the process waits too.
+        self.iterations: set[object] = set()
+        self.reader_moved = Notifier(mode)
         self.result: Result | None = None
 
     async def handle(self, name: str, event: Any) -> bool:
         if name == "result":
             self.result = result_from(event)
+        elif name == "pending":
+            self.description |= event
         elif name == "started":
-            self.pid = event["pid"]
+            # A run that was queued has had no pid until now. One that has ended is given none.
+            self.description["pid"] = event["pid"] or self.description.get("pid")
         elif name == "missed":
             self.output.missed += event["stdout_bytes"] + event["stderr_bytes"]
         elif name in ("stdout", "stderr"):
@@ -103,42 +127,40 @@ class _Follower:
 
     async def _deliver(self, callback: str, text: str) -> None:
         if callback not in self._callbacks:
+            await self._wait_for_room(text)
             self.output.add(text)
             return
         try:
             await self._mode.call_back(callback, self._callbacks[callback], text)
         except Exception:
             # As with `run`, a callback that raises ends the run.
-            await self._endpoint.request(self._mode, "POST", f"{self._route}/cancel")
+            await self._endpoint.request(self._mode, "POST", f"/v1/runs/{self.description['id']}/cancel")
             raise
+
+    async def _wait_for_room(self, text: str) -> None:
+        while True:
+            wait_for_reader = self.reader_moved.expect()
+            if not self.iterations or self.output.has_room_for(text):
+                return
+            await wait_for_reader(Deadline(None).remaining())
 
 
 class ProcessCalls:
     """A process's calls in one mode. `Process` documents them."""
 
-    def __init__(
-        self,
-        mode: Mode,
-        sandbox: RunningSandbox,
-        description: Mapping[str, Any],
-        callbacks: Mapping[str, Any],
-    ) -> None:
-        self.id: str = description["id"]
-        self.description = description
+    def __init__(self, mode: Mode, sandbox: RunningSandbox, follower: _Follower, feed: Feed | None) -> None:
+        self.id: str = follower.description["id"]
+        self.description = follower.description
         self._mode = mode
         self._endpoint = sandbox.server.endpoint
         self._route = f"/v1/runs/{self.id}"
-        self._has_callbacks = has_output_callback(callbacks)
-        self._follower = _Follower(mode, sandbox, self._route, callbacks)
+        self._follower = follower
         self._feed: Feed | None = None
         self._lock = threading.Lock()
-        if self._has_callbacks:
+        if feed:
+            self._own(feed)
+        elif follower.has_callbacks:
             self._follow()
-
-    @property
-    def pid(self) -> int | None:
-        # One that was in the server's queue has none until it starts.
-        return self.description.get("pid") or self._follower.pid
 
     @property
     def missed(self) -> int:
@@ -177,13 +199,27 @@ class ProcessCalls:
         return result
 
     async def read(self, timeout: float | None) -> str:
-        return await self._take(None, Deadline(timeout)) or ""
+        return await self._take(self._follower.output.take, Deadline(timeout)) or ""
+
+    async def read_piece(self) -> str:
+        """Reading little by little keeps the connection moving, which the server would otherwise end."""
+        return await self._take(self._follower.output.take_oldest, Deadline(None)) or ""
+
+    @contextmanager
+    def iterating(self) -> Iterator[None]:
+        iteration = object()
+        self._follower.iterations.add(iteration)
+        try:
+            yield
+        finally:
+            self._follower.iterations.remove(iteration)
+            self._follower.reader_moved.notify()
 
     async def read_until(self, expected: str | re.Pattern[str], timeout: float | None) -> str:
         pattern = re.compile(re.escape(expected)) if isinstance(expected, str) else expected
         if not isinstance(pattern, re.Pattern) or not isinstance(pattern.pattern, str):
             raise wrong_type("expected", expected, "text, or a pattern compiled from text")
-        text = await self._take(pattern, Deadline(timeout))
+        text = await self._take(partial(self._follower.output.take, pattern), Deadline(timeout))
         if text is not None:
             return text
         remedy = f"its unread output ends with {self._follower.output.tail(_QUOTED_CHARACTERS)!r}"
@@ -191,19 +227,20 @@ class ProcessCalls:
             raise ProcessEndedError(f"the process ended without printing {expected!r}", remedy)
         raise WaitTimeoutError(f"the process did not print {expected!r} within {timeout} s", remedy)
 
-    async def _take(self, through: re.Pattern[str] | None, deadline: Deadline) -> str | None:
+    async def _take(self, take: Callable[[], str | None], deadline: Deadline) -> str | None:
         text = None
 
-        def take() -> bool:
+        def has_taken() -> bool:
             nonlocal text
-            text = self._follower.output.take(through)
+            text = take()
             return text is not None
 
-        await self._follow().wait_until(take, deadline)
+        await self._follow().wait_until(has_taken, deadline)
+        self._follower.reader_moved.notify()
         return text
 
     async def _result_within(self, deadline: Deadline) -> Result | None:
-        if self._has_callbacks:
+        if self._follower.has_callbacks or self._follower.result:
             # The callbacks get all of the output before anyone gets the result.
             await self._follow().wait_until(lambda: self._follower.result, deadline)
             return self._follower.result
@@ -217,15 +254,27 @@ class ProcessCalls:
                 return None
 
     def _follow(self) -> Feed:
-        """A process costs no connection until its output is wanted."""
+        """A process that was found costs no connection until its output is wanted."""
         with self._lock:
-            if self._feed is None:
-                route = f"{self._route}/events"
-                self._feed = Feed(self._mode, self._endpoint, route, {}, self._follower.handle)
-                # Callbacks are still called when nobody holds the process.
-                if not self._has_callbacks:
-                    weakref.finalize(self, self._feed.stop)
-            return self._feed
+            if self._feed:
+                return self._feed
+            # The feed must not refer to this object, or that would never be collected.
+            endpoint = self._endpoint
+            route = f"{self._route}/events"
+            return self._own(
+                Feed(
+                    self._mode,
+                    lambda mode: endpoint.stream(mode, "GET", route, lossless="true"),
+                    self._follower.handle,
+                )
+            )
+
+    def _own(self, feed: Feed) -> Feed:
+        self._feed = feed
+        # Callbacks are still called when nobody holds the process.
+        if not self._follower.has_callbacks:
+            weakref.finalize(self, feed.stop)
+        return feed
 
     async def _post(self, action: str, body: Mapping[str, Any] | bytes | None, **query: str) -> None:
         await self._endpoint.request(self._mode, "POST", f"{self._route}/{action}", body, **query)

@@ -43,7 +43,10 @@ class WatchCalls:
         query = {"path": path, "recursive": "true" if recursive else "false"}
         self._unread = _Unread()
         route = f"{sandbox.route}/files/watch"
-        self._feed = Feed(mode, sandbox.server.endpoint, route, query, self._unread.handle)
+        endpoint = sandbox.server.endpoint
+        self._feed = Feed(
+            mode, lambda mode: endpoint.stream(mode, "GET", route, **query), self._unread.handle
+        )
         self.stop = weakref.finalize(self, self._feed.stop)
 
     async def wait_until_started(self) -> None:

@@ -192,6 +192,12 @@ def test_a_forged_archive_is_refused_before_anything_is_written(scratch, name, k
     assert names_in(scratch.path) == before
 
 
+def test_folders_that_a_forged_archive_does_not_list_count_toward_the_limit(scratch):
+    packed = archive_of(*[(f"{top}/" + "d/" * 100 + "f", tarfile.REGTYPE, "") for top in "abc"])
+    with pytest.raises(TooLargeError):
+        _copying.unpack(packed, f"{scratch.path}/out", 1 << 20, [], [])
+
+
 def test_a_forged_archive_cannot_write_through_its_own_link_or_make_a_device(scratch):
     out, elsewhere = scratch.path / "out", scratch.folder("elsewhere")
     packed = archive_of(

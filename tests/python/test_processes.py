@@ -22,6 +22,9 @@ from shutfast import (
 )
 from support.host import wait_until
 
+COUNT = ["seq", "500000"]
+NUMBERS = "".join(f"{number}\n" for number in range(1, 500_001))
+
 
 def test_a_process_takes_input_and_gives_a_result(either):
     with Sandbox() as box:
@@ -145,8 +148,46 @@ def test_output_that_nobody_reads_is_bounded(box, monkeypatch):
     monkeypatch.setattr(_process_output, "_MAX_UNREAD_CHARACTERS", 200_000)
     process = box.spawn("print('x' * 3_000_000 + 'end', end=''); input()", env={"PYTHONUNBUFFERED": "1"})
     text = process.read_until("end")
-    assert len(text) <= 200_000
-    assert len(text) + process.missed == 3_000_003
+    assert 3_000_003 - process.missed <= 200_000
+    assert (
+        text
+        == f"\n[shutfast: {process.missed} bytes are left out]\n" + "x" * (3_000_000 - process.missed) + "end"
+    )
+
+
+def test_output_is_whole_however_late_it_is_read(either):
+    with Sandbox(output_limit="1K") as box:
+        process = box.spawn(command=COUNT)
+        assert process.wait().truncated
+        assert "".join(process) == NUMBERS
+
+
+def test_one_that_attaches_late_is_told_what_is_left_out(box):
+    process = box.spawn(f"{' '.join(COUNT)}; read _", language="sh")
+    process.read_until(NUMBERS[-14:])
+    late = box.attach(process.id)
+    text = late.read_until(NUMBERS[-14:])
+    assert text == f"\n[shutfast: {late.missed} bytes are left out]\n{NUMBERS[late.missed :]}"
+
+
+def test_a_process_waits_for_a_loop_over_it_until_that_is_left(box, monkeypatch):
+    monkeypatch.setattr(_process_output, "_MAX_UNREAD_CHARACTERS", 200_000)
+    process = box.spawn(f"echo go; for _ in 1 2; do read _; {' '.join(COUNT)}; done", language="sh")
+    text = ""
+    for piece in process:
+        if not text:
+            process.write("\n")
+            wait_until(lambda: not process._calls._follower.output.has_room_for("x" * 140_000), "it is full")
+            with pytest.raises(WaitTimeoutError):
+                process.wait(timeout=0.2)
+        text += piece
+        if len(text) >= len("go\n" + NUMBERS):
+            break
+    assert text == "go\n" + NUMBERS
+    process.write("\n")
+    assert process.wait().ok
+    process.read_until(NUMBERS[-14:])
+    assert process.missed > 0
 
 
 def test_a_spawn_meets_the_gate():

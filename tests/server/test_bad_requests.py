@@ -37,7 +37,6 @@ BODIES = {
     "unknown-in-file": TRUE | {"files": [{"path": "a", "content": "", "owner": "root"}]},
     "negative-limit": TRUE | {"limits": {"timeout": -1}},
     "huge-limit": TRUE | {"limits": {"timeout": 1e300, "memory": "99999999999999999999G"}},
-    "stream-in-background": TRUE | {"stream": True, "background": True},
 }
 
 

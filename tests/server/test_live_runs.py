@@ -113,6 +113,32 @@ def test_a_stalled_reader_holds_up_no_one_and_is_told_what_it_missed(api, box):
     assert events[-1][0] == "result"
 
 
+@one_user
+def test_a_run_waits_for_lossless_readers_until_it_is_cancelled(api, box):
+    fields = {"background": True, "open_stdin": True, "limits": {"output": "1K"}}
+    with box.stream(command=["sh", "-c", "echo one; read x; seq 3000000"], **fields) as first:
+        name, pending = next(first)
+        assert name == "pending"
+        run = pending["id"]
+        with api.follow(run, lossless=True) as second:
+            write(api, run, b"\n").ok(204)
+            # Any other reader would be passed in this time.
+            assert api.get(f"/v1/runs/{run}", wait="2500ms").ok()["outcome"] == "pending"
+            assert api.cancel(run)["outcome"] == "cancelled"
+            heard = [list(first), list(second)]
+    for events in heard:
+        assert "missed" not in dict(events)
+        assert f"one\n{NUMBERS}".startswith(text_of(events))
+        assert events[-1][0] == "result"
+
+
+def test_a_background_stream_can_be_left_without_ending_its_run(api, box):
+    with box.stream(command=["cat"], background=True, open_stdin=True) as events:
+        run = next(events)[1]["id"]
+    write(api, run, b"still here", close=True).ok(204)
+    assert api.wait(run)["stdout"] == "still here"
+
+
 def test_a_run_ends_with_its_program_though_a_child_keeps_its_streams(api, box, sleeper):
     for fields in {}, {"terminal": {}}:
         script = f"trap '' HUP; {sleeper} & echo done"

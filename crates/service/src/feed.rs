@@ -12,7 +12,7 @@ use serde::Serialize;
 use shutfast_api::{Enforcement, Error, Outcome, RunResult};
 use shutfast_runtime::Stream;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 /// How much output is kept, and so how far a reader can be behind before the run waits for it.
 const MAX_HISTORY_BYTES: u64 = 1 << 20;
@@ -74,6 +74,14 @@ pub struct ReaderOptions {
     pub patience: Duration,
 }
 
+impl ReaderOptions {
+    /// For a reader that the run waits for as long as it is there.
+    pub const LOSSLESS: Self = Self {
+        with_history: true,
+        patience: Duration::MAX,
+    };
+}
+
 impl Default for ReaderOptions {
     fn default() -> Self {
         Self {
@@ -122,13 +130,16 @@ struct FeedState {
     last: FeedPosition,
     readers: BTreeMap<u64, ReaderPlace>,
     readers_added: u64,
+    /// Little more output can come from a cancelled run, so it waits for no reader.
+    is_cancelled: bool,
 }
 
 impl FeedState {
     /// The readers that the run would wait for, and that are more than `bytes` behind.
     fn readers_behind(&mut self, bytes: u64) -> impl Iterator<Item = &mut ReaderPlace> {
         let last = self.last.cost();
-        let readers = self.readers.values_mut();
+        let is_cancelled = self.is_cancelled;
+        let readers = self.readers.values_mut().filter(move |_| !is_cancelled);
         readers.filter(move |reader| !reader.is_passed && last - reader.position.cost() > bytes)
     }
 
@@ -201,6 +212,11 @@ impl RunFeed {
         self.grew.notify_waiters();
     }
 
+    pub fn note_cancel(&self) {
+        self.state.lock().is_cancelled = true;
+        self.reader_moved.notify_waiters();
+    }
+
     /// Whether more output must [wait for room](Self::wait_for_room).
     pub fn is_full(&self) -> bool {
         let mut state = self.state.lock();
@@ -212,11 +228,12 @@ impl RunFeed {
         let since = Instant::now();
         loop {
             let moved = self.reader_moved.notified();
-            let Some(patience) = self.pass_stalled_readers(since.elapsed()) else {
+            let waited = since.elapsed();
+            let Some(patience) = self.pass_stalled_readers(waited) else {
                 return;
             };
             // A move and a timeout both start the next round.
-            drop(timeout_at(since + patience, moved).await);
+            drop(timeout(patience - waited, moved).await);
         }
     }
 
@@ -388,6 +405,17 @@ mod tests {
             feed.push(Stream::Stdout, &CHUNK);
         }
         assert!(feed.is_full());
+    }
+
+    #[test]
+    fn a_cancelled_run_waits_for_no_reader_and_keeps_its_output() {
+        let (feed, reader) = feed_and_reader();
+        feed.note_cancel();
+        for _ in 0..20 {
+            feed.push(Stream::Stdout, &CHUNK);
+        }
+        assert!(!feed.is_full());
+        assert_eq!(drain(&reader), (20 * CHUNK.len() as u64, 0));
     }
 
     #[test]

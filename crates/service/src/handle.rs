@@ -187,6 +187,7 @@ impl RunHandle {
 
     pub fn cancel(&self) {
         self.control.kill();
+        self.feed.note_cancel();
         self.on_cancel.notify_one();
     }
 

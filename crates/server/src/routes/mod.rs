@@ -10,6 +10,7 @@ mod batches;
 mod changes;
 mod events;
 mod files;
+mod following;
 mod interpreters;
 mod openapi;
 mod operations;

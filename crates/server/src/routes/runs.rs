@@ -7,9 +7,11 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use serde::Serialize;
-use shutfast_api::{Enforcement, Error, RunResult};
+use shutfast_api::{Enforcement, RunResult};
 use shutfast_runtime::Observer;
-use shutfast_service::{Install, ListedRun, Lookup, PendingRun, RunHandle, RunRequest};
+use shutfast_service::{
+    Executed, Install, ListedRun, Lookup, PendingRun, ReaderOptions, RunHandle, RunRequest,
+};
 use shutfast_store::Token;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -17,6 +19,7 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::events::{self, ServerSentEvent};
+use super::following::Following;
 use super::run_response::run_response;
 use crate::app::App;
 use crate::body::EVENT_STREAM;
@@ -127,17 +130,12 @@ async fn start(
         .get(header::ACCEPT)
         .is_some_and(|accepted| accepted.as_bytes().starts_with(EVENT_STREAM.as_bytes()));
     let stream = request.stream.unwrap_or(accepts_events && !background);
-    if stream && background {
-        return Err(
-            Error::invalid("a run cannot be both `stream` and `background`", "keep one").into(),
-        );
-    }
     let run = RunHandle::new(who, sandbox, background)?;
+    if background {
+        return start_in_background(app, run, request, stream).await;
+    }
     if stream {
         return events::stream(&app, run, request).await;
-    }
-    if background {
-        return start_in_background(&app, run, request).await;
     }
     let _cancel = CancelOnDrop(run.clone());
     let owner = app.clone();
@@ -149,17 +147,36 @@ async fn start(
 
 /// Answers as soon as the program has started, or the run has joined the queue.
 async fn start_in_background(
-    app: &Arc<App>,
+    app: Arc<App>,
     run: Arc<RunHandle>,
     request: RunRequest,
+    stream: bool,
 ) -> ApiResult {
+    let options = ReaderOptions::LOSSLESS;
+    let reader = stream.then(|| run.follow(options));
     let (sender, started) = oneshot::channel();
     let executed = app.spawn_run(run.clone(), request, StartNotifier(Some(sender)));
     // The sender is dropped unused if the run is refused or waits for approval. `executed` then says which.
-    if started.await.is_ok() {
-        return Ok((StatusCode::ACCEPTED, Json(run.pending())).into_response());
+    let (pending, reader) = match started.await {
+        Ok(()) => (run.pending(), reader),
+        Err(_) => match executed.await? {
+            // An approved run has a handle of its own.
+            Executed::Waiting(approval) => (PendingRun::waiting_for(&approval), None),
+            ended @ Executed::Ended(_) if !stream => return Ok(run_response(ended)),
+            Executed::Ended(_) => (run.pending(), reader),
+        },
+    };
+    if !stream {
+        return Ok((StatusCode::ACCEPTED, Json(pending)).into_response());
     }
-    Ok(run_response(executed.await?))
+    let following = Following {
+        who: run.caller().clone(),
+        id: run.id().into(),
+        pending: Some(pending),
+        reader,
+        options,
+    };
+    Ok(following.respond(app))
 }
 
 /// List the runs in progress
