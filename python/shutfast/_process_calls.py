@@ -56,7 +56,7 @@ async def spawn(
     except BaseException:
         feed.stop()
         raise
-    follower.description |= {"name": options.get("name"), "command": options.get("command")}
+    follower.description |= {name: options.get(name) for name in ("name", "command")}
     return ProcessCalls(mode, sandbox, follower, feed)
 
 
@@ -77,8 +77,10 @@ async def attach(
     if is_id(process):
         # A process that has ended is no longer listed, but its result is kept.
         with suppress(NotFoundError):
-            await sandbox.server.endpoint.request(mode, "GET", f"/v1/runs/{process}")
-            return _found(mode, sandbox, {"id": process}, callbacks)
+            answer = await sandbox.server.endpoint.request(mode, "GET", f"/v1/runs/{process}")
+            # One that has not ended, and was not listed, is not this sandbox's to write to or kill.
+            if answer["outcome"] != "pending":
+                return _found(mode, sandbox, {"id": process}, callbacks)
     remedy = "check `processes()`; one that has ended is found only by its `id`"
     raise NotFoundError(f"there is no process {process!r}", remedy)
 
@@ -223,8 +225,9 @@ class ProcessCalls:
         if text is not None:
             return text
         remedy = f"its unread output ends with {self._follower.output.tail(_QUOTED_CHARACTERS)!r}"
-        if self._follower.result:
-            raise ProcessEndedError(f"the process ended without printing {expected!r}", remedy)
+        if result := self._follower.result:
+            ending = "; ".join([f"exit code {result.exit_code}", *result.notes])
+            raise ProcessEndedError(f"the process ended without printing {expected!r} ({ending})", remedy)
         raise WaitTimeoutError(f"the process did not print {expected!r} within {timeout} s", remedy)
 
     async def _take(self, take: Callable[[], str | None], deadline: Deadline) -> str | None:

@@ -113,6 +113,18 @@ def test_processes_are_listed_and_attached_to(either):
             other.attach("echo")
 
 
+def test_another_sandboxs_process_is_not_attached_to(box):
+    process = box.spawn(command=["cat"])
+    with Sandbox() as other, pytest.raises(NotFoundError):
+        other.attach(process.id)
+    assert box.attach(process.id).pid == process.pid
+
+
+def test_waiting_for_a_program_that_never_started_says_why(box):
+    with pytest.raises(ProcessEndedError, match="exit code 127; `absent` was not found"):
+        box.spawn(command=["absent"]).read_until("ready")
+
+
 def test_a_process_keeps_its_sandbox_from_being_collected():
     process = Sandbox().spawn(command=["cat"])
     gc.collect()

@@ -149,3 +149,25 @@ def test_the_gate_judges_each_run_and_all_that_the_shell_restores(own_server):
     assert bash(box, 'echo "$a$b"')["stdout"] == "2\n"
     assert box.names() == ["victim"]
     assert {row.get("shell") for row in server.details("run_started")} == {"main"}
+
+
+@one_user
+def test_two_runs_cannot_do_the_arithmetic_on_text_that_one_may_not(box):
+    listed = {"default": "deny", "allow": ["echo", "read", "count"]}
+    hidden = "a[$(rmdir victim)]"
+    cases = [
+        ({"deny": ["rmdir"]}, f"x='{hidden}'", "y=$x; echo $((y))"),
+        ({"deny": ["rmdir"]}, "count() { echo $((x)); }", f"x='{hidden}'; count"),
+        (listed, "read x", "echo $((x))"),
+        (listed, "x='a[$' y='(rmdir victim)]'; echo", "echo $(($x$y))"),
+        (listed, "count() { echo $((x)); }", "read x; count"),
+    ]
+    for number, (gate, *steps) in enumerate(cases):
+        for shell, fields in (f"gated{number}", {"extra_gate": gate}), (f"control{number}", {}):
+            box.sh("mkdir -p victim")
+            results = [bash(box, step, shell, stdin=f"{hidden}\n", **fields) for step in steps]
+            assert box.names() == (["victim"] if fields else []), (steps, results)
+            assert any("not kept" in note for note in results[-1]["notes"]) == bool(fields)
+
+    said(box, "n=2 list=(3 4) word=text; count() { echo $((n + list[1])); }", extra_gate=listed)
+    assert said(box, "count; echo $word", extra_gate=listed) == "6\ntext\n"

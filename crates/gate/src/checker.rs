@@ -80,14 +80,23 @@ impl<'a> RuleChecker<'a> {
     }
 
     /// The scripts share the limits.
-    pub fn of_scripts(mut self, scripts: &[(Language, &str)]) -> Decision {
+    pub fn of_scripts(self, scripts: &[(Language, &str)]) -> Decision {
+        self.of_scripts_with_arithmetic(scripts).0
+    }
+
+    /// Also returns what the scripts evaluate and assign, for a shell that has other code too.
+    pub fn of_scripts_with_arithmetic(
+        mut self,
+        scripts: &[(Language, &str)],
+    ) -> (Decision, ArithmeticTracker) {
         if scripts.iter().map(|(_, code)| code.len()).sum::<usize>() > MAX_BYTES {
-            return Decision::new(Verdict::Deny, TOO_LARGE);
+            return (Decision::new(Verdict::Deny, TOO_LARGE), self.arithmetic);
         }
         for (language, code) in scripts {
             self.check_script(code, CommandContext::top_level(*language));
         }
-        self.finish()
+        self.check_arithmetic_on_text();
+        (self.decision, self.arithmetic)
     }
 
     pub fn of_argv(mut self, argv: &[String]) -> Decision {
@@ -98,7 +107,8 @@ impl<'a> RuleChecker<'a> {
         self.arithmetic.has_command_in_subscript =
             argv.iter().any(|word| has_command_in_subscript(word));
         self.check_command(&words, None, CommandContext::top_level(Language::Sh));
-        self.finish()
+        self.check_arithmetic_on_text();
+        self.decision
     }
 
     pub fn of_environment(mut self, names: &[&str]) -> Decision {
@@ -108,14 +118,13 @@ impl<'a> RuleChecker<'a> {
         self.decision
     }
 
-    fn finish(mut self) -> Decision {
+    fn check_arithmetic_on_text(&mut self) {
         // Most scripts count with text from a command or an argument, so that alone is not enough.
         if (self.is_strict() || self.arithmetic.has_command_in_subscript)
             && self.arithmetic.may_run_code()
         {
             self.add_unknown(&[], "arithmetic on text, in which bash would run commands");
         }
-        self.decision
     }
 
     /// Whether only listed commands run unasked. Otherwise any file can be run, and it would be

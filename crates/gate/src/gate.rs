@@ -8,6 +8,7 @@ use crate::checker::RuleChecker;
 use crate::decision::Decision;
 use crate::notebook::NotebookCode;
 use crate::rule_set::{NO_SHELL, RuleSet};
+use crate::variables::ArithmeticTracker;
 
 /// Decides whether code may be tried. It confines nothing.
 #[derive(Debug)]
@@ -106,14 +107,31 @@ impl Gate {
         RuleChecker::new(&self.rules, ordinary).of_environment(names)
     }
 
-    /// Judges bash code that should only define a variable or a function. As with [`Self::environment`], code
-    /// that holds no command is allowed whatever the default is.
-    pub fn definition(&self, code: &str) -> Decision {
-        let ordinary = Decision::new(Verdict::Allow, "no rule objects to the definition");
+    /// Says which `definitions` a shell may have before it runs the bash `code`, which is judged elsewhere. Each
+    /// should only define a variable or a function, and one that holds no command is allowed whatever the default is.
+    pub fn allowed_definitions(&self, definitions: &[&str], code: &str) -> Vec<bool> {
         if !self.has_rules() {
-            return ordinary;
+            return vec![true; definitions.len()];
         }
-        RuleChecker::new(&self.rules, ordinary).of_scripts(&[(Language::Bash, code)])
+        let check = |code: &str| {
+            let ordinary = Decision::new(Verdict::Allow, "no rule objects to the definition");
+            RuleChecker::new(&self.rules, ordinary)
+                .of_scripts_with_arithmetic(&[(Language::Bash, code)])
+        };
+        let checked: Vec<_> = definitions.iter().map(|each| check(each)).collect();
+        // One script could not do arithmetic on text unasked, so its parts cannot do that together either.
+        let (_, mut whole) = check(code);
+        for (_, arithmetic) in &checked {
+            whole.include(arithmetic);
+        }
+        let is_text_suspect =
+            self.rules.default != Verdict::Allow || whole.has_command_in_subscript;
+        let is_allowed = |(decision, arithmetic): &(Decision, ArithmeticTracker)| {
+            let may_run_code = arithmetic.has_command_in_subscript
+                || is_text_suspect && arithmetic.may_run_code_with(&whole);
+            decision.verdict == Verdict::Allow && !may_run_code
+        };
+        checked.iter().map(is_allowed).collect()
     }
 
     pub fn has_rules(&self) -> bool {

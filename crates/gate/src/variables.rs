@@ -99,6 +99,18 @@ impl ArithmeticTracker {
         }
     }
 
+    /// Adds the variables that other code in the same shell evaluates or gives text.
+    pub fn include(&mut self, other: &Self) {
+        self.evaluated.extend(other.evaluated.iter().cloned());
+        self.holding_text.extend(other.holding_text.iter().cloned());
+    }
+
+    /// Whether either evaluates a variable to which the other gives text.
+    pub fn may_run_code_with(&self, other: &Self) -> bool {
+        !self.evaluated.is_disjoint(&other.holding_text)
+            || !self.holding_text.is_disjoint(&other.evaluated)
+    }
+
     pub fn may_run_code(&self) -> bool {
         let always_text = |name: &String| ALWAYS_TEXT.iter().any(|pattern| matches(pattern, name));
         self.evaluates_unnamed_text

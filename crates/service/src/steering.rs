@@ -54,7 +54,7 @@ impl RunHandle {
             Error::new(
                 Code::Conflict,
                 "this run's input is not open",
-                "start it with `open_stdin`",
+                "start it with its input open: with `open_stdin`, or in Python with no `stdin`",
             )
         })
     }

@@ -482,8 +482,11 @@ impl ShellParser<'_> {
             }
             if self.eat("[") {
                 self.nested(|parser| parser.arithmetic("]"))?;
+                let source = self.token()?.source;
+                numbers &= is_number(source.strip_prefix('=').unwrap_or(source));
+            } else {
+                numbers &= is_number(self.token()?.source);
             }
-            numbers &= is_number(self.token()?.source);
         }
     }
 }

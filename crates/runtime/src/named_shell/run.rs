@@ -88,16 +88,13 @@ impl ShellRun {
         if options.folder.is_some() {
             state.folder = None;
         }
-        state.definitions.retain(|definition| {
-            if definition.variable().is_some_and(is_requested) {
-                return false;
-            }
-            let is_allowed = self.gates.iter().all(|gate| allows(gate, definition));
-            if !is_allowed {
-                self.withheld.push(definition.name().into());
-            }
-            is_allowed
-        });
+        let definitions = &mut state.definitions;
+        definitions.retain(|definition| !definition.variable().is_some_and(is_requested));
+        let script = program.script.as_mut().expect("code always has a script");
+        for gate in &self.gates {
+            self.withheld
+                .extend(withhold(gate, definitions, &script.source));
+        }
         if self.is_kept {
             let path = instance.layout.scripts.join(format!("shell-{}", self.name));
             self.file = Some(StateFile {
@@ -105,7 +102,6 @@ impl ShellRun {
                 end_mark: format!("end {id}"),
             });
         }
-        let script = program.script.as_mut().expect("code always has a script");
         script.source = script::build(&state, &script.source, self.file.as_ref());
     }
 
@@ -119,7 +115,7 @@ impl ShellRun {
                 named.push("others".into());
             }
             notes.push(format!(
-                "the shell has not kept {} from earlier runs, because the gate does not allow that by itself; set it in the run that needs it",
+                "the shell has not kept {} from earlier runs, because the gate does not allow that unasked; set it in the run that needs it",
                 named.join(", ")
             ));
         }
@@ -175,11 +171,25 @@ impl ShellRun {
     }
 }
 
-fn allows(gate: &Gate, definition: &ShellDefinition) -> bool {
-    let code = String::from_utf8_lossy(definition.code());
-    let names = Vec::from_iter(definition.variable());
-    let decision = gate.definition(&code).and(gate.environment(&names));
-    // Bash evaluates what is assigned to an integer, and follows a reference to a name that the gate has not seen.
-    let is_plain = !definition.is_evaluated() || !gate.has_rules();
-    decision.verdict == Verdict::Allow && is_plain
+/// Removes the definitions that the gate does not allow beside this code, and returns their names.
+fn withhold(gate: &Gate, definitions: &mut Vec<ShellDefinition>, code: &[u8]) -> Vec<String> {
+    let texts: Vec<_> = definitions
+        .iter()
+        .map(|each| String::from_utf8_lossy(each.code()))
+        .collect();
+    let texts: Vec<_> = texts.iter().map(|text| &**text).collect();
+    let allowed = gate.allowed_definitions(&texts, &String::from_utf8_lossy(code));
+    let mut withheld = Vec::new();
+    for (definition, is_allowed) in std::mem::take(definitions).into_iter().zip(allowed) {
+        let names = Vec::from_iter(definition.variable());
+        let is_name_allowed = gate.environment(&names).verdict == Verdict::Allow;
+        // Bash evaluates what is assigned to an integer, and follows a reference to a name that the gate has not seen.
+        let is_plain = !definition.is_evaluated() || !gate.has_rules();
+        if is_allowed && is_name_allowed && is_plain {
+            definitions.push(definition);
+        } else {
+            withheld.push(definition.name().into());
+        }
+    }
+    withheld
 }
