@@ -55,13 +55,14 @@ def test_a_recursive_watch_follows_folders_that_come_move_and_go(box):
 
 
 def test_a_watch_has_only_the_workloads_rights(box):
-    box.sh("mkdir -p open closed/inner; touch file; chmod 300 closed")
-    for path in "closed", "/proc", "/proc/self/fd":
+    # In the workspace, an ordinary user's server unlocks a folder for a moment whenever it measures the disk.
+    box.sh("touch file; cd /tmp; mkdir -p open closed/inner; chmod 300 closed")
+    for path in "/tmp/closed", "/proc", "/proc/self/fd":
         try_watch(box, path=path).refusal("denied")
     try_watch(box, path="absent").refusal("not_found")
     try_watch(box, path="file").refusal("invalid_request")
-    with box.watch(recursive="true") as events:
-        assert box.sh("mkdir closed/secret closed/inner/secret open/end")["exit_code"] == 0
+    with box.watch(path="/tmp", recursive="true") as events:
+        assert box.sh("cd /tmp; mkdir closed/secret closed/inner/secret open/end")["exit_code"] == 0
         assert changes_until(events, "open/end") == []
 
 
