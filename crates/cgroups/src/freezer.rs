@@ -54,14 +54,22 @@ impl Freezer {
         Ok(cgroup.is_some_and(|path| path.rsplit('/').next() == Some(&self.name)))
     }
 
-    fn empty_and_remove(&self) -> io::Result<()> {
-        procfs::write_at(CWD, self.folder.join("cgroup.freeze"), "0")?;
+    fn move_all_back(&self) -> io::Result<()> {
         let parent = self.folder.with_file_name("cgroup.procs");
-        // A thawed process may fork before it is moved, and one that is ending stays for a moment.
+        for process in procfs::read_at(CWD, self.folder.join("cgroup.procs"))?.lines() {
+            procfs::gone_is_empty(procfs::write_at(CWD, &parent, process))?;
+        }
+        Ok(())
+    }
+
+    fn empty_and_remove(&self) -> io::Result<()> {
+        // They leave while it is frozen, since a thawed process could fork and exit faster than it is moved.
+        let moved = self.move_all_back();
+        procfs::write_at(CWD, self.folder.join("cgroup.freeze"), "0")?;
+        moved?;
+        // A fork that was under way can still add a process, and one that is ending stays for a moment.
         for attempt in 0..14 {
-            for process in procfs::read_at(CWD, self.folder.join("cgroup.procs"))?.lines() {
-                procfs::gone_is_empty(procfs::write_at(CWD, &parent, process))?;
-            }
+            self.move_all_back()?;
             match fs::remove_dir(&self.folder) {
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
                     std::thread::sleep(Duration::from_micros(50 << attempt));
