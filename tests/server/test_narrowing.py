@@ -35,6 +35,7 @@ def test_a_sandbox_gives_up_hosts_and_never_gains_one(own_server, sites):
         ({"deny": ["LocalHost"]}, [True, False, False]),
         ({"deny": ["127.0.0.0/8", "::1"]}, [False, False, False]),
         ({"deny": ["0.0.0.0/0"], "except": [sites[0].host, sites[2].host]}, [True, False, False]),
+        ({"deny": ["0.0.0.0/0"], "except": ["::/0"]}, [False, False, False]),
         ({"allow": ["0.0.0.0/0"]}, [True, True, False]),
         ({}, [True, True, False]),
     ]

@@ -35,7 +35,7 @@ pub struct NetworkNarrowing {
 #[derive(Clone, Debug, PartialEq)]
 pub enum NetworkTarget {
     Host(HostRule),
-    /// An address, and how many of its leading bits count. With none, it is every destination of either family.
+    /// An address, and how many of its leading bits count. `0.0.0.0/0` is every destination of either family.
     Range(IpAddr, u8),
 }
 
@@ -100,7 +100,7 @@ impl NetworkTarget {
     /// `None` if that depends on an address that is not known.
     fn matches(&self, destination: &Destination, address: Option<IpAddr>) -> Option<bool> {
         match self {
-            Self::Range(_, 0) => Some(true),
+            Self::Range(IpAddr::V4(_), 0) => Some(true),
             Self::Range(first, bits) => Some(match (*first, address?) {
                 (IpAddr::V4(first), IpAddr::V4(address)) => {
                     (first.to_bits() ^ address.to_bits()).leading_zeros() >= u32::from(*bits)
@@ -201,6 +201,13 @@ mod tests {
         assert_eq!(judge(&rules, "a.test", Some("192.0.2.128")), (true, true));
         assert_eq!(judge(&rules, "a.test", None), (true, false));
         assert_eq!(judge(&rules, "192.0.2.1", None), (false, false));
+    }
+
+    #[test]
+    fn all_of_ipv6_has_no_ipv4_address() {
+        let rules = json!({ "deny": ["0.0.0.0/0"], "except": ["::/0"] });
+        assert_eq!(judge(&rules, "a.test", Some("2001:db8::1")), (true, true));
+        assert_eq!(judge(&rules, "a.test", Some("192.0.2.1")), (true, false));
     }
 
     #[test]
