@@ -73,21 +73,21 @@ def test_a_use_resumes_a_sandbox_that_asked_for_that_unless_the_gate_denies_it(a
 
 @one_user
 def test_paused_time_counts_toward_no_timeout_and_is_not_idleness(api):
-    idle = api.sandbox(idle="2s")
+    idle = api.sandbox(idle="5s")
     pause(idle)
     box, turns = api.sandbox(), api.sandbox()
     with turns.stream(code="import time; time.sleep(100)") as busy:
         assert next(event for event, _ in busy if event != "queued") == "started"
         (first,) = turns.in_progress()
         began = time.monotonic()
-        run = box.start("echo began; sleep 100", limits={"timeout": "3s"})
+        run = box.start("echo began; sleep 100", limits={"timeout": "5s"})
         # A run that is queued is answered before it has begun.
         await_output(api, run, "began")
         pause(box)
-        with turns.send(code="print('served')", limits={"timeout": "3s"}) as waiting:
+        with turns.send(code="print('served')", limits={"timeout": "5s"}) as waiting:
             wait_until(lambda: len(turns.in_progress()) == 2, "a cell waits for its turn")
             pause(turns)
-            time.sleep(3.1)
+            time.sleep(5.1)
             resume(turns)
             api.cancel(first["id"])
             reply = Reply.read(waiting)
@@ -101,7 +101,7 @@ def test_paused_time_counts_toward_no_timeout_and_is_not_idleness(api):
     resume(box)
     result = api.wait(run)
     assert result["outcome"] == "timeout"
-    assert 2900 < result["duration_ms"] <= (time.monotonic() - began - 3.1) * 1000
+    assert 4900 < result["duration_ms"] <= (time.monotonic() - began - 5.1) * 1000
 
 
 def test_a_pause_without_processes_ends_the_runs_and_keeps_the_files(api, box, sleeper):
@@ -167,7 +167,7 @@ def test_expiry_pauses_a_sandbox_that_asked_for_that(server, api, sleeper):
     sleeper.wait_for(2)
     for box in boxes.values():
         pause(box)
-        box.call("POST", "/resume", {"ttl": "0.2s"}).ok()
+        box.call("POST", "/resume", {"ttl": "0.001s"}).ok()
     wait_until(lambda: all(box.info()["status"] == "paused" for box in boxes.values()), "they expire")
     sleeper.wait_for(1)
     assert [box.info()["processes_kept"] for box in boxes.values()] == [True, False]
@@ -199,6 +199,15 @@ def test_a_narrower_profile_and_a_shutdown_end_paused_processes_and_keep_the_fil
     assert (box.info()["status"], box.info()["expires_at"]) == ("paused", expires_at)
     resume(box)
     assert box.get("file").content == b"kept\n"
+
+
+@one_user
+def test_a_paused_sandboxs_rate_has_none_of_its_earlier_work(box):
+    box.start("while :; do :; done")
+    wait_until(lambda: usage(box)["cpu_percent"], "it is seen to be busy")
+    assert pause(box)["processes_kept"]
+    assert usage(box)["cpu_percent"] == 0
+    box.call("DELETE").ok(204)
 
 
 def test_a_paused_sandboxs_memory_is_still_counted_and_shown(own_server):

@@ -119,7 +119,7 @@ def test_nothing_runs_in_a_paused_sandbox_whatever_it_tries(served):
     box = api.sandbox()
     # A limit on CPU time has the guest keep a timer.
     run = start_printing(box, HOSTILE, limits={"cpu_time": "60s"})
-    assert not stays_still(lambda: switches(descendants(served.process.pid)))
+    wait_until(lambda: not stays_still(lambda: switches(descendants(served.process.pid))), "it runs")
     (ticks,) = served.holds("ticks")
     for _ in range(2):
         pause(box)

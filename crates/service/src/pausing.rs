@@ -53,7 +53,8 @@ impl Sandboxes {
             self.change_lifetime(who, id, |old| old.lasting_at_least(ttl))?;
         }
         drop(pausing);
-        self.ready(&sandbox, who, &policy)?;
+        // It has been resumed, even if its new life runs out or another caller pauses it meanwhile.
+        self.ready_or_paused(&sandbox, who, &policy)?;
         Ok(self.describe(&sandbox))
     }
 

@@ -54,11 +54,12 @@ impl Sandboxes {
 fn measure(sandbox: &Sandbox) -> LiveUsage {
     let current = sandbox.state.instance();
     let current = current.filter(|current| current.instance.is_alive());
+    let is_held = current.as_ref().is_some_and(|it| it.instance.is_paused());
     let probe = current.map(|current| current.instance.usage_probe());
     let is_stopped = probe.is_none();
     let measured = live_usage(&[probe]).pop().flatten();
     // If a running sandbox could not be measured in time, its figures are unknown rather than zero.
-    let usage = measured.unwrap_or_else(|| LiveUsage {
+    let mut usage = measured.unwrap_or_else(|| LiveUsage {
         measured_at: Time::now(),
         cpu_ms: is_stopped.then_some(0),
         cpu_percent: is_stopped.then_some(0),
@@ -67,6 +68,10 @@ fn measure(sandbox: &Sandbox) -> LiveUsage {
         process_count: is_stopped.then_some(0),
         processes: Vec::new(),
     });
+    // A rate is taken since the last measurement, which may have come before the pause.
+    if is_held {
+        usage.cpu_percent = Some(0);
+    }
     sandbox.usage.add(&usage);
     usage
 }
