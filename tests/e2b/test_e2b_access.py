@@ -122,6 +122,28 @@ def test_a_sandboxs_tokens_outlive_a_restart_and_end_with_their_api_key(own_serv
     wait_until(lambda: refusal in server.details("refused"), "the refusal is recorded")
 
 
+def test_a_new_signing_key_ends_the_tokens_and_loses_no_sandbox(own_server):
+    server = own_server.start("")
+    client = server.client()
+    box = E2bApi(client).create()
+    box.native.put("file", b"kept").ok()
+    box.control("POST", "/pause").ok(204)
+    server.stop()
+    key = server.state / "signing.key"
+    key.write_bytes(b"")
+    server.start()
+    api = E2bApi(server.again(client))
+    assert "signing.key is damaged" in e2b_error(api.submit(), 500)
+    box = E2bBox(api, box.created)
+    assert api.client.sandbox_ids() == [box.native.id]
+
+    key.unlink()
+    connected = box.control("POST", "/connect").ok(201)
+    e2b_error(box.call("GET", "/health"), 401)
+    under_old_id = E2bBox(api, connected | {"sandboxID": box.id})
+    assert under_old_id.call("GET", "/files", path="file").content == b"kept"
+
+
 def test_a_sandboxs_token_counts_toward_its_tenants_rate(own_server):
     server = own_server.start("tenants.slow.requests_per_second = 1")
     box = E2bApi(server.client("slow")).create()

@@ -71,3 +71,23 @@ def test_a_port_is_public_only_if_the_operator_and_its_creator_allow_it(own_serv
     assert by_headers(public).call("/").status == 403
     assert own_server.command("token", "revoke", api.client.token).status == 0
     assert by_host(public).call("/").status == 403
+
+
+def test_only_a_public_sandboxs_whole_id_tells_that_it_is_gone(own_server):
+    api = E2bApi(own_server.start("server.public_ports = true").client())
+    public, private = api.create(), api.create(network={"allowPublicTraffic": False})
+    guessed = replace(public, created=public.created | {"sandboxID": public.id[:24] + "0" * 24})
+    run_dev_server(public.native)
+    by_host(public).when_ready()
+
+    def refusals():
+        replies = [by_host(box).call("/") for box in (private, guessed)]
+        assert [reply.status for reply in replies] == [403, 403]
+        return {json.dumps(reply.json) for reply in replies}
+
+    (while_they_exist,) = refusals()
+    for box in public, private:
+        box.control("DELETE").ok(204)
+    assert refusals() == {while_they_exist}
+    gone = by_host(public).call("/").ok(502)
+    assert gone == {"code": 502, "message": "The sandbox was not found", "sandboxId": public.id}

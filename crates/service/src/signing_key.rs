@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 use ring::hmac;
 use ring::rand::SystemRandom;
-use shutfast_api::Error;
+use shutfast_api::{Code, Error};
 
 use crate::errors::disk_error;
 
@@ -31,6 +31,11 @@ impl SigningKey {
         }
     }
 
+    /// Reads or makes the file now, if that has not been done.
+    pub fn load(&self) -> Result<(), Error> {
+        self.key().map(drop)
+    }
+
     /// The HMAC-SHA256 of `message`, in hex. Each use must start its messages with a word of its own.
     pub fn sign(&self, message: &str) -> Result<String, Error> {
         Ok(hex::encode(hmac::sign(self.key()?, message.as_bytes())))
@@ -50,19 +55,23 @@ impl SigningKey {
         }
         let path = self.path.lock();
         let bytes = read_or_create(&path).map_err(disk_error("use the file signing.key"))?;
+        if bytes.len() != KEY_BYTES {
+            return Err(Error::new(
+                Code::Internal,
+                "the state folder's signing.key is damaged",
+                "the operator must restore it from a backup, or remove it, which ends the sandboxes' own tokens",
+            ));
+        }
         Ok(self
             .key
             .get_or_init(|| hmac::Key::new(hmac::HMAC_SHA256, &bytes)))
     }
 }
 
-fn read_or_create(path: &Path) -> io::Result<[u8; KEY_BYTES]> {
+fn read_or_create(path: &Path) -> io::Result<Vec<u8>> {
     match fs::read(path) {
-        Ok(bytes) => bytes
-            .try_into()
-            .map_err(|_| io::Error::other("it is damaged")),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => create(path),
-        Err(error) => Err(error),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => create(path).map(Vec::from),
+        read => read,
     }
 }
 

@@ -92,7 +92,7 @@ async fn authenticate_in_sandbox(
     service: E2bService,
 ) -> Result<Token, Error> {
     let named = match header_text(request.headers(), SANDBOX_ID_HEADER) {
-        Some(id) => Some(own_id(app, id)?.ok_or_else(not_for_this_sandbox)?),
+        Some(id) => Some(own_id(id).ok_or_else(not_for_this_sandbox)?),
         None => None,
     };
     let mut found = SandboxToken::Access.check(app, request.headers())?;

@@ -1,7 +1,10 @@
 //! A sandbox's id in E2B's protocol.
 //!
 //! It is the hex digits of our own id, then as many of a signature. With a port before it, it fits a DNS label.
-//! E2B's URLs for ports hold no other secret, so the id that logs and the console show must not be enough.
+//! A public port's URL holds no other secret, so the id that logs and the console show must not be enough.
+//!
+//! Only a request with no token has its signature checked. So the ids that programs have stored still name their
+//! sandboxes after the signing key is replaced.
 
 use shutfast_api::Error;
 
@@ -10,20 +13,19 @@ use crate::app::App;
 const OWN_PREFIX: &str = "sbx_";
 const HALF_LENGTH: usize = 24;
 
-pub(super) fn e2b_id(app: &App, own_id: &str) -> Result<String, Error> {
+/// The signature also covers whether the sandbox was created with public ports, which thus outlasts its record.
+pub(super) fn e2b_id(app: &App, own_id: &str, is_public: bool) -> Result<String, Error> {
     let key = app.service.callers().signing_key();
-    let signature = key.sign(&format!("e2b-id {own_id}"))?;
+    let kind = if is_public { "public" } else { "private" };
+    let signature = key.sign(&format!("e2b-id {kind} {own_id}"))?;
     let digits = own_id.trim_start_matches(OWN_PREFIX);
     Ok(format!("{digits}{}", &signature[..HALF_LENGTH]))
 }
 
-/// Our own id, or `None` if this server never gave out `id`.
-pub(super) fn own_id(app: &App, id: &str) -> Result<Option<String>, Error> {
-    let Some(digits) = id.get(..HALF_LENGTH) else {
-        return Ok(None);
-    };
-    let own_id = format!("{OWN_PREFIX}{digits}");
-    Ok(is_same_secret(&e2b_id(app, &own_id)?, id).then_some(own_id))
+/// Our own id, or `None` if `id` is malformed. It proves nothing of the caller.
+pub(super) fn own_id(id: &str) -> Option<String> {
+    let is_well_formed = id.len() == 2 * HALF_LENGTH && id.bytes().all(|it| it.is_ascii_hexdigit());
+    is_well_formed.then(|| format!("{OWN_PREFIX}{}", &id[..HALF_LENGTH]))
 }
 
 /// Compares digests, so that the time taken says nothing of where the two differ.

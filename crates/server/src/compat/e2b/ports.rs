@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
 use shutfast_api::{Code, Error};
 use shutfast_store::Token;
 
 use super::credentials::{SANDBOX_ID_HEADER, SandboxToken, header_text};
-use super::ids::own_id;
+use super::ids::{e2b_id, is_same_secret, own_id};
 use super::paths::{BASE, ENVD_PORT, INTERPRETER_PORT, PROTOCOL_NAME};
 use crate::app::App;
+use crate::json::Json;
 use crate::ports::{PortVisit, PublicAddress, answer_visit, no_such_url};
 use crate::virtual_hosts::{VirtualHost, sandbox_domain};
 
@@ -44,25 +46,33 @@ impl E2bPort {
     }
 
     pub async fn answer(self, app: &Arc<App>, request: Request) -> Response {
-        let visit = self.authenticate(app, &request);
-        let is_sandbox_known = visit.is_ok();
+        let sandbox = own_id(&self.id).ok_or_else(no_such_url);
+        let is_well_formed = sandbox.is_ok();
+        let visit = sandbox.and_then(|sandbox| self.authenticate(app, sandbox, &request));
         let mut response = answer_visit(app, visit, request).await;
         // E2B's statuses for a missing token, and for a sandbox that is gone or paused.
         match response.extensions().get::<Code>() {
             Some(Code::Unauthorized) => *response.status_mut() = StatusCode::FORBIDDEN,
-            Some(Code::NotFound | Code::Conflict) if is_sandbox_known => {
-                *response.status_mut() = StatusCode::BAD_GATEWAY;
+            Some(Code::Conflict) => *response.status_mut() = StatusCode::BAD_GATEWAY,
+            Some(Code::NotFound) if is_well_formed => {
+                let message = "The sandbox was not found";
+                let body = json!({ "code": 502, "message": message, "sandboxId": self.id });
+                response = (StatusCode::BAD_GATEWAY, Json(body)).into_response();
             }
             _ => {}
         }
         response
     }
 
-    fn authenticate(&self, app: &App, request: &Request) -> Result<PortVisit, Error> {
-        let sandbox = own_id(app, &self.id)?.ok_or_else(no_such_url)?;
+    fn authenticate(
+        &self,
+        app: &App,
+        sandbox: String,
+        request: &Request,
+    ) -> Result<PortVisit, Error> {
         let who = match SandboxToken::Traffic.check(app, request.headers())? {
             Some((who, subject)) => (subject == sandbox).then_some(who),
-            None if self.is_in_host => publisher(app, &sandbox)?,
+            None if self.is_in_host => publisher(app, &sandbox, &self.id)?,
             None => None,
         };
         let who = who.ok_or_else(|| {
@@ -97,14 +107,15 @@ impl E2bPort {
 }
 
 /// The token that a request with none acts for, if both the operator and the sandbox's creator allow that.
-fn publisher(app: &App, sandbox: &str) -> Result<Option<Token>, Error> {
-    if !app.transport.read().public_ports {
+/// Only the id of a sandbox that was public is looked up, so no other id tells whether its sandbox exists.
+fn publisher(app: &App, sandbox: &str, id: &str) -> Result<Option<Token>, Error> {
+    let operator_allows = app.transport.read().public_ports;
+    if !operator_allows || !is_same_secret(&e2b_id(app, sandbox, true)?, id) {
         return Ok(None);
     }
     let label = app.service.sandboxes().label_of(sandbox);
-    let Some(label) = label.filter(|label| label.protocol == PROTOCOL_NAME) else {
-        return Ok(None);
-    };
+    let label = label.filter(|label| label.protocol == PROTOCOL_NAME);
+    let label = label.ok_or_else(no_such_url)?;
     let Some(token_id) = label.details[PUBLIC_KEY].as_str() else {
         return Ok(None);
     };

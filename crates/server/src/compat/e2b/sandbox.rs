@@ -67,12 +67,14 @@ pub(super) struct SandboxInPath(pub E2bSandbox);
 
 impl E2bSandbox {
     pub fn of(mut session: CompatSession) -> Result<Self, Error> {
-        let details = serde_json::from_value(session.label.details.take()).map_err(|error| {
+        let stored = session.label.details.take();
+        let details: E2bDetails = serde_json::from_value(stored).map_err(|error| {
             let message = format!("the sandbox's record cannot be read: {error}");
             Error::new(Code::Internal, message, "create another sandbox")
         })?;
+        let is_public = details.public_for.is_some();
         Ok(Self {
-            id: e2b_id(&session.files.app, &session.info.id)?,
+            id: e2b_id(&session.files.app, &session.info.id, is_public)?,
             session,
             details,
         })
@@ -137,7 +139,7 @@ impl FromRequestParts<Arc<App>> for SandboxInPath {
         let caller = CompatCaller::from_request_parts(request, app).await?;
         let PathId(id) = PathId::from_request_parts(request, app).await?;
         // No sandbox has an empty id, so an unknown one gets the same answer as another tenant's.
-        let id = own_id(app, &id)?.unwrap_or_default();
+        let id = own_id(&id).unwrap_or_default();
         Ok(Self(E2bSandbox::of(caller.find_by_id(id).await?)?))
     }
 }

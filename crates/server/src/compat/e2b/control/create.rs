@@ -111,6 +111,8 @@ impl CreateE2bSandbox {
         who: &Token,
         name: String,
     ) -> Result<(SandboxInfo, Vec<String>), Error> {
+        // With no key, the sandbox would be made and its id could not be returned.
+        service.callers().signing_key().load()?;
         let template = resolve_template(service, who, &self.template)?;
         let mut notes = Vec::new();
         let mut network = self.network.unwrap_or_default();

@@ -54,7 +54,7 @@ pub(super) async fn list(caller: CompatCaller, query: Query) -> E2bResult<Respon
     // The others were taken through `/v1`, or by a template's build.
     found.retain(|snapshot| snapshot.label.is_some());
     if let Some(id) = query.value::<String>("sandboxID")? {
-        let id = own_id(&caller.app, &id)?;
+        let id = own_id(&id);
         found.retain(|snapshot| Some(&snapshot.sandbox) == id.as_ref());
     }
     if let Some(name) = query.value::<String>("name")? {
