@@ -12,6 +12,7 @@ mod samples;
 mod sandboxes;
 mod sessions;
 mod snapshots;
+mod templates;
 mod tenants;
 mod tokens;
 
@@ -65,6 +66,12 @@ macro_rules! contract {
             snapshots::snapshots_are_listed_oldest_first_and_removed_once,
             snapshots::the_quota_counts_a_tenants_own_snapshots,
             snapshots::a_snapshot_outlives_its_sandbox,
+            templates::a_build_starts_once_and_gets_its_tags_when_it_succeeds,
+            templates::a_snapshot_goes_with_its_builds_last_tag,
+            templates::a_template_is_hidden_from_other_tenants,
+            templates::a_build_whose_template_was_removed_cannot_come_back,
+            templates::a_tenant_has_eight_builds_in_progress_until_a_restart,
+            templates::only_the_oldest_untagged_builds_are_forgotten,
             tenants::a_run_is_hidden_from_other_tenants,
             tenants::an_approval_is_hidden_from_other_tenants,
             tenants::a_snapshot_is_hidden_from_other_tenants,
