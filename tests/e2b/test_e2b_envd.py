@@ -140,6 +140,17 @@ def test_the_gate_judges_the_script_and_the_log_records_it(own_server):
 
 
 @one_user
+def test_a_gate_that_denies_by_default_denies_a_login_shell(own_server):
+    own_server.start('gate = { default = "deny", allow = ["echo", "/bin/bash"] }')
+    box = E2bApi(own_server.client()).create()
+    box.call("POST", "/files", b"touch ran", path=".bash_profile").ok()
+    assert stream_error(box, START, bash("echo a"))["code"] == "permission_denied"
+    with stream(box, START, {"process": {"cmd": "/bin/bash", "args": ["-c", "echo a"]}}) as events:
+        assert output(events) == "a"
+    assert box.native.names() == [".bash_profile"]
+
+
+@one_user
 def test_input_can_be_streamed_and_a_timeout_ends_the_command(e2b_box):
     with stream(e2b_box, START, bash("cat", tag="reader")) as events:
         next(events)

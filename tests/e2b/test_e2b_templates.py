@@ -1,11 +1,17 @@
 """Builds of E2B's templates, as raw requests. clients/test_templates.py has those of the real client."""
 
+import hmac
+import os
 import signal
+import time
 from urllib.parse import urlsplit
+
+import pytest
 
 from support.e2b import E2bApi, e2b_error
 from support.host import wait_until
-from support.oci import entry, tar
+from support.oci import entry, symlink, tar
+from support.server import one_user
 
 
 def run(script):
@@ -30,12 +36,25 @@ def build(api, name, *steps, **fields):
     return ending(api, start(api, name, *steps, **fields))
 
 
+def upload(api, name, archive):
+    url = urlsplit(api.call("GET", f"/templates/app/files/{name}").ok(201)["url"])
+    return api.client.with_token(None).call("PUT", url.path, archive, key=url.query.removeprefix("key="))
+
+
+def is_uploaded(api, name):
+    return api.call("GET", f"/templates/app/files/{name}").ok(201)["present"]
+
+
+def copy_step(source, target, mode=""):
+    return {"type": "COPY", "args": [source, target, "", mode], "filesHash": "abc"}
+
+
 def snapshots(api):
     return api.client.get("/v1/snapshots").ok()["snapshots"]
 
 
 def test_a_log_is_read_in_pages(e2b_api):
-    status = start(e2b_api, "logs", run(r"seq 150; printf 'no\033end'"))
+    status = start(e2b_api, "logs", run(r"seq 150; printf '50%%\rno\033end'"))
     assert ending(e2b_api, status)["status"] == "ready"
     messages = []
     while page := e2b_api.call("GET", status, logsOffset=len(messages)).ok()["logEntries"]:
@@ -56,7 +75,92 @@ def test_a_failed_build_names_its_step_and_leaves_the_earlier_one(e2b_api):
 
 
 def test_a_build_fails_rather_than_lose_files_outside_the_workspace(e2b_api):
-    assert "would lack `/app`" in build(e2b_api, "app", run("mkdir /app"))["reason"]["message"]
+    for path in "/app", "/home/other", "/var/lib/app":
+        assert f"would lack `{path}`" in build(e2b_api, "app", run(f"mkdir {path}"))["reason"]["message"]
+
+
+@pytest.mark.parametrize("backend", ["native", "landlock"])
+def test_a_template_cannot_depend_on_temporary_files(own_server, backend):
+    api = E2bApi(own_server.start(f'backend = "{backend}"').client())
+    assert upload(api, "abc", tar(entry("a", "true"))).status == 200
+    to_tmp = copy_step("a", "/tmp/a")
+    assert "would lack `/tmp/a`" in build(api, "app", to_tmp)["reason"]["message"]
+    in_tmp = {"type": "WORKDIR", "args": ["/tmp/work"]}
+    assert "working folder `/tmp/work`" in build(api, "app", in_tmp)["reason"]["message"]
+    steps = to_tmp, run("cp /tmp/a kept")
+    broken = build(api, "app", *steps, startCmd="sh /tmp/a && touch ready", readyCmd="test -e ready")
+    assert "the start command failed" in broken["reason"]["message"]
+    built = build(api, "app", *steps, startCmd="sh kept && touch ready", readyCmd="test -e ready")
+    assert built["status"] == "ready", built
+    assert "/tmp is not saved, so the template lacks `/tmp/a`" in built["logs"]
+    assert api.create(templateID="app").native.names() == ["kept", "ready"]
+
+
+@one_user
+def test_nothing_is_built_in_a_host_folder(own_server, scratch):
+    folder = scratch.folder("project")
+    api = E2bApi(own_server.start(f'filesystem.workspace = "{folder}"').client())
+    assert "is a host folder" in build(api, "app", run("touch made"))["reason"]["message"]
+    assert list(folder.iterdir()) == []
+
+
+@one_user
+def test_a_copys_mode_does_not_follow_links(e2b_api):
+    link = symlink("src/link", "/home/user/private")
+    assert upload(e2b_api, "abc", tar(entry("src/tool", "a"), link)).status == 200
+    steps = run("touch private; chmod 600 private"), copy_step("src", ".", "0755")
+    assert "600 755" in build(e2b_api, "app", *steps, run("echo $(stat -c %a private tool)"))["logs"]
+
+
+@one_user
+def test_a_start_command_that_needs_approval_is_waited_for(own_server):
+    api = E2bApi(own_server.start('gate.ask = ["touch"]').client("acme"))
+    person = own_server.client("acme", "--role", "approve")
+
+    def pending():
+        return person.get("/v1/approvals", status="pending").ok()["approvals"]
+
+    for decision, expected in ("deny", "error"), ("approve", "ready"):
+        status = start(api, "app", startCmd="touch started")
+        wait_until(pending, "a person is asked")
+        assert api.call("GET", status).ok()["status"] == "building"
+        person.post(f"/v1/approvals/{pending()[0]['id']}/{decision}", {}).ok()
+        assert ending(api, status)["status"] == expected
+
+
+@one_user
+def test_an_uploads_url_expires(server, e2b_api):
+    url = urlsplit(e2b_api.call("GET", "/templates/app/files/abc").ok(201)["url"])
+    purpose, subject, token, _ = url.query.removeprefix("key=").split(".")
+    expiry = int(subject.removesuffix("-abc"))
+    assert expiry <= time.time() + 3600
+    for signed_expiry, status in (int(time.time()) - 1, 401), (expiry, 200):
+        claim = f"{purpose}.{signed_expiry}-abc.{token}"
+        signature = hmac.digest((server.state / "signing.key").read_bytes(), claim.encode(), "sha256").hex()
+        reply = e2b_api.client.with_token(None).call("PUT", url.path, b"a", key=f"{claim}.{signature}")
+        assert reply.status == status
+
+
+@one_user
+def test_uploads_go_when_they_are_old_or_their_room_is_needed(own_server):
+    api = E2bApi(own_server.start('limits.disk = "1M"').client())
+
+    def files():
+        return set(own_server.state.glob("uploads/*/*"))
+
+    def set_last_use(path, hours_ago):
+        os.utime(path, (time.time() - hours_ago * 3600,) * 2)
+
+    paths = {}
+    for position, name in enumerate("abcde"):
+        before = files()
+        assert upload(api, name, bytes(2**20)).status == 200
+        (paths[name],) = files() - before
+        set_last_use(paths[name], 2 - position / 10)
+    assert files() == {paths[name] for name in "bcde"}
+    set_last_use(paths["c"], 3.1)
+    wait_until(lambda: not paths["c"].exists(), "the old upload is removed")
+    assert [name for name in paths if is_uploaded(api, name)] == ["b", "d", "e"]
 
 
 def test_a_build_keeps_its_snapshot_only_while_it_has_a_tag(e2b_api):
@@ -85,8 +189,8 @@ def test_templates_and_uploads_are_their_tenants_alone(e2b_api, stranger):
     e2b_error(anyone.call("GET", url.path, key=key), 401)
     assert anyone.call("PUT", url.path, archive, key=key).status == 200
 
-    copy = {"type": "COPY", "args": ["a", "b"], "filesHash": "abc"}
-    assert other.call("GET", "/templates/app/files/abc").ok(201)["present"] is False
+    copy = copy_step("a", "b")
+    assert not is_uploaded(other, "abc")
     assert "not uploaded" in build(other, "theirs", copy)["reason"]["message"]
     status = start(e2b_api, "app", copy)
     assert ending(e2b_api, status)["status"] == "ready"
@@ -111,9 +215,7 @@ def test_builds_meet_the_gate_the_profile_the_quotas_and_the_audit_log(own_serve
         assert "rm -r" in build(api, "app", **fields)["reason"]["message"]
     assert len(own_server.details("run_denied")) == 3
     assert "images" in build(api, "app", fromImage="localhost/absent:1")["reason"]["message"]
-    url = urlsplit(api.call("GET", "/templates/app/files/abc").ok(201)["url"])
-    too_large = api.client.call("PUT", url.path, bytes(2**20 + 1), key=url.query.removeprefix("key="))
-    assert "limit of 1M" in e2b_error(too_large, 413)
+    assert "limit of 1M" in e2b_error(upload(api, "abc", bytes(2**20 + 1)), 413)
 
     built = build(api, "app", run("true"))
     assert len(own_server.details("run_started")) == 1

@@ -10,11 +10,13 @@ import subprocess
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from endurance.sizes import SEED
 from support.command import notes, printed
+from support.e2b import E2bApi, e2b_error
 from support.host import descriptors_of, read_until, wait_until
 from support.needs import need
 from support.server import Server, one_user
@@ -90,6 +92,16 @@ def test_results_expire_even_from_a_full_disk(cramped):
     while api.fresh.submit(command=["true"]).status == 200 and shutil.disk_usage(state).free == 0:
         pass
     wait_until(lambda: api.fresh.submit(command=["true"]).status == 200, "the result's room is free again")
+
+
+@as_current_user
+def test_a_templates_upload_leaves_room_for_the_audit_log(cramped):
+    server, state = cramped
+    api = server.start("").client()
+    url = urlsplit(E2bApi(api).call("GET", "/templates/app/files/abc").ok(201)["url"])
+    refused = api.call("PUT", url.path, b"archive", key=url.query.removeprefix("key="))
+    assert "would leave less than 256M" in e2b_error(refused, 503)
+    assert list(state.glob("uploads/*/*")) == []
 
 
 DAMAGE = {

@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use shutfast_api::text::quoted;
 use shutfast_api::{Error, Time};
 use shutfast_store::{BuildFailure, SandboxExpiry, Store, TemplateBuild, Token};
 
@@ -20,6 +21,22 @@ pub struct Templates {
 }
 
 impl Templates {
+    /// The steps would change a host folder, and no sandbox of that profile could be made from their snapshot.
+    pub fn check_can_build_in(&self, who: &Token, sandbox: &str) -> Result<(), Error> {
+        let settings = self.sandboxes.settings.get();
+        let (profile, policy) = self.sandboxes.find(who, sandbox)?.policy(&settings)?;
+        if policy.workspace.is_none() {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            format!(
+                "nothing ran: the workspace of the profile {} is a host folder, which no template can hold",
+                quoted(&profile.name)
+            ),
+            "build from a profile that has no `filesystem.workspace`",
+        ))
+    }
+
     /// `outcome` has the tags of a build that succeeded.
     pub fn finish_build(
         &self,

@@ -23,6 +23,8 @@ const RETENTION: Duration = Duration::from_secs(3 * 3600);
 const MAX_UPLOADS: usize = 1000;
 /// A tenant's uploads together may take this many times the `disk` limit of its first profile.
 const DISK_LIMITS_KEPT: u64 = 4;
+/// What uploads must leave of the disk, as workloads must, so that the audit log can still be written.
+const DISK_RESERVE: Size = Size(256 << 20);
 const PARTIAL: &str = "partial";
 
 /// The uploads of all tenants.
@@ -99,10 +101,22 @@ fn receive(
                 "copy less, or have the operator raise the limit in your first profile",
             ));
         }
+        check_reserve(&file, chunk.len() as u64)?;
         file.write_all(&chunk).map_err(cannot_keep)?;
     }
     // Otherwise a power cut could leave a part of it under its final name.
     file.sync_all().map_err(cannot_keep)
+}
+
+fn check_reserve(file: &File, more_bytes: u64) -> Result<(), Error> {
+    let disk = rustix::fs::fstatvfs(file).map_err(|errno| cannot_keep(errno.into()))?;
+    if disk.f_bavail.saturating_mul(disk.f_frsize) >= DISK_RESERVE.0 + more_bytes {
+        return Ok(());
+    }
+    Err(Error::unavailable(
+        format!("the upload would leave less than {DISK_RESERVE} of the state folder's disk"),
+        "have the operator make room there",
+    ))
 }
 
 fn make_room(folder: &Path, max_bytes: u64) -> Result<(), Error> {

@@ -35,7 +35,7 @@ def test_every_kind_of_step_and_a_template_on_top(registry, tmp_path):
         .copy("tool", "/opt/bin/renamed", mode=0o755)
         .set_envs({"PATH": "/opt/bin:$PATH", "WORD": '"$(x)" `y`'})
         .run_cmd('renamed "$WORD" > made; echo printed')
-        .set_start_cmd("echo started >> /app/starts", wait_for_file("/app/starts"))
+        .set_start_cmd("echo started >> /app/starts; : > /app/ready", wait_for_file("/app/ready"))
     )
     logs = []
     built = Template.build(template, "app", on_build_logs=lambda entry: logs.append(entry.message))

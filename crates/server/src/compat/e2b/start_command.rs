@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shutfast_api::{Code, Error, HumanDuration, Language, RunResult};
-use shutfast_service::{Executed, RunHandle, RunRequest};
+use shutfast_api::{Code, Error, HumanDuration, Language};
+use shutfast_runtime::Stream;
+use shutfast_service::{ReaderOptions, RunEvent, RunHandle, RunReader, RunRequest};
 use tokio::time::{sleep, timeout};
 
 use crate::compat::run::DEFAULT_APPROVAL_TIMEOUT;
 use crate::compat::session::CompatSession;
-use crate::compat::text::{clip_middle, stderr_with_notes};
+use crate::compat::text::{append_line, clip_middle, stderr_with_notes};
 
 /// Clients give up on creating a sandbox after a minute.
 const READY_TIMEOUT: Duration = Duration::from_secs(50);
@@ -77,25 +78,44 @@ async fn start_and_wait(
         background: Some(true),
         ..start
     };
-    let ended = files.app.spawn_run(run.clone(), start, ());
-    let failure = async {
-        match ended.await? {
-            Executed::Ended(ended) if ended.result.exit_code != 0 => {
-                Err(command_failed("the start command", &ended.result))
-            }
-            _ => Ok(()),
-        }
+    *last_failure = ", and the start command had yet to be approved or to leave the queue".into();
+    let options = ReaderOptions {
+        with_history: true,
+        patience: Duration::ZERO,
     };
-    if run.started().await.is_none() {
-        // It was refused, or else it waits for a person.
-        failure.await?;
-        return wait_until_ready(session, ready, last_failure).await;
-    }
+    let (mut reader, _) = files.app.spawn_followed_run(run, start, options).await?;
+    // The first event is its start, or else its end, which the reader then gives again.
+    reader.next().await;
+    last_failure.clear();
     tokio::select! {
         biased;
-        Err(error) = failure => Err(error),
+        Err(error) = wait_for_success(reader) => Err(error),
         waited = wait_until_ready(session, ready, last_failure) => waited,
     }
+}
+
+async fn wait_for_success(mut start: RunReader) -> Result<(), Error> {
+    let mut stderr = Vec::new();
+    let ending = loop {
+        match start.next().await {
+            RunEvent::Output(Stream::Stderr, bytes) => {
+                stderr.extend(bytes);
+                stderr.drain(..stderr.len().saturating_sub(MAX_QUOTED_BYTES));
+            }
+            RunEvent::Ended(ending) => break ending?,
+            _ => {}
+        }
+    };
+    if ending.exit_code == 0 {
+        return Ok(());
+    }
+    let stderr = String::from_utf8_lossy(&stderr).into_owned();
+    let errors = append_line(stderr, &ending.notes.join("; "));
+    Err(command_failed(
+        "the start command",
+        ending.exit_code,
+        &errors,
+    ))
 }
 
 async fn wait_until_ready(
@@ -114,19 +134,18 @@ async fn wait_until_ready(
         if result.exit_code == 0 {
             return Ok(());
         }
-        *last_failure = format!(
-            ", and {}",
-            command_failed("the ready command", &result).message
-        );
+        let errors = stderr_with_notes(&result);
+        let failure = command_failed("the ready command", result.exit_code, &errors);
+        *last_failure = format!(", and {}", failure.message);
         sleep(pause).await;
         pause = LONGEST_PAUSE.min(pause * 2);
     }
 }
 
 /// The error for a command of a template's that ended with another exit code than 0.
-pub(super) fn command_failed(what: &str, result: &RunResult) -> Error {
-    let mut message = format!("{what} failed with exit code {}", result.exit_code);
-    let errors = clip_middle(stderr_with_notes(result).trim_end(), MAX_QUOTED_BYTES);
+pub(super) fn command_failed(what: &str, exit_code: i32, errors: &str) -> Error {
+    let mut message = format!("{what} failed with exit code {exit_code}");
+    let errors = clip_middle(errors.trim_end(), MAX_QUOTED_BYTES);
     if !errors.is_empty() {
         message = format!("{message}: {errors}");
     }

@@ -15,7 +15,7 @@ use super::copy::copy;
 use super::names::check_name;
 use super::resolve::{BuildSettings, ResolvedTemplate, resolve_template};
 use super::steps::{BuildRequest, BuildStep};
-use crate::compat::e2b::sandbox::{DEFAULT_USER, E2bDetails};
+use crate::compat::e2b::sandbox::{DEFAULT_HOME, DEFAULT_USER, E2bDetails};
 use crate::compat::e2b::start_command::StartCommand;
 use crate::compat::session::{CompatCaller, CompatSession};
 
@@ -120,14 +120,18 @@ impl BuildJob {
         mut settings: BuildSettings,
     ) -> Result<(), Error> {
         settings.profile = Some(session.info.profile.clone());
+        session
+            .with_service(|service, who, id| service.templates().check_can_build_in(who, id))
+            .await?;
         let mut sandbox = BuildSandbox::new(session, log, settings).await?;
         for (index, step) in self.steps.iter().enumerate() {
             sandbox.log.step = (index + 1).to_string();
             self.check_still_wanted().await?;
             let title = format!("[{}/{}] {}", index + 1, self.steps.len(), step.title());
             sandbox.log.add("info", &title).await?;
+            check_copy_is_used(&sandbox, step, &self.steps[index + 1..])?;
             perform(&mut sandbox, step).await?;
-            sandbox.check_nothing_is_lost().await?;
+            sandbox.unsaved.check(session).await?;
         }
 
         sandbox.log.step = "finalize".into();
@@ -147,15 +151,13 @@ impl BuildJob {
                 env: sandbox.settings.env.clone(),
             });
         }
-        // The snapshot comes first, so that it has nothing that the start command leaves, such as a lock file.
-        self.save(session, &sandbox.settings).await?;
-        if let Some(start) = &sandbox.settings.start {
-            sandbox
-                .log
-                .add("info", "Trying the start and ready commands")
-                .await?;
-            start.run(session, &BTreeMap::new()).await?;
+        if let Some(path) = sandbox.unsaved.left_in_tmp(session).await? {
+            let warning = format!("/tmp is not saved, so the template lacks {path}");
+            sandbox.log.add("warn", &warning).await?;
         }
+        // The snapshot comes first, so that it has nothing that the start command leaves, such as a lock file.
+        let snapshot = self.save(session, &sandbox.settings).await?;
+        try_snapshot(&sandbox, snapshot).await?;
         sandbox.log.add("info", "The template is built").await
     }
 
@@ -169,20 +171,71 @@ impl BuildJob {
         checked.await
     }
 
-    async fn save(&self, session: &CompatSession, settings: &BuildSettings) -> Result<(), Error> {
+    /// Returns the snapshot's id.
+    async fn save(
+        &self,
+        session: &CompatSession,
+        settings: &BuildSettings,
+    ) -> Result<String, Error> {
         let mut build = self.build.clone();
         build.settings = json!(settings);
         let saved = session.with_service(move |service, who, id| {
             let snapshot = service.sandboxes().create_snapshot(who, id)?;
             build.snapshot = Some(snapshot.id.clone());
             if service.store().save_build(&build)? {
-                return Ok(());
+                return Ok(snapshot.id);
             }
             service.snapshots().delete(who, &snapshot.id)?;
             Err(removed_meanwhile())
         });
         saved.await
     }
+}
+
+/// Tries the working folder and the start command as a new sandbox would, without what the steps left unsaved or
+/// running.
+async fn try_snapshot(sandbox: &BuildSandbox<'_>, snapshot: String) -> Result<(), Error> {
+    let BuildSettings { cwd, start, .. } = &sandbox.settings;
+    if cwd.is_none() && start.is_none() {
+        return Ok(());
+    }
+    let session = sandbox.session;
+    session
+        .with_service(move |service, who, id| service.sandboxes().roll_back(who, id, &snapshot))
+        .await?;
+    let folder = sandbox.resolve(".");
+    if !sandbox.is_folder(&folder).await? {
+        let name = quoted(&folder.0.to_string_lossy());
+        return Err(Error::invalid(
+            format!("the template would lack its working folder {name}"),
+            format!("end with a WORKDIR that is saved, such as {DEFAULT_HOME}"),
+        ));
+    }
+    let Some(start) = start else { return Ok(()) };
+    let message = "Trying the start and ready commands";
+    sandbox.log.add("info", message).await?;
+    start.run(session, &BTreeMap::new()).await
+}
+
+/// What is copied to a temporary folder is lost, unless a later command takes it from there.
+fn check_copy_is_used(
+    sandbox: &BuildSandbox<'_>,
+    step: &BuildStep,
+    later: &[BuildStep],
+) -> Result<(), Error> {
+    let BuildStep::Copy(copy) = step else {
+        return Ok(());
+    };
+    let is_command = |step: &BuildStep| matches!(step, BuildStep::Run { .. });
+    let target = sandbox.resolve(&copy.target).0;
+    if later.iter().any(is_command) || !sandbox.unsaved.is_temporary(&target) {
+        return Ok(());
+    }
+    let name = quoted(&target.to_string_lossy());
+    Err(Error::invalid(
+        format!("the template would lack {name}, because temporary folders are not saved"),
+        format!("copy to {DEFAULT_HOME}"),
+    ))
 }
 
 async fn perform(sandbox: &mut BuildSandbox<'_>, step: &BuildStep) -> Result<(), Error> {

@@ -59,6 +59,11 @@ impl BuildLog {
             if *printed > MAX_OUTPUT_BYTES {
                 break;
             }
+            // A progress bar returns to the start of its line, and only its last state is kept.
+            let line = line
+                .rsplit('\r')
+                .find(|state| !state.is_empty())
+                .unwrap_or_default();
             *printed += line.len() + ENTRY_BYTES;
             entries.push(match *printed > MAX_OUTPUT_BYTES {
                 true => self.entry(

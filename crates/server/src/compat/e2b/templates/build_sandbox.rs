@@ -1,21 +1,21 @@
 //! The sandbox in which a template is built, with the folder and variables that its steps have set.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::Path;
 
 use axum::body::Body;
-use shutfast_api::text::quoted;
-use shutfast_api::{BackendName, Code, Error, Language, RunResult};
+use shutfast_api::{Code, Error, Language, RunResult};
 use shutfast_runtime::{FileOp, FileStatus};
 use shutfast_service::{RunHandle, RunRequest};
 
 use super::build_log::{BuildLog, LoggedOutput};
 use super::resolve::BuildSettings;
+use super::unsaved_files::UnsavedFiles;
 use crate::compat::e2b::envd::ClientPath;
 use crate::compat::e2b::sandbox::DEFAULT_HOME;
 use crate::compat::e2b::start_command::command_failed;
 use crate::compat::session::CompatSession;
+use crate::compat::text::stderr_with_notes;
 use crate::held_runs::FirstOutcome;
 
 pub(super) struct BuildSandbox<'a> {
@@ -23,8 +23,7 @@ pub(super) struct BuildSandbox<'a> {
     pub log: &'a mut BuildLog,
     pub settings: BuildSettings,
     pub shell: Language,
-    /// The names in `/`, for a sandbox that can write there although its snapshot has only the workspace.
-    unsaved_root: Option<BTreeSet<OsString>>,
+    pub unsaved: UnsavedFiles,
 }
 
 impl<'a> BuildSandbox<'a> {
@@ -38,22 +37,17 @@ impl<'a> BuildSandbox<'a> {
             log,
             settings,
             shell: Language::Bash,
-            unsaved_root: None,
+            unsaved: UnsavedFiles::before_steps(session).await?,
         };
         let info = &session.info;
         if info.image.is_some() && sandbox.stat("/bin/bash".into()).await?.is_none() {
             sandbox.shell = Language::Sh;
         }
-        let backend = info.enforcement.as_ref().map(|report| report.backend);
-        if info.image.is_none() || backend != Some(BackendName::Native) {
+        if !sandbox.unsaved.saves_root {
             let warning = format!(
                 "only {DEFAULT_HOME} is saved, because the build is not in an image on the `native` back end"
             );
             sandbox.log.add("warn", &warning).await?;
-            // A `landlock` sandbox can neither list nor write the root.
-            if backend != Some(BackendName::Landlock) {
-                sandbox.unsaved_root = Some(sandbox.names_in_root().await?);
-            }
         }
         Ok(sandbox)
     }
@@ -124,7 +118,16 @@ impl<'a> BuildSandbox<'a> {
             .service
             .server_settings()
             .approval_timeout;
-        Ok(succeeded(self.session.run(request, None, patience).await?)?.stdout)
+        let result = succeeded(self.session.run(request, None, patience).await?)?;
+        if result.truncated {
+            let message = "the variable's value is over the profile's `output` limit";
+            return Err(Error::new(
+                Code::TooLarge,
+                message,
+                "put large data in a file",
+            ));
+        }
+        Ok(result.stdout)
     }
 
     /// `None` if there is no such file.
@@ -141,46 +144,24 @@ impl<'a> BuildSandbox<'a> {
     }
 
     /// It may be a link to a folder.
-    pub async fn is_folder(&self, path: &ClientPath) -> bool {
+    pub async fn is_folder(&self, path: &ClientPath) -> Result<bool, Error> {
         let itself = Path::new(&path.inside()).join(".");
-        // Any other failure comes again when the path is used.
-        matches!(self.stat(itself.into()).await, Ok(Some(_)))
+        Ok(self.stat(itself.into()).await?.is_some())
     }
 
     pub async fn make_folder(&self, path: &ClientPath) -> Result<(), Error> {
-        if !self.is_folder(path).await {
+        if !self.is_folder(path).await? {
             let make = FileOp::MakeFolder(path.inside());
             self.session.files.call(make, Body::empty()).await?;
         }
         Ok(())
     }
-
-    /// Fails if a step has made something in `/` that the template would lack.
-    pub async fn check_nothing_is_lost(&self) -> Result<(), Error> {
-        let Some(before) = &self.unsaved_root else {
-            return Ok(());
-        };
-        match self.names_in_root().await?.difference(before).next() {
-            None => Ok(()),
-            Some(name) => Err(Error::invalid(
-                format!(
-                    "the template would lack {}, because only {DEFAULT_HOME} is saved",
-                    quoted(&format!("/{}", name.display()))
-                ),
-                format!("work beneath {DEFAULT_HOME}, or build from an image"),
-            )),
-        }
-    }
-
-    async fn names_in_root(&self) -> Result<BTreeSet<OsString>, Error> {
-        let entries = self.session.files.list("/".into()).await?;
-        Ok(entries.into_iter().map(|entry| entry.name).collect())
-    }
 }
 
 fn succeeded(result: RunResult) -> Result<RunResult, Error> {
     if result.exit_code != 0 {
-        return Err(command_failed("the command", &result));
+        let errors = stderr_with_notes(&result);
+        return Err(command_failed("the command", result.exit_code, &errors));
     }
     Ok(result)
 }

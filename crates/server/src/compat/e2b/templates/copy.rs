@@ -1,6 +1,5 @@
 //! A COPY step. The sandbox unpacks the upload in its `/tmp`, and its own `cp` puts the files in place.
 
-use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use axum::body::Body;
@@ -13,9 +12,8 @@ use shutfast_store::new_id;
 
 use super::build_sandbox::BuildSandbox;
 use super::steps::CopyStep;
+use crate::body::read_file_chunk;
 use crate::compat::e2b::envd::ClientPath;
-
-const CHUNK_BYTES: u64 = 64 << 10;
 
 pub(super) async fn copy(sandbox: &BuildSandbox<'_>, step: &CopyStep) -> Result<(), Error> {
     let files = &sandbox.session.files;
@@ -28,10 +26,10 @@ pub(super) async fn copy(sandbox: &BuildSandbox<'_>, step: &CopyStep) -> Result<
     if kind == FileKind::Directory {
         // The folder's contents are copied, so that the target keeps its own mode.
         for entry in files.list(source.clone().into()).await? {
-            sources.push(source.join(entry.name).to_string_lossy().into_owned());
+            sources.push((source.join(entry.name), entry.kind));
         }
     } else {
-        sources.push(source.to_string_lossy().into_owned());
+        sources.push((source, kind));
     }
     let is_into_folder = kind == FileKind::Directory || step.target.ends_with('/');
     let folder = match target.0.parent() {
@@ -40,16 +38,20 @@ pub(super) async fn copy(sandbox: &BuildSandbox<'_>, step: &CopyStep) -> Result<
     };
     sandbox.make_folder(&folder).await?;
 
-    if !sources.is_empty() {
-        if let Some(mode) = &step.mode {
-            sandbox
-                .run(command(&["chmod", "-R", mode], &sources))
-                .await?;
-        }
-        sources.push(target.inside().to_string_lossy().into_owned());
+    // chmod would follow a link that it is given, to a file that was never copied.
+    let not_links = sources
+        .iter()
+        .filter(|(_, kind)| *kind != FileKind::Symlink);
+    let not_links: Vec<_> = not_links.map(|(path, _)| path.clone()).collect();
+    if let Some(mode) = step.mode.as_ref().filter(|_| !not_links.is_empty()) {
         sandbox
-            .run(command(&["cp", "-RPpf", "--"], &sources))
+            .run(command(&["chmod", "-R", mode], &not_links))
             .await?;
+    }
+    if !sources.is_empty() {
+        let mut paths: Vec<_> = sources.into_iter().map(|(path, _)| path).collect();
+        paths.push(target.inside().into());
+        sandbox.run(command(&["cp", "-RPpf", "--"], &paths)).await?;
     }
     let tidy = FileOp::Delete {
         path: staging.into(),
@@ -58,10 +60,11 @@ pub(super) async fn copy(sandbox: &BuildSandbox<'_>, step: &CopyStep) -> Result<
     files.call(tidy, Body::empty()).await.map(drop)
 }
 
-fn command(start: &[&str], paths: &[String]) -> RunRequest {
+fn command(start: &[&str], paths: &[PathBuf]) -> RunRequest {
     let start = start.iter().map(|word| word.to_string());
+    let paths = paths.iter().map(|path| path.to_string_lossy().into_owned());
     RunRequest {
-        command: Some(start.chain(paths.iter().cloned()).collect()),
+        command: Some(start.chain(paths).collect()),
         ..RunRequest::default()
     }
 }
@@ -76,13 +79,11 @@ async fn unpack(sandbox: &BuildSandbox<'_>, upload: &str, folder: &Path) -> Resu
             return Err(Error::new(Code::NotFound, message, "build it again"));
         };
         let mut next_chunk = || {
-            let mut chunk = Vec::new();
-            let read = (&archive).take(CHUNK_BYTES).read_to_end(&mut chunk);
-            read.map_err(|error| {
+            let chunk = read_file_chunk(&archive).map_err(|error| {
                 let message = format!("the upload cannot be read: {error}");
                 Error::new(Code::Internal, message, "build it again")
             })?;
-            Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
+            Ok(chunk.map(Vec::from))
         };
         let source = Source::Chunks(&mut next_chunk);
         let sandboxes = service.sandboxes();

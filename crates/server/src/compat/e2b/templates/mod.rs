@@ -9,6 +9,7 @@ mod names;
 mod resolve;
 mod steps;
 mod tag_routes;
+mod unsaved_files;
 
 use axum::routing::{delete, get, post};
 
