@@ -13,7 +13,8 @@ from typing import IO
 
 from support.users import User
 
-WAIT = 20
+# The machines of scripts/vm-suite, which sets this variable, are emulated and get only spare CPU time.
+WAIT = 100 if "SHUTFAST_TEST_ABI" in os.environ else 20
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
