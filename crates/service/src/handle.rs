@@ -74,6 +74,7 @@ impl CancelCause {
     }
 }
 
+/// A run in progress. Only its own tenant is shown `pid`, `name`, `command`, `cwd` and `terminal`.
 #[derive(Clone, Serialize, ToSchema)]
 pub struct RunSummary {
     pub id: String,
@@ -83,17 +84,14 @@ pub struct RunSummary {
     /// True while it waits for memory or a CPU, and otherwise absent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queued: Option<bool>,
-}
-
-/// A run in progress, as its own tenant sees it.
-#[derive(Serialize, ToSchema)]
-pub struct ListedRun {
-    #[serde(flatten)]
-    pub summary: RunSummary,
     /// The program's id inside a persistent sandbox, once it has started.
-    pub pid: Option<u32>,
-    #[serde(flatten)]
-    pub launch: RunLaunch,
+    pid: Option<u32>,
+    name: Option<String>,
+    /// Null for `code` and a `message`.
+    command: Option<Vec<String>>,
+    cwd: Option<String>,
+    /// Its present size, if it has one.
+    terminal: Option<Terminal>,
 }
 
 /// A run that has not ended, with its output so far.
@@ -157,6 +155,11 @@ impl RunHandle {
             background,
             started_at: Time::now(),
             queued: None,
+            pid: None,
+            name: None,
+            command: None,
+            cwd: None,
+            terminal: None,
         };
         Arc::new(Self {
             who,
@@ -274,11 +277,15 @@ impl RunHandle {
         self.is_approved.load(Ordering::SeqCst)
     }
 
-    pub(crate) fn listed(&self) -> ListedRun {
-        ListedRun {
-            summary: self.current_summary(),
+    pub(crate) fn listed(&self) -> RunSummary {
+        let launch = self.launch().clone();
+        RunSummary {
             pid: self.pid(),
-            launch: self.launch().clone(),
+            name: launch.name,
+            command: launch.command,
+            cwd: launch.cwd,
+            terminal: launch.terminal,
+            ..self.current_summary()
         }
     }
 

@@ -95,7 +95,7 @@ pub use contents::{InstalledPrograms, SandboxContents};
 pub use descriptors::max_client_connections;
 pub use feed::{OutputCounts, ReaderOptions, RunEnding, RunEvent, RunReader, StartedRun};
 pub use file_arguments::{check_path, parse_mode};
-pub use handle::{ListedRun, PendingRun, RunHandle, RunSummary};
+pub use handle::{PendingRun, RunHandle, RunSummary};
 pub use installs::Install;
 pub use interpreter_table::{InterpreterInfo, InterpreterStart};
 pub use ledger::Pace;

@@ -38,7 +38,7 @@ impl Terminal {
 }
 
 /// What a run was started with, which only its own tenant is shown.
-#[derive(Clone, Default, Serialize, ToSchema)]
+#[derive(Clone, Default)]
 pub struct RunLaunch {
     pub name: Option<String>,
     /// Null for `code` and a `message`.
@@ -47,6 +47,5 @@ pub struct RunLaunch {
     /// Its present size, if it has one.
     pub terminal: Option<Terminal>,
     /// The request's own variables. `/v1` does not list them, since they may be secrets.
-    #[serde(skip)]
     pub env: BTreeMap<String, String>,
 }

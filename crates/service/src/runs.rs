@@ -13,7 +13,7 @@ use crate::approvals::Approvals;
 use crate::errors::{log_if_failed, not_found};
 use crate::feed::RunEnding;
 use crate::feeding::FeedingObserver;
-use crate::handle::{ListedRun, PendingRun, RunHandle, RunTerms};
+use crate::handle::{PendingRun, RunHandle, RunSummary, RunTerms};
 use crate::one_shot::OneShotInstances;
 use crate::placement::Placement;
 use crate::queue::RunQueue;
@@ -315,7 +315,11 @@ impl Runs {
     }
 
     /// Describes the runs that [`Self::handles`] gives.
-    pub fn in_progress(&self, who: &Token, sandbox: Option<&str>) -> Result<Vec<ListedRun>, Error> {
+    pub fn in_progress(
+        &self,
+        who: &Token,
+        sandbox: Option<&str>,
+    ) -> Result<Vec<RunSummary>, Error> {
         let runs = self.handles(who, sandbox)?;
         Ok(runs.iter().map(|run| run.listed()).collect())
     }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use shutfast_api::{Enforcement, RunResult};
 use shutfast_runtime::Observer;
 use shutfast_service::{
-    Executed, Install, ListedRun, Lookup, PendingRun, ReaderOptions, RunHandle, RunRequest,
+    Executed, Install, Lookup, PendingRun, ReaderOptions, RunHandle, RunRequest, RunSummary,
 };
 use shutfast_store::Token;
 use tokio::sync::oneshot;
@@ -41,7 +41,7 @@ pub(super) fn routes() -> ApiRouter {
 #[derive(Serialize, ToSchema)]
 #[schema(as = Runs)]
 struct RunList {
-    runs: Vec<ListedRun>,
+    runs: Vec<RunSummary>,
 }
 
 /// A run's result, or its output so far.
