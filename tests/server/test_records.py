@@ -66,6 +66,9 @@ class Requests:
             "ttl": LONG_TIMES,
             "idle": TIMES,
             "snapshot": [None],
+            "on_expiry": ["remove", "pause"],
+            "resume_on_use": [True, False],
+            "network": [{}, {"allow": []}, {"deny": ["::/0", "*.example.com"], "except": ["10.1.2.3"]}],
             "image": [None],
         }
 
@@ -97,8 +100,10 @@ class Requests:
 
     def works(self) -> list[dict]:
         text = self.random.choice(TEXTS)
+        cell = {"interpreter": "other", "interpreter_cwd": "/tmp", "detailed_results": True, "keep_env": True}
         return [
             {"command": ["true", text]},
+            {"code": f"#{text!r}"} | cell,
             {"code": f"#{text!r}"},
             {"code": "true", "language": "sh", "args": [text], "filename": "é.sh"},
             {"code": "x=$1", "language": "bash", "args": [text], "shell": "main"},
@@ -150,8 +155,9 @@ def test_every_accepted_request_is_stored_listed_and_read_after_a_restart(own_se
 
     def read_everything():
         sandboxes = own_server.again(api).get("/v1/sandboxes").ok()["sandboxes"]
+        stored = "limits", "expires_at", "on_expiry", "resume_on_use", "network"
         return {
-            "sandboxes": {each["id"]: (each["limits"], each["expires_at"]) for each in sandboxes},
+            "sandboxes": {each["id"]: [each.get(key) for key in stored] for each in sandboxes},
             "snapshots": own_server.again(api).get("/v1/snapshots").ok()["snapshots"],
             "runs": [own_server.again(api).get(f"/v1/runs/{run}").ok() for run in runs],
             "approvals": [own_server.again(approver).get(route).ok() for route in routes],
