@@ -42,14 +42,14 @@ def measure(rig: Rig) -> list[Figure]:
         # The first ones would only use up what the pool holds.
         busy = [ours() for _ in range(2 * rig.rounds)][rig.rounds :]
         through_client = time_the_client(server, rig.rounds)
+        busy_bare = [bare() for _ in range(2 * rig.rounds)][rig.rounds :]
     baseline = spreads["unsandboxed"].median
     # Back to back, some requests find the pool empty, which a median would hide.
-    busy_ratio = statistics.mean(busy) / baseline
+    busy_ratio = statistics.mean(busy) / statistics.mean(busy_bare)
+    busy_spreads = {"shutfast": Spread.of(busy, "ms"), "unsandboxed": Spread.of(busy_bare, "ms")}
     return [
         Figure("after a pause / unsandboxed", spreads["shutfast"].median / baseline, "x", TARGET, spreads),
-        Figure(
-            "back to back (mean) / unsandboxed", busy_ratio, "x", spreads={"shutfast": Spread.of(busy, "ms")}
-        ),
+        Figure("back to back (means) / unsandboxed", busy_ratio, "x", TARGET, busy_spreads),
         Figure(
             "E2B's Python client, after a pause",
             through_client.median,
