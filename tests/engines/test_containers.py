@@ -268,6 +268,21 @@ def test_a_server_collects_containers_whose_owner_has_died(own_server):
     engine("docker", "rm", anothers)
 
 
+@one_user
+@pytest.mark.parametrize("name", ["docker", "gvisor"])
+def test_a_terminal_can_be_resized_and_its_program_signalled(own_server, name):
+    own_server.shutfast = beside_engines(own_server.shutfast)
+    api = own_server.start(config_for(name)).client()
+    script = "trap 'stty size; exit 3' TERM; echo ready; while :; do sleep 0.1; done"
+    run = api.sandbox().start(script, terminal={}, open_stdin=True)
+    wait_until(lambda: "ready" in api.get(f"/v1/runs/{run}").ok()["stdout"], "the program is ready")
+    api.post(f"/v1/runs/{run}/resize", {"rows": 11, "columns": 22}).ok(204)
+    api.post(f"/v1/runs/{run}/signal", {"signal": "TERM"}).ok(204)
+    result = api.wait(run)
+    assert ending(result) == ("exited", 3)
+    assert "11 22" in result["stdout"]
+
+
 @pytest.mark.parametrize("name", ["docker", "gvisor"])
 def test_a_persistent_sandbox_keeps_its_state_and_its_workspace(own_server, name):
     own_server.shutfast = beside_engines(own_server.shutfast)

@@ -76,7 +76,14 @@ fn make_terminal(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let guest_end = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&guest_end)?;
-    let program_end = rustix::pty::ioctl_tiocgptpeer(&guest_end, flags)?;
+    let program_end = match rustix::pty::ioctl_tiocgptpeer(&guest_end, flags) {
+        // gVisor lacks that call.
+        Err(rustix::io::Errno::NOTTY) => {
+            let path = rustix::pty::ptsname(&guest_end, Vec::new())?;
+            rustix::fs::open(path, flags.into(), rustix::fs::Mode::empty())?
+        }
+        opened => opened?,
+    };
     let mut modes = rustix::termios::tcgetattr(&program_end)?;
     modes.input_modes |= InputModes::IUTF8;
     rustix::termios::tcsetattr(&program_end, OptionalActions::Now, &modes)?;
