@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
-use rustix::time::ClockId;
 use shutfast_layers::LayerStack;
 use shutfast_layers::measure::hidden_bytes;
+use shutfast_sys::clock::thread_cpu_time;
 
 use crate::check::{CheckReason, LimitStatus};
 use crate::meter::{Meter, used_bytes};
@@ -305,11 +305,6 @@ impl DiskMeter {
         }
         Ok(bytes)
     }
-}
-
-fn thread_cpu_time() -> Duration {
-    let time = rustix::time::clock_gettime(ClockId::ThreadCPUTime);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 #[cfg(test)]

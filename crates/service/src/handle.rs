@@ -233,11 +233,6 @@ impl RunHandle {
         self.cancel_cause.get().copied()
     }
 
-    /// Whether it was cancelled because its sandbox is being deleted, or has expired.
-    pub fn lost_its_sandbox(&self) -> bool {
-        matches!(self.halted(), Some(Halt::Deleted | Halt::Expired))
-    }
-
     pub(crate) fn halted(&self) -> Option<Halt> {
         *self.halted.lock()
     }
@@ -278,14 +273,16 @@ impl RunHandle {
     }
 
     pub(crate) fn listed(&self) -> RunSummary {
-        let launch = self.launch().clone();
+        let pid = self.pid();
+        let summary = self.current_summary();
+        let launch = self.launch();
         RunSummary {
-            pid: self.pid(),
-            name: launch.name,
-            command: launch.command,
-            cwd: launch.cwd,
+            pid,
+            name: launch.name.clone(),
+            command: launch.command.clone(),
+            cwd: launch.cwd.clone(),
             terminal: launch.terminal,
-            ..self.current_summary()
+            ..summary
         }
     }
 

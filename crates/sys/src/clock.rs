@@ -21,6 +21,11 @@ pub fn cpu_time_of(process: Pid) -> io::Result<Duration> {
     Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
+/// The CPU time of the calling thread.
+pub fn thread_cpu_time() -> Duration {
+    Duration::from_nanos(nanoseconds(libc::CLOCK_THREAD_CPUTIME_ID) as u64)
+}
+
 /// Reads a clock, such as `CLOCK_REALTIME_COARSE`.
 pub fn nanoseconds(clock: libc::clockid_t) -> i128 {
     let mut time = libc::timespec {

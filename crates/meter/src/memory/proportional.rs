@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use shutfast_sys::{clock, process, procfs};
+use shutfast_sys::clock::thread_cpu_time;
+use shutfast_sys::{process, procfs};
 
 use crate::proc_text::kilobytes;
 use crate::process_table::ProcessTable;
@@ -55,7 +56,7 @@ impl ProportionalCount {
         let uncounted = at_start.values().cloned().collect();
         Self {
             began: Instant::now(),
-            cpu_time_at_start: own_cpu_time(),
+            cpu_time_at_start: thread_cpu_time(),
             at_start,
             uncounted,
             counted: CountedBytes::default(),
@@ -75,7 +76,8 @@ impl ProportionalCount {
     }
 
     pub fn has_timed_out(&self) -> bool {
-        let was_starved = own_cpu_time().saturating_sub(self.cpu_time_at_start) < STARVED_CPU_TIME;
+        let was_starved =
+            thread_cpu_time().saturating_sub(self.cpu_time_at_start) < STARVED_CPU_TIME;
         let timeout = if was_starved {
             STARVED_COUNT_TIMEOUT
         } else {
@@ -156,10 +158,6 @@ impl ProportionalCount {
             ..Self::new(sizes)
         }
     }
-}
-
-fn own_cpu_time() -> Duration {
-    Duration::from_nanos(clock::nanoseconds(libc::CLOCK_THREAD_CPUTIME_ID) as u64)
 }
 
 /// Finds the children that are between vfork and exec. What it cannot look up is counted as a process of its own.

@@ -210,7 +210,7 @@ impl Execution {
                 while let Ok(event) = self.events.try_recv() {
                     self.add_event(event);
                 }
-                if self.run.lost_its_sandbox() {
+                if self.run.has_lost_its_sandbox() {
                     return Err(removal(&self.files).await);
                 }
                 return self.add_ending(ended);
