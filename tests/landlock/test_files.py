@@ -3,6 +3,7 @@
 import os
 import stat
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,16 @@ def test_the_private_folder_is_held_to_the_disk_limit(box):
     script = "for n in 1 2 3 4; do head -c 7M /dev/zero > $TMPDIR/$n; done; sleep {}"
     assert ending(box.sh(script.format(20), "--disk", "16M")) == ("out_of_disk", 137)
     assert ending(box.sh(script.format(0.2), "--disk", "48M")) == ("exited", 0)
+
+
+@one_user
+def test_the_private_folder_is_measured_before_it_is_removed(box):
+    # Runs that compete for the CPUs end while their monitors are still waiting for one.
+    def fill(_):
+        return box.sh("head -c 2M /dev/zero > big", "--disk", "1M")["outcome"]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(fill, range(24))) == {"out_of_disk"}
 
 
 @one_user

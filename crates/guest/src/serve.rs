@@ -118,11 +118,13 @@ impl Guest {
     fn is_finished(&self) -> bool {
         // A channel of two descriptors passes through a relay, which can lose what is on its way when the
         // guest exits. There the guest waits for the host to hang up, as it does if a port's last answer may
-        // be on its way.
+        // be on its way. It waits under a tracer too, which would otherwise remove the private folders before
+        // the host has measured them.
         self.processes.has_one_shot_ended()
             && !self.channel.has_unsent()
             && !self.channel.has_separate_output()
             && !self.ports.was_used()
+            && !self.processes.has_tracer()
     }
 
     fn poll(&self, sigchld: &Signals) -> io::Result<PollOutcome> {
